@@ -1,0 +1,1 @@
+"""Arithmetic on buffers, as CUDA kernels and their CPU twins."""

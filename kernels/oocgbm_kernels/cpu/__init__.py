@@ -1,0 +1,1 @@
+"""Threaded numba twins of the CUDA kernels."""

@@ -1,0 +1,55 @@
+"""Runs GIL-free numba functions side by side.
+
+numba's own `parallel=True` compiles several times slower, and its fallback scheduler aborts the process when
+two Python threads enter it at once.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, TypeVar, cast
+
+import numba
+
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Waking a thread costs about as much as this many simple steps.
+_LEAST_STEPS_PER_THREAD = 50_000
+
+
+def compiled(function: Function) -> Function:
+    """Compiles `function` on first use, without the GIL and with IEEE division, and caches it on disk."""
+    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+@functools.cache
+def _pool(threads: int, process_id: int) -> ThreadPoolExecutor:
+    """Keyed by process, because a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-compute")
+
+
+def count_parts(threads: int, steps: int) -> int:
+    """How many threads a job of about `steps` simple steps is worth."""
+    return max(1, min(threads, steps // _LEAST_STEPS_PER_THREAD))
+
+
+def run_parts(threads: int, parts: int, work: Callable[[int], Result]) -> list[Result]:
+    """`[work(0), ..., work(parts - 1)]` with `parts <= threads`; the caller's thread takes part 0."""
+    if parts == 1:
+        return [work(0)]
+    pool = _pool(threads - 1, os.getpid())
+    others = [pool.submit(work, part) for part in range(1, parts)]
+    try:
+        first = work(0)
+    except BaseException:
+        wait(others)
+        raise
+    return [first, *(other.result() for other in others)]
+
+
+def run_ranges(threads: int, items: int, steps_per_item: int, work: Callable[[int, int], Result]) -> list[Result]:
+    """Calls `work(start, stop)` on even shares of `range(items)`."""
+    parts = min(count_parts(threads, items * steps_per_item), max(items, 1))
+    return run_parts(threads, parts, lambda part: work(items * part // parts, items * (part + 1) // parts))

@@ -1,0 +1,1 @@
+"""Out-of-core GPU training of gradient-boosted trees."""

@@ -1,0 +1,1 @@
+"""The grower, objectives, metrics, sampling and the boosting loop."""

@@ -1,0 +1,9 @@
+"""Errors that the user can mend. The command line prints them as one `error:` line."""
+
+
+class InputError(ValueError):
+    """A data file, array or model file cannot be used. The message names the cause and the place."""
+
+
+class ParameterError(InputError):
+    """A parameter is unknown, out of range, unsupported, or at odds with the data or the machine."""

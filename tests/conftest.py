@@ -1,0 +1,37 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@functools.cache
+def has_gpu():
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except Exception:
+        return False
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device_type(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = os.environ.get("OOCGBM_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("OOCGBM_TEST_DATA does not name the folder of public data sets")
+    return Path(folder)
