@@ -1,0 +1,212 @@
+"""What a store knows of each feature: its bins, and its place in a packed row."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+GROUP_BYTES = 32
+MISSING_NONE, MISSING_ZERO, MISSING_NAN = 0, 1, 2
+
+_BIT_WIDTHS = np.array([1, 2, 4, 8, 16])
+_MOST_BINS = 1 << 16
+
+Categories = Mapping[int, list[str] | list[int]]
+
+# The fields with one number a feature.
+NUMBER_FIELDS = {
+    "num_bins": np.int32,
+    "missing": np.uint8,
+    "minimum": np.float64,
+    "maximum": np.float64,
+    "most_frequent_bin": np.int32,
+    "split_support": np.float64,
+    "bits": np.uint8,
+    "byte_offset": np.int64,
+    "bit_shift": np.uint8,
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FeatureTable:
+    """One entry for each of F features, in the user's column order. Treat the arrays as read-only.
+
+    Feature f's bin is the `bits[f]` bits that start `bit_shift[f]` bits into byte `byte_offset[f]` of a packed row.
+    Group g is bytes `[32 * g, 32 * g + group_widths[g])` of that row.
+    """
+
+    names: list[str]
+    num_bins: np.ndarray  # int32; counts the NaN bin, which is last
+    missing: np.ndarray  # uint8: MISSING_NONE, MISSING_ZERO or MISSING_NAN
+    edges: np.ndarray  # float64, flat: inclusive upper bounds of the non-NaN bins; a feature's last is +inf
+    edge_offsets: np.ndarray  # int64 [F + 1]
+    minimum: np.ndarray  # float64
+    maximum: np.ndarray  # float64
+    most_frequent_bin: np.ndarray  # int32: the fullest bin if it holds 70% of the sample, else the bin of zero
+    split_support: np.ndarray  # float64: the largest share of the sample on the smaller side of any cut
+    categorical: np.ndarray  # bool
+    categories: Categories  # by categorical feature: the values of bins 1, 2, ...; bin 0 takes all others
+    bits: np.ndarray  # uint8: 1, 2, 4, 8 or 16
+    byte_offset: np.ndarray  # int64
+    bit_shift: np.ndarray  # uint8
+    group_widths: np.ndarray  # int32 [groups]
+    segment_starts: np.ndarray  # int64 [feature segments + 1]; each segment is packed on its own
+
+    @classmethod
+    def create(
+        cls,
+        names: Sequence[str],
+        edges: ArrayLike,
+        edge_offsets: ArrayLike,
+        missing: ArrayLike,
+        minimum: ArrayLike,
+        maximum: ArrayLike,
+        most_frequent_bin: ArrayLike,
+        split_support: ArrayLike,
+        *,
+        categories: Categories | None = None,
+    ) -> Self:
+        """Counts the bins and packs the features as one segment. A categorical feature has no edges."""
+        if len(names) == 0:
+            raise ValueError("a feature table needs at least one feature")
+        given = {
+            "missing": missing,
+            "minimum": minimum,
+            "maximum": maximum,
+            "most_frequent_bin": most_frequent_bin,
+            "split_support": split_support,
+        }
+        numbers = {name: _as_vector(name, values, NUMBER_FIELDS[name], len(names)) for name, values in given.items()}
+        offsets = _as_vector("edge_offsets", edge_offsets, np.int64, len(names) + 1)
+        if offsets[0] != 0:
+            raise ValueError(f"edge_offsets must start at 0, not at {offsets[0]}")
+        categories = dict(categories or {})
+        num_bins = _count_bins(names, np.diff(offsets), numbers["missing"], categories)
+        bits = _BIT_WIDTHS[np.searchsorted(1 << _BIT_WIDTHS, num_bins)].astype(np.uint8)
+        byte_offset, bit_shift = _place(bits)
+        return cls.from_places(
+            list(names),
+            _as_vector("edges", edges, np.float64, int(offsets[-1])),
+            offsets,
+            categories,
+            {**numbers, "num_bins": num_bins, "bits": bits, "byte_offset": byte_offset, "bit_shift": bit_shift},
+        )
+
+    @classmethod
+    def from_places(
+        cls,
+        names: list[str],
+        edges: np.ndarray,
+        edge_offsets: np.ndarray,
+        categories: Categories,
+        numbers: Mapping[str, np.ndarray],
+    ) -> Self:
+        """One segment whose features are already placed. `numbers` holds every field of `NUMBER_FIELDS`."""
+        categorical = np.zeros(len(names), bool)
+        categorical[list(categories)] = True
+        used_bytes = int((numbers["byte_offset"] + (numbers["bits"] + 7) // 8).max())
+        row_bytes = (used_bytes + 3) // 4 * 4
+        widths = np.minimum(GROUP_BYTES, row_bytes - np.arange(0, row_bytes, GROUP_BYTES))
+        return cls(
+            names=names,
+            edges=edges,
+            edge_offsets=edge_offsets,
+            categorical=categorical,
+            categories=categories,
+            group_widths=widths.astype(np.int32),
+            segment_starts=np.array([0, len(names)], np.int64),
+            **numbers,
+        )
+
+    @classmethod
+    def join(cls, tables: Sequence[Self]) -> Self:
+        """The tables side by side. Each keeps its packing, and starts at a new group."""
+        if len(tables) == 1:
+            return tables[0]
+
+        def chain(field: str) -> np.ndarray:
+            return np.concatenate([getattr(table, field) for table in tables])
+
+        def chain_offsets(field: str) -> np.ndarray:
+            return np.cumsum(np.concatenate([[0], *(np.diff(getattr(table, field)) for table in tables)]))
+
+        sizes = [len(table) for table in tables]
+        first_features = itertools.accumulate(sizes[:-1], initial=0)
+        first_groups = np.cumsum([0, *(len(table.group_widths) for table in tables[:-1])])
+        numbers = {field: chain(field) for field in NUMBER_FIELDS}
+        numbers["byte_offset"] += np.repeat(first_groups * GROUP_BYTES, sizes)
+        return cls(
+            names=[name for table in tables for name in table.names],
+            edges=chain("edges"),
+            edge_offsets=chain_offsets("edge_offsets"),
+            categorical=chain("categorical"),
+            categories={
+                first + feature: values
+                for first, table in zip(first_features, tables, strict=True)
+                for feature, values in table.categories.items()
+            },
+            group_widths=chain("group_widths"),
+            segment_starts=chain_offsets("segment_starts"),
+            **numbers,
+        )
+
+    def segments(self) -> list[Self]:
+        """The inverse of `join`: one table for each feature segment."""
+        return [self._segment(start, stop) for start, stop in itertools.pairwise(self.segment_starts.tolist())]
+
+    def _segment(self, start: int, stop: int) -> Self:
+        numbers = {field: getattr(self, field)[start:stop] for field in NUMBER_FIELDS}
+        numbers["byte_offset"] = numbers["byte_offset"] - numbers["byte_offset"].min()
+        offsets = self.edge_offsets[start : stop + 1]
+        categories = {feature - start: values for feature, values in self.categories.items() if start <= feature < stop}
+        edges = self.edges[offsets[0] : offsets[-1]]
+        return self.from_places(self.names[start:stop], edges, offsets - offsets[0], categories, numbers)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return f"FeatureTable({len(self)} features in {len(self.group_widths)} groups)"
+
+    def edges_of(self, feature: int) -> np.ndarray:
+        return self.edges[self.edge_offsets[feature] : self.edge_offsets[feature + 1]]
+
+    def same_bins(self, other: "FeatureTable") -> bool:
+        """Whether both tables turn any row into the same packed bytes. Names and statistics do not count."""
+        fields = ("num_bins", "missing", "bits", "byte_offset", "bit_shift", "edge_offsets", "edges")
+        return self is other or (
+            self.categories == other.categories
+            and all(np.array_equal(getattr(self, field), getattr(other, field)) for field in fields)
+        )
+
+
+def _as_vector(name: str, values: ArrayLike, dtype: Any, length: int) -> np.ndarray:
+    vector = np.ascontiguousarray(values, dtype)
+    if vector.shape != (length,):
+        raise ValueError(f"{name} must have shape ({length},), not {vector.shape}")
+    return vector
+
+
+def _count_bins(
+    names: Sequence[str], edge_counts: np.ndarray, missing: np.ndarray, categories: Categories
+) -> np.ndarray:
+    num_bins = edge_counts + (missing == MISSING_NAN)
+    for feature, values in categories.items():
+        num_bins[feature] = len(values) + 1
+    for feature in np.flatnonzero((num_bins < 1) | (num_bins > _MOST_BINS))[:1]:
+        raise ValueError(f"feature {names[feature]!r} has {num_bins[feature]} bins; a store holds 1 to {_MOST_BINS}")
+    return num_bins.astype(np.int32)
+
+
+def _place(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Byte offsets and bit shifts. Widest first keeps 16-bit bins on even offsets, so none straddles two groups."""
+    first_bit = np.empty(len(bits), np.int64)
+    used_bytes = 0
+    for width in _BIT_WIDTHS[::-1].tolist():
+        members = np.flatnonzero(bits == width)
+        first_bit[members] = 8 * used_bytes + width * np.arange(len(members))
+        used_bytes += (width * len(members) + 7) // 8
+    return first_bit // 8, (first_bit % 8).astype(np.uint8)
