@@ -1,0 +1,211 @@
+"""The kinds of value that a parameter can take, each read from command-line text or from a Python object."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from oocgbm.resources import parse_bytes
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`read` gives the normal form of a value. It raises ValueError, with a reason if `description` is not enough."""
+
+    description: str
+    read: Callable[[Any], Any]
+
+
+def as_list(value: Any) -> list[Any]:
+    """The items of a Python collection, or of comma-separated text."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return list(value) if isinstance(value, Iterable) else [value]
+
+
+def as_word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _finite_number(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise ValueError
+    try:
+        parsed = float(value)
+    except (ValueError, OverflowError):
+        raise ValueError from None
+    if not math.isfinite(parsed):
+        raise ValueError
+    return parsed
+
+
+def integer(least: int | None = None, most: int | None = None) -> Kind:
+    def read(value: Any) -> int:
+        parsed = _finite_number(value)
+        lowest = -(2**31) if least is None else least
+        highest = 2**53 if most is None else most
+        if not parsed.is_integer() or not lowest <= parsed <= highest:
+            raise ValueError
+        return int(parsed)
+
+    if least is None:
+        return Kind("an integer", read)
+    return Kind(f"an integer >= {least}" if most is None else f"an integer from {least} to {most}", read)
+
+
+def _number(description: str, is_allowed: Callable[[float], bool]) -> Kind:
+    def read(value: Any) -> float:
+        parsed = _finite_number(value)
+        if not is_allowed(parsed):
+            raise ValueError
+        return parsed
+
+    return Kind(description, read)
+
+
+def choice(spellings: Mapping[str, str], *, unimplemented: Iterable[str] = ()) -> Kind:
+    """One of the keys of `spellings`, whose values hold each one's other names, separated by spaces."""
+    meanings = {spelling: name for name, others in spellings.items() for spelling in (name, *others.split())}
+    refused = frozenset(unimplemented)
+
+    def read(value: Any) -> str:
+        word = as_word(value)
+        if word in refused:
+            raise ValueError(f"{word} is not implemented")
+        if callable(value):
+            raise ValueError("functions are not implemented")
+        if word not in meanings:
+            raise ValueError
+        return meanings[word]
+
+    return Kind("one of " + ", ".join(spellings), read)
+
+
+def or_auto(kind: Kind) -> Kind:
+    """Also takes `auto`, which becomes None."""
+    return Kind(f"{kind.description}, or auto", lambda value: None if as_word(value) == "auto" else kind.read(value))
+
+
+def _read_boolean(value: Any) -> bool:
+    word = as_word(value)
+    if word not in ("true", "+", "1", "false", "-", "0"):
+        raise ValueError
+    return word in ("true", "+", "1")
+
+
+def _read_size(value: Any) -> int:
+    try:
+        size = parse_bytes(str(value))
+    except ValueError:
+        raise ValueError from None
+    if size <= 0:
+        raise ValueError
+    return size
+
+
+def _read_path(value: Any) -> str | None:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError
+    return os.fsdecode(value) or None
+
+
+def _read_paths(value: Any) -> tuple[str, ...]:
+    return tuple(path for path in map(_read_path, as_list(value)) if path)
+
+
+def _read_columns(value: Any) -> str:
+    """LightGBM's notation, `0,2` or `name:a,b`. The prefix may be left out where the names are not numbers."""
+    if isinstance(value, str) and value.startswith("name:"):
+        if value == "name:":
+            raise ValueError
+        return value
+    items = as_list(value)
+    if any(isinstance(item, bool) or not isinstance(item, str | int | np.integer) for item in items):
+        raise ValueError
+    words = [str(item) for item in items]
+    if not all(word.isascii() and word.removeprefix("-").isdigit() for word in words):
+        return "name:" + ",".join(words)
+    if any(word.startswith("-") for word in words):
+        raise ValueError
+    return ",".join(str(int(word)) for word in words)
+
+
+def _read_column(value: Any) -> str:
+    column = _read_columns(value)
+    if "," in column and not (isinstance(value, str) and column.startswith("name:")):
+        raise ValueError
+    return column
+
+
+def _read_gpu_ids(value: Any) -> tuple[int, ...]:
+    # LightGBM's -1 means the default card.
+    ids = tuple(max(0, integer(-1).read(item)) for item in as_list(value))
+    if not ids:
+        raise ValueError
+    if len(ids) > 1:
+        raise ValueError("training on several GPUs is not implemented")
+    return ids
+
+
+NUMBER = _number("a number", lambda value: True)
+POSITIVE = _number("a number > 0", lambda value: value > 0)
+NON_NEGATIVE = _number("a number >= 0", lambda value: value >= 0)
+FRACTION = _number("a number > 0 and <= 1", lambda value: 0 < value <= 1)
+SEED = Kind("a 32-bit integer", integer(-(2**31), 2**32 - 1).read)
+BOOLEAN = Kind("true or false", _read_boolean)
+SIZE = Kind("a size such as 6GB or 512MiB", _read_size)
+PATH = Kind("a path", _read_path)
+PATHS = Kind("paths, separated by commas", _read_paths)
+COLUMN = Kind("a column's name, or its number from 0", _read_column)
+COLUMNS = Kind("column names, or numbers from 0, separated by commas", _read_columns)
+GPU_IDS = Kind("a GPU's number from 0", _read_gpu_ids)
+DEVICE = choice({"auto": "", "cpu": "", "cuda": "gpu"})
+
+_SHARED_UNIMPLEMENTED = (
+    "huber fair poisson quantile mape mean_absolute_percentage_error gamma tweedie cross_entropy xentropy "
+    "cross_entropy_lambda xentlambda lambdarank rank_xendcg xendcg xe_ndcg xe_ndcg_mart xendcg_mart"
+)
+_L1 = "mean_absolute_error mae regression_l1"
+_ONE_VERSUS_ALL = "multiclassova multiclass_ova ova ovr"
+_NOTHING = "none null custom na"
+
+OBJECTIVE = choice(
+    {
+        "regression": "regression_l2 l2 mean_squared_error mse l2_root root_mean_squared_error rmse",
+        "binary": "",
+        "multiclass": "softmax",
+    },
+    unimplemented=f"{_SHARED_UNIMPLEMENTED} l1 {_L1} {_ONE_VERSUS_ALL} {_NOTHING}".split(),
+)
+# An objective's name, in any spelling, also names its default metric.
+_METRIC = choice(
+    {
+        "l2": "mean_squared_error mse regression_l2 regression",
+        "rmse": "root_mean_squared_error l2_root",
+        "l1": _L1,
+        "binary_logloss": "binary",
+        "binary_error": "",
+        "auc": "",
+        "multi_logloss": f"multiclass softmax {_ONE_VERSUS_ALL}",
+        "multi_error": "",
+        "none": _NOTHING,
+    },
+    unimplemented=(
+        f"{_SHARED_UNIMPLEMENTED} gamma_deviance ndcg map mean_average_precision average_precision r2 auc_mu "
+        "kullback_leibler kldiv"
+    ).split(),
+)
+
+
+def _read_metrics(value: Any) -> tuple[str, ...]:
+    names = dict.fromkeys(_METRIC.read(item) for item in as_list(value))
+    return tuple(name for name in names if name != "none")
+
+
+METRICS = Kind(_METRIC.description.replace("one of", "any of"), _read_metrics)

@@ -1,0 +1,268 @@
+"""The parameter table. A field of `Params` is a parameter; its metadata gives its aliases, values and help."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from oocgbm.errors import ParameterError
+from oocgbm.params import kinds
+from oocgbm.params.kinds import BOOLEAN, FRACTION, NON_NEGATIVE, PATH, POSITIVE, SEED, SIZE, Kind, integer, or_auto
+from oocgbm.params.names import Names
+from oocgbm.params.unimplemented import NEUTRAL_VALUES, is_neutral
+
+
+class Role(enum.Enum):
+    """What a parameter acts on. The values are the headings in `--help` and in the reference page."""
+
+    BOOSTING = "Boosting"
+    EVALUATION = "Evaluation"
+    COLUMNS = "Columns of the input"
+    BINNING = "Binning"
+    STORE = "Writing a store"
+    PREDICTION = "Prediction"
+    MACHINE = "Device, memory and logging"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    default: Any
+    kind: Kind
+    role: Role
+    help: str
+    aliases: tuple[str, ...]
+
+    @property
+    def default_text(self) -> str:
+        """The default as it would be typed; empty where the parameter is unset by default."""
+        if self.default is None:
+            return "auto" if self.kind.description.endswith("auto") else ""
+        return str(self.default).lower() if isinstance(self.default, bool) else _model_text(self.default)
+
+
+def _declare(role: Role) -> Any:
+    def declare(default: Any, kind: Kind, help: str, aliases: str = "") -> Any:
+        parameter = Parameter(default, kind, role, help, tuple(aliases.split()))
+        return dataclasses.field(default=default, metadata={"parameter": parameter})
+
+    return declare
+
+
+_boosting, _evaluation, _columns, _binning, _store, _prediction, _machine = map(_declare, Role)
+
+
+@dataclass(frozen=True)
+class Params:
+    """Checked and normalised parameters. Make one with `parse`, and a changed one with `updated`."""
+
+    objective: str = _boosting("regression", kinds.OBJECTIVE, "The loss.", "objective_type app application loss")
+    num_class: int = _boosting(1, integer(1, 2**31 - 1), "Classes, for the multiclass objective.", "num_classes")
+    sigmoid: float = _boosting(1.0, POSITIVE, "Slope of the binary objective's sigmoid.")
+    boost_from_average: bool = _boosting(True, BOOLEAN, "Start from the best constant score instead of 0.")
+    num_iterations: int = _boosting(
+        100,
+        integer(1),
+        "Boosting rounds.",
+        "num_iteration n_iter num_tree num_trees num_round num_rounds nrounds num_boost_round n_estimators max_iter",
+    )
+    learning_rate: float = _boosting(0.1, POSITIVE, "Shrinkage of each tree.", "shrinkage_rate eta")
+    num_leaves: int = _boosting(
+        31, integer(2, 131072), "Most leaves in a tree.", "num_leaf max_leaves max_leaf max_leaf_nodes"
+    )
+    max_depth: int = _boosting(-1, integer(), "Greatest depth of a tree; 0 or less is no limit.")
+    min_data_in_leaf: int = _boosting(
+        20,
+        integer(0),
+        "Fewest rows in a leaf, as estimated from the hessians.",
+        "min_data_per_leaf min_data min_child_samples min_samples_leaf",
+    )
+    min_sum_hessian_in_leaf: float = _boosting(
+        1e-3,
+        NON_NEGATIVE,
+        "Least sum of hessians in a leaf.",
+        "min_sum_hessian_per_leaf min_sum_hessian min_hessian min_child_weight",
+    )
+    lambda_l1: float = _boosting(0.0, NON_NEGATIVE, "L1 penalty on leaf values.", "reg_alpha l1_regularization")
+    lambda_l2: float = _boosting(0.0, NON_NEGATIVE, "L2 penalty on leaf values.", "reg_lambda lambda l2_regularization")
+    min_gain_to_split: float = _boosting(0.0, NON_NEGATIVE, "A split must gain more than this.", "min_split_gain")
+    max_delta_step: float = _boosting(
+        0.0, kinds.NUMBER, "Limit on a leaf value before shrinkage; 0 is none.", "max_tree_output max_leaf_output"
+    )
+    path_smooth: float = _boosting(0.0, NON_NEGATIVE, "Pulls the values of small leaves towards their parent's.")
+    bagging_fraction: float = _boosting(
+        1.0, FRACTION, "Share of the rows in a bag; needs bagging_freq.", "sub_row subsample bagging"
+    )
+    bagging_freq: int = _boosting(0, integer(), "Rounds between new bags; 0 is no bagging.", "subsample_freq")
+    feature_fraction: float = _boosting(
+        1.0, FRACTION, "Share of the features that each tree may use.", "sub_feature colsample_bytree"
+    )
+    feature_pre_filter: bool = _boosting(True, BOOLEAN, "Skip features that min_data_in_leaf makes unsplittable.")
+    seed: int | None = _boosting(None, SEED, "Derives the seeds that are not given.", "random_seed random_state")
+    bagging_seed: int = _boosting(3, SEED, "Seed of the bags.", "bagging_fraction_seed")
+    feature_fraction_seed: int = _boosting(2, SEED, "Seed of each tree's features.")
+
+    valid: tuple[str, ...] = _evaluation(
+        (),
+        kinds.PATHS,
+        "Validation stores or files, on the command line.",
+        "test valid_data valid_data_file test_data test_data_file valid_filenames",
+    )
+    metric: tuple[str, ...] = _evaluation(
+        (), kinds.METRICS, "What to measure; by default the objective's own loss.", "metrics metric_types"
+    )
+    metric_freq: int = _evaluation(1, integer(1), "Rounds between metric lines, on the command line.", "output_freq")
+    is_provide_training_metric: bool = _evaluation(
+        False, BOOLEAN, "Measure the training data too.", "training_metric is_training_metric train_metric"
+    )
+    multi_error_top_k: int = _evaluation(1, integer(1), "multi_error accepts a class among the top k.")
+    early_stopping_round: int = _evaluation(
+        0,
+        integer(),
+        "Stop when a validation metric has not improved for this many rounds; 0 is never.",
+        "early_stopping_rounds early_stopping n_iter_no_change",
+    )
+    early_stopping_min_delta: float = _evaluation(0.0, NON_NEGATIVE, "An improvement must be larger than this.")
+    first_metric_only: bool = _evaluation(False, BOOLEAN, "Stop early on the first metric alone.")
+    report: str | None = _evaluation(None, PATH, "Write a JSON summary of the run here.")
+
+    header: bool | None = _columns(None, or_auto(BOOLEAN), "Whether a text file starts with names.", "has_header")
+    label_column: str = _columns("", kinds.COLUMN, "The label; by default the first column.", "label")
+    weight_column: str = _columns("", kinds.COLUMN, "Row weights. A number does not count the label.", "weight")
+    ignore_column: str = _columns(
+        "", kinds.COLUMNS, "Columns to leave out. Numbers do not count the label.", "ignore_feature blacklist"
+    )
+
+    max_bin: int = _binning(
+        255, integer(2, 65535), "Most bins for a feature. Up to 16 take half a byte, and up to 256 one.", "max_bins"
+    )
+    min_data_in_bin: int = _binning(3, integer(1), "Fewest sampled rows in a bin.")
+    bin_construct_sample_cnt: int = _binning(
+        200000, integer(1), "Rows sampled to place the edges.", "subsample_for_bin"
+    )
+    use_missing: bool = _binning(True, BOOLEAN, "Give NaN a bin of its own, instead of reading it as 0.")
+    data_random_seed: int = _binning(1, SEED, "Seed of that sample.", "data_seed")
+
+    reference: str | None = _store(None, PATH, "Take the bin edges of this store, as validation data must.")
+    chunk_rows: int | None = _store(None, or_auto(integer(1)), "Rows in a tile, rounded up as the format needs.")
+    chunk_features: int | None = _store(None, or_auto(integer(1)), "Features in a tile, rounded up likewise.")
+    overwrite: bool = _store(False, BOOLEAN, "Replace a finished store.")
+
+    predict_raw_score: bool = _prediction(
+        False, BOOLEAN, "Give scores before the sigmoid or softmax.", "is_predict_raw_score predict_rawscore raw_score"
+    )
+    start_iteration_predict: int = _prediction(0, integer(), "The first round to use, from 0.")
+    num_iteration_predict: int = _prediction(-1, integer(), "How many rounds to use; 0 or less is all.")
+
+    device_type: str = _machine("auto", kinds.DEVICE, "auto takes a GPU if one works; cuda never falls back.", "device")
+    gpu_device_id: tuple[int, ...] = _machine((0,), kinds.GPU_IDS, "Which GPU to use.")
+    gpu_memory: int | None = _machine(
+        None, or_auto(SIZE), "GPU budget, beyond the CUDA context; auto is most of what is free."
+    )
+    host_memory: int | None = _machine(
+        None, or_auto(SIZE), "RAM budget, beyond Python and its libraries; auto is most of what is free."
+    )
+    num_threads: int = _machine(0, integer(), "CPU threads; 0 is all.", "num_thread nthread nthreads n_jobs")
+    scratch_dir: str | None = _machine(
+        None, PATH, "Folder for spilled state and temporary stores; by default the system's temporary folder."
+    )
+    direct_io: bool | None = _machine(
+        None, or_auto(BOOLEAN), "Read past the page cache; auto does when the store outgrows RAM."
+    )
+    verbosity: int = _machine(1, integer(), "Below 0 errors only, 0 warnings, 1 progress, 2 detail.", "verbose")
+
+    # What the user set, under canonical names and before any default was derived from it.
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    @classmethod
+    def parse(cls, mapping: "Mapping[str, Any] | Params | None" = None, *, strict: bool = False) -> "Params":
+        """Check text or typed values. An unknown name is an error if `strict`, and otherwise a warning."""
+        if isinstance(mapping, Params):
+            return mapping
+        return cls().updated({} if mapping is None else mapping, strict=strict)
+
+    def updated(self, mapping: Mapping[str, Any], *, strict: bool = False) -> "Params":
+        """A copy with these settings on top, and the defaults that depend on them derived again."""
+        settings = {**self.settings, **_implemented(canonical_names(mapping, strict=strict))}
+        values = {name: _read(name, value) for name, value in settings.items()}
+        if not kinds.as_list(settings.get("metric", "")):
+            values["metric"] = kinds.METRICS.read(settings.get("objective", "regression"))
+        if "seed" in values:
+            values = _derived_seeds(values["seed"]) | values
+        return _reconciled(Params(**values, settings=settings))
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The canonical names that the user set."""
+        return frozenset(self.settings)
+
+    def for_model(self) -> dict[str, str]:
+        """What decides the trees, as the `parameters:` section of a model file writes it."""
+        names = [*_names_with(Role.BOOSTING), *_EARLY_STOPPING, *_names_with(Role.BINNING)]
+        return {name: _model_text(getattr(self, name)) for name in names if getattr(self, name) is not None}
+
+    def for_binning(self) -> dict[str, Any]:
+        """What decides the bin edges, as a store records it."""
+        return {name: getattr(self, name) for name in _names_with(Role.BINNING)}
+
+
+PARAMETERS: dict[str, Parameter] = {
+    field.name: field.metadata["parameter"] for field in dataclasses.fields(Params) if field.metadata
+}
+_NAMES = Names((name, *parameter.aliases) for name, parameter in PARAMETERS.items())
+_EARLY_STOPPING = ("metric", "early_stopping_round", "early_stopping_min_delta", "first_metric_only")
+
+
+def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict[str, Any]:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"parameters must be a dictionary, not {type(mapping).__name__}")
+    return _NAMES.resolve(mapping, strict=strict)
+
+
+def _names_with(role: Role) -> list[str]:
+    return [name for name, parameter in PARAMETERS.items() if parameter.role is role]
+
+
+def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
+    for name, value in settings.items():
+        if name in NEUTRAL_VALUES and not is_neutral(name, value):
+            raise ParameterError(f"{name}={value} is not implemented, and ignoring it would give another result")
+    return {name: value for name, value in settings.items() if name in PARAMETERS}
+
+
+def _read(name: str, value: Any) -> Any:
+    kind = PARAMETERS[name].kind
+    try:
+        return kind.read(value)
+    except ValueError as error:
+        reason = f"{error}; " if error.args else ""
+        raise ParameterError(f"{name}={value}: {reason}expected {kind.description}") from None
+
+
+def _derived_seeds(seed: int) -> dict[str, int]:
+    """The first draws of LightGBM's generator. The third is for dart."""
+    draws = []
+    for _ in range(4):
+        seed = (214013 * seed + 2531011) % 2**32
+        draws.append(((seed >> 16) & 32767) % 32767)
+    return {"data_random_seed": draws[0], "bagging_seed": draws[1], "feature_fraction_seed": draws[3]}
+
+
+def _reconciled(params: Params) -> Params:
+    """LightGBM's rules that span several parameters."""
+    if params.objective == "multiclass" and params.num_class < 2:
+        raise ParameterError("objective=multiclass needs num_class, the number of classes (2 or more)")
+    if params.objective != "multiclass" and params.num_class != 1:
+        raise ParameterError(f"num_class={params.num_class} needs objective=multiclass, not {params.objective}")
+    least_rows = 2 if params.path_smooth > 1e-15 else 1 if params.min_sum_hessian_in_leaf <= 1e-15 else 0
+    return dataclasses.replace(
+        params, min_data_in_leaf=max(params.min_data_in_leaf, least_rows), num_threads=max(params.num_threads, 0)
+    )
+
+
+def _model_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, bool):
+        return str(int(value))
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)

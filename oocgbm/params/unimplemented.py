@@ -1,0 +1,149 @@
+"""Parameters that are known by name and have no field in `Params`: each is accepted without effect, or refused.
+
+An entry is a parameter's name followed by its aliases.
+"""
+
+from typing import Any
+
+from oocgbm.params.kinds import as_list, as_word
+
+# These tune how LightGBM computes, and not what.
+INTERNAL = (
+    "deterministic",
+    "enable_bundle bundle is_enable_bundle",
+    "force_col_wise",
+    "force_row_wise",
+    "gpu_platform_id",
+    "gpu_use_dp",
+    "histogram_pool_size hist_pool_size",
+    "is_enable_sparse sparse is_sparse enable_sparse",
+    "local_listen_port port local_port",
+    "pre_partition is_pre_partition",
+    "precise_float_parser",
+    "save_binary is_save_binary is_save_binary_file",
+    "time_out",
+    "top_k topk",
+    "tree_learner tree tree_type tree_learner_type",
+    "two_round two_round_loading use_two_round_loading",
+)
+
+# These act only in a mode that is itself refused, so LightGBM would ignore them too.
+DORMANT = (
+    "alpha",
+    "auc_mu_weights",
+    "cat_l2",
+    "cat_smooth",
+    "convert_model convert_model_file",
+    "drop_rate rate_drop",
+    "drop_seed",
+    "eval_at map_at ndcg_at map_eval_at ndcg_eval_at",
+    "extra_seed",
+    "fair_c",
+    "label_gain",
+    "lambdarank_norm",
+    "lambdarank_position_bias_regularization",
+    "lambdarank_truncation_level",
+    "linear_lambda",
+    "max_cat_threshold",
+    "max_cat_to_onehot",
+    "max_drop",
+    "min_data_per_group",
+    "monotone_constraints_method mc_method monotone_constraining_method",
+    "monotone_penalty mc_penalty ms_penalty monotone_splits_penalty",
+    "num_grad_quant_bins",
+    "objective_seed",
+    "other_rate",
+    "poisson_max_delta_step",
+    "pred_early_stop_freq",
+    "pred_early_stop_margin",
+    "quant_train_renew_leaf",
+    "refit_decay_rate",
+    "skip_drop",
+    "stochastic_rounding",
+    "top_rate",
+    "tweedie_variance_power",
+    "uniform_drop",
+    "xgboost_dart_mode",
+)
+
+# These would change the result. Each is accepted only with the values given here, at which it does nothing.
+REFUSED: dict[str, tuple[str, ...]] = {
+    "bagging_by_query": ("false",),
+    "boosting boost boosting_type": ("gbdt", "gbrt"),
+    "categorical_feature cat_column cat_feature categorical_column categorical_features": ("auto",),
+    "cegb_penalty_feature_coupled": (),
+    "cegb_penalty_feature_lazy": (),
+    "cegb_penalty_split": ("0",),
+    "cegb_tradeoff": ("1",),
+    "config config_file": (),
+    "convert_model_language": (),
+    "data train train_data data_filename train_data_file": (),
+    "data_sample_strategy": ("bagging",),
+    "extra_trees extra_tree": ("false",),
+    "feature_contri fc fp feature_contrib feature_penalty": ("1",),
+    "feature_fraction_bynode colsample_bynode sub_feature_bynode": ("1",),
+    "forcedbins_filename": (),
+    "forcedsplits_filename fs forced_splits forced_splits_file forced_splits_filename": (),
+    "gpu_device_id_list": (),
+    "group_column group query group_id query_id query_column": (),
+    "input_model model_in model_input": (),
+    "interaction_constraints": (),
+    "is_unbalance unbalance unbalanced_sets": ("false",),
+    "linear_tree linear_trees": ("false",),
+    "machine_list_filename mlist machine_list machine_list_file": (),
+    "machines nodes workers": (),
+    "max_bin_by_feature": (),
+    "monotone_constraints mc monotonic_cst monotone_constraint": ("0",),
+    "neg_bagging_fraction neg_bagging neg_sub_row neg_subsample": ("1",),
+    "num_gpu": ("1",),
+    "num_machines num_machine": ("1",),
+    "output_model model_out model_output": (),
+    "output_result name_pred pred_name predict_name predict_result prediction_name prediction_result": (),
+    "parser_config_file": (),
+    "pos_bagging_fraction pos_bagging pos_sub_row pos_subsample": ("1",),
+    "pred_early_stop": ("false",),
+    "predict_contrib contrib is_predict_contrib": ("false",),
+    "predict_disable_shape_check": ("false",),
+    "predict_leaf_index leaf_index is_predict_leaf_index": ("false",),
+    "reg_sqrt": ("false",),
+    "saved_feature_importance_type": ("0",),
+    "scale_pos_weight": ("1",),
+    "snapshot_freq save_period": ("-1", "0"),
+    "task task_type": ("train", "training"),
+    "use_quantized_grad": ("false",),
+    "zero_as_missing": ("false",),
+    # Names that oocgbm reserves. A mere warning would let a long run go on without its checkpoints, say.
+    "append": ("false",),
+    "bad_rows": ("error",),
+    "cache_dir": (),
+    "cache_size": (),
+    "checkpoint_dir": (),
+    "checkpoint_interval": (),
+    "id_column": (),
+    "keep_columns": (),
+    "missing_label": ("error",),
+    "num_workers": ("0",),
+    "rows": (),
+    "scheduler": (),
+    "storage_options": (),
+    "time_limit": (),
+    "valid_rows": (),
+    "working_set_features": (),
+    "working_set_refresh": (),
+    "working_set_rows": (),
+}
+
+NEUTRAL_VALUES = {entry.split()[0]: values for entry, values in REFUSED.items()}
+
+
+def is_neutral(name: str, value: Any) -> bool:
+    """Whether a refused parameter is empty, or holds only values at which it does nothing."""
+    neutral = {_meaning(word) for word in NEUTRAL_VALUES[name]}
+    return all(_meaning(as_word(item)) in neutral for item in as_list(value))
+
+
+def _meaning(word: str) -> float | str:
+    try:
+        return 0.0 if word in ("false", "-") else float(word)
+    except ValueError:
+        return word

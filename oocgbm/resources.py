@@ -1,0 +1,123 @@
+"""The memory, cores and scratch space that this process may use. A container's limits count, not its host's."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from oocgbm.errors import ParameterError
+
+if TYPE_CHECKING:
+    from oocgbm.params import Params
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_SHARE_OF_FREE_MEMORY = 0.75
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(?:([kmgtp])(i?))?b?", re.ASCII)
+
+
+def parse_bytes(text: str) -> int:
+    """Read `6GB` (powers of 1000), `512MiB` (powers of 1024) or a plain number of bytes."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match:
+        raise ParameterError(f"{text!r} is not a size such as 6GB or 512MiB")
+    number, prefix, binary = match.groups()
+    power = "kmgtp".index(prefix) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def format_bytes(count: float) -> str:
+    """Three significant digits, in powers of 1000."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} PB"
+
+
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_memory())])
+
+
+def host_budget(params: Params) -> int:
+    """`host_memory`, or most of what is free if it is unset or more than the machine has."""
+    if params.host_memory is not None and params.host_memory <= total_memory():
+        return params.host_memory
+    free = min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_memory())])
+    return int(max(free, 0) * _SHARE_OF_FREE_MEMORY)
+
+
+def thread_count(params: Params) -> int:
+    if params.num_threads > 0:
+        return params.num_threads
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_container_cores()])
+
+
+def scratch_folder(params: Params) -> Path:
+    """`scratch_dir`, made if need be, or the system's temporary folder."""
+    if params.scratch_dir is None:
+        return Path(tempfile.gettempdir())
+    folder = Path(params.scratch_dir).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise ParameterError(f"scratch_dir={params.scratch_dir} cannot be written: {reason}") from None
+    return folder
+
+
+def _container_memory() -> Iterator[tuple[int, int]]:
+    """The limit and the use of each control group that has a limit. Cached files give way, so they are not use."""
+    for folder in _control_groups("memory"):
+        for limit_file, use_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            limit, use = _numbers(folder / limit_file), _numbers(folder / use_file)
+            if limit:
+                words = _text(folder / "memory.stat").split()
+                statistics = dict(zip(words[::2], words[1::2], strict=False))
+                cached = sum(int(statistics.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                yield limit[0], max(sum(use) - cached, 0)
+
+
+def _container_cores() -> Iterator[int]:
+    for folder in _control_groups("cpu"):
+        quota_and_period = _numbers(folder / "cpu.max") or [
+            *_numbers(folder / "cpu.cfs_quota_us"),
+            *_numbers(folder / "cpu.cfs_period_us"),
+        ]
+        # An unlimited quota is written "max" or "-1", which leaves the period alone.
+        if len(quota_and_period) == 2:
+            yield max(math.ceil(quota_and_period[0] / quota_and_period[1]), 1)
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and its ancestors, under cgroup v2 or v1."""
+    for line in _text(_CGROUP_MEMBERSHIP).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = _CGROUP_ROOT / controller if controllers else _CGROUP_ROOT
+            relative = Path(group.lstrip("/"))
+            yield from (mount / ancestor for ancestor in (relative, *relative.parents))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(word) for word in _text(path).split() if word.isdigit()]
