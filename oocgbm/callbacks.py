@@ -1,0 +1,239 @@
+"""Callbacks for `train`, with LightGBM's protocol.
+
+A callback is called with a `CallbackEnv` after each round, or before it if its `before_iteration` is true. Callbacks
+run by ascending `order`.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from oocgbm.errors import ParameterError
+from oocgbm.progress import evaluation_log, log
+
+__all__ = [
+    "CallbackEnv",
+    "EarlyStopException",
+    "early_stopping",
+    "log_evaluation",
+    "record_evaluation",
+    "reset_parameter",
+]
+
+
+class EvalResult(NamedTuple):
+    dataset_name: str
+    metric_name: str
+    metric_value: float
+    maximize: bool
+
+    def __str__(self) -> str:
+        return f"{self.dataset_name}'s {self.metric_name}: {self.metric_value:g}"
+
+
+@dataclass
+class CallbackEnv:
+    """What a callback sees. `iteration` counts from 0, and runs from `begin_iteration` to before `end_iteration`."""
+
+    model: Any
+    params: dict[str, Any]
+    iteration: int
+    begin_iteration: int
+    end_iteration: int
+    evaluation_result_list: Sequence[tuple[str, str, float, bool]] | None
+
+    def __post_init__(self) -> None:
+        if self.evaluation_result_list is not None:
+            self.evaluation_result_list = _results(self)
+
+
+Callback = Callable[[CallbackEnv], None]
+
+
+class EarlyStopException(Exception):
+    """Raise this from a callback to end training. `best_iteration` counts from 0."""
+
+    def __init__(self, best_iteration: int, best_score: Sequence[tuple[str, str, float, bool]]) -> None:
+        super().__init__(best_iteration, best_score)
+        self.best_iteration = best_iteration
+        self.best_score = best_score
+
+
+def log_evaluation(period: int = 1, show_stdv: bool = True) -> Callback:
+    """Log the validation metrics every `period` rounds. `show_stdv` matters only to cross-validation."""
+    return _LogEvaluation(period)
+
+
+def record_evaluation(eval_result: dict[str, dict[str, list[float]]]) -> Callback:
+    """Empty `eval_result`, and fill it with `{data name: {metric: [value of each round]}}`."""
+    if not isinstance(eval_result, dict):
+        raise TypeError(f"eval_result must be a dictionary, not {type(eval_result).__name__}")
+    return _RecordEvaluation(eval_result)
+
+
+def reset_parameter(**schedules: Sequence[Any] | Callable[[int], Any]) -> Callback:
+    """Set parameters before each round, from a list with a value for every round or from a function of the round."""
+    for name, schedule in schedules.items():
+        if isinstance(schedule, str) or not (callable(schedule) or hasattr(schedule, "__len__")):
+            raise ParameterError(f"reset_parameter({name}=...) takes a list or a function, not {schedule!r}")
+    return _ResetParameter(schedules)
+
+
+def early_stopping(
+    stopping_rounds: int,
+    first_metric_only: bool = False,
+    verbose: bool = True,
+    min_delta: float | Sequence[float] = 0.0,
+) -> Callback:
+    """Stop once any validation metric has gone `stopping_rounds` rounds without improving by more than `min_delta`.
+
+    `min_delta` may be a list with a value for each metric. Metrics of the training data never stop training.
+    The best round, counted from 1, becomes the booster's `best_iteration`.
+    """
+    deltas = list(min_delta) if isinstance(min_delta, Sequence) else [min_delta]
+    if not all(delta >= 0 for delta in deltas):
+        raise ParameterError(f"min_delta={min_delta}: expected numbers >= 0")
+    return _EarlyStopping(operator.index(stopping_rounds), first_metric_only, verbose, deltas or [0.0])
+
+
+def adopt(callback: Any) -> Callback:
+    """Our counterpart of one of LightGBM's own callbacks, which work only on its Booster. Any other is kept."""
+    if type(callback).__module__ != "lightgbm.callback":
+        return callback
+    match type(callback).__name__:
+        case "_LogEvaluationCallback":
+            return log_evaluation(callback.period)
+        case "_RecordEvaluationCallback":
+            return record_evaluation(callback.eval_result)
+        case "_ResetParameterCallback":
+            return reset_parameter(**callback.kwargs)
+        case "_EarlyStoppingCallback":
+            return early_stopping(
+                callback.stopping_rounds, callback.first_metric_only, callback.verbose, callback.min_delta
+            )
+    return callback
+
+
+@dataclass(eq=False)
+class _LogEvaluation:
+    period: int
+    order = 10
+    before_iteration = False
+
+    def __call__(self, env: CallbackEnv) -> None:
+        if self.period > 0 and env.evaluation_result_list and (env.iteration + 1) % self.period == 0:
+            evaluation_log.info("%s", _describe_round(env.iteration, _results(env)))
+
+
+@dataclass(eq=False)
+class _RecordEvaluation:
+    history: dict[str, dict[str, list[float]]]
+    order = 20
+    before_iteration = False
+
+    def __call__(self, env: CallbackEnv) -> None:
+        if env.iteration == env.begin_iteration:
+            self.history.clear()
+        for result in _results(env):
+            self.history.setdefault(result.dataset_name, {}).setdefault(result.metric_name, []).append(
+                result.metric_value
+            )
+
+
+@dataclass(eq=False)
+class _ResetParameter:
+    schedules: dict[str, Any]
+    order = 10
+    before_iteration = True
+
+    def __call__(self, env: CallbackEnv) -> None:
+        position, rounds = env.iteration - env.begin_iteration, env.end_iteration - env.begin_iteration
+        changes = {}
+        for name, schedule in self.schedules.items():
+            if not callable(schedule) and len(schedule) != rounds:
+                raise ParameterError(f"reset_parameter({name}=...) has {len(schedule)} values for {rounds} rounds")
+            value = schedule(position) if callable(schedule) else schedule[position]
+            if value != env.params.get(name):
+                changes[name] = value
+        if changes:
+            env.model.reset_parameter(changes)
+            env.params.update(changes)
+
+
+@dataclass
+class _Best:
+    """The best round so far by one metric on one data set, with all the results of that round."""
+
+    position: int
+    min_delta: float
+    iteration: int
+    results: list[EvalResult]
+
+    def consider(self, iteration: int, results: list[EvalResult]) -> None:
+        best, latest = self.results[self.position].metric_value, results[self.position].metric_value
+        if results[self.position].maximize:
+            improved = latest > best + self.min_delta
+        else:
+            improved = latest < best - self.min_delta
+        if improved or (math.isnan(best) and not math.isnan(latest)):
+            self.iteration, self.results = iteration, results
+
+
+class _EarlyStopping:
+    order = 30
+    before_iteration = False
+
+    def __init__(self, stopping_rounds: int, first_metric_only: bool, verbose: bool, min_deltas: list[float]) -> None:
+        self.stopping_rounds = stopping_rounds
+        self.first_metric_only = first_metric_only
+        self.verbose = verbose
+        self.min_deltas = min_deltas
+        self._watched: list[_Best] = []
+
+    def __call__(self, env: CallbackEnv) -> None:
+        if self.stopping_rounds <= 0:
+            return
+        if env.iteration == env.begin_iteration:
+            self._watched = self._choose_metrics(env)
+        results = _results(env)
+        for best in self._watched:
+            best.consider(env.iteration, results)
+            if env.iteration - best.iteration >= self.stopping_rounds:
+                self._stop("Early stopping, best iteration is:", best)
+            if env.iteration == env.end_iteration - 1:
+                self._stop("Did not meet early stopping. Best iteration is:", best)
+
+    def _choose_metrics(self, env: CallbackEnv) -> list[_Best]:
+        results = _results(env)
+        if not results:
+            raise ParameterError("early stopping needs a validation set and a metric")
+        metrics = list(dict.fromkeys(result.metric_name for result in results))
+        if len(self.min_deltas) not in (1, len(metrics)):
+            raise ParameterError(f"min_delta has {len(self.min_deltas)} values for {len(metrics)} metrics")
+        deltas = dict(zip(metrics, self.min_deltas * len(metrics), strict=False))
+        training_name = getattr(env.model, "_train_data_name", "training")
+        watched = [
+            _Best(position, deltas[result.metric_name], env.iteration, results)
+            for position, result in enumerate(results)
+            if result.dataset_name != training_name and (result.metric_name == metrics[0] or not self.first_metric_only)
+        ]
+        if not watched:
+            log.warning("early stopping is off, because only the training data is evaluated")
+        elif self.verbose:
+            evaluation_log.info("Training until validation scores don't improve for %d rounds", self.stopping_rounds)
+        return watched
+
+    def _stop(self, headline: str, best: _Best) -> None:
+        if self.verbose:
+            evaluation_log.info("%s %s", headline, _describe_round(best.iteration, best.results))
+        raise EarlyStopException(best.iteration, best.results)
+
+
+def _results(env: CallbackEnv) -> list[EvalResult]:
+    return [EvalResult(*result) for result in env.evaluation_result_list or ()]
+
+
+def _describe_round(iteration: int, results: list[EvalResult]) -> str:
+    return "\t".join([f"[{iteration + 1}]", *map(str, results)])
