@@ -1,1 +1,54 @@
-"""Out-of-core GPU training of gradient-boosted trees."""
+"""Out-of-core GPU training of gradient-boosted trees, with LightGBM's parameters and model format."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from oocgbm.callbacks import EarlyStopException, early_stopping, log_evaluation, record_evaluation, reset_parameter
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.version import __version__
+
+if TYPE_CHECKING:
+    from oocgbm.booster import Booster
+    from oocgbm.dataset import Dataset
+    from oocgbm.ingest import build_store
+    from oocgbm.training import train
+    from oocgbm_kernels import DeviceError
+    from oocgbm_storage import StoreError
+
+__all__ = [
+    "Booster",
+    "Dataset",
+    "DeviceError",
+    "EarlyStopException",
+    "InputError",
+    "ParameterError",
+    "StoreError",
+    "__version__",
+    "build_store",
+    "early_stopping",
+    "log_evaluation",
+    "record_evaluation",
+    "reset_parameter",
+    "train",
+]
+
+# Imported on first use, so that `oocgbm --help` and a mistyped parameter do not wait for numba and pyarrow.
+_HEAVY_EXPORTS = {
+    "Booster": "oocgbm.booster",
+    "Dataset": "oocgbm.dataset",
+    "DeviceError": "oocgbm_kernels",
+    "StoreError": "oocgbm_storage",
+    "build_store": "oocgbm.ingest",
+    "train": "oocgbm.training",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HEAVY_EXPORTS:
+            raise AttributeError(f"module 'oocgbm' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HEAVY_EXPORTS[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

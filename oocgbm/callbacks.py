@@ -173,10 +173,8 @@ class _Best:
 
     def consider(self, iteration: int, results: list[EvalResult]) -> None:
         best, latest = self.results[self.position].metric_value, results[self.position].metric_value
-        if results[self.position].maximize:
-            improved = latest > best + self.min_delta
-        else:
-            improved = latest < best - self.min_delta
+        maximize = results[self.position].maximize
+        improved = latest > best + self.min_delta if maximize else latest < best - self.min_delta
         if improved or (math.isnan(best) and not math.isnan(latest)):
             self.iteration, self.results = iteration, results
 

@@ -1,0 +1,250 @@
+"""Training data: a store, or anything that can be binned into one on the way."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from oocgbm import progress
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest import bin_source
+from oocgbm.params import Params
+from oocgbm.resources import scratch_folder
+from oocgbm_storage import Store, is_store
+
+_COLUMN_PARAMETERS = ("label_column", "weight_column", "ignore_column")
+
+
+class Dataset:
+    """Rows to train or validate on.
+
+    `data` is the path of a store; or files, a folder or a glob; or an array; or a function that returns a fresh
+    iterator of `(X, y)` batches. All but a store are binned when first needed, into a temporary store under
+    `scratch_dir` that lasts as long as the Dataset. Arrays given as `label` and `weight` replace the data's own.
+    A validation set takes the bin edges of `reference`, or else of the data that it is trained beside.
+
+    With `free_raw_data=False` the Dataset keeps `data`, and bins it again if the binning parameters change.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        label: ArrayLike | None = None,
+        reference: "Dataset | None" = None,
+        weight: ArrayLike | None = None,
+        *,
+        feature_name: Sequence[str] | Literal["auto"] = "auto",
+        params: Mapping[str, Any] | None = None,
+        free_raw_data: bool = True,
+    ) -> None:
+        if data is None:
+            raise InputError("Dataset needs data: a store, files, an array or a function that yields batches")
+        if reference is not None and not isinstance(reference, Dataset):
+            raise TypeError(f"reference must be a Dataset, not {type(reference).__name__}")
+        if isinstance(feature_name, str) and feature_name != "auto":
+            raise InputError(f"feature_name must be a list of names or 'auto', not {feature_name!r}")
+        self.data = data
+        self.reference = reference
+        self.params = dict(params or {})
+        self.free_raw_data = free_raw_data
+        self._feature_names = None if isinstance(feature_name, str) else [str(name) for name in feature_name]
+        self._store: Store | None = None
+        self._scratch: _ScratchFolder | None = None
+        self._binned_with: Params | None = None
+        self._overrides: dict[str, np.ndarray] = {}
+        self._weights_dropped = False
+        # Owned by the trainer, which keeps its tiles here so that the next run starts warm.
+        self._cache: Any = None
+        for name, values in (("label", label), ("weight", weight)):
+            if values is not None:
+                self._override(name, values)
+
+    def construct(self) -> Self:
+        """Open the store, or bin the data, now instead of when training starts."""
+        self._constructed()
+        return self
+
+    def create_valid(
+        self,
+        data: Any,
+        label: ArrayLike | None = None,
+        weight: ArrayLike | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+    ) -> "Dataset":
+        """A validation set with this Dataset's bin edges."""
+        return Dataset(data, label, self, weight, params=params, free_raw_data=self.free_raw_data)
+
+    def num_data(self) -> int:
+        return self._constructed().rows
+
+    def num_feature(self) -> int:
+        return len(self._constructed().features)
+
+    def get_feature_name(self) -> list[str]:
+        return list(self._constructed().features.names)
+
+    def get_label(self) -> np.ndarray | None:
+        """All the labels, in memory, or None if there are none."""
+        return self._whole_column("label")
+
+    def get_weight(self) -> np.ndarray | None:
+        """All the weights, in memory, or None if the rows are not weighted."""
+        return self._whole_column("weight")
+
+    def set_label(self, label: ArrayLike) -> Self:
+        """Use these labels from now on. The store is not changed."""
+        self._override("label", label)
+        return self
+
+    def set_weight(self, weight: ArrayLike | None) -> Self:
+        """Use these weights from now on, or none at all. The store is not changed."""
+        if weight is None:
+            self._overrides.pop("weight", None)
+        else:
+            self._override("weight", weight)
+        self._weights_dropped = weight is None
+        return self
+
+    def _open(self, params: Params, reference: Store | None = None) -> Store:
+        """The store of these rows, checked against the run's parameters. `reference` is the training store."""
+        if reference is None and self.reference is not None:
+            reference = self.reference._open(params)
+        params = Params.parse(self._inherited_settings()).updated(params.settings)
+        if reference is None and params.reference is not None:
+            reference = Store.open(params.reference)
+        if self._store is not None:
+            conflict = self._conflict(self._store, params, reference)
+            if conflict is None:
+                return self._store
+            if self._scratch is None or self.data is None:
+                raise conflict
+        if isinstance(self.data, str | os.PathLike) and is_store(self.data):
+            store = Store.open(self.data)
+            if conflict := self._conflict(store, params, reference):
+                raise conflict
+            for name, values in self._overrides.items():
+                _check_length(name, values, store)
+            self._store = store
+            return store
+        return self._bin(params, reference)
+
+    def _has_column(self, name: str) -> bool:
+        if name == "weight" and self._weights_dropped:
+            return False
+        return name in self._overrides or name in self._constructed().columns
+
+    def _row_column(self, name: str, start: int, stop: int) -> np.ndarray:
+        if name in self._overrides:
+            return self._overrides[name][start:stop]
+        return self._constructed().read_column(name, start, stop)
+
+    def _constructed(self) -> Store:
+        return self._open(Params.parse()) if self._store is None else self._store
+
+    def _whole_column(self, name: str) -> np.ndarray | None:
+        if name in self._overrides:
+            return self._overrides[name].copy()
+        return self._row_column(name, 0, self.num_data()) if self._has_column(name) else None
+
+    def _inherited_settings(self) -> dict[str, Any]:
+        inherited = {} if self.reference is None else self.reference._inherited_settings()
+        return inherited | dict(Params.parse(self.params).settings)
+
+    def _override(self, name: str, values: Any) -> None:
+        column = _as_row_column(name, values)
+        if self._store is not None:
+            _check_length(name, column, self._store)
+        self._overrides[name] = column
+
+    def _bin(self, params: Params, reference: Store | None) -> Store:
+        scratch = _ScratchFolder(scratch_folder(params))
+        try:
+            with progress.verbosity(params.verbosity):
+                store = bin_source(
+                    self.data,
+                    scratch.path / "store.zarr",
+                    params,
+                    label=self._overrides.get("label"),
+                    weight=self._overrides.get("weight"),
+                    feature_names=self._feature_names,
+                    reference=reference,
+                )
+        except BaseException:
+            scratch.remove()
+            raise
+        self._store, self._scratch, self._binned_with, self._cache = store, scratch, params, None
+        if self.free_raw_data:
+            self.data = None
+        return store
+
+    def _conflict(self, store: Store, params: Params, reference: Store | None) -> InputError | None:
+        """Why `store` is not what binning the data with these parameters would give, if it is not."""
+        if self._binned_with is None:
+            subject, remedy, made_with = f"the store {store.path}", "bin it again", store.binning
+        else:
+            subject, remedy = "this Dataset", "make a new one, or give it free_raw_data=False"
+            made_with = {name: getattr(self._binned_with, name) for name in _COLUMN_PARAMETERS} | dict(store.binning)
+        if reference is not None and not _same_features(store, reference):
+            return InputError(
+                f"{subject} does not have the features and bin edges of the training data: "
+                + (f"bin it with reference={reference.path}" if self._scratch is None else "make it with reference=")
+            )
+        if self._feature_names is not None and self._scratch is None and self._feature_names != store.features.names:
+            return InputError(f"feature_name differs from the names in {subject}: leave it out, or {remedy}")
+        # A reference's edges were checked with the training data, and leave the binning parameters nothing to decide.
+        for name in (*(params.for_binning() if reference is None else ()), *_COLUMN_PARAMETERS):
+            wanted, actual = getattr(params, name), made_with.get(name, "")
+            if name in params.given and wanted != actual:
+                history = f"without {name}" if actual == "" else f"with {name}={actual}"
+                return ParameterError(
+                    f"{name}={wanted} was given, but {subject} was binned {history}: leave it out, or {remedy}"
+                )
+        return None
+
+
+class _ScratchFolder:
+    """A folder that is removed with the last reference to it, or when Python exits."""
+
+    def __init__(self, parent: Path) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="oocgbm-", dir=parent))
+        self.remove = weakref.finalize(self, _remove_folder, self.path, os.getpid())
+
+
+def _remove_folder(path: Path, owner: int) -> None:
+    # A forked child inherits the finalizer, but not the folder.
+    if os.getpid() == owner:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _same_features(store: Store, reference: Store) -> bool:
+    # Columns of one kind, such as genotypes, share their edges: only the names show that they were reordered.
+    return store.features.same_bins(reference.features) and list(store.features.names) == list(reference.features.names)
+
+
+def _as_row_column(name: str, values: Any) -> np.ndarray:
+    """A checked float64 copy on the host."""
+    try:
+        column = np.array(values.get() if hasattr(values, "__cuda_array_interface__") else values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers: {error}") from None
+    if column.ndim == 0 or column.size != len(column):
+        raise InputError(f"{name} must hold one number for each row, but its shape is {column.shape}")
+    column = column.reshape(-1)
+    allowed = np.isfinite(column) & (column >= 0) if name == "weight" else np.isfinite(column)
+    if not allowed.all():
+        row = int(allowed.argmin())
+        expected = "a finite number" + (" >= 0" if name == "weight" else "")
+        raise InputError(f"the {name} of row {row} (counting from 0) is {column[row]:g}; expected {expected}")
+    return column
+
+
+def _check_length(name: str, column: np.ndarray, store: Store) -> None:
+    if len(column) != store.rows:
+        raise InputError(f"{name} has {len(column):,} values, but the data has {store.rows:,} rows")
