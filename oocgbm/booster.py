@@ -1,0 +1,153 @@
+"""A trained model, behind LightGBM's `Booster` interface."""
+
+import collections
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from oocgbm.errors import ParameterError
+from oocgbm.model import Model
+from oocgbm.model.text_reader import parse_model, read_model
+from oocgbm.model.text_writer import model_text, write_model
+from oocgbm.params import Params, canonical_names
+
+if TYPE_CHECKING:
+    from oocgbm.model.predictor import Predictor
+
+
+class Booster:
+    """Made by `train`, or loaded from LightGBM's model text in the file `model_file` or the string `model_str`.
+
+    Where a method takes a number of iterations, `None` means up to `best_iteration` if early stopping set one, and
+    0 or less means all.
+    """
+
+    def __init__(
+        self,
+        params: Mapping[str, Any] | None = None,
+        *,
+        model_file: str | os.PathLike[str] | None = None,
+        model_str: str | None = None,
+    ) -> None:
+        if model_file is not None and model_str is None:
+            model = read_model(model_file)
+        elif model_str is not None and model_file is None:
+            model = parse_model(model_str)
+        else:
+            raise TypeError("Booster needs either model_file or model_str; oocgbm.train makes a new model")
+        self._adopt(model, Params.parse(params))
+        self.params = {name: _typed(value) for name, value in model.parameters.items()} | self.params
+        self.best_iteration = -1
+
+    @classmethod
+    def _from_model(cls, model: Model, params: Params) -> Self:
+        """Shares `model`, so that the trees which training appends show at once."""
+        booster = cls.__new__(cls)
+        booster._adopt(model, params)
+        return booster
+
+    def _adopt(self, model: Model, params: Params) -> None:
+        self._model = model
+        self._params = params
+        self._predictor: Predictor | None = None
+        self.params: dict[str, Any] = dict(params.settings)
+        self.best_iteration = 0
+        self.best_score: dict[str, dict[str, float]] = collections.defaultdict(dict)
+        self.report: dict[str, Any] = {}
+
+    def predict(
+        self,
+        data: Any,
+        start_iteration: int = 0,
+        num_iteration: int | None = None,
+        raw_score: bool = False,
+        **params: Any,
+    ) -> np.ndarray:
+        """Predictions for an array, frame, file, store or `Dataset`: [rows], or [rows, classes].
+
+        `params` apply to this call alone; `host_memory`, `num_threads` and `header` are the usual ones.
+        """
+        if params.pop("validate_features", False):
+            raise ParameterError("validate_features is not implemented; named columns are always matched by name")
+        if "data_has_header" in params:
+            params["header"] = params.pop("data_has_header")
+        settings = canonical_names(params)
+        start_iteration = settings.setdefault("start_iteration_predict", start_iteration)
+        if num_iteration is None:
+            num_iteration = self.best_iteration if int(start_iteration) <= 0 else -1
+        settings = {"num_iteration_predict": num_iteration, "predict_raw_score": raw_score} | settings
+        # Growing one buffer, unlike joining the batches, never holds the result twice.
+        collected = bytearray()
+        for batch in self._predict_batches(data, self._params.updated(settings)):
+            collected += batch.data
+        predictions = np.frombuffer(collected, np.float64)
+        classes = self._model.trees_per_round
+        return predictions.reshape(-1, classes) if classes > 1 else predictions
+
+    def _predict_batches(self, data: Any, params: Params) -> Iterator[np.ndarray]:
+        # The readers are slow to import, and only this needs them.
+        from oocgbm.model.predictor import Predictor
+
+        model = self._model.select_rounds(params.start_iteration_predict, params.num_iteration_predict)
+        predictor = self._predictor
+        if predictor is None or predictor.model.trees != model.trees:
+            predictor = self._predictor = Predictor(model)
+        return predictor.batches(data, params)
+
+    def save_model(
+        self,
+        filename: str | os.PathLike[str],
+        num_iteration: int | None = None,
+        start_iteration: int = 0,
+        importance_type: str = "split",
+    ) -> Self:
+        """Write LightGBM's model text. The file is replaced whole or not at all."""
+        write_model(self._select(start_iteration, num_iteration), filename, importance_type)
+        return self
+
+    def model_to_string(
+        self, num_iteration: int | None = None, start_iteration: int = 0, importance_type: str = "split"
+    ) -> str:
+        """The text that `save_model` writes."""
+        return model_text(self._select(start_iteration, num_iteration), importance_type)
+
+    def feature_importance(self, importance_type: str = "split", iteration: int | None = None) -> np.ndarray:
+        """For each feature, how many splits use it ("split") or their total gain ("gain")."""
+        return self._select(0, iteration).feature_importance(importance_type)
+
+    def feature_name(self) -> list[str]:
+        return list(self._model.feature_names)
+
+    def num_feature(self) -> int:
+        return len(self._model.feature_names)
+
+    def num_trees(self) -> int:
+        return len(self._model.trees)
+
+    def current_iteration(self) -> int:
+        return self._model.rounds
+
+    def num_model_per_iteration(self) -> int:
+        return self._model.trees_per_round
+
+    def reset_parameter(self, params: Mapping[str, Any]) -> Self:
+        """Change parameters. From a callback, they apply to the rounds that follow."""
+        self._params = self._params.updated(params)
+        self.params.update(params)
+        return self
+
+    def _select(self, start_iteration: int, num_iteration: int | None) -> Model:
+        return self._model.select_rounds(
+            start_iteration, self.best_iteration if num_iteration is None else num_iteration
+        )
+
+
+def _typed(text: str) -> int | float | str:
+    for number in (int, float):
+        try:
+            return number(text)
+        except ValueError:
+            continue
+    return text

@@ -1,0 +1,120 @@
+"""The compiled loops of the AUC. A key is an int64 that orders as its score does, with NaN above everything."""
+
+import numpy as np
+
+from oocgbm_kernels.cpu.threads import compiled
+
+# What is counted for each bucket and class.
+ROWS, WEIGHT, LOWEST, HIGHEST = range(4)
+STRIPE_ROWS = 1 << 14
+
+_LARGEST_KEY = 2**63 - 1
+_LOW_HALF = np.uint64(2**32 - 1)
+_HALF_BITS = np.uint64(32)
+
+# The bucket count, the lowest and highest key, and the shift, origin and slope that give a bucket.
+Rule = tuple[int, int, int, int, float, float]
+# Where a lane's first stripe starts, which may be before the block does, and the distance to its next.
+Stripes = tuple[int, int]
+
+
+def empty_table(buckets: int) -> np.ndarray:
+    table = np.zeros((buckets, 2, 4), np.int64)
+    table[:, :, LOWEST] = _LARGEST_KEY
+    table[:, :, HIGHEST] = -_LARGEST_KEY
+    return table
+
+
+@compiled
+def _locate(score: float, rule: Rule) -> tuple[int, int]:
+    """The key of a score, and its bucket, or -1 if it is outside them all."""
+    count, low, high, shift, origin, slope = rule
+    bits = np.float64(score + 0.0).view(np.int64)  # adding 0 turns -0 into 0
+    key = bits ^ ((bits >> 63) & _LARGEST_KEY) if score == score else _LARGEST_KEY
+    if key < low or key > high:
+        return key, -1
+    if slope > 0:
+        place = (score - origin) * slope
+        return key, int(max(place, 0.0)) if place < count else count - 1
+    return key, np.int64((np.uint64(key) - np.uint64(low)) >> np.uint64(shift))
+
+
+@compiled
+def count_rows(
+    scores: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    scales: tuple[float, float],
+    stripes: Stripes,
+    rule: Rule,
+    table: np.ndarray,
+) -> None:
+    """Without `weights`, every row weighs 1."""
+    for start in range(stripes[0], len(scores), stripes[1]):
+        for row in range(max(start, 0), min(start + STRIPE_ROWS, len(scores))):
+            key, bucket = _locate(scores[row], rule)
+            if bucket >= 0:
+                side = int(labels[row] > 0)
+                table[bucket, side, ROWS] += 1
+                table[bucket, side, WEIGHT] += int(weights[row] * scales[side] + 0.5) if len(weights) else 1
+                table[bucket, side, LOWEST] = min(table[bucket, side, LOWEST], key)
+                table[bucket, side, HIGHEST] = max(table[bucket, side, HIGHEST], key)
+
+
+@compiled
+def gather_rows(
+    scores: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    scales: tuple[float, float],
+    stripes: Stripes,
+    rule: Rule,
+    cursors: np.ndarray,
+    keys_out: np.ndarray,
+    weights_out: np.ndarray,
+) -> None:
+    """`cursors` [buckets, 2 classes, 2] has the next place and the end of the room; -1 skips the bucket."""
+    for start in range(stripes[0], len(scores), stripes[1]):
+        for row in range(max(start, 0), min(start + STRIPE_ROWS, len(scores))):
+            key, bucket = _locate(scores[row], rule)
+            side = int(labels[row] > 0)
+            if bucket >= 0 and cursors[bucket, side, 0] >= 0:
+                place = cursors[bucket, side, 0]
+                cursors[bucket, side, 0] += 1
+                if place < cursors[bucket, side, 1]:
+                    keys_out[place] = key
+                    if len(weights_out):
+                        weights_out[place] = int(weights[row] * scales[side] + 0.5)
+
+
+@compiled
+def area_within_buckets(
+    keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, first: int, stop: int
+) -> tuple[np.uint64, np.uint64]:
+    """Twice the area, as the high and low words of 128 bits. `bounds` [2 classes, buckets + 1] cuts the sorted keys."""
+    high = low = np.uint64(0)
+    for bucket in range(first, stop):
+        below = through = bounds[0, bucket]
+        negatives_end = bounds[0, bucket + 1]
+        # A negative counts once on being reached, and once more on being passed.
+        beaten_twice = 0
+        for positive in range(bounds[1, bucket], bounds[1, bucket + 1]):
+            while through < negatives_end and keys[through] <= keys[positive]:
+                beaten_twice += weights[through] if len(weights) else 1
+                through += 1
+            while below < through and keys[below] < keys[positive]:
+                beaten_twice += weights[below] if len(weights) else 1
+                below += 1
+            weight = weights[positive] if len(weights) else 1
+            product_high, product_low = _multiply(np.uint64(weight), np.uint64(beaten_twice))
+            low += product_low
+            high += product_high + np.uint64(low < product_low)
+    return high, low
+
+
+@compiled
+def _multiply(a: np.uint64, b: np.uint64) -> tuple[np.uint64, np.uint64]:
+    """The high and low words of the product of two numbers below 2**63."""
+    a_high, a_low, b_high, b_low = a >> _HALF_BITS, a & _LOW_HALF, b >> _HALF_BITS, b & _LOW_HALF
+    middle = a_high * b_low + a_low * b_high + (a_low * b_low >> _HALF_BITS)
+    return a_high * b_high + (middle >> _HALF_BITS), a * b

@@ -1,0 +1,6 @@
+"""Trees, LightGBM's model text, and prediction."""
+
+from oocgbm.model.ensemble import Model
+from oocgbm.model.tree import Tree
+
+__all__ = ["Model", "Tree"]

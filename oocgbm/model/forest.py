@@ -1,0 +1,182 @@
+"""Trees flattened for prediction, and the one walker that takes rows down them, by raw values or by bins."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from oocgbm.model.ensemble import Model
+from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT
+from oocgbm_kernels.cpu.threads import compiled, run_ranges
+from oocgbm_storage import MISSING_NONE, MISSING_ZERO
+
+# LightGBM takes any value of this size or less for zero.
+ZERO_BAND = float(np.float32(1e-35))
+
+LEFT, RIGHT, MISSING = 0, 1, 2
+# A split's `rule`: compare with the threshold; the same, but zero is missing; look the value up in a set.
+THRESHOLD_RULE, ZERO_RULE, CATEGORY_RULE = 0, 1, 2
+
+SPLIT = np.dtype(
+    [
+        ("threshold", np.float64),  # under CATEGORY_RULE, the index of the set
+        ("largest", np.float32),  # whatever is not at most this is missing: NaN, or the NaN bin
+        ("column", np.uint32),
+        ("children", np.int32, (3,)),  # by LEFT, RIGHT and MISSING: a split, or ~leaf
+        ("rule", np.uint16),
+        ("zero", np.uint16),  # what zero looks like: 0, or its bin
+    ],
+    align=True,
+)
+
+# Rows that go down a tree together. Their steps do not depend on each other, so the processor overlaps them.
+_TILE_ROWS = 128
+_STEPS_PER_TREE = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Forest:
+    """Splits and leaves are numbered through all the trees."""
+
+    splits: np.ndarray  # SPLIT
+    roots: np.ndarray  # int32, by tree: a split, or ~leaf
+    score_rows: np.ndarray  # int32, by tree: the class that it adds to
+    first_splits: np.ndarray  # int64 [trees + 1]
+    leaf_values: np.ndarray
+    set_starts: np.ndarray  # int64 [sets + 1], into set_words
+    set_words: np.ndarray  # uint32
+
+    @classmethod
+    def from_model(cls, model: Model) -> Self:
+        """A forest for raw values, whose columns are the model's features."""
+        leaf_counts = np.array([tree.num_leaves for tree in model.trees], np.int64)
+        first_leaves, first_splits = _starts(leaf_counts), _starts(leaf_counts - 1)
+        tree_of_split = np.repeat(np.arange(len(model.trees)), leaf_counts - 1)
+
+        def renumber(field: str) -> np.ndarray:
+            child = model.join_trees(field, np.int64)
+            return np.where(child >= 0, child + first_splits[tree_of_split], child - first_leaves[tree_of_split])
+
+        decision = model.join_trees("decision_type", np.uint8)
+        threshold = model.join_trees("threshold", np.float64)
+        categorical, missing = decision & CATEGORICAL != 0, decision >> MISSING_SHIFT
+        missing_goes_left = np.where(missing == MISSING_NONE, threshold >= 0, decision & DEFAULT_LEFT != 0)
+        left, right = renumber("left_child"), renumber("right_child")
+        first_sets, set_starts, set_words = _join_category_sets(model)
+
+        splits = np.zeros(len(decision), SPLIT)
+        splits["threshold"] = np.where(categorical, threshold + first_sets[tree_of_split], _clear_of_zero(threshold))
+        splits["largest"] = np.inf
+        splits["column"] = model.join_trees("split_feature", np.uint32)
+        splits["children"] = np.column_stack([left, right, np.where(missing_goes_left & ~categorical, left, right)])
+        splits["rule"] = np.select([categorical, missing == MISSING_ZERO], [CATEGORY_RULE, ZERO_RULE], THRESHOLD_RULE)
+        roots = np.where(leaf_counts > 1, first_splits[:-1], ~first_leaves[:-1]).astype(np.int32)
+        score_rows = np.arange(len(roots), dtype=np.int32) % model.trees_per_round
+        leaf_values = model.join_trees("leaf_value", np.float64)
+        return cls(splits, roots, score_rows, first_splits, leaf_values, set_starts, set_words)
+
+    def columns_of(self, first_tree: int, stop_tree: int) -> np.ndarray:
+        """The column of each split of these trees, as a view."""
+        return self.splits["column"][self.first_splits[first_tree] : self.first_splits[stop_tree]]
+
+    def narrowed(self, tree_starts: list[int]) -> tuple[Self, list[np.ndarray]]:
+        """Numbers the columns anew in each run of trees, leaving out unused ones. Also gives each run's columns."""
+        forest = dataclasses.replace(self, splits=self.splits.copy())
+        used_by_run = []
+        for first, stop in zip(tree_starts, [*tree_starts[1:], len(self.roots)], strict=True):
+            columns = forest.columns_of(first, stop)
+            used, columns[:] = np.unique(columns, return_inverse=True)
+            used_by_run.append(used.astype(np.int64))
+        return forest, used_by_run
+
+    def add_scores(
+        self, table: np.ndarray, first_row: int, scores: np.ndarray, threads: int, trees: slice = slice(None)
+    ) -> None:
+        """Adds the trees' outputs, in order, to `scores` [classes, n], for the n rows of `table` from `first_row`."""
+        if not table.flags.forc:
+            table = table.copy()
+        row_step, column_step = (table.shape[1], 1) if table.flags.c_contiguous else (1, table.shape[0])
+        # A flat, read-only view needs one compilation for each dtype, whatever the layout.
+        cells = table.ravel("K")[first_row * row_step :]
+        cells.flags.writeable = False
+        roots = self.roots[trees]
+        arrays = (roots, self.score_rows[trees], self.splits, self.leaf_values, self.set_starts, self.set_words, scores)
+
+        def walk(start: int, stop: int) -> None:
+            _walk(cells, row_step, column_step, start, stop, *arrays)
+
+        run_ranges(threads, scores.shape[1], len(roots) * _STEPS_PER_TREE, walk)
+
+
+def _clear_of_zero(thresholds: np.ndarray) -> np.ndarray:
+    """Moves thresholds to the ends of the zero band, so that the whole band goes the way of zero."""
+    inside = (thresholds >= -ZERO_BAND) & (thresholds < ZERO_BAND)
+    return np.where(inside, np.where(thresholds >= 0, ZERO_BAND, np.nextafter(-ZERO_BAND, -1)), thresholds)
+
+
+def _starts(sizes: np.ndarray | list[int]) -> np.ndarray:
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(sizes, dtype=np.int64)])
+
+
+def _join_category_sets(model: Model) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each tree's first set, each set's first word, and the words."""
+    no_sets = np.empty(0, np.uint32)
+    sizes = [no_sets if tree.cat_boundaries is None else np.diff(tree.cat_boundaries) for tree in model.trees]
+    words = [tree.cat_threshold.astype(np.uint32) for tree in model.trees if tree.cat_threshold is not None]
+    first_sets = _starts([len(tree_sizes) for tree_sizes in sizes])
+    return first_sets, _starts(np.concatenate([no_sets, *sizes])), np.concatenate([no_sets, *words])
+
+
+@compiled
+def _walk(
+    cells: np.ndarray,
+    row_step: int,
+    column_step: int,
+    start: int,
+    stop: int,
+    roots: np.ndarray,
+    score_rows: np.ndarray,
+    splits: np.ndarray,
+    leaf_values: np.ndarray,
+    set_starts: np.ndarray,
+    set_words: np.ndarray,
+    scores: np.ndarray,
+) -> None:
+    # Indices are unsigned, which spares the test for a negative one.
+    walking = np.empty(_TILE_ROWS, np.uint32)
+    reached = np.empty(_TILE_ROWS, np.int32)
+    for first in range(start, stop, _TILE_ROWS):
+        rows = min(_TILE_ROWS, stop - first)
+        for tree in range(len(roots)):
+            root = roots[tree]
+            for row in range(rows):
+                walking[row] = row
+                reached[row] = root
+            count = rows if root >= 0 else 0
+            while count:
+                for place in range(count):
+                    walker = walking[place]
+                    split = splits[np.uint32(reached[walker])]
+                    value = np.float64(cells[np.uint64((first + walker) * row_step + split.column * column_step)])
+                    # NaN is above no threshold, but the NaN bin is above them all.
+                    side = max(np.uint8(value > split.threshold), np.uint8(MISSING * (not value <= split.largest)))
+                    if split.rule != THRESHOLD_RULE:
+                        if split.rule == CATEGORY_RULE:
+                            first_word = set_starts[int(split.threshold)]
+                            stop_word = set_starts[int(split.threshold) + 1]
+                            side = np.uint8(RIGHT)
+                            if -1 < value < 32 * (stop_word - first_word):
+                                code = int(value)
+                                side -= np.uint8(set_words[first_word + (code >> 5)] >> (code & 31) & 1)
+                        elif abs(value - split.zero) <= ZERO_BAND:
+                            side = np.uint8(MISSING)
+                    reached[walker] = split.children[side]
+                kept = np.uint64(0)
+                for place in range(count):
+                    walker = walking[place]
+                    walking[kept] = walker
+                    kept += np.uint64(reached[walker] >= 0)
+                count = int(np.int64(kept))
+            tile_scores = scores[score_rows[tree], first : first + rows]
+            for row in range(rows):
+                tile_scores[row] += leaf_values[np.uint32(~reached[row])]

@@ -1,0 +1,217 @@
+"""Reads LightGBM's model text. Whatever passes here is safe for the compiled walker, which checks no index."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.model.ensemble import Model
+from oocgbm.model.names import decode_names
+from oocgbm.model.outputs import OutputTransform
+from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
+
+_INT32_MAX = 2**31 - 1
+_MOST_CLASSES = 1 << 20
+_BYTE_ORDER_MARK = "\ufeff"
+
+
+def read_model(path: str | os.PathLike[str]) -> Model:
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return _parse(file, f"model file {os.fspath(path)}")
+    except OSError as error:
+        raise InputError(f"cannot read model file {os.fspath(path)}: {error.strerror}") from None
+
+
+def parse_model(text: str) -> Model:
+    return _parse(io.StringIO(text, newline=None), "model_str")
+
+
+class _Fields(dict[str, str]):
+    """The `key=value` lines of the header or of one tree."""
+
+    def text(self, key: str) -> str:
+        if key not in self:
+            raise InputError(f"{key} is missing")
+        return self[key]
+
+    def words(self, key: str, count: int) -> list[str]:
+        # Only the plain space separates: LightGBM leaves other white space in feature names.
+        words = list(filter(None, self.text(key).split(" ")))
+        if len(words) != count:
+            raise InputError(f"{key} has {len(words)} values, not {count}")
+        return words
+
+    def floats(self, key: str, count: int) -> np.ndarray:
+        return self._numbers(key, count, np.float64, "a number")
+
+    def integers(self, key: str, count: int, low: int, high: int) -> np.ndarray:
+        values = self._numbers(key, count, np.int64, "a 64-bit integer")
+        for value in values[(values < low) | (values > high)][:1]:
+            raise InputError(f"{key} holds {value}, which is not between {low} and {high}")
+        return values
+
+    def integer(self, key: str, low: int, high: int = _INT32_MAX) -> int:
+        return int(self.integers(key, 1, low, high)[0])
+
+    def statistics(self, key: str, count: int, dtype: type) -> np.ndarray:
+        """Predictions need none of these, and old or converted models lack some."""
+        if not self.get(key):
+            return np.zeros(count, dtype)
+        if dtype is np.float64:
+            return self.floats(key, count)
+        # LightGBM's own counts can have wrapped around.
+        return self.integers(key, count, -(2**31), (2**63 - 1) // max(count, 1))
+
+    def _numbers(self, key: str, count: int, dtype: type, kind: str) -> np.ndarray:
+        words = self.words(key, count)
+        try:
+            return np.array(words, dtype)
+        except (ValueError, OverflowError):
+            raise InputError(f"{key} holds a value that is not {kind}") from None
+
+
+def _parse(file: io.TextIOBase, source: str) -> Model:
+    # The limit keeps a large file of another kind from being read whole.
+    if file.readline(100).lstrip(_BYTE_ORDER_MARK).strip() != "tree":
+        raise InputError(f"{source} is not a LightGBM text model: its first line is not 'tree'")
+    lines = enumerate((line.rstrip("\n") for line in file), start=2)
+    blocks = _blocks(lines, source)
+    _, _, header = next(blocks)
+    try:
+        model = _parse_header(header)
+    except InputError as error:
+        raise InputError(f"{source}, header: {error}") from None
+    for index, (line_number, title, fields) in enumerate(blocks):
+        try:
+            if title != f"Tree={index}":
+                raise InputError(f"expected 'Tree={index}', not {title[:40]!r}")
+            model.trees.append(_parse_tree(fields, len(model.feature_names)))
+        except InputError as error:
+            raise InputError(f"{source}, tree {index} at line {line_number}: {error}") from None
+    trees, listed = len(model.trees), len(header.get("tree_sizes", "").split())
+    if "tree_sizes" in header and trees != listed:
+        raise InputError(f"{source} has {trees} trees, but tree_sizes lists {listed}")
+    if trees % model.trees_per_round:
+        raise InputError(f"{source} has {trees} trees, which is not whole rounds of {model.trees_per_round}")
+    _parse_footer((line for _, line in lines), model, source)
+    return model
+
+
+def _blocks(lines: Iterator[tuple[int, str]], source: str) -> Iterator[tuple[int, str, _Fields]]:
+    """The line number, first line and fields of the header, and then of each tree."""
+    start, title, fields = 1, "tree", _Fields()
+    for line_number, line in lines:
+        key, _, value = line.partition("=")
+        if key in ("Tree", "end of trees"):
+            yield start, title, fields
+            if key != "Tree":
+                return
+            start, title, fields = line_number, line.rstrip(), _Fields()
+        elif key in fields:
+            raise InputError(f"{source}, line {line_number}: {key[:40]!r} is given twice")
+        elif key.strip():
+            fields[key] = value
+    raise InputError(f"{source} is truncated: it has no 'end of trees' line")
+
+
+def _parse_header(header: _Fields) -> Model:
+    features = header.integer("max_feature_idx", 0) + 1
+    num_class = header.integer("num_class", 1, _MOST_CLASSES)
+    objective = header.get("objective", "").strip()
+    OutputTransform.parse(objective)
+    if num_class > 1 and not objective.startswith(("multiclass", "custom")) and objective:
+        raise InputError(f"num_class is {num_class}, but objective {objective[:40]!r} has one output")
+    if "num_tree_per_iteration" in header and header.integer("num_tree_per_iteration", 1) != num_class:
+        raise InputError(f"num_tree_per_iteration differs from num_class, which is {num_class}")
+    return Model(
+        trees=[],
+        objective=objective,
+        num_class=num_class,
+        trees_per_round=num_class,
+        label_index=header.integer("label_index", -1),
+        feature_names=decode_names(header.words("feature_names", features), header.get("original_feature_names", "")),
+        feature_infos=header.words("feature_infos", features),
+        parameters={},
+        average_output="average_output" in header,
+        monotone_constraints=header.get("monotone_constraints", ""),
+    )
+
+
+def _parse_tree(fields: _Fields, features: int) -> Tree:
+    if fields.get("is_linear", "0").strip() != "0":
+        raise InputError("linear trees (linear_tree=true) are not supported")
+    leaves = fields.integer("num_leaves", 1)
+    splits = leaves - 1
+    if leaves == 1:
+        fields.update(dict.fromkeys(("split_feature", "threshold", "decision_type", "left_child", "right_child"), ""))
+    tree = Tree(
+        split_feature=fields.integers("split_feature", splits, 0, features - 1).astype(np.int32),
+        split_gain=fields.statistics("split_gain", splits, np.float64),
+        threshold=fields.floats("threshold", splits),
+        decision_type=fields.integers("decision_type", splits, 0, (3 << MISSING_SHIFT) - 1).astype(np.uint8),
+        left_child=fields.integers("left_child", splits, -leaves, splits - 1).astype(np.int32),
+        right_child=fields.integers("right_child", splits, -leaves, splits - 1).astype(np.int32),
+        leaf_value=fields.floats("leaf_value", leaves),
+        leaf_weight=fields.statistics("leaf_weight", leaves, np.float64),
+        leaf_count=fields.statistics("leaf_count", leaves, np.int64),
+        internal_value=fields.statistics("internal_value", splits, np.float64),
+        internal_weight=fields.statistics("internal_weight", splits, np.float64),
+        internal_count=fields.statistics("internal_count", splits, np.int64),
+        shrinkage=float(fields.floats("shrinkage", 1)[0]) if "shrinkage" in fields else 1.0,
+    )
+    if np.isnan(tree.threshold).any():
+        raise InputError("a threshold is NaN")
+    if splits:
+        _check_shape(tree)
+    _parse_categories(fields, tree)
+    if "leaf_rows" in fields:
+        tree.leaf_count = fields.statistics("leaf_rows", leaves, np.int64)
+        tree.internal_count = tree.sum_below_splits(tree.leaf_count)
+    return tree
+
+
+def _check_shape(tree: Tree) -> None:
+    leaves, splits = tree.num_leaves, tree.num_leaves - 1
+    children = np.concatenate([tree.left_child, tree.right_child])
+    parent_counts = np.bincount(children + leaves, minlength=leaves + splits)
+    if parent_counts[leaves] or parent_counts.max() > 1:
+        raise InputError("left_child and right_child do not form a tree: a node is reached twice")
+    # Every node but the root now has one parent, yet some may form a cycle that is apart from the root.
+    ancestors = np.zeros(splits + leaves, np.int64)
+    ancestors[children] = np.arange(2 * splits) % splits
+    for _ in range(splits.bit_length()):
+        ancestors = ancestors[ancestors]
+    if ancestors.any():
+        raise InputError("left_child and right_child do not form a tree: they hold a cycle")
+
+
+def _parse_categories(fields: _Fields, tree: Tree) -> None:
+    sets = fields.integer("num_cat", 0)
+    chosen = tree.threshold[tree.decision_type & CATEGORICAL != 0]
+    for index in chosen[(chosen < 0) | (chosen >= sets) | (chosen != np.floor(chosen))][:1]:
+        raise InputError(f"a categorical split has threshold {index:g}, but num_cat is {sets}")
+    if sets:
+        boundaries = fields.integers("cat_boundaries", sets + 1, 0, _INT32_MAX)
+        if boundaries[0] != 0 or (np.diff(boundaries) < 0).any():
+            raise InputError("cat_boundaries does not rise from 0")
+        tree.cat_boundaries = boundaries
+        tree.cat_threshold = fields.integers("cat_threshold", int(boundaries[-1]), 0, 2**32 - 1).astype(np.uint32)
+
+
+def _parse_footer(lines: Iterable[str], model: Model, source: str) -> None:
+    in_parameters = False
+    for line in lines:
+        if line in ("parameters:", "end of parameters"):
+            in_parameters = line == "parameters:"
+        elif in_parameters and line.startswith("[") and line.endswith("]"):
+            name, _, value = line[1:-1].partition(":")
+            model.parameters[name] = value.strip()
+        elif line.startswith("pandas_categorical:"):
+            model.pandas_categorical = line.removeprefix("pandas_categorical:")
+            if not model.pandas_categorical.rstrip().endswith(("null", "]")):
+                raise InputError(f"{source} is truncated: its pandas_categorical line is cut short")
+    if in_parameters:
+        raise InputError(f"{source} is truncated: it has no 'end of parameters' line")

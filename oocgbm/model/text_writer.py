@@ -1,0 +1,98 @@
+"""Writes a model as LightGBM's text."""
+
+import os
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from oocgbm.files import atomic_output
+from oocgbm.model.ensemble import Model
+from oocgbm.model.names import encode_names
+from oocgbm.model.tree import Tree
+
+_LARGEST_COUNT = 2**31 - 1
+# LightGBM turns parameter values into JSON without escaping them.
+_UNSAFE_IN_PARAMETER = re.compile(r'[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"\\]')
+
+
+def model_text(model: Model, importance_type: str = "split") -> str:
+    return "".join(_sections(model, importance_type))
+
+
+def write_model(model: Model, path: str | os.PathLike[str], importance_type: str = "split") -> None:
+    # The bytes must match tree_sizes, so line ends are not translated.
+    with atomic_output(path) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(_sections(model, importance_type))
+
+
+def _sections(model: Model, importance_type: str) -> Iterator[str]:
+    importance = model.feature_importance(importance_type)
+    names, original_names = encode_names(model.feature_names)
+    trees = [f"Tree={index}\n{tree_text(tree)}\n\n" for index, tree in enumerate(model.trees)]
+
+    yield "tree\nversion=v4\n"
+    yield f"num_class={model.num_class}\nnum_tree_per_iteration={model.trees_per_round}\n"
+    yield f"label_index={model.label_index}\nmax_feature_idx={len(names) - 1}\n"
+    if model.objective:
+        yield f"objective={model.objective}\n"
+    if model.average_output:
+        yield "average_output\n"
+    yield f"feature_names={' '.join(names)}\n"
+    if original_names:
+        yield f"original_feature_names={original_names}\n"
+    if model.monotone_constraints:
+        yield f"monotone_constraints={model.monotone_constraints}\n"
+    yield f"feature_infos={' '.join(model.feature_infos)}\n"
+    yield f"tree_sizes={' '.join(str(len(tree)) for tree in trees)}\n\n"
+    yield from trees
+    yield "end of trees\n\nfeature_importances:\n"
+    whole = np.floor(importance)
+    for feature in np.argsort(-whole, kind="stable")[: np.count_nonzero(whole)].tolist():
+        yield f"{names[feature]}={whole[feature]:.0f}\n"
+    if model.parameters:
+        yield "\nparameters:\n"
+        for name, value in model.parameters.items():
+            yield f"[{name}: {_UNSAFE_IN_PARAMETER.sub('_', value)}]\n"
+        yield "\nend of parameters\n"
+    yield f"\npandas_categorical:{model.pandas_categorical}\n"
+
+
+def tree_text(tree: Tree) -> str:
+    """The lines between `Tree=i` and the blank ones."""
+    too_many_rows = int(tree.leaf_count.sum()) > _LARGEST_COUNT
+    leaf_count = _scale_counts(tree.leaf_count) if too_many_rows else tree.leaf_count
+    internal_count = tree.sum_below_splits(leaf_count) if too_many_rows else tree.internal_count
+    lines = [
+        f"num_leaves={tree.num_leaves}",
+        f"num_cat={0 if tree.cat_boundaries is None else len(tree.cat_boundaries) - 1}",
+        _line("split_feature", "%d", tree.split_feature),
+        _line("split_gain", "%g", tree.split_gain),
+        _line("threshold", "%.17g", tree.threshold),
+        _line("decision_type", "%d", tree.decision_type),
+        _line("left_child", "%d", tree.left_child),
+        _line("right_child", "%d", tree.right_child),
+        _line("leaf_value", "%.17g", tree.leaf_value),
+        _line("leaf_weight", "%.17g", tree.leaf_weight if tree.num_leaves > 1 else np.empty(0)),
+        _line("leaf_count", "%d", leaf_count),
+        _line("internal_value", "%g", tree.internal_value),
+        _line("internal_weight", "%g", tree.internal_weight),
+        _line("internal_count", "%d", internal_count),
+    ]
+    if tree.cat_boundaries is not None and tree.cat_threshold is not None:
+        lines += [_line("cat_boundaries", "%d", tree.cat_boundaries), _line("cat_threshold", "%d", tree.cat_threshold)]
+    lines += ["is_linear=0", f"shrinkage={tree.shrinkage:g}"]
+    if too_many_rows:
+        lines.append(_line("leaf_rows", "%d", tree.leaf_count))
+    return "\n".join(lines) + "\n"
+
+
+def _line(name: str, number_format: str, values: np.ndarray) -> str:
+    return f"{name}=" + " ".join([number_format] * len(values)) % tuple(values.tolist())
+
+
+def _scale_counts(counts: np.ndarray) -> np.ndarray:
+    """Divides by the least power of two that brings the total within int32, rounding up so that none is zero."""
+    while counts.sum() > _LARGEST_COUNT:
+        counts = (counts + 1) // 2
+    return counts

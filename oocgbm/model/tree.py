@@ -1,0 +1,53 @@
+"""One decision tree, in LightGBM's layout."""
+
+import dataclasses
+
+import numpy as np
+
+# decision_type = CATEGORICAL | DEFAULT_LEFT | missing type << MISSING_SHIFT
+CATEGORICAL = 1
+DEFAULT_LEFT = 2
+MISSING_SHIFT = 2
+
+
+@dataclasses.dataclass(eq=False)
+class Tree:
+    """The `leaf_` arrays have an entry for each leaf, and the others one for each split.
+
+    Split 0 is the root, and a negative child `c` is leaf `~c`. A value up to the threshold goes left. The threshold
+    of a categorical split is an index k: `cat_threshold[cat_boundaries[k]:cat_boundaries[k + 1]]` are the 32-bit
+    words of the set of categories that go left. Values include the shrinkage.
+    """
+
+    split_feature: np.ndarray
+    split_gain: np.ndarray
+    threshold: np.ndarray
+    decision_type: np.ndarray
+    left_child: np.ndarray
+    right_child: np.ndarray
+    leaf_value: np.ndarray
+    leaf_weight: np.ndarray
+    leaf_count: np.ndarray  # int64
+    internal_value: np.ndarray
+    internal_weight: np.ndarray
+    internal_count: np.ndarray  # int64
+    shrinkage: float = 1.0
+    cat_boundaries: np.ndarray | None = None
+    cat_threshold: np.ndarray | None = None
+
+    @property
+    def num_leaves(self) -> int:
+        return len(self.leaf_value)
+
+    def sum_below_splits(self, by_leaf: np.ndarray) -> np.ndarray:
+        """For each split, the total of the integers `by_leaf` over the leaves below it."""
+        children = list(zip(self.left_child.tolist(), self.right_child.tolist(), strict=True))
+        top_down = [0] if children else []
+        for split in top_down:
+            top_down.extend(child for child in children[split] if child >= 0)
+        # With the leaves reversed at the end, a negative child indexes its leaf.
+        totals = [0] * len(children) + by_leaf[::-1].tolist()
+        for split in reversed(top_down):
+            left, right = children[split]
+            totals[split] = totals[left] + totals[right]
+        return np.array(totals[: len(children)], np.int64)
