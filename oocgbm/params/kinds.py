@@ -183,7 +183,7 @@ OBJECTIVE = choice(
     },
     unimplemented=f"{_SHARED_UNIMPLEMENTED} l1 {_L1} {_ONE_VERSUS_ALL} {_NOTHING}".split(),
 )
-# An objective's name, in any spelling, also names its default metric.
+# An objective's name also names its default metric.
 _METRIC = choice(
     {
         "l2": "mean_squared_error mse regression_l2 regression",

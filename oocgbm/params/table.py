@@ -186,7 +186,7 @@ class Params:
         settings = {**self.settings, **_implemented(canonical_names(mapping, strict=strict))}
         values = {name: _read(name, value) for name, value in settings.items()}
         if not kinds.as_list(settings.get("metric", "")):
-            values["metric"] = kinds.METRICS.read(settings.get("objective", "regression"))
+            values["metric"] = kinds.METRICS.read(values.get("objective", self.objective))
         if "seed" in values:
             values = _derived_seeds(values["seed"]) | values
         return _reconciled(Params(**values, settings=settings))

@@ -1,0 +1,69 @@
+import errno
+import os
+import stat
+
+import pytest
+
+from oocgbm.errors import InputError
+from oocgbm.files import atomic_output, check_writable
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions, links or pipes")
+
+
+def write_then_raise(path, error):
+    with atomic_output(path) as temporary:
+        temporary.write_text("half")
+        raise error
+
+
+def test_the_output_changes_only_when_complete(tmp_path):
+    path = tmp_path / "model.txt"
+    path.write_text("old")
+    with atomic_output(path) as temporary:
+        temporary.write_text("new")
+        assert path.read_text() == "old"
+    assert path.read_text() == "new"
+    assert os.listdir(tmp_path) == ["model.txt"]
+
+
+def test_an_interrupt_leaves_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        write_then_raise(tmp_path / "model.txt", KeyboardInterrupt())
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_full_disk_names_the_output_and_keeps_the_old_one(tmp_path):
+    path = tmp_path / "model.txt"
+    path.write_text("old")
+    with pytest.raises(OSError, match=r"model\.txt'") as raised:
+        write_then_raise(path, OSError(errno.ENOSPC, "full"))
+    assert raised.value.errno == errno.ENOSPC
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@posix_only
+def test_a_link_and_its_target_s_permissions_survive(tmp_path):
+    target, link = tmp_path / "target", tmp_path / "link"
+    target.touch(mode=0o600)
+    link.symlink_to(target)
+    with atomic_output(link) as temporary:
+        temporary.write_text("new")
+    assert link.is_symlink()
+    assert (target.read_text(), stat.S_IMODE(target.stat().st_mode)) == ("new", 0o600)
+
+
+@posix_only
+def test_a_pipe_is_written_in_place(tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        with atomic_output(pipe) as path:
+            path.write_text("rows")
+        assert reader.read() == "rows"
+    assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize(("name", "cause"), [(".", "a folder"), ("new/", "a folder"), ("absent/out", "no folder")])
+def test_an_impossible_output_is_refused(tmp_path, name, cause):
+    with pytest.raises(InputError, match=cause):
+        check_writable(f"{tmp_path}/{name}")
