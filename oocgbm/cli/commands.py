@@ -1,0 +1,115 @@
+"""The list of subcommands, and the help that is made from it and from the parameter table."""
+
+import textwrap
+from dataclasses import dataclass, field
+
+from oocgbm.params import PARAMETERS, Role
+
+_HELP_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Command:
+    """A subcommand. Its work is `run(arguments)` in the module of its name, which is imported only when it runs."""
+
+    name: str
+    summary: str
+    details: str
+    inputs: tuple[str, ...] = ()  # the last may end in "...", for one or more
+    output: str | None = None
+    switches: dict[str, str] = field(default_factory=dict)
+    roles: tuple[Role, ...] = ()
+
+    @property
+    def usage(self) -> str:
+        words = ["oocgbm", self.name, *self.inputs]
+        words += [f"-o {self.output}"] if self.output else []
+        words += [f"[--{switch}]" for switch in self.switches]
+        return " ".join(words + (["[key=value ...]"] if self.roles else []))
+
+    def help(self) -> str:
+        sections = [f"usage: {self.usage}", textwrap.fill(f"{self.summary}. {self.details}", _HELP_WIDTH)]
+        if self.switches:
+            sections.append(_listing("Options", {f"--{name}": text for name, text in self.switches.items()}))
+        for role in self.roles:
+            entries = {
+                f"{name}={parameter.default_text}": f"{parameter.help} ({parameter.kind.description})"
+                for name, parameter in PARAMETERS.items()
+                if parameter.role is role
+            }
+            sections.append(_listing(role.value, entries))
+        return "\n\n".join(sections)
+
+
+_TRAINING_ROLES = (Role.BOOSTING, Role.EVALUATION, Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE)
+
+COMMANDS = {
+    command.name: command
+    for command in (
+        Command(
+            "bin",
+            "Bin files, folders or globs into a store",
+            "Inputs are CSV, TSV or Parquet. Bin validation data with reference=TRAINING_STORE.",
+            inputs=("INPUT...",),
+            output="STORE",
+            roles=(Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE),
+        ),
+        Command(
+            "train",
+            "Train a model",
+            "DATA is a store, or a file, folder or glob that is binned on the way. MODEL is LightGBM's model text.",
+            inputs=("DATA",),
+            output="MODEL",
+            roles=_TRAINING_ROLES,
+        ),
+        Command(
+            "predict",
+            "Predict from a store or from files",
+            "OUT has a line for each row, as LightGBM writes it, or is Parquet if its name ends in .parquet.",
+            inputs=("MODEL", "DATA"),
+            output="OUT",
+            roles=(Role.PREDICTION, Role.COLUMNS, Role.MACHINE),
+        ),
+        Command(
+            "info",
+            "Describe a store",
+            "It reads no bins.",
+            inputs=("STORE",),
+            switches={"json": "Print one JSON object."},
+        ),
+        Command(
+            "verify",
+            "Check every file of a store",
+            "Each damaged or missing file is named in an error.",
+            inputs=("STORE",),
+            roles=(Role.MACHINE,),
+        ),
+        Command(
+            "demo",
+            "Bin, train out of core and predict on generated data",
+            "It downloads nothing and leaves nothing behind.",
+            roles=(Role.MACHINE,),
+        ),
+    )
+}
+
+
+def overview() -> str:
+    return "\n\n".join(
+        [
+            "usage: oocgbm COMMAND [ARGUMENTS] [key=value ...]",
+            "Trains gradient-boosted trees on tables larger than the GPU's memory, or the machine's.",
+            _listing("Commands", {name: command.summary for name, command in COMMANDS.items()}),
+            "Parameters have LightGBM's names; `--max-bin 15` means `max_bin=15`.\n"
+            "`oocgbm COMMAND --help` lists them, and `oocgbm --version` prints the version.",
+        ]
+    )
+
+
+def _listing(heading: str, entries: dict[str, str]) -> str:
+    width = max(map(len, entries)) + 4
+    lines = [
+        textwrap.fill(text, _HELP_WIDTH, initial_indent=f"  {term}".ljust(width), subsequent_indent=" " * width)
+        for term, text in entries.items()
+    ]
+    return "\n".join([f"{heading}:", *lines])

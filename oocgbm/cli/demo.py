@@ -1,0 +1,75 @@
+"""`oocgbm demo`: the whole job in miniature, with a store several times larger than the memory that it may use."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from oocgbm.boosting.metrics import evaluate_metrics
+from oocgbm.cli.arguments import Arguments
+from oocgbm.dataset import Dataset
+from oocgbm.ingest import build_store
+from oocgbm.resources import format_bytes, host_budget, scratch_folder, thread_count
+from oocgbm.training import train
+from oocgbm_storage import Store
+
+_FEATURES = 2_000
+_BATCH_ROWS = 5_000
+_TRAINING_BATCHES = 20
+_ROUNDS = 10
+_STORE_OVER_BUDGET = 4
+_BINNING = {"max_bin": 15, "bin_construct_sample_cnt": 5_000}
+_TRAINING = {"objective": "binary", "metric": "auc", "num_leaves": 8, "learning_rate": 0.5}
+
+
+def run(arguments: Arguments) -> None:
+    params = arguments.params
+    with tempfile.TemporaryDirectory(prefix="oocgbm-demo-", dir=scratch_folder(params)) as folder:
+        path = Path(folder) / "train.zarr"
+        started = time.monotonic()
+        build_store(_training_batches, path, params.updated(_BINNING))
+        store = Store.open(path)
+        _report(
+            f"Binned {store.rows:,} rows of {_FEATURES:,} features into a store of {format_bytes(store.nbytes)}",
+            started,
+        )
+
+        budget = store.nbytes // _STORE_OVER_BUDGET
+        params = params.updated({"gpu_memory": budget, "host_memory": budget, **_TRAINING, **params.settings})
+        started = time.monotonic()
+        booster = train(params, Dataset(path), _ROUNDS)
+        report = booster.report
+        _report(
+            f"Trained {report['rounds']} trees on {report['device']} with "
+            f"gpu_memory={format_bytes(params.gpu_memory or 0)} and host_memory={format_bytes(host_budget(params))}, "
+            f"streaming {format_bytes(report['bytes_scanned'])} of bins",
+            started,
+        )
+
+    started = time.monotonic()
+    features, labels = _batch(seed=_TRAINING_BATCHES)
+    scores = booster.predict(features, raw_score=True)
+    ((_, auc, _),) = evaluate_metrics(
+        params, lambda: iter([(scores[None], labels, None)]), memory=host_budget(params), threads=thread_count(params)
+    )
+    _report(f"Predicted {len(labels):,} new rows", started)
+    print(f"Test AUC: {auc:.3f}")
+
+
+def _report(step: str, started: float) -> None:
+    print(f"{step} ({time.monotonic() - started:.1f} s)", flush=True)
+
+
+def _training_batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    return map(_batch, range(_TRAINING_BATCHES))
+
+
+def _batch(seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Four features, far apart, decide the label. All the others are noise."""
+    generator = np.random.default_rng(seed)
+    features = generator.integers(0, 256, (_BATCH_ROWS, _FEATURES), np.uint8).astype(np.float32)
+    a, b, c, d = features[:, :: _FEATURES // 4].T / 128 - 1
+    logit = 3 * a + 2 * np.sin(3 * b) + 3 * (c > 0) * d
+    return features, (logit > generator.logistic(size=_BATCH_ROWS)).astype(np.float64)

@@ -1,0 +1,101 @@
+"""Runs one subcommand, and turns whatever ends it into an exit status and an `error:` line."""
+
+import difflib
+import importlib
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from oocgbm import progress
+from oocgbm.cli.arguments import parse_arguments
+from oocgbm.cli.commands import COMMANDS, overview
+from oocgbm.cli.display import showing_progress
+from oocgbm.errors import InputError
+from oocgbm.version import __version__
+
+_BAD_INPUT = 2
+# The shell's convention: 128 plus the number of the signal.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    """The `oocgbm` command. Returns its exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        with _unwinding_on_termination():
+            _run(list(sys.argv[1:] if words is None else words))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python must not fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except Exception as failure:
+        errors = failure.exceptions if isinstance(failure, ExceptionGroup) else [failure]
+        if not all(map(_is_mendable, errors)):
+            raise
+        for error in errors:
+            print(f"error: {progress.printable(_describe(error))}", file=sys.stderr)
+        return _BAD_INPUT
+    return 0
+
+
+def _run(words: list[str]) -> None:
+    match words:
+        case [] | ["-h" | "--help" | "help"]:
+            print(overview())
+        case ["--version"]:
+            print(f"oocgbm {__version__}")
+        case ["help", name]:
+            _run([name, "--help"])
+        case [name, *_] if name not in COMMANDS:
+            nearest = difflib.get_close_matches(name, COMMANDS, n=1)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"the commands are {', '.join(COMMANDS)}"
+            raise InputError(f"unknown command {name!r}; {advice}")
+        case [name, *rest] if "-h" in rest or "--help" in rest:
+            print(COMMANDS[name].help())
+        case [name, *rest]:
+            with showing_progress():
+                arguments = parse_arguments(COMMANDS[name], rest)
+                with progress.verbosity(arguments.params.verbosity):
+                    importlib.import_module(f"oocgbm.cli.{name}").run(arguments)
+
+
+@contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """Let SIGTERM remove temporary stores and partial outputs, as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _is_mendable(error: Exception) -> bool:
+    """Whether the cause lies with the input or the machine. Anything else is a bug, and keeps its traceback."""
+    if isinstance(error, InputError | OSError | MemoryError):
+        return True
+    from oocgbm_kernels import DeviceError
+    from oocgbm_storage import StoreError
+
+    return isinstance(error, StoreError | DeviceError)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        detail = f" ({error})" if str(error) else ""
+        return f"out of memory{detail}; lower host_memory or gpu_memory, or free some memory"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)

@@ -1,0 +1,16 @@
+"""`oocgbm verify`."""
+
+from oocgbm.cli.arguments import Arguments
+from oocgbm.progress import printable, task
+from oocgbm.resources import format_bytes, thread_count
+from oocgbm_storage import Store
+
+
+def run(arguments: Arguments) -> None:
+    (path,) = arguments.inputs
+    store = Store.open(path)
+    with task("Verifying", store.nbytes, "bytes") as bar:
+        problems = store.verify(on_bytes=bar.advance, threads=thread_count(arguments.params))
+    if problems:
+        raise ExceptionGroup(f"{path} is damaged", problems)
+    print(f"{printable(path)} is intact: {store.rows:,} rows, {format_bytes(store.nbytes)} of bins")
