@@ -1,0 +1,142 @@
+"""Checked reads from one array's chunk files."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from oocgbm_storage.checksums import PIECE_BYTES, RunningChecksum, check_file, checksum, read_checked, read_pieces
+from oocgbm_storage.errors import StoreError
+from oocgbm_storage.files import MOST_BUFFERS, Folder, OpenFile
+from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, split_range
+from oocgbm_storage.manifest import ArrayEntry
+
+# Small strips are read together, up to a size that is still in the processor's cache when it is checked.
+_BATCH_BYTES = 1 << 20
+
+
+class ArrayReader:
+    """Thread-safe. Reads no file before it is needed, since a store may have thousands of arrays."""
+
+    def __init__(self, folder: Folder, entry: ArrayEntry) -> None:
+        self.layout = entry.layout
+        self._folder = folder
+        self._entry = entry
+        self._checksums: np.ndarray | None = None
+        self._padding_checked: set[tuple[int, int]] = set()
+
+    def check_metadata(self) -> None:
+        name = f"{self._entry.path}/{METADATA_NAME}"
+        check_file(self._folder, name, [self._folder.read(name, PIECE_BYTES)], self._entry.metadata_checksum)
+
+    def load_checksums(self) -> None:
+        name, shape = f"{self._entry.path}/{CHECKSUMS_NAME}", (self.layout.blocks, self.layout.groups)
+        content = read_checked(self._folder, name, 8 * shape[0] * shape[1], self._entry.strips_checksum)
+        self._checksums = content.view("<u8").reshape(shape)
+
+    def read_strips(self, block: int, first_group: int, outs: Sequence[np.ndarray], direct: bool = False) -> None:
+        layout = self.layout
+        expected = self._expected(block)
+        batch = max(1, min(_BATCH_BYTES // layout.strip_stride, MOST_BUFFERS // 2))
+        gap_bytes = layout.strip_stride - layout.rows_in(block) * layout.width
+        gap = np.empty(gap_bytes, np.uint8) if gap_bytes and batch > 1 else None
+        for panel, start, stop in split_range(first_group, first_group + len(outs), layout.tile_groups):
+            name = self._chunk_name(panel, block)
+            with self._folder.reading(name, layout.chunk_bytes, direct=direct) as file:
+                self._check_padding_once(file, panel, block)
+                for group in range(start, stop, batch):
+                    end = min(group + batch, stop)
+                    strips = outs[group - first_group : end - first_group]
+                    buffers = strips if gap is None else [buffer for strip in strips for buffer in (strip, gap)][:-1]
+                    file.read_into(group % layout.tile_groups * layout.strip_stride, buffers)
+                    if list(map(checksum, strips)) != expected[group:end].tolist():
+                        raise self._mismatch(name)
+
+    def stream_strip(self, block: int, group: int) -> Iterator[tuple[int, np.ndarray]]:
+        """One strip in bounded pieces: the first row within the block, and bytes [rows, width].
+
+        The checksum is compared after the last piece, so trust none before the iterator ends.
+        """
+        layout = self.layout
+        expected = int(self._expected(block)[group])
+        panel, position = divmod(group, layout.tile_groups)
+        name, start = self._chunk_name(panel, block), position * layout.strip_stride
+        piece_rows = max(1, _BATCH_BYTES // layout.width)
+        running = RunningChecksum()
+        with self._folder.reading(name, layout.chunk_bytes) as file:
+            self._check_padding_once(file, panel, block)
+            pieces = read_pieces(file, start, start + layout.rows_in(block) * layout.width, piece_rows * layout.width)
+            for index, piece in enumerate(pieces):
+                running.update(piece.data)
+                yield index * piece_rows, piece.reshape(-1, layout.width)
+        if running.intdigest() != expected:
+            raise self._mismatch(name)
+
+    def read_rows(self, start: int, out: np.ndarray) -> None:
+        """Fills bytes [rows, width] with a column's rows from `start` on."""
+        layout = self.layout
+        for block, low, high in split_range(start, start + len(out), layout.block_rows):
+            if high - low == layout.rows_in(block):
+                self.read_strips(block, 0, [out[low - start : high - start].reshape(-1)])
+                continue
+            for row_in_block, piece in self.stream_strip(block, 0):
+                first = block * layout.block_rows + row_in_block
+                piece, first = piece[max(low - first, 0) : max(high - first, 0)], max(first, low)
+                out[first - start : first - start + len(piece)] = piece
+
+    def check_chunk(self, panel: int, block: int) -> None:
+        """Checks every byte of a chunk. Without `load_checksums` before it, checks only its size and padding."""
+        layout = self.layout
+        groups = layout.groups_in(panel)
+        if self._checksums is None:
+            with self._folder.reading(self._chunk_name(panel, block), layout.chunk_bytes) as file:
+                self._check_padding_once(file, panel, block)
+        elif layout.strip_stride > _BATCH_BYTES:
+            for group in groups:
+                for _ in self.stream_strip(block, group):
+                    pass
+        else:
+            batch = min(PIECE_BYTES // layout.strip_stride, len(groups))
+            strips = list(np.empty((batch, layout.rows_in(block) * layout.width), np.uint8))
+            for group in groups[::batch]:
+                self.read_strips(block, group, strips[: groups.stop - group])
+
+    def _expected(self, block: int) -> np.ndarray:
+        # Two threads may both load the checksums, which does no harm.
+        if self._checksums is None:
+            self.check_metadata()
+            self.load_checksums()
+        assert self._checksums is not None
+        return self._checksums[block]
+
+    def _chunk_name(self, panel: int, block: int) -> str:
+        return f"{self._entry.path}/{self.layout.chunk_key(panel, block)}"
+
+    def _mismatch(self, name: str) -> StoreError:
+        return self._folder.damaged(name, "a checksum does not match")
+
+    def _check_padding_once(self, file: OpenFile, panel: int, block: int) -> None:
+        """zarr pads edge chunks to full size. No checksum covers that, so it must be zeros."""
+        layout = self.layout
+        used_bytes = layout.rows_in(block) * layout.width
+        strips_end = len(layout.groups_in(panel)) * layout.strip_stride
+        has_padding = used_bytes < layout.strip_stride or strips_end < layout.chunk_bytes
+        if not has_padding or (panel, block) in self._padding_checked:
+            return
+        if any(
+            piece.any()
+            for piece in _read_padding(file, used_bytes, layout.strip_stride, strips_end, layout.chunk_bytes)
+        ):
+            raise self._folder.damaged(self._chunk_name(panel, block), "its padding is not all zeros")
+        self._padding_checked.add((panel, block))
+
+
+def _read_padding(file: OpenFile, used_bytes: int, stride: int, strips_end: int, size: int) -> Iterator[np.ndarray]:
+    yield from read_pieces(file, strips_end, size)
+    if used_bytes == stride:
+        return
+    if stride <= _BATCH_BYTES // 16:
+        for piece in read_pieces(file, 0, strips_end, _BATCH_BYTES // stride * stride):
+            yield piece.reshape(-1, stride)[:, used_bytes:]
+    else:
+        for start in range(0, strips_end, stride):
+            yield from read_pieces(file, start + used_bytes, start + stride)

@@ -1,0 +1,95 @@
+"""Writes one array's chunk files from pieces of any shape, without holding a tile in memory."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from oocgbm_storage.checksums import RunningChecksum, checksum, text_checksum
+from oocgbm_storage.files import OpenFile
+from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout, split_range
+from oocgbm_storage.manifest import ArrayEntry
+from oocgbm_storage.transaction import Transaction
+
+# Rewriting this many bytes between two pieces costs less than a system call for each piece.
+_MOST_BRIDGED_BYTES = 8 << 10
+_STAGING_BYTES = 1 << 20
+
+
+class ArrayWriter:
+    def __init__(self, transaction: Transaction, kind: str, layout: Layout) -> None:
+        self.layout = layout
+        self.rows_written = np.zeros(layout.groups, np.int64)
+        self._transaction = transaction
+        self._path = transaction.new_part(kind)
+        self._checksums = np.zeros((layout.blocks, layout.groups), "<u8")
+        self._running: dict[tuple[int, int], RunningChecksum] = {}  # of unfinished strips, by block and group
+
+    def plan(self, first_row: int, first_group: int, data: np.ndarray) -> list[Callable[[], None]]:
+        """One job for each chunk that bytes [groups, rows, width] touch. The jobs may run side by side."""
+        layout = self.layout
+        end_group, end_row = first_group + data.shape[0], first_row + data.shape[1]
+        self.rows_written[first_group:end_group] = end_row
+        jobs: list[Callable[[], None]] = []
+        for panel, low, high in split_range(first_group, end_group, layout.tile_groups):
+            rows_in_panel = int(self.rows_written[panel * layout.tile_groups :][: layout.tile_groups].min())
+            for block, start, stop in split_range(first_row, end_row, layout.block_rows):
+                piece = data[low - first_group : high - first_group, start - first_row : stop - first_row]
+                completes = rows_in_panel >= block * layout.block_rows + layout.rows_in(block)
+                jobs.append(
+                    functools.partial(self._write_chunk, block, low, start % layout.block_rows, piece, completes)
+                )
+        return jobs
+
+    def finish(self) -> ArrayEntry:
+        metadata = self.layout.zarr_metadata()
+        self._transaction.write(f"{self._path}/{METADATA_NAME}", [metadata])
+        self._transaction.write(f"{self._path}/{CHECKSUMS_NAME}", [self._checksums])
+        return ArrayEntry(self._path, self.layout, text_checksum([metadata]), text_checksum([self._checksums]))
+
+    def _write_chunk(self, block: int, first_group: int, row_in_block: int, piece: np.ndarray, completes: bool) -> None:
+        layout = self.layout
+        panel, position = divmod(first_group, layout.tile_groups)
+        name = f"{self._path}/{layout.chunk_key(panel, block)}"
+        if not piece[0].flags.c_contiguous:
+            piece = np.ascontiguousarray(piece)
+        strips = piece.reshape(len(piece), -1)
+        offset = position * layout.strip_stride + row_in_block * layout.width
+        with self._transaction.folder.updating(name, layout.chunk_bytes) as file:
+            _write_strided(file, offset, layout.strip_stride, strips, keep_gaps=row_in_block > 0)
+        self._add_to_checksums(block, first_group, strips, row_in_block, row_in_block + piece.shape[1])
+        if completes:
+            self._transaction.sync_soon(name)
+
+    def _add_to_checksums(self, block: int, first_group: int, strips: np.ndarray, start: int, stop: int) -> None:
+        ends = stop == self.layout.rows_in(block)
+        if start == 0 and ends:
+            self._checksums[block, first_group : first_group + len(strips)] = list(map(checksum, strips))
+            return
+        for group, strip in enumerate(strips, first_group):
+            if start == 0:
+                self._running[block, group] = RunningChecksum(strip)
+            else:
+                self._running[block, group].update(strip)
+            if ends:
+                self._checksums[block, group] = self._running.pop((block, group)).intdigest()
+
+
+def _write_strided(file: OpenFile, offset: int, stride: int, strips: np.ndarray, keep_gaps: bool) -> None:
+    """Writes strips[i] at offset + i * stride. The gaps between them hold zeros, unless `keep_gaps`."""
+    count, length = strips.shape
+    batch = _STAGING_BYTES // stride
+    if length == stride and strips.flags.c_contiguous:
+        file.write(offset, strips.reshape(-1))
+    elif count == 1 or batch < 16 or stride - length > _MOST_BRIDGED_BYTES:
+        for index, strip in enumerate(strips):
+            file.write(offset + index * stride, strip)
+    else:
+        staging = np.zeros((min(batch, count), stride), np.uint8)
+        for first in range(0, count, batch):
+            some = strips[first : first + batch]
+            span = staging.reshape(-1)[: (len(some) - 1) * stride + length]
+            if keep_gaps:
+                file.read_into(offset + first * stride, [span])
+            staging[: len(some), :length] = some
+            file.write(offset + first * stride, span)

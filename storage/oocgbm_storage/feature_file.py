@@ -1,0 +1,116 @@
+"""Feature tables as Arrow IPC files, one row a feature.
+
+Arrays go to and from Arrow as raw buffers: that copies nothing (the edges of 100,000 features take 200 MB), and
+pyarrow's own conversions import pandas.
+"""
+
+import io
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from oocgbm_storage.checksums import check_file, read_checked, read_pieces
+from oocgbm_storage.features import NUMBER_FIELDS, FeatureTable
+from oocgbm_storage.files import Folder
+from oocgbm_storage.manifest import ArrowEntry
+
+# A validation store has the table of its training store, and one copy of the edges is enough.
+_loaded: "weakref.WeakValueDictionary[tuple[str, ...], FeatureTable]" = weakref.WeakValueDictionary()
+
+
+class _Pieces(io.RawIOBase):
+    """A file that keeps a reference to each buffer written to it."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Any] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, piece: Any) -> int:
+        self.pieces.append(memoryview(piece).cast("B"))
+        return len(self.pieces[-1])
+
+
+def encode_features(segment: FeatureTable) -> list[Any]:
+    """The file of one feature segment, as buffers."""
+    import pyarrow as pa
+
+    def column(
+        kind: Any, buffers: Sequence[Any], children: Sequence[Any] | None = None, length: int = len(segment)
+    ) -> Any:
+        return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)], children=children)
+
+    def numbers(values: np.ndarray) -> Any:
+        return column(pa.from_numpy_dtype(values.dtype), [np.ascontiguousarray(values)], length=len(values))
+
+    def categories(kind: Any, text: bool) -> Any:
+        chosen = {
+            feature: values
+            for feature, values in segment.categories.items()
+            if any(isinstance(value, str) for value in values) == text
+        }
+        lists = pa.large_list(kind)
+        return pa.array(map(chosen.get, range(len(segment))), lists) if chosen else pa.nulls(len(segment), lists)
+
+    names = [name.encode() for name in segment.names]
+    name_offsets = np.cumsum([0, *map(len, names)], dtype=np.int64)
+    batch = pa.record_batch(
+        {
+            "name": column(pa.large_string(), [name_offsets, b"".join(names)]),
+            **{field: numbers(getattr(segment, field).astype(dtype)) for field, dtype in NUMBER_FIELDS.items()},
+            "edges": column(pa.large_list(pa.float64()), [segment.edge_offsets], [numbers(segment.edges)]),
+            "category_names": categories(pa.large_string(), text=True),
+            "category_codes": categories(pa.int64(), text=False),
+        }
+    )
+    sink = _Pieces()
+    with pa.ipc.new_file(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.pieces
+
+
+def check_arrow_file(folder: Folder, entry: ArrowEntry) -> None:
+    with folder.reading(entry.path, entry.size) as file:
+        check_file(folder, entry.path, read_pieces(file, 0, entry.size), entry.checksum)
+
+
+def read_features(folder: Folder, entries: Sequence[ArrowEntry]) -> FeatureTable:
+    key = tuple(entry.checksum for entry in entries)
+    table = _loaded.get(key)
+    if table is None:
+        table = _loaded[key] = FeatureTable.join([_read_segment(folder, entry) for entry in entries])
+    else:
+        for entry in entries:
+            check_arrow_file(folder, entry)
+    return table
+
+
+def _read_segment(folder: Folder, entry: ArrowEntry) -> FeatureTable:
+    import pyarrow as pa
+
+    def numbers(array: Any, dtype: Any) -> np.ndarray:
+        return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
+
+    content = read_checked(folder, entry.path, entry.size, entry.checksum)
+    try:
+        batch = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)
+        batch.validate(full=True)
+        categories = {
+            feature: values
+            for column in (batch["category_names"], batch["category_codes"])
+            if column.null_count < len(column)
+            for feature, values in enumerate(column.to_pylist())
+            if values is not None
+        }
+        return FeatureTable.from_places(
+            batch["name"].to_pylist(),
+            numbers(batch["edges"].values, np.float64),
+            numbers(batch["edges"].offsets, np.int64),
+            categories,
+            {field: numbers(batch[field], dtype) for field, dtype in NUMBER_FIELDS.items()},
+        )
+    except (ValueError, KeyError, pa.ArrowException) as error:
+        raise folder.damaged(entry.path, f"it is not a feature table ({error})") from error

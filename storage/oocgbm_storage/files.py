@@ -1,0 +1,338 @@
+"""Every access to a store's files. Other modules know files only by their names within the store, such as "a/c/0"."""
+
+import contextlib
+import errno
+import io
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oocgbm_storage.errors import StoreError
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+# One call takes no more buffers than this on Linux and macOS.
+MOST_BUFFERS = 1024
+
+_DIRECT_ALIGNMENT = 4096
+_BOUNCE_BYTES = 2 << 20
+_BINARY = getattr(os, "O_BINARY", 0)
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK}
+
+
+class Folder:
+    """A store's folder on a local or mounted file system. Every failure is a StoreError that names the file."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._root = os.path.abspath(path)  # The process may change its working folder later.
+
+    def describe(self, name: str) -> str:
+        return str(self.path / name)
+
+    def damaged(self, name: str, how: str) -> StoreError:
+        return StoreError(f"{self.describe(name)} is damaged: {how}")
+
+    def exists(self, name: str = "") -> bool:
+        return os.path.lexists(self._locate(name))
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self._root)
+
+    def names(self) -> list[str]:
+        with self._explain("list", ""):
+            return sorted(os.listdir(self._root))
+
+    def free_bytes(self) -> int | None:
+        """None where the file system does not say."""
+        with contextlib.suppress(OSError):
+            usage = shutil.disk_usage(self._root)
+            return usage.free if usage.total else None
+        return None
+
+    def read(self, name: str, most_bytes: int = -1) -> bytes:
+        with self._explain("read", name), open(self._locate(name), "rb") as file:
+            return file.read(most_bytes)
+
+    @contextlib.contextmanager
+    def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator["OpenFile"]:
+        """Opens a file that must be `size` bytes long."""
+        with self._explain("read", name), contextlib.closing(_open_to_read(self._locate(name), direct)) as file:
+            if file.size() != size:
+                raise self.damaged(name, f"it has {file.size():,} bytes instead of {size:,}")
+            yield file
+
+    @contextlib.contextmanager
+    def updating(self, name: str, size: int) -> Iterator["OpenFile"]:
+        """Opens a file for writes at any position. A new one is `size` zeros."""
+        with self._explain("write", name), contextlib.closing(OpenFile(self._create(name, os.O_RDWR))) as file:
+            if file.size() != size:
+                os.ftruncate(file.descriptor, size)
+            yield file
+
+    def write(self, name: str, pieces: Iterable[Any]) -> None:
+        """Writes a new file from buffers. It is not durable before `sync`."""
+        with self._explain("write", name), open(self._create(name, os.O_WRONLY | os.O_EXCL), "wb") as file:
+            file.writelines(pieces)
+
+    def link(self, name: str, source: "Folder", source_name: str) -> None:
+        with self._explain(f"link {source.describe(source_name)} to", name):
+            os.makedirs(os.path.dirname(self._locate(name)), exist_ok=True)
+            os.link(source._locate(source_name), self._locate(name))
+
+    def replace(self, name: str, draft: str) -> None:
+        with self._explain("write", name):
+            os.replace(self._locate(draft), self._locate(name))
+
+    def sync(self, name: str) -> None:
+        with self._explain("write", name):
+            _sync(self._locate(name), os.O_RDWR)
+
+    def sync_folder(self, name: str) -> None:
+        """Makes the folder's list of files durable. Windows and some network file systems have no such call."""
+        with self._explain("write", name):
+            try:
+                if sys.platform != "win32":
+                    _sync(self._locate(name), os.O_RDONLY)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED | {errno.EACCES}:
+                    raise
+
+    def folders_under(self, name: str) -> Iterator[str]:
+        for folder, _, _ in os.walk(self._locate(name)):
+            yield os.path.relpath(folder, self._root)
+
+    def check_writable(self) -> None:
+        path = Path(self._root)
+        nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+        if not os.path.isdir(nearest):
+            raise StoreError(f"cannot write a store at {self.path}: {nearest} is not a folder")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise StoreError(f"cannot write a store at {self.path}: no permission to write in {nearest}")
+
+    def create(self) -> bool:
+        """Makes the folder, and says whether it is new."""
+        with self._explain("create", ""):
+            try:
+                os.makedirs(self._root)
+            except FileExistsError:
+                return False
+        return True
+
+    def discard(self, name: str) -> None:
+        """Removes a file or a whole folder as far as it can. The next writer removes what is left."""
+        location = self._locate(name)
+        if os.path.isdir(location) and not os.path.islink(location):
+            shutil.rmtree(location, ignore_errors=True)
+        else:
+            with contextlib.suppress(OSError):
+                os.unlink(location)
+
+    def discard_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self._root)
+
+    def lock(self, name: str) -> "Lock":
+        with self._explain("lock", name):
+            try:
+                return Lock(self._locate(name))
+            except BlockingIOError:
+                raise StoreError(f"another writer is at work on {self.path}: it holds {self.describe(name)}") from None
+
+    def _locate(self, name: str) -> str:
+        return os.path.join(self._root, name) if name else self._root
+
+    def _create(self, name: str, flags: int) -> int:
+        location, flags = self._locate(name), flags | os.O_CREAT | _BINARY
+        try:
+            return os.open(location, flags, 0o666)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(location), exist_ok=True)
+            return os.open(location, flags, 0o666)
+
+    @contextlib.contextmanager
+    def _explain(self, action: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if action == "read" and isinstance(error, FileNotFoundError):
+                raise StoreError(f"{self.describe(name)} is missing") from error
+            raise StoreError(f"cannot {action} {self.describe(name)}: {error.strerror or error}") from error
+
+
+class OpenFile:
+    """A file in the hands of one thread. Buffers are flat uint8 arrays."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+    def read_into(self, offset: int, buffers: Sequence[np.ndarray]) -> None:
+        """Fills the buffers, in turn, with the bytes from `offset` on."""
+        remaining = sum(map(len, buffers))
+        while remaining:
+            count = self._read_some(offset, buffers)
+            offset, remaining = offset + count, remaining - count
+            if remaining:
+                buffers = _skip(buffers, count)
+
+    def write(self, offset: int, buffer: np.ndarray) -> None:
+        while len(buffer):
+            if hasattr(os, "pwrite"):
+                count = os.pwrite(self.descriptor, buffer.data, offset)
+            else:
+                os.lseek(self.descriptor, offset, os.SEEK_SET)
+                count = os.write(self.descriptor, buffer.data)
+            offset, buffer = offset + count, buffer[count:]
+
+    def _read_some(self, offset: int, buffers: Sequence[Any]) -> int:
+        if hasattr(os, "preadv"):
+            count = os.preadv(self.descriptor, buffers, offset)
+        else:
+            os.lseek(self.descriptor, offset, os.SEEK_SET)
+            count = io.FileIO(self.descriptor, closefd=False).readinto(buffers[0]) or 0
+        if count == 0:
+            raise _ended_early()
+        return count
+
+
+class _DirectFile(OpenFile):
+    """Reads past the page cache, which needs offsets, addresses and lengths to be aligned."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__(os.open(location, os.O_RDONLY | getattr(os, "O_DIRECT")))  # noqa: B009 (Linux only)
+        self._location = location
+        self._refused = False
+        self._bounce = np.empty(0, np.uint8)
+
+    def _read_some(self, offset: int, buffers: Sequence[Any]) -> int:
+        if self._refused:
+            return super()._read_some(offset, buffers)
+        try:
+            aligned = _aligned_head(buffers) if offset % _DIRECT_ALIGNMENT == 0 else []
+            return super()._read_some(offset, aligned) if aligned else self._read_through_bounce(offset, buffers)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        # Some file systems take the flag and then refuse the read.
+        plain = os.open(self._location, os.O_RDONLY)
+        self.close()
+        self.descriptor, self._refused = plain, True
+        return super()._read_some(offset, buffers)
+
+    def _read_through_bounce(self, offset: int, buffers: Sequence[np.ndarray]) -> int:
+        lead = offset % _DIRECT_ALIGNMENT
+        wanted = min(lead + sum(map(len, buffers)), _BOUNCE_BYTES)
+        span = wanted + -wanted % _DIRECT_ALIGNMENT
+        if len(self._bounce) < span:
+            memory = np.empty(span + _DIRECT_ALIGNMENT, np.uint8)
+            self._bounce = memory[-memory.ctypes.data % _DIRECT_ALIGNMENT :][:span]
+        count = min(super()._read_some(offset - lead, [self._bounce[:span]]), wanted) - lead
+        if count <= 0:
+            raise _ended_early()
+        unplaced = self._bounce[lead : lead + count]
+        for buffer in buffers:
+            buffer[: len(unplaced)] = unplaced[: len(buffer)]
+            unplaced = unplaced[len(buffer) :]
+        return count
+
+
+class Lock:
+    """An exclusive lock on a file that lasts until `release`. The system frees the lock of a process that dies.
+
+    `exclusive` is false on a file system that has no locks.
+    """
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        while True:
+            self._file = open(location, "ab", buffering=0)  # noqa: SIM115 (open until `release`)
+            try:
+                self.exclusive = _lock(self._file.fileno())
+                # The last holder may have removed this file between our opening and locking it.
+                with contextlib.suppress(FileNotFoundError):
+                    if not self.exclusive or os.path.samestat(os.fstat(self._file.fileno()), os.stat(location)):
+                        return
+            except BaseException:
+                self._file.close()
+                raise
+            self._file.close()
+
+    def release(self) -> None:
+        if sys.platform == "win32":
+            self._file.close()  # Windows removes no open file, so it cannot remove the next holder's either.
+        with contextlib.suppress(OSError):
+            os.unlink(self._location)
+        self._file.close()
+
+
+def _lock(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except PermissionError as error:
+        raise BlockingIOError from error
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return False
+    return True
+
+
+def _open_to_read(location: str, direct: bool) -> OpenFile:
+    if direct and hasattr(os, "O_DIRECT") and hasattr(os, "preadv"):
+        try:
+            return _DirectFile(location)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+    return OpenFile(os.open(location, os.O_RDONLY | _BINARY))
+
+
+def _sync(location: str, flags: int) -> None:
+    descriptor = os.open(location, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _ended_early() -> OSError:
+    return OSError(errno.EIO, "it was cut short while it was being read")
+
+
+def _skip(buffers: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
+    """What is left of the buffers after their first `count` bytes."""
+    for index, buffer in enumerate(buffers):
+        if count < len(buffer):
+            return [buffer[count:], *buffers[index + 1 :]]
+        count -= len(buffer)
+    return []
+
+
+def _aligned_head(buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The start of the buffers that a direct read can fill in place; nothing if one bounced read would be quicker."""
+    head = []
+    for buffer in buffers:
+        length = len(buffer) - len(buffer) % _DIRECT_ALIGNMENT
+        if length == 0 or buffer.ctypes.data % _DIRECT_ALIGNMENT:
+            break
+        head.append(buffer[:length])
+        if length < len(buffer):
+            break
+    return head if len(head) >= len(buffers) - 1 else []

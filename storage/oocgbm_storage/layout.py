@@ -1,0 +1,153 @@
+"""Where each byte of an array lies in its chunk files, and the choice of chunk shapes."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from oocgbm_storage.features import GROUP_BYTES, FeatureTable
+
+METADATA_NAME = "zarr.json"
+CHECKSUMS_NAME = "checksums"
+
+# 128 rows of 32 bytes are 4096 bytes, the alignment that direct reads need.
+_ROW_STEP = 128
+_TILE_BYTES = 32 << 20
+_SMALL_TILE_BYTES = 8 << 20
+_WIDE_ROWS, _NARROW_ROWS, _MOST_ROWS = 1 << 16, 1 << 18, 1 << 20
+_LEAST_COLUMN_ROWS = 1 << 14
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """An uncompressed zarr array, seen as `groups` x `rows` x `width` bytes.
+
+    Bins have the shape [groups, rows, width]. A column has the shape [rows] or [rows, values], and counts as one group.
+    A chunk holds the strips of one *panel* (`tile_groups` groups) and one *block* (`block_rows` rows).
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]
+
+    @property
+    def holds_bins(self) -> bool:
+        return len(self.shape) == 3
+
+    @functools.cached_property
+    def groups(self) -> int:
+        return self.shape[0] if self.holds_bins else 1
+
+    @functools.cached_property
+    def tile_groups(self) -> int:
+        return self.chunks[0] if self.holds_bins else 1
+
+    @functools.cached_property
+    def rows(self) -> int:
+        return self.shape[1 if self.holds_bins else 0]
+
+    @functools.cached_property
+    def block_rows(self) -> int:
+        return self.chunks[1 if self.holds_bins else 0]
+
+    @functools.cached_property
+    def width(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.shape[2 if self.holds_bins else 1 :])
+
+    @functools.cached_property
+    def strip_stride(self) -> int:
+        """The bytes from one strip of a chunk to the next."""
+        return self.block_rows * self.width
+
+    @functools.cached_property
+    def chunk_bytes(self) -> int:
+        return self.tile_groups * self.strip_stride
+
+    @property
+    def blocks(self) -> int:
+        return _ceil_divide(self.rows, self.block_rows)
+
+    @property
+    def panels(self) -> int:
+        return _ceil_divide(self.groups, self.tile_groups)
+
+    def rows_in(self, block: int) -> int:
+        return min(self.block_rows, self.rows - block * self.block_rows)
+
+    def groups_in(self, panel: int) -> range:
+        return range(panel * self.tile_groups, min((panel + 1) * self.tile_groups, self.groups))
+
+    def each_chunk(self) -> Iterator[tuple[int, int]]:
+        return ((panel, block) for block in range(self.blocks) for panel in range(self.panels))
+
+    def chunk_key(self, panel: int, block: int) -> str:
+        if self.holds_bins:
+            return f"c/{panel}/{block}/0"
+        return f"c/{block}" + "/0" * (len(self.shape) - 1)
+
+    def zarr_metadata(self) -> bytes:
+        little_endian = {"configuration": {"endian": "little"}} if self.dtype != "uint8" else {}
+        metadata = {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": self.shape,
+            "data_type": self.dtype,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": self.chunks}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+            "fill_value": 0,
+            "codecs": [{"name": "bytes", **little_endian}],
+        }
+        return json.dumps(metadata).encode()
+
+
+def split_range(start: int, stop: int, step: int) -> Iterator[tuple[int, int, int]]:
+    """Cuts [start, stop) at the multiples of `step`. Gives each part's number, start and stop."""
+    for index in range(start // step, _ceil_divide(stop, step) if stop > start else 0):
+        yield index, max(start, index * step), min(stop, (index + 1) * step)
+
+
+def choose_block_rows(rows: int, row_bytes: int, chunk_rows: int | None) -> int:
+    """Tall strips are best, since each costs a Python call to check; but a reader must hold whole strips."""
+    if chunk_rows is not None:
+        return _round_up(min(chunk_rows, rows), _ROW_STEP)
+    most = min(max(_TILE_BYTES // row_bytes, _WIDE_ROWS), _NARROW_ROWS)
+    most = min(max(_SMALL_TILE_BYTES // row_bytes, most), _MOST_ROWS)
+    return _round_up(_balance(rows, most), _ROW_STEP)
+
+
+def bin_layouts(segment: FeatureTable, rows: int, block_rows: int, chunk_features: int | None) -> list[Layout]:
+    """The arrays of one segment: its full groups, then its narrow last group. Either may be absent."""
+    full_groups = int(np.count_nonzero(segment.group_widths == GROUP_BYTES))
+    layouts = []
+    if full_groups:
+        if chunk_features is None:
+            tile_groups = _balance(full_groups, max(1, _TILE_BYTES // (block_rows * GROUP_BYTES)))
+        else:
+            tile_bits = _ceil_divide(chunk_features * int(segment.bits.sum()), len(segment))
+            tile_groups = min(full_groups, _ceil_divide(tile_bits, 8 * GROUP_BYTES))
+        layouts.append(Layout("uint8", (full_groups, rows, GROUP_BYTES), (tile_groups, block_rows, GROUP_BYTES)))
+    for width in segment.group_widths[full_groups:].tolist():
+        layouts.append(Layout("uint8", (1, rows, width), (1, block_rows, width)))
+    return layouts
+
+
+def column_layout(dtype: str, shape: tuple[int, ...], block_rows: int) -> Layout:
+    """Chunks end where row blocks do, so that reading a block's labels checks few others."""
+    chunk_rows = min(_round_up(_LEAST_COLUMN_ROWS, block_rows), _MOST_ROWS, shape[0])
+    return Layout(dtype, shape, (chunk_rows, *shape[1:]))
+
+
+def _balance(total: int, most: int) -> int:
+    """The smallest size that cuts `total` into as few parts as `most` does."""
+    return _ceil_divide(total, _ceil_divide(total, most))
+
+
+def _ceil_divide(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def _round_up(number: int, step: int) -> int:
+    return _ceil_divide(number, step) * step

@@ -1,0 +1,206 @@
+"""The manifest: the one file that says which arrays and files make up a store. It is the zarr group's zarr.json."""
+
+import dataclasses
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from oocgbm_storage.checksums import mismatch, text_checksum
+from oocgbm_storage.errors import StoreError
+from oocgbm_storage.files import Folder
+from oocgbm_storage.layout import METADATA_NAME, Layout
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = METADATA_NAME
+LOCK_NAME = "oocgbm-writer.lock"
+
+_PART_NAME = re.compile(r"(bins|column)-[0-9a-f]{16}|(features|kept)-[0-9a-f]{16}\.arrow|manifest-[0-9a-f]{16}\.json")
+_SIGNATURE = re.compile(rb'"attributes":\s*\{\s*"oocgbm":')
+_OWN_CHECKSUM = re.compile(rb'"manifest_checksum": "([0-9a-f]{16})"')
+_NO_CHECKSUM = "0" * 16
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayEntry:
+    """A zarr array. Its folder also holds a file with the checksum of each strip."""
+
+    path: str
+    layout: Layout
+    metadata_checksum: str
+    strips_checksum: str
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrowEntry:
+    """An Arrow IPC file."""
+
+    path: str
+    rows: int
+    size: int
+    checksum: str
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSegment:
+    """One row of the grid of segments, with the columns of the same rows."""
+
+    rows: int
+    block_rows: int
+    bins: list[list[ArrayEntry]]  # by feature segment: the arrays that hold its groups, in order
+    columns: dict[str, ArrayEntry]
+    kept: dict[str, list[ArrowEntry]] = dataclasses.field(default_factory=dict)
+
+    def bin_arrays(self) -> list[ArrayEntry]:
+        return [array for segment in self.bins for array in segment]
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    binning: dict[str, Any]
+    feature_segments: list[ArrowEntry]
+    row_segments: list[RowSegment]
+    generation: int = 1
+    fingerprint: str = ""
+    format_version: int = FORMAT_VERSION
+
+    def arrays(self) -> Iterator[ArrayEntry]:
+        for segment in self.row_segments:
+            yield from segment.bin_arrays()
+            yield from segment.columns.values()
+
+    def arrow_files(self) -> Iterator[ArrowEntry]:
+        yield from self.feature_segments
+        for segment in self.row_segments:
+            for files in segment.kept.values():
+                yield from files
+
+    def part_names(self) -> set[str]:
+        return {array.path for array in self.arrays()} | {file.path for file in self.arrow_files()}
+
+    def sealed(self, generation: int) -> "Manifest":
+        """This manifest with its generation, and the fingerprint of what it lists."""
+        content = {
+            "binning": self.binning,
+            "columns": [[*segment.columns, *segment.kept] for segment in self.row_segments],
+            "arrays": [[array.metadata_checksum, array.strips_checksum] for array in self.arrays()],
+            "files": [file.checksum for file in self.arrow_files()],
+        }
+        fingerprint = text_checksum([json.dumps(content, sort_keys=True).encode()])
+        return dataclasses.replace(self, generation=generation, fingerprint=fingerprint)
+
+    def encode(self) -> bytes:
+        fields = {"manifest_checksum": _NO_CHECKSUM, "format_version": self.format_version, **dataclasses.asdict(self)}
+        group = {"zarr_format": 3, "node_type": "group", "attributes": {"oocgbm": fields}}
+        blank = json.dumps(group, allow_nan=False).encode()
+        return blank.replace(_NO_CHECKSUM.encode(), text_checksum([blank]).encode(), 1)
+
+
+def new_part_name(kind: str, suffix: str = "") -> str:
+    """Never used twice, so that no reader, cache or other writer can take one part for another."""
+    return f"{kind}-{secrets.token_hex(8)}{suffix}"
+
+
+def is_part_name(name: str) -> bool:
+    """Whether a writer made this name. Nothing else is ever removed from a store's folder."""
+    return _PART_NAME.fullmatch(name) is not None
+
+
+def holds_store(folder: Folder) -> bool:
+    """Whether the folder holds a store, whole or not."""
+    try:
+        if any(name == LOCK_NAME or is_part_name(name) for name in folder.names()):
+            return True
+        return _SIGNATURE.search(folder.read(MANIFEST_NAME, 4096)) is not None
+    except StoreError:
+        return False
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    name = folder.describe(MANIFEST_NAME)
+    if not folder.exists():
+        raise StoreError(f"{folder.path} does not exist")
+    if not folder.is_folder():
+        raise StoreError(f"{folder.path} is not a store: a store is a folder")
+    folder.names()  # Says so if the folder may not be read.
+    if not folder.exists(MANIFEST_NAME):
+        if holds_store(folder):
+            raise StoreError(f"{folder.path} is half-written: {name} is missing; bin the data again")
+        raise StoreError(f"{folder.path} is not a store: {name} is missing")
+    if not holds_store(folder):
+        raise StoreError(f"{folder.path} is not a store: oocgbm did not write {name}")
+    return _decode(folder, folder.read(MANIFEST_NAME))
+
+
+def _decode(folder: Folder, text: bytes) -> Manifest:
+    own = _OWN_CHECKSUM.search(text)
+    intact = own is not None and own[1].decode() == text_checksum(
+        [text[: own.start(1)], _NO_CHECKSUM.encode(), text[own.end(1) :]]
+    )
+    try:
+        fields = json.loads(text)["attributes"]["oocgbm"]
+        if fields["format_version"] > FORMAT_VERSION:
+            raise StoreError(
+                f"{folder.describe(MANIFEST_NAME)} {'' if intact else 'is damaged or '}has format version "
+                f"{fields['format_version']}, and this oocgbm reads versions up to {FORMAT_VERSION}; "
+                "a newer store needs a newer oocgbm"
+            )
+        if intact:
+            return _parse(fields)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        if intact:
+            raise folder.damaged(MANIFEST_NAME, f"it does not describe a store ({error!r})") from error
+    raise mismatch(folder, MANIFEST_NAME)
+
+
+def _parse(fields: dict[str, Any]) -> Manifest:
+    """Unknown keys are ignored, so that what is safe to ignore can be added without a new format version."""
+
+    def array(entry: dict[str, Any]) -> ArrayEntry:
+        layout = Layout(entry["layout"]["dtype"], tuple(entry["layout"]["shape"]), tuple(entry["layout"]["chunks"]))
+        return ArrayEntry(entry["path"], layout, entry["metadata_checksum"], entry["strips_checksum"])
+
+    def arrow_files(entries: list[dict[str, Any]]) -> list[ArrowEntry]:
+        return [ArrowEntry(entry["path"], entry["rows"], entry["size"], entry["checksum"]) for entry in entries]
+
+    row_segments = [
+        RowSegment(
+            segment["rows"],
+            segment["block_rows"],
+            [[array(entry) for entry in entries] for entries in segment["bins"]],
+            {name: array(entry) for name, entry in segment["columns"].items()},
+            {name: arrow_files(entries) for name, entries in segment["kept"].items()},
+        )
+        for segment in fields["row_segments"]
+    ]
+    manifest = Manifest(
+        fields["binning"],
+        arrow_files(fields["feature_segments"]),
+        row_segments,
+        fields["generation"],
+        fields["fingerprint"],
+        fields["format_version"],
+    )
+    check_grid(manifest)
+    return manifest
+
+
+def check_grid(manifest: Manifest) -> None:
+    """Raises ValueError unless the segments fit together."""
+
+    def outline(segment: RowSegment) -> object:
+        groups = [[(array.layout.groups, array.layout.width) for array in arrays] for arrays in segment.bins]
+        columns = {name: (array.layout.dtype, array.layout.shape[1:]) for name, array in segment.columns.items()}
+        return groups, columns, set(segment.kept)
+
+    first = outline(manifest.row_segments[0])
+    for index, segment in enumerate(manifest.row_segments):
+        blocks = {(array.layout.rows, array.layout.block_rows) for array in segment.bin_arrays()}
+        if len(segment.bins) != len(manifest.feature_segments) or blocks != {(segment.rows, segment.block_rows)}:
+            raise ValueError(f"the bins of row segment {index} do not cover its rows and features")
+        if outline(segment) != first:
+            raise ValueError(f"row segment {index} has other groups or columns than the first")
+    for name in manifest.part_names():
+        if not is_part_name(name):
+            raise ValueError(f"{name!r} is not the name of a part")

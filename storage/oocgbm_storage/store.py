@@ -1,0 +1,187 @@
+"""Reads a store: its grid of segments appears as one table of row blocks by groups."""
+
+import bisect
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from oocgbm_storage.array_reader import ArrayReader
+from oocgbm_storage.errors import StoreError
+from oocgbm_storage.feature_file import read_features
+from oocgbm_storage.features import GROUP_BYTES, FeatureTable
+from oocgbm_storage.files import Folder
+from oocgbm_storage.manifest import MANIFEST_NAME, Manifest, holds_store, read_manifest
+from oocgbm_storage.verification import find_damage
+
+
+def is_store(path: str | os.PathLike[str]) -> bool:
+    """True also for a damaged or half-written store, so that `Store.open` can say what is wrong with it."""
+    return holds_store(Folder(path))
+
+
+class Store:
+    """A finished store. It holds no file open, is thread-safe, and checks every byte that it returns.
+
+    Attributes:
+        rows: The number of rows.
+        nbytes: The size of the bins, without padding.
+        binning: The parameters that the data was binned with.
+        columns: The names of the row columns, such as "label".
+        block_starts: int64 [blocks + 1], the first row of each row block and then `rows`.
+        tile_groups: How many groups one chunk file holds; a hint for batching reads.
+        fingerprint: The same for stores with the same content and tile shape.
+        generation: 1, and one more each time the store at this path is replaced.
+    """
+
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        """Use `Store.open`."""
+        segments = manifest.row_segments
+        layouts = [array.layout for array in segments[0].bin_arrays()]
+        row_starts = _running_totals([segment.rows for segment in segments])
+        blocks = [np.arange(segment.block_rows, segment.rows, segment.block_rows) for segment in segments]
+
+        self.path: Path = folder.path
+        self.rows: int = row_starts[-1]
+        self.nbytes: int = self.rows * sum(layout.groups * layout.width for layout in layouts)
+        self.binning: dict[str, Any] = manifest.binning
+        self.columns: tuple[str, ...] = tuple(segments[0].columns)
+        self.block_starts: np.ndarray = np.concatenate(
+            [np.r_[0, later] + start for start, later in zip(row_starts, blocks, strict=False)] + [[self.rows]]
+        )
+        self.tile_groups: int = max(layout.tile_groups for layout in layouts)
+        self.fingerprint: str = manifest.fingerprint
+        self.generation: int = manifest.generation
+        self.format_version: int = manifest.format_version
+
+        self._folder = folder
+        self._manifest = manifest
+        self._first_blocks = _running_totals([len(later) + 1 for later in blocks])
+        self._first_groups = _running_totals([layout.groups for layout in layouts])
+        self._bins = [[ArrayReader(folder, array) for array in segment.bin_arrays()] for segment in segments]
+        self._columns = {
+            name: [ArrayReader(folder, segment.columns[name]) for segment in segments] for name in self.columns
+        }
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads only the manifest. Every other file is checked when it is first needed."""
+        folder = Folder(path)
+        return cls(folder, read_manifest(folder))
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r}, rows={self.rows}, nbytes={self.nbytes})"
+
+    @functools.cached_property
+    def features(self) -> FeatureTable:
+        try:
+            table = read_features(self._folder, self._manifest.feature_segments)
+        except StoreError as error:
+            raise self._explained(error) from error.__cause__
+        if table.group_widths.tolist() != [
+            array.layout.width for array in self._bins[0] for _ in range(array.layout.groups)
+        ]:
+            raise self._folder.damaged(MANIFEST_NAME, "its bins do not fit its feature table")
+        return table
+
+    def read_strips(self, block: int, first_group: int, outs: Sequence[np.ndarray], *, direct: bool = False) -> None:
+        """Fills outs[i] (flat uint8, the block's rows times the group's width) with group `first_group + i`.
+
+        `direct` reads past the page cache where the system can, with no copy into buffers aligned to 4096 bytes.
+        """
+        arrays, local_block = self._locate_block(block)
+        if not 0 <= first_group <= self._first_groups[-1] - len(outs):
+            raise IndexError(
+                f"groups {first_group} to {first_group + len(outs)} are not among {self._first_groups[-1]}"
+            )
+        for index, local_group, positions in _overlaps(self._first_groups, first_group, first_group + len(outs)):
+            array, strips = arrays[index], outs[positions]
+            shape = (array.layout.rows_in(local_block) * array.layout.width,)
+            if not all(strip.shape == shape and strip.strides == (1,) for strip in strips):
+                raise ValueError(f"each buffer for these strips of block {block} must be contiguous uint8 {shape}")
+            try:
+                array.read_strips(local_block, local_group, strips, direct)
+            except StoreError as error:
+                raise self._explained(error) from error.__cause__
+
+    def read_feature_bins(self, block: int, features: ArrayLike) -> np.ndarray:
+        """uint16 [len(features), the block's rows]. Reads only the groups that hold these features."""
+        arrays, local_block = self._locate_block(block)
+        table, chosen = self.features, np.asarray(features, np.int64)
+        bins = np.empty((len(chosen), arrays[0].layout.rows_in(local_block)), np.uint16)
+        by_group: dict[int, list[tuple[int, int, int, int]]] = {}
+        places = (field[chosen].tolist() for field in (table.byte_offset, table.bit_shift, table.bits))
+        for position, (offset, shift, bits) in enumerate(zip(*places, strict=True)):
+            by_group.setdefault(offset // GROUP_BYTES, []).append((position, offset % GROUP_BYTES, shift, bits))
+        try:
+            for group in sorted(by_group):
+                index = bisect.bisect_right(self._first_groups, group) - 1
+                for row, piece in arrays[index].stream_strip(local_block, group - self._first_groups[index]):
+                    for position, byte, shift, bits in by_group[group]:
+                        bins[position, row : row + len(piece)] = _unpack(piece, byte, shift, bits)
+        except StoreError as error:
+            raise self._explained(error) from error.__cause__
+        return bins
+
+    def read_column(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Rows [start, stop) of a column, by default all. For "query_sizes" the range counts queries."""
+        if name not in self._columns:
+            raise StoreError(f"{self.path} has no column {name!r}; it has {', '.join(self.columns) or 'none'}")
+        arrays = self._columns[name]
+        starts = _running_totals([array.layout.rows for array in arrays])
+        start, stop = int(start), starts[-1] if stop is None else int(stop)
+        if not 0 <= start <= stop <= starts[-1]:
+            raise IndexError(f"rows {start} to {stop} are not among the {starts[-1]} of column {name!r}")
+        layout = arrays[0].layout
+        values = np.empty((stop - start, *layout.shape[1:]), np.dtype(layout.dtype).newbyteorder("<"))
+        as_bytes = values.reshape(-1).view(np.uint8).reshape(len(values), layout.width)
+        try:
+            for index, local_row, positions in _overlaps(starts, start, stop):
+                arrays[index].read_rows(local_row, as_bytes[positions])
+        except StoreError as error:
+            raise self._explained(error) from error.__cause__
+        return values
+
+    def verify(self, on_bytes: Callable[[int], object] | None = None, threads: int = 8) -> list[StoreError]:
+        """Reads every file again, and returns one error for each that is damaged or missing.
+
+        `on_bytes` is called, on the caller's thread, with counts that add up to `nbytes`.
+        """
+        return find_damage(self._folder, self._manifest, on_bytes, threads)
+
+    def _locate_block(self, block: int) -> tuple[list[ArrayReader], int]:
+        if not 0 <= block < self._first_blocks[-1]:
+            raise IndexError(f"block {block} is not among {self._first_blocks[-1]}")
+        segment = bisect.bisect_right(self._first_blocks, block) - 1
+        return self._bins[segment], int(block) - self._first_blocks[segment]
+
+    def _explained(self, error: StoreError) -> StoreError:
+        """Files also vanish when a writer replaces the store, which is no damage."""
+        try:
+            replaced = not self._manifest.part_names() <= read_manifest(self._folder).part_names()
+        except StoreError:
+            return error
+        return StoreError(f"{self.path} was replaced while it was in use: {error}") if replaced else error
+
+
+def _running_totals(sizes: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate(sizes, initial=0))
+
+
+def _overlaps(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
+    """For each part [starts[i], starts[i + 1]) that meets [start, stop): i, the offset in it, the share of the range."""
+    start, stop = int(start), int(stop)
+    for index in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
+        low, high = max(start, starts[index]), min(stop, starts[index + 1])
+        yield index, low - starts[index], slice(low - start, high - start)
+
+
+def _unpack(rows: np.ndarray, byte: int, shift: int, bits: int) -> np.ndarray:
+    if bits == 16:
+        return rows.view("<u2")[:, byte // 2]
+    return rows[:, byte] if bits == 8 else (rows[:, byte] >> shift) & ((1 << bits) - 1)

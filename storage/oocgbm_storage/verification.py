@@ -1,0 +1,54 @@
+"""Checks every file of a store."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from oocgbm_storage.array_reader import ArrayReader
+from oocgbm_storage.errors import StoreError
+from oocgbm_storage.feature_file import check_arrow_file
+from oocgbm_storage.files import Folder
+from oocgbm_storage.manifest import Manifest, read_manifest
+
+
+def find_damage(
+    folder: Folder, manifest: Manifest, on_bytes: Callable[[int], object] | None, threads: int
+) -> list[StoreError]:
+    """One error for each damaged or missing file."""
+    threads = max(1, threads)
+    problems = _attempt(functools.partial(read_manifest, folder))
+    for file in manifest.arrow_files():
+        problems += _attempt(functools.partial(check_arrow_file, folder, file))
+
+    def chunk_checks() -> Iterator[tuple[Callable[[], None], int]]:
+        for entry in manifest.arrays():
+            array, layout = ArrayReader(folder, entry), entry.layout
+            problems.extend(_attempt(array.check_metadata) + _attempt(array.load_checksums))
+            for panel, block in layout.each_chunk():
+                size = len(layout.groups_in(panel)) * layout.rows_in(block) * layout.width
+                yield functools.partial(array.check_chunk, panel, block), size if layout.holds_bins else 0
+
+    pending: collections.deque[tuple[Future[list[StoreError]], int]] = collections.deque()
+
+    def collect(leave: int) -> None:
+        while len(pending) > leave:
+            future, size = pending.popleft()
+            problems.extend(future.result())
+            if on_bytes is not None and size:
+                on_bytes(size)
+
+    with ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-verify") as pool:
+        for check, size in chunk_checks():
+            pending.append((pool.submit(_attempt, check), size))
+            collect(leave=2 * threads)
+        collect(leave=0)
+    return problems
+
+
+def _attempt(check: Callable[[], object]) -> list[StoreError]:
+    try:
+        check()
+    except StoreError as error:
+        return [StoreError(*error.args)]  # A fresh error, since a traceback would keep the read buffers alive.
+    return []
