@@ -1,1 +1,5 @@
-"""Arithmetic on buffers, as CUDA kernels and their CPU twins."""
+"""Arithmetic on buffers, as CUDA kernels and their CPU twins. Internal to oocgbm, with no promise of stability."""
+
+from oocgbm_kernels.protocol import Device, DeviceError
+
+__all__ = ["Device", "DeviceError"]

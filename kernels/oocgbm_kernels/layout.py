@@ -1,0 +1,120 @@
+"""Where each feature's bins lie in a histogram.
+
+A group's histogram is lines of 32 cells, one cell for each byte of the group, so that neighbouring GPU threads
+touch neighbouring cells. The k-th feature of a byte of b-bit features takes the lines from k * 2**b. A *band*
+is the k-th features of a group's 32 bytes: one warp searches it, and one 32-bit word masks it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm_kernels.records import (
+    FEATURE_LANE,
+    FIRST_BIN_IS_COMMONEST,
+    GROUP,
+    HAS_NAN_BIN,
+    LANES,
+    NO_FEATURE,
+    Buffer,
+    Panel,
+)
+
+
+class LayoutTables(NamedTuple):
+    groups: Buffer
+    """GROUP [groups]."""
+    column_bits: Buffer
+    """uint8 [groups, 32]: the width of the features that start in each byte, or 0."""
+    lanes: Buffer
+    """FEATURE_LANE [bands, 32]."""
+    band_cells: Buffer
+    """int64 [bands]: the first cell of the band's group."""
+
+
+@dataclass(frozen=True)
+class HistogramLayout:
+    tables: LayoutTables
+    cell_starts: np.ndarray
+    """int64 [groups + 1]."""
+    band_starts: np.ndarray
+    """int64 [groups + 1]."""
+    feature_lanes: np.ndarray
+    """int64 [features]: each feature's place in the flattened `tables.lanes`."""
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        group_widths: np.ndarray,
+        byte_offset: np.ndarray,
+        bit_shift: np.ndarray,
+        bits: np.ndarray,
+        num_bins: np.ndarray,
+        has_nan_bin: np.ndarray,
+        first_bin_is_commonest: np.ndarray,
+    ) -> "HistogramLayout":
+        group_count = len(group_widths)
+        group, column = np.divmod(byte_offset.astype(np.int64), LANES)
+        bits = bits.astype(np.int64)
+        rank = bit_shift // bits
+        first_line = rank << bits
+
+        def largest_per_group(values: np.ndarray) -> np.ndarray:
+            largest = np.zeros(group_count, np.int64)
+            np.maximum.at(largest, group, values)
+            return largest
+
+        # A packed byte gets all its lines, so that the kernels need not know which of its features exist.
+        lines = largest_per_group(np.where(bits < 8, (8 // bits) << bits, num_bins))
+        cell_starts = np.concatenate([[0], np.cumsum(lines * LANES)])
+        band_counts = largest_per_group(rank + 1)
+        band_starts = np.concatenate([[0], np.cumsum(band_counts)])
+
+        groups = np.zeros(group_count, GROUP)
+        groups["first_cell"] = cell_starts[:-1]
+        groups["cells"] = lines * LANES
+        groups["width"] = group_widths
+        byte_values = largest_per_group(np.where(bits == 8, num_bins, 256))
+        groups["byte_values"] = np.where(largest_per_group(bits) == 16, 0, byte_values)
+        column_bits = np.zeros((group_count, LANES), np.uint8)
+        column_bits[group, column] = bits
+
+        feature_lanes = (band_starts[group] + rank) * LANES + column
+        lanes = np.zeros(band_starts[-1] * LANES, FEATURE_LANE)
+        lanes["feature"] = NO_FEATURE
+        lanes["feature"][feature_lanes] = np.arange(len(bits))
+        lanes["first_cell"][feature_lanes] = first_line * LANES + column
+        lanes["num_bins"][feature_lanes] = num_bins
+        lanes["flags"][feature_lanes] = HAS_NAN_BIN * has_nan_bin + FIRST_BIN_IS_COMMONEST * first_bin_is_commonest
+
+        tables = LayoutTables(groups, column_bits, lanes.reshape(-1, LANES), np.repeat(cell_starts[:-1], band_counts))
+        return cls(tables, cell_starts, band_starts, feature_lanes)
+
+    @property
+    def bands(self) -> int:
+        return int(self.band_starts[-1])
+
+    @property
+    def table_bytes(self) -> int:
+        return sum(table.nbytes for table in self.tables)
+
+    def placed(self, put: Callable[[np.ndarray], Buffer]) -> LayoutTables:
+        """The tables in a device's memory."""
+        return LayoutTables(*map(put, self.tables))
+
+    def panel(self, groups: range) -> Panel:
+        cells, bands = (range(starts[groups.start], starts[groups.stop]) for starts in (self.cell_starts, self.band_starts))
+        return Panel(groups, cells, bands)
+
+    def mask_of(self, features: np.ndarray) -> np.ndarray:
+        """uint32 [bands], with the bits of these features set."""
+        chosen = np.zeros(self.bands * LANES, bool)
+        chosen[self.feature_lanes[features]] = True
+        return np.packbits(chosen, bitorder="little").view("<u4")
+
+    def groups_of(self, mask: np.ndarray) -> np.ndarray:
+        """The groups that hold a feature of `mask`."""
+        return np.flatnonzero(np.bitwise_or.reduceat(mask, self.band_starts[:-1]))

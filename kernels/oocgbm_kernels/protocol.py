@@ -1,0 +1,141 @@
+"""What a device offers: memory, copies and the kernels. The CPU and CUDA give bit-identical results.
+
+Row state has one line per tree of a round: scores are float64 [trees, rows], gradients float32 [trees, rows, 2],
+and nodes int32 [trees, rows], each `2 * node`, plus 1 for a row that is out of the bag. Calls may return before
+the work is done; they run in order, and `get` and `synchronize` wait for them.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from oocgbm_kernels.layout import LayoutTables
+from oocgbm_kernels.records import Bag, Buffer, Loss, Page, Panel, RowLists, SplitRules
+
+
+class DeviceError(RuntimeError):
+    """The GPU cannot be used, or failed. The message says why."""
+
+
+class Kernels(Protocol):
+    row_list_bytes: int
+    """Bytes that one row takes in `RowLists`."""
+
+    def compute_gradients(
+        self,
+        loss: Loss,
+        sigmoid: float,
+        scores: Buffer,
+        labels: Buffer,
+        weights: Buffer | None,
+        gradients: Buffer,
+        exponent_counts: Buffer,
+    ) -> None:
+        """Fills `gradients`, and counts their float32 exponents into int64 [trees, 2, 256]."""
+
+    def start_trees(self, nodes: Buffer, first_row: int, bag: Bag) -> None:
+        """Puts every row in node 0, in or out of the bag."""
+
+    def route_rows(self, page: Page, routes: Buffer, nodes: Buffer) -> None:
+        """Moves each row down ROUTE [trees, nodes] as far as it goes. `routes` covers every child."""
+
+    def new_row_lists(self, capacity: int, buckets: int) -> RowLists: ...
+
+    def list_rows(
+        self,
+        nodes: Buffer,
+        gradients: Buffer,
+        node_buckets: Buffer,
+        buckets: Buffer,
+        lists: RowLists,
+        bucket_rows: Buffer,
+    ) -> None:
+        """Sorts in-bag rows into `lists` by int32 [trees, nodes] (-1 skips), and adds their counts to `bucket_rows`."""
+
+    def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
+        """Zeroes the buckets' slots of int64 [slots, cells, 2]."""
+
+    def build_histograms(
+        self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
+    ) -> None:
+        """Adds each listed row's scaled and rounded gradients to its bins, for the groups of `page`."""
+
+    def find_splits(
+        self,
+        layout: LayoutTables,
+        panel: Panel,
+        histograms: Buffer,
+        queries: Buffer,
+        bucket_rows: Buffer,
+        rules: SplitRules,
+        masks: Buffer,
+        best: Buffer,
+    ) -> None:
+        """Improves SPLIT [queries] with the panel's features.
+
+        Only the features in a query's parent mask (a line of uint32 [masks, bands]) are subtracted and searched.
+        Those that have an admissible split make up its own mask.
+        """
+
+    def sum_leaves(self, nodes: Buffer, gradients: Buffer, node_leaves: Buffer, scales: Buffer, totals: Buffer) -> None:
+        """Adds in-bag gradients and hessians, times float32 [trees, 2], and counts to int64 [trees, leaves, 3]."""
+
+    def add_leaf_values(self, nodes: Buffer, node_values: Buffer, scores: Buffer) -> None:
+        """Adds float64 [trees, nodes] to the score of every row, in the bag or not."""
+
+
+class Marker(Protocol):
+    """A point in a queue of work."""
+
+    def synchronize(self) -> None: ...
+
+
+class CopyQueue(Protocol):
+    """Copies to the device that overlap the kernels. Any thread may use one."""
+
+    def copy(self, address: int, source: np.ndarray) -> None: ...
+
+    def mark(self) -> Marker: ...
+
+
+class Device(Protocol):
+    kind: str
+    """`cpu` or `cuda`."""
+    name: str
+    is_host: bool
+    """Whether buffers are plain host memory, which files can be read into."""
+    kernels: Kernels
+    peak_bytes: int
+    """The most GPU memory held so far."""
+
+    def activate(self) -> AbstractContextManager[None]:
+        """Surrounds all other calls. Turns the driver's failures into `DeviceError`."""
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer: ...
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer: ...
+
+    def put(self, array: np.ndarray) -> Buffer:
+        """The contiguous `array` on the device. The caller must not touch it afterwards."""
+
+    def get(self, buffer: Buffer) -> np.ndarray:
+        """`buffer` on the host. Records may come back as bytes: view them as their type."""
+
+    def address(self, buffer: Buffer) -> int: ...
+
+    def pin(self, array: np.ndarray) -> None:
+        """Makes copies of this page-aligned host array fast and asynchronous, for as long as it lives."""
+
+    def upload(self, target: Buffer, source: np.ndarray) -> None:
+        """Copies in order with the kernels. A pinned `source` must stay as it is until that is done."""
+
+    def download(self, target: np.ndarray, source: Buffer) -> None: ...
+
+    def new_copy_queue(self) -> CopyQueue: ...
+
+    def mark(self) -> Marker:
+        """The point that the kernels queued so far will reach."""
+
+    def synchronize(self) -> None: ...

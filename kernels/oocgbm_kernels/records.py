@@ -1,0 +1,150 @@
+"""The small tables that steer the kernels. `cuda/records.cuh` declares the same layouts for CUDA."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Buffer = Any
+"""An array in a device's own memory: NumPy's on the CPU, CuPy's on a GPU."""
+
+LANES = 32
+"""Bytes in a full group, and so cells in one line of a histogram."""
+
+CELL_BYTES = 16
+"""A histogram cell is an int64 gradient sum and an int64 hessian sum."""
+
+EXPONENTS = 256
+"""Distinct exponents of a float32."""
+
+MAX_BUCKETS = 4096
+"""The most nodes whose rows one call can list; their counters must fit a GPU's shared memory."""
+
+EPSILON = float(np.float32(1e-15))
+"""LightGBM's guard against a zero hessian."""
+
+NO_FEATURE = -1
+
+HAS_NAN_BIN = 1
+FIRST_BIN_IS_COMMONEST = 2
+
+
+def _record(**fields: str) -> np.dtype:
+    return np.dtype(list(fields.items()), align=True)
+
+
+GROUP = _record(
+    first_cell="i8",
+    cells="i4",
+    width="i2",
+    byte_values="i2",  # a bound on the group's byte values, or 0 if it holds 16-bit features
+)
+
+FEATURE_LANE = _record(
+    feature="i4",  # NO_FEATURE for an unused lane
+    first_cell="i4",  # within the group; a feature's bins are LANES cells apart
+    num_bins="i4",
+    flags="i4",
+)
+
+ROUTE = _record(
+    left_child="i4",  # the right child is the next node; 0 leaves the rows where they are
+    strip="i4",  # within the page
+    width="i4",
+    bit_offset="i4",  # within the group
+    bits="i4",
+    threshold="i4",
+    missing_bin="i4",  # or -1
+    missing_left="i4",
+)
+
+BUCKET = _record(
+    slot="i4",  # the histogram that takes this node's rows
+    gradient_scale="f4",
+    hessian_scale="f4",
+)
+
+QUERY = _record(
+    parent_rows="i8",
+    output="f8",
+    gradient_unit="f8",
+    hessian_unit="f8",
+    slot="i4",
+    sibling_slot="i4",  # if not -1, `slot` still holds the parent's histogram, and this one is subtracted from it
+    bucket="i4",  # the node's own, or the sibling's when subtracting
+    parent_mask="i4",
+    mask="i4",
+)
+
+SPLIT = _record(
+    gain="f8",
+    left_gradient="i8",
+    left_hessian="i8",
+    left_rows="i8",  # LightGBM's estimate from the hessians
+    gradient="i8",
+    hessian="i8",
+    rows="i8",  # exact
+    feature="i4",  # NO_FEATURE if there is no admissible split; then only the totals count
+    threshold="i4",
+    missing_left="i4",
+)
+
+
+def no_splits(count: int) -> np.ndarray:
+    splits = np.zeros(count, SPLIT)
+    splits["feature"] = NO_FEATURE
+    return splits
+
+
+class Loss(IntEnum):
+    SQUARED = 0
+    LOGISTIC = 1
+    SOFTMAX = 2
+
+
+class SplitRules(NamedTuple):
+    lambda_l1: float
+    lambda_l2: float
+    max_delta_step: float
+    path_smooth: float
+    min_gain: float
+    min_hessian: float
+    min_rows: int
+
+
+class Bag(NamedTuple):
+    """A row is in the bag if the top 32 bits of `mix(key + row * GOLDEN_GAMMA)` are below `threshold`."""
+
+    key: int = 0
+    threshold: int = 1 << 32
+
+
+@dataclass(frozen=True)
+class Page:
+    """Some groups of one span of rows, in device memory. A strip is one group's bytes, row after row."""
+
+    strips: Buffer
+    """int64 address of each strip, a multiple of 16."""
+    groups: Buffer
+    """int32 group number of each strip."""
+    rows: int
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A run of groups whose histograms are held together."""
+
+    groups: range
+    cells: range
+    bands: range
+
+
+@dataclass
+class RowLists:
+    """The in-bag rows of some nodes, bucket after bucket, with their gradients in the device's own form."""
+
+    rows: Buffer
+    gradients: Buffer
+    bucket_starts: Buffer
+    cursors: Buffer = None
