@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 from oocgbm import progress
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source
+from oocgbm.ingest.source import is_on_gpu
+from oocgbm.ingest.tables import as_vector
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder
 from oocgbm_storage import Store, is_store
-
-_COLUMN_PARAMETERS = ("label_column", "weight_column", "ignore_column")
 
 
 class Dataset:
@@ -56,7 +56,6 @@ class Dataset:
         self._feature_names = None if isinstance(feature_name, str) else [str(name) for name in feature_name]
         self._store: Store | None = None
         self._scratch: _ScratchFolder | None = None
-        self._binned_with: Params | None = None
         self._overrides: dict[str, np.ndarray] = {}
         self._weights_dropped = False
         # Owned by the trainer, which keeps its tiles here so that the next run starts warm.
@@ -179,32 +178,34 @@ class Dataset:
         except BaseException:
             scratch.remove()
             raise
-        self._store, self._scratch, self._binned_with, self._cache = store, scratch, params, None
+        self._store, self._scratch, self._cache = store, scratch, None
         if self.free_raw_data:
-            self.data = None
+            self.data, self._overrides = None, {}
         return store
 
     def _conflict(self, store: Store, params: Params, reference: Store | None) -> InputError | None:
         """Why `store` is not what binning the data with these parameters would give, if it is not."""
-        if self._binned_with is None:
-            subject, remedy, made_with = f"the store {store.path}", "bin it again", store.binning
+        if self._scratch is None:
+            subject, remedy, edges = f"the store {store.path}", "bin it again", reference.path if reference else ""
         else:
-            subject, remedy = "this Dataset", "make a new one, or give it free_raw_data=False"
-            made_with = {name: getattr(self._binned_with, name) for name in _COLUMN_PARAMETERS} | dict(store.binning)
+            subject, remedy, edges = "this Dataset", "make a new Dataset", "the training Dataset"
         if reference is not None and not _same_features(store, reference):
             return InputError(
                 f"{subject} does not have the features and bin edges of the training data: "
-                + (f"bin it with reference={reference.path}" if self._scratch is None else "make it with reference=")
+                f"{remedy} with reference={edges}"
             )
         if self._feature_names is not None and self._scratch is None and self._feature_names != store.features.names:
             return InputError(f"feature_name differs from the names in {subject}: leave it out, or {remedy}")
-        # A reference's edges were checked with the training data, and leave the binning parameters nothing to decide.
-        for name in (*(params.for_binning() if reference is None else ()), *_COLUMN_PARAMETERS):
-            wanted, actual = getattr(params, name), made_with.get(name, "")
-            if name in params.given and wanted != actual:
+        names = ["label_column", "weight_column"]
+        if reference is None:  # or else the reference has settled the features and their edges
+            names += ["ignore_column", *params.for_binning()]
+        for name in names:
+            if name in params.given and getattr(params, name) not in _recorded_values(store, name):
+                actual = store.binning.get(name, "")
                 history = f"without {name}" if actual == "" else f"with {name}={actual}"
                 return ParameterError(
-                    f"{name}={wanted} was given, but {subject} was binned {history}: leave it out, or {remedy}"
+                    f"{name}={getattr(params, name)} was given, but {subject} was binned {history}: "
+                    f"leave it out, or {remedy}"
                 )
         return None
 
@@ -228,20 +229,25 @@ def _same_features(store: Store, reference: Store) -> bool:
     return store.features.same_bins(reference.features) and list(store.features.names) == list(reference.features.names)
 
 
+def _recorded_values(store: Store, name: str) -> list[Any]:
+    """Every way to write the value of a parameter that the store was binned with."""
+    values = [store.binning.get(name, "")]
+    if name == "label_column" and "label" in store.columns:
+        values.append(str(store.binning.get("label_index", 0)))
+        if "label_name" in store.binning:
+            values.append(f"name:{store.binning['label_name']}")
+    return values
+
+
 def _as_row_column(name: str, values: Any) -> np.ndarray:
     """A checked float64 copy on the host."""
-    try:
-        column = np.array(values.get() if hasattr(values, "__cuda_array_interface__") else values, np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be numbers: {error}") from None
-    if column.ndim == 0 or column.size != len(column):
-        raise InputError(f"{name} must hold one number for each row, but its shape is {column.shape}")
-    column = column.reshape(-1)
+    vector = as_vector(values, name, None)
+    column = np.array(vector.get() if is_on_gpu(vector) else vector, np.float64)
     allowed = np.isfinite(column) & (column >= 0) if name == "weight" else np.isfinite(column)
     if not allowed.all():
         row = int(allowed.argmin())
         expected = "a finite number" + (" >= 0" if name == "weight" else "")
-        raise InputError(f"the {name} of row {row} (counting from 0) is {column[row]:g}; expected {expected}")
+        raise InputError(f"row {row} (counting from 0): the {name} is {column[row]:g}; expected {expected}")
     return column
 
 

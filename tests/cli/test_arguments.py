@@ -1,0 +1,82 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import oocgbm
+from command_line import call, error_of, launch, succeeded
+from oocgbm.cli.arguments import parse_arguments
+from oocgbm.cli.commands import COMMANDS
+from oocgbm.params import PARAMETERS, Params
+
+
+def parsed(line):
+    name, *words = line.split()
+    return parse_arguments(COMMANDS[name], words)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bin a b -o out max_bin=15 overwrite=true verbosity=-1",
+        "bin --max-bin 15 --overwrite a --verbose -1 b --output out",
+        "bin a --output=out --max_bins=15 --overwrite true verbose=-1 -- b",
+    ],
+)
+def test_every_way_to_write_a_parameter_means_the_same(line):
+    arguments = parsed(line)
+    assert (arguments.inputs, arguments.output) == (["a", "b"], "out")
+    assert arguments.params == Params.parse({"max_bin": 15, "overwrite": True, "verbosity": -1})
+
+
+def test_partition_folders_are_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("year=2024").mkdir()
+    assert parsed("bin year=2024 year=* ./a=b -o out").inputs == ["year=2024", "year=*", "./a=b"]
+
+
+def test_settings_that_do_nothing_are_reported(caplog):
+    assert parsed("bin a -o out max_bin=15 max_bin=31 num_leaves=4").params.max_bin == 15
+    assert caplog.messages == [
+        "max_bin=31 is ignored, because max_bin=15 comes first",
+        "num_leaves has no effect on `oocgbm bin`",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("trian a", "did you mean 'train'"),
+        ("train -o model", "DATA is missing"),
+        ("train a", "-o MODEL is missing"),
+        ("train a -o", "-o needs a value"),
+        ("train a b -o model", "unexpected argument 'b'"),
+        ("train a -o model --num-leaves", "--num-leaves needs a value"),
+        ("train a -o model --overwite", "did you mean 'overwrite'"),
+        ("train a -o model -x", "unknown option '-x'"),
+        ("train a -o model num_leafs=3", "unknown parameter 'num_leafs'; did you mean"),
+        ("train a -o model learning_rate=nan", "learning_rate=nan: expected a number > 0"),
+        ("train a -o model boosting=dart", "boosting=dart is not implemented"),
+        ("train a -o model objective=\x1b[2J", "objective=\\x1b[2J"),
+        ("info a -o out", "takes no -o"),
+    ],
+)
+def test_a_bad_command_line_is_an_error(line, message):
+    assert message in error_of(call(*line.split()))
+
+
+def test_help_covers_every_command_and_parameter():
+    overview = succeeded(call("--help")).stdout
+    assert all(f"  {name} " in overview for name in COMMANDS)
+    pages = "".join(succeeded(call(name, "-h")).stdout for name in COMMANDS)
+    assert all(f"  {name}=" in pages for name in PARAMETERS)
+
+
+def test_the_module_prints_its_version():
+    assert succeeded(launch("--version")).stdout == f"oocgbm {oocgbm.__version__}\n"
+
+
+def test_help_does_not_wait_for_the_heavy_libraries():
+    program = "import sys, oocgbm.cli; assert not {'cupy', 'numba', 'pyarrow', 'zarr'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
