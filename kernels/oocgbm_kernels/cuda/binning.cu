@@ -1,0 +1,87 @@
+// Column summaries, sample gathers and bin packing. `../binning.py` describes the arguments.
+//
+// VALUE is the matrix's element type. Every comparison is made in double, as on the CPU.
+
+#ifndef VALUE
+#define VALUE float
+#endif
+
+constexpr int GROUP_WORDS = 8;
+
+__device__ long long thread_number() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
+
+// A thread takes every `lanes`-th row of one column, so that a warp reads neighbours in a row-major matrix.
+// The results are [lanes, column_count], and the launcher reduces them over the lanes.
+extern "C" __global__ void summarize_columns(const VALUE* __restrict__ values, long long row_stride,
+                                             long long column_stride, const long long* __restrict__ columns,
+                                             long long column_count, long long rows, long long first_row,
+                                             long long lanes, double* minimum, double* maximum, bool* has_nan,
+                                             unsigned long long* checksum) {
+    const long long thread = thread_number();
+    if (thread >= lanes * column_count) return;
+    const VALUE* column = values + columns[thread % column_count] * column_stride;
+
+    const double infinity = __longlong_as_double(0x7ff0000000000000LL);
+    double low = infinity, high = -infinity;
+    bool any_nan = false;
+    unsigned long long total = 0;
+#pragma unroll 4
+    for (long long row = thread / column_count; row < rows; row += lanes) {
+        const double value = column[row * row_stride];
+        low = value < low ? value : low;
+        high = value > high ? value : high;
+        any_nan |= value != value;
+        const unsigned long long bits = value != value ? 1ULL : (unsigned long long)__double_as_longlong(value);
+        total += (bits ^ (bits >> 32)) * (unsigned long long)(2 * (first_row + row) + 1);
+    }
+    minimum[thread] = low;
+    maximum[thread] = high;
+    has_nan[thread] = any_nan;
+    checksum[thread] = total;
+}
+
+// A thread copies one cell of `out`, which is [column_count, row_count].
+extern "C" __global__ void gather_cells(const VALUE* __restrict__ values, long long row_stride,
+                                        long long column_stride, const long long* __restrict__ columns,
+                                        long long column_count, const long long* __restrict__ rows,
+                                        long long row_count, VALUE* out) {
+    const long long cell = thread_number();
+    if (cell >= column_count * row_count) return;
+    out[cell] = values[rows[cell % row_count] * row_stride + columns[cell / row_count] * column_stride];
+}
+
+// How many of the ascending `edges` lie below `value`. The last one is +inf, and is never read.
+__device__ int count_edges_below(const double* __restrict__ edges, int candidates, double value) {
+    int below = 0;
+    while (candidates > 1) {
+        const int half = candidates / 2;
+        if (edges[below + half - 1] < value) below += half;
+        candidates -= half;
+    }
+    return below;
+}
+
+// A thread makes one word of `words`, which is [groups, capacity, 8]. Threads run in that order, so that stores
+// are contiguous and a block keeps to one group, whose edges stay in its L1 cache.
+extern "C" __global__ void pack_bins(const VALUE* __restrict__ values, long long row_stride, long long column_stride,
+                                     const long long* __restrict__ columns, long long rows,
+                                     const long long* __restrict__ word_starts, const int* __restrict__ shifts,
+                                     const int* __restrict__ nan_bins, const long long* __restrict__ edge_starts,
+                                     const int* __restrict__ edge_counts, const double* __restrict__ edges,
+                                     unsigned int* words, long long groups, long long capacity, long long at_row) {
+    const long long thread = thread_number();
+    if (thread >= groups * rows * GROUP_WORDS) return;
+    const int word = thread % GROUP_WORDS;
+    const long long row = thread / GROUP_WORDS % rows;
+    const long long group = thread / GROUP_WORDS / rows;
+
+    const long long* slots = word_starts + group * GROUP_WORDS + word;
+    unsigned int bits = 0;
+    for (long long slot = slots[0]; slot < slots[1]; ++slot) {
+        const double value = values[row * row_stride + columns[slot] * column_stride];
+        const int bin =
+            value != value ? nan_bins[slot] : count_edges_below(edges + edge_starts[slot], edge_counts[slot], value);
+        bits |= (unsigned int)bin << shifts[slot];
+    }
+    words[(group * capacity + at_row + row) * GROUP_WORDS + word] = bits;
+}

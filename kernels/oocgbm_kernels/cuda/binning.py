@@ -1,0 +1,103 @@
+"""Launchers for `binning.cu`.
+
+Work runs on the caller's current stream, behind whatever made the matrix, and has ended when a call returns.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+
+from oocgbm_kernels.binning import GROUP_WORDS, PACKED_GROUP_BYTES, BinLayout, ColumnSummary, element_strides
+from oocgbm_kernels.cuda.compiler import load_kernel
+
+_BLOCK_THREADS = 256
+# Enough to fill the largest card.
+_SUMMARY_THREADS = 1 << 18
+
+
+def _launch(name: str, threads: int, values: Any, *arguments: Any) -> None:
+    """Every kernel starts with the matrix and its strides, and takes its numbers as 64-bit integers."""
+    if threads == 0:
+        return
+    kernel = load_kernel("binning.cu", name, ("VALUE=float" if values.dtype == np.float32 else "VALUE=double",))
+    rest = [
+        item if isinstance(item, cupy.ndarray) else np.int64(item) for item in (*element_strides(values), *arguments)
+    ]
+    kernel((-(-threads // _BLOCK_THREADS),), (_BLOCK_THREADS,), (values, *rest))
+
+
+class CudaBinner:
+    """Allocates from a pool of its own, which neither splits the user's cached blocks nor outlives the binner."""
+
+    def __init__(self, device_id: int) -> None:
+        self._device_id = device_id
+        self._pool = cupy.cuda.MemoryPool()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        with cupy.cuda.Device(self._device_id), cupy.cuda.using_allocator(self._pool.malloc):
+            yield
+            cupy.cuda.get_current_stream().synchronize()
+
+    def summarize(self, values: Any, columns: np.ndarray, first_row: int) -> ColumnSummary:
+        if len(columns) == 0:
+            return ColumnSummary.of_no_rows(0)
+        lanes = max(1, min(len(values), _SUMMARY_THREADS // len(columns)))
+        with self.working():
+            parts = [cupy.empty((lanes, len(columns)), dtype) for dtype in (np.float64, np.float64, bool, np.uint64)]
+            picked = cupy.asarray(columns)
+            threads = lanes * len(columns)
+            _launch("summarize_columns", threads, values, picked, len(columns), len(values), first_row, lanes, *parts)
+            minimum, maximum, has_nan, checksum = parts
+            return ColumnSummary(
+                minimum.min(axis=0).get(),
+                maximum.max(axis=0).get(),
+                has_nan.any(axis=0).get(),
+                checksum.sum(axis=0).get(),
+            )
+
+    def gather(self, values: Any, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        with self.working():
+            # The sizes differ from call to call, so cached blocks would pile up.
+            self._pool.free_all_blocks()
+            out = cupy.empty((len(columns), len(rows)), values.dtype)
+            picked_columns, picked_rows = cupy.asarray(columns), cupy.asarray(rows)
+            _launch("gather_cells", out.size, values, picked_columns, len(columns), picked_rows, len(rows), out)
+            return out.get()
+
+    def packer(self, layout: BinLayout, capacity: int) -> "CudaPacker":
+        with self.working():
+            self._pool.free_all_blocks()
+            return CudaPacker(self, layout, capacity)
+
+
+class CudaPacker:
+    def __init__(self, binner: CudaBinner, layout: BinLayout, capacity: int) -> None:
+        self._binner = binner
+        self._layout = [cupy.asarray(array) for array in layout.arrays()]
+        self._packed = cupy.empty((layout.groups, capacity, PACKED_GROUP_BYTES), np.uint8)
+        self._staging = [_pinned_bytes(self._packed.size) for _ in range(2)]
+
+    def pack(self, values: Any, columns: np.ndarray, at_row: int) -> None:
+        groups, capacity, _ = self._packed.shape
+        threads = groups * len(values) * GROUP_WORDS
+        with self._binner.working():
+            picked = cupy.asarray(columns)
+            destination = (self._packed, groups, capacity, at_row)
+            _launch("pack_bins", threads, values, picked, len(values), *self._layout, *destination)
+
+    def fetch(self, rows: int) -> np.ndarray:
+        self._staging.reverse()
+        staging = self._staging[0].reshape(self._packed.shape)
+        with self._binner.working():
+            self._packed.get(out=staging)
+        return np.ascontiguousarray(staging[:, :rows])
+
+
+def _pinned_bytes(size: int) -> np.ndarray:
+    """Not from CuPy's pinned pool, which rounds sizes up to a power of two and keeps them when they are freed."""
+    memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+    return np.frombuffer(memory, np.uint8, size)

@@ -1,0 +1,193 @@
+"""LightGBM's rule for the bin edges of a numerical feature, compiled, for many features at a time."""
+
+from typing import cast
+
+import numpy as np
+
+from oocgbm_kernels.cpu.threads import compiled
+
+# Values this close to zero count as zero.
+ZERO_THRESHOLD = float(np.float32(1e-35))
+_LARGEST_NUMBER = float(np.finfo(np.float64).max)
+_SHARE_OF_A_FREQUENT_BIN = 0.7
+# A count that starts as a literal 0 makes numba compile every function that it is passed to twice.
+_NONE_YET = cast(int, np.int64(0))
+
+
+@compiled
+def _count_distinct(
+    ordered: np.ndarray, extremes: tuple[float, float], least_count: int, values: np.ndarray, counts: np.ndarray
+) -> tuple[int, int, int]:
+    """Lists the distinct non-zero values with their counts. Returns how many there are, the zeros and the NaNs.
+
+    `extremes` are the column's over all rows. They get at least `least_count` rows, seen in the sample or not.
+    """
+    numbers = len(ordered)
+    while numbers > 0 and np.isnan(ordered[numbers - 1]):
+        numbers -= 1
+    distinct = zeros = 0
+    for index in range(-1, numbers + 1):
+        is_extreme = index < 0 or index == numbers
+        if is_extreme and (least_count == 0 or extremes[0] > extremes[1]):
+            continue
+        value = extremes[0] if index < 0 else extremes[1] if index == numbers else np.float64(ordered[index])
+        if abs(value) <= ZERO_THRESHOLD:
+            zeros += not is_extreme
+            continue
+        # Neighbouring doubles count as one value: no cut fits between them. The cheap test spares the exact one.
+        last = values[distinct - 1] if distinct else 0.0
+        if distinct == 0 or (
+            value != last and (value - last > abs(last) * 1e-15 or value > np.nextafter(last, np.inf))
+        ):
+            counts[distinct] = 0
+            distinct += 1
+        values[distinct - 1] = value
+        counts[distinct - 1] += not is_extreme
+    if least_count and extremes[0] <= extremes[1]:
+        if abs(extremes[0]) > ZERO_THRESHOLD:
+            counts[0] = max(counts[0], least_count)
+        if abs(extremes[1]) > ZERO_THRESHOLD:
+            counts[distinct - 1] = max(counts[distinct - 1], least_count)
+        if min(abs(extremes[0]), abs(extremes[1])) <= ZERO_THRESHOLD:
+            zeros = max(zeros, least_count)
+    return distinct, zeros, len(ordered) - numbers
+
+
+@compiled
+def _add_cut(below: float, above: float, edges: np.ndarray, count: int) -> int:
+    """Appends the double just above the midpoint, unless the last edge is there already. Returns the new count."""
+    middle = (below + above) / 2
+    if np.isinf(middle):
+        middle = below / 2 + min(above, _LARGEST_NUMBER) / 2
+    cut = np.nextafter(middle, np.inf)
+    if count > 0 and cut <= np.nextafter(edges[count - 1], np.inf):
+        return count
+    edges[count] = cut
+    return count + 1
+
+
+@compiled
+def _cut_one_sign(
+    values: np.ndarray, counts: np.ndarray, rows: int, bins: int, min_data_in_bin: int, edges: np.ndarray
+) -> int:
+    """Writes at most `bins - 1` cuts, and returns their number."""
+    cuts = held = _NONE_YET
+    if len(values) <= bins:
+        for index in range(len(values) - 1):
+            held += counts[index]
+            if held >= min_data_in_bin:
+                cuts_before, cuts = cuts, _add_cut(values[index], values[index + 1], edges, cuts)
+                held = held if cuts == cuts_before else 0
+        return cuts
+
+    bins = max(1, min(bins, rows // min_data_in_bin))
+    heavy_count = rows / bins  # a value with this many rows gets a bin to itself
+    light_rows, light_bins, bins_left = rows, bins, bins
+    for count in counts:
+        if count >= heavy_count:
+            light_rows -= count
+            light_bins -= 1
+    target = light_rows / light_bins
+    for index in range(len(values) - 1):
+        if bins_left == 1:
+            break
+        is_heavy = counts[index] >= heavy_count
+        held += counts[index]
+        if not is_heavy:
+            light_rows -= counts[index]
+        if is_heavy or held >= target or (counts[index + 1] >= heavy_count and held >= max(1.0, target / 2)):
+            cuts = _add_cut(values[index], values[index + 1], edges, cuts)
+            held = 0
+            bins_left -= 1
+            if not is_heavy:
+                light_bins -= 1
+                target = light_rows / light_bins
+    return cuts
+
+
+@compiled
+def _cut_around_zero(values: np.ndarray, counts: np.ndarray, bins: int, min_data_in_bin: int, edges: np.ndarray) -> int:
+    """Shares `bins` between the negative values, zero and the positive values. Returns the number of edges."""
+    negatives = negative_rows = positive_rows = used = _NONE_YET
+    for index in range(len(values)):
+        if values[index] < 0:
+            negatives += 1
+            negative_rows += counts[index]
+        else:
+            positive_rows += counts[index]
+    if negatives > 0 and bins > 1:
+        share = max(1, int(negative_rows / (negative_rows + positive_rows) * (bins - 1)))
+        used = _cut_one_sign(values[:negatives], counts[:negatives], negative_rows, share, min_data_in_bin, edges)
+        edges[used] = -ZERO_THRESHOLD
+        used += 1
+    share = bins - 1 - used
+    if positive_rows > 0 and share > 0:
+        edges[used] = ZERO_THRESHOLD
+        used += 1
+        rest = edges[used:]
+        used += _cut_one_sign(values[negatives:], counts[negatives:], positive_rows, share, min_data_in_bin, rest)
+    edges[used] = np.inf
+    return used + 1
+
+
+@compiled
+def _weigh_bins(values: np.ndarray, counts: np.ndarray, zeros: int, nans: int, edges: np.ndarray) -> tuple[int, float]:
+    """The most frequent bin, and the largest share of the rows on the smaller side of a cut."""
+    total = zeros + nans
+    for count in counts:
+        total += count
+    zero_bin = -1
+    index = left = support = fullest = fullest_rows = 0
+    for bin_number in range(len(edges)):
+        rows = 0
+        if zero_bin < 0 and edges[bin_number] >= 0:
+            zero_bin, rows = bin_number, zeros
+        while index < len(values) and values[index] <= edges[bin_number]:
+            rows += counts[index]
+            index += 1
+        if rows > fullest_rows:
+            fullest, fullest_rows = bin_number, rows
+        left += rows
+        support = max(support, min(left, total - left))
+    if nans > fullest_rows:
+        fullest, fullest_rows = len(edges), nans
+    return fullest if fullest_rows / total >= _SHARE_OF_A_FREQUENT_BIN else zero_bin, support / total
+
+
+@compiled
+def find_edges(
+    ordered: np.ndarray,
+    minimum: np.ndarray,
+    maximum: np.ndarray,
+    has_nan_bin: np.ndarray,
+    is_whole_table: bool,
+    max_bin: int,
+    min_data_in_bin: int,
+    edges: np.ndarray,
+    edge_counts: np.ndarray,
+    most_frequent_bin: np.ndarray,
+    split_support: np.ndarray,
+) -> int:
+    """Fills the last four arrays, `edges` with one feature after the other. Returns the number of edges.
+
+    `ordered` is the sample, `[features, rows]`, with each feature sorted and NaN last. The next three arrays describe
+    all rows: where the sample is only some of them, they make sure that a rare extreme or NaN keeps a bin.
+    """
+    values = np.empty(ordered.shape[1] + 2, np.float64)
+    counts = np.empty(ordered.shape[1] + 2, np.int64)
+    least_count = 0 if is_whole_table else min_data_in_bin
+    used = 0
+    for feature in range(len(ordered)):
+        extremes = (minimum[feature], maximum[feature])
+        distinct, zeros, nans = _count_distinct(ordered[feature], extremes, least_count, values, counts)
+        if has_nan_bin[feature]:
+            bins, nans = max_bin - 1, max(nans, least_count)
+        else:
+            bins, zeros, nans = max_bin, zeros + nans, 0
+        count = _cut_around_zero(values[:distinct], counts[:distinct], bins, min_data_in_bin, edges[used:])
+        most_frequent_bin[feature], split_support[feature] = _weigh_bins(
+            values[:distinct], counts[:distinct], zeros, nans, edges[used : used + count]
+        )
+        edge_counts[feature] = count
+        used += count
+    return used

@@ -1,0 +1,87 @@
+"""Shares `host_memory` and `gpu_memory` between the steps of binning."""
+
+import dataclasses
+import math
+
+from oocgbm.errors import ParameterError
+from oocgbm.ingest.source import ReadLimits, Source
+from oocgbm.params import Params
+from oocgbm.resources import format_bytes, host_budget, thread_count
+
+# A name, its entries in look-up tables, summaries and the feature table.
+_BYTES_PER_COLUMN = 400
+# Room for a few rows in each step, with their text.
+_WORKING_BYTES_PER_COLUMN = 256
+_LEAST_WORKING_BYTES = 8_000_000
+# Sorting one feature: its values, the distinct ones with their counts, and the keys of the sample.
+SEARCH_BYTES_PER_SAMPLE_ROW = 48
+# Beyond these, more memory makes nothing faster.
+_MOST_READING_BYTES = 2 << 30
+_MOST_STAGING_BYTES = 256 << 20
+_USUAL_GPU_BYTES = 512 << 20
+# The lanes of a column summary.
+_LEAST_GPU_WORKING_BYTES = 32_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """The reader has half of the working memory. The other half holds the sample, and in the second pass the bins."""
+
+    working: int
+    threads: int
+    edge_bytes: int
+    columns: int
+    gpu_memory: int | None
+
+    @classmethod
+    def plan(cls, source: Source, params: Params, *, edges: int = 0, sample_rows: int = 0) -> "Budget":
+        """`edges` is the most that the features can have together."""
+        columns = source.schema.width
+        held = source.held_bytes + columns * _BYTES_PER_COLUMN + 8 * edges
+        least = held + max(
+            _LEAST_WORKING_BYTES, columns * _WORKING_BYTES_PER_COLUMN, 2 * sample_rows * SEARCH_BYTES_PER_SAMPLE_ROW
+        )
+        memory = host_budget(params)
+        if memory < least:
+            advice = "; a lower max_bin needs less" if 16 * edges > least else ""
+            raise ParameterError(_too_small("host_memory", memory, columns, least) + advice)
+        return cls(memory - held, thread_count(params), 8 * edges, columns, params.gpu_memory)
+
+    @property
+    def reading(self) -> ReadLimits:
+        memory = min(self.working * 3 // 8, _MOST_READING_BYTES)
+        return ReadLimits(memory, self.threads, max(self._gpu_working, _LEAST_GPU_WORKING_BYTES) // 2)
+
+    @property
+    def sample(self) -> int:
+        return self.working // 2
+
+    @property
+    def searching(self) -> int:
+        """For the edge search, which runs beside the sample but not the reader."""
+        return self.working // 2
+
+    def staging(self, on_gpu: bool) -> int:
+        """For one buffer of packed or sampled rows. Up to four exist on the host, and one on a GPU."""
+        most = min(self.working // 8, _MOST_STAGING_BYTES)
+        return min(most, self._gpu_working // 2) if on_gpu else most
+
+    def check_gpu(self) -> None:
+        least = self._gpu_held + max(_LEAST_GPU_WORKING_BYTES, self.columns * _WORKING_BYTES_PER_COLUMN)
+        if self.gpu_memory is not None and self.gpu_memory < least:
+            raise ParameterError(_too_small("gpu_memory", self.gpu_memory, self.columns, least))
+
+    @property
+    def _gpu_held(self) -> int:
+        return self.edge_bytes + 64 * self.columns + _LEAST_GPU_WORKING_BYTES // 2
+
+    @property
+    def _gpu_working(self) -> int:
+        return _USUAL_GPU_BYTES if self.gpu_memory is None else min(_USUAL_GPU_BYTES, self.gpu_memory - self._gpu_held)
+
+
+def _too_small(parameter: str, memory: int, columns: int, least: int) -> str:
+    return (
+        f"{parameter} is {format_bytes(memory)}, too little for a table of {columns:,} columns; "
+        f"the least that would do is {parameter}={math.ceil(least / 1e6)}MB"
+    )

@@ -1,0 +1,148 @@
+"""Files, folders and globs as one table."""
+
+import glob
+import os
+import re
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.source import Part, Schema, Source, reading_file
+from oocgbm.progress import log
+from oocgbm_storage import is_store
+
+_SIDE_FILE_SUFFIXES = (".weight", ".query", ".init")
+_UNSUPPORTED_STARTS = {
+    (b"\x1f\x8b", b"BZh9", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"): "is compressed; unpack it first",
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a spreadsheet or a zip archive; save the table as CSV",
+    (b"\xff\xfe", b"\xfe\xff"): "is UTF-16 text; save it as UTF-8",
+    (b"\x93NUMPY",): "is a NumPy file; load it in Python and pass the array",
+    (b"ARROW1",): "is an Arrow file; load it in Python and pass the table, or save it as Parquet",
+}
+
+
+class Shard(Protocol):
+    """A file of any format."""
+
+    path: Path
+    schema: Schema | None  # None for a file with nothing in it
+    order: np.ndarray  # set from outside: where each of the source's columns is in this file
+    held_bytes: int  # memory that it needs while it is open
+
+    @property
+    def rows(self) -> int | None: ...
+
+    def parts(self) -> Iterator[Part]: ...
+
+    def close(self) -> None:
+        """Frees what it holds. It opens again when it is read."""
+
+
+def open_files(patterns: Sequence[str | os.PathLike[str]], *, header: bool | None) -> Source:
+    """Reads the head of every file, so that a shard that does not fit is found before the long work."""
+    paths = [path for pattern in patterns for path in _expand(os.fspath(pattern))]
+    if not paths:
+        raise InputError("no input files were given")
+    shards: list[Shard] = []
+    schema: Schema | None = None
+    for path in paths:
+        shard = _open_shard(path, header)
+        if len(paths) > 1:
+            shard.close()
+        if shard.schema is None:
+            continue
+        schema = schema or shard.schema
+        shard.order = schema.order_in(shard.schema)
+        # Thousands of wide shards must not each keep their own names.
+        if shards and shard.schema.names == schema.names:
+            shard.schema, shard.order = Schema(str(path), schema.width, schema.names), shards[0].order
+        shards.append(shard)
+    if schema is None:
+        raise InputError(f"{paths[0]} is empty" if len(paths) == 1 else f"{paths[0]} and the other files are empty")
+
+    def parts() -> Generator[Part, None, None]:
+        for shard in shards:
+            try:
+                yield from shard.parts()
+            finally:
+                if len(paths) > 1:
+                    shard.close()
+
+    rows = [shard.rows for shard in shards if shard.rows is not None]
+    return Source(
+        schema,
+        parts,
+        rows=sum(rows) if len(rows) == len(shards) else None,
+        text_bytes=None if rows else sum(shard.path.stat().st_size for shard in shards),
+        is_files=True,
+        held_bytes=max(shard.held_bytes for shard in shards),
+    )
+
+
+def _open_shard(path: Path, header: bool | None) -> Shard:
+    with reading_file(path), path.open("rb") as file:
+        start = file.read(8)
+    for starts, problem in _UNSUPPORTED_STARTS.items():
+        if start.startswith(starts):
+            raise InputError(f"{path} {problem}")
+    for suffix in _SIDE_FILE_SUFFIXES:
+        if os.path.exists(f"{path}{suffix}"):
+            log.warning("%s%s is not read: LightGBM's side files are not supported", path, suffix)
+    # A CSV header can start with PAR1 too, but not go on with a control character.
+    if path.suffix.lower() in (".parquet", ".pq") or (start.startswith(b"PAR1") and start[4:5] == b"\x15"):
+        from oocgbm.ingest.parquet import ParquetFile
+
+        return ParquetFile(path)
+    from oocgbm.ingest.text import TextFile
+
+    return TextFile(path, header)
+
+
+def _expand(pattern: str) -> list[Path]:
+    if "://" in pattern:
+        raise InputError(f"{pattern}: only local files are supported")
+    pattern = os.path.expanduser(pattern)
+    if os.path.exists(pattern):
+        return _files_at(Path(pattern))
+    if not glob.has_magic(pattern):
+        raise InputError(f"{pattern} does not exist")
+    matches = [Path(match) for match in glob.glob(pattern, recursive=True)]
+    # `**` matches a folder and also what is in it.
+    matches = [path for path in matches if not _is_auxiliary(path) and not ("**" in pattern and path.is_dir())]
+    if not matches:
+        raise InputError(f"no file matches {pattern}")
+    return [path for match in sorted(matches, key=_natural_order) for path in _files_at(match)]
+
+
+def _files_at(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"{path} is not a regular file; the input is read more than once, so it cannot be a pipe")
+    if is_store(path):
+        raise InputError(f"{path} is a store, not a table of raw values")
+    with reading_file(path):
+        entries = sorted((entry for entry in path.iterdir() if not _is_auxiliary(entry)), key=_natural_order)
+    if not entries:
+        raise InputError(f"the folder {path} has no files")
+    for entry in entries:
+        if entry.is_dir():
+            raise InputError(
+                f"{path} has a folder in it, {entry.name}; give a glob such as '{path}/**/*.parquet' "
+                "(values in folder names do not become columns)"
+            )
+    return [file for entry in entries for file in _files_at(entry)]
+
+
+def _is_auxiliary(path: Path) -> bool:
+    """Hidden files, Spark's `_SUCCESS` and `_metadata`, and LightGBM's side files."""
+    return path.name.startswith((".", "_")) or path.suffix in _SIDE_FILE_SUFFIXES
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    """part-2 comes before part-10."""
+    pieces = re.split(r"([0-9]+)", str(path))
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], str(path)

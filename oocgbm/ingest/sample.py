@@ -1,0 +1,158 @@
+"""The rows that bin edges are made from.
+
+Every row has a key, a hash of the seed and its number. The sample is the rows with the smallest keys, so it does not
+depend on how the table is cut into shards and batches, and it can be drawn before the number of rows is known.
+"""
+
+import dataclasses
+import tempfile
+import threading
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm_kernels.cpu.threads import compiled
+
+_USUAL_SAMPLE_ROWS = 200_000
+_FEATURES_AT_FULL_SAMPLE = 1280
+_LEAST_ROWS_PER_BIN = 32
+_ROWS_HASHED_AT_ONCE = 1 << 18
+_LARGEST_KEY = np.uint64(2**64 - 1)
+
+
+def sample_size(wanted_rows: int, features: int, max_bin: int) -> int:
+    """`bin_construct_sample_cnt`, or fewer rows where that would be gigabytes of a wide table."""
+    cells = max(wanted_rows, _USUAL_SAMPLE_ROWS) * _FEATURES_AT_FULL_SAMPLE
+    return min(wanted_rows, max(cells // max(features, 1), _LEAST_ROWS_PER_BIN * max_bin))
+
+
+@compiled
+def _find_keys(seed: np.uint64, first_row: int, limit: np.uint64, rows: np.ndarray, keys: np.ndarray) -> int:
+    """Keeps those of `len(rows)` rows whose key is within `limit`. The key is SplitMix64, which never repeats."""
+    found = 0
+    for row in range(len(rows)):
+        key = seed + np.uint64(first_row + row + 1) * np.uint64(0x9E3779B97F4A7C15)
+        key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        key ^= key >> np.uint64(31)
+        if key <= limit:
+            rows[found], keys[found] = row, key
+            found += 1
+    return found
+
+
+class RowPicker:
+    """Tracks the largest key that can still be in the sample. It only ever falls."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.size = size
+        self.limit = _LARGEST_KEY
+        self._seed = np.uint64(seed % 2**64)
+        self._rows_known = 0
+        self._keys: list[np.ndarray] = []
+        self._key_count = 0
+
+    def extend(self, rows: int) -> None:
+        """Learns that the table has at least this many rows. Knowing it early saves picking rows in vain."""
+        for start in range(self._rows_known, rows, _ROWS_HASHED_AT_ONCE):
+            self._keys.append(self.pick(start, min(_ROWS_HASHED_AT_ONCE, rows - start))[1])
+            self._key_count += len(self._keys[-1])
+            if self._key_count > self.size + self.size // 8:
+                self.settle()
+        self._rows_known = max(self._rows_known, rows)
+
+    def settle(self) -> None:
+        """Makes `limit` exact for the rows known so far."""
+        if self._key_count > self.size:
+            smallest = np.partition(np.concatenate(self._keys), self.size - 1)[: self.size].copy()
+            self._keys, self._key_count, self.limit = [smallest], self.size, smallest[-1]
+
+    def pick(self, first_row: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of a range that may be in the sample, counted from its start, and their keys."""
+        rows, keys = np.empty(count, np.int64), np.empty(count, np.uint64)
+        found = _find_keys(self._seed, first_row, self.limit, rows, keys)
+        return rows[:found].copy(), keys[:found].copy()
+
+
+@dataclasses.dataclass(slots=True)
+class _Piece:
+    first_column: int
+    stop_column: int
+    keys: np.ndarray
+    dtype: np.dtype
+    values: np.ndarray | None  # [columns, rows], or None once spilled
+    offset: int = 0  # in the scratch file
+
+
+class Sample:
+    """The picked rows, kept by column: in memory up to a limit, and beyond it in a scratch file without a name."""
+
+    def __init__(self, picker: RowPicker, memory: int, scratch: Path) -> None:
+        self.picker = picker
+        self.dtype = np.dtype(np.float32)  # until a float64 block comes
+        self._room = memory
+        self._scratch = scratch
+        self._file: IO[bytes] | None = None
+        self._file_lock = threading.Lock()
+        self._pieces: list[_Piece] = []
+
+    def add(self, first_column: int, keys: np.ndarray, values: np.ndarray) -> None:
+        """`values` is `[columns, rows]`."""
+        piece = _Piece(first_column, first_column + len(values), keys, values.dtype, values)
+        self.dtype = np.promote_types(self.dtype, values.dtype)
+        if values.nbytes <= self._room:
+            self._room -= values.nbytes
+        else:
+            piece.values, piece.offset = None, self._spill(values)
+        self._pieces.append(piece)
+
+    def finish(self) -> None:
+        """Ends the picking. Rows that later ones have displaced are left out from here on."""
+        self.picker.settle()
+        self._pieces = [piece for piece in self._pieces if piece.keys.min() <= self.picker.limit]
+
+    def read_columns(self, first: int, out: np.ndarray) -> None:
+        """Fills `out`, which is `[columns, sample rows]`, in no particular row order. Thread-safe."""
+        filled = np.zeros(len(out), np.int64)
+        for piece in self._pieces:
+            start, stop = max(first, piece.first_column), min(first + len(out), piece.stop_column)
+            if start >= stop:
+                continue
+            values = self._read(piece, start - piece.first_column, stop - start)
+            kept = piece.keys <= self.picker.limit
+            if not kept.all():
+                values = values.compress(kept, axis=1)
+            # Parts may be cut into different runs of columns, but a part is complete before the next begins.
+            at = filled[start - first]
+            out[start - first : stop - first, at : at + values.shape[1]] = values
+            filled[start - first : stop - first] += values.shape[1]
+
+    def close(self) -> None:
+        self._pieces = []
+        if self._file is not None:
+            self._file.close()
+
+    def _spill(self, values: np.ndarray) -> int:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="oocgbm-sample-", dir=self._scratch)  # noqa: SIM115
+            offset = self._file.tell()
+            self._file.write(values.data)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"cannot keep the sample in {self._scratch}: {error.strerror}; set scratch_dir or raise host_memory"
+            ) from None
+        return offset
+
+    def _read(self, piece: _Piece, first: int, count: int) -> np.ndarray:
+        if piece.values is not None:
+            return piece.values[first : first + count]
+        assert self._file is not None
+        column_bytes = len(piece.keys) * piece.dtype.itemsize
+        with self._file_lock:
+            self._file.seek(piece.offset + first * column_bytes)
+            data = self._file.read(count * column_bytes)
+        return np.frombuffer(data, piece.dtype).reshape(count, len(piece.keys))
