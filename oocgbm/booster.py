@@ -3,18 +3,16 @@
 import collections
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.model import Model
+from oocgbm.model.predictor import Predictor
 from oocgbm.model.text_reader import parse_model, read_model
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
-
-if TYPE_CHECKING:
-    from oocgbm.model.predictor import Predictor
 
 
 class Booster:
@@ -38,7 +36,8 @@ class Booster:
         else:
             raise TypeError("Booster needs either model_file or model_str; oocgbm.train makes a new model")
         self._adopt(model, Params.parse(params))
-        self.params = {name: _typed(value) for name, value in model.parameters.items()} | self.params
+        self.params: dict[str, Any] = {name: _typed(value) for name, value in model.parameters.items()}
+        self.params.update(self._params.settings)
         self.best_iteration = -1
 
     @classmethod
@@ -52,7 +51,7 @@ class Booster:
         self._model = model
         self._params = params
         self._predictor: Predictor | None = None
-        self.params: dict[str, Any] = dict(params.settings)
+        self.params = dict(params.settings)
         self.best_iteration = 0
         self.best_score: dict[str, dict[str, float]] = collections.defaultdict(dict)
         self.report: dict[str, Any] = {}
@@ -69,8 +68,10 @@ class Booster:
 
         `params` apply to this call alone; `host_memory`, `num_threads` and `header` are the usual ones.
         """
-        if params.pop("validate_features", False):
-            raise ParameterError("validate_features is not implemented; named columns are always matched by name")
+        for option in ("pred_leaf", "pred_contrib"):
+            if params.pop(option, False):
+                raise ParameterError(f"{option} is not implemented; load the saved model in LightGBM for it")
+        params.pop("validate_features", None)  # named columns are always matched by name
         if "data_has_header" in params:
             params["header"] = params.pop("data_has_header")
         settings = canonical_names(params)
@@ -87,9 +88,6 @@ class Booster:
         return predictions.reshape(-1, classes) if classes > 1 else predictions
 
     def _predict_batches(self, data: Any, params: Params) -> Iterator[np.ndarray]:
-        # The readers are slow to import, and only this needs them.
-        from oocgbm.model.predictor import Predictor
-
         model = self._model.select_rounds(params.start_iteration_predict, params.num_iteration_predict)
         predictor = self._predictor
         if predictor is None or predictor.model.trees != model.trees:
@@ -135,7 +133,7 @@ class Booster:
     def reset_parameter(self, params: Mapping[str, Any]) -> Self:
         """Change parameters. From a callback, they apply to the rounds that follow."""
         self._params = self._params.updated(params)
-        self.params.update(params)
+        self.params.update(canonical_names(params))
         return self
 
     def _select(self, start_iteration: int, num_iteration: int | None) -> Model:

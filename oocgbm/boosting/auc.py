@@ -16,14 +16,14 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from oocgbm.boosting import auc_kernels as kernels
-from oocgbm.boosting.auc_kernels import HIGHEST, LOWEST, ROWS, STRIPE_ROWS, WEIGHT
+from oocgbm.boosting.auc_kernels import HIGHEST, LOWEST, ROWS, STRIPE_ROWS, WEIGHT, Rule, Share
 from oocgbm.boosting.row_sums import Block, Blocks, sum_over_rows
 from oocgbm.errors import InputError
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
 
 _MOST_BUCKETS, _LEAST_BUCKETS = 4096, 16
 # A lane's counts, cursors and cursor limits, and its share of the merged counts.
-_BYTES_PER_BUCKET = 160
+_BYTES_PER_BUCKET = 256
 # A gathered row is a key. With weights it is also a weight, a place in the order, and a copy while it moves.
 _BYTES_PER_ROW, _BYTES_PER_WEIGHTED_ROW = 8, 32
 _LEAST_GATHERED_ROWS = 64
@@ -49,6 +49,7 @@ def area_under_curve(blocks: Blocks, *, memory: int, threads: int) -> float:
     scales = None
     if first[2] is not None:
         scales, rows = _weight_scales(rows, memory, threads), blocks()
+    del first
     row_bytes = _BYTES_PER_ROW if scales is None else _BYTES_PER_WEIGHTED_ROW
     passes = _Passes(blocks, scales, max((memory - table_bytes) // row_bytes, _LEAST_GATHERED_ROWS), lanes, threads)
 
@@ -104,7 +105,7 @@ class _Buckets:
         return cls(count, low, high, shift=((high - low) // count).bit_length())
 
     @property
-    def rule(self) -> tuple[int, int, int, int, float, float]:
+    def rule(self) -> Rule:
         return self.count, self.low, self.high, self.shift, self.origin, self.slope
 
 
@@ -121,8 +122,8 @@ class _Passes:
     def settle(self, buckets: _Buckets, rows: Iterable[Block]) -> tuple[int, int, list[tuple[int, int]]]:
         """Twice the area, the weight of all pairs, and the key ranges whose inner pairs the area lacks."""
         tables = self._count(buckets, rows)
-        row_counts = sum(table[:, :, ROWS] for table in tables)
-        negative, positive = sum(table[:, :, WEIGHT] for table in tables).T
+        row_counts = functools.reduce(np.add, (table[:, :, ROWS] for table in tables))
+        negative, positive = functools.reduce(np.add, (table[:, :, WEIGHT] for table in tables)).T
         lowest = functools.reduce(np.minimum, (table[:, side, LOWEST] for table in tables for side in (0, 1)))
         highest = functools.reduce(np.maximum, (table[:, side, HIGHEST] for table in tables for side in (0, 1)))
         beaten_twice = 2 * (np.cumsum(negative) - negative) + negative * (lowest == highest)
@@ -141,10 +142,10 @@ class _Passes:
         """int64 [buckets, 2 classes, 4] for each lane that has rows; these are the first lanes."""
         tables: dict[int, np.ndarray] = {}
 
-        def count(lane: int, *arguments: object) -> None:
+        def count(lane: int, share: Share) -> None:
             if lane not in tables:
                 tables[lane] = kernels.empty_table(buckets.count)
-            kernels.count_rows(*arguments, buckets.rule, tables[lane])
+            kernels.count_rows(share, buckets.rule, tables[lane])
 
         self._deal(rows, count)
         return [tables[lane] for lane in range(len(tables))]
@@ -159,7 +160,7 @@ class _Passes:
         weights = np.empty(0 if self.scales is None else len(keys), np.int64)
         self._deal(
             self.blocks(),
-            lambda lane, *arguments: kernels.gather_rows(*arguments, buckets.rule, cursors[lane], keys, weights),
+            lambda lane, share: kernels.gather_rows(share, buckets.rule, cursors[lane], keys, weights),
         )
         if (cursors[..., 0] != cursors[..., 1]).any():
             raise RuntimeError("the scores or labels changed between two passes of the AUC")
@@ -173,13 +174,14 @@ class _Passes:
 
         return sum(run_parts(self.threads, count_parts(self.threads, len(keys) * _STEPS_PER_SORTED_ROW), work))
 
-    def _deal(self, rows: Iterable[Block], work: Callable[..., None]) -> None:
-        """Calls `work(lane, *the kernels' first arguments)` for each lane that has rows in a block."""
+    def _deal(self, rows: Iterable[Block], work: Callable[[int, Share], None]) -> None:
+        """Calls `work` for each lane that has rows in a block."""
 
         def run_lane(arrays: tuple[np.ndarray, ...], first_row: int, part: int) -> None:
             stripe = first_row // STRIPE_ROWS + part
-            stripes = (stripe * STRIPE_ROWS - first_row, self.lanes * STRIPE_ROWS)
-            work(stripe % self.lanes, *arrays, self.scales or (0.0, 0.0), stripes)
+            scores, labels, weights = arrays
+            start, step = stripe * STRIPE_ROWS - first_row, self.lanes * STRIPE_ROWS
+            work(stripe % self.lanes, (scores, labels, weights, self.scales or (0.0, 0.0), start, step))
 
         first_row = 0
         for scores, labels, weights in rows:
@@ -201,7 +203,7 @@ def _sorted_area(keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, firs
         else:
             keys[rows].sort()
     high, low = kernels.area_within_buckets(keys, weights, bounds, first, stop)
-    return (high << 64) + low
+    return (int(high) << 64) + int(low)
 
 
 def _runs(items: np.ndarray, sizes: np.ndarray, capacity: int) -> Iterator[np.ndarray]:

@@ -14,8 +14,9 @@ _HALF_BITS = np.uint64(32)
 
 # The bucket count, the lowest and highest key, and the shift, origin and slope that give a bucket.
 Rule = tuple[int, int, int, int, float, float]
-# Where a lane's first stripe starts, which may be before the block does, and the distance to its next.
-Stripes = tuple[int, int]
+# A lane's share of a block: the scores, labels and weights (empty if every row weighs 1); each class's weight scale;
+# where the lane's first stripe starts, which may be before the block does; and the distance to its next.
+Share = tuple[np.ndarray, np.ndarray, np.ndarray, tuple[float, float], int, int]
 
 
 def empty_table(buckets: int) -> np.ndarray:
@@ -29,28 +30,20 @@ def empty_table(buckets: int) -> np.ndarray:
 def _locate(score: float, rule: Rule) -> tuple[int, int]:
     """The key of a score, and its bucket, or -1 if it is outside them all."""
     count, low, high, shift, origin, slope = rule
-    bits = np.float64(score + 0.0).view(np.int64)  # adding 0 turns -0 into 0
+    bits = int(np.float64(score + 0.0).view(np.int64))  # adding 0 turns -0 into 0
     key = bits ^ ((bits >> 63) & _LARGEST_KEY) if score == score else _LARGEST_KEY
     if key < low or key > high:
         return key, -1
     if slope > 0:
         place = (score - origin) * slope
         return key, int(max(place, 0.0)) if place < count else count - 1
-    return key, np.int64((np.uint64(key) - np.uint64(low)) >> np.uint64(shift))
+    return key, int(np.int64((np.uint64(key) - np.uint64(low)) >> np.uint64(shift)))
 
 
 @compiled
-def count_rows(
-    scores: np.ndarray,
-    labels: np.ndarray,
-    weights: np.ndarray,
-    scales: tuple[float, float],
-    stripes: Stripes,
-    rule: Rule,
-    table: np.ndarray,
-) -> None:
-    """Without `weights`, every row weighs 1."""
-    for start in range(stripes[0], len(scores), stripes[1]):
+def count_rows(share: Share, rule: Rule, table: np.ndarray) -> None:
+    scores, labels, weights, scales, first_start, step = share
+    for start in range(first_start, len(scores), step):
         for row in range(max(start, 0), min(start + STRIPE_ROWS, len(scores))):
             key, bucket = _locate(scores[row], rule)
             if bucket >= 0:
@@ -62,19 +55,10 @@ def count_rows(
 
 
 @compiled
-def gather_rows(
-    scores: np.ndarray,
-    labels: np.ndarray,
-    weights: np.ndarray,
-    scales: tuple[float, float],
-    stripes: Stripes,
-    rule: Rule,
-    cursors: np.ndarray,
-    keys_out: np.ndarray,
-    weights_out: np.ndarray,
-) -> None:
+def gather_rows(share: Share, rule: Rule, cursors: np.ndarray, keys_out: np.ndarray, weights_out: np.ndarray) -> None:
     """`cursors` [buckets, 2 classes, 2] has the next place and the end of the room; -1 skips the bucket."""
-    for start in range(stripes[0], len(scores), stripes[1]):
+    scores, labels, weights, scales, first_start, step = share
+    for start in range(first_start, len(scores), step):
         for row in range(max(start, 0), min(start + STRIPE_ROWS, len(scores))):
             key, bucket = _locate(scores[row], rule)
             side = int(labels[row] > 0)

@@ -12,8 +12,9 @@ from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import Params
 from oocgbm_kernels.cpu.threads import compiled
 
-# LightGBM's floor under a probability.
+# LightGBM's floor under a probability, and the loss there, which it takes in single precision.
 _EPSILON = float(np.float32(1e-15))
+_LARGEST_SURPRISE = float(np.float32(-math.log(_EPSILON)))
 
 
 def check_metrics(params: Params) -> None:
@@ -108,7 +109,7 @@ def _of_own_class(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def _surprise(probabilities: np.ndarray) -> np.ndarray:
     """In place. NumPy's vector logarithm may round an element by its place in the array."""
     for row in range(len(probabilities)):
-        probabilities[row] = -math.log(probabilities[row] if probabilities[row] > _EPSILON else _EPSILON)
+        probabilities[row] = -math.log(probabilities[row]) if probabilities[row] > _EPSILON else _LARGEST_SURPRISE
     return probabilities
 
 

@@ -4,8 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 
-import numpy as np
-
 from oocgbm.errors import InputError
 
 # White space and controls split the list, LightGBM's JSON dump breaks on or refuses the punctuation, lone
@@ -44,24 +42,3 @@ def decode_names(written: list[str], originals: str) -> list[str]:
     except (ValueError, AttributeError, IndexError, RecursionError):
         raise InputError("original_feature_names is not a JSON object of names by feature index") from None
     return names
-
-
-def match_features(model_names: Sequence[str], used: np.ndarray, names: Sequence[str], source: str) -> np.ndarray:
-    """Where the model's `used` features are among a store's: by name if both have real names, else by position."""
-    if _are_generated(model_names) or _are_generated(names):
-        if len(names) != len(model_names):
-            raise InputError(f"{source} has {len(names)} features, but the model has {len(model_names)}")
-        return used
-    if list(model_names) == list(names):
-        return used
-    # LightGBM's own models have underscores for spaces.
-    places = {name.replace(" ", "_"): place for place, name in enumerate(names)}
-    places |= {name: place for place, name in enumerate(names)}
-    found = np.array([places.get(name, -1) for name in model_names], np.int64)[used]
-    for feature in used[found < 0][:1]:
-        raise InputError(f"{source} has no feature {model_names[feature]!r}, which the model uses")
-    return found
-
-
-def _are_generated(names: Sequence[str]) -> bool:
-    return all(name == f"Column_{index}" for index, name in enumerate(names))

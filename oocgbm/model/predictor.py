@@ -15,8 +15,9 @@ from oocgbm.model.forest import Forest
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.model.store_forest import forest_on_bins
 from oocgbm.params import Params
+from oocgbm.progress import task
 from oocgbm.resources import format_bytes, host_budget, thread_count
-from oocgbm_kernels.cpu.threads import run_ranges
+from oocgbm_kernels.cpu.threads import run_parts, run_ranges
 from oocgbm_storage import Store, is_store
 
 # Larger batches are no faster.
@@ -24,6 +25,7 @@ _MOST_SCORES_IN_BATCH = 1 << 20
 # The raw score, its prediction, and the previous batch, which the caller may still hold.
 _BYTES_PER_SCORE = 32
 _BYTES_PER_BIN = 2
+_READER_BYTES = 8 << 20
 _STEPS_PER_TRANSFORM = 10
 
 
@@ -42,13 +44,15 @@ class Predictor:
         elif isinstance(data, str | os.PathLike) and is_store(data):
             data = Store.open(data)
         if isinstance(data, Store):
-            raw_scores = self._score_store(data, host_budget(params), threads)
+            rows, raw_scores = data.rows, self._score_store(data, host_budget(params), threads)
         else:
-            raw_scores = self._score_values(data, params, threads)
-        for scores in raw_scores:
-            if not params.predict_raw_score:
-                self._transform_in_place(scores, threads)
-            yield scores[0] if len(scores) == 1 else np.ascontiguousarray(scores.T)
+            rows, raw_scores = None, self._score_values(data, params, threads)
+        with task("Predicting", rows) as bar:
+            for scores in raw_scores:
+                if not params.predict_raw_score:
+                    self._transform_in_place(scores, threads)
+                bar.advance(scores.shape[1])
+                yield scores[0] if len(scores) == 1 else np.ascontiguousarray(scores.T)
 
     @functools.cached_property
     def _forest(self) -> Forest:
@@ -79,11 +83,22 @@ class Predictor:
         tree_starts = _plan_tree_runs(forest, len(store.features), max(block_rows, default=1), classes, budget)
         forest, used_by_run = forest.narrowed(tree_starts)
         runs = list(map(slice, tree_starts, [*tree_starts[1:], None]))
-        for block, rows in enumerate(block_rows):
-            scores = np.zeros((classes, rows))
+
+        def score_block(first_block: int, walkers: int, offset: int) -> np.ndarray:
+            block = first_block + offset
+            scores = np.zeros((classes, block_rows[block]))
             for trees, used in zip(runs, used_by_run, strict=True):
-                forest.add_scores(store.read_feature_bins(block, used).T, 0, scores, threads, trees)
-            yield scores
+                forest.add_scores(store.read_feature_bins(block, used).T, 0, scores, walkers, trees)
+            return scores
+
+        # With room for a block each, the threads share the reading too. Otherwise they walk one block together.
+        row_bytes = classes * _BYTES_PER_SCORE + max(map(len, used_by_run)) * _BYTES_PER_BIN
+        has_room = threads * (max(block_rows, default=1) * row_bytes + _READER_BYTES) <= budget
+        side_by_side = len(block_rows) // threads * threads if has_room else 0
+        for block in range(0, side_by_side, threads):
+            yield from run_parts(threads, threads, functools.partial(score_block, block, 1))
+        for block in range(side_by_side, len(block_rows)):
+            yield score_block(block, threads, 0)
 
     def _transform_in_place(self, scores: np.ndarray, threads: int) -> None:
         if self.model.average_output:

@@ -3,9 +3,11 @@
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.columns import find_model_columns
+from oocgbm.ingest.source import Part, Schema, Source, default_name, quote
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
-from oocgbm.model.names import match_features
+from oocgbm.params import Params
 from oocgbm_storage import MISSING_NAN, FeatureTable
 
 _REMEDY = "bin the data with reference= the training store, or predict from the raw data"
@@ -17,13 +19,13 @@ def forest_on_bins(model: Model, features: FeatureTable, store_name: str) -> For
     splits = forest.splits
     model_feature = splits["column"].astype(np.int64)
     threshold = model.join_trees("threshold", np.float64)
-    feature = match_features(model.feature_names, model_feature, features.names, store_name)
+    feature = _match_features(model, model_feature, features, store_name)
 
     def refuse(failing: np.ndarray, reason: str) -> None:
         for split in np.flatnonzero(failing)[:1]:
             name = model.feature_names[model_feature[split]]
             cause = reason.format(threshold=float(threshold[split]))
-            raise InputError(f"the model does not fit {store_name}: on feature {name!r}, {cause}; {_REMEDY}")
+            raise InputError(f"the model does not fit {store_name}: on feature {quote(name)}, {cause}; {_REMEDY}")
 
     refuse(splits["rule"] == CATEGORY_RULE, "it splits by category, which numerical bins cannot tell apart")
     refuse(features.categorical[feature], "it has a threshold, but the store has categories")
@@ -41,8 +43,9 @@ def forest_on_bins(model: Model, features: FeatureTable, store_name: str) -> For
         ~has_nan_bin & ~zero_is_missing & ~zero_goes_with_missing,
         "it parts missing values from zero, but the store has no bin for them",
     )
-    below = np.where(zero_bin > 0, features.edges[first_edge + zero_bin - 1], features.minimum[feature])
-    above = np.minimum(features.edges[first_edge + zero_bin], np.maximum(features.maximum[feature], ZERO_BAND))
+    # The feature's minimum and maximum prove nothing here: they may be a reference's.
+    below = np.where(zero_bin > 0, features.edges[first_edge + zero_bin - 1], -np.inf)
+    above = features.edges[first_edge + zero_bin]
     refuse(
         zero_is_missing & ~zero_goes_with_missing & ((below < -ZERO_BAND) | (above > ZERO_BAND)),
         "it takes zero for missing, but zero has no bin of its own",
@@ -53,6 +56,15 @@ def forest_on_bins(model: Model, features: FeatureTable, store_name: str) -> For
     splits["largest"] = features.num_bins[feature] - 1 - has_nan_bin
     splits["zero"] = zero_bin
     return forest
+
+
+def _match_features(model: Model, used: np.ndarray, features: FeatureTable, store_name: str) -> np.ndarray:
+    """Where the model's features are in the store, by the rule for the columns of a table."""
+    is_named = any(name != default_name(index) for index, name in enumerate(features.names))
+    schema = Schema(store_name, len(features), features.names if is_named else None)
+    parts: list[Part] = []
+    without_rows = Source(schema, lambda: (part for part in parts))
+    return find_model_columns(without_rows, Params(), model.feature_names, used, model.label_index)
 
 
 def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) -> np.ndarray:

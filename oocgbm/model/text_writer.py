@@ -94,5 +94,5 @@ def _line(name: str, number_format: str, values: np.ndarray) -> str:
 def _scale_counts(counts: np.ndarray) -> np.ndarray:
     """Divides by the least power of two that brings the total within int32, rounding up so that none is zero."""
     while counts.sum() > _LARGEST_COUNT:
-        counts = (counts + 1) // 2
+        counts = np.maximum((counts + 1) // 2, 1)
     return counts

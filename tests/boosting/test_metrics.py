@@ -1,0 +1,161 @@
+import math
+import tracemalloc
+from fractions import Fraction
+
+import lightgbm
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from oocgbm.boosting.metrics import check_metrics, evaluate_metrics
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.params import Params
+
+AUC = {"objective": "binary", "metric": "auc"}
+PROBLEMS = {
+    "regression": {"objective": "regression", "metric": ["l2", "rmse", "l1", "auc", "binary_logloss", "binary_error"]},
+    "binary": {"objective": "binary", "sigmoid": 0.7, "metric": ["auc", "binary_logloss", "binary_error", "l2", "l1"]},
+    "multiclass": {"objective": "multiclass", "num_class": 4, "metric": ["multi_logloss", "multi_error"]},
+    "top-2": {"objective": "multiclass", "num_class": 4, "metric": ["multi_error"], "multi_error_top_k": 2},
+}
+
+
+class Rows:
+    """Gives its blocks in buffers that it then spoils, as a pager reuses them."""
+
+    def __init__(self, scores, labels, weights=None, block_rows=(10**9,)):
+        self.columns = np.atleast_2d(scores).astype(float), np.array(labels, float), weights
+        self.block_rows = block_rows
+        self.passes = 0
+
+    def __call__(self):
+        self.passes += 1
+        start, number = 0, self.passes
+        while start < len(self.columns[1]):
+            stop = start + self.block_rows[number % len(self.block_rows)]
+            block = [None if column is None else np.array(column[..., start:stop]) for column in self.columns]
+            yield tuple(block)
+            block[0][:] = block[1][:] = -7
+            start, number = stop, number + 1
+
+
+def evaluate(params, rows, memory=1 << 28, threads=1):
+    return evaluate_metrics(Params.parse(params), rows, memory=memory, threads=threads)
+
+
+def make_problem(name, rows, weighted):
+    random = np.random.default_rng(1)
+    classes = PROBLEMS[name].get("num_class", 1)
+    scores = random.normal(size=(classes, rows))
+    scores[:, ::3] = scores[:, ::3].round()
+    noisy = scores + random.normal(size=scores.shape)
+    labels = noisy.argmax(axis=0) if classes > 1 else noisy[0] > 0 if name == "binary" else noisy[0]
+    scores[:, :20] = random.choice([-300.0, 300.0], (classes, 20))
+    weights = random.lognormal(0, 3, rows) * (random.random(rows) < 0.9)
+    return scores, labels.astype(np.float32), weights.astype(np.float32).astype(float) if weighted else None
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_equals_lightgbm(name, weighted):
+    scores, labels, weights = make_problem(name, 5000, weighted)
+    data = lightgbm.Dataset(scores.T, labels, weight=weights, init_score=scores.ravel(), params={"verbose": -1})
+    expected = [tuple(result)[1:4] for result in lightgbm.Booster(PROBLEMS[name] | {"verbose": -1}, data).eval_train()]
+    results = evaluate(PROBLEMS[name], Rows(scores, labels, weights))
+    assert results == [(metric, pytest.approx(value, rel=1e-11), higher) for metric, value, higher in expected]
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("name", ["regression", "binary", "multiclass"])
+def test_blocks_memory_threads_and_order_change_no_bit(name, weighted):
+    columns = make_problem(name, 120_000, weighted)
+    expected = evaluate(PROBLEMS[name], Rows(*columns))
+    assert evaluate(PROBLEMS[name], Rows(*columns), threads=3) == expected
+    assert evaluate(PROBLEMS[name], Rows(*columns, (1, 0, 70_001, 16_384, 5)), 1 << 23, threads=5) == expected
+    backwards = [None if column is None else column[..., ::-1] for column in columns]
+    assert evaluate(PROBLEMS[name], Rows(*backwards, (50_000, 777)), 200_000, threads=2) == expected
+
+
+def auc_by_pairs(scores, labels, weights):
+    rows = list(zip(scores, labels, map(Fraction, weights), strict=True))
+    won = total = 0
+    for score, _, weight in (row for row in rows if row[1]):
+        for other_score, _, other_weight in (row for row in rows if not row[1]):
+            won += weight * other_weight * (2 * (score > other_score) + (score == other_score))
+            total += 2 * weight * other_weight
+    return float(won / total) if total else 1.0
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.floats(allow_nan=False) | st.sampled_from([0.0, -0.0, 5e-324, 1.0, 1 + 2**-52]), min_size=1),
+    st.sampled_from([1, 2, 30, 170]),
+    st.sampled_from([None, 1.0, 2.0**-900, 2.0**900]),
+    st.sampled_from([0, 1 << 24]),
+    st.integers(0, 1000),
+)
+def test_auc_counts_every_pair_exactly(distinct_scores, rows, weight_unit, memory, seed):
+    random = np.random.default_rng(seed)
+    scores, labels = random.choice(distinct_scores, rows), random.integers(2, size=rows)
+    weights = None if weight_unit is None else random.integers(0, 2**40, rows) * weight_unit
+    [(_, value, _)] = evaluate(AUC, Rows(scores, labels, weights, (1, 64)), memory)
+    assert value == auc_by_pairs(scores.tolist(), labels.tolist(), [1] * rows if weights is None else weights.tolist())
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_memory_is_bounded_and_passes_are_few(weighted):
+    random = np.random.default_rng(2)
+    scores, labels = random.normal(size=1_000_000), random.integers(2, size=1_000_000)
+    scores[::2] = 1 + 1e-9 * scores[::2]
+    weights = random.random(len(scores)) if weighted else None
+    params = AUC | {"metric": "auc,binary_logloss"}
+    roomy, tight = Rows(scores, labels, weights), Rows(scores, labels, weights, (10_000,))
+    expected = evaluate(params, roomy)
+    assert roomy.passes == 3 + weighted
+    tracemalloc.start()
+    try:
+        assert evaluate(params, tight, 2_000_000, threads=2) == expected
+        assert tracemalloc.get_traced_memory()[1] < 2_500_000
+    finally:
+        tracemalloc.stop()
+    assert tight.passes <= (40 if weighted else 15)
+
+
+def test_auc_of_a_few_distinct_scores_takes_one_pass_in_any_memory():
+    rows = Rows(np.repeat([0.1, 0.2, 0.2, 0.3], 5000), np.repeat([0, 0, 1, 1], 5000))
+    assert evaluate(AUC, rows, memory=0) == [("auc", 0.875, True)]
+    assert rows.passes == 1
+
+
+def test_auc_ranks_every_nan_highest():
+    assert evaluate(AUC, Rows([math.nan, -math.nan, math.inf], [1, 0, 0])) == [("auc", 0.75, True)]
+
+
+def test_auc_notices_rows_that_change_between_passes():
+    random = np.random.default_rng(3)
+    with pytest.raises(RuntimeError, match="changed between two passes"):
+        evaluate(AUC, lambda: iter([(random.random((1, 9999)), random.random(9999).round(), None)]))
+
+
+def test_no_metric_reads_nothing_and_no_weight_has_no_mean():
+    rows = Rows([1.0], [0.0], np.zeros(1))
+    assert evaluate({"metric": "None"}, rows) == []
+    assert rows.passes == 0
+    assert math.isnan(evaluate({"metric": "l2"}, rows)[0][1])
+
+
+def test_bad_rows_are_named():
+    with pytest.raises(InputError, match="label 7 in row 2"):
+        evaluate(PROBLEMS["multiclass"], Rows(np.zeros((4, 3)), [0, 3, 7], block_rows=(2,)))
+    with pytest.raises(InputError, match="weight -1 in row 1"):
+        evaluate(AUC, Rows([0, 1], [0, 1], np.array([1.0, -1.0])))
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"objective": "binary", "metric": "multi_error"}, {"objective": "multiclass", "num_class": 3, "metric": "auc"}],
+)
+def test_a_metric_must_suit_the_objective(params):
+    with pytest.raises(ParameterError, match=f"metric={params['metric']} needs"):
+        check_metrics(Params.parse(params))

@@ -1,0 +1,105 @@
+import subprocess
+import sys
+
+import lightgbm
+import numpy as np
+import pytest
+
+from lightgbm_models import awkward_table, train_lightgbm
+from oocgbm import Booster, InputError, ParameterError
+from oocgbm.model.text_reader import parse_model
+from oocgbm.params import Params
+
+TABLE, SIGNAL = awkward_table()
+
+
+@pytest.fixture(scope="module")
+def text():
+    return train_lightgbm(TABLE, np.digitize(SIGNAL, [1, 2]), objective="multiclass", num_class=3).model_to_string()
+
+
+@pytest.fixture(params=[-1, 3], ids=["all rounds", "stopped early"])
+def pair(request, text):
+    ours, theirs = Booster(model_str=text), lightgbm.Booster(model_str=text)
+    ours.best_iteration = theirs.best_iteration = request.param
+    return ours, theirs
+
+
+def test_describes_itself_as_lightgbm_does(pair):
+    ours, theirs = pair
+    for method in ("feature_name", "num_feature", "num_trees", "current_iteration", "num_model_per_iteration"):
+        assert getattr(ours, method)() == getattr(theirs, method)()
+    for name in ("objective", "num_class", "learning_rate"):
+        assert ours.params[name] == theirs.params[name]
+    for arguments in [(), ("gain",), ("split", 2), ("gain", 0), ("split", 99)]:
+        expected = theirs.feature_importance(*arguments)
+        np.testing.assert_allclose(ours.feature_importance(*arguments), expected, 1e-6, strict=True)
+
+
+@pytest.mark.parametrize("start", [-1, 0, 2, 99])
+@pytest.mark.parametrize("count", [None, 0, 2, 99])
+def test_chooses_rounds_as_lightgbm_does(pair, start, count, tmp_path):
+    ours, theirs = pair
+    np.testing.assert_array_equal(ours.predict(TABLE, start, count, True), theirs.predict(TABLE, start, count, True))
+    assert ours.save_model(tmp_path / "model.txt", count, start, "gain") is ours
+    # LightGBM's importances count from round 0, whatever the start; ours are those of the saved trees.
+    expected = theirs.model_to_string(count, start, "gain").partition("end of trees" if start > 0 else "parameters")[0]
+    assert (tmp_path / "model.txt").read_text().startswith(expected)
+
+
+def test_batches_follow_the_prediction_parameters(pair):
+    ours, theirs = pair
+    settings = {"predict_raw_score": True, "start_iteration_predict": 1, "num_iteration_predict": 4}
+    batches = list(ours._predict_batches(TABLE, Params.parse(settings | {"host_memory": "200kB"})))
+    assert len(batches) > 1
+    np.testing.assert_array_equal(np.concatenate(batches), theirs.predict(TABLE, 1, 4, True))
+    np.testing.assert_array_equal(ours.predict(TABLE, **settings), theirs.predict(TABLE, 1, 4, True))
+
+
+def test_sees_the_trees_that_training_appends(text):
+    whole = parse_model(text)
+    growing = whole.select_rounds(0, 1)
+    booster, theirs = Booster._from_model(growing, Params.parse()), lightgbm.Booster(model_str=text)
+    for rounds in (1, 2):
+        np.testing.assert_allclose(booster.predict(TABLE), theirs.predict(TABLE, num_iteration=rounds), 1e-12)
+        growing.trees += whole.select_rounds(rounds, 1).trees
+
+
+def test_reset_parameter_checks_before_it_changes(text):
+    booster = Booster({"eta": 0.5, "num_leaves": 7}, model_str=text).reset_parameter({"shrinkage_rate": 0.25})
+    with pytest.raises(ParameterError, match="learning_rate"):
+        booster.reset_parameter({"learning_rate": -1})
+    assert (booster._params.learning_rate, booster._params.num_leaves) == (0.25, 7)
+    assert booster.params["learning_rate"] == 0.25
+
+
+@pytest.mark.parametrize("option", ["pred_leaf", "pred_contrib", "predict_contrib", "leaf_index", "pred_early_stop"])
+def test_other_kinds_of_prediction_are_refused(text, option):
+    booster = Booster(model_str=text)
+    with pytest.raises(ParameterError, match="not implemented"):
+        booster.predict(TABLE, **{option: True})
+    assert booster.predict(TABLE, **{option: False}).shape == (len(TABLE), 3)
+
+
+def test_bad_calls_write_nothing(text, tmp_path):
+    with pytest.raises(TypeError, match="model_file or model_str"):
+        Booster()
+    with pytest.raises(ParameterError, match="importance_type"):
+        Booster(model_str=text).save_model(tmp_path / "model.txt", importance_type="cover")
+    with pytest.raises(InputError, match="no folder"):
+        Booster(model_str=text).save_model(tmp_path / "absent" / "model.txt")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="limits the file size through the resource module")
+def test_a_failed_save_keeps_the_old_file(text, tmp_path):
+    path = tmp_path / "model.txt"
+    path.write_text(text)
+    program = (
+        "import oocgbm, resource, sys; booster = oocgbm.Booster(model_file=sys.argv[1]);"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)); booster.save_model(sys.argv[1], 2)"
+    )
+    result = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True, check=False)
+    assert "File too large" in result.stderr
+    assert path.read_text() == text
+    assert list(tmp_path.iterdir()) == [path]
