@@ -174,7 +174,7 @@ def _running_totals(sizes: Sequence[int]) -> list[int]:
 
 
 def _overlaps(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
-    """For each part [starts[i], starts[i + 1]) that meets [start, stop): i, the offset in it, the share of the range."""
+    """For each part [starts[i], starts[i + 1]) that meets [start, stop): i, the offset in it, its share as a slice."""
     start, stop = int(start), int(stop)
     for index in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
         low, high = max(start, starts[index]), min(stop, starts[index + 1])

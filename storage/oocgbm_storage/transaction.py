@@ -140,9 +140,11 @@ class Transaction:
                 return 0  # A damaged or newer manifest: any part may be in use, until it is replaced.
             generation, self._replaced_parts = current.generation, current.part_names()
         # Without a lock, the parts of a dead writer cannot be told from those of a live one.
-        if self._lock.exclusive:
-            for name in self._part_names() - self._replaced_parts:
-                self.folder.discard(name)
+        leftovers = self._part_names() - self._replaced_parts if self._lock.exclusive else set()
+        if leftovers:
+            self.folder.sync_folder("")  # They may be of a manifest whose replacement is not yet durable.
+        for name in leftovers:
+            self.folder.discard(name)
         return generation
 
     def _part_names(self) -> set[str]:

@@ -1,0 +1,110 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from oocgbm_storage import MISSING_NAN, MISSING_NONE, MISSING_ZERO, FeatureTable, Store
+from store_samples import Sample, make_features
+
+
+def test_places_worked_by_hand():
+    table = make_features([1, 300, 3, 20, 16, 2, 4, 257])
+    assert table.bits.tolist() == [1, 16, 2, 8, 4, 1, 2, 16]
+    assert table.byte_offset.tolist() == [7, 0, 6, 4, 5, 7, 6, 2]
+    assert table.bit_shift.tolist() == [0, 0, 0, 0, 0, 1, 2, 0]
+    assert table.group_widths.tolist() == [8]
+
+
+@pytest.mark.parametrize(("count", "widths"), [(1, [4]), (29, [32]), (32, [32]), (33, [32, 4]), (100, [32, 32, 32, 4])])
+def test_last_group_is_narrow(count, widths):
+    assert make_features([256] * count).group_widths.tolist() == widths
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from([1, 2, 3, 4, 5, 16, 17, 256, 257]), min_size=1, max_size=80))
+def test_features_share_no_bit_and_bytes_hold_one_width(bin_counts):
+    table = make_features(bin_counts)
+    owners, widths = set(), {}
+    places = zip(bin_counts, table.bits.tolist(), table.byte_offset.tolist(), table.bit_shift.tolist(), strict=True)
+    for bins, bits, offset, shift in places:
+        assert bits == min(width for width in (1, 2, 4, 8, 16) if bins <= 2**width)
+        assert (8 * offset + shift) % bits == 0
+        for bit in range(8 * offset + shift, 8 * offset + shift + bits):
+            assert bit not in owners
+            assert widths.setdefault(bit // 8, bits) == bits
+            owners.add(bit)
+    assert sorted(widths) == list(range(len(widths)))
+    assert 0 <= table.group_widths.sum() - len(widths) < 4
+
+
+def varied_table():
+    return FeatureTable.create(
+        ["naïve\n[b]", "", "zero", "colour", "code", "unseen"],
+        [0.5, np.inf, np.inf, -1e-35, np.inf],
+        [0, 2, 3, 5, 5, 5, 5],
+        [MISSING_NAN, MISSING_NONE, MISSING_ZERO, MISSING_NAN, MISSING_NONE, MISSING_NAN],
+        [-np.inf, np.nan, -3, 0, 0, 0],
+        [7, np.nan, 0, 1, 2, 0],
+        [2, 0, 1, 1, 0, 0],
+        [0.5, 0, 0.125, 0.25, 0.1, 0],
+        categories={3: ["red", "blå"], 4: [7, 2**40, 0, 1], 5: []},
+    )
+
+
+def assert_same_table(table, expected):
+    for field in dataclasses.fields(FeatureTable):
+        found, wanted = getattr(table, field.name), getattr(expected, field.name)
+        if isinstance(wanted, np.ndarray):
+            np.testing.assert_array_equal(found, wanted, strict=True, err_msg=field.name)
+        else:
+            assert found == wanted
+
+
+def test_nan_and_categories_count_as_bins():
+    table = varied_table()
+    assert table.num_bins.tolist() == [3, 1, 2, 3, 5, 1]
+    assert table.categorical.tolist() == [False, False, False, True, True, True]
+    assert table.edges_of(2).tolist() == [-1e-35, np.inf]
+
+
+def test_joined_tables_start_new_groups_and_come_apart_again():
+    parts = [make_features([256] * 33), varied_table(), make_features([2])]
+    table = FeatureTable.join(parts)
+    assert table.group_widths.tolist() == [32, 4, 4, 4]
+    assert table.byte_offset[[32, 37, 39]].tolist() == [32, 64, 96]
+    assert table.categories[36] == ["red", "blå"]
+    assert table.edges_of(35).tolist() == [-1e-35, np.inf]
+    for segment, part in zip(table.segments(), parts, strict=True):
+        assert_same_table(segment, part)
+
+
+@pytest.mark.parametrize("segments", [1, 2])
+def test_every_field_survives_a_store(tmp_path, segments):
+    table = FeatureTable.join([varied_table()] * segments)
+    Sample.random(5, features=table).write(tmp_path)
+    assert_same_table(Store.open(tmp_path).features, table)
+
+
+def test_stores_with_one_table_share_its_memory(tmp_path):
+    first, second = (Sample.random(seed=seed).write(tmp_path / str(seed)) for seed in range(2))
+    assert first.features is second.features
+
+
+def test_same_bins_ignores_names_only():
+    table = make_features([3, 4])
+    assert table.same_bins(make_features([3, 4], prefix="other"))
+    assert not table.same_bins(make_features([4, 3]))
+    assert not table.same_bins(dataclasses.replace(table, edges=np.nextafter(table.edges, np.inf)))
+    assert not table.same_bins(FeatureTable.join([make_features([3]), make_features([4])]))
+    assert not varied_table().same_bins(dataclasses.replace(varied_table(), categories={3: ["blå", "red"]}))
+
+
+def test_bad_tables_are_refused():
+    with pytest.raises(ValueError, match="'f1' has 65537 bins"):
+        make_features([65536, 65537])
+    with pytest.raises(ValueError, match="at least one feature"):
+        FeatureTable.create([], [], [0], [], [], [], [], [])
+    with pytest.raises(ValueError, match=r"edges must have shape \(2,\)"):
+        FeatureTable.create(["a"], [np.inf], [0, 2], [0], [0], [0], [0], [0])

@@ -1,0 +1,100 @@
+"""Direct reads, and systems that lack the fast calls."""
+
+import errno
+import os
+
+import numpy as np
+import pytest
+
+from oocgbm_storage import Store, StoreError
+from oocgbm_storage.files import Folder
+from store_samples import Sample, read_packed
+
+needs_direct = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="the system has no O_DIRECT")
+
+
+def is_direct(descriptor):
+    import fcntl
+
+    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+
+
+@pytest.fixture
+def written(tmp_path):
+    sample = Sample.random(700)
+    sample.write(tmp_path, chunk_rows=256)
+    return sample, Store.open(tmp_path)
+
+
+# Strips that are less than a page, batched with a ragged end, and larger than the bounce buffer.
+@pytest.mark.parametrize(("rows", "chunk_rows"), [(84, None), (700, 256), (70_001, 10**6)])
+@pytest.mark.parametrize("misalignment", [0, 1])
+def test_direct_reads(tmp_path, rows, chunk_rows, misalignment):
+    sample = Sample.random(rows)
+    sample.assert_stored_in(sample.write(tmp_path, chunk_rows=chunk_rows), direct=True, misalignment=misalignment)
+
+
+@needs_direct
+def test_direct_reads_go_straight_into_aligned_buffers(tmp_path, monkeypatch):
+    store = Sample.random(1024, [256] * 64).write(tmp_path, chunk_rows=512)
+    try:
+        os.close(os.open(tmp_path / "zarr.json", os.O_RDONLY | os.O_DIRECT))
+    except OSError:
+        pytest.skip("the file system has no O_DIRECT")
+    read_packed(store)
+    reads = []
+
+    def preadv(descriptor, buffers, offset, real=os.preadv):
+        reads.append((is_direct(descriptor), [bytes(buffer) == b"\xab" * 512 * 32 for buffer in buffers]))
+        return real(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    read_packed(store, direct=True)
+    assert reads == [(True, [True, True])] * 2
+
+
+@needs_direct
+@pytest.mark.parametrize("call", ["open", "preadv"])
+def test_a_file_system_that_refuses_direct_reads(written, monkeypatch, call):
+    real = getattr(os, call)
+
+    def refusing(target, second, *rest):
+        if second & os.O_DIRECT if call == "open" else is_direct(target):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(target, second, *rest)
+
+    sample, store = written
+    monkeypatch.setattr(os, call, refusing)
+    sample.assert_stored_in(store, direct=True)
+
+
+@pytest.mark.parametrize("absent", [["O_DIRECT"], ["preadv"], ["O_DIRECT", "preadv", "pwrite"]])
+def test_systems_without_the_fast_calls(tmp_path, monkeypatch, absent):
+    for name in absent:
+        monkeypatch.delattr(os, name, raising=False)
+    sample = Sample.random(700)
+    store = sample.write(tmp_path, chunk_rows=256)
+    sample.assert_stored_in(store, direct=True)
+    assert store.verify() == []
+
+
+@pytest.mark.skipif(not hasattr(os, "preadv"), reason="the system has no preadv")
+@pytest.mark.parametrize("direct", [False, True])
+def test_short_reads_and_writes_are_continued(tmp_path, monkeypatch, direct):
+    monkeypatch.setattr(os, "pwrite", lambda file, data, offset, real=os.pwrite: real(file, data[:1000], offset))
+    monkeypatch.setattr(os, "preadv", lambda *arguments, real=os.preadv: min(real(*arguments), 5000))
+    sample = Sample.random(700)
+    sample.assert_stored_in(sample.write(tmp_path, chunk_rows=256), direct=direct)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_file_that_is_cut_while_open_is_an_error(tmp_path, direct):
+    (tmp_path / "file").write_bytes(bytes(10_000))
+
+    def read_after_a_cut():
+        with Folder(tmp_path).reading("file", 10_000, direct=direct) as file:
+            os.truncate(tmp_path / "file", 5000)
+            file.read_into(0, [np.empty(10_000, np.uint8)])
+
+    with pytest.raises(StoreError, match="file: it was cut short"):
+        read_after_a_cut()
