@@ -23,7 +23,7 @@ from oocgbm_storage.transaction import Transaction
 
 _QUERY_SIZES = "query_sizes"
 # Below this many bytes a strip, threads spend longer passing the GIL around than they save.
-_LEAST_THREADED_BYTES = 32 << 10
+_LEAST_THREADED_BYTES = 4 << 10
 
 
 class StoreWriter:
