@@ -65,6 +65,7 @@ def bin_source(
         budget = Budget.plan(table, params, edges=len(reference.features.edges))
         scanner = Scanner(table, roles, budget, arrays)
         first_pass, features = count_rows(scanner), reference.features
+        sample_rows = reference.binning.get("sample_rows", 0)
 
     with StoreWriter(
         Path(path),
@@ -72,7 +73,7 @@ def bin_source(
         first_pass.rows,
         chunk_rows=params.chunk_rows,
         chunk_features=params.chunk_features,
-        binning=_describe_binning(table, roles, params, reference),
+        binning=_describe_binning(table, roles, params, reference) | {"sample_rows": min(sample_rows, first_pass.rows)},
         overwrite=params.overwrite,
         threads=budget.threads,
     ) as writer:

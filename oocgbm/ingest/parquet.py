@@ -16,8 +16,10 @@ from oocgbm.ingest.tables import arrow_matrix
 _PANDAS_INDEX = "__index_level_"
 _THRIFT_LIMIT = 2**31 - 1
 # Parsed metadata, as measured.
-_HELD_BYTES_PER_COLUMN = 1000
+_HELD_BYTES_PER_COLUMN = 2200
 _HELD_BYTES_PER_CHUNK = 1000
+# This much of it fits in the allowance for the libraries.
+_UNCOUNTED_BYTES = 128_000_000
 # An open column holds a reader, a read buffer, and a dictionary and a page, both packed and unpacked.
 _READER_BYTES = 32 << 10
 _READ_BUFFER_BYTES = 256 << 10
@@ -41,7 +43,7 @@ class ParquetFile:
         self.schema: Schema | None = Schema.named(str(path), names) if names else None
         self.rows: int = metadata.num_rows
         per_column = _HELD_BYTES_PER_COLUMN + _HELD_BYTES_PER_CHUNK * metadata.num_row_groups
-        self.held_bytes: int = metadata.num_columns * per_column
+        self.held_bytes: int = max(0, metadata.num_columns * per_column - _UNCOUNTED_BYTES)
 
     def parts(self) -> Iterator[Part]:
         with self._reading():

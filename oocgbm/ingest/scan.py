@@ -116,7 +116,7 @@ class Scanner:
             from oocgbm_kernels.cuda.binning import CudaBinner
 
             self._budget.check_gpu()
-            self._binners[device_id] = CudaBinner(device_id)
+            self._binners[device_id] = CudaBinner(device_id, self._budget.threads)
         return self._binners[device_id]
 
 

@@ -1,4 +1,4 @@
-"""CSV and TSV files: one part each, parsed by several threads in blocks of whole lines."""
+"""CSV and TSV files: one part each, parsed by several threads in pieces of whole lines."""
 
 import codecs
 import csv
@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -19,13 +19,20 @@ from oocgbm.resources import format_bytes
 
 # The most memory that parsing takes for a byte of text: every field is `NA`.
 _MEMORY_PER_TEXT_BYTE = 16
-_USUAL_BLOCK_BYTES = 4 << 20
-_LEAST_BLOCK_BYTES = 1 << 16
-# Every block costs some work for each column, which a wide file spreads over more text.
-_BLOCK_BYTES_PER_COLUMN = 256
+_USUAL_PIECE_BYTES = 4 << 20
+_LEAST_PIECE_BYTES = 1 << 16
+# Every block costs some work for each column, so the few rows in each piece of a wide file are joined.
+_LEAST_BLOCK_ROWS = 64
+_READ_BUFFER_BYTES = 1 << 18
 _MOST_FIRST_LINE_BYTES = 256 << 20
 _QUOTED = re.compile(rb'"[^"]*"')
 _LIBSVM = re.compile(rb"[-+.\d]+ +(?:qid|\d+):\S")
+
+
+class _Parsed(NamedTuple):
+    values: np.ndarray
+    lines: np.ndarray  # where each row starts
+    text_bytes: int
 
 
 class TextFile:
@@ -56,34 +63,54 @@ class TextFile:
         fields, positions = np.unique(self.order[columns], return_inverse=True)
         targets = np.full(self.schema.width, -1)
         targets[fields] = np.arange(len(fields))
-        most_text = limits.memory // _MEMORY_PER_TEXT_BYTE
-        wanted_bytes = max(_USUAL_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * self.schema.width)
-        block_bytes = max(_LEAST_BLOCK_BYTES, min(wanted_bytes, most_text // (limits.threads + 1)))
+        wanted_rows = min(_LEAST_BLOCK_ROWS, limits.memory // 8 // (8 * len(fields) + 8))
+        pieces: list[_Parsed] = []
 
-        def parse(text: bytes, first_line: int, line_count: int) -> Block:
+        def join_pieces() -> Block:
+            values = pieces[0].values if len(pieces) == 1 else np.concatenate([piece.values for piece in pieces])
+            lines = np.concatenate([piece.lines for piece in pieces])
+            text_bytes = sum(piece.text_bytes for piece in pieces)
+            pieces.clear()
+            return Block(values, positions, lambda row: self._place(lines[row]), text_bytes=text_bytes)
+
+        for parsed in self._parse(targets, limits):
+            if len(parsed.lines):
+                pieces.append(parsed)
+                if sum(len(piece.lines) for piece in pieces) >= wanted_rows:
+                    yield join_pieces()
+        if pieces:
+            yield join_pieces()
+
+    def _parse(self, targets: np.ndarray, limits: ReadLimits) -> Iterator[_Parsed]:
+        most_text = limits.memory * 3 // 4 // _MEMORY_PER_TEXT_BYTE
+        piece_bytes = max(_LEAST_PIECE_BYTES, min(_USUAL_PIECE_BYTES, most_text // (limits.threads + 1)))
+
+        def parse(text: bytes, first_line: int, line_count: int) -> _Parsed:
             try:
                 values, lines = parse_lines(text, line_count, self._delimiter, targets)
             except TextProblem as problem:
                 raise self._explain(problem, first_line) from None
-            return Block(values, positions, lambda row: self._place(first_line + lines[row]), text_bytes=len(text))
+            return _Parsed(values, first_line + lines, len(text))
 
-        parsing: deque[tuple[Future[Block], int]] = deque()
-        with reading_file(self.path), self.path.open("rb") as file, ThreadPoolExecutor(limits.threads) as pool:
+        parsing: deque[tuple[Future[_Parsed], int]] = deque()
+        with (
+            reading_file(self.path),
+            self.path.open("rb", _READ_BUFFER_BYTES) as file,
+            ThreadPoolExecutor(limits.threads) as pool,
+        ):
             file.seek(self._data_offset)
-            for text, first_line, line_count in self._cut_blocks(file, block_bytes, limits.memory // 2):
+            for text, first_line, line_count in self._cut_text(file, piece_bytes, limits.memory // 2):
                 parsing.append((pool.submit(parse, text, first_line, line_count), len(text)))
-                while len(parsing) > limits.threads or (len(parsing) > 1 and sum(n for _, n in parsing) > most_text):
-                    if (block := parsing.popleft()[0].result()).rows:
-                        yield block
+                while len(parsing) > 1 and (len(parsing) > limits.threads or sum(n for _, n in parsing) > most_text):
+                    yield parsing.popleft()[0].result()
             while parsing:
-                if (block := parsing.popleft()[0].result()).rows:
-                    yield block
+                yield parsing.popleft()[0].result()
 
-    def _cut_blocks(self, file: BinaryIO, block_bytes: int, most_line_bytes: int) -> Iterator[tuple[bytes, int, int]]:
+    def _cut_text(self, file: BinaryIO, piece_bytes: int, most_line_bytes: int) -> Iterator[tuple[bytes, int, int]]:
         """Whole records that end in a line feed, with the number of their first line and their count of lines."""
         line, rest = self._data_line, b""
-        while more := file.read(max(block_bytes, len(rest))):
-            text = rest + more + file.readline(most_line_bytes)
+        while more := file.read(max(piece_bytes, len(rest))):
+            text = b"".join([rest, more, file.readline(most_line_bytes)])
             end = find_record_end(text, self._delimiter, first=False)
             text, rest = text[:end], text[end:]
             if text:

@@ -21,11 +21,15 @@ def is_header(first: Sequence[str], second: Sequence[str] | None, place: str) ->
         if len(numbers) >= _LEAST_NUMBERED_COLUMNS and numbers[0] == "0" and _counts_up(numbers):
             raise _unclear(place, "it is 0, 1, 2, ...")
         return False
-    if not numbers:
+    if len(words) == len(first):
         return True
+    if not numbers and first.count("") > max(1, len(words)):
+        raise _unclear(place, "most of its fields are empty, as in a title")
     # A word above another word says nothing: that column may be text that is ignored.
     if second is not None and len(second) == len(first):
         words = [column for column in words if not _is_word(second[column])]
+    if not words and not numbers:
+        raise _unclear(place, "it has only missing values, and text where the next line has text too")
     if not words:
         return False
     look_like_names = all(first[column][0].isalpha() for column in words)

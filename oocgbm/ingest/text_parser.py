@@ -155,8 +155,9 @@ def parse_lines(text: bytes, line_count: int, delimiter: str, targets: np.ndarra
         np.frombuffer(text, np.uint8), ord(delimiter), targets, values, lines, cells, offsets, hard_text
     )
     if problem == _WRONG_FIELD_COUNT:
-        fields = "1 field" if column == 1 else f"{column} fields"
-        raise TextProblem(int(lines[rows]), None, f"there are {len(targets)} columns, but this line has {fields}")
+        raise TextProblem(
+            int(lines[rows]), None, f"the number of fields is {column}, but {len(targets)} on the first line"
+        )
     if problem != _FINE:
         description = "a quote is never closed" if problem == _OPEN_QUOTE else "there is text after a closing quote"
         raise TextProblem(int(lines[rows]), column if column < len(targets) else None, description)

@@ -75,6 +75,7 @@ def _pack(
     cells, row_stride, column_stride = matrix
     word_starts, shifts, nan_bins, edge_starts, edge_counts, edges = layout
     values = np.empty(_TILE_ROWS, np.float64)
+    probes = np.empty(_TILE_ROWS, np.float64)
     bins = np.empty(_TILE_ROWS, np.int64)
     bits = np.empty(_TILE_ROWS, np.int64)
     for tile in range(first_tile, stop_tile):
@@ -95,11 +96,14 @@ def _pack(
                         for row in range(count):
                             bins[row] += edge < values[row]
                 else:
-                    # All rows take each step of the search together: no branches, and no load waits for another.
+                    # All rows take each step of the search together: no load waits for another, and the
+                    # comparisons, in a loop of their own, become vector instructions.
                     while candidates > 1:
                         half = candidates // 2
                         for row in range(count):
-                            bins[row] += half * (edges[np.uint64(first_edge + half - 1 + bins[row])] < values[row])
+                            probes[row] = edges[np.uint64(first_edge + half - 1 + bins[row])]
+                        for row in range(count):
+                            bins[row] += half * (probes[row] < values[row])
                         candidates -= half
                 nan_bin, shift = nan_bins[slot], shifts[slot]
                 for row in range(count):

@@ -11,7 +11,9 @@ import cupy
 import numpy as np
 
 from oocgbm_kernels.binning import GROUP_WORDS, PACKED_GROUP_BYTES, BinLayout, ColumnSummary, element_strides
+from oocgbm_kernels.cpu.threads import run_ranges
 from oocgbm_kernels.cuda.compiler import load_kernel
+from oocgbm_kernels.protocol import DeviceError
 
 _BLOCK_THREADS = 256
 # Enough to fill the largest card.
@@ -32,15 +34,22 @@ def _launch(name: str, threads: int, values: Any, *arguments: Any) -> None:
 class CudaBinner:
     """Allocates from a pool of its own, which neither splits the user's cached blocks nor outlives the binner."""
 
-    def __init__(self, device_id: int) -> None:
+    def __init__(self, device_id: int, threads: int) -> None:
         self._device_id = device_id
+        self._threads = threads
+        self._staging = np.empty(0, np.uint8)
         self._pool = cupy.cuda.MemoryPool()
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        with cupy.cuda.Device(self._device_id), cupy.cuda.using_allocator(self._pool.malloc):
-            yield
-            cupy.cuda.get_current_stream().synchronize()
+        cuda = cupy.cuda
+        try:
+            with cuda.Device(self._device_id), cuda.using_allocator(self._pool.malloc):
+                yield
+                cuda.get_current_stream().synchronize()
+        except cuda.memory.OutOfMemoryError as error:
+            advice = "give smaller batches, or set gpu_memory to what they leave free"
+            raise DeviceError(f"GPU {self._device_id} has no memory left for binning; {advice}") from error
 
     def summarize(self, values: Any, columns: np.ndarray, first_row: int) -> ColumnSummary:
         if len(columns) == 0:
@@ -66,11 +75,19 @@ class CudaBinner:
             out = cupy.empty((len(columns), len(rows)), values.dtype)
             picked_columns, picked_rows = cupy.asarray(columns), cupy.asarray(rows)
             _launch("gather_cells", out.size, values, picked_columns, len(columns), picked_rows, len(rows), out)
-            return out.get()
+            if len(self._staging) < out.nbytes:
+                self._staging = _pinned_bytes(out.nbytes)
+            staged = self._staging[: out.nbytes].view(out.dtype).reshape(out.shape)
+            out.get(out=staged)
+        # Touching new memory is slower than the download, so threads share it.
+        kept = np.empty_like(staged)
+        run_ranges(self._threads, len(kept), len(rows), lambda low, high: np.copyto(kept[low:high], staged[low:high]))
+        return kept
 
     def packer(self, layout: BinLayout, capacity: int) -> "CudaPacker":
         with self.working():
             self._pool.free_all_blocks()
+            self._staging = np.empty(0, np.uint8)
             return CudaPacker(self, layout, capacity)
 
 

@@ -1,0 +1,120 @@
+"""One suite for the binning kernels of both devices, against plain NumPy and Python integers."""
+
+import numpy as np
+import pytest
+
+from oocgbm_kernels.binning import BinLayout
+from oocgbm_kernels.cpu.binning import CpuBinner
+
+ARRANGEMENTS = {
+    "row-major": lambda xp, values: xp.asarray(values),
+    "column-major": lambda xp, values: xp.asfortranarray(xp.asarray(values)),
+    "strided": lambda xp, values: xp.asarray(np.repeat(np.repeat(values, 2, axis=0), 3, axis=1))[1::2, 2::3],
+}
+# One cell; a ragged last tile; enough rows for threads and for several rows a lane; more columns than rows.
+SHAPES = [(1, 1), (131, 70), (9000, 40), (5, 30_000)]
+
+
+@pytest.fixture
+def binner(device_type):
+    if device_type == "cpu":
+        return CpuBinner(threads=3)
+    from oocgbm_kernels.cuda.binning import CudaBinner
+
+    return CudaBinner(device_id=0, threads=3)
+
+
+@pytest.fixture(params=ARRANGEMENTS)
+def on_device(request, device_type):
+    xp = np if device_type == "cpu" else pytest.importorskip("cupy")
+    return lambda values: ARRANGEMENTS[request.param](xp, values)
+
+
+def awkward_values(shape, dtype):
+    rng = np.random.default_rng(shape)
+    values = rng.normal(size=shape).round(1).astype(dtype)  # rounded, so that many lie on an edge
+    special = rng.random(shape) < 0.05
+    values[special] = rng.choice([np.nan, np.inf, -np.inf, -0.0, 1e-42], special.sum())
+    return values
+
+
+def random_layout(slots, rng):
+    """Slots of every width, with gaps between them and an empty last group. Also their first bits in the row."""
+    bits = np.sort(rng.choice([1, 2, 4, 8, 16], slots, p=[0.3, 0.3, 0.2, 0.19, 0.01]))[::-1]
+    first_bits = np.cumsum(bits * rng.integers(1, 3, slots)) - bits
+    counts = rng.integers(1, np.minimum(1 << bits, 700)).astype(np.int32)
+    edges = [np.append(np.sort(rng.normal(size=count - 1).round(1)), np.inf) for count in counts]
+    groups = first_bits[-1] // 256 + 2
+    layout = BinLayout(
+        word_starts=np.searchsorted(first_bits, np.arange(groups * 8 + 1) * 32),
+        shifts=(first_bits % 32).astype(np.int32),
+        nan_bins=rng.integers(0, counts + 1).astype(np.int32),
+        edge_starts=np.cumsum(counts, dtype=np.int64) - counts,
+        edge_counts=counts,
+        edges=np.concatenate(edges),
+    )
+    return layout, edges, first_bits
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_pack_equals_searching_and_shifting(binner, on_device, shape, dtype):
+    rng = np.random.default_rng(1)
+    values = awkward_values(shape, dtype)
+    columns = rng.permutation(shape[1])[:3000]
+    layout, edges, first_bits = random_layout(len(columns), rng)
+    words = np.zeros((len(values), layout.groups * 8), "<u4")
+    for slot, column in enumerate(values[:, columns].astype(np.float64).T):
+        bins = np.where(np.isnan(column), layout.nan_bins[slot], np.searchsorted(edges[slot], column))
+        words[:, first_bits[slot] // 32] |= (bins << first_bits[slot] % 32).astype(np.uint32)
+    expected = words.view(np.uint8).reshape(len(values), -1, 32).transpose(1, 0, 2)
+
+    packer, matrix, middle = binner.packer(layout, len(values) + 3), on_device(values), len(values) // 3
+    packer.pack(matrix[middle:], columns, middle)
+    packer.pack(matrix[:middle], columns, 0)
+    packed = packer.fetch(len(values))
+
+    assert packed.flags.c_contiguous
+    np.testing.assert_array_equal(packed, expected)
+
+
+def test_a_fetched_buffer_outlasts_the_next_fetch(binner, on_device):
+    one_slot = [np.zeros(1, dtype) for dtype in (np.int32, np.int32, np.int64)]
+    layout = BinLayout(np.array([0] + [1] * 8), *one_slot, np.array([3], np.int32), np.array([1.5, 2.5, np.inf]))
+    packer, fetched = binner.packer(layout, 1), []
+    for value in (2.0, 3.0):
+        packer.pack(on_device(np.array([[value]])), np.array([0]), 0)
+        fetched.append(packer.fetch(1))
+    assert [packed[0, 0].tolist() for packed in fetched] == [[1] + [0] * 31, [2] + [0] * 31]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_summary_equals_numpy(binner, on_device, shape, dtype):
+    values = awkward_values(shape, dtype)
+    values[:, 0] = np.nan
+    values[:, 1::2] = np.nan_to_num(values[:, 1::2], posinf=1, neginf=1)
+    columns, first_row = np.arange(shape[1])[::-1].copy(), 2**33
+
+    summary = binner.summarize(on_device(values), columns, first_row)
+
+    picked = values[:, columns].astype(np.float64)
+    np.testing.assert_array_equal(summary.minimum, np.fmin.reduce(picked, initial=np.inf))
+    np.testing.assert_array_equal(summary.maximum, np.fmax.reduce(picked, initial=-np.inf))
+    np.testing.assert_array_equal(summary.has_nan, np.isnan(picked).any(axis=0))
+    bits = np.where(np.isnan(picked), 1, picked.view(np.uint64))
+    odd_numbers = 2 * (first_row + np.arange(len(values), dtype=np.uint64)) + 1
+    np.testing.assert_array_equal(summary.checksum, ((bits ^ bits >> 32) * odd_numbers[:, None]).sum(axis=0))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_gather_equals_indexing(binner, on_device, shape, dtype):
+    rng = np.random.default_rng(2)
+    values = awkward_values(shape, dtype)
+    rows, columns = (rng.permutation(size)[: size // 2 + 1] for size in shape)
+
+    gathered = binner.gather(on_device(values), columns, rows)
+
+    assert gathered.dtype == dtype
+    np.testing.assert_array_equal(gathered, values[rows][:, columns].T)
