@@ -52,6 +52,7 @@ class Booster:
         self._params = params
         self._predictor: Predictor | None = None
         self.params = dict(params.settings)
+        self._train_data_name: str | None = None
         self.best_iteration = 0
         self.best_score: dict[str, dict[str, float]] = collections.defaultdict(dict)
         self.report: dict[str, Any] = {}

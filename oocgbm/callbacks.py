@@ -98,6 +98,10 @@ def early_stopping(
     return _EarlyStopping(operator.index(stopping_rounds), first_metric_only, verbose, deltas or [0.0])
 
 
+def is_early_stopping(callback: Callback) -> bool:
+    return isinstance(callback, _EarlyStopping)
+
+
 def adopt(callback: Any) -> Callback:
     """Our counterpart of one of LightGBM's own callbacks, which work only on its Booster. Any other is kept."""
     if type(callback).__module__ != "lightgbm.callback":

@@ -106,7 +106,9 @@ class HistogramLayout:
         return LayoutTables(*map(put, self.tables))
 
     def panel(self, groups: range) -> Panel:
-        cells, bands = (range(starts[groups.start], starts[groups.stop]) for starts in (self.cell_starts, self.band_starts))
+        cells, bands = (
+            range(starts[groups.start], starts[groups.stop]) for starts in (self.cell_starts, self.band_starts)
+        )
         return Panel(groups, cells, bands)
 
     def mask_of(self, features: np.ndarray) -> np.ndarray:

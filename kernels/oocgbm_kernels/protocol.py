@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.layout import LayoutTables
-from oocgbm_kernels.records import Bag, Buffer, Loss, Page, Panel, RowLists, SplitRules
+from oocgbm_kernels.records import Bag, Buffer, Loss, Page, Panel, RowLists
+from oocgbm_kernels.rules import SplitRules
 
 
 class DeviceError(RuntimeError):
@@ -108,10 +109,12 @@ class Device(Protocol):
     """Whether buffers are plain host memory, which files can be read into."""
     kernels: Kernels
     peak_bytes: int
-    """The most GPU memory held so far."""
+    """The most GPU memory held since `reset_peak`."""
 
     def activate(self) -> AbstractContextManager[None]:
         """Surrounds all other calls. Turns the driver's failures into `DeviceError`."""
+
+    def reset_peak(self) -> None: ...
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer: ...
 

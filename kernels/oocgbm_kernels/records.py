@@ -21,9 +21,6 @@ EXPONENTS = 256
 MAX_BUCKETS = 4096
 """The most nodes whose rows one call can list; their counters must fit a GPU's shared memory."""
 
-EPSILON = float(np.float32(1e-15))
-"""LightGBM's guard against a zero hessian."""
-
 NO_FEATURE = -1
 
 HAS_NAN_BIN = 1
@@ -75,6 +72,7 @@ QUERY = _record(
     bucket="i4",  # the node's own, or the sibling's when subtracting
     parent_mask="i4",
     mask="i4",
+    is_root="i4",  # then `output` is not known yet, and follows from the totals
 )
 
 SPLIT = _record(
@@ -101,16 +99,6 @@ class Loss(IntEnum):
     SQUARED = 0
     LOGISTIC = 1
     SOFTMAX = 2
-
-
-class SplitRules(NamedTuple):
-    lambda_l1: float
-    lambda_l2: float
-    max_delta_step: float
-    path_smooth: float
-    min_gain: float
-    min_hessian: float
-    min_rows: int
 
 
 class Bag(NamedTuple):

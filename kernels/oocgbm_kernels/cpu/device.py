@@ -1,0 +1,70 @@
+"""The CPU as a device: buffers are NumPy arrays, and every call is done when it returns."""
+
+import contextlib
+import ctypes
+from contextlib import AbstractContextManager
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from oocgbm_kernels.cpu.kernels import CpuKernels
+from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker
+
+_CACHE_LINE_BYTES = 64
+
+
+class CpuDevice:
+    """Also its own copy queue and marker, since nothing is ever pending."""
+
+    kind = "cpu"
+    is_host = True
+    peak_bytes = 0
+
+    def __init__(self, threads: int = 1) -> None:
+        self.name = f"CPU, {threads} thread{'s' if threads > 1 else ''}"
+        self.kernels: Kernels = CpuKernels(threads)
+
+    def activate(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def reset_peak(self) -> None:
+        pass
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        padded = np.empty(size + _CACHE_LINE_BYTES, np.uint8)
+        start = -padded.ctypes.data % _CACHE_LINE_BYTES
+        return padded[start : start + size].view(dtype).reshape(shape)
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return np.zeros(shape, dtype)
+
+    def put(self, array: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(array)
+
+    def get(self, buffer: np.ndarray) -> np.ndarray:
+        return buffer
+
+    def address(self, buffer: np.ndarray) -> int:
+        return buffer.ctypes.data
+
+    def pin(self, array: np.ndarray) -> None:
+        pass
+
+    def upload(self, target: np.ndarray, source: np.ndarray) -> None:
+        self.copy(self.address(target), source)
+
+    def download(self, target: np.ndarray, source: np.ndarray) -> None:
+        self.upload(target, source)
+
+    def new_copy_queue(self) -> CopyQueue:
+        return self
+
+    def copy(self, address: int, source: np.ndarray) -> None:
+        ctypes.memmove(address, source.ctypes.data, source.nbytes)
+
+    def mark(self) -> Marker:
+        return self
+
+    def synchronize(self) -> None:
+        pass

@@ -1,0 +1,107 @@
+"""Gradient histograms of packed bins. The twin of `histogram.cu`.
+
+The work is every strip times every listed row, cut into even parts for the threads. A node that lies across a
+cut is summed aside by the later part, and added in when all have finished.
+"""
+
+import numpy as np
+
+from oocgbm_kernels.cpu.memory import add_to_cell, load_uint8, load_uint16, load_uint32, prefetch
+from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.records import CELL_BYTES, LANES
+
+_LINE_BYTES = LANES * CELL_BYTES
+_PREFETCH_ROWS = 12
+
+# From this many rows on, it pays to sum a packed byte as one 256-bin feature and part its features afterwards.
+_JOINT_ROWS = 512
+
+u64 = np.uint64
+
+
+@compiled
+def _add_bytes(strip: int, width: int, rows: np.ndarray, gradients: np.ndarray, cells: int) -> None:
+    """Each byte is one feature."""
+    last = len(rows) - 1
+    for entry in range(len(rows)):
+        prefetch(strip + rows[u64(min(entry + _PREFETCH_ROWS, last))] * width)
+        bytes = strip + rows[entry] * width
+        gradient, hessian = gradients[entry, 0], gradients[entry, 1]
+        for first_column in range(0, width, 4):
+            word = load_uint32(bytes + first_column)
+            for byte in range(4):
+                cell = cells + (first_column + byte) * CELL_BYTES + (word >> 8 * byte & 255) * _LINE_BYTES
+                add_to_cell(cell, gradient, hessian)
+
+
+@compiled
+def _add_features(
+    strip: int, width: int, column_bits: np.ndarray, rows: np.ndarray, gradients: np.ndarray, cells: int
+) -> None:
+    """Any mix of widths."""
+    for column in range(width):
+        bits = np.int64(column_bits[column])
+        if bits == 0:
+            continue
+        for rank in range(max(1, 8 // bits)):
+            feature_cells = cells + column * CELL_BYTES + (rank << bits) * _LINE_BYTES
+            for entry in range(len(rows)):
+                address = strip + rows[entry] * width + column
+                bin = load_uint16(address) if bits == 16 else load_uint8(address) >> rank * bits & (1 << bits) - 1
+                add_to_cell(feature_cells + bin * _LINE_BYTES, gradients[entry, 0], gradients[entry, 1])
+
+
+@compiled
+def _part_features(joint: np.ndarray, width: int, column_bits: np.ndarray, cells: int) -> None:
+    """Adds the sums by byte value to the bins of each feature in the byte, and zeroes them."""
+    for column in range(width):
+        bits = np.int64(column_bits[column])
+        for rank in range(8 // bits if bits else 0):
+            feature_cells = cells + column * CELL_BYTES + (rank << bits) * _LINE_BYTES
+            for byte in range(256):
+                if bits < 8 or joint[byte, column, 0] or joint[byte, column, 1]:
+                    bin = byte >> rank * bits & (1 << bits) - 1
+                    add_to_cell(feature_cells + bin * _LINE_BYTES, joint[byte, column, 0], joint[byte, column, 1])
+    joint[:] = 0
+
+
+@compiled
+def build_part(
+    strips: np.ndarray,
+    strip_groups: np.ndarray,
+    groups: np.ndarray,
+    column_bits: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    bucket_starts: np.ndarray,
+    bucket_addresses: np.ndarray,
+    aside: np.ndarray,
+    start: int,
+    stop: int,
+) -> tuple[int, int]:
+    """Does [start, stop) of the work. Returns the strip and bucket that were summed into `aside`, or -1."""
+    listed = bucket_starts[len(bucket_addresses)]
+    joint = np.zeros((256, LANES, 2), np.int64)
+    aside_strip, aside_bucket = -1, -1
+    for strip in range(start // listed, (stop - 1) // listed + 1):
+        group, bits = groups[strip_groups[strip]], column_bits[strip_groups[strip]]
+        one_per_byte = group.byte_values != 0
+        for column in range(group.width):
+            one_per_byte &= bits[column] == 8 or bits[column] == 0
+        for bucket in range(len(bucket_addresses)):
+            first = max(bucket_starts[bucket], start - strip * listed)
+            last = min(bucket_starts[bucket + 1], stop - strip * listed)
+            if first >= last:
+                continue
+            cells = bucket_addresses[bucket] + group.first_cell * CELL_BYTES
+            if first > bucket_starts[bucket]:
+                cells, aside_strip, aside_bucket = np.int64(aside.ctypes.data), strip, bucket
+            if one_per_byte:
+                _add_bytes(strips[strip], group.width, rows[first:last], gradients[first:last], cells)
+            elif group.byte_values != 0 and last - first >= _JOINT_ROWS:
+                joint_cells = np.int64(joint.ctypes.data)
+                _add_bytes(strips[strip], group.width, rows[first:last], gradients[first:last], joint_cells)
+                _part_features(joint, group.width, bits, cells)
+            else:
+                _add_features(strips[strip], group.width, bits, rows[first:last], gradients[first:last], cells)
+    return aside_strip, aside_bucket

@@ -1,0 +1,161 @@
+"""Spreads the numba twins over threads. `protocol.Kernels` says what each one does."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from oocgbm_kernels.cpu import gradients as losses
+from oocgbm_kernels.cpu import histogram, leaves, partition, split_search
+from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_ranges
+from oocgbm_kernels.layout import LayoutTables
+from oocgbm_kernels.records import CELL_BYTES, LANES, Bag, Loss, Page, Panel, RowLists, no_splits
+from oocgbm_kernels.rules import SplitRules
+
+Result = TypeVar("Result")
+
+_GRADIENTS = {
+    Loss.SQUARED: losses.squared_gradients,
+    Loss.LOGISTIC: losses.logistic_gradients,
+    Loss.SOFTMAX: losses.softmax_gradients,
+}
+
+
+class CpuKernels:
+    row_list_bytes = 20
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def _over_rows(self, state: np.ndarray, work: Callable[[int, int], Result]) -> list[Result]:
+        trees, rows = state.shape
+        return run_ranges(self._threads, rows, trees, work)
+
+    def compute_gradients(
+        self,
+        loss: Loss,
+        sigmoid: float,
+        scores: np.ndarray,
+        labels: np.ndarray,
+        weights: np.ndarray | None,
+        gradients: np.ndarray,
+        exponent_counts: np.ndarray,
+    ) -> None:
+        weights_or_empty = labels[:0] if weights is None else weights
+
+        def work(start: int, stop: int) -> np.ndarray:
+            _GRADIENTS[loss](float(sigmoid), scores, labels, weights_or_empty, gradients, start, stop)
+            return losses.count_exponents(gradients.view(np.uint32), start, stop)
+
+        exponent_counts += sum(self._over_rows(scores, work))
+
+    def start_trees(self, nodes: np.ndarray, first_row: int, bag: Bag) -> None:
+        self._over_rows(nodes, partial(partition.start_trees, nodes, first_row, *map(np.uint64, bag)))
+
+    def route_rows(self, page: Page, routes: np.ndarray, nodes: np.ndarray) -> None:
+        self._over_rows(nodes, partial(partition.route_rows, page.strips, routes, nodes))
+
+    def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
+        return RowLists(
+            np.empty(capacity, np.int32), np.empty((capacity, 2), np.int64), np.empty(buckets + 1, np.int64)
+        )
+
+    def list_rows(
+        self,
+        nodes: np.ndarray,
+        gradients: np.ndarray,
+        node_buckets: np.ndarray,
+        buckets: np.ndarray,
+        lists: RowLists,
+        bucket_rows: np.ndarray,
+    ) -> None:
+        word_buckets = np.repeat(node_buckets, 2, axis=1)
+        word_buckets[:, 1::2] = -1
+        rows, parts = nodes.shape[1], count_parts(self._threads, nodes.size)
+        shares = [(rows * part // parts, rows * (part + 1) // parts) for part in range(parts)]
+
+        def count(part: int) -> np.ndarray:
+            return partition.count_buckets(nodes, word_buckets, len(buckets), *shares[part])
+
+        counts = np.stack(run_parts(self._threads, parts, count), axis=1)
+        ends = np.cumsum(counts).reshape(counts.shape)
+        lists.bucket_starts[0] = 0
+        lists.bucket_starts[1 : len(buckets) + 1] = ends[:, -1]
+        bucket_rows += counts.sum(axis=1)
+
+        def scatter(part: int) -> None:
+            cursors = ends[:, part] - counts[:, part]
+            partition.scatter_rows(
+                nodes, gradients, word_buckets, buckets, cursors, lists.rows, lists.gradients, *shares[part]
+            )
+
+        run_parts(self._threads, parts, scatter)
+
+    def clear_histograms(self, buckets: np.ndarray, panel: Panel, histograms: np.ndarray) -> None:
+        def clear(start: int, stop: int) -> None:
+            for slot in buckets["slot"][start:stop]:
+                histograms[slot, : len(panel.cells)].view(np.uint8).fill(0)
+
+        run_ranges(self._threads, len(buckets), len(panel.cells) // 2, clear)
+
+    def build_histograms(
+        self,
+        page: Page,
+        layout: LayoutTables,
+        lists: RowLists,
+        buckets: np.ndarray,
+        panel: Panel,
+        histograms: np.ndarray,
+    ) -> None:
+        work_items = len(page.groups) * int(lists.bucket_starts[len(buckets)])
+        if work_items == 0:
+            return
+        slots = buckets["slot"].astype(np.int64)
+        addresses = histograms.ctypes.data + slots * histograms.strides[0] - panel.cells.start * CELL_BYTES
+        group_cells = layout.groups["cells"][page.groups]
+
+        def build(start: int, stop: int) -> tuple[np.ndarray, int, int]:
+            aside = np.zeros((group_cells[start * len(page.groups) // work_items] if start else 0, 2), np.int64)
+            strip, bucket = histogram.build_part(
+                *(page.strips, page.groups, layout.groups, layout.column_bits),
+                *(lists.rows, lists.gradients, lists.bucket_starts, addresses, aside, start, stop),
+            )
+            return aside, strip, bucket
+
+        for aside, strip, bucket in run_ranges(self._threads, work_items, LANES // 2, build):
+            if strip >= 0:
+                first = layout.groups["first_cell"][page.groups[strip]] - panel.cells.start
+                histograms[slots[bucket], first : first + len(aside)] += aside
+
+    def find_splits(
+        self,
+        layout: LayoutTables,
+        panel: Panel,
+        histograms: np.ndarray,
+        queries: np.ndarray,
+        bucket_rows: np.ndarray,
+        rules: SplitRules,
+        masks: np.ndarray,
+        best: np.ndarray,
+    ) -> None:
+        def search(start: int, stop: int) -> np.ndarray:
+            candidates = no_splits(len(queries) + 1)
+            split_search.search_bands(
+                *(layout.lanes, layout.band_cells, panel.bands.start, histograms, panel.cells.start),
+                *(queries, bucket_rows, rules, masks, candidates, start, stop),
+            )
+            return candidates
+
+        steps_per_band = 4 * len(panel.cells) // len(panel.bands)
+        for candidates in run_ranges(self._threads, len(panel.bands) * len(queries), steps_per_band, search):
+            split_search.merge_candidates(candidates, best)
+
+    def sum_leaves(
+        self, nodes: np.ndarray, gradients: np.ndarray, node_leaves: np.ndarray, scales: np.ndarray, totals: np.ndarray
+    ) -> None:
+        work = partial(leaves.sum_leaves, nodes, gradients, node_leaves, scales, totals.shape[1])
+        totals += sum(self._over_rows(nodes, work))
+
+    def add_leaf_values(self, nodes: np.ndarray, node_values: np.ndarray, scores: np.ndarray) -> None:
+        self._over_rows(nodes, partial(leaves.add_leaf_values, nodes, node_values, scores))

@@ -1,0 +1,164 @@
+"""One NVIDIA GPU, through CuPy: its memory, copies and streams. `protocol.Device` is the contract."""
+
+import contextlib
+import math
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from oocgbm_kernels.cuda.kernels import CudaKernels, histogram_shared_bytes
+from oocgbm_kernels.protocol import CopyQueue, DeviceError, Kernels, Marker
+from oocgbm_kernels.records import LANES, Buffer
+
+SHARED_MEMORY_VARIABLE = "OOCGBM_SHARED_MEMORY_KB"
+"""Set this environment variable to 48 to run the kernels of the GTX 10 series on any card."""
+
+# Smaller buffers come from a pool, since most last one pass. Larger ones go back to the driver when dropped.
+_POOLED_BYTES = 256 * 1024
+
+_INSTALL_HINT = "install oocgbm with its cuda12 or cuda13 extra, to match the driver's CUDA version"
+
+
+def _import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        reason = "CuPy is not installed" if error.name == "cupy" else "CuPy does not load"
+        raise DeviceError(f"{reason}; {_INSTALL_HINT}") from error
+    return cupy
+
+
+def list_gpus() -> list[str]:
+    """The names of the visible GPUs, by id. Raises `DeviceError`, with the reason, if there are none."""
+    runtime = _import_cupy().cuda.runtime
+    try:
+        return [runtime.getDeviceProperties(gpu)["name"].decode() for gpu in range(runtime.getDeviceCount())]
+    except (RuntimeError, OSError, ImportError) as error:
+        raise DeviceError(f"CUDA finds no usable GPU ({error})") from error
+
+
+class _StreamQueue:
+    def __init__(self, cupy: Any, gpu_id: int) -> None:
+        self._cuda = cupy.cuda
+        self._gpu_id = gpu_id
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+
+    def copy(self, address: int, source: np.ndarray) -> None:
+        runtime = self._cuda.runtime
+        runtime.setDevice(self._gpu_id)
+        runtime.memcpyAsync(address, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice, self._stream.ptr)
+
+    def mark(self) -> Marker:
+        self._cuda.runtime.setDevice(self._gpu_id)
+        # A blocking wait leaves the core to the threads that read files.
+        return self._stream.record(self._cuda.Event(block=True, disable_timing=True))
+
+
+class CudaDevice:
+    kind = "cuda"
+    is_host = False
+
+    def __init__(self, gpu_id: int = 0) -> None:
+        names = list_gpus()
+        if not 0 <= gpu_id < len(names):
+            visible = ", ".join(f"{index} ({name})" for index, name in enumerate(names)) or "none"
+            raise DeviceError(f"gpu_device_id={gpu_id} does not exist; the visible GPUs are: {visible}")
+        self.gpu_id = gpu_id
+        self.name = names[gpu_id]
+        self.peak_bytes = 0
+        self._cupy = _import_cupy()
+        self._runtime = self._cupy.cuda.runtime
+        self._pool = self._cupy.cuda.MemoryPool()
+        self._unpooled_bytes = 0
+        properties = self._runtime.getDeviceProperties(gpu_id)
+        shared_bytes = max(properties["sharedMemPerBlock"], properties["sharedMemPerBlockOptin"])
+        if limit := os.environ.get(SHARED_MEMORY_VARIABLE):
+            shared_bytes = min(shared_bytes, int(limit) * 1024)
+        self.histogram_columns = LANES if shared_bytes >= histogram_shared_bytes(LANES) else LANES // 2
+        self.kernels: Kernels = CudaKernels(self, properties["multiProcessorCount"], self.histogram_columns)
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        cuda = self._cupy.cuda
+        place = f"GPU {self.gpu_id} ({self.name})"
+        try:
+            with cuda.Device(self.gpu_id):
+                try:
+                    yield
+                finally:
+                    self._pool.free_all_blocks()
+        except cuda.compiler.CompileException as error:
+            raise DeviceError(f"the kernels do not compile for {place}; {_INSTALL_HINT}\n{error}") from error
+        except (cuda.memory.OutOfMemoryError, cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            advice = "; set a lower gpu_memory or host_memory" if "out of memory" in str(error).lower() else ""
+            raise DeviceError(f"{place} failed: {error}{advice}") from error
+
+    def free_bytes(self) -> int:
+        return int(self._runtime.memGetInfo()[0])
+
+    def reset_peak(self) -> None:
+        self.peak_bytes = 0
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
+        dtype, shape = np.dtype(dtype), shape if isinstance(shape, tuple) else (shape,)
+        size = math.prod(shape) * dtype.itemsize
+        if dtype.names:
+            dtype, shape = np.dtype(np.uint8), (*shape, dtype.itemsize)
+        if size <= _POOLED_BYTES:
+            buffer = self._cupy.ndarray(shape, dtype, self._pool.malloc(size))
+        else:
+            buffer = self._cupy.ndarray(shape, dtype, self._cupy.cuda.MemoryPointer(self._cupy.cuda.Memory(size), 0))
+            self._unpooled_bytes += size
+            weakref.finalize(buffer, self._count_release, size)
+        self.peak_bytes = max(self.peak_bytes, self._unpooled_bytes + self._pool.total_bytes())
+        return buffer
+
+    def _count_release(self, size: int) -> None:
+        self._unpooled_bytes -= size
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
+        buffer = self.empty(shape, dtype)
+        buffer.data.memset_async(0, buffer.nbytes)
+        return buffer
+
+    def put(self, array: np.ndarray) -> Buffer:
+        buffer = self.empty(array.shape, array.dtype)
+        self.upload(buffer, np.ascontiguousarray(array))
+        return buffer
+
+    def get(self, buffer: Buffer) -> np.ndarray:
+        array = np.empty(buffer.shape, buffer.dtype)
+        self.download(array, buffer)
+        self.synchronize()
+        return array
+
+    def address(self, buffer: Buffer) -> int:
+        return int(buffer.data.ptr)
+
+    def pin(self, array: np.ndarray) -> None:
+        self._runtime.setDevice(self.gpu_id)
+        self._runtime.hostRegister(array.ctypes.data, array.nbytes, 0)
+        weakref.finalize(array, self._unpin, array.ctypes.data).atexit = False
+
+    def _unpin(self, address: int) -> None:
+        with contextlib.suppress(self._runtime.CUDARuntimeError):  # a lost GPU has nothing left to unpin
+            self._runtime.hostUnregister(address)
+
+    def upload(self, target: Buffer, source: np.ndarray) -> None:
+        target.data.copy_from_host_async(source.ctypes.data, source.nbytes)
+
+    def download(self, target: np.ndarray, source: Buffer) -> None:
+        source.data.copy_to_host_async(target.ctypes.data, target.nbytes)
+
+    def new_copy_queue(self) -> CopyQueue:
+        return _StreamQueue(self._cupy, self.gpu_id)
+
+    def mark(self) -> Marker:
+        return self._cupy.cuda.get_current_stream().record(self._cupy.cuda.Event(disable_timing=True))
+
+    def synchronize(self) -> None:
+        self._cupy.cuda.get_current_stream().synchronize()

@@ -1,0 +1,230 @@
+// Gradient histograms of packed bins.
+//
+// A block takes COLUMNS bytes of a group and a stretch of the row list. It treats each byte as one 256-bin
+// feature, whatever is packed in it, and sums in shared memory:
+//
+//     int32 [256 byte values][gradient, hessian][COLUMNS]
+//
+// The lanes of a warp visit their rows' bytes in different orders, so that at every step they are on different
+// columns, and so on different banks, whatever the data. The 32-bit sums may wrap; the thread that wraps one adds
+// the lost 2^32 to the int64 histogram. At the end of a node the block sums each feature out of its byte.
+
+#include "records.cuh"
+
+// 32 columns need 64 KB of shared memory. Cards with 48 KB (the GTX 10 series) take half a group at a time.
+#ifndef COLUMNS
+#define COLUMNS 32
+#endif
+#ifndef THREADS
+#define THREADS 512
+#endif
+#ifndef BLOCKS
+#define BLOCKS 2
+#endif
+
+const int LINE = 2 * COLUMNS;
+
+// Up to this many rows, adding straight to global memory beats clearing and flushing the shared sums.
+const int FEW_ROWS = 16;
+
+extern __shared__ int sums[];
+
+// The bytes of a group that a block works on.
+struct Slice {
+  const u8* bytes;  // of row 0
+  const u8* column_bits;
+  int row_bytes, columns;
+};
+
+// Adds to the bin of each feature of one column. `packed` is the column's byte, or two for a 16-bit feature.
+__device__ __noinline__ void add_to_features(Cell* column_cells, int bits, u32 packed, i64 gradient, i64 hessian) {
+  if (bits == 0) return;
+  for (int shift = 0, line = 0; shift < 8; shift += bits, line += 1 << bits) {
+    Cell* cell = column_cells + (line + (packed >> shift & ((1 << bits) - 1))) * GROUP_BYTES;
+    atomic_add(&cell->gradient, gradient);
+    atomic_add(&cell->hessian, hessian);
+  }
+}
+
+// The slow path, for 16-bit features, tiny nodes, and gradients beyond 32 bits.
+__device__ __forceinline__ void add_directly(const Slice& slice, int row, int column, float2 value,
+                                             const Bucket& bucket, Cell* cells) {
+  const u8* byte = slice.bytes + (i64)row * slice.row_bytes + column;
+  int bits = slice.column_bits[column];
+  add_to_features(cells + column, bits, bits == 16 ? *(const unsigned short*)byte : *byte,
+                  to_fixed_point(value.x, bucket.gradient_scale), to_fixed_point(value.y, bucket.hessian_scale));
+}
+
+// A value to add to 32-bit sums, with a one-comparison test of whether that wrapped a sum.
+struct Addend {
+  int value, limit;
+  bool negative;
+  __device__ explicit Addend(int v) : value(v), limit((int)(0x7fffffffu - (u32)v)), negative(v < 0) {}
+  __device__ bool wraps(int before) const { return (before > limit) != negative; }
+  __device__ i64 lost(int before) const { return !wraps(before) ? 0 : negative ? -(1ll << 32) : 1ll << 32; }
+};
+
+// The byte offset in `sums` for byte BYTE of `bins`, given that byte's offset within a line in `offsets`. One
+// permute joins the two, and zeroes the upper half by repeating the sign of an offset, which is below 128.
+__device__ __forceinline__ u32 cell_offset(u32 bins, u32 offsets, int byte) {
+  u32 joined;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(joined) : "r"(bins), "r"(offsets), "r"(0xcc04 + 0x1111 * byte));
+  return joined / (32 / COLUMNS);
+}
+
+template <int WORDS>
+struct __align__(4 * WORDS) Piece {
+  u32 words[WORDS];
+};
+
+__device__ __forceinline__ void swap_if(bool condition, u32& a, u32& b) {
+  u32 old_a = a;
+  a = condition ? b : a;
+  b = condition ? old_a : b;
+}
+
+// Adds the listed rows [first, last) to the shared sums. A thread takes WORDS words of a row. `period` is a power
+// of two that covers the slice; a narrow slice is summed in several copies, side by side, to keep the lanes apart.
+template <int WORDS>
+__device__ __forceinline__ void accumulate(const Slice& slice, int period, const int* __restrict__ rows,
+                                           const float2* __restrict__ gradients, int first, int last,
+                                           const Bucket& bucket, Cell* cells) {
+  const int BYTES = 4 * WORDS;
+  int threads_per_row = period / BYTES, stride = THREADS / threads_per_row;
+  int place = threadIdx.x / threads_per_row, first_column = threadIdx.x % threads_per_row * BYTES;
+  if (first_column >= slice.columns) return;
+  // At step j the thread is on byte j ^ order of its piece.
+  int order = place % BYTES;
+  int shared_column = place / BYTES * period % COLUMNS + first_column + order;
+  u32 byte_order = 0x3210u ^ (order & 3) * 0x1111u;
+  const u32 OFFSET_UNIT = 128 / COLUMNS;
+  u32 offsets = (shared_column * 0x01010101u ^ 0x03020100u) * OFFSET_UNIT;
+  // With 16 columns, half of the warp starts on the hessians, which lie on the other 16 banks.
+  bool hessian_first = COLUMNS == 16 && (threadIdx.x & 16);
+  char* first_sums = (char*)(sums + (hessian_first ? COLUMNS : 0));
+  char* second_sums = (char*)(sums + (hessian_first ? 0 : COLUMNS));
+
+  const u8* bytes = slice.bytes + first_column;
+  auto load_piece = [&](int row) { return *(const Piece<WORDS>*)(bytes + (i64)row * slice.row_bytes); };
+  int entry = first + place;
+  if (entry >= last) return;
+  // Loads run ahead of the sums: the bytes by one turn of the loop, and the row number by two.
+  Piece<WORDS> next_piece = load_piece(rows[entry]);
+  float2 next_value = gradients[entry];
+  int next_row = rows[min(entry + stride, last - 1)];
+  for (; entry < last; entry += stride) {
+    Piece<WORDS> piece = next_piece;
+    float2 value = next_value;
+    next_piece = load_piece(next_row);
+    next_value = gradients[min(entry + stride, last - 1)];
+    next_row = rows[min(entry + 2 * stride, last - 1)];
+
+    float gradient = value.x * bucket.gradient_scale, hessian = value.y * bucket.hessian_scale;
+    if (fmaxf(fabsf(gradient), fabsf(hessian)) >= 2147483648.0f) {
+#pragma unroll 1
+      for (int j = 0; j < BYTES; j++) add_directly(slice, rows[entry], first_column + j, value, bucket, cells);
+      continue;
+    }
+    Addend one(__float2int_rn(hessian_first ? hessian : gradient));
+    Addend other(__float2int_rn(hessian_first ? gradient : hessian));
+    if constexpr (WORDS == 4) {
+      swap_if(order & 4, piece.words[0], piece.words[1]);
+      swap_if(order & 4, piece.words[2], piece.words[3]);
+      swap_if(order & 8, piece.words[0], piece.words[2]);
+      swap_if(order & 8, piece.words[1], piece.words[3]);
+    }
+#pragma unroll
+    for (int word = 0; word < WORDS; word++) {
+      u32 bins = __byte_perm(piece.words[word], 0, byte_order);
+      int one_before[4], other_before[4];
+      bool wrapped = false;
+#pragma unroll
+      for (int byte = 0; byte < 4; byte++) {
+        u32 offset = cell_offset(bins, offsets ^ word * 0x04040404u * OFFSET_UNIT, byte);
+        one_before[byte] = atomicAdd((int*)(first_sums + offset), one.value);
+        other_before[byte] = atomicAdd((int*)(second_sums + offset), other.value);
+        wrapped |= one.wraps(one_before[byte]) | other.wraps(other_before[byte]);
+      }
+      if (!wrapped) continue;
+#pragma unroll
+      for (int byte = 0; byte < 4; byte++) {
+        if (!one.wraps(one_before[byte]) && !other.wraps(other_before[byte])) continue;
+        i64 one_lost = one.lost(one_before[byte]), other_lost = other.lost(other_before[byte]);
+        int column = first_column + (order ^ (4 * word + byte));
+        add_to_features(cells + column, slice.column_bits[column], bins >> 8 * byte & 255,
+                        hessian_first ? other_lost : one_lost, hessian_first ? one_lost : other_lost);
+      }
+    }
+  }
+}
+
+// Adds the shared sums to the histogram. A bin's sum is over the byte values whose other features take any bin.
+__device__ __forceinline__ void flush(const Slice& slice, int period, int byte_values, Cell* cells) {
+  int shared_column = threadIdx.x % COLUMNS, column = shared_column % period;
+  int bits = column < slice.columns ? slice.column_bits[column] : 0;
+  if (bits == 0) return;
+  int lines = bits == 8 ? byte_values : 8 / bits << bits;
+  for (int line = threadIdx.x / COLUMNS; line < lines; line += THREADS / COLUMNS) {
+    int shift = (line >> bits) * bits, bin = line & ((1 << bits) - 1), below = (1 << shift) - 1;
+    i64 gradient = 0, hessian = 0;
+    for (int others = 0; others < 256 >> bits; others++) {
+      int byte = (others & ~below) << bits | bin << shift | (others & below);
+      gradient += sums[byte * LINE + shared_column];
+      hessian += sums[byte * LINE + COLUMNS + shared_column];
+    }
+    atomic_add(&cells[line * GROUP_BYTES + column].gradient, gradient);
+    atomic_add(&cells[line * GROUP_BYTES + column].hessian, hessian);
+  }
+}
+
+// blockIdx.x is the slice, so that the blocks that share a stretch of the list run together and find it in L2.
+// blockIdx.y is an even share of the whole list, which may hold parts of several nodes.
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    build_histograms(const i64* __restrict__ strips, const int* __restrict__ strip_groups,
+                     const Group* __restrict__ groups, const u8* __restrict__ column_bits,
+                     const int* __restrict__ rows, const float2* __restrict__ gradients,
+                     const int* __restrict__ bucket_starts, const Bucket* __restrict__ buckets, int bucket_count,
+                     Cell* histograms, i64 slot_cells, i64 panel_first_cell) {
+  const int SLICES = GROUP_BYTES / COLUMNS;
+  int strip = blockIdx.x / SLICES, first_column = blockIdx.x % SLICES * COLUMNS;
+  int group_index = strip_groups[strip];
+  Group group = groups[group_index];
+  Slice slice = {(const u8*)strips[strip] + first_column, column_bits + (i64)group_index * GROUP_BYTES + first_column,
+                 group.width, min(group.width - first_column, COLUMNS)};
+  if (slice.columns <= 0) return;
+  int period = 4;
+  while (period < slice.columns) period *= 2;
+
+  i64 listed = bucket_starts[bucket_count];
+  int share_start = listed * blockIdx.y / gridDim.y, share_end = listed * (blockIdx.y + 1) / gridDim.y;
+  int index = 0;
+  for (int step = 1 << (31 - __clz(bucket_count)); step > 0; step /= 2)
+    if (index + step < bucket_count && bucket_starts[index + step] <= share_start) index += step;
+
+  for (; index < bucket_count && bucket_starts[index] < share_end; index++) {
+    int first = max(bucket_starts[index], share_start), last = min(bucket_starts[index + 1], share_end);
+    Bucket bucket = buckets[index];
+    Cell* cells = histograms + bucket.slot * slot_cells + (group.first_cell - panel_first_cell) + first_column;
+    if (group.byte_values == 0 || last - first <= FEW_ROWS) {
+      int column = threadIdx.x % COLUMNS;
+      for (int entry = first + threadIdx.x / COLUMNS; entry < last; entry += THREADS / COLUMNS)
+        if (column < slice.columns) add_directly(slice, rows[entry], column, gradients[entry], bucket, cells);
+      continue;
+    }
+    FOR_BLOCK(i, group.byte_values * LINE / 4) ((int4*)sums)[i] = make_int4(0, 0, 0, 0);
+    __syncthreads();
+    if (group.width == GROUP_BYTES)
+      accumulate<4>(slice, COLUMNS, rows, gradients, first, last, bucket, cells);
+    else
+      accumulate<1>(slice, period, rows, gradients, first, last, bucket, cells);
+    __syncthreads();
+    flush(slice, period, group.byte_values, cells);
+    __syncthreads();
+  }
+}
+
+extern "C" __global__ void clear_histograms(const Bucket* __restrict__ buckets, Cell* histograms, i64 slot_cells,
+                                            i64 panel_cells) {
+  Cell* cells = histograms + buckets[blockIdx.y].slot * slot_cells;
+  for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < panel_cells; i += gridDim.x * blockDim.x) cells[i] = {0, 0};
+}

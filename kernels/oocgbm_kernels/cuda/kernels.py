@@ -1,0 +1,210 @@
+"""Launches the `.cu` kernels. `protocol.Kernels` says what each one does."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oocgbm_kernels.cuda.compiler import load_kernel
+from oocgbm_kernels.layout import LayoutTables
+from oocgbm_kernels.records import LANES, SPLIT, Bag, Buffer, Loss, Page, Panel, RowLists
+from oocgbm_kernels.rules import SplitRules
+
+if TYPE_CHECKING:
+    from oocgbm_kernels.cuda.device import CudaDevice
+
+i32, i64 = np.int32, np.int64
+
+_THREADS = 256
+_BLOCKS_PER_MULTIPROCESSOR = 16
+
+# These three mirror constants in the kernels.
+_HISTOGRAM_THREADS = 512
+_SEARCH_THREADS = 128
+_LISTED_ROWS_PER_BLOCK = 8 * _THREADS
+
+# Enough histogram blocks that the last ones to finish leave little of the card idle, but each with enough rows to
+# pay for its flush, and few enough that its 32-bit sums rarely wrap.
+_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR = 12
+_LEAST_ROWS_PER_BLOCK = 4096
+_MOST_ROWS_PER_BLOCK = 65536
+
+_LEAF_TOTAL_BYTES = 20
+_PLAIN_SHARED_BYTES = 48 * 1024
+
+_RULES = np.dtype([(name, "i8" if name == "min_rows" else "f8") for name in SplitRules._fields])
+
+
+def histogram_shared_bytes(columns: int) -> int:
+    return 256 * 2 * columns * 4
+
+
+def _ceil_divide(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+class CudaKernels:
+    row_list_bytes = 12
+
+    def __init__(self, device: "CudaDevice", multiprocessors: int, histogram_columns: int) -> None:
+        self._device = device
+        self._multiprocessors = multiprocessors
+        self._columns = histogram_columns
+        self._kernel = functools.cache(load_kernel)
+
+    @functools.cached_property
+    def _histogram_kernel(self) -> Any:
+        kernel = load_kernel("histogram.cu", "build_histograms", (f"COLUMNS={self._columns}",))
+        if histogram_shared_bytes(self._columns) > _PLAIN_SHARED_BYTES:
+            kernel.max_dynamic_shared_size_bytes = histogram_shared_bytes(self._columns)
+        return kernel
+
+    def _grid(self, items: int, lines: int = 1, per_block: int = _THREADS) -> tuple[int, int]:
+        """A grid that fills the card, for a kernel that strides over `items` in each of `lines`."""
+        filling = _ceil_divide(_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, lines)
+        return max(1, min(_ceil_divide(items, per_block), filling)), lines
+
+    def compute_gradients(
+        self,
+        loss: Loss,
+        sigmoid: float,
+        scores: Buffer,
+        labels: Buffer,
+        weights: Buffer | None,
+        gradients: Buffer,
+        exponent_counts: Buffer,
+    ) -> None:
+        trees, rows = scores.shape
+        weights = i64(0) if weights is None else weights
+        self._kernel("gradients.cu", "compute_gradients")(
+            self._grid(rows),
+            (_THREADS,),
+            (i32(loss), np.float64(sigmoid), scores, labels, weights, i32(trees), i32(rows), gradients),
+        )
+        self._kernel("gradients.cu", "count_exponents")(
+            self._grid(rows, trees), (_THREADS,), (gradients, i32(rows), exponent_counts)
+        )
+
+    def start_trees(self, nodes: Buffer, first_row: int, bag: Bag) -> None:
+        trees, rows = nodes.shape
+        self._kernel("partition.cu", "start_trees")(
+            self._grid(rows, trees),
+            (_THREADS,),
+            (nodes, i32(rows), i64(first_row), np.uint64(bag.key), np.uint64(bag.threshold)),
+        )
+
+    def route_rows(self, page: Page, routes: Buffer, nodes: Buffer) -> None:
+        trees, rows = nodes.shape
+        self._kernel("partition.cu", "route_rows")(
+            self._grid(rows, trees), (_THREADS,), (page.strips, routes, i32(routes.shape[1]), nodes, i32(rows))
+        )
+
+    def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
+        empty = self._device.empty
+        return RowLists(
+            empty(capacity, i32), empty((capacity, 2), np.float32), empty(buckets + 1, i32), empty(buckets, i32)
+        )
+
+    def list_rows(
+        self,
+        nodes: Buffer,
+        gradients: Buffer,
+        node_buckets: Buffer,
+        buckets: Buffer,
+        lists: RowLists,
+        bucket_rows: Buffer,
+    ) -> None:
+        trees, rows = nodes.shape
+        count = len(buckets)
+        lookup = (i32(rows), node_buckets, i32(node_buckets.shape[1]), i32(count), lists.cursors)
+        lists.cursors.data.memset_async(0, 4 * count)
+        self._kernel("partition.cu", "count_buckets")(
+            self._grid(rows, trees, _LISTED_ROWS_PER_BLOCK), (_THREADS,), (nodes, *lookup), shared_mem=4 * count
+        )
+        self._kernel("partition.cu", "place_buckets")(
+            (1,), (32,), (lists.cursors, i32(count), lists.bucket_starts, bucket_rows)
+        )
+        self._kernel("partition.cu", "scatter_rows")(
+            (_ceil_divide(rows, _LISTED_ROWS_PER_BLOCK), trees),
+            (_THREADS,),
+            (nodes, gradients, *lookup, lists.rows, lists.gradients),
+            shared_mem=4 * count,
+        )
+
+    def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
+        self._kernel("histogram.cu", "clear_histograms", (f"COLUMNS={self._columns}",))(
+            self._grid(len(panel.cells), len(buckets)),
+            (_THREADS,),
+            (buckets, histograms, i64(histograms.shape[1]), i64(len(panel.cells))),
+        )
+
+    def build_histograms(
+        self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
+    ) -> None:
+        slices = len(page.groups) * (LANES // self._columns)
+        filling = _ceil_divide(_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, slices)
+        shares = min(filling, _ceil_divide(page.rows, _LEAST_ROWS_PER_BLOCK))
+        shares = max(shares, _ceil_divide(page.rows, _MOST_ROWS_PER_BLOCK))
+        self._histogram_kernel(
+            (slices, shares),
+            (_HISTOGRAM_THREADS,),
+            (
+                *(page.strips, page.groups, layout.groups, layout.column_bits),
+                *(lists.rows, lists.gradients, lists.bucket_starts, buckets, i32(len(buckets))),
+                *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
+            ),
+            shared_mem=histogram_shared_bytes(self._columns),
+        )
+
+    def find_splits(
+        self,
+        layout: LayoutTables,
+        panel: Panel,
+        histograms: Buffer,
+        queries: Buffer,
+        bucket_rows: Buffer,
+        rules: SplitRules,
+        masks: Buffer,
+        best: Buffer,
+    ) -> None:
+        grid = self._grid(len(panel.bands) * LANES, len(queries), _SEARCH_THREADS)
+        candidates = self._device.empty(grid[0] * grid[1], SPLIT)
+        self._kernel("split_search.cu", "search_bands")(
+            grid,
+            (_SEARCH_THREADS,),
+            (
+                *(layout.lanes, layout.band_cells, i32(panel.bands.start), i32(panel.bands.stop)),
+                *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
+                *(queries, bucket_rows, np.array([tuple(rules)], _RULES), masks, i64(masks.shape[1]), candidates),
+            ),
+        )
+        self._kernel("split_search.cu", "merge_candidates")(
+            (len(queries),), (_SEARCH_THREADS,), (candidates, i32(grid[0]), best)
+        )
+
+    def sum_leaves(self, nodes: Buffer, gradients: Buffer, node_leaves: Buffer, scales: Buffer, totals: Buffer) -> None:
+        trees, rows = nodes.shape
+        leaves = totals.shape[1]
+        in_shared = leaves * _LEAF_TOTAL_BYTES <= _PLAIN_SHARED_BYTES
+        self._kernel("leaves.cu", "sum_leaves")(
+            self._grid(rows, trees, 8 * _THREADS),
+            (_THREADS,),
+            (
+                nodes,
+                gradients,
+                i32(rows),
+                node_leaves,
+                i32(node_leaves.shape[1]),
+                scales,
+                i32(leaves),
+                i32(in_shared),
+                totals,
+            ),
+            shared_mem=leaves * _LEAF_TOTAL_BYTES if in_shared else 0,
+        )
+
+    def add_leaf_values(self, nodes: Buffer, node_values: Buffer, scores: Buffer) -> None:
+        trees, rows = nodes.shape
+        self._kernel("leaves.cu", "add_leaf_values")(
+            self._grid(rows, trees), (_THREADS,), (nodes, i32(rows), node_values, i32(node_values.shape[1]), scores)
+        )

@@ -1,0 +1,121 @@
+// Which node each row is in, and the lists of the rows of the nodes that need a histogram.
+// In every kernel blockIdx.y is the tree.
+
+#include "records.cuh"
+
+// SplitMix64's output for the state `key + row * gamma`.
+__device__ u64 hash_row(u64 key, u64 row) {
+  u64 z = key + row * 0x9e3779b97f4a7c15ull;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
+  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
+  return z ^ z >> 31;
+}
+
+extern "C" __global__ void start_trees(int* nodes, int rows, i64 first_row, u64 bag_key, u64 bag_threshold) {
+  nodes += (i64)blockIdx.y * rows;
+  FOR_GRID(row, rows) nodes[row] = hash_row(bag_key, first_row + row) >> 32 >= bag_threshold;
+}
+
+extern "C" __global__ void route_rows(const i64* __restrict__ strips, const Route* __restrict__ routes, int node_count,
+                                      int* __restrict__ nodes, int rows) {
+  routes += (i64)blockIdx.y * node_count;
+  nodes += (i64)blockIdx.y * rows;
+  FOR_GRID(row, rows) {
+    int word = nodes[row], node = node_of(word);
+    if (routes[node].left_child == 0) continue;
+    do {
+      Route route = routes[node];
+      // No feature crosses an aligned 4-byte word.
+      const u32* bytes = (const u32*)(strips[route.strip] + (i64)row * route.width);
+      int bin = __ldg(bytes + (route.bit_offset >> 5)) >> (route.bit_offset & 31) & ((1 << route.bits) - 1);
+      bool left = bin == route.missing_bin ? route.missing_left : bin <= route.threshold;
+      node = route.left_child + !left;
+    } while (routes[node].left_child != 0);
+    nodes[row] = 2 * node + (word & 1);
+  }
+}
+
+// Listing is a counting sort in three launches: count_buckets, place_buckets, scatter_rows. The order within a
+// bucket varies from run to run, which integer sums cannot notice.
+
+const int ROWS_PER_THREAD = 8;
+
+// The buckets of this thread's rows, which are a block apart from `first_row` on; -1 for a row that is not listed.
+__device__ __forceinline__ void load_buckets(const int* nodes, int rows, int first_row, const int* node_buckets,
+                                             int (&buckets)[ROWS_PER_THREAD]) {
+#pragma unroll
+  for (int i = 0; i < ROWS_PER_THREAD; i++) {
+    int row = first_row + i * blockDim.x;
+    buckets[i] = row < rows ? nodes[row] : 1;
+  }
+#pragma unroll
+  for (int i = 0; i < ROWS_PER_THREAD; i++) buckets[i] = in_bag(buckets[i]) ? node_buckets[node_of(buckets[i])] : -1;
+}
+
+extern "C" __global__ void count_buckets(const int* __restrict__ nodes, int rows, const int* __restrict__ node_buckets,
+                                         int node_count, int bucket_count, int* cursors) {
+  extern __shared__ int counts[];
+  FOR_BLOCK(bucket, bucket_count) counts[bucket] = 0;
+  __syncthreads();
+  int block_rows = blockDim.x * ROWS_PER_THREAD;
+  for (int first = blockIdx.x * block_rows; first < rows; first += gridDim.x * block_rows) {
+    int buckets[ROWS_PER_THREAD];
+    load_buckets(nodes + (i64)blockIdx.y * rows, rows, first + threadIdx.x, node_buckets + (i64)blockIdx.y * node_count,
+                 buckets);
+#pragma unroll
+    for (int i = 0; i < ROWS_PER_THREAD; i++)
+      if (buckets[i] >= 0) atomicAdd(&counts[buckets[i]], 1);
+  }
+  __syncthreads();
+  FOR_BLOCK(bucket, bucket_count) if (counts[bucket]) atomicAdd(&cursors[bucket], counts[bucket]);
+}
+
+// One warp turns the counts in `cursors` into each bucket's first place in the list.
+extern "C" __global__ void place_buckets(int* cursors, int bucket_count, int* bucket_starts, i64* bucket_rows) {
+  int placed = 0;
+  for (int first = 0; first < bucket_count; first += WARP) {
+    int bucket = first + threadIdx.x;
+    int count = bucket < bucket_count ? cursors[bucket] : 0, end = count;
+    for (int distance = 1; distance < WARP; distance *= 2) {
+      int earlier = __shfl_up_sync(WHOLE_WARP, end, distance);
+      if (threadIdx.x >= distance) end += earlier;
+    }
+    if (bucket < bucket_count) {
+      cursors[bucket] = bucket_starts[bucket] = placed + end - count;
+      bucket_rows[bucket] += count;
+    }
+    placed += __shfl_sync(WHOLE_WARP, end, WARP - 1);
+  }
+  if (threadIdx.x == 0) bucket_starts[bucket_count] = placed;
+}
+
+// A block ranks its rows within each bucket, and then claims one stretch of each bucket's list for them.
+extern "C" __global__ void scatter_rows(const int* __restrict__ nodes, const float2* __restrict__ gradients, int rows,
+                                        const int* __restrict__ node_buckets, int node_count, int bucket_count,
+                                        int* cursors, int* __restrict__ listed_rows,
+                                        float2* __restrict__ listed_gradients) {
+  extern __shared__ int places[];
+  FOR_BLOCK(bucket, bucket_count) places[bucket] = 0;
+  __syncthreads();
+  gradients += (i64)blockIdx.y * rows;
+  int first_row = blockIdx.x * blockDim.x * ROWS_PER_THREAD + threadIdx.x;
+  int buckets[ROWS_PER_THREAD], ranks[ROWS_PER_THREAD];
+  float2 values[ROWS_PER_THREAD];
+  load_buckets(nodes + (i64)blockIdx.y * rows, rows, first_row, node_buckets + (i64)blockIdx.y * node_count, buckets);
+#pragma unroll
+  for (int i = 0; i < ROWS_PER_THREAD; i++) {
+    if (buckets[i] < 0) continue;
+    values[i] = gradients[first_row + i * blockDim.x];
+    ranks[i] = atomicAdd(&places[buckets[i]], 1);
+  }
+  __syncthreads();
+  FOR_BLOCK(bucket, bucket_count) if (places[bucket]) places[bucket] = atomicAdd(&cursors[bucket], places[bucket]);
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < ROWS_PER_THREAD; i++) {
+    if (buckets[i] < 0) continue;
+    int place = places[buckets[i]] + ranks[i];
+    listed_rows[place] = first_row + i * blockDim.x;
+    listed_gradients[place] = values[i];
+  }
+}

@@ -1,0 +1,65 @@
+// The tables that steer the kernels. records.py declares the same layouts and explains the fields.
+
+typedef long long i64;
+typedef unsigned long long u64;
+typedef unsigned int u32;
+typedef unsigned char u8;
+
+const int WARP = 32;
+const u32 WHOLE_WARP = 0xffffffffu;
+const int GROUP_BYTES = 32;
+const int NO_FEATURE = -1;
+const int HAS_NAN_BIN = 1;
+const int FIRST_BIN_IS_COMMONEST = 2;
+
+struct __align__(16) Cell {
+  i64 gradient, hessian;
+};
+
+struct Group {
+  i64 first_cell;
+  int cells;
+  short width, byte_values;
+};
+
+struct __align__(16) FeatureLane {
+  int feature, first_cell, num_bins, flags;
+};
+
+struct __align__(16) Route {
+  int left_child, strip, width, bit_offset, bits, threshold, missing_bin, missing_left;
+};
+
+struct Bucket {
+  int slot;
+  float gradient_scale, hessian_scale;
+};
+
+struct Query {
+  i64 parent_rows;
+  double output, gradient_unit, hessian_unit;
+  int slot, sibling_slot, bucket, parent_mask, mask, is_root;
+};
+
+struct Split {
+  double gain;
+  i64 left_gradient, left_hessian, left_rows, gradient, hessian, rows;
+  int feature, threshold, missing_left;
+};
+
+// A row's place in a tree is one word: twice its node, plus 1 if it is out of the bag.
+__device__ __forceinline__ int node_of(int word) { return word >> 1; }
+__device__ __forceinline__ bool in_bag(int word) { return (word & 1) == 0; }
+
+// The scale is a power of two, so the product is exact and the only rounding is to the integer.
+__device__ __forceinline__ i64 to_fixed_point(float value, float scale) { return __float2ll_rn(value * scale); }
+
+__device__ __forceinline__ void atomic_add(i64* target, i64 value) {
+  if (value != 0) atomicAdd((u64*)target, (u64)value);
+}
+
+// Runs the body for each index below `count` that falls to this thread of a one-dimensional grid.
+#define FOR_GRID(index, count) \
+  for (int index = blockIdx.x * blockDim.x + threadIdx.x; index < (count); index += gridDim.x * blockDim.x)
+
+#define FOR_BLOCK(index, count) for (int index = threadIdx.x; index < (count); index += blockDim.x)

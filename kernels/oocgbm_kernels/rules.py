@@ -1,0 +1,35 @@
+"""LightGBM's regularisation: what limits a split, and the value of a leaf."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+EPSILON = float(np.float32(1e-15))
+"""LightGBM's guard against a zero hessian."""
+
+
+class SplitRules(NamedTuple):
+    lambda_l1: float
+    lambda_l2: float
+    max_delta_step: float
+    path_smooth: float
+    min_gain: float
+    min_hessian: float
+    min_rows: int
+
+
+def plain_output(gradient: float, hessian: float, rules: SplitRules) -> float:
+    """A node's value before path smoothing. The root keeps it."""
+    shrunk = math.copysign(max(abs(gradient) - rules.lambda_l1, 0.0), gradient)
+    output = -shrunk / (hessian + rules.lambda_l2)
+    if rules.max_delta_step > 0.0 and abs(output) > rules.max_delta_step:
+        return math.copysign(rules.max_delta_step, output)
+    return output
+
+
+def smoothed_output(output: float, rows: int, parent_output: float, rules: SplitRules) -> float:
+    if rules.path_smooth <= 0.0:
+        return output
+    trust = rows / rules.path_smooth
+    return output * trust / (trust + 1.0) + parent_output / (trust + 1.0)

@@ -1,0 +1,42 @@
+"""The powers of two that turn float32 gradients into integers, whose sums do not depend on their order.
+
+They follow from how many of a round's values have each exponent, and so from the data alone.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+# In histograms the largest value gets at least 24 bits. If it is an outlier it gets more, until the median has 16.
+_LARGEST_BITS = 24
+_MEDIAN_BITS = 16
+_SUM_BITS = 62
+_LARGEST_FLOAT32_SHIFT = 126
+# A float32 with exponent field e is below 2 ** (e - _EXPONENT_BIAS).
+_EXPONENT_BIAS = 126
+
+
+class Scale(NamedTuple):
+    histogram: float
+    """For split finding: small enough for the kernels' 32-bit fast path."""
+    leaf: float
+    """For leaf values: as large as an int64 sum over all rows allows."""
+
+
+class TreeScales(NamedTuple):
+    gradient: Scale
+    hessian: Scale
+
+
+def choose_scale(exponent_counts: np.ndarray) -> Scale:
+    """`exponent_counts[e]` is how many values have the exponent field e. All must be finite."""
+    exponents = np.flatnonzero(exponent_counts[1:]) + 1
+    if len(exponents) == 0:
+        return Scale(1.0, 1.0)
+    counts = exponent_counts[exponents]
+    bound = sum(count << exponent for count, exponent in zip(counts.tolist(), exponents.tolist(), strict=True))
+    finest = min(_SUM_BITS + _EXPONENT_BIAS - bound.bit_length(), _LARGEST_FLOAT32_SHIFT)
+    below = np.cumsum(counts)
+    median = int(exponents[np.searchsorted(below, (below[-1] + 1) // 2)])
+    wanted = _EXPONENT_BIAS + max(_LARGEST_BITS - int(exponents[-1]), _MEDIAN_BITS - median)
+    return Scale(2.0 ** min(wanted, finest), 2.0**finest)

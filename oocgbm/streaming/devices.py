@@ -1,0 +1,57 @@
+"""Chooses the device that a run computes on, and finds its budgets."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+from oocgbm.params import Params
+from oocgbm.progress import log
+from oocgbm.resources import format_bytes, host_budget, thread_count
+from oocgbm.streaming.plan import Budgets, Tier
+from oocgbm.streaming.tile_cache import TileCache
+from oocgbm_kernels import Device, DeviceError
+from oocgbm_kernels.cpu.device import CpuDevice
+from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice, list_gpus
+
+_SHARE_OF_FREE_GPU_MEMORY = 0.9
+
+_open_cpu = functools.cache(CpuDevice)
+
+
+@functools.cache
+def _open_gpu(gpu_id: int, shared_memory_limit: str | None) -> CudaDevice:
+    """One object for each GPU, so that cached tiles are recognised as its own."""
+    return CudaDevice(gpu_id)
+
+
+def choose_device(params: Params) -> Device:
+    if params.device_type != "cpu":
+        try:
+            list_gpus()
+        except DeviceError as reason:
+            if params.device_type == "cuda":
+                raise DeviceError(f"device_type=cuda needs a GPU, but {reason}") from None
+            if params.gpu_device_id[0] > 0:
+                raise DeviceError(f"gpu_device_id={params.gpu_device_id[0]} does not exist: {reason}") from None
+            log.info("Training on the CPU, because %s", reason)
+        else:
+            return _open_gpu(params.gpu_device_id[0], os.environ.get(SHARED_MEMORY_VARIABLE))
+    return _open_cpu(thread_count(params))
+
+
+def find_budgets(params: Params, device: Device, caches: Sequence[TileCache]) -> Budgets:
+    """What `caches` hold counts as free, since the run will keep or drop it."""
+    on_device, on_host = (sum(cache.held_bytes(tier) for cache in caches) for tier in (Tier.DEVICE, Tier.HOST))
+    host_bytes = host_budget(params)
+    if host_bytes != params.host_memory:
+        host_bytes += on_device if device.is_host else on_host
+    gpu_bytes = None
+    if isinstance(device, CudaDevice):
+        free = device.free_bytes() + on_device
+        gpu_bytes = int(free * _SHARE_OF_FREE_GPU_MEMORY)
+        if params.gpu_memory is not None and params.gpu_memory <= free:
+            gpu_bytes = params.gpu_memory
+        elif params.gpu_memory is not None:
+            asked, using = format_bytes(params.gpu_memory), format_bytes(gpu_bytes)
+            log.warning("gpu_memory is %s, but the GPU has only %s free; using %s", asked, format_bytes(free), using)
+    return Budgets(gpu_bytes, host_bytes, thread_count(params), device.kernels.row_list_bytes)

@@ -1,0 +1,24 @@
+"""Large buffers in RAM, aligned for direct reads and for pinning."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from oocgbm_kernels import Device
+
+
+def allocate(size: int) -> np.ndarray:
+    """uint8 [size] in pages of its own, which go back to the system when it is dropped."""
+    private = {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS} if hasattr(mmap, "MAP_PRIVATE") else {}
+    pages = mmap.mmap(-1, max(size, 1), **private)
+    # Huge pages make filling and pinning several times faster.
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def allocate_pinned(device: Device, size: int) -> np.ndarray:
+    buffer = allocate(size)
+    device.pin(buffer)
+    return buffer

@@ -1,0 +1,296 @@
+"""Every kernel, on every device, against plain NumPy or hand-worked values."""
+
+import numpy as np
+import pytest
+
+from oocgbm_kernels.cpu.device import CpuDevice
+from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice
+from oocgbm_kernels.layout import HistogramLayout
+from oocgbm_kernels.records import BUCKET, NO_FEATURE, QUERY, ROUTE, SPLIT, Bag, Loss, Page, no_splits
+from oocgbm_kernels.rules import SplitRules
+
+NO_RULES = SplitRules(0.0, 0.0, 0.0, 0.0, 0.0, 1e-3, 1)
+
+
+@pytest.fixture(params=["cpu-1", "cpu-3", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-48"))])
+def device(request, monkeypatch):
+    kind, _, number = request.param.partition("-")
+    if kind == "cuda":
+        monkeypatch.setenv(SHARED_MEMORY_VARIABLE, number)
+    device = CpuDevice(int(number)) if kind == "cpu" else CudaDevice()
+    if request.param == "cuda-48":
+        assert device.histogram_columns == 16
+    with device.activate():
+        yield device
+
+
+class Table:
+    """Random bins, packed by hand."""
+
+    def __init__(self, num_bins, rows, seed=0, zeros=0.0, has_nan=False):
+        random = np.random.default_rng(seed)
+        self.num_bins, self.rows = np.array(sorted(num_bins, reverse=True)), rows
+        self.bits = np.array([next(bits for bits in (1, 2, 4, 8, 16) if count <= 1 << bits) for count in self.num_bins])
+        self.bins = (random.integers(0, self.num_bins, (rows, len(self.bits))) * (random.random((rows, 1)) >= zeros)).T
+        places, place = [], 0
+        for index, bits in enumerate(self.bits):
+            place += -place % 8 if bits != self.bits[index - 1] else 0
+            places.append(place)
+            place += bits
+        self.places = np.array(places)
+        row_bytes = -(-place // 32) * 4
+        packed = np.zeros((rows, row_bytes + 1), np.uint8)
+        for bins, place in zip(self.bins, places, strict=True):
+            packed[:, place // 8] |= (bins << place % 8 & 255).astype(np.uint8)
+            packed[:, place // 8 + 1] |= (bins >> 8).astype(np.uint8)
+        self.strips = [packed[:, start : min(start + 32, row_bytes)].copy() for start in range(0, row_bytes, 32)]
+        self.layout = HistogramLayout.create(
+            group_widths=np.array([strip.shape[1] for strip in self.strips]),
+            byte_offset=self.places // 8,
+            bit_shift=self.places % 8,
+            bits=self.bits,
+            num_bins=self.num_bins,
+            has_nan_bin=np.broadcast_to(has_nan, self.bits.shape),
+            first_bin_is_commonest=np.arange(len(self.bits)) % 2 == 1,
+        )
+        self.panel = self.layout.panel(range(len(self.strips)))
+
+    def page(self, device):
+        self.on_device = [device.put(strip) for strip in self.strips]
+        addresses = np.array([device.address(strip) for strip in self.on_device])
+        return Page(device.put(addresses), device.put(np.arange(len(addresses), dtype=np.int32)), self.rows)
+
+    def cells(self, feature):
+        place = self.layout.feature_lanes[feature]
+        first = self.layout.tables.band_cells[place // 32] + self.layout.tables.lanes.reshape(-1)[place]["first_cell"]
+        return first + 32 * np.arange(self.num_bins[feature])
+
+    def histogram(self, rows, values):
+        cells = np.zeros((len(self.panel.cells), 2), np.int64)
+        for feature, bins in enumerate(self.bins):
+            np.add.at(cells, self.cells(feature)[bins[rows]], values[rows])
+        return cells
+
+
+def gradients_on(device, loss, scores, labels, weights, sigmoid=1.0):
+    gradients, counts = device.empty((*scores.shape, 2), np.float32), device.zeros((len(scores), 2, 256), np.int64)
+    weights = None if weights is None else device.put(weights)
+    device.kernels.compute_gradients(loss, sigmoid, device.put(scores), device.put(labels), weights, gradients, counts)
+    return device.get(gradients), device.get(counts)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("loss", list(Loss))
+def test_gradients_follow_the_formulas_and_are_the_same_bits_everywhere(device, loss, weighted):
+    random = np.random.default_rng(1)
+    classes, rows, sigmoid = 3 if loss == Loss.SOFTMAX else 1, 200_003, 1.5
+    scores = random.normal(0, 4, (classes, rows))
+    scores[0, :6] = [-1000, 1000, -95, 95, -60, 0]
+    labels = random.integers(0, max(classes, 2), rows).astype(float)
+    weights = random.random(rows) if weighted else None
+    gradients, counts = gradients_on(device, loss, scores, labels, weights, sigmoid)
+
+    if loss == Loss.SQUARED:
+        expected = [scores - labels, np.ones_like(scores)]
+    elif loss == Loss.LOGISTIC:
+        p = 0.5 + 0.5 * np.tanh(sigmoid * scores / 2)
+        expected = [sigmoid * (p - labels), sigmoid**2 * p * (1 - p)]
+    else:
+        p = np.exp(scores - scores.max(axis=0))
+        p /= p.sum(axis=0)
+        expected = [p - (np.arange(3)[:, None] == labels), 1.5 * p * (1 - p)]
+    expected = np.stack(expected, axis=-1) * (weights[:, None] if weighted else 1)
+    np.testing.assert_allclose(gradients, expected, rtol=1e-7, atol=1e-14)
+    assert gradients.tobytes() == gradients_on(CpuDevice(), loss, scores, labels, weights, sigmoid)[0].tobytes()
+    exponents = np.where(gradients == 0, 0, np.frexp(gradients)[1] + 126)
+    assert counts.tolist() == [[np.bincount(part, minlength=256).tolist() for part in tree.T] for tree in exponents]
+
+
+def test_the_bag_is_splitmix64_of_the_global_row(device):
+    def splitmix(state):
+        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+        return state ^ state >> 31
+
+    first_row, bag = 5_000_000_000, Bag(2**63 + 12345, int(0.3 * 2**32))
+    nodes = device.empty((2, 60_000), np.int32)
+    device.kernels.start_trees(nodes, first_row, bag)
+    draws = [splitmix((bag.key + (first_row + row) * 0x9E3779B97F4A7C15) % 2**64) >> 32 for row in range(60_000)]
+    assert device.get(nodes).tolist() == [[int(draw >= bag.threshold) for draw in draws]] * 2
+    device.kernels.start_trees(nodes, first_row, Bag())
+    assert not device.get(nodes).any()
+
+
+def test_rows_go_down_as_far_as_the_routes_reach(device):
+    table, random = Table([1000, 300] + [200] * 30 + [16, 9, 4, 3, 2, 2], 70_001), np.random.default_rng(2)
+    routes = np.zeros((2, 15), ROUTE)
+    nodes = random.integers(0, 6, (2, table.rows)).astype(np.int32)
+    expected = nodes >> 1
+    features = iter([0, 37, 33, 31, 1, 35, 36, 5, 32, 34])
+    for tree in range(2):
+        for node in (0, 1, 3, 4, 6):
+            feature, missing_left = next(features), node % 2
+            last_bin, group = table.num_bins[feature] - 1, table.places[feature] // 256
+            missing_bin = last_bin if node < 4 else -1
+            place = (group, table.strips[group].shape[1], table.places[feature] % 256, table.bits[feature])
+            routes[tree, node] = (2 * node + 1, *place, last_bin // 2, missing_bin, missing_left)
+            left = np.where(table.bins[feature] == missing_bin, missing_left, table.bins[feature] <= last_bin // 2)
+            expected[tree] = np.where(expected[tree] == node, 2 * node + 2 - left, expected[tree])
+    expected = 2 * expected + (nodes & 1)
+    moved = device.put(nodes)
+    device.kernels.route_rows(table.page(device), device.put(routes), moved)
+    np.testing.assert_array_equal(device.get(moved), expected)
+
+
+HISTOGRAM_CASES = {
+    "whole groups": dict(num_bins=[256] * 64, rows=30_000),
+    "few bins": dict(num_bins=[63] * 32 + [17] * 8, rows=9_000),
+    "packed": dict(num_bins=[200] * 5 + [15] * 71 + [4] * 61 + [2] * 77, rows=9_000),
+    "16 bits": dict(num_bins=[5000, 1023, 257] + [255] * 30 + [3] * 5, rows=5_000),
+    "one row": dict(num_bins=[255] * 33 + [15] * 3, rows=1),
+    "tiny nodes": dict(num_bins=[255] * 32 + [15] * 9, rows=120),
+    "sums that wrap": dict(num_bins=[255] * 33 + [15] * 70, rows=40_000, zeros=0.9, size=2.0**29),
+    "outliers": dict(num_bins=[255] * 33 + [15] * 70, rows=9_000, outliers=True),
+    "many nodes": dict(num_bins=[9] * 66, rows=70_000, nodes=1500),
+    **{f"narrow group of {width}": dict(num_bins=[256] * width, rows=20_000) for width in range(4, 32, 4)},
+}
+
+
+@pytest.mark.parametrize("case", HISTOGRAM_CASES)
+def test_histograms_are_exact(device, case):
+    options = dict(HISTOGRAM_CASES[case])
+    size, outliers, node_count = options.pop("size", 2.0**22), options.pop("outliers", False), options.pop("nodes", 4)
+    table, random, kernels = Table(**options), np.random.default_rng(3), device.kernels
+    gradients = np.stack([random.uniform(-1, 1, (2, table.rows)), random.random((2, table.rows))], -1).astype(
+        np.float32
+    )
+    gradients[1, :, 0] = -np.abs(gradients[1, :, 0])
+    if outliers:
+        gradients[random.random(gradients.shape) < 0.01] *= 1e7
+    nodes = 2 * random.integers(0, node_count, (2, table.rows)) + (random.random((2, table.rows)) < 0.2)
+    nodes[0, 0] = 0
+    # The second node of each tree is not built, and the last bucket has no rows.
+    built = [(tree, node) for tree in range(2) for node in range(node_count) if node != 1] + [(1, node_count)]
+    node_buckets, buckets = np.full((2, node_count + 1), -1, np.int32), np.zeros(len(built), BUCKET)
+    for index, (tree, node) in enumerate(built):
+        node_buckets[tree, node] = index
+        buckets[index] = (len(built) - index, size * (tree + 1), 2 * size)
+
+    lists, on_device = kernels.new_row_lists(nodes.size, len(built)), device.put(buckets)
+    bucket_rows = device.put(np.full(len(built), 7))
+    histograms = device.put(np.full((len(built) + 1, len(table.panel.cells), 2), 99))
+    state = device.put(nodes.astype(np.int32)), device.put(gradients)
+    kernels.list_rows(*state, device.put(node_buckets), on_device, lists, bucket_rows)
+    kernels.clear_histograms(on_device, table.panel, histograms)
+    kernels.build_histograms(
+        table.page(device), table.layout.placed(device.put), lists, on_device, table.panel, histograms
+    )
+
+    histograms = device.get(histograms)
+    assert (histograms[0] == 99).all()
+    assert device.get(bucket_rows).tolist() == [7 + np.sum(nodes[tree] == 2 * node) for tree, node in built]
+    used = np.concatenate([table.cells(feature) for feature in range(len(table.bits))])
+    for (tree, node), (slot, *scales) in list(zip(built, buckets.tolist(), strict=True))[:: 1 + len(built) // 20]:
+        values = np.rint(gradients[tree].astype(float) * scales).astype(np.int64)
+        expected = table.histogram(np.flatnonzero(nodes[tree] == 2 * node), values)
+        np.testing.assert_array_equal(histograms[slot, used], expected[used])
+
+
+def search(device, table, histograms, queries, bucket_rows, rules, features):
+    """Two panels in turn. Returns the splits, the masks and the histograms afterwards."""
+    masks = np.zeros((1 + len(queries), table.layout.bands), np.uint32)
+    masks[0] = table.layout.mask_of(features)
+    masks, best, after = device.put(masks), device.put(no_splits(len(queries))), []
+    for groups in filter(None, (range(1), range(1, len(table.strips)))):
+        panel = table.layout.panel(groups)
+        part = device.put(histograms[:, panel.cells.start : panel.cells.stop].copy())
+        steering = device.put(np.array(queries, QUERY)), device.put(np.array(bucket_rows))
+        device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, masks, best)
+        after.append(device.get(part))
+    return device.get(best).view(SPLIT).reshape(-1), device.get(masks)[1:], np.concatenate(after, axis=1)
+
+
+def brute_force_gains(table, rows, values, rules, feature, has_nan):
+    """{(threshold, missing goes left): gain}, from the rows themselves."""
+
+    def score(side):
+        gradient, hessian = values[rows][side].sum(axis=0) / 1024
+        return max(abs(gradient) - rules.lambda_l1, 0) ** 2 / (hessian + rules.lambda_l2)
+
+    bins, last, gains = table.bins[feature][rows], table.num_bins[feature] - 1, {}
+    for threshold in range(last):
+        for missing_left in (True, False) if has_nan and last > 1 else (not has_nan,):
+            left = (bins <= threshold) | (has_nan and missing_left) & (bins == last)
+            if min(left.sum(), (~left).sum()) >= rules.min_rows:
+                gains[threshold, missing_left] = score(left) + score(~left) - score(slice(None))
+    return {key: gain for key, gain in gains.items() if gain > rules.min_gain}
+
+
+@pytest.mark.parametrize("has_nan", [False, True])
+@pytest.mark.parametrize("rules", [NO_RULES, SplitRules(2.0, 5.0, 0.0, 0.0, 1.5, 1e-3, 60)])
+def test_the_search_finds_the_best_split_of_a_built_and_a_subtracted_node(device, rules, has_nan):
+    table = Table([300] + [40] * 31 + [9] * 20 + [3] * 9 + [2] * 9 + [1], 700, seed=4, has_nan=has_nan)
+    values = np.stack([np.random.default_rng(5).integers(-2000, 2000, 700), np.full(700, 1024)], axis=1)
+    sides = [np.arange(250), np.arange(250, 700)]
+    histograms = np.stack([table.histogram(sides[0], values), table.histogram(np.arange(700), values)])
+    queries = [(700, 0.0, 1 / 1024, 1 / 1024, slot, slot - 1, 0, 0, slot + 1, 0) for slot in (0, 1)]
+    features = np.array([feature for feature in range(len(table.bits)) if feature % 7 != 3])
+    splits, masks, after = search(device, table, histograms, queries, [250], rules, features)
+
+    for split, mask, rows, histogram in zip(splits, masks, sides, after, strict=True):
+        gains = {feature: brute_force_gains(table, rows, values, rules, feature, has_nan) for feature in features}
+        best = max(gain for options in gains.values() for gain in options.values())
+        assert split["gain"] == pytest.approx(best, rel=1e-9)
+        assert gains[split["feature"]][split["threshold"], split["missing_left"]] == pytest.approx(best, rel=1e-9)
+        assert [split["gradient"], split["hessian"], split["rows"]] == [*values[rows].sum(axis=0), len(rows)]
+        assert split["left_hessian"] == 1024 * split["left_rows"]
+        np.testing.assert_array_equal(mask, table.layout.mask_of([feature for feature in gains if gains[feature]]))
+        cells = np.concatenate([table.cells(feature) for feature in features])
+        np.testing.assert_array_equal(histogram[cells], table.histogram(rows, values)[cells])
+
+
+@pytest.mark.parametrize("is_root", [False, True])
+def test_the_search_gives_the_same_bits_everywhere(device, is_root):
+    table = Table([255] * 40 + [15] * 900, 3000, seed=6, zeros=0.3, has_nan=np.arange(940) % 3 == 0)
+    random = np.random.default_rng(7)
+    values = np.stack([random.integers(-(2**24), 2**24, 3000), random.integers(0, 2**24, 3000)], axis=1)
+    subsets = [np.flatnonzero(random.random(3000) < share) for share in (1, 0.5, 0.1, 0.02, 0.001)]
+    histograms = np.stack([table.histogram(rows, values) for rows in subsets])
+    queries = [(0, 0.01, 2.0**-24, 2.0**-26, slot, -1, slot, 0, slot + 1, is_root) for slot in range(5)]
+    arguments = (table, histograms, queries, list(map(len, subsets)), SplitRules(0.1, 0.3, 0.7, 9.0, 0.01, 0.2, 5))
+    (splits, masks, _), expected = (search(on, *arguments, np.arange(940)) for on in (device, CpuDevice()))
+    assert splits.tolist() == expected[0].tolist()
+    assert (splits["feature"] == NO_FEATURE).tolist() == [False] * 4 + [True]
+    np.testing.assert_array_equal(masks, expected[1])
+
+
+def test_ties_go_to_the_lowest_feature_and_the_highest_threshold(device):
+    table = Table([20] * 70, 1)
+    histograms = np.zeros((1, len(table.panel.cells), 2), np.int64)
+    for feature in range(70):
+        histograms[0, table.cells(feature)[[2, 9]]] = [[-6, 3], [4, 2]]
+    queries = [(0, 0.0, 1.0, 1.0, 0, -1, 0, 0, 1, 0)]
+    (split,), _, _ = search(device, table, histograms, queries, [5], NO_RULES, np.arange(11, 70))
+    assert split.tolist() == (pytest.approx(36 / 3 + 16 / 2 - 4 / 5), -6, 3, 3, -2, 5, 5, 11, 8, 1)
+
+
+@pytest.mark.parametrize("leaves", [1, 31, 5000])
+def test_leaf_totals_and_score_updates(device, leaves):
+    random, rows = np.random.default_rng(8), 100_001
+    nodes = random.integers(0, 4 * leaves, (2, rows)).astype(np.int32)
+    gradients = random.normal(size=(2, rows, 2)).astype(np.float32)
+    node_leaves = random.integers(0, leaves, (2, 2 * leaves)).astype(np.int32)
+    scales = np.array([[2.0**40, 2.0**10], [2.0**31, 2.0**42]], np.float32)
+    totals = device.put(np.ones((2, leaves, 3), np.int64))
+    device.kernels.sum_leaves(*map(device.put, (nodes, gradients, node_leaves, scales)), totals)
+    expected = np.ones((2, leaves, 3), np.int64)
+    for tree in range(2):
+        terms = np.column_stack([np.rint(gradients[tree].astype(float) * scales[tree]), np.ones(rows)]).astype(np.int64)
+        in_bag = nodes[tree] % 2 == 0
+        np.add.at(expected[tree], node_leaves[tree, nodes[tree, in_bag] // 2], terms[in_bag])
+    np.testing.assert_array_equal(device.get(totals), expected)
+
+    values, before = random.normal(size=(2, 2 * leaves)), random.normal(size=(2, rows))
+    scores = device.put(before.copy())
+    device.kernels.add_leaf_values(device.put(nodes), device.put(values), scores)
+    np.testing.assert_array_equal(device.get(scores), before + np.take_along_axis(values, nodes // 2, axis=1))

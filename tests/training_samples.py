@@ -1,0 +1,44 @@
+"""Tables and comparisons that the engine's tests share."""
+
+import re
+
+import numpy as np
+import pytest
+
+import oocgbm
+
+QUIET = {"verbosity": -1}
+ONE_SPLIT = QUIET | {"num_leaves": 2, "learning_rate": 1, "min_data_in_leaf": 1, "min_data_in_bin": 1}
+
+
+def trees_of(booster):
+    text = booster.model_to_string(num_iteration=0)
+    return text[text.index("Tree=0") : text.index("end of trees")]
+
+
+def mixed_table(rows, features, seed, classes=1):
+    """Columns of every packed width, with missing values, a constant column and an all-missing one."""
+    random = np.random.default_rng(seed)
+    levels = random.choice([2, 3, 4, 12, 60, 100_000], features)
+    X = random.integers(0, levels, (rows, features)) / levels - 0.3
+    signal = X @ random.normal(size=features) + 2 * X[:, 0] * X[:, -1] + 0.1 * random.normal(size=rows)
+    X[(random.random((rows, features)) < 0.1) & (random.random(features) < 0.4)] = np.nan
+    if features > 4:
+        X[:, 1], X[:, 2] = 7.0, np.nan
+    if classes == 1:
+        return X, signal
+    return X, (np.argsort(np.argsort(signal)) * classes // rows).astype(float)
+
+
+def objective_for(classes):
+    return {1: {}, 2: {"objective": "binary"}}.get(classes, {"objective": "multiclass", "num_class": classes})
+
+
+def least_budgets(params, train_set, valid_sets=None):
+    """The budgets, in bytes, that the refusals name when there is next to none."""
+    budgets = dict.fromkeys(["gpu_memory"] * (params["device_type"] == "cuda") + ["host_memory"], 1000)
+    for name in budgets:
+        with pytest.raises(oocgbm.ParameterError, match=name) as refusal:
+            oocgbm.train(params | budgets, train_set, 1, valid_sets)
+        budgets[name] = int(re.search(rf"{name}=(\d+)MB", str(refusal.value))[1]) * 10**6
+    return budgets
