@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import oocgbm
 from oocgbm import callbacks
 from oocgbm.callbacks import CallbackEnv, EarlyStopException
 from oocgbm.errors import ParameterError
@@ -121,3 +122,31 @@ class TestWithOurCallbacksAndLightGBMs:
     def test_a_schedule_must_cover_the_rounds(self, library):
         with pytest.raises(ParameterError, match="1 values for 2 rounds"):
             play(callbacks.adopt(library.reset_parameter(learning_rate=[0.5])), [None] * 2, Mock())
+
+
+@pytest.mark.parametrize("library", [oocgbm, lightgbm])
+def test_training_with_callbacks_follows_lightgbm(library):
+    generator = np.random.default_rng(0)
+    features = generator.integers(0, 10, (600, 3)).astype(float)
+    label = features[:, 0] + generator.integers(0, 20, 600)
+
+    def run(trainer, source):
+        history = {}
+        train_set = trainer.Dataset(features[:400], label[:400])
+        booster = trainer.train(
+            {"verbosity": -1, "num_threads": 1, "device_type": "cpu", "num_leaves": 4},
+            train_set,
+            50,
+            [train_set.create_valid(features[400:], label[400:]), train_set],
+            ["held out", "fitted"],
+            callbacks=[
+                source.early_stopping(3, verbose=False),
+                source.record_evaluation(history),
+                source.reset_parameter(learning_rate=lambda round: 0.9**round),
+            ],
+        )
+        return booster.best_iteration, history["held out"]["l2"], history["fitted"]["l2"]
+
+    ours, theirs = run(oocgbm, library), run(lightgbm, lightgbm)
+    assert ours[0] == theirs[0] < 40
+    np.testing.assert_allclose(ours[1:], theirs[1:], rtol=1e-5)

@@ -2,9 +2,13 @@
 
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_paths
-from oocgbm.ingest import build_store
+from oocgbm.ingest import bin_source
+from oocgbm.progress import log
+from oocgbm.resources import format_bytes
 
 
 def run(arguments: Arguments) -> None:
     check_paths([*arguments.inputs, arguments.params.reference], [arguments.output])
-    build_store(arguments.inputs, arguments.output, arguments.params)
+    store = bin_source(arguments.inputs, arguments.output, arguments.params)
+    shape = f"{store.rows:,} rows of {len(store.features):,} features"
+    log.info("Wrote %s to %s: %s of bins", shape, arguments.output, format_bytes(store.nbytes))

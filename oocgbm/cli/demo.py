@@ -41,10 +41,11 @@ def run(arguments: Arguments) -> None:
         started = time.monotonic()
         booster = train(params, Dataset(path), _ROUNDS)
         report = booster.report
+        limit = "host_memory" if report["device"] == "cpu" else "gpu_memory"
+        size = getattr(params, limit)
         _report(
-            f"Trained {report['rounds']} trees on {report['device']} with "
-            f"gpu_memory={format_bytes(params.gpu_memory or 0)} and host_memory={format_bytes(host_budget(params))}, "
-            f"streaming {format_bytes(report['bytes_scanned'])} of bins",
+            f"Trained {report['rounds']} trees on {report['device']} with {limit}="
+            f"{format_bytes(size) if size else 'auto'}, streaming {format_bytes(report['bytes_scanned'])} of bins",
             started,
         )
 

@@ -11,7 +11,7 @@ from oocgbm_storage import is_store
 
 def check_paths(inputs: Iterable[str | None], outputs: Iterable[str | None]) -> None:
     """Every input must exist, and no output may land on an input or on another output. None is skipped."""
-    sources = [match for pattern in inputs if pattern is not None for match in _matches(pattern)]
+    sources = [match for pattern in inputs if pattern is not None for match in _matches(os.path.expanduser(pattern))]
     destinations: list[Path] = []
     for output in filter(None, outputs):
         destination = Path(os.path.realpath(output))

@@ -4,7 +4,6 @@ from oocgbm.callbacks import log_evaluation
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_paths
 from oocgbm.dataset import Dataset
-from oocgbm.errors import ParameterError
 from oocgbm.files import check_writable
 from oocgbm.progress import log
 from oocgbm.training import train
@@ -13,10 +12,7 @@ from oocgbm.training import train
 def run(arguments: Arguments) -> None:
     (data,), params = arguments.inputs, arguments.params
     check_paths([data, *params.valid, params.reference], [arguments.output, params.report])
-    for output in filter(None, (arguments.output, params.report)):
-        check_writable(output)
-    if params.early_stopping_round > 0 and not (params.valid and params.metric):
-        raise ParameterError(f"early_stopping_round={params.early_stopping_round} needs valid= and a metric")
+    check_writable(arguments.output)
 
     train_set = Dataset(data)
     booster = train(

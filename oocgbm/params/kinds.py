@@ -112,7 +112,7 @@ def _read_size(value: Any) -> int:
 def _read_path(value: Any) -> str | None:
     if not isinstance(value, str | os.PathLike):
         raise ValueError
-    return os.fsdecode(value) or None
+    return os.path.expanduser(os.fsdecode(value)) or None
 
 
 def _read_paths(value: Any) -> tuple[str, ...]:
