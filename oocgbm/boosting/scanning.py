@@ -27,8 +27,15 @@ class Workspace:
         self.tables = layout.placed(device.put)
         self.panels = [layout.panel(groups) for groups in plan.panels]
         self.histograms = device.empty((plan.histogram_slots, plan.panel_cells, 2), np.int64)
+        self._masks = device.empty((0, layout.bands), np.uint32)
         capacity = plan.trees_at_once * max(rows.plan.span_rows)
         self.lists = device.kernels.new_row_lists(capacity, min(plan.histogram_slots, MAX_BUCKETS))
+
+    def masks(self, count: int) -> Buffer:
+        """uint32 [count or more, bands]. Made on demand, since `num_leaves` can be reset."""
+        if len(self._masks) < count:
+            self._masks = self.rows.device.empty((count, self.layout.bands), np.uint32)
+        return self._masks
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ class ScanningFinder:
         self._held: dict[Node, _Held] = {}
         self._node_count = 1
         self._mask_count = 2 * (batch.leaves + 1) * len(batch.trees)
-        self._masks = self._device.zeros((self._mask_count, workspace.layout.bands), np.uint32)
+        self._masks = workspace.masks(self._mask_count)
         self._device.upload(self._masks[: len(batch.trees)], batch.feature_masks)
         self._pages_by_panel = self._cut_pages()
 

@@ -200,7 +200,8 @@ class _Planner:
         tables = tuple(
             self._cut_table(*pair, buffers) for pair in zip(self.job.tables, buffers.span_blocks, strict=True)
         )
-        hot, cold, bins = [], [], []
+        hot: list[tuple[np.ndarray, np.ndarray]] = []
+        cold, bins = hot.copy(), hot.copy()
         for table in tables:
             for name, tiers in table.state_tiers.items():
                 sizes = np.array(table.span_rows) * table.shape.state_bytes[name]

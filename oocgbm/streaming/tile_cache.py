@@ -6,7 +6,7 @@ are loaded once. A cache outlives its run, so that the next run on the same Data
 
 import weakref
 from collections import deque
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class _Shelf(NamedTuple):
 
 
 class TileCache:
-    _living: "weakref.WeakSet[TileCache]" = weakref.WeakSet()
+    _living: "ClassVar[weakref.WeakSet[TileCache]]" = weakref.WeakSet()
 
     def __init__(self, store: Store, device: Device) -> None:
         self.store = store

@@ -143,16 +143,16 @@ def test_rows_go_down_as_far_as_the_routes_reach(device):
 
 
 HISTOGRAM_CASES = {
-    "whole groups": dict(num_bins=[256] * 64, rows=30_000),
-    "few bins": dict(num_bins=[63] * 32 + [17] * 8, rows=9_000),
-    "packed": dict(num_bins=[200] * 5 + [15] * 71 + [4] * 61 + [2] * 77, rows=9_000),
-    "16 bits": dict(num_bins=[5000, 1023, 257] + [255] * 30 + [3] * 5, rows=5_000),
-    "one row": dict(num_bins=[255] * 33 + [15] * 3, rows=1),
-    "tiny nodes": dict(num_bins=[255] * 32 + [15] * 9, rows=120),
-    "sums that wrap": dict(num_bins=[255] * 33 + [15] * 70, rows=40_000, zeros=0.9, size=2.0**29),
-    "outliers": dict(num_bins=[255] * 33 + [15] * 70, rows=9_000, outliers=True),
-    "many nodes": dict(num_bins=[9] * 66, rows=70_000, nodes=1500),
-    **{f"narrow group of {width}": dict(num_bins=[256] * width, rows=20_000) for width in range(4, 32, 4)},
+    "whole groups": {"num_bins": [256] * 64, "rows": 30_000},
+    "few bins": {"num_bins": [63] * 32 + [17] * 8, "rows": 9_000},
+    "packed": {"num_bins": [200] * 5 + [15] * 71 + [4] * 61 + [2] * 77, "rows": 9_000},
+    "16 bits": {"num_bins": [5000, 1023, 257] + [255] * 30 + [3] * 5, "rows": 5_000},
+    "one row": {"num_bins": [255] * 33 + [15] * 3, "rows": 1},
+    "tiny nodes": {"num_bins": [255] * 32 + [15] * 9, "rows": 120},
+    "sums that wrap": {"num_bins": [255] * 33 + [15] * 70, "rows": 40_000, "zeros": 0.9, "size": 2.0**29},
+    "outliers": {"num_bins": [255] * 33 + [15] * 70, "rows": 9_000, "outliers": True},
+    "many nodes": {"num_bins": [9] * 66, "rows": 70_000, "nodes": 1500},
+    **{f"narrow group of {width}": {"num_bins": [256] * width, "rows": 20_000} for width in range(4, 32, 4)},
 }
 
 

@@ -4,6 +4,8 @@ The work is every strip times every listed row, cut into even parts for the thre
 cut is summed aside by the later part, and added in when all have finished.
 """
 
+from typing import Any
+
 import numpy as np
 
 from oocgbm_kernels.cpu.memory import add_to_cell, load_uint8, load_uint16, load_uint32, prefetch
@@ -40,7 +42,7 @@ def _add_features(
 ) -> None:
     """Any mix of widths."""
     for column in range(width):
-        bits = np.int64(column_bits[column])
+        bits: Any = np.int64(column_bits[column])
         if bits == 0:
             continue
         for rank in range(max(1, 8 // bits)):
@@ -55,7 +57,7 @@ def _add_features(
 def _part_features(joint: np.ndarray, width: int, column_bits: np.ndarray, cells: int) -> None:
     """Adds the sums by byte value to the bins of each feature in the byte, and zeroes them."""
     for column in range(width):
-        bits = np.int64(column_bits[column])
+        bits: Any = np.int64(column_bits[column])
         for rank in range(8 // bits if bits else 0):
             feature_cells = cells + column * CELL_BYTES + (rank << bits) * _LINE_BYTES
             for byte in range(256):

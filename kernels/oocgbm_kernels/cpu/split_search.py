@@ -25,8 +25,8 @@ def _leaf_gain(gradient: float, hessian: float, rows: int, parent_output: float,
 
 
 @compiled
-def _estimate_rows(hessian: int, rows_per_hessian: float) -> np.int64:
-    return np.int64(hessian * rows_per_hessian + 0.5)
+def _estimate_rows(hessian: int, rows_per_hessian: float) -> int:
+    return int(hessian * rows_per_hessian + 0.5)
 
 
 @compiled
@@ -121,7 +121,7 @@ def _beats(one: Any, other: Any) -> bool:
     if one.gain != other.gain:
         return one.gain > other.gain
     if one.feature != other.feature:
-        return np.uint32(one.feature) < np.uint32(other.feature)
+        return bool(np.uint32(one.feature) < np.uint32(other.feature))
     return one.rows > other.rows
 
 

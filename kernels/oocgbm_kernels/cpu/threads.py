@@ -8,20 +8,19 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 import numba
 
 Result = TypeVar("Result")
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Waking a thread costs about as much as this many simple steps.
 _LEAST_STEPS_PER_THREAD = 50_000
 
 
-def compiled(function: Function) -> Function:
+def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
     """Compiles `function` on first use, without the GIL and with IEEE division, and caches it on disk."""
-    return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
 
 
 @functools.cache

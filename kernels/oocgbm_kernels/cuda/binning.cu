@@ -10,6 +10,15 @@ constexpr int GROUP_WORDS = 8;
 
 __device__ long long thread_number() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
 
+// CuPy compiles with subnormal floats flushed to zero, which would change their bins. This conversion keeps them.
+__device__ double widen(float value) {
+    double wide;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
+    return wide;
+}
+
+__device__ double widen(double value) { return value; }
+
 // A thread takes every `lanes`-th row of one column, so that a warp reads neighbours in a row-major matrix.
 // The results are [lanes, column_count], and the launcher reduces them over the lanes.
 extern "C" __global__ void summarize_columns(const VALUE* __restrict__ values, long long row_stride,
@@ -27,7 +36,7 @@ extern "C" __global__ void summarize_columns(const VALUE* __restrict__ values, l
     unsigned long long total = 0;
 #pragma unroll 4
     for (long long row = thread / column_count; row < rows; row += lanes) {
-        const double value = column[row * row_stride];
+        const double value = widen(column[row * row_stride]);
         low = value < low ? value : low;
         high = value > high ? value : high;
         any_nan |= value != value;
@@ -78,7 +87,7 @@ extern "C" __global__ void pack_bins(const VALUE* __restrict__ values, long long
     const long long* slots = word_starts + group * GROUP_WORDS + word;
     unsigned int bits = 0;
     for (long long slot = slots[0]; slot < slots[1]; ++slot) {
-        const double value = values[row * row_stride + columns[slot] * column_stride];
+        const double value = widen(values[row * row_stride + columns[slot] * column_stride]);
         const int bin =
             value != value ? nan_bins[slot] : count_edges_below(edges + edge_starts[slot], edge_counts[slot], value);
         bits |= (unsigned int)bin << shifts[slot];

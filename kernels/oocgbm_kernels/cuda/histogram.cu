@@ -3,7 +3,7 @@
 // A block takes COLUMNS bytes of a group and a stretch of the row list. It treats each byte as one 256-bin
 // feature, whatever is packed in it, and sums in shared memory:
 //
-//     int32 [256 byte values][gradient, hessian][COLUMNS]
+//     uint32 [256 byte values][gradient, hessian][COLUMNS]
 //
 // The lanes of a warp visit their rows' bytes in different orders, so that at every step they are on different
 // columns, and so on different banks, whatever the data. The 32-bit sums may wrap; the thread that wraps one adds
@@ -27,7 +27,10 @@ const int LINE = 2 * COLUMNS;
 // Up to this many rows, adding straight to global memory beats clearing and flushing the shared sums.
 const int FEW_ROWS = 16;
 
-extern __shared__ int sums[];
+// The shared sums are unsigned and start in the middle of their range, so that either sign has room.
+const u32 BIAS = 1u << 31;
+
+extern __shared__ u32 sums[];
 
 // The bytes of a group that a block works on.
 struct Slice {
@@ -37,8 +40,9 @@ struct Slice {
 };
 
 // Adds to the bin of each feature of one column. `packed` is the column's byte, or two for a 16-bit feature.
-__device__ __noinline__ void add_to_features(Cell* column_cells, int bits, u32 packed, i64 gradient, i64 hessian) {
+__device__ __forceinline__ void add_to_features(Cell* column_cells, int bits, u32 packed, i64 gradient, i64 hessian) {
   if (bits == 0) return;
+#pragma unroll 1
   for (int shift = 0, line = 0; shift < 8; shift += bits, line += 1 << bits) {
     Cell* cell = column_cells + (line + (packed >> shift & ((1 << bits) - 1))) * GROUP_BYTES;
     atomic_add(&cell->gradient, gradient);
@@ -55,14 +59,11 @@ __device__ __forceinline__ void add_directly(const Slice& slice, int row, int co
                   to_fixed_point(value.x, bucket.gradient_scale), to_fixed_point(value.y, bucket.hessian_scale));
 }
 
-// A value to add to 32-bit sums, with a one-comparison test of whether that wrapped a sum.
-struct Addend {
-  int value, limit;
-  bool negative;
-  __device__ explicit Addend(int v) : value(v), limit((int)(0x7fffffffu - (u32)v)), negative(v < 0) {}
-  __device__ bool wraps(int before) const { return (before > limit) != negative; }
-  __device__ i64 lost(int before) const { return !wraps(before) ? 0 : negative ? -(1ll << 32) : 1ll << 32; }
-};
+// Adds `value` to a shared sum, and shifts the carry of that addition into `carries`.
+__device__ __forceinline__ void add_with_carry(char* sum, int value, u32& carries) {
+  u32 before = atomicAdd((u32*)sum, value);
+  asm("{ .reg .u32 after; add.cc.u32 after, %1, %2; addc.u32 %0, %0, %0; }" : "+r"(carries) : "r"(before), "r"(value));
+}
 
 // The byte offset in `sums` for byte BYTE of `bins`, given that byte's offset within a line in `offsets`. One
 // permute joins the two, and zeroes the upper half by repeating the sign of an offset, which is below 128.
@@ -73,9 +74,24 @@ __device__ __forceinline__ u32 cell_offset(u32 bins, u32 offsets, int byte) {
 }
 
 template <int WORDS>
-struct __align__(4 * WORDS) Piece {
+struct Piece {
   u32 words[WORDS];
 };
+
+__device__ __forceinline__ void load(Piece<1>& piece, const u8* bytes) { piece = {__ldg((const u32*)bytes)}; }
+
+__device__ __forceinline__ void load(Piece<4>& piece, const u8* bytes) {
+  uint4 words = __ldg((const uint4*)bytes);
+  piece = {words.x, words.y, words.z, words.w};
+}
+
+// Indexing `words` at run time would move them from registers to local memory.
+__device__ __forceinline__ u32 byte_of(const Piece<1>& piece, int byte) { return piece.words[0] >> 8 * byte & 255; }
+
+__device__ __forceinline__ u32 byte_of(const Piece<4>& piece, int byte) {
+  u32 low = __byte_perm(piece.words[0], piece.words[1], byte), high = __byte_perm(piece.words[2], piece.words[3], byte);
+  return (byte < 8 ? low : high) & 255;
+}
 
 __device__ __forceinline__ void swap_if(bool condition, u32& a, u32& b) {
   u32 old_a = a;
@@ -105,17 +121,18 @@ __device__ __forceinline__ void accumulate(const Slice& slice, int period, const
   char* second_sums = (char*)(sums + (hessian_first ? 0 : COLUMNS));
 
   const u8* bytes = slice.bytes + first_column;
-  auto load_piece = [&](int row) { return *(const Piece<WORDS>*)(bytes + (i64)row * slice.row_bytes); };
+  i64 row_bytes = WORDS == 4 ? GROUP_BYTES : slice.row_bytes;
   int entry = first + place;
   if (entry >= last) return;
   // Loads run ahead of the sums: the bytes by one turn of the loop, and the row number by two.
-  Piece<WORDS> next_piece = load_piece(rows[entry]);
+  Piece<WORDS> next_piece;
+  load(next_piece, bytes + rows[entry] * row_bytes);
   float2 next_value = gradients[entry];
   int next_row = rows[min(entry + stride, last - 1)];
   for (; entry < last; entry += stride) {
     Piece<WORDS> piece = next_piece;
     float2 value = next_value;
-    next_piece = load_piece(next_row);
+    load(next_piece, bytes + next_row * row_bytes);
     next_value = gradients[min(entry + stride, last - 1)];
     next_row = rows[min(entry + 2 * stride, last - 1)];
 
@@ -125,35 +142,36 @@ __device__ __forceinline__ void accumulate(const Slice& slice, int period, const
       for (int j = 0; j < BYTES; j++) add_directly(slice, rows[entry], first_column + j, value, bucket, cells);
       continue;
     }
-    Addend one(__float2int_rn(hessian_first ? hessian : gradient));
-    Addend other(__float2int_rn(hessian_first ? gradient : hessian));
+    int one = __float2int_rn(hessian_first ? hessian : gradient);
+    int other = __float2int_rn(hessian_first ? gradient : hessian);
     if constexpr (WORDS == 4) {
       swap_if(order & 4, piece.words[0], piece.words[1]);
       swap_if(order & 4, piece.words[2], piece.words[3]);
       swap_if(order & 8, piece.words[0], piece.words[2]);
       swap_if(order & 8, piece.words[1], piece.words[3]);
     }
+    u32 carries = 0;
 #pragma unroll
     for (int word = 0; word < WORDS; word++) {
       u32 bins = __byte_perm(piece.words[word], 0, byte_order);
-      int one_before[4], other_before[4];
-      bool wrapped = false;
 #pragma unroll
       for (int byte = 0; byte < 4; byte++) {
         u32 offset = cell_offset(bins, offsets ^ word * 0x04040404u * OFFSET_UNIT, byte);
-        one_before[byte] = atomicAdd((int*)(first_sums + offset), one.value);
-        other_before[byte] = atomicAdd((int*)(second_sums + offset), other.value);
-        wrapped |= one.wraps(one_before[byte]) | other.wraps(other_before[byte]);
+        add_with_carry(first_sums + offset, one, carries);
+        add_with_carry(second_sums + offset, other, carries);
       }
-      if (!wrapped) continue;
-#pragma unroll
-      for (int byte = 0; byte < 4; byte++) {
-        if (!one.wraps(one_before[byte]) && !other.wraps(other_before[byte])) continue;
-        i64 one_lost = one.lost(one_before[byte]), other_lost = other.lost(other_before[byte]);
-        int column = first_column + (order ^ (4 * word + byte));
-        add_to_features(cells + column, slice.column_bits[column], bins >> 8 * byte & 255,
-                        hessian_first ? other_lost : one_lost, hessian_first ? one_lost : other_lost);
-      }
+    }
+
+    // A negative value is a large unsigned one, so it wraps a sum just when it does not carry.
+    u32 wraps = carries ^ ((one >> 31 & 0xaaaaaaaau) | (other >> 31 & 0x55555555u)) >> (32 - 2 * BYTES);
+    while (wraps) {
+      int bit = 31 - __clz(wraps), step = BYTES - 1 - bit / 2;
+      wraps ^= 1u << bit;
+      int column = first_column + (step ^ order);
+      i64 lost = (bit & 1 ? one : other) < 0 ? -(1ll << 32) : 1ll << 32;
+      bool is_gradient = (bit & 1) != hessian_first;
+      add_to_features(cells + column, slice.column_bits[column], byte_of(piece, step ^ (order & 3)),
+                      is_gradient ? lost : 0, is_gradient ? 0 : lost);
     }
   }
 }
@@ -166,7 +184,7 @@ __device__ __forceinline__ void flush(const Slice& slice, int period, int byte_v
   int lines = bits == 8 ? byte_values : 8 / bits << bits;
   for (int line = threadIdx.x / COLUMNS; line < lines; line += THREADS / COLUMNS) {
     int shift = (line >> bits) * bits, bin = line & ((1 << bits) - 1), below = (1 << shift) - 1;
-    i64 gradient = 0, hessian = 0;
+    i64 gradient = -(i64)BIAS * (256 >> bits), hessian = gradient;
     for (int others = 0; others < 256 >> bits; others++) {
       int byte = (others & ~below) << bits | bin << shift | (others & below);
       gradient += sums[byte * LINE + shared_column];
@@ -211,7 +229,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
         if (column < slice.columns) add_directly(slice, rows[entry], column, gradients[entry], bucket, cells);
       continue;
     }
-    FOR_BLOCK(i, group.byte_values * LINE / 4) ((int4*)sums)[i] = make_int4(0, 0, 0, 0);
+    FOR_BLOCK(i, group.byte_values * LINE / 4) ((uint4*)sums)[i] = make_uint4(BIAS, BIAS, BIAS, BIAS);
     __syncthreads();
     if (group.width == GROUP_BYTES)
       accumulate<4>(slice, COLUMNS, rows, gradients, first, last, bucket, cells);

@@ -1,0 +1,72 @@
+"""The generated tables that the benchmarks train on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import oocgbm
+
+_BATCH_CELLS = 1 << 29
+_TEST_CELLS, _MOST_TEST_ROWS = 10**10, 1_000_000
+
+TREE_SHAPES: dict[str, dict[str, int]] = {
+    "depth 6": {"max_depth": 6, "num_leaves": 64},
+    "63 leaves": {"num_leaves": 63},
+    "31 leaves": {"num_leaves": 31},
+}
+BASE_PARAMS = {"objective": "binary", "learning_rate": 0.1, "verbosity": 0}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Standard normal features. Up to 200 of them, with an interaction and a sine, decide a noisy binary label."""
+
+    name: str
+    rows: int
+    features: int
+    max_bin: int
+    gpu_memory: str | None = None
+    seed: int = 0
+
+    def test_set(self) -> "Workload":
+        return replace(self, name=f"{self.name}-test", rows=min(_TEST_CELLS // self.features, _MOST_TEST_ROWS), seed=1)
+
+    def batches(self, xp: Any) -> Iterator[tuple[Any, Any]]:
+        """`xp` is NumPy or CuPy. Every call gives the same rows."""
+        choices = np.random.default_rng(self.features)
+        useful = min(200, self.features // 2)
+        columns = xp.asarray(choices.choice(self.features, useful, replace=False))
+        weights = xp.asarray(choices.choice([-1, 1], useful) / np.sqrt(1 + np.arange(useful)), xp.float32)
+        step = _BATCH_CELLS // self.features
+        for index, start in enumerate(range(0, self.rows, step)):
+            random = xp.random.RandomState(1_000_003 * self.seed + index)
+            shape = (min(step, self.rows - start), self.features)
+            X = random.standard_normal(shape).astype(np.float32) if xp is np else random.standard_normal(shape, "f")
+            z = X[:, columns]
+            signal = (z * weights).sum(axis=1) + z[:, 0] * z[:, 1] + xp.sin(2 * z[:, 2])
+            yield X, (signal + random.logistic(size=len(X)) > 0).astype(xp.float32)
+
+    def store(self, folder: Path, xp: Any, reference: Path | None = None) -> Path:
+        """Bins the table into `folder`, unless it is there already."""
+        path = folder / f"{self.name}.zarr"
+        if not path.exists():
+            params = {"reference": str(reference)} if reference else {"max_bin": self.max_bin}
+            oocgbm.build_store(lambda: self.batches(xp), path, params | {"verbosity": 0})
+        return path
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("tall", 40_000_000, 100, 255),
+        Workload("mid", 1_360_000, 6_766, 63),
+        Workload("wide", 100_000, 100_000, 15),
+        Workload("tall-20GB", 200_000_000, 100, 255, "8GB"),
+        Workload("wide-20GB", 400_000, 100_000, 15, "8GB"),
+        Workload("cpu-tall", 1_000_000, 28, 255),
+        Workload("cpu-wide", 20_000, 10_000, 15),
+    )
+}
