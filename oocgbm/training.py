@@ -73,7 +73,9 @@ def train(
             store.features,
             objective=objective.text,
             num_class=objective.trees,
-            parameters=params.for_model(),
+            parameters=params.updated(
+                {name: store.binning[name] for name in params.for_binning() if name in store.binning}
+            ).for_model(),
             label_index=store.binning.get("label_index", 0),
         )
         booster = Booster._from_model(model, params)
