@@ -6,6 +6,7 @@ run by ascending `order`.
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -100,6 +101,12 @@ def early_stopping(
 
 def is_early_stopping(callback: Callback) -> bool:
     return isinstance(callback, _EarlyStopping)
+
+
+def stop_exceptions() -> tuple[type[EarlyStopException], ...]:
+    """What a callback may raise to end training. LightGBM's class has the same attributes as ours."""
+    theirs = getattr(sys.modules.get("lightgbm.callback"), "EarlyStopException", EarlyStopException)
+    return EarlyStopException, theirs
 
 
 def adopt(callback: Any) -> Callback:

@@ -1,10 +1,11 @@
 """Training data: a store, or anything that can be binned into one on the way."""
 
+import functools
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -18,6 +19,7 @@ from oocgbm.ingest.source import is_on_gpu
 from oocgbm.ingest.tables import as_vector
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder
+from oocgbm.selection import RowSelection
 from oocgbm_storage import Store, is_store
 
 
@@ -80,8 +82,18 @@ class Dataset:
         """A validation set with this Dataset's bin edges."""
         return Dataset(data, label, self, weight, params=params, free_raw_data=self.free_raw_data)
 
+    def subset(self, used_indices: ArrayLike | range | slice, params: Mapping[str, Any] | None = None) -> "Dataset":
+        """Some of these rows, in their order here: row numbers, a boolean mask, a range or a slice. No bins are copied.
+
+        It follows this Dataset's labels and weights until it is given its own.
+        """
+        from oocgbm.subset import Subset
+
+        return Subset.of_indices(self, used_indices, params)
+
     def num_data(self) -> int:
-        return self._constructed().rows
+        selection = self._selection()
+        return self._constructed().rows if selection is None else selection.count
 
     def num_feature(self) -> int:
         return len(self._constructed().features)
@@ -129,10 +141,20 @@ class Dataset:
             if conflict := self._conflict(store, params, reference):
                 raise conflict
             for name, values in self._overrides.items():
-                _check_length(name, values, store)
+                _check_length(name, values, store.rows)
             self._store = store
             return store
         return self._bin(params, reference)
+
+    def _selection(self) -> RowSelection | None:
+        """Which of the store's rows these are; None for all."""
+        return None
+
+    def _restricted(self, text: str, params: Params) -> "Dataset":
+        """The subset that `text`, the value of `rows` or `valid_rows` in `params`, names."""
+        from oocgbm.subset import Subset
+
+        return Subset.of_text(self, text, params)
 
     def _has_column(self, name: str) -> bool:
         if name == "weight" and self._weights_dropped:
@@ -140,9 +162,15 @@ class Dataset:
         return name in self._overrides or name in self._constructed().columns
 
     def _row_column(self, name: str, start: int, stop: int) -> np.ndarray:
+        """Rows [start, stop) of the store, selected or not."""
+        return self._column_reader(name)(start, stop)
+
+    def _column_reader(self, name: str) -> Callable[[int, int], np.ndarray]:
+        """Reads the column as it is now, whatever is set later."""
         if name in self._overrides:
-            return self._overrides[name][start:stop]
-        return self._constructed().read_column(name, start, stop)
+            values = self._overrides[name]
+            return lambda start, stop: values[start:stop]
+        return functools.partial(self._constructed().read_column, name)
 
     def _constructed(self) -> Store:
         return self._open(Params.parse()) if self._store is None else self._store
@@ -159,7 +187,7 @@ class Dataset:
     def _override(self, name: str, values: Any) -> None:
         column = _as_row_column(name, values)
         if self._store is not None:
-            _check_length(name, column, self._store)
+            _check_length(name, column, self.num_data())
         self._overrides[name] = column
 
     def _bin(self, params: Params, reference: Store | None) -> Store:
@@ -251,6 +279,6 @@ def _as_row_column(name: str, values: Any) -> np.ndarray:
     return column
 
 
-def _check_length(name: str, column: np.ndarray, store: Store) -> None:
-    if len(column) != store.rows:
-        raise InputError(f"{name} has {len(column):,} values, but the data has {store.rows:,} rows")
+def _check_length(name: str, column: np.ndarray, rows: int) -> None:
+    if len(column) != rows:
+        raise InputError(f"{name} has {len(column):,} values, but the data has {rows:,} rows")

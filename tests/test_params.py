@@ -168,7 +168,7 @@ def test_values_are_normalised(name, value, expected):
         ("scratch_dir", 3),
         ("num_class", 3),
         ("checkpoint_dir", "checkpoints"),
-        ("working_set_features", "auto"),
+        ("working_set_features", 1.5),
         ("num_workers", 2),
         ("append", True),
         ("categorical_feature", [0]),

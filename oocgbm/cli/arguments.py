@@ -53,6 +53,7 @@ def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
     output = settings.pop("output", "")
     params = Params.parse(settings, strict=True)
     _check_counts(command, inputs, output)
+    params.refuse(command.refused, f"`oocgbm {command.name}`")
     for name in sorted(params.given):
         if PARAMETERS[name].role not in command.roles and params.verbosity >= 0:
             log.warning("%s has no effect on `oocgbm %s`", name, command.name)

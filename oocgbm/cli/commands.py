@@ -19,6 +19,8 @@ class Command:
     output: str | None = None
     switches: dict[str, str] = field(default_factory=dict)
     roles: tuple[Role, ...] = ()
+    # Any other parameter outside `roles` gets a warning. These would give a wrong idea of the output, so are errors.
+    refused: tuple[str, ...] = ("rows", "valid_rows")
 
     @property
     def usage(self) -> str:
@@ -35,13 +37,22 @@ class Command:
             entries = {
                 f"{name}={parameter.default_text}": f"{parameter.help} ({parameter.kind.description})"
                 for name, parameter in PARAMETERS.items()
-                if parameter.role is role
+                if parameter.role is role and name not in self.refused
             }
             sections.append(_listing(role.value, entries))
         return "\n\n".join(sections)
 
 
-_TRAINING_ROLES = (Role.BOOSTING, Role.EVALUATION, Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE)
+_TRAINING_ROLES = (
+    Role.BOOSTING,
+    Role.SCANS,
+    Role.ROWS,
+    Role.EVALUATION,
+    Role.COLUMNS,
+    Role.BINNING,
+    Role.STORE,
+    Role.MACHINE,
+)
 
 COMMANDS = {
     command.name: command
@@ -61,6 +72,24 @@ COMMANDS = {
             inputs=("DATA",),
             output="MODEL",
             roles=_TRAINING_ROLES,
+            refused=("fold_file", "group_file"),
+        ),
+        Command(
+            "cv",
+            "Cross-validate",
+            "DATA is as for train. All folds share each scan. It prints each metric's mean and standard deviation.",
+            inputs=("DATA",),
+            roles=(Role.FOLDS, *_TRAINING_ROLES),
+            refused=("valid", "valid_rows"),
+        ),
+        Command(
+            "plan",
+            "Show the memory, scans and time of a training run, before it starts",
+            "It reads no bins. It compares the ways to read less, and recommends one.",
+            inputs=("STORE",),
+            switches={"json": "Print one JSON object."},
+            roles=(Role.RATES, *_TRAINING_ROLES),
+            refused=(),
         ),
         Command(
             "predict",

@@ -153,6 +153,28 @@ def _read_gpu_ids(value: Any) -> tuple[int, ...]:
     return ids
 
 
+def _read_working_set(value: Any) -> int | float | str | None:
+    if as_word(value) in ("auto", "off"):
+        return "auto" if as_word(value) == "auto" else None
+    size = _finite_number(value)
+    if 0 < size < 1:
+        return size
+    if size == 1 and not as_word(value).isdigit():
+        raise ValueError("that could mean one or all")
+    return integer(0).read(value) or None
+
+
+def _read_rows(value: Any) -> str | None:
+    """Only the data can show whether the text is right, so `oocgbm.row_choice` reads it later."""
+    if isinstance(value, range | slice):
+        if value.step not in (None, 1):
+            raise ValueError("a range with a step needs Dataset.subset")
+        return ":".join("" if bound is None else str(bound) for bound in (value.start, value.stop))
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("row numbers in memory need Dataset.subset" if isinstance(value, Iterable) else "not text")
+    return _read_path(value)
+
+
 NUMBER = _number("a number", lambda value: True)
 POSITIVE = _number("a number > 0", lambda value: value > 0)
 NON_NEGATIVE = _number("a number >= 0", lambda value: value >= 0)
@@ -165,6 +187,8 @@ PATHS = Kind("paths, separated by commas", _read_paths)
 COLUMN = Kind("a column's name, or its number from 0", _read_column)
 COLUMNS = Kind("column names, or numbers from 0, separated by commas", _read_columns)
 GPU_IDS = Kind("a GPU's number from 0", _read_gpu_ids)
+WORKING_SET = Kind("a count, a fraction below 1, auto, or off", _read_working_set)
+ROWS = Kind("a range such as 0:800000, a file of row numbers, or column==value", _read_rows)
 DEVICE = choice({"auto": "", "cpu": "", "cuda": "gpu"})
 
 _SHARED_UNIMPLEMENTED = (

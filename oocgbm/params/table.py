@@ -2,9 +2,9 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import kinds
@@ -17,11 +17,15 @@ class Role(enum.Enum):
     """What a parameter acts on. The values are the headings in `--help` and in the reference page."""
 
     BOOSTING = "Boosting"
+    SCANS = "Fewer scans"
+    ROWS = "Part of the data"
     EVALUATION = "Evaluation"
+    FOLDS = "Cross-validation"
     COLUMNS = "Columns of the input"
     BINNING = "Binning"
     STORE = "Writing a store"
     PREDICTION = "Prediction"
+    RATES = "Measured rates, for a plan"
     MACHINE = "Device, memory and logging"
 
 
@@ -49,7 +53,9 @@ def _declare(role: Role) -> Any:
     return declare
 
 
-_boosting, _evaluation, _columns, _binning, _store, _prediction, _machine = map(_declare, Role)
+_boosting, _scans, _rows, _evaluation, _folds, _columns, _binning, _store, _prediction, _rates, _machine = map(
+    _declare, Role
+)
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,20 @@ class Params:
     bagging_seed: int = _boosting(3, SEED, "Seed of the bags.", "bagging_fraction_seed")
     feature_fraction_seed: int = _boosting(2, SEED, "Seed of each tree's features.")
 
+    look_ahead: bool | None = _scans(
+        None, or_auto(BOOLEAN), "Guess each tree on resident features, then check it in a scan. The trees are the same."
+    )
+    working_set_features: int | float | Literal["auto"] | None = _scans(
+        None, kinds.WORKING_SET, "Grow trees on this many features, kept at hand; auto is what fits. Changes the model."
+    )
+    working_set_rows: int | float | Literal["auto"] | None = _scans(
+        None, kinds.WORKING_SET, "Grow trees on a sample of this many rows; auto is what fits. Changes the model."
+    )
+    working_set_refresh: int = _scans(25, integer(1), "Rounds between the scans that choose a working set afresh.")
+
+    rows: str | None = _rows(None, kinds.ROWS, "Train on these rows only, counted from 0; by default all.")
+    valid_rows: str | None = _rows(None, kinds.ROWS, "Validate on these rows of the training data.")
+
     valid: tuple[str, ...] = _evaluation(
         (),
         kinds.PATHS,
@@ -125,6 +145,12 @@ class Params:
     early_stopping_min_delta: float = _evaluation(0.0, NON_NEGATIVE, "An improvement must be larger than this.")
     first_metric_only: bool = _evaluation(False, BOOLEAN, "Stop early on the first metric alone.")
     report: str | None = _evaluation(None, PATH, "Write a JSON summary of the run here.")
+
+    nfold: int = _folds(5, integer(2, 2**15 - 1), "How many folds.")
+    stratified: bool = _folds(True, BOOLEAN, "Give each fold its share of each class. Regression has no classes.")
+    shuffle: bool = _folds(True, BOOLEAN, "Draw the folds at random, instead of cutting the rows in order.")
+    fold_file: str | None = _folds(None, PATH, "Each row's fold, one to a line. Rows with -1 are never held out.")
+    group_file: str | None = _folds(None, PATH, "Each row's group, one to a line. A group stays in one fold.")
 
     header: bool | None = _columns(None, or_auto(BOOLEAN), "Whether a text file starts with names.", "has_header")
     label_column: str = _columns("", kinds.COLUMN, "The label; by default the first column.", "label")
@@ -153,6 +179,10 @@ class Params:
     )
     start_iteration_predict: int = _prediction(0, integer(), "The first round to use, from 0.")
     num_iteration_predict: int = _prediction(-1, integer(), "How many rounds to use; 0 or less is all.")
+
+    pcie_rate: float | None = _rates(None, POSITIVE, "GB/s from host memory to the GPU.")
+    read_rate: float | None = _rates(None, POSITIVE, "GB/s from the store's disk.")
+    kernel_rate: float | None = _rates(None, POSITIVE, "GB/s of bins through the histogram kernel.")
 
     device_type: str = _machine("auto", kinds.DEVICE, "auto takes a GPU if one works; cuda never falls back.", "device")
     gpu_device_id: tuple[int, ...] = _machine((0,), kinds.GPU_IDS, "Which GPU to use.")
@@ -199,7 +229,15 @@ class Params:
     def for_model(self) -> dict[str, str]:
         """What decides the trees, as the `parameters:` section of a model file writes it."""
         names = [*_names_with(Role.BOOSTING), *_EARLY_STOPPING, *_names_with(Role.BINNING)]
+        if self.working_set_features or self.working_set_rows:
+            names += ["working_set_features", "working_set_rows", "working_set_refresh"]
         return {name: _model_text(getattr(self, name)) for name in names if getattr(self, name) is not None}
+
+    def refuse(self, names: Iterable[str], action: str) -> None:
+        """For settings that `action` cannot honour, and whose result would be mistaken for one that did."""
+        for name in names:
+            if value := getattr(self, name):
+                raise ParameterError(f"{name}={_model_text(value)} does not apply to {action}: leave it out")
 
     def for_binning(self) -> dict[str, Any]:
         """What decides the bin edges, as a store records it."""

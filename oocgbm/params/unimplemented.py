@@ -123,14 +123,9 @@ REFUSED: dict[str, tuple[str, ...]] = {
     "keep_columns": (),
     "missing_label": ("error",),
     "num_workers": ("0",),
-    "rows": (),
     "scheduler": (),
     "storage_options": (),
     "time_limit": (),
-    "valid_rows": (),
-    "working_set_features": (),
-    "working_set_refresh": (),
-    "working_set_rows": (),
 }
 
 NEUTRAL_VALUES = {entry.split()[0]: values for entry, values in REFUSED.items()}

@@ -1,0 +1,164 @@
+"""From the rows that a user names, in Python or as the text of `rows=`, to a checked `RowSelection`."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.source import is_on_gpu
+from oocgbm.selection import RowBitmap, RowList, RowRange, RowRule, RowSelection
+
+RowChoice = Callable[[int], RowSelection]
+"""Gives the selection once it is known how many rows there are to choose from."""
+
+_RANGE = re.compile(r"\s*(-?\d*)\s*:\s*(-?\d*)\s*", re.ASCII)
+_FILE_PIECE_BYTES = 1 << 20
+# A list takes 64 bits for each selected row, and a bitmap one for every row.
+_BITS_PER_LISTED_ROW = 64
+
+
+def choose_indices(indices: Any, subject: str) -> RowChoice:
+    """Row numbers in any order, a boolean mask, a range or a slice. `subject` is what an error calls them."""
+    if isinstance(indices, range):
+        return lambda rows: _checked_range(indices, rows, subject)
+    if isinstance(indices, slice):
+        return lambda rows: _checked_range(range(rows)[indices], rows, subject)
+    array = np.asarray(
+        indices.get() if is_on_gpu(indices) else sorted(indices) if isinstance(indices, set) else indices
+    )
+    if array.ndim == 1 and not len(array):
+        raise _nothing(subject)
+    if array.ndim != 1 or array.dtype.kind not in "biu":
+        raise InputError(
+            f"{subject} must be whole row numbers, a boolean mask, a range or a slice, "
+            f"not {array.dtype} values of shape {array.shape}"
+        )
+    if array.dtype == bool:
+        return _choose_mask(array, subject)
+    numbers = np.sort(array)
+    _refuse_repeats(numbers, subject)
+
+    def choose(rows: int) -> RowSelection:
+        _check_bounds(int(numbers[0]), int(numbers[-1]), rows, subject)
+        return RowList(numbers.astype(np.int64, copy=False))
+
+    return choose
+
+
+def parse_condition(text: str) -> tuple[str, float] | None:
+    """The column and the value, if `text` is `column==value`."""
+    column, is_condition, value = text.partition("==")
+    if not is_condition or os.path.exists(text):
+        return None
+    try:
+        return column.strip(), float(value)
+    except ValueError:
+        return column.strip(), float("nan")  # equal to nothing, which is then reported
+
+
+def parse_rows(text: str, rows: int, subject: str) -> RowSelection:
+    """A range `start:stop`, either end of which may be left out, or a file of row numbers."""
+    if match := _RANGE.fullmatch(text):
+        start, stop = int(match[1] or 0), int(match[2] or rows)
+        _check_bounds(min(start, stop), start, rows, subject)
+        return _checked_range(range(start, stop), rows, subject)
+    if not os.path.exists(text) or os.path.isdir(text):
+        raise InputError(f"{subject}: no such file; expected a range such as 0:800000, a file, or column==value")
+    return _read_row_file(text, rows, subject)
+
+
+def rows_where(read: Callable[[int, int], np.ndarray], value: float, rows: int) -> RowSelection:
+    return RowRule(lambda start, stop: read(start, stop) == value, 0, rows).compact()
+
+
+def read_lines(path: str) -> Iterator[tuple[int, list[bytes]]]:
+    """The number of the first line, from 1, and the stripped lines of each piece of a text file."""
+    number = 1
+    try:
+        with open(path, "rb") as file:
+            while lines := file.readlines(_FILE_PIECE_BYTES):
+                if number == 1:
+                    lines[0] = lines[0].removeprefix(b"\xef\xbb\xbf")
+                yield number, [line.strip() for line in lines]
+                number += len(lines)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def _choose_mask(mask: np.ndarray, subject: str) -> RowChoice:
+    if not mask.any():
+        raise _nothing(subject)
+    selection = RowBitmap(np.packbits(mask, bitorder="little"), 0, len(mask))
+
+    def choose(rows: int) -> RowSelection:
+        if selection.stop != rows:
+            raise InputError(f"{subject} is a mask of {selection.stop:,} values, but the data has {rows:,} rows")
+        return selection
+
+    return choose
+
+
+def _read_row_file(path: str, rows: int, subject: str) -> RowSelection:
+    """Keeps a list until a bitmap is smaller, so that even a file which names every row costs a bit for each."""
+    listed: list[np.ndarray] = []
+    bits, count = None, 0
+    for first_line, lines in read_lines(path):
+        listed.append(_row_numbers(lines, first_line, rows, subject))
+        count += len(listed[-1])
+        if count * _BITS_PER_LISTED_ROW > rows:
+            bits = np.zeros(-(-rows // 8), np.uint8) if bits is None else bits
+            while listed:
+                _set_bits(bits, listed.pop(), subject)
+    if not count:
+        raise _nothing(subject)
+    return choose_indices(np.concatenate(listed), subject)(rows) if bits is None else RowBitmap(bits, 0, rows)
+
+
+def _row_numbers(lines: list[bytes], first_line: int, rows: int, subject: str) -> np.ndarray:
+    numbers = []
+    for line_number, line in enumerate(lines, first_line):
+        if not line:
+            continue
+        try:
+            # numpy.savetxt writes whole numbers as 1.2e+01.
+            number = float(line)
+        except ValueError:
+            number = float("nan")
+        if not (0 <= number < rows and number.is_integer()):
+            found = line[:40].decode(errors="replace")
+            raise InputError(f"{subject}, line {line_number:,}: {found!r} is not a row number from 0 to {rows - 1:,}")
+        numbers.append(number)
+    return np.array(numbers, np.int64)
+
+
+def _set_bits(bits: np.ndarray, numbers: np.ndarray, subject: str) -> None:
+    numbers.sort()
+    places, values = numbers >> 3, (1 << (numbers & 7)).astype(np.uint8)
+    _refuse_repeats(numbers, subject)
+    _refuse_repeats(numbers[bits[places] & values != 0].repeat(2), subject)
+    np.bitwise_or.at(bits, places, values)
+
+
+def _checked_range(numbers: range, rows: int, subject: str) -> RowSelection:
+    if not numbers:
+        raise _nothing(subject)
+    first, last = sorted((numbers[0], numbers[-1]))
+    _check_bounds(first, last, rows, subject)
+    return RowRange(first, last + 1, abs(numbers.step))
+
+
+def _check_bounds(first: int, last: int, rows: int, subject: str) -> None:
+    if first < 0 or last >= rows:
+        raise InputError(f"{subject} names row {first if first < 0 else last:,}, but the rows are 0 to {rows - 1:,}")
+
+
+def _refuse_repeats(ascending: np.ndarray, subject: str) -> None:
+    for row in ascending[1:][ascending[1:] == ascending[:-1]][:1]:
+        raise InputError(f"{subject} names row {row:,} more than once; to count a row twice, give it a weight")
+
+
+def _nothing(subject: str) -> InputError:
+    return InputError(f"{subject} selects no rows")

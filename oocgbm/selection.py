@@ -1,0 +1,162 @@
+"""Sets of rows of a store. A store may have billions, so each kind of set answers for one stretch at a time."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+PIECE_ROWS = 1 << 18
+_MOST_BITMAP_BYTES = 16 << 20
+
+
+class RowSelection(abc.ABC):
+    """An immutable set of row numbers, safe to share between threads. `a & b` is the intersection.
+
+    Attributes:
+        start, stop: Every selected row lies in [start, stop).
+    """
+
+    start: int
+    stop: int
+
+    @abc.abstractmethod
+    def mask(self, start: int, stop: int) -> np.ndarray:
+        """bool [stop - start], a new array: which of the rows [start, stop) are selected."""
+
+    @property
+    def count(self) -> int:
+        return self.count_before(self.stop)
+
+    def count_before(self, row: int) -> int:
+        """How many selected rows come before `row`, which is its position among them if it is one."""
+        row = min(max(int(row), self.start), self.stop)
+        if row == self.stop:
+            return int(self._running_counts[-1])
+        piece, rest = divmod(row - self.start, PIECE_ROWS)
+        return int(self._running_counts[piece]) + (int(np.count_nonzero(self.mask(row - rest, row))) if rest else 0)
+
+    def live_blocks(self, block_starts: np.ndarray) -> np.ndarray:
+        """bool [blocks]: which of the row blocks [block_starts[i], block_starts[i + 1]) hold a selected row."""
+        live = np.zeros(len(block_starts) - 1, bool)
+        for piece in np.flatnonzero(np.diff(self._running_counts)).tolist():
+            start = self.start + piece * PIECE_ROWS
+            stop = min(start + PIECE_ROWS, self.stop)
+            first, last = np.searchsorted(block_starts, [start, stop - 1], "right") - 1
+            if first == last:
+                live[first] = True
+            else:
+                cuts = np.maximum(block_starts[first : last + 1] - start, 0)
+                live[first : last + 1] |= np.logical_or.reduceat(self.mask(start, stop), cuts)
+        return live
+
+    def pieces(self) -> Iterator[tuple[int, int]]:
+        """Stretches of bounded length that cover the selection."""
+        return ((start, min(start + PIECE_ROWS, self.stop)) for start in range(self.start, self.stop, PIECE_ROWS))
+
+    def gather(self, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
+        """The selected values of a column whose rows [start, stop) `read` gives."""
+        masks = ((start, stop, self.mask(start, stop)) for start, stop in self.pieces())
+        return np.concatenate([read(start, stop)[mask] for start, stop, mask in masks if mask.any()])
+
+    def spread(self, read: Callable[[int, int], np.ndarray], start: int, stop: int, fill: float = 0) -> np.ndarray:
+        """The reverse of `gather`, for rows [start, stop): `read` takes positions among the selected rows."""
+        mask, position = self.mask(start, stop), self.count_before(start)
+        values = read(position, position + int(np.count_nonzero(mask)))
+        column = np.full(len(mask), fill, values.dtype)
+        column[mask] = values
+        return column
+
+    def take(self, positions: "RowSelection") -> "RowSelection":
+        """The selected rows at these positions, counted from 0 among the selected rows."""
+        return RowRule(functools.partial(self.spread, positions.mask), self.start, self.stop).compact()
+
+    def __and__(self, other: "RowSelection") -> "RowSelection":
+        start, stop = max(self.start, other.start), min(self.stop, other.stop)
+        if isinstance(self, RowRange) and isinstance(other, RowRange) and self.step == other.step == 1:
+            return RowRange(start, stop)
+        return RowRule(lambda low, high: self.mask(low, high) & other.mask(low, high), start, stop)
+
+    @functools.cached_property
+    def _running_counts(self) -> np.ndarray:
+        return np.cumsum([0, *(np.count_nonzero(self.mask(*piece)) for piece in self.pieces())], dtype=np.int64)
+
+
+class _Counted(RowSelection):
+    """A selection whose `count_before` needs no pass over the rows."""
+
+    def live_blocks(self, block_starts: np.ndarray) -> np.ndarray:
+        return np.diff([self.count_before(row) for row in block_starts.tolist()]) > 0
+
+
+class RowRange(_Counted):
+    def __init__(self, start: int, stop: int, step: int = 1) -> None:
+        self.start, self.stop, self.step = int(start), int(max(start, stop)), int(step)
+
+    def mask(self, start: int, stop: int) -> np.ndarray:
+        mask = np.zeros(stop - start, bool)
+        first = self.start + self.count_before(start) * self.step
+        if first < self.stop:
+            mask[first - start : self.stop - start : self.step] = True
+        return mask
+
+    def count_before(self, row: int) -> int:
+        return len(range(self.start, min(row, self.stop), self.step))
+
+    def take(self, positions: RowSelection) -> RowSelection:
+        if isinstance(positions, RowRange):
+            rows = range(self.start, self.stop, self.step)[positions.start : positions.stop : positions.step]
+            return RowRange(rows.start, min(rows.stop, self.stop), rows.step)
+        if isinstance(positions, RowList):
+            return RowList(self.start + positions.rows * self.step)
+        return positions if (self.start, self.step) == (0, 1) else super().take(positions)
+
+
+class RowList(_Counted):
+    def __init__(self, rows: np.ndarray) -> None:
+        """`rows` is int64, ascending without repeats, and not empty."""
+        self.rows = rows
+        self.start, self.stop = int(rows[0]), int(rows[-1]) + 1
+
+    def mask(self, start: int, stop: int) -> np.ndarray:
+        mask = np.zeros(stop - start, bool)
+        mask[self.rows[self.count_before(start) : self.count_before(stop)] - start] = True
+        return mask
+
+    def count_before(self, row: int) -> int:
+        return int(self.rows.searchsorted(row))
+
+
+class RowRule(RowSelection):
+    """The rows of [start, stop) that `rule` accepts. It gives a new mask for a stretch, and the same one each time."""
+
+    def __init__(self, rule: Callable[[int, int], np.ndarray], start: int, stop: int) -> None:
+        self._rule, self.start, self.stop = rule, int(start), int(max(start, stop))
+
+    def mask(self, start: int, stop: int) -> np.ndarray:
+        low, high = max(start, self.start), min(stop, self.stop)
+        if start == low < high == stop:
+            return self._rule(start, stop)
+        mask = np.zeros(stop - start, bool)
+        if low < high:
+            mask[low - start : high - start] = self._rule(low, high)
+        return mask
+
+    def compact(self) -> RowSelection:
+        """The same rows as a bitmap, which is quicker to ask, if that is small."""
+        if not 0 < self.stop - self.start <= 8 * _MOST_BITMAP_BYTES:
+            return self
+        bits = np.concatenate([np.packbits(self.mask(*piece), bitorder="little") for piece in self.pieces()])
+        return RowBitmap(bits, self.start, self.stop)
+
+
+class RowBitmap(RowRule):
+    """Bit i of `bits`, counted from the low bit of the first byte, selects row `start + i`."""
+
+    def __init__(self, bits: np.ndarray, start: int, stop: int) -> None:
+        def unpack(low: int, high: int) -> np.ndarray:
+            byte, skipped = divmod(low - start, 8)
+            count = skipped + high - low
+            return np.unpackbits(bits[byte:], count=count, bitorder="little")[skipped:].view(bool)
+
+        super().__init__(unpack, start, stop)

@@ -1,0 +1,122 @@
+"""A Dataset that is some of another's rows, over the same store."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from oocgbm import progress
+from oocgbm.dataset import Dataset, _check_length
+from oocgbm.errors import InputError
+from oocgbm.params import Params, canonical_names
+from oocgbm.row_choice import choose_indices, parse_condition, parse_rows, rows_where
+from oocgbm.selection import RowRange, RowSelection
+from oocgbm_storage import Store
+
+
+class Subset(Dataset):
+    """`choose` gives the rows, in the store's numbers. It is called once the parent's data is binned."""
+
+    def __init__(
+        self, parent: Dataset, choose: Callable[[], RowSelection], params: Mapping[str, Any] | None = None
+    ) -> None:
+        params = canonical_names(parent.params) | canonical_names(params or {})
+        super().__init__(parent, params=params, free_raw_data=parent.free_raw_data)
+        self._parent = parent
+        self._choose: Callable[[], RowSelection] | None = choose
+        self._rows: RowSelection = RowRange(0, 0)
+
+    @classmethod
+    def of_indices(cls, parent: Dataset, indices: Any, params: Mapping[str, Any] | None) -> "Subset":
+        choice = choose_indices(indices, "used_indices")
+        subset = cls(parent, lambda: rows_of(parent).take(choice(parent.num_data())), params)
+        if parent._store is not None:
+            subset._selection()  # a row out of range is an error now, where that costs no binning
+        return subset
+
+    @classmethod
+    def of_text(cls, parent: Dataset, text: str, params: Params) -> "Subset":
+        parent._open(params)
+        is_validation = text == params.valid_rows
+        rows = _named_rows(parent, text, "valid_rows" if is_validation else "rows")
+        if is_validation:
+            _warn_of_overlap(parent, rows, params)
+        return cls(parent, lambda: rows)
+
+    def _open(self, params: Params, reference: Store | None = None) -> Store:
+        self._parent._open(Params.parse(self.params).updated(params.settings), reference)
+        self._selection()
+        return self._constructed()
+
+    def _constructed(self) -> Store:
+        if self._parent._store is None:
+            self._parent._open(Params.parse(self.params))
+        self._store, self._scratch = self._parent._constructed(), self._parent._scratch
+        return self._store
+
+    def _selection(self) -> RowSelection:
+        if self._choose is not None:
+            self._constructed()
+            rows = self._choose()
+            for name, values in self._overrides.items():
+                _check_length(name, values, rows.count)
+            self._rows, self._choose = rows, None
+        return self._rows
+
+    def _has_column(self, name: str) -> bool:
+        self._constructed()
+        if name == "weight" and self._weights_dropped:
+            return False
+        return name in self._overrides or self._parent._has_column(name)
+
+    def _column_reader(self, name: str) -> Callable[[int, int], np.ndarray]:
+        if name not in self._overrides:
+            return self._parent._column_reader(name)
+        rows, read = self._selection(), super()._column_reader(name)
+        return lambda start, stop: rows.spread(read, start, stop)
+
+    def _whole_column(self, name: str) -> np.ndarray | None:
+        return self._selection().gather(self._column_reader(name)) if self._has_column(name) else None
+
+    def _inherited_settings(self) -> dict[str, Any]:
+        return self._parent._inherited_settings() | super()._inherited_settings()
+
+
+def rows_of(data: Dataset) -> RowSelection:
+    """A Dataset's rows in its store's numbers, also where they are all of them."""
+    return data._selection() or RowRange(0, data.num_data())
+
+
+def _named_rows(data: Dataset, text: str, parameter: str) -> RowSelection:
+    """Row numbers count the rows of `data`, as those of `subset` do."""
+    subject, store = f"{parameter}={text}", data._constructed()
+    condition = parse_condition(text)
+    if condition is None:
+        return rows_of(data).take(parse_rows(text, data.num_data(), subject))
+    name, value = condition
+    columns = {column: column for column in dict.fromkeys(("label", "weight", *store.columns))}
+    if "label_name" in store.binning:
+        columns.setdefault(store.binning["label_name"], "label")
+    columns = {
+        alias: column for alias, column in columns.items() if data._has_column(column) and column != "query_sizes"
+    }
+    if name not in columns:
+        found = "is a feature, which is binned" if name in store.features.names else "is not a column of the data"
+        raise InputError(f"{subject}: {name!r} {found}; rows can be chosen by {', '.join(columns) or 'number only'}")
+    rows = rows_where(data._column_reader(columns[name]), value, store.rows)
+    if (own := data._selection()) is not None:
+        rows &= own
+    if not rows.count:
+        raise InputError(f"{subject} selects no rows")
+    return rows
+
+
+def _warn_of_overlap(data: Dataset, validation: RowSelection, params: Params) -> None:
+    shared = validation if params.rows is None else validation & _named_rows(data, params.rows, "rows")
+    if shared.count:
+        with progress.verbosity(params.verbosity):
+            progress.log.warning(
+                "%s of valid_rows=%s are trained on too, so its metrics will flatter the model; rows= leaves them out",
+                "all" if shared.count == validation.count else f"{shared.count:,}",
+                params.valid_rows,
+            )
