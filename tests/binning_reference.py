@@ -4,12 +4,14 @@ import numpy as np
 
 from oocgbm_storage import MISSING_NAN
 
+ZERO = float(np.float32(1e-35))
+
 
 def expected_bins(features, values):
     """uint16 [rows, features], by looking every value up in its feature's edges."""
     bins = np.empty(values.shape, np.uint16)
     for feature, column in enumerate(np.asarray(values, np.float64).T):
-        bins[:, feature] = np.searchsorted(features.edges_of(feature), np.where(np.isnan(column), 0, column))
+        bins[:, feature] = np.searchsorted(features.edges_of(feature), np.where(np.abs(column) > ZERO, column, 0))
         if features.missing[feature] == MISSING_NAN:
             bins[np.isnan(column), feature] = features.num_bins[feature] - 1
     return bins

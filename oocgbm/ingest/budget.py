@@ -13,6 +13,8 @@ _BYTES_PER_COLUMN = 400
 # Room for a few rows in each step, with their text.
 _WORKING_BYTES_PER_COLUMN = 256
 _LEAST_WORKING_BYTES = 8_000_000
+# In the feature table, in the copy that values are compared with, and in the mask that makes the copy.
+_BYTES_PER_EDGE = 17
 # Sorting one feature: its values, the distinct ones with their counts, and the keys of the sample.
 SEARCH_BYTES_PER_SAMPLE_ROW = 48
 # Beyond these, more memory makes nothing faster.
@@ -37,13 +39,13 @@ class Budget:
     def plan(cls, source: Source, params: Params, *, edges: int = 0, sample_rows: int = 0) -> "Budget":
         """`edges` is the most that the features can have together."""
         columns = source.schema.width
-        held = source.held_bytes + columns * _BYTES_PER_COLUMN + 8 * edges
+        held = source.held_bytes + columns * _BYTES_PER_COLUMN + edges * _BYTES_PER_EDGE
         least = held + max(
             _LEAST_WORKING_BYTES, columns * _WORKING_BYTES_PER_COLUMN, 2 * sample_rows * SEARCH_BYTES_PER_SAMPLE_ROW
         )
         memory = host_budget(params)
         if memory < least:
-            advice = "; a lower max_bin needs less" if 16 * edges > least else ""
+            advice = "; a lower max_bin needs less" if 2 * edges * _BYTES_PER_EDGE > least else ""
             raise ParameterError(_too_small("host_memory", memory, columns, least) + advice)
         return cls(memory - held, thread_count(params), 8 * edges, columns, params.gpu_memory)
 

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from oocgbm.ingest.bin_rule import ZERO_THRESHOLD
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.scan import Cells, Reading, Scanner, changed_input, check_same_rows
 from oocgbm.ingest.source import is_on_gpu
@@ -25,7 +26,16 @@ class GroupRun:
     members: np.ndarray  # by slot: an index into the features that are read
 
 
-def plan_runs(table: FeatureTable, features: np.ndarray, most_columns: int | None) -> list[GroupRun]:
+def _search_edges(table: FeatureTable) -> np.ndarray:
+    """The edges that values are compared with.
+
+    The last negative bin ends at -ZERO_THRESHOLD, as LightGBM's does. But prediction reads that very value as zero, so
+    it must fall in the bin of zero.
+    """
+    return np.where(table.edges == -ZERO_THRESHOLD, np.nextafter(-ZERO_THRESHOLD, -np.inf), table.edges)
+
+
+def plan_runs(table: FeatureTable, edges: np.ndarray, features: np.ndarray, most_columns: int | None) -> list[GroupRun]:
     """Cuts the groups into runs that hold at most `most_columns` of `features`, or are a single group."""
     first_bits = table.byte_offset[features] * 8 + table.bit_shift[features]
     members = np.argsort(first_bits)
@@ -39,9 +49,6 @@ def plan_runs(table: FeatureTable, features: np.ndarray, most_columns: int | Non
         edge_starts,
         (table.edge_offsets[features + 1] - edge_starts).astype(np.int32),
     )
-    # Read-only whether it was made here or read from a store, so that one compiled kernel serves both.
-    edges = table.edges.view()
-    edges.flags.writeable = False
 
     group_starts = word_starts[::GROUP_WORDS]
     runs, first = [], 0
@@ -126,7 +133,7 @@ class _RowWriter:
 
 
 def write_rows(scanner: Scanner, table: FeatureTable, first_pass: Reading, writer: StoreWriter, budget: Budget) -> None:
-    plan = functools.lru_cache(1)(functools.partial(plan_runs, table, scanner.roles.features))
+    plan = functools.lru_cache(1)(functools.partial(plan_runs, table, _search_edges(table), scanner.roles.features))
     runs: list[GroupRun] = []
 
     def cut_runs(most_columns: int | None) -> list[np.ndarray]:

@@ -4,10 +4,8 @@ import lightgbm
 import numpy as np
 import pytest
 
-from binning_reference import expected_bins, stored_bins
+from binning_reference import ZERO, expected_bins, stored_bins
 from oocgbm_storage import MISSING_NAN, MISSING_NONE
-
-ZERO = float(np.float32(1e-35))
 
 
 def varied_columns(rng, rows):
@@ -85,6 +83,14 @@ def test_infinities_and_huge_numbers_get_bins_of_their_own(binned):
 def test_integers_beyond_float32_stay_distinct(binned):
     store = binned(np.array([[16777216], [16777217]], np.int64), min_data_in_bin=1)
     assert stored_bins(store)[:, 0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_both_ends_of_the_zero_band_are_zero(binned, dtype):
+    beyond = np.nextafter(dtype(ZERO), dtype(1))
+    store = binned(np.array([[-beyond, -ZERO, 0, ZERO, beyond]], dtype).T, min_data_in_bin=1)
+    assert store.features.edges_of(0).tolist() == [-ZERO, ZERO, np.inf]
+    assert stored_bins(store)[:, 0].tolist() == [0, 1, 1, 1, 2]
 
 
 def test_rare_values_outside_the_sample_keep_a_bin(binned):

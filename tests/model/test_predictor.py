@@ -119,8 +119,6 @@ def test_a_store_predicts_as_its_raw_values(binning, training, tmp_path):
     for threads in (1, 4):
         np.testing.assert_array_equal(load(theirs).predict(store, num_threads=threads), theirs.predict(table))
     unseen = probes(theirs)
-    # As in LightGBM, this one value is binned as a negative but predicted as a zero.
-    unseen[unseen == np.float32(-1e-35)] = 0
     valid = make_store(tmp_path / "valid", unseen, reference=store)
     np.testing.assert_array_equal(load(theirs).predict(valid), theirs.predict(unseen))
 
