@@ -16,6 +16,11 @@ def trees_of(booster):
     return text[text.index("Tree=0") : text.index("end of trees")]
 
 
+def tree_field(booster, name):
+    """For each tree, an array of integers from the model's text."""
+    return [np.array(line.split(), np.int64) for line in re.findall(rf"^{name}=(.*)$", trees_of(booster), re.MULTILINE)]
+
+
 def mixed_table(rows, features, seed, classes=1):
     """Columns of every packed width, with missing values, a constant column and an all-missing one."""
     random = np.random.default_rng(seed)
