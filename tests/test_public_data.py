@@ -1,0 +1,121 @@
+"""The commands on real data, paged, against LightGBM's quality. `pytest -rP` shows the figures."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import lightgbm
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score, root_mean_squared_error
+
+import oocgbm
+from command_line import call, launch, succeeded
+from training_samples import QUIET, least_budgets
+
+# These were fixed before any result was seen. Choosing them by the results would void the comparison.
+FOLDS, FOLD_SEED, OUR_SEED, LIGHTGBM_SEEDS = 3, 0, 0, range(1, 11)
+TRAINING = QUIET | {"feature_fraction": 0.8, "num_leaves": 8, "learning_rate": 0.2, "num_iterations": 25}
+OBJECTIVES = {"binary_classification": "binary", "arcene": "binary", "mice_snp": "regression"}
+QUALITY = {"binary": ("AUC", roc_auc_score, 1), "regression": ("RMSE", root_mean_squared_error, -1)}
+
+TILES = {"chunk_rows": 1280, "chunk_features": 1024}
+
+
+def load(folder):
+    if folder.name == "binary_classification":
+        table = np.vstack([np.loadtxt(folder / f"binary.{part}") for part in ("train", "test")])
+        return table[:, 1:], table[:, 0]
+    with np.load(folder / f"{folder.name}.npz") as arrays:
+        return arrays["X"], arrays["y"].astype(np.float64)
+
+
+def csv_lines(X, y):
+    """The header, and an array of the rows."""
+    values, places = np.unique(X, return_inverse=True)
+    cells = np.array(list(map(repr, values.tolist())), object)[places.reshape(X.shape)]
+    lines = [",".join([repr(label), *row]) for label, row in zip(y.tolist(), cells.tolist(), strict=True)]
+    return ",".join(["y", *(f"x{feature}" for feature in range(X.shape[1]))]), np.array(lines, object)
+
+
+def words(params):
+    return [f"{name}={value}" for name, value in params.items()]
+
+
+def is_accepted(params, data):
+    def stop(env):
+        raise oocgbm.EarlyStopException(0, [])
+
+    stop.before_iteration = True
+    try:
+        oocgbm.train(params, data, callbacks=[stop])
+    except oocgbm.ParameterError:
+        return False
+    return True
+
+
+def paging_budget(params, store):
+    """The device gets three quarters of the store's size beyond the least that it needs."""
+    name, data = "gpu_memory" if params["device_type"] == "cuda" else "host_memory", oocgbm.Dataset(store)
+    least = least_budgets(params, data)[name]
+    # A refusal names whole megabytes, which is more than some of these stores hold.
+    for step in (10**6 >> halvings for halvings in range(1, 8)):
+        if is_accepted(params | {name: least - step}, data):
+            least -= step
+    return {name: least + json.loads(succeeded(call("info", store, "--json")).stdout)["bytes"] * 3 // 4}
+
+
+def our_predictions(folder, run, params):
+    store, model, report, output = (folder / name for name in ("store", "model.txt", "report.json", "predictions.txt"))
+    succeeded(run("bin", folder / "train.csv", "-o", store, "label=y", *words(TILES)))
+    budget = paging_budget(params, store)
+    succeeded(run("train", store, "-o", model, *words(params | budget | {"report": report})))
+    succeeded(run("predict", model, folder / "test.csv", "-o", output))
+
+    report = json.loads(report.read_text())
+    scans, seconds = report["bytes_scanned"] / report["store_bytes"], sum(report["round_seconds"])
+    print(
+        f"{folder.name}: {scans:.0f} scans of {report['store_bytes']:,} bytes in {seconds:.1f} s with", *words(budget)
+    )
+    assert (report["device"], report["rounds"]) == (params["device_type"], params["num_iterations"])
+    assert scans > 5
+    assert report["peak_gpu_bytes"] <= budget.get("gpu_memory", 0)
+    return np.loadtxt(output)
+
+
+def lightgbm_predictions(X, y, is_test, params):
+    params = params | {"num_threads": 1, "force_col_wise": True}
+    data, unseen = lightgbm.Dataset(X[~is_test].astype(float), y[~is_test]), X[is_test].astype(float)
+    models = (lightgbm.train(params | {"feature_fraction_seed": seed}, data) for seed in LIGHTGBM_SEEDS)
+    return [model.predict(unseen, num_threads=1) for model in models]
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_paged_training_is_as_good_as_lightgbm(name, device_type, public_data, tmp_path):
+    X, y = load(public_data / name)
+    fold_of_row = np.random.default_rng(FOLD_SEED).permutation(len(y)) % FOLDS
+    tests = [fold_of_row == fold for fold in range(FOLDS)]
+    params = TRAINING | {"objective": OBJECTIVES[name]}
+    header, lines = csv_lines(X, y)
+
+    with ThreadPoolExecutor(FOLDS) as pool:
+        their_folds = [pool.submit(lightgbm_predictions, X, y, is_test, params) for is_test in tests]
+        ours = []
+        for fold, is_test in enumerate(tests):
+            folder = tmp_path / f"fold-{fold}"
+            folder.mkdir()
+            for part, rows in (("train", ~is_test), ("test", is_test)):
+                (folder / f"{part}.csv").write_text("\n".join([header, *lines[rows], ""]))
+            run = launch if fold == FOLDS - 1 else call
+            our_params = params | {"device_type": device_type, "feature_fraction_seed": OUR_SEED}
+            ours.append(our_predictions(folder, run, our_params))
+    theirs = zip(*(fold.result() for fold in their_folds), strict=True)
+
+    metric, measure, sign = QUALITY[OBJECTIVES[name]]
+    our_score, *their_scores = (
+        np.mean([measure(y[is_test], predictions) for is_test, predictions in zip(tests, folds, strict=True)])
+        for folds in (ours, *theirs)
+    )
+    mean, deviation = np.mean(their_scores), np.std(their_scores, ddof=1)
+    figures = f"{name} on {device_type}: {metric} {our_score:.5f}; LightGBM's {mean:.5f} +- {deviation:.5f}"
+    print(figures)
+    assert sign * (our_score - mean) >= -2 * deviation, figures
