@@ -21,7 +21,8 @@ for source in wheel git; do
         wheel/bin/pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
         url="file://$(echo "$folder"/dist/oocgbm-*.whl)"
     else
-        url="git+file://$checkout"
+        # Older versions of pip take a URL without a host for a path.
+        url="git+file://localhost$checkout"
     fi
     "$source/bin/pip" install --quiet "$package @ ${url// /%20}"
 
