@@ -292,16 +292,11 @@ def store(tmp_path):
     return tmp_path / "store"
 
 
-@pytest.mark.parametrize("data", ["one store", "one Dataset", "one Dataset that is not binned yet"])
-def test_two_threads_can_train_at_once(data, params, store):
+@pytest.mark.parametrize("shares_the_dataset", [False, True])
+def test_two_threads_can_train_at_once(shares_the_dataset, params, store):
     jobs = [params | least_budgets(params, oocgbm.Dataset(store)), params | {"num_leaves": 5, "feature_fraction": 0.5}]
     expected = [trees_of(oocgbm.train(job, oocgbm.Dataset(store), 4)) for job in jobs]
-    sets = [oocgbm.Dataset(store), oocgbm.Dataset(store)]
-    if data == "one Dataset":
-        sets = [oocgbm.Dataset(store)] * 2
-    elif data != "one store":
-        jobs[0] = params
-        sets = [oocgbm.Dataset(*mixed_table(20_000, 200, seed=0))] * 2
+    sets = [oocgbm.Dataset(store)] * 2 if shares_the_dataset else [oocgbm.Dataset(store) for _ in jobs]
     in_step = threading.Barrier(2, timeout=60)
 
     def run(job, dataset):
@@ -315,6 +310,24 @@ def test_two_threads_can_train_at_once(data, params, store):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(run, jobs, sets)) == expected
+
+
+def test_threads_that_share_a_new_dataset_bin_it_once(params):
+    """As a tuning library's threads do. A second binning would remove the store that the first is training on."""
+    readers, second_reader = set(), threading.Event()
+
+    def batches():
+        readers.add(threading.get_ident())
+        if len(readers) > 1:
+            second_reader.set()
+        second_reader.wait(0.2)
+        yield integer_table(0)
+
+    data = oocgbm.Dataset(batches)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: oocgbm.train(params, data, 2), range(2))
+    assert len(readers) == 1
+    assert trees_of(first) == trees_of(second)
 
 
 @pytest.mark.parametrize("paged", [False, True])
