@@ -35,6 +35,14 @@ def mixed_table(rows, features, seed, classes=1):
     return X, (np.argsort(np.argsort(signal)) * classes // rows).astype(float)
 
 
+def sparse_signal(rows, features, seed, useful=12):
+    """Normal features, of which a few at random places decide a noisy binary label."""
+    random = np.random.default_rng(seed)
+    X = random.standard_normal((rows, features), np.float32)
+    signal = X[:, random.choice(features, useful, replace=False)] @ (2 / np.sqrt(1 + np.arange(useful)))
+    return X, (signal + random.logistic(size=rows) > 0).astype(float)
+
+
 def objective_for(classes):
     return {1: {}, 2: {"objective": "binary"}}.get(classes, {"objective": "multiclass", "num_class": classes})
 

@@ -6,7 +6,7 @@ is the k-th features of a group's 32 bytes: one warp searches it, and one 32-bit
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +42,7 @@ class HistogramLayout:
     band_starts: np.ndarray
     """int64 [groups + 1]."""
     feature_lanes: np.ndarray
-    """int64 [features]: each feature's place in the flattened `tables.lanes`."""
+    """int64 [features]: each feature's place in the flattened `tables.lanes`, or -1 if it has none."""
 
     @classmethod
     def create(
@@ -93,6 +93,17 @@ class HistogramLayout:
         tables = LayoutTables(groups, column_bits, lanes.reshape(-1, LANES), np.repeat(cell_starts[:-1], band_counts))
         return cls(tables, cell_starts, band_starts, feature_lanes)
 
+    def holding(self, features: np.ndarray, of: "HistogramLayout") -> "HistogramLayout":
+        """This geometry, with place i holding feature `features[i]` of the layout `of`, or NO_FEATURE."""
+        held = features != NO_FEATURE
+        lanes, places = self.tables.lanes.copy(), self.feature_lanes[held]
+        lanes["feature"] = NO_FEATURE
+        for field in ("feature", "num_bins", "flags"):
+            lanes.reshape(-1)[field][places] = of.tables.lanes.reshape(-1)[field][of.feature_lanes[features[held]]]
+        feature_lanes = np.full(len(of.feature_lanes), -1)
+        feature_lanes[features[held]] = places
+        return replace(self, tables=self.tables._replace(lanes=lanes), feature_lanes=feature_lanes)
+
     @property
     def bands(self) -> int:
         return int(self.band_starts[-1])
@@ -112,9 +123,10 @@ class HistogramLayout:
         return Panel(groups, cells, bands)
 
     def mask_of(self, features: np.ndarray) -> np.ndarray:
-        """uint32 [bands], with the bits of these features set."""
+        """uint32 [bands], with the bits set of those of these features that have a place."""
+        places = self.feature_lanes[features]
         chosen = np.zeros(self.bands * LANES, bool)
-        chosen[self.feature_lanes[features]] = True
+        chosen[places[places >= 0]] = True
         return np.packbits(chosen, bitorder="little").view("<u4")
 
     def groups_of(self, mask: np.ndarray) -> np.ndarray:

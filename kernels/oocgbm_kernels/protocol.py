@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.layout import LayoutTables
-from oocgbm_kernels.records import Bag, Buffer, Loss, Page, Panel, RowLists
+from oocgbm_kernels.records import Bag, Buffer, Loss, Moves, Page, Panel, RowLists
 from oocgbm_kernels.rules import SplitRules
 
 
@@ -31,13 +31,17 @@ class Kernels(Protocol):
         scores: Buffer,
         labels: Buffer,
         weights: Buffer | None,
+        selected: Buffer | None,
         gradients: Buffer,
         exponent_counts: Buffer,
     ) -> None:
-        """Fills `gradients`, and counts their float32 exponents into int64 [trees, 2, 256]."""
+        """Fills `gradients`, and counts their float32 exponents into int64 [trees, 2, 256].
 
-    def start_trees(self, nodes: Buffer, first_row: int, bag: Bag) -> None:
-        """Puts every row in node 0, in or out of the bag."""
+        A row whose uint8 in `selected` is 0 weighs nothing.
+        """
+
+    def start_trees(self, nodes: Buffer, row_numbers: Buffer | int, selected: Buffer | None, bag: Bag) -> None:
+        """Puts every row in node 0. `row_numbers` is int64 [rows] or the first. No unselected row is in the bag."""
 
     def route_rows(self, page: Page, routes: Buffer, nodes: Buffer) -> None:
         """Moves each row down ROUTE [trees, nodes] as far as it goes. `routes` covers every child."""
@@ -63,6 +67,9 @@ class Kernels(Protocol):
     ) -> None:
         """Adds each listed row's scaled and rounded gradients to its bins, for the groups of `page`."""
 
+    def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
+        """For each (parent, left, right) of int32 [n, 3] in turn, sums those slots, and the same `bucket_rows`."""
+
     def find_splits(
         self,
         layout: LayoutTables,
@@ -73,11 +80,13 @@ class Kernels(Protocol):
         rules: SplitRules,
         masks: Buffer,
         best: Buffer,
+        feature_gains: Buffer | None,
     ) -> None:
         """Improves SPLIT [queries] with the panel's features.
 
         Only the features in a query's parent mask (a line of uint32 [masks, bands]) are subtracted and searched.
-        Those that have an admissible split make up its own mask.
+        Those that have an admissible split make up its own mask, and raise their entry in float32 [lines, bands * 32]
+        to its gain.
         """
 
     def sum_leaves(self, nodes: Buffer, gradients: Buffer, node_leaves: Buffer, scales: Buffer, totals: Buffer) -> None:
@@ -86,15 +95,26 @@ class Kernels(Protocol):
     def add_leaf_values(self, nodes: Buffer, node_values: Buffer, scores: Buffer) -> None:
         """Adds float64 [trees, nodes] to the score of every row, in the bag or not."""
 
+    def copy_bits(
+        self, source: Buffer, source_rows: Buffer | int, moves: Moves, target: Buffer, first_target_row: int
+    ) -> None:
+        """Between int64 strip addresses: from int32 `source_rows`, or that many first rows, to consecutive ones."""
+
+    def checksum_strips(self, extents: Buffer, checksums: Buffer) -> None:
+        """The uint64 XXH3 of each (address, size) of int64 [n, 2]. Sizes are at least `LEAST_CHECKSUM_BYTES`."""
+
 
 class Marker(Protocol):
     """A point in a queue of work."""
+
+    @property
+    def done(self) -> bool: ...
 
     def synchronize(self) -> None: ...
 
 
 class CopyQueue(Protocol):
-    """Copies to the device that overlap the kernels. Any thread may use one."""
+    """Copies to the device that overlap the kernels."""
 
     def copy(self, address: int, source: np.ndarray) -> None: ...
 
@@ -119,6 +139,8 @@ class Device(Protocol):
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer: ...
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer: ...
+
+    def clear(self, buffer: Buffer) -> None: ...
 
     def put(self, array: np.ndarray) -> Buffer:
         """The contiguous `array` on the device. The caller must not touch it afterwards."""

@@ -21,6 +21,9 @@ EXPONENTS = 256
 MAX_BUCKETS = 4096
 """The most nodes whose rows one call can list; their counters must fit a GPU's shared memory."""
 
+LEAST_CHECKSUM_BYTES = 241
+"""XXH3 treats shorter input differently, which the GPU's kernel does not."""
+
 NO_FEATURE = -1
 
 HAS_NAN_BIN = 1
@@ -56,6 +59,16 @@ ROUTE = _record(
     missing_left="i4",
 )
 
+MOVE = _record(
+    source_strip="i4",
+    source_width="i4",
+    source_bit="i4",
+    bits="i4",  # at most 32, within one aligned word on each side
+    target_strip="i4",
+    target_width="i4",
+    target_bit="i4",
+)
+
 BUCKET = _record(
     slot="i4",  # the histogram that takes this node's rows
     gradient_scale="f4",
@@ -73,6 +86,7 @@ QUERY = _record(
     parent_mask="i4",
     mask="i4",
     is_root="i4",  # then `output` is not known yet, and follows from the totals
+    gain_line="i4",  # the line of the feature gains that it raises
 )
 
 SPLIT = _record(
@@ -117,6 +131,13 @@ class Page:
     groups: Buffer
     """int32 group number of each strip."""
     rows: int
+
+
+class Moves(NamedTuple):
+    table: Buffer
+    """MOVE, sorted by target strip and bit."""
+    word_starts: Buffer
+    """int32: the first move into each target word, and then the number of moves."""
 
 
 @dataclass(frozen=True)

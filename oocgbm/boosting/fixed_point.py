@@ -28,6 +28,11 @@ class TreeScales(NamedTuple):
     hessian: Scale
 
 
+def choose_scales(exponent_counts: np.ndarray) -> list[TreeScales]:
+    """From int64 [trees, 2, 256]."""
+    return [TreeScales(*map(choose_scale, counts)) for counts in exponent_counts]
+
+
 def choose_scale(exponent_counts: np.ndarray) -> Scale:
     """`exponent_counts[e]` is how many values have the exponent field e. All must be finite."""
     exponents = np.flatnonzero(exponent_counts[1:]) + 1

@@ -9,12 +9,12 @@ the tree that one-at-a-time growth gives. That takes about as many scans as the 
 import dataclasses
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from oocgbm.boosting.fixed_point import TreeScales
+from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.nodes import GrownTree, Node, Split
 from oocgbm_kernels.records import NO_FEATURE
-from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
+from oocgbm_kernels.rules import EPSILON, plain_output, smoothed_output
 
 
 class SplitFinder(Protocol):
@@ -29,15 +29,9 @@ class SplitFinder(Protocol):
         """
 
 
-class Limits(NamedTuple):
-    leaves: int
-    depth: int
-    """0 or less for none."""
-
-
 class _Growth:
-    def __init__(self, tree: int, scales: TreeScales, rules: SplitRules, limits: Limits) -> None:
-        self._scales, self._rules, self._limits = scales, rules, limits
+    def __init__(self, tree: int, batch: Batch) -> None:
+        self._batch, self._scales, self._rules = batch, batch.scales[tree], batch.rules
         self.root = Node(tree, 0, 0)
         self._nodes = [self.root]
         self._splittable: set[Node] = set()
@@ -55,7 +49,7 @@ class _Growth:
         leaves = [self.root]
         open_leaves: list[tuple[float, int, int]] = []
         new_leaves: tuple[int, ...] = (0,)
-        while len(splits) < self._limits.leaves - 1:
+        while len(splits) < self._batch.leaves - 1:
             for index in new_leaves:
                 if leaves[index] in self._splittable:
                     split = leaves[index].split
@@ -73,8 +67,8 @@ class _Growth:
 
     def open_parents(self) -> list[Node]:
         """Gives children to the nodes that the replay splits, where those children could be split in turn."""
-        deepest = self._limits.depth - 2 if self._limits.depth > 0 else self._limits.leaves
-        not_last = self.replay().splits[: self._limits.leaves - 2]
+        deepest = self._batch.max_depth - 2 if self._batch.max_depth > 0 else self._batch.leaves
+        not_last = self.replay().splits[: self._batch.leaves - 2]
         return self._with_children([node for node in not_last if not node.children and node.depth <= deepest])
 
     def finish(self) -> GrownTree:
@@ -98,11 +92,9 @@ class _Growth:
         return plain_output(gradient / gradient_scale, hessian / hessian_scale + guard, self._rules)
 
 
-def grow_trees(
-    finder: SplitFinder, trees: range, scales: Sequence[TreeScales], rules: SplitRules, limits: Limits
-) -> list[GrownTree]:
-    """Grows these trees of a round side by side, so that they share each scan."""
-    growths = {tree: _Growth(tree, scales[tree], rules, limits) for tree in trees}
+def grow_trees(finder: SplitFinder, batch: Batch) -> list[GrownTree]:
+    """Grows the batch's trees side by side, so that they share each scan."""
+    growths = {tree: _Growth(tree, batch) for tree in batch.trees}
     nodes = [growth.root for growth in growths.values()]
     splits = finder.search_roots(nodes)
     while True:

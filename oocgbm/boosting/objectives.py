@@ -10,6 +10,7 @@ from oocgbm.boosting.targets import Targets
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.progress import log
+from oocgbm.selection import RowSelection
 from oocgbm_kernels.records import Loss
 from oocgbm_kernels.rules import EPSILON
 
@@ -19,8 +20,8 @@ _LOSSES = {"regression": Loss.SQUARED, "binary": Loss.LOGISTIC, "multiclass": Lo
 @dataclass(frozen=True)
 class Objective:
     loss: Loss
-    trees: int
-    """Per round."""
+    classes: int
+    """Trees per round."""
     sigmoid: float
 
     @classmethod
@@ -33,25 +34,27 @@ class Objective:
         return {
             Loss.SQUARED: "regression",
             Loss.LOGISTIC: f"binary sigmoid:{self.sigmoid:.17g}",
-            Loss.SOFTMAX: f"multiclass num_class:{self.trees}",
+            Loss.SOFTMAX: f"multiclass num_class:{self.classes}",
         }[self.loss]
 
-    def check_labels(self, targets: Targets) -> None:
+    def check_labels(self, targets: Targets, selection: RowSelection) -> None:
         if self.loss != Loss.SOFTMAX:
             return
-        for first_row, labels, _ in targets.pieces():
-            wrong = (labels < 0) | (labels >= self.trees) | (labels != np.floor(labels))
+        for rows, selected in targets.pieces(selection):
+            labels = targets.labels(rows.start, rows.stop)
+            wrong = selected & ((labels < 0) | (labels >= self.classes) | (labels != np.floor(labels)))
             if wrong.any():
                 row = int(wrong.argmax())
                 raise InputError(
-                    f"{targets.name}: the label of row {first_row + row} (counting from 0) is {labels[row]:g}; "
-                    f"with num_class={self.trees} it must be a whole number from 0 to {self.trees - 1}"
+                    f"{targets.name}: the label of row {rows[row]} (counting from 0) is {labels[row]:g}; "
+                    f"with num_class={self.classes} it must be a whole number from 0 to {self.classes - 1}"
                 )
 
-    def average_scores(self, targets: Targets) -> list[float]:
+    def average_scores(self, targets: Targets, selection: RowSelection) -> list[float]:
         """The best constant score for each tree of a round."""
-        total_weight, sums = ExactSum(), [ExactSum() for _ in range(self.trees)]
-        for _, labels, weights in targets.pieces():
+        total_weight, sums = ExactSum(), [ExactSum() for _ in range(self.classes)]
+        for piece in targets.pieces(selection):
+            labels, weights = targets.read(*piece)
             total_weight.add(np.array([float(len(labels))]) if weights is None else weights)
             for tree, total in enumerate(sums):
                 total.add(self._weighted_targets(tree, labels, weights))

@@ -1,4 +1,4 @@
-"""Turns splits into the tables with which the kernels send rows down a tree."""
+"""Sends rows down splits: the kernels' tables for that, and the pages that they need."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.boosting.nodes import Node
+from oocgbm.streaming.bins import GROUP_BITS, Bins
 from oocgbm_kernels import Device
-from oocgbm_kernels.records import ROUTE, Buffer
-from oocgbm_storage import GROUP_BYTES, MISSING_NAN, FeatureTable
+from oocgbm_kernels.records import ROUTE, Buffer, Page
+from oocgbm_storage import MISSING_NAN, FeatureTable
 
 
 class RouteStep(NamedTuple):
@@ -17,51 +18,44 @@ class RouteStep(NamedTuple):
     routes: Buffer
 
 
-def route_table(
-    features: FeatureTable, parents: Sequence[Node], trees: range, nodes: int, groups: np.ndarray
-) -> np.ndarray:
-    """ROUTE [trees, nodes] for a page that holds `groups`."""
-    facts = [
-        (
-            node.tree,
-            node.number,
-            node.children[0].number,
-            node.split.feature,
-            node.split.threshold,
-            node.split.missing_left,
+class Router:
+    def __init__(self, device: Device, features: FeatureTable, bins: Bins) -> None:
+        self._device, self._features, self._bins = device, features, bins
+
+    def groups_of(self, parents: Sequence[Node]) -> np.ndarray:
+        """The group that each split reads."""
+        return self._bins.places.first_bits[[node.split.feature for node in parents]] // GROUP_BITS
+
+    def step(self, parents: Sequence[Node], trees: range, nodes: int, groups: np.ndarray) -> RouteStep:
+        """Applies the splits of `parents` from a page of `groups`. No node's number is `nodes` or more."""
+        table = np.zeros((len(trees), nodes), ROUTE)
+        if parents:
+            facts = [(node.tree, node.number, node.children[0].number, *node.split.cut) for node in parents]
+            tree, number, left_child, feature, threshold, missing_left = np.array(facts).T
+            features, places = self._features, self._bins.places
+            group, bit_offset = np.divmod(places.first_bits[feature], GROUP_BITS)
+            missing_bin = np.where(features.missing[feature] == MISSING_NAN, features.num_bins[feature] - 1, -1)
+            place = (np.searchsorted(groups, group), places.group_widths[group], bit_offset, features.bits[feature])
+            fields = np.stack([left_child, *place, threshold, missing_bin, missing_left], axis=1).astype(np.int32)
+            table[tree - trees.start, number] = fields.view(ROUTE)[:, 0]
+        return RouteStep(groups, self._device.put(table))
+
+    def steps(self, parents: Sequence[Node], trees: range, nodes: int) -> list[RouteStep]:
+        """Applies the splits of `parents`, upper ones first, from as few pages as that order allows."""
+        members = set(parents)
+        nested = any(child in members for node in parents for child in node.children)
+        pairs = sorted(
+            zip(self.groups_of(parents).tolist(), parents, strict=True),
+            key=lambda pair: (pair[1].depth if nested else 0, pair[0]),
         )
-        for node in parents
-    ]
-    tree, number, left_child, feature, threshold, missing_left = np.array(facts).T
-    group, byte = np.divmod(features.byte_offset[feature], GROUP_BYTES)
-    routes = np.empty(len(parents), ROUTE)
-    routes["left_child"] = left_child
-    routes["strip"] = np.searchsorted(groups, group)
-    routes["width"] = features.group_widths[group]
-    routes["bit_offset"] = 8 * byte + features.bit_shift[feature]
-    routes["bits"] = features.bits[feature]
-    routes["threshold"] = threshold
-    routes["missing_bin"] = np.where(features.missing[feature] == MISSING_NAN, features.num_bins[feature] - 1, -1)
-    routes["missing_left"] = missing_left
-    table = np.zeros((len(trees), nodes), ROUTE)
-    table[tree - trees.start, number] = routes
-    return table
+        pages: list[tuple[set[int], list[Node]]] = []
+        for group, parent in pairs:
+            if not pages or (len(pages[-1][0]) == self._bins.page_groups and group not in pages[-1][0]):
+                pages.append((set(), []))
+            pages[-1][0].add(group)
+            pages[-1][1].append(parent)
+        return [self.step(splits, trees, nodes, np.array(sorted(groups), np.int32)) for groups, splits in pages]
 
-
-def route_steps(
-    device: Device, features: FeatureTable, parents: Sequence[Node], trees: range, nodes: int, page_groups: int
-) -> Iterator[RouteStep]:
-    """Steps that apply the splits of `parents`, upper ones first, each from a page of at most `page_groups` groups."""
-    group_of = (features.byte_offset[[node.split.feature for node in parents]] // GROUP_BYTES).tolist()
-    members = set(parents)
-    independent = not any(child in members for node in parents for child in node.children)
-    order = sorted(range(len(parents)), key=lambda index: (0 if independent else parents[index].depth, group_of[index]))
-    steps: list[tuple[set[int], list[Node]]] = []
-    for index in order:
-        if not steps or (len(steps[-1][0]) == page_groups and group_of[index] not in steps[-1][0]):
-            steps.append((set(), []))
-        steps[-1][0].add(group_of[index])
-        steps[-1][1].append(parents[index])
-    for group_set, step_parents in steps:
-        groups = np.array(sorted(group_set), np.int32)
-        yield RouteStep(groups, device.put(route_table(features, step_parents, trees, nodes, groups)))
+    def apply(self, steps: Sequence[RouteStep], pages: Iterator[Page], nodes: Buffer) -> None:
+        for step in steps:
+            self._device.kernels.route_rows(next(pages), step.routes, nodes)

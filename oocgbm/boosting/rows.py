@@ -1,19 +1,22 @@
-"""The rows of a training or validation set during a run: their bins, and what boosting keeps for each."""
+"""The rows of a training or validation set during a run, and what boosting keeps for each of them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from oocgbm.boosting.nodes import GrownTree, Node
+from oocgbm.boosting.nodes import GrownTree, Node, Round
 from oocgbm.boosting.objectives import Objective
-from oocgbm.boosting.routing import route_steps
-from oocgbm.boosting.targets import PIECE_ROWS, ColumnReader, Targets
-from oocgbm.streaming.pager import Pager, PageRequest
-from oocgbm.streaming.row_state import RowArray, SpillFile
-from oocgbm.streaming.tile_cache import TileCache
-from oocgbm.streaming.traffic import Traffic
+from oocgbm.boosting.routing import Router
+from oocgbm.boosting.row_sums import Block
+from oocgbm.boosting.targets import PIECE_ROWS, ColumnReader, Targets, cut_into_pieces
+from oocgbm.errors import InputError
+from oocgbm.selection import RowSelection
+from oocgbm.streaming.bins import Bins, PageRequest
+from oocgbm.streaming.plan import TablePlan
+from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm_kernels.records import EXPONENTS, Bag, Buffer
+from oocgbm_storage import FeatureTable
 
 _STATE_TYPES = {
     "scores": np.dtype(np.float64),
@@ -21,132 +24,155 @@ _STATE_TYPES = {
     "nodes": np.dtype(np.int32),
     "labels": np.dtype(np.float64),
     "weights": np.dtype(np.float64),
+    "selected": np.dtype(np.uint8),
+    "row numbers": np.dtype(np.int64),
 }
 
 
-def state_lines(trees: int, weighted: bool, training: bool) -> dict[str, int]:
-    """The arrays of row state that a set needs, and how many values a row has in each."""
-    if not training:
-        return {"scores": trees}
-    return {"nodes": trees, "gradients": trees, "scores": trees, "labels": 1} | ({"weights": 1} if weighted else {})
-
-
-def state_bytes(lines: dict[str, int]) -> dict[str, int]:
-    return {name: count * _STATE_TYPES[name].itemsize for name, count in lines.items()}
-
-
-def _constant(value: float, start: int, stop: int) -> np.ndarray:
-    return np.full(stop - start, value)
+def state_bytes(**lines: int) -> dict[str, int]:
+    """The bytes per row of arrays of row state with so many values a row. Those with none are left out."""
+    counts = {name.replace("_", " "): count for name, count in lines.items()}
+    return {name: count * _STATE_TYPES[name].itemsize for name, count in counts.items() if count}
 
 
 class ScoredRows:
-    training = False
+    """Rows with a score for each tree of a round."""
 
-    def __init__(
-        self, cache: TileCache, pager: Pager, targets: Targets, trees: int, spill: SpillFile, traffic: Traffic
-    ) -> None:
-        self.cache, self.pager, self.device, self.plan = cache, pager, cache.device, cache.plan
-        self.features = cache.store.features
-        self.spans = range(len(self.plan.span_rows))
-        self.targets = targets
-        self.trees = trees
+    def __init__(self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins) -> None:
+        self.plan, self.device, self.features, self.bins = plan, memory.device, features, bins
+        self.spans = range(len(plan.spans))
+        self.lines = {name: size // _STATE_TYPES[name].itemsize for name, size in plan.shape.state_bytes.items()}
         self.state = {
-            name: RowArray(name, lines, _STATE_TYPES[name], self.device, self.plan, spill, traffic)
-            for name, lines in state_lines(trees, targets.weights is not None, self.training).items()
+            name: RowArray(name, count, _STATE_TYPES[name], plan, memory) for name, count in self.lines.items()
         }
+        self.trees = range(self.lines["scores"])
+        if "nodes" not in self.state:
+            self._nodes = self.device.empty(len(self.trees) * max(plan.span_rows), np.int32)
 
-    def set_scores(self, scores: Sequence[float]) -> None:
-        """Gives every row these scores."""
-        for span in self.spans:
-            for line, score in zip(self.state["scores"].blank(span), scores, strict=True):
-                self._fill(line, partial(_constant, score), 0)
-            self.state["scores"].save(span)
+    def fill(self, name: str, columns: Sequence[ColumnReader]) -> None:
+        """Sets each line of an array from a column of the table."""
+        for span, rows in enumerate(self.plan.spans):
+            for line, column in zip(self.state[name].blank(span), columns, strict=True):
+                for piece in cut_into_pieces(rows):
+                    values = np.ascontiguousarray(column(piece.start, piece.stop), _STATE_TYPES[name])
+                    self.device.upload(line[piece.start - rows.start : piece.stop - rows.start], values)
+            self.state[name].save(span)
 
-    def metric_blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
-        """Raw scores [trees, rows], labels and weights on the host, in pieces of bounded size."""
-        step = max(PIECE_ROWS // self.trees, 1)
-        labels, weights = self.targets.labels, self.targets.weights
-        for span, first_row in zip(self.spans, self.plan.span_starts.tolist(), strict=False):
-            scores = self.state["scores"].load(span)
-            for start in range(0, scores.shape[1], step):
-                piece = np.stack([self.device.get(line[start : start + step]) for line in scores])
-                rows = (first_row + start, first_row + start + piece.shape[1])
-                yield piece, labels(*rows), weights(*rows) if weights else None
+    def on_host(self, name: str, lines: range) -> Iterator[tuple[int, range, np.ndarray]]:
+        """Some lines of an array, in pieces of bounded size: the span, the rows and [lines, rows]."""
+        for span, rows in enumerate(self.plan.spans):
+            values = self.state[name].load(span, lines)
+            for piece in cut_into_pieces(rows, max(PIECE_ROWS // len(lines), 1)):
+                parts = [self.device.get(line[piece.start - rows.start : piece.stop - rows.start]) for line in values]
+                yield span, piece, np.stack(parts) if len(parts) > 1 else parts[0][None]
 
-    def _fill(self, line: Buffer, column: ColumnReader, first_row: int) -> None:
-        for start in range(0, len(line), PIECE_ROWS):
-            stop = min(start + PIECE_ROWS, len(line))
-            self.device.upload(line[start:stop], np.ascontiguousarray(column(first_row + start, first_row + stop)))
+    def metric_blocks(self, trees: range, targets: Targets, selection: RowSelection) -> Iterator[Block]:
+        for _, rows, scores in self.on_host("scores", trees):
+            selected = selection.mask(rows.start, rows.stop)
+            if selected.any():
+                yield scores if selected.all() else np.compress(selected, scores, axis=1), *targets.read(rows, selected)
 
-    def _routed_spans(
-        self, parents: Sequence[Node], trees: range, nodes: int, nodes_of: Callable[[int], Buffer]
-    ) -> Iterator[tuple[int, Buffer]]:
-        """Each span with its `nodes_of(span)`, once these splits are applied. Reads only the groups that they use."""
-        steps = list(route_steps(self.device, self.features, parents, trees, nodes, self.plan.page_groups))
-        with self.pager.pages(
-            self.cache, [PageRequest(span, step.groups) for span in self.spans for step in steps]
-        ) as pages:
+    def add_rounds(self, rounds: Sequence[Round]) -> None:
+        """Adds finished trees to the scores. Reads only the groups that they use, and once if those fit a page."""
+        kernels, router = self.device.kernels, Router(self.device, self.features, self.bins)
+        used = np.unique(router.groups_of([node for done in rounds for node in done.splits])).astype(np.int32)
+        shares_page = 0 < len(used) <= self.bins.page_groups
+        tables = []
+        for done in rounds:
+            shape = (done.splits, self.trees, done.node_values.shape[1])
+            steps = [router.step(*shape, used)] if shares_page else router.steps(*shape)
+            tables.append((steps, self.device.put(done.node_values)))
+        page_groups = [used] if shares_page else [step.groups for steps, _ in tables for step in steps]
+        with self.bins.pages([PageRequest(span, groups) for span in self.spans for groups in page_groups]) as pages:
             for span in self.spans:
-                span_nodes = nodes_of(span)
-                for step in steps:
-                    self.device.kernels.route_rows(next(pages), step.routes, span_nodes)
-                yield span, span_nodes
+                span_pages = itertools.repeat(next(pages)) if shares_page else pages
+                scores, nodes = self.state["scores"].load(span), self._spare_nodes(span)
+                for steps, node_values in tables:
+                    self.device.clear(nodes)
+                    router.apply(steps, span_pages, nodes)
+                    kernels.add_leaf_values(nodes, node_values, scores)
+                self.state["scores"].save(span)
 
-
-class ValidationRows(ScoredRows):
-    def add_trees(self, trees: Sequence[GrownTree], node_values: Buffer) -> None:
-        scratch = self.device.empty(self.trees * max(self.plan.span_rows), np.int32)
-
-        def at_roots(span: int) -> Buffer:
-            nodes = scratch[: self.trees * self.plan.span_rows[span]].reshape(self.trees, -1)
-            self.device.kernels.start_trees(nodes, 0, Bag())
-            return nodes
-
-        parents = [node for tree in trees for node in tree.splits]
-        for span, nodes in self._routed_spans(parents, range(self.trees), node_values.shape[1], at_roots):
-            self.device.kernels.add_leaf_values(nodes, node_values, self.state["scores"].load(span))
-            self.state["scores"].save(span)
+    def _spare_nodes(self, span: int) -> Buffer:
+        if "nodes" in self.state:
+            return self.state["nodes"].blank(span)
+        return self._nodes[: len(self.trees) * self.plan.span_rows[span]].reshape(len(self.trees), -1)
 
 
 class TrainingRows(ScoredRows):
-    training = True
+    """Rows that trees grow on. "weights" and "selected", if present, have a line for each fold or one for all."""
 
-    def load_targets(self) -> None:
-        for name, column in (("labels", self.targets.labels), ("weights", self.targets.weights)):
-            if column is None:
-                continue
+    def __init__(
+        self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins, objective: Objective
+    ) -> None:
+        super().__init__(plan, memory, features, bins)
+        self.objective = objective
+        self.exponent_counts = np.zeros((len(self.trees), 2, EXPONENTS), np.int64)
+        """Of the current gradients."""
+
+    def start_trees(self, trees: range, bag: Bag) -> None:
+        classes = self.objective.classes
+        for span, rows in enumerate(self.plan.spans):
+            nodes = self.state["nodes"].blank(span, trees)
+            numbers = self.state["row numbers"].load(span)[0] if "row numbers" in self.state else rows.start
+            for fold in range(trees.start // classes, (trees.stop - 1) // classes + 1):
+                own = nodes[max(fold * classes - trees.start, 0) : (fold + 1) * classes - trees.start]
+                self.device.kernels.start_trees(own, numbers, self._line("selected", span, fold), bag)
+            self.state["nodes"].save(span, trees)
+
+    def move(self, bins: Bins, parents: Sequence[Node], trees: range, node_count: int) -> Iterator[tuple[int, Buffer]]:
+        """Applies these splits to one span after another, and gives each with its nodes."""
+        router = Router(self.device, self.features, bins)
+        steps = router.steps(parents, trees, node_count)
+        with bins.pages([PageRequest(span, step.groups) for span in self.spans for step in steps]) as pages:
             for span in self.spans:
-                self._fill(self.state[name].blank(span)[0], column, int(self.plan.span_starts[span]))
-                self.state[name].save(span)
+                nodes = self.state["nodes"].load(span, trees)
+                router.apply(steps, pages, nodes)
+                self.state["nodes"].save(span, trees)
+                yield span, nodes
 
-    def sum_leaves(self, grown: Sequence[GrownTree], trees: range, scales: np.ndarray) -> np.ndarray:
+    def sum_leaves(self, bins: Bins, grown: Sequence[GrownTree], trees: range, scales: np.ndarray) -> np.ndarray:
         """Applies the last splits. Returns int64 [trees, leaves, 3]: scaled gradients, scaled hessians and rows."""
-        device, lines = self.device, slice(trees.start, trees.stop)
+        device = self.device
         leaf_of = np.zeros((len(trees), max(len(tree.nodes) for tree in grown)), np.int32)
         for line, tree in zip(leaf_of, grown, strict=True):
             line[: len(tree.nodes)] = tree.leaf_of_each_node
         node_leaves, leaf_scales = device.put(leaf_of), device.put(scales)
         totals = device.zeros((len(trees), max(len(tree.leaves) for tree in grown), 3), np.int64)
-        state, parents = self.state["nodes"], [node for tree in grown for node in tree.unapplied]
-        for span, nodes in self._routed_spans(parents, trees, leaf_of.shape[1], lambda span: state.load(span, lines)):
-            state.save(span, lines)
+        for span, nodes in self.move(
+            bins, [node for tree in grown for node in tree.unapplied], trees, leaf_of.shape[1]
+        ):
             device.kernels.sum_leaves(
-                nodes, self.state["gradients"].load(span, lines), node_leaves, leaf_scales, totals
+                nodes, self.state["gradients"].load(span, trees), node_leaves, leaf_scales, totals
             )
         return device.get(totals)
 
-    def advance(self, objective: Objective, node_values: Buffer | None) -> np.ndarray:
-        """Adds the finished trees to the scores, and computes the next gradients. Returns their exponent counts."""
-        kernels, state = self.device.kernels, self.state
-        counts = self.device.zeros((self.trees, 2, EXPONENTS), np.int64)
+    def advance(self, node_values: np.ndarray | None = None) -> None:
+        """Adds the trees that have just grown here to the scores, and computes the next gradients."""
+        kernels, state, classes = self.device.kernels, self.state, self.objective.classes
+        counts = self.device.zeros(self.exponent_counts.shape, np.int64)
+        values = None if node_values is None else self.device.put(node_values)
         for span in self.spans:
             scores = state["scores"].load(span)
-            if node_values is not None:
-                kernels.add_leaf_values(state["nodes"].load(span), node_values, scores)
+            if values is not None:
+                kernels.add_leaf_values(state["nodes"].load(span), values, scores)
                 state["scores"].save(span)
-            labels = state["labels"].load(span)[0]
-            weights = state["weights"].load(span)[0] if "weights" in state else None
-            gradients = state["gradients"].blank(span)
-            kernels.compute_gradients(objective.loss, objective.sigmoid, scores, labels, weights, gradients, counts)
+            labels, gradients = state["labels"].load(span)[0], state["gradients"].blank(span)
+            for fold in range(len(self.trees) // classes):
+                own = slice(fold * classes, (fold + 1) * classes)
+                weighing = self._line("weights", span, fold), self._line("selected", span, fold)
+                loss, sigmoid = self.objective.loss, self.objective.sigmoid
+                kernels.compute_gradients(loss, sigmoid, scores[own], labels, *weighing, gradients[own], counts[own])
             state["gradients"].save(span)
-        return self.device.get(counts)
+        self.exponent_counts = self.device.get(counts)
+        if self.exponent_counts[:, :, -1].any():
+            raise InputError(
+                "a gradient is beyond the range of float32 (3e38): scale the labels or weights down, "
+                "or lower learning_rate"
+            )
+
+    def _line(self, name: str, span: int, fold: int) -> Buffer | None:
+        if name not in self.state:
+            return None
+        line = fold % self.lines[name]
+        return self.state[name].load(span, range(line, line + 1))[0]

@@ -1,25 +1,24 @@
-"""Bagging and feature sampling. Each draw is a hash of the seed, the round and the row's or feature's number."""
+"""Bagging and feature sampling. A draw depends on the seed and on numbers of rounds and rows, never on a history."""
+
+import math
 
 import numpy as np
 
 from oocgbm.params import Params
+from oocgbm_kernels.cpu.partition import hash_row
+from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import Bag
 from oocgbm_storage import Store
 
-_BAGGING, _FEATURES = 1, 2
+_BAGGING, _WORKING_ROWS = 1, 2
 
-
-def _hash(key: int, numbers: np.ndarray) -> np.ndarray:
-    """SplitMix64, as in the kernels."""
-    z = np.uint64(key % 2**64) + numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return z ^ z >> np.uint64(31)
+# LightGBM's linear congruential generator, modulo 2^32.
+_MULTIPLIER, _INCREMENT = 214013, 2531011
 
 
 def _key(seed: int, *numbers: int) -> int:
     for number in numbers:
-        seed = int(_hash(seed, np.array([number]))[0])
+        seed = int(hash_row(np.uint64(seed % 2**64), number))
     return seed
 
 
@@ -28,6 +27,10 @@ def bag_of_round(params: Params, round_index: int) -> Bag:
         return Bag()
     key = _key(params.bagging_seed, _BAGGING, round_index // params.bagging_freq)
     return Bag(key, int(params.bagging_fraction * 2**32))
+
+
+def working_rows_key(params: Params, round_index: int) -> int:
+    return _key(params.bagging_seed, _WORKING_ROWS, round_index)
 
 
 def usable_features(params: Params, store: Store) -> np.ndarray:
@@ -41,8 +44,38 @@ def usable_features(params: Params, store: Store) -> np.ndarray:
 
 
 def features_of_tree(params: Params, usable: np.ndarray, tree_index: int) -> np.ndarray:
-    count = max(int(len(usable) * params.feature_fraction + 0.5), 1)
-    if count >= len(usable):
+    """The features that LightGBM gives this tree, for the same `feature_fraction_seed`."""
+    total = len(usable)
+    count = max(int(total * params.feature_fraction + 0.5), 1)
+    if count >= total:
         return usable
-    draws = _hash(_key(params.feature_fraction_seed, _FEATURES, tree_index), usable)
-    return usable[np.argpartition(draws, count)[:count]]
+    draw, steps = (_draw_each, total) if count > 1 and count > total / math.log2(count) else (_draw_few, count)
+    # LightGBM draws once before the first tree.
+    return usable[draw(_state_after(params.feature_fraction_seed, (tree_index + 1) * steps), total, count)]
+
+
+def _state_after(seed: int, steps: int) -> int:
+    """The generator's steps add up to a geometric series, so it can jump."""
+    power = pow(_MULTIPLIER, steps, (_MULTIPLIER - 1) << 32)
+    return (power * seed + _INCREMENT * ((power - 1) // (_MULTIPLIER - 1))) % 2**32
+
+
+@compiled
+def _draw_each(state: int, total: int, count: int) -> np.ndarray:
+    chosen = np.zeros(total, np.bool_)
+    for index in range(total):
+        state = (_MULTIPLIER * state + _INCREMENT) & 0xFFFFFFFF
+        chosen[index] = (state >> 16 & 32767) / 32768 < count / (total - index)
+        count -= chosen[index]
+    return chosen
+
+
+@compiled
+def _draw_few(state: int, total: int, count: int) -> np.ndarray:
+    """Floyd's algorithm."""
+    chosen = np.zeros(total, np.bool_)
+    for last in range(total - count, total):
+        state = (_MULTIPLIER * state + _INCREMENT) & 0xFFFFFFFF
+        index = (state & 0x7FFFFFFF) % (last + 1)
+        chosen[last if chosen[index] else index] = True
+    return chosen

@@ -5,21 +5,34 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oocgbm.selection import RowSelection
+from oocgbm.streaming.plan import runs_of_true
+
 ColumnReader = Callable[[int, int], np.ndarray]
-"""Gives float64 values for rows [start, stop)."""
+"""Gives the values of the store's rows [start, stop)."""
 
 PIECE_ROWS = 1 << 19
+
+
+def cut_into_pieces(rows: range, step: int = PIECE_ROWS) -> Iterator[range]:
+    return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
 class Targets(NamedTuple):
     name: str
     """What an error calls the set."""
-    rows: int
+    block_starts: np.ndarray
     labels: ColumnReader
     weights: ColumnReader | None
 
-    def pieces(self) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
-        """The first row, labels and weights of each piece."""
-        for start in range(0, self.rows, PIECE_ROWS):
-            stop = min(start + PIECE_ROWS, self.rows)
-            yield start, self.labels(start, stop), self.weights(start, stop) if self.weights else None
+    def pieces(self, selection: RowSelection) -> Iterator[tuple[range, np.ndarray]]:
+        """Stretches of the row blocks that hold a selected row, each with its mask."""
+        for blocks in runs_of_true(selection.live_blocks(self.block_starts)):
+            for rows in cut_into_pieces(range(self.block_starts[blocks.start], self.block_starts[blocks.stop])):
+                yield rows, selection.mask(rows.start, rows.stop)
+
+    def read(self, rows: range, selected: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The labels and weights of the selected rows of a stretch."""
+        chosen = slice(None) if selected.all() else selected
+        weights = self.weights(rows.start, rows.stop)[chosen] if self.weights else None
+        return self.labels(rows.start, rows.stop)[chosen], weights

@@ -1,18 +1,19 @@
 """One round of boosting: gradients, trees, scores."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from oocgbm.boosting.fixed_point import TreeScales, choose_scale
-from oocgbm.boosting.grower import Limits, grow_trees
-from oocgbm.boosting.nodes import GrownTree
-from oocgbm.boosting.objectives import Objective
-from oocgbm.boosting.sampling import bag_of_round, features_of_tree, usable_features
-from oocgbm.boosting.scanning import Batch, ScanningFinder
-from oocgbm.boosting.setup import Run, most_leaves
+from oocgbm.boosting.batch import Batch
+from oocgbm.boosting.engine import Engine
+from oocgbm.boosting.fixed_point import choose_scales
+from oocgbm.boosting.job import most_leaves
+from oocgbm.boosting.nodes import GrownTree, Round
+from oocgbm.boosting.rows import TrainingRows
+from oocgbm.boosting.sampling import bag_of_round, features_of_tree
 from oocgbm.boosting.tree_export import add_bias, export_tree
-from oocgbm.errors import InputError
 from oocgbm.model import Model, Tree
 from oocgbm.params import Params
 from oocgbm_kernels.rules import EPSILON, SplitRules
@@ -30,69 +31,96 @@ def split_rules(params: Params) -> SplitRules:
     )
 
 
-class Trainer:
-    """Appends trees to `model`, and keeps every set's scores up to date with them."""
+@dataclass
+class Learner:
+    """One model in training: the only one, or a fold's."""
 
-    def __init__(self, run: Run, params: Params, objective: Objective, averages: Sequence[float], model: Model) -> None:
-        self._run, self._rows, self._objective, self._model = run, run.training, objective, model
-        self._averages = averages
-        self._initial_scores = averages if params.boost_from_average else [0.0] * objective.trees
-        self._usable = usable_features(params, self._rows.cache.store)
-        self._all_usable = run.workspace.layout.mask_of(self._usable)
-        for rows in (self._rows, *run.validation):
-            rows.set_scores(self._initial_scores)
-        self._exponent_counts = self._rows.advance(objective, None)
+    model: Model
+    averages: Sequence[float]
+    """The best constant score of each class."""
+    initial_scores: Sequence[float]
+    is_finished: bool = False
 
-    def boost(self, params: Params) -> bool:
-        """Runs one round. Returns False if no tree could split; then only a first round is kept."""
-        scales, rules = self._scales(), split_rules(params)
-        grown: list[GrownTree] = []
-        trees: list[Tree] = []
-        count, step = self._objective.trees, self._run.plan.trees_at_once
-        for first in range(0, count, step):
-            batch = self._batch(params, range(first, min(first + step, count)), scales, rules)
-            finder = ScanningFinder(self._run.workspace, batch)
-            new = grow_trees(finder, batch.trees, scales, rules, Limits(batch.leaves, params.max_depth))
-            leaf_scales = np.array([[scale.leaf for scale in scales[tree]] for tree in batch.trees], np.float32)
-            totals = self._rows.sum_leaves(new, batch.trees, leaf_scales)
-            grown += new
-            trees += [
-                export_tree(tree, leaf_totals, scales[index], rules, self._rows.features, params.learning_rate)
-                for tree, leaf_totals, index in zip(new, totals, batch.trees, strict=True)
-            ]
-        is_first, has_splits = not self._model.trees, any(tree.splits for tree in grown)
-        if not has_splits and not is_first:
-            return False
-        for tree, average, initial in zip(trees, self._averages, self._initial_scores, strict=True):
+    def take(self, trees: list[Tree]) -> list[np.ndarray]:
+        """Adds a round's trees to the model. Returns what each leaf adds to the scores.
+
+        A round without a split ends the training, and is kept only if it is the first.
+        """
+        is_first, has_splits = not self.model.trees, any(tree.num_leaves > 1 for tree in trees)
+        keeps = not self.is_finished and (has_splits or is_first)
+        self.is_finished |= not has_splits
+        if not keeps:
+            return [np.zeros(tree.num_leaves) for tree in trees]
+        additions = []
+        for tree, average, initial in zip(trees, self.averages, self.initial_scores, strict=True):
             if is_first and tree.num_leaves == 1:
                 tree.leaf_value[0], tree.shrinkage = average - initial, 1.0
-        self._add_to_scores(grown, trees)
-        for tree, initial in zip(trees, self._initial_scores, strict=True):
+            additions.append(tree.leaf_value.copy())
             add_bias(tree, initial if is_first else 0.0)
-        self._model.trees.extend(trees)
-        return has_splits
+        self.model.trees.extend(trees)
+        return additions
 
-    def _scales(self) -> list[TreeScales]:
-        if self._exponent_counts[:, :, -1].any():
-            raise InputError(
-                f"{self._rows.targets.name}: in round {self._model.rounds + 1} a gradient is beyond the range of "
-                "float32 (3e38); scale the labels or weights down, or lower learning_rate"
-            )
-        return [TreeScales(*map(choose_scale, counts)) for counts in self._exponent_counts]
 
-    def _batch(self, params: Params, trees: range, scales: list[TreeScales], rules: SplitRules) -> Batch:
-        masks = []
-        for tree in trees:
-            chosen = features_of_tree(params, self._usable, len(self._model.trees) + tree)
-            masks.append(self._all_usable if chosen is self._usable else self._run.workspace.layout.mask_of(chosen))
-        leaves, bag = most_leaves(params, self._rows.targets.rows), bag_of_round(params, self._model.rounds)
-        return Batch(trees, leaves, scales, np.stack(masks), bag, rules)
+class Trainer:
+    """Adds trees to the learners' models, and keeps the scores up to date with them."""
 
-    def _add_to_scores(self, grown: list[GrownTree], trees: list[Tree]) -> None:
-        values = np.zeros((len(trees), max(len(tree.nodes) for tree in grown)))
-        for line, shape, tree in zip(values, grown, trees, strict=True):
-            line[: len(shape.nodes)] = tree.leaf_value[shape.leaf_of_each_node]
-        node_values = self._rows.device.put(values)
-        for rows in self._run.validation:
-            rows.add_trees(grown, node_values)
-        self._exponent_counts = self._rows.advance(self._objective, node_values)
+    def __init__(self, engine: Engine, learners: Sequence[Learner], store_rows: int) -> None:
+        self._engine, self._growth, self._learners, self._store_rows = engine, engine.growth, learners, store_rows
+        self._classes = engine.training.objective.classes
+        self._round = 0
+        constants = [partial(_constant, score) for learner in learners for score in learner.initial_scores]
+        for rows in (engine.training, *engine.validation):
+            rows.fill("scores", constants)
+        if engine.growth.scanner.rows is engine.training:
+            engine.training.advance()
+
+    def boost(self, params: Params) -> bool:
+        """Runs one round. Returns whether any learner can go on."""
+        growth, classes = self._growth, self._classes
+        growth.begin_round(params, self._round, partial(self._batches, params))
+        features = [
+            features_of_tree(params, candidates, self._round * classes + index)
+            for candidates in growth.candidates
+            for index in range(classes)
+        ]
+        grown: list[GrownTree] = []
+        trees: list[Tree] = []
+        for batch in self._batches(params, growth.scanner.rows, features):
+            grown += (new := growth.grow(batch))
+            trees += self._export(new, batch, params.learning_rate)
+
+        node_values = np.zeros((len(trees), max(len(tree.nodes) for tree in grown)))
+        for first, learner in zip(range(0, len(trees), classes), self._learners, strict=True):
+            for index, additions in enumerate(learner.take(trees[first : first + classes]), first):
+                node_values[index, : len(grown[index].nodes)] = additions[grown[index].leaf_of_each_node]
+        done = Round(grown, node_values)
+        for rows in self._engine.validation:
+            rows.add_rounds([done])
+        growth.end_round(done)
+        self._round += 1
+        return not all(learner.is_finished for learner in self._learners)
+
+    def _batches(self, params: Params, rows: TrainingRows, features: Sequence[np.ndarray]) -> list[Batch]:
+        limits = (most_leaves(params, self._store_rows), params.max_depth)
+        shared = (
+            choose_scales(rows.exponent_counts),
+            features,
+            *limits,
+            bag_of_round(params, self._round),
+            split_rules(params),
+        )
+        step = self._engine.trees_at_once
+        return [Batch(rows.trees[first : first + step], *shared) for first in rows.trees[::step]]
+
+    def _export(self, grown: list[GrownTree], batch: Batch, learning_rate: float) -> list[Tree]:
+        scanner, scales = self._growth.scanner, [batch.scales[tree] for tree in batch.trees]
+        leaf_scales = np.array([[scale.leaf for scale in pair] for pair in scales], np.float32)
+        totals = scanner.rows.sum_leaves(scanner.bins, grown, batch.trees, leaf_scales)
+        return [
+            export_tree(*parts, batch.rules, scanner.rows.features, learning_rate)
+            for parts in zip(grown, totals, scales, strict=True)
+        ]
+
+
+def _constant(value: float, start: int, stop: int) -> np.ndarray:
+    return np.full(stop - start, value)

@@ -1,21 +1,20 @@
-"""Brings pages of bins to the kernels, in order, through a ring of buffers on the device.
+"""Brings pages of a store's bins to the kernels, in order.
 
-While the kernels work on one page, the next ones are read from disk and copied from pinned RAM. Strips that are
-resident on the device are used where they lie.
+While the kernels work on one page, later ones are read from disk into RAM, and the next ones are copied from there
+into a ring of buffers on the GPU. Strips that are resident on the device are used where they lie.
 """
 
 import contextlib
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from oocgbm import progress
-from oocgbm.streaming import host_memory
+from oocgbm.streaming.bins import PageRequest, Places
 from oocgbm.streaming.plan import Plan, Tier, strip_bytes
-from oocgbm.streaming.reader import Read, StripReader, abandon, finish, runs_of
+from oocgbm.streaming.reader import Staging, StripReader, Strips, runs_of
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
@@ -26,12 +25,6 @@ from oocgbm_kernels.records import Buffer, Page
 _LEAST_SHOWN_BYTES = 1 << 30
 
 
-class PageRequest(NamedTuple):
-    span: int
-    groups: np.ndarray
-    """int32, ascending, at most the plan's `page_groups`."""
-
-
 @dataclass
 class _Slot:
     buffer: Buffer
@@ -39,96 +32,106 @@ class _Slot:
     """When the kernels will have finished with the page that it held last."""
 
 
-@dataclass
 class _Fetch:
-    request: PageRequest
-    addresses: np.ndarray
-    slot: _Slot | None = None
-    reads: list[Read] = field(default_factory=list)
-    copied: Marker | None = None
+    """One page on its way."""
+
+    def __init__(self, cache: TileCache, request: PageRequest) -> None:
+        self.span, self.groups = request
+        self.addresses = cache.offsets[self.span, self.groups]
+        tiers = cache.plan.shelf_tiers[self.span, self.groups // cache.plan.shelf_groups]
+        self.in_ram, self.on_disk = np.flatnonzero(tiers == Tier.HOST), np.flatnonzero(tiers == Tier.DISK)
+        self.read = Strips(cache.store, cache.plan.span_blocks[self.span], self.groups[self.on_disk])
+        absent_widths = cache.plan.shape.group_widths[self.groups[tiers != Tier.DEVICE]]
+        self.absent_bytes = cache.plan.span_rows[self.span] * int(absent_widths.sum())
+        self.slot: _Slot | None = None
+        self.copied: Marker | None = None
 
 
 class Pager:
+    """The rings, which all the stores of a run share."""
+
     def __init__(self, device: Device, plan: Plan, reader: StripReader, traffic: Traffic) -> None:
-        self._device = device
-        self._reader = reader
-        self._traffic = traffic
+        self._device, self._reader, self._traffic = device, reader, traffic
         self._copies = device.new_copy_queue()
-        self._slots = deque(
-            _Slot(host_memory.allocate(plan.page_bytes) if device.is_host else device.empty(plan.page_bytes, np.uint8))
-            for _ in range(plan.ring_slots)
-        )
+        self._free = deque(_Slot(device.empty(plan.gpu_ring.slot_bytes, np.uint8)) for _ in range(plan.gpu_ring.slots))
 
-    @contextlib.contextmanager
-    def pages(self, cache: TileCache, requests: Sequence[PageRequest]) -> Iterator[Iterator[Page]]:
-        """The pages of `requests`. Each stays valid for the kernels queued before the next one is taken."""
+    def stream(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[Page]:
+        waiting, fetching = deque(_Fetch(cache, request) for request in requests), deque[_Fetch]()
+        total = sum(fetch.absent_bytes for fetch in waiting)
         with contextlib.ExitStack() as stack:
-            bar = progress.Task("Scanning", None, "bytes")
-            if self._slots and cache.store.nbytes >= _LEAST_SHOWN_BYTES:
-                total = sum(_request_bytes(cache, *request) for request in requests)
-                bar = stack.enter_context(progress.task("Scanning", total, "bytes"))
-            yield stack.enter_context(contextlib.closing(self._stream(cache, requests, bar)))
-
-    def _stream(self, cache: TileCache, requests: Sequence[PageRequest], bar: progress.Task) -> Generator[Page]:
-        waiting, fetching = deque(requests), deque[_Fetch]()
-        free = deque(self._slots)
-        try:
+            bar = (
+                stack.enter_context(progress.task("Scanning", total, "bytes")) if total >= _LEAST_SHOWN_BYTES else None
+            )
+            reads = [fetch.read for fetch in waiting if len(fetch.on_disk)]
+            staged = stack.enter_context(contextlib.closing(self._reader.read_ahead(reads)))
+            stack.callback(self._release, fetching)
             while waiting or fetching:
-                while waiting and (free or not fetching):
-                    request = waiting.popleft()
-                    fetching.append(_Fetch(request, cache.offsets[request.span, request.groups]))
-                    self._start(cache, fetching[-1], free)
+                while waiting and (self._free or not fetching):
+                    fetching.append(waiting.popleft())
+                    self._start(cache, fetching[-1], staged)
                 fetch = fetching[0]
-                span, groups = fetch.request
-                page = Page(self._device.put(fetch.addresses), self._device.put(groups), cache.plan.span_rows[span])
-                finish(fetch.reads)
+                page = Page(
+                    self._device.put(fetch.addresses), self._device.put(fetch.groups), cache.plan.span_rows[fetch.span]
+                )
                 if fetch.copied:
                     fetch.copied.synchronize()
-                try:
-                    yield page
-                finally:
-                    if fetch.slot:
-                        fetch.slot.released = self._device.mark()
-                        free.append(fetch.slot)
-                fetching.popleft()
-                if bar.total:
-                    bar.advance(_request_bytes(cache, span, groups))
-        finally:
-            abandon(read for fetch in fetching for read in fetch.reads)
-            for fetch in fetching:
-                if fetch.copied:
-                    fetch.copied.synchronize()
+                if len(fetch.on_disk):
+                    self._reader.check(fetch.read, fetch.addresses[fetch.on_disk])
+                yield page
+                self._release([fetching.popleft()])
+                if bar:
+                    bar.advance(fetch.absent_bytes)
 
-    def _start(self, cache: TileCache, fetch: _Fetch, free: deque[_Slot]) -> None:
-        """Starts to fetch the strips that are not on the device, if there are any, into the next free slot."""
-        plan, (span, groups) = cache.plan, fetch.request
-        shelves = groups // plan.shelf_groups
-        tiers = plan.shelf_tiers[span, shelves]
-        absent = np.flatnonzero(tiers != Tier.DEVICE)
-        if len(absent) == 0:
+    def _release(self, fetches: Sequence[_Fetch]) -> None:
+        for fetch in fetches:
+            if fetch.slot and fetch.copied:
+                fetch.copied.synchronize()
+            if fetch.slot:
+                fetch.slot.released = self._device.mark()
+                self._free.append(fetch.slot)
+
+    def _start(self, cache: TileCache, fetch: _Fetch, staged: Iterator[Staging]) -> None:
+        """Starts to bring the strips that are not on the device, and notes where they will be."""
+        if not fetch.absent_bytes:
             return
-        fetch.slot = slot = free.popleft()
-        if slot.released:
-            slot.released.synchronize()
-        groups, shelves, tiers, sources = groups[absent], shelves[absent], tiers[absent], fetch.addresses[absent]
-        sizes = strip_bytes(plan.span_rows[span], plan.shape.group_widths[groups])
-        offsets = np.cumsum(sizes) - sizes
-        base = self._device.address(slot.buffer)
-        fetch.addresses[absent] = base + offsets
-        for run in runs_of(groups, shelves):
-            first, group = run.start, int(groups[run.start])
-            if tiers[first] == Tier.HOST:
-                source = cache.host_shelf(span, group)[sources[first] :][: sizes[run].sum()]
-                self._copies.copy(base + int(offsets[first]), source)
-            else:
-                blocks = range(plan.span_blocks[span], plan.span_blocks[span + 1])
-                fetch.reads += self._reader.start(cache.store, blocks, group, slot.buffer, offsets[run])
-        if (tiers == Tier.HOST).any():
+        self._traffic.count_fetch(fetch.absent_bytes, self._device)
+        if self._device.is_host:
+            fetch.addresses[fetch.on_disk] = self._device.address(next(staged).buffer) + fetch.read.bounds()[:-1]
+            return
+        fetch.slot = self._free.popleft()
+        if fetch.slot.released:
+            fetch.slot.released.synchronize()
+        address = self._device.address(fetch.slot.buffer)
+        try:
+            if len(fetch.in_ram):
+                address = self._copy_from_shelves(cache, fetch, address)
+            if len(fetch.on_disk):
+                staging, bounds = next(staged), fetch.read.bounds()
+                self._copies.copy(address, staging.buffer[: bounds[-1]])
+                staging.emptied = self._copies.mark()
+                fetch.addresses[fetch.on_disk] = address + bounds[:-1]
+        finally:
             fetch.copied = self._copies.mark()
-        fetched = _request_bytes(cache, span, groups)
-        self._traffic.bytes_scanned += fetched
-        self._traffic.bytes_to_device += 0 if self._device.is_host else fetched
+
+    def _copy_from_shelves(self, cache: TileCache, fetch: _Fetch, address: int) -> int:
+        """Returns the address after the last strip."""
+        groups, sources = fetch.groups[fetch.in_ram], fetch.addresses[fetch.in_ram]
+        sizes = strip_bytes(cache.plan.span_rows[fetch.span], cache.plan.shape.group_widths[groups])
+        fetch.addresses[fetch.in_ram] = targets = address + np.cumsum(sizes) - sizes
+        for run in runs_of(groups, groups // cache.plan.shelf_groups):
+            shelf = cache.host_shelf(fetch.span, int(groups[run.start]))
+            self._copies.copy(int(targets[run.start]), shelf[sources[run.start] :][: sizes[run].sum()])
+        return address + int(sizes.sum())
 
 
-def _request_bytes(cache: TileCache, span: int, groups: np.ndarray) -> int:
-    return cache.plan.span_rows[span] * int(cache.plan.shape.group_widths[groups].sum())
+class StoredBins:
+    """The `Bins` of a store."""
+
+    def __init__(self, cache: TileCache, pager: Pager) -> None:
+        self._cache, self._pager = cache, pager
+        features = cache.store.features
+        self.places = Places(8 * features.byte_offset + features.bit_shift, features.group_widths)
+        self.page_groups = cache.plan.page_groups
+
+    def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[Page]]:
+        return contextlib.closing(self._pager.stream(self._cache, requests))

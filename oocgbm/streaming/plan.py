@@ -1,10 +1,17 @@
 """What a run keeps where: the planner's question and its answer."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+
+from oocgbm_kernels.records import CELL_BYTES
+
+COPIED_BINS = "copied bins"
+"""The array that holds the bins of a working set, or of the features that look-ahead guesses with."""
 
 STRIP_ALIGNMENT = 4096
 """Strips start on this boundary in memory, so that a direct read can go straight into them."""
@@ -13,6 +20,11 @@ STRIP_ALIGNMENT = 4096
 def strip_bytes(rows: int, widths: np.ndarray) -> np.ndarray:
     """The room that strips of these group widths take in memory."""
     return -(-rows * widths.astype(np.int64) // STRIP_ALIGNMENT) * STRIP_ALIGNMENT
+
+
+def runs_of_true(flags: np.ndarray) -> list[range]:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return list(map(range, edges[::2], edges[1::2]))
 
 
 class Tier(IntEnum):
@@ -25,14 +37,22 @@ class Tier(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class TableShape:
+    """A table's rows, and what is kept for each. Its bins are in a store, or copied from one, or both."""
+
     block_starts: np.ndarray
+    live_blocks: np.ndarray
+    """bool [blocks]: the others hold no row that the run uses, and are never read."""
     group_widths: np.ndarray
+    """Of the bins in the store; empty for a table that has only copied ones."""
+    tile_groups: int
     state_bytes: dict[str, int]
     """Bytes per row of each array of row state."""
+    grows_trees: bool
+    copied_widths: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
 
-    @property
+    @cached_property
     def rows(self) -> int:
-        return int(self.block_starts[-1])
+        return int(np.diff(self.block_starts)[self.live_blocks].sum())
 
     @cached_property
     def block_rows(self) -> int:
@@ -43,23 +63,36 @@ class TableShape:
         return int(self.group_widths.sum())
 
     @cached_property
+    def arrays(self) -> dict[str, int]:
+        """Bytes per row of all that is kept like row state, the copied bins included."""
+        copied = len(self.copied_widths) * int(self.copied_widths.max(initial=0))
+        return self.state_bytes | ({COPIED_BINS: copied} if copied else {})
+
+    @cached_property
     def block_strip_bytes(self) -> int:
-        """The least that can be read and checked."""
-        return int(strip_bytes(self.block_rows, self.group_widths).max())
+        """The least that can be paged."""
+        return int(strip_bytes(self.block_rows, np.concatenate([self.group_widths, self.copied_widths])).max())
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
     tables: tuple[TableShape, ...]
-    """The training data, then the validation sets."""
+    """The training data, then the validation sets, then the working set of rows if there is one."""
     cell_starts: np.ndarray
     """Where each group's cells start in a histogram, and then its length."""
+    copied_cell_starts: np.ndarray | None
+    """The same for the copied bins, if there are any."""
     bands: int
     layout_bytes: int
+    edge_bytes: int
     has_16_bit_bins: bool
     trees: int
-    """Per round."""
+    """Per round, over all folds."""
     leaves: int
+    survey_slots: int
+    """How many histograms a scan needs to search all the nodes of one tree; 0 if the run never does."""
+    scans_rarely: bool
+    """Whether trees grow on a working set."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +103,10 @@ class Budgets:
     threads: int
     row_list_bytes: int
 
+    @property
+    def device_bytes(self) -> int:
+        return self.host_bytes if self.gpu_bytes is None else self.gpu_bytes
+
 
 @dataclass(frozen=True, eq=False)
 class TablePlan:
@@ -79,56 +116,77 @@ class TablePlan:
     """
 
     shape: TableShape
-    span_blocks: np.ndarray
-    """The first row block of each span, and then the number of blocks."""
+    span_blocks: list[range]
     page_groups: int
+    copied_page_groups: int
     shelf_groups: int
     shelf_tiers: np.ndarray
     """Tier [spans, shelves of a span]."""
-    state_tiers: dict[str, np.ndarray]
-    """Tier [spans] for each array of row state."""
+    array_tiers: dict[str, np.ndarray]
+    """Tier [spans] for each of the shape's `arrays`."""
 
     @cached_property
-    def span_starts(self) -> np.ndarray:
-        return self.shape.block_starts[self.span_blocks]
+    def spans(self) -> list[range]:
+        """The rows of each span."""
+        starts = self.shape.block_starts.tolist()
+        return [range(starts[blocks.start], starts[blocks.stop]) for blocks in self.span_blocks]
 
     @cached_property
     def span_rows(self) -> list[int]:
-        return np.diff(self.span_starts).tolist()
+        return [len(rows) for rows in self.spans]
 
     def bin_bytes(self, tier: Tier) -> int:
         widths = self.shape.group_widths.astype(np.int64)
         shelf_widths = np.add.reduceat(widths, np.arange(0, len(widths), self.shelf_groups))
         return int(np.outer(self.span_rows, shelf_widths)[self.shelf_tiers == tier].sum())
 
-    def state_bytes(self, tier: Tier, name: str | None = None) -> int:
-        rows = np.array(self.span_rows)
-        names = self.state_tiers if name is None else [name]
-        return sum(int(rows[self.state_tiers[name] == tier].sum()) * self.shape.state_bytes[name] for name in names)
+    def array_bytes(self, tier: Tier, names: Iterable[str]) -> int:
+        rows, sizes = np.array(self.span_rows), self.shape.arrays
+        return sum(int(rows[self.array_tiers[name] == tier].sum()) * sizes[name] for name in names if name in sizes)
+
+
+class Panels(NamedTuple):
+    """How a buffer of histograms is used: for `slots` nodes at a time, and one run of groups after another."""
+
+    runs: list[range]
+    cells: int
+    slots: int
+
+
+class Ring(NamedTuple):
+    slots: int
+    slot_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    job: Job
     tables: tuple[TablePlan, ...]
     trees_at_once: int
     """How many trees of a round share each scan."""
-    panels: tuple[range, ...]
-    """Runs of groups whose histograms are held together."""
-    panel_cells: int
-    histogram_slots: int
-    """How many nodes have a histogram at a time."""
-    ring_slots: int
-    """How many pages can be on their way to the kernels; 0 if every bin is resident."""
-    page_bytes: int
+    histogram_bytes: int
+    read_ring: Ring
+    """The buffers in RAM that files are read into."""
+    gpu_ring: Ring
+    """The buffers on the GPU that pages are copied into. It has no slots if every bin is resident."""
     readers: int
-    read_bytes: int
-    """The most that a reader takes at once."""
     metric_bytes: int
+    spill_bytes: int
+    """The pinned buffer between a GPU and row state on disk."""
     device_bytes: int
     """All that the run holds in `Tier.DEVICE`."""
     host_bytes: int
     """All that it holds in RAM."""
 
-    def keeps_parents(self, trees: int, leaves: int) -> bool:
-        """Whether there is room for every open node's whole histogram, so that siblings can be subtracted."""
-        return len(self.panels) == 1 and self.histogram_slots >= trees * leaves
+    def panels(self, cell_starts: np.ndarray, slots_per_tree: int, page_groups: int) -> Panels:
+        """As many slots as are wanted, if they fit one group; then panels as wide as those allow."""
+        room = self.histogram_bytes // CELL_BYTES
+        slots = min(self.trees_at_once * slots_per_tree, room // int(np.diff(cell_starts).max()))
+        runs, first, groups = [], 0, len(cell_starts) - 1
+        while first < groups:
+            stop = int(np.searchsorted(cell_starts, cell_starts[first] + room // slots, side="right")) - 1
+            if stop < groups and stop - first > page_groups:
+                stop -= (stop - first) % page_groups
+            runs.append(range(first, stop))
+            first = stop
+        return Panels(runs, max(int(cell_starts[run.stop] - cell_starts[run.start]) for run in runs), slots)

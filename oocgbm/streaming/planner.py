@@ -1,7 +1,7 @@
 """Turns a job's shape and the memory budgets into a plan. It does no I/O, so it can be asked about any size.
 
 Each working buffer gets the least that it can do with, plus a share of what the budget has to spare. Whatever is
-left holds bins and row state.
+left holds bins and row state; `tiers` says which.
 """
 
 from dataclasses import dataclass, replace
@@ -10,8 +10,21 @@ import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.resources import format_bytes
-from oocgbm.streaming.plan import Budgets, Job, Plan, TablePlan, TableShape, Tier, strip_bytes
-from oocgbm_kernels.records import CELL_BYTES
+from oocgbm.streaming.plan import (
+    COPIED_BINS,
+    STRIP_ALIGNMENT,
+    Budgets,
+    Job,
+    Plan,
+    Ring,
+    TablePlan,
+    TableShape,
+    Tier,
+    runs_of_true,
+    strip_bytes,
+)
+from oocgbm.streaming.tiers import fill_tiers
+from oocgbm_kernels.records import CELL_BYTES, MAX_BUCKETS
 
 MIB = 1 << 20
 
@@ -26,18 +39,16 @@ _GPU_PANEL_BYTES, _CPU_PANEL_BYTES = 512 * MIB, 32 * MIB
 _RESIDENT_SHELF_BYTES = 256 * MIB
 _LEAST_PAGE_GROUPS = 8
 
-_READ_BYTES = 4 * MIB
-_MOST_READERS = 32
+_READ_AHEAD_BYTES_PER_READER = 64 * MIB
+_MOST_READERS, _MOST_READ_SLOTS = 32, 64
 _METRIC_BYTES = 4096 * MIB
-_LEAST_METRIC_BYTES = MIB
+_SPILL_BYTES = 32 * MIB
+_LEAST_HOST_BUFFER = MIB // 2
+# Up to this much, the bin edges count as part of the interpreter's own memory.
+_UNCOUNTED_EDGE_BYTES = 64 * MIB
 
-# The driver hands out GPU memory in pieces of this size.
-_GPU_GRANULE = 2 * MIB
 _MOST_SLACK = 64 * MIB
 _TABLE_BYTES_PER_LEAF = 1024
-
-# Every scan reads these arrays of row state. The others are needed once a tree.
-_HOT_STATE = ("nodes", "gradients")
 
 
 def make_plan(job: Job, budgets: Budgets) -> Plan:
@@ -47,63 +58,48 @@ def make_plan(job: Job, budgets: Budgets) -> Plan:
 
 @dataclass(frozen=True)
 class _Buffers:
-    """The sizes of the working buffers on the device."""
+    """The sizes of the working buffers on the device. The ring has no slots if nothing is paged."""
 
-    streams: bool
     trees_at_once: int
     histogram_bytes: int
     span_blocks: tuple[int, ...]
-    ring_slots: int = 0
-    page_bytes: int = 0
+    ring: Ring
 
 
 class _Planner:
     def __init__(self, job: Job, budgets: Budgets) -> None:
         self.job, self.budgets = job, budgets
         self.on_gpu = budgets.gpu_bytes is not None
-        self.group_histogram_bytes = int(np.diff(job.cell_starts).max()) * CELL_BYTES
-        self.tree_histogram_bytes = int(job.cell_starts[-1]) * CELL_BYTES * job.leaves
+        layouts = [job.cell_starts] + ([] if job.copied_cell_starts is None else [job.copied_cell_starts])
+        self.group_histogram_bytes = max(int(np.diff(starts).max()) for starts in layouts) * CELL_BYTES
+        self.survey_bytes = job.survey_slots * self.group_histogram_bytes
         self.block_strip_bytes = max(table.block_strip_bytes for table in job.tables)
         self.launch_bytes = _LAUNCH_BYTES_16_BIT if job.has_16_bit_bins else _LAUNCH_BYTES
-        self.least = _Buffers(
-            True, 1, 2 * self.group_histogram_bytes, (1,) * len(job.tables), 2, self.block_strip_bytes
-        )
+        self.edge_bytes = max(job.edge_bytes - _UNCOUNTED_EDGE_BYTES, 0)
+        least_histograms = max(2 * self.group_histogram_bytes, self.survey_bytes)
+        self.least = _Buffers(1, least_histograms, (1,) * len(job.tables), Ring(2, self.block_strip_bytes))
+
+        # On the CPU the device's ring is the one that files are read into.
+        least_beside = 2 * self.block_strip_bytes if self.on_gpu else self._working_bytes(self.least)
+        self.least_host_bytes = self.edge_bytes + 2 * _LEAST_HOST_BUFFER + least_beside
+        self.host_spare = budgets.host_bytes - self.least_host_bytes
+        self.metric_bytes = _LEAST_HOST_BUFFER + min(self.host_spare // 16, _METRIC_BYTES)
+        self.spill_bytes = _LEAST_HOST_BUFFER + (min(self.host_spare // 64, _SPILL_BYTES) if self.on_gpu else 0)
+        self.host_room = budgets.host_bytes - self.edge_bytes - self.metric_bytes - self.spill_bytes
+        self.readers = min(max(budgets.threads, 4), _MOST_READERS)
 
     def plan(self) -> Plan:
         self._refuse_small_budgets()
-        host_spare = self.budgets.host_bytes - self._least_host_bytes()
-        metric_bytes = _LEAST_METRIC_BYTES + min(host_spare // 16, _METRIC_BYTES)
-        read_bytes = max(self.block_strip_bytes, min(_READ_BYTES, host_spare // 256))
-        readers = min(max(self.budgets.threads, 4), _MOST_READERS)
-        host_room = self.budgets.host_bytes - metric_bytes
-        if self.budgets.gpu_bytes is None:
-            device_room, host_room = host_room, 0
-        else:
-            readers = max(1, min(readers, host_spare // 8 // read_bytes))
-            host_room -= 2 * readers * read_bytes
-            device_room = self._without_slack(self.budgets.gpu_bytes)
-
-        plan = self._resident_plan(device_room) or self._streaming_plan(device_room, host_room)
-        beside = 2 * readers * read_bytes + plan.host_bytes if self.on_gpu else plan.device_bytes
-        return replace(
-            plan, readers=readers, read_bytes=read_bytes, metric_bytes=metric_bytes, host_bytes=metric_bytes + beside
-        )
-
-    @staticmethod
-    def _without_slack(gpu_bytes: int) -> int:
-        """Leaves room for the driver's rounding of the working buffers."""
-        return gpu_bytes - min(gpu_bytes // 8, _MOST_SLACK)
-
-    def _least_host_bytes(self) -> int:
-        if not self.on_gpu:
-            return _LEAST_METRIC_BYTES + self._working_bytes(self.least)
-        return _LEAST_METRIC_BYTES + 2 * self.block_strip_bytes + self._state_staging_bytes(self.least.span_blocks)
+        gpu_bytes = self.budgets.gpu_bytes
+        # The slack is for the driver's rounding of the working buffers.
+        room = self.host_room if gpu_bytes is None else gpu_bytes - min(gpu_bytes // 8, _MOST_SLACK)
+        return self._resident_plan(room) or self._streaming_plan(room)
 
     def _refuse_small_budgets(self) -> None:
         working = self._working_bytes(self.least)
         needs = {
             "gpu_memory": (self.budgets.gpu_bytes, working + min(working // 7 + 1, _MOST_SLACK)),
-            "host_memory": (self.budgets.host_bytes, self._least_host_bytes()),
+            "host_memory": (self.budgets.host_bytes, self.least_host_bytes),
         }
         for name, (budget, least) in needs.items():
             if budget is not None and budget < least:
@@ -112,168 +108,154 @@ class _Planner:
                     f"the least that would do is {name}={-(-least // 10**6)}MB"
                 )
 
-    def _tree_bytes(self) -> int:
-        """Feature masks and node tables for growing one tree."""
-        return 2 * (self.job.leaves + 1) * self.job.bands * 4 + self.job.leaves * _TABLE_BYTES_PER_LEAF
-
-    def _span_row_bytes(self, index: int, streams: bool, trees_at_once: int) -> int:
-        """Working bytes for each row of a span: row lists or validation nodes, and a copy of paged row state."""
-        own = trees_at_once * self.budgets.row_list_bytes if index == 0 else 4 * self.job.trees
-        return own + (sum(self.job.tables[index].state_bytes.values()) if streams else 0)
-
-    def _working_bytes(self, buffers: _Buffers) -> int:
-        spans = sum(
-            blocks * table.block_rows * self._span_row_bytes(index, buffers.streams, buffers.trees_at_once)
-            for index, (table, blocks) in enumerate(zip(self.job.tables, buffers.span_blocks, strict=True))
-        )
-        tables = self.job.layout_bytes + buffers.trees_at_once * self._tree_bytes()
-        return tables + spans + buffers.histogram_bytes + buffers.ring_slots * buffers.page_bytes
-
-    def _state_staging_bytes(self, span_blocks: tuple[int, ...]) -> int:
-        """Row state on disk passes through one pinned buffer per table on its way to a GPU."""
-        tables = zip(self.job.tables, span_blocks, strict=True)
-        return sum(blocks * table.block_rows * max(table.state_bytes.values()) for table, blocks in tables)
-
-    def _with_trees(self, buffers: _Buffers, share: int, histograms_each: int) -> _Buffers:
-        """Grows as many of a round's trees together as `share` more bytes allow."""
-        block_rows = self.job.tables[0].block_rows
-        each = self._tree_bytes() + block_rows * self.budgets.row_list_bytes + histograms_each
-        most = max(1, min(self.job.trees, _MOST_LISTED_ROWS // block_rows))
-        return replace(buffers, trees_at_once=min(most, 1 + max(share, 0) // each))
-
-    def _with_histograms(self, buffers: _Buffers, whole_share: int, panel_share: int, slot_share: int) -> _Buffers:
-        """Whole histograms if they fit their share. Else panels, of which a slot for each node saves scans."""
-        whole = buffers.trees_at_once * self.tree_histogram_bytes
-        all_slots = buffers.trees_at_once * self.job.leaves * self.group_histogram_bytes
-        panel = min(panel_share, _GPU_PANEL_BYTES if self.on_gpu else _CPU_PANEL_BYTES)
-        wanted = whole if whole <= whole_share else min(whole, max(panel, min(all_slots, slot_share)))
-        return replace(buffers, histogram_bytes=max(wanted, buffers.histogram_bytes))
-
-    def _with_spans(self, buffers: _Buffers, share: int, host_share: int | None = None) -> _Buffers:
-        """Lengthens the spans with `share` more bytes. A span's whole rows fit one page, if a block's do."""
-        page_bytes = buffers.page_bytes if buffers.streams else self.launch_bytes
-        span_blocks = []
-        for index, table in enumerate(self.job.tables):
-            row_bytes = self._span_row_bytes(index, buffers.streams, buffers.trees_at_once)
-            block_strips = strip_bytes(table.block_rows, table.group_widths)
-            whole_rows = page_bytes // int(block_strips.sum()) if buffers.streams else 0
-            least_groups = block_strips[:_LEAST_PAGE_GROUPS].sum()
-            limits = [
-                1 + share // len(self.job.tables) // (table.block_rows * row_bytes),
-                whole_rows or page_bytes // int(least_groups),
-                _MOST_LISTED_ROWS // (table.block_rows * buffers.trees_at_once),
-                len(table.block_starts) - 1,
-            ]
-            if host_share is not None:
-                staged = len(self.job.tables) * table.block_rows * max(table.state_bytes.values())
-                limits.append(1 + host_share // staged)
-            span_blocks.append(max(1, min(limits)))
-        return replace(buffers, span_blocks=tuple(span_blocks))
-
     def _resident_plan(self, room: int) -> Plan | None:
-        least = replace(self.least, streams=False, ring_slots=0, page_bytes=0)
-        data = sum(table.rows * (table.row_bytes + sum(table.state_bytes.values())) for table in self.job.tables)
+        least = replace(self.least, ring=Ring(0, 0))
+        data = sum(table.rows * (table.row_bytes + sum(table.arrays.values())) for table in self.job.tables)
         spare = room - data - data // 64 - self._working_bytes(least)
         if spare < 0:
             return None
-        buffers = self._with_trees(least, spare // 2 - self.tree_histogram_bytes, self.tree_histogram_bytes)
+        whole = self._whole_histogram_bytes()
+        buffers = self._with_trees(least, spare // 2 - whole, max(whole, self.survey_bytes))
         buffers = self._with_histograms(buffers, spare * 3 // 4, spare // 2, spare // 2)
         buffers = self._with_spans(buffers, (spare + self._working_bytes(least) - self._working_bytes(buffers)) // 2)
-        plan = self._fill_tiers(buffers, room, 0)
-        on_disk = sum(table.bin_bytes(Tier.DISK) + table.state_bytes(Tier.DISK) for table in plan.tables)
-        return None if on_disk else plan
+        plan = self._place(buffers, room, host_tier=False)
+        on_disk = (
+            table.bin_bytes(Tier.DISK) + table.array_bytes(Tier.DISK, table.shape.arrays) for table in plan.tables
+        )
+        return None if any(on_disk) else plan
 
-    def _streaming_plan(self, device_room: int, host_room: int) -> Plan:
-        spare = device_room - self._working_bytes(self.least)
-        buffers = self._with_trees(self.least, spare // 8, 0)
+    def _streaming_plan(self, room: int) -> Plan:
+        spare = room - self._working_bytes(self.least)
+        buffers = self._with_trees(self.least, spare // 4, self.survey_bytes)
+        spare = room - self._working_bytes(buffers)
         # Subtraction halves the arithmetic. That matters on the CPU; a GPU waits for the link anyway.
-        buffers = self._with_histograms(buffers, spare // (8 if self.on_gpu else 2), spare // 8, spare // 2)
-        page_bytes = min(spare // 24, _GPU_PAGE_BYTES if self.on_gpu else _CPU_PAGE_BYTES)
+        whole_share = spare // (8 if self.on_gpu and not self.job.scans_rarely else 2)
+        buffers = self._with_histograms(buffers, whole_share, spare // 8, spare // 2)
+        page_bytes = min(spare // 24, min(_GPU_PAGE_BYTES, self.host_spare // 8) if self.on_gpu else _CPU_PAGE_BYTES)
         if page_bytes >= self.block_strip_bytes:
-            buffers = replace(buffers, ring_slots=3, page_bytes=page_bytes // 4096 * 4096)
-        host_spare = host_room - self._state_staging_bytes(self.least.span_blocks)
-        buffers = self._with_spans(buffers, spare // 8, host_spare // 8 if self.on_gpu else None)
-        return self._fill_tiers(buffers, device_room, host_room)
+            buffers = replace(buffers, ring=Ring(3, page_bytes // STRIP_ALIGNMENT * STRIP_ALIGNMENT))
+        return self._place(self._with_spans(buffers, spare // 8), room, host_tier=self.on_gpu)
 
-    def _fill_tiers(self, buffers: _Buffers, device_room: int, host_room: int) -> Plan:
-        panels, panel_cells, slots = self._cut_panels(buffers)
-        tables = tuple(
-            self._cut_table(*pair, buffers) for pair in zip(self.job.tables, buffers.span_blocks, strict=True)
+    def _whole_histogram_bytes(self) -> int:
+        """For all open nodes of one tree, on the bins that most trees grow on."""
+        job = self.job
+        starts = job.copied_cell_starts if job.scans_rarely and job.copied_cell_starts is not None else job.cell_starts
+        return int(starts[-1]) * CELL_BYTES * job.leaves
+
+    def _tree_bytes(self) -> int:
+        """Feature masks and node tables for growing one tree."""
+        masks = 2 * (self.job.leaves + 1 + self.job.survey_slots)
+        return masks * self.job.bands * 4 + self.job.leaves * _TABLE_BYTES_PER_LEAF
+
+    def _span_row_bytes(self, table: TableShape, buffers: _Buffers) -> int:
+        """Working bytes for each row of a span: row lists, nodes in finished trees, and paged row state."""
+        lists = buffers.trees_at_once * self.budgets.row_list_bytes if table.grows_trees else 0
+        nodes = 0 if "nodes" in table.state_bytes else 4 * self.job.trees
+        return lists + nodes + (sum(table.state_bytes.values()) if buffers.ring.slots else 0)
+
+    def _working_bytes(self, buffers: _Buffers) -> int:
+        spans = sum(
+            blocks * table.block_rows * self._span_row_bytes(table, buffers)
+            for table, blocks in zip(self.job.tables, buffers.span_blocks, strict=True)
         )
-        hot: list[tuple[np.ndarray, np.ndarray]] = []
-        cold, bins = hot.copy(), hot.copy()
-        for table in tables:
-            for name, tiers in table.state_tiers.items():
-                sizes = np.array(table.span_rows) * table.shape.state_bytes[name]
-                (hot if name in _HOT_STATE else cold).append((tiers, sizes))
-            bins.append((table.shelf_tiers.reshape(-1), self._shelf_sizes(table)))
-        # Bins are read in every scan, so they go before row state that is needed once a tree, unless it is small.
-        cold_is_small = sum(sizes.sum() for _, sizes in cold) <= device_room // 16 or not self.on_gpu
-        device_bytes = self._working_bytes(buffers)
-        for tiers, sizes in hot + cold + bins if cold_is_small else hot + bins + cold:
-            device_bytes += _spread(tiers, sizes, Tier.DEVICE, device_room - device_bytes)
-        host_bytes = self._state_staging_bytes(buffers.span_blocks) if self.on_gpu and buffers.streams else 0
-        # Row state goes first here, because on disk it would be written as well as read.
-        for tiers, sizes in hot + cold + bins:
-            host_bytes += _spread(tiers, sizes, Tier.HOST, host_room - host_bytes)
-        return Plan(
-            *(tables, buffers.trees_at_once, panels, panel_cells, slots, buffers.ring_slots, buffers.page_bytes),
-            readers=0,
-            read_bytes=0,
-            metric_bytes=0,
-            device_bytes=device_bytes,
-            host_bytes=host_bytes,
+        pages = buffers.ring.slots + sum(COPIED_BINS in table.arrays for table in self.job.tables)
+        tables = self.job.layout_bytes + buffers.trees_at_once * self._tree_bytes()
+        return tables + spans + buffers.histogram_bytes + pages * buffers.ring.slot_bytes
+
+    def _with_trees(self, buffers: _Buffers, share: int, histograms_each: int) -> _Buffers:
+        """Grows as many of a round's trees together as `share` more bytes allow."""
+        rows = [table.block_rows for table in self.job.tables if table.grows_trees]
+        each = self._tree_bytes() + sum(rows) * self.budgets.row_list_bytes + histograms_each
+        limits = [self.job.trees, _MOST_LISTED_ROWS // max(rows), 1 + max(share, 0) // each]
+        if self.job.survey_slots:
+            limits.append(2 * MAX_BUCKETS // self.job.survey_slots)
+        trees = max(1, min(limits))
+        return replace(
+            buffers, trees_at_once=trees, histogram_bytes=max(buffers.histogram_bytes, trees * self.survey_bytes)
         )
 
-    def _cut_panels(self, buffers: _Buffers) -> tuple[tuple[range, ...], int, int]:
-        starts = self.job.cell_starts
-        slots = min(buffers.trees_at_once * self.job.leaves, buffers.histogram_bytes // self.group_histogram_bytes)
-        room = buffers.histogram_bytes // slots // CELL_BYTES
-        panels, first = [], 0
-        while first < len(starts) - 1:
-            stop = int(np.searchsorted(starts, starts[first] + room, side="right")) - 1
-            panels.append(range(first, stop))
-            first = stop
-        return tuple(panels), max(int(starts[panel.stop] - starts[panel.start]) for panel in panels), slots
+    def _with_histograms(self, buffers: _Buffers, whole_share: int, panel_share: int, slot_share: int) -> _Buffers:
+        """Whole histograms if they fit their share. Else panels, of which a slot for each node saves scans."""
+        trees, job = buffers.trees_at_once, self.job
+        widest = trees * max(job.leaves, job.survey_slots) * int(job.cell_starts[-1]) * CELL_BYTES
+        panel = min(widest, panel_share, _GPU_PANEL_BYTES if self.on_gpu else _CPU_PANEL_BYTES)
+        all_slots = min(trees * job.leaves * self.group_histogram_bytes, slot_share)
+        whole = trees * self._whole_histogram_bytes()
+        wanted = max(buffers.histogram_bytes, panel, all_slots, whole if whole <= whole_share else 0)
+        return replace(buffers, histogram_bytes=wanted)
+
+    def _page_bytes(self, buffers: _Buffers) -> int:
+        return buffers.ring.slot_bytes or self.launch_bytes
+
+    def _with_spans(self, buffers: _Buffers, share: int) -> _Buffers:
+        """Lengthens the spans with `share` more bytes. A page holds whole rows if it can, and else whole tiles."""
+        span_blocks = []
+        for table in self.job.tables:
+            strips = strip_bytes(table.block_rows, table.group_widths if table.row_bytes else table.copied_widths)
+            whole_rows = self._page_bytes(buffers) // int(strips.sum()) if buffers.ring.slots else 0
+            limits = [
+                1 + share // len(self.job.tables) // max(table.block_rows * self._span_row_bytes(table, buffers), 1),
+                whole_rows
+                or self._page_bytes(buffers) // int(strips[: max(table.tile_groups, _LEAST_PAGE_GROUPS)].sum()),
+                self._page_bytes(buffers) // table.block_strip_bytes,
+                _MOST_LISTED_ROWS // (table.block_rows * buffers.trees_at_once),
+                int(table.live_blocks.sum()),
+            ]
+            span_blocks.append(max(1, min(limits)))
+        return replace(buffers, span_blocks=tuple(span_blocks))
 
     def _cut_table(self, shape: TableShape, most_blocks: int, buffers: _Buffers) -> TablePlan:
-        blocks, groups = len(shape.block_starts) - 1, len(shape.group_widths)
-        spans = -(-blocks // most_blocks)
-        span_blocks = np.arange(spans + 1) * blocks // spans
-        strips = strip_bytes(int(np.diff(shape.block_starts[span_blocks]).max()), shape.group_widths)
+        span_blocks = []
+        for live in runs_of_true(shape.live_blocks):
+            spans = -(-len(live) // most_blocks)
+            cuts = [live.start + len(live) * span // spans for span in range(spans + 1)]
+            span_blocks += list(map(range, cuts[:-1], cuts[1:]))
+        rows = max(int(shape.block_starts[blocks.stop] - shape.block_starts[blocks.start]) for blocks in span_blocks)
 
-        def groups_within(limit: int) -> int:
-            return groups if strips.sum() <= limit else max(1, limit // int(strips.max()))
+        def groups_within(widths: np.ndarray, limit: int, step: int = 1) -> int:
+            strips = strip_bytes(rows, widths)
+            if strips.sum() <= limit:
+                return max(len(widths), 1)
+            groups = max(1, limit // int(strips.max()))
+            return groups - groups % step if groups > step else groups
 
-        page_groups = groups_within(buffers.page_bytes if buffers.streams else self.launch_bytes)
-        shelf_groups = page_groups if buffers.streams else groups_within(_RESIDENT_SHELF_BYTES)
-        shelf_tiers = np.full((spans, -(-groups // shelf_groups)), Tier.DISK, np.uint8)
-        state_tiers = {name: np.full(spans, Tier.DISK, np.uint8) for name in shape.state_bytes}
-        return TablePlan(shape, span_blocks, page_groups, shelf_groups, shelf_tiers, state_tiers)
+        page_groups = groups_within(shape.group_widths, self._page_bytes(buffers), shape.tile_groups)
+        padded = np.full_like(shape.copied_widths, shape.copied_widths.max(initial=0))
+        shelf_groups = page_groups
+        if not buffers.ring.slots:
+            shelf_groups = groups_within(shape.group_widths, _RESIDENT_SHELF_BYTES, shape.tile_groups)
+        return TablePlan(
+            *(shape, span_blocks, page_groups, groups_within(padded, self._page_bytes(buffers)), shelf_groups),
+            shelf_tiers=np.full((len(span_blocks), -(-len(shape.group_widths) // shelf_groups)), Tier.DISK, np.uint8),
+            array_tiers={name: np.full(len(span_blocks), Tier.DISK, np.uint8) for name in shape.arrays},
+        )
 
-    def _shelf_sizes(self, table: TablePlan) -> np.ndarray:
-        widths = table.shape.group_widths
-        firsts = np.arange(0, len(widths), table.shelf_groups)
-        by_rows = {rows: np.add.reduceat(strip_bytes(rows, widths), firsts) for rows in set(table.span_rows)}
-        sizes = np.concatenate([by_rows[rows] for rows in table.span_rows])
+    def _read_ring(self, buffers: _Buffers) -> Ring:
+        """Beside a GPU, the reads run as far ahead as keeps every reader busy."""
         if not self.on_gpu:
-            return sizes
-        # Small allocations share a granule, and waste at most as much as they take.
-        return np.where(sizes > _GPU_GRANULE // 2, -(-sizes // _GPU_GRANULE) * _GPU_GRANULE, sizes)
+            return buffers.ring
+        slot_bytes = buffers.ring.slot_bytes or max(self.block_strip_bytes, min(_CPU_PAGE_BYTES, self.host_spare // 8))
+        room = min(self.host_spare // 2, self.readers * _READ_AHEAD_BYTES_PER_READER)
+        return Ring(min(max(room // slot_bytes, 2), _MOST_READ_SLOTS), slot_bytes)
 
-
-def _spread(tiers: np.ndarray, sizes: np.ndarray, tier: Tier, room: int) -> int:
-    """Moves items from disk to `tier` until `room` is used, and returns their size.
-
-    They are spread evenly, so that during a scan every tier has work all the time.
-    """
-    waiting = np.flatnonzero(tiers == Tier.DISK)
-    if room <= 0 or len(waiting) == 0:
-        return 0
-    total, seen, taken = int(sizes[waiting].sum()), 0, 0
-    for index, size in zip(waiting.tolist(), sizes[waiting].tolist(), strict=True):
-        seen += size
-        if (taken + size) * total <= seen * room:
-            tiers[index] = tier
-            taken += size
-    return taken
+    def _place(self, buffers: _Buffers, room: int, host_tier: bool) -> Plan:
+        pairs = zip(self.job.tables, buffers.span_blocks, strict=True)
+        tables = tuple(self._cut_table(shape, blocks, buffers) for shape, blocks in pairs)
+        working, read_ring = self._working_bytes(buffers), self._read_ring(buffers)
+        staging = read_ring.slots * read_ring.slot_bytes
+        host_room = self.host_room - staging if host_tier else 0
+        on_device, on_host = fill_tiers(tables, room - working, host_room, self.on_gpu, self.job.scans_rarely)
+        beside = staging + on_host if self.on_gpu else working + on_device
+        return Plan(
+            job=self.job,
+            tables=tables,
+            trees_at_once=buffers.trees_at_once,
+            histogram_bytes=buffers.histogram_bytes,
+            read_ring=read_ring,
+            gpu_ring=buffers.ring if self.on_gpu else Ring(0, 0),
+            readers=self.readers,
+            metric_bytes=self.metric_bytes,
+            spill_bytes=self.spill_bytes,
+            device_bytes=working + on_device,
+            host_bytes=self.budgets.host_bytes - self.host_room + beside,
+        )

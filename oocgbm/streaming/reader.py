@@ -1,28 +1,59 @@
-"""The threads that read strips from a store into RAM or, through pinned staging buffers, into a GPU."""
+"""The threads that read a store's strips into RAM, ahead of their use.
 
-import queue
-from collections.abc import Iterable, Iterator
+The threads do nothing but read, in large pieces: each return from a system call competes for Python's lock, and
+a few tens of thousands of those a second would cost more than the reading.
+"""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.plan import Plan, strip_bytes
 from oocgbm.streaming.traffic import Traffic
-from oocgbm_kernels import Device
-from oocgbm_kernels.protocol import CopyQueue, Marker
-from oocgbm_kernels.records import Buffer
+from oocgbm_kernels import Device, DeviceError
+from oocgbm_kernels.protocol import Marker
+from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES
 from oocgbm_storage import Store
 
-Read = Future[Marker | None]
+_MOST_READ_BYTES = 32 << 20
+
+
+class Strips(NamedTuple):
+    """Some groups of consecutive row blocks. In memory each group's strip is whole, and follows the one before."""
+
+    store: Store
+    blocks: range
+    groups: np.ndarray
+
+    @property
+    def widths(self) -> np.ndarray:
+        return self.store.features.group_widths[self.groups].astype(np.int64)
+
+    @property
+    def row_starts(self) -> np.ndarray:
+        """Of each block, counted from the first, and then the number of rows."""
+        starts = self.store.block_starts[self.blocks.start : self.blocks.stop + 1]
+        return starts - starts[0]
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.row_starts[-1] * self.widths.sum())
+
+    def bounds(self) -> np.ndarray:
+        """Where each strip starts, and then the room that they take."""
+        return np.concatenate([[0], np.cumsum(strip_bytes(int(self.row_starts[-1]), self.widths))])
 
 
 @dataclass
-class _Staging:
+class Staging:
     buffer: np.ndarray
-    copies: CopyQueue
     emptied: Marker | None = None
+    """Its user sets this to when the buffer will be free again."""
 
 
 def runs_of(groups: np.ndarray, *labels: np.ndarray) -> Iterator[slice]:
@@ -34,76 +65,93 @@ def runs_of(groups: np.ndarray, *labels: np.ndarray) -> Iterator[slice]:
     return map(slice, edges[:-1], edges[1:])
 
 
-def finish(reads: Iterable[Read]) -> None:
-    """Waits until the bytes have arrived, and raises what went wrong."""
+def finish(reads: Iterable[Future[None]]) -> None:
     for read in reads:
-        if marker := read.result():
-            marker.synchronize()
+        read.result()
 
 
-def abandon(reads: Iterable[Read]) -> None:
+def abandon(reads: Iterable[Future[None]]) -> None:
     """Returns once none of `reads` can write to its buffer any more."""
-    started = [read for read in reads if not read.cancel()]
-    wait(started)
-    finish(read for read in started if read.exception() is None)
+    wait([read for read in reads if not read.cancel()])
 
 
 class StripReader:
     def __init__(self, device: Device, plan: Plan, direct: bool, traffic: Traffic) -> None:
-        self._device = device
-        self._read_bytes = plan.read_bytes
-        self._direct = direct
-        self._traffic = traffic
+        self._device, self._direct, self._traffic = device, direct, traffic
+        self.ring = plan.read_ring
+        ahead = self.ring.slots * self.ring.slot_bytes
+        self._read_bytes = min(ahead // plan.readers, _MOST_READ_BYTES) if ahead else _MOST_READ_BYTES
         self._threads = ThreadPoolExecutor(plan.readers, thread_name_prefix="oocgbm-read")
-        # Two for each reader, so that it fills one while the other is copied. They are pinned on first use.
-        self._stagings: queue.SimpleQueue[_Staging | None] = queue.SimpleQueue()
-        for _ in range(2 * plan.readers):
-            self._stagings.put(None)
+        self._idle: deque[Staging] = deque()
+        self._unmade = self.ring.slots
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def start(self, store: Store, blocks: range, first_group: int, target: Buffer, offsets: np.ndarray) -> list[Read]:
-        """Starts to read consecutive groups of a span. Group `first_group + i` goes to `target[offsets[i]:]`."""
-        widths = store.features.group_widths[first_group : first_group + len(offsets)].astype(np.int64)
-        read = self._read_in_place if isinstance(target, np.ndarray) else self._read_through_staging
-        starts = store.block_starts[blocks.start : blocks.stop + 1]
-        starts = (starts - starts[0]).tolist()
-        self._traffic.bytes_from_disk += starts[-1] * int(widths.sum())
+    def start(self, strips: Strips, target: np.ndarray, check: bool = True) -> list[Future[None]]:
+        store, widths, offsets = strips.store, strips.widths, strips.bounds()[:-1]
+        starts = strips.row_starts.tolist()
+        self._traffic.bytes_from_disk += strips.nbytes
         reads = []
-        for block, start, stop in zip(blocks, starts, starts[1:], strict=False):
-            places, sizes = (offsets + start * widths).tolist(), ((stop - start) * widths).tolist()
-            pitch = int(strip_bytes(stop - start, widths).max())
-            step = self._read_bytes // pitch
-            for first in range(0, len(offsets), step):
-                strips = list(zip(places[first : first + step], sizes[first : first + step], strict=True))
-                reads.append(self._threads.submit(read, store, block, first_group + first, target, strips, pitch))
+        for block, start, stop in zip(strips.blocks, starts, starts[1:], strict=False):
+            places = zip((offsets + start * widths).tolist(), (offsets + stop * widths).tolist(), strict=True)
+            outs = [target[begin:end] for begin, end in places]
+            step = max(1, self._read_bytes // len(outs[0]))
+            for run in runs_of(strips.groups, strips.groups // store.tile_groups):
+                for first in range(run.start, run.stop, step):
+                    piece = (block, int(strips.groups[first]), outs[first : min(first + step, run.stop)])
+                    reads.append(self._threads.submit(store.read_strips, *piece, direct=self._direct, check=check))
         return reads
 
-    def _read_in_place(
-        self, store: Store, block: int, first_group: int, target: Buffer, strips: list[tuple[int, int]], pitch: int
-    ) -> Marker | None:
-        outs = [target[place : place + size] for place, size in strips]
-        store.read_strips(block, first_group, outs, direct=self._direct)
-        return None
-
-    def _read_through_staging(
-        self, store: Store, block: int, first_group: int, target: Buffer, strips: list[tuple[int, int]], pitch: int
-    ) -> Marker | None:
-        staging = self._stagings.get()
+    def read_ahead(self, wanted: Iterable[Strips]) -> Generator[Staging]:
+        """Each of `wanted` in a buffer of the ring, until the next is taken. Pass its copy on a GPU to `check`."""
+        waiting, reading = deque(wanted), deque[tuple[Staging, list[Future[None]]]]()
         try:
-            if staging is None:
-                staging = _Staging(
-                    host_memory.allocate_pinned(self._device, self._read_bytes), self._device.new_copy_queue()
-                )
-            elif staging.emptied:
-                staging.emptied.synchronize()
-            outs = [staging.buffer[index * pitch :][:size] for index, (_, size) in enumerate(strips)]
-            store.read_strips(block, first_group, outs, direct=self._direct)
-            address = self._device.address(target)
-            for (place, _), out in zip(strips, outs, strict=True):
-                staging.copies.copy(address + place, out)
-            staging.emptied = staging.copies.mark()
-            return staging.emptied
+            while waiting or reading:
+                while waiting and (staging := self._free_staging(must=not reading)):
+                    reading.append((staging, reads := []))
+                    reads += self.start(waiting[0], staging.buffer, check=not self._checks_on_gpu(waiting[0]))
+                    waiting.popleft()
+                finish(reading[0][1])
+                yield reading[0][0]
+                self._idle.append(reading.popleft()[0])
         finally:
-            self._stagings.put(staging)
+            abandon(read for _, reads in reading for read in reads)
+            self._idle.extend(staging for staging, _ in reading)
+
+    def check(self, strips: Strips, addresses: np.ndarray) -> None:
+        """Compares strips from `read_ahead` with their checksums, once they have reached `addresses`."""
+        device, starts, widths = self._device, strips.row_starts[:, None], strips.widths
+        if device.is_host:
+            return
+        sizes = np.diff(starts, axis=0) * widths
+        # A read that held a shorter strip was checked on the host.
+        long_enough = sizes >= LEAST_CHECKSUM_BYTES
+        extents = np.stack([addresses + starts[:-1] * widths, sizes], axis=-1)[long_enough]
+        if len(extents) == 0:
+            return
+        checksums = device.empty(len(extents), np.uint64)
+        device.kernels.checksum_strips(device.put(extents), checksums)
+        expected = np.stack([strips.store.strip_checksums(block)[strips.groups] for block in strips.blocks])
+        for index, position in np.argwhere(long_enough)[device.get(checksums) != expected[long_enough]].tolist():
+            block, group = strips.blocks[index], int(strips.groups[position])
+            # A checked read names the file, if the fault is there.
+            strips.store.read_strips(block, group, [np.empty(sizes[index, position], np.uint8)])
+            raise DeviceError(
+                f"group {group} of row block {block} of {strips.store.path} is sound on disk, but reached "
+                f"{device.name} damaged: suspect the RAM, the PCIe link or the card"
+            )
+
+    def _checks_on_gpu(self, strips: Strips) -> bool:
+        smallest = np.diff(strips.row_starts).min() * strips.widths.min()
+        return not self._device.is_host and smallest >= LEAST_CHECKSUM_BYTES
+
+    def _free_staging(self, must: bool) -> Staging | None:
+        if self._idle and (self._idle[0].emptied is None or self._idle[0].emptied.done):
+            return self._idle.popleft()
+        if self._unmade:
+            self._unmade -= 1
+            return Staging(host_memory.allocate_pinned(self._device, self.ring.slot_bytes))
+        if must and self._idle[0].emptied:
+            self._idle[0].emptied.synchronize()
+        return self._idle.popleft() if must else None

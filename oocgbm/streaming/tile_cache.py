@@ -4,22 +4,27 @@ A scan is cyclic, so a cache that evicts would never hit. The plan fixes which s
 are loaded once. A cache outlives its run, so that the next run on the same Dataset starts warm.
 """
 
+import contextlib
 import weakref
 from collections import deque
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm import progress
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.plan import TablePlan, Tier, strip_bytes
-from oocgbm.streaming.reader import Read, StripReader, abandon, finish
+from oocgbm.streaming.reader import StripReader, Strips, abandon, finish
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer
 from oocgbm_storage import Store
 
-_READS_IN_FLIGHT = 256
+_SHELVES_IN_FLIGHT = 16
+
+_living: "weakref.WeakSet[TileCache]" = weakref.WeakSet()
 
 
 class _Shelf(NamedTuple):
@@ -29,19 +34,17 @@ class _Shelf(NamedTuple):
 
 
 class TileCache:
-    _living: "ClassVar[weakref.WeakSet[TileCache]]" = weakref.WeakSet()
-
     def __init__(self, store: Store, device: Device) -> None:
         self.store = store
         self.device = device
         self.in_use = False
         self._buffers: dict[_Shelf, Buffer] = {}
-        self._living.add(self)
+        _living.add(self)
 
-    @classmethod
-    def empty_idle(cls) -> None:
+    @staticmethod
+    def empty_idle() -> None:
         """Budgets are per process, so what earlier runs left on other Datasets must make way."""
-        for cache in list(cls._living):
+        for cache in list(_living):
             if not cache.in_use:
                 cache._buffers.clear()
 
@@ -51,11 +54,11 @@ class TileCache:
     def adopt(self, plan: TablePlan) -> None:
         """Drops the shelves that `plan` has no place for. `load` then fetches those that are missing."""
         self.plan = plan
-        groups, span_blocks = len(plan.shape.group_widths), plan.span_blocks.tolist()
+        groups, step = len(plan.shape.group_widths), plan.shelf_groups
         self._shelves = {
             (span, index): _Shelf(
-                range(span_blocks[span], span_blocks[span + 1]),
-                range(index * plan.shelf_groups, min((index + 1) * plan.shelf_groups, groups)),
+                plan.span_blocks[span],
+                range(index * step, min((index + 1) * step, groups)),
                 Tier(plan.shelf_tiers[span, index]),
             )
             for span, index in np.argwhere(plan.shelf_tiers != Tier.DISK).tolist()
@@ -63,46 +66,67 @@ class TileCache:
         self._buffers = {shelf: self._buffers[shelf] for shelf in self._shelves.values() if shelf in self._buffers}
 
     def load(self, reader: StripReader, traffic: Traffic) -> None:
-        plan, widths = self.plan, self.plan.shape.group_widths
-        self.offsets = np.zeros((len(plan.span_rows), len(widths)), np.int64)
+        missing = [shelf for shelf in self._shelves.values() if shelf not in self._buffers]
+        for_gpu = [shelf for shelf in missing if shelf.tier == Tier.DEVICE and not self.device.is_host]
+        for_ram = [shelf for shelf in missing if shelf.tier == Tier.HOST or self.device.is_host]
+        with progress.task("Loading bins", sum(self._strips(shelf).nbytes for shelf in missing), "bytes") as bar:
+            for shelves in (self._load_into_gpu(for_gpu, reader), self._load_into_ram(for_ram, reader)):
+                for shelf, buffer in shelves:
+                    self._buffers[shelf], size = buffer, self._strips(shelf).nbytes
+                    traffic.count_fetch(size if shelf.tier == Tier.DEVICE else 0, self.device)
+                    bar.advance(size)
+        self.offsets = np.zeros((len(self.plan.spans), len(self.plan.shape.group_widths)), np.int64)
         """Of each strip: its address if it is on the device, or its place in its shelf if it is on the host."""
-        missing = [(span, shelf) for (span, _), shelf in self._shelves.items() if shelf not in self._buffers]
-        sizes = [plan.span_rows[span] * int(widths[shelf.groups].sum()) for span, shelf in missing]
-        loading: deque[tuple[_Shelf, Buffer, list[Read], int]] = deque()
-        with progress.task("Loading bins", sum(sizes), "bytes") as bar:
-            try:
-                for (span, shelf), size in zip(missing, sizes, strict=True):
-                    bounds = self._strip_bounds(span, shelf)
-                    in_ram = shelf.tier == Tier.HOST or self.device.is_host
-                    room = int(bounds[-1])
-                    buffer = host_memory.allocate(room) if in_ram else self.device.empty(room, np.uint8)
-                    reads = reader.start(self.store, shelf.blocks, shelf.groups.start, buffer, bounds[:-1])
-                    loading.append((shelf, buffer, reads, size))
-                    while sum(len(reads) for _, _, reads, _ in loading) > _READS_IN_FLIGHT:
-                        bar.advance(self._shelve_oldest(loading, traffic))
-                while loading:
-                    bar.advance(self._shelve_oldest(loading, traffic))
-            finally:
-                abandon(read for _, _, reads, _ in loading for read in reads)
         for (span, _), shelf in self._shelves.items():
             base = self.device.address(self._buffers[shelf]) if shelf.tier == Tier.DEVICE else 0
-            self.offsets[span, shelf.groups.start : shelf.groups.stop] = base + self._strip_bounds(span, shelf)[:-1]
+            self.offsets[span, shelf.groups.start : shelf.groups.stop] = base + self._strips(shelf).bounds()[:-1]
 
     def host_shelf(self, span: int, group: int) -> np.ndarray:
         return self._buffers[self._shelves[span, group // self.plan.shelf_groups]]
 
-    def _strip_bounds(self, span: int, shelf: _Shelf) -> np.ndarray:
-        widths = self.plan.shape.group_widths[shelf.groups.start : shelf.groups.stop]
-        return np.concatenate([[0], np.cumsum(strip_bytes(self.plan.span_rows[span], widths))])
+    def _strips(self, shelf: _Shelf) -> Strips:
+        return Strips(self.store, shelf.blocks, np.arange(shelf.groups.start, shelf.groups.stop))
 
-    def _shelve_oldest(self, loading: deque[tuple[_Shelf, Buffer, list[Read], int]], traffic: Traffic) -> int:
-        shelf, buffer, reads, size = loading[0]
-        finish(reads)
-        loading.popleft()
-        if shelf.tier == Tier.HOST:
-            self.device.pin(buffer)
-        else:
-            traffic.bytes_scanned += size
-            traffic.bytes_to_device += 0 if self.device.is_host else size
-        self._buffers[shelf] = buffer
-        return size
+    def _load_into_ram(self, shelves: list[_Shelf], reader: StripReader) -> Iterator[tuple[_Shelf, Buffer]]:
+        waiting, reading = deque(shelves), deque[tuple[_Shelf, np.ndarray, list[Future[None]]]]()
+        try:
+            while waiting or reading:
+                while waiting and len(reading) < _SHELVES_IN_FLIGHT:
+                    strips = self._strips(waiting[0])
+                    buffer = host_memory.allocate(int(strips.bounds()[-1]))
+                    reading.append((waiting.popleft(), buffer, reader.start(strips, buffer)))
+                shelf, buffer, reads = reading[0]
+                finish(reads)
+                reading.popleft()
+                self.device.pin(buffer)
+                yield shelf, buffer
+        finally:
+            abandon(read for _, _, reads in reading for read in reads)
+
+    def _load_into_gpu(self, shelves: list[_Shelf], reader: StripReader) -> Iterator[tuple[_Shelf, Buffer]]:
+        """A shelf may be larger than the read buffers, so it comes in pieces of one row block."""
+        device, pieces = self.device, [list(self._pieces(shelf, reader.ring.slot_bytes)) for shelf in shelves]
+        with contextlib.closing(reader.read_ahead(piece for parts in pieces for piece in parts)) as staged:
+            for shelf, parts in zip(shelves, pieces, strict=True):
+                whole = self._strips(shelf)
+                bounds, row_starts = whole.bounds(), whole.row_starts
+                buffer = device.empty(int(bounds[-1]), np.uint8)
+                for piece in parts:
+                    staging, widths = next(staged), piece.widths
+                    first_row = row_starts[piece.blocks.start - shelf.blocks.start]
+                    places = (bounds[piece.groups - shelf.groups.start] + first_row * widths).tolist()
+                    sources, sizes = piece.bounds().tolist(), (piece.row_starts[-1] * widths).tolist()
+                    if len(shelf.blocks) == 1:
+                        places, sizes = places[:1], sources[-1:]
+                    for place, source, size in zip(places, sources, sizes, strict=False):
+                        device.upload(buffer[place : place + size], staging.buffer[source : source + size])
+                    staging.emptied = device.mark()
+                reader.check(whole, device.address(buffer) + bounds[:-1])
+                yield shelf, buffer
+
+    def _pieces(self, shelf: _Shelf, most_bytes: int) -> Iterator[Strips]:
+        whole = self._strips(shelf)
+        step = most_bytes // int(strip_bytes(int(np.diff(whole.row_starts).max()), whole.widths).max())
+        for block in shelf.blocks:
+            for first in range(0, len(whole.groups), step):
+                yield Strips(self.store, range(block, block + 1), whole.groups[first : first + step])

@@ -33,10 +33,12 @@ class ArrayReader:
         content = read_checked(self._folder, name, 8 * shape[0] * shape[1], self._entry.strips_checksum)
         self._checksums = content.view("<u8").reshape(shape)
 
-    def read_strips(self, block: int, first_group: int, outs: Sequence[np.ndarray], direct: bool = False) -> None:
+    def read_strips(
+        self, block: int, first_group: int, outs: Sequence[np.ndarray], direct: bool = False, check: bool = True
+    ) -> None:
         layout = self.layout
-        expected = self._expected(block)
-        batch = max(1, min(_BATCH_BYTES // layout.strip_stride, MOST_BUFFERS // 2))
+        expected = self.checksums(block)
+        batch = max(1, min(_BATCH_BYTES // layout.strip_stride, MOST_BUFFERS // 2)) if check else MOST_BUFFERS // 2
         gap_bytes = layout.strip_stride - layout.rows_in(block) * layout.width
         gap = np.empty(gap_bytes, np.uint8) if gap_bytes and batch > 1 else None
         for panel, start, stop in split_range(first_group, first_group + len(outs), layout.tile_groups):
@@ -48,7 +50,7 @@ class ArrayReader:
                     strips = outs[group - first_group : end - first_group]
                     buffers = strips if gap is None else [buffer for strip in strips for buffer in (strip, gap)][:-1]
                     file.read_into(group % layout.tile_groups * layout.strip_stride, buffers)
-                    if list(map(checksum, strips)) != expected[group:end].tolist():
+                    if check and list(map(checksum, strips)) != expected[group:end].tolist():
                         raise self._mismatch(name)
 
     def stream_strip(self, block: int, group: int) -> Iterator[tuple[int, np.ndarray]]:
@@ -57,7 +59,7 @@ class ArrayReader:
         The checksum is compared after the last piece, so trust none before the iterator ends.
         """
         layout = self.layout
-        expected = int(self._expected(block)[group])
+        expected = int(self.checksums(block)[group])
         panel, position = divmod(group, layout.tile_groups)
         name, start = self._chunk_name(panel, block), position * layout.strip_stride
         piece_rows = max(1, _BATCH_BYTES // layout.width)
@@ -100,7 +102,7 @@ class ArrayReader:
             for group in groups[::batch]:
                 self.read_strips(block, group, strips[: groups.stop - group])
 
-    def _expected(self, block: int) -> np.ndarray:
+    def checksums(self, block: int) -> np.ndarray:
         # Two threads may both load the checksums, which does no harm.
         if self._checksums is None:
             self.check_metadata()

@@ -86,7 +86,7 @@ class FeatureTable:
         categories = dict(categories or {})
         num_bins = _count_bins(names, np.diff(offsets), numbers["missing"], categories)
         bits = _BIT_WIDTHS[np.searchsorted(1 << _BIT_WIDTHS, num_bins)].astype(np.uint8)
-        byte_offset, bit_shift = _place(bits)
+        byte_offset, bit_shift = place_features(bits)
         return cls.from_places(
             list(names),
             _as_vector("edges", edges, np.float64, int(offsets[-1])),
@@ -107,16 +107,13 @@ class FeatureTable:
         """One segment whose features are already placed. `numbers` holds every field of `NUMBER_FIELDS`."""
         categorical = np.zeros(len(names), bool)
         categorical[list(categories)] = True
-        used_bytes = int((numbers["byte_offset"] + (numbers["bits"] + 7) // 8).max())
-        row_bytes = (used_bytes + 3) // 4 * 4
-        widths = np.minimum(GROUP_BYTES, row_bytes - np.arange(0, row_bytes, GROUP_BYTES))
         return cls(
             names=names,
             edges=edges,
             edge_offsets=edge_offsets,
             categorical=categorical,
             categories=categories,
-            group_widths=widths.astype(np.int32),
+            group_widths=group_widths_of(numbers["byte_offset"], numbers["bits"]),
             segment_starts=np.array([0, len(names)], np.int64),
             **numbers,
         )
@@ -201,7 +198,12 @@ def _count_bins(
     return num_bins.astype(np.int32)
 
 
-def _place(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def group_widths_of(byte_offset: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    row_bytes = (int((byte_offset + (bits + 7) // 8).max()) + 3) // 4 * 4
+    return np.minimum(GROUP_BYTES, row_bytes - np.arange(0, row_bytes, GROUP_BYTES)).astype(np.int32)
+
+
+def place_features(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Byte offsets and bit shifts. Widest first keeps 16-bit bins on even offsets, so none straddles two groups."""
     first_bit = np.empty(len(bits), np.int64)
     used_bytes = 0

@@ -89,10 +89,13 @@ class Store:
             raise self._folder.damaged(MANIFEST_NAME, "its bins do not fit its feature table")
         return table
 
-    def read_strips(self, block: int, first_group: int, outs: Sequence[np.ndarray], *, direct: bool = False) -> None:
+    def read_strips(
+        self, block: int, first_group: int, outs: Sequence[np.ndarray], *, direct: bool = False, check: bool = True
+    ) -> None:
         """Fills outs[i] (flat uint8, the block's rows times the group's width) with group `first_group + i`.
 
         `direct` reads past the page cache where the system can, with no copy into buffers aligned to 4096 bytes.
+        With `check=False` the caller must compare the bytes with `strip_checksums` before it uses them.
         """
         arrays, local_block = self._locate_block(block)
         if not 0 <= first_group <= self._first_groups[-1] - len(outs):
@@ -105,9 +108,17 @@ class Store:
             if not all(strip.shape == shape and strip.strides == (1,) for strip in strips):
                 raise ValueError(f"each buffer for these strips of block {block} must be contiguous uint8 {shape}")
             try:
-                array.read_strips(local_block, local_group, strips, direct)
+                array.read_strips(local_block, local_group, strips, direct, check)
             except StoreError as error:
                 raise self._explained(error) from error.__cause__
+
+    def strip_checksums(self, block: int) -> np.ndarray:
+        """uint64 [groups]: the XXH3 of each strip of a row block."""
+        arrays, local_block = self._locate_block(block)
+        try:
+            return np.concatenate([array.checksums(local_block) for array in arrays])
+        except StoreError as error:
+            raise self._explained(error) from error.__cause__
 
     def read_feature_bins(self, block: int, features: ArrayLike) -> np.ndarray:
         """uint16 [len(features), the block's rows]. Reads only the groups that hold these features."""

@@ -86,13 +86,14 @@ def test_the_first_trees_are_lightgbms_or_differ_by_a_near_tie():
     assert equal >= 0.95 * TABLES
 
 
-@pytest.mark.parametrize("classes", [1, 2, 3])
-def test_later_rounds_and_every_field_of_the_model_follow_lightgbm(classes, device_type):
+@pytest.mark.parametrize(("classes", "feature_fraction"), [(1, 1), (2, 1), (3, 1), (1, 0.8), (2, 0.3), (3, 0.6)])
+def test_later_rounds_and_every_field_of_the_model_follow_lightgbm(classes, feature_fraction, device_type):
     random = np.random.default_rng(classes)
     X = random.integers(-5, 9, (5000, 8)).astype(float)
     y = (X[:, 0] * X[:, 1] / 10 + X[:, 2] / 3 + random.normal(size=5000)).astype(np.float32)
     y = y if classes == 1 else np.searchsorted([0.5, 2][: classes - 1], y)
     params = QUIET | objective_for(classes) | {"num_leaves": 8, "min_data_in_leaf": 100, "lambda_l2": 1}
+    params |= {"feature_fraction": feature_fraction, "seed": classes}
     ours, theirs = both_models(X, y, None, params, 10, device_type)
     our_nodes = lightgbm.Booster(model_str=ours.model_to_string()).trees_to_dataframe()
     for name, expected in theirs.trees_to_dataframe().items():

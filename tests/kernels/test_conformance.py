@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+import xxhash
 
 from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice
 from oocgbm_kernels.layout import HistogramLayout
-from oocgbm_kernels.records import BUCKET, NO_FEATURE, QUERY, ROUTE, SPLIT, Bag, Loss, Page, no_splits
+from oocgbm_kernels.records import BUCKET, MOVE, NO_FEATURE, QUERY, ROUTE, SPLIT, Bag, Loss, Moves, Page, no_splits
 from oocgbm_kernels.rules import SplitRules
 
 NO_RULES = SplitRules(0.0, 0.0, 0.0, 0.0, 0.0, 1e-3, 1)
@@ -72,10 +73,10 @@ class Table:
         return cells
 
 
-def gradients_on(device, loss, scores, labels, weights, sigmoid=1.0):
+def gradients_on(device, loss, scores, labels, weights, selected, sigmoid):
     gradients, counts = device.empty((*scores.shape, 2), np.float32), device.zeros((len(scores), 2, 256), np.int64)
-    weights = None if weights is None else device.put(weights)
-    device.kernels.compute_gradients(loss, sigmoid, device.put(scores), device.put(labels), weights, gradients, counts)
+    inputs = [None if array is None else device.put(array) for array in (scores, labels, weights, selected)]
+    device.kernels.compute_gradients(loss, sigmoid, *inputs, gradients, counts)
     return device.get(gradients), device.get(counts)
 
 
@@ -87,8 +88,8 @@ def test_gradients_follow_the_formulas_and_are_the_same_bits_everywhere(device, 
     scores = random.normal(0, 4, (classes, rows))
     scores[0, :6] = [-1000, 1000, -95, 95, -60, 0]
     labels = random.integers(0, max(classes, 2), rows).astype(float)
-    weights = random.random(rows) if weighted else None
-    gradients, counts = gradients_on(device, loss, scores, labels, weights, sigmoid)
+    weights, selected = (random.random(rows), (random.random(rows) < 0.9).view(np.uint8)) if weighted else (None, None)
+    gradients, counts = gradients_on(device, loss, scores, labels, weights, selected, sigmoid)
 
     if loss == Loss.SQUARED:
         expected = [scores - labels, np.ones_like(scores)]
@@ -99,9 +100,11 @@ def test_gradients_follow_the_formulas_and_are_the_same_bits_everywhere(device, 
         p = np.exp(scores - scores.max(axis=0))
         p /= p.sum(axis=0)
         expected = [p - (np.arange(3)[:, None] == labels), 1.5 * p * (1 - p)]
-    expected = np.stack(expected, axis=-1) * (weights[:, None] if weighted else 1)
+    expected = np.stack(expected, axis=-1) * ((weights * selected)[:, None] if weighted else 1)
     np.testing.assert_allclose(gradients, expected, rtol=1e-7, atol=1e-14)
-    assert gradients.tobytes() == gradients_on(CpuDevice(), loss, scores, labels, weights, sigmoid)[0].tobytes()
+    assert (
+        gradients.tobytes() == gradients_on(CpuDevice(), loss, scores, labels, weights, selected, sigmoid)[0].tobytes()
+    )
     exponents = np.where(gradients == 0, 0, np.frexp(gradients)[1] + 126)
     assert counts.tolist() == [[np.bincount(part, minlength=256).tolist() for part in tree.T] for tree in exponents]
 
@@ -114,10 +117,14 @@ def test_the_bag_is_splitmix64_of_the_global_row(device):
 
     first_row, bag = 5_000_000_000, Bag(2**63 + 12345, int(0.3 * 2**32))
     nodes = device.empty((2, 60_000), np.int32)
-    device.kernels.start_trees(nodes, first_row, bag)
+    device.kernels.start_trees(nodes, first_row, None, bag)
     draws = [splitmix((bag.key + (first_row + row) * 0x9E3779B97F4A7C15) % 2**64) >> 32 for row in range(60_000)]
     assert device.get(nodes).tolist() == [[int(draw >= bag.threshold) for draw in draws]] * 2
-    device.kernels.start_trees(nodes, first_row, Bag())
+    selected = np.arange(60_000) % 3 > 0
+    row_numbers = device.put(first_row + np.arange(60_000)[::-1])
+    device.kernels.start_trees(nodes, row_numbers, device.put(selected.view(np.uint8)), bag)
+    assert (device.get(nodes) == (np.array(draws[::-1]) >= bag.threshold) | ~selected).all()
+    device.kernels.start_trees(nodes, first_row, None, Bag())
     assert not device.get(nodes).any()
 
 
@@ -197,17 +204,19 @@ def test_histograms_are_exact(device, case):
 
 
 def search(device, table, histograms, queries, bucket_rows, rules, features):
-    """Two panels in turn. Returns the splits, the masks and the histograms afterwards."""
+    """Two panels in turn. Returns the splits, the masks, the histograms afterwards, and two lines of gains."""
     masks = np.zeros((1 + len(queries), table.layout.bands), np.uint32)
     masks[0] = table.layout.mask_of(features)
     masks, best, after = device.put(masks), device.put(no_splits(len(queries))), []
+    gains = device.zeros((2, table.layout.bands * 32), np.float32)
     for groups in filter(None, (range(1), range(1, len(table.strips)))):
         panel = table.layout.panel(groups)
         part = device.put(histograms[:, panel.cells.start : panel.cells.stop].copy())
         steering = device.put(np.array(queries, QUERY)), device.put(np.array(bucket_rows))
-        device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, masks, best)
+        device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, masks, best, gains)
         after.append(device.get(part))
-    return device.get(best).view(SPLIT).reshape(-1), device.get(masks)[1:], np.concatenate(after, axis=1)
+    gains = device.get(gains)[:, table.layout.feature_lanes]
+    return device.get(best).view(SPLIT).reshape(-1), device.get(masks)[1:], np.concatenate(after, axis=1), gains
 
 
 def brute_force_gains(table, rows, values, rules, feature, has_nan):
@@ -233,11 +242,11 @@ def test_the_search_finds_the_best_split_of_a_built_and_a_subtracted_node(device
     values = np.stack([np.random.default_rng(5).integers(-2000, 2000, 700), np.full(700, 1024)], axis=1)
     sides = [np.arange(250), np.arange(250, 700)]
     histograms = np.stack([table.histogram(sides[0], values), table.histogram(np.arange(700), values)])
-    queries = [(700, 0.0, 1 / 1024, 1 / 1024, slot, slot - 1, 0, 0, slot + 1, 0) for slot in (0, 1)]
+    queries = [(700, 0.0, 1 / 1024, 1 / 1024, slot, slot - 1, 0, 0, slot + 1, 0, slot) for slot in (0, 1)]
     features = np.array([feature for feature in range(len(table.bits)) if feature % 7 != 3])
-    splits, masks, after = search(device, table, histograms, queries, [250], rules, features)
+    splits, masks, after, feature_gains = search(device, table, histograms, queries, [250], rules, features)
 
-    for split, mask, rows, histogram in zip(splits, masks, sides, after, strict=True):
+    for split, mask, rows, histogram, line in zip(splits, masks, sides, after, feature_gains, strict=True):
         gains = {feature: brute_force_gains(table, rows, values, rules, feature, has_nan) for feature in features}
         best = max(gain for options in gains.values() for gain in options.values())
         assert split["gain"] == pytest.approx(best, rel=1e-9)
@@ -245,6 +254,9 @@ def test_the_search_finds_the_best_split_of_a_built_and_a_subtracted_node(device
         assert [split["gradient"], split["hessian"], split["rows"]] == [*values[rows].sum(axis=0), len(rows)]
         assert split["left_hessian"] == 1024 * split["left_rows"]
         np.testing.assert_array_equal(mask, table.layout.mask_of([feature for feature in gains if gains[feature]]))
+        np.testing.assert_allclose(
+            line[features], [max(gains[feature].values(), default=0) for feature in features], 1e-6
+        )
         cells = np.concatenate([table.cells(feature) for feature in features])
         np.testing.assert_array_equal(histogram[cells], table.histogram(rows, values)[cells])
 
@@ -256,12 +268,13 @@ def test_the_search_gives_the_same_bits_everywhere(device, is_root):
     values = np.stack([random.integers(-(2**24), 2**24, 3000), random.integers(0, 2**24, 3000)], axis=1)
     subsets = [np.flatnonzero(random.random(3000) < share) for share in (1, 0.5, 0.1, 0.02, 0.001)]
     histograms = np.stack([table.histogram(rows, values) for rows in subsets])
-    queries = [(0, 0.01, 2.0**-24, 2.0**-26, slot, -1, slot, 0, slot + 1, is_root) for slot in range(5)]
+    queries = [(0, 0.01, 2.0**-24, 2.0**-26, slot, -1, slot, 0, slot + 1, is_root, slot % 2) for slot in range(5)]
     arguments = (table, histograms, queries, list(map(len, subsets)), SplitRules(0.1, 0.3, 0.7, 9.0, 0.01, 0.2, 5))
-    (splits, masks, _), expected = (search(on, *arguments, np.arange(940)) for on in (device, CpuDevice()))
+    (splits, masks, _, gains), expected = (search(on, *arguments, np.arange(940)) for on in (device, CpuDevice()))
     assert splits.tolist() == expected[0].tolist()
     assert (splits["feature"] == NO_FEATURE).tolist() == [False] * 4 + [True]
     np.testing.assert_array_equal(masks, expected[1])
+    np.testing.assert_array_equal(gains, expected[3])
 
 
 def test_ties_go_to_the_lowest_feature_and_the_highest_threshold(device):
@@ -269,8 +282,8 @@ def test_ties_go_to_the_lowest_feature_and_the_highest_threshold(device):
     histograms = np.zeros((1, len(table.panel.cells), 2), np.int64)
     for feature in range(70):
         histograms[0, table.cells(feature)[[2, 9]]] = [[-6, 3], [4, 2]]
-    queries = [(0, 0.0, 1.0, 1.0, 0, -1, 0, 0, 1, 0)]
-    (split,), _, _ = search(device, table, histograms, queries, [5], NO_RULES, np.arange(11, 70))
+    queries = [(0, 0.0, 1.0, 1.0, 0, -1, 0, 0, 1, 0, 0)]
+    (split,), *_ = search(device, table, histograms, queries, [5], NO_RULES, np.arange(11, 70))
     assert split.tolist() == (pytest.approx(36 / 3 + 16 / 2 - 4 / 5), -6, 3, 3, -2, 5, 5, 11, 8, 1)
 
 
@@ -294,3 +307,49 @@ def test_leaf_totals_and_score_updates(device, leaves):
     scores = device.put(before.copy())
     device.kernels.add_leaf_values(device.put(nodes), device.put(values), scores)
     np.testing.assert_array_equal(device.get(scores), before + np.take_along_axis(values, nodes // 2, axis=1))
+
+
+def test_inner_histograms_are_the_sums_of_their_children(device):
+    panel, random = Table([200] * 300, 1).panel, np.random.default_rng(9)
+    before = random.integers(-(2**50), 2**50, (5, len(panel.cells) + 7, 2))
+    histograms, rows = device.put(before.copy()), device.put(np.array([1, 20, 300, -1, -1]))
+    device.kernels.add_histograms(device.put(np.array([[4, 0, 2], [3, 1, 4]], np.int32)), panel, histograms, rows)
+    before[4, :-7], before[3, :-7] = before[[0, 2], :-7].sum(axis=0), before[:3, :-7].sum(axis=0)
+    np.testing.assert_array_equal(device.get(histograms), before)
+    assert device.get(rows).tolist() == [1, 20, 300, 321, 301]
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_copied_bits_land_in_their_place_and_leave_the_rest(device, listed):
+    random, rows = np.random.default_rng(10), 30_000
+    sources = [random.integers(0, 256, (2 * rows, width), np.uint8) for width in (32, 12)]
+    targets = [random.integers(0, 256, (rows + 9, width), np.uint8) for width in (8, 32)]
+    places = [(1, 64, 32, 0, 0), (0, 240, 16, 0, 32), (0, 13, 1, 0, 63), (1, 4, 4, 1, 100), (0, 130, 2, 1, 106)]
+    table = [
+        (s, sources[s].shape[1], s_bit, bits, t, targets[t].shape[1], t_bit) for s, s_bit, bits, t, t_bit in places
+    ]
+    chosen = np.sort(random.choice(2 * rows, rows, replace=False)).astype(np.int32) if listed else np.arange(rows)
+    source_bits, expected = (
+        [np.unpackbits(strip, 1, bitorder="little") for strip in side] for side in (sources, targets)
+    )
+    for source, source_bit, bits, target, target_bit in places:
+        expected[target][5:-4, target_bit : target_bit + bits] = source_bits[source][
+            chosen, source_bit : source_bit + bits
+        ]
+
+    sources, targets = ([device.put(strip) for strip in side] for side in (sources, targets))
+    source, target = (device.put(np.array([device.address(strip) for strip in side])) for side in (sources, targets))
+    moves = Moves(device.put(np.array(table, MOVE)), device.put(np.array([0, 1, 3, 5], np.int32)))
+    device.kernels.copy_bits(source, device.put(chosen) if listed else rows, moves, target, 5)
+    for strip, bits in zip(targets, expected, strict=True):
+        np.testing.assert_array_equal(np.unpackbits(device.get(strip), 1, bitorder="little"), bits)
+
+
+def test_checksums_are_xxh3(device):
+    content = np.random.default_rng(11).integers(0, 256, 3_000_000, np.uint8)
+    sizes = [244, 256, 260, 1020, 1024, 1028, 1088, 2048, 131_072, 131_076, 132_096, 2_999_000]
+    on_device, checksums = device.put(content), device.empty(len(sizes), np.uint64)
+    extents = np.array([(device.address(on_device) + 4 * index, size) for index, size in enumerate(sizes)])
+    device.kernels.checksum_strips(device.put(extents), checksums)
+    expected = [xxhash.xxh3_64_intdigest(content[4 * index :][:size]) for index, size in enumerate(sizes)]
+    assert device.get(checksums).tolist() == expected

@@ -19,6 +19,7 @@ class CpuDevice:
     kind = "cpu"
     is_host = True
     peak_bytes = 0
+    done = True
 
     def __init__(self, threads: int = 1) -> None:
         self.name = f"CPU, {threads} thread{'s' if threads > 1 else ''}"
@@ -38,6 +39,9 @@ class CpuDevice:
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.zeros(shape, dtype)
+
+    def clear(self, buffer: np.ndarray) -> None:
+        buffer.fill(0)
 
     def put(self, array: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(array)

@@ -6,6 +6,9 @@ from oocgbm_kernels.cpu.memory import float_from_bits
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import EXPONENTS
 
+Inputs = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+"""Scores, labels, weights and selected rows. The last two may be empty."""
+
 
 @compiled
 def portable_exp(x: float) -> float:
@@ -26,21 +29,24 @@ def _to_float(value: float) -> np.float32:
 
 
 @compiled
-def squared_gradients(
-    sigmoid: float, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, out: np.ndarray, start: int, stop: int
-) -> None:
+def _weight(weights: np.ndarray, selected: np.ndarray, row: int) -> float:
+    return 0.0 if len(selected) and not selected[row] else weights[row] if len(weights) else 1.0
+
+
+@compiled
+def squared_gradients(sigmoid: float, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
+    scores, labels, weights, selected = inputs
     for row in range(np.uint64(start), np.uint64(stop)):
-        weight = weights[row] if len(weights) else 1.0
+        weight = _weight(weights, selected, row)
         out[0, row, 0] = _to_float((scores[0, row] - labels[row]) * weight)
         out[0, row, 1] = _to_float(weight)
 
 
 @compiled
-def logistic_gradients(
-    sigmoid: float, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, out: np.ndarray, start: int, stop: int
-) -> None:
+def logistic_gradients(sigmoid: float, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
+    scores, labels, weights, selected = inputs
     for row in range(np.uint64(start), np.uint64(stop)):
-        weight = weights[row] if len(weights) else 1.0
+        weight = _weight(weights, selected, row)
         slope = sigmoid if labels[row] > 0.0 else -sigmoid
         response = -slope / (1.0 + portable_exp(slope * scores[0, row]))
         size = abs(response)
@@ -49,14 +55,13 @@ def logistic_gradients(
 
 
 @compiled
-def softmax_gradients(
-    sigmoid: float, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, out: np.ndarray, start: int, stop: int
-) -> None:
+def softmax_gradients(sigmoid: float, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
+    scores, labels, weights, selected = inputs
     classes = len(scores)
     factor = classes / (classes - 1.0)
     powers = np.empty(classes)
     for row in range(np.uint64(start), np.uint64(stop)):
-        weight = weights[row] if len(weights) else 1.0
+        weight = _weight(weights, selected, row)
         top, total = scores[0, row], 0.0
         for k in range(1, classes):
             top = max(top, scores[k, row])

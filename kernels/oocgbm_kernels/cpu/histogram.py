@@ -14,6 +14,7 @@ from oocgbm_kernels.records import CELL_BYTES, LANES
 
 _LINE_BYTES = LANES * CELL_BYTES
 _PREFETCH_ROWS = 12
+_SUMMED_CELLS = 1024
 
 # From this many rows on, it pays to sum a packed byte as one 256-bin feature and part its features afterwards.
 _JOINT_ROWS = 512
@@ -107,3 +108,15 @@ def build_part(
             else:
                 _add_features(strips[strip], group.width, bits, rows[first:last], gradients[first:last], cells)
     return aside_strip, aside_bucket
+
+
+@compiled
+def add_slots(sums: np.ndarray, histograms: np.ndarray, start: int, stop: int) -> None:
+    """For cells [start, stop) of each (parent, left, right) in turn."""
+    for first in range(start, stop, _SUMMED_CELLS):
+        for parent, left, right in sums:
+            for cell in range(u64(first), u64(min(first + _SUMMED_CELLS, stop))):
+                for part in range(2):
+                    histograms[u64(parent), cell, part] = (
+                        histograms[u64(left), cell, part] + histograms[u64(right), cell, part]
+                    )

@@ -1,16 +1,18 @@
 """Spreads the numba twins over threads. `protocol.Kernels` says what each one does."""
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
+import xxhash
 
+from oocgbm_kernels.cpu import copy_bits, histogram, leaves, partition, split_search
 from oocgbm_kernels.cpu import gradients as losses
-from oocgbm_kernels.cpu import histogram, leaves, partition, split_search
 from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_ranges
 from oocgbm_kernels.layout import LayoutTables
-from oocgbm_kernels.records import CELL_BYTES, LANES, Bag, Loss, Page, Panel, RowLists, no_splits
+from oocgbm_kernels.records import CELL_BYTES, LANES, Bag, Loss, Moves, Page, Panel, RowLists, no_splits
 from oocgbm_kernels.rules import SplitRules
 
 Result = TypeVar("Result")
@@ -20,6 +22,11 @@ _GRADIENTS = {
     Loss.LOGISTIC: losses.logistic_gradients,
     Loss.SOFTMAX: losses.softmax_gradients,
 }
+
+
+def _or_empty(array: np.ndarray | int | None, dtype: type, dimensions: int = 1) -> np.ndarray:
+    """The twins take an absent array as an empty one, so that they compile once."""
+    return array if isinstance(array, np.ndarray) else np.empty((0,) * dimensions, dtype)
 
 
 class CpuKernels:
@@ -39,19 +46,24 @@ class CpuKernels:
         scores: np.ndarray,
         labels: np.ndarray,
         weights: np.ndarray | None,
+        selected: np.ndarray | None,
         gradients: np.ndarray,
         exponent_counts: np.ndarray,
     ) -> None:
-        weights_or_empty = labels[:0] if weights is None else weights
+        inputs = (scores, labels, _or_empty(weights, np.float64), _or_empty(selected, np.uint8))
 
         def work(start: int, stop: int) -> np.ndarray:
-            _GRADIENTS[loss](float(sigmoid), scores, labels, weights_or_empty, gradients, start, stop)
+            _GRADIENTS[loss](float(sigmoid), inputs, gradients, start, stop)
             return losses.count_exponents(gradients.view(np.uint32), start, stop)
 
         exponent_counts += sum(self._over_rows(scores, work))
 
-    def start_trees(self, nodes: np.ndarray, first_row: int, bag: Bag) -> None:
-        self._over_rows(nodes, partial(partition.start_trees, nodes, first_row, *map(np.uint64, bag)))
+    def start_trees(
+        self, nodes: np.ndarray, row_numbers: np.ndarray | int, selected: np.ndarray | None, bag: Bag
+    ) -> None:
+        numbering = (row_numbers if isinstance(row_numbers, int) else 0, _or_empty(row_numbers, np.int64))
+        chosen = _or_empty(selected, np.uint8)
+        self._over_rows(nodes, partial(partition.start_trees, nodes, *numbering, chosen, *map(np.uint64, bag)))
 
     def route_rows(self, page: Page, routes: np.ndarray, nodes: np.ndarray) -> None:
         self._over_rows(nodes, partial(partition.route_rows, page.strips, routes, nodes))
@@ -82,7 +94,7 @@ class CpuKernels:
         ends = np.cumsum(counts).reshape(counts.shape)
         lists.bucket_starts[0] = 0
         lists.bucket_starts[1 : len(buckets) + 1] = ends[:, -1]
-        bucket_rows += counts.sum(axis=1)
+        bucket_rows[: len(buckets)] += counts.sum(axis=1)
 
         def scatter(part: int) -> None:
             cursors = ends[:, part] - counts[:, part]
@@ -128,6 +140,11 @@ class CpuKernels:
                 first = layout.groups["first_cell"][page.groups[strip]] - panel.cells.start
                 histograms[slots[bucket], first : first + len(aside)] += aside
 
+    def add_histograms(self, sums: np.ndarray, panel: Panel, histograms: np.ndarray, bucket_rows: np.ndarray) -> None:
+        run_ranges(self._threads, len(panel.cells), len(sums), partial(histogram.add_slots, sums, histograms))
+        for parent, left, right in sums.tolist():
+            bucket_rows[parent] = bucket_rows[left] + bucket_rows[right]
+
     def find_splits(
         self,
         layout: LayoutTables,
@@ -138,17 +155,22 @@ class CpuKernels:
         rules: SplitRules,
         masks: np.ndarray,
         best: np.ndarray,
+        feature_gains: np.ndarray | None,
     ) -> None:
+        gains = _or_empty(feature_gains, np.float32, 2)
+        # A band's gains must stay with one thread.
+        together = 1 if feature_gains is None else len(queries)
+
         def search(start: int, stop: int) -> np.ndarray:
             candidates = no_splits(len(queries) + 1)
             split_search.search_bands(
                 *(layout.lanes, layout.band_cells, panel.bands.start, histograms, panel.cells.start),
-                *(queries, bucket_rows, rules, masks, candidates, start, stop),
+                *(queries, bucket_rows, rules, masks, candidates, gains, start * together, stop * together),
             )
             return candidates
 
-        steps_per_band = 4 * len(panel.cells) // len(panel.bands)
-        for candidates in run_ranges(self._threads, len(panel.bands) * len(queries), steps_per_band, search):
+        items, steps = len(panel.bands) * len(queries) // together, 4 * together * len(panel.cells) // len(panel.bands)
+        for candidates in run_ranges(self._threads, items, steps, search):
             split_search.merge_candidates(candidates, best)
 
     def sum_leaves(
@@ -159,3 +181,16 @@ class CpuKernels:
 
     def add_leaf_values(self, nodes: np.ndarray, node_values: np.ndarray, scores: np.ndarray) -> None:
         self._over_rows(nodes, partial(leaves.add_leaf_values, nodes, node_values, scores))
+
+    def copy_bits(
+        self, source: np.ndarray, source_rows: np.ndarray | int, moves: Moves, target: np.ndarray, first_target_row: int
+    ) -> None:
+        rows = source_rows if isinstance(source_rows, int) else len(source_rows)
+        work = partial(
+            copy_bits.copy_bits, source, _or_empty(source_rows, np.int32), moves.table, target, first_target_row
+        )
+        run_ranges(self._threads, rows, len(moves.table), work)
+
+    def checksum_strips(self, extents: np.ndarray, checksums: np.ndarray) -> None:
+        for index, (address, size) in enumerate(extents.tolist()):
+            checksums[index] = xxhash.xxh3_64(memoryview((ctypes.c_char * size).from_address(address))).intdigest()

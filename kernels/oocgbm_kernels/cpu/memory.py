@@ -29,6 +29,15 @@ load_uint8, load_uint16, load_uint32 = _loader(8), _loader(16), _loader(32)
 
 
 @intrinsic
+def store_uint32(context: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(builder.trunc(arguments[1], _INT32), _pointer(builder, arguments[0], _INT32))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64), generate
+
+
+@intrinsic
 def add_to_cell(context: Any, address: Any, gradient: Any, hessian: Any) -> Any:
     """Adds to the two int64 at `address` with one vector instruction."""
 

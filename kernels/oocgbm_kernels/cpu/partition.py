@@ -20,13 +20,32 @@ def to_fixed_point(value: np.float32, scale: np.float32) -> np.int64:
 
 
 @compiled
-def start_trees(nodes: np.ndarray, first_row: int, key: u64, threshold: u64, start: int, stop: int) -> None:
+def hash_row(key: u64, row: int) -> u64:
+    """SplitMix64's output for the state `key + row * gamma`."""
+    z = key + u64(row) * u64(0x9E3779B97F4A7C15)
+    z = (z ^ z >> u64(30)) * u64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> u64(27)) * u64(0x94D049BB133111EB)
+    return z ^ z >> u64(31)
+
+
+@compiled
+def start_trees(
+    nodes: np.ndarray,
+    first_row: int,
+    row_numbers: np.ndarray,
+    selected: np.ndarray,
+    key: u64,
+    threshold: u64,
+    start: int,
+    stop: int,
+) -> None:
     for tree in range(len(nodes)):
         for row in range(u64(start), u64(stop)):
-            z = key + (u64(first_row) + u64(row)) * u64(0x9E3779B97F4A7C15)
-            z = (z ^ z >> u64(30)) * u64(0xBF58476D1CE4E5B9)
-            z = (z ^ z >> u64(27)) * u64(0x94D049BB133111EB)
-            nodes[tree, row] = (z ^ z >> u64(31)) >> u64(32) >= threshold
+            out_of_bag = len(selected) > 0 and selected[row] == 0
+            if threshold >> u64(32) == 0:
+                number = row_numbers[row] if len(row_numbers) else first_row + np.int64(row)
+                out_of_bag |= hash_row(key, number) >> u64(32) >= threshold
+            nodes[tree, row] = out_of_bag
 
 
 @compiled

@@ -137,6 +137,7 @@ def search_bands(
     rules: SplitRules,
     masks: np.ndarray,
     best: np.ndarray,
+    feature_gains: np.ndarray,
     start: int,
     stop: int,
 ) -> None:
@@ -152,7 +153,11 @@ def search_bands(
         for lane in range(LANES):
             if masks[query.parent_mask, band] >> lane & 1:
                 _search_feature(cells, sibling, lanes[band, lane], rows, query, rules, best[spare])
-                mask |= (best[spare].feature != NO_FEATURE) << lane
+                if best[spare].feature != NO_FEATURE:
+                    mask |= 1 << lane
+                    if len(feature_gains):
+                        gains, gain = feature_gains[query.gain_line], np.float32(max(best[spare].gain, 1e-37))
+                        gains[band * LANES + lane] = max(gains[band * LANES + lane], gain)
                 if _beats(best[spare], best[index]):
                     best[index] = best[spare]
         masks[query.mask, band] = mask

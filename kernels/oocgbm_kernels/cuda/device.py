@@ -42,20 +42,16 @@ def list_gpus() -> list[str]:
 
 
 class _StreamQueue:
-    def __init__(self, cupy: Any, gpu_id: int) -> None:
-        self._cuda = cupy.cuda
-        self._gpu_id = gpu_id
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+    def __init__(self, cuda: Any) -> None:
+        self._cuda = cuda
+        self._stream = cuda.Stream(non_blocking=True)
 
     def copy(self, address: int, source: np.ndarray) -> None:
         runtime = self._cuda.runtime
-        runtime.setDevice(self._gpu_id)
         runtime.memcpyAsync(address, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice, self._stream.ptr)
 
     def mark(self) -> Marker:
-        self._cuda.runtime.setDevice(self._gpu_id)
-        # A blocking wait leaves the core to the threads that read files.
-        return self._stream.record(self._cuda.Event(block=True, disable_timing=True))
+        return self._stream.record(self._cuda.Event(disable_timing=True))
 
 
 class CudaDevice:
@@ -122,8 +118,11 @@ class CudaDevice:
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
         buffer = self.empty(shape, dtype)
-        buffer.data.memset_async(0, buffer.nbytes)
+        self.clear(buffer)
         return buffer
+
+    def clear(self, buffer: Buffer) -> None:
+        buffer.data.memset_async(0, buffer.nbytes)
 
     def put(self, array: np.ndarray) -> Buffer:
         buffer = self.empty(array.shape, array.dtype)
@@ -140,7 +139,6 @@ class CudaDevice:
         return int(buffer.data.ptr)
 
     def pin(self, array: np.ndarray) -> None:
-        self._runtime.setDevice(self.gpu_id)
         self._runtime.hostRegister(array.ctypes.data, array.nbytes, 0)
         weakref.finalize(array, self._unpin, array.ctypes.data).atexit = False
 
@@ -155,7 +153,7 @@ class CudaDevice:
         source.data.copy_to_host_async(target.ctypes.data, target.nbytes)
 
     def new_copy_queue(self) -> CopyQueue:
-        return _StreamQueue(self._cupy, self.gpu_id)
+        return _StreamQueue(self._cupy.cuda)
 
     def mark(self) -> Marker:
         return self._cupy.cuda.get_current_stream().record(self._cupy.cuda.Event(disable_timing=True))

@@ -33,9 +33,10 @@ __device__ float to_float(double value) { return fabs(value) < 1e-37 ? 0.0f : (f
 // One thread takes a row, and all its classes.
 extern "C" __global__ void compute_gradients(int loss, double sigmoid, const double* __restrict__ scores,
                                              const double* __restrict__ labels, const double* __restrict__ weights,
-                                             int classes, int rows, float2* __restrict__ gradients) {
+                                             const u8* __restrict__ selected, int classes, int rows,
+                                             float2* __restrict__ gradients) {
   FOR_GRID(row, rows) {
-    double label = labels[row], weight = weights ? weights[row] : 1.0;
+    double label = labels[row], weight = selected && !selected[row] ? 0.0 : weights ? weights[row] : 1.0;
     if (loss == SQUARED) {
       gradients[row] = make_float2(to_float((scores[row] - label) * weight), to_float(weight));
     } else if (loss == LOGISTIC) {

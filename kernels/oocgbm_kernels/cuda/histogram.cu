@@ -15,13 +15,8 @@
 #ifndef COLUMNS
 #define COLUMNS 32
 #endif
-#ifndef THREADS
-#define THREADS 512
-#endif
-#ifndef BLOCKS
-#define BLOCKS 2
-#endif
 
+const int THREADS = 512;
 const int LINE = 2 * COLUMNS;
 
 // Up to this many rows, adding straight to global memory beats clearing and flushing the shared sums.
@@ -197,7 +192,7 @@ __device__ __forceinline__ void flush(const Slice& slice, int period, int byte_v
 
 // blockIdx.x is the slice, so that the blocks that share a stretch of the list run together and find it in L2.
 // blockIdx.y is an even share of the whole list, which may hold parts of several nodes.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     build_histograms(const i64* __restrict__ strips, const int* __restrict__ strip_groups,
                      const Group* __restrict__ groups, const u8* __restrict__ column_bits,
                      const int* __restrict__ rows, const float2* __restrict__ gradients,
@@ -245,4 +240,17 @@ extern "C" __global__ void clear_histograms(const Bucket* __restrict__ buckets, 
                                             i64 panel_cells) {
   Cell* cells = histograms + buckets[blockIdx.y].slot * slot_cells;
   for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < panel_cells; i += gridDim.x * blockDim.x) cells[i] = {0, 0};
+}
+
+// A thread takes one cell through all the sums, which come children first.
+extern "C" __global__ void add_histograms(const int3* __restrict__ sums, int count, Cell* histograms, i64 slot_cells,
+                                          i64 panel_cells, i64* bucket_rows) {
+  for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < panel_cells; i += gridDim.x * blockDim.x) {
+    for (int index = 0; index < count; index++) {
+      int3 slots = sums[index];
+      Cell left = histograms[slots.y * slot_cells + i], right = histograms[slots.z * slot_cells + i];
+      histograms[slots.x * slot_cells + i] = {left.gradient + right.gradient, left.hessian + right.hessian};
+      if (i == 0) bucket_rows[slots.x] = bucket_rows[slots.y] + bucket_rows[slots.z];
+    }
+  }
 }

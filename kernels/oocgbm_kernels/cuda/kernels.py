@@ -7,7 +7,7 @@ import numpy as np
 
 from oocgbm_kernels.cuda.compiler import load_kernel
 from oocgbm_kernels.layout import LayoutTables
-from oocgbm_kernels.records import LANES, SPLIT, Bag, Buffer, Loss, Page, Panel, RowLists
+from oocgbm_kernels.records import LANES, SPLIT, Bag, Buffer, Loss, Moves, Page, Panel, RowLists
 from oocgbm_kernels.rules import SplitRules
 
 if TYPE_CHECKING:
@@ -15,10 +15,13 @@ if TYPE_CHECKING:
 
 i32, i64 = np.int32, np.int64
 
+_NULL = i64(0)
+
 _THREADS = 256
 _BLOCKS_PER_MULTIPROCESSOR = 16
 
-# These three mirror constants in the kernels.
+# These mirror constants in the kernels.
+_CHECKSUM_THREADS = 1024
 _HISTOGRAM_THREADS = 512
 _SEARCH_THREADS = 128
 _LISTED_ROWS_PER_BLOCK = 8 * _THREADS
@@ -27,7 +30,7 @@ _LISTED_ROWS_PER_BLOCK = 8 * _THREADS
 # pay for its flush, and few enough that its 32-bit sums rarely wrap.
 _HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR = 12
 _LEAST_ROWS_PER_BLOCK = 4096
-_MOST_ROWS_PER_BLOCK = 65536
+_MOST_ROWS_PER_BLOCK = 32768
 
 _LEAF_TOTAL_BYTES = 20
 _PLAIN_SHARED_BYTES = 48 * 1024
@@ -43,6 +46,10 @@ def _ceil_divide(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def _or_null(buffer: Buffer | None) -> Buffer:
+    return _NULL if buffer is None else buffer
+
+
 class CudaKernels:
     row_list_bytes = 12
 
@@ -50,11 +57,12 @@ class CudaKernels:
         self._device = device
         self._multiprocessors = multiprocessors
         self._columns = histogram_columns
+        self._defines = (f"COLUMNS={histogram_columns}",)
         self._kernel = functools.cache(load_kernel)
 
     @functools.cached_property
     def _histogram_kernel(self) -> Any:
-        kernel = load_kernel("histogram.cu", "build_histograms", (f"COLUMNS={self._columns}",))
+        kernel = load_kernel("histogram.cu", "build_histograms", self._defines)
         if histogram_shared_bytes(self._columns) > _PLAIN_SHARED_BYTES:
             kernel.max_dynamic_shared_size_bytes = histogram_shared_bytes(self._columns)
         return kernel
@@ -71,26 +79,28 @@ class CudaKernels:
         scores: Buffer,
         labels: Buffer,
         weights: Buffer | None,
+        selected: Buffer | None,
         gradients: Buffer,
         exponent_counts: Buffer,
     ) -> None:
         trees, rows = scores.shape
-        weights = i64(0) if weights is None else weights
+        inputs = (scores, labels, _or_null(weights), _or_null(selected))
         self._kernel("gradients.cu", "compute_gradients")(
             self._grid(rows),
             (_THREADS,),
-            (i32(loss), np.float64(sigmoid), scores, labels, weights, i32(trees), i32(rows), gradients),
+            (i32(loss), np.float64(sigmoid), *inputs, i32(trees), i32(rows), gradients),
         )
         self._kernel("gradients.cu", "count_exponents")(
             self._grid(rows, trees), (_THREADS,), (gradients, i32(rows), exponent_counts)
         )
 
-    def start_trees(self, nodes: Buffer, first_row: int, bag: Bag) -> None:
+    def start_trees(self, nodes: Buffer, row_numbers: Buffer | int, selected: Buffer | None, bag: Bag) -> None:
         trees, rows = nodes.shape
+        numbering = (i64(row_numbers), _NULL) if isinstance(row_numbers, int) else (i64(0), row_numbers)
         self._kernel("partition.cu", "start_trees")(
             self._grid(rows, trees),
             (_THREADS,),
-            (nodes, i32(rows), i64(first_row), np.uint64(bag.key), np.uint64(bag.threshold)),
+            (nodes, i32(rows), *numbering, _or_null(selected), *map(np.uint64, bag)),
         )
 
     def route_rows(self, page: Page, routes: Buffer, nodes: Buffer) -> None:
@@ -132,7 +142,7 @@ class CudaKernels:
         )
 
     def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
-        self._kernel("histogram.cu", "clear_histograms", (f"COLUMNS={self._columns}",))(
+        self._kernel("histogram.cu", "clear_histograms", self._defines)(
             self._grid(len(panel.cells), len(buckets)),
             (_THREADS,),
             (buckets, histograms, i64(histograms.shape[1]), i64(len(panel.cells))),
@@ -156,6 +166,13 @@ class CudaKernels:
             shared_mem=histogram_shared_bytes(self._columns),
         )
 
+    def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
+        self._kernel("histogram.cu", "add_histograms", self._defines)(
+            self._grid(len(panel.cells)),
+            (_THREADS,),
+            (sums, i32(len(sums)), histograms, i64(histograms.shape[1]), i64(len(panel.cells)), bucket_rows),
+        )
+
     def find_splits(
         self,
         layout: LayoutTables,
@@ -166,6 +183,7 @@ class CudaKernels:
         rules: SplitRules,
         masks: Buffer,
         best: Buffer,
+        feature_gains: Buffer | None,
     ) -> None:
         grid = self._grid(len(panel.bands) * LANES, len(queries), _SEARCH_THREADS)
         candidates = self._device.empty(grid[0] * grid[1], SPLIT)
@@ -175,7 +193,8 @@ class CudaKernels:
             (
                 *(layout.lanes, layout.band_cells, i32(panel.bands.start), i32(panel.bands.stop)),
                 *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
-                *(queries, bucket_rows, np.array([tuple(rules)], _RULES), masks, i64(masks.shape[1]), candidates),
+                *(queries, bucket_rows, np.array([tuple(rules)], _RULES), masks, i64(masks.shape[1])),
+                *(candidates, _or_null(feature_gains)),
             ),
         )
         self._kernel("split_search.cu", "merge_candidates")(
@@ -208,3 +227,17 @@ class CudaKernels:
         self._kernel("leaves.cu", "add_leaf_values")(
             self._grid(rows, trees), (_THREADS,), (nodes, i32(rows), node_values, i32(node_values.shape[1]), scores)
         )
+
+    def copy_bits(
+        self, source: Buffer, source_rows: Buffer | int, moves: Moves, target: Buffer, first_target_row: int
+    ) -> None:
+        listed, rows = (_NULL, source_rows) if isinstance(source_rows, int) else (source_rows, len(source_rows))
+        words = len(moves.word_starts) - 1
+        self._kernel("copy_bits.cu", "copy_bits")(
+            self._grid(rows, min(words, 4096)),
+            (_THREADS,),
+            (source, listed, i32(rows), moves.table, moves.word_starts, i32(words), target, i32(first_target_row)),
+        )
+
+    def checksum_strips(self, extents: Buffer, checksums: Buffer) -> None:
+        self._kernel("checksum.cu", "checksum_strips")((len(extents),), (_CHECKSUM_THREADS,), (extents, checksums))

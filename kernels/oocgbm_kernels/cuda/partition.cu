@@ -11,9 +11,13 @@ __device__ u64 hash_row(u64 key, u64 row) {
   return z ^ z >> 31;
 }
 
-extern "C" __global__ void start_trees(int* nodes, int rows, i64 first_row, u64 bag_key, u64 bag_threshold) {
+extern "C" __global__ void start_trees(int* nodes, int rows, i64 first_row, const i64* __restrict__ row_numbers,
+                                       const u8* __restrict__ selected, u64 bag_key, u64 bag_threshold) {
   nodes += (i64)blockIdx.y * rows;
-  FOR_GRID(row, rows) nodes[row] = hash_row(bag_key, first_row + row) >> 32 >= bag_threshold;
+  FOR_GRID(row, rows) {
+    u64 draw = hash_row(bag_key, row_numbers ? row_numbers[row] : first_row + row) >> 32;
+    nodes[row] = draw >= bag_threshold || (selected && !selected[row]);
+  }
 }
 
 extern "C" __global__ void route_rows(const i64* __restrict__ strips, const Route* __restrict__ routes, int node_count,

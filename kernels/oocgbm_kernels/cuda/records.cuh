@@ -30,6 +30,10 @@ struct __align__(16) Route {
   int left_child, strip, width, bit_offset, bits, threshold, missing_bin, missing_left;
 };
 
+struct Move {
+  int source_strip, source_width, source_bit, bits, target_strip, target_width, target_bit;
+};
+
 struct Bucket {
   int slot;
   float gradient_scale, hessian_scale;
@@ -38,7 +42,7 @@ struct Bucket {
 struct Query {
   i64 parent_rows;
   double output, gradient_unit, hessian_unit;
-  int slot, sibling_slot, bucket, parent_mask, mask, is_root;
+  int slot, sibling_slot, bucket, parent_mask, mask, is_root, gain_line;
 };
 
 struct Split {

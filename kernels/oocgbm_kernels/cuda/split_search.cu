@@ -136,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     search_bands(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                  int end_band, Cell* histograms, i64 slot_cells, i64 panel_first_cell,
                  const Query* __restrict__ queries, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
-                 i64 mask_words, Split* candidates) {
+                 i64 mask_words, Split* candidates, int* feature_gains) {
   __shared__ Split splits[SEARCH_THREADS];
   Split& own = splits[threadIdx.x];
   own = {};
@@ -154,6 +154,10 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
       Split split = search_feature(cells + query.slot * slot_cells,
                                    subtracts ? cells + query.sibling_slot * slot_cells : nullptr, lane, rows, query, rules);
       splittable = split.feature != NO_FEATURE;
+      // Gains are not negative, so their bits are in the same order as they are.
+      if (feature_gains && splittable)
+        atomicMax(&feature_gains[(query.gain_line * mask_words + band) * WARP + lane_index],
+                  __float_as_int((float)fmax(split.gain, 1e-37)));
       if (beats(split, own)) own = split;
     }
     u32 mask = __ballot_sync(WHOLE_WARP, splittable);

@@ -1,0 +1,25 @@
+"""The trees of a round that grow together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from oocgbm.boosting.fixed_point import TreeScales
+from oocgbm_kernels.records import Bag
+from oocgbm_kernels.rules import SplitRules
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A round has one tree for each class of each fold, fold after fold. A batch is a run of them."""
+
+    trees: range
+    scales: Sequence[TreeScales]
+    features: Sequence[np.ndarray]
+    """Those that a tree may split on. Like `scales`, it has an entry for every tree of the round."""
+    leaves: int
+    max_depth: int
+    """0 or less for none."""
+    bag: Bag
+    rules: SplitRules

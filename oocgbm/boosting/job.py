@@ -1,0 +1,197 @@
+"""Decides how a run will go, from its stores' shapes, its parameters and its budgets. Nothing is read or allocated."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.boosting.feature_slots import FeatureSlots
+from oocgbm.boosting.rows import state_bytes
+from oocgbm.boosting.working_rows import sample_capacity
+from oocgbm.errors import ParameterError
+from oocgbm.params import Params
+from oocgbm.selection import RowSelection
+from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
+from oocgbm.streaming.planner import make_plan
+from oocgbm_kernels.layout import HistogramLayout
+from oocgbm_kernels.records import MAX_BUCKETS
+from oocgbm_storage import MISSING_NAN, FeatureTable, Store
+
+_LOOK_AHEAD_SHARE = 0.02
+# Guessing on more of the store than this saves too little.
+_MOST_LOOK_AHEAD_SHARE = 0.25
+# An automatic working set takes this much of a budget; of RAM beside a GPU, only to reach the least share.
+_AUTO_SHARE_OF_BUDGET, _LEAST_AUTO_SHARE = 0.5, 0.02
+_SAMPLE_STATE_BYTES = 48
+_MOST_SURVEYED_LEAVES = 128
+
+
+class Table(NamedTuple):
+    store: Store
+    selections: Sequence[RowSelection]
+    """The rows that the run uses. For the training data, each fold's training rows come first."""
+
+    def live_blocks(self) -> np.ndarray:
+        return np.logical_or.reduce([selection.live_blocks(self.store.block_starts) for selection in self.selections])
+
+
+@dataclass(frozen=True)
+class Design:
+    plan: Plan
+    layout: HistogramLayout
+    slots: FeatureSlots | None
+    """For look-ahead or for a working set of features."""
+    working_features: int | None
+    working_rows: list[int] | None
+    """For each fold. Both sizes are as the model records them, even where they leave nothing out."""
+    samples_rows: bool
+
+
+def most_leaves(params: Params, rows: int) -> int:
+    by_depth = 1 << min(params.max_depth, 32) if params.max_depth > 0 else params.num_leaves
+    return max(2, min(params.num_leaves, by_depth, rows))
+
+
+def histogram_layout(features: FeatureTable) -> HistogramLayout:
+    return HistogramLayout.create(
+        group_widths=features.group_widths,
+        byte_offset=features.byte_offset,
+        bit_shift=features.bit_shift,
+        bits=features.bits,
+        num_bins=features.num_bins,
+        has_nan_bin=features.missing == MISSING_NAN,
+        first_bin_is_commonest=features.most_frequent_bin == 0,
+    )
+
+
+def design_run(params: Params, tables: Sequence[Table], folds: int, weighted: bool, budgets: Budgets) -> Design:
+    """`tables` are the training data and then the validation sets."""
+    store, fold_rows = tables[0].store, [selection.count for selection in tables[0].selections[:folds]]
+    layout = histogram_layout(store.features)
+    job = _plain_job(params, tables, fold_rows, weighted, layout)
+    features, rows = _working_sizes(params, job.tables[0], len(store.features), fold_rows, budgets)
+    samples_rows = rows is not None and any(size < count for size, count in zip(rows, fold_rows, strict=True))
+    slots = None
+    if features is not None and features < len(store.features):
+        slots = FeatureSlots(store.features, layout, folds * features)
+        job = replace(
+            _with_copies(job, slots), survey_slots=2 * min(job.leaves, _MOST_SURVEYED_LEAVES), scans_rarely=True
+        )
+    if rows is not None and samples_rows:
+        job = _with_sample(job, folds, rows)
+    if job.scans_rarely or params.look_ahead is False or not 3 <= job.leaves <= MAX_BUCKETS:
+        plan = make_plan(job, budgets)
+    else:
+        plan, slots = _plan_look_ahead(job, store.features, layout, budgets, bool(params.look_ahead))
+    return Design(plan, layout, slots, features, rows, samples_rows)
+
+
+def _plain_job(
+    params: Params, tables: Sequence[Table], fold_rows: list[int], weighted: bool, layout: HistogramLayout
+) -> Job:
+    trees, features = len(fold_rows) * params.num_class, tables[0].store.features
+    shapes = [
+        TableShape(
+            store.block_starts, live, store.features.group_widths, store.tile_groups, state_bytes(scores=trees), False
+        )
+        for store, live in ((table.store, table.live_blocks()) for table in tables)
+    ]
+    selected = len(fold_rows) if min(fold_rows) < shapes[0].rows else 0
+    state = state_bytes(nodes=trees, gradients=trees, selected=selected, scores=trees, labels=1, weights=weighted)
+    shapes[0] = replace(shapes[0], state_bytes=state, grows_trees=True)
+    return Job(
+        tables=tuple(shapes),
+        cell_starts=layout.cell_starts,
+        copied_cell_starts=None,
+        bands=layout.bands,
+        layout_bytes=layout.table_bytes,
+        edge_bytes=features.edges.nbytes,
+        has_16_bit_bins=bool(np.any(features.bits == 16)),
+        trees=trees,
+        leaves=most_leaves(params, tables[0].store.rows),
+        survey_slots=0,
+        scans_rarely=False,
+    )
+
+
+def _with_copies(job: Job, slots: FeatureSlots) -> Job:
+    training, layout = replace(job.tables[0], copied_widths=slots.places.group_widths), slots.layout()
+    layout_bytes = 2 * job.layout_bytes + 2 * layout.table_bytes + job.trees * job.bands * 128
+    return replace(
+        job, tables=(training, *job.tables[1:]), copied_cell_starts=layout.cell_starts, layout_bytes=layout_bytes
+    )
+
+
+def _with_sample(job: Job, folds: int, sizes: list[int]) -> Job:
+    """Moves the copied bins, or else all, to a table of sampled rows."""
+    source, trees = job.tables[0], job.trees
+    capacity = sample_capacity(sizes, source.rows)
+    blocks = -(-capacity // source.block_rows)
+    sample = TableShape(
+        block_starts=np.arange(blocks + 1) * capacity // blocks,
+        live_blocks=np.ones(blocks, bool),
+        group_widths=source.group_widths[:0],
+        tile_groups=1,
+        state_bytes=state_bytes(
+            nodes=trees, gradients=trees, scores=trees, labels=1, weights=folds, selected=folds, row_numbers=1
+        ),
+        grows_trees=True,
+        copied_widths=source.copied_widths if len(source.copied_widths) else source.group_widths,
+    )
+    source = replace(source, copied_widths=source.group_widths[:0], grows_trees=job.survey_slots > 0)
+    return replace(job, tables=(source, *job.tables[1:], sample), scans_rarely=True)
+
+
+def _plan_look_ahead(
+    job: Job, features: FeatureTable, layout: HistogramLayout, budgets: Budgets, forced: bool
+) -> tuple[Plan, FeatureSlots | None]:
+    """Unless `forced`, a plain plan if the bins fit, or if the features needed at hand are too large a share."""
+    # Every known split's feature stays at hand, with as much room again for those that look promising.
+    slots = FeatureSlots(features, layout, max(4 * job.leaves * job.trees, int(_LOOK_AHEAD_SHARE * len(features))))
+    guessing = replace(_with_copies(job, slots), survey_slots=2 * job.leaves)
+    if forced:
+        return make_plan(guessing, budgets), slots
+    plain, shape = make_plan(job, budgets), job.tables[0]
+    is_paged = plain.tables[0].bin_bytes(Tier.DEVICE) < shape.rows * shape.row_bytes
+    if is_paged and slots.places.group_widths.sum() <= _MOST_LOOK_AHEAD_SHARE * shape.row_bytes:
+        with contextlib.suppress(ParameterError):
+            plan = make_plan(guessing, budgets)
+            # Sharing each scan among far fewer trees would undo the gain.
+            if 2 * plan.trees_at_once > plain.trees_at_once:
+                return plan, slots
+    return plain, None
+
+
+def _working_sizes(
+    params: Params, shape: TableShape, features: int, fold_rows: list[int], budgets: Budgets
+) -> tuple[int | None, list[int] | None]:
+    """`working_set_features`, and `working_set_rows` for each fold, as counts."""
+    wanted = {"features": params.working_set_features, "rows": params.working_set_rows}
+    totals = {"features": features, "rows": max(fold_rows)}
+    given = {
+        name: _count(size, totals[name]) / totals[name] for name, size in wanted.items() if size and size != "auto"
+    }
+    automatic = [name for name, size in wanted.items() if size == "auto"]
+    row_bytes = shape.row_bytes * given.get("features", 1) + (_SAMPLE_STATE_BYTES if wanted["rows"] else 0)
+    whole = len(fold_rows) * shape.rows * given.get("rows", 1) * row_bytes / _AUTO_SHARE_OF_BUDGET
+    fitting = max(budgets.device_bytes / whole, min(budgets.host_bytes / whole, _LEAST_AUTO_SHARE))
+
+    def resolved(name: str, total: int) -> int:
+        size = wanted[name]
+        return (
+            _count(size, total)
+            if isinstance(size, int | float)
+            else max(1, int(min(fitting, 1) ** (1 / len(automatic)) * total))
+        )
+
+    return (
+        resolved("features", features) if wanted["features"] else None,
+        [resolved("rows", total) for total in fold_rows] if wanted["rows"] else None,
+    )
+
+
+def _count(size: float, total: int) -> int:
+    return int(size) if size >= 1 else math.ceil(round(size * total, 6))

@@ -1,0 +1,172 @@
+"""One scan of a table's bins: apply splits, list each node's rows, build histograms, and search them."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.boosting.batch import Batch
+from oocgbm.boosting.nodes import Node, Split
+from oocgbm.boosting.routing import Router, RouteStep
+from oocgbm.boosting.rows import TrainingRows
+from oocgbm.streaming.bins import Bins, PageRequest
+from oocgbm.streaming.plan import Panels
+from oocgbm.streaming.traffic import Traffic
+from oocgbm_kernels.layout import HistogramLayout
+from oocgbm_kernels.records import BUCKET, QUERY, SPLIT, Buffer, Page, Panel, RowLists, no_splits
+
+
+class Workspace(NamedTuple):
+    """The device buffers that all the scanners of a run share."""
+
+    histograms: Buffer
+    """int64 [cells, 2]."""
+    lists: RowLists
+
+
+class ScanOrder:
+    """What one scan is to build and search."""
+
+    def __init__(self, batch: Batch, node_count: int) -> None:
+        self._batch = batch
+        self.node_buckets = np.full((len(batch.trees), node_count), -1, np.int32)
+        self.buckets: list[tuple[float, ...]] = []
+        self.sums: list[tuple[int, int, int]] = []
+        """(parent, left, right) slots, children first. These must also be the numbers of their buckets."""
+        self.queries: list[tuple[float, ...]] = []
+        self.waves: list[int] = [0]
+        """Where each run of queries starts that needs the masks of the runs before."""
+
+    def build(self, nodes: Sequence[Node], slot: int) -> int:
+        """Has the rows of these nodes of one tree summed into `slot`. Returns their bucket."""
+        tree = nodes[0].tree
+        for node in nodes:
+            self.node_buckets[tree - self._batch.trees.start, node.number] = len(self.buckets)
+        self.buckets.append((slot, *(scale.histogram for scale in self._batch.scales[tree])))
+        return len(self.buckets) - 1
+
+    def search(
+        self,
+        node: Node,
+        slot: int,
+        bucket: int,
+        masks: tuple[int, int],
+        gain_line: int = 0,
+        sibling_slot: int = -1,
+        parent_rows: int = 0,
+    ) -> None:
+        """`masks` are the parent's and the node's own. See `records.QUERY`."""
+        units = (1 / scale.histogram for scale in self._batch.scales[node.tree])
+        self.queries.append(
+            (parent_rows, node.output, *units, slot, sibling_slot, bucket, *masks, node.depth == 0, gain_line)
+        )
+
+
+class Scanner:
+    """Scans one table's bins for one batch at a time. The first masks are those of the batch's trees."""
+
+    def __init__(
+        self,
+        rows: TrainingRows,
+        bins: Bins,
+        layout: HistogramLayout,
+        panels: Panels,
+        workspace: Workspace,
+        traffic: Traffic | None = None,
+    ) -> None:
+        """`traffic` counts the scans as passes over the store."""
+        self.rows, self.bins, self.slots = rows, bins, panels.slots
+        self.holds_whole_histograms = len(panels.runs) == 1
+        self._device, self._kernels, self._traffic = rows.device, rows.device.kernels, traffic
+        self._router = Router(rows.device, rows.features, bins)
+        self._panels = [layout.panel(groups) for groups in panels.runs]
+        self._histograms = workspace.histograms[: panels.slots * panels.cells].reshape(panels.slots, panels.cells, 2)
+        self._lists = workspace.lists
+        self._masks = self._device.empty((0, layout.bands), np.uint32)
+        self.set_layout(layout)
+
+    def set_layout(self, layout: HistogramLayout) -> None:
+        self.layout = layout
+        self._tables = layout.placed(self._device.put)
+        self._features: list[np.ndarray] = []
+
+    def begin(self, batch: Batch, mask_count: int) -> None:
+        self._batch = batch
+        features = [batch.features[tree] for tree in batch.trees]
+        is_known = len(features) == len(self._features) and all(map(operator.is_, features, self._features))
+        if len(self._masks) < mask_count:
+            self._masks, is_known = self._device.empty((mask_count, self.layout.bands), np.uint32), False
+        if not is_known:
+            masks = np.stack([self.layout.mask_of(chosen) for chosen in features])
+            self._device.upload(self._masks[: len(masks)], masks)
+            self._pages = self._cut_pages(self.layout.groups_of(np.bitwise_or.reduce(masks)).astype(np.int32))
+            self._features = features
+
+    def _cut_pages(self, groups: np.ndarray) -> list[tuple[Panel, list[np.ndarray]]]:
+        """The groups of each page of a span, panel by panel. Only `groups` have a feature in play."""
+        step, pages = self.bins.page_groups, []
+        for panel in self._panels:
+            first, stop = np.searchsorted(groups, (panel.groups.start, panel.groups.stop)).tolist()
+            if first < stop:
+                pages.append((panel, [groups[at : min(at + step, stop)] for at in range(first, stop, step)]))
+        return pages
+
+    def scan(self, order: ScanOrder, parents: Sequence[Node] = (), gains: Buffer | None = None) -> list[Split]:
+        """Applies the splits of `parents` on the way. Returns the best split for each of the order's queries."""
+        device, kernels, spans, histograms = self._device, self._kernels, self.rows.spans, self._histograms
+        steps, rides_along = self._plan_routing(parents, order.node_buckets.shape[1])
+        requests = [
+            PageRequest(span, groups)
+            for index, (_, page_groups) in enumerate(self._pages)
+            for span in spans
+            for groups in ([step.groups for step in steps] if index == 0 and not rides_along else []) + page_groups
+        ]
+        node_buckets, buckets = device.put(order.node_buckets), device.put(np.array(order.buckets, BUCKET))
+        queries, best = device.put(np.array(order.queries, QUERY)), device.put(no_splits(len(order.queries)))
+        sums = device.put(np.array(order.sums, np.int32)) if order.sums else None
+        with self.bins.pages(requests) as pages:
+            for index, (panel, page_groups) in enumerate(self._pages):
+                kernels.clear_histograms(buckets, panel, histograms)
+                # The lists of a lone span serve every panel.
+                lists_anew = index == 0 or len(spans) > 1
+                if lists_anew:
+                    bucket_rows = device.zeros(len(order.buckets) + len(order.sums), np.int64)
+                for span in spans:
+                    span_pages = itertools.repeat(next(pages)) if rides_along else pages
+                    if lists_anew:
+                        nodes, gradients = self._route(span, steps if index == 0 else [], span_pages)
+                        kernels.list_rows(nodes, gradients, node_buckets, buckets, self._lists, bucket_rows)
+                    for _ in page_groups:
+                        kernels.build_histograms(
+                            next(span_pages), self._tables, self._lists, buckets, panel, histograms
+                        )
+                if sums is not None:
+                    kernels.add_histograms(sums, panel, histograms, bucket_rows)
+                for wave in map(slice, order.waves, [*order.waves[1:], None]):
+                    search = (queries[wave], bucket_rows, self._batch.rules, self._masks, best[wave], gains)
+                    kernels.find_splits(self._tables, panel, histograms, *search)
+        if self._traffic:
+            self._traffic.passes += 1
+        return list(map(Split._make, device.get(best).view(SPLIT).reshape(-1).tolist()))
+
+    def _plan_routing(self, parents: Sequence[Node], node_count: int) -> tuple[list[RouteStep], bool]:
+        """The steps that apply these splits, and whether they ride along on the one page that a span needs anyway."""
+        pages = [groups for _, page_groups in self._pages for groups in page_groups]
+        if parents and len(pages) == 1:
+            return [self._router.step(parents, self._batch.trees, node_count, pages[0])], True
+        return self._router.steps(parents, self._batch.trees, node_count), False
+
+    def _route(self, span: int, steps: list[RouteStep], pages: Iterator[Page]) -> tuple[Buffer, Buffer]:
+        """The span's nodes, after these steps, and its gradients."""
+        state, trees = self.rows.state, self._batch.trees
+        nodes = state["nodes"].load(span, trees)
+        if steps:
+            self._router.apply(steps, pages, nodes)
+            state["nodes"].save(span, trees)
+        return nodes, state["gradients"].load(span, trees)
+
+
+def unused(numbers: range, used: set[int]) -> Iterator[int]:
+    return (number for number in numbers if number not in used)

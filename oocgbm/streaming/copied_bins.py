@@ -1,0 +1,123 @@
+"""Bins copied out of a store and packed anew: some of its features, some of its rows, or both."""
+
+import contextlib
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.streaming.bins import GROUP_BITS, Bins, PageRequest, Places
+from oocgbm.streaming.plan import COPIED_BINS, TablePlan
+from oocgbm.streaming.reader import runs_of
+from oocgbm.streaming.row_state import Memory, RowArray
+from oocgbm_kernels import Device
+from oocgbm_kernels.records import MOVE, Buffer, Moves, Page
+
+
+class BitRanges(NamedTuple):
+    """What to copy: `bits` bits from each of `sources` to each of `targets`, counted as in `Places.first_bits`."""
+
+    sources: np.ndarray
+    targets: np.ndarray
+    bits: np.ndarray
+
+    def take(self, chosen: np.ndarray) -> "BitRanges":
+        return BitRanges(*(field[chosen] for field in self))
+
+
+class RowPiece(NamedTuple):
+    """Rows of one source span that go to consecutive rows of a target span."""
+
+    span: int
+    rows: Buffer | int
+    """int32 on the device, or a count from the span's first."""
+    first_target_row: int
+
+
+def moves_of(device: Device, ranges: BitRanges, source_widths: np.ndarray, target_widths: np.ndarray) -> Moves:
+    """`ranges` count through the strips of two pages, whose widths these are."""
+    ranges = ranges.take(np.argsort(ranges.targets))
+    table = np.empty(len(ranges.bits), MOVE)
+    table["bits"] = ranges.bits
+    for side, first_bits, widths in (
+        ("source", ranges.sources, source_widths),
+        ("target", ranges.targets, target_widths),
+    ):
+        table[f"{side}_strip"], table[f"{side}_bit"] = np.divmod(first_bits, GROUP_BITS)
+        table[f"{side}_width"] = widths[table[f"{side}_strip"]]
+    word_starts = np.flatnonzero(np.diff(ranges.targets // 32, prepend=-1, append=-1))
+    return Moves(device.put(table), device.put(word_starts.astype(np.int32)))
+
+
+class CopiedBins:
+    """`Bins` that are kept as row state is, with one line for each group."""
+
+    def __init__(self, places: Places, plan: TablePlan, memory: Memory) -> None:
+        self.places, self.page_groups = places, plan.copied_page_groups
+        self._device, self._traffic, self._rows = memory.device, memory.traffic, plan.span_rows
+        groups, self._line_width = len(places.group_widths), int(places.group_widths.max())
+        self._array = RowArray(
+            COPIED_BINS, groups, np.dtype((np.uint8, self._line_width)), plan, memory, self.page_groups
+        )
+        # Whatever was in memory before could be a bin beyond the histogram.
+        for span in range(len(self._rows)):
+            for first in range(0, groups, self.page_groups):
+                lines = range(first, min(first + self.page_groups, groups))
+                self._device.clear(self._array.blank(span, lines))
+                self._array.save(span, lines)
+
+    def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[Page]]:
+        return contextlib.closing(self._load(span, groups) for span, groups in requests)
+
+    def copy(
+        self, source: Bins, ranges: BitRanges, pieces_by_span: Mapping[int, Sequence[RowPiece]] | None = None
+    ) -> None:
+        """Fills these spans, or else every row from the same row of the source.
+
+        Each source page is read about once if the targets are in the order of their sources.
+        """
+        if pieces_by_span is None:
+            pieces_by_span = {span: [RowPiece(span, rows, 0)] for span, rows in enumerate(self._rows)}
+        for target_groups, part in _by_page(ranges.targets, ranges, self.page_groups):
+            part = part._replace(targets=_within(target_groups, part.targets))
+            steps = []
+            for groups, step in _by_page(part.sources, part, source.page_groups):
+                widths = source.places.group_widths[groups], self.places.group_widths[target_groups]
+                steps.append(
+                    (groups, moves_of(self._device, step._replace(sources=_within(groups, step.sources)), *widths))
+                )
+            pieces = [piece for pieces in pieces_by_span.values() for piece in pieces]
+            with source.pages([PageRequest(piece.span, groups) for piece in pieces for groups, _ in steps]) as pages:
+                for span, span_pieces in pieces_by_span.items():
+                    target = self._load(span, target_groups)
+                    for _, rows, first_row in span_pieces:
+                        for _, moves in steps:
+                            self._device.kernels.copy_bits(next(pages).strips, rows, moves, target.strips, first_row)
+                    for lines, at in _line_runs(target_groups):
+                        self._array.save(span, lines, at)
+
+    def _load(self, span: int, groups: np.ndarray) -> Page:
+        addresses, line_bytes = np.empty(len(groups), np.int64), self._rows[span] * self._line_width
+        for lines, at in _line_runs(groups):
+            first = self._device.address(self._array.load(span, lines, at))
+            addresses[at : at + len(lines)] = first + line_bytes * np.arange(len(lines))
+        if not self._array.is_resident(span):
+            self._traffic.bytes_scanned += len(groups) * line_bytes
+        return Page(self._device.put(addresses), self._device.put(groups), self._rows[span])
+
+
+def _line_runs(groups: np.ndarray) -> Iterator[tuple[range, int]]:
+    return ((range(groups[run.start], groups[run.stop - 1] + 1), run.start) for run in runs_of(groups))
+
+
+def _by_page(first_bits: np.ndarray, ranges: BitRanges, page_groups: int) -> Iterator[tuple[np.ndarray, BitRanges]]:
+    """The groups that `first_bits` lie in, a page at a time, each with its share of `ranges`."""
+    groups, positions = np.unique(first_bits // GROUP_BITS, return_inverse=True)
+    for first in range(0, len(groups), page_groups):
+        in_page = (positions >= first) & (positions < first + page_groups)
+        yield groups[first : first + page_groups].astype(np.int32), ranges.take(in_page)
+
+
+def _within(groups: np.ndarray, first_bits: np.ndarray) -> np.ndarray:
+    """`first_bits`, counted through a page of `groups` instead of through the row."""
+    return np.searchsorted(groups, first_bits // GROUP_BITS) * GROUP_BITS + first_bits % GROUP_BITS
