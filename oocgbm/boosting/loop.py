@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 
 def run_rounds(session: Session, model: Any, evaluate: Callable[[], Results], callbacks: Sequence[Callback]) -> Outcome:
-    """`model` is what the callbacks see."""
+    """`model` is what the callbacks see. Its `report` has the traffic so far."""
     params, rounds = session.params, session.params.num_iterations
     callbacks = [adopt(callback) for callback in callbacks]
     if params.early_stopping_round > 0:
@@ -36,6 +36,8 @@ def run_rounds(session: Session, model: Any, evaluate: Callable[[], Results], ca
     settings = dict(params.settings)
 
     def call(chosen: Sequence[Callback], index: int, end: int, results: Results | None) -> None:
+        if chosen:
+            model.report = session.report()
         for callback in chosen:
             callback(CallbackEnv(model, settings, index, 0, end, results))
 

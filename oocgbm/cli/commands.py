@@ -85,7 +85,7 @@ COMMANDS = {
         Command(
             "plan",
             "Show the memory, scans and time of a training run, before it starts",
-            "It reads no bins. It compares the ways to read less, and recommends one.",
+            "It measures the rates that are not given, compares the ways to read less, and recommends one.",
             inputs=("STORE",),
             switches={"json": "Print one JSON object."},
             roles=(Role.RATES, *_TRAINING_ROLES),

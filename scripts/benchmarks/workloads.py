@@ -22,22 +22,26 @@ BASE_PARAMS = {"objective": "binary", "learning_rate": 0.1, "verbosity": 0}
 
 @dataclass(frozen=True)
 class Workload:
-    """Standard normal features. Up to 200 of them, with an interaction and a sine, decide a noisy binary label."""
+    """Standard normal features. `useful` of them, with an interaction and a sine, decide a noisy binary label."""
 
     name: str
     rows: int
     features: int
     max_bin: int
     gpu_memory: str | None = None
+    useful: int = 200
+    signed_labels: bool = False
     seed: int = 0
 
     def test_set(self) -> "Workload":
-        return replace(self, name=f"{self.name}-test", rows=min(_TEST_CELLS // self.features, _MOST_TEST_ROWS), seed=1)
+        return replace(
+            self, name=f"{self.name}-test", rows=min(_TEST_CELLS // self.features, _MOST_TEST_ROWS, self.rows), seed=1
+        )
 
     def batches(self, xp: Any) -> Iterator[tuple[Any, Any]]:
         """`xp` is NumPy or CuPy. Every call gives the same rows."""
         choices = np.random.default_rng(self.features)
-        useful = min(200, self.features // 2)
+        useful = min(self.useful, self.features // 2)
         columns = xp.asarray(choices.choice(self.features, useful, replace=False))
         weights = xp.asarray(choices.choice([-1, 1], useful) / np.sqrt(1 + np.arange(useful)), xp.float32)
         step = _BATCH_CELLS // self.features
@@ -47,7 +51,8 @@ class Workload:
             X = random.standard_normal(shape).astype(np.float32) if xp is np else random.standard_normal(shape, "f")
             z = X[:, columns]
             signal = (z * weights).sum(axis=1) + z[:, 0] * z[:, 1] + xp.sin(2 * z[:, 2])
-            yield X, (signal + random.logistic(size=len(X)) > 0).astype(xp.float32)
+            y = (signal + random.logistic(size=len(X)) > 0).astype(xp.float32)
+            yield X, 2 * y - 1 if self.signed_labels else y
 
     def store(self, folder: Path, xp: Any, reference: Path | None = None) -> Path:
         """Bins the table into `folder`, unless it is there already."""
@@ -66,6 +71,10 @@ WORKLOADS = {
         Workload("wide", 100_000, 100_000, 15),
         Workload("tall-20GB", 200_000_000, 100, 255, "8GB"),
         Workload("wide-20GB", 400_000, 100_000, 15, "8GB"),
+        Workload("wide-10GB", 200_000, 100_000, 15),
+        Workload("narrow", 22_000_000, 8, 255),
+        Workload("cpu-1.6GB", 80_000, 20_000, 255),
+        Workload("cpu-paged", 80_000, 10_000, 255, useful=36),
         Workload("cpu-tall", 1_000_000, 28, 255),
         Workload("cpu-wide", 20_000, 10_000, 15),
     )

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from training_samples import QUIET, least_budgets, mixed_table, objective_for, sparse_signal, trees_of
 
 import oocgbm
+from training_samples import QUIET, least_budgets, mixed_table, objective_for, sparse_signal, trees_of
 
 
 @settings(max_examples=30)

@@ -4,9 +4,9 @@ import lightgbm
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
-from training_samples import QUIET, least_budgets, mixed_table, objective_for, sparse_signal, trees_of
 
 import oocgbm
+from training_samples import QUIET, least_budgets, mixed_table, objective_for, sparse_signal, trees_of
 
 MODES = {
     "features": {"working_set_features": 60},

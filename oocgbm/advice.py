@@ -1,0 +1,165 @@
+"""What a run would take, in each way of growing trees, and what to do about it."""
+
+import contextlib
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from oocgbm.boosting.engine import reads_directly
+from oocgbm.boosting.forecast import Cost, forecast
+from oocgbm.boosting.job import Design, Table, design_run
+from oocgbm.boosting.session import selection_of
+from oocgbm.dataset import Dataset
+from oocgbm.errors import ParameterError
+from oocgbm.params import Params
+from oocgbm.resources import format_bytes, host_budget, thread_count
+from oocgbm.streaming.devices import check_device, choose_device, find_budgets
+from oocgbm.streaming.plan import Budgets, Ring, Tier
+from oocgbm.streaming.rates import Rates, measure_kernel, measure_pcie, measure_read
+from oocgbm_kernels import Device, DeviceError
+from oocgbm_kernels.cuda.kernels import CudaKernels
+from oocgbm_storage import Store
+
+_DEFAULT_FEATURE_SHARE, _DEFAULT_ROW_SHARE = 0.02, 0.05
+# Smaller working sets than these are likely to cost accuracy, so they are not offered.
+_LEAST_WORKING_FEATURES, _LEAST_WORKING_ROWS = 200, 500_000
+# A mode that changes the model is recommended only if it turns a long run into a much shorter one.
+_LONG_RUN_SECONDS, _WORTHWHILE_SPEEDUP = 600, 3
+_READ_RING = Ring(3, 32 << 20)
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    settings: dict[str, Any]
+    """What selects it."""
+    design: Design
+    cost: Cost
+    """Of an average round."""
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.design.plan.job.scans_rarely
+
+
+@dataclass(frozen=True)
+class Outlook:
+    device_name: str
+    budgets: Budgets
+    store: Store
+    rates: Rates
+    rounds: int
+    given: Mode
+    """What `train` would do with these parameters."""
+    modes: list[Mode]
+
+    @property
+    def recommended(self) -> Mode:
+        exact = min((mode for mode in self.modes if mode.is_exact), key=lambda mode: mode.cost.seconds)
+        fastest = min(self.modes, key=lambda mode: mode.cost.seconds)
+        is_long = exact.cost.seconds * self.rounds > _LONG_RUN_SECONDS
+        return fastest if is_long and fastest.cost.seconds * _WORTHWHILE_SPEEDUP < exact.cost.seconds else exact
+
+    def remedies(self) -> list[str]:
+        """What would make the given mode faster, by the link that limits it."""
+        plan, limit = self.given.design.plan, self.given.cost.limit
+        on_host, on_disk = (
+            sum(table.bin_bytes(tier) + table.array_bytes(tier, table.shape.arrays) for table in plan.tables)
+            for tier in (Tier.HOST, Tier.DISK)
+        )
+        remedies = []
+        if limit == "read":
+            remedies.append(f"{format_bytes(on_disk)} more host_memory would keep everything off the disk")
+            remedies.append("a faster disk would shorten every scan")
+        elif limit == "pcie":
+            remedies.append(f"{format_bytes(on_host + on_disk)} more gpu_memory would keep everything on the GPU")
+        elif self.budgets.gpu_bytes is None:
+            remedies.append("a GPU, or more cores, would build the histograms faster")
+        bits = self.store.features.bits
+        if bits.mean() > 6:
+            remedies.append(f"binning with max_bin=15 would make the store {bits.mean() / 4:.1f} times smaller")
+        return remedies
+
+
+def assess(data: Dataset, params: Params) -> Outlook:
+    """Measures the rates that `params` do not give."""
+    store = data._open(params)
+    sets = [data._restricted(params.rows, params) if params.rows else data]
+    sets += [data._restricted(params.valid_rows, params)] if params.valid_rows else []
+    tables = [Table(store, [selection_of(part, store)]) for part in sets]
+    for valid in map(Dataset, params.valid):
+        tables.append(Table(other := valid._open(params, store), [selection_of(valid, other)]))
+    absent_gpu = _describes_absent_gpu(params)
+    device = choose_device(params.updated({"device_type": "cpu"}) if absent_gpu else params)
+    with device.activate():
+        budgets = find_budgets(params, device, [])
+        if absent_gpu:
+            budgets = Budgets(
+                params.gpu_memory,
+                params.host_memory or host_budget(params),
+                thread_count(params),
+                CudaKernels.row_list_bytes,
+            )
+
+        def design(settings: dict[str, Any]) -> Design:
+            return design_run(params.updated(settings), tables, 1, data._has_column("weight"), budgets)
+
+        given = design({})
+        rates = _rates(params, device, store, given, budgets)
+    modes = []
+    for name, settings in _alternatives(params, store).items():
+        with contextlib.suppress(ParameterError):
+            other_design = design(_PLAIN | settings)
+            if name == "plain" or other_design.slots or other_design.samples_rows:
+                shown = settings if settings.get("look_ahead") != "auto" else {}
+                modes.append(Mode(name, shown, other_design, forecast(params, other_design, rates)))
+    name = "an absent GPU" if absent_gpu else device.name
+    return Outlook(
+        name,
+        budgets,
+        store,
+        rates,
+        params.num_iterations,
+        Mode("as given", {}, given, forecast(params, given, rates)),
+        modes,
+    )
+
+
+_PLAIN = {"look_ahead": False, "working_set_features": 0, "working_set_rows": 0}
+
+
+def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:
+    features = params.working_set_features or max(
+        math.ceil(_DEFAULT_FEATURE_SHARE * len(store.features)), _LEAST_WORKING_FEATURES
+    )
+    rows = params.working_set_rows or max(math.ceil(_DEFAULT_ROW_SHARE * store.rows), _LEAST_WORKING_ROWS)
+    modes: dict[str, dict[str, Any]] = {
+        "plain": {"look_ahead": False},
+        "look-ahead": {"look_ahead": params.look_ahead or "auto"},
+        "working set of features": {"working_set_features": features},
+        "working set of rows": {"working_set_rows": rows},
+    }
+    is_large = len(store.features) >= 10 * _LEAST_WORKING_FEATURES and store.rows >= 4 * _LEAST_WORKING_ROWS
+    if is_large or (params.working_set_features and params.working_set_rows):
+        modes["both working sets"] = {"working_set_features": features, "working_set_rows": rows}
+    return modes
+
+
+def _describes_absent_gpu(params: Params) -> bool:
+    """A run on another machine's GPU can be planned from its memory and rates alone."""
+    is_described = bool(params.gpu_memory and params.pcie_rate and params.kernel_rate) and params.device_type != "cpu"
+    return is_described and isinstance(check_device(params.updated({"device_type": "auto"})), DeviceError)
+
+
+def _rates(params: Params, device: Device, store: Store, design: Design, budgets: Budgets) -> Rates:
+    plan, room = design.plan, min(budgets.device_bytes, budgets.host_bytes)
+    if not plan.read_ring.slots:
+        plan = replace(
+            plan, read_ring=Ring(_READ_RING.slots, max(_READ_RING.slot_bytes, plan.job.tables[0].block_strip_bytes))
+        )
+    direct = reads_directly(params, store.nbytes)
+    return Rates(
+        read=params.read_rate * 1e9 if params.read_rate else measure_read(device, store, plan, direct),
+        pcie=params.pcie_rate * 1e9 if params.pcie_rate and budgets.gpu_bytes else measure_pcie(device, room),
+        kernel=params.kernel_rate * 1e9 if params.kernel_rate else measure_kernel(device, budgets.device_bytes),
+    )

@@ -1,0 +1,106 @@
+"""`oocgbm plan`."""
+
+import json
+import math
+from typing import Any
+
+from oocgbm import progress
+from oocgbm.advice import Mode, Outlook, assess
+from oocgbm.cli.arguments import Arguments
+from oocgbm.dataset import Dataset
+from oocgbm.resources import format_bytes
+from oocgbm.streaming.plan import Tier
+from oocgbm.streaming.summary import bytes_by_tier
+from oocgbm_storage import Store
+
+_LINKS = {"read": "reading the store", "pcie": "PCIe", "kernel": "the kernels"}
+
+
+def run(arguments: Arguments) -> None:
+    (path,) = arguments.inputs
+    Store.open(path)  # a Dataset would bin a file that is no store
+    with progress.verbosity(arguments.params.verbosity):
+        facts = describe(assess(Dataset(path), arguments.params))
+    print(json.dumps(facts, indent=2) if "json" in arguments.switches else _summary(facts))
+
+
+def describe(outlook: Outlook) -> dict[str, Any]:
+    plan, on_gpu = outlook.given.design.plan, outlook.budgets.gpu_bytes is not None
+    tiers = {"gpu": Tier.DEVICE, "ram": Tier.HOST} if on_gpu else {"ram": Tier.DEVICE}
+    tiers["disk"] = Tier.DISK
+    memory = {kind: {name: sizes[tier] for name, tier in tiers.items()} for kind, sizes in bytes_by_tier(plan).items()}
+    held = {"gpu": plan.device_bytes, "ram": plan.host_bytes}
+    memory["buffers"] = {
+        name: held[name] - sum(sizes[name] for sizes in memory.values()) if name in held else 0 for name in tiers
+    }
+
+    def figures(mode: Mode) -> dict[str, Any]:
+        return {
+            "scans_per_round": mode.cost.scanned / outlook.store.nbytes,
+            "seconds_per_round": mode.cost.seconds,
+            "seconds": mode.cost.seconds * outlook.rounds,
+            "limit": mode.cost.limit,
+        }
+
+    return {
+        "device": outlook.device_name,
+        "store_bytes": outlook.store.nbytes,
+        "gpu_memory": outlook.budgets.gpu_bytes,
+        "host_memory": outlook.budgets.host_bytes,
+        "memory": memory,
+        "rates": {f"{name}_rate": rate / 1e9 for name, rate in outlook.rates._asdict().items() if math.isfinite(rate)},
+        "rounds": outlook.rounds,
+        **figures(outlook.given),
+        "would_help": outlook.remedies(),
+        "modes": {
+            mode.name: {"settings": mode.settings, "exact": mode.is_exact, **figures(mode)} for mode in outlook.modes
+        },
+        "recommended": outlook.recommended.name,
+    }
+
+
+def _summary(facts: dict[str, Any]) -> str:
+    budgets = [f"{name}={format_bytes(facts[name])}" for name in ("gpu_memory", "host_memory") if facts[name]]
+    tiers = list(facts["memory"]["buffers"])
+    memory = [
+        [kind, *(format_bytes(sizes[tier]) if sizes[tier] else "-" for tier in tiers)]
+        for kind, sizes in facts["memory"].items()
+    ]
+    modes = [
+        [
+            name,
+            f"{mode['scans_per_round']:.2f}",
+            *map(_duration, (mode["seconds_per_round"], mode["seconds"])),
+            _LINKS[mode["limit"]],
+            "same" if mode["exact"] else "changed",
+        ]
+        for name, mode in facts["modes"].items()
+    ]
+    settings = " ".join(
+        f"{name}={str(value).lower()}" for name, value in facts["modes"][facts["recommended"]]["settings"].items()
+    )
+    sections = [
+        f"{format_bytes(facts['store_bytes'])} of bins on {facts['device']}, with {' and '.join(budgets)}",
+        _table([["", *({"gpu": "GPU", "ram": "RAM", "disk": "Disk"}[tier] for tier in tiers)], *memory]),
+        "Rates in GB/s: " + " ".join(f"{name}={rate:.4g}" for name, rate in facts["rates"].items()),
+        f"As given: {facts['scans_per_round']:.2f} scans and {_duration(facts['seconds_per_round'])} a round, "
+        f"{_duration(facts['seconds'])} for {facts['rounds']:,} rounds. The limit is {_LINKS[facts['limit']]}."
+        + "".join(f"\n  - {remedy}" for remedy in facts["would_help"]),
+        _table([["Mode", "Scans a round", "A round", "Whole run", "Limit", "Trees"], *modes]),
+        f"Recommended: {facts['recommended']} ({settings or 'the default'})",
+    ]
+    return "\n\n".join(sections)
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
+    )
+
+
+def _duration(seconds: float) -> str:
+    for unit, size, most in (("ms", 1e-3, 1), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800)):
+        if seconds < most:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds / 86_400:.3g} days"

@@ -1,0 +1,56 @@
+"""Measures oocgbm beside XGBoost, LightGBM and the machine's own limits. docs/performance.md explains each suite.
+
+    python scripts/benchmark.py SUITE [WORKLOAD ...] [--folder DIR] [--json FILE]
+
+Every measurement runs in a process of its own. Stores are kept in the folder, so that suites can share them.
+It exits with 1 if a check fails, and names it.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import cpu, limits, peers, sizes
+from benchmarks.harness import Bench
+
+SUITES = {
+    "gpu": peers.against_xgboost,
+    "budget": limits.budget_and_kernel,
+    "links": limits.links,
+    "scaling": limits.scaling,
+    "sizes": sizes.proofs,
+    "cpu": cpu.against_lightgbm,
+    "cpu-scans": cpu.out_of_core,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("workloads", nargs="*", help="by default, all of the suite's")
+    parser.add_argument("--folder", type=Path, help="for the stores; one in RAM keeps the disk out of the figures")
+    parser.add_argument(
+        "--disk", type=Path, default=Path(tempfile.gettempdir()), help="a folder on the disk to measure"
+    )
+    parser.add_argument("--scale", type=float, default=1, help="shrink rows and budgets, to try the script out")
+    parser.add_argument("--json", type=Path, help="add the results to this file, one object a line")
+    arguments = parser.parse_args()
+
+    def record(result: dict[str, object]) -> None:
+        if arguments.json:
+            with arguments.json.open("a", encoding="utf-8") as file:
+                print(json.dumps(result), file=file)
+
+    with tempfile.TemporaryDirectory() as temporary:
+        bench = Bench(arguments.folder or Path(temporary), arguments.disk, arguments.scale, record)
+        bench.folder.mkdir(parents=True, exist_ok=True)
+        SUITES[arguments.suite](bench, arguments.workloads)
+    for failure in bench.failures:
+        print(f"FAILED: {failure}")
+    return 1 if bench.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

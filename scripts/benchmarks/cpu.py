@@ -1,0 +1,135 @@
+"""The CPU: beside LightGBM in memory, and out of core."""
+
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import oocgbm
+from benchmarks.harness import Bench, isolated, measured_run, test_auc
+from benchmarks.workloads import BASE_PARAMS, TREE_SHAPES, Workload
+
+_SHAPES = {"cpu-tall": "63 leaves", "cpu-wide": "31 leaves"}
+_CPU = {"device_type": "cpu", "num_threads": 2}
+_ROUNDS, _LONG_ROUNDS, _AUC_TOLERANCE = 30, 60, 0.002
+
+
+def against_lightgbm(bench: Bench, names: list[str]) -> None:
+    for name in names or _SHAPES:
+        figures = isolated(_both, bench.workload(name), _CPU | TREE_SHAPES[_SHAPES[name]])
+        bench.show(f"{name}, {_SHAPES[name]}", **figures)
+        bench.check(abs(figures["auc"] - figures["lightgbm_auc"]) <= _AUC_TOLERANCE, f"{name}: the AUCs agree")
+
+
+def _both(workload: Workload, params: dict[str, Any]) -> dict[str, float]:
+    import lightgbm
+    from sklearn.metrics import roc_auc_score
+
+    (X, y), (test_X, test_y) = (next(table.batches(np)) for table in (workload, replace(workload, seed=1)))
+    params = params | {"max_bin": workload.max_bin}
+    run = measured_run(oocgbm.Dataset(X, y), params, _ROUNDS)
+    params = BASE_PARAMS | params | {"verbosity": -1}
+    peer, seconds = lightgbm.Booster(params, lightgbm.Dataset(X, y, params=params)), []
+    for _ in range(_ROUNDS):
+        started = time.perf_counter()
+        peer.update()
+        seconds.append(time.perf_counter() - started)
+    return {
+        "seconds": run.median_seconds,
+        "lightgbm_seconds": statistics.median(seconds[1:]),
+        "times_faster": statistics.median(seconds[1:]) / run.median_seconds,
+        "auc": float(roc_auc_score(test_y, run.booster.predict(test_X))),
+        "lightgbm_auc": float(roc_auc_score(test_y, peer.predict(test_X))),
+    }
+
+
+def out_of_core(bench: Bench, names: list[str]) -> None:
+    if not names or "memory" in names:
+        store = isolated(_build, [bench.workload("cpu-1.6GB")], bench.folder)[0]
+        figures = isolated(_small_budget, store)
+        bench.show("cpu-1.6GB, host_memory=200MB", **figures)
+        bench.check(figures["peak_host_GB"] < 0.7, "the budget holds")
+    for name, measure in {"modes": _modes, "noise": _noise, "folds": _folds}.items():
+        if not names or name in names:
+            workload = bench.workload("cpu-paged")
+            stores = isolated(_build, [workload, replace(workload, name="cpu-paged-test", seed=1)], bench.folder)
+            for title, figures in isolated(measure, *stores).items():
+                bench.show(f"cpu-paged, {title}", **figures)
+                bench.check(figures.get("same_trees", True), f"{title}: the trees are the exact ones")
+                bench.check(
+                    figures.get("exact_auc", 0) - figures.get("auc", 1) <= _AUC_TOLERANCE, f"{title}: the AUC holds"
+                )
+
+
+def _build(workloads: list[Workload], folder: Path) -> list[Path]:
+    first = workloads[0].store(folder, np)
+    return [first, *(workload.store(folder, np, first) for workload in workloads[1:])]
+
+
+def _small_budget(store: Path) -> dict[str, float]:
+    import resource
+
+    run = measured_run(oocgbm.Dataset(store), _CPU | {"host_memory": "200MB"}, 4)
+    return {
+        "seconds": run.median_seconds,
+        "scans": run.scans(),
+        "peak_host_GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+    }
+
+
+def _paged(data: oocgbm.Dataset) -> dict[str, Any]:
+    """A quarter of the store."""
+    return _CPU | {"num_leaves": 15, "host_memory": data.construct()._store.nbytes // 4}
+
+
+def _modes(store: Path, test: Path) -> dict[str, dict[str, Any]]:
+    data = oocgbm.Dataset(store)
+    exact = measured_run(data, _paged(data) | {"host_memory": None}, _LONG_ROUNDS)
+    ahead, working = (
+        measured_run(data, _paged(data) | mode, _LONG_ROUNDS) for mode in ({}, {"working_set_features": 0.05})
+    )
+    report = working.booster.report
+    return {
+        "plain": {"seconds": ahead.seconds[1], "scans": ahead.scans(slice(2))},
+        "look-ahead": {
+            "seconds": statistics.mean(ahead.seconds[5:]),
+            "scans": ahead.scans(slice(5, None)),
+            "same_trees": ahead.trees() == exact.trees(),
+        },
+        "working set of 5%": {
+            "seconds": statistics.mean(working.seconds),
+            "scans": report["bytes_scanned"] / report["store_bytes"] / _LONG_ROUNDS,
+            "auc": test_auc(working.booster, test),
+            "exact_auc": test_auc(exact.booster, test),
+        },
+    }
+
+
+def _noise(store: Path, test: Path) -> dict[str, dict[str, Any]]:
+    data = oocgbm.Dataset(store)
+    data.set_label(np.random.default_rng(0).integers(0, 2, data.num_data()))
+    measured_run(data, _paged(data) | {"look_ahead": True}, 2)  # compiles
+    plain, ahead = (measured_run(data, _paged(data) | {"look_ahead": choice}, 12) for choice in (False, "auto"))
+    slowdown, more_bytes = sum(ahead.seconds) / sum(plain.seconds), ahead.scans() / plain.scans()
+    return {
+        "look-ahead on noise": {
+            "times_longer": slowdown,
+            "times_the_bytes": more_bytes,
+            "same_trees": ahead.trees() == plain.trees(),
+        }
+    }
+
+
+def _folds(store: Path, test: Path) -> dict[str, dict[str, Any]]:
+    data, results = oocgbm.Dataset(store), {}
+    for look_ahead, rounds in ((False, 4), ("auto", 20)):
+        params = BASE_PARAMS | _paged(data) | {"look_ahead": look_ahead}
+        one = oocgbm.train(params, oocgbm.Dataset(store), rounds).report
+        five = oocgbm.cv(params, oocgbm.Dataset(store), rounds, return_cvbooster=True)["cvbooster"].report
+        results[f"five folds, look_ahead={look_ahead}"] = {
+            "times_the_bytes": five["bytes_scanned"] / one["bytes_scanned"]
+        }
+    return results
