@@ -74,7 +74,7 @@ def measure_kernel(device: Device, most_bytes: int) -> float:
     addresses = device.put(np.array([device.address(line) for line in strips]))
     page = Page(addresses, device.put(np.arange(_KERNEL_GROUPS, dtype=np.int32)), rows)
     lists, buckets = kernels.new_row_lists(rows, 1), device.put(np.array([(0, 2.0**24, 2.0**24)], BUCKET))
-    gradients = device.put(random.random((1, rows, 2), np.float32) - np.float32([0.5, 0]))
+    gradients = device.put(random.random((1, rows, 2), np.float32) - np.array([0.5, 0], np.float32))
     all_in_one = device.zeros((1, rows), np.int32), gradients, device.zeros((1, 1), np.int32)
     kernels.list_rows(*all_in_one, buckets, lists, device.zeros(1, np.int64))
     sums = device.zeros((1, len(panel.cells), 2), np.int64)

@@ -57,17 +57,18 @@ def links(bench: Bench, names: list[str]) -> None:
         source = _store(bench, name)
         with tempfile.TemporaryDirectory(dir=bench.disk) as folder:
             store = Path(folder) / source.name
-            with ThreadPoolExecutor(8) as pool:
-                copies: list[Any] = []
-                shutil.copytree(
-                    source, store, copy_function=lambda *pair: copies.append(pool.submit(shutil.copyfile, *pair))
-                )
-                for copy in copies:
-                    copy.result()
-            os.sync()
+            _copy_folder(source, store)
             for link, figures in isolated(_links, store, bench.budget("2GB"), bench.budget("3GB")).items():
                 bench.show(f"{name}, from {link}", card=gpu_name(), **figures)
                 bench.check(figures["share"] >= _LEAST_LINK_SHARE, f"{name}: a scan from {link} keeps the link busy")
+
+
+def _copy_folder(source: Path, target: Path) -> None:
+    files: list[tuple[str, str]] = []
+    shutil.copytree(source, target, copy_function=lambda *pair: files.append(pair))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(shutil.copyfile, *zip(*files, strict=True)))
+    os.sync()
 
 
 def _links(store: Path, gpu_memory: int, small_host_memory: int) -> dict[str, dict[str, float]]:
