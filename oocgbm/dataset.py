@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,12 +16,14 @@ from numpy.typing import ArrayLike
 from oocgbm import progress
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source
-from oocgbm.ingest.source import is_on_gpu
-from oocgbm.ingest.tables import as_vector
+from oocgbm.ingest.tables import as_vector, checked_row_column
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder
 from oocgbm.selection import RowSelection
 from oocgbm_storage import Store, is_store
+
+# Kept outside the Datasets, which a lock would make impossible to copy.
+_OPENING_LOCKS: "weakref.WeakKeyDictionary[Dataset, threading.Lock]" = weakref.WeakKeyDictionary()
 
 
 class Dataset:
@@ -130,6 +133,11 @@ class Dataset:
         params = Params.parse(self._inherited_settings()).updated(params.settings)
         if reference is None and params.reference is not None:
             reference = Store.open(params.reference)
+        # A second thread's binning would remove the store that the first is training on.
+        with _OPENING_LOCKS.setdefault(self, threading.Lock()):
+            return self._open_or_bin(params, reference)
+
+    def _open_or_bin(self, params: Params, reference: Store | None) -> Store:
         if self._store is not None:
             conflict = self._conflict(self._store, params, reference)
             if conflict is None:
@@ -185,7 +193,7 @@ class Dataset:
         return inherited | dict(Params.parse(self.params).settings)
 
     def _override(self, name: str, values: Any) -> None:
-        column = _as_row_column(name, values)
+        column = checked_row_column(name, as_vector(values, name, None), "row {:,} (counting from 0)".format).copy()
         if self._store is not None:
             _check_length(name, column, self.num_data())
         self._overrides[name] = column
@@ -265,18 +273,6 @@ def _recorded_values(store: Store, name: str) -> list[Any]:
         if "label_name" in store.binning:
             values.append(f"name:{store.binning['label_name']}")
     return values
-
-
-def _as_row_column(name: str, values: Any) -> np.ndarray:
-    """A checked float64 copy on the host."""
-    vector = as_vector(values, name, None)
-    column = np.array(vector.get() if is_on_gpu(vector) else vector, np.float64)
-    allowed = np.isfinite(column) & (column >= 0) if name == "weight" else np.isfinite(column)
-    if not allowed.all():
-        row = int(allowed.argmin())
-        expected = "a finite number" + (" >= 0" if name == "weight" else "")
-        raise InputError(f"row {row} (counting from 0): the {name} is {column[row]:g}; expected {expected}")
-    return column
 
 
 def _check_length(name: str, column: np.ndarray, rows: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from oocgbm.errors import ParameterError
+from oocgbm.progress import log
 
 if TYPE_CHECKING:
     from oocgbm.params import Params
@@ -51,8 +53,20 @@ def host_budget(params: Params) -> int:
     """`host_memory`, or most of what is free if it is unset or more than the machine has."""
     if params.host_memory is not None and params.host_memory <= total_memory():
         return params.host_memory
+    if params.host_memory is not None and params.verbosity >= 0:
+        _warn_of_excess(params.host_memory, total_memory())
     free = min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_memory())])
     return int(max(free, 0) * _SHARE_OF_FREE_MEMORY)
+
+
+@functools.cache
+def _warn_of_excess(budget: int, total: int) -> None:
+    """Cached, so that binning, training and each prediction do not all repeat it."""
+    log.warning(
+        "host_memory=%s is more than the %s that this machine has, so the budget is most of what is free",
+        format_bytes(budget),
+        format_bytes(total),
+    )
 
 
 def thread_count(params: Params) -> int:

@@ -130,7 +130,7 @@ def test_arrays_replace_the_columns_of_a_store_without_changing_it(store, table)
         ({"label": np.ones(ROWS - 1)}, "199 values, but the data has 200 rows"),
         ({"label": np.ones((ROWS, 2))}, r"shape is \(200, 2\)"),
         ({"label": ["a"] * ROWS}, "must be numbers"),
-        ({"label": np.r_[np.ones(ROWS - 1), np.nan]}, "row 199 .* label is nan"),
+        ({"label": np.r_[np.ones(ROWS - 1), np.nan]}, "row 199 .* label is missing"),
         ({"weight": np.r_[1, -1, np.ones(ROWS - 2)]}, "row 1 .* weight is -1"),
     ],
 )

@@ -42,7 +42,7 @@ def test_sizes_are_written_with_three_digits():
     assert list(map(resources.format_bytes, sizes)) == ["0 B", "999 B", "1 kB", "1 MB", "1.23 GB", "800 GB"]
 
 
-def test_limits_of_an_ancestor_group_count(control_groups):
+def test_limits_of_an_ancestor_group_count(control_groups, caplog):
     control_groups(
         "0::/job/step",
         {
@@ -58,6 +58,7 @@ def test_limits_of_an_ancestor_group_count(control_groups):
     assert resources.host_budget(Params.parse()) == 60 * MB
     assert resources.host_budget(Params.parse({"host_memory": "90MB"})) == 90 * MB
     assert resources.host_budget(Params.parse({"host_memory": "1TB"})) == 60 * MB
+    assert "host_memory=1 TB is more than the 100 MB that this machine has" in caplog.text
     assert resources.thread_count(Params.parse()) == 1
     assert resources.thread_count(Params.parse({"num_threads": 5})) == 5
 

@@ -12,6 +12,7 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.columns import ColumnRoles
 from oocgbm.ingest.source import Block, Part, Source, host_columns, is_on_gpu
+from oocgbm.ingest.tables import checked_row_column
 from oocgbm.progress import Task
 from oocgbm_kernels.binning import Binner, ColumnSummary
 from oocgbm_kernels.cpu.binning import CpuBinner
@@ -106,7 +107,7 @@ class Scanner:
             if first_row > 0 and (vector is not None) != (name in reading.digests):
                 raise InputError(f"{block.place(0)}: some batches have a {name} and others do not")
             if vector is not None:
-                found[name] = _checked(name, vector, block)
+                found[name] = checked_row_column(name, vector, block.place)
                 reading.digests.setdefault(name, xxhash.xxh3_64()).update(found[name].data)
         return found
 
@@ -136,14 +137,3 @@ def changed_input(difference: str) -> InputError:
         f"the data changed between the two passes of binning ({difference}); files must stay as they are, "
         "and a batch function must return a fresh iterator of the same rows in the same order each time"
     )
-
-
-def _checked(name: str, vector: Any, block: Block) -> np.ndarray:
-    values = np.ascontiguousarray(vector.get() if is_on_gpu(vector) else vector, np.float64)
-    allowed = np.isfinite(values) & (values >= 0) if name == "weight" else np.isfinite(values)
-    if not allowed.all():
-        row = int(allowed.argmin())
-        found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
-        expected = "a finite number" + (" >= 0" if name == "weight" else "")
-        raise InputError(f"{block.place(row)}: the {name} is {found}; expected {expected}")
-    return values

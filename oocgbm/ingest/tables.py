@@ -74,6 +74,18 @@ def as_vector(values: Any, description: str, rows: int | None) -> Any:
     return vector
 
 
+def checked_row_column(name: str, vector: Any, place: Callable[[int], str]) -> np.ndarray:
+    """Labels or weights as float64 on the host. `place` says where a row is, for the error."""
+    values = np.ascontiguousarray(vector.get() if is_on_gpu(vector) else vector, np.float64)
+    allowed = np.isfinite(values) & (values >= 0) if name == "weight" else np.isfinite(values)
+    if not allowed.all():
+        row = int(allowed.argmin())
+        found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
+        expected = "a finite number" + (" >= 0" if name == "weight" else "")
+        raise InputError(f"{place(row)}: the {name} is {found}; expected {expected}")
+    return values
+
+
 def arrow_matrix(table: Any, origin: str) -> np.ndarray:
     """An Arrow table or record batch as a column-major matrix, with NaN for null."""
     import pyarrow as pa
