@@ -9,6 +9,8 @@ from oocgbm.version import __version__
 
 if TYPE_CHECKING:
     from oocgbm.booster import Booster
+    from oocgbm.cross_validation import cv
+    from oocgbm.cv_booster import CVBooster
     from oocgbm.dataset import Dataset
     from oocgbm.ingest import build_store
     from oocgbm.training import train
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Booster",
+    "CVBooster",
     "Dataset",
     "DeviceError",
     "EarlyStopException",
@@ -25,6 +28,7 @@ __all__ = [
     "StoreError",
     "__version__",
     "build_store",
+    "cv",
     "early_stopping",
     "log_evaluation",
     "record_evaluation",
@@ -35,10 +39,12 @@ __all__ = [
 # Imported on first use, so that `oocgbm --help` and a mistyped parameter do not wait for numba and pyarrow.
 _HEAVY_EXPORTS = {
     "Booster": "oocgbm.booster",
+    "CVBooster": "oocgbm.cv_booster",
     "Dataset": "oocgbm.dataset",
     "DeviceError": "oocgbm_kernels",
     "StoreError": "oocgbm_storage",
     "build_store": "oocgbm.ingest",
+    "cv": "oocgbm.cross_validation",
     "train": "oocgbm.training",
 }
 

@@ -76,6 +76,8 @@ class Booster:
         if "data_has_header" in params:
             params["header"] = params.pop("data_has_header")
         settings = canonical_names(params)
+        for name in settings.keys() & {"rows", "valid_rows"}:
+            raise ParameterError(f"{name} does not apply to predict; Dataset.subset chooses the rows to predict")
         start_iteration = settings.setdefault("start_iteration_predict", start_iteration)
         if num_iteration is None:
             num_iteration = self.best_iteration if int(start_iteration) <= 0 else -1

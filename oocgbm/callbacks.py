@@ -1,4 +1,4 @@
-"""Callbacks for `train`, with LightGBM's protocol.
+"""Callbacks for `train` and `cv`, with LightGBM's protocol.
 
 A callback is called with a `CallbackEnv` after each round, or before it if its `before_iteration` is true. Callbacks
 run by ascending `order`.
@@ -33,6 +33,30 @@ class EvalResult(NamedTuple):
     def __str__(self) -> str:
         return f"{self.dataset_name}'s {self.metric_name}: {self.metric_value:g}"
 
+    def statistics(self) -> dict[str, float]:
+        """What a history records of it, by name."""
+        return {self.metric_name: self.metric_value}
+
+
+class CVResult(NamedTuple):
+    """The mean of a metric over the folds, and its standard deviation."""
+
+    dataset_name: str
+    metric_name: str
+    metric_value: float
+    maximize: bool
+    metric_std_dev: float
+
+    def __str__(self) -> str:
+        return f"{EvalResult(*self[:4])} + {self.metric_std_dev:g}"
+
+    def statistics(self) -> dict[str, float]:
+        return {f"{self.metric_name}-mean": self.metric_value, f"{self.metric_name}-stdv": self.metric_std_dev}
+
+
+Result = tuple[str, str, float, bool] | tuple[str, str, float, bool, float]
+_Results = list[EvalResult | CVResult]
+
 
 @dataclass
 class CallbackEnv:
@@ -43,7 +67,7 @@ class CallbackEnv:
     iteration: int
     begin_iteration: int
     end_iteration: int
-    evaluation_result_list: Sequence[tuple[str, str, float, bool]] | None
+    evaluation_result_list: Sequence[Result] | None
 
     def __post_init__(self) -> None:
         if self.evaluation_result_list is not None:
@@ -56,7 +80,7 @@ Callback = Callable[[CallbackEnv], None]
 class EarlyStopException(Exception):
     """Raise this from a callback to end training. `best_iteration` counts from 0."""
 
-    def __init__(self, best_iteration: int, best_score: Sequence[tuple[str, str, float, bool]]) -> None:
+    def __init__(self, best_iteration: int, best_score: Sequence[Any]) -> None:
         super().__init__(best_iteration, best_score)
         self.best_iteration = best_iteration
         self.best_score = best_score
@@ -64,11 +88,14 @@ class EarlyStopException(Exception):
 
 def log_evaluation(period: int = 1, show_stdv: bool = True) -> Callback:
     """Log the validation metrics every `period` rounds. `show_stdv` matters only to cross-validation."""
-    return _LogEvaluation(period)
+    return _LogEvaluation(period, show_stdv)
 
 
 def record_evaluation(eval_result: dict[str, dict[str, list[float]]]) -> Callback:
-    """Empty `eval_result`, and fill it with `{data name: {metric: [value of each round]}}`."""
+    """Empty `eval_result`, and fill it with `{data name: {metric: [value of each round]}}`.
+
+    Under `cv` each metric has two entries, such as "auc-mean" and "auc-stdv".
+    """
     if not isinstance(eval_result, dict):
         raise TypeError(f"eval_result must be a dictionary, not {type(eval_result).__name__}")
     return _RecordEvaluation(eval_result)
@@ -115,7 +142,7 @@ def adopt(callback: Any) -> Callback:
         return callback
     match type(callback).__name__:
         case "_LogEvaluationCallback":
-            return log_evaluation(callback.period)
+            return log_evaluation(callback.period, callback.show_stdv)
         case "_RecordEvaluationCallback":
             return record_evaluation(callback.eval_result)
         case "_ResetParameterCallback":
@@ -130,12 +157,14 @@ def adopt(callback: Any) -> Callback:
 @dataclass(eq=False)
 class _LogEvaluation:
     period: int
+    show_stdv: bool
     order = 10
     before_iteration = False
 
     def __call__(self, env: CallbackEnv) -> None:
         if self.period > 0 and env.evaluation_result_list and (env.iteration + 1) % self.period == 0:
-            evaluation_log.info("%s", _describe_round(env.iteration, _results(env)))
+            results: _Results = [result if self.show_stdv else EvalResult(*result[:4]) for result in _results(env)]
+            evaluation_log.info("%s", _describe_round(env.iteration, results))
 
 
 @dataclass(eq=False)
@@ -148,9 +177,8 @@ class _RecordEvaluation:
         if env.iteration == env.begin_iteration:
             self.history.clear()
         for result in _results(env):
-            self.history.setdefault(result.dataset_name, {}).setdefault(result.metric_name, []).append(
-                result.metric_value
-            )
+            for name, value in result.statistics().items():
+                self.history.setdefault(result.dataset_name, {}).setdefault(name, []).append(value)
 
 
 @dataclass(eq=False)
@@ -180,9 +208,9 @@ class _Best:
     position: int
     min_delta: float
     iteration: int
-    results: list[EvalResult]
+    results: _Results
 
-    def consider(self, iteration: int, results: list[EvalResult]) -> None:
+    def consider(self, iteration: int, results: _Results) -> None:
         best, latest = self.results[self.position].metric_value, results[self.position].metric_value
         maximize = results[self.position].maximize
         improved = latest > best + self.min_delta if maximize else latest < best - self.min_delta
@@ -240,9 +268,11 @@ class _EarlyStopping:
         raise EarlyStopException(best.iteration, best.results)
 
 
-def _results(env: CallbackEnv) -> list[EvalResult]:
-    return [EvalResult(*result) for result in env.evaluation_result_list or ()]
+def _results(env: CallbackEnv) -> _Results:
+    return [
+        EvalResult(*result) if len(result) == 4 else CVResult(*result) for result in env.evaluation_result_list or ()
+    ]
 
 
-def _describe_round(iteration: int, results: list[EvalResult]) -> str:
+def _describe_round(iteration: int, results: _Results) -> str:
     return "\t".join([f"[{iteration + 1}]", *map(str, results)])

@@ -43,7 +43,13 @@ def choose_indices(indices: Any, subject: str) -> RowChoice:
 
     def choose(rows: int) -> RowSelection:
         _check_bounds(int(numbers[0]), int(numbers[-1]), rows, subject)
-        return RowList(numbers.astype(np.int64, copy=False))
+        listed = RowList(numbers.astype(np.int64, copy=False))
+        span = listed.stop - listed.start
+        if len(numbers) == span:
+            return RowRange(listed.start, listed.stop)
+        if len(numbers) * _BITS_PER_LISTED_ROW > span:
+            return RowRule(listed.mask, listed.start, listed.stop).compact()
+        return listed
 
     return choose
 

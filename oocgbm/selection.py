@@ -79,7 +79,7 @@ class RowSelection(abc.ABC):
 
     @functools.cached_property
     def _running_counts(self) -> np.ndarray:
-        return np.cumsum([0, *(np.count_nonzero(self.mask(*piece)) for piece in self.pieces())], dtype=np.int64)
+        return np.cumsum([0, *(int(np.count_nonzero(self.mask(*piece))) for piece in self.pieces())], dtype=np.int64)
 
 
 class _Counted(RowSelection):

@@ -41,7 +41,7 @@ class Subset(Dataset):
         rows = _named_rows(parent, text, "valid_rows" if is_validation else "rows")
         if is_validation:
             _warn_of_overlap(parent, rows, params)
-        return cls(parent, lambda: rows)
+        return (cls if is_validation else _RowsOfOneRun)(parent, lambda: rows)
 
     def _open(self, params: Params, reference: Store | None = None) -> Store:
         self._parent._open(Params.parse(self.params).updated(params.settings), reference)
@@ -55,9 +55,9 @@ class Subset(Dataset):
         return self._store
 
     def _selection(self) -> RowSelection:
-        if self._choose is not None:
+        if (choose := self._choose) is not None:
             self._constructed()
-            rows = self._choose()
+            rows = choose()
             for name, values in self._overrides.items():
                 _check_length(name, values, rows.count)
             self._rows, self._choose = rows, None
@@ -80,6 +80,19 @@ class Subset(Dataset):
 
     def _inherited_settings(self) -> dict[str, Any]:
         return self._parent._inherited_settings() | super()._inherited_settings()
+
+
+class _RowsOfOneRun(Subset):
+    """Made anew for each run with `rows=`, so it keeps its tiles with its parent, where the next run finds them."""
+
+    @property
+    def _cache(self) -> Any:
+        return self._parent._cache
+
+    @_cache.setter
+    def _cache(self, cache: Any) -> None:
+        if cache is not None:
+            self._parent._cache = cache
 
 
 def rows_of(data: Dataset) -> RowSelection:

@@ -150,3 +150,13 @@ def test_training_with_callbacks_follows_lightgbm(library):
     ours, theirs = run(oocgbm, library), run(lightgbm, lightgbm)
     assert ours[0] == theirs[0] < 40
     np.testing.assert_allclose(ours[1:], theirs[1:], rtol=1e-5)
+
+
+def test_cross_validation_results_are_logged_and_recorded_as_lightgbm_does(caplog):
+    rounds = [[("valid", "auc", 0.5, True, 0.25)], [("valid", "auc", 0.75, True, 0.125)]]
+    history = {}
+    play(oocgbm.record_evaluation(history), rounds)
+    assert history == {"valid": {"auc-mean": [0.5, 0.75], "auc-stdv": [0.25, 0.125]}}
+    play(oocgbm.log_evaluation(2), rounds)
+    play(callbacks.adopt(lightgbm.log_evaluation(2, show_stdv=False)), rounds)
+    assert caplog.messages == ["[2]\tvalid's auc: 0.75 + 0.125", "[2]\tvalid's auc: 0.75"]

@@ -133,6 +133,14 @@ def test_a_misspelt_name_gets_a_suggestion():
         ("valid", "a.csv,b.zarr", ("a.csv", "b.zarr")),
         ("valid", Path("a,b.csv"), ("a,b.csv",)),
         ("report", Path("run.json"), "run.json"),
+        ("working_set_features", "0", None),
+        ("working_set_features", "1", 1),
+        ("working_set_features", "0.02", 0.02),
+        ("working_set_rows", "1e6", 1_000_000),
+        ("working_set_rows", "AUTO", "auto"),
+        ("look_ahead", "auto", None),
+        ("rows", range(5, 9), "5:9"),
+        ("valid_rows", slice(9, None), "9:"),
     ],
 )
 def test_values_are_normalised(name, value, expected):
@@ -169,6 +177,12 @@ def test_values_are_normalised(name, value, expected):
         ("num_class", 3),
         ("checkpoint_dir", "checkpoints"),
         ("working_set_features", 1.5),
+        ("working_set_features", 1.0),
+        ("working_set_rows", -1),
+        ("working_set_refresh", 0),
+        ("rows", [1, 2]),
+        ("rows", range(0, 9, 2)),
+        ("nfold", 1),
         ("num_workers", 2),
         ("append", True),
         ("categorical_feature", [0]),
@@ -207,6 +221,13 @@ def test_updating_derives_defaults_again():
 def test_the_model_records_nothing_about_the_machine():
     machine = {"device": "cpu", "host_memory": "1GB", "n_jobs": 3, "chunk_rows": 64, "scratch_dir": "s", "valid": "v"}
     assert Params.parse(machine).for_model() == Params.parse().for_model()
+
+
+def test_the_model_records_a_working_set_only_when_there_is_one():
+    plain = Params.parse().for_model()
+    assert Params.parse({"working_set_rows": 0, "working_set_refresh": 5, "look_ahead": True}).for_model() == plain
+    recorded = Params.parse({"working_set_features": 40}).for_model()
+    assert recorded == plain | {"working_set_features": "40", "working_set_refresh": "25"}
 
 
 def test_the_reference_page_is_current(tmp_path):

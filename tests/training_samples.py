@@ -47,11 +47,12 @@ def objective_for(classes):
     return {1: {}, 2: {"objective": "binary"}}.get(classes, {"objective": "multiclass", "num_class": classes})
 
 
-def least_budgets(params, train_set, valid_sets=None):
-    """The budgets, in bytes, that the refusals name when there is next to none."""
+def least_budgets(params, train_set, valid_sets=None, *, run=None):
+    """The budgets, in bytes, that the refusals name when there is next to none. `run(params)` replaces `train`."""
+    run = run or (lambda tight: oocgbm.train(tight, train_set, 1, valid_sets))
     budgets = dict.fromkeys(["gpu_memory"] * (params["device_type"] == "cuda") + ["host_memory"], 1000)
     for name in budgets:
         with pytest.raises(oocgbm.ParameterError, match=name) as refusal:
-            oocgbm.train(params | budgets, train_set, 1, valid_sets)
+            run(params | budgets)
         budgets[name] = int(re.search(rf"{name}=(\d+)MB", str(refusal.value))[1]) * 10**6
     return budgets

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from oocgbm.errors import InputError
+from oocgbm.params import Params
 from oocgbm_storage import is_store
 
 
@@ -21,6 +22,11 @@ def check_paths(inputs: Iterable[str | None], outputs: Iterable[str | None]) -> 
         for source in sources:
             if _would_harm(destination, Path(os.path.realpath(source))):
                 raise InputError(f"the output {output} would overwrite or alter the input {source}")
+
+
+def row_files(params: Params) -> list[str]:
+    """The values of `rows` and `valid_rows` that are files, and so inputs."""
+    return [text for text in (params.rows, params.valid_rows) if text is not None and os.path.isfile(text)]
 
 
 def _matches(pattern: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from oocgbm.callbacks import log_evaluation
 from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.paths import check_paths
+from oocgbm.cli.paths import check_paths, row_files
 from oocgbm.dataset import Dataset
 from oocgbm.files import check_writable
 from oocgbm.progress import log
@@ -11,7 +11,7 @@ from oocgbm.training import train
 
 def run(arguments: Arguments) -> None:
     (data,), params = arguments.inputs, arguments.params
-    check_paths([data, *params.valid, params.reference], [arguments.output, params.report])
+    check_paths([data, *params.valid, params.reference, *row_files(params)], [arguments.output, params.report])
     check_writable(arguments.output)
 
     train_set = Dataset(data)

@@ -30,6 +30,7 @@ def build_store(source: Any, path: str | os.PathLike[str], params: Mapping[str, 
       both times. CuPy batches are binned on their GPU.
     """
     params = Params.parse(params)
+    params.refuse(("rows", "valid_rows"), "build_store, which bins every row")
     with progress.verbosity(params.verbosity):
         bin_source(source, path, params)
 

@@ -17,6 +17,7 @@ from oocgbm.model.store_forest import forest_on_bins
 from oocgbm.params import Params
 from oocgbm.progress import task
 from oocgbm.resources import format_bytes, host_budget, thread_count
+from oocgbm.selection import RowRange, RowSelection
 from oocgbm_kernels.cpu.threads import run_parts, run_ranges
 from oocgbm_storage import Store, is_store
 
@@ -39,12 +40,14 @@ class Predictor:
     def batches(self, data: Any, params: Params) -> Iterator[np.ndarray]:
         """In row order: float64 [rows], or [rows, classes] if there are several."""
         threads = thread_count(params)
+        selection = None
         if isinstance(data, Dataset):
-            data = data._open(params)
+            data, selection = data._open(params), data._selection()
         elif isinstance(data, str | os.PathLike) and is_store(data):
             data = Store.open(data)
         if isinstance(data, Store):
-            rows, raw_scores = data.rows, self._score_store(data, host_budget(params), threads)
+            selection = selection or RowRange(0, data.rows)
+            rows, raw_scores = selection.count, self._score_store(data, selection, host_budget(params), threads)
         else:
             rows, raw_scores = None, self._score_values(data, params, threads)
         with task("Predicting", rows) as bar:
@@ -76,7 +79,7 @@ class Predictor:
                 forest.add_scores(table, start, scores, threads)
                 yield scores
 
-    def _score_store(self, store: Store, budget: int, threads: int) -> Iterator[np.ndarray]:
+    def _score_store(self, store: Store, rows: RowSelection, budget: int, threads: int) -> Iterator[np.ndarray]:
         forest = forest_on_bins(self.model, store.features, f"store {store.path}")
         block_rows = np.diff(store.block_starts).tolist()
         classes = self.model.trees_per_round
@@ -84,21 +87,24 @@ class Predictor:
         forest, used_by_run = forest.narrowed(tree_starts)
         runs = list(map(slice, tree_starts, [*tree_starts[1:], None]))
 
-        def score_block(first_block: int, walkers: int, offset: int) -> np.ndarray:
-            block = first_block + offset
+        blocks = np.flatnonzero(rows.live_blocks(store.block_starts)).tolist()
+
+        def score_block(first: int, walkers: int, offset: int) -> np.ndarray:
+            block = blocks[first + offset]
             scores = np.zeros((classes, block_rows[block]))
             for trees, used in zip(runs, used_by_run, strict=True):
                 forest.add_scores(store.read_feature_bins(block, used).T, 0, scores, walkers, trees)
-            return scores
+            mask = rows.mask(*store.block_starts[block : block + 2].tolist())
+            return scores if mask.all() else scores.compress(mask, axis=1)
 
         # With room for a block each, the threads share the reading too. Otherwise they walk one block together.
         row_bytes = classes * _BYTES_PER_SCORE + max(map(len, used_by_run)) * _BYTES_PER_BIN
         has_room = threads * (max(block_rows, default=1) * row_bytes + _READER_BYTES) <= budget
-        side_by_side = len(block_rows) // threads * threads if has_room else 0
-        for block in range(0, side_by_side, threads):
-            yield from run_parts(threads, threads, functools.partial(score_block, block, 1))
-        for block in range(side_by_side, len(block_rows)):
-            yield score_block(block, threads, 0)
+        side_by_side = len(blocks) // threads * threads if has_room else 0
+        for first in range(0, side_by_side, threads):
+            yield from run_parts(threads, threads, functools.partial(score_block, first, 1))
+        for first in range(side_by_side, len(blocks)):
+            yield score_block(first, threads, 0)
 
     def _transform_in_place(self, scores: np.ndarray, threads: int) -> None:
         if self.model.average_output:

@@ -1,0 +1,67 @@
+"""The boosters of a cross-validation, behind LightGBM's `CVBooster` interface."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from oocgbm.booster import Booster
+from oocgbm.errors import InputError
+from oocgbm.files import atomic_output
+
+
+class CVBooster:
+    """`boosters` has one `Booster` for each fold. Any of their methods, called here, gives the list of their results.
+
+    `report` is the summary that `report=` writes. `model_file` is a file that `save_model` wrote, here or in LightGBM.
+    """
+
+    # Early stopping does not watch this data.
+    _train_data_name = "train"
+
+    def __init__(self, model_file: str | os.PathLike[str] | None = None) -> None:
+        self.boosters: list[Booster] = []
+        self.best_iteration = -1
+        self.report: dict[str, Any] = {}
+        if model_file is not None:
+            self._load(Path(model_file).read_bytes(), os.fsdecode(model_file))
+
+    def __getattr__(self, name: str) -> Callable[..., list[Any]]:
+        if name.startswith("_") or not callable(getattr(Booster, name, None)):
+            raise AttributeError(f"CVBooster has no attribute {name!r}; each fold's Booster is in `boosters`")
+        return lambda *args, **options: [getattr(booster, name)(*args, **options) for booster in self.boosters]
+
+    def model_from_string(self, model_str: str) -> Self:
+        self._load(model_str, "model_str")
+        return self
+
+    def model_to_string(
+        self, num_iteration: int | None = None, start_iteration: int = 0, importance_type: str = "split"
+    ) -> str:
+        """JSON that holds each fold's model text, as LightGBM writes it."""
+        texts = [booster.model_to_string(num_iteration, start_iteration, importance_type) for booster in self.boosters]
+        return json.dumps({"boosters": texts, "best_iteration": self.best_iteration})
+
+    def save_model(
+        self,
+        filename: str | os.PathLike[str],
+        num_iteration: int | None = None,
+        start_iteration: int = 0,
+        importance_type: str = "split",
+    ) -> Self:
+        """Write what `model_to_string` gives. The file is replaced whole or not at all."""
+        with atomic_output(filename) as path:
+            path.write_text(self.model_to_string(num_iteration, start_iteration, importance_type), encoding="utf-8")
+        return self
+
+    def _load(self, text: str | bytes, subject: str) -> None:
+        try:
+            saved = json.loads(text)
+        except (ValueError, RecursionError):
+            saved = None
+        match saved:
+            case {"boosters": [*texts], "best_iteration": int(best)} if all(isinstance(text, str) for text in texts):
+                self.boosters, self.best_iteration = [Booster(model_str=text) for text in texts], best
+            case _:
+                raise InputError(f"{subject} is not a saved CVBooster, which is JSON with boosters and best_iteration")

@@ -1,0 +1,187 @@
+"""The folds of a cross-validation: dealt by rule, by group, or as the user gives them."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from oocgbm.dataset import Dataset
+from oocgbm.dealing import OUTSIDE, Dealer, deal_groups
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.params import Params
+from oocgbm.progress import log
+from oocgbm.row_choice import choose_indices, read_lines
+from oocgbm.selection import RowRule, RowSelection
+from oocgbm.subset import rows_of
+
+Split = tuple[RowSelection, RowSelection]
+"""The rows that a fold trains on and those that it holds out, in the store's numbers."""
+
+_NEVER_HELD_OUT = -1
+_MOST_FOLDS = 2**15 - 1
+
+
+def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any = None, seed: int = 0) -> list[Split]:
+    """The folds of the rows of `data` that `params.rows` leaves. Ids and row numbers count all its rows."""
+    _refuse_rivals(params, folds, groups)
+    part = data if params.rows is None else data._restricted(params.rows, params)
+    rows = rows_of(part)
+
+    def of_part(values: np.ndarray, subject: str) -> np.ndarray:
+        if values.shape != (data.num_data(),):
+            found = f"{len(values):,} values" if values.ndim == 1 else f"shape {values.shape}"
+            raise InputError(f"{subject} has {found}, but needs one for each of the {data.num_data():,} rows")
+        return values if part is data else rows.gather(partial(rows_of(data).spread, _reader(values)))
+
+    if params.group_file is not None:
+        groups = of_part(_read_ids(params.group_file)[0], f"group_file={params.group_file}")
+    elif groups is not None:
+        groups = of_part(np.asarray(groups), "groups")
+    if _is_splitter(folds):
+        # A splitter only counts the rows of X.
+        return _given_folds(folds.split(X=np.empty((rows.count, 0)), y=part.get_label(), groups=groups), rows)
+    if folds is not None:
+        return _given_folds(folds, rows_of(data), None if part is data else rows)
+    if params.fold_file is not None:
+        return _numbered_folds(
+            of_part(_read_fold_file(params.fold_file), f"fold_file={params.fold_file}"), rows, params
+        )
+    shuffle_seed = seed % 2**32 if params.shuffle else None
+    if groups is not None:
+        return _grouped_folds(groups, rows, params.nfold, shuffle_seed)
+    return _dealt_folds(part, params, shuffle_seed)
+
+
+def _is_splitter(folds: Any) -> bool:
+    return hasattr(folds, "split") and not isinstance(folds, str | bytes)
+
+
+def _refuse_rivals(params: Params, folds: Any, groups: Any) -> None:
+    ways = {"folds": folds, "fold_file": params.fold_file, "groups": groups, "group_file": params.group_file}
+    given = [name for name, value in ways.items() if value is not None]
+    if _is_splitter(folds) and params.fold_file is None:
+        given.remove("folds")  # it is handed the groups
+    if len(given) > 1:
+        raise ParameterError(f"{given[0]} and {given[1]} both decide the folds: give one of them")
+
+
+def _dealt_folds(data: Dataset, params: Params, seed: int | None) -> list[Split]:
+    rows, nfold = rows_of(data), params.nfold
+    if nfold > rows.count:
+        raise ParameterError(f"nfold={nfold} is more than the {rows.count:,} rows")
+    dealer = Dealer(rows, *_strata(data, params), nfold, seed)
+    for scarce in np.flatnonzero((dealer.class_sizes > 0) & (dealer.class_sizes < nfold))[:1]:
+        size = dealer.class_sizes[scarce]
+        log.warning("class %d has only %d rows, so some of the %d folds hold out none of it", scarce, size, nfold)
+    return _splits(dealer.folds_of, range(nfold), rows)
+
+
+def _strata(data: Dataset, params: Params) -> tuple[Callable[[int, int], np.ndarray], int]:
+    """A reader of the rows' classes, and how many there are. A bad label is left for training to report."""
+    if not params.stratified or params.objective == "regression" or not data._has_column("label"):
+        return lambda start, stop: np.zeros(stop - start, np.int32), 1
+    labels = data._column_reader("label")
+    if params.objective == "binary":
+        return lambda start, stop: (labels(start, stop) > 0).astype(np.int32), 2
+    return lambda start, stop: labels(start, stop).clip(0, params.num_class - 1).astype(np.int32), params.num_class
+
+
+def _grouped_folds(groups: np.ndarray, rows: RowSelection, nfold: int, seed: int | None) -> list[Split]:
+    try:
+        for row in np.flatnonzero(groups != groups)[:1]:
+            raise InputError(f"groups has a missing value at position {row:,}")
+        _, first_rows, group_of_row, sizes = np.unique(groups, True, True, True)
+    except TypeError:
+        raise InputError("groups must be all numbers or all text, with none missing") from None
+    if len(sizes) < nfold:
+        raise ParameterError(f"nfold={nfold} is more than the {len(sizes):,} groups")
+    # In order of appearance, so that the folds do not depend on how the groups are named.
+    order, folds = np.argsort(first_rows), np.empty(len(sizes), np.int16)
+    folds[order] = deal_groups(sizes[order], nfold, seed)
+    return _splits(partial(rows.spread, _reader(folds[group_of_row]), fill=OUTSIDE), range(nfold), rows)
+
+
+def _numbered_folds(folds: np.ndarray, rows: RowSelection, params: Params) -> list[Split]:
+    present = np.unique(folds).tolist()
+    held_out = [fold for fold in present if fold != _NEVER_HELD_OUT]
+    if len(present) < 2:
+        raise InputError(f"fold_file={params.fold_file} puts all the rows in one fold")
+    if "nfold" in params.given and params.nfold != len(held_out):
+        raise ParameterError(f"nfold={params.nfold}, but fold_file={params.fold_file} has {len(held_out)} folds")
+    return _splits(partial(rows.spread, _reader(folds), fill=OUTSIDE), held_out, rows)
+
+
+def _splits(folds_of: Callable[[int, int], np.ndarray], folds: Iterable[int], rows: RowSelection) -> list[Split]:
+    def trains(fold: int, start: int, stop: int) -> np.ndarray:
+        found = folds_of(start, stop)
+        return (found != fold) & (found != OUTSIDE)
+
+    def holds_out(fold: int, start: int, stop: int) -> np.ndarray:
+        return folds_of(start, stop) == fold
+
+    bounds = rows.start, rows.stop
+    return [(RowRule(partial(trains, fold), *bounds), RowRule(partial(holds_out, fold), *bounds)) for fold in folds]
+
+
+def _given_folds(pairs: Any, counted: RowSelection, within: RowSelection | None = None) -> list[Split]:
+    """`pairs` hold positions among the rows `counted`."""
+
+    def select(indices: Any, subject: str) -> RowSelection:
+        rows = counted.take(choose_indices(indices, subject)(counted.count))
+        if within is not None and not (rows := rows & within).count:
+            raise InputError(f"{subject} has none of the rows that rows= selects")
+        return rows
+
+    expected = "folds must be (train, test) pairs of row numbers, or a splitter with a split method"
+    if not isinstance(pairs, Iterable) or isinstance(pairs, str | bytes):
+        raise ParameterError(f"{expected}, not {pairs!r}; nfold= sets how many there are")
+    splits = []
+    for fold, pair in enumerate(pairs):
+        try:
+            train, test = pair
+        except (TypeError, ValueError):
+            raise ParameterError(f"{expected}, but fold {fold} is not a pair") from None
+        splits.append((select(train, f"fold {fold}'s training set"), select(test, f"fold {fold}'s test set")))
+        if shared := (splits[-1][0] & splits[-1][1]).count:
+            log.warning("fold %d trains on %s of the rows that it is tested on", fold, f"{shared:,}")
+    if not splits:
+        raise ParameterError("folds is empty; a generator can be used only once")
+    return splits
+
+
+def _read_fold_file(path: str) -> np.ndarray:
+    """Folds are numbered in the order of their ids, in which 2 comes before 10."""
+    codes, ids = _read_ids(path)
+    if len(ids) > _MOST_FOLDS:
+        raise InputError(f"fold_file={path} has {len(ids):,} folds; group_file= takes ids that are not folds")
+    folds = np.empty(len(ids), np.int16)
+    for fold, code in enumerate(sorted(range(len(ids)), key=lambda code: (len(ids[code]), ids[code]))):
+        folds[code] = _NEVER_HELD_OUT if _is_minus_one(ids[code]) else fold
+    return folds[codes]
+
+
+def _is_minus_one(text: bytes) -> bool:
+    try:
+        return float(text) == -1
+    except ValueError:
+        return False
+
+
+def _read_ids(path: str) -> tuple[np.ndarray, list[bytes]]:
+    """For each line its place among the distinct lines, and those. Blank lines may only end the file."""
+    codes: dict[bytes, int] = {}
+    found = bytearray()
+    first_blank = None
+    for first_line, lines in read_lines(path):
+        for number, line in enumerate(lines, first_line):
+            if not line:
+                first_blank = first_blank or number
+            elif first_blank:
+                raise InputError(f"{path}, line {first_blank:,}: the id is missing")
+        found += np.array([codes.setdefault(line, len(codes)) for line in lines if line], np.int32).data
+    return np.frombuffer(found, np.int32), list(codes)
+
+
+def _reader(values: np.ndarray) -> Callable[[int, int], np.ndarray]:
+    return lambda start, stop: values[start:stop]
