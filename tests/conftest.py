@@ -29,6 +29,18 @@ def device_type(request):
     return request.param
 
 
+@pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def paging_device(request, monkeypatch):
+    """A `device_type`. The simulated GPU takes the pager through all its tiers on a machine without a real one."""
+    if request.param == "simulated":
+        from simulated_gpu import SimulatedGpu
+
+        device = SimulatedGpu()
+        monkeypatch.setattr("oocgbm.streaming.devices.list_gpus", lambda: [device.name])
+        monkeypatch.setattr("oocgbm.streaming.devices._open_gpu", lambda *_: device)
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = os.environ.get("OOCGBM_TEST_DATA")

@@ -134,6 +134,9 @@ class Device(Protocol):
     def activate(self) -> AbstractContextManager[None]:
         """Surrounds all other calls. Turns the driver's failures into `DeviceError`."""
 
+    def free_bytes(self) -> int:
+        """Of a GPU's memory; 0 for the CPU."""
+
     def reset_peak(self) -> None: ...
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer: ...

@@ -65,10 +65,10 @@ def open_engine(params: Params, design: Design, sources: Sequence[Source]) -> It
     direct = reads_directly(params, sum(table.shape.rows * table.shape.row_bytes for table in plan.tables))
     with (
         contextlib.closing(StripReader(device, plan, direct, traffic)) as reader,
-        contextlib.closing(SpillFile(device, scratch_folder(params), plan.spill_bytes, traffic)) as spill,
+        contextlib.closing(SpillFile(device, scratch_folder(params), plan.piece_bytes, traffic)) as spill,
     ):
         try:
-            pager, memory = Pager(device, plan, reader, traffic), Memory(device, spill, traffic)
+            pager, memory = Pager(device, plan, reader, traffic), Memory(device, spill, traffic, plan.piece_bytes)
             parts = [(cache.plan, memory, cache.store.features, StoredBins(cache, pager)) for cache in caches]
             training = TrainingRows(*parts[0], Objective.from_params(params))
             validation = [ScoredRows(*part) for part in parts[1:]]

@@ -20,7 +20,7 @@ _CONFIRMING_SCANS, _PLAIN_TREES_FIRST = 1.3, 2
 _GPU_COSTS, _CPU_COSTS = (40, 25), (12, 12)
 _SECONDS_PER_PASS = 0.0008
 # Drawing a working set of rows takes this long for each row.
-_SECONDS_PER_DRAW = 6e-9
+_SECONDS_PER_DRAW = 3e-9
 
 # How often each array of row state goes to the device and back: in each pass, and besides once a round.
 _PASS_TRIPS = {"nodes": (1, 1), "gradients": (1, 0)}

@@ -9,9 +9,10 @@ from oocgbm.boosting.nodes import GrownTree, Node, Round
 from oocgbm.boosting.objectives import Objective
 from oocgbm.boosting.routing import Router
 from oocgbm.boosting.row_sums import Block
-from oocgbm.boosting.targets import PIECE_ROWS, ColumnReader, Targets, cut_into_pieces
+from oocgbm.boosting.targets import ColumnReader, Targets, cut_into_pieces
 from oocgbm.errors import InputError
 from oocgbm.selection import RowSelection
+from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import Bins, PageRequest
 from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import Memory, RowArray
@@ -46,6 +47,7 @@ class ScoredRows:
             name: RowArray(name, count, _STATE_TYPES[name], plan, memory) for name, count in self.lines.items()
         }
         self.trees = range(self.lines["scores"])
+        self._piece_bytes, self._staging = memory.piece_bytes, np.empty(0, np.uint8)
         if "nodes" not in self.state:
             self._nodes = self.device.empty(len(self.trees) * max(plan.span_rows), np.int32)
 
@@ -59,12 +61,21 @@ class ScoredRows:
             self.state[name].save(span)
 
     def on_host(self, name: str, lines: range) -> Iterator[tuple[int, range, np.ndarray]]:
-        """Some lines of an array, in pieces of bounded size: the span, the rows and [lines, rows]."""
+        """Some lines of an array of 8-byte values, in pieces: the span, the rows and [lines, rows], until the next."""
+        step, dtype = max(self._piece_bytes // (8 * len(lines)), 1), _STATE_TYPES[name]
+        size = 8 * len(lines) * min(step, max(self.plan.span_rows))
+        if len(self._staging) < size:
+            self._staging = host_memory.allocate_pinned(self.device, size)
         for span, rows in enumerate(self.plan.spans):
             values = self.state[name].load(span, lines)
-            for piece in cut_into_pieces(rows, max(PIECE_ROWS // len(lines), 1)):
-                parts = [self.device.get(line[piece.start - rows.start : piece.stop - rows.start]) for line in values]
-                yield span, piece, np.stack(parts) if len(parts) > 1 else parts[0][None]
+            for piece in cut_into_pieces(rows, step):
+                staged = (
+                    self._staging[: 8 * len(lines) * len(piece)].view(dtype.base).reshape(len(lines), -1, *dtype.shape)
+                )
+                for target, line in zip(staged, values, strict=True):
+                    self.device.download(target, line[piece.start - rows.start : piece.stop - rows.start])
+                self.device.synchronize()
+                yield span, piece, staged
 
     def metric_blocks(self, trees: range, targets: Targets, selection: RowSelection) -> Iterator[Block]:
         for _, rows, scores in self.on_host("scores", trees):

@@ -6,7 +6,7 @@ weighs the inverse of its chance. The draw is a hash of the seed, the round and 
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -38,22 +38,20 @@ def _sum_sizes(gradients: np.ndarray, scale: float, start: int, stop: int) -> in
 
 @compiled
 def _draw(
-    gradients: np.ndarray,
-    rule: tuple[float, float],
-    key: np.uint64,
-    first_row: int,
-    weights: np.ndarray,
-    start: int,
-    stop: int,
-) -> None:
+    gradients: np.ndarray, rule: tuple[float, float], key: np.uint64, first_row: int, start: int, stop: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The drawn rows among [start, stop), and their chances."""
     least_chance, chance_per_size = rule
+    rows, chances = [], []
     for row in range(start, stop):
         size = 0.0
         for line in range(len(gradients)):
             size += abs(gradients[line, row, 0])
         chance = min(least_chance + chance_per_size * size, 1.0)
-        drawn = (hash_row(key, first_row + row) >> np.uint64(11)) * 2.0**-53 < chance
-        weights[row] = 1.0 / chance if drawn else 0.0
+        if (hash_row(key, first_row + row) >> np.uint64(11)) * 2.0**-53 < chance:
+            rows.append(row)
+            chances.append(chance)
+    return np.array(rows), np.array(chances)
 
 
 class _Drawn(NamedTuple):
@@ -111,17 +109,23 @@ class WorkingRows:
     def _draws(self, key: int) -> Iterator[_Drawn]:
         rules = self._rules()
         for span, rows, gradients in self._source.on_host("gradients", self._source.trees):
-            weights = np.empty((len(rules), len(rows)))
-            for fold, (rule, line) in enumerate(zip(rules, weights, strict=True)):
+            by_fold = []
+            for fold, (rule, selection) in enumerate(zip(rules, self._selections, strict=True)):
                 own = gradients[fold * self._classes : (fold + 1) * self._classes]
-                run_ranges(self._threads, len(rows), 2, partial(_draw, own, rule, np.uint64(key), rows.start, line))
-            selected = (weights > 0) & np.stack(
-                [selection.mask(rows.start, rows.stop) for selection in self._selections]
-            )
-            chosen = np.flatnonzero(selected.any(axis=0))
-            if len(chosen):
-                own_weights = self._targets.weights(rows.start, rows.stop)[chosen] if self._targets.weights else 1.0
-                yield _Drawn(span, rows.start + chosen, weights[:, chosen] * own_weights, selected[:, chosen])
+                parts = run_ranges(self._threads, len(rows), 1, partial(_draw, own, rule, np.uint64(key), rows.start))
+                drawn, chances = map(np.concatenate, zip(*parts, strict=True))
+                is_selected = selection.mask(rows.start, rows.stop)[drawn]
+                by_fold.append((drawn[is_selected], chances[is_selected]))
+            chosen = reduce(np.union1d, (drawn for drawn, _ in by_fold))
+            if len(chosen) == 0:
+                continue
+            weights = np.zeros((len(rules), len(chosen)))
+            for line, (drawn, chances) in zip(weights, by_fold, strict=True):
+                line[np.searchsorted(chosen, drawn) if len(rules) > 1 else ...] = 1 / chances
+            selected = weights > 0
+            if self._targets.weights:
+                weights *= self._targets.weights(rows.start, rows.stop)[chosen]
+            yield _Drawn(span, rows.start + chosen, weights, selected)
 
     def _fill(self, span: int, pieces: list[_Drawn], copied: CopiedBins, ranges: BitRanges) -> None:
         device, state = self._sample.device, self._sample.state

@@ -54,7 +54,7 @@ def find_budgets(params: Params, device: Device, caches: Sequence[TileCache]) ->
     if host_bytes != params.host_memory:
         host_bytes += on_device if device.is_host else on_host
     gpu_bytes = None
-    if isinstance(device, CudaDevice):
+    if not device.is_host:
         free = device.free_bytes() + on_device
         gpu_bytes = int(free * _SHARE_OF_FREE_GPU_MEMORY)
         if params.gpu_memory is not None and params.gpu_memory <= free:

@@ -171,8 +171,8 @@ class Plan:
     """The buffers on the GPU that pages are copied into. It has no slots if every bin is resident."""
     readers: int
     metric_bytes: int
-    spill_bytes: int
-    """The pinned buffer between a GPU and row state on disk."""
+    piece_bytes: int
+    """Of the buffers through which row state passes between the device and the host, or the disk."""
     device_bytes: int
     """All that the run holds in `Tier.DEVICE`."""
     host_bytes: int

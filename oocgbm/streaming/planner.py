@@ -42,7 +42,7 @@ _LEAST_PAGE_GROUPS = 8
 _READ_AHEAD_BYTES_PER_READER = 64 * MIB
 _MOST_READERS, _MOST_READ_SLOTS = 32, 64
 _METRIC_BYTES = 4096 * MIB
-_SPILL_BYTES = 32 * MIB
+_PIECE_BYTES = 64 * MIB
 _LEAST_HOST_BUFFER = MIB // 2
 # Up to this much, the bin edges count as part of the interpreter's own memory.
 _UNCOUNTED_EDGE_BYTES = 64 * MIB
@@ -84,8 +84,10 @@ class _Planner:
         self.least_host_bytes = self.edge_bytes + 2 * _LEAST_HOST_BUFFER + least_beside
         self.host_spare = budgets.host_bytes - self.least_host_bytes
         self.metric_bytes = _LEAST_HOST_BUFFER + min(self.host_spare // 16, _METRIC_BYTES)
-        self.spill_bytes = _LEAST_HOST_BUFFER + (min(self.host_spare // 64, _SPILL_BYTES) if self.on_gpu else 0)
-        self.host_room = budgets.host_bytes - self.edge_bytes - self.metric_bytes - self.spill_bytes
+        # The spill file has a piece's buffer, and so has each table; a piece's labels and weights come beside.
+        pieces = 4 + len(job.tables)
+        self.piece_bytes = _LEAST_HOST_BUFFER // pieces + min(self.host_spare // 32 // pieces, _PIECE_BYTES)
+        self.host_room = budgets.host_bytes - self.edge_bytes - self.metric_bytes - pieces * self.piece_bytes
         self.readers = min(max(budgets.threads, 4), _MOST_READERS)
 
     def plan(self) -> Plan:
@@ -255,7 +257,7 @@ class _Planner:
             gpu_ring=buffers.ring if self.on_gpu else Ring(0, 0),
             readers=self.readers,
             metric_bytes=self.metric_bytes,
-            spill_bytes=self.spill_bytes,
+            piece_bytes=self.piece_bytes,
             device_bytes=working + on_device,
             host_bytes=self.budgets.host_bytes - self.host_room + beside,
         )

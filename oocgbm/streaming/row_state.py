@@ -18,6 +18,8 @@ class Memory(NamedTuple):
     device: Device
     spill: SpillFile
     traffic: Traffic
+    piece_bytes: int
+    """The most row state that is brought to the host at once."""
 
 
 class RowArray:
@@ -30,7 +32,7 @@ class RowArray:
     def __init__(
         self, name: str, lines: int, dtype: np.dtype, plan: TablePlan, memory: Memory, most_lines: int | None = None
     ) -> None:
-        self._device, self._spill, self._traffic = memory
+        self._device, self._spill, self._traffic = memory.device, memory.spill, memory.traffic
         self._lines, self._dtype, self._rows = range(lines), dtype, plan.span_rows
         self._tiers = [Tier(tier) for tier in plan.array_tiers[name]]
         self._offsets, ends = [], dict.fromkeys(Tier, 0)

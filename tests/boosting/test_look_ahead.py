@@ -54,8 +54,8 @@ def quarter_budget(device_type):
 
 
 @pytest.mark.parametrize("room", ["a quarter", "least"])
-def test_it_turns_itself_on_when_the_store_is_paged_and_saves_most_scans(wide, device_type, room):
-    params = QUIET | {"objective": "binary", "num_leaves": 15} | quarter_budget(device_type)
+def test_it_turns_itself_on_when_the_store_is_paged_and_saves_most_scans(wide, paging_device, room):
+    params = QUIET | {"objective": "binary", "num_leaves": 15} | quarter_budget(paging_device)
     plain = oocgbm.train(params | {"look_ahead": False}, wide, 20)
     if room == "least":
         params |= {"look_ahead": True}

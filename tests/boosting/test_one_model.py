@@ -76,15 +76,15 @@ def job(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("room", ["least", "least on the device", "some", "some on the device", "plenty"])
-def test_every_tier_gives_the_trees_and_metrics_of_the_cpu_in_memory(job, device_type, room):
+def test_every_tier_gives_the_trees_and_metrics_of_the_cpu_in_memory(job, paging_device, room):
     params, stores, expected = job
-    params = params | {"device_type": device_type, "direct_io": room == "some", "num_threads": 3}
+    params = params | {"device_type": paging_device, "direct_io": room == "some", "num_threads": 3}
     train, valid = map(oocgbm.Dataset, stores)
     budgets = {} if room == "plenty" else least_budgets(params, train, [valid])
     if room.startswith("some"):
         budgets = {name: least + expected.report["store_bytes"] // 2 for name, least in budgets.items()}
     if room.endswith("device"):
-        if device_type == "cpu":
+        if paging_device == "cpu":
             pytest.skip("the CPU has one budget")
         del budgets["host_memory"]
     booster = oocgbm.train(params | budgets, train, 4, [valid])
@@ -92,7 +92,7 @@ def test_every_tier_gives_the_trees_and_metrics_of_the_cpu_in_memory(job, device
     assert trees_of(booster) == trees_of(expected)
     report = booster.report
     assert report["metrics"] == expected.report["metrics"]
-    assert report["device"] == device_type
+    assert report["device"] == paging_device
     assert (report["bytes_scanned"] > 3 * report["store_bytes"]) == (room != "plenty")
     assert report["peak_gpu_bytes"] <= budgets.get("gpu_memory", np.inf)
 

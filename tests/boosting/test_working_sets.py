@@ -25,16 +25,16 @@ def recorded(booster):
 
 @pytest.mark.parametrize("classes", [1, 3])
 @pytest.mark.parametrize("mode", MODES)
-def test_the_model_is_the_same_in_every_tier_and_its_scores_are_its_predictions(device_type, mode, classes):
+def test_the_model_is_the_same_in_every_tier_and_its_scores_are_its_predictions(paging_device, mode, classes):
     X, y = mixed_table(9000, 400, 3, classes)
     weights = np.random.default_rng(4).uniform(0.5, 2, len(y))
     params = QUIET | objective_for(classes) | MODES[mode] | {"num_leaves": 8, "max_bin": 300, "working_set_refresh": 3}
     params |= {"bagging_fraction": 0.8, "bagging_freq": 1, "feature_fraction": 0.9}
     expected = oocgbm.train(params | {"device_type": "cpu", "num_threads": 1}, oocgbm.Dataset(X, y, weight=weights), 8)
 
-    data = oocgbm.Dataset(X, y, weight=weights, params={"chunk_rows": 1000, "chunk_features": 40})
-    valid = data.create_valid(X[:2000], y[:2000], weights[:2000])
-    params |= {"device_type": device_type}
+    data = oocgbm.Dataset(X, y, weight=weights, params={"max_bin": 300, "chunk_rows": 1000, "chunk_features": 40})
+    valid = data.construct().create_valid(X[:2000], y[:2000], weights[:2000]).construct()
+    params |= {"device_type": paging_device}
     least = least_budgets(params, data, [valid])
     for budgets in ({}, least, dict(list(least.items())[:1])):
         booster = oocgbm.train(params | budgets, data, 8, [data, valid] if budgets else [valid])
@@ -93,12 +93,12 @@ def test_a_feature_that_matters_only_through_an_interaction_enters_the_working_s
     assert np.abs(booster.predict(X) - y).max() < 0.01
 
 
-def test_a_working_set_of_features_reads_little_and_loses_little(device_type):
+def test_a_working_set_of_features_reads_little_and_loses_little(paging_device):
     X, y = sparse_signal(32_000, 2_000, seed=9)
     data = oocgbm.Dataset(X[:16_000], y[:16_000], params={"max_bin": 15, "chunk_rows": 4096})
-    params = QUIET | {"objective": "binary", "num_leaves": 8, "device_type": device_type}
+    params = QUIET | {"objective": "binary", "num_leaves": 8, "device_type": paging_device}
     exact = oocgbm.train(params, data, 60)
-    budget = {"gpu_memory" if device_type == "cuda" else "host_memory": "4MB"}
+    budget = {"gpu_memory" if paging_device == "cuda" else "host_memory": "4MB"}
     booster = oocgbm.train(params | budget | {"working_set_features": 0.05}, data, 60)
     assert booster.report["bytes_scanned"] / booster.report["store_bytes"] / 60 <= 0.15
     aucs = [roc_auc_score(y[16_000:], model.predict(X[16_000:])) for model in (booster, exact)]

@@ -28,6 +28,9 @@ class CpuDevice:
     def activate(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def free_bytes(self) -> int:
+        return 0
+
     def reset_peak(self) -> None:
         pass
 
