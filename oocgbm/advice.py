@@ -16,7 +16,7 @@ from oocgbm.resources import format_bytes, host_budget, thread_count
 from oocgbm.streaming.devices import check_device, choose_device, find_budgets
 from oocgbm.streaming.plan import Budgets, Ring, Tier
 from oocgbm.streaming.rates import Rates, measure_kernel, measure_pcie, measure_read
-from oocgbm_kernels import Device, DeviceError
+from oocgbm_kernels import Device
 from oocgbm_kernels.cuda.kernels import CudaKernels
 from oocgbm_storage import Store
 
@@ -148,7 +148,7 @@ def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:
 def _describes_absent_gpu(params: Params) -> bool:
     """A run on another machine's GPU can be planned from its memory and rates alone."""
     is_described = bool(params.gpu_memory and params.pcie_rate and params.kernel_rate) and params.device_type != "cpu"
-    return is_described and isinstance(check_device(params.updated({"device_type": "auto"})), DeviceError)
+    return is_described and isinstance(check_device(params.updated({"device_type": "auto"})), str)
 
 
 def _rates(params: Params, device: Device, store: Store, design: Design, budgets: Budgets) -> Rates:

@@ -32,6 +32,7 @@ def train(
         raise ParameterError(f"early_stopping_round={params.early_stopping_round} needs a validation set and a metric")
     if params.is_provide_training_metric and train_set not in named_sets.values():
         named_sets = {"training": train_set} | named_sets
+    params.refuse(("fold_file", "group_file"), "train")
     check_device(params)
     if params.valid_rows:
         named_sets["valid_rows"] = train_set._restricted(params.valid_rows, params)

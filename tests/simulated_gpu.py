@@ -1,4 +1,4 @@
-"""The CPU's kernels behind a GPU's rules: memory of its own, full of rubbish, and copies that land only when awaited."""
+"""The CPU's kernels behind a GPU's rules: its own memory, full of rubbish, and copies that land when awaited."""
 
 import weakref
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import oocgbm
+from oocgbm.params import Params
 
 QUIET = {"verbosity": -1}
 ONE_SPLIT = QUIET | {"num_leaves": 2, "learning_rate": 1, "min_data_in_leaf": 1, "min_data_in_bin": 1}
@@ -49,6 +50,9 @@ def objective_for(classes):
 
 def least_budgets(params, train_set, valid_sets=None, *, run=None):
     """The budgets, in bytes, that the refusals name when there is next to none. `run(params)` replaces `train`."""
+    store = train_set._open(Params.parse(params))
+    for valid in valid_sets or ():
+        valid._open(Params.parse(params), store)
     run = run or (lambda tight: oocgbm.train(tight, train_set, 1, valid_sets))
     budgets = dict.fromkeys(["gpu_memory"] * (params["device_type"] == "cuda") + ["host_memory"], 1000)
     for name in budgets:

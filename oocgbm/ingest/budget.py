@@ -19,8 +19,9 @@ _BYTES_PER_EDGE = 17
 SEARCH_BYTES_PER_SAMPLE_ROW = 48
 # Beyond these, more memory makes nothing faster.
 _MOST_READING_BYTES = 2 << 30
-_MOST_STAGING_BYTES = 256 << 20
-_USUAL_GPU_BYTES = 512 << 20
+_USUAL_STAGING_BYTES = 256 << 20
+# Each group of a buffer is a write of its own, so a wide table needs a larger one.
+_STAGING_BYTES_PER_COLUMN, _MOST_STAGING_BYTES = 8 << 10, 1 << 30
 # The lanes of a column summary.
 _LEAST_GPU_WORKING_BYTES = 32_000_000
 
@@ -65,7 +66,7 @@ class Budget:
 
     def staging(self, on_gpu: bool) -> int:
         """For one buffer of packed or sampled rows. Up to four exist on the host, and one on a GPU."""
-        most = min(self.working // 8, _MOST_STAGING_BYTES)
+        most = min(self.working // 8, self._useful_staging)
         return min(most, self._gpu_working // 2) if on_gpu else most
 
     def check_gpu(self) -> None:
@@ -79,7 +80,12 @@ class Budget:
 
     @property
     def _gpu_working(self) -> int:
-        return _USUAL_GPU_BYTES if self.gpu_memory is None else min(_USUAL_GPU_BYTES, self.gpu_memory - self._gpu_held)
+        useful = 2 * self._useful_staging
+        return useful if self.gpu_memory is None else min(useful, self.gpu_memory - self._gpu_held)
+
+    @property
+    def _useful_staging(self) -> int:
+        return min(max(self.columns * _STAGING_BYTES_PER_COLUMN, _USUAL_STAGING_BYTES), _MOST_STAGING_BYTES)
 
 
 def _too_small(parameter: str, memory: int, columns: int, least: int) -> str:

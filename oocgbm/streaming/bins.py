@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from oocgbm_kernels import Device
 from oocgbm_kernels.records import Page
 
 
@@ -24,6 +25,12 @@ class Places(NamedTuple):
 
 
 GROUP_BITS = 256
+
+
+def page_of(device: Device, addresses: np.ndarray, groups: np.ndarray, rows: int) -> Page:
+    """Its two tables go in one upload, since a scan's thread has little time for each page."""
+    tables = device.put(np.concatenate([addresses.view(np.int32), groups]))
+    return Page(tables[: 2 * len(groups)].view(np.int64), tables[2 * len(groups) :], rows)
 
 
 class Bins(Protocol):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.streaming.bins import GROUP_BITS, Bins, PageRequest, Places
+from oocgbm.streaming.bins import GROUP_BITS, Bins, PageRequest, Places, page_of
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan
 from oocgbm.streaming.reader import runs_of
 from oocgbm.streaming.row_state import Memory, RowArray
@@ -103,7 +103,7 @@ class CopiedBins:
             addresses[at : at + len(lines)] = first + line_bytes * np.arange(len(lines))
         if not self._array.is_resident(span):
             self._traffic.bytes_scanned += len(groups) * line_bytes
-        return Page(self._device.put(addresses), self._device.put(groups), self._rows[span])
+        return page_of(self._device, addresses, groups, self._rows[span])
 
 
 def _line_runs(groups: np.ndarray) -> Iterator[tuple[range, int]]:

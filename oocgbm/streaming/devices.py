@@ -24,7 +24,7 @@ def _open_gpu(gpu_id: int, shared_memory_limit: str | None) -> CudaDevice:
     return CudaDevice(gpu_id)
 
 
-def check_device(params: Params) -> Device | DeviceError:
+def check_device(params: Params) -> Device | str:
     """The device to train on, or why `auto` finds no GPU. Raises if one that was asked for is not there."""
     if params.device_type == "cpu":
         return _open_cpu(thread_count(params))
@@ -35,13 +35,13 @@ def check_device(params: Params) -> Device | DeviceError:
             raise DeviceError(f"device_type=cuda needs a GPU, but {reason}") from None
         if params.gpu_device_id[0] > 0:
             raise DeviceError(f"gpu_device_id={params.gpu_device_id[0]} does not exist: {reason}") from None
-        return reason
+        return str(reason)
     return _open_gpu(params.gpu_device_id[0], os.environ.get(SHARED_MEMORY_VARIABLE))
 
 
 def choose_device(params: Params) -> Device:
     device = check_device(params)
-    if isinstance(device, DeviceError):
+    if isinstance(device, str):
         log.info("Using the CPU, because %s", device)
         return _open_cpu(thread_count(params))
     return device

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oocgbm import progress
-from oocgbm.streaming.bins import PageRequest, Places
+from oocgbm.streaming.bins import PageRequest, Places, page_of
 from oocgbm.streaming.plan import Plan, Tier, strip_bytes
 from oocgbm.streaming.reader import Staging, StripReader, Strips, runs_of
 from oocgbm.streaming.tile_cache import TileCache
@@ -70,11 +70,10 @@ class Pager:
                     fetching.append(waiting.popleft())
                     self._start(cache, fetching[-1], staged)
                 fetch = fetching[0]
-                page = Page(
-                    self._device.put(fetch.addresses), self._device.put(fetch.groups), cache.plan.span_rows[fetch.span]
-                )
+                page = page_of(self._device, fetch.addresses, fetch.groups, cache.plan.span_rows[fetch.span])
                 if fetch.copied:
                     fetch.copied.synchronize()
+                    fetch.copied = None
                 if len(fetch.on_disk):
                     self._reader.check(fetch.read, fetch.addresses[fetch.on_disk])
                 yield page
@@ -84,7 +83,7 @@ class Pager:
 
     def _release(self, fetches: Sequence[_Fetch]) -> None:
         for fetch in fetches:
-            if fetch.slot and fetch.copied:
+            if fetch.copied:
                 fetch.copied.synchronize()
             if fetch.slot:
                 fetch.slot.released = self._device.mark()
@@ -96,7 +95,7 @@ class Pager:
             return
         self._traffic.count_fetch(fetch.absent_bytes, self._device)
         if self._device.is_host:
-            fetch.addresses[fetch.on_disk] = self._device.address(next(staged).buffer) + fetch.read.bounds()[:-1]
+            fetch.addresses[fetch.on_disk] = self._device.address(next(staged).buffer) + fetch.read.bounds[:-1]
             return
         fetch.slot = self._free.popleft()
         if fetch.slot.released:
@@ -106,12 +105,12 @@ class Pager:
             if len(fetch.in_ram):
                 address = self._copy_from_shelves(cache, fetch, address)
             if len(fetch.on_disk):
-                staging, bounds = next(staged), fetch.read.bounds()
+                staging, bounds = next(staged), fetch.read.bounds
                 self._copies.copy(address, staging.buffer[: bounds[-1]])
-                staging.emptied = self._copies.mark()
+                staging.emptied = fetch.copied = self._copies.mark()
                 fetch.addresses[fetch.on_disk] = address + bounds[:-1]
         finally:
-            fetch.copied = self._copies.mark()
+            fetch.copied = fetch.copied or self._copies.mark()
 
     def _copy_from_shelves(self, cache: TileCache, fetch: _Fetch, address: int) -> int:
         """Returns the address after the last strip."""

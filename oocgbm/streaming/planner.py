@@ -34,7 +34,7 @@ _LAUNCH_BYTES_16_BIT = 256 * MIB
 _MOST_LISTED_ROWS = 1 << 26
 
 # Pages this large hide the cost of launching; histograms this large, the cost of changing panels.
-_GPU_PAGE_BYTES, _CPU_PAGE_BYTES = 128 * MIB, 32 * MIB
+_GPU_PAGE_BYTES, _CPU_PAGE_BYTES = 256 * MIB, 32 * MIB
 _GPU_PANEL_BYTES, _CPU_PANEL_BYTES = 512 * MIB, 32 * MIB
 _RESIDENT_SHELF_BYTES = 256 * MIB
 _LEAST_PAGE_GROUPS = 8
@@ -133,7 +133,10 @@ class _Planner:
         # Subtraction halves the arithmetic. That matters on the CPU; a GPU waits for the link anyway.
         whole_share = spare // (8 if self.on_gpu and not self.job.scans_rarely else 2)
         buffers = self._with_histograms(buffers, whole_share, spare // 8, spare // 2)
-        page_bytes = min(spare // 24, min(_GPU_PAGE_BYTES, self.host_spare // 8) if self.on_gpu else _CPU_PAGE_BYTES)
+        # The less of the bins the device could hold anyway, the less a large ring takes from that.
+        bins = sum(table.rows * table.row_bytes for table in self.job.tables)
+        page_bytes = min(max(spare // 32, min(bins // 96, spare // 12)), _GPU_PAGE_BYTES)
+        page_bytes = min(page_bytes, self.host_spare // 12) if self.on_gpu else min(spare // 24, _CPU_PAGE_BYTES)
         if page_bytes >= self.block_strip_bytes:
             buffers = replace(buffers, ring=Ring(3, page_bytes // STRIP_ALIGNMENT * STRIP_ALIGNMENT))
         return self._place(self._with_spans(buffers, spare // 8), room, host_tier=self.on_gpu)
@@ -237,7 +240,7 @@ class _Planner:
         if not self.on_gpu:
             return buffers.ring
         slot_bytes = buffers.ring.slot_bytes or max(self.block_strip_bytes, min(_CPU_PAGE_BYTES, self.host_spare // 8))
-        room = min(self.host_spare // 2, self.readers * _READ_AHEAD_BYTES_PER_READER)
+        room = min(self.host_spare // 2, max(self.readers * _READ_AHEAD_BYTES_PER_READER, 6 * buffers.ring.slot_bytes))
         return Ring(min(max(room // slot_bytes, 2), _MOST_READ_SLOTS), slot_bytes)
 
     def _place(self, buffers: _Buffers, room: int, host_tier: bool) -> Plan:

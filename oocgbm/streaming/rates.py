@@ -104,7 +104,7 @@ def measure_read(device: Device, store: Store, plan: Plan, direct: bool) -> floa
             with contextlib.closing(reader.read_ahead(wanted)) as staged:
                 for tile, staging in zip(wanted, staged, strict=True):
                     if not device.is_host:
-                        copies.copy(device.address(target), staging.buffer[: tile.bounds()[-1]])
+                        copies.copy(device.address(target), staging.buffer[: tile.bounds[-1]])
                         staging.emptied = copies.mark()
                     times.append(time.perf_counter())
                     if times[-1] > times[0] + _SECONDS:

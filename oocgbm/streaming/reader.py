@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
@@ -23,27 +23,29 @@ from oocgbm_storage import Store
 _MOST_READ_BYTES = 32 << 20
 
 
-class Strips(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Strips:
     """Some groups of consecutive row blocks. In memory each group's strip is whole, and follows the one before."""
 
     store: Store
     blocks: range
     groups: np.ndarray
 
-    @property
+    @cached_property
     def widths(self) -> np.ndarray:
         return self.store.features.group_widths[self.groups].astype(np.int64)
 
-    @property
+    @cached_property
     def row_starts(self) -> np.ndarray:
         """Of each block, counted from the first, and then the number of rows."""
         starts = self.store.block_starts[self.blocks.start : self.blocks.stop + 1]
         return starts - starts[0]
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return int(self.row_starts[-1] * self.widths.sum())
 
+    @cached_property
     def bounds(self) -> np.ndarray:
         """Where each strip starts, and then the room that they take."""
         return np.concatenate([[0], np.cumsum(strip_bytes(int(self.row_starts[-1]), self.widths))])
@@ -89,7 +91,7 @@ class StripReader:
         self._threads.shutdown(cancel_futures=True)
 
     def start(self, strips: Strips, target: np.ndarray, check: bool = True) -> list[Future[None]]:
-        store, widths, offsets = strips.store, strips.widths, strips.bounds()[:-1]
+        store, widths, offsets = strips.store, strips.widths, strips.bounds[:-1]
         starts = strips.row_starts.tolist()
         self._traffic.bytes_from_disk += strips.nbytes
         reads = []

@@ -79,7 +79,7 @@ class TileCache:
         """Of each strip: its address if it is on the device, or its place in its shelf if it is on the host."""
         for (span, _), shelf in self._shelves.items():
             base = self.device.address(self._buffers[shelf]) if shelf.tier == Tier.DEVICE else 0
-            self.offsets[span, shelf.groups.start : shelf.groups.stop] = base + self._strips(shelf).bounds()[:-1]
+            self.offsets[span, shelf.groups.start : shelf.groups.stop] = base + self._strips(shelf).bounds[:-1]
 
     def host_shelf(self, span: int, group: int) -> np.ndarray:
         return self._buffers[self._shelves[span, group // self.plan.shelf_groups]]
@@ -93,7 +93,7 @@ class TileCache:
             while waiting or reading:
                 while waiting and len(reading) < _SHELVES_IN_FLIGHT:
                     strips = self._strips(waiting[0])
-                    buffer = host_memory.allocate(int(strips.bounds()[-1]))
+                    buffer = host_memory.allocate(int(strips.bounds[-1]))
                     reading.append((waiting.popleft(), buffer, reader.start(strips, buffer)))
                 shelf, buffer, reads = reading[0]
                 finish(reads)
@@ -109,13 +109,13 @@ class TileCache:
         with contextlib.closing(reader.read_ahead(piece for parts in pieces for piece in parts)) as staged:
             for shelf, parts in zip(shelves, pieces, strict=True):
                 whole = self._strips(shelf)
-                bounds, row_starts = whole.bounds(), whole.row_starts
+                bounds, row_starts = whole.bounds, whole.row_starts
                 buffer = device.empty(int(bounds[-1]), np.uint8)
                 for piece in parts:
                     staging, widths = next(staged), piece.widths
                     first_row = row_starts[piece.blocks.start - shelf.blocks.start]
                     places = (bounds[piece.groups - shelf.groups.start] + first_row * widths).tolist()
-                    sources, sizes = piece.bounds().tolist(), (piece.row_starts[-1] * widths).tolist()
+                    sources, sizes = piece.bounds.tolist(), (piece.row_starts[-1] * widths).tolist()
                     if len(shelf.blocks) == 1:
                         places, sizes = places[:1], sources[-1:]
                     for place, source, size in zip(places, sources, sizes, strict=False):

@@ -37,8 +37,8 @@ def budget_and_kernel(bench: Bench, names: list[str]) -> None:
 
 def _budget_and_kernel(store: Path, budget: int) -> dict[str, Any]:
     context, data, params = cuda_context_gb(), oocgbm.Dataset(store), TREE_SHAPES["depth 6"] | {"device_type": "cuda"}
-    paged = measured_run(data, params | {"gpu_memory": budget}, 3)
-    resident = measured_run(data, params, 3)
+    paged = measured_run(data, params | {"gpu_memory": budget}, 2)
+    resident = measured_run(data, params, 2)
     with timed_kernels() as timer:
         measured_run(data, _EXACT | {"num_leaves": 2}, 10)
         root_seconds = sum(timer.take_seconds()["build_histograms"]) / 10
@@ -58,7 +58,7 @@ def links(bench: Bench, names: list[str]) -> None:
         with tempfile.TemporaryDirectory(dir=bench.disk) as folder:
             store = Path(folder) / source.name
             _copy_folder(source, store)
-            for link, figures in isolated(_links, store, bench.budget("2GB"), bench.budget("3GB")).items():
+            for link, figures in isolated(_links, store, bench.budget("4GB"), bench.budget("3GB")).items():
                 bench.show(f"{name}, from {link}", card=gpu_name(), **figures)
                 bench.check(figures["share"] >= _LEAST_LINK_SHARE, f"{name}: a scan from {link} keeps the link busy")
 

@@ -95,20 +95,17 @@ def _fewer_scans(store: Path, test: Path, budget: int, is_wide: bool) -> Figures
             "plain_passes": statistics.mean(exact[shape].passes[149:]),
             "same_trees": run.trees() == exact[shape].trees(),
         }
-    modes = [
-        ("look-ahead", budget, _LOOK_AHEAD_ROUNDS),
-        ("look-ahead, small GPU", budget // 7, _LOOK_AHEAD_ROUNDS // 3),
-    ]
-    for mode, gpu_memory, rounds in modes if is_wide else ():
-        for shape, params in resident.items():
-            run = measured_run(data, params | {"gpu_memory": gpu_memory}, rounds)
-            results[f"{shape}, {mode}, trees 6 to {rounds}"] = {
-                "seconds": statistics.mean(run.seconds[5:]),
-                "scans": run.scans(slice(5, None)),
-                "passes": statistics.mean(run.passes[5:]),
-                "share_resident": data._cache.plan.bin_bytes(Tier.DEVICE) / run.booster.report["store_bytes"],
-                "same_trees": run.trees() == exact[shape].trees(rounds),
-            }
+    runs = [(shape, "look-ahead", budget, _LOOK_AHEAD_ROUNDS) for shape in _SHAPES]
+    runs.append((_SHAPES[0], "look-ahead, small GPU", budget // 8, _LOOK_AHEAD_ROUNDS // 4))
+    for shape, mode, gpu_memory, rounds in runs if is_wide else ():
+        run = measured_run(data, resident[shape] | {"gpu_memory": gpu_memory}, rounds)
+        results[f"{shape}, {mode}, trees 6 to {rounds}"] = {
+            "seconds": statistics.mean(run.seconds[5:]),
+            "scans": run.scans(slice(5, None)),
+            "passes": statistics.mean(run.passes[5:]),
+            "share_resident": data._cache.plan.bin_bytes(Tier.DEVICE) / run.booster.report["store_bytes"],
+            "same_trees": run.trees() == exact[shape].trees(rounds),
+        }
     working_set = {"working_set_features": 0.02} if is_wide else {"working_set_rows": 0.05}
     for shape, params in resident.items():
         run = measured_run(data, params | working_set | {"gpu_memory": budget}, _LONG_ROUNDS)

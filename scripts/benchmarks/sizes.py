@@ -23,33 +23,35 @@ from benchmarks.harness import (
     planned_seconds,
 )
 from benchmarks.kernel_timer import timed_kernels
-from benchmarks.workloads import TREE_SHAPES
 from oocgbm_storage import Store
 from oocgbm_storage.repeat import repeat_rows
 
+# The small store, how often it repeats, host_memory, and the depth of the trees.
 _PROOFS = {
-    "350GB": ("wide-10GB", 35, "32GB"),
-    "800GB": ("wide-10GB", 80, "32GB"),
-    "rows": ("narrow", 100, "90GB"),
-    "350GB-working-set": ("wide-10GB", 35, "32GB"),
+    "350GB": ("wide-10GB", 35, "32GB", 3),
+    "800GB": ("wide-10GB", 80, "32GB", 2),
+    "rows": ("narrow", 100, "90GB", 2),
+    "350GB-working-set": ("wide-10GB", 35, "32GB", 6),
 }
-_EXACT = {"objective": "l2", "boost_from_average": False, "max_depth": 3, "num_leaves": 8, "look_ahead": False}
+_EXACT = {"objective": "l2", "boost_from_average": False, "look_ahead": False}
+_WORKING_SET = {"working_set_features": 0.01, "working_set_refresh": 50}
 _LONGEST_LAUNCH_SECONDS, _PLAN_TOLERANCE, _HOST_ALLOWANCE_GB = 0.1, 0.3, 1
 
 
 def proofs(bench: Bench, names: list[str]) -> None:
     for name in names or _PROOFS:
-        base, times, host_memory = _PROOFS[name]
+        base, times, host_memory, depth = _PROOFS[name]
         workload, small = replace(bench.workload(base), signed_labels=True), bench.folder / f"{base}.zarr"
         if not small.exists():
             isolated(build_on_gpu, [workload], bench.folder)
         large = repeat_rows(Store.open(small), bench.folder / f"{name}.zarr", times, overwrite=True)
         budgets = {"gpu_memory": bench.budget("6GB"), "host_memory": bench.budget(host_memory)}
         machine = {"device_type": "cuda", "direct_io": False, **budgets}
+        shape = {"max_depth": depth, "num_leaves": 2**depth}
         if name.endswith("working-set"):
-            figures = isolated(_working_set, large.path, machine)
+            figures = isolated(_working_set, large.path, machine | shape)
         else:
-            figures = isolated(_one_tree, small, large.path, times, machine, bench.folder / f"{name}.txt")
+            figures = isolated(_one_tree, small, large.path, times, machine, shape, bench.folder / f"{name}.txt")
             bench.check(figures["same_tree"], f"{name}: the tree is the small store's")
             bench.check(figures["longest_launch_ms"] < 1000 * _LONGEST_LAUNCH_SECONDS, f"{name}: launches are short")
             bench.check(
@@ -68,12 +70,14 @@ def proofs(bench: Bench, names: list[str]) -> None:
         shutil.rmtree(large.path)
 
 
-def _one_tree(small: Path, large: Path, times: int, machine: dict[str, Any], model: Path) -> dict[str, Any]:
+def _one_tree(
+    small: Path, large: Path, times: int, machine: dict[str, Any], shape: dict[str, int], model: Path
+) -> dict[str, Any]:
     import lightgbm
 
     context = cuda_context_gb()
-    expected = measured_run(oocgbm.Dataset(small), _EXACT | {"device_type": "cuda"}, 1).booster._model.trees[0]
-    params = _EXACT | machine | {"min_data_in_leaf": 20 * times, "min_sum_hessian_in_leaf": 1e-3 * times}
+    expected = measured_run(oocgbm.Dataset(small), _EXACT | shape | {"device_type": "cuda"}, 1).booster._model.trees[0]
+    params = _EXACT | shape | machine | {"min_data_in_leaf": 20 * times, "min_sum_hessian_in_leaf": 1e-3 * times}
     planned = planned_seconds(large, params, 1)
     with timed_kernels() as timer:
         run = measured_run(oocgbm.Dataset(large), params, 1)
@@ -104,7 +108,7 @@ def _one_tree(small: Path, large: Path, times: int, machine: dict[str, Any], mod
 
 
 def _working_set(store: Path, machine: dict[str, Any]) -> dict[str, Any]:
-    context, params = cuda_context_gb(), machine | TREE_SHAPES["depth 6"] | {"working_set_features": 0.01}
+    context, params = cuda_context_gb(), machine | _WORKING_SET
     planned = planned_seconds(store, params, 100)
     run = measured_run(oocgbm.Dataset(store), params, 100)
     return {

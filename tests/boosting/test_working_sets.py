@@ -33,7 +33,7 @@ def test_the_model_is_the_same_in_every_tier_and_its_scores_are_its_predictions(
     expected = oocgbm.train(params | {"device_type": "cpu", "num_threads": 1}, oocgbm.Dataset(X, y, weight=weights), 8)
 
     data = oocgbm.Dataset(X, y, weight=weights, params={"max_bin": 300, "chunk_rows": 1000, "chunk_features": 40})
-    valid = data.construct().create_valid(X[:2000], y[:2000], weights[:2000]).construct()
+    valid = data.create_valid(X[:2000], y[:2000], weights[:2000])
     params |= {"device_type": paging_device}
     least = least_budgets(params, data, [valid])
     for budgets in ({}, least, dict(list(least.items())[:1])):
