@@ -55,8 +55,10 @@ class Outlook:
 
     @property
     def recommended(self) -> Mode:
-        exact = min((mode for mode in self.modes if mode.is_exact), key=lambda mode: mode.cost.seconds)
-        fastest = min(self.modes, key=lambda mode: mode.cost.seconds)
+        by_time = sorted(self.modes, key=lambda mode: mode.cost.seconds)
+        fastest = by_time[0]
+        # A working set may fit a budget that exact growth does not.
+        exact = next((mode for mode in by_time if mode.is_exact), fastest)
         is_long = exact.cost.seconds * self.rounds > _LONG_RUN_SECONDS
         return fastest if is_long and fastest.cost.seconds * _WORTHWHILE_SPEEDUP < exact.cost.seconds else exact
 
@@ -113,6 +115,8 @@ def assess(data: Dataset, params: Params) -> Outlook:
             if name == "plain" or other_design.slots or other_design.samples_rows:
                 shown = settings if settings.get("look_ahead") != "auto" else {}
                 modes.append(Mode(name, shown, other_design, forecast(params, other_design, rates)))
+    if modes and not any(mode.name == "look-ahead" for mode in modes) and modes[0].name == "plain":
+        modes[0] = replace(modes[0], settings={})
     name = "an absent GPU" if absent_gpu else device.name
     return Outlook(
         name,

@@ -57,6 +57,14 @@ class SimulatedGpu(CpuDevice):
         weakref.finalize(buffer.base, self._release, buffer.nbytes)
         return buffer
 
+    def put(self, array):
+        buffer = self.empty(array.shape, array.dtype)
+        buffer[...] = array
+        return buffer
+
+    def zeros(self, shape, dtype):
+        return self.put(np.zeros(shape, dtype))
+
     def _release(self, size):
         self._held -= size
 

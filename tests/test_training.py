@@ -198,12 +198,13 @@ def test_a_callback_can_predict_with_the_model_so_far(params):
     ids=str,
 )
 def test_parameters_can_be_reset_between_rounds(schedule, paged, settings):
+    data = {library: datasets(library)[0] for library in settings}
     if paged:
-        settings[oocgbm] |= least_budgets(settings[oocgbm], datasets(oocgbm)[0])
+        settings[oocgbm] |= least_budgets(settings[oocgbm], data[oocgbm])
 
     def script(library):
         callbacks = [library.reset_parameter(**schedule)]
-        return library.train(settings[library], datasets(library)[0], 4, callbacks=callbacks)
+        return library.train(settings[library], data[library], 4, callbacks=callbacks)
 
     ours, theirs = with_both(script)
     assert [len(leaves) for leaves in tree_field(ours, "leaf_count")] == schedule.get("num_leaves", [8] * 4)

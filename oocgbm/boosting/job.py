@@ -69,10 +69,24 @@ def histogram_layout(features: FeatureTable) -> HistogramLayout:
 
 def design_run(params: Params, tables: Sequence[Table], folds: int, weighted: bool, budgets: Budgets) -> Design:
     """`tables` are the training data and then the validation sets."""
+    # An automatic working set shrinks until it fits, so that the least budget that a refusal names does too.
+    sizing = budgets
+    while "auto" in (params.working_set_features, params.working_set_rows) and sizing.device_bytes + sizing.host_bytes:
+        with contextlib.suppress(ParameterError):
+            return _design(params, tables, folds, weighted, budgets, sizing)
+        sizing = replace(
+            sizing, gpu_bytes=sizing.gpu_bytes and sizing.gpu_bytes // 2, host_bytes=sizing.host_bytes // 2
+        )
+    return _design(params, tables, folds, weighted, budgets, sizing)
+
+
+def _design(
+    params: Params, tables: Sequence[Table], folds: int, weighted: bool, budgets: Budgets, sizing: Budgets
+) -> Design:
     store, fold_rows = tables[0].store, [selection.count for selection in tables[0].selections[:folds]]
     layout = histogram_layout(store.features)
     job = _plain_job(params, tables, fold_rows, weighted, layout)
-    features, rows = _working_sizes(params, job.tables[0], len(store.features), fold_rows, budgets)
+    features, rows = _working_sizes(params, job.tables[0], len(store.features), fold_rows, sizing)
     samples_rows = rows is not None and any(size < count for size, count in zip(rows, fold_rows, strict=True))
     slots = None
     if features is not None and features < len(store.features):

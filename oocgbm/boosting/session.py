@@ -167,6 +167,8 @@ def _source(data: Dataset, store: Store, device: Device) -> Iterator[Source]:
     name = "the data" if data._scratch else str(store.path)
     if not data._has_column("label"):
         raise InputError(f"{name} has no labels: bin it with a label column, or give the Dataset label=")
+    if store.features.categorical.any():
+        raise InputError(f"{name} has categorical features, which this version cannot train on")
     weights = data._column_reader("weight") if data._has_column("weight") else None
     targets = Targets(name, store.block_starts, data._column_reader("label"), weights)
     cache = data._cache

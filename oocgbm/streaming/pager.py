@@ -5,6 +5,7 @@ into a ring of buffers on the GPU. Strips that are resident on the device are us
 """
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 
 from oocgbm import progress
 from oocgbm.streaming.bins import PageRequest, Places, page_of
-from oocgbm.streaming.plan import Plan, Tier, strip_bytes
+from oocgbm.streaming.plan import Plan, TablePlan, Tier, strip_bytes
 from oocgbm.streaming.reader import Staging, StripReader, Strips, runs_of
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
@@ -47,6 +48,10 @@ class _Fetch:
         self.copied: Marker | None = None
 
 
+def _page_sizes(plan: TablePlan, requests: Sequence[PageRequest]) -> list[int]:
+    return [plan.span_rows[span] * int(plan.shape.group_widths[groups].sum()) for span, groups in requests]
+
+
 class Pager:
     """The rings, which all the stores of a run share."""
 
@@ -56,19 +61,19 @@ class Pager:
         self._free = deque(_Slot(device.empty(plan.gpu_ring.slot_bytes, np.uint8)) for _ in range(plan.gpu_ring.slots))
 
     def stream(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[Page]:
-        waiting, fetching = deque(_Fetch(cache, request) for request in requests), deque[_Fetch]()
-        total = sum(fetch.absent_bytes for fetch in waiting)
+        waiting, further_ahead = itertools.tee(_Fetch(cache, request) for request in requests)
+        fetching = deque[_Fetch]()
+        sizes = _page_sizes(cache.plan, requests) if (cache.plan.shelf_tiers != Tier.DEVICE).any() else []
         with contextlib.ExitStack() as stack:
-            bar = (
-                stack.enter_context(progress.task("Scanning", total, "bytes")) if total >= _LEAST_SHOWN_BYTES else None
-            )
-            reads = [fetch.read for fetch in waiting if len(fetch.on_disk)]
+            is_long = sum(sizes) >= _LEAST_SHOWN_BYTES
+            bar = stack.enter_context(progress.task("Scanning", sum(sizes), "bytes")) if is_long else None
+            reads = (fetch.read for fetch in further_ahead if len(fetch.on_disk))
             staged = stack.enter_context(contextlib.closing(self._reader.read_ahead(reads)))
             stack.callback(self._release, fetching)
-            while waiting or fetching:
-                while waiting and (self._free or not fetching):
-                    fetching.append(waiting.popleft())
-                    self._start(cache, fetching[-1], staged)
+            for index in range(len(requests)):
+                while (self._free or not fetching) and (upcoming := next(waiting, None)):
+                    fetching.append(upcoming)
+                    self._start(cache, upcoming, staged)
                 fetch = fetching[0]
                 page = page_of(self._device, fetch.addresses, fetch.groups, cache.plan.span_rows[fetch.span])
                 if fetch.copied:
@@ -79,7 +84,7 @@ class Pager:
                 yield page
                 self._release([fetching.popleft()])
                 if bar:
-                    bar.advance(fetch.absent_bytes)
+                    bar.advance(sizes[index])
 
     def _release(self, fetches: Sequence[_Fetch]) -> None:
         for fetch in fetches:

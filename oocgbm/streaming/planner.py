@@ -49,6 +49,8 @@ _UNCOUNTED_EDGE_BYTES = 64 * MIB
 
 _MOST_SLACK = 64 * MIB
 _TABLE_BYTES_PER_LEAF = 1024
+# What a GPU's pool of small buffers holds beyond those in use.
+_POOL_BYTES = MIB // 4
 
 
 def make_plan(job: Job, budgets: Budgets) -> Plan:
@@ -164,7 +166,7 @@ class _Planner:
             for table, blocks in zip(self.job.tables, buffers.span_blocks, strict=True)
         )
         pages = buffers.ring.slots + sum(COPIED_BINS in table.arrays for table in self.job.tables)
-        tables = self.job.layout_bytes + buffers.trees_at_once * self._tree_bytes()
+        tables = self.job.layout_bytes + buffers.trees_at_once * self._tree_bytes() + _POOL_BYTES * self.on_gpu
         return tables + spans + buffers.histogram_bytes + pages * buffers.ring.slot_bytes
 
     def _with_trees(self, buffers: _Buffers, share: int, histograms_each: int) -> _Buffers:

@@ -107,13 +107,14 @@ class StripReader:
 
     def read_ahead(self, wanted: Iterable[Strips]) -> Generator[Staging]:
         """Each of `wanted` in a buffer of the ring, until the next is taken. Pass its copy on a GPU to `check`."""
-        waiting, reading = deque(wanted), deque[tuple[Staging, list[Future[None]]]]()
+        waiting, reading = iter(wanted), deque[tuple[Staging, list[Future[None]]]]()
+        strips = next(waiting, None)
         try:
-            while waiting or reading:
-                while waiting and (staging := self._free_staging(must=not reading)):
+            while strips or reading:
+                while strips and (staging := self._free_staging(must=not reading)):
                     reading.append((staging, reads := []))
-                    reads += self.start(waiting[0], staging.buffer, check=not self._checks_on_gpu(waiting[0]))
-                    waiting.popleft()
+                    reads += self.start(strips, staging.buffer, check=not self._checks_on_gpu(strips))
+                    strips = next(waiting, None)
                 finish(reading[0][1])
                 yield reading[0][0]
                 self._idle.append(reading.popleft()[0])

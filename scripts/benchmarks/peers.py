@@ -11,6 +11,7 @@ from benchmarks.kernel_timer import timed_kernels
 from benchmarks.workloads import TREE_SHAPES
 from benchmarks.xgboost_peer import run_xgboost
 from oocgbm.streaming.plan import Tier
+from oocgbm.streaming.tile_cache import TileCache
 
 _SHAPES = ("depth 6", "63 leaves")
 _RESIDENT_ROUNDS, _PAGED_ROUNDS, _LOOK_AHEAD_ROUNDS, _LONG_ROUNDS = 20, 3, 50, 200
@@ -108,6 +109,7 @@ def _fewer_scans(store: Path, test: Path, budget: int, is_wide: bool) -> Figures
         }
     working_set = {"working_set_features": 0.02} if is_wide else {"working_set_rows": 0.05}
     for shape, params in resident.items():
+        TileCache.empty_idle()  # or what the run before left there would count as this one's peak
         run = measured_run(data, params | working_set | {"gpu_memory": budget}, _LONG_ROUNDS)
         results[f"{shape}, working set"] = {
             "seconds": statistics.mean(run.seconds),

@@ -28,13 +28,13 @@ from oocgbm_storage.repeat import repeat_rows
 
 # The small store, how often it repeats, host_memory, and the depth of the trees.
 _PROOFS = {
-    "350GB": ("wide-10GB", 35, "32GB", 3),
+    "350GB": ("wide-10GB", 35, "32GB", 2),
     "800GB": ("wide-10GB", 80, "32GB", 2),
     "rows": ("narrow", 100, "90GB", 2),
     "350GB-working-set": ("wide-10GB", 35, "32GB", 6),
 }
 _EXACT = {"objective": "l2", "boost_from_average": False, "look_ahead": False}
-_WORKING_SET = {"working_set_features": 0.01, "working_set_refresh": 50}
+_WORKING_SET = {"working_set_features": 0.01, "working_set_refresh": 100}
 _LONGEST_LAUNCH_SECONDS, _PLAN_TOLERANCE, _HOST_ALLOWANCE_GB = 0.1, 0.3, 1
 
 

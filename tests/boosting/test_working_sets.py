@@ -117,3 +117,13 @@ def test_sampled_rows_favour_large_gradients_and_their_weights_keep_the_sums_unb
     assert root["internal_count"] == pytest.approx(y.sum() + 10_900, rel=0.04)
     # A uniform sample of this size would be off by about 14% and 8%.
     assert booster.predict([[0.0], [1.0]]) == pytest.approx([y[X[:, 0] == x].mean() for x in (0, 1)], rel=0.04)
+
+
+def test_the_tables_of_many_large_trees_keep_to_the_budget(paging_device):
+    data = oocgbm.Dataset(*mixed_table(1500, 600, 11, 4), params={"max_bin": 31})
+    params = QUIET | objective_for(4) | {"num_leaves": 63, "min_data_in_leaf": 2, "device_type": paging_device}
+    params |= {"working_set_rows": 0.5, "working_set_refresh": 3}
+    budgets = {name: least + 10**6 for name, least in least_budgets(params, data).items()}
+    report = oocgbm.train(params | budgets, data, 4).report
+    assert report["rounds"] == 4
+    assert report["peak_gpu_bytes"] <= budgets.get("gpu_memory", 0)

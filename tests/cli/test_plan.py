@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 
@@ -146,3 +147,11 @@ def test_bad_input_is_an_error(store, tmp_path):
     assert "the least that would do is host_memory=" in error_of(call("plan", store, *CPU, "host_memory=1kB"))
     assert "read_rate" in error_of(call("plan", store, "read_rate=0"))
     assert str(tmp_path) in error_of(call("plan", tmp_path))
+
+
+@pytest.mark.parametrize(("features", "rows"), [(20, "auto"), (4, 1000)])
+def test_a_working_set_of_rows_can_be_planned_at_the_least_budget(tmp_path, features, rows):
+    Sample.random(300_000, [255] * features).write(tmp_path / "store")
+    words = ("plan", tmp_path / "store", "device_type=cpu", "read_rate=1", "kernel_rate=5", f"working_set_rows={rows}")
+    least = re.search(r"host_memory=\d+MB", error_of(call(*words, "host_memory=1kB")))[0]
+    assert "working set of rows" in succeeded(call(*words, least)).stdout

@@ -229,7 +229,7 @@ def test_cupy_batches_give_the_cpus_store(binned, rows, columns, max_bin, dtype)
         (values.astype(dtype), labels, labels**2),
         {"max_bin": max_bin, "bin_construct_sample_cnt": rows // 3},
     )
-    on_gpu = binned(in_batches(rows // 7, *arrays, convert=cupy.asarray), host_memory="20MB", **params)
+    on_gpu = binned(in_batches(rows // 7, *arrays, convert=cupy.asarray), host_memory="24MB", **params)
     on_cpu = binned(arrays, **params)
     assert_same_store(on_gpu, on_cpu)
     assert on_gpu.fingerprint == on_cpu.fingerprint

@@ -97,6 +97,7 @@ class CudaDevice:
         return int(self._runtime.memGetInfo()[0])
 
     def reset_peak(self) -> None:
+        self._pool.free_all_blocks()
         self.peak_bytes = 0
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
