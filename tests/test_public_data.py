@@ -119,3 +119,14 @@ def test_paged_training_is_as_good_as_lightgbm(name, device_type, public_data, t
     figures = f"{name} on {device_type}: {metric} {our_score:.5f}; LightGBM's {mean:.5f} +- {deviation:.5f}"
     print(figures)
     assert sign * (our_score - mean) >= -2 * deviation, figures
+
+
+@pytest.mark.parametrize("name", ["arcene", "mice_snp"])
+def test_a_working_set_of_a_tenth_of_the_features_loses_less_than_the_folds_differ(name, public_data):
+    data = oocgbm.Dataset(*load(public_data / name))
+    params = QUIET | {"objective": OBJECTIVES[name], "num_leaves": 8, "device_type": "cpu"}
+    exact, working = (oocgbm.cv(params | mode, data, 60) for mode in ({}, {"working_set_features": 0.1}))
+    (loss, deviation), (working_loss, _) = ([values[-1] for values in result.values()] for result in (exact, working))
+    figures = f"{name}: {next(iter(exact))} {working_loss:.4f}; exact {loss:.4f} +- {deviation:.4f}"
+    print(figures)
+    assert working_loss <= loss + deviation, figures

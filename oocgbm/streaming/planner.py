@@ -48,6 +48,8 @@ _LEAST_HOST_BUFFER = MIB // 2
 _UNCOUNTED_EDGE_BYTES = 64 * MIB
 
 _MOST_SLACK = 64 * MIB
+# The GPU holds 8 bytes of page table for each 4 kB of pinned RAM.
+_PINNED_PER_GPU_BYTE = 512
 _TABLE_BYTES_PER_LEAF = 1024
 # What a GPU's pool of small buffers holds beyond those in use.
 _POOL_BYTES = MIB // 4
@@ -90,13 +92,13 @@ class _Planner:
         pieces = 4 + len(job.tables)
         self.piece_bytes = _LEAST_HOST_BUFFER // pieces + min(self.host_spare // 32 // pieces, _PIECE_BYTES)
         self.host_room = budgets.host_bytes - self.edge_bytes - self.metric_bytes - pieces * self.piece_bytes
+        # For the driver's rounding of the working buffers.
+        self.slack = min((budgets.gpu_bytes or 0) // 8, _MOST_SLACK)
         self.readers = min(max(budgets.threads, 4), _MOST_READERS)
 
     def plan(self) -> Plan:
         self._refuse_small_budgets()
-        gpu_bytes = self.budgets.gpu_bytes
-        # The slack is for the driver's rounding of the working buffers.
-        room = self.host_room if gpu_bytes is None else gpu_bytes - min(gpu_bytes // 8, _MOST_SLACK)
+        room = self.host_room if self.budgets.gpu_bytes is None else self.budgets.gpu_bytes - self.slack
         return self._resident_plan(room) or self._streaming_plan(room)
 
     def _refuse_small_budgets(self) -> None:
@@ -114,7 +116,7 @@ class _Planner:
 
     def _resident_plan(self, room: int) -> Plan | None:
         least = replace(self.least, ring=Ring(0, 0))
-        data = sum(table.rows * (table.row_bytes + sum(table.arrays.values())) for table in self.job.tables)
+        data = self._data_bytes()
         spare = room - data - data // 64 - self._working_bytes(least)
         if spare < 0:
             return None
@@ -122,13 +124,20 @@ class _Planner:
         buffers = self._with_trees(least, spare // 2 - whole, max(whole, self.survey_bytes))
         buffers = self._with_histograms(buffers, spare * 3 // 4, spare // 2, spare // 2)
         buffers = self._with_spans(buffers, (spare + self._working_bytes(least) - self._working_bytes(buffers)) // 2)
-        plan = self._place(buffers, room, host_tier=False)
+        plan = self._place(buffers, room, 0)
         on_disk = (
             table.bin_bytes(Tier.DISK) + table.array_bytes(Tier.DISK, table.shape.arrays) for table in plan.tables
         )
         return None if any(on_disk) else plan
 
     def _streaming_plan(self, room: int) -> Plan:
+        pinned = 0
+        if self.on_gpu:
+            page_tables = min(self.host_room, self._data_bytes()) // _PINNED_PER_GPU_BYTE
+            affordable = (room - self._working_bytes(self.least)) // 4
+            room -= min(page_tables, affordable)
+            # Up to half of the slack can go to page tables too.
+            pinned = (affordable + self.slack // 2) * _PINNED_PER_GPU_BYTE
         spare = room - self._working_bytes(self.least)
         buffers = self._with_trees(self.least, spare // 4, self.survey_bytes)
         spare = room - self._working_bytes(buffers)
@@ -141,7 +150,10 @@ class _Planner:
         page_bytes = min(page_bytes, self.host_spare // 12) if self.on_gpu else min(spare // 24, _CPU_PAGE_BYTES)
         if page_bytes >= self.block_strip_bytes:
             buffers = replace(buffers, ring=Ring(3, page_bytes // STRIP_ALIGNMENT * STRIP_ALIGNMENT))
-        return self._place(self._with_spans(buffers, spare // 8), room, host_tier=self.on_gpu)
+        return self._place(self._with_spans(buffers, spare // 8), room, pinned)
+
+    def _data_bytes(self) -> int:
+        return sum(table.rows * (table.row_bytes + sum(table.arrays.values())) for table in self.job.tables)
 
     def _whole_histogram_bytes(self) -> int:
         """For all open nodes of one tree, on the bins that most trees grow on."""
@@ -245,12 +257,12 @@ class _Planner:
         room = min(self.host_spare // 2, max(self.readers * _READ_AHEAD_BYTES_PER_READER, 6 * buffers.ring.slot_bytes))
         return Ring(min(max(room // slot_bytes, 2), _MOST_READ_SLOTS), slot_bytes)
 
-    def _place(self, buffers: _Buffers, room: int, host_tier: bool) -> Plan:
+    def _place(self, buffers: _Buffers, room: int, most_pinned: int) -> Plan:
         pairs = zip(self.job.tables, buffers.span_blocks, strict=True)
         tables = tuple(self._cut_table(shape, blocks, buffers) for shape, blocks in pairs)
         working, read_ring = self._working_bytes(buffers), self._read_ring(buffers)
         staging = read_ring.slots * read_ring.slot_bytes
-        host_room = self.host_room - staging if host_tier else 0
+        host_room = min(self.host_room - staging, most_pinned)
         on_device, on_host = fill_tiers(tables, room - working, host_room, self.on_gpu, self.job.scans_rarely)
         beside = staging + on_host if self.on_gpu else working + on_device
         return Plan(

@@ -206,3 +206,9 @@ def test_the_state_of_8_billion_rows_takes_memory_before_bins_do():
     assert table.array_bytes(Tier.DISK, ["nodes", "gradients"]) == 0
     assert table.array_bytes(Tier.DISK, ["scores", "labels"]) > 0
     assert table.bin_bytes(Tier.HOST) < GB
+
+
+def test_the_gpu_keeps_room_for_the_page_tables_of_pinned_ram():
+    plan = plan_of(2_200_000_000, 1, 1 << 20, 6 * GB, 200 * GB)
+    assert plan.host_bytes > 100 * GB
+    assert plan.device_bytes + 100 * GB // 4096 * 8 <= 6 * GB
