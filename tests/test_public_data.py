@@ -130,3 +130,14 @@ def test_a_working_set_of_a_tenth_of_the_features_loses_less_than_the_folds_diff
     figures = f"{name}: {next(iter(exact))} {working_loss:.4f}; exact {loss:.4f} +- {deviation:.4f}"
     print(figures)
     assert working_loss <= loss + deviation, figures
+
+
+def test_a_thin_sample_of_a_small_table_does_cost_accuracy(public_data):
+    data = oocgbm.Dataset(*load(public_data / "binary_classification"))
+    params = QUIET | {"objective": "binary", "metric": "auc", "device_type": "cpu"}
+    aucs = [
+        oocgbm.cv(params | {"working_set_rows": share}, data, 100)["valid auc-mean"][-1] for share in (0, 0.5, 0.05)
+    ]
+    print("binary_classification: AUC {:.4f} on all rows, {:.4f} on half, {:.4f} on a twentieth".format(*aucs))
+    assert aucs[2] < aucs[0] - 0.02
+    assert aucs[2] < aucs[1]
