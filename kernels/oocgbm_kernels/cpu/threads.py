@@ -23,6 +23,11 @@ def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
     return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
 
 
+def inlined(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For a step of an inner loop, where a call would cost more than the step and keep the loop from vectorising."""
+    return numba.njit(nogil=True, cache=True, error_model="numpy", forceinline=True)(function)
+
+
 @functools.cache
 def _pool(threads: int, process_id: int) -> ThreadPoolExecutor:
     """Keyed by process, because a forked child has none of its parent's threads."""
