@@ -48,6 +48,8 @@ _TRAINING_ROLES = (
     Role.SCANS,
     Role.ROWS,
     Role.EVALUATION,
+    Role.LONG_RUNS,
+    Role.TEXT,
     Role.COLUMNS,
     Role.BINNING,
     Role.STORE,
@@ -63,7 +65,7 @@ COMMANDS = {
             "Inputs are CSV, TSV or Parquet. Bin validation data with reference=TRAINING_STORE.",
             inputs=("INPUT...",),
             output="STORE",
-            roles=(Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE),
+            roles=(Role.TEXT, Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE),
         ),
         Command(
             "train",
@@ -97,7 +99,7 @@ COMMANDS = {
             "OUT has a line for each row, as LightGBM writes it, or is Parquet if its name ends in .parquet.",
             inputs=("MODEL", "DATA"),
             output="OUT",
-            roles=(Role.PREDICTION, Role.COLUMNS, Role.MACHINE),
+            roles=(Role.PREDICTION, Role.TEXT, Role.COLUMNS, Role.MACHINE),
         ),
         Command(
             "info",

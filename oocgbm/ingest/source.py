@@ -1,17 +1,20 @@
 """The one shape that every input takes, for binning and prediction alike.
 
 A `Source` is a table that can be read any number of times. It is a series of `Part`s (a text file, a Parquet row
-group, a user's batch), and a part gives the columns that are asked of it in `Block`s of bounded size.
+group, a user's batch), and a part gives the columns that are asked of it in `Block`s of bounded size. A source that
+other processes can read also cuts itself into `Piece`s, each a run of parts.
 """
 
 import contextlib
 import dataclasses
+import enum
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from oocgbm.errors import InputError
 
@@ -25,6 +28,35 @@ class ReadLimits:
     gpu_memory: int = 1 << 27  # bytes for a converted copy of a block that is on a GPU
 
 
+class ColumnKind(enum.IntEnum):
+    """What a column holds, by its type or, in a text file, by the first rows of the table."""
+
+    NUMBER = 0
+    BOOLEAN = 1  # read as 0 and 1
+    DATE = 2  # read as seconds since 1970 in UTC; a time of day or a duration as seconds
+    TEXT = 3  # also a dictionary column, whatever its values
+    EMPTY = 4  # only missing values so far
+    UNREADABLE = 5  # such as a struct; it can only be ignored or kept
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadRules:
+    """How to read the columns that are asked for. The numbers are the source's column numbers."""
+
+    as_text: frozenset[int] = frozenset()  # categories by name, whatever their kind; all others are read as numbers
+    verbatim: tuple[int, ...] = ()  # wanted in `Block.verbatim`, beside the columns
+    bad_rows: str = "error"  # or "skip", or "missing"
+
+
+class BadRow(NamedTuple):
+    message: str  # the place and the cause
+    is_skipped: bool  # or else its bad fields were read as missing
+
+
+class TextInEmptyColumns(Exception):
+    """Columns of the kind EMPTY were read as numbers, and hold text. The one argument is a list of their numbers."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Block:
     """Some rows of a part."""
@@ -35,6 +67,11 @@ class Block:
     label: Any = None  # a vector that came beside the columns
     weight: Any = None
     text_bytes: int = 0  # how much of a text file the block took up
+    # By index into the columns asked for, for those read as text: their cells in `values` index these strings.
+    dictionaries: Mapping[int, pa.Array] = dataclasses.field(default_factory=dict)
+    verbatim: Sequence[pa.Array] = ()  # in the file's own type; strings for a text file
+    query_ids: pa.Array | None = None  # LibSVM's qid
+    bad_rows: Sequence[BadRow] = ()  # those met since the block before; a block may have these and no rows
 
     @property
     def rows(self) -> int:
@@ -53,6 +90,35 @@ class Part(Protocol):
         """All rows in order. `columns` are the source's column numbers; other columns may hold anything."""
 
 
+class Piece(Protocol):
+    """Consecutive rows that any process can read. It pickles small, and holds no open file until it is read."""
+
+    @property
+    def rows(self) -> int | None:
+        """Bad ones included. None where only reading tells."""
+
+    @property
+    def size(self) -> int:
+        """Its bytes in the file or in memory, or a guess: the measure of its work."""
+
+    @property
+    def needs(self) -> Any:
+        """A dask delayed whose result `parts` must be given, or None."""
+
+    def parts(self, computed: Any) -> Generator[Part, None, None]: ...
+
+
+Spread = Callable[[str, Callable[[Any], Any], Sequence[Any]], list[Any]]
+"""Given what a progress line calls the step, maps a function over items, perhaps in other processes.
+
+The function and the items must pickle. The results must be plain JSON, since a rerun after a kill reuses them.
+"""
+
+
+def one_by_one(step: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return [function(item) for item in items]
+
+
 @dataclasses.dataclass(frozen=True)
 class Schema:
     """The columns of a file or batch."""
@@ -60,6 +126,7 @@ class Schema:
     origin: str  # names it in error messages
     width: int
     names: list[str] | None
+    kinds: np.ndarray | None = dataclasses.field(default=None, compare=False)  # uint8 `ColumnKind`; None if all NUMBER
 
     @classmethod
     def named(cls, origin: str, names: Sequence[str]) -> "Schema":
@@ -100,6 +167,10 @@ class Source:
     is_files: bool = False  # then the first column is the label, unless the user says otherwise
     may_change: bool = True  # whether a second reading must be checked against the first
     held_bytes: int = 0  # memory that its open files need, whatever the limits
+    # Cuts the table, in order, into pieces of about so many bytes. None if only this process can read it.
+    pieces: Callable[[int, Spread], list[Piece]] | None = None
+    paths: tuple[Path, ...] = ()  # every file that is read, in order
+    notes: tuple[str, ...] = ()  # what the readers decided, such as "semicolons with decimal commas"
 
 
 def default_name(index: int) -> str:

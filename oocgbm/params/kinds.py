@@ -1,8 +1,10 @@
 """The kinds of value that a parameter can take, each read from command-line text or from a Python object."""
 
+import datetime
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,9 @@ from typing import Any
 import numpy as np
 
 from oocgbm.resources import parse_bytes
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_TIMED = r"(\d+(?:\.\d+)?)([dhms])"
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,22 @@ def _read_size(value: Any) -> int:
     return size
 
 
+def _read_duration(value: Any) -> float:
+    """In seconds."""
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    word = as_word(value).replace(" ", "")
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", word):
+        return float(sum(int(count or 0) * unit for count, unit in zip(clock.groups(), _SECONDS.values(), strict=True)))
+    if re.fullmatch(rf"(?:{_TIMED})+", word):
+        return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_TIMED, word))
+    return NON_NEGATIVE.read(value)
+
+
+def _read_append(value: Any) -> str | None:
+    return as_word(value) if as_word(value) in ("rows", "columns") else "rows" if _read_boolean(value) else None
+
+
 def _read_path(value: Any) -> str | None:
     if not isinstance(value, str | os.PathLike):
         raise ValueError
@@ -186,6 +207,10 @@ PATH = Kind("a path", _read_path)
 PATHS = Kind("paths, separated by commas", _read_paths)
 COLUMN = Kind("a column's name, or its number from 0", _read_column)
 COLUMNS = Kind("column names, or numbers from 0, separated by commas", _read_columns)
+COLUMNS_OR_AUTO = Kind(COLUMNS.description, lambda value: "" if as_word(value) == "auto" else _read_columns(value))
+DURATION = Kind("seconds, or a time such as 90m, 4h30m or 2-12:00:00", _read_duration)
+APPEND = Kind("true or rows, columns, or false", _read_append)
+ADDRESS = Kind("an address such as tcp://host:8786", lambda value: str(value).strip() or None)
 GPU_IDS = Kind("a GPU's number from 0", _read_gpu_ids)
 WORKING_SET = Kind("a count, a fraction below 1, auto, or off", _read_working_set)
 ROWS = Kind("a range such as 0:800000, a file of row numbers, or column==value", _read_rows)

@@ -21,6 +21,8 @@ class Role(enum.Enum):
     ROWS = "Part of the data"
     EVALUATION = "Evaluation"
     FOLDS = "Cross-validation"
+    LONG_RUNS = "Long runs"
+    TEXT = "Text files"
     COLUMNS = "Columns of the input"
     BINNING = "Binning"
     STORE = "Writing a store"
@@ -53,9 +55,8 @@ def _declare(role: Role) -> Any:
     return declare
 
 
-_boosting, _scans, _rows, _evaluation, _folds, _columns, _binning, _store, _prediction, _rates, _machine = map(
-    _declare, Role
-)
+_boosting, _scans, _rows, _evaluation, _folds, _long_runs = map(_declare, list(Role)[:6])
+_text, _columns, _binning, _store, _prediction, _rates, _machine = map(_declare, list(Role)[6:])
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,11 @@ class Params:
         0.0, kinds.NUMBER, "Limit on a leaf value before shrinkage; 0 is none.", "max_tree_output max_leaf_output"
     )
     path_smooth: float = _boosting(0.0, NON_NEGATIVE, "Pulls the values of small leaves towards their parent's.")
+    max_cat_to_onehot: int = _boosting(4, integer(1), "Up to this many bins, a split takes one category at a time.")
+    max_cat_threshold: int = _boosting(32, integer(1), "Most categories on the left of a split.")
+    min_data_per_group: int = _boosting(100, integer(1), "Fewest rows in each group of categories that is tried.")
+    cat_smooth: float = _boosting(10.0, NON_NEGATIVE, "Damps the categories that have few rows.")
+    cat_l2: float = _boosting(10.0, NON_NEGATIVE, "Further L2 penalty in splits on many categories.")
     bagging_fraction: float = _boosting(
         1.0, FRACTION, "Share of the rows in a bag; needs bagging_freq.", "sub_row subsample bagging"
     )
@@ -152,12 +158,47 @@ class Params:
     fold_file: str | None = _folds(None, PATH, "Each row's fold, one to a line. Rows with -1 are never held out.")
     group_file: str | None = _folds(None, PATH, "Each row's group, one to a line. A group stays in one fold.")
 
-    header: bool | None = _columns(None, or_auto(BOOLEAN), "Whether a text file starts with names.", "has_header")
+    input_model: str | None = _long_runs(
+        None, PATH, "Add rounds to this model. For bin: put edges at all of its thresholds.", "model_in model_input"
+    )
+    checkpoint_dir: str | None = _long_runs(None, PATH, "Checkpoint here. The same command run again resumes.")
+    checkpoint_interval: float = _long_runs(60.0, kinds.DURATION, "Time between checkpoints; 0 is every round.")
+    time_limit: float | None = _long_runs(
+        None, kinds.DURATION, "Checkpoint, write the model so far and stop before this much time has passed."
+    )
+    watchdog_timeout: float = _long_runs(
+        300.0, kinds.DURATION, "Name a step that has made no progress for this long; 0 is never."
+    )
+    watchdog_action: str = _long_runs(
+        "warn", kinds.choice({"warn": "", "exit": ""}), "exit ends a stalled run, so that a scheduler can restart it."
+    )
+
+    header: bool | None = _text(None, or_auto(BOOLEAN), "Whether a text file starts with names.", "has_header")
+
     label_column: str = _columns("", kinds.COLUMN, "The label; by default the first column.", "label")
     weight_column: str = _columns("", kinds.COLUMN, "Row weights. A number does not count the label.", "weight")
     ignore_column: str = _columns(
         "", kinds.COLUMNS, "Columns to leave out. Numbers do not count the label.", "ignore_feature blacklist"
     )
+
+    categorical_feature: str = _columns(
+        "",
+        kinds.COLUMNS_OR_AUTO,
+        "Columns of categories, beside those of text. Numbers do not count the label.",
+        "cat_feature categorical_column cat_column categorical_features",
+    )
+    group_column: str = _columns(
+        "", kinds.COLUMN, "Query ids. A number does not count the label.", "group group_id query_column query query_id"
+    )
+    init_score_column: str = _columns("", kinds.COLUMNS, "Initial scores, a column for each class.")
+    id_column: str = _columns("", kinds.COLUMN, "Kept as it is, and written beside each prediction.")
+    keep_columns: str = _columns("", kinds.COLUMNS, "Kept as they are, to choose labels, weights or rows by later.")
+    bad_rows: str = _columns(
+        "error",
+        kinds.choice({"error": "", "skip": "", "missing": ""}),
+        "skip drops a row that cannot be read, and missing reads its bad fields as missing values.",
+    )
+    missing_label: str = _columns("error", kinds.choice({"error": "", "skip": ""}), "skip drops rows without a label.")
 
     max_bin: int = _binning(
         255, integer(2, 65535), "Most bins for a feature. Up to 16 take half a byte, and up to 256 one.", "max_bins"
@@ -173,6 +214,9 @@ class Params:
     chunk_rows: int | None = _store(None, or_auto(integer(1)), "Rows in a tile, rounded up as the format needs.")
     chunk_features: int | None = _store(None, or_auto(integer(1)), "Features in a tile, rounded up likewise.")
     overwrite: bool = _store(False, BOOLEAN, "Replace a finished store.")
+    append: Literal["rows", "columns"] | None = _store(None, kinds.APPEND, "Add the input to a finished store.")
+    cache_dir: str | None = _store(None, PATH, "Keep the stores of files that are binned on the way, for the next run.")
+    cache_size: int | None = _store(None, or_auto(SIZE), "Most that cache_dir holds; the longest unused go first.")
 
     predict_raw_score: bool = _prediction(
         False, BOOLEAN, "Give scores before the sigmoid or softmax.", "is_predict_raw_score predict_rawscore raw_score"
@@ -193,6 +237,8 @@ class Params:
         None, or_auto(SIZE), "RAM budget, beyond Python and its libraries; auto is most of what is free."
     )
     num_threads: int = _machine(0, integer(), "CPU threads; 0 is all.", "num_thread nthread nthreads n_jobs")
+    num_workers: int = _machine(0, integer(0), "Start a local dask cluster of this many processes, to bin with.")
+    scheduler: str | None = _machine(None, kinds.ADDRESS, "A running dask scheduler, to bin with.")
     scratch_dir: str | None = _machine(
         None, PATH, "Folder for spilled state and temporary stores; by default the system's temporary folder."
     )

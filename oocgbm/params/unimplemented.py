@@ -31,8 +31,6 @@ INTERNAL = (
 DORMANT = (
     "alpha",
     "auc_mu_weights",
-    "cat_l2",
-    "cat_smooth",
     "convert_model convert_model_file",
     "drop_rate rate_drop",
     "drop_seed",
@@ -44,10 +42,7 @@ DORMANT = (
     "lambdarank_position_bias_regularization",
     "lambdarank_truncation_level",
     "linear_lambda",
-    "max_cat_threshold",
-    "max_cat_to_onehot",
     "max_drop",
-    "min_data_per_group",
     "monotone_constraints_method mc_method monotone_constraining_method",
     "monotone_penalty mc_penalty ms_penalty monotone_splits_penalty",
     "num_grad_quant_bins",
@@ -70,7 +65,6 @@ DORMANT = (
 REFUSED: dict[str, tuple[str, ...]] = {
     "bagging_by_query": ("false",),
     "boosting boost boosting_type": ("gbdt", "gbrt"),
-    "categorical_feature cat_column cat_feature categorical_column categorical_features": ("auto",),
     "cegb_penalty_feature_coupled": (),
     "cegb_penalty_feature_lazy": (),
     "cegb_penalty_split": ("0",),
@@ -85,8 +79,6 @@ REFUSED: dict[str, tuple[str, ...]] = {
     "forcedbins_filename": (),
     "forcedsplits_filename fs forced_splits forced_splits_file forced_splits_filename": (),
     "gpu_device_id_list": (),
-    "group_column group query group_id query_id query_column": (),
-    "input_model model_in model_input": (),
     "interaction_constraints": (),
     "is_unbalance unbalance unbalanced_sets": ("false",),
     "linear_tree linear_trees": ("false",),
@@ -112,20 +104,8 @@ REFUSED: dict[str, tuple[str, ...]] = {
     "task task_type": ("train", "training"),
     "use_quantized_grad": ("false",),
     "zero_as_missing": ("false",),
-    # Names that oocgbm reserves. A mere warning would let a long run go on without its checkpoints, say.
-    "append": ("false",),
-    "bad_rows": ("error",),
-    "cache_dir": (),
-    "cache_size": (),
-    "checkpoint_dir": (),
-    "checkpoint_interval": (),
-    "id_column": (),
-    "keep_columns": (),
-    "missing_label": ("error",),
-    "num_workers": ("0",),
-    "scheduler": (),
+    # A name that oocgbm reserves.
     "storage_options": (),
-    "time_limit": (),
 }
 
 NEUTRAL_VALUES = {entry.split()[0]: values for entry, values in REFUSED.items()}
