@@ -96,7 +96,7 @@ def _open_shard(path: Path, header: bool | None) -> Shard:
         from oocgbm.ingest.parquet import ParquetFile
 
         return ParquetFile(path)
-    from oocgbm.ingest.text import TextFile
+    from oocgbm.ingest.text.delimited import TextFile
 
     return TextFile(path, header)
 

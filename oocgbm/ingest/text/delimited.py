@@ -4,17 +4,17 @@ import codecs
 import csv
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import Block, Part, ReadLimits, Schema, quote, reading_file
-from oocgbm.ingest.text_header import is_header
-from oocgbm.ingest.text_parser import TextProblem, find_record_end, parse_lines
+from oocgbm.ingest.source import Block, Part, Piece, ReadLimits, ReadRules, Schema, Spread, quote, reading_file
+from oocgbm.ingest.text.header import is_header
+from oocgbm.ingest.text.parser import TextProblem, find_record_end, parse_lines
 from oocgbm.resources import format_bytes
 
 # The most memory that parsing takes for a byte of text: every field is `NA`.
@@ -49,8 +49,18 @@ class TextFile:
         with reading_file(path), path.open("rb") as file:
             self._read_head(file, header)
 
-    def parts(self) -> Iterator[Part]:
+    needs = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def parts(self, computed: Any = None) -> Generator[Part, None, None]:
         yield self
+
+    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]:
+        return [self]
 
     def close(self) -> None:
         """The file is open only while blocks are read."""
@@ -58,7 +68,7 @@ class TextFile:
     def most_columns(self, limits: ReadLimits) -> None:
         return None
 
-    def blocks(self, columns: np.ndarray, limits: ReadLimits) -> Iterator[Block]:
+    def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = ReadRules()) -> Iterator[Block]:  # noqa: B008
         assert self.schema is not None
         fields, positions = np.unique(self.order[columns], return_inverse=True)
         targets = np.full(self.schema.width, -1)

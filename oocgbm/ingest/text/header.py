@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import quote
-from oocgbm.ingest.text_parser import MISSING_WORDS
+from oocgbm.ingest.text.parser import MISSING_WORDS
 
 _NUMBER = re.compile(r"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|inf|infinity)", re.ASCII | re.IGNORECASE)
 _MISSING = re.compile("|".join([*map(re.escape, MISSING_WORDS), r"[+-]?nan(?:\(\w*\))?", ""]), re.IGNORECASE)
