@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from oocgbm import progress
+from oocgbm.dataset_arguments import check_length, checked_array, declared_columns, scores_by_row
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source
-from oocgbm.ingest.tables import as_vector, checked_row_column
-from oocgbm.params import Params
+from oocgbm.params import Params, canonical_names
 from oocgbm.resources import scratch_folder
 from oocgbm.selection import RowSelection
 from oocgbm_storage import Store, is_store
@@ -43,8 +43,10 @@ class Dataset:
         label: ArrayLike | None = None,
         reference: "Dataset | None" = None,
         weight: ArrayLike | None = None,
-        *,
+        group: ArrayLike | None = None,
+        init_score: ArrayLike | None = None,
         feature_name: Sequence[str] | Literal["auto"] = "auto",
+        categorical_feature: Sequence[str | int] | Literal["auto"] = "auto",
         params: Mapping[str, Any] | None = None,
         free_raw_data: bool = True,
     ) -> None:
@@ -62,12 +64,13 @@ class Dataset:
         self._store: Store | None = None
         self._scratch: _ScratchFolder | None = None
         self._overrides: dict[str, np.ndarray] = {}
-        self._weights_dropped = False
+        self._dropped: set[str] = set()
         # Owned by the trainer, which keeps its tiles here so that the next run starts warm.
         self._cache: Any = None
-        for name, values in (("label", label), ("weight", weight)):
+        for name, values in (("label", label), ("weight", weight), ("query_sizes", group), ("init_score", init_score)):
             if values is not None:
                 self._override(name, values)
+        self.set_categorical_feature(categorical_feature)
 
     def construct(self) -> Self:
         """Open the store, or bin the data, now instead of when training starts."""
@@ -79,11 +82,12 @@ class Dataset:
         data: Any,
         label: ArrayLike | None = None,
         weight: ArrayLike | None = None,
-        *,
+        group: ArrayLike | None = None,
+        init_score: ArrayLike | None = None,
         params: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """A validation set with this Dataset's bin edges."""
-        return Dataset(data, label, self, weight, params=params, free_raw_data=self.free_raw_data)
+        return Dataset(data, label, self, weight, group, init_score, params=params, free_raw_data=self.free_raw_data)
 
     def subset(self, used_indices: ArrayLike | range | slice, params: Mapping[str, Any] | None = None) -> "Dataset":
         """Some of these rows, in their order here: row numbers, a boolean mask, a range or a slice. No bins are copied.
@@ -112,6 +116,19 @@ class Dataset:
         """All the weights, in memory, or None if the rows are not weighted."""
         return self._whole_column("weight")
 
+    def get_init_score(self) -> np.ndarray | None:
+        """The scores that training starts from: [rows], or [rows, classes]. None if there are none."""
+        if not self._has_column("init_score"):
+            return None
+        scores = self._whole_column("init_score")
+        return scores if scores is None or scores.shape[1] > 1 else scores[:, 0]
+
+    def get_group(self) -> np.ndarray | None:
+        """The number of rows in each query, or None if there are no queries."""
+        if "query_sizes" in self._overrides:
+            return self._overrides["query_sizes"].copy()
+        return self._stored_query_sizes() if self._has_column("query_sizes") else None
+
     def set_label(self, label: ArrayLike) -> Self:
         """Use these labels from now on. The store is not changed."""
         self._override("label", label)
@@ -119,11 +136,21 @@ class Dataset:
 
     def set_weight(self, weight: ArrayLike | None) -> Self:
         """Use these weights from now on, or none at all. The store is not changed."""
-        if weight is None:
-            self._overrides.pop("weight", None)
-        else:
-            self._override("weight", weight)
-        self._weights_dropped = weight is None
+        return self._set_or_drop("weight", weight)
+
+    def set_init_score(self, init_score: ArrayLike | None) -> Self:
+        """Start from these scores, or from none: [rows], [rows, classes], or flat with one class after another."""
+        return self._set_or_drop("init_score", init_score)
+
+    def set_group(self, group: ArrayLike | None) -> Self:
+        """Use queries of these sizes from now on, or none at all."""
+        return self._set_or_drop("query_sizes", group)
+
+    def set_categorical_feature(self, categorical_feature: Sequence[str | int] | Literal["auto"]) -> Self:
+        """Declare columns of numbers to be categories, by name or number. Columns of text always are."""
+        if not (isinstance(categorical_feature, str) and categorical_feature == "auto"):
+            declared = declared_columns(categorical_feature, self._feature_names, self.data)
+            self.params = canonical_names(self.params) | {"categorical_feature": declared}
         return self
 
     def _open(self, params: Params, reference: Store | None = None) -> Store:
@@ -149,7 +176,7 @@ class Dataset:
             if conflict := self._conflict(store, params, reference):
                 raise conflict
             for name, values in self._overrides.items():
-                _check_length(name, values, store.rows)
+                check_length(name, values, store.rows)
             self._store = store
             return store
         return self._bin(params, reference)
@@ -165,7 +192,7 @@ class Dataset:
         return Subset.of_text(self, text, params)
 
     def _has_column(self, name: str) -> bool:
-        if name == "weight" and self._weights_dropped:
+        if name in self._dropped:
             return False
         return name in self._overrides or name in self._constructed().columns
 
@@ -177,6 +204,8 @@ class Dataset:
         """Reads the column as it is now, whatever is set later."""
         if name in self._overrides:
             values = self._overrides[name]
+            if name == "init_score":
+                values = scores_by_row(values, self.num_data())
             return lambda start, stop: values[start:stop]
         return functools.partial(self._constructed().read_column, name)
 
@@ -184,19 +213,35 @@ class Dataset:
         return self._open(Params.parse()) if self._store is None else self._store
 
     def _whole_column(self, name: str) -> np.ndarray | None:
-        if name in self._overrides:
+        if name in self._overrides and name != "init_score":
             return self._overrides[name].copy()
-        return self._row_column(name, 0, self.num_data()) if self._has_column(name) else None
+        return self._row_column(name, 0, self.num_data()).copy() if self._has_column(name) else None
+
+    def _stored_query_sizes(self) -> np.ndarray | None:
+        return self._constructed().read_column("query_sizes")
+
+    def _ignored_features(self) -> np.ndarray:
+        """The features that `ignore_column` leaves out, though the store has their bins."""
+        return np.empty(0, np.int64)
 
     def _inherited_settings(self) -> dict[str, Any]:
         inherited = {} if self.reference is None else self.reference._inherited_settings()
         return inherited | dict(Params.parse(self.params).settings)
 
     def _override(self, name: str, values: Any) -> None:
-        column = checked_row_column(name, as_vector(values, name, None), "row {:,} (counting from 0)".format).copy()
+        column = checked_array(name, values)
         if self._store is not None:
-            _check_length(name, column, self.num_data())
+            check_length(name, column, self.num_data())
         self._overrides[name] = column
+        self._dropped.discard(name)
+
+    def _set_or_drop(self, name: str, values: Any) -> Self:
+        if values is None:
+            self._overrides.pop(name, None)
+            self._dropped.add(name)
+        else:
+            self._override(name, values)
+        return self
 
     def _bin(self, params: Params, reference: Store | None) -> Store:
         scratch = _ScratchFolder(scratch_folder(params))
@@ -211,12 +256,15 @@ class Dataset:
                     feature_names=self._feature_names,
                     reference=reference,
                 )
+            unstored = {name: values for name, values in self._overrides.items() if name not in ("label", "weight")}
+            for name, values in unstored.items():
+                check_length(name, values, store.rows)
         except BaseException:
             scratch.remove()
             raise
         self._store, self._scratch, self._cache = store, scratch, None
         if self.free_raw_data:
-            self.data, self._overrides = None, {}
+            self.data, self._overrides = None, unstored
         return store
 
     def _conflict(self, store: Store, params: Params, reference: Store | None) -> InputError | None:
@@ -273,8 +321,3 @@ def _recorded_values(store: Store, name: str) -> list[Any]:
         if "label_name" in store.binning:
             values.append(f"name:{store.binning['label_name']}")
     return values
-
-
-def _check_length(name: str, column: np.ndarray, rows: int) -> None:
-    if len(column) != rows:
-        raise InputError(f"{name} has {len(column):,} values, but the data has {rows:,} rows")

@@ -63,7 +63,7 @@ class RowSelection(abc.ABC):
         """The reverse of `gather`, for rows [start, stop): `read` takes positions among the selected rows."""
         mask, position = self.mask(start, stop), self.count_before(start)
         values = read(position, position + int(np.count_nonzero(mask)))
-        column = np.full(len(mask), fill, values.dtype)
+        column = np.full((len(mask), *values.shape[1:]), fill, values.dtype)
         column[mask] = values
         return column
 

@@ -1,12 +1,14 @@
 """A Dataset that is some of another's rows, over the same store."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from oocgbm import progress
-from oocgbm.dataset import Dataset, _check_length
+from oocgbm.dataset import Dataset
+from oocgbm.dataset_arguments import check_length
 from oocgbm.errors import InputError
 from oocgbm.params import Params, canonical_names
 from oocgbm.row_choice import choose_indices, parse_condition, parse_rows, rows_where
@@ -59,13 +61,13 @@ class Subset(Dataset):
             self._constructed()
             rows = choose()
             for name, values in self._overrides.items():
-                _check_length(name, values, rows.count)
+                check_length(name, values, rows.count)
             self._rows, self._choose = rows, None
         return self._rows
 
     def _has_column(self, name: str) -> bool:
         self._constructed()
-        if name == "weight" and self._weights_dropped:
+        if name in self._dropped:
             return False
         return name in self._overrides or self._parent._has_column(name)
 
@@ -77,6 +79,18 @@ class Subset(Dataset):
 
     def _whole_column(self, name: str) -> np.ndarray | None:
         return self._selection().gather(self._column_reader(name)) if self._has_column(name) else None
+
+    def _stored_query_sizes(self) -> np.ndarray | None:
+        """What is left of the parent's queries."""
+        sizes = self._parent.get_group()
+        assert sizes is not None
+        queries = np.repeat(np.arange(len(sizes)), sizes)
+        parent_rows = rows_of(self._parent)
+        chosen = self._selection().gather(partial(parent_rows.spread, lambda start, stop: queries[start:stop]))
+        return np.unique(chosen, return_counts=True)[1]
+
+    def _ignored_features(self) -> np.ndarray:
+        return self._parent._ignored_features()
 
     def _inherited_settings(self) -> dict[str, Any]:
         return self._parent._inherited_settings() | super()._inherited_settings()

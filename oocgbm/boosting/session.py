@@ -128,6 +128,7 @@ class Session:
             num_class=self._objective.classes,
             parameters=self.params.updated(decided).for_model(),
             label_index=store.binning.get("label_index", 0),
+            label_classes=store.binning.get("label_classes") or (),
         )
 
 

@@ -1,12 +1,13 @@
 """A model: its trees, and what is needed to apply them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy as np
 
 from oocgbm.errors import ParameterError
+from oocgbm.model.categories import pandas_lists
 from oocgbm.model.tree import Tree
 from oocgbm_storage import FeatureTable
 
@@ -23,6 +24,9 @@ class Model:
     feature_names: list[str]
     feature_infos: list[str]
     parameters: dict[str, str]
+    # By feature whose categories are text: their names, by code. Other categories are their own codes.
+    categories: dict[int, list[str]] = dataclasses.field(default_factory=dict)
+    label_classes: list[str] = dataclasses.field(default_factory=list)  # what a text label said for 0 and for 1
     average_output: bool = False  # a random forest
     # Kept as text, so that saving a model of LightGBM's loses neither.
     monotone_constraints: str = ""
@@ -37,11 +41,32 @@ class Model:
         num_class: int,
         parameters: Mapping[str, str],
         label_index: int = 0,
+        label_classes: Sequence[str] = (),
+        ignored: Sequence[int] | np.ndarray = (),
     ) -> Self:
-        """A model with no trees yet."""
-        ranges = zip(features.minimum.tolist(), features.maximum.tolist(), features.num_bins.tolist(), strict=True)
-        infos = [f"[{low:.17g}:{high:.17g}]" if bins > 1 and low <= high else "none" for low, high, bins in ranges]
-        return cls([], objective, num_class, num_class, label_index, list(features.names), infos, dict(parameters))
+        """A model with no trees yet. The features `ignored` appear as they would had they never been read."""
+        is_used = features.num_bins > 1
+        is_used[np.asarray(ignored, np.int64)] = False
+        ranges = zip(features.minimum.tolist(), features.maximum.tolist(), is_used.tolist(), strict=True)
+        infos = [f"[{low:.17g}:{high:.17g}]" if used and low <= high else "none" for low, high, used in ranges]
+        categories = {}
+        for feature in np.flatnonzero(features.categorical & is_used).tolist():
+            infos[feature] = ":".join(map(str, [-1, *category_codes(features, feature).tolist()]))
+            if has_names(features, feature):
+                categories[feature] = list(map(str, features.categories[feature]))
+        return cls(
+            trees=[],
+            objective=objective,
+            num_class=num_class,
+            trees_per_round=num_class,
+            label_index=label_index,
+            feature_names=list(features.names),
+            feature_infos=infos,
+            parameters=dict(parameters),
+            categories=categories,
+            label_classes=list(label_classes),
+            pandas_categorical=pandas_lists(categories),
+        )
 
     @property
     def rounds(self) -> int:
@@ -68,3 +93,14 @@ class Model:
         """One of the trees' arrays, for all of them in turn."""
         parts = [getattr(tree, field) for tree in self.trees]
         return np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else np.empty(0, dtype)
+
+
+def has_names(features: FeatureTable, feature: int) -> bool:
+    """Whether a store's feature has categories of text."""
+    return any(isinstance(value, str) for value in features.categories.get(feature, ())[:1])
+
+
+def category_codes(features: FeatureTable, feature: int) -> np.ndarray:
+    """What a model calls the categories in bins 1, 2, ... of a store's feature."""
+    values = features.categories[feature]
+    return np.arange(len(values)) if has_names(features, feature) else np.array(values, np.int64)

@@ -27,8 +27,12 @@ def encode_names(names: Sequence[str]) -> tuple[list[str], str]:
             plain = f"{plain}_{index}"
         taken.add(plain)
         written[index] = plain
-    # LightGBM refuses a header line with a second "=".
-    return written, json.dumps(changed, separators=(",", ":")).replace("=", r"\u003d") if changed else ""
+    return written, header_json(changed) if changed else ""
+
+
+def header_json(value: object) -> str:
+    """One line of ASCII. LightGBM refuses a header line with a second "="."""
+    return json.dumps(value, separators=(",", ":")).replace("=", r"\u003d")
 
 
 def decode_names(written: list[str], originals: str) -> list[str]:

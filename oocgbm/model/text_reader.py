@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.model.categories import parse_category_names, parse_label_classes
 from oocgbm.model.ensemble import Model
 from oocgbm.model.names import decode_names
 from oocgbm.model.outputs import OutputTransform
@@ -135,6 +136,8 @@ def _parse_header(header: _Fields) -> Model:
         feature_names=decode_names(header.words("feature_names", features), header.get("original_feature_names", "")),
         feature_infos=header.words("feature_infos", features),
         parameters={},
+        categories=parse_category_names(header.get("category_names", ""), features),
+        label_classes=parse_label_classes(header.get("label_classes", "")),
         average_output="average_output" in header,
         monotone_constraints=header.get("monotone_constraints", ""),
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from oocgbm.files import atomic_output
 from oocgbm.model.ensemble import Model
-from oocgbm.model.names import encode_names
+from oocgbm.model.names import encode_names, header_json
 from oocgbm.model.tree import Tree
 
 _LARGEST_COUNT = 2**31 - 1
@@ -41,6 +41,10 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
     yield f"feature_names={' '.join(names)}\n"
     if original_names:
         yield f"original_feature_names={original_names}\n"
+    if model.categories:
+        yield f"category_names={header_json(model.categories)}\n"
+    if model.label_classes:
+        yield f"label_classes={header_json(model.label_classes)}\n"
     if model.monotone_constraints:
         yield f"monotone_constraints={model.monotone_constraints}\n"
     yield f"feature_infos={' '.join(model.feature_infos)}\n"
