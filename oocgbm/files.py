@@ -1,14 +1,28 @@
-"""Output files that appear whole or not at all."""
+"""Output files that appear whole or not at all, and folders that one run holds at a time."""
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from oocgbm.errors import InputError
+from oocgbm.progress import log
+
+_LOCK_NAME = ".lock"
+# A file of its own, because Windows lets nobody read a locked one.
+_HOLDER_NAME = ".lock-holder"
+
+
+class FolderInUse(InputError):
+    """Another run holds the folder."""
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -29,29 +43,107 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 @contextlib.contextmanager
 def atomic_output(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Give a temporary file that replaces `path` if the block ends well, and is removed if it does not."""
+    from oocgbm_storage.files import replace_file, sync_folder
+
     if _is_stream(path):
-        yield Path(path)
+        with _naming(path):
+            yield Path(path)
         return
     check_writable(path)
     destination = Path(os.path.realpath(path))
     temporary = destination.with_name(f".{destination.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
-        temporary.touch(exist_ok=False)
-        yield temporary
-        with temporary.open("r+b") as written:
-            os.fsync(written.fileno())
-        if destination.exists():
-            shutil.copymode(destination, temporary)
-        temporary.replace(destination)
+        with _naming(path, temporary):
+            temporary.touch(exist_ok=False)
+            yield temporary
+            with temporary.open("r+b") as written:
+                os.fsync(written.fileno())
+            # File systems without permissions refuse this.
+            with contextlib.suppress(OSError):
+                shutil.copymode(destination, temporary)
+            try:
+                replace_file(temporary, destination)
+            except PermissionError as error:
+                kept = destination.with_name(f"{destination.stem[:40]}.{secrets.token_hex(4)}{destination.suffix}")
+                temporary.rename(kept)
+                reason = f"it cannot be replaced, perhaps because another program has it open; the new file is {kept}"
+                raise PermissionError(error.errno, reason, os.fspath(path)) from error
+            sync_folder(destination.parent)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+@contextlib.contextmanager
+def _naming(path: str | os.PathLike[str], temporary: Path | None = None) -> Iterator[None]:
+    """A failed write names no file, and the temporary name would mean nothing to the user."""
+    try:
+        yield
     except OSError as error:
-        # A failed write names no file, and the temporary name would mean nothing to the user.
         if error.errno is not None and error.filename in (None, temporary, str(temporary)):
             raise OSError(error.errno, os.strerror(error.errno), os.fspath(path)) from error
         raise
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _is_stream(path: str | os.PathLike[str]) -> bool:
     """Pipes and devices are written in place: a rename would replace them with a file."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+class _Holder(NamedTuple):
+    name: str
+    pid: int
+    host: str
+    started: float
+    """Tells the process from a later one with the same pid."""
+
+    def __str__(self) -> str:
+        return f"{self.name} (pid {self.pid} on {self.host})"
+
+    def runs_here(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            is_same = self.host == socket.gethostname() and abs(process.create_time() - self.started) < 2
+            return is_same and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+
+def _read_holder(note: Path) -> _Holder | None:
+    try:
+        name, pid, host, started = json.loads(note.read_bytes())
+        return _Holder(str(name), abs(int(pid)), str(host), float(started))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+@contextlib.contextmanager
+def folder_lock(path: str | os.PathLike[str], holder: str) -> Iterator[None]:
+    """Hold a folder, made if need be, against other processes and threads. A process that dies frees it.
+
+    `holder` is what others are told of this one, such as "a training run". Raises `FolderInUse` without waiting.
+    The lock's files are in the folder while it is held, and their names start with ".lock".
+    """
+    from oocgbm_storage.files import Lock
+
+    folder = Path(path).absolute()
+    note = folder / _HOLDER_NAME
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = Lock(str(folder / _LOCK_NAME))
+            stack.callback(lock.release)
+            # Where the system has no locks, the note on the holder has to serve as one.
+            other = None if lock.exclusive else _read_holder(note)
+            if other and other.runs_here():
+                raise BlockingIOError
+            if other and other.host != socket.gethostname():
+                log.warning("%s has no file locks, so make sure that %s has ended", path, other)
+            stack.callback(note.unlink, missing_ok=True)
+            this = _Holder(holder, os.getpid(), socket.gethostname(), psutil.Process().create_time())
+            note.write_text(json.dumps(this), encoding="ascii")
+        except BlockingIOError:
+            raise FolderInUse(f"{path} is in use by {_read_holder(note) or 'another process'}") from None
+        except OSError as error:
+            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise InputError(f"cannot write in {path}: {reason}") from None
+        yield

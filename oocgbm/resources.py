@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from oocgbm.errors import ParameterError
+from oocgbm.progress import format_bytes as format_bytes
 from oocgbm.progress import log
 
 if TYPE_CHECKING:
@@ -34,15 +35,6 @@ def parse_bytes(text: str) -> int:
     number, prefix, binary = match.groups()
     power = "kmgtp".index(prefix) + 1 if prefix else 0
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
-
-
-def format_bytes(count: float) -> str:
-    """Three significant digits, in powers of 1000."""
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} PB"
 
 
 def total_memory() -> int:

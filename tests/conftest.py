@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from oocgbm.progress import Task
+
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
@@ -39,6 +41,14 @@ def paging_device(request, monkeypatch):
         monkeypatch.setattr("oocgbm.streaming.devices.list_gpus", lambda: [device.name])
         monkeypatch.setattr("oocgbm.streaming.devices._open_gpu", lambda *_: device)
     return "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture
+def started_tasks(monkeypatch):
+    """The `progress` tasks that begin during the test."""
+    tasks, enter = [], Task.__enter__
+    monkeypatch.setattr(Task, "__enter__", lambda task: tasks.append(task) or enter(task))
+    return tasks
 
 
 @pytest.fixture(scope="session")

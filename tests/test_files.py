@@ -1,11 +1,14 @@
 import errno
 import os
+import socket
 import stat
+import subprocess
+import sys
 
 import pytest
 
 from oocgbm.errors import InputError
-from oocgbm.files import atomic_output, check_writable
+from oocgbm.files import atomic_output, check_writable, folder_lock
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions, links or pipes")
 
@@ -67,3 +70,84 @@ def test_a_pipe_is_written_in_place(tmp_path):
 def test_an_impossible_output_is_refused(tmp_path, name, cause):
     with pytest.raises(InputError, match=cause):
         check_writable(f"{tmp_path}/{name}")
+
+
+@posix_only
+def test_the_rename_is_made_durable(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, os.listdir(tmp_path))))
+    with atomic_output(tmp_path / "model.txt") as temporary:
+        temporary.write_text("new")
+    file = (tmp_path / "model.txt").stat().st_ino
+    assert synced == [(file, [temporary.name]), (tmp_path.stat().st_ino, ["model.txt"])]
+
+
+def refuse_replacing(monkeypatch, times):
+    """As Windows does while the destination is open."""
+    refusals, replace = iter(range(times)), os.replace
+
+    def refusing(source, destination):
+        if next(refusals, None) is not None:
+            raise PermissionError(errno.EACCES, "Access is denied", source)
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", refusing)
+    monkeypatch.setattr("oocgbm_storage.files._REPLACE_PAUSES", (0, 0, 0))
+
+
+def test_a_file_that_is_open_for_a_moment_is_replaced(tmp_path, monkeypatch):
+    refuse_replacing(monkeypatch, times=3)
+    with atomic_output(tmp_path / "model.txt") as temporary:
+        temporary.write_text("new")
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"model.txt": "new"}
+
+
+def test_a_file_that_stays_open_does_not_cost_the_result(tmp_path, monkeypatch):
+    path = tmp_path / "model.txt"
+    path.write_text("old")
+    refuse_replacing(monkeypatch, times=100)
+    with pytest.raises(PermissionError, match="has it open") as raised, atomic_output(path) as temporary:
+        temporary.write_text("new")
+    (kept,) = set(tmp_path.iterdir()) - {path}
+    assert (path.read_text(), kept.read_text(), raised.value.filename) == ("old", "new", str(path))
+    assert str(kept) in raised.value.strerror
+
+
+HOLD = """
+import sys
+from oocgbm.files import folder_lock
+import oocgbm_storage.files
+if sys.argv[2] == "False":
+    sys.modules["fcntl"] = sys.modules["msvcrt"] = None
+with folder_lock(sys.argv[1], "a training run"):
+    print("held", flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_folder_is_held_until_its_holder_dies(tmp_path, monkeypatch, has_locks):
+    folder = tmp_path / "new" / "checkpoints"
+    if not has_locks:
+        monkeypatch.setitem(sys.modules, "fcntl", None)
+        monkeypatch.setitem(sys.modules, "msvcrt", None)
+    command = [sys.executable, "-c", HOLD, str(folder), str(has_locks)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline().strip() == b"held"
+        for _ in range(2):
+            with pytest.raises(InputError) as raised, folder_lock(folder, "another"):
+                pass
+            assert (
+                str(raised.value)
+                == f"{folder} is in use by a training run (pid {holder.pid} on {socket.gethostname()})"
+            )
+        holder.kill()
+    with folder_lock(folder, "the next"), pytest.raises(InputError, match="the next"), folder_lock(folder, "a thread"):
+        pass
+    assert os.listdir(folder) == []
+
+
+def test_a_file_cannot_be_held_as_a_folder(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="file: it is not a folder"), folder_lock(tmp_path / "file", "a run"):
+        pass

@@ -347,7 +347,8 @@ def test_a_failing_callback_leaves_the_datasets_usable(error, paged, params, sto
         oocgbm.train(params | {"report": str(tmp_path / "report.json")}, train, 2, [valid], callbacks=[fail])
     assert list(tmp_path.iterdir()) == [store]
     # The pool that computes lasts as long as the process, and may have grown.
-    assert all("compute" in thread.name for thread in set(threading.enumerate()) - threads)
+    shared = ("oocgbm-compute", "oocgbm-progress")
+    assert all(thread.name.startswith(shared) for thread in set(threading.enumerate()) - threads)
     booster = oocgbm.train(params, train, 2, [valid])
     assert trees_of(booster) == trees_of(expected)
     assert booster.report["metrics"] == expected.report["metrics"]

@@ -16,6 +16,7 @@ from oocgbm.cli.commands import COMMANDS, overview
 from oocgbm.cli.display import showing_progress
 from oocgbm.errors import InputError
 from oocgbm.version import __version__
+from oocgbm.watchdog import watching
 
 _BAD_INPUT = 2
 # The shell's convention: 128 plus the number of the signal.
@@ -65,7 +66,7 @@ def _run(words: list[str]) -> None:
         case [name, *rest]:
             with showing_progress():
                 arguments = parse_arguments(COMMANDS[name], rest)
-                with progress.verbosity(arguments.params.verbosity):
+                with watching(arguments.params):
                     importlib.import_module(f"oocgbm.cli.{name}").run(arguments)
 
 

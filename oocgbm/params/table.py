@@ -166,12 +166,6 @@ class Params:
     time_limit: float | None = _long_runs(
         None, kinds.DURATION, "Checkpoint, write the model so far and stop before this much time has passed."
     )
-    watchdog_timeout: float = _long_runs(
-        300.0, kinds.DURATION, "Name a step that has made no progress for this long; 0 is never."
-    )
-    watchdog_action: str = _long_runs(
-        "warn", kinds.choice({"warn": "", "exit": ""}), "exit ends a stalled run, so that a scheduler can restart it."
-    )
 
     header: bool | None = _text(None, or_auto(BOOLEAN), "Whether a text file starts with names.", "has_header")
 
@@ -237,6 +231,12 @@ class Params:
         None, or_auto(SIZE), "RAM budget, beyond Python and its libraries; auto is most of what is free."
     )
     num_threads: int = _machine(0, integer(), "CPU threads; 0 is all.", "num_thread nthread nthreads n_jobs")
+    watchdog_timeout: float = _machine(
+        300.0, kinds.DURATION, "Name a step that has made no progress for this long; 0 is never."
+    )
+    watchdog_action: str = _machine(
+        "warn", kinds.choice({"warn": "", "exit": ""}), "exit ends a stalled run, so that a scheduler can restart it."
+    )
     num_workers: int = _machine(0, integer(0), "Start a local dask cluster of this many processes, to bin with.")
     scheduler: str | None = _machine(None, kinds.ADDRESS, "A running dask scheduler, to bin with.")
     scratch_dir: str | None = _machine(

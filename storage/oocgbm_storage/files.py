@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,12 @@ import numpy as np
 
 from oocgbm_storage.errors import StoreError
 
-if sys.platform == "win32":
-    import msvcrt
-else:
-    import fcntl
-
 # One call takes no more buffers than this on Linux and macOS.
 MOST_BUFFERS = 1024
 
 _DIRECT_ALIGNMENT = 4096
 _BOUNCE_BYTES = 2 << 20
+_REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
 _BINARY = getattr(os, "O_BINARY", 0)
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK}
 
@@ -90,21 +87,15 @@ class Folder:
 
     def replace(self, name: str, draft: str) -> None:
         with self._explain("write", name):
-            os.replace(self._locate(draft), self._locate(name))
+            replace_file(self._locate(draft), self._locate(name))
 
     def sync(self, name: str) -> None:
         with self._explain("write", name):
             _sync(self._locate(name), os.O_RDWR)
 
     def sync_folder(self, name: str) -> None:
-        """Makes the folder's list of files durable. Windows and some network file systems have no such call."""
         with self._explain("write", name):
-            try:
-                if sys.platform != "win32":
-                    _sync(self._locate(name), os.O_RDONLY)
-            except OSError as error:
-                if error.errno not in _UNSUPPORTED | {errno.EACCES}:
-                    raise
+            sync_folder(self._locate(name))
 
     def folders_under(self, name: str) -> Iterator[str]:
         for folder, _, _ in os.walk(self._locate(name)):
@@ -282,9 +273,15 @@ class Lock:
 def _lock(descriptor: int) -> bool:
     try:
         if sys.platform == "win32":
+            import msvcrt
+
             msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
         else:
+            import fcntl
+
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except ImportError:
+        return False
     except PermissionError as error:
         raise BlockingIOError from error
     except OSError as error:
@@ -302,6 +299,25 @@ def _open_to_read(location: str, direct: bool) -> OpenFile:
             if error.errno not in _UNSUPPORTED:
                 raise
     return OpenFile(os.open(location, os.O_RDONLY | _BINARY))
+
+
+def replace_file(source: str | Path, destination: str | Path) -> None:
+    """Windows refuses to replace a file that is open. A reader or a virus scanner soon lets go, so wait a little."""
+    for pause in _REPLACE_PAUSES:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, destination)
+        time.sleep(pause)
+    os.replace(source, destination)
+
+
+def sync_folder(location: str | Path) -> None:
+    """Makes the folder's list of files durable. Windows and some network file systems have no such call."""
+    try:
+        if sys.platform != "win32":
+            _sync(os.fspath(location), os.O_RDONLY)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED | {errno.EACCES}:
+            raise
 
 
 def _sync(location: str, flags: int) -> None:

@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from binning_reference import assert_same_store, expected_bins, in_batches, mixed_table, stored_bins, stored_column
-from oocgbm import progress
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source, build_store
 from oocgbm.params import Params
@@ -206,16 +205,9 @@ def test_a_reference_gives_the_edges_and_sends_unexpected_nan_to_zero(binned):
         binned(np.zeros((2, 3)), reference=training.path)
 
 
-def test_progress_reaches_its_totals(binned):
-    class Display(list):
-        add = list.append
-
-        def remove(self, task):
-            pass
-
-    with progress.displayed_on(display := Display()):
-        binned(mixed_table(100, 5))
-    assert [(task.completed, task.total) for task in display] == [(100, 100), (5, 5), (100, 100)]
+def test_progress_reaches_its_totals(binned, started_tasks):
+    binned(mixed_table(100, 5))
+    assert [(task.completed, task.total) for task in started_tasks] == [(100, 100), (5, 5), (100, 100)]
 
 
 @pytest.mark.gpu
