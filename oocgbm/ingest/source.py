@@ -51,6 +51,7 @@ class ReadRules:
 class BadRow(NamedTuple):
     message: str  # the place and the cause
     is_skipped: bool  # or else its bad fields were read as missing
+    rows_before: int | None = None  # how many of the block's rows come before it; side files need it of a skipped row
 
 
 class TextInEmptyColumns(Exception):
@@ -72,6 +73,7 @@ class Block:
     verbatim: Sequence[pa.Array] = ()  # in the file's own type; strings for a text file
     query_ids: pa.Array | None = None  # LibSVM's qid
     bad_rows: Sequence[BadRow] = ()  # those met since the block before; a block may have these and no rows
+    path: Path | None = None  # the file that the rows are from
 
     @property
     def rows(self) -> int:

@@ -66,6 +66,13 @@ def encode_features(segment: FeatureTable) -> list[Any]:
             "category_codes": categories(pa.int64(), text=False),
         }
     )
+    return encode_batch(batch)
+
+
+def encode_batch(batch: Any) -> list[Any]:
+    """An Arrow IPC file of one record batch, as buffers."""
+    import pyarrow as pa
+
     sink = _Pieces()
     with pa.ipc.new_file(sink, batch.schema) as writer:
         writer.write_batch(batch)

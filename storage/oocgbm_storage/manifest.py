@@ -199,6 +199,8 @@ def check_grid(manifest: Manifest) -> None:
         blocks = {(array.layout.rows, array.layout.block_rows) for array in segment.bin_arrays()}
         if len(segment.bins) != len(manifest.feature_segments) or blocks != {(segment.rows, segment.block_rows)}:
             raise ValueError(f"the bins of row segment {index} do not cover its rows and features")
+        if any(sum(file.rows for file in files) != segment.rows for files in segment.kept.values()):
+            raise ValueError(f"the kept columns of row segment {index} do not cover its rows")
         if outline(segment) != first:
             raise ValueError(f"row segment {index} has other groups or columns than the first")
     for name in manifest.part_names():

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,8 +16,12 @@ from oocgbm_storage.errors import StoreError
 from oocgbm_storage.feature_file import read_features
 from oocgbm_storage.features import GROUP_BYTES, FeatureTable
 from oocgbm_storage.files import Folder
+from oocgbm_storage.kept import read_kept_file
 from oocgbm_storage.manifest import MANIFEST_NAME, Manifest, holds_store, read_manifest
 from oocgbm_storage.verification import find_damage
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 def is_store(path: str | os.PathLike[str]) -> bool:
@@ -33,6 +37,7 @@ class Store:
         nbytes: The size of the bins, without padding.
         binning: The parameters that the data was binned with.
         columns: The names of the row columns, such as "label".
+        kept_names: The names of the columns that were kept unbinned.
         block_starts: int64 [blocks + 1], the first row of each row block and then `rows`.
         tile_groups: How many groups one chunk file holds; a hint for batching reads.
         fingerprint: The same for stores with the same content and tile shape.
@@ -51,6 +56,7 @@ class Store:
         self.nbytes: int = self.rows * sum(layout.groups * layout.width for layout in layouts)
         self.binning: dict[str, Any] = manifest.binning
         self.columns: tuple[str, ...] = tuple(segments[0].columns)
+        self.kept_names: tuple[str, ...] = tuple(segments[0].kept)
         self.block_starts: np.ndarray = np.concatenate(
             [np.r_[0, later] + start for start, later in zip(row_starts, blocks, strict=False)] + [[self.rows]]
         )
@@ -67,6 +73,7 @@ class Store:
         self._columns = {
             name: [ArrayReader(folder, segment.columns[name]) for segment in segments] for name in self.columns
         }
+        self._kept = {name: [file for segment in segments for file in segment.kept[name]] for name in self.kept_names}
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -157,6 +164,29 @@ class Store:
         except StoreError as error:
             raise self._explained(error) from error.__cause__
         return values
+
+    def read_query_sizes(self) -> np.ndarray | None:
+        """int64 [queries], or None for a store without queries."""
+        return self.read_column("query_sizes") if "query_sizes" in self._columns else None
+
+    def read_kept(self, name: str, start: int = 0, stop: int | None = None) -> "pa.ChunkedArray":
+        """Rows [start, stop) of a kept column, by default all. Reads only the files that hold them."""
+        import pyarrow as pa
+
+        if name not in self._kept:
+            raise StoreError(f"{self.path} has no kept column {name!r}; it has {', '.join(self.kept_names) or 'none'}")
+        files = self._kept[name]
+        start, stop = int(start), self.rows if stop is None else int(stop)
+        if not 0 <= start <= stop <= self.rows:
+            raise IndexError(f"rows {start} to {stop} are not among the {self.rows} of column {name!r}")
+        shares = list(_overlaps(_running_totals([file.rows for file in files]), start, stop))
+        try:
+            return pa.chunked_array(
+                read_kept_file(self._folder, files[index]).slice(first, positions.stop - positions.start)
+                for index, first, positions in shares or [(0, 0, slice(0, 0))]  # no rows still have a type
+            )
+        except StoreError as error:
+            raise self._explained(error) from error.__cause__
 
     def verify(self, on_bytes: Callable[[int], object] | None = None, threads: int = 8) -> list[StoreError]:
         """Reads every file again, and returns one error for each that is damaged or missing.

@@ -16,6 +16,7 @@ from oocgbm_storage.array_writer import ArrayWriter
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.feature_file import encode_features
 from oocgbm_storage.features import GROUP_BYTES, FeatureTable
+from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import Layout, bin_layouts, choose_block_rows, column_layout
 from oocgbm_storage.manifest import Manifest, RowSegment
 from oocgbm_storage.store import Store
@@ -52,6 +53,7 @@ class StoreWriter:
         self._binning = json.loads(json.dumps(dict(binning), allow_nan=False))
         self._block_rows = int(choose_block_rows(self._rows, int(features.group_widths.sum()), chunk_rows))
         self._columns: dict[str, ArrayWriter] = {}
+        self._kept: dict[str, KeptWriter] = {}
         self._one_at_a_time = threading.RLock()
         self._pool = ThreadPoolExecutor(max(1, threads), thread_name_prefix="oocgbm-write")
         segments = features.segments()
@@ -107,6 +109,11 @@ class StoreWriter:
             _check_rows(f"column {name!r}", array, 0, first_row, piece)
             self._run(array.plan(int(first_row), 0, piece), piece.nbytes)
 
+    def write_kept(self, name: str, values: Any) -> None:
+        """Writes the next rows of a kept column, from an Arrow array."""
+        with self._working():
+            self._kept.setdefault(name, KeptWriter(self._transaction.write_arrow)).add(values)
+
     def commit(self) -> Store:
         """Makes everything durable, then puts the manifest in place."""
         with self._working():
@@ -119,6 +126,7 @@ class StoreWriter:
                 self._block_rows,
                 [[array.finish() for array in arrays] for arrays in self._bins],
                 {name: self._columns[name].finish() for name in sorted(self._columns)},
+                {name: writer.finish() for name, writer in self._kept.items()},
             )
             manifest = self._transaction.commit(Manifest(self._binning, self._feature_files, [segment]))
             self._close()

@@ -131,7 +131,7 @@ def test_a_reference_finds_its_columns_and_the_label(binned, tmp_path, small_csv
         (["y,x\n1,2\n", "y,x,z\n1,2,3\n"], {}, r"1\.csv has a column 'z'"),
         (["y,x\n1,2\n", "1,2\n"], {}, r"0\.csv has column names, but .*1\.csv has none"),
         (["1,2\n", "1,2,3\n"], {}, r"1\.csv has 3 columns"),
-        (["Price,x\n1,2\n"], {"label": "price"}, "no column 'price'; did you mean 'Price'"),
+        (["Price,PRICE\n1,2\n"], {"label": "price"}, "no column 'price'; did you mean 'Price' or 'PRICE'"),
         (["1,2\n"], {"label": "y", "header": False}, "has no column names"),
         (["1,2\n"], {"label": 2}, "label_column=2 counts from 0"),
         (["1,2,3\n"], {"ignore_column": 2}, "only 2 columns beside the label"),

@@ -1,0 +1,49 @@
+"""What a store records of how it was binned, so that later data can be read in the same way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from oocgbm.ingest.columns import COLUMN_PARAMETERS, ColumnRoles, number_of
+from oocgbm.ingest.source import Source
+from oocgbm.params import Params
+from oocgbm_storage import Store
+
+
+def describe_binning(
+    source: Source, roles: ColumnRoles, params: Params, reference: Store | None, label_classes: Sequence[str] | None
+) -> dict[str, Any]:
+    """docs/store-format.md lists the keys."""
+    binning = params.for_binning()
+    if reference is not None:
+        binning = {name: reference.binning.get(name, value) for name, value in binning.items()}
+    binning |= {name: getattr(params, name) for name in COLUMN_PARAMETERS if name != "id_column"}
+    binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}
+    names = source.schema.names
+    if roles.label is not None and names is not None:
+        binning["label_name"] = names[roles.label]
+    if label_classes is not None:
+        binning["label_classes"] = list(label_classes)
+    if roles.id_name is not None:
+        binning["id_column"] = roles.id_name
+    if kept := {name: number_of(column, roles.label) for name, column in roles.kept.items() if column != roles.label}:
+        binning["kept_numbers"] = kept
+    if role_features := (_role_features(roles) if reference is None else reference.binning.get("role_features")):
+        binning["role_features"] = role_features
+    return binning
+
+
+def _role_features(roles: ColumnRoles) -> dict[str, list[int]]:
+    """The places among the features that the weight, the group and the initial scores have."""
+    outside = {roles.label, *roles.kept.values()}
+
+    def features_of(*columns: int | None) -> list[int]:
+        if outside.intersection(columns):
+            return []
+        return [c - sum(o is not None and o < c for o in outside) for c in columns if c is not None]
+
+    places = {
+        "weight_column": features_of(roles.weight),
+        "group_column": features_of(roles.group),
+        "init_score_column": features_of(*roles.init_scores),
+    }
+    return {parameter: features for parameter, features in places.items() if features}

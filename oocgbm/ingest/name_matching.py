@@ -1,0 +1,34 @@
+"""Matches column names that people have typed or saved a little differently."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+ABSENT = -1
+
+
+def plain_name(name: str) -> str:
+    """Without letter case and stray spaces. LightGBM's models have underscores where their data had spaces."""
+    return "_".join(name.casefold().split())
+
+
+def match_names(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray:
+    """Where each of `wanted` is in `names`, or ABSENT.
+
+    Equal names match first. The rest match by `plain_name`, where that pairs one name with one name.
+    """
+    positions = {name: position for position, name in enumerate(names)}
+    found = np.array([positions.get(name, ABSENT) for name in wanted], np.int64)
+    unmatched = {index: plain_name(wanted[index]) for index in np.flatnonzero(found == ABSENT).tolist()}
+    if unmatched:
+        taken, rivals = set(wanted), Counter(unmatched.values())
+        free: dict[str, int] = {}
+        for position, name in enumerate(names):
+            if name not in taken:
+                plain = plain_name(name)
+                free[plain] = ABSENT if plain in free else position
+        for index, plain in unmatched.items():
+            if rivals[plain] == 1:
+                found[index] = free.get(plain, ABSENT)
+    return found

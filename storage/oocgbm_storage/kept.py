@@ -1,0 +1,78 @@
+"""Columns that are kept unbinned: runs of rows in Arrow IPC files, each small enough to read and check whole."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oocgbm_storage.checksums import read_checked
+from oocgbm_storage.feature_file import encode_batch
+from oocgbm_storage.files import Folder
+from oocgbm_storage.manifest import ArrowEntry
+
+_MOST_FILE_ROWS = 1 << 18
+_MOST_FILE_BYTES = 8 << 20
+
+
+class KeptWriter:
+    """Cuts one column into files at rows that depend on its values alone, and not on how they were handed in."""
+
+    def __init__(self, write_file: Callable[[str, int, Sequence[Any]], ArrowEntry]) -> None:
+        self._write_file = write_file
+        self._files: list[ArrowEntry] = []
+        self._held: list[Any] = []
+        self._held_rows = self._held_bytes = 0
+
+    def add(self, values: Any) -> None:
+        ends = np.cumsum(_value_bytes(values))
+        start = 0
+        while start < len(values):
+            before = int(ends[start - 1]) if start else 0
+            filling = int(np.searchsorted(ends, before + _MOST_FILE_BYTES - self._held_bytes))
+            stop = min(filling + 1, start + _MOST_FILE_ROWS - self._held_rows, len(values))
+            self._held.append(values.slice(start, stop - start))
+            self._held_rows += stop - start
+            self._held_bytes += int(ends[stop - 1]) - before
+            if self._held_rows == _MOST_FILE_ROWS or self._held_bytes >= _MOST_FILE_BYTES:
+                self._flush()
+            start = stop
+
+    def finish(self) -> list[ArrowEntry]:
+        if self._held:
+            self._flush()
+        return self._files
+
+    def _flush(self) -> None:
+        import pyarrow as pa
+
+        # `take` makes fresh buffers, so that nothing that lay under a null or beyond a slice reaches the file.
+        values = pa.concat_arrays(self._held).take(np.arange(self._held_rows))
+        self._files.append(self._write_file("kept", len(values), encode_batch(pa.record_batch({"values": values}))))
+        self._held, self._held_rows, self._held_bytes = [], 0, 0
+
+
+def _value_bytes(values: Any) -> np.ndarray:
+    """About how much room each value takes."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    kind = values.type
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return pc.binary_length(values).fill_null(0).to_numpy().astype(np.int64) + 8
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return 8 * pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int64) + 8
+    return np.full(len(values), 8)
+
+
+def read_kept_file(folder: Folder, entry: ArrowEntry) -> Any:
+    import pyarrow as pa
+
+    content = read_checked(folder, entry.path, entry.size, entry.checksum)
+    try:
+        values = pa.ipc.open_file(pa.py_buffer(content)).read_all().column(0).combine_chunks()
+        values.validate(full=True)
+    except (ValueError, IndexError, OSError, pa.ArrowException) as error:
+        raise folder.damaged(entry.path, f"it is not a kept column ({error})") from error
+    if len(values) != entry.rows:
+        raise folder.damaged(entry.path, f"it has {len(values):,} rows instead of {entry.rows:,}")
+    return values
