@@ -9,7 +9,7 @@ from oocgbm_kernels.cpu.threads import compiled
 # Values this close to zero count as zero.
 ZERO_THRESHOLD = float(np.float32(1e-35))
 _LARGEST_NUMBER = float(np.finfo(np.float64).max)
-_SHARE_OF_A_FREQUENT_BIN = 0.7
+SHARE_OF_A_FREQUENT_BIN = 0.7
 # A count that starts as a literal 0 makes numba compile every function that it is passed to twice.
 _NONE_YET = cast(int, np.int64(0))
 
@@ -151,7 +151,7 @@ def _weigh_bins(values: np.ndarray, counts: np.ndarray, zeros: int, nans: int, e
         support = max(support, min(left, total - left))
     if nans > fullest_rows:
         fullest, fullest_rows = len(edges), nans
-    return fullest if fullest_rows / total >= _SHARE_OF_A_FREQUENT_BIN else zero_bin, support / total
+    return fullest if fullest_rows / total >= SHARE_OF_A_FREQUENT_BIN else zero_bin, support / total
 
 
 @compiled

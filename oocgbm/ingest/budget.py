@@ -35,9 +35,12 @@ class Budget:
     edge_bytes: int
     columns: int
     gpu_memory: int | None
+    has_categories: bool
 
     @classmethod
-    def plan(cls, source: Source, params: Params, *, edges: int = 0, sample_rows: int = 0) -> "Budget":
+    def plan(
+        cls, source: Source, params: Params, *, edges: int = 0, sample_rows: int = 0, has_categories: bool = False
+    ) -> "Budget":
         """`edges` is the most that the features can have together."""
         columns = source.schema.width
         held = source.held_bytes + columns * _BYTES_PER_COLUMN + edges * _BYTES_PER_EDGE
@@ -48,7 +51,7 @@ class Budget:
         if memory < least:
             advice = "; a lower max_bin needs less" if 2 * edges * _BYTES_PER_EDGE > least else ""
             raise ParameterError(_too_small("host_memory", memory, columns, least) + advice)
-        return cls(memory - held, thread_count(params), 8 * edges, columns, params.gpu_memory)
+        return cls(memory - held, thread_count(params), 8 * edges, columns, params.gpu_memory, has_categories)
 
     @property
     def reading(self) -> ReadLimits:
@@ -57,7 +60,12 @@ class Budget:
 
     @property
     def sample(self) -> int:
-        return self.working // 2
+        return self.working // 2 - self.counting
+
+    @property
+    def counting(self) -> int:
+        """For the distinct values of categorical features."""
+        return self.working // 4 if self.has_categories else 0
 
     @property
     def searching(self) -> int:

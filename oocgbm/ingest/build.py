@@ -58,7 +58,9 @@ def bin_source(
         sample_rows = sample_size(params.bin_construct_sample_cnt, len(roles.features), params.max_bin)
         sample_rows = min(sample_rows, table.rows or sample_rows)
         edges = len(roles.features) * most_edges(params.max_bin, sample_rows)
-        budget = Budget.plan(table, params, edges=edges, sample_rows=sample_rows)
+        budget = Budget.plan(
+            table, params, edges=edges, sample_rows=sample_rows, has_categories=roles.categorical.any()
+        )
         scanner = Scanner(table, roles, budget, arrays)
         first_pass, features = survey(scanner, params, budget, sample_rows)
     else:

@@ -8,6 +8,7 @@ import numpy as np
 
 from oocgbm.ingest.bin_rule import ZERO_THRESHOLD
 from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.category_rule import CategoryLookup
 from oocgbm.ingest.scan import Cells, Reading, Scanner, changed_input, check_same_rows
 from oocgbm.ingest.source import is_on_gpu
 from oocgbm.progress import task
@@ -42,12 +43,16 @@ def plan_runs(table: FeatureTable, edges: np.ndarray, features: np.ndarray, most
     features, first_bits = features[members], first_bits[members]
     groups = len(table.group_widths)
     word_starts = np.searchsorted(first_bits, np.arange(groups * GROUP_WORDS + 1) * WORD_BYTES * 8)
+    # The binner sees a categorical feature as one bin, and so leaves its bits 0.
+    is_numerical = ~table.categorical[features]
+    nan_bins = np.zeros(len(features), np.int32)
+    nan_bins[is_numerical] = _nan_bins(table, features[is_numerical])
     edge_starts = table.edge_offsets[features]
     by_slot = (
         (first_bits % (WORD_BYTES * 8)).astype(np.int32),
-        _nan_bins(table, features),
-        edge_starts,
-        (table.edge_offsets[features + 1] - edge_starts).astype(np.int32),
+        nan_bins,
+        np.where(is_numerical, edge_starts, 0),
+        np.where(is_numerical, table.edge_offsets[features + 1] - edge_starts, 1).astype(np.int32),
     )
 
     group_starts = word_starts[::GROUP_WORDS]
@@ -57,8 +62,8 @@ def plan_runs(table: FeatureTable, edges: np.ndarray, features: np.ndarray, most
         stop = max(first + 1, int(np.searchsorted(group_starts, group_starts[first] + most_slots, "right")) - 1)
         slots = slice(group_starts[first], group_starts[stop])
         words = word_starts[first * GROUP_WORDS : stop * GROUP_WORDS + 1] - slots.start
-        shifts, nan_bins, starts, counts = (array[slots] for array in by_slot)
-        runs.append(GroupRun(first, BinLayout(words, shifts, nan_bins, starts, counts, edges), members[slots]))
+        shifts, nans, starts, counts = (array[slots] for array in by_slot)
+        runs.append(GroupRun(first, BinLayout(words, shifts, nans, starts, counts, edges), members[slots]))
         first = stop
     return runs
 
@@ -73,10 +78,48 @@ def _nan_bins(table: FeatureTable, features: np.ndarray) -> np.ndarray:
     return np.where(table.missing[features] == MISSING_NAN, table.num_bins[features] - 1, negative_edges)
 
 
+class _CategoryPacker:
+    """Holds the bins of categorical features until the binner has packed the numerical ones of the same rows."""
+
+    def __init__(self, table: FeatureTable, features: np.ndarray) -> None:
+        self._table = table
+        self._features = features
+        self._lookups = {
+            index: CategoryLookup(table.categories[features[index]])
+            for index in np.flatnonzero(table.categorical[features]).tolist()
+        }
+        self.bytes_per_row = 2 * len(self._lookups)
+        self._held: list[tuple[int, int, np.ndarray]] = []
+
+    def look_up(self, cells: Cells) -> dict[int, np.ndarray]:
+        """The bins, by feature of the table."""
+        return {
+            self._features[column.feature]: self._lookups[column.feature].bins(column.codes, column.dictionary)
+            for column in cells.categories()
+        }
+
+    def hold(self, bins: dict[int, np.ndarray], rows: slice, at_row: int) -> None:
+        self._held += [(feature, at_row, values[rows]) for feature, values in bins.items()]
+
+    def add_to(self, packed: np.ndarray, first_group: int) -> None:
+        table = self._table
+        for feature, at_row, bins in self._held:
+            group, byte = divmod(int(table.byte_offset[feature]), GROUP_BYTES)
+            rows = packed[group - first_group, at_row : at_row + len(bins)]
+            if table.bits[feature] == 16:
+                rows.view("<u2")[:, byte // 2] = bins
+            else:
+                rows[:, byte] |= bins.astype(np.uint8) << table.bit_shift[feature]
+        self._held = []
+
+
 class _RowWriter:
     """Collects packed rows until a write is worth its while, then hands them to a thread."""
 
-    def __init__(self, writer: StoreWriter, background: ThreadPoolExecutor, budget: Budget) -> None:
+    def __init__(
+        self, writer: StoreWriter, categories: _CategoryPacker, background: ThreadPoolExecutor, budget: Budget
+    ) -> None:
+        self._categories = categories
         self._writer = writer
         self._background = background
         self._budget = budget
@@ -98,14 +141,17 @@ class _RowWriter:
         if self._packing != (run, cells.binner):
             self.finish()
             self._packing, self._first_row = (run, cells.binner), cells.first_row
-            most_rows = self._budget.staging(is_on_gpu(cells.values)) // (run.layout.groups * GROUP_BYTES)
+            most_rows = self._budget.staging(is_on_gpu(cells.values)) // (
+                run.layout.groups * GROUP_BYTES + self._categories.bytes_per_row
+            )
             self._capacity = max(1, min(most_rows, expected_rows))
             self._packer = cells.binner.packer(run.layout, self._capacity)
         assert self._packer is not None
-        start = 0
+        start, category_bins = 0, self._categories.look_up(cells)
         while start < len(cells.values):
             stop = min(len(cells.values), start + self._capacity - self._held_rows)
             self._packer.pack(cells.values[start:stop], cells.positions, self._held_rows)
+            self._categories.hold(category_bins, slice(start, stop), self._held_rows)
             self._held_rows += stop - start
             start = stop
             if self._held_rows == self._capacity:
@@ -123,6 +169,7 @@ class _RowWriter:
         packed = self._packer.fetch(self._held_rows)
         self._wait()
         first_group = self._packing[0].first_group
+        self._categories.add_to(packed, first_group)
         self._writing.append(self._background.submit(self._writer.write_bins, self._first_row, first_group, packed))
         self._first_row, self._held_rows = self._first_row + self._held_rows, 0
 
@@ -142,7 +189,7 @@ def write_rows(scanner: Scanner, table: FeatureTable, first_pass: Reading, write
         return [run.members for run in runs]
 
     with ThreadPoolExecutor(1, "oocgbm-write") as background, task("Binning", first_pass.rows, "rows") as bar:
-        rows = _RowWriter(writer, background, budget)
+        rows = _RowWriter(writer, _CategoryPacker(table, scanner.roles.features), background, budget)
 
         def take(cells: Cells) -> None:
             if cells.first_row + len(cells.values) > first_pass.rows:

@@ -1,7 +1,8 @@
 """One reading of a source, with its labels and weights checked. Both passes of binning are made of this."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,14 +11,17 @@ import xxhash
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.category_counts import CategoryColumn, text_checksum
 from oocgbm.ingest.columns import ColumnRoles
-from oocgbm.ingest.source import Block, Part, Source, host_columns, is_on_gpu
+from oocgbm.ingest.source import Block, Part, ReadRules, Source, host_columns, is_on_gpu, quote
 from oocgbm.ingest.tables import checked_row_column
 from oocgbm.progress import Task
 from oocgbm_kernels.binning import Binner, ColumnSummary
 from oocgbm_kernels.cpu.binning import CpuBinner
 
 _ROW_COLUMNS = ("label", "weight")
+# LightGBM and its model files hold a code in 32 bits.
+_CODES = 2**31
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Cells:
     part_rows: int | None
     binner: Binner  # for the device that `values` is on
     row_columns: dict[str, np.ndarray]  # float64 labels and weights; they come with a part's first run only
+    categories: Callable[[], Iterator[CategoryColumn]]  # made one at a time, and only if asked for
 
 
 @dataclasses.dataclass
@@ -80,23 +85,45 @@ class Scanner:
         for number, run in enumerate(runs):
             others = np.array(list(self._row_columns.values()) if number == 0 else [], np.int64)
             row = part_start
-            for block in part.blocks(np.concatenate([self.roles.columns[run], others]), self._budget.reading):
+            columns = np.concatenate([self.roles.columns[run], others])
+            rules = [ReadRules(self.roles.as_text)] if self.roles.as_text else []
+            for block in part.blocks(columns, self._budget.reading, *rules):
                 row_columns = self._take_row_columns(block, row, reading) if number == 0 else {}
                 binner, positions = self._binner(block.values), block.positions[: len(run)]
                 if summarize:
-                    reading.summary.add(binner.summarize(block.values, positions, row), run)
-                take(Cells(block.values, positions, row, number, part.rows, binner, row_columns))
+                    reading.summary.add(self._summarize(block, len(run), row), run)
+                categories = functools.partial(self._category_columns, block, run)
+                take(Cells(block.values, positions, row, number, part.rows, binner, row_columns, categories))
                 share = block.rows * (number + 1) // len(runs) - block.rows * number // len(runs)
                 bar.advance(block.text_bytes if bar.unit == "bytes" else share)
                 row += block.rows
             reading.rows = row
+
+    def _summarize(self, block: Block, features: int, first_row: int) -> ColumnSummary:
+        summary = self._binner(block.values).summarize(block.values, block.positions[:features], first_row)
+        # The cells of a text column depend on where the block was cut.
+        for index, dictionary in block.dictionaries.items():
+            if index < features:
+                summary.checksum[index] = text_checksum(_codes(_cells(block, index)), dictionary, first_row)
+        return summary
+
+    def _category_columns(self, block: Block, run: np.ndarray) -> Iterator[CategoryColumn]:
+        for index in np.flatnonzero(self.roles.categorical[run]).tolist():
+            cells, feature = _cells(block, index), int(run[index])
+            for row in np.flatnonzero(cells >= _CODES)[:1]:
+                name = self.roles.names[self.roles.features[feature]]
+                raise InputError(
+                    f"{block.place(row)}: {cells[row]:.17g} in the categorical column {quote(name)} is too large for a "
+                    f"code; give numbers below {_CODES:,}, or text, or leave the column out of categorical_feature"
+                )
+            yield CategoryColumn(feature, _codes(cells), block.dictionaries.get(index), int(np.isnan(cells).sum()))
 
     def _take_row_columns(self, block: Block, first_row: int, reading: Reading) -> dict[str, np.ndarray]:
         vectors = {"label": block.label, "weight": block.weight}
         for index, name in enumerate(self._row_columns, len(block.positions) - len(self._row_columns)):
             if vectors[name] is not None:
                 raise InputError(f"the {name} is given twice: beside the batch, and as {name}_column")
-            vectors[name] = host_columns(block.values, block.positions[index : index + 1])[:, 0]
+            vectors[name] = _cells(block, index)
         for name, array in self._arrays.items():
             vectors[name] = array[first_row : first_row + block.rows]
             if len(vectors[name]) < block.rows:
@@ -119,6 +146,15 @@ class Scanner:
             self._budget.check_gpu()
             self._binners[device_id] = CudaBinner(device_id, self._budget.threads)
         return self._binners[device_id]
+
+
+def _cells(block: Block, index: int) -> np.ndarray:
+    return host_columns(block.values, block.positions[index : index + 1])[:, 0]
+
+
+def _codes(cells: np.ndarray) -> np.ndarray:
+    """Truncated, as in LightGBM."""
+    return np.fmax(cells, -1).astype(np.int64)
 
 
 def check_same_rows(first: Reading, second: Reading, roles: ColumnRoles) -> None:

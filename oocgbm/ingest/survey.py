@@ -9,6 +9,8 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.ingest.bin_rule import ZERO_THRESHOLD, find_edges
 from oocgbm.ingest.budget import SEARCH_BYTES_PER_SAMPLE_ROW, Budget
+from oocgbm.ingest.category_counts import CategoryCounts
+from oocgbm.ingest.category_rule import CategoryBins, admit
 from oocgbm.ingest.columns import ColumnRoles
 from oocgbm.ingest.sample import RowPicker, Sample
 from oocgbm.ingest.scan import Cells, Reading, Scanner
@@ -30,9 +32,12 @@ def count_rows(scanner: Scanner) -> Reading:
 def survey(scanner: Scanner, params: Params, budget: Budget, sample_rows: int) -> tuple[Reading, FeatureTable]:
     picker = RowPicker(sample_rows, params.data_random_seed)
     picker.extend(scanner.source.rows or 0)
+    counts = CategoryCounts(scanner.roles, budget.counting)
     with closing(Sample(picker, budget.sample, scratch_folder(params))) as sample:
 
         def add_to_sample(cells: Cells, first_feature: int) -> None:
+            for column in cells.categories():
+                counts.count(column)
             picker.extend(cells.first_row + len(cells.values))
             rows, keys = picker.pick(cells.first_row, len(cells.values))
             step = max(1, budget.staging(is_on_gpu(cells.values)) // (8 * len(cells.positions) + 8))
@@ -42,7 +47,11 @@ def survey(scanner: Scanner, params: Params, budget: Budget, sample_rows: int) -
 
         reading = _read(scanner, add_to_sample)
         sample.finish()
-        return reading, _place_edges(sample, reading, scanner.roles, params, budget)
+        categories = {
+            feature: admit(counts.of(feature), reading.rows, counts.nans[feature], params)
+            for feature in np.flatnonzero(scanner.roles.categorical).tolist()
+        }
+        return reading, _place_edges(sample, categories, reading, scanner.roles, params, budget)
 
 
 def most_edges(max_bin: int, sample_rows: int) -> int:
@@ -66,7 +75,14 @@ def _read(scanner: Scanner, take: Callable[[Cells, int], None]) -> Reading:
     return reading
 
 
-def _place_edges(sample: Sample, reading: Reading, roles: ColumnRoles, params: Params, budget: Budget) -> FeatureTable:
+def _place_edges(
+    sample: Sample,
+    categories: dict[int, CategoryBins],
+    reading: Reading,
+    roles: ColumnRoles,
+    params: Params,
+    budget: Budget,
+) -> FeatureTable:
     summary, rows = reading.summary, min(sample.picker.size, reading.rows)
     read, edges_each = len(roles.features), most_edges(params.max_bin, rows)
     has_nan_bin = summary.has_nan & params.use_missing
@@ -84,7 +100,8 @@ def _place_edges(sample: Sample, reading: Reading, roles: ColumnRoles, params: P
         edges = np.empty(len(ordered) * edges_each)
         facts = (summary.minimum[span], summary.maximum[span], has_nan_bin[span], rows == reading.rows)
         results = (edges, edge_counts[span], most_frequent_bin[span], split_support[span])
-        return edges[: find_edges(ordered, *facts, params.max_bin, params.min_data_in_bin, *results)]
+        edges = edges[: find_edges(ordered, *facts, params.max_bin, params.min_data_in_bin, *results)]
+        return edges[np.repeat(~roles.categorical[span], edge_counts[span])] if categories else edges
 
     # Pages that are never written cost no memory, so this is smaller than joining the panels' edges at the end.
     edges, used = np.empty(read * edges_each), 0
@@ -102,6 +119,10 @@ def _place_edges(sample: Sample, reading: Reading, roles: ColumnRoles, params: P
         return everywhere
 
     minimum, maximum = _value_range(reading, params.use_missing)
+    for feature, bins in categories.items():
+        edge_counts[feature], has_nan_bin[feature] = 0, bins.has_others
+        minimum[feature], maximum[feature] = bins.minimum, bins.maximum
+        most_frequent_bin[feature], split_support[feature] = bins.most_frequent_bin, bins.split_support
     offsets = np.concatenate([[0], np.cumsum(spread(edge_counts, 1))])
     unread_features = np.delete(np.arange(len(roles.names)), roles.features)
     return FeatureTable.create(
@@ -113,6 +134,7 @@ def _place_edges(sample: Sample, reading: Reading, roles: ColumnRoles, params: P
         spread(maximum, 0),
         spread(most_frequent_bin, 0),
         spread(split_support, 0),
+        categories={int(roles.features[feature]): bins.values for feature, bins in categories.items()},
     )
 
 
