@@ -1,5 +1,6 @@
 """The on-disk format of binned tables, which docs/store-format.md describes."""
 
+from oocgbm_storage.appending import Appender
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.features import GROUP_BYTES, MISSING_NAN, MISSING_NONE, MISSING_ZERO, FeatureTable
 from oocgbm_storage.manifest import FORMAT_VERSION
@@ -13,6 +14,7 @@ __all__ = [
     "MISSING_NAN",
     "MISSING_NONE",
     "MISSING_ZERO",
+    "Appender",
     "FeatureTable",
     "Store",
     "StoreError",

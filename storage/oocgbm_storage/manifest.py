@@ -15,6 +15,7 @@ from oocgbm_storage.layout import METADATA_NAME, Layout
 FORMAT_VERSION = 1
 MANIFEST_NAME = METADATA_NAME
 LOCK_NAME = "oocgbm-writer.lock"
+STAGING_NAME = "oocgbm-appending"
 
 _PART_NAME = re.compile(r"(bins|column)-[0-9a-f]{16}|(features|kept)-[0-9a-f]{16}\.arrow|manifest-[0-9a-f]{16}\.json")
 _SIGNATURE = re.compile(rb'"attributes":\s*\{\s*"oocgbm":')
@@ -64,6 +65,7 @@ class Manifest:
     generation: int = 1
     fingerprint: str = ""
     format_version: int = FORMAT_VERSION
+    appended: list[str] = dataclasses.field(default_factory=list)  # marks by which a repeated append is known
 
     def arrays(self) -> Iterator[ArrayEntry]:
         for segment in self.row_segments:
@@ -181,6 +183,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         fields["generation"],
         fields["fingerprint"],
         fields["format_version"],
+        list(fields.get("appended", [])),
     )
     check_grid(manifest)
     return manifest

@@ -109,7 +109,7 @@ class Store:
             raise IndexError(
                 f"groups {first_group} to {first_group + len(outs)} are not among {self._first_groups[-1]}"
             )
-        for index, local_group, positions in _overlaps(self._first_groups, first_group, first_group + len(outs)):
+        for index, local_group, positions in overlaps(self._first_groups, first_group, first_group + len(outs)):
             array, strips = arrays[index], outs[positions]
             shape = (array.layout.rows_in(local_block) * array.layout.width,)
             if not all(strip.shape == shape and strip.strides == (1,) for strip in strips):
@@ -159,7 +159,7 @@ class Store:
         values = np.empty((stop - start, *layout.shape[1:]), np.dtype(layout.dtype).newbyteorder("<"))
         as_bytes = values.reshape(-1).view(np.uint8).reshape(len(values), layout.width)
         try:
-            for index, local_row, positions in _overlaps(starts, start, stop):
+            for index, local_row, positions in overlaps(starts, start, stop):
                 arrays[index].read_rows(local_row, as_bytes[positions])
         except StoreError as error:
             raise self._explained(error) from error.__cause__
@@ -179,7 +179,7 @@ class Store:
         start, stop = int(start), self.rows if stop is None else int(stop)
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"rows {start} to {stop} are not among the {self.rows} of column {name!r}")
-        shares = list(_overlaps(_running_totals([file.rows for file in files]), start, stop))
+        shares = list(overlaps(_running_totals([file.rows for file in files]), start, stop))
         try:
             return pa.chunked_array(
                 read_kept_file(self._folder, files[index]).slice(first, positions.stop - positions.start)
@@ -214,7 +214,7 @@ def _running_totals(sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate(sizes, initial=0))
 
 
-def _overlaps(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
+def overlaps(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
     """For each part [starts[i], starts[i + 1]) that meets [start, stop): i, the offset in it, its share as a slice."""
     start, stop = int(start), int(stop)
     for index in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):

@@ -1,0 +1,174 @@
+"""Adds rows or features to a store, all at once or not at all. No file of the store is rewritten.
+
+The new bins are first written as a store of their own, in a folder inside this one. Its parts are then linked in, and
+one new manifest lists them beside the old ones.
+"""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from oocgbm_storage.array_writer import ArrayWriter
+from oocgbm_storage.errors import StoreError
+from oocgbm_storage.feature_file import encode_features
+from oocgbm_storage.features import FeatureTable
+from oocgbm_storage.kept import KeptWriter
+from oocgbm_storage.layout import bin_layouts, column_layout
+from oocgbm_storage.linking import Linker
+from oocgbm_storage.manifest import STAGING_NAME, ArrayEntry, ArrowEntry, Manifest
+from oocgbm_storage.store import Store, overlaps
+from oocgbm_storage.transaction import Transaction
+
+_COPY_BYTES = 8 << 20
+_COPY_ROWS = 1 << 16
+
+
+class Appender:
+    """A context manager that holds the store's lock. The store changes only in `add_rows` or `add_columns`.
+
+    `marks` are any texts by which the caller will know that this addition was made; `has_added` finds them.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        Store.open(path)  # says what is wrong, before a transaction makes the folder
+        self._transaction = Transaction(path, overwrite=True)
+        try:
+            self.store = Store.open(path)
+        except BaseException:
+            self._transaction.close()
+            raise
+        self.staging_path = self.store.path / STAGING_NAME
+        self._manifest = self.store._manifest
+        self._segments = self._manifest.row_segments
+        self._columns: dict[str, list[ArrayWriter]] = {}
+        self._kept: dict[str, list[KeptWriter]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._transaction.close()
+
+    @property
+    def block_rows(self) -> int:
+        """Staged features with blocks of this height need no copying, unless the store has several row segments."""
+        return self._segments[0].block_rows
+
+    def has_added(self, mark: str) -> bool:
+        return mark in self._manifest.appended
+
+    def discard_staging(self) -> None:
+        self._transaction.folder.discard(STAGING_NAME)
+
+    def add_rows(self, staged: Store, marks: Sequence[str]) -> Store:
+        """`staged` has the store's features and columns."""
+        linker = Linker(staged._folder, self._transaction, may_copy=True)
+        (segment,) = staged._manifest.row_segments
+        kept = {}
+        for name in self.store.kept_names:
+            kind = self.store.read_kept(name, 0, 0).type
+            if staged.read_kept(name, 0, 0).type == kind:
+                kept[name] = [linker.arrow_file("kept", file) for file in segment.kept[name]]
+            else:
+                kept[name] = self._convert_kept(staged, name, kind)
+        segment = dataclasses.replace(linker.row_segment(dataclasses.replace(segment, kept={})), kept=kept)
+        return self._commit(dataclasses.replace(self._manifest, row_segments=[*self._segments, segment]), marks)
+
+    def write_column(self, name: str, first_row: int, values: np.ndarray) -> None:
+        """The next rows of a new float64 column, for `add_columns`."""
+        if name not in self._columns:
+            layouts = [column_layout("float64", (s.rows, *values.shape[1:]), s.block_rows) for s in self._segments]
+            self._columns[name] = [ArrayWriter(self._transaction, "column", layout) for layout in layouts]
+        as_bytes = np.ascontiguousarray(values, "<f8").view(np.uint8).reshape(1, len(values), -1)
+        for index, row, share in self._shares(first_row, len(values)):
+            _write(self._columns[name][index], row, 0, as_bytes[:, share])
+
+    def write_kept(self, name: str, first_row: int, values: Any) -> None:
+        """The next rows of a new kept column, for `add_columns`."""
+        if name not in self._kept:
+            self._kept[name] = [KeptWriter(self._transaction.write_arrow) for _ in self._segments]
+        for index, _, share in self._shares(first_row, len(values)):
+            self._kept[name][index].add(values[share])
+
+    def add_columns(
+        self, staged: Store | None, names: Sequence[str], binning: Mapping[str, Any], marks: Sequence[str]
+    ) -> Store:
+        """Adds the columns written so far and the features of `staged`, which has the store's rows, under `names`."""
+        files, bins = list(self._manifest.feature_segments), [list(segment.bins) for segment in self._segments]
+        if staged is not None:
+            table = dataclasses.replace(staged.features, names=list(names))
+            files.append(self._transaction.write_arrow("features", len(table), encode_features(table)))
+            for old, new in zip(bins, self._take_bins(staged, table), strict=True):
+                old.append(new)
+        segments = [
+            dataclasses.replace(
+                segment,
+                bins=bins[index],
+                columns=segment.columns | {name: arrays[index].finish() for name, arrays in self._columns.items()},
+                kept=segment.kept | {name: writers[index].finish() for name, writers in self._kept.items()},
+            )
+            for index, segment in enumerate(self._segments)
+        ]
+        grown = dataclasses.replace(
+            self._manifest, binning=dict(binning), feature_segments=files, row_segments=segments
+        )
+        return self._commit(grown, marks)
+
+    def _commit(self, manifest: Manifest, marks: Sequence[str]) -> Store:
+        manifest = dataclasses.replace(manifest, appended=[*manifest.appended, *marks])
+        return Store(self._transaction.folder, self._transaction.commit(manifest))
+
+    def _shares(self, first_row: int, rows: int) -> Iterator[tuple[int, int, slice]]:
+        return overlaps([0, *itertools.accumulate(s.rows for s in self._segments)], first_row, first_row + rows)
+
+    def _take_bins(self, staged: Store, table: FeatureTable) -> list[list[ArrayEntry]]:
+        """For each row segment, the new features' arrays. All of a segment's arrays must have the same blocks."""
+        if np.array_equal(staged.block_starts, self.store.block_starts) and len(self._segments) == 1:
+            linker = Linker(staged._folder, self._transaction, may_copy=True)
+            return [[linker.array("bins", array) for array in staged._manifest.row_segments[0].bin_arrays()]]
+        writers = [
+            [
+                ArrayWriter(self._transaction, "bins", layout)
+                for layout in bin_layouts(table, s.rows, s.block_rows, None)
+            ]
+            for s in self._segments
+        ]
+        first_group = 0
+        for position, array in enumerate(writers[0]):
+            groups, width = array.layout.groups, array.layout.width
+            for block, (start, stop) in enumerate(itertools.pairwise(staged.block_starts.tolist())):
+                step = max(1, _COPY_BYTES // ((stop - start) * width))
+                for group in range(0, groups, step):
+                    strips = np.empty((min(step, groups - group), stop - start, width), np.uint8)
+                    staged.read_strips(block, first_group + group, list(strips.reshape(len(strips), -1)))
+                    for index, row, share in self._shares(start, stop - start):
+                        _write(writers[index][position], row, group, strips[:, share])
+            first_group += groups
+        return [[array.finish() for array in arrays] for arrays in writers]
+
+    def _convert_kept(self, staged: Store, name: str, kind: Any) -> list[ArrowEntry]:
+        """A column has one type in all row segments, although a CSV file gives text where Parquet gave numbers."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        writer = KeptWriter(self._transaction.write_arrow)
+        for start in range(0, staged.rows, _COPY_ROWS):
+            values = staged.read_kept(name, start, min(start + _COPY_ROWS, staged.rows)).combine_chunks()
+            if values.type == pa.string():
+                values = pc.if_else(pc.equal(values, ""), None, values)
+            try:
+                writer.add(values.cast(kind))
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                raise StoreError(
+                    f"{self.store.path} keeps the column {name!r} as {kind}, which cannot hold the new rows' values"
+                ) from None
+        return writer.finish()
+
+
+def _write(array: ArrayWriter, first_row: int, first_group: int, data: np.ndarray) -> None:
+    for job in array.plan(first_row, first_group, data):
+        job()

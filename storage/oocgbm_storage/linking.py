@@ -1,0 +1,44 @@
+"""Gives one store the parts of another, as hard links under new names."""
+
+import dataclasses
+
+from oocgbm_storage.errors import StoreError
+from oocgbm_storage.files import Folder
+from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME
+from oocgbm_storage.manifest import ArrayEntry, ArrowEntry, RowSegment
+from oocgbm_storage.transaction import Transaction
+
+
+@dataclasses.dataclass
+class Linker:
+    source: Folder
+    transaction: Transaction
+    may_copy: bool = False  # where the file system has no hard links
+
+    def row_segment(self, segment: RowSegment) -> RowSegment:
+        return dataclasses.replace(
+            segment,
+            bins=[[self.array("bins", array) for array in arrays] for arrays in segment.bins],
+            columns={name: self.array("column", array) for name, array in segment.columns.items()},
+            kept={name: [self.arrow_file("kept", file) for file in files] for name, files in segment.kept.items()},
+        )
+
+    def array(self, kind: str, entry: ArrayEntry) -> ArrayEntry:
+        path = self.transaction.new_part(kind)
+        chunk_keys = (entry.layout.chunk_key(panel, block) for panel, block in entry.layout.each_chunk())
+        for key in (METADATA_NAME, CHECKSUMS_NAME, *chunk_keys):
+            self._link(f"{path}/{key}", f"{entry.path}/{key}")
+        return dataclasses.replace(entry, path=path)
+
+    def arrow_file(self, kind: str, entry: ArrowEntry) -> ArrowEntry:
+        path = self.transaction.new_part(kind, ".arrow")
+        self._link(path, entry.path)
+        return dataclasses.replace(entry, path=path)
+
+    def _link(self, name: str, source_name: str) -> None:
+        try:
+            self.transaction.folder.link(name, self.source, source_name)
+        except StoreError:
+            if not self.may_copy:
+                raise
+            self.transaction.write(name, [self.source.read(source_name)])
