@@ -49,7 +49,7 @@ def bin_source(
     check_destination(Path(path), params.overwrite)
     if reference is None and params.reference is not None:
         reference = Store.open(params.reference)
-    table = open_source(source, header=expect_header(params))
+    table = open_source(source, params, header=expect_header(params))
     given = {"label": label, "weight": weight}
     arrays = {name: as_vector(values, name, table.rows) for name, values in given.items() if values is not None}
 

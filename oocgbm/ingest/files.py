@@ -1,5 +1,6 @@
 """Files, folders and globs as one table."""
 
+import dataclasses
 import glob
 import os
 import re
@@ -10,7 +11,11 @@ from typing import Protocol
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import Part, Schema, Source, reading_file
+from oocgbm.ingest.source import Part, Piece, Schema, Source, Spread, one_by_one, reading_file
+from oocgbm.ingest.text import open_text_shards
+from oocgbm.ingest.typed.layout import Opening
+from oocgbm.ingest.typed.shard import Opener, TypedShard
+from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm_storage import is_store
 
@@ -37,28 +42,42 @@ class Shard(Protocol):
 
     def parts(self) -> Iterator[Part]: ...
 
+    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]: ...
+
     def close(self) -> None:
         """Frees what it holds. It opens again when it is read."""
 
 
-def open_files(patterns: Sequence[str | os.PathLike[str]], *, header: bool | None) -> Source:
+def open_files(
+    patterns: Sequence[str | os.PathLike[str]],
+    params: Params,
+    *,
+    header: bool | None,
+    features: int | None = None,
+    spread: Spread = one_by_one,
+) -> Source:
     """Reads the head of every file, so that a shard that does not fit is found before the long work."""
     paths = [path for pattern in patterns for path in _expand(os.fspath(pattern))]
     if not paths:
         raise InputError("no input files were given")
+    opening, openers = Opening.of(params), [_opener(path) for path in paths]
+    text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
+    text_shards = iter(open_text_shards(text_paths, params, header, features, spread) if text_paths else ())
     shards: list[Shard] = []
     schema: Schema | None = None
-    for path in paths:
-        shard = _open_shard(path, header)
+    for path, opener in zip(paths, openers, strict=True):
+        skips = params.bad_rows == "skip"
+        shard = next(text_shards) if opener is None else TypedShard(path, opener, opening, skips_bad_rows=skips)
         if len(paths) > 1:
             shard.close()
         if shard.schema is None:
             continue
         schema = schema or shard.schema
         shard.order = schema.order_in(shard.schema)
+        shard.kinds = schema.kinds
         # Thousands of wide shards must not each keep their own names.
         if shards and shard.schema.names == schema.names:
-            shard.schema, shard.order = Schema(str(path), schema.width, schema.names), shards[0].order
+            shard.schema, shard.order = dataclasses.replace(shard.schema, names=schema.names), shards[0].order
         shards.append(shard)
     if schema is None:
         raise InputError(f"{paths[0]} is empty" if len(paths) == 1 else f"{paths[0]} and the other files are empty")
@@ -71,6 +90,9 @@ def open_files(patterns: Sequence[str | os.PathLike[str]], *, header: bool | Non
                 if len(paths) > 1:
                     shard.close()
 
+    def pieces(piece_bytes: int, spread: Spread) -> list[Piece]:
+        return [piece for shard in shards for piece in shard.pieces(piece_bytes, spread)]
+
     rows = [shard.rows for shard in shards if shard.rows is not None]
     return Source(
         schema,
@@ -79,10 +101,14 @@ def open_files(patterns: Sequence[str | os.PathLike[str]], *, header: bool | Non
         text_bytes=None if rows else sum(shard.path.stat().st_size for shard in shards),
         is_files=True,
         held_bytes=max(shard.held_bytes for shard in shards),
+        pieces=pieces,
+        paths=tuple(paths),
+        notes=tuple(dict.fromkeys(note for shard in shards for note in getattr(shard, "notes", ()))),
     )
 
 
-def _open_shard(path: Path, header: bool | None) -> Shard:
+def _opener(path: Path) -> Opener | None:
+    """None for text."""
     with reading_file(path), path.open("rb") as file:
         start = file.read(8)
     for starts, problem in _UNSUPPORTED_STARTS.items():
@@ -93,12 +119,10 @@ def _open_shard(path: Path, header: bool | None) -> Shard:
             log.warning("%s%s is not read: LightGBM's side files are not supported", path, suffix)
     # A CSV header can start with PAR1 too, but not go on with a control character.
     if path.suffix.lower() in (".parquet", ".pq") or (start.startswith(b"PAR1") and start[4:5] == b"\x15"):
-        from oocgbm.ingest.parquet import ParquetFile
+        from oocgbm.ingest.typed.parquet import ParquetFile
 
-        return ParquetFile(path)
-    from oocgbm.ingest.text.delimited import TextFile
-
-    return TextFile(path, header)
+        return ParquetFile
+    return None
 
 
 def _expand(pattern: str) -> list[Path]:

@@ -23,7 +23,7 @@ def read_features(
     `used` indexes `feature_names`. Columns are found by name where both sides have names. Otherwise they count by
     position, and a file with one column too many has its label at `label_index`.
     """
-    table = open_source(source, header=expect_header(params))
+    table = open_source(source, params, header=expect_header(params))
     columns = find_model_columns(table, params, feature_names, np.asarray(used, np.int64), label_index)
     limits = Budget.plan(table, params).reading
     with closing(table.parts()) as parts:

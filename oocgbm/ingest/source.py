@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 
+MOST_COLUMNS = 10_000_000
 _MOST_QUOTED_CHARACTERS = 60
 
 
@@ -46,6 +47,9 @@ class ReadRules:
     as_text: frozenset[int] = frozenset()  # categories by name, whatever their kind; all others are read as numbers
     verbatim: tuple[int, ...] = ()  # wanted in `Block.verbatim`, beside the columns
     bad_rows: str = "error"  # or "skip", or "missing"
+
+
+AS_NUMBERS = ReadRules()
 
 
 class BadRow(NamedTuple):
@@ -88,7 +92,7 @@ class Part(Protocol):
     def most_columns(self, limits: ReadLimits) -> int | None:
         """How many columns to ask for at a time, if the part is stored by column and knows its rows. Else None."""
 
-    def blocks(self, columns: np.ndarray, limits: ReadLimits) -> Iterator[Block]:
+    def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
         """All rows in order. `columns` are the source's column numbers; other columns may hold anything."""
 
 
@@ -138,6 +142,12 @@ class Schema:
             raise InputError(f"{origin}: more than one column is named {quote(repeated)}")
         return cls(origin, len(filled), filled)
 
+    def with_kinds(self, kinds: np.ndarray) -> "Schema":
+        return dataclasses.replace(self, kinds=kinds if kinds.any() else None)
+
+    def all_kinds(self) -> np.ndarray:
+        return np.zeros(self.width, np.uint8) if self.kinds is None else self.kinds
+
     def describe(self, column: int) -> str:
         return f"column {column} (counting from 0)" if self.names is None else f"column {quote(self.names[column])}"
 
@@ -173,6 +183,8 @@ class Source:
     pieces: Callable[[int, Spread], list[Piece]] | None = None
     paths: tuple[Path, ...] = ()  # every file that is read, in order
     notes: tuple[str, ...] = ()  # what the readers decided, such as "semicolons with decimal commas"
+    # By column, how its shards disagree on what it holds. Binning it is an error, unless it is declared categorical.
+    conflicts: Mapping[int, str] = dataclasses.field(default_factory=dict)
 
 
 def default_name(index: int) -> str:
@@ -182,6 +194,11 @@ def default_name(index: int) -> str:
 def quote(text: str) -> str:
     """A user's text for an error message: short, on one line, without control characters."""
     return repr(text if len(text) <= _MOST_QUOTED_CHARACTERS else text[:_MOST_QUOTED_CHARACTERS] + "...")
+
+
+def check_width(origin: str, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise InputError(f"{origin} has {columns:,} columns; the limit is {MOST_COLUMNS:,}")
 
 
 def place_rows(origin: str, first_row: int) -> Callable[[int], str]:

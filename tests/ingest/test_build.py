@@ -178,8 +178,6 @@ def test_other_rows_in_the_second_pass_are_an_error(tmp_path, second_pass, messa
         (X[:, :0], "no column"),
         (X.astype(complex), "must be numbers"),
         ({"a": Y}, "is a dict"),
-        (pd.DataFrame({"a": Y, "town": list("abcd")}), "column 'town' holds"),
-        (pa.table({"a": Y, "town": list("abcd")}), "column 'town' holds string"),
         (pd.DataFrame(X, columns=["a", "a"]), "more than one column is named 'a'"),
     ],
 )

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from oocgbm.errors import InputError
 from oocgbm.ingest.files import open_files
 from oocgbm.ingest.source import ReadLimits
+from oocgbm.params import Params
 
 nan = np.nan
 
@@ -22,7 +23,7 @@ def read(tmp_path):
     def read_content(content, columns=None, header=None, memory=1 << 20):
         path = tmp_path / "data.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        source = open_files([path], header=header)
+        source = open_files([path], Params.parse(), header=header)
         picked = np.array(columns or range(source.schema.width))
         blocks = next(source.parts()).blocks(picked, ReadLimits(memory, threads=2))
         return source.schema.names, np.concatenate([block.values[:, block.positions] for block in blocks])

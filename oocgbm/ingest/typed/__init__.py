@@ -1,0 +1,1 @@
+"""Readers of everything whose columns have types: binary files and tables in memory."""

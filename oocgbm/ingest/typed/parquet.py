@@ -1,0 +1,139 @@
+"""Parquet files: a part for each row group, read in runs of columns where the file is wide."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.source import ColumnKind, ReadLimits
+from oocgbm.ingest.typed.arrow_table import ArrowSlice, index_fields, reading_arrow
+from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Layout, Opening
+from oocgbm.ingest.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.resources import format_bytes
+
+MOST_METADATA_BYTES = 1_000_000_000
+_THRIFT_LIMIT = 2**31 - 1
+# Parsed metadata, as measured.
+_HELD_BYTES_PER_COLUMN = 2200
+_HELD_BYTES_PER_CHUNK = 1000
+_HELD_BYTES_PER_METADATA_BYTE = 10
+# An open column holds a reader, a read buffer, and a dictionary and a page, both packed and unpacked.
+_READER_BYTES = 32 << 10
+_READ_BUFFER_BYTES = 256 << 10
+_MOST_PAGE_BYTES = 3 << 20
+_MOST_OPEN_COLUMNS = 2048
+_MOST_BLOCK_BYTES = 128 << 20
+_ROWS_TO_FIND_A_LIST = 16
+_FEWER_GROUPS = "write it with fewer row groups, as several files, or with the features in one list column"
+
+
+class ParquetFile:
+    def __init__(self, path: Path, opening: Opening) -> None:
+        self._path = path
+        self.metadata_bytes = _metadata_bytes(path)
+        subject = f"the {format_bytes(self.metadata_bytes)} of metadata in {path}"
+        opening.require(self.metadata_bytes * _HELD_BYTES_PER_METADATA_BYTE, subject, f", or {_FEWER_GROUPS}")
+        with reading_arrow(path, "Parquet"):
+            self._file = pq.ParquetFile(
+                path,
+                buffer_size=_READ_BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                thrift_string_size_limit=_THRIFT_LIMIT,
+                thrift_container_size_limit=_THRIFT_LIMIT,
+            )
+            schema, metadata = self._file.schema_arrow, self._file.metadata
+            names, types = schema.names, schema.types
+            groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+            self.cuts = np.cumsum([0, *(group.num_rows for group in groups)])
+            self.rows: int = metadata.num_rows
+            if self.rows != self.cuts[-1] or (np.diff(self.cuts) < 0).any():
+                raise InputError(f"{path} is damaged: its row groups do not have the rows that it claims")
+            # Parquet numbers the leaves of its schema, and a struct has several.
+            self._first_leaves = np.cumsum([0, *map(_count_leaves, types)])
+            self.layout = Layout.of_fields(
+                str(path), names, types, opening, self._read_field, left_out=index_fields(names)
+            )
+        # The work follows the cells, which an encoding can make far more than the bytes.
+        self.sizes = np.maximum(
+            [group.total_byte_size for group in groups], np.diff(self.cuts) * self.layout.schema.width
+        ).astype(np.int64)
+        per_column = _HELD_BYTES_PER_COLUMN + _HELD_BYTES_PER_CHUNK * len(groups)
+        self.held_bytes: int = max(0, metadata.num_columns * per_column - UNCOUNTED_BYTES)
+        self.all_columns_bytes = len(names) * _open_field_bytes(int(np.diff(self.cuts).max(initial=0)))
+
+    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int:
+        most_fields = min(_MOST_OPEN_COLUMNS, limits.memory // 2 // _open_field_bytes(stop - start))
+        return self.layout.most_columns(most_fields)
+
+    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+        number = int(np.searchsorted(self.cuts, start, "right")) - 1
+        with reading_arrow(self._path, "Parquet"):
+            row_bytes = self.layout.row_bytes(fields) + self._text_bytes(number, fields) // (stop - start)
+            # Arrow's batch, with the levels of its lists, comes on top of the copies.
+            most_rows = min(
+                rows_to_copy(limits, row_bytes * (4 if self.layout.lengths else 3) // 2),
+                _MOST_BLOCK_BYTES // (row_bytes + 32),
+            )
+            if len(fields) == 0:
+                yield from (
+                    ArrowSlice(None, fields, last - first) for first, last in runs_of_rows(start, stop, most_rows)
+                )
+                return
+            for batch in self._batches([number], fields, max(most_rows, 1), limits.threads):
+                start += batch.num_rows
+                if start <= stop:
+                    yield ArrowSlice(batch, fields, batch.num_rows)
+        if start != stop:
+            raise InputError(f"{self._path} is damaged: row group {number} does not have the rows that it claims")
+
+    def _batches(self, groups: list[int], fields: np.ndarray, rows: int, threads: int) -> Iterator[pa.RecordBatch]:
+        # By number, because a name can also match a field inside a nested column.
+        first = self._first_leaves
+        leaves = [leaf for field in fields.tolist() for leaf in range(first[field], first[field + 1])]
+        return self._file.reader.iter_batches(rows, groups, leaves, use_threads=threads > 1)
+
+    def _read_field(self, field: int) -> Iterator[pa.Array]:
+        for number in np.flatnonzero(np.diff(self.cuts)).tolist():
+            yield from (
+                batch.column(0) for batch in self._batches([number], np.array([field]), _ROWS_TO_FIND_A_LIST, 1)
+            )
+
+    def _text_bytes(self, number: int, fields: np.ndarray) -> int:
+        is_text = np.isin(self.layout.schema.all_kinds(), (ColumnKind.TEXT, ColumnKind.UNREADABLE))
+        group = self._file.metadata.row_group(number)
+        leaves = self._first_leaves[np.intersect1d(self.layout.fields[is_text], fields)]
+        return sum(max(0, group.column(leaf).total_uncompressed_size) for leaf in leaves.tolist())
+
+
+def _open_field_bytes(rows: int) -> int:
+    return _READER_BYTES + min(24 * rows, _MOST_PAGE_BYTES)
+
+
+def _count_leaves(arrow_type: pa.DataType) -> int:
+    if isinstance(arrow_type, pa.BaseExtensionType):
+        return _count_leaves(arrow_type.storage_type)
+    return sum(_count_leaves(arrow_type.field(index).type) for index in range(arrow_type.num_fields)) or 1
+
+
+def _metadata_bytes(path: Path) -> int:
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - 8, 0))
+        length, magic = int.from_bytes(file.read(4), "little"), file.read(4)
+    if magic == b"PARE":
+        raise InputError(f"cannot read {path} as Parquet: it is encrypted")
+    if magic != b"PAR1" or length > size - 12:
+        raise InputError(
+            f"cannot read {path} as Parquet: its end is missing or damaged; was it written or copied in full?"
+        )
+    if length > MOST_METADATA_BYTES:
+        raise InputError(
+            f"{path} has {format_bytes(length)} of metadata; "
+            f"the limit is {format_bytes(MOST_METADATA_BYTES)}; {_FEWER_GROUPS}"
+        )
+    return length
