@@ -7,8 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from oocgbm import progress
 from oocgbm.errors import ParameterError
+from oocgbm.ingest.prediction import Rows
 from oocgbm.model import Model
+from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
 from oocgbm.model.predictor import Predictor
 from oocgbm.model.text_reader import parse_model, read_model
 from oocgbm.model.text_writer import model_text, write_model
@@ -84,18 +87,20 @@ class Booster:
         settings = {"num_iteration_predict": num_iteration, "predict_raw_score": raw_score} | settings
         # Growing one buffer, unlike joining the batches, never holds the result twice.
         collected = bytearray()
-        for batch in self._predict_batches(data, self._params.updated(settings)):
-            collected += batch.data
+        run = self._params.updated(settings)
+        with progress.verbosity(run.verbosity):
+            for batch in self._predict_batches(data, run):
+                collected += batch.values.data
         predictions = np.frombuffer(collected, np.float64)
         classes = self._model.trees_per_round
         return predictions.reshape(-1, classes) if classes > 1 else predictions
 
-    def _predict_batches(self, data: Any, params: Params) -> Iterator[np.ndarray]:
+    def _predict_batches(self, data: Any, params: Params, *, with_ids: bool = False) -> Iterator[Rows]:
         model = self._model.select_rounds(params.start_iteration_predict, params.num_iteration_predict)
         predictor = self._predictor
         if predictor is None or predictor.model.trees != model.trees:
             predictor = self._predictor = Predictor(model)
-        return predictor.batches(data, params)
+        return predictor.batches(data, params, with_ids=with_ids)
 
     def save_model(
         self,
@@ -120,6 +125,19 @@ class Booster:
 
     def feature_name(self) -> list[str]:
         return list(self._model.feature_names)
+
+    def category_codes(self) -> dict[str, dict[Any, int]]:
+        """For each feature whose categories have names, the code of each: what LightGBM takes in its place."""
+        model = self._model
+        lists = lists_by_feature(model, []) if has_pandas_lists(model) else model.categories
+        return {
+            model.feature_names[feature]: {name: code for code, name in enumerate(names)}
+            for feature, names in lists.items()
+        }
+
+    def label_classes(self) -> list[str]:
+        """The texts that were read as the labels 0 and 1. Empty if the labels were numbers."""
+        return list(self._model.label_classes)
 
     def num_feature(self) -> int:
         return len(self._model.feature_names)

@@ -61,7 +61,8 @@ def cv(
     with progress.verbosity(params.verbosity):
         train_set._open(params)
         splits = make_folds(train_set, fold_params, folds=folds, groups=groups, seed=operator.index(seed))
-    with open_session(params, train_set, folds=[Fold(*split) for split in splits]) as session:
+    rows = train_set._restricted(params.rows, params) if params.rows else train_set
+    with open_session(params, rows, folds=[Fold(*split) for split in splits]) as session:
         model = CVBooster()
         model.boosters = list(session.boosters)
         evaluation = _Evaluation(session, eval_train_metric or params.is_provide_training_metric)

@@ -2,24 +2,23 @@
 
 import functools
 import os
-import shutil
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from oocgbm import progress
-from oocgbm.dataset_arguments import check_length, checked_array, declared_columns, scores_by_row
-from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest import bin_source
+from oocgbm.dataset_arguments import check_array, declared_columns, read_array, read_text_label, scores_by_row
+from oocgbm.dataset_stores import bin_on_the_way, store_conflict
+from oocgbm.errors import InputError
+from oocgbm.ingest.source import quote
 from oocgbm.params import Params, canonical_names
-from oocgbm.resources import scratch_folder
-from oocgbm.selection import RowSelection
+from oocgbm.scratch_stores import Lease
+from oocgbm.selection import RowRange, RowSelection
+from oocgbm.store_columns import ColumnChoice
 from oocgbm_storage import Store, is_store
 
 # Kept outside the Datasets, which a lock would make impossible to copy.
@@ -29,10 +28,10 @@ _OPENING_LOCKS: "weakref.WeakKeyDictionary[Dataset, threading.Lock]" = weakref.W
 class Dataset:
     """Rows to train or validate on.
 
-    `data` is the path of a store; or files, a folder or a glob; or an array; or a function that returns a fresh
-    iterator of `(X, y)` batches. All but a store are binned when first needed, into a temporary store under
-    `scratch_dir` that lasts as long as the Dataset. Arrays given as `label` and `weight` replace the data's own.
-    A validation set takes the bin edges of `reference`, or else of the data that it is trained beside.
+    `data` is the path of a store, or anything that `build_store` takes. All but a store are binned when first needed,
+    into a temporary store under `scratch_dir` that lasts as long as the Dataset, or for files into `cache_dir`. Arrays
+    given as `label`, `weight`, `group` and `init_score` replace the data's own. A validation set takes the bin edges of
+    `reference`, or else of the data that it is trained beside.
 
     With `free_raw_data=False` the Dataset keeps `data`, and bins it again if the binning parameters change.
     """
@@ -62,8 +61,12 @@ class Dataset:
         self.free_raw_data = free_raw_data
         self._feature_names = None if isinstance(feature_name, str) else [str(name) for name in feature_name]
         self._store: Store | None = None
-        self._scratch: _ScratchFolder | None = None
+        self._scratch: Lease | None = None
+        self._choice = ColumnChoice()
         self._overrides: dict[str, np.ndarray] = {}
+        # Those that went into the store. They count the rows of `data`, of which binning may have skipped some.
+        self._binned_arrays: dict[str, np.ndarray] = {}
+        self._classes_of_array: list[str] | None = None  # None unless the labels came as an array
         self._dropped: set[str] = set()
         # Owned by the trainer, which keeps its tiles here so that the next run starts warm.
         self._cache: Any = None
@@ -118,8 +121,6 @@ class Dataset:
 
     def get_init_score(self) -> np.ndarray | None:
         """The scores that training starts from: [rows], or [rows, classes]. None if there are none."""
-        if not self._has_column("init_score"):
-            return None
         scores = self._whole_column("init_score")
         return scores if scores is None or scores.shape[1] > 1 else scores[:, 0]
 
@@ -157,29 +158,48 @@ class Dataset:
         """The store of these rows, checked against the run's parameters. `reference` is the training store."""
         if reference is None and self.reference is not None:
             reference = self.reference._open(params)
-        params = Params.parse(self._inherited_settings()).updated(params.settings)
-        if reference is None and params.reference is not None:
-            reference = Store.open(params.reference)
+        own = Params.parse(self._inherited_settings()).updated(params.settings)
+        training = reference
+        if reference is None and own.reference is not None:
+            reference = Store.open(own.reference)
         # A second thread's binning would remove the store that the first is training on.
-        with _OPENING_LOCKS.setdefault(self, threading.Lock()):
-            return self._open_or_bin(params, reference)
+        with _OPENING_LOCKS.setdefault(self, threading.Lock()), progress.verbosity(own.verbosity):
+            store = self._open_or_bin(own, reference)
+            self._choice = ColumnChoice.of(store, own, training)
+        if training is not None and self.reference is not None:
+            self._check_classes(self.reference._label_classes())
+        return store
+
+    def _open_to_predict(self, params: Params) -> Store:
+        """What the model was trained with, such as its label, matters only to data that has yet to be binned."""
+        return self._constructed() if self._store is not None or self._names_a_store() else self._open(params)
+
+    def _names_a_store(self) -> bool:
+        return isinstance(self.data, str | os.PathLike) and is_store(self.data)
 
     def _open_or_bin(self, params: Params, reference: Store | None) -> Store:
-        if self._store is not None:
-            conflict = self._conflict(self._store, params, reference)
+        if self._store is not None or self._names_a_store():
+            store, is_own = self._store or Store.open(self.data), self._scratch is not None
+            can_bin = is_own and self.data is not None
+            names = None if is_own else self._feature_names
+            conflict = store_conflict(store, params, reference, names, is_own=is_own, can_bin_again=can_bin)
             if conflict is None:
-                return self._store
-            if self._scratch is None or self.data is None:
+                if self._store is None:
+                    for name, values in self._overrides.items():
+                        check_array(name, values, store.rows)
+                self._store = store
+                return store
+            if not can_bin:
                 raise conflict
-        if isinstance(self.data, str | os.PathLike) and is_store(self.data):
-            store = Store.open(self.data)
-            if conflict := self._conflict(store, params, reference):
-                raise conflict
-            for name, values in self._overrides.items():
-                check_length(name, values, store.rows)
-            self._store = store
-            return store
-        return self._bin(params, reference)
+        arrays = self._binned_arrays | self._overrides
+        self._store, self._scratch = bin_on_the_way(self.data, params, reference, self._feature_names, arrays)
+        self._cache, self._binned_arrays = None, arrays
+        self._overrides = {name: values for name, values in arrays.items() if name not in ("label", "weight")}
+        for name, values in self._overrides.items():
+            check_array(name, values, self._store.rows)
+        if self.free_raw_data:
+            self.data, self._binned_arrays = None, {}
+        return self._store
 
     def _selection(self) -> RowSelection | None:
         """Which of the store's rows these are; None for all."""
@@ -194,20 +214,42 @@ class Dataset:
     def _has_column(self, name: str) -> bool:
         if name in self._dropped:
             return False
-        return name in self._overrides or name in self._constructed().columns
+        return name in self._overrides or name in self._constructed().columns or name in self._choice.kept
 
-    def _row_column(self, name: str, start: int, stop: int) -> np.ndarray:
-        """Rows [start, stop) of the store, selected or not."""
-        return self._column_reader(name)(start, stop)
+    def _column_reader(self, name: str, rows: RowSelection | None = None) -> Callable[[int, int], np.ndarray]:
+        """Reads rows [start, stop) of the store, selected or not, as the column is now, whatever is set later.
 
-    def _column_reader(self, name: str) -> Callable[[int, int], np.ndarray]:
-        """Reads the column as it is now, whatever is set later."""
+        A kept column is checked in `rows` alone, by default this Dataset's: the others need not have a label.
+        """
         if name in self._overrides:
             values = self._overrides[name]
             if name == "init_score":
                 values = scores_by_row(values, self.num_data())
             return lambda start, stop: values[start:stop]
-        return functools.partial(self._constructed().read_column, name)
+        store = self._constructed()
+        if name in self._choice.kept:
+            return self._choice.numbers(store, name).checked_reader(rows or RowRange(0, store.rows))
+        return functools.partial(store.read_column, name)
+
+    def _label_classes(self) -> list[str]:
+        """The texts that were read as the labels 0 and 1, if any were."""
+        if self._classes_of_array is not None:
+            return self._classes_of_array
+        return self._choice.label_classes(self._constructed())
+
+    def _label_index(self) -> int:
+        return self._choice.label_index
+
+    def _ignored_features(self) -> np.ndarray:
+        """The features that `ignore_column` leaves out, though the store has their bins."""
+        return self._choice.ignored
+
+    def _check_classes(self, training: list[str]) -> None:
+        if training and (own := self._label_classes()) not in ([], training):
+            raise InputError(
+                f"the labels of the validation data are {' and '.join(map(quote, own))}, "
+                f"but those of the training data are {' and '.join(map(quote, training))}"
+            )
 
     def _constructed(self) -> Store:
         return self._open(Params.parse()) if self._store is None else self._store
@@ -215,24 +257,25 @@ class Dataset:
     def _whole_column(self, name: str) -> np.ndarray | None:
         if name in self._overrides and name != "init_score":
             return self._overrides[name].copy()
-        return self._row_column(name, 0, self.num_data()).copy() if self._has_column(name) else None
+        return self._column_reader(name)(0, self.num_data()).copy() if self._has_column(name) else None
 
     def _stored_query_sizes(self) -> np.ndarray | None:
-        return self._constructed().read_column("query_sizes")
-
-    def _ignored_features(self) -> np.ndarray:
-        """The features that `ignore_column` leaves out, though the store has their bins."""
-        return np.empty(0, np.int64)
+        return self._constructed().read_query_sizes()
 
     def _inherited_settings(self) -> dict[str, Any]:
         inherited = {} if self.reference is None else self.reference._inherited_settings()
         return inherited | dict(Params.parse(self.params).settings)
 
     def _override(self, name: str, values: Any) -> None:
-        column = checked_array(name, values)
+        classes: list[str] = []
+        if name == "label":
+            values, classes = read_text_label(values, self.reference and self.reference._classes_of_array)
+        column = read_array(name, values)
         if self._store is not None:
-            check_length(name, column, self.num_data())
+            check_array(name, column, self.num_data())
         self._overrides[name] = column
+        if name == "label":
+            self._classes_of_array = classes
         self._dropped.discard(name)
 
     def _set_or_drop(self, name: str, values: Any) -> Self:
@@ -242,82 +285,3 @@ class Dataset:
         else:
             self._override(name, values)
         return self
-
-    def _bin(self, params: Params, reference: Store | None) -> Store:
-        scratch = _ScratchFolder(scratch_folder(params))
-        try:
-            with progress.verbosity(params.verbosity):
-                store = bin_source(
-                    self.data,
-                    scratch.path / "store.zarr",
-                    params,
-                    label=self._overrides.get("label"),
-                    weight=self._overrides.get("weight"),
-                    feature_names=self._feature_names,
-                    reference=reference,
-                )
-            unstored = {name: values for name, values in self._overrides.items() if name not in ("label", "weight")}
-            for name, values in unstored.items():
-                check_length(name, values, store.rows)
-        except BaseException:
-            scratch.remove()
-            raise
-        self._store, self._scratch, self._cache = store, scratch, None
-        if self.free_raw_data:
-            self.data, self._overrides = None, unstored
-        return store
-
-    def _conflict(self, store: Store, params: Params, reference: Store | None) -> InputError | None:
-        """Why `store` is not what binning the data with these parameters would give, if it is not."""
-        if self._scratch is None:
-            subject, remedy, edges = f"the store {store.path}", "bin it again", reference.path if reference else ""
-        else:
-            subject, remedy, edges = "this Dataset", "make a new Dataset", "the training Dataset"
-        if reference is not None and not _same_features(store, reference):
-            return InputError(
-                f"{subject} does not have the features and bin edges of the training data: "
-                f"{remedy} with reference={edges}"
-            )
-        if self._feature_names is not None and self._scratch is None and self._feature_names != store.features.names:
-            return InputError(f"feature_name differs from the names in {subject}: leave it out, or {remedy}")
-        names = ["label_column", "weight_column"]
-        if reference is None:  # or else the reference has settled the features and their edges
-            names += ["ignore_column", *params.for_binning()]
-        for name in names:
-            if name in params.given and getattr(params, name) not in _recorded_values(store, name):
-                actual = store.binning.get(name, "")
-                history = f"without {name}" if actual == "" else f"with {name}={actual}"
-                return ParameterError(
-                    f"{name}={getattr(params, name)} was given, but {subject} was binned {history}: "
-                    f"leave it out, or {remedy}"
-                )
-        return None
-
-
-class _ScratchFolder:
-    """A folder that is removed with the last reference to it, or when Python exits."""
-
-    def __init__(self, parent: Path) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="oocgbm-", dir=parent))
-        self.remove = weakref.finalize(self, _remove_folder, self.path, os.getpid())
-
-
-def _remove_folder(path: Path, owner: int) -> None:
-    # A forked child inherits the finalizer, but not the folder.
-    if os.getpid() == owner:
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _same_features(store: Store, reference: Store) -> bool:
-    # Columns of one kind, such as genotypes, share their edges: only the names show that they were reordered.
-    return store.features.same_bins(reference.features) and list(store.features.names) == list(reference.features.names)
-
-
-def _recorded_values(store: Store, name: str) -> list[Any]:
-    """Every way to write the value of a parameter that the store was binned with."""
-    values = [store.binning.get(name, "")]
-    if name == "label_column" and "label" in store.columns:
-        values.append(str(store.binning.get("label_index", 0)))
-        if "label_name" in store.binning:
-            values.append(f"name:{store.binning['label_name']}")
-    return values

@@ -4,26 +4,54 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.source import is_on_gpu, quote
-from oocgbm.ingest.tables import as_vector, checked_row_column
+from oocgbm.ingest.labels import choose_classes, read_text_labels
+from oocgbm.ingest.row_columns import checked_row_column
+from oocgbm.ingest.source import ColumnKind, is_on_gpu, quote
+from oocgbm.ingest.tables import as_vector
+from oocgbm.ingest.typed.values import as_names, kind_of
 
 _PLACE = "row {:,} (counting from 0)".format
 
 
-def checked_array(name: str, values: Any) -> np.ndarray:
-    """A copy of the labels, weights, initial scores or query sizes. How many there must be is not yet known."""
+def read_text_label(values: Any, known: list[str] | None) -> tuple[Any, list[str]]:
+    """Labels that are text as numbers, and the two classes. Any others are returned as they came."""
+    dtype = getattr(values, "dtype", None)
+    if is_on_gpu(values) or getattr(dtype, "kind", "O") not in "OUST" or np.ndim(values) != 1:
+        return values, []
+    try:
+        column = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError):
+        return values, []
+    if kind_of(column.type) != ColumnKind.TEXT:
+        return values, []
+    codes, texts = as_names(column)
+    labels, given = np.full(len(codes), np.nan), np.flatnonzero(~np.isnan(codes))
+    labels[given], found = read_text_labels(texts, codes[given].astype(np.int64), lambda row: _PLACE(given[row]))
+    if found.are_numbers:
+        return labels, []
+    classes = choose_classes(found.places, known or None)
+    labels[given] = np.array([classes.index(text) for text in found.places])[found.codes]
+    return labels, classes
+
+
+def read_array(name: str, values: Any) -> np.ndarray:
+    """A host copy of the labels, weights, initial scores or query sizes.
+
+    Their values wait for `check_array` or for binning, which may be told to skip the rows without a label.
+    """
     if name == "query_sizes":
         return _checked_query_sizes(values)
     if name == "init_score":
         scores = np.asarray(values.get() if is_on_gpu(values) else values)
         if scores.ndim == 2 and scores.shape[1]:
-            return np.column_stack([checked_array(name, column) for column in scores.T])
-    return checked_row_column(name, as_vector(values, name, None), _PLACE).copy()
+            return np.column_stack([read_array(name, column) for column in scores.T])
+    return _on_host(name, values)
 
 
-def check_length(name: str, values: np.ndarray, rows: int) -> None:
+def check_array(name: str, values: np.ndarray, rows: int) -> None:
     if name == "query_sizes":
         if values.sum() != rows:
             raise InputError(f"the sizes in group add up to {values.sum():,}, but the data has {rows:,} rows")
@@ -31,6 +59,7 @@ def check_length(name: str, values: np.ndarray, rows: int) -> None:
     is_flat_by_class = name == "init_score" and values.ndim == 1 and len(values) > 0 and len(values) % rows == 0
     if len(values) != rows and not is_flat_by_class:
         raise InputError(f"{name} has {len(values):,} values, but the data has {rows:,} rows")
+    checked_row_column(name, scores_by_row(values, rows) if name == "init_score" else values, _PLACE)
 
 
 def scores_by_row(scores: np.ndarray, rows: int) -> np.ndarray:
@@ -52,9 +81,13 @@ def declared_columns(columns: Sequence[str | int], feature_names: list[str] | No
     return "name:" + ",".join(column if isinstance(column, str) else str(names[column]) for column in columns)
 
 
+def _on_host(name: str, values: Any) -> np.ndarray:
+    vector = as_vector(values, name, None)
+    return np.array(vector.get() if is_on_gpu(vector) else vector, np.float64)
+
+
 def _checked_query_sizes(values: Any) -> np.ndarray:
-    vector = as_vector(values, "group", None)
-    sizes = np.array(vector.get() if is_on_gpu(vector) else vector, np.float64)
+    sizes = _on_host("group", values)
     for query in np.flatnonzero(~((sizes >= 1) & (sizes < 2**53) & (sizes == np.floor(sizes))))[:1]:
         raise InputError(f"group holds the sizes of the queries, but query {query:,} has {sizes[query]:g} rows")
     return sizes.astype(np.int64)

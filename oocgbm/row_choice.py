@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ RowChoice = Callable[[int], RowSelection]
 """Gives the selection once it is known how many rows there are to choose from."""
 
 _RANGE = re.compile(r"\s*(-?\d*)\s*:\s*(-?\d*)\s*", re.ASCII)
+_CONDITION = re.compile(r"(.*?)(==|!=)(.*)", re.DOTALL)
 _FILE_PIECE_BYTES = 1 << 20
 # A list takes 64 bits for each selected row, and a bitmap one for every row.
 _BITS_PER_LISTED_ROW = 64
@@ -54,15 +55,18 @@ def choose_indices(indices: Any, subject: str) -> RowChoice:
     return choose
 
 
-def parse_condition(text: str) -> tuple[str, float] | None:
-    """The column and the value, if `text` is `column==value`."""
-    column, is_condition, value = text.partition("==")
-    if not is_condition or os.path.exists(text):
+class Condition(NamedTuple):
+    column: str
+    value: str
+    is_negated: bool
+
+
+def parse_condition(text: str) -> Condition | None:
+    """If `text` is `column==value` or `column!=value`."""
+    match = _CONDITION.fullmatch(text)
+    if match is None or os.path.exists(text):
         return None
-    try:
-        return column.strip(), float(value)
-    except ValueError:
-        return column.strip(), float("nan")  # equal to nothing, which is then reported
+    return Condition(match[1].strip(), match[3].strip(), match[2] == "!=")
 
 
 def parse_rows(text: str, rows: int, subject: str) -> RowSelection:
@@ -74,10 +78,6 @@ def parse_rows(text: str, rows: int, subject: str) -> RowSelection:
     if not os.path.exists(text) or os.path.isdir(text):
         raise InputError(f"{subject}: no such file; expected a range such as 0:800000, a file, or column==value")
     return _read_row_file(text, rows, subject)
-
-
-def rows_where(read: Callable[[int, int], np.ndarray], value: float, rows: int) -> RowSelection:
-    return RowRule(lambda start, stop: read(start, stop) == value, 0, rows).compact()
 
 
 def read_lines(path: str) -> Iterator[tuple[int, list[bytes]]]:

@@ -8,11 +8,13 @@ import numpy as np
 
 from oocgbm import progress
 from oocgbm.dataset import Dataset
-from oocgbm.dataset_arguments import check_length
+from oocgbm.dataset_arguments import check_array
 from oocgbm.errors import InputError
+from oocgbm.ingest.source import quote
+from oocgbm.kept_columns import equals, kept_equals
 from oocgbm.params import Params, canonical_names
-from oocgbm.row_choice import choose_indices, parse_condition, parse_rows, rows_where
-from oocgbm.selection import RowRange, RowSelection
+from oocgbm.row_choice import Condition, choose_indices, parse_condition, parse_rows
+from oocgbm.selection import RowRange, RowRule, RowSelection
 from oocgbm_storage import Store
 
 
@@ -50,6 +52,10 @@ class Subset(Dataset):
         self._selection()
         return self._constructed()
 
+    def _open_to_predict(self, params: Params) -> Store:
+        self._parent._open_to_predict(params)
+        return self._constructed()
+
     def _constructed(self) -> Store:
         if self._parent._store is None:
             self._parent._open(Params.parse(self.params))
@@ -61,7 +67,7 @@ class Subset(Dataset):
             self._constructed()
             rows = choose()
             for name, values in self._overrides.items():
-                check_length(name, values, rows.count)
+                check_array(name, values, rows.count)
             self._rows, self._choose = rows, None
         return self._rows
 
@@ -71,11 +77,10 @@ class Subset(Dataset):
             return False
         return name in self._overrides or self._parent._has_column(name)
 
-    def _column_reader(self, name: str) -> Callable[[int, int], np.ndarray]:
+    def _column_reader(self, name: str, rows: RowSelection | None = None) -> Callable[[int, int], np.ndarray]:
         if name not in self._overrides:
-            return self._parent._column_reader(name)
-        rows, read = self._selection(), super()._column_reader(name)
-        return lambda start, stop: rows.spread(read, start, stop)
+            return self._parent._column_reader(name, rows or self._selection())
+        return partial(self._selection().spread, super()._column_reader(name))
 
     def _whole_column(self, name: str) -> np.ndarray | None:
         return self._selection().gather(self._column_reader(name)) if self._has_column(name) else None
@@ -88,6 +93,12 @@ class Subset(Dataset):
         parent_rows = rows_of(self._parent)
         chosen = self._selection().gather(partial(parent_rows.spread, lambda start, stop: queries[start:stop]))
         return np.unique(chosen, return_counts=True)[1]
+
+    def _label_classes(self) -> list[str]:
+        return self._parent._label_classes() if self._classes_of_array is None else self._classes_of_array
+
+    def _label_index(self) -> int:
+        return self._parent._label_index()
 
     def _ignored_features(self) -> np.ndarray:
         return self._parent._ignored_features()
@@ -120,22 +131,29 @@ def _named_rows(data: Dataset, text: str, parameter: str) -> RowSelection:
     condition = parse_condition(text)
     if condition is None:
         return rows_of(data).take(parse_rows(text, data.num_data(), subject))
-    name, value = condition
-    columns = {column: column for column in dict.fromkeys(("label", "weight", *store.columns))}
-    if "label_name" in store.binning:
-        columns.setdefault(store.binning["label_name"], "label")
-    columns = {
-        alias: column for alias, column in columns.items() if data._has_column(column) and column != "query_sizes"
-    }
-    if name not in columns:
-        found = "is a feature, which is binned" if name in store.features.names else "is not a column of the data"
-        raise InputError(f"{subject}: {name!r} {found}; rows can be chosen by {', '.join(columns) or 'number only'}")
-    rows = rows_where(data._column_reader(columns[name]), value, store.rows)
+    matches = _matcher(data, condition, subject)
+    rows = RowRule(lambda start, stop: matches(start, stop) != condition.is_negated, 0, store.rows).compact()
     if (own := data._selection()) is not None:
         rows &= own
     if not rows.count:
         raise InputError(f"{subject} selects no rows")
     return rows
+
+
+def _matcher(data: Dataset, condition: Condition, subject: str) -> Callable[[int, int], np.ndarray]:
+    store, name = data._constructed(), condition.column
+    if name in store.kept_names:
+        return kept_equals(store, name, condition.value)
+    roles = {role: role for role in ("label", "weight") if data._has_column(role)}
+    if "label" in store.columns and "label_name" in store.binning:
+        roles.setdefault(store.binning["label_name"], "stored")
+    if name not in roles:
+        found = "is a feature, which is binned" if name in store.features.names else "is not a column of the data"
+        choices = ", ".join([*roles, *store.kept_names][:20]) or "number only"
+        raise InputError(f"{subject}: {quote(name)} {found}; rows can be chosen by {choices} (see keep_columns)")
+    if roles[name] == "stored":
+        return equals(partial(store.read_column, "label"), condition.value, store.binning.get("label_classes", []))
+    return equals(data._column_reader(name), condition.value, data._label_classes() if name == "label" else [])
 
 
 def _warn_of_overlap(data: Dataset, validation: RowSelection, params: Params) -> None:

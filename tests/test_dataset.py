@@ -117,7 +117,7 @@ def test_kept_raw_data_is_binned_again_for_other_parameters(table):
 
 def test_arrays_replace_the_columns_of_a_store_without_changing_it(store, table):
     dataset = Dataset(store, label=np.arange(ROWS))
-    np.testing.assert_array_equal(dataset.construct()._row_column("label", 5, 8), [5, 6, 7])
+    np.testing.assert_array_equal(dataset.construct()._column_reader("label")(5, 8), [5, 6, 7])
     np.testing.assert_array_equal(dataset.get_weight(), np.arange(ROWS) % 3)
     np.testing.assert_array_equal(dataset.set_weight(np.full(ROWS, 2)).get_weight(), np.full(ROWS, 2))
     assert dataset.set_weight(None).get_weight() is None
@@ -129,7 +129,12 @@ def test_arrays_replace_the_columns_of_a_store_without_changing_it(store, table)
     [
         ({"label": np.ones(ROWS - 1)}, "199 values, but the data has 200 rows"),
         ({"label": np.ones((ROWS, 2))}, r"shape is \(200, 2\)"),
-        ({"label": ["a"] * ROWS}, "must be numbers"),
+        ({"label": ["a"] * ROWS}, "every label is 'a'"),
+        ({"weight": ["a"] * ROWS}, "must be numbers"),
+        ({"group": [100, 99]}, "add up to 199, but the data has 200 rows"),
+        ({"group": [200, 0]}, "query 1 has 0 rows"),
+        ({"init_score": np.ones(ROWS + 1)}, "201 values, but the data has 200 rows"),
+        ({"init_score": np.r_[np.ones(ROWS + 3), np.inf, np.ones(ROWS - 4)]}, "row 3 .* init_score is inf"),
         ({"label": np.r_[np.ones(ROWS - 1), np.nan]}, "row 199 .* label is missing"),
         ({"weight": np.r_[1, -1, np.ones(ROWS - 2)]}, "row 1 .* weight is -1"),
     ],
@@ -154,7 +159,12 @@ def test_a_store_accepts_what_it_was_binned_with(store, settings):
         ({"use_missing": False}, "use_missing=False was given.* with use_missing=True"),
         ({"label": "a"}, "label_column=name:a was given.* with label_column=name:y"),
         ({"weight": "a"}, "weight_column=name:a was given.* with weight_column=name:w"),
-        ({"ignore_column": "a"}, "ignore_column=name:a was given.* without ignore_column"),
+        ({"ignore_column": "z"}, "ignore_column: the store has no column 'z'"),
+        ({"ignore_column": "a,b,c,w"}, "leaves no feature"),
+        ({"categorical_feature": "a"}, "categorical_feature=name:a was given.* without categorical_feature"),
+        ({"group_column": "a"}, "group_column=name:a was given.* without group_column"),
+        ({"keep_columns": "a"}, "keep_columns=name:a was given.* without keep_columns"),
+        ({"label": "none"}, "label_column=name:none was given.* with label_column=name:y"),
     ],
 )
 def test_a_store_refuses_anything_else(store, settings, message):

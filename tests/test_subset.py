@@ -67,7 +67,7 @@ def test_a_subset_follows_its_parents_labels_until_it_has_its_own(store):
     assert inner.get_label().tolist() == [-12, -20]
     subset.set_label([1, 2, 3]).set_weight(None)
     assert (inner.get_label().tolist(), inner.get_weight()) == ([2, 3], None)
-    assert inner._row_column("label", 12, 21)[[0, -1]].tolist() == [2, 3]
+    assert inner._column_reader("label")(12, 21)[[0, -1]].tolist() == [2, 3]
     np.testing.assert_array_equal(parent.get_label(), -NUMBERS)
     np.testing.assert_array_equal(parent.get_weight(), NUMBERS % 3)
     with pytest.raises(InputError, match="label has 300 values, but the data has 3 rows"):

@@ -18,6 +18,7 @@ from oocgbm.boosting.targets import Targets
 from oocgbm.boosting.working_features import WorkingFeatures
 from oocgbm.boosting.working_rows import WorkingRows
 from oocgbm.boosting.working_sets import WorkingSets
+from oocgbm.dataset import Dataset
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder, thread_count, total_memory
 from oocgbm.selection import RowSelection
@@ -38,6 +39,7 @@ class Source(NamedTuple):
     targets: Targets
     selections: Sequence[RowSelection]
     """For the training data, each fold's training rows; for a validation set, its rows."""
+    data: Dataset
 
 
 @dataclass
@@ -94,7 +96,8 @@ class _Assembly:
     def __init__(self, params: Params, design: Design, source: Source, rows: TrainingRows, memory: Memory) -> None:
         self._params, self._design, self._source, self._rows, self._memory = params, design, source, rows, memory
         self._plan = plan = design.plan
-        self._usable, self._folds = usable_features(params, source.cache.store), len(source.selections)
+        self._usable = np.setdiff1d(usable_features(params, source.cache.store), source.data._ignored_features())
+        self._folds = len(source.selections)
         listed = plan.trees_at_once * max(max(table.span_rows) for table in plan.tables if table.shape.grows_trees)
         buckets = min(plan.trees_at_once * max(plan.job.leaves, plan.job.survey_slots), MAX_BUCKETS)
         histograms = memory.device.empty((plan.histogram_bytes // CELL_BYTES, 2), np.int64)

@@ -116,7 +116,7 @@ class Session:
         )
 
     def _new_model(self, fold: int) -> Model:
-        store, design = self._sources[0].cache.store, self._design
+        store, data, design = self._sources[0].cache.store, self._sources[0].data, self._design
         decided = {name: store.binning[name] for name in self.params.for_binning() if name in store.binning}
         if design.working_features:
             decided["working_set_features"] = design.working_features
@@ -127,8 +127,9 @@ class Session:
             objective=self._objective.text,
             num_class=self._objective.classes,
             parameters=self.params.updated(decided).for_model(),
-            label_index=store.binning.get("label_index", 0),
-            label_classes=store.binning.get("label_classes") or (),
+            label_index=data._label_index(),
+            label_classes=data._label_classes(),
+            ignored=data._ignored_features(),
         )
 
 
@@ -177,6 +178,6 @@ def _source(data: Dataset, store: Store, device: Device) -> Iterator[Source]:
         cache = data._cache = TileCache(store, device)
     cache.in_use = True
     try:
-        yield Source(cache, targets, [selection_of(data, store)])
+        yield Source(cache, targets, [selection_of(data, store)], data)
     finally:
         cache.in_use = False

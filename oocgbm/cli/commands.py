@@ -96,17 +96,18 @@ COMMANDS = {
         Command(
             "predict",
             "Predict from a store or from files",
-            "OUT has a line for each row, as LightGBM writes it, or is Parquet if its name ends in .parquet.",
+            "OUT has a line for each row, as LightGBM writes it, or is Parquet if its name ends in .parquet. "
+            "The id, from id_column or from the store, comes first.",
             inputs=("MODEL", "DATA"),
             output="OUT",
             roles=(Role.PREDICTION, Role.TEXT, Role.COLUMNS, Role.MACHINE),
         ),
         Command(
             "info",
-            "Describe a store",
-            "It reads no bins.",
+            "Describe a store and its features",
+            "It reads no bins. STORE may also be a model file, whose JSON has the codes of its categories.",
             inputs=("STORE",),
-            switches={"json": "Print one JSON object."},
+            switches={"json": "Print one JSON object.", "all": "List every feature, however many there are."},
         ),
         Command(
             "verify",

@@ -1,24 +1,42 @@
 """`oocgbm info`."""
 
 import json
+import math
+import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from oocgbm.cli.arguments import Arguments
-from oocgbm.progress import printable
+from oocgbm.cli.tables import format_table, one_line
+from oocgbm.ingest.columns import COLUMN_PARAMETERS
+from oocgbm.params import PARAMETERS
 from oocgbm.resources import format_bytes
-from oocgbm_storage import MISSING_NAN, Store
+from oocgbm_storage import MISSING_NAN, FeatureTable, Store
 
-_NAMES_SHOWN = 5
+_MOST_ROWS_SHOWN, _FIRST_SHOWN, _LAST_SHOWN = 60, 30, 10
+_NAMES_SHOWN, _CATEGORIES_SHOWN = 10, 3
+_NAME_WIDTH, _CATEGORY_WIDTH = 40, 20
 
 
 def run(arguments: Arguments) -> None:
-    store = Store.open(arguments.inputs[0])
-    print(json.dumps(_facts(store), indent=2) if "json" in arguments.switches else _summary(store))
+    (path,), as_json, show_all = arguments.inputs, "json" in arguments.switches, "all" in arguments.switches
+    if _is_model(path):
+        facts = _model_facts(path)
+        print(json.dumps(facts, indent=2) if as_json else _model_summary(path, facts, show_all))
+        return
+    store = Store.open(path)
+    if as_json:
+        entries = [_feature_facts(store.features, feature) for feature in _shown(len(store.features), show_all)]
+        for entry in entries if not show_all else ():
+            entry.update({"categories": entry["categories"][:_CATEGORIES_SHOWN]} if "categories" in entry else {})
+        print(json.dumps(_store_facts(store) | {"feature_table": entries}, indent=2))
+    else:
+        print(f"{_store_summary(store)}\n\n{_feature_table(store.features, show_all)}")
 
 
-def _facts(store: Store) -> dict[str, Any]:
+def _store_facts(store: Store) -> dict[str, Any]:
     features = store.features
     widths, counts = np.unique(features.bits, return_counts=True)
     return {
@@ -27,31 +45,145 @@ def _facts(store: Store) -> dict[str, Any]:
         "bytes": int(store.nbytes),
         "format_version": store.format_version,
         "features_by_bits": dict(zip(map(str, widths), counts.tolist(), strict=True)),
+        "categorical_features": int(np.count_nonzero(features.categorical)),
         "features_with_missing": int(np.count_nonzero(features.missing == MISSING_NAN)),
         "constant_features": int(np.count_nonzero(features.num_bins == 1)),
         "row_blocks": len(store.block_starts) - 1,
+        "row_segments": store.row_segments,
+        "feature_segments": len(features.segment_starts) - 1,
         "columns": list(store.columns),
+        "kept_columns": list(store.kept_names),
+        "queries": store.queries,
         "binning": dict(store.binning),
         "fingerprint": store.fingerprint,
         "generation": store.generation,
     }
 
 
-def _summary(store: Store) -> str:
-    facts = _facts(store)
-    names = [*store.features.names[:_NAMES_SHOWN], *(["..."] if facts["features"] > _NAMES_SHOWN else [])]
-    lines = {
-        "Store": str(store.path),
-        "Rows": f"{facts['rows']:,}",
-        "Features": f"{facts['features']:,} ({', '.join(names)})",
-        "  by size": ", ".join(f"{count:,} of {bits} bits" for bits, count in facts["features_by_bits"].items()),
-        "  with missing values": f"{facts['features_with_missing']:,}",
-        "  constant": f"{facts['constant_features']:,}",
-        "Bins": format_bytes(facts["bytes"]),
-        "Row blocks": f"{facts['row_blocks']:,}",
-        "Other columns": ", ".join(facts["columns"]) or "none",
-        "Binned with": " ".join(f"{name}={value}" for name, value in facts["binning"].items() if value != ""),
-        "Format version": str(facts["format_version"]),
-        "Fingerprint": f"{facts['fingerprint']}, generation {facts['generation']}",
+def _store_summary(store: Store) -> str:
+    facts, binning = _store_facts(store), store.binning
+    label = binning.get("label_name", "yes") if "label" in store.columns else "none"
+    kept = [name + " (the id)" * (name == binning.get("id_column")) for name in store.kept_names]
+    settings = [name for name in binning if name in PARAMETERS and name != "id_column"]
+    settings = [name for name in settings if binning[name] or name not in COLUMN_PARAMETERS]
+    return _headed(
+        {
+            "Store": str(store.path),
+            "Rows": f"{facts['rows']:,}" + (f" in {facts['queries']:,} queries" if facts["queries"] else ""),
+            "Features": f"{facts['features']:,}",
+            "  by size": ", ".join(f"{count:,} of {bits} bits" for bits, count in facts["features_by_bits"].items()),
+            "  categorical": f"{facts['categorical_features']:,}",
+            "  with missing values": f"{facts['features_with_missing']:,}",
+            "  constant or left out": f"{facts['constant_features']:,}",
+            "Label": label + _classes(binning.get("label_classes", [])),
+            "Other columns": _some(name for name in facts["columns"] if name != "label"),
+            "Kept columns": _some(kept),
+            "Bins": format_bytes(facts["bytes"]),
+            "Row blocks": f"{facts['row_blocks']:,}",
+            "Segments": f"{facts['row_segments']:,} of rows by {facts['feature_segments']:,} of features",
+            "Binned with": " ".join(f"{name}={one_line(str(binning[name]), 2 * _NAME_WIDTH)}" for name in settings),
+            "Format version": str(facts["format_version"]),
+            "Fingerprint": f"{facts['fingerprint']}, generation {facts['generation']}",
+        }
+    )
+
+
+def _feature_facts(features: FeatureTable, feature: int) -> dict[str, Any]:
+    bins, is_categorical = int(features.num_bins[feature]), features.categorical[feature]
+    facts = {
+        "index": feature,
+        "name": features.names[feature],
+        "kind": "unused" if bins == 1 else "categorical" if is_categorical else "numerical",
+        "bins": bins,
+        "missing": bool(features.missing[feature] == MISSING_NAN),
     }
-    return "\n".join(f"{heading:<23}{printable(' '.join(text.splitlines()))}" for heading, text in lines.items())
+    if is_categorical:
+        return facts | {"categories": features.categories[feature]}
+    low, high = float(features.minimum[feature]), float(features.maximum[feature])
+    # JSON has no infinity.
+    spelt = [bound if math.isfinite(bound) else str(bound) for bound in (low, high)]
+    return facts | {"range": spelt if low <= high else None}
+
+
+def _feature_table(features: FeatureTable, show_all: bool) -> str:
+    rows = [["#", "Name", "Kind", "Bins", "Missing", "Range, or commonest categories"]]
+    for facts in (_feature_facts(features, feature) for feature in _shown(len(features), show_all)):
+        if "categories" in facts:
+            values = _first_categories(facts["categories"])
+        else:
+            values = " to ".join(dict.fromkeys(f"{float(bound):g}" for bound in facts["range"] or ()))
+        name = one_line(facts["name"], None if show_all else _NAME_WIDTH)
+        missing = "yes" if facts["missing"] else "no"
+        rows.append([str(facts["index"]), name, facts["kind"], f"{facts['bins']:,}", missing, values])
+    return _with_gap(rows, len(features))
+
+
+def _is_model(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.readline(100).removeprefix(b"\xef\xbb\xbf").strip() == b"tree"
+
+
+def _model_facts(path: str) -> dict[str, Any]:
+    from oocgbm.booster import Booster
+
+    booster = Booster(model_file=path)
+    return {
+        "objective": booster._model.objective or "custom",
+        "rounds": booster.current_iteration(),
+        "trees": booster.num_trees(),
+        "feature_names": booster.feature_name(),
+        "label_classes": booster.label_classes(),
+        "category_codes": booster.category_codes(),
+    }
+
+
+def _model_summary(path: str, facts: dict[str, Any], show_all: bool) -> str:
+    summary = _headed(
+        {
+            "Model": path,
+            "Objective": facts["objective"] + _classes(facts["label_classes"]),
+            "Trees": f"{facts['trees']:,} in {facts['rounds']:,} rounds",
+            "Features": f"{len(facts['feature_names']):,} ({_some(facts['feature_names'])})",
+        }
+    )
+    coded = list(facts["category_codes"].items())
+    rows = [
+        [one_line(name, _NAME_WIDTH), f"{len(codes):,}", _first_categories(list(codes))]
+        for name, codes in (coded[index] for index in _shown(len(coded), show_all))
+    ]
+    table = _with_gap([["Feature", "Categories", "Those of the codes 0, 1, 2 (--json has all)"], *rows], len(coded))
+    return f"{summary}\n\n{table}" if coded else summary
+
+
+def _shown(count: int, show_all: bool) -> Iterable[int]:
+    if show_all or count <= _MOST_ROWS_SHOWN:
+        return range(count)
+    return [*range(_FIRST_SHOWN), *range(count - _LAST_SHOWN, count)]
+
+
+def _with_gap(rows: list[list[str]], count: int) -> str:
+    lines = format_table(rows).split("\n")
+    if hidden := count - len(rows) + 1:
+        lines.insert(1 + _FIRST_SHOWN, f"... {hidden:,} more; --all shows them")
+    return "\n".join(lines)
+
+
+def _first_categories(values: list[Any]) -> str:
+    more = [f"and {len(values) - _CATEGORIES_SHOWN:,} more"] * (len(values) > _CATEGORIES_SHOWN)
+    return ", ".join([one_line(str(value), _CATEGORY_WIDTH) for value in values[:_CATEGORIES_SHOWN]] + more)
+
+
+def _classes(classes: list[str]) -> str:
+    return " (0 is {}, 1 is {})".format(*(one_line(text, _NAME_WIDTH) for text in classes)) if classes else ""
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = list(names)
+    shown = [one_line(name, _NAME_WIDTH) for name in listed[:_NAMES_SHOWN]]
+    return ", ".join(shown + ["..."] * (len(listed) > _NAMES_SHOWN)) or "none"
+
+
+def _headed(lines: dict[str, str]) -> str:
+    return "\n".join(f"{heading:<24}{one_line(text)}" for heading, text in lines.items())

@@ -7,6 +7,7 @@ from typing import Any
 from oocgbm import progress
 from oocgbm.advice import Mode, Outlook, assess
 from oocgbm.cli.arguments import Arguments
+from oocgbm.cli.tables import format_table
 from oocgbm.dataset import Dataset
 from oocgbm.resources import format_bytes
 from oocgbm.streaming.plan import Tier
@@ -81,22 +82,15 @@ def _summary(facts: dict[str, Any]) -> str:
     )
     sections = [
         f"{format_bytes(facts['store_bytes'])} of bins on {facts['device']}, with {' and '.join(budgets)}",
-        _table([["", *({"gpu": "GPU", "ram": "RAM", "disk": "Disk"}[tier] for tier in tiers)], *memory]),
+        format_table([["", *({"gpu": "GPU", "ram": "RAM", "disk": "Disk"}[tier] for tier in tiers)], *memory]),
         "Rates in GB/s: " + " ".join(f"{name}={rate:.4g}" for name, rate in facts["rates"].items()),
         f"As given: {facts['scans_per_round']:.2f} scans and {_duration(facts['seconds_per_round'])} a round, "
         f"{_duration(facts['seconds'])} for {facts['rounds']:,} rounds. The limit is {_LINKS[facts['limit']]}."
         + "".join(f"\n  - {remedy}" for remedy in facts["would_help"]),
-        _table([["Mode", "Scans a round", "A round", "Whole run", "Limit", "Trees"], *modes]),
+        format_table([["Mode", "Scans a round", "A round", "Whole run", "Limit", "Trees"], *modes]),
         f"Recommended: {facts['recommended']} ({settings or 'the default'})",
     ]
     return "\n\n".join(sections)
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
-    )
 
 
 def _duration(seconds: float) -> str:

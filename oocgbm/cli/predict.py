@@ -1,18 +1,27 @@
 """`oocgbm predict`."""
 
+import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from oocgbm.booster import Booster
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_paths
+from oocgbm.errors import InputError
 from oocgbm.files import atomic_output
+from oocgbm.ingest.prediction import Rows
+from oocgbm.ingest.source import quote
 from oocgbm.progress import log
 
 _VALUES_PER_TEXT_WRITE = 1 << 15
 _VALUES_PER_ROW_GROUP = 1 << 20
+_MOST_ID_BYTES_PER_ROW_GROUP = 16 << 20
+# Whatever some reader takes for the end of a field or a line, and the backslash that marks them.
+_ID_ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029, ord("\\"))}
 
 
 def run(arguments: Arguments) -> None:
@@ -21,49 +30,90 @@ def run(arguments: Arguments) -> None:
     write = write_parquet if arguments.output.lower().endswith(".parquet") else write_text
     with atomic_output(arguments.output) as path:
         booster = Booster(model_file=model_file)
-        rows = write(booster._predict_batches(data, arguments.params), booster.num_model_per_iteration(), path)
+        batches = booster._predict_batches(data, arguments.params, with_ids=True)
+        rows = write(batches, booster.num_model_per_iteration(), path)
     log.info("Wrote predictions for %s rows to %s", f"{rows:,}", arguments.output)
 
 
-def write_text(batches: Iterable[np.ndarray], columns: int, path: Path) -> int:
-    """LightGBM's format: no header, tabs, 17 significant digits. Returns the number of rows."""
+def write_text(batches: Iterable[Rows], columns: int, path: Path) -> int:
+    """LightGBM's format, after the id if any: no header, tabs, 17 significant digits. Returns the number of rows."""
     line = b"\t".join([b"%.17g"] * columns) + b"\n"
     rows = 0
     with path.open("wb") as file:
-        for piece in _even_pieces(batches, columns, _VALUES_PER_TEXT_WRITE):
+        for values, ids, _ in _slices(batches, columns, _VALUES_PER_TEXT_WRITE):
             # One formatting call for the whole piece is several times faster than one for each row.
-            file.write(line * len(piece) % tuple(piece.ravel().tolist()))
-            rows += len(piece)
+            if ids is None:
+                file.write(line * len(values) % tuple(values.ravel().tolist()))
+            else:
+                fields = zip(_spell_ids(ids.column(0)), *values.T.tolist(), strict=True)
+                file.write((b"%b\t" + line) * len(values) % tuple(itertools.chain.from_iterable(fields)))
+            rows += len(values)
     return rows
 
 
-def write_parquet(batches: Iterable[np.ndarray], columns: int, path: Path) -> int:
-    """One column `prediction`, or `prediction_0`, `prediction_1`, ... by class. Returns the number of rows."""
-    import pyarrow as pa
+def write_parquet(batches: Iterable[Rows], columns: int, path: Path) -> int:
+    """The id if any, and `prediction`, or `prediction_0`, `prediction_1`, ... by class. Returns the number of rows."""
     import pyarrow.parquet as pq
 
     names = ["prediction"] if columns == 1 else [f"prediction_{index}" for index in range(columns)]
-    schema = pa.schema([(name, pa.float64()) for name in names])
+    groups = _row_groups(batches, names)
+    first = next(groups, None) or pa.table(dict.fromkeys(names, np.empty(0)))
     rows = 0
-    with path.open("wb") as file, pq.ParquetWriter(file, schema, use_dictionary=False) as writer:
-        for piece in _even_pieces(batches, columns, _VALUES_PER_ROW_GROUP):
-            writer.write_table(pa.table(list(piece.T), schema=schema))
-            rows += len(piece)
+    with path.open("wb") as file, pq.ParquetWriter(file, first.schema, use_dictionary=False) as writer:
+        for group in itertools.chain([first], groups):
+            writer.write_table(group)
+            rows += len(group)
     return rows
 
 
-def _even_pieces(batches: Iterable[np.ndarray], columns: int, values: int) -> Iterator[np.ndarray]:
-    """The same rows as [rows, columns] arrays of about `values` values, each valid until the next."""
-    piece = np.empty((max(values // columns, 1), columns))
-    filled = 0
-    for batch in batches:
-        rest = batch.reshape(-1, columns)
-        while len(rest):
-            taken = min(len(rest), len(piece) - filled)
-            piece[filled : filled + taken] = rest[:taken]
-            rest, filled = rest[taken:], filled + taken
-            if filled == len(piece):
-                yield piece
-                filled = 0
-    if filled:
-        yield piece[:filled]
+def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
+    # Bytes that are no text, lists and the like are written as Python spells them.
+    with contextlib.suppress(pa.ArrowException):
+        ids = ids.cast(pa.large_string())
+    return [b"" if value is None else str(value).translate(_ID_ESCAPES).encode() for value in ids.to_pylist()]
+
+
+def _row_groups(batches: Iterable[Rows], names: list[str]) -> Iterator[pa.Table]:
+    """Tables of one schema, and of a size that suits Parquet whatever that of the batches."""
+    held: list[pa.Table] = []
+    rows = id_bytes = 0
+    id_type = None
+    for values, ids, _ in _slices(batches, len(names), _VALUES_PER_ROW_GROUP // 8):
+        table = pa.table(list(values.T), names)
+        if ids is not None:
+            id_type = id_type or _plain_type(ids.schema.types[0])
+            name = "id" if ids.column_names[0] in names else ids.column_names[0]
+            table = table.add_column(0, name, _cast_ids(ids, id_type))
+            id_bytes += table.column(0).nbytes
+        held.append(table)
+        rows += len(table)
+        if rows * len(names) >= _VALUES_PER_ROW_GROUP or id_bytes >= _MOST_ID_BYTES_PER_ROW_GROUP:
+            yield pa.concat_tables(held)
+            held, rows, id_bytes = [], 0, 0
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _plain_type(id_type: pa.DataType) -> pa.DataType:
+    """Shards differ in their dictionaries, and one with no ids at all has no type."""
+    if pa.types.is_dictionary(id_type):
+        return _plain_type(id_type.value_type)
+    return pa.string() if pa.types.is_null(id_type) else id_type
+
+
+def _cast_ids(ids: pa.Table, id_type: pa.DataType) -> pa.ChunkedArray:
+    try:
+        return ids.column(0).cast(id_type)
+    except pa.ArrowException:
+        raise InputError(
+            f"the id column {quote(ids.column_names[0])} holds {id_type} in some rows and {ids.schema.types[0]} in "
+            "later ones; write the predictions as text"
+        ) from None
+
+
+def _slices(batches: Iterable[Rows], columns: int, most_values: int) -> Iterator[Rows]:
+    """The same rows, as [rows, columns] arrays of bounded size."""
+    step = max(most_values // columns, 1)
+    for values, ids, _ in batches:
+        for start in range(0, len(values), step):
+            yield Rows(values[start : start + step].reshape(-1, columns), ids and ids.slice(start, step))

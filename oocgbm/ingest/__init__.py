@@ -1,6 +1,5 @@
 """From files, arrays and batches to bin edges and a store, or to batches for prediction."""
 
 from oocgbm.ingest.build import bin_source, build_store
-from oocgbm.ingest.prediction import read_features
 
-__all__ = ["bin_source", "build_store", "read_features"]
+__all__ = ["bin_source", "build_store"]

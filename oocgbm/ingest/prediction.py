@@ -1,60 +1,197 @@
-"""Reads the columns that a model uses."""
+"""Reads the columns that a model uses, with its codes in place of the names of categories."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from typing import Any
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from oocgbm.errors import InputError
 from oocgbm.ingest.budget import Budget
-from oocgbm.ingest.columns import expect_header, find_model_columns
+from oocgbm.ingest.columns import expect_header, find_id_column, find_model_columns
 from oocgbm.ingest.inputs import open_source
-from oocgbm.ingest.source import Part, ReadLimits, host_columns
+from oocgbm.ingest.name_matching import ABSENT, match_names
+from oocgbm.ingest.source import Block, ColumnKind, Part, ReadRules, Source, TextInEmptyColumns, host_columns, quote
 from oocgbm.params import Params
+from oocgbm.progress import log
 
 _MOST_BATCH_BYTES = 64 << 20
+_MOST_LISTED_BAD_ROWS = 10
 
 
-def read_features(
-    source: Any, params: Params, feature_names: Sequence[str], used: np.ndarray, *, label_index: int = 0
-) -> Iterator[np.ndarray]:
-    """Host matrices `[rows, len(used)]`, float32 or float64, in row order and within `host_memory`.
+class Rows(NamedTuple):
+    values: np.ndarray
+    ids: pa.Table | None = None  # one column, under its name in the input
+    is_skipped: np.ndarray | None = None  # marks the rows that only hold the place of an unreadable one
 
-    `used` indexes `feature_names`. Columns are found by name where both sides have names. Otherwise they count by
-    position, and a file with one column too many has its label at `label_index`.
+
+def present_columns(source: Source, params: Params, names: Sequence[str], label_index: int) -> dict[int, int]:
+    """The column of each of a model's features that the source has. It may lack those that no tree uses."""
+    with contextlib.suppress(InputError):
+        return dict(enumerate(find_model_columns(source, params, names, np.arange(len(names)), label_index).tolist()))
+    found = match_names(names, source.schema.names or ()).tolist()
+    return {feature: column for feature, column in enumerate(found) if column != ABSENT}
+
+
+class ModelInput:
+    """A table to predict.
+
+    Columns are found by name where both sides have names. Otherwise they count by position, and a file with one
+    column too many has its label at `label_index`.
     """
-    table = open_source(source, params, header=expect_header(params))
-    columns = find_model_columns(table, params, feature_names, np.asarray(used, np.int64), label_index)
-    limits = Budget.plan(table, params).reading
-    with closing(table.parts()) as parts:
-        for part in parts:
-            most = part.most_columns(limits)
-            if most is None or most >= len(columns):
-                yield from _read_rows(part, columns, limits)
-            else:
-                yield from _join_runs(part, columns, most, limits)
+
+    def __init__(self, data: Any, params: Params, feature_names: Sequence[str], label_index: int = 0) -> None:
+        self._source = open_source(data, params, header=expect_header(params), features=len(feature_names))
+        self._params, self._names, self._label_index = params, feature_names, label_index
+
+    @property
+    def is_bare_matrix(self) -> bool:
+        """Numbers without names or types, such as a NumPy array."""
+        schema = self._source.schema
+        return schema.names is None and schema.kinds is None and self._source.text_bytes is None
+
+    def columns(self) -> dict[int, int]:
+        return present_columns(self._source, self._params, self._names, self._label_index)
+
+    def text_features(self) -> list[int]:
+        kinds = self._source.schema.kinds
+        return [] if kinds is None else [f for f, column in self.columns().items() if kinds[column] == ColumnKind.TEXT]
+
+    def read(
+        self, used: np.ndarray, categories: Mapping[int, Sequence[str]], *, with_ids: bool = False
+    ) -> Iterator[Rows]:
+        """Host matrices `[rows, len(used)]`, float32 or float64, in row order and within `host_memory`.
+
+        `categories` has the names, by code, of the features to read as text. Any other name becomes NaN.
+        """
+        source, params = self._source, self._params
+        columns = find_model_columns(source, params, self._names, np.asarray(used, np.int64), self._label_index)
+        names = {index: categories[feature] for index, feature in enumerate(used.tolist()) if feature in categories}
+        id_column = find_id_column(source, params, len(self._names), self._label_index) if with_ids else None
+        reader = _Reader(source, params, columns, names, id_column)
+        with contextlib.closing(source.parts()) as parts:
+            for part in parts:
+                yield from reader.rows_of(part)
+        reader.sum_up()
 
 
-def _read_rows(part: Part, columns: np.ndarray, limits: ReadLimits) -> Iterator[np.ndarray]:
-    step = max(1, min(limits.memory // 2, limits.gpu_memory, _MOST_BATCH_BYTES) // (8 * len(columns) + 8))
-    for block in part.blocks(columns, limits):
-        for start in range(0, block.rows, step):
-            yield np.ascontiguousarray(host_columns(block.values[start : start + step], block.positions))
+class _Reader:
+    def __init__(
+        self,
+        source: Source,
+        params: Params,
+        columns: np.ndarray,
+        names: Mapping[int, Sequence[str]],
+        id_column: tuple[str, int] | None,
+    ) -> None:
+        """`names` are by index into `columns`."""
+        self._schema, self._columns = source.schema, columns
+        self._limits = Budget.plan(source, params).reading
+        self._names = {index: pa.array(values, pa.large_string()) for index, values in names.items()}
+        as_text = frozenset(columns[list(names)].tolist())
+        self._rules = ReadRules(as_text, () if id_column is None else (id_column[1],), params.bad_rows)
+        self._id_name = "" if id_column is None else id_column[0]
+        self._bad_rows = self._skipped_rows = 0
+        self._known_rows, self._unseen_rows = np.zeros((2, len(columns)), np.int64)
+
+    def rows_of(self, part: Part) -> Iterator[Rows]:
+        most = part.most_columns(self._limits)
+        try:
+            yield from (
+                self._whole_rows(part) if most is None or most >= len(self._columns) else self._joined(part, most)
+            )
+        except TextInEmptyColumns as error:
+            column = self._schema.describe(error.args[0][0])
+            raise InputError(
+                f"{self._schema.origin}: {column} holds text, but the model takes it for numbers"
+            ) from None
+
+    def sum_up(self) -> None:
+        if self._bad_rows:
+            log.warning(
+                "bad_rows=%s: %s rows could not be read and are predicted as nan, and %s had fields read as missing",
+                self._rules.bad_rows,
+                f"{self._skipped_rows:,}",
+                f"{self._bad_rows - self._skipped_rows:,}",
+            )
+        # One unseen category is ordinary. Nothing else in a whole column is more likely a mistake, such as codes.
+        for index in np.flatnonzero((self._known_rows == 0) & (self._unseen_rows > 1)).tolist():
+            log.warning(
+                "%s: %s has none of the model's categories, such as %s, so all its values count as missing",
+                self._schema.origin,
+                self._schema.describe(self._columns[index]),
+                ", ".join(map(quote, self._names[index][:2].to_pylist())),
+            )
+
+    def _whole_rows(self, part: Part) -> Iterator[Rows]:
+        limits = self._limits
+        step = max(1, min(limits.memory // 2, limits.gpu_memory, _MOST_BATCH_BYTES) // (8 * len(self._columns) + 8))
+        for block in part.blocks(self._columns, limits, self._rules):
+            self._note_bad_rows(block)
+            gaps = np.array([row.rows_before for row in block.bad_rows if row.is_skipped], np.int64)
+            for start in range(0, block.rows, step):
+                rows = slice(start, start + step)
+                read = Rows(np.ascontiguousarray(self._values(block, rows, 0)), self._ids(block, rows))
+                yield _with_gaps(read, gaps[(gaps >= start) & (gaps < start + len(read.values))] - start)
+            if last := np.count_nonzero(gaps == block.rows):
+                ids = pa.table({self._id_name: pa.nulls(last)}) if self._rules.verbatim else None
+                yield Rows(np.zeros((last, len(self._columns))), ids, np.ones(last, bool))
+
+    def _joined(self, part: Part, most: int) -> Iterator[Rows]:
+        """For a part that cannot have all the columns open at once: fills windows of rows, some columns at a time."""
+        assert part.rows is not None
+        columns = self._columns
+        window_rows = max(1, self._limits.memory // 2 // (8 * len(columns)))
+        for window_start in range(0, part.rows, window_rows):
+            window, ids = np.empty((min(window_rows, part.rows - window_start), len(columns))), []
+            for first in range(0, len(columns), most):
+                rules = dataclasses.replace(self._rules, verbatim=()) if first else self._rules
+                row = -window_start
+                for block in part.blocks(columns[first : first + most], self._limits, rules):
+                    start, stop = max(row, 0), min(row + block.rows, len(window))
+                    if row >= 0:  # or else an earlier window has met it
+                        self._note_bad_rows(block)
+                    if start < stop:
+                        window[start:stop, first : first + most] = self._values(
+                            block, slice(start - row, stop - row), first
+                        )
+                        ids += [self._ids(block, slice(start - row, stop - row))] if rules.verbatim else []
+                    row += block.rows
+                    if row >= len(window):
+                        break
+            yield Rows(window, pa.concat_tables(ids) if ids else None)
+
+    def _values(self, block: Block, rows: slice, first: int) -> np.ndarray:
+        """The block's columns are those from index `first`."""
+        values = host_columns(block.values[rows], block.positions)
+        for index, dictionary in block.dictionaries.items():
+            import pyarrow.compute as pc
+
+            codes = pc.index_in(dictionary.cast(pa.large_string()), self._names[first + index]).cast(pa.float64())
+            is_given = ~np.isnan(values[:, index])
+            found = np.asarray(codes)[values[is_given, index].astype(np.int64)]
+            values[is_given, index] = found
+            unseen = np.count_nonzero(np.isnan(found))
+            self._unseen_rows[first + index] += unseen
+            self._known_rows[first + index] += len(found) - unseen
+        return values
+
+    def _ids(self, block: Block, rows: slice) -> pa.Table | None:
+        return pa.table({self._id_name: block.verbatim[0][rows]}) if self._rules.verbatim else None
+
+    def _note_bad_rows(self, block: Block) -> None:
+        for message, is_skipped, _ in block.bad_rows:
+            if self._bad_rows < _MOST_LISTED_BAD_ROWS:
+                log.warning("%s", message)
+            self._bad_rows += 1
+            self._skipped_rows += is_skipped
 
 
-def _join_runs(part: Part, columns: np.ndarray, most: int, limits: ReadLimits) -> Iterator[np.ndarray]:
-    """For a part that cannot have all the columns open at once: fills windows of rows, a run of columns at a time."""
-    assert part.rows is not None
-    window_rows = max(1, limits.memory // 2 // (8 * len(columns)))
-    for window_start in range(0, part.rows, window_rows):
-        window = np.empty((min(window_rows, part.rows - window_start), len(columns)))
-        for first in range(0, len(columns), most):
-            row = -window_start
-            for block in part.blocks(columns[first : first + most], limits):
-                start, stop = max(row, 0), min(row + block.rows, len(window))
-                if start < stop:
-                    window[start:stop, first : first + most] = block.values[start - row : stop - row, block.positions]
-                row += block.rows
-                if row >= len(window):
-                    break
-        yield window
+def _with_gaps(rows: Rows, gaps: np.ndarray) -> Rows:
+    """Puts a row before each of the rows `gaps`, so that a skipped one does not shift the predictions after it."""
+    if not len(gaps):
+        return rows
+    order = np.insert(np.arange(len(rows.values)), gaps, -1)
+    return Rows(rows.values[order], rows.ids and rows.ids.take(pa.array(order, mask=order < 0)), order < 0)

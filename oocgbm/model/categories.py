@@ -9,8 +9,12 @@ from oocgbm.errors import InputError
 
 
 def pandas_lists(categories: Mapping[int, list[str]]) -> str:
-    """The `pandas_categorical` with which LightGBM turns a frame's category columns into our codes."""
-    return json.dumps([_typed(categories[feature]) for feature in sorted(categories)]) if categories else "null"
+    """The `pandas_categorical` with which LightGBM turns a frame's category columns into our codes.
+
+    Where all categories are their own codes the list is empty, so that LightGBM refuses a category column instead of
+    taking its positions.
+    """
+    return json.dumps([_typed(categories[feature]) for feature in sorted(categories)])
 
 
 def _typed(names: list[str]) -> list[Any]:

@@ -50,7 +50,8 @@ class Model:
         ranges = zip(features.minimum.tolist(), features.maximum.tolist(), is_used.tolist(), strict=True)
         infos = [f"[{low:.17g}:{high:.17g}]" if used and low <= high else "none" for low, high, used in ranges]
         categories = {}
-        for feature in np.flatnonzero(features.categorical & is_used).tolist():
+        categorical = np.flatnonzero(features.categorical & is_used).tolist()
+        for feature in categorical:
             infos[feature] = ":".join(map(str, [-1, *category_codes(features, feature).tolist()]))
             if has_names(features, feature):
                 categories[feature] = list(map(str, features.categories[feature]))
@@ -65,7 +66,7 @@ class Model:
             parameters=dict(parameters),
             categories=categories,
             label_classes=list(label_classes),
-            pandas_categorical=pandas_lists(categories),
+            pandas_categorical=pandas_lists(categories) if categorical else "null",
         )
 
     @property

@@ -1,33 +1,93 @@
 """Restates a model's splits in a store's bins, where that gives the predictions of the raw values."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.columns import find_model_columns
+from oocgbm.ingest.prediction import present_columns
 from oocgbm.ingest.source import Part, Schema, Source, default_name, quote
-from oocgbm.model.ensemble import Model
+from oocgbm.model.ensemble import Model, category_codes, has_names
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
+from oocgbm.model.pandas_categories import category_names
+from oocgbm.model.tree import CATEGORICAL, Tree, join_sets, members_of
 from oocgbm.params import Params
 from oocgbm_storage import MISSING_NAN, FeatureTable
 
-_REMEDY = "bin the data with reference= the training store, or predict from the raw data"
+_REMEDY = "bin the data with `bin input_model=` this model, or with reference= its training store"
+
+_Misfit = Callable[[int, str], InputError]
+"""The error for a feature of the model, and a cause."""
 
 
 def forest_on_bins(model: Model, features: FeatureTable, store_name: str) -> Forest:
-    """A forest whose columns are the store's features, and whose values are their bins."""
+    """A forest whose columns are the store's features, and whose values are their bins.
+
+    The set of a categorical split then holds bins too, and never bin 0.
+    """
     forest = Forest.from_model(model)
     splits = forest.splits
     model_feature = splits["column"].astype(np.int64)
-    threshold = model.join_trees("threshold", np.float64)
-    feature = _match_features(model, model_feature, features, store_name)
+    store = _as_source(features, store_name)
+    splits["column"] = find_model_columns(store, Params(), model.feature_names, model_feature, model.label_index)
 
+    def misfit(feature: int, cause: str) -> InputError:
+        name = quote(model.feature_names[feature])
+        return InputError(f"the model does not fit {store_name}: on feature {name}, {cause}; {_REMEDY}")
+
+    by_category = splits["rule"] == CATEGORY_RULE
+    thresholds = model.join_trees("threshold", np.float64)[~by_category]
+    splits[~by_category] = _place_thresholds(
+        splits[~by_category], thresholds, model_feature[~by_category], features, misfit
+    )
+    if not by_category.any():
+        return forest
+
+    bin_of_code: dict[int, Callable[[int], int]] = {}
+    names = category_names(model, lambda: _text_features(model, features, store))
+    sets = []
+    for split in np.flatnonzero(by_category).tolist():
+        feature, index = int(model_feature[split]), int(splits["threshold"][split])
+        if feature not in bin_of_code:
+            bin_of_code[feature] = _bin_finder(feature, names.get(feature), features, splits["column"][split], misfit)
+        codes = members_of(forest.set_starts, forest.set_words, index)
+        sets.append(np.array([bin_of_code[feature](code) for code in codes.tolist()], np.int64))
+    splits["threshold"][by_category] = np.arange(len(sets))
+    set_starts, set_words = join_sets(sets)
+    return dataclasses.replace(forest, set_starts=set_starts, set_words=set_words)
+
+
+def trees_for_store(model: Model, features: FeatureTable, store_name: str) -> list[Tree]:
+    """The model's trees in the feature numbers and category codes of a model that is trained on this store."""
+    forest = forest_on_bins(model, features, store_name)
+    codes_of = functools.cache(functools.partial(category_codes, features))
+    trees = []
+    for index, tree in enumerate(model.trees):
+        splits = forest.splits[forest.first_splits[index] : forest.first_splits[index + 1]]
+        tree = dataclasses.replace(tree, split_feature=splits["column"].astype(np.int32))
+        by_category = tree.decision_type & CATEGORICAL != 0
+        if by_category.any():
+            sets = [
+                codes_of(int(split["column"]))[members_of(forest.set_starts, forest.set_words, split["threshold"]) - 1]
+                for split in splits[by_category]
+            ]
+            tree.threshold = np.where(by_category, np.cumsum(by_category) - 1, tree.threshold)
+            tree.cat_boundaries, tree.cat_threshold = join_sets(sets)
+        trees.append(tree)
+    return trees
+
+
+def _place_thresholds(
+    splits: np.ndarray, threshold: np.ndarray, model_feature: np.ndarray, features: FeatureTable, misfit: _Misfit
+) -> np.ndarray:
     def refuse(failing: np.ndarray, reason: str) -> None:
         for split in np.flatnonzero(failing)[:1]:
-            name = model.feature_names[model_feature[split]]
-            cause = reason.format(threshold=float(threshold[split]))
-            raise InputError(f"the model does not fit {store_name}: on feature {quote(name)}, {cause}; {_REMEDY}")
+            raise misfit(model_feature[split], reason.format(threshold=float(threshold[split])))
 
-    refuse(splits["rule"] == CATEGORY_RULE, "it splits by category, which numerical bins cannot tell apart")
+    feature = splits["column"].astype(np.int64)
     refuse(features.categorical[feature], "it has a threshold, but the store has categories")
     first_edge = features.edge_offsets[feature]
     threshold_bin = _find_bins(features, feature, threshold)
@@ -51,20 +111,44 @@ def forest_on_bins(model: Model, features: FeatureTable, store_name: str) -> For
         "it takes zero for missing, but zero has no bin of its own",
     )
 
-    splits["column"] = feature
     splits["threshold"] = threshold_bin
     splits["largest"] = features.num_bins[feature] - 1 - has_nan_bin
     splits["zero"] = zero_bin
-    return forest
+    return splits
 
 
-def _match_features(model: Model, used: np.ndarray, features: FeatureTable, store_name: str) -> np.ndarray:
-    """Where the model's features are in the store, by the rule for the columns of a table."""
+def _bin_finder(
+    feature: int, names: list[str] | None, features: FeatureTable, in_store: int, misfit: _Misfit
+) -> Callable[[int], int]:
+    """Gives the bin of a category that goes left. In bin 0 it would go right, with the missing values."""
+    if not features.categorical[in_store]:
+        raise misfit(feature, "it splits by category, which numerical bins cannot tell apart")
+    values = features.categories[int(in_store)]
+    if values and has_names(features, int(in_store)) != (names is not None):
+        kinds = ("numbers", "text") if names is None else ("text", "numbers")
+        raise misfit(feature, "its categories are {}, but the store's are {}".format(*kinds))
+    bins = {value: index for index, value in enumerate(values, 1)}
+
+    def find(code: int) -> int:
+        category = names[code] if names is not None and code < len(names) else code
+        if category not in bins:
+            raise misfit(feature, f"its category {quote(str(category))} has no bin of its own")
+        return bins[category]
+
+    return find
+
+
+def _text_features(model: Model, features: FeatureTable, store: Source) -> list[int]:
+    """The model's features whose categories are text in the store."""
+    places = present_columns(store, Params(), model.feature_names, model.label_index)
+    return [feature for feature, place in places.items() if has_names(features, place)]
+
+
+def _as_source(features: FeatureTable, store_name: str) -> Source:
+    """A table without rows, in which a model finds its features as it does in any other."""
     is_named = any(name != default_name(index) for index, name in enumerate(features.names))
-    schema = Schema(store_name, len(features), features.names if is_named else None)
     parts: list[Part] = []
-    without_rows = Source(schema, lambda: (part for part in parts))
-    return find_model_columns(without_rows, Params(), model.feature_names, used, model.label_index)
+    return Source(Schema(store_name, len(features), features.names if is_named else None), lambda: (p for p in parts))
 
 
 def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) -> np.ndarray:

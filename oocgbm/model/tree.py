@@ -1,6 +1,7 @@
 """One decision tree, in LightGBM's layout."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -51,3 +52,20 @@ class Tree:
             left, right = children[split]
             totals[split] = totals[left] + totals[right]
         return np.array(totals[: len(children)], np.int64)
+
+
+def join_sets(sets: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Sets of whole numbers as `cat_boundaries` and `cat_threshold`."""
+    boundaries = np.cumsum([0, *(int(members.max(initial=0)) // 32 + 1 for members in sets)], dtype=np.int64)
+    words = np.zeros(boundaries[-1], np.uint32)
+    for first, members in zip(boundaries, sets, strict=False):
+        np.bitwise_or.at(words, first + members // 32, (1 << members % 32).astype(np.uint32))
+    return boundaries, words
+
+
+def members_of(boundaries: np.ndarray, words: np.ndarray, index: float) -> np.ndarray:
+    """One of the sets that `join_sets` was given, ascending."""
+    own = words[boundaries[int(index)] : boundaries[int(index) + 1]]
+    filled = np.flatnonzero(own)
+    word, bit = np.nonzero(own[filled, None] >> np.arange(32, dtype=np.uint32) & 1)
+    return 32 * filled[word] + bit

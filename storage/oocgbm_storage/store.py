@@ -38,6 +38,8 @@ class Store:
         binning: The parameters that the data was binned with.
         columns: The names of the row columns, such as "label".
         kept_names: The names of the columns that were kept unbinned.
+        row_segments: 1, and one more for each append of rows.
+        queries: The number of queries, or 0.
         block_starts: int64 [blocks + 1], the first row of each row block and then `rows`.
         tile_groups: How many groups one chunk file holds; a hint for batching reads.
         fingerprint: The same for stores with the same content and tile shape.
@@ -57,6 +59,8 @@ class Store:
         self.binning: dict[str, Any] = manifest.binning
         self.columns: tuple[str, ...] = tuple(segments[0].columns)
         self.kept_names: tuple[str, ...] = tuple(segments[0].kept)
+        self.row_segments: int = len(segments)
+        self.queries: int = sum(s.columns["query_sizes"].layout.rows for s in segments if "query_sizes" in s.columns)
         self.block_starts: np.ndarray = np.concatenate(
             [np.r_[0, later] + start for start, later in zip(row_starts, blocks, strict=False)] + [[self.rows]]
         )

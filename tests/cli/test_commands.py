@@ -12,6 +12,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from command_line import call, launch, succeeded, write_table
 from oocgbm.cli.predict import write_parquet, write_text
+from oocgbm.ingest.prediction import Rows
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +84,7 @@ def test_predictions_are_written_as_lightgbm_writes_them(objective):
 def test_writers_keep_every_row_of_uneven_batches(rows):
     values = np.random.default_rng(0).normal(size=(rows, 3))
     batches = np.split(values, [0, 1, 7, 30_000])
+    batches = list(map(Rows, batches))
     assert write_text(batches, 3, Path("out.txt")) == write_parquet(batches, 3, Path("out.parquet")) == rows
     np.testing.assert_array_equal(np.array(Path("out.txt").read_text().split(), float), values.ravel())
     assert pq.read_table("out.parquet").to_pydict() == {f"prediction_{k}": values[:, k].tolist() for k in range(3)}
@@ -93,7 +95,7 @@ def test_info_and_verify_describe_a_store():
     run("bin table.csv -o store")
     facts = json.loads(run("info store --json").stdout)
     assert [facts[key] for key in ("rows", "features", "bytes", "format_version")] == [90, 2, 90 * 4, 1]
-    assert "2 ([bold]a\\x1b[2J, b)" in run("info store").stdout
+    assert " [bold]a\\x1b[2J " in run("info store").stdout
     assert "intact" in run("verify store").stdout
 
 

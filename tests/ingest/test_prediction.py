@@ -4,17 +4,20 @@ import pytest
 
 from binning_reference import in_batches, mixed_table
 from oocgbm.errors import InputError
-from oocgbm.ingest import read_features
+from oocgbm.ingest.prediction import ModelInput
 from oocgbm.params import Params
 
 NAMES = ["a", "b_c", "d"]
 UNNAMED = ["Column_0", "Column_1", "Column_2"]
 
 
-def read(source, names, used, label_index=0, **params):
-    return np.concatenate(
-        list(read_features(source, Params.parse(params), names, np.array(used), label_index=label_index))
-    )
+def read_batches(source, names, used, label_index=0, **params):
+    table = ModelInput(source, Params.parse(params), names, label_index)
+    return [rows.values for rows in table.read(np.array(used), {})]
+
+
+def read(*arguments, **options):
+    return np.concatenate(read_batches(*arguments, **options))
 
 
 @pytest.mark.parametrize(
@@ -59,9 +62,9 @@ def test_batches_are_bounded_and_in_order(tmp_path):
     values, labels = mixed_table(4000, 300)
     frame = pd.DataFrame(values).add_prefix("x")
     frame.to_parquet(tmp_path / "data.parquet", row_group_size=3000)
-    used, params = np.arange(299, 20, -1), Params.parse({"host_memory": "10MB"})
+    used = np.arange(299, 20, -1)
     for source in (values, frame, tmp_path / "data.parquet", in_batches(3000, values, labels)):
-        batches = list(read_features(source, params, list(frame.columns), used))
+        batches = read_batches(source, list(frame.columns), used, host_memory="10MB")
         assert max(batch.nbytes for batch in batches) < 2.5e6
         np.testing.assert_array_equal(np.concatenate(batches), values[:, used])
 

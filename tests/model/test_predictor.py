@@ -90,13 +90,6 @@ def test_files_and_frames_are_matched_by_name(theirs, tmp_path):
         ours.predict(TABLE[:, :4].copy())
 
 
-def test_pandas_categories_are_not_misread():
-    frame = pd.DataFrame({"size": pd.Categorical(np.tile([10, 20, 30], 100))})
-    theirs = train_lightgbm(frame, frame["size"] == 20)
-    with pytest.raises(InputError, match="'size' has the category dtype"):
-        load(theirs).predict(frame)
-
-
 def make_store(path, table, names=None, **params):
     data = table if names is None else pd.DataFrame(table, columns=names)
     build_store(lambda: iter([(data, np.zeros(len(table)))]), path, {"verbose": -1, **params})
@@ -153,7 +146,7 @@ def test_a_one_leaf_model_needs_no_columns(tmp_path):
 def test_a_store_that_cannot_answer_is_refused(trained_on, params, stored, binning, message, tmp_path):
     theirs = train_lightgbm(np.repeat(trained_on, 200)[:, None], np.repeat([0, 1, 9], 200), **params)
     store = make_store(tmp_path / "store", np.repeat(stored, 200)[:, None], **binning)
-    with pytest.raises(InputError, match=f"'Column_0'.*{message}.*reference="):
+    with pytest.raises(InputError, match=f"'Column_0'.*{message}.*bin input_model=.*reference="):
         load(theirs).predict(store)
 
 

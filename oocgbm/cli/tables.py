@@ -1,0 +1,23 @@
+"""Plain-text tables for standard output."""
+
+import sys
+
+from rich.cells import cell_len
+
+
+def format_table(rows: list[list[str]]) -> str:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "   ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    )
+
+
+def one_line(text: str, most_characters: int | None = None) -> str:
+    """A user's text, with whatever could break the line, drive the terminal or fail to be encoded spelt out."""
+    if most_characters is not None and len(text) > most_characters:
+        text = text[: most_characters - 3] + "..."
+    if not text.isprintable():
+        text = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,0 +1,80 @@
+"""LightGBM's models of pandas frames, which list the values of each category column but not which columns they were."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.source import quote
+from oocgbm.ingest.typed.values import as_names
+from oocgbm.model.ensemble import Model
+
+
+def has_pandas_lists(model: Model) -> bool:
+    """Our own models have such lists too, but only for LightGBM to read."""
+    return not model.categories and model.pandas_categorical.strip() not in ("null", "[]")
+
+
+def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[Any]]:
+    """`text_features` hold text or categories in the data at hand, so each must have been a category column."""
+    lists = _parse_lists(model.pandas_categorical)
+    for features in (text_features, split_by_category(model)):
+        if len(features) == len(lists) and set(features) >= set(text_features):
+            return dict(zip(features, lists, strict=True))
+    raise InputError(
+        f"the model was trained on a pandas frame with {len(lists)} category columns, but the data has "
+        f"{len(text_features)} columns of text or categories; give the same columns the category dtype"
+    )
+
+
+def split_by_category(model: Model) -> list[int]:
+    """The features that were categorical in training. LightGBM takes ordered categories for numbers."""
+    declared = model.parameters.get("categorical_feature", "").split(",")
+    used = (feature for feature, info in enumerate(model.feature_infos) if info != "none" and not info.startswith("["))
+    numbers = {int(word) for word in declared if word.isdecimal() and len(word) < 10}
+    return sorted({*used, *(feature for feature in numbers if feature < len(model.feature_names))})
+
+
+def category_names(model: Model, find_text_features: Callable[[], list[int]]) -> Mapping[int, list[str]]:
+    """By feature, the names of its categories as the readers spell them. Data without any text holds codes."""
+    if not has_pandas_lists(model) or not (text_features := find_text_features()):
+        return model.categories
+    lists = lists_by_feature(model, text_features)
+    return {feature: _spelt(values, model.feature_names[feature]) for feature, values in lists.items()}
+
+
+def with_codes(frame: Any, lists_by_column: Mapping[int, list[Any]]) -> Any:
+    """Compares values as LightGBM does, so that a category such as "NA" is not taken for a missing one."""
+    import pandas as pd
+
+    coded = frame.copy(deep=False)
+    for column, values in lists_by_column.items():
+        codes = pd.Index(values).get_indexer(frame.iloc[:, column])
+        coded.isetitem(column, np.where(codes < 0, np.nan, codes))
+    return coded
+
+
+def _parse_lists(text: str) -> list[list[Any]]:
+    try:
+        lists = json.loads(text)
+        if not all(type(values) is list and len(set(values)) == len(values) for values in lists):
+            raise ValueError
+    except (ValueError, TypeError, RecursionError):
+        raise InputError("the model's pandas_categorical is not a JSON list of lists of distinct values") from None
+    return lists
+
+
+def _spelt(values: list[Any], feature_name: str) -> list[str]:
+    try:
+        indices, names = as_names(pa.array(values))
+        if np.array_equal(indices, np.arange(len(values))):
+            return names.to_pylist()
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        pass
+    raise InputError(
+        f"the model's categories of {quote(feature_name)} cannot be told from each other, or from missing values, "
+        "once they are text; predict from a pandas frame"
+    )

@@ -1,0 +1,60 @@
+"""Folders for the stores that last as long as a Dataset. What a killed process left is removed by the next one."""
+
+import contextlib
+import os
+import shutil
+import socket
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from oocgbm_storage.files import Lock
+
+STORE_NAME = "store.zarr"
+_LOCK_NAME = "in-use.lock"
+
+
+class Lease:
+    """The use of a store that was binned on the way. It ends with the last reference to it, or when Python exits."""
+
+    def __init__(self, folder: Path, end: Callable[[], None]) -> None:
+        self.path = folder / STORE_NAME
+        self.end = weakref.finalize(self, _call_in_owner, end, os.getpid())
+
+
+def lease_scratch_store(parent: Path) -> Lease:
+    # Some network file systems lock within one host only, so each host judges only its own folders.
+    prefix = f"oocgbm-store-{zlib.crc32(socket.gethostname().encode()):08x}-"
+    while True:
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        # Between the making of the lock's file and its locking, another process can take the folder for abandoned.
+        with contextlib.suppress(BlockingIOError, FileNotFoundError):
+            lock = Lock(str(folder / _LOCK_NAME))
+            break
+    lease = Lease(folder, lambda: _remove(folder, lock))
+    if lock.exclusive:
+        for other in parent.glob(f"{prefix}*"):
+            with contextlib.suppress(OSError):
+                if is_own_folder(other) and (other / _LOCK_NAME).is_file():
+                    _remove(other, Lock(str(other / _LOCK_NAME)))
+    return lease
+
+
+def is_own_folder(path: Path) -> bool:
+    """Not a link, and not another user's."""
+    return path.is_dir() and not path.is_symlink() and (not hasattr(os, "getuid") or path.stat().st_uid == os.getuid())
+
+
+def _remove(folder: Path, lock: Lock) -> None:
+    """The lock's file goes last, so that a removal which is cut short is taken up again."""
+    shutil.rmtree(folder / STORE_NAME, ignore_errors=True)
+    lock.release()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _call_in_owner(end: Callable[[], None], owner: int) -> None:
+    # A forked child inherits the finalizer, but not the folder.
+    if os.getpid() == owner:
+        end()
