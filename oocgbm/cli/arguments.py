@@ -88,7 +88,7 @@ def _take_value(option: str, name: str, remaining: deque[str]) -> str:
 
 def _check_counts(command: Command, inputs: list[str], output: str) -> None:
     takes_more = bool(command.inputs) and command.inputs[-1].endswith("...")
-    if len(inputs) < len(command.inputs):
+    if len(inputs) < sum(not name.startswith("[") for name in command.inputs):
         problem = f"{command.inputs[len(inputs)].rstrip('.')} is missing"
     elif len(inputs) > len(command.inputs) and not takes_more:
         problem = f"unexpected argument {inputs[len(command.inputs)]!r}"

@@ -15,7 +15,7 @@ class Command:
     name: str
     summary: str
     details: str
-    inputs: tuple[str, ...] = ()  # the last may end in "...", for one or more
+    inputs: tuple[str, ...] = ()  # the last may end in "...", for one or more, or be in brackets, if optional
     output: str | None = None
     switches: dict[str, str] = field(default_factory=dict)
     roles: tuple[Role, ...] = ()
@@ -114,6 +114,15 @@ COMMANDS = {
             "Check every file of a store",
             "Each damaged or missing file is named in an error.",
             inputs=("STORE",),
+            roles=(Role.MACHINE,),
+        ),
+        Command(
+            "doctor",
+            "Check this machine, and say what to install or change",
+            "It lists the GPUs, driver, CuPy and memory, compares each GPU's results with the CPU's, and measures PCIe "
+            "and the disk of PATH, which is a store or a folder (by default scratch_dir). It exits with 2 on a fault.",
+            inputs=("[PATH]",),
+            switches={"json": "Print one JSON object."},
             roles=(Role.MACHINE,),
         ),
         Command(

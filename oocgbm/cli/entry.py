@@ -66,7 +66,8 @@ def _run(words: list[str]) -> None:
         case [name, *rest]:
             with showing_progress():
                 arguments = parse_arguments(COMMANDS[name], rest)
-                with watching(arguments.params):
+                # The doctor times its own probes out, and must live to say so.
+                with progress.verbosity(arguments.params.verbosity) if name == "doctor" else watching(arguments.params):
                     importlib.import_module(f"oocgbm.cli.{name}").run(arguments)
 
 

@@ -1,6 +1,7 @@
 """Checked reads from one array's chunk files."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from oocgbm_storage.errors import StoreError
 from oocgbm_storage.files import MOST_BUFFERS, Folder, OpenFile
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, split_range
 from oocgbm_storage.manifest import ArrayEntry
+from oocgbm_storage.retries import retried
 
 # Small strips are read together, up to a size that is still in the processor's cache when it is checked.
 _BATCH_BYTES = 1 << 20
@@ -24,6 +26,7 @@ class ArrayReader:
         self._checksums: np.ndarray | None = None
         self._padding_checked: set[tuple[int, int]] = set()
 
+    @retried
     def check_metadata(self) -> None:
         name = f"{self._entry.path}/{METADATA_NAME}"
         check_file(self._folder, name, [self._folder.read(name, PIECE_BYTES)], self._entry.metadata_checksum)
@@ -33,6 +36,7 @@ class ArrayReader:
         content = read_checked(self._folder, name, 8 * shape[0] * shape[1], self._entry.strips_checksum)
         self._checksums = content.view("<u8").reshape(shape)
 
+    @retried
     def read_strips(
         self, block: int, first_group: int, outs: Sequence[np.ndarray], direct: bool = False, check: bool = True
     ) -> None:
@@ -53,10 +57,11 @@ class ArrayReader:
                     if check and list(map(checksum, strips)) != expected[group:end].tolist():
                         raise self._mismatch(name)
 
-    def stream_strip(self, block: int, group: int) -> Iterator[tuple[int, np.ndarray]]:
-        """One strip in bounded pieces: the first row within the block, and bytes [rows, width].
+    @retried
+    def stream_strip(self, block: int, group: int, take: Callable[[int, np.ndarray], object]) -> None:
+        """Gives `take` one strip in bounded pieces: the first row within the block, and bytes [rows, width].
 
-        The checksum is compared after the last piece, so trust none before the iterator ends.
+        The checksum is compared after the last piece, and a strip that was read wrong is given again from its start.
         """
         layout = self.layout
         expected = int(self.checksums(block)[group])
@@ -69,7 +74,7 @@ class ArrayReader:
             pieces = read_pieces(file, start, start + layout.rows_in(block) * layout.width, piece_rows * layout.width)
             for index, piece in enumerate(pieces):
                 running.update(piece.data)
-                yield index * piece_rows, piece.reshape(-1, layout.width)
+                take(index * piece_rows, piece.reshape(-1, layout.width))
         if running.intdigest() != expected:
             raise self._mismatch(name)
 
@@ -79,12 +84,11 @@ class ArrayReader:
         for block, low, high in split_range(start, start + len(out), layout.block_rows):
             if high - low == layout.rows_in(block):
                 self.read_strips(block, 0, [out[low - start : high - start].reshape(-1)])
-                continue
-            for row_in_block, piece in self.stream_strip(block, 0):
-                first = block * layout.block_rows + row_in_block
-                piece, first = piece[max(low - first, 0) : max(high - first, 0)], max(first, low)
-                out[first - start : first - start + len(piece)] = piece
+            else:
+                wanted = out[low - start : high - start]
+                self.stream_strip(block, 0, functools.partial(_copy_overlap, wanted, low % layout.block_rows))
 
+    @retried
     def check_chunk(self, panel: int, block: int) -> None:
         """Checks every byte of a chunk. Without `load_checksums` before it, checks only its size and padding."""
         layout = self.layout
@@ -94,8 +98,7 @@ class ArrayReader:
                 self._check_padding_once(file, panel, block)
         elif layout.strip_stride > _BATCH_BYTES:
             for group in groups:
-                for _ in self.stream_strip(block, group):
-                    pass
+                self.stream_strip(block, group, lambda *_: None)
         else:
             batch = min(PIECE_BYTES // layout.strip_stride, len(groups))
             strips = list(np.empty((batch, layout.rows_in(block) * layout.width), np.uint8))
@@ -130,6 +133,12 @@ class ArrayReader:
         ):
             raise self._folder.damaged(self._chunk_name(panel, block), "its padding is not all zeros")
         self._padding_checked.add((panel, block))
+
+
+def _copy_overlap(out: np.ndarray, first_out_row: int, first_row: int, piece: np.ndarray) -> None:
+    shift = first_row - first_out_row
+    piece = piece[max(-shift, 0) : max(len(out) - shift, 0)]
+    out[max(shift, 0) :][: len(piece)] = piece
 
 
 def _read_padding(file: OpenFile, used_bytes: int, stride: int, strips_end: int, size: int) -> Iterator[np.ndarray]:

@@ -8,6 +8,7 @@ import xxhash
 
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.files import Folder, OpenFile
+from oocgbm_storage.retries import retried
 
 # What is read at a time when the bytes need not all be kept.
 PIECE_BYTES = 4 << 20
@@ -37,6 +38,7 @@ def check_file(folder: Folder, name: str, pieces: Iterable[Any], expected: str) 
         raise mismatch(folder, name)
 
 
+@retried
 def read_checked(folder: Folder, name: str, size: int, expected: str) -> np.ndarray:
     with folder.reading(name, size) as file:
         content = np.empty(size, np.uint8)

@@ -15,6 +15,7 @@ from oocgbm_storage.checksums import check_file, read_checked, read_pieces
 from oocgbm_storage.features import NUMBER_FIELDS, FeatureTable
 from oocgbm_storage.files import Folder
 from oocgbm_storage.manifest import ArrowEntry
+from oocgbm_storage.retries import retried
 
 # A validation store has the table of its training store, and one copy of the edges is enough.
 _loaded: "weakref.WeakValueDictionary[tuple[str, ...], FeatureTable]" = weakref.WeakValueDictionary()
@@ -79,6 +80,7 @@ def encode_batch(batch: Any) -> list[Any]:
     return sink.pieces
 
 
+@retried
 def check_arrow_file(folder: Folder, entry: ArrowEntry) -> None:
     with folder.reading(entry.path, entry.size) as file:
         check_file(folder, entry.path, read_pieces(file, 0, entry.size), entry.checksum)

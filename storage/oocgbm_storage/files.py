@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm_storage.errors import StoreError
+from oocgbm_storage.retries import Damaged, Unreadable, may_pass, retried
 
 # One call takes no more buffers than this on Linux and macOS.
 MOST_BUFFERS = 1024
@@ -36,7 +37,9 @@ class Folder:
         return str(self.path / name)
 
     def damaged(self, name: str, how: str) -> StoreError:
-        return StoreError(f"{self.describe(name)} is damaged: {how}")
+        error = Damaged(f"{self.describe(name)} is damaged: {how}")
+        error.location = self._locate(name)
+        return error
 
     def exists(self, name: str = "") -> bool:
         return os.path.lexists(self._locate(name))
@@ -44,6 +47,7 @@ class Folder:
     def is_folder(self) -> bool:
         return os.path.isdir(self._root)
 
+    @retried
     def names(self) -> list[str]:
         with self._explain("list", ""):
             return sorted(os.listdir(self._root))
@@ -55,6 +59,7 @@ class Folder:
             return usage.free if usage.total else None
         return None
 
+    @retried
     def read(self, name: str, most_bytes: int = -1) -> bytes:
         with self._explain("read", name), open(self._locate(name), "rb") as file:
             return file.read(most_bytes)
@@ -156,7 +161,8 @@ class Folder:
         except OSError as error:
             if action == "read" and isinstance(error, FileNotFoundError):
                 raise StoreError(f"{self.describe(name)} is missing") from error
-            raise StoreError(f"cannot {action} {self.describe(name)}: {error.strerror or error}") from error
+            kind = Unreadable if action in ("read", "list") and may_pass(error) else StoreError
+            raise kind(f"cannot {action} {self.describe(name)}: {error.strerror or error}") from error
 
 
 class OpenFile:

@@ -11,6 +11,7 @@ from oocgbm_storage.checksums import mismatch, text_checksum
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.files import Folder
 from oocgbm_storage.layout import METADATA_NAME, Layout
+from oocgbm_storage.retries import retried
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = METADATA_NAME
@@ -119,6 +120,7 @@ def holds_store(folder: Folder) -> bool:
         return False
 
 
+@retried
 def read_manifest(folder: Folder) -> Manifest:
     name = folder.describe(MANIFEST_NAME)
     if not folder.exists():

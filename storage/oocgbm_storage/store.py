@@ -140,12 +140,16 @@ class Store:
         places = (field[chosen].tolist() for field in (table.byte_offset, table.bit_shift, table.bits))
         for position, (offset, shift, bits) in enumerate(zip(*places, strict=True)):
             by_group.setdefault(offset // GROUP_BYTES, []).append((position, offset % GROUP_BYTES, shift, bits))
+
+        def unpack_group(group: int, row: int, piece: np.ndarray) -> None:
+            for position, byte, shift, bits in by_group[group]:
+                bins[position, row : row + len(piece)] = _unpack(piece, byte, shift, bits)
+
         try:
             for group in sorted(by_group):
                 index = bisect.bisect_right(self._first_groups, group) - 1
-                for row, piece in arrays[index].stream_strip(local_block, group - self._first_groups[index]):
-                    for position, byte, shift, bits in by_group[group]:
-                        bins[position, row : row + len(piece)] = _unpack(piece, byte, shift, bits)
+                unpack = functools.partial(unpack_group, group)
+                arrays[index].stream_strip(local_block, group - self._first_groups[index], unpack)
         except StoreError as error:
             raise self._explained(error) from error.__cause__
         return bins

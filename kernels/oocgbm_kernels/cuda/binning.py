@@ -13,6 +13,7 @@ import numpy as np
 from oocgbm_kernels.binning import GROUP_WORDS, PACKED_GROUP_BYTES, BinLayout, ColumnSummary, element_strides
 from oocgbm_kernels.cpu.threads import run_ranges
 from oocgbm_kernels.cuda.compiler import load_kernel
+from oocgbm_kernels.cuda.device import using_gpu
 from oocgbm_kernels.protocol import DeviceError
 
 _BLOCK_THREADS = 256
@@ -44,7 +45,7 @@ class CudaBinner:
     def working(self) -> Iterator[None]:
         cuda = cupy.cuda
         try:
-            with cuda.Device(self._device_id), cuda.using_allocator(self._pool.malloc):
+            with using_gpu(self._device_id), cuda.using_allocator(self._pool.malloc):
                 yield
                 cuda.get_current_stream().synchronize()
         except cuda.memory.OutOfMemoryError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -20,25 +21,56 @@ SHARED_MEMORY_VARIABLE = "OOCGBM_SHARED_MEMORY_KB"
 # Smaller buffers come from a pool, since most last one pass. Larger ones go back to the driver when dropped.
 _POOLED_BYTES = 256 * 1024
 
-_INSTALL_HINT = "install oocgbm with its cuda12 or cuda13 extra, to match the driver's CUDA version"
+_INSTALL_HINT = "`oocgbm doctor` says what to install or change"
 
 
 def _import_cupy() -> Any:
     try:
         import cupy
-    except ImportError as error:
-        reason = "CuPy is not installed" if error.name == "cupy" else "CuPy does not load"
-        raise DeviceError(f"{reason}; {_INSTALL_HINT}") from error
+    except Exception as error:  # A broken installation fails in many ways.
+        if sys.platform == "darwin":
+            raise DeviceError("macOS has no CUDA") from error
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        raise DeviceError(f"CuPy {'is not installed' if is_absent else 'does not load'}; {_INSTALL_HINT}") from error
     return cupy
 
 
 def list_gpus() -> list[str]:
     """The names of the visible GPUs, by id. Raises `DeviceError`, with the reason, if there are none."""
-    runtime = _import_cupy().cuda.runtime
+    cupy = _import_cupy()
     try:
+        runtime = cupy.cuda.runtime
         return [runtime.getDeviceProperties(gpu)["name"].decode() for gpu in range(runtime.getDeviceCount())]
-    except (RuntimeError, OSError, ImportError) as error:
-        raise DeviceError(f"CUDA finds no usable GPU ({error})") from error
+    except (RuntimeError, OSError, ImportError, AttributeError) as error:
+        raise DeviceError(f"CUDA finds no usable GPU{_describe_mask()} ({error}); {_INSTALL_HINT}") from error
+
+
+def _describe_mask() -> str:
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return "" if mask is None else f" under CUDA_VISIBLE_DEVICES={mask!r}"
+
+
+def check_gpu_id(gpu_id: int, names: list[str]) -> None:
+    if not 0 <= gpu_id < len(names):
+        visible = ", ".join(f"{index} ({name})" for index, name in enumerate(names)) or "none"
+        raise DeviceError(f"gpu_device_id={gpu_id} does not exist; the visible GPUs{_describe_mask()} are: {visible}")
+
+
+@contextlib.contextmanager
+def using_gpu(gpu_id: int) -> Iterator[None]:
+    """Makes a GPU this thread's, and afterwards the one that the thread used before, if it used any.
+
+    CuPy's own `with Device` always ends by selecting GPU 0. That creates a context there, which takes 500 MB from
+    somebody else's card, and fails if that card is full or exclusive.
+    """
+    cuda = _import_cupy().cuda
+    previous = cuda.runtime.getDevice() if cuda.driver.ctxGetCurrent() else gpu_id
+    cuda.runtime.setDevice(gpu_id)
+    try:
+        yield
+    finally:
+        if previous != gpu_id:
+            cuda.runtime.setDevice(previous)
 
 
 class _StreamQueue:
@@ -60,9 +92,7 @@ class CudaDevice:
 
     def __init__(self, gpu_id: int = 0) -> None:
         names = list_gpus()
-        if not 0 <= gpu_id < len(names):
-            visible = ", ".join(f"{index} ({name})" for index, name in enumerate(names)) or "none"
-            raise DeviceError(f"gpu_device_id={gpu_id} does not exist; the visible GPUs are: {visible}")
+        check_gpu_id(gpu_id, names)
         self.gpu_id = gpu_id
         self.name = names[gpu_id]
         self.peak_bytes = 0
@@ -82,7 +112,7 @@ class CudaDevice:
         cuda = self._cupy.cuda
         place = f"GPU {self.gpu_id} ({self.name})"
         try:
-            with cuda.Device(self.gpu_id):
+            with using_gpu(self.gpu_id):
                 try:
                     yield
                 finally:
@@ -144,7 +174,8 @@ class CudaDevice:
         weakref.finalize(array, self._unpin, array.ctypes.data).atexit = False
 
     def _unpin(self, address: int) -> None:
-        with contextlib.suppress(self._runtime.CUDARuntimeError):  # a lost GPU has nothing left to unpin
+        # Any thread may drop the last reference. A lost GPU has nothing left to unpin.
+        with contextlib.suppress(RuntimeError), using_gpu(self.gpu_id):
             self._runtime.hostUnregister(address)
 
     def upload(self, target: Buffer, source: np.ndarray) -> None:

@@ -1,0 +1,75 @@
+"""Reads again after a fault that may pass, such as a network file system's hiccup or a bit flipped on the way."""
+
+import contextlib
+import errno
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from oocgbm_storage.errors import StoreError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_PASSING_ERRORS = (
+    "EIO ESTALE EAGAIN EBUSY EBADMSG EREMOTEIO "
+    "ETIMEDOUT ECONNRESET ECONNABORTED ENOTCONN ENETDOWN ENETUNREACH EHOSTDOWN EHOSTUNREACH"
+)
+_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
+# Waiting does not mend wrong bytes.
+_REREADS = 2
+
+_log = logging.getLogger("oocgbm")
+
+
+class Unreadable(StoreError):
+    """The system failed to read a file, for a reason that may pass."""
+
+
+class Damaged(StoreError):
+    """What was read from `location` is not what was written."""
+
+    location: str
+
+
+def may_pass(error: OSError) -> bool:
+    return errno.errorcode.get(error.errno or 0) in _PASSING_ERRORS.split()
+
+
+def retried(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a function that opens, reads and checks, and can start over. Nested ones do not multiply the attempts."""
+
+    @functools.wraps(read)
+    def retrying(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        failures, damage = 0, list[str]()
+        while True:
+            try:
+                result = read(*arguments, **options)
+            except Unreadable as error:
+                if failures == len(_PAUSES):
+                    raise StoreError(f"{error} (tried {failures + 1} times)") from error.__cause__
+                if not failures:
+                    _log.warning("%s; trying again for up to %.0f s", error, sum(_PAUSES))
+                time.sleep(_PAUSES[failures])
+                failures += 1
+            except Damaged as error:
+                if len(damage) == _REREADS:
+                    raise StoreError(*error.args) from error.__cause__
+                damage.append(error.location)
+                _drop_from_page_cache(error.location)
+            else:
+                if damage:
+                    _log.warning("%s was read wrong, and then right: suspect the disk, its link or the RAM", damage[0])
+                return result
+
+    return retrying
+
+
+def _drop_from_page_cache(location: str) -> None:
+    """Or the next read would get the same wrong bytes from there."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError), open(location, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
