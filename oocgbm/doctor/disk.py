@@ -35,7 +35,7 @@ def examine_disk(path: Path, settings: dict[str, Any], timeout: float | None) ->
         remedy = "`oocgbm verify` checks a store; see the kernel's log for the disk's errors"
         findings.append(Finding("fault", f"The disk of {path} could not be measured: {outcome.failure}", remedy))
     if reason := facts.pop("unmeasured", None):
-        findings.append(Finding("advice", f"{path} was not measured: {reason}.", "name a store, or another folder"))
+        findings.append(Finding("note", f"{path} was not measured: {reason}. Name another folder on that disk."))
     if facts.get("file_system") in _IN_RAM:
         text = f"{path} is in RAM, so what is written there takes memory from the run."
         findings.append(Finding("advice", text, "keep stores and scratch_dir on a disk"))

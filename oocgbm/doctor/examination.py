@@ -92,9 +92,7 @@ def _examine_system(params: Params) -> tuple[Facts, list[Finding]]:
     }
     findings = []
     if total_memory() < psutil.virtual_memory().total:
-        text = (
-            f"A container or scheduler limits this process to {format_bytes(total_memory())}, and oocgbm keeps to it."
-        )
+        text = f"A container or scheduler allows this process {format_bytes(total_memory())}, and oocgbm keeps to it."
         findings.append(Finding("note", text))
     return facts, findings
 
