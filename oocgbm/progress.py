@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, Self
 
+from oocgbm.resources import format_bytes
+
 Unit = Literal["rows", "bytes", "rounds", "features"]
 
 log = logging.getLogger("oocgbm")
@@ -33,15 +35,6 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u20
 def printable(text: str) -> str:
     """Spell out the characters with which a column or file name could drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
-
-
-def format_bytes(count: float) -> str:
-    """Three significant digits, in powers of 1000."""
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} PB"
 
 
 def format_seconds(seconds: float) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 import os
 import re
@@ -15,8 +16,6 @@ from typing import TYPE_CHECKING
 import psutil
 
 from oocgbm.errors import ParameterError
-from oocgbm.progress import format_bytes as format_bytes
-from oocgbm.progress import log
 
 if TYPE_CHECKING:
     from oocgbm.params import Params
@@ -37,6 +36,15 @@ def parse_bytes(text: str) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
+def format_bytes(count: float) -> str:
+    """Three significant digits, in powers of 1000."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} PB"
+
+
 def total_memory() -> int:
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_memory())])
 
@@ -54,7 +62,7 @@ def host_budget(params: Params) -> int:
 @functools.cache
 def _warn_of_excess(budget: int, total: int) -> None:
     """Cached, so that binning, training and each prediction do not all repeat it."""
-    log.warning(
+    logging.getLogger("oocgbm").warning(
         "host_memory=%s is more than the %s that this machine has, so the budget is most of what is free",
         format_bytes(budget),
         format_bytes(total),
@@ -120,7 +128,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text(errors="replace")
+        return path.read_text("utf-8", "replace")
     except OSError:
         return ""
 

@@ -19,7 +19,7 @@ from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES
 
 _TESTED_BYTES = 2 << 30
 _PATTERN_BYTES = 32 << 20
-_ROWS, _FEATURES, _ROUNDS = 20_000, 70, 4
+_ROWS, _FEATURES, _ROUNDS = 10_000, 70, 3
 # Between them, these launch every kernel of training.
 _MODELS: dict[str, dict[str, Any]] = {
     "8-bit bins, regression": {"objective": "regression"},

@@ -12,7 +12,8 @@ import psutil
 
 from oocgbm.doctor.child import Facts, run_probe
 from oocgbm.doctor.findings import Finding
-from oocgbm.progress import format_bytes, format_seconds
+from oocgbm.progress import format_seconds
+from oocgbm.resources import format_bytes
 
 _TRIAL_BYTES = 512 << 20
 _TRIAL_FEATURES, _TRIAL_BLOCK_ROWS = 512, 1 << 16
@@ -30,7 +31,8 @@ def examine_disk(path: Path, settings: dict[str, Any], timeout: float | None) ->
         outcome = run_probe("Measuring the disk", f"{__name__}:probe_disk", arguments, timeout)
     finally:
         shutil.rmtree(trial, ignore_errors=True)
-    facts, findings = {"path": str(path)} | outcome.facts, []
+    facts: Facts = {"path": str(path), **outcome.facts}
+    findings = []
     if outcome.failure:
         remedy = "`oocgbm verify` checks a store; see the kernel's log for the disk's errors"
         findings.append(Finding("fault", f"The disk of {path} could not be measured: {outcome.failure}", remedy))

@@ -15,8 +15,7 @@ from oocgbm.doctor.disk import examine_disk
 from oocgbm.doctor.findings import Finding
 from oocgbm.doctor.installation import Installation, find_installation
 from oocgbm.params import Params
-from oocgbm.progress import format_bytes
-from oocgbm.resources import host_budget, thread_count, total_memory
+from oocgbm.resources import format_bytes, host_budget, thread_count, total_memory
 from oocgbm.version import __version__
 from oocgbm_kernels.cuda.device import DeviceError, check_gpu_id
 

@@ -86,8 +86,8 @@ def probe_cuda() -> Iterator[Facts]:
 def _has_card_on_bus() -> bool:
     try:
         return any(
-            (device / "vendor").read_text().strip() == _NVIDIA_VENDOR
-            and (device / "class").read_text().startswith(_DISPLAY_CLASS)
+            (device / "vendor").read_text("ascii").strip() == _NVIDIA_VENDOR
+            and (device / "class").read_text("ascii").startswith(_DISPLAY_CLASS)
             for device in _PCI_DEVICES.iterdir()
         )
     except OSError:

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import sys
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from oocgbm_kernels import Device
 
 def allocate(size: int) -> np.ndarray:
     """uint8 [size] in pages of its own, which go back to the system when it is dropped."""
-    private = {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS} if hasattr(mmap, "MAP_PRIVATE") else {}
-    pages = mmap.mmap(-1, max(size, 1), **private)
+    if sys.platform != "linux" or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8)
+    pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Huge pages make filling and pinning several times faster.
-    with contextlib.suppress(AttributeError, OSError):
+    with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
 

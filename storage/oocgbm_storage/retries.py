@@ -5,6 +5,7 @@ import errno
 import functools
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -70,6 +71,6 @@ def retried(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 def _drop_from_page_cache(location: str) -> None:
     """Or the next read would get the same wrong bytes from there."""
-    if hasattr(os, "posix_fadvise"):
+    if sys.platform == "linux" and hasattr(os, "posix_fadvise"):
         with contextlib.suppress(OSError), open(location, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

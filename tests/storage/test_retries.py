@@ -32,7 +32,7 @@ def break_reads(monkeypatch, fault, is_faulty):
         if fault != "flip":
             raise OSError(getattr(errno, fault), os.strerror(getattr(errno, fault)))
         count = read_some(file, offset, buffers)
-        buffers[0][0] ^= 1
+        buffers[0][:] ^= 1
         return count
 
     monkeypatch.setattr(OpenFile, "_read_some", faulty)
