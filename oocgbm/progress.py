@@ -174,10 +174,12 @@ class Task:
             return f"{min(100 * self.completed // self.total, 100)}% of {self._quantity(self.total)}"
         return self._quantity(self.completed) if self.completed else ""
 
-    def describe(self, now: float) -> str:
+    def describe(self, now: float, *, with_elapsed: bool = True) -> str:
         """How far it has come, how fast, and how long the rest will take at that rate."""
         done, seconds, amount = self.completed, now - self.started, self.describe_amount()
-        parts = [f"{amount} in {format_seconds(seconds)}" if amount else f"{format_seconds(seconds)} so far"]
+        if not amount:
+            return f"{format_seconds(seconds)} so far"
+        parts = [f"{amount} in {format_seconds(seconds)}" if with_elapsed else amount]
         if done and seconds > 0:
             parts.append(f"{self._quantity(done / seconds)}/s")
             if self.total and done < self.total:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from oocgbm import progress
@@ -61,6 +62,7 @@ class _Watchdog:
         interval = min(self._timeout / 10, _MOST_SECONDS_BETWEEN_LOOKS)
         beats, idle, patience = self._run.beats, 0.0, self._timeout
         looked = time.monotonic()
+        lacks_guard = self._guard is None and self._run.threshold <= logging.WARNING
         try:
             while not self._stopped.wait(interval):
                 # A look that comes late means that the whole process was suspended, which is no stall.
@@ -70,8 +72,10 @@ class _Watchdog:
                     if patience > self._timeout:
                         log.warning("progress has resumed after %s", format_seconds(idle))
                     beats, idle, patience = self._run.beats, 0.0, self._timeout
-                    if self._guard is None and looked - self._run.started > _SECONDS_BEFORE_GUARD:
-                        self._guard = self._new_guard()
+                    if lacks_guard and looked - self._run.started > _SECONDS_BEFORE_GUARD:
+                        lacks_guard = False
+                        with suppress(OSError):  # numba's cache may be on a full disk.
+                            self._guard = self._new_guard()
                 elif idle >= patience:
                     self._report(idle)
                     patience *= 2

@@ -97,5 +97,5 @@ def _bars(tasks: list[Task], now: float) -> Table:
     for depth, task in enumerate(tasks):
         # Text objects, because rich would read markup in plain strings.
         name = Text("  " * depth + printable(task.description))
-        table.add_row(name, ProgressBar(task.total, task.completed), Text(task.describe(now)))
+        table.add_row(name, ProgressBar(task.total, task.completed), Text(task.describe(now, with_elapsed=False)))
     return table
