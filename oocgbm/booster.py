@@ -16,6 +16,7 @@ from oocgbm.model.predictor import Predictor
 from oocgbm.model.text_reader import parse_model, read_model
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
+from oocgbm.watchdog import watching
 
 
 class Booster:
@@ -88,7 +89,8 @@ class Booster:
         # Growing one buffer, unlike joining the batches, never holds the result twice.
         collected = bytearray()
         run = self._params.updated(settings)
-        with progress.verbosity(run.verbosity):
+        # A table in memory cannot stall, and may be one row, for which a watchdog's thread would cost too much.
+        with progress.verbosity(run.verbosity) if hasattr(data, "shape") else watching(run):
             for batch in self._predict_batches(data, run):
                 collected += batch.values.data
         predictions = np.frombuffer(collected, np.float64)

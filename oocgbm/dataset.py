@@ -19,6 +19,7 @@ from oocgbm.params import Params, canonical_names
 from oocgbm.scratch_stores import Lease
 from oocgbm.selection import RowRange, RowSelection
 from oocgbm.store_columns import ColumnChoice
+from oocgbm.watchdog import watching
 from oocgbm_storage import Store, is_store
 
 # Kept outside the Datasets, which a lock would make impossible to copy.
@@ -192,7 +193,8 @@ class Dataset:
             if not can_bin:
                 raise conflict
         arrays = self._binned_arrays | self._overrides
-        self._store, self._scratch = bin_on_the_way(self.data, params, reference, self._feature_names, arrays)
+        with watching(params):
+            self._store, self._scratch = bin_on_the_way(self.data, params, reference, self._feature_names, arrays)
         self._cache, self._binned_arrays = None, arrays
         self._overrides = {name: values for name, values in arrays.items() if name not in ("label", "weight")}
         for name, values in self._overrides.items():

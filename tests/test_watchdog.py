@@ -8,8 +8,10 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 
+import oocgbm
 from command_line import launch
 from oocgbm import progress
 from oocgbm.params import Params
@@ -72,6 +74,24 @@ def test_another_run_s_progress_hides_no_stall(next_message):
         finally:
             stop.set()
             other.join()
+
+
+@pytest.mark.parametrize("entry", ["build_store", "Dataset", "predict"])
+def test_python_calls_are_watched(entry, next_message, tmp_path):
+    X, y = np.arange(100.0).reshape(50, 2), np.arange(50.0)
+    params, heard = {"watchdog_timeout": 0.2, "verbosity": 0}, []
+
+    def stalling_batches():
+        heard.append(heard[0] if heard else next_message())
+        yield X if entry == "predict" else (X, y)
+
+    if entry == "build_store":
+        oocgbm.build_store(stalling_batches, tmp_path, params)
+    elif entry == "Dataset":
+        oocgbm.Dataset(stalling_batches, params=params).construct()
+    else:
+        oocgbm.train({"verbosity": -1}, oocgbm.Dataset(X, y), 1).predict(stalling_batches, **params)
+    assert heard[0].startswith("no progress for")
 
 
 @posix_only

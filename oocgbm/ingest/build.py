@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from oocgbm import progress
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.columns import ColumnRoles, assign_roles, expect_header, match_roles
 from oocgbm.ingest.inputs import open_source
@@ -16,6 +15,7 @@ from oocgbm.ingest.source import Source
 from oocgbm.ingest.survey import count_rows, most_edges, survey
 from oocgbm.ingest.tables import as_vector
 from oocgbm.params import Params
+from oocgbm.watchdog import watching
 from oocgbm_storage import Store, StoreWriter, check_destination
 
 
@@ -31,7 +31,7 @@ def build_store(source: Any, path: str | os.PathLike[str], params: Mapping[str, 
     """
     params = Params.parse(params)
     params.refuse(("rows", "valid_rows"), "build_store, which bins every row")
-    with progress.verbosity(params.verbosity):
+    with watching(params):
         bin_source(source, path, params)
 
 
