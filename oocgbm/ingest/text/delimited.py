@@ -1,213 +1,176 @@
-"""CSV and TSV files: one part each, parsed by several threads in pieces of whole lines."""
+"""Turns a chunk of CSV, TSV or the like into rows, and says what is wrong with those that cannot be read."""
 
-import codecs
-import csv
-import re
-from collections import deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import Block, Part, Piece, ReadLimits, ReadRules, Schema, Spread, quote, reading_file
-from oocgbm.ingest.text.header import is_header
-from oocgbm.ingest.text.parser import TextProblem, find_record_end, parse_lines
-from oocgbm.resources import format_bytes
-
-# The most memory that parsing takes for a byte of text: every field is `NA`.
-_MEMORY_PER_TEXT_BYTE = 16
-_USUAL_PIECE_BYTES = 4 << 20
-_LEAST_PIECE_BYTES = 1 << 16
-# Every block costs some work for each column, so the few rows in each piece of a wide file are joined.
-_LEAST_BLOCK_ROWS = 64
-_READ_BUFFER_BYTES = 1 << 18
-_MOST_FIRST_LINE_BYTES = 256 << 20
-_QUOTED = re.compile(rb'"[^"]*"')
-_LIBSVM = re.compile(rb"[-+.\d]+ +(?:qid|\d+):\S")
-
-
-class _Parsed(NamedTuple):
-    values: np.ndarray
-    lines: np.ndarray  # where each row starts
-    text_bytes: int
+from oocgbm.ingest.source import BadRow, ColumnKind, Schema, TextInEmptyColumns, quote
+from oocgbm.ingest.text.chunks import Chunk, Span
+from oocgbm.ingest.text.dates import needs_order
+from oocgbm.ingest.text.fields import NO_POINT, Fields, gather, split_fields
+from oocgbm.ingest.text.head import read_head
+from oocgbm.ingest.text.layout import name_delimiter, read_names
+from oocgbm.ingest.text.limits import MOST_RECORD_BYTES
+from oocgbm.ingest.text.records import Syntax
+from oocgbm.ingest.text.rows import Request, Rows
+from oocgbm.ingest.text.values import (
+    Spelling,
+    as_words,
+    decode,
+    names_of,
+    read_numbers,
+    read_values,
+    with_points,
+)
 
 
-class TextFile:
-    rows = None
-    held_bytes = 0
+@dataclasses.dataclass(frozen=True)
+class Delimited:
+    """How a file is written. It travels with every piece, so it has no column names: an error reads them again."""
 
-    def __init__(self, path: Path, header: bool | None) -> None:
-        self.path = path
-        self.order = np.zeros(0, np.int64)  # where each of the source's columns is in this file
-        self.schema: Schema | None = None  # an empty file has none
-        self._delimiter = ","
-        self._data_offset, self._data_line = 0, 1
-        self._hint = ""
-        with reading_file(path), path.open("rb") as file:
-            self._read_head(file, header)
+    syntax: Syntax
+    spelling: Spelling
+    width: int
+    header: Span | None
+    kinds: np.ndarray | None = None  # in the file's order; None if all are NUMBER
+    finds_late_text: bool = True  # whether words in an EMPTY column make it text, or are bad fields
 
-    needs = None
-    notes: tuple[str, ...] = ()
+    def parser(self, request: Request) -> "DelimitedParser":
+        return DelimitedParser(self, request)
 
-    @property
-    def size(self) -> int:
-        return self.path.stat().st_size
 
-    def parts(self, computed: Any = None) -> Generator[Part, None, None]:
-        yield self
+class DelimitedParser:
+    def __init__(self, form: Delimited, request: Request) -> None:
+        self._form, self._request = form, request
+        self._kinds = np.zeros(form.width, np.uint8) if form.kinds is None else form.kinds
+        self._number_kinds = self._kinds[request.numbers]
+        self._dates = np.flatnonzero(self._number_kinds == ColumnKind.DATE)
+        self._targets, self._slots = np.full((2, form.width), -1, np.int32)
+        self._targets[request.numbers] = np.arange(len(request.numbers))
+        as_strings = np.union1d(request.texts, request.verbatim)
+        self._slots[as_strings] = np.arange(len(as_strings))
+        self._point = NO_POINT if form.spelling.decimal is None else ord(form.spelling.decimal)
 
-    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]:
-        return [self]
+    def parse(self, chunk: Chunk) -> Rows:
+        request = self._request
+        fields = split_fields(chunk, self._form.syntax, self._point, self._targets, self._slots, request.width)
+        bad_cells, bad_words = self._read_numbers(chunk, fields)
+        rows = Rows(fields.values, fields.lines, chunk.file_bytes)
+        rows.bad_rows = list(self._report(chunk.span, fields, bad_cells, bad_words))
+        if len(request.texts):
+            rows.names = self._read_names(chunk, fields)
+        rows.verbatim = [self._read_verbatim(chunk, fields, column) for column in request.verbatim]
+        return rows.without_skipped()
 
-    def close(self) -> None:
-        """The file is open only while blocks are read."""
+    def _read_numbers(self, chunk: Chunk, fields: Fields) -> tuple[np.ndarray, pa.Array | None]:
+        """Fills in the loose fields. Returns the cells that stay unread, and their text."""
+        values, spelling = fields.values, self._form.spelling
+        if spelling.missing:
+            numbers = values[:, : len(self._number_kinds)]
+            numbers[np.isin(numbers, spelling.missing_numbers)] = np.nan
+        date_rows, date_columns = np.nonzero(~np.isnan(values[:, self._dates]))
+        if not len(fields.loose) and not len(date_rows):
+            return date_rows, None
+        cells, encoded = fields.loose[:, 0], pc.dictionary_encode(gather(chunk.text, fields.loose[:, 1:]))
+        strings, codes = decode(encoded.dictionary), np.asarray(encoded.indices)
+        numbers, kinds = read_values(strings, spelling)
+        # A date among numbers is a slip, as is a number among dates.
+        found, expected = kinds[codes], self._number_kinds[cells % values.shape[1]]
+        is_misplaced = ((found == ColumnKind.DATE) != (expected == ColumnKind.DATE)) & (expected <= ColumnKind.DATE)
+        is_bad = (found == ColumnKind.TEXT) | (is_misplaced & (found != ColumnKind.EMPTY))
+        values.reshape(-1)[cells] = numbers[codes]
+        if not is_bad.any() and not len(date_rows):
+            return date_rows, None
 
-    def most_columns(self, limits: ReadLimits) -> None:
-        return None
+        among_dates = date_rows * values.shape[1] + self._dates[date_columns]
+        words = [strings.take(codes[is_bad]), pa.array(values.reshape(-1)[among_dates]).cast(strings.type)]
+        bad_cells = np.concatenate([cells[is_bad], among_dates])
+        values.reshape(-1)[bad_cells] = np.nan
+        return bad_cells, pa.concat_arrays(words)
 
-    def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = ReadRules()) -> Iterator[Block]:  # noqa: B008
-        assert self.schema is not None
-        fields, positions = np.unique(self.order[columns], return_inverse=True)
-        targets = np.full(self.schema.width, -1)
-        targets[fields] = np.arange(len(fields))
-        wanted_rows = min(_LEAST_BLOCK_ROWS, limits.memory // 8 // (8 * len(fields) + 8))
-        pieces: list[_Parsed] = []
+    def _read_names(self, chunk: Chunk, fields: Fields) -> pa.Array:
+        texts = self._request.texts
+        encoded = pc.dictionary_encode(gather(chunk.text, fields.spans[:, self._slots[texts]]))
+        names = names_of(decode(encoded.dictionary), self._form.spelling)
+        codes = np.asarray(names.indices.cast(pa.float64()))[np.asarray(encoded.indices)]
+        fields.values[:, -len(texts) :] = codes.reshape(chunk.rows, len(texts))
+        return names.dictionary
 
-        def join_pieces() -> Block:
-            values = pieces[0].values if len(pieces) == 1 else np.concatenate([piece.values for piece in pieces])
-            lines = np.concatenate([piece.lines for piece in pieces])
-            text_bytes = sum(piece.text_bytes for piece in pieces)
-            pieces.clear()
-            return Block(values, positions, lambda row: self._place(lines[row]), text_bytes=text_bytes)
+    def _read_verbatim(self, chunk: Chunk, fields: Fields, column: int) -> pa.Array:
+        """Whoever reads it as a number later knows nothing of this file, so numbers are given their plain spelling."""
+        strings, spelling = decode(gather(chunk.text, fields.spans[:, self._slots[column]])), self._form.spelling
+        is_null = np.asarray(pc.binary_length(strings)) == 0
+        if spelling.missing:
+            is_null |= np.asarray(pc.is_in(as_words(strings), pa.array(spelling.missing)))
+        has_marks = spelling.decimal == "," or (spelling.has_thousands and pc.match_substring(strings, ",").true_count)
+        if self._kinds[column] == ColumnKind.NUMBER and has_marks:
+            is_number = ~np.isnan(read_numbers(as_words(strings), spelling))
+            strings = pc.if_else(is_number, with_points(strings, spelling), strings)
+        return pc.if_else(is_null, None, strings) if is_null.any() else strings
 
-        for parsed in self._parse(targets, limits):
-            if len(parsed.lines):
-                pieces.append(parsed)
-                if sum(len(piece.lines) for piece in pieces) >= wanted_rows:
-                    yield join_pieces()
-        if pieces:
-            yield join_pieces()
-
-    def _parse(self, targets: np.ndarray, limits: ReadLimits) -> Iterator[_Parsed]:
-        most_text = limits.memory * 3 // 4 // _MEMORY_PER_TEXT_BYTE
-        piece_bytes = max(_LEAST_PIECE_BYTES, min(_USUAL_PIECE_BYTES, most_text // (limits.threads + 1)))
-
-        def parse(text: bytes, first_line: int, line_count: int) -> _Parsed:
-            try:
-                values, lines = parse_lines(text, line_count, self._delimiter, targets)
-            except TextProblem as problem:
-                raise self._explain(problem, first_line) from None
-            return _Parsed(values, first_line + lines, len(text))
-
-        parsing: deque[tuple[Future[_Parsed], int]] = deque()
-        with (
-            reading_file(self.path),
-            self.path.open("rb", _READ_BUFFER_BYTES) as file,
-            ThreadPoolExecutor(limits.threads) as pool,
-        ):
-            file.seek(self._data_offset)
-            for text, first_line, line_count in self._cut_text(file, piece_bytes, limits.memory // 2):
-                parsing.append((pool.submit(parse, text, first_line, line_count), len(text)))
-                while len(parsing) > 1 and (len(parsing) > limits.threads or sum(n for _, n in parsing) > most_text):
-                    yield parsing.popleft()[0].result()
-            while parsing:
-                yield parsing.popleft()[0].result()
-
-    def _cut_text(self, file: BinaryIO, piece_bytes: int, most_line_bytes: int) -> Iterator[tuple[bytes, int, int]]:
-        """Whole records that end in a line feed, with the number of their first line and their count of lines."""
-        line, rest = self._data_line, b""
-        while more := file.read(max(piece_bytes, len(rest))):
-            text = b"".join([rest, more, file.readline(most_line_bytes)])
-            end = find_record_end(text, self._delimiter, first=False)
-            text, rest = text[:end], text[end:]
-            if text:
-                line_count = int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
-                yield text, line, line_count
-                line += line_count
-            if len(rest) >= most_line_bytes:
-                raise self._too_long(line, most_line_bytes, ", or raise host_memory")
-        if rest:
-            yield rest + b"\n", line, rest.count(b"\n") + 1
-
-    def _read_head(self, file: BinaryIO, header: bool | None) -> None:
-        self._data_offset = len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0
-        file.seek(self._data_offset)
-        first, line = self._read_record(file, 1)
-        if not first:
+    def _report(
+        self, span: Span, fields: Fields, bad_cells: np.ndarray, bad_words: pa.Array | None
+    ) -> Iterator[tuple[int, BadRow]]:
+        request, width, policy = self._request, self._form.width, self._request.bad_rows
+        is_malformed = fields.widths != width
+        if bad_words is None and not is_malformed.any():
             return
-        place, after_first, next_line = self._place(line), file.tell(), line + first.count(b"\n")
-        bare = _QUOTED.sub(b"", first)
-        if b"\0" in first:
-            raise InputError(f"{self.path} is neither UTF-8 text nor Parquet")
-        if b"\r" in bare.rstrip():
-            raise InputError(f"{place}: lines end in a bare carriage return; save the file with LF or CRLF line ends")
-        if b"," not in bare and _LIBSVM.match(bare):
-            raise InputError(f"{self.path} is a LibSVM file; only CSV, TSV and Parquet are supported")
-        if b"\t" in bare:
-            self._delimiter = "\t"
-        elif b";" in bare:
-            self._hint = "; fields must be separated by commas or tabs, not semicolons, with a point for decimals"
-        elif b"," not in bare and b" " in bare.strip():
-            self._hint = "; fields must be separated by commas or tabs, not spaces"
+        in_order = np.argsort(bad_cells)
+        rows, targets = np.divmod(bad_cells[in_order], max(request.width, 1))
+        late = targets[(self._number_kinds[targets] == ColumnKind.EMPTY) & ~is_malformed[rows]]
+        if len(late) and self._form.finds_late_text:
+            raise TextInEmptyColumns(request.source_columns[np.unique(late)].tolist())
 
-        fields = self._split(first, line)
-        if len(fields) == 1 and self._hint and (b";" in bare or bare.count(b" ") > 2):
-            raise InputError(f"{place} has only one field{self._hint}")
-        if header is None:
-            second, second_line = self._read_record(file, next_line)
-            header = is_header(fields, self._split(second, second_line) if second else None, place)
-        if not header:
-            self.schema = Schema(str(self.path), len(fields), None)
-            return
-        try:
-            first.decode()
-        except UnicodeDecodeError:
-            raise InputError(f"{place}: the column names are not UTF-8; save the file in that encoding") from None
-        self.schema = Schema.named(str(self.path), fields)
-        self._data_offset, self._data_line = after_first, next_line
+        for row in np.union1d(rows, np.flatnonzero(is_malformed)).tolist():
+            line, found = int(fields.lines[row]), int(fields.widths[row])
+            if found == width:
+                assert bad_words is not None
+                first = rows.searchsorted(row)
+                column, word = request.numbers[targets[first]], bad_words[in_order[first]].as_py()
+                noun = "date" if self._kinds[column] == ColumnKind.DATE else "number"
+                message = f"{span.place(line)}, {self._schema.describe(column)}: {quote(word)} is not a {noun}"
+                if policy == "error":
+                    raise InputError(f"{message}{self._advise(word, line)}")
+            else:
+                message = self._describe_malformed(span.place(line), found)
+                # A stray quote may have swallowed many rows, which must not go as one.
+                if found < 0 and fields.is_multiline[row]:
+                    raise InputError(f"{message}, on a later line; look for a quote that is never closed")
+                if policy == "error" or (policy == "missing" and not 0 < found < width):
+                    raise InputError(f"{message}; mend it, or set bad_rows=skip")
+            yield line, BadRow(message, is_skipped=policy == "skip")
 
-    def _read_record(self, file: BinaryIO, line: int) -> tuple[bytes, int]:
-        """The next record that is not blank, and its line. Empty at the end of the file."""
-        while (text := file.readline(_MOST_FIRST_LINE_BYTES)) and not text.strip(b" \r\n"):
-            line += 1
-        start = file.tell() - len(text)
-        delimiter = "\t" if b"\t" in _QUOTED.sub(b"", text) else self._delimiter
-        while not (end := find_record_end(text, delimiter, first=True)):
-            if len(text) >= _MOST_FIRST_LINE_BYTES:
-                raise self._too_long(line, _MOST_FIRST_LINE_BYTES, "")
-            if not (more := file.read(len(text))):
-                return text, line
-            text += more
-        file.seek(start + end)
-        return text[:end], line
+    def _describe_malformed(self, place: str, found: int) -> str:
+        if found < 0:
+            column = f", {self._schema.describe(-1 - found)}" if -found <= self._form.width else ""
+            return f"{place}{column}: there is text after a closing quote"
+        expected = f"{self._form.width} {'on the first line' if self._form.header is None else 'in the header'}"
+        separators = name_delimiter(self._form.syntax.delimiter)
+        return f"{place}: the number of fields is {found}, but {expected} (split at {separators})"
 
-    def _split(self, record: bytes, line: int) -> list[str]:
-        try:
-            reader = csv.reader([record.decode(errors="replace")], delimiter=self._delimiter, skipinitialspace=True)
-            return [field.strip(" ") for field in next(reader)]
-        except csv.Error as error:
-            raise InputError(f"{self._place(line)}: cannot be split into fields ({error})") from None
-
-    def _place(self, line: int) -> str:
-        return f"{self.path}, line {line}"
-
-    def _too_long(self, line: int, limit: int, advice: str) -> InputError:
-        return InputError(
-            f"{self._place(line)}: the record does not end within {format_bytes(limit)}; "
-            f"look for a quote that is never closed{advice}"
+    def _advise(self, word: str, line: int) -> str:
+        words, spelling = as_words(pa.array([word])), self._form.spelling
+        if np.isnan(read_values(words, spelling)[0][0]):
+            if needs_order(words)[0]:
+                found = "of one clear meaning" if spelling.date_order is None else f"in the order {spelling.date_order}"
+                return f" {found}; set date_order=dmy, mdy or ymd"
+            if any(not np.isnan(read_numbers(words, Spelling(mark, True))[0]) for mark in ".,"):
+                mark = "comma" if spelling.decimal == "," else "point"
+                found = f"with a decimal {mark}" if spelling.has_thousands else "of one clear meaning"
+                return f" {found}; set decimal=point or decimal=comma"
+        advice = "; if this line names the columns, set header=true" if self._form.header is None and line == 1 else ""
+        return (
+            f"{advice}; mend it, name the column in categorical_feature or ignore_column, "
+            "add the word to missing_values, or set bad_rows=skip or missing"
         )
 
-    def _explain(self, problem: TextProblem, first_line: int) -> InputError:
-        assert self.schema is not None
-        place = self._place(first_line + problem.line)
-        if problem.column is not None:
-            place += f", {self.schema.describe(problem.column)}"
-        if problem.field is None:
-            return InputError(f"{place}: {problem.description}{self._hint}")
-        advice = self._hint or "; mend it, or name a column of text in ignore_column"
-        if not self._hint and self.schema.names is None and first_line + problem.line == 1:
-            advice = "; if this line names the columns, set header=true" + advice
-        return InputError(f"{place}: {quote(problem.field)} {problem.description}{advice}")
+    @functools.cached_property
+    def _schema(self) -> Schema:
+        form = self._form
+        head = [] if form.header is None else read_head(form.header, form.syntax.delimiter, MOST_RECORD_BYTES, 1)
+        return Schema.named("", read_names(head[0])) if head else Schema("", form.width, None)

@@ -1,52 +1,133 @@
-"""Decides from the first two records of a text file whether the first one holds column names."""
+"""Finds where a table starts below any title, and whether its first record holds column names.
 
-import re
-from collections.abc import Sequence
+Where a guess could lose a row of data or make one up, there is an error instead.
+"""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import quote
-from oocgbm.ingest.text.parser import MISSING_WORDS
+from oocgbm.ingest.source import ColumnKind, quote
+from oocgbm.ingest.text.head import Record, rough_kinds, usual_width
 
-_NUMBER = re.compile(r"[+-]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?|inf|infinity)", re.ASCII | re.IGNORECASE)
-_MISSING = re.compile("|".join([*map(re.escape, MISSING_WORDS), r"[+-]?nan(?:\(\w*\))?", ""]), re.IGNORECASE)
 # A shorter line of 0, 1, 2, ... is as likely to be data.
 _LEAST_NUMBERED_COLUMNS = 5
+_YEARS = range(1800, 2200)
 
 
-def is_header(first: Sequence[str], second: Sequence[str] | None, place: str) -> bool:
-    """Raises `InputError` where a guess could lose a row of data or make one up."""
-    numbers = [field for field in first if _NUMBER.fullmatch(field)]
-    words = [column for column, field in enumerate(first) if _is_word(field)]
-    if not words:
-        if len(numbers) >= _LEAST_NUMBERED_COLUMNS and numbers[0] == "0" and _counts_up(numbers):
-            raise _unclear(place, "it is 0, 1, 2, ...")
-        return False
-    if len(words) == len(first):
-        return True
-    if not numbers and first.count("") > max(1, len(words)):
-        raise _unclear(place, "most of its fields are empty, as in a title")
-    # A word above another word says nothing: that column may be text that is ignored.
-    if second is not None and len(second) == len(first):
-        words = [column for column in words if not _is_word(second[column])]
-    if not words and not numbers:
-        raise _unclear(place, "it has only missing values, and text where the next line has text too")
-    if not words:
-        return False
-    look_like_names = all(first[column][0].isalpha() for column in words)
-    if look_like_names and (len(words) > len(numbers) or (len(numbers) > 2 and _counts_up(numbers))):
-        return True
-    raise _unclear(place, f"it has numbers, but also {quote(first[words[0]])} in column {words[0]} (counting from 0)")
+class UnclearHeader(InputError):
+    """Another shard of the table may settle it."""
 
 
-def _is_word(field: str) -> bool:
-    return not (_NUMBER.fullmatch(field) or _MISSING.fullmatch(field))
+@dataclasses.dataclass
+class Top:
+    """A record that may be a header, and those of the same width below it."""
+
+    records: list[Record]
+    missing: tuple[str, ...]
+
+    @functools.cached_property
+    def _cells(self) -> tuple[np.ndarray, np.ndarray]:
+        """The text and the kind of the judged fields, as [records, fields]."""
+        first = self.records[0]
+        fields = [record.fields(first.judged_columns) for record in self.records if record.width == first.width]
+        joined = pa.concat_arrays(fields)
+        text = np.array(joined.to_pylist(), object)
+        return text.reshape(len(fields), -1), rough_kinds(joined, self.missing).reshape(len(fields), -1)
+
+    @property
+    def _is_word(self) -> np.ndarray:
+        return self._cells[1][0] == ColumnKind.TEXT
+
+    @property
+    def _is_value(self) -> np.ndarray:
+        return ~self._is_word & (self._cells[1][0] != ColumnKind.EMPTY)
+
+    @property
+    def _is_word_above_values(self) -> np.ndarray:
+        below = self._cells[1][1:]
+        words, filled = (below == ColumnKind.TEXT).sum(axis=0), (below != ColumnKind.EMPTY).sum(axis=0)
+        return self._is_word & (2 * words < filled) if len(below) else self._is_word
+
+    @property
+    def is_sparse(self) -> bool:
+        """As a title is, which a spreadsheet pads to the width of its table."""
+        return not self._is_value.any() and 2 * np.count_nonzero(self._cells[0][0]) <= len(self._is_word)
+
+    @property
+    def has_words(self) -> bool:
+        return bool(self._is_word.any())
+
+    @property
+    def has_only_names(self) -> bool:
+        return self.has_words and not self._is_value.any() and not self.is_sparse
+
+    @property
+    def has_names_above_values(self) -> bool:
+        return self.has_only_names and len(self._cells[0]) > 1 and bool(self._is_word_above_values.any())
+
+    def is_header(self) -> bool:
+        first, above = self._cells[0][0], self._is_word_above_values
+        values = first[self._is_value].tolist()
+        is_numbered = len(values) > 2 and self._counts_up(values)
+        if not above.any():
+            if is_numbered and self.has_words and int(values[0]) in _YEARS:
+                raise self._unclear(f"it has {', '.join(values[:3])}, ..., which may be years")
+            if is_numbered and len(values) >= _LEAST_NUMBERED_COLUMNS and values[0] == "0":
+                raise self._unclear("it is 0, 1, 2, ...")
+            return self.has_words and not values and self._is_header_of_text()
+        if not values:
+            if np.count_nonzero(first == "") > max(1, np.count_nonzero(first)):
+                raise self._unclear("most of its fields are empty, as in a title", ", or skip_lines")
+            return True
+        if all(word[0].isalpha() for word in first[above]) and (self._is_word.sum() > len(values) or is_numbered):
+            return True
+        column = self.records[0].judged_columns[above][0]
+        raise self._unclear(f"it has numbers, but also {quote(first[above][0])} in column {column} (counting from 0)")
+
+    def _is_header_of_text(self) -> bool:
+        """Words above words are names if they are all different, and none comes again where other values do."""
+        text, kinds = self._cells
+        words = text[0, self._is_word]
+        if (text[1:, self._is_word] == words).any() or len(set(words)) < len(words):
+            return False
+        columns = [text[1:, column][kinds[1:, column] != ColumnKind.EMPTY] for column in np.flatnonzero(self._is_word)]
+        if self._is_word[1:].all() and any(2 * len(set(values)) <= len(values) for values in columns):
+            return True
+        raise self._unclear("it has no numbers, and text where the next lines have text too")
+
+    def _counts_up(self, values: list[str]) -> bool:
+        if not (values[0].isascii() and values[0].isdigit() and len(values[0]) < 10):
+            return False
+        # The fields in the middle of a long record are not at hand.
+        columns = self.records[0].judged_columns[self._is_value]
+        steps = columns - columns[0] if self.records[0].width > len(self._is_value) else range(len(values))
+        return values == [str(int(values[0]) + step) for step in steps]
+
+    def _unclear(self, reason: str, other_option: str = "") -> UnclearHeader:
+        return UnclearHeader(
+            f"{self.records[0].place}: cannot tell whether this line names the columns: {reason}; "
+            f"set header=true or false{other_option}"
+        )
 
 
-def _counts_up(numbers: Sequence[str]) -> bool:
-    if not (numbers[0].isdigit() and len(numbers[0]) < 10):
-        return False
-    return all(field == str(expected) for expected, field in enumerate(numbers, int(numbers[0])))
-
-
-def _unclear(place: str, reason: str) -> InputError:
-    return InputError(f"{place}: cannot tell whether this line names the columns: {reason}; set header=true or false")
+def skip_title(records: list[Record], header: bool | None, missing: tuple[str, ...]) -> Top:
+    """Passes over comments, and over short or mostly empty lines of words if column names follow them."""
+    width = usual_width(records)
+    while records[0].is_comment and records[0].width != width:
+        records = records[1:]
+    first = top = Top(records, missing)
+    while header is not False and len(top.records) > 1 and top.records[0].width > 0 and top.has_words:
+        record, following = top.records[0], Top(top.records[1:], missing)
+        if record.width == width and not (top.is_sparse or record.is_comment):
+            break
+        if following.records[0].width == width and not following.records[0].is_comment:
+            if following.has_names_above_values or (record.width != width and following.has_only_names):
+                return following
+            if not following.is_sparse:
+                break
+        top = following
+    return first

@@ -1,15 +1,160 @@
-"""Opens the text files of one table."""
+"""Opens the text files of one table together, so that what is decided holds for all of them."""
 
-from collections.abc import Sequence
+import codecs
+import dataclasses
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from oocgbm.ingest.source import Spread
-from oocgbm.ingest.text.delimited import TextFile
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread
+from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Span
+from oocgbm.ingest.text.delimited import Delimited
+from oocgbm.ingest.text.first_rows import choose_kinds, count_kinds, find_spelling, sample_rows
+from oocgbm.ingest.text.layout import Layout, find_layout, name_delimiter, skip_lines
+from oocgbm.ingest.text.libsvm import LibSvm, find_width, has_query_ids, is_libsvm
+from oocgbm.ingest.text.limits import most_record_bytes
+from oocgbm.ingest.text.part import TextPart, TextPiece
+from oocgbm.ingest.text.pieces import cut_records
+from oocgbm.ingest.text.records import Syntax
+from oocgbm.ingest.text.streams import TextFile
+from oocgbm.ingest.text.values import Spelling
 from oocgbm.params import Params
+from oocgbm.resources import host_budget
+
+_DATE_ORDERS = {"dmy": "day", "mdy": "month", "ymd": "year"}
+
+
+class TextShard:
+    rows = None
+    held_bytes = 0
+
+    def __init__(self, span: Span, longest: int) -> None:
+        self.path = span.file.path
+        self.schema: Schema | None = None  # an empty file has none
+        self.order = np.zeros(0, np.int64)  # where each of the source's columns is in this file
+        self.notes: list[str] = []
+        self.span = span  # of its rows
+        self.form: Delimited | LibSvm | None = None
+        self._longest = longest
+
+    def parts(self) -> Iterator[Part]:
+        yield self._part()
+
+    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]:
+        whole = self._part()
+        if not self.span.file.is_seekable:
+            return [TextPiece(whole, None, self.span.file.size)]
+        return [
+            TextPiece(dataclasses.replace(whole, span=span), rows, span.stop - span.start)
+            for span, rows in cut_records(self.span, whole.form.syntax, piece_bytes, self._longest, spread)
+        ]
+
+    def close(self) -> None:
+        """The file is open only while blocks are read."""
+
+    def _part(self) -> TextPart:
+        assert self.form is not None
+        is_in_order = np.array_equal(self.order, np.arange(len(self.order)))
+        return TextPart(self.span, self.form, None if is_in_order else self.order)
 
 
 def open_text_shards(
     paths: Sequence[Path], params: Params, header: bool | None, features: int | None, spread: Spread
-) -> list[TextFile]:
-    """One shard for each path. Each has `notes` for `Source.notes`, and its `order` must be set before it is cut."""
-    return [TextFile(path, header) for path in paths]
+) -> list[TextShard]:
+    """One shard for each path. `features` is the count that a model or a reference expects."""
+    memory = host_budget(params)
+    longest = most_record_bytes(memory // 2)
+    shards = [TextShard(_find_text(path, params, longest), longest) for path in paths]
+    verdicts = [is_libsvm(shard.span, _read_start(shard.span)) for shard in shards]
+    if params.delimiter is not None or not any(verdicts):
+        _open_delimited(shards, params, header, features, memory)
+    elif False in verdicts:
+        raise InputError(f"{paths[verdicts.index(True)]} is a LibSVM file, but {paths[verdicts.index(False)]} is not")
+    else:
+        _open_libsvm(shards, params, features, memory, spread)
+    for shard in shards:
+        shard.notes += [f"{name} text" for name in (shard.span.file.encoding, shard.span.file.compression) if name]
+    return shards
+
+
+def _find_text(path: Path, params: Params, longest: int) -> Span:
+    file = TextFile.detect(path, params.encoding)
+    start = file.read(0, 256)
+    if b"\0" in start.partition(b"\n")[0] or start.startswith((b"PAR1\x15", b"\x1f\x8b")):
+        kind = "holds" if file.compression else "is"
+        raise InputError(f"{path} {kind} neither text nor a table in a known format; if it is text, set encoding=")
+    span = Span(file, len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
+    return skip_lines(span, params.skip_lines, longest)
+
+
+def _read_start(span: Span) -> bytes:
+    return span.file.read(span.start, SMALL_CHUNK_BYTES)
+
+
+def _open_libsvm(shards: list[TextShard], params: Params, features: int | None, memory: int, spread: Spread) -> None:
+    spans, longest = [shard.span for shard in shards], most_record_bytes(memory // 2)
+    width = find_width(spans, memory, longest, spread) if features is None else features + 1
+    form = LibSvm(width, has_query_ids(spans, longest), Spelling(missing=params.missing_values))
+    for shard in shards:
+        shard.schema, shard.form = Schema(str(shard.path), width, None), form
+        shard.notes.append("LibSVM with query ids" if form.has_query_ids else "LibSVM")
+
+
+def _open_delimited(
+    shards: list[TextShard], params: Params, header: bool | None, features: int | None, memory: int
+) -> None:
+    layouts: dict[TextShard, Layout] = {}
+    first: Layout | None = None
+    for shard in shards:
+        if layout := find_layout(shard.span, _read_start(shard.span), params, header, memory, first):
+            layouts[shard], first = layout, first or layout
+    if first is None:
+        return
+
+    longest = most_record_bytes(memory // 2)
+    samples = sample_rows(layouts.values(), longest)
+    spellings = {}
+    for delimiter in dict.fromkeys(layout.delimiter for layout in layouts.values()):
+        own = [sample for layout, sample in samples if layout.delimiter == delimiter] or [
+            sample for _, sample in sample_rows((one for one in layouts.values() if one.delimiter == delimiter), longest)
+        ]
+        spellings[delimiter] = find_spelling(own, delimiter, params)
+    counts = np.zeros((len(ColumnKind), first.schema.width), np.int32)
+    for layout, sample in samples:
+        places = _places(layout.schema, first.schema)
+        counts[:, places[places >= 0]] += count_kinds(sample, spellings[layout.delimiter])[:, places >= 0]
+    kinds = choose_kinds(counts)
+
+    for shard, layout in layouts.items():
+        schema, places = layout.schema, _places(layout.schema, first.schema)
+        is_same = schema.names is first.schema.names and schema.width == len(kinds)
+        shard.schema = schema.with_kinds(kinds if is_same else np.append(kinds, np.uint8(ColumnKind.EMPTY))[places])
+        # Where a row has no label, it may have no value at all, and must still get its prediction.
+        has_no_label = params.label_column == "name:none" or params.append == "columns" or schema.width <= (features or 0)
+        syntax = Syntax(layout.delimiter, keeps_bare_delimiters=has_no_label, keeps_blank_lines=schema.width == 1)
+        spelling = spellings[layout.delimiter]
+        shard.span = layout.rows
+        shard.form = Delimited(syntax, spelling, schema.width, layout.header, shard.schema.kinds, features is None)
+        shard.notes += _describe(layout, spelling, all(sample.is_utf8 for _, sample in samples))
+
+
+def _places(schema: Schema, first: Schema) -> np.ndarray:
+    """Where each column of a shard is in the first one, or -1. Shards that do not fit are refused later."""
+    if schema.names is None or first.names is None or schema.names is first.names:
+        return np.where(np.arange(schema.width) < first.width, np.arange(schema.width), -1)
+    places = {name: place for place, name in enumerate(first.names)}
+    return np.array([places.get(name, -1) for name in schema.names])
+
+
+def _describe(layout: Layout, spelling: Spelling, is_utf8: bool) -> Iterator[str]:
+    if layout.schema.width > 1:
+        separators = name_delimiter(layout.delimiter)
+        yield f"{separators} with decimal commas" if spelling.decimal == "," else f"separated by {separators}"
+    if layout.title_lines:
+        yield f"a title of {layout.title_lines} line{'s' * (layout.title_lines > 1)} skipped"
+    if spelling.date_order is not None:
+        yield f"dates with the {_DATE_ORDERS[spelling.date_order]} first"
+    if not is_utf8:
+        yield "Windows-1252 text"

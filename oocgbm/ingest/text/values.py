@@ -1,24 +1,134 @@
-"""What the strings of a typed column mean, by the rules of text files."""
+"""What strings mean: numbers, booleans, dates, missing values or names. The rules are the same for every format."""
+
+import dataclasses
+import functools
+import re
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from oocgbm.ingest.text.parser import MISSING_WORDS
+from oocgbm.ingest.source import ColumnKind
+from oocgbm.ingest.text.dates import only_reading, read_dates
+
+_MISSING_WORDS = ("", "na", "n/a", "#n/a", "#na", "<na>", "null", "none", "?", "\\n", "-1.#ind", "1.#qnan")
+_MISSING = rf"^(?:{'|'.join(map(re.escape, _MISSING_WORDS))}|[-+]?nan(?:\(\w*\))?)$"
+_PLAIN_NUMBER = r"^[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|infinity)$"
+_MINUS_SIGN = "\u2212"
+# Beside the mark that is not the decimal one: spaces of three widths, and apostrophes.
+_THOUSANDS_MARKS = " \u00a0\u202f'\u2019"
+# Each step copies its strings, so a long column is taken in slices.
+_SLICE = 1 << 14
+_WINDOWS_1252 = {byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(0x80, 0xA0)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Spelling:
+    """How a table writes its values. Where that is not known, a value with two readings has none."""
+
+    decimal: str | None = "."
+    has_thousands: bool = False  # whether 1,234 can be trusted to be over a thousand
+    date_order: str | None = None
+    missing: tuple[str, ...] = ()  # beside the usual ones, in lower case
+
+    @functools.cached_property
+    def missing_numbers(self) -> np.ndarray:
+        """-999 also stands for -999.0."""
+        return read_numbers(pa.array(self.missing, pa.large_string()), PLAIN)
+
+
+PLAIN = Spelling()
 
 
 def numbers_of(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """float64 with NaN for missing values, and which strings are neither those, numbers, booleans nor ISO dates."""
-    numbers, is_bad = np.full(len(strings), np.nan), np.zeros(len(strings), bool)
-    for index, text in enumerate(strings.to_pylist()):
-        word = (text or "").strip().lower()
-        try:
-            numbers[index] = np.nan if word in ("", *MISSING_WORDS) else float({"true": 1, "false": 0}.get(word, word))
-        except ValueError:
-            is_bad[index] = True
-    return numbers, is_bad
+    """float64 with NaN for missing values, and which strings are neither those, numbers, booleans nor dates."""
+    numbers, kinds = read_values(strings, PLAIN)
+    return numbers, kinds == ColumnKind.TEXT
 
 
-def is_missing(strings: pa.Array) -> np.ndarray:
-    """bool: which strings are null, blank or a spelling of missing."""
-    numbers, is_bad = numbers_of(strings)
-    return np.isnan(numbers) & ~is_bad
+def is_missing(strings: pa.Array, spelling: Spelling = PLAIN) -> np.ndarray:
+    """Which strings are null, blank or a spelling of missing."""
+    return _is_missing(as_words(strings), spelling)
+
+
+def names_of(strings: pa.Array, spelling: Spelling = PLAIN) -> pa.DictionaryArray:
+    """Strings as categories, null where missing. What a typed column became when it was saved as text is undone."""
+    names, words = pc.utf8_trim_whitespace(strings.cast(pa.large_string())), as_words(strings)
+    names = pc.if_else(pc.is_in(words, pa.array(["true", "false"])), words, names)
+    names = pc.replace_substring_regex(names, r"^(-?[1-9]\d*)\.0$|^-?(0)\.0$", r"\1\2")
+    return pc.dictionary_encode(pc.if_else(_is_missing(words, spelling), None, names))
+
+
+def read_values(strings: pa.Array, spelling: Spelling) -> tuple[np.ndarray, np.ndarray]:
+    """Each string's number, and its `ColumnKind`. The number of an EMPTY or TEXT one is NaN."""
+    numbers, kinds = np.full(len(strings), np.nan), np.full(len(strings), ColumnKind.TEXT, np.uint8)
+    readers = {
+        ColumnKind.NUMBER: lambda words: read_numbers(words, spelling),
+        ColumnKind.BOOLEAN: lambda words: _as_floats(pc.index_in(words, pa.array(["false", "true"]))),
+        ColumnKind.DATE: lambda words: read_dates(words, spelling.date_order),
+    }
+    for start in range(0, len(strings), _SLICE):
+        words = as_words(strings[start : start + _SLICE])
+        is_empty = _is_missing(words, spelling)
+        kinds[start + np.flatnonzero(is_empty)] = ColumnKind.EMPTY
+        left = np.flatnonzero(~is_empty)
+        for kind, read in readers.items():
+            if len(left):
+                found = read(words.take(left))
+                is_read = ~np.isnan(found)
+                numbers[start + left], kinds[start + left[is_read]] = found, kind
+                left = left[~is_read]
+    return numbers, kinds
+
+
+def read_numbers(words: pa.Array, spelling: Spelling) -> np.ndarray:
+    """NaN for what is not a number."""
+    if spelling.decimal is None:
+        return only_reading(*(read_numbers(words, Spelling(decimal, has_thousands=True)) for decimal in ".,"))
+    plain = with_points(words, spelling)
+    return _as_floats(pc.if_else(pc.match_substring_regex(plain, _PLAIN_NUMBER), plain, None))
+
+
+def with_points(strings: pa.Array, spelling: Spelling) -> pa.Array:
+    """Numbers with no thousands separators and a decimal point. A point in the wrong place becomes a comma."""
+    decimal, other = (",", ".") if spelling.decimal == "," else (".", ",")
+    strings = pc.replace_substring(strings, _MINUS_SIGN, "-")
+    marks = f"[{_THOUSANDS_MARKS}{other if spelling.has_thousands else ''}]"
+    is_grouped = pc.match_substring_regex(strings, rf"^[-+]?[1-9]\d?\d?(?:{marks}\d{{3}})+(?:[{decimal}]\d*)?$")
+    if is_grouped.true_count:
+        strings = pc.if_else(is_grouped, pc.replace_substring_regex(strings, marks, ""), strings)
+    if decimal == ".":
+        return strings
+    has_point = pc.match_substring(strings, ".")
+    return pc.if_else(has_point, pc.replace_substring(strings, ".", ","), pc.replace_substring(strings, ",", "."))
+
+
+def as_words(strings: pa.Array) -> pa.Array:
+    """In lower case, without outer spaces or nulls."""
+    return pc.ascii_lower(pc.utf8_trim_whitespace(strings.cast(pa.large_string()).fill_null("")))
+
+
+def decode(fields: pa.Array) -> pa.Array:
+    """Bytes as strings. Each is UTF-8 if it can be and otherwise Windows-1252, wherever in a file it is."""
+    try:
+        return fields.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        encoded = pc.dictionary_encode(fields)
+        strings = [decode_bytes(field) for field in encoded.dictionary.to_pylist()]
+        return pa.array(strings, pa.large_string()).take(encoded.indices)
+
+
+def decode_bytes(field: bytes) -> str:
+    try:
+        return field.decode()
+    except UnicodeDecodeError:
+        return field.decode("latin-1").translate(_WINDOWS_1252)
+
+
+def _is_missing(words: pa.Array, spelling: Spelling) -> np.ndarray:
+    found = pc.match_substring_regex(words, _MISSING)
+    return np.asarray(pc.or_(found, pc.is_in(words, pa.array(spelling.missing))) if spelling.missing else found)
+
+
+def _as_floats(values: pa.Array) -> np.ndarray:
+    return np.asarray(values.cast(pa.float64()))

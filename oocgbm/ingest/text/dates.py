@@ -1,0 +1,119 @@
+"""Dates and times in text, as seconds since 1970 in UTC. A time alone counts from midnight."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = (
+    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?|oct(?:ober)?"
+    "|nov(?:ember)?|dec(?:ember)?)"
+)
+_TIME = (
+    r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,9})\d*)?)? ?(?P<half>[ap]m)?"
+    r" ?(?:z|utc|gmt)?(?:(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?"
+)
+_AND_TIME = rf"(?:(?:t|,? +){_TIME})?$"
+_YEAR, _DAY = r"(?P<year>\d{4})", r"(?P<day>\d\d?)"
+_PLAIN_FORMS = (
+    rf"^{_YEAR}[-/.](?P<month>\d\d?)[-/.]{_DAY}{_AND_TIME}",
+    rf"^{_TIME}$",
+    rf"^{_DAY}[- ](?P<name>{_MONTH})[- ](?P<year>\d{{4}}|\d\d){_AND_TIME}",
+    rf"^(?P<name>{_MONTH}) {_DAY},? {_YEAR}{_AND_TIME}",
+    rf"^{_DAY}\.(?P<month>\d\d?)\.{_YEAR}{_AND_TIME}",
+)
+_LONG_YEAR = r"^(?P<first>\d\d?)[-/](?P<middle>\d\d?)[-/](?P<last>\d{4})" + _AND_TIME
+_SHORT_YEAR = r"^(?P<first>\d\d?)/(?P<middle>\d\d?)/(?P<last>\d\d)" + _AND_TIME
+# Cheap, and passed by every form.
+_POSSIBLE = r"^(?:\d{1,4}[-/.: ]|[a-z]{3,9} \d).{2,48}$"
+_FIRST_SHORT_YEAR = 69  # of the 1900s, as in POSIX
+
+
+class _Parts:
+    """The strings that have a form, and the numbers in them."""
+
+    def __init__(self, words: pa.Array, form: str) -> None:
+        found = pc.extract_regex(words, form)
+        self.is_found = np.asarray(found.is_valid())
+        self._found = found.drop_null()
+
+    def has(self, name: str) -> bool:
+        return self._found.type.get_field_index(name) >= 0
+
+    def text(self, name: str) -> pa.Array:
+        return self._found.field(name)
+
+    def number(self, name: str) -> np.ndarray:
+        return np.asarray(pc.ascii_lpad(self.text(name), 1, "0").cast(pa.int64()))
+
+    def equals(self, name: str, text: str) -> np.ndarray:
+        return np.asarray(pc.equal(self.text(name), text))
+
+    def seconds(self, names: tuple[str, ...] = ("year", "month", "day")) -> np.ndarray:
+        """NaN where there is no such day or time."""
+        hour, minute, second = map(self.number, ("hour", "minute", "second"))
+        is_morning, is_afternoon = self.equals("half", "am"), self.equals("half", "pm")
+        is_real = (hour <= np.where(is_morning | is_afternoon, 12, 24)) & (minute < 60) & (second <= 60)
+        hour = np.where(is_morning | is_afternoon, hour % 12 + 12 * is_afternoon, hour)
+        zone = (self.number("zone_hour") * 60 + self.number("zone_minute")) * np.where(self.equals("sign", "-"), -1, 1)
+        whole = (hour * 60 + minute - zone) * 60 + second
+        if self.has(names[0]):
+            days, is_day = self._days(*names)
+            whole, is_real = whole + days * 86_400, is_real & is_day
+        nanoseconds = np.asarray(pc.ascii_rpad(self.text("fraction"), 9, "0").cast(pa.int64()))
+        return np.where(is_real, whole + nanoseconds / 10**9, np.nan)
+
+    def _days(self, year_name: str, month_name: str, day_name: str) -> tuple[np.ndarray, np.ndarray]:
+        year, day = self.number(year_name), self.number(day_name)
+        is_short = np.asarray(pc.binary_length(self.text(year_name))) <= 2
+        year = year + is_short * np.where(year < _FIRST_SHORT_YEAR, 2000, 1900)
+        if self.has("name"):
+            month = 1 + np.asarray(pc.index_in(pc.utf8_slice_codeunits(self.text("name"), 0, 3), pa.array(_MONTHS)))
+        else:
+            month = self.number(month_name)
+        months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
+        first, following = (start.astype("datetime64[D]").astype(np.int64) for start in (months, months + 1))
+        return first + day - 1, (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first)
+
+
+def read_dates(words: pa.Array, order: str | None) -> np.ndarray:
+    """NaN for what is not a date. `words` are in lower case, and `order` is dmy, mdy or ymd.
+
+    With no order, 01/02/2020 and every year of two digits between slashes are left unread.
+    """
+    seconds = np.full(len(words), np.nan)
+    left = np.flatnonzero(pc.match_substring_regex(words, _POSSIBLE))
+    for form in (*_PLAIN_FORMS, _LONG_YEAR, _SHORT_YEAR):
+        if not len(left):
+            break
+        parts = _Parts(words.take(left), form)
+        found, left = left[parts.is_found], left[~parts.is_found]
+        if len(found) and form in _PLAIN_FORMS:
+            seconds[found] = parts.seconds()
+        elif len(found) and order is not None:
+            if order != "ymd" or form == _SHORT_YEAR:
+                seconds[found] = parts.seconds(_names_in(order))
+        elif len(found) and form == _LONG_YEAR:
+            seconds[found] = only_reading(parts.seconds(_names_in("dmy")), parts.seconds(_names_in("mdy")))
+    return seconds
+
+
+def only_reading(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Of two readings with NaN where they fail: the value, if there is just one."""
+    return np.where(np.isnan(one), other, np.where(np.isnan(other) | (one == other), one, np.nan))
+
+
+def needs_order(words: pa.Array) -> np.ndarray:
+    """Which have the look of a date whose parts could be in any order."""
+    return _Parts(words, _LONG_YEAR).is_found | _Parts(words, _SHORT_YEAR).is_found
+
+
+def find_date_order(words: pa.Array) -> str | None:
+    """dmy or mdy, if some of these dates need that order and none needs the other."""
+    parts = _Parts(words, _LONG_YEAR)
+    is_day_first, is_month_first = (bool((parts.number(name) > 12).any()) for name in ("first", "middle"))
+    return None if is_day_first == is_month_first else "dmy" if is_day_first else "mdy"
+
+
+def _names_in(order: str) -> tuple[str, ...]:
+    return tuple(("first", "middle", "last")[order.index(letter)] for letter in "ymd")

@@ -1,0 +1,128 @@
+"""What the first rows of a table say of it: how it writes numbers and dates, and what each column holds.
+
+Their count follows from the table's width alone, so the findings are the same for any shards, workers or budget.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from oocgbm.ingest.source import ColumnKind
+from oocgbm.ingest.text.chunks import Chunk, UnendingRecord, read_chunks
+from oocgbm.ingest.text.dates import find_date_order, needs_order
+from oocgbm.ingest.text.fields import gather, split_fields
+from oocgbm.ingest.text.layout import Layout
+from oocgbm.ingest.text.records import Syntax
+from oocgbm.ingest.text.values import Spelling, as_words, decode, read_values
+from oocgbm.params import Params
+
+_CELLS, _LEAST_ROWS, _MOST_ROWS = 500_000, 2, 10_000
+_MOST_BYTES = 32 << 20
+_CHUNK_BYTES = 1 << 20
+# 1,234 and 1.234 prove nothing. These do, with the decimal mark for D and the other one for T.
+_PROOF = r"^[-+]?(?:(?:0?|\d{4,})D\d+|\d+D(?:\d\d?|\d{4,})|[1-9]\d?\d?(?:T\d{3})+D\d+)(?:e[-+]?\d+)?$"
+_MOST_PROOFS = 20_000
+# Not read, but surely meant as numbers: $5, 5 %, (5), 5-, and a decimal mark that the table does not use.
+_LIKE_A_NUMBER = r"^[-+(]?(?:\p{Sc} ?)?[-+]?(?:(?:\d{1,3}(?:[., ]\d{3})+|\d*)[.,]\d+|\d{1,3}(?:,\d{3})+|\d+)(?:e[-+]?\d+)?(?: ?[%\p{Sc}])?[-)]?$"
+_ONLY_PUNCTUATION = r"^[-._*/]+$"
+_VALUE_KINDS = (ColumnKind.NUMBER, ColumnKind.BOOLEAN, ColumnKind.DATE)
+
+
+class Sample(NamedTuple):
+    """Some rows of one file."""
+
+    plain_numbers: np.ndarray  # how many each column has, written with a point
+    others: pa.Array  # the other fields that are not empty
+    columns: np.ndarray  # of each of those
+    numbers: pa.Array  # the text of some of the plain numbers
+    rows: int
+    size: int
+    is_utf8: bool
+
+
+def count_first_rows(width: int) -> int:
+    return min(max(_CELLS // width, _LEAST_ROWS), _MOST_ROWS)
+
+
+def sample_rows(layouts: Iterable[Layout], longest: int) -> list[tuple[Layout, Sample]]:
+    """The first rows of these shards together. Bad ones are left for the reading to report."""
+    samples: list[tuple[Layout, Sample]] = []
+    rows = size = 0
+    for layout in layouts:
+        syntax, wanted = Syntax(layout.delimiter), count_first_rows(layout.schema.width)
+        chunks = read_chunks(layout.rows, syntax, longest, _CHUNK_BYTES, most_rows=wanted)
+        with contextlib.closing(chunks), contextlib.suppress(UnendingRecord):
+            for chunk in chunks:
+                if chunk.rows:
+                    sample = _sample(chunk._replace(rows=min(chunk.rows, wanted - rows)), syntax, layout.schema.width)
+                    samples.append((layout, sample))
+                rows, size = rows + chunk.rows, size + chunk.size
+                if rows >= wanted or size > _MOST_BYTES:
+                    return samples
+    return samples
+
+
+def _sample(chunk: Chunk, syntax: Syntax, width: int) -> Sample:
+    columns = np.arange(width, dtype=np.int32)
+    fields = split_fields(chunk, syntax, ord("."), columns, columns, width)
+    is_whole = fields.widths == width
+    is_plain = ~np.isnan(fields.values) & is_whole[:, None]
+    loose = fields.loose[is_whole[fields.loose[:, 0] // width]]
+    others = gather(chunk.text, loose[:, 1:])
+    strings = decode(others)
+    is_fraction = is_plain & (fields.values != np.floor(fields.values))
+    numbers = gather(chunk.text, fields.spans.reshape(-1, 2)[np.flatnonzero(is_fraction)[:_MOST_PROOFS]])
+    is_utf8 = strings.cast(others.type).equals(others)
+    return Sample(is_plain.sum(axis=0), strings, loose[:, 0] % width, decode(numbers), chunk.rows, chunk.size, is_utf8)
+
+
+def find_spelling(samples: list[Sample], delimiter: int, params: Params) -> Spelling:
+    others = _distinct_words([sample.others for sample in samples])
+    decimal, is_known = params.decimal, params.decimal is not None
+    if decimal is None:
+        points = _count_proofs(others, ".", ",") + _count_proofs(_distinct_words([s.numbers for s in samples]), ".", ",")
+        commas = _count_proofs(others, ",", ".")
+        is_known = points + commas > 0
+        # Only where semicolons separate the fields is 1.234 as likely to be over a thousand.
+        decimal = "," if commas > points else "." if is_known or delimiter != ord(";") else None
+    return Spelling(decimal, is_known, params.date_order or find_date_order(others), params.missing_values)
+
+
+def count_kinds(sample: Sample, spelling: Spelling) -> np.ndarray:
+    """[kinds, columns]: how many fields are meant as each `ColumnKind`. Dashes and the like count as UNREADABLE."""
+    width = len(sample.plain_numbers)
+    encoded = pc.dictionary_encode(sample.others)
+    kinds = read_values(encoded.dictionary, spelling)[1]
+    unread = np.flatnonzero(kinds == ColumnKind.TEXT)
+    words = as_words(encoded.dictionary.take(unread))
+    kinds[unread[np.asarray(pc.match_substring_regex(words, _LIKE_A_NUMBER))]] = ColumnKind.NUMBER
+    kinds[unread[needs_order(words)]] = ColumnKind.DATE
+    kinds[unread[np.asarray(pc.match_substring_regex(words, _ONLY_PUNCTUATION))]] = ColumnKind.UNREADABLE
+    cells = kinds[np.asarray(encoded.indices)].astype(np.int64) * width + sample.columns
+    counts = np.bincount(cells, minlength=len(ColumnKind) * width).astype(np.int32).reshape(-1, width)
+    counts[ColumnKind.NUMBER] += sample.plain_numbers
+    return counts
+
+
+def choose_kinds(counts: np.ndarray) -> np.ndarray:
+    """A column holds text only if it has more words than values, so that a slip among numbers is an error."""
+    values = counts[list(_VALUE_KINDS)]
+    kinds = np.array(_VALUE_KINDS, np.uint8)[values.argmax(axis=0)]
+    has_values = values.any(axis=0)
+    kinds[~has_values] = ColumnKind.EMPTY
+    kinds[(counts[ColumnKind.TEXT] > values.sum(axis=0)) | (~has_values & (counts[ColumnKind.UNREADABLE] > 0))] = (
+        ColumnKind.TEXT
+    )
+    return kinds
+
+
+def _distinct_words(strings: list[pa.Array]) -> pa.Array:
+    return as_words(pc.unique(pa.chunked_array(strings, pa.large_string())))
+
+
+def _count_proofs(words: pa.Array, decimal: str, other: str) -> int:
+    return pc.match_substring_regex(words, _PROOF.replace("D", f"[{decimal}]").replace("T", f"[{other}]")).true_count

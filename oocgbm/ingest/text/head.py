@@ -1,0 +1,123 @@
+"""The first records of a delimited file, and the delimiter that fits them."""
+
+import contextlib
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.ingest.source import ColumnKind
+from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Chunk, Span, UnendingRecord, read_chunks
+from oocgbm.ingest.text.fields import NO_POINT, gather, split_fields
+from oocgbm.ingest.text.records import HASH, SPACE, Syntax
+from oocgbm.ingest.text.values import Spelling, decode, read_values
+
+# Of two that fit equally well, the first wins: 1,5;2,5 has two fields.
+_DELIMITERS = b"\t;|, "
+_MOST_RECORDS = 40
+_USUAL_HEAD_BYTES = 1 << 18
+_LEAST_LONG_RECORDS = 3
+# A longer record is judged by this many fields at each of its ends.
+_JUDGED_FIELDS = 200
+_NOWHERE = np.zeros(0, np.int32)
+
+
+class Record(NamedTuple):
+    chunk: Chunk  # of one row, and the blank lines before it
+    syntax: Syntax
+    line: int
+    width: int  # negative if its quotes are wrong
+
+    @classmethod
+    def of(cls, chunk: Chunk, syntax: Syntax) -> "Record":
+        fields = split_fields(chunk, syntax, NO_POINT, _NOWHERE, _NOWHERE, 0)
+        return cls(chunk, syntax, int(fields.lines[0]), int(fields.widths[0]))
+
+    @property
+    def place(self) -> str:
+        return self.chunk.span.place(self.line)
+
+    @property
+    def start(self) -> bytes:
+        return self.chunk.text[: min(self.chunk.size, SMALL_CHUNK_BYTES)].tobytes().lstrip()
+
+    @property
+    def is_comment(self) -> bool:
+        return self.start.startswith(bytes([HASH]))
+
+    @property
+    def judged_columns(self) -> np.ndarray:
+        ends = np.arange(min(self.width, _JUDGED_FIELDS))
+        return np.union1d(ends, self.width - 1 - ends)
+
+    def fields(self, columns: np.ndarray) -> pa.Array:
+        slots = np.full(max(self.width, 0), -1, np.int32)
+        slots[columns] = np.arange(len(columns))
+        # Splitting changes the text, and a record is split more than once.
+        chunk = self.chunk.copy()
+        spans = split_fields(chunk, self.syntax, NO_POINT, np.full_like(slots, -1), slots, 0).spans
+        return decode(gather(chunk.text, spans))
+
+
+def read_head(span: Span, delimiter: int, longest: int, most_records: int = _MOST_RECORDS) -> list[Record]:
+    """Enough records to see past a title. A fault after the first is left for the reading to report."""
+    syntax, records = Syntax(delimiter), []
+    with contextlib.closing(read_chunks(span, syntax, longest, most_rows=1)) as chunks:
+        try:
+            for chunk in filter(lambda chunk: chunk.rows, chunks):
+                records.append(Record.of(chunk, syntax))
+                sizes = [record.chunk.size for record in records]
+                is_long = sum(sizes) > max(_USUAL_HEAD_BYTES, min(max(sizes) * _LEAST_LONG_RECORDS, longest // 8))
+                if len(records) == most_records or (is_long and len(records) > 1):
+                    break
+        except UnendingRecord:
+            if not records:
+                raise
+    return records
+
+
+def usual_width(records: list[Record]) -> int:
+    """The width that most of the text has, so that short lines above a table do not count for much."""
+    shares: Counter[int] = Counter()
+    for record in _uncommented(records):
+        shares[record.width] += record.chunk.size
+    return max(shares, key=lambda width: shares[width] * (width > 0))
+
+
+def find_delimiter(span: Span, start: bytes, longest: int) -> int:
+    """`start` is the first of the text. A file of one column has commas."""
+    candidates = [delimiter for delimiter in _DELIMITERS if delimiter in start] or [ord(",")]
+    if len(candidates) == 1 and candidates != [SPACE]:
+        return candidates[0]
+    fits = {delimiter: _fit(span, delimiter, longest) for delimiter in candidates}
+    best = max(fits, key=lambda delimiter: fits[delimiter])
+    return best if fits[best] > 0 else ord(",")
+
+
+def rough_kinds(fields: pa.Array, missing: tuple[str, ...] = ()) -> np.ndarray:
+    """The `ColumnKind` of each field, before the table's way of writing numbers and dates is known."""
+    kinds = read_values(fields, Spelling(".", True, "mdy", missing))[1]
+    unread = np.flatnonzero(kinds == ColumnKind.TEXT)
+    kinds[unread] = read_values(fields.take(unread), Spelling(",", True, "dmy"))[1]
+    return kinds
+
+
+def _fit(span: Span, delimiter: int, longest: int) -> float:
+    """Mainly the share of records of equal width, and then the share of fields that are not words. 0 is no fit."""
+    try:
+        records = _uncommented(read_head(span, delimiter, longest))
+    except UnendingRecord:
+        return 0
+    if not records or (width := usual_width(records)) < 2:
+        return 0
+    regular = [record for record in records if record.width == width]
+    share = len(regular) / len(records)
+    if delimiter == SPACE and share <= 0.5:
+        return 0
+    kinds = rough_kinds(pa.concat_arrays([record.fields(record.judged_columns) for record in regular[-3:]]))
+    return 2 * share + float(np.mean(kinds != ColumnKind.TEXT))
+
+
+def _uncommented(records: list[Record]) -> list[Record]:
+    return [record for record in records if not record.is_comment] or records

@@ -1,0 +1,177 @@
+"""LibSVM files as tables: column 0 is the label, column 1 + i is index i, and absent entries are 0."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.source import BadRow, ColumnKind, Spread, quote
+from oocgbm.ingest.text.chunks import Chunk, Span, UnendingRecord, read_chunks
+from oocgbm.ingest.text.fields import gather
+from oocgbm.ingest.text.libsvm_lines import (
+    FAULT_START,
+    FAULT_STOP,
+    HIGHEST_INDEX,
+    LIBSVM,
+    LINE,
+    NO_QUERY,
+    QUERY,
+    RECORD_SIZE,
+    read_lines,
+)
+from oocgbm.ingest.text.limits import check_room
+from oocgbm.ingest.text.pieces import cut_evenly, from_next_line
+from oocgbm.ingest.text.records import Syntax
+from oocgbm.ingest.text.rows import Request, Rows
+from oocgbm.ingest.text.values import Spelling, decode, decode_bytes, read_values
+from oocgbm.ingest.typed.values import as_names
+
+_SUFFIXES = {".svm", ".libsvm", ".svmlight"}
+_ENTRY = re.compile(rb"(?:\d+|qid):[^:,;]*")
+_LABEL = re.compile(rb"[-+]?[\d.][-+\d.,e]*|nan?", re.IGNORECASE)
+_JUDGED_ENTRIES = 20
+_STRETCH_BYTES, _CHUNK_BYTES, _CHUNK_ROWS = 256 << 20, 1 << 20, 1 << 15
+
+
+def is_libsvm(span: Span, start: bytes) -> bool | None:
+    """By the first line with more than a label. None if the start of the text has none."""
+    for line in start.splitlines():
+        words = line.partition(b"#")[0].split(maxsplit=_JUDGED_ENTRIES)[:_JUDGED_ENTRIES]
+        entries = words[1:] if words and _LABEL.fullmatch(words[0]) and b"," not in words[0] else words
+        if entries:
+            entries = entries[1:] if len(entries) > 1 and _LABEL.fullmatch(entries[0]) else entries
+            # A lone 10:30 is a time, and a mistake in one entry must not hide the format.
+            found = [bool(_ENTRY.fullmatch(entry)) for entry in entries]
+            return found[0] and 2 * sum(found) > len(found) and (len(words) > 1 or _has_suffix(span))
+    return _has_suffix(span) or None
+
+
+def _has_suffix(span: Span) -> bool:
+    return not _SUFFIXES.isdisjoint(suffix.lower() for suffix in span.file.path.suffixes)
+
+
+def has_query_ids(spans: Sequence[Span], longest: int) -> bool:
+    """Whether the table's first row has one."""
+    for span in spans:
+        with contextlib.closing(read_chunks(span, LIBSVM, longest, most_rows=1)) as chunks:
+            for chunk in chunks:
+                if chunk.rows:
+                    return bool(_read_records(chunk)[0, QUERY] != NO_QUERY)
+    return False
+
+
+def find_width(spans: Sequence[Span], memory: int, longest: int, spread: Spread) -> int:
+    """Reads all the text, for its highest index."""
+    stretches = [(span, stretch) for span in spans for stretch in cut_evenly(span, _STRETCH_BYTES)]
+    widths = spread("finding the columns", functools.partial(_try_width, memory, longest), stretches)
+    for (span, _), width in zip(stretches, widths, strict=True):
+        if width is None:
+            # Only a reading from the start can say on which line the fault is.
+            _read_width(span, memory, longest)
+    return max(width or 1 for width in widths)
+
+
+def _try_width(memory: int, longest: int, stretch: tuple[Span, Span]) -> int | None:
+    try:
+        return _read_width(from_next_line(stretch[1], stretch[0], longest), memory, longest)
+    except (UnendingRecord, _TooWide):
+        return None
+
+
+class _TooWide(InputError):
+    pass
+
+
+def _read_width(span: Span, memory: int, longest: int) -> int:
+    width = 1
+    for chunk in read_chunks(span, LIBSVM, longest, _CHUNK_BYTES, _CHUNK_ROWS):
+        records = _read_records(chunk)
+        records = records[records[:, FAULT_STOP] == 0]
+        if len(records):
+            line, highest = records[records[:, HIGHEST_INDEX].argmax(), [LINE, HIGHEST_INDEX]].tolist()
+            width = max(width, highest + 2)
+            try:
+                check_room(f"{span.place(chunk.span.line + line)}: with the index {highest}, the table", width, memory)
+            except InputError as error:
+                raise _TooWide(str(error)) from None
+    return width
+
+
+def _read_records(chunk: Chunk) -> np.ndarray:
+    return _read(chunk, np.zeros(0, np.int32), 0)[2]
+
+
+def _read(chunk: Chunk, targets: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    values, loose = np.zeros((chunk.rows, columns)), np.empty((min(chunk.rows * columns, chunk.size), 3), np.int32)
+    records = np.empty((chunk.rows, RECORD_SIZE), np.int64)
+    count = read_lines(chunk.text, LIBSVM, targets, values, loose, np.full(columns, -1), records)
+    return values, loose[:count], records
+
+
+@dataclasses.dataclass(frozen=True)
+class LibSvm:
+    width: int
+    has_query_ids: bool
+    spelling: Spelling
+    syntax: Syntax = LIBSVM
+
+    def parser(self, request: Request) -> "LibSvmParser":
+        return LibSvmParser(self, request)
+
+
+class LibSvmParser:
+    def __init__(self, form: LibSvm, request: Request) -> None:
+        self._form, self._request = form, request
+        asked = np.concatenate([request.numbers, request.texts])
+        self._columns = np.concatenate([asked, np.setdiff1d(request.verbatim, asked)])
+        self._targets = np.full(int(self._columns.max(initial=0)) + 1, -1, np.int32)
+        self._targets[self._columns] = np.arange(len(self._columns))
+
+    def parse(self, chunk: Chunk) -> Rows:
+        request, spelling = self._request, self._form.spelling
+        values, loose, records = _read(chunk, self._targets, len(self._columns))
+        if len(loose):
+            values.reshape(-1)[loose[:, 0]], kinds = read_values(decode(gather(chunk.text, loose[:, 1:])), spelling)
+            loose = loose[(kinds == ColumnKind.TEXT) | (kinds == ColumnKind.DATE)]
+            values.reshape(-1)[loose[:, 0]] = np.nan
+        if spelling.missing:
+            values[np.isin(values, spelling.missing_numbers)] = np.nan
+        verbatim = [pa.array(values[:, self._targets[column]].copy(), from_pandas=True) for column in request.verbatim]
+        rows = Rows(np.ascontiguousarray(values[:, : request.width]), records[:, LINE] + chunk.span.line, chunk.file_bytes)
+        rows.verbatim, rows.bad_rows = verbatim, list(self._report(chunk, loose, records))
+        if len(request.texts):
+            texts = rows.values[:, len(request.numbers) :]
+            codes, rows.names = as_names(pa.array(texts.ravel(), from_pandas=True))
+            texts[:] = codes.reshape(texts.shape)
+        if self._form.has_query_ids:
+            rows.query_ids = pa.array(records[:, QUERY].copy())
+        return rows.without_skipped()
+
+    def _report(self, chunk: Chunk, unread: np.ndarray, records: np.ndarray) -> Iterator[tuple[int, BadRow]]:
+        def text_at(start: int, stop: int) -> str:
+            return quote(decode_bytes(chunk.text[start : min(stop, start + 256)].tobytes()))
+
+        policy, has_ids = self._request.bad_rows, self._form.has_query_ids
+        is_malformed = (records[:, FAULT_STOP] > 0) | ((records[:, QUERY] != NO_QUERY) != has_ids)
+        rows, targets = np.divmod(unread[:, 0], max(len(self._columns), 1))
+        for row in np.union1d(rows, np.flatnonzero(is_malformed)).tolist():
+            line = int(records[row, LINE]) + chunk.span.line
+            message, can_mend = chunk.span.place(line), not is_malformed[row]
+            if records[row, FAULT_STOP]:
+                entry = text_at(records[row, FAULT_START], records[row, FAULT_STOP])
+                message += f": {entry} is not a LibSVM entry, index:value with an index that is new on its line"
+            elif is_malformed[row]:
+                message += f": it has {'no' if has_ids else 'a'} qid, unlike the first line"
+            else:
+                first = rows.searchsorted(row)
+                column = self._columns[targets[first]]
+                message += f", {f'index {column - 1}' if column else 'the label'}: {text_at(*unread[first, 1:])}"
+                message += " is not a number"
+            if policy == "error" or (policy == "missing" and not can_mend):
+                raise InputError(f"{message}; mend it, or set bad_rows=skip{' or missing' if can_mend else ''}")
+            yield line, BadRow(message, is_skipped=policy == "skip")

@@ -1,0 +1,120 @@
+"""Where records begin and end. A record is a line, or several if a quoted field has line breaks in it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.ingest.text.intrinsics import SEARCH_BYTES, byte_at, matches_at, trailing_zeros
+from oocgbm_kernels.cpu.threads import compiled, inlined
+
+LINE_FEED, RETURN, SPACE, TAB, QUOTE, HASH = b'\n\r \t"#'
+
+
+class Syntax(NamedTuple):
+    delimiter: int  # SPACE stands for any run of spaces and tabs
+    has_quotes: bool = True
+    has_comments: bool = False
+    keeps_bare_delimiters: bool = False  # whether `,,,` is a row
+    keeps_blank_lines: bool = False
+
+
+LINES = Syntax(SPACE, has_quotes=False, keeps_blank_lines=True)
+
+
+@inlined
+def find(text: np.ndarray, at: int, byte: int) -> int:
+    """The next place of this byte or of a line end."""
+    while matches_at(text, at, byte, LINE_FEED, RETURN) == 0:
+        at += SEARCH_BYTES
+    return at + trailing_zeros(matches_at(text, at, byte, LINE_FEED, RETURN))
+
+
+@inlined
+def is_line_end(byte: int) -> bool:
+    return (byte == LINE_FEED) | (byte == RETURN)
+
+
+@inlined
+def is_padding(byte: int, delimiter: int) -> bool:
+    return (byte == SPACE) | ((byte == TAB) & (delimiter != TAB))
+
+
+@inlined
+def skip_padding(text: np.ndarray, at: int, delimiter: int) -> int:
+    while is_padding(byte_at(text, at), delimiter):
+        at += 1
+    return at
+
+
+@inlined
+def after_line_end(text: np.ndarray, at: int) -> int:
+    return at + 1 + ((byte_at(text, at) == RETURN) & (byte_at(text, at + 1) == LINE_FEED))
+
+
+@compiled
+def skip_blank_line(text: np.ndarray, at: int, syntax: Syntax) -> int:
+    """The start of the next line if this one is not a row, and otherwise `at`."""
+    end = at
+    while not syntax.keeps_blank_lines:
+        byte = byte_at(text, end)
+        if is_line_end(byte) or (byte == HASH and syntax.has_comments):
+            return after_line_end(text, find(text, end, LINE_FEED))
+        if is_padding(byte, syntax.delimiter) or (byte == syntax.delimiter and not syntax.keeps_bare_delimiters):
+            end += 1
+        elif syntax.has_quotes and byte == byte_at(text, end + 1) == QUOTE and byte_at(text, end + 2) != QUOTE:
+            end += 2
+        else:
+            break
+    return at
+
+
+@inlined
+def skip_blank_lines(text: np.ndarray, at: int, line: int, syntax: Syntax) -> tuple[int, int]:
+    """The start and the line of the next row, which must exist."""
+    after = skip_blank_line(text, at, syntax)
+    while after > at:
+        at, line, after = after, line + 1, skip_blank_line(text, after, syntax)
+    return at, line
+
+
+@inlined
+def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
+    """Its place, which is `size` or more if there is none, and the line ends on the way. `at` is inside the field."""
+    lines = 0
+    while at < size:
+        at = find(text, at, QUOTE)
+        if byte_at(text, at) != QUOTE:
+            at, lines = after_line_end(text, at), lines + 1
+        elif byte_at(text, at + 1) == QUOTE:
+            at += 2
+        else:
+            break
+    return at, lines
+
+
+@compiled
+def scan_records(text: np.ndarray, size: int, syntax: Syntax, most_rows: int, enough: int) -> tuple[int, int, int]:
+    """The rows, lines and bytes of the whole records in `text[:size]`, up to the first that ends at or after `enough`."""
+    rows = lines = start = 0
+    quote = QUOTE if syntax.has_quotes else LINE_FEED
+    while start < min(size, enough) and rows < most_rows:
+        end, record_lines = skip_blank_line(text, start, syntax), 1
+        is_row = end == start
+        if is_row:
+            at = find(text, start, quote)
+            while byte_at(text, at) == QUOTE:
+                # Only a quote that starts a field opens it: 5" is an ordinary value.
+                before = at
+                while before > start and is_padding(byte_at(text, before - 1), syntax.delimiter):
+                    before -= 1
+                if before == start or (
+                    before < at if syntax.delimiter == SPACE else byte_at(text, before - 1) == syntax.delimiter
+                ):
+                    at, inner_lines = find_closing_quote(text, at + 1, size)
+                    record_lines += inner_lines
+                at = find(text, at + 1, quote)
+            end = after_line_end(text, at)
+        if end > size:
+            break
+        rows, lines, start = rows + is_row, lines + record_lines, end
+    return rows, lines, start
