@@ -21,9 +21,8 @@ from oocgbm_storage import is_store
 
 _SIDE_FILE_SUFFIXES = (".weight", ".query", ".init")
 _UNSUPPORTED_STARTS = {
-    (b"\x1f\x8b", b"BZh9", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"): "is compressed; unpack it first",
+    (b"\xfd7zXZ",): "is compressed with xz; unpack it, or use gzip, bz2 or zstd",
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a spreadsheet or a zip archive; save the table as CSV",
-    (b"\xff\xfe", b"\xfe\xff"): "is UTF-16 text; save it as UTF-8",
     (b"\x93NUMPY",): "is a NumPy file; load it in Python and pass the array",
     (b"ARROW1",): "is an Arrow file; load it in Python and pass the table, or save it as Parquet",
 }

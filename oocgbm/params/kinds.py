@@ -1,5 +1,6 @@
 """The kinds of value that a parameter can take, each read from command-line text or from a Python object."""
 
+import codecs
 import datetime
 import math
 import numbers
@@ -14,6 +15,7 @@ import numpy as np
 from oocgbm.resources import parse_bytes
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_DELIMITERS = {"comma": ",", "tab": "\t", "\\t": "\t", "semicolon": ";", "pipe": "|", "space": " "}
 _TIMED = r"(\d+(?:\.\d+)?)([dhms])"
 
 
@@ -130,6 +132,21 @@ def _read_append(value: Any) -> str | None:
     return as_word(value) if as_word(value) in ("rows", "columns") else "rows" if _read_boolean(value) else None
 
 
+def _read_delimiter(value: Any) -> str:
+    delimiter = _DELIMITERS.get(as_word(value), str(value))
+    if len(delimiter) != 1 or not delimiter.isascii() or delimiter.isalnum() or delimiter in '\0\n\r"+-.':
+        raise ValueError
+    return delimiter
+
+
+def _read_encoding(value: Any) -> str:
+    try:
+        "".encode(as_word(value))
+    except LookupError:
+        raise ValueError from None
+    return codecs.lookup(as_word(value)).name
+
+
 def _read_path(value: Any) -> str | None:
     if not isinstance(value, str | os.PathLike):
         raise ValueError
@@ -214,6 +231,10 @@ ADDRESS = Kind("an address such as tcp://host:8786", lambda value: str(value).st
 GPU_IDS = Kind("a GPU's number from 0", _read_gpu_ids)
 WORKING_SET = Kind("a count, a fraction below 1, auto, or off", _read_working_set)
 ROWS = Kind("a range such as 0:800000, a file of row numbers, or column==value", _read_rows)
+DELIMITER = Kind("comma, tab, semicolon, pipe, space or another sign", _read_delimiter)
+DECIMAL = Kind("point or comma", choice({".": "point", ",": "comma"}).read)
+ENCODING = Kind("an encoding such as cp1251 or shift_jis", _read_encoding)
+WORDS = Kind("words, separated by commas", lambda value: tuple(map(as_word, as_list(value))))
 DEVICE = choice({"auto": "", "cpu": "", "cuda": "gpu"})
 
 _SHARED_UNIMPLEMENTED = (

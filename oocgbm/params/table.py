@@ -168,6 +168,14 @@ class Params:
     )
 
     header: bool | None = _text(None, or_auto(BOOLEAN), "Whether a text file starts with names.", "has_header")
+    delimiter: str | None = _text(None, or_auto(kinds.DELIMITER), "What separates the fields.")
+    decimal: str | None = _text(None, or_auto(kinds.DECIMAL), "The decimal mark; the other one separates thousands.")
+    date_order: str | None = _text(
+        None, or_auto(kinds.choice({"dmy": "", "mdy": "", "ymd": ""})), "How to read a date such as 01/02/2020."
+    )
+    encoding: str | None = _text(None, or_auto(kinds.ENCODING), "auto reads UTF-8, UTF-16, UTF-32 and Windows-1252.")
+    skip_lines: int = _text(0, integer(0, 100_000), "Lines above the table, in each file.")
+    missing_values: tuple[str, ...] = _text((), kinds.WORDS, "More spellings of a missing value, such as -999.")
 
     label_column: str = _columns("", kinds.COLUMN, "The label; by default the first column.", "label")
     weight_column: str = _columns("", kinds.COLUMN, "Row weights. A number does not count the label.", "weight")

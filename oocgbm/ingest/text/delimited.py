@@ -54,7 +54,8 @@ class DelimitedParser:
         self._targets[request.numbers] = np.arange(len(request.numbers))
         as_strings = np.union1d(request.texts, request.verbatim)
         self._slots[as_strings] = np.arange(len(as_strings))
-        self._point = NO_POINT if form.spelling.decimal is None else ord(form.spelling.decimal)
+        decimal = form.spelling.decimal
+        self._point = NO_POINT if decimal is None or ord(decimal) == form.syntax.delimiter else ord(decimal)
 
     def parse(self, chunk: Chunk) -> Rows:
         request = self._request

@@ -50,7 +50,9 @@ def split_fields(
     values, loose = np.empty((rows, columns)), np.empty((min(rows * columns, chunk.size), 3), np.int32)
     spans = np.zeros((rows, int(slots.max(initial=-1)) + 1, 2), np.int32)
     lines, widths, is_multiline = np.empty(rows, np.int64), np.empty(rows, np.int64), np.empty(rows, bool)
-    count = _split(chunk.text, chunk.size, syntax, point, targets, slots, values, loose, spans, lines, widths, is_multiline)
+    count = _split(
+        chunk.text, chunk.size, syntax, point, targets, slots, values, loose, spans, lines, widths, is_multiline
+    )
     return Fields(values, loose[:count], spans, lines + chunk.span.line, widths, is_multiline)
 
 

@@ -27,7 +27,8 @@ _CHUNK_BYTES = 1 << 20
 _PROOF = r"^[-+]?(?:(?:0?|\d{4,})D\d+|\d+D(?:\d\d?|\d{4,})|[1-9]\d?\d?(?:T\d{3})+D\d+)(?:e[-+]?\d+)?$"
 _MOST_PROOFS = 20_000
 # Not read, but surely meant as numbers: $5, 5 %, (5), 5-, and a decimal mark that the table does not use.
-_LIKE_A_NUMBER = r"^[-+(]?(?:\p{Sc} ?)?[-+]?(?:(?:\d{1,3}(?:[., ]\d{3})+|\d*)[.,]\d+|\d{1,3}(?:,\d{3})+|\d+)(?:e[-+]?\d+)?(?: ?[%\p{Sc}])?[-)]?$"
+_DIGITS = r"(?:\d{1,3}(?:[., ]\d{3})+|\d*)[.,]\d+|\d{1,3}(?:,\d{3})+|\d+"
+_LIKE_A_NUMBER = rf"^[-+(]?(?:\p{{Sc}} ?)?[-+]?(?:{_DIGITS})(?:e[-+]?\d+)?(?: ?[%\p{{Sc}}])?[-)]?$"
 _ONLY_PUNCTUATION = r"^[-._*/]+$"
 _VALUE_KINDS = (ColumnKind.NUMBER, ColumnKind.BOOLEAN, ColumnKind.DATE)
 
@@ -84,7 +85,9 @@ def find_spelling(samples: list[Sample], delimiter: int, params: Params) -> Spel
     others = _distinct_words([sample.others for sample in samples])
     decimal, is_known = params.decimal, params.decimal is not None
     if decimal is None:
-        points = _count_proofs(others, ".", ",") + _count_proofs(_distinct_words([s.numbers for s in samples]), ".", ",")
+        points = _count_proofs(others, ".", ",") + _count_proofs(
+            _distinct_words([s.numbers for s in samples]), ".", ","
+        )
         commas = _count_proofs(others, ",", ".")
         is_known = points + commas > 0
         # Only where semicolons separate the fields is 1.234 as likely to be over a thousand.

@@ -58,7 +58,9 @@ def find_layout(
         return None
     for record in records:
         check_room(record.place, record.width, memory)
-    top = Top(records, params.missing_values) if params.skip_lines else skip_title(records, header, params.missing_values)
+    top = (
+        Top(records, params.missing_values) if params.skip_lines else skip_title(records, header, params.missing_values)
+    )
     first = top.records[0]
     if first.width < 0:
         raise InputError(f"{first.place}: there is text after a closing quote; check delimiter= and skip_lines=")

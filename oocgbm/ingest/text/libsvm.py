@@ -142,7 +142,9 @@ class LibSvmParser:
         if spelling.missing:
             values[np.isin(values, spelling.missing_numbers)] = np.nan
         verbatim = [pa.array(values[:, self._targets[column]].copy(), from_pandas=True) for column in request.verbatim]
-        rows = Rows(np.ascontiguousarray(values[:, : request.width]), records[:, LINE] + chunk.span.line, chunk.file_bytes)
+        rows = Rows(
+            np.ascontiguousarray(values[:, : request.width]), records[:, LINE] + chunk.span.line, chunk.file_bytes
+        )
         rows.verbatim, rows.bad_rows = verbatim, list(self._report(chunk, loose, records))
         if len(request.texts):
             texts = rows.values[:, len(request.numbers) :]

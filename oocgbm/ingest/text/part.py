@@ -91,7 +91,9 @@ def _parse_ahead(parser: Parser, chunks: Iterator[Chunk], threads: int, memory: 
                 raise
             if chunk is None:
                 break
-            parsing.append((pool.submit(parser.parse, chunk), chunk.size * _MEMORY_PER_TEXT_BYTE + chunk.rows * row_memory))
+            parsing.append(
+                (pool.submit(parser.parse, chunk), chunk.size * _MEMORY_PER_TEXT_BYTE + chunk.rows * row_memory)
+            )
             while len(parsing) > threads or sum(size for _, size in parsing) > memory:
                 yield parsing.popleft()[0].result()
         while parsing:

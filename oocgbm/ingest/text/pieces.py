@@ -50,10 +50,14 @@ def cut_records(whole: Span, syntax: Syntax, piece_bytes: int, longest: int, spr
         if before is not None and (count is None or count[0] != before[1])
     }
     if again:
-        recounts = spread("counting rows again", functools.partial(_try_count, syntax, longest, None), [*again.values()])
+        recounts = spread(
+            "counting rows again", functools.partial(_try_count, syntax, longest, None), [*again.values()]
+        )
     else:
         recounts = []
-    known = {(index, count[0]): count for index, count in [*enumerate(counts), *zip(again, recounts, strict=True)] if count}
+    known = {
+        (index, count[0]): count for index, count in [*enumerate(counts), *zip(again, recounts, strict=True)] if count
+    }
 
     pieces, span = [], whole
     for index, stretch in enumerate(stretches):

@@ -94,7 +94,7 @@ def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
 
 @compiled
 def scan_records(text: np.ndarray, size: int, syntax: Syntax, most_rows: int, enough: int) -> tuple[int, int, int]:
-    """The rows, lines and bytes of the whole records in `text[:size]`, up to the first that ends at or after `enough`."""
+    """The rows, lines and bytes of the whole records in `text[:size]` that start before `enough`."""
     rows = lines = start = 0
     quote = QUOTE if syntax.has_quotes else LINE_FEED
     while start < min(size, enough) and rows < most_rows:

@@ -87,7 +87,9 @@ def join_rows(runs: list[Rows], request: Request, span: Span) -> Block:
         verbatim=[pa.concat_arrays(pieces) for pieces in zip(*(rows.verbatim for rows in runs), strict=True)],
         query_ids=None if runs[0].query_ids is None else pa.concat_arrays([rows.query_ids for rows in runs]),
         bad_rows=[
-            bad_row._replace(rows_before=int(lines.searchsorted(line))) for rows in runs for line, bad_row in rows.bad_rows
+            bad_row._replace(rows_before=int(lines.searchsorted(line)))
+            for rows in runs
+            for line, bad_row in rows.bad_rows
         ],
         path=span.file.path,
     )

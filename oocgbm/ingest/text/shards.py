@@ -118,7 +118,8 @@ def _open_delimited(
     spellings = {}
     for delimiter in dict.fromkeys(layout.delimiter for layout in layouts.values()):
         own = [sample for layout, sample in samples if layout.delimiter == delimiter] or [
-            sample for _, sample in sample_rows((one for one in layouts.values() if one.delimiter == delimiter), longest)
+            sample
+            for _, sample in sample_rows((one for one in layouts.values() if one.delimiter == delimiter), longest)
         ]
         spellings[delimiter] = find_spelling(own, delimiter, params)
     counts = np.zeros((len(ColumnKind), first.schema.width), np.int32)
@@ -132,7 +133,9 @@ def _open_delimited(
         is_same = schema.names is first.schema.names and schema.width == len(kinds)
         shard.schema = schema.with_kinds(kinds if is_same else np.append(kinds, np.uint8(ColumnKind.EMPTY))[places])
         # Where a row has no label, it may have no value at all, and must still get its prediction.
-        has_no_label = params.label_column == "name:none" or params.append == "columns" or schema.width <= (features or 0)
+        has_no_label = (
+            params.label_column == "name:none" or params.append == "columns" or schema.width <= (features or 0)
+        )
         syntax = Syntax(layout.delimiter, keeps_bare_delimiters=has_no_label, keeps_blank_lines=schema.width == 1)
         spelling = spellings[layout.delimiter]
         shard.span = layout.rows

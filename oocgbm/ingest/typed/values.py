@@ -80,7 +80,7 @@ def as_names(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """The distinct names that occur, and for each row its name's index or NaN, as (indices, names)."""
     import pyarrow.compute as pc
 
-    from oocgbm.ingest.text.values import is_missing
+    from oocgbm.ingest.text.values import names_of
 
     column = storage_of(column)
     if pa.types.is_dictionary(column.type):
@@ -90,8 +90,7 @@ def as_names(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
     else:
         encoded = pc.dictionary_encode(_hashable(column))
         distinct = encoded.dictionary
-    spellings = _spell(distinct).fill_null("")
-    names = pc.dictionary_encode(pc.if_else(pa.array(is_missing(spellings)), None, spellings))
+    names = names_of(_spell(distinct))
     return np.asarray(names.indices.take(encoded.indices).cast(pa.float64())), names.dictionary
 
 
