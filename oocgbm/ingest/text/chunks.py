@@ -1,5 +1,6 @@
 """Reads a stretch of a text file in chunks of whole records."""
 
+import contextlib
 import sys
 from collections.abc import Generator
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.text.intrinsics import PADDING
-from oocgbm.ingest.text.limits import MOST_RECORD_BYTES
+from oocgbm.ingest.text.limits import MOST_BLANK_BYTES, MOST_RECORD_BYTES
 from oocgbm.ingest.text.records import LINE_FEED, QUOTE, Syntax, scan_records
 from oocgbm.ingest.text.streams import TextFile
 from oocgbm.resources import format_bytes
@@ -80,6 +81,20 @@ def read_chunks(
                 yield chunk
     if size and span.start < span.stop:
         raise UnendingRecord(f"{span.place()}: a quote is never closed")
+
+
+def read_first_rows(span: Span, syntax: Syntax, longest: int) -> Generator[Chunk, None, None]:
+    """A chunk for each row, but none from beyond a vast run of blank lines."""
+    has_rows = False
+    with contextlib.closing(read_chunks(span, syntax, longest, most_rows=1)) as chunks:
+        for chunk in chunks:
+            if chunk.rows:
+                has_rows = True
+                yield chunk
+            elif chunk.span.start - span.start > MOST_BLANK_BYTES:
+                if has_rows:
+                    return
+                raise InputError(f"{span.file.path} has no row in its first {format_bytes(MOST_BLANK_BYTES)}")
 
 
 def _too_long(span: Span, longest: int, has_quote: bool) -> UnendingRecord:

@@ -40,8 +40,6 @@ class Sample(NamedTuple):
     others: pa.Array  # the other fields that are not empty
     columns: np.ndarray  # of each of those
     numbers: pa.Array  # the text of some of the plain numbers
-    rows: int
-    size: int
     is_utf8: bool
 
 
@@ -49,7 +47,7 @@ def count_first_rows(width: int) -> int:
     return min(max(_CELLS // width, _LEAST_ROWS), _MOST_ROWS)
 
 
-def sample_rows(layouts: Iterable[Layout], longest: int) -> list[tuple[Layout, Sample]]:
+def sample_rows(layouts: Iterable[Layout], longest: int, missing: tuple[str, ...]) -> list[tuple[Layout, Sample]]:
     """The first rows of these shards together. Bad ones are left for the reading to report."""
     samples: list[tuple[Layout, Sample]] = []
     rows = size = 0
@@ -59,26 +57,27 @@ def sample_rows(layouts: Iterable[Layout], longest: int) -> list[tuple[Layout, S
         with contextlib.closing(chunks), contextlib.suppress(UnendingRecord):
             for chunk in chunks:
                 if chunk.rows:
-                    sample = _sample(chunk._replace(rows=min(chunk.rows, wanted - rows)), syntax, layout.schema.width)
-                    samples.append((layout, sample))
+                    taken = chunk._replace(rows=min(chunk.rows, wanted - rows))
+                    samples.append((layout, _sample(taken, syntax, layout.schema.width, missing)))
                 rows, size = rows + chunk.rows, size + chunk.size
                 if rows >= wanted or size > _MOST_BYTES:
                     return samples
     return samples
 
 
-def _sample(chunk: Chunk, syntax: Syntax, width: int) -> Sample:
+def _sample(chunk: Chunk, syntax: Syntax, width: int, missing: tuple[str, ...]) -> Sample:
     columns = np.arange(width, dtype=np.int32)
     fields = split_fields(chunk, syntax, ord("."), columns, columns, width)
     is_whole = fields.widths == width
     is_plain = ~np.isnan(fields.values) & is_whole[:, None]
+    is_plain &= ~np.isin(fields.values, Spelling(missing=missing).missing_numbers)
     loose = fields.loose[is_whole[fields.loose[:, 0] // width]]
     others = gather(chunk.text, loose[:, 1:])
     strings = decode(others)
     is_fraction = is_plain & (fields.values != np.floor(fields.values))
     numbers = gather(chunk.text, fields.spans.reshape(-1, 2)[np.flatnonzero(is_fraction)[:_MOST_PROOFS]])
     is_utf8 = strings.cast(others.type).equals(others)
-    return Sample(is_plain.sum(axis=0), strings, loose[:, 0] % width, decode(numbers), chunk.rows, chunk.size, is_utf8)
+    return Sample(is_plain.sum(axis=0), strings, loose[:, 0] % width, decode(numbers), is_utf8)
 
 
 def find_spelling(samples: list[Sample], delimiter: int, params: Params) -> Spelling:

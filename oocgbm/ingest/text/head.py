@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.ingest.source import ColumnKind
-from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Chunk, Span, UnendingRecord, read_chunks
+from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Chunk, Span, UnendingRecord, read_first_rows
 from oocgbm.ingest.text.fields import NO_POINT, gather, split_fields
 from oocgbm.ingest.text.records import HASH, SPACE, Syntax
 from oocgbm.ingest.text.values import Spelling, decode, read_values
@@ -63,9 +63,9 @@ class Record(NamedTuple):
 def read_head(span: Span, delimiter: int, longest: int, most_records: int = _MOST_RECORDS) -> list[Record]:
     """Enough records to see past a title. A fault after the first is left for the reading to report."""
     syntax, records = Syntax(delimiter), []
-    with contextlib.closing(read_chunks(span, syntax, longest, most_rows=1)) as chunks:
+    with contextlib.closing(read_first_rows(span, syntax, longest)) as chunks:
         try:
-            for chunk in filter(lambda chunk: chunk.rows, chunks):
+            for chunk in chunks:
                 records.append(Record.of(chunk, syntax))
                 sizes = [record.chunk.size for record in records]
                 is_long = sum(sizes) > max(_USUAL_HEAD_BYTES, min(max(sizes) * _LEAST_LONG_RECORDS, longest // 8))

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import BadRow, ColumnKind, Spread, quote
-from oocgbm.ingest.text.chunks import Chunk, Span, UnendingRecord, read_chunks
+from oocgbm.ingest.text.chunks import Chunk, Span, UnendingRecord, read_chunks, read_first_rows
 from oocgbm.ingest.text.fields import gather
 from oocgbm.ingest.text.libsvm_lines import (
     FAULT_START,
@@ -58,10 +58,9 @@ def _has_suffix(span: Span) -> bool:
 def has_query_ids(spans: Sequence[Span], longest: int) -> bool:
     """Whether the table's first row has one."""
     for span in spans:
-        with contextlib.closing(read_chunks(span, LIBSVM, longest, most_rows=1)) as chunks:
+        with contextlib.closing(read_first_rows(span, LIBSVM, longest)) as chunks:
             for chunk in chunks:
-                if chunk.rows:
-                    return bool(_read_records(chunk)[0, QUERY] != NO_QUERY)
+                return bool(_read_records(chunk)[0, QUERY] != NO_QUERY)
     return False
 
 

@@ -3,7 +3,8 @@
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import check_width
 
-MOST_RECORD_BYTES = 256 << 20
+MOST_RECORD_BYTES = 256_000_000
+MOST_BLANK_BYTES = 16_000_000  # above the first row
 _LEAST_RECORD_BYTES = 1 << 20
 # Opening a file takes this for a column's name and its first values. Any use of the table takes much more, and is
 # refused later with the exact need.

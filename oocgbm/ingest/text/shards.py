@@ -114,13 +114,13 @@ def _open_delimited(
         return
 
     longest = most_record_bytes(memory // 2)
-    samples = sample_rows(layouts.values(), longest)
+    samples = sample_rows(layouts.values(), longest, params.missing_values)
     spellings = {}
     for delimiter in dict.fromkeys(layout.delimiter for layout in layouts.values()):
-        own = [sample for layout, sample in samples if layout.delimiter == delimiter] or [
-            sample
-            for _, sample in sample_rows((one for one in layouts.values() if one.delimiter == delimiter), longest)
-        ]
+        own = [sample for layout, sample in samples if layout.delimiter == delimiter]
+        if not own:
+            later = [layout for layout in layouts.values() if layout.delimiter == delimiter]
+            own = [sample for _, sample in sample_rows(later, longest, params.missing_values)]
         spellings[delimiter] = find_spelling(own, delimiter, params)
     counts = np.zeros((len(ColumnKind), first.schema.width), np.int32)
     for layout, sample in samples:
