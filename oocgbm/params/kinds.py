@@ -139,6 +139,10 @@ def _read_delimiter(value: Any) -> str:
     return delimiter
 
 
+def _read_words(value: Any) -> tuple[str, ...]:
+    return tuple(as_word(item if isinstance(item, str) else _finite_number(item)) for item in as_list(value))
+
+
 def _read_encoding(value: Any) -> str:
     try:
         "".encode(as_word(value))
@@ -234,7 +238,7 @@ ROWS = Kind("a range such as 0:800000, a file of row numbers, or column==value",
 DELIMITER = Kind("comma, tab, semicolon, pipe, space or another sign", _read_delimiter)
 DECIMAL = Kind("point or comma", choice({".": "point", ",": "comma"}).read)
 ENCODING = Kind("an encoding such as cp1251 or shift_jis", _read_encoding)
-WORDS = Kind("words, separated by commas", lambda value: tuple(map(as_word, as_list(value))))
+WORDS = Kind("words, separated by commas", _read_words)
 DEVICE = choice({"auto": "", "cpu": "", "cuda": "gpu"})
 
 _SHARED_UNIMPLEMENTED = (

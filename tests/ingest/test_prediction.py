@@ -38,7 +38,7 @@ def test_columns_are_found_by_name_or_position(tmp_path, content, names, options
 
 
 def test_a_model_without_splits_still_gets_every_row(tmp_path):
-    frame = pd.DataFrame({"other": ["x", "y", "z"]})
+    frame = pd.DataFrame({"other": ["x", "x", "x"]})
     frame.to_csv(tmp_path / "data.csv", index=False)
     frame.to_parquet(tmp_path / "data.parquet")
     for source in (tmp_path / "data.csv", tmp_path / "data.parquet", frame, np.zeros((3, 3))):
