@@ -17,7 +17,7 @@ from typing import Literal, Self
 
 from oocgbm.resources import format_bytes
 
-Unit = Literal["rows", "bytes", "rounds", "features"]
+Unit = Literal["rows", "bytes", "rounds", "features", "pieces"]
 
 log = logging.getLogger("oocgbm")
 # Lines that a callback was asked to print. As in LightGBM, `verbosity` does not silence them.

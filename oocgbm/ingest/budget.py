@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Self
 
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.source import ReadLimits, Source
@@ -13,6 +14,8 @@ _BYTES_PER_COLUMN = 400
 # Room for a few rows in each step, with their text.
 _WORKING_BYTES_PER_COLUMN = 256
 _LEAST_WORKING_BYTES = 8_000_000
+# With less, a task's blocks are too small for its Python code not to matter.
+_TASK_BYTES, _TASK_BYTES_PER_COLUMN = 48_000_000, 1500
 # In the feature table, in the copy that values are compared with, and in the mask that makes the copy.
 _BYTES_PER_EDGE = 17
 # Sorting one feature: its values, the distinct ones with their counts, and the keys of the sample.
@@ -28,30 +31,59 @@ _LEAST_GPU_WORKING_BYTES = 32_000_000
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """The reader has half of the working memory. The other half holds the sample, and in the second pass the bins."""
+    """The reader has half of the working memory. The other half holds the sample and the counts of categories, and in
+    the second pass the bins. A task spills its whole sample, which leaves room for the counts of all tasks together.
+    """
 
     working: int
     threads: int
     edge_bytes: int
     columns: int
     gpu_memory: int | None
+    reader_bytes: int  # what an open file holds; one reader's share is not in `working`
     has_categories: bool
 
     @classmethod
     def plan(
-        cls, source: Source, params: Params, *, edges: int = 0, sample_rows: int = 0, has_categories: bool = False
-    ) -> "Budget":
-        """`edges` is the most that the features can have together."""
+        cls,
+        source: Source,
+        params: Params,
+        memory: int | None = None,
+        *,
+        edges: int = 0,
+        sample_rows: int = 0,
+        has_categories: bool = False,
+    ) -> Self:
+        """For a process with `memory`, by default this one. `edges` is the most that the features can have together."""
         columns = source.schema.width
         held = source.held_bytes + columns * _BYTES_PER_COLUMN + edges * _BYTES_PER_EDGE
         least = held + max(
             _LEAST_WORKING_BYTES, columns * _WORKING_BYTES_PER_COLUMN, 2 * sample_rows * SEARCH_BYTES_PER_SAMPLE_ROW
         )
-        memory = host_budget(params)
+        memory = host_budget(params) if memory is None else memory
         if memory < least:
             advice = "; a lower max_bin needs less" if 2 * edges * _BYTES_PER_EDGE > least else ""
             raise ParameterError(_too_small("host_memory", memory, columns, least) + advice)
-        return cls(memory - held, thread_count(params), 8 * edges, columns, params.gpu_memory, has_categories)
+        return cls(
+            memory - held,
+            thread_count(params),
+            8 * edges,
+            columns,
+            params.gpu_memory,
+            source.held_bytes,
+            has_categories,
+        )
+
+    @property
+    def most_tasks(self) -> int:
+        """How many tasks have room to work well side by side."""
+        each = max(_TASK_BYTES, self.columns * _TASK_BYTES_PER_COLUMN) + self.reader_bytes
+        return max(1, (self.working + self.reader_bytes) // each)
+
+    def of_a_task(self, tasks: int, threads: int) -> Self:
+        """One of so many that run side by side in the process."""
+        working = (self.working + self.reader_bytes) // tasks - self.reader_bytes
+        return dataclasses.replace(self, working=working, threads=threads)
 
     @property
     def reading(self) -> ReadLimits:

@@ -1,38 +1,57 @@
-"""Bins a table into a store, in two passes."""
+"""Bins a table into a store: the public entry, and the life of the unfinished store."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from oocgbm.ingest.budget import Budget
-from oocgbm.ingest.columns import ColumnRoles, assign_roles, expect_header, match_roles
+from oocgbm.errors import InputError
+from oocgbm.ingest.append import append_source
+from oocgbm.ingest.binning import Binning
+from oocgbm.ingest.circumstances import InputFiles, describe_circumstances
+from oocgbm.ingest.columns import expect_header
 from oocgbm.ingest.inputs import open_source
-from oocgbm.ingest.packing import write_rows
-from oocgbm.ingest.sample import sample_size
-from oocgbm.ingest.scan import Scanner
+from oocgbm.ingest.passes import WholePasses
+from oocgbm.ingest.piece_passes import PiecePasses, Spreader, is_worth_cutting
 from oocgbm.ingest.source import Source
-from oocgbm.ingest.survey import count_rows, most_edges, survey
 from oocgbm.ingest.tables import as_vector
+from oocgbm.ingest.workers import Workers
 from oocgbm.params import Params
+from oocgbm.progress import log
 from oocgbm.watchdog import watching
-from oocgbm_storage import Store, StoreWriter, check_destination
+from oocgbm_storage import Store, check_destination
+from oocgbm_storage.transaction import Transaction
+
+# Cutting this much takes a moment, and tells the rows. A table of few rows needs less memory for its edges.
+_QUICKLY_CUT_BYTES = 4 << 30
 
 
-def build_store(source: Any, path: str | os.PathLike[str], params: Mapping[str, Any] | Params | None = None) -> None:
+def build_store(
+    source: Any,
+    path: str | os.PathLike[str],
+    params: Mapping[str, Any] | Params | None = None,
+    *,
+    client: Any = None,
+) -> None:
     """Bin a table of any size into a store at `path`, within `host_memory`.
 
     `source` is one of:
 
-    - a CSV, TSV or Parquet file, a folder or glob of them, or a list of those;
-    - a NumPy or CuPy matrix, a pandas frame or an Arrow table, alone or as `(X, y)` or `(X, y, weight)`;
-    - a function that returns a fresh iterator of such batches. It is called twice, and must give the same rows
-      both times. CuPy batches are binned on their GPU.
+    - a file, a folder or glob of files, or a list of those;
+    - a matrix, frame or table in memory, alone or as `(X, y)` or `(X, y, weight)`;
+    - a dask array or frame;
+    - a function that returns a fresh iterator of batches. It is called twice, and must give the same rows both
+      times. CuPy batches are binned on their GPU.
+
+    With a dask `client`, or the parameter `scheduler` or `num_workers`, files and dask collections are binned by that
+    cluster. Binning large files continues where it stopped if the same call is made again.
     """
     params = Params.parse(params)
     params.refuse(("rows", "valid_rows"), "build_store, which bins every row")
     with watching(params):
-        bin_source(source, path, params)
+        bin_source(source, path, params, client=client)
 
 
 def bin_source(
@@ -44,52 +63,77 @@ def bin_source(
     weight: Any = None,
     feature_names: Sequence[str] | None = None,
     reference: Store | None = None,
+    client: Any = None,
 ) -> Store:
     """`label` and `weight` are arrays that replace the source's own. `reference` gives the features and edges."""
-    check_destination(Path(path), params.overwrite)
-    if reference is None and params.reference is not None:
-        reference = Store.open(params.reference)
-    table = open_source(source, params, header=expect_header(params))
-    given = {"label": label, "weight": weight}
-    arrays = {name: as_vector(values, name, table.rows) for name, values in given.items() if values is not None}
-
-    if reference is None:
-        roles = assign_roles(table, params, feature_names)
-        sample_rows = sample_size(params.bin_construct_sample_cnt, len(roles.features), params.max_bin)
-        sample_rows = min(sample_rows, table.rows or sample_rows)
-        edges = len(roles.features) * most_edges(params.max_bin, sample_rows)
-        budget = Budget.plan(
-            table, params, edges=edges, sample_rows=sample_rows, has_categories=roles.categorical.any()
-        )
-        scanner = Scanner(table, roles, budget, arrays)
-        first_pass, features = survey(scanner, params, budget, sample_rows)
-    else:
-        roles = match_roles(table, params, feature_names, reference)
-        budget = Budget.plan(table, params, edges=len(reference.features.edges))
-        scanner = Scanner(table, roles, budget, arrays)
-        first_pass, features = count_rows(scanner), reference.features
-        sample_rows = reference.binning.get("sample_rows", 0)
-
-    with StoreWriter(
-        Path(path),
-        features,
-        first_pass.rows,
-        chunk_rows=params.chunk_rows,
-        chunk_features=params.chunk_features,
-        binning=_describe_binning(table, roles, params, reference) | {"sample_rows": min(sample_rows, first_pass.rows)},
-        overwrite=params.overwrite,
-        threads=budget.threads,
-    ) as writer:
-        write_rows(scanner, features, first_pass, writer, budget)
-        return writer.commit()
+    with Workers(params, client) as workers:
+        if workers.are_elsewhere:
+            source = _with_absolute_paths(source)
+        bin_new = functools.partial(_bin_new, workers, {"label": label, "weight": weight}, feature_names)
+        if params.append:
+            return append_source(source, path, params, bin_new)
+        check_destination(Path(path), params.overwrite)
+        if reference is None and params.reference is not None:
+            reference = Store.open(params.reference)
+        features = None if reference is None else len(reference.features)
+        table = open_source(source, params, header=expect_header(params), features=features, spread=Spreader(workers))
+        return bin_new(table, Path(path), params, reference)
 
 
-def _describe_binning(source: Source, roles: ColumnRoles, params: Params, reference: Store | None) -> dict[str, Any]:
-    binning = params.for_binning()
-    if reference is not None:
-        binning = {name: reference.binning.get(name, value) for name, value in binning.items()}
-    binning |= {name: getattr(params, name) for name in ("label_column", "weight_column", "ignore_column")}
-    binning["label_index"] = roles.label or 0
-    if roles.label is not None and source.schema.names is not None:
-        binning["label_name"] = source.schema.names[roles.label]
-    return binning
+def _bin_new(
+    workers: Workers,
+    given: Mapping[str, Any],
+    feature_names: Sequence[str] | None,
+    source: Source,
+    path: Path,
+    params: Params,
+    reference: Store | None,
+) -> Store:
+    arrays = {name: as_vector(values, name, source.rows) for name, values in given.items() if values is not None}
+    binning = Binning(source, params, arrays, feature_names, reference, workers.memory)
+    inputs = InputFiles(source.paths) if source.paths else None
+    size = inputs.size if inputs else None
+    in_pieces = source.pieces is not None and (workers.is_cluster or is_worth_cutting(size))
+    if workers.is_cluster and not in_pieces:
+        log.info("Only this process can read %s, so it is binned here and not by workers", source.schema.origin)
+    if not in_pieces or size is None or size > _QUICKLY_CUT_BYTES:
+        binning.plan(source.rows)(workers.memory)
+
+    circumstances = None
+    if in_pieces and inputs:
+        circumstances = describe_circumstances(inputs, params, reference, [sorted(arrays), list(feature_names or ())])
+    with _unfinished_store(path, params.overwrite, circumstances) as transaction:
+        journal = transaction.journal
+        passes = PiecePasses(source, size, journal, workers) if in_pieces else WholePasses(source, journal)
+        return binning.run(passes, transaction)
+
+
+@contextlib.contextmanager
+def _unfinished_store(path: Path, overwrite: bool, circumstances: Mapping[str, str] | None) -> Iterator[Transaction]:
+    with Transaction(path, overwrite, circumstances) as transaction:
+        if transaction.is_resumed:
+            log.info("Continuing the unfinished %s", path)
+        elif transaction.changed:
+            log.warning(
+                "Starting the unfinished %s afresh, since this has changed: %s", path, ", ".join(transaction.changed)
+            )
+        try:
+            yield transaction
+        except BaseException as error:
+            # Bad input must be mended, and that voids the work. A read may succeed the next time.
+            is_bad_input = isinstance(error, InputError) and not isinstance(error.__context__, OSError)
+            if is_bad_input and not transaction.is_resumed:
+                transaction.is_resumable = False
+            raise
+
+
+def _with_absolute_paths(source: Any) -> Any:
+    """Workers have working folders of their own."""
+
+    def absolute(path: Any) -> Any:
+        is_local = isinstance(path, str | os.PathLike) and "://" not in os.fspath(path)
+        return os.path.abspath(os.path.expanduser(path)) if is_local else path
+
+    if isinstance(source, list | tuple):
+        return list(map(absolute, source)) if source and isinstance(source[0], str | os.PathLike) else source
+    return absolute(source)

@@ -30,6 +30,10 @@ class CategoryColumn:
     nans: int
 
 
+class NoRoomToCount(InputError):
+    """More memory would have done."""
+
+
 class CategoryCounts:
     """By index into the features that are read. Missing values are not counted."""
 
@@ -73,14 +77,15 @@ class CategoryCounts:
             self._held_bytes += _cost((encoded.dictionary, counts)) - sum(map(_cost, tallies))
             tallies[:], self._unmerged[feature] = [(encoded.dictionary, counts)], 0
         if len(tallies[0][0]) > MOST_DISTINCT_VALUES:
-            raise self._refusal(feature, f"the limit is {MOST_DISTINCT_VALUES:,}")
+            raise InputError(self._refusal(feature, f"the limit is {MOST_DISTINCT_VALUES:,}"))
         return tallies[0]
 
     def _make_room(self) -> None:
         """Half of the memory must be free after merging, or every block would need another merge."""
         costs = {feature: _cost(self.of(feature)) for feature in self._tallies}
         if self._held_bytes > self._memory // 2:
-            raise self._refusal(max(costs, key=costs.__getitem__), "counting more needs a larger host_memory")
+            largest = max(costs, key=costs.__getitem__)
+            raise NoRoomToCount(self._refusal(largest, "counting more needs a larger host_memory"))
 
     def to_record(self) -> list[dict[str, Any]]:
         return [
@@ -93,9 +98,9 @@ class CategoryCounts:
             self._add(entry["feature"], _from_arrays(entry))
             self.nans[entry["feature"]] += entry["nans"]
 
-    def _refusal(self, feature: int, reason: str) -> InputError:
+    def _refusal(self, feature: int, reason: str) -> str:
         name, distinct = self._roles.names[self._roles.features[feature]], len(self._tallies[feature][0][0])
-        return InputError(
+        return (
             f"the categorical column {quote(name)} has {distinct:,} or more "
             f"distinct values, and {reason}; if it is an id or free text, name it in id_column or ignore_column"
         )

@@ -1,7 +1,8 @@
-"""The second pass of binning: turn values into packed bins, and write them while the next ones are made."""
+"""The second pass over some rows: turn values into packed bins, and write them while the next ones are made."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -9,13 +10,13 @@ import numpy as np
 from oocgbm.ingest.bin_rule import ZERO_THRESHOLD
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.category_rule import CategoryLookup
-from oocgbm.ingest.scan import Cells, Reading, Scanner, changed_input, check_same_rows
+from oocgbm.ingest.scan import Cells, Reading, Scanner, Stretch, changed_input, check_same_rows
 from oocgbm.ingest.source import is_on_gpu
-from oocgbm.progress import task
 from oocgbm_kernels.binning import GROUP_WORDS, WORD_BYTES, BinLayout, Binner, Packer
-from oocgbm_storage import GROUP_BYTES, MISSING_NAN, FeatureTable, StoreWriter
+from oocgbm_storage import GROUP_BYTES, MISSING_NAN, FeatureTable
 
-_BYTES_PER_JOB = 4096
+# As `BinWriter.write_bins`.
+WriteBins = Callable[[int, int, np.ndarray], None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,22 +82,18 @@ def _nan_bins(table: FeatureTable, features: np.ndarray) -> np.ndarray:
 class _CategoryPacker:
     """Holds the bins of categorical features until the binner has packed the numerical ones of the same rows."""
 
-    def __init__(self, table: FeatureTable, features: np.ndarray) -> None:
-        self._table = table
-        self._features = features
-        self._lookups = {
-            index: CategoryLookup(table.categories[features[index]])
-            for index in np.flatnonzero(table.categorical[features]).tolist()
-        }
-        self.bytes_per_row = 2 * len(self._lookups)
+    def __init__(self, table: FeatureTable, lookups: dict[int, tuple[int, CategoryLookup]]) -> None:
+        self._table, self._lookups = table, lookups
+        self.bytes_per_row = 2 * len(lookups)
         self._held: list[tuple[int, int, np.ndarray]] = []
 
     def look_up(self, cells: Cells) -> dict[int, np.ndarray]:
         """The bins, by feature of the table."""
-        return {
-            self._features[column.feature]: self._lookups[column.feature].bins(column.codes, column.dictionary)
-            for column in cells.categories()
-        }
+        found = {}
+        for column in cells.categories():
+            feature, lookup = self._lookups[column.feature]
+            found[feature] = lookup.bins(column.codes, column.dictionary)
+        return found
 
     def hold(self, bins: dict[int, np.ndarray], rows: slice, at_row: int) -> None:
         self._held += [(feature, at_row, values[rows]) for feature, values in bins.items()]
@@ -117,24 +114,16 @@ class _RowWriter:
     """Collects packed rows until a write is worth its while, then hands them to a thread."""
 
     def __init__(
-        self, writer: StoreWriter, categories: _CategoryPacker, background: ThreadPoolExecutor, budget: Budget
+        self, write: WriteBins, categories: _CategoryPacker, background: ThreadPoolExecutor, budget: Budget
     ) -> None:
         self._categories = categories
-        self._writer = writer
+        self._write = write
         self._background = background
         self._budget = budget
-        self._writing: list[Future[None]] = []
-        self._column_bytes = 0
+        self._writing: Future[None] | None = None
         self._packer: Packer | None = None
         self._packing: tuple[GroupRun, Binner] | None = None
         self._first_row = self._held_rows = self._capacity = 0
-
-    def add_column(self, name: str, first_row: int, values: np.ndarray) -> None:
-        if self._column_bytes > self._budget.staging(on_gpu=False) // 2:
-            self._wait()
-        # A copy, because the user may fill the same array for the next batch.
-        self._writing.append(self._background.submit(self._writer.write_column, name, first_row, values.copy()))
-        self._column_bytes += values.nbytes + _BYTES_PER_JOB
 
     def add_bins(self, run: GroupRun, cells: Cells, expected_rows: int) -> None:
         """`expected_rows` is how many rows of this run will come in one go."""
@@ -170,36 +159,45 @@ class _RowWriter:
         self._wait()
         first_group = self._packing[0].first_group
         self._categories.add_to(packed, first_group)
-        self._writing.append(self._background.submit(self._writer.write_bins, self._first_row, first_group, packed))
+        self._writing = self._background.submit(self._write, self._first_row, first_group, packed)
         self._first_row, self._held_rows = self._first_row + self._held_rows, 0
 
     def _wait(self) -> None:
-        for job in self._writing:
-            job.result()
-        self._writing, self._column_bytes = [], 0
+        if self._writing is not None:
+            self._writing.result()
 
 
-def write_rows(scanner: Scanner, table: FeatureTable, first_pass: Reading, writer: StoreWriter, budget: Budget) -> None:
-    plan = functools.lru_cache(1)(functools.partial(plan_runs, table, _search_edges(table), scanner.roles.features))
-    runs: list[GroupRun] = []
+class Packing:
+    """What every stretch of rows is packed with. Any number of threads may share it."""
 
-    def cut_runs(most_columns: int | None) -> list[np.ndarray]:
-        takes_all = most_columns is None or most_columns >= len(scanner.roles.features)
-        runs[:] = plan(None if takes_all else most_columns)
-        return [run.members for run in runs]
+    def __init__(self, scanner: Scanner, table: FeatureTable) -> None:
+        self.scanner, self._table = scanner, table
+        features = scanner.roles.features
+        self._plan = functools.lru_cache(1)(functools.partial(plan_runs, table, _search_edges(table), features))
+        self._lookups = {
+            index: (features[index], CategoryLookup(table.categories[features[index]]))
+            for index in np.flatnonzero(table.categorical[features]).tolist()
+        }
 
-    with ThreadPoolExecutor(1, "oocgbm-write") as background, task("Binning", first_pass.rows, "rows") as bar:
-        rows = _RowWriter(writer, _CategoryPacker(table, scanner.roles.features), background, budget)
+    def pack(self, stretch: Stretch, first_pass: Reading, write: WriteBins) -> None:
+        scanner, stop = self.scanner, stretch.first_row + first_pass.rows
+        runs: list[GroupRun] = []
 
-        def take(cells: Cells) -> None:
-            if cells.first_row + len(cells.values) > first_pass.rows:
-                raise changed_input(f"{first_pass.rows:,} rows, then more")
-            for name, values in cells.row_columns.items():
-                rows.add_column(name, cells.first_row, values)
-            in_one_go = cells.part_rows if len(runs) > 1 else None
-            rows.add_bins(runs[cells.run], cells, in_one_go or first_pass.rows - cells.first_row)
+        def cut_runs(most_columns: int | None) -> list[np.ndarray]:
+            takes_all = most_columns is None or most_columns >= len(scanner.roles.features)
+            runs[:] = self._plan(None if takes_all else most_columns)
+            return [run.members for run in runs]
 
-        second_pass = scanner.scan(cut_runs, take, bar, summarize=scanner.source.may_change)
-        rows.finish()
-    if scanner.source.may_change:
-        check_same_rows(first_pass, second_pass, scanner.roles)
+        with ThreadPoolExecutor(1, "oocgbm-write") as background:
+            rows = _RowWriter(write, _CategoryPacker(self._table, self._lookups), background, scanner.budget)
+
+            def take(cells: Cells) -> None:
+                if cells.first_row + len(cells.values) > stop:
+                    raise changed_input(f"{first_pass.rows:,} rows, then more")
+                in_one_go = cells.part_rows if len(runs) > 1 else None
+                rows.add_bins(runs[cells.run], cells, in_one_go or stop - cells.first_row)
+
+            second_pass = scanner.scan(stretch, cut_runs, take, summarize=scanner.may_change)
+            rows.finish()
+        if scanner.may_change or second_pass.rows != first_pass.rows:
+            check_same_rows(first_pass, second_pass, scanner.roles)

@@ -4,16 +4,20 @@ Every row has a key, a hash of the seed and its number. The sample is the rows w
 depend on how the table is cut into shards and batches, and it can be drawn before the number of rows is known.
 """
 
+import contextlib
 import dataclasses
+import itertools
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_storage import StoreError
 
 _USUAL_SAMPLE_ROWS = 200_000
 _FEATURES_AT_FULL_SAMPLE = 1280
@@ -56,12 +60,14 @@ class RowPicker:
 
     def extend(self, rows: int) -> None:
         """Learns that the table has at least this many rows. Knowing it early saves picking rows in vain."""
+        if rows <= self._rows_known:  # Then nothing changes, so threads whose rows are known can share a picker.
+            return
         for start in range(self._rows_known, rows, _ROWS_HASHED_AT_ONCE):
             self._keys.append(self.pick(start, min(_ROWS_HASHED_AT_ONCE, rows - start))[1])
             self._key_count += len(self._keys[-1])
             if self._key_count > self.size + self.size // 8:
                 self.settle()
-        self._rows_known = max(self._rows_known, rows)
+        self._rows_known = rows
 
     def settle(self) -> None:
         """Makes `limit` exact for the rows known so far."""
@@ -83,17 +89,21 @@ class _Piece:
     keys: np.ndarray
     dtype: np.dtype
     values: np.ndarray | None  # [columns, rows], or None once spilled
-    offset: int = 0  # in the scratch file
+    path: Path | None = None  # of the file that it was spilled to, if that has a name
+    offset: int = 0
 
 
 class Sample:
-    """The picked rows, kept by column: in memory up to a limit, and beyond it in a scratch file without a name."""
+    """The picked rows, kept by column: in memory up to a limit, and beyond it in a file.
 
-    def __init__(self, picker: RowPicker, memory: int, scratch: Path) -> None:
+    That is a file without a name in the folder `scratch`, or else `scratch` itself, for another sample to take over.
+    """
+
+    def __init__(self, picker: RowPicker, memory: int, scratch: Path, *, is_named: bool = False) -> None:
         self.picker = picker
         self.dtype = np.dtype(np.float32)  # until a float64 block comes
         self._room = memory
-        self._scratch = scratch
+        self._scratch, self._is_named = scratch, is_named
         self._file: IO[bytes] | None = None
         self._file_lock = threading.Lock()
         self._pieces: list[_Piece] = []
@@ -108,6 +118,24 @@ class Sample:
             piece.values, piece.offset = None, self._spill(values)
         self._pieces.append(piece)
 
+    def to_record(self) -> list[dict[str, Any]]:
+        """Of a sample that is all in a named file."""
+        return [
+            {
+                "columns": [piece.first_column, piece.stop_column],
+                "keys": piece.keys,
+                "type": piece.dtype.str,
+                "offset": piece.offset,
+            }
+            for piece in self._pieces
+        ]
+
+    def add_record(self, record: list[dict[str, Any]], path: Path) -> None:
+        for entry in record:
+            (first, stop), dtype = entry["columns"], np.dtype(entry["type"])
+            self._pieces.append(_Piece(first, stop, entry["keys"].copy(), dtype, None, path, entry["offset"]))
+            self.dtype = np.promote_types(self.dtype, dtype)
+
     def finish(self) -> None:
         """Ends the picking. Rows that later ones have displaced are left out from here on."""
         self.picker.settle()
@@ -116,11 +144,7 @@ class Sample:
     def read_columns(self, first: int, out: np.ndarray) -> None:
         """Fills `out`, which is `[columns, sample rows]`, in no particular row order. Thread-safe."""
         filled = np.zeros(len(out), np.int64)
-        for piece in self._pieces:
-            start, stop = max(first, piece.first_column), min(first + len(out), piece.stop_column)
-            if start >= stop:
-                continue
-            values = self._read(piece, start - piece.first_column, stop - start)
+        for piece, start, stop, values in self._read(first, first + len(out)):
             kept = piece.keys <= self.picker.limit
             if not kept.all():
                 values = values.compress(kept, axis=1)
@@ -132,27 +156,39 @@ class Sample:
     def close(self) -> None:
         self._pieces = []
         if self._file is not None:
-            self._file.close()
+            with contextlib.suppress(OSError):  # A write that failed has been reported.
+                self._file.close()
 
     def _spill(self, values: np.ndarray) -> int:
         try:
-            if self._file is None:
+            if self._file is None and self._is_named:
+                self._file = self._scratch.open("xb")
+            elif self._file is None:
                 self._file = tempfile.TemporaryFile(prefix="oocgbm-sample-", dir=self._scratch)  # noqa: SIM115
             offset = self._file.tell()
             self._file.write(values.data)
             self._file.flush()
         except OSError as error:
+            if self._is_named:
+                raise StoreError(f"cannot write {self._scratch}: {error.strerror}") from error
             raise InputError(
                 f"cannot keep the sample in {self._scratch}: {error.strerror}; set scratch_dir or raise host_memory"
             ) from None
         return offset
 
-    def _read(self, piece: _Piece, first: int, count: int) -> np.ndarray:
-        if piece.values is not None:
-            return piece.values[first : first + count]
-        assert self._file is not None
-        column_bytes = len(piece.keys) * piece.dtype.itemsize
-        with self._file_lock:
-            self._file.seek(piece.offset + first * column_bytes)
-            data = self._file.read(count * column_bytes)
-        return np.frombuffer(data, piece.dtype).reshape(count, len(piece.keys))
+    def _read(self, first: int, stop: int) -> Iterator[tuple[_Piece, int, int, np.ndarray]]:
+        """Each piece that has some of these columns, with their range and their values."""
+        wanted = (piece for piece in self._pieces if piece.first_column < stop and first < piece.stop_column)
+        for path, pieces in itertools.groupby(wanted, lambda piece: piece.path):
+            with path.open("rb") if path else contextlib.nullcontext(self._file) as file:
+                for piece in pieces:
+                    low, high = max(first, piece.first_column), min(stop, piece.stop_column)
+                    if piece.values is not None:
+                        yield piece, low, high, piece.values[low - piece.first_column : high - piece.first_column]
+                        continue
+                    assert file is not None
+                    column_bytes = len(piece.keys) * piece.dtype.itemsize
+                    with contextlib.nullcontext() if path else self._file_lock:
+                        file.seek(piece.offset + (low - piece.first_column) * column_bytes)
+                        data = file.read((high - low) * column_bytes)
+                    yield piece, low, high, np.frombuffer(data, piece.dtype).reshape(high - low, -1)

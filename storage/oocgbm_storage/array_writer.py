@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from oocgbm_storage.checksums import RunningChecksum, checksum, text_checksum
-from oocgbm_storage.files import OpenFile
+from oocgbm_storage.files import Folder, OpenFile
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout, split_range
 from oocgbm_storage.manifest import ArrayEntry
 from oocgbm_storage.transaction import Transaction
@@ -16,13 +16,20 @@ _MOST_BRIDGED_BYTES = 8 << 10
 _STAGING_BYTES = 1 << 20
 
 
-class ArrayWriter:
-    def __init__(self, transaction: Transaction, kind: str, layout: Layout) -> None:
+class ChunkWriter:
+    """`name_of` and `on_complete` are given the panel and the block of a chunk."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        layout: Layout,
+        name_of: Callable[[int, int], str],
+        on_complete: Callable[[int, int], None],
+    ) -> None:
         self.layout = layout
         self.rows_written = np.zeros(layout.groups, np.int64)
-        self._transaction = transaction
-        self._path = transaction.new_part(kind)
-        self._checksums = np.zeros((layout.blocks, layout.groups), "<u8")
+        self.checksums = np.zeros((layout.blocks, layout.groups), "<u8")
+        self._folder, self._name_of, self._on_complete = folder, name_of, on_complete
         self._running: dict[tuple[int, int], RunningChecksum] = {}  # of unfinished strips, by block and group
 
     def plan(self, first_row: int, first_group: int, data: np.ndarray) -> list[Callable[[], None]]:
@@ -41,30 +48,23 @@ class ArrayWriter:
                 )
         return jobs
 
-    def finish(self) -> ArrayEntry:
-        metadata = self.layout.zarr_metadata()
-        self._transaction.write(f"{self._path}/{METADATA_NAME}", [metadata])
-        self._transaction.write(f"{self._path}/{CHECKSUMS_NAME}", [self._checksums])
-        return ArrayEntry(self._path, self.layout, text_checksum([metadata]), text_checksum([self._checksums]))
-
     def _write_chunk(self, block: int, first_group: int, row_in_block: int, piece: np.ndarray, completes: bool) -> None:
         layout = self.layout
         panel, position = divmod(first_group, layout.tile_groups)
-        name = f"{self._path}/{layout.chunk_key(panel, block)}"
         if not piece[0].flags.c_contiguous:
             piece = np.ascontiguousarray(piece)
         strips = piece.reshape(len(piece), -1)
         offset = position * layout.strip_stride + row_in_block * layout.width
-        with self._transaction.folder.updating(name, layout.chunk_bytes) as file:
+        with self._folder.updating(self._name_of(panel, block), layout.chunk_bytes) as file:
             _write_strided(file, offset, layout.strip_stride, strips, keep_gaps=row_in_block > 0)
         self._add_to_checksums(block, first_group, strips, row_in_block, row_in_block + piece.shape[1])
         if completes:
-            self._transaction.sync_soon(name)
+            self._on_complete(panel, block)
 
     def _add_to_checksums(self, block: int, first_group: int, strips: np.ndarray, start: int, stop: int) -> None:
         ends = stop == self.layout.rows_in(block)
         if start == 0 and ends:
-            self._checksums[block, first_group : first_group + len(strips)] = list(map(checksum, strips))
+            self.checksums[block, first_group : first_group + len(strips)] = list(map(checksum, strips))
             return
         for group, strip in enumerate(strips, first_group):
             if start == 0:
@@ -72,7 +72,31 @@ class ArrayWriter:
             else:
                 self._running[block, group].update(strip)
             if ends:
-                self._checksums[block, group] = self._running.pop((block, group)).intdigest()
+                self.checksums[block, group] = self._running.pop((block, group)).intdigest()
+
+
+class ArrayWriter(ChunkWriter):
+    """A new part of a transaction, written by one process."""
+
+    def __init__(self, transaction: Transaction, kind: str, layout: Layout) -> None:
+        self._transaction, self._path = transaction, transaction.new_part(kind)
+        super().__init__(transaction.folder, layout, self._name, lambda *at: transaction.sync_soon(self._name(*at)))
+
+    def finish(self) -> ArrayEntry:
+        return finish_array(self._transaction, self._path, self.layout, self.checksums)
+
+    def _name(self, panel: int, block: int) -> str:
+        return f"{self._path}/{self.layout.chunk_key(panel, block)}"
+
+
+def finish_array(transaction: Transaction, path: str, layout: Layout, checksums: np.ndarray) -> ArrayEntry:
+    """Writes the two files beside the chunks."""
+    files = {METADATA_NAME: layout.zarr_metadata(), CHECKSUMS_NAME: checksums.tobytes()}
+    for name, content in files.items():
+        if transaction.is_resumed:
+            transaction.folder.discard(f"{path}/{name}")
+        transaction.write(f"{path}/{name}", [content])
+    return ArrayEntry(path, layout, *(text_checksum([content]) for content in files.values()))
 
 
 def _write_strided(file: OpenFile, offset: int, stride: int, strips: np.ndarray, keep_gaps: bool) -> None:

@@ -36,20 +36,28 @@ class Folder:
     def describe(self, name: str) -> str:
         return str(self.path / name)
 
+    def locate(self, name: str) -> str:
+        return os.path.join(self._root, name) if name else self._root
+
     def damaged(self, name: str, how: str) -> StoreError:
         error = Damaged(f"{self.describe(name)} is damaged: {how}")
-        error.location = self._locate(name)
+        error.location = self.locate(name)
         return error
 
     def exists(self, name: str = "") -> bool:
-        return os.path.lexists(self._locate(name))
+        return os.path.lexists(self.locate(name))
+
+    def size(self, name: str) -> int | None:
+        with contextlib.suppress(OSError):
+            return os.path.getsize(self.locate(name))
+        return None
 
     def is_folder(self) -> bool:
         return os.path.isdir(self._root)
 
     @retried
     def names(self) -> list[str]:
-        with self._explain("list", ""):
+        with self.explain("list", ""):
             return sorted(os.listdir(self._root))
 
     def free_bytes(self) -> int | None:
@@ -61,13 +69,13 @@ class Folder:
 
     @retried
     def read(self, name: str, most_bytes: int = -1) -> bytes:
-        with self._explain("read", name), open(self._locate(name), "rb") as file:
+        with self.explain("read", name), open(self.locate(name), "rb") as file:
             return file.read(most_bytes)
 
     @contextlib.contextmanager
     def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator["OpenFile"]:
         """Opens a file that must be `size` bytes long."""
-        with self._explain("read", name), contextlib.closing(_open_to_read(self._locate(name), direct)) as file:
+        with self.explain("read", name), contextlib.closing(_open_to_read(self.locate(name), direct)) as file:
             if file.size() != size:
                 raise self.damaged(name, f"it has {file.size():,} bytes instead of {size:,}")
             yield file
@@ -75,35 +83,42 @@ class Folder:
     @contextlib.contextmanager
     def updating(self, name: str, size: int) -> Iterator["OpenFile"]:
         """Opens a file for writes at any position. A new one is `size` zeros."""
-        with self._explain("write", name), contextlib.closing(OpenFile(self._create(name, os.O_RDWR))) as file:
+        with self.explain("write", name), contextlib.closing(OpenFile(self._create(name, os.O_RDWR))) as file:
             if file.size() != size:
                 os.ftruncate(file.descriptor, size)
             yield file
 
     def write(self, name: str, pieces: Iterable[Any]) -> None:
         """Writes a new file from buffers. It is not durable before `sync`."""
-        with self._explain("write", name), open(self._create(name, os.O_WRONLY | os.O_EXCL), "wb") as file:
+        with self.explain("write", name), open(self._create(name, os.O_WRONLY | os.O_EXCL), "wb") as file:
             file.writelines(pieces)
 
     def link(self, name: str, source: "Folder", source_name: str) -> None:
-        with self._explain(f"link {source.describe(source_name)} to", name):
-            os.makedirs(os.path.dirname(self._locate(name)), exist_ok=True)
-            os.link(source._locate(source_name), self._locate(name))
+        with self.explain(f"link {source.describe(source_name)} to", name):
+            os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
+            os.link(source.locate(source_name), self.locate(name))
 
     def replace(self, name: str, draft: str) -> None:
-        with self._explain("write", name):
-            replace_file(self._locate(draft), self._locate(name))
+        with self.explain("write", name):
+            replace_file(self.locate(draft), self.locate(name))
+
+    def publish(self, name: str, draft: str) -> None:
+        """Gives a file its name once it is durable."""
+        self.sync(draft)
+        with self.explain("write", name):
+            os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
+        self.replace(name, draft)
 
     def sync(self, name: str) -> None:
-        with self._explain("write", name):
-            _sync(self._locate(name), os.O_RDWR)
+        with self.explain("write", name):
+            _sync(self.locate(name), os.O_RDWR)
 
     def sync_folder(self, name: str) -> None:
-        with self._explain("write", name):
-            sync_folder(self._locate(name))
+        with self.explain("write", name):
+            sync_folder(self.locate(name))
 
     def folders_under(self, name: str) -> Iterator[str]:
-        for folder, _, _ in os.walk(self._locate(name)):
+        for folder, _, _ in os.walk(self.locate(name)):
             yield os.path.relpath(folder, self._root)
 
     def check_writable(self) -> None:
@@ -114,18 +129,18 @@ class Folder:
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise StoreError(f"cannot write a store at {self.path}: no permission to write in {nearest}")
 
-    def create(self) -> bool:
-        """Makes the folder, and says whether it is new."""
-        with self._explain("create", ""):
+    def create(self, name: str = "") -> bool:
+        """Makes the folder or one inside it, and says whether it is new."""
+        with self.explain("create", name):
             try:
-                os.makedirs(self._root)
+                os.makedirs(self.locate(name))
             except FileExistsError:
                 return False
         return True
 
     def discard(self, name: str) -> None:
         """Removes a file or a whole folder as far as it can. The next writer removes what is left."""
-        location = self._locate(name)
+        location = self.locate(name)
         if os.path.isdir(location) and not os.path.islink(location):
             shutil.rmtree(location, ignore_errors=True)
         else:
@@ -137,17 +152,14 @@ class Folder:
             os.rmdir(self._root)
 
     def lock(self, name: str) -> "Lock":
-        with self._explain("lock", name):
+        with self.explain("lock", name):
             try:
-                return Lock(self._locate(name))
+                return Lock(self.locate(name))
             except BlockingIOError:
                 raise StoreError(f"another writer is at work on {self.path}: it holds {self.describe(name)}") from None
 
-    def _locate(self, name: str) -> str:
-        return os.path.join(self._root, name) if name else self._root
-
     def _create(self, name: str, flags: int) -> int:
-        location, flags = self._locate(name), flags | os.O_CREAT | _BINARY
+        location, flags = self.locate(name), flags | os.O_CREAT | _BINARY
         try:
             return os.open(location, flags, 0o666)
         except FileNotFoundError:
@@ -155,7 +167,7 @@ class Folder:
             return os.open(location, flags, 0o666)
 
     @contextlib.contextmanager
-    def _explain(self, action: str, name: str) -> Iterator[None]:
+    def explain(self, action: str, name: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -18,7 +18,9 @@ MANIFEST_NAME = METADATA_NAME
 LOCK_NAME = "oocgbm-writer.lock"
 STAGING_NAME = "oocgbm-appending"
 
-_PART_NAME = re.compile(r"(bins|column)-[0-9a-f]{16}|(features|kept)-[0-9a-f]{16}\.arrow|manifest-[0-9a-f]{16}\.json")
+_PART_NAME = re.compile(
+    r"(bins|column|journal)-[0-9a-f]{16}|(features|kept)-[0-9a-f]{16}\.arrow|manifest-[0-9a-f]{16}\.json"
+)
 _SIGNATURE = re.compile(rb'"attributes":\s*\{\s*"oocgbm":')
 _OWN_CHECKSUM = re.compile(rb'"manifest_checksum": "([0-9a-f]{16})"')
 _NO_CHECKSUM = "0" * 16

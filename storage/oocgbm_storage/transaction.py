@@ -6,14 +6,13 @@ manifest, after every part is durable.
 
 import contextlib
 import os
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.files import Folder
+from oocgbm_storage.journal import Journal, Record
 from oocgbm_storage.manifest import (
     LOCK_NAME,
     MANIFEST_NAME,
@@ -25,10 +24,10 @@ from oocgbm_storage.manifest import (
     new_part_name,
     read_manifest,
 )
+from oocgbm_storage.syncer import Syncer
 
-# Syncs that wait together share one flush of the disk.
-_SYNC_THREADS = 16
-_MOST_PENDING_SYNCS = 256
+_JOURNAL = "journal"
+_START, _PARTS = "start", "parts"
 
 
 def check_destination(path: str | os.PathLike[str], overwrite: bool) -> None:
@@ -42,24 +41,44 @@ def check_destination(path: str | os.PathLike[str], overwrite: bool) -> None:
 
 
 class Transaction:
-    """Holds the store's lock until `close`, which also removes every part that the manifest in place does not list."""
+    """Holds the store's lock until `close`, which also removes every part that the manifest in place does not list.
 
-    def __init__(self, path: str | os.PathLike[str], overwrite: bool) -> None:
+    `circumstances` make it resumable: by name, a digest of everything that the result depends on. It then leaves its
+    journal and its parts to the next transaction, which goes on with them if its circumstances are the same.
+
+    Attributes:
+        is_resumable: Whether `close` without `commit` keeps the work. It may be set to false.
+        is_resumed: Whether the journal is that of an earlier transaction.
+        inherited: What that one gave to `leave_behind`.
+        changed: The circumstances for which an earlier one's work was dropped.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], overwrite: bool, circumstances: Mapping[str, str] | None = None
+    ) -> None:
         check_destination(path, overwrite)
         self.folder = Folder(path)
-        self.closed = False
+        self.closed = self.is_resumed = False
+        self.inherited: Record | None = None
+        self.changed: list[str] = []
+        self.journal = Journal(self.folder, new_part_name(_JOURNAL))
         self._parts: list[str] = []
         self._replaced_parts: set[str] = set()
         self._published: bytes | None = None
-        self._syncer = ThreadPoolExecutor(_SYNC_THREADS, thread_name_prefix="oocgbm-sync")
-        self._sync_slots = threading.Semaphore(_MOST_PENDING_SYNCS)
-        self._sync_errors: list[BaseException] = []
+        self._syncer = Syncer()
         self._made_folder = self.folder.create()
         self._lock = self.folder.lock(LOCK_NAME)
+        # Without a lock, the journal of a dead writer cannot be told from that of a live one.
+        self.is_resumable = circumstances is not None and self._lock.exclusive
         try:
             check_destination(path, overwrite)  # Another writer may have finished in the meantime.
             self._found = self._manifest_text()
+            start = {**(circumstances or {}), "the store in place": text_checksum([self._found or b""])}
+            if self.is_resumable:
+                self._find_journal(start)
             self._generation = self._clear_leftovers() + 1
+            if self.is_resumable and not self.is_resumed:
+                self.journal.save(_START, start)
         except BaseException:
             self._lock.release()
             raise
@@ -75,6 +94,11 @@ class Transaction:
         self._parts.append(name)
         return name
 
+    def leave_behind(self, record: Record, parts: Sequence[str]) -> None:
+        """Records the parts that a resumed transaction is to keep. It finds the record in `inherited`."""
+        if self.is_resumable:
+            self.journal.save(_PARTS, {"record": record, "names": parts})
+
     def write(self, name: str, pieces: Sequence[Any]) -> None:
         self.folder.write(name, pieces)
         self.sync_soon(name)
@@ -85,8 +109,7 @@ class Transaction:
         return ArrowEntry(name, rows, sum(map(len, pieces)), text_checksum(pieces))
 
     def sync_soon(self, name: str) -> None:
-        """Syncs a finished file in the background, so that the disk works while the next one is made."""
-        self._in_background(self.folder.sync, name)
+        self._syncer.start(self.folder.sync, name)
 
     def commit(self, manifest: Manifest) -> Manifest:
         """Puts the manifest in place, with the next generation and its fingerprint."""
@@ -95,9 +118,8 @@ class Transaction:
         text = manifest.encode()
         for part in self._parts:
             for name in self.folder.folders_under(part):
-                self._in_background(self.folder.sync_folder, name)
-        self._syncer.shutdown()
-        self._raise_sync_error()
+                self._syncer.start(self.folder.sync_folder, name)
+        self._syncer.finish()
         draft = self.new_part("manifest", ".json")
         self.folder.write(draft, [text])
         self.folder.sync(draft)
@@ -108,6 +130,7 @@ class Transaction:
         self._published = text
         self.folder.replace(MANIFEST_NAME, draft)
         self.folder.sync_folder("")
+        self.is_resumable = False
         # Only now can no crash bring the old manifest back.
         candidates = self._part_names() if self._lock.exclusive else self._replaced_parts
         for name in candidates - manifest.part_names():
@@ -118,17 +141,33 @@ class Transaction:
         if self.closed:
             return
         self.closed = True
-        self._syncer.shutdown(cancel_futures=True)
+        self._syncer.abandon()
         try:
-            # An error or an interrupt may come on either side of the replacement, so ask the disk which it was.
-            with contextlib.suppress(StoreError):
-                if self._published is None or self._manifest_text() == self._found:
-                    for name in self._parts:
-                        self.folder.discard(name)
+            if not self.is_resumable:
+                self._discard_work()
         finally:
             self._lock.release()
         if self._made_folder:
             self.folder.discard_if_empty()
+
+    def _discard_work(self) -> None:
+        self.folder.discard(self.journal.name)
+        # An error or an interrupt may come on either side of the replacement, so ask the disk which it was.
+        with contextlib.suppress(StoreError):
+            if self._published is None or self._manifest_text() == self._found:
+                for name in self._parts:
+                    self.folder.discard(name)
+
+    def _find_journal(self, start: Record) -> None:
+        for name in self._part_names():
+            journal = Journal(self.folder, name)
+            earlier = journal.recover(_START) if name.startswith(_JOURNAL) else None
+            if earlier == start:
+                self.journal, self.is_resumed = journal, True
+                if parts := journal.recover(_PARTS):
+                    self.inherited, self._parts = parts["record"], list(filter(is_part_name, parts["names"]))
+            elif earlier is not None:
+                self.changed = [aspect for aspect, digest in start.items() if earlier.get(aspect) != digest]
 
     def _clear_leftovers(self) -> int:
         """Frees the space that a killed writer took. Returns the generation of the store in place, or 0."""
@@ -140,7 +179,8 @@ class Transaction:
                 return 0  # A damaged or newer manifest: any part may be in use, until it is replaced.
             generation, self._replaced_parts = current.generation, current.part_names()
         # Without a lock, the parts of a dead writer cannot be told from those of a live one.
-        leftovers = self._part_names() - self._replaced_parts if self._lock.exclusive else set()
+        in_use = {*self._replaced_parts, *self._parts, self.journal.name}
+        leftovers = self._part_names() - in_use if self._lock.exclusive else set()
         if leftovers:
             self.folder.sync_folder("")  # They may be of a manifest whose replacement is not yet durable.
         for name in leftovers:
@@ -152,21 +192,3 @@ class Transaction:
 
     def _manifest_text(self) -> bytes | None:
         return self.folder.read(MANIFEST_NAME) if self.folder.exists(MANIFEST_NAME) else None
-
-    def _in_background(self, sync: Callable[[str], None], name: str) -> None:
-        self._raise_sync_error()
-        self._sync_slots.acquire()
-        self._syncer.submit(self._run_sync, sync, name).add_done_callback(self._free_slot)
-
-    def _run_sync(self, sync: Callable[[str], None], name: str) -> None:
-        try:
-            sync(name)
-        except BaseException as error:
-            self._sync_errors.append(error)
-
-    def _free_slot(self, _: Future[None]) -> None:
-        self._sync_slots.release()
-
-    def _raise_sync_error(self) -> None:
-        if self._sync_errors:
-            raise self._sync_errors[0]

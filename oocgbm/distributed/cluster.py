@@ -1,0 +1,160 @@
+"""The dask cluster that `client=`, `scheduler=` or `num_workers=` asks for, and what its workers have to offer."""
+
+import contextlib
+import dataclasses
+import logging
+import multiprocessing
+import os
+import socket
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from oocgbm.errors import ParameterError
+from oocgbm.params import Params
+from oocgbm.progress import task
+from oocgbm.resources import host_budget, scratch_folder, thread_count
+from oocgbm.version import __version__
+
+# dask pauses and then restarts a worker whose memory nears its limit.
+_SHARE_OF_MEMORY_LIMIT = 0.5
+_LOCAL_SETTINGS = {
+    "distributed.worker.multiprocessing-method": "spawn",
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.limit": "1h",
+    # dask would have freed memory returned at once, and each block would then touch fresh pages.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+}
+
+
+class ClusterError(OSError):
+    """The cluster cannot be reached, or loses its workers."""
+
+
+def wants_cluster(params: Params, client: Any) -> bool:
+    given = {"client": client is not None, "scheduler": params.scheduler, "num_workers": params.num_workers}
+    names = [name for name, value in given.items() if value]
+    if len(names) > 1:
+        raise ParameterError(f"{names[0]} and {names[1]} each choose a cluster; give one of them")
+    return bool(names)
+
+
+@contextlib.contextmanager
+def connected(params: Params, client: Any = None) -> Iterator[Any]:
+    """A dask client. One that is given stays open, and the user's default client stays the default."""
+    from distributed import Client
+
+    if client is not None:
+        if not isinstance(client, Client):
+            raise TypeError(f"client must be a dask.distributed.Client, not {type(client).__name__}")
+        yield client
+        return
+    with contextlib.ExitStack() as stack:
+        with task("Starting workers" if params.scheduler is None else "Connecting"):
+            address = params.scheduler or stack.enter_context(_local_cluster(params))
+            try:
+                client = stack.enter_context(contextlib.closing(Client(address, set_as_default=False)))
+            except (OSError, ValueError) as error:
+                raise ClusterError(f"cannot reach the scheduler at {params.scheduler or address}: {error}") from None
+        yield client
+
+
+@contextlib.contextmanager
+def _local_cluster(params: Params) -> Iterator[Any]:
+    """It listens on the loopback interface only: whoever can reach a dask scheduler can run code on it."""
+    import dask
+    from distributed import LocalCluster
+
+    # A worker imports the user's script. Unless that stops here, dask starts workers for ever.
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise SystemExit('with num_workers, a script must keep its work under `if __name__ == "__main__":`')
+    with (
+        tempfile.TemporaryDirectory(prefix="oocgbm-dask-", dir=scratch_folder(params)) as folder,
+        dask.config.set({**_LOCAL_SETTINGS, "temporary-directory": folder}),
+        _keeping_environment(),
+    ):
+        try:
+            cluster = LocalCluster(
+                n_workers=params.num_workers,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                memory_limit=0,
+                silence_logs=logging.WARNING if params.verbosity > 1 else logging.CRITICAL,
+            )
+        except RuntimeError as error:
+            raise ClusterError(f"the {params.num_workers} local workers did not start: {error}") from None
+        with cluster:
+            yield cluster
+
+
+@contextlib.contextmanager
+def _keeping_environment() -> Iterator[None]:
+    """dask hands settings such as OMP_NUM_THREADS=1 to its workers by changing this process's environment."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
+
+
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    """Of the workers that are there now. The memory and the threads are those of the smallest."""
+
+    slots: int  # tasks that all workers can run at a time
+    slots_per_process: int
+    memory_per_process: int
+    threads_per_task: int
+
+
+def measure(client: Any, params: Params) -> Capacity:
+    """Waits for a first worker. `host_memory` is for each process; by default those on a machine share its memory."""
+    with task("Waiting for a worker"):
+        client.submit(int, pure=False).result()
+    workers = list(client.run(_describe_worker, params).values())
+    for worker in workers:
+        if worker["version"] != __version__:
+            raise ClusterError(
+                f"a worker on {worker['host']} has oocgbm {worker['version']}, but this is {__version__}"
+            )
+    slots_by_process = Counter[tuple[str, int]]()
+    for worker in workers:
+        slots_by_process[worker["host"], worker["process"]] += worker["slots"]
+    processes = Counter(host for host, _ in {*slots_by_process, (socket.gethostname(), os.getpid())})
+
+    def memory_of(worker: dict[str, Any]) -> int:
+        if worker["memory"] == params.host_memory:
+            return worker["memory"]
+        share = worker["memory"] // processes[worker["host"]]
+        return min(share, int(worker["limit"] * _SHARE_OF_MEMORY_LIMIT)) if worker["limit"] else share
+
+    threads = max(1, thread_count(params) // params.num_workers) if params.num_workers else 1
+    return Capacity(slots_by_process.total(), max(slots_by_process.values()), min(map(memory_of, workers)), threads)
+
+
+def check_shared(client: Any, paths: Sequence[str | os.PathLike[str]]) -> None:
+    for path in map(os.path.abspath, paths):
+        for address, exists in client.run(os.path.exists, path).items():
+            if not exists:
+                raise ClusterError(
+                    f"the worker {address} does not see {path}; the input and the store (for a temporary store, "
+                    "scratch_dir) must be on a file system that all workers share, under the same paths"
+                )
+
+
+def _describe_worker(params: Params, dask_worker: Any) -> dict[str, Any]:
+    return {
+        "version": __version__,
+        "host": socket.gethostname(),
+        "process": os.getpid(),
+        "slots": dask_worker.state.nthreads,
+        "limit": dask_worker.memory_manager.memory_limit,
+        "memory": host_budget(params),
+    }

@@ -1,0 +1,147 @@
+"""The steps from a source to a store, whichever way the two passes are run."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.columns import assign_roles, match_roles
+from oocgbm.ingest.description import describe_binning
+from oocgbm.ingest.feature_bins import check_late_text, make_features, most_edges
+from oocgbm.ingest.model_edges import ModelNeeds
+from oocgbm.ingest.passes import Passes, Plan
+from oocgbm.ingest.row_columns import RowColumns
+from oocgbm.ingest.row_table import RowTable
+from oocgbm.ingest.sample import RowPicker, Sample, sample_size
+from oocgbm.ingest.scan import Scanner
+from oocgbm.ingest.source import Source, TextInEmptyColumns
+from oocgbm.ingest.summary import log_summary
+from oocgbm.ingest.survey import Values
+from oocgbm.params import Params
+from oocgbm.progress import log
+from oocgbm.resources import scratch_folder
+from oocgbm_storage import FeatureTable, Store, StoreWriter
+from oocgbm_storage.transaction import Transaction
+from oocgbm_storage.writer import inherited_features
+
+# The record of what the first pass found out beside the features.
+_FINDINGS = "findings"
+
+
+class Binning:
+    """`arrays` are labels and weights for the whole table, which replace the source's own."""
+
+    def __init__(
+        self,
+        source: Source,
+        params: Params,
+        arrays: Mapping[str, Any],
+        feature_names: Sequence[str] | None,
+        reference: Store | None,
+        memory: int,
+    ) -> None:
+        self._source, self._params, self._arrays = source, params, arrays
+        self._reference, self._memory = reference, memory
+        self._model: ModelNeeds | None = None
+        if reference is not None:
+            self._roles = match_roles(source, params, feature_names, reference)
+            self._sample_rows = reference.binning.get("sample_rows", 0)
+        else:
+            self._roles = assign_roles(source, params, feature_names)
+            self._sample_rows = sample_size(params.bin_construct_sample_cnt, len(self._roles.features), params.max_bin)
+            if params.input_model is not None:
+                self._model = ModelNeeds(params.input_model, source.schema.origin, self._roles)
+                self._roles = self._model.adapt_roles(self._roles)
+        self._categorical_at_first = self._roles.categorical
+        self._distinct: dict[int, int] = {}  # the number of values of each categorical feature
+
+    def plan(self, rows: int | None, features: FeatureTable | None = None) -> Plan:
+        """For a table of at most `rows`, and with `features` once those are known."""
+        plan = functools.partial(Budget.plan, self._source, self._params)
+        if self._reference is not None:
+            features = self._reference.features
+        if features is not None:
+            return functools.partial(plan, edges=len(features.edges))
+        sample_rows = min(self._sample_rows, rows or self._sample_rows)
+        edges = len(self._roles.features) * most_edges(self._params, sample_rows)
+        return functools.partial(
+            plan, edges=edges, sample_rows=sample_rows, has_categories=self._roles.categorical.any()
+        )
+
+    def run(self, passes: Passes, transaction: Transaction) -> Store:
+        source, params, reference = self._source, self._params, self._reference
+        features = self._recall(transaction) if reference is None else reference.features
+        while True:
+            try:
+                rows, features = self._first_pass(passes, features)
+                break
+            except TextInEmptyColumns as found:
+                self._read_as_text(found.args[0])
+                self._remember(transaction)
+        self._remember(transaction)
+
+        plan = self.plan(rows.rows, features)
+        scanner = self._scanner(plan)
+        binning = describe_binning(source, self._roles, params, reference, rows.label_classes)
+        with StoreWriter(
+            transaction,
+            features,
+            rows.rows,
+            chunk_rows=params.chunk_rows,
+            chunk_features=params.chunk_features,
+            binning=binning | {"sample_rows": min(self._sample_rows, rows.rows)},
+            threads=scanner.budget.threads,
+        ) as writer:
+            rows.write(writer)
+            passes.pack(scanner, plan, features, writer)
+            store = writer.commit()
+        log_summary(source, self._roles, rows, store, self._distinct if reference is None else None)
+        return store
+
+    def _first_pass(self, passes: Passes, features: FeatureTable | None) -> tuple[RowTable, FeatureTable]:
+        source, params, roles = self._source, self._params, self._roles
+        plan = self.plan(passes.rows, features)
+        scanner = self._scanner(plan)
+        if features is not None:
+            return RowTable(passes.survey(scanner, plan, None).logs, source, self._arrays, self._reference), features
+        picker = RowPicker(min(self._sample_rows, passes.rows or self._sample_rows), params.data_random_seed)
+        with closing(Sample(picker, scanner.budget.sample, scratch_folder(params))) as sample:
+            values = Values(scanner, sample)
+            surveyed = passes.survey(scanner, plan, values)
+            rows = RowTable(surveyed.logs, source, self._arrays)
+            check_late_text(values, roles, roles.categorical & ~self._categorical_at_first, source.schema.origin)
+            features = make_features(values, surveyed.reading, roles, params, scanner.budget)
+        self._distinct = {
+            int(roles.features[index]): len(values.counts.of(index)[0])
+            for index in np.flatnonzero(roles.categorical).tolist()
+        }
+        return rows, features if self._model is None else self._model.adapt_table(features, params.max_bin)
+
+    def _scanner(self, plan: Plan) -> Scanner:
+        row_columns = RowColumns(self._source, self._roles, self._params, self._arrays)
+        return Scanner(self._roles, row_columns, self._params.bad_rows, self._source.may_change, plan(self._memory))
+
+    def _read_as_text(self, columns: Sequence[int]) -> None:
+        schema, roles = self._source.schema, self._roles.with_text(columns)
+        if self._reference is not None or roles.as_text == self._roles.as_text:
+            is_feature = columns[0] in roles.columns
+            reason = "the store that it goes with has numbers there" if is_feature else "its role needs numbers"
+            raise InputError(f"{schema.origin}: {schema.describe(columns[0])} holds text, but {reason}")
+        log.info("Reading again, since %s starts empty and then holds text", schema.describe(columns[0]))
+        self._roles = roles
+
+    def _remember(self, transaction: Transaction) -> None:
+        if transaction.is_resumable:
+            record = {"text": sorted(self._roles.as_text), "distinct": list(self._distinct.items())}
+            transaction.journal.save(_FINDINGS, record)
+
+    def _recall(self, transaction: Transaction) -> FeatureTable | None:
+        """The features, if an earlier run came that far."""
+        if (record := transaction.journal.recover(_FINDINGS) if transaction.is_resumed else None) is None:
+            return None
+        self._roles, self._distinct = self._roles.with_text(record["text"]), dict(record["distinct"])
+        return inherited_features(transaction)

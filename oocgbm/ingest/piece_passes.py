@@ -1,0 +1,184 @@
+"""The two passes of binning as tasks over the pieces of a source. What the journal has recorded is not done again."""
+
+import dataclasses
+import itertools
+import secrets
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import xxhash
+
+from oocgbm.calls import Call, Runner, ThreadRunner
+from oocgbm.errors import InputError
+from oocgbm.ingest.category_counts import NoRoomToCount
+from oocgbm.ingest.passes import Plan, Surveyed
+from oocgbm.ingest.piece_tasks import FirstPass, SecondPass, count_piece, spread_item, survey_piece
+from oocgbm.ingest.scan import Reading, Scanner, changed_input
+from oocgbm.ingest.source import Source
+from oocgbm.ingest.survey import Values
+from oocgbm.ingest.tiling import PieceRows, write_tiles
+from oocgbm.ingest.workers import Workers
+from oocgbm.progress import Task, task
+from oocgbm_kernels.binning import ColumnSummary
+from oocgbm_storage import FeatureTable, StoreWriter
+from oocgbm_storage.journal import Journal
+
+# A task costs a few files, and a summary of each column. A kill loses the pieces that are under way.
+LEAST_PIECE_BYTES = 16 << 20
+_LEAST_PIECE_BYTES_PER_COLUMN = 640
+_USUAL_PIECE_BYTES = 256 << 20
+_PIECES_PER_SLOT = 4
+
+
+def is_worth_cutting(input_bytes: int | None) -> bool:
+    return input_bytes is not None and input_bytes >= 4 * LEAST_PIECE_BYTES
+
+
+class Spreader:
+    """A `Spread` on the workers. With a journal, a rerun that asks for the same steps gets the recorded results."""
+
+    def __init__(self, workers: Workers, journal: Journal | None = None, prefix: str = "") -> None:
+        self._workers, self._journal = workers, journal
+        self._steps = (f"{prefix}-step-{number}" for number in itertools.count())
+
+    def __call__(self, step: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        prefix = next(self._steps)
+        names = [f"{prefix}-{number}" for number in range(len(items))]
+        if self._journal is not None:
+            for name in names:
+                self._journal.recover(name)
+        calls = (Call(spread_item, (name, function, item), 1) for name, item in zip(names, items, strict=True))
+        runner = self._workers.for_light_tasks() if len(items) > 1 else ThreadRunner(1)
+        with task(step, len(items), "pieces") as bar:
+            return list(runner.run(self._journal, calls, bar))
+
+
+class PiecePasses:
+    def __init__(self, source: Source, input_bytes: int | None, journal: Journal, workers: Workers) -> None:
+        assert source.pieces is not None
+        self._journal, self._workers = journal, workers
+        # A rerun must cut the same pieces, whatever workers it has.
+        if (cut := journal.recover("cut")) is None:
+            share = _USUAL_PIECE_BYTES if input_bytes is None else input_bytes // (_PIECES_PER_SLOT * workers.slots)
+            least = max(LEAST_PIECE_BYTES, source.schema.width * _LEAST_PIECE_BYTES_PER_COLUMN)
+            cut = {"bytes": max(min(share, _USUAL_PIECE_BYTES), least), "name": secrets.token_hex(4)}
+            journal.save("cut", cut)
+        workers.check_shared([journal.path_of(journal.name), *source.paths[:1]])
+        self._cut = self._prefix = cut["name"]
+        self._pieces = source.pieces(cut["bytes"], Spreader(workers, journal, self._cut))
+        rows = [piece.rows for piece in self._pieces if piece.rows is not None]
+        self.rows = sum(rows) if len(rows) == len(self._pieces) else None
+        self._weights = [piece.size for piece in self._pieces] if self.rows is None else rows
+        self._starts = [0]  # the first row of each piece that has been surveyed, and of the next
+
+    def survey(self, scanner: Scanner, plan: Plan, values: Values | None) -> Surveyed:
+        # What a record holds depends on which columns are read as text.
+        self._prefix = f"{self._cut}-{xxhash.xxh3_64_hexdigest(repr(sorted(scanner.roles.as_text)).encode())}"
+        self._starts = [0]
+        # The rows that stay in each piece, where that is known.
+        known = [None if scanner.may_skip else piece.rows for piece in self._pieces]
+        runner, work = self._staff(FirstPass(scanner, self._journal, self.rows is None), plan, len(known))
+        failure = self._count(runner, work, known) if runner.slots > 1 else None
+        if values is not None:
+            values.sample.picker.extend(sum(rows or 0 for rows in known))
+            work = dataclasses.replace(work, picker=values.sample.picker)
+
+        summary, logs = ColumnSummary.of_no_rows(len(scanner.roles.features)), []
+        with closing(self._survey_pieces(runner, work, plan, known)) as finished:
+            for number in finished:
+                record = self._journal.load(self._name("rows", number))
+                reading = Reading.from_record(record)
+                if known[number] not in (None, reading.rows):
+                    raise changed_input(f"{known[number]:,} rows in one part of it, then {reading.rows:,}")
+                self._starts.append(self._starts[-1] + reading.rows)
+                summary.add(reading.summary)
+                logs.append(self._journal.path_of(record["log"]))
+                if values is not None:
+                    record = self._journal.load(self._name("values", number))
+                    values.sample.add_record(record["sample"], self._journal.path_of(record["file"]))
+                    values.counts.add_record(record["counts"])
+        if failure is not None:
+            raise failure
+        return Surveyed(Reading(self._starts[-1], summary, {}), logs)
+
+    def pack(self, scanner: Scanner, plan: Plan, features: FeatureTable, writer: StoreWriter) -> None:
+        pieces = []
+        for number, piece in enumerate(self._pieces):
+            self._journal.forget(self._name("values", number))
+            rows = range(self._starts[number], self._starts[number + 1])
+            pieces.append(PieceRows(piece, rows, self._name("bins", number), self._name("rows", number)))
+        runner, budget = self._workers.for_tasks(plan, len(pieces), is_serial=self.rows is None)
+        work = SecondPass(dataclasses.replace(scanner, budget=budget), writer.bin_files, features)
+        write_tiles(pieces, runner, work, writer)
+
+    def _name(self, kind: str, number: int) -> str:
+        return f"{self._prefix}-{kind}-{number}"
+
+    def _staff(self, work: FirstPass, plan: Plan, most_tasks: int) -> tuple[Runner, FirstPass]:
+        runner, budget = self._workers.for_tasks(plan, max(most_tasks, 1), is_serial=self.rows is None)
+        return runner, dataclasses.replace(work, scanner=dataclasses.replace(work.scanner, budget=budget))
+
+    def _work_left(self, numbers: Sequence[int], *kinds: str) -> dict[int, int]:
+        """The weight of each piece, or 0 where these records of it are whole. Those that are not are forgotten."""
+        left = {}
+        with task("Checking earlier work", len(numbers), "pieces") as bar:
+            for number in numbers:
+                lost = [kind for kind in kinds if self._journal.recover(self._name(kind, number)) is None]
+                left[number] = self._weights[number] if lost else 0
+                bar.advance()
+        return left
+
+    def _bar(self, step: str, left: dict[int, int]) -> Task:
+        return task(step, sum(left.values()), "bytes" if self.rows is None else "rows")
+
+    def _count(self, runner: Runner, work: FirstPass, known: list[int | None]) -> InputError | None:
+        """Fills in `known`, since a piece's sample depends on the number of its first row.
+
+        An error is returned and ends the list at its piece, for the survey may find an earlier one.
+        """
+        numbers = [number for number, rows in enumerate(known[:-1]) if rows is None]
+        if not numbers:
+            return None
+        left = self._work_left(numbers, "count")
+        calls = (
+            Call(count_piece, (self._name("count", number), self._pieces[number]), weight, self._pieces[number].needs)
+            for number, weight in left.items()
+        )
+        with self._bar("Counting rows", left) as bar, closing(runner.run(work, calls, bar)) as finished:
+            for number in numbers:
+                try:
+                    next(finished)
+                except InputError as error:
+                    del known[number + 1 :]
+                    return error
+                known[number] = self._journal.load(self._name("count", number))["rows"]
+        return None
+
+    def _survey_pieces(
+        self, runner: Runner, work: FirstPass, plan: Plan, known: Sequence[int | None]
+    ) -> Generator[int, None, None]:
+        """The number of each piece, in order, once its records are there."""
+        left = self._work_left(range(len(known)), "rows", *(["values"] if work.picker else []))
+
+        def calls(first: int) -> Iterator[Call]:
+            row = 0
+            for number in range(first, len(known)):
+                # A runner with one slot has finished the piece before, which therefore needed no count.
+                row = self._starts[number] if number < len(self._starts) else row + (known[number - 1] or 0)
+                names, piece = (self._name("rows", number), self._name("values", number)), self._pieces[number]
+                yield Call(survey_piece, (*names, piece, row), left[number], piece.needs)
+
+        def finish(runner: Runner, work: FirstPass) -> Iterator[int]:
+            first = len(self._starts) - 1
+            with closing(runner.run(work, calls(first), bar)) as finished:
+                yield from (number for number, _ in enumerate(finished, first))
+
+        with self._bar("Reading", left) as bar:
+            try:
+                yield from finish(runner, work)
+            except NoRoomToCount:
+                alone = self._staff(work, plan, 1)
+                if alone[1].scanner.budget == work.scanner.budget:
+                    raise
+                yield from finish(*alone)

@@ -1,0 +1,120 @@
+"""A writer's work in progress: a folder inside the store's, which every process of the writer can use.
+
+A *record* says that a step is done, and holds its result. It appears whole or not at all, after the files that it
+lists are durable. A rerun checks both before it relies on them, so no folder needs to be synced.
+"""
+
+import contextlib
+import dataclasses
+import json
+import math
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oocgbm_storage.checksums import read_pieces, text_checksum
+from oocgbm_storage.errors import StoreError
+from oocgbm_storage.files import Folder
+
+# Plain JSON, but that a value anywhere in it may also be a NumPy array of numbers.
+Record = dict[str, Any]
+
+_SUFFIX = ".record"
+_ARRAY_KEY = "\0array"
+_CHECKSUM_BYTES = 16
+_ALIGNMENT = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Journal:
+    """Files have their names within the store, as everywhere. Records have names of their own."""
+
+    folder: Folder
+    name: str
+
+    def new_file(self, kind: str) -> str:
+        """A name for one attempt at a step. Two attempts may overlap, if a worker was only thought dead."""
+        return self.file(f"{kind}-{secrets.token_hex(8)}")
+
+    def file(self, name: str) -> str:
+        return f"{self.name}/{name}"
+
+    def path_of(self, file: str) -> Path:
+        return Path(self.folder.locate(file))
+
+    def save(self, name: str, record: Record, files: Sequence[str] = ()) -> None:
+        for file in files:
+            self.folder.sync(file)
+        draft = self.new_file("draft")
+        self.folder.write(draft, _encode({"record": record, "files": {file: self._examine(file) for file in files}}))
+        self.folder.publish(self.file(name + _SUFFIX), draft)
+
+    def has(self, name: str) -> bool:
+        return self.folder.exists(self.file(name + _SUFFIX))
+
+    def load(self, name: str) -> Record:
+        return self._read(name)["record"]
+
+    def recover(self, name: str) -> Record | None:
+        """What an earlier run recorded, if that and its files are whole. A damaged record is forgotten."""
+        with contextlib.suppress(StoreError):
+            content = self._read(name)
+            if all(self._examine(file) == expected for file, expected in content["files"].items()):
+                return content["record"]
+        self.forget(name)
+        return None
+
+    def forget(self, name: str) -> None:
+        """Removes a record with its files."""
+        files = []
+        with contextlib.suppress(StoreError):
+            files = self._read(name)["files"]
+        for file in (name + _SUFFIX, *(Path(file).name for file in files)):
+            self.folder.discard(self.file(file))
+
+    def _read(self, name: str) -> dict[str, Any]:
+        file = self.file(name + _SUFFIX)
+        content = self.folder.read(file)
+        body = memoryview(content)[:-_CHECKSUM_BYTES]
+        if text_checksum([body]).encode() != content[-_CHECKSUM_BYTES:]:
+            raise self.folder.damaged(file, "its checksum does not match")
+        try:
+            return _decode(content)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise self.folder.damaged(file, f"it is not a record ({error})") from None
+
+    def _examine(self, file: str) -> str:
+        size = self.folder.size(file) or 0
+        with self.folder.reading(file, size) as opened:
+            return text_checksum(read_pieces(opened, 0, size))
+
+
+def _encode(content: dict[str, Any]) -> list[Any]:
+    """A line of JSON, the arrays that it describes, and the checksum of both."""
+    buffers: list[Any] = []
+
+    def set_aside(array: np.ndarray) -> dict[str, Any]:
+        buffers.extend([np.ascontiguousarray(array), bytes(-array.nbytes % _ALIGNMENT)])
+        return {_ARRAY_KEY: [array.dtype.str, array.shape]}
+
+    line = json.dumps(content, default=set_aside).encode()
+    buffers.insert(0, line + b" " * (-(len(line) + 1) % _ALIGNMENT) + b"\n")
+    return [*buffers, text_checksum(buffers).encode()]
+
+
+def _decode(content: bytes) -> dict[str, Any]:
+    offset = content.index(b"\n") + 1
+
+    def restore(entry: dict[str, Any]) -> Any:
+        nonlocal offset
+        if _ARRAY_KEY not in entry:
+            return entry
+        dtype, shape = entry[_ARRAY_KEY]
+        array = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
+        offset += array.nbytes + -array.nbytes % _ALIGNMENT
+        return array
+
+    return json.loads(content[:offset], object_hook=restore)

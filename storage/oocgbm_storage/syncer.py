@@ -1,0 +1,38 @@
+"""Makes finished files durable in the background, so that the disk works while the next one is made."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+# Syncs that wait together share one flush of the disk.
+_THREADS = 16
+_MOST_PENDING = 256
+
+
+class Syncer:
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="oocgbm-sync")
+        self._slots = threading.Semaphore(_MOST_PENDING)
+        self._errors: list[BaseException] = []
+
+    def start(self, sync: Callable[..., None], *names: str) -> None:
+        self._raise_error()
+        self._slots.acquire()
+        self._pool.submit(self._run, sync, names).add_done_callback(lambda _: self._slots.release())
+
+    def finish(self) -> None:
+        self._pool.shutdown()
+        self._raise_error()
+
+    def abandon(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _run(self, sync: Callable[..., None], names: tuple[str, ...]) -> None:
+        try:
+            sync(*names)
+        except BaseException as error:
+            self._errors.append(error)
+
+    def _raise_error(self) -> None:
+        if self._errors:
+            raise self._errors[0]
