@@ -6,6 +6,7 @@ from typing import Any
 from oocgbm.ingest.columns import COLUMN_PARAMETERS, ColumnRoles, number_of
 from oocgbm.ingest.source import Source
 from oocgbm.params import Params
+from oocgbm.params.table import PARAMETERS, Role
 from oocgbm_storage import Store
 
 
@@ -18,6 +19,9 @@ def describe_binning(
         binning = {name: reference.binning.get(name, value) for name, value in binning.items()}
     binning |= {name: getattr(params, name) for name in COLUMN_PARAMETERS if name != "id_column"}
     binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}
+    for_text = [name for name in sorted(params.given) if PARAMETERS[name].role is Role.TEXT]
+    if text := {name: getattr(params, name) for name in for_text if getattr(params, name) is not None}:
+        binning["text"] = text
     names = source.schema.names
     if roles.label is not None and names is not None:
         binning["label_name"] = names[roles.label]

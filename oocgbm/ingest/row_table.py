@@ -37,6 +37,7 @@ class RowTable:
     Attributes:
         rows: The rows that stay.
         label_classes: The texts of the labels 0 and 1, where the label is text.
+        given: The names of the arrays.
         side_files: Those that are read, by role.
         counts: Of the rows that were "skipped" as bad, "mended" with missing values, or "unlabelled".
         bad_places, unlabelled_places: The first few of those.
@@ -53,6 +54,7 @@ class RowTable:
         self.counts: Counter[str] = Counter()
         self.bad_places: list[str] = []
         self.unlabelled_places: list[str] = []
+        self.given = frozenset(arrays)
         self._logs, self._arrays = logs, dict(arrays)
         self._logged: set[str] = set()
         self._label_places: dict[str, str] = {}
