@@ -13,7 +13,7 @@ from oocgbm.ingest.column_names import has_own_names
 from oocgbm.ingest.columns import COLUMN_PARAMETERS, expect_header, match_roles
 from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.name_matching import match_names
-from oocgbm.ingest.new_columns import add_columns, column_settings
+from oocgbm.ingest.new_columns import add_columns, column_settings, reference_for_columns
 from oocgbm.ingest.side_files import find_side_files
 from oocgbm.ingest.source import Source, quote, reading_file
 from oocgbm.params import Params
@@ -28,27 +28,30 @@ BinNew = Callable[[Source, Path, Params, Store | None], Store]
 
 def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_new: BinNew) -> Store:
     """Files that the store has taken in already are not added again, so a killed command can always be repeated."""
-    params.refuse(("overwrite", "reference"), "append")
+    params.refuse(("overwrite",), "append")
     if params.append == "rows":
-        params.refuse(("input_model",), "appended rows, which keep the store's edges")
+        params.refuse(("input_model", "reference"), "appended rows, which keep the store's edges")
+    else:
+        params.refuse(("input_model",), "appended columns")
     with Appender(path) as appender:
         store = appender.store
         inherited = _inherit(params, store)
-        features = len(store.features) if params.append == "rows" else None
+        reference = store if params.append == "rows" else reference_for_columns(params, store)
+        features = None if reference is None else len(reference.features)
         source = open_source(data, inherited, header=expect_header(inherited), features=features)
         marks = _marks(source, params, _stamps(source.paths))
         if any(map(appender.has_added, marks)):
             return _leave_as_it_is(appender, source)
 
-        def stage(settings: Params, reference: Store | None) -> Store:
+        def stage(settings: Params) -> Store:
             return bin_new(source, appender.staging_path, settings.updated({"overwrite": True}), reference)
 
         if params.append == "columns":
             settings = inherited.updated(column_settings(source, inherited, appender))
-            grown = add_columns(source, settings, appender, lambda: stage(settings, None), marks)
+            grown = add_columns(source, settings, appender, reference, stage, marks)
         else:
             _check_roles(source, inherited, store)
-            staged = stage(inherited, store)
+            staged = stage(inherited)
             try:
                 # Files that were merely copied or touched since are known by their content.
                 marks += _marks(source, params, staged.fingerprint)
@@ -130,7 +133,7 @@ def _check_columns(source: Source, staged: Store, store: Store) -> None:
     for name in sorted(set(staged.columns) ^ set(store.columns)):
         has, lacks = (store.path, origin) if name in store.columns else (origin, store.path)
         raise InputError(
-            f"{has} has {_COLUMN_WORDS.get(name, name)}, but {lacks} has none; all rows need them, or none"
+            f"{has} has {_COLUMN_WORDS.get(name, name)}, but {lacks} has none; all rows need the same columns"
         )
     if "init_score" in store.columns:
         new, old = (table.read_column("init_score", 0, 0).shape[1:] for table in (staged, store))

@@ -150,7 +150,7 @@ def match_roles(source: Source, params: Params, feature_names: Sequence[str] | N
 
     weight, group, scores = map(find, COLUMN_PARAMETERS[1:4])
     named = [feature for feature, values in table.categories.items() if values and isinstance(values[0], str)]
-    as_text = {*slots[named].tolist(), *group, *_text_label(schema, label)}
+    as_text = {*slots[named].tolist(), *group, *_text_label(schema, label)} - {ABSENT}
     if label is not None and recorded.get("label_classes"):
         as_text.add(label)
     roles = ColumnRoles(

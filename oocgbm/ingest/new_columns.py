@@ -12,7 +12,7 @@ import pyarrow as pa
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.column_names import BY_NAME, NO_LABEL, find_columns, has_own_names
-from oocgbm.ingest.columns import ColumnRoles, find_roles
+from oocgbm.ingest.columns import ColumnRoles, find_roles, match_roles
 from oocgbm.ingest.description import describe_binning
 from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.row_columns import RowColumns
@@ -22,7 +22,7 @@ from oocgbm.ingest.source import ReadRules, Source, default_name, quote
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import scratch_folder
-from oocgbm_storage import Appender, Store
+from oocgbm_storage import Appender, FeatureTable, Store
 
 _COPY_ROWS = 1 << 18
 _SAME_ROWS = "appended columns must have the store's rows, in the same order"
@@ -52,17 +52,36 @@ def column_settings(source: Source, params: Params, appender: Appender) -> dict[
     return settings
 
 
+def reference_for_columns(params: Params, store: Store) -> Store | None:
+    """A validation store follows its training store: the features that were appended there next are the reference."""
+    if params.reference is None:
+        return None
+    reference = Store.open(params.reference)
+    own, theirs = store.features.segments(), reference.features.segments()
+    if len(theirs) <= len(own) or not all(map(FeatureTable.same_bins, own, theirs)):
+        raise InputError(
+            f"reference={params.reference} must have the features of {store.path} and, appended to those, the new ones"
+        )
+    return reference.feature_segment(len(own))
+
+
 def add_columns(
-    source: Source, params: Params, appender: Appender, stage: Callable[[], Store], marks: Sequence[str]
+    source: Source,
+    params: Params,
+    appender: Appender,
+    reference: Store | None,
+    stage: Callable[[Params], Store],
+    marks: Sequence[str],
 ) -> Store:
     """`stage` bins the source into a store of its own."""
-    store, roles = appender.store, find_roles(source, params, None)
+    store = appender.store
+    roles = find_roles(source, params, None) if reference is None else match_roles(source, params, None, reference)
     names = _new_names(source, roles, store)
     if source.rows is not None and params.bad_rows != "skip" and params.missing_label != "skip":
         _check_rows(source, source.rows, store)
     sink = _NewColumns(source, roles, appender)
     # An interrupted staging stays, so that the same command carries on with it.
-    staged = stage() if len(roles.features) else None
+    staged = stage(params) if len(roles.features) else None
     try:
         if staged is None:
             described = _read_columns(source, roles, params, store, sink)

@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.name_matching import ABSENT, match_names
 
 MOST_COLUMNS = 10_000_000
 _MOST_QUOTED_CHARACTERS = 60
@@ -160,14 +161,12 @@ class Schema:
         if self.names is None or other.names is None:
             named, unnamed = (other, self) if self.names is None else (self, other)
             raise InputError(f"{named.origin} has column names, but {unnamed.origin} has none")
-        positions = {name: position for position, name in enumerate(other.names)}
-        for name in self.names:
-            if name not in positions:
-                raise InputError(f"{other.origin} has no column {quote(name)}, which {self.origin} has")
-        if other.width > self.width:
-            extra = min(set(other.names) - set(self.names))
-            raise InputError(f"{other.origin} has a column {quote(extra)}, which {self.origin} lacks")
-        return np.array([positions[name] for name in self.names])
+        order = match_names(self.names, other.names)
+        for absent in np.flatnonzero(order == ABSENT)[:1]:
+            raise InputError(f"{other.origin} has no column {quote(self.names[absent])}, which {self.origin} has")
+        for extra in np.setdiff1d(np.arange(other.width), order)[:1]:
+            raise InputError(f"{other.origin} has a column {quote(other.names[extra])}, which {self.origin} lacks")
+        return order
 
 
 @dataclasses.dataclass(frozen=True)

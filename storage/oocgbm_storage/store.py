@@ -1,6 +1,7 @@
 """Reads a store: its grid of segments appears as one table of row blocks by groups."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 import os
@@ -99,6 +100,14 @@ class Store:
         ]:
             raise self._folder.damaged(MANIFEST_NAME, "its bins do not fit its feature table")
         return table
+
+    def feature_segment(self, index: int) -> "Store":
+        """A view of one range of features, without row columns. Of `binning` it keeps what is a plain number."""
+        whole = self._manifest
+        rows = [dataclasses.replace(s, bins=[s.bins[index]], columns={}, kept={}) for s in whole.row_segments]
+        binning = {name: value for name, value in whole.binning.items() if isinstance(value, int | float)}
+        view = Manifest(binning, [whole.feature_segments[index]], rows)
+        return Store(self._folder, view.sealed(whole.generation))
 
     def read_strips(
         self, block: int, first_group: int, outs: Sequence[np.ndarray], *, direct: bool = False, check: bool = True
