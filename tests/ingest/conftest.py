@@ -17,3 +17,14 @@ def binned(tmp_path):
         return Store.open(path)
 
     return build
+
+
+@pytest.fixture
+def written(tmp_path):
+    """Writes a text file, and gives its path."""
+
+    def write(name, text):
+        (tmp_path / name).write_bytes(text.encode())
+        return tmp_path / name
+
+    return write
