@@ -205,7 +205,7 @@ def test_a_reference_gives_the_edges_and_sends_unexpected_nan_to_zero(binned):
 
 def test_progress_reaches_its_totals(binned, started_tasks):
     binned(mixed_table(100, 5))
-    assert [(task.completed, task.total) for task in started_tasks] == [(100, 100), (5, 5), (100, 100)]
+    assert [(task.completed, task.total) for task in started_tasks] == [(100, 100), (5, 5), (100, 100), (100, 100)]
 
 
 @pytest.mark.gpu
