@@ -33,7 +33,7 @@ _FINDINGS = "findings"
 
 
 class Binning:
-    """`arrays` are labels and weights for the whole table, which replace the source's own."""
+    """`arrays` are those that `RowTable` takes."""
 
     def __init__(
         self,

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from oocgbm.errors import InputError
 from oocgbm.ingest.append import append_source
 from oocgbm.ingest.binning import Binning
@@ -61,15 +63,18 @@ def bin_source(
     *,
     label: Any = None,
     weight: Any = None,
+    group: Any = None,
+    init_score: Any = None,
     feature_names: Sequence[str] | None = None,
     reference: Store | None = None,
     client: Any = None,
 ) -> Store:
-    """`label` and `weight` are arrays that replace the source's own. `reference` gives the features and edges."""
+    """The four arrays replace the source's own; `group` has query sizes. `reference` gives the features and edges."""
+    given = {"label": label, "weight": weight, "group": group, "init_score": init_score}
     with Workers(params, client) as workers:
         if workers.are_elsewhere:
             source = _with_absolute_paths(source)
-        bin_new = functools.partial(_bin_new, workers, {"label": label, "weight": weight}, feature_names)
+        bin_new = functools.partial(_bin_new, workers, given, feature_names)
         if params.append:
             return append_source(source, path, params, bin_new)
         check_destination(Path(path), params.overwrite)
@@ -89,7 +94,11 @@ def _bin_new(
     params: Params,
     reference: Store | None,
 ) -> Store:
-    arrays = {name: as_vector(values, name, source.rows) for name, values in given.items() if values is not None}
+    arrays = {
+        name: as_vector(values, name, source.rows) if name in ("label", "weight") else np.asarray(values)
+        for name, values in given.items()
+        if values is not None
+    }
     binning = Binning(source, params, arrays, feature_names, reference, workers.memory)
     inputs = InputFiles(source.paths) if source.paths else None
     size = inputs.size if inputs else None
