@@ -90,6 +90,11 @@ def find_roles(source: Source, params: Params, feature_names: Sequence[str] | No
         )
     features = np.flatnonzero(~np.isin(slots, unread))
     columns = slots[features]
+    for column, conflict in source.conflicts.items():
+        if column == label or (column in columns and column not in declared):
+            raise InputError(
+                f"{conflict}; give the column one type in all files, or name it in categorical_feature or ignore_column"
+            )
     is_text = kinds[columns] == ColumnKind.TEXT
     as_text = {*columns[is_text].tolist(), *group, *_text_label(schema, label)}
     roles = ColumnRoles(

@@ -5,9 +5,9 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.batches import open_batches
+from oocgbm.ingest.batches import is_dask, is_lazy, open_batches
 from oocgbm.ingest.source import Part, Source, Spread, one_by_one
-from oocgbm.ingest.tables import as_part
+from oocgbm.ingest.tables import as_part, split_batch
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.params import Params
 
@@ -25,13 +25,26 @@ def open_source(
 
         return open_files(paths, params, header=header, features=features, spread=spread)
     opening = Opening.of(params)
+    table, label, weight = split_batch(data, "the data")
+    if is_dask(table):
+        from oocgbm.ingest.dask_input import open_dask
+
+        return open_dask(table, label, weight, opening)
+    if is_lazy(table):
+        return open_batches(lambda: [data], opening)
     if callable(data):
         return open_batches(data, opening)
-    if isinstance(data, Iterator):
+    if isinstance(table, Iterator):
         raise InputError("an iterator can be read only once; pass a function that returns a fresh one")
     part = as_part(data, "the data", opening)
 
     def parts() -> Generator[Part, None, None]:
         yield part
 
-    return Source(part.table.layout.schema, parts, rows=part.rows, may_change=False)
+    return Source(
+        part.table.layout.schema,
+        parts,
+        rows=part.rows,
+        held_bytes=getattr(part.table, "held_bytes", 0),
+        may_change=False,
+    )

@@ -169,6 +169,30 @@ class Schema:
         return order
 
 
+class Shard(Protocol):
+    """A file of any format."""
+
+    path: Path
+    schema: Schema | None  # None for a file with nothing in it
+    held_bytes: int  # memory that it needs while it is open
+    # These two are set from outside, before it is read or cut.
+    order: np.ndarray  # where each of the source's columns is in this file
+    kinds: np.ndarray | None  # the source's
+
+    @property
+    def rows(self) -> int | None: ...
+
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+    def parts(self) -> Iterator[Part]: ...
+
+    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]: ...
+
+    def close(self) -> None:
+        """Frees what it holds. It opens again when it is read."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Source:
     schema: Schema  # of the first shard, whose column order counts
@@ -180,7 +204,7 @@ class Source:
     held_bytes: int = 0  # memory that its open files need, whatever the limits
     # Cuts the table, in order, into pieces of about so many bytes. None if only this process can read it.
     pieces: Callable[[int, Spread], list[Piece]] | None = None
-    paths: tuple[Path, ...] = ()  # every file that is read, in order
+    paths: tuple[Path, ...] = ()  # every file that is read, in order; a zarr array is a folder
     notes: tuple[str, ...] = ()  # what the readers decided, such as "semicolons with decimal commas"
     # By column, how its shards disagree on what it holds. Binning it is an error, unless it is declared categorical.
     conflicts: Mapping[int, str] = dataclasses.field(default_factory=dict)
@@ -210,6 +234,13 @@ def reading_file(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def file_stamp(path: Path) -> tuple[int, int]:
+    """The size and the time of the last change: for a zarr array, over all its files."""
+    with reading_file(path):
+        statuses = [file.stat() for file in (path.rglob("*") if path.is_dir() else [path]) if not file.is_dir()]
+    return sum(status.st_size for status in statuses), max((status.st_mtime_ns for status in statuses), default=0)
 
 
 def is_on_gpu(array: Any) -> bool:

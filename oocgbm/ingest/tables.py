@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import is_on_gpu
+from oocgbm.ingest.source import ColumnKind, ReadLimits, Schema, is_on_gpu
 from oocgbm.ingest.typed.arrow_table import ArrowTable, PolarsFrame
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.matrix import NUMERIC_KINDS, Matrix
 from oocgbm.ingest.typed.part import Table, TypedPart
 from oocgbm.ingest.typed.records import Records
+from oocgbm.ingest.typed.zarr_array import ZarrArray
+
+_LOOKING_LIMITS = ReadLimits(16 << 20, threads=1)
 
 
 def as_part(batch: Any, origin: str, opening: Opening) -> TypedPart:
@@ -36,6 +39,21 @@ def split_batch(batch: Any, origin: str) -> tuple[Any, Any, Any]:
     if len(batch) > 3:
         raise InputError(f"{origin} is a tuple of {len(batch)}; expected (X, y) or (X, y, weight)")
     return (*batch, None, None)[:3]
+
+
+def first_batch_schema(part: TypedPart) -> Schema:
+    """Its schema as that of the whole table. pandas gives a column without values the type float, whatever follows."""
+    layout = part.table.layout
+    if layout.schema.names is None:
+        return layout.schema
+    kinds = layout.schema.all_kinds().copy()
+    empty = np.flatnonzero(layout.is_plain)
+    for block in part.blocks(empty, _LOOKING_LIMITS) if len(empty) else ():
+        is_empty = np.isnan(block.values).all(axis=0)[block.positions]
+        if not (empty := np.intersect1d(empty, np.flatnonzero(layout.is_plain)[is_empty])).size:
+            break
+    kinds[empty] = ColumnKind.EMPTY
+    return layout.schema.with_kinds(kinds)
 
 
 def is_instance(value: Any, module: str, *classes: str) -> bool:
@@ -89,6 +107,8 @@ def _as_table(data: Any, origin: str, opening: Opening) -> Table:
         return ArrowTable(data, origin, opening)
     if is_instance(data, "polars", "DataFrame"):
         return PolarsFrame(data, origin, opening)
+    if is_instance(data, "zarr", "Array"):
+        return ZarrArray(data, origin, opening)
     if is_instance(data, "scipy.sparse", "sparray", "spmatrix"):
         from oocgbm.ingest.typed.sparse import SparseMatrix
 

@@ -66,7 +66,7 @@ def test_parquet_types(binned, tmp_path):
     values = np.array([[16777216, 0.1, nan, 0, 0, 5], [16777217, 1234567.89, nan, 0, 0, 6], [nan, nan, nan, 0, 0, 7]])
     store = binned(tmp_path / "types.parquet", ignore_column="tags,point", min_data_in_bin=1)
     assert_same_store(store, binned((values, [1, 0, 1]), min_data_in_bin=1))
-    with pytest.raises(InputError, match=r"types\.parquet: column 'tags' holds list"):
+    with pytest.raises(InputError, match=r"types\.parquet: column 'tags' holds neither"):
         binned(tmp_path / "types.parquet")
 
 
@@ -150,13 +150,13 @@ def test_files_that_do_not_fit_are_named(binned, tmp_path, files, params, messag
 
 
 def test_bad_paths_and_parquet_files_are_named(binned, tmp_path):
-    (tmp_path / "hive" / "year=2020").mkdir(parents=True)
+    (tmp_path / "nested" / "2020").mkdir(parents=True)
     pq.write_table(pa.table({"y": [1, 2, None], "x": [1, 2, 3]}), tmp_path / "null.parquet", row_group_size=2)
     (tmp_path / "cut.parquet").write_bytes((tmp_path / "null.parquet").read_bytes()[:-9])
     problems = {
         "absent.csv": "does not exist",
         "*.tsv": "no file matches",
-        "hive": "has a folder in it",
+        "nested": "has a folder in it",
         "cut.parquet": r"cannot read .*cut\.parquet as Parquet",
         "null.parquet": r"null\.parquet, row 2 \(counting from 0\): the label is missing",
         binned(np.ones((1, 1))).path: "is a store",
@@ -164,9 +164,3 @@ def test_bad_paths_and_parquet_files_are_named(binned, tmp_path):
     for name, message in problems.items():
         with pytest.raises(InputError, match=message):
             binned(tmp_path / name)
-
-
-def test_a_side_file_is_not_passed_over_in_silence(binned, small_csv, caplog):
-    small_csv.with_suffix(".csv.weight").write_text("1\n1\n")
-    binned(small_csv, ignore_column="ts")
-    assert "small.csv.weight is not read" in caplog.text

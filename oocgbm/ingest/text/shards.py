@@ -29,6 +29,7 @@ _DATE_ORDERS = {"dmy": "day", "mdy": "month", "ymd": "year"}
 class TextShard:
     rows = None
     held_bytes = 0
+    kinds: np.ndarray | None = None
 
     def __init__(self, span: Span, longest: int) -> None:
         self.path = span.file.path

@@ -1,6 +1,7 @@
 """How the fields of a typed table become columns: a list of numbers is spread into one column for each element."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -111,13 +112,17 @@ class Layout:
 
     def most_columns(self, most_fields: int) -> int:
         """How many columns are sure to need no more fields. A list is read whole, so it is not cut without need."""
-        return max(1, self.schema.width if np.count_nonzero(self.elements <= 0) <= most_fields else most_fields)
+        most_fields = max(most_fields, 1)
+        return self.schema.width if np.count_nonzero(self.elements <= 0) <= most_fields else most_fields
+
+    @functools.cached_property
+    def field_bytes(self) -> np.ndarray:
+        """What a row of each of the table's fields takes in memory, at a guess."""
+        is_large = np.isin(self.schema.all_kinds(), (ColumnKind.TEXT, ColumnKind.UNREADABLE))
+        return np.bincount(self.fields, np.where(is_large, _BYTES_PER_TEXT_CELL, 8)).astype(np.int64)
 
     def row_bytes(self, fields: np.ndarray) -> int:
-        """What a row of these fields takes in memory, at a guess."""
-        is_read = np.isin(self.fields, fields)
-        is_large = np.isin(self.schema.all_kinds()[is_read], (ColumnKind.TEXT, ColumnKind.UNREADABLE))
-        return 8 * int(is_read.sum()) + _BYTES_PER_TEXT_CELL * int(is_large.sum())
+        return int(self.field_bytes[fields].sum())
 
     def flatten(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> tuple[pa.Array, np.ndarray]:
         """The elements of a spread field row by row, and a mask of the rows that have a list."""

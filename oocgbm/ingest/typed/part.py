@@ -25,6 +25,11 @@ from oocgbm.ingest.source import (
 from oocgbm.ingest.typed.layout import Layout
 from oocgbm.ingest.typed.values import as_names, as_numbers, kind_of
 
+# A file without row groups is cut into parts of about this size.
+PART_BYTES = 16 << 20
+# Every block costs some work for each column, so that it should not have only a few rows.
+_LEAST_PART_ROWS = 256
+_MOST_PARTS = 1 << 20
 # Labels, weights and sampling keys, with their temporary copies.
 _BYTES_BESIDE_A_ROW = 64
 _DATES_AND_NUMBERS = ({ColumnKind.DATE, ColumnKind.NUMBER}, {ColumnKind.DATE, ColumnKind.BOOLEAN})
@@ -61,6 +66,13 @@ class Table(Protocol):
 def rows_to_copy(limits: ReadLimits, row_bytes: int) -> int:
     """Room for the block, for the one before it, and for the copies that a conversion makes."""
     return max(1, limits.memory // 4 // (row_bytes + _BYTES_BESIDE_A_ROW // 2))
+
+
+def cut_rows(rows: int, row_bytes: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `cuts` and `sizes` of a file whose rows are all of one size. Parts start at a `multiple` of rows."""
+    wanted = max(PART_BYTES // max(row_bytes, 1), _LEAST_PART_ROWS, rows // _MOST_PARTS)
+    cuts = np.append(np.arange(0, rows, max(1, wanted // multiple) * multiple), rows)
+    return cuts, np.diff(cuts) * row_bytes
 
 
 def runs_of_rows(start: int, stop: int, most_rows: int) -> Iterator[tuple[int, int]]:
@@ -172,8 +184,8 @@ class _Request:
                 column = pa.nulls(len(column))
             if kind_of(column.type) == ColumnKind.UNREADABLE:
                 raise InputError(
-                    f"{schema.origin}: {described} holds {quote(str(column.type))[1:-1]}, which is neither numbers nor text; "
-                    "convert it, or name it in ignore_column"
+                    f"{schema.origin}: {described} holds {quote(str(column.type))[1:-1]}, "
+                    "which is neither numbers nor text; convert it, or name it in ignore_column"
                 )
             try:
                 if self._is_text[slot]:

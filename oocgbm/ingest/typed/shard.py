@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread, reading_file
+from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread, quote, reading_file
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.part import Table, TypedPart
 
@@ -35,18 +35,34 @@ Opener = Callable[[Path, Opening], StoredTable]
 
 
 class TypedShard:
-    def __init__(self, path: Path, opener: Opener, opening: Opening, *, skips_bad_rows: bool) -> None:
-        self.path, self.notes = path, ()
+    def __init__(self, path: Path, opener: Opener, opening: Opening, skips_bad_rows: bool) -> None:
+        self.path, self._skips_bad_rows = path, skips_bad_rows
         self.order = np.zeros(0, np.int64)
         self.kinds: np.ndarray | None = None
         with reading_file(path):
             self._recipe = _Recipe(path, path.absolute(), _stamp(path), opener, opening)
         self._table: StoredTable | None = None
+        self._describe()
+
+    def spread_lists_found_since(self) -> None:
+        """A shard without a list in a column learns the length from the shards after it."""
+        if self.schema and self.schema.names and self.schema.kinds is not None:
+            lengths = self._recipe.opening.list_lengths
+            empty = np.flatnonzero(self.schema.kinds == ColumnKind.EMPTY).tolist()
+            if any(lengths.get(self.schema.names[column]) for column in empty):
+                self.close()
+                self._describe()
+                self.close()
+
+    def _describe(self) -> None:
         table = self._opened()
+        self.notes = [
+            f"the lists of {quote(name)} are {length:,} columns" for name, length in table.layout.lengths.values()
+        ]
         self.schema: Schema | None = table.layout.schema if table.layout.schema.width else None
         self.rows: int = table.rows
         # Only text can be a bad field.
-        self._may_drop_rows = skips_bad_rows and ColumnKind.TEXT in table.layout.schema.all_kinds()
+        self._may_drop_rows = self._skips_bad_rows and ColumnKind.TEXT in table.layout.schema.all_kinds()
         self.held_bytes = table.held_bytes + (table.all_columns_bytes if self._may_drop_rows else 0)
         self._cuts, self._sizes, self._metadata_bytes = table.cuts, table.sizes, table.metadata_bytes
 
@@ -91,7 +107,7 @@ class _Recipe:
 
     def check_unchanged(self) -> None:
         with reading_file(self.absolute):
-            if _stamp(self.absolute)[0] != self.stamp[0]:
+            if _stamp(self.absolute) != self.stamp:
                 raise InputError(f"{self.path} changed while it was being read; files must stay as they are")
 
 
@@ -165,4 +181,4 @@ _last_opened = _LastOpened()
 
 def _stamp(path: Path) -> tuple[int, int]:
     status = os.stat(path)
-    return 0 if path.is_dir() else status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns

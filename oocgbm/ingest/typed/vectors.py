@@ -64,6 +64,8 @@ def object_type(objects: np.ndarray) -> pa.DataType:
         classes.update(map(type, objects[start:stop][~_is_absent(objects[start:stop])]))
     if not classes:
         return pa.null()
+    if classes == {datetime.date}:
+        return pa.date32()
     for parent, found in _OBJECT_TYPES:
         if all(issubclass(each, parent) for each in classes):
             return found if not pa.types.is_large_list(found) or _holds_numbers(objects) else UNREADABLE_TYPE

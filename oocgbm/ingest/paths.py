@@ -1,0 +1,102 @@
+"""Finds the files that paths, folders and globs stand for."""
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.partitions import is_partition, keys_of
+from oocgbm.ingest.source import reading_file
+from oocgbm_storage import is_store
+
+_SIDE_FILE_SUFFIXES = (".weight", ".query", ".init")
+_ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+
+
+def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Path, dict[str, str | None]]]:
+    """Each file or zarr array in order, with the keys of its `key=value` folders below the patterns' own."""
+    texts = [os.path.expanduser(os.fspath(pattern)) for pattern in patterns]
+    paths = [path for text in texts for path in _expand(text)]
+    if not paths:
+        raise InputError("no input files were given")
+    levels = zip(*(_folders(_fixed_folder(text)) for text in texts), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return [(path, keys_of(_folders(path.parent)[shared:])) for path in paths]
+
+
+def _folders(path: Path) -> tuple[str, ...]:
+    return Path(os.path.abspath(path)).parts
+
+
+def _fixed_folder(pattern: str) -> Path:
+    path = Path(pattern)
+    if os.path.exists(pattern):
+        return path if path.is_dir() else path.parent
+    return Path(*itertools.takewhile(lambda name: not glob.has_magic(name), path.parts))
+
+
+def _expand(pattern: str) -> list[Path]:
+    if "://" in pattern:
+        raise InputError(f"{pattern}: only local files are supported")
+    if os.path.exists(pattern):
+        return _files_at(Path(pattern))
+    if not glob.has_magic(pattern):
+        raise InputError(f"{pattern} does not exist")
+    fixed = len(_fixed_folder(pattern).parts)
+    matches = [Path(match) for match in glob.glob(pattern, recursive=True)]
+    matches = [path for path in matches if not any(map(_is_auxiliary, path.parts[fixed:]))]
+    if "**" in pattern:
+        # It matches a folder and also what is in it.
+        arrays = {path for path in matches if _is_zarr(path)}
+        matches = [
+            path for path in matches if (path in arrays or not path.is_dir()) and arrays.isdisjoint(path.parents)
+        ]
+    if not matches:
+        raise InputError(f"no file matches {pattern}")
+    return [path for match in sorted(matches, key=_natural_order) for path in _files_at(match, may_be_empty=True)]
+
+
+def _files_at(path: Path, *, may_be_empty: bool = False) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"{path} is not a regular file; the input is read more than once, so it cannot be a pipe")
+    if is_store(path):
+        raise InputError(f"{path} is a store, not a table of raw values")
+    if _is_zarr(path):
+        return [path]
+    with reading_file(path):
+        entries = sorted((entry for entry in path.iterdir() if not _is_auxiliary(entry.name)), key=_natural_order)
+    for entry in entries:
+        if entry.is_dir() and not (is_partition(entry.name) or _is_zarr(entry)):
+            raise InputError(
+                f"{path} has a folder in it, {entry.name}, that is not named key=value; "
+                f"give a glob such as '{path}/**/*.parquet'"
+            )
+    files = [file for entry in entries for file in _files_at(entry, may_be_empty=True)]
+    if not files and not (may_be_empty and is_partition(path.name)):
+        raise InputError(f"the folder {path} has no files")
+    return files
+
+
+def _is_zarr(path: Path) -> bool:
+    return any(os.path.isfile(path / name) for name in _ZARR_METADATA)
+
+
+def _is_auxiliary(name: str) -> bool:
+    """Hidden files, Spark's `_SUCCESS`, `_metadata` and `_temporary`, and LightGBM's side files."""
+    is_hidden = name.startswith(".") and name != ".."
+    return is_hidden or ((name.startswith("_") or name.endswith(_SIDE_FILE_SUFFIXES)) and not _is_key(name))
+
+
+def _is_key(name: str) -> bool:
+    return is_partition(name) and not name.endswith(_SIDE_FILE_SUFFIXES)
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    """part-2 comes before part-10."""
+    pieces = re.split(r"([0-9]+)", str(path))
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], str(path)
