@@ -8,7 +8,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import ColumnKind, ReadLimits, Schema, is_on_gpu
-from oocgbm.ingest.typed.arrow_table import ArrowTable, PolarsFrame
+from oocgbm.ingest.typed.arrow_table import ArrowTable
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.matrix import NUMERIC_KINDS, Matrix
 from oocgbm.ingest.typed.part import Table, TypedPart
@@ -106,6 +106,8 @@ def _as_table(data: Any, origin: str, opening: Opening) -> Table:
     if is_instance(data, "pyarrow", "Table", "RecordBatch"):
         return ArrowTable(data, origin, opening)
     if is_instance(data, "polars", "DataFrame"):
+        from oocgbm.ingest.typed.polars_frame import PolarsFrame
+
         return PolarsFrame(data, origin, opening)
     if is_instance(data, "zarr", "Array"):
         return ZarrArray(data, origin, opening)

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from oocgbm.ingest.source import ReadLimits
 from oocgbm.ingest.typed.arrow_messages import BATCH, DICTIONARY, Message, list_messages
-from oocgbm.ingest.typed.arrow_table import ArrowSlice, index_fields, reading_arrow
-from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Layout, Opening
+from oocgbm.ingest.typed.arrow_table import ArrowSlice, arrow_layout, reading_arrow
+from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Opening
 from oocgbm.ingest.typed.part import PART_BYTES, Slice, rows_to_copy, runs_of_rows
 from oocgbm.progress import log
 from oocgbm.resources import format_bytes
@@ -35,10 +35,7 @@ class ArrowFile:
             opening.require(self.metadata_bytes * _HELD_BYTES_PER_METADATA_BYTE, f"the metadata of {path}")
             with pa.OSFile(str(path)) as source:
                 schema = (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(source).schema
-            names = schema.names
-            self.layout = Layout.of_fields(
-                str(path), names, schema.types, opening, self._read_field, left_out=index_fields(names)
-            )
+            self.layout = arrow_layout(str(path), schema, opening, self._read_field)
 
         # A compressed batch is larger in memory than in the file.
         field_bytes = self.layout.field_bytes
@@ -54,7 +51,7 @@ class ArrowFile:
         )
         dictionaries = sum(each.stop - each.start for each in self._dictionaries_before(len(self._messages)))
         loaded = self.all_columns_bytes if self._is_stream else self._largest_field_bytes
-        self.held_bytes = max(0, loaded + dictionaries + len(names) * _HELD_BYTES_PER_FIELD - UNCOUNTED_BYTES)
+        self.held_bytes = max(0, loaded + dictionaries + len(schema) * _HELD_BYTES_PER_FIELD - UNCOUNTED_BYTES)
         self._require(loaded)
 
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int | None:

@@ -1,8 +1,8 @@
-"""Arrow tables and record batches, and Polars frames, which hand over their rows as Arrow."""
+"""Arrow tables and record batches."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,15 @@ from oocgbm.ingest.typed.values import in_one_piece
 # What pandas and dask call an unnamed index, which is a row number and not data.
 _INDEX_NAMES = ("__index_level_", "__null_dask_index__")
 _ROWS_TO_FIND_A_LIST = 1024
+_NOT_IN_TENSORS = frozenset([pa.bool_().id, pa.float16().id])
 
 
-def index_fields(names: list[str]) -> list[int]:
-    return [field for field, name in enumerate(names) if name.startswith(_INDEX_NAMES)]
+def arrow_layout(
+    origin: str, schema: pa.Schema, opening: Opening, read_field: Callable[[int], Iterable[pa.Array]]
+) -> Layout:
+    names = schema.names
+    left_out = [field for field, name in enumerate(names) if name.startswith(_INDEX_NAMES)]
+    return Layout.of_fields(origin, names, schema.types, opening, read_field, left_out=left_out)
 
 
 @contextlib.contextmanager
@@ -34,46 +39,25 @@ def reading_arrow(path: Path, format_name: str) -> Iterator[None]:
 
 
 class ArrowTable:
-    def __init__(self, table: Any, origin: str, opening: Opening) -> None:
+    def __init__(self, table: pa.Table | pa.RecordBatch, origin: str, opening: Opening) -> None:
         self._table = table
-        self.rows: int = table.shape[0]
-        schema = self._take(0, 0).schema
-        names = schema.names
-        self.layout = Layout.of_fields(
-            origin, names, schema.types, opening, self._read_field, left_out=index_fields(names)
-        )
+        self.rows: int = table.num_rows
+        self.layout = arrow_layout(origin, table.schema, opening, self._read_field)
 
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
         return None
 
     def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+        picked = self._table.select(fields.tolist())
+        # A batch is sliced much faster than a table, but a table of many small chunks must not give as many blocks.
+        if isinstance(picked, pa.Table) and len(fields) and all(each.num_chunks == 1 for each in picked.columns):
+            (picked,) = picked.to_batches() or [picked]
         for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
-            yield ArrowSlice(self._take(first, last, fields.tolist()), fields, last - first)
+            yield ArrowSlice(picked.slice(first, last - first), fields, last - first)
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
-        for start, stop in runs_of_rows(0, self.rows, _ROWS_TO_FIND_A_LIST):
-            yield self._take(start, stop, [field]).column(0)
-
-    def _take(self, start: int, stop: int, fields: list[int] | None = None) -> Any:
-        if fields is None:
-            return self._table
-        return (self._table if len(fields) == self._table.num_columns else self._table.select(fields))[start:stop]
-
-
-class PolarsFrame(ArrowTable):
-    def _take(self, start: int, stop: int, fields: list[int] | None = None) -> Any:
-        import polars as pl
-
-        frame = (self._table if fields is None or len(fields) == self._table.width else self._table[:, fields])[
-            start:stop
-        ]
-        # Arrow has no such integers.
-        too_wide = {
-            name: pl.Float64
-            for name, dtype in zip(frame.columns, frame.dtypes, strict=True)
-            if dtype.is_integer() and "128" in str(dtype)
-        }
-        return (frame.cast(too_wide) if too_wide else frame).to_arrow()
+        column = self._table.column(field)
+        return (column[start:stop] for start, stop in runs_of_rows(0, self.rows, _ROWS_TO_FIND_A_LIST))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,15 +70,17 @@ class ArrowSlice:
         table = self.table
         if len(fields) < len(self.fields):
             table = table.select(np.searchsorted(self.fields, fields).tolist())
-        type_ids = {each.id for each in table.schema.types}
-        if type_ids not in ({pa.float32().id}, {pa.float64().id}):
-            values = np.empty((self.rows, len(fields)), order="F")
-            for position, column in enumerate(table.columns):
-                values[:, position] = np.asarray(column)
-            return values, np.arange(len(fields))
-        if isinstance(table, pa.Table):
-            (table,) = table.combine_chunks().to_batches()
-        return table.to_tensor(null_to_nan=True, row_major=False).to_numpy(), np.arange(len(fields))
+        if _NOT_IN_TENSORS.isdisjoint(each.id for each in table.schema.types):
+            (batch,) = table.combine_chunks().to_batches() if isinstance(table, pa.Table) else [table]
+            # Arrow picks float32 only if that holds every value.
+            return batch.to_tensor(null_to_nan=True, row_major=False).to_numpy(), np.arange(len(fields))
+        values = np.empty((self.rows, len(fields)), order="F")
+        for position, column in enumerate(table.columns):
+            is_flag_with_nulls = column.null_count and pa.types.is_boolean(column.type)
+            values[:, position] = (column.cast(pa.float32()) if is_flag_with_nulls else column).to_numpy(
+                zero_copy_only=False
+            )
+        return values, np.arange(len(fields))
 
     def field(self, field: int) -> pa.Array:
         return in_one_piece(self.table.column(int(np.searchsorted(self.fields, field))))

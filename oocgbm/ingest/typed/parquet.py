@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import ColumnKind, ReadLimits
-from oocgbm.ingest.typed.arrow_table import ArrowSlice, index_fields, reading_arrow
-from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Layout, Opening
+from oocgbm.ingest.typed.arrow_table import ArrowSlice, arrow_layout, reading_arrow
+from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Opening
 from oocgbm.ingest.typed.part import Slice, rows_to_copy, runs_of_rows
 from oocgbm.resources import format_bytes
 
@@ -47,24 +47,21 @@ class ParquetFile:
                 thrift_container_size_limit=_THRIFT_LIMIT,
             )
             schema, metadata = self._file.schema_arrow, self._file.metadata
-            names, types = schema.names, schema.types
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
             self.cuts = np.cumsum([0, *(group.num_rows for group in groups)])
             self.rows: int = metadata.num_rows
             if self.rows != self.cuts[-1] or (np.diff(self.cuts) < 0).any():
                 raise InputError(f"{path} is damaged: its row groups do not have the rows that it claims")
             # Parquet numbers the leaves of its schema, and a struct has several.
-            self._first_leaves = np.cumsum([0, *map(_count_leaves, types)])
-            self.layout = Layout.of_fields(
-                str(path), names, types, opening, self._read_field, left_out=index_fields(names)
-            )
+            self._first_leaves = np.cumsum([0, *map(_count_leaves, schema.types)])
+            self.layout = arrow_layout(str(path), schema, opening, self._read_field)
         # The work follows the cells, which an encoding can make far more than the bytes.
         self.sizes = np.maximum(
             [group.total_byte_size for group in groups], np.diff(self.cuts) * self.layout.schema.width
         ).astype(np.int64)
         per_column = _HELD_BYTES_PER_COLUMN + _HELD_BYTES_PER_CHUNK * len(groups)
         self.held_bytes: int = max(0, metadata.num_columns * per_column - UNCOUNTED_BYTES)
-        self.all_columns_bytes = len(names) * _open_field_bytes(int(np.diff(self.cuts).max(initial=0)))
+        self.all_columns_bytes = len(schema) * _open_field_bytes(int(np.diff(self.cuts).max(initial=0)))
 
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int:
         most_fields = min(_MOST_OPEN_COLUMNS, limits.memory // 2 // _open_field_bytes(stop - start))

@@ -38,8 +38,8 @@ def storage_of(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def is_plain(arrow_type: pa.DataType) -> bool:
-    """Whether NumPy reads it as numbers without help."""
-    return pa.types.is_floating(arrow_type) or pa.types.is_integer(arrow_type)
+    """Whether NumPy has the type too, and reads it as numbers."""
+    return pa.types.is_floating(arrow_type) or pa.types.is_integer(arrow_type) or pa.types.is_boolean(arrow_type)
 
 
 def kind_of(arrow_type: pa.DataType) -> ColumnKind:
@@ -47,10 +47,10 @@ def kind_of(arrow_type: pa.DataType) -> ColumnKind:
     if pa.types.is_dictionary(arrow_type):
         kind = kind_of(arrow_type.value_type)
         return kind if kind in (ColumnKind.EMPTY, ColumnKind.UNREADABLE) else ColumnKind.TEXT
-    if is_plain(arrow_type) or pa.types.is_decimal(arrow_type):
-        return ColumnKind.NUMBER
     if pa.types.is_boolean(arrow_type):
         return ColumnKind.BOOLEAN
+    if is_plain(arrow_type) or pa.types.is_decimal(arrow_type):
+        return ColumnKind.NUMBER
     if pa.types.is_temporal(arrow_type) and not pa.types.is_interval(arrow_type):
         return ColumnKind.DATE
     if arrow_type.id in _TEXT_TYPE_IDS:
@@ -73,7 +73,8 @@ def as_numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
     if pa.types.is_decimal(column.type):
         # By way of text, because the direct cast is not correctly rounded.
         column = column.cast(pa.string())
-    return np.asarray(column if is_plain(column.type) else column.cast(pa.float64())), None
+    is_native = kind == ColumnKind.NUMBER and is_plain(column.type)
+    return np.asarray(column if is_native else column.cast(pa.float64())), None
 
 
 def as_names(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
@@ -126,7 +127,7 @@ def _spell(column: pa.Array) -> pa.Array:
 
     arrow_type, text = column.type, pa.large_string()
     if arrow_type.id in _TEXT_TYPE_IDS:
-        return pc.ascii_trim(column.cast(text), " ")
+        return column.cast(text)
     if pa.types.is_duration(arrow_type):
         return _spell(pa.array(_seconds(column)))
     if pa.types.is_floating(arrow_type):

@@ -13,7 +13,7 @@ import pyarrow as pa
 from oocgbm.ingest.typed.part import runs_of_rows
 
 _TEXT = pa.large_string()
-UNREADABLE_TYPE = pa.struct([])
+_UNREADABLE = pa.struct([])
 _OBJECTS_AT_A_TIME = 1 << 16
 # The first class that all values of a column belong to gives its type.
 _OBJECT_TYPES: list[tuple[Any, pa.DataType]] = [
@@ -35,7 +35,7 @@ def arrow_type(dtype: np.dtype) -> pa.DataType:
     """Of a type that is not `object`. A sub-array is a list."""
     if dtype.subdtype is not None:
         return pa.list_(arrow_type(dtype.base), math.prod(dtype.shape))
-    return arrow_vector(np.zeros(0, dtype)).type if dtype.kind in "biufmMSUT" else UNREADABLE_TYPE
+    return arrow_vector(np.zeros(0, dtype)).type if dtype.kind in "biufmMSUT" else _UNREADABLE
 
 
 def arrow_vector(vector: np.ndarray) -> pa.Array:
@@ -46,7 +46,7 @@ def arrow_vector(vector: np.ndarray) -> pa.Array:
     if dtype.kind in "SUT":
         return pa.array(vector.tolist(), pa.large_binary() if dtype.kind == "S" else _TEXT)
     if dtype.kind not in "biufmM":
-        return _unreadable(len(vector))
+        return unreadable_vector(len(vector))
     if dtype.kind in "mM" and (unit := np.datetime_data(dtype))[0] not in ("ms", "us", "ns"):
         dtype = np.dtype(f"{dtype.kind}8[{'ns' if unit[0] in ('ps', 'fs', 'as') else 's'}]")
     elif dtype.kind in "mM":
@@ -68,9 +68,9 @@ def object_type(objects: np.ndarray) -> pa.DataType:
         return pa.date32()
     for parent, found in _OBJECT_TYPES:
         if all(issubclass(each, parent) for each in classes):
-            return found if not pa.types.is_large_list(found) or _holds_numbers(objects) else UNREADABLE_TYPE
+            return found if not pa.types.is_large_list(found) or _holds_numbers(objects) else _UNREADABLE
     if any(issubclass(each, _CONTAINERS) for each in classes):
-        return UNREADABLE_TYPE
+        return _UNREADABLE
     from oocgbm.ingest.text.values import numbers_of
 
     values, is_word = numbers_of(_spelled(objects[~_is_absent(objects)][:_OBJECTS_AT_A_TIME]))
@@ -80,8 +80,8 @@ def object_type(objects: np.ndarray) -> pa.DataType:
 def object_vector(objects: np.ndarray, found: pa.DataType) -> pa.Array:
     """Of the type that `object_type` found, or text where that type cannot hold the values."""
     is_absent = _is_absent(objects)
-    if found == UNREADABLE_TYPE:
-        return _unreadable(len(objects))
+    if found == _UNREADABLE:
+        return unreadable_vector(len(objects))
     try:
         if pa.types.is_large_list(found):
             return pa.array(
@@ -96,8 +96,8 @@ def object_vector(objects: np.ndarray, found: pa.DataType) -> pa.Array:
         return _spelled(objects)
 
 
-def _unreadable(rows: int) -> pa.Array:
-    return pa.repeat(pa.scalar({}, UNREADABLE_TYPE), rows)
+def unreadable_vector(rows: int) -> pa.Array:
+    return pa.repeat(pa.scalar({}, _UNREADABLE), rows)
 
 
 def _is_absent(objects: np.ndarray) -> np.ndarray:
