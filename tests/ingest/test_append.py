@@ -50,7 +50,11 @@ def test_rows_keep_the_edges_and_no_file_is_rewritten(binned, frame):
     grown = append(frame[300:][frame.columns[::-1]], store)
     after = contents(store.path)
     assert [path.name for path in before if before[path] != after[path]] == ["zarr.json"]
-    assert (grown.generation, grown.verify(), len(os.listdir(store.path))) == (2, [], len(grown._manifest.part_names()) + 1)
+    assert (grown.generation, grown.verify(), len(os.listdir(store.path))) == (
+        2,
+        [],
+        len(grown._manifest.part_names()) + 1,
+    )
     np.testing.assert_array_equal(stored_bins(grown), expected_bins(store.features, frame[OLD + NEW].to_numpy()))
     assert grown.read_kept("id").to_pylist() == frame["id"].tolist()
     at_once = binned(frame, reference=binned(frame[:300], max_bin=15, **ROLES).path)

@@ -28,7 +28,10 @@ def assert_has_every_role(store):
 
 @pytest.mark.parametrize(
     ("header", "params", "kept"),
-    [(HEADER, BY_NAME | {"keep_columns": "note"}, ("id", "note")), ("", BY_NUMBER | {"header": False}, ("id", "kept_5"))],
+    [
+        (HEADER, BY_NAME | {"keep_columns": "note"}, ("id", "note")),
+        ("", BY_NUMBER | {"header": False}, ("id", "kept_5")),
+    ],
 )
 def test_every_role_and_a_reference_that_passes_them_on(binned, written, header, params, kept):
     path = written("train.csv", header + ROWS)

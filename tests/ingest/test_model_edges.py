@@ -25,7 +25,10 @@ def test_a_model_predicts_the_same_from_the_store_as_from_the_values(binned, tmp
     model = trainer.train(SMALL, trainer.Dataset(*draw(600, 0), categorical_feature=["code", "town"]), 20)
     model.save_model(tmp_path / "model.txt")
     frame = draw(40, 1)[0]
-    store, booster = binned(frame, input_model=tmp_path / "model.txt", **binning), oocgbm.Booster(model_file=tmp_path / "model.txt")
+    store, booster = (
+        binned(frame, input_model=tmp_path / "model.txt", **binning),
+        oocgbm.Booster(model_file=tmp_path / "model.txt"),
+    )
     np.testing.assert_allclose(booster.predict(store.path), model.predict(frame), 1e-12)
     with pytest.raises(InputError, match="input_model="):
         booster.predict(binned(frame, **binning).path)

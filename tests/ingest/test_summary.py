@@ -7,7 +7,9 @@ def test_bin_says_what_it_decided(written, tmp_path):
     lines = ["paid;row;user_id;key;town;flag;day;same;amount;\x1b[2Jnote"]
     for row in range(40):
         label = "" if row == 7 else ("yes", "no")[row % 2]
-        lines.append(f"{label};{row};{row * 91};k{row};{'AB'[row % 2]};{row < 9};2024-01-{row % 9 + 1:02};3;{row % 7},5;x")
+        lines.append(
+            f"{label};{row};{row * 91};k{row};{'AB'[row % 2]};{row < 9};2024-01-{row % 9 + 1:02};3;{row % 7},5;x"
+        )
     path = written("train.csv", "\n".join([*lines, "short;line"]))
     options = ("missing_label=skip", "bad_rows=skip", "keep_columns=8")
     said = succeeded(call("bin", path, "-o", tmp_path / "store", *options)).stderr

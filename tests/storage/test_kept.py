@@ -17,7 +17,7 @@ def keep(tmp_path, monkeypatch):
     def write(step):
         sample = Sample.random(ROWS, [4])
         with sample.writer(tmp_path / str(step)) as writer:
-            sample.write_into(writer)
+            sample.fill(writer)
             for start in range(0, ROWS, step):
                 writer.write_kept("note", TEXTS[start : start + step])
             return writer.commit()
