@@ -82,7 +82,7 @@ def _inherit(params: Params, store: Store) -> Params:
     reading = {name: recorded[name] for name in ("bad_rows", "missing_label") if name in recorded}
     if params.append == "rows":
         reading |= recorded.get("text", {})
-    return params.updated(settings | reading | dict(params.settings) | {"append": False})
+    return params.updated(settings | reading | dict(params.settings))
 
 
 def _stamps(paths: Sequence[Path]) -> list[tuple[int, int]]:

@@ -11,6 +11,7 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.columns import assign_roles, match_roles
 from oocgbm.ingest.description import describe_binning
+from oocgbm.ingest.drift import DriftCheck
 from oocgbm.ingest.feature_bins import check_late_text, make_features, most_edges
 from oocgbm.ingest.model_edges import ModelNeeds
 from oocgbm.ingest.passes import Passes, Plan
@@ -123,7 +124,10 @@ class Binning:
 
     def _scanner(self, plan: Plan) -> Scanner:
         row_columns = RowColumns(self._source, self._roles, self._params, self._arrays)
-        return Scanner(self._roles, row_columns, self._params.bad_rows, self._source.may_change, plan(self._memory))
+        params, drift = self._params, None
+        if params.append == "rows" and self._reference is not None:
+            drift = DriftCheck(self._reference.features, self._roles.features, params.use_missing)
+        return Scanner(self._roles, row_columns, params.bad_rows, self._source.may_change, plan(self._memory), drift)
 
     def _read_as_text(self, columns: Sequence[int]) -> None:
         schema, roles = self._source.schema, self._roles.with_text(columns)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.columns import ColumnRoles
+from oocgbm.ingest.drift import DriftCounts
 from oocgbm.ingest.labels import LabelTexts, read_text_labels
 from oocgbm.ingest.source import BadRow, Block, Source, host_columns, is_on_gpu
 from oocgbm.params import Params
@@ -30,6 +31,7 @@ class RowValues:
     kept: dict[str, pa.Array] = dataclasses.field(default_factory=dict)
     bad_rows: Sequence[BadRow] = ()
     unlabelled: Sequence[str] = ()  # the places of the first few rows that `keep` leaves out
+    drift: DriftCounts = dataclasses.field(default_factory=dict)
 
 
 class RowColumns:

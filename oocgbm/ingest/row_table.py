@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.drift import DriftCounts, add_drift
 from oocgbm.ingest.labels import choose_classes
 from oocgbm.ingest.queries import QueryCounter
 from oocgbm.ingest.row_columns import MOST_LISTED_ROWS, checked_row_column
@@ -41,6 +42,7 @@ class RowTable:
         side_files: Those that are read, by role.
         counts: Of the rows that were "skipped" as bad, "mended" with missing values, or "unlabelled".
         bad_places, unlabelled_places: The first few of those.
+        drift: What appended rows hold that the bins were not made for.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class RowTable:
     ) -> None:
         self.rows = self._input_rows = 0
         self.counts: Counter[str] = Counter()
+        self.drift: DriftCounts = {}
         self.bad_places: list[str] = []
         self.unlabelled_places: list[str] = []
         self.given = frozenset(arrays)
@@ -113,6 +116,7 @@ class RowTable:
         self.counts.update(skipped=head.skipped, mended=head.mended, unlabelled=head.unlabelled)
         self.bad_places = (self.bad_places + head.bad_places)[:MOST_LISTED_ROWS]
         self.unlabelled_places = (self.unlabelled_places + head.unlabelled_places)[:MOST_LISTED_ROWS]
+        add_drift(self.drift, head.drift)
         self._has_label_words |= head.has_label_words
         for text, place in head.label_places.items():
             if len(self._label_places) < 3:

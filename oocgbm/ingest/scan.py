@@ -13,6 +13,7 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.category_counts import CategoryColumn, text_checksum
 from oocgbm.ingest.columns import ColumnRoles
+from oocgbm.ingest.drift import DriftCheck
 from oocgbm.ingest.row_columns import RowColumns, RowValues
 from oocgbm.ingest.source import Block, Part, ReadRules, host_columns, is_on_gpu, quote
 from oocgbm_kernels.binning import Binner, ColumnSummary
@@ -74,6 +75,7 @@ class Scanner:
     bad_rows: str
     may_change: bool
     budget: Budget
+    drift: DriftCheck | None = None  # for appended rows
 
     @property
     def may_skip(self) -> bool:
@@ -111,6 +113,7 @@ class _Scan:
         self._roles, self._row_columns, self._budget = scanner.roles, scanner.row_columns, scanner.budget
         self._rules = ReadRules(scanner.roles.as_text, bad_rows=scanner.bad_rows)
         self._stretch, self._take, self._take_rows, self._summarizes = stretch, take, take_rows, summarize
+        self._drift = scanner.drift
         self._binners: dict[int | None, Binner] = {None: CpuBinner(scanner.budget.threads)}
 
     def read_part(self, part: Part, runs: Sequence[np.ndarray]) -> None:
@@ -171,6 +174,9 @@ class _Scan:
                 if index < len(run):
                     summary.checksum[index] = text_checksum(_codes(_column(block, index)), dictionary, self.next_row)
             self.summary.add(summary, run)
+            if self._drift and self._take_rows:
+                drift = self._drift.count(block.values, positions, run, summary, self._category_columns(block, run))
+                self._take_rows(RowValues(0, None, {}, "", block.path, drift=drift))
         categories = functools.partial(self._category_columns, block, run)
         self._take(Cells(block.values, positions, self.next_row, number, part_rows, binner, categories))
         self.next_row += block.rows

@@ -26,6 +26,8 @@ def log_summary(
     lines += _describe_roles(source, roles, rows, store)
     if distinct is not None:
         lines += _describe_features(source, roles, store, distinct)
+    for kind, (count, features) in sorted(rows.drift.items()):
+        lines.append(f"New values: {count:,} {kind}, as in {_name_some(store.features.names, features)}")
     for line in lines:
         log.info("%s", line)
     counts = rows.counts
@@ -34,7 +36,7 @@ def log_summary(
     _warn_of_rows(f"Skipped {counts['unlabelled']:,} row(s) without a label", rows.unlabelled_places)
 
 
-def name_some(names: Sequence[str], chosen: Sequence[int] | np.ndarray) -> str:
+def _name_some(names: Sequence[str], chosen: Sequence[int] | np.ndarray) -> str:
     more = f" and {len(chosen) - _MOST_NAMES:,} more" if len(chosen) > _MOST_NAMES else ""
     return ", ".join(quote(names[index]) for index in chosen[:_MOST_NAMES]) + more
 
@@ -73,7 +75,7 @@ def _describe_roles(source: Source, roles: ColumnRoles, rows: RowTable, store: S
             yield f"{_ROLE_WORDS[role]}: by qid"
     if roles.kept:
         the_id = "" if roles.id_name is None else f"; the id is {quote(roles.id_name)}"
-        yield f"Kept unbinned: {name_some(list(roles.kept), np.arange(len(roles.kept)))}{the_id}"
+        yield f"Kept unbinned: {_name_some(list(roles.kept), np.arange(len(roles.kept)))}{the_id}"
 
 
 def _describe_features(source: Source, roles: ColumnRoles, store: Store, distinct: Mapping[int, int]) -> Iterator[str]:
@@ -86,14 +88,14 @@ def _describe_features(source: Source, roles: ColumnRoles, store: Store, distinc
         "not used": np.setdiff1d(np.arange(len(table)), read),
     }
     numerical = len(table) - sum(map(len, groups.values()))
-    named = [f"{len(some):,} {kind} ({name_some(table.names, some)})" for kind, some in groups.items() if len(some)]
+    named = [f"{len(some):,} {kind} ({_name_some(table.names, some)})" for kind, some in groups.items() if len(some)]
     yield f"Features: {', '.join([f'{numerical:,} numerical', *named])}"
 
     is_constant = (table.minimum == table.maximum) & (table.missing == 0) | (table.split_support == 0)
     if len(constant := read[is_constant[read]]):
-        yield f"Constant, so of no use ({len(constant):,}): {name_some(table.names, constant)}"
+        yield f"Constant, so of no use ({len(constant):,}): {_name_some(table.names, constant)}"
     if ids := _likely_ids(store, read[~is_constant[read]], distinct):
-        yield f"Likely ids ({len(ids):,}): {name_some(table.names, ids)}; if so, name them in id_column or ignore_column"
+        yield f"Likely ids ({len(ids):,}): {_name_some(table.names, ids)}; see id_column and ignore_column"
 
 
 def _likely_ids(store: Store, features: np.ndarray, distinct: Mapping[int, int]) -> list[int]:

@@ -16,6 +16,7 @@ from oocgbm_storage.journal import Journal, Record
 from oocgbm_storage.manifest import (
     LOCK_NAME,
     MANIFEST_NAME,
+    STAGING_NAME,
     ArrowEntry,
     Manifest,
     check_grid,
@@ -133,7 +134,7 @@ class Transaction:
         self.is_resumable = False
         # Only now can no crash bring the old manifest back.
         candidates = self._part_names() if self._lock.exclusive else self._replaced_parts
-        for name in candidates - manifest.part_names():
+        for name in (candidates | {STAGING_NAME}) - manifest.part_names():
             self.folder.discard(name)
         return manifest
 
