@@ -10,10 +10,11 @@ import xxhash
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.column_names import has_own_names
-from oocgbm.ingest.columns import COLUMN_PARAMETERS, expect_header, match_roles
+from oocgbm.ingest.columns import COLUMN_PARAMETERS, expect_header
 from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.name_matching import match_names
 from oocgbm.ingest.new_columns import add_columns, column_settings, reference_for_columns
+from oocgbm.ingest.reference_roles import match_roles
 from oocgbm.ingest.side_files import find_side_files
 from oocgbm.ingest.source import Source, quote, reading_file
 from oocgbm.params import Params

@@ -9,12 +9,13 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.budget import Budget
-from oocgbm.ingest.columns import assign_roles, match_roles
+from oocgbm.ingest.columns import assign_roles
 from oocgbm.ingest.description import describe_binning
 from oocgbm.ingest.drift import DriftCheck
 from oocgbm.ingest.feature_bins import check_late_text, make_features, most_edges
 from oocgbm.ingest.model_edges import ModelNeeds
 from oocgbm.ingest.passes import Passes, Plan
+from oocgbm.ingest.reference_roles import match_roles
 from oocgbm.ingest.row_columns import RowColumns
 from oocgbm.ingest.row_table import RowTable
 from oocgbm.ingest.sample import RowPicker, Sample, sample_size

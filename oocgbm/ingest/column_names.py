@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oocgbm.errors import ParameterError
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.name_matching import ABSENT, match_names, plain_name
 from oocgbm.ingest.source import Schema, default_name, quote
+from oocgbm.params import Params
 from oocgbm.progress import log
 
 BY_NAME = "name:"
@@ -43,6 +44,57 @@ def find_columns(
             f"{parameter}: {schema.origin} has no column {quote(wanted[index])}{_hint(wanted[index], namings[0])}"
         )
     return [int(column) for column in found]
+
+
+def find_label(schema: Schema, params: Params, default: int | None) -> int | None:
+    if params.label_column == NO_LABEL:
+        if "none" in (schema.names or ()):
+            raise ParameterError(f"label=none is ambiguous: {schema.origin} has a column of that name; give its number")
+        return None
+    return find_columns(schema, "label_column", params.label_column, None)[0] if params.label_column else default
+
+
+def find_kept(schema: Schema, params: Params, label: int | None) -> tuple[dict[str, int], str | None]:
+    """The kept columns by name, and the id's name. Without a header they are `id`, and `kept_` and the number given."""
+    ids = find_columns(schema, "id_column", params.id_column, label)
+    others = [
+        column for column in find_columns(schema, "keep_columns", params.keep_columns, label) if column not in ids
+    ]
+    if schema.names is not None:
+        kept = {schema.names[column]: column for column in ids + others}
+    else:
+        kept = dict(zip(["id"], ids, strict=False)) | {f"kept_{number_of(column, label)}": column for column in others}
+    return kept, next(iter(kept)) if ids else None
+
+
+def number_of(column: int, label: int | None) -> int:
+    """A column's number in a parameter, which does not count the label."""
+    return column - (label is not None and label < column)
+
+
+def count_kept(schema: Schema, params: Params) -> int:
+    """Known before it is known whether there is a label: numbers are read as if there were none."""
+    return len(find_kept(schema, params, None)[0])
+
+
+def spread_names(schema: Schema, slots: np.ndarray, feature_names: Sequence[str] | None) -> list[str] | None:
+    """The user's own feature names by source column, with an empty one for the other columns."""
+    if feature_names is None:
+        return None
+    if len(feature_names) != len(slots):
+        raise InputError(f"feature_name has {len(feature_names)} names, but the data has {len(slots)} features")
+    by_column = dict(zip(slots.tolist(), Schema.named("feature_name", feature_names).names or (), strict=True))
+    return [by_column.get(column, "") for column in range(schema.width)]
+
+
+def match_by_name(origin: str, given: Sequence[str], names: Sequence[str], used: np.ndarray, owner: str) -> np.ndarray:
+    """The column of each of `names`. Only those that are not `used` may be ABSENT."""
+    found = match_names(names, given)
+    absent = used[found[used] == ABSENT]
+    if len(absent):
+        more = f" (nor {len(absent) - 1} more)" if len(absent) > 1 else ""
+        raise InputError(f"{origin} has no column {quote(names[absent[0]])}{more}, which {owner} uses")
+    return found
 
 
 def _find_numbers(schema: Schema, parameter: str, numbers: list[int], label: int | None) -> list[int]:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from oocgbm.ingest.columns import COLUMN_PARAMETERS, ColumnRoles, number_of
+from oocgbm.ingest.column_names import number_of
+from oocgbm.ingest.columns import COLUMN_PARAMETERS, ColumnRoles
 from oocgbm.ingest.source import Source
 from oocgbm.params import Params
 from oocgbm.params.table import PARAMETERS, Role
@@ -19,6 +20,10 @@ def describe_binning(
         binning = {name: reference.binning.get(name, value) for name, value in binning.items()}
     binning |= {name: getattr(params, name) for name in COLUMN_PARAMETERS if name != "id_column"}
     binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}
+    if reference is not None:
+        found = {"label_column": roles.label, "weight_column": roles.weight, "group_column": roles.group}
+        for name in (name for name, column in found.items() if column is not None):
+            binning[name] = binning[name] or reference.binning.get(name, "")
     for_text = [name for name in sorted(params.given) if PARAMETERS[name].role is Role.TEXT]
     if text := {name: getattr(params, name) for name in for_text if getattr(params, name) is not None}:
         binning["text"] = text

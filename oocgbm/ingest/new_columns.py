@@ -12,9 +12,10 @@ import pyarrow as pa
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.column_names import BY_NAME, NO_LABEL, find_columns, has_own_names
-from oocgbm.ingest.columns import ColumnRoles, find_roles, match_roles
+from oocgbm.ingest.columns import ColumnRoles, find_roles
 from oocgbm.ingest.description import describe_binning
 from oocgbm.ingest.name_matching import ABSENT, match_names
+from oocgbm.ingest.reference_roles import match_roles
 from oocgbm.ingest.row_columns import RowColumns
 from oocgbm.ingest.row_log import RowLog
 from oocgbm.ingest.row_table import RowTable

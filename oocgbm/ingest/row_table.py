@@ -36,7 +36,7 @@ class RowTable:
     and those before side files. Arrays and side files have an entry for each row of the input, skipped or not.
 
     Attributes:
-        rows: The rows that stay.
+        rows, input_rows: The rows that stay, and those with the skipped ones.
         label_classes: The texts of the labels 0 and 1, where the label is text.
         given: The names of the arrays.
         side_files: Those that are read, by role.
@@ -52,7 +52,7 @@ class RowTable:
         arrays: Mapping[str, Any],
         reference: Store | None = None,
     ) -> None:
-        self.rows = self._input_rows = 0
+        self.rows = self.input_rows = 0
         self.counts: Counter[str] = Counter()
         self.drift: DriftCounts = {}
         self.bad_places: list[str] = []
@@ -111,7 +111,7 @@ class RowTable:
                 raise InputError(f"{head.place}: some {parts} have a {what} and others do not")
             self._logged = logged
         self.rows += head.rows
-        self._input_rows += head.input_rows
+        self.input_rows += head.input_rows
         self._rows_by_file[head.path or "".join(map(str, source.paths))] += head.input_rows
         self.counts.update(skipped=head.skipped, mended=head.mended, unlabelled=head.unlabelled)
         self.bad_places = (self.bad_places + head.bad_places)[:MOST_LISTED_ROWS]
@@ -138,11 +138,11 @@ class RowTable:
     def _check_arrays(self) -> None:
         for name, array in self._arrays.items():
             count = int(np.sum(array)) if name == "group" else len(array)
-            if name == "init_score" and array.ndim == 1 and count and count % self._input_rows == 0:
-                self._arrays[name] = array.reshape(-1, self._input_rows).T  # LightGBM's order: class after class
-            elif count != self._input_rows:
+            if name == "init_score" and array.ndim == 1 and count and count % self.input_rows == 0:
+                self._arrays[name] = array.reshape(-1, self.input_rows).T  # LightGBM's order: class after class
+            elif count != self.input_rows:
                 has = f"adds up to {count:,} rows" if name == "group" else f"has {count:,} values"
-                raise InputError(f"{name} {has}, but the data has {self._input_rows:,} rows")
+                raise InputError(f"{name} {has}, but the data has {self.input_rows:,} rows")
 
     def _chunks(self, name: str) -> Iterator[np.ndarray] | None:
         if name in self._arrays:

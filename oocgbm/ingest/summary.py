@@ -25,7 +25,7 @@ def log_summary(
     lines = [*_describe_reading(source), _describe_label(source, roles, rows, store)]
     lines += _describe_roles(source, roles, rows, store)
     if distinct is not None:
-        lines += _describe_features(source, roles, store, distinct)
+        lines += _describe_features(source, roles, store, distinct, rows.input_rows)
     for kind, (count, features) in sorted(rows.drift.items()):
         lines.append(f"New values: {count:,} {kind}, as in {_name_some(store.features.names, features)}")
     for line in lines:
@@ -78,7 +78,9 @@ def _describe_roles(source: Source, roles: ColumnRoles, rows: RowTable, store: S
         yield f"Kept unbinned: {_name_some(list(roles.kept), np.arange(len(roles.kept)))}{the_id}"
 
 
-def _describe_features(source: Source, roles: ColumnRoles, store: Store, distinct: Mapping[int, int]) -> Iterator[str]:
+def _describe_features(
+    source: Source, roles: ColumnRoles, store: Store, distinct: Mapping[int, int], input_rows: int
+) -> Iterator[str]:
     table, read = store.features, roles.features
     kinds, is_categorical = kinds_of(source.schema)[roles.columns], table.categorical[read]
     groups = {
@@ -94,11 +96,11 @@ def _describe_features(source: Source, roles: ColumnRoles, store: Store, distinc
     is_constant = (table.minimum == table.maximum) & (table.missing == 0) | (table.split_support == 0)
     if len(constant := read[is_constant[read]]):
         yield f"Constant, so of no use ({len(constant):,}): {_name_some(table.names, constant)}"
-    if ids := _likely_ids(store, read[~is_constant[read]], distinct):
+    if ids := _likely_ids(store, read[~is_constant[read]], distinct, input_rows):
         yield f"Likely ids ({len(ids):,}): {_name_some(table.names, ids)}; see id_column and ignore_column"
 
 
-def _likely_ids(store: Store, features: np.ndarray, distinct: Mapping[int, int]) -> list[int]:
+def _likely_ids(store: Store, features: np.ndarray, distinct: Mapping[int, int], input_rows: int) -> list[int]:
     """Text that hardly repeats, a row counter, or whole numbers of a wide range under a name such as user_id."""
     table, least = store.features, _DISTINCT_SHARE_OF_AN_ID * store.rows
     if store.rows < _LEAST_ROWS_FOR_IDS:
@@ -107,7 +109,7 @@ def _likely_ids(store: Store, features: np.ndarray, distinct: Mapping[int, int])
     with np.errstate(invalid="ignore", over="ignore"):
         span = high - low + 1
     is_wide = ~table.categorical[features] & (low == np.floor(low)) & (high == np.floor(high)) & (span >= least)
-    is_counter = (span == store.rows) & np.isin(low, (0, 1))
+    is_counter = (span >= store.rows) & (span <= input_rows) & np.isin(low, (0, 1))
     numbers = [
         feature
         for feature, counts in zip(features[is_wide].tolist(), is_counter[is_wide].tolist(), strict=True)

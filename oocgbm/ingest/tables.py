@@ -1,7 +1,7 @@
 """Tables in memory as parts, and the labels and weights that come beside them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -77,18 +77,6 @@ def as_vector(values: Any, description: str, rows: int | None) -> Any:
     if vector.dtype.kind not in NUMERIC_KINDS:
         raise InputError(f"{description} must be numbers, not {vector.dtype}")
     return vector
-
-
-def checked_row_column(name: str, vector: Any, place: Callable[[int], str]) -> np.ndarray:
-    """Labels or weights as float64 on the host. `place` says where a row is, for the error."""
-    values = np.ascontiguousarray(vector.get() if is_on_gpu(vector) else vector, np.float64)
-    allowed = np.isfinite(values) & (values >= 0) if name == "weight" else np.isfinite(values)
-    if not allowed.all():
-        row = int(allowed.argmin())
-        found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
-        expected = "a finite number" + (" >= 0" if name == "weight" else "")
-        raise InputError(f"{place(row)}: the {name} is {found}; expected {expected}")
-    return values
 
 
 def _is_table(value: Any) -> bool:

@@ -81,14 +81,14 @@ def test_categorical_features_can_be_named_by_feature_name():
 
 def test_an_unreadable_column_must_be_ignored_or_kept(binned):
     table = pa.table({"x": [1, 2], "point": [{"a": 1}, {"a": 2}]})
-    with pytest.raises(InputError, match="'point' holds neither .* ignore_column or keep_columns"):
+    with pytest.raises(InputError, match=r"'point' holds neither .* ignore_column or keep_columns"):
         binned(table)
     assert binned(table, keep_columns="point").read_kept("point").to_pylist() == [{"a": 1}, {"a": 2}]
 
 
 @pytest.mark.parametrize("role", ["id_column", "weight", "ignore_column"])
 def test_the_first_column_is_not_silently_also_the_label(binned, written, role):
-    with pytest.raises(ParameterError, match="'id' .* label=NAME"):
+    with pytest.raises(ParameterError, match=r"'id' .* label=NAME"):
         binned(written("train.csv", "id,y,x\n1,2,3\n"), **{role: "id"})
 
 

@@ -13,8 +13,26 @@ def labelled(labels):
 
 @pytest.mark.parametrize(
     "pair",
-    "no/yes n/y f/t f/m ham/spam legit/fraud neg/pos -/+ off/on bad/good <=50k/>50k unpaid/paid invalid/valid "
-    "not_default/default normal/anomaly benign/malignant non-toxic/toxic 0/fraud".split(),
+    [
+        "no/yes",
+        "n/y",
+        "f/t",
+        "f/m",
+        "ham/spam",
+        "legit/fraud",
+        "neg/pos",
+        "-/+",
+        "off/on",
+        "bad/good",
+        "<=50k/>50k",
+        "unpaid/paid",
+        "invalid/valid",
+        "not_default/default",
+        "normal/anomaly",
+        "benign/malignant",
+        "non-toxic/toxic",
+        "0/fraud",
+    ],
 )
 def test_the_positive_class_does_not_depend_on_order(pair):
     classes = pair.split("/")
