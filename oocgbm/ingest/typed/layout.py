@@ -118,8 +118,18 @@ class Layout:
     @functools.cached_property
     def field_bytes(self) -> np.ndarray:
         """What a row of each of the table's fields takes in memory, at a guess."""
-        is_large = np.isin(self.schema.all_kinds(), (ColumnKind.TEXT, ColumnKind.UNREADABLE))
-        return np.bincount(self.fields, np.where(is_large, _BYTES_PER_TEXT_CELL, 8)).astype(np.int64)
+        sizes = 8 * np.bincount(self.fields)
+        sizes[self.text_fields] = _BYTES_PER_TEXT_CELL
+        return sizes
+
+    @functools.cached_property
+    def text_fields(self) -> np.ndarray:
+        """Those whose cells may have any size."""
+        return self.fields[np.isin(self.schema.all_kinds(), (ColumnKind.TEXT, ColumnKind.UNREADABLE))]
+
+    @functools.cached_property
+    def unmeasured(self) -> set[int]:
+        return set(self.text_fields.tolist())
 
     def row_bytes(self, fields: np.ndarray) -> int:
         return int(self.field_bytes[fields].sum())

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import ColumnKind, ReadLimits
+from oocgbm.ingest.source import ReadLimits
 from oocgbm.ingest.typed.arrow_table import ArrowSlice, arrow_layout, reading_arrow
 from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Opening
 from oocgbm.ingest.typed.part import Slice, rows_to_copy, runs_of_rows
@@ -101,9 +101,8 @@ class ParquetFile:
             )
 
     def _text_bytes(self, number: int, fields: np.ndarray) -> int:
-        is_text = np.isin(self.layout.schema.all_kinds(), (ColumnKind.TEXT, ColumnKind.UNREADABLE))
         group = self._file.metadata.row_group(number)
-        leaves = self._first_leaves[np.intersect1d(self.layout.fields[is_text], fields)]
+        leaves = self._first_leaves[np.intersect1d(self.layout.text_fields, fields)]
         return sum(max(0, group.column(leaf).total_uncompressed_size) for leaf in leaves.tolist())
 
 

@@ -30,6 +30,9 @@ PART_BYTES = 16 << 20
 # Every block costs some work for each column, so that it should not have only a few rows.
 _LEAST_PART_ROWS = 256
 _MOST_PARTS = 1 << 20
+_ROWS_WORTH_MEASURING = 2048
+_MEASURING_BYTES_PER_FIELD = 1 << 16
+_COPIES_OF_TEXT = 2
 # Labels, weights and sampling keys, with their temporary copies.
 _BYTES_BESIDE_A_ROW = 64
 _DATES_AND_NUMBERS = ({ColumnKind.DATE, ColumnKind.NUMBER}, {ColumnKind.DATE, ColumnKind.BOOLEAN})
@@ -109,6 +112,8 @@ class TypedPart:
 
     def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
         request = _Request(self, np.asarray(columns, np.int64), rules)
+        if self.rows > _ROWS_WORTH_MEASURING:
+            self._measure_text(request.fields)
         row = self.start
         for rows in self.table.slices(self.start, self.stop, request.fields, limits, copied=request.is_copied):
             label, weight = (
@@ -116,6 +121,18 @@ class TypedPart:
             )
             yield request.block(rows, place_rows(self.origin, self.first_row + row), label, weight)
             row += rows.rows
+
+    def _measure_text(self, fields: np.ndarray) -> None:
+        """Replaces the guess for long text by what the first rows take, since no metadata tells."""
+        layout = self.table.layout
+        if not (unmeasured := sorted(layout.unmeasured.intersection(fields.tolist()))):
+            return
+        layout.unmeasured.difference_update(unmeasured)
+        limits = ReadLimits(_MEASURING_BYTES_PER_FIELD * len(unmeasured), threads=1)
+        rows = next(self.table.slices(self.start, self.stop, np.array(unmeasured), limits, copied=True))
+        for field in unmeasured:
+            if not pa.types.is_dictionary((column := rows.field(field)).type):
+                layout.field_bytes[field] += _COPIES_OF_TEXT * column.nbytes // rows.rows
 
 
 class _Request:

@@ -211,3 +211,12 @@ def test_what_is_too_large_is_refused_before_it_is_loaded(tmp_path, monkeypatch)
     for name, unit in ("z", "chunk"), ("stream", "batch"):
         with pytest.raises(ParameterError, match=f"too little for a {unit} of 10*,000,000 .*in smaller {unit}"):
             opened(tmp_path / name, host_memory="100MB")
+
+
+def test_blocks_of_long_text_are_short(tmp_path):
+    # Parquet stores each of the two texts once, so that its sizes say nothing.
+    table = pa.table({"text": ["a" * 2000, "b" * 2000] * 1500})
+    pq.write_table(table, tmp_path / "t.parquet")
+    for data in tmp_path / "t.parquet", table, table.to_pandas().astype(object), pl.from_arrow(table):
+        found = blocks(opened(data), [], limits=ReadLimits(4_000_000, 1), verbatim=(0,))
+        assert 100_000 < max(block.verbatim[0].nbytes for block in found) < 1_000_000
