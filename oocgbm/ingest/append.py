@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest.circumstances import InputFiles
 from oocgbm.ingest.column_names import has_own_names
 from oocgbm.ingest.columns import COLUMN_PARAMETERS, expect_header
 from oocgbm.ingest.inputs import open_source
@@ -16,7 +17,7 @@ from oocgbm.ingest.name_matching import match_names
 from oocgbm.ingest.new_columns import add_columns, column_settings, reference_for_columns
 from oocgbm.ingest.reference_roles import match_roles
 from oocgbm.ingest.side_files import find_side_files
-from oocgbm.ingest.source import Source, quote, reading_file
+from oocgbm.ingest.source import Source, quote
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm_storage import Appender, Store
@@ -40,7 +41,7 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
         reference = store if params.append == "rows" else reference_for_columns(params, store)
         features = None if reference is None else len(reference.features)
         source = open_source(data, inherited, header=expect_header(inherited), features=features)
-        marks = _marks(source, params, _stamps(source.paths))
+        marks = _marks(source, params, InputFiles([*source.paths, *find_side_files(source.paths)]).digest)
         if any(map(appender.has_added, marks)):
             return _leave_as_it_is(appender, source)
 
@@ -86,16 +87,7 @@ def _inherit(params: Params, store: Store) -> Params:
     return params.updated(settings | reading | dict(params.settings))
 
 
-def _stamps(paths: Sequence[Path]) -> list[tuple[int, int]]:
-    stamps = []
-    for path in [*paths, *find_side_files(paths)]:
-        with reading_file(path):
-            status = path.stat()
-        stamps.append((status.st_size, status.st_mtime_ns))
-    return stamps
-
-
-def _marks(source: Source, params: Params, state: Any) -> list[str]:
+def _marks(source: Source, params: Params, state: str) -> list[str]:
     """A table in memory has none: two batches may well be equal, and no name tells them apart."""
     if not source.paths:
         return []

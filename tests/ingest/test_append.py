@@ -41,7 +41,7 @@ def trained(store, *valid):
         valid_sets=[oocgbm.Dataset(data) for data in valid],
         callbacks=[oocgbm.record_evaluation(history)],
     )
-    return booster.model_to_string().partition("end of trees")[0], history
+    return booster.model_to_string().partition("parameters:")[0].partition("max_feature_idx")[2], history
 
 
 def test_rows_keep_the_edges_and_no_file_is_rewritten(binned, frame):
@@ -92,7 +92,8 @@ def test_columns_give_the_bins_and_trees_of_one_table(binned, frame, cuts):
 
     valid = frame[::3]
     expected = trained(at_once, valid_path := binned(valid, reference=at_once.path).path)
-    assert "x119" in expected[0] and trained(grown, binned(valid, reference=grown.path).path) == expected  # noqa: PT018
+    assert "\nx119=" in expected[0]
+    assert trained(grown, binned(valid, reference=grown.path).path) == expected
     with pytest.raises(InputError, match="reference="):
         trained(grown, valid_path)
     assert append(frame[:5].assign(later=1.0), grown).rows == 705
