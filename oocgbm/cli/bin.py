@@ -11,4 +11,5 @@ def run(arguments: Arguments) -> None:
     check_paths([*arguments.inputs, arguments.params.reference], [arguments.output])
     store = bin_source(arguments.inputs, arguments.output, arguments.params)
     shape = f"{store.rows:,} rows of {len(store.features):,} features"
-    log.info("Wrote %s to %s: %s of bins", shape, arguments.output, format_bytes(store.nbytes))
+    outcome = f"{arguments.output} has {shape}" if arguments.params.append else f"Wrote {shape} to {arguments.output}"
+    log.info("%s: %s of bins", outcome, format_bytes(store.nbytes))

@@ -63,13 +63,15 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
                 grown = appender.add_rows(staged, marks)
             finally:
                 appender.discard_staging()
-        log.info(
-            "Added %s rows and %s features to %s",
-            f"{grown.rows - store.rows:,}",
-            f"{len(grown.features) - len(store.features):,}",
-            store.path,
-        )
+        log.info("Appended %s", _describe_growth(store, grown))
         return grown
+
+
+def _describe_growth(store: Store, grown: Store) -> str:
+    if grown.rows > store.rows:
+        return f"{grown.rows - store.rows:,} row(s)"
+    unbinned = len(grown.kept_names + grown.columns) - len(store.kept_names + store.columns)
+    return f"{len(grown.features) - len(store.features):,} feature(s) and {unbinned:,} unbinned column(s)"
 
 
 def _inherit(params: Params, store: Store) -> Params:

@@ -136,7 +136,7 @@ class Binning:
             is_feature = columns[0] in roles.columns
             reason = "the store that it goes with has numbers there" if is_feature else "its role needs numbers"
             raise InputError(f"{schema.origin}: {schema.describe(columns[0])} holds text, but {reason}")
-        log.info("Reading again, since %s starts empty and then holds text", schema.describe(columns[0]))
+        log.info("Reading again, since %s turns out to hold text", schema.describe(columns[0]))
         self._roles = roles
 
     def _remember(self, transaction: Transaction) -> None:

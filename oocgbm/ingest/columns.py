@@ -53,6 +53,7 @@ class ColumnRoles:
     init_scores: tuple[int, ...] = ()
     kept: dict[str, int] = dataclasses.field(default_factory=dict)  # by name; the id is among them
     id_name: str | None = None
+    may_be_text: frozenset[int] = frozenset()  # declared categorical: codes, unless a word turns up among them
 
     def with_text(self, columns: Collection[int]) -> Self:
         """These roles, once some of the features' columns have turned out to hold text."""
@@ -118,6 +119,7 @@ def find_roles(source: Source, params: Params, feature_names: Sequence[str] | No
         tuple(scores),
         kept,
         id_name,
+        frozenset(declared),
     )
     return checked_roles(schema, roles)
 

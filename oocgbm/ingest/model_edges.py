@@ -69,7 +69,9 @@ class ModelNeeds:
     def adapt_roles(self, roles: ColumnRoles) -> ColumnRoles:
         """The model decides which of its features are categorical, whatever `categorical_feature` says."""
         categorical = roles.categorical & ~np.isin(roles.features, list(self._edges))
-        roles = dataclasses.replace(roles, categorical=categorical | np.isin(roles.features, list(self._categories)))
+        categorical |= np.isin(roles.features, list(self._categories))
+        settled = roles.columns[np.isin(roles.features, [*self._edges, *self._categories])].tolist()
+        roles = dataclasses.replace(roles, categorical=categorical, may_be_text=roles.may_be_text.difference(settled))
         return roles.with_text(roles.columns[np.isin(roles.features, list(self._named))].tolist())
 
     def adapt_table(self, table: FeatureTable, max_bin: int) -> FeatureTable:

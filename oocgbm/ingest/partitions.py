@@ -128,6 +128,7 @@ class _KeyedPart:
         inner_rules = dataclasses.replace(
             rules,
             as_text=frozenset(column for column in as_text if column < first),
+            may_be_text=frozenset(order[list(rules.may_be_text)].tolist()),
             verbatim=tuple(column for column in verbatim if column < first),
         )
         named = {index: as_names(self.keys.text(own[index])) for index in in_folder if own[index] in as_text}

@@ -111,7 +111,7 @@ class _Scan:
         self.summary = ColumnSummary.of_no_rows(len(scanner.roles.features))
         self.digests: dict[str, xxhash.xxh3_64] = {}
         self._roles, self._row_columns, self._budget = scanner.roles, scanner.row_columns, scanner.budget
-        self._rules = ReadRules(scanner.roles.as_text, bad_rows=scanner.bad_rows)
+        self._rules = ReadRules(scanner.roles.as_text, bad_rows=scanner.bad_rows, may_be_text=scanner.roles.may_be_text)
         self._stretch, self._take, self._take_rows, self._summarizes = stretch, take, take_rows, summarize
         self._drift = scanner.drift
         self._binners: dict[int | None, Binner] = {None: CpuBinner(scanner.budget.threads)}

@@ -48,6 +48,7 @@ class ReadRules:
     as_text: frozenset[int] = frozenset()  # categories by name, whatever their kind; all others are read as numbers
     verbatim: tuple[int, ...] = ()  # wanted in `Block.verbatim`, beside the columns
     bad_rows: str = "error"  # or "skip", or "missing"
+    may_be_text: frozenset[int] = frozenset()  # read as numbers, but words there count as they do in an EMPTY column
 
 
 AS_NUMBERS = ReadRules()

@@ -73,6 +73,16 @@ def test_a_categorical_number_past_the_last_column_is_only_a_warning(binned, wri
     assert "categorical_feature=7 counts from 0" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["train.csv", "part=1/train.csv"])
+def test_a_word_among_numbers_needs_the_column_to_be_declared(binned, written, tmp_path, name):
+    (tmp_path / "table/part=1").mkdir(parents=True)
+    written(f"table/{name}", "y,zip\n" + "1,12\n0,13\n" * 50 + "1,12x\n" * 3)
+    with pytest.raises(InputError, match=r"line 102, column 'zip': '12x' .* categorical_feature"):
+        binned(tmp_path / "table")
+    store = binned(tmp_path / "table", categorical_feature="zip", min_data_in_bin=1)
+    assert store.features.categories[0] == ["12", "13", "12x"]
+
+
 def test_categorical_features_can_be_named_by_feature_name():
     values = np.arange(40).reshape(20, 2) % 3
     data = oocgbm.Dataset(values, np.arange(20), feature_name=["p", "q"], params={"categorical_feature": "q"})

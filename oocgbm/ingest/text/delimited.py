@@ -123,7 +123,8 @@ class DelimitedParser:
             return
         in_order = np.argsort(bad_cells)
         rows, targets = np.divmod(bad_cells[in_order], max(request.width, 1))
-        late = targets[(self._number_kinds[targets] == ColumnKind.EMPTY) & ~is_malformed[rows]]
+        may_be_text = (self._number_kinds[targets] == ColumnKind.EMPTY) | request.may_be_text[targets]
+        late = targets[may_be_text & ~is_malformed[rows]]
         if len(late) and self._form.finds_late_text:
             raise TextInEmptyColumns(request.source_columns[np.unique(late)].tolist())
 

@@ -22,6 +22,7 @@ class Request(NamedTuple):
     verbatim: np.ndarray
     source_columns: np.ndarray  # the source's number for each of `numbers`
     bad_rows: str
+    may_be_text: np.ndarray  # bool, for each of `numbers`
 
     @classmethod
     def of(cls, columns: np.ndarray, rules: ReadRules, order: np.ndarray | None) -> "Request":
@@ -32,7 +33,9 @@ class Request(NamedTuple):
         texts, text_positions = np.unique(fields[is_text], return_inverse=True)
         positions[is_text] = len(numbers) + text_positions
         verbatim = verbatim if order is None else order[verbatim]
-        return cls(numbers, texts, positions, verbatim, columns[~is_text][firsts], rules.bad_rows)
+        source_columns = columns[~is_text][firsts]
+        may_be_text = np.isin(source_columns, list(rules.may_be_text))
+        return cls(numbers, texts, positions, verbatim, source_columns, rules.bad_rows, may_be_text)
 
     @property
     def width(self) -> int:

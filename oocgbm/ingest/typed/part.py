@@ -220,7 +220,7 @@ class _Request:
                     "and numbers in others; give it one type, or name it in ignore_column"
                 )
             if is_bad is not None and is_bad.any():
-                if self._kinds[slot] == ColumnKind.EMPTY:
+                if self._kinds[slot] == ColumnKind.EMPTY or self._source_columns[slot] in self._rules.may_be_text:
                     not_empty.append(int(self._source_columns[slot]))
                 values[is_bad, slot] = np.nan
                 for row in np.flatnonzero(is_bad)[: 1 if self._rules.bad_rows == "error" else None].tolist():
