@@ -1,9 +1,11 @@
 """A typed file as a shard of a table, and its pieces for other processes."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,14 +17,14 @@ from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread, quote,
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.part import Table, TypedPart
 
-# A worker keeps the file that it opened last, so that its next piece does not parse the metadata again.
+_LEAST_KEPT_METADATA_BYTES = 100_000
 _KEPT_SECONDS = 20
 # Parsing a byte of metadata takes as long as reading some dozens of bytes of data.
 _PIECE_BYTES_PER_METADATA_BYTE = 16
 
 
 class StoredTable(Table, Protocol):
-    """It holds its metadata, and perhaps an open file, until it is dropped."""
+    """It holds its metadata, and perhaps an open file, until it is dropped. One thread reads it at a time."""
 
     held_bytes: int  # memory that it needs, whatever the limits
     all_columns_bytes: int  # and beside that, to read more columns at a time than `most_columns`
@@ -67,14 +69,18 @@ class TypedShard:
         self._cuts, self._sizes, self._metadata_bytes = table.cuts, table.sizes, table.metadata_bytes
 
     def parts(self) -> Iterator[Part]:
-        return self._piece(0, len(self._sizes), self._order_if_other(), self._opened()).parts(None)
+        return self._piece(0, len(self._sizes), self._order_if_other()).parts_of(self._opened())
 
     def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]:
         piece_bytes = max(piece_bytes, _PIECE_BYTES_PER_METADATA_BYTE * self._metadata_bytes, 1)
         numbers = (self._sizes.cumsum() - self._sizes) // piece_bytes
         firsts = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]
         order = self._order_if_other()
-        pieces = [self._piece(first, last, order, self._table) for first, last in itertools.pairwise(firsts)]
+        pieces = [self._piece(first, last, order) for first, last in itertools.pairwise(firsts)]
+        if self._table is not None:
+            _idle.put(self._recipe, self._table)
+            self.close()
+        weakref.finalize(self, _idle.clear)
         return [piece for piece in pieces if piece.rows]
 
     def close(self) -> None:
@@ -87,9 +93,9 @@ class TypedShard:
     def _order_if_other(self) -> np.ndarray | None:
         return None if np.array_equal(self.order, np.arange(len(self.order))) else self.order
 
-    def _piece(self, first: int, last: int, order: np.ndarray | None, table: StoredTable | None) -> "_Piece":
+    def _piece(self, first: int, last: int, order: np.ndarray | None) -> "_Piece":
         cuts, size = self._cuts[first : last + 1].tolist(), int(self._sizes[first:last].sum())
-        return _Piece(self._recipe, cuts, size, order, self.kinds, self._may_drop_rows, table)
+        return _Piece(self._recipe, cuts, size, order, self.kinds, self._may_drop_rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +117,7 @@ class _Recipe:
                 raise InputError(f"{self.path} changed while it was being read; files must stay as they are")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class _Piece:
     recipe: _Recipe
     cuts: list[int]
@@ -119,64 +125,61 @@ class _Piece:
     order: np.ndarray | None
     kinds: np.ndarray | None
     may_drop_rows: bool
-    table: StoredTable | None  # only in the process that opened it
     needs = None
 
     @property
     def rows(self) -> int:
         return self.cuts[-1] - self.cuts[0]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"table": None}
-
     def parts(self, computed: Any) -> Generator[Part, None, None]:
-        self.recipe.check_unchanged()
-        table = self.table or _last_opened.get(self.recipe)
-        schema = table.layout.schema
-        order = np.arange(schema.width) if self.order is None else self.order
+        table = _idle.take(self.recipe)
         try:
-            for start, stop in itertools.pairwise(self.cuts):
-                if start < stop:
-                    yield TypedPart(
-                        table,
-                        start,
-                        stop,
-                        order,
-                        self.kinds,
-                        schema.origin,
-                        0,
-                        self.may_drop_rows,
-                        path=self.recipe.path,
-                    )
+            yield from self.parts_of(table)
         finally:
-            if self.table is None:
-                _last_opened.keep(self.recipe, table)
+            _idle.put(self.recipe, table)
+
+    def parts_of(self, table: StoredTable) -> Iterator[Part]:
+        self.recipe.check_unchanged()
+        schema, path = table.layout.schema, self.recipe.path
+        order = np.arange(schema.width) if self.order is None else self.order
+        for start, stop in itertools.pairwise(self.cuts):
+            if start < stop:
+                yield TypedPart(table, start, stop, order, self.kinds, schema.origin, 0, self.may_drop_rows, path=path)
 
 
-class _LastOpened:
+class _IdleTables:
+    """The latest file with much metadata, kept open for its next piece: once for each thread that has read it."""
+
     def __init__(self) -> None:
-        self._kept: tuple[_Recipe, StoredTable] | None = None
+        self._tables: list[tuple[_Recipe, StoredTable]] = []
         self._timer: threading.Timer | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may call `clear` at any moment
 
-    def get(self, recipe: _Recipe) -> StoredTable:
+    def take(self, recipe: _Recipe) -> StoredTable:
         with self._lock:
-            kept, self._kept = self._kept, None
-        if kept is not None and kept[0] == recipe:
-            return kept[1]
-        del kept
+            self._tables = [each for each in self._tables if each[0] == recipe]
+            with contextlib.suppress(IndexError):
+                return self._tables.pop()[1]
         return recipe.open()
 
-    def keep(self, recipe: _Recipe, table: StoredTable) -> None:
+    def put(self, recipe: _Recipe, table: StoredTable) -> None:
+        if table.metadata_bytes < _LEAST_KEPT_METADATA_BYTES:
+            return
         with self._lock:
+            self._tables.append((recipe, table))
+            # A worker is not told when the work is over.
             if self._timer is not None:
                 self._timer.cancel()
-            self._kept, self._timer = (recipe, table), threading.Timer(_KEPT_SECONDS, setattr, (self, "_kept", None))
+            self._timer = threading.Timer(_KEPT_SECONDS, self.clear)
             self._timer.daemon = True
             self._timer.start()
 
+    def clear(self) -> None:
+        with self._lock:
+            self._tables = []
 
-_last_opened = _LastOpened()
+
+_idle = _IdleTables()
 
 
 def _stamp(path: Path) -> tuple[int, int]:

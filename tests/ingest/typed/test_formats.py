@@ -15,7 +15,7 @@ import zarr
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.source import ReadLimits, file_stamp, one_by_one
-from oocgbm.ingest.typed import arrow_file, parquet, part
+from oocgbm.ingest.typed import arrow_file, parquet, part, shard
 from table_reading import SMALL, blocks, matrix, opened, parts_of_pieces, read
 
 VALUES = np.random.default_rng(0).integers(0, 100, (700, 9))
@@ -119,11 +119,13 @@ def test_names(tmp_path):
 
 
 def test_a_worker_parses_parquet_metadata_once_and_notices_a_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(shard, "_LEAST_KEPT_METADATA_BYTES", 0)
     path = tmp_path / "wide.parquet"
     pq.write_table(pa.table({f"x{index}": np.arange(30_000.0) for index in range(10)}), path, row_group_size=10_000)
     source, opens, real = opened(path), [], pq.ParquetFile
     monkeypatch.setattr(pq, "ParquetFile", lambda *args, **options: opens.append(1) or real(*args, **options))
     assert [len(pickle.dumps(piece)) < 1500 for piece in source.pieces(1, one_by_one)] == [True] * 3
+    shard._idle.clear()  # as in a new process
     assert matrix(source, [3], parts=parts_of_pieces(source)).sum() == sum(range(30_000))
     assert len(opens) == 1
     os.utime(path, ns=(0, 0))
