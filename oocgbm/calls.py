@@ -27,7 +27,7 @@ class Call:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     weight: int  # how far it moves the progress bar in all
-    needs: Any = None  # a dask delayed, whose result is that last argument
+    needs: Any = None  # on a cluster: a dask delayed, whose result is that last argument
 
 
 class Runner(Protocol):
@@ -84,9 +84,7 @@ class ThreadRunner:
                 done += amount
                 gauge.show(done)
 
-            result = call.function(
-                shared, advance, *call.arguments, *([] if call.needs is None else [call.needs.compute()])
-            )
+            result = call.function(shared, advance, *call.arguments)
             gauge.fill()
             return result
 

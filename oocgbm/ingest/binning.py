@@ -14,7 +14,7 @@ from oocgbm.ingest.description import describe_binning
 from oocgbm.ingest.drift import DriftCheck
 from oocgbm.ingest.feature_bins import check_late_text, make_features, most_edges
 from oocgbm.ingest.model_edges import ModelNeeds
-from oocgbm.ingest.passes import Passes, Plan
+from oocgbm.ingest.passes import Passes, Plan, StartOver
 from oocgbm.ingest.reference_roles import match_roles
 from oocgbm.ingest.row_columns import RowColumns
 from oocgbm.ingest.row_table import RowTable
@@ -81,6 +81,8 @@ class Binning:
             try:
                 rows, features = self._first_pass(passes, features)
                 break
+            except StartOver:
+                continue
             except TextInEmptyColumns as found:
                 self._read_as_text(found.args[0])
                 self._remember(transaction)

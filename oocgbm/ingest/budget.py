@@ -78,11 +78,11 @@ class Budget:
     def most_tasks(self) -> int:
         """How many tasks have room to work well side by side."""
         each = max(_TASK_BYTES, self.columns * _TASK_BYTES_PER_COLUMN) + self.reader_bytes
-        return max(1, (self.working + self.reader_bytes) // each)
+        return max(1, self.working // each)
 
     def of_a_task(self, tasks: int, threads: int) -> Self:
         """One of so many that run side by side in the process."""
-        working = (self.working + self.reader_bytes) // tasks - self.reader_bytes
+        working = self.working if tasks == 1 else self.working // tasks - self.reader_bytes
         return dataclasses.replace(self, working=working, threads=threads)
 
     @property

@@ -16,8 +16,9 @@ from oocgbm.ingest.circumstances import InputFiles, describe_circumstances
 from oocgbm.ingest.columns import expect_header
 from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.passes import WholePasses
-from oocgbm.ingest.piece_passes import PiecePasses, Spreader, is_worth_cutting
+from oocgbm.ingest.piece_passes import PiecePasses, is_worth_cutting
 from oocgbm.ingest.source import Source
+from oocgbm.ingest.spreading import Spreader
 from oocgbm.ingest.tables import as_vector
 from oocgbm.ingest.workers import Workers
 from oocgbm.params import Params
@@ -81,7 +82,8 @@ def bin_source(
         if reference is None and params.reference is not None:
             reference = Store.open(params.reference)
         features = None if reference is None else len(reference.features)
-        table = open_source(source, params, header=expect_header(params), features=features, spread=Spreader(workers))
+        spread = Spreader(workers.for_light_tasks)
+        table = open_source(source, params, header=expect_header(params), features=features, spread=spread)
         return bin_new(table, Path(path), params, reference)
 
 

@@ -30,10 +30,6 @@ class CategoryColumn:
     nans: int
 
 
-class NoRoomToCount(InputError):
-    """More memory would have done."""
-
-
 class CategoryCounts:
     """By index into the features that are read. Missing values are not counted."""
 
@@ -85,7 +81,7 @@ class CategoryCounts:
         costs = {feature: _cost(self.of(feature)) for feature in self._tallies}
         if self._held_bytes > self._memory // 2:
             largest = max(costs, key=costs.__getitem__)
-            raise NoRoomToCount(self._refusal(largest, "counting more needs a larger host_memory"))
+            raise InputError(self._refusal(largest, "counting more needs a larger host_memory"))
 
     def to_record(self) -> list[dict[str, Any]]:
         return [

@@ -1,6 +1,7 @@
 """Files of any mix of formats as one table."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from oocgbm.ingest.partitions import KeyedShard, key_kinds
 from oocgbm.ingest.paths import find_files
 from oocgbm.ingest.shard_kinds import merge_kinds
 from oocgbm.ingest.source import Part, Piece, Schema, Shard, Source, Spread, one_by_one, quote
+from oocgbm.ingest.spreading import spread_together
 from oocgbm.ingest.text import open_text_shards
 from oocgbm.ingest.typed.formats import find_opener
 from oocgbm.ingest.typed.layout import Opening
@@ -55,7 +57,8 @@ def open_files(
                     shard.close()
 
     def pieces(piece_bytes: int, spread: Spread) -> list[Piece]:
-        return [piece for shard in shards for piece in shard.pieces(piece_bytes, spread)]
+        cuts = spread_together([functools.partial(shard.pieces, piece_bytes) for shard in shards], spread)
+        return [piece for cut in cuts for piece in cut]
 
     rows = [shard.rows for shard in shards if shard.rows is not None]
     return Source(

@@ -18,6 +18,10 @@ from oocgbm_storage.journal import Journal
 Plan = Callable[[int], Budget]
 
 
+class StartOver(Exception):
+    """The survey is to be called again, with fresh values."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Surveyed:
     reading: Reading

@@ -1,21 +1,21 @@
 """The two passes of binning as tasks over the pieces of a source. What the journal has recorded is not done again."""
 
+import copy
 import dataclasses
-import itertools
 import secrets
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any
 
 import xxhash
 
-from oocgbm.calls import Call, Runner, ThreadRunner
+from oocgbm.calls import Call, Runner
 from oocgbm.errors import InputError
-from oocgbm.ingest.category_counts import NoRoomToCount
-from oocgbm.ingest.passes import Plan, Surveyed
-from oocgbm.ingest.piece_tasks import FirstPass, SecondPass, count_piece, spread_item, survey_piece
+from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.passes import Plan, StartOver, Surveyed
+from oocgbm.ingest.piece_tasks import FirstPass, SecondPass, count_piece, survey_piece
 from oocgbm.ingest.scan import Reading, Scanner, changed_input
 from oocgbm.ingest.source import Source
+from oocgbm.ingest.spreading import Spreader
 from oocgbm.ingest.survey import Values
 from oocgbm.ingest.tiling import PieceRows, write_tiles
 from oocgbm.ingest.workers import Workers
@@ -29,29 +29,12 @@ LEAST_PIECE_BYTES = 16 << 20
 _LEAST_PIECE_BYTES_PER_COLUMN = 640
 _USUAL_PIECE_BYTES = 256 << 20
 _PIECES_PER_SLOT = 4
+# The record that a task needs all the memory of its process.
+_ALONE = "alone"
 
 
 def is_worth_cutting(input_bytes: int | None) -> bool:
     return input_bytes is not None and input_bytes >= 4 * LEAST_PIECE_BYTES
-
-
-class Spreader:
-    """A `Spread` on the workers. With a journal, a rerun that asks for the same steps gets the recorded results."""
-
-    def __init__(self, workers: Workers, journal: Journal | None = None, prefix: str = "") -> None:
-        self._workers, self._journal = workers, journal
-        self._steps = (f"{prefix}-step-{number}" for number in itertools.count())
-
-    def __call__(self, step: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        prefix = next(self._steps)
-        names = [f"{prefix}-{number}" for number in range(len(items))]
-        if self._journal is not None:
-            for name in names:
-                self._journal.recover(name)
-        calls = (Call(spread_item, (name, function, item), 1) for name, item in zip(names, items, strict=True))
-        runner = self._workers.for_light_tasks() if len(items) > 1 else ThreadRunner(1)
-        with task(step, len(items), "pieces") as bar:
-            return list(runner.run(self._journal, calls, bar))
 
 
 class PiecePasses:
@@ -66,27 +49,43 @@ class PiecePasses:
             journal.save("cut", cut)
         workers.check_shared([journal.path_of(journal.name), *source.paths[:1]])
         self._cut = self._prefix = cut["name"]
-        self._pieces = source.pieces(cut["bytes"], Spreader(workers, journal, self._cut))
+        self._pieces = source.pieces(cut["bytes"], Spreader(workers.for_light_tasks, journal, self._cut))
         rows = [piece.rows for piece in self._pieces if piece.rows is not None]
         self.rows = sum(rows) if len(rows) == len(self._pieces) else None
         self._weights = [piece.size for piece in self._pieces] if self.rows is None else rows
+        self._needs = [piece.needs for piece in self._pieces]
+        self._most_tasks = 1 if journal.recover(_ALONE) is not None else max(len(self._pieces), 1)
         self._starts = [0]  # the first row of each piece that has been surveyed, and of the next
 
     def survey(self, scanner: Scanner, plan: Plan, values: Values | None) -> Surveyed:
+        runner, budget = self._staff(plan)
+        work = FirstPass(dataclasses.replace(scanner, budget=budget), self._journal, self.rows is None)
+        try:
+            return self._survey(runner, work, values)
+        except InputError as error:
+            # Long lines or many categories may not fit a share of the memory, although they fit the whole.
+            if "host_memory" not in str(error) or self._most_tasks == 1:
+                raise
+            self._most_tasks = 1
+            self._journal.save(_ALONE, {})
+            raise StartOver from error
+
+    def _survey(self, runner: Runner, work: FirstPass, values: Values | None) -> Surveyed:
+        scanner = work.scanner
         # What a record holds depends on which columns are read as text.
         self._prefix = f"{self._cut}-{xxhash.xxh3_64_hexdigest(repr(sorted(scanner.roles.as_text)).encode())}"
         self._starts = [0]
         # The rows that stay in each piece, where that is known.
         known = [None if scanner.may_skip else piece.rows for piece in self._pieces]
-        runner, work = self._staff(FirstPass(scanner, self._journal, self.rows is None), plan, len(known))
         failure = self._count(runner, work, known) if runner.slots > 1 else None
         if values is not None:
             values.sample.picker.extend(sum(rows or 0 for rows in known))
             work = dataclasses.replace(work, picker=values.sample.picker)
 
         summary, logs = ColumnSummary.of_no_rows(len(scanner.roles.features)), []
-        with closing(self._survey_pieces(runner, work, plan, known)) as finished:
-            for number in finished:
+        left = self._work_left(range(len(known)), "rows", *([] if values is None else ["values"]))
+        with self._bar("Reading", left) as bar, closing(runner.run(work, self._surveys(known, left), bar)) as finished:
+            for number, _ in enumerate(finished):
                 record = self._journal.load(self._name("rows", number))
                 reading = Reading.from_record(record)
                 if known[number] not in (None, reading.rows):
@@ -103,21 +102,26 @@ class PiecePasses:
         return Surveyed(Reading(self._starts[-1], summary, {}), logs)
 
     def pack(self, scanner: Scanner, plan: Plan, features: FeatureTable, writer: StoreWriter) -> None:
+        runner, budget = self._staff(plan)
         pieces = []
         for number, piece in enumerate(self._pieces):
             self._journal.forget(self._name("values", number))
             rows = range(self._starts[number], self._starts[number + 1])
-            pieces.append(PieceRows(piece, rows, self._name("bins", number), self._name("rows", number)))
-        runner, budget = self._workers.for_tasks(plan, len(pieces), is_serial=self.rows is None)
+            pieces.append(
+                PieceRows(piece, self._needs[number], rows, self._name("bins", number), self._name("rows", number))
+            )
         work = SecondPass(dataclasses.replace(scanner, budget=budget), writer.bin_files, features)
         write_tiles(pieces, runner, work, writer)
 
     def _name(self, kind: str, number: int) -> str:
         return f"{self._prefix}-{kind}-{number}"
 
-    def _staff(self, work: FirstPass, plan: Plan, most_tasks: int) -> tuple[Runner, FirstPass]:
-        runner, budget = self._workers.for_tasks(plan, max(most_tasks, 1), is_serial=self.rows is None)
-        return runner, dataclasses.replace(work, scanner=dataclasses.replace(work.scanner, budget=budget))
+    def _staff(self, plan: Plan) -> tuple[Runner, Budget]:
+        runner, budget = self._workers.for_tasks(plan, self._most_tasks, is_serial=self.rows is None)
+        if runner.slots > 1:
+            # A copy, like a pickle, leaves behind the open file that the pieces share, which only one thread can read.
+            self._pieces = list(map(copy.copy, self._pieces))
+        return runner, budget
 
     def _work_left(self, numbers: Sequence[int], *kinds: str) -> dict[int, int]:
         """The weight of each piece, or 0 where these records of it are whole. Those that are not are forgotten."""
@@ -142,7 +146,7 @@ class PiecePasses:
             return None
         left = self._work_left(numbers, "count")
         calls = (
-            Call(count_piece, (self._name("count", number), self._pieces[number]), weight, self._pieces[number].needs)
+            Call(count_piece, (self._name("count", number), self._pieces[number]), weight, self._needs[number])
             for number, weight in left.items()
         )
         with self._bar("Counting rows", left) as bar, closing(runner.run(work, calls, bar)) as finished:
@@ -155,30 +159,10 @@ class PiecePasses:
                 known[number] = self._journal.load(self._name("count", number))["rows"]
         return None
 
-    def _survey_pieces(
-        self, runner: Runner, work: FirstPass, plan: Plan, known: Sequence[int | None]
-    ) -> Generator[int, None, None]:
-        """The number of each piece, in order, once its records are there."""
-        left = self._work_left(range(len(known)), "rows", *(["values"] if work.picker else []))
-
-        def calls(first: int) -> Iterator[Call]:
-            row = 0
-            for number in range(first, len(known)):
-                # A runner with one slot has finished the piece before, which therefore needed no count.
-                row = self._starts[number] if number < len(self._starts) else row + (known[number - 1] or 0)
-                names, piece = (self._name("rows", number), self._name("values", number)), self._pieces[number]
-                yield Call(survey_piece, (*names, piece, row), left[number], piece.needs)
-
-        def finish(runner: Runner, work: FirstPass) -> Iterator[int]:
-            first = len(self._starts) - 1
-            with closing(runner.run(work, calls(first), bar)) as finished:
-                yield from (number for number, _ in enumerate(finished, first))
-
-        with self._bar("Reading", left) as bar:
-            try:
-                yield from finish(runner, work)
-            except NoRoomToCount:
-                alone = self._staff(work, plan, 1)
-                if alone[1].scanner.budget == work.scanner.budget:
-                    raise
-                yield from finish(*alone)
+    def _surveys(self, known: Sequence[int | None], left: dict[int, int]) -> Iterator[Call]:
+        row = 0
+        for number, weight in left.items():
+            # A runner with one slot has finished the piece before, which therefore needed no count.
+            row = self._starts[number] if number < len(self._starts) else row + (known[number - 1] or 0)
+            names = (self._name("rows", number), self._name("values", number))
+            yield Call(survey_piece, (*names, self._pieces[number], row), weight, self._needs[number])

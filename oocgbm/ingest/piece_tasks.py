@@ -5,7 +5,7 @@ A task whose record is there has nothing to do: an earlier run did it, or a work
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from oocgbm.calls import Advance
@@ -35,14 +35,6 @@ class SecondPass:
     def __reduce__(self) -> tuple[Any, ...]:
         """The edges of a wide table are hundreds of megabytes, which workers read from the store."""
         return SecondPass, (self.packing.scanner, self.files)
-
-
-def spread_item(journal: Journal | None, advance: Advance, name: str, function: Callable[[Any], Any], item: Any) -> Any:
-    if journal is None:
-        return function(item)
-    if not journal.has(name):
-        journal.save(name, {"result": function(item)})
-    return journal.load(name)["result"]
 
 
 def count_piece(work: FirstPass, advance: Advance, name: str, piece: Piece, computed: Any = None) -> None:

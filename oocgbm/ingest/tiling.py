@@ -4,6 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from typing import Any
 
 from oocgbm.calls import Call, Runner
 from oocgbm.ingest.piece_tasks import SecondPass, join_tiles, pack_piece
@@ -21,6 +22,7 @@ _Step = tuple[Call, Callable[[], None]]
 @dataclasses.dataclass(frozen=True)
 class PieceRows:
     piece: Piece
+    needs: Any
     rows: range
     name: str  # of its record in this pass
     survey_name: str  # and in the first
@@ -92,7 +94,7 @@ class _Tiling:
                     self.ready.extend((block, groups) for groups in self._runs)
 
         arguments = (piece.name, piece.survey_name, piece.piece, piece.rows)
-        return Call(pack_piece, arguments, weight, piece.piece.needs), end
+        return Call(pack_piece, arguments, weight, piece.needs), end
 
     def take_joins(self, weight: int) -> Iterator[_Step]:
         while self.ready:

@@ -103,7 +103,7 @@ def test_arrays_replace_a_files_label_and_weight(tmp_path, small_csv):
     store = bin_source(small_csv, tmp_path / "store", params, label=[7, 8], weight=[1, 2], feature_names=list("pqrs"))
     assert store.features.names == list("pqrs")
     assert [stored_column(store, name).tolist() for name in ("label", "weight")] == [[7, 8], [1, 2]]
-    for label, count in [([7], "more"), ([7, 8, 9], "2")]:
+    for label, count in [([7], "2"), ([7, 8, 9], "2")]:
         with pytest.raises(InputError, match=f"label has {len(label)} values, but the data has {count} rows"):
             bin_source(small_csv, tmp_path / "other", params, label=label)
 
