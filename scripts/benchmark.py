@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import cpu, limits, peers, sizes
+from benchmarks import cpu, ingest, limits, peers, sizes
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -23,6 +23,7 @@ SUITES = {
     "sizes": sizes.proofs,
     "cpu": cpu.against_lightgbm,
     "cpu-scans": cpu.out_of_core,
+    "ingest": ingest.binning,
 }
 
 
@@ -35,6 +36,7 @@ def main() -> int:
         "--disk", type=Path, default=Path(tempfile.gettempdir()), help="a folder on the disk to measure"
     )
     parser.add_argument("--scale", type=float, default=1, help="shrink rows and budgets, to try the script out")
+    parser.add_argument("--timeout", type=float, help="ingest: end a measurement after so many seconds")
     parser.add_argument("--json", type=Path, help="add the results to this file, one object a line")
     arguments = parser.parse_args()
 
@@ -44,7 +46,7 @@ def main() -> int:
                 print(json.dumps(result), file=file)
 
     with tempfile.TemporaryDirectory() as temporary:
-        bench = Bench(arguments.folder or Path(temporary), arguments.disk, arguments.scale, record)
+        bench = Bench(arguments.folder or Path(temporary), arguments.disk, arguments.scale, record, arguments.timeout)
         bench.folder.mkdir(parents=True, exist_ok=True)
         SUITES[arguments.suite](bench, arguments.workloads)
     for failure in bench.failures:

@@ -35,6 +35,7 @@ class Bench:
     disk: Path
     scale: float
     record: Callable[[dict[str, Any]], None]
+    timeout: float | None = None
     failures: list[str] = field(default_factory=list)
 
     def workload(self, name: str) -> Workload:
