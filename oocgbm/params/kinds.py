@@ -145,7 +145,7 @@ def _read_words(value: Any) -> tuple[str, ...]:
 
 def _read_encoding(value: Any) -> str:
     try:
-        "".encode(as_word(value))
+        "a".encode(as_word(value))
     except LookupError:
         raise ValueError from None
     return codecs.lookup(as_word(value)).name

@@ -6,8 +6,15 @@ power of ten (the method of Eisel and Lemire). The rare rest is left to the call
 
 import numpy as np
 
-from oocgbm.ingest.text.intrinsics import byte_at, float_of_bits, leading_zeros, multiply_wide, trailing_zeros, word_at
-from oocgbm_kernels.cpu.threads import inlined
+from oocgbm.ingest.text.intrinsics import (
+    byte_at,
+    float_of_bits,
+    leading_zeros,
+    multiply_wide,
+    text_step,
+    trailing_zeros,
+    word_at,
+)
 
 _PLUS, _MINUS, _ZERO, _NINE, _LETTER_E, _LOWER_CASE_BIT = b"+-09e "
 _MOST_EXACT_DIGITS, _MOST_EXACT_POWER, _MOST_DIGITS = 15, 22, 19
@@ -32,7 +39,7 @@ def _truncate_power(power: int) -> tuple[int, int, int]:
 _WIDE_POWERS = np.array([_truncate_power(power) for power in range(_LEAST_POWER, _MOST_POWER + 1)], np.uint64)
 
 
-@inlined
+@text_step
 def _leading_digits(word: np.uint64) -> tuple[int, np.uint64]:
     """How many digits these eight bytes start with, and their value."""
     digits = word ^ _ZEROS
@@ -44,21 +51,25 @@ def _leading_digits(word: np.uint64) -> tuple[int, np.uint64]:
     return count, fours * _U((10_000 << 32) + 1) >> _U(32)
 
 
-@inlined
+@text_step
 def read_digits(text: np.ndarray, at: int, number: np.uint64) -> tuple[np.uint64, int]:
     """`number` with the digits from `at` appended, modulo 2**64, and where they end."""
-    count, value = _leading_digits(word_at(text, at))
-    number, at = number * _INTEGER_POWERS[_U(count)] + value, at + count
-    while count == 8:
-        # Two words with no branch between them: doubles have about 16 digits, so it could not be predicted.
-        first_count, first_value = _leading_digits(word_at(text, at))
-        count, value = _leading_digits(word_at(text, at + 8) * _U(first_count >> 3))
-        number = (number * _INTEGER_POWERS[_U(first_count)] + first_value) * _INTEGER_POWERS[_U(count)] + value
-        at += first_count + count
-    return number, at
+    while True:
+        count, value = _leading_digits(word_at(text, at))
+        if count < 8:
+            return number * _INTEGER_POWERS[_U(count)] + value, at + count
+        # Two more words with no branch between them: doubles have about 16 digits, so it could not be predicted.
+        second_count, second_value = _leading_digits(word_at(text, at + 8))
+        third_count, third_value = _leading_digits(word_at(text, at + 16))
+        mask = -(second_count >> 3)
+        third_count, third_value = third_count & mask, third_value & _U(mask)
+        number = (number * _INTEGER_POWERS[8] + value) * _INTEGER_POWERS[_U(second_count)] + second_value
+        number, at = number * _INTEGER_POWERS[_U(third_count)] + third_value, at + 8 + second_count + third_count
+        if third_count < 8:
+            return number, at
 
 
-@inlined
+@text_step
 def _round(number: np.uint64, power: int) -> float:
     """`number * 10**power`, or NaN if that lies too near the middle of two doubles to tell."""
     row, shift = _U(power - _LEAST_POWER), _U(leading_zeros(number))
@@ -75,7 +86,7 @@ def _round(number: np.uint64, power: int) -> float:
     return float_of_bits(((_WIDE_POWERS[row, 2] + _U(62) + top_bit - shift) << _U(52)) + fraction)
 
 
-@inlined
+@text_step
 def read_decimal(text: np.ndarray, at: int, point: int) -> tuple[float, int]:
     """The number that starts at `at`, and where it ends. NaN if there is none, or it takes a slower method."""
     sign = byte_at(text, at)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from oocgbm.ingest.text.chunks import Chunk
 from oocgbm.ingest.text.decimals import read_decimal
-from oocgbm.ingest.text.intrinsics import byte_at
+from oocgbm.ingest.text.intrinsics import byte_at, text_loop, text_step
 from oocgbm.ingest.text.records import (
     QUOTE,
     SPACE,
@@ -23,7 +23,6 @@ from oocgbm.ingest.text.records import (
     skip_blank_lines,
     skip_padding,
 )
-from oocgbm_kernels.cpu.threads import compiled
 
 NO_POINT = -1
 
@@ -56,7 +55,7 @@ def split_fields(
     return Fields(values, loose[:count], spans, lines + chunk.span.line, widths, is_multiline)
 
 
-@compiled
+@text_loop
 def _split(
     text: np.ndarray,
     size: int,
@@ -72,7 +71,7 @@ def _split(
     is_multiline: np.ndarray,
 ) -> int:
     delimiter, width = syntax.delimiter, len(targets)
-    at = line = count = 0
+    at = line = count = np.int64(0)
     for row in range(len(lines)):
         at, line = skip_blank_lines(text, at, line, syntax)
         lines[row] = line
@@ -134,7 +133,7 @@ def _split(
     return count
 
 
-@compiled
+@text_step
 def _undouble_quotes(text: np.ndarray, start: int, stop: int) -> int:
     written = at = find(text, start, QUOTE)
     while at < stop:
@@ -153,7 +152,7 @@ def gather(text: np.ndarray, spans: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(spans), [None, pa.py_buffer(offsets), pa.py_buffer(joined)])
 
 
-@compiled
+@text_loop
 def _copy_spans(text: np.ndarray, spans: np.ndarray, joined: np.ndarray) -> None:
     written = 0
     for index in range(len(spans)):

@@ -4,7 +4,8 @@ The loads read ahead of the byte that matters, so every text is followed by `PAD
 bounds under NUMBA_BOUNDSCHECK=1, as indexing does.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numba
 from llvmlite import ir
@@ -12,11 +13,24 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+Result = TypeVar("Result")
+
 PADDING = 64
 SEARCH_BYTES = 32
 
 _BYTE, _WORD, _WIDE = ir.IntType(8), ir.IntType(64), ir.IntType(128)
 _BYTES = ir.VectorType(_BYTE, SEARCH_BYTES)
+
+
+def text_loop(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Compiles a function that allocates nothing, so that handing the text to a step counts no references."""
+    return numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
+
+
+def text_step(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For a function that only such loops call."""
+    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(error_model="numpy", **options)(function)
 
 
 def _load(context: Any, builder: Any, signature: Any, arguments: Any, loaded_type: Any, size: int) -> Any:

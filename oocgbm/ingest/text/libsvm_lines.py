@@ -3,7 +3,7 @@
 import numpy as np
 
 from oocgbm.ingest.text.decimals import read_decimal, read_digits
-from oocgbm.ingest.text.intrinsics import byte_at, word_at
+from oocgbm.ingest.text.intrinsics import byte_at, text_loop, text_step, word_at
 from oocgbm.ingest.text.records import (
     HASH,
     LINE_FEED,
@@ -16,7 +16,6 @@ from oocgbm.ingest.text.records import (
     skip_blank_lines,
     skip_padding,
 )
-from oocgbm_kernels.cpu.threads import compiled, inlined
 
 LIBSVM = Syntax(SPACE, has_quotes=False, has_comments=True)
 # The columns of a row's record. A fault is the span of its first entry that is not `index:value` or has come before.
@@ -28,14 +27,14 @@ _QID, _FOUR_BYTES = np.uint64(int.from_bytes(b"qid:", "little")), np.uint64(2**3
 _MOST_DIGITS = 18
 
 
-@inlined
+@text_step
 def _entry_end(text: np.ndarray, at: int) -> int:
     while not (is_padding(byte_at(text, at), SPACE) or is_line_end(byte_at(text, at)) or byte_at(text, at) == HASH):
         at += 1
     return at
 
 
-@compiled
+@text_loop
 def read_lines(
     text: np.ndarray,
     syntax: Syntax,
@@ -50,7 +49,7 @@ def read_lines(
     The label is column 0, and index i column 1 + i. `values` starts as zeros, and `last_rows`, which has an item for
     each of its columns, as -1.
     """
-    at = line = count = 0
+    at = line = count = np.int64(0)
     for row in range(len(records)):
         at, line = skip_blank_lines(text, at, line, syntax)
         query, highest, fault_start, fault_stop = NO_QUERY, -1, 0, 0

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.ingest.text.intrinsics import SEARCH_BYTES, byte_at, matches_at, trailing_zeros
-from oocgbm_kernels.cpu.threads import compiled, inlined
+from oocgbm.ingest.text.intrinsics import SEARCH_BYTES, byte_at, matches_at, text_loop, text_step, trailing_zeros
 
-LINE_FEED, RETURN, SPACE, TAB, QUOTE, HASH = b'\n\r \t"#'
+# Not Python's integers, for each of which numba would compile a step again.
+LINE_FEED, RETURN, SPACE, TAB, QUOTE, HASH = np.array(list(b'\n\r \t"#'), np.int64)
 
 
 class Syntax(NamedTuple):
@@ -21,7 +21,7 @@ class Syntax(NamedTuple):
 LINES = Syntax(SPACE, has_quotes=False, keeps_blank_lines=True)
 
 
-@inlined
+@text_step
 def find(text: np.ndarray, at: int, byte: int) -> int:
     """The next place of this byte or of a line end."""
     while matches_at(text, at, byte, LINE_FEED, RETURN) == 0:
@@ -29,29 +29,29 @@ def find(text: np.ndarray, at: int, byte: int) -> int:
     return at + trailing_zeros(matches_at(text, at, byte, LINE_FEED, RETURN))
 
 
-@inlined
+@text_step
 def is_line_end(byte: int) -> bool:
     return (byte == LINE_FEED) | (byte == RETURN)
 
 
-@inlined
+@text_step
 def is_padding(byte: int, delimiter: int) -> bool:
     return (byte == SPACE) | ((byte == TAB) & (delimiter != TAB))
 
 
-@inlined
+@text_step
 def skip_padding(text: np.ndarray, at: int, delimiter: int) -> int:
     while is_padding(byte_at(text, at), delimiter):
         at += 1
     return at
 
 
-@inlined
+@text_step
 def after_line_end(text: np.ndarray, at: int) -> int:
     return at + 1 + ((byte_at(text, at) == RETURN) & (byte_at(text, at + 1) == LINE_FEED))
 
 
-@compiled
+@text_step
 def skip_blank_line(text: np.ndarray, at: int, syntax: Syntax) -> int:
     """The start of the next line if this one is not a row, and otherwise `at`."""
     end = at
@@ -68,7 +68,7 @@ def skip_blank_line(text: np.ndarray, at: int, syntax: Syntax) -> int:
     return at
 
 
-@inlined
+@text_step
 def skip_blank_lines(text: np.ndarray, at: int, line: int, syntax: Syntax) -> tuple[int, int]:
     """The start and the line of the next row, which must exist."""
     after = skip_blank_line(text, at, syntax)
@@ -77,7 +77,7 @@ def skip_blank_lines(text: np.ndarray, at: int, line: int, syntax: Syntax) -> tu
     return at, line
 
 
-@inlined
+@text_step
 def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
     """Its place, which is `size` or more if there is none, and the line ends on the way. `at` is inside the field."""
     lines = 0
@@ -92,10 +92,10 @@ def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
     return at, lines
 
 
-@compiled
+@text_loop
 def scan_records(text: np.ndarray, size: int, syntax: Syntax, most_rows: int, enough: int) -> tuple[int, int, int]:
     """The rows, lines and bytes of the whole records in `text[:size]` that start before `enough`."""
-    rows = lines = start = 0
+    rows = lines = start = np.int64(0)
     quote = QUOTE if syntax.has_quotes else LINE_FEED
     while start < min(size, enough) and rows < most_rows:
         end, record_lines = skip_blank_line(text, start, syntax), 1
