@@ -73,6 +73,8 @@ class Top:
         first, above = self._cells[0][0], self._is_word_above_values
         values = first[self._is_value].tolist()
         is_numbered = len(values) > 2 and self._counts_up(values)
+        if values and not is_numbered and len(self._cells[0]) == 1:
+            return False
         if not above.any():
             if is_numbered and self.has_words and int(values[0]) in _YEARS:
                 raise self._unclear(f"it has {', '.join(values[:3])}, ..., which may be years")

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import BadRow, ColumnKind, Spread, quote
-from oocgbm.ingest.text.chunks import Chunk, Span, UnendingRecord, read_chunks, read_first_rows
+from oocgbm.ingest.text.chunks import Chunk, Span, read_chunks, read_first_rows
 from oocgbm.ingest.text.fields import gather
 from oocgbm.ingest.text.libsvm_lines import (
     FAULT_START,
@@ -32,27 +32,26 @@ from oocgbm.ingest.text.values import Spelling, decode, decode_bytes, read_value
 from oocgbm.ingest.typed.values import as_names
 
 _SUFFIXES = {".svm", ".libsvm", ".svmlight"}
-_ENTRY = re.compile(rb"(?:\d+|qid):[^:,;]*")
+_ENTRY = re.compile(rb"(?:\d+|qid):[^:,;|]*")
 _LABEL = re.compile(rb"[-+]?[\d.][-+\d.,e]*|nan?", re.IGNORECASE)
 _JUDGED_ENTRIES = 20
 _STRETCH_BYTES, _CHUNK_BYTES, _CHUNK_ROWS = 256 << 20, 1 << 20, 1 << 15
 
 
 def is_libsvm(span: Span, start: bytes) -> bool | None:
-    """By the first line with more than a label. None if the start of the text has none."""
+    """By the first line with more than a label. None if the start of the text has no such line."""
+    has_suffix = not _SUFFIXES.isdisjoint(suffix.lower() for suffix in span.file.path.suffixes)
     for line in start.splitlines():
         words = line.partition(b"#")[0].split(maxsplit=_JUDGED_ENTRIES)[:_JUDGED_ENTRIES]
-        entries = words[1:] if words and _LABEL.fullmatch(words[0]) and b"," not in words[0] else words
-        if entries:
-            entries = entries[1:] if len(entries) > 1 and _LABEL.fullmatch(entries[0]) else entries
-            # A lone 10:30 is a time, and a mistake in one entry must not hide the format.
+        if len(words) > 1:
+            entries = words[1:] if _LABEL.fullmatch(words[0]) else words
+            # A slip in one entry must not hide the format.
             found = [bool(_ENTRY.fullmatch(entry)) for entry in entries]
-            return found[0] and 2 * sum(found) > len(found) and (len(words) > 1 or _has_suffix(span))
-    return _has_suffix(span) or None
-
-
-def _has_suffix(span: Span) -> bool:
-    return not _SUFFIXES.isdisjoint(suffix.lower() for suffix in span.file.path.suffixes)
+            return found[0] and 2 * sum(found) > len(found)
+        # Alone on its line, 10:30 may be a time or an entry.
+        if words and (b"," in words[0] or not (_LABEL.fullmatch(words[0]) or _ENTRY.fullmatch(words[0]))):
+            return False
+    return has_suffix or None
 
 
 def has_query_ids(spans: Sequence[Span], longest: int) -> bool:
@@ -68,22 +67,19 @@ def find_width(spans: Sequence[Span], memory: int, longest: int, spread: Spread)
     """Reads all the text, for its highest index."""
     stretches = [(span, stretch) for span in spans for stretch in cut_evenly(span, _STRETCH_BYTES)]
     widths = spread("finding the columns", functools.partial(_try_width, memory, longest), stretches)
-    for (span, _), width in zip(stretches, widths, strict=True):
-        if width is None:
-            # Only a reading from the start can say on which line the fault is.
-            _read_width(span, memory, longest)
-    return max(width or 1 for width in widths)
+    failed = dict.fromkeys(span for (span, _), width in zip(stretches, widths, strict=True) if width is None)
+    # Only a reading from the start can say on which line a fault is.
+    return max([*filter(None, widths), *(_read_width(span, memory, longest) for span in failed)])
 
 
-def _try_width(memory: int, longest: int, stretch: tuple[Span, Span]) -> int | None:
+def _try_width(memory: int, longest: int, spans: tuple[Span, Span]) -> int | None:
+    whole, stretch = spans
     try:
-        return _read_width(from_next_line(stretch[1], stretch[0], longest), memory, longest)
-    except (UnendingRecord, _TooWide):
+        return _read_width(from_next_line(stretch, whole, longest), memory, longest)
+    except InputError:
+        if stretch.start == whole.start:
+            raise
         return None
-
-
-class _TooWide(InputError):
-    pass
 
 
 def _read_width(span: Span, memory: int, longest: int) -> int:
@@ -94,10 +90,7 @@ def _read_width(span: Span, memory: int, longest: int) -> int:
         if len(records):
             line, highest = records[records[:, HIGHEST_INDEX].argmax(), [LINE, HIGHEST_INDEX]].tolist()
             width = max(width, highest + 2)
-            try:
-                check_room(f"{span.place(chunk.span.line + line)}: with the index {highest}, the table", width, memory)
-            except InputError as error:
-                raise _TooWide(str(error)) from None
+            check_room(f"{span.place(chunk.span.line + line)}: with the index {highest}, the table", width, memory)
     return width
 
 

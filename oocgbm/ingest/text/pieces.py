@@ -6,6 +6,7 @@ break there, which shows when the stretch before ends elsewhere; it is then coun
 
 import functools
 import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from oocgbm.ingest.source import Spread
@@ -20,6 +21,16 @@ class _Count(NamedTuple):
     stop: int
     rows: int
     lines: int
+
+
+class _Order(NamedTuple):
+    stretch: Span
+    syntax: Syntax
+    whole: Span | None  # None if a record is known to start with the stretch
+
+    @property
+    def is_inner(self) -> bool:
+        return self.whole is not None and self.stretch.start > self.whole.start
 
 
 def cut_evenly(span: Span, size: int) -> list[Span]:
@@ -40,39 +51,44 @@ def from_next_line(stretch: Span, whole: Span, longest: int) -> Span:
     return stretch._replace(start=_count(before, LINES, min(longest, stretch.stop - before.start)).stop)
 
 
-def cut_records(whole: Span, syntax: Syntax, piece_bytes: int, longest: int, spread: Spread) -> list[tuple[Span, int]]:
-    """Spans of whole records, each with its count of rows."""
-    stretches = cut_evenly(whole, piece_bytes)
-    counts = spread("counting rows", functools.partial(_try_count, syntax, longest, whole), stretches)
-    again = {
-        index: stretches[index]._replace(start=before[1])
-        for index, (before, count) in enumerate(itertools.pairwise(counts), 1)
-        if before is not None and (count is None or count[0] != before[1])
-    }
+def cut_records(
+    files: Sequence[tuple[Span, Syntax]], piece_bytes: int, longest: int, spread: Spread
+) -> list[list[tuple[Span, int]]]:
+    """For each file, spans of whole records with their counts of rows. All files are counted side by side."""
+    stretches = [cut_evenly(whole, piece_bytes) for whole, _ in files]
+    orders = [
+        _Order(stretch, syntax, whole) for (whole, syntax), own in zip(files, stretches, strict=True) for stretch in own
+    ]
+    count_one = functools.partial(_try_count, longest)
+    counts = spread("counting rows", count_one, orders)
+    again = [
+        order._replace(stretch=order.stretch._replace(start=before[1]), whole=None)
+        for order, (before, count) in zip(orders[1:], itertools.pairwise(counts), strict=True)
+        if order.is_inner and before is not None and (count is None or count[0] != before[1])
+    ]
     if again:
-        recounts = spread(
-            "counting rows again", functools.partial(_try_count, syntax, longest, None), [*again.values()]
-        )
-    else:
-        recounts = []
+        orders, counts = orders + again, counts + spread("counting rows again", count_one, again)
     known = {
-        (index, count[0]): count for index, count in [*enumerate(counts), *zip(again, recounts, strict=True)] if count
+        (order.stretch.file, count[0], order.stretch.stop): _Count(*count)
+        for order, count in zip(orders, counts, strict=True)
+        if count is not None
     }
 
-    pieces, span = [], whole
-    for index, stretch in enumerate(stretches):
-        span = span._replace(stop=stretch.stop)
-        count = _Count(*known[index, span.start]) if (index, span.start) in known else _count(span, syntax, longest)
-        if count.rows:
-            pieces.append((span, count.rows))
-        span = span._replace(start=count.stop, line=span.line + count.lines)
-    return pieces
+    def join(span: Span, syntax: Syntax, own: list[Span]) -> Iterator[tuple[Span, int]]:
+        for stretch in own:
+            span = span._replace(stop=stretch.stop)
+            count = known.get((span.file, span.start, span.stop)) or _count(span, syntax, longest)
+            if count.rows:
+                yield span, count.rows
+            span = span._replace(start=count.stop, line=span.line + count.lines)
+
+    return [list(join(whole, syntax, own)) for (whole, syntax), own in zip(files, stretches, strict=True)]
 
 
-def _try_count(syntax: Syntax, longest: int, whole: Span | None, stretch: Span) -> list[int] | None:
-    """With `whole`, from the next line."""
+def _try_count(longest: int, order: _Order) -> list[int] | None:
     try:
-        return list(_count(stretch if whole is None else from_next_line(stretch, whole, longest), syntax, longest))
+        span = order.stretch if order.whole is None else from_next_line(order.stretch, order.whole, longest)
+        return list(_count(span, order.syntax, longest))
     except UnendingRecord:
         return None
 

@@ -27,18 +27,21 @@ _DATE_ORDERS = {"dmy": "day", "mdy": "month", "ymd": "year"}
 
 
 class TextShard:
-    rows = None
     held_bytes = 0
-    kinds: np.ndarray | None = None
 
-    def __init__(self, span: Span, longest: int) -> None:
+    def __init__(self, span: Span, cutter: "_Cutter") -> None:
         self.path = span.file.path
         self.schema: Schema | None = None  # an empty file has none
-        self.order = np.zeros(0, np.int64)  # where each of the source's columns is in this file
+        self.order = np.zeros(0, np.int64)
+        self.kinds: np.ndarray | None = None
         self.notes: list[str] = []
         self.span = span  # of its rows
         self.form: Delimited | LibSvm | None = None
-        self._longest = longest
+        self._cutter = cutter
+
+    @property
+    def rows(self) -> None:
+        return None
 
     def parts(self) -> Iterator[Part]:
         yield self._part()
@@ -49,7 +52,7 @@ class TextShard:
             return [TextPiece(whole, None, self.span.file.size)]
         return [
             TextPiece(dataclasses.replace(whole, span=span), rows, span.stop - span.start)
-            for span, rows in cut_records(self.span, whole.form.syntax, piece_bytes, self._longest, spread)
+            for span, rows in self._cutter.cut(self, piece_bytes, spread)
         ]
 
     def close(self) -> None:
@@ -58,7 +61,27 @@ class TextShard:
     def _part(self) -> TextPart:
         assert self.form is not None
         is_in_order = np.array_equal(self.order, np.arange(len(self.order)))
-        return TextPart(self.span, self.form, None if is_in_order else self.order)
+        form = self.form
+        if isinstance(form, Delimited):
+            kinds = self.kinds if is_in_order or self.kinds is None else self.kinds[np.argsort(self.order)]
+            form = dataclasses.replace(form, kinds=kinds)
+        return TextPart(self.span, form, None if is_in_order else self.order)
+
+
+class _Cutter:
+    """Cuts all shards when the first is asked for, so that many small files keep every worker busy."""
+
+    def __init__(self, longest: int) -> None:
+        self.shards: list[TextShard] = []
+        self._longest = longest
+        self._cuts: dict[tuple[TextShard, int], list[tuple[Span, int]]] = {}
+
+    def cut(self, shard: TextShard, piece_bytes: int, spread: Spread) -> list[tuple[Span, int]]:
+        if (shard, piece_bytes) not in self._cuts:
+            files = {one: (one.span, one.form.syntax) for one in self.shards if one.form and one.span.file.is_seekable}
+            cuts = cut_records(list(files.values()), piece_bytes, self._longest, spread)
+            self._cuts = {(one, piece_bytes): cut for one, cut in zip(files, cuts, strict=True)}
+        return self._cuts[shard, piece_bytes]
 
 
 def open_text_shards(
@@ -67,7 +90,8 @@ def open_text_shards(
     """One shard for each path. `features` is the count that a model or a reference expects."""
     memory = host_budget(params)
     longest = most_record_bytes(memory // 2)
-    shards = [TextShard(_find_text(path, params, longest), longest) for path in paths]
+    cutter = _Cutter(longest)
+    shards = cutter.shards = [TextShard(_find_text(path, params, longest), cutter) for path in paths]
     verdicts = [is_libsvm(shard.span, _read_start(shard.span)) for shard in shards]
     if params.delimiter is not None or not any(verdicts):
         _open_delimited(shards, params, header, features, memory)
@@ -140,7 +164,7 @@ def _open_delimited(
         syntax = Syntax(layout.delimiter, keeps_bare_delimiters=has_no_label, keeps_blank_lines=schema.width == 1)
         spelling = spellings[layout.delimiter]
         shard.span = layout.rows
-        shard.form = Delimited(syntax, spelling, schema.width, layout.header, shard.schema.kinds, features is None)
+        shard.form = Delimited(syntax, spelling, schema.width, layout.header, finds_late_text=features is None)
         shard.notes += _describe(layout, spelling, all(sample.is_utf8 for _, sample in samples))
 
 
