@@ -15,6 +15,7 @@ from oocgbm.ingest.text.values import Spelling, decode, read_values
 
 # Of two that fit equally well, the first wins: 1,5;2,5 has two fields.
 _DELIMITERS = b"\t;|, "
+_NEARLY_AS_REGULAR = 0.15  # a title or a bad row must not decide
 _MOST_RECORDS = 40
 _USUAL_HEAD_BYTES = 1 << 18
 _LEAST_LONG_RECORDS = 3
@@ -90,9 +91,12 @@ def find_delimiter(span: Span, start: bytes, longest: int) -> int:
     candidates = [delimiter for delimiter in _DELIMITERS if delimiter in start] or [ord(",")]
     if len(candidates) == 1 and candidates != [SPACE]:
         return candidates[0]
-    fits = {delimiter: _fit(span, delimiter, longest) for delimiter in candidates}
-    best = max(fits, key=lambda delimiter: fits[delimiter])
-    return best if fits[best] > 0 else ord(",")
+    fits = [fit for delimiter in candidates if (fit := _fit(span, delimiter, longest))]
+    fits = [fit for fit in fits if fit.share >= max(other.share for other in fits) - _NEARLY_AS_REGULAR]
+    if not fits:
+        return ord(",")
+    best = fits[0] if len(fits) == 1 else max(fits, key=_plausibility)
+    return int(best.regular[0].syntax.delimiter)
 
 
 def rough_kinds(fields: pa.Array, missing: tuple[str, ...] = ()) -> np.ndarray:
@@ -103,20 +107,31 @@ def rough_kinds(fields: pa.Array, missing: tuple[str, ...] = ()) -> np.ndarray:
     return kinds
 
 
-def _fit(span: Span, delimiter: int, longest: int) -> float:
-    """Mainly the share of records of equal width, and then the share of fields that are not words. 0 is no fit."""
+class _Fit(NamedTuple):
+    regular: list[Record]  # those of the usual width
+    share: float  # of all records
+
+
+def _fit(span: Span, delimiter: int, longest: int) -> _Fit | None:
     try:
         records = _uncommented(read_head(span, delimiter, longest))
     except UnendingRecord:
-        return 0
+        return None
     if not records or (width := usual_width(records)) < 2:
-        return 0
+        return None
     regular = [record for record in records if record.width == width]
-    share = len(regular) / len(records)
-    if delimiter == SPACE and share <= 0.5:
-        return 0
-    kinds = rough_kinds(pa.concat_arrays([record.fields(record.judged_columns) for record in regular[-3:]]))
-    return 2 * share + float(np.mean(kinds != ColumnKind.TEXT))
+    fit = _Fit(regular, len(regular) / len(records))
+    # A space is in most text, so it must split most lines alike.
+    return None if delimiter == SPACE and fit.share <= 0.5 else fit
+
+
+def _plausibility(fit: _Fit) -> tuple[bool, bool, bool]:
+    """Whether the delimiter sets any values free, finds a header, and leaves no words below it."""
+    judged = [fit.regular[0], *fit.regular[-3:]]
+    kinds = rough_kinds(pa.concat_arrays([record.fields(record.judged_columns) for record in judged]))
+    is_word = (kinds == ColumnKind.TEXT).reshape(len(judged), -1)
+    is_value = ~is_word & (kinds != ColumnKind.EMPTY).reshape(len(judged), -1)
+    return is_value.any(), is_word[0].any() and not is_value[0].any(), not is_word[-1].any()
 
 
 def _uncommented(records: list[Record]) -> list[Record]:
