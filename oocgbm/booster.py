@@ -11,7 +11,7 @@ from oocgbm import progress
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.prediction import Rows
 from oocgbm.model import Model
-from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
+from oocgbm.model.pandas_categories import known_lists
 from oocgbm.model.predictor import Predictor
 from oocgbm.model.text_reader import parse_model, read_model
 from oocgbm.model.text_writer import model_text, write_model
@@ -130,11 +130,9 @@ class Booster:
 
     def category_codes(self) -> dict[str, dict[Any, int]]:
         """For each feature whose categories have names, the code of each: what LightGBM takes in its place."""
-        model = self._model
-        lists = lists_by_feature(model, []) if has_pandas_lists(model) else model.categories
         return {
-            model.feature_names[feature]: {name: code for code, name in enumerate(names)}
-            for feature, names in lists.items()
+            self._model.feature_names[feature]: {name: code for code, name in enumerate(names)}
+            for feature, names in known_lists(self._model).items()
         }
 
     def label_classes(self) -> list[str]:

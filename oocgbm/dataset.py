@@ -195,10 +195,7 @@ class Dataset:
         arrays = self._binned_arrays | self._overrides
         with watching(params):
             self._store, self._scratch = bin_on_the_way(self.data, params, reference, self._feature_names, arrays)
-        self._cache, self._binned_arrays = None, arrays
-        self._overrides = {name: values for name, values in arrays.items() if name not in ("label", "weight")}
-        for name, values in self._overrides.items():
-            check_array(name, values, self._store.rows)
+        self._cache, self._overrides, self._binned_arrays = None, {}, arrays
         if self.free_raw_data:
             self.data, self._binned_arrays = None, {}
         return self._store
@@ -283,6 +280,7 @@ class Dataset:
     def _set_or_drop(self, name: str, values: Any) -> Self:
         if values is None:
             self._overrides.pop(name, None)
+            self._binned_arrays.pop(name, None)
             self._dropped.add(name)
         else:
             self._override(name, values)

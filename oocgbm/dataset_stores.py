@@ -57,6 +57,12 @@ def bin_on_the_way(
 ) -> tuple[Store, Lease]:
     """The store lasts at least as long as the lease."""
     params.refuse(["append"], "data that is binned on the way")
+    label = arrays.get("label")
+    if label is not None and params.missing_label == "skip" and np.isnan(label).any():
+        # Binning skips rows by the labels that it reads with them.
+        if not hasattr(data, "shape"):
+            raise ParameterError("missing_label=skip with an array of labels needs the data in memory too")
+        data, label = (data, label), None
     chosen = [] if reference is None else _chosen_among_kept(reference, params)
     as_for_reference = (
         params.updated(dict.fromkeys(chosen, "") | {"header": expect_header(params)}) if chosen else params
@@ -67,8 +73,10 @@ def bin_on_the_way(
             data,
             path,
             as_for_reference.updated({"overwrite": overwrite}),
-            label=arrays.get("label"),
+            label=label,
             weight=arrays.get("weight"),
+            group=arrays.get("query_sizes"),
+            init_score=arrays.get("init_score"),
             feature_names=feature_names,
             reference=reference,
         )

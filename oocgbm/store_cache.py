@@ -5,7 +5,6 @@ Runs join an entry, and entries are evicted, only under the lock of the whole ca
 """
 
 import contextlib
-import glob
 import json
 import os
 import re
@@ -21,16 +20,17 @@ import xxhash
 
 from oocgbm.errors import ParameterError
 from oocgbm.files import FolderInUse, folder_lock
-from oocgbm.params import PARAMETERS, Params, Role
+from oocgbm.ingest.circumstances import InputFiles, describe_circumstances
+from oocgbm.ingest.paths import find_files
+from oocgbm.ingest.side_files import find_side_files
+from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.scratch_stores import Lease, is_own_folder
-from oocgbm.version import __version__
 from oocgbm_storage import Store, StoreError
 from oocgbm_storage.files import Lock
 
 _ENTRY = re.compile(r"oocgbm-[0-9a-f]{32}(\.evicted-[0-9a-f]+)?")
 _LAST_USED = "last-used"
-_SIDE_FILE_SUFFIXES = (".weight", ".query", ".init")
 _POLL_SECONDS = 0.05
 
 
@@ -46,21 +46,16 @@ def cache_key(
     is_files = isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)
     if params.cache_dir is None or not is_files:
         return None
-    names = [name for name, entry in PARAMETERS.items() if entry.role in (Role.TEXT, Role.COLUMNS, Role.BINNING)]
-    if reference is not None:
-        names = [name for name in names if name not in params.for_binning()]
-    files = [list(_identities(os.fspath(path), params.cache_dir)) for path in paths]
-    facts = {
-        "version": __version__,
-        "files": files,
-        "parameters": {name: getattr(params, name) for name in (*names, "chunk_rows", "chunk_features")},
-        "model": params.input_model and list(_identities(params.input_model, params.cache_dir)),
-        "reference": reference and [reference.fingerprint, reference.binning],
-        "feature_names": feature_names,
-        "arrays": {name: [array.shape, xxhash.xxh3_128_hexdigest(array.tobytes())] for name, array in arrays.items()},
-    }
-    # Binning has the better words for a file that is not there.
-    return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode()) if all(files) else None
+    found = find_files(paths)
+    files = [path for path, _ in found]
+    arguments = [
+        [partition for _, partition in found],
+        reference and reference.binning,
+        feature_names,
+        {name: [array.shape, xxhash.xxh3_128_hexdigest(array.tobytes())] for name, array in sorted(arrays.items())},
+    ]
+    circumstances = describe_circumstances(InputFiles([*files, *find_side_files(files)]), params, reference, arguments)
+    return xxhash.xxh3_128_hexdigest(json.dumps(circumstances).encode())
 
 
 def open_cached(key: str, params: Params, bin_into: Callable[[Path, bool], Store]) -> tuple[Store, Lease]:
@@ -100,20 +95,6 @@ def open_cached(key: str, params: Params, bin_into: Callable[[Path, bool], Store
         lease.end()
         raise
     return store, lease
-
-
-def _identities(pattern: str, cache_dir: str) -> Iterator[tuple[str, int, int, int]]:
-    """Of every file that a reader might open. The time of change also shows a copy that kept its date."""
-    pattern, cache = os.path.expanduser(pattern), os.path.abspath(cache_dir)
-    for match in [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True)):
-        match = os.path.abspath(match)
-        below = sorted(
-            os.path.join(folder, name) for folder, _, names in os.walk(match, followlinks=True) for name in names
-        )
-        for path in [match, *(match + suffix for suffix in _SIDE_FILE_SUFFIXES), *below]:
-            if os.path.isfile(path) and not path.startswith(os.path.join(cache, "oocgbm-")):
-                status = os.stat(path)
-                yield path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @contextlib.contextmanager

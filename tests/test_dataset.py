@@ -4,6 +4,7 @@ import sys
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import oocgbm
@@ -205,3 +206,42 @@ def test_reordered_columns_with_equal_edges_are_noticed():
 def test_every_export_exists():
     assert all(hasattr(oocgbm, name) for name in oocgbm.__all__)
     assert not hasattr(oocgbm, "no_such_name")
+
+
+def test_queries_and_initial_scores_follow_the_rows(table, store):
+    scores = np.arange(2.0 * ROWS).reshape(ROWS, 2)
+    for data in (table[0], store):
+        for given in (scores, scores.ravel("F")):
+            dataset = Dataset(data, table[1], None, None, [50, 100, 50], given).construct()
+            assert dataset.get_group().tolist() == [50, 100, 50]
+            np.testing.assert_array_equal(dataset.get_init_score(), scores)
+        part = dataset.subset(range(40, 150, 2))
+        assert part.get_group().tolist() == [5, 50]
+        np.testing.assert_array_equal(part.get_init_score(), scores[40:150:2])
+        assert part.set_init_score(np.arange(55)).get_init_score().tolist() == list(range(55))
+        assert (dataset.set_group(None).get_group(), dataset.set_init_score(None).get_init_score()) == (None, None)
+
+
+def test_arrays_lose_the_rows_that_binning_skips(table):
+    labels = ["Yes", None, "no", "yes"] * (ROWS // 4)
+    dataset = Dataset(
+        table[0], labels, init_score=np.arange(ROWS), params={"missing_label": "skip"}, free_raw_data=False
+    )
+    for max_bin in (7, 15):
+        opened(dataset, max_bin=max_bin)
+        assert (dataset.get_label()[:3].tolist(), dataset.get_init_score()[:3].tolist()) == ([1, 0, 1], [0, 2, 3])
+    assert oocgbm.train({"verbosity": -1}, dataset, 1).label_classes() == ["no", "yes"]
+
+
+def test_categorical_features_are_declared_by_name_or_number():
+    frame = pd.DataFrame(np.arange(90).reshape(30, 3) % 4, columns=["2", "b", "c"])
+    for dataset in (
+        Dataset(frame, categorical_feature=["2", "b"]),
+        Dataset(frame, categorical_feature=["2", 1]),
+        Dataset(frame.to_numpy(), feature_name=["p,q", "r", "s"], categorical_feature=["p,q", 1]),
+        Dataset(frame.to_numpy()).set_categorical_feature([0, 1]),
+    ):
+        assert opened(dataset).features.categorical.tolist() == [True, True, False]
+        opened(dataset, categorical_feature="1,0")
+        with pytest.raises(ParameterError, match="categorical_feature=0 was given"):
+            opened(dataset, categorical_feature="0")

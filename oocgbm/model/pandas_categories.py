@@ -30,6 +30,14 @@ def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[A
     )
 
 
+def known_lists(model: Model) -> Mapping[int, list[Any]]:
+    """The values by code, as far as the model alone shows whose they are."""
+    if not has_pandas_lists(model):
+        return model.categories
+    features, lists = split_by_category(model), _parse_lists(model.pandas_categorical)
+    return dict(zip(features, lists, strict=True)) if len(features) == len(lists) else {}
+
+
 def split_by_category(model: Model) -> list[int]:
     """The features that were categorical in training. LightGBM takes ordered categories for numbers."""
     declared = model.parameters.get("categorical_feature", "").split(",")
@@ -52,7 +60,13 @@ def with_codes(frame: Any, lists_by_column: Mapping[int, list[Any]]) -> Any:
 
     coded = frame.copy(deep=False)
     for column, values in lists_by_column.items():
-        codes = pd.Index(values).get_indexer(frame.iloc[:, column])
+        given = frame.iloc[:, column]
+        if given.dtype.kind in "iuf" and given.notna().any() and all(isinstance(value, str) for value in values):
+            raise InputError(
+                f"column {quote(str(given.name))} holds numbers, but the model's categories are text; "
+                "give their names, or all the columns as an array with their codes"
+            )
+        codes = pd.Index(values).get_indexer(given)
         coded.isetitem(column, np.where(codes < 0, np.nan, codes))
     return coded
 

@@ -15,7 +15,7 @@ from oocgbm.model.outputs import OutputTransform
 from oocgbm.model.pandas_categories import category_names, has_pandas_lists, lists_by_feature, with_codes
 from oocgbm.model.store_scores import BYTES_PER_SCORE, score_store
 from oocgbm.params import Params
-from oocgbm.progress import task
+from oocgbm.progress import log, task
 from oocgbm.resources import host_budget, thread_count
 from oocgbm.selection import RowRange
 from oocgbm.store_columns import find_id_name
@@ -38,13 +38,15 @@ class Predictor:
         """In row order: float64 [rows], or [rows, classes] if there are several."""
         threads = thread_count(params)
         selection = None
-        if isinstance(data, Dataset):
+        if is_dataset := isinstance(data, Dataset):
             data, selection = data._open_to_predict(params), data._selection()
         elif isinstance(data, str | os.PathLike) and is_store(data):
             data = Store.open(data)
         if isinstance(data, Store):
             selection = selection or RowRange(0, data.rows)
             id_name = find_id_name(data, params) if with_ids else None
+            if id_name is None and not is_dataset:
+                _warn_of_skipped_rows(data)
             rows = selection.count
             raw_scores = score_store(self.model, data, selection, id_name, host_budget(params), threads)
         else:
@@ -91,6 +93,17 @@ class Predictor:
             scores[:, start:stop] = self._transform.apply(scores[:, start:stop])
 
         run_ranges(threads, scores.shape[1], len(scores) * _STEPS_PER_TRANSFORM, transform)
+
+
+def _warn_of_skipped_rows(store: Store) -> None:
+    for name in ("bad_rows", "missing_label"):
+        if store.binning.get(name) == "skip":
+            log.warning(
+                "%s was binned with %s=skip: if any row was skipped, the predictions do not line up with the input. "
+                "An id_column shows which row each is for",
+                store.path,
+                name,
+            )
 
 
 def _is_ready_to_walk(data: Any, features: int) -> bool:

@@ -48,7 +48,7 @@ def assert_same_both_ways(theirs):
         ({"boosting": "dart"}, SIGNAL),
         ({"zero_as_missing": True}, SIGNAL),
         ({"use_missing": False}, SIGNAL),
-        ({"dataset": {"categorical_feature": [3, 4]}, "min_data_per_group": 5}, SIGNAL),
+        ({"dataset": {"categorical_feature": [3, 4]}, "min_data_per_group": 5, "cat_smooth": 1}, SIGNAL),
         ({"dataset": {"categorical_feature": [3, 4]}, "min_data_per_group": 5, "zero_as_missing": True}, SIGNAL),
         ({"min_data_in_leaf": 1000}, SIGNAL),
         ({"objective": "multiclass", "num_class": 4}, CLASSES),

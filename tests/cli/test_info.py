@@ -1,0 +1,45 @@
+import json
+import re
+
+import numpy as np
+import pandas as pd
+
+from command_line import call, succeeded
+from oocgbm import build_store
+
+
+def info(*words):
+    return succeeded(call("info", *words)).stdout
+
+
+def test_features_and_kept_columns_are_described(tmp_path):
+    frame = pd.DataFrame(
+        {
+            "y": ["no", "yes"] * 30,
+            "key": range(60),
+            "x\n[red]": [-1.5, np.inf, np.nan] * 20,
+            "colour": ["\x1b[2J"] * 30 + ["b"] * 15 + ["c"] * 10 + ["d"] * 5,
+            "query": np.arange(60) // 20,
+        }
+    )
+    build_store(frame, tmp_path / "store", {"label": "y", "id_column": "key", "group": "query", "verbosity": -1})
+    text = info(tmp_path / "store")
+    lines = [re.split(r"\s{2,}", line) for line in text.splitlines()]
+    assert lines[-3][:3] + lines[-3][4:] == ["0", r"x\n[red]", "numerical", "yes", "-1.5 to inf"]
+    assert lines[-2] == ["1", "colour", "categorical", "5", "no", r"\x1b[2J, b, c, and 1 more"]
+    assert lines[-1][:3] == ["2", "query", "unused"]
+    for line in (["Rows", "60 in 3 queries"], ["Label", "y (0 is no, 1 is yes)"], ["Kept columns", "key (the id)"]):
+        assert line in lines
+
+    facts = json.loads(info(tmp_path / "store", "--json", "--all"), parse_constant=lambda word: 1 / 0)
+    assert (facts["kept_columns"], facts["queries"], facts["row_segments"]) == (["key"], 3, 1)
+    assert facts["feature_table"][0]["range"] == [-1.5, "inf"]
+    assert facts["feature_table"][1]["categories"] == ["\x1b[2J", "b", "c", "d"]
+
+
+def test_a_wide_store_is_cut_short_unless_all_is_asked_for(tmp_path):
+    build_store(np.eye(6, 2000), tmp_path / "store", {"verbosity": -1})
+    short = info(tmp_path / "store")
+    assert (short.count("Column_"), "1,960 more; --all" in short, "Column_1999" in short) == (40, True, True)
+    assert info(tmp_path / "store", "--all").count("Column_") == 2000
+    assert len(json.loads(info(tmp_path / "store", "--json", "--all"))["feature_table"]) == 2000
