@@ -5,18 +5,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from oocgbm.boosting.engine import reads_directly
+from oocgbm.boosting.estimate import find_rates
 from oocgbm.boosting.forecast import Cost, forecast
 from oocgbm.boosting.job import Design, Table, design_run
-from oocgbm.boosting.session import selection_of
+from oocgbm.boosting.setup import selection_of
 from oocgbm.dataset import Dataset
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.resources import format_bytes, host_budget, thread_count
 from oocgbm.streaming.devices import check_device, choose_device, find_budgets
-from oocgbm.streaming.plan import Budgets, Ring, Tier
-from oocgbm.streaming.rates import Rates, measure_kernel, measure_pcie, measure_read
-from oocgbm_kernels import Device
+from oocgbm.streaming.plan import Budgets, Tier
+from oocgbm.streaming.rates import Rates
 from oocgbm_kernels.cuda.kernels import CudaKernels
 from oocgbm_storage import Store
 
@@ -25,7 +24,6 @@ _DEFAULT_FEATURE_SHARE, _DEFAULT_ROW_SHARE = 0.02, 0.05
 _LEAST_WORKING_FEATURES, _LEAST_WORKING_ROWS = 200, 500_000
 # A mode that changes the model is recommended only if it turns a long run into a much shorter one.
 _LONG_RUN_SECONDS, _WORTHWHILE_SPEEDUP = 600, 3
-_READ_RING = Ring(3, 32 << 20)
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,7 @@ def assess(data: Dataset, params: Params) -> Outlook:
             return design_run(params.updated(settings), tables, 1, data._has_column("weight"), budgets)
 
         given = design({})
-        rates = _rates(params, device, store, given, budgets)
+        rates = find_rates(params, device, store, given, budgets)
     modes = []
     for name, settings in _alternatives(params, store).items():
         with contextlib.suppress(ParameterError):
@@ -153,17 +151,3 @@ def _describes_absent_gpu(params: Params) -> bool:
     """A run on another machine's GPU can be planned from its memory and rates alone."""
     is_described = bool(params.gpu_memory and params.pcie_rate and params.kernel_rate) and params.device_type != "cpu"
     return is_described and isinstance(check_device(params.updated({"device_type": "auto"})), str)
-
-
-def _rates(params: Params, device: Device, store: Store, design: Design, budgets: Budgets) -> Rates:
-    plan, room = design.plan, min(budgets.device_bytes, budgets.host_bytes)
-    if not plan.read_ring.slots:
-        plan = replace(
-            plan, read_ring=Ring(_READ_RING.slots, max(_READ_RING.slot_bytes, plan.job.tables[0].block_strip_bytes))
-        )
-    direct = reads_directly(params, store.nbytes)
-    return Rates(
-        read=params.read_rate * 1e9 if params.read_rate else measure_read(device, store, plan, direct),
-        pcie=params.pcie_rate * 1e9 if params.pcie_rate and budgets.gpu_bytes else measure_pcie(device, room),
-        kernel=params.kernel_rate * 1e9 if params.kernel_rate else measure_kernel(device, budgets.device_bytes),
-    )

@@ -130,6 +130,11 @@ def is_early_stopping(callback: Callback) -> bool:
     return isinstance(callback, _EarlyStopping)
 
 
+def is_repeated(callback: Callback) -> bool:
+    """Whether a resumed run shows it the earlier rounds again, from which it rebuilds its state."""
+    return isinstance(callback, _EarlyStopping | _RecordEvaluation | _ResetParameter)
+
+
 def stop_exceptions() -> tuple[type[EarlyStopException], ...]:
     """What a callback may raise to end training. LightGBM's class has the same attributes as ours."""
     theirs = getattr(sys.modules.get("lightgbm.callback"), "EarlyStopException", EarlyStopException)

@@ -1,20 +1,22 @@
 """`cv`: trains all the folds side by side, so that they share each scan of the store."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oocgbm import progress
 from oocgbm.boosting.loop import run_rounds
-from oocgbm.boosting.session import Fold, Session, open_session, prepare_params
+from oocgbm.boosting.session import Evaluation, long_run, open_session
+from oocgbm.boosting.setup import Fold, prepare_params
+from oocgbm.boosting.trainer import Probe, Scores
 from oocgbm.callbacks import Callback, CVResult
 from oocgbm.cv_booster import CVBooster
 from oocgbm.dataset import Dataset
 from oocgbm.errors import ParameterError
 from oocgbm.folds import make_folds
+from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
 from oocgbm.streaming.devices import check_device
 
@@ -29,7 +31,7 @@ def cv(
     shuffle: bool = True,
     metrics: str | Sequence[str] | None = None,
     feval: None = None,
-    init_model: None = None,
+    init_model: InputModel | None = None,
     fpreproc: None = None,
     seed: int = 0,
     callbacks: Sequence[Callback] | None = None,
@@ -47,7 +49,7 @@ def cv(
     """
     if not isinstance(train_set, Dataset):
         raise TypeError(f"cv takes an oocgbm.Dataset, not {type(train_set).__name__}")
-    for name, value in (("feval", feval), ("init_model", init_model), ("fpreproc", fpreproc)):
+    for name, value in (("feval", feval), ("fpreproc", fpreproc)):
         if value is not None:
             raise ParameterError(f"cv({name}=...) is not implemented")
     params = prepare_params(Params.parse(params).updated({"metric": metrics}), train_set, num_boost_round)
@@ -58,44 +60,38 @@ def cv(
     fold_params = params.updated({name: value for name, value in arguments.items() if name not in params.given})
 
     check_device(params)
-    with progress.verbosity(params.verbosity):
+    with with_input_model(params, init_model) as params, long_run(params):
         train_set._open(params)
         splits = make_folds(train_set, fold_params, folds=folds, groups=groups, seed=operator.index(seed))
-    rows = train_set._restricted(params.rows, params) if params.rows else train_set
-    with open_session(params, rows, folds=[Fold(*split) for split in splits]) as session:
-        model = CVBooster()
-        model.boosters = list(session.boosters)
-        evaluation = _Evaluation(session, eval_train_metric or params.is_provide_training_metric)
-        outcome = run_rounds(session, model, evaluation, callbacks or ())
+        evaluation = _over_folds(len(splits), eval_train_metric or params.is_provide_training_metric)
+        with open_session(params, [train_set], evaluation, [Fold(*split) for split in splits]) as session:
+            model = CVBooster()
+            model.boosters = list(session.boosters)
+            outcome = run_rounds(session, model, callbacks or ())
 
     model.report, rounds = outcome.report, None
     if outcome.best_iteration:
-        model.best_iteration = rounds = outcome.best_iteration
+        model.best_iteration, rounds = outcome.best_iteration, outcome.best_iteration - session.setup.input_rounds
         for booster in model.boosters:
-            booster.best_iteration = rounds
-    history = {name: values[:rounds] for name, values in evaluation.history.items()}
+            booster.best_iteration = outcome.best_iteration
+    history: dict[str, Any] = {}
+    for result in (CVResult(*result) for results in outcome.history[:rounds] for result in results):
+        for name, value in result.statistics().items():
+            history.setdefault(f"{result.dataset_name} {name}", []).append(value)
     return history | ({"cvbooster": model} if return_cvbooster else {})
 
 
-class _Evaluation:
-    """Called after each round, it gives each metric's mean and standard deviation over the folds, and keeps them."""
+def _over_folds(folds: int, with_training: bool) -> Evaluation:
+    """Each metric's mean and standard deviation over the folds."""
+    names = ["train", "valid"] if with_training else ["valid"]
 
-    def __init__(self, session: Session, with_training: bool) -> None:
-        self._session = session
-        self._held_out_by_name = {"train": False, "valid": True} if with_training else {"valid": True}
-        self.history: dict[str, list[float]] = {}
-
-    def __call__(self) -> list[CVResult]:
-        results = [result for pair in self._held_out_by_name.items() for result in self._over_folds(*pair)]
-        for result in results:
-            for name, value in result.statistics().items():
-                self.history.setdefault(f"{result.dataset_name} {name}", []).append(value)
+    def results_of(scores: list[Scores]) -> list[CVResult]:
+        results = []
+        for index, name in enumerate(names):
+            for by_fold in zip(*scores[index * folds :][:folds], strict=True):
+                (metric, *_), values, (maximize, *_) = zip(*by_fold, strict=True)
+                with np.errstate(invalid="ignore", over="ignore"):
+                    results.append(CVResult(name, metric, float(np.mean(values)), maximize, float(np.std(values))))
         return results
 
-    def _over_folds(self, name: str, held_out: bool) -> Iterator[CVResult]:
-        by_fold = [self._session.evaluate_fold(fold, held_out) for fold in range(len(self._session.boosters))]
-        for by_metric in zip(*by_fold, strict=True):
-            (metric, *_), values, (maximize, *_) = zip(*by_metric, strict=True)
-            with np.errstate(invalid="ignore", over="ignore"):
-                mean, deviation = float(np.mean(values)), float(np.std(values))
-            yield CVResult(name, metric, mean, maximize, deviation)
+    return Evaluation(names, [Probe(0, fold, name == "valid") for name in names for fold in range(folds)], results_of)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, Self
 
+from oocgbm import stopping
 from oocgbm.resources import format_bytes
 
 Unit = Literal["rows", "bytes", "rounds", "features", "pieces"]
@@ -167,6 +168,7 @@ class Task:
         with self._lock:
             self.completed += int(amount)
             self._run.beats += 1
+        stopping.poll()
 
     def describe_amount(self) -> str:
         """How far it has come; nothing, for a step that counts nothing."""
@@ -195,6 +197,13 @@ class Task:
 def task(description: str, total: int | None = None, unit: Unit = "rows") -> Task:
     """Track one step, whose `total` is None if unknown. Tasks may nest, and any thread may advance them."""
     return Task(description, total, unit)
+
+
+def beat() -> None:
+    """Shows that this thread's run is alive, in work that has no task of its own, and lets it be stopped here."""
+    if _thread.run:
+        _thread.run.beats += 1
+    stopping.poll()
 
 
 def log_progress(run: Run, now: float) -> None:

@@ -4,11 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oocgbm.booster import Booster
-from oocgbm.boosting.loop import Results, run_rounds
-from oocgbm.boosting.session import open_session, prepare_params
+from oocgbm.boosting.checkpoint import Results
+from oocgbm.boosting.loop import run_rounds
+from oocgbm.boosting.session import Evaluation, long_run, open_session
+from oocgbm.boosting.setup import prepare_params
+from oocgbm.boosting.trainer import Probe, Scores
 from oocgbm.callbacks import Callback
 from oocgbm.dataset import Dataset
 from oocgbm.errors import ParameterError
+from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
 from oocgbm.streaming.devices import check_device
 
@@ -20,9 +24,13 @@ def train(
     valid_sets: Sequence[Dataset] | Dataset | None = None,
     valid_names: Sequence[str] | str | None = None,
     *,
+    init_model: InputModel | None = None,
     callbacks: Sequence[Callback] | None = None,
 ) -> Booster:
     """Train a model, as `lightgbm.train` does. `num_iterations` in `params` overrides `num_boost_round`.
+
+    `init_model`, a Booster or a model file, is continued for that many more rounds. With `checkpoint_dir`, the same
+    call resumes a run that was stopped or killed.
 
     The booster's `report` says how the run went: its device, time per round, traffic and metrics.
     """
@@ -34,27 +42,20 @@ def train(
         named_sets = {"training": train_set} | named_sets
     params.refuse(("fold_file", "group_file"), "train")
     check_device(params)
-    if params.valid_rows:
-        named_sets["valid_rows"] = train_set._restricted(params.valid_rows, params)
-    rows = train_set._restricted(params.rows, params) if params.rows else train_set
-    others = list(dict.fromkeys(data for data in named_sets.values() if data is not train_set))
+    with with_input_model(params, init_model) as params, long_run(params):
+        if params.valid_rows:
+            named_sets["valid_rows"] = train_set._restricted(params.valid_rows, params)
+        rows = train_set._restricted(params.rows, params) if params.rows else train_set
+        others = list(dict.fromkeys(data for data in named_sets.values() if data is not train_set))
+        probes = [Probe(0 if data is train_set else 1 + others.index(data)) for data in named_sets.values()]
 
-    with open_session(params, rows, others) as session:
-        (booster,) = session.boosters
-        booster._train_data_name = next((name for name, data in named_sets.items() if data is train_set), None)
+        def results_of(scores: list[Scores]) -> Results:
+            return [(name, *score) for name, own in zip(named_sets, scores, strict=True) for score in own]
 
-        def evaluate() -> Results:
-            return [
-                (name, *score)
-                for name, data in named_sets.items()
-                for score in (
-                    session.evaluate_fold(0, False)
-                    if data is train_set
-                    else session.evaluate_validation(others.index(data))
-                )
-            ]
-
-        booster.best_iteration, results, booster.report = run_rounds(session, booster, evaluate, callbacks or ())
+        with open_session(params, [rows, *others], Evaluation(list(named_sets), probes, results_of)) as session:
+            (booster,) = session.boosters
+            booster._train_data_name = next((name for name, data in named_sets.items() if data is train_set), None)
+            booster.best_iteration, results, _, booster.report = run_rounds(session, booster, callbacks or ())
     for name, metric, value, *_ in results:
         booster.best_score[name][metric] = value
     return booster

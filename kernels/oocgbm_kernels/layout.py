@@ -16,6 +16,7 @@ from oocgbm_kernels.records import (
     FIRST_BIN_IS_COMMONEST,
     GROUP,
     HAS_NAN_BIN,
+    IS_CATEGORICAL,
     LANES,
     NO_FEATURE,
     Buffer,
@@ -53,8 +54,9 @@ class HistogramLayout:
         bit_shift: np.ndarray,
         bits: np.ndarray,
         num_bins: np.ndarray,
-        has_nan_bin: np.ndarray,
-        first_bin_is_commonest: np.ndarray,
+        has_nan_bin: np.ndarray | bool = False,
+        first_bin_is_commonest: np.ndarray | bool = False,
+        is_categorical: np.ndarray | bool = False,
     ) -> "HistogramLayout":
         group_count = len(group_widths)
         group, column = np.divmod(byte_offset.astype(np.int64), LANES)
@@ -88,7 +90,11 @@ class HistogramLayout:
         lanes["feature"][feature_lanes] = np.arange(len(bits))
         lanes["first_cell"][feature_lanes] = first_line * LANES + column
         lanes["num_bins"][feature_lanes] = num_bins
-        lanes["flags"][feature_lanes] = HAS_NAN_BIN * has_nan_bin + FIRST_BIN_IS_COMMONEST * first_bin_is_commonest
+        lanes["flags"][feature_lanes] = (
+            HAS_NAN_BIN * has_nan_bin
+            + FIRST_BIN_IS_COMMONEST * first_bin_is_commonest
+            + IS_CATEGORICAL * is_categorical
+        )
 
         tables = LayoutTables(groups, column_bits, lanes.reshape(-1, LANES), np.repeat(cell_starts[:-1], band_counts))
         return cls(tables, cell_starts, band_starts, feature_lanes)
@@ -107,6 +113,12 @@ class HistogramLayout:
     @property
     def bands(self) -> int:
         return int(self.band_starts[-1])
+
+    @property
+    def most_categories(self) -> int:
+        """The bins of the largest categorical feature, or 0."""
+        lanes = self.tables.lanes
+        return int(lanes["num_bins"][lanes["flags"] & IS_CATEGORICAL != 0].max(initial=0))
 
     @property
     def table_bytes(self) -> int:

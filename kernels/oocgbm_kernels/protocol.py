@@ -12,12 +12,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.layout import LayoutTables
-from oocgbm_kernels.records import Bag, Buffer, Loss, Moves, Page, Panel, RowLists
+from oocgbm_kernels.records import Bag, Buffer, Found, Loss, Moves, Page, Panel, Routes, RowLists
 from oocgbm_kernels.rules import SplitRules
 
 
 class DeviceError(RuntimeError):
     """The GPU cannot be used, or failed. The message says why."""
+
+
+class DeviceMemoryError(DeviceError):
+    """The GPU has less memory free than the plan counted on."""
 
 
 class Kernels(Protocol):
@@ -40,11 +44,31 @@ class Kernels(Protocol):
         A row whose uint8 in `selected` is 0 weighs nothing.
         """
 
-    def start_trees(self, nodes: Buffer, row_numbers: Buffer | int, selected: Buffer | None, bag: Bag) -> None:
-        """Puts every row in node 0. `row_numbers` is int64 [rows] or the first. No unselected row is in the bag."""
+    def start_trees(
+        self,
+        nodes: Buffer,
+        row_numbers: Buffer | int,
+        selected: Buffer | None,
+        bag: Bag,
+        gradients: Buffer,
+        scales: Buffer,
+        totals: Buffer,
+    ) -> None:
+        """Puts every row in node 0. `row_numbers` is int64 [rows] or the first. No unselected row is in the bag.
 
-    def route_rows(self, page: Page, routes: Buffer, nodes: Buffer) -> None:
-        """Moves each row down ROUTE [trees, nodes] as far as it goes. `routes` covers every child."""
+        Adds the bag's gradients and hessians, times float32 [trees, 2] and rounded, to int64 [trees, 2].
+        """
+
+    def route_rows(self, page: Page, routes: Routes, nodes: Buffer) -> None:
+        """Moves each row down as far as it goes. `routes` covers every child."""
+
+    def add_trees(
+        self, page: Page, routes: Routes, roots: Buffer, node_values: Buffer, scores: Buffer, first_row: int
+    ) -> None:
+        """Takes the page's rows, which are those of `scores` from `first_row` on, down finished trees.
+
+        `roots` is int32 [rounds, lines of `scores`]. Round by round, each row adds the float64 of its leaf.
+        """
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists: ...
 
@@ -79,10 +103,10 @@ class Kernels(Protocol):
         bucket_rows: Buffer,
         rules: SplitRules,
         masks: Buffer,
-        best: Buffer,
+        best: Found,
         feature_gains: Buffer | None,
     ) -> None:
-        """Improves SPLIT [queries] with the panel's features.
+        """Improves `best` with the panel's features.
 
         Only the features in a query's parent mask (a line of uint32 [masks, bands]) are subtracted and searched.
         Those that have an admissible split make up its own mask, and raise their entry in float32 [lines, bands * 32]

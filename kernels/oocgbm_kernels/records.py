@@ -28,6 +28,17 @@ NO_FEATURE = -1
 
 HAS_NAN_BIN = 1
 FIRST_BIN_IS_COMMONEST = 2
+IS_CATEGORICAL = 4
+
+# The kinds of split. Each says what `threshold` is.
+BY_THRESHOLD = 0
+"""The last bin on the left."""
+ONE_CATEGORY = 1
+"""The one bin on the left."""
+LOWEST_CATEGORIES, HIGHEST_CATEGORIES = 2, 3
+"""How many bins go left, from that end of their order by mean gradient."""
+WRONG_SUMS = 4
+"""No split: the feature's bins do not add up to the node's totals. Its gain is infinite, so that it is reported."""
 
 
 def _record(**fields: str) -> np.dtype:
@@ -54,9 +65,9 @@ ROUTE = _record(
     width="i4",
     bit_offset="i4",  # within the group
     bits="i4",
-    threshold="i4",
-    missing_bin="i4",  # or -1
-    missing_left="i4",
+    threshold="i4",  # bins up to this go left
+    left_bin="i4",  # and so does this one, or -1
+    left_set="i4",  # unless 0, only the set that is there in `Routes.sets` goes left
 )
 
 MOVE = _record(
@@ -77,6 +88,8 @@ BUCKET = _record(
 
 QUERY = _record(
     parent_rows="i8",
+    gradient="i8",  # the totals that each feature's bins must add up to
+    hessian="i8",
     output="f8",
     gradient_unit="f8",
     hessian_unit="f8",
@@ -100,6 +113,7 @@ SPLIT = _record(
     feature="i4",  # NO_FEATURE if there is no admissible split; then only the totals count
     threshold="i4",
     missing_left="i4",
+    kind="i4",
 )
 
 
@@ -131,6 +145,22 @@ class Page:
     groups: Buffer
     """int32 group number of each strip."""
     rows: int
+
+
+class Routes(NamedTuple):
+    table: Buffer
+    """ROUTE [trees, nodes], or for finished trees [nodes], numbered through them all."""
+    sets: Buffer
+    """int32: sets of bins, each its size and then its members in ascending order. Entry 0 is unused."""
+
+
+class Found(NamedTuple):
+    """What the search has found so far for each query."""
+
+    splits: Buffer
+    """SPLIT [queries]."""
+    categories: Buffer | None
+    """int32 [queries, most on the left]: the bins of a split on many categories. None if no feature is categorical."""
 
 
 class Moves(NamedTuple):

@@ -17,6 +17,15 @@ class SplitRules(NamedTuple):
     min_gain: float
     min_hessian: float
     min_rows: int
+    cat_l2: float = 10.0
+    cat_smooth: float = 10.0
+    most_left_categories: int = 32
+    most_one_hot_bins: int = 4
+    min_group_rows: int = 100
+
+    def for_many_categories(self) -> "SplitRules":
+        """The rules for the children of a split that may take several categories."""
+        return self._replace(lambda_l2=self.lambda_l2 + self.cat_l2)
 
 
 def plain_output(gradient: float, hessian: float, rules: SplitRules) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -23,3 +24,7 @@ class Batch:
     """0 or less for none."""
     bag: Bag
     rules: SplitRules
+
+    def scale_table(self, which: Literal["histogram", "leaf"]) -> np.ndarray:
+        """float32 [trees, 2]: the scales of the gradients and hessians of these trees."""
+        return np.array([[getattr(scale, which) for scale in self.scales[tree]] for tree in self.trees], np.float32)

@@ -3,43 +3,32 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm.boosting.growth import Growth
 from oocgbm.boosting.job import Design
 from oocgbm.boosting.look_ahead import LookAhead
-from oocgbm.boosting.objectives import Objective
 from oocgbm.boosting.rows import ScoredRows, TrainingRows
-from oocgbm.boosting.sampling import usable_features
 from oocgbm.boosting.scanner import Scanner, Workspace
-from oocgbm.boosting.targets import Targets
+from oocgbm.boosting.setup import LabelledRows, Setup
 from oocgbm.boosting.working_features import WorkingFeatures
 from oocgbm.boosting.working_rows import WorkingRows
 from oocgbm.boosting.working_sets import WorkingSets
-from oocgbm.dataset import Dataset
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder, thread_count, total_memory
-from oocgbm.selection import RowSelection
 from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.streaming.pager import Pager, StoredBins
+from oocgbm.streaming.plan import Plan
 from oocgbm.streaming.reader import StripReader
 from oocgbm.streaming.row_state import Memory
 from oocgbm.streaming.spill import SpillFile
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
+from oocgbm_kernels import Device
 from oocgbm_kernels.layout import HistogramLayout
-from oocgbm_kernels.records import CELL_BYTES, MAX_BUCKETS
-
-
-class Source(NamedTuple):
-    cache: TileCache
-    targets: Targets
-    selections: Sequence[RowSelection]
-    """For the training data, each fold's training rows; for a validation set, its rows."""
-    data: Dataset
+from oocgbm_kernels.records import CELL_BYTES, LANES, MAX_BUCKETS
 
 
 @dataclass
@@ -48,7 +37,6 @@ class Engine:
     validation: list[ScoredRows]
     growth: Growth
     trees_at_once: int
-    traffic: Traffic
 
 
 def reads_directly(params: Params, store_bytes: int) -> bool:
@@ -57,9 +45,9 @@ def reads_directly(params: Params, store_bytes: int) -> bool:
 
 
 @contextlib.contextmanager
-def open_engine(params: Params, design: Design, sources: Sequence[Source]) -> Iterator[Engine]:
-    """`sources` are the training data and then the validation sets. Their device must be active."""
-    plan, caches, traffic = design.plan, [source.cache for source in sources], Traffic()
+def open_engine(setup: Setup, design: Design, caches: Sequence[TileCache], traffic: Traffic) -> Iterator[Engine]:
+    """There is a cache for each of the setup's sets. Their device must be active."""
+    params, plan = setup.params, design.plan
     device = caches[0].device
     for cache, table in zip(caches, plan.tables, strict=False):
         cache.adopt(table)
@@ -70,21 +58,32 @@ def open_engine(params: Params, design: Design, sources: Sequence[Source]) -> It
         contextlib.closing(SpillFile(device, scratch_folder(params), plan.piece_bytes, traffic)) as spill,
     ):
         try:
-            pager, memory = Pager(device, plan, reader, traffic), Memory(device, spill, traffic, plan.piece_bytes)
+            workspace = _new_workspace(device, plan)
+            memory = Memory(device, spill, traffic, plan.piece_bytes, workspace.histograms.reshape(-1).view(np.uint8))
+            pager = Pager(device, plan, reader, traffic)
             parts = [(cache.plan, memory, cache.store.features, StoredBins(cache, pager)) for cache in caches]
-            training = TrainingRows(*parts[0], Objective.from_params(params))
+            training = TrainingRows(*parts[0], setup.objective)
             validation = [ScoredRows(*part) for part in parts[1:]]
-            growth = _Assembly(params, design, sources[0], training, memory).growth()
+            growth = _Assembly(setup, design, training, memory, workspace).growth()
             for cache in caches:
                 cache.load(reader, traffic)
-            _load_targets(training, sources[0])
-            yield Engine(training, validation, growth, plan.trees_at_once, traffic)
+            _load_targets(training, setup.sets[0])
+            yield Engine(training, validation, growth, plan.trees_at_once)
         finally:
             # Copies that are still under way must not outlive their pinned buffers.
             device.synchronize()
 
 
-def _load_targets(rows: TrainingRows, source: Source) -> None:
+def _new_workspace(device: Device, plan: Plan) -> Workspace:
+    listed = plan.trees_at_once * max(max(table.span_rows) for table in plan.tables if table.shape.grows_trees)
+    buckets = min(plan.trees_at_once * max(plan.job.leaves, plan.job.survey_slots), MAX_BUCKETS)
+    # On the CPU, a bin that has been damaged in memory must not reach beyond the buffer. Unused pages cost nothing.
+    cells, guard = plan.histogram_bytes // CELL_BYTES, LANES << (16 if plan.job.has_16_bit_bins else 8)
+    histograms = device.empty((cells + guard * device.is_host, 2), np.int64)[:cells]
+    return Workspace(histograms, device.kernels.new_row_lists(listed, buckets))
+
+
+def _load_targets(rows: TrainingRows, source: LabelledRows) -> None:
     rows.fill("labels", [source.targets.labels])
     if source.targets.weights:
         rows.fill("weights", [source.targets.weights])
@@ -93,15 +92,10 @@ def _load_targets(rows: TrainingRows, source: Source) -> None:
 
 
 class _Assembly:
-    def __init__(self, params: Params, design: Design, source: Source, rows: TrainingRows, memory: Memory) -> None:
-        self._params, self._design, self._source, self._rows, self._memory = params, design, source, rows, memory
-        self._plan = plan = design.plan
-        self._usable = np.setdiff1d(usable_features(params, source.cache.store), source.data._ignored_features())
-        self._folds = len(source.selections)
-        listed = plan.trees_at_once * max(max(table.span_rows) for table in plan.tables if table.shape.grows_trees)
-        buckets = min(plan.trees_at_once * max(plan.job.leaves, plan.job.survey_slots), MAX_BUCKETS)
-        histograms = memory.device.empty((plan.histogram_bytes // CELL_BYTES, 2), np.int64)
-        self._workspace = Workspace(histograms, memory.device.kernels.new_row_lists(listed, buckets))
+    def __init__(self, setup: Setup, design: Design, rows: TrainingRows, memory: Memory, workspace: Workspace) -> None:
+        self._params, self._source, self._design, self._plan = setup.params, setup.sets[0], design, design.plan
+        self._rows, self._memory, self._workspace = rows, memory, workspace
+        self._usable, self._folds = setup.usable_features(), len(self._source.selections)
 
     def growth(self) -> Growth:
         plan, slots = self._plan, self._design.slots
@@ -121,16 +115,16 @@ class _Assembly:
         table = plan.tables[-1 if design.samples_rows else 0]
         copied = CopiedBins(slots.places if slots else rows.bins.places, table, self._memory)
         features = sample = None
-        if slots and design.working_features:
+        threads = thread_count(self._params)
+        if slots and design.sizes.features:
             surveyor = self._store_scanner(plan.job.survey_slots)
-            sizes = (design.working_features, self._folds, plan.job.survey_slots // 2)
+            sizes = (design.sizes.features, self._folds, plan.job.survey_slots // 2)
             features = WorkingFeatures(surveyor, self._usable, *sizes), slots
-        if design.samples_rows and design.working_rows:
+        if design.samples_rows and design.sizes.rows:
             rows = TrainingRows(table, self._memory, rows.features, copied, rows.objective)
-            threads = thread_count(self._params)
-            sample = WorkingRows(self._rows, rows, source.targets, source.selections, design.working_rows, threads)
+            sample = WorkingRows(self._rows, rows, source.targets, source.selections, design.sizes.rows, threads)
         scanner = self._scanner(rows, copied, slots.layout() if slots else design.layout, plan.job.leaves)
-        return WorkingSets(scanner, copied, self._rows, self._usable, self._folds, features, sample)
+        return WorkingSets(scanner, copied, self._rows, self._usable, self._folds, features, sample, threads)
 
     def _store_scanner(self, slots_per_tree: int) -> Scanner:
         return self._scanner(self._rows, self._rows.bins, self._design.layout, slots_per_tree, self._memory.traffic)

@@ -25,15 +25,12 @@ class FeatureSlots:
         self.is_held = np.zeros(len(features), bool)
         self.places = Places(np.full(len(features), -1), group_widths_of(byte_offset, self._bits))
         """Changes in place. Only the entries of held features mean anything."""
-        no_flags = np.zeros(len(self._bits), bool)
         self._geometry = HistogramLayout.create(
             group_widths=self.places.group_widths,
             byte_offset=byte_offset,
             bit_shift=bit_shift,
             bits=self._bits,
             num_bins=num_bins,
-            has_nan_bin=no_flags,
-            first_bin_is_commonest=no_flags,
         )
 
     def layout(self) -> HistogramLayout:

@@ -41,7 +41,8 @@ class ScanningFinder:
         scanner.begin(batch, self._masks.stop)
 
     def search_roots(self, roots: Sequence[Node]) -> list[Split]:
-        self._scanner.rows.start_trees(self._batch.trees, self._batch.bag)
+        for root, totals in zip(roots, self._scanner.rows.start_trees(self._batch, self._batch.bag), strict=True):
+            root.totals = totals
         return self._search([_Search(root, root.tree - self._batch.trees.start) for root in roots], [])
 
     def search_children(self, parents: Sequence[Node]) -> list[Split]:

@@ -14,13 +14,14 @@ from typing import Protocol
 from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.nodes import GrownTree, Node, Split
 from oocgbm_kernels.records import NO_FEATURE
-from oocgbm_kernels.rules import EPSILON, plain_output, smoothed_output
+from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
 
 
 class SplitFinder(Protocol):
     """Answers "what is the best split of each of these nodes?", wherever the rows and bins may be."""
 
-    def search_roots(self, roots: Sequence[Node]) -> Sequence[Split]: ...
+    def search_roots(self, roots: Sequence[Node]) -> Sequence[Split]:
+        """Also sets their `totals`."""
 
     def search_children(self, parents: Sequence[Node]) -> Sequence[Split]:
         """Sends the parents' rows to their children, and returns the left and right child's split for each.
@@ -39,7 +40,7 @@ class _Growth:
     def record(self, node: Node, split: Split) -> None:
         node.split = split
         if node is self.root:
-            node.output = self._plain_output(split.gradient, split.hessian, 2 * EPSILON)
+            node.output = self._plain_output(*node.totals, 2 * EPSILON, self._rules)
         if split.feature != NO_FEATURE:
             self._splittable.add(node)
 
@@ -81,15 +82,15 @@ class _Growth:
             left = (split.left_gradient, split.left_hessian, split.left_rows)
             right = (split.gradient - left[0], split.hessian - left[1], split.rows - left[2])
             for gradient, hessian, rows in (left, right):
-                output = self._plain_output(gradient, hessian, EPSILON)
+                output = self._plain_output(gradient, hessian, EPSILON, split.rules_for_children(self._rules))
                 output = smoothed_output(output, rows, parent.output, self._rules)
-                self._nodes.append(Node(parent.tree, len(self._nodes), parent.depth + 1, output))
+                self._nodes.append(Node(parent.tree, len(self._nodes), parent.depth + 1, output, (gradient, hessian)))
             parent.children = tuple(self._nodes[-2:])
         return parents
 
-    def _plain_output(self, gradient: int, hessian: int, guard: float) -> float:
+    def _plain_output(self, gradient: int, hessian: int, guard: float, rules: SplitRules) -> float:
         gradient_scale, hessian_scale = self._scales.gradient.histogram, self._scales.hessian.histogram
-        return plain_output(gradient / gradient_scale, hessian / hessian_scale + guard, self._rules)
+        return plain_output(gradient / gradient_scale, hessian / hessian_scale + guard, rules)
 
 
 def grow_trees(finder: SplitFinder, batch: Batch) -> list[GrownTree]:

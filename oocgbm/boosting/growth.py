@@ -1,11 +1,13 @@
 """How a round's trees get at the bins. Plain growth scans the store; its subclasses find ways to scan less."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.finder import ScanningFinder
+from oocgbm.boosting.finished_trees import FinishedTrees
 from oocgbm.boosting.grower import grow_trees
 from oocgbm.boosting.nodes import GrownTree, Round
 from oocgbm.boosting.rows import TrainingRows
@@ -15,6 +17,23 @@ from oocgbm.params import Params
 Batches = Callable[[TrainingRows, Sequence[np.ndarray]], list[Batch]]
 """Cuts the round into batches, for these rows' current gradients and these features of each tree."""
 
+GrowthState = dict[str, Any]
+"""What a way of growing remembers beyond the trees, as plain JSON. Nobody changes it."""
+
+
+class EarlierRounds(NamedTuple):
+    """What a run has done before this engine was built."""
+
+    rounds: int
+    trees: Callable[[range], list[FinishedTrees]]
+    """Of some of those rounds."""
+    input_trees: list[FinishedTrees]
+    """Of the model that the run continues."""
+    state: GrowthState
+
+    def trees_before(self, index: int) -> list[FinishedTrees]:
+        return self.input_trees + self.trees(range(index))
+
 
 class Growth:
     def __init__(self, scanner: Scanner, usable: np.ndarray, folds: int) -> None:
@@ -22,6 +41,17 @@ class Growth:
         """Its rows are those that trees grow on, and its bins hold the features of the trees grown last."""
         self.candidates = [usable] * folds
         """For each fold, the features that its trees choose from."""
+
+    def start(self, earlier: EarlierRounds) -> None:
+        """Brings the training rows from their initial scores to where the run stands, in at most one scan."""
+        self.scanner.rows.add_trees(earlier.trees_before(earlier.rounds))
+        self.scanner.rows.advance()
+
+    def state(self) -> GrowthState:
+        return {}
+
+    def verify(self) -> None:
+        """Raises `DamagedCache` if bins that only it holds have changed."""
 
     def begin_round(self, params: Params, index: int, batches: Batches) -> None:
         pass

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -38,15 +39,21 @@ class Table(NamedTuple):
         return np.logical_or.reduce([selection.live_blocks(self.store.block_starts) for selection in self.selections])
 
 
+class WorkingSizes(NamedTuple):
+    """As the model records them, even where they leave nothing out. None where there is no such working set."""
+
+    features: int | None = None
+    rows: list[int] | None = None
+    """For each fold."""
+
+
 @dataclass(frozen=True)
 class Design:
     plan: Plan
     layout: HistogramLayout
     slots: FeatureSlots | None
     """For look-ahead or for a working set of features."""
-    working_features: int | None
-    working_rows: list[int] | None
-    """For each fold. Both sizes are as the model records them, even where they leave nothing out."""
+    sizes: WorkingSizes
     samples_rows: bool
 
 
@@ -64,29 +71,43 @@ def histogram_layout(features: FeatureTable) -> HistogramLayout:
         num_bins=features.num_bins,
         has_nan_bin=features.missing == MISSING_NAN,
         first_bin_is_commonest=features.most_frequent_bin == 0,
+        is_categorical=features.categorical,
     )
 
 
-def design_run(params: Params, tables: Sequence[Table], folds: int, weighted: bool, budgets: Budgets) -> Design:
-    """`tables` are the training data and then the validation sets."""
-    # An automatic working set shrinks until it fits, so that the least budget that a refusal names does too.
-    sizing = budgets
-    while "auto" in (params.working_set_features, params.working_set_rows) and sizing.device_bytes + sizing.host_bytes:
-        with contextlib.suppress(ParameterError):
-            return _design(params, tables, folds, weighted, budgets, sizing)
-        sizing = replace(
-            sizing, gpu_bytes=sizing.gpu_bytes and sizing.gpu_bytes // 2, host_bytes=sizing.host_bytes // 2
-        )
-    return _design(params, tables, folds, weighted, budgets, sizing)
-
-
-def _design(
-    params: Params, tables: Sequence[Table], folds: int, weighted: bool, budgets: Budgets, sizing: Budgets
+def design_run(
+    params: Params,
+    tables: Sequence[Table],
+    folds: int,
+    weighted: bool,
+    budgets: Budgets,
+    sizes: WorkingSizes | None = None,
 ) -> Design:
+    """`tables` are the training data and then the validation sets. `sizes` are those of a run that has begun."""
     store, fold_rows = tables[0].store, [selection.count for selection in tables[0].selections[:folds]]
     layout = histogram_layout(store.features)
     job = _plain_job(params, tables, fold_rows, weighted, layout)
-    features, rows = _working_sizes(params, job.tables[0], len(store.features), fold_rows, sizing)
+    design = partial(_design, params, job, store, layout, fold_rows, budgets)
+    sizes_within = partial(_working_sizes, params, job.tables[0], len(store.features), fold_rows)
+    # An automatic working set shrinks until it fits, so that the least budget that a refusal names does too.
+    room, is_automatic = budgets, sizes is None and "auto" in (params.working_set_features, params.working_set_rows)
+    while is_automatic and room.device_bytes + room.host_bytes:
+        with contextlib.suppress(ParameterError):
+            return design(sizes_within(room))
+        room = replace(room, gpu_bytes=room.gpu_bytes and room.gpu_bytes // 2, host_bytes=room.host_bytes // 2)
+    return design(sizes or sizes_within(room))
+
+
+def _design(
+    params: Params,
+    job: Job,
+    store: Store,
+    layout: HistogramLayout,
+    fold_rows: list[int],
+    budgets: Budgets,
+    sizes: WorkingSizes,
+) -> Design:
+    (features, rows), folds = sizes, len(fold_rows)
     samples_rows = rows is not None and any(size < count for size, count in zip(rows, fold_rows, strict=True))
     slots = None
     if features is not None and features < len(store.features):
@@ -100,7 +121,7 @@ def _design(
         plan = make_plan(job, budgets)
     else:
         plan, slots = _plan_look_ahead(job, store.features, layout, budgets, bool(params.look_ahead))
-    return Design(plan, layout, slots, features, rows, samples_rows)
+    return Design(plan, layout, slots, sizes, samples_rows)
 
 
 def _plain_job(
@@ -181,7 +202,7 @@ def _plan_look_ahead(
 
 def _working_sizes(
     params: Params, shape: TableShape, features: int, fold_rows: list[int], budgets: Budgets
-) -> tuple[int | None, list[int] | None]:
+) -> WorkingSizes:
     """`working_set_features`, and `working_set_rows` for each fold, as counts."""
     wanted = {"features": params.working_set_features, "rows": params.working_set_rows}
     totals = {"features": features, "rows": max(fold_rows)}
@@ -201,7 +222,7 @@ def _working_sizes(
             else max(1, int(min(fitting, 1) ** (1 / len(automatic)) * total))
         )
 
-    return (
+    return WorkingSizes(
         resolved("features", features) if wanted["features"] else None,
         [resolved("rows", total) for total in fold_rows] if wanted["rows"] else None,
     )

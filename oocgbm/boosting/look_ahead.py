@@ -20,6 +20,7 @@ from oocgbm.boosting.nodes import UNSEARCHED, GrownTree, Node, Split
 from oocgbm.boosting.scanner import Scanner, unused
 from oocgbm.boosting.survey import Question, survey
 from oocgbm.streaming.copied_bins import CopiedBins
+from oocgbm.streaming.integrity import Mismatch
 from oocgbm_kernels.records import LANES, NO_FEATURE
 
 # The weight of the latest tree in a feature's average gain, and in the average cost of guessing.
@@ -28,6 +29,8 @@ _GAIN_WEIGHT, _COST_WEIGHT = 0.3, 0.3
 _FIRST_FETCH_SHARE, _FETCH_SHARE = 0.25, 0.02
 # A confirming scan costs this many plain ones, with the guess and the fetches. A GPU mostly waits for the link.
 _GPU_SCAN_COST, _CPU_SCAN_COST = 1.2, 1.8
+
+_DISAGREEMENT = "the bins that are kept at hand give other sums than the store's"
 
 
 @dataclass(eq=False)
@@ -92,6 +95,8 @@ class _Evidence:
                 continue
             self._used_masks.add(fact.mask)
             agrees = fact.split.cut == node.split.cut
+            if node.split.gain > fact.split.gain or (agrees and node.split.gain and node.split != fact.split):
+                raise Mismatch(_DISAGREEMENT, node.split.feature)
             if fact.split.feature != NO_FEATURE and (agrees or node in inner or fact.split.gain >= least_gain):
                 self.winners.append(fact.split.feature)
                 self.missed += [] if agrees else [fact.split.feature]
@@ -170,6 +175,8 @@ class LookAhead(Growth):
                 scans += 1
             if not evidence.missed:
                 return trees, scans
+            if self._slots.is_held[evidence.missed].all():
+                raise Mismatch(_DISAGREEMENT, evidence.missed[0])
             self._fetch(evidence.winners, self._current_gains(), _FETCH_SHARE if scanned else 0)
 
     def _current_gains(self) -> np.ndarray:

@@ -1,16 +1,18 @@
 """A tree while it grows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm_kernels.records import NO_FEATURE
+from oocgbm_kernels.records import BY_THRESHOLD, HIGHEST_CATEGORIES, LOWEST_CATEGORIES, NO_FEATURE
+from oocgbm_kernels.rules import SplitRules
 
 
 class Split(NamedTuple):
-    """A node's best split. Sums are in the tree's histogram scale. The fields are those of `records.SPLIT`."""
+    """A node's best split. Sums are in the tree's histogram scale. All but `categories` is `records.SPLIT`."""
 
     gain: float
     left_gradient: int
@@ -22,11 +24,29 @@ class Split(NamedTuple):
     feature: int
     threshold: int
     missing_left: int
+    kind: int = BY_THRESHOLD
+    categories: tuple[int, ...] = ()
+    """The bins that go left, in ascending order, unless the split is by threshold."""
 
     @property
-    def cut(self) -> tuple[int, int, int]:
-        """What decides where the rows go."""
-        return self.feature, self.threshold, self.missing_left
+    def cut(self) -> "Cut":
+        return Cut(self.feature, self.threshold, self.missing_left, self.categories)
+
+    @property
+    def is_on_many_categories(self) -> bool:
+        return self.kind in (LOWEST_CATEGORIES, HIGHEST_CATEGORIES)
+
+    def rules_for_children(self, rules: SplitRules) -> SplitRules:
+        return rules.for_many_categories() if self.is_on_many_categories else rules
+
+
+class Cut(NamedTuple):
+    """What decides where a split's rows go."""
+
+    feature: int
+    threshold: int
+    missing_left: int
+    categories: Sequence[int]
 
 
 UNSEARCHED = Split(0.0, 0, 0, 0, 0, 0, 0, NO_FEATURE, 0, 0)
@@ -40,6 +60,8 @@ class Node:
     """What the row state calls it. The root is 0, and siblings are neighbours."""
     depth: int
     output: float = 0.0
+    totals: tuple[int, int] = (0, 0)
+    """Its gradient and hessian in the histogram scale, which each feature's bins must add up to."""
     split: Split = UNSEARCHED
     children: "tuple[Node, ...]" = ()
     """Set once its rows are, or are about to be, sent left and right."""

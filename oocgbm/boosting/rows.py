@@ -1,19 +1,23 @@
 """The rows of a training or validation set during a run, and what boosting keeps for each of them."""
 
-import itertools
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from oocgbm.boosting.nodes import GrownTree, Node, Round
+from oocgbm import progress
+from oocgbm.boosting.batch import Batch
+from oocgbm.boosting.finished_trees import FinishedTrees, features_of
+from oocgbm.boosting.nodes import Node
 from oocgbm.boosting.objectives import Objective
-from oocgbm.boosting.routing import Router
+from oocgbm.boosting.routing import Router, RouteStep
 from oocgbm.boosting.row_sums import Block
 from oocgbm.boosting.targets import ColumnReader, Targets, cut_into_pieces
 from oocgbm.errors import InputError
 from oocgbm.selection import RowSelection
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import Bins, PageRequest
+from oocgbm.streaming.gathered_bins import GatheredBins, HeldSpan
 from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm_kernels.records import EXPONENTS, Bag, Buffer
@@ -47,9 +51,7 @@ class ScoredRows:
             name: RowArray(name, count, _STATE_TYPES[name], plan, memory) for name, count in self.lines.items()
         }
         self.trees = range(self.lines["scores"])
-        self._piece_bytes, self._staging = memory.piece_bytes, np.empty(0, np.uint8)
-        if "nodes" not in self.state:
-            self._nodes = self.device.empty(len(self.trees) * max(plan.span_rows), np.int32)
+        self._memory, self._staging = memory, np.empty(0, np.uint8)
 
     def fill(self, name: str, columns: Sequence[ColumnReader]) -> None:
         """Sets each line of an array from a column of the table."""
@@ -60,14 +62,16 @@ class ScoredRows:
                     self.device.upload(line[piece.start - rows.start : piece.stop - rows.start], values)
             self.state[name].save(span)
 
-    def on_host(self, name: str, lines: range) -> Iterator[tuple[int, range, np.ndarray]]:
+    def on_host(
+        self, name: str, lines: range, spans: Sequence[int] | None = None
+    ) -> Iterator[tuple[int, range, np.ndarray]]:
         """Some lines of an array of 8-byte values, in pieces: the span, the rows and [lines, rows], until the next."""
-        step, dtype = max(self._piece_bytes // (8 * len(lines)), 1), _STATE_TYPES[name]
+        step, dtype = max(self._memory.piece_bytes // (8 * len(lines)), 1), _STATE_TYPES[name]
         size = 8 * len(lines) * min(step, max(self.plan.span_rows))
         if len(self._staging) < size:
             self._staging = host_memory.allocate_pinned(self.device, size)
-        for span, rows in enumerate(self.plan.spans):
-            values = self.state[name].load(span, lines)
+        for span in self.spans if spans is None else spans:
+            rows, values = self.plan.spans[span], self.state[name].load(span, lines)
             for piece in cut_into_pieces(rows, step):
                 staged = (
                     self._staging[: 8 * len(lines) * len(piece)].view(dtype.base).reshape(len(lines), -1, *dtype.shape)
@@ -83,31 +87,30 @@ class ScoredRows:
             if selected.any():
                 yield scores if selected.all() else np.compress(selected, scores, axis=1), *targets.read(rows, selected)
 
-    def add_rounds(self, rounds: Sequence[Round]) -> None:
-        """Adds finished trees to the scores. Reads only the groups that they use, and once if those fit a page."""
-        kernels, router = self.device.kernels, Router(self.device, self.features, self.bins)
-        used = np.unique(router.groups_of([node for done in rounds for node in done.splits])).astype(np.int32)
-        shares_page = 0 < len(used) <= self.bins.page_groups
-        tables = []
-        for done in rounds:
-            shape = (done.splits, self.trees, done.node_values.shape[1])
-            steps = [router.step(*shape, used)] if shares_page else router.steps(*shape)
-            tables.append((steps, self.device.put(done.node_values)))
-        page_groups = [used] if shares_page else [step.groups for steps, _ in tables for step in steps]
-        with self.bins.pages([PageRequest(span, groups) for span in self.spans for groups in page_groups]) as pages:
-            for span in self.spans:
-                span_pages = itertools.repeat(next(pages)) if shares_page else pages
-                scores, nodes = self.state["scores"].load(span), self._spare_nodes(span)
-                for steps, node_values in tables:
-                    self.device.clear(nodes)
-                    router.apply(steps, span_pages, nodes)
-                    kernels.add_leaf_values(nodes, node_values, scores)
-                self.state["scores"].save(span)
+    def add_trees(self, trees: Sequence[FinishedTrees]) -> None:
+        """Adds finished trees to the scores. Reads only the groups that they use, and each once."""
+        if trees:
+            for _ in self.adding_trees(trees, self.gather(features_of(trees))):
+                pass
 
-    def _spare_nodes(self, span: int) -> Buffer:
-        if "nodes" in self.state:
-            return self.state["nodes"].blank(span)
-        return self._nodes[: len(self.trees) * self.plan.span_rows[span]].reshape(len(self.trees), -1)
+    def gather(self, features: np.ndarray) -> GatheredBins:
+        return GatheredBins(self.bins, features, self.features.bits, self._memory)
+
+    def adding_trees(self, trees: Sequence[FinishedTrees], bins: GatheredBins) -> Iterator[tuple[int, HeldSpan]]:
+        """Gives each span once it has the trees, and while its bins are still at hand."""
+        steps = [
+            RouteStep.of(some.junctions, some.values.shape, self.features, bins.places, bins.groups) for some in trees
+        ]
+        with contextlib.closing(bins.spans(self.plan.span_rows)) as spans:
+            for span, held in enumerate(spans):
+                scores = self.state["scores"].load(span)
+                for index, stretch in enumerate(held.stretches):
+                    page = held.page(index, held.groups)
+                    for some, step in zip(trees, steps, strict=True):
+                        progress.beat()
+                        some.add_to(scores, page, stretch.start, step, self.device)
+                self.state["scores"].save(span)
+                yield span, held
 
 
 class TrainingRows(ScoredRows):
@@ -121,66 +124,66 @@ class TrainingRows(ScoredRows):
         self.exponent_counts = np.zeros((len(self.trees), 2, EXPONENTS), np.int64)
         """Of the current gradients."""
 
-    def start_trees(self, trees: range, bag: Bag) -> None:
-        classes = self.objective.classes
+    def start_trees(self, batch: Batch, bag: Bag) -> list[tuple[int, int]]:
+        """Puts every row in the roots. Returns the roots' totals."""
+        device, trees, classes = self.device, batch.trees, self.objective.classes
+        scales, totals = device.put(batch.scale_table("histogram")), device.zeros((len(trees), 2), np.int64)
         for span, rows in enumerate(self.plan.spans):
-            nodes = self.state["nodes"].blank(span, trees)
+            nodes, gradients = self.state["nodes"].blank(span, trees), self.state["gradients"].load(span, trees)
             numbers = self.state["row numbers"].load(span)[0] if "row numbers" in self.state else rows.start
             for fold in range(trees.start // classes, (trees.stop - 1) // classes + 1):
-                own = nodes[max(fold * classes - trees.start, 0) : (fold + 1) * classes - trees.start]
-                self.device.kernels.start_trees(own, numbers, self._line("selected", span, fold), bag)
+                own = slice(max(fold * classes - trees.start, 0), (fold + 1) * classes - trees.start)
+                drawing = (numbers, self._line("selected", span, fold), bag)
+                device.kernels.start_trees(nodes[own], *drawing, gradients[own], scales[own], totals[own])
             self.state["nodes"].save(span, trees)
+        return [(gradient, hessian) for gradient, hessian in device.get(totals).tolist()]
 
-    def move(self, bins: Bins, parents: Sequence[Node], trees: range, node_count: int) -> Iterator[tuple[int, Buffer]]:
-        """Applies these splits to one span after another, and gives each with its nodes."""
-        router = Router(self.device, self.features, bins)
-        steps = router.steps(parents, trees, node_count)
+    def sum_leaves(
+        self, bins: Bins, parents: Sequence[Node], trees: range, leaf_of: Sequence[Sequence[int]], scales: np.ndarray
+    ) -> np.ndarray:
+        """Applies these splits, and totals the rows by `leaf_of`, which has each tree's leaf for each of its nodes.
+
+        Returns int64 [trees, leaves, 3]: scaled gradients, scaled hessians and rows.
+        """
+        device, router = self.device, Router(self.device, self.features, bins)
+        table = np.zeros((len(trees), max(map(len, leaf_of))), np.int32)
+        for line, leaves in zip(table, leaf_of, strict=True):
+            line[: len(leaves)] = leaves
+        totals = device.zeros((len(trees), int(table.max()) + 1, 3), np.int64)
+        steps, summing = router.steps(parents, trees, table.shape[1]), (device.put(table), device.put(scales), totals)
         with bins.pages([PageRequest(span, step.groups) for span in self.spans for step in steps]) as pages:
             for span in self.spans:
                 nodes = self.state["nodes"].load(span, trees)
                 router.apply(steps, pages, nodes)
                 self.state["nodes"].save(span, trees)
-                yield span, nodes
-
-    def sum_leaves(self, bins: Bins, grown: Sequence[GrownTree], trees: range, scales: np.ndarray) -> np.ndarray:
-        """Applies the last splits. Returns int64 [trees, leaves, 3]: scaled gradients, scaled hessians and rows."""
-        device = self.device
-        leaf_of = np.zeros((len(trees), max(len(tree.nodes) for tree in grown)), np.int32)
-        for line, tree in zip(leaf_of, grown, strict=True):
-            line[: len(tree.nodes)] = tree.leaf_of_each_node
-        node_leaves, leaf_scales = device.put(leaf_of), device.put(scales)
-        totals = device.zeros((len(trees), max(len(tree.leaves) for tree in grown), 3), np.int64)
-        for span, nodes in self.move(
-            bins, [node for tree in grown for node in tree.unapplied], trees, leaf_of.shape[1]
-        ):
-            device.kernels.sum_leaves(
-                nodes, self.state["gradients"].load(span, trees), node_leaves, leaf_scales, totals
-            )
+                device.kernels.sum_leaves(nodes, self.state["gradients"].load(span, trees), *summing)
         return device.get(totals)
 
     def advance(self, node_values: np.ndarray | None = None) -> None:
         """Adds the trees that have just grown here to the scores, and computes the next gradients."""
-        kernels, state, classes = self.device.kernels, self.state, self.objective.classes
         counts = self.device.zeros(self.exponent_counts.shape, np.int64)
         values = None if node_values is None else self.device.put(node_values)
         for span in self.spans:
-            scores = state["scores"].load(span)
+            scores = self.state["scores"].load(span)
             if values is not None:
-                kernels.add_leaf_values(state["nodes"].load(span), values, scores)
-                state["scores"].save(span)
-            labels, gradients = state["labels"].load(span)[0], state["gradients"].blank(span)
-            for fold in range(len(self.trees) // classes):
-                own = slice(fold * classes, (fold + 1) * classes)
-                weighing = self._line("weights", span, fold), self._line("selected", span, fold)
-                loss, sigmoid = self.objective.loss, self.objective.sigmoid
-                kernels.compute_gradients(loss, sigmoid, scores[own], labels, *weighing, gradients[own], counts[own])
-            state["gradients"].save(span)
+                self.device.kernels.add_leaf_values(self.state["nodes"].load(span), values, scores)
+                self.state["scores"].save(span)
+            self.compute_gradients(span, scores, counts)
         self.exponent_counts = self.device.get(counts)
         if self.exponent_counts[:, :, -1].any():
             raise InputError(
                 "a gradient is beyond the range of float32 (3e38): scale the labels or weights down, "
                 "or lower learning_rate"
             )
+
+    def compute_gradients(self, span: int, scores: Buffer, exponent_counts: Buffer) -> None:
+        classes, labels, gradients = self.objective.classes, self.state["labels"].load(span)[0], self.state["gradients"]
+        for fold in range(len(self.trees) // classes):
+            own = slice(fold * classes, (fold + 1) * classes)
+            inputs = (scores[own], labels, self._line("weights", span, fold), self._line("selected", span, fold))
+            outputs = (gradients.blank(span)[own], exponent_counts[own])
+            self.device.kernels.compute_gradients(self.objective.loss, self.objective.sigmoid, *inputs, *outputs)
+        gradients.save(span)
 
     def _line(self, name: str, span: int, fold: int) -> Buffer | None:
         if name not in self.state:

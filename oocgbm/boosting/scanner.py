@@ -12,10 +12,23 @@ from oocgbm.boosting.nodes import Node, Split
 from oocgbm.boosting.routing import Router, RouteStep
 from oocgbm.boosting.rows import TrainingRows
 from oocgbm.streaming.bins import Bins, PageRequest
+from oocgbm.streaming.integrity import Mismatch
 from oocgbm.streaming.plan import Panels
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels.layout import HistogramLayout
-from oocgbm_kernels.records import BUCKET, QUERY, SPLIT, Buffer, Page, Panel, RowLists, no_splits
+from oocgbm_kernels.records import (
+    BUCKET,
+    ONE_CATEGORY,
+    QUERY,
+    SPLIT,
+    WRONG_SUMS,
+    Buffer,
+    Found,
+    Page,
+    Panel,
+    RowLists,
+    no_splits,
+)
 
 
 class Workspace(NamedTuple):
@@ -59,9 +72,8 @@ class ScanOrder:
     ) -> None:
         """`masks` are the parent's and the node's own. See `records.QUERY`."""
         units = (1 / scale.histogram for scale in self._batch.scales[node.tree])
-        self.queries.append(
-            (parent_rows, node.output, *units, slot, sibling_slot, bucket, *masks, node.depth == 0, gain_line)
-        )
+        places = (slot, sibling_slot, bucket, *masks)
+        self.queries.append((parent_rows, *node.totals, node.output, *units, *places, node.depth == 0, gain_line))
 
 
 class Scanner:
@@ -90,6 +102,7 @@ class Scanner:
     def set_layout(self, layout: HistogramLayout) -> None:
         self.layout = layout
         self._tables = layout.placed(self._device.put)
+        self._most_categories = layout.most_categories
         self._features: list[np.ndarray] = []
 
     def begin(self, batch: Batch, mask_count: int) -> None:
@@ -125,6 +138,8 @@ class Scanner:
         ]
         node_buckets, buckets = device.put(order.node_buckets), device.put(np.array(order.buckets, BUCKET))
         queries, best = device.put(np.array(order.queries, QUERY)), device.put(no_splits(len(order.queries)))
+        most_left = min(self._batch.rules.most_left_categories, self._most_categories)
+        categories = device.empty((len(order.queries), most_left), np.int32) if most_left else None
         sums = device.put(np.array(order.sums, np.int32)) if order.sums else None
         with self.bins.pages(requests) as pages:
             for index, (panel, page_groups) in enumerate(self._pages):
@@ -145,11 +160,25 @@ class Scanner:
                 if sums is not None:
                     kernels.add_histograms(sums, panel, histograms, bucket_rows)
                 for wave in map(slice, order.waves, [*order.waves[1:], None]):
-                    search = (queries[wave], bucket_rows, self._batch.rules, self._masks, best[wave], gains)
+                    found = Found(best[wave], None if categories is None else categories[wave])
+                    search = (queries[wave], bucket_rows, self._batch.rules, self._masks, found, gains)
                     kernels.find_splits(self._tables, panel, histograms, *search)
         if self._traffic:
             self._traffic.passes += 1
-        return list(map(Split._make, device.get(best).view(SPLIT).reshape(-1).tolist()))
+        return self._fetch(Found(best, categories))
+
+    def _fetch(self, found: Found) -> list[Split]:
+        splits = [Split(*fields) for fields in self._device.get(found.splits).view(SPLIT).reshape(-1).tolist()]
+        for split in splits:
+            if split.kind == WRONG_SUMS:
+                raise Mismatch("a histogram does not add up to the totals of its node", split.feature)
+        if found.categories is not None:
+            for index, (split, bins) in enumerate(zip(splits, self._device.get(found.categories), strict=True)):
+                if split.is_on_many_categories:
+                    splits[index] = split._replace(categories=tuple(sorted(bins[: split.threshold].tolist())))
+                elif split.kind == ONE_CATEGORY:
+                    splits[index] = split._replace(categories=(split.threshold,))
+        return splits
 
     def _plan_routing(self, parents: Sequence[Node], node_count: int) -> tuple[list[RouteStep], bool]:
         """The steps that apply these splits, and whether they ride along on the one page that a span needs anyway."""

@@ -1,183 +1,196 @@
-"""A training run from the Datasets' point of view: it checks them, plans, and holds the engine and the boosters."""
+"""A run's rounds so far, its models and its checkpoints. The trainer behind them can be rebuilt at any time."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from oocgbm import progress
+from oocgbm import progress, stopping
 from oocgbm.booster import Booster
-from oocgbm.boosting.engine import Engine, Source, open_engine
-from oocgbm.boosting.job import Design, Table, design_run
-from oocgbm.boosting.metrics import check_metrics, evaluate_metrics
-from oocgbm.boosting.objectives import Objective
-from oocgbm.boosting.rows import ScoredRows
-from oocgbm.boosting.targets import Targets
-from oocgbm.boosting.trainer import Learner, Trainer
+from oocgbm.boosting.checkpoint import NOTHING_SAVED, Checkpoints, Record, Results, locked_folder
+from oocgbm.boosting.identity import identify
+from oocgbm.boosting.learner import Taken, take_round
+from oocgbm.boosting.setup import Fold, Setup, set_up
+from oocgbm.boosting.trainer import Probe, Scores, Trainer
 from oocgbm.dataset import Dataset
-from oocgbm.errors import InputError, ParameterError
-from oocgbm.files import check_writable
-from oocgbm.model import Model
+from oocgbm.errors import ParameterError
 from oocgbm.params import Params
-from oocgbm.resources import thread_count
-from oocgbm.selection import RowRange, RowSelection
-from oocgbm.streaming.devices import choose_device, find_budgets
-from oocgbm.streaming.summary import describe_plan
+from oocgbm.streaming.devices import choose_device
 from oocgbm.streaming.tile_cache import TileCache
+from oocgbm.watchdog import watching
 from oocgbm_kernels import Device
 from oocgbm_storage import Store
 
-Scores = list[tuple[str, float, bool]]
-"""Each metric's name and value, and whether higher is better."""
-
-
 _FIXED = ("objective", "num_class", "sigmoid", "feature_pre_filter", "working_set_features", "working_set_rows")
+# At the default interval, checkpoints come no sooner than this many times their own cost apart.
+_LEAST_INTERVAL_IN_COSTS = 50
 
 
-class Fold(NamedTuple):
-    train: RowSelection
-    held_out: RowSelection
+class Evaluation(NamedTuple):
+    """What is measured after each round."""
 
-
-def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_boost_round: int) -> Params:
-    """The run's parameters, over those of the Dataset, checked as far as can be without the data."""
-    settings = {"num_iterations": num_boost_round} | dict(Params.parse(params).settings)
-    params = Params.parse(train_set.params).updated(settings)
-    check_metrics(params)
-    if params.report:
-        check_writable(params.report)
-    return params
-
-
-def selection_of(data: Dataset, store: Store) -> RowSelection:
-    selection = data._selection()
-    return RowRange(0, store.rows) if selection is None else selection
+    names: Sequence[str]
+    probes: Sequence[Probe]
+    results_of: Callable[[list[Scores]], Results]
 
 
 class Session:
     def __init__(
         self,
-        params: Params,
-        design: Design,
-        engine: Engine,
-        sources: Sequence[Source],
-        folds: Sequence[Fold],
-        averages: Sequence[list[float]],
+        setup: Setup,
+        trainer: Trainer,
+        evaluation: Evaluation,
+        checkpoints: Checkpoints | None,
+        scope: stopping.Scope,
     ) -> None:
-        self.params = params
-        self._design, self._engine, self._sources, self._folds = design, engine, sources, folds
-        self._objective = engine.training.objective
-        learners = [
-            Learner(self._new_model(fold), scores, scores if params.boost_from_average else [0.0] * len(scores))
-            for fold, scores in enumerate(averages)
+        self.setup, self.params, self.trainer, self.scope = setup, setup.params, trainer, scope
+        self._evaluation, self.checkpoints = evaluation, checkpoints
+        saved = checkpoints.load() if checkpoints else NOTHING_SAVED
+        self.records, self.position = list(saved.records), saved.position
+        self.verified = saved.position
+        """Up to here, the cached bins are known to have been sound."""
+        self._resumed_from = saved.position.rounds
+        if checkpoints and saved.records:
+            progress.log.info("Resuming from round %d of the checkpoint in %s", len(saved.records), checkpoints.folder)
+        with trainer.activate():
+            self.sizes = trainer.plan(saved.sizes)
+        self.boosters = [
+            Booster._from_model(setup.new_model(fold, self.sizes), self.params) for fold in range(len(setup.averages))
         ]
-        self.boosters = [Booster._from_model(learner.model, params) for learner in learners]
-        self._trainer = Trainer(engine, learners, sources[0].cache.store.rows)
+        self._secured_at, self._last_cost, self._total_cost = time.monotonic(), 0.0, 0.0
+        self.rewind()
 
     @property
     def rounds(self) -> int:
+        """Of the models, with those of `input_model`."""
         return max(booster.current_iteration() for booster in self.boosters)
 
-    def boost(self) -> bool:
-        """Runs one round, with the parameters as callbacks have left them. Returns whether more can follow."""
+    @property
+    def can_go_on(self) -> bool:
+        return not all(learner.is_finished for learner in self._learners)
+
+    def rewind(self) -> None:
+        """Takes the models back to before the first round. `repeat` brings them forward again."""
+        self._learners = self.setup.new_learners()
+        for booster in self.boosters:
+            booster._model.trees[:] = self.setup.input_trees
+            booster._params, booster.params = self.params, dict(self.params.settings)
+
+    def repeat(self, index: int) -> Results:
+        self._extend_models(take_round(self._learners, self.records[index].trees))
+        return self.records[index].results
+
+    def start(self) -> None:
+        if not self.trainer.is_started:
+            self.trainer.start([record.trees for record in self.records], self.position.growth)
+            self._secured_at = time.monotonic()
+            self._reserve_time(self.trainer.seconds_to_verify())
+
+    def boost(self) -> Results:
+        """Runs one round, with the parameters as callbacks have left them."""
         params = self.boosters[0]._params
         for name in () if params is self.params else (*_FIXED, *params.for_binning()):
             if getattr(params, name) != getattr(self.params, name):
                 raise ParameterError(f"{name} cannot be reset during training")
-        return self._trainer.boost(params)
+        trees, growth = self.trainer.boost(params)
+        taken = take_round(self._learners, trees)
+        has_grown, evaluation = any(own.kept for own in taken), self._evaluation
+        results = evaluation.results_of(self.trainer.evaluate(evaluation.probes)) if has_grown else []
+        self.records.append(Record(trees, results))
+        self.position = dataclasses.replace(
+            self.position, rounds=len(self.records), growth=growth, is_ended_by_callback=False
+        )
+        self._extend_models(taken)
+        return results
 
-    def evaluate_fold(self, fold: int, held_out: bool) -> Scores:
-        self._engine.growth.update_training_scores()
-        selection = self._folds[fold].held_out if held_out else self._sources[0].selections[fold]
-        return self._evaluate(self._engine.training, fold, self._sources[0].targets, selection)
+    def note_callbacks(self, has_ended: bool) -> None:
+        """Records what the callbacks of the latest round have done."""
+        params, changed = self.boosters[0]._params, {}
+        if params is not self.params:
+            changed = dict(sorted(params.for_model().items() - self.params.for_model().items()))
+        self.position = dataclasses.replace(self.position, reset_parameters=changed, is_ended_by_callback=has_ended)
 
-    def evaluate_validation(self, index: int) -> Scores:
-        source = self._sources[1 + index]
-        return self._evaluate(self._engine.validation[index], 0, source.targets, source.selections[0])
+    def secure_if_due(self) -> None:
+        interval = self.params.checkpoint_interval
+        if "checkpoint_interval" not in self.params.given:
+            interval = max(interval, _LEAST_INTERVAL_IN_COSTS * self._last_cost)
+        if time.monotonic() - self._secured_at >= interval:
+            self.secure()
+
+    def secure(self) -> None:
+        """Checks the cached bins that the new rounds were grown on, and then checkpoints those."""
+        started = time.monotonic()
+        with self.scope.shielded():
+            if self.position.rounds > self.verified.rounds:
+                self.trainer.verify()
+                self.verified = self.position
+            self.save_verified()
+        self._secured_at = time.monotonic()
+        self._last_cost = self._secured_at - started
+        self._total_cost += self._last_cost
+        self._reserve_time(self._last_cost)
+
+    def save_verified(self) -> None:
+        if self.checkpoints:
+            with progress.task("Writing a checkpoint"):
+                self.checkpoints.save(self.records, self.verified, self.sizes)
+
+    def drop_unverified(self) -> None:
+        self.position = self.verified
+        del self.records[self.position.rounds :]
 
     def report(self) -> dict[str, Any]:
-        device = self._engine.training.device
         return {
-            "device": device.kind,
-            "device_name": device.name,
             "rounds": self.rounds,
-            "resumed_from": 0,
-            "store_bytes": self._sources[0].cache.store.nbytes,
-            **dataclasses.asdict(self._engine.traffic),
-            "peak_gpu_bytes": device.peak_bytes,
+            "resumed_from": self._resumed_from,
+            "store_bytes": self.setup.store.nbytes,
+            **self.trainer.report(),
+            "checkpoint_seconds": self._total_cost,
         }
 
-    def _evaluate(self, rows: ScoredRows, fold: int, targets: Targets, selection: RowSelection) -> Scores:
-        classes = self._objective.classes
-        blocks = partial(rows.metric_blocks, range(fold * classes, (fold + 1) * classes), targets, selection)
-        return evaluate_metrics(
-            self.params, blocks, memory=self._design.plan.metric_bytes, threads=thread_count(self.params)
-        )
+    def _reserve_time(self, seconds: float) -> None:
+        self.scope.closing_seconds = max(self.scope.closing_seconds, 2 * seconds)
 
-    def _new_model(self, fold: int) -> Model:
-        store, data, design = self._sources[0].cache.store, self._sources[0].data, self._design
-        decided = {name: store.binning[name] for name in self.params.for_binning() if name in store.binning}
-        if design.working_features:
-            decided["working_set_features"] = design.working_features
-        if design.working_rows:
-            decided["working_set_rows"] = design.working_rows[fold]
-        return Model.for_features(
-            store.features,
-            objective=self._objective.text,
-            num_class=self._objective.classes,
-            parameters=self.params.updated(decided).for_model(),
-            label_index=data._label_index(),
-            label_classes=data._label_classes(),
-            ignored=data._ignored_features(),
-        )
+    def _extend_models(self, taken: Sequence[Taken]) -> None:
+        for booster, own in zip(self.boosters, taken, strict=True):
+            booster._model.trees.extend(own.kept)
+
+
+@contextlib.contextmanager
+def long_run(params: Params) -> Iterator[None]:
+    """Surrounds a whole run, with any binning on the way: its log, its time limit and its hold on `checkpoint_dir`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(stopping.scope(params.time_limit))
+        stack.enter_context(watching(params))
+        if params.checkpoint_dir:
+            stack.enter_context(locked_folder(params.checkpoint_dir))
+        yield
 
 
 @contextlib.contextmanager
 def open_session(
-    params: Params, train_set: Dataset, valid_sets: Sequence[Dataset] = (), folds: Sequence[Fold] = ()
+    params: Params, datasets: Sequence[Dataset], evaluation: Evaluation, folds: Sequence[Fold] = ()
 ) -> Iterator[Session]:
-    """Without `folds`, one model is trained on all the rows of `train_set`."""
-    with progress.verbosity(params.verbosity), contextlib.ExitStack() as stack:
-        device = choose_device(params)
-        stack.enter_context(device.activate())
-        store = train_set._open(params)
-        stores = [store, *(data._open(params, store) for data in valid_sets)]
-        sources = [
-            stack.enter_context(_source(*pair, device)) for pair in zip([train_set, *valid_sets], stores, strict=True)
-        ]
-        if folds:
-            sources[0] = sources[0]._replace(selections=[fold.train for fold in folds])
-        tables = [Table(source.cache.store, source.selections) for source in sources]
-        tables[0] = Table(store, [*sources[0].selections, *(fold.held_out for fold in folds)])
-
-        TileCache.empty_idle()
-        budgets = find_budgets(params, device, [source.cache for source in sources])
-        design = design_run(params, tables, len(sources[0].selections), sources[0].targets.weights is not None, budgets)
-        objective = Objective.from_params(params)
-        for source, table in zip(sources, tables, strict=True):
-            for selection in table.selections:
-                objective.check_labels(source.targets, selection)
-        averages = [objective.average_scores(sources[0].targets, selection) for selection in sources[0].selections]
-        progress.log.info("Training on %s: %s", device.name, describe_plan(design.plan, not device.is_host))
-        engine = stack.enter_context(open_engine(params, design, sources))
-        yield Session(params, design, engine, sources, folds, averages)
+    """Within `long_run`. `datasets` are the training data and then the validation sets."""
+    device, setup, checkpoints = choose_device(params), set_up(params, datasets, folds), None
+    if params.checkpoint_dir:
+        folder = Path(params.checkpoint_dir).absolute()
+        checkpoints = Checkpoints(folder, identify(setup, evaluation.names), setup.store.generation)
+    with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
+        pairs = zip(datasets, setup.sets, strict=True)
+        trainer = Trainer(setup, [stack.enter_context(_cache_of(data, rows.store, device)) for data, rows in pairs])
+        yield Session(setup, trainer, evaluation, checkpoints, scope)
 
 
 @contextlib.contextmanager
-def _source(data: Dataset, store: Store, device: Device) -> Iterator[Source]:
-    name = "the data" if data._scratch else str(store.path)
-    if not data._has_column("label"):
-        raise InputError(f"{name} has no labels: bin it with a label column, or give the Dataset label=")
-    if store.features.categorical.any():
-        raise InputError(f"{name} has categorical features, which this version cannot train on")
-    weights = data._column_reader("weight") if data._has_column("weight") else None
-    targets = Targets(name, store.block_starts, data._column_reader("label"), weights)
+def _cache_of(data: Dataset, store: Store, device: Device) -> Iterator[TileCache]:
     cache = data._cache
     if cache is None or cache.in_use or cache.store is not store or cache.device is not device:
         cache = data._cache = TileCache(store, device)
     cache.in_use = True
     try:
-        yield Source(cache, targets, [selection_of(data, store)], data)
+        yield cache
     finally:
         cache.in_use = False

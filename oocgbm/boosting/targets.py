@@ -1,10 +1,11 @@
-"""A set's labels and weights, read in pieces."""
+"""A set's labels, weights and initial scores, read in pieces."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from oocgbm import progress
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.plan import runs_of_true
 
@@ -15,7 +16,9 @@ PIECE_ROWS = 1 << 19
 
 
 def cut_into_pieces(rows: range, step: int = PIECE_ROWS) -> Iterator[range]:
-    return (rows[start : start + step] for start in range(0, len(rows), step))
+    for start in range(0, len(rows), step):
+        progress.beat()
+        yield rows[start : start + step]
 
 
 class Targets(NamedTuple):
@@ -24,6 +27,8 @@ class Targets(NamedTuple):
     block_starts: np.ndarray
     labels: ColumnReader
     weights: ColumnReader | None
+    init_scores: ColumnReader | None = None
+    """[rows, classes]."""
 
     def pieces(self, selection: RowSelection) -> Iterator[tuple[range, np.ndarray]]:
         """Stretches of the row blocks that hold a selected row, each with its mask."""

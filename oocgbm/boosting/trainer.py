@@ -1,22 +1,58 @@
-"""One round of boosting: gradients, trees, scores."""
+"""Runs rounds on one device: gradients, trees, scores and metrics. It can be stopped and started again at any round."""
 
+import contextlib
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oocgbm.boosting.batch import Batch
-from oocgbm.boosting.engine import Engine
+from oocgbm.boosting.engine import Engine, open_engine
+from oocgbm.boosting.estimate import describe_run
+from oocgbm.boosting.finished_trees import FinishedTrees, trees_of_model
 from oocgbm.boosting.fixed_point import choose_scales
-from oocgbm.boosting.job import most_leaves
+from oocgbm.boosting.growth import EarlierRounds, GrowthState
+from oocgbm.boosting.job import WorkingSizes, design_run, most_leaves
+from oocgbm.boosting.learner import take_round
+from oocgbm.boosting.metrics import evaluate_metrics
 from oocgbm.boosting.nodes import GrownTree, Round
 from oocgbm.boosting.rows import TrainingRows
 from oocgbm.boosting.sampling import bag_of_round, features_of_tree
-from oocgbm.boosting.tree_export import add_bias, export_tree
-from oocgbm.model import Model, Tree
+from oocgbm.boosting.setup import Setup
+from oocgbm.boosting.targets import Targets
+from oocgbm.boosting.tree_export import export_tree
+from oocgbm.model import Tree
 from oocgbm.params import Params
+from oocgbm.resources import thread_count
+from oocgbm.streaming.devices import find_budgets
+from oocgbm.streaming.plan import Budgets, Tier
+from oocgbm.streaming.tile_cache import TileCache
+from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels.rules import EPSILON, SplitRules
+
+Scores = list[tuple[str, float, bool]]
+"""Each metric's name and value, and whether higher is better."""
+
+# After running out of GPU memory, the next plan gets at most this share of what the last one held.
+_SHARE_AFTER_SHORTAGE = 0.8
+# Bytes a second through the checksum on a modest machine, by whether they are in RAM.
+_CHECK_RATES = {True: 5e9, False: 50e9}
+
+
+class Probe(NamedTuple):
+    """Rows to evaluate: a validation set, counted from 1, or else a fold's training or held-out rows."""
+
+    validation: int = 0
+    fold: int = 0
+    held_out: bool = False
+
+
+class Boosted(NamedTuple):
+    trees: list[Tree]
+    """For each class of each fold, as they grew."""
+    growth: GrowthState
 
 
 def split_rules(params: Params) -> SplitRules:
@@ -28,58 +64,82 @@ def split_rules(params: Params) -> SplitRules:
         min_gain=float(params.min_gain_to_split),
         min_hessian=float(params.min_sum_hessian_in_leaf),
         min_rows=params.min_data_in_leaf,
+        cat_l2=float(params.cat_l2),
+        cat_smooth=float(params.cat_smooth),
+        most_left_categories=params.max_cat_threshold,
+        most_one_hot_bins=params.max_cat_to_onehot,
+        min_group_rows=params.min_data_per_group,
     )
 
 
-@dataclass
-class Learner:
-    """One model in training: the only one, or a fold's."""
-
-    model: Model
-    averages: Sequence[float]
-    """The best constant score of each class."""
-    initial_scores: Sequence[float]
-    is_finished: bool = False
-
-    def take(self, trees: list[Tree]) -> list[np.ndarray]:
-        """Adds a round's trees to the model. Returns what each leaf adds to the scores.
-
-        A round without a split ends the training, and is kept only if it is the first.
-        """
-        is_first, has_splits = not self.model.trees, any(tree.num_leaves > 1 for tree in trees)
-        keeps = not self.is_finished and (has_splits or is_first)
-        self.is_finished |= not has_splits
-        if not keeps:
-            return [np.zeros(tree.num_leaves) for tree in trees]
-        additions = []
-        for tree, average, initial in zip(trees, self.averages, self.initial_scores, strict=True):
-            if is_first and tree.num_leaves == 1:
-                tree.leaf_value[0], tree.shrinkage = average - initial, 1.0
-            additions.append(tree.leaf_value.copy())
-            add_bias(tree, initial if is_first else 0.0)
-        self.model.trees.extend(trees)
-        return additions
-
-
 class Trainer:
-    """Adds trees to the learners' models, and keeps the scores up to date with them."""
+    """All calls but `activate` must be within `activate`."""
 
-    def __init__(self, engine: Engine, learners: Sequence[Learner], store_rows: int) -> None:
-        self._engine, self._growth, self._learners, self._store_rows = engine, engine.growth, learners, store_rows
-        self._classes = engine.training.objective.classes
-        self._round = 0
-        constants = [partial(_constant, score) for learner in learners for score in learner.initial_scores]
-        for rows in (engine.training, *engine.validation):
-            rows.fill("scores", constants)
-        if engine.growth.scanner.rows is engine.training:
-            engine.training.advance()
+    def __init__(self, setup: Setup, caches: Sequence[TileCache]) -> None:
+        self._setup, self._caches, self._device = setup, caches, caches[0].device
+        self.name, self.activate = self._device.name, self._device.activate
+        self._traffic, self._peak_bytes = Traffic(), 0
+        self._stack = contextlib.ExitStack()
+        self._running: Engine | None = None
+        self._budgets: Budgets
 
-    def boost(self, params: Params) -> bool:
-        """Runs one round. Returns whether any learner can go on."""
-        growth, classes = self._growth, self._classes
+    def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
+        setup, training = self._setup, self._setup.sets[0]
+        TileCache.empty_idle()
+        budgets = find_budgets(setup.params, self._device, self._caches)
+        if is_short_of_memory and budgets.gpu_bytes:
+            most = int(_SHARE_AFTER_SHORTAGE * self._budgets.device_bytes)
+            budgets = dataclasses.replace(budgets, gpu_bytes=min(budgets.gpu_bytes, most))
+        shape = (setup.tables(), len(training.selections), training.targets.weights is not None)
+        self._budgets, self._design = budgets, design_run(setup.params, *shape, budgets, sizes)
+        return self._design.sizes
+
+    def start(self, rounds: Sequence[list[Tree]], growth: GrowthState) -> None:
+        """Builds the engine, and brings it to where these rounds left the run."""
+        setup = self._setup
+        describe_run(setup.params, self._design, self._budgets, self._caches, setup.params.num_iterations - len(rounds))
+        engine = self._stack.enter_context(open_engine(setup, self._design, self._caches, self._traffic))
+        self._learners, self._round = setup.new_learners(), len(rounds)
+        additions = [
+            [tree for taken in take_round(self._learners, trees) for tree in taken.additions] for trees in rounds
+        ]
+        model, lines = cache(partial(setup.new_model, 0, WorkingSizes())), len(engine.training.trees)
+
+        def in_bins(trees: Sequence[list[Tree]]) -> list[FinishedTrees]:
+            if not trees:
+                return []
+            joined = dataclasses.replace(
+                model(), trees=[tree for some in trees for tree in some], trees_per_round=lines
+            )
+            return trees_of_model(joined, setup.store.features, setup.sets[0].targets.name)
+
+        classes, folds = setup.params.num_class, len(self._learners)
+        by_round = [setup.input_trees[index * classes :][:classes] * folds for index in range(setup.input_rounds)]
+        earlier = EarlierRounds(
+            len(rounds), lambda some: in_bins(additions[some.start : some.stop]), in_bins(by_round), growth
+        )
+        starts = [(score, line) for learner in self._learners for line, score in enumerate(learner.initial_scores)]
+        for rows, (_, targets, _) in zip((engine.training, *engine.validation), setup.sets, strict=True):
+            rows.fill("scores", [partial(_initial_scores, targets, *start) for start in starts])
+        engine.growth.start(earlier)
+        for rows in engine.validation:
+            rows.add_trees(earlier.trees_before(earlier.rounds))
+        self._running = engine
+
+    @property
+    def is_started(self) -> bool:
+        return self._running is not None
+
+    def stop(self) -> None:
+        """Frees all but the caches."""
+        self._running, self._peak_bytes = None, self.report()["peak_gpu_bytes"]
+        self._stack.close()
+
+    def boost(self, params: Params) -> Boosted:
+        growth, classes = self._engine.growth, params.num_class
         growth.begin_round(params, self._round, partial(self._batches, params))
         features = [
-            features_of_tree(params, candidates, self._round * classes + index)
+            features_of_tree(params, candidates, self._model_round * classes + index)
             for candidates in growth.candidates
             for index in range(classes)
         ]
@@ -90,37 +150,79 @@ class Trainer:
             trees += self._export(new, batch, params.learning_rate)
 
         node_values = np.zeros((len(trees), max(len(tree.nodes) for tree in grown)))
-        for first, learner in zip(range(0, len(trees), classes), self._learners, strict=True):
-            for index, additions in enumerate(learner.take(trees[first : first + classes]), first):
-                node_values[index, : len(grown[index].nodes)] = additions[grown[index].leaf_of_each_node]
+        additions = (tree for taken in take_round(self._learners, trees) for tree in taken.additions)
+        for line, tree, added in zip(node_values, grown, additions, strict=True):
+            line[: len(tree.nodes)] = added.leaf_value[tree.leaf_of_each_node]
         done = Round(grown, node_values)
         for rows in self._engine.validation:
-            rows.add_rounds([done])
+            rows.add_trees([FinishedTrees.of_round(done)])
         growth.end_round(done)
         self._round += 1
-        return not all(learner.is_finished for learner in self._learners)
+        return Boosted(trees, growth.state())
+
+    def evaluate(self, probes: Sequence[Probe]) -> list[Scores]:
+        setup, engine, scores = self._setup, self._engine, []
+        for validation, fold, held_out in probes:
+            if not validation:
+                engine.growth.update_training_scores()
+            rows, (_, targets, selections) = (engine.training, *engine.validation)[validation], setup.sets[validation]
+            lines = range(fold * setup.params.num_class, (fold + 1) * setup.params.num_class)
+            blocks = partial(rows.metric_blocks, lines, targets, (setup.held_out if held_out else selections)[fold])
+            memory, threads = self._design.plan.metric_bytes, thread_count(setup.params)
+            scores.append(evaluate_metrics(setup.params, blocks, memory=memory, threads=threads))
+        return scores
+
+    def verify(self) -> None:
+        """Checksums all the bins that are held in memory. Raises `DamagedCache`."""
+        for held in self._caches:
+            held.verify(thread_count(self._setup.params))
+        if self._running:
+            self._running.growth.verify()
+
+    def seconds_to_verify(self) -> float:
+        """A guess on the long side."""
+        in_ram = {Tier.DEVICE: self._device.is_host, Tier.HOST: True}
+        return sum(held.held_bytes(tier) / _CHECK_RATES[in_ram[tier]] for held in self._caches for tier in in_ram)
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "device": self._device.kind,
+            "device_name": self.name,
+            **dataclasses.asdict(self._traffic),
+            "peak_gpu_bytes": max(self._peak_bytes, self._device.peak_bytes),
+        }
+
+    @property
+    def _engine(self) -> Engine:
+        assert self._running is not None
+        return self._running
+
+    @property
+    def _model_round(self) -> int:
+        """Random draws count the rounds of `input_model` too, so that continuing repeats none."""
+        return self._setup.input_rounds + self._round
 
     def _batches(self, params: Params, rows: TrainingRows, features: Sequence[np.ndarray]) -> list[Batch]:
-        limits = (most_leaves(params, self._store_rows), params.max_depth)
-        shared = (
-            choose_scales(rows.exponent_counts),
-            features,
-            *limits,
-            bag_of_round(params, self._round),
-            split_rules(params),
-        )
+        limits = (most_leaves(params, self._setup.store.rows), params.max_depth)
+        drawn = bag_of_round(params, self._model_round)
+        shared = (choose_scales(rows.exponent_counts), features, *limits, drawn, split_rules(params))
         step = self._engine.trees_at_once
         return [Batch(rows.trees[first : first + step], *shared) for first in rows.trees[::step]]
 
     def _export(self, grown: list[GrownTree], batch: Batch, learning_rate: float) -> list[Tree]:
-        scanner, scales = self._growth.scanner, [batch.scales[tree] for tree in batch.trees]
-        leaf_scales = np.array([[scale.leaf for scale in pair] for pair in scales], np.float32)
-        totals = scanner.rows.sum_leaves(scanner.bins, grown, batch.trees, leaf_scales)
+        scanner = self._engine.growth.scanner
+        unapplied, leaf_of = (
+            [node for tree in grown for node in tree.unapplied],
+            [tree.leaf_of_each_node for tree in grown],
+        )
+        totals = scanner.rows.sum_leaves(scanner.bins, unapplied, batch.trees, leaf_of, batch.scale_table("leaf"))
         return [
-            export_tree(*parts, batch.rules, scanner.rows.features, learning_rate)
-            for parts in zip(grown, totals, scales, strict=True)
+            export_tree(tree, own, batch.scales[index], batch.rules, scanner.rows.features, learning_rate)
+            for tree, own, index in zip(grown, totals, batch.trees, strict=True)
         ]
 
 
-def _constant(value: float, start: int, stop: int) -> np.ndarray:
-    return np.full(stop - start, value)
+def _initial_scores(targets: Targets, constant: float, line: int, start: int, stop: int) -> np.ndarray:
+    return (
+        targets.init_scores(start, stop)[:, line] + constant if targets.init_scores else np.full(stop - start, constant)
+    )

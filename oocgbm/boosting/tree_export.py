@@ -3,9 +3,12 @@
 import numpy as np
 
 from oocgbm.boosting.fixed_point import TreeScales
-from oocgbm.boosting.nodes import GrownTree
+from oocgbm.boosting.nodes import GrownTree, Node
 from oocgbm.model import Tree
-from oocgbm.model.tree import DEFAULT_LEFT, MISSING_SHIFT
+from oocgbm.model.ensemble import category_codes
+from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT, join_sets
+from oocgbm.streaming.integrity import Mismatch
+from oocgbm_kernels.records import NO_FEATURE
 from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
 from oocgbm_storage import FeatureTable
 
@@ -23,25 +26,38 @@ def export_tree(
     totals = dict(zip(leaves, leaf_totals.tolist(), strict=False))
     for node in reversed(splits):
         totals[node] = [left + right for left, right in zip(*(totals[child] for child in node.children), strict=True)]
+    _check_totals(grown, totals, scales)
     weights = {node: hessian / scales.hessian.leaf for node, (_, hessian, _) in totals.items()}
-    outputs = {
-        node: plain_output(gradient / scales.gradient.leaf, weights[node] + EPSILON, rules) if splits else 0.0
-        for node, (gradient, _, _) in totals.items()
-    }
+
+    def output_of(node: Node, own_rules: SplitRules) -> float:
+        return plain_output(totals[node][0] / scales.gradient.leaf, weights[node] + EPSILON, own_rules)
+
+    outputs = {grown.nodes[0]: output_of(grown.nodes[0], rules) if splits else 0.0}
     for node in splits:
         estimates = (node.split.left_rows, node.split.rows - node.split.left_rows)
         for child, rows in zip(node.children, estimates, strict=True):
-            outputs[child] = smoothed_output(outputs[child], rows, outputs[node], rules)
+            output = output_of(child, node.split.rules_for_children(rules))
+            outputs[child] = smoothed_output(output, rows, outputs[node], rules)
 
     numbers = {node: index for index, node in enumerate(splits)} | {leaf: ~index for index, leaf in enumerate(leaves)}
     feature = np.array([node.split.feature for node in splits], np.int32)
     bins = np.array([node.split.threshold for node in splits], np.int64)
     missing_left = np.array([node.split.missing_left for node in splits], np.uint8)
+    by_category = features.categorical[feature]
+    threshold = np.cumsum(by_category) - 1.0
+    threshold[~by_category] = features.edges[(features.edge_offsets[feature] + bins)[~by_category]]
+    sets = [
+        category_codes(features, node.split.feature)[np.array(node.split.categories) - 1]
+        for node in splits
+        if node.split.categories
+    ]
+    cat_boundaries, cat_threshold = join_sets(sets) if sets else (None, None)
+    flags = by_category.view(np.uint8) * CATEGORICAL | missing_left * DEFAULT_LEFT
     return Tree(
         split_feature=feature,
         split_gain=np.array([node.split.gain for node in splits]),
-        threshold=features.edges[features.edge_offsets[feature] + bins],
-        decision_type=missing_left * DEFAULT_LEFT | features.missing[feature] << MISSING_SHIFT,
+        threshold=threshold,
+        decision_type=flags | features.missing[feature] << MISSING_SHIFT,
         left_child=np.array([numbers[node.children[0]] for node in splits], np.int32),
         right_child=np.array([numbers[node.children[1]] for node in splits], np.int32),
         leaf_value=np.array([outputs[leaf] for leaf in leaves]) * learning_rate,
@@ -51,12 +67,18 @@ def export_tree(
         internal_weight=np.array([weights[node] for node in splits]),
         internal_count=np.array([totals[node][2] for node in splits], np.int64),
         shrinkage=learning_rate,
+        cat_boundaries=cat_boundaries,
+        cat_threshold=cat_threshold,
     )
 
 
-def add_bias(tree: Tree, bias: float) -> None:
-    """A model has no initial score of its own: its first trees carry it."""
-    if bias != 0:
-        tree.leaf_value += bias
-        tree.internal_value += bias
-        tree.shrinkage = 1.0
+def _check_totals(grown: GrownTree, totals: dict[Node, list[int]], scales: TreeScales) -> None:
+    """The rows that ended in the leaves must be those that the histograms counted, but for each row's rounding."""
+    ratios = [int(scale.leaf / scale.histogram) for scale in scales]
+    for parent in grown.splits:
+        for node in (parent, *parent.children):
+            *fine, rows = totals[node]
+            is_miscounted = node.split.feature != NO_FEATURE and node.split.rows != rows
+            pairs = zip(fine, node.totals, ratios, strict=True)
+            if is_miscounted or any(abs(exact - coarse * ratio) > rows * ratio for exact, coarse, ratio in pairs):
+                raise Mismatch("the rows of a node's children do not add up to the node", parent.split.feature)

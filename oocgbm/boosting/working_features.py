@@ -1,13 +1,13 @@
 """Chooses each fold's working set of features."""
 
-import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.feature_slots import best_of
-from oocgbm.boosting.nodes import GrownTree, Node, Round
+from oocgbm.boosting.nodes import UNSEARCHED, GrownTree, Node, Round
 from oocgbm.boosting.scanner import Scanner
 from oocgbm.boosting.survey import Question, survey
 from oocgbm.streaming.bins import Bins
@@ -28,41 +28,84 @@ class WorkingFeatures:
         """A refresh looks at the first `leaves` leaves of each tree, and the nodes above them."""
         self._surveyor, self._usable, self._count, self._leaves = surveyor, usable, count, leaves
         self._classes = surveyor.rows.objective.classes
-        self._bonus = np.ones((folds, len(surveyor.rows.features)), np.float32)
-        self._chosen = [usable[:0]] * folds
-        self._turnovers = itertools.chain(_FIRST_TURNOVERS, itertools.repeat(_TURNOVER))
-        self._latest = [GrownTree([root], [], [root]) for root in (Node(tree, 0, 0) for tree in surveyor.rows.trees)]
+        self.chosen = [usable[:0]] * folds
+        self._state: dict[str, Any] = {
+            "refreshes": 0,
+            "chosen": [[]] * folds,
+            "used": [[]] * folds,
+            "latest": [[] for _ in surveyor.rows.trees],
+        }
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Plain JSON. It is replaced, never changed."""
+        return self._state
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        self._state, self.chosen = state, [np.array(features, np.int64) for features in state["chosen"]]
 
     def note(self, done: Round) -> None:
-        self._latest = done.trees
+        used = [set(features) for features in self._state["used"]]
         for node in done.splits:
-            self._bonus[node.tree // self._classes, node.split.feature] = _USED_BONUS
+            used[node.tree // self._classes].add(node.split.feature)
+        latest = [_outline(tree.splits[: self._leaves - 1]) for tree in done.trees]
+        self._state = self._state | {"used": list(map(sorted, used)), "latest": latest}
 
-    def choose(self, batches: Sequence[Batch], bins: Bins) -> list[np.ndarray]:
+    def choose(self, batches: Sequence[Batch], bins: Bins) -> None:
         """`bins` hold the latest trees' features for all the rows."""
-        rows, layout = self._surveyor.rows, self._surveyor.layout
-        gains = rows.device.zeros((len(self._bonus), layout.bands * LANES), np.float32)
+        rows, layout, refreshes = self._surveyor.rows, self._surveyor.layout, self._state["refreshes"]
+        gains = rows.device.zeros((len(self.chosen), layout.bands * LANES), np.float32)
         for batch in batches:
-            trees = self._latest[batch.trees.start : batch.trees.stop]
-            parents = [node for tree in trees for node in tree.splits[: self._leaves - 1]]
-            rows.start_trees(batch.trees, Bag())
-            for _ in rows.move(bins, parents, batch.trees, max(len(tree.nodes) for tree in trees)):
-                pass
-            nodes = [tree.nodes[0] for tree in trees] + [child for parent in parents for child in parent.children]
+            trees = self._latest_trees(batch, bins)
             questions = [
                 Question(node, node.tree - batch.trees.start, len(trees) + index, node.tree // self._classes)
-                for index, node in enumerate(nodes)
+                for index, node in enumerate(node for tree in trees for node in tree.nodes)
             ]
-            self._surveyor.begin(batch, len(trees) + len(nodes))
+            self._surveyor.begin(batch, len(trees) + len(questions))
             survey(self._surveyor, batch, trees, questions, gains)
-        scores = rows.device.get(gains)[:, layout.feature_lanes] * self._bonus
-        newcomers = max(int(next(self._turnovers) * self._count), _LEAST_NEWCOMERS)
-        self._chosen = [self._renewed(*pair, newcomers) for pair in zip(self._chosen, scores, strict=True)]
-        self._bonus[:] = 1
-        for line, features in zip(self._bonus, self._chosen, strict=True):
-            line[features] = _MEMBER_BONUS
-        return self._chosen
+        scores = rows.device.get(gains)[:, layout.feature_lanes]
+        turnover = _FIRST_TURNOVERS[refreshes] if refreshes < len(_FIRST_TURNOVERS) else _TURNOVER
+        chosen = []
+        for members, used, own_scores in zip(self.chosen, self._state["used"], scores, strict=True):
+            bonus = np.ones_like(own_scores)
+            bonus[members], bonus[used] = _MEMBER_BONUS, _USED_BONUS
+            newcomers = max(int(turnover * self._count), _LEAST_NEWCOMERS)
+            chosen.append(self._renewed(members, own_scores * bonus, newcomers).tolist())
+        self.state = self._state | {"refreshes": refreshes + 1, "chosen": chosen, "used": [[]] * len(chosen)}
+
+    def _latest_trees(self, batch: Batch, bins: Bins) -> list[GrownTree]:
+        """With every row in its leaf, and the nodes' totals those of the current gradients."""
+        rows, trees = self._surveyor.rows, [_rebuilt(tree, self._state["latest"][tree]) for tree in batch.trees]
+        rows.start_trees(batch, Bag())
+        parents, own = [node for tree in trees for node in tree.splits], [range(len(tree.nodes)) for tree in trees]
+        sums = rows.sum_leaves(bins, parents, batch.trees, own, batch.scale_table("histogram"))
+        for tree, totals in zip(trees, sums, strict=True):
+            for node in reversed(tree.nodes):
+                totals[node.number] += sum(totals[child.number] for child in node.children)
+                node.totals = tuple(totals[node.number, :2].tolist())
+        return trees
 
     def _renewed(self, members: np.ndarray, scores: np.ndarray, newcomers: int) -> np.ndarray:
         challengers = best_of(scores, np.setdiff1d(self._usable, members, assume_unique=True), newcomers)
         return np.sort(best_of(scores, np.union1d(members, challengers), self._count))
+
+
+def _outline(splits: Sequence[Node]) -> list[list[Any]]:
+    """For each split: its node, its children's values and its cut. Split k makes nodes 2k + 1 and 2k + 2."""
+    numbers = {
+        child: 2 * index + 1 + side for index, node in enumerate(splits) for side, child in enumerate(node.children)
+    }
+    return [[numbers.get(node, 0), [child.output for child in node.children], *node.split.cut] for node in splits]
+
+
+def _rebuilt(tree: int, outline: list[list[Any]]) -> GrownTree:
+    nodes, splits = [Node(tree, 0, 0)], []
+    for number, outputs, feature, threshold, missing_left, categories in outline:
+        splits.append(node := nodes[number])
+        node.split = UNSEARCHED._replace(
+            feature=feature, threshold=threshold, missing_left=missing_left, categories=tuple(categories)
+        )
+        node.children = tuple(Node(tree, len(nodes) + side, node.depth + 1, outputs[side]) for side in (0, 1))
+        nodes += node.children
+    return GrownTree(nodes, splits, [node for node in nodes if not node.children])

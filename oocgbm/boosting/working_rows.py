@@ -5,18 +5,19 @@ weighs the inverse of its chance. The draw is a hash of the seed, the round and 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from oocgbm.boosting.fixed_point import choose_scales
 from oocgbm.boosting.rows import TrainingRows
+from oocgbm.boosting.sample_table import Drawn, SampleFiller
 from oocgbm.boosting.targets import Targets
 from oocgbm.selection import RowSelection
-from oocgbm.streaming.bins import GROUP_BITS
-from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowPiece, moves_of
+from oocgbm.streaming.copied_bins import BitRanges, CopiedBins
+from oocgbm.streaming.gathered_bins import HeldSpan
 from oocgbm_kernels.cpu.partition import hash_row
 from oocgbm_kernels.cpu.threads import compiled, run_ranges
 
@@ -54,17 +55,6 @@ def _draw(
     return np.array(rows), np.array(chances)
 
 
-class _Drawn(NamedTuple):
-    span: int
-    row_numbers: np.ndarray
-    weights: np.ndarray
-    """[folds, rows]; 0 where a row is not in that fold's sample."""
-    selected: np.ndarray
-
-    def part(self, rows: slice) -> "_Drawn":
-        return _Drawn(self.span, self.row_numbers[rows], self.weights[:, rows], self.selected[:, rows])
-
-
 class WorkingRows:
     def __init__(
         self,
@@ -78,18 +68,30 @@ class WorkingRows:
         self._source, self._sample, self._targets, self._threads = source, sample, targets, threads
         self._selections, self._sizes = selections, sizes
         self._classes = source.objective.classes
+        self.state: dict[str, Any] = {}
+        """What decides the sample beside the scores, as plain JSON. It is replaced, never changed."""
 
-    def redraw(self, key: int, copied: CopiedBins, ranges: BitRanges) -> None:
+    def draw(self, round_index: int, key: int, copied: CopiedBins, ranges: BitRanges) -> None:
         """Draws on the source's current gradients, and copies these bits of the drawn rows."""
-        drawn, rest = self._draws(key), None
-        for span, room in enumerate(self._sample.plan.span_rows):
-            pieces = []
-            while room and (piece := rest or next(drawn, None)):
-                pieces.append(piece.part(slice(room)))
-                rest = piece.part(slice(room, None)) if len(piece.row_numbers) > room else None
-                room -= len(pieces[-1].row_numbers)
-            self._fill(span, pieces, copied, ranges)
-        self._sample.advance()
+        self.state = {"round": round_index, "key": key, "rules": self._rules()}
+        filler = SampleFiller(self._source, self._sample)
+        for span in self._source.spans:
+            filler.add(span, self._draw_span(span))
+            filler.copy_full_spans(copied, ranges)
+        filler.finish()
+        filler.copy_full_spans(copied, ranges)
+
+    def draw_again(
+        self, state: dict[str, Any], spans: Iterable[tuple[int, HeldSpan]], copied: CopiedBins, ranges: BitRanges
+    ) -> None:
+        """Repeats an earlier draw. `spans` gives each with the scores that it had then, and with its bins."""
+        source, self.state = self._source, state
+        filler, counts = SampleFiller(source, self._sample), source.device.zeros(source.exponent_counts.shape, np.int64)
+        for span, held in spans:
+            source.compute_gradients(span, source.state["scores"].load(span), counts)
+            filler.add(span, self._draw_span(span))
+            filler.copy_from(held, copied, ranges)
+        filler.finish()
 
     def _rules(self) -> list[tuple[float, float]]:
         """For each fold, a row's least chance and what a unit of gradient adds to it."""
@@ -106,9 +108,9 @@ class WorkingRows:
             rules.append((share, 0.0) if is_uniform else (_UNIFORM_SHARE * share, (1 - _UNIFORM_SHARE) * size / total))
         return rules
 
-    def _draws(self, key: int) -> Iterator[_Drawn]:
-        rules = self._rules()
-        for span, rows, gradients in self._source.on_host("gradients", self._source.trees):
+    def _draw_span(self, span: int) -> Iterator[Drawn]:
+        key, rules = self.state["key"], [(float(least), float(slope)) for least, slope in self.state["rules"]]
+        for _, rows, gradients in self._source.on_host("gradients", self._source.trees, [span]):
             by_fold = []
             for fold, (rule, selection) in enumerate(zip(rules, self._selections, strict=True)):
                 own = gradients[fold * self._classes : (fold + 1) * self._classes]
@@ -125,34 +127,4 @@ class WorkingRows:
             selected = weights > 0
             if self._targets.weights:
                 weights *= self._targets.weights(rows.start, rows.stop)[chosen]
-            yield _Drawn(span, rows.start + chosen, weights, selected)
-
-    def _fill(self, span: int, pieces: list[_Drawn], copied: CopiedBins, ranges: BitRanges) -> None:
-        device, state = self._sample.device, self._sample.state
-        arrays = {name: state[name].blank(span) for name in ("row numbers", "weights", "selected", "scores", "labels")}
-        for array in arrays.values():
-            device.clear(array)
-        row_pieces, filled = [], 0
-        for source_span in dict.fromkeys(piece.span for piece in pieces):
-            _, *fields = zip(*(piece for piece in pieces if piece.span == source_span), strict=True)
-            numbers, weights, selected = (np.concatenate(field, axis=-1) for field in fields)
-            for name, lines in (("row numbers", [numbers]), ("weights", weights), ("selected", selected)):
-                for target, values in zip(arrays[name], lines, strict=True):
-                    device.upload(target[filled : filled + len(numbers)], np.ascontiguousarray(values))
-            rows = device.put((numbers - self._source.plan.spans[source_span].start).astype(np.int32))
-            row_pieces.append(RowPiece(source_span, rows, filled))
-            for name in ("scores", "labels"):
-                self._copy_lines(name, row_pieces[-1], arrays[name])
-            filled += len(numbers)
-        for name in arrays:
-            state[name].save(span)
-        copied.copy(self._source.bins, ranges, {span: row_pieces})
-
-    def _copy_lines(self, name: str, piece: RowPiece, target: np.ndarray) -> None:
-        """A line of float64 is copied as a strip of two words."""
-        device, source = self._sample.device, self._source.state[name].load(piece.span)
-        words = (GROUP_BITS * np.arange(len(target))[:, None] + [0, 32]).reshape(-1)
-        widths = np.full(len(target), 8)
-        moves = moves_of(device, BitRanges(words, words, np.full(len(words), 32)), widths, widths)
-        sources, targets = (device.put(np.array([device.address(line) for line in side])) for side in (source, target))
-        device.kernels.copy_bits(sources, piece.rows, moves, targets, piece.first_target_row)
+            yield Drawn(rows.start + chosen, weights, selected)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from oocgbm.boosting.feature_slots import FeatureSlots
-from oocgbm.boosting.growth import Batches, Growth
+from oocgbm.boosting.finished_trees import FinishedTrees, features_of
+from oocgbm.boosting.growth import Batches, EarlierRounds, Growth, GrowthState
 from oocgbm.boosting.nodes import Round
 from oocgbm.boosting.rows import TrainingRows
 from oocgbm.boosting.sampling import working_rows_key
@@ -12,12 +13,11 @@ from oocgbm.boosting.working_features import WorkingFeatures
 from oocgbm.boosting.working_rows import WorkingRows
 from oocgbm.params import Params
 from oocgbm.streaming.bins import GROUP_BITS
-from oocgbm.streaming.copied_bins import BitRanges, CopiedBins
+from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowPiece
+from oocgbm.streaming.integrity import DamagedCache
 
 # Before the first tree there is only a root to score features at, and the first few trees change the picture most.
 EARLY_REFRESHES = (1, 4)
-# Their tables are on the device together while they are applied.
-_ROUNDS_PER_SWEEP = 128
 
 
 class WorkingSets(Growth):
@@ -30,12 +30,50 @@ class WorkingSets(Growth):
         folds: int,
         features: tuple[WorkingFeatures, FeatureSlots] | None,
         sample: WorkingRows | None,
+        threads: int,
     ) -> None:
         super().__init__(scanner, usable, folds)
-        self._copied, self._all_rows, self._usable = copied, all_rows, usable
+        self._copied, self._all_rows, self._usable, self._threads = copied, all_rows, usable, threads
         self._features, self._sample = features, sample
-        self._unapplied: list[Round] = []
+        self._unapplied: list[FinishedTrees] = []
         """Grown on the sample, and not yet in the scores of all rows."""
+        self._checksums: np.ndarray | None = None
+        """Of the copied bins; None while they change."""
+
+    def start(self, earlier: EarlierRounds) -> None:
+        """The one read of the store brings the scores up to date, and also fills the working set again."""
+        rows, sample = self._all_rows, self._sample
+        if not earlier.rounds:
+            rows.add_trees(earlier.input_trees)
+            if not sample:
+                rows.advance()
+            return
+        wanted = np.arange(len(rows.features))
+        if self._features:
+            self._features[0].state = earlier.state["features"]
+            wanted, _ = self._admit(*self._features)
+        scored_rounds = earlier.state["rows"]["round"] if sample else earlier.rounds
+        trees = earlier.trees_before(scored_rounds)
+        bins = rows.gather(np.union1d(features_of(trees), wanted))
+        first_bits = bins.places.first_bits[wanted], self._copied.places.first_bits[wanted]
+        ranges, spans = BitRanges(*first_bits, rows.features.bits[wanted]), rows.adding_trees(trees, bins)
+        if sample:
+            sample.draw_again(earlier.state["rows"], spans, self._copied, ranges)
+            self._unapplied = earlier.trees(range(scored_rounds, earlier.rounds))
+            self.scanner.rows.add_trees(self._unapplied)
+        else:
+            for span, held in spans:
+                pieces = [RowPiece(index, len(own), own.start) for index, own in enumerate(held.stretches)]
+                self._copied.copy(held, ranges, {span: pieces})
+        self._checksums = self._copied.checksums(self._threads)
+        self.scanner.rows.advance()
+
+    def state(self) -> GrowthState:
+        return {"features": self._features and self._features[0].state, "rows": self._sample and self._sample.state}
+
+    def verify(self) -> None:
+        if self._checksums is not None and not np.array_equal(self._checksums, self._copied.checksums(self._threads)):
+            raise DamagedCache("the bins of the working set have changed in memory")
 
     def begin_round(self, params: Params, index: int, batches: Batches) -> None:
         if index % params.working_set_refresh and not (self._features and index in EARLY_REFRESHES):
@@ -44,33 +82,41 @@ class WorkingSets(Growth):
         if self._sample:
             self.update_training_scores()
             rows.advance()
-        ranges = self._refresh_features(batches, *self._features) if self._features else self._whole_rows()
+        if self._features:
+            every_feature = batches(rows, [self._usable] * len(rows.trees))
+            self._features[0].choose(every_feature, rows.bins if self._sample else self._copied)
+        self.verify()
+        self._checksums = None
+        if self._features:
+            wanted, new = self._admit(*self._features)
+            ranges = self._features[1].bit_ranges(wanted if self._sample else new, rows.bins.places)
+        else:
+            ranges = self._whole_rows()
         if self._sample:
-            self._sample.redraw(working_rows_key(params, index), self._copied, ranges)
+            self._sample.draw(index, working_rows_key(params, index), self._copied, ranges)
+            self.scanner.rows.advance()
         else:
             self._copied.copy(rows.bins, ranges)
+        self._checksums = self._copied.checksums(self._threads)
 
     def end_round(self, done: Round) -> None:
         super().end_round(done)
         if self._features:
             self._features[0].note(done)
         if self._sample:
-            self._unapplied.append(done)
+            self._unapplied.append(FinishedTrees.of_round(done))
 
     def update_training_scores(self) -> None:
-        while self._unapplied:
-            self._all_rows.add_rounds(self._unapplied[:_ROUNDS_PER_SWEEP])
-            del self._unapplied[:_ROUNDS_PER_SWEEP]
+        self._all_rows.add_trees(self._unapplied)
+        self._unapplied = []
 
-    def _refresh_features(self, batches: Batches, chooser: WorkingFeatures, slots: FeatureSlots) -> BitRanges:
-        """Returns what has to be copied from the store."""
-        rows = self._all_rows
-        every_feature = batches(rows, [self._usable] * len(rows.trees))
-        self.candidates = chooser.choose(every_feature, rows.bins if self._sample else self._copied)
+    def _admit(self, chooser: WorkingFeatures, slots: FeatureSlots) -> tuple[np.ndarray, np.ndarray]:
+        """Gives the chosen features their places. Returns them all, and those that were not held before."""
+        self.candidates = chooser.chosen
         wanted = np.unique(np.concatenate(self.candidates))
-        new = slots.admit(wanted, np.zeros(len(rows.features)))
+        new = slots.admit(wanted, np.zeros(len(self._all_rows.features)))
         self.scanner.set_layout(slots.layout())
-        return slots.bit_ranges(wanted if self._sample else new, rows.bins.places)
+        return wanted, new
 
     def _whole_rows(self) -> BitRanges:
         widths = self._all_rows.bins.places.group_widths

@@ -2,6 +2,7 @@
 
 from oocgbm.callbacks import log_evaluation
 from oocgbm.cli.arguments import Arguments
+from oocgbm.cli.long_run import check_finished, stoppable
 from oocgbm.cli.paths import check_paths, row_files
 from oocgbm.cross_validation import cv
 from oocgbm.dataset import Dataset
@@ -10,19 +11,24 @@ from oocgbm.errors import ParameterError
 
 def run(arguments: Arguments) -> None:
     (data,), params = arguments.inputs, arguments.params
-    check_paths([data, params.reference, params.fold_file, params.group_file, *row_files(params)], [params.report])
+    check_paths(
+        [data, params.reference, params.input_model, params.fold_file, params.group_file, *row_files(params)],
+        [params.report],
+    )
     if not params.metric:
         raise ParameterError("metric=None leaves cv nothing to measure")
-    results = cv(
-        params,
-        Dataset(data),
-        params.num_iterations,
-        seed=params.seed or 0,
-        callbacks=[log_evaluation(params.metric_freq)] if params.verbosity > 0 else [],
-        return_cvbooster=True,
-    )
-    folds = len(results.pop("cvbooster").boosters)
-    rounds = max(map(len, results.values()), default=0)
-    print(f"Mean +/- standard deviation over {folds} folds, at round {rounds}:")
-    for name in (key.removesuffix("-mean") for key in results if key.endswith("-mean")):
-        print(f"{name}: {results[f'{name}-mean'][-1]:g} +/- {results[f'{name}-stdv'][-1]:g}")
+    with stoppable(params):
+        results = cv(
+            params,
+            Dataset(data),
+            params.num_iterations,
+            seed=params.seed or 0,
+            callbacks=[log_evaluation(params.metric_freq)] if params.verbosity > 0 else [],
+            return_cvbooster=True,
+        )
+        model = results.pop("cvbooster")
+        rounds = max(map(len, results.values()), default=0)
+        print(f"Mean +/- standard deviation over {len(model.boosters)} folds, at round {rounds}:")
+        for name in (key.removesuffix("-mean") for key in results if key.endswith("-mean")):
+            print(f"{name}: {results[f'{name}-mean'][-1]:g} +/- {results[f'{name}-stdv'][-1]:g}")
+    check_finished(model.report)

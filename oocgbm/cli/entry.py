@@ -15,10 +15,13 @@ from oocgbm.cli.arguments import parse_arguments
 from oocgbm.cli.commands import COMMANDS, overview
 from oocgbm.cli.display import showing_progress
 from oocgbm.errors import InputError
+from oocgbm.stopping import OutOfTime
 from oocgbm.version import __version__
 from oocgbm.watchdog import watching
 
 _BAD_INPUT = 2
+# EX_TEMPFAIL: running the command again goes on with it.
+_OUT_OF_TIME = 75
 # The shell's convention: 128 plus the number of the signal.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
@@ -35,6 +38,10 @@ def main(words: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return _INTERRUPTED
+    except OutOfTime as ending:
+        for message in ending.args:
+            print(f"error: {message}", file=sys.stderr)
+        return _OUT_OF_TIME
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python must not fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -44,7 +51,8 @@ def main(words: Sequence[str] | None = None) -> int:
         if not all(map(_is_mendable, errors)):
             raise
         for error in errors:
-            print(f"error: {progress.printable(_describe(error))}", file=sys.stderr)
+            message = ". ".join([_describe(error), *getattr(error, "__notes__", ())])
+            print(f"error: {progress.printable(message)}", file=sys.stderr)
         return _BAD_INPUT
     return 0
 

@@ -2,6 +2,7 @@
 
 from oocgbm.callbacks import log_evaluation
 from oocgbm.cli.arguments import Arguments
+from oocgbm.cli.long_run import check_finished, stoppable
 from oocgbm.cli.paths import check_paths, row_files
 from oocgbm.dataset import Dataset
 from oocgbm.files import check_writable
@@ -15,14 +16,16 @@ def run(arguments: Arguments) -> None:
     check_writable(arguments.output)
 
     train_set = Dataset(data)
-    booster = train(
-        params,
-        train_set,
-        params.num_iterations,
-        [train_set.create_valid(path) for path in params.valid],
-        [f"valid_{number + 1}" for number in range(len(params.valid))],
-        callbacks=[log_evaluation(params.metric_freq)] if params.verbosity > 0 else [],
-    )
-    booster.save_model(arguments.output)
-    rounds = booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
-    log.info("Wrote %d rounds to %s", rounds, arguments.output)
+    with stoppable(params):
+        booster = train(
+            params,
+            train_set,
+            params.num_iterations,
+            [train_set.create_valid(path) for path in params.valid],
+            [f"valid_{number + 1}" for number in range(len(params.valid))],
+            callbacks=[log_evaluation(params.metric_freq)] if params.verbosity > 0 else [],
+        )
+        booster.save_model(arguments.output)
+        rounds = booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
+        log.info("Wrote %d rounds to %s", rounds, arguments.output)
+    check_finished(booster.report)

@@ -151,6 +151,12 @@ def _read_encoding(value: Any) -> str:
     return codecs.lookup(as_word(value)).name
 
 
+def _read_address(value: Any) -> str | None:
+    if not isinstance(value, str):
+        raise ValueError
+    return value.strip() or None
+
+
 def _read_path(value: Any) -> str | None:
     if not isinstance(value, str | os.PathLike):
         raise ValueError
@@ -231,7 +237,7 @@ COLUMNS = Kind("column names, or numbers from 0, separated by commas", _read_col
 COLUMNS_OR_AUTO = Kind(COLUMNS.description, lambda value: "" if as_word(value) == "auto" else _read_columns(value))
 DURATION = Kind("seconds, or a time such as 90m, 4h30m or 2-12:00:00", _read_duration)
 APPEND = Kind("true or rows, columns, or false", _read_append)
-ADDRESS = Kind("an address such as tcp://host:8786", lambda value: str(value).strip() or None)
+ADDRESS = Kind("an address such as tcp://host:8786", _read_address)
 GPU_IDS = Kind("a GPU's number from 0", _read_gpu_ids)
 WORKING_SET = Kind("a count, a fraction below 1, auto, or off", _read_working_set)
 ROWS = Kind("a range such as 0:800000, a file of row numbers, column==value or column!=value", _read_rows)

@@ -34,8 +34,11 @@ def page_of(device: Device, addresses: np.ndarray, groups: np.ndarray, rows: int
 
 
 class Bins(Protocol):
-    places: Places
-    page_groups: int
+    @property
+    def places(self) -> Places: ...
+
+    @property
+    def page_groups(self) -> int: ...
 
     def pages(self, requests: Sequence[PageRequest]) -> AbstractContextManager[Iterator[Page]]:
         """The pages of `requests`. Each stays valid for the kernels queued before the next one is taken."""

@@ -7,11 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.streaming.bins import GROUP_BITS, Bins, PageRequest, Places, page_of
+from oocgbm.streaming.integrity import Extents, checksums_of
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan
 from oocgbm.streaming.reader import runs_of
 from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import MOVE, Buffer, Moves, Page
+
+_CHECKED_BYTES = 1 << 21
 
 
 class BitRanges(NamedTuple):
@@ -79,12 +82,12 @@ class CopiedBins:
         if pieces_by_span is None:
             pieces_by_span = {span: [RowPiece(span, rows, 0)] for span, rows in enumerate(self._rows)}
         for target_groups, part in _by_page(ranges.targets, ranges, self.page_groups):
-            part = part._replace(targets=_within(target_groups, part.targets))
+            part = part._replace(targets=within_page(target_groups, part.targets))
             steps = []
             for groups, step in _by_page(part.sources, part, source.page_groups):
                 widths = source.places.group_widths[groups], self.places.group_widths[target_groups]
                 steps.append(
-                    (groups, moves_of(self._device, step._replace(sources=_within(groups, step.sources)), *widths))
+                    (groups, moves_of(self._device, step._replace(sources=within_page(groups, step.sources)), *widths))
                 )
             pieces = [piece for pieces in pieces_by_span.values() for piece in pieces]
             with source.pages([PageRequest(piece.span, groups) for piece in pieces for groups, _ in steps]) as pages:
@@ -95,6 +98,17 @@ class CopiedBins:
                             self._device.kernels.copy_bits(next(pages).strips, rows, moves, target.strips, first_row)
                     for lines, at in _line_runs(target_groups):
                         self._array.save(span, lines, at)
+
+    def checksums(self, threads: int) -> np.ndarray:
+        """Of all the bins as they are now."""
+        found, groups = [], len(self.places.group_widths)
+        for span in range(len(self._rows)):
+            for first in range(0, groups, self.page_groups):
+                data = self._array.load(span, range(first, min(first + self.page_groups, groups))).reshape(-1)
+                starts = np.arange(0, len(data), _CHECKED_BYTES)
+                pieces = Extents(data, starts, np.minimum(len(data) - starts, _CHECKED_BYTES))
+                found += checksums_of(self._device, [pieces], threads)
+        return np.concatenate(found)
 
     def _load(self, span: int, groups: np.ndarray) -> Page:
         addresses, line_bytes = np.empty(len(groups), np.int64), self._rows[span] * self._line_width
@@ -118,6 +132,6 @@ def _by_page(first_bits: np.ndarray, ranges: BitRanges, page_groups: int) -> Ite
         yield groups[first : first + page_groups].astype(np.int32), ranges.take(in_page)
 
 
-def _within(groups: np.ndarray, first_bits: np.ndarray) -> np.ndarray:
+def within_page(groups: np.ndarray, first_bits: np.ndarray) -> np.ndarray:
     """`first_bits`, counted through a page of `groups` instead of through the row."""
     return np.searchsorted(groups, first_bits // GROUP_BITS) * GROUP_BITS + first_bits % GROUP_BITS

@@ -22,9 +22,6 @@ from oocgbm_kernels import Device
 from oocgbm_kernels.protocol import Marker
 from oocgbm_kernels.records import Buffer, Page
 
-# A shorter scan is over before its bar could be read.
-_LEAST_SHOWN_BYTES = 1 << 30
-
 
 @dataclass
 class _Slot:
@@ -63,10 +60,9 @@ class Pager:
     def stream(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[Page]:
         waiting, further_ahead = itertools.tee(_Fetch(cache, request) for request in requests)
         fetching = deque[_Fetch]()
-        sizes = _page_sizes(cache.plan, requests) if (cache.plan.shelf_tiers != Tier.DEVICE).any() else []
+        sizes = _page_sizes(cache.plan, requests)
         with contextlib.ExitStack() as stack:
-            is_long = sum(sizes) >= _LEAST_SHOWN_BYTES
-            bar = stack.enter_context(progress.task("Scanning", sum(sizes), "bytes")) if is_long else None
+            bar = stack.enter_context(progress.task("Scanning", sum(sizes), "bytes"))
             reads = (fetch.read for fetch in further_ahead if len(fetch.on_disk))
             staged = stack.enter_context(contextlib.closing(self._reader.read_ahead(reads)))
             stack.callback(self._release, fetching)
@@ -83,8 +79,7 @@ class Pager:
                     self._reader.check(fetch.read, fetch.addresses[fetch.on_disk])
                 yield page
                 self._release([fetching.popleft()])
-                if bar:
-                    bar.advance(sizes[index])
+                bar.advance(sizes[index])
 
     def _release(self, fetches: Sequence[_Fetch]) -> None:
         for fetch in fetches:

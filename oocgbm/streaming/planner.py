@@ -167,10 +167,9 @@ class _Planner:
         return masks * self.job.bands * 4 + self.job.leaves * _TABLE_BYTES_PER_LEAF
 
     def _span_row_bytes(self, table: TableShape, buffers: _Buffers) -> int:
-        """Working bytes for each row of a span: row lists, nodes in finished trees, and paged row state."""
+        """Working bytes for each row of a span: row lists, and paged row state."""
         lists = buffers.trees_at_once * self.budgets.row_list_bytes if table.grows_trees else 0
-        nodes = 0 if "nodes" in table.state_bytes else 4 * self.job.trees
-        return lists + nodes + (sum(table.state_bytes.values()) if buffers.ring.slots else 0)
+        return lists + (sum(table.state_bytes.values()) if buffers.ring.slots else 0)
 
     def _working_bytes(self, buffers: _Buffers) -> int:
         spans = sum(

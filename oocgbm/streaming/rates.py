@@ -61,8 +61,6 @@ def measure_kernel(device: Device, most_bytes: int) -> float:
         bit_shift=np.zeros(features, int),
         bits=np.full(features, 8),
         num_bins=np.full(features, 256),
-        has_nan_bin=np.zeros(features, bool),
-        first_bin_is_commonest=np.zeros(features, bool),
     )
     panel, tables = layout.panel(range(_KERNEL_GROUPS)), layout.placed(device.put)
     strip, strips = (

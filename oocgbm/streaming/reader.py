@@ -13,9 +13,10 @@ from functools import cached_property
 import numpy as np
 
 from oocgbm.streaming import host_memory
+from oocgbm.streaming.integrity import Mismatch, checksums_on_device
 from oocgbm.streaming.plan import Plan, strip_bytes
 from oocgbm.streaming.traffic import Traffic
-from oocgbm_kernels import Device, DeviceError
+from oocgbm_kernels import Device
 from oocgbm_kernels.protocol import Marker
 from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES
 from oocgbm_storage import Store
@@ -49,6 +50,19 @@ class Strips:
     def bounds(self) -> np.ndarray:
         """Where each strip starts, and then the room that they take."""
         return np.concatenate([[0], np.cumsum(strip_bytes(int(self.row_starts[-1]), self.widths))])
+
+    def pieces(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For strips at `starts`: where each piece that has a checksum begins, and its size. Both [blocks, groups]."""
+        rows = self.row_starts[:, None]
+        return starts + rows[:-1] * self.widths, np.diff(rows, axis=0) * self.widths
+
+    def checksums(self) -> np.ndarray:
+        return np.stack([self.store.strip_checksums(block)[self.groups] for block in self.blocks])
+
+    def describe(self, index: int, position: int) -> str:
+        """Names one of the `pieces`."""
+        group = int(self.groups[position])
+        return f"group {group} of the tile {self.store.tile_path(self.blocks[index], group)}"
 
 
 @dataclass
@@ -124,26 +138,20 @@ class StripReader:
 
     def check(self, strips: Strips, addresses: np.ndarray) -> None:
         """Compares strips from `read_ahead` with their checksums, once they have reached `addresses`."""
-        device, starts, widths = self._device, strips.row_starts[:, None], strips.widths
+        device = self._device
         if device.is_host:
             return
-        sizes = np.diff(starts, axis=0) * widths
+        places, sizes = strips.pieces(addresses)
         # A read that held a shorter strip was checked on the host.
         long_enough = sizes >= LEAST_CHECKSUM_BYTES
-        extents = np.stack([addresses + starts[:-1] * widths, sizes], axis=-1)[long_enough]
-        if len(extents) == 0:
+        if not long_enough.any():
             return
-        checksums = device.empty(len(extents), np.uint64)
-        device.kernels.checksum_strips(device.put(extents), checksums)
-        expected = np.stack([strips.store.strip_checksums(block)[strips.groups] for block in strips.blocks])
-        for index, position in np.argwhere(long_enough)[device.get(checksums) != expected[long_enough]].tolist():
-            block, group = strips.blocks[index], int(strips.groups[position])
+        found = checksums_on_device(device, places[long_enough], sizes[long_enough])
+        for index, position in np.argwhere(long_enough)[found != strips.checksums()[long_enough]].tolist():
             # A checked read names the file, if the fault is there.
+            block, group = strips.blocks[index], int(strips.groups[position])
             strips.store.read_strips(block, group, [np.empty(sizes[index, position], np.uint8)])
-            raise DeviceError(
-                f"group {group} of row block {block} of {strips.store.path} is sound on disk, but reached "
-                f"{device.name} damaged: suspect the RAM, the PCIe link or the card"
-            )
+            raise Mismatch(f"{strips.describe(index, position)} is sound on disk, but reached the GPU damaged")
 
     def _checks_on_gpu(self, strips: Strips) -> bool:
         smallest = np.diff(strips.row_starts).min() * strips.widths.min()

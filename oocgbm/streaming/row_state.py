@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oocgbm import progress
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.plan import TablePlan, Tier
 from oocgbm.streaming.spill import SpillFile
@@ -20,6 +21,8 @@ class Memory(NamedTuple):
     traffic: Traffic
     piece_bytes: int
     """The most row state that is brought to the host at once."""
+    spare: Buffer
+    """uint8, on the device, for any use while no tree grows."""
 
 
 class RowArray:
@@ -51,6 +54,7 @@ class RowArray:
 
     def blank(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
         """The span's [lines, rows] on the device, to be overwritten."""
+        progress.beat()
         lines = lines or self._lines
         return self._bytes(span, lines, at).view(self._dtype.base).reshape(len(lines), -1, *self._dtype.shape)
 

@@ -30,12 +30,16 @@ class SpillFile:
 
     def reserve(self, size: int) -> int:
         """The offset of `size` new bytes."""
+        self._size = self.borrow(size) + size
+        return self._size - size
+
+    def borrow(self, size: int) -> int:
+        """The offset of `size` bytes that are the caller's until the next call."""
         if size and self._file is None:
             self._file = cast(io.BufferedRandom, tempfile.TemporaryFile(dir=self._folder, prefix="oocgbm-"))  # noqa: SIM115
             if not self._device.is_host:
                 self._staging = host_memory.allocate_pinned(self._device, self._staging_bytes)
-        self._size += size
-        return self._size - size
+        return self._size
 
     def read(self, offset: int, target: Buffer) -> None:
         with self._at(offset) as file:

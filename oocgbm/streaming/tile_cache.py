@@ -15,6 +15,7 @@ import numpy as np
 
 from oocgbm import progress
 from oocgbm.streaming import host_memory
+from oocgbm.streaming.integrity import DamagedCache, Extents, checksums_of
 from oocgbm.streaming.plan import TablePlan, Tier, strip_bytes
 from oocgbm.streaming.reader import StripReader, Strips, abandon, finish
 from oocgbm.streaming.traffic import Traffic
@@ -23,6 +24,7 @@ from oocgbm_kernels.records import Buffer
 from oocgbm_storage import Store
 
 _SHELVES_IN_FLIGHT = 16
+_SHELVES_CHECKED_AT_ONCE = 16
 
 _living: "weakref.WeakSet[TileCache]" = weakref.WeakSet()
 
@@ -80,6 +82,26 @@ class TileCache:
         for (span, _), shelf in self._shelves.items():
             base = self.device.address(self._buffers[shelf]) if shelf.tier == Tier.DEVICE else 0
             self.offsets[span, shelf.groups.start : shelf.groups.stop] = base + self._strips(shelf).bounds[:-1]
+
+    def verify(self, threads: int) -> None:
+        """Checksums every shelf again. Raises `DamagedCache`, having dropped the shelves that have changed."""
+        shelves, damage = list(self._buffers), []
+        with progress.task("Checking cached bins", sum(map(self.held_bytes, Tier)), "bytes") as bar:
+            for first in range(0, len(shelves), _SHELVES_CHECKED_AT_ONCE):
+                some = {shelf: self._strips(shelf) for shelf in shelves[first : first + _SHELVES_CHECKED_AT_ONCE]}
+                extents = [
+                    Extents(self._buffers[shelf], *(table.reshape(-1) for table in strips.pieces(strips.bounds[:-1])))
+                    for shelf, strips in some.items()
+                ]
+                for shelf, found in zip(some, checksums_of(self.device, extents, threads), strict=True):
+                    expected = some[shelf].checksums()
+                    bar.advance(self._buffers[shelf].nbytes)
+                    for place in np.argwhere(found.reshape(expected.shape) != expected)[:1].tolist():
+                        memory = "GPU memory" if shelf.tier == Tier.DEVICE and not self.device.is_host else "RAM"
+                        damage.append(f"{some[shelf].describe(*place)} has changed in {memory}")
+                        del self._buffers[shelf]
+        if damage:
+            raise DamagedCache(damage[0] + (f", and so have {len(damage) - 1} more" if len(damage) > 1 else ""))
 
     def host_shelf(self, span: int, group: int) -> np.ndarray:
         return self._buffers[self._shelves[span, group // self.plan.shelf_groups]]

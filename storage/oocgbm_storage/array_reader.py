@@ -46,7 +46,7 @@ class ArrayReader:
         gap_bytes = layout.strip_stride - layout.rows_in(block) * layout.width
         gap = np.empty(gap_bytes, np.uint8) if gap_bytes and batch > 1 else None
         for panel, start, stop in split_range(first_group, first_group + len(outs), layout.tile_groups):
-            name = self._chunk_name(panel, block)
+            name = self.chunk_name(panel, block)
             with self._folder.reading(name, layout.chunk_bytes, direct=direct) as file:
                 self._check_padding_once(file, panel, block)
                 for group in range(start, stop, batch):
@@ -66,7 +66,7 @@ class ArrayReader:
         layout = self.layout
         expected = int(self.checksums(block)[group])
         panel, position = divmod(group, layout.tile_groups)
-        name, start = self._chunk_name(panel, block), position * layout.strip_stride
+        name, start = self.chunk_name(panel, block), position * layout.strip_stride
         piece_rows = max(1, _BATCH_BYTES // layout.width)
         running = RunningChecksum()
         with self._folder.reading(name, layout.chunk_bytes) as file:
@@ -94,7 +94,7 @@ class ArrayReader:
         layout = self.layout
         groups = layout.groups_in(panel)
         if self._checksums is None:
-            with self._folder.reading(self._chunk_name(panel, block), layout.chunk_bytes) as file:
+            with self._folder.reading(self.chunk_name(panel, block), layout.chunk_bytes) as file:
                 self._check_padding_once(file, panel, block)
         elif layout.strip_stride > _BATCH_BYTES:
             for group in groups:
@@ -113,7 +113,7 @@ class ArrayReader:
         assert self._checksums is not None
         return self._checksums[block]
 
-    def _chunk_name(self, panel: int, block: int) -> str:
+    def chunk_name(self, panel: int, block: int) -> str:
         return f"{self._entry.path}/{self.layout.chunk_key(panel, block)}"
 
     def _mismatch(self, name: str) -> StoreError:
@@ -131,7 +131,7 @@ class ArrayReader:
             piece.any()
             for piece in _read_padding(file, used_bytes, layout.strip_stride, strips_end, layout.chunk_bytes)
         ):
-            raise self._folder.damaged(self._chunk_name(panel, block), "its padding is not all zeros")
+            raise self._folder.damaged(self.chunk_name(panel, block), "its padding is not all zeros")
         self._padding_checked.add((panel, block))
 
 

@@ -140,6 +140,13 @@ class Store:
         except StoreError as error:
             raise self._explained(error) from error.__cause__
 
+    def tile_path(self, block: int, group: int) -> Path:
+        """The chunk file that holds a strip."""
+        arrays, local_block = self._locate_block(block)
+        index = bisect.bisect_right(self._first_groups, group) - 1
+        panel = (group - self._first_groups[index]) // arrays[index].layout.tile_groups
+        return self.path / arrays[index].chunk_name(panel, local_block)
+
     def read_feature_bins(self, block: int, features: ArrayLike) -> np.ndarray:
         """uint16 [len(features), the block's rows]. Reads only the groups that hold these features."""
         arrays, local_block = self._locate_block(block)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import oocgbm
-from training_samples import QUIET, objective_for
+from training_samples import QUIET, first_difference, objective_for
 
 TABLES = 200
 
@@ -47,26 +47,6 @@ def both_models(X, y, weights, params, rounds, device_type="cpu"):
     params = params | {"enable_bundle": False, "num_threads": 1}
     theirs = lightgbm.train(params, lightgbm.Dataset(X, y, weight=weights), rounds)
     return ours, theirs
-
-
-def inner_nodes(model):
-    """For each tree, its splits in the order that they were made."""
-    for tree in model.dump_model()["tree_info"]:
-        nodes = [tree["tree_structure"]]
-        for node in nodes:
-            nodes += [node[side] for side in ("left_child", "right_child") if side in node]
-        yield sorted((node for node in nodes if "split_index" in node), key=lambda node: node["split_index"])
-
-
-def first_difference(ours, theirs):
-    """The gains of the first two splits that differ, or None. A split that one side lacks has none."""
-    keys = ("split_feature", "threshold", "default_left", "missing_type", "internal_count")
-    for our_splits, their_splits in zip(inner_nodes(ours), inner_nodes(theirs), strict=True):
-        for index in range(max(len(our_splits), len(their_splits))):
-            pair = [splits[index] if index < len(splits) else {} for splits in (our_splits, their_splits)]
-            if any(pair[0].get(key) != pair[1].get(key) for key in keys):
-                return [split.get("split_gain", 0.0) for split in pair], their_splits[0]["split_gain"]
-    return None
 
 
 def test_the_first_trees_are_lightgbms_or_differ_by_a_near_tie():

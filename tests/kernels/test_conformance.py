@@ -1,5 +1,7 @@
 """Every kernel, on every device, against plain NumPy or hand-worked values."""
 
+import itertools
+
 import numpy as np
 import pytest
 import xxhash
@@ -7,7 +9,25 @@ import xxhash
 from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice
 from oocgbm_kernels.layout import HistogramLayout
-from oocgbm_kernels.records import BUCKET, MOVE, NO_FEATURE, QUERY, ROUTE, SPLIT, Bag, Loss, Moves, Page, no_splits
+from oocgbm_kernels.records import (
+    BUCKET,
+    HIGHEST_CATEGORIES,
+    LOWEST_CATEGORIES,
+    MOVE,
+    NO_FEATURE,
+    ONE_CATEGORY,
+    QUERY,
+    ROUTE,
+    SPLIT,
+    WRONG_SUMS,
+    Bag,
+    Found,
+    Loss,
+    Moves,
+    Page,
+    Routes,
+    no_splits,
+)
 from oocgbm_kernels.rules import SplitRules
 
 NO_RULES = SplitRules(0.0, 0.0, 0.0, 0.0, 0.0, 1e-3, 1)
@@ -28,7 +48,7 @@ def device(request, monkeypatch):
 class Table:
     """Random bins, packed by hand."""
 
-    def __init__(self, num_bins, rows, seed=0, zeros=0.0, has_nan=False):
+    def __init__(self, num_bins, rows, seed=0, zeros=0.0, has_nan=False, categorical=False):
         random = np.random.default_rng(seed)
         self.num_bins, self.rows = np.array(sorted(num_bins, reverse=True)), rows
         self.bits = np.array([next(bits for bits in (1, 2, 4, 8, 16) if count <= 1 << bits) for count in self.num_bins])
@@ -53,6 +73,7 @@ class Table:
             num_bins=self.num_bins,
             has_nan_bin=np.broadcast_to(has_nan, self.bits.shape),
             first_bin_is_commonest=np.arange(len(self.bits)) % 2 == 1,
+            is_categorical=categorical,
         )
         self.panel = self.layout.panel(range(len(self.strips)))
 
@@ -117,36 +138,81 @@ def test_the_bag_is_splitmix64_of_the_global_row(device):
 
     first_row, bag = 5_000_000_000, Bag(2**63 + 12345, int(0.3 * 2**32))
     nodes = device.empty((2, 60_000), np.int32)
-    device.kernels.start_trees(nodes, first_row, None, bag)
+    gradients = np.random.default_rng(0).normal(size=(2, 60_000, 2)).astype(np.float32)
+    scales = np.array([[2.0**40, 2.0**3], [2.0**20, 2.0**24]], np.float32)
+
+    def start_trees(*drawing):
+        totals = device.put(np.ones((2, 2), np.int64))
+        device.kernels.start_trees(nodes, *drawing, device.put(gradients), device.put(scales), totals)
+        terms = np.rint(gradients.astype(float) * scales[:, None]).astype(np.int64)
+        np.testing.assert_array_equal(device.get(totals), 1 + (terms * (device.get(nodes) == 0)[..., None]).sum(axis=1))
+
+    start_trees(first_row, None, bag)
     draws = [splitmix((bag.key + (first_row + row) * 0x9E3779B97F4A7C15) % 2**64) >> 32 for row in range(60_000)]
     assert device.get(nodes).tolist() == [[int(draw >= bag.threshold) for draw in draws]] * 2
     selected = np.arange(60_000) % 3 > 0
     row_numbers = device.put(first_row + np.arange(60_000)[::-1])
-    device.kernels.start_trees(nodes, row_numbers, device.put(selected.view(np.uint8)), bag)
+    start_trees(row_numbers, device.put(selected.view(np.uint8)), bag)
     assert (device.get(nodes) == (np.array(draws[::-1]) >= bag.threshold) | ~selected).all()
-    device.kernels.start_trees(nodes, first_row, None, Bag())
+    start_trees(first_row, None, Bag())
     assert not device.get(nodes).any()
 
 
+def random_routes(table, trees, random):
+    """Trees of five splits, by threshold, with and without a NaN bin, and by set. Also who goes left at each."""
+    routes, sets, goes_left = np.zeros((trees, 15), ROUTE), [0], {}
+    features = itertools.cycle([0, 37, 33, 31, 1, 35, 36, 5, 32, 34, 2])
+    for tree, node in itertools.product(range(trees), (0, 1, 3, 4, 6)):
+        feature = next(features)
+        bins, last_bin, group = table.bins[feature], table.num_bins[feature] - 1, table.places[feature] // 256
+        place = (group, table.strips[group].shape[1], table.places[feature] % 256, table.bits[feature])
+        if (tree + node) % 3 == 0:
+            chosen = np.unique(random.integers(0, last_bin + 1, last_bin // 2 + 1))
+            routes[tree, node] = (2 * node + 1, *place, 7, -1, len(sets))
+            goes_left[tree, node], sets = np.isin(bins, chosen), [*sets, len(chosen), *chosen]
+        else:
+            left_bin = last_bin if node % 2 else -1
+            routes[tree, node] = (2 * node + 1, *place, last_bin // 2, left_bin, 0)
+            goes_left[tree, node] = (bins <= last_bin // 2) | (bins == left_bin)
+    return routes, np.array(sets, np.int32), goes_left
+
+
+def descend(nodes, goes_left):
+    for (tree, node), left in goes_left.items():
+        nodes[tree] = np.where(nodes[tree] == node, 2 * node + 2 - left, nodes[tree])
+    return nodes
+
+
+ROUTED_BINS = [1000, 300] + [200] * 30 + [16, 9, 4, 3, 2, 2]
+
+
 def test_rows_go_down_as_far_as_the_routes_reach(device):
-    table, random = Table([1000, 300] + [200] * 30 + [16, 9, 4, 3, 2, 2], 70_001), np.random.default_rng(2)
-    routes = np.zeros((2, 15), ROUTE)
+    table, random = Table(ROUTED_BINS, 70_001), np.random.default_rng(2)
+    routes, sets, goes_left = random_routes(table, 2, random)
     nodes = random.integers(0, 6, (2, table.rows)).astype(np.int32)
-    expected = nodes >> 1
-    features = iter([0, 37, 33, 31, 1, 35, 36, 5, 32, 34])
-    for tree in range(2):
-        for node in (0, 1, 3, 4, 6):
-            feature, missing_left = next(features), node % 2
-            last_bin, group = table.num_bins[feature] - 1, table.places[feature] // 256
-            missing_bin = last_bin if node < 4 else -1
-            place = (group, table.strips[group].shape[1], table.places[feature] % 256, table.bits[feature])
-            routes[tree, node] = (2 * node + 1, *place, last_bin // 2, missing_bin, missing_left)
-            left = np.where(table.bins[feature] == missing_bin, missing_left, table.bins[feature] <= last_bin // 2)
-            expected[tree] = np.where(expected[tree] == node, 2 * node + 2 - left, expected[tree])
-    expected = 2 * expected + (nodes & 1)
+    expected = 2 * descend(nodes >> 1, goes_left) + (nodes & 1)
     moved = device.put(nodes)
-    device.kernels.route_rows(table.page(device), device.put(routes), moved)
+    device.kernels.route_rows(table.page(device), Routes(device.put(routes), device.put(sets)), moved)
     np.testing.assert_array_equal(device.get(moved), expected)
+
+
+def test_finished_trees_add_their_leaves_in_order(device):
+    table, random = Table(ROUTED_BINS, 9_001), np.random.default_rng(12)
+    routes, sets, goes_left = random_routes(table, 6, random)
+    values, before = (
+        random.normal(size=(6, 15)) * 10.0 ** random.integers(-9, 9, (6, 1)),
+        random.normal(size=(2, 9_010)),
+    )
+    expected, leaves = before.copy(), descend(np.zeros((6, table.rows), int), goes_left)
+    for tree in range(6):
+        expected[tree % 2, 4:-5] += values[tree, leaves[tree]]
+    roots = 15 * np.arange(6, dtype=np.int32)
+    routes["left_child"] += roots[:, None] * (routes["left_child"] > 0)
+    scores, tables = device.put(before), Routes(device.put(routes.reshape(-1)), device.put(sets))
+    device.kernels.add_trees(
+        table.page(device), tables, device.put(roots.reshape(3, 2)), device.put(values.reshape(-1)), scores, 4
+    )
+    np.testing.assert_array_equal(device.get(scores), expected)
 
 
 HISTOGRAM_CASES = {
@@ -203,8 +269,13 @@ def test_histograms_are_exact(device, case):
         np.testing.assert_array_equal(histograms[slot, used], expected[used])
 
 
-def search(device, table, histograms, queries, bucket_rows, rules, features):
-    """Two panels in turn. Returns the splits, the masks, the histograms afterwards, and two lines of gains."""
+def search(device, table, histograms, queries, bucket_rows, rules, features, categories=None):
+    """Two panels in turn. Returns the splits, the masks, the histograms afterwards, and two lines of gains.
+
+    The queries come without their totals, which are those of the last feature.
+    """
+    totals = histograms[:, table.cells(-1)].sum(axis=1)
+    queries = [(query[0], *(totals[query[4]] - (query[5] >= 0) * totals[query[5]]), *query[1:]) for query in queries]
     masks = np.zeros((1 + len(queries), table.layout.bands), np.uint32)
     masks[0] = table.layout.mask_of(features)
     masks, best, after = device.put(masks), device.put(no_splits(len(queries))), []
@@ -213,7 +284,8 @@ def search(device, table, histograms, queries, bucket_rows, rules, features):
         panel = table.layout.panel(groups)
         part = device.put(histograms[:, panel.cells.start : panel.cells.stop].copy())
         steering = device.put(np.array(queries, QUERY)), device.put(np.array(bucket_rows))
-        device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, masks, best, gains)
+        found = Found(best, categories)
+        device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, masks, found, gains)
         after.append(device.get(part))
     gains = device.get(gains)[:, table.layout.feature_lanes]
     return device.get(best).view(SPLIT).reshape(-1), device.get(masks)[1:], np.concatenate(after, axis=1), gains
@@ -284,7 +356,89 @@ def test_ties_go_to_the_lowest_feature_and_the_highest_threshold(device):
         histograms[0, table.cells(feature)[[2, 9]]] = [[-6, 3], [4, 2]]
     queries = [(0, 0.0, 1.0, 1.0, 0, -1, 0, 0, 1, 0, 0)]
     (split,), *_ = search(device, table, histograms, queries, [5], NO_RULES, np.arange(11, 70))
-    assert split.tolist() == (pytest.approx(36 / 3 + 16 / 2 - 4 / 5), -6, 3, 3, -2, 5, 5, 11, 8, 1)
+    assert split.tolist() == (pytest.approx(36 / 3 + 16 / 2 - 4 / 5), -6, 3, 3, -2, 5, 5, 11, 8, 1, 0)
+
+
+@pytest.mark.parametrize(("feature", "part"), [(0, 0), (45, 1)])
+def test_a_flipped_bit_in_a_histogram_is_reported_with_its_feature(device, feature, part):
+    table = Table([20] * 70, 300, categorical=np.arange(70) == 45)
+    histograms = table.histogram(np.arange(300), np.random.default_rng(13).integers(1, 99, (300, 2)))[None]
+    histograms[0, table.cells(feature)[7], part] ^= 1
+    queries, categories = [(0, 0.0, 1.0, 1.0, 0, -1, 0, 0, 1, 0, 0)], device.empty((1, 32), np.int32)
+    (split,), *_ = search(device, table, histograms, queries, [300], NO_RULES, np.arange(70), categories)
+    assert (split["kind"], split["feature"]) == (WRONG_SUMS, feature)
+
+
+def best_category_set(bins, gradients, num_bins, rules):
+    """The gain and the left bins, from rows whose hessians are all 1."""
+
+    def gain_of(chosen, l2):
+        sides = [np.isin(bins, chosen), ~np.isin(bins, chosen)]
+        children = sum(gradients[side].sum() ** 2 / (side.sum() + l2) for side in sides)
+        return children - gradients.sum() ** 2 / (len(bins) + rules.lambda_l2)
+
+    counts, sums = np.bincount(bins, minlength=num_bins), np.bincount(bins, gradients, num_bins)
+    if num_bins <= rules.most_one_hot_bins:
+        allowed = [bin for bin in range(1, num_bins) if rules.min_rows <= counts[bin] <= len(bins) - rules.min_rows]
+        return max([(0, []), *((gain_of([bin], rules.lambda_l2), [bin]) for bin in allowed)], key=lambda pair: pair[0])
+    order = [bin for bin in range(1, num_bins) if counts[bin] >= rules.cat_smooth]
+    order.sort(key=lambda bin: sums[bin] / (counts[bin] + rules.cat_smooth))
+    options = [(0, [])]
+    for end in (order, order[::-1]):
+        tried = 0
+        for size in range(1, min(rules.most_left_categories, (len(order) + 1) // 2) + 1):
+            left = counts[end[:size]].sum()
+            if left >= max(rules.min_rows, tried + rules.min_group_rows) and len(bins) - left >= rules.min_group_rows:
+                options.append((gain_of(end[:size], rules.lambda_l2 + rules.cat_l2), end[:size]))
+                tried = left
+    return max(options, key=lambda pair: pair[0])
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        SplitRules(0.0, 1.0, 0.0, 0.0, 0.0, 1e-3, 5, 10.0, 3.0, 32, 4, 20),
+        SplitRules(0.0, 0.0, 0.0, 0.0, 0.0, 1e-3, 1, 0.0, 1.0, 70, 9, 1),
+    ],
+)
+def test_the_search_finds_the_best_categories_even_among_equal_ones(device, rules):
+    table = Table([2500, 300, 257] + [40] * 29 + [9] * 9 + [4] * 5 + [2] * 3, 8000, seed=14, categorical=True)
+    gradients = np.random.default_rng(15).integers(-1, 2, 8000)  # so coarse that many categories tie
+    histograms = table.histogram(np.arange(8000), 1024 * np.stack([gradients, np.ones(8000, int)], axis=1))[None]
+    queries = [(0, 0.0, 1 / 1024, 1 / 1024, 0, -1, 0, 0, 1, 0, 0)]
+    expected = [
+        best_category_set(bins, gradients, count, rules) for bins, count in zip(table.bins, table.num_bins, strict=True)
+    ]
+    kinds = set()
+    for features in (
+        np.arange(49),
+        np.arange(1, 49),
+        [2, 40],
+        np.arange(3, 49),
+        [5, 6],
+        [7],
+        np.arange(33, 49),
+        [42, 47],
+    ):
+        categories = device.empty((1, 70), np.int32)
+        (split,), (mask,), _, gains = search(
+            device, table, histograms, queries, [8000], rules, np.array(features), categories
+        )
+        winner = max(features, key=lambda feature: expected[feature][0])
+        listed = (
+            [split["threshold"]] if split["kind"] == ONE_CATEGORY else device.get(categories)[0, : split["threshold"]]
+        )
+        assert (split["feature"], split["gain"], list(listed)) == (
+            winner,
+            pytest.approx(expected[winner][0]),
+            expected[winner][1],
+        )
+        np.testing.assert_allclose(gains[0, features], [expected[feature][0] for feature in features], 1e-5)
+        np.testing.assert_array_equal(
+            mask, table.layout.mask_of([feature for feature in features if expected[feature][1]])
+        )
+        kinds.add(split["kind"])
+    assert kinds == {ONE_CATEGORY, LOWEST_CATEGORIES, HIGHEST_CATEGORIES}
 
 
 @pytest.mark.parametrize("leaves", [1, 31, 5000])

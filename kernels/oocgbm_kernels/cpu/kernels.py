@@ -8,11 +8,11 @@ from typing import TypeVar
 import numpy as np
 import xxhash
 
-from oocgbm_kernels.cpu import copy_bits, histogram, leaves, partition, split_search
+from oocgbm_kernels.cpu import category_search, copy_bits, histogram, leaves, partition, split_search
 from oocgbm_kernels.cpu import gradients as losses
 from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_ranges
 from oocgbm_kernels.layout import LayoutTables
-from oocgbm_kernels.records import CELL_BYTES, LANES, Bag, Loss, Moves, Page, Panel, RowLists, no_splits
+from oocgbm_kernels.records import CELL_BYTES, LANES, Bag, Found, Loss, Moves, Page, Panel, Routes, RowLists, no_splits
 from oocgbm_kernels.rules import SplitRules
 
 Result = TypeVar("Result")
@@ -59,14 +59,27 @@ class CpuKernels:
         exponent_counts += sum(self._over_rows(scores, work))
 
     def start_trees(
-        self, nodes: np.ndarray, row_numbers: np.ndarray | int, selected: np.ndarray | None, bag: Bag
+        self,
+        nodes: np.ndarray,
+        row_numbers: np.ndarray | int,
+        selected: np.ndarray | None,
+        bag: Bag,
+        gradients: np.ndarray,
+        scales: np.ndarray,
+        totals: np.ndarray,
     ) -> None:
         numbering = (row_numbers if isinstance(row_numbers, int) else 0, _or_empty(row_numbers, np.int64))
-        chosen = _or_empty(selected, np.uint8)
-        self._over_rows(nodes, partial(partition.start_trees, nodes, *numbering, chosen, *map(np.uint64, bag)))
+        drawing = (*numbering, _or_empty(selected, np.uint8), *map(np.uint64, bag))
+        totals += sum(self._over_rows(nodes, partial(partition.start_trees, nodes, *drawing, gradients, scales)))
 
-    def route_rows(self, page: Page, routes: np.ndarray, nodes: np.ndarray) -> None:
-        self._over_rows(nodes, partial(partition.route_rows, page.strips, routes, nodes))
+    def route_rows(self, page: Page, routes: Routes, nodes: np.ndarray) -> None:
+        self._over_rows(nodes, partial(partition.route_rows, page.strips, *routes, nodes))
+
+    def add_trees(
+        self, page: Page, routes: Routes, roots: np.ndarray, node_values: np.ndarray, scores: np.ndarray, first_row: int
+    ) -> None:
+        work = partial(partition.add_trees, page.strips, *routes, roots, node_values, scores, first_row)
+        run_ranges(self._threads, page.rows, 8 * roots.size, work)
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
         return RowLists(
@@ -154,7 +167,7 @@ class CpuKernels:
         bucket_rows: np.ndarray,
         rules: SplitRules,
         masks: np.ndarray,
-        best: np.ndarray,
+        best: Found,
         feature_gains: np.ndarray | None,
     ) -> None:
         gains = _or_empty(feature_gains, np.float32, 2)
@@ -163,15 +176,22 @@ class CpuKernels:
 
         def search(start: int, stop: int) -> np.ndarray:
             candidates = no_splits(len(queries) + 1)
-            split_search.search_bands(
+            arguments = (
                 *(layout.lanes, layout.band_cells, panel.bands.start, histograms, panel.cells.start),
                 *(queries, bucket_rows, rules, masks, candidates, gains, start * together, stop * together),
             )
+            split_search.search_bands(*arguments)
+            if best.categories is not None:
+                category_search.search_categories(*arguments, rules.for_many_categories())
             return candidates
 
         items, steps = len(panel.bands) * len(queries) // together, 4 * together * len(panel.cells) // len(panel.bands)
         for candidates in run_ranges(self._threads, items, steps, search):
-            split_search.merge_candidates(candidates, best)
+            split_search.merge_candidates(candidates, best.splits)
+        if best.categories is not None:
+            bands = slice(panel.bands.start, panel.bands.stop)
+            places = (layout.lanes[bands], layout.band_cells[bands] - panel.cells.start)
+            category_search.list_categories(*places, histograms, queries, bucket_rows, rules, *best)
 
     def sum_leaves(
         self, nodes: np.ndarray, gradients: np.ndarray, node_leaves: np.ndarray, scales: np.ndarray, totals: np.ndarray

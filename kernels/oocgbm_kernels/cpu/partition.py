@@ -36,43 +36,97 @@ def start_trees(
     selected: np.ndarray,
     key: u64,
     threshold: u64,
+    gradients: np.ndarray,
+    scales: np.ndarray,
     start: int,
     stop: int,
-) -> None:
+) -> np.ndarray:
+    totals = np.empty((len(nodes), 2), np.int64)
     for tree in range(len(nodes)):
+        words, values, gradient_scale, hessian_scale = nodes[tree], gradients[tree], scales[tree, 0], scales[tree, 1]
         for row in range(u64(start), u64(stop)):
             out_of_bag = len(selected) > 0 and selected[row] == 0
             if threshold >> u64(32) == 0:
                 number = row_numbers[row] if len(row_numbers) else first_row + np.int64(row)
                 out_of_bag |= hash_row(key, number) >> u64(32) >= threshold
-            nodes[tree, row] = out_of_bag
+            words[row] = out_of_bag
+        gradient = hessian = np.int64(0)
+        for row in range(u64(start), u64(stop)):
+            kept = np.int64(words[row]) - 1
+            gradient += to_fixed_point(values[row, 0], gradient_scale) & kept
+            hessian += to_fixed_point(values[row, 1], hessian_scale) & kept
+        totals[tree, 0], totals[tree, 1] = gradient, hessian
+    return totals
 
 
 @compiled
-def route_rows(strips: np.ndarray, routes: np.ndarray, nodes: np.ndarray, start: int, stop: int) -> None:
+def _contains(sets: np.ndarray, first: int, bin: int) -> bool:
+    low, high = first + 1, first + sets[first]
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if sets[middle] < bin else (low, middle)
+    return sets[low] == bin
+
+
+@compiled
+def _descend(
+    strips: np.ndarray, table: np.ndarray, sets: np.ndarray, first_row: int, words: np.ndarray, moving: np.ndarray
+) -> None:
+    """Takes a batch of rows, whose node words these are, as far down as they go. `moving` is room to work in."""
+    count = u64(0)
+    for row in range(u64(len(words))):
+        moving[count] = row
+        count += u64(table[u64(words[row] >> 1)].left_child != 0)
+    while count:
+        still_moving = u64(0)
+        for index in range(count):
+            row = moving[index]
+            route = table[u64(words[row] >> 1)]
+            # No feature crosses an aligned 4-byte word.
+            address = strips[u64(route.strip)] + (first_row + row) * route.width + (route.bit_offset >> 5 << 2)
+            bin = load_uint32(address) >> (route.bit_offset & 31) & ((1 << route.bits) - 1)
+            right = (bin > route.threshold) & (bin != route.left_bin)
+            if route.left_set:
+                right = not _contains(sets, route.left_set, bin)
+            node = route.left_child + right
+            words[row] = 2 * node + (words[row] & 1)
+            moving[still_moving] = row
+            still_moving += u64(table[u64(node)].left_child != 0)
+        count = still_moving
+
+
+@compiled
+def route_rows(
+    strips: np.ndarray, routes: np.ndarray, sets: np.ndarray, nodes: np.ndarray, start: int, stop: int
+) -> None:
     moving = np.empty(_BATCH_ROWS + 1, np.uint32)
     for tree in range(len(nodes)):
-        words, table = nodes[tree], routes[tree]
         for first in range(start, stop, _BATCH_ROWS):
-            count = u64(0)
-            for row in range(u64(first), u64(min(first + _BATCH_ROWS, stop))):
-                moving[count] = row
-                count += u64(table[u64(words[row] >> 1)].left_child != 0)
-            while count:
-                still_moving = u64(0)
-                for index in range(count):
-                    row = moving[index]
-                    route = table[u64(words[row] >> 1)]
-                    # No feature crosses an aligned 4-byte word.
-                    address = strips[u64(route.strip)] + np.int64(row) * route.width + (route.bit_offset >> 5 << 2)
-                    bin = load_uint32(address) >> (route.bit_offset & 31) & ((1 << route.bits) - 1)
-                    is_missing = bin == route.missing_bin
-                    right = is_missing & (route.missing_left == 0) | (not is_missing) & (bin > route.threshold)
-                    node = route.left_child + right
-                    words[row] = 2 * node + (words[row] & 1)
-                    moving[still_moving] = row
-                    still_moving += u64(table[u64(node)].left_child != 0)
-                count = still_moving
+            _descend(strips, routes[tree], sets, first, nodes[tree][first : min(first + _BATCH_ROWS, stop)], moving)
+
+
+@compiled
+def add_trees(
+    strips: np.ndarray,
+    routes: np.ndarray,
+    sets: np.ndarray,
+    roots: np.ndarray,
+    node_values: np.ndarray,
+    scores: np.ndarray,
+    first_row: int,
+    start: int,
+    stop: int,
+) -> None:
+    moving, words = np.empty(_BATCH_ROWS + 1, np.uint32), np.empty(_BATCH_ROWS, np.int32)
+    for first in range(start, stop, _BATCH_ROWS):
+        rows = min(_BATCH_ROWS, stop - first)
+        for round in range(len(roots)):
+            for line in range(len(scores)):
+                for row in range(rows):
+                    words[row] = 2 * roots[round, line]
+                _descend(strips, routes, sets, first, words[:rows], moving)
+                for row in range(rows):
+                    scores[line, u64(first_row + first + row)] += node_values[u64(words[row] >> 1)]
 
 
 @compiled

@@ -5,28 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm_kernels.cpu.gains import NodeSums, beats, estimate_rows, leaf_gain, node_sums, raise_gain
 from oocgbm_kernels.cpu.threads import compiled
-from oocgbm_kernels.records import FIRST_BIN_IS_COMMONEST, HAS_NAN_BIN, LANES, NO_FEATURE
-from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
+from oocgbm_kernels.records import (
+    BY_THRESHOLD,
+    FIRST_BIN_IS_COMMONEST,
+    HAS_NAN_BIN,
+    IS_CATEGORICAL,
+    LANES,
+    NO_FEATURE,
+    WRONG_SUMS,
+)
+from oocgbm_kernels.rules import EPSILON, SplitRules
 
 u64 = np.uint64
-
-_plain_output, _smoothed_output = compiled(plain_output), compiled(smoothed_output)
-
-
-@compiled
-def _leaf_gain(gradient: float, hessian: float, rows: int, parent_output: float, rules: SplitRules) -> float:
-    shrunk = math.copysign(max(abs(gradient) - rules.lambda_l1, 0.0), gradient)
-    curvature = hessian + rules.lambda_l2
-    if rules.max_delta_step <= 0.0 and rules.path_smooth <= 0.0:
-        return shrunk * shrunk / curvature
-    output = _smoothed_output(_plain_output(gradient, hessian, rules), rows, parent_output, rules)
-    return -(2.0 * shrunk * output + curvature * output * output)
-
-
-@compiled
-def _estimate_rows(hessian: int, rows_per_hessian: float) -> int:
-    return int(hessian * rows_per_hessian + 0.5)
 
 
 @compiled
@@ -53,14 +45,14 @@ def _scan(
             continue  # an empty bin repeats the last gain, which cannot beat it
         gradient += cells[cell, 0]
         hessian += cells[cell, 1]
-        rows += _estimate_rows(cells[cell, 1], rows_per_hessian)
+        rows += estimate_rows(cells[cell, 1], rows_per_hessian)
         near_hessian = hessian * hessian_unit + EPSILON
         if rows < rules.min_rows or near_hessian < rules.min_hessian:
             continue
         far_hessian = (best.hessian - hessian) * hessian_unit + EPSILON
         if best.rows - rows < rules.min_rows or far_hessian < rules.min_hessian:
             break
-        gain = _leaf_gain(gradient * gradient_unit, near_hessian, rows, output, rules) + _leaf_gain(
+        gain = leaf_gain(gradient * gradient_unit, near_hessian, rows, output, rules) + leaf_gain(
             (best.gradient - gradient) * gradient_unit, far_hessian, best.rows - rows, output, rules
         )
         if gain > best.gain:
@@ -76,9 +68,12 @@ def _scan(
 
 @compiled
 def _search_feature(
-    cells: np.ndarray, sibling: np.ndarray, lane: Any, rows: int, query: Any, rules: SplitRules, best: Any
+    cells: np.ndarray, sibling: np.ndarray, lane: Any, node: NodeSums, query: Any, rules: SplitRules, best: Any
 ) -> None:
-    """Fills `best` for one feature. When subtracting, `cells` holds the parent's bins and is left with the node's."""
+    """Fills `best` for one feature. When subtracting, `cells` holds the parent's bins and is left with the node's.
+
+    A categorical feature is only subtracted and checked here.
+    """
     total_gradient = total_hessian = 0
     subtracts = query.sibling_slot >= 0
     for bin in range(lane.num_bins):
@@ -88,14 +83,16 @@ def _search_feature(
             cells[cell, 1] -= sibling[cell, 1]
         total_gradient += cells[cell, 0]
         total_hessian += cells[cell, 1]
-    best.gradient, best.hessian, best.rows = total_gradient, total_hessian, rows
+    best.gradient, best.hessian, best.rows = total_gradient, total_hessian, node.rows
     best.left_gradient = best.left_hessian = best.left_rows = best.threshold = best.missing_left = 0
-    best.feature = NO_FEATURE
-    hessian = total_hessian * query.hessian_unit + 2.0 * EPSILON
-    rows_per_hessian = rows / hessian * query.hessian_unit
-    gradient = total_gradient * query.gradient_unit
-    output = _plain_output(gradient, hessian, rules) if query.is_root else query.output
-    unsplit_gain = _leaf_gain(gradient, hessian, rows, output, rules)
+    best.gain, best.feature, best.kind = 0.0, NO_FEATURE, BY_THRESHOLD
+    if total_gradient != query.gradient or total_hessian != query.hessian:
+        best.gain, best.feature, best.kind = math.inf, lane.feature, WRONG_SUMS
+        return
+    if lane.flags & IS_CATEGORICAL:
+        return
+    gradient, hessian, rows_per_hessian, output, rows = node
+    unsplit_gain = leaf_gain(gradient, hessian, rows, output, rules)
     best.gain = unsplit_gain + rules.min_gain
 
     nan_floats = lane.flags & HAS_NAN_BIN != 0 and lane.num_bins > 2
@@ -108,21 +105,11 @@ def _search_feature(
         if lane.flags & FIRST_BIN_IS_COMMONEST:
             uncounted += rows
             for bin in range(lane.num_bins):
-                uncounted -= _estimate_rows(cells[lane.first_cell + bin * LANES, 1], rows_per_hessian)
+                uncounted -= estimate_rows(cells[lane.first_cell + bin * LANES, 1], rows_per_hessian)
         _scan(cells, lane, up, zero, lane.num_bins - 1, uncounted, rows_per_hessian, query, output, rules, best)
     elif lane.flags & HAS_NAN_BIN:
         best.missing_left = 0
     best.gain = 0.0 if best.feature == NO_FEATURE else best.gain - unsplit_gain
-
-
-@compiled
-def _beats(one: Any, other: Any) -> bool:
-    """The higher gain wins, then the lower feature. Among non-splits, one that carries the node's totals wins."""
-    if one.gain != other.gain:
-        return one.gain > other.gain
-    if one.feature != other.feature:
-        return bool(np.uint32(one.feature) < np.uint32(other.feature))
-    return one.rows > other.rows
 
 
 @compiled
@@ -146,19 +133,17 @@ def search_bands(
     for task in range(start, stop):
         band, index = first_band + task // len(queries), task % len(queries)
         query = queries[index]
-        rows = query.parent_rows - bucket_rows[query.bucket] if query.sibling_slot >= 0 else bucket_rows[query.bucket]
+        node = node_sums(query, bucket_rows, rules)
         cells = histograms[query.slot, band_cells[band] - panel_first_cell :]
         sibling = histograms[query.sibling_slot, band_cells[band] - panel_first_cell :]
         mask = 0
         for lane in range(LANES):
             if masks[query.parent_mask, band] >> lane & 1:
-                _search_feature(cells, sibling, lanes[band, lane], rows, query, rules, best[spare])
+                _search_feature(cells, sibling, lanes[band, lane], node, query, rules, best[spare])
                 if best[spare].feature != NO_FEATURE:
                     mask |= 1 << lane
-                    if len(feature_gains):
-                        gains, gain = feature_gains[query.gain_line], np.float32(max(best[spare].gain, 1e-37))
-                        gains[band * LANES + lane] = max(gains[band * LANES + lane], gain)
-                if _beats(best[spare], best[index]):
+                    raise_gain(feature_gains, query.gain_line, band * LANES + lane, best[spare].gain)
+                if beats(best[spare], best[index]):
                     best[index] = best[spare]
         masks[query.mask, band] = mask
 
@@ -166,5 +151,5 @@ def search_bands(
 @compiled
 def merge_candidates(candidates: np.ndarray, best: np.ndarray) -> None:
     for index in range(len(best)):
-        if _beats(candidates[index], best[index]):
+        if beats(candidates[index], best[index]):
             best[index] = candidates[index]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.cuda.kernels import CudaKernels, histogram_shared_bytes
-from oocgbm_kernels.protocol import CopyQueue, DeviceError, Kernels, Marker
+from oocgbm_kernels.protocol import CopyQueue, DeviceError, DeviceMemoryError, Kernels, Marker
 from oocgbm_kernels.records import LANES, Buffer
 
 SHARED_MEMORY_VARIABLE = "OOCGBM_SHARED_MEMORY_KB"
@@ -120,8 +120,9 @@ class CudaDevice:
         except cuda.compiler.CompileException as error:
             raise DeviceError(f"the kernels do not compile for {place}; {_INSTALL_HINT}\n{error}") from error
         except (cuda.memory.OutOfMemoryError, cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
-            advice = "; set a lower gpu_memory or host_memory" if "out of memory" in str(error).lower() else ""
-            raise DeviceError(f"{place} failed: {error}{advice}") from error
+            if "out of memory" in str(error).lower():
+                raise DeviceMemoryError(f"{place} has run out of memory") from error
+            raise DeviceError(f"{place} failed: {error}") from error
 
     def free_bytes(self) -> int:
         return int(self._runtime.memGetInfo()[0])

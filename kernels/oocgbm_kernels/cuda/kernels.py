@@ -7,7 +7,7 @@ import numpy as np
 
 from oocgbm_kernels.cuda.compiler import load_kernel
 from oocgbm_kernels.layout import LayoutTables
-from oocgbm_kernels.records import LANES, SPLIT, Bag, Buffer, Loss, Moves, Page, Panel, RowLists
+from oocgbm_kernels.records import LANES, SPLIT, Bag, Buffer, Found, Loss, Moves, Page, Panel, Routes, RowLists
 from oocgbm_kernels.rules import SplitRules
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _MOST_ROWS_PER_BLOCK = 32768
 _LEAF_TOTAL_BYTES = 20
 _PLAIN_SHARED_BYTES = 48 * 1024
 
-_RULES = np.dtype([(name, "i8" if name == "min_rows" else "f8") for name in SplitRules._fields])
+_RULES = np.dtype([(name, "i8" if kind is int else "f8") for name, kind in SplitRules.__annotations__.items()])
 
 
 def histogram_shared_bytes(columns: int) -> int:
@@ -94,19 +94,38 @@ class CudaKernels:
             self._grid(rows, trees), (_THREADS,), (gradients, i32(rows), exponent_counts)
         )
 
-    def start_trees(self, nodes: Buffer, row_numbers: Buffer | int, selected: Buffer | None, bag: Bag) -> None:
+    def start_trees(
+        self,
+        nodes: Buffer,
+        row_numbers: Buffer | int,
+        selected: Buffer | None,
+        bag: Bag,
+        gradients: Buffer,
+        scales: Buffer,
+        totals: Buffer,
+    ) -> None:
         trees, rows = nodes.shape
         numbering = (i64(row_numbers), _NULL) if isinstance(row_numbers, int) else (i64(0), row_numbers)
         self._kernel("partition.cu", "start_trees")(
-            self._grid(rows, trees),
+            self._grid(rows, trees, 4 * _THREADS),
             (_THREADS,),
-            (nodes, i32(rows), *numbering, _or_null(selected), *map(np.uint64, bag)),
+            (nodes, i32(rows), *numbering, _or_null(selected), *map(np.uint64, bag), gradients, scales, totals),
         )
 
-    def route_rows(self, page: Page, routes: Buffer, nodes: Buffer) -> None:
+    def route_rows(self, page: Page, routes: Routes, nodes: Buffer) -> None:
         trees, rows = nodes.shape
         self._kernel("partition.cu", "route_rows")(
-            self._grid(rows, trees), (_THREADS,), (page.strips, routes, i32(routes.shape[1]), nodes, i32(rows))
+            self._grid(rows, trees), (_THREADS,), (page.strips, *routes, i32(routes.table.shape[1]), nodes, i32(rows))
+        )
+
+    def add_trees(
+        self, page: Page, routes: Routes, roots: Buffer, node_values: Buffer, scores: Buffer, first_row: int
+    ) -> None:
+        place = (i32(scores.shape[1]), i32(first_row), i32(page.rows))
+        self._kernel("partition.cu", "add_trees")(
+            self._grid(page.rows, len(scores)),
+            (_THREADS,),
+            (page.strips, *routes, roots, i32(len(roots)), node_values, scores, *place),
         )
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
@@ -182,24 +201,31 @@ class CudaKernels:
         bucket_rows: Buffer,
         rules: SplitRules,
         masks: Buffer,
-        best: Buffer,
+        best: Found,
         feature_gains: Buffer | None,
     ) -> None:
-        grid = self._grid(len(panel.bands) * LANES, len(queries), _SEARCH_THREADS)
-        candidates = self._device.empty(grid[0] * grid[1], SPLIT)
-        self._kernel("split_search.cu", "search_bands")(
-            grid,
-            (_SEARCH_THREADS,),
-            (
-                *(layout.lanes, layout.band_cells, i32(panel.bands.start), i32(panel.bands.stop)),
-                *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
-                *(queries, bucket_rows, np.array([tuple(rules)], _RULES), masks, i64(masks.shape[1])),
-                *(candidates, _or_null(feature_gains)),
-            ),
+        question = (
+            *(layout.lanes, layout.band_cells, i32(panel.bands.start), i32(panel.bands.stop)),
+            *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
+            *(queries, bucket_rows, np.array([tuple(rules)], _RULES)),
         )
-        self._kernel("split_search.cu", "merge_candidates")(
-            (len(queries),), (_SEARCH_THREADS,), (candidates, i32(grid[0]), best)
-        )
+
+        def search(kernel: Any, grid: tuple[int, int]) -> None:
+            candidates = self._device.empty(grid[0] * grid[1], SPLIT)
+            answer = (masks, i64(masks.shape[1]), candidates, _or_null(feature_gains))
+            kernel(grid, (_SEARCH_THREADS,), (*question, *answer))
+            self._kernel("split_search.cu", "merge_candidates")(
+                (len(queries),), (_SEARCH_THREADS,), (candidates, i32(grid[0]), best.splits)
+            )
+
+        features = len(panel.bands) * LANES
+        search(self._kernel("split_search.cu", "search_bands"), self._grid(features, len(queries), _SEARCH_THREADS))
+        if best.categories is not None:
+            warp_each = self._grid(features * LANES, len(queries), _SEARCH_THREADS)
+            search(self._kernel("category_search.cu", "search_categories"), warp_each)
+            self._kernel("category_search.cu", "list_categories")(
+                warp_each, (_SEARCH_THREADS,), (*question, *best, i32(best.categories.shape[1]))
+            )
 
     def sum_leaves(self, nodes: Buffer, gradients: Buffer, node_leaves: Buffer, scales: Buffer, totals: Buffer) -> None:
         trees, rows = nodes.shape

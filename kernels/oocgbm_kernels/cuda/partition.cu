@@ -11,31 +11,76 @@ __device__ u64 hash_row(u64 key, u64 row) {
   return z ^ z >> 31;
 }
 
-extern "C" __global__ void start_trees(int* nodes, int rows, i64 first_row, const i64* __restrict__ row_numbers,
-                                       const u8* __restrict__ selected, u64 bag_key, u64 bag_threshold) {
+extern "C" __global__ void start_trees(int* __restrict__ nodes, int rows, i64 first_row,
+                                       const i64* __restrict__ row_numbers, const u8* __restrict__ selected,
+                                       u64 bag_key, u64 bag_threshold, const float2* __restrict__ gradients,
+                                       const float2* __restrict__ scales, Cell* totals) {
   nodes += (i64)blockIdx.y * rows;
+  gradients += (i64)blockIdx.y * rows;
+  float2 scale = scales[blockIdx.y];
+  Cell sum = {0, 0};
+#pragma unroll 4
   FOR_GRID(row, rows) {
+    float2 value = gradients[row];
     u64 draw = hash_row(bag_key, row_numbers ? row_numbers[row] : first_row + row) >> 32;
-    nodes[row] = draw >= bag_threshold || (selected && !selected[row]);
+    bool out_of_bag = draw >= bag_threshold || (selected && !selected[row]);
+    nodes[row] = out_of_bag;
+    sum.gradient += out_of_bag ? 0 : to_fixed_point(value.x, scale.x);
+    sum.hessian += out_of_bag ? 0 : to_fixed_point(value.y, scale.y);
   }
+  sum = {warp_sum(sum.gradient), warp_sum(sum.hessian)};
+  if (threadIdx.x % WARP != 0) return;
+  atomic_add(&totals[blockIdx.y].gradient, sum.gradient);
+  atomic_add(&totals[blockIdx.y].hessian, sum.hessian);
 }
 
-extern "C" __global__ void route_rows(const i64* __restrict__ strips, const Route* __restrict__ routes, int node_count,
-                                      int* __restrict__ nodes, int rows) {
+// `set` is its size, and then its members in ascending order.
+__device__ __forceinline__ bool contains(const int* __restrict__ set, int bin) {
+  int low = 1, high = set[0];
+  while (low < high) {
+    int middle = (low + high) / 2;
+    if (set[middle] < bin)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  return set[low] == bin;
+}
+
+// The last node that the routes take a row to.
+__device__ __forceinline__ int descend(const i64* __restrict__ strips, const Route* __restrict__ routes,
+                                       const int* __restrict__ sets, int row, int node) {
+  while (routes[node].left_child != 0) {
+    Route route = routes[node];
+    // No feature crosses an aligned 4-byte word.
+    const u32* bytes = (const u32*)(strips[route.strip] + (i64)row * route.width);
+    int bin = __ldg(bytes + (route.bit_offset >> 5)) >> (route.bit_offset & 31) & ((1 << route.bits) - 1);
+    bool left = route.left_set ? contains(sets + route.left_set, bin) : bin <= route.threshold || bin == route.left_bin;
+    node = route.left_child + !left;
+  }
+  return node;
+}
+
+extern "C" __global__ void route_rows(const i64* __restrict__ strips, const Route* __restrict__ routes,
+                                      const int* __restrict__ sets, int node_count, int* __restrict__ nodes, int rows) {
   routes += (i64)blockIdx.y * node_count;
   nodes += (i64)blockIdx.y * rows;
   FOR_GRID(row, rows) {
-    int word = nodes[row], node = node_of(word);
-    if (routes[node].left_child == 0) continue;
-    do {
-      Route route = routes[node];
-      // No feature crosses an aligned 4-byte word.
-      const u32* bytes = (const u32*)(strips[route.strip] + (i64)row * route.width);
-      int bin = __ldg(bytes + (route.bit_offset >> 5)) >> (route.bit_offset & 31) & ((1 << route.bits) - 1);
-      bool left = bin == route.missing_bin ? route.missing_left : bin <= route.threshold;
-      node = route.left_child + !left;
-    } while (routes[node].left_child != 0);
-    nodes[row] = 2 * node + (word & 1);
+    int word = nodes[row], node = descend(strips, routes, sets, row, node_of(word));
+    if (node != node_of(word)) nodes[row] = 2 * node + (word & 1);
+  }
+}
+
+extern "C" __global__ void add_trees(const i64* __restrict__ strips, const Route* __restrict__ routes,
+                                     const int* __restrict__ sets, const int* __restrict__ roots, int rounds,
+                                     const double* __restrict__ node_values, double* __restrict__ scores,
+                                     int line_rows, int first_row, int rows) {
+  scores += (i64)blockIdx.y * line_rows + first_row;
+  FOR_GRID(row, rows) {
+    double score = scores[row];
+    for (int round = 0; round < rounds; round++)
+      score += node_values[descend(strips, routes, sets, row, roots[round * gridDim.y + blockIdx.y])];
+    scores[row] = score;
   }
 }
 

@@ -11,6 +11,9 @@ const int GROUP_BYTES = 32;
 const int NO_FEATURE = -1;
 const int HAS_NAN_BIN = 1;
 const int FIRST_BIN_IS_COMMONEST = 2;
+const int IS_CATEGORICAL = 4;
+
+enum SplitKind { BY_THRESHOLD, ONE_CATEGORY, LOWEST_CATEGORIES, HIGHEST_CATEGORIES, WRONG_SUMS };
 
 struct __align__(16) Cell {
   i64 gradient, hessian;
@@ -27,7 +30,7 @@ struct __align__(16) FeatureLane {
 };
 
 struct __align__(16) Route {
-  int left_child, strip, width, bit_offset, bits, threshold, missing_bin, missing_left;
+  int left_child, strip, width, bit_offset, bits, threshold, left_bin, left_set;
 };
 
 struct Move {
@@ -40,7 +43,7 @@ struct Bucket {
 };
 
 struct Query {
-  i64 parent_rows;
+  i64 parent_rows, gradient, hessian;
   double output, gradient_unit, hessian_unit;
   int slot, sibling_slot, bucket, parent_mask, mask, is_root, gain_line;
 };
@@ -48,7 +51,7 @@ struct Query {
 struct Split {
   double gain;
   i64 left_gradient, left_hessian, left_rows, gradient, hessian, rows;
-  int feature, threshold, missing_left;
+  int feature, threshold, missing_left, kind;
 };
 
 // A row's place in a tree is one word: twice its node, plus 1 if it is out of the bag.
@@ -60,6 +63,12 @@ __device__ __forceinline__ i64 to_fixed_point(float value, float scale) { return
 
 __device__ __forceinline__ void atomic_add(i64* target, i64 value) {
   if (value != 0) atomicAdd((u64*)target, (u64)value);
+}
+
+// Every lane of the warp gets the sum of their values.
+__device__ __forceinline__ i64 warp_sum(i64 value) {
+  for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+  return value;
 }
 
 // Runs the body for each index below `count` that falls to this thread of a one-dimensional grid.

@@ -3,43 +3,7 @@
 //
 // A thread searches one feature of one node (blockIdx.y), and a warp one band, so its loads are contiguous.
 
-#include "records.cuh"
-
-const double EPSILON = 1e-15f;
-const int SEARCH_THREADS = 128;
-
-struct Rules {
-  double lambda_l1, lambda_l2, max_delta_step, path_smooth, min_gain, min_hessian;
-  i64 min_rows;
-};
-
-__device__ __forceinline__ double shrink(double gradient, const Rules& rules) {
-  return copysign(fmax(fabs(gradient) - rules.lambda_l1, 0.0), gradient);
-}
-
-// A node's value before path smoothing.
-__device__ __forceinline__ double plain_output(double gradient, double hessian, const Rules& rules) {
-  double output = -shrink(gradient, rules) / (hessian + rules.lambda_l2);
-  bool too_far = rules.max_delta_step > 0.0 && fabs(output) > rules.max_delta_step;
-  return too_far ? copysign(rules.max_delta_step, output) : output;
-}
-
-// How much a leaf with these sums lowers the loss.
-__device__ __forceinline__ double leaf_gain(double gradient, double hessian, i64 rows, double parent_output,
-                                            const Rules& rules) {
-  double shrunk = shrink(gradient, rules), curvature = hessian + rules.lambda_l2;
-  if (rules.max_delta_step <= 0.0 && rules.path_smooth <= 0.0) return shrunk * shrunk / curvature;
-  double output = plain_output(gradient, hessian, rules);
-  if (rules.path_smooth > 0.0) {
-    double trust = (double)rows / rules.path_smooth;
-    output = output * trust / (trust + 1.0) + parent_output / (trust + 1.0);
-  }
-  return -(2.0 * shrunk * output + curvature * output * output);
-}
-
-__device__ __forceinline__ i64 estimate_rows(i64 hessian, double rows_per_hessian) {
-  return (i64)((double)hessian * rows_per_hessian + 0.5);
-}
+#include "gains.cuh"
 
 // Moves `steps` bins, from `first_bin` on, one by one to one side of the split: the right when going DOWNWARD.
 // `best` holds the node's totals, and takes each split that beats its gain.
@@ -74,11 +38,12 @@ __device__ __forceinline__ void scan(const Cell* cells, const FeatureLane& lane,
 }
 
 // The best split of one feature. With `sibling`, `cells` holds the parent's bins and is left holding the node's.
+// A categorical feature is only subtracted and checked here; category_search.cu goes on from there.
 __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restrict__ sibling, const FeatureLane& lane,
-                                                i64 rows, Query query, const Rules& rules) {
+                                                const NodeSums& node, const Query& query, const Rules& rules) {
   Split best = {};
   best.feature = NO_FEATURE;
-  best.rows = rows;
+  best.rows = node.rows;
 #pragma unroll 4
   for (int bin = 0; bin < lane.num_bins; bin++) {
     Cell cell = cells[bin * GROUP_BYTES];
@@ -90,11 +55,15 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
     best.gradient += cell.gradient;
     best.hessian += cell.hessian;
   }
-  double hessian = (double)best.hessian * query.hessian_unit + 2.0 * EPSILON;
-  double rows_per_hessian = (double)rows / hessian * query.hessian_unit;
-  double gradient = (double)best.gradient * query.gradient_unit;
-  if (query.is_root) query.output = plain_output(gradient, hessian, rules);
-  double unsplit_gain = leaf_gain(gradient, hessian, rows, query.output, rules);
+  if (best.gradient != query.gradient || best.hessian != query.hessian) {
+    best.gain = __longlong_as_double(0x7ff0000000000000ll);
+    best.feature = lane.feature;
+    best.kind = WRONG_SUMS;
+    return best;
+  }
+  if (lane.flags & IS_CATEGORICAL) return best;
+  double rows_per_hessian = node.rows_per_hessian;
+  double unsplit_gain = leaf_gain(node.gradient, node.hessian, node.rows, node.output, rules);
   best.gain = unsplit_gain + rules.min_gain;
 
   bool nan_floats = (lane.flags & HAS_NAN_BIN) && lane.num_bins > 2;
@@ -104,7 +73,7 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
     // LightGBM keeps no sums for a commonest first bin, and gives it the rows that the others leave.
     i64 uncounted = 0;
     if (lane.flags & FIRST_BIN_IS_COMMONEST) {
-      uncounted = rows;
+      uncounted = node.rows;
       for (int bin = 0; bin < lane.num_bins; bin++)
         uncounted -= estimate_rows(cells[bin * GROUP_BYTES].hessian, rows_per_hessian);
     }
@@ -114,22 +83,6 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
   }
   best.gain = best.feature == NO_FEATURE ? 0.0 : best.gain - unsplit_gain;
   return best;
-}
-
-// The higher gain wins, then the lower feature. Among non-splits, one that carries the node's totals wins.
-__device__ __forceinline__ bool beats(const Split& one, const Split& other) {
-  if (one.gain != other.gain) return one.gain > other.gain;
-  if (one.feature != other.feature) return (u32)one.feature < (u32)other.feature;
-  return one.rows > other.rows;
-}
-
-// Leaves the best of the block's `splits` in its first entry.
-__device__ __forceinline__ void reduce(Split* splits) {
-  for (int half = SEARCH_THREADS / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (threadIdx.x < half && beats(splits[threadIdx.x + half], splits[threadIdx.x]))
-      splits[threadIdx.x] = splits[threadIdx.x + half];
-  }
 }
 
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
@@ -143,7 +96,8 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
   own.feature = NO_FEATURE;
   Query query = queries[blockIdx.y];
   bool subtracts = query.sibling_slot >= 0;
-  i64 rows = subtracts ? query.parent_rows - bucket_rows[query.bucket] : bucket_rows[query.bucket];
+  NodeSums node = node_sums(query, bucket_rows, rules);
+  query.output = node.output;
   const int WARPS = SEARCH_THREADS / WARP;
   int lane_index = threadIdx.x % WARP;
   for (int band = first_band + blockIdx.x * WARPS + threadIdx.x / WARP; band < end_band; band += gridDim.x * WARPS) {
@@ -152,12 +106,10 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
       FeatureLane lane = lanes[(i64)band * WARP + lane_index];
       Cell* cells = histograms + (band_cells[band] - panel_first_cell) + lane.first_cell;
       Split split = search_feature(cells + query.slot * slot_cells,
-                                   subtracts ? cells + query.sibling_slot * slot_cells : nullptr, lane, rows, query, rules);
+                                   subtracts ? cells + query.sibling_slot * slot_cells : nullptr, lane, node, query, rules);
       splittable = split.feature != NO_FEATURE;
-      // Gains are not negative, so their bits are in the same order as they are.
       if (feature_gains && splittable)
-        atomicMax(&feature_gains[(query.gain_line * mask_words + band) * WARP + lane_index],
-                  __float_as_int((float)fmax(split.gain, 1e-37)));
+        raise_gain(&feature_gains[(query.gain_line * mask_words + band) * WARP + lane_index], split.gain);
       if (beats(split, own)) own = split;
     }
     u32 mask = __ballot_sync(WHOLE_WARP, splittable);

@@ -1,0 +1,160 @@
+"""LightGBM's search for the best set of categories. Every floating-point step repeats `category_search.cu`."""
+
+from typing import Any
+
+import numpy as np
+
+from oocgbm_kernels.cpu.gains import NodeSums, beats, estimate_rows, gain_at, leaf_gain, node_sums, raise_gain
+from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.records import (
+    BY_THRESHOLD,
+    HIGHEST_CATEGORIES,
+    IS_CATEGORICAL,
+    LANES,
+    LOWEST_CATEGORIES,
+    ONE_CATEGORY,
+)
+from oocgbm_kernels.rules import EPSILON, SplitRules
+
+
+@compiled
+def _order_bins(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules) -> np.ndarray:
+    """Those with enough rows to take part, by rising mean gradient and then by number."""
+    bins, keys, count = np.empty(len(cells), np.int64), np.empty(len(cells)), 0
+    for bin in range(1, len(cells)):
+        if estimate_rows(cells[bin, 1], node.rows_per_hessian) >= rules.cat_smooth:
+            weight = cells[bin, 1] * query.hessian_unit + rules.cat_smooth
+            bins[count], keys[count] = bin, cells[bin, 0] * query.gradient_unit / weight if weight > 0.0 else 0.0
+            count += 1
+    order = np.argsort(keys[:count], kind="mergesort")
+    for index in range(count):
+        order[index] = bins[order[index]]
+    return order
+
+
+@compiled
+def _consider(left: tuple[int, int, int], node: NodeSums, query: Any, rules: SplitRules, best: Any) -> bool:
+    """Has `best` take the split with this gradient, hessian and rows on its left, if that gains more."""
+    gradient, hessian, rows = left
+    left_hessian = hessian * query.hessian_unit + EPSILON
+    right_hessian = (query.hessian - hessian) * query.hessian_unit + EPSILON
+    gain = leaf_gain(gradient * query.gradient_unit, left_hessian, rows, node.output, rules) + leaf_gain(
+        (query.gradient - gradient) * query.gradient_unit, right_hessian, node.rows - rows, node.output, rules
+    )
+    if not gain > best.gain:
+        return False
+    best.gain, best.left_gradient, best.left_hessian, best.left_rows = gain, gradient, hessian, rows
+    return True
+
+
+@compiled
+def _is_large_enough(hessian: int, rows: int, query: Any, rules: SplitRules) -> bool:
+    return rows >= rules.min_rows and hessian * query.hessian_unit + EPSILON >= rules.min_hessian
+
+
+@compiled
+def _try_each(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules, best: Any) -> None:
+    for bin in range(1, len(cells)):
+        hessian, rows = cells[bin, 1], estimate_rows(cells[bin, 1], node.rows_per_hessian)
+        if (
+            _is_large_enough(hessian, rows, query, rules)
+            and _is_large_enough(query.hessian - hessian, node.rows - rows, query, rules)
+            and _consider((cells[bin, 0], hessian, rows), node, query, rules, best)
+        ):
+            best.kind, best.threshold = ONE_CATEGORY, bin
+
+
+@compiled
+def _try_ends(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules, best: Any) -> None:
+    order = _order_bins(cells, node, query, rules)
+    for kind in range(LOWEST_CATEGORIES, HIGHEST_CATEGORIES + 1):
+        gradient = hessian = rows = tried_rows = np.int64(0)
+        for size in range(1, min(rules.most_left_categories, (len(order) + 1) // 2) + 1):
+            bin = order[size - 1 if kind == LOWEST_CATEGORIES else -size]
+            gradient, hessian = gradient + cells[bin, 0], hessian + cells[bin, 1]
+            rows += estimate_rows(cells[bin, 1], node.rows_per_hessian)
+            if not _is_large_enough(hessian, rows, query, rules):
+                continue
+            others = node.rows - rows
+            if others < rules.min_group_rows or not _is_large_enough(query.hessian - hessian, others, query, rules):
+                break
+            if rows - tried_rows >= rules.min_group_rows:
+                tried_rows = rows
+                if _consider((gradient, hessian, rows), node, query, rules, best):
+                    best.kind, best.threshold = kind, size
+
+
+@compiled
+def _cells_of(histogram: np.ndarray, first_cell: int, lane: Any) -> np.ndarray:
+    return histogram[first_cell + lane.first_cell :: LANES][: lane.num_bins]
+
+
+@compiled
+def search_categories(
+    lanes: np.ndarray,
+    band_cells: np.ndarray,
+    first_band: int,
+    histograms: np.ndarray,
+    panel_first_cell: int,
+    queries: np.ndarray,
+    bucket_rows: np.ndarray,
+    rules: SplitRules,
+    masks: np.ndarray,
+    best: np.ndarray,
+    feature_gains: np.ndarray,
+    start: int,
+    stop: int,
+    penalised: SplitRules,
+) -> None:
+    """Follows `search_bands` on the same arguments. `penalised` are the rules for splits on many categories."""
+    found = best[len(queries)]
+    for task in range(start, stop):
+        band, index = first_band + task // len(queries), task % len(queries)
+        query = queries[index]
+        node = node_sums(query, bucket_rows, rules)
+        if rules.path_smooth > 0.0:
+            unsplit_gain = gain_at(node.gradient, node.hessian, node.output, rules)
+        else:
+            unsplit_gain = leaf_gain(node.gradient, node.hessian, node.rows, 0.0, rules)
+        for place in range(LANES):
+            lane = lanes[band, place]
+            if not (lane.flags & IS_CATEGORICAL and masks[query.parent_mask, band] >> place & 1):
+                continue
+            cells = _cells_of(histograms[query.slot], band_cells[band] - panel_first_cell, lane)
+            found.gain, found.kind = unsplit_gain + rules.min_gain, BY_THRESHOLD
+            if lane.num_bins <= rules.most_one_hot_bins:
+                _try_each(cells, node, query, rules, found)
+            else:
+                _try_ends(cells, node, query, penalised, found)
+            if found.kind == BY_THRESHOLD:
+                continue
+            found.gain, found.feature, found.missing_left = found.gain - unsplit_gain, lane.feature, 0
+            found.gradient, found.hessian, found.rows = query.gradient, query.hessian, node.rows
+            masks[query.mask, band] |= 1 << place
+            raise_gain(feature_gains, query.gain_line, band * LANES + place, found.gain)
+            if beats(found, best[index]):
+                best[index] = found
+
+
+@compiled
+def list_categories(
+    lanes: np.ndarray,
+    first_cells: np.ndarray,
+    histograms: np.ndarray,
+    queries: np.ndarray,
+    bucket_rows: np.ndarray,
+    rules: SplitRules,
+    best: np.ndarray,
+    categories: np.ndarray,
+) -> None:
+    """Where one of these bands has the best split so far, and that is on many categories, lists them."""
+    for index in range(len(queries)):
+        query, split = queries[index], best[index]
+        is_on_many = LOWEST_CATEGORIES <= split.kind <= HIGHEST_CATEGORIES
+        for place in range(lanes.size if is_on_many else 0):
+            lane = lanes[place // LANES, place % LANES]
+            if lane.feature == split.feature:
+                cells = _cells_of(histograms[query.slot], first_cells[place // LANES], lane)
+                order = _order_bins(cells, node_sums(query, bucket_rows, rules), query, rules)
+                for size in range(1, split.threshold + 1):
+                    categories[index, size - 1] = order[size - 1 if split.kind == LOWEST_CATEGORIES else -size]

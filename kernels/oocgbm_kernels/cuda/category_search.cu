@@ -1,0 +1,184 @@
+// LightGBM's search for the best set of categories. Every floating-point step repeats cpu/category_search.py.
+//
+// A warp searches one feature of one node (blockIdx.y). Its lanes share out the bins, and then all take the same
+// steps. Only the first few categories in order of mean gradient are ever tried, so they are selected, not sorted.
+
+#include "gains.cuh"
+
+// A bin's place in the order in which categories join the left side. Bin 0 stands for none.
+struct Rank {
+  double key;
+  int bin;
+};
+
+// Walks a feature's bins by rising (sign 1) or falling (sign -1) mean gradient. Lane i keeps the next of the bins
+// 1 + i, 33 + i, ...; when that one is taken, the whole warp looks for its successor.
+class CategoryOrder {
+ public:
+  __device__ CategoryOrder(const Cell* cells, int num_bins, int sign, const NodeSums& node, const Query& query,
+                           const Rules& rules)
+      : cells_(cells), num_bins_(num_bins), sign_(sign), node_(node), query_(query), rules_(rules) {
+    int own_count = 0;
+    own_ = first_after({0.0, 0}, 1 + threadIdx.x % WARP, WARP, own_count);
+    count = warp_sum(own_count);
+  }
+
+  __device__ int next() {
+    Rank taken = warp_first(own_);
+    int owner = (taken.bin - 1) % WARP, lane = threadIdx.x % WARP, unused = 0;
+    Rank successor = warp_first(first_after(taken, 1 + owner + lane * WARP, WARP * WARP, unused));
+    if (lane == owner) own_ = successor;
+    return taken.bin;
+  }
+
+  int count;  // of the bins with enough rows to take part
+
+ private:
+  __device__ bool precedes(const Rank& one, const Rank& other) const {
+    if (one.bin == 0 || other.bin == 0) return other.bin == 0;
+    return one.key != other.key ? one.key < other.key : sign_ * one.bin < sign_ * other.bin;
+  }
+
+  __device__ Rank first_after(const Rank& taken, int first_bin, int step, int& counted) const {
+    Rank first = {0.0, 0};
+    for (int bin = first_bin; bin < num_bins_; bin += step) {
+      Cell cell = cells_[bin * GROUP_BYTES];
+      if ((double)estimate_rows(cell.hessian, node_.rows_per_hessian) < rules_.cat_smooth) continue;
+      counted++;
+      double weight = (double)cell.hessian * query_.hessian_unit + rules_.cat_smooth;
+      Rank rank = {weight > 0.0 ? sign_ * ((double)cell.gradient * query_.gradient_unit / weight) : 0.0, bin};
+      if ((taken.bin == 0 || precedes(taken, rank)) && precedes(rank, first)) first = rank;
+    }
+    return first;
+  }
+
+  __device__ Rank warp_first(Rank rank) const {
+    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+      Rank other = {__shfl_xor_sync(WHOLE_WARP, rank.key, distance), __shfl_xor_sync(WHOLE_WARP, rank.bin, distance)};
+      if (precedes(other, rank)) rank = other;
+    }
+    return rank;
+  }
+
+  const Cell* cells_;
+  int num_bins_, sign_;
+  const NodeSums& node_;
+  const Query& query_;
+  const Rules& rules_;
+  Rank own_;
+};
+
+// Has `best` take the split with `left` on its left, if that gains more.
+__device__ __forceinline__ void consider(Cell left, i64 rows, int kind, int threshold, const NodeSums& node,
+                                         const Query& query, const Rules& rules, Split& best) {
+  double left_hessian = (double)left.hessian * query.hessian_unit + EPSILON;
+  double right_hessian = (double)(query.hessian - left.hessian) * query.hessian_unit + EPSILON;
+  double gain = leaf_gain((double)left.gradient * query.gradient_unit, left_hessian, rows, node.output, rules) +
+                leaf_gain((double)(query.gradient - left.gradient) * query.gradient_unit, right_hessian,
+                          node.rows - rows, node.output, rules);
+  if (!(gain > best.gain)) return;
+  best.gain = gain;
+  best.left_gradient = left.gradient;
+  best.left_hessian = left.hessian;
+  best.left_rows = rows;
+  best.kind = kind;
+  best.threshold = threshold;
+}
+
+__device__ __forceinline__ bool is_large_enough(i64 hessian, i64 rows, const Query& query, const Rules& rules) {
+  return rows >= rules.min_rows && (double)hessian * query.hessian_unit + EPSILON >= rules.min_hessian;
+}
+
+__device__ Split search_feature(const Cell* cells, const FeatureLane& lane, const NodeSums& node, const Query& query,
+                                const Rules& rules) {
+  double unsplit_gain = rules.path_smooth > 0.0 ? gain_at(node.gradient, node.hessian, node.output, rules)
+                                                : leaf_gain(node.gradient, node.hessian, node.rows, 0.0, rules);
+  Split best = {unsplit_gain + rules.min_gain, 0, 0, 0, query.gradient, query.hessian, node.rows};
+  if (lane.num_bins <= rules.most_one_hot_bins) {
+    for (int bin = 1; bin < lane.num_bins; bin++) {
+      Cell left = cells[bin * GROUP_BYTES];
+      i64 rows = estimate_rows(left.hessian, node.rows_per_hessian);
+      if (is_large_enough(left.hessian, rows, query, rules) &&
+          is_large_enough(query.hessian - left.hessian, node.rows - rows, query, rules))
+        consider(left, rows, ONE_CATEGORY, bin, node, query, rules, best);
+    }
+  } else {
+    Rules penalised = rules;
+    penalised.lambda_l2 += rules.cat_l2;
+    for (int kind = LOWEST_CATEGORIES; kind <= HIGHEST_CATEGORIES; kind++) {
+      CategoryOrder order(cells, lane.num_bins, kind == LOWEST_CATEGORIES ? 1 : -1, node, query, rules);
+      Cell left = {0, 0};
+      i64 rows = 0, tried_rows = 0;
+      for (int size = 1; size <= rules.most_left_categories && size <= (order.count + 1) / 2; size++) {
+        Cell cell = cells[order.next() * GROUP_BYTES];
+        left = {left.gradient + cell.gradient, left.hessian + cell.hessian};
+        rows += estimate_rows(cell.hessian, node.rows_per_hessian);
+        if (!is_large_enough(left.hessian, rows, query, rules)) continue;
+        if (node.rows - rows < rules.min_group_rows ||
+            !is_large_enough(query.hessian - left.hessian, node.rows - rows, query, rules))
+          break;
+        if (rows - tried_rows < rules.min_group_rows) continue;
+        tried_rows = rows;
+        consider(left, rows, kind, size, node, query, penalised, best);
+      }
+    }
+  }
+  best.feature = best.kind == BY_THRESHOLD ? NO_FEATURE : lane.feature;
+  best.gain = best.feature == NO_FEATURE ? 0.0 : best.gain - unsplit_gain;
+  return best;
+}
+
+#define FOR_WARPS(place, first, end)                                                           \
+  for (i64 place = (first) + (blockIdx.x * blockDim.x + threadIdx.x) / WARP; place < (end); \
+       place += gridDim.x * blockDim.x / WARP)
+
+// Runs after search_bands, which has subtracted the siblings and written the masks without these features.
+extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
+    search_categories(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
+                      int end_band, const Cell* __restrict__ histograms, i64 slot_cells, i64 panel_first_cell,
+                      const Query* __restrict__ queries, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
+                      i64 mask_words, Split* candidates, int* feature_gains) {
+  __shared__ Split splits[SEARCH_THREADS];
+  Split& own = splits[threadIdx.x];
+  own = {};
+  own.feature = NO_FEATURE;
+  Query query = queries[blockIdx.y];
+  NodeSums node = node_sums(query, bucket_rows, rules);
+  histograms += query.slot * slot_cells - panel_first_cell;
+  FOR_WARPS(place, (i64)first_band * WARP, (i64)end_band * WARP) {
+    FeatureLane lane = lanes[place];
+    i64 band = place / WARP;
+    u32 bit = 1u << place % WARP;
+    if (!(lane.flags & IS_CATEGORICAL) || !(masks[query.parent_mask * mask_words + band] & bit)) continue;
+    Split split = search_feature(histograms + band_cells[band] + lane.first_cell, lane, node, query, rules);
+    if (split.feature == NO_FEATURE || threadIdx.x % WARP != 0) continue;
+    atomicOr(&masks[query.mask * mask_words + band], bit);
+    if (feature_gains) raise_gain(&feature_gains[query.gain_line * mask_words * WARP + place], split.gain);
+    if (beats(split, own)) own = split;
+  }
+  reduce(splits);
+  if (threadIdx.x == 0) candidates[(i64)blockIdx.y * gridDim.x + blockIdx.x] = splits[0];
+}
+
+// Where one of the panel's features has the best split so far, and that is on many categories, lists them.
+extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
+    list_categories(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
+                    int end_band, const Cell* __restrict__ histograms, i64 slot_cells, i64 panel_first_cell,
+                    const Query* __restrict__ queries, const i64* __restrict__ bucket_rows, Rules rules,
+                    const Split* __restrict__ best, int* categories, int most_categories) {
+  Split split = best[blockIdx.y];
+  if (split.kind != LOWEST_CATEGORIES && split.kind != HIGHEST_CATEGORIES) return;
+  Query query = queries[blockIdx.y];
+  NodeSums node = node_sums(query, bucket_rows, rules);
+  histograms += query.slot * slot_cells - panel_first_cell;
+  FOR_WARPS(place, (i64)first_band * WARP, (i64)end_band * WARP) {
+    FeatureLane lane = lanes[place];
+    if (lane.feature != split.feature) continue;
+    CategoryOrder order(histograms + band_cells[place / WARP] + lane.first_cell, lane.num_bins,
+                        split.kind == LOWEST_CATEGORIES ? 1 : -1, node, query, rules);
+    for (int index = 0; index < split.threshold; index++) {
+      int bin = order.next();
+      if (threadIdx.x % WARP == 0) categories[(i64)blockIdx.y * most_categories + index] = bin;
+    }
+  }
+}

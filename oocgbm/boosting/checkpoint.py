@@ -1,0 +1,168 @@
+"""A run's checkpoints: a chain of files, each with the rounds since the one before."""
+
+import contextlib
+import dataclasses
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from oocgbm.boosting.growth import GrowthState
+from oocgbm.boosting.identity import Identity, differences
+from oocgbm.boosting.job import WorkingSizes
+from oocgbm.errors import InputError
+from oocgbm.files import atomic_output, folder_lock
+from oocgbm.model import Tree
+from oocgbm.progress import beat, log
+
+FORMAT_VERSION = 1
+
+_MAGIC = b"oocgbm checkpoint "
+_NAME = re.compile(r"checkpoint-(\d{1,18})\.oocgbm")
+_PARTIAL = ".checkpoint-*.partial"
+_TREE_TYPES = {
+    "split_feature": np.int32,
+    "decision_type": np.uint8,
+    "left_child": np.int32,
+    "right_child": np.int32,
+    "leaf_count": np.int64,
+    "internal_count": np.int64,
+    "cat_boundaries": np.int64,
+    "cat_threshold": np.uint32,
+}
+
+Results = Sequence[Any]
+"""Tuples of a data set's name, a metric, its value, whether higher is better, and for folds the deviation."""
+
+
+class Record(NamedTuple):
+    """One round."""
+
+    trees: list[Tree]
+    """For each class of each fold, as they grew."""
+    results: Results
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """Where a run stands between two rounds."""
+
+    rounds: int = 0
+    growth: GrowthState = dataclasses.field(default_factory=dict)
+    reset_parameters: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Those that callbacks have changed."""
+    is_ended_by_callback: bool = False
+
+
+class Saved(NamedTuple):
+    records: list[Record]
+    position: Position
+    sizes: WorkingSizes | None
+
+
+NOTHING_SAVED = Saved([], Position(), None)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, identity: Identity, generation: int) -> None:
+        self.folder, self._identity, self._generation = folder, identity, generation
+        self.rounds = 0
+        """How many are saved."""
+        self._last_checksum = ""
+
+    def load(self) -> Saved:
+        """As much of the chain as is whole. The rest is set aside under other names."""
+        records: list[Record] = []
+        position, sizes = Position(), None
+        paths = sorted((int(name[1]), path) for path in self.folder.iterdir() if (name := _NAME.fullmatch(path.name)))
+        for index, (_, path) in enumerate(paths):
+            beat()
+            try:
+                checksum, content = _read(path)
+                if changes := differences(content["identity"], self._identity):
+                    raise InputError(
+                        f"the checkpoint in {self.folder} is of another run: {'; '.join(changes)}. "
+                        "Undo that to resume it, or give another checkpoint_dir"
+                    )
+                if content["previous"] != self._last_checksum:
+                    raise ValueError("the checkpoint before it is missing")
+                new = [
+                    Record(list(map(_tree_of, trees)), list(map(tuple, results)))
+                    for trees, results in content["rounds"]
+                ]
+                later = (
+                    Position(len(records) + len(new), **content["position"]),
+                    WorkingSizes(*content["working_sizes"]),
+                )
+            except InputError:
+                raise
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as damage:
+                self._set_aside([path for _, path in paths[index:]], damage, len(records))
+                break
+            records += new
+            (position, sizes), self._last_checksum = later, checksum
+        self.rounds = len(records)
+        return Saved(records, position, sizes)
+
+    def save(self, records: Sequence[Record], position: Position, sizes: WorkingSizes) -> None:
+        if position.rounds <= self.rounds:
+            return
+        new = records[self.rounds : position.rounds]
+        content = {
+            "format_version": FORMAT_VERSION,
+            "previous": self._last_checksum,
+            "identity": self._identity,
+            "store_generation": self._generation,
+            "working_sizes": sizes,
+            "position": {name: value for name, value in vars(position).items() if name != "rounds"},
+            "rounds": [[list(map(_fields_of, trees)), results] for trees, results in new],
+        }
+        body = json.dumps(content, separators=(",", ":")).encode("ascii") + b"\n"
+        checksum = xxhash.xxh3_64_hexdigest(body)
+        with atomic_output(self.folder / f"checkpoint-{position.rounds:08}.oocgbm") as temporary:
+            temporary.write_bytes(_MAGIC + checksum.encode() + b"\n" + body)
+        self.rounds, self._last_checksum = position.rounds, checksum
+        log.debug("Checkpointed %d rounds in %s", self.rounds, self.folder)
+
+    def _set_aside(self, paths: list[Path], damage: Exception, rounds: int) -> None:
+        cause = damage if type(damage) is ValueError else "its content makes no sense"
+        going_on = f"going back to the checkpoint before it, of {rounds} rounds" if rounds else "starting again"
+        log.warning("the checkpoint %s is damaged (%s); %s", paths[0], cause, going_on)
+        for path in reversed(paths):
+            path.replace(path.with_suffix(".set-aside"))
+
+
+@contextlib.contextmanager
+def locked_folder(path: str) -> Iterator[None]:
+    with folder_lock(path, "another run"):
+        for left_by_a_kill in Path(path).glob(_PARTIAL):
+            left_by_a_kill.unlink()
+        yield
+
+
+def _read(path: Path) -> tuple[str, dict[str, Any]]:
+    head, _, body = path.read_bytes().partition(b"\n")
+    checksum = xxhash.xxh3_64_hexdigest(body)
+    if head != _MAGIC + checksum.encode():
+        raise ValueError("its checksum is wrong")
+    content = json.loads(body)
+    if content["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has checkpoint format {content['format_version']}, and this oocgbm reads up to "
+            f"{FORMAT_VERSION}: upgrade it"
+        )
+    return checksum, content
+
+
+def _fields_of(tree: Tree) -> dict[str, Any]:
+    """Unlike the model text, JSON keeps every digit of every field."""
+    return {name: np.asarray(value).tolist() for name, value in vars(tree).items() if value is not None}
+
+
+def _tree_of(fields: dict[str, Any]) -> Tree:
+    arrays = {name: np.array(values, _TREE_TYPES.get(name, np.float64)) for name, values in fields.items()}
+    return Tree(shrinkage=float(arrays.pop("shrinkage")), **arrays)

@@ -1,0 +1,56 @@
+"""The machine's rates, and the first lines of a run: its device, its plan and the time that it will take."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from oocgbm import progress
+from oocgbm.boosting.engine import reads_directly
+from oocgbm.boosting.forecast import forecast
+from oocgbm.boosting.job import Design
+from oocgbm.params import Params
+from oocgbm.streaming.plan import Budgets, Ring, Tier
+from oocgbm.streaming.rates import Rates, measure_kernel, measure_pcie, measure_read
+from oocgbm.streaming.summary import describe_plan
+from oocgbm.streaming.tile_cache import TileCache
+from oocgbm_kernels import Device
+from oocgbm_storage import Store
+
+_READ_RING = Ring(3, 32 << 20)
+# A run that would be short even at these modest rates is not worth the seconds that measuring takes.
+_MODEST_GPU, _MODEST_CORE = Rates(read=1e9, pcie=6e9, kernel=100e9), Rates(read=1e9, pcie=math.inf, kernel=0.5e9)
+_SHORT_RUN_SECONDS = 60
+_LEAST_ROOM_TO_MEASURE = 8 << 20
+
+
+def describe_run(params: Params, design: Design, budgets: Budgets, caches: Sequence[TileCache], rounds: int) -> None:
+    if params.verbosity < 1:
+        return
+    device, store = caches[0].device, caches[0].store
+    progress.log.info("Training on %s: %s", device.name, describe_plan(design.plan, not device.is_host))
+    modest = _MODEST_CORE._replace(kernel=_MODEST_CORE.kernel * budgets.threads) if device.is_host else _MODEST_GPU
+    if forecast(params, design, modest).seconds * rounds < _SHORT_RUN_SECONDS:
+        progress.log.info("Expecting under a minute for %s rounds", f"{rounds:,}")
+        return
+    held = sum(cache.held_bytes(tier) for cache in caches for tier in Tier)
+    room = max(min(budgets.device_bytes, budgets.host_bytes) - held, _LEAST_ROOM_TO_MEASURE)
+    with progress.task("Measuring the machine's rates"):
+        rates = find_rates(params, device, store, design, replace(budgets, host_bytes=room))
+    seconds = forecast(params, design, rates).seconds
+    total = progress.format_seconds(seconds * rounds)
+    progress.log.info("Expecting %.3g s a round, and %s for %s rounds", seconds, total, f"{rounds:,}")
+
+
+def find_rates(params: Params, device: Device, store: Store, design: Design, budgets: Budgets) -> Rates:
+    """Measures those that `params` do not give."""
+    plan, room = design.plan, min(budgets.device_bytes, budgets.host_bytes)
+    if not plan.read_ring.slots:
+        plan = replace(
+            plan, read_ring=Ring(_READ_RING.slots, max(_READ_RING.slot_bytes, plan.job.tables[0].block_strip_bytes))
+        )
+    direct = reads_directly(params, store.nbytes)
+    return Rates(
+        read=params.read_rate * 1e9 if params.read_rate else measure_read(device, store, plan, direct),
+        pcie=params.pcie_rate * 1e9 if params.pcie_rate and budgets.gpu_bytes else measure_pcie(device, room),
+        kernel=params.kernel_rate * 1e9 if params.kernel_rate else measure_kernel(device, room),
+    )

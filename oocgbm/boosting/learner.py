@@ -1,0 +1,57 @@
+"""What a round's trees mean for one model in training: the only one, or a fold's."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.model import Tree
+
+
+class Taken(NamedTuple):
+    additions: list[Tree]
+    """For each class, what the round adds to the scores."""
+    kept: list[Tree]
+    """What the model gets."""
+
+
+@dataclasses.dataclass
+class Learner:
+    averages: Sequence[float]
+    """The best constant score of each class."""
+    initial_scores: Sequence[float]
+    is_first: bool
+    """Whether the model has no trees yet."""
+    is_finished: bool = False
+
+    def take(self, trees: Sequence[Tree]) -> Taken:
+        """A round without a split ends the training, and is kept only if it is the first."""
+        is_first, has_splits = self.is_first, any(tree.num_leaves > 1 for tree in trees)
+        keeps = not self.is_finished and (has_splits or is_first)
+        self.is_first, self.is_finished = False, self.is_finished or not has_splits
+        if not keeps:
+            return Taken([dataclasses.replace(tree, leaf_value=np.zeros(tree.num_leaves)) for tree in trees], [])
+        if not is_first:
+            return Taken(list(trees), list(trees))
+        additions = [
+            dataclasses.replace(tree, leaf_value=np.array([average - initial]), shrinkage=1.0)
+            if tree.num_leaves == 1
+            else tree
+            for tree, average, initial in zip(trees, self.averages, self.initial_scores, strict=True)
+        ]
+        return Taken(additions, list(map(_with_bias, additions, self.initial_scores)))
+
+
+def take_round(learners: Sequence[Learner], trees: Sequence[Tree]) -> list[Taken]:
+    """`trees` has one for each class of each learner."""
+    classes = len(trees) // len(learners)
+    return [learner.take(trees[index * classes :][:classes]) for index, learner in enumerate(learners)]
+
+
+def _with_bias(tree: Tree, bias: float) -> Tree:
+    """A model has no initial score of its own: its first trees carry it."""
+    if bias == 0:
+        return tree
+    values = {"leaf_value": tree.leaf_value + bias, "internal_value": tree.internal_value + bias}
+    return dataclasses.replace(tree, **values, shrinkage=1.0)

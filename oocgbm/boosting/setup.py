@@ -1,0 +1,155 @@
+"""A run as its Datasets and parameters define it, checked, and before anything is planned or allocated."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oocgbm.boosting.job import Table, WorkingSizes
+from oocgbm.boosting.learner import Learner
+from oocgbm.boosting.metrics import check_metrics
+from oocgbm.boosting.objectives import Objective
+from oocgbm.boosting.sampling import usable_features
+from oocgbm.boosting.targets import Targets
+from oocgbm.dataset import Dataset
+from oocgbm.errors import InputError
+from oocgbm.files import check_writable
+from oocgbm.model import Model, Tree
+from oocgbm.model.store_forest import trees_for_store
+from oocgbm.model.text_reader import read_model
+from oocgbm.params import Params
+from oocgbm.progress import log
+from oocgbm.selection import RowRange, RowSelection
+from oocgbm_storage import Store
+
+
+class Fold(NamedTuple):
+    train: RowSelection
+    held_out: RowSelection
+
+
+class LabelledRows(NamedTuple):
+    store: Store
+    targets: Targets
+    selections: Sequence[RowSelection]
+    """For the training data, each fold's training rows; for a validation set, its rows."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    params: Params
+    sets: Sequence[LabelledRows]
+    """The training data, and then the validation sets."""
+    held_out: Sequence[RowSelection]
+    """Of each fold; empty without cross-validation."""
+    ignored: np.ndarray
+    """The features that `ignore_column` leaves out."""
+    label_index: int
+    label_classes: Sequence[str]
+    input_trees: list[Tree]
+    averages: Sequence[Sequence[float]]
+    """For each fold, the best constant scores; zeros where the scores start from something else."""
+
+    @property
+    def store(self) -> Store:
+        return self.sets[0].store
+
+    @property
+    def objective(self) -> Objective:
+        return Objective.from_params(self.params)
+
+    @property
+    def input_rounds(self) -> int:
+        return len(self.input_trees) // self.params.num_class
+
+    def tables(self) -> list[Table]:
+        training = Table(self.store, [*self.sets[0].selections, *self.held_out])
+        return [training, *(Table(store, selections) for store, _, selections in self.sets[1:])]
+
+    def usable_features(self) -> np.ndarray:
+        return np.setdiff1d(usable_features(self.params, self.store), self.ignored, assume_unique=True)
+
+    def new_learners(self) -> list[Learner]:
+        from_average = self.params.boost_from_average
+        return [
+            Learner(scores, scores if from_average else [0.0] * len(scores), not self.input_trees)
+            for scores in self.averages
+        ]
+
+    def model_parameters(self, decided: Mapping[str, Any]) -> dict[str, str]:
+        binning = {name: self.store.binning[name] for name in self.params.for_binning() if name in self.store.binning}
+        return self.params.updated(binning | dict(decided)).for_model()
+
+    def new_model(self, fold: int, sizes: WorkingSizes) -> Model:
+        """Without trees."""
+        decided = {"working_set_features": sizes.features, "working_set_rows": sizes.rows and sizes.rows[fold]}
+        return Model.for_features(
+            self.store.features,
+            objective=self.objective.text,
+            num_class=self.params.num_class,
+            parameters=self.model_parameters({name: size for name, size in decided.items() if size}),
+            label_index=self.label_index,
+            label_classes=self.label_classes,
+            ignored=self.ignored,
+        )
+
+
+def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_boost_round: int) -> Params:
+    """The run's parameters, over those of the Dataset, checked as far as can be without the data."""
+    settings = {"num_iterations": num_boost_round} | dict(Params.parse(params).settings)
+    params = Params.parse(train_set.params).updated(settings)
+    check_metrics(params)
+    if params.report:
+        check_writable(params.report)
+    return params
+
+
+def selection_of(data: Dataset, store: Store) -> RowSelection:
+    selection = data._selection()
+    return RowRange(0, store.rows) if selection is None else selection
+
+
+def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -> Setup:
+    """`datasets` are the training data and then the validation sets. Without `folds` there is one model."""
+    store, objective = datasets[0]._open(params), Objective.from_params(params)
+    stores = [store, *(data._open(params, store) for data in datasets[1:])]
+    sets = [_labelled_rows(*pair, objective) for pair in zip(datasets, stores, strict=True)]
+    if folds:
+        sets[0] = sets[0]._replace(selections=[fold.train for fold in folds])
+    targets = sets[0].targets
+    input_trees = _input_trees(params.input_model, objective, store, targets.name) if params.input_model else []
+    columns = (datasets[0]._ignored_features(), datasets[0]._label_index(), datasets[0]._label_classes())
+    setup = Setup(params, sets, [fold.held_out for fold in folds], *columns, input_trees, [])
+    for rows, table in zip(sets, setup.tables(), strict=True):
+        for selection in table.selections:
+            objective.check_labels(rows.targets, selection)
+    averages = [objective.average_scores(targets, selection) for selection in sets[0].selections]
+    if input_trees or targets.init_scores:
+        averages = [[0.0] * objective.classes] * len(averages)
+    return dataclasses.replace(setup, averages=averages)
+
+
+def _labelled_rows(data: Dataset, store: Store, objective: Objective) -> LabelledRows:
+    name = "the data" if data._scratch else str(store.path)
+    if not data._has_column("label"):
+        raise InputError(f"{name} has no labels: bin it with a label column, or give the Dataset label=")
+    others = (data._column_reader(column) if data._has_column(column) else None for column in ("weight", "init_score"))
+    targets = Targets(name, store.block_starts, data._column_reader("label"), *others)
+    if targets.init_scores and (given := targets.init_scores(0, 1).shape[1]) != objective.classes:
+        raise InputError(f"{name} has {given} initial scores a row, but the objective needs {objective.classes}")
+    return LabelledRows(store, targets, [selection_of(data, store)])
+
+
+def _input_trees(path: str, objective: Objective, store: Store, store_name: str) -> list[Tree]:
+    model = read_model(path)
+    if model.average_output:
+        raise InputError("input_model is a random forest, whose trees are averaged; boosting cannot continue it")
+    if model.trees_per_round != objective.classes:
+        raise InputError(
+            f"input_model has {model.trees_per_round} trees a round ({model.objective}), but this run has "
+            f"{objective.classes} ({objective.text}): give its objective and num_class"
+        )
+    if model.objective and model.objective.split()[0] != objective.text.split()[0]:
+        log.warning("input_model has objective=%s, but this run has %s", model.objective, objective.text)
+    return trees_for_store(model, store.features, store_name)

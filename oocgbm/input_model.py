@@ -1,0 +1,31 @@
+"""The `init_model` argument of `train` and `cv`, as the parameter `input_model`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from oocgbm.booster import Booster
+from oocgbm.errors import ParameterError
+from oocgbm.params import Params
+from oocgbm.resources import scratch_folder
+
+InputModel = Booster | str | os.PathLike[str]
+"""Also LightGBM's Booster."""
+
+
+@contextlib.contextmanager
+def with_input_model(params: Params, model: InputModel | None) -> Iterator[Params]:
+    """A Booster goes through a file, since binning on the way needs the model too, perhaps in other processes."""
+    if model is not None and params.input_model:
+        raise ParameterError("give init_model or the parameter input_model, not both")
+    if model is None or isinstance(model, str | os.PathLike):
+        yield params if model is None else params.updated({"input_model": model})
+        return
+    if not hasattr(model, "model_to_string"):
+        raise TypeError(f"init_model must be a Booster or the path of a model, not {type(model).__name__}")
+    with tempfile.TemporaryDirectory(prefix="oocgbm-model-", dir=scratch_folder(params)) as folder:
+        path = Path(folder, "init_model.txt")
+        path.write_bytes(model.model_to_string().encode())
+        yield params.updated({"input_model": path})

@@ -1,0 +1,105 @@
+"""Ends a run early and in good order: at its time limit, or on SIGINT or SIGTERM.
+
+Either only marks the run. Its thread raises `Stop` at its next step, from wherever it reports progress.
+"""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+TIME_LIMIT = "time_limit"
+
+# A run stops this share of its time limit early, besides the time that it needs to close.
+_MARGIN_SHARE, _MOST_MARGIN_SECONDS = 0.05, 30.0
+
+
+class Stop(BaseException):
+    """Its argument is `TIME_LIMIT` or a signal's name."""
+
+
+class OutOfTime(TimeoutError):
+    """The time limit ended a command before it was done."""
+
+
+class Scope:
+    def __init__(self, time_limit: float | None, started: float) -> None:
+        self.closing_seconds = 0.0
+        """How long the run expects to need once it is stopped."""
+        self.wants_signals = False
+        self.signal: signal.Signals | None = None
+        self._margin = min(_MARGIN_SHARE * (time_limit or 0), _MOST_MARGIN_SECONDS)
+        self._deadline = started + time_limit if time_limit else float("inf")
+        self._is_shielded = False
+        self._previous_handlers: dict[signal.Signals, Any] = {}
+
+    def poll(self) -> None:
+        if self._is_shielded:
+            return
+        if self.signal:
+            raise Stop(self.signal.name)
+        if time.monotonic() + self._margin + self.closing_seconds > self._deadline:
+            raise Stop(TIME_LIMIT)
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """For the work of closing."""
+        previous, self._is_shielded = self._is_shielded, True
+        try:
+            yield
+        finally:
+            self._is_shielded = previous
+
+    def hold_signals(self) -> None:
+        """From now on the first signal stops the run, and is delivered when the scope ends. A second acts at once."""
+        if self._previous_handlers or threading.current_thread() is not threading.main_thread():
+            return
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self._previous_handlers[number] = signal.signal(number, self._mark)
+
+    def _mark(self, number: int, frame: Any) -> None:
+        # Schedulers and `timeout` may send SIGTERM twice, so only Ctrl-C is taken for impatience.
+        if self.signal and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal = self.signal or signal.Signals(number)
+
+    def _release_signals(self) -> None:
+        for number, handler in self._previous_handlers.items():
+            signal.signal(number, handler)
+
+
+class _ThreadState(threading.local):
+    scope: Scope | None = None
+
+
+_thread = _ThreadState()
+
+
+def poll() -> None:
+    if _thread.scope:
+        _thread.scope.poll()
+
+
+@contextmanager
+def scope(time_limit: float | None, started: float | None = None) -> Iterator[Scope]:
+    """Within another scope of this thread, that one serves. `started` is by `time.monotonic`."""
+    if _thread.scope:
+        yield _thread.scope
+        return
+    own = _thread.scope = Scope(time_limit, time.monotonic() if started is None else started)
+    try:
+        yield own
+    except Stop as stop:
+        if stop.args[0] == TIME_LIMIT:
+            raise OutOfTime("time_limit has passed before the first round was done, so there is no model") from None
+        own._release_signals()
+        signal.raise_signal(signal.Signals[stop.args[0]])
+        raise KeyboardInterrupt from None  # the program's handler has let it go on, but there is no model to return
+    finally:
+        _thread.scope = None
+        own._release_signals()
+    if own.signal:
+        signal.raise_signal(own.signal)

@@ -1,0 +1,61 @@
+"""Finds bins that have changed in memory. No sum shows that, since a flipped bit only moves a row to another bin."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from oocgbm_kernels import Device, DeviceError
+from oocgbm_kernels.cpu.threads import run_ranges
+from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES, Buffer
+
+
+class Mismatch(DeviceError):
+    """A check has failed that sound hardware always passes. The work is worth doing again."""
+
+    def __init__(self, finding: str, feature: int | None = None) -> None:
+        """`feature` is one whose bins were in use, where `finding` names no tile itself."""
+        super().__init__(finding, feature)
+        self.finding, self.feature = finding, feature
+
+    def __str__(self) -> str:
+        return self.finding
+
+
+class DamagedCache(Mismatch):
+    """Bins have changed in memory, so no tree since they were last checked can be trusted."""
+
+
+class Extents(NamedTuple):
+    buffer: Buffer
+    """Flat uint8, in RAM or on the device."""
+    starts: np.ndarray
+    sizes: np.ndarray
+
+
+def checksums_of(device: Device, buffers: Sequence[Extents], threads: int) -> list[np.ndarray]:
+    """For each buffer, the uint64 XXH3 of each of its extents. Each is computed where it lies."""
+    found = [np.empty(len(extents.starts), np.uint64) for extents in buffers]
+    in_ram = []
+    for checksums, (buffer, starts, sizes) in zip(found, buffers, strict=True):
+        on_gpu = (sizes >= LEAST_CHECKSUM_BYTES) & (not isinstance(buffer, np.ndarray))
+        if on_gpu.any():
+            checksums[on_gpu] = checksums_on_device(device, device.address(buffer) + starts[on_gpu], sizes[on_gpu])
+        for index in np.flatnonzero(~on_gpu).tolist():
+            piece = buffer[starts[index] : starts[index] + sizes[index]]
+            in_ram.append((checksums, index, piece if isinstance(piece, np.ndarray) else device.get(piece)))
+
+    def hash_pieces(start: int, stop: int) -> None:
+        for checksums, index, piece in in_ram[start:stop]:
+            checksums[index] = xxhash.xxh3_64(piece.data).intdigest()
+
+    if in_ram:
+        run_ranges(threads, len(in_ram), sum(len(piece) for *_, piece in in_ram) // len(in_ram) // 16, hash_pieces)
+    return found
+
+
+def checksums_on_device(device: Device, addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    checksums = device.empty(len(sizes), np.uint64)
+    device.kernels.checksum_strips(device.put(np.stack([addresses, sizes], axis=1)), checksums)
+    return device.get(checksums)
