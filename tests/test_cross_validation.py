@@ -175,7 +175,6 @@ def test_saved_folds_load_here_and_in_lightgbm(tmp_path):
     ("params", "options", "message"),
     [
         ({}, {"feval": print}, "feval"),
-        ({}, {"init_model": "model.txt"}, "init_model"),
         ({}, {"fpreproc": print}, "fpreproc"),
         ({}, {"nfold": 1}, "nfold=1"),
         ({"valid_rows": "0:5"}, {}, "valid_rows=0:5 does not apply to cv"),

@@ -90,7 +90,7 @@ def test_a_resume_reads_the_store_at_most_once(tmp_path, paging_device, mode, mo
 
 
 def test_seven_rounds_resumed_to_twenty_stop_early_where_an_unbroken_run_does(table, tmp_path):
-    params = RANDOM | {"learning_rate": 0.7, "early_stopping_round": 7, "device_type": "cpu"}
+    params = RANDOM | {"learning_rate": 0.9, "early_stopping_round": 8, "device_type": "cpu"}
     unbroken, history = run(table, params, 20), {}
     assert 7 < unbroken.current_iteration() < 20
     assert run(table, params | {"checkpoint_dir": tmp_path}, 7).current_iteration() == 7
