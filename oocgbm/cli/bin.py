@@ -8,7 +8,7 @@ from oocgbm.resources import format_bytes
 
 
 def run(arguments: Arguments) -> None:
-    check_paths([*arguments.inputs, arguments.params.reference], [arguments.output])
+    check_paths([*arguments.inputs, arguments.params.reference, arguments.params.input_model], [arguments.output])
     store = bin_source(arguments.inputs, arguments.output, arguments.params)
     shape = f"{store.rows:,} rows of {len(store.features):,} features"
     outcome = f"{arguments.output} has {shape}" if arguments.params.append else f"Wrote {shape} to {arguments.output}"

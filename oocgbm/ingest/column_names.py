@@ -47,6 +47,11 @@ def find_columns(
 
 
 def find_label(schema: Schema, params: Params, default: int | None) -> int | None:
+    """A LibSVM file's first column is no feature even under label=none, so the caller must drop it then."""
+    if schema.starts_with_label:
+        if params.label_column not in ("", "0", NO_LABEL):
+            raise ParameterError(f"label={params.label_column}: {schema.origin} is LibSVM, whose label comes first")
+        return 0
     if params.label_column == NO_LABEL:
         if "none" in (schema.names or ()):
             raise ParameterError(f"label=none is ambiguous: {schema.origin} has a column of that name; give its number")

@@ -19,7 +19,7 @@ from oocgbm.ingest.column_names import (
     match_by_name,
     spread_names,
 )
-from oocgbm.ingest.source import ColumnKind, Schema, Source, default_name, quote
+from oocgbm.ingest.source import ColumnKind, Part, Schema, Source, default_name, quote
 from oocgbm.params import Params
 
 COLUMN_PARAMETERS = (
@@ -113,7 +113,7 @@ def find_roles(source: Source, params: Params, feature_names: Sequence[str] | No
         columns,
         is_text | np.isin(columns, declared),
         frozenset(as_text),
-        label,
+        None if params.label_column == NO_LABEL else label,
         first_or_none(weight),
         first_or_none(group),
         tuple(scores),
@@ -151,6 +151,12 @@ def find_id_column(source: Source, params: Params, features: int, label_index: i
     kept, id_name = find_kept(source.schema, params.updated({"keep_columns": ""}), label)
     assert id_name is not None
     return id_name, kept[id_name]
+
+
+def table_of_features(origin: str, names: list[str]) -> Source:
+    """A table without rows, in which a model finds a store's features as it does the columns of any other."""
+    parts: list[Part] = []
+    return Source(Schema(origin, len(names), names if has_own_names(names) else None), lambda: (part for part in parts))
 
 
 def kinds_of(schema: Schema) -> np.ndarray:

@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.category_rule import MOST_CATEGORIES
-from oocgbm.ingest.column_names import has_own_names
-from oocgbm.ingest.columns import ColumnRoles, find_model_columns
+from oocgbm.ingest.columns import ColumnRoles, find_model_columns, table_of_features
 from oocgbm.ingest.prediction import present_columns
-from oocgbm.ingest.source import Schema, Source, quote
+from oocgbm.ingest.source import quote
+from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
 from oocgbm.model.pandas_categories import category_names, split_by_category
 from oocgbm.model.text_reader import read_model
@@ -26,45 +27,25 @@ class ModelNeeds:
     """What the bins of each feature must have. All numbers are those of the new store's features."""
 
     def __init__(self, path: str, origin: str, roles: ColumnRoles) -> None:
-        model = read_model(path)
+        model, table = read_model(path), table_of_features(origin, roles.names)
         forest = Forest.from_model(model)
-        splits, used = forest.splits, forest.splits["column"].astype(np.int64)
-        schema = Schema(origin, len(roles.names), roles.names if has_own_names(roles.names) else None)
-        table = Source(schema, lambda: (part for part in ()))
-        feature = find_model_columns(table, Params(), model.feature_names, used, model.label_index)
-        for unread in np.setdiff1d(feature, roles.features)[:1]:
+        used = forest.splits["column"].astype(np.int64)
+        split_features = find_model_columns(table, Params(), model.feature_names, used, model.label_index)
+        for unread in np.setdiff1d(split_features, roles.features)[:1]:
             raise InputError(
                 f"{path} uses the column {quote(roles.names[unread])}, which is ignored or has another role"
             )
 
         places = present_columns(table, Params(), model.feature_names, model.label_index)
-        is_text = np.isin(roles.columns, list(roles.as_text))
-        text = set(roles.features[is_text].tolist())
+        text = set(roles.features[np.isin(roles.columns, list(roles.as_text))].tolist())
         names = category_names(model, lambda: [own for own, place in places.items() if place in text])
-        by_category = splits["rule"] == CATEGORY_RULE
-        codes: dict[int, set[int]] = defaultdict(set)
-        for own in split_by_category(model):
-            codes[own].update(int(word) for word in model.feature_infos[own].split(":") if _is_code(word))
-        for own, index in zip(used[by_category].tolist(), splits["threshold"][by_category].tolist(), strict=True):
-            codes[own].update(members_of(forest.set_starts, forest.set_words, index).tolist())
+        codes = {own: some for own, some in _category_codes(model, forest).items() if own in places}
+        self._named = {places[own] for own in codes if own in names}
         # Names stay in the model's order, so that its codes are also those of a model that is trained on this store.
-        self._categories: dict[int, list] = {
-            places[own]: list(names[own]) if own in names else sorted(codes[own]) for own in codes if own in places
-        }
-        self._named = {places[own] for own in codes if own in names and own in places}
-        for place in sorted(
-            text.intersection([*feature[~by_category].tolist(), *self._categories.keys() - self._named])
-        )[:1]:
-            raise InputError(f"{origin} has text in the column {quote(roles.names[place])}, but {path} takes numbers")
-
-        threshold = model.join_trees("threshold", np.float64)[~by_category]
-        splits, feature = splits[~by_category], feature[~by_category]
-        children, zero_is_missing = splits["children"], splits["rule"] == ZERO_RULE
-        parts_missing = children[:, MISSING] != np.where(threshold >= 0, children[:, LEFT], children[:, RIGHT])
-        self._with_nan_bin = np.unique(feature[parts_missing & ~zero_is_missing])
-        self._edges: dict[int, list[float]] = defaultdict(list)
-        for place, edge, needs_zero in zip(feature.tolist(), threshold.tolist(), zero_is_missing.tolist(), strict=True):
-            self._edges[place] += [edge, *_AROUND_ZERO] if needs_zero else [edge]
+        self._categories: dict[int, list[Any]] = {places[own]: list(names.get(own, codes[own])) for own in codes}
+        self._edges, self._with_nan_bin = _numerical_needs(model, forest, split_features)
+        for feature in sorted(text & {*self._edges, *self._categories} - self._named)[:1]:
+            raise InputError(f"{origin} has text in the column {quote(roles.names[feature])}, but {path} takes numbers")
 
     def adapt_roles(self, roles: ColumnRoles) -> ColumnRoles:
         """The model decides which of its features are categorical, whatever `categorical_feature` says."""
@@ -80,36 +61,65 @@ class ModelNeeds:
         missing[self._with_nan_bin] = MISSING_NAN
         edges = [table.edges_of(feature) for feature in range(len(table))]
         for feature, needed in self._edges.items():
+            name = quote(table.names[feature])
             if table.categorical[feature]:
-                raise InputError(f"the column {quote(table.names[feature])} holds text, but the model takes numbers")
-            own, has_nan_bin = edges[feature], int(missing[feature] == MISSING_NAN)
-            edges[feature] = merged = _merge_edges(own, np.unique(needed), max_bin - has_nan_bin)
-            if len(merged) + has_nan_bin > _MOST_BINS:
+                raise InputError(f"the column {name} holds text, but the model takes numbers")
+            own, nan_bins = edges[feature], int(missing[feature] == MISSING_NAN)
+            edges[feature] = merged = _merge_edges(own, np.unique(needed), max_bin - nan_bins)
+            if len(merged) + nan_bins > _MOST_BINS:
                 raise InputError(
-                    f"the model has {len(set(needed)):,} thresholds on {quote(table.names[feature])}, "
-                    f"but a feature can have only {_MOST_BINS:,} bins"
+                    f"the model's thresholds on {name} need more than the {_MOST_BINS:,} bins of a feature"
                 )
             is_nan_bin = fullest[feature] == len(own)
             fullest[feature] = len(merged) if is_nan_bin else np.searchsorted(merged, own[fullest[feature]])
 
         categories = dict(table.categories)
         for feature in self._categories.keys() & categories.keys():
-            own, needed = categories[feature], self._categories[feature]
-            if len(needed) > MOST_CATEGORIES:
-                raise InputError(f"the model has over {MOST_CATEGORIES:,} categories of {quote(table.names[feature])}")
-            kept = list(dict.fromkeys([*needed, *own]))[:MOST_CATEGORIES]
-            if feature not in self._named:  # codes keep the order of their counts
-                admitted = set(kept)
-                kept = [code for code in dict.fromkeys([*own, *needed]) if code in admitted]
+            found, kept = categories[feature], self._merge_categories(table, feature)
             codes = range(len(kept)) if feature in self._named else kept
             minimum[feature], maximum[feature] = min(codes, default=0), max(codes, default=0)
             if fullest[feature]:
-                value = own[fullest[feature] - 1]
-                fullest[feature] = kept.index(value) + 1 if value in kept else 0
+                commonest = found[fullest[feature] - 1]
+                fullest[feature] = kept.index(commonest) + 1 if commonest in kept else 0
             categories[feature] = kept
         offsets = np.cumsum([0, *map(len, edges)])
         facts = (missing, minimum, maximum, fullest, table.split_support)
         return FeatureTable.create(table.names, np.concatenate(edges), offsets, *facts, categories=categories)
+
+    def _merge_categories(self, table: FeatureTable, feature: int) -> list[Any]:
+        found, needed = table.categories[feature], self._categories[feature]
+        if len(needed) > MOST_CATEGORIES:
+            raise InputError(f"the model has over {MOST_CATEGORIES:,} categories of {quote(table.names[feature])}")
+        kept = list(dict.fromkeys([*needed, *found]))[:MOST_CATEGORIES]
+        if feature in self._named:
+            return kept
+        admitted = set(kept)  # codes stay in the order of their counts
+        return [code for code in dict.fromkeys([*found, *needed]) if code in admitted]
+
+
+def _category_codes(model: Model, forest: Forest) -> dict[int, list[int]]:
+    """By the model's feature: the codes that it lists, and those in its splits."""
+    codes: dict[int, set[int]] = defaultdict(set)
+    for feature in split_by_category(model):
+        codes[feature].update(int(word) for word in model.feature_infos[feature].split(":") if _is_code(word))
+    for split in forest.splits[forest.splits["rule"] == CATEGORY_RULE]:
+        codes[int(split["column"])].update(members_of(forest.set_starts, forest.set_words, split["threshold"]).tolist())
+    return {feature: sorted(some) for feature, some in codes.items()}
+
+
+def _numerical_needs(
+    model: Model, forest: Forest, split_features: np.ndarray
+) -> tuple[dict[int, list[float]], np.ndarray]:
+    """The edges of each feature, and the features whose missing values must be told from zero."""
+    is_numerical = forest.splits["rule"] != CATEGORY_RULE
+    splits, features = forest.splits[is_numerical], split_features[is_numerical]
+    thresholds = model.join_trees("threshold", np.float64)[is_numerical]
+    children, zero_is_missing = splits["children"], splits["rule"] == ZERO_RULE
+    parts_missing = children[:, MISSING] != np.where(thresholds >= 0, children[:, LEFT], children[:, RIGHT])
+    edges: dict[int, list[float]] = defaultdict(list)
+    for feature, edge, needs_zero in zip(features.tolist(), thresholds.tolist(), zero_is_missing.tolist(), strict=True):
+        edges[feature] += [edge, *_AROUND_ZERO] if needs_zero else [edge]
+    return edges, np.unique(features[parts_missing & ~zero_is_missing])
 
 
 def _is_code(word: str) -> bool:

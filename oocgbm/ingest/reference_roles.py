@@ -31,7 +31,7 @@ def match_roles(source: Source, params: Params, feature_names: Sequence[str] | N
     schema, table, recorded = source.schema, reference.features, reference.binning
     names = table.names
     by_name = schema.names is not None and has_own_names(names) and feature_names is None
-    if params.label_column:
+    if params.label_column or schema.starts_with_label:
         label = find_label(schema, params, default=None)
     elif source.is_files or recorded.get("label_column"):
         label = _label_by_name(source, params, reference) if by_name else _label_by_width(schema, params, reference)
@@ -74,7 +74,7 @@ def match_roles(source: Source, params: Params, feature_names: Sequence[str] | N
         slots[features],
         table.categorical[features],
         frozenset(as_text),
-        label,
+        None if params.label_column == NO_LABEL else label,
         first_or_none(weight),
         first_or_none(group),
         tuple(scores),

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +39,7 @@ class RowColumns:
     """It pickles small. `given` names the columns that come as arrays, and so are not taken from the source."""
 
     def __init__(self, source: Source, roles: ColumnRoles, params: Params, given: Collection[str] = ()) -> None:
-        wanted = {
+        wanted: dict[str, Sequence[Any]] = {
             "label": [roles.label],
             "weight": [roles.weight],
             "group": [roles.group],

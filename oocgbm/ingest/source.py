@@ -135,6 +135,7 @@ class Schema:
     width: int
     names: list[str] | None
     kinds: np.ndarray | None = dataclasses.field(default=None, compare=False)  # uint8 `ColumnKind`; None if all NUMBER
+    starts_with_label: bool = False  # as LibSVM does, whatever a model or a parameter says
 
     @classmethod
     def named(cls, origin: str, names: Sequence[str]) -> "Schema":

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.columns import find_model_columns
+from oocgbm.ingest.columns import find_model_columns, table_of_features
 from oocgbm.ingest.prediction import present_columns
-from oocgbm.ingest.source import Part, Schema, Source, default_name, quote
+from oocgbm.ingest.source import Source, quote
 from oocgbm.model.ensemble import Model, category_codes, has_names
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
 from oocgbm.model.pandas_categories import category_names
@@ -31,7 +31,7 @@ def forest_on_bins(model: Model, features: FeatureTable, store_name: str) -> For
     forest = Forest.from_model(model)
     splits = forest.splits
     model_feature = splits["column"].astype(np.int64)
-    store = _as_source(features, store_name)
+    store = table_of_features(store_name, features.names)
     splits["column"] = find_model_columns(store, Params(), model.feature_names, model_feature, model.label_index)
 
     def misfit(feature: int, cause: str) -> InputError:
@@ -142,13 +142,6 @@ def _text_features(model: Model, features: FeatureTable, store: Source) -> list[
     """The model's features whose categories are text in the store."""
     places = present_columns(store, Params(), model.feature_names, model.label_index)
     return [feature for feature, place in places.items() if has_names(features, place)]
-
-
-def _as_source(features: FeatureTable, store_name: str) -> Source:
-    """A table without rows, in which a model finds its features as it does in any other."""
-    is_named = any(name != default_name(index) for index, name in enumerate(features.names))
-    parts: list[Part] = []
-    return Source(Schema(store_name, len(features), features.names if is_named else None), lambda: (p for p in parts))
 
 
 def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) -> np.ndarray:

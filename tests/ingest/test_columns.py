@@ -67,6 +67,19 @@ def test_an_id_does_not_upset_a_model_that_counts_columns(written, tmp_path):
         assert np.loadtxt(tmp_path / "out.txt").round(6).tolist() == [[name, y] for y, name, _ in rows]
 
 
+def test_a_libsvm_label_comes_first_wherever_the_training_data_had_its_own(binned, written):
+    store = binned(written("train.csv", "0,5,0\n1,5,8\n" * 20), label=2)
+    path = written("valid.svm", "8 0:1 1:5\n0 1:5\n")
+    assert binned(path, reference=store.path).read_column("label").tolist() == [8, 0]
+    booster = oocgbm.train({"learning_rate": 1}, oocgbm.Dataset(store.path), 1)
+    assert booster.predict(path).round(6).tolist() == [8, 0]
+    for params in ({}, {"reference": store.path}):
+        unlabelled = binned(path, label="none", **params)
+        assert (len(unlabelled.features), unlabelled.columns) == (2, ())
+    with pytest.raises(ParameterError, match="label comes first"):
+        binned(path, label=1)
+
+
 def test_a_categorical_number_past_the_last_column_is_only_a_warning(binned, written, caplog):
     store = binned(written("train.csv", "1,2,3\n0,4,5\n"), categorical_feature="1,7")
     assert store.features.categorical.tolist() == [False, True]

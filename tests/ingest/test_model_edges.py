@@ -45,6 +45,12 @@ def test_zero_as_missing_and_edges_that_stay_within_max_bin(binned, tmp_path):
     np.testing.assert_allclose(predictions, model.predict(values), 1e-12)
 
 
+def test_a_model_without_splits_needs_nothing(binned, tmp_path):
+    values = np.arange(8.0).reshape(4, 2)
+    oocgbm.train({"verbosity": -1}, oocgbm.Dataset(values, [1, 1, 1, 1]), 1).save_model(tmp_path / "model.txt")
+    assert binned(values, input_model=tmp_path / "model.txt").features.same_bins(binned(values).features)
+
+
 def test_the_training_data_keeps_its_own_bins(binned, tmp_path):
     frame, labels = draw(600, 0)
     store = binned((frame, labels), categorical_feature="code")

@@ -123,7 +123,7 @@ def _open_libsvm(shards: list[TextShard], params: Params, features: int | None, 
     width = find_width(spans, memory, longest, spread) if features is None else features + 1
     form = LibSvm(width, has_query_ids(spans, longest), Spelling(missing=params.missing_values))
     for shard in shards:
-        shard.schema, shard.form = Schema(str(shard.path), width, None), form
+        shard.schema, shard.form = Schema(str(shard.path), width, None, starts_with_label=True), form
         shard.notes.append("LibSVM with query ids" if form.has_query_ids else "LibSVM")
 
 
