@@ -16,7 +16,8 @@ def test_side_files_are_read_as_lightgbm_reads_them(binned, tmp_path, monkeypatc
     np.savetxt(f"{path}.weight", random.integers(0, 9, 300) / 4, "%g", newline="\r\n")
     np.savetxt(f"{path}.init", random.integers(-9, 9, (300, 3)) / 4, "%g", "\t")
     np.savetxt(f"{path}.query", [100, 1, 199], "%d")
-    store, theirs = binned(path), lightgbm.Dataset(path, params={"verbosity": -1}).construct()
+    # With more threads, LightGBM 4.7 now and then crashes on this input.
+    store, theirs = binned(path), lightgbm.Dataset(path, params={"verbosity": -1, "num_threads": 1}).construct()
     np.testing.assert_array_equal(store.read_column("weight"), theirs.get_weight())
     np.testing.assert_array_equal(store.read_column("init_score"), theirs.get_init_score())
     np.testing.assert_array_equal(store.read_query_sizes(), theirs.get_group())
