@@ -31,6 +31,7 @@ _MODELS: dict[str, dict[str, Any]] = {
         "feature_fraction": 0.8,
     },
     "16-bit bins, multiclass": {"objective": "multiclass", "num_class": 3, "max_bin": 1023},
+    "categorical splits": {"objective": "binary", "categorical_feature": [1, 2, 3, 7, 8]},
     "look-ahead": {"objective": "binary", "look_ahead": True},
     "working sets": {"objective": "binary", "working_set_features": 20, "working_set_rows": 0.5},
 }
