@@ -238,13 +238,6 @@ def reading_file(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def file_stamp(path: Path) -> tuple[int, int]:
-    """The size and the time of the last change: for a zarr array, over all its files."""
-    with reading_file(path):
-        statuses = [file.stat() for file in (path.rglob("*") if path.is_dir() else [path]) if not file.is_dir()]
-    return sum(status.st_size for status in statuses), max((status.st_mtime_ns for status in statuses), default=0)
-
-
 def is_on_gpu(array: Any) -> bool:
     return type(array).__module__.partition(".")[0] == "cupy"
 

@@ -14,7 +14,7 @@ import pytest
 import zarr
 
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.source import ReadLimits, file_stamp, one_by_one
+from oocgbm.ingest.source import ReadLimits, one_by_one
 from oocgbm.ingest.typed import arrow_file, parquet, part, shard
 from table_reading import SMALL, blocks, matrix, opened, parts_of_pieces, read
 
@@ -188,13 +188,6 @@ def test_files_that_are_refused(tmp_path):
     for name, message in problems.items():
         with pytest.raises(InputError, match=f"{name}.*{message}"):
             matrix(opened(tmp_path / name))
-
-
-def test_a_changed_chunk_changes_the_stamp_of_a_zarr_array(tmp_path):
-    WRITERS["zarr_3"](tmp_path / "z")
-    before = file_stamp(tmp_path / "z")
-    zarr.open_array(tmp_path / "z")[200:] = 1
-    assert file_stamp(tmp_path / "z") != before
 
 
 def test_what_is_too_large_is_refused_before_it_is_loaded(tmp_path, monkeypatch):
