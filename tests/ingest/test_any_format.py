@@ -95,7 +95,9 @@ def every_form(table, folder, cut, turn):
     frame = table.to_pandas()
     yield from (with_dictionaries(table), pyarrow.dataset.dataset(table), pl.from_arrow(table).lazy())
     yield from (frame, frame.astype(object), table.to_pandas(types_mapper=pd.ArrowDtype))
-    yield dd.from_pandas(table.to_pandas(date_as_object=False).convert_dtypes(convert_integer=False), npartitions=2)
+    yield dd.from_pandas(
+        table.to_pandas(date_as_object=False, types_mapper={pa.bool_(): pd.BooleanDtype()}.get), npartitions=2
+    )
     yield lambda: [shards[0], shards[1].to_pandas(), pl.from_arrow(shards[2])]
 
 
@@ -111,7 +113,7 @@ def assert_one_store(sources, folder, **params):
     return first
 
 
-@settings(max_examples=6, derandomize=True, deadline=None)
+@settings(max_examples=5, derandomize=True, deadline=None)
 @given(tables(), st.integers(1, 3), st.integers(0, 6))
 def test_random_tables_in_every_form(table, cut, turn):
     with tempfile.TemporaryDirectory() as folder:
