@@ -40,7 +40,8 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
         inherited = _inherit(params, store)
         reference = store if params.append == "rows" else reference_for_columns(params, store)
         features = None if reference is None else len(reference.features)
-        source = open_source(data, inherited, header=expect_header(inherited), features=features)
+        kept = store.kept_names if params.append == "rows" else ()
+        source = open_source(data, inherited, header=expect_header(inherited), features=features, reference_kept=kept)
         marks = _marks(source, params, InputFiles([*source.paths, *find_side_files(source.paths)]).digest)
         if any(map(appender.has_added, marks)):
             return _leave_as_it_is(appender, source)

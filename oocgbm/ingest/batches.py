@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import Part, Source
+from oocgbm.ingest.source import Part, Schema, Source
 from oocgbm.ingest.tables import as_part, as_vector, first_batch_schema, is_instance, split_batch
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.part import TypedPart
@@ -15,6 +15,8 @@ _LEAST_ROWS_IN_A_LAZY_BATCH = 64
 
 
 def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) -> Source:
+    empty_schemas: list[Schema] = []
+
     def read_batches() -> Iterator[TypedPart]:
         batches = make_batches()
         if not isinstance(batches, Iterable):
@@ -28,16 +30,21 @@ def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) ->
             # An empty frame often has no types, or not even columns.
             if part.rows:
                 yield part
+            else:
+                empty_schemas[:] = [part.table.layout.schema]
             part.release()
             number, first_row = number + 1, first_row + part.rows
 
     # The first batch gives the columns. The first reading carries on from it, so that no batch is made for nothing.
     started = read_batches()
     first = next(started, None)
-    if first is None:
-        raise InputError("the data has no rows: it came in no batches, or in empty ones")
-    schema, unread = first_batch_schema(first), [first]
-    first.kinds = schema.kinds
+    if first is not None:
+        schema, unread = first_batch_schema(first), [first]
+        first.kinds = schema.kinds
+    elif empty_schemas:
+        schema, unread = empty_schemas[0], []
+    else:
+        raise InputError("the data has no rows: it came in no batches")
 
     def parts() -> Generator[Part, None, None]:
         rest = started if unread else read_batches()

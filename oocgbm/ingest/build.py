@@ -81,9 +81,11 @@ def bin_source(
         check_destination(Path(path), params.overwrite)
         if reference is None and params.reference is not None:
             reference = Store.open(params.reference)
-        features = None if reference is None else len(reference.features)
+        features, kept = (None, ()) if reference is None else (len(reference.features), reference.kept_names)
         spread = Spreader(workers.for_light_tasks)
-        table = open_source(source, params, header=expect_header(params), features=features, spread=spread)
+        table = open_source(
+            source, params, header=expect_header(params), features=features, spread=spread, reference_kept=kept
+        )
         return bin_new(table, Path(path), params, reference)
 
 

@@ -12,7 +12,7 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.partitions import KeyedShard, key_kinds
 from oocgbm.ingest.paths import find_files
 from oocgbm.ingest.shard_kinds import merge_kinds
-from oocgbm.ingest.source import Part, Piece, Schema, Shard, Source, Spread, one_by_one, quote
+from oocgbm.ingest.source import Part, Piece, Schema, Shard, Source, Spread, quote
 from oocgbm.ingest.spreading import spread_together
 from oocgbm.ingest.text import open_text_shards
 from oocgbm.ingest.typed.formats import find_opener
@@ -24,17 +24,18 @@ from oocgbm.params import Params
 def open_files(
     patterns: Sequence[str | os.PathLike[str]],
     params: Params,
+    opening: Opening,
     *,
     header: bool | None,
-    features: int | None = None,
-    spread: Spread = one_by_one,
+    features: int | None,
+    spread: Spread,
 ) -> Source:
     """Reads the head of every file, so that a shard that does not fit is found before the long work."""
     paths, all_keys = zip(*find_files(patterns), strict=True)
     kinds_of_keys = key_kinds(all_keys)
     shards: list[Shard] = []
     notes: list[str] = []
-    for shard, keys in zip(_open_shards(paths, params, header, features, spread), all_keys, strict=True):
+    for shard, keys in zip(_open_shards(paths, params, opening, header, features, spread), all_keys, strict=True):
         if shard.schema is None:
             continue
         if keys and shard.schema.names is not None:
@@ -76,9 +77,9 @@ def open_files(
 
 
 def _open_shards(
-    paths: Sequence[Path], params: Params, header: bool | None, features: int | None, spread: Spread
+    paths: Sequence[Path], params: Params, opening: Opening, header: bool | None, features: int | None, spread: Spread
 ) -> list[Shard]:
-    opening, openers = Opening.of(params), [find_opener(path) for path in paths]
+    openers = [find_opener(path) for path in paths]
     text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
     text_shards = iter(open_text_shards(text_paths, params, header, features, spread) if text_paths else ())
     shards: list[Shard] = []
@@ -88,9 +89,9 @@ def _open_shards(
             shard.close()
         _share_names(shard, shards)
         shards.append(shard)
-    for shard in shards:
-        if isinstance(shard, TypedShard):
-            shard.spread_lists_found_since()
+    for typed in shards:
+        if isinstance(typed, TypedShard):
+            typed.spread_lists_found_since()
     return shards
 
 

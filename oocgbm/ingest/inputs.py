@@ -1,7 +1,9 @@
 """Turns whatever the user hands over into a `Source`."""
 
+import dataclasses
+import itertools
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from oocgbm.errors import InputError
@@ -13,18 +15,25 @@ from oocgbm.params import Params
 
 
 def open_source(
-    data: Any, params: Params, *, header: bool | None, features: int | None = None, spread: Spread = one_by_one
+    data: Any,
+    params: Params,
+    *,
+    header: bool | None,
+    features: int | None = None,
+    spread: Spread = one_by_one,
+    reference_kept: Sequence[str] = (),
 ) -> Source:
     """`header` says whether text files start with column names; None detects it.
 
     `features` is the count of the model or the reference, if there is one. It is the width of a LibSVM file.
+    `reference_kept` names the columns that the reference keeps unbinned.
     """
+    opening = Opening.of(params, reference_kept)
     paths = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
         from oocgbm.ingest.files import open_files
 
-        return open_files(paths, params, header=header, features=features, spread=spread)
-    opening = Opening.of(params)
+        return open_files(paths, params, opening, header=header, features=features, spread=spread)
     table, label, weight = split_batch(data, "the data")
     if is_dask(table):
         from oocgbm.ingest.dask_input import open_dask
@@ -39,7 +48,9 @@ def open_source(
     part = as_part(data, "the data", opening)
 
     def parts() -> Generator[Part, None, None]:
-        yield part
+        # A zarr array is read in bands of chunks, as from its path.
+        for start, stop in itertools.pairwise(getattr(part.table, "cuts", (0, part.rows))):
+            yield dataclasses.replace(part, start=int(start), stop=int(stop))
 
     return Source(
         part.table.layout.schema,

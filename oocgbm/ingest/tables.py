@@ -38,7 +38,8 @@ def split_batch(batch: Any, origin: str) -> tuple[Any, Any, Any]:
         return batch, None, None
     if len(batch) > 3:
         raise InputError(f"{origin} is a tuple of {len(batch)}; expected (X, y) or (X, y, weight)")
-    return (*batch, None, None)[:3]
+    table, label, weight = (*batch, None, None)[:3]
+    return table, label, weight
 
 
 def first_batch_schema(part: TypedPart) -> Schema:

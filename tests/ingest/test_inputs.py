@@ -78,6 +78,11 @@ def test_a_table_alone_and_as_a_batch(monkeypatch, name):
             matrix(opened((TABLES[name](), label)))
 
 
+def test_empty_batches_still_give_the_columns():
+    source = opened(lambda: [FRAME[:0]])
+    assert (source.schema.names, list(source.parts())) == (list(FRAME), [])
+
+
 def test_an_arrow_reader_needs_a_function():
     with pytest.raises(InputError, match="only once; pass a function"):
         opened(pa.table(FRAME).to_reader())

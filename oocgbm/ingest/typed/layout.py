@@ -32,11 +32,12 @@ class Opening:
     list_lengths: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, params: Params) -> "Opening":
+    def of(cls, params: Params, kept: Sequence[str]) -> "Opening":
         """A list column that is ignored or kept by its own name is not spread, and so may be ragged."""
         texts = (params.ignore_column, params.keep_columns, params.id_column)
         named = [text.removeprefix("name:") for text in texts if text.startswith("name:")]
-        return cls(host_budget(params), {name: 0 for text in named for name in (text, *text.split(","))})
+        whole = [*kept, *named, *(name for text in named for name in text.split(","))]
+        return cls(host_budget(params), dict.fromkeys(whole, 0))
 
     def require(self, needed: int, subject: str, advice: str = "") -> None:
         """Refuses what would break the budget even before the budget is planned."""

@@ -47,6 +47,7 @@ class ParquetFile:
                 thrift_container_size_limit=_THRIFT_LIMIT,
             )
             schema, metadata = self._file.schema_arrow, self._file.metadata
+            # Not the metadata of a column in a group: where that is damaged, pyarrow ends the process.
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
             self.cuts = np.cumsum([0, *(group.num_rows for group in groups)])
             self.rows: int = metadata.num_rows
@@ -70,7 +71,7 @@ class ParquetFile:
     def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
         number = int(np.searchsorted(self.cuts, start, "right")) - 1
         with reading_arrow(self._path, "Parquet"):
-            row_bytes = self.layout.row_bytes(fields) + self._text_bytes(number, fields) // (stop - start)
+            row_bytes = self.layout.row_bytes(fields)
             # Arrow's batch, with the levels of its lists, comes on top of the copies.
             most_rows = min(
                 rows_to_copy(limits, row_bytes * (4 if self.layout.lengths else 3) // 2),
@@ -99,11 +100,6 @@ class ParquetFile:
             yield from (
                 batch.column(0) for batch in self._batches([number], np.array([field]), _ROWS_TO_FIND_A_LIST, 1)
             )
-
-    def _text_bytes(self, number: int, fields: np.ndarray) -> int:
-        group = self._file.metadata.row_group(number)
-        leaves = self._first_leaves[np.intersect1d(self.layout.text_fields, fields)]
-        return sum(max(0, group.column(leaf).total_uncompressed_size) for leaf in leaves.tolist())
 
 
 def _open_field_bytes(rows: int) -> int:

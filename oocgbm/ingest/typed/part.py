@@ -30,7 +30,7 @@ PART_BYTES = 16 << 20
 # Every block costs some work for each column, so that it should not have only a few rows.
 _LEAST_PART_ROWS = 256
 _MOST_PARTS = 1 << 20
-_ROWS_WORTH_MEASURING = 2048
+_ROWS_WORTH_MEASURING = 256
 _MEASURING_BYTES_PER_FIELD = 1 << 16
 _COPIES_OF_TEXT = 2
 # Labels, weights and sampling keys, with their temporary copies.
@@ -112,7 +112,7 @@ class TypedPart:
 
     def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
         request = _Request(self, np.asarray(columns, np.int64), rules)
-        if self.rows > _ROWS_WORTH_MEASURING:
+        if self.rows and self.table.rows > _ROWS_WORTH_MEASURING:
             self._measure_text(request.fields)
         row = self.start
         for rows in self.table.slices(self.start, self.stop, request.fields, limits, copied=request.is_copied):
@@ -193,7 +193,8 @@ class _Request:
         self, rows: Slice, place: Callable[[int], str], values: np.ndarray
     ) -> tuple[dict[int, pa.Array], dict[int, str]]:
         """Fills their slots of `values`. Returns the names by slot, and by row what is wrong in its first bad field."""
-        names, bad_fields, not_empty = {}, {}, []
+        names, not_empty = {}, []
+        bad_fields: dict[int, str] = {}
         schema = self._layout.schema
         for slot in self._others:
             column, described = self._column(rows, self._columns[slot], place), schema.describe(self._columns[slot])

@@ -43,7 +43,13 @@ def arrow_vector(vector: np.ndarray) -> pa.Array:
     if vector.ndim > 1:
         return pa.FixedSizeListArray.from_arrays(arrow_vector(vector.reshape(-1)), math.prod(vector.shape[1:]))
     dtype = vector.dtype
-    if dtype.kind in "SUT":
+    if dtype.kind == "U":
+        # NumPy does not check characters, and a file may hold anything.
+        native = np.array(vector, dtype.newbyteorder("="))
+        codes = native.view(np.uint32)
+        codes[(codes > sys.maxunicode) | ((codes >= 0xD800) & (codes <= 0xDFFF))] = ord("\N{REPLACEMENT CHARACTER}")
+        return pa.array(native.tolist(), _TEXT)
+    if dtype.kind in "ST":
         return pa.array(vector.tolist(), pa.large_binary() if dtype.kind == "S" else _TEXT)
     if dtype.kind not in "biufmM":
         return unreadable_vector(len(vector))
@@ -91,7 +97,7 @@ def object_vector(objects: np.ndarray, found: pa.DataType) -> pa.Array:
                 ],
                 found,
             )
-        return pa.array(np.where(is_absent, None, objects), found)
+        return pa.array(np.where(is_absent, np.array(None), objects), found)
     except _CONVERSION_ERRORS:
         return _spelled(objects)
 
@@ -121,7 +127,7 @@ def _spelled(objects: np.ndarray) -> pa.Array:
 def _spell(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"
-    if isinstance(value, float | np.floating) and value.is_integer() and abs(value) < 2**63:
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 2**63:
         return str(int(value))
     # A lone surrogate has no UTF-8.
     return str(value).encode(errors="replace").decode()

@@ -8,7 +8,9 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
+from oocgbm import build_store
 from oocgbm.errors import InputError, ParameterError
+from oocgbm_storage import Store
 from table_reading import SMALL, blocks, kinds, matrix, opened, parts_of_pieces, read
 
 LISTS = [None, [1, 2], [None, 4], [5, 6]]
@@ -66,6 +68,14 @@ def test_a_ragged_list_is_an_error_unless_it_is_ignored(tmp_path, last):
     source = opened(tmp_path / "t.parquet", ignore_column="v")
     assert kinds(source) == {"a": "NUMBER", "v": "UNREADABLE", "z": "TEXT"}
     assert matrix(source, [0]).ravel().tolist() == SPREAD["a"]
+
+
+def test_a_kept_list_stays_whole_for_appended_rows(binned):
+    table = with_lists([[1], [2, 3], [], None])
+    store = binned(table, keep_columns="v")
+    build_store(table[:2], store.path, {"append": True})
+    assert Store.open(store.path).read_kept("v", 3, 6).to_pylist() == [None, [1], [2, 3]]
+    assert binned(table, reference=store.path).kept_names == ("v",)
 
 
 def test_names_that_clash_and_too_many_columns():
