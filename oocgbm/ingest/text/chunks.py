@@ -53,14 +53,14 @@ def read_chunks(
     span: Span, syntax: Syntax, longest: int, chunk_bytes: int = SMALL_CHUNK_BYTES, most_rows: int = sys.maxsize
 ) -> Generator[Chunk, None, None]:
     """`longest` is the most bytes that a record may have."""
-    text, size, is_last = np.empty(0, np.uint8), 0, False
+    text, size, record_bytes, is_last = np.empty(0, np.uint8), 0, 0, False
     counted = span.start if span.file.is_seekable else 0
     with span.file.open(span.start) as (stream, file):
         while span.start < span.stop and not is_last:
             if size > longest:
                 raise _too_long(span, longest, syntax.has_quotes and QUOTE in text[:SMALL_CHUNK_BYTES])
-            wanted = min(chunk_bytes, max(span.stop - span.start - size, 0) + SMALL_CHUNK_BYTES)
-            capacity = size + max(wanted, min(size, longest + 1 - size))
+            wanted = min(chunk_bytes, span.stop - span.start + SMALL_CHUNK_BYTES)
+            capacity = _capacity(size, wanted, record_bytes, longest)
             text, kept = np.empty(capacity + 1 + PADDING, np.uint8), text[:size]
             text[:size] = kept
             del kept
@@ -78,9 +78,16 @@ def read_chunks(
                 position = min(span.start + end, file.tell()) if span.file.is_seekable else file.tell()
                 chunk = Chunk(text, end, rows, lines, span, position - counted)
                 text, size, span, counted = text[end:], size - end, chunk.rest, position
+                record_bytes = end // lines
                 yield chunk
     if size and span.start < span.stop:
         raise UnendingRecord(f"{span.place()}: a quote is never closed")
+
+
+def _capacity(kept: int, wanted: int, record_bytes: int, longest: int) -> int:
+    """Text that is kept for the next buffer is copied and scanned twice, so a buffer aims to end just after a record."""
+    aim = max(wanted // record_bytes, 1) * record_bytes + record_bytes // 32 if record_bytes else wanted
+    return max(aim, min(2 * kept, longest + 1), kept + 1)
 
 
 def read_first_rows(span: Span, syntax: Syntax, longest: int) -> Generator[Chunk, None, None]:

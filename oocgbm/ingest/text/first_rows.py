@@ -15,6 +15,7 @@ from oocgbm.ingest.source import ColumnKind
 from oocgbm.ingest.text.chunks import Chunk, UnendingRecord, read_chunks
 from oocgbm.ingest.text.dates import find_date_order, needs_order
 from oocgbm.ingest.text.fields import gather, split_fields
+from oocgbm.ingest.text.head import JUDGED_BYTES
 from oocgbm.ingest.text.layout import Layout
 from oocgbm.ingest.text.records import Syntax
 from oocgbm.ingest.text.values import Spelling, as_words, decode, read_values
@@ -70,13 +71,16 @@ def _sample(chunk: Chunk, syntax: Syntax, width: int, missing: tuple[str, ...]) 
     fields = split_fields(chunk, syntax, ord("."), columns, columns, width)
     is_whole = fields.widths == width
     is_plain = ~np.isnan(fields.values) & is_whole[:, None]
-    is_plain &= ~np.isin(fields.values, Spelling(missing=missing).missing_numbers)
+    if missing:
+        is_plain &= ~np.isin(fields.values, Spelling(missing=missing).missing_numbers)
     loose = fields.loose[is_whole[fields.loose[:, 0] // width]]
+    is_long = loose[:, 2] - loose[:, 1] > JUDGED_BYTES
+    loose[is_long, 2] = loose[is_long, 1] + JUDGED_BYTES
     others = gather(chunk.text, loose[:, 1:])
     strings = decode(others)
     is_fraction = is_plain & (fields.values != np.floor(fields.values))
     numbers = gather(chunk.text, fields.spans.reshape(-1, 2)[np.flatnonzero(is_fraction)[:_MOST_PROOFS]])
-    is_utf8 = strings.cast(others.type).equals(others)
+    is_utf8 = bool(is_long.any()) or strings.cast(others.type).equals(others)
     return Sample(is_plain.sum(axis=0), strings, loose[:, 0] % width, decode(numbers), is_utf8)
 
 
@@ -91,23 +95,28 @@ def find_spelling(samples: list[Sample], delimiter: int, params: Params) -> Spel
         is_known = points + commas > 0
         # Only where semicolons separate the fields is 1.234 as likely to be over a thousand.
         decimal = "," if commas > points else "." if is_known or delimiter != ord(";") else None
-    return Spelling(decimal, is_known, params.date_order or find_date_order(others), params.missing_values)
+    date_order = params.date_order or (find_date_order(others) if len(others) else None)
+    return Spelling(decimal, is_known, date_order, params.missing_values)
 
 
 def count_kinds(sample: Sample, spelling: Spelling) -> np.ndarray:
     """[kinds, columns]: how many fields are meant as each `ColumnKind`. Dashes and the like count as UNREADABLE."""
     width = len(sample.plain_numbers)
-    encoded = pc.dictionary_encode(sample.others)
-    kinds = read_values(encoded.dictionary, spelling)[1]
+    cells = (_meant_kinds(sample.others, spelling) * width if len(sample.others) else 0) + sample.columns
+    counts = np.bincount(cells, minlength=len(ColumnKind) * width).astype(np.int32).reshape(-1, width)
+    counts[ColumnKind.NUMBER] += sample.plain_numbers
+    return counts
+
+
+def _meant_kinds(strings: pa.Array, spelling: Spelling) -> np.ndarray:
+    encoded = pc.dictionary_encode(strings)
+    kinds = read_values(encoded.dictionary, spelling)[1].astype(np.int64)
     unread = np.flatnonzero(kinds == ColumnKind.TEXT)
     words = as_words(encoded.dictionary.take(unread))
     kinds[unread[np.asarray(pc.match_substring_regex(words, _LIKE_A_NUMBER))]] = ColumnKind.NUMBER
     kinds[unread[needs_order(words)]] = ColumnKind.DATE
     kinds[unread[np.asarray(pc.match_substring_regex(words, _ONLY_PUNCTUATION))]] = ColumnKind.UNREADABLE
-    cells = kinds[np.asarray(encoded.indices)].astype(np.int64) * width + sample.columns
-    counts = np.bincount(cells, minlength=len(ColumnKind) * width).astype(np.int32).reshape(-1, width)
-    counts[ColumnKind.NUMBER] += sample.plain_numbers
-    return counts
+    return kinds[np.asarray(encoded.indices)]
 
 
 def choose_kinds(counts: np.ndarray) -> np.ndarray:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.ingest.source import ColumnKind
+from oocgbm.ingest.source import ColumnKind, check_width
 from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Chunk, Span, UnendingRecord, read_first_rows
 from oocgbm.ingest.text.fields import NO_POINT, gather, split_fields
+from oocgbm.ingest.text.limits import MOST_RECORD_BYTES
 from oocgbm.ingest.text.records import HASH, SPACE, Syntax
-from oocgbm.ingest.text.values import Spelling, decode, read_values
+from oocgbm.ingest.text.values import decode, rough_kinds
 
 # Of two that fit equally well, the first wins: 1,5;2,5 has two fields.
 _DELIMITERS = b"\t;|, "
@@ -21,6 +22,7 @@ _USUAL_HEAD_BYTES = 1 << 18
 _LEAST_LONG_RECORDS = 3
 # A longer record is judged by this many fields at each of its ends.
 _JUDGED_FIELDS = 200
+JUDGED_BYTES = 1000  # of a field
 _NOWHERE = np.zeros(0, np.int32)
 
 
@@ -52,12 +54,16 @@ class Record(NamedTuple):
         ends = np.arange(min(self.width, _JUDGED_FIELDS))
         return np.union1d(ends, self.width - 1 - ends)
 
-    def fields(self, columns: np.ndarray) -> pa.Array:
+    def judged_fields(self) -> list[str]:
+        return self.fields(self.judged_columns, JUDGED_BYTES).to_pylist()
+
+    def fields(self, columns: np.ndarray, most_bytes: int = MOST_RECORD_BYTES) -> pa.Array:
         slots = np.full(max(self.width, 0), -1, np.int32)
         slots[columns] = np.arange(len(columns))
         # Splitting changes the text, and a record is split more than once.
         chunk = self.chunk.copy()
         spans = split_fields(chunk, self.syntax, NO_POINT, np.full_like(slots, -1), slots, 0).spans
+        spans[..., 1] = np.minimum(spans[..., 1], spans[..., 0] + most_bytes)
         return decode(gather(chunk.text, spans))
 
 
@@ -95,21 +101,13 @@ def find_delimiter(span: Span, start: bytes, longest: int) -> int:
     fits = [fit for fit in fits if fit.share >= max(other.share for other in fits) - _NEARLY_AS_REGULAR]
     if not fits:
         return ord(",")
-    best = fits[0] if len(fits) == 1 else max(fits, key=_plausibility)
-    return int(best.regular[0].syntax.delimiter)
-
-
-def rough_kinds(fields: pa.Array, missing: tuple[str, ...] = ()) -> np.ndarray:
-    """The `ColumnKind` of each field, before the table's way of writing numbers and dates is known."""
-    kinds = read_values(fields, Spelling(".", True, "mdy", missing))[1]
-    unread = np.flatnonzero(kinds == ColumnKind.TEXT)
-    kinds[unread] = read_values(fields.take(unread), Spelling(",", True, "dmy"))[1]
-    return kinds
+    return (fits[0] if len(fits) == 1 else max(fits, key=_plausibility)).delimiter
 
 
 class _Fit(NamedTuple):
-    regular: list[Record]  # those of the usual width
-    share: float  # of all records
+    delimiter: int
+    share: float  # of the records that have the usual width
+    judged: list[list[str]]  # the first and the last few of those
 
 
 def _fit(span: Span, delimiter: int, longest: int) -> _Fit | None:
@@ -120,18 +118,21 @@ def _fit(span: Span, delimiter: int, longest: int) -> _Fit | None:
     if not records or (width := usual_width(records)) < 2:
         return None
     regular = [record for record in records if record.width == width]
-    fit = _Fit(regular, len(regular) / len(records))
     # A space is in most text, so it must split most lines alike.
-    return None if delimiter == SPACE and fit.share <= 0.5 else fit
+    if delimiter == SPACE and 2 * len(regular) <= len(records):
+        return None
+    check_width(regular[0].place, width)
+    return _Fit(
+        delimiter, len(regular) / len(records), [record.judged_fields() for record in (regular[0], *regular[-2:])]
+    )
 
 
 def _plausibility(fit: _Fit) -> tuple[bool, bool, bool]:
     """Whether the delimiter sets any values free, finds a header, and leaves no words below it."""
-    judged = [fit.regular[0], *fit.regular[-3:]]
-    kinds = rough_kinds(pa.concat_arrays([record.fields(record.judged_columns) for record in judged]))
-    is_word = (kinds == ColumnKind.TEXT).reshape(len(judged), -1)
-    is_value = ~is_word & (kinds != ColumnKind.EMPTY).reshape(len(judged), -1)
-    return is_value.any(), is_word[0].any() and not is_value[0].any(), not is_word[-1].any()
+    kinds = rough_kinds([field for fields in fit.judged for field in fields]).reshape(len(fit.judged), -1)
+    is_word = kinds == ColumnKind.TEXT
+    is_value = ~is_word & (kinds != ColumnKind.EMPTY)
+    return bool(is_value.any()), bool(is_word[0].any() and not is_value[0].any()), not is_word[-1].any()
 
 
 def _uncommented(records: list[Record]) -> list[Record]:

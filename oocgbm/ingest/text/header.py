@@ -7,11 +7,11 @@ import dataclasses
 import functools
 
 import numpy as np
-import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import ColumnKind, quote
-from oocgbm.ingest.text.head import Record, rough_kinds, usual_width
+from oocgbm.ingest.text.head import Record, usual_width
+from oocgbm.ingest.text.values import rough_kinds
 
 # A shorter line of 0, 1, 2, ... is as likely to be data.
 _LEAST_NUMBERED_COLUMNS = 5
@@ -32,11 +32,10 @@ class Top:
     @functools.cached_property
     def _cells(self) -> tuple[np.ndarray, np.ndarray]:
         """The text and the kind of the judged fields, as [records, fields]."""
-        first = self.records[0]
-        fields = [record.fields(first.judged_columns) for record in self.records if record.width == first.width]
-        joined = pa.concat_arrays(fields)
-        text = np.array(joined.to_pylist(), object)
-        return text.reshape(len(fields), -1), rough_kinds(joined, self.missing).reshape(len(fields), -1)
+        records = [record for record in self.records if record.width == self.records[0].width]
+        fields = [field for record in records for field in record.judged_fields()]
+        shape = len(records), -1
+        return np.array(fields, object).reshape(shape), rough_kinds(fields, self.missing).reshape(shape)
 
     @property
     def _is_word(self) -> np.ndarray:

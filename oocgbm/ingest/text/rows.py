@@ -20,22 +20,22 @@ class Request(NamedTuple):
     texts: np.ndarray  # ascending; they come last
     positions: np.ndarray  # in the values, of each column in the order asked for
     verbatim: np.ndarray
-    source_columns: np.ndarray  # the source's number for each of `numbers`
+    source_columns: np.ndarray  # the source's number for each column of the values
     bad_rows: str
-    may_be_text: np.ndarray  # bool, for each of `numbers`
+    may_be_text: np.ndarray  # bool, for each column of the values
 
     @classmethod
     def of(cls, columns: np.ndarray, rules: ReadRules, order: np.ndarray | None) -> "Request":
         columns, verbatim = np.asarray(columns, np.int64), np.array(rules.verbatim, np.int64)
         fields, is_text = columns if order is None else order[columns], np.isin(columns, list(rules.as_text))
-        positions = np.empty(len(columns), np.int64)
-        numbers, firsts, positions[~is_text] = np.unique(fields[~is_text], return_index=True, return_inverse=True)
-        texts, text_positions = np.unique(fields[is_text], return_inverse=True)
-        positions[is_text] = len(numbers) + text_positions
+        numbers, texts = (np.flatnonzero(np.bincount(fields[chosen])) for chosen in (~is_text, is_text))
+        places = np.empty(int(fields.max(initial=0)) + 1, np.int64)
+        places[np.concatenate([numbers, texts])] = np.arange(len(numbers) + len(texts))
+        source_columns = np.empty(len(numbers) + len(texts), np.int64)
+        source_columns[places[fields]] = columns
         verbatim = verbatim if order is None else order[verbatim]
-        source_columns = columns[~is_text][firsts]
-        may_be_text = np.isin(source_columns, list(rules.may_be_text))
-        return cls(numbers, texts, positions, verbatim, source_columns, rules.bad_rows, may_be_text)
+        may_be_text = np.isin(source_columns[: len(numbers)], list(rules.may_be_text))
+        return cls(numbers, texts, places[fields], verbatim, source_columns, rules.bad_rows, may_be_text)
 
     @property
     def width(self) -> int:

@@ -13,7 +13,8 @@ from oocgbm.ingest.text.dates import only_reading, read_dates
 
 _MISSING_WORDS = ("", "na", "n/a", "#n/a", "#na", "<na>", "null", "none", "?", "\\n", "-1.#ind", "1.#qnan")
 _MISSING = rf"^(?:{'|'.join(map(re.escape, _MISSING_WORDS))}|[-+]?nan(?:\(\w*\))?)$"
-_PLAIN_NUMBER = r"^[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|infinity)$"
+_PLAIN_NUMBER = r"^[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|inf|infinity)$"
+_BOOLEANS = ("false", "true")
 _MINUS_SIGN = "\u2212"
 # Beside the mark that is not the decimal one: spaces of three widths, and apostrophes.
 _THOUSANDS_MARKS = " \u00a0\u202f'\u2019"
@@ -54,7 +55,7 @@ def is_missing(strings: pa.Array, spelling: Spelling = PLAIN) -> np.ndarray:
 def names_of(strings: pa.Array, spelling: Spelling = PLAIN) -> pa.DictionaryArray:
     """Strings as categories, null where missing. What a typed column became when it was saved as text is undone."""
     names, words = pc.utf8_trim_whitespace(strings.cast(pa.large_string())), as_words(strings)
-    names = pc.if_else(pc.is_in(words, pa.array(["true", "false"])), words, names)
+    names = pc.if_else(pc.is_in(words, pa.array(_BOOLEANS)), words, names)
     names = pc.replace_substring_regex(names, r"^(-?[1-9]\d*)\.0$|^-?(0)\.0$", r"\1\2")
     return pc.dictionary_encode(pc.if_else(_is_missing(words, spelling), None, names))
 
@@ -64,7 +65,7 @@ def read_values(strings: pa.Array, spelling: Spelling) -> tuple[np.ndarray, np.n
     numbers, kinds = np.full(len(strings), np.nan), np.full(len(strings), ColumnKind.TEXT, np.uint8)
     readers = {
         ColumnKind.NUMBER: lambda words: read_numbers(words, spelling),
-        ColumnKind.BOOLEAN: lambda words: _as_floats(pc.index_in(words, pa.array(["false", "true"]))),
+        ColumnKind.BOOLEAN: lambda words: _as_floats(pc.index_in(words, pa.array(_BOOLEANS))),
         ColumnKind.DATE: lambda words: read_dates(words, spelling.date_order),
     }
     for start in range(0, len(strings), _SLICE):
@@ -79,6 +80,27 @@ def read_values(strings: pa.Array, spelling: Spelling) -> tuple[np.ndarray, np.n
                 numbers[start + left], kinds[start + left[is_read]] = found, kind
                 left = left[~is_read]
     return numbers, kinds
+
+
+def rough_kinds(fields: list[str], missing: tuple[str, ...] = ()) -> np.ndarray:
+    """The `ColumnKind` of a few fields, before the table's way of writing numbers and dates is known."""
+    # Arrow imports pandas to take a value from Python. A plain file should not wait half a second for that.
+    obvious = [None if field.lower() in missing else _obvious_kind(field.lower()) for field in fields]
+    kinds = np.array([ColumnKind.TEXT if kind is None else kind for kind in obvious], np.uint8)
+    left = np.flatnonzero([kind is None for kind in obvious])
+    for spelling in (Spelling(".", True, "mdy", missing), Spelling(",", True, "dmy")):
+        if len(left):
+            kinds[left] = read_values(pa.array([fields[index] for index in left]), spelling)[1]
+            left = left[kinds[left] == ColumnKind.TEXT]
+    return kinds
+
+
+def _obvious_kind(word: str) -> ColumnKind | None:
+    if re.fullmatch(_MISSING, word):
+        return ColumnKind.EMPTY
+    if re.fullmatch(_PLAIN_NUMBER, word, re.ASCII):
+        return ColumnKind.NUMBER
+    return ColumnKind.TEXT if word.isidentifier() and word not in _BOOLEANS else None
 
 
 def read_numbers(words: pa.Array, spelling: Spelling) -> np.ndarray:
@@ -105,7 +127,8 @@ def with_points(strings: pa.Array, spelling: Spelling) -> pa.Array:
 
 def as_words(strings: pa.Array) -> pa.Array:
     """In lower case, without outer spaces or nulls."""
-    return pc.ascii_lower(pc.utf8_trim_whitespace(strings.cast(pa.large_string()).fill_null("")))
+    words = pc.ascii_lower(pc.utf8_trim_whitespace(strings.cast(pa.large_string())))
+    return words.fill_null("") if words.null_count else words
 
 
 def decode(fields: pa.Array) -> pa.Array:
