@@ -13,7 +13,17 @@ from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.columns import expect_header, find_id_column, find_model_columns
 from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.name_matching import ABSENT, match_names
-from oocgbm.ingest.source import Block, ColumnKind, Part, ReadRules, Source, TextInEmptyColumns, host_columns, quote
+from oocgbm.ingest.source import (
+    Block,
+    ColumnKind,
+    Part,
+    ReadRules,
+    Source,
+    TextInEmptyColumns,
+    UnclearHeader,
+    host_columns,
+    quote,
+)
 from oocgbm.params import Params
 from oocgbm.progress import log
 
@@ -35,6 +45,18 @@ def present_columns(source: Source, params: Params, names: Sequence[str], label_
     return {feature: column for feature, column in enumerate(found) if column != ABSENT}
 
 
+def _open(data: Any, params: Params, feature_names: Sequence[str]) -> Source:
+    try:
+        return open_source(data, params, header=expect_header(params), features=len(feature_names))
+    except UnclearHeader:
+        # A few rows of text say little, but the model's own names are proof.
+        with contextlib.suppress(InputError):
+            source = open_source(data, params, header=True, features=len(feature_names))
+            if not set(feature_names).isdisjoint(source.schema.names or ()):
+                return source
+        raise
+
+
 class ModelInput:
     """A table to predict.
 
@@ -43,7 +65,7 @@ class ModelInput:
     """
 
     def __init__(self, data: Any, params: Params, feature_names: Sequence[str], label_index: int = 0) -> None:
-        self._source = open_source(data, params, header=expect_header(params), features=len(feature_names))
+        self._source = _open(data, params, feature_names)
         self._params, self._names, self._label_index = params, feature_names, label_index
 
     @property

@@ -60,6 +60,10 @@ class BadRow(NamedTuple):
     rows_before: int | None = None  # how many of the block's rows come before it; side files need it of a skipped row
 
 
+class UnclearHeader(InputError):
+    """The first line of a text file may be names or values. Another shard, or a model's names, may settle it."""
+
+
 class TextInEmptyColumns(Exception):
     """Columns of the kind EMPTY were read as numbers, and hold text. The one argument is a list of their numbers."""
 

@@ -85,7 +85,7 @@ def read_chunks(
 
 
 def _capacity(kept: int, wanted: int, record_bytes: int, longest: int) -> int:
-    """Text that is kept for the next buffer is copied and scanned twice, so a buffer aims to end just after a record."""
+    """What is kept for the next buffer is scanned twice, so a buffer aims to end just after a record."""
     aim = max(wanted // record_bytes, 1) * record_bytes + record_bytes // 32 if record_bytes else wanted
     return max(aim, min(2 * kept, longest + 1), kept + 1)
 

@@ -8,18 +8,13 @@ import functools
 
 import numpy as np
 
-from oocgbm.errors import InputError
-from oocgbm.ingest.source import ColumnKind, quote
+from oocgbm.ingest.source import ColumnKind, UnclearHeader, quote
 from oocgbm.ingest.text.head import Record, usual_width
 from oocgbm.ingest.text.values import rough_kinds
 
 # A shorter line of 0, 1, 2, ... is as likely to be data.
 _LEAST_NUMBERED_COLUMNS = 5
 _YEARS = range(1800, 2200)
-
-
-class UnclearHeader(InputError):
-    """Another shard of the table may settle it."""
 
 
 @dataclasses.dataclass

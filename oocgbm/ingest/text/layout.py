@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import Schema
+from oocgbm.ingest.source import Schema, UnclearHeader
 from oocgbm.ingest.text.chunks import Span, read_chunks
 from oocgbm.ingest.text.head import Record, find_delimiter, read_head, usual_width
-from oocgbm.ingest.text.header import Top, UnclearHeader, skip_title
+from oocgbm.ingest.text.header import Top, skip_title
 from oocgbm.ingest.text.limits import check_room, most_record_bytes
 from oocgbm.ingest.text.records import LINES
 from oocgbm.params import Params

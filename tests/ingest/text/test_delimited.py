@@ -9,7 +9,9 @@ import pyarrow as pa
 import pytest
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.prediction import ModelInput
 from oocgbm.ingest.source import TextInEmptyColumns
+from oocgbm.params import Params
 
 DAY = 86_400
 CLEAN = "y,town,x\n1,Malmö,1234.5\n0,Köln,-2.25\n"
@@ -217,3 +219,10 @@ def test_a_hundred_thousand_columns(read):
     names = [f"x{column}" for column in range(100_000)]
     table = read("Title\n" + "\n".join(",".join(map(str, row)) for row in [names, *rows]), memory=10 << 20)
     assert (table.names, table.rows) == (names, rows)
+
+
+def test_a_models_names_settle_an_unclear_header(save):
+    (path,) = save("size,colour\nbig,red\n")
+    assert ModelInput(path, Params.parse(), ["colour", "size"]).columns() == {0: 1, 1: 0}
+    with pytest.raises(InputError, match="cannot tell"):
+        ModelInput(path, Params.parse(), ["Column_0", "Column_1"])
