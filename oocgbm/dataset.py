@@ -167,8 +167,6 @@ class Dataset:
         with _OPENING_LOCKS.setdefault(self, threading.Lock()), progress.verbosity(own.verbosity):
             store = self._open_or_bin(own, reference)
             self._choice = ColumnChoice.of(store, own, training)
-        if training is not None and self.reference is not None:
-            self._check_classes(self.reference._label_classes())
         return store
 
     def _open_to_predict(self, params: Params) -> Store:
@@ -268,7 +266,7 @@ class Dataset:
     def _override(self, name: str, values: Any) -> None:
         classes: list[str] = []
         if name == "label":
-            values, classes = read_text_label(values, self.reference and self.reference._classes_of_array)
+            values, classes = read_text_label(values, self.reference._classes_of_array if self.reference else None)
         column = read_array(name, values)
         if self._store is not None:
             check_array(name, column, self.num_data())

@@ -31,7 +31,7 @@ class KeptNumbers:
     def __init__(self, store: Store, name: str, role: str, known_classes: list[str], scratch: Path) -> None:
         self.classes: list[str] = []
         self._role, self._origin = role, f"{store.path}, column {quote(name)}"
-        self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, prefix="oocgbm-", dir=scratch)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=str(scratch))  # noqa: SIM115
         self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
         self._places: dict[str, str] = {}

@@ -72,7 +72,8 @@ class StoreColumns:
         return np.array(ignored, np.int64)
 
     def label(self, params: Params) -> int | None:
-        return (self._find("label_column", params.label_column, None) or [self._label])[0]
+        named = self._find("label_column", params.label_column, None)
+        return named[0] if named else self._label
 
     def kept_name(self, params: Params, parameter: str) -> str | None:
         """The kept column that a parameter names, if it does."""
@@ -148,9 +149,9 @@ def find_id_name(store: Store, params: Params) -> str | None:
     """The kept column to write beside the predictions."""
     if not params.id_column:
         return store.binning.get("id_column") or None
-    if (name := params.id_column.removeprefix(BY_NAME)) in store.kept_names and name != params.id_column:
-        return name
-    if name := StoreColumns(store).kept_name(params, "id_column") or "":
+    if params.id_column in [BY_NAME + name for name in store.kept_names]:  # it may be the label too
+        return params.id_column.removeprefix(BY_NAME)
+    if name := StoreColumns(store).kept_name(params, "id_column"):
         return name
     raise ParameterError(f"id_column={params.id_column} was given, but the store {store.path} {describe_kept(store)}")
 

@@ -233,6 +233,13 @@ def test_arrays_lose_the_rows_that_binning_skips(table):
     assert oocgbm.train({"verbosity": -1}, dataset, 1).label_classes() == ["no", "yes"]
 
 
+def test_validation_labels_need_the_classes_of_the_training_labels(table):
+    train_set = Dataset(table[0], ["no", "yes"] * (ROWS // 2))
+    assert train_set.create_valid(table[0], ["yes"] * ROWS).get_label().all()
+    with pytest.raises(InputError, match=r"validation data are 'no' and 'maybe', but .* 'no' and 'yes'"):
+        oocgbm.train({"verbosity": -1}, train_set, 1, [Dataset(table[0], ["no", "maybe"] * (ROWS // 2))])
+
+
 def test_categorical_features_are_declared_by_name_or_number():
     frame = pd.DataFrame(np.arange(90).reshape(30, 3) % 4, columns=["2", "b", "c"])
     for dataset in (

@@ -91,7 +91,10 @@ class Setup:
             parameters=self.model_parameters({name: size for name, size in decided.items() if size}),
             label_index=self.label_index,
             label_classes=self.label_classes,
-            ignored=self.ignored,
+            # The trees of input_model may still need the categories of a feature that new trees leave out.
+            ignored=np.setdiff1d(
+                self.ignored, [feature for tree in self.input_trees for feature in tree.split_feature]
+            ),
         )
 
 
@@ -114,6 +117,8 @@ def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -
     """`datasets` are the training data and then the validation sets. Without `folds` there is one model."""
     store, objective = datasets[0]._open(params), Objective.from_params(params)
     stores = [store, *(data._open(params, store) for data in datasets[1:])]
+    for data in datasets[1:]:
+        data._check_classes(datasets[0]._label_classes())
     sets = [_labelled_rows(*pair, objective) for pair in zip(datasets, stores, strict=True)]
     if folds:
         sets[0] = sets[0]._replace(selections=[fold.train for fold in folds])
@@ -133,7 +138,8 @@ def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -
 def _labelled_rows(data: Dataset, store: Store, objective: Objective) -> LabelledRows:
     name = "the data" if data._scratch else str(store.path)
     if not data._has_column("label"):
-        raise InputError(f"{name} has no labels: bin it with a label column, or give the Dataset label=")
+        remedy = "choose one of its kept columns with label=" if store.kept_names else "bin it with a label column"
+        raise InputError(f"{name} has no labels: {remedy}, or give the Dataset label=")
     others = (data._column_reader(column) if data._has_column(column) else None for column in ("weight", "init_score"))
     targets = Targets(name, store.block_starts, data._column_reader("label"), *others)
     if targets.init_scores and (given := targets.init_scores(0, 1).shape[1]) != objective.classes:

@@ -1,6 +1,7 @@
 """LightGBM's models of pandas frames, which list the values of each category column but not which columns they were."""
 
 import json
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -56,8 +57,7 @@ def category_names(model: Model, find_text_features: Callable[[], list[int]]) ->
 
 def with_codes(frame: Any, lists_by_column: Mapping[int, list[Any]]) -> Any:
     """Compares values as LightGBM does, so that a category such as "NA" is not taken for a missing one."""
-    import pandas as pd
-
+    pd = sys.modules["pandas"]
     coded = frame.copy(deep=False)
     for column, values in lists_by_column.items():
         given = frame.iloc[:, column]

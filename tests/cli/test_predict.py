@@ -4,6 +4,7 @@ from pathlib import Path
 
 import dask.array
 import dask.dataframe
+import lightgbm
 import numpy as np
 import pandas as pd
 import polars
@@ -103,3 +104,16 @@ def test_a_store_that_skipped_rows_says_so():
     run("bin rows.parquet -o store label=y keep_columns=key missing_label=skip")
     assert "do not line up" in run("predict model.txt store -o out.txt").stderr
     assert "do not line up" not in run("predict model.txt store -o out.txt id_column=key").stderr
+
+
+def test_awkward_column_names_stay_distinct_from_the_file_to_the_predictions():
+    names = ["price[usd]", "a b", "a_b"]
+    frame = pd.DataFrame(TABLE[:, :3], columns=names)
+    frame.assign(y=TABLE[:, :3] @ [1, 2, 4]).to_csv("train.csv", index=False)
+    frame[names[::-1]].to_csv("reordered.csv", index=False)
+    frame[names[:2]].to_csv("lacking.csv", index=False)
+    run("train train.csv -o ours.txt label=y num_iterations=3 device_type=cpu")
+    assert Booster(model_file="ours.txt").feature_name() == names
+    run("predict ours.txt reordered.csv -o out.txt")
+    np.testing.assert_array_equal(np.loadtxt("out.txt"), lightgbm.Booster(model_file="ours.txt").predict(TABLE[:, :3]))
+    assert "no column 'a_b'" in error_of(call("predict", "ours.txt", "lacking.csv", "-o", "out.txt"))

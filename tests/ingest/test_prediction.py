@@ -75,3 +75,16 @@ def test_cupy_rows_come_to_the_host():
 
     values, _ = mixed_table(100, 3)
     np.testing.assert_array_equal(read(cupy.asarray(values), NAMES, [2, 0]), values[:, [2, 0]])
+
+
+def test_names_and_ids_follow_a_wide_file_that_is_read_some_columns_at_a_time(tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.integers(3, size=(4000, 300))).add_prefix("x")
+    frame = frame.assign(x290=np.array(["c", "a", "b"])[frame["x290"]], key=np.arange(4000))
+    frame.to_parquet(tmp_path / "wide.parquet")
+    table = ModelInput(
+        tmp_path / "wide.parquet", Params.parse({"host_memory": "10MB", "id_column": "key"}), list(frame)[:-1]
+    )
+    batches = list(table.read(np.arange(300), {290: ["a", "b"]}, with_ids=True))
+    expected = frame.assign(x290=frame["x290"].map({"a": 0, "b": 1})).to_numpy(float)
+    np.testing.assert_array_equal(np.vstack([np.c_[rows.values, rows.ids["key"]] for rows in batches]), expected)
