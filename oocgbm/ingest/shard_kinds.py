@@ -10,7 +10,7 @@ from oocgbm.ingest.source import Block, ColumnKind, ReadLimits, ReadRules, Schem
 from oocgbm.ingest.text.values import numbers_of
 
 _LOOKING_LIMITS = ReadLimits(16 << 20, threads=1)
-# Binning stops at the first conflict, so looking for thousands would only delay the error.
+# Binning stops at the first conflict, so finding the places of thousands would only delay the error.
 _MOST_CONFLICTS = 100
 _KIND_WORDS = {
     ColumnKind.NUMBER: "the number",
@@ -33,7 +33,8 @@ def merge_kinds(schema: Schema, shards: Sequence[Shard]) -> tuple[Schema, dict[i
             found |= 1 << _kinds_in(shard)
     if not found.any():
         return schema, {}
-    kinds, conflicts = np.empty(schema.width, np.uint8), {}
+    kinds = np.empty(schema.width, np.uint8)
+    conflicts: dict[int, str] = {}
     for bits in np.unique(found).tolist():
         candidates = {kind for kind in ColumnKind if bits >> kind & 1}
         kinds[found == bits] = _widest(candidates)
@@ -42,7 +43,9 @@ def merge_kinds(schema: Schema, shards: Sequence[Shard]) -> tuple[Schema, dict[i
         # A shard's type says nothing if the column is empty there, so the values decide.
         for column in np.flatnonzero(found == bits).tolist():
             if len(conflicts) >= _MOST_CONFLICTS:
-                break
+                kinds[column] = ColumnKind.TEXT
+                conflicts[column] = f"{schema.describe(column)} has different types in different files"
+                continue
             examples = _find_examples(shards, column)
             kinds[column] = _widest(set(examples))
             if not _agree(set(examples)):

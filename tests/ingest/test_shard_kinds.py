@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from oocgbm.errors import InputError
+from oocgbm.ingest import shard_kinds
 from oocgbm.ingest.columns import assign_roles
 from oocgbm.params import Params
 from table_reading import kinds, opened, read
@@ -56,3 +57,10 @@ def test_a_conflict_names_both_places_and_what_settles_it(tmp_path, other, descr
     assert assign_roles(source, Params.parse({"categorical_feature": "x"}), None).as_text == {1}
     assert set(read(source)["x"]) == {None, "12", str(other)}
     assert assign_roles(source, Params.parse({"label": "none", "ignore_column": "x"}), None).columns.tolist() == [0]
+
+
+def test_every_conflict_is_listed_although_only_the_first_have_places(tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_kinds, "_MOST_CONFLICTS", 1)
+    for number, value in enumerate([1, "red"]):
+        pq.write_table(pa.table({"a": [value], "b": [value]}), tmp_path / f"{number}.parquet")
+    assert [".parquet, row 0" in conflict for conflict in opened(tmp_path).conflicts.values()] == [True, False]
