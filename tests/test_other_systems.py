@@ -39,6 +39,9 @@ def test_the_main_job_needs_no_posix_call_and_no_utf8_console(tmp_path):
         ["info", "store"],
         ["train", "store", "-o", "model.txt", *training, "direct_io=true", "report=report.json"],
         ["train", "store", "-o", "model.txt", *training, "checkpoint_dir=checkpoints", "checkpoint_interval=0"],
+        ["train", "store", "-o", "model.txt", *training, "checkpoint_dir=checkpoints"],
+        ["train", "table.csv", "-o", "cached.txt", "label=y", *training, "cache_dir=cache"],
+        ["bin", "table.csv", "-o", "store", "label=y", "append=true"],
         ["predict", "model.txt", "table.csv", "-o", "predictions.txt"],
         ["bin", "table.csv", "-o", "other", "label=цены"],
     ]

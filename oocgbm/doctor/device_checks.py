@@ -89,7 +89,7 @@ def checksums_agree(device: Device) -> bool:
 
 
 def models_agree(params: Params, model: dict[str, Any]) -> bool:
-    """Whether the GPU's trees are the CPU's, byte for byte."""
+    """Whether the GPU's trees are the CPU's, byte for byte, with no wrong sum that training had to heal."""
     random = np.random.default_rng(0)
     levels = np.resize([2, 4, 12, 200, 100_000], _FEATURES)
     features = random.integers(0, levels, (_ROWS, _FEATURES)).astype(np.float64)
@@ -99,8 +99,9 @@ def models_agree(params: Params, model: dict[str, Any]) -> bool:
     features[:, 3::4][random.random(_ROWS) < 0.1] = np.nan
     data = Dataset(features, label, weight=random.uniform(0.5, 2, _ROWS))
 
-    def trees(device_type: str) -> str:
+    def outcome(device_type: str) -> tuple[str, list[str]]:
         booster = train(params.updated(model | {"device_type": device_type}), data, _ROUNDS)
-        return booster.model_to_string().partition("end of trees")[0]
+        wrong_sums = [finding for finding in booster.report["healed"] if "self-check" in finding]
+        return booster.model_to_string().partition("end of trees")[0], wrong_sums
 
-    return trees("cpu") == trees("cuda")
+    return outcome("cpu") == outcome("cuda")

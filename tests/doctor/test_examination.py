@@ -10,6 +10,7 @@ from oocgbm.doctor.device_checks import checksums_agree, memory_holds_patterns, 
 from oocgbm.doctor.disk import examine_disk
 from oocgbm.doctor.examination import examine_gpus
 from oocgbm.params import Params
+from oocgbm.streaming.devices import choose_device
 from simulated_gpu import SimulatedGpu
 from store_samples import Sample
 
@@ -88,11 +89,23 @@ def test_aliased_memory_and_wrong_checksums_are_caught(monkeypatch):
 
 @pytest.mark.parametrize("paging_device", ["simulated"], indirect=True)
 def test_a_kernel_that_is_slightly_wrong_is_caught(paging_device, monkeypatch):
-    from oocgbm.streaming.devices import choose_device
-
     kernels = choose_device(Params.parse({"device_type": paging_device})).kernels
     add = kernels.add_leaf_values
     monkeypatch.setattr(kernels, "add_leaf_values", lambda nodes, values, scores: add(nodes, values * 1.000001, scores))
+    assert not models_agree(Params.parse({"verbosity": -1}), {"objective": "regression"})
+
+
+@pytest.mark.parametrize("paging_device", ["simulated"], indirect=True)
+def test_a_fault_that_training_heals_is_still_a_fault(paging_device, monkeypatch):
+    kernels = choose_device(Params.parse({"device_type": paging_device})).kernels
+    build = kernels.build_histograms
+
+    def flip_a_bit_once(*arguments):
+        build(*arguments)
+        arguments[-1][0, 0, 0] ^= 1 << 20
+        kernels.build_histograms = build
+
+    monkeypatch.setattr(kernels, "build_histograms", flip_a_bit_once)
     assert not models_agree(Params.parse({"verbosity": -1}), {"objective": "regression"})
 
 
