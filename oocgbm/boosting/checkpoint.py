@@ -1,4 +1,7 @@
-"""A run's checkpoints: a chain of files, each with the rounds since the one before."""
+"""A run's checkpoints: a chain of files, each with the rounds since the one before.
+
+docs/long-runs.md has the format. The fields of `Tree`, `Position` and a growth's state are part of it.
+"""
 
 import contextlib
 import dataclasses
@@ -130,8 +133,8 @@ class Checkpoints:
 
     def _set_aside(self, paths: list[Path], damage: Exception, rounds: int) -> None:
         cause = damage if type(damage) is ValueError else "its content makes no sense"
-        going_on = f"going back to the checkpoint before it, of {rounds} rounds" if rounds else "starting again"
-        log.warning("the checkpoint %s is damaged (%s); %s", paths[0], cause, going_on)
+        going_on = f"going back to the checkpoint of {rounds} rounds" if rounds else "starting again"
+        log.warning("the checkpoint %s cannot be used (%s); %s", paths[0], cause, going_on)
         for path in reversed(paths):
             path.replace(path.with_suffix(".set-aside"))
 
@@ -148,7 +151,7 @@ def _read(path: Path) -> tuple[str, dict[str, Any]]:
     head, _, body = path.read_bytes().partition(b"\n")
     checksum = xxhash.xxh3_64_hexdigest(body)
     if head != _MAGIC + checksum.encode():
-        raise ValueError("its checksum is wrong")
+        raise ValueError("it is damaged: its checksum is wrong")
     content = json.loads(body)
     if content["format_version"] > FORMAT_VERSION:
         raise InputError(

@@ -107,8 +107,8 @@ class _Assembly:
         copied = CopiedBins(slots.places, plan.tables[0], self._memory)
         guesser = self._scanner(self._rows, copied, slots.layout(), plan.job.leaves)
         surveyor = self._store_scanner(plan.job.survey_slots)
-        always = bool(self._params.look_ahead)
-        return LookAhead(plain, surveyor, guesser, copied, slots, self._usable, self._folds, always)
+        always, threads = bool(self._params.look_ahead), thread_count(self._params)
+        return LookAhead(plain, surveyor, guesser, copied, slots, self._usable, self._folds, always, threads)
 
     def _working_sets(self) -> WorkingSets:
         design, plan, source, rows, slots = self._design, self._plan, self._source, self._rows, self._design.slots

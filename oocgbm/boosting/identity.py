@@ -10,26 +10,34 @@ from oocgbm.boosting.targets import cut_into_pieces
 from oocgbm.params import Params
 
 Identity = dict[str, dict[str, str]]
-"""Under "parameters" their values, and under "data" a digest of each thing that is named."""
+"""Under "parameters" their values, and under "data" a digest of each input. The keys and digests are a file format.
+
+A key that is absent stands for "", so whatever a later release adds must give "" to a run that does not use it.
+"""
 
 _OFF = "off"
+_MOST_NAMED = 4
+_TREE_FIELDS = ("split_feature", "threshold", "decision_type", "left_child", "right_child", "leaf_value")
+_WORDS = {"evaluated": "the list of evaluated data sets", "init_scores": "initial scores", "rows": "choice of rows"}
 
 
 def identify(setup: Setup, evaluated: Sequence[str]) -> Identity:
     """`evaluated` names the rows that metrics are computed on, in order."""
-    data = {"the list of evaluated data sets": ", ".join(evaluated), "ignore_column": _digest([setup.ignored])}
     trees = setup.input_trees
-    data["input_model"] = _digest(
-        [part for tree in trees for part in (tree.split_feature, tree.threshold, tree.leaf_value)]
-    )
+    parts = [getattr(tree, name) for tree in trees for name in _TREE_FIELDS]
+    parts += [tree.cat_threshold for tree in trees if tree.cat_threshold is not None]
+    data = {
+        "evaluated": ", ".join(evaluated),
+        "ignore_column": _digest([setup.ignored]),
+        "input_model": _digest(parts),
+    }
     for number, ((store, targets, _), table) in enumerate(zip(setup.sets, setup.tables(), strict=True)):
-        name = f"validation set {number}" if number else "the training data"
-        columns = {"labels": targets.labels, "weights": targets.weights, "initial scores": targets.init_scores}
+        columns = {"labels": targets.labels, "weights": targets.weights, "init_scores": targets.init_scores}
         for column, read in columns.items():
-            data[f"the {column} of {name}"] = _digest_column(read, store.rows) if read else ""
+            data[f"{column}/{number}"] = _digest_column(read, store.rows) if read else ""
         chosen = [_digest_column(selection.mask, store.rows) for selection in table.selections]
-        data[f"the {'folds' if len(chosen) > 1 else 'choice of rows'} of {name}"] = " ".join(chosen)
-        data[f"the store of {name}"] = store.fingerprint
+        data[f"{'folds' if len(chosen) > 1 else 'rows'}/{number}"] = " ".join(chosen)
+        data[f"store/{number}"] = store.fingerprint
     parameters = setup.model_parameters({})
     del parameters["num_iterations"]
     return {"parameters": parameters, "data": data}
@@ -43,10 +51,17 @@ def differences(before: Identity, now: Identity) -> list[str]:
         old, new = (side["parameters"].get(name, defaults.get(name, _OFF)) for side in (before, now))
         if old != new:
             changes.append(f"{name} was {old or 'unset'} and is now {new or 'unset'}")
-    changed = [
-        name for name in {**now["data"], **before["data"]} if before["data"].get(name, "") != now["data"].get(name, "")
-    ]
-    return changes + ([f"there is a change in {', '.join(changed[:4])}"] if changed else [])
+    old_data, new_data = before["data"], now["data"]
+    changed = [_in_words(key) for key in new_data | old_data if old_data.get(key, "") != new_data.get(key, "")]
+    return changes + ([f"there is a change in {', '.join(changed[:_MOST_NAMED])}"] if changed else [])
+
+
+def _in_words(key: str) -> str:
+    part, _, number = key.partition("/")
+    words = _WORDS.get(part, part)
+    if not number:
+        return words
+    return f"the {words} of {'the training data' if number == '0' else f'validation set {number}'}"
 
 
 def _digest(arrays: Iterable[np.ndarray]) -> str:

@@ -20,7 +20,7 @@ from oocgbm.callbacks import (
     stop_exceptions,
 )
 from oocgbm.files import atomic_output
-from oocgbm.stopping import Stop
+from oocgbm.stopping import TIME_LIMIT, Stop
 
 
 class Outcome(NamedTuple):
@@ -88,9 +88,14 @@ class _Loop:
             stopped = stop.args[0]
         session.secure()
         if stopped:
-            saved = ", and the same command resumes" if session.checkpoints else ""
-            progress.log.warning("%s stopped the run after %d rounds%s", stopped, session.rounds, saved)
+            self._announce_stop(stopped)
         return best_iteration, best_results or (self.history or [[]])[-1], stopped
+
+    def _announce_stop(self, cause: str) -> None:
+        outlook = ", and the same command resumes" if self._session.checkpoints else ""
+        if cause == TIME_LIMIT and not self.round_seconds:
+            outlook = ", before it had added one: it needs a longer limit to get any further"
+        progress.log.warning("%s stopped the run after %d rounds%s", cause, self._session.rounds, outlook)
 
     def _repeat_rounds(self) -> None:
         session, position = self._session, self._session.position
@@ -141,7 +146,8 @@ class _Loop:
             return
         first, end = self._first, self._first + (rounds or self._session.params.num_iterations)
         self._model.report = self._session.report()
-        with progress.task("Running callbacks"):
+        # A callback that predicts must not be stopped halfway, since a resumed run would not call it again.
+        with progress.task("Running callbacks"), self._session.scope.shielded():
             for callback in callbacks:
                 callback(CallbackEnv(self._model, self._settings, first + index, first, end, results))
 

@@ -53,8 +53,8 @@ class Recovery:
                 self._verify()
             except DamagedCache as damage:
                 fault = DamagedCache(*damage.args)
-            except DeviceMemoryError:
-                pass
+            except DeviceError:
+                pass  # The unverified rounds are dropped, and the next attempt meets whatever is wrong.
         session.drop_unverified()
         self._stop_trainer()
         gc.collect()

@@ -13,7 +13,7 @@ def run(arguments: Arguments) -> None:
     (data,), params = arguments.inputs, arguments.params
     check_paths(
         [data, params.reference, params.input_model, params.fold_file, params.group_file, *row_files(params)],
-        [params.report],
+        [params.report, params.checkpoint_dir],
     )
     if not params.metric:
         raise ParameterError("metric=None leaves cv nothing to measure")

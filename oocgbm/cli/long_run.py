@@ -12,13 +12,13 @@ from oocgbm.params import Params
 
 
 @contextlib.contextmanager
-def stoppable(params: Params) -> Iterator[None]:
+def stoppable(params: Params) -> Iterator[stopping.Scope]:
     """A signal is held until the block has written its results. `time_limit` counts from the start of the process."""
     age = time.time() - psutil.Process().create_time()
     # A program that calls `main` itself may be days old.
     with stopping.scope(params.time_limit, time.monotonic() - (age if 0 < age < 60 else 0)) as scope:
         scope.wants_signals = True
-        yield
+        yield scope
 
 
 def check_finished(report: Mapping[str, Any]) -> None:

@@ -12,11 +12,14 @@ from oocgbm.training import train
 
 def run(arguments: Arguments) -> None:
     (data,), params = arguments.inputs, arguments.params
-    check_paths([data, *params.valid, params.reference, *row_files(params)], [arguments.output, params.report])
+    outputs = [params.report, params.checkpoint_dir]
+    check_paths([data, *params.valid, params.reference, *row_files(params)], [*outputs, arguments.output])
+    # A model may be continued in place, but then the same command could not resume.
+    check_paths([params.input_model], [*outputs, arguments.output if params.checkpoint_dir else None])
     check_writable(arguments.output)
 
     train_set = Dataset(data)
-    with stoppable(params):
+    with stoppable(params) as scope:
         booster = train(
             params,
             train_set,
@@ -25,7 +28,8 @@ def run(arguments: Arguments) -> None:
             [f"valid_{number + 1}" for number in range(len(params.valid))],
             callbacks=[log_evaluation(params.metric_freq)] if params.verbosity > 0 else [],
         )
-        booster.save_model(arguments.output)
+        with scope.shielded():
+            booster.save_model(arguments.output)
         rounds = booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
         log.info("Wrote %d rounds to %s", rounds, arguments.output)
     check_finished(booster.report)
