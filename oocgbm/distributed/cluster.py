@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import logging
-import multiprocessing
 import os
+import signal
 import socket
 import tempfile
 from collections import Counter
@@ -68,9 +68,6 @@ def _local_cluster(params: Params) -> Iterator[Any]:
     import dask
     from distributed import LocalCluster
 
-    # A worker imports the user's script. Unless that stops here, dask starts workers for ever.
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
-        raise SystemExit('with num_workers, a script must keep its work under `if __name__ == "__main__":`')
     with (
         tempfile.TemporaryDirectory(prefix="oocgbm-dask-", dir=scratch_folder(params)) as folder,
         dask.config.set({**_LOCAL_SETTINGS, "temporary-directory": folder}),
@@ -84,12 +81,21 @@ def _local_cluster(params: Params) -> Iterator[Any]:
                 dashboard_address=None,
                 scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 memory_limit=0,
+                preload=[__name__],
                 silence_logs=logging.WARNING if params.verbosity > 1 else logging.CRITICAL,
             )
         except RuntimeError as error:
-            raise ClusterError(f"the {params.num_workers} local workers did not start: {error}") from None
+            raise ClusterError(
+                f"the local workers did not start ({error}); each imports the script that started it, which must "
+                'keep its own work under `if __name__ == "__main__":`'
+            ) from None
         with cluster:
             yield cluster
+
+
+def dask_setup(worker: Any) -> None:
+    """dask calls this in each local worker. Ctrl-C reaches them too, but it is for the client to end them."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 @contextlib.contextmanager
@@ -118,7 +124,10 @@ def measure(client: Any, params: Params) -> Capacity:
     """Waits for a first worker. `host_memory` is for each process; by default those on a machine share its memory."""
     with task("Waiting for a worker"):
         client.submit(int, pure=False).result()
-    workers = list(client.run(_describe_worker, params).values())
+    try:
+        workers = list(client.run(_describe_worker, params).values())
+    except ImportError as error:
+        raise ClusterError(f"oocgbm {__version__} must be installed on every worker: {error}") from None
     for worker in workers:
         if worker["version"] != __version__:
             raise ClusterError(

@@ -4,22 +4,26 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import pickle
 import secrets
 import threading
 import time
+import traceback
 from collections.abc import Generator, Iterable
 from concurrent.futures import CancelledError
 from typing import Any
 
-import cloudpickle
 from distributed import KilledWorker, get_worker
+from distributed.client import ClosedClientError
 
 from oocgbm.calls import Call, Gauge, Stopped, in_order
 from oocgbm.distributed.cluster import ClusterError
+from oocgbm.errors import InputError
 from oocgbm.progress import Task
+from oocgbm_storage import StoreError
 
 _SECONDS_BETWEEN_REPORTS = 0.25
-_SECONDS_TO_STOP = 60.0
+_SECONDS_TO_STOP = 10.0
 # A run whose client was killed never says that it has ended.
 _MOST_RUNS_AT_HAND = 4
 
@@ -35,12 +39,12 @@ class ClusterRunner:
         gauges: list[Gauge] = []
         futures: dict[int, Any] = {}
         # As a task and not scattered, so that it outlives any worker. As bytes, so that dask does not search it.
-        package = client.submit(bytes, cloudpickle.dumps((shared, self.slots_per_process)), key=f"{name}-shared")
+        package = client.submit(bytes, pickle.dumps((shared, self.slots_per_process)), key=f"{name}-shared")
 
         def start(number: int, call: Call) -> Any:
             gauges.append(Gauge(bar, call.weight))
             needs = [] if call.needs is None else [client.compute(call.needs)]
-            work = cloudpickle.dumps((call.function, call.arguments))
+            work = pickle.dumps((call.function, call.arguments))
             key = f"{call.function.__name__.strip('_')}-{name[-16:]}{number:08x}"
             futures[number] = client.submit(_perform, name, package, number, work, *needs, key=key)
             return futures[number]
@@ -57,7 +61,7 @@ class ClusterRunner:
             raise ClusterError(
                 "each worker that took up one part of the work has died; if they ran out of memory, lower host_memory"
             ) from None
-        except CancelledError as error:
+        except (CancelledError, ClosedClientError) as error:
             raise ClusterError(f"the cluster dropped the work ({error})") from None
         finally:
             # The cluster may be gone, and then so are the calls.
@@ -80,7 +84,7 @@ class _Run:
     def unpack(self, package: bytes) -> tuple[Any, threading.Semaphore]:
         with self._lock:
             if self._unpacked is None:
-                shared, slots = cloudpickle.loads(package)
+                shared, slots = pickle.loads(package)
                 self._unpacked = shared, threading.Semaphore(slots)
             return self._unpacked
 
@@ -112,11 +116,13 @@ def _perform(name: str, package: bytes, number: int, work: bytes, *needs: Any) -
     try:
         advance(0)
         shared, slots = run.unpack(package)
-        function, arguments = cloudpickle.loads(work)
+        function, arguments = pickle.loads(work)
         with slots:
             advance(0)
             return function(shared, advance, *arguments, *needs), None, None
     except Exception as error:
+        if not isinstance(error, InputError | StoreError):
+            error.add_note(f"On the worker {worker.address}:\n{traceback.format_exc()}")
         return None, error, error.__context__ if isinstance(error.__context__, OSError) else None
     finally:
         run.calls.discard(threading.get_ident())

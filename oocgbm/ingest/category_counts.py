@@ -14,6 +14,7 @@ from oocgbm_kernels.cpu.threads import compiled
 MOST_DISTINCT_VALUES = 50_000_000
 # Merging holds a value in both inputs, in a hash table and in the result.
 _BYTES_PER_VALUE, _COPIES_OF_TEXT = 64, 3
+_BYTES_PER_TALLY = 512
 _LEAST_MERGED_VALUES = 4096
 
 # Distinct values, as int64 or large strings, and how many rows have each.
@@ -104,7 +105,8 @@ class CategoryCounts:
 
 def _cost(tally: Tally) -> int:
     values = tally[0]
-    return len(values) * _BYTES_PER_VALUE + (0 if values.type == pa.int64() else values.nbytes * _COPIES_OF_TEXT)
+    text_bytes = 0 if values.type == pa.int64() else values.nbytes
+    return _BYTES_PER_TALLY + len(values) * _BYTES_PER_VALUE + text_bytes * _COPIES_OF_TEXT
 
 
 def text_checksum(codes: np.ndarray, dictionary: pa.Array, first_row: int) -> np.uint64:

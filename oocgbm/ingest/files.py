@@ -1,7 +1,6 @@
 """Files of any mix of formats as one table."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,6 @@ from oocgbm.ingest.partitions import KeyedShard, key_kinds
 from oocgbm.ingest.paths import find_files
 from oocgbm.ingest.shard_kinds import merge_kinds
 from oocgbm.ingest.source import Part, Piece, Schema, Shard, Source, Spread, quote
-from oocgbm.ingest.spreading import spread_together
 from oocgbm.ingest.text import open_text_shards
 from oocgbm.ingest.typed.formats import find_opener
 from oocgbm.ingest.typed.layout import Opening
@@ -58,8 +56,7 @@ def open_files(
                     shard.close()
 
     def pieces(piece_bytes: int, spread: Spread) -> list[Piece]:
-        cuts = spread_together([functools.partial(shard.pieces, piece_bytes) for shard in shards], spread)
-        return [piece for cut in cuts for piece in cut]
+        return [piece for shard in shards for piece in shard.pieces(piece_bytes, spread)]
 
     rows = [shard.rows for shard in shards if shard.rows is not None]
     return Source(

@@ -11,6 +11,7 @@ import xxhash
 from oocgbm.calls import Call, Runner
 from oocgbm.errors import InputError
 from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.joined_pieces import join_small_pieces
 from oocgbm.ingest.passes import Plan, StartOver, Surveyed
 from oocgbm.ingest.piece_tasks import FirstPass, SecondPass, count_piece, survey_piece
 from oocgbm.ingest.scan import Reading, Scanner, changed_input
@@ -34,7 +35,7 @@ _ALONE = "alone"
 
 
 def is_worth_cutting(input_bytes: int | None) -> bool:
-    return input_bytes is not None and input_bytes >= 4 * LEAST_PIECE_BYTES
+    return input_bytes is not None and input_bytes >= 2 * LEAST_PIECE_BYTES
 
 
 class PiecePasses:
@@ -49,7 +50,8 @@ class PiecePasses:
             journal.save("cut", cut)
         workers.check_shared([journal.path_of(journal.name), *source.paths[:1]])
         self._cut = self._prefix = cut["name"]
-        self._pieces = source.pieces(cut["bytes"], Spreader(workers.for_light_tasks, journal, self._cut))
+        spread = Spreader(workers.for_light_tasks, journal, self._cut)
+        self._pieces = join_small_pieces(source.pieces(cut["bytes"], spread), cut["bytes"])
         rows = [piece.rows for piece in self._pieces if piece.rows is not None]
         self.rows = sum(rows) if len(rows) == len(self._pieces) else None
         self._weights = [piece.size for piece in self._pieces] if self.rows is None else rows

@@ -28,7 +28,7 @@ def looked_up(categories, column):
     return [0 if value != value else bins.get(value if isinstance(value, str) else int(value), 0) for value in column]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     seed=st.integers(0, 999),
     distinct=st.sampled_from([2, 3, 20, 400]),

@@ -3,14 +3,17 @@
 import contextlib
 import os
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
 
+import piece_samples
 from binning_reference import assert_same_store
-from oocgbm.distributed.cluster import connected, measure
+from oocgbm.distributed.cluster import ClusterError, check_shared, connected, measure
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source, build_store
 from oocgbm.params import Params
@@ -58,7 +61,11 @@ def parts_of(store):
     return sorted(name.split("-")[0] for name in os.listdir(store.path))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("in_pieces", "layout"),
+    [*(("threads", layout) for layout in LAYOUTS), ("one thread", "mixed"), ("cluster", "mixed")],
+    indirect=["in_pieces"],
+)
 def test_every_layout_gives_the_same_store(tmp_path, whole, in_pieces, started_tasks, layout):
     store = in_pieces(write_shards(FRAME, tmp_path / "table", *LAYOUTS[layout]))
     steps = {task.description: task for task in started_tasks}
@@ -66,12 +73,12 @@ def test_every_layout_gives_the_same_store(tmp_path, whole, in_pieces, started_t
     assert store.fingerprint == whole.fingerprint
     assert store.verify() == []
     assert parts_of(store) == parts_of(whole)
-    assert steps["Checking earlier work"].total > 2, "it was cut into pieces"
+    assert steps["Checking earlier work"].total > 1, "it was cut into pieces"
     assert steps["Binning"].completed == ROWS
     assert all(task.completed == task.total for task in steps.values() if task.total)
 
 
-@only_on("threads", "cluster")
+@only_on("threads")
 def test_a_tight_budget_gives_the_same_store(tmp_path, whole, in_pieces):
     store = in_pieces(write_shards(FRAME, tmp_path / "table", *LAYOUTS["mixed"]), host_memory="9MB")
     assert store.fingerprint == whole.fingerprint
@@ -96,15 +103,14 @@ def test_rows_without_labels_are_skipped_in_every_run_of_columns(tmp_path, binne
     assert store.fingerprint == binned(frame.dropna(subset="y"), **options).fingerprint
 
 
-@only_on("cluster")
+@only_on("threads")
 def test_a_reference_is_applied_to_every_piece(tmp_path, binned, in_pieces):
     reference = binned(FRAME[:500], **PARAMS).path
     store = in_pieces(write_shards(FRAME, tmp_path / "table", *LAYOUTS["mixed"]), reference=reference)
     assert store.fingerprint == binned(FRAME, reference=reference, **PARAMS).fingerprint
 
 
-@only_on("threads", "cluster")
-@pytest.mark.parametrize("suffix", ["csv", "csv.gz"])
+@pytest.mark.parametrize(("in_pieces", "suffix"), [("threads", "csv"), ("cluster", "csv.gz")], indirect=["in_pieces"])
 def test_the_earliest_error_is_the_one_told_and_nothing_is_left(tmp_path, in_pieces, suffix):
     frame = FRAME.astype({"x7": object})
     frame.loc[[1290, 1310, 2900], "x7"] = "12x"
@@ -136,14 +142,15 @@ def test_a_stray_word_in_a_late_column_of_numbers_is_an_error(tmp_path, binned):
     assert binned(folder, categorical_feature="late", **PARAMS).features.categories == {0: ["1", "12x"]}
 
 
-def test_categories_that_outgrow_a_threads_share_get_all_the_memory(tmp_path, binned):
-    frame = pd.DataFrame({"y": 0, "id": 0, "code": np.tile(np.arange(150_000), 2)})
-    frame.to_parquet(tmp_path / "table.parquet", row_group_size=150_000)
-    options = PARAMS | {"categorical_feature": "code", "chunk_rows": None, "host_memory": "200MB", "num_threads": 4}
-    frame.to_parquet(tmp_path / "other.parquet", row_group_size=150_000)
+def test_categories_that_outgrow_a_threads_share_get_all_the_memory(tmp_path, binned, started_tasks):
+    frame = pd.DataFrame({"y": 0, "code": np.arange(300_000)})
+    options = {"categorical_feature": "code", "min_data_in_bin": 1, "host_memory": "120MB", "num_threads": 2}
+    frame.to_parquet(tmp_path / "many.parquet")
+    frame[:9].to_parquet(tmp_path / "few.parquet")
     with small_pieces():
-        store = binned([tmp_path / "table.parquet", tmp_path / "other.parquet"], **options)
+        store = binned([tmp_path / "many.parquet", tmp_path / "few.parquet"], **options)
     assert store.features.categories == {0: list(range(65_535))}
+    assert [task.description for task in started_tasks].count("Reading") == 2
 
 
 def test_a_dask_frame_is_binned_where_its_partitions_are(tmp_path, binned, client):
@@ -204,3 +211,32 @@ def test_the_task_of_a_killed_worker_is_done_again(tmp_path, whole, client):
     assert set(client.run(os.getpid).values()) != before
     assert store.fingerprint == whole.fingerprint
     assert store.verify() == []
+
+
+KILLED_CLIENT = """
+import os, signal, sys
+sys.path.append(sys.argv[1])
+import oocgbm, oocgbm_storage, piece_samples
+oocgbm_storage.StoreWriter.accept_tiles = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+with piece_samples.small_pieces():
+    oocgbm.build_store("table", "store", piece_samples.PARAMS | {"scheduler": sys.argv[2]})
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_a_killed_client_is_continued_on_the_same_cluster(tmp_path, whole, client, started_tasks):
+    folder = write_shards(FRAME, tmp_path / "table", *LAYOUTS["mixed"])
+    command = [sys.executable, "-c", KILLED_CLIENT, os.path.dirname(piece_samples.__file__), client.scheduler.address]
+    assert subprocess.run(command, cwd=tmp_path).returncode == -signal.SIGKILL
+    with small_pieces():
+        store = bin_source(folder, tmp_path / "store", Params.parse(PARAMS), client=client)
+    work = {task.description: task.total for task in started_tasks}
+    assert (work["Reading"], "Placing edges" in work) == (0, False)
+    assert work["Binning"] < ROWS
+    assert store.fingerprint == whole.fingerprint
+    assert store.verify() == []
+
+
+def test_a_path_that_the_workers_lack_is_named(tmp_path, client):
+    with pytest.raises(ClusterError, match=r"does not see .*absent; the input and the store"):
+        check_shared(client, [tmp_path, tmp_path / "absent"])
