@@ -11,6 +11,7 @@ from oocgbm.ingest.text.intrinsics import (
     float_of_bits,
     leading_zeros,
     multiply_wide,
+    signed,
     text_step,
     trailing_zeros,
     word_at,
@@ -114,7 +115,7 @@ def read_decimal(text: np.ndarray, at: int, point: int) -> tuple[float, int]:
         power += -exponent if exponent_sign == _MINUS else exponent
 
     if digits <= _MOST_EXACT_DIGITS and -_MOST_EXACT_POWER <= power <= _MOST_EXACT_POWER:
-        value = float(np.int64(number))
+        value = float(signed(number))
         if power < 0:
             value /= _EXACT_POWERS[_U(-power)]
         else:

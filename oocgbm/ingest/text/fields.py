@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from oocgbm.ingest.text.chunks import Chunk
 from oocgbm.ingest.text.decimals import read_decimal
-from oocgbm.ingest.text.intrinsics import byte_at, text_loop, text_step
+from oocgbm.ingest.text.intrinsics import byte_at, signed, text_loop, text_step
 from oocgbm.ingest.text.records import (
     QUOTE,
     SPACE,
@@ -71,7 +71,7 @@ def _split(
     is_multiline: np.ndarray,
 ) -> int:
     delimiter, width = syntax.delimiter, len(targets)
-    at = line = count = np.int64(0)
+    at = line = count = signed(0)
     for row in range(len(lines)):
         at, line = skip_blank_lines(text, at, line, syntax)
         lines[row] = line

@@ -17,7 +17,7 @@ from oocgbm.ingest.text.values import decode, rough_kinds
 # Of two that fit equally well, the first wins: 1,5;2,5 has two fields.
 _DELIMITERS = b"\t;|, "
 _NEARLY_AS_REGULAR = 0.15  # a title or a bad row must not decide
-_MOST_RECORDS = 40
+_MOST_RECORDS, _MOST_COMMENTS = 40, 500
 _USUAL_HEAD_BYTES = 1 << 18
 _LEAST_LONG_RECORDS = 3
 # A longer record is judged by this many fields at each of its ends.
@@ -70,13 +70,15 @@ class Record(NamedTuple):
 def read_head(span: Span, delimiter: int, longest: int, most_records: int = _MOST_RECORDS) -> list[Record]:
     """Enough records to see past a title. A fault after the first is left for the reading to report."""
     syntax, records = Syntax(delimiter), []
+    counted = size = largest = 0
     with contextlib.closing(read_first_rows(span, syntax, longest)) as chunks:
         try:
             for chunk in chunks:
                 records.append(Record.of(chunk, syntax))
-                sizes = [record.chunk.size for record in records]
-                is_long = sum(sizes) > max(_USUAL_HEAD_BYTES, min(max(sizes) * _LEAST_LONG_RECORDS, longest // 8))
-                if len(records) == most_records or (is_long and len(records) > 1):
+                counted += not records[-1].is_comment or len(records) > _MOST_COMMENTS or most_records == 1
+                size, largest = size + chunk.size, max(largest, chunk.size)
+                is_long = size > max(_USUAL_HEAD_BYTES, min(largest * _LEAST_LONG_RECORDS, longest // 8))
+                if counted == most_records or (is_long and len(records) > 1):
                     break
         except UnendingRecord:
             if not records:

@@ -49,7 +49,7 @@ class Top:
     @property
     def is_sparse(self) -> bool:
         """As a title is, which a spreadsheet pads to the width of its table."""
-        return not self._is_value.any() and 2 * np.count_nonzero(self._cells[0][0]) <= len(self._is_word)
+        return not self._is_value.any() and 2 * int(np.count_nonzero(self._cells[0][0])) <= len(self._is_word)
 
     @property
     def has_words(self) -> bool:
@@ -76,7 +76,7 @@ class Top:
                 raise self._unclear("it is 0, 1, 2, ...")
             return self.has_words and not values and self._is_header_of_text()
         if not values:
-            if np.count_nonzero(first == "") > max(1, np.count_nonzero(first)):
+            if (first == "").sum() > max(1, (first != "").sum()):
                 raise self._unclear("most of its fields are empty, as in a title", ", or skip_lines")
             return True
         if all(word[0].isalpha() for word in first[above]) and (self._is_word.sum() > len(values) or is_numbered):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -17,6 +18,8 @@ Result = TypeVar("Result")
 
 PADDING = 64
 SEARCH_BYTES = 32
+# Gives numba its ordinary integer: it compiles a step again for a literal, and makes floats of mixed signs.
+signed: Callable[[Any], Any] = np.int64
 
 _BYTE, _WORD, _WIDE = ir.IntType(8), ir.IntType(64), ir.IntType(128)
 _BYTES = ir.VectorType(_BYTE, SEARCH_BYTES)

@@ -34,6 +34,7 @@ from oocgbm.ingest.typed.values import as_names
 _SUFFIXES = {".svm", ".libsvm", ".svmlight"}
 _ENTRY = re.compile(rb"(?:\d+|qid):[^:,;|]*")
 _LABEL = re.compile(rb"[-+]?[\d.][-+\d.,e]*|nan?", re.IGNORECASE)
+_VALUES_AND_TIMES = re.compile(rb"[^\s:]+(?:\t\d\d?:[0-5]\d)+")  # as likely to be TSV
 _JUDGED_ENTRIES = 20
 _STRETCH_BYTES, _CHUNK_BYTES, _CHUNK_ROWS = 256 << 20, 1 << 20, 1 << 15
 
@@ -43,6 +44,8 @@ def is_libsvm(span: Span, start: bytes) -> bool | None:
     has_suffix = not _SUFFIXES.isdisjoint(suffix.lower() for suffix in span.file.path.suffixes)
     for line in start.splitlines():
         words = line.partition(b"#")[0].split(maxsplit=_JUDGED_ENTRIES)[:_JUDGED_ENTRIES]
+        if _VALUES_AND_TIMES.fullmatch(line):
+            continue
         if len(words) > 1:
             entries = words[1:] if _LABEL.fullmatch(words[0]) else words
             # A slip in one entry must not hide the format.

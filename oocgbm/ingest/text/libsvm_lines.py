@@ -3,7 +3,7 @@
 import numpy as np
 
 from oocgbm.ingest.text.decimals import read_decimal, read_digits
-from oocgbm.ingest.text.intrinsics import byte_at, text_loop, text_step, word_at
+from oocgbm.ingest.text.intrinsics import byte_at, signed, text_loop, text_step, word_at
 from oocgbm.ingest.text.records import (
     HASH,
     LINE_FEED,
@@ -49,7 +49,7 @@ def read_lines(
     The label is column 0, and index i column 1 + i. `values` starts as zeros, and `last_rows`, which has an item for
     each of its columns, as -1.
     """
-    at = line = count = np.int64(0)
+    at = line = count = signed(0)
     for row in range(len(records)):
         at, line = skip_blank_lines(text, at, line, syntax)
         query, highest, fault_start, fault_stop = NO_QUERY, -1, 0, 0
@@ -63,9 +63,9 @@ def read_lines(
             is_number = digits < at <= digits + _MOST_DIGITS
             column, is_fault = -1, False
             if is_query:
-                is_fault, query = not is_number or query != NO_QUERY or _entry_end(text, at) > at, np.int64(number)
+                is_fault, query = not is_number or query != NO_QUERY or _entry_end(text, at) > at, signed(number)
             elif is_number and byte_at(text, at) == _COLON:
-                column, at = np.int64(number) + 1, at + 1
+                column, at = signed(number) + 1, at + 1
                 highest = max(highest, column - 1)
             elif entry == first:
                 column, at = 0, entry

@@ -4,7 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.ingest.text.intrinsics import SEARCH_BYTES, byte_at, matches_at, text_loop, text_step, trailing_zeros
+from oocgbm.ingest.text.intrinsics import (
+    SEARCH_BYTES,
+    byte_at,
+    matches_at,
+    signed,
+    text_loop,
+    text_step,
+    trailing_zeros,
+)
 
 # Not Python's integers, for each of which numba would compile a step again.
 LINE_FEED, RETURN, SPACE, TAB, QUOTE, HASH = np.array(list(b'\n\r \t"#'), np.int64)
@@ -95,7 +103,7 @@ def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
 @text_loop
 def scan_records(text: np.ndarray, size: int, syntax: Syntax, most_rows: int, enough: int) -> tuple[int, int, int]:
     """The rows, lines and bytes of the whole records in `text[:size]` that start before `enough`."""
-    rows = lines = start = np.int64(0)
+    rows = lines = start = signed(0)
     quote = QUOTE if syntax.has_quotes else LINE_FEED
     while start < min(size, enough) and rows < most_rows:
         end, record_lines = skip_blank_line(text, start, syntax), 1

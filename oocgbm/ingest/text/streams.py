@@ -3,7 +3,7 @@
 import codecs
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -77,7 +77,7 @@ class TextFile:
                 raise InputError(f"{self.path} is a truncated or damaged {self.compression} file ({error})") from None
 
 
-def _starting_with(start: bytes, marks: dict[str, tuple[bytes, ...]]) -> str | None:
+def _starting_with(start: bytes, marks: Mapping[str, tuple[bytes, ...]]) -> str | None:
     return next((name for name, starts in marks.items() if start.startswith(starts)), None)
 
 
