@@ -152,7 +152,7 @@ def check_shared(client: Any, paths: Sequence[str | os.PathLike[str]]) -> None:
     for path in map(os.path.abspath, paths):
         for address, exists in client.run(os.path.exists, path).items():
             if not exists:
-                raise ClusterError(
+                raise ParameterError(
                     f"the worker {address} does not see {path}; the input and the store (for a temporary store, "
                     "scratch_dir) must be on a file system that all workers share, under the same paths"
                 )

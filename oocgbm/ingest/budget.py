@@ -16,6 +16,8 @@ _WORKING_BYTES_PER_COLUMN = 256
 _LEAST_WORKING_BYTES = 8_000_000
 # With less, a task's blocks are too small for its Python code not to matter.
 _TASK_BYTES, _TASK_BYTES_PER_COLUMN = 48_000_000, 1500
+# With more, its blocks only take fresh pages.
+_MOST_TASK_BYTES, _MOST_TASK_BYTES_PER_COLUMN = 512 << 20, 64 << 10
 # In the feature table, in the copy that values are compared with, and in the mask that makes the copy.
 _BYTES_PER_EDGE = 17
 # Sorting one feature: its values, the distinct ones with their counts, and the keys of the sample.
@@ -82,7 +84,8 @@ class Budget:
 
     def of_a_task(self, tasks: int, threads: int) -> Self:
         """One of so many that run side by side in the process."""
-        working = self.working if tasks == 1 else self.working // tasks - self.reader_bytes
+        useful = max(_MOST_TASK_BYTES, self.columns * _MOST_TASK_BYTES_PER_COLUMN)
+        working = self.working if tasks == 1 else min(self.working // tasks - self.reader_bytes, useful)
         return dataclasses.replace(self, working=working, threads=threads)
 
     @property

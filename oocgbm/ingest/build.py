@@ -112,12 +112,16 @@ def _bin_new(
     if not in_pieces or size is None or size > _QUICKLY_CUT_BYTES:
         binning.plan(source.rows)(workers.memory)
 
+    # A cluster that cannot be reached is found out before there is a folder to leave behind.
+    slots = workers.slots if in_pieces else 1
     circumstances = None
     if in_pieces and inputs:
         circumstances = describe_circumstances(inputs, params, reference, [sorted(arrays), list(feature_names or ())])
     with _unfinished_store(path, params.overwrite, circumstances) as transaction:
         journal = transaction.journal
-        passes = PiecePasses(source, size, journal, workers) if in_pieces else WholePasses(source, journal)
+        passes = (
+            PiecePasses(source, size and size // slots, journal, workers) if in_pieces else WholePasses(source, journal)
+        )
         return binning.run(passes, transaction)
 
 

@@ -39,12 +39,12 @@ def is_worth_cutting(input_bytes: int | None) -> bool:
 
 
 class PiecePasses:
-    def __init__(self, source: Source, input_bytes: int | None, journal: Journal, workers: Workers) -> None:
+    def __init__(self, source: Source, bytes_per_slot: int | None, journal: Journal, workers: Workers) -> None:
         assert source.pieces is not None
         self._journal, self._workers = journal, workers
         # A rerun must cut the same pieces, whatever workers it has.
         if (cut := journal.recover("cut")) is None:
-            share = _USUAL_PIECE_BYTES if input_bytes is None else input_bytes // (_PIECES_PER_SLOT * workers.slots)
+            share = _USUAL_PIECE_BYTES if bytes_per_slot is None else bytes_per_slot // _PIECES_PER_SLOT
             least = max(LEAST_PIECE_BYTES, source.schema.width * _LEAST_PIECE_BYTES_PER_COLUMN)
             cut = {"bytes": max(min(share, _USUAL_PIECE_BYTES), least), "name": secrets.token_hex(4)}
             journal.save("cut", cut)

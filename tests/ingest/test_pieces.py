@@ -13,7 +13,7 @@ import pytest
 
 import piece_samples
 from binning_reference import assert_same_store
-from oocgbm.distributed.cluster import ClusterError, check_shared, connected, measure
+from oocgbm.distributed.cluster import check_shared, connected, measure
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source, build_store
 from oocgbm.params import Params
@@ -161,8 +161,9 @@ def test_a_dask_frame_is_binned_where_its_partitions_are(tmp_path, binned, clien
     assert store.fingerprint == binned(FRAME[FRAME.x3 != 0], **PARAMS).fingerprint
 
 
-def test_a_table_in_memory_starts_no_cluster(binned, caplog):
-    assert binned(FRAME, scheduler="tcp://127.0.0.1:1", **PARAMS).rows == ROWS
+def test_a_table_in_memory_starts_no_cluster(binned, caplog, started_tasks):
+    assert binned(FRAME, num_workers=2, **PARAMS).rows == ROWS
+    assert "Starting workers" not in [task.description for task in started_tasks]
     assert "binned here" in caplog.text
 
 
@@ -238,5 +239,5 @@ def test_a_killed_client_is_continued_on_the_same_cluster(tmp_path, whole, clien
 
 
 def test_a_path_that_the_workers_lack_is_named(tmp_path, client):
-    with pytest.raises(ClusterError, match=r"does not see .*absent; the input and the store"):
+    with pytest.raises(ParameterError, match=r"does not see .*absent; the input and the store"):
         check_shared(client, [tmp_path, tmp_path / "absent"])
