@@ -51,6 +51,14 @@ def started_tasks(monkeypatch):
     return tasks
 
 
+@pytest.fixture
+def pauses(monkeypatch):
+    """Retried reads note their pauses here, and do not wait."""
+    slept = []
+    monkeypatch.setattr("oocgbm_storage.retries.time", type("Clock", (), {"sleep": slept.append}))
+    return slept
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = os.environ.get("OOCGBM_TEST_DATA")

@@ -4,6 +4,7 @@ import weakref
 
 import numpy as np
 
+from oocgbm_kernels import DeviceMemoryError
 from oocgbm_kernels.cpu.device import CpuDevice
 
 
@@ -42,15 +43,19 @@ class SimulatedGpu(CpuDevice):
     def __init__(self):
         super().__init__(2)
         self.name, self._held = "a simulated GPU", 0
+        self.capacity = 4 * 10**9
+        """What other programs leave of its memory."""
 
     def free_bytes(self):
-        return 4 * 10**9 - self._held
+        return max(self.capacity - self._held, 0)
 
     def reset_peak(self):
         self.peak_bytes = 0
 
     def empty(self, shape, dtype):
         buffer = super().empty(shape, dtype)
+        if buffer.nbytes > self.free_bytes():
+            raise DeviceMemoryError(f"{self.name} has run out of memory")
         buffer.reshape(-1).view(np.uint8).fill(0xA5)
         self._held += buffer.nbytes
         self.peak_bytes = max(self.peak_bytes, self._held)

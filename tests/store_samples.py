@@ -1,11 +1,15 @@
 """Small stores with known content, packed and unpacked by plain code that shares nothing with the product's."""
 
 import dataclasses
+import errno
+import itertools
+import os
 from pathlib import Path
 
 import numpy as np
 
 from oocgbm_storage import MISSING_NONE, FeatureTable, StoreWriter
+from oocgbm_storage.files import OpenFile
 
 # 2 full groups and one of 8 bytes, with every bit width.
 MIXED_BINS = [300, 2, 17, 4, 16, 1, 256, 3] * 13
@@ -95,3 +99,22 @@ def files_in(folder):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in files_in(folder)}
+
+
+def break_reads(monkeypatch, fault, is_faulty):
+    """Spoils the reads for whose number `is_faulty` holds. Returns the counter of reads."""
+    numbers, read_some = itertools.count(), OpenFile._read_some
+
+    def faulty(file, offset, buffers):
+        if not is_faulty(next(numbers)):
+            return read_some(file, offset, buffers)
+        if fault == "short":
+            return read_some(file, offset + file.size(), buffers)
+        if fault != "flip":
+            raise OSError(getattr(errno, fault), os.strerror(getattr(errno, fault)))
+        count = read_some(file, offset, buffers)
+        buffers[0][:] ^= 1
+        return count
+
+    monkeypatch.setattr(OpenFile, "_read_some", faulty)
+    return numbers

@@ -51,6 +51,8 @@ def open_engine(setup: Setup, design: Design, caches: Sequence[TileCache], traff
     device = caches[0].device
     for cache, table in zip(caches, plan.tables, strict=False):
         cache.adopt(table)
+    if design.slots:
+        design.slots.clear()  # An engine before this one may have filled them.
     device.reset_peak()
     direct = reads_directly(params, sum(table.shape.rows * table.shape.row_bytes for table in plan.tables))
     with (

@@ -36,6 +36,9 @@ class FeatureSlots:
     def layout(self) -> HistogramLayout:
         return self._geometry.holding(self._holders, self._store_layout)
 
+    def clear(self) -> None:
+        self._holders[:], self.is_held[:], self.places.first_bits[:] = NO_FEATURE, False, -1
+
     def admit(self, wanted: np.ndarray, worth: np.ndarray) -> np.ndarray:
         """Makes room for all of at most `count` features, by evicting others of least `worth`. Returns the new ones."""
         wanted = np.unique(wanted)

@@ -1,6 +1,3 @@
-import errno
-import itertools
-import os
 import re
 
 import numpy as np
@@ -8,35 +5,8 @@ import pytest
 
 import oocgbm
 from oocgbm_storage import Store, StoreError
-from oocgbm_storage.files import OpenFile
-from store_samples import Sample
+from store_samples import Sample, break_reads
 from training_samples import mixed_table, trees_of
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    slept = []
-    monkeypatch.setattr("oocgbm_storage.retries.time", type("Clock", (), {"sleep": slept.append}))
-    return slept
-
-
-def break_reads(monkeypatch, fault, is_faulty):
-    """Spoils the reads for whose number `is_faulty` holds. Returns the counter of reads."""
-    numbers, read_some = itertools.count(), OpenFile._read_some
-
-    def faulty(file, offset, buffers):
-        if not is_faulty(next(numbers)):
-            return read_some(file, offset, buffers)
-        if fault == "short":
-            return read_some(file, offset + file.size(), buffers)
-        if fault != "flip":
-            raise OSError(getattr(errno, fault), os.strerror(getattr(errno, fault)))
-        count = read_some(file, offset, buffers)
-        buffers[0][:] ^= 1
-        return count
-
-    monkeypatch.setattr(OpenFile, "_read_some", faulty)
-    return numbers
 
 
 def read_in_every_way(sample, path):

@@ -1,0 +1,56 @@
+"""A small run, and ways to interfere with it."""
+
+import numpy as np
+
+import oocgbm
+from training_samples import sparse_signal, trees_of
+
+ROUNDS = 8
+PARAMS = {"objective": "binary", "num_leaves": 4, "look_ahead": False, "verbosity": 0}
+
+
+def before_round(number, action):
+    """A callback that acts each time that round, counted from 1, is about to run."""
+
+    def callback(env):
+        if env.iteration + 1 == number:
+            action()
+
+    callback.before_iteration = True
+    return callback
+
+
+def once(action):
+    waiting = [action]
+    return lambda *arguments: waiting and waiting.pop()(*arguments)
+
+
+class Job:
+    def __init__(self, folder, rows=6144, features=640):
+        self.store = folder / "store.zarr"
+        shape = {"chunk_rows": rows // 4, "chunk_features": 64, "max_bin": 31, "verbosity": -1}
+        oocgbm.build_store(sparse_signal(rows, features, seed=0), self.store, shape)
+        self._expected = {}
+
+    def train(self, settings, *callbacks, data=None, rounds=ROUNDS):
+        return oocgbm.train(PARAMS | settings, data or oocgbm.Dataset(self.store), rounds, callbacks=list(callbacks))
+
+    def expected(self, rounds=ROUNDS, **settings):
+        """The trees of an undisturbed run on the CPU."""
+        key = (rounds, *settings.items())
+        if key not in self._expected:
+            self._expected[key] = trees_of(self.train(settings | {"device_type": "cpu"}, rounds=rounds))
+        return self._expected[key]
+
+    def assert_resumes(self, folder, rounds, **settings):
+        resumed = self.train(settings | {"device_type": "cpu", "checkpoint_dir": folder})
+        assert (resumed.report["resumed_from"], trees_of(resumed)) == (rounds, self.expected(**settings))
+
+
+def flip_bit(device, buffer, index=0):
+    """The lowest bit of an item of a flat buffer, in RAM or on the GPU."""
+    if isinstance(buffer, np.ndarray):
+        buffer[index] ^= 1
+    else:
+        device.upload(buffer[index : index + 1], device.get(buffer[index : index + 1]) ^ 1)
+        device.synchronize()
