@@ -46,6 +46,7 @@ def wants_cluster(params: Params, client: Any) -> bool:
 def connected(params: Params, client: Any = None) -> Iterator[Any]:
     """A dask client. One that is given stays open, and the user's default client stays the default."""
     from distributed import Client
+    from distributed.utils import silence_logging_cmgr
 
     if client is not None:
         if not isinstance(client, Client):
@@ -53,6 +54,7 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
         yield client
         return
     with contextlib.ExitStack() as stack:
+        stack.enter_context(silence_logging_cmgr(_log_level(params)))
         with task("Starting workers" if params.scheduler is None else "Connecting"):
             address = params.scheduler or stack.enter_context(_local_cluster(params))
             try:
@@ -82,7 +84,7 @@ def _local_cluster(params: Params) -> Iterator[Any]:
                 scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 memory_limit=0,
                 preload=[__name__],
-                silence_logs=logging.WARNING if params.verbosity > 1 else logging.CRITICAL,
+                silence_logs=_log_level(params),
             )
         except RuntimeError as error:
             raise ClusterError(
@@ -91,6 +93,11 @@ def _local_cluster(params: Params) -> Iterator[Any]:
             ) from None
         with cluster:
             yield cluster
+
+
+def _log_level(params: Params) -> int:
+    """dask logs tracebacks of faults that it gets over, or that end in an error of ours."""
+    return logging.WARNING if params.verbosity > 1 else logging.CRITICAL
 
 
 def dask_setup(worker: Any) -> None:

@@ -62,7 +62,8 @@ class ClusterRunner:
                 "each worker that took up one part of the work has died; if they ran out of memory, lower host_memory"
             ) from None
         except (CancelledError, ClosedClientError) as error:
-            raise ClusterError(f"the cluster dropped the work ({error})") from None
+            reason = getattr(error, "reason", None) or "the client has closed"
+            raise ClusterError(f"the cluster dropped the work: {reason}") from None
         finally:
             # The cluster may be gone, and then so are the calls.
             with contextlib.suppress(Exception):
