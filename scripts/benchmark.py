@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import cpu, ingest, limits, peers, sizes
+from benchmarks import cpu, ingest, limits, long_runs, peers, sizes
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -24,6 +24,8 @@ SUITES = {
     "cpu": cpu.against_lightgbm,
     "cpu-scans": cpu.out_of_core,
     "ingest": ingest.binning,
+    "checkpoints": long_runs.checkpoints,
+    "flat-memory": long_runs.flat_memory,
 }
 
 
