@@ -30,8 +30,8 @@ from oocgbm.streaming.devices import choose_device
 MB = 1e6
 _ROUNDS, _PAGED_ROUNDS, _LONG_ROUNDS = 20, 4, 5000
 _MOST_CHECKPOINT_SHARE, _MOST_SECONDS_TO_STOP = 0.02, 5
-# Beside its trees a round keeps its metrics and its time. The allocators take memory in steps.
-_BYTES_A_ROUND, _HOST_STEP, _GPU_STEP = 1000, 4 << 20, 2 << 20
+# A tree is a dozen tiny arrays, which the heap pads and scatters. The allocators take memory in steps.
+_HEAP_FACTOR, _HOST_STEP, _GPU_STEP = 2, 4 << 20, 2 << 20
 
 _LONG_RUNS: dict[str, dict[str, Any]] = {
     "plain": {},
@@ -39,12 +39,8 @@ _LONG_RUNS: dict[str, dict[str, Any]] = {
 }
 
 
-def _has_gpu() -> bool:
-    return not choose_device(Params.parse({"verbosity": -1})).is_host
-
-
 def _store(workload: Workload, folder: Path) -> Path:
-    return build_on_gpu([workload], folder)[0][0] if _has_gpu() else workload.store(folder, np)
+    return workload.store(folder, np) if choose_device(Params()).is_host else build_on_gpu([workload], folder)[0][0]
 
 
 def _params(budget: int | None) -> dict[str, Any]:
@@ -108,13 +104,13 @@ def flat_memory(bench: Bench, names: list[str]) -> None:
     for name in names or _LONG_RUNS:
         figures = isolated(_flat_memory, _LONG_RUNS[name], rounds)
         bench.show(f"{rounds} rounds, {name}", **figures)
-        allowed = figures["trees_MB"] + (_BYTES_A_ROUND * rounds + _HOST_STEP) / MB
+        allowed = _HEAP_FACTOR * figures["trees_MB"] + _HOST_STEP / MB
         bench.check(figures["host_growth_MB"] <= allowed, f"{name}: host memory is flat but for the trees")
         bench.check(figures["gpu_growth_MB"] <= _GPU_STEP / MB, f"{name}: GPU memory is flat")
 
 
 def _flat_memory(settings: dict[str, Any], rounds: int) -> dict[str, Any]:
-    device, process, samples = choose_device(Params.parse({"verbosity": -1})), psutil.Process(), []
+    device, process, samples = choose_device(Params()), psutil.Process(), []
 
     def sample(env: Any) -> None:
         if (env.iteration + 1) % (rounds // 10) == 0:
@@ -127,16 +123,20 @@ def _flat_memory(settings: dict[str, Any], rounds: int) -> dict[str, Any]:
         saving = {"checkpoint_dir": folder} if "checkpoint_interval" in settings else {}
         booster = oocgbm.train(params | settings | saving, oocgbm.Dataset(X, y), rounds, callbacks=[sample])
     host_growth, gpu_growth = ((np.max(samples, axis=0) - samples[0]) / MB).tolist()
-    tracemalloc.start()
-    trees = copy.deepcopy(booster._model.trees[rounds // 10 :])
     return {
         "device": device.name,
         "trees": booster.num_trees(),
         "seconds": sum(booster.report["round_seconds"]),
         "host_growth_MB": host_growth,
-        "trees_MB": tracemalloc.get_traced_memory()[0] / MB if trees else 0.0,
+        "trees_MB": _bytes_of(booster._model.trees[rounds // 10 :]) / MB,
         "gpu_growth_MB": gpu_growth,
     }
+
+
+def _bytes_of(objects: object) -> int:
+    tracemalloc.start()
+    _held = copy.deepcopy(objects)
+    return tracemalloc.get_traced_memory()[0]
 
 
 def _time_trees() -> None:
