@@ -1,15 +1,16 @@
 """A trained model, behind LightGBM's `Booster` interface."""
 
 import collections
+import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from oocgbm import progress
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.prediction import Rows
+from oocgbm.ingest.batches import is_dask
 from oocgbm.model import Model
 from oocgbm.model.pandas_categories import known_lists
 from oocgbm.model.predictor import Predictor
@@ -17,6 +18,8 @@ from oocgbm.model.text_reader import parse_model, read_model
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
 from oocgbm.watchdog import watching
+
+_CLUSTER_PARAMETERS = ("num_workers", "scheduler")
 
 
 class Booster:
@@ -67,11 +70,16 @@ class Booster:
         start_iteration: int = 0,
         num_iteration: int | None = None,
         raw_score: bool = False,
+        *,
+        client: Any = None,
         **params: Any,
-    ) -> np.ndarray:
+    ) -> Any:
         """Predictions for an array, frame, file, store or `Dataset`: [rows], or [rows, classes].
 
-        `params` apply to this call alone; `host_memory`, `num_threads` and `header` are the usual ones.
+        `params` apply to this call alone; `host_memory`, `num_threads` and `header` are the usual ones. With a
+        dask `client`, or `num_workers` or `scheduler` given here, that cluster's workers predict files and stores.
+
+        The result is a NumPy array, or for a dask array or frame a lazy dask array.
         """
         for option in ("pred_leaf", "pred_contrib"):
             if params.pop(option, False):
@@ -86,23 +94,39 @@ class Booster:
         if num_iteration is None:
             num_iteration = self.best_iteration if int(start_iteration) <= 0 else -1
         settings = {"num_iteration_predict": num_iteration, "predict_raw_score": raw_score} | settings
+        # The cluster that trained the model may be long gone.
+        own = {name: value for name, value in self._params.settings.items() if name not in _CLUSTER_PARAMETERS}
+        run = Params(settings=own).updated(settings)
+        if not is_dask(data):
+            return self._predict_now(data, run, client)
+        from oocgbm.distributed.lazy_prediction import cut_like, predict_lazily
+
+        if run.num_workers or run.scheduler:
+            # This cluster is left when the call ends.
+            return cut_like(self._predict_now(data, run, client), data)
+        with progress.verbosity(run.verbosity):
+            return predict_lazily(self._predictor_for(run), data, run, client)
+
+    def _predict_now(self, data: Any, params: Params, client: Any) -> np.ndarray:
         # Growing one buffer, unlike joining the batches, never holds the result twice.
         collected = bytearray()
-        run = self._params.updated(settings)
         # A table in memory cannot stall, and may be one row, for which a watchdog's thread would cost too much.
-        with progress.verbosity(run.verbosity) if hasattr(data, "shape") else watching(run):
-            for batch in self._predict_batches(data, run):
+        with (
+            progress.verbosity(params.verbosity) if hasattr(data, "shape") and not is_dask(data) else watching(params),
+            contextlib.closing(self._predictor_for(params).batches(data, params, client=client)) as batches,
+        ):
+            for batch in batches:
                 collected += batch.values.data
         predictions = np.frombuffer(collected, np.float64)
         classes = self._model.trees_per_round
         return predictions.reshape(-1, classes) if classes > 1 else predictions
 
-    def _predict_batches(self, data: Any, params: Params, *, with_ids: bool = False) -> Iterator[Rows]:
+    def _predictor_for(self, params: Params) -> Predictor:
         model = self._model.select_rounds(params.start_iteration_predict, params.num_iteration_predict)
         predictor = self._predictor
         if predictor is None or predictor.model.trees != model.trees:
             predictor = self._predictor = Predictor(model)
-        return predictor.batches(data, params, with_ids=with_ids)
+        return predictor
 
     def save_model(
         self,

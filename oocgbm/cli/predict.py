@@ -20,6 +20,7 @@ from oocgbm.progress import log
 _VALUES_PER_TEXT_WRITE = 1 << 15
 _VALUES_PER_ROW_GROUP = 1 << 20
 _MOST_ID_BYTES_PER_ROW_GROUP = 16 << 20
+_ROWS_PER_MEASURE = 1024
 # Whatever some reader takes for the end of a field or a line, and the backslash that marks them.
 _ID_ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029, ord("\\"))}
 
@@ -30,8 +31,9 @@ def run(arguments: Arguments) -> None:
     write = write_parquet if arguments.output.lower().endswith(".parquet") else write_text
     with atomic_output(arguments.output) as path:
         booster = Booster(model_file=model_file)
-        batches = booster._predict_batches(data, arguments.params, with_ids=True)
-        rows = write(batches, booster.num_model_per_iteration(), path)
+        batches = booster._predictor_for(arguments.params).batches(data, arguments.params, with_ids=True)
+        with contextlib.closing(batches):
+            rows = write(batches, booster.num_model_per_iteration(), path)
     log.info("Wrote predictions for %s rows to %s", f"{rows:,}", arguments.output)
 
 
@@ -67,16 +69,38 @@ def write_parquet(batches: Iterable[Rows], columns: int, path: Path) -> int:
 
 
 def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
-    # Bytes that are no text, lists and the like are written as Python spells them.
     with contextlib.suppress(pa.ArrowException):
         ids = ids.cast(pa.large_string())
-    return [b"" if value is None else str(value).translate(_ID_ESCAPES).encode() for value in ids.to_pylist()]
+    return [_as_text(value).translate(_ID_ESCAPES).encode() for value in ids.to_pylist()]
+
+
+def _as_text(value: object) -> str:
+    """Bytes that are no text, lists and the like are written as Python spells them."""
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            return value.decode()
+    return "" if value is None else str(value)
 
 
 def _row_groups(batches: Iterable[Rows], names: list[str]) -> Iterator[pa.Table]:
-    """Tables of one schema, and of a size that suits Parquet whatever that of the batches."""
+    """Tables of a size that suits Parquet. How the rows came in batches leaves no trace in them, or in the file."""
+    most_rows = max(_VALUES_PER_ROW_GROUP // len(names), 1)
     held: list[pa.Table] = []
     rows = id_bytes = 0
+    for table in _evenly_cut(_tables(batches, names), min(most_rows, _ROWS_PER_MEASURE)):
+        held.append(table)
+        rows += len(table)
+        if table.num_columns > len(names):
+            id_bytes += pa.concat_arrays(table.column(0).chunks).nbytes
+        if rows >= most_rows or id_bytes >= _MOST_ID_BYTES_PER_ROW_GROUP:
+            yield pa.concat_tables(held).combine_chunks()
+            held, rows, id_bytes = [], 0, 0
+    if held:
+        yield pa.concat_tables(held).combine_chunks()
+
+
+def _tables(batches: Iterable[Rows], names: list[str]) -> Iterator[pa.Table]:
+    """All of one schema."""
     id_type = None
     for values, ids, _ in _slices(batches, len(names), _VALUES_PER_ROW_GROUP // 8):
         table = pa.table(list(values.T), names)
@@ -84,14 +108,18 @@ def _row_groups(batches: Iterable[Rows], names: list[str]) -> Iterator[pa.Table]
             id_type = id_type or _plain_type(ids.schema.types[0])
             name = "id" if ids.column_names[0] in names else ids.column_names[0]
             table = table.add_column(0, name, _cast_ids(ids, id_type))
-            id_bytes += table.column(0).nbytes
-        held.append(table)
-        rows += len(table)
-        if rows * len(names) >= _VALUES_PER_ROW_GROUP or id_bytes >= _MOST_ID_BYTES_PER_ROW_GROUP:
-            yield pa.concat_tables(held)
-            held, rows, id_bytes = [], 0, 0
-    if held:
-        yield pa.concat_tables(held)
+        yield table
+
+
+def _evenly_cut(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    rest = None
+    for table in tables:
+        rest = pa.concat_tables([rest, table]) if rest else table
+        while len(rest) >= rows:
+            yield rest.slice(0, rows)
+            rest = rest.slice(rows)
+    if rest:
+        yield rest
 
 
 def _plain_type(id_type: pa.DataType) -> pa.DataType:

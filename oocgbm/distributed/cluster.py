@@ -131,15 +131,8 @@ def measure(client: Any, params: Params) -> Capacity:
     """Waits for a first worker. `host_memory` is for each process; by default those on a machine share its memory."""
     with task("Waiting for a worker"):
         client.submit(int, pure=False).result()
-    try:
-        workers = list(client.run(_describe_worker, params).values())
-    except ImportError as error:
-        raise ClusterError(f"oocgbm {__version__} must be installed on every worker: {error}") from None
-    for worker in workers:
-        if worker["version"] != __version__:
-            raise ClusterError(
-                f"a worker on {worker['host']} has oocgbm {worker['version']}, but this is {__version__}"
-            )
+    check_installed(client)
+    workers = list(client.run(_describe_worker, params).values())
     slots_by_process = Counter[tuple[str, int]]()
     for worker in workers:
         slots_by_process[worker["host"], worker["process"]] += worker["slots"]
@@ -155,6 +148,24 @@ def measure(client: Any, params: Params) -> Capacity:
     return Capacity(slots_by_process.total(), max(slots_by_process.values()), min(map(memory_of, workers)), threads)
 
 
+def check_installed(client: Any) -> None:
+    """The scheduler needs oocgbm too, since it unpickles the tasks."""
+
+    # A local function travels whole, so it also runs where oocgbm is absent.
+    def describe() -> str:
+        try:
+            from oocgbm import __version__ as version
+        except ImportError as error:
+            return f"no oocgbm ({error})"
+        return f"oocgbm {version}"
+
+    found = {f"the worker {address}": text for address, text in client.run(describe).items()}
+    found[f"the scheduler {client.scheduler.address}"] = client.run_on_scheduler(describe)
+    for place, text in found.items():
+        if text != f"oocgbm {__version__}":
+            raise ClusterError(f"{place} has {text}, but this is oocgbm {__version__}; install that version there")
+
+
 def check_shared(client: Any, paths: Sequence[str | os.PathLike[str]]) -> None:
     for path in map(os.path.abspath, paths):
         for address, exists in client.run(os.path.exists, path).items():
@@ -167,7 +178,6 @@ def check_shared(client: Any, paths: Sequence[str | os.PathLike[str]]) -> None:
 
 def _describe_worker(params: Params, dask_worker: Any) -> dict[str, Any]:
     return {
-        "version": __version__,
         "host": socket.gethostname(),
         "process": os.getpid(),
         "slots": dask_worker.state.nthreads,

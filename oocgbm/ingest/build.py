@@ -72,9 +72,7 @@ def bin_source(
 ) -> Store:
     """The four arrays replace the source's own; `group` has query sizes. `reference` gives the features and edges."""
     given = {"label": label, "weight": weight, "group": group, "init_score": init_score}
-    with Workers(params, client) as workers:
-        if workers.are_elsewhere:
-            source = _with_absolute_paths(source)
+    with Workers(params, client) as workers, workers.opening(source) as source:
         bin_new = functools.partial(_bin_new, workers, given, feature_names)
         if params.append:
             return append_source(source, path, params, bin_new)
@@ -142,15 +140,3 @@ def _unfinished_store(path: Path, overwrite: bool, circumstances: Mapping[str, s
             if is_bad_input and not transaction.is_resumed:
                 transaction.is_resumable = False
             raise
-
-
-def _with_absolute_paths(source: Any) -> Any:
-    """Workers have working folders of their own."""
-
-    def absolute(path: Any) -> Any:
-        is_local = isinstance(path, str | os.PathLike) and "://" not in os.fspath(path)
-        return os.path.abspath(os.path.expanduser(path)) if is_local else path
-
-    if isinstance(source, list | tuple):
-        return list(map(absolute, source)) if source and isinstance(source[0], str | os.PathLike) else source
-    return absolute(source)

@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.columns import expect_header, find_id_column, find_model_columns
 from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.name_matching import ABSENT, match_names
@@ -17,7 +16,9 @@ from oocgbm.ingest.source import (
     Block,
     ColumnKind,
     Part,
+    ReadLimits,
     ReadRules,
+    Schema,
     Source,
     TextInEmptyColumns,
     UnclearHeader,
@@ -35,6 +36,34 @@ class Rows(NamedTuple):
     values: np.ndarray
     ids: pa.Table | None = None  # one column, under its name in the input
     is_skipped: np.ndarray | None = None  # marks the rows that only hold the place of an unreadable one
+
+
+class Tally:
+    """What reading has met that calls for a warning. A quiet one is a worker's, for the client to `add` to its own."""
+
+    def __init__(self, columns: int, *, is_quiet: bool = False) -> None:
+        self.bad_rows = self.skipped_rows = 0
+        self.known_rows, self.unseen_rows = np.zeros((2, columns), np.int64)
+        self._messages: list[str] = []
+        self._is_quiet = is_quiet
+
+    def note_bad_rows(self, block: Block) -> None:
+        self._list([row.message for row in block.bad_rows])
+        self.bad_rows += len(block.bad_rows)
+        self.skipped_rows += sum(row.is_skipped for row in block.bad_rows)
+
+    def add(self, later: "Tally") -> None:
+        self._list(later._messages)
+        self.bad_rows += later.bad_rows
+        self.skipped_rows += later.skipped_rows
+        self.known_rows += later.known_rows
+        self.unseen_rows += later.unseen_rows
+
+    def _list(self, messages: list[str]) -> None:
+        for message in messages[: _MOST_LISTED_BAD_ROWS - len(self._messages)]:
+            self._messages.append(message)
+            if not self._is_quiet:
+                log.warning("%s", message)
 
 
 def present_columns(source: Source, params: Params, names: Sequence[str], label_index: int) -> dict[int, int]:
@@ -65,81 +94,87 @@ class ModelInput:
     """
 
     def __init__(self, data: Any, params: Params, feature_names: Sequence[str], label_index: int = 0) -> None:
-        self._source = _open(data, params, feature_names)
+        self.source = _open(data, params, feature_names)
         self._params, self._names, self._label_index = params, feature_names, label_index
 
     @property
     def is_bare_matrix(self) -> bool:
         """Numbers without names or types, such as a NumPy array."""
-        schema = self._source.schema
-        return schema.names is None and schema.kinds is None and self._source.text_bytes is None
+        schema = self.source.schema
+        return schema.names is None and schema.kinds is None and self.source.text_bytes is None
 
     def columns(self) -> dict[int, int]:
-        return present_columns(self._source, self._params, self._names, self._label_index)
+        return present_columns(self.source, self._params, self._names, self._label_index)
 
     def text_features(self) -> list[int]:
-        kinds = self._source.schema.kinds
+        kinds = self.source.schema.kinds
         return [] if kinds is None else [f for f, column in self.columns().items() if kinds[column] == ColumnKind.TEXT]
 
-    def read(
-        self, used: np.ndarray, categories: Mapping[int, Sequence[str]], *, with_ids: bool = False
-    ) -> Iterator[Rows]:
-        """Host matrices `[rows, len(used)]`, float32 or float64, in row order and within `host_memory`.
-
-        `categories` has the names, by code, of the features to read as text. Any other name becomes NaN.
-        """
-        source, params = self._source, self._params
+    def reader(
+        self, used: np.ndarray, categories: Mapping[int, Sequence[str]], limits: ReadLimits, *, with_ids: bool = False
+    ) -> "Reader":
+        """`categories` has the names, by code, of the features to read as text. Any other name becomes NaN."""
+        source, params = self.source, self._params
         columns = find_model_columns(source, params, self._names, np.asarray(used, np.int64), self._label_index)
         names = {index: categories[feature] for index, feature in enumerate(used.tolist()) if feature in categories}
         id_column = find_id_column(source, params, len(self._names), self._label_index) if with_ids else None
-        reader = _Reader(source, params, columns, names, id_column)
-        with contextlib.closing(source.parts()) as parts:
-            for part in parts:
-                yield from reader.rows_of(part)
-        reader.sum_up()
+        return Reader(source.schema, limits, params.bad_rows, columns, names, id_column)
 
 
-class _Reader:
+class Reader:
+    """Gives host matrices `[rows, columns]`, float32 or float64, within its limits. It pickles, and never changes."""
+
     def __init__(
         self,
-        source: Source,
-        params: Params,
+        schema: Schema,
+        limits: ReadLimits,
+        bad_rows: str,
         columns: np.ndarray,
         names: Mapping[int, Sequence[str]],
         id_column: tuple[str, int] | None,
     ) -> None:
         """`names` are by index into `columns`."""
-        self._schema, self._columns = source.schema, columns
-        self._limits = Budget.plan(source, params).reading
+        self._schema, self._columns, self._limits = schema, columns, limits
         self._names = {index: pa.array(values, pa.large_string()) for index, values in names.items()}
         as_text = frozenset(columns[list(names)].tolist())
-        self._rules = ReadRules(as_text, () if id_column is None else (id_column[1],), params.bad_rows)
+        self._rules = ReadRules(as_text, () if id_column is None else (id_column[1],), bad_rows)
         self._id_name = "" if id_column is None else id_column[0]
-        self._bad_rows = self._skipped_rows = 0
-        self._known_rows, self._unseen_rows = np.zeros((2, len(columns)), np.int64)
 
-    def rows_of(self, part: Part) -> Iterator[Rows]:
+    def new_tally(self, *, is_quiet: bool = False) -> Tally:
+        return Tally(len(self._columns), is_quiet=is_quiet)
+
+    def read(self, parts: Generator[Part, None, None], tally: Tally | None = None) -> Iterator[Rows]:
+        """In row order. With a `tally` these are only some of the table's parts, and the caller must `sum_up`."""
+        own = tally or self.new_tally()
+        with contextlib.closing(parts):
+            for part in parts:
+                yield from self._rows_of(part, own)
+        if tally is None:
+            self.sum_up(own)
+
+    def _rows_of(self, part: Part, tally: Tally) -> Iterator[Rows]:
         most = part.most_columns(self._limits)
         try:
-            yield from (
-                self._whole_rows(part) if most is None or most >= len(self._columns) else self._joined(part, most)
-            )
+            if most is None or most >= len(self._columns):
+                yield from self._whole_rows(part, tally)
+            else:
+                yield from self._joined(part, most, tally)
         except TextInEmptyColumns as error:
             column = self._schema.describe(error.args[0][0])
             raise InputError(
                 f"{self._schema.origin}: {column} holds text, but the model takes it for numbers"
             ) from None
 
-    def sum_up(self) -> None:
-        if self._bad_rows:
+    def sum_up(self, tally: Tally) -> None:
+        if tally.bad_rows:
             log.warning(
                 "bad_rows=%s: %s rows could not be read and are predicted as nan, and %s had fields read as missing",
                 self._rules.bad_rows,
-                f"{self._skipped_rows:,}",
-                f"{self._bad_rows - self._skipped_rows:,}",
+                f"{tally.skipped_rows:,}",
+                f"{tally.bad_rows - tally.skipped_rows:,}",
             )
         # One unseen category is ordinary. Nothing else in a whole column is more likely a mistake, such as codes.
-        for index in np.flatnonzero((self._known_rows == 0) & (self._unseen_rows > 1)).tolist():
+        for index in np.flatnonzero((tally.known_rows == 0) & (tally.unseen_rows > 1)).tolist():
             log.warning(
                 "%s: %s has none of the model's categories, such as %s, so all its values count as missing",
                 self._schema.origin,
@@ -147,21 +182,21 @@ class _Reader:
                 ", ".join(map(quote, self._names[index][:2].to_pylist())),
             )
 
-    def _whole_rows(self, part: Part) -> Iterator[Rows]:
+    def _whole_rows(self, part: Part, tally: Tally) -> Iterator[Rows]:
         limits = self._limits
         step = max(1, min(limits.memory // 2, limits.gpu_memory, _MOST_BATCH_BYTES) // (8 * len(self._columns) + 8))
         for block in part.blocks(self._columns, limits, self._rules):
-            self._note_bad_rows(block)
+            tally.note_bad_rows(block)
             gaps = np.array([row.rows_before for row in block.bad_rows if row.is_skipped], np.int64)
             for start in range(0, block.rows, step):
                 rows = slice(start, start + step)
-                read = Rows(np.ascontiguousarray(self._values(block, rows, 0)), self._ids(block, rows))
+                read = Rows(np.ascontiguousarray(self._values(block, rows, 0, tally)), self._ids(block, rows))
                 yield _with_gaps(read, gaps[(gaps >= start) & (gaps < start + len(read.values))] - start)
             if last := np.count_nonzero(gaps == block.rows):
                 ids = pa.table({self._id_name: pa.nulls(last)}) if self._rules.verbatim else None
                 yield Rows(np.zeros((last, len(self._columns))), ids, np.ones(last, bool))
 
-    def _joined(self, part: Part, most: int) -> Iterator[Rows]:
+    def _joined(self, part: Part, most: int, tally: Tally) -> Iterator[Rows]:
         """For a part that cannot have all the columns open at once: fills windows of rows, some columns at a time."""
         assert part.rows is not None
         columns = self._columns
@@ -174,10 +209,10 @@ class _Reader:
                 for block in part.blocks(columns[first : first + most], self._limits, rules):
                     start, stop = max(row, 0), min(row + block.rows, len(window))
                     if row >= 0:  # or else an earlier window has met it
-                        self._note_bad_rows(block)
+                        tally.note_bad_rows(block)
                     if start < stop:
                         window[start:stop, first : first + most] = self._values(
-                            block, slice(start - row, stop - row), first
+                            block, slice(start - row, stop - row), first, tally
                         )
                         ids += [self._ids(block, slice(start - row, stop - row))] if rules.verbatim else []
                     row += block.rows
@@ -185,7 +220,7 @@ class _Reader:
                         break
             yield Rows(window, pa.concat_tables(ids) if ids else None)
 
-    def _values(self, block: Block, rows: slice, first: int) -> np.ndarray:
+    def _values(self, block: Block, rows: slice, first: int, tally: Tally) -> np.ndarray:
         """The block's columns are those from index `first`."""
         values = host_columns(block.values[rows], block.positions)
         for index, dictionary in block.dictionaries.items():
@@ -196,19 +231,12 @@ class _Reader:
             found = np.asarray(codes)[values[is_given, index].astype(np.int64)]
             values[is_given, index] = found
             unseen = np.count_nonzero(np.isnan(found))
-            self._unseen_rows[first + index] += unseen
-            self._known_rows[first + index] += len(found) - unseen
+            tally.unseen_rows[first + index] += unseen
+            tally.known_rows[first + index] += len(found) - unseen
         return values
 
     def _ids(self, block: Block, rows: slice) -> pa.Table | None:
         return pa.table({self._id_name: block.verbatim[0][rows]}) if self._rules.verbatim else None
-
-    def _note_bad_rows(self, block: Block) -> None:
-        for message, is_skipped, _ in block.bad_rows:
-            if self._bad_rows < _MOST_LISTED_BAD_ROWS:
-                log.warning("%s", message)
-            self._bad_rows += 1
-            self._skipped_rows += is_skipped
 
 
 def _with_gaps(rows: Rows, gaps: np.ndarray) -> Rows:

@@ -1,14 +1,16 @@
-"""Where the tasks of binning run, and with how much memory: in this process's threads, or on a dask cluster."""
+"""Where tasks of binning and prediction run, and with how much memory: in this process's threads, or on a cluster."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from oocgbm.calls import Runner, ThreadRunner
-from oocgbm.distributed.cluster import Capacity, check_shared, connected, measure, wants_cluster
+from oocgbm.distributed.cluster import Capacity, check_shared, connected, measure, one_cluster, wants_cluster
+from oocgbm.ingest.batches import is_dask
 from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.tables import split_batch
 from oocgbm.params import Params
 from oocgbm.resources import host_budget, thread_count
 
@@ -47,6 +49,26 @@ class Workers(contextlib.ExitStack):
             return ThreadRunner(1), budget
         return ThreadRunner(tasks), budget.of_a_task(tasks, 1)
 
+    def for_tasks_of(self, useful_bytes: int) -> tuple[Runner, int, int]:
+        """On a cluster: a runner, and the memory and the threads of a task that has a use for so many bytes."""
+        capacity = self._capacity
+        tasks = max(1, min(capacity.slots_per_process, capacity.memory_per_process // useful_bytes))
+        return self._cluster_runner(tasks), capacity.memory_per_process // tasks, capacity.threads_per_task
+
+    @contextlib.contextmanager
+    def opening(self, data: Any) -> Iterator[Any]:
+        """Gives the data as workers can find it. What a dask collection must compute within, they compute."""
+        if self.is_cluster and is_dask(split_batch(data, "the data")[0]):
+            self.slots  # noqa: B018  Workers that will not do are named first.
+            with self._client.as_current():
+                yield data
+        else:
+            yield _with_absolute_paths(data) if self.are_elsewhere else data
+
+    def shared(self) -> contextlib.AbstractContextManager[Any]:
+        """Has any other work within, such as binning on the way, use the same cluster."""
+        return one_cluster(Params(), self._client)
+
     def check_shared(self, paths: Sequence[str | os.PathLike[str]]) -> None:
         if self.are_elsewhere:
             check_shared(self._client, paths)
@@ -63,3 +85,15 @@ class Workers(contextlib.ExitStack):
     @functools.cached_property
     def _capacity(self) -> Capacity:
         return measure(self._client, self._params)
+
+
+def _with_absolute_paths(source: Any) -> Any:
+    """Workers have working folders of their own."""
+
+    def absolute(path: Any) -> Any:
+        is_local = isinstance(path, str | os.PathLike) and "://" not in os.fspath(path)
+        return os.path.abspath(os.path.expanduser(path)) if is_local else path
+
+    if isinstance(source, list | tuple):
+        return list(map(absolute, source)) if source and isinstance(source[0], str | os.PathLike) else source
+    return absolute(source)

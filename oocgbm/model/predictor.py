@@ -1,29 +1,31 @@
 """Predictions for arrays, files and stores, in batches that fit `host_memory`."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
 
 from oocgbm.dataset import Dataset
-from oocgbm.ingest.prediction import ModelInput, Rows
+from oocgbm.distributed import prediction
+from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.prediction import Rows
+from oocgbm.ingest.workers import Workers
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.outputs import OutputTransform
-from oocgbm.model.pandas_categories import category_names, has_pandas_lists, lists_by_feature, with_codes
-from oocgbm.model.store_scores import BYTES_PER_SCORE, score_store
+from oocgbm.model.store_scores import StoreScorer
+from oocgbm.model.value_scores import OpenTable, ValueScorer
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import host_budget, thread_count
-from oocgbm.selection import RowRange
+from oocgbm.selection import RowRange, RowSelection
 from oocgbm.store_columns import find_id_name
 from oocgbm_kernels.cpu.threads import run_ranges
 from oocgbm_storage import Store, is_store
 
-# Larger batches are no faster.
-_MOST_SCORES_IN_BATCH = 1 << 20
 _STEPS_PER_TRANSFORM = 10
 
 
@@ -34,29 +36,27 @@ class Predictor:
         self.model = model
         self._transform = OutputTransform.parse(model.objective)
 
-    def batches(self, data: Any, params: Params, *, with_ids: bool = False) -> Iterator[Rows]:
-        """In row order: float64 [rows], or [rows, classes] if there are several."""
-        threads = thread_count(params)
-        selection = None
-        if is_dataset := isinstance(data, Dataset):
-            data, selection = data._open_to_predict(params), data._selection()
-        elif isinstance(data, str | os.PathLike) and is_store(data):
-            data = Store.open(data)
-        if isinstance(data, Store):
-            selection = selection or RowRange(0, data.rows)
-            id_name = find_id_name(data, params) if with_ids else None
-            if id_name is None and not is_dataset:
-                _warn_of_skipped_rows(data)
-            rows = selection.count
-            raw_scores = score_store(self.model, data, selection, id_name, host_budget(params), threads)
-        else:
-            rows, raw_scores = None, self._score_values(data, params, with_ids, threads)
-        with task("Predicting", rows) as bar:
-            for scores, ids, _ in raw_scores:
-                if not params.predict_raw_score:
-                    self._transform_in_place(scores, threads)
-                bar.advance(scores.shape[1])
-                yield Rows(scores[0] if len(scores) == 1 else np.ascontiguousarray(scores.T), ids)
+    def batches(
+        self, data: Any, params: Params, *, with_ids: bool = False, client: Any = None
+    ) -> Generator[Rows, None, None]:
+        """In row order: float64 [rows], or [rows, classes] if there are several. Closing it ends a cluster's work."""
+        # Workers give raw scores: a sum is the same on every machine, and an exponential need not be.
+        finish = self.finisher(params, thread_count(params))
+        with contextlib.ExitStack() as stack:
+            workers = None
+            if client is not None or params.scheduler or params.num_workers:
+                workers = stack.enter_context(Workers(params, client))
+            raw_scores = self._raw_scores(data, params, with_ids, workers)
+            for scores, ids, _ in stack.enter_context(contextlib.closing(raw_scores)):
+                yield Rows(finish(scores), ids)
+
+    def open_table(self, data: Any, params: Params, with_ids: bool = False) -> OpenTable:
+        return OpenTable(self.model, self._narrow_forest, data, params, with_ids)
+
+    def finisher(self, params: Params, threads: int) -> Callable[[np.ndarray], np.ndarray]:
+        """Makes predictions of raw scores [classes, rows], which it overwrites. It pickles."""
+        divisor = max(self.model.rounds, 1) if self.model.average_output else 1
+        return functools.partial(_finish, None if params.predict_raw_score else self._transform, divisor, threads)
 
     @functools.cached_property
     def _forest(self) -> Forest:
@@ -66,33 +66,68 @@ class Predictor:
     def _narrow_forest(self) -> tuple[Forest, list[np.ndarray]]:
         return self._forest.narrowed([0])
 
-    def _score_values(self, data: Any, params: Params, with_ids: bool, threads: int) -> Iterator[Rows]:
-        model = self.model
-        if _is_ready_to_walk(data, len(model.feature_names)):
-            forest, tables = self._forest, iter([Rows(data)])
+    def _raw_scores(
+        self, data: Any, params: Params, with_ids: bool, workers: Workers | None
+    ) -> Generator[Rows, None, None]:
+        selection = None
+        if is_dataset := isinstance(data, Dataset):
+            with workers.shared() if workers else contextlib.nullcontext():
+                data, selection = data._open_to_predict(params), data._selection()
+        elif isinstance(data, str | os.PathLike) and is_store(data):
+            data = Store.open(data)
+        if not isinstance(data, Store):
+            return self._score_values(data, params, with_ids, workers)
+        id_name = find_id_name(data, params) if with_ids else None
+        if id_name is None and not is_dataset:
+            _warn_of_skipped_rows(data)
+        return _score_store(
+            StoreScorer(self.model, data, id_name), selection or RowRange(0, data.rows), params, workers
+        )
+
+    def _score_values(
+        self, data: Any, params: Params, with_ids: bool, workers: Workers | None
+    ) -> Generator[Rows, None, None]:
+        if workers:
+            with workers.opening(data) as located:
+                table = self.open_table(located, params, with_ids)
+            if table.source.pieces is not None:
+                return prediction.score_table(table, params, workers)
+            log.info("Only this process can read %s, so it is predicted here", table.source.schema.origin)
+        elif _is_ready_to_walk(data, len(self.model.feature_names)):
+            scorer = ValueScorer(self._forest, self.model.trees_per_round, params.host_memory, thread_count(params))
+            return _with_progress(scorer.scores([Rows(data)]), None)
         else:
-            forest, (used,) = self._narrow_forest
-            tables = _read(model, data, params, used, with_ids)
-        scores_in_batch = _MOST_SCORES_IN_BATCH
-        if params.host_memory is not None:
-            scores_in_batch = min(scores_in_batch, params.host_memory // (8 * BYTES_PER_SCORE))
-        step = max(scores_in_batch // model.trees_per_round, 1)
-        for table, ids, is_skipped in tables:
-            for start in range(0, len(table), step):
-                scores = np.zeros((model.trees_per_round, min(step, len(table) - start)))
-                forest.add_scores(table, start, scores, threads)
-                if is_skipped is not None:
-                    scores[:, is_skipped[start : start + step]] = np.nan
-                yield Rows(scores, ids and ids.slice(start, step))
+            table = self.open_table(data, params, with_ids)
+        reader, scorer = table.tools(Budget.plan(table.source, params).reading)
+        return _with_progress(scorer.scores(reader.read(table.source.parts())), None)
 
-    def _transform_in_place(self, scores: np.ndarray, threads: int) -> None:
-        if self.model.average_output:
-            scores /= max(self.model.rounds, 1)
 
-        def transform(start: int, stop: int) -> None:
-            scores[:, start:stop] = self._transform.apply(scores[:, start:stop])
+def _score_store(
+    scorer: StoreScorer, rows: RowSelection, params: Params, workers: Workers | None
+) -> Generator[Rows, None, None]:
+    if workers:
+        return prediction.score_store(scorer, rows, workers)
+    scorer.plan(host_budget(params), thread_count(params))
+    return _with_progress(scorer.scores(rows), rows.count)
 
-        run_ranges(threads, scores.shape[1], len(scores) * _STEPS_PER_TRANSFORM, transform)
+
+def _with_progress(batches: Iterator[Rows], rows: int | None) -> Generator[Rows, None, None]:
+    with task("Predicting", rows) as bar:
+        for batch in batches:
+            bar.advance(batch.values.shape[1])
+            yield batch
+
+
+def _finish(transform: OutputTransform | None, divisor: int, threads: int, scores: np.ndarray) -> np.ndarray:
+    if transform is not None:
+        if divisor > 1:
+            scores /= divisor
+
+        def apply(start: int, stop: int) -> None:
+            scores[:, start:stop] = transform.apply(scores[:, start:stop])
+
+        run_ranges(threads, scores.shape[1], len(scores) * _STEPS_PER_TRANSFORM, apply)
+    return scores[0] if len(scores) == 1 else np.ascontiguousarray(scores.T)
 
 
 def _warn_of_skipped_rows(store: Store) -> None:
@@ -115,14 +150,3 @@ def _is_ready_to_walk(data: Any, features: int) -> bool:
         and data.flags.forc
         and data.flags.aligned
     )
-
-
-def _read(model: Model, data: Any, params: Params, used: np.ndarray, with_ids: bool) -> Iterator[Rows]:
-    """A bare matrix holds the codes of categories, as in LightGBM. Anything else holds their names."""
-    table = ModelInput(data, params, model.feature_names, model.label_index)
-    if has_pandas_lists(model) and hasattr(data, "isetitem"):
-        columns, lists = table.columns(), lists_by_feature(model, table.text_features())
-        coded = with_codes(data, {columns[feature]: lists[feature] for feature in lists.keys() & columns.keys()})
-        return ModelInput(coded, params, model.feature_names, model.label_index).read(used, {})
-    names = {} if table.is_bare_matrix else category_names(model, table.text_features)
-    return table.read(used, names, with_ids=with_ids)

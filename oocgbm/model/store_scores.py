@@ -23,45 +23,61 @@ _READER_BYTES = 8 << 20
 _MOST_IDS_IN_BATCH = 1 << 16
 
 
-def score_store(
-    model: Model, store: Store, rows: RowSelection, id_name: str | None, budget: int, threads: int
-) -> Iterator[Rows]:
-    """In row order: scores [classes, rows], with the kept column `id_name`."""
-    blocks = np.flatnonzero(rows.live_blocks(store.block_starts)).tolist()
-    for block, scores in zip(blocks, _score_blocks(model, store, blocks, budget, threads), strict=True):
-        first_row = int(store.block_starts[block])
-        step = scores.shape[1] if id_name is None else _MOST_IDS_IN_BATCH
-        for offset in range(0, scores.shape[1], step):
-            part = scores[:, offset : offset + step]
-            bounds = first_row + offset, first_row + offset + part.shape[1]
-            mask = rows.mask(*bounds)
-            ids = None if id_name is None else pa.table({id_name: store.read_kept(id_name, *bounds)})
-            yield Rows(part, ids) if mask.all() else Rows(part.compress(mask, axis=1), ids and ids.filter(mask))
+class StoreScorer:
+    """A model in the bins of a store. It pickles, and another process then opens the store for itself."""
 
+    def __init__(self, model: Model, store: Store, id_name: str | None) -> None:
+        self.store, self.classes, self._id_name = store, model.trees_per_round, id_name
+        self._forest = forest_on_bins(model, store.features, f"store {store.path}")
+        self._features = len(store.features)
+        self.block_rows = int(np.diff(store.block_starts).max(initial=1))
 
-def _score_blocks(model: Model, store: Store, blocks: list[int], budget: int, threads: int) -> Iterator[np.ndarray]:
-    forest = forest_on_bins(model, store.features, f"store {store.path}")
-    block_rows = np.diff(store.block_starts).tolist()
-    classes = model.trees_per_round
-    tree_starts = _plan_tree_runs(forest, len(store.features), max(block_rows, default=1), classes, budget)
-    forest, used_by_run = forest.narrowed(tree_starts)
-    runs = list(map(slice, tree_starts, [*tree_starts[1:], None]))
+    @property
+    def useful_bytes(self) -> int:
+        """The budget in which one thread reads each block once."""
+        return self._block_bytes(len(np.unique(self._forest.splits["column"])))
 
-    def score_block(first: int, walkers: int, offset: int) -> np.ndarray:
-        block = blocks[first + offset]
-        scores = np.zeros((classes, block_rows[block]))
-        for trees, used in zip(runs, used_by_run, strict=True):
-            forest.add_scores(store.read_feature_bins(block, used).T, 0, scores, walkers, trees)
-        return scores
+    def plan(self, budget: int, threads: int) -> None:
+        """Call it once, before `scores`."""
+        tree_starts = _plan_tree_runs(self._forest, self._features, self.block_rows, self.classes, budget)
+        self._forest, used_by_run = self._forest.narrowed(tree_starts)
+        self._runs = list(zip(map(slice, tree_starts, [*tree_starts[1:], None]), used_by_run, strict=True))
+        self._threads = threads
+        self._has_room = threads * self._block_bytes(max(map(len, used_by_run))) <= budget
 
-    # With room for a block each, the threads share the reading too. Otherwise they walk one block together.
-    row_bytes = classes * BYTES_PER_SCORE + max(map(len, used_by_run)) * _BYTES_PER_BIN
-    has_room = threads * (max(block_rows, default=1) * row_bytes + _READER_BYTES) <= budget
-    side_by_side = len(blocks) // threads * threads if has_room else 0
-    for first in range(0, side_by_side, threads):
-        yield from run_parts(threads, threads, functools.partial(score_block, first, 1))
-    for first in range(side_by_side, len(blocks)):
-        yield score_block(first, threads, 0)
+    def scores(self, rows: RowSelection) -> Iterator[Rows]:
+        """In row order: scores [classes, rows], with the kept column `id_name`."""
+        store, id_name = self.store, self._id_name
+        blocks = np.flatnonzero(rows.live_blocks(store.block_starts)).tolist()
+        for block, scores in zip(blocks, self._score_blocks(blocks), strict=True):
+            first_row = int(store.block_starts[block])
+            step = scores.shape[1] if id_name is None else _MOST_IDS_IN_BATCH
+            for offset in range(0, scores.shape[1], step):
+                part = scores[:, offset : offset + step]
+                bounds = first_row + offset, first_row + offset + part.shape[1]
+                mask = rows.mask(*bounds)
+                ids = None if id_name is None else pa.table({id_name: store.read_kept(id_name, *bounds)})
+                yield Rows(part, ids) if mask.all() else Rows(part.compress(mask, axis=1), ids and ids.filter(mask))
+
+    def _block_bytes(self, columns: int) -> int:
+        return self.block_rows * (self.classes * BYTES_PER_SCORE + columns * _BYTES_PER_BIN) + _READER_BYTES
+
+    def _score_blocks(self, blocks: list[int]) -> Iterator[np.ndarray]:
+        store, threads = self.store, self._threads
+
+        def score_block(first: int, walkers: int, offset: int) -> np.ndarray:
+            block = blocks[first + offset]
+            scores = np.zeros((self.classes, store.block_starts[block + 1] - store.block_starts[block]))
+            for trees, used in self._runs:
+                self._forest.add_scores(store.read_feature_bins(block, used).T, 0, scores, walkers, trees)
+            return scores
+
+        # With room for a block each, the threads share the reading too. Otherwise they walk one block together.
+        side_by_side = len(blocks) // threads * threads if self._has_room else 0
+        for first in range(0, side_by_side, threads):
+            yield from run_parts(threads, threads, functools.partial(score_block, first, 1))
+        for first in range(side_by_side, len(blocks)):
+            yield score_block(first, threads, 0)
 
 
 def _plan_tree_runs(forest: Forest, features: int, block_rows: int, classes: int, budget: int) -> list[int]:

@@ -50,7 +50,8 @@ def test_chooses_rounds_as_lightgbm_does(pair, start, count, tmp_path):
 def test_batches_follow_the_prediction_parameters(pair):
     ours, theirs = pair
     settings = {"predict_raw_score": True, "start_iteration_predict": 1, "num_iteration_predict": 4}
-    batches = [rows.values for rows in ours._predict_batches(TABLE, Params.parse(settings | {"host_memory": "200kB"}))]
+    params = Params.parse(settings | {"host_memory": "200kB"})
+    batches = [rows.values for rows in ours._predictor_for(params).batches(TABLE, params)]
     assert len(batches) > 1
     np.testing.assert_array_equal(np.concatenate(batches), theirs.predict(TABLE, 1, 4, True))
     np.testing.assert_array_equal(ours.predict(TABLE, **settings), theirs.predict(TABLE, 1, 4, True))

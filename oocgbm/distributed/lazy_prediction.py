@@ -1,0 +1,61 @@
+"""Predictions for a dask array or frame, as a dask array with a chunk for each of its partitions."""
+
+import contextlib
+import dataclasses
+import pickle
+from typing import Any
+
+import dask
+import dask.array
+import numpy as np
+
+from oocgbm import progress
+from oocgbm.distributed.cluster import check_installed, connected
+from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.source import one_by_one
+from oocgbm.model.predictor import Predictor
+from oocgbm.params import Params
+
+# dask runs a task for each core, and the partition is in memory already.
+_MOST_READING_BYTES = 128 << 20
+
+
+def predict_lazily(predictor: Predictor, data: Any, params: Params, client: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        if client is not None:
+            check_installed(stack.enter_context(connected(params, client)))
+            stack.enter_context(client.as_current())
+        table = predictor.open_table(data, params)
+    limits = Budget.plan(table.source, params).reading
+    limits = dataclasses.replace(
+        limits, memory=min(limits.memory, _MOST_READING_BYTES), threads=params.num_threads or 1
+    )
+    tools = (*table.tools(limits), predictor.finisher(params, limits.threads), params.verbosity)
+    # As bytes, which dask does not search, and as one task, so that the model travels once to each worker.
+    shared = dask.delayed(bytes)(pickle.dumps(tools))
+    assert table.source.pieces is not None
+    classes = (table.classes,) if table.classes > 1 else ()
+    chunks = [
+        dask.array.from_delayed(
+            dask.delayed(predict_partition)(shared, pickle.dumps(piece), piece.needs),
+            (np.nan if piece.rows is None else piece.rows, *classes),
+            np.float64,
+        )
+        for piece in table.source.pieces(0, one_by_one)
+    ]
+    return cut_like(dask.array.concatenate(chunks), data)
+
+
+def cut_like(predictions: Any, data: Any) -> Any:
+    """A dask array, in the row chunks of `data` where those are known."""
+    predictions = dask.array.asarray(predictions, name=False)
+    is_known = isinstance(data, dask.array.Array) and not np.isnan(data.shape[0])
+    return predictions.rechunk({0: data.chunks[0]}) if is_known else predictions
+
+
+def predict_partition(shared: bytes, piece: bytes, computed: Any) -> np.ndarray:
+    reader, scorer, finish, verbosity = pickle.loads(shared)
+    parts = pickle.loads(piece).parts(computed)
+    with progress.verbosity(verbosity):
+        batches = [batch.values for batch in scorer.scores(reader.read(parts))]
+    return finish(np.concatenate([np.empty((scorer.classes, 0)), *batches], axis=1))

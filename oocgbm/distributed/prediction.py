@@ -1,0 +1,89 @@
+"""Raw scores from a cluster's workers, each of which reads its own row blocks or pieces."""
+
+import functools
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+from oocgbm.calls import Advance, Call
+from oocgbm.distributed.score_pages import stream_scores
+from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.circumstances import InputFiles
+from oocgbm.ingest.joined_pieces import join_small_pieces
+from oocgbm.ingest.prediction import Reader, Rows, Tally
+from oocgbm.ingest.source import Piece
+from oocgbm.ingest.spreading import Spreader
+from oocgbm.ingest.workers import Workers
+from oocgbm.model.store_scores import StoreScorer
+from oocgbm.model.value_scores import MOST_SCORES_IN_BATCH, OpenTable, ValueScorer
+from oocgbm.params import Params
+from oocgbm.progress import task
+from oocgbm.selection import RowBitmap, RowSelection
+
+_TASKS_PER_SLOT = 4
+# Smaller than for binning, since a large model makes much work of few bytes.
+_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 20, 64 << 20
+_LEAST_PIECE_BYTES_PER_COLUMN = 640
+_MOST_CHECKED_FOLDERS = 16
+
+
+def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Generator[Rows, None, None]:
+    workers.check_shared([scorer.store.path])
+    runner, memory, threads = workers.for_tasks_of(scorer.useful_bytes)
+    scorer.plan(memory, threads)
+    starts = scorer.store.block_starts
+    live = np.flatnonzero(rows.live_blocks(starts)).tolist()
+    most_blocks = MOST_SCORES_IN_BATCH // (scorer.block_rows * scorer.classes)
+    blocks_per_task = max(1, min(most_blocks, len(live) // (_TASKS_PER_SLOT * runner.slots)))
+
+    def calls() -> Iterator[Call]:
+        for _, run in itertools.groupby(live, lambda block: block // blocks_per_task):
+            blocks = list(run)
+            start, stop = int(starts[blocks[0]]), int(starts[blocks[-1] + 1])
+            # A selection may be a rule that only this process can apply.
+            mask = rows.mask(start, stop)
+            yield Call(predict_blocks, (np.packbits(mask, bitorder="little"), start, stop), np.count_nonzero(mask))
+
+    with task("Predicting", rows.count) as bar:
+        yield from stream_scores(runner, scorer, calls(), bar, memory)
+
+
+def score_table(table: OpenTable, params: Params, workers: Workers) -> Generator[Rows, None, None]:
+    source = table.source
+    assert source.pieces is not None
+    workers.check_shared(list({path.parent: path for path in source.paths}.values())[:_MOST_CHECKED_FOLDERS])
+    share = InputFiles(source.paths).size // (_TASKS_PER_SLOT * workers.slots)
+    least = max(_LEAST_PIECE_BYTES, source.schema.width * _LEAST_PIECE_BYTES_PER_COLUMN)
+    piece_bytes = max(min(share, _MOST_PIECE_BYTES), least)
+    pieces = join_small_pieces(source.pieces(piece_bytes, Spreader(workers.for_light_tasks)), piece_bytes)
+    runner, budget = workers.for_tasks(functools.partial(Budget.plan, source, params), len(pieces) or 1, True)
+    reader, scorer = table.tools(budget.reading)
+    tally = reader.new_tally()
+    by_rows = all(piece.rows is not None for piece in pieces)
+    calls = [
+        Call(predict_piece, (piece, by_rows), (piece.rows or 0) if by_rows else 1, piece.needs) for piece in pieces
+    ]
+    with task("Predicting", sum(call.weight for call in calls), "rows" if by_rows else "pieces") as bar:
+        yield from stream_scores(runner, (reader, scorer), calls, bar, budget.working, tally.add)
+    reader.sum_up(tally)
+
+
+def predict_blocks(
+    scorer: StoreScorer, advance: Advance, bits: np.ndarray, start: int, stop: int
+) -> Generator[Rows, None, None]:
+    for batch in scorer.scores(RowBitmap(bits, start, stop)):
+        advance(batch.values.shape[1])
+        yield batch
+
+
+def predict_piece(
+    tools: tuple[Reader, ValueScorer], advance: Advance, piece: Piece, by_rows: bool, computed: Any = None
+) -> Generator[Rows, None, Tally]:
+    reader, scorer = tools
+    tally = reader.new_tally(is_quiet=True)
+    for batch in scorer.scores(reader.read(piece.parts(computed), tally)):
+        advance(batch.values.shape[1] if by_rows else 0)
+        yield batch
+    return tally
