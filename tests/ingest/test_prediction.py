@@ -4,6 +4,7 @@ import pytest
 
 from binning_reference import in_batches, mixed_table
 from oocgbm.errors import InputError
+from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.prediction import ModelInput
 from oocgbm.params import Params
 
@@ -11,9 +12,15 @@ NAMES = ["a", "b_c", "d"]
 UNNAMED = ["Column_0", "Column_1", "Column_2"]
 
 
+def rows_of(table, params, used, categories, **options):
+    limits = Budget.plan(table.source, params).reading
+    return list(table.reader(used, categories, limits, **options).read(table.source.parts()))
+
+
 def read_batches(source, names, used, label_index=0, **params):
-    table = ModelInput(source, Params.parse(params), names, label_index)
-    return [rows.values for rows in table.read(np.array(used), {})]
+    params = Params.parse(params)
+    table = ModelInput(source, params, names, label_index)
+    return [rows.values for rows in rows_of(table, params, np.array(used), {})]
 
 
 def read(*arguments, **options):
@@ -82,9 +89,8 @@ def test_names_and_ids_follow_a_wide_file_that_is_read_some_columns_at_a_time(tm
     frame = pd.DataFrame(random.integers(3, size=(4000, 300))).add_prefix("x")
     frame = frame.assign(x290=np.array(["c", "a", "b"])[frame["x290"]], key=np.arange(4000))
     frame.to_parquet(tmp_path / "wide.parquet")
-    table = ModelInput(
-        tmp_path / "wide.parquet", Params.parse({"host_memory": "10MB", "id_column": "key"}), list(frame)[:-1]
-    )
-    batches = list(table.read(np.arange(300), {290: ["a", "b"]}, with_ids=True))
+    params = Params.parse({"host_memory": "10MB", "id_column": "key"})
+    table = ModelInput(tmp_path / "wide.parquet", params, list(frame)[:-1])
+    batches = rows_of(table, params, np.arange(300), {290: ["a", "b"]}, with_ids=True)
     expected = frame.assign(x290=frame["x290"].map({"a": 0, "b": 1})).to_numpy(float)
     np.testing.assert_array_equal(np.vstack([np.c_[rows.values, rows.ids["key"]] for rows in batches]), expected)

@@ -1,0 +1,202 @@
+"""Worker processes predict what one process does, and say the same about bad input."""
+
+import os
+import signal
+import tracemalloc
+from pathlib import Path
+
+import dask
+import dask.array
+import dask.dataframe
+import numpy as np
+import pandas as pd
+import pytest
+
+import oocgbm
+from command_line import call, error_of, succeeded
+from lightgbm_models import train_lightgbm
+from oocgbm import Booster, Dataset
+from oocgbm.distributed import score_pages
+from oocgbm.distributed.cluster import ClusterError
+from oocgbm.params import Params
+from piece_samples import PARAMS, ROWS, sample_frame, write_shards
+
+FRAME = sample_frame()
+FEATURES = FRAME.drop(columns=["y", "id"]).astype({"town": "category"})
+THEIRS = train_lightgbm(FEATURES, FEATURES.town.cat.codes % 2 + (FRAME.x9 > 20), 4, objective="multiclass", num_class=3)
+EXPECTED = THEIRS.predict(FEATURES)
+BOOSTER = Booster(model_str=THEIRS.model_to_string())
+needs_signals = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+    BOOSTER.save_model(folder / "model.txt")
+    write_shards(FRAME, folder / "text", ["csv"])
+    write_shards(FRAME, folder / "compressed", ["csv.gz"])
+    write_shards(FRAME, folder / "mixed", ["parquet", "csv.gz", "csv"], [1100, 1200, 1500, 1501])
+    oocgbm.build_store(FRAME, folder / "store", PARAMS | {"input_model": folder / "model.txt"})
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_small_pieces(folder, monkeypatch):
+    """The workers' own folder is another."""
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("oocgbm.distributed.prediction._LEAST_PIECE_BYTES", 1000)
+    monkeypatch.setattr("oocgbm.distributed.prediction._LEAST_PIECE_BYTES_PER_COLUMN", 0)
+
+
+def assert_expected(predictions, rows=slice(None)):
+    np.testing.assert_allclose(predictions, EXPECTED[rows], rtol=1e-14)
+
+
+def forbid_walking_here(monkeypatch):
+    monkeypatch.setattr("oocgbm.model.forest.Forest.add_scores", None)
+
+
+@pytest.mark.parametrize(("data", "output"), [("text", "txt"), ("mixed", "parquet"), ("store", "parquet")])
+def test_the_command_writes_the_bytes_of_one_process(data, output, client, monkeypatch):
+    monkeypatch.setattr("oocgbm.cli.predict._ROWS_PER_MEASURE", 100)
+    monkeypatch.setattr("oocgbm.cli.predict._MOST_ID_BYTES_PER_ROW_GROUP", 6000)
+    words = ["predict", "model.txt", data, "id_column=id", "-o"]
+    succeeded(call(*words, f"alone.{output}"))
+    forbid_walking_here(monkeypatch)
+    succeeded(call(*words, f"together.{output}", f"scheduler={client.scheduler.address}"))
+    assert Path(f"together.{output}").read_bytes() == Path(f"alone.{output}").read_bytes()
+    table = (
+        pd.read_csv("together.txt", sep="\t", header=None) if output == "txt" else pd.read_parquet(f"together.{output}")
+    )
+    assert table.iloc[:, 0].tolist() == FRAME.id.tolist()
+    np.testing.assert_allclose(table.iloc[:, 1:], EXPECTED, atol=1e-15)
+
+
+def test_subsets_of_a_store(client, monkeypatch):
+    forbid_walking_here(monkeypatch)
+    for rows in (np.array([0, 255, 256, 2000, ROWS - 1]), np.arange(300, 2900, 7)):
+        assert_expected(BOOSTER.predict(Dataset("store").subset(rows), client=client), rows)
+
+
+def test_bad_rows_are_reported_as_by_one_process(client, tmp_path):
+    lines = Path("text/part-0.csv").read_text().splitlines()
+    for line in range(1000, ROWS, 150):
+        lines[line] += ",more"
+    (tmp_path / "bad.csv").write_text("\n".join(lines))
+    words = ["predict", "model.txt", tmp_path / "bad.csv", "-o", tmp_path / "out.txt"]
+    cluster = f"scheduler={client.scheduler.address}"
+    assert "line 1001" in (error := error_of(call(*words, cluster))).replace(",", "")
+    assert error == error_of(call(*words))
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.csv"]
+    alone, together = (
+        (succeeded(call(*words, "bad_rows=skip", "verbosity=0", *more)).stderr, (tmp_path / "out.txt").read_bytes())
+        for more in ([], [cluster])
+    )
+    assert together == alone
+    assert (together[0].count("bad.csv"), together[1].count(b"nan\n")) == (10, 14)
+
+
+def test_the_client_holds_little_of_a_file_that_cannot_be_cut(client, tmp_path):
+    values = np.arange(100.0)[:, None]
+    theirs = train_lightgbm(values, values[:, 0] // 2, 1, objective="multiclass", num_class=50)
+    pd.DataFrame(np.tile(values, (1000, 1))).to_csv(tmp_path / "one.csv.gz", header=False, index=False)
+    params = Params.parse({"host_memory": "20MB"})
+    predictor = Booster(model_str=theirs.model_to_string())._predictor_for(params)
+    tracemalloc.start()
+    try:
+        rows = sum(len(each.values) for each in predictor.batches(tmp_path / "one.csv.gz", params, client=client))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert rows == 100_000
+    assert peak < rows * 50 * 8 / 2
+    assert not any(client.run(lambda: len(score_pages._spools)).values())
+
+
+@needs_signals
+def test_the_work_of_killed_workers_is_done_again(client, monkeypatch, tmp_path):
+    """One dies in its task, and another when the client has had some of the pages of the same piece."""
+    marker, fetch, fetched = tmp_path / "died", score_pages._fetch, []
+
+    def die_once():
+        def pages(*arguments, real=score_pages._pages):
+            score_pages._pages = real
+            if not marker.exists():
+                marker.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*arguments)
+
+        score_pages._pages = pages
+
+    def kill_before_the_second(client, answer):
+        fetched.append(answer.worker)
+        if len(fetched) == 2:
+            os.kill(client.run(os.getpid)[answer.worker], signal.SIGKILL)
+            while answer.worker in client.nthreads():
+                pass
+        return fetch(client, answer)
+
+    client.run(die_once)
+    monkeypatch.setattr(score_pages, "_MOST_PAGE_BYTES", 1)
+    monkeypatch.setattr(score_pages, "_fetch", kill_before_the_second)
+    predictions = BOOSTER.predict("compressed", client=client, host_memory="9MB")
+    client.wait_for_workers(3)
+    assert (marker.exists(), len(set(fetched))) == (True, 2)
+    assert_expected(predictions)
+
+
+def test_a_worker_that_will_not_do_is_named(client):
+    address = next(iter(client.nthreads()))
+
+    def change(module, name, value):
+        client.run(lambda: setattr(__import__("sys").modules[module], name, value), workers=[address])
+
+    client.run(lambda: oocgbm.__version__)
+    change("oocgbm", "__version__", "0.0.0")
+    try:
+        for data in ("store", "text", dask.dataframe.from_pandas(FEATURES, 2)):
+            with pytest.raises(ClusterError, match=f"the worker {address} has oocgbm 0.0.0, but this is"):
+                BOOSTER.predict(data, client=client)
+    finally:
+        change("oocgbm", "__version__", oocgbm.__version__)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs a path that differs by process")
+@pytest.mark.parametrize("data", ["store", "mixed"])
+def test_an_input_that_the_workers_do_not_see_is_named(data, client):
+    with pytest.raises((ClusterError, oocgbm.ParameterError), match=f"the worker tcp.* does not see .*/{data}"):
+        BOOSTER.predict(f"/proc/self/cwd/{data}", client=client)
+
+
+def test_only_the_call_itself_chooses_a_cluster(client):
+    booster = oocgbm.train({"verbosity": -1}, Dataset("store"), 2)
+    expected = booster.predict("store")
+    booster.reset_parameter({"scheduler": "tcp://127.0.0.1:1", "num_workers": 2})
+    np.testing.assert_array_equal(booster.predict("store"), expected)
+    np.testing.assert_array_equal(booster.predict("text", client=client), expected)
+    assert_expected(BOOSTER.predict(FEATURES, client=client))
+
+
+def test_a_dask_frame_gives_a_lazy_array(client, monkeypatch):
+    """Its columns are in another order, and its categories have other codes."""
+    frame = FEATURES[FEATURES.columns[::-1]]
+    frame = frame.assign(town=frame.town.cat.reorder_categories(frame.town.cat.categories[::-1]))
+    frame = dask.dataframe.from_pandas(frame, 3)
+    rows = (FRAME.index < 500) | (FRAME.index >= 2000)
+    held = client.persist(frame[(frame.index < 500) | (frame.index >= 2000)])
+    forbid_walking_here(monkeypatch)
+    lazy = BOOSTER.predict(held, client=client)
+    assert (type(lazy), lazy.numblocks) == (dask.array.Array, (3, 1))
+    assert_expected(client.compute(lazy).result(), rows)
+    assert_expected(BOOSTER.predict(held, scheduler=client.scheduler.address).compute(), rows)
+
+
+def test_a_dask_array_keeps_its_chunks_and_is_not_read_until_it_is_computed():
+    codes = FEATURES.assign(town=FEATURES.town.cat.codes.where(FEATURES.town.notna())).to_numpy(float)
+    array, read = dask.array.from_array(codes, ((1000, 0, 2000), 30)), []
+    array = array.map_blocks(lambda block: read.append(1) or block, meta=codes[:0])
+    lazy = BOOSTER.predict(array, raw_score=True, num_iteration=2)
+    assert (lazy.chunks, read) == (((1000, 0, 2000), (3,)), [])
+    np.testing.assert_array_equal(lazy.compute(), THEIRS.predict(codes, raw_score=True, num_iteration=2))
+    with pytest.raises(oocgbm.InputError, match="has 5 columns, but the model has"):
+        BOOSTER.predict(array[:, :5])
