@@ -65,3 +65,12 @@ def public_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("OOCGBM_TEST_DATA does not name the folder of public data sets")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def client():
+    """Three worker processes. A test that changes them starts a cluster of its own."""
+    from clusters import local_client
+
+    with local_client(3) as shared:
+        yield shared

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,6 +30,8 @@ _LOCAL_SETTINGS = {
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
 }
 
+_thread = threading.local()
+
 
 class ClusterError(OSError):
     """The cluster cannot be reached, or loses its workers."""
@@ -39,7 +42,32 @@ def wants_cluster(params: Params, client: Any) -> bool:
     names = [name for name, value in given.items() if value]
     if len(names) > 1:
         raise ParameterError(f"{names[0]} and {names[1]} each choose a cluster; give one of them")
-    return bool(names)
+    return bool(names) or cluster_of_this_thread() is not None
+
+
+def with_a_worker_for_each_gpu(params: Params, client: Any) -> Params:
+    if len(params.gpu_device_id) > 1 and not wants_cluster(params, client):
+        return params.updated({"num_workers": len(params.gpu_device_id)})
+    return params
+
+
+def cluster_of_this_thread() -> Any:
+    """The client of the surrounding `one_cluster`, if any."""
+    return getattr(_thread, "client", None)
+
+
+@contextlib.contextmanager
+def one_cluster(params: Params, client: Any) -> Iterator[bool]:
+    """Has all the work within use the same cluster, if one is asked for. Gives whether one is."""
+    if not wants_cluster(params, client):
+        yield False
+        return
+    outer = cluster_of_this_thread()
+    with connected(params, client) as _thread.client:
+        try:
+            yield True
+        finally:
+            _thread.client = outer
 
 
 @contextlib.contextmanager
@@ -48,6 +76,7 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
     from distributed import Client
     from distributed.utils import silence_logging_cmgr
 
+    client = cluster_of_this_thread() if client is None else client
     if client is not None:
         if not isinstance(client, Client):
             raise TypeError(f"client must be a dask.distributed.Client, not {type(client).__name__}")
@@ -68,6 +97,7 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
 def _local_cluster(params: Params) -> Iterator[Any]:
     """It listens on the loopback interface only: whoever can reach a dask scheduler can run code on it."""
     import dask
+
     from distributed import LocalCluster
 
     with (

@@ -86,6 +86,10 @@ class Store:
         folder = Folder(path)
         return cls(folder, read_manifest(folder))
 
+    def __reduce__(self) -> tuple[Callable[..., "Store"], tuple[Any, ...]]:
+        """Another process opens it for itself."""
+        return _reopen, (self.path, self.fingerprint)
+
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r}, rows={self.rows}, nbytes={self.nbytes})"
 
@@ -232,6 +236,13 @@ class Store:
         except StoreError:
             return error
         return StoreError(f"{self.path} was replaced while it was in use: {error}") if replaced else error
+
+
+def _reopen(path: Path, fingerprint: str) -> Store:
+    store = Store.open(path)
+    if store.fingerprint != fingerprint:
+        raise StoreError(f"{path} holds another store than the one that this run opened")
+    return store
 
 
 def _running_totals(sizes: Sequence[int]) -> list[int]:
