@@ -88,7 +88,7 @@ class Store:
 
     def __reduce__(self) -> tuple[Callable[..., "Store"], tuple[Any, ...]]:
         """Another process opens it for itself."""
-        return _reopen, (self.path, self.fingerprint)
+        return _reopen, (self.path.absolute(), self.fingerprint)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r}, rows={self.rows}, nbytes={self.nbytes})"

@@ -1,6 +1,7 @@
 """Worker processes predict what one process does, and say the same about bad input."""
 
 import os
+import re
 import signal
 import tracemalloc
 from pathlib import Path
@@ -8,15 +9,17 @@ from pathlib import Path
 import dask
 import dask.array
 import dask.dataframe
+import distributed
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
 import oocgbm
 from command_line import call, error_of, succeeded
 from lightgbm_models import train_lightgbm
 from oocgbm import Booster, Dataset
-from oocgbm.distributed import score_pages
+from oocgbm.distributed import cluster, score_pages
 from oocgbm.distributed.cluster import ClusterError
 from oocgbm.params import Params
 from piece_samples import PARAMS, ROWS, sample_frame, write_shards
@@ -78,20 +81,43 @@ def test_subsets_of_a_store(client, monkeypatch):
         assert_expected(BOOSTER.predict(Dataset("store").subset(rows), client=client), rows)
 
 
+def test_one_local_cluster_bins_and_predicts_and_listens_on_loopback_only(monkeypatch):
+    me, clients = psutil.Process(), []
+    before = set(me.children(recursive=True))
+
+    def look(client, params):
+        clients.append(client)
+        processes = [me, *set(me.children(recursive=True)) - before]
+        assert {each.laddr.ip for p in processes for each in p.net_connections() if each.status == "LISTEN"} == {
+            "127.0.0.1"
+        }
+        assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.http_application.applications) == []
+        with pytest.raises(ValueError, match="No clients found"):
+            distributed.default_client()
+        return cluster.measure(client, params)
+
+    forbid_walking_here(monkeypatch)
+    monkeypatch.setattr("oocgbm.ingest.workers.measure", look)
+    assert_expected(BOOSTER.predict(Dataset("text", params=PARAMS | {"input_model": "model.txt"}), num_workers=1))
+    assert (len(clients), clients[0] is clients[1], clients[0].status) == (2, True, "closed")
+
+
 def test_bad_rows_are_reported_as_by_one_process(client, tmp_path):
     lines = Path("text/part-0.csv").read_text().splitlines()
     for line in range(1000, ROWS, 150):
         lines[line] += ",more"
     (tmp_path / "bad.csv").write_text("\n".join(lines))
     words = ["predict", "model.txt", tmp_path / "bad.csv", "-o", tmp_path / "out.txt"]
-    cluster = f"scheduler={client.scheduler.address}"
-    assert "line 1001" in (error := error_of(call(*words, cluster))).replace(",", "")
+    scheduler = f"scheduler={client.scheduler.address}"
+    assert "line 1001" in (error := error_of(call(*words, scheduler))).replace(",", "")
     assert error == error_of(call(*words))
     assert [path.name for path in tmp_path.iterdir()] == ["bad.csv"]
-    alone, together = (
-        (succeeded(call(*words, "bad_rows=skip", "verbosity=0", *more)).stderr, (tmp_path / "out.txt").read_bytes())
-        for more in ([], [cluster])
-    )
+
+    def skipping(*more):
+        warnings = succeeded(call(*words, "bad_rows=skip", "verbosity=0", *more)).stderr
+        return re.sub(r"(?m)^\[.*?\]", "", warnings), (tmp_path / "out.txt").read_bytes()
+
+    alone, together = skipping(), skipping(scheduler)
     assert together == alone
     assert (together[0].count("bad.csv"), together[1].count(b"nan\n")) == (10, 14)
 
@@ -164,7 +190,7 @@ def test_a_worker_that_will_not_do_is_named(client):
 @pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs a path that differs by process")
 @pytest.mark.parametrize("data", ["store", "mixed"])
 def test_an_input_that_the_workers_do_not_see_is_named(data, client):
-    with pytest.raises((ClusterError, oocgbm.ParameterError), match=f"the worker tcp.* does not see .*/{data}"):
+    with pytest.raises(oocgbm.ParameterError, match=f"the worker tcp.* does not see .*/{data}"):
         BOOSTER.predict(f"/proc/self/cwd/{data}", client=client)
 
 
@@ -181,9 +207,9 @@ def test_a_dask_frame_gives_a_lazy_array(client, monkeypatch):
     """Its columns are in another order, and its categories have other codes."""
     frame = FEATURES[FEATURES.columns[::-1]]
     frame = frame.assign(town=frame.town.cat.reorder_categories(frame.town.cat.categories[::-1]))
-    frame = dask.dataframe.from_pandas(frame, 3)
     rows = (FRAME.index < 500) | (FRAME.index >= 2000)
-    held = client.persist(frame[(frame.index < 500) | (frame.index >= 2000)])
+    frame = dask.dataframe.from_pandas(frame.assign(is_kept=rows), 3)
+    held = client.persist(frame[frame.is_kept])
     forbid_walking_here(monkeypatch)
     lazy = BOOSTER.predict(held, client=client)
     assert (type(lazy), lazy.numblocks) == (dask.array.Array, (3, 1))

@@ -29,12 +29,6 @@ LAYOUTS = {
 
 
 @pytest.fixture(scope="module")
-def client():
-    with connected(Params.parse({"num_workers": 2})) as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     return bin_source(FRAME, tmp_path_factory.mktemp("whole"), Params.parse(PARAMS))
 
@@ -172,17 +166,6 @@ def test_two_ways_to_a_cluster_are_refused(tmp_path, client):
         build_store(FRAME, tmp_path / "store", {"num_workers": 2}, client=client)
 
 
-def test_a_local_cluster_listens_on_loopback_only_and_is_not_the_default(client):
-    import distributed
-
-    processes = [psutil.Process(), *map(psutil.Process, client.run(os.getpid).values())]
-    sockets = [each for process in processes for each in process.net_connections() if each.status == "LISTEN"]
-    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
-    assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.http_application.applications) == []
-    with pytest.raises(ValueError, match="No clients found"):
-        distributed.default_client()
-
-
 def test_workers_on_one_machine_share_its_memory_unless_each_is_given_a_budget(client):
     assert measure(client, Params.parse({"host_memory": "300MB"})).memory_per_process == 300e6
     assert measure(client, Params()).memory_per_process < psutil.virtual_memory().total / 3
@@ -208,7 +191,7 @@ def test_the_task_of_a_killed_worker_is_done_again(tmp_path, whole, client):
     with small_pieces():
         folder = write_shards(FRAME, tmp_path / "table", *LAYOUTS["mixed"])
         store = bin_source(folder, tmp_path / "store", Params.parse(PARAMS), client=client)
-    client.wait_for_workers(2)
+    client.wait_for_workers(3)
     assert set(client.run(os.getpid).values()) != before
     assert store.fingerprint == whole.fingerprint
     assert store.verify() == []

@@ -2,6 +2,7 @@
 
 import json
 
+import dask.dataframe
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -141,7 +142,8 @@ def test_a_pandas_category_that_spells_missing_is_not_misread(ordered):
     frame = pd.DataFrame({"country": pd.Categorical(["NA", "DE", None, "FR"] * 100, ordered=ordered)})
     theirs = train_lightgbm(frame, np.tile([9, 1, 3, 5], 100), min_data_per_group=5)
     booster = Booster(model_str=theirs.model_to_string())
-    np.testing.assert_array_equal(booster.predict(frame), theirs.predict(frame))
+    for data in (frame, dask.dataframe.from_pandas(frame, 2)):
+        np.testing.assert_array_equal(booster.predict(data), theirs.predict(frame))
     with pytest.raises(InputError, match=r"'country' cannot be told .* from missing values"):
         booster.predict(pa.table(frame))
 
