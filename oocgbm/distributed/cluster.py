@@ -97,7 +97,6 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
 def _local_cluster(params: Params) -> Iterator[Any]:
     """It listens on the loopback interface only: whoever can reach a dask scheduler can run code on it."""
     import dask
-
     from distributed import LocalCluster
 
     with (

@@ -44,7 +44,7 @@ def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Ge
             start, stop = int(starts[blocks[0]]), int(starts[blocks[-1] + 1])
             # A selection may be a rule that only this process can apply.
             mask = rows.mask(start, stop)
-            yield Call(predict_blocks, (np.packbits(mask, bitorder="little"), start, stop), np.count_nonzero(mask))
+            yield Call(predict_blocks, (np.packbits(mask, bitorder="little"), start, stop), int(mask.sum()))
 
     with task("Predicting", rows.count) as bar:
         yield from stream_scores(runner, scorer, calls(), bar, memory)

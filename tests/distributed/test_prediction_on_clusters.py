@@ -9,12 +9,12 @@ from pathlib import Path
 import dask
 import dask.array
 import dask.dataframe
+import distributed
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
 
-import distributed
 import oocgbm
 from command_line import call, error_of, succeeded
 from lightgbm_models import train_lightgbm
