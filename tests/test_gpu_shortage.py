@@ -89,7 +89,7 @@ def test_memory_that_is_taken_between_plan_and_allocation(store, expected, leave
         take()
         reset_peak()
 
-    monkeypatch.setattr(the_gpu(), "reset_peak", take_first)
+    monkeypatch.setitem(vars(the_gpu()), "reset_peak", take_first)
     booster = train(store, {})
     print(booster.report["healed"])
     assert trees_of(booster) == expected

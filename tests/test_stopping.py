@@ -92,7 +92,7 @@ def test_cv_stops_with_the_results_so_far(job, paged, tmp_path, cause, status):
     saving = [*words, f"checkpoint_dir={tmp_path}"]
     result = stopped_in_a_scan(cause, f"sys.exit(main({saving}))")
     assert (result.returncode, "over 2 folds, at round 3" in result.stdout) == (status, True)
-    assert succeeded(call(*saving)).stdout == succeeded(call(*words)).stdout
+    assert succeeded(call(*saving)).stdout == succeeded(call(*words[:3], *words_of(PARAMS))).stdout
 
 
 @posix_only
@@ -150,7 +150,7 @@ def test_time_limit_in_python_returns_the_model_so_far_at_any_step(job, tmp_path
         return put(array)
 
     monkeypatch.setattr("oocgbm.stopping.time", clock)
-    monkeypatch.setattr(device, "put", counting)
+    monkeypatch.setitem(vars(device), "put", counting)
     params, stops, steps = (
         mode | {"device_type": paging_device, "checkpoint_dir": tmp_path, "time_limit": "50m"},
         0,

@@ -62,7 +62,7 @@ def spoil_histograms(monkeypatch, device, wrap=lambda flip: flip):
         flip(histograms, queries)
         find_splits(layout, panel, histograms, queries, *others)
 
-    return before_round(4, lambda: monkeypatch.setattr(device.kernels, "find_splits", spoiled))
+    return before_round(4, lambda: monkeypatch.setitem(vars(device.kernels), "find_splits", spoiled))
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_a_lost_gpu_leaves_the_last_checkpoint_and_adds_no_unverified_round(job,
 
     def lose():
         for target, name in ((device.kernels, "build_histograms"), (device, "synchronize")):
-            patches.setattr(target, name, fail)
+            patches.setitem(vars(target), name, fail)
         patches.setattr("oocgbm.streaming.tile_cache.checksums_of", fail)
 
     job.train(settings, rounds=2)
