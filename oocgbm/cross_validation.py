@@ -65,11 +65,11 @@ def cv(
         splits = make_folds(train_set, fold_params, folds=folds, groups=groups, seed=operator.index(seed))
         evaluation = _over_folds(len(splits), eval_train_metric or params.is_provide_training_metric)
         # Only the rows in use need a label.
-    rows = train_set._restricted(params.rows, params) if params.rows else train_set
-    with open_session(params, [rows], evaluation, [Fold(*split) for split in splits]) as session:
-        model = CVBooster()
-        model.boosters = list(session.boosters)
-        outcome = run_rounds(session, model, callbacks or ())
+        rows = train_set._restricted(params.rows, params) if params.rows else train_set
+        with open_session(params, [rows], evaluation, [Fold(*split) for split in splits]) as session:
+            model = CVBooster()
+            model.boosters = list(session.boosters)
+            outcome = run_rounds(session, model, callbacks or ())
 
     model.report, rounds = outcome.report, None
     if outcome.best_iteration:

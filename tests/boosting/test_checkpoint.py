@@ -132,15 +132,26 @@ def test_a_file_that_is_binned_on_the_way_resumes_elsewhere_and_under_other_budg
     assert "Resuming from round 2" in succeeded(resumed).stderr
 
 
-def test_two_runs_cannot_share_a_folder(job, saved):
+@pytest.mark.parametrize("function", [oocgbm.train, oocgbm.cv])
+def test_two_runs_cannot_share_a_folder(job, tmp_path, function):
     def second_run():
-        words = [job.store, "-o", saved / "model.txt", f"checkpoint_dir={saved}"]
+        words = [job.store, "-o", tmp_path / "model.txt", f"checkpoint_dir={tmp_path}"]
         refusals.append(error_of(call("train", *words)))
 
-    refusals = []
-    job.train(ON_CPU | {"checkpoint_dir": saved}, before_round(7, second_run))
-    assert f"{saved} is in use by another run (pid " in refusals[0]
-    job.assert_resumes(saved, 8)
+    refusals, params = [], PARAMS | ON_CPU | {"checkpoint_dir": tmp_path}
+    function(params, oocgbm.Dataset(job.store), 3, callbacks=[before_round(2, second_run)])
+    assert f"{tmp_path} is in use by another run (pid " in refusals[0]
+    assert list(tmp_path.iterdir()) == [file_of(tmp_path, 3)]
+
+
+def test_cv_continues_a_booster_across_a_resume(job, tmp_path):
+    def losses(rounds, **settings):
+        return oocgbm.cv(PARAMS | ON_CPU | settings, oocgbm.Dataset(job.store), rounds, nfold=2, init_model=start)
+
+    start = job.train(ON_CPU, rounds=5)
+    first = losses(2, checkpoint_dir=tmp_path)["valid binary_logloss-mean"][0]
+    assert first < oocgbm.cv(PARAMS, oocgbm.Dataset(job.store), 5, nfold=2)["valid binary_logloss-mean"][-1]
+    assert losses(4, checkpoint_dir=tmp_path) == losses(4)
 
 
 def test_a_checkpoint_cannot_harm_the_inputs(job, saved, tmp_path):
