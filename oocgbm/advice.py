@@ -7,9 +7,11 @@ from typing import Any
 
 from oocgbm.boosting.estimate import find_rates
 from oocgbm.boosting.forecast import Cost, forecast
-from oocgbm.boosting.job import Design, Table, design_run
+from oocgbm.boosting.job import Design, Table, design_run, tables_of_share
 from oocgbm.boosting.setup import selection_of
 from oocgbm.dataset import Dataset
+from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
+from oocgbm.distributed.shares import Division, Offer, divide
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.resources import format_bytes, host_budget, thread_count
@@ -50,6 +52,8 @@ class Outlook:
     given: Mode
     """What `train` would do with these parameters."""
     modes: list[Mode]
+    division: Division
+    """Among the workers, or of one process. The budgets and plans are those of the first."""
 
     @property
     def recommended(self) -> Mode:
@@ -82,7 +86,10 @@ class Outlook:
 
 
 def assess(data: Dataset, params: Params) -> Outlook:
-    """Measures the rates that `params` do not give."""
+    """Measures the rates that `params` do not give. Each of `num_workers` is taken to have a machine like this one."""
+    params.refuse(["scheduler"], "plan, which takes the number of workers as num_workers")
+    workers = with_a_worker_for_each_gpu(params, None).num_workers or 1
+    params = params.updated({"num_workers": 0})
     store = data._open(params)
     sets = [data._restricted(params.rows, params) if params.rows else data]
     sets += [data._restricted(params.valid_rows, params)] if params.valid_rows else []
@@ -101,18 +108,26 @@ def assess(data: Dataset, params: Params) -> Outlook:
                 CudaKernels.row_list_bytes,
             )
 
-        def design(settings: dict[str, Any]) -> Design:
-            return design_run(params.updated(settings), tables, 1, data._has_column("weight"), budgets)
+        def design(settings: dict[str, Any]) -> tuple[Design, Division]:
+            own = params.updated(settings)
+            division = divide(own, tables, 1, [Offer(budgets)] * workers)
+            share = tables_of_share(tables, division.shares[0])
+            return design_run(own, share, 1, data._has_column("weight"), budgets), division
 
-        given = design({})
+        given, division = design({})
         rates = find_rates(params, device, store, given, budgets)
+
+    def cost(design: Design, division: Division) -> Cost:
+        own = forecast(params, design, rates)
+        return replace(own, scanned=own.scanned * len(division.shares), seconds=own.seconds + division.exchange_seconds)
+
     modes = []
     for name, settings in _alternatives(params, store).items():
         with contextlib.suppress(ParameterError):
-            other_design = design(_PLAIN | settings)
-            if name == "plain" or other_design.slots or other_design.samples_rows:
+            other, other_division = design(_PLAIN | settings)
+            if name == "plain" or other.slots or other.samples_rows:
                 shown = settings if settings.get("look_ahead") != "auto" else {}
-                modes.append(Mode(name, shown, other_design, forecast(params, other_design, rates)))
+                modes.append(Mode(name, shown, other, cost(other, other_division)))
     if modes and not any(mode.name == "look-ahead" for mode in modes) and modes[0].name == "plain":
         modes[0] = replace(modes[0], settings={})
     name = "an absent GPU" if absent_gpu else device.name
@@ -122,8 +137,9 @@ def assess(data: Dataset, params: Params) -> Outlook:
         store,
         rates,
         params.num_iterations,
-        Mode("as given", {}, given, forecast(params, given, rates)),
+        Mode("as given", {}, given, cost(given, division)),
         modes,
+        division,
     )
 
 

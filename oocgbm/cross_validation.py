@@ -10,15 +10,15 @@ from numpy.typing import ArrayLike
 from oocgbm.boosting.loop import run_rounds
 from oocgbm.boosting.session import Evaluation, long_run, open_session
 from oocgbm.boosting.setup import Fold, prepare_params
-from oocgbm.boosting.trainer import Probe, Scores
+from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.callbacks import Callback, CVResult
 from oocgbm.cv_booster import CVBooster
 from oocgbm.dataset import Dataset
+from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
 from oocgbm.errors import ParameterError
 from oocgbm.folds import make_folds
 from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
-from oocgbm.streaming.devices import check_device
 
 
 def cv(
@@ -39,6 +39,7 @@ def cv(
     return_cvbooster: bool = False,
     *,
     groups: ArrayLike | None = None,
+    client: Any = None,
 ) -> dict[str, Any]:
     """Cross-validate, as `lightgbm.cv` does. Returns `{"valid auc-mean": [per round], "valid auc-stdv": ...}`.
 
@@ -46,6 +47,7 @@ def cv(
     drawn with `seed`. `groups` has an id for each row, and keeps the rows that share one in the same fold.
     Early stopping watches the mean over the folds, and cuts the results at the best round.
     `params` overrides the arguments of the same names, but `metrics` overrides `params`.
+    With `client`, a dask client, its workers do the work.
     """
     if not isinstance(train_set, Dataset):
         raise TypeError(f"cv takes an oocgbm.Dataset, not {type(train_set).__name__}")
@@ -59,8 +61,8 @@ def cv(
     arguments = {"nfold": None if nfold == Params.nfold else nfold, "stratified": stratified, "shuffle": shuffle}
     fold_params = params.updated({name: value for name, value in arguments.items() if name not in params.given})
 
-    check_device(params)
-    with with_input_model(params, init_model) as params, long_run(params):
+    params = with_a_worker_for_each_gpu(params, client)
+    with with_input_model(params, init_model) as params, long_run(params, client):
         train_set._open(params)
         splits = make_folds(train_set, fold_params, folds=folds, groups=groups, seed=operator.index(seed))
         evaluation = _over_folds(len(splits), eval_train_metric or params.is_provide_training_metric)

@@ -30,6 +30,7 @@ class KeptNumbers:
 
     def __init__(self, store: Store, name: str, role: str, known_classes: list[str], scratch: Path) -> None:
         self.classes: list[str] = []
+        self._arguments = (store.path, name, role, known_classes)
         self._role, self._origin = role, f"{store.path}, column {quote(name)}"
         self._file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=str(scratch))  # noqa: SIM115
         self._lock = threading.Lock()
@@ -48,6 +49,10 @@ class KeptNumbers:
         if key not in parsed:
             parsed[key] = cls(store, name, role, known_classes, scratch)
         return parsed[key]
+
+    def __reduce__(self) -> tuple[Callable[..., "KeptNumbers"], tuple[object, ...]]:
+        """A worker parses the column for itself."""
+        return _parse_again, self._arguments
 
     def checked_reader(self, rows: RowSelection) -> Callable[[int, int], np.ndarray]:
         """Only `rows` need a value. The others read as 0 where they have none."""
@@ -102,6 +107,10 @@ class KeptNumbers:
     def _class_numbers(self, column: pa.ChunkedArray, start: int) -> np.ndarray:
         codes, texts = as_names(column)
         return _by_code([self.classes.index(text.lower()) for text in texts.to_pylist()], codes, np.nan)
+
+
+def _parse_again(path: Path, name: str, role: str, known_classes: list[str]) -> KeptNumbers:
+    return KeptNumbers(Store.open(path), name, role, known_classes, Path(tempfile.gettempdir()))
 
 
 def equals(read: Callable[[int, int], np.ndarray], value: str, classes: list[str]) -> Callable[[int, int], np.ndarray]:

@@ -29,6 +29,8 @@ class Scope:
         self.closing_seconds = 0.0
         """How long the run expects to need once it is stopped."""
         self.wants_signals = False
+        self.request: str | None = None
+        """Any thread may set this to stop the run, for this reason."""
         self.signal: signal.Signals | None = None
         self._margin = min(_MARGIN_SHARE * (time_limit or 0), _MOST_MARGIN_SECONDS)
         self._deadline = started + time_limit if time_limit else float("inf")
@@ -40,6 +42,8 @@ class Scope:
             return
         if self.signal:
             raise Stop(self.signal.name)
+        if self.request:
+            raise Stop(self.request)
         if time.monotonic() + self._margin + self.closing_seconds > self._deadline:
             raise Stop(TIME_LIMIT)
 

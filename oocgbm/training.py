@@ -8,13 +8,13 @@ from oocgbm.boosting.checkpoint import Results
 from oocgbm.boosting.loop import run_rounds
 from oocgbm.boosting.session import Evaluation, long_run, open_session
 from oocgbm.boosting.setup import prepare_params
-from oocgbm.boosting.trainer import Probe, Scores
+from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.callbacks import Callback
 from oocgbm.dataset import Dataset
+from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
 from oocgbm.errors import ParameterError
 from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
-from oocgbm.streaming.devices import check_device
 
 
 def train(
@@ -26,11 +26,12 @@ def train(
     *,
     init_model: InputModel | None = None,
     callbacks: Sequence[Callback] | None = None,
+    client: Any = None,
 ) -> Booster:
     """Train a model, as `lightgbm.train` does. `num_iterations` in `params` overrides `num_boost_round`.
 
     `init_model`, a Booster or a model file, is continued for that many more rounds. With `checkpoint_dir`, the same
-    call resumes a run that was stopped or killed.
+    call resumes a run that was stopped or killed. With `client`, a dask client, its workers do the work.
 
     The booster's `report` says how the run went: its device, time per round, traffic and metrics.
     """
@@ -41,8 +42,8 @@ def train(
     if params.is_provide_training_metric and train_set not in named_sets.values():
         named_sets = {"training": train_set} | named_sets
     params.refuse(("fold_file", "group_file"), "train")
-    check_device(params)
-    with with_input_model(params, init_model) as params, long_run(params):
+    params = with_a_worker_for_each_gpu(params, client)
+    with with_input_model(params, init_model) as params, long_run(params, client):
         if params.valid_rows:
             named_sets["valid_rows"] = train_set._restricted(params.valid_rows, params)
         rows = train_set._restricted(params.rows, params) if params.rows else train_set

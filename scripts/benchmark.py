@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import cpu, ingest, limits, long_runs, peers, sizes
+from benchmarks import clusters, cpu, ingest, limits, long_runs, peers, sizes
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -23,6 +23,7 @@ SUITES = {
     "sizes": sizes.proofs,
     "cpu": cpu.against_lightgbm,
     "cpu-scans": cpu.out_of_core,
+    "clusters": clusters.on_clusters,
     "ingest": ingest.binning,
     "checkpoints": long_runs.checkpoints,
     "flat-memory": long_runs.flat_memory,

@@ -165,7 +165,7 @@ def test_values_are_normalised(name, value, expected):
         ("objective", print),
         ("metric", "auc,ndcg"),
         ("device_type", "tpu"),
-        ("gpu_device_id", "0,1"),
+        ("gpu_device_id", "0,x"),
         ("gpu_device_id", -2),
         ("gpu_memory", "lots"),
         ("gpu_memory", 0),

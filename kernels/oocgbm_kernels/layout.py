@@ -110,6 +110,13 @@ class HistogramLayout:
         feature_lanes[features[held]] = places
         return replace(self, tables=self.tables._replace(lanes=lanes), feature_lanes=feature_lanes)
 
+    def renumbered(self, features: np.ndarray, count: int) -> "HistogramLayout":
+        """With feature i known as `features[i]`, among `count` features of which the others have no place."""
+        lanes, feature_lanes = self.tables.lanes.copy(), np.full(count, -1)
+        lanes.reshape(-1)["feature"][self.feature_lanes] = features
+        feature_lanes[features] = self.feature_lanes
+        return replace(self, tables=self.tables._replace(lanes=lanes), feature_lanes=feature_lanes)
+
     @property
     def bands(self) -> int:
         return int(self.band_starts[-1])

@@ -18,6 +18,7 @@ import numpy as np
 from oocgbm.boosting import auc_kernels as kernels
 from oocgbm.boosting.auc_kernels import HIGHEST, LOWEST, ROWS, STRIPE_ROWS, WEIGHT, Rule, Share
 from oocgbm.boosting.row_sums import Block, Blocks, sum_over_rows
+from oocgbm.boosting.team import ALONE, Team
 from oocgbm.errors import InputError
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
 
@@ -35,23 +36,26 @@ _SAMPLE_ROWS = 1024
 _ALL_KEYS = (-(2**63), 2**63 - 1)
 
 
-def area_under_curve(blocks: Blocks, *, memory: int, threads: int) -> float:
+def area_under_curve(blocks: Blocks, *, memory: int, threads: int, team: Team = ALONE) -> float:
     """Labels above 0 are positive. As in LightGBM, the area is 1 where a class is absent."""
     first_pass = (block for block in blocks() if len(block[1]))
     first = next(first_pass, None)
-    if first is None:
-        return 1.0
-    rows: Iterable[Block] = itertools.chain([first], first_pass)
+    rows: Iterable[Block] = itertools.chain([first] if first else [], first_pass)
     table_bytes = memory // 4
     lanes = min(threads, max(table_bytes // (_MOST_BUCKETS * _BYTES_PER_BUCKET), 1))
     bucket_count = min(max(table_bytes // (lanes * _BYTES_PER_BUCKET), _LEAST_BUCKETS), _MOST_BUCKETS)
-    buckets = _Buckets.around(first[0][0], bucket_count)
-    scales = None
-    if first[2] is not None:
-        scales, rows = _weight_scales(rows, memory, threads), blocks()
+    sample = first and (first[0][0][:: len(first[1]) // _SAMPLE_ROWS + 1].copy(), first[2] is not None)
     del first
-    row_bytes = _BYTES_PER_ROW if scales is None else _BYTES_PER_WEIGHTED_ROW
-    passes = _Passes(blocks, scales, max((memory - table_bytes) // row_bytes, _LEAST_GATHERED_ROWS), lanes, threads)
+    samples, counts, rooms = zip(*team.gather((sample, bucket_count, memory - table_bytes)), strict=True)
+    if not any(samples):
+        return 1.0
+    (scores, is_weighted), bucket_count, scales = next(filter(None, samples)), min(counts), None
+    buckets = _Buckets.around(scores, bucket_count)
+    if is_weighted:
+        scales, rows = _weight_scales(rows, memory, threads, team), blocks()
+    # In a team the gathered rows are also sent and received.
+    row_bytes = (_BYTES_PER_WEIGHTED_ROW if is_weighted else _BYTES_PER_ROW) * (1 if team.size == 1 else 4)
+    passes = _Passes(blocks, scales, max(min(rooms) // row_bytes, _LEAST_GATHERED_ROWS), lanes, threads, team)
 
     twice_area, pairs, unsettled = passes.settle(buckets, rows)
     while unsettled:
@@ -61,7 +65,7 @@ def area_under_curve(blocks: Blocks, *, memory: int, threads: int) -> float:
     return twice_area / (2 * pairs) if pairs else 1.0
 
 
-def _weight_scales(rows: Iterable[Block], memory: int, threads: int) -> tuple[float, float]:
+def _weight_scales(rows: Iterable[Block], memory: int, threads: int, team: Team) -> tuple[float, float]:
     """The powers of two that make integers of the negatives' weights, and of the positives'."""
 
     def by_class(first_row: int, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> list:
@@ -72,7 +76,7 @@ def _weight_scales(rows: Iterable[Block], memory: int, threads: int) -> tuple[fl
         positive = weights * (labels > 0)
         return [weights - positive, positive]
 
-    totals = sum_over_rows(rows, by_class, 2, memory=memory, threads=threads)
+    totals = sum_over_rows(rows, by_class, 2, memory=memory, threads=threads, team=team)
     if math.inf in totals:
         raise InputError("the weights add up to more than a float can hold")
     negative, positive = (2.0 ** min(_WEIGHT_BITS - math.frexp(total)[1], 1023) for total in totals)
@@ -91,9 +95,8 @@ class _Buckets:
     slope: float = 0.0
 
     @classmethod
-    def around(cls, scores: np.ndarray, count: int) -> "_Buckets":
+    def around(cls, sample: np.ndarray, count: int) -> "_Buckets":
         """For all keys. A sample spreads the usual scores well, and the end buckets take what it missed."""
-        sample = scores[:: len(scores) // _SAMPLE_ROWS + 1]
         sample = sample[np.abs(sample) < 1e100]
         low, high = (float(sample.min()), float(sample.max())) if len(sample) else (0.0, 0.0)
         width = high - low if high - low > 1e-100 else 1.0
@@ -118,14 +121,14 @@ class _Passes:
     capacity: int  # rows
     lanes: int
     threads: int
+    team: Team
 
     def settle(self, buckets: _Buckets, rows: Iterable[Block]) -> tuple[int, int, list[tuple[int, int]]]:
         """Twice the area, the weight of all pairs, and the key ranges whose inner pairs the area lacks."""
         tables = self._count(buckets, rows)
-        row_counts = functools.reduce(np.add, (table[:, :, ROWS] for table in tables))
-        negative, positive = functools.reduce(np.add, (table[:, :, WEIGHT] for table in tables)).T
-        lowest = functools.reduce(np.minimum, (table[:, side, LOWEST] for table in tables for side in (0, 1)))
-        highest = functools.reduce(np.maximum, (table[:, side, HIGHEST] for table in tables for side in (0, 1)))
+        table = _merged(self.team.gather(_merged(tables)))
+        row_counts, (negative, positive) = table[:, :, ROWS], table[:, :, WEIGHT].T
+        lowest, highest = table[:, :, LOWEST].min(axis=1), table[:, :, HIGHEST].max(axis=1)
         beaten_twice = 2 * (np.cumsum(negative) - negative) + negative * (lowest == highest)
         present = np.flatnonzero(positive)
         twice_area = sum(map(operator.mul, positive[present].tolist(), beaten_twice[present].tolist()))
@@ -134,13 +137,13 @@ class _Passes:
         mixed = (negative > 0) & (positive > 0) & (lowest < highest)
         crowded = mixed & (sizes > self.capacity)
         for chosen in _runs(np.flatnonzero(mixed & ~crowded), sizes, self.capacity):
-            twice_area += self._area_within(buckets, chosen, tables)
+            twice_area += self._area_within(buckets, chosen, tables, row_counts[chosen].T)
         ranges = list(zip(lowest[crowded].tolist(), highest[crowded].tolist(), strict=True))
         return twice_area, int(negative.sum()) * int(positive.sum()), ranges
 
     def _count(self, buckets: _Buckets, rows: Iterable[Block]) -> list[np.ndarray]:
         """int64 [buckets, 2 classes, 4] for each lane that has rows; these are the first lanes."""
-        tables: dict[int, np.ndarray] = {}
+        tables = {0: kernels.empty_table(buckets.count)}
 
         def count(lane: int, share: Share) -> None:
             if lane not in tables:
@@ -150,8 +153,11 @@ class _Passes:
         self._deal(rows, count)
         return [tables[lane] for lane in range(len(tables))]
 
-    def _area_within(self, buckets: _Buckets, chosen: np.ndarray, tables: list[np.ndarray]) -> int:
-        """Gathers all the negatives, by bucket and lane, and then all the positives. Sorts runs of buckets."""
+    def _area_within(self, buckets: _Buckets, chosen: np.ndarray, tables: list[np.ndarray], totals: np.ndarray) -> int:
+        """Gathers all the negatives, by bucket and lane, and then all the positives. Sorts runs of buckets.
+
+        `totals` is [2 classes, chosen]: the rows of the whole team.
+        """
         counts = np.stack([table[chosen, :, ROWS].T for table in tables], axis=-1)
         stops = np.cumsum(counts).reshape(counts.shape)
         cursors = np.full((len(tables), buckets.count, 2, 2), -1, np.int64)
@@ -166,6 +172,8 @@ class _Passes:
             raise RuntimeError("the scores or labels changed between two passes of the AUC")
 
         bounds = np.column_stack([stops[:, 0, 0] - counts[:, 0, 0], stops[:, :, -1]])
+        if self.team.size > 1:
+            return sum(self.team.gather(self._own_area(keys, weights, bounds, totals)))
         runs = _runs(np.arange(len(chosen)), counts.sum(axis=(0, 2)), _ROWS_PER_SORT)
         waiting = iter([(int(run[0]), int(run[-1]) + 1) for run in runs])
 
@@ -173,6 +181,21 @@ class _Passes:
             return sum(_sorted_area(keys, weights, bounds, first, stop) for first, stop in waiting)
 
         return sum(run_parts(self.threads, count_parts(self.threads, len(keys) * _STEPS_PER_SORTED_ROW), work))
+
+    def _own_area(self, keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, totals: np.ndarray) -> int:
+        """Each member is sent everyone's rows of a run of the buckets, and settles those."""
+        ends, team = np.cumsum(totals.sum(axis=0)), self.team
+        cuts = np.searchsorted(ends, ends[-1] * np.arange(team.size + 1) // team.size, "right")
+        parts = [
+            [(keys[rows], weights[rows]) for rows in map(slice, bounds[:, first], bounds[:, stop])]
+            for first, stop in itertools.pairwise(cuts)
+        ]
+        by_class = itertools.chain.from_iterable(zip(*team.exchange(parts), strict=True))
+        keys, weights = map(np.concatenate, zip(*by_class, strict=True))
+        counts = totals[:, cuts[team.rank] : cuts[team.rank + 1]]
+        stops = np.cumsum(counts).reshape(counts.shape)
+        bounds = np.column_stack([[0, counts[0].sum()], stops])
+        return _sorted_area(keys, weights, bounds, 0, counts.shape[1])
 
     def _deal(self, rows: Iterable[Block], work: Callable[[int, Share], None]) -> None:
         """Calls `work` for each lane that has rows in a block."""
@@ -190,6 +213,14 @@ class _Passes:
                 stripes = (first_row % STRIPE_ROWS + len(labels) - 1) // STRIPE_ROWS + 1
                 run_parts(self.threads, min(stripes, self.lanes), functools.partial(run_lane, arrays, first_row))
                 first_row += len(labels)
+
+
+def _merged(tables: list[np.ndarray]) -> np.ndarray:
+    merged = tables[0].copy()
+    for table in tables[1:]:
+        for field, combine in ((ROWS, np.add), (WEIGHT, np.add), (LOWEST, np.minimum), (HIGHEST, np.maximum)):
+            combine(merged[..., field], table[..., field], out=merged[..., field])
+    return merged
 
 
 def _sorted_area(keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, first: int, stop: int) -> int:

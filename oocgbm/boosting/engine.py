@@ -12,6 +12,7 @@ from oocgbm.boosting.look_ahead import LookAhead
 from oocgbm.boosting.rows import ScoredRows, TrainingRows
 from oocgbm.boosting.scanner import Scanner, Workspace
 from oocgbm.boosting.setup import LabelledRows, Setup
+from oocgbm.boosting.team import Share
 from oocgbm.boosting.working_features import WorkingFeatures
 from oocgbm.boosting.working_rows import WorkingRows
 from oocgbm.boosting.working_sets import WorkingSets
@@ -34,7 +35,8 @@ from oocgbm_kernels.records import CELL_BYTES, LANES, MAX_BUCKETS
 @dataclass
 class Engine:
     training: TrainingRows
-    validation: list[ScoredRows]
+    others: list[ScoredRows]
+    """The other tables that have bins in a store: first the validation sets."""
     growth: Growth
     trees_at_once: int
 
@@ -45,8 +47,10 @@ def reads_directly(params: Params, store_bytes: int) -> bool:
 
 
 @contextlib.contextmanager
-def open_engine(setup: Setup, design: Design, caches: Sequence[TileCache], traffic: Traffic) -> Iterator[Engine]:
-    """There is a cache for each of the setup's sets. Their device must be active."""
+def open_engine(
+    setup: Setup, share: Share, design: Design, caches: Sequence[TileCache], traffic: Traffic
+) -> Iterator[Engine]:
+    """There is a cache for each table of the plan that has bins in a store. Their device must be active."""
     params, plan = setup.params, design.plan
     device = caches[0].device
     for cache, table in zip(caches, plan.tables, strict=False):
@@ -64,13 +68,13 @@ def open_engine(setup: Setup, design: Design, caches: Sequence[TileCache], traff
             memory = Memory(device, spill, traffic, plan.piece_bytes, workspace.histograms.reshape(-1).view(np.uint8))
             pager = Pager(device, plan, reader, traffic)
             parts = [(cache.plan, memory, cache.store.features, StoredBins(cache, pager)) for cache in caches]
-            training = TrainingRows(*parts[0], setup.objective)
-            validation = [ScoredRows(*part) for part in parts[1:]]
+            training = TrainingRows(*parts[0], setup.objective, share)
+            others = [ScoredRows(*part) for part in parts[1:]]
             growth = _Assembly(setup, design, training, memory, workspace).growth()
             for cache in caches:
                 cache.load(reader, traffic)
             _load_targets(training, setup.sets[0])
-            yield Engine(training, validation, growth, plan.trees_at_once)
+            yield Engine(training, others, growth, plan.trees_at_once)
         finally:
             # Copies that are still under way must not outlive their pinned buffers.
             device.synchronize()
@@ -123,7 +127,7 @@ class _Assembly:
             sizes = (design.sizes.features, self._folds, plan.job.survey_slots // 2)
             features = WorkingFeatures(surveyor, self._usable, *sizes), slots
         if design.samples_rows and design.sizes.rows:
-            rows = TrainingRows(table, self._memory, rows.features, copied, rows.objective)
+            rows = TrainingRows(table, self._memory, rows.features, copied, rows.objective, rows.share)
             sample = WorkingRows(self._rows, rows, source.targets, source.selections, design.sizes.rows, threads)
         scanner = self._scanner(rows, copied, slots.layout() if slots else design.layout, plan.job.leaves)
         return WorkingSets(scanner, copied, self._rows, self._usable, self._folds, features, sample, threads)
@@ -139,5 +143,7 @@ class _Assembly:
         slots_per_tree: int,
         traffic: Traffic | None = None,
     ) -> Scanner:
-        panels = self._plan.panels(layout.cell_starts, slots_per_tree, bins.page_groups)
+        # Workers that add up their histograms need the same panels, whatever their pages.
+        page_groups = bins.page_groups if rows.share.with_other_rows.size == 1 else 1
+        panels = self._plan.panels(layout.cell_starts, slots_per_tree, page_groups)
         return Scanner(rows, bins, layout, panels, self._workspace, traffic)

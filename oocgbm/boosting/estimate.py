@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from oocgbm import progress
 from oocgbm.boosting.engine import reads_directly
@@ -23,22 +24,34 @@ _SHORT_RUN_SECONDS = 60
 _LEAST_ROOM_TO_MEASURE = 8 << 20
 
 
-def describe_run(params: Params, design: Design, budgets: Budgets, caches: Sequence[TileCache], rounds: int) -> None:
-    if params.verbosity < 1:
-        return
+class Expectation(NamedTuple):
+    device: str
+    plan: str
+    round_seconds: float | None
+    """None for a run that will take under a minute."""
+
+
+def expect(params: Params, design: Design, budgets: Budgets, caches: Sequence[TileCache], rounds: int) -> Expectation:
     device, store = caches[0].device, caches[0].store
-    progress.log.info("Training on %s: %s", device.name, describe_plan(design.plan, not device.is_host))
+    short = Expectation(device.name, describe_plan(design.plan, not device.is_host), None)
     modest = _MODEST_CORE._replace(kernel=_MODEST_CORE.kernel * budgets.threads) if device.is_host else _MODEST_GPU
     if forecast(params, design, modest).seconds * rounds < _SHORT_RUN_SECONDS:
-        progress.log.info("Expecting under a minute for %s rounds", f"{rounds:,}")
-        return
+        return short
     held = sum(cache.held_bytes(tier) for cache in caches for tier in Tier)
     room = max(min(budgets.device_bytes, budgets.host_bytes) - held, _LEAST_ROOM_TO_MEASURE)
     with progress.task("Measuring the machine's rates"):
         rates = find_rates(params, device, store, design, replace(budgets, host_bytes=room))
-    seconds = forecast(params, design, rates).seconds
-    total = progress.format_seconds(seconds * rounds)
-    progress.log.info("Expecting %.3g s a round, and %s for %s rounds", seconds, total, f"{rounds:,}")
+    return short._replace(round_seconds=forecast(params, design, rates).seconds)
+
+
+def log_expectations(expectations: Sequence[Expectation], rounds: int) -> None:
+    for device, plan, _ in expectations:
+        progress.log.info("Training on %s: %s", device, plan)
+    if seconds := max(expectation.round_seconds or 0 for expectation in expectations):
+        total = progress.format_seconds(seconds * rounds)
+        progress.log.info("Expecting %.3g s a round, and %s for %s rounds", seconds, total, f"{rounds:,}")
+    else:
+        progress.log.info("Expecting under a minute for %s rounds", f"{rounds:,}")
 
 
 def find_rates(params: Params, device: Device, store: Store, design: Design, budgets: Budgets) -> Rates:

@@ -35,6 +35,10 @@ class ExactSum:
         self._units += other._units
         self._not_finite += other._not_finite
 
+    def __reduce__(self) -> tuple[type["ExactSum"], tuple[()], dict[str, float]]:
+        self._fold()
+        return ExactSum, (), {"_units": self._units, "_not_finite": self._not_finite}
+
     def value(self) -> float:
         """The float nearest to the true sum."""
         self._fold()

@@ -16,7 +16,9 @@ class FeatureSlots:
     def __init__(self, features: FeatureTable, layout: HistogramLayout, count: int) -> None:
         self.count = count
         self._features, self._store_layout = features, layout
-        widths, available = np.unique(features.bits, return_counts=True)
+        self.is_own = layout.feature_lanes >= 0
+        """Other features are another worker's, and are never admitted."""
+        widths, available = np.unique(features.bits[self.is_own], return_counts=True)
         most_bins = [features.num_bins[features.bits == width].max() for width in widths]
         self._bits, num_bins = (np.repeat(values, np.minimum(available, count)) for values in (widths, most_bins))
         byte_offset, bit_shift = place_features(self._bits)
@@ -42,7 +44,7 @@ class FeatureSlots:
     def admit(self, wanted: np.ndarray, worth: np.ndarray) -> np.ndarray:
         """Makes room for all of at most `count` features, by evicting others of least `worth`. Returns the new ones."""
         wanted = np.unique(wanted)
-        new = wanted[~self.is_held[wanted]]
+        new = wanted[self.is_own[wanted] & ~self.is_held[wanted]]
         for width in np.unique(self._features.bits[new]):
             arriving = new[self._features.bits[new] == width]
             slots = np.flatnonzero((self._bits == width) & ~np.isin(self._holders, wanted))

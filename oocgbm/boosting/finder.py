@@ -70,7 +70,7 @@ class ScanningFinder:
         for first in range(0, len(searches), step):
             order = self._order(searches[first : first + step])
             splits += self._scanner.scan(order, parents if first == 0 else (), self._gains)
-        return splits
+        return self._scanner.best_of_team(splits)
 
     def _order(self, searches: list[_Search]) -> ScanOrder:
         order, held = ScanOrder(self._batch, self._node_count), self._held

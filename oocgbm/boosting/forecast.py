@@ -78,7 +78,7 @@ class _Forecaster:
             cost = self._trees(training, copied=False) * plain_share + guess * (1 - plain_share)
         else:
             cost = self._trees(training, copied=False)
-        for table in self._plan.tables[1 : -1 if sample else None]:
+        for table in (table for table in self._plan.tables[1 : -1 if sample else None] if table.shape.is_cached):
             cost += self._sweep(table, False, self._touched(table, job.trees * (job.leaves - 1)), 0, {"scores": (1, 1)})
         return cost
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from oocgbm.boosting.feature_slots import FeatureSlots
 from oocgbm.boosting.rows import state_bytes
+from oocgbm.boosting.team import Share
 from oocgbm.boosting.working_rows import sample_capacity
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
@@ -19,7 +20,7 @@ from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
 from oocgbm.streaming.planner import make_plan
 from oocgbm_kernels.layout import HistogramLayout
 from oocgbm_kernels.records import MAX_BUCKETS
-from oocgbm_storage import MISSING_NAN, FeatureTable, Store
+from oocgbm_storage import GROUP_BYTES, MISSING_NAN, FeatureTable, Store
 
 _LOOK_AHEAD_SHARE = 0.02
 # Guessing on more of the store than this saves too little.
@@ -34,9 +35,36 @@ class Table(NamedTuple):
     store: Store
     selections: Sequence[RowSelection]
     """The rows that the run uses. For the training data, each fold's training rows come first."""
+    rows: range | None = None
+    """A worker's share of the blocks. With none it still holds one, so that its plan has the table."""
+    groups: range | None = None
+    """A worker's share of the groups."""
+    is_cached: bool = True
 
-    def live_blocks(self) -> np.ndarray:
+    def used_blocks(self) -> np.ndarray:
         return np.logical_or.reduce([selection.live_blocks(self.store.block_starts) for selection in self.selections])
+
+    def shape(self, state: dict[str, int]) -> TableShape:
+        store, live = self.store, self.used_blocks()
+        if self.rows is not None:
+            own = live & (store.block_starts[:-1] >= self.rows.start) & (store.block_starts[:-1] < self.rows.stop)
+            live = own if own.any() else np.arange(len(live)) == live.argmax()
+        groups = self.groups or range(len(store.features.group_widths))
+        widths = store.features.group_widths[groups.start : groups.stop]
+        shape = TableShape(store.block_starts, live, widths, store.tile_groups, state, grows_trees=False)
+        return replace(shape, first_group=groups.start, is_cached=self.is_cached)
+
+
+def tables_of_share(tables: Sequence[Table], share: Share, has_earlier_trees: bool = False) -> list[Table]:
+    """A worker that owns features has one more table if trees must be added to the scores: its own rows of the
+    training data, with all the features."""
+    if share.rows is None:
+        return list(tables)
+    own = [table._replace(rows=rows) for table, rows in zip(tables, share.rows, strict=True)]
+    if share.groups is None:
+        return own
+    scored = [own[0]._replace(is_cached=False)] if has_earlier_trees else []
+    return [tables[0]._replace(groups=share.groups), *own[1:], *scored]
 
 
 class WorkingSizes(NamedTuple):
@@ -62,17 +90,22 @@ def most_leaves(params: Params, rows: int) -> int:
     return max(2, min(params.num_leaves, by_depth, rows))
 
 
-def histogram_layout(features: FeatureTable) -> HistogramLayout:
-    return HistogramLayout.create(
-        group_widths=features.group_widths,
-        byte_offset=features.byte_offset,
-        bit_shift=features.bit_shift,
-        bits=features.bits,
-        num_bins=features.num_bins,
-        has_nan_bin=features.missing == MISSING_NAN,
-        first_bin_is_commonest=features.most_frequent_bin == 0,
-        is_categorical=features.categorical,
+def histogram_layout(features: FeatureTable, groups: range | None = None) -> HistogramLayout:
+    """Of all the groups, or of some."""
+    groups = groups or range(len(features.group_widths))
+    offsets = features.byte_offset - GROUP_BYTES * groups.start
+    own = np.flatnonzero((offsets >= 0) & (offsets < GROUP_BYTES * len(groups)))
+    layout = HistogramLayout.create(
+        group_widths=features.group_widths[groups.start : groups.stop],
+        byte_offset=offsets[own],
+        bit_shift=features.bit_shift[own],
+        bits=features.bits[own],
+        num_bins=features.num_bins[own],
+        has_nan_bin=features.missing[own] == MISSING_NAN,
+        first_bin_is_commonest=features.most_frequent_bin[own] == 0,
+        is_categorical=features.categorical[own],
     )
+    return layout.renumbered(own, len(features))
 
 
 def design_run(
@@ -85,7 +118,7 @@ def design_run(
 ) -> Design:
     """`tables` are the training data and then the validation sets. `sizes` are those of a run that has begun."""
     store, fold_rows = tables[0].store, [selection.count for selection in tables[0].selections[:folds]]
-    layout = histogram_layout(store.features)
+    layout = histogram_layout(store.features, tables[0].groups)
     job = _plain_job(params, tables, fold_rows, weighted, layout)
     design = partial(_design, params, job, store, layout, fold_rows, budgets)
     sizes_within = partial(_working_sizes, params, job.tables[0], len(store.features), fold_rows)
@@ -96,6 +129,30 @@ def design_run(
             return design(sizes_within(room))
         room = replace(room, gpu_bytes=room.gpu_bytes and room.gpu_bytes // 2, host_bytes=room.host_bytes // 2)
     return design(sizes or sizes_within(room))
+
+
+def design_in_team(
+    share: Share,
+    params: Params,
+    tables: Sequence[Table],
+    folds: int,
+    weighted: bool,
+    budgets: Budgets,
+    sizes: WorkingSizes | None,
+) -> Design:
+    """`design_run`, cut down to what every member of the team can do, since they take each step together."""
+    team, design = share.team, design_run(params, tables, folds, weighted, budgets, sizes)
+    if team.size == 1:
+        return design
+    features, rows = zip(*team.gather(design.sizes), strict=True)
+    sizes = WorkingSizes(features[0] and min(features), rows[0] and list(map(min, zip(*rows, strict=True))))
+    if sizes != design.sizes:
+        design = design_run(params, tables, folds, weighted, budgets, sizes)
+    if not all(team.gather(design.slots is not None)) and design.slots:
+        design = design_run(params.updated({"look_ahead": False}), tables, folds, weighted, budgets, sizes)
+    trees = min(team.gather(design.plan.trees_at_once))
+    histogram_bytes = min(share.with_other_rows.gather(design.plan.histogram_bytes))
+    return replace(design, plan=replace(design.plan, trees_at_once=trees, histogram_bytes=histogram_bytes))
 
 
 def _design(
@@ -128,13 +185,8 @@ def _plain_job(
     params: Params, tables: Sequence[Table], fold_rows: list[int], weighted: bool, layout: HistogramLayout
 ) -> Job:
     trees, features = len(fold_rows) * params.num_class, tables[0].store.features
-    shapes = [
-        TableShape(
-            store.block_starts, live, store.features.group_widths, store.tile_groups, state_bytes(scores=trees), False
-        )
-        for store, live in ((table.store, table.live_blocks()) for table in tables)
-    ]
-    selected = len(fold_rows) if min(fold_rows) < shapes[0].rows else 0
+    shapes = [table.shape(state_bytes(scores=trees)) for table in tables]
+    selected = len(fold_rows) if min(fold_rows) < np.diff(shapes[0].block_starts)[tables[0].used_blocks()].sum() else 0
     state = state_bytes(nodes=trees, gradients=trees, selected=selected, scores=trees, labels=1, weights=weighted)
     shapes[0] = replace(shapes[0], state_bytes=state, grows_trees=True)
     return Job(
@@ -185,7 +237,8 @@ def _plan_look_ahead(
 ) -> tuple[Plan, FeatureSlots | None]:
     """Unless `forced`, a plain plan if the bins fit, or if the features needed at hand are too large a share."""
     # Every known split's feature stays at hand, with as much room again for those that look promising.
-    slots = FeatureSlots(features, layout, max(4 * job.leaves * job.trees, int(_LOOK_AHEAD_SHARE * len(features))))
+    promising = int(_LOOK_AHEAD_SHARE * np.count_nonzero(layout.feature_lanes >= 0))
+    slots = FeatureSlots(features, layout, max(4 * job.leaves * job.trees, promising))
     guessing = replace(_with_copies(job, slots), survey_slots=2 * job.leaves)
     if forced:
         return make_plan(guessing, budgets), slots

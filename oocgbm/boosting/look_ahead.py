@@ -136,7 +136,8 @@ class LookAhead(Growth):
         """Unless `always`, it guesses only while the recent trees say that guessing pays."""
         super().__init__(plain, usable, folds)
         self._plain, self._surveyor, self._guesser, self._copied = plain, surveyor, guesser, copied
-        self._slots, self._usable, self._always = slots, usable, always
+        self._slots, self._usable, self._always = slots, usable[slots.is_own[usable]], always
+        self._team = plain.rows.share.team
         self._device = plain.rows.device
         self._gains = self._device.zeros((1, plain.layout.bands * LANES), np.float32)
         self._average_gains = np.zeros(len(slots.is_held), np.float32)
@@ -154,7 +155,7 @@ class LookAhead(Growth):
     def grow(self, batch: Batch) -> list[GrownTree]:
         pays = self._always or (self._cost is not None and self._cost < 1)
         has_room = 2 * batch.leaves * len(batch.trees) <= min(self._surveyor.slots, self._slots.count // 2)
-        if pays and has_room and self._batches:
+        if all(self._team.gather(pays and has_room and self._batches > 0)):
             self.scanner = self._guesser
             trees, scans = self._guess_and_confirm(batch)
         else:
@@ -186,7 +187,7 @@ class LookAhead(Growth):
                 scans += 1
             if not evidence.missed:
                 return trees, scans
-            if self._slots.is_held[evidence.missed].all():
+            if self._held_by_anyone(self._slots.is_held, evidence.missed).all():
                 raise Mismatch(_DISAGREEMENT, evidence.missed[0])
             self._fetch(evidence.winners, self._current_gains(), _FETCH_SHARE if scanned else 0)
 
@@ -214,7 +215,11 @@ class LookAhead(Growth):
         at_hand = self._slots.is_held.copy()
         at_hand[self._promising(self._average_gains, self._slots.count, _FIRST_FETCH_SHARE)] = True
         inner, misses = set(tree.splits), {tree.nodes[0]: 0}
-        for node in tree.splits:
+        are_held = self._held_by_anyone(at_hand, [node.split.feature for node in tree.splits])
+        for node, is_held in zip(tree.splits, are_held.tolist(), strict=True):
             if node in misses and _has_searched_children(node, inner):
-                misses |= dict.fromkeys(node.children, misses[node] + (not at_hand[node.split.feature]))
+                misses |= dict.fromkeys(node.children, misses[node] + (not is_held))
         return max(misses.values())
+
+    def _held_by_anyone(self, is_held: np.ndarray, features: list[int]) -> np.ndarray:
+        return np.logical_or.reduce(self._plain.rows.share.with_other_features.gather(is_held[features]))

@@ -7,6 +7,7 @@ import numpy as np
 
 from oocgbm.boosting.auc import area_under_curve
 from oocgbm.boosting.row_sums import Blocks, sum_over_rows
+from oocgbm.boosting.team import ALONE, Team
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import Params
@@ -24,18 +25,21 @@ def check_metrics(params: Params) -> None:
             raise ParameterError(f"metric={metric} needs {needs}, not objective={params.objective}")
 
 
-def evaluate_metrics(params: Params, blocks: Blocks, *, memory: int, threads: int) -> list[tuple[str, float, bool]]:
+def evaluate_metrics(
+    params: Params, blocks: Blocks, *, memory: int, threads: int, team: Team = ALONE
+) -> list[tuple[str, float, bool]]:
     """The name and value of each of `params.metric`, and whether higher is better.
 
     Every call of `blocks()` must give the same rows in the same order. A mean over no weight at all is NaN.
+    The other members of `team` have the other rows.
     """
     check_metrics(params)
     losses = list(dict.fromkeys(_LOSSES[metric] for metric in params.metric if metric != "auc"))
-    means = dict(zip(losses, _mean_losses(params, losses, blocks, memory, threads), strict=True))
+    means = dict(zip(losses, _mean_losses(params, losses, blocks, memory, threads, team), strict=True))
     results = []
     for metric in params.metric:
         if metric == "auc":
-            value = area_under_curve(blocks, memory=memory, threads=threads)
+            value = area_under_curve(blocks, memory=memory, threads=threads, team=team)
         else:
             value = math.sqrt(means[_LOSSES[metric]]) if metric == "rmse" else means[_LOSSES[metric]]
         is_top_k = metric == "multi_error" and params.multi_error_top_k > 1
@@ -47,7 +51,9 @@ def evaluate_metrics(params: Params, blocks: Blocks, *, memory: int, threads: in
 _Loss = Callable[[np.ndarray, np.ndarray, Params], np.ndarray]
 
 
-def _mean_losses(params: Params, losses: list[_Loss], blocks: Blocks, memory: int, threads: int) -> list[float]:
+def _mean_losses(
+    params: Params, losses: list[_Loss], blocks: Blocks, memory: int, threads: int, team: Team
+) -> list[float]:
     if not losses:
         return []
     transform = OutputTransform.parse(f"{params.objective} sigmoid:{params.sigmoid!r}")
@@ -61,7 +67,7 @@ def _mean_losses(params: Params, losses: list[_Loss], blocks: Blocks, memory: in
             return [np.array([float(len(labels))]), *row_losses]
         return [weights, *(np.multiply(values, weights, out=values) for values in row_losses)]
 
-    weight, *totals = sum_over_rows(blocks(), terms, 1 + len(losses), memory=memory, threads=threads)
+    weight, *totals = sum_over_rows(blocks(), terms, 1 + len(losses), memory=memory, threads=threads, team=team)
     return [total / weight if weight else math.nan for total in totals]
 
 

@@ -66,6 +66,11 @@ class RouteStep(NamedTuple):
         return Routes(on_device, device.put(self.sets) if len(self.sets) > 1 else device.empty(1, np.int32))
 
 
+def is_nested(parents: Sequence[Node]) -> bool:
+    members = set(parents)
+    return any(child in members for node in parents for child in node.children)
+
+
 class Router:
     def __init__(self, device: Device, features: FeatureTable, bins: Bins) -> None:
         self._device, self._features, self._bins = device, features, bins
@@ -86,8 +91,7 @@ class Router:
 
     def steps(self, parents: Sequence[Node], trees: range, nodes: int) -> list[RouteStep]:
         """Applies the splits of `parents`, upper ones first, from as few pages as that order allows."""
-        members = set(parents)
-        nested = any(child in members for node in parents for child in node.children)
+        nested = is_nested(parents)
         pairs = sorted(
             zip(self.groups_of(parents).tolist(), parents, strict=True),
             key=lambda pair: (pair[1].depth if nested else 0, pair[0]),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from oocgbm.boosting.exact_sum import ExactSum
+from oocgbm.boosting.team import Team
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
 
 # Raw scores [classes, rows], labels and weights, all float64. A block is valid until the next is asked for.
@@ -20,7 +21,9 @@ _WORKING_COLUMNS = 4
 _STEPS_PER_SCORE = 4
 
 
-def sum_over_rows(blocks: Iterable[Block], terms: Terms, count: int, *, memory: int, threads: int) -> list[float]:
+def sum_over_rows(
+    blocks: Iterable[Block], terms: Terms, count: int, *, memory: int, threads: int, team: Team
+) -> list[float]:
     """The `count` sums of `terms` over all rows."""
     sums_by_part = [[ExactSum() for _ in range(count)]]
     piece_bytes = min(memory // threads, _MOST_PIECE_BYTES)
@@ -41,7 +44,12 @@ def sum_over_rows(blocks: Iterable[Block], terms: Terms, count: int, *, memory: 
         sums_by_part += [[ExactSum() for _ in range(count)] for _ in range(len(sums_by_part), parts)]
         run_parts(threads, parts, functools.partial(add_part, block, first_row, parts))
         first_row += len(block[1])
-    for sums in sums_by_part[1:]:
-        for total, share in zip(sums_by_part[0], sums, strict=True):
+    return [total.value() for total in _merged(team.gather(_merged(sums_by_part)))]
+
+
+def _merged(sums_by_part: list[list[ExactSum]]) -> list[ExactSum]:
+    totals = [ExactSum() for _ in sums_by_part[0]]
+    for sums in sums_by_part:
+        for total, share in zip(totals, sums, strict=True):
             total.merge(share)
-    return [total.value() for total in sums_by_part[0]]
+    return totals

@@ -13,6 +13,8 @@ from oocgbm.boosting.objectives import Objective
 from oocgbm.boosting.routing import Router, RouteStep
 from oocgbm.boosting.row_sums import Block
 from oocgbm.boosting.targets import ColumnReader, Targets, cut_into_pieces
+from oocgbm.boosting.team import Share
+from oocgbm.boosting.team_routing import TeamRouter
 from oocgbm.errors import InputError
 from oocgbm.selection import RowSelection
 from oocgbm.streaming import host_memory
@@ -40,12 +42,17 @@ def state_bytes(**lines: int) -> dict[str, int]:
     return {name: count * _STATE_TYPES[name].itemsize for name, count in counts.items() if count}
 
 
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
 class ScoredRows:
     """Rows with a score for each tree of a round."""
 
     def __init__(self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins) -> None:
         self.plan, self.device, self.features, self.bins = plan, memory.device, features, bins
         self.spans = range(len(plan.spans))
+        """Those in use, which in a working set of rows may be only the first."""
         self.lines = {name: size // _STATE_TYPES[name].itemsize for name, size in plan.shape.state_bytes.items()}
         self.state = {
             name: RowArray(name, count, _STATE_TYPES[name], plan, memory) for name, count in self.lines.items()
@@ -81,8 +88,23 @@ class ScoredRows:
                 self.device.synchronize()
                 yield span, piece, staged
 
-    def metric_blocks(self, trees: range, targets: Targets, selection: RowSelection) -> Iterator[Block]:
-        for _, rows, scores in self.on_host("scores", trees):
+    def scores_of(self, trees: range, own: range) -> Iterator[tuple[range, np.ndarray]]:
+        """Those of the rows `own`, in pieces: the rows and [trees, rows], until the next."""
+        spans = [span for span in self.spans if _overlap(self.plan.spans[span], own)]
+        for _, piece, scores in self.on_host("scores", trees, spans):
+            if rows := _overlap(piece, own):
+                yield rows, scores[:, rows.start - piece.start : rows.stop - piece.start]
+
+    def set_scores(self, rows: range, scores: np.ndarray) -> None:
+        for span, span_rows in enumerate(self.plan.spans):
+            if shared := _overlap(span_rows, rows):
+                for line, values in zip(self.state["scores"].load(span), scores, strict=True):
+                    target = line[shared.start - span_rows.start : shared.stop - span_rows.start]
+                    self.device.upload(target, np.ascontiguousarray(values[shared.start - rows.start :][: len(shared)]))
+                self.state["scores"].save(span)
+
+    def metric_blocks(self, trees: range, own: range, targets: Targets, selection: RowSelection) -> Iterator[Block]:
+        for rows, scores in self.scores_of(trees, own):
             selected = selection.mask(rows.start, rows.stop)
             if selected.any():
                 yield scores if selected.all() else np.compress(selected, scores, axis=1), *targets.read(rows, selected)
@@ -101,7 +123,7 @@ class ScoredRows:
         steps = [
             RouteStep.of(some.junctions, some.values.shape, self.features, bins.places, bins.groups) for some in trees
         ]
-        with contextlib.closing(bins.spans(self.plan.span_rows)) as spans:
+        with contextlib.closing(bins.spans(self.plan.span_rows[: len(self.spans)])) as spans:
             for span, held in enumerate(spans):
                 scores = self.state["scores"].load(span)
                 for index, stretch in enumerate(held.stretches):
@@ -117,10 +139,10 @@ class TrainingRows(ScoredRows):
     """Rows that trees grow on. "weights" and "selected", if present, have a line for each fold or one for all."""
 
     def __init__(
-        self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins, objective: Objective
+        self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins, objective: Objective, share: Share
     ) -> None:
         super().__init__(plan, memory, features, bins)
-        self.objective = objective
+        self.objective, self.share = objective, share
         self.exponent_counts = np.zeros((len(self.trees), 2, EXPONENTS), np.int64)
         """Of the current gradients."""
 
@@ -128,7 +150,7 @@ class TrainingRows(ScoredRows):
         """Puts every row in the roots. Returns the roots' totals."""
         device, trees, classes = self.device, batch.trees, self.objective.classes
         scales, totals = device.put(batch.scale_table("histogram")), device.zeros((len(trees), 2), np.int64)
-        for span, rows in enumerate(self.plan.spans):
+        for span, rows in zip(self.spans, self.plan.spans, strict=False):
             nodes, gradients = self.state["nodes"].blank(span, trees), self.state["gradients"].load(span, trees)
             numbers = self.state["row numbers"].load(span)[0] if "row numbers" in self.state else rows.start
             for fold in range(trees.start // classes, (trees.stop - 1) // classes + 1):
@@ -136,7 +158,16 @@ class TrainingRows(ScoredRows):
                 drawing = (numbers, self._line("selected", span, fold), bag)
                 device.kernels.start_trees(nodes[own], *drawing, gradients[own], scales[own], totals[own])
             self.state["nodes"].save(span, trees)
-        return [(gradient, hessian) for gradient, hessian in device.get(totals).tolist()]
+        return [(gradient, hessian) for gradient, hessian in self._total(totals).tolist()]
+
+    def apply_with_team(self, bins: Bins, parents: Sequence[Node], trees: range, node_count: int) -> Sequence[Node]:
+        """Applies these splits now if other workers own features. Returns those that are left for the caller."""
+        if (team := self.share.with_other_features).size == 1:
+            return parents
+        TeamRouter(team, self.device, self.features, self.plan, self.state["nodes"]).apply(
+            bins, parents, trees, node_count
+        )
+        return ()
 
     def sum_leaves(
         self, bins: Bins, parents: Sequence[Node], trees: range, leaf_of: Sequence[Sequence[int]], scales: np.ndarray
@@ -150,14 +181,15 @@ class TrainingRows(ScoredRows):
         for line, leaves in zip(table, leaf_of, strict=True):
             line[: len(leaves)] = leaves
         totals = device.zeros((len(trees), int(table.max()) + 1, 3), np.int64)
-        steps, summing = router.steps(parents, trees, table.shape[1]), (device.put(table), device.put(scales), totals)
+        steps = router.steps(self.apply_with_team(bins, parents, trees, table.shape[1]), trees, table.shape[1])
+        summing = (device.put(table), device.put(scales), totals)
         with bins.pages([PageRequest(span, step.groups) for span in self.spans for step in steps]) as pages:
             for span in self.spans:
                 nodes = self.state["nodes"].load(span, trees)
                 router.apply(steps, pages, nodes)
                 self.state["nodes"].save(span, trees)
                 device.kernels.sum_leaves(nodes, self.state["gradients"].load(span, trees), *summing)
-        return device.get(totals)
+        return self._total(totals)
 
     def advance(self, node_values: np.ndarray | None = None) -> None:
         """Adds the trees that have just grown here to the scores, and computes the next gradients."""
@@ -169,7 +201,7 @@ class TrainingRows(ScoredRows):
                 self.device.kernels.add_leaf_values(self.state["nodes"].load(span), values, scores)
                 self.state["scores"].save(span)
             self.compute_gradients(span, scores, counts)
-        self.exponent_counts = self.device.get(counts)
+        self.exponent_counts = self._total(counts)
         if self.exponent_counts[:, :, -1].any():
             raise InputError(
                 "a gradient is beyond the range of float32 (3e38): scale the labels or weights down, "
@@ -184,6 +216,9 @@ class TrainingRows(ScoredRows):
             outputs = (gradients.blank(span)[own], exponent_counts[own])
             self.device.kernels.compute_gradients(self.objective.loss, self.objective.sigmoid, *inputs, *outputs)
         gradients.save(span)
+
+    def _total(self, sums: Buffer) -> np.ndarray:
+        return self.share.with_other_rows.add(self.device.get(sums))
 
     def _line(self, name: str, span: int, fold: int) -> Buffer | None:
         if name not in self.state:

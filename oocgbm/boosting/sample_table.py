@@ -51,7 +51,8 @@ class SampleFiller:
                 self._next_span()
 
     def finish(self) -> None:
-        while self._arrays:
+        self._sample.spans = range(max(self._span + (self._filled > 0), 1))
+        if self._arrays:
             self._next_span()
 
     def copy_full_spans(self, copied: CopiedBins, ranges: BitRanges) -> None:
@@ -78,7 +79,8 @@ class SampleFiller:
         for name in self._arrays:
             state[name].save(self._span)
         self._span, self._filled = self._span + 1, 0
-        self._arrays = {name: state[name].blank(self._span) for name in _ARRAYS if self._span in self._sample.spans}
+        has_room = self._span < len(self._sample.plan.spans)
+        self._arrays = {name: state[name].blank(self._span) for name in _ARRAYS if has_room}
         for array in self._arrays.values():
             self._device.clear(array)
 

@@ -11,6 +11,7 @@ from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.nodes import Node, Split
 from oocgbm.boosting.routing import Router, RouteStep
 from oocgbm.boosting.rows import TrainingRows
+from oocgbm.boosting.team_histograms import add_over_team
 from oocgbm.streaming.bins import Bins, PageRequest
 from oocgbm.streaming.integrity import Mismatch
 from oocgbm.streaming.plan import Panels
@@ -129,7 +130,9 @@ class Scanner:
     def scan(self, order: ScanOrder, parents: Sequence[Node] = (), gains: Buffer | None = None) -> list[Split]:
         """Applies the splits of `parents` on the way. Returns the best split for each of the order's queries."""
         device, kernels, spans, histograms = self._device, self._kernels, self.rows.spans, self._histograms
-        steps, rides_along = self._plan_routing(parents, order.node_buckets.shape[1])
+        node_count, team = order.node_buckets.shape[1], self.rows.share.with_other_rows
+        parents = self.rows.apply_with_team(self.bins, parents, self._batch.trees, node_count)
+        steps, rides_along = self._plan_routing(parents, node_count)
         requests = [
             PageRequest(span, groups)
             for index, (_, page_groups) in enumerate(self._pages)
@@ -157,15 +160,27 @@ class Scanner:
                         kernels.build_histograms(
                             next(span_pages), self._tables, self._lists, buckets, panel, histograms
                         )
+                counts = bucket_rows
+                if team.size > 1:
+                    slots = [int(slot) for slot, *_ in order.buckets]
+                    counts = add_over_team(team, device, self.layout, panel, histograms, slots, bucket_rows)
                 if sums is not None:
-                    kernels.add_histograms(sums, panel, histograms, bucket_rows)
+                    kernels.add_histograms(sums, panel, histograms, counts)
                 for wave in map(slice, order.waves, [*order.waves[1:], None]):
                     found = Found(best[wave], None if categories is None else categories[wave])
-                    search = (queries[wave], bucket_rows, self._batch.rules, self._masks, found, gains)
+                    search = (queries[wave], counts, self._batch.rules, self._masks, found, gains)
                     kernels.find_splits(self._tables, panel, histograms, *search)
         if self._traffic:
             self._traffic.passes += 1
         return self._fetch(Found(best, categories))
+
+    def best_of_team(self, splits: list[Split]) -> list[Split]:
+        """From each worker's best splits among its own features."""
+        everyones = self.rows.share.with_other_features.gather(splits)
+        return [
+            max(rivals, key=lambda split: (split.gain, -split.feature, split.rows))
+            for rivals in zip(*everyones, strict=True)
+        ]
 
     def _fetch(self, found: Found) -> list[Split]:
         splits = [Split(*fields) for fields in self._device.get(found.splits).view(SPLIT).reshape(-1).tolist()]

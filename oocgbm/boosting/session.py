@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 from oocgbm import progress, stopping
 from oocgbm.booster import Booster
 from oocgbm.boosting.checkpoint import NOTHING_SAVED, Checkpoints, Record, Results, locked_folder
+from oocgbm.boosting.estimate import log_expectations
 from oocgbm.boosting.identity import identify
 from oocgbm.boosting.learner import Taken, take_round
 from oocgbm.boosting.setup import Fold, Setup, set_up
-from oocgbm.boosting.trainer import Probe, Scores, Trainer
+from oocgbm.boosting.trainer import Trainer
+from oocgbm.boosting.training_protocol import Probe, Scores, Training
 from oocgbm.dataset import Dataset
+from oocgbm.distributed.cluster import cluster_of_this_thread, one_cluster
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
-from oocgbm.streaming.devices import choose_device
+from oocgbm.streaming.devices import check_device, choose_device
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.watchdog import watching
 from oocgbm_kernels import Device
@@ -40,7 +43,7 @@ class Session:
     def __init__(
         self,
         setup: Setup,
-        trainer: Trainer,
+        trainer: Training,
         evaluation: Evaluation,
         checkpoints: Checkpoints | None,
         scope: stopping.Scope,
@@ -84,6 +87,9 @@ class Session:
 
     def start(self) -> None:
         if not self.trainer.is_started:
+            if self.params.verbosity > 0:
+                rounds = self.params.num_iterations - len(self.records)
+                log_expectations(self.trainer.expect(rounds), rounds)
             self.trainer.start([record.trees for record in self.records], self.position.growth)
             self._secured_at = time.monotonic()
             self._reserve_time(self.trainer.seconds_to_verify())
@@ -159,13 +165,15 @@ class Session:
 
 
 @contextlib.contextmanager
-def long_run(params: Params) -> Iterator[None]:
-    """Surrounds a whole run, with any binning on the way: its log, its time limit and its hold on `checkpoint_dir`."""
+def long_run(params: Params, client: Any) -> Iterator[None]:
+    """Surrounds a whole run, with any binning on the way: its log, time limit, `checkpoint_dir` and cluster."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(stopping.scope(params.time_limit))
         stack.enter_context(watching(params))
         if params.checkpoint_dir:
             stack.enter_context(locked_folder(params.checkpoint_dir))
+        if not stack.enter_context(one_cluster(params, client)):
+            check_device(params)
         yield
 
 
@@ -174,13 +182,20 @@ def open_session(
     params: Params, datasets: Sequence[Dataset], evaluation: Evaluation, folds: Sequence[Fold] = ()
 ) -> Iterator[Session]:
     """Within `long_run`. `datasets` are the training data and then the validation sets."""
-    device, setup, checkpoints = choose_device(params), set_up(params, datasets, folds), None
+    client = cluster_of_this_thread()
+    device, setup, checkpoints = None if client else choose_device(params), set_up(params, datasets, folds), None
     if params.checkpoint_dir:
         folder = Path(params.checkpoint_dir).absolute()
         checkpoints = Checkpoints(folder, identify(setup, evaluation.names), setup.store.generation)
     with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
-        pairs = zip(datasets, setup.sets, strict=True)
-        trainer = Trainer(setup, [stack.enter_context(_cache_of(data, rows.store, device)) for data, rows in pairs])
+        trainer: Training
+        if device:
+            pairs = zip(datasets, setup.sets, strict=True)
+            trainer = Trainer(setup, [stack.enter_context(_cache_of(data, rows.store, device)) for data, rows in pairs])
+        else:
+            from oocgbm.distributed.cluster_trainer import ClusterTrainer
+
+            trainer = stack.enter_context(contextlib.closing(ClusterTrainer(setup, client)))
         yield Session(setup, trainer, evaluation, checkpoints, scope)
 
 

@@ -40,4 +40,5 @@ def survey(
         order.waves.append(len(order.queries))
         for node, parent_mask, mask, gain_line in level:
             order.search(node, slots[node], slots[node], (parent_mask, mask), gain_line)
-    return dict(zip((question.node for question in questions), scanner.scan(order, gains=gains), strict=True))
+    splits = scanner.best_of_team(scanner.scan(order, gains=gains))
+    return dict(zip((question.node for question in questions), splits, strict=True))

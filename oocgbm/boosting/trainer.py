@@ -3,25 +3,28 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.engine import Engine, open_engine
-from oocgbm.boosting.estimate import describe_run
-from oocgbm.boosting.finished_trees import FinishedTrees, trees_of_model
+from oocgbm.boosting.estimate import Expectation, expect
+from oocgbm.boosting.finished_trees import FinishedTrees
 from oocgbm.boosting.fixed_point import choose_scales
-from oocgbm.boosting.growth import EarlierRounds, GrowthState
-from oocgbm.boosting.job import WorkingSizes, design_run, most_leaves
+from oocgbm.boosting.growth import GrowthState
+from oocgbm.boosting.job import WorkingSizes, design_in_team, most_leaves, tables_of_share
 from oocgbm.boosting.learner import take_round
 from oocgbm.boosting.metrics import evaluate_metrics
 from oocgbm.boosting.nodes import GrownTree, Round
+from oocgbm.boosting.replay import replay_learners, share_scores
 from oocgbm.boosting.rows import TrainingRows
 from oocgbm.boosting.sampling import bag_of_round, features_of_tree
 from oocgbm.boosting.setup import Setup
 from oocgbm.boosting.targets import Targets
+from oocgbm.boosting.team import Share
+from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
 from oocgbm.boosting.tree_export import export_tree
 from oocgbm.model import Tree
 from oocgbm.params import Params
@@ -32,27 +35,10 @@ from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels.rules import EPSILON, SplitRules
 
-Scores = list[tuple[str, float, bool]]
-"""Each metric's name and value, and whether higher is better."""
-
 # After running out of GPU memory, the next plan gets at most this share of what the last one held.
 _SHARE_AFTER_SHORTAGE = 0.8
 # Bytes a second through the checksum on a modest machine, by whether they are in RAM.
 _CHECK_RATES = {True: 5e9, False: 50e9}
-
-
-class Probe(NamedTuple):
-    """Rows to evaluate: a validation set, counted from 1, or else a fold's training or held-out rows."""
-
-    validation: int = 0
-    fold: int = 0
-    held_out: bool = False
-
-
-class Boosted(NamedTuple):
-    trees: list[Tree]
-    """For each class of each fold, as they grew."""
-    growth: GrowthState
 
 
 def split_rules(params: Params) -> SplitRules:
@@ -73,57 +59,53 @@ def split_rules(params: Params) -> SplitRules:
 
 
 class Trainer:
-    """All calls but `activate` must be within `activate`."""
+    """`training_protocol.Training` says what each method does."""
 
     def __init__(self, setup: Setup, caches: Sequence[TileCache]) -> None:
+        """There is a cache for each of the setup's sets."""
         self._setup, self._caches, self._device = setup, caches, caches[0].device
         self.name, self.activate = self._device.name, self._device.activate
         self._traffic, self._peak_bytes = Traffic(), 0
         self._stack = contextlib.ExitStack()
         self._running: Engine | None = None
-        self._budgets: Budgets
+        self._most_gpu_bytes: int | None = None
+        self.take_share(Share(), has_earlier_trees=False)
+
+    def take_share(self, share: Share, has_earlier_trees: bool) -> None:
+        """For the plans that follow."""
+        self._share, self._tables = share, tables_of_share(self._setup.tables(), share, has_earlier_trees)
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
-        setup, training = self._setup, self._setup.sets[0]
+        params, training = self._setup.params, self._setup.sets[0]
         TileCache.empty_idle()
-        budgets = find_budgets(setup.params, self._device, self._caches)
-        if is_short_of_memory and budgets.gpu_bytes:
-            most = int(_SHARE_AFTER_SHORTAGE * self._budgets.device_bytes)
-            budgets = dataclasses.replace(budgets, gpu_bytes=min(budgets.gpu_bytes, most))
-        shape = (setup.tables(), len(training.selections), training.targets.weights is not None)
-        self._budgets, self._design = budgets, design_run(setup.params, *shape, budgets, sizes)
+        if is_short_of_memory:
+            self._most_gpu_bytes = int(_SHARE_AFTER_SHORTAGE * self._budgets.device_bytes)
+        budgets = find_budgets(params, self._device, self._caches)
+        if budgets.gpu_bytes and self._most_gpu_bytes:
+            budgets = dataclasses.replace(budgets, gpu_bytes=min(budgets.gpu_bytes, self._most_gpu_bytes))
+        shape = (self._tables, len(training.selections), training.targets.weights is not None)
+        self._design = design_in_team(self._share, params, *shape, budgets, sizes)
+        self._budgets: Budgets = budgets
         return self._design.sizes
 
+    def expect(self, rounds: int) -> list[Expectation]:
+        return [expect(self._setup.params, self._design, self._budgets, self._caches, rounds)]
+
     def start(self, rounds: Sequence[list[Tree]], growth: GrowthState) -> None:
-        """Builds the engine, and brings it to where these rounds left the run."""
-        setup = self._setup
-        describe_run(setup.params, self._design, self._budgets, self._caches, setup.params.num_iterations - len(rounds))
-        engine = self._stack.enter_context(open_engine(setup, self._design, self._caches, self._traffic))
+        setup, sets = self._setup, len(self._setup.sets)
+        caches = [*self._caches, *(TileCache(table.store, self._device) for table in self._tables[sets:])]
+        engine = self._stack.enter_context(open_engine(setup, self._share, self._design, caches, self._traffic))
         self._learners, self._round = setup.new_learners(), len(rounds)
-        additions = [
-            [tree for taken in take_round(self._learners, trees) for tree in taken.additions] for trees in rounds
-        ]
-        model, lines = cache(partial(setup.new_model, 0, WorkingSizes())), len(engine.training.trees)
-
-        def in_bins(trees: Sequence[list[Tree]]) -> list[FinishedTrees]:
-            if not trees:
-                return []
-            joined = dataclasses.replace(
-                model(), trees=[tree for some in trees for tree in some], trees_per_round=lines
-            )
-            return trees_of_model(joined, setup.store.features, setup.sets[0].targets.name)
-
-        classes, folds = setup.params.num_class, len(self._learners)
-        by_round = [setup.input_trees[index * classes :][:classes] * folds for index in range(setup.input_rounds)]
-        earlier = EarlierRounds(
-            len(rounds), lambda some: in_bins(additions[some.start : some.stop]), in_bins(by_round), growth
-        )
+        earlier = replay_learners(setup, self._learners, rounds, growth)
         starts = [(score, line) for learner in self._learners for line, score in enumerate(learner.initial_scores)]
-        for rows, (_, targets, _) in zip((engine.training, *engine.validation), setup.sets, strict=True):
+        for rows, (_, targets, _) in zip((engine.training, *engine.others), [*setup.sets, setup.sets[0]], strict=False):
             rows.fill("scores", [partial(_initial_scores, targets, *start) for start in starts])
-        engine.growth.start(earlier)
-        for rows in engine.validation:
+        for rows in engine.others:
             rows.add_trees(earlier.trees_before(earlier.rounds))
+        if len(self._tables) > sets:
+            share_scores(self._share.team, engine.others.pop(), self._own_rows(0), engine.training)
+            earlier = earlier._replace(trees=lambda rounds: [], input_trees=[])
+        engine.growth.start(earlier)
         self._running = engine
 
     @property
@@ -131,7 +113,6 @@ class Trainer:
         return self._running is not None
 
     def stop(self) -> None:
-        """Frees all but the caches."""
         self._running, self._peak_bytes = None, self.report()["peak_gpu_bytes"]
         self._stack.close()
 
@@ -154,7 +135,7 @@ class Trainer:
         for line, tree, added in zip(node_values, grown, additions, strict=True):
             line[: len(tree.nodes)] = added.leaf_value[tree.leaf_of_each_node]
         done = Round(grown, node_values)
-        for rows in self._engine.validation:
+        for rows in self._engine.others:
             rows.add_trees([FinishedTrees.of_round(done)])
         growth.end_round(done)
         self._round += 1
@@ -165,22 +146,21 @@ class Trainer:
         for validation, fold, held_out in probes:
             if not validation:
                 engine.growth.update_training_scores()
-            rows, (_, targets, selections) = (engine.training, *engine.validation)[validation], setup.sets[validation]
+            rows, (_, targets, selections) = (engine.training, *engine.others)[validation], setup.sets[validation]
             lines = range(fold * setup.params.num_class, (fold + 1) * setup.params.num_class)
-            blocks = partial(rows.metric_blocks, lines, targets, (setup.held_out if held_out else selections)[fold])
+            selection = (setup.held_out if held_out else selections)[fold]
+            blocks = partial(rows.metric_blocks, lines, self._own_rows(validation), targets, selection)
             memory, threads = self._design.plan.metric_bytes, thread_count(setup.params)
-            scores.append(evaluate_metrics(setup.params, blocks, memory=memory, threads=threads))
+            scores.append(evaluate_metrics(setup.params, blocks, memory=memory, threads=threads, team=self._share.team))
         return scores
 
     def verify(self) -> None:
-        """Checksums all the bins that are held in memory. Raises `DamagedCache`."""
         for held in self._caches:
             held.verify(thread_count(self._setup.params))
         if self._running:
             self._running.growth.verify()
 
     def seconds_to_verify(self) -> float:
-        """A guess on the long side."""
         in_ram = {Tier.DEVICE: self._device.is_host, Tier.HOST: True}
         return sum(held.held_bytes(tier) / _CHECK_RATES[in_ram[tier]] for held in self._caches for tier in in_ram)
 
@@ -202,6 +182,9 @@ class Trainer:
         """Random draws count the rounds of `input_model` too, so that continuing repeats none."""
         return self._setup.input_rounds + self._round
 
+    def _own_rows(self, table: int) -> range:
+        return self._share.rows[table] if self._share.rows else range(self._setup.sets[table].store.rows)
+
     def _batches(self, params: Params, rows: TrainingRows, features: Sequence[np.ndarray]) -> list[Batch]:
         limits = (most_leaves(params, self._setup.store.rows), params.max_depth)
         drawn = bag_of_round(params, self._model_round)
@@ -211,10 +194,8 @@ class Trainer:
 
     def _export(self, grown: list[GrownTree], batch: Batch, learning_rate: float) -> list[Tree]:
         scanner = self._engine.growth.scanner
-        unapplied, leaf_of = (
-            [node for tree in grown for node in tree.unapplied],
-            [tree.leaf_of_each_node for tree in grown],
-        )
+        unapplied = [node for tree in grown for node in tree.unapplied]
+        leaf_of = [tree.leaf_of_each_node for tree in grown]
         totals = scanner.rows.sum_leaves(scanner.bins, unapplied, batch.trees, leaf_of, batch.scale_table("leaf"))
         return [
             export_tree(tree, own, batch.scales[index], batch.rules, scanner.rows.features, learning_rate)
@@ -223,6 +204,6 @@ class Trainer:
 
 
 def _initial_scores(targets: Targets, constant: float, line: int, start: int, stop: int) -> np.ndarray:
-    return (
-        targets.init_scores(start, stop)[:, line] + constant if targets.init_scores else np.full(stop - start, constant)
-    )
+    if targets.init_scores:
+        return targets.init_scores(start, stop)[:, line] + constant
+    return np.full(stop - start, constant)

@@ -87,7 +87,13 @@ class WorkingFeatures:
         return trees
 
     def _renewed(self, members: np.ndarray, scores: np.ndarray, newcomers: int) -> np.ndarray:
-        challengers = best_of(scores, np.setdiff1d(self._usable, members, assume_unique=True), newcomers)
+        """`scores` mean something for this worker's own features only."""
+        is_own, team = self._surveyor.layout.feature_lanes >= 0, self._surveyor.rows.share.with_other_features
+        others = np.setdiff1d(self._usable[is_own[self._usable]], members, assume_unique=True)
+        nominees = np.union1d(members[is_own[members]], best_of(scores, others, newcomers))
+        features, values = map(np.concatenate, zip(*team.gather((nominees, scores[nominees])), strict=True))
+        scores[features] = values
+        challengers = best_of(scores, np.setdiff1d(features, members), newcomers)
         return np.sort(best_of(scores, np.union1d(members, challengers), self._count))
 
 

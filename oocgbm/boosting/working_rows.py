@@ -100,6 +100,7 @@ class WorkingRows:
         for _, rows, gradients in self._source.on_host("gradients", self._source.trees):
             for tree, (line, scale) in enumerate(zip(gradients, scales, strict=True)):
                 totals[tree] += sum(run_ranges(self._threads, len(rows), 1, partial(_sum_sizes, line, scale)))
+        totals = self._source.share.with_other_rows.add(np.array(totals)).tolist()
         rules = []
         for fold, (selection, size) in enumerate(zip(self._selections, self._sizes, strict=True)):
             total = sum(totals[tree] / scales[tree] for tree in range(fold * self._classes, (fold + 1) * self._classes))

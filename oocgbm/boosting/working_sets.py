@@ -59,7 +59,7 @@ class WorkingSets(Growth):
         ranges, spans = BitRanges(*first_bits, rows.features.bits[wanted]), rows.adding_trees(trees, bins)
         if sample:
             sample.draw_again(earlier.state["rows"], spans, self._copied, ranges)
-            self._unapplied = earlier.trees(range(scored_rounds, earlier.rounds))
+            self._unapplied = list(earlier.trees(range(scored_rounds, earlier.rounds)))
             self.scanner.rows.add_trees(self._unapplied)
         else:
             for span, held in spans:
@@ -111,12 +111,12 @@ class WorkingSets(Growth):
         self._unapplied = []
 
     def _admit(self, chooser: WorkingFeatures, slots: FeatureSlots) -> tuple[np.ndarray, np.ndarray]:
-        """Gives the chosen features their places. Returns them all, and those that were not held before."""
+        """Gives the chosen features their places. Returns this worker's, and those that were not held before."""
         self.candidates = chooser.chosen
         wanted = np.unique(np.concatenate(self.candidates))
         new = slots.admit(wanted, np.zeros(len(self._all_rows.features)))
         self.scanner.set_layout(slots.layout())
-        return wanted, new
+        return wanted[slots.is_own[wanted]], new
 
     def _whole_rows(self) -> BitRanges:
         widths = self._all_rows.bins.places.group_widths

@@ -45,6 +45,8 @@ def describe(outlook: Outlook) -> dict[str, Any]:
 
     return {
         "device": outlook.device_name,
+        "workers": len(outlook.division.shares),
+        "workers_own": "features" if outlook.division.by_features else "rows",
         "store_bytes": outlook.store.nbytes,
         "gpu_memory": outlook.budgets.gpu_bytes,
         "host_memory": outlook.budgets.host_bytes,
@@ -80,8 +82,9 @@ def _summary(facts: dict[str, Any]) -> str:
     settings = " ".join(
         f"{name}={str(value).lower()}" for name, value in facts["modes"][facts["recommended"]]["settings"].items()
     )
+    team = f"{facts['workers']} workers that own {facts['workers_own']}, each on " if facts["workers"] > 1 else ""
     sections = [
-        f"{format_bytes(facts['store_bytes'])} of bins on {facts['device']}, with {' and '.join(budgets)}",
+        f"{format_bytes(facts['store_bytes'])} of bins on {team}{facts['device']}, with {' and '.join(budgets)}",
         format_table([["", *({"gpu": "GPU", "ram": "RAM", "disk": "Disk"}[tier] for tier in tiers)], *memory]),
         "Rates in GB/s: " + " ".join(f"{name}={rate:.4g}" for name, rate in facts["rates"].items()),
         f"As given: {facts['scans_per_round']:.2f} scans and {_duration(facts['seconds_per_round'])} a round, "

@@ -196,8 +196,6 @@ def _read_gpu_ids(value: Any) -> tuple[int, ...]:
     ids = tuple(max(0, integer(-1).read(item)) for item in as_list(value))
     if not ids:
         raise ValueError
-    if len(ids) > 1:
-        raise ValueError("training on several GPUs is not implemented")
     return ids
 
 
@@ -238,7 +236,7 @@ COLUMNS_OR_AUTO = Kind(COLUMNS.description, lambda value: "" if as_word(value) =
 DURATION = Kind("seconds, or a time such as 90m, 4h30m or 2-12:00:00", _read_duration)
 APPEND = Kind("true or rows, columns, or false", _read_append)
 ADDRESS = Kind("an address such as tcp://host:8786", _read_address)
-GPU_IDS = Kind("a GPU's number from 0", _read_gpu_ids)
+GPU_IDS = Kind("GPU numbers from 0, separated by commas", _read_gpu_ids)
 WORKING_SET = Kind("a count, a fraction below 1, auto, or off", _read_working_set)
 ROWS = Kind("a range such as 0:800000, a file of row numbers, column==value or column!=value", _read_rows)
 DELIMITER = Kind("comma, tab, semicolon, pipe, space or another sign", _read_delimiter)

@@ -231,7 +231,7 @@ class Params:
     kernel_rate: float | None = _rates(None, POSITIVE, "GB/s of bins through the histogram kernel.")
 
     device_type: str = _machine("auto", kinds.DEVICE, "auto takes a GPU if one works; cuda never falls back.", "device")
-    gpu_device_id: tuple[int, ...] = _machine((0,), kinds.GPU_IDS, "Which GPU to use.")
+    gpu_device_id: tuple[int, ...] = _machine((0,), kinds.GPU_IDS, "Which GPU to use. A list starts a worker for each.")
     gpu_memory: int | None = _machine(
         None, or_auto(SIZE), "GPU budget, beyond the CUDA context; auto is most of what is free."
     )
@@ -245,8 +245,15 @@ class Params:
     watchdog_action: str = _machine(
         "warn", kinds.choice({"warn": "", "exit": ""}), "exit ends a stalled run, so that a scheduler can restart it."
     )
-    num_workers: int = _machine(0, integer(0), "Start a local dask cluster of this many processes, to bin with.")
-    scheduler: str | None = _machine(None, kinds.ADDRESS, "A running dask scheduler, to bin with.")
+    num_workers: int = _machine(0, integer(0), "Start a local dask cluster of this many processes.")
+    scheduler: str | None = _machine(None, kinds.ADDRESS, "A running dask scheduler.")
+    tree_learner: str = _machine(
+        "auto",
+        kinds.choice({"auto": "serial", "feature": "feature_parallel", "data": "data_parallel voting voting_parallel"}),
+        "Whether workers own features or rows (data). The trees are the same.",
+        "tree tree_type tree_learner_type",
+    )
+    worker_timeout: float = _machine(60.0, kinds.DURATION, "Train on without a worker that is silent for this long.")
     scratch_dir: str | None = _machine(
         None, PATH, "Folder for spilled state and temporary stores; by default the system's temporary folder."
     )

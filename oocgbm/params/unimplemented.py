@@ -23,7 +23,6 @@ INTERNAL = (
     "save_binary is_save_binary is_save_binary_file",
     "time_out",
     "top_k topk",
-    "tree_learner tree tree_type tree_learner_type",
     "two_round two_round_loading use_two_round_loading",
 )
 

@@ -20,7 +20,7 @@ class Places(NamedTuple):
     """Where the features lie in a packed row."""
 
     first_bits: np.ndarray
-    """int64 [features]; a group takes 256 of them, whatever its width."""
+    """int64 [features]; a group takes 256 of them, whatever its width. Another worker's feature has -1."""
     group_widths: np.ndarray
 
 

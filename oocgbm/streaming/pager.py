@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oocgbm import progress
-from oocgbm.streaming.bins import PageRequest, Places, page_of
+from oocgbm.streaming.bins import GROUP_BITS, PageRequest, Places, page_of
 from oocgbm.streaming.plan import Plan, TablePlan, Tier, strip_bytes
 from oocgbm.streaming.reader import Staging, StripReader, Strips, runs_of
 from oocgbm.streaming.tile_cache import TileCache
@@ -38,7 +38,8 @@ class _Fetch:
         self.addresses = cache.offsets[self.span, self.groups]
         tiers = cache.plan.shelf_tiers[self.span, self.groups // cache.plan.shelf_groups]
         self.in_ram, self.on_disk = np.flatnonzero(tiers == Tier.HOST), np.flatnonzero(tiers == Tier.DISK)
-        self.read = Strips(cache.store, cache.plan.span_blocks[self.span], self.groups[self.on_disk])
+        in_store = cache.plan.shape.first_group + self.groups[self.on_disk]
+        self.read = Strips(cache.store, cache.plan.span_blocks[self.span], in_store)
         absent_widths = cache.plan.shape.group_widths[self.groups[tiers != Tier.DEVICE]]
         self.absent_bytes = cache.plan.span_rows[self.span] * int(absent_widths.sum())
         self.slot: _Slot | None = None
@@ -128,8 +129,10 @@ class StoredBins:
 
     def __init__(self, cache: TileCache, pager: Pager) -> None:
         self._cache, self._pager = cache, pager
-        features = cache.store.features
-        self.places = Places(8 * features.byte_offset + features.bit_shift, features.group_widths)
+        features, shape = cache.store.features, cache.plan.shape
+        first_bits = 8 * features.byte_offset + features.bit_shift - GROUP_BITS * shape.first_group
+        is_own = (first_bits >= 0) & (first_bits < GROUP_BITS * len(shape.group_widths))
+        self.places = Places(np.where(is_own, first_bits, -1), shape.group_widths)
         self.page_groups = cache.plan.page_groups
 
     def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[Page]]:

@@ -49,6 +49,10 @@ class TableShape:
     """Bytes per row of each array of row state."""
     grows_trees: bool
     copied_widths: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    first_group: int = 0
+    """The store's number for the first of `group_widths`. All else counts groups from there."""
+    is_cached: bool = True
+    """False for bins that are read only once."""
 
     @cached_property
     def rows(self) -> int:

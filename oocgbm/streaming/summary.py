@@ -9,7 +9,9 @@ def bytes_by_tier(plan: Plan) -> dict[str, dict[Tier, int]]:
     tables = plan.tables
     kinds = {
         "bins": {tier: tables[0].bin_bytes(tier) for tier in Tier},
-        "validation bins": {tier: sum(table.bin_bytes(tier) for table in tables[1:]) for tier in Tier},
+        "validation bins": {
+            tier: sum(table.bin_bytes(tier) for table in tables[1:] if table.shape.is_cached) for tier in Tier
+        },
         "working set" if plan.job.scans_rarely else "look-ahead features": {
             tier: sum(table.array_bytes(tier, [COPIED_BINS]) for table in tables) for tier in Tier
         },

@@ -30,7 +30,11 @@ def fill_tiers(
         for name, tiers in table.array_tiers.items():
             items = _Items(tiers, np.array(table.span_rows) * table.shape.arrays[name])
             (hot if name in _HOT_ARRAYS or scans_rarely else cold).append(items)
-    stored = [table for table in (reversed(tables) if scans_rarely else tables) if table.shape.row_bytes]
+    stored = [
+        table
+        for table in (reversed(tables) if scans_rarely else tables)
+        if table.shape.row_bytes and table.shape.is_cached
+    ]
     bins = [_Items(table.shelf_tiers.reshape(-1), _shelf_sizes(table, on_gpu)) for table in stored]
 
     # On disk, row state would be written as well as read, so it goes first where that is the alternative.

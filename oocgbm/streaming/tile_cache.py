@@ -56,11 +56,12 @@ class TileCache:
     def adopt(self, plan: TablePlan) -> None:
         """Drops the shelves that `plan` has no place for. `load` then fetches those that are missing."""
         self.plan = plan
-        groups, step = len(plan.shape.group_widths), plan.shelf_groups
+        first, step = plan.shape.first_group, plan.shelf_groups
+        groups = range(first, first + len(plan.shape.group_widths))
         self._shelves = {
             (span, index): _Shelf(
                 plan.span_blocks[span],
-                range(index * step, min((index + 1) * step, groups)),
+                groups[index * step : (index + 1) * step],
                 Tier(plan.shelf_tiers[span, index]),
             )
             for span, index in np.argwhere(plan.shelf_tiers != Tier.DISK).tolist()
@@ -79,9 +80,11 @@ class TileCache:
                     bar.advance(size)
         self.offsets = np.zeros((len(self.plan.spans), len(self.plan.shape.group_widths)), np.int64)
         """Of each strip: its address if it is on the device, or its place in its shelf if it is on the host."""
-        for (span, _), shelf in self._shelves.items():
+        for (span, index), shelf in self._shelves.items():
             base = self.device.address(self._buffers[shelf]) if shelf.tier == Tier.DEVICE else 0
-            self.offsets[span, shelf.groups.start : shelf.groups.stop] = base + self._strips(shelf).bounds[:-1]
+            self.offsets[span, index * self.plan.shelf_groups :][: len(shelf.groups)] = (
+                base + self._strips(shelf).bounds[:-1]
+            )
 
     def verify(self, threads: int) -> None:
         """Checksums every shelf again. Raises `DamagedCache`, having dropped the shelves that have changed."""

@@ -73,6 +73,11 @@ def using_gpu(gpu_id: int) -> Iterator[None]:
             cuda.runtime.setDevice(previous)
 
 
+def list_gpu_addresses() -> list[str]:
+    """The visible GPUs' places on the PCI bus, by id. Raises as `list_gpus` does."""
+    return [str(_import_cupy().cuda.runtime.deviceGetPCIBusId(gpu)) for gpu in range(len(list_gpus()))]
+
+
 class _StreamQueue:
     def __init__(self, cuda: Any) -> None:
         self._cuda = cuda

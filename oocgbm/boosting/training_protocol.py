@@ -1,0 +1,63 @@
+"""What a session asks of whatever grows its trees: one device (`Trainer`), or a cluster of them."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from oocgbm.boosting.estimate import Expectation
+from oocgbm.boosting.growth import GrowthState
+from oocgbm.boosting.job import WorkingSizes
+from oocgbm.model import Tree
+from oocgbm.params import Params
+
+Scores = list[tuple[str, float, bool]]
+"""Each metric's name and value, and whether higher is better."""
+
+
+class Probe(NamedTuple):
+    """Rows to evaluate: a validation set, counted from 1, or else a fold's training or held-out rows."""
+
+    validation: int = 0
+    fold: int = 0
+    held_out: bool = False
+
+
+class Boosted(NamedTuple):
+    trees: list[Tree]
+    """For each class of each fold, as they grew."""
+    growth: GrowthState
+
+
+class Training(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def is_started(self) -> bool: ...
+
+    def activate(self) -> AbstractContextManager[None]:
+        """Surrounds all other calls."""
+
+    def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
+        """Allocates nothing. `sizes` are those of a run that has begun."""
+
+    def expect(self, rounds: int) -> list[Expectation]:
+        """For each device. It may take some seconds to measure, if so many rounds will take long."""
+
+    def start(self, rounds: Sequence[list[Tree]], growth: GrowthState) -> None:
+        """Builds what the plan says, and brings it to where these rounds left the run."""
+
+    def boost(self, params: Params) -> Boosted: ...
+
+    def evaluate(self, probes: Sequence[Probe]) -> list[Scores]: ...
+
+    def verify(self) -> None:
+        """Checksums all the bins that are held in memory. Raises `DamagedCache`."""
+
+    def seconds_to_verify(self) -> float:
+        """A guess on the long side."""
+
+    def stop(self) -> None:
+        """Frees all but the caches."""
+
+    def report(self) -> dict[str, Any]: ...

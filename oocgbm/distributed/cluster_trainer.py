@@ -1,0 +1,163 @@
+"""Trains on a dask cluster. When workers come or go, the store is shared out again and the round is redone."""
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from oocgbm.boosting.estimate import Expectation
+from oocgbm.boosting.growth import GrowthState
+from oocgbm.boosting.job import WorkingSizes
+from oocgbm.boosting.setup import Setup
+from oocgbm.boosting.team import Share
+from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
+from oocgbm.distributed.calling import Remote, WorkersLost, as_own
+from oocgbm.distributed.cluster import ClusterError
+from oocgbm.distributed.roster import Roster
+from oocgbm.distributed.shares import divide
+from oocgbm.model import Tree
+from oocgbm.params import Params
+from oocgbm_storage import GROUP_BYTES
+
+_MOST_ATTEMPTS_AT_A_STEP = 6
+_SUMMED = ("bytes_scanned", "bytes_from_disk", "bytes_to_device", "bytes_between_workers")
+
+
+class ClusterTrainer:
+    """`training_protocol.Training` says what each method does."""
+
+    def __init__(self, setup: Setup, client: Any) -> None:
+        self._setup, self._roster = setup, Roster(setup, client)
+        self._caller = self._roster.caller
+        self._shares: dict[Remote, Share] = {}
+        self._teams_formed = 0
+        self._sizes: WorkingSizes | None = None
+        self._rounds: list[list[Tree]] = []
+        self._growth: GrowthState = {}
+        self._is_planned = self.is_started = False
+        self._exchange_seconds = 0.0
+
+    def close(self) -> None:
+        self._roster.close()
+
+    @property
+    def name(self) -> str:
+        return f"{len(self._shares)} worker{'s' if len(self._shares) > 1 else ''}"
+
+    def activate(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
+        """A worker knows for itself whether it ran short."""
+        self._sizes, self._is_planned = sizes, False
+        self._together(None)
+        assert self._sizes is not None
+        return self._sizes
+
+    def expect(self, rounds: int) -> list[Expectation]:
+        expectations = [own for (own,) in self._together("expect", rounds)]
+        return [
+            Expectation(
+                f"{remote.name}, with {self._describe(share)}", plan, seconds and seconds + self._exchange_seconds
+            )
+            for (remote, share), (_, plan, seconds) in zip(self._shares.items(), expectations, strict=True)
+        ]
+
+    def start(self, rounds: Sequence[list[Tree]], growth: GrowthState) -> None:
+        self._is_planned &= not (rounds or self._rounds)
+        self._rounds, self._growth = list(rounds), growth
+        self._together(None, needs_engines=True)
+
+    def boost(self, params: Params) -> Boosted:
+        if self._roster.update():
+            self._reconsider()
+        boosted: Boosted = self._together("boost", params, needs_engines=True)[0]
+        self._rounds.append(boosted.trees)
+        self._growth = boosted.growth
+        return boosted
+
+    def evaluate(self, probes: Sequence[Probe]) -> list[Scores]:
+        return self._together("evaluate", probes, needs_engines=True)[0] if probes else []
+
+    def verify(self) -> None:
+        """What a lost worker held can no longer be checked."""
+        self._each("verify")
+
+    def seconds_to_verify(self) -> float:
+        return max(self._each("seconds_to_verify"), default=0.0)
+
+    def stop(self) -> None:
+        self._is_planned = self.is_started = False
+        self._caller.call_apart("leave_team", dict.fromkeys(self._shares, ()))
+
+    def report(self) -> dict[str, Any]:
+        reports = {remote: remote.report for remote in self._roster.everyone if remote.report}
+        workers = [
+            {"address": remote.address, "share": self._describe(self._shares.get(remote)), **report}
+            for remote, report in reports.items()
+        ]
+        return {
+            "device": "+".join(sorted({report["device"] for report in reports.values()})),
+            "device_name": self.name,
+            "passes": max(report["passes"] for report in reports.values()),
+            **{name: sum(report[name] for report in reports.values()) for name in _SUMMED},
+            "peak_gpu_bytes": max(report["peak_gpu_bytes"] for report in reports.values()),
+            "workers": workers,
+        }
+
+    def _each(self, method: str) -> list[Any]:
+        answers = self._caller.call_apart(method, dict.fromkeys(self._shares, ()))
+        for remote, answer in answers.items():
+            if answer.error:
+                raise as_own(answer.error, remote)
+        return [answer.value for answer in answers.values()]
+
+    def _together(self, method: str | None, *arguments: Any, needs_engines: bool = False) -> list[Any]:
+        """Has the team call `method`, after whatever it takes to have a team."""
+        for _ in range(_MOST_ATTEMPTS_AT_A_STEP):
+            try:
+                if not self._is_planned:
+                    self._form_team()
+                if needs_engines and not self.is_started:
+                    self._caller.call(list(self._shares), "start", self._rounds, self._growth)
+                    self.is_started = True
+                return self._caller.call(list(self._shares), method, *arguments) if method else []
+            except WorkersLost as loss:
+                cause, self._is_planned = str(loss), False
+        raise ClusterError(
+            f"{_MOST_ATTEMPTS_AT_A_STEP} attempts at one step have failed ({cause}); "
+            "if workers run out of memory, lower host_memory"
+        )
+
+    def _reconsider(self) -> None:
+        try:
+            self._is_planned &= self._divide() == self._shares
+        except WorkersLost:
+            self._is_planned = False
+
+    def _divide(self) -> dict[Remote, Share]:
+        setup, workers = self._setup, self._roster.workers
+        division = divide(setup.params, setup.tables(), len(setup.averages), self._roster.offers())
+        self._exchange_seconds = division.exchange_seconds
+        return {workers[index].remote: share for index, share in division.shares.items()}
+
+    def _form_team(self) -> None:
+        if self.is_started:
+            self.verify()  # a new share drops the bins that the last rounds were grown on
+        self.stop()
+        self._roster.update()
+        self._shares, self._teams_formed = self._divide(), self._teams_formed + 1
+        team = (self._teams_formed, [remote.address for remote in self._shares])
+        planning = (bool(self._rounds or self._setup.input_trees), self._sizes, self._roster.seconds_to_join)
+        orders = {remote: (*team, rank, share, *planning) for rank, (remote, share) in enumerate(self._shares.items())}
+        self._sizes, self._is_planned = self._caller.call_each("join_team", orders)[0], True
+
+    def _describe(self, share: Share | None) -> str:
+        if share is None or share.rows is None:
+            return "none"
+        if share.groups is None:
+            return f"rows {share.rows[0].start:,} to {share.rows[0].stop:,}"
+        groups = self._setup.store.features.byte_offset // GROUP_BYTES
+        return f"{np.count_nonzero((groups >= share.groups.start) & (groups < share.groups.stop)):,} features"

@@ -1,0 +1,228 @@
+"""One worker's part in one run: an actor with a thread of its own, which lasts as long as the client's link to it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import pickle
+import queue
+import socket
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+from distributed.core import Status as DaskStatus
+
+from oocgbm import progress, stopping
+from oocgbm.boosting.job import WorkingSizes
+from oocgbm.boosting.setup import Setup
+from oocgbm.boosting.team import Share
+from oocgbm.boosting.trainer import Trainer
+from oocgbm.distributed.linked_team import Inbox, LinkedTeam
+from oocgbm.distributed.links import HANDLER, Link
+from oocgbm.distributed.machines import Machine, describe_machine
+from oocgbm.distributed.shares import Offer
+from oocgbm.params import Params
+from oocgbm.streaming.devices import choose_device, find_budgets
+from oocgbm.streaming.rates import measure_kernel, measure_pcie
+from oocgbm.streaming.tile_cache import TileCache
+from oocgbm_kernels import DeviceMemoryError
+
+SECONDS_BETWEEN_SIGNS = 0.25
+
+
+class Command(NamedTuple):
+    number: int
+    method: str
+    """Of `Work`, or else of its trainer. Empty to cut short the command with this number."""
+    arguments: tuple[Any, ...] = ()
+
+
+class Sign(NamedTuple):
+    """Of life, while a command is under way."""
+
+    beats: int
+    is_waiting: bool
+    step: tuple[str, int | None, progress.Unit, int] | None
+    """The innermost task: its description, total, unit and what is done."""
+
+
+class Answer(NamedTuple):
+    number: int
+    value: Any
+    error: BaseException | None
+    report: dict[str, Any]
+
+
+class Work:
+    """What the client's commands call."""
+
+    def __init__(self, worker: Any, run: str) -> None:
+        self._worker, self._run = worker, run
+        self.inboxes: defaultdict[tuple[int, int], Inbox] = defaultdict(Inbox)
+        """By the team's number and the sender's rank."""
+        self.team: LinkedTeam | None = None
+        self.trainer: Trainer | None = None
+        self.is_short_of_memory = False
+        self._bytes_sent_before = 0
+        self._stack = contextlib.ExitStack()
+
+    def describe(self, params: Params) -> Machine:
+        return describe_machine(self._worker, params)
+
+    def prepare(self, pickled_setup: bytes, settings: Mapping[str, Any]) -> tuple[str, Offer]:
+        """`settings` has this worker's device, threads and share of the machine. Returns the device's name too."""
+        setup: Setup = cloudpickle.loads(pickled_setup)
+        settings = dict(settings)
+        gpu_share, params = settings.pop("gpu_share"), setup.params.updated(settings)
+        self._stack.enter_context(progress.verbosity(min(params.verbosity, 0)))
+        self._device = device = choose_device(params)
+        self._stack.enter_context(device.activate())
+        TileCache.empty_idle()
+        self._budgets = budgets = find_budgets(params, device, [])
+        if budgets.gpu_bytes and params.gpu_memory is None:
+            self._budgets = dataclasses.replace(budgets, gpu_bytes=int(budgets.gpu_bytes * gpu_share))
+            params = params.updated({"gpu_memory": self._budgets.gpu_bytes})
+        caches = [TileCache(rows.store, device) for rows in setup.sets]
+        for cache in caches:
+            cache.in_use = True
+        self.trainer = Trainer(dataclasses.replace(setup, params=params), caches)
+        return device.name, Offer(self._budgets)
+
+    def measure(self) -> Offer:
+        room = min(self._budgets.device_bytes, self._budgets.host_bytes) // 8
+        return Offer(self._budgets, measure_kernel(self._device, room), measure_pcie(self._device, room))
+
+    def join_team(
+        self,
+        number: int,
+        addresses: Sequence[str],
+        rank: int,
+        share: Share,
+        has_earlier_trees: bool,
+        sizes: WorkingSizes | None,
+        timeout: float,
+    ) -> WorkingSizes:
+        """Leaves the team before, and plans for this one."""
+        assert self.trainer is not None
+        self.leave_team()
+        for key in [key for key in list(self.inboxes) if key[0] < number]:
+            del self.inboxes[key]
+        self.team = LinkedTeam(addresses, rank, lambda sender: self.inboxes[number, sender])
+        self.team.connect(self._worker, timeout, run=self._run, team=number)
+        self.trainer.take_share(share._replace(team=self.team), has_earlier_trees)
+        is_short_of_memory, self.is_short_of_memory = self.is_short_of_memory, False
+        return self.trainer.plan(sizes, is_short_of_memory)
+
+    def leave_team(self) -> None:
+        if self.team:
+            self.team.close()
+            self.team, self._bytes_sent_before = None, self._bytes_sent()
+        if self.trainer:
+            self.trainer.stop()
+
+    def perform(self, command: Command) -> Any:
+        try:
+            return getattr(self if hasattr(self, command.method) else self.trainer, command.method)(*command.arguments)
+        except Exception:
+            # Leaving a device's context is what turns its driver's errors into ours.
+            with self.trainer.activate() if self.trainer else contextlib.nullcontext():
+                raise
+
+    def report(self) -> dict[str, Any]:
+        return self.trainer.report() | {"bytes_between_workers": self._bytes_sent()} if self.trainer else {}
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception), self._stack:  # nobody is left to tell
+            self.leave_team()
+            self.trainer = None
+
+    def _bytes_sent(self) -> int:
+        return self._bytes_sent_before + (self.team.bytes_sent if self.team else 0)
+
+
+class _Member:
+    def __init__(self, worker: Any, run: str, link: Link) -> None:
+        self.work, self._link = Work(worker, run), link
+        self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._current: tuple[int, stopping.Scope, progress.Run] | None = None
+        self._cut_through = 0
+        """The number of the last command that is no longer wanted."""
+
+    async def serve(self) -> None:
+        threading.Thread(target=self._obey, name="oocgbm-member", daemon=True).start()
+        signs = asyncio.ensure_future(self._give_signs())
+        try:
+            await self._link.listen(self._receive)
+        finally:
+            signs.cancel()
+
+    def _receive(self, message: bytes | None) -> None:
+        command = None if message is None else pickle.loads(message)
+        if command is None or not command.method:
+            with self._lock:
+                self._cut_through = command.number if command else 2**62
+                if self._current and self._current[0] <= self._cut_through:
+                    self._current[1].request = "the client"
+        if command is None or command.method:
+            self._commands.put(command)
+
+    async def _give_signs(self) -> None:
+        while True:
+            await asyncio.sleep(SECONDS_BETWEEN_SIGNS)
+            if current := self._current:
+                run, team = current[2], self.work.team
+                steps = [(task.description, task.total, task.unit, task.completed) for task in list(run.tasks)]
+                self._link.send(pickle.dumps(Sign(run.beats, bool(team and team.is_waiting), (steps or [None])[-1])))
+
+    def _obey(self) -> None:
+        with progress.verbosity(0) as run, stopping.scope(None) as scope, contextlib.closing(self.work):
+            while command := self._commands.get():
+                with self._lock:
+                    self._current = (command.number, scope, run)
+                    scope.request = "the client" if command.number <= self._cut_through else None
+                self._link.send(self._answer(command))
+                self._current = None
+
+    def _answer(self, command: Command) -> bytes:
+        try:
+            stopping.poll()
+            return pickle.dumps(Answer(command.number, self.work.perform(command), None, self.work.report()))
+        except (Exception, stopping.Stop) as error:
+            self.work.is_short_of_memory |= isinstance(error, DeviceMemoryError)
+            return pickle.dumps(Answer(command.number, None, _portable(error), self.work.report()))
+
+
+def _portable(error: BaseException) -> BaseException:
+    """A copy that the client can rebuild, and that keeps its traceback for a bug report."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.worker_traceback = f"on a worker on {socket.gethostname()}:\n{trace}"
+    return copy
+
+
+def install(worker: Any) -> None:
+    """Has a dask worker take links."""
+    members: dict[str, _Member] = {}
+
+    async def take_link(comm: Any, run: str, team: int | None = None, sender: int = 0) -> Any:
+        """The client's link starts a member. Those of its team deliver to it."""
+        link = Link(comm)
+        if team is None:
+            members[run] = _Member(worker, run, link)
+            try:
+                await members[run].serve()
+            finally:
+                del members[run]
+        elif run in members:
+            await link.listen(members[run].work.inboxes[team, sender].put)
+        comm.abort()
+        return DaskStatus.dont_reply
+
+    worker.handlers.setdefault(HANDLER, take_link)

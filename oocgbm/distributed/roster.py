@@ -1,0 +1,167 @@
+"""The workers that a run can count on. It takes in new ones, and lets go of those that are lost."""
+
+import asyncio
+import dataclasses
+import secrets
+import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any
+
+import cloudpickle
+
+from oocgbm import progress, stopping
+from oocgbm.boosting.setup import Setup
+from oocgbm.distributed.calling import Caller, Remote, as_own
+from oocgbm.distributed.cluster import ClusterError
+from oocgbm.distributed.links import Link
+from oocgbm.distributed.machines import allot, card_of
+from oocgbm.distributed.shares import Offer
+from oocgbm.progress import log
+from oocgbm.version import __version__
+from oocgbm_storage import StoreError
+
+_SECONDS_BETWEEN_LOOKS = 0.2
+# A new worker first has to import oocgbm.
+_LEAST_SECONDS_TO_JOIN = 60.0
+
+
+@dataclasses.dataclass
+class Enlisted:
+    remote: Remote
+    offer: Offer
+    kind: tuple[str, str]
+    """Its host and its device's name. Workers of one kind are taken to be equally fast."""
+    card: tuple[str, str]
+    is_measured: bool = False
+
+
+class Roster:
+    def __init__(self, setup: Setup, client: Any) -> None:
+        self._params, self._client, self._run = setup.params, client, secrets.token_hex(8)
+        self._pickled_setup = cloudpickle.dumps(setup)
+        self.seconds_to_join = max(self._params.worker_timeout, _LEAST_SECONDS_TO_JOIN)
+        self.caller = Caller(self._params.worker_timeout, self._params.watchdog_timeout / 2)
+        self.workers: list[Enlisted] = []
+        self.everyone: list[Remote] = []
+        """Those that were lost too."""
+        self._seen: set[str] = set()
+
+    def close(self) -> None:
+        for remote in self.everyone:
+            remote.link.close()
+
+    def update(self) -> bool:
+        """Waits until there is a worker. Returns whether any came or went.
+
+        A worker that is unfit is an error at the start of a run, and later only a warning.
+        """
+        before = list(self.workers)
+        with progress.task("Waiting for a worker"):
+            while True:
+                for worker in self.workers:
+                    if worker.remote.lost_because:
+                        log.warning("going on without %s: %s", worker.remote.name, worker.remote.lost_because)
+                self.workers = [worker for worker in self.workers if not worker.remote.lost_because]
+                if addresses := sorted(self._addresses() - self._seen):
+                    self._enlist(addresses, is_strict=not self._seen)
+                if self.workers:
+                    return self.workers != before
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                stopping.poll()
+
+    def offers(self) -> list[Offer]:
+        if len({worker.kind for worker in self.workers}) == 1:
+            return [Offer(worker.offer.budgets) for worker in self.workers]
+        unknown = {worker.remote: worker for worker in self.workers if not worker.is_measured}
+        for worker, offer in zip(unknown.values(), self.caller.call(list(unknown), "measure"), strict=True):
+            worker.offer, worker.is_measured = offer, True
+        offers = []
+        for worker in self.workers:
+            _, *rates = zip(*(other.offer for other in self.workers if other.kind == worker.kind), strict=True)
+            offers.append(Offer(worker.offer.budgets, *map(statistics.fmean, rates)))
+        return offers
+
+    def _addresses(self) -> set[str]:
+        try:
+            if self._client.status != "running":
+                raise OSError("the connection has closed")
+            return set(self._client.sync(self._client.scheduler.ncores, callback_timeout=self.seconds_to_join))
+        except (OSError, CancelledError, RuntimeError, AttributeError) as error:
+            raise ClusterError(f"the dask scheduler is gone ({str(error) or 'it does not answer'})") from None
+
+    def _enlist(self, addresses: Sequence[str], is_strict: bool) -> None:
+        def refuse(error: BaseException) -> None:
+            if is_strict:
+                raise error
+            log.warning("a new worker is not used: %s", error)
+
+        def ask(method: str, arguments: dict[Remote, tuple[Any, ...]]) -> dict[Remote, Any]:
+            answers = self.caller.call_apart(method, arguments)
+            for remote in arguments.keys() - answers.keys():
+                log.warning("going on without %s: %s", remote.name, remote.lost_because)
+            for remote, (_, _, error, _) in answers.items():
+                if error:
+                    remote.link.close()
+                    is_blind = isinstance(error, StoreError)
+                    refuse(_cannot_see(remote, error) if is_blind else as_own(error, remote))
+            return {
+                remote: answers[remote].value for remote in arguments if remote in answers and not answers[remote].error
+            }
+
+        self._seen.update(addresses)
+        remotes = []
+        with ThreadPoolExecutor(len(addresses)) as pool:
+            openings = [pool.submit(self._open, address) for address in addresses]
+        for address, opening in zip(addresses, openings, strict=True):
+            if not opening.exception():
+                remotes.append(self.caller.adopt(address, opening.result()))
+        self.everyone += remotes
+        for address, opening in zip(addresses, openings, strict=True):
+            # One that has died since the scheduler listed it is no cause for an error.
+            if (error := opening.exception()) and address in self._addresses():
+                refuse(error)
+
+        params = self._params
+        machines = ask("describe", dict.fromkeys(remotes, (params,)))
+        allotted = allot(params, list(machines.values()), [worker.card for worker in self.workers])
+        settings = dict(zip(machines, allotted, strict=True))
+        prepared = ask("prepare", {remote: (self._pickled_setup, own) for remote, own in settings.items()})
+        for remote, (device, offer) in prepared.items():
+            remote.name = f"{device} at {remote.address}"
+            card = card_of(machines[remote], settings[remote]["gpu_device_id"])
+            self.workers.append(Enlisted(remote, offer, (machines[remote].host, device), card))
+            if not is_strict:
+                log.info("A new worker has joined: %s", remote.name)
+
+    def _open(self, address: str) -> Link:
+        client, version = self._client, __version__
+
+        # A local function travels whole, so it runs where oocgbm is absent or another version too.
+        def install(dask_worker: Any) -> str:
+            try:
+                import oocgbm
+            except ImportError:
+                return "no oocgbm"
+            if oocgbm.__version__ == version:
+                from oocgbm.distributed import member
+
+                member.install(dask_worker)
+            return f"oocgbm {oocgbm.__version__}"
+
+        try:
+            found = client.run(install, workers=[address], callback_timeout=self.seconds_to_join)[address]
+            if found == f"oocgbm {version}":
+                opening = Link.open(address, client.connection_args, self.seconds_to_join, run=self._run)
+                return asyncio.run_coroutine_threadsafe(opening, client.loop.asyncio_loop).result()
+        except (OSError, KeyError) as error:
+            raise ClusterError(f"cannot reach the worker {address}: {str(error) or 'it does not answer'}") from None
+        raise ClusterError(f"the worker {address} has {found}, but this is oocgbm {version}")
+
+
+def _cannot_see(remote: Remote, error: BaseException) -> ClusterError:
+    return ClusterError(
+        f"{remote.name} does not see the store ({error}); it must be on a file system that all workers share, "
+        "under the same path, and so must scratch_dir for data that is binned on the way"
+    )

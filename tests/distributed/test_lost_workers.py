@@ -1,0 +1,155 @@
+"""Workers, schedulers and clients that die, stall, come late or do not fit, on clusters started as users do."""
+
+import itertools
+import os
+import signal
+import subprocess
+import threading
+
+import numpy as np
+import pytest
+from distributed import Client
+
+import oocgbm
+from clusters import UsersCluster, dask_commands, wait_until
+from command_line import COMMAND, call, error_of, succeeded
+from training_samples import QUIET, mixed_table, trees_of
+
+PARAMS = {"device_type": "cpu", "num_leaves": 6, "bagging_fraction": 0.8, "bagging_freq": 1, "verbosity": 0}
+WORDS = [f"{name}={value}" for name, value in PARAMS.items() if name != "verbosity"]
+needs_signals = pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs POSIX signals")
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stores")
+    for name, shape in {"wide": (300, 1500), "tall": (5000, 12)}.items():
+        oocgbm.build_store(mixed_table(*shape, seed=0), folder / name, QUIET | {"chunk_rows": 512})
+    return {name: folder / name for name in ("wide", "tall")}
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with dask_commands(tmp_path) as run:
+        yield UsersCluster(run, tmp_path)
+
+
+def alone(store, rounds):
+    return trees_of(oocgbm.train(PARAMS, oocgbm.Dataset(store), rounds))
+
+
+@needs_signals
+def test_any_number_of_workers_gives_one_model_while_they_die_stall_and_join(cluster, stores, tmp_path, caplog):
+    processes = {process.pid: process for process in (cluster.add_worker() for _ in range(5))}
+    with Client(cluster.address, set_as_default=False) as client:
+        client.wait_for_workers(5)
+        pids = client.run(os.getpid)
+
+        def train(name, rounds=3, upset=None, **settings):
+            def after_two_rounds(env):
+                if upset and env.iteration == 1:
+                    upset()
+
+            data = oocgbm.Dataset(stores[name])
+            booster = oocgbm.train(PARAMS | settings, data, rounds, callbacks=[after_two_rounds], client=client)
+            assert trees_of(booster) == alone(stores[name], rounds)
+            shares = [worker["share"] for worker in booster.report["workers"] if worker["share"] != "none"]
+            assert {share.endswith("features") for share in shares} == {name == "wide" and len(shares) > 1}
+            return len(shares)
+
+        def kill_in_mid_round():
+            address, pid = pids.popitem()
+            marker = tmp_path / f"held-{pid}"
+
+            def hold(marker=marker):
+                from oocgbm.boosting.scanner import Scanner
+
+                Scanner.scan = lambda *arguments: (marker.touch(), threading.Event().wait())
+
+            client.run(hold, workers=[address])
+            threading.Thread(target=lambda: (wait_until(marker.exists), processes[pid].kill())).start()
+
+        assert [train("wide"), train("tall")] == [5, 5]
+        assert [train("wide", 5, kill_in_mid_round), train("tall", 5, kill_in_mid_round)] == [4, 3]
+        assert caplog.text.count("its connection has closed") == 2
+        assert [train("wide"), train("tall")] == [3, 3]
+
+        stalled = processes[pids.popitem()[1]]
+        assert train("wide", 5, lambda: stalled.send_signal(signal.SIGSTOP), worker_timeout=3) == 2
+        assert "it has been silent for 0:00:03" in caplog.text
+        stalled.kill()
+        wait_until(lambda: len(client.nthreads()) == 2)
+        assert [train("wide"), train("tall"), train("tall", 5, kill_in_mid_round)] == [2, 2, 1]
+        assert [train("wide"), train("tall")] == [1, 1]
+        assert train("wide", 4, lambda: (cluster.add_worker(), client.wait_for_workers(2))) == 2
+
+
+@needs_signals
+def test_the_commands_resume_after_the_client_and_then_the_scheduler_die(tmp_path):
+    X, y = mixed_table(3000, 12, seed=1)
+    np.save(tmp_path / "table.npy", np.column_stack([y, X]))
+    store, saved = tmp_path / "store", tmp_path / "saved"
+    with dask_commands(tmp_path) as run:
+        cluster = UsersCluster(run, tmp_path)
+        cluster.add_worker(), cluster.add_worker()
+        succeeded(call("bin", tmp_path / "table.npy", "-o", store, "chunk_rows=512", f"scheduler={cluster.address}"))
+
+        def words(rounds):
+            saving = (f"checkpoint_dir={saved}", "checkpoint_interval=0", f"scheduler={cluster.address}")
+            return ["train", str(store), "-o", str(tmp_path / "model.txt"), *WORDS, f"num_iterations={rounds}", *saving]
+
+        def saved_rounds():
+            return len(list(saved.glob("checkpoint-*")))
+
+        with subprocess.Popen([*COMMAND, *words(100_000)]) as process:
+            wait_until(lambda: saved_rounds() >= 2)
+            process.kill()
+        before = saved_rounds()
+        killer = threading.Thread(
+            target=lambda: (wait_until(lambda: saved_rounds() > before), cluster.scheduler.kill())
+        )
+        killer.start()
+        assert "the dask scheduler is gone" in error_of(call(*words(100_000)))
+        cluster, rounds = UsersCluster(run, tmp_path), saved_rounds() + 2
+        cluster.add_worker()
+        assert f"Resuming from round {rounds - 2} " in succeeded(call(*words(rounds))).stderr
+        assert trees_of(oocgbm.Booster(model_file=tmp_path / "model.txt")) == alone(store, rounds)
+
+
+def test_a_worker_of_another_version_or_without_the_store_is_named(cluster, stores):
+    cluster.add_worker()
+
+    def lose_the_mount():
+        from oocgbm_storage import Store
+
+        opening = Store.open
+        Store.open = lambda path, *others, **options: opening(f"{path}-is-not-mounted", *others, **options)
+
+    def change_the_version():
+        import oocgbm
+
+        oocgbm.__version__ = "0.0.1"
+
+    with Client(cluster.address, set_as_default=False) as client:
+        client.wait_for_workers(1)
+        for upset, finding in [(lose_the_mount, "does not see the store"), (change_the_version, "has oocgbm 0.0.1")]:
+            (address,) = client.run(upset)
+            with pytest.raises(OSError, match=f"{address} {finding}"):
+                oocgbm.train(PARAMS, oocgbm.Dataset(stores["tall"]), 1, client=client)
+
+
+@pytest.mark.gpu
+def test_gpu_workers_that_share_a_card_or_work_beside_a_cpu_give_one_model(cluster, stores):
+    cluster.add_worker(), cluster.add_worker()
+    params = PARAMS | {"device_type": "auto", "gpu_memory": "1GB"}
+    modes = [{}, {"look_ahead": True, "num_leaves": 5}, {"working_set_features": 8}, {"working_set_rows": 0.5}]
+    with Client(cluster.address, set_as_default=False) as client:
+        for workers, devices in [(2, "cuda"), (3, "cpu+cuda")]:
+            if "cpu" in devices:
+                cluster.add_worker(CUDA_VISIBLE_DEVICES="")
+            client.wait_for_workers(workers)
+            for store, mode in itertools.product(stores.values(), modes):
+                together, one = (
+                    oocgbm.train(params | mode, oocgbm.Dataset(store), 4, client=used) for used in (client, None)
+                )
+                assert (trees_of(together), together.report["device"]) == (trees_of(one), devices)
