@@ -102,14 +102,15 @@ def test_an_interrupted_command_cleans_up(line, number):
 
 
 @posix_only
-def test_ctrl_c_ends_training_with_no_model():
+def test_ctrl_c_ends_training_with_the_model_so_far_and_no_temporary_store():
     command = [*COMMAND, "train", "store", "-o", "model.txt", "num_trees=1000000", "eta=0.0001", "valid=table.csv"]
     with subprocess.Popen([*command, "scratch_dir=."], stderr=subprocess.PIPE, text=True) as process:
         assert any("[2]" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130
-    assert sorted(os.listdir()) == ["store", "table.csv"]
+    assert sorted(os.listdir()) == ["model.txt", "store", "table.csv"]
+    assert "Tree=1\n" in Path("model.txt").read_text()
 
 
 @posix_only
