@@ -57,6 +57,8 @@ def divide(params: Params, tables: Sequence[Table], folds: int, offers: Sequence
         return exchanging + scanning * math.ceil(pieces / len(offers)) / pieces
 
     by_features = seconds(by_features_seconds, len(widths)) < seconds(by_rows_seconds, int(blocks))
+    if (len(widths) >= len(offers)) != (blocks >= len(offers)):
+        by_features = len(widths) >= len(offers)  # only that way has work for everyone
     if params.tree_learner != "auto":
         by_features = params.tree_learner == "feature"
     # Each refresh would need every feature of a row in one place.

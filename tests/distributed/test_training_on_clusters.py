@@ -65,7 +65,7 @@ def test_paged_cross_validation_from_an_input_model(client, store, learner):
         model = results.pop("cvbooster")
         return model.report, ([trees_of(booster) for booster in model.boosters], results)
 
-    report, together = folds({"tree_learner": learner, "host_memory": "1900kB"}, client=client)
+    report, together = folds({"tree_learner": learner, "host_memory": "1450kB"}, client=client)
     assert together == folds({})[1]
     assert report["bytes_from_disk"] > 3 * report["store_bytes"]
 
