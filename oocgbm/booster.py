@@ -11,6 +11,7 @@ import numpy as np
 from oocgbm import progress
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.batches import is_dask
+from oocgbm.locations import locate
 from oocgbm.model import Model
 from oocgbm.model.pandas_categories import known_lists
 from oocgbm.model.predictor import Predictor
@@ -36,13 +37,14 @@ class Booster:
         model_file: str | os.PathLike[str] | None = None,
         model_str: str | None = None,
     ) -> None:
+        parsed = Params.parse(params)
         if model_file is not None and model_str is None:
-            model = read_model(model_file)
+            model = read_model(locate(model_file, parsed))
         elif model_str is not None and model_file is None:
             model = parse_model(model_str)
         else:
             raise TypeError("Booster needs either model_file or model_str; oocgbm.train makes a new model")
-        self._adopt(model, Params.parse(params))
+        self._adopt(model, parsed)
         self.params: dict[str, Any] = {name: _typed(value) for name, value in model.parameters.items()}
         self.params.update(self._params.settings)
         self.best_iteration = -1
@@ -53,6 +55,13 @@ class Booster:
         booster = cls.__new__(cls)
         booster._adopt(model, params)
         return booster
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled Booster is a model file too, so it has no credentials."""
+        params = self._params.without_credentials()
+        shown = {name: params.settings.get(name, value) for name, value in self.params.items()}
+        shown.pop("storage_options", None)
+        return vars(self) | {"_params": params, "params": shown}
 
     def _adopt(self, model: Model, params: Params) -> None:
         self._model = model
@@ -136,7 +145,7 @@ class Booster:
         importance_type: str = "split",
     ) -> Self:
         """Write LightGBM's model text. The file is replaced whole or not at all."""
-        write_model(self._select(start_iteration, num_iteration), filename, importance_type)
+        write_model(self._select(start_iteration, num_iteration), locate(filename, self._params), importance_type)
         return self
 
     def model_to_string(

@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Self
 
 from oocgbm.booster import Booster
 from oocgbm.errors import InputError
 from oocgbm.files import atomic_output
+from oocgbm.locations import locate
+from oocgbm_storage.locations import to_location
 
 
 class CVBooster:
@@ -25,7 +26,8 @@ class CVBooster:
         self.best_iteration = -1
         self.report: dict[str, Any] = {}
         if model_file is not None:
-            self._load(Path(model_file).read_bytes(), os.fsdecode(model_file))
+            path = to_location(model_file)
+            self._load(path.read_bytes(), str(path))
 
     def __getattr__(self, name: str) -> Callable[..., list[Any]]:
         if name.startswith("_") or not callable(getattr(Booster, name, None)):
@@ -51,7 +53,7 @@ class CVBooster:
         importance_type: str = "split",
     ) -> Self:
         """Write what `model_to_string` gives. The file is replaced whole or not at all."""
-        with atomic_output(filename) as path:
+        with atomic_output(locate(filename, self.boosters[0]._params) if self.boosters else filename) as path:
             path.write_text(self.model_to_string(num_iteration, start_iteration, importance_type), encoding="utf-8")
         return self
 

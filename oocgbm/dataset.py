@@ -1,7 +1,6 @@
 """Training data: a store, or anything that can be binned into one on the way."""
 
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -15,12 +14,13 @@ from oocgbm.dataset_arguments import check_array, declared_columns, read_array, 
 from oocgbm.dataset_stores import bin_on_the_way, store_conflict
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import quote
+from oocgbm.locations import names_a_store, open_store
 from oocgbm.params import Params, canonical_names
-from oocgbm.scratch_stores import Lease
 from oocgbm.selection import RowRange, RowSelection
 from oocgbm.store_columns import ColumnChoice
 from oocgbm.watchdog import watching
-from oocgbm_storage import Store, is_store
+from oocgbm_storage import Store
+from oocgbm_storage.scratch_stores import Lease
 
 # Kept outside the Datasets, which a lock would make impossible to copy.
 _OPENING_LOCKS: "weakref.WeakKeyDictionary[Dataset, threading.Lock]" = weakref.WeakKeyDictionary()
@@ -162,7 +162,7 @@ class Dataset:
         own = Params.parse(self._inherited_settings()).updated(params.settings)
         training = reference
         if reference is None and own.reference is not None:
-            reference = Store.open(own.reference)
+            reference = open_store(own.reference, own)
         # A second thread's binning would remove the store that the first is training on.
         with _OPENING_LOCKS.setdefault(self, threading.Lock()), progress.verbosity(own.verbosity):
             store = self._open_or_bin(own, reference)
@@ -171,14 +171,14 @@ class Dataset:
 
     def _open_to_predict(self, params: Params) -> Store:
         """What the model was trained with, such as its label, matters only to data that has yet to be binned."""
-        return self._constructed() if self._store is not None or self._names_a_store() else self._open(params)
-
-    def _names_a_store(self) -> bool:
-        return isinstance(self.data, str | os.PathLike) and is_store(self.data)
+        reaching = {name: params.settings.get(name) for name in ("storage_options", "cache_dir", "cache_size")}
+        if self._store is None and names_a_store(self.data, Params.parse(self._inherited_settings()).updated(reaching)):
+            return self._open(Params.parse(reaching))
+        return self._store or self._open(params)
 
     def _open_or_bin(self, params: Params, reference: Store | None) -> Store:
-        if self._store is not None or self._names_a_store():
-            store, is_own = self._store or Store.open(self.data), self._scratch is not None
+        if self._store is not None or names_a_store(self.data, params):
+            store, is_own = self._store or open_store(self.data, params), self._scratch is not None
             can_bin = is_own and self.data is not None
             names = None if is_own else self._feature_names
             conflict = store_conflict(store, params, reference, names, is_own=is_own, can_bin_again=can_bin)

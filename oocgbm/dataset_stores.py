@@ -11,10 +11,10 @@ from oocgbm.ingest import bin_source
 from oocgbm.ingest.columns import expect_header
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder
-from oocgbm.scratch_stores import Lease, lease_scratch_store
 from oocgbm.store_cache import cache_key, open_cached
 from oocgbm.store_columns import StoreColumns, find_conflict
 from oocgbm_storage import Store
+from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
 
 
 def store_conflict(

@@ -1,7 +1,6 @@
 """Output files that appear whole or not at all, and folders that one run holds at a time."""
 
 import contextlib
-import json
 import os
 import secrets
 import shutil
@@ -9,12 +8,16 @@ import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
-
-import psutil
 
 from oocgbm.errors import InputError
 from oocgbm.progress import log
+from oocgbm_storage.files import Lock, replace_file, sync_folder
+from oocgbm_storage.holders import Holder
+from oocgbm_storage.locations import Location, to_location
+from oocgbm_storage.remote import writing
+from oocgbm_storage.remote.lock import RemoteLock, Taken, check_locks
+from oocgbm_storage.remote.path import RemotePath
+from oocgbm_storage.scratch_stores import lease_scratch_store
 
 _LOCK_NAME = ".lock"
 # A file of its own, because Windows lets nobody read a locked one.
@@ -27,6 +30,8 @@ class FolderInUse(InputError):
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Raise now, before the long work, if `atomic_output(path)` would fail for want of a folder or permission."""
+    if isinstance(path := _unless_plain(path), RemotePath):
+        return writing.check_writable(path)
     if _is_stream(path):
         return
     destination = Path(os.path.realpath(path))
@@ -43,8 +48,15 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 @contextlib.contextmanager
 def atomic_output(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Give a temporary file that replaces `path` if the block ends well, and is removed if it does not."""
-    from oocgbm_storage.files import replace_file, sync_folder
-
+    if isinstance(path := _unless_plain(path), RemotePath):
+        writing.check_writable(path)
+        lease = lease_scratch_store(Path(path.scratch or tempfile.gettempdir()))
+        try:
+            yield lease.path
+            writing.upload(path, lease.path)
+        finally:
+            lease.end()
+        return
     if _is_stream(path):
         with _naming(path):
             yield Path(path)
@@ -74,6 +86,28 @@ def atomic_output(path: str | os.PathLike[str]) -> Iterator[Path]:
             temporary.unlink()
 
 
+def write_whole(path: Location, content: bytes) -> None:
+    """Into a folder that this run holds."""
+    if isinstance(path, RemotePath):
+        check_locks(path)
+        return writing.write_bytes(path, content)
+    with atomic_output(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def rename(path: Location, name: str) -> None:
+    if isinstance(path, RemotePath):
+        writing.copy(path.with_name(name), path)
+        writing.remove(path)
+    else:
+        path.replace(path.with_name(name))
+
+
+def _unless_plain(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """The location of a URL. A Path would lose the slash at the end of any other text."""
+    return to_location(path) if "://" in os.fspath(path) else path
+
+
 @contextlib.contextmanager
 def _naming(path: str | os.PathLike[str], temporary: Path | None = None) -> Iterator[None]:
     """A failed write names no file, and the temporary name would mean nothing to the user."""
@@ -90,30 +124,10 @@ def _is_stream(path: str | os.PathLike[str]) -> bool:
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
-class _Holder(NamedTuple):
-    name: str
-    pid: int
-    host: str
-    started: float
-    """Tells the process from a later one with the same pid."""
-
-    def __str__(self) -> str:
-        return f"{self.name} (pid {self.pid} on {self.host})"
-
-    def runs_here(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            is_same = self.host == socket.gethostname() and abs(process.create_time() - self.started) < 2
-            return is_same and process.status() != psutil.STATUS_ZOMBIE
-        return False
-
-
-def _read_holder(note: Path) -> _Holder | None:
-    try:
-        name, pid, host, started = json.loads(note.read_bytes())
-        return _Holder(str(name), abs(int(pid)), str(host), float(started))
-    except (OSError, ValueError, TypeError):
-        return None
+def _read_holder(note: Path) -> Holder | None:
+    with contextlib.suppress(OSError):
+        return Holder.decode(note.read_bytes())
+    return None
 
 
 @contextlib.contextmanager
@@ -123,8 +137,16 @@ def folder_lock(path: str | os.PathLike[str], holder: str) -> Iterator[None]:
     `holder` is what others are told of this one, such as "a training run". Raises `FolderInUse` without waiting.
     The lock's files are in the folder while it is held, and their names start with ".lock".
     """
-    from oocgbm_storage.files import Lock
-
+    if isinstance(path, RemotePath):
+        try:
+            remote_lock = RemoteLock(path / _LOCK_NAME, holder)
+        except Taken as other_holder:
+            raise FolderInUse(f"{path} is in use by {other_holder}") from None
+        try:
+            yield
+        finally:
+            remote_lock.release()
+        return
     folder = Path(path).absolute()
     note = folder / _HOLDER_NAME
     with contextlib.ExitStack() as stack:
@@ -139,8 +161,7 @@ def folder_lock(path: str | os.PathLike[str], holder: str) -> Iterator[None]:
             if other and other.host != socket.gethostname():
                 log.warning("%s has no file locks, so make sure that %s has ended", path, other)
             stack.callback(note.unlink, missing_ok=True)
-            this = _Holder(holder, os.getpid(), socket.gethostname(), psutil.Process().create_time())
-            note.write_text(json.dumps(this), encoding="ascii")
+            note.write_bytes(Holder.this_process(holder).encode())
         except BlockingIOError:
             raise FolderInUse(f"{path} is in use by {_read_holder(note) or 'another process'}") from None
         except OSError as error:

@@ -9,11 +9,13 @@ import numpy as np
 from oocgbm.dataset import Dataset
 from oocgbm.dealing import OUTSIDE, Dealer, deal_groups
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.row_choice import choose_indices, read_lines
 from oocgbm.selection import RowRule, RowSelection
 from oocgbm.subset import rows_of
+from oocgbm_storage.locations import Location
 
 Split = tuple[RowSelection, RowSelection]
 """The rows that a fold trains on and those that it holds out, in the store's numbers."""
@@ -35,7 +37,7 @@ def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any 
         return values if part is data else rows.gather(partial(rows_of(data).spread, _reader(values)))
 
     if params.group_file is not None:
-        groups = of_part(_read_ids(params.group_file)[0], f"group_file={params.group_file}")
+        groups = of_part(_read_ids(locate(params.group_file, params))[0], f"group_file={params.group_file}")
     elif groups is not None:
         groups = of_part(np.asarray(groups), "groups")
     if _is_splitter(folds):
@@ -45,7 +47,7 @@ def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any 
         return _given_folds(folds, rows_of(data), None if part is data else rows)
     if params.fold_file is not None:
         return _numbered_folds(
-            of_part(_read_fold_file(params.fold_file), f"fold_file={params.fold_file}"), rows, params
+            of_part(_read_fold_file(locate(params.fold_file, params)), f"fold_file={params.fold_file}"), rows, params
         )
     shuffle_seed = seed % 2**32 if params.shuffle else None
     if groups is not None:
@@ -150,7 +152,7 @@ def _given_folds(pairs: Any, counted: RowSelection, within: RowSelection | None 
     return splits
 
 
-def _read_fold_file(path: str) -> np.ndarray:
+def _read_fold_file(path: Location) -> np.ndarray:
     """Folds are numbered in the order of their ids, in which 2 comes before 10."""
     codes, ids = _read_ids(path)
     if len(ids) > _MOST_FOLDS:
@@ -168,7 +170,7 @@ def _is_minus_one(text: bytes) -> bool:
         return False
 
 
-def _read_ids(path: str) -> tuple[np.ndarray, list[bytes]]:
+def _read_ids(path: Location) -> tuple[np.ndarray, list[bytes]]:
     """For each line its place among the distinct lines, and those. Blank lines may only end the file."""
     codes: dict[bytes, int] = {}
     found = bytearray()

@@ -9,7 +9,10 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import is_on_gpu
+from oocgbm.locations import locate
+from oocgbm.params import Params
 from oocgbm.selection import RowBitmap, RowList, RowRange, RowRule, RowSelection
+from oocgbm_storage.locations import Location
 
 RowChoice = Callable[[int], RowSelection]
 """Gives the selection once it is known how many rows there are to choose from."""
@@ -69,22 +72,22 @@ def parse_condition(text: str) -> Condition | None:
     return Condition(match[1].strip(), match[3].strip(), match[2] == "!=")
 
 
-def parse_rows(text: str, rows: int, subject: str) -> RowSelection:
+def parse_rows(text: str, rows: int, subject: str, params: Params) -> RowSelection:
     """A range `start:stop`, either end of which may be left out, or a file of row numbers."""
     if match := _RANGE.fullmatch(text):
         start, stop = int(match[1] or 0), int(match[2] or rows)
         _check_bounds(min(start, stop), start, rows, subject)
         return _checked_range(range(start, stop), rows, subject)
-    if not os.path.exists(text) or os.path.isdir(text):
+    if not (path := locate(text, params)).exists() or path.is_dir():
         raise InputError(f"{subject}: no such file; expected a range such as 0:800000, a file, or column==value")
-    return _read_row_file(text, rows, subject)
+    return _read_row_file(path, rows, subject)
 
 
-def read_lines(path: str) -> Iterator[tuple[int, list[bytes]]]:
+def read_lines(path: Location) -> Iterator[tuple[int, list[bytes]]]:
     """The number of the first line, from 1, and the stripped lines of each piece of a text file."""
     number = 1
     try:
-        with open(path, "rb") as file:
+        with path.open("rb") as file:
             while lines := file.readlines(_FILE_PIECE_BYTES):
                 if number == 1:
                     lines[0] = lines[0].removeprefix(b"\xef\xbb\xbf")
@@ -107,7 +110,7 @@ def _choose_mask(mask: np.ndarray, subject: str) -> RowChoice:
     return choose
 
 
-def _read_row_file(path: str, rows: int, subject: str) -> RowSelection:
+def _read_row_file(path: Location, rows: int, subject: str) -> RowSelection:
     """Keeps a list until a bitmap is smaller, so that even a file which names every row costs a bit for each."""
     listed: list[np.ndarray] = []
     bits, count = None, 0

@@ -5,6 +5,7 @@ Runs join an entry, and entries are evicted, only under the lock of the whole ca
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -23,14 +24,17 @@ from oocgbm.files import FolderInUse, folder_lock
 from oocgbm.ingest.circumstances import InputFiles, describe_circumstances
 from oocgbm.ingest.paths import find_files
 from oocgbm.ingest.side_files import find_side_files
+from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.progress import log, task
-from oocgbm.scratch_stores import Lease, is_own_folder
 from oocgbm_storage import Store, StoreError
 from oocgbm_storage.files import Lock
+from oocgbm_storage.scratch_stores import Lease, is_own_folder
 
 _ENTRY = re.compile(r"oocgbm-[0-9a-f]{32}(\.evicted-[0-9a-f]+)?")
 _LAST_USED = "last-used"
+# The size of all entries, so that it need not be counted for each tile. Whoever doubts it removes it.
+_LEDGER = ".size"
 _POLL_SECONDS = 0.05
 
 
@@ -46,7 +50,7 @@ def cache_key(
     is_files = isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)
     if params.cache_dir is None or not is_files:
         return None
-    found = find_files(paths)
+    found = find_files([locate(path, params) for path in paths])
     files = [path for path, _ in found]
     arguments = [
         [partition for _, partition in found],
@@ -62,28 +66,11 @@ def open_cached(key: str, params: Params, bin_into: Callable[[Path, bool], Store
     """`bin_into(path, overwrite)` makes the store if no run has. It finds there whatever an interrupted one left."""
     assert params.cache_dir is not None
     root = Path(params.cache_dir).absolute()
-    entry = root / f"oocgbm-{key}"
-    with _wait_for(root):
-        try:
-            entry.mkdir(exist_ok=True)
-            (entry / _LAST_USED).touch()
-            lock = Lock(str(entry / f"user-{secrets.token_hex(8)}.lock"))
-        except OSError as error:
-            raise ParameterError(f"cache_dir={params.cache_dir} cannot be written: {error.strerror}") from None
-
-    def evict() -> None:
-        # Without locks, no entry can be known to be idle. A run that holds the cache's lock will evict in its turn.
-        if lock.exclusive and root.is_dir():
-            with contextlib.suppress(FolderInUse, OSError), folder_lock(root, "a run that is tidying the cache"):
-                _evict(root, params.cache_size)
-
-    def leave() -> None:
-        lock.release()
-        evict()
-
-    lease = Lease(entry, leave)
+    entry, lock = join_entry(root, key)
+    evict = functools.partial(_tidy, root, lock, params.cache_size)
+    lease = Lease(entry, functools.partial(leave_entry, root, lock, params.cache_size))
     try:
-        with _wait_for(entry, "Another run is binning the same files into %s; waiting for it"):
+        with wait_for(entry, "Another run is binning the same files into %s; waiting for it"):
             evict()
             try:
                 store = Store.open(lease.path)
@@ -97,8 +84,59 @@ def open_cached(key: str, params: Params, bin_into: Callable[[Path, bool], Store
     return store, lease
 
 
+def join_entry(root: Path, key: str) -> tuple[Path, Lock]:
+    """The entry is not evicted while the lock is held."""
+    entry = root / f"oocgbm-{key}"
+    with wait_for(root):
+        try:
+            entry.mkdir(exist_ok=True)
+            (entry / _LAST_USED).touch()
+            lock = Lock(str(entry / f"user-{secrets.token_hex(8)}.lock"))
+        except OSError as error:
+            raise ParameterError(f"cache_dir={root} cannot be written: {error.strerror}") from None
+        if lock.exclusive:
+            _is_idle(entry)  # frees what dead users left
+        (root / _LEDGER).unlink(missing_ok=True)
+    return entry, lock
+
+
+def leave_entry(root: Path, lock: Lock, most_bytes: int | None) -> None:
+    shutil.rmtree(lock.path.with_suffix(".drafts"), ignore_errors=True)
+    lock.release()
+    _tidy(root, lock, most_bytes)
+
+
+def reserve(root: Path, lock: Lock, most_bytes: int | None, size: int) -> Path | None:
+    """A new file of `size` bytes for the holder of `lock`, if the cache has room for it once idle entries are gone."""
+    with wait_for(root):
+        ledger, total = root / _LEDGER, None
+        with contextlib.suppress(OSError, ValueError):
+            total = int(ledger.read_bytes())
+        if total is None or total + size > _limit(root, total, most_bytes):
+            total = _evict(root, most_bytes, size) if lock.exclusive else _bytes_in(root)
+        if total + size > _limit(root, total, most_bytes):
+            return None
+        ledger.write_bytes(b"%d" % (total + size))
+        draft = lock.path.with_suffix(".drafts") / secrets.token_hex(8)
+        draft.parent.mkdir(exist_ok=True)
+        with draft.open("xb") as file:
+            file.truncate(size)
+        return draft
+
+
+def _tidy(root: Path, lock: Lock, most_bytes: int | None) -> None:
+    # Without locks, no entry can be known to be idle. A run that holds the cache's lock will evict in its turn.
+    if lock.exclusive and root.is_dir():
+        with contextlib.suppress(FolderInUse, OSError), folder_lock(root, "a run that is tidying the cache"):
+            _evict(root, most_bytes)
+
+
+def _limit(root: Path, total: int, most_bytes: int | None) -> int:
+    return (total + shutil.disk_usage(root).free) // 2 if most_bytes is None else most_bytes
+
+
 @contextlib.contextmanager
-def _wait_for(folder: Path, news: str = "") -> Iterator[None]:
+def wait_for(folder: Path, news: str = "") -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         while True:
             with contextlib.suppress(FolderInUse):
@@ -112,29 +150,34 @@ def _wait_for(folder: Path, news: str = "") -> Iterator[None]:
         yield
 
 
-def _evict(root: Path, most_bytes: int | None) -> None:
-    """Removes the longest unused of the idle entries until the rest fit."""
+def _evict(root: Path, most_bytes: int | None, wanted: int = 0) -> int:
+    """Removes the longest unused of the idle entries until the rest fit, and `wanted` too. Returns the rest's size."""
+    (root / _LEDGER).unlink(missing_ok=True)
     folders = [path for path in root.iterdir() if _ENTRY.fullmatch(path.name) and is_own_folder(path)]
     for remains in (folder for folder in folders if folder.suffix):
         shutil.rmtree(remains, ignore_errors=True)
     sizes = {entry: _bytes_in(entry) for entry in folders if (entry / _LAST_USED).is_file()}
     total = sum(sizes.values())
-    if most_bytes is None:
-        most_bytes = (total + shutil.disk_usage(root).free) // 2
+    most_bytes = _limit(root, total, most_bytes) - wanted
     for entry in sorted(sizes, key=lambda entry: (entry / _LAST_USED).stat().st_mtime_ns):
         if (total > most_bytes or not sizes[entry]) and _is_idle(entry):
             # Out of the way at once, so that a kill cannot leave half of a store under the entry's name.
             shutil.rmtree(entry.rename(entry.with_suffix(f".evicted-{secrets.token_hex(4)}")), ignore_errors=True)
             total -= sizes[entry]
+    return total
 
 
 def _is_idle(entry: Path) -> bool:
-    try:
-        for path in entry.glob("user-*.lock"):
-            Lock(str(path)).release()
-    except OSError:
-        return False
-    return True
+    is_idle = True
+    for path in entry.glob("user-*.lock"):
+        try:
+            lock = Lock(str(path))
+        except OSError:
+            is_idle = False
+        else:
+            shutil.rmtree(path.with_suffix(".drafts"), ignore_errors=True)
+            lock.release()
+    return is_idle
 
 
 def _bytes_in(entry: Path) -> int:

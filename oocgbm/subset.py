@@ -42,7 +42,7 @@ class Subset(Dataset):
     def of_text(cls, parent: Dataset, text: str, params: Params) -> "Subset":
         parent._open(params)
         is_validation = text == params.valid_rows
-        rows = _named_rows(parent, text, "valid_rows" if is_validation else "rows")
+        rows = _named_rows(parent, text, "valid_rows" if is_validation else "rows", params)
         if is_validation:
             _warn_of_overlap(parent, rows, params)
         return (cls if is_validation else _RowsOfOneRun)(parent, lambda: rows)
@@ -125,12 +125,12 @@ def rows_of(data: Dataset) -> RowSelection:
     return data._selection() or RowRange(0, data.num_data())
 
 
-def _named_rows(data: Dataset, text: str, parameter: str) -> RowSelection:
+def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:
     """Row numbers count the rows of `data`, as those of `subset` do."""
     subject, store = f"{parameter}={text}", data._constructed()
     condition = parse_condition(text)
     if condition is None:
-        return rows_of(data).take(parse_rows(text, data.num_data(), subject))
+        return rows_of(data).take(parse_rows(text, data.num_data(), subject, params))
     matches = _matcher(data, condition, subject)
     rows = RowRule(lambda start, stop: matches(start, stop) != condition.is_negated, 0, store.rows).compact()
     if (own := data._selection()) is not None:

@@ -18,9 +18,10 @@ from oocgbm.boosting.growth import GrowthState
 from oocgbm.boosting.identity import Identity, differences
 from oocgbm.boosting.job import WorkingSizes
 from oocgbm.errors import InputError
-from oocgbm.files import atomic_output, folder_lock
+from oocgbm.files import folder_lock, rename, write_whole
 from oocgbm.model import Tree
 from oocgbm.progress import beat, log
+from oocgbm_storage.locations import Location
 
 FORMAT_VERSION = 1
 
@@ -71,7 +72,7 @@ NOTHING_SAVED = Saved([], Position(), None)
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, identity: Identity, generation: int) -> None:
+    def __init__(self, folder: Location, identity: Identity, generation: int) -> None:
         self.folder, self._identity, self._generation = folder, identity, generation
         self.rounds = 0
         """How many are saved."""
@@ -126,28 +127,27 @@ class Checkpoints:
         }
         body = json.dumps(content, separators=(",", ":")).encode("ascii") + b"\n"
         checksum = xxhash.xxh3_64_hexdigest(body)
-        with atomic_output(self.folder / f"checkpoint-{position.rounds:08}.oocgbm") as temporary:
-            temporary.write_bytes(_MAGIC + checksum.encode() + b"\n" + body)
+        write_whole(self.folder / f"checkpoint-{position.rounds:08}.oocgbm", _MAGIC + checksum.encode() + b"\n" + body)
         self.rounds, self._last_checksum = position.rounds, checksum
         log.debug("Checkpointed %d rounds in %s", self.rounds, self.folder)
 
-    def _set_aside(self, paths: list[Path], damage: Exception, rounds: int) -> None:
+    def _set_aside(self, paths: list[Location], damage: Exception, rounds: int) -> None:
         cause = damage if type(damage) is ValueError else "its content makes no sense"
         going_on = f"going back to the checkpoint of {rounds} rounds" if rounds else "starting again"
         log.warning("the checkpoint %s cannot be used (%s); %s", paths[0], cause, going_on)
         for path in reversed(paths):
-            path.replace(path.with_suffix(".set-aside"))
+            rename(path, path.with_suffix(".set-aside").name)
 
 
 @contextlib.contextmanager
-def locked_folder(path: str) -> Iterator[None]:
+def locked_folder(path: Location) -> Iterator[None]:
     with folder_lock(path, "another run"):
-        for left_by_a_kill in Path(path).glob(_PARTIAL):
+        for left_by_a_kill in path.glob(_PARTIAL) if isinstance(path, Path) else ():
             left_by_a_kill.unlink()
         yield
 
 
-def _read(path: Path) -> tuple[str, dict[str, Any]]:
+def _read(path: Location) -> tuple[str, dict[str, Any]]:
     head, _, body = path.read_bytes().partition(b"\n")
     checksum = xxhash.xxh3_64_hexdigest(body)
     if head != _MAGIC + checksum.encode():

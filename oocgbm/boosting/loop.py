@@ -20,7 +20,9 @@ from oocgbm.callbacks import (
     stop_exceptions,
 )
 from oocgbm.files import atomic_output
+from oocgbm.locations import locate
 from oocgbm.stopping import TIME_LIMIT, Stop
+from oocgbm_storage.locations import Location
 
 
 class Outcome(NamedTuple):
@@ -49,7 +51,7 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback]) -> O
         "metrics": metrics,
     }
     if session.params.report:
-        _write_report(report, session.params.report)
+        _write_report(report, locate(session.params.report, session.params))
     return Outcome(best_iteration, results, loop.history, report)
 
 
@@ -152,7 +154,7 @@ class _Loop:
                 callback(CallbackEnv(self._model, self._settings, first + index, first, end, results))
 
 
-def _write_report(report: dict[str, Any], path: str) -> None:
+def _write_report(report: dict[str, Any], path: Location) -> None:
     """JSON has no NaN or infinity, so such a metric is null."""
     metrics = {
         name: {

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from oocgbm import progress, stopping
@@ -19,6 +18,7 @@ from oocgbm.boosting.training_protocol import Probe, Scores, Training
 from oocgbm.dataset import Dataset
 from oocgbm.distributed.cluster import cluster_of_this_thread, one_cluster
 from oocgbm.errors import ParameterError
+from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.streaming.devices import check_device, choose_device
 from oocgbm.streaming.tile_cache import TileCache
@@ -171,7 +171,7 @@ def long_run(params: Params, client: Any) -> Iterator[None]:
         stack.enter_context(stopping.scope(params.time_limit))
         stack.enter_context(watching(params))
         if params.checkpoint_dir:
-            stack.enter_context(locked_folder(params.checkpoint_dir))
+            stack.enter_context(locked_folder(locate(params.checkpoint_dir, params)))
         if not stack.enter_context(one_cluster(params, client)):
             check_device(params)
         yield
@@ -185,7 +185,7 @@ def open_session(
     client = cluster_of_this_thread()
     device, setup, checkpoints = None if client else choose_device(params), set_up(params, datasets, folds), None
     if params.checkpoint_dir:
-        folder = Path(params.checkpoint_dir).absolute()
+        folder = locate(params.checkpoint_dir, params).absolute()
         checkpoints = Checkpoints(folder, identify(setup, evaluation.names), setup.store.generation)
     with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
         trainer: Training

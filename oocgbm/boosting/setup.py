@@ -15,6 +15,7 @@ from oocgbm.boosting.targets import Targets
 from oocgbm.dataset import Dataset
 from oocgbm.errors import InputError
 from oocgbm.files import check_writable
+from oocgbm.locations import locate
 from oocgbm.model import Model, Tree
 from oocgbm.model.store_forest import trees_for_store
 from oocgbm.model.text_reader import read_model
@@ -22,6 +23,7 @@ from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.selection import RowRange, RowSelection
 from oocgbm_storage import Store
+from oocgbm_storage.locations import Location
 
 
 class Fold(NamedTuple):
@@ -104,7 +106,7 @@ def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_b
     params = Params.parse(train_set.params).updated(settings)
     check_metrics(params)
     if params.report:
-        check_writable(params.report)
+        check_writable(locate(params.report, params))
     return params
 
 
@@ -123,7 +125,9 @@ def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -
     if folds:
         sets[0] = sets[0]._replace(selections=[fold.train for fold in folds])
     targets = sets[0].targets
-    input_trees = _input_trees(params.input_model, objective, store, targets.name) if params.input_model else []
+    input_trees = []
+    if params.input_model:
+        input_trees = _input_trees(locate(params.input_model, params), objective, store, targets.name)
     columns = (datasets[0]._ignored_features(), datasets[0]._label_index(), datasets[0]._label_classes())
     setup = Setup(params, sets, [fold.held_out for fold in folds], *columns, input_trees, [])
     for rows, table in zip(sets, setup.tables(), strict=True):
@@ -147,7 +151,7 @@ def _labelled_rows(data: Dataset, store: Store, objective: Objective) -> Labelle
     return LabelledRows(store, targets, [selection_of(data, store)])
 
 
-def _input_trees(path: str, objective: Objective, store: Store, store_name: str) -> list[Tree]:
+def _input_trees(path: Location, objective: Objective, store: Store, store_name: str) -> list[Tree]:
     model = read_model(path)
     if model.average_output:
         raise InputError("input_model is a random forest, whose trees are averaged; boosting cannot continue it")

@@ -11,6 +11,7 @@ from oocgbm.cli.commands import Command
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import PARAMETERS, Params, canonical_names
 from oocgbm.progress import log
+from oocgbm_storage.remote.credentials import HIDDEN, conceal
 
 _SETTING = re.compile(r"([A-Za-z_][\w-]*)=(.*)", re.DOTALL)
 _BOOLEAN_WORDS = ("true", "false", "+", "-", "1", "0", "auto")
@@ -33,25 +34,28 @@ class Arguments:
 def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
     inputs: list[str] = []
     settings: dict[str, str] = {}
-    switches = set()
+    switches, repeated = set(), []
     remaining = deque(words)
     while remaining:
         word = remaining.popleft()
         if word == "--":
-            inputs += remaining
+            inputs += map(conceal, remaining)
             break
         if word.startswith("--") and word[2:] in command.switches:
             switches.add(word[2:])
         elif setting := _read_setting(word, remaining):
-            name, value = setting
+            name, value = setting[0], conceal(setting[1])
             # The first occurrence wins, as in LightGBM.
             if settings.setdefault(name, value) != value:
-                log.warning("%s=%s is ignored, because %s=%s comes first", name, value, name, settings[name])
+                repeated.append((name, value, settings[name]))
         else:
-            inputs.append(word)
+            inputs.append(conceal(word))
 
     output = settings.pop("output", "")
     params = Params.parse(settings, strict=True)
+    for name, value, first in repeated:
+        value, first = (HIDDEN, HIDDEN) if name == "storage_options" else (value, first)
+        log.warning("%s=%s is ignored, because %s=%s comes first", name, value, name, first)
     _check_counts(command, inputs, output)
     params.refuse(command.refused, f"`oocgbm {command.name}`")
     for name in sorted(params.given):
@@ -65,7 +69,7 @@ def _read_setting(word: str, remaining: deque[str]) -> tuple[str, str] | None:
     if word.startswith("-"):
         option, has_value, value = word.partition("=")
         if option != "-o" and not option.startswith("--"):
-            raise ParameterError(f"unknown option {word!r}; parameters are written key=value or --key value")
+            raise ParameterError(f"unknown option {option!r}; parameters are written key=value or --key value")
         name = "output" if option == "-o" else option[2:].replace("-", "_")
         return name, value if has_value else _take_value(option, name, remaining)
     match = _SETTING.fullmatch(word)

@@ -108,6 +108,7 @@ COMMANDS = {
             "It reads no bins. STORE may also be a model file, whose JSON has the codes of its categories.",
             inputs=("STORE",),
             switches={"json": "Print one JSON object.", "all": "List every feature, however many there are."},
+            roles=(Role.MACHINE,),
         ),
         Command(
             "verify",

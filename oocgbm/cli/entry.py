@@ -18,6 +18,7 @@ from oocgbm.errors import InputError
 from oocgbm.stopping import OutOfTime
 from oocgbm.version import __version__
 from oocgbm.watchdog import watching
+from oocgbm_storage.remote.credentials import conceal
 
 _BAD_INPUT = 2
 # EX_TEMPFAIL: running the command again goes on with it.
@@ -68,7 +69,7 @@ def _run(words: list[str]) -> None:
         case [name, *_] if name not in COMMANDS:
             nearest = difflib.get_close_matches(name, COMMANDS, n=1)
             advice = f"did you mean {nearest[0]!r}?" if nearest else f"the commands are {', '.join(COMMANDS)}"
-            raise InputError(f"unknown command {name!r}; {advice}")
+            raise InputError(f"unknown command {conceal(name).partition('=')[0]!r}; {advice}")
         case [name, *rest] if "-h" in rest or "--help" in rest:
             print(COMMANDS[name].help())
         case [name, *rest]:

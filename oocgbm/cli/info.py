@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,9 +10,11 @@ import numpy as np
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table, one_line
 from oocgbm.ingest.columns import COLUMN_PARAMETERS
+from oocgbm.locations import locate
 from oocgbm.params import PARAMETERS
 from oocgbm.resources import format_bytes
 from oocgbm_storage import MISSING_NAN, FeatureTable, Store
+from oocgbm_storage.locations import Location
 
 _MOST_ROWS_SHOWN, _FIRST_SHOWN, _LAST_SHOWN = 60, 30, 10
 _NAMES_SHOWN, _CATEGORIES_SHOWN = 10, 3
@@ -21,10 +22,11 @@ _NAME_WIDTH, _CATEGORY_WIDTH = 40, 20
 
 
 def run(arguments: Arguments) -> None:
-    (path,), as_json, show_all = arguments.inputs, "json" in arguments.switches, "all" in arguments.switches
+    path = locate(arguments.inputs[0], arguments.params)
+    as_json, show_all = "json" in arguments.switches, "all" in arguments.switches
     if _is_model(path):
         facts = _model_facts(path)
-        print(json.dumps(facts, indent=2) if as_json else _model_summary(path, facts, show_all))
+        print(json.dumps(facts, indent=2) if as_json else _model_summary(arguments.inputs[0], facts, show_all))
         return
     store = Store.open(path)
     if as_json:
@@ -118,14 +120,14 @@ def _feature_table(features: FeatureTable, show_all: bool) -> str:
     return _with_gap(rows, len(features))
 
 
-def _is_model(path: str) -> bool:
-    if not os.path.isfile(path):
+def _is_model(path: Location) -> bool:
+    if not path.is_file():
         return False
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         return file.readline(100).removeprefix(b"\xef\xbb\xbf").strip() == b"tree"
 
 
-def _model_facts(path: str) -> dict[str, Any]:
+def _model_facts(path: Location) -> dict[str, Any]:
     from oocgbm.booster import Booster
 
     booster = Booster(model_file=path)

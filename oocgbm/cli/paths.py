@@ -8,35 +8,49 @@ from pathlib import Path
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm_storage import is_store
+from oocgbm_storage.locations import Location, full_name, to_location
+from oocgbm_storage.manifest import MANIFEST_NAME
+from oocgbm_storage.remote.path import RemotePath
 
 
 def check_paths(inputs: Iterable[str | None], outputs: Iterable[str | None]) -> None:
-    """Every input must exist, and no output may land on an input or on another output. None is skipped."""
+    """Every input must exist, and no output may land on an input or on another output. None is skipped.
+
+    It makes no request: whatever opens a URL first says if that is missing.
+    """
     sources = [match for pattern in inputs if pattern is not None for match in _matches(os.path.expanduser(pattern))]
-    destinations: list[Path] = []
+    destinations: list[Location] = []
     for output in filter(None, outputs):
-        destination = Path(os.path.realpath(output))
+        destination = full_name(to_location(output), follow_links=True)
         if destination in destinations:
             raise InputError(f"{output} is named for two outputs")
         destinations.append(destination)
         for source in sources:
-            if _would_harm(destination, Path(os.path.realpath(source))):
+            if _would_harm(destination, full_name(source, follow_links=True)):
                 raise InputError(f"the output {output} would overwrite or alter the input {source}")
 
 
 def row_files(params: Params) -> list[str]:
     """The values of `rows` and `valid_rows` that are files, and so inputs."""
-    return [text for text in (params.rows, params.valid_rows) if text is not None and os.path.isfile(text)]
+    return [
+        text
+        for text in (params.rows, params.valid_rows)
+        if text is not None and ("://" in text or os.path.isfile(text))
+    ]
 
 
-def _matches(pattern: str) -> list[str]:
+def _matches(pattern: str) -> list[Location]:
+    if "://" in pattern:
+        return [to_location(pattern)]
     matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
     if not matches:
         raise InputError(f"{pattern}: no such file or folder")
-    return matches
+    return list(map(Path, matches))
 
 
-def _would_harm(destination: Path, source: Path) -> bool:
+def _would_harm(destination: Location, source: Location) -> bool:
+    if isinstance(destination, RemotePath) or isinstance(source, RemotePath):
+        return destination == source or (destination.parent == source and destination.name == MANIFEST_NAME)
     if destination.is_relative_to(source) and is_store(source):
         return True
     if not destination.exists():

@@ -9,6 +9,7 @@ from oocgbm.advice import Mode, Outlook, assess
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table
 from oocgbm.dataset import Dataset
+from oocgbm.locations import locate
 from oocgbm.resources import format_bytes
 from oocgbm.streaming.plan import Tier
 from oocgbm.streaming.summary import bytes_by_tier
@@ -19,7 +20,7 @@ _LINKS = {"read": "reading the store", "pcie": "PCIe", "kernel": "the kernels"}
 
 def run(arguments: Arguments) -> None:
     (path,) = arguments.inputs
-    Store.open(path)  # a Dataset would bin a file that is no store
+    Store.open(locate(path, arguments.params))  # a Dataset would bin a file that is no store
     with progress.verbosity(arguments.params.verbosity):
         facts = describe(assess(Dataset(path), arguments.params))
     print(json.dumps(facts, indent=2) if "json" in arguments.switches else _summary(facts))

@@ -15,6 +15,7 @@ from oocgbm.errors import InputError
 from oocgbm.files import atomic_output
 from oocgbm.ingest.prediction import Rows
 from oocgbm.ingest.source import quote
+from oocgbm.locations import locate
 from oocgbm.progress import log
 
 _VALUES_PER_TEXT_WRITE = 1 << 15
@@ -29,8 +30,8 @@ def run(arguments: Arguments) -> None:
     model_file, data = arguments.inputs
     check_paths(arguments.inputs, [arguments.output])
     write = write_parquet if arguments.output.lower().endswith(".parquet") else write_text
-    with atomic_output(arguments.output) as path:
-        booster = Booster(model_file=model_file)
+    with atomic_output(locate(arguments.output, arguments.params)) as path:
+        booster = Booster(model_file=locate(model_file, arguments.params))
         batches = booster._predictor_for(arguments.params).batches(data, arguments.params, with_ids=True)
         with contextlib.closing(batches):
             rows = write(batches, booster.num_model_per_iteration(), path)

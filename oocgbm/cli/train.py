@@ -6,6 +6,7 @@ from oocgbm.cli.long_run import check_finished, stoppable
 from oocgbm.cli.paths import check_paths, row_files
 from oocgbm.dataset import Dataset
 from oocgbm.files import check_writable
+from oocgbm.locations import locate
 from oocgbm.progress import log
 from oocgbm.training import train
 
@@ -16,7 +17,7 @@ def run(arguments: Arguments) -> None:
     check_paths([data, *params.valid, params.reference, *row_files(params)], [*outputs, arguments.output])
     # A model may be continued in place, but then the same command could not resume.
     check_paths([params.input_model], [*outputs, arguments.output if params.checkpoint_dir else None])
-    check_writable(arguments.output)
+    check_writable(locate(arguments.output, params))
 
     train_set = Dataset(data)
     with stoppable(params) as scope:

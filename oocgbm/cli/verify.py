@@ -1,6 +1,7 @@
 """`oocgbm verify`."""
 
 from oocgbm.cli.arguments import Arguments
+from oocgbm.locations import locate
 from oocgbm.progress import printable, task
 from oocgbm.resources import format_bytes, thread_count
 from oocgbm_storage import Store
@@ -8,7 +9,7 @@ from oocgbm_storage import Store
 
 def run(arguments: Arguments) -> None:
     (path,) = arguments.inputs
-    store = Store.open(path)
+    store = Store.open(locate(path, arguments.params))
     with task("Verifying", store.nbytes, "bytes") as bar:
         problems = store.verify(on_bytes=bar.advance, threads=thread_count(arguments.params))
     if problems:

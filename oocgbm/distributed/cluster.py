@@ -1,5 +1,6 @@
 """The dask cluster that `client=`, `scheduler=` or `num_workers=` asks for, and what its workers have to offer."""
 
+import asyncio
 import contextlib
 import dataclasses
 import logging
@@ -17,6 +18,9 @@ from oocgbm.params import Params
 from oocgbm.progress import task
 from oocgbm.resources import host_budget, scratch_folder, thread_count
 from oocgbm.version import __version__
+from oocgbm_storage import StoreError
+from oocgbm_storage.locations import full_name, to_location
+from oocgbm_storage.remote.path import RemotePath
 
 # dask pauses and then restarts a worker whose memory nears its limit.
 _SHARE_OF_MEMORY_LIMIT = 0.5
@@ -196,13 +200,29 @@ def check_installed(client: Any) -> None:
 
 
 def check_shared(client: Any, paths: Sequence[str | os.PathLike[str]]) -> None:
-    for path in map(os.path.abspath, paths):
+    for path in map(full_name, map(to_location, paths)):
+        if isinstance(path, RemotePath):
+            for address, problem in client.run(_why_unseen, path.afresh()).items():
+                if problem:
+                    raise ClusterError(
+                        f"the worker {address} does not see {path}: {problem}; workers get storage_options, "
+                        "but not this process's environment or files of credentials"
+                    )
+            continue
         for address, exists in client.run(os.path.exists, path).items():
             if not exists:
                 raise ParameterError(
                     f"the worker {address} does not see {path}; the input and the store (for a temporary store, "
                     "scratch_dir) must be on a file system that all workers share, under the same paths"
                 )
+
+
+async def _why_unseen(path: RemotePath) -> str:
+    """In a thread, since the worker must go on answering while a request is retried."""
+    try:
+        return "" if await asyncio.to_thread(path.exists) else "it is not there"
+    except StoreError as error:
+        return str(error)
 
 
 def _describe_worker(params: Params, dask_worker: Any) -> dict[str, Any]:

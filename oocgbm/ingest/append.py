@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -21,11 +20,12 @@ from oocgbm.ingest.source import Source, quote
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm_storage import Appender, Store
+from oocgbm_storage.locations import Location, full_name
 
 _COLUMN_WORDS = {"label": "labels", "weight": "weights", "init_score": "initial scores", "query_sizes": "queries"}
 
 # Bins a source into a new store, with the features of a reference if one is given.
-BinNew = Callable[[Source, Path, Params, Store | None], Store]
+BinNew = Callable[[Source, Location, Params, Store | None], Store]
 
 
 def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_new: BinNew) -> Store:
@@ -95,7 +95,7 @@ def _marks(source: Source, params: Params, state: str) -> list[str]:
     if not source.paths:
         return []
     choice = [getattr(params, name) for name in COLUMN_PARAMETERS] if params.append == "columns" else []
-    identity = [params.append, choice, [os.path.realpath(path) for path in source.paths], state]
+    identity = [params.append, choice, [str(full_name(path, follow_links=True)) for path in source.paths], state]
     return [xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())]
 
 

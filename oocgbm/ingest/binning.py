@@ -23,6 +23,7 @@ from oocgbm.ingest.scan import Scanner
 from oocgbm.ingest.source import Source, TextInEmptyColumns
 from oocgbm.ingest.summary import log_summary
 from oocgbm.ingest.survey import Values
+from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.resources import scratch_folder
@@ -56,7 +57,7 @@ class Binning:
             self._roles = assign_roles(source, params, feature_names)
             self._sample_rows = sample_size(params.bin_construct_sample_cnt, len(self._roles.features), params.max_bin)
             if params.input_model is not None:
-                self._model = ModelNeeds(params.input_model, source.schema.origin, self._roles)
+                self._model = ModelNeeds(locate(params.input_model, params), source.schema.origin, self._roles)
                 self._roles = self._model.adapt_roles(self._roles)
         self._categorical_at_first = self._roles.categorical
         self._distinct: dict[int, int] = {}  # the number of values of each categorical feature

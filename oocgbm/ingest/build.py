@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,12 @@ from oocgbm.ingest.source import Source
 from oocgbm.ingest.spreading import Spreader
 from oocgbm.ingest.tables import as_vector
 from oocgbm.ingest.workers import Workers
+from oocgbm.locations import locate, open_store
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.watchdog import watching
 from oocgbm_storage import Store, check_destination
+from oocgbm_storage.locations import Location
 from oocgbm_storage.transaction import Transaction
 
 # Cutting this much takes a moment, and tells the rows. A table of few rows needs less memory for its edges.
@@ -72,19 +73,20 @@ def bin_source(
 ) -> Store:
     """The four arrays replace the source's own; `group` has query sizes. `reference` gives the features and edges."""
     given = {"label": label, "weight": weight, "group": group, "init_score": init_score}
+    path = locate(path, params)
     with Workers(params, client) as workers, workers.opening(source) as source:
         bin_new = functools.partial(_bin_new, workers, given, feature_names)
         if params.append:
             return append_source(source, path, params, bin_new)
-        check_destination(Path(path), params.overwrite)
+        check_destination(path, params.overwrite)
         if reference is None and params.reference is not None:
-            reference = Store.open(params.reference)
+            reference = open_store(params.reference, params)
         features, kept = (None, ()) if reference is None else (len(reference.features), reference.kept_names)
         spread = Spreader(workers.for_light_tasks)
         table = open_source(
             source, params, header=expect_header(params), features=features, spread=spread, reference_kept=kept
         )
-        return bin_new(table, Path(path), params, reference)
+        return bin_new(table, path, params, reference)
 
 
 def _bin_new(
@@ -92,7 +94,7 @@ def _bin_new(
     given: Mapping[str, Any],
     feature_names: Sequence[str] | None,
     source: Source,
-    path: Path,
+    path: Location,
     params: Params,
     reference: Store | None,
 ) -> Store:
@@ -124,7 +126,9 @@ def _bin_new(
 
 
 @contextlib.contextmanager
-def _unfinished_store(path: Path, overwrite: bool, circumstances: Mapping[str, str] | None) -> Iterator[Transaction]:
+def _unfinished_store(
+    path: Location, overwrite: bool, circumstances: Mapping[str, str] | None
+) -> Iterator[Transaction]:
     with Transaction(path, overwrite, circumstances) as transaction:
         if transaction.is_resumed:
             log.info("Continuing the unfinished %s", path)

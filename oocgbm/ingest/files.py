@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Generator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -16,7 +15,9 @@ from oocgbm.ingest.text import open_text_shards
 from oocgbm.ingest.typed.formats import find_opener
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.shard import TypedShard
+from oocgbm.locations import locate
 from oocgbm.params import Params
+from oocgbm_storage.locations import Location
 
 
 def open_files(
@@ -29,7 +30,7 @@ def open_files(
     spread: Spread,
 ) -> Source:
     """Reads the head of every file, so that a shard that does not fit is found before the long work."""
-    paths, all_keys = zip(*find_files(patterns), strict=True)
+    paths, all_keys = zip(*find_files([locate(pattern, params) for pattern in patterns]), strict=True)
     kinds_of_keys = key_kinds(all_keys)
     shards: list[Shard] = []
     notes: list[str] = []
@@ -74,7 +75,12 @@ def open_files(
 
 
 def _open_shards(
-    paths: Sequence[Path], params: Params, opening: Opening, header: bool | None, features: int | None, spread: Spread
+    paths: Sequence[Location],
+    params: Params,
+    opening: Opening,
+    header: bool | None,
+    features: int | None,
+    spread: Spread,
 ) -> list[Shard]:
     openers = [find_opener(path) for path in paths]
     text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]

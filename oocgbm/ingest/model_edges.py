@@ -18,6 +18,7 @@ from oocgbm.model.text_reader import read_model
 from oocgbm.model.tree import members_of
 from oocgbm.params import Params
 from oocgbm_storage import MISSING_NAN, FeatureTable
+from oocgbm_storage.locations import Location
 
 _MOST_BINS = 1 << 16
 _AROUND_ZERO = [-ZERO_BAND, ZERO_BAND]
@@ -26,7 +27,7 @@ _AROUND_ZERO = [-ZERO_BAND, ZERO_BAND]
 class ModelNeeds:
     """What the bins of each feature must have. All numbers are those of the new store's features."""
 
-    def __init__(self, path: str, origin: str, roles: ColumnRoles) -> None:
+    def __init__(self, path: Location, origin: str, roles: ColumnRoles) -> None:
         model, table = read_model(path), table_of_features(origin, roles.names)
         forest = Forest.from_model(model)
         used = forest.splits["column"].astype(np.int64)

@@ -20,6 +20,7 @@ from oocgbm.ingest.row_columns import RowColumns
 from oocgbm.ingest.row_log import RowLog
 from oocgbm.ingest.row_table import RowTable
 from oocgbm.ingest.source import ReadRules, Source, default_name, quote
+from oocgbm.locations import open_store
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import scratch_folder
@@ -57,7 +58,7 @@ def reference_for_columns(params: Params, store: Store) -> Store | None:
     """A validation store follows its training store: the features that were appended there next are the reference."""
     if params.reference is None:
         return None
-    reference = Store.open(params.reference)
+    reference = open_store(params.reference, params)
     own, theirs = store.features.segments(), reference.features.segments()
     if len(theirs) <= len(own) or not all(map(FeatureTable.same_bins, own, theirs)):
         raise InputError(

@@ -4,7 +4,6 @@ import dataclasses
 import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -28,6 +27,7 @@ from oocgbm.ingest.source import (
 )
 from oocgbm.ingest.text.values import numbers_of
 from oocgbm.ingest.typed.values import as_names
+from oocgbm_storage.locations import Location
 
 _MISSING_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
@@ -92,7 +92,7 @@ class KeyedShard:
 
 @dataclasses.dataclass(frozen=True)
 class _Keys:
-    path: Path
+    path: Location
     items: list[tuple[str, str | None]]
     order: np.ndarray
     first: int  # the first key's place among the shard's columns

@@ -55,7 +55,7 @@ def survey_piece(
     if work.picker is None:
         reading = survey(work.scanner, stretch, None, journal, log)
     else:
-        with contextlib.closing(Sample(work.picker, 0, journal.path_of(spill), is_named=True)) as sample:
+        with contextlib.closing(Sample(work.picker, 0, journal.folder.path_to_write(spill), is_named=True)) as sample:
             values = Values(work.scanner, sample)
             reading = survey(work.scanner, stretch, values, journal, log)
             record = {"file": spill, "sample": sample.to_record(), "counts": values.counts.to_record()}

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from oocgbm.ingest.drift import DriftCounts
 from oocgbm.ingest.labels import LabelTexts, read_text_labels
 from oocgbm.ingest.source import BadRow, Block, Source, host_columns, is_on_gpu
 from oocgbm.params import Params
+from oocgbm_storage.locations import Location
 
 MOST_LISTED_ROWS = 5
 
@@ -26,7 +26,7 @@ class RowValues:
     keep: np.ndarray | None  # bool by row of the block; None if all stay
     numbers: dict[str, np.ndarray]  # float64: "label" and "weight" [rows], "init_score" [rows, K]
     place: str  # of the block's first row
-    path: Path | None
+    path: Location | None
     label_texts: LabelTexts | None = None  # where the label is read as text
     query_ids: pa.Array | None = None
     kept: dict[str, pa.Array] = dataclasses.field(default_factory=dict)

@@ -10,7 +10,6 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import numpy as np
@@ -19,6 +18,7 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.ingest.drift import DriftCounts
 from oocgbm.ingest.row_columns import MOST_LISTED_ROWS, RowValues
+from oocgbm_storage.locations import to_location
 
 
 class RowLog:
@@ -110,9 +110,10 @@ class Record:
 
 
 def read_logs(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Record]:
-    for path in paths:
-        with open(path, "rb") as file:
-            size = Path(path).stat().st_size
+    for path in map(to_location, paths):
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
             while line := file.readline():
                 try:
                     record = Record(Head(**json.loads(line)), file)

@@ -18,6 +18,7 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_storage import StoreError
+from oocgbm_storage.locations import Location
 
 _USUAL_SAMPLE_ROWS = 200_000
 _FEATURES_AT_FULL_SAMPLE = 1280
@@ -89,7 +90,7 @@ class _Piece:
     keys: np.ndarray
     dtype: np.dtype
     values: np.ndarray | None  # [columns, rows], or None once spilled
-    path: Path | None = None  # of the file that it was spilled to, if that has a name
+    path: Location | None = None  # of the file that it was spilled to, if that has a name
     offset: int = 0
 
 
@@ -130,7 +131,7 @@ class Sample:
             for piece in self._pieces
         ]
 
-    def add_record(self, record: list[dict[str, Any]], path: Path) -> None:
+    def add_record(self, record: list[dict[str, Any]], path: Location) -> None:
         for entry in record:
             (first, stop), dtype = entry["columns"], np.dtype(entry["type"])
             self._pieces.append(_Piece(first, stop, entry["keys"].copy(), dtype, None, path, entry["offset"]))

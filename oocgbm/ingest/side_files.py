@@ -3,30 +3,42 @@
 import codecs
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.row_columns import checked_row_column
 from oocgbm.ingest.source import quote, reading_file
+from oocgbm_storage.locations import Location
+from oocgbm_storage.remote.path import RemotePath
 
 SUFFIXES = {"weight": ".weight", "group": ".query", "init_score": ".init"}
 
 _CHUNK_BYTES = 1 << 20
 
 
-def find_side_files(paths: Sequence[Path]) -> list[Path]:
-    return [side for path in paths for suffix in SUFFIXES.values() if (side := Path(f"{path}{suffix}")).is_file()]
+def find_side_files(paths: Sequence[Location]) -> list[Location]:
+    paths = list(filter(_may_have_side_files, paths))
+    return [
+        side for path in paths for suffix in SUFFIXES.values() if (side := path.with_name(path.name + suffix)).is_file()
+    ]
+
+
+def _may_have_side_files(path: Location) -> bool:
+    """A signed URL opens one file only, and a web server may answer for any name."""
+    return not (isinstance(path, RemotePath) and (path.is_web or path.url.query)) and bool(path.name)
 
 
 class SideFiles:
     """The files of one role. `rows` counts each data file's rows, also those that are skipped."""
 
-    def __init__(self, role: str, paths: Sequence[Path], rows: Mapping[str, int]) -> None:
+    def __init__(self, role: str, paths: Sequence[Location], rows: Mapping[str, int]) -> None:
         self._role = role
+        paths = list(filter(_may_have_side_files, paths))
         readings = Counter(paths)
-        shards = [(Path(f"{path}{SUFFIXES[role]}"), rows.get(str(path), 0) // readings[path]) for path in paths]
+        shards = [
+            (path.with_name(path.name + SUFFIXES[role]), rows.get(str(path), 0) // readings[path]) for path in paths
+        ]
         self._files = [(side, count) for side, count in shards if side.is_file()]
         for side, count in shards:
             if self._files and count and not side.is_file():
@@ -66,7 +78,7 @@ class SideFiles:
         return np.concatenate(chunks)
 
 
-def _read_numbers(path: Path, width: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _read_numbers(path: Location, width: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Chunks of float64 [lines, width], each with its lines' numbers. Blank lines do not count."""
     with reading_file(path), path.open("rb") as file:
         if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
@@ -88,7 +100,7 @@ def _read_numbers(path: Path, width: int | None) -> Iterator[tuple[np.ndarray, n
             yield _parse(path, text.split(), np.repeat(lines, width)).reshape(-1, width), lines
 
 
-def _parse(path: Path, fields: list[bytes], lines: np.ndarray) -> np.ndarray:
+def _parse(path: Location, fields: list[bytes], lines: np.ndarray) -> np.ndarray:
     unread = iter(fields)
     try:
         return np.fromiter(map(float, unread), np.float64)

@@ -10,7 +10,6 @@ import dataclasses
 import enum
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +17,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.name_matching import ABSENT, match_names
+from oocgbm_storage.locations import Location
 
 MOST_COLUMNS = 10_000_000
 _MOST_QUOTED_CHARACTERS = 60
@@ -83,7 +83,7 @@ class Block:
     verbatim: Sequence[pa.Array] = ()  # in the file's own type; strings for a text file
     query_ids: pa.Array | None = None  # LibSVM's qid
     bad_rows: Sequence[BadRow] = ()  # those met since the block before; a block may have these and no rows
-    path: Path | None = None  # the file that the rows are from
+    path: Location | None = None  # the file that the rows are from
 
     @property
     def rows(self) -> int:
@@ -178,7 +178,7 @@ class Schema:
 class Shard(Protocol):
     """A file of any format."""
 
-    path: Path
+    path: Location
     schema: Schema | None  # None for a file with nothing in it
     held_bytes: int  # memory that it needs while it is open
     # These two are set from outside, before it is read or cut.
@@ -210,7 +210,7 @@ class Source:
     held_bytes: int = 0  # memory that its open files need, whatever the limits
     # Cuts the table, in order, into pieces of about so many bytes. None if only this process can read it.
     pieces: Callable[[int, Spread], list[Piece]] | None = None
-    paths: tuple[Path, ...] = ()  # every file that is read, in order; a zarr array is a folder
+    paths: tuple[Location, ...] = ()  # every file that is read, in order; a zarr array is a folder
     notes: tuple[str, ...] = ()  # what the readers decided, such as "semicolons with decimal commas"
     # By column, how its shards disagree on what it holds. Binning it is an error, unless it is declared categorical.
     conflicts: Mapping[int, str] = dataclasses.field(default_factory=dict)
@@ -235,7 +235,7 @@ def place_rows(origin: str, first_row: int) -> Callable[[int], str]:
 
 
 @contextlib.contextmanager
-def reading_file(path: Path) -> Iterator[None]:
+def reading_file(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -70,9 +70,8 @@ def _logging_rows(journal: Journal, name: str) -> Iterator[Callable[[RowValues],
         with journal.folder.explain("write", name):
             return action(*arguments)
 
-    journal.folder.create(journal.name)
     stack = contextlib.ExitStack()
-    log = stack.enter_context(explained(RowLog, journal.path_of(name)))
+    log = stack.enter_context(explained(RowLog, journal.folder.path_to_write(name)))
     try:
         yield lambda values: explained(log.add, values)
     except BaseException:

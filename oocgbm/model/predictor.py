@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from oocgbm.distributed import prediction
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.prediction import Rows
 from oocgbm.ingest.workers import Workers
+from oocgbm.locations import names_a_store, open_store
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.outputs import OutputTransform
@@ -24,7 +24,7 @@ from oocgbm.resources import host_budget, thread_count
 from oocgbm.selection import RowRange, RowSelection
 from oocgbm.store_columns import find_id_name
 from oocgbm_kernels.cpu.threads import run_ranges
-from oocgbm_storage import Store, is_store
+from oocgbm_storage import Store
 
 _STEPS_PER_TRANSFORM = 10
 
@@ -73,8 +73,8 @@ class Predictor:
         if is_dataset := isinstance(data, Dataset):
             with workers.shared() if workers else contextlib.nullcontext():
                 data, selection = data._open_to_predict(params), data._selection()
-        elif isinstance(data, str | os.PathLike) and is_store(data):
-            data = Store.open(data)
+        elif names_a_store(data, params):
+            data = open_store(data, params)
         if not isinstance(data, Store):
             return self._score_values(data, params, with_ids, workers)
         id_name = find_id_name(data, params) if with_ids else None

@@ -1,7 +1,6 @@
 """Reads LightGBM's model text. Whatever passes here is safe for the compiled walker, which checks no index."""
 
 import io
-import os
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -12,18 +11,19 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.names import decode_names
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
+from oocgbm_storage.locations import Location
 
 _INT32_MAX = 2**31 - 1
 _MOST_CLASSES = 1 << 20
 _BYTE_ORDER_MARK = "\ufeff"
 
 
-def read_model(path: str | os.PathLike[str]) -> Model:
+def read_model(path: Location) -> Model:
     try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return _parse(file, f"model file {os.fspath(path)}")
+        with io.TextIOWrapper(path.open("rb"), encoding="utf-8", errors="replace") as file:
+            return _parse(file, f"model file {path}")
     except OSError as error:
-        raise InputError(f"cannot read model file {os.fspath(path)}: {error.strerror}") from None
+        raise InputError(f"cannot read model file {path}: {error.strerror}") from None
 
 
 def parse_model(text: str) -> Model:

@@ -1,6 +1,5 @@
 """Writes a model as LightGBM's text."""
 
-import os
 import re
 from collections.abc import Iterator
 
@@ -10,6 +9,7 @@ from oocgbm.files import atomic_output
 from oocgbm.model.ensemble import Model
 from oocgbm.model.names import encode_names, header_json
 from oocgbm.model.tree import Tree
+from oocgbm_storage.locations import Location
 
 _LARGEST_COUNT = 2**31 - 1
 # LightGBM turns parameter values into JSON without escaping them.
@@ -20,7 +20,7 @@ def model_text(model: Model, importance_type: str = "split") -> str:
     return "".join(_sections(model, importance_type))
 
 
-def write_model(model: Model, path: str | os.PathLike[str], importance_type: str = "split") -> None:
+def write_model(model: Model, path: Location, importance_type: str = "split") -> None:
     # The bytes must match tree_sizes, so line ends are not translated.
     with atomic_output(path) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(_sections(model, importance_type))

@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.params.storage_options import read_storage_options
 from oocgbm.resources import parse_bytes
+from oocgbm_storage.remote.credentials import Concealed, conceal, reveal, split_before_urls
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DELIMITERS = {"comma": ",", "tab": "\t", "\\t": "\t", "semicolon": ";", "pipe": "|", "space": " "}
@@ -160,11 +162,22 @@ def _read_address(value: Any) -> str | None:
 def _read_path(value: Any) -> str | None:
     if not isinstance(value, str | os.PathLike):
         raise ValueError
-    return os.path.expanduser(os.fsdecode(value)) or None
+    return conceal(os.path.expanduser(os.fsdecode(value))) or None
 
 
 def _read_paths(value: Any) -> tuple[str, ...]:
-    return tuple(path for path in map(_read_path, as_list(value)) if path)
+    items = as_list(value)
+    if isinstance(value, Concealed):
+        # A password may have commas.
+        urls = map(conceal, split_before_urls(reveal(value)))
+        items = [item for url in urls for item in ([url] if isinstance(url, Concealed) else as_list(url))]
+    return tuple(path for path in map(_read_path, items) if path)
+
+
+def _read_local_path(value: Any) -> str | None:
+    if (path := _read_path(value)) and "://" in path:
+        raise ValueError("it cannot be a URL")
+    return path
 
 
 def _read_columns(value: Any) -> str:
@@ -228,8 +241,10 @@ FRACTION = _number("a number > 0 and <= 1", lambda value: 0 < value <= 1)
 SEED = Kind("a 32-bit integer", integer(-(2**31), 2**32 - 1).read)
 BOOLEAN = Kind("true or false", _read_boolean)
 SIZE = Kind("a size such as 6GB or 512MiB", _read_size)
-PATH = Kind("a path", _read_path)
-PATHS = Kind("paths, separated by commas", _read_paths)
+PATH = Kind("a path or URL", _read_path)
+LOCAL_PATH = Kind("a local path", _read_local_path)
+STORAGE_OPTIONS = Kind("a dict, JSON, or key=value pairs separated by commas", read_storage_options)
+PATHS = Kind("paths or URLs, separated by commas", _read_paths)
 COLUMN = Kind("a column's name, or its number from 0", _read_column)
 COLUMNS = Kind("column names, or numbers from 0, separated by commas", _read_columns)
 COLUMNS_OR_AUTO = Kind(COLUMNS.description, lambda value: "" if as_word(value) == "auto" else _read_columns(value))

@@ -11,6 +11,8 @@ from oocgbm.params import kinds
 from oocgbm.params.kinds import BOOLEAN, FRACTION, NON_NEGATIVE, PATH, POSITIVE, SEED, SIZE, Kind, integer, or_auto
 from oocgbm.params.names import Names
 from oocgbm.params.unimplemented import NEUTRAL_VALUES, is_neutral
+from oocgbm_storage.remote.credentials import HIDDEN, Concealed, StorageOptions, conceal
+from oocgbm_storage.remote.path import RemotePath
 
 
 class Role(enum.Enum):
@@ -217,8 +219,6 @@ class Params:
     chunk_features: int | None = _store(None, or_auto(integer(1)), "Features in a tile, rounded up likewise.")
     overwrite: bool = _store(False, BOOLEAN, "Replace a finished store.")
     append: Literal["rows", "columns"] | None = _store(None, kinds.APPEND, "Add the input to a finished store.")
-    cache_dir: str | None = _store(None, PATH, "Keep the stores of files that are binned on the way, for the next run.")
-    cache_size: int | None = _store(None, or_auto(SIZE), "Most that cache_dir holds; the longest unused go first.")
 
     predict_raw_score: bool = _prediction(
         False, BOOLEAN, "Give scores before the sigmoid or softmax.", "is_predict_raw_score predict_rawscore raw_score"
@@ -255,7 +255,16 @@ class Params:
     )
     worker_timeout: float = _machine(60.0, kinds.DURATION, "Train on without a worker that is silent for this long.")
     scratch_dir: str | None = _machine(
-        None, PATH, "Folder for spilled state and temporary stores; by default the system's temporary folder."
+        None,
+        kinds.LOCAL_PATH,
+        "Folder for spilled state and temporary stores; by default the system's temporary folder.",
+    )
+    cache_dir: str | None = _machine(
+        None, kinds.LOCAL_PATH, "Keep stores binned on the way, and the tiles of remote ones, for the next run."
+    )
+    cache_size: int | None = _machine(None, or_auto(SIZE), "Most that cache_dir holds; the longest unused go first.")
+    storage_options: StorageOptions | None = _machine(  # noqa: RUF009 (it declares a field)
+        None, kinds.STORAGE_OPTIONS, "fsspec's options for URLs, such as endpoint_url, key and secret."
     )
     direct_io: bool | None = _machine(
         None, or_auto(BOOLEAN), "Read past the page cache; auto does when the store outgrows RAM."
@@ -294,6 +303,14 @@ class Params:
             names += ["working_set_features", "working_set_rows", "working_set_refresh"]
         return {name: _model_text(getattr(self, name)) for name in names if getattr(self, name) is not None}
 
+    def without_credentials(self) -> "Params":
+        def plain(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(plain, value))
+            return str(value) if isinstance(value, Concealed | RemotePath) else value
+
+        return Params.parse({name: plain(value) for name, value in self.settings.items() if name != "storage_options"})
+
     def refuse(self, names: Iterable[str], action: str) -> None:
         """For settings that `action` cannot honour, and whose result would be mistaken for one that did."""
         for name in names:
@@ -315,7 +332,11 @@ _EARLY_STOPPING = ("metric", "early_stopping_round", "early_stopping_min_delta",
 def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict[str, Any]:
     if not isinstance(mapping, Mapping):
         raise TypeError(f"parameters must be a dictionary, not {type(mapping).__name__}")
-    return _NAMES.resolve(mapping, strict=strict)
+    # From here on, no value prints a credential.
+    settings = {name: conceal(value) for name, value in mapping.items()}
+    if settings.get("storage_options") is not None:
+        settings["storage_options"] = _read("storage_options", settings["storage_options"])
+    return _NAMES.resolve(settings, strict=strict)
 
 
 def _names_with(role: Role) -> list[str]:
@@ -335,7 +356,8 @@ def _read(name: str, value: Any) -> Any:
         return kind.read(value)
     except ValueError as error:
         reason = f"{error}; " if error.args else ""
-        raise ParameterError(f"{name}={value}: {reason}expected {kind.description}") from None
+        shown = HIDDEN if name == "storage_options" else value
+        raise ParameterError(f"{name}={shown}: {reason}expected {kind.description}") from None
 
 
 def _derived_seeds(seed: int) -> dict[str, int]:

@@ -103,8 +103,6 @@ REFUSED: dict[str, tuple[str, ...]] = {
     "task task_type": ("train", "training"),
     "use_quantized_grad": ("false",),
     "zero_as_missing": ("false",),
-    # A name that oocgbm reserves.
-    "storage_options": (),
 }
 
 NEUTRAL_VALUES = {entry.split()[0]: values for entry, values in REFUSED.items()}

@@ -20,6 +20,7 @@ from oocgbm_kernels import Device
 from oocgbm_kernels.protocol import Marker
 from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES
 from oocgbm_storage import Store
+from oocgbm_storage.remote.connection import MOST_REQUESTS
 
 _MOST_READ_BYTES = 32 << 20
 
@@ -98,25 +99,30 @@ class StripReader:
         ahead = self.ring.slots * self.ring.slot_bytes
         self._read_bytes = min(ahead // plan.readers, _MOST_READ_BYTES) if ahead else _MOST_READ_BYTES
         self._threads = ThreadPoolExecutor(plan.readers, thread_name_prefix="oocgbm-read")
+        # These wait on the network nearly all the time, so they need not be as few as the cores.
+        self._remote_threads = ThreadPoolExecutor(MOST_REQUESTS, thread_name_prefix="oocgbm-read")
         self._idle: deque[Staging] = deque()
         self._unmade = self.ring.slots
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+        self._remote_threads.shutdown(cancel_futures=True)
 
     def start(self, strips: Strips, target: np.ndarray, check: bool = True) -> list[Future[None]]:
         store, widths, offsets = strips.store, strips.widths, strips.bounds[:-1]
         starts = strips.row_starts.tolist()
         self._traffic.bytes_from_disk += strips.nbytes
         reads = []
+        threads = self._remote_threads if store.is_remote else self._threads
+        read_bytes = _MOST_READ_BYTES if store.is_remote else self._read_bytes
         for block, start, stop in zip(strips.blocks, starts, starts[1:], strict=False):
             places = zip((offsets + start * widths).tolist(), (offsets + stop * widths).tolist(), strict=True)
             outs = [target[begin:end] for begin, end in places]
-            step = max(1, self._read_bytes // len(outs[0]))
+            step = max(1, read_bytes // len(outs[0]))
             for run in runs_of(strips.groups, strips.groups // store.tile_groups):
                 for first in range(run.start, run.stop, step):
                     piece = (block, int(strips.groups[first]), outs[first : min(first + step, run.stop)])
-                    reads.append(self._threads.submit(store.read_strips, *piece, direct=self._direct, check=check))
+                    reads.append(threads.submit(store.read_strips, *piece, direct=self._direct, check=check))
         return reads
 
     def read_ahead(self, wanted: Iterable[Strips]) -> Generator[Staging]:

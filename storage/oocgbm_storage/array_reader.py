@@ -7,7 +7,8 @@ import numpy as np
 
 from oocgbm_storage.checksums import PIECE_BYTES, RunningChecksum, check_file, checksum, read_checked, read_pieces
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.files import MOST_BUFFERS, Folder, OpenFile
+from oocgbm_storage.files import MOST_BUFFERS
+from oocgbm_storage.folders import Readable, StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, split_range
 from oocgbm_storage.manifest import ArrayEntry
 from oocgbm_storage.retries import retried
@@ -19,11 +20,13 @@ _BATCH_BYTES = 1 << 20
 class ArrayReader:
     """Thread-safe. Reads no file before it is needed, since a store may have thousands of arrays."""
 
-    def __init__(self, folder: Folder, entry: ArrayEntry) -> None:
+    def __init__(self, folder: StoreFolder, entry: ArrayEntry) -> None:
         self.layout = entry.layout
         self._folder = folder
         self._entry = entry
         self._checksums: np.ndarray | None = None
+        # No value depends on the padding, so it is not worth requests of its own, except to `check_chunk`.
+        self._reads_padding = not folder.is_remote
         self._padding_checked: set[tuple[int, int]] = set()
 
     @retried
@@ -42,13 +45,18 @@ class ArrayReader:
     ) -> None:
         layout = self.layout
         expected = self.checksums(block)
-        batch = max(1, min(_BATCH_BYTES // layout.strip_stride, MOST_BUFFERS // 2)) if check else MOST_BUFFERS // 2
+        batch = MOST_BUFFERS // 2
+        if check and not self._folder.is_remote:
+            batch = max(1, min(_BATCH_BYTES // layout.strip_stride, batch))
         gap_bytes = layout.strip_stride - layout.rows_in(block) * layout.width
+        if self._folder.is_remote and gap_bytes > _BATCH_BYTES:
+            batch = 1
         gap = np.empty(gap_bytes, np.uint8) if gap_bytes and batch > 1 else None
         for panel, start, stop in split_range(first_group, first_group + len(outs), layout.tile_groups):
             name = self.chunk_name(panel, block)
             with self._folder.reading(name, layout.chunk_bytes, direct=direct) as file:
-                self._check_padding_once(file, panel, block)
+                if self._reads_padding:
+                    self._check_padding_once(file, panel, block)
                 for group in range(start, stop, batch):
                     end = min(group + batch, stop)
                     strips = outs[group - first_group : end - first_group]
@@ -67,10 +75,11 @@ class ArrayReader:
         expected = int(self.checksums(block)[group])
         panel, position = divmod(group, layout.tile_groups)
         name, start = self.chunk_name(panel, block), position * layout.strip_stride
-        piece_rows = max(1, _BATCH_BYTES // layout.width)
+        piece_rows = max(1, (2 * PIECE_BYTES if self._folder.is_remote else _BATCH_BYTES) // layout.width)
         running = RunningChecksum()
         with self._folder.reading(name, layout.chunk_bytes) as file:
-            self._check_padding_once(file, panel, block)
+            if self._reads_padding:
+                self._check_padding_once(file, panel, block)
             pieces = read_pieces(file, start, start + layout.rows_in(block) * layout.width, piece_rows * layout.width)
             for index, piece in enumerate(pieces):
                 running.update(piece.data)
@@ -93,10 +102,11 @@ class ArrayReader:
         """Checks every byte of a chunk. Without `load_checksums` before it, checks only its size and padding."""
         layout = self.layout
         groups = layout.groups_in(panel)
+        with self._folder.reading(self.chunk_name(panel, block), layout.chunk_bytes) as file:
+            self._check_padding_once(file, panel, block)
         if self._checksums is None:
-            with self._folder.reading(self.chunk_name(panel, block), layout.chunk_bytes) as file:
-                self._check_padding_once(file, panel, block)
-        elif layout.strip_stride > _BATCH_BYTES:
+            return
+        if layout.strip_stride > _BATCH_BYTES:
             for group in groups:
                 self.stream_strip(block, group, lambda *_: None)
         else:
@@ -119,7 +129,7 @@ class ArrayReader:
     def _mismatch(self, name: str) -> StoreError:
         return self._folder.damaged(name, "a checksum does not match")
 
-    def _check_padding_once(self, file: OpenFile, panel: int, block: int) -> None:
+    def _check_padding_once(self, file: Readable, panel: int, block: int) -> None:
         """zarr pads edge chunks to full size. No checksum covers that, so it must be zeros."""
         layout = self.layout
         used_bytes = layout.rows_in(block) * layout.width
@@ -141,7 +151,7 @@ def _copy_overlap(out: np.ndarray, first_out_row: int, first_row: int, piece: np
     out[max(shift, 0) :][: len(piece)] = piece
 
 
-def _read_padding(file: OpenFile, used_bytes: int, stride: int, strips_end: int, size: int) -> Iterator[np.ndarray]:
+def _read_padding(file: Readable, used_bytes: int, stride: int, strips_end: int, size: int) -> Iterator[np.ndarray]:
     yield from read_pieces(file, strips_end, size)
     if used_bytes == stride:
         return

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from oocgbm_storage.checksums import RunningChecksum, checksum, text_checksum
-from oocgbm_storage.files import Folder, OpenFile
+from oocgbm_storage.files import OpenFile
+from oocgbm_storage.folders import StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout, split_range
 from oocgbm_storage.manifest import ArrayEntry
 from oocgbm_storage.transaction import Transaction
@@ -21,7 +22,7 @@ class ChunkWriter:
 
     def __init__(
         self,
-        folder: Folder,
+        folder: StoreFolder,
         layout: Layout,
         name_of: Callable[[int, int], str],
         on_complete: Callable[[int, int], None],
@@ -93,7 +94,7 @@ def finish_array(transaction: Transaction, path: str, layout: Layout, checksums:
     """Writes the two files beside the chunks."""
     files = {METADATA_NAME: layout.zarr_metadata(), CHECKSUMS_NAME: checksums.tobytes()}
     for name, content in files.items():
-        if transaction.is_resumed:
+        if transaction.is_resumed and not transaction.folder.is_remote:  # An upload replaces a file.
             transaction.folder.discard(f"{path}/{name}")
         transaction.write(f"{path}/{name}", [content])
     return ArrayEntry(path, layout, *(text_checksum([content]) for content in files.values()))

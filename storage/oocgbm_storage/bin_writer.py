@@ -116,7 +116,7 @@ class BinWriter:
         self._files, self._rows = files, rows
         self._draft = files.journal.new_file("draft") if drafts else None
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-write") if threads > 1 else None
-        self._syncer = Syncer()
+        self._syncer = Syncer(files.journal.folder.is_remote)
         self._writers = {
             section: [self._open(array, section) for array in files.arrays] for section in files.sections(rows)
         }

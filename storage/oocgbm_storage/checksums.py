@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.files import Folder, OpenFile
+from oocgbm_storage.folders import Readable, StoreFolder
 from oocgbm_storage.retries import retried
 
 # What is read at a time when the bytes need not all be kept.
@@ -29,17 +29,17 @@ def text_checksum(pieces: Iterable[Any]) -> str:
     return running.hexdigest()
 
 
-def mismatch(folder: Folder, name: str) -> StoreError:
+def mismatch(folder: StoreFolder, name: str) -> StoreError:
     return folder.damaged(name, "its checksum does not match")
 
 
-def check_file(folder: Folder, name: str, pieces: Iterable[Any], expected: str) -> None:
+def check_file(folder: StoreFolder, name: str, pieces: Iterable[Any], expected: str) -> None:
     if text_checksum(pieces) != expected:
         raise mismatch(folder, name)
 
 
 @retried
-def read_checked(folder: Folder, name: str, size: int, expected: str) -> np.ndarray:
+def read_checked(folder: StoreFolder, name: str, size: int, expected: str) -> np.ndarray:
     with folder.reading(name, size) as file:
         content = np.empty(size, np.uint8)
         file.read_into(0, [content])
@@ -47,7 +47,7 @@ def read_checked(folder: Folder, name: str, size: int, expected: str) -> np.ndar
     return content
 
 
-def read_pieces(file: OpenFile, start: int, stop: int, piece_bytes: int = PIECE_BYTES) -> Iterator[np.ndarray]:
+def read_pieces(file: Readable, start: int, stop: int, piece_bytes: int = PIECE_BYTES) -> Iterator[np.ndarray]:
     """A range of a file in bounded memory. Each piece is valid until the next."""
     buffer = np.empty(min(piece_bytes, stop - start), np.uint8)
     for offset in range(start, stop, piece_bytes):

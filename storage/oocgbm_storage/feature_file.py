@@ -13,7 +13,7 @@ import numpy as np
 
 from oocgbm_storage.checksums import check_file, read_checked, read_pieces
 from oocgbm_storage.features import NUMBER_FIELDS, FeatureTable
-from oocgbm_storage.files import Folder
+from oocgbm_storage.folders import StoreFolder
 from oocgbm_storage.manifest import ArrowEntry
 from oocgbm_storage.retries import retried
 
@@ -81,12 +81,12 @@ def encode_batch(batch: Any) -> list[Any]:
 
 
 @retried
-def check_arrow_file(folder: Folder, entry: ArrowEntry) -> None:
+def check_arrow_file(folder: StoreFolder, entry: ArrowEntry) -> None:
     with folder.reading(entry.path, entry.size) as file:
         check_file(folder, entry.path, read_pieces(file, 0, entry.size), entry.checksum)
 
 
-def read_features(folder: Folder, entries: Sequence[ArrowEntry]) -> FeatureTable:
+def read_features(folder: StoreFolder, entries: Sequence[ArrowEntry]) -> FeatureTable:
     key = tuple(entry.checksum for entry in entries)
     table = _loaded.get(key)
     if table is None:
@@ -97,7 +97,7 @@ def read_features(folder: Folder, entries: Sequence[ArrowEntry]) -> FeatureTable
     return table
 
 
-def _read_segment(folder: Folder, entry: ArrowEntry) -> FeatureTable:
+def _read_segment(folder: StoreFolder, entry: ArrowEntry) -> FeatureTable:
     import pyarrow as pa
 
     def numbers(array: Any, dtype: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
-"""Every access to a store's files. Other modules know files only by their names within the store, such as "a/c/0"."""
+"""A store's files on a local or mounted file system."""
 
+import abc
 import contextlib
 import errno
 import io
@@ -9,12 +10,15 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.retries import Damaged, Unreadable, may_pass, retried
+
+if TYPE_CHECKING:
+    from oocgbm_storage.folders import StoreFolder
 
 # One call takes no more buffers than this on Linux and macOS.
 MOST_BUFFERS = 1024
@@ -26,23 +30,56 @@ _BINARY = getattr(os, "O_BINARY", 0)
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK}
 
 
-class Folder:
-    """A store's folder on a local or mounted file system. Every failure is a StoreError that names the file."""
+class BaseFolder(abc.ABC):
+    """The errors of every kind of `StoreFolder`."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
-        self._root = os.path.abspath(path)  # The process may change its working folder later.
+    path: Any
+
+    @abc.abstractmethod
+    def locate(self, name: str) -> str: ...
 
     def describe(self, name: str) -> str:
         return str(self.path / name)
-
-    def locate(self, name: str) -> str:
-        return os.path.join(self._root, name) if name else self._root
 
     def damaged(self, name: str, how: str) -> StoreError:
         error = Damaged(f"{self.describe(name)} is damaged: {how}")
         error.location = self.locate(name)
         return error
+
+    def wrong_size(self, name: str, found: int, size: int) -> StoreError:
+        return self.damaged(name, f"it has {found:,} bytes instead of {size:,}")
+
+    @contextlib.contextmanager
+    def explain(self, action: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if action == "read" and isinstance(error, FileNotFoundError):
+                raise StoreError(f"{self.describe(name)} is missing") from error
+            kind = Unreadable if action in ("read", "list") and may_pass(error) else StoreError
+            raise kind(f"cannot {action} {self.describe(name)}: {error.strerror or error}") from error
+
+
+class Folder(BaseFolder):
+    """The local `StoreFolder`."""
+
+    is_remote = False
+    path: Path
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._root = os.path.abspath(path)  # The process may change its working folder later.
+
+    def locate(self, name: str) -> str:
+        return os.path.join(self._root, name) if name else self._root
+
+    def path_to_read(self, name: str) -> Path:
+        return Path(self.locate(name))
+
+    def path_to_write(self, name: str) -> Path:
+        with self.explain("write", name):
+            os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
+        return self.path_to_read(name)
 
     def exists(self, name: str = "") -> bool:
         return os.path.lexists(self.locate(name))
@@ -77,7 +114,7 @@ class Folder:
         """Opens a file that must be `size` bytes long."""
         with self.explain("read", name), contextlib.closing(_open_to_read(self.locate(name), direct)) as file:
             if file.size() != size:
-                raise self.damaged(name, f"it has {file.size():,} bytes instead of {size:,}")
+                raise self.wrong_size(name, file.size(), size)
             yield file
 
     @contextlib.contextmanager
@@ -93,10 +130,10 @@ class Folder:
         with self.explain("write", name), open(self._create(name, os.O_WRONLY | os.O_EXCL), "wb") as file:
             file.writelines(pieces)
 
-    def link(self, name: str, source: "Folder", source_name: str) -> None:
+    def link(self, name: str, source: "StoreFolder", source_name: str) -> None:
         with self.explain(f"link {source.describe(source_name)} to", name):
             os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
-            os.link(source.locate(source_name), self.locate(name))
+            os.link(source.path_to_read(source_name), self.locate(name))
 
     def replace(self, name: str, draft: str) -> None:
         with self.explain("write", name):
@@ -108,6 +145,16 @@ class Folder:
         with self.explain("write", name):
             os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
         self.replace(name, draft)
+
+    def swap(self, name: str, draft: str, expected: bytes | None) -> bool:
+        self.sync(draft)
+        self.sync_folder("")
+        self.sync_folder("..")
+        if (self.read(name) if self.exists(name) else None) != expected:
+            return False
+        self.replace(name, draft)
+        self.sync_folder("")
+        return True
 
     def sync(self, name: str) -> None:
         with self.explain("write", name):
@@ -129,11 +176,11 @@ class Folder:
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise StoreError(f"cannot write a store at {self.path}: no permission to write in {nearest}")
 
-    def create(self, name: str = "") -> bool:
-        """Makes the folder or one inside it, and says whether it is new."""
-        with self.explain("create", name):
+    def create(self) -> bool:
+        """Makes the folder, and says whether it is new."""
+        with self.explain("create", ""):
             try:
-                os.makedirs(self.locate(name))
+                os.makedirs(self._root)
             except FileExistsError:
                 return False
         return True
@@ -166,16 +213,6 @@ class Folder:
             os.makedirs(os.path.dirname(location), exist_ok=True)
             return os.open(location, flags, 0o666)
 
-    @contextlib.contextmanager
-    def explain(self, action: str, name: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if action == "read" and isinstance(error, FileNotFoundError):
-                raise StoreError(f"{self.describe(name)} is missing") from error
-            kind = Unreadable if action in ("read", "list") and may_pass(error) else StoreError
-            raise kind(f"cannot {action} {self.describe(name)}: {error.strerror or error}") from error
-
 
 class OpenFile:
     """A file in the hands of one thread. Buffers are flat uint8 arrays."""
@@ -196,7 +233,7 @@ class OpenFile:
             count = self._read_some(offset, buffers)
             offset, remaining = offset + count, remaining - count
             if remaining:
-                buffers = _skip(buffers, count)
+                buffers = skip_bytes(buffers, count)
 
     def write(self, offset: int, buffer: np.ndarray) -> None:
         while len(buffer):
@@ -266,7 +303,7 @@ class Lock:
     """
 
     def __init__(self, location: str) -> None:
-        self._location = location
+        self.path = Path(location)
         while True:
             self._file = open(location, "ab", buffering=0)  # noqa: SIM115 (open until `release`)
             try:
@@ -280,11 +317,14 @@ class Lock:
                 raise
             self._file.close()
 
+    def is_held(self) -> bool:
+        return not self._file.closed
+
     def release(self) -> None:
         if sys.platform == "win32":
             self._file.close()  # Windows removes no open file, so it cannot remove the next holder's either.
         with contextlib.suppress(OSError):
-            os.unlink(self._location)
+            os.unlink(self.path)
         self._file.close()
 
 
@@ -350,7 +390,7 @@ def _ended_early() -> OSError:
     return OSError(errno.EIO, "it was cut short while it was being read")
 
 
-def _skip(buffers: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
+def skip_bytes(buffers: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
     """What is left of the buffers after their first `count` bytes."""
     for index, buffer in enumerate(buffers):
         if count < len(buffer):

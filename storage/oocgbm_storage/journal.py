@@ -4,7 +4,6 @@ A *record* says that a step is done, and holds its result. It appears whole or n
 lists are durable. A rerun checks both before it relies on them, so no folder needs to be synced.
 """
 
-import contextlib
 import dataclasses
 import json
 import math
@@ -16,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from oocgbm_storage.checksums import read_pieces, text_checksum
-from oocgbm_storage.errors import StoreError
-from oocgbm_storage.files import Folder
+from oocgbm_storage.errors import suppress_faults
+from oocgbm_storage.folders import StoreFolder
+from oocgbm_storage.locations import Location
 
 # Plain JSON, but that a value anywhere in it may also be a NumPy array of numbers.
 Record = dict[str, Any]
@@ -32,7 +32,7 @@ _ALIGNMENT = 8
 class Journal:
     """Files have their names within the store, as everywhere. Records have names of their own."""
 
-    folder: Folder
+    folder: StoreFolder
     name: str
 
     def new_file(self, kind: str) -> str:
@@ -42,14 +42,15 @@ class Journal:
     def file(self, name: str) -> str:
         return f"{self.name}/{name}"
 
-    def path_of(self, file: str) -> Path:
-        return Path(self.folder.locate(file))
+    def path_of(self, file: str) -> Location:
+        return self.folder.path_to_read(file)
 
     def save(self, name: str, record: Record, files: Sequence[str] = ()) -> None:
+        checksums = {file: self._examine(file) for file in files}
         for file in files:
             self.folder.sync(file)
         draft = self.new_file("draft")
-        self.folder.write(draft, _encode({"record": record, "files": {file: self._examine(file) for file in files}}))
+        self.folder.write(draft, _encode({"record": record, "files": checksums}))
         self.folder.publish(self.file(name + _SUFFIX), draft)
 
     def has(self, name: str) -> bool:
@@ -60,7 +61,7 @@ class Journal:
 
     def recover(self, name: str) -> Record | None:
         """What an earlier run recorded, if that and its files are whole. A damaged record is forgotten."""
-        with contextlib.suppress(StoreError):
+        with suppress_faults():
             content = self._read(name)
             if all(self._examine(file) == expected for file, expected in content["files"].items()):
                 return content["record"]
@@ -70,7 +71,7 @@ class Journal:
     def forget(self, name: str) -> None:
         """Removes a record with its files."""
         files = []
-        with contextlib.suppress(StoreError):
+        with suppress_faults():
             files = self._read(name)["files"]
         for file in (name + _SUFFIX, *(Path(file).name for file in files)):
             self.folder.discard(self.file(file))

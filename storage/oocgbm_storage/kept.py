@@ -7,7 +7,7 @@ import numpy as np
 
 from oocgbm_storage.checksums import read_checked
 from oocgbm_storage.feature_file import encode_batch
-from oocgbm_storage.files import Folder
+from oocgbm_storage.folders import StoreFolder
 from oocgbm_storage.manifest import ArrowEntry
 
 _MOST_FILE_ROWS = 1 << 18
@@ -64,7 +64,7 @@ def _value_bytes(values: Any) -> np.ndarray:
     return np.full(len(values), 8)
 
 
-def read_kept_file(folder: Folder, entry: ArrowEntry) -> Any:
+def read_kept_file(folder: StoreFolder, entry: ArrowEntry) -> Any:
     import pyarrow as pa
 
     content = read_checked(folder, entry.path, entry.size, entry.checksum)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.files import Folder
+from oocgbm_storage.folders import StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME
 from oocgbm_storage.manifest import ArrayEntry, ArrowEntry, RowSegment
 from oocgbm_storage.transaction import Transaction
@@ -11,7 +11,7 @@ from oocgbm_storage.transaction import Transaction
 
 @dataclasses.dataclass
 class Linker:
-    source: Folder
+    source: StoreFolder
     transaction: Transaction
     may_copy: bool = False  # where the file system has no hard links
 
@@ -36,6 +36,8 @@ class Linker:
         return dataclasses.replace(entry, path=path)
 
     def _link(self, name: str, source_name: str) -> None:
+        if self.transaction.folder.is_remote:
+            return self.transaction.do_soon(lambda: self.transaction.folder.link(name, self.source, source_name))
         try:
             self.transaction.folder.link(name, self.source, source_name)
         except StoreError:

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from oocgbm_storage.checksums import mismatch, text_checksum
-from oocgbm_storage.errors import StoreError
-from oocgbm_storage.files import Folder
-from oocgbm_storage.layout import METADATA_NAME, Layout
+from oocgbm_storage.errors import StoreError, suppress_faults
+from oocgbm_storage.folders import StoreFolder
+from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout
+from oocgbm_storage.remote.path import RemotePath
+from oocgbm_storage.remote.writing import read_if_present
 from oocgbm_storage.retries import retried
 
 FORMAT_VERSION = 1
@@ -81,6 +83,15 @@ class Manifest:
             for files in segment.kept.values():
                 yield from files
 
+    def file_sizes(self) -> Iterator[tuple[str, int]]:
+        """Every file of every part."""
+        yield from ((file.path, file.size) for file in self.arrow_files())
+        for array in self.arrays():
+            layout = array.layout
+            yield f"{array.path}/{METADATA_NAME}", len(layout.zarr_metadata())
+            yield f"{array.path}/{CHECKSUMS_NAME}", 8 * layout.blocks * layout.groups
+            yield from ((f"{array.path}/{layout.chunk_key(*at)}", layout.chunk_bytes) for at in layout.each_chunk())
+
     def part_names(self) -> set[str]:
         return {array.path for array in self.arrays()} | {file.path for file in self.arrow_files()}
 
@@ -112,19 +123,23 @@ def is_part_name(name: str) -> bool:
     return _PART_NAME.fullmatch(name) is not None
 
 
-def holds_store(folder: Folder) -> bool:
+def holds_store(folder: StoreFolder) -> bool:
     """Whether the folder holds a store, whole or not."""
-    try:
+    with suppress_faults():
         if any(name == LOCK_NAME or is_part_name(name) for name in folder.names()):
             return True
         return _SIGNATURE.search(folder.read(MANIFEST_NAME, 4096)) is not None
-    except StoreError:
-        return False
+    return False
 
 
 @retried
-def read_manifest(folder: Folder) -> Manifest:
+def read_manifest(folder: StoreFolder) -> Manifest:
     name = folder.describe(MANIFEST_NAME)
+    if isinstance(folder.path, RemotePath):
+        # Each of the questions below would be a request.
+        text = read_if_present(folder.path / MANIFEST_NAME)
+        if text is not None and _SIGNATURE.search(text):
+            return _decode(folder, text)
     if not folder.exists():
         raise StoreError(f"{folder.path} does not exist")
     if not folder.is_folder():
@@ -139,7 +154,7 @@ def read_manifest(folder: Folder) -> Manifest:
     return _decode(folder, folder.read(MANIFEST_NAME))
 
 
-def _decode(folder: Folder, text: bytes) -> Manifest:
+def _decode(folder: StoreFolder, text: bytes) -> Manifest:
     own = _OWN_CHECKSUM.search(text)
     intact = own is not None and own[1].decode() == text_checksum(
         [text[: own.start(1)], _NO_CHECKSUM.encode(), text[own.end(1) :]]

@@ -6,19 +6,21 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from oocgbm_storage.array_reader import ArrayReader
-from oocgbm_storage.errors import StoreError
+from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.feature_file import read_features
 from oocgbm_storage.features import GROUP_BYTES, FeatureTable
-from oocgbm_storage.files import Folder
+from oocgbm_storage.folders import StoreFolder, open_folder
 from oocgbm_storage.kept import read_kept_file
+from oocgbm_storage.locations import Location
 from oocgbm_storage.manifest import MANIFEST_NAME, Manifest, holds_store, read_manifest
+from oocgbm_storage.remote.cached_folder import Cache, CachedFolder
+from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.verification import find_damage
 
 if TYPE_CHECKING:
@@ -27,7 +29,11 @@ if TYPE_CHECKING:
 
 def is_store(path: str | os.PathLike[str]) -> bool:
     """True also for a damaged or half-written store, so that `Store.open` can say what is wrong with it."""
-    return holds_store(Folder(path))
+    folder = open_folder(path)
+    # Credentials for one file may not allow a look beneath its name.
+    if isinstance(folder.path, RemotePath) and not folder.is_folder():
+        return False
+    return holds_store(folder)
 
 
 class Store:
@@ -47,14 +53,14 @@ class Store:
         generation: 1, and one more each time the store at this path is replaced.
     """
 
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+    def __init__(self, folder: StoreFolder, manifest: Manifest) -> None:
         """Use `Store.open`."""
         segments = manifest.row_segments
         layouts = [array.layout for array in segments[0].bin_arrays()]
         row_starts = _running_totals([segment.rows for segment in segments])
         blocks = [np.arange(segment.block_rows, segment.rows, segment.block_rows) for segment in segments]
 
-        self.path: Path = folder.path
+        self.path: Location = folder.path
         self.rows: int = row_starts[-1]
         self.nbytes: int = self.rows * sum(layout.groups * layout.width for layout in layouts)
         self.binning: dict[str, Any] = manifest.binning
@@ -71,6 +77,7 @@ class Store:
         self.format_version: int = manifest.format_version
 
         self._folder = folder
+        self._cache: Cache | None = None
         self._manifest = manifest
         self._first_blocks = _running_totals([len(later) + 1 for later in blocks])
         self._first_groups = _running_totals([layout.groups for layout in layouts])
@@ -81,14 +88,26 @@ class Store:
         self._kept = {name: [file for segment in segments for file in segment.kept[name]] for name in self.kept_names}
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads only the manifest. Every other file is checked when it is first needed."""
-        folder = Folder(path)
-        return cls(folder, read_manifest(folder))
+    def open(cls, path: str | os.PathLike[str], cache: Cache | None = None) -> Self:
+        """Reads only the manifest. Every other file is checked when it is first needed.
+
+        `cache` keeps local copies of a remote store's files.
+        """
+        folder = open_folder(path)
+        manifest = read_manifest(folder)
+        if cache is None or not isinstance(folder.path, RemotePath):
+            return cls(folder, manifest)
+        store = cls(CachedFolder(folder.path, cache, manifest.part_names()), manifest)
+        store._cache = cache
+        return store
+
+    @property
+    def is_remote(self) -> bool:
+        return self._folder.is_remote
 
     def __reduce__(self) -> tuple[Callable[..., "Store"], tuple[Any, ...]]:
-        """Another process opens it for itself."""
-        return _reopen, (self.path.absolute(), self.fingerprint)
+        """Another process opens it for itself, with the same credentials and cache."""
+        return _reopen, (self._folder.path_to_read(""), self.fingerprint, self._cache)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r}, rows={self.rows}, nbytes={self.nbytes})"
@@ -144,7 +163,7 @@ class Store:
         except StoreError as error:
             raise self._explained(error) from error.__cause__
 
-    def tile_path(self, block: int, group: int) -> Path:
+    def tile_path(self, block: int, group: int) -> Location:
         """The chunk file that holds a strip."""
         arrays, local_block = self._locate_block(block)
         index = bisect.bisect_right(self._first_groups, group) - 1
@@ -221,7 +240,8 @@ class Store:
 
         `on_bytes` is called, on the caller's thread, with counts that add up to `nbytes`.
         """
-        return find_damage(self._folder, self._manifest, on_bytes, threads)
+        folder = open_folder(self.path) if self.is_remote else self._folder  # not through a cache
+        return find_damage(folder, self._manifest, on_bytes, threads)
 
     def _locate_block(self, block: int) -> tuple[list[ArrayReader], int]:
         if not 0 <= block < self._first_blocks[-1]:
@@ -231,6 +251,8 @@ class Store:
 
     def _explained(self, error: StoreError) -> StoreError:
         """Files also vanish when a writer replaces the store, which is no damage."""
+        if isinstance(error, Inaccessible):
+            return error
         try:
             replaced = not self._manifest.part_names() <= read_manifest(self._folder).part_names()
         except StoreError:
@@ -238,8 +260,8 @@ class Store:
         return StoreError(f"{self.path} was replaced while it was in use: {error}") if replaced else error
 
 
-def _reopen(path: Path, fingerprint: str) -> Store:
-    store = Store.open(path)
+def _reopen(path: Location, fingerprint: str, cache: Cache | None) -> Store:
+    store = Store.open(path, cache)
     if store.fingerprint != fingerprint:
         raise StoreError(f"{path} holds another store than the one that this run opened")
     return store

@@ -7,12 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 # Syncs that wait together share one flush of the disk.
 _THREADS = 16
 _MOST_PENDING = 256
+# Files that wait for their upload take room in scratch_dir.
+_MOST_PENDING_UPLOADS = 32
 
 
 class Syncer:
-    def __init__(self) -> None:
+    def __init__(self, uploads: bool) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="oocgbm-sync")
-        self._slots = threading.Semaphore(_MOST_PENDING)
+        self._slots = threading.Semaphore(_MOST_PENDING_UPLOADS if uploads else _MOST_PENDING)
         self._errors: list[BaseException] = []
 
     def start(self, sync: Callable[..., None], *names: str) -> None:

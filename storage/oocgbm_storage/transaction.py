@@ -2,16 +2,18 @@
 
 New parts get new names beside the old ones. The only step that changes what a reader sees is the replacement of the
 manifest, after every part is durable.
+
+A remote lock can be lost to another writer, so there nothing relies on it: see `commit`.
 """
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.files import Folder
+from oocgbm_storage.folders import open_folder
 from oocgbm_storage.journal import Journal, Record
 from oocgbm_storage.manifest import (
     LOCK_NAME,
@@ -25,6 +27,7 @@ from oocgbm_storage.manifest import (
     new_part_name,
     read_manifest,
 )
+from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.syncer import Syncer
 
 _JOURNAL = "journal"
@@ -33,7 +36,7 @@ _START, _PARTS = "start", "parts"
 
 def check_destination(path: str | os.PathLike[str], overwrite: bool) -> None:
     """Raises StoreError unless a store may be written at `path`. Changes nothing."""
-    folder = Folder(path)
+    folder = open_folder(path)
     folder.check_writable()
     if folder.exists() and folder.names() and not holds_store(folder):
         raise StoreError(f"{folder.path} holds other files and is not a store; choose a new or empty folder")
@@ -58,7 +61,7 @@ class Transaction:
         self, path: str | os.PathLike[str], overwrite: bool, circumstances: Mapping[str, str] | None = None
     ) -> None:
         check_destination(path, overwrite)
-        self.folder = Folder(path)
+        self.folder = open_folder(path)
         self.closed = self.is_resumed = False
         self.inherited: Record | None = None
         self.changed: list[str] = []
@@ -66,7 +69,7 @@ class Transaction:
         self._parts: list[str] = []
         self._replaced_parts: set[str] = set()
         self._published: bytes | None = None
-        self._syncer = Syncer()
+        self._syncer = Syncer(self.folder.is_remote)
         self._made_folder = self.folder.create()
         self._lock = self.folder.lock(LOCK_NAME)
         # Without a lock, the journal of a dead writer cannot be told from that of a live one.
@@ -106,11 +109,19 @@ class Transaction:
 
     def write_arrow(self, kind: str, rows: int, pieces: Sequence[Any]) -> ArrowEntry:
         name = self.new_part(kind, ".arrow")
-        self.write(name, pieces)
+        if kind == "features" and self.folder.is_remote:
+            self.folder.write(name, pieces)
+            self.folder.sync(name)  # Workers are about to read it.
+        else:
+            self.write(name, pieces)
         return ArrowEntry(name, rows, sum(map(len, pieces)), text_checksum(pieces))
 
     def sync_soon(self, name: str) -> None:
         self._syncer.start(self.folder.sync, name)
+
+    def do_soon(self, write: Callable[[], None]) -> None:
+        """In the background, and before the commit."""
+        self._syncer.start(write)
 
     def commit(self, manifest: Manifest) -> Manifest:
         """Puts the manifest in place, with the next generation and its fingerprint."""
@@ -123,17 +134,17 @@ class Transaction:
         self._syncer.finish()
         draft = self.new_part("manifest", ".json")
         self.folder.write(draft, [text])
-        self.folder.sync(draft)
-        self.folder.sync_folder("")
-        self.folder.sync_folder("..")
-        if self._manifest_text() != self._found:
-            raise StoreError(f"another writer changed {self.folder.describe(MANIFEST_NAME)} in the meantime")
+        self._check_uploaded(manifest)
+        # Listed before the swap: whoever wrote these saw the old manifest, so cannot commit once that is gone.
+        candidates = self._part_names() if self._lock.exclusive else self._replaced_parts
+        if not self._lock.is_held():
+            raise StoreError(f"another writer has taken over {self.folder.path}, since this one seemed to have died")
         self._published = text
-        self.folder.replace(MANIFEST_NAME, draft)
-        self.folder.sync_folder("")
+        if not self.folder.swap(MANIFEST_NAME, draft, self._found):
+            self._published = None
+            raise StoreError(f"another writer changed {self.folder.describe(MANIFEST_NAME)} in the meantime")
         self.is_resumable = False
         # Only now can no crash bring the old manifest back.
-        candidates = self._part_names() if self._lock.exclusive else self._replaced_parts
         for name in (candidates | {STAGING_NAME}) - manifest.part_names():
             self.folder.discard(name)
         return manifest
@@ -152,12 +163,24 @@ class Transaction:
             self.folder.discard_if_empty()
 
     def _discard_work(self) -> None:
-        self.folder.discard(self.journal.name)
-        # An error or an interrupt may come on either side of the replacement, so ask the disk which it was.
         with contextlib.suppress(StoreError):
-            if self._published is None or self._manifest_text() == self._found:
+            if not self._lock.is_held():
+                return  # Another writer may have resumed it.
+            self.folder.discard(self.journal.name)
+            # An error or an interrupt may come on either side of the replacement, so ask the disk which it was.
+            # A request that got no answer can still arrive later.
+            if self._published is None or (not self.folder.is_remote and self._manifest_text() == self._found):
                 for name in self._parts:
                     self.folder.discard(name)
+
+    def _check_uploaded(self, manifest: Manifest) -> None:
+        """Two writers that have shared a journal may each take a file for written."""
+        if isinstance(root := self.folder.path, RemotePath):
+            new = manifest.part_names() - self._replaced_parts
+            sizes = {str(file): file.stat().st_size for file in root.walk()}
+            for name, size in manifest.file_sizes():
+                if name.partition("/")[0] in new and sizes.get(self.folder.describe(name)) != size:
+                    raise StoreError(f"{self.folder.describe(name)} was lost while the store was written; run it again")
 
     def _find_journal(self, start: Record) -> None:
         for name in self._part_names():
@@ -179,9 +202,9 @@ class Transaction:
             except StoreError:
                 return 0  # A damaged or newer manifest: any part may be in use, until it is replaced.
             generation, self._replaced_parts = current.generation, current.part_names()
-        # Without a lock, the parts of a dead writer cannot be told from those of a live one.
+        # Without a sure lock, the parts of a dead writer cannot be told from those of a live one.
         in_use = {*self._replaced_parts, *self._parts, self.journal.name}
-        leftovers = self._part_names() - in_use if self._lock.exclusive else set()
+        leftovers = self._part_names() - in_use if self._lock.exclusive and not self.folder.is_remote else set()
         if leftovers:
             self.folder.sync_folder("")  # They may be of a manifest whose replacement is not yet durable.
         for name in leftovers:

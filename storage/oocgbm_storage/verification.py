@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from oocgbm_storage.array_reader import ArrayReader
-from oocgbm_storage.errors import StoreError
+from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.feature_file import check_arrow_file
-from oocgbm_storage.files import Folder
+from oocgbm_storage.folders import StoreFolder
 from oocgbm_storage.manifest import Manifest, read_manifest
 
 
 def find_damage(
-    folder: Folder, manifest: Manifest, on_bytes: Callable[[int], object] | None, threads: int
+    folder: StoreFolder, manifest: Manifest, on_bytes: Callable[[int], object] | None, threads: int
 ) -> list[StoreError]:
     """One error for each damaged or missing file."""
     threads = max(1, threads)
@@ -49,6 +49,8 @@ def find_damage(
 def _attempt(check: Callable[[], object]) -> list[StoreError]:
     try:
         check()
+    except Inaccessible:
+        raise
     except StoreError as error:
         return [StoreError(*error.args)]  # A fresh error, since a traceback would keep the read buffers alive.
     return []

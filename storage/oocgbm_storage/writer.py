@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from oocgbm_storage.array_writer import ArrayWriter, finish_array
 from oocgbm_storage.bin_writer import BinArray, BinFiles, BinWriter, check_rows
-from oocgbm_storage.errors import StoreError
+from oocgbm_storage.errors import StoreError, suppress_faults
 from oocgbm_storage.feature_file import encode_features, read_features
 from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.kept import KeptWriter
@@ -30,10 +30,9 @@ _QUERY_SIZES = "query_sizes"
 def inherited_features(transaction: Transaction) -> FeatureTable | None:
     """The features that the writer of an earlier run began with. A writer for the same goes on with its bins."""
     if transaction.inherited is not None:
-        try:
+        with suppress_faults():
             return read_features(transaction.folder, _feature_files(transaction.inherited))
-        except StoreError:
-            transaction.inherited = None
+        transaction.inherited = None
     return None
 
 

@@ -3,7 +3,6 @@
 import codecs
 import dataclasses
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from oocgbm.ingest.text.streams import TextFile
 from oocgbm.ingest.text.values import Spelling
 from oocgbm.params import Params
 from oocgbm.resources import host_budget
+from oocgbm_storage.locations import Location
 
 _DATE_ORDERS = {"dmy": "day", "mdy": "month", "ymd": "year"}
 
@@ -85,7 +85,7 @@ class _Cutter:
 
 
 def open_text_shards(
-    paths: Sequence[Path], params: Params, header: bool | None, features: int | None, spread: Spread
+    paths: Sequence[Location], params: Params, header: bool | None, features: int | None, spread: Spread
 ) -> list[TextShard]:
     """One shard for each path. `features` is the count that a model or a reference expects."""
     memory = host_budget(params)
@@ -104,7 +104,7 @@ def open_text_shards(
     return shards
 
 
-def _find_text(path: Path, params: Params, longest: int) -> Span:
+def _find_text(path: Location, params: Params, longest: int) -> Span:
     file = TextFile.detect(path, params.encoding)
     start = file.read(0, 256)
     if b"\0" in start.partition(b"\n")[0] or start.startswith((b"PAR1\x15", b"\x1f\x8b")):

@@ -4,13 +4,13 @@ import codecs
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import reading_file
+from oocgbm_storage.locations import Location
 
 _COMPRESSIONS = {
     "gzip": (b"\x1f\x8b",),
@@ -29,12 +29,12 @@ _SKIP_BYTES = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class TextFile:
-    path: Path
+    path: Location
     compression: str | None = None
     encoding: str | None = None  # converted to UTF-8 on reading; None leaves the bytes as they are
 
     @classmethod
-    def detect(cls, path: Path, encoding: str | None) -> "TextFile":
+    def detect(cls, path: Location, encoding: str | None) -> "TextFile":
         file = cls(path, _starting_with(cls(path).read(0, _START_BYTES), _COMPRESSIONS))
         if encoding is None:
             start = file.read(0, _START_BYTES)

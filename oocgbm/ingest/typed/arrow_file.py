@@ -3,18 +3,18 @@
 import io
 from collections import deque
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from oocgbm.ingest.source import ReadLimits
 from oocgbm.ingest.typed.arrow_messages import BATCH, DICTIONARY, Message, list_messages
-from oocgbm.ingest.typed.arrow_table import ArrowSlice, arrow_layout, reading_arrow
+from oocgbm.ingest.typed.arrow_table import ArrowSlice, arrow_layout, open_for_arrow, reading_arrow
 from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Opening
 from oocgbm.ingest.typed.part import PART_BYTES, Slice, rows_to_copy, runs_of_rows
 from oocgbm.progress import log
 from oocgbm.resources import format_bytes
+from oocgbm_storage.locations import Location
 
 # A field of a parsed schema and of a loaded batch, as measured.
 _HELD_BYTES_PER_FIELD = 1500
@@ -22,7 +22,7 @@ _HELD_BYTES_PER_METADATA_BYTE = 20
 
 
 class ArrowFile:
-    def __init__(self, path: Path, opening: Opening) -> None:
+    def __init__(self, path: Location, opening: Opening) -> None:
         self._path, self._opening = path, opening
         with reading_arrow(path, "Arrow"), path.open("rb") as file:
             self._is_stream, self._messages = list_messages(file)
@@ -33,7 +33,7 @@ class ArrowFile:
             self.rows = int(self._first_rows[-1])
             self.metadata_bytes = max((message.metadata_bytes for message in self._messages), default=0)
             opening.require(self.metadata_bytes * _HELD_BYTES_PER_METADATA_BYTE, f"the metadata of {path}")
-            with pa.OSFile(str(path)) as source:
+            with open_for_arrow(path) as source:
                 schema = (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(source).schema
             self.layout = arrow_layout(str(path), schema, opening, self._read_field)
 
@@ -73,7 +73,7 @@ class ArrowFile:
 
     def _load(self, first: int, last: int, fields: list[int], threads: int) -> Iterator[pa.RecordBatch]:
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=threads > 1)
-        with pa.OSFile(str(self._path)) as file:
+        with open_for_arrow(self._path) as file:
             if self._is_stream:
                 begin, end = (self._messages.index(self._batches[number]) for number in (first, last - 1))
                 messages = [self._messages[0], *self._dictionaries_before(begin), *self._messages[begin : end + 1]]

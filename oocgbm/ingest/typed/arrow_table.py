@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,8 @@ from oocgbm.ingest.source import ReadLimits
 from oocgbm.ingest.typed.layout import Layout, Opening
 from oocgbm.ingest.typed.part import Slice, rows_to_copy, runs_of_rows
 from oocgbm.ingest.typed.values import in_one_piece
+from oocgbm_storage.locations import Location
+from oocgbm_storage.remote.path import RemotePath
 
 # What pandas and dask call an unnamed index, which is a row number and not data.
 _INDEX_NAMES = ("__index_level_", "__null_dask_index__")
@@ -29,8 +30,12 @@ def arrow_layout(
     return Layout.of_fields(origin, names, schema.types, opening, read_field, left_out=left_out)
 
 
+def open_for_arrow(path: Location) -> pa.NativeFile:
+    return pa.PythonFile(path.open(), "r") if isinstance(path, RemotePath) else pa.OSFile(str(path))
+
+
 @contextlib.contextmanager
-def reading_arrow(path: Path, format_name: str) -> Iterator[None]:
+def reading_arrow(path: Location, format_name: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:

@@ -1,13 +1,12 @@
 """Tells a file's format by its first bytes, or failing that by its name."""
 
-from pathlib import Path
-
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import reading_file
 from oocgbm.ingest.typed import arrow_messages, npy
 from oocgbm.ingest.typed.arrow_file import ArrowFile
 from oocgbm.ingest.typed.shard import Opener
 from oocgbm.ingest.typed.zarr_array import open_zarr
+from oocgbm_storage.locations import Location
 
 _UNSUPPORTED_STARTS = {
     (b"\xfd7zXZ",): "is compressed with xz; unpack it, or use gzip, bz2 or zstd",
@@ -20,7 +19,7 @@ _UNSUPPORTED_STARTS = {
 }
 
 
-def find_opener(path: Path) -> Opener | None:
+def find_opener(path: Location) -> Opener | None:
     """None for text."""
     if path.is_dir():
         return open_zarr

@@ -5,7 +5,6 @@ import math
 import os
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -17,6 +16,7 @@ from oocgbm.ingest.typed.matrix import MatrixSlice, matrix_layout
 from oocgbm.ingest.typed.part import Slice, cut_rows, rows_to_copy, runs_of_rows
 from oocgbm.ingest.typed.records import Records
 from oocgbm.resources import format_bytes
+from oocgbm_storage.locations import Location
 
 MAGIC = b"\x93NUMPY"
 MOST_HEADER_BYTES = 2_000_000
@@ -27,7 +27,7 @@ _LEAST_ROWS_BY_COLUMN = 4096
 class NpyFile:
     held_bytes = all_columns_bytes = metadata_bytes = 0
 
-    def __init__(self, path: Path, opening: Opening) -> None:
+    def __init__(self, path: Location, opening: Opening) -> None:
         self._path = path
         with path.open("rb") as file:
             self._shape, is_fortran, self._dtype = _read_header(file, path)
@@ -70,7 +70,7 @@ class NpyFile:
             raise InputError(f"{self._path} became shorter while it was being read")
 
 
-def _read_header(file: BinaryIO, path: Path) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _read_header(file: BinaryIO, path: Location) -> tuple[tuple[int, ...], bool, np.dtype]:
     start = file.read(len(MAGIC) + 6)
     version = start[len(MAGIC) : len(MAGIC) + 2]
     if not start.startswith(MAGIC) or version not in (b"\1\0", b"\2\0", b"\3\0"):

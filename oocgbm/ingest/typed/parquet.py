@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +13,9 @@ from oocgbm.ingest.typed.arrow_table import ArrowSlice, arrow_layout, reading_ar
 from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Opening
 from oocgbm.ingest.typed.part import Slice, rows_to_copy, runs_of_rows
 from oocgbm.resources import format_bytes
+from oocgbm_storage.locations import Location
+from oocgbm_storage.remote.path import RemotePath
+from oocgbm_storage.remote.reading import RemoteFile
 
 MOST_METADATA_BYTES = 1_000_000_000
 _THRIFT_LIMIT = 2**31 - 1
@@ -32,14 +34,15 @@ _FEWER_GROUPS = "write it with fewer row groups, as several files, or with the f
 
 
 class ParquetFile:
-    def __init__(self, path: Path, opening: Opening) -> None:
+    def __init__(self, path: Location, opening: Opening) -> None:
         self._path = path
         self.metadata_bytes = _metadata_bytes(path)
         subject = f"the {format_bytes(self.metadata_bytes)} of metadata in {path}"
         opening.require(self.metadata_bytes * _HELD_BYTES_PER_METADATA_BYTE, subject, f", or {_FEWER_GROUPS}")
         with reading_arrow(path, "Parquet"):
+            self._remote = path.open() if isinstance(path, RemotePath) else None
             self._file = pq.ParquetFile(
-                path,
+                self._remote or path,
                 buffer_size=_READ_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
@@ -93,6 +96,10 @@ class ParquetFile:
         # By number, because a name can also match a field inside a nested column.
         first = self._first_leaves
         leaves = [leaf for field in fields.tolist() for leaf in range(first[field], first[field + 1])]
+        if isinstance(self._remote, RemoteFile) and rows != _ROWS_TO_FIND_A_LIST:
+            # Arrow takes turns among the columns, in reads that are far too small for a request each.
+            row_groups = map(self._file.metadata.row_group, groups)
+            self._remote.prefetch(_byte_range(group.column(leaf)) for group in row_groups for leaf in leaves)
         return self._file.reader.iter_batches(rows, groups, leaves, use_threads=threads > 1)
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
@@ -100,6 +107,11 @@ class ParquetFile:
             yield from (
                 batch.column(0) for batch in self._batches([number], np.array([field]), _ROWS_TO_FIND_A_LIST, 1)
             )
+
+
+def _byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size
 
 
 def _open_field_bytes(rows: int) -> int:
@@ -112,7 +124,7 @@ def _count_leaves(arrow_type: pa.DataType) -> int:
     return sum(_count_leaves(arrow_type.field(index).type) for index in range(arrow_type.num_fields)) or 1
 
 
-def _metadata_bytes(path: Path) -> int:
+def _metadata_bytes(path: Location) -> int:
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - 8, 0))

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +23,7 @@ from oocgbm.ingest.source import (
 )
 from oocgbm.ingest.typed.layout import Layout
 from oocgbm.ingest.typed.values import as_names, as_numbers, kind_of
+from oocgbm_storage.locations import Location
 
 # A file without row groups is cut into parts of about this size.
 PART_BYTES = 16 << 20
@@ -97,7 +97,7 @@ class TypedPart:
     may_drop_rows: bool = False
     label: Any = None
     weight: Any = None
-    path: Path | None = None
+    path: Location | None = None
 
     @property
     def rows(self) -> int:

@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +14,7 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread, quote, reading_file
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.part import Table, TypedPart
+from oocgbm_storage.locations import Location, current_stamp
 
 _LEAST_KEPT_METADATA_BYTES = 100_000
 _KEPT_SECONDS = 20
@@ -33,16 +32,16 @@ class StoredTable(Table, Protocol):
     sizes: np.ndarray  # the bytes of each part
 
 
-Opener = Callable[[Path, Opening], StoredTable]
+Opener = Callable[[Location, Opening], StoredTable]
 
 
 class TypedShard:
-    def __init__(self, path: Path, opener: Opener, opening: Opening, skips_bad_rows: bool) -> None:
+    def __init__(self, path: Location, opener: Opener, opening: Opening, skips_bad_rows: bool) -> None:
         self.path, self._skips_bad_rows = path, skips_bad_rows
         self.order = np.zeros(0, np.int64)
         self.kinds: np.ndarray | None = None
         with reading_file(path):
-            self._recipe = _Recipe(path, path.absolute(), _stamp(path), opener, opening)
+            self._recipe = _Recipe(path, path.absolute(), current_stamp(path), opener, opening)
         self._table: StoredTable | None = None
         self._describe()
 
@@ -100,9 +99,9 @@ class TypedShard:
 
 @dataclasses.dataclass(frozen=True)
 class _Recipe:
-    path: Path
-    absolute: Path  # a worker has its own current folder
-    stamp: tuple[int, int]
+    path: Location
+    absolute: Location  # a worker has its own current folder
+    stamp: tuple[int, Any]
     opener: Opener
     opening: Opening
 
@@ -113,7 +112,7 @@ class _Recipe:
 
     def check_unchanged(self) -> None:
         with reading_file(self.absolute):
-            if _stamp(self.absolute) != self.stamp:
+            if current_stamp(self.absolute) != self.stamp:
                 raise InputError(f"{self.path} changed while it was being read; files must stay as they are")
 
 
@@ -180,8 +179,3 @@ class _IdleTables:
 
 
 _idle = _IdleTables()
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns

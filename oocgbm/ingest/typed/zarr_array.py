@@ -1,9 +1,10 @@
 """Matrices in zarr, format 2 or 3, read in bands of whole chunks."""
 
+import asyncio
 import contextlib
 import json
+import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,47 @@ from oocgbm.ingest.source import ReadLimits, quote
 from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Opening
 from oocgbm.ingest.typed.matrix import MatrixSlice, matrix_layout
 from oocgbm.ingest.typed.part import Slice, cut_rows, rows_to_copy, runs_of_rows
+from oocgbm_storage.errors import Inaccessible
+from oocgbm_storage.locations import Location
+from oocgbm_storage.remote.path import RemotePath
 
 # Packed, unpacked, and in this band and the one before.
 _COPIES_OF_A_CHUNK = 4
 
 
-def open_zarr(path: Path, opening: Opening) -> "ZarrArray":
+def open_zarr(path: Location, opening: Opening) -> "ZarrArray":
     import zarr
 
     with _reading(str(path)):
-        array = zarr.open(path, mode="r")
+        array = zarr.open(_remote_store(path) if isinstance(path, RemotePath) else path, mode="r")
         inside = sorted(array.array_keys()) if isinstance(array, zarr.Group) else None
     if inside is not None:
         example = f", such as {quote(inside[0])}" if inside else ""
         raise InputError(f"{path} is a zarr group, and not a store of oocgbm; give the path of an array in it{example}")
     return ZarrArray(array, str(path), opening)
+
+
+def _remote_store(folder: RemotePath) -> Any:
+    """zarr's own would have neither the retries nor the care for credentials."""
+    from zarr.storage import MemoryStore
+
+    class RemoteStore(MemoryStore):
+        async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
+            from zarr.core.buffer import default_buffer_prototype
+
+            def read() -> bytes | None:
+                with contextlib.suppress(FileNotFoundError, IsADirectoryError), (folder / key).open() as file:
+                    if hasattr(byte_range, "suffix"):
+                        file.seek(max(file.seek(0, os.SEEK_END) - byte_range.suffix, 0))
+                    else:
+                        file.seek(getattr(byte_range, "start", getattr(byte_range, "offset", 0)))
+                    return file.read(byte_range.end - byte_range.start if hasattr(byte_range, "end") else -1)
+                return None
+
+            content = await asyncio.to_thread(read)
+            return None if content is None else (prototype or default_buffer_prototype()).buffer.from_bytes(content)
+
+    return RemoteStore(read_only=True)
 
 
 class ZarrArray:
@@ -75,7 +102,7 @@ class ZarrArray:
 def _reading(place: str) -> Iterator[None]:
     try:
         yield
-    except MemoryError:
+    except (MemoryError, Inaccessible):
         raise
     except Exception as error:  # Each codec has errors of its own.
         raise InputError(f"cannot read {place} as zarr: {quote(str(error) or type(error).__name__)}") from None

@@ -1,0 +1,99 @@
+"""What a store needs from the place that it is in. tests/remote/test_folders.py holds every kind to it."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from oocgbm_storage.errors import StoreError
+from oocgbm_storage.files import Folder, OpenFile
+from oocgbm_storage.locations import Location, to_location
+from oocgbm_storage.remote.folder import RemoteFolder
+from oocgbm_storage.remote.path import RemotePath
+
+
+class Readable(Protocol):
+    def read_into(self, offset: int, buffers: Sequence[np.ndarray]) -> None: ...
+
+
+class Hold(Protocol):
+    exclusive: bool
+
+    def is_held(self) -> bool: ...
+
+    def release(self) -> None: ...
+
+
+class StoreFolder(Protocol):
+    """Files go by their names within the store, such as "a/c/0". Every failure is a StoreError that names the file.
+
+    What is written is certain to be seen only through this object, until `sync`, `publish` or `swap` has returned.
+    It pickles small.
+    """
+
+    is_remote: bool
+
+    @property
+    def path(self) -> Location: ...
+
+    def describe(self, name: str) -> str: ...
+
+    def damaged(self, name: str, how: str) -> StoreError: ...
+
+    def explain(self, action: str, name: str) -> AbstractContextManager[None]:
+        """Turns an OSError into a StoreError."""
+
+    def exists(self, name: str = "") -> bool: ...
+
+    def is_folder(self) -> bool: ...
+
+    def size(self, name: str) -> int | None: ...
+
+    def names(self) -> list[str]: ...
+
+    def read(self, name: str, most_bytes: int = -1) -> bytes: ...
+
+    def reading(self, name: str, size: int, *, direct: bool = False) -> AbstractContextManager[Readable]: ...
+
+    def path_to_read(self, name: str) -> Location: ...
+
+    def path_to_write(self, name: str) -> Path:
+        """For a writer that opens the file itself."""
+
+    def check_writable(self) -> None: ...
+
+    def free_bytes(self) -> int | None: ...
+
+    def lock(self, name: str) -> Hold: ...
+
+    def create(self) -> bool: ...
+
+    def write(self, name: str, pieces: Iterable[Any]) -> None: ...
+
+    def updating(self, name: str, size: int) -> AbstractContextManager[OpenFile]: ...
+
+    def link(self, name: str, source: "StoreFolder", source_name: str) -> None: ...
+
+    def sync(self, name: str) -> None: ...
+
+    def sync_folder(self, name: str) -> None: ...
+
+    def folders_under(self, name: str) -> Iterator[str]:
+        """Those that need `sync_folder`."""
+
+    def publish(self, name: str, draft: str) -> None: ...
+
+    def swap(self, name: str, draft: str, expected: bytes | None) -> bool:
+        """Publishes the draft if the file holds `expected`, or for None is absent, and says whether it did."""
+
+    def discard(self, name: str) -> None: ...
+
+    def discard_if_empty(self) -> None: ...
+
+
+def open_folder(path: str | os.PathLike[str]) -> StoreFolder:
+    location = to_location(path)
+    return RemoteFolder(location) if isinstance(location, RemotePath) else Folder(location)

@@ -1,0 +1,51 @@
+"""Paths and URLs, as one kind of thing."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from oocgbm_storage.errors import Inaccessible
+from oocgbm_storage.remote.credentials import StorageOptions, Url, conceal, reveal
+from oocgbm_storage.remote.path import RemotePath
+
+Location = Path | RemotePath
+
+
+def to_location(
+    path: str | os.PathLike[str], options: StorageOptions | None = None, scratch: str | None = None
+) -> Location:
+    """Makes no request. `scratch` is a local folder for files on their way to or from a URL."""
+    if isinstance(path, Path | RemotePath):
+        return path
+    text = reveal(os.fspath(path))
+    if "::" in text.partition("://")[0] and "://" in text:
+        raise Inaccessible(f"{conceal(text)}: chained URLs are not supported; cache_dir keeps local copies")
+    if (url := Url.parse(text)) is None:
+        return Path(text)
+    if url.protocol == "file":
+        from urllib.request import url2pathname
+
+        return Path(url2pathname(url.place.removeprefix("localhost")))
+    return RemotePath(url._replace(place=url.place.rstrip("/")), options or StorageOptions({}), scratch)
+
+
+def full_name(path: Location, *, follow_links: bool = False) -> Location:
+    """The same from any working folder."""
+    if isinstance(path, RemotePath):
+        return path
+    return Path(os.path.realpath(path) if follow_links else os.path.abspath(path))
+
+
+def files_in(folder: Location) -> list[Location]:
+    """At any depth, in order."""
+    if isinstance(folder, RemotePath):
+        return list(folder.walk())
+    return [path for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
+def current_stamp(path: Location) -> tuple[int, Any]:
+    """A file's size, and something that changes when it is written."""
+    if isinstance(path, RemotePath):
+        return path.afresh().stat()[1:]
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,1 @@
+"""Files on object stores and other fsspec file systems. docs/object-storage.md describes the behaviour."""

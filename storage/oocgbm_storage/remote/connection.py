@@ -1,0 +1,167 @@
+"""Requests to one remote file system. Each has a deadline, is retried, and fails without showing a credential."""
+
+import errno
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from oocgbm_storage.errors import Inaccessible, StoreError
+from oocgbm_storage.remote.credentials import WEB_PROTOCOLS, StorageOptions, Url, scrub, secrets_in
+from oocgbm_storage.remote.failures import Failure, Verdict, judge
+from oocgbm_storage.retries import Unreadable, retried
+
+Result = TypeVar("Result")
+
+S3_PROTOCOLS = ("s3", "s3a")
+# Enough requests to hide an object store's latency.
+MOST_REQUESTS = 32
+
+_SECONDS_FOR_A_REQUEST = 60.0
+_LEAST_BYTES_PER_SECOND = 50_000
+# Once a request has used up its retries, those that clean up after it do not wait as long again.
+_SECONDS_WITHOUT_RETRIES = 10.0
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_MOST_CONNECTIONS = 16
+
+
+class Declined(Inaccessible):
+    """An answer that some callers expect."""
+
+    verdict: Verdict
+
+
+class Connection:
+    """Thread-safe. File systems that are not asynchronous often are not, so each request borrows one of its own."""
+
+    def __init__(self, url: Url, options: StorageOptions) -> None:
+        self._url, self._options = url, options
+        self._idle: list[Any] = []
+        self._shared: Any = None
+        self._connecting = threading.Lock()
+        self._gave_up_at = -_SECONDS_WITHOUT_RETRIES
+
+    def request(self, action: str, url: Url, call: Callable[[Any, str], Result], size: int = 0) -> Result:
+        """`call(file system, its name for the URL)` moves about `size` bytes, and may be repeated.
+
+        Raises FileNotFoundError or Inaccessible, which have no cause: a library's error may hold credentials.
+        """
+
+        def attempt() -> Result:
+            outcome = _start(functools.partial(self._perform, url, call))
+            is_done = wait([outcome], _SECONDS_FOR_A_REQUEST + size / _LEAST_BYTES_PER_SECOND).done
+            if (error := outcome.exception() if is_done else TimeoutError()) is None:
+                return outcome.result()
+            raise self._explained(f"cannot {action} {url}", url, error)
+
+        try:
+            return retried(attempt)()
+        except StoreError as error:
+            if isinstance(error, Inaccessible):
+                raise
+            self._gave_up_at = time.monotonic()
+            raise Inaccessible(*error.args) from None
+
+    def _perform(self, url: Url, call: Callable[[Any, str], Result]) -> Result:
+        with self._connecting:
+            system = self._shared or (self._idle.pop() if self._idle else None)
+        if system is None:
+            system = self._connect()
+            if system.async_impl:
+                with self._connecting:
+                    system = self._shared = self._shared or system
+        result = call(system, name_on(system, url))
+        if system is not self._shared:
+            self._idle.append(system)  # One that has failed is not used again.
+        return result
+
+    def _connect(self) -> Any:
+        import fsspec
+
+        url = self._url
+        kind = fsspec.get_filesystem_class(url.protocol)
+        options = fsspec.config.apply_config(kind, {}) | self._options.for_protocol(url.protocol)
+        if url.protocol in S3_PROTOCOLS:
+            if url.user:
+                options["key"], options["secret"] = map(unquote, url.user.removesuffix("@").split(":", 1))
+            config = {"max_pool_connections": 2 * MOST_REQUESTS, "retries": {"total_max_attempts": 1}}
+            options["config_kwargs"] = config | dict(options.get("config_kwargs") or {})
+        else:
+            options = kind._get_kwargs_from_urls(url.in_full()) | options
+        # Other processes change the files, so no listing may be remembered.
+        system = kind(**options | {"use_listings_cache": False, "skip_instance_cache": True})
+        if url.protocol in S3_PROTOCOLS:
+            system.retries = 1
+        return system
+
+    def _explained(self, subject: str, url: Url, error: BaseException) -> BaseException:
+        if isinstance(error, MemoryError):
+            return MemoryError()
+        verdict, reason = _missing_package(url, error) or judge(error)
+        if verdict is Verdict.MISSING:
+            return FileNotFoundError(errno.ENOENT, reason, str(url))
+        secrets = [*url.secrets(), *secrets_in(self._options), *(os.getenv(name, "") for name in _SECRET_VARIABLES)]
+        message = f"{subject}: {scrub(reason, secrets)}"
+        if verdict is Verdict.PASSING and time.monotonic() - self._gave_up_at > _SECONDS_WITHOUT_RETRIES:
+            return Unreadable(message)
+        if verdict in (Verdict.PASSING, Verdict.LASTING):
+            return Inaccessible(message)
+        declined = Declined(message)
+        declined.verdict = verdict
+        return declined
+
+
+def name_on(system: Any, url: Url) -> str:
+    if url.protocol in WEB_PROTOCOLS:
+        return url.in_full()
+    return system._strip_protocol(str(url) if url.protocol in S3_PROTOCOLS else url._replace(query="").in_full())
+
+
+def connection_to(url: Url, options: StorageOptions) -> Connection:
+    """One for each host and set of credentials. A forked process cannot use its parent's."""
+    host = url._replace(place=url.place.partition("/")[0])
+    return _connection(host, options, tuple(map(os.getenv, (*_SECRET_VARIABLES, "AWS_ENDPOINT_URL"))), os.getpid())
+
+
+@functools.lru_cache(_MOST_CONNECTIONS)
+def _connection(url: Url, options: StorageOptions, environment: object, process: int) -> Connection:
+    return Connection(url, options)
+
+
+def side_by_side(calls: Iterable[Callable[[], Result]]) -> list[Result]:
+    """Runs requests in the process's pool, which also bounds the memory of those in flight. None outlasts the call."""
+    futures = list(map(_pool(os.getpid()).submit, calls))
+    try:
+        return [future.result() for future in futures]
+    finally:
+        wait([future for future in futures if not future.cancel()])
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_REQUESTS, thread_name_prefix="oocgbm-remote")
+
+
+def _start(call: Callable[[], Result]) -> Future[Result]:
+    """In a thread that can be left behind, since not every file system has time-outs."""
+    outcome = Future[Result]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="oocgbm-request", daemon=True).start()
+    return outcome
+
+
+def _missing_package(url: Url, error: BaseException) -> Failure | None:
+    if not isinstance(error, ImportError):
+        return None
+    advice = "pip install 'oocgbm[s3]'" if url.protocol in S3_PROTOCOLS else str(error)
+    return Failure(Verdict.LASTING, f"a package for {url.protocol}:// is missing: {advice}")

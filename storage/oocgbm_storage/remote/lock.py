@@ -1,0 +1,126 @@
+"""A lock where there are none: a file that its holder keeps rewriting, and that is taken over once it stands still.
+
+It compares no clocks of different machines. A holder that was only paused can lose it, so it keeps runs from wasting
+each other's work, and what they write must be safe without it.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from pathlib import Path
+
+from oocgbm_storage.errors import Inaccessible
+from oocgbm_storage.holders import Holder
+from oocgbm_storage.remote.path import RemotePath
+from oocgbm_storage.remote.writing import read_if_present, remove, swap
+
+RENEWAL_SECONDS = 5.0
+EXPIRY_SECONDS = 30.0
+
+_log = logging.getLogger("oocgbm")
+_held: set["RemoteLock"] = set()
+
+
+class Taken(Exception):
+    """The text says who holds the lock."""
+
+
+class RemoteLock:
+    exclusive = True
+
+    def __init__(self, path: RemotePath, holder: str) -> None:
+        """Waits until the lock shows whether its holder lives. Raises Taken if so."""
+        self.folder, self._path = path.parent, path
+        self._identity = b"\n".join(
+            [Holder.this_process(holder).encode(), _process_space(), os.urandom(8).hex().encode()]
+        )
+        self._note = self._wait_until_free()
+        self._is_lost = False
+        self._renewing, self._released = threading.Lock(), threading.Event()
+        if not self._rewrite():
+            raise Taken(_describe(read_if_present(path)))
+        _held.add(self)
+        threading.Thread(target=self._keep_renewing, name="oocgbm-lock", daemon=True).start()
+
+    def is_held(self, *, ask: bool = True) -> bool:
+        """Without `ask`, a recent renewal is proof enough."""
+        if ask or time.time() - self._renewed_at > EXPIRY_SECONDS / 2:
+            with self._renewing:
+                self._is_lost = self._is_lost or self._released.is_set() or not self._renew()
+        return not self._is_lost
+
+    def release(self) -> None:
+        _held.discard(self)
+        self._released.set()
+        with self._renewing, contextlib.suppress(Inaccessible):
+            if self._is_own(read_if_present(self._path)):
+                remove(self._path)
+
+    def _wait_until_free(self) -> bytes | None:
+        """The note to replace."""
+        note = read_if_present(self._path)
+        if note is None or _has_died(note):
+            return note
+        _log.info(
+            "%s is held by %s; waiting up to %.0f s for a sign of life", self.folder, _describe(note), EXPIRY_SECONDS
+        )
+        deadline = time.monotonic() + EXPIRY_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(RENEWAL_SECONDS / 5)
+            if (later := read_if_present(self._path)) is None:
+                return None
+            if later != note:
+                raise Taken(_describe(later))
+        return note
+
+    def _is_own(self, note: bytes | None) -> bool:
+        return note is not None and note.startswith(self._identity)
+
+    def _rewrite(self) -> bool:
+        # The wall clock, since the other stands still while a machine sleeps.
+        note, started = self._identity + b"\n" + secrets.token_hex(8).encode(), time.time()
+        if is_written := swap(self._path, self._note, note):
+            self._note, self._renewed_at = note, started
+        return is_written
+
+    def _renew(self) -> bool:
+        while not self._rewrite():
+            # A renewal that seemed to fail may have arrived after all.
+            if not self._is_own(found := read_if_present(self._path)) or found == self._note:
+                return False
+            self._note = found
+        return True
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(RENEWAL_SECONDS) and not self._is_lost:
+            with contextlib.suppress(Inaccessible):
+                self.is_held()
+
+
+def check_locks(path: RemotePath) -> None:
+    """Before a write: raises if this process has lost its lock on a folder above `path`."""
+    for lock in list(_held):
+        if lock.folder in path.parents and not lock.is_held(ask=False):
+            raise Inaccessible(f"another run has taken over {lock.folder}, since this one seemed to have died")
+
+
+def _process_space() -> bytes:
+    """The same for processes that can see each other. Containers may share a host name and not their processes."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
+        return boot + os.readlink(b"/proc/self/ns/pid")
+    return socket.gethostname().encode()
+
+
+def _has_died(note: bytes) -> bool:
+    holder, *rest = note.split(b"\n")
+    other = Holder.decode(holder)
+    return other is not None and rest[:1] == [_process_space()] and not other.runs_here()
+
+
+def _describe(note: bytes | None) -> str:
+    return str(Holder.decode((note or b"").partition(b"\n")[0]) or "another process")

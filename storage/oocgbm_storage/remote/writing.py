@@ -1,0 +1,126 @@
+"""Changes to remote files. A file appears whole or not at all."""
+
+import contextlib
+import functools
+import os
+import posixpath
+import secrets
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from oocgbm_storage.errors import Inaccessible
+from oocgbm_storage.remote.connection import S3_PROTOCOLS, Declined, name_on, side_by_side
+from oocgbm_storage.remote.failures import Verdict
+from oocgbm_storage.remote.path import RemotePath
+
+# These have no folders, and show an object only once it is whole. Any other file system has to rename.
+_OBJECT_STORES = (*S3_PROTOCOLS, "gs", "gcs", "abfs", "abfss", "az", "oci", "oss")
+_SMALL_BYTES = 4 << 20
+_PART_BYTES, _MOST_PARTS = 16 << 20, 9000
+# Each holds two parts in memory.
+_large_uploads = threading.Semaphore(6)
+
+
+def write_bytes(path: RemotePath, content: bytes) -> None:
+    _put(path, lambda system, name: system.pipe_file(name, content), len(content))
+
+
+def upload(path: RemotePath, local: str | os.PathLike[str]) -> None:
+    size = os.path.getsize(local)
+    if size <= _SMALL_BYTES:
+        with open(local, "rb") as file:
+            return write_bytes(path, file.read())
+    in_parts = {"chunksize": max(_PART_BYTES, size // _MOST_PARTS), "max_concurrency": 2}
+    options = in_parts if path.url.protocol in S3_PROTOCOLS else {}
+    with _large_uploads:
+        _put(path, lambda system, name: system.put_file(os.fspath(local), name, **options), size)
+
+
+def copy(path: RemotePath, source: RemotePath) -> None:
+    """Within one file system. An object store does it without sending the bytes."""
+
+    def copy_file(system: Any, name: str) -> None:
+        try:
+            system.cp_file(name_on(system, source.url), name)
+        except NotImplementedError:
+            system.pipe_file(name, system.cat_file(name_on(system, source.url)))
+
+    _put(path, copy_file, 2 * _PART_BYTES)
+
+
+def read_if_present(path: RemotePath) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError):
+        return path.request("read", lambda system, name: system.cat_file(name), _SMALL_BYTES)
+    return None
+
+
+def swap(path: RemotePath, expected: bytes | None, content: bytes) -> bool:
+    """Writes the file if it still holds `expected`, where None means that it is absent, and says whether it did.
+
+    On S3 the server decides. Elsewhere another writer can come between the check and the write.
+    """
+    condition = {"IfNoneMatch": "*"}
+    if expected is not None and path.url.protocol in S3_PROTOCOLS:
+        # Before the content is read: if the file changes after that, the tag is out of date.
+        with contextlib.suppress(FileNotFoundError):
+            condition = {"IfMatch": f'"{path.afresh().stat().version}"'}
+    if (found := read_if_present(path)) != expected:
+        return found == content
+    if path.url.protocol in S3_PROTOCOLS:
+        try:
+            path.request("write", functools.partial(_put_object, content, condition), len(content))
+            return True
+        except FileNotFoundError:
+            return False
+        except Declined as error:
+            if error.verdict is not Verdict.UNSUPPORTED:
+                # A first attempt may have succeeded, and its answer been lost.
+                return read_if_present(path) == content
+    write_bytes(path, content)
+    return read_if_present(path) == content
+
+
+def remove(path: RemotePath) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        path.request("remove", lambda system, name: system.rm_file(name))
+
+
+def remove_tree(path: RemotePath) -> None:
+    """A file, or a folder with all in it."""
+    if path.url.protocol in _OBJECT_STORES:
+        side_by_side(functools.partial(remove, file) for file in list(path.walk()) or [path])
+    else:
+        with contextlib.suppress(FileNotFoundError):
+            path.request("remove", lambda system, name: system.rm(name, recursive=True))
+
+
+def check_writable(path: RemotePath) -> None:
+    """Only a write shows whether writing is allowed."""
+    write_bytes(probe := _draft_of(path), b"")
+    with contextlib.suppress(Inaccessible):
+        remove(probe)
+
+
+def _put_object(content: bytes, condition: dict[str, str], system: Any, name: str) -> None:
+    # A chunk size beyond the content keeps it in one request, to which the condition applies.
+    system.pipe_file(name, content, chunksize=len(content) + 1, **condition)
+
+
+def _draft_of(path: RemotePath) -> RemotePath:
+    return path.parent / f".{path.name[:40]}.{secrets.token_hex(4)}.partial"
+
+
+def _put(path: RemotePath, write: Callable[[Any, str], object], size: int) -> None:
+    if path.is_web:
+        raise Inaccessible(f"cannot write {path}: {path.url.protocol} is for reading only")
+    if path.url.protocol in _OBJECT_STORES and "/" not in path.url.place:
+        raise Inaccessible(f"cannot write {path}: it names a bucket")
+
+    def write_and_rename(system: Any, name: str) -> None:
+        draft = name_on(system, _draft_of(path).url)
+        system.makedirs(posixpath.dirname(name), exist_ok=True)
+        write(system, draft)
+        system.mv(draft, name)
+
+    path.request("write", write if path.url.protocol in _OBJECT_STORES else write_and_rename, size)
