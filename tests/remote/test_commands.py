@@ -1,0 +1,220 @@
+"""Whole commands against an S3 server, compared with the same on the local disk."""
+
+import json
+import os
+import pickle
+import subprocess
+import threading
+
+import numpy as np
+import pyarrow.feather
+import pytest
+import zarr
+
+import oocgbm
+from command_line import COMMAND, call, error_of, succeeded, write_table
+from object_store import KEY, SECRET
+from oocgbm.distributed.cluster import ClusterError, check_shared
+from oocgbm.ingest import bin_source
+from oocgbm.locations import locate, open_store
+from oocgbm.params import Params
+from oocgbm_storage import Store, StoreError
+from piece_samples import PARAMS, sample_frame, small_pieces, write_shards
+
+FRAME = sample_frame(1200)
+BINNING = PARAMS | {"chunk_rows": 512, "chunk_features": 40, "verbosity": -1}
+BIN = [f"{name}={value}" for name, value in BINNING.items()]
+TRAIN = ["num_iterations=6", "num_leaves=7", "device=cpu", "num_threads=1"]
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("local")
+    write_shards(FRAME, folder / "table", ["csv", "parquet", "csv.gz"], [500, 900])
+    succeeded(call("bin", folder / "table", "-o", folder / "store", *BIN))
+    succeeded(call("train", folder / "store", "-o", folder / "model.txt", *TRAIN))
+    succeeded(call("predict", folder / "model.txt", folder / "store", "-o", folder / "predictions.txt"))
+    return folder
+
+
+def fingerprint_of(path, bucket):
+    return open_store(path, Params.parse({"storage_options": bucket.options})).fingerprint
+
+
+def test_every_command_gives_the_local_result_through_dropped_connections_and_writes_no_credential(
+    bucket, local, tmp_path, caplog
+):
+    table, store = bucket.put_folder("table", local / "table"), bucket.url("store")
+    model = bucket.url("model.txt").replace("//", f"//{KEY}:{SECRET}@")
+    common = [bucket.setting, f"cache_dir={tmp_path}/cache", "verbosity=2"]
+    long_run = [f"checkpoint_dir={bucket.url('run')}", f"report={model}.json"]
+    drops = bucket.proxy.drop_every(23)
+    with small_pieces():
+        results = [call("bin", table, "-o", store, *common, *BIN[:-1])]
+    results += [
+        call("train", store, "-o", model, *TRAIN, *long_run, *common),
+        call("predict", model, store, "-o", bucket.url("from-store.txt"), *common),
+        call("predict", model, f"{table}/part-*", "-o", bucket.url("from-files.txt"), "id_column=id", *common),
+        call("cv", store, "nfold=2", *TRAIN, *common),
+        call("info", store, "--json", *common),
+        call("info", model, *common),
+        call("verify", store, *common),
+        call("plan", store, "device=cpu", "kernel_rate=1", *common),
+    ]
+    for result in results:
+        succeeded(result)
+    assert set(drops) == set(bucket.proxy.DROPS)
+    assert fingerprint_of(store, bucket) == Store.open(local / "store").fingerprint
+    assert bucket.get("model.txt") == (local / "model.txt").read_bytes()
+    assert bucket.get("from-store.txt") == bucket.get("from-files.txt") == (local / "predictions.txt").read_bytes()
+    assert results[4].stdout == call("cv", local / "store", "nfold=2", *TRAIN).stdout
+    assert json.loads(bucket.get("model.txt.json"))["rounds"] == 6
+    assert not [key for key in bucket.keys() if "lock" in key or "journal" in key or "partial" in key]
+
+    written = [key.encode() + bucket.get(key) for key in bucket.keys()]  # noqa: SIM118
+    written += [os.fsencode(path) + path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    written += [(result.stdout + result.stderr).encode() for result in results] + [caplog.text.encode()]
+    assert not [text for text in written if KEY.encode() in text or SECRET.encode() in text]
+
+
+def kill_at(bucket, is_last_request, *words):
+    """Runs the command, and kills it while one of its requests is under way."""
+    script = "import sys, piece_samples, oocgbm.cli\nwith piece_samples.small_pieces(): oocgbm.cli.main(sys.argv[1:])"
+    path = os.pathsep.join([os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH", "")])
+    has_come = threading.Event()
+
+    def fault(request):
+        if is_last_request(request):
+            has_come.set()
+            process.kill()
+        return "drop the request" if has_come.is_set() else None
+
+    bucket.proxy.fault = fault
+    process = subprocess.Popen([COMMAND[0], "-c", script, *words], env=os.environ | {"PYTHONPATH": path})
+    process.wait(300)
+    bucket.proxy.reset()
+    assert has_come.is_set()
+
+
+def test_killed_binning_leaves_no_store_and_is_resumed_at_once(bucket, local, tmp_path, caplog):
+    store, scratch = bucket.url("store"), tmp_path / "scratch"
+    scratch.mkdir()
+    words = ["bin", bucket.put_folder("table", local / "table"), "-o", store, bucket.setting, *BIN[:-1]]
+    words += ["num_threads=1", f"scratch_dir={scratch}"]
+    kill_at(bucket, lambda request: request.method == "PUT" and "-bins-1.record" in request.path, *words)
+    assert "is half-written" in error_of(call("info", store, bucket.setting))
+    unfinished = b"".join(map(bucket.get, bucket.keys("store/")))
+    assert KEY.encode() not in unfinished
+    assert SECRET.encode() not in unfinished
+
+    bucket.proxy.drop_every(23)
+    with small_pieces():
+        succeeded(call(*words))
+    assert "Continuing the unfinished" in caplog.text
+    assert "sign of life" not in caplog.text
+    assert not [request for request in bucket.proxy.requests if request.method == "PUT" and "/rows-" in request.path]
+    assert fingerprint_of(store, bucket) == Store.open(local / "store").fingerprint
+    assert not [path for path in scratch.glob("*/store.zarr/**/*") if path.is_file()]
+
+
+def test_killed_training_resumes_to_the_same_trees_past_a_damaged_checkpoint(bucket, local, caplog):
+    words = ["train", bucket.put_folder("store", local / "store"), "-o", bucket.url("model.txt"), bucket.setting]
+    words += [*TRAIN, f"checkpoint_dir={bucket.url('run')}", "checkpoint_interval=0"]
+    kill_at(bucket, lambda request: "checkpoint-00000005" in request.path, *words)
+    bucket.put("run/checkpoint-00000004.oocgbm", b"damaged")
+    bucket.proxy.drop_every(11)
+    succeeded(call(*words))
+    assert "Resuming from round 3" in caplog.text
+    assert bucket.get("run/checkpoint-00000004.set-aside") == b"damaged"
+    assert bucket.get("model.txt") == (local / "model.txt").read_bytes()
+
+
+def test_two_runs_cannot_share_checkpoints(bucket, local, monkeypatch):
+    monkeypatch.setattr("oocgbm_storage.remote.lock.RENEWAL_SECONDS", 0.05)
+    params = {"storage_options": bucket.options, "checkpoint_dir": bucket.url("run"), "device": "cpu"}
+
+    def run(*callbacks):
+        return oocgbm.train(params, oocgbm.Dataset(local / "store"), 1, callbacks=callbacks)
+
+    with pytest.raises(oocgbm.InputError, match=rf"run is in use by another run \(pid {os.getpid()} "):
+        run(lambda env: run())
+
+
+def test_rows_and_columns_are_appended_as_on_disk(bucket, tmp_path):
+    FRAME[:300].to_csv(tmp_path / "first.csv", index=False)
+    FRAME[300:500].to_csv(tmp_path / "more.csv", index=False)
+    FRAME[["x0", "x1"]][:500].add_prefix("new_").to_csv(tmp_path / "new.csv", index=False)
+    for store in (tmp_path / "store", bucket.url("store")):
+        for name, words in [("first", BIN), ("more", ["append=rows"]), ("new", ["append=columns"])]:
+            succeeded(call("bin", tmp_path / f"{name}.csv", "-o", store, bucket.setting, *words))
+    assert fingerprint_of(store, bucket) == Store.open(tmp_path / "store").fingerprint
+    succeeded(call("verify", store, bucket.setting))
+    assert not bucket.keys("store/oocgbm-")
+
+
+def test_each_format_and_side_files_are_read_as_from_disk(bucket, tmp_path):
+    values = FRAME.iloc[:200, :5].to_numpy()
+    inputs = tmp_path / "inputs"
+    (inputs / "keyed" / "year=2024").mkdir(parents=True)
+    np.save(inputs / "matrix.npy", values)
+    zarr.create_array(inputs / "matrix.zarr", data=values, chunks=(50, 5), shards=(100, 5))
+    pyarrow.feather.write_feather(FRAME[["y", "x0", "town"]], inputs / "table.arrow")
+    write_table(inputs / "keyed" / "year=2024" / "rows.csv", rows=50)
+    (inputs / "keyed" / "year=2024" / "rows.csv.weight").write_text("2\n" * 50)
+    bucket.put_folder("in", inputs)
+    labelled = {"matrix.npy": values[:, 1] > 0, "matrix.zarr": values[:, 1] > 0}
+    for number, name in enumerate(["matrix.npy", "matrix.zarr", "table.arrow", "keyed", "k*/**/r?ws.csv"]):
+        params = Params.parse({"storage_options": bucket.options})
+        ours, theirs = (
+            bin_source(f"{root}/{name}", tmp_path / f"{kind}{number}", params, label=labelled.get(name))
+            for kind, root in [("remote", bucket.url("in")), ("local", inputs)]
+        )
+        assert ours.fingerprint == theirs.fingerprint, name
+    assert "weight" in ours.columns
+    assert "year" in ours.features.names
+
+
+def test_a_signed_url_is_an_input_and_a_changed_one_is_binned_again(bucket, tmp_path, caplog):
+    params = {"label": "y", "cache_dir": tmp_path / "cache", "storage_options": bucket.options}
+    for rows in (60, 60, 70):
+        write_table(tmp_path / "table.csv", rows=rows)
+        bucket.put("table.csv", (tmp_path / "table.csv").read_bytes())
+        url = bucket.client.generate_presigned_url("get_object", {"Bucket": bucket.name, "Key": "table.csv"}, rows * 9)
+        assert oocgbm.Dataset(url, params=params).num_data() == rows
+    assert caplog.text.count("which an earlier run binned") == 1
+    assert KEY in url
+    assert KEY not in caplog.text
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_models_in_python(bucket, local):
+    params = {"storage_options": bucket.options, "device": "cpu", "verbosity": -1}
+    store, url = bucket.put_folder("store", local / "store"), bucket.put("m.txt", (local / "model.txt").read_bytes())
+    booster = oocgbm.train(params, oocgbm.Dataset(store), 2, init_model=url.replace("//", f"//{KEY}:{SECRET}@"))
+    booster.save_model(url)
+    loaded = oocgbm.Booster(params, model_file=url)
+    assert loaded.current_iteration() == 8
+    np.testing.assert_array_equal(loaded.predict(oocgbm.Dataset(store)), booster.predict(local / "store"))
+    for shown in (pickle.dumps(booster), pickle.dumps(loaded), repr([vars(booster), vars(loaded)]).encode()):
+        assert SECRET.encode() not in shown
+    assert pickle.loads(pickle.dumps(booster)).model_to_string() == booster.model_to_string()
+
+
+def test_workers_bin_and_reopen_a_store_with_the_clients_options(bucket, local, tmp_path):
+    from distributed import Client
+
+    params = Params.parse(BINNING | {"storage_options": bucket.options, "cache_dir": tmp_path / "cache"})
+    cluster = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
+    cluster["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with Client(**cluster, set_as_default=False) as client, small_pieces():
+        bin_source(bucket.put_folder("table", local / "table"), bucket.url("store"), params, client=client)
+        store = open_store(bucket.url("store"), params)
+        assert store.fingerprint == Store.open(local / "store").fingerprint
+        assert len(pickle.dumps(store)) < 1000
+        np.testing.assert_array_equal(client.submit(Store.read_column, store, "label").result(), FRAME["y"])
+        assert list((tmp_path / "cache").glob("*/*/column-*/c/0"))
+        with pytest.raises(ClusterError, match=r"does not see s3://.*/other: it is not there"):
+            check_shared(client, [locate(bucket.url("other"), params)])
+    bin_source(FRAME[:100], bucket.url("store"), params.updated({"overwrite": True}))
+    with pytest.raises(StoreError, match="holds another store"):
+        pickle.loads(pickle.dumps(store))
