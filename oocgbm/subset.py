@@ -157,7 +157,7 @@ def _matcher(data: Dataset, condition: Condition, subject: str) -> Callable[[int
 
 
 def _warn_of_overlap(data: Dataset, validation: RowSelection, params: Params) -> None:
-    shared = validation if params.rows is None else validation & _named_rows(data, params.rows, "rows")
+    shared = validation if params.rows is None else validation & _named_rows(data, params.rows, "rows", params)
     if shared.count:
         with progress.verbosity(params.verbosity):
             progress.log.warning(

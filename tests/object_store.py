@@ -142,7 +142,7 @@ class Bucket:
     def delete(self, key):
         self.client.delete_object(Bucket=self.name, Key=key)
 
-    def keys(self, prefix=""):
+    def names(self, prefix=""):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
         return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
 

@@ -69,9 +69,9 @@ def test_every_command_gives_the_local_result_through_dropped_connections_and_wr
     assert bucket.get("from-store.txt") == bucket.get("from-files.txt") == (local / "predictions.txt").read_bytes()
     assert results[4].stdout == call("cv", local / "store", "nfold=2", *TRAIN).stdout
     assert json.loads(bucket.get("model.txt.json"))["rounds"] == 6
-    assert not [key for key in bucket.keys() if "lock" in key or "journal" in key or "partial" in key]
+    assert not [key for key in bucket.names() if "lock" in key or "journal" in key or "partial" in key]
 
-    written = [key.encode() + bucket.get(key) for key in bucket.keys()]  # noqa: SIM118
+    written = [key.encode() + bucket.get(key) for key in bucket.names()]
     written += [os.fsencode(path) + path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     written += [(result.stdout + result.stderr).encode() for result in results] + [caplog.text.encode()]
     assert not [text for text in written if KEY.encode() in text or SECRET.encode() in text]
@@ -103,7 +103,7 @@ def test_killed_binning_leaves_no_store_and_is_resumed_at_once(bucket, local, tm
     words += ["num_threads=1", f"scratch_dir={scratch}"]
     kill_at(bucket, lambda request: request.method == "PUT" and "-bins-1.record" in request.path, *words)
     assert "is half-written" in error_of(call("info", store, bucket.setting))
-    unfinished = b"".join(map(bucket.get, bucket.keys("store/")))
+    unfinished = b"".join(map(bucket.get, bucket.names("store/")))
     assert KEY.encode() not in unfinished
     assert SECRET.encode() not in unfinished
 
@@ -149,7 +149,7 @@ def test_rows_and_columns_are_appended_as_on_disk(bucket, tmp_path):
             succeeded(call("bin", tmp_path / f"{name}.csv", "-o", store, bucket.setting, *words))
     assert fingerprint_of(store, bucket) == Store.open(tmp_path / "store").fingerprint
     succeeded(call("verify", store, bucket.setting))
-    assert not bucket.keys("store/oocgbm-")
+    assert not bucket.names("store/oocgbm-")
 
 
 def test_each_format_and_side_files_are_read_as_from_disk(bucket, tmp_path):
