@@ -11,6 +11,7 @@ from pathlib import Path
 
 from oocgbm.errors import InputError
 from oocgbm.progress import log
+from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.files import Lock, replace_file, sync_folder
 from oocgbm_storage.holders import Holder
 from oocgbm_storage.locations import Location, to_location
@@ -31,7 +32,11 @@ class FolderInUse(InputError):
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Raise now, before the long work, if `atomic_output(path)` would fail for want of a folder or permission."""
     if isinstance(path := _unless_plain(path), RemotePath):
-        return writing.check_writable(path)
+        writing.check_writable(path)
+        with contextlib.suppress(Inaccessible):  # Writing may be all that is allowed.
+            if path.is_dir():
+                raise InputError(f"cannot write {path}: it names a folder")
+        return
     if _is_stream(path):
         return
     destination = Path(os.path.realpath(path))
@@ -49,13 +54,8 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 def atomic_output(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Give a temporary file that replaces `path` if the block ends well, and is removed if it does not."""
     if isinstance(path := _unless_plain(path), RemotePath):
-        writing.check_writable(path)
-        lease = lease_scratch_store(Path(path.scratch or tempfile.gettempdir()))
-        try:
-            yield lease.path
-            writing.upload(path, lease.path)
-        finally:
-            lease.end()
+        with _uploaded(path) as temporary:
+            yield temporary
         return
     if _is_stream(path):
         with _naming(path):
@@ -84,6 +84,20 @@ def atomic_output(path: str | os.PathLike[str]) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+@contextlib.contextmanager
+def _uploaded(path: RemotePath) -> Iterator[Path]:
+    lease = lease_scratch_store(path.scratch_folder())
+    try:
+        yield lease.path
+        try:
+            writing.upload(path, lease.path)
+        except Inaccessible as error:
+            kept = lease.path.replace(path.scratch_folder() / f"oocgbm-{secrets.token_hex(4)}-{path.name[-60:]}")
+            raise Inaccessible(f"{error}; the new file is {kept}") from None
+    finally:
+        lease.end()
 
 
 def write_whole(path: Location, content: bytes) -> None:

@@ -13,6 +13,7 @@ from typing import IO
 
 import xxhash
 
+from oocgbm.errors import InputError
 from oocgbm.progress import log
 from oocgbm.store_cache import join_entry, leave_entry, reserve, wait_for
 from oocgbm_storage.scratch_stores import STORE_NAME, Lease
@@ -49,8 +50,8 @@ class RemoteCopies:
             # It is not synced. What a power cut spoils fails its checksum, and is fetched again.
             copy.parent.mkdir(parents=True, exist_ok=True)
             os.replace(draft, copy)
-        except OSError as error:
-            log.warning("cannot write in cache_dir=%s (%s); going on without", self._root, error.strerror)
+        except (OSError, InputError) as error:
+            log.warning("cannot write in cache_dir=%s (%s); going on without", self._root, error)
             self._least_refused = 0
             return False
         finally:

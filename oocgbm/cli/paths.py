@@ -1,5 +1,6 @@
 """Checks of a command's paths, made before its long work."""
 
+import fnmatch
 import glob
 import os
 from collections.abc import Iterable
@@ -9,7 +10,6 @@ from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm_storage import is_store
 from oocgbm_storage.locations import Location, full_name, to_location
-from oocgbm_storage.manifest import MANIFEST_NAME
 from oocgbm_storage.remote.path import RemotePath
 
 
@@ -19,12 +19,12 @@ def check_paths(inputs: Iterable[str | None], outputs: Iterable[str | None]) -> 
     It makes no request: whatever opens a URL first says if that is missing.
     """
     sources = [match for pattern in inputs if pattern is not None for match in _matches(os.path.expanduser(pattern))]
-    destinations: list[Location] = []
+    destinations: list[str] = []
     for output in filter(None, outputs):
         destination = full_name(to_location(output), follow_links=True)
-        if destination in destinations:
+        if str(destination) in destinations:
             raise InputError(f"{output} is named for two outputs")
-        destinations.append(destination)
+        destinations.append(str(destination))
         for source in sources:
             if _would_harm(destination, full_name(source, follow_links=True)):
                 raise InputError(f"the output {output} would overwrite or alter the input {source}")
@@ -50,7 +50,8 @@ def _matches(pattern: str) -> list[Location]:
 
 def _would_harm(destination: Location, source: Location) -> bool:
     if isinstance(destination, RemotePath) or isinstance(source, RemotePath):
-        return destination == source or (destination.parent == source and destination.name == MANIFEST_NAME)
+        is_match = str(destination.parent) == str(source.parent) and fnmatch.fnmatchcase(destination.name, source.name)
+        return is_match or f"{destination}/".startswith(f"{source}/")
     if destination.is_relative_to(source) and is_store(source):
         return True
     if not destination.exists():

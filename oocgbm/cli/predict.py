@@ -12,7 +12,7 @@ from oocgbm.booster import Booster
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_paths
 from oocgbm.errors import InputError
-from oocgbm.files import atomic_output
+from oocgbm.files import atomic_output, check_writable
 from oocgbm.ingest.prediction import Rows
 from oocgbm.ingest.source import quote
 from oocgbm.locations import locate
@@ -30,7 +30,8 @@ def run(arguments: Arguments) -> None:
     model_file, data = arguments.inputs
     check_paths(arguments.inputs, [arguments.output])
     write = write_parquet if arguments.output.lower().endswith(".parquet") else write_text
-    with atomic_output(locate(arguments.output, arguments.params)) as path:
+    check_writable(output := locate(arguments.output, arguments.params))
+    with atomic_output(output) as path:
         booster = Booster(model_file=locate(model_file, arguments.params))
         batches = booster._predictor_for(arguments.params).batches(data, arguments.params, with_ids=True)
         with contextlib.closing(batches):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from oocgbm_storage.errors import Inaccessible
+from oocgbm_storage.remote.connection import S3_PROTOCOLS
 from oocgbm_storage.remote.credentials import StorageOptions, Url, conceal, reveal
 from oocgbm_storage.remote.path import RemotePath
 
@@ -26,6 +27,8 @@ def to_location(
         from urllib.request import url2pathname
 
         return Path(url2pathname(url.place.removeprefix("localhost")))
+    if url.query and url.protocol in S3_PROTOCOLS:
+        raise Inaccessible(f"{url}: a query is not supported here; a signed URL starts with https://")
     return RemotePath(url._replace(place=url.place.rstrip("/")), options or StorageOptions({}), scratch)
 
 

@@ -22,7 +22,7 @@ from oocgbm_storage import Store, StoreError
 from piece_samples import PARAMS, sample_frame, small_pieces, write_shards
 
 FRAME = sample_frame(1200)
-BINNING = PARAMS | {"chunk_rows": 512, "chunk_features": 40, "verbosity": -1}
+BINNING = PARAMS | {"chunk_rows": 640, "chunk_features": 64, "verbosity": -1}
 BIN = [f"{name}={value}" for name, value in BINNING.items()]
 TRAIN = ["num_iterations=6", "num_leaves=7", "device=cpu", "num_threads=1"]
 
@@ -213,6 +213,9 @@ def test_workers_bin_and_reopen_a_store_with_the_clients_options(bucket, local, 
         assert len(pickle.dumps(store)) < 1000
         np.testing.assert_array_equal(client.submit(Store.read_column, store, "label").result(), FRAME["y"])
         assert list((tmp_path / "cache").glob("*/*/column-*/c/0"))
+        settings = dict(word.split("=") for word in TRAIN) | {"storage_options": bucket.options, "verbosity": -1}
+        booster = oocgbm.train(settings, oocgbm.Dataset(bucket.url("store")), client=client)
+        assert booster.model_to_string() == (local / "model.txt").read_text()
         with pytest.raises(ClusterError, match=r"does not see s3://.*/other: it is not there"):
             check_shared(client, [locate(bucket.url("other"), params)])
     bin_source(FRAME[:100], bucket.url("store"), params.updated({"overwrite": True}))

@@ -85,6 +85,10 @@ class ParquetFile:
                     ArrowSlice(None, fields, last - first) for first, last in runs_of_rows(start, stop, most_rows)
                 )
                 return
+            if isinstance(self._remote, RemoteFile):
+                # Arrow takes turns among the columns, in reads that are far too small for a request each.
+                group = self._file.metadata.row_group(number)
+                self._remote.prefetch(_byte_range(group.column(leaf)) for leaf in self._leaves(fields))
             for batch in self._batches([number], fields, max(most_rows, 1), limits.threads):
                 start += batch.num_rows
                 if start <= stop:
@@ -94,13 +98,11 @@ class ParquetFile:
 
     def _batches(self, groups: list[int], fields: np.ndarray, rows: int, threads: int) -> Iterator[pa.RecordBatch]:
         # By number, because a name can also match a field inside a nested column.
+        return self._file.reader.iter_batches(rows, groups, self._leaves(fields), use_threads=threads > 1)
+
+    def _leaves(self, fields: np.ndarray) -> list[int]:
         first = self._first_leaves
-        leaves = [leaf for field in fields.tolist() for leaf in range(first[field], first[field + 1])]
-        if isinstance(self._remote, RemoteFile) and rows != _ROWS_TO_FIND_A_LIST:
-            # Arrow takes turns among the columns, in reads that are far too small for a request each.
-            row_groups = map(self._file.metadata.row_group, groups)
-            self._remote.prefetch(_byte_range(group.column(leaf)) for group in row_groups for leaf in leaves)
-        return self._file.reader.iter_batches(rows, groups, leaves, use_threads=threads > 1)
+        return [leaf for field in fields.tolist() for leaf in range(first[field], first[field + 1])]
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
         for number in np.flatnonzero(np.diff(self.cuts)).tolist():

@@ -95,7 +95,8 @@ class Connection:
         # Other processes change the files, so no listing may be remembered.
         system = kind(**options | {"use_listings_cache": False, "skip_instance_cache": True})
         if url.protocol in S3_PROTOCOLS:
-            system.retries = 1
+            # The retries are ours. With concurrency, s3fs would ask for the size of each file before reading it.
+            system.retries = system.max_concurrency = 1
         return system
 
     def _explained(self, subject: str, url: Url, error: BaseException) -> BaseException:
@@ -123,7 +124,7 @@ def name_on(system: Any, url: Url) -> str:
 
 def connection_to(url: Url, options: StorageOptions) -> Connection:
     """One for each host and set of credentials. A forked process cannot use its parent's."""
-    host = url._replace(place=url.place.partition("/")[0])
+    host = url._replace(place="" if url.protocol in S3_PROTOCOLS else url.place.partition("/")[0])
     return _connection(host, options, tuple(map(os.getenv, (*_SECRET_VARIABLES, "AWS_ENDPOINT_URL"))), os.getpid())
 
 

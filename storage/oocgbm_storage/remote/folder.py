@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -154,7 +153,5 @@ class RemoteFolder(BaseFolder):
     def _outbox(self) -> Folder:
         with self._making_scratch, self.explain("find local room (scratch_dir) for", ""):
             if self._scratch is None:
-                parent = Path(self.path.scratch or tempfile.gettempdir())
-                parent.mkdir(parents=True, exist_ok=True)  # A worker's machine may not have it yet.
-                self._scratch = lease_scratch_store(parent)
+                self._scratch = lease_scratch_store(self.path.scratch_folder())
             return Folder(self._scratch.path)

@@ -6,8 +6,9 @@ import io
 import os
 import posixpath
 import stat
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self, cast
 
 from oocgbm_storage.remote.connection import Declined, Result, connection_to
@@ -16,8 +17,8 @@ from oocgbm_storage.remote.failures import Verdict
 from oocgbm_storage.remote.reading import RangeReader, RemoteFile
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "modify", "created")
-# A listing may take as long as a request for this much.
-_LISTING_BYTES = 30 << 20
+# A listing, or a file of unknown size, may take as long as a request for this much.
+_LISTING_BYTES, _WHOLE_FILE_BYTES = 30 << 20, 4 << 20
 
 
 class Status(NamedTuple):
@@ -147,8 +148,8 @@ class RemotePath:
         return content[: stop - start]
 
     def read_bytes(self) -> bytes:
-        with self.open() as file:
-            return file.read()
+        """In one request."""
+        return self.request("read", lambda system, name: system.cat_file(name), _WHOLE_FILE_BYTES)
 
     def open(self, mode: str = "rb") -> io.BufferedReader:
         """A `RemoteFile`, which serves wherever a local file does."""
@@ -159,7 +160,12 @@ class RemotePath:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(self))
         if status.st_size < 0:
             raise OSError(errno.ESPIPE, "the server does not tell the file's size; download it first", str(self))
-        return cast(io.BufferedReader, RemoteFile(RangeReader(self.read_range, status.st_size), self.scratch))
+        return cast(io.BufferedReader, RemoteFile(RangeReader(self.read_range, status.st_size), self.scratch_folder))
+
+    def scratch_folder(self) -> Path:
+        folder = Path(self.scratch or tempfile.gettempdir())
+        folder.mkdir(parents=True, exist_ok=True)  # A worker's machine may not have it yet.
+        return folder
 
     def _at(self, place: str) -> Self:
         return type(self)(self.url._replace(place=place), self.options, self.scratch)

@@ -8,6 +8,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -78,7 +79,7 @@ def _in_requests(ranges: Iterable[tuple[int, int]], take: Callable[[int, int], N
 class RemoteFile(io.BufferedIOBase):
     """A binary file for one thread at a time. The longer it is read in order, the further it reads ahead."""
 
-    def __init__(self, reader: RangeReader, scratch: str | None) -> None:
+    def __init__(self, reader: RangeReader, scratch: Callable[[], Path]) -> None:
         self._reader, self._scratch = reader, scratch
         self._position = self._window_start = 0
         self._window = np.empty(0, np.uint8)
@@ -130,7 +131,7 @@ class RemoteFile(io.BufferedIOBase):
             if merged and start <= merged[-1][1] + _MOST_BRIDGED_BYTES:
                 start, stop = merged[-1][0], max(merged.pop()[1], stop)
             merged.append((start, stop))
-        self._spool = tempfile.TemporaryFile(prefix="oocgbm-input-", dir=self._scratch)  # noqa: SIM115
+        self._spool = tempfile.TemporaryFile(prefix="oocgbm-input-", dir=self._scratch())  # noqa: SIM115
         self._reader.copy_into(self._spool, merged)
         self._spooled = merged
 

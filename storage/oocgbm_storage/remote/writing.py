@@ -51,7 +51,7 @@ def copy(path: RemotePath, source: RemotePath) -> None:
 
 def read_if_present(path: RemotePath) -> bytes | None:
     with contextlib.suppress(FileNotFoundError):
-        return path.request("read", lambda system, name: system.cat_file(name), _SMALL_BYTES)
+        return path.read_bytes()
     return None
 
 
