@@ -59,7 +59,7 @@ def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
     _check_counts(command, inputs, output)
     params.refuse(command.refused, f"`oocgbm {command.name}`")
     for name in sorted(params.given):
-        if PARAMETERS[name].role not in command.roles and params.verbosity >= 0:
+        if PARAMETERS[name].role not in command.roles and name not in command.also and params.verbosity >= 0:
             log.warning("%s has no effect on `oocgbm %s`", name, command.name)
     return Arguments(inputs, output, frozenset(switches), params)
 

@@ -19,6 +19,7 @@ class Command:
     output: str | None = None
     switches: dict[str, str] = field(default_factory=dict)
     roles: tuple[Role, ...] = ()
+    also: tuple[str, ...] = ()  # parameters of other roles that apply
     # Any other parameter outside `roles` gets a warning. These would give a wrong idea of the output, so are errors.
     refused: tuple[str, ...] = ("rows", "valid_rows")
 
@@ -66,6 +67,7 @@ COMMANDS = {
             inputs=("INPUT...",),
             output="STORE",
             roles=(Role.TEXT, Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE),
+            also=("input_model",),
         ),
         Command(
             "train",

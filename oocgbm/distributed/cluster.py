@@ -86,6 +86,7 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
             raise TypeError(f"client must be a dask.distributed.Client, not {type(client).__name__}")
         yield client
         return
+    _check_transport(params.scheduler)
     with contextlib.ExitStack() as stack:
         stack.enter_context(silence_logging_cmgr(_log_level(params)))
         with task("Starting workers" if params.scheduler is None else "Connecting"):
@@ -95,6 +96,40 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
             except (OSError, ValueError) as error:
                 raise ClusterError(f"cannot reach the scheduler at {params.scheduler or address}: {error}") from None
         yield client
+
+
+def _local_scheme() -> str:
+    import dask
+
+    is_required, scheme = (
+        dask.config.get(f"distributed.comm.{name}") for name in ("require-encryption", "default-scheme")
+    )
+    return "tls" if is_required or scheme == "tls" else "tcp"
+
+
+def _check_transport(scheduler: str | None) -> None:
+    """dask meets these faults with a traceback, and its client then takes a minute to close."""
+    from distributed.comm import parse_address
+    from distributed.comm.registry import get_backend
+    from distributed.security import Security
+
+    subject = f"scheduler={scheduler}" if scheduler else "the local cluster"
+    try:
+        scheme = parse_address(scheduler)[0] if scheduler else _local_scheme()
+        get_backend(scheme)
+    except ValueError as error:
+        raise ParameterError(f"{subject}: {error}") from None
+    security = Security()
+    if security.require_encryption and scheme in ("tcp", "ws"):
+        raise ParameterError(f"{subject} is not encrypted, which dask's require-encryption forbids; use tls://")
+    for role in ("client",) if scheduler else ("client", "scheduler", "worker"):
+        settings = f"dask's settings distributed.comm.tls.ca-file, .{role}.cert and .{role}.key"
+        try:
+            context = security.get_connection_args(role)["ssl_context"]
+        except OSError as error:
+            raise ParameterError(f"the files that {settings} name cannot be used: {error}") from None
+        if context is None and scheme == "tls":
+            raise ParameterError(f"{subject} uses TLS, which needs {settings}")
 
 
 @contextlib.contextmanager
@@ -113,6 +148,7 @@ def _local_cluster(params: Params) -> Iterator[Any]:
                 n_workers=params.num_workers,
                 threads_per_worker=1,
                 host="127.0.0.1",
+                protocol=_local_scheme(),
                 dashboard_address=None,
                 scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 memory_limit=0,
