@@ -17,9 +17,10 @@ from distributed import KilledWorker, get_worker
 from distributed.client import ClosedClientError
 
 from oocgbm.calls import Call, Gauge, Stopped, in_order
-from oocgbm.distributed.cluster import ClusterError
+from oocgbm.distributed.cluster import ClusterError, check_installed
 from oocgbm.errors import InputError
 from oocgbm.progress import Task
+from oocgbm.version import __version__
 from oocgbm_storage import StoreError
 
 _SECONDS_BETWEEN_REPORTS = 0.25
@@ -41,12 +42,22 @@ class ClusterRunner:
         # As a task and not scattered, so that it outlives any worker. As bytes, so that dask does not search it.
         package = client.submit(bytes, pickle.dumps((shared, self.slots_per_process)), key=f"{name}-shared")
 
+        # A worker may join after the check at the start. A local function also runs where oocgbm is absent.
+        def perform(version: str, *arguments: Any) -> Any:
+            import oocgbm
+
+            if oocgbm.__version__ != version:
+                raise ImportError(f"a worker has oocgbm {oocgbm.__version__}, but this is oocgbm {version}")
+            from oocgbm.distributed.runner import _perform
+
+            return _perform(*arguments)
+
         def start(number: int, call: Call) -> Any:
             gauges.append(Gauge(bar, call.weight))
             needs = [] if call.needs is None else [client.compute(call.needs)]
             work = pickle.dumps((call.function, call.arguments))
             key = f"{call.function.__name__.strip('_')}-{name[-16:]}{number:08x}"
-            futures[number] = client.submit(_perform, name, package, number, work, *needs, key=key)
+            futures[number] = client.submit(perform, __version__, name, package, number, work, *needs, key=key)
             return futures[number]
 
         client.subscribe_topic(name, lambda event: gauges[event[1][0]].show(event[1][1]))
@@ -57,6 +68,9 @@ class ClusterRunner:
                     raise error from cause
                 gauges[number].fill()
                 yield result
+        except ImportError:
+            check_installed(client)
+            raise
         except KilledWorker:
             raise ClusterError(
                 "each worker that took up one part of the work has died; if they ran out of memory, lower host_memory"

@@ -1,5 +1,6 @@
 """Worker processes predict what one process does, and say the same about bad input."""
 
+import functools
 import os
 import re
 import signal
@@ -171,20 +172,24 @@ def test_the_work_of_killed_workers_is_done_again(client, monkeypatch, tmp_path)
     assert_expected(predictions)
 
 
-def test_a_worker_that_will_not_do_is_named(client):
+def test_a_worker_that_will_not_do_is_named(client, monkeypatch):
     address = next(iter(client.nthreads()))
+    monkeypatch.setattr(client, "submit", functools.partial(client.submit, workers=[address]))
 
-    def change(module, name, value):
-        client.run(lambda: setattr(__import__("sys").modules[module], name, value), workers=[address])
+    def install(version):
+        client.run(lambda: setattr(oocgbm, "__version__", version), workers=[address])
 
-    client.run(lambda: oocgbm.__version__)
-    change("oocgbm", "__version__", "0.0.0")
+    install("0.0.0")
     try:
         for data in ("store", "text", dask.dataframe.from_pandas(FEATURES, 2)):
             with pytest.raises(ClusterError, match=f"the worker {address} has oocgbm 0.0.0, but this is"):
                 BOOSTER.predict(data, client=client)
+        # As if it had joined after the start.
+        monkeypatch.setattr(cluster, "check_installed", lambda _: None)
+        with pytest.raises(ClusterError, match=f"the worker {address} has oocgbm 0.0.0"):
+            BOOSTER.predict("text", client=client)
     finally:
-        change("oocgbm", "__version__", oocgbm.__version__)
+        install(oocgbm.__version__)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs a path that differs by process")
