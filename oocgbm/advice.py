@@ -124,10 +124,10 @@ def assess(data: Dataset, params: Params) -> Outlook:
     modes = []
     for name, settings in _alternatives(params, store).items():
         with contextlib.suppress(ParameterError):
-            other, other_division = design(_PLAIN | settings)
-            if name == "plain" or other.slots or other.samples_rows:
+            variant, its_division = design(_PLAIN | settings)
+            if name == "plain" or variant.slots or variant.samples_rows:
                 shown = settings if settings.get("look_ahead") != "auto" else {}
-                modes.append(Mode(name, shown, other, cost(other, other_division)))
+                modes.append(Mode(name, shown, variant, cost(variant, its_division)))
     if modes and not any(mode.name == "look-ahead" for mode in modes) and modes[0].name == "plain":
         modes[0] = replace(modes[0], settings={})
     name = "an absent GPU" if absent_gpu else device.name

@@ -21,8 +21,8 @@ EXPONENTS = 256
 MAX_BUCKETS = 4096
 """The most nodes whose rows one call can list; their counters must fit a GPU's shared memory."""
 
-LEAST_CHECKSUM_BYTES = 241
-"""XXH3 treats shorter input differently, which the GPU's kernel does not."""
+LEAST_CHECKSUM_BYTES = 244
+"""XXH3 treats shorter input differently, which the GPU's kernel does not. It takes whole 4-byte words."""
 
 NO_FEATURE = -1
 

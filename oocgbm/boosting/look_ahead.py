@@ -192,7 +192,7 @@ class LookAhead(Growth):
             self._fetch(evidence.winners, self._current_gains(), _FETCH_SHARE if scanned else 0)
 
     def _current_gains(self) -> np.ndarray:
-        latest = self._device.get(self._gains)[0, self._plain.layout.feature_lanes]
+        latest = self._plain.gains_of(self._gains)[0]
         return self._average_gains + np.float32(_GAIN_WEIGHT) * (latest - self._average_gains)
 
     def _promising(self, gains: np.ndarray, room: int, share: float) -> np.ndarray:

@@ -11,7 +11,7 @@ from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.nodes import Node, Split
 from oocgbm.boosting.routing import Router, RouteStep
 from oocgbm.boosting.rows import TrainingRows
-from oocgbm.boosting.team_histograms import add_over_team
+from oocgbm.boosting.team_histograms import add_over_team, searched_by
 from oocgbm.streaming.bins import Bins, PageRequest
 from oocgbm.streaming.integrity import Mismatch
 from oocgbm.streaming.plan import Panels
@@ -114,8 +114,10 @@ class Scanner:
             self._masks, is_known = self._device.empty((mask_count, self.layout.bands), np.uint32), False
         if not is_known:
             masks = np.stack([self.layout.mask_of(chosen) for chosen in features])
-            self._device.upload(self._masks[: len(masks)], masks)
             self._pages = self._cut_pages(self.layout.groups_of(np.bitwise_or.reduce(masks)).astype(np.int32))
+            if (team := self.rows.share.with_other_rows).size > 1:
+                masks = np.stack([self.layout.mask_of(searched_by(team, chosen)) for chosen in features])
+            self._device.upload(self._masks[: len(masks)], masks)
             self._features = features
 
     def _cut_pages(self, groups: np.ndarray) -> list[tuple[Panel, list[np.ndarray]]]:
@@ -175,12 +177,17 @@ class Scanner:
         return self._fetch(Found(best, categories))
 
     def best_of_team(self, splits: list[Split]) -> list[Split]:
-        """From each worker's best splits among its own features."""
-        everyones = self.rows.share.with_other_features.gather(splits)
+        """From each worker's best splits among the features that it searched."""
+        everyones = self.rows.share.team.gather(splits)
         return [
             max(rivals, key=lambda split: (split.gain, -split.feature, split.rows))
             for rivals in zip(*everyones, strict=True)
         ]
+
+    def gains_of(self, gains: Buffer) -> np.ndarray:
+        """float32 [lines, features], from a buffer that scans have raised. Another worker's features mean nothing."""
+        own = self._device.get(gains)[:, self.layout.feature_lanes]
+        return np.max(self.rows.share.with_other_rows.gather(own), axis=0)
 
     def _fetch(self, found: Found) -> list[Split]:
         splits = [Split(*fields) for fields in self._device.get(found.splits).view(SPLIT).reshape(-1).tolist()]

@@ -64,7 +64,7 @@ class WorkingFeatures:
             ]
             self._surveyor.begin(batch, len(trees) + len(questions))
             survey(self._surveyor, batch, trees, questions, gains)
-        scores = rows.device.get(gains)[:, layout.feature_lanes]
+        scores = self._surveyor.gains_of(gains)
         turnover = _FIRST_TURNOVERS[refreshes] if refreshes < len(_FIRST_TURNOVERS) else _TURNOVER
         chosen = []
         for members, used, own_scores in zip(self.chosen, self._state["used"], scores, strict=True):

@@ -123,8 +123,9 @@ class Caller:
                 remote.lost_because = remote.lost_because or "its connection has closed"
             elif isinstance(message, Answer):
                 remote.report = message.report
-                if message.number == number and waiting.pop(remote, None):
+                if message.number == number and remote in waiting:
                     answers[remote] = message
+                    del waiting[remote]
             elif watch := waiting.get(remote):
                 has_advanced = message.beats != watch.beats
                 watch.silent, watch.beats = 0.0, message.beats

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import pickle
 import queue
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,10 +23,18 @@ class PeerLost(ClusterError):
     """One worker cannot reach another. The client finds out which of them is gone."""
 
 
+@dataclasses.dataclass
+class Tally:
+    bytes_between_workers: int = 0
+    """Those that this worker has sent."""
+    waiting_seconds: float = 0.0
+    """For the others' messages."""
+
+
 class LinkedTeam(Team):
-    def __init__(self, addresses: Sequence[str], rank: int, inbox_from: Callable[[int], Inbox]) -> None:
+    def __init__(self, addresses: Sequence[str], rank: int, inbox_from: Callable[[int], Inbox], tally: Tally) -> None:
         self.rank, self.size, self._addresses = rank, len(addresses), addresses
-        self.bytes_sent = 0
+        self._tally = tally
         self.is_waiting = False
         self._inboxes = {peer: inbox_from(peer) for peer in range(self.size) if peer != rank}
         self._links: dict[int, Link] = {}
@@ -58,7 +68,7 @@ class LinkedTeam(Team):
         encoded = {key: pickle.dumps(part, pickle.HIGHEST_PROTOCOL) for key, part in messages.items()}
         for peer, link in self._links.items():
             link.send(encoded[id(parts[peer])])
-            self.bytes_sent += len(encoded[id(parts[peer])])
+            self._tally.bytes_between_workers += len(encoded[id(parts[peer])])
         return [parts[peer] if peer == self.rank else self._receive(peer) for peer in range(self.size)]
 
     def _receive(self, peer: int) -> Any:
@@ -68,7 +78,7 @@ class LinkedTeam(Team):
         return pickle.loads(message)
 
     def _wait(self, attempt: Callable[[], Value]) -> Value:
-        self.is_waiting = True
+        self.is_waiting, started = True, time.perf_counter()
         try:
             while True:
                 with contextlib.suppress(queue.Empty, TimeoutError):
@@ -76,3 +86,4 @@ class LinkedTeam(Team):
                 stopping.poll()
         finally:
             self.is_waiting = False
+            self._tally.waiting_seconds += time.perf_counter() - started

@@ -46,7 +46,7 @@ def allot(params: Params, newcomers: Sequence[Machine], used_gpus: Sequence[tupl
     for machine in newcomers:
         given = "gpu_device_id" in params.given
         ids = params.gpu_device_id if given or not machine.gpus else range(len(machine.gpus))
-        gpu_ids.append(min(ids, key=lambda gpu, own=machine, ids=ids: users[card_of(own, gpu)] / ids.count(gpu)))  # type: ignore[misc]
+        gpu_ids.append(min(ids, key=lambda gpu, own=machine, ids=ids: users[card_of(own, gpu)] / ids.count(gpu)))
         users[card_of(machine, gpu_ids[-1])] += 1
     on_card = Counter(map(card_of, newcomers, gpu_ids))
     return [

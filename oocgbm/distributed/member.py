@@ -20,7 +20,7 @@ from oocgbm.boosting.job import WorkingSizes
 from oocgbm.boosting.setup import Setup
 from oocgbm.boosting.team import Share
 from oocgbm.boosting.trainer import Trainer
-from oocgbm.distributed.linked_team import Inbox, LinkedTeam
+from oocgbm.distributed.linked_team import Inbox, LinkedTeam, Tally
 from oocgbm.distributed.links import HANDLER, Link
 from oocgbm.distributed.machines import Machine, describe_machine
 from oocgbm.distributed.shares import Offer
@@ -66,7 +66,7 @@ class Work:
         self.team: LinkedTeam | None = None
         self.trainer: Trainer | None = None
         self.is_short_of_memory = False
-        self._bytes_sent_before = 0
+        self._tally = Tally()
         self._stack = contextlib.ExitStack()
 
     def describe(self, params: Params) -> Machine:
@@ -110,7 +110,7 @@ class Work:
         self.leave_team()
         for key in [key for key in list(self.inboxes) if key[0] < number]:
             del self.inboxes[key]
-        self.team = LinkedTeam(addresses, rank, lambda sender: self.inboxes[number, sender])
+        self.team = LinkedTeam(addresses, rank, lambda sender: self.inboxes[number, sender], self._tally)
         self.team.connect(self._worker, timeout, run=self._run, team=number)
         self.trainer.take_share(share._replace(team=self.team), has_earlier_trees)
         is_short_of_memory, self.is_short_of_memory = self.is_short_of_memory, False
@@ -119,7 +119,7 @@ class Work:
     def leave_team(self) -> None:
         if self.team:
             self.team.close()
-            self.team, self._bytes_sent_before = None, self._bytes_sent()
+            self.team = None
         if self.trainer:
             self.trainer.stop()
 
@@ -132,15 +132,12 @@ class Work:
                 raise
 
     def report(self) -> dict[str, Any]:
-        return self.trainer.report() | {"bytes_between_workers": self._bytes_sent()} if self.trainer else {}
+        return self.trainer.report() | vars(self._tally) if self.trainer else {}
 
     def close(self) -> None:
         with contextlib.suppress(Exception), self._stack:  # nobody is left to tell
             self.leave_team()
             self.trainer = None
-
-    def _bytes_sent(self) -> int:
-        return self._bytes_sent_before + (self.team.bytes_sent if self.team else 0)
 
 
 class _Member:
@@ -176,7 +173,9 @@ class _Member:
             if current := self._current:
                 run, team = current[2], self.work.team
                 steps = [(task.description, task.total, task.unit, task.completed) for task in list(run.tasks)]
-                self._link.send(pickle.dumps(Sign(run.beats, bool(team and team.is_waiting), (steps or [None])[-1])))
+                self._link.send(
+                    pickle.dumps(Sign(run.beats, bool(team and team.is_waiting), steps[-1] if steps else None))
+                )
 
     def _obey(self) -> None:
         with progress.verbosity(0) as run, stopping.scope(None) as scope, contextlib.closing(self.work):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import shutil
 import signal
@@ -19,6 +18,7 @@ import numpy as np
 import oocgbm
 from benchmarks.harness import GB, Bench, build_on_gpu, gpu_name, isolated
 from benchmarks.workloads import BASE_PARAMS, Workload
+from oocgbm.distributed.cluster import connected
 from oocgbm.params import Params
 from oocgbm.streaming.devices import check_device
 from oocgbm_storage import Store
@@ -28,7 +28,7 @@ _WORKERS, _LEAST_EFFICIENCY, _MOST_SECONDS_A_SCAN = 8, 0.75, 0.02
 _ONE_THREAD = BASE_PARAMS | {"device_type": "cpu", "num_threads": 1, "look_ahead": False}
 # So few rows that a round is nearly all messages, with the histograms of the tall workload.
 _TINY = {"feature": Workload("cluster-tiny-wide", 8192, 512, 15), "data": Workload("cluster-tiny-tall", 8192, 100, 255)}
-_REPEATS = 35
+_ROUNDS, _REPEATS = 3, 35
 
 
 def on_clusters(bench: Bench, names: list[str]) -> None:
@@ -38,39 +38,43 @@ def on_clusters(bench: Bench, names: list[str]) -> None:
 
 
 def _cores(bench: Bench) -> None:
-    from distributed import Client, LocalCluster
-
     workloads = [bench.workload(name) for name in ("cluster-wide", "cluster-tall")]
     has_gpu = not isinstance(isolated(_why_no_gpu), str)
     stores = [
         isolated(build_on_gpu, [own], bench.folder)[0][0] if has_gpu else own.store(bench.folder, np)
         for own in workloads
     ]
-    options: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
-    with (
-        LocalCluster(n_workers=_WORKERS, threads_per_worker=1, memory_limit=0, **options) as cluster,
-        Client(cluster) as client,
-    ):
+    with connected(Params.parse({"num_workers": _WORKERS})) as client:
         for learner, workload in _TINY.items():
             _overhead(bench, client, learner, workload)
-        many = [oocgbm.train(_ONE_THREAD, oocgbm.Dataset(store), 3, client=client) for store in stores]
-        cluster.scale(1)
-        while len(client.nthreads()) > 1:
-            time.sleep(0.1)
-        for workload, store, together in zip(workloads, stores, many, strict=True):
-            alone = oocgbm.train(_ONE_THREAD, oocgbm.Dataset(store), 3, client=client)
-            seconds = [statistics.mean(booster.report["round_seconds"][1:]) for booster in (alone, together)]
-            efficiency, report = seconds[0] / seconds[1] / _WORKERS, together.report
+        many = [_timed_rounds(store, client) for store in stores]
+        client.retire_workers(list(client.nthreads())[1:])
+        for workload, store, (together, seconds, busy) in zip(workloads, stores, many, strict=True):
+            alone, one_worker_seconds, _ = _timed_rounds(store, client)
+            efficiency = one_worker_seconds / seconds / _WORKERS
             bench.show(
                 workload.name,
-                share=report["workers"][0]["share"],
-                one_worker_seconds=seconds[0],
-                eight_workers_seconds=seconds[1],
+                share=together.report["workers"][0]["share"],
+                one_worker_seconds=one_worker_seconds,
+                eight_workers_seconds=seconds,
                 efficiency=efficiency,
-                MB_between_workers_a_round=report["bytes_between_workers"] / 3e6,
+                seconds_not_waiting=" ".join(f"{own:.2f}" for own in sorted(busy)),
+                MB_between_workers_a_round=together.report["bytes_between_workers"] / _ROUNDS / 1e6,
             )
             bench.check(alone.model_to_string() == together.model_to_string(), f"{workload.name}: the same trees")
             bench.check(efficiency >= _LEAST_EFFICIENCY, f"{workload.name}: 75% of linear speed-up")
+
+
+def _timed_rounds(store: Path, client: Any) -> tuple[oocgbm.Booster, float, list[float]]:
+    """The seconds of a round after the first, and how many of them each worker did not wait for the others."""
+    waited = []
+
+    def note(env: Any) -> None:
+        waited.append(np.array([worker["waiting_seconds"] for worker in env.model.report["workers"]]))
+
+    booster = oocgbm.train(_ONE_THREAD, oocgbm.Dataset(store), _ROUNDS, callbacks=[note], client=client)
+    seconds = statistics.mean(booster.report["round_seconds"][1:])
+    return booster, seconds, (seconds - (waited[-1] - waited[0]) / (_ROUNDS - 1)).tolist()
 
 
 def _why_no_gpu() -> str | None:

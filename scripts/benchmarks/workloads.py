@@ -73,7 +73,7 @@ WORKLOADS = {
         Workload("wide-20GB", 400_000, 100_000, 15, "8GB"),
         Workload("wide-10GB", 200_000, 100_000, 15),
         Workload("narrow", 22_000_000, 8, 255),
-        Workload("cluster-wide", 100_000, 40_000, 15),
+        Workload("cluster-wide", 100_000, 40_960, 15),
         Workload("cluster-tall", 20_000_000, 100, 255),
         Workload("cpu-1.6GB", 80_000, 20_000, 255),
         Workload("cpu-paged", 80_000, 10_000, 255, useful=36),
