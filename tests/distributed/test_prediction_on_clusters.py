@@ -200,11 +200,9 @@ def test_an_input_that_the_workers_do_not_see_is_named(data, client):
 
 
 def test_only_the_call_itself_chooses_a_cluster(client):
-    booster = oocgbm.train({"verbosity": -1}, Dataset("store"), 2)
-    expected = booster.predict("store")
-    booster.reset_parameter({"scheduler": "tcp://127.0.0.1:1", "num_workers": 2})
-    np.testing.assert_array_equal(booster.predict("store"), expected)
-    np.testing.assert_array_equal(booster.predict("text", client=client), expected)
+    booster = Booster({"scheduler": "tcp://127.0.0.1:1", "num_workers": 2}, model_str=THEIRS.model_to_string())
+    assert_expected(booster.predict("store"))
+    assert_expected(booster.predict("text", client=client))
     assert_expected(BOOSTER.predict(FEATURES, client=client))
 
 

@@ -216,6 +216,8 @@ def test_workers_bin_and_reopen_a_store_with_the_clients_options(bucket, local, 
         settings = dict(word.split("=") for word in TRAIN) | {"storage_options": bucket.options, "verbosity": -1}
         booster = oocgbm.train(settings, oocgbm.Dataset(bucket.url("store")), client=client)
         assert booster.model_to_string() == (local / "model.txt").read_text()
+        for key in ("store", "table"):
+            np.testing.assert_array_equal(booster.predict(bucket.url(key), client=client), booster.predict(local / key))
         with pytest.raises(ClusterError, match=r"does not see s3://.*/other: it is not there"):
             check_shared(client, [locate(bucket.url("other"), params)])
     bin_source(FRAME[:100], bucket.url("store"), params.updated({"overwrite": True}))
