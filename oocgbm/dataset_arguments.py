@@ -4,30 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.labels import choose_classes, read_text_labels
+from oocgbm.ingest.labels import choose_classes, encode_text_label, read_text_labels
 from oocgbm.ingest.row_columns import checked_row_column
-from oocgbm.ingest.source import ColumnKind, is_on_gpu, quote
+from oocgbm.ingest.source import is_on_gpu, quote
 from oocgbm.ingest.tables import as_vector
-from oocgbm.ingest.typed.values import as_names, kind_of
 
 _PLACE = "row {:,} (counting from 0)".format
 
 
 def read_text_label(values: Any, known: list[str] | None) -> tuple[Any, list[str]]:
     """Labels that are text as numbers, and the two classes. Any others are returned as they came."""
-    dtype = getattr(values, "dtype", None)
-    if is_on_gpu(values) or getattr(dtype, "kind", "O") not in "OUST" or np.ndim(values) != 1:
+    if np.ndim(values) != 1 or (encoded := encode_text_label(values)) is None:
         return values, []
-    try:
-        column = pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError):
-        return values, []
-    if kind_of(column.type) != ColumnKind.TEXT:
-        return values, []
-    codes, texts = as_names(column)
+    codes, texts = encoded
     labels, given = np.full(len(codes), np.nan), np.flatnonzero(~np.isnan(codes))
     labels[given], found = read_text_labels(texts, codes[given].astype(np.int64), lambda row: _PLACE(given[row]))
     if found.are_numbers:

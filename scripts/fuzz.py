@@ -69,6 +69,7 @@ def try_text(samples: list[str], path: Path, rng: random.Random) -> None:
 
     from oocgbm.errors import InputError
     from oocgbm.ingest.inputs import open_source
+    from oocgbm.ingest.precedent import Precedent
     from oocgbm.ingest.source import ColumnKind, ReadLimits, ReadRules, TextInEmptyColumns, one_by_one
     from oocgbm.params import Params
 
@@ -79,7 +80,7 @@ def try_text(samples: list[str], path: Path, rng: random.Random) -> None:
     path.write_bytes(content)
     settings = {name: rng.choice(values) for name, values in OPTIONS.items() if rng.random() < 0.12}
     params = Params.parse(settings | {"host_memory": "100MB"})
-    source = open_source(path, params, header=params.header, features=rng.choice([None, None, 3]))
+    source = open_source(path, params, header=params.header, precedent=Precedent(rng.choice([(), (), "abc"])))
     kinds = source.schema.all_kinds()
     columns = np.array(rng.sample(range(len(kinds)), rng.randint(0, min(len(kinds), 6))), np.int64)
     as_text = frozenset(column for column in columns.tolist() if kinds[column] == ColumnKind.TEXT or rng.random() < 0.1)

@@ -7,7 +7,8 @@ import pickle
 import numpy as np
 
 from oocgbm.ingest.inputs import open_source
-from oocgbm.ingest.source import ColumnKind, ReadLimits, ReadRules
+from oocgbm.ingest.precedent import Precedent
+from oocgbm.ingest.source import ColumnKind, ReadLimits, ReadRules, default_name
 from oocgbm.params import Params
 
 
@@ -33,7 +34,8 @@ def read_table(
 ):
     """Columns of the kind TEXT are read as text, unless `as_text` says which."""
     params = Params.parse(settings, strict=True)
-    source = open_source(paths, params, header=params.header, features=features, spread=as_by_other_processes)
+    precedent = Precedent([default_name(index) for index in range(features or 0)])
+    source = open_source(paths, params, header=params.header, precedent=precedent, spread=as_by_other_processes)
     kinds = source.schema.all_kinds()
     table = Table(source.schema.names, [ColumnKind(kind).name for kind in kinds], source.notes)
     columns = np.arange(len(kinds)) if columns is None else np.array(columns)

@@ -93,6 +93,7 @@ class Setup:
             parameters=self.model_parameters({name: size for name, size in decided.items() if size}),
             label_index=self.label_index,
             label_classes=self.label_classes,
+            text_options=self.store.binning.get("text"),
             # The trees of input_model may still need the categories of a feature that new trees leave out.
             ignored=np.setdiff1d(
                 self.ignored, [feature for tree in self.input_trees for feature in tree.split_feature]

@@ -54,6 +54,7 @@ _TRAINING_ROLES = (
     Role.COLUMNS,
     Role.BINNING,
     Role.STORE,
+    Role.RATES,
     Role.MACHINE,
 )
 
@@ -63,7 +64,7 @@ COMMANDS = {
         Command(
             "bin",
             "Bin files, folders or globs into a store",
-            "Inputs are CSV, TSV or Parquet. Bin validation data with reference=TRAINING_STORE.",
+            "Inputs are CSV, TSV, LibSVM, Parquet, Arrow, .npy or zarr. Bin validation data with reference=STORE.",
             inputs=("INPUT...",),
             output="STORE",
             roles=(Role.TEXT, Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE),
@@ -92,7 +93,7 @@ COMMANDS = {
             "It measures the rates that are not given, compares the ways to read less, and recommends one.",
             inputs=("STORE",),
             switches={"json": "Print one JSON object."},
-            roles=(Role.RATES, *_TRAINING_ROLES),
+            roles=_TRAINING_ROLES,
             refused=(),
         ),
         Command(

@@ -1,7 +1,6 @@
 """Runs one subcommand, and turns whatever ends it into an exit status and an `error:` line."""
 
 import difflib
-import importlib
 import io
 import os
 import signal
@@ -14,6 +13,7 @@ from oocgbm import progress
 from oocgbm.cli.arguments import parse_arguments
 from oocgbm.cli.commands import COMMANDS, overview
 from oocgbm.cli.display import showing_progress
+from oocgbm.cli.start_up import import_command
 from oocgbm.errors import InputError
 from oocgbm.stopping import OutOfTime
 from oocgbm.version import __version__
@@ -34,7 +34,7 @@ def main(words: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         with _unwinding_on_termination():
-            _run(list(sys.argv[1:] if words is None else words))
+            _run(list(sys.argv[1:] if words is None else words), owns_process=words is None)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -58,7 +58,7 @@ def main(words: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(words: list[str]) -> None:
+def _run(words: list[str], *, owns_process: bool = False) -> None:
     match words:
         case [] | ["-h" | "--help" | "help"]:
             print(overview())
@@ -77,7 +77,7 @@ def _run(words: list[str]) -> None:
                 arguments = parse_arguments(COMMANDS[name], rest)
                 # The doctor times its own probes out, and must live to say so.
                 with progress.verbosity(arguments.params.verbosity) if name == "doctor" else watching(arguments.params):
-                    importlib.import_module(f"oocgbm.cli.{name}").run(arguments)
+                    import_command(name, owns_process=owns_process).run(arguments)
 
 
 @contextmanager

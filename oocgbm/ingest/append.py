@@ -1,5 +1,6 @@
 """`append=true` and `append=columns`: bins the input beside a store, checks that the two fit, and joins them."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from oocgbm.ingest.columns import COLUMN_PARAMETERS, expect_header
 from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.name_matching import match_names
 from oocgbm.ingest.new_columns import add_columns, column_settings, reference_for_columns
+from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.reference_roles import match_roles
 from oocgbm.ingest.side_files import find_side_files
 from oocgbm.ingest.source import Source, quote
@@ -39,9 +41,10 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
         store = appender.store
         inherited = _inherit(params, store)
         reference = store if params.append == "rows" else reference_for_columns(params, store)
-        features = None if reference is None else len(reference.features)
-        kept = store.kept_names if params.append == "rows" else ()
-        source = open_source(data, inherited, header=expect_header(inherited), features=features, reference_kept=kept)
+        precedent = Precedent.of_store(reference)
+        if params.append == "columns":
+            precedent = dataclasses.replace(precedent, kept=())
+        source = open_source(data, inherited, header=expect_header(inherited), precedent=precedent)
         marks = _marks(source, params, InputFiles([*source.paths, *find_side_files(source.paths)]).digest)
         if any(map(appender.has_added, marks)):
             return _leave_as_it_is(appender, source)
@@ -85,8 +88,6 @@ def _inherit(params: Params, store: Store) -> Params:
                 "leave it out, or bin all the data again"
             )
     reading = {name: recorded[name] for name in ("bad_rows", "missing_label") if name in recorded}
-    if params.append == "rows":
-        reading |= recorded.get("text", {})
     return params.updated(settings | reading | dict(params.settings))
 
 

@@ -94,7 +94,9 @@ def _run_lazy(table: Any) -> Iterable[Any]:
 
 
 def _with_vectors(tables: Iterable[Any], given: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
-    vectors = {role: as_vector(each, f"the {role}", None) for role, each in given.items() if each is not None}
+    vectors = {
+        role: as_vector(each, f"the {role}", None, role == "label") for role, each in given.items() if each is not None
+    }
     row = 0
     for table in tables:
         start, row = row, row + table.shape[0]

@@ -16,11 +16,13 @@ from oocgbm.ingest.columns import expect_header
 from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.passes import WholePasses
 from oocgbm.ingest.piece_passes import PiecePasses, is_worth_cutting
+from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.source import Source
 from oocgbm.ingest.spreading import Spreader
 from oocgbm.ingest.tables import as_vector
 from oocgbm.ingest.workers import Workers
 from oocgbm.locations import locate, open_store
+from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.watchdog import watching
@@ -81,11 +83,10 @@ def bin_source(
         check_destination(path, params.overwrite)
         if reference is None and params.reference is not None:
             reference = open_store(params.reference, params)
-        features, kept = (None, ()) if reference is None else (len(reference.features), reference.kept_names)
-        spread = Spreader(workers.for_light_tasks)
-        table = open_source(
-            source, params, header=expect_header(params), features=features, spread=spread, reference_kept=kept
-        )
+        precedent, spread = Precedent.of_store(reference), Spreader(workers.for_light_tasks)
+        if reference is None and params.input_model:
+            precedent = Precedent.of((), read_model(locate(params.input_model, params)).text_options)
+        table = open_source(source, params, header=expect_header(params), precedent=precedent, spread=spread)
         return bin_new(table, path, params, reference)
 
 
@@ -103,6 +104,8 @@ def _bin_new(
         for name, values in given.items()
         if values is not None
     }
+    if params.missing_values and "missing_values" not in source.text_options:
+        log.warning("missing_values applies only to text files, and so not to %s", source.schema.origin)
     binning = Binning(source, params, arrays, feature_names, reference, workers.memory)
     inputs = InputFiles(source.paths) if source.paths else None
     size = inputs.size if inputs else None

@@ -98,6 +98,11 @@ def find_roles(source: Source, params: Params, feature_names: Sequence[str] | No
             f"{schema.describe(0)} of {schema.origin} has another role, but as the first column it is also the label; "
             "name the label with label=NAME, or give label=none"
         )
+    if label is not None and not params.label_column and _is_row_index(schema):
+        raise ParameterError(
+            f"the first column of {schema.origin} has no name, like a row index, so it is not taken as the label; "
+            "name the label with label=NAME (and leave the index out with ignore_column=0), or give label=0"
+        )
     features = np.flatnonzero(~np.isin(slots, unread))
     columns = slots[features]
     for column, conflict in source.conflicts.items():
@@ -184,9 +189,21 @@ def checked_roles(schema: Schema, roles: ColumnRoles) -> ColumnRoles:
     return roles
 
 
+def _is_row_index(schema: Schema) -> bool:
+    """Whether the first column is what pandas and R save a frame's index as."""
+    names = schema.names or []
+    return has_own_names(names) and names[0] in (default_name(0), "Unnamed: 0")
+
+
 def _label_beside_model(source: Source, params: Params, features: int, label_index: int) -> int | None:
     """As in LightGBM, a file with one column too many still has its label."""
     schema = source.schema
     if schema.width != features + count_kept(schema, params) + 1 or not (source.is_files or params.label_column):
         return None
+    if label_index >= schema.width and schema.names is None and not (params.label_column or schema.starts_with_label):
+        # The training data had kept columns before its label, so the spare column may be one of those.
+        raise InputError(
+            f"{schema.origin} has one column more than the model has features, and no names to tell which; "
+            "give its number as label= or id_column="
+        )
     return find_label(schema, params, default=min(label_index, schema.width - 1))

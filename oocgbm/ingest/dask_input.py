@@ -89,7 +89,7 @@ def _partitions(table: Any, label: Any, weight: Any) -> tuple[list[Any], list[in
             beside.append(_blocks(vector))
         else:
             lengths = lengths or _count_rows(blocks)
-            beside.append(_cut_vector(vector, f"the data: the {role}", lengths))
+            beside.append(_cut_vector(vector, role, lengths))
     return [dask.delayed(_as_tuple)(*each) for each in zip(blocks, *beside, strict=True)], lengths
 
 
@@ -119,10 +119,10 @@ def _is_cut_alike(vector: Any, lengths: list[int] | None, partitions: int) -> bo
     return own == lengths if own or lengths else vector.npartitions == partitions
 
 
-def _cut_vector(vector: Any, description: str, lengths: list[int]) -> list[Any]:
-    rows = sum(lengths)
+def _cut_vector(vector: Any, role: str, lengths: list[int]) -> list[Any]:
+    rows, description = sum(lengths), f"the data: the {role}"
     if not dask.is_dask_collection(vector):
-        vector, ends = as_vector(vector, description, rows), np.cumsum(lengths).tolist()
+        vector, ends = as_vector(vector, description, rows, role == "label"), np.cumsum(lengths).tolist()
         return [
             dask.delayed(vector[end - length : end], traverse=False) for end, length in zip(ends, lengths, strict=True)
         ]

@@ -7,7 +7,6 @@ from oocgbm.ingest.column_names import number_of
 from oocgbm.ingest.columns import COLUMN_PARAMETERS, ColumnRoles
 from oocgbm.ingest.source import Source
 from oocgbm.params import Params
-from oocgbm.params.table import PARAMETERS, Role
 from oocgbm_storage import Store
 
 
@@ -24,9 +23,8 @@ def describe_binning(
         found = {"label_column": roles.label, "weight_column": roles.weight, "group_column": roles.group}
         for name in (name for name, column in found.items() if column is not None):
             binning[name] = binning[name] or reference.binning.get(name, "")
-    for_text = [name for name in sorted(params.given) if PARAMETERS[name].role is Role.TEXT]
-    if text := {name: getattr(params, name) for name in for_text if getattr(params, name) is not None}:
-        binning["text"] = text
+    if source.text_options:
+        binning["text"] = dict(source.text_options)
     names = source.schema.names
     if roles.label is not None and names is not None:
         binning["label_name"] = names[roles.label]

@@ -9,9 +9,10 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.ingest.partitions import KeyedShard, key_kinds
 from oocgbm.ingest.paths import find_files
+from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.shard_kinds import merge_kinds
 from oocgbm.ingest.source import Part, Piece, Schema, Shard, Source, Spread, quote
-from oocgbm.ingest.text import open_text_shards
+from oocgbm.ingest.text import TextShard, open_text_shards
 from oocgbm.ingest.typed.formats import find_opener
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.shard import TypedShard
@@ -26,7 +27,7 @@ def open_files(
     opening: Opening,
     *,
     header: bool | None,
-    features: int | None,
+    precedent: Precedent,
     spread: Spread,
 ) -> Source:
     """Reads the head of every file, so that a shard that does not fit is found before the long work."""
@@ -34,7 +35,8 @@ def open_files(
     kinds_of_keys = key_kinds(all_keys)
     shards: list[Shard] = []
     notes: list[str] = []
-    for shard, keys in zip(_open_shards(paths, params, opening, header, features, spread), all_keys, strict=True):
+    opened = _open_shards(paths, params, opening, header, precedent, spread)
+    for shard, keys in zip(opened, all_keys, strict=True):
         if shard.schema is None:
             continue
         if keys and shard.schema.names is not None:
@@ -71,6 +73,7 @@ def open_files(
         paths=paths,
         notes=tuple(dict.fromkeys(notes)),
         conflicts=conflicts,
+        text_options=next((one.options for one in opened if isinstance(one, TextShard) and one.options), {}),
     )
 
 
@@ -79,12 +82,12 @@ def _open_shards(
     params: Params,
     opening: Opening,
     header: bool | None,
-    features: int | None,
+    precedent: Precedent,
     spread: Spread,
 ) -> list[Shard]:
     openers = [find_opener(path) for path in paths]
     text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
-    text_shards = iter(open_text_shards(text_paths, params, header, features, spread) if text_paths else ())
+    text_shards = iter(open_text_shards(text_paths, params, header, precedent, spread) if text_paths else ())
     shards: list[Shard] = []
     for path, opener in zip(paths, openers, strict=True):
         shard = next(text_shards) if opener is None else TypedShard(path, opener, opening, params.bad_rows == "skip")

@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.batches import is_dask, is_lazy, open_batches
+from oocgbm.ingest.precedent import NO_PRECEDENT, Precedent
 from oocgbm.ingest.source import Part, Source, Spread, one_by_one
 from oocgbm.ingest.tables import as_part, split_batch
 from oocgbm.ingest.typed.layout import Opening
@@ -19,21 +20,16 @@ def open_source(
     params: Params,
     *,
     header: bool | None,
-    features: int | None = None,
+    precedent: Precedent = NO_PRECEDENT,
     spread: Spread = one_by_one,
-    reference_kept: Sequence[str] = (),
 ) -> Source:
-    """`header` says whether text files start with column names; None detects it.
-
-    `features` is the count of the model or the reference, if there is one. It is the width of a LibSVM file.
-    `reference_kept` names the columns that the reference keeps unbinned.
-    """
-    opening = Opening.of(params, reference_kept)
+    """`header` says whether text files start with column names; None detects it."""
+    opening = Opening.of(params, precedent.kept)
     paths = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
         from oocgbm.ingest.files import open_files
 
-        return open_files(paths, params, opening, header=header, features=features, spread=spread)
+        return open_files(paths, params, opening, header=header, precedent=precedent, spread=spread)
     table, label, weight = split_batch(data, "the data")
     if is_dask(table):
         from oocgbm.ingest.dask_input import open_dask

@@ -3,12 +3,15 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import quote
+from oocgbm.ingest.source import ColumnKind, is_on_gpu, quote
+from oocgbm.ingest.tables import TEXT_KINDS
+from oocgbm.ingest.typed.values import as_names, kind_of
 
 _POSITIVE = {"yes", "y", "true", "t", "positive", "pos", "+", "on", "1", "spam", "fraud", "success", "present"}
 _NEGATIVE = {"no", "n", "false", "f", "negative", "neg", "-", "off", "0", "not", "non", "normal", "absent", "other"}
@@ -23,6 +26,17 @@ class LabelTexts:
     places: dict[str, str]  # where each of the first three was first seen
     are_numbers: bool  # then they are no classes: the column was merely typed as text
     codes: np.ndarray  # uint8 by row, into `places`; of use only while those are at most two
+
+
+def encode_text_label(values: Any) -> tuple[np.ndarray, pa.Array] | None:
+    """A vector of text as each row's index, or NaN, and the distinct texts. None for a vector of anything else."""
+    if is_on_gpu(values) or getattr(getattr(values, "dtype", None), "kind", "O") not in TEXT_KINDS:
+        return None
+    try:
+        column = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError):
+        return None
+    return as_names(column) if kind_of(column.type) == ColumnKind.TEXT else None
 
 
 def read_text_labels(texts: pa.Array, codes: np.ndarray, place: Callable[[int], str]) -> tuple[np.ndarray, LabelTexts]:
@@ -65,6 +79,8 @@ def choose_classes(places: Mapping[str, str], known: Sequence[str] | None) -> li
         raise InputError(
             f"{places[texts[2]]}: the label {quote(texts[2])} is a third class, after {quote(texts[0])} and "
             f"{quote(texts[1])}; text labels can have two, so {_REMEDY}"
+            + "; if line 1 names the columns, set header=true"
+            * places[texts[0]].endswith(", line 1")
         )
     if len(texts) == 1:
         raise InputError(f"every label is {quote(texts[0])}, but text labels need two classes; {_REMEDY}")

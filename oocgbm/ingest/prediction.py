@@ -12,6 +12,7 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.columns import expect_header, find_id_column, find_model_columns
 from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.name_matching import ABSENT, match_names
+from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.source import (
     Block,
     ColumnKind,
@@ -21,7 +22,6 @@ from oocgbm.ingest.source import (
     Schema,
     Source,
     TextInEmptyColumns,
-    UnclearHeader,
     host_columns,
     quote,
 )
@@ -74,18 +74,6 @@ def present_columns(source: Source, params: Params, names: Sequence[str], label_
     return {feature: column for feature, column in enumerate(found) if column != ABSENT}
 
 
-def _open(data: Any, params: Params, feature_names: Sequence[str]) -> Source:
-    try:
-        return open_source(data, params, header=expect_header(params), features=len(feature_names))
-    except UnclearHeader:
-        # A few rows of text say little, but the model's own names are proof.
-        with contextlib.suppress(InputError):
-            source = open_source(data, params, header=True, features=len(feature_names))
-            if not set(feature_names).isdisjoint(source.schema.names or ()):
-                return source
-        raise
-
-
 class ModelInput:
     """A table to predict.
 
@@ -93,9 +81,9 @@ class ModelInput:
     column too many has its label at `label_index`.
     """
 
-    def __init__(self, data: Any, params: Params, feature_names: Sequence[str], label_index: int = 0) -> None:
-        self.source = _open(data, params, feature_names)
-        self._params, self._names, self._label_index = params, feature_names, label_index
+    def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
+        self.source = open_source(data, params, header=expect_header(params), precedent=precedent)
+        self._params, self._names, self._label_index = params, precedent.names, label_index
 
     @property
     def is_bare_matrix(self) -> bool:

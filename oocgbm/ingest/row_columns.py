@@ -10,8 +10,9 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.ingest.columns import ColumnRoles
 from oocgbm.ingest.drift import DriftCounts
-from oocgbm.ingest.labels import LabelTexts, read_text_labels
+from oocgbm.ingest.labels import LabelTexts, encode_text_label, read_text_labels
 from oocgbm.ingest.source import BadRow, Block, Source, host_columns, is_on_gpu
+from oocgbm.ingest.tables import TEXT_KINDS
 from oocgbm.params import Params
 from oocgbm_storage.locations import Location
 
@@ -59,6 +60,7 @@ class RowColumns:
         if block.rows == 0:
             return values
         values.place = block.place(0)
+        block, texts = self._with_label_codes(block)
         numbers, place = self._numbers(block), block.place
         if self.may_skip and "label" in numbers and (missing := np.isnan(numbers["label"])).any():
             staying = np.flatnonzero(~missing)
@@ -78,12 +80,22 @@ class RowColumns:
             values.query_ids = staying_rows(block.query_ids)
             if values.query_ids.null_count:
                 _checked_codes(np.where(values.query_ids.is_null(), np.nan, 0), place)
-        if "label" in self._roles and (texts := block.dictionaries.get(self._index(block, "label"))) is not None:
+        if texts is not None:
             codes = checked_row_column("label", numbers["label"], place).astype(np.int64)
             numbers["label"], values.label_texts = read_text_labels(texts, codes, place)
         values.numbers = {name: checked_row_column(name, column, place) for name, column in numbers.items()}
         values.kept = dict(zip(self._kept_names, map(staying_rows, block.verbatim), strict=True))
         return values
+
+    def _with_label_codes(self, block: Block) -> tuple[Block, pa.Array | None]:
+        """The texts that the block's labels are indices into, if they are text."""
+        if "label" in self._roles:
+            return block, block.dictionaries.get(self._index(block, "label"))
+        if block.label is None or "label" in self._given or block.label.dtype.kind not in TEXT_KINDS:
+            return block, None
+        # A block in which every label is missing has no type to go by.
+        codes, texts = encode_text_label(block.label) or (_objects_as_numbers(block), None)
+        return dataclasses.replace(block, label=codes), texts
 
     def _index(self, block: Block, role: str, member: int = 0) -> int:
         """Among the columns that the block was asked for."""
@@ -115,6 +127,13 @@ def checked_row_column(name: str, vector: np.ndarray, place: Callable[[int], str
         row = cell // (values.size // len(values))
         raise InputError(f"{place(row)}: the {name} is {found}; expected {expected}{remedy}")
     return values
+
+
+def _objects_as_numbers(block: Block) -> np.ndarray:
+    try:
+        return np.asarray(pa.array(block.label, from_pandas=True).cast(pa.float64()))
+    except (pa.ArrowException, TypeError, OverflowError):
+        raise InputError(f"{block.place(0)}: from here on, the labels are neither all numbers nor all text") from None
 
 
 def _on_host(vector: np.ndarray) -> np.ndarray:

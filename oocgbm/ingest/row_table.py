@@ -61,7 +61,7 @@ class RowTable:
         self._logs, self._arrays = logs, dict(arrays)
         self._logged: set[str] = set()
         self._label_places: dict[str, str] = {}
-        self._has_label_words = False
+        self._has_label_words = self._has_label_numbers = False
         self._kept_types: dict[str, pa.DataType] = {}
         self._rows_by_file: Counter[str] = Counter()
         for record in read_logs(logs):
@@ -110,6 +110,7 @@ class RowTable:
                 parts, what = "files" if source.is_files else "batches", "query id" if name == "group" else name
                 raise InputError(f"{head.place}: some {parts} have a {what} and others do not")
             self._logged = logged
+            self._has_label_numbers |= "label" in logged and "label_codes" not in head.arrays
         self.rows += head.rows
         self.input_rows += head.input_rows
         self._rows_by_file[head.path or "".join(map(str, source.paths))] += head.input_rows
@@ -118,6 +119,8 @@ class RowTable:
         self.unlabelled_places = (self.unlabelled_places + head.unlabelled_places)[:MOST_LISTED_ROWS]
         add_drift(self.drift, head.drift)
         self._has_label_words |= head.has_label_words
+        if self._has_label_words and self._has_label_numbers:
+            raise InputError(f"{head.place}: the labels of some batches are numbers, and those of others text")
         for text, place in head.label_places.items():
             if len(self._label_places) < 3:
                 self._label_places.setdefault(text, place)

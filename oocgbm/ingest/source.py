@@ -214,6 +214,8 @@ class Source:
     notes: tuple[str, ...] = ()  # what the readers decided, such as "semicolons with decimal commas"
     # By column, how its shards disagree on what it holds. Binning it is an error, unless it is declared categorical.
     conflicts: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    # The parameters for text files that were given, or that its rows proved and fewer rows might not.
+    text_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def default_name(index: int) -> str:

@@ -15,6 +15,7 @@ _MOST_NAMES = 5
 _LEAST_ROWS_FOR_IDS = 20
 _DISTINCT_SHARE_OF_AN_ID = 0.9
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|row_?(number|num|no)|unnamed: \d+)|.*[a-z]I[Dd]")
+_LABEL_NAMES = ("label", "target", "class", "y", "outcome", "response")
 _ROLE_WORDS = {"weight": "Weights", "group": "Queries", "init_score": "Initial scores"}
 
 
@@ -30,6 +31,8 @@ def log_summary(
         lines.append(f"New values: {count:,} {kind}, as in {_name_some(store.features.names, features)}")
     for line in lines:
         log.info("%s", line)
+    if distinct is not None and not store.binning.get("label_column") and "label" not in rows.given:
+        _warn_of_unlikely_label(source, roles)
     counts = rows.counts
     bad = {"Skipped {:,} bad row(s)": counts["skipped"], "Read bad fields as missing in {:,} row(s)": counts["mended"]}
     _warn_of_rows(" and ".join(text.format(count) for text, count in bad.items() if count), rows.bad_places)
@@ -44,6 +47,20 @@ def _name_some(names: Sequence[str], chosen: Sequence[int] | np.ndarray) -> str:
 def _warn_of_rows(what: str, places: Sequence[str]) -> None:
     if places:
         log.warning("%s; the first:%s", what, "".join("\n  " + place.replace("\n", "\\n") for place in places))
+
+
+def _warn_of_unlikely_label(source: Source, roles: ColumnRoles) -> None:
+    """The first column is the label by default, but many tables start with an id or a date, and end with the label."""
+    names = source.schema.names
+    if names is None or roles.label is None or (name := names[roles.label]).lower() in _LABEL_NAMES:
+        return
+    likelier = [other for other in roles.names if other.lower() in _LABEL_NAMES]
+    if likelier or _ID_NAME.fullmatch(name[-100:]) or kinds_of(source.schema)[roles.label] == ColumnKind.DATE:
+        log.warning(
+            "The label is %s only because it is the first column; if that is wrong, give label=%s",
+            quote(name),
+            likelier[0] if likelier else "NAME",
+        )
 
 
 def _describe_reading(source: Source) -> Iterator[str]:

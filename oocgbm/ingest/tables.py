@@ -15,6 +15,7 @@ from oocgbm.ingest.typed.part import Table, TypedPart
 from oocgbm.ingest.typed.records import Records
 from oocgbm.ingest.typed.zarr_array import ZarrArray
 
+TEXT_KINDS = "OUST"
 _LOOKING_LIMITS = ReadLimits(16 << 20, threads=1)
 
 
@@ -23,7 +24,7 @@ def as_part(batch: Any, origin: str, opening: Opening) -> TypedPart:
     data, *beside = split_batch(batch, origin)
     table = _as_table(data, origin, opening)
     label, weight = (
-        None if vector is None else as_vector(vector, f"{origin}: the {role}", table.rows)
+        None if vector is None else as_vector(vector, f"{origin}: the {role}", table.rows, role == "label")
         for role, vector in zip(("label", "weight"), beside, strict=True)
     )
     schema = table.layout.schema
@@ -62,8 +63,8 @@ def is_instance(value: Any, module: str, *classes: str) -> bool:
     return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in classes))
 
 
-def as_vector(values: Any, description: str, rows: int | None) -> Any:
-    """One number a row, as a NumPy or CuPy vector. An array is not copied."""
+def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool = False) -> Any:
+    """One value a row, as a NumPy or CuPy vector. An array is not copied."""
     if is_instance(values, "pandas", "Series") and not isinstance(values.dtype, np.dtype):
         if values.dtype.kind in NUMERIC_KINDS:
             values = values.to_numpy(np.float64, na_value=np.nan)
@@ -75,7 +76,7 @@ def as_vector(values: Any, description: str, rows: int | None) -> Any:
     if vector.ndim != 1 or rows not in (None, len(vector)):
         wanted = "each row" if rows is None else f"each of the {rows} rows"
         raise InputError(f"{description} must have one value for {wanted}, but its shape is {vector.shape}")
-    if vector.dtype.kind not in NUMERIC_KINDS:
+    if vector.dtype.kind not in NUMERIC_KINDS and not (may_be_text and vector.dtype.kind in TEXT_KINDS):
         raise InputError(f"{description} must be numbers, not {vector.dtype}")
     return vector
 

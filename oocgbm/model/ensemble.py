@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Model:
     # By feature whose categories are text: their names, by code. Other categories are their own codes.
     categories: dict[int, list[str]] = dataclasses.field(default_factory=dict)
     label_classes: list[str] = dataclasses.field(default_factory=list)  # what a text label said for 0 and for 1
+    text_options: dict[str, Any] = dataclasses.field(default_factory=dict)  # how its text files were read
     average_output: bool = False  # a random forest
     # Kept as text, so that saving a model of LightGBM's loses neither.
     monotone_constraints: str = ""
@@ -42,6 +43,7 @@ class Model:
         parameters: Mapping[str, str],
         label_index: int = 0,
         label_classes: Sequence[str] = (),
+        text_options: Mapping[str, Any] | None = None,
         ignored: Sequence[int] | np.ndarray = (),
     ) -> Self:
         """A model with no trees yet. The features `ignored` appear as they would had they never been read."""
@@ -66,6 +68,7 @@ class Model:
             parameters=dict(parameters),
             categories=categories,
             label_classes=list(label_classes),
+            text_options=dict(text_options or {}),
             pandas_categorical=pandas_lists(categories) if categorical else "null",
         )
 

@@ -1,7 +1,9 @@
 """Reads LightGBM's model text. Whatever passes here is safe for the compiled walker, which checks no index."""
 
 import io
+import json
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.names import decode_names
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
+from oocgbm.params.table import parse_text_options
 from oocgbm_storage.locations import Location
 
 _INT32_MAX = 2**31 - 1
@@ -138,9 +141,19 @@ def _parse_header(header: _Fields) -> Model:
         parameters={},
         categories=parse_category_names(header.get("category_names", ""), features),
         label_classes=parse_label_classes(header.get("label_classes", "")),
+        text_options=_read_text_options(header.get("text_options", "")),
         average_output="average_output" in header,
         monotone_constraints=header.get("monotone_constraints", ""),
     )
+
+
+def _read_text_options(text: str) -> dict[str, Any]:
+    try:
+        options = json.loads(text or "{}")
+        parse_text_options(options)
+    except (InputError, ValueError, TypeError, AttributeError, RecursionError):
+        raise InputError("text_options is not a JSON object of parameters for text files") from None
+    return options
 
 
 def _parse_tree(fields: _Fields, features: int) -> Tree:

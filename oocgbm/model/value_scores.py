@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.ingest.batches import is_dask
+from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.prediction import ModelInput, Reader, Rows
 from oocgbm.ingest.source import ReadLimits
 from oocgbm.model.ensemble import Model
@@ -51,13 +52,14 @@ class OpenTable:
         """`narrow` is the model's forest, narrowed as one run."""
         self._forest, (self._used,) = narrow
         self.classes, self._params, self._with_ids = model.trees_per_round, params, with_ids
-        self._input = table = ModelInput(data, params, model.feature_names, model.label_index)
+        precedent = Precedent.of(model.feature_names, model.text_options)
+        self._input = table = ModelInput(data, params, precedent, model.label_index)
         self._names: Mapping[int, Sequence[str]] = {}
         if has_pandas_lists(model) and (apply := _for_pandas_frames(data)):
             columns, lists = table.columns(), lists_by_feature(model, table.text_features())
             by_column = {columns[feature]: lists[feature] for feature in lists.keys() & columns.keys()}
             coded = apply(functools.partial(with_codes, lists_by_column=by_column))
-            self._input = ModelInput(coded, params, model.feature_names, model.label_index)
+            self._input = ModelInput(coded, params, precedent, model.label_index)
         elif not table.is_bare_matrix:
             self._names = category_names(model, table.text_features)
         self.source = self._input.source

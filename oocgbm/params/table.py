@@ -343,6 +343,14 @@ def _names_with(role: Role) -> list[str]:
     return [name for name, parameter in PARAMETERS.items() if parameter.role is role]
 
 
+TEXT_OPTIONS = tuple(_names_with(Role.TEXT))
+
+
+def parse_text_options(recorded: Mapping[str, Any]) -> Params:
+    """As a store or a model records them. Any other name is passed over."""
+    return Params.parse({name: value for name, value in recorded.items() if name in TEXT_OPTIONS})
+
+
 def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
     for name, value in settings.items():
         if name in NEUTRAL_VALUES and not is_neutral(name, value):

@@ -138,3 +138,10 @@ def test_shards_may_differ_in_case_spaces_and_the_type_of_a_kept_column(binned, 
 )
 def test_names_match_loosely_only_where_that_is_unambiguous(wanted, names, found):
     assert match_names(wanted, names).tolist() == found
+
+
+def test_a_saved_index_is_not_the_label(binned, written):
+    path = written("frame.csv", pd.DataFrame({"y": [0, 8], "x": [1, 2]}).to_csv())
+    with pytest.raises(InputError, match=r"row index.*label=NAME"):
+        binned(path)
+    assert binned(path, label="y", ignore_column=0).read_column("label", 0, 2).tolist() == [0, 8]

@@ -100,3 +100,18 @@ def test_skipping_rows_without_a_label_gives_the_store_of_the_others(binned, tmp
 def test_a_table_of_skipped_rows_says_why_it_has_none(binned):
     with pytest.raises(InputError, match=r"no rows but skipped ones; .*row 0 .* label is missing"):
         binned((np.ones((2, 2)), [np.nan, np.nan]), missing_label="skip")
+
+
+def test_text_labels_beside_a_table(binned):
+    import dask.array as da
+
+    x, y = np.arange(6.0)[:, None], pd.Series([None, None, "yes", "No", "no", "yes"])
+    batches = [(x[row : row + 2], y[row : row + 2]) for row in (0, 2, 4)]
+    for source in ((x, y), (x, y.astype("category")), (da.from_array(x, 2), y), lambda: batches):
+        store = binned(source, missing_label="skip")
+        assert (store.read_column("label", 0, 4).tolist(), store.binning["label_classes"]) == (
+            [1, 0, 0, 1],
+            ["no", "yes"],
+        )
+    with pytest.raises(InputError, match="some batches are numbers"):
+        binned(lambda: [(x, x[:, 0]), batches[1]])

@@ -5,6 +5,7 @@ import pytest
 from binning_reference import in_batches, mixed_table
 from oocgbm.errors import InputError
 from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.prediction import ModelInput
 from oocgbm.params import Params
 
@@ -19,7 +20,7 @@ def rows_of(table, params, used, categories, **options):
 
 def read_batches(source, names, used, label_index=0, **params):
     params = Params.parse(params)
-    table = ModelInput(source, params, names, label_index)
+    table = ModelInput(source, params, Precedent(names), label_index)
     return [rows.values for rows in rows_of(table, params, np.array(used), {})]
 
 
@@ -90,7 +91,7 @@ def test_names_and_ids_follow_a_wide_file_that_is_read_some_columns_at_a_time(tm
     frame = frame.assign(x290=np.array(["c", "a", "b"])[frame["x290"]], key=np.arange(4000))
     frame.to_parquet(tmp_path / "wide.parquet")
     params = Params.parse({"host_memory": "10MB", "id_column": "key"})
-    table = ModelInput(tmp_path / "wide.parquet", params, list(frame)[:-1])
+    table = ModelInput(tmp_path / "wide.parquet", params, Precedent(list(frame)[:-1]))
     batches = rows_of(table, params, np.arange(300), {290: ["a", "b"]}, with_ids=True)
     expected = frame.assign(x290=frame["x290"].map({"a": 0, "b": 1})).to_numpy(float)
     np.testing.assert_array_equal(np.vstack([np.c_[rows.values, rows.ids["key"]] for rows in batches]), expected)

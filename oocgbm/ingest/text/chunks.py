@@ -25,6 +25,9 @@ class Span(NamedTuple):
     line: int = 1
     stop: int = sys.maxsize
 
+    def read_start(self) -> bytes:
+        return self.file.read(self.start, SMALL_CHUNK_BYTES)
+
     def place(self, line: int | None = None) -> str:
         return f"{self.file.path}, line {self.line if line is None else line}"
 

@@ -108,11 +108,13 @@ def needs_order(words: pa.Array) -> np.ndarray:
     return _Parts(words, _LONG_YEAR).is_found | _Parts(words, _SHORT_YEAR).is_found
 
 
-def find_date_order(words: pa.Array) -> str | None:
-    """dmy or mdy, if some of these dates need that order and none needs the other."""
+def find_date_order(words: pa.Array, usual: str | None = None) -> str | None:
+    """dmy or mdy, if some of these dates need that order and none needs the other. `usual` if none needs either."""
     parts = _Parts(words, _LONG_YEAR)
     is_day_first, is_month_first = (bool((parts.number(name) > 12).any()) for name in ("first", "middle"))
-    return None if is_day_first == is_month_first else "dmy" if is_day_first else "mdy"
+    if is_day_first == is_month_first:
+        return None if is_day_first else usual
+    return "dmy" if is_day_first else "mdy"
 
 
 def _names_in(order: str) -> tuple[str, ...]:

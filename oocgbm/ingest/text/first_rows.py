@@ -84,7 +84,8 @@ def _sample(chunk: Chunk, syntax: Syntax, width: int, missing: tuple[str, ...]) 
     return Sample(is_plain.sum(axis=0), strings, loose[:, 0] % width, decode(numbers), is_utf8)
 
 
-def find_spelling(samples: list[Sample], delimiter: int, params: Params) -> Spelling:
+def find_spelling(samples: list[Sample], delimiter: int, params: Params, usual: Params) -> Spelling:
+    """`usual` are the options of a precedent, for what these rows do not prove."""
     others = _distinct_words([sample.others for sample in samples])
     decimal, is_known = params.decimal, params.decimal is not None
     if decimal is None:
@@ -95,7 +96,10 @@ def find_spelling(samples: list[Sample], delimiter: int, params: Params) -> Spel
         is_known = points + commas > 0
         # Only where semicolons separate the fields is 1.234 as likely to be over a thousand.
         decimal = "," if commas > points else "." if is_known or delimiter != ord(";") else None
-    date_order = params.date_order or (find_date_order(others) if len(others) else None)
+        # Where the fields are separated differently, another program wrote the file.
+        if not is_known and usual.decimal is not None and usual.delimiter == chr(delimiter):
+            decimal, is_known = usual.decimal, True
+    date_order = params.date_order or (find_date_order(others, usual.date_order) if len(others) else usual.date_order)
     return Spelling(decimal, is_known, date_order, params.missing_values)
 
 

@@ -94,9 +94,10 @@ def usual_width(records: list[Record]) -> int:
     return max(shares, key=lambda width: shares[width] * (width > 0))
 
 
-def find_delimiter(span: Span, start: bytes, longest: int) -> int:
-    """`start` is the first of the text. A file of one column has commas."""
-    candidates = [delimiter for delimiter in _DELIMITERS if delimiter in start] or [ord(",")]
+def find_delimiter(span: Span, start: bytes, longest: int, usual: str | None = None) -> int:
+    """`start` is the first of the text, and `usual` a precedent's delimiter. A file of one column has commas."""
+    known = _DELIMITERS if usual is None or ord(usual) in _DELIMITERS else usual.encode() + _DELIMITERS
+    candidates = [delimiter for delimiter in known if delimiter in start] or [ord(",")]
     if len(candidates) == 1 and candidates != [SPACE]:
         return candidates[0]
     fits = [fit for delimiter in candidates if (fit := _fit(span, delimiter, longest))]

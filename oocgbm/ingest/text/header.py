@@ -5,6 +5,7 @@ Where a guess could lose a row of data or make one up, there is an error instead
 
 import dataclasses
 import functools
+import re
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from oocgbm.ingest.text.values import rough_kinds
 
 # A shorter line of 0, 1, 2, ... is as likely to be data.
 _LEAST_NUMBERED_COLUMNS = 5
+_FRACTION = re.compile(r"\d[.,]\d")
 _YEARS = range(1800, 2200)
 
 
@@ -72,7 +74,7 @@ class Top:
         if not above.any():
             if is_numbered and self.has_words and int(values[0]) in _YEARS:
                 raise self._unclear(f"it has {', '.join(values[:3])}, ..., which may be years")
-            if is_numbered and len(values) >= _LEAST_NUMBERED_COLUMNS and values[0] == "0":
+            if is_numbered and values[0] == "0" and (len(values) >= _LEAST_NUMBERED_COLUMNS or self._has_fractions()):
                 raise self._unclear("it is 0, 1, 2, ...")
             return self.has_words and not values and self._is_header_of_text()
         if not values:
@@ -88,12 +90,21 @@ class Top:
         """Words above words are names if they are all different, and none comes again where other values do."""
         text, kinds = self._cells
         words = text[0, self._is_word]
-        if (text[1:, self._is_word] == words).any() or len(set(words)) < len(words):
-            return False
         columns = [text[1:, column][kinds[1:, column] != ColumnKind.EMPTY] for column in np.flatnonzero(self._is_word)]
-        if self._is_word[1:].all() and any(2 * len(set(values)) <= len(values) for values in columns):
+        repeats = np.array([2 * len(set(values)) <= len(values) for values in columns])
+        comes_again = (text[1:, self._is_word] == words).any(axis=0)
+        # One name among many may also be a value, as in a column `color` of "color" and "bw".
+        may_be_names = self._is_word[1:].all() and (repeats & ~comes_again).sum() > comes_again.sum()
+        if len(set(words)) < len(words) or (comes_again.any() and not may_be_names):
+            return False
+        if may_be_names and not comes_again.any():
             return True
         raise self._unclear("it has no numbers, and text where the next lines have text too")
+
+    def _has_fractions(self) -> bool:
+        """Whether some column has no whole number in the lines below."""
+        below = self._cells[0][1:]
+        return len(below) > 2 and any(all(_FRACTION.search(field) for field in column) for column in below.T)
 
     def _counts_up(self, values: list[str]) -> bool:
         if not (values[0].isascii() and values[0].isdigit() and len(values[0]) < 10):

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.source import Schema, UnclearHeader
 from oocgbm.ingest.text.chunks import Span, read_chunks
 from oocgbm.ingest.text.head import Record, find_delimiter, read_head, usual_width
@@ -44,16 +45,24 @@ def skip_lines(span: Span, lines: int, longest: int) -> Span:
 
 
 def find_layout(
-    span: Span, start: bytes, params: Params, header: bool | None, memory: int, earlier: Layout | None
+    span: Span, params: Params, header: bool | None, memory: int, earlier: Layout | None, precedent: Precedent
 ) -> Layout | None:
-    """None for a file with no records. `start` is the first of its text, and `earlier` the table's first shard."""
+    """None for a file with no records. `earlier` is the table's first shard."""
     longest = most_record_bytes(memory // 2)
+    if (lines := precedent.options.skip_lines) and "skip_lines" not in params.given:
+        # This file may have no title, and must then lose no rows.
+        with contextlib.suppress(InputError):
+            below, given = skip_lines(span, lines, longest), params.updated({"skip_lines": lines})
+            layout = find_layout(below, given, header, memory, earlier, precedent)
+            if layout is not None and precedent.is_named_by(layout.schema.names or ()):
+                return layout._replace(title_lines=lines)
+    start = span.read_start()
     delimiter = None if params.delimiter is None else ord(params.delimiter)
     if hint := _EXCEL_HINT.match(start):
         span, delimiter = skip_lines(span, 1, longest), delimiter or ord(hint[1])
     if earlier is not None and earlier.header is not None and (same := _like(earlier, span, longest)):
         return same
-    delimiter = delimiter or find_delimiter(span, start, longest)
+    delimiter = delimiter or find_delimiter(span, start, longest, precedent.options.delimiter)
     if not (records := read_head(span, delimiter, longest)):
         return None
     for record in records:
@@ -65,13 +74,14 @@ def find_layout(
     if first.width < 0:
         raise InputError(f"{first.place}: there is text after a closing quote; check delimiter= and skip_lines=")
     if header is not False and top.has_words and first.width != (width := usual_width(top.records)):
+        nameless = "if a column, such as R's row names, lacks its name, add one; " * (width == first.width + 1)
         raise InputError(
             f"{first.place}: the number of fields is {first.width}, but {width} on the lines below, split at "
-            f"{name_delimiter(delimiter)}; if it is a title, set skip_lines={first.line}"
+            f"{name_delimiter(delimiter)}; {nameless}if it is a title, set skip_lines={first.line}"
         )
     title_lines = first.line - span.line if first is not records[0] else 0
     origin = str(span.file.path)
-    if not (_is_header(top, earlier) if header is None else header):
+    if not (_is_header(top, earlier, precedent) if header is None else header):
         return Layout(Schema(origin, first.width, None), delimiter, None, first.chunk.span, title_lines)
     return Layout(Schema.named(origin, read_names(first)), delimiter, first.chunk.span, first.chunk.rest, title_lines)
 
@@ -99,12 +109,24 @@ def _like(earlier: Layout, span: Span, longest: int) -> Layout | None:
     return None
 
 
-def _is_header(top: Top, earlier: Layout | None) -> bool:
+def _is_header(top: Top, earlier: Layout | None, precedent: Precedent) -> bool:
     if earlier is None:
-        return top.is_header()
+        return _is_first_header(top, precedent)
     if earlier.header is None:
         return top.has_names_above_values
     try:
         return top.is_header()
     except UnclearHeader:
         return True
+
+
+def _is_first_header(top: Top, precedent: Precedent) -> bool:
+    """A few rows may say little, but the names of a model's features are proof."""
+    try:
+        return top.is_header() or (bool(precedent.names) and precedent.is_named_by(read_names(top.records[0])))
+    except UnclearHeader:
+        if precedent.count_names(read_names(top.records[0])):
+            return True
+        if precedent.options.header is False:
+            return False
+        raise

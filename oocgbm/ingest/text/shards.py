@@ -3,12 +3,14 @@
 import codecs
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread
-from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Span
+from oocgbm.ingest.precedent import Precedent
+from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread, quote
+from oocgbm.ingest.text.chunks import Span
 from oocgbm.ingest.text.delimited import Delimited
 from oocgbm.ingest.text.first_rows import choose_kinds, count_kinds, find_spelling, sample_rows
 from oocgbm.ingest.text.layout import Layout, find_layout, name_delimiter, skip_lines
@@ -20,6 +22,7 @@ from oocgbm.ingest.text.records import Syntax
 from oocgbm.ingest.text.streams import TextFile
 from oocgbm.ingest.text.values import Spelling
 from oocgbm.params import Params
+from oocgbm.params.table import TEXT_OPTIONS
 from oocgbm.resources import host_budget
 from oocgbm_storage.locations import Location
 
@@ -35,6 +38,7 @@ class TextShard:
         self.order = np.zeros(0, np.int64)
         self.kinds: np.ndarray | None = None
         self.notes: list[str] = []
+        self.options: dict[str, Any] = {}  # as `Source.text_options`
         self.span = span  # of its rows
         self.form: Delimited | LibSvm | None = None
         self._cutter = cutter
@@ -85,37 +89,39 @@ class _Cutter:
 
 
 def open_text_shards(
-    paths: Sequence[Location], params: Params, header: bool | None, features: int | None, spread: Spread
+    paths: Sequence[Location], params: Params, header: bool | None, precedent: Precedent, spread: Spread
 ) -> list[TextShard]:
-    """One shard for each path. `features` is the count that a model or a reference expects."""
+    """One shard for each path."""
+    if "missing_values" not in params.given and precedent.options.missing_values:
+        params = params.updated({"missing_values": precedent.options.missing_values})
     memory = host_budget(params)
     longest = most_record_bytes(memory // 2)
     cutter = _Cutter(longest)
-    shards = cutter.shards = [TextShard(_find_text(path, params, longest), cutter) for path in paths]
-    verdicts = [is_libsvm(shard.span, _read_start(shard.span)) for shard in shards]
+    shards = cutter.shards = [TextShard(_find_text(path, params, precedent, longest), cutter) for path in paths]
+    verdicts = [is_libsvm(shard.span, shard.span.read_start()) for shard in shards]
     if params.delimiter is not None or not any(verdicts):
-        _open_delimited(shards, params, header, features, memory)
+        _open_delimited(shards, params, header, precedent, memory)
     elif False in verdicts:
         raise InputError(f"{paths[verdicts.index(True)]} is a LibSVM file, but {paths[verdicts.index(False)]} is not")
     else:
-        _open_libsvm(shards, params, features, memory, spread)
+        _open_libsvm(shards, params, precedent.features, memory, spread)
+    given = {name: getattr(params, name) for name in TEXT_OPTIONS if name in params.given}
     for shard in shards:
+        shard.options |= {name: value for name, value in given.items() if value is not None}
+        if params.missing_values:
+            shard.notes.append(f"{', '.join(map(quote, params.missing_values))} read as missing")
         shard.notes += [f"{name} text" for name in (shard.span.file.encoding, shard.span.file.compression) if name]
     return shards
 
 
-def _find_text(path: Location, params: Params, longest: int) -> Span:
-    file = TextFile.detect(path, params.encoding)
+def _find_text(path: Location, params: Params, precedent: Precedent, longest: int) -> Span:
+    file = TextFile.detect(path, params.encoding, precedent.options.encoding)
     start = file.read(0, 256)
     if b"\0" in start.partition(b"\n")[0] or start.startswith((b"PAR1\x15", b"\x1f\x8b")):
         kind = "holds" if file.compression else "is"
         raise InputError(f"{path} {kind} neither text nor a table in a known format; if it is text, set encoding=")
     span = Span(file, len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
     return skip_lines(span, params.skip_lines, longest)
-
-
-def _read_start(span: Span) -> bytes:
-    return span.file.read(span.start, SMALL_CHUNK_BYTES)
 
 
 def _open_libsvm(shards: list[TextShard], params: Params, features: int | None, memory: int, spread: Spread) -> None:
@@ -128,12 +134,12 @@ def _open_libsvm(shards: list[TextShard], params: Params, features: int | None, 
 
 
 def _open_delimited(
-    shards: list[TextShard], params: Params, header: bool | None, features: int | None, memory: int
+    shards: list[TextShard], params: Params, header: bool | None, precedent: Precedent, memory: int
 ) -> None:
     layouts: dict[TextShard, Layout] = {}
     first: Layout | None = None
     for shard in shards:
-        if layout := find_layout(shard.span, _read_start(shard.span), params, header, memory, first):
+        if layout := find_layout(shard.span, params, header, memory, first, precedent):
             layouts[shard], first = layout, first or layout
     if first is None:
         return
@@ -146,12 +152,12 @@ def _open_delimited(
         if not own:
             later = [layout for layout in layouts.values() if layout.delimiter == delimiter]
             own = [sample for _, sample in sample_rows(later, longest, params.missing_values)]
-        spellings[delimiter] = find_spelling(own, delimiter, params)
+        spellings[delimiter] = find_spelling(own, delimiter, params, precedent.options)
     counts = np.zeros((len(ColumnKind), first.schema.width), np.int32)
     for layout, sample in samples:
         places = _places(layout.schema, first.schema)
         counts[:, places[places >= 0]] += count_kinds(sample, spellings[layout.delimiter])[:, places >= 0]
-    kinds = choose_kinds(counts)
+    kinds, features = choose_kinds(counts), precedent.features
 
     for shard, layout in layouts.items():
         schema, places = layout.schema, _places(layout.schema, first.schema)
@@ -165,6 +171,7 @@ def _open_delimited(
         spelling = spellings[layout.delimiter]
         shard.span = layout.rows
         shard.form = Delimited(syntax, spelling, schema.width, layout.header, finds_late_text=features is None)
+        shard.options = _proven_options(layout, spelling, params)
         shard.notes += _describe(layout, spelling, all(sample.is_utf8 for _, sample in samples))
 
 
@@ -174,6 +181,13 @@ def _places(schema: Schema, first: Schema) -> np.ndarray:
         return np.where(np.arange(schema.width) < first.width, np.arange(schema.width), -1)
     places = {name: place for place, name in enumerate(first.names)}
     return np.array([places.get(name, -1) for name in schema.names])
+
+
+def _proven_options(layout: Layout, spelling: Spelling, params: Params) -> dict[str, Any]:
+    options = {} if spelling.date_order is None else {"date_order": spelling.date_order}
+    if spelling.has_thousands and (params.decimal or spelling.decimal == "," or layout.delimiter == ord(";")):
+        options |= {"delimiter": chr(layout.delimiter), "decimal": spelling.decimal or "."}
+    return options
 
 
 def _describe(layout: Layout, spelling: Spelling, is_utf8: bool) -> Iterator[str]:

@@ -24,7 +24,7 @@ _MARKED_ENCODINGS = {
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
 _START_BYTES = 64
-_SKIP_BYTES = 1 << 20
+_SKIP_BYTES = _JUDGED_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +34,14 @@ class TextFile:
     encoding: str | None = None  # converted to UTF-8 on reading; None leaves the bytes as they are
 
     @classmethod
-    def detect(cls, path: Location, encoding: str | None) -> "TextFile":
+    def detect(cls, path: Location, encoding: str | None, usual: str | None = None) -> "TextFile":
+        """`usual` is the encoding of a file that does not show another."""
         file = cls(path, _starting_with(cls(path).read(0, _START_BYTES), _COMPRESSIONS))
         if encoding is None:
             start = file.read(0, _START_BYTES)
             encoding = _starting_with(start, _MARKED_ENCODINGS) or _unmarked_utf16(start)
+        if encoding is None and usual is not None and _may_be(usual, file.read(0, _JUDGED_BYTES)):
+            encoding = usual
         return dataclasses.replace(file, encoding=None if encoding in ("utf-8", "utf-8-sig") else encoding)
 
     @property
@@ -79,6 +82,17 @@ class TextFile:
 
 def _starting_with(start: bytes, marks: Mapping[str, tuple[bytes, ...]]) -> str | None:
     return next((name for name, starts in marks.items() if start.startswith(starts)), None)
+
+
+def _may_be(encoding: str, start: bytes) -> bool:
+    """Beyond ASCII, valid UTF-8 is hardly ever anything else."""
+    try:
+        if start.isascii():
+            return start.decode(encoding) == start.decode()
+        codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeError:
+        return not start.isascii()
+    return False
 
 
 def _unmarked_utf16(start: bytes) -> str | None:

@@ -16,8 +16,10 @@ _MISSING = rf"^(?:{'|'.join(map(re.escape, _MISSING_WORDS))}|[-+]?nan(?:\(\w*\))
 _PLAIN_NUMBER = r"^[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|inf|infinity)$"
 _BOOLEANS = ("false", "true")
 _MINUS_SIGN = "\u2212"
-# Beside the mark that is not the decimal one: spaces of three widths, and apostrophes.
-_THOUSANDS_MARKS = " \u00a0\u202f'\u2019"
+_NO_BREAK_SPACES = "\u00a0\u2007\u202f"
+_INVISIBLE = "\u200b\u2060\ufeff"
+# Beside the mark that is not the decimal one.
+_THOUSANDS_MARKS = f" {_NO_BREAK_SPACES}'\u2019"
 # Each step copies its strings, so a long column is taken in slices.
 _SLICE = 1 << 14
 _WINDOWS_1252 = {byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(0x80, 0xA0)}
@@ -47,14 +49,9 @@ def numbers_of(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return numbers, kinds == ColumnKind.TEXT
 
 
-def is_missing(strings: pa.Array, spelling: Spelling = PLAIN) -> np.ndarray:
-    """Which strings are null, blank or a spelling of missing."""
-    return _is_missing(as_words(strings), spelling)
-
-
 def names_of(strings: pa.Array, spelling: Spelling = PLAIN) -> pa.DictionaryArray:
     """Strings as categories, null where missing. What a typed column became when it was saved as text is undone."""
-    names, words = pc.utf8_trim_whitespace(strings.cast(pa.large_string())), as_words(strings)
+    names, words = with_plain_spaces(strings), as_words(strings)
     names = pc.if_else(pc.is_in(words, pa.array(_BOOLEANS)), words, names)
     names = pc.replace_substring_regex(names, r"^(-?[1-9]\d*)\.0$|^-?(0)\.0$", r"\1\2")
     return pc.dictionary_encode(pc.if_else(_is_missing(words, spelling), None, names))
@@ -125,9 +122,18 @@ def with_points(strings: pa.Array, spelling: Spelling) -> pa.Array:
     return pc.if_else(has_point, pc.replace_substring(strings, ".", ","), pc.replace_substring(strings, ",", "."))
 
 
+def with_plain_spaces(strings: pa.Array) -> pa.Array:
+    """Without outer spaces and those of no width, and with ordinary ones for the no-break kinds."""
+    strings = strings.cast(pa.large_string())
+    if pc.string_is_ascii(strings).false_count:
+        strings = pc.replace_substring_regex(strings, f"[{_INVISIBLE}]", "")
+        strings = pc.replace_substring_regex(strings, f"[{_NO_BREAK_SPACES}]", " ")
+    return pc.utf8_trim_whitespace(strings)
+
+
 def as_words(strings: pa.Array) -> pa.Array:
     """In lower case, without outer spaces or nulls."""
-    words = pc.ascii_lower(pc.utf8_trim_whitespace(strings.cast(pa.large_string())))
+    words = pc.ascii_lower(with_plain_spaces(strings))
     return words.fill_null("") if words.null_count else words
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.prediction import ModelInput
 from oocgbm.ingest.source import TextInEmptyColumns
 from oocgbm.params import Params
@@ -225,6 +226,6 @@ def test_a_hundred_thousand_columns(read):
 
 def test_a_models_names_settle_an_unclear_header(save):
     (path,) = save("size,colour\nbig,red\n")
-    assert ModelInput(path, Params.parse(), ["colour", "size"]).columns() == {0: 1, 1: 0}
+    assert ModelInput(path, Params.parse(), Precedent(["colour", "size"])).columns() == {0: 1, 1: 0}
     with pytest.raises(InputError, match="cannot tell"):
-        ModelInput(path, Params.parse(), ["Column_0", "Column_1"])
+        ModelInput(path, Params.parse(), Precedent(["Column_0", "Column_1"]))

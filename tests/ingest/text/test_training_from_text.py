@@ -29,3 +29,11 @@ def test_the_tree_of_a_file(save, content, params, x, expected):
 def test_a_slip_beyond_the_first_rows_is_no_silent_categorical(save, binned, line, cause):
     with pytest.raises(InputError, match=rf"data\.csv, line 17000.*{cause}"):
         binned(save("y,x\n" + "1,2\n" * 16_998 + f"{line}\n1,2\n"))
+
+
+@pytest.mark.parametrize(
+    "content", ["0,1,2\n" + "1,0.5,3\n" * 4, "play,color,wind\n" + "yes,color,weak\nno,bw,weak\n" * 4]
+)
+def test_a_likely_header_is_not_silently_a_row(save, binned, content):
+    with pytest.raises(InputError, match="set header=true or false"):
+        binned(save(content))

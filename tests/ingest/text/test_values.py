@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oocgbm.ingest.text.values import is_missing, names_of, numbers_of
+from oocgbm.ingest.text.values import names_of, numbers_of
 
 
 def assert_read_as_python_does(read, fields):
@@ -85,9 +85,15 @@ def test_what_has_no_one_value():
 
 def test_spellings_of_missing():
     words = [None, "", " ", "NA", "nan", "null", "N/A", "None", "-nan(ind)", "#N/A", "<NA>", "?", r"\N", "nano", "0"]
-    assert is_missing(pa.array(words)).tolist() == [True] * 13 + [False] * 2
+    assert names_of(pa.array(words)).is_null().to_pylist() == [True] * 13 + [False] * 2
 
 
 def test_names_are_spelt_as_their_typed_columns_are():
     names = names_of(pa.array([" a\t", "a", "A", "12.0", "12", "-0.0", "1.10", "007", "True", "NA", None]))
     assert names.to_pylist() == ["a", "a", "A", "12", "12", "0", "1.10", "007", "true", None, None]
+
+
+def test_no_break_spaces_are_spaces():
+    names = names_of(pa.array(["New York", "New\u00a0York", "\u202fNew York\u200b", "\ufeff"]))
+    assert names.to_pylist() == ["New York"] * 3 + [None]
+    assert numbers_of(pa.array(["\u00a01.5", "1:00\u202fAM", "1\u202f000"]))[0].tolist() == [1.5, 3600, 1000]
