@@ -10,7 +10,7 @@ import numpy as np
 
 from oocgbm import progress
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.batches import is_dask
+from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.locations import locate
 from oocgbm.model import Model
 from oocgbm.model.pandas_categories import known_lists

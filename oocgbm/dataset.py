@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from oocgbm import progress
-from oocgbm.dataset_arguments import check_array, declared_columns, read_array, read_text_label, scores_by_row
-from oocgbm.dataset_stores import bin_on_the_way, store_conflict
+from oocgbm.datasets.arguments import check_array, declared_columns, read_array, read_text_label, scores_by_row
+from oocgbm.datasets.store_columns import ColumnChoice
+from oocgbm.datasets.stores import bin_on_the_way, store_conflict
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import quote
 from oocgbm.locations import names_a_store, open_store
 from oocgbm.params import Params, canonical_names
 from oocgbm.selection import RowRange, RowSelection
-from oocgbm.store_columns import ColumnChoice
 from oocgbm.watchdog import watching
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import Lease
@@ -98,7 +98,7 @@ class Dataset:
 
         It follows this Dataset's labels and weights until it is given its own.
         """
-        from oocgbm.subset import Subset
+        from oocgbm.datasets.subset import Subset
 
         return Subset.of_indices(self, used_indices, params)
 
@@ -204,7 +204,7 @@ class Dataset:
 
     def _restricted(self, text: str, params: Params) -> "Dataset":
         """The subset that `text`, the value of `rows` or `valid_rows` in `params`, names."""
-        from oocgbm.subset import Subset
+        from oocgbm.datasets.subset import Subset
 
         return Subset.of_text(self, text, params)
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from oocgbm.dataset import Dataset
+from oocgbm.datasets.row_choice import choose_indices, read_lines
+from oocgbm.datasets.subset import rows_of
 from oocgbm.dealing import OUTSIDE, Dealer, deal_groups
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.progress import log
-from oocgbm.row_choice import choose_indices, read_lines
 from oocgbm.selection import RowRule, RowSelection
-from oocgbm.subset import rows_of
 from oocgbm_storage.locations import Location
 
 Split = tuple[RowSelection, RowSelection]

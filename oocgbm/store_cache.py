@@ -21,9 +21,9 @@ import xxhash
 
 from oocgbm.errors import ParameterError
 from oocgbm.files import FolderInUse, folder_lock
-from oocgbm.ingest.circumstances import InputFiles, describe_circumstances
-from oocgbm.ingest.paths import find_files
-from oocgbm.ingest.side_files import find_side_files
+from oocgbm.ingest.passes.circumstances import InputFiles, describe_circumstances
+from oocgbm.ingest.rows.side_files import find_side_files
+from oocgbm.ingest.sources.paths import find_files
 from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.progress import log, task

@@ -68,9 +68,9 @@ def try_text(samples: list[str], path: Path, rng: random.Random) -> None:
     import numpy as np
 
     from oocgbm.errors import InputError
-    from oocgbm.ingest.inputs import open_source
     from oocgbm.ingest.precedent import Precedent
     from oocgbm.ingest.source import ColumnKind, ReadLimits, ReadRules, TextInEmptyColumns, one_by_one
+    from oocgbm.ingest.sources.inputs import open_source
     from oocgbm.params import Params
 
     content = damage(rng.choice(samples).encode(rng.choice(["utf-8"] * 19 + ["utf-16"])), rng)

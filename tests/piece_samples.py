@@ -43,8 +43,8 @@ def write_shards(frame, folder, suffixes, cuts=()):
 def small_pieces(size=150_000):
     """Makes binning treat a megabyte as it would a gigabyte."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("oocgbm.ingest.piece_passes.LEAST_PIECE_BYTES", 1000)
-        patch.setattr("oocgbm.ingest.piece_passes._USUAL_PIECE_BYTES", size)
-        patch.setattr("oocgbm.ingest.piece_passes._LEAST_PIECE_BYTES_PER_COLUMN", size // 100)
+        patch.setattr("oocgbm.ingest.passes.piece_passes.LEAST_PIECE_BYTES", 1000)
+        patch.setattr("oocgbm.ingest.passes.piece_passes._USUAL_PIECE_BYTES", size)
+        patch.setattr("oocgbm.ingest.passes.piece_passes._LEAST_PIECE_BYTES_PER_COLUMN", size // 100)
         patch.setattr("oocgbm.ingest.typed.shard._PIECE_BYTES_PER_METADATA_BYTE", 0)
         yield

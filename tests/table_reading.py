@@ -4,8 +4,8 @@ import pickle
 
 import numpy as np
 
-from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.source import ColumnKind, ReadLimits, ReadRules, one_by_one
+from oocgbm.ingest.sources.inputs import open_source
 from oocgbm.params import Params
 
 SMALL = ReadLimits(40_000, threads=1)

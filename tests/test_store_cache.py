@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from command_line import write_table
-from oocgbm import Dataset, InputError, dataset_stores
+from oocgbm import Dataset, InputError
+from oocgbm.datasets import stores as dataset_stores
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import oocgbm
-from oocgbm import InputError, row_choice
+from oocgbm import InputError
+from oocgbm.datasets import row_choice
 from oocgbm.params import Params
 
 ROWS = 300

@@ -6,9 +6,9 @@ import pickle
 
 import numpy as np
 
-from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.source import ColumnKind, ReadLimits, ReadRules, default_name
+from oocgbm.ingest.sources.inputs import open_source
 from oocgbm.params import Params
 
 

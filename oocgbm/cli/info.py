@@ -9,7 +9,7 @@ import numpy as np
 
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table, one_line
-from oocgbm.ingest.columns import COLUMN_PARAMETERS
+from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS
 from oocgbm.locations import locate
 from oocgbm.params import PARAMETERS
 from oocgbm.resources import format_bytes

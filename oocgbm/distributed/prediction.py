@@ -10,11 +10,11 @@ import numpy as np
 from oocgbm.calls import Advance, Call
 from oocgbm.distributed.score_pages import stream_scores
 from oocgbm.ingest.budget import Budget
-from oocgbm.ingest.circumstances import InputFiles
-from oocgbm.ingest.joined_pieces import join_small_pieces
+from oocgbm.ingest.passes.circumstances import InputFiles
+from oocgbm.ingest.passes.joined_pieces import join_small_pieces
+from oocgbm.ingest.passes.spreading import Spreader
 from oocgbm.ingest.prediction import Reader, Rows, Tally
 from oocgbm.ingest.source import Piece
-from oocgbm.ingest.spreading import Spreader
 from oocgbm.ingest.workers import Workers
 from oocgbm.model.store_scores import StoreScorer
 from oocgbm.model.value_scores import MOST_SCORES_IN_BATCH, OpenTable, ValueScorer

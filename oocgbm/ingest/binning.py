@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.appending.drift import DriftCheck
 from oocgbm.ingest.budget import Budget
-from oocgbm.ingest.columns import assign_roles
 from oocgbm.ingest.description import describe_binning
-from oocgbm.ingest.drift import DriftCheck
-from oocgbm.ingest.feature_bins import check_late_text, make_features, most_edges
-from oocgbm.ingest.model_edges import ModelNeeds
-from oocgbm.ingest.passes import Passes, Plan, StartOver
-from oocgbm.ingest.reference_roles import match_roles
-from oocgbm.ingest.row_columns import RowColumns
-from oocgbm.ingest.row_table import RowTable
-from oocgbm.ingest.sample import RowPicker, Sample, sample_size
-from oocgbm.ingest.scan import Scanner
+from oocgbm.ingest.edges.feature_bins import check_late_text, make_features, most_edges
+from oocgbm.ingest.edges.model_edges import ModelNeeds
+from oocgbm.ingest.edges.sample import RowPicker, Sample, sample_size
+from oocgbm.ingest.passes.scan import Scanner
+from oocgbm.ingest.passes.survey import Values
+from oocgbm.ingest.passes.whole_passes import Passes, Plan, StartOver
+from oocgbm.ingest.roles.columns import assign_roles
+from oocgbm.ingest.roles.reference_roles import match_roles
+from oocgbm.ingest.rows.row_columns import RowColumns
+from oocgbm.ingest.rows.row_table import RowTable
 from oocgbm.ingest.source import Source, TextInEmptyColumns
 from oocgbm.ingest.summary import log_summary
-from oocgbm.ingest.survey import Values
 from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.progress import log

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.append import append_source
+from oocgbm.ingest.appending.append import append_source
 from oocgbm.ingest.binning import Binning
-from oocgbm.ingest.circumstances import InputFiles, describe_circumstances
-from oocgbm.ingest.columns import expect_header
-from oocgbm.ingest.inputs import open_source
-from oocgbm.ingest.passes import WholePasses
-from oocgbm.ingest.piece_passes import PiecePasses, is_worth_cutting
+from oocgbm.ingest.passes.circumstances import InputFiles, describe_circumstances
+from oocgbm.ingest.passes.piece_passes import PiecePasses, is_worth_cutting
+from oocgbm.ingest.passes.spreading import Spreader
+from oocgbm.ingest.passes.whole_passes import WholePasses
 from oocgbm.ingest.precedent import Precedent
+from oocgbm.ingest.roles.columns import expect_header
 from oocgbm.ingest.source import Source
-from oocgbm.ingest.spreading import Spreader
-from oocgbm.ingest.tables import as_vector
+from oocgbm.ingest.sources.inputs import open_source
+from oocgbm.ingest.sources.tables import as_vector
 from oocgbm.ingest.workers import Workers
 from oocgbm.locations import locate, open_store
 from oocgbm.model.text_reader import read_model

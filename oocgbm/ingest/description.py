@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from oocgbm.ingest.column_names import number_of
-from oocgbm.ingest.columns import COLUMN_PARAMETERS, ColumnRoles
+from oocgbm.ingest.roles.column_names import number_of
+from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, ColumnRoles
 from oocgbm.ingest.source import Source
 from oocgbm.params import Params
 from oocgbm_storage import Store

@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.columns import expect_header, find_id_column, find_model_columns
-from oocgbm.ingest.inputs import open_source
-from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.precedent import Precedent
+from oocgbm.ingest.roles.columns import expect_header, find_id_column, find_model_columns
+from oocgbm.ingest.roles.name_matching import ABSENT, match_names
 from oocgbm.ingest.source import (
     Block,
     ColumnKind,
@@ -25,6 +24,7 @@ from oocgbm.ingest.source import (
     host_columns,
     quote,
 )
+from oocgbm.ingest.sources.inputs import open_source
 from oocgbm.params import Params
 from oocgbm.progress import log
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from oocgbm.ingest.columns import ColumnRoles, kinds_of
-from oocgbm.ingest.row_table import RowTable
+from oocgbm.ingest.roles.columns import ColumnRoles, kinds_of
+from oocgbm.ingest.rows.row_table import RowTable
 from oocgbm.ingest.source import ColumnKind, Source, quote
 from oocgbm.progress import log
 from oocgbm_storage import Store

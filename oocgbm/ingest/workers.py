@@ -8,9 +8,9 @@ from typing import Any
 
 from oocgbm.calls import Runner, ThreadRunner
 from oocgbm.distributed.cluster import Capacity, check_shared, connected, measure, one_cluster, wants_cluster
-from oocgbm.ingest.batches import is_dask
 from oocgbm.ingest.budget import Budget
-from oocgbm.ingest.tables import split_batch
+from oocgbm.ingest.sources.batches import is_dask
+from oocgbm.ingest.sources.tables import split_batch
 from oocgbm.params import Params
 from oocgbm.resources import host_budget, thread_count
 

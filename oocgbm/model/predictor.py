@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.dataset import Dataset
+from oocgbm.datasets.store_columns import find_id_name
 from oocgbm.distributed import prediction
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.prediction import Rows
@@ -22,7 +23,6 @@ from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import host_budget, thread_count
 from oocgbm.selection import RowRange, RowSelection
-from oocgbm.store_columns import find_id_name
 from oocgbm_kernels.cpu.threads import run_ranges
 from oocgbm_storage import Store
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.columns import find_model_columns, table_of_features
 from oocgbm.ingest.prediction import present_columns
+from oocgbm.ingest.roles.columns import find_model_columns, table_of_features
 from oocgbm.ingest.source import Source, quote
 from oocgbm.model.ensemble import Model, category_codes, has_names
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.ingest.batches import is_dask
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.prediction import ModelInput, Reader, Rows
 from oocgbm.ingest.source import ReadLimits
+from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import category_names, has_pandas_lists, lists_by_feature, with_codes

@@ -224,7 +224,7 @@ def _read_working_set(value: Any) -> int | float | str | None:
 
 
 def _read_rows(value: Any) -> str | None:
-    """Only the data can show whether the text is right, so `oocgbm.row_choice` reads it later."""
+    """Only the data can show whether the text is right, so `oocgbm.datasets.row_choice` reads it later."""
     if isinstance(value, range | slice):
         if value.step not in (None, 1):
             raise ValueError("a range with a step needs Dataset.subset")

@@ -13,8 +13,8 @@ import scipy.sparse
 import zarr
 
 from oocgbm.errors import InputError
-from oocgbm.ingest import batches
 from oocgbm.ingest.source import one_by_one
+from oocgbm.ingest.sources import batches
 from table_reading import SMALL, blocks, kinds, matrix, opened, parts_of_pieces, read
 
 RANDOM = np.random.default_rng(0)

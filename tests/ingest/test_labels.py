@@ -4,7 +4,7 @@ import pytest
 
 from binning_reference import assert_same_store
 from oocgbm.errors import InputError
-from oocgbm.ingest.labels import choose_classes
+from oocgbm.ingest.rows.labels import choose_classes
 
 
 def labelled(labels):

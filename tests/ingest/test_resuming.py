@@ -14,7 +14,8 @@ import pytest
 
 import piece_samples
 from oocgbm.errors import InputError
-from oocgbm.ingest import bin_source, scan
+from oocgbm.ingest import bin_source
+from oocgbm.ingest.passes import scan
 from oocgbm.params import Params
 from oocgbm_storage import Store, StoreError, StoreWriter
 from piece_samples import PARAMS, sample_frame, small_pieces, write_shards

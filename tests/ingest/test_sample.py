@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from oocgbm.ingest.sample import RowPicker, Sample, sample_size
+from oocgbm.ingest.edges.sample import RowPicker, Sample, sample_size
 
 
 def splitmix(seed, row):

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from oocgbm.errors import InputError
-from oocgbm.ingest import shard_kinds
-from oocgbm.ingest.columns import assign_roles
+from oocgbm.ingest.roles.columns import assign_roles
+from oocgbm.ingest.sources import shard_kinds
 from oocgbm.params import Params
 from table_reading import kinds, opened, read
 

@@ -10,7 +10,7 @@ from oocgbm.params import Params
 
 
 def test_side_files_are_read_as_lightgbm_reads_them(binned, tmp_path, monkeypatch):
-    monkeypatch.setattr("oocgbm.ingest.side_files._CHUNK_BYTES", 100)
+    monkeypatch.setattr("oocgbm.ingest.rows.side_files._CHUNK_BYTES", 100)
     random, path = np.random.default_rng(0), tmp_path / "train.tsv"
     np.savetxt(path, random.integers(0, 3, (300, 3)), "%d", "\t")
     np.savetxt(f"{path}.weight", random.integers(0, 9, 300) / 4, "%g", newline="\r\n")

@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.inputs import open_source
 from oocgbm.ingest.source import one_by_one
+from oocgbm.ingest.sources.inputs import open_source
 from oocgbm.params import Params
 from text_tables import read_table
 

@@ -1,0 +1,84 @@
+"""Checks the arrays and the lists of columns that a Dataset is given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest.rows.labels import choose_classes, encode_text_label, read_text_labels
+from oocgbm.ingest.rows.row_columns import checked_row_column
+from oocgbm.ingest.source import is_on_gpu, quote
+from oocgbm.ingest.sources.tables import as_vector
+
+_PLACE = "row {:,} (counting from 0)".format
+
+
+def read_text_label(values: Any, known: list[str] | None) -> tuple[Any, list[str]]:
+    """Labels that are text as numbers, and the two classes. Any others are returned as they came."""
+    if np.ndim(values) != 1 or (encoded := encode_text_label(values)) is None:
+        return values, []
+    codes, texts = encoded
+    labels, given = np.full(len(codes), np.nan), np.flatnonzero(~np.isnan(codes))
+    labels[given], found = read_text_labels(texts, codes[given].astype(np.int64), lambda row: _PLACE(given[row]))
+    if found.are_numbers:
+        return labels, []
+    classes = choose_classes(found.places, known or None)
+    labels[given] = np.array([classes.index(text) for text in found.places])[found.codes]
+    return labels, classes
+
+
+def read_array(name: str, values: Any) -> np.ndarray:
+    """A host copy of the labels, weights, initial scores or query sizes.
+
+    Their values wait for `check_array` or for binning, which may be told to skip the rows without a label.
+    """
+    if name == "query_sizes":
+        return _checked_query_sizes(values)
+    if name == "init_score":
+        scores = np.asarray(values.get() if is_on_gpu(values) else values)
+        if scores.ndim == 2 and scores.shape[1]:
+            return np.column_stack([read_array(name, column) for column in scores.T])
+    return _on_host(name, values)
+
+
+def check_array(name: str, values: np.ndarray, rows: int) -> None:
+    if name == "query_sizes":
+        if values.sum() != rows:
+            raise InputError(f"the sizes in group add up to {values.sum():,}, but the data has {rows:,} rows")
+        return
+    is_flat_by_class = name == "init_score" and values.ndim == 1 and len(values) > 0 and len(values) % rows == 0
+    if len(values) != rows and not is_flat_by_class:
+        raise InputError(f"{name} has {len(values):,} values, but the data has {rows:,} rows")
+    checked_row_column(name, scores_by_row(values, rows) if name == "init_score" else values, _PLACE)
+
+
+def scores_by_row(scores: np.ndarray, rows: int) -> np.ndarray:
+    """[rows, classes]. As in LightGBM, a flat array holds one class after another."""
+    return scores if scores.ndim == 2 else scores.reshape(-1, rows).T
+
+
+def declared_columns(columns: Sequence[str | int], feature_names: list[str] | None, data: Any) -> Any:
+    """The argument `categorical_feature` as a parameter. In a list, text is a name even if it spells a number."""
+    if isinstance(columns, str) or not any(isinstance(column, str) for column in columns):
+        return columns if isinstance(columns, str) else list(columns)
+    if feature_names is not None:
+        for name in (column for column in columns if isinstance(column, str) and column not in feature_names):
+            raise ParameterError(f"categorical_feature names {quote(name)}, which is not in feature_name")
+        return [feature_names.index(column) if isinstance(column, str) else column for column in columns]
+    names = list(getattr(data, "column_names", getattr(data, "columns", ())))
+    if not all(isinstance(column, str) or column in range(len(names)) for column in columns):
+        raise ParameterError(f"categorical_feature={list(columns)} must be all names or all numbers")
+    return "name:" + ",".join(column if isinstance(column, str) else str(names[column]) for column in columns)
+
+
+def _on_host(name: str, values: Any) -> np.ndarray:
+    vector = as_vector(values, name, None)
+    return np.array(vector.get() if is_on_gpu(vector) else vector, np.float64)
+
+
+def _checked_query_sizes(values: Any) -> np.ndarray:
+    sizes = _on_host("group", values)
+    for query in np.flatnonzero(~((sizes >= 1) & (sizes < 2**53) & (sizes == np.floor(sizes))))[:1]:
+        raise InputError(f"group holds the sizes of the queries, but query {query:,} has {sizes[query]:g} rows")
+    return sizes.astype(np.int64)

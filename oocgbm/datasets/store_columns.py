@@ -1,0 +1,161 @@
+"""What a run's column parameters mean on a store that is already binned: a choice, a repetition, or a conflict."""
+
+import dataclasses
+
+import numpy as np
+
+from oocgbm.datasets.kept_columns import KeptNumbers
+from oocgbm.errors import ParameterError
+from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns
+from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS
+from oocgbm.ingest.source import Schema, quote
+from oocgbm.params import Params
+from oocgbm.resources import scratch_folder
+from oocgbm_storage import Store
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ColumnChoice:
+    """What a run has chosen without binning again."""
+
+    label_index: int = 0
+    kept: dict[str, str] = dataclasses.field(default_factory=dict)  # the columns that serve as "label" and "weight"
+    ignored: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))  # features
+    training_classes: list[str] = dataclasses.field(default_factory=list)  # for a validation set's label
+    params: Params = dataclasses.field(default_factory=Params)
+
+    @classmethod
+    def of(cls, store: Store, params: Params, training: Store | None) -> "ColumnChoice":
+        """`training` is the store that this one validates."""
+        if not (params.label_column or params.weight_column or params.ignore_column):
+            return cls(store.binning.get("label_index", 0))
+        columns = StoreColumns(store)
+        kept = {role: name for role in ("label", "weight") if (name := columns.kept_name(params, f"{role}_column"))}
+        if training is None:
+            return cls(columns.label(params) or 0, kept, columns.ignored(params), [], params)
+        classes = cls.of(training, params, None).label_classes(training) if "label" in kept else []
+        return cls(columns.label(params) or 0, kept, training_classes=classes, params=params)
+
+    def numbers(self, store: Store, role: str) -> KeptNumbers:
+        known = self.training_classes if role == "label" else []
+        return KeptNumbers.of(store, self.kept[role], role, known, scratch_folder(self.params))
+
+    def label_classes(self, store: Store) -> list[str]:
+        return self.numbers(store, "label").classes if "label" in self.kept else store.binning.get("label_classes", [])
+
+
+class StoreColumns:
+    """The columns of a store's input in their old order, so that names and numbers mean what they did for `bin`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, binning = store, store.binning
+        names = list(store.features.names)
+        numbers = binning.get("kept_numbers", {})
+        places: list[int | str] = list(range(len(names)))
+        kept = [name for name in store.kept_names if name != binning.get("label_name")]
+        for name in sorted(kept, key=lambda name: numbers.get(name, np.inf)):
+            places.insert(numbers.get(name, len(places)), name)
+        self._label = min(int(binning.get("label_index", 0)), len(places)) if "label" in store.columns else None
+        if self._label is not None:
+            places.insert(self._label, -1)
+        self._places = places  # by column: a feature's number, a kept column's name, or -1 for the label
+        names.append(binning.get("label_name", ""))
+        self._schema = Schema("the store", len(places), [p if isinstance(p, str) else names[p] for p in places])
+
+    def ignored(self, params: Params) -> np.ndarray:
+        ignored: list[int] = []
+        if params.ignore_column not in ("", self._store.binning.get("ignore_column")):
+            columns = find_columns(self._schema, "ignore_column", params.ignore_column, self.label(params))
+            ignored = self._features(columns)
+            if len(ignored) == len(self._store.features):
+                raise ParameterError(f"ignore_column={params.ignore_column} leaves no feature to train on")
+        return np.array(ignored, np.int64)
+
+    def label(self, params: Params) -> int | None:
+        named = self._find("label_column", params.label_column, None)
+        return named[0] if named else self._label
+
+    def kept_name(self, params: Params, parameter: str) -> str | None:
+        """The kept column that a parameter names, if it does."""
+        label = None if parameter == "label_column" else self.label(params)
+        places = [self._places[column] for column in self._find(parameter, getattr(params, parameter), label) or ()]
+        return places[0] if places and isinstance(places[0], str) else None
+
+    def differs(self, params: Params, parameter: str) -> bool:
+        """Whether the store must be binned again to follow one of `COLUMN_PARAMETERS`."""
+        given, recorded = getattr(params, parameter), self._store.binning.get(parameter, "")
+        if given == recorded or parameter == "ignore_column":
+            return False
+        if parameter in ("label_column", "weight_column") and self.kept_name(params, parameter):
+            return False
+        if parameter == "label_column":
+            return bool(given) and self._find(parameter, given, None) != ([] if self._label is None else [self._label])
+        columns = self._find(parameter, given, self.label(params))
+        if columns is None:
+            return True
+        if parameter in ("id_column", "keep_columns"):
+            return bool(self._features(columns))
+        if parameter == "categorical_feature":
+            return self._other_categories(self._features(columns))
+        inherited = self._store.binning.get("role_features", {}).get(parameter)
+        return columns != self._find(parameter, recorded, self._label) and self._features(columns) != inherited
+
+    def _other_categories(self, declared: list[int]) -> bool:
+        """Text needs no declaring, and nor does a feature without a split."""
+        features = self._store.features
+        is_text = [bool(values) and isinstance(values[0], str) for values in features.categories.values()]
+        either_way = features.num_bins <= 1
+        either_way[list(features.categories)] |= np.array(is_text, bool)
+        return bool((~either_way & (np.isin(np.arange(len(features)), declared) != features.categorical)).any())
+
+    def _find(self, parameter: str, text: str, label: int | None) -> list[int] | None:
+        """None if the store has no such columns."""
+        if not text or (parameter == "label_column" and text == NO_LABEL):
+            return []
+        try:
+            return find_columns(self._schema, parameter, text, label)
+        except ParameterError:
+            return None
+
+    def _features(self, columns: list[int]) -> list[int]:
+        return [
+            place for place in (self._places[column] for column in columns) if isinstance(place, int) and place >= 0
+        ]
+
+
+def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_again: bool) -> tuple[str, str] | None:
+    """A parameter that the store was not binned with and cannot follow, and the words for how it was binned."""
+    names = [name for name in COLUMN_PARAMETERS if name in params.given]
+    if has_reference:  # which has settled the features and their edges; what is kept matters only where it is chosen
+        names = [name for name in names if name in ("label_column", "weight_column")]
+    columns = StoreColumns(store) if names else None
+    conflicts = [name for name in names if columns and columns.differs(params, name)]
+    if not has_reference:
+        binning = params.for_binning()
+        conflicts += [name for name in binning if name in params.given and binning[name] != store.binning.get(name)]
+        # Features can be left out later, but only binning brings back those that were.
+        if can_bin_again and store.binning.get("ignore_column", "") not in ("", params.ignore_column):
+            conflicts += names.count("ignore_column") * ["ignore_column"]
+    for name in conflicts:
+        actual = store.binning.get(name, "")
+        history = f"without {name}" if actual == "" else f"with {name}={actual}"
+        if name in ("label_column", "weight_column"):
+            history += f", and {describe_kept(store)}"
+        return name, history
+    return None
+
+
+def find_id_name(store: Store, params: Params) -> str | None:
+    """The kept column to write beside the predictions."""
+    if not params.id_column:
+        return store.binning.get("id_column") or None
+    if params.id_column in [BY_NAME + name for name in store.kept_names]:  # it may be the label too
+        return params.id_column.removeprefix(BY_NAME)
+    if name := StoreColumns(store).kept_name(params, "id_column"):
+        return name
+    raise ParameterError(f"id_column={params.id_column} was given, but the store {store.path} {describe_kept(store)}")
+
+
+def describe_kept(store: Store) -> str:
+    names = ", ".join(map(quote, store.kept_names[:10])) + ", ..." * (len(store.kept_names) > 10)
+    return f"keeps only {names}" if names else "keeps no columns (keep_columns)"

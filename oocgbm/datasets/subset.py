@@ -1,0 +1,167 @@
+"""A Dataset that is some of another's rows, over the same store."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from oocgbm import progress
+from oocgbm.dataset import Dataset
+from oocgbm.datasets.arguments import check_array
+from oocgbm.datasets.kept_columns import equals, kept_equals
+from oocgbm.datasets.row_choice import Condition, choose_indices, parse_condition, parse_rows
+from oocgbm.errors import InputError
+from oocgbm.ingest.source import quote
+from oocgbm.params import Params, canonical_names
+from oocgbm.selection import RowRange, RowRule, RowSelection
+from oocgbm_storage import Store
+
+
+class Subset(Dataset):
+    """`choose` gives the rows, in the store's numbers. It is called once the parent's data is binned."""
+
+    def __init__(
+        self, parent: Dataset, choose: Callable[[], RowSelection], params: Mapping[str, Any] | None = None
+    ) -> None:
+        params = canonical_names(parent.params) | canonical_names(params or {})
+        super().__init__(parent, params=params, free_raw_data=parent.free_raw_data)
+        self._parent = parent
+        self._choose: Callable[[], RowSelection] | None = choose
+        self._rows: RowSelection = RowRange(0, 0)
+
+    @classmethod
+    def of_indices(cls, parent: Dataset, indices: Any, params: Mapping[str, Any] | None) -> "Subset":
+        choice = choose_indices(indices, "used_indices")
+        subset = cls(parent, lambda: rows_of(parent).take(choice(parent.num_data())), params)
+        if parent._store is not None:
+            subset._selection()  # a row out of range is an error now, where that costs no binning
+        return subset
+
+    @classmethod
+    def of_text(cls, parent: Dataset, text: str, params: Params) -> "Subset":
+        parent._open(params)
+        is_validation = text == params.valid_rows
+        rows = _named_rows(parent, text, "valid_rows" if is_validation else "rows", params)
+        if is_validation:
+            _warn_of_overlap(parent, rows, params)
+        return (cls if is_validation else _RowsOfOneRun)(parent, lambda: rows)
+
+    def _open(self, params: Params, reference: Store | None = None) -> Store:
+        self._parent._open(Params.parse(self.params).updated(params.settings), reference)
+        self._selection()
+        return self._constructed()
+
+    def _open_to_predict(self, params: Params) -> Store:
+        self._parent._open_to_predict(params)
+        return self._constructed()
+
+    def _constructed(self) -> Store:
+        if self._parent._store is None:
+            self._parent._open(Params.parse(self.params))
+        self._store, self._scratch = self._parent._constructed(), self._parent._scratch
+        return self._store
+
+    def _selection(self) -> RowSelection:
+        if (choose := self._choose) is not None:
+            self._constructed()
+            rows = choose()
+            for name, values in self._overrides.items():
+                check_array(name, values, rows.count)
+            self._rows, self._choose = rows, None
+        return self._rows
+
+    def _has_column(self, name: str) -> bool:
+        self._constructed()
+        if name in self._dropped:
+            return False
+        return name in self._overrides or self._parent._has_column(name)
+
+    def _column_reader(self, name: str, rows: RowSelection | None = None) -> Callable[[int, int], np.ndarray]:
+        if name not in self._overrides:
+            return self._parent._column_reader(name, rows or self._selection())
+        return partial(self._selection().spread, super()._column_reader(name))
+
+    def _whole_column(self, name: str) -> np.ndarray | None:
+        return self._selection().gather(self._column_reader(name)) if self._has_column(name) else None
+
+    def _stored_query_sizes(self) -> np.ndarray | None:
+        """What is left of the parent's queries."""
+        sizes = self._parent.get_group()
+        assert sizes is not None
+        queries = np.repeat(np.arange(len(sizes)), sizes)
+        parent_rows = rows_of(self._parent)
+        chosen = self._selection().gather(partial(parent_rows.spread, lambda start, stop: queries[start:stop]))
+        return np.unique(chosen, return_counts=True)[1]
+
+    def _label_classes(self) -> list[str]:
+        return self._parent._label_classes() if self._classes_of_array is None else self._classes_of_array
+
+    def _label_index(self) -> int:
+        return self._parent._label_index()
+
+    def _ignored_features(self) -> np.ndarray:
+        return self._parent._ignored_features()
+
+    def _inherited_settings(self) -> dict[str, Any]:
+        return self._parent._inherited_settings() | super()._inherited_settings()
+
+
+class _RowsOfOneRun(Subset):
+    """Made anew for each run with `rows=`, so it keeps its tiles with its parent, where the next run finds them."""
+
+    @property
+    def _cache(self) -> Any:
+        return self._parent._cache
+
+    @_cache.setter
+    def _cache(self, cache: Any) -> None:
+        if cache is not None:
+            self._parent._cache = cache
+
+
+def rows_of(data: Dataset) -> RowSelection:
+    """A Dataset's rows in its store's numbers, also where they are all of them."""
+    return data._selection() or RowRange(0, data.num_data())
+
+
+def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:
+    """Row numbers count the rows of `data`, as those of `subset` do."""
+    subject, store = f"{parameter}={text}", data._constructed()
+    condition = parse_condition(text)
+    if condition is None:
+        return rows_of(data).take(parse_rows(text, data.num_data(), subject, params))
+    matches = _matcher(data, condition, subject)
+    rows = RowRule(lambda start, stop: matches(start, stop) != condition.is_negated, 0, store.rows).compact()
+    if (own := data._selection()) is not None:
+        rows &= own
+    if not rows.count:
+        raise InputError(f"{subject} selects no rows")
+    return rows
+
+
+def _matcher(data: Dataset, condition: Condition, subject: str) -> Callable[[int, int], np.ndarray]:
+    store, name = data._constructed(), condition.column
+    if name in store.kept_names:
+        return kept_equals(store, name, condition.value)
+    roles = {role: role for role in ("label", "weight") if data._has_column(role)}
+    if "label" in store.columns and "label_name" in store.binning:
+        roles.setdefault(store.binning["label_name"], "stored")
+    if name not in roles:
+        found = "is a feature, which is binned" if name in store.features.names else "is not a column of the data"
+        choices = ", ".join([*roles, *store.kept_names][:20]) or "number only"
+        raise InputError(f"{subject}: {quote(name)} {found}; rows can be chosen by {choices} (see keep_columns)")
+    if roles[name] == "stored":
+        return equals(partial(store.read_column, "label"), condition.value, store.binning.get("label_classes", []))
+    return equals(data._column_reader(name), condition.value, data._label_classes() if name == "label" else [])
+
+
+def _warn_of_overlap(data: Dataset, validation: RowSelection, params: Params) -> None:
+    shared = validation if params.rows is None else validation & _named_rows(data, params.rows, "rows", params)
+    if shared.count:
+        with progress.verbosity(params.verbosity):
+            progress.log.warning(
+                "%s of valid_rows=%s are trained on too, so its metrics will flatter the model; rows= leaves them out",
+                "all" if shared.count == validation.count else f"{shared.count:,}",
+                params.valid_rows,
+            )

@@ -1,0 +1,1 @@
+"""More rows or columns for a finished store."""

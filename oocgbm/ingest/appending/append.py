@@ -1,0 +1,138 @@
+"""`append=true` and `append=columns`: bins the input beside a store, checks that the two fit, and joins them."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import xxhash
+
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest.appending.new_columns import add_columns, column_settings, reference_for_columns
+from oocgbm.ingest.passes.circumstances import InputFiles
+from oocgbm.ingest.precedent import Precedent
+from oocgbm.ingest.roles.column_names import has_own_names
+from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, expect_header
+from oocgbm.ingest.roles.name_matching import match_names
+from oocgbm.ingest.roles.reference_roles import match_roles
+from oocgbm.ingest.rows.side_files import find_side_files
+from oocgbm.ingest.source import Source, quote
+from oocgbm.ingest.sources.inputs import open_source
+from oocgbm.params import Params
+from oocgbm.progress import log
+from oocgbm_storage import Appender, Store
+from oocgbm_storage.locations import Location, full_name
+
+_COLUMN_WORDS = {"label": "labels", "weight": "weights", "init_score": "initial scores", "query_sizes": "queries"}
+
+# Bins a source into a new store, with the features of a reference if one is given.
+BinNew = Callable[[Source, Location, Params, Store | None], Store]
+
+
+def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_new: BinNew) -> Store:
+    """Files that the store has taken in already are not added again, so a killed command can always be repeated."""
+    params.refuse(("overwrite",), "append")
+    if params.append == "rows":
+        params.refuse(("input_model", "reference"), "appended rows, which keep the store's edges")
+    else:
+        params.refuse(("input_model",), "appended columns")
+    with Appender(path) as appender:
+        store = appender.store
+        inherited = _inherit(params, store)
+        reference = store if params.append == "rows" else reference_for_columns(params, store)
+        precedent = Precedent.of_store(reference)
+        if params.append == "columns":
+            precedent = dataclasses.replace(precedent, kept=())
+        source = open_source(data, inherited, header=expect_header(inherited), precedent=precedent)
+        marks = _marks(source, params, InputFiles([*source.paths, *find_side_files(source.paths)]).digest)
+        if any(map(appender.has_added, marks)):
+            return _leave_as_it_is(appender, source)
+
+        def stage(settings: Params) -> Store:
+            return bin_new(source, appender.staging_path, settings.updated({"overwrite": True}), reference)
+
+        if params.append == "columns":
+            settings = inherited.updated(column_settings(source, inherited, appender))
+            grown = add_columns(source, settings, appender, reference, stage, marks)
+        else:
+            _check_roles(source, inherited, store)
+            staged = stage(inherited)
+            try:
+                # Files that were merely copied or touched since are known by their content.
+                marks += _marks(source, params, staged.fingerprint)
+                if any(map(appender.has_added, marks)):
+                    return _leave_as_it_is(appender, source)
+                _check_columns(source, staged, store)
+                grown = appender.add_rows(staged, marks)
+            finally:
+                appender.discard_staging()
+        log.info("Appended %s", _describe_growth(store, grown))
+        return grown
+
+
+def _describe_growth(store: Store, grown: Store) -> str:
+    if grown.rows > store.rows:
+        return f"{grown.rows - store.rows:,} row(s)"
+    unbinned = len(grown.kept_names + grown.columns) - len(store.kept_names + store.columns)
+    return f"{len(grown.features) - len(store.features):,} feature(s) and {unbinned:,} unbinned column(s)"
+
+
+def _inherit(params: Params, store: Store) -> Params:
+    recorded = store.binning
+    settings = {name: recorded[name] for name in params.for_binning() if name in recorded}
+    for name, value in settings.items():
+        if name in params.given and getattr(params, name) != value:
+            raise ParameterError(
+                f"{name}={getattr(params, name)} was given, but {store.path} was binned with {name}={value}: "
+                "leave it out, or bin all the data again"
+            )
+    reading = {name: recorded[name] for name in ("bad_rows", "missing_label") if name in recorded}
+    return params.updated(settings | reading | dict(params.settings))
+
+
+def _marks(source: Source, params: Params, state: str) -> list[str]:
+    """A table in memory has none: two batches may well be equal, and no name tells them apart."""
+    if not source.paths:
+        return []
+    choice = [getattr(params, name) for name in COLUMN_PARAMETERS] if params.append == "columns" else []
+    identity = [params.append, choice, [str(full_name(path, follow_links=True)) for path in source.paths], state]
+    return [xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())]
+
+
+def _leave_as_it_is(appender: Appender, source: Source) -> Store:
+    appender.discard_staging()
+    log.warning(
+        "%s was appended to %s before, so nothing is added; to add it once more, append a copy under another name",
+        source.schema.origin,
+        appender.store.path,
+    )
+    return appender.store
+
+
+def _check_roles(source: Source, params: Params, store: Store) -> None:
+    """What can be known before the long work."""
+    roles, schema = match_roles(source, params, None, store), source.schema
+    for name in [name for name in store.kept_names if name not in roles.kept][:1]:
+        raise InputError(f"{schema.origin} has no column {quote(name)}, which {store.path} keeps")
+    for name in [name for name in roles.kept if name not in store.kept_names][:1]:
+        raise InputError(f"{store.path} keeps no column {quote(name)}; add it to all rows with append=columns")
+    if source.is_files and roles.label is None and "label" in store.columns:
+        raise InputError(f"{store.path} has labels, but {schema.origin} has none; name their column with label=")
+    if schema.names is not None and has_own_names(store.features.names):
+        known = {*match_names(store.features.names, schema.names).tolist(), *roles.kept.values(), roles.label}
+        if others := [name for column, name in enumerate(schema.names) if column not in known]:
+            log.warning("%s column(s) that the store lacks are left out, such as %s", len(others), quote(others[0]))
+
+
+def _check_columns(source: Source, staged: Store, store: Store) -> None:
+    origin = source.schema.origin
+    for name in sorted(set(staged.columns) ^ set(store.columns)):
+        has, lacks = (store.path, origin) if name in store.columns else (origin, store.path)
+        raise InputError(
+            f"{has} has {_COLUMN_WORDS.get(name, name)}, but {lacks} has none; all rows need the same columns"
+        )
+    if "init_score" in store.columns:
+        new, old = (table.read_column("init_score", 0, 0).shape[1:] for table in (staged, store))
+        if new != old:
+            raise InputError(f"{origin} has {new[0]} initial scores a row, but {store.path} has {old[0]}")

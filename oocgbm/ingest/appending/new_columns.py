@@ -1,0 +1,217 @@
+"""`append=columns`: more features, and more kept columns, for the rows that a store has."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest.budget import Budget
+from oocgbm.ingest.description import describe_binning
+from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns, has_own_names
+from oocgbm.ingest.roles.columns import ColumnRoles, find_roles
+from oocgbm.ingest.roles.name_matching import ABSENT, match_names
+from oocgbm.ingest.roles.reference_roles import match_roles
+from oocgbm.ingest.rows.row_columns import RowColumns
+from oocgbm.ingest.rows.row_log import RowLog
+from oocgbm.ingest.rows.row_table import RowTable
+from oocgbm.ingest.source import ReadRules, Source, default_name, quote
+from oocgbm.locations import open_store
+from oocgbm.params import Params
+from oocgbm.progress import log, task
+from oocgbm.resources import scratch_folder
+from oocgbm_storage import Appender, FeatureTable, Store
+
+_COPY_ROWS = 1 << 18
+_SAME_ROWS = "appended columns must have the store's rows, in the same order"
+
+
+def column_settings(source: Source, params: Params, appender: Appender) -> dict[str, Any]:
+    """The input needs no label. Where it repeats the store's label, id or kept columns, those are no new features."""
+    schema, store = source.schema, appender.store
+    settings: dict[str, Any] = {"chunk_rows": appender.block_rows, "label_column": params.label_column or NO_LABEL}
+    if schema.names is None:
+        return settings
+    label_name, id_name = store.binning.get("label_name"), store.binning.get("id_column")
+    wanted = list(dict.fromkeys([*store.kept_names, *filter(None, [label_name])]))
+    found = zip(wanted, match_names(wanted, schema.names).tolist(), strict=True)
+    repeated = {name: column for name, column in found if column != ABSENT}
+    label = None
+    if params.label_column not in ("", NO_LABEL):
+        label = find_columns(schema, "label_column", params.label_column, None)[0]
+    elif label_name in repeated and not params.label_column:
+        label = repeated[label_name]
+        settings["label_column"] = BY_NAME + schema.names[label]
+    if id_name in repeated and not params.id_column:
+        settings["id_column"] = BY_NAME + schema.names[repeated[id_name]]
+    if kept := [column for name, column in repeated.items() if name in store.kept_names]:
+        kept += find_columns(schema, "keep_columns", params.keep_columns, label)
+        settings["keep_columns"] = BY_NAME + ",".join(schema.names[column] for column in kept)
+    return settings
+
+
+def reference_for_columns(params: Params, store: Store) -> Store | None:
+    """A validation store follows its training store: the features that were appended there next are the reference."""
+    if params.reference is None:
+        return None
+    reference = open_store(params.reference, params)
+    own, theirs = store.features.segments(), reference.features.segments()
+    if len(theirs) <= len(own) or not all(map(FeatureTable.same_bins, own, theirs)):
+        raise InputError(
+            f"reference={params.reference} must have the features of {store.path} and, appended to those, the new ones"
+        )
+    return reference.feature_segment(len(own))
+
+
+def add_columns(
+    source: Source,
+    params: Params,
+    appender: Appender,
+    reference: Store | None,
+    stage: Callable[[Params], Store],
+    marks: Sequence[str],
+) -> Store:
+    """`stage` bins the source into a store of its own."""
+    store = appender.store
+    roles = find_roles(source, params, None) if reference is None else match_roles(source, params, None, reference)
+    names = _new_names(source, roles, store)
+    if source.rows is not None and params.bad_rows != "skip" and params.missing_label != "skip":
+        _check_rows(source, source.rows, store)
+    sink = _NewColumns(source, roles, appender)
+    # An interrupted staging stays, so that the same command carries on with it.
+    staged = stage(params) if len(roles.features) else None
+    try:
+        if staged is None:
+            described = _read_columns(source, roles, params, store, sink)
+        else:
+            described = _copy_columns(source, staged, store, sink)
+        if not sink.has_compared:
+            log.info("The rows are matched by their order alone; an id_column on both sides would check it")
+        return appender.add_columns(staged, names, _joined_binning(store, described, staged is not None), marks)
+    finally:
+        appender.discard_staging()
+
+
+def _joined_binning(store: Store, new: dict[str, Any], has_features: bool) -> dict[str, Any]:
+    """What the store records, with the roles that it has only now."""
+    binning = dict(store.binning)
+    if "label" not in store.columns and new["label_column"] != NO_LABEL:
+        binning |= {key: new[key] for key in ("label_column", "label_name", "label_classes") if key in new}
+    if "id_column" in new:
+        binning.setdefault("id_column", new["id_column"])
+    if has_features and "role_features" in new:
+        moved = {role: [len(store.features) + f for f in features] for role, features in new["role_features"].items()}
+        binning["role_features"] = moved | binning.get("role_features", {})
+    return binning
+
+
+def _new_names(source: Source, roles: ColumnRoles, store: Store) -> list[str]:
+    names = roles.names
+    if not has_own_names(names):
+        names = [default_name(len(store.features) + feature) for feature in range(len(names))]
+    taken = {*store.features.names, *store.kept_names}
+    new_kept = [name for name in roles.kept if name not in store.kept_names]
+    for name in [name for name in [*(names if len(roles.features) else ()), *new_kept] if name in taken][:1]:
+        raise InputError(
+            f"{store.path} already has a column {quote(name)}; rename that of {source.schema.origin}, or drop it"
+        )
+    if not len(roles.features) and not roles.kept and roles.label is None and roles.weight is None:
+        raise ParameterError(f"{source.schema.origin} has no column that is left to be appended")
+    return names
+
+
+def _check_rows(source: Source, rows: int, store: Store) -> None:
+    if rows != store.rows:
+        raise InputError(f"{source.schema.origin} has {rows:,} rows, but {store.path} has {store.rows:,}; {_SAME_ROWS}")
+
+
+class _NewColumns:
+    """Passes on the row columns that the store lacks, and compares those that it has."""
+
+    def __init__(self, source: Source, roles: ColumnRoles, appender: Appender) -> None:
+        self.has_compared = False
+        self._origin, self._appender, self._store = source.schema.origin, appender, appender.store
+        stored, given = self._store.kept_names, list(roles.kept)
+        found = zip(given, match_names(given, stored).tolist(), strict=True)
+        self._stored_names = {name: stored[place] for name, place in found if place != ABSENT}
+        if roles.id_name is not None and "id_column" in self._store.binning:
+            self._stored_names[roles.id_name] = self._store.binning["id_column"]
+        self._kept_rows = dict.fromkeys(given, 0)
+
+    def write_column(self, name: str, first_row: int, values: np.ndarray) -> None:
+        if name == "query_sizes":
+            if not np.array_equal(values, self._store.read_query_sizes()):  # type: ignore[arg-type]
+                raise InputError(f"{self._origin} has queries that {self._store.path} lacks; they cannot be appended")
+        elif name in self._store.columns:
+            stored = self._store.read_column(name, first_row, first_row + len(values))
+            differs = (
+                (stored != values).reshape(len(values), -1).any(axis=1) if stored.shape == values.shape else [True]
+            )
+            self._compare(f"the {name}", first_row, differs, values, stored)
+        else:
+            self._appender.write_column(name, first_row, values)
+
+    def write_kept(self, name: str, values: pa.Array) -> None:
+        first_row = self._kept_rows[name]
+        self._kept_rows[name] += len(values)
+        if name not in self._stored_names:
+            self._appender.write_kept(name, first_row, values)
+            return
+        stored = self._store.read_kept(self._stored_names[name], first_row, first_row + len(values)).combine_chunks()
+        self.has_compared = True
+        if not stored.equals(values):
+            given, stored = _as_texts(values), _as_texts(stored)
+            self._compare(quote(name), first_row, given != stored, given, stored)
+
+    def _compare(self, what: str, first_row: int, differs: Any, given: np.ndarray, stored: np.ndarray) -> None:
+        for row in np.flatnonzero(differs)[:1]:
+            raise InputError(
+                f"{self._origin}, row {first_row + row} (counting from 0): {what} is {quote(str(given[row]))}, but "
+                f"{quote(str(stored[row]))} in {self._store.path}; {_SAME_ROWS}"
+            )
+
+
+def _as_texts(values: pa.Array) -> np.ndarray:
+    """So that an id from a text file equals the same id from a typed one."""
+    with contextlib.suppress(pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        values = values.cast(pa.string())
+    return np.array(["" if value is None else str(value).strip() for value in values.to_pylist()], object)
+
+
+def _copy_columns(source: Source, staged: Store, store: Store, sink: _NewColumns) -> dict[str, Any]:
+    _check_rows(source, staged.rows, store)
+    with task("Matching rows", staged.rows, "rows") as bar:
+        for start in range(0, staged.rows, _COPY_ROWS):
+            stop = min(start + _COPY_ROWS, staged.rows)
+            for name in staged.kept_names:
+                sink.write_kept(name, staged.read_kept(name, start, stop).combine_chunks())
+            for name in staged.columns:
+                if name != "query_sizes":
+                    sink.write_column(name, start, staged.read_column(name, start, stop))
+            bar.advance(stop - start)
+    if (sizes := staged.read_query_sizes()) is not None:
+        sink.write_column("query_sizes", 0, sizes)
+    return staged.binning
+
+
+def _read_columns(
+    source: Source, roles: ColumnRoles, params: Params, store: Store, sink: _NewColumns
+) -> dict[str, Any]:
+    """With no feature to bin, one reading is enough."""
+    columns, limits = RowColumns(source, roles, params), Budget.plan(source, params).reading
+    rules = ReadRules(roles.as_text, columns.verbatim, params.bad_rows)
+    with tempfile.TemporaryDirectory(prefix="oocgbm-", dir=scratch_folder(params)) as folder:
+        path = Path(folder) / "rows"
+        with RowLog(path) as row_log, contextlib.closing(source.parts()) as parts, task("Reading", source.rows) as bar:
+            for part in parts:
+                for block in part.blocks(columns.columns, limits, rules):
+                    row_log.add(columns.take(block))
+                    bar.advance(block.rows)
+        table = RowTable([path], source, {})
+        _check_rows(source, table.rows, store)
+        table.write(sink)
+    return describe_binning(source, roles, params, None, table.label_classes)

@@ -1,0 +1,130 @@
+"""Makes the feature table from what the first pass found: edges from the sample, and categories from their counts."""
+
+import functools
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.budget import SEARCH_BYTES_PER_SAMPLE_ROW, Budget
+from oocgbm.ingest.edges.bin_rule import ZERO_THRESHOLD, find_edges
+from oocgbm.ingest.edges.category_rule import CategoryBins, admit
+from oocgbm.ingest.edges.sample import Sample
+from oocgbm.ingest.passes.scan import Reading
+from oocgbm.ingest.passes.survey import Values
+from oocgbm.ingest.roles.columns import ColumnRoles
+from oocgbm.ingest.source import quote
+from oocgbm.params import Params
+from oocgbm.progress import task
+from oocgbm_kernels.cpu.threads import count_parts, run_parts
+from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
+
+_MOST_PANEL_CELLS = 1 << 22
+
+
+def make_features(values: Values, reading: Reading, roles: ColumnRoles, params: Params, budget: Budget) -> FeatureTable:
+    categories = {
+        feature: admit(values.counts.of(feature), reading.rows, values.counts.nans[feature], params)
+        for feature in np.flatnonzero(roles.categorical).tolist()
+    }
+    values.sample.picker.extend(reading.rows)
+    values.sample.finish()
+    return _place_edges(values.sample, categories, reading, roles, params, budget)
+
+
+def check_late_text(values: Values, roles: ColumnRoles, late: np.ndarray, origin: str) -> None:
+    """`late` marks the features that started empty and then had words. Those must not be slips among numbers."""
+    from oocgbm.ingest.text.values import numbers_of
+
+    for feature in np.flatnonzero(late).tolist():
+        texts, counts = values.counts.of(feature)
+        is_word = numbers_of(texts)[1]
+        if is_word.any() and 2 * counts[is_word].sum() < counts.sum():
+            name, word = roles.names[roles.features[feature]], min(texts.filter(is_word).to_pylist())
+            raise InputError(
+                f"{origin}: column {quote(name)} holds mostly numbers, but also text such as {quote(word)}; "
+                "mend it, or name the column in categorical_feature or ignore_column"
+            )
+
+
+def most_edges(params: Params, sample_rows: int) -> int:
+    """Of one feature. Each cut takes `min_data_in_bin` rows, but for those around zero and the two extremes."""
+    return min(params.max_bin, sample_rows // params.min_data_in_bin + 5)
+
+
+def _place_edges(
+    sample: Sample,
+    categories: dict[int, CategoryBins],
+    reading: Reading,
+    roles: ColumnRoles,
+    params: Params,
+    budget: Budget,
+) -> FeatureTable:
+    summary, rows = reading.summary, min(sample.picker.size, reading.rows)
+    read, edges_each = len(roles.features), most_edges(params, rows)
+    has_nan_bin = summary.has_nan & params.use_missing
+    edge_counts, most_frequent_bin, split_support = np.empty(read, np.int64), np.empty(read, np.int32), np.empty(read)
+
+    column_bytes = rows * SEARCH_BYTES_PER_SAMPLE_ROW
+    threads = max(1, min(count_parts(budget.threads, read * rows), budget.searching // column_bytes))
+    panel = max(1, min(budget.searching // threads // column_bytes, _MOST_PANEL_CELLS // rows, -(-read // threads)))
+
+    def search_panel(firsts: range, part: int) -> np.ndarray:
+        span = slice(firsts[part], min(firsts[part] + panel, read))
+        ordered = np.empty((span.stop - span.start, rows), sample.dtype)
+        sample.read_columns(span.start, ordered)
+        ordered.sort(axis=1)
+        edges = np.empty(len(ordered) * edges_each)
+        facts = (summary.minimum[span], summary.maximum[span], has_nan_bin[span], rows == reading.rows)
+        results = (edges, edge_counts[span], most_frequent_bin[span], split_support[span])
+        edges = edges[: find_edges(ordered, *facts, params.max_bin, params.min_data_in_bin, *results)]
+        return edges[np.repeat(~roles.categorical[span], edge_counts[span])] if categories else edges
+
+    # Pages that are never written cost no memory, so this is smaller than joining the panels' edges at the end.
+    edges, used = np.empty(read * edges_each), 0
+    with task("Placing edges", read, "features") as bar:
+        for first in range(0, read, panel * threads):
+            firsts = range(first, min(first + panel * threads, read), panel)
+            for found in run_parts(threads, len(firsts), functools.partial(search_panel, firsts)):
+                edges[used : used + len(found)] = found
+                used += len(found)
+            bar.advance(firsts.stop - first)
+
+    def spread(values: np.ndarray, unread: float) -> np.ndarray:
+        everywhere = np.full(len(roles.names), unread, values.dtype)
+        everywhere[roles.features] = values
+        return everywhere
+
+    minimum, maximum = _value_range(reading, params.use_missing)
+    for feature, bins in categories.items():
+        edge_counts[feature], has_nan_bin[feature] = 0, bins.has_others
+        minimum[feature], maximum[feature] = bins.minimum, bins.maximum
+        most_frequent_bin[feature], split_support[feature] = bins.most_frequent_bin, bins.split_support
+    offsets = np.concatenate([[0], np.cumsum(spread(edge_counts, 1))])
+    unread_features = np.delete(np.arange(len(roles.names)), roles.features)
+    return FeatureTable.create(
+        roles.names,
+        _with_single_bins(edges[:used], offsets[unread_features]),
+        offsets,
+        np.where(spread(has_nan_bin, False), MISSING_NAN, MISSING_NONE),
+        spread(minimum, 0),
+        spread(maximum, 0),
+        spread(most_frequent_bin, 0),
+        spread(split_support, 0),
+        categories={int(roles.features[feature]): bins.values for feature, bins in categories.items()},
+    )
+
+
+def _with_single_bins(edges: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`edges` with +inf at these places of the result."""
+    return np.insert(edges, places - np.arange(len(places)), np.inf) if len(places) else edges
+
+
+def _value_range(reading: Reading, use_missing: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The extremes as the bins see them: a tiny value or -0 is 0, and so is NaN without `use_missing`."""
+    summary = reading.summary
+    has_zero = (summary.minimum > summary.maximum) | (summary.has_nan & (not use_missing))
+    minimum = np.where(has_zero, np.minimum(summary.minimum, 0), summary.minimum)
+    maximum = np.where(has_zero, np.maximum(summary.maximum, 0), summary.maximum)
+    for extreme in (minimum, maximum):
+        extreme[np.abs(extreme) <= ZERO_THRESHOLD] = 0
+    return minimum, maximum

@@ -1,0 +1,209 @@
+"""What each column of a source is for: the label, a feature, the weight, and so on."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Self
+
+import numpy as np
+
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest.roles.column_names import (
+    BY_NAME,
+    NO_LABEL,
+    columns_without,
+    count_kept,
+    find_columns,
+    find_kept,
+    find_label,
+    has_own_names,
+    match_by_name,
+    spread_names,
+)
+from oocgbm.ingest.source import ColumnKind, Part, Schema, Source, default_name, quote
+from oocgbm.params import Params
+
+COLUMN_PARAMETERS = (
+    "label_column",
+    "weight_column",
+    "group_column",
+    "init_score_column",
+    "ignore_column",
+    "categorical_feature",
+    "id_column",
+    "keep_columns",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnRoles:
+    """Every column but the label and the kept ones has a place among the features.
+
+    As in LightGBM, that goes for the weight, group and ignored columns too, and here for the initial scores. Those are
+    not read as features, and become features of one bin. Numbers are the source's column numbers.
+    """
+
+    names: list[str]  # of all features
+    features: np.ndarray  # the features that are read, ascending
+    columns: np.ndarray  # the source's column for each of those
+    categorical: np.ndarray  # bool, for each of those
+    as_text: frozenset[int]  # text features, a label that may be text, and the group
+    label: int | None
+    weight: int | None = None
+    group: int | None = None
+    init_scores: tuple[int, ...] = ()
+    kept: dict[str, int] = dataclasses.field(default_factory=dict)  # by name; the id is among them
+    id_name: str | None = None
+    may_be_text: frozenset[int] = frozenset()  # declared categorical: codes, unless a word turns up among them
+
+    def with_text(self, columns: Collection[int]) -> Self:
+        """These roles, once some of the features' columns have turned out to hold text."""
+        is_text = np.isin(self.columns, list(columns))
+        as_text = self.as_text | set(self.columns[is_text].tolist())
+        return dataclasses.replace(self, categorical=self.categorical | is_text, as_text=as_text)
+
+
+def expect_header(params: Params) -> bool | None:
+    """`header`, which a column given by name implies."""
+    texts = [getattr(params, name) for name in COLUMN_PARAMETERS]
+    if params.header is None and any(text.startswith(BY_NAME) and text != NO_LABEL for text in texts):
+        return True
+    return params.header
+
+
+def assign_roles(source: Source, params: Params, feature_names: Sequence[str] | None) -> ColumnRoles:
+    roles = find_roles(source, params, feature_names)
+    if len(roles.features) == 0:
+        raise InputError(f"{source.schema.origin} has no column that is left to be a feature")
+    return roles
+
+
+def find_roles(source: Source, params: Params, feature_names: Sequence[str] | None) -> ColumnRoles:
+    """As `assign_roles`, but there may be no feature to read."""
+    schema, kinds = source.schema, kinds_of(source.schema)
+    label = find_label(schema, params, default=0 if source.is_files else None)
+    kept, id_name = find_kept(schema, params, label)
+    slots = columns_without(schema.width, label, *kept.values())
+    aliases = spread_names(schema, slots, feature_names)
+    if aliases is not None or schema.names is not None:
+        names = [(aliases or schema.names or ())[column] for column in slots.tolist()]
+    else:
+        names = [default_name(feature) for feature in range(len(slots))]
+
+    weight, group, scores, ignored, declared = (
+        find_columns(schema, name, getattr(params, name), label, aliases=aliases) for name in COLUMN_PARAMETERS[1:6]
+    )
+    unread = weight + group + scores + ignored
+    if label is not None and not params.label_column and label in [*unread, kept.get(id_name or "")]:
+        raise ParameterError(
+            f"{schema.describe(0)} of {schema.origin} has another role, but as the first column it is also the label; "
+            "name the label with label=NAME, or give label=none"
+        )
+    if label is not None and not params.label_column and _is_row_index(schema):
+        raise ParameterError(
+            f"the first column of {schema.origin} has no name, like a row index, so it is not taken as the label; "
+            "name the label with label=NAME (and leave the index out with ignore_column=0), or give label=0"
+        )
+    features = np.flatnonzero(~np.isin(slots, unread))
+    columns = slots[features]
+    for column, conflict in source.conflicts.items():
+        if column == label or (column in columns and column not in declared):
+            raise InputError(
+                f"{conflict}; give the column one type in all files, or name it in categorical_feature or ignore_column"
+            )
+    is_text = kinds[columns] == ColumnKind.TEXT
+    as_text = {*columns[is_text].tolist(), *group, *text_label(schema, label)}
+    roles = ColumnRoles(
+        names,
+        features,
+        columns,
+        is_text | np.isin(columns, declared),
+        frozenset(as_text),
+        None if params.label_column == NO_LABEL else label,
+        first_or_none(weight),
+        first_or_none(group),
+        tuple(scores),
+        kept,
+        id_name,
+        frozenset(declared),
+    )
+    return checked_roles(schema, roles)
+
+
+def find_model_columns(
+    source: Source, params: Params, names: Sequence[str], used: np.ndarray, label_index: int
+) -> np.ndarray:
+    """The source's column for each used feature of a model."""
+    schema = source.schema
+    if schema.names is not None and has_own_names(names):
+        return match_by_name(schema.origin, schema.names, names, used, "the model")[used]
+    label = _label_beside_model(source, params, len(names), label_index)
+    slots = columns_without(schema.width, label, *find_kept(schema, params, label)[0].values())
+    if len(slots) == len(names):
+        return slots[used]
+    problem = f"{schema.origin} has {schema.width} columns, but the model has {len(names)} features"
+    if len(slots) < len(names) and (absent := used[used >= len(slots)]).size:
+        problem += f", and uses {quote(names[absent[0]])} (number {absent[0]}, counting from 0)"
+    elif source.is_files:
+        problem += "; name the columns that are neither the label nor features in id_column or keep_columns"
+    raise InputError(problem)
+
+
+def find_id_column(source: Source, params: Params, features: int, label_index: int) -> tuple[str, int] | None:
+    """The name and the source's column of `id_column`, in data for a model with this many features."""
+    if not params.id_column:
+        return None
+    label = _label_beside_model(source, params, features, label_index)
+    kept, id_name = find_kept(source.schema, params.updated({"keep_columns": ""}), label)
+    assert id_name is not None
+    return id_name, kept[id_name]
+
+
+def table_of_features(origin: str, names: list[str]) -> Source:
+    """A table without rows, in which a model finds a store's features as it does the columns of any other."""
+    parts: list[Part] = []
+    return Source(Schema(origin, len(names), names if has_own_names(names) else None), lambda: (part for part in parts))
+
+
+def kinds_of(schema: Schema) -> np.ndarray:
+    return np.full(schema.width, ColumnKind.NUMBER, np.uint8) if schema.kinds is None else schema.kinds
+
+
+def first_or_none(columns: Sequence[int]) -> int | None:
+    return columns[0] if columns else None
+
+
+def text_label(schema: Schema, label: int | None) -> list[int]:
+    return [label] if label is not None and kinds_of(schema)[label] in (ColumnKind.TEXT, ColumnKind.EMPTY) else []
+
+
+def checked_roles(schema: Schema, roles: ColumnRoles) -> ColumnRoles:
+    beside = [column for column in (roles.label, roles.weight, roles.group, *roles.init_scores) if column is not None]
+    read = np.concatenate([roles.columns, np.array(beside, np.int64)])
+    for column in read[kinds_of(schema)[read] == ColumnKind.UNREADABLE][:1].tolist():
+        raise InputError(
+            f"{schema.origin}: {schema.describe(column)} holds neither numbers, dates nor text; "
+            "convert it, or name it in ignore_column or keep_columns"
+        )
+    for column in roles.as_text.intersection([roles.weight, *roles.init_scores]):
+        raise ParameterError(f"{schema.describe(column)} cannot be both text or query ids, and weights or scores")
+    return roles
+
+
+def _is_row_index(schema: Schema) -> bool:
+    """Whether the first column is what pandas and R save a frame's index as."""
+    names = schema.names or []
+    return has_own_names(names) and names[0] in (default_name(0), "Unnamed: 0")
+
+
+def _label_beside_model(source: Source, params: Params, features: int, label_index: int) -> int | None:
+    """As in LightGBM, a file with one column too many still has its label."""
+    schema = source.schema
+    if schema.width != features + count_kept(schema, params) + 1 or not (source.is_files or params.label_column):
+        return None
+    if label_index >= schema.width and schema.names is None and not (params.label_column or schema.starts_with_label):
+        # The training data had kept columns before its label, so the spare column may be one of those.
+        raise InputError(
+            f"{schema.origin} has one column more than the model has features, and no names to tell which; "
+            "give its number as label= or id_column="
+        )
+    return find_label(schema, params, default=min(label_index, schema.width - 1))

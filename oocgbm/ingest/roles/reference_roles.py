@@ -1,0 +1,129 @@
+"""The roles of a source's columns where a store has settled them: validation data, and appended rows."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.roles.column_names import (
+    NO_LABEL,
+    columns_without,
+    count_kept,
+    find_columns,
+    find_kept,
+    find_label,
+    has_own_names,
+    match_by_name,
+    spread_names,
+)
+from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, ColumnRoles, checked_roles, first_or_none, text_label
+from oocgbm.ingest.roles.name_matching import ABSENT, match_names
+from oocgbm.ingest.source import Schema, Source
+from oocgbm.params import Params
+from oocgbm_storage import Store
+
+
+def match_roles(source: Source, params: Params, feature_names: Sequence[str] | None, reference: Store) -> ColumnRoles:
+    """The roles that give a source the features of `reference`. Features of one bin need no column.
+
+    The weight, group, initial scores and kept columns are those of the reference, where the source has them.
+    """
+    schema, table, recorded = source.schema, reference.features, reference.binning
+    names = table.names
+    by_name = schema.names is not None and has_own_names(names) and feature_names is None
+    if params.label_column or schema.starts_with_label:
+        label = find_label(schema, params, default=None)
+    elif source.is_files or recorded.get("label_column"):
+        label = _label_by_name(source, params, reference) if by_name else _label_by_width(schema, params, reference)
+    else:
+        label = None
+    kept, id_name = find_kept(schema, params, label)
+    if not kept or schema.names is not None:
+        kept = {
+            name: column
+            for name, column in _inherit_kept(schema, label, reference).items()
+            if column not in kept.values()
+        } | kept
+    id_name = id_name or (recorded.get("id_column") if recorded.get("id_column") in kept else None)
+
+    slots = columns_without(schema.width, label, *kept.values())
+    aliases = spread_names(schema, slots, feature_names)
+    features = np.flatnonzero(table.num_bins > 1)
+    if by_name or (aliases is not None and has_own_names(names)):
+        slots = match_by_name(schema.origin, aliases or schema.names or (), names, features, "the reference")
+    elif len(slots) != len(names):
+        beside = "" if label is None else " beside the label"
+        raise InputError(
+            f"{schema.origin} has {len(slots)} columns{beside}, but the reference has {len(names)} features"
+        )
+
+    def find(parameter: str) -> list[int]:
+        if text := getattr(params, parameter):
+            return find_columns(schema, parameter, text, label, aliases=aliases)
+        columns = slots[recorded.get("role_features", {}).get(parameter, [])].tolist()
+        return [] if ABSENT in columns or params.label_column == NO_LABEL else columns
+
+    weight, group, scores = map(find, COLUMN_PARAMETERS[1:4])
+    named = [feature for feature, values in table.categories.items() if values and isinstance(values[0], str)]
+    as_text = {*slots[named].tolist(), *group, *text_label(schema, label)} - {ABSENT}
+    if label is not None and recorded.get("label_classes"):
+        as_text.add(label)
+    roles = ColumnRoles(
+        names,
+        features,
+        slots[features],
+        table.categorical[features],
+        frozenset(as_text),
+        None if params.label_column == NO_LABEL else label,
+        first_or_none(weight),
+        first_or_none(group),
+        tuple(scores),
+        kept,
+        id_name,
+    )
+    return checked_roles(schema, roles)
+
+
+def _label_by_name(source: Source, params: Params, reference: Store) -> int | None:
+    """The label of data that comes with a reference and without `label=`."""
+    schema, label_name = source.schema, reference.binning.get("label_name")
+    assert schema.names is not None
+    known = [*reference.features.names, *(name for name in reference.kept_names if name != label_name)]
+    found = match_names([*known, *([label_name] if label_name else [])], schema.names)
+    if label_name and found[-1] != ABSENT:
+        return int(found[-1])
+    others = np.setdiff1d(np.arange(schema.width), [*found, *find_kept(schema, params, None)[0].values()])
+    if len(others) and source.is_files:
+        raise InputError(
+            f"{schema.origin} has a {schema.describe(int(others[0]))} that the reference lacks; "
+            "say which column is the label with label=NAME, or give label=none"
+        )
+    return None
+
+
+def _label_by_width(schema: Schema, params: Params, reference: Store) -> int | None:
+    """The same where columns go by position: the label is the one column too many."""
+    recorded, spare = reference.binning, schema.width - len(reference.features)
+    label = min(int(recorded.get("label_index", 0)), schema.width - 1)
+    if given := count_kept(schema, params):
+        return label if spare == given + 1 else None
+    kept = len(recorded.get("kept_numbers", {}))
+    if spare == kept == 1:
+        if "label" in reference.columns and schema.names is None:
+            raise InputError(
+                f"{schema.origin} has one column beside the features, which may be the label or the reference's kept "
+                f"column; give label={label} or label=none"
+            )
+        return None if _inherit_kept(schema, None, reference) else label
+    return label if spare in (1, kept + 1) else None
+
+
+def _inherit_kept(schema: Schema, label: int | None, reference: Store) -> dict[str, int]:
+    if schema.names is not None:
+        found = match_names([*reference.kept_names, *reference.features.names], schema.names).tolist()
+        return {name: column for name, column in zip(reference.kept_names, found, strict=False) if column != ABSENT}
+    numbers: Mapping[str, int] = reference.binning.get("kept_numbers", {})
+    columns = columns_without(schema.width, label)
+    if len(columns) != len(reference.features) + len(numbers):
+        return {}
+    return {name: int(columns[number]) for name, number in numbers.items()}

@@ -1,0 +1,57 @@
+"""Turns whatever the user hands over into a `Source`."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.precedent import NO_PRECEDENT, Precedent
+from oocgbm.ingest.source import Part, Source, Spread, one_by_one
+from oocgbm.ingest.sources.batches import is_dask, is_lazy, open_batches
+from oocgbm.ingest.sources.tables import as_part, split_batch
+from oocgbm.ingest.typed.layout import Opening
+from oocgbm.params import Params
+
+
+def open_source(
+    data: Any,
+    params: Params,
+    *,
+    header: bool | None,
+    precedent: Precedent = NO_PRECEDENT,
+    spread: Spread = one_by_one,
+) -> Source:
+    """`header` says whether text files start with column names; None detects it."""
+    opening = Opening.of(params, precedent.kept)
+    paths = [data] if isinstance(data, str | os.PathLike) else data
+    if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
+        from oocgbm.ingest.sources.files import open_files
+
+        return open_files(paths, params, opening, header=header, precedent=precedent, spread=spread)
+    table, label, weight = split_batch(data, "the data")
+    if is_dask(table):
+        from oocgbm.ingest.sources.dask_input import open_dask
+
+        return open_dask(table, label, weight, opening)
+    if is_lazy(table):
+        return open_batches(lambda: [data], opening)
+    if callable(data):
+        return open_batches(data, opening)
+    if isinstance(table, Iterator):
+        raise InputError("an iterator can be read only once; pass a function that returns a fresh one")
+    part = as_part(data, "the data", opening)
+
+    def parts() -> Generator[Part, None, None]:
+        # A zarr array is read in bands of chunks, as from its path.
+        for start, stop in itertools.pairwise(getattr(part.table, "cuts", (0, part.rows))):
+            yield dataclasses.replace(part, start=int(start), stop=int(stop))
+
+    return Source(
+        part.table.layout.schema,
+        parts,
+        rows=part.rows,
+        held_bytes=getattr(part.table, "held_bytes", 0),
+        may_change=False,
+    )

@@ -1,0 +1,127 @@
+"""Finds the files that paths, folders and globs stand for."""
+
+import fnmatch
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from oocgbm.errors import InputError
+from oocgbm.ingest.source import reading_file
+from oocgbm.ingest.sources.partitions import is_partition, keys_of
+from oocgbm_storage import is_store
+from oocgbm_storage.locations import Location, full_name, to_location
+from oocgbm_storage.remote.path import RemotePath
+
+_SIDE_FILE_SUFFIXES = (".weight", ".query", ".init")
+_ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+
+
+def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Location, dict[str, str | None]]]:
+    """Each file or zarr array in order, with the keys of its `key=value` folders below the patterns' own."""
+    places = [
+        Path(os.path.expanduser(place)) if isinstance(place, Path) else place for place in map(to_location, patterns)
+    ]
+    paths = [path for place in places for path in _expand(place)]
+    if not paths:
+        raise InputError("no input files were given")
+    levels = zip(*(_folders(_fixed_folder(place)) for place in places), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return [(path, keys_of(_folders(path.parent)[shared:])) for path in paths]
+
+
+def _folders(path: Location) -> tuple[str, ...]:
+    return full_name(path).parts
+
+
+def _exists(path: Location) -> bool:
+    """Location's own test raises for a name that is too long."""
+    return path.exists() if isinstance(path, RemotePath) else os.path.exists(path)
+
+
+def _fixed_folder(pattern: Location) -> Location:
+    if _exists(pattern):
+        return pattern if pattern.is_dir() else pattern.parent
+    return next((folder for folder in pattern.parents if not glob.has_magic(str(folder))), pattern.parent)
+
+
+def _expand(pattern: Location) -> list[Location]:
+    if _exists(pattern):
+        return _files_at(pattern)
+    if not glob.has_magic(str(pattern)):
+        raise InputError(f"{pattern} does not exist")
+    folder = _fixed_folder(pattern)
+    fixed = len(folder.parts)
+    matches: list[Location]
+    if isinstance(folder, RemotePath):
+        matches = list(dict.fromkeys(_glob(folder, pattern.parts[fixed:])))
+    else:
+        matches = [Path(match) for match in glob.glob(str(pattern), recursive=True)]
+    matches = [path for path in matches if not any(map(_is_auxiliary, path.parts[fixed:]))]
+    if "**" in str(pattern):
+        # It matches a folder and also what is in it.
+        arrays = {path for path in matches if path.is_dir() and _is_zarr(path)}
+        matches = [
+            path for path in matches if (path in arrays or not path.is_dir()) and arrays.isdisjoint(path.parents)
+        ]
+    if not matches:
+        raise InputError(f"no file matches {pattern}")
+    return [path for match in sorted(matches, key=_natural_order) for path in _files_at(match, may_be_empty=True)]
+
+
+def _glob(folder: RemotePath, names: Sequence[str]) -> Iterator[RemotePath]:
+    """Each match keeps its folder's listing, so that questions about it and its side files need no request."""
+    name, *rest = names
+    if name == "**" and rest:
+        yield from _glob(folder, rest)
+    for entry in folder.iterdir():
+        if fnmatch.fnmatchcase(entry.name, name):
+            if not rest:
+                yield entry
+            if entry.is_dir() and (name == "**" or rest):
+                yield from _glob(entry, names if name == "**" else rest)
+
+
+def _files_at(path: Location, *, may_be_empty: bool = False) -> list[Location]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"{path} is not a regular file; the input is read more than once, so it cannot be a pipe")
+    if is_store(path):
+        raise InputError(f"{path} is a store, not a table of raw values")
+    if _is_zarr(path):
+        return [path]
+    with reading_file(path):
+        entries = sorted((entry for entry in path.iterdir() if not _is_auxiliary(entry.name)), key=_natural_order)
+    for entry in entries:
+        if entry.is_dir() and not (is_partition(entry.name) or _is_zarr(entry)):
+            raise InputError(
+                f"{path} has a folder in it, {entry.name}, that is not named key=value; "
+                f"give a glob such as '{path}/**/*.parquet'"
+            )
+    files = [file for entry in entries for file in _files_at(entry, may_be_empty=True)]
+    if not files and not (may_be_empty and is_partition(path.name)):
+        raise InputError(f"the folder {path} has no files")
+    return files
+
+
+def _is_zarr(path: Location) -> bool:
+    return any((path / name).is_file() for name in _ZARR_METADATA)
+
+
+def _is_auxiliary(name: str) -> bool:
+    """Hidden files, Spark's `_SUCCESS`, `_metadata` and `_temporary`, and LightGBM's side files."""
+    is_hidden = name.startswith(".") and name != ".."
+    return is_hidden or ((name.startswith("_") or name.endswith(_SIDE_FILE_SUFFIXES)) and not _is_key(name))
+
+
+def _is_key(name: str) -> bool:
+    return is_partition(name) and not name.endswith(_SIDE_FILE_SUFFIXES)
+
+
+def _natural_order(path: Location) -> tuple[list[str | int], str]:
+    """part-2 comes before part-10."""
+    pieces = re.split(r"([0-9]+)", str(path))
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], str(path)
