@@ -44,7 +44,9 @@ def test_files_are_listed_read_and_discarded(folder):
     other.link("copy/0", other, "a/c/0")
     for name in ("a", "ab", "never there"):
         other.discard(name)
-    assert (folder.names(), folder.path_to_read("copy/0").read_bytes()) == (["copy"], b"onetwo")
+    # Some S3 servers go on listing an empty folder for a while.
+    assert [folder.exists(name) for name in ("a/c/0", "ab", "copy/0")] == [False, False, True]
+    assert folder.path_to_read("copy/0").read_bytes() == b"onetwo"
     with pytest.raises(StoreError, match=r"store.a.c.0 is missing"):
         folder.read("a/c/0")
 

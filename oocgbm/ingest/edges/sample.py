@@ -19,6 +19,7 @@ from oocgbm.errors import InputError
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_storage import StoreError
 from oocgbm_storage.locations import Location
+from oocgbm_storage.remote.path import RemotePath
 
 _USUAL_SAMPLE_ROWS = 200_000
 _FEATURES_AT_FULL_SAMPLE = 1280
@@ -90,7 +91,7 @@ class _Piece:
     keys: np.ndarray
     dtype: np.dtype
     values: np.ndarray | None  # [columns, rows], or None once spilled
-    path: Location | None = None  # of the file that it was spilled to, if that has a name
+    path: Path | None = None  # of the file that it was spilled to, if that has a name
     offset: int = 0
 
 
@@ -132,6 +133,8 @@ class Sample:
         ]
 
     def add_record(self, record: list[dict[str, Any]], path: Location) -> None:
+        if isinstance(path, RemotePath):
+            return self._fetch(record, path)
         for entry in record:
             (first, stop), dtype = entry["columns"], np.dtype(entry["type"])
             self._pieces.append(_Piece(first, stop, entry["keys"].copy(), dtype, None, path, entry["offset"]))
@@ -159,6 +162,18 @@ class Sample:
         if self._file is not None:
             with contextlib.suppress(OSError):  # A write that failed has been reported.
                 self._file.close()
+
+    def _fetch(self, record: list[dict[str, Any]], path: RemotePath) -> None:
+        """Reads the file once, since each run of columns would otherwise cost a request for each of its pieces."""
+        if record:
+            with path.open() as file:
+                for entry in record:
+                    (first, stop), keys = entry["columns"], entry["keys"].copy()
+                    values = np.empty((stop - first, len(keys)), entry["type"])
+                    file.seek(entry["offset"])
+                    if file.readinto(values.data) != values.nbytes:
+                        raise StoreError(f"{path} is damaged: it is too short")
+                    self.add(first, keys, values)
 
     def _spill(self, values: np.ndarray) -> int:
         try:
