@@ -49,7 +49,7 @@ def test_every_command_gives_the_local_result_through_dropped_connections_and_wr
     common = [bucket.setting, f"cache_dir={tmp_path}/cache", "verbosity=2"]
     long_run = [f"checkpoint_dir={bucket.url('run')}", f"report={model}.json"]
     drops = bucket.proxy.drop_every(23)
-    with small_pieces():
+    with small_pieces(300_000):
         results = [call("bin", table, "-o", store, *common, *BIN[:-1])]
     results += [
         call("train", store, "-o", model, *TRAIN, *long_run, *common),
@@ -79,7 +79,9 @@ def test_every_command_gives_the_local_result_through_dropped_connections_and_wr
 
 def kill_at(bucket, is_last_request, *words):
     """Runs the command, and kills it while one of its requests is under way."""
-    script = "import sys, piece_samples, oocgbm.cli\nwith piece_samples.small_pieces(): oocgbm.cli.main(sys.argv[1:])"
+    script = (
+        "import sys, piece_samples, oocgbm.cli\nwith piece_samples.small_pieces(300_000): oocgbm.cli.main(sys.argv[1:])"
+    )
     path = os.pathsep.join([os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH", "")])
     has_come = threading.Event()
 
@@ -108,7 +110,7 @@ def test_killed_binning_leaves_no_store_and_is_resumed_at_once(bucket, local, tm
     assert SECRET.encode() not in unfinished
 
     bucket.proxy.drop_every(23)
-    with small_pieces():
+    with small_pieces(300_000):
         succeeded(call(*words))
     assert "Continuing the unfinished" in caplog.text
     assert "sign of life" not in caplog.text
@@ -206,7 +208,7 @@ def test_workers_bin_and_reopen_a_store_with_the_clients_options(bucket, local, 
     params = Params.parse(BINNING | {"storage_options": bucket.options, "cache_dir": tmp_path / "cache"})
     cluster = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
     cluster["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
-    with Client(**cluster, set_as_default=False) as client, small_pieces():
+    with Client(**cluster, set_as_default=False) as client, small_pieces(300_000):
         bin_source(bucket.put_folder("table", local / "table"), bucket.url("store"), params, client=client)
         store = open_store(bucket.url("store"), params)
         assert store.fingerprint == Store.open(local / "store").fingerprint
