@@ -82,8 +82,10 @@ class _Growth:
             left = (split.left_gradient, split.left_hessian, split.left_rows)
             right = (split.gradient - left[0], split.hessian - left[1], split.rows - left[2])
             for gradient, hessian, rows in (left, right):
-                output = self._plain_output(gradient, hessian, EPSILON, split.rules_for_children(self._rules))
-                output = smoothed_output(output, rows, parent.output, self._rules)
+                output = 0.0
+                if self._rules.path_smooth:  # nothing else in the search needs it
+                    output = self._plain_output(gradient, hessian, EPSILON, split.rules_for_children(self._rules))
+                    output = smoothed_output(output, rows, parent.output, self._rules)
                 self._nodes.append(Node(parent.tree, len(self._nodes), parent.depth + 1, output, (gradient, hessian)))
             parent.children = tuple(self._nodes[-2:])
         return parents

@@ -178,6 +178,8 @@ class Scanner:
 
     def best_of_team(self, splits: list[Split]) -> list[Split]:
         """From each worker's best splits among the features that it searched."""
+        if self.rows.share.team.size == 1:
+            return splits
         everyones = self.rows.share.team.gather(splits)
         return [
             max(rivals, key=lambda split: (split.gain, -split.feature, split.rows))

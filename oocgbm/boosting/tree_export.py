@@ -8,7 +8,6 @@ from oocgbm.model import Tree
 from oocgbm.model.ensemble import category_codes
 from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT, join_sets
 from oocgbm.streaming.integrity import Mismatch
-from oocgbm_kernels.records import NO_FEATURE
 from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
 from oocgbm_storage import FeatureTable
 
@@ -35,9 +34,9 @@ def export_tree(
     outputs = {grown.nodes[0]: output_of(grown.nodes[0], rules) if splits else 0.0}
     for node in splits:
         estimates = (node.split.left_rows, node.split.rows - node.split.left_rows)
+        own_rules = node.split.rules_for_children(rules)
         for child, rows in zip(node.children, estimates, strict=True):
-            output = output_of(child, node.split.rules_for_children(rules))
-            outputs[child] = smoothed_output(output, rows, outputs[node], rules)
+            outputs[child] = smoothed_output(output_of(child, own_rules), rows, outputs[node], rules)
 
     numbers = {node: index for index, node in enumerate(splits)} | {leaf: ~index for index, leaf in enumerate(leaves)}
     feature = np.array([node.split.feature for node in splits], np.int32)
@@ -74,11 +73,12 @@ def export_tree(
 
 def _check_totals(grown: GrownTree, totals: dict[Node, list[int]], scales: TreeScales) -> None:
     """The rows that ended in the leaves must be those that the histograms counted, but for each row's rounding."""
-    ratios = [int(scale.leaf / scale.histogram) for scale in scales]
+    gradient_ratio, hessian_ratio = (int(scale.leaf / scale.histogram) for scale in scales)
     for parent in grown.splits:
-        for node in (parent, *parent.children):
-            *fine, rows = totals[node]
-            is_miscounted = node.split.feature != NO_FEATURE and node.split.rows != rows
-            pairs = zip(fine, node.totals, ratios, strict=True)
-            if is_miscounted or any(abs(exact - coarse * ratio) > rows * ratio for exact, coarse, ratio in pairs):
-                raise Mismatch("the rows of a node's children do not add up to the node", parent.split.feature)
+        is_sound = totals[parent][2] == parent.split.rows
+        for child in parent.children:
+            (gradient, hessian, rows), (coarse_gradient, coarse_hessian) = totals[child], child.totals
+            is_sound &= abs(gradient - coarse_gradient * gradient_ratio) <= rows * gradient_ratio
+            is_sound &= abs(hessian - coarse_hessian * hessian_ratio) <= rows * hessian_ratio
+        if not is_sound:
+            raise Mismatch("the rows of a node's children do not add up to the node", parent.split.feature)

@@ -59,6 +59,17 @@ class Pager:
         self._free = deque(_Slot(device.empty(plan.gpu_ring.slot_bytes, np.uint8)) for _ in range(plan.gpu_ring.slots))
 
     def stream(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[Page]:
+        return self._in_place(cache, requests) if cache.is_on_device else self._fetched(cache, requests)
+
+    def _in_place(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[Page]:
+        """The GPU waits for this thread between passes, so a resident page must cost it next to nothing."""
+        sizes = _page_sizes(cache.plan, requests)
+        with progress.task("Scanning", sum(sizes), "bytes") as bar:
+            for (span, groups), size in zip(requests, sizes, strict=True):
+                yield page_of(self._device, cache.offsets[span, groups], groups, cache.plan.span_rows[span])
+                bar.advance(size)
+
+    def _fetched(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[Page]:
         waiting, further_ahead = itertools.tee(_Fetch(cache, request) for request in requests)
         fetching = deque[_Fetch]()
         sizes = _page_sizes(cache.plan, requests)

@@ -55,7 +55,7 @@ class TileCache:
 
     def adopt(self, plan: TablePlan) -> None:
         """Drops the shelves that `plan` has no place for. `load` then fetches those that are missing."""
-        self.plan = plan
+        self.plan, self.is_on_device = plan, bool((plan.shelf_tiers == Tier.DEVICE).all())
         first, step = plan.shape.first_group, plan.shelf_groups
         groups = range(first, first + len(plan.shape.group_widths))
         self._shelves = {

@@ -28,7 +28,7 @@ from oocgbm.params import Params
 from oocgbm.streaming.devices import choose_device
 
 MB = 1e6
-_ROUNDS, _PAGED_ROUNDS, _LONG_ROUNDS = 20, 4, 5000
+_ROUNDS, _PAGED_ROUNDS, _LONG_ROUNDS = 60, 4, 5000
 _MOST_CHECKPOINT_SHARE, _MOST_SECONDS_TO_STOP = 0.02, 5
 # A tree is a dozen tiny arrays, which the heap pads and scatters. The allocators take memory in steps.
 _HEAP_FACTOR, _HOST_STEP, _GPU_STEP = 2, 4 << 20, 2 << 20
