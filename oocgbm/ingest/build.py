@@ -85,7 +85,9 @@ def bin_source(
             reference = open_store(params.reference, params)
         precedent, spread = Precedent.of_store(reference), Spreader(workers.for_light_tasks)
         if reference is None and params.input_model:
-            precedent = Precedent.of((), read_model(locate(params.input_model, params)).text_options)
+            # The data may have other columns than the model.
+            model = read_model(locate(params.input_model, params))
+            precedent = Precedent(options=Precedent.of_model(model).options)
         table = open_source(source, params, header=expect_header(params), precedent=precedent, spread=spread)
         return bin_new(table, path, params, reference)
 

@@ -1,11 +1,12 @@
 """What a model or a store knows of the table that it came from, so that more of that table is read in the same way."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.roles.name_matching import ABSENT, match_names
+from oocgbm.model import Model
 from oocgbm.params.table import Params, parse_text_options
 from oocgbm_storage import Store
 
@@ -17,16 +18,21 @@ class Precedent:
     names: Sequence[str] = ()  # of the features
     options: Params = dataclasses.field(default_factory=Params)  # of those, the `TEXT_OPTIONS`
     kept: Sequence[str] = ()  # the columns that the store keeps unbinned
-
-    @classmethod
-    def of(cls, names: Sequence[str], options: Mapping[str, Any], kept: Sequence[str] = ()) -> Self:
-        return cls(names, parse_text_options(options), kept)
+    categories: Collection[Sequence[Any]] = ()  # those of each categorical feature
+    label_classes: Sequence[str] = ()
 
     @classmethod
     def of_store(cls, store: Store | None) -> Self:
         if store is None:
             return cls()
-        return cls.of(store.features.names, store.binning.get("text", {}), store.kept_names)
+        table, options = store.features, parse_text_options(store.binning.get("text", {}))
+        classes = store.binning.get("label_classes", ())
+        return cls(table.names, options, store.kept_names, table.categories.values(), classes)
+
+    @classmethod
+    def of_model(cls, model: Model) -> Self:
+        options = parse_text_options(model.text_options)
+        return cls(model.feature_names, options, (), model.categories.values(), model.label_classes)
 
     @property
     def features(self) -> int | None:
@@ -39,6 +45,12 @@ class Precedent:
     def is_named_by(self, fields: Sequence[str]) -> bool:
         """Whether a line is surely a header, whatever it looks like."""
         return self.count_names(fields) == min(len(self.names), len(fields)) > 0
+
+    def count_values(self, words: Sequence[str]) -> int:
+        """How many of these words are categories or labels."""
+        wanted = set(words)
+        known = {value for values in self.categories for value in wanted.intersection(values)}
+        return sum(word in known or word.lower() in self.label_classes for word in words)
 
 
 NO_PRECEDENT = Precedent()

@@ -52,7 +52,7 @@ class OpenTable:
         """`narrow` is the model's forest, narrowed as one run."""
         self._forest, (self._used,) = narrow
         self.classes, self._params, self._with_ids = model.trees_per_round, params, with_ids
-        precedent = Precedent.of(model.feature_names, model.text_options)
+        precedent = Precedent.of_model(model)
         self._input = table = ModelInput(data, params, precedent, model.label_index)
         self._names: Mapping[int, Sequence[str]] = {}
         if has_pandas_lists(model) and (apply := _for_pandas_frames(data)):

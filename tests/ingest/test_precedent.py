@@ -24,14 +24,34 @@ def reloaded_model(path, **params):
         ("1,2\n3\ny,x\n" + "0,1\n8,2\n" * 9, {"skip_lines": 2}, ["5,5\n5\ny,x\n0,1\n0,2\n", "x\n1\n2\n", "1\n2\n"]),
         ("0,400.5,401\n" + "0,1,0\n8,2,0\n" * 9, {"header": True}, ["401,400.5\n0,1\n0,2\n", "1,0\n2,0\n"]),
         ("y,a,b\n" + "0,a,b\n8,c,b\n" * 9, {}, ["a,b\na,b\nc,b\n"]),
-        ("0,red,b\n8,blue,b\n" * 9, {"header": False}, ["red,p\nblue,q\n"]),
+        ("0,red,b\n8,blue,b\n" * 9, {"header": False}, ["red,p\nblue,q\n", "red,b\nblue,b\n"]),
+        ("0,red,1\n8,7,1\n8,blue,1\n" * 9, {}, ["red,\n7,1\n"]),
+        ("y,home town\n" + "0,New York\n8,San Jose\n" * 9, {}, ["home town\nNew York\nSan Jose\n"]),
     ],
-    ids=["missing", "dates", "decimal", "delimiter", "skip_lines", "numbers as names", "names as values", "no header"],
+    ids=[
+        "missing",
+        "dates",
+        "decimal",
+        "delimiter",
+        "skip_lines",
+        "numbers as names",
+        "names as values",
+        "no header",
+        "a category above numbers",
+        "spaces",
+    ],
 )
 def test_a_model_alone_reads_its_dialect_and_others(written, training, params, later):
     model = reloaded_model(written("train.csv", training), **params)
     for text in later:
         assert model.predict(written("later.csv", text)) == pytest.approx([0, 8], abs=1e-6), text
+
+
+def test_a_lone_row_of_words_is_not_lost_as_a_header(written):
+    model = reloaded_model(written("train.csv", "0,red,u\n8,blue,v\n" * 9))
+    assert model.predict(written("later.csv", "blue,v\n")) == pytest.approx([8])
+    with pytest.raises(InputError, match="only line"):
+        model.predict(written("later.csv", "pink,w\n"))
 
 
 def test_the_encoding_is_that_of_training_unless_the_file_shows_another(tmp_path):

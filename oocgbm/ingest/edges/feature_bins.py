@@ -14,7 +14,7 @@ from oocgbm.ingest.passes.survey import Values
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.source import quote
 from oocgbm.params import Params
-from oocgbm.progress import task
+from oocgbm.progress import log, task
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
 
@@ -28,7 +28,22 @@ def make_features(values: Values, reading: Reading, roles: ColumnRoles, params: 
     }
     values.sample.picker.extend(reading.rows)
     values.sample.finish()
+    _warn_of_odd_codes(reading, roles)
     return _place_edges(values.sample, categories, reading, roles, params, budget)
+
+
+def _warn_of_odd_codes(reading: Reading, roles: ColumnRoles) -> None:
+    """As far as the extremes show them. -1 is the usual code for a missing value."""
+    low, high = reading.summary.minimum, reading.summary.maximum
+    is_odd = roles.categorical & (low <= high) & ((low < -1) | (low != np.floor(low)) | (high != np.floor(high)))
+    for feature in np.flatnonzero(is_odd)[:1].tolist():
+        log.warning(
+            "The categorical column %s runs from %g to %g, but codes lose their fractions, and negative ones count as "
+            "missing; to keep them apart, number them from 0 or write them as words",
+            quote(roles.names[roles.features[feature]]),
+            low[feature],
+            high[feature],
+        )
 
 
 def check_late_text(values: Values, roles: ColumnRoles, late: np.ndarray, origin: str) -> None:

@@ -125,9 +125,10 @@ def _fit(span: Span, delimiter: int, longest: int) -> _Fit | None:
     if delimiter == SPACE and 2 * len(regular) <= len(records):
         return None
     check_width(regular[0].place, width)
-    return _Fit(
-        delimiter, len(regular) / len(records), [record.judged_fields() for record in (regular[0], *regular[-2:])]
-    )
+    judged = [record.judged_fields() for record in (regular[0], *regular[-2:])]
+    fit = _Fit(delimiter, len(regular) / len(records), judged)
+    # "New York" above "San Jose" is one column.
+    return None if delimiter == SPACE and width == 2 and not _plausibility(fit)[0] else fit
 
 
 def _plausibility(fit: _Fit) -> tuple[bool, bool, bool]:

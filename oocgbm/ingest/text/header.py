@@ -54,6 +54,10 @@ class Top:
         return not self._is_value.any() and 2 * int(np.count_nonzero(self._cells[0][0])) <= len(self._is_word)
 
     @property
+    def words(self) -> list[str]:
+        return [word.strip() for word in self._cells[0][0][self._is_word]]
+
+    @property
     def has_words(self) -> bool:
         return bool(self._is_word.any())
 
@@ -73,18 +77,18 @@ class Top:
             return False
         if not above.any():
             if is_numbered and self.has_words and int(values[0]) in _YEARS:
-                raise self._unclear(f"it has {', '.join(values[:3])}, ..., which may be years")
+                raise self.unclear(f"it has {', '.join(values[:3])}, ..., which may be years")
             if is_numbered and values[0] == "0" and (len(values) >= _LEAST_NUMBERED_COLUMNS or self._has_fractions()):
-                raise self._unclear("it is 0, 1, 2, ...")
+                raise self.unclear("it is 0, 1, 2, ...")
             return self.has_words and not values and self._is_header_of_text()
         if not values:
             if (first == "").sum() > max(1, (first != "").sum()):
-                raise self._unclear("most of its fields are empty, as in a title", ", or skip_lines")
+                raise self.unclear("most of its fields are empty, as in a title", ", or skip_lines")
             return True
         if all(word[0].isalpha() for word in first[above]) and (self._is_word.sum() > len(values) or is_numbered):
             return True
         column = self.records[0].judged_columns[above][0]
-        raise self._unclear(f"it has numbers, but also {quote(first[above][0])} in column {column} (counting from 0)")
+        raise self.unclear(f"it has numbers, but also {quote(first[above][0])} in column {column} (counting from 0)")
 
     def _is_header_of_text(self) -> bool:
         """Words above words are names if they are all different, and none comes again where other values do."""
@@ -99,7 +103,7 @@ class Top:
             return False
         if may_be_names and not comes_again.any():
             return True
-        raise self._unclear("it has no numbers, and text where the next lines have text too")
+        raise self.unclear("it has no numbers, and text where the next lines have text too")
 
     def _has_fractions(self) -> bool:
         """Whether some column has no whole number in the lines below."""
@@ -114,7 +118,7 @@ class Top:
         steps = columns - columns[0] if self.records[0].width > len(self._is_value) else range(len(values))
         return values == [str(int(values[0]) + step) for step in steps]
 
-    def _unclear(self, reason: str, other_option: str = "") -> UnclearHeader:
+    def unclear(self, reason: str, other_option: str = "") -> UnclearHeader:
         return UnclearHeader(
             f"{self.records[0].place}: cannot tell whether this line names the columns: {reason}; "
             f"set header=true or false{other_option}"

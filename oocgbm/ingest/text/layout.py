@@ -121,12 +121,21 @@ def _is_header(top: Top, earlier: Layout | None, precedent: Precedent) -> bool:
 
 
 def _is_first_header(top: Top, precedent: Precedent) -> bool:
-    """A few rows may say little, but the names of a model's features are proof."""
+    """A few rows may say little, but the names of a model's features, or else of its categories, are proof."""
+    if not precedent.names:
+        return top.is_header()
+    fields = read_names(top.records[0])
+    if precedent.is_named_by(fields):
+        return True
+    has_names = precedent.count_names(fields) > 0
+    if not has_names and 2 * precedent.count_values(top.words) > len(top.words):
+        return False
     try:
-        return top.is_header() or (bool(precedent.names) and precedent.is_named_by(read_names(top.records[0])))
+        is_header = top.is_header()
     except UnclearHeader:
-        if precedent.count_names(read_names(top.records[0])):
-            return True
-        if precedent.options.header is False:
-            return False
+        if has_names or precedent.options.header is False:
+            return has_names
         raise
+    if is_header and not has_names and len(top.records) == 1 and precedent.categories:
+        raise top.unclear("it is the only line, and may hold new categories")
+    return is_header
