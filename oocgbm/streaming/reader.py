@@ -4,6 +4,7 @@ The threads do nothing but read, in large pieces: each return from a system call
 a few tens of thousands of those a second would cost more than the reading.
 """
 
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -23,6 +24,8 @@ from oocgbm_storage import Store
 from oocgbm_storage.remote.connection import MOST_REQUESTS
 
 _MOST_READ_BYTES = 32 << 20
+# Handing a read this small to a thread takes longer than the read, unless it has to wait for the disk.
+_SMALL_READ_BYTES, _QUICK_READ_SECONDS, _SLOW_READS_BORNE = 1 << 18, 0.0005, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +58,7 @@ class Strips:
     def pieces(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For strips at `starts`: where each piece that has a checksum begins, and its size. Both [blocks, groups]."""
         rows = self.row_starts[:, None]
-        return starts + rows[:-1] * self.widths, np.diff(rows, axis=0) * self.widths
+        return starts + rows[:-1] * self.widths, (rows[1:] - rows[:-1]) * self.widths
 
     def checksums(self) -> np.ndarray:
         return np.stack([self.store.strip_checksums(block)[self.groups] for block in self.blocks])
@@ -75,9 +78,11 @@ class Staging:
 
 def runs_of(groups: np.ndarray, *labels: np.ndarray) -> Iterator[slice]:
     """Slices of `groups` that count up by one, and along which every one of `labels` stays the same."""
-    breaks = np.diff(groups) != 1
+    if len(groups) == 1:
+        return iter([slice(0, 1)])
+    breaks = groups[1:] != groups[:-1] + 1
     for label in labels:
-        breaks |= np.diff(label) != 0
+        breaks |= label[1:] != label[:-1]
     edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(groups)]
     return map(slice, edges[:-1], edges[1:])
 
@@ -97,7 +102,11 @@ class StripReader:
         self._device, self._direct, self._traffic = device, direct, traffic
         self.ring = plan.read_ring
         ahead = self.ring.slots * self.ring.slot_bytes
-        self._read_bytes = min(ahead // plan.readers, _MOST_READ_BYTES) if ahead else _MOST_READ_BYTES
+        self._read_bytes = min(
+            max(ahead // plan.readers, _SMALL_READ_BYTES) if ahead else _MOST_READ_BYTES, _MOST_READ_BYTES
+        )
+        self._slow_reads = 0
+        """Of the small ones, less those that were quick."""
         self._threads = ThreadPoolExecutor(plan.readers, thread_name_prefix="oocgbm-read")
         # These wait on the network nearly all the time, so they need not be as few as the cores.
         self._remote_threads = ThreadPoolExecutor(MOST_REQUESTS, thread_name_prefix="oocgbm-read")
@@ -115,6 +124,7 @@ class StripReader:
         reads = []
         threads = self._remote_threads if store.is_remote else self._threads
         read_bytes = _MOST_READ_BYTES if store.is_remote else self._read_bytes
+        is_small = strips.nbytes <= _SMALL_READ_BYTES and not (store.is_remote or self._direct)
         for block, start, stop in zip(strips.blocks, starts, starts[1:], strict=False):
             places = zip((offsets + start * widths).tolist(), (offsets + stop * widths).tolist(), strict=True)
             outs = [target[begin:end] for begin, end in places]
@@ -122,7 +132,13 @@ class StripReader:
             for run in runs_of(strips.groups, strips.groups // store.tile_groups):
                 for first in range(run.start, run.stop, step):
                     piece = (block, int(strips.groups[first]), outs[first : min(first + step, run.stop)])
-                    reads.append(threads.submit(store.read_strips, *piece, direct=self._direct, check=check))
+                    if is_small and self._slow_reads < _SLOW_READS_BORNE:
+                        started = time.perf_counter()
+                        store.read_strips(*piece, check=check)
+                        is_slow = time.perf_counter() - started > _QUICK_READ_SECONDS
+                        self._slow_reads = self._slow_reads + 1 if is_slow else max(self._slow_reads - 1, 0)
+                    else:
+                        reads.append(threads.submit(store.read_strips, *piece, direct=self._direct, check=check))
         return reads
 
     def read_ahead(self, wanted: Iterable[Strips]) -> Generator[Staging]:
