@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import pkgutil
 import subprocess
 import sys
 import time
@@ -46,21 +47,43 @@ def dask_commands(folder):
             process.wait()
 
 
+@contextlib.contextmanager
+def patched_worker(client, target, replace):
+    """On one worker, `replace(real)` stands in for the attribute `target`, such as "os:getcwd". Gives its address."""
+    address = max(client.nthreads())
+    client.run(_patch, target, replace, workers=[address])
+    try:
+        yield address
+    finally:
+        if address in client.nthreads():
+            client.run(_patch, target, None, workers=[address])
+
+
+_originals = {}
+
+
+def _patch(target, replace):
+    module, _, path = target.partition(":")
+    owner_path, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{owner_path}")
+    original = _originals.setdefault(target, vars(owner).get(name))
+    setattr(owner, name, replace(getattr(owner, name)) if replace else original)
+
+
 class UsersCluster:
     """A `dask scheduler` and its `dask worker`s."""
 
-    def __init__(self, run, folder, *options):
-        self._run, self._options, file = run, options, folder / f"scheduler-{time.monotonic_ns()}.json"
+    def __init__(self, run, folder):
+        self._run, file = run, folder / f"scheduler-{time.monotonic_ns()}.json"
         listening = ("--host", "127.0.0.1", "--port", 0, "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
-        self.scheduler = run("scheduler", *listening, "--scheduler-file", file, *options)
+        self.scheduler = run("scheduler", *listening, "--scheduler-file", file)
         wait_until(lambda: file.exists() and file.read_text().endswith("}"))
         self.address = json.loads(file.read_text())["address"]
 
     def add_worker(self, **variables):
-        options = ("--host", "127.0.0.1", "--nthreads", 1, "--no-nanny", "--no-dashboard", "--memory-limit", 0)
-        return self._run(
-            "worker", self.address, *options, "--dashboard-address", "127.0.0.1:0", *self._options, **variables
-        )
+        listening = ("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0")
+        options = ("--nthreads", 1, "--no-nanny", "--no-dashboard", "--memory-limit", 0)
+        return self._run("worker", self.address, *listening, *options, **variables)
 
 
 def wait_until(holds, seconds=120):

@@ -15,7 +15,7 @@ from oocgbm.distributed.cluster import ClusterError
 from oocgbm.distributed.linked_team import PeerLost
 from oocgbm.distributed.links import Link
 from oocgbm.distributed.member import Answer, Command, Sign
-from oocgbm.errors import InputError
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.streaming.integrity import Mismatch
 from oocgbm_kernels import DeviceError
 from oocgbm_storage import StoreError
@@ -23,6 +23,7 @@ from oocgbm_storage import StoreError
 _SECONDS_BETWEEN_POLLS = 0.05
 # The command that is being cut short may be in a kernel's first compilation.
 _MOST_SECONDS_TO_CUT_SHORT = 20.0
+_MOST_SECONDS_TO_DISMISS = 5.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,7 +34,16 @@ class Remote:
     link: Link
     name: str
     lost_because: str | None = None
+    may_return: bool = False
+    """False if it was found unfit."""
+    is_on_trial: bool = False
+    """It has come to a run that can do without it, and has not been through a round yet."""
     report: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def give_up(self, reason: str, may_return: bool = True) -> None:
+        if not self.lost_because:
+            self.lost_because, self.may_return = reason, may_return
+            self.link.close()
 
 
 class WorkersLost(ClusterError):
@@ -69,17 +79,35 @@ class Caller:
         answers = self._collect(method, arguments, is_joint=True)
         errors = [(remote, answer.error) for remote, answer in answers.items() if answer.error]
         for remote, error in errors:
-            if not isinstance(error, stopping.Stop | PeerLost):
+            if remote.is_on_trial and not isinstance(error, stopping.Stop | PeerLost | Mismatch):
+                remote.give_up(str(error), may_return=False)
+            elif not isinstance(error, stopping.Stop | PeerLost):
                 raise as_own(error, remote)
         if errors or len(answers) < len(arguments):
-            raise WorkersLost(
-                next((str(error) for _, error in errors if isinstance(error, PeerLost)), "workers keep dying")
-            )
+            causes = [f"{remote.name}: {remote.lost_because}" for remote in arguments if remote.lost_because]
+            causes += [str(error) for _, error in errors if isinstance(error, PeerLost)]
+            raise WorkersLost(next(iter(causes), "a worker was lost"))
         return [answers[remote].value for remote in arguments]
 
     def call_apart(self, method: str, arguments: Mapping[Remote, tuple[Any, ...]]) -> dict[Remote, Answer]:
         """Each for itself. Those that are lost have no answer."""
         return self._collect(method, arguments, is_joint=False)
+
+    def tell(self, remotes: Sequence[Remote], method: str) -> int:
+        """Does not wait, so it serves a run that is being stopped too. Returns the command's number."""
+        number = next(self._numbers)
+        for remote in remotes:
+            remote.link.send(pickle.dumps(Command(number, method)))
+        return number
+
+    def dismiss(self, remotes: Sequence[Remote]) -> None:
+        """Gives them a moment to free their memory, which the next run's budgets will count on."""
+        try:
+            waiting = {remote: _Watch() for remote in remotes if not remote.lost_because}
+            self._await(self.tell(list(waiting), "close"), waiting, {}, _MOST_SECONDS_TO_DISMISS)
+        finally:
+            for remote in remotes:
+                remote.link.close()
 
     def _collect(
         self, method: str, arguments: Mapping[Remote, tuple[Any, ...]], is_joint: bool
@@ -108,7 +136,10 @@ class Caller:
         """One that takes longer will still do so before its next command."""
         for remote in waiting:
             remote.link.send(pickle.dumps(Command(number, "")))
-        deadline = time.monotonic() + _MOST_SECONDS_TO_CUT_SHORT
+        self._await(number, waiting, answers, _MOST_SECONDS_TO_CUT_SHORT)
+
+    def _await(self, number: int, waiting: dict[Remote, _Watch], answers: dict[Remote, Answer], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while waiting and time.monotonic() < deadline:
             self._take_message(number, waiting, answers, None)
 
@@ -120,9 +151,9 @@ class Caller:
             remote, encoded = self._messages.get(timeout=_SECONDS_BETWEEN_POLLS)
             message = None if encoded is None else pickle.loads(encoded)
             if message is None:
-                remote.lost_because = remote.lost_because or "its connection has closed"
+                remote.give_up("its connection has closed")
             elif isinstance(message, Answer):
-                remote.report = message.report
+                remote.report = message.report or remote.report
                 if message.number == number and remote in waiting:
                     answers[remote] = message
                     del waiting[remote]
@@ -137,11 +168,10 @@ class Caller:
         for remote, watch in list(waiting.items()):
             watch.silent, watch.idle = watch.silent + seconds, watch.idle + seconds
             if watch.silent > self._silence_seconds:
-                remote.lost_because = f"it has been silent for {progress.format_seconds(watch.silent)}"
+                remote.give_up(f"it has been silent for {progress.format_seconds(watch.silent)}")
             elif watch.idle > self._stall_seconds:
-                remote.lost_because = f"it has made no progress for {progress.format_seconds(watch.idle)}"
+                remote.give_up(f"it has made no progress for {progress.format_seconds(watch.idle)}")
             if remote.lost_because:
-                remote.link.close()
                 del waiting[remote]
 
 
@@ -168,11 +198,13 @@ class _Mirror:
 
 
 def as_own(error: BaseException, remote: Remote) -> BaseException:
-    """A worker's error as one machine would give it. Only a fault of the hardware, or a bug, says where it was."""
+    """A worker's error as one machine would give it. Unless the data is at fault, it also says where it was."""
     if isinstance(error, Mismatch):
         return type(error)(f"on {remote.name}, {error.finding}", error.feature)
     if isinstance(error, DeviceError):
         return type(error)(f"on the worker {remote.address}: {error}")
-    if not isinstance(error, InputError | StoreError | OSError | MemoryError):
+    if isinstance(error, ParameterError | OSError | MemoryError) and not isinstance(error, StoreError):
+        error.add_note(f"This was on the worker {remote.address}")
+    elif not isinstance(error, InputError | StoreError):
         error.add_note(getattr(error, "worker_traceback", ""))
     return error

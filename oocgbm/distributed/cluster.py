@@ -7,10 +7,13 @@ import logging
 import os
 import signal
 import socket
+import sys
 import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import resource_tracker
 from typing import Any
 
 from oocgbm.errors import ParameterError
@@ -84,6 +87,13 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
     if client is not None:
         if not isinstance(client, Client):
             raise TypeError(f"client must be a dask.distributed.Client, not {type(client).__name__}")
+        if client.asynchronous:
+            raise ParameterError(
+                "client is asynchronous, and this call would block its event loop; "
+                "make the call in another thread, for example with asyncio.to_thread"
+            )
+        if client.status == "closed":
+            raise ParameterError("client is closed")
         yield client
         return
     _check_transport(params.scheduler)
@@ -136,32 +146,43 @@ def _check_transport(scheduler: str | None) -> None:
 def _local_cluster(params: Params) -> Iterator[Any]:
     """It listens on the loopback interface only: whoever can reach a dask scheduler can run code on it."""
     import dask
-    from distributed import LocalCluster
 
     with (
         tempfile.TemporaryDirectory(prefix="oocgbm-dask-", dir=scratch_folder(params)) as folder,
         dask.config.set({**_LOCAL_SETTINGS, "temporary-directory": folder}),
         _keeping_environment(),
+        contextlib.ExitStack() as stack,
     ):
-        try:
-            cluster = LocalCluster(
-                n_workers=params.num_workers,
-                threads_per_worker=1,
-                host="127.0.0.1",
-                protocol=_local_scheme(),
-                dashboard_address=None,
-                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-                memory_limit=0,
-                preload=[__name__],
-                silence_logs=_log_level(params),
-            )
-        except RuntimeError as error:
-            raise ClusterError(
-                f"the local workers did not start ({error}); each imports the script that started it, which must "
-                'keep its own work under `if __name__ == "__main__":`'
-            ) from None
-        with cluster:
-            yield cluster
+        # dask cannot close a cluster that is half started, so Ctrl-C here waits for the thread.
+        with ThreadPoolExecutor(1) as pool:
+            cluster = pool.submit(lambda: stack.enter_context(_start_local_cluster(params))).result()
+        yield cluster
+
+
+def _start_local_cluster(params: Params) -> Any:
+    from distributed import LocalCluster
+
+    if sys.platform != "win32":
+        # The workers inherit this thread's mask, which covers their imports. Starting the tracker would clear it.
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return LocalCluster(
+            n_workers=params.num_workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            protocol=_local_scheme(),
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            memory_limit=0,
+            preload=[__name__],
+            silence_logs=_log_level(params),
+        )
+    except RuntimeError as error:
+        raise ClusterError(
+            f"the local workers did not start ({error}); each imports the script that started it, which must "
+            'keep its own work under `if __name__ == "__main__":`'
+        ) from None
 
 
 def _log_level(params: Params) -> int:

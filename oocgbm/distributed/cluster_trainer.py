@@ -76,6 +76,8 @@ class ClusterTrainer:
         boosted: Boosted = self._together("boost", params, needs_engines=True)[0]
         self._rounds.append(boosted.trees)
         self._growth = boosted.growth
+        for remote in self._shares:
+            remote.is_on_trial = False
         return boosted
 
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]:
@@ -90,7 +92,7 @@ class ClusterTrainer:
 
     def stop(self) -> None:
         self._is_planned = self.is_started = False
-        self._caller.call_apart("leave_team", dict.fromkeys(self._shares, ()))
+        self._caller.tell(list(self._shares), "leave_team")
 
     def report(self) -> dict[str, Any]:
         reports = {remote: remote.report for remote in self._roster.everyone if remote.report}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import pickle
 import queue
 import socket
@@ -65,7 +66,7 @@ class Work:
         """By the team's number and the sender's rank."""
         self.team: LinkedTeam | None = None
         self.trainer: Trainer | None = None
-        self.is_short_of_memory = False
+        self.is_short_of_memory = self.has_failed = False
         self._tally = Tally()
         self._stack = contextlib.ExitStack()
 
@@ -138,11 +139,19 @@ class Work:
         with contextlib.suppress(Exception), self._stack:  # nobody is left to tell
             self.leave_team()
             self.trainer = None
+        if self.has_failed:
+            self.has_failed = False
+            gc.collect()  # an error's cycles can hold the bins, and an idle worker would never collect them
+
+
+def thread_name(run: str) -> str:
+    return f"oocgbm-member-{run}"
 
 
 class _Member:
     def __init__(self, worker: Any, run: str, link: Link) -> None:
         self.work, self._link = Work(worker, run), link
+        self._thread = threading.Thread(target=self._obey, name=thread_name(run), daemon=True)
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._current: tuple[int, stopping.Scope, progress.Run] | None = None
@@ -150,7 +159,7 @@ class _Member:
         """The number of the last command that is no longer wanted."""
 
     async def serve(self) -> None:
-        threading.Thread(target=self._obey, name="oocgbm-member", daemon=True).start()
+        self._thread.start()
         signs = asyncio.ensure_future(self._give_signs())
         try:
             await self._link.listen(self._receive)
@@ -191,6 +200,7 @@ class _Member:
             stopping.poll()
             return pickle.dumps(Answer(command.number, self.work.perform(command), None, self.work.report()))
         except (Exception, stopping.Stop) as error:
+            self.work.has_failed = True
             self.work.is_short_of_memory |= isinstance(error, DeviceMemoryError)
             return pickle.dumps(Answer(command.number, None, _portable(error), self.work.report()))
 

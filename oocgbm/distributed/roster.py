@@ -4,8 +4,9 @@ import asyncio
 import dataclasses
 import secrets
 import statistics
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
@@ -17,6 +18,7 @@ from oocgbm.distributed.calling import Caller, Remote, as_own
 from oocgbm.distributed.cluster import ClusterError
 from oocgbm.distributed.links import Link
 from oocgbm.distributed.machines import allot, card_of
+from oocgbm.distributed.member import thread_name
 from oocgbm.distributed.shares import Offer
 from oocgbm.progress import log
 from oocgbm.version import __version__
@@ -46,11 +48,14 @@ class Roster:
         self.workers: list[Enlisted] = []
         self.everyone: list[Remote] = []
         """Those that were lost too."""
-        self._seen: set[str] = set()
+        self._tried: set[str] = set()
+        """The addresses that the scheduler lists, and that are not new."""
+        self._absent: dict[str, float | None] = {}
+        """For those of them that may return: when the scheduler had last heard from each, once it was lost."""
 
     def close(self) -> None:
-        for remote in self.everyone:
-            remote.link.close()
+        self._drop_lost()
+        self.caller.dismiss(self.everyone)
 
     def update(self) -> bool:
         """Waits until there is a worker. Returns whether any came or went.
@@ -60,12 +65,9 @@ class Roster:
         before = list(self.workers)
         with progress.task("Waiting for a worker"):
             while True:
-                for worker in self.workers:
-                    if worker.remote.lost_because:
-                        log.warning("going on without %s: %s", worker.remote.name, worker.remote.lost_because)
-                self.workers = [worker for worker in self.workers if not worker.remote.lost_because]
-                if addresses := sorted(self._addresses() - self._seen):
-                    self._enlist(addresses, is_strict=not self._seen)
+                self._drop_lost()
+                if addresses := self._newcomers():
+                    self._enlist(addresses, is_strict=not self.everyone)
                 if self.workers:
                     return self.workers != before
                 time.sleep(_SECONDS_BETWEEN_LOOKS)
@@ -83,11 +85,54 @@ class Roster:
             offers.append(Offer(worker.offer.budgets, *map(statistics.fmean, rates)))
         return offers
 
+    def _drop_lost(self) -> None:
+        for worker in self.workers:
+            if worker.remote.lost_because:
+                self._note_loss(worker.remote)
+        self.workers = [worker for worker in self.workers if not worker.remote.lost_because]
+
+    def _note_loss(self, remote: Remote) -> None:
+        log.warning("going on without %s: %s", remote.name, remote.lost_because)
+        if remote.may_return:
+            self._absent[remote.address] = None
+
+    def _newcomers(self) -> list[str]:
+        """With those that are heard from again, and those that were restarted on the same port."""
+        listed = self._addresses()
+        self._tried &= listed | {worker.remote.address for worker in self.workers}
+        self._absent = {address: heard for address, heard in self._absent.items() if address in listed}
+        if self._absent:
+            latest = self._ask_scheduler(
+                self._client.run_on_scheduler,
+                lambda dask_scheduler: {address: own.last_seen for address, own in dask_scheduler.workers.items()},
+            )
+            for address in self._absent.keys() & latest.keys():
+                if self._absent.pop(address) in (None, latest[address]) or self._is_still_stuck(address):
+                    self._absent[address] = latest[address]
+                else:
+                    self._tried.discard(address)
+        return sorted(listed - self._tried)
+
+    def _is_still_stuck(self, address: str) -> bool:
+        """Its last member would keep its memory beside a new one's."""
+        name = thread_name(self._run)
+
+        def look() -> bool:
+            return any(thread.name == name for thread in threading.enumerate())
+
+        try:
+            return self._client.run(look, workers=[address], callback_timeout=self.seconds_to_join)[address]
+        except (OSError, KeyError):
+            return True
+
     def _addresses(self) -> set[str]:
+        return set(self._ask_scheduler(lambda: self._client.scheduler.ncores()))
+
+    def _ask_scheduler(self, request: Callable[..., Any], *arguments: Any) -> Any:
         try:
             if self._client.status != "running":
                 raise OSError("the connection has closed")
-            return set(self._client.sync(self._client.scheduler.ncores, callback_timeout=self.seconds_to_join))
+            return self._client.sync(request, *arguments, callback_timeout=self.seconds_to_join)
         except (OSError, CancelledError, RuntimeError, AttributeError) as error:
             raise ClusterError(f"the dask scheduler is gone ({str(error) or 'it does not answer'})") from None
 
@@ -100,17 +145,17 @@ class Roster:
         def ask(method: str, arguments: dict[Remote, tuple[Any, ...]]) -> dict[Remote, Any]:
             answers = self.caller.call_apart(method, arguments)
             for remote in arguments.keys() - answers.keys():
-                log.warning("going on without %s: %s", remote.name, remote.lost_because)
+                self._note_loss(remote)
             for remote, (_, _, error, _) in answers.items():
                 if error:
-                    remote.link.close()
+                    remote.give_up(str(error), may_return=False)
                     is_blind = isinstance(error, StoreError)
                     refuse(_cannot_see(remote, error) if is_blind else as_own(error, remote))
             return {
                 remote: answers[remote].value for remote in arguments if remote in answers and not answers[remote].error
             }
 
-        self._seen.update(addresses)
+        self._tried.update(addresses)
         remotes = []
         with ThreadPoolExecutor(len(addresses)) as pool:
             openings = [pool.submit(self._open, address) for address in addresses]
@@ -128,8 +173,9 @@ class Roster:
         allotted = allot(params, list(machines.values()), [worker.card for worker in self.workers])
         settings = dict(zip(machines, allotted, strict=True))
         prepared = ask("prepare", {remote: (self._pickled_setup, own) for remote, own in settings.items()})
+        has_others = bool(self.workers)
         for remote, (device, offer) in prepared.items():
-            remote.name = f"{device} at {remote.address}"
+            remote.name, remote.is_on_trial = f"{device} at {remote.address}", has_others
             card = card_of(machines[remote], settings[remote]["gpu_device_id"])
             self.workers.append(Enlisted(remote, offer, (machines[remote].host, device), card))
             if not is_strict:

@@ -57,6 +57,17 @@ def test_a_store_that_fits_is_never_scanned(store):
     assert facts["recommended"] == "plain"
 
 
+def test_workers_share_a_store_that_is_too_large_for_one(store):
+    one, eight = (plan(store, *CPU, *TIGHT, f"num_workers={count}") for count in (1, 8))
+    assert (one["workers"], one["memory"]["bins"]["disk"] > 0) == (1, True)
+    assert (eight["workers"], eight["workers_own"], eight["scans_per_round"]) == (8, "features", 0)
+    assert eight["memory"]["bins"] == {"ram": pytest.approx(STORE_BYTES / 8, abs=32 * ROWS), "disk": 0}
+    by_rows = plan(store, *CPU, "num_workers=8", "tree_learner=data")
+    assert (by_rows["workers"], by_rows["memory"]["bins"]["ram"]) == (4, STORE_BYTES / 4)
+    assert plan(store, *CPU, "gpu_device_id=0,1,2")["workers"] == 3
+    assert "on 8 workers that own features" in succeeded(call("plan", store, *CPU, "num_workers=8")).stdout
+
+
 def test_classes_and_chosen_rows_set_the_sizes(store):
     facts = plan(store, *CPU, "objective=multiclass", "num_class=3", "rows=0:2048", "valid_rows=3072:4096")
     assert facts["memory"]["bins"]["ram"] == 2048 * FEATURES

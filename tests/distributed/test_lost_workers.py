@@ -1,5 +1,6 @@
 """Workers, schedulers and clients that die, stall, come late or do not fit, on clusters started as users do."""
 
+import functools
 import itertools
 import os
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import threading
 
 import numpy as np
+import psutil
 import pytest
 from distributed import Client
 
@@ -23,7 +25,7 @@ needs_signals = pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs
 @pytest.fixture(scope="module")
 def stores(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stores")
-    for name, shape in {"wide": (300, 1500), "tall": (5000, 12)}.items():
+    for name, shape in {"wide": (200, 500), "tall": (3000, 12)}.items():
         oocgbm.build_store(mixed_table(*shape, seed=0), folder / name, QUIET | {"chunk_rows": 512})
     return {name: folder / name for name in ("wide", "tall")}
 
@@ -34,8 +36,13 @@ def cluster(tmp_path):
         yield UsersCluster(run, tmp_path)
 
 
+@functools.cache
 def alone(store, rounds):
     return trees_of(oocgbm.train(PARAMS, oocgbm.Dataset(store), rounds))
+
+
+def saved_rounds(folder):
+    return len(list(folder.glob("checkpoint-*")))
 
 
 @needs_signals
@@ -85,57 +92,61 @@ def test_any_number_of_workers_gives_one_model_while_they_die_stall_and_join(clu
 
 
 @needs_signals
-def test_the_commands_resume_after_the_client_and_then_the_scheduler_die(tmp_path):
+def test_the_commands_resume_after_the_client_and_then_the_scheduler_die(client, tmp_path):
     X, y = mixed_table(3000, 12, seed=1)
     np.save(tmp_path / "table.npy", np.column_stack([y, X]))
     store, saved = tmp_path / "store", tmp_path / "saved"
     with dask_commands(tmp_path) as run:
         cluster = UsersCluster(run, tmp_path)
-        cluster.add_worker(), cluster.add_worker()
+        cluster.add_worker()
         succeeded(call("bin", tmp_path / "table.npy", "-o", store, "chunk_rows=512", f"scheduler={cluster.address}"))
 
-        def words(rounds):
-            saving = (f"checkpoint_dir={saved}", "checkpoint_interval=0", f"scheduler={cluster.address}")
+        def words(rounds, address=cluster.address):
+            saving = (f"checkpoint_dir={saved}", "checkpoint_interval=0", f"scheduler={address}")
             return ["train", str(store), "-o", str(tmp_path / "model.txt"), *WORDS, f"num_iterations={rounds}", *saving]
 
-        def saved_rounds():
-            return len(list(saved.glob("checkpoint-*")))
-
         with subprocess.Popen([*COMMAND, *words(100_000)]) as process:
-            wait_until(lambda: saved_rounds() >= 2)
+            wait_until(lambda: saved_rounds(saved) >= 2)
             process.kill()
-        before = saved_rounds()
+        before = saved_rounds(saved)
         killer = threading.Thread(
-            target=lambda: (wait_until(lambda: saved_rounds() > before), cluster.scheduler.kill())
+            target=lambda: (wait_until(lambda: saved_rounds(saved) > before), cluster.scheduler.kill())
         )
         killer.start()
         assert "the dask scheduler is gone" in error_of(call(*words(100_000)))
-        cluster, rounds = UsersCluster(run, tmp_path), saved_rounds() + 2
-        cluster.add_worker()
-        assert f"Resuming from round {rounds - 2} " in succeeded(call(*words(rounds))).stderr
+        rounds = saved_rounds(saved) + 2
+        assert f"Resuming from round {rounds - 2} " in succeeded(call(*words(rounds, client.scheduler.address))).stderr
         assert trees_of(oocgbm.Booster(model_file=tmp_path / "model.txt")) == alone(store, rounds)
 
 
-def test_a_worker_of_another_version_or_without_the_store_is_named(cluster, stores):
-    cluster.add_worker()
+@needs_signals
+def test_a_local_cluster_listens_on_loopback_and_outlives_its_workers_and_ctrl_c_gives_a_model(stores, tmp_path):
+    saved, model = tmp_path / "saved", tmp_path / "model.txt"
+    saving = (f"checkpoint_dir={saved}", "checkpoint_interval=0")
+    words = ["train", stores["tall"], "-o", model, *WORDS, "num_iterations=100000", "num_workers=1", *saving]
 
-    def lose_the_mount():
-        from oocgbm_storage import Store
+    def wait_for_two_more_rounds():
+        before = saved_rounds(saved)
+        wait_until(lambda: saved_rounds(saved) > before + 2 or command.poll() is not None)
 
-        opening = Store.open
-        Store.open = lambda path, *others, **options: opening(f"{path}-is-not-mounted", *others, **options)
-
-    def change_the_version():
-        import oocgbm
-
-        oocgbm.__version__ = "0.0.1"
-
-    with Client(cluster.address, set_as_default=False) as client:
-        client.wait_for_workers(1)
-        for upset, finding in [(lose_the_mount, "does not see the store"), (change_the_version, "has oocgbm 0.0.1")]:
-            (address,) = client.run(upset)
-            with pytest.raises(OSError, match=f"{address} {finding}"):
-                oocgbm.train(PARAMS, oocgbm.Dataset(stores["tall"]), 1, client=client)
+    with psutil.Popen([*COMMAND, *words], stderr=subprocess.PIPE, text=True, start_new_session=True) as command:
+        try:
+            wait_for_two_more_rounds()
+            sockets = {each: each.net_connections() for each in (command, *command.children())}
+            assert {own.laddr.ip for some in sockets.values() for own in some} == {"127.0.0.1"}
+            (worker,) = (child for child in command.children() if sockets[child])
+            worker.kill()
+            wait_for_two_more_rounds()
+            children = command.children()
+            os.killpg(command.pid, signal.SIGINT)
+            log = command.communicate(timeout=60)[1]
+        finally:
+            if command.poll() is None:
+                command.kill()
+    assert (command.returncode, log.count("A new worker has joined")) == (130, 1), log
+    assert [line for line in log.splitlines() if not line.startswith("[")] == ["interrupted"]
+    wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+    assert trees_of(oocgbm.Booster(model_file=model)) == alone(stores["tall"], saved_rounds(saved))
 
 
 @pytest.mark.gpu

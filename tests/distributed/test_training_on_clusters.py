@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 import oocgbm
+from clusters import local_client
 from training_samples import ONE_SPLIT, QUIET, mixed_table, objective_for, sparse_signal, trees_of
 
 ON_CPU = QUIET | {"device_type": "cpu"}
@@ -90,6 +91,18 @@ def test_early_stopping_on_a_validation_set_that_one_worker_holds(client):
     params = ONE_SPLIT | ON_CPU | {"learning_rate": 0.5, "early_stopping_round": 2}
     booster = oocgbm.train(params, data, 20, data.create_valid(x[:40], 8 - 8 * x[:40, 0]), client=client)
     assert (booster.current_iteration(), booster.best_iteration, len(booster.report["workers"])) == (3, 1, 3)
+
+
+def test_sorted_rows_in_any_partitions_give_one_model_on_four_workers():
+    x = np.arange(1000.0)[:, None]
+    y, params = x[:, 0] // 500, ON_CPU | {"objective": "binary", "num_leaves": 4, "chunk_rows": 128}
+    expected = trees_of(oocgbm.train(params, oocgbm.Dataset(x, y), 3))
+    with local_client(4, processes=False) as client:
+        for sizes in [(1000, 0), (0, 500, 500), (100, 200, 50, 0, 250, 1, 299, 100)]:
+            data = oocgbm.Dataset(dask.array.from_array(x, (sizes, 1)), dask.array.from_array(y, (sizes,)))
+            booster = oocgbm.train(params, data, 3, client=client)
+            assert trees_of(booster) == expected
+            assert [worker["share"][:4] for worker in booster.report["workers"]] == ["rows"] * 4
 
 
 def test_two_trainings_at_once_each_equal_their_solo_run(client, store):
