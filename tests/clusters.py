@@ -9,22 +9,34 @@ import subprocess
 import sys
 import time
 
+import dask
 from distributed import Client, LocalCluster
+
+# dask's own monitoring would take more of the CPU than these small runs do.
+_CALM = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "30s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.worker.memory.monitor-interval": "30s",
+    "distributed.scheduler.work-stealing-interval": "1s",
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+}
 
 
 @contextlib.contextmanager
 def local_client(workers, **options):
     options = {"threads_per_worker": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL} | options
-    with (
-        LocalCluster(
+    with dask.config.set(_CALM):
+        cluster = LocalCluster(
             n_workers=workers,
             host="127.0.0.1",
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
             **options,
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+        )
+    with cluster, Client(cluster, set_as_default=False) as client:
         yield client
 
 
@@ -32,9 +44,10 @@ def local_client(workers, **options):
 def dask_commands(folder):
     """Gives a function that runs `dask ...` as a user would, with these variables in its environment."""
     processes = []
+    calm = {"DASK_" + name.upper().replace(".", "__").replace("-", "_"): repr(value) for name, value in _CALM.items()}
 
     def run(*words, **variables):
-        environment = os.environ | {"DASK_TEMPORARY_DIRECTORY": str(folder)} | variables
+        environment = os.environ | calm | {"DASK_TEMPORARY_DIRECTORY": str(folder)} | variables
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         processes.append(subprocess.Popen([sys.executable, "-m", "dask", *map(str, words)], env=environment, **quiet))
         return processes[-1]

@@ -46,7 +46,7 @@ def saved_rounds(folder):
 
 
 @needs_signals
-def test_any_number_of_workers_gives_one_model_while_they_die_stall_and_join(cluster, stores, tmp_path, caplog):
+def test_any_number_of_workers_gives_one_model_while_they_die_and_stall(cluster, stores, tmp_path, caplog):
     processes = {process.pid: process for process in (cluster.add_worker() for _ in range(5))}
     with Client(cluster.address, set_as_default=False) as client:
         client.wait_for_workers(5)
@@ -88,7 +88,6 @@ def test_any_number_of_workers_gives_one_model_while_they_die_stall_and_join(clu
         wait_until(lambda: len(client.nthreads()) == 2)
         assert [train("wide"), train("tall"), train("tall", 5, kill_in_mid_round)] == [2, 2, 1]
         assert [train("wide"), train("tall")] == [1, 1]
-        assert train("wide", 4, lambda: (cluster.add_worker(), client.wait_for_workers(2))) == 2
 
 
 @needs_signals

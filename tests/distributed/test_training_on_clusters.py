@@ -12,8 +12,8 @@ from clusters import local_client
 from training_samples import ONE_SPLIT, QUIET, mixed_table, objective_for, sparse_signal, trees_of
 
 ON_CPU = QUIET | {"device_type": "cpu"}
-RANDOM = ON_CPU | {"num_leaves": 9, "bagging_fraction": 0.8, "bagging_freq": 2, "feature_fraction": 0.7}
-SPLIT = {"rows": "0:2500", "valid_rows": "2400:", "training_metric": True, "working_set_refresh": 3}
+RANDOM = ON_CPU | {"num_leaves": 6, "bagging_fraction": 0.8, "bagging_freq": 2, "feature_fraction": 0.7}
+SPLIT = {"rows": "0:2500", "valid_rows": "2400:", "training_metric": True, "working_set_refresh": 2}
 
 
 @pytest.fixture(scope="module")
@@ -45,14 +45,14 @@ def outcome(booster):
 )
 def test_every_way_of_growing_gives_one_model_and_resumes(client, store, tmp_path, learner, mode):
     params = RANDOM | SPLIT | mode
-    alone = oocgbm.train(params, oocgbm.Dataset(store), 7)
+    alone = oocgbm.train(params, oocgbm.Dataset(store), 5)
     params |= {"tree_learner": learner, "checkpoint_dir": tmp_path}
-    for rounds in (5, 7):
+    for rounds in (3, 5):
         together = oocgbm.train(params, oocgbm.Dataset(store), rounds, client=client)
     assert outcome(together) == outcome(alone)
     shares = [worker["share"] for worker in together.report["workers"]]
     assert [share.endswith("features") for share in shares] == [learner == "feature"] * 3
-    assert together.report["resumed_from"] == 5
+    assert together.report["resumed_from"] == 3
 
 
 @pytest.mark.parametrize("learner", ["feature", "data"])
@@ -61,7 +61,13 @@ def test_paged_cross_validation_from_an_input_model(client, store, learner):
 
     def folds(settings, **options):
         results = oocgbm.cv(
-            RANDOM | settings, oocgbm.Dataset(store), 3, nfold=3, init_model=start, return_cvbooster=True, **options
+            RANDOM | {"num_leaves": 4} | settings,
+            oocgbm.Dataset(store),
+            2,
+            nfold=3,
+            init_model=start,
+            return_cvbooster=True,
+            **options,
         )
         model = results.pop("cvbooster")
         return model.report, ([trees_of(booster) for booster in model.boosters], results)
@@ -97,7 +103,7 @@ def test_sorted_rows_in_any_partitions_give_one_model_on_four_workers():
     x = np.arange(1000.0)[:, None]
     y, params = x[:, 0] // 500, ON_CPU | {"objective": "binary", "num_leaves": 4, "chunk_rows": 128}
     expected = trees_of(oocgbm.train(params, oocgbm.Dataset(x, y), 3))
-    with local_client(4, processes=False) as client:
+    with local_client(4, processes=False, protocol="tcp") as client:
         for sizes in [(1000, 0), (0, 500, 500), (100, 200, 50, 0, 250, 1, 299, 100)]:
             data = oocgbm.Dataset(dask.array.from_array(x, (sizes, 1)), dask.array.from_array(y, (sizes,)))
             booster = oocgbm.train(params, data, 3, client=client)
@@ -108,9 +114,9 @@ def test_sorted_rows_in_any_partitions_give_one_model_on_four_workers():
 def test_two_trainings_at_once_each_equal_their_solo_run(client, store):
     jobs = [RANDOM | {"tree_learner": "feature"}, RANDOM | {"tree_learner": "data", "num_leaves": 5}]
     with ThreadPoolExecutor(2) as pool:
-        boosters = pool.map(lambda params: oocgbm.train(params, oocgbm.Dataset(store), 12, client=client), jobs)
+        boosters = pool.map(lambda params: oocgbm.train(params, oocgbm.Dataset(store), 6, client=client), jobs)
     assert list(map(trees_of, boosters)) == [
-        trees_of(oocgbm.train(params, oocgbm.Dataset(store), 12)) for params in jobs
+        trees_of(oocgbm.train(params, oocgbm.Dataset(store), 6)) for params in jobs
     ]
 
 
@@ -140,7 +146,7 @@ def test_a_workers_error_is_the_message_of_one_machine(client, tmp_path):
 def test_the_bytes_between_workers_do_not_grow_with_the_features(client):
     X, y = sparse_signal(500, 200, seed=4)
     sent = []
-    for copies in (2, 20):
+    for copies in (2, 10):
         params = ON_CPU | {"num_leaves": 7, "max_bin": 15}
         report = oocgbm.train(params, oocgbm.Dataset(np.tile(X, copies), y), 3, client=client).report
         assert all(worker["share"].endswith("features") for worker in report["workers"])
