@@ -57,6 +57,7 @@ class _Watch:
     silent: float = 0.0
     idle: float = 0.0
     beats: int = -1
+    is_waiting: bool = False
 
 
 class Caller:
@@ -159,10 +160,11 @@ class Caller:
                     del waiting[remote]
             elif watch := waiting.get(remote):
                 has_advanced = message.beats != watch.beats
-                watch.silent, watch.beats = 0.0, message.beats
+                watch.silent, watch.beats, watch.is_waiting = 0.0, message.beats, message.is_waiting
                 watch.idle *= not (has_advanced or message.is_waiting)
                 if mirror and has_advanced:
-                    mirror.show(message if remote is next(iter(waiting)) else None)
+                    at_work = next((other for other, own in waiting.items() if not own.is_waiting), remote)
+                    mirror.show(message if remote is at_work else None)
         # A look that comes late means that this process was suspended, which is no fault of theirs.
         seconds = min(time.monotonic() - started, 4 * _SECONDS_BETWEEN_POLLS)
         for remote, watch in list(waiting.items()):

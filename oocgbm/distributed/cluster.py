@@ -162,7 +162,7 @@ def _local_cluster(params: Params) -> Iterator[Any]:
 def _start_local_cluster(params: Params) -> Any:
     from distributed import LocalCluster
 
-    if sys.platform != "win32":
+    if sys.platform != "win32" and hasattr(signal, "pthread_sigmask"):
         # The workers inherit this thread's mask, which covers their imports. Starting the tracker would clear it.
         resource_tracker.ensure_running()
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

@@ -11,7 +11,7 @@ from distributed import Worker
 
 import oocgbm
 from clusters import patched_worker, wait_until
-from oocgbm import stopping
+from oocgbm import progress, stopping
 from oocgbm.distributed import roster
 from oocgbm.streaming.integrity import DamagedCache, Mismatch
 from oocgbm_kernels import DeviceError, DeviceMemoryError
@@ -113,6 +113,28 @@ def test_a_run_that_is_stopped_keeps_its_rounds(train):
 
     report = train({2: pass_the_time_limit}, time_limit=1000)
     assert (report["rounds"], report["stopped_by"]) == (2, "time_limit")
+
+
+def test_the_step_that_the_others_wait_for_is_shown(client, train, started_tasks, tmp_path, monkeypatch):
+    seen, advance = tmp_path / "seen", progress.Task.advance
+
+    def dawdle(real):
+        def start(*arguments):
+            with progress.task("Dawdling", 10**6) as task:
+                wait_until(lambda: task.advance() or seen.exists(), 30)
+            return real(*arguments)
+
+        return start
+
+    def note(task, amount=1):
+        if task.description == "Dawdling":
+            seen.touch()
+        advance(task, amount)
+
+    monkeypatch.setattr(progress.Task, "advance", note)
+    with patched_worker(client, f"{TRAINER}.start", dawdle):
+        train()
+    assert any(task.completed for task in started_tasks if task.description == "Dawdling")
 
 
 def wait_until_it_is_free(client, address):
