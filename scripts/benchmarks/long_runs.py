@@ -6,6 +6,7 @@ The check in the kernels cannot be switched off. For its cost, time the trees of
 """
 
 import argparse
+import contextlib
 import copy
 import os
 import signal
@@ -14,9 +15,11 @@ import tempfile
 import threading
 import time
 import tracemalloc
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -29,7 +32,7 @@ from oocgbm.streaming.devices import choose_device
 
 MB = 1e6
 _ROUNDS, _PAGED_ROUNDS, _LONG_ROUNDS = 60, 4, 5000
-_MOST_CHECKPOINT_SHARE, _MOST_SECONDS_TO_STOP = 0.02, 5
+_MOST_SHARE, _MOST_SECONDS_TO_STOP = 0.03, 5
 # A tree is a dozen tiny arrays, which the heap pads and scatters. The allocators take memory in steps.
 _HEAP_FACTOR, _HOST_STEP, _GPU_STEP = 2, 4 << 20, 2 << 20
 
@@ -49,7 +52,7 @@ def _params(budget: int | None) -> dict[str, Any]:
 
 def checkpoints(bench: Bench, names: list[str]) -> None:
     """A name such as wide:2GB sets `gpu_memory`."""
-    for name in names or ["tall", "wide", "wide:2GB"]:
+    for name in names or ["tall", "mid", "wide", "wide:2GB"]:
         base, _, size = name.partition(":")
         workload, store = bench.workload(base), bench.folder / f"{base}.zarr"
         if not store.exists():
@@ -57,9 +60,31 @@ def checkpoints(bench: Bench, names: list[str]) -> None:
         size = size or workload.gpu_memory or ""
         figures = isolated(_checkpoints, store, bench.budget(size) if size else None, bench.disk)
         bench.show(name, **figures)
-        bench.check(figures["share_of_interval"] <= _MOST_CHECKPOINT_SHARE, f"{name}: a checkpoint is cheap")
+        share = figures["checks_share_of_a_round"] + figures["share_of_interval"]
+        bench.check(share <= _MOST_SHARE, f"{name}: the self-check and checkpoints cost under 3%")
         bench.check(max(figures["resume_reads"], figures["resume_scans"]) <= 1, f"{name}: a resume takes one scan")
         bench.check(figures["sigterm_seconds"] <= _MOST_SECONDS_TO_STOP, f"{name}: SIGTERM stops it within seconds")
+
+
+@contextlib.contextmanager
+def _timed_checks() -> Iterator[list[list[float]]]:
+    """The seconds of each call of the self-check's two steps. All of starting a tree is counted."""
+    from oocgbm.boosting import rows, tree_export
+
+    def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            started = time.perf_counter()
+            result = function(*arguments)
+            seconds.append(time.perf_counter() - started)
+            return result
+
+        return call
+
+    steps, times = [(rows.TrainingRows, "start_trees"), (tree_export, "_check_totals")], [[], []]
+    with contextlib.ExitStack() as stack:
+        for (owner, name), seconds in zip(steps, times, strict=True):
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), seconds)))
+        yield times
 
 
 def _checkpoints(store: Path, budget: int | None, disk: Path) -> dict[str, Any]:
@@ -79,7 +104,8 @@ def _checkpoints(store: Path, budget: int | None, disk: Path) -> dict[str, Any]:
     signal.signal(signal.SIGTERM, lambda *_: None)  # `train` passes it on to this handler, and then returns.
     with tempfile.TemporaryDirectory(dir=disk) as folder:
         params = _params(budget) | {"checkpoint_dir": folder, "checkpoint_interval": "1h"}
-        first = oocgbm.train(params, oocgbm.Dataset(store), rounds).report
+        with _timed_checks() as check_seconds:
+            first = oocgbm.train(params, oocgbm.Dataset(store), rounds).report
         round_seconds = statistics.median(first["round_seconds"])
         size = sum(path.stat().st_size for path in Path(folder).iterdir())
         data, started = oocgbm.Dataset(store), time.perf_counter()
@@ -88,6 +114,7 @@ def _checkpoints(store: Path, budget: int | None, disk: Path) -> dict[str, Any]:
     return {
         "device": first["device_name"],
         "round_seconds": round_seconds,
+        "checks_share_of_a_round": sum(map(statistics.median, check_seconds)) / round_seconds,
         "checkpoint_seconds": first["checkpoint_seconds"],
         "share_of_interval": first["checkpoint_seconds"] / Params().checkpoint_interval,
         "bytes_a_round": size // rounds,
