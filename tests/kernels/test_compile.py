@@ -14,7 +14,7 @@ def compile_errors(source, architecture, *options):
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     options = [option.encode() for option in (*COMPILER_OPTIONS, f"-arch=sm_{architecture}", *options)]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytes(1 + nvrtc.nvrtcGetProgramLogSize(program)[1])  # NVRTC writes into it, and Python shares single bytes
     nvrtc.nvrtcGetProgramLog(program, log)
     nvrtc.nvrtcDestroyProgram(program)
     return log.decode() if status else None

@@ -155,7 +155,7 @@ def test_a_copy_damaged_on_its_way_to_the_gpu_blames_the_hardware(store, device,
         copy(address, arriving)
 
     monkeypatch.setattr(device, "copy", copy_badly)
-    message = "group 0 of row block 0 .* is sound on disk, but reached a simulated GPU damaged"
+    message = "group 0 of the tile .*0.0.0 is sound on disk, but reached the GPU damaged"
     with pytest.raises(DeviceError, match=message), paging(store, device, PLACES[place]) as (bins, _):
         assert_scan(device, bins, expected)
 

@@ -142,7 +142,6 @@ def allocated_bytes(plan, on_gpu):
             if (table.array_tiers[name] != Tier.DEVICE).any():
                 page = table.copied_page_groups * int(shape.copied_widths.max(initial=0))
                 held[Tier.DEVICE] += rows * (page if name == COPIED_BINS else size)
-        held[Tier.DEVICE] += 0 if "nodes" in shape.state_bytes else rows * 4 * plan.job.trees
     listed = plan.trees_at_once * max(max(table.span_rows) for table in plan.tables if table.shape.grows_trees)
     held[Tier.DEVICE] += 12 * listed + plan.histogram_bytes + plan.job.layout_bytes
     held[Tier.DEVICE] += plan.gpu_ring.slots * plan.gpu_ring.slot_bytes
