@@ -18,8 +18,8 @@ _LEAST_WORKING_BYTES = 8_000_000
 _TASK_BYTES, _TASK_BYTES_PER_COLUMN = 48_000_000, 1500
 # With more, its blocks only take fresh pages.
 _MOST_TASK_BYTES, _MOST_TASK_BYTES_PER_COLUMN = 512 << 20, 64 << 10
-# In the feature table, in the copy that values are compared with, and in the mask that makes the copy.
-_BYTES_PER_EDGE = 17
+# In the feature table, and for a while in a copy of it with a mask.
+_BYTES_PER_EDGE, _LASTING_BYTES_PER_EDGE = 17, 8
 # Sorting one feature: its values, the distinct ones with their counts, and the keys of the sample.
 SEARCH_BYTES_PER_SAMPLE_ROW = 48
 # Beyond these, more memory makes nothing faster.
@@ -44,6 +44,8 @@ class Budget:
     gpu_memory: int | None
     reader_bytes: int  # what an open file holds; one reader's share is not in `working`
     has_categories: bool
+    is_host_only: bool = False  # whether no block can be on a GPU
+    lent: int = 0  # of `working`, the room for edges that the first pass has not made yet
 
     @classmethod
     def plan(
@@ -56,7 +58,10 @@ class Budget:
         sample_rows: int = 0,
         has_categories: bool = False,
     ) -> Self:
-        """For a process with `memory`, by default this one. `edges` is the most that the features can have together."""
+        """For a process with `memory`, by default this one. `edges` is the most that the features can have together.
+
+        With `sample_rows` it is for the pass that makes those edges.
+        """
         columns = source.schema.width
         held = source.held_bytes + columns * _BYTES_PER_COLUMN + edges * _BYTES_PER_EDGE
         least = held + max(
@@ -66,14 +71,19 @@ class Budget:
         if memory < least:
             advice = "; a lower max_bin needs less" if 2 * edges * _BYTES_PER_EDGE > least else ""
             raise ParameterError(_too_small("host_memory", memory, columns, least) + advice)
+        # On a wide table the edges are most of the budget, and blocks of a few rows take many times as long.
+        lent = edges * _BYTES_PER_EDGE if sample_rows else 0
+        uncopied = edges * (_BYTES_PER_EDGE - _LASTING_BYTES_PER_EDGE) if source.is_files and not sample_rows else 0
         return cls(
-            memory - held,
+            memory - held + lent + uncopied,
             thread_count(params),
             8 * edges,
             columns,
             params.gpu_memory,
             source.held_bytes,
             has_categories,
+            source.is_files,
+            lent,
         )
 
     @property
@@ -86,7 +96,7 @@ class Budget:
         """One of so many that run side by side in the process."""
         useful = max(_MOST_TASK_BYTES, self.columns * _MOST_TASK_BYTES_PER_COLUMN)
         working = self.working if tasks == 1 else min(self.working // tasks - self.reader_bytes, useful)
-        return dataclasses.replace(self, working=working, threads=threads)
+        return dataclasses.replace(self, working=working, threads=threads, lent=self.lent * working // self.working)
 
     @property
     def reading(self) -> ReadLimits:
@@ -95,16 +105,16 @@ class Budget:
 
     @property
     def sample(self) -> int:
-        return self.working // 2 - self.counting
+        return (self.working - self.lent) // 2 - self.counting
 
     @property
     def counting(self) -> int:
         """For the distinct values of categorical features."""
-        return self.working // 4 if self.has_categories else 0
+        return (self.working - self.lent) // 4 if self.has_categories else 0
 
     @property
     def searching(self) -> int:
-        """For the edge search, which runs beside the sample but not the reader."""
+        """For the edge search, which runs beside the sample and the edges, but not the reader or their copy."""
         return self.working // 2
 
     def staging(self, on_gpu: bool) -> int:

@@ -53,17 +53,14 @@ def quarter_budget(device_type):
     return {"device_type": device_type, "gpu_memory" if device_type == "cuda" else "host_memory": "7MB"}
 
 
-@pytest.mark.parametrize("room", ["a quarter", "least"])
-def test_it_turns_itself_on_when_the_store_is_paged_and_saves_most_scans(wide, paging_device, room):
+def test_it_turns_itself_on_when_the_store_is_paged_and_saves_most_scans(wide, paging_device):
     params = QUIET | {"objective": "binary", "num_leaves": 15} | quarter_budget(paging_device)
-    plain = oocgbm.train(params | {"look_ahead": False}, wide, 20)
-    if room == "least":
-        params |= {"look_ahead": True}
-        params |= least_budgets(params, wide)
-    ahead = oocgbm.train(params, wide, 20)
-    assert trees_of(ahead) == trees_of(plain)
-    assert ahead.report["passes"] < 0.45 * plain.report["passes"]
-    assert ahead.report["bytes_scanned"] < 0.65 * plain.report["bytes_scanned"]
+    plain, forced = oocgbm.train(params | {"look_ahead": False}, wide, 20), params | {"look_ahead": True}
+    for job in (params, forced | least_budgets(forced, wide)):
+        ahead = oocgbm.train(job, wide, 20)
+        assert trees_of(ahead) == trees_of(plain)
+        assert ahead.report["passes"] < 0.45 * plain.report["passes"]
+        assert ahead.report["bytes_scanned"] < 0.65 * plain.report["bytes_scanned"]
 
 
 def test_it_stays_off_when_the_store_fits(wide):

@@ -16,7 +16,7 @@ from binning_reference import assert_same_store, expected_bins, in_batches, mixe
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source, build_store
 from oocgbm.params import Params
-from oocgbm_storage import StoreError
+from oocgbm_storage import Store, StoreError
 
 
 @settings(max_examples=25)
@@ -234,3 +234,12 @@ def test_cupy_and_numpy_batches_mix_and_keep_to_gpu_memory(binned):
     assert_same_store(binned(lambda: batches, label=0, gpu_memory="60MB"), binned(values, label=0))
     with pytest.raises(ParameterError, match=r"the least that would do is gpu_memory=\d+MB"):
         binned(lambda: batches, gpu_memory="1MB")
+
+
+def test_the_last_negative_edge_itself_is_binned_as_zero_from_a_file_and_from_a_table(tmp_path):
+    least_zero = -float(np.float32(1e-35))
+    table = np.tile([[0, -1], [0, np.nextafter(least_zero, -1)], [0, least_zero], [0, 0], [0, 1]], (9, 1))
+    np.save(tmp_path / "table.npy", table)
+    for name, source in {"file": tmp_path / "table.npy", "table": table[:, 1:]}.items():
+        build_store(source, tmp_path / name, {"verbosity": -1})
+        assert Store.open(tmp_path / name).read_feature_bins(0, [0])[0, :5].tolist() == [0, 1, 2, 2, 3]

@@ -13,6 +13,9 @@ from oocgbm_kernels.cpu.threads import compiled, run_ranges
 _TILE_ROWS = 64
 # Up to here, comparing a tile with every edge in vector registers beats a binary search.
 _MOST_EDGES_TO_COUNT = 32
+# LightGBM ends the last negative bin at this value, but predicts it as zero.
+_LEAST_ZERO = -float(np.float32(1e-35))
+_JUST_ABOVE_LEAST_ZERO = float(np.nextafter(_LEAST_ZERO, 0))
 
 _Matrix = tuple[np.ndarray, int, int]
 
@@ -87,7 +90,8 @@ def _pack(
             for slot in range(word_starts[group * GROUP_WORDS + word], word_starts[group * GROUP_WORDS + word + 1]):
                 first_cell = start * row_stride + columns[slot] * column_stride
                 for row in range(count):
-                    values[row] = cells[np.uint64(first_cell + row * row_stride)]
+                    value = np.float64(cells[np.uint64(first_cell + row * row_stride)])
+                    values[row] = _JUST_ABOVE_LEAST_ZERO if value == _LEAST_ZERO else value
                     bins[row] = 0
                 first_edge, candidates = edge_starts[slot], np.int64(edge_counts[slot])
                 if candidates <= _MOST_EDGES_TO_COUNT:

@@ -32,7 +32,7 @@ def _search_edges(table: FeatureTable) -> np.ndarray:
     """The edges that values are compared with.
 
     The last negative bin ends at -ZERO_THRESHOLD, as LightGBM's does. But prediction reads that very value as zero, so
-    it must fall in the bin of zero.
+    it must fall in the bin of zero. The CPU's kernel sees to that itself, and so needs no copy of the edges.
     """
     return np.where(table.edges == -ZERO_THRESHOLD, np.nextafter(-ZERO_THRESHOLD, -np.inf), table.edges)
 
@@ -173,7 +173,8 @@ class Packing:
     def __init__(self, scanner: Scanner, table: FeatureTable) -> None:
         self.scanner, self._table = scanner, table
         features = scanner.roles.features
-        self._plan = functools.lru_cache(1)(functools.partial(plan_runs, table, _search_edges(table), features))
+        edges = table.edges if scanner.budget.is_host_only else _search_edges(table)
+        self._plan = functools.lru_cache(1)(functools.partial(plan_runs, table, edges, features))
         self._lookups = {
             index: (features[index], CategoryLookup(table.categories[features[index]]))
             for index in np.flatnonzero(table.categorical[features]).tolist()
