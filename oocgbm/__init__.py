@@ -46,6 +46,12 @@ _HEAVY_EXPORTS = {
     "build_store": "oocgbm.ingest",
     "cv": "oocgbm.cross_validation",
     "train": "oocgbm.training",
+    **dict.fromkeys(("plot_importance", "plot_metric", "plot_split_value_histogram", "plot_tree"), "oocgbm.plotting"),
+    **{
+        prefix + kind: "oocgbm.sklearn"
+        for prefix in ("LGBM", "OOCGBM")
+        for kind in ("Classifier", "Model", "Ranker", "Regressor")
+    },
 }
 
 if not TYPE_CHECKING:

@@ -45,7 +45,9 @@ class Command:
 
 
 _TRAINING_ROLES = (
+    Role.OBJECTIVE,
     Role.BOOSTING,
+    Role.SAMPLING,
     Role.SCANS,
     Role.ROWS,
     Role.EVALUATION,

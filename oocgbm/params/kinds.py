@@ -88,12 +88,22 @@ def choice(spellings: Mapping[str, str], *, unimplemented: Iterable[str] = ()) -
         if word in refused:
             raise ValueError(f"{word} is not implemented")
         if callable(value):
-            raise ValueError("functions are not implemented")
+            raise ValueError("it cannot be a function")
         if word not in meanings:
             raise ValueError
         return meanings[word]
 
     return Kind("one of " + ", ".join(spellings), read)
+
+
+def list_of(kind: Kind, plural: str) -> Kind:
+    def read(value: Any) -> tuple[Any, ...]:
+        items = as_list(value.strip().strip("[]()") if isinstance(value, str) else value)
+        if isinstance(value, Mapping):
+            raise ValueError
+        return tuple(map(kind.read, items))
+
+    return Kind(f"{plural}, separated by commas", read)
 
 
 def or_auto(kind: Kind) -> Kind:
@@ -212,6 +222,16 @@ def _read_gpu_ids(value: Any) -> tuple[int, ...]:
     return ids
 
 
+def _read_feature_sets(value: Any) -> tuple[tuple[int, ...], ...]:
+    if isinstance(value, str):
+        if re.sub(r"\[[^][]*\]|[\s,]", "", value) not in ("", "[]"):
+            raise ValueError
+        value = re.findall(r"\[([^][]*)\]", value)
+    elif not all(isinstance(item, Iterable) for item in as_list(value)):
+        raise ValueError
+    return tuple(features for features in map(list_of(integer(0), "").read, value) if features)
+
+
 def _read_working_set(value: Any) -> int | float | str | None:
     if as_word(value) in ("auto", "off"):
         return "auto" if as_word(value) == "auto" else None
@@ -238,6 +258,16 @@ NUMBER = _number("a number", lambda value: True)
 POSITIVE = _number("a number > 0", lambda value: value > 0)
 NON_NEGATIVE = _number("a number >= 0", lambda value: value >= 0)
 FRACTION = _number("a number > 0 and <= 1", lambda value: 0 < value <= 1)
+SHARE = _number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+TWEEDIE_POWER = _number("a number >= 1 and < 2", lambda value: 1 <= value < 2)
+NUMBERS = list_of(NUMBER, "numbers")
+DIRECTIONS = list_of(integer(-1, 1), "-1, 0 or 1 for each feature")
+BIN_COUNTS = list_of(integer(2, 65535), "integers from 2 to 65535")
+POSITIONS = Kind(
+    "integers >= 1, separated by commas",
+    lambda value: tuple(sorted(set(list_of(integer(1), "").read(value)))) or (1, 2, 3, 4, 5),
+)
+FEATURE_SETS = Kind("lists of feature numbers, such as [0,1],[1,2,3]", _read_feature_sets)
 SEED = Kind("a 32-bit integer", integer(-(2**31), 2**32 - 1).read)
 BOOLEAN = Kind("true or false", _read_boolean)
 SIZE = Kind("a size such as 6GB or 512MiB", _read_size)
@@ -260,39 +290,58 @@ ENCODING = Kind("an encoding such as cp1251 or shift_jis", _read_encoding)
 WORDS = Kind("words, separated by commas", _read_words)
 DEVICE = choice({"auto": "", "cpu": "", "cuda": "gpu"})
 
-_SHARED_UNIMPLEMENTED = (
-    "huber fair poisson quantile mape mean_absolute_percentage_error gamma tweedie cross_entropy xentropy "
-    "cross_entropy_lambda xentlambda lambdarank rank_xendcg xendcg xe_ndcg xe_ndcg_mart xendcg_mart"
-)
-_L1 = "mean_absolute_error mae regression_l1"
-_ONE_VERSUS_ALL = "multiclassova multiclass_ova ova ovr"
-_NOTHING = "none null custom na"
+BOOSTING = choice({"gbdt": "gbrt", "rf": "random_forest", "goss": ""}, unimplemented=["dart"])
+
+_UNIMPLEMENTED_RANKING = "rank_xendcg xendcg xe_ndcg xe_ndcg_mart xendcg_mart"
+_ONE_VERSUS_ALL = "multiclass_ova ova ovr"
+_NOTHING = "null na"
+_REGRESSIONS = {
+    "huber": "",
+    "fair": "",
+    "quantile": "",
+    "mape": "mean_absolute_percentage_error",
+    "poisson": "",
+    "gamma": "",
+    "tweedie": "",
+}
 
 OBJECTIVE = choice(
     {
         "regression": "regression_l2 l2 mean_squared_error mse l2_root root_mean_squared_error rmse",
+        "regression_l1": "l1 mean_absolute_error mae",
+        **_REGRESSIONS,
         "binary": "",
         "multiclass": "softmax",
+        "multiclassova": _ONE_VERSUS_ALL,
+        "cross_entropy": "xentropy",
+        "lambdarank": "",
+        "custom": f"none {_NOTHING}",
     },
-    unimplemented=f"{_SHARED_UNIMPLEMENTED} l1 {_L1} {_ONE_VERSUS_ALL} {_NOTHING}".split(),
+    unimplemented=f"cross_entropy_lambda xentlambda {_UNIMPLEMENTED_RANKING}".split(),
 )
 # An objective's name also names its default metric.
 _METRIC = choice(
     {
         "l2": "mean_squared_error mse regression_l2 regression",
         "rmse": "root_mean_squared_error l2_root",
-        "l1": _L1,
+        "l1": "mean_absolute_error mae regression_l1",
+        "r2": "",
+        **_REGRESSIONS,
+        "gamma_deviance": "",
         "binary_logloss": "binary",
         "binary_error": "",
         "auc": "",
-        "multi_logloss": f"multiclass softmax {_ONE_VERSUS_ALL}",
+        "average_precision": "",
+        "multi_logloss": f"multiclass softmax multiclassova {_ONE_VERSUS_ALL}",
         "multi_error": "",
-        "none": _NOTHING,
+        "auc_mu": "",
+        "cross_entropy": "xentropy",
+        "kullback_leibler": "kldiv",
+        "ndcg": f"lambdarank {_UNIMPLEMENTED_RANKING}",
+        "map": "mean_average_precision",
+        "none": f"custom {_NOTHING}",
     },
-    unimplemented=(
-        f"{_SHARED_UNIMPLEMENTED} gamma_deviance ndcg map mean_average_precision average_precision r2 auc_mu "
-        "kullback_leibler kldiv"
-    ).split(),
+    unimplemented=["cross_entropy_lambda", "xentlambda"],
 )
 
 

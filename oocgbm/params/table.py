@@ -18,7 +18,9 @@ from oocgbm_storage.remote.path import RemotePath
 class Role(enum.Enum):
     """What a parameter acts on. The values are the headings in `--help` and in the reference page."""
 
+    OBJECTIVE = "Objective"
     BOOSTING = "Boosting"
+    SAMPLING = "Sampling rows and features"
     SCANS = "Fewer scans"
     ROWS = "Part of the data"
     EVALUATION = "Evaluation"
@@ -57,18 +59,37 @@ def _declare(role: Role) -> Any:
     return declare
 
 
-_boosting, _scans, _rows, _evaluation, _folds, _long_runs = map(_declare, list(Role)[:6])
-_text, _columns, _binning, _store, _prediction, _rates, _machine = map(_declare, list(Role)[6:])
+_objective, _boosting, _sampling, _scans, _rows, _evaluation, _folds, _long_runs = map(_declare, list(Role)[:8])
+_text, _columns, _binning, _store, _prediction, _rates, _machine = map(_declare, list(Role)[8:])
 
 
 @dataclass(frozen=True)
 class Params:
     """Checked and normalised parameters. Make one with `parse`, and a changed one with `updated`."""
 
-    objective: str = _boosting("regression", kinds.OBJECTIVE, "The loss.", "objective_type app application loss")
-    num_class: int = _boosting(1, integer(1, 2**31 - 1), "Classes, for the multiclass objective.", "num_classes")
-    sigmoid: float = _boosting(1.0, POSITIVE, "Slope of the binary objective's sigmoid.")
-    boost_from_average: bool = _boosting(True, BOOLEAN, "Start from the best constant score instead of 0.")
+    objective: str = _objective(
+        "regression", kinds.OBJECTIVE, "The loss; in Python also a function.", "objective_type app application loss"
+    )
+    num_class: int = _objective(1, integer(1, 2**31 - 1), "Classes, for the multiclass objectives.", "num_classes")
+    boost_from_average: bool = _objective(True, BOOLEAN, "Start from the best constant score instead of 0.")
+    sigmoid: float = _objective(1.0, POSITIVE, "Slope of the sigmoid in binary, multiclassova and lambdarank.")
+    is_unbalance: bool = _objective(
+        False, BOOLEAN, "Weigh the rarer class up, in binary and multiclassova.", "unbalance unbalanced_sets"
+    )
+    scale_pos_weight: float = _objective(1.0, POSITIVE, "Weight of the positive class, in binary and multiclassova.")
+    alpha: float = _objective(0.9, POSITIVE, "The quantile, or where huber turns linear.")
+    fair_c: float = _objective(1.0, POSITIVE, "The scale of the fair loss.")
+    poisson_max_delta_step: float = _objective(0.7, POSITIVE, "Damps the steps of poisson.")
+    tweedie_variance_power: float = _objective(1.5, kinds.TWEEDIE_POWER, "From 1, as poisson, towards 2, as gamma.")
+    lambdarank_truncation_level: int = _objective(
+        30, integer(1), "A pair counts if one of it is among this many top rows."
+    )
+    lambdarank_norm: bool = _objective(True, BOOLEAN, "Even out the gradients of large and small queries.")
+    label_gain: tuple[float, ...] = _objective((), kinds.NUMBERS, "The gain of each relevance; by default 2^label - 1.")
+
+    boosting: str = _boosting(
+        "gbdt", kinds.BOOSTING, "rf averages trees that all fit the labels: a random forest.", "boosting_type boost"
+    )
     num_iterations: int = _boosting(
         100,
         integer(1),
@@ -104,17 +125,57 @@ class Params:
     min_data_per_group: int = _boosting(100, integer(1), "Fewest rows in each group of categories that is tried.")
     cat_smooth: float = _boosting(10.0, NON_NEGATIVE, "Damps the categories that have few rows.")
     cat_l2: float = _boosting(10.0, NON_NEGATIVE, "Further L2 penalty in splits on many categories.")
-    bagging_fraction: float = _boosting(
-        1.0, FRACTION, "Share of the rows in a bag; needs bagging_freq.", "sub_row subsample bagging"
+    monotone_constraints: tuple[int, ...] = _boosting(
+        (),
+        kinds.DIRECTIONS,
+        "For each feature: 1 if the score must rise with it, -1 if it must fall, or 0.",
+        "mc monotone_constraint monotonic_cst",
     )
-    bagging_freq: int = _boosting(0, integer(), "Rounds between new bags; 0 is no bagging.", "subsample_freq")
-    feature_fraction: float = _boosting(
-        1.0, FRACTION, "Share of the features that each tree may use.", "sub_feature colsample_bytree"
+    monotone_constraints_method: str = _boosting(
+        "basic",
+        kinds.choice({"basic": "", "intermediate": "", "advanced": ""}),
+        "Only basic is implemented.",
+        "monotone_constraining_method mc_method",
+    )
+    monotone_penalty: float = _boosting(
+        0.0,
+        NON_NEGATIVE,
+        "Holds monotone features back from about this many top levels.",
+        "monotone_splits_penalty ms_penalty mc_penalty",
+    )
+    interaction_constraints: tuple[tuple[int, ...], ...] = _boosting(
+        (), kinds.FEATURE_SETS, "The features of a branch must all be in one of these sets."
     )
     feature_pre_filter: bool = _boosting(True, BOOLEAN, "Skip features that min_data_in_leaf makes unsplittable.")
-    seed: int | None = _boosting(None, SEED, "Derives the seeds that are not given.", "random_seed random_state")
-    bagging_seed: int = _boosting(3, SEED, "Seed of the bags.", "bagging_fraction_seed")
-    feature_fraction_seed: int = _boosting(2, SEED, "Seed of each tree's features.")
+
+    data_sample_strategy: str = _sampling(
+        "bagging", kinds.choice({"bagging": "", "goss": ""}), "goss draws each round's rows by their gradients."
+    )
+    bagging_fraction: float = _sampling(
+        1.0, FRACTION, "Share of the rows in a bag; needs bagging_freq.", "sub_row subsample bagging"
+    )
+    pos_bagging_fraction: float = _sampling(
+        1.0, FRACTION, "The same for the positive rows of binary.", "pos_sub_row pos_subsample pos_bagging"
+    )
+    neg_bagging_fraction: float = _sampling(
+        1.0, FRACTION, "The same for its negative rows.", "neg_sub_row neg_subsample neg_bagging"
+    )
+    bagging_freq: int = _sampling(0, integer(), "Rounds between new bags; 0 is no bagging.", "subsample_freq")
+    top_rate: float = _sampling(
+        0.2, kinds.SHARE, "Share of the rows, those with the largest gradients, that goss keeps."
+    )
+    other_rate: float = _sampling(0.1, kinds.SHARE, "Share of the rows that goss draws from the rest.")
+    feature_fraction: float = _sampling(
+        1.0, FRACTION, "Share of the features that each tree may use.", "sub_feature colsample_bytree"
+    )
+    feature_fraction_bynode: float = _sampling(
+        1.0, FRACTION, "Share of a tree's features that each node may use.", "sub_feature_bynode colsample_bynode"
+    )
+    extra_trees: bool = _sampling(False, BOOLEAN, "Try one random threshold of each feature in a node.", "extra_tree")
+    seed: int | None = _sampling(None, SEED, "Derives the seeds that are not given.", "random_seed random_state")
+    bagging_seed: int = _sampling(3, SEED, "Seed of the bags, and of goss.", "bagging_fraction_seed")
+    feature_fraction_seed: int = _sampling(2, SEED, "Seed of each tree's and each node's features.")
+    extra_seed: int = _sampling(6, SEED, "Seed of the thresholds of extra_trees.")
 
     look_ahead: bool | None = _scans(
         None, or_auto(BOOLEAN), "Guess each tree on resident features, then check it in a scan. The trees are the same."
@@ -144,6 +205,15 @@ class Params:
         False, BOOLEAN, "Measure the training data too.", "training_metric is_training_metric train_metric"
     )
     multi_error_top_k: int = _evaluation(1, integer(1), "multi_error accepts a class among the top k.")
+    eval_at: tuple[int, ...] = _evaluation(
+        (1, 2, 3, 4, 5),
+        kinds.POSITIONS,
+        "The top rows that ndcg and map look at.",
+        "ndcg_eval_at ndcg_at map_eval_at map_at",
+    )
+    auc_mu_weights: tuple[float, ...] = _evaluation(
+        (), kinds.NUMBERS, "For auc_mu, the cost of each confusion of classes, row by row; by default 1."
+    )
     early_stopping_round: int = _evaluation(
         0,
         integer(),
@@ -152,6 +222,9 @@ class Params:
     )
     early_stopping_min_delta: float = _evaluation(0.0, NON_NEGATIVE, "An improvement must be larger than this.")
     first_metric_only: bool = _evaluation(False, BOOLEAN, "Stop early on the first metric alone.")
+    saved_feature_importance_type: int = _evaluation(
+        0, integer(0, 1), "The model file ranks features by their splits (0) or by their gain (1)."
+    )
     report: str | None = _evaluation(None, PATH, "Write a JSON summary of the run here.")
 
     nfold: int = _folds(5, integer(2, 2**15 - 1), "How many folds.")
@@ -207,11 +280,13 @@ class Params:
     max_bin: int = _binning(
         255, integer(2, 65535), "Most bins for a feature. Up to 16 take half a byte, and up to 256 one.", "max_bins"
     )
+    max_bin_by_feature: tuple[int, ...] = _binning((), kinds.BIN_COUNTS, "max_bin for each feature in turn.")
     min_data_in_bin: int = _binning(3, integer(1), "Fewest sampled rows in a bin.")
     bin_construct_sample_cnt: int = _binning(
         200000, integer(1), "Rows sampled to place the edges.", "subsample_for_bin"
     )
     use_missing: bool = _binning(True, BOOLEAN, "Give NaN a bin of its own, instead of reading it as 0.")
+    zero_as_missing: bool = _binning(False, BOOLEAN, "Treat 0 as missing too, as absent entries of sparse data are.")
     data_random_seed: int = _binning(1, SEED, "Seed of that sample.", "data_seed")
 
     reference: str | None = _store(None, PATH, "Take the bin edges of this store, as validation data must.")
@@ -222,6 +297,15 @@ class Params:
 
     predict_raw_score: bool = _prediction(
         False, BOOLEAN, "Give scores before the sigmoid or softmax.", "is_predict_raw_score predict_rawscore raw_score"
+    )
+    predict_leaf_index: bool = _prediction(
+        False, BOOLEAN, "Give the leaf that a row ends in, for each tree.", "is_predict_leaf_index leaf_index"
+    )
+    predict_contrib: bool = _prediction(
+        False, BOOLEAN, "Give each feature's SHAP value, and then the expected score.", "is_predict_contrib contrib"
+    )
+    predict_disable_shape_check: bool = _prediction(
+        False, BOOLEAN, "Accept data with more or fewer columns than the model has features."
     )
     start_iteration_predict: int = _prediction(0, integer(), "The first round to use, from 0.")
     num_iteration_predict: int = _prediction(-1, integer(), "How many rounds to use; 0 or less is all.")
@@ -284,6 +368,8 @@ class Params:
     def updated(self, mapping: Mapping[str, Any], *, strict: bool = False) -> "Params":
         """A copy with these settings on top, and the defaults that depend on them derived again."""
         settings = {**self.settings, **_implemented(canonical_names(mapping, strict=strict))}
+        if callable(settings.get("objective")):
+            settings["objective"] = "custom"  # `train` keeps the function
         values = {name: _read(name, value) for name, value in settings.items()}
         if not kinds.as_list(settings.get("metric", "")):
             values["metric"] = kinds.METRICS.read(values.get("objective", self.objective))
@@ -298,7 +384,7 @@ class Params:
 
     def for_model(self) -> dict[str, str]:
         """What decides the trees, as the `parameters:` section of a model file writes it."""
-        names = [*_names_with(Role.BOOSTING), *_EARLY_STOPPING, *_names_with(Role.BINNING)]
+        names = [*_names_with(Role.OBJECTIVE, Role.BOOSTING, Role.SAMPLING), *_EARLY_STOPPING, *self.for_binning()]
         if self.working_set_features or self.working_set_rows:
             names += ["working_set_features", "working_set_rows", "working_set_refresh"]
         return {name: _model_text(getattr(self, name)) for name in names if getattr(self, name) is not None}
@@ -326,7 +412,14 @@ PARAMETERS: dict[str, Parameter] = {
     field.name: field.metadata["parameter"] for field in dataclasses.fields(Params) if field.metadata
 }
 _NAMES = Names((name, *parameter.aliases) for name, parameter in PARAMETERS.items())
-_EARLY_STOPPING = ("metric", "early_stopping_round", "early_stopping_min_delta", "first_metric_only")
+_EARLY_STOPPING = (
+    "metric",
+    "eval_at",
+    "auc_mu_weights",
+    "early_stopping_round",
+    "early_stopping_min_delta",
+    "first_metric_only",
+)
 
 
 def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict[str, Any]:
@@ -339,8 +432,8 @@ def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict
     return _NAMES.resolve(settings, strict=strict)
 
 
-def _names_with(role: Role) -> list[str]:
-    return [name for name, parameter in PARAMETERS.items() if parameter.role is role]
+def _names_with(*roles: Role) -> list[str]:
+    return [name for name, parameter in PARAMETERS.items() if parameter.role in roles]
 
 
 TEXT_OPTIONS = tuple(_names_with(Role.TEXT))
@@ -369,20 +462,28 @@ def _read(name: str, value: Any) -> Any:
 
 
 def _derived_seeds(seed: int) -> dict[str, int]:
-    """The first draws of LightGBM's generator. The third is for dart."""
+    """The first draws of LightGBM's generator. The third is for dart, and the fifth for rank_xendcg."""
     draws = []
-    for _ in range(4):
+    for _ in range(6):
         seed = (214013 * seed + 2531011) % 2**32
         draws.append(((seed >> 16) & 32767) % 32767)
-    return {"data_random_seed": draws[0], "bagging_seed": draws[1], "feature_fraction_seed": draws[3]}
+    return {
+        "data_random_seed": draws[0],
+        "bagging_seed": draws[1],
+        "feature_fraction_seed": draws[3],
+        "extra_seed": draws[5],
+    }
 
 
 def _reconciled(params: Params) -> Params:
     """LightGBM's rules that span several parameters."""
-    if params.objective == "multiclass" and params.num_class < 2:
-        raise ParameterError("objective=multiclass needs num_class, the number of classes (2 or more)")
-    if params.objective != "multiclass" and params.num_class != 1:
+    is_multiclass = params.objective in ("multiclass", "multiclassova")
+    if is_multiclass and params.num_class < 2:
+        raise ParameterError(f"objective={params.objective} needs num_class, the number of classes (2 or more)")
+    if not is_multiclass and params.objective != "custom" and params.num_class != 1:
         raise ParameterError(f"num_class={params.num_class} needs objective=multiclass, not {params.objective}")
+    if params.boosting == "goss":
+        params = dataclasses.replace(params, boosting="gbdt", data_sample_strategy="goss")
     least_rows = 2 if params.path_smooth > 1e-15 else 1 if params.min_sum_hessian_in_leaf <= 1e-15 else 0
     return dataclasses.replace(
         params, min_data_in_leaf=max(params.min_data_in_leaf, least_rows), num_threads=max(params.num_threads, 0)
@@ -391,7 +492,7 @@ def _reconciled(params: Params) -> Params:
 
 def _model_text(value: Any) -> str:
     if isinstance(value, tuple):
-        return ",".join(map(str, value))
+        return ",".join(f"[{_model_text(item)}]" if isinstance(item, tuple) else _model_text(item) for item in value)
     if isinstance(value, bool):
         return str(int(value))
     return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
