@@ -1,6 +1,7 @@
 """What a store knows of each feature: its bins, and its place in a packed row."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -170,6 +171,17 @@ class FeatureTable:
 
     def edges_of(self, feature: int) -> np.ndarray:
         return self.edges[self.edge_offsets[feature] : self.edge_offsets[feature + 1]]
+
+    @functools.cached_property
+    def nan_bins(self) -> np.ndarray:
+        """int32: where a numerical feature's NaN lands. Without a NaN bin, that is the bin of zero."""
+        negative_edges = np.zeros(len(self), np.int32)
+        starts, lasts = self.edge_offsets[:-1], self.edge_offsets[1:] - 1
+        step = 1 << int(self.num_bins.max()).bit_length() if len(self.edges) else 0
+        while step := step // 2:
+            negative_edges += step * (self.edges[np.minimum(starts + negative_edges + step - 1, lasts)] < 0)
+        bins = np.where(self.missing == MISSING_NAN, self.num_bins - 1, negative_edges)
+        return np.where(self.categorical, np.int32(0), bins)
 
     def same_bins(self, other: "FeatureTable") -> bool:
         """Whether both tables turn any row into the same packed bytes. Names and statistics do not count."""
