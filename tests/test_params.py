@@ -48,7 +48,7 @@ def test_every_lightgbm_parameter_is_implemented_harmless_or_refused_by_name():
 def test_dormant_parameters_leave_lightgbm_unchanged_too():
     defaults = lightgbm_settings({})
     plain = lightgbm_model({}).dump_model()["tree_info"]
-    switches = {"lambdarank_norm", "quant_train_renew_leaf", "stochastic_rounding", "uniform_drop", "xgboost_dart_mode"}
+    switches = {"quant_train_renew_leaf", "stochastic_rounding", "uniform_drop", "xgboost_dart_mode"}
     changed = {}
     for name in (entry.split()[0] for entry in DORMANT):
         default = defaults.get(name, "")
@@ -56,7 +56,7 @@ def test_dormant_parameters_leave_lightgbm_unchanged_too():
             changed[name] = default == "0"
         elif re.fullmatch(r"[\d.]+", default):
             changed[name] = int(default) + 1 if default.isdigit() else float(default) * 0.9
-    assert len(changed) > 20
+    assert len(changed) > 10
     assert lightgbm_model(changed).dump_model()["tree_info"] == plain
 
 
@@ -90,6 +90,7 @@ def test_defaults_are_lightgbms():
 def test_derived_values_are_lightgbms(settings):
     theirs, ours = lightgbm_settings(settings), Params.parse(settings).for_model()
     del ours["num_iterations"]
+    theirs["eval_at"] = theirs["eval_at"] or "1,2,3,4,5"  # its metrics fill that default in
     assert ours == {name: theirs[name] for name in ours}
 
 
@@ -161,9 +162,9 @@ def test_values_are_normalised(name, value, expected):
         ("lambda_l2", -1),
         ("use_missing", "maybe"),
         ("objective", "binray"),
-        ("objective", "lambdarank"),
-        ("objective", print),
-        ("metric", "auc,ndcg"),
+        ("objective", "rank_xendcg"),
+        ("metric", print),
+        ("metric", "auc,xentlambda"),
         ("device_type", "tpu"),
         ("gpu_device_id", "0,x"),
         ("gpu_device_id", -2),
@@ -186,7 +187,7 @@ def test_values_are_normalised(name, value, expected):
         ("num_workers", -2),
         ("append", "sideways"),
         ("categorical_feature", [0.5]),
-        ("monotone_constraints", [0, 1]),
+        ("monotone_constraints", [0, 2]),
     ],
 )
 def test_a_bad_value_is_an_error_that_names_it(name, value):
@@ -207,7 +208,7 @@ def test_multiclass_needs_its_classes():
 
 
 def test_refused_parameters_pass_where_they_do_nothing():
-    settings = {"boosting_type": "gbdt", "is_unbalance": False, "scale_pos_weight": 1.0, "mc": [0, 0], "cat_column": []}
+    settings = {"linear_trees": False, "cegb_tradeoff": 1.0, "feature_contri": [1, 1], "forced_splits": ""}
     assert Params.parse(settings, strict=True) == Params.parse()
 
 

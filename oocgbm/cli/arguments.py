@@ -96,7 +96,7 @@ def _check_counts(command: Command, inputs: list[str], output: str) -> None:
         problem = f"{command.inputs[len(inputs)].rstrip('.')} is missing"
     elif len(inputs) > len(command.inputs) and not takes_more:
         problem = f"unexpected argument {inputs[len(command.inputs)]!r}"
-    elif command.output and not output:
+    elif command.needs_output and not output:
         problem = f"-o {command.output} is missing"
     elif output and not command.output:
         problem = f"{command.name} writes no file, so it takes no -o"

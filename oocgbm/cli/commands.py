@@ -16,7 +16,7 @@ class Command:
     summary: str
     details: str
     inputs: tuple[str, ...] = ()  # the last may end in "...", for one or more, or be in brackets, if optional
-    output: str | None = None
+    output: str | None = None  # in brackets, if optional
     switches: dict[str, str] = field(default_factory=dict)
     roles: tuple[Role, ...] = ()
     also: tuple[str, ...] = ()  # parameters of other roles that apply
@@ -24,9 +24,14 @@ class Command:
     refused: tuple[str, ...] = ("rows", "valid_rows")
 
     @property
+    def needs_output(self) -> bool:
+        return self.output is not None and not self.output.startswith("[")
+
+    @property
     def usage(self) -> str:
         words = ["oocgbm", self.name, *self.inputs]
-        words += [f"-o {self.output}"] if self.output else []
+        if self.output:
+            words.append(f"-o {self.output}" if self.needs_output else f"[-o {self.output.strip('[]')}]")
         words += [f"[--{switch}]" for switch in self.switches]
         return " ".join(words + (["[key=value ...]"] if self.roles else []))
 
@@ -106,6 +111,16 @@ COMMANDS = {
             inputs=("MODEL", "DATA"),
             output="OUT",
             roles=(Role.PREDICTION, Role.TEXT, Role.COLUMNS, Role.MACHINE),
+        ),
+        Command(
+            "inspect",
+            "Summarise a model and its top features",
+            "With -o it writes one self-contained HTML page. With report=FILE, the report of the run that trained "
+            "MODEL, the page also has the learning curves and where the time went.",
+            inputs=("MODEL",),
+            output="[PAGE]",
+            roles=(Role.MACHINE,),
+            also=("report",),
         ),
         Command(
             "info",

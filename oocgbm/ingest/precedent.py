@@ -7,7 +7,7 @@ from typing import Any, Self
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.roles.name_matching import ABSENT, match_names
 from oocgbm.model import Model
-from oocgbm.params.table import Params, parse_text_options
+from oocgbm.params import Params, parse_text_options
 from oocgbm_storage import Store
 
 

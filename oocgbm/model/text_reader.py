@@ -13,7 +13,7 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.names import decode_names
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
-from oocgbm.params.table import parse_text_options
+from oocgbm.params import parse_text_options
 from oocgbm_storage.locations import Location
 
 _INT32_MAX = 2**31 - 1

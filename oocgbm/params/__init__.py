@@ -1,5 +1,7 @@
 """Parameters: declared once in `table`, and read from there by Python, the command line and the reference page."""
 
-from oocgbm.params.table import PARAMETERS, Params, Role, canonical_names
+from oocgbm.params.declaration import Role
+from oocgbm.params.parsing import TEXT_OPTIONS, Params, canonical_names, parse_text_options
+from oocgbm.params.table import PARAMETERS
 
-__all__ = ["PARAMETERS", "Params", "Role", "canonical_names"]
+__all__ = ["PARAMETERS", "TEXT_OPTIONS", "Params", "Role", "canonical_names", "parse_text_options"]

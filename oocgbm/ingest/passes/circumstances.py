@@ -9,8 +9,7 @@ import xxhash
 
 from oocgbm.ingest.source import reading_file
 from oocgbm.locations import locate
-from oocgbm.params import Params
-from oocgbm.params.table import PARAMETERS, Role
+from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.version import __version__
 from oocgbm_storage import Store
 from oocgbm_storage.locations import Location, files_in, full_name

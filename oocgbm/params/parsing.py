@@ -1,0 +1,151 @@
+"""`Params`: a user's settings, checked against the table and completed with its defaults."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from oocgbm.errors import ParameterError
+from oocgbm.params import kinds
+from oocgbm.params.declaration import Role, as_text
+from oocgbm.params.names import Names
+from oocgbm.params.table import PARAMETERS, Table
+from oocgbm.params.unimplemented import NEUTRAL_VALUES, is_neutral
+from oocgbm_storage.remote.credentials import HIDDEN, Concealed, conceal
+from oocgbm_storage.remote.path import RemotePath
+
+
+@dataclass(frozen=True)
+class Params(Table):
+    """Checked and normalised parameters. Make one with `parse`, and a changed one with `updated`."""
+
+    # What the user set, under canonical names and before any default was derived from it.
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    @classmethod
+    def parse(cls, mapping: "Mapping[str, Any] | Params | None" = None, *, strict: bool = False) -> "Params":
+        """Check text or typed values. An unknown name is an error if `strict`, and otherwise a warning."""
+        if isinstance(mapping, Params):
+            return mapping
+        return cls().updated({} if mapping is None else mapping, strict=strict)
+
+    def updated(self, mapping: Mapping[str, Any], *, strict: bool = False) -> "Params":
+        """A copy with these settings on top, and the defaults that depend on them derived again."""
+        settings = {**self.settings, **_implemented(canonical_names(mapping, strict=strict))}
+        if callable(settings.get("objective")):
+            settings["objective"] = "custom"  # `train` keeps the function
+        values = {name: _read(name, value) for name, value in settings.items()}
+        if not kinds.as_list(settings.get("metric", "")):
+            values["metric"] = kinds.METRICS.read(values.get("objective", self.objective))
+        if "seed" in values:
+            values = _derived_seeds(values["seed"]) | values
+        return _reconciled(Params(**values, settings=settings))
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The canonical names that the user set."""
+        return frozenset(self.settings)
+
+    def for_model(self) -> dict[str, str]:
+        """What decides the trees, as the `parameters:` section of a model file writes it."""
+        names = [*_names_with(Role.OBJECTIVE, Role.BOOSTING, Role.SAMPLING), *_EARLY_STOPPING, *self.for_binning()]
+        if self.working_set_features or self.working_set_rows:
+            names += ["working_set_features", "working_set_rows", "working_set_refresh"]
+        return {name: as_text(getattr(self, name)) for name in names if getattr(self, name) is not None}
+
+    def without_credentials(self) -> "Params":
+        def plain(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(plain, value))
+            return str(value) if isinstance(value, Concealed | RemotePath) else value
+
+        return Params.parse({name: plain(value) for name, value in self.settings.items() if name != "storage_options"})
+
+    def refuse(self, names: Iterable[str], action: str) -> None:
+        """For settings that `action` cannot honour, and whose result would be mistaken for one that did."""
+        for name in names:
+            if value := getattr(self, name):
+                raise ParameterError(f"{name}={as_text(value)} does not apply to {action}: leave it out")
+
+    def for_binning(self) -> dict[str, Any]:
+        """What decides the bin edges, as a store records it."""
+        return {name: getattr(self, name) for name in _names_with(Role.BINNING)}
+
+
+_NAMES = Names((name, *parameter.aliases) for name, parameter in PARAMETERS.items())
+_EARLY_STOPPING = (
+    "metric",
+    "eval_at",
+    "auc_mu_weights",
+    "early_stopping_round",
+    "early_stopping_min_delta",
+    "first_metric_only",
+)
+
+
+def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict[str, Any]:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"parameters must be a dictionary, not {type(mapping).__name__}")
+    # From here on, no value prints a credential.
+    settings = {name: conceal(value) for name, value in mapping.items()}
+    if settings.get("storage_options") is not None:
+        settings["storage_options"] = _read("storage_options", settings["storage_options"])
+    return _NAMES.resolve(settings, strict=strict)
+
+
+def _names_with(*roles: Role) -> list[str]:
+    return [name for name, parameter in PARAMETERS.items() if parameter.role in roles]
+
+
+TEXT_OPTIONS = tuple(_names_with(Role.TEXT))
+
+
+def parse_text_options(recorded: Mapping[str, Any]) -> Params:
+    """As a store or a model records them. Any other name is passed over."""
+    return Params.parse({name: value for name, value in recorded.items() if name in TEXT_OPTIONS})
+
+
+def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
+    for name, value in settings.items():
+        if name in NEUTRAL_VALUES and not is_neutral(name, value):
+            raise ParameterError(f"{name}={value} is not implemented, and ignoring it would give another result")
+    return {name: value for name, value in settings.items() if name in PARAMETERS}
+
+
+def _read(name: str, value: Any) -> Any:
+    kind = PARAMETERS[name].kind
+    try:
+        return kind.read(value)
+    except ValueError as error:
+        reason = f"{error}; " if error.args else ""
+        shown = HIDDEN if name == "storage_options" else value
+        raise ParameterError(f"{name}={shown}: {reason}expected {kind.description}") from None
+
+
+def _derived_seeds(seed: int) -> dict[str, int]:
+    """The first draws of LightGBM's generator. The third is for dart, and the fifth for rank_xendcg."""
+    draws = []
+    for _ in range(6):
+        seed = (214013 * seed + 2531011) % 2**32
+        draws.append(((seed >> 16) & 32767) % 32767)
+    return {
+        "data_random_seed": draws[0],
+        "bagging_seed": draws[1],
+        "feature_fraction_seed": draws[3],
+        "extra_seed": draws[5],
+    }
+
+
+def _reconciled(params: Params) -> Params:
+    """LightGBM's rules that span several parameters."""
+    is_multiclass = params.objective in ("multiclass", "multiclassova")
+    if is_multiclass and params.num_class < 2:
+        raise ParameterError(f"objective={params.objective} needs num_class, the number of classes (2 or more)")
+    if not is_multiclass and params.objective != "custom" and params.num_class != 1:
+        raise ParameterError(f"num_class={params.num_class} needs objective=multiclass, not {params.objective}")
+    if params.boosting == "goss":
+        params = dataclasses.replace(params, boosting="gbdt", data_sample_strategy="goss")
+    least_rows = 2 if params.path_smooth > 1e-15 else 1 if params.min_sum_hessian_in_leaf <= 1e-15 else 0
+    return dataclasses.replace(
+        params, min_data_in_leaf=max(params.min_data_in_leaf, least_rows), num_threads=max(params.num_threads, 0)
+    )
