@@ -12,7 +12,7 @@ from oocgbm import progress
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.locations import locate
-from oocgbm.model import Model
+from oocgbm.model import Model, dump
 from oocgbm.model.pandas_categories import known_lists
 from oocgbm.model.predictor import Predictor
 from oocgbm.model.text_reader import parse_model, read_model
@@ -153,6 +153,27 @@ class Booster:
     ) -> str:
         """The text that `save_model` writes."""
         return model_text(self._select(start_iteration, num_iteration), importance_type)
+
+    def dump_model(
+        self,
+        num_iteration: int | None = None,
+        start_iteration: int = 0,
+        importance_type: str = "split",
+        object_hook: dump.Hook | None = None,
+    ) -> dict[str, Any]:
+        """The model as nested dictionaries, in the layout of LightGBM's JSON."""
+        model = self._select(start_iteration, num_iteration)
+        return dump.dump_model(model, max(start_iteration, 0), importance_type, object_hook)
+
+    def trees_to_dataframe(self) -> Any:
+        """A pandas frame with a row for each split and each leaf."""
+        return dump.node_table(self._select(0, None))
+
+    def get_split_value_histogram(
+        self, feature: int | str, bins: int | str | None = None, xgboost_style: bool = False
+    ) -> Any:
+        """The counts and bin edges of a feature's thresholds, or with `xgboost_style` a table of the filled bins."""
+        return dump.split_value_histogram(self._select(0, None), feature, bins, xgboost_style)
 
     def feature_importance(self, importance_type: str = "split", iteration: int | None = None) -> np.ndarray:
         """For each feature, how many splits use it ("split") or their total gain ("gain")."""

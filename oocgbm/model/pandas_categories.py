@@ -19,6 +19,10 @@ def has_pandas_lists(model: Model) -> bool:
     return not model.categories and model.pandas_categorical.strip() not in ("null", "[]")
 
 
+def pandas_categorical(model: Model) -> list[list[Any]] | None:
+    return None if model.pandas_categorical.strip() == "null" else _parse_lists(model.pandas_categorical)
+
+
 def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[Any]]:
     """`text_features` hold text or categories in the data at hand, so each must have been a category column."""
     lists = _parse_lists(model.pandas_categorical)

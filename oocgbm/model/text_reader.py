@@ -165,7 +165,7 @@ def _parse_tree(fields: _Fields, features: int) -> Tree:
         fields.update(dict.fromkeys(("split_feature", "threshold", "decision_type", "left_child", "right_child"), ""))
     tree = Tree(
         split_feature=fields.integers("split_feature", splits, 0, features - 1).astype(np.int32),
-        split_gain=fields.statistics("split_gain", splits, np.float64),
+        split_gain=_as_float32(fields.statistics("split_gain", splits, np.float64)),
         threshold=fields.floats("threshold", splits),
         decision_type=fields.integers("decision_type", splits, 0, (3 << MISSING_SHIFT) - 1).astype(np.uint8),
         left_child=fields.integers("left_child", splits, -leaves, splits - 1).astype(np.int32),
@@ -187,6 +187,14 @@ def _parse_tree(fields: _Fields, features: int) -> Tree:
         tree.leaf_count = fields.statistics("leaf_rows", leaves, np.int64)
         tree.internal_count = tree.sum_below_splits(tree.leaf_count)
     return tree
+
+
+def _as_float32(gains: np.ndarray) -> np.ndarray:
+    """As LightGBM holds them, so that sums of gains equal its own. Those out of float32's range stay as they are."""
+    limits = np.finfo(np.float32)
+    fits = (gains >= limits.tiny) & (gains <= limits.max)
+    gains[fits] = gains[fits].astype(np.float32)
+    return gains
 
 
 def _check_shape(tree: Tree) -> None:

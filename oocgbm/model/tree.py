@@ -1,7 +1,7 @@
 """One decision tree, in LightGBM's layout."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -40,12 +40,20 @@ class Tree:
     def num_leaves(self) -> int:
         return len(self.leaf_value)
 
+    def depth_first(self) -> Iterator[tuple[int, int | None, int]]:
+        """Each node (a split, or ~leaf) with its parent and depth: a split, all on its left, then all on its right."""
+        left, right = self.left_child.tolist(), self.right_child.tolist()
+        waiting: list[tuple[int, int | None, int]] = [(0 if left else ~0, None, 0)]
+        while waiting:
+            node, _, depth = visit = waiting.pop()
+            yield visit
+            if node >= 0:
+                waiting += (right[node], node, depth + 1), (left[node], node, depth + 1)
+
     def sum_below_splits(self, by_leaf: np.ndarray) -> np.ndarray:
         """For each split, the total of the integers `by_leaf` over the leaves below it."""
         children = list(zip(self.left_child.tolist(), self.right_child.tolist(), strict=True))
-        top_down = [0] if children else []
-        for split in top_down:
-            top_down.extend(child for child in children[split] if child >= 0)
+        top_down = [node for node, _, _ in self.depth_first() if node >= 0]
         # With the leaves reversed at the end, a negative child indexes its leaf.
         totals = [0] * len(children) + by_leaf[::-1].tolist()
         for split in reversed(top_down):
