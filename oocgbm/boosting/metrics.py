@@ -1,130 +1,113 @@
 """LightGBM's metrics, over rows that arrive in blocks. Sums are exact, so blocks and threads change no bit."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from oocgbm.boosting.auc import area_under_curve
+from oocgbm.boosting.metric_checks import check_labels, check_metric_labels, check_metrics
+from oocgbm.boosting.row_losses import ROW_LOSSES, RowLoss
 from oocgbm.boosting.row_sums import Blocks, sum_over_rows
 from oocgbm.boosting.team import ALONE, Team
-from oocgbm.errors import InputError, ParameterError
+from oocgbm.errors import ParameterError
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import Params
-from oocgbm_kernels.cpu.threads import compiled
 
-# LightGBM's floor under a probability, and the loss there, which it takes in single precision.
-_EPSILON = float(np.float32(1e-15))
-_LARGEST_SURPRISE = float(np.float32(-math.log(_EPSILON)))
+__all__ = ["check_metric_labels", "check_metrics", "evaluate_metrics"]
 
+# A name, a value, and whether higher is better.
+Result = tuple[str, float, bool]
 
-def check_metrics(params: Params) -> None:
-    for metric in params.metric:
-        if metric.startswith("multi_") != (params.objective == "multiclass"):
-            needs = "objective=multiclass" if metric.startswith("multi_") else "an objective with one output"
-            raise ParameterError(f"metric={metric} needs {needs}, not objective={params.objective}")
+# LightGBM's r2 takes a smaller sum of squares for none.
+_LEAST_SQUARES = float(np.float32(1e-35))
 
 
 def evaluate_metrics(
-    params: Params, blocks: Blocks, *, memory: int, threads: int, team: Team = ALONE
-) -> list[tuple[str, float, bool]]:
-    """The name and value of each of `params.metric`, and whether higher is better.
+    params: Params,
+    blocks: Blocks,
+    *,
+    memory: int,
+    threads: int,
+    team: Team = ALONE,
+    ranked: Callable[[str], list[Result]] | None = None,
+) -> list[Result]:
+    """The results of each of `params.metric` in turn. Those of "ndcg" and "map" come from `ranked`.
 
     Every call of `blocks()` must give the same rows in the same order. A mean over no weight at all is NaN.
     The other members of `team` have the other rows.
     """
     check_metrics(params)
-    losses = list(dict.fromkeys(_LOSSES[metric] for metric in params.metric if metric != "auc"))
-    means = dict(zip(losses, _mean_losses(params, losses, blocks, memory, threads, team), strict=True))
-    results = []
+    sums = _Sums(params, blocks, memory, threads, team)
+    results: list[Result] = []
     for metric in params.metric:
-        if metric == "auc":
-            value = area_under_curve(blocks, memory=memory, threads=threads, team=team)
+        if metric in ROW_LOSSES:
+            is_top_k = metric == "multi_error" and params.multi_error_top_k > 1
+            name = f"{metric}@{params.multi_error_top_k}" if is_top_k else metric
+            results.append((name, sums.value(metric), metric == "r2"))
+        elif metric == "auc":
+            results.append((metric, area_under_curve(blocks, memory=memory, threads=threads, team=team), True))
+        elif ranked is None:
+            raise ParameterError(f"metric={metric} needs data with queries")
         else:
-            value = math.sqrt(means[_LOSSES[metric]]) if metric == "rmse" else means[_LOSSES[metric]]
-        is_top_k = metric == "multi_error" and params.multi_error_top_k > 1
-        results.append((f"{metric}@{params.multi_error_top_k}" if is_top_k else metric, value, metric == "auc"))
+            results += ranked(metric)
     return results
 
 
-# Each row's loss, from the predictions [classes, rows] and the labels.
-_Loss = Callable[[np.ndarray, np.ndarray, Params], np.ndarray]
+@dataclasses.dataclass
+class _Sums:
+    """The metrics that are sums over rows. They share one pass, and r2 takes a second."""
+
+    params: Params
+    blocks: Blocks
+    memory: int
+    threads: int
+    team: Team
+
+    def value(self, metric: str) -> float:
+        weight, totals = self._first_pass
+        total = totals[ROW_LOSSES[metric]]
+        if metric == "gamma_deviance":  # LightGBM reports the sum
+            return total
+        if not weight:
+            return math.nan
+        if metric == "r2":
+            return self._explained_share(total, totals[_label] / weight, weight)
+        return math.sqrt(total / weight) if metric == "rmse" else total / weight
+
+    @functools.cached_property
+    def _first_pass(self) -> tuple[float, dict[RowLoss, float]]:
+        losses = list(dict.fromkeys(ROW_LOSSES[metric] for metric in self.params.metric if metric in ROW_LOSSES))
+        if "r2" in self.params.metric:
+            losses.append(_label)
+        objective = f"{self.params.objective} sigmoid:{self.params.sigmoid!r}"
+        weight, *totals = self._add_up(losses, OutputTransform.parse(objective).apply)
+        return weight, dict(zip(losses, totals, strict=True))
+
+    def _explained_share(self, squared_errors: float, mean_label: float, weight: float) -> float:
+        _, spread = self._add_up([lambda _, labels, params: np.square(labels - mean_label)], lambda scores: scores)
+        # Equal labels may still differ from their mean by its rounding.
+        if spread < _LEAST_SQUARES or math.sqrt(spread / weight) <= 2 * math.ulp(mean_label):
+            return float(squared_errors < _LEAST_SQUARES)
+        return 1 - squared_errors / spread
+
+    def _add_up(self, losses: list[RowLoss], transform: Callable[[np.ndarray], np.ndarray]) -> list[float]:
+        """The weight of all rows, and then the weighted sum of each loss."""
+
+        def terms(first_row: int, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> list:
+            check_labels(self.params, labels, first_row)
+            predictions = transform(scores)
+            with np.errstate(all="ignore"):  # a loss may well be infinite
+                row_losses = [loss(predictions, labels, self.params) for loss in losses]
+                if weights is None:
+                    return [np.array([float(len(labels))]), *row_losses]
+                return [weights, *(np.multiply(values, weights, out=values) for values in row_losses)]
+
+        count = 1 + len(losses)
+        return sum_over_rows(self.blocks(), terms, count, memory=self.memory, threads=self.threads, team=self.team)
 
 
-def _mean_losses(
-    params: Params, losses: list[_Loss], blocks: Blocks, memory: int, threads: int, team: Team
-) -> list[float]:
-    if not losses:
-        return []
-    transform = OutputTransform.parse(f"{params.objective} sigmoid:{params.sigmoid!r}")
-
-    def terms(first_row: int, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> list[np.ndarray]:
-        if len(scores) > 1:
-            _check_classes(labels, len(scores), first_row)
-        predictions = transform.apply(scores)
-        row_losses = [loss(predictions, labels, params) for loss in losses]
-        if weights is None:
-            return [np.array([float(len(labels))]), *row_losses]
-        return [weights, *(np.multiply(values, weights, out=values) for values in row_losses)]
-
-    weight, *totals = sum_over_rows(blocks(), terms, 1 + len(losses), memory=memory, threads=threads, team=team)
-    return [total / weight if weight else math.nan for total in totals]
-
-
-def _check_classes(labels: np.ndarray, classes: int, first_row: int) -> None:
-    if not (labels.min() >= 0 and labels.max() < classes):
-        row = int(np.argmin((labels >= 0) & (labels < classes)))
-        raise InputError(f"label {labels[row]:g} in row {first_row + row} is not a class from 0 to {classes - 1}")
-
-
-def _squared_error(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    errors = predictions[0] - labels
-    with np.errstate(over="ignore"):
-        return np.square(errors, out=errors)
-
-
-def _absolute_error(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    errors = predictions[0] - labels
-    return np.abs(errors, out=errors)
-
-
-def _binary_logloss(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    # Arithmetic is several times faster than np.where on labels in no order.
-    is_negative = (labels <= 0).astype(np.float64)
-    return _surprise(is_negative + (1 - 2 * is_negative) * predictions[0])
-
-
-def _binary_error(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    return ((predictions[0] <= 0.5) == (labels > 0)).astype(np.float64)
-
-
-def _multi_logloss(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    return _surprise(_of_own_class(predictions, labels))
-
-
-def _multi_error(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    rank = (predictions >= _of_own_class(predictions, labels)).sum(axis=0, dtype=np.int32)
-    return (rank > params.multi_error_top_k).astype(np.float64)
-
-
-def _of_own_class(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return predictions.ravel().take(labels.astype(np.int64) * len(labels) + np.arange(len(labels)))
-
-
-@compiled
-def _surprise(probabilities: np.ndarray) -> np.ndarray:
-    """In place. NumPy's vector logarithm may round an element by its place in the array."""
-    for row in range(len(probabilities)):
-        probabilities[row] = -math.log(probabilities[row]) if probabilities[row] > _EPSILON else _LARGEST_SURPRISE
-    return probabilities
-
-
-_LOSSES: dict[str, _Loss] = {
-    "l2": _squared_error,
-    "rmse": _squared_error,
-    "l1": _absolute_error,
-    "binary_logloss": _binary_logloss,
-    "binary_error": _binary_error,
-    "multi_logloss": _multi_logloss,
-    "multi_error": _multi_error,
-}
+def _label(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+    return labels.copy()

@@ -13,11 +13,34 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 
 AUC = {"objective": "binary", "metric": "auc"}
+OF_ANY_LABELS = "l2,rmse,l1,r2,huber,fair,quantile,mape,poisson,tweedie,auc,binary_logloss,binary_error"
+OF_PROBABILITIES = f"{OF_ANY_LABELS},cross_entropy,kullback_leibler"
+OF_POSITIVE_LABELS = "gamma,gamma_deviance,poisson,tweedie,mape,r2"
+OF_CLASSES = {"num_class": 4, "metric": "multi_logloss,multi_error"}
+SHAPES = {"alpha": 0.3, "fair_c": 2.5, "tweedie_variance_power": 1.2, "sigmoid": 0.7}
+# The parameters, and the kind of labels.
 PROBLEMS = {
-    "regression": {"objective": "regression", "metric": ["l2", "rmse", "l1", "auc", "binary_logloss", "binary_error"]},
-    "binary": {"objective": "binary", "sigmoid": 0.7, "metric": ["auc", "binary_logloss", "binary_error", "l2", "l1"]},
-    "multiclass": {"objective": "multiclass", "num_class": 4, "metric": ["multi_logloss", "multi_error"]},
-    "top-2": {"objective": "multiclass", "num_class": 4, "metric": ["multi_error"], "multi_error_top_k": 2},
+    **{
+        objective: ({"objective": objective, "metric": OF_ANY_LABELS}, "real")
+        for objective in ("regression", "regression_l1", "huber", "fair", "quantile", "mape", "custom")
+    },
+    **{
+        objective: ({"objective": objective, "metric": OF_POSITIVE_LABELS, **SHAPES}, "positive")
+        for objective in ("poisson", "gamma", "tweedie")
+    },
+    "binary": ({"objective": "binary", "metric": OF_PROBABILITIES, **SHAPES}, "binary"),
+    "lambdarank": ({"objective": "lambdarank", "metric": OF_PROBABILITIES, **SHAPES}, "binary"),
+    "cross_entropy": ({"objective": "cross_entropy", "metric": OF_PROBABILITIES, **SHAPES}, "probability"),
+    "multiclass": ({"objective": "multiclass", **OF_CLASSES}, "class"),
+    "multiclassova": ({"objective": "multiclassova", **OF_CLASSES, **SHAPES}, "class"),
+    "custom classes": ({"objective": "custom", **OF_CLASSES, "multi_error_top_k": 2}, "class"),
+}
+LABELS = {
+    "real": lambda noisy: noisy[0],
+    "positive": lambda noisy: np.exp(noisy[0]),
+    "binary": lambda noisy: noisy[0] > 0,
+    "probability": lambda noisy: np.clip(noisy[0] / 3, 0, 1),
+    "class": lambda noisy: noisy.argmax(axis=0),
 }
 
 
@@ -46,35 +69,81 @@ def evaluate(params, rows, memory=1 << 28, threads=1):
 
 def make_problem(name, rows, weighted):
     random = np.random.default_rng(1)
-    classes = PROBLEMS[name].get("num_class", 1)
+    params, kind = PROBLEMS[name]
+    classes = params.get("num_class", 1)
     scores = random.normal(size=(classes, rows))
     scores[:, ::3] = scores[:, ::3].round()
-    noisy = scores + random.normal(size=scores.shape)
-    labels = noisy.argmax(axis=0) if classes > 1 else noisy[0] > 0 if name == "binary" else noisy[0]
-    scores[:, :20] = random.choice([-300.0, 300.0], (classes, 20))
+    labels = LABELS[kind](scores + random.normal(size=scores.shape))
+    if kind != "positive":  # where such rows would drown the others
+        scores[:, :20] = random.choice([-300.0, 300.0], (classes, 20))
     weights = random.lognormal(0, 3, rows) * (random.random(rows) < 0.9)
     return scores, labels.astype(np.float32), weights.astype(np.float32).astype(float) if weighted else None
+
+
+def lightgbm_results(params, scores, labels, weights=None):
+    scores, labels = np.atleast_2d(scores).astype(float), np.array(labels, float)
+    data = lightgbm.Dataset(
+        scores.T, labels, weight=weights, init_score=scores.ravel(), group=[len(labels)], params={"verbose": -1}
+    )
+    results = [tuple(result)[1:4] for result in lightgbm.Booster(params | {"verbose": -1}, data).eval_train()]
+    # LightGBM's library maximises r2, but its Python package goes by a list of names that lacks it.
+    return [
+        (name, pytest.approx(value, rel=1e-11, nan_ok=True), higher or name == "r2") for name, value, higher in results
+    ]
 
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_equals_lightgbm(name, weighted):
-    scores, labels, weights = make_problem(name, 5000, weighted)
-    data = lightgbm.Dataset(scores.T, labels, weight=weights, init_score=scores.ravel(), params={"verbose": -1})
-    expected = [tuple(result)[1:4] for result in lightgbm.Booster(PROBLEMS[name] | {"verbose": -1}, data).eval_train()]
-    results = evaluate(PROBLEMS[name], Rows(scores, labels, weights))
-    assert results == [(metric, pytest.approx(value, rel=1e-11), higher) for metric, value, higher in expected]
+    params, (scores, labels, weights) = PROBLEMS[name][0], make_problem(name, 5000, weighted)
+    if weighted and "cross_entropy" in params["metric"]:
+        # For this metric and kullback_leibler LightGBM adds the weights in float32. These add up without rounding.
+        weights = np.minimum(weights * 16, 3000).round() / 16
+    assert evaluate(params, Rows(scores, labels, weights)) == lightgbm_results(params, scores, labels, weights)
+
+
+@pytest.mark.parametrize(
+    ("metric", "scores", "labels"),
+    [
+        ("r2", [1, 1], [1, 1]),
+        ("r2", [1, 2], [1, 1]),
+        ("r2", [1e6, 1e6 + 1, 1e6 + 3], [1e6, 1e6 + 2, 1e6 + 3]),
+        ("gamma,gamma_deviance,poisson,tweedie", [-1, 2], [1, 2]),
+        ("gamma,gamma_deviance,poisson,tweedie", [0, 2], [1, 2]),
+    ],
+)
+def test_corners_equal_lightgbm(metric, scores, labels):
+    assert evaluate({"metric": metric}, Rows(scores, labels)) == lightgbm_results({"metric": metric}, scores, labels)
+
+
+def test_r2_knows_equal_labels_whose_mean_rounds():
+    assert evaluate({"metric": "r2"}, Rows([0, 0, 0], [0.1, 0.1, 0.1])) == [("r2", 0.0, True)]
+
+
+def test_tweedie_of_power_one_is_poisson():
+    results = evaluate({"metric": "tweedie", "tweedie_variance_power": 1}, Rows([2, 3], [0, 4]))
+    assert results == [("tweedie", pytest.approx((2 + 3 - 4 * math.log(3)) / 2), False)]
+
+
+def test_results_of_queries_take_their_place():
+    params, rows = Params.parse({"metric": "map,l1,ndcg"}), Rows([3.0], [1.0])
+    results = evaluate_metrics(
+        params, rows, memory=0, threads=1, ranked=lambda metric: [(f"{metric}@{top}", 0.5, True) for top in (1, 3)]
+    )
+    assert [name for name, _, _ in results] == ["map@1", "map@3", "l1", "ndcg@1", "ndcg@3"]
+    with pytest.raises(ParameterError, match="metric=map needs data with queries"):
+        evaluate(params, rows)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("name", ["regression", "binary", "multiclass"])
+@pytest.mark.parametrize("name", ["gamma", "cross_entropy", "multiclass"])
 def test_blocks_memory_threads_and_order_change_no_bit(name, weighted):
-    columns = make_problem(name, 120_000, weighted)
-    expected = evaluate(PROBLEMS[name], Rows(*columns))
-    assert evaluate(PROBLEMS[name], Rows(*columns), threads=3) == expected
-    assert evaluate(PROBLEMS[name], Rows(*columns, (1, 0, 70_001, 16_384, 5)), 1 << 23, threads=5) == expected
+    params, columns = PROBLEMS[name][0], make_problem(name, 120_000, weighted)
+    expected = evaluate(params, Rows(*columns))
+    assert evaluate(params, Rows(*columns), threads=3) == expected
+    assert evaluate(params, Rows(*columns, (1, 0, 70_001, 16_384, 5)), 1 << 23, threads=5) == expected
     backwards = [None if column is None else column[..., ::-1] for column in columns]
-    assert evaluate(PROBLEMS[name], Rows(*backwards, (50_000, 777)), 200_000, threads=2) == expected
+    assert evaluate(params, Rows(*backwards, (50_000, 777)), 200_000, threads=2) == expected
 
 
 def auc_by_pairs(scores, labels, weights):
@@ -146,8 +215,8 @@ def test_no_metric_reads_nothing_and_no_weight_has_no_mean():
 
 
 def test_bad_rows_are_named():
-    with pytest.raises(InputError, match="label 7 in row 2"):
-        evaluate(PROBLEMS["multiclass"], Rows(np.zeros((4, 3)), [0, 3, 7], block_rows=(2,)))
+    with pytest.raises(InputError, match=r"label of row 2 .* is 7"):
+        evaluate(PROBLEMS["multiclass"][0], Rows(np.zeros((4, 3)), [0, 3, 7], block_rows=(2,)))
     with pytest.raises(InputError, match="weight -1 in row 1"):
         evaluate(AUC, Rows([0, 1], [0, 1], np.array([1.0, -1.0])))
 

@@ -1,0 +1,71 @@
+"""Which objectives and labels each metric can take."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from oocgbm.boosting.targets import Targets
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.params import Params
+from oocgbm.selection import RowSelection
+
+_OF_CLASSES = ("multi_logloss", "multi_error", "auc_mu")
+_OF_POSITIVE_LABELS = ("gamma", "gamma_deviance")
+_OF_PROBABILITIES = ("cross_entropy", "kullback_leibler")
+
+
+def check_metrics(params: Params) -> None:
+    for metric in params.metric:
+        if (metric in _OF_CLASSES) != (params.num_class > 1):
+            needs = (
+                "objective=multiclass or multiclassova, or a function with num_class above 1"
+                if metric in _OF_CLASSES
+                else "an objective with one output"
+            )
+            raise ParameterError(
+                f"metric={metric} needs {needs}, not objective={params.objective} with num_class={params.num_class}"
+            )
+    if params.auc_mu_weights:
+        _check_confusion_costs(params.auc_mu_weights, params.num_class)
+
+
+def _check_confusion_costs(costs: tuple[float, ...], classes: int) -> None:
+    if len(costs) != classes**2:
+        raise ParameterError(f"auc_mu_weights has {len(costs)} numbers, and num_class={classes} needs {classes**2}")
+    for place, cost in enumerate(costs):
+        row, column = divmod(place, classes)
+        if cost == 0 and row != column:
+            raise ParameterError(
+                f"auc_mu_weights has 0 in row {row}, column {column} (counting from 0); only the diagonal may be 0"
+            )
+
+
+def check_metric_labels(params: Params, targets: Targets, selection: RowSelection) -> None:
+    """For before the first round, where the set's name and the store's row numbers are known."""
+    if set(params.metric).isdisjoint((*_OF_CLASSES, *_OF_POSITIVE_LABELS, *_OF_PROBABILITIES)):
+        return
+    for rows, selected in targets.pieces(selection):
+        check_labels(params, targets.labels(rows.start, rows.stop), rows.start, selected, f"{targets.name}: ")
+
+
+def check_labels(
+    params: Params, labels: np.ndarray, first_row: int, selected: np.ndarray | bool = True, prefix: str = ""
+) -> None:
+    for metric, allowed, needs in _allowed_labels(params, labels):
+        if (wrong := ~allowed & selected).any():
+            row = int(wrong.argmax())
+            raise InputError(
+                f"{prefix}the label of row {first_row + row} (counting from 0) is {labels[row]:.10g}; "
+                f"metric={metric} needs {needs}"
+            )
+
+
+def _allowed_labels(params: Params, labels: np.ndarray) -> Iterator[tuple[str, np.ndarray, str]]:
+    for metric in params.metric:
+        if metric in _OF_POSITIVE_LABELS:
+            yield metric, labels > 0, "labels above 0"
+        elif metric in _OF_PROBABILITIES:
+            yield metric, (labels >= 0) & (labels <= 1), "labels from 0 to 1"
+        elif metric in _OF_CLASSES:
+            is_class = (labels >= 0) & (labels < params.num_class) & (labels == np.floor(labels))
+            yield metric, is_class, f"whole numbers from 0 to {params.num_class - 1}"
