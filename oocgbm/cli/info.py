@@ -9,11 +9,11 @@ import numpy as np
 
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table, one_line
-from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS
+from oocgbm.ingest.recorded import recorded_binning, show_setting
 from oocgbm.locations import locate
 from oocgbm.params import PARAMETERS
 from oocgbm.resources import format_bytes
-from oocgbm_storage import MISSING_NAN, FeatureTable, Store
+from oocgbm_storage import MISSING_NONE, MISSING_ZERO, FeatureTable, Store
 from oocgbm_storage.locations import Location
 
 _MOST_ROWS_SHOWN, _FIRST_SHOWN, _LAST_SHOWN = 60, 30, 10
@@ -48,7 +48,7 @@ def _store_facts(store: Store) -> dict[str, Any]:
         "format_version": store.format_version,
         "features_by_bits": dict(zip(map(str, widths), counts.tolist(), strict=True)),
         "categorical_features": int(np.count_nonzero(features.categorical)),
-        "features_with_missing": int(np.count_nonzero(features.missing == MISSING_NAN)),
+        "features_with_missing": int(np.count_nonzero(features.missing != MISSING_NONE)),
         "constant_features": int(np.count_nonzero(features.num_bins == 1)),
         "row_blocks": len(store.block_starts) - 1,
         "row_segments": store.row_segments,
@@ -66,8 +66,10 @@ def _store_summary(store: Store) -> str:
     facts, binning = _store_facts(store), store.binning
     label = binning.get("label_name", "yes") if "label" in store.columns else "none"
     kept = [name + " (the id)" * (name == binning.get("id_column")) for name in store.kept_names]
-    settings = [name for name in binning if name in PARAMETERS and name != "id_column"]
-    settings = [name for name in settings if binning[name] or name not in COLUMN_PARAMETERS]
+    settings = recorded_binning(store) | {name: value for name, value in binning.items() if name in PARAMETERS}
+    shown = [
+        show_setting(name, value) for name, value in settings.items() if value not in ("", ()) and name != "id_column"
+    ]
     return _headed(
         {
             "Store": str(store.path),
@@ -83,7 +85,7 @@ def _store_summary(store: Store) -> str:
             "Bins": format_bytes(facts["bytes"]),
             "Row blocks": f"{facts['row_blocks']:,}",
             "Segments": f"{facts['row_segments']:,} of rows by {facts['feature_segments']:,} of features",
-            "Binned with": " ".join(f"{name}={one_line(str(binning[name]), 2 * _NAME_WIDTH)}" for name in settings),
+            "Binned with": " ".join(one_line(setting, 3 * _NAME_WIDTH) for setting in shown),
             "Format version": str(facts["format_version"]),
             "Fingerprint": f"{facts['fingerprint']}, generation {facts['generation']}",
         }
@@ -97,8 +99,10 @@ def _feature_facts(features: FeatureTable, feature: int) -> dict[str, Any]:
         "name": features.names[feature],
         "kind": "unused" if bins == 1 else "categorical" if is_categorical else "numerical",
         "bins": bins,
-        "missing": bool(features.missing[feature] == MISSING_NAN),
+        "missing": bool(features.missing[feature] != MISSING_NONE),
     }
+    if features.missing[feature] == MISSING_ZERO:
+        facts["zero_as_missing"] = True
     if is_categorical:
         return facts | {"categories": features.categories[feature]}
     low, high = float(features.minimum[feature]), float(features.maximum[feature])
@@ -115,7 +119,7 @@ def _feature_table(features: FeatureTable, show_all: bool) -> str:
         else:
             values = " to ".join(dict.fromkeys(f"{float(bound):g}" for bound in facts["range"] or ()))
         name = one_line(facts["name"], None if show_all else _NAME_WIDTH)
-        missing = "yes" if facts["missing"] else "no"
+        missing = "zero" if "zero_as_missing" in facts else "yes" if facts["missing"] else "no"
         rows.append([str(facts["index"]), name, facts["kind"], f"{facts['bins']:,}", missing, values])
     return _with_gap(rows, len(features))
 

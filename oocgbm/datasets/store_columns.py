@@ -6,6 +6,7 @@ import numpy as np
 
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.errors import ParameterError
+from oocgbm.ingest.recorded import recorded_binning, show_history
 from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS
 from oocgbm.ingest.source import Schema, quote
@@ -130,15 +131,14 @@ def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_
         names = [name for name in names if name in ("label_column", "weight_column")]
     columns = StoreColumns(store) if names else None
     conflicts = [name for name in names if columns and columns.differs(params, name)]
+    binning = {} if has_reference else recorded_binning(store)
     if not has_reference:
-        binning = params.for_binning()
-        conflicts += [name for name in binning if name in params.given and binning[name] != store.binning.get(name)]
+        conflicts += [name for name in binning if name in params.given and binning[name] != getattr(params, name)]
         # Features can be left out later, but only binning brings back those that were.
         if can_bin_again and store.binning.get("ignore_column", "") not in ("", params.ignore_column):
             conflicts += names.count("ignore_column") * ["ignore_column"]
     for name in conflicts:
-        actual = store.binning.get(name, "")
-        history = f"without {name}" if actual == "" else f"with {name}={actual}"
+        history = show_history(name, (store.binning | binning).get(name, ""))
         if name in ("label_column", "weight_column"):
             history += f", and {describe_kept(store)}"
         return name, history

@@ -9,6 +9,7 @@ import numpy as np
 from oocgbm.datasets.store_columns import StoreColumns, find_conflict
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source
+from oocgbm.ingest.recorded import show_setting
 from oocgbm.ingest.roles.columns import expect_header
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder
@@ -42,9 +43,8 @@ def store_conflict(
         return InputError(f"feature_name differs from the names in {subject}: leave it out, or {remedy}")
     if conflict := find_conflict(store, params, has_reference=reference is not None, can_bin_again=can_bin_again):
         name, history = conflict
-        return ParameterError(
-            f"{name}={getattr(params, name)} was given, but {subject} was binned {history}: leave it out, or {remedy}"
-        )
+        given = show_setting(name, getattr(params, name))
+        return ParameterError(f"{given} was given, but {subject} was binned {history}: leave it out, or {remedy}")
     return None
 
 

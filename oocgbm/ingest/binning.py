@@ -11,7 +11,13 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.appending.drift import DriftCheck
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.description import describe_binning
-from oocgbm.ingest.edges.feature_bins import check_late_text, make_features, most_edges
+from oocgbm.ingest.edges.feature_bins import check_late_text, find_max_bins, make_features, most_edges
+from oocgbm.ingest.edges.missing import (
+    parts_nan_from_zero,
+    takes_zero_for_missing,
+    with_missing_zeros,
+    with_strays_in_range,
+)
 from oocgbm.ingest.edges.model_edges import ModelNeeds
 from oocgbm.ingest.edges.sample import RowPicker, Sample, sample_size
 from oocgbm.ingest.passes.scan import Scanner
@@ -55,9 +61,12 @@ class Binning:
             self._sample_rows = reference.binning.get("sample_rows", 0)
         else:
             self._roles = assign_roles(source, params, feature_names)
-            self._sample_rows = sample_size(params.bin_construct_sample_cnt, len(self._roles.features), params.max_bin)
+            self._max_bins = find_max_bins(params, self._roles, source.schema.origin)
+            read = self._max_bins[self._roles.features]
+            self._sample_rows = sample_size(params.bin_construct_sample_cnt, len(read), int(read.max()))
             if params.input_model is not None:
-                self._model = ModelNeeds(locate(params.input_model, params), source.schema.origin, self._roles)
+                model = locate(params.input_model, params)
+                self._model = ModelNeeds(model, source.schema.origin, self._roles, takes_zero_for_missing(params))
                 self._roles = self._model.adapt_roles(self._roles)
         self._categorical_at_first = self._roles.categorical
         self._distinct: dict[int, int] = {}  # the number of values of each categorical feature
@@ -70,7 +79,7 @@ class Binning:
         if features is not None:
             return functools.partial(plan, edges=len(features.edges))
         sample_rows = min(self._sample_rows, rows or self._sample_rows)
-        edges = len(self._roles.features) * most_edges(self._params, sample_rows)
+        edges = most_edges(self._max_bins[self._roles.features], self._params, sample_rows)
         return functools.partial(
             plan, edges=edges, sample_rows=sample_rows, has_categories=self._roles.categorical.any()
         )
@@ -112,25 +121,30 @@ class Binning:
         plan = self.plan(passes.rows, features)
         scanner = self._scanner(plan)
         if features is not None:
-            return RowTable(passes.survey(scanner, plan, None).logs, source, self._arrays, self._reference), features
+            surveyed = passes.survey(scanner, plan, None)
+            features = with_strays_in_range(features, roles.features, surveyed.reading.summary)
+            return RowTable(surveyed.logs, source, self._arrays, self._reference), features
         picker = RowPicker(min(self._sample_rows, passes.rows or self._sample_rows), params.data_random_seed)
         with closing(Sample(picker, scanner.budget.sample, scratch_folder(params))) as sample:
             values = Values(scanner, sample)
             surveyed = passes.survey(scanner, plan, values)
             rows = RowTable(surveyed.logs, source, self._arrays)
             check_late_text(values, roles, roles.categorical & ~self._categorical_at_first, source.schema.origin)
-            features = make_features(values, surveyed.reading, roles, params, scanner.budget)
+            max_bins = self._max_bins[roles.features]
+            features = make_features(values, surveyed.reading, roles, max_bins, params, scanner.budget)
         self._distinct = {
             int(roles.features[index]): len(values.counts.of(index)[0])
             for index in np.flatnonzero(roles.categorical).tolist()
         }
-        return rows, features if self._model is None else self._model.adapt_table(features, params.max_bin)
+        if self._model is not None:
+            features = self._model.adapt_table(features, self._max_bins)
+        return rows, with_missing_zeros(features, params)
 
     def _scanner(self, plan: Plan) -> Scanner:
         row_columns = RowColumns(self._source, self._roles, self._params, self._arrays)
         params, drift = self._params, None
         if params.append == "rows" and self._reference is not None:
-            drift = DriftCheck(self._reference.features, self._roles.features, params.use_missing)
+            drift = DriftCheck(self._reference.features, self._roles.features, parts_nan_from_zero(params))
         return Scanner(self._roles, row_columns, params.bad_rows, self._source.may_change, plan(self._memory), drift)
 
     def _read_as_text(self, columns: Sequence[int]) -> None:

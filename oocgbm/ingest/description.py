@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from oocgbm.ingest.recorded import recorded_binning, to_record
 from oocgbm.ingest.roles.column_names import number_of
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, ColumnRoles
 from oocgbm.ingest.source import Source
@@ -14,9 +15,7 @@ def describe_binning(
     source: Source, roles: ColumnRoles, params: Params, reference: Store | None, label_classes: Sequence[str] | None
 ) -> dict[str, Any]:
     """docs/store-format.md lists the keys."""
-    binning = params.for_binning()
-    if reference is not None:
-        binning = {name: reference.binning.get(name, value) for name, value in binning.items()}
+    binning = to_record(params.for_binning() if reference is None else recorded_binning(reference))
     binning |= {name: getattr(params, name) for name in COLUMN_PARAMETERS if name != "id_column"}
     binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}
     if reference is not None:

@@ -15,7 +15,7 @@ from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, 
 from oocgbm.model.pandas_categories import category_names
 from oocgbm.model.tree import CATEGORICAL, Tree, join_sets, members_of
 from oocgbm.params import Params
-from oocgbm_storage import MISSING_NAN, FeatureTable
+from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable
 
 _REMEDY = "bin the data with `bin input_model=` this model, or with reference= its training store"
 
@@ -103,9 +103,12 @@ def _place_thresholds(
         ~has_nan_bin & ~zero_is_missing & ~zero_goes_with_missing,
         "it parts missing values from zero, but the store has no bin for them",
     )
-    # The feature's minimum and maximum prove nothing here: they may be a reference's.
+    # A feature's minimum and maximum may be a reference's. They speak for this bin only if it holds the missing values.
     below = np.where(zero_bin > 0, features.edges[first_edge + zero_bin - 1], -np.inf)
     above = features.edges[first_edge + zero_bin]
+    has_own_range = features.missing[feature] == MISSING_ZERO
+    below = np.where(has_own_range, np.maximum(below, features.minimum[feature]), below)
+    above = np.where(has_own_range, np.minimum(above, features.maximum[feature]), above)
     refuse(
         zero_is_missing & ~zero_goes_with_missing & ((below < -ZERO_BAND) | (above > ZERO_BAND)),
         "it takes zero for missing, but zero has no bin of its own",

@@ -65,7 +65,7 @@ class Appender:
         self._transaction.folder.discard(STAGING_NAME)
 
     def add_rows(self, staged: Store, marks: Sequence[str]) -> Store:
-        """`staged` has the store's features and columns."""
+        """`staged` has the store's features and columns. The store takes over its features' ranges."""
         linker = Linker(staged._folder, self._transaction, may_copy=True)
         (segment,) = staged._manifest.row_segments
         kept = {}
@@ -76,7 +76,11 @@ class Appender:
             else:
                 kept[name] = self._convert_kept(staged, name, kind)
         segment = dataclasses.replace(linker.row_segment(dataclasses.replace(segment, kept={})), kept=kept)
-        return self._commit(dataclasses.replace(self._manifest, row_segments=[*self._segments, segment]), marks)
+        files, old, new = self._manifest.feature_segments, self.store.features, staged.features
+        if not (np.array_equal(old.minimum, new.minimum) and np.array_equal(old.maximum, new.maximum)):
+            files = [linker.arrow_file("features", file) for file in staged._manifest.feature_segments]
+        grown = dataclasses.replace(self._manifest, feature_segments=files, row_segments=[*self._segments, segment])
+        return self._commit(grown, marks)
 
     def write_column(self, name: str, first_row: int, values: np.ndarray) -> None:
         """The next rows of a new float64 column, for `add_columns`."""

@@ -183,6 +183,12 @@ class FeatureTable:
         bins = np.where(self.missing == MISSING_NAN, self.num_bins - 1, negative_edges)
         return np.where(self.categorical, np.int32(0), bins)
 
+    def bounds_of_zero(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The edges below and above the bin of zero, for numerical features without a NaN bin."""
+        zero_bins = self.nan_bins[features]
+        places = self.edge_offsets[features] + zero_bins
+        return np.where(zero_bins > 0, self.edges[places - 1], -np.inf), self.edges[places]
+
     def same_bins(self, other: "FeatureTable") -> bool:
         """Whether both tables turn any row into the same packed bytes. Names and statistics do not count."""
         fields = ("num_bins", "missing", "bits", "byte_offset", "bit_shift", "edge_offsets", "edges")

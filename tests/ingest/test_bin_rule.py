@@ -44,14 +44,17 @@ def test_every_cell_has_lightgbms_bin(binned, tmp_path, seed):
         "max_bin": int(rng.choice([2, 3, 4, 15, 63, 255, 1000])),
         "min_data_in_bin": int(rng.choice([1, 3, 25])),
         "use_missing": seed % 4 > 0,
+        "zero_as_missing": seed % 3 == 0,
     }
+    if seed % 5 == 0:
+        params["max_bin_by_feature"] = rng.choice([2, 3, 4, 15, 300], values.shape[1]).tolist()
     np.testing.assert_array_equal(stored_bins(binned(values, **params)), lightgbm_bins(values, params, tmp_path))
 
 
-@pytest.mark.parametrize("use_missing", [True, False])
-def test_lightgbms_thresholds_and_ranges_are_ours_to_the_last_bit(binned, use_missing):
+@pytest.mark.parametrize("missing", [{}, {"use_missing": False}, {"zero_as_missing": True}])
+def test_lightgbms_thresholds_and_ranges_are_ours_to_the_last_bit(binned, missing):
     rng = np.random.default_rng(0)
-    values, params = varied_columns(rng, 2000), {"max_bin": 31, "use_missing": use_missing}
+    values, params = varied_columns(rng, 2000), {"max_bin": 31} | missing
     features = binned(values, **params).features
     settings = {**params, "feature_fraction": 0.2, "min_data_in_leaf": 2, "verbosity": -1, "num_threads": 1}
     model = lightgbm.train(settings, lightgbm.Dataset(values, rng.normal(size=len(values))), 40)
@@ -60,6 +63,8 @@ def test_lightgbms_thresholds_and_ranges_are_ours_to_the_last_bit(binned, use_mi
     assert splits.split_feature.nunique() > 20
     for name, threshold in zip(splits.split_feature, splits.threshold, strict=True):
         assert threshold in features.edges_of(features.names.index(name))
+    for name, kind in zip(splits.split_feature, splits.missing_type, strict=True):
+        assert ["None", "Zero", "NaN"][features.missing[features.names.index(name)]] == kind
     for name, info in model.dump_model()["feature_infos"].items():
         feature = features.names.index(name)
         assert (features.minimum[feature], features.maximum[feature]) == (info["min_value"], info["max_value"])

@@ -37,6 +37,8 @@ def looked_up(categories, column):
     max_bin=st.sampled_from([2, 4, 255]),
     min_data_in_bin=st.sampled_from([1, 3, 40]),
     use_missing=st.booleans(),
+    zero_as_missing=st.booleans(),
+    max_bin_by_feature=st.sampled_from([[], [3], [300]]),
 )
 def test_integer_categories_get_lightgbms_bins(tmp_path_factory, seed, distinct, skew, missing, **params):
     rng = np.random.default_rng(seed)

@@ -12,6 +12,7 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.appending.new_columns import add_columns, column_settings, reference_for_columns
 from oocgbm.ingest.passes.circumstances import InputFiles
 from oocgbm.ingest.precedent import Precedent
+from oocgbm.ingest.recorded import recorded_binning, show_history, show_setting
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, expect_header
 from oocgbm.ingest.roles.name_matching import match_names
@@ -79,13 +80,14 @@ def _describe_growth(store: Store, grown: Store) -> str:
 
 
 def _inherit(params: Params, store: Store) -> Params:
-    recorded = store.binning
-    settings = {name: recorded[name] for name in params.for_binning() if name in recorded}
+    recorded, settings = store.binning, recorded_binning(store)
+    if params.append == "columns":
+        del settings["max_bin_by_feature"]  # a list is then for the new features
     for name, value in settings.items():
         if name in params.given and getattr(params, name) != value:
             raise ParameterError(
-                f"{name}={getattr(params, name)} was given, but {store.path} was binned with {name}={value}: "
-                "leave it out, or bin all the data again"
+                f"{show_setting(name, getattr(params, name))} was given, but {store.path} was binned "
+                f"{show_history(name, value)}: leave it out, or bin all the data again"
             )
     reading = {name: recorded[name] for name in ("bad_rows", "missing_label") if name in recorded}
     return params.updated(settings | reading | dict(params.settings))

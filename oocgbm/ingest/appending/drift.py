@@ -25,11 +25,11 @@ DriftCounts = dict[str, tuple[int, list[int]]]
 class DriftCheck:
     """It pickles. `features` are those that are read."""
 
-    def __init__(self, table: FeatureTable, features: np.ndarray, use_missing: bool) -> None:
+    def __init__(self, table: FeatureTable, features: np.ndarray, wants_nan_bins: bool) -> None:
         self._features, is_numerical = features, ~table.categorical[features]
         self._low = np.where(is_numerical, table.minimum[features], -np.inf)
         self._high = np.where(is_numerical, table.maximum[features], np.inf)
-        self._lacks_nan_bin = is_numerical & (table.missing[features] != MISSING_NAN) & use_missing
+        self._lacks_nan_bin = is_numerical & (table.missing[features] != MISSING_NAN) & wants_nan_bins
         self._lookups = {feature: CategoryLookup(values) for feature, values in table.categories.items()}
 
     def count(

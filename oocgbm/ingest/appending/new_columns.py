@@ -12,6 +12,7 @@ import pyarrow as pa
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.description import describe_binning
+from oocgbm.ingest.recorded import recorded_binning, to_record
 from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns, has_own_names
 from oocgbm.ingest.roles.columns import ColumnRoles, find_roles
 from oocgbm.ingest.roles.name_matching import ABSENT, match_names
@@ -91,7 +92,10 @@ def add_columns(
             described = _copy_columns(source, staged, store, sink)
         if not sink.has_compared:
             log.info("The rows are matched by their order alone; an id_column on both sides would check it")
-        return appender.add_columns(staged, names, _joined_binning(store, described, staged is not None), marks)
+        binning = _joined_binning(store, described, staged is not None)
+        if staged is not None:
+            binning |= _joined_max_bins(store, staged, params)
+        return appender.add_columns(staged, names, binning, marks)
     finally:
         appender.discard_staging()
 
@@ -107,6 +111,18 @@ def _joined_binning(store: Store, new: dict[str, Any], has_features: bool) -> di
         moved = {role: [len(store.features) + f for f in features] for role, features in new["role_features"].items()}
         binning["role_features"] = moved | binning.get("role_features", {})
     return binning
+
+
+def _joined_max_bins(store: Store, staged: Store, params: Params) -> dict[str, Any]:
+    """The store's record of its binning parameters, with a `max_bin_by_feature` for all features if any had one."""
+    binning, counts = recorded_binning(store), (len(store.features), len(staged.features))
+    lists = [binning["max_bin_by_feature"], params.max_bin_by_feature]
+    if params.reference is not None:
+        lists[1] = recorded_binning(open_store(params.reference, params))["max_bin_by_feature"][counts[0] : sum(counts)]
+    if any(lists):
+        old, new = (given or (binning["max_bin"],) * count for given, count in zip(lists, counts, strict=True))
+        binning["max_bin_by_feature"] = old + new
+    return to_record(binning)
 
 
 def _new_names(source: Source, roles: ColumnRoles, store: Store) -> list[str]:

@@ -160,8 +160,8 @@ def find_edges(
     minimum: np.ndarray,
     maximum: np.ndarray,
     has_nan_bin: np.ndarray,
+    max_bin: np.ndarray,
     is_whole_table: bool,
-    max_bin: int,
     min_data_in_bin: int,
     edges: np.ndarray,
     edge_counts: np.ndarray,
@@ -181,9 +181,9 @@ def find_edges(
         extremes = (minimum[feature], maximum[feature])
         distinct, zeros, nans = _count_distinct(ordered[feature], extremes, least_count, values, counts)
         if has_nan_bin[feature]:
-            bins, nans = max_bin - 1, max(nans, least_count)
+            bins, nans = max_bin[feature] - 1, max(nans, least_count)
         else:
-            bins, zeros, nans = max_bin, zeros + nans, 0
+            bins, zeros, nans = max_bin[feature], zeros + nans, 0
         count = _cut_around_zero(values[:distinct], counts[:distinct], bins, min_data_in_bin, edges[used:])
         most_frequent_bin[feature], split_support[feature] = _weigh_bins(
             values[:distinct], counts[:distinct], zeros, nans, edges[used : used + count]

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from oocgbm.ingest.edges.bin_rule import SHARE_OF_A_FREQUENT_BIN
 from oocgbm.ingest.edges.category_counts import Tally
+from oocgbm.ingest.edges.missing import parts_nan_from_zero
 from oocgbm.params import Params
 
 MOST_CATEGORIES = 65_535
@@ -27,11 +28,11 @@ class CategoryBins:
     split_support: float
 
 
-def admit(tally: Tally, rows: int, missing_rows: int, params: Params) -> CategoryBins:
-    """`missing_rows` are the NaNs, which LightGBM counts toward the code 0 without `use_missing`."""
+def admit(tally: Tally, rows: int, missing_rows: int, max_bin: int, params: Params) -> CategoryBins:
+    """`missing_rows` are the NaNs, which LightGBM counts toward the code 0 unless it parts them from zero."""
     values, counts = tally
     is_text, ranks = values.type != pa.int64(), counts
-    if not is_text and not params.use_missing and missing_rows:
+    if not is_text and not parts_nan_from_zero(params) and missing_rows:
         if (zero := values.index(0).as_py()) < 0:
             zero, values, counts = len(values), pa.concat_arrays([values, pa.array([0])]), np.append(counts, 0)
         ranks = counts.copy()
@@ -42,7 +43,7 @@ def admit(tally: Tally, rows: int, missing_rows: int, params: Params) -> Categor
     # Admission ends once the rows are covered and the bins are used up, or at a rare value.
     numbers = np.arange(len(order))
     is_covered = np.cumsum(ordered) - ordered >= int(np.float32(known_rows) * _COVERED_SHARE + 0.5)
-    most_bins = min(params.max_bin, len(values) + (known_rows < rows))
+    most_bins = min(max_bin, len(values) + (known_rows < rows))
     ends = (is_covered & (numbers + 1 >= most_bins)) | ((ordered < params.min_data_in_bin) & (numbers > 1))
     order = order[: ends.argmax() if ends.any() else len(order)]
 

@@ -4,10 +4,11 @@ import functools
 
 import numpy as np
 
-from oocgbm.errors import InputError
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.budget import SEARCH_BYTES_PER_SAMPLE_ROW, Budget
 from oocgbm.ingest.edges.bin_rule import ZERO_THRESHOLD, find_edges
 from oocgbm.ingest.edges.category_rule import CategoryBins, admit
+from oocgbm.ingest.edges.missing import parts_nan_from_zero
 from oocgbm.ingest.edges.sample import Sample
 from oocgbm.ingest.passes.scan import Reading
 from oocgbm.ingest.passes.survey import Values
@@ -21,15 +22,31 @@ from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
 _MOST_PANEL_CELLS = 1 << 22
 
 
-def make_features(values: Values, reading: Reading, roles: ColumnRoles, params: Params, budget: Budget) -> FeatureTable:
+def find_max_bins(params: Params, roles: ColumnRoles, origin: str) -> np.ndarray:
+    """int64: `max_bin` for each feature, read or not."""
+    given, features = params.max_bin_by_feature, len(roles.names)
+    if given and len(given) != features:
+        unread = features - len(roles.features)
+        places = f", counting {unread:,} for weights, groups, initial scores and ignored columns" * bool(unread)
+        raise ParameterError(
+            f"max_bin_by_feature has {len(given):,} number(s), but {origin} has {features:,} feature(s){places}"
+        )
+    return np.array(given, np.int64) if given else np.full(features, params.max_bin, np.int64)
+
+
+def make_features(
+    values: Values, reading: Reading, roles: ColumnRoles, max_bins: np.ndarray, params: Params, budget: Budget
+) -> FeatureTable:
+    """`max_bins` are those of the features that are read."""
+    counts = values.counts
     categories = {
-        feature: admit(values.counts.of(feature), reading.rows, values.counts.nans[feature], params)
+        feature: admit(counts.of(feature), reading.rows, counts.nans[feature], max_bins[feature], params)
         for feature in np.flatnonzero(roles.categorical).tolist()
     }
     values.sample.picker.extend(reading.rows)
     values.sample.finish()
     _warn_of_odd_codes(reading, roles)
-    return _place_edges(values.sample, categories, reading, roles, params, budget)
+    return _place_edges(values.sample, categories, reading, roles, max_bins, params, budget)
 
 
 def _warn_of_odd_codes(reading: Reading, roles: ColumnRoles) -> None:
@@ -61,9 +78,9 @@ def check_late_text(values: Values, roles: ColumnRoles, late: np.ndarray, origin
             )
 
 
-def most_edges(params: Params, sample_rows: int) -> int:
-    """Of one feature. Each cut takes `min_data_in_bin` rows, but for those around zero and the two extremes."""
-    return min(params.max_bin, sample_rows // params.min_data_in_bin + 5)
+def most_edges(max_bins: np.ndarray, params: Params, sample_rows: int) -> int:
+    """Of these features. Each cut takes `min_data_in_bin` rows, but for those around zero and the two extremes."""
+    return int(np.minimum(max_bins, sample_rows // params.min_data_in_bin + 5).sum())
 
 
 def _place_edges(
@@ -71,12 +88,12 @@ def _place_edges(
     categories: dict[int, CategoryBins],
     reading: Reading,
     roles: ColumnRoles,
+    max_bins: np.ndarray,
     params: Params,
     budget: Budget,
 ) -> FeatureTable:
     summary, rows = reading.summary, min(sample.picker.size, reading.rows)
-    read, edges_each = len(roles.features), most_edges(params, rows)
-    has_nan_bin = summary.has_nan & params.use_missing
+    read, has_nan_bin = len(roles.features), summary.has_nan & parts_nan_from_zero(params)
     edge_counts, most_frequent_bin, split_support = np.empty(read, np.int64), np.empty(read, np.int32), np.empty(read)
 
     column_bytes = rows * SEARCH_BYTES_PER_SAMPLE_ROW
@@ -88,14 +105,14 @@ def _place_edges(
         ordered = np.empty((span.stop - span.start, rows), sample.dtype)
         sample.read_columns(span.start, ordered)
         ordered.sort(axis=1)
-        edges = np.empty(len(ordered) * edges_each)
-        facts = (summary.minimum[span], summary.maximum[span], has_nan_bin[span], rows == reading.rows)
+        edges = np.empty(most_edges(max_bins[span], params, rows))
+        facts = (summary.minimum[span], summary.maximum[span], has_nan_bin[span], max_bins[span], rows == reading.rows)
         results = (edges, edge_counts[span], most_frequent_bin[span], split_support[span])
-        edges = edges[: find_edges(ordered, *facts, params.max_bin, params.min_data_in_bin, *results)]
+        edges = edges[: find_edges(ordered, *facts, params.min_data_in_bin, *results)]
         return edges[np.repeat(~roles.categorical[span], edge_counts[span])] if categories else edges
 
     # Pages that are never written cost no memory, so this is smaller than joining the panels' edges at the end.
-    edges, used = np.empty(read * edges_each), 0
+    edges, used = np.empty(most_edges(max_bins, params, rows)), 0
     with task("Placing edges", read, "features") as bar:
         for first in range(0, read, panel * threads):
             firsts = range(first, min(first + panel * threads, read), panel)
@@ -109,7 +126,7 @@ def _place_edges(
         everywhere[roles.features] = values
         return everywhere
 
-    minimum, maximum = _value_range(reading, params.use_missing)
+    minimum, maximum = _value_range(reading, parts_nan_from_zero(params))
     for feature, bins in categories.items():
         edge_counts[feature], has_nan_bin[feature] = 0, bins.has_others
         minimum[feature], maximum[feature] = bins.minimum, bins.maximum
@@ -134,10 +151,10 @@ def _with_single_bins(edges: np.ndarray, places: np.ndarray) -> np.ndarray:
     return np.insert(edges, places - np.arange(len(places)), np.inf) if len(places) else edges
 
 
-def _value_range(reading: Reading, use_missing: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The extremes as the bins see them: a tiny value or -0 is 0, and so is NaN without `use_missing`."""
+def _value_range(reading: Reading, has_nan_bins: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The extremes as the bins see them: a tiny value or -0 is 0, and so is NaN without a bin of its own."""
     summary = reading.summary
-    has_zero = (summary.minimum > summary.maximum) | (summary.has_nan & (not use_missing))
+    has_zero = (summary.minimum > summary.maximum) | (summary.has_nan & (not has_nan_bins))
     minimum = np.where(has_zero, np.minimum(summary.minimum, 0), summary.minimum)
     maximum = np.where(has_zero, np.maximum(summary.maximum, 0), summary.maximum)
     for extreme in (minimum, maximum):

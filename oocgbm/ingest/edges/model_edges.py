@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.errors import InputError
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.edges.category_rule import MOST_CATEGORIES
 from oocgbm.ingest.prediction import present_columns
 from oocgbm.ingest.roles.columns import ColumnRoles, find_model_columns, table_of_features
@@ -27,7 +27,7 @@ _AROUND_ZERO = [-ZERO_BAND, ZERO_BAND]
 class ModelNeeds:
     """What the bins of each feature must have. All numbers are those of the new store's features."""
 
-    def __init__(self, path: Location, origin: str, roles: ColumnRoles) -> None:
+    def __init__(self, path: Location, origin: str, roles: ColumnRoles, zero_is_missing: bool) -> None:
         model, table = read_model(path), table_of_features(origin, roles.names)
         forest = Forest.from_model(model)
         used = forest.splits["column"].astype(np.int64)
@@ -47,6 +47,11 @@ class ModelNeeds:
         self._edges, self._with_nan_bin = _numerical_needs(model, forest, split_features)
         for feature in sorted(text & {*self._edges, *self._categories} - self._named)[:1]:
             raise InputError(f"{origin} has text in the column {quote(roles.names[feature])}, but {path} takes numbers")
+        for feature in self._with_nan_bin[:1] if zero_is_missing else ():
+            raise ParameterError(
+                f"{path} parts missing values from zero in the column {quote(roles.names[feature])}, "
+                "which zero_as_missing=true would put in one bin"
+            )
 
     def adapt_roles(self, roles: ColumnRoles) -> ColumnRoles:
         """The model decides which of its features are categorical, whatever `categorical_feature` says."""
@@ -56,7 +61,7 @@ class ModelNeeds:
         roles = dataclasses.replace(roles, categorical=categorical, may_be_text=roles.may_be_text.difference(settled))
         return roles.with_text(roles.columns[np.isin(roles.features, list(self._named))].tolist())
 
-    def adapt_table(self, table: FeatureTable, max_bin: int) -> FeatureTable:
+    def adapt_table(self, table: FeatureTable, max_bins: np.ndarray) -> FeatureTable:
         missing, fullest = table.missing.copy(), table.most_frequent_bin.copy()
         minimum, maximum = table.minimum.copy(), table.maximum.copy()
         missing[self._with_nan_bin] = MISSING_NAN
@@ -66,7 +71,7 @@ class ModelNeeds:
             if table.categorical[feature]:
                 raise InputError(f"the column {name} holds text, but the model takes numbers")
             own, nan_bins = edges[feature], int(missing[feature] == MISSING_NAN)
-            edges[feature] = merged = _merge_edges(own, np.unique(needed), max_bin - nan_bins)
+            edges[feature] = merged = _merge_edges(own, np.unique(needed), int(max_bins[feature]) - nan_bins)
             if len(merged) + nan_bins > _MOST_BINS:
                 raise InputError(
                     f"the model's thresholds on {name} need more than the {_MOST_BINS:,} bins of a feature"

@@ -13,7 +13,7 @@ from oocgbm.ingest.edges.category_rule import CategoryLookup
 from oocgbm.ingest.passes.scan import Cells, Reading, Scanner, Stretch, changed_input, check_same_rows
 from oocgbm.ingest.source import is_on_gpu
 from oocgbm_kernels.binning import GROUP_WORDS, WORD_BYTES, BinLayout, Binner, Packer
-from oocgbm_storage import GROUP_BYTES, MISSING_NAN, FeatureTable
+from oocgbm_storage import GROUP_BYTES, FeatureTable
 
 # As `BinWriter.write_bins`.
 WriteBins = Callable[[int, int, np.ndarray], None]
@@ -46,12 +46,10 @@ def plan_runs(table: FeatureTable, edges: np.ndarray, features: np.ndarray, most
     word_starts = np.searchsorted(first_bits, np.arange(groups * GROUP_WORDS + 1) * WORD_BYTES * 8)
     # The binner sees a categorical feature as one bin, and so leaves its bits 0.
     is_numerical = ~table.categorical[features]
-    nan_bins = np.zeros(len(features), np.int32)
-    nan_bins[is_numerical] = _nan_bins(table, features[is_numerical])
     edge_starts = table.edge_offsets[features]
     by_slot = (
         (first_bits % (WORD_BYTES * 8)).astype(np.int32),
-        nan_bins,
+        table.nan_bins[features],
         np.where(is_numerical, edge_starts, 0),
         np.where(is_numerical, table.edge_offsets[features + 1] - edge_starts, 1).astype(np.int32),
     )
@@ -67,16 +65,6 @@ def plan_runs(table: FeatureTable, edges: np.ndarray, features: np.ndarray, most
         runs.append(GroupRun(first, BinLayout(words, shifts, nans, starts, counts, edges), members[slots]))
         first = stop
     return runs
-
-
-def _nan_bins(table: FeatureTable, features: np.ndarray) -> np.ndarray:
-    """The last bin, or that of zero for a feature without a NaN bin: the number of its negative edges."""
-    negative_edges = np.zeros(len(features), np.int32)
-    starts, stops = table.edge_offsets[features], table.edge_offsets[features + 1] - 1
-    step = 1 << int(table.num_bins.max()).bit_length()
-    while step := step // 2:
-        negative_edges += step * (table.edges[np.minimum(starts + negative_edges + step - 1, stops)] < 0)
-    return np.where(table.missing[features] == MISSING_NAN, table.num_bins[features] - 1, negative_edges)
 
 
 class _CategoryPacker:

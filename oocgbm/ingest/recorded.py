@@ -1,0 +1,44 @@
+"""The binning parameters as a store records them."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from oocgbm.params import Params
+from oocgbm_storage import Store
+
+# A list for a wide table repeats a few numbers, so `max_bin_by_feature` is recorded as text such as "15*9998,255,63".
+RUNS = "max_bin_runs"
+_MOST_NUMBERS_SHOWN = 10
+
+
+def to_record(binning: Mapping[str, Any]) -> dict[str, Any]:
+    """`binning` is as `Params.for_binning` gives it."""
+    record = dict(binning)
+    runs = [(bins, len(list(run))) for bins, run in itertools.groupby(record.pop("max_bin_by_feature"))]
+    if runs:
+        record[RUNS] = ",".join(f"{bins}*{count}" if count > 1 else str(bins) for bins, count in runs)
+    return record
+
+
+def recorded_binning(store: Store) -> dict[str, Any]:
+    """The inverse of `to_record`. A store from before a parameter existed was binned with its default."""
+    record, by_feature = store.binning, []
+    for run in filter(None, record.get(RUNS, "").split(",")):
+        bins, _, count = run.partition("*")
+        by_feature += [int(bins)] * int(count or 1)
+    binning = {name: record.get(name, default) for name, default in Params().for_binning().items()}
+    return binning | {"max_bin_by_feature": tuple(by_feature)}
+
+
+def show_setting(name: str, value: Any) -> str:
+    """`name=value` for a message."""
+    if isinstance(value, tuple):
+        more = f",... ({len(value):,} numbers)" * (len(value) > _MOST_NUMBERS_SHOWN)
+        value = ",".join(map(str, value[:_MOST_NUMBERS_SHOWN])) + more
+    return f"{name}={value}"
+
+
+def show_history(name: str, value: Any) -> str:
+    """How a store "was binned ..."."""
+    return f"without {name}" if value in ("", ()) else f"with {show_setting(name, value)}"
