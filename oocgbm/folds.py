@@ -1,4 +1,4 @@
-"""The folds of a cross-validation: dealt by rule, by group, or as the user gives them."""
+"""The folds of a cross-validation: dealt by rule, by group or query, or as the user gives them."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.boosting.ranking.queries import Queries, queries_of
+from oocgbm.boosting.ranking.query_folds import QueryDealer, count_shared_queries
 from oocgbm.dataset import Dataset
 from oocgbm.datasets.row_choice import choose_indices, read_lines
 from oocgbm.datasets.subset import rows_of
@@ -28,6 +30,21 @@ def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any 
     """The folds of the rows of `data` that `params.rows` leaves. Ids and row numbers count all its rows."""
     _refuse_rivals(params, folds, groups)
     part = data if params.rows is None else data._restricted(params.rows, params)
+    rows, queries, shuffle_seed = rows_of(part), queries_of(part), seed % 2**32 if params.shuffle else None
+    if (splits := _chosen_folds(data, part, params, folds, groups, shuffle_seed)) is not None:
+        if queries is not None:
+            _warn_of_cut_queries(queries, splits)
+        return splits
+    if queries is None:
+        return _dealt_folds(part, params, shuffle_seed)
+    # LightGBM never shuffles queries, so the default seed gives its folds.
+    return _splits(QueryDealer(queries, rows, params.nfold, shuffle_seed or None).folds_of, range(params.nfold), rows)
+
+
+def _chosen_folds(
+    data: Dataset, part: Dataset, params: Params, folds: Any, groups: Any, seed: int | None
+) -> list[Split] | None:
+    """Of `part`, the rows in use. None if the user has left the folds to us."""
     rows = rows_of(part)
 
     def of_part(values: np.ndarray, subject: str) -> np.ndarray:
@@ -41,6 +58,8 @@ def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any 
     elif groups is not None:
         groups = of_part(np.asarray(groups), "groups")
     if _is_splitter(folds):
+        if groups is None and (sizes := part.get_group()) is not None:
+            groups = np.arange(len(sizes)).repeat(sizes)
         # A splitter only counts the rows of X.
         return _given_folds(folds.split(X=np.empty((rows.count, 0)), y=part.get_label(), groups=groups), rows)
     if folds is not None:
@@ -49,10 +68,19 @@ def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any 
         return _numbered_folds(
             of_part(_read_fold_file(locate(params.fold_file, params)), f"fold_file={params.fold_file}"), rows, params
         )
-    shuffle_seed = seed % 2**32 if params.shuffle else None
-    if groups is not None:
-        return _grouped_folds(groups, rows, params.nfold, shuffle_seed)
-    return _dealt_folds(part, params, shuffle_seed)
+    return None if groups is None else _grouped_folds(groups, rows, params.nfold, seed)
+
+
+def _warn_of_cut_queries(queries: Queries, splits: list[Split]) -> None:
+    for fold, split in enumerate(splits):
+        if shared := count_shared_queries(queries, *split):
+            log.warning(
+                "fold %d both trains and is tested on %s of the queries, so its metrics will flatter the model; "
+                "the default folds, and splitters such as GroupKFold, keep each query whole",
+                fold,
+                f"{shared:,}",
+            )
+            return
 
 
 def _is_splitter(folds: Any) -> bool:
@@ -81,12 +109,20 @@ def _dealt_folds(data: Dataset, params: Params, seed: int | None) -> list[Split]
 
 def _strata(data: Dataset, params: Params) -> tuple[Callable[[int, int], np.ndarray], int]:
     """A reader of the rows' classes, and how many there are. A bad label is left for training to report."""
-    if not params.stratified or params.objective == "regression" or not data._has_column("label"):
+    if not (params.stratified and data._has_column("label") and _has_classes(data, params)):
         return lambda start, stop: np.zeros(stop - start, np.int32), 1
     labels = data._column_reader("label")
-    if params.objective == "binary":
+    if params.num_class == 1:
         return lambda start, stop: (labels(start, stop) > 0).astype(np.int32), 2
     return lambda start, stop: labels(start, stop).clip(0, params.num_class - 1).astype(np.int32), params.num_class
+
+
+def _has_classes(data: Dataset, params: Params) -> bool:
+    if params.objective not in ("cross_entropy", "custom"):
+        return params.objective in ("binary", "multiclass", "multiclassova")
+    # These take classes and quantities alike, so the labels decide.
+    rows, labels, classes = rows_of(data), data._column_reader("label"), np.arange(max(params.num_class, 2))
+    return all(np.isin(labels(*piece)[rows.mask(*piece)], classes).all() for piece in rows.pieces())
 
 
 def _grouped_folds(groups: np.ndarray, rows: RowSelection, nfold: int, seed: int | None) -> list[Split]:

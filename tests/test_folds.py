@@ -14,6 +14,7 @@ from oocgbm.selection import RowRange
 ROWS = 1003
 LABELS = np.random.default_rng(0).choice(4, ROWS, p=[0.1, 0.6, 0.02, 0.28])
 GROUPS = np.random.default_rng(1).geometric(0.03, ROWS)
+QUERIES = np.sort(np.random.default_rng(2).integers(0, 120, ROWS))
 CLASSES = {"objective": "multiclass", "num_class": 5}
 
 
@@ -168,3 +169,56 @@ def test_a_bad_fold_file_is_refused(data, tmp_path, text, message):
     (tmp_path / "folds").write_text(text)
     with pytest.raises(InputError, match=message):
         folds_of(data, {"fold_file": tmp_path / "folds"})
+
+
+@pytest.mark.parametrize(
+    ("params", "labels", "is_stratified"),
+    [
+        (CLASSES | {"objective": "multiclassova"}, LABELS, True),
+        (CLASSES | {"objective": "custom"}, LABELS, True),
+        ({"objective": "custom"}, LABELS % 2, True),
+        ({"objective": "custom"}, LABELS, False),
+        ({"objective": "cross_entropy"}, LABELS % 2, True),
+        ({"objective": "cross_entropy"}, LABELS / 4, False),
+        ({"objective": "poisson"}, LABELS % 2, False),
+    ],
+)
+def test_only_classes_are_stratified(data, params, labels, is_stratified):
+    expected = as_lists((StratifiedKFold if is_stratified else KFold)(5).split(labels, labels))
+    assert folds_of(data.subset(range(ROWS)).set_label(labels), params | {"shuffle": False}) == expected
+
+
+@pytest.fixture
+def ranked(data):
+    return data.subset(range(ROWS)).set_group(np.unique(QUERIES, return_counts=True)[1])
+
+
+def test_queries_get_the_folds_of_group_k_fold(ranked):
+    expected = as_lists(GroupKFold(5).split(QUERIES, groups=QUERIES))
+    assert folds_of(ranked) == folds_of(ranked, {"shuffle": False}, seed=4) == expected
+    assert folds_of(ranked, folds=GroupKFold(5)) == expected != folds_of(ranked, seed=4)
+    numbers = np.flatnonzero(GROUPS % 3)[30:]
+    expected = as_lists(GroupKFold(5).split(numbers, groups=QUERIES[numbers]), numbers)
+    assert folds_of(ranked.subset(numbers)) == folds_of(ranked.subset(numbers), folds=GroupKFold(5)) == expected
+    with pytest.raises(oocgbm.ParameterError, match="nfold=5 is more than the 2 queries"):
+        folds_of(ranked.subset([0, 900]))
+
+
+@pytest.mark.parametrize("step", [1, 170])
+def test_queries_stay_whole_over_many_pages(ranked, monkeypatch, step):
+    monkeypatch.setattr("oocgbm.boosting.ranking.queries._PAGE_QUERIES", 7)
+    rows = range(3, ROWS, step)
+    splits = make_folds(ranked.subset(rows), Params.parse(), seed=2)
+    folds = folds_of(ranked.subset(rows), seed=2)
+    assert_partition(folds, rows)
+    assert all(test and not set(QUERIES[train]) & set(QUERIES[test]) for train, test in folds)
+    in_pieces = np.concatenate([splits[1][1].mask(start, start + 59) for start in range(0, ROWS, 59)])
+    assert np.flatnonzero(in_pieces).tolist() == folds[1][1]
+
+
+def test_chosen_folds_that_cut_queries_get_a_warning(ranked, caplog):
+    folds_of(ranked, groups=QUERIES // 3)
+    assert not caplog.messages
+    folds_of(ranked, folds=[(range(0, 40, 2), range(1, 40, 2))])
+    cut = len(set(QUERIES[0:40:2]) & set(QUERIES[1:40:2]))
+    assert f"fold 0 both trains and is tested on {cut} of the queries" in caplog.text

@@ -105,7 +105,7 @@ def _cut_at_queries(
             labels, weights = targets.read(rows, selected)
             columns = (own, labels, np.empty(0) if weights is None else weights)
             # Of one layout, so that the kernels are compiled once.
-            members = Members(*(np.require(column, np.float64, "CW") for column in columns))
+            members = Members(*(np.require(column, np.float64, ["C", "W"]) for column in columns))
             for first, stop, is_cut in _runs(bounds, rows):
                 within, low, high = slice(places[first], places[stop]), starts[first], starts[stop]
                 ends = starts[first : stop + 1] - low
