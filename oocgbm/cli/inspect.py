@@ -1,0 +1,72 @@
+"""`oocgbm inspect`."""
+
+from oocgbm.cli.arguments import Arguments
+from oocgbm.cli.paths import check_paths
+from oocgbm.cli.tables import format_table, one_line
+from oocgbm.files import atomic_output
+from oocgbm.inspection import findings
+from oocgbm.inspection.findings import format_duration, format_value
+from oocgbm.inspection.page import render_page
+from oocgbm.inspection.report_file import Report, find_report, model_digest, read_report
+from oocgbm.locations import locate
+from oocgbm.model import Model
+from oocgbm.model.text_reader import read_model
+from oocgbm.progress import log
+from oocgbm_storage.locations import Location
+
+_FEATURES_SHOWN, _NAME_WIDTH, _FACT_WIDTH = 15, 40, 100
+_HOW_TO_GET_ONE = (
+    "`oocgbm train` keeps one beside the model; in Python, train with the parameter report=FILE, "
+    "and give `oocgbm inspect` the same."
+)
+
+
+def run(arguments: Arguments) -> None:
+    params, output = arguments.params, arguments.output
+    model_path = locate(arguments.inputs[0], params)
+    model = read_model(model_path)
+    report_path = find_report(model_path, params)
+    report, notice = _report_of(model, report_path)
+    if output:
+        check_paths([str(path) for path in (model_path, report_path) if path], [output])
+        page = render_page(model_path.name, model, report, notice)
+        with atomic_output(locate(output, params)) as temporary:
+            temporary.write_text(page, encoding="utf-8")
+    tables = _tables(str(model_path), model, report)
+    print("\n\n".join([*(format_table(rows) for rows in tables if len(rows) > 1), *filter(None, [one_line(notice)])]))
+    if output:
+        log.info("Wrote %s", output)
+
+
+def _report_of(model: Model, path: Location | None) -> tuple[Report | None, str]:
+    """The report, unless it is another model's, and what the reader should know about it."""
+    if path is None:
+        return None, f"Metrics and times come from the run's report, and this model has none. {_HOW_TO_GET_ONE}"
+    report = read_report(path)
+    if report.model_digest is None:
+        return report, f"The report {path.name} does not say which model it belongs to, so that was not checked."
+    if report.model_digest != model_digest(model):
+        return None, f"The report {path.name} belongs to another model, so it is not shown. {_HOW_TO_GET_ONE}"
+    return report, ""
+
+
+def _tables(name: str, model: Model, report: Report | None) -> list[list[list[str]]]:
+    facts = {"Model": name} | findings.model_facts(model) | (findings.run_facts(report) if report else {})
+    summary = [[heading, one_line(text, _FACT_WIDTH)] for heading, text in facts.items()]
+    features = [["Top features", "Share", "Gain", "Splits"]] + [
+        [one_line(feature.name, _NAME_WIDTH), f"{feature.share:.1%}", format_value(feature.gain), f"{feature.splits:,}"]
+        for feature in findings.top_features(model, _FEATURES_SHOWN)
+    ]
+    if report is None:
+        return [summary, features]
+    metrics = [["Metric", "Data", "Value", "Round"]]
+    for metric, curves in findings.learning_curves(report)[0].items():
+        for curve in curves:
+            number, value = curve.at(report.best_iteration)
+            names = [one_line(text, _NAME_WIDTH) for text in (metric, curve.name)]
+            metrics.append([*names, format_value(value), f"{number:,}"])
+    phases = [["Phase", "Share", "Time"]] + [
+        [one_line(phase.name, _NAME_WIDTH), f"{phase.share:.1%}", format_duration(phase.seconds)]
+        for phase in findings.phases(report)
+    ]
+    return [summary, metrics, phases, features]

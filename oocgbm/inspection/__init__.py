@@ -1,0 +1,1 @@
+"""What `oocgbm inspect` shows of a model and of the run that trained it."""

@@ -1,0 +1,148 @@
+"""The facts that both the terminal and the page show. Users' text in them is raw, and their number is bounded."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.inspection.report_file import Report
+from oocgbm.model import Model
+from oocgbm.progress import format_seconds
+from oocgbm.resources import format_bytes
+
+_MOST_METRICS, _MOST_PHASES = 12, 12
+MOST_SETS = 6
+
+
+class Feature(NamedTuple):
+    name: str
+    gain: float
+    share: float  # of all the gain
+    splits: int
+
+
+class Curve(NamedTuple):
+    name: str
+    first_round: int  # counted from 1
+    values: np.ndarray  # NaN where there is none
+
+    def at(self, round_number: int | None) -> tuple[int, float]:
+        """That round and its value, or else the last."""
+        last = self.first_round + len(self.values) - 1
+        chosen = round_number if round_number and self.first_round <= round_number <= last else last
+        return chosen, float(self.values[chosen - self.first_round])
+
+
+class Phase(NamedTuple):
+    name: str
+    seconds: float
+    share: float
+
+
+def model_facts(model: Model) -> dict[str, str]:
+    leaves = [tree.num_leaves for tree in model.trees]
+    used = len(np.unique(model.join_trees("split_feature", np.int64)))
+    facts = {
+        "Objective": (model.objective or "custom") + " (random forest)" * model.average_output,
+        "Classes": "0 is {}, 1 is {}".format(*model.label_classes) if model.label_classes else "",
+        "Trees": f"{len(leaves):,}" + f" in {model.rounds:,} rounds" * (model.trees_per_round > 1),
+        "Leaves per tree": _spread(leaves),
+        "Features used": f"{used:,} of {len(model.feature_names):,}",
+        "Learning rate": model.parameters.get("learning_rate", ""),
+    }
+    return {name: text for name, text in facts.items() if text}
+
+
+def _spread(counts: list[int]) -> str:
+    if not counts:
+        return ""
+    low, high = min(counts), max(counts)
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}, mean {np.mean(counts):,.1f}"
+
+
+def top_features(model: Model, most: int) -> list[Feature]:
+    """By gain. A converted model may have none, and is then ranked by splits."""
+    gains = np.nan_to_num(model.feature_importance("gain"), posinf=1e300)
+    splits = np.bincount(model.join_trees("split_feature", np.int64), minlength=len(gains))
+    total = gains.sum() or 1
+    ranked = np.lexsort((-splits, -gains))[: min(most, np.count_nonzero(splits))]
+    return [Feature(model.feature_names[at], gains[at], gains[at] / total, int(splits[at])) for at in ranked]
+
+
+def gain_curve(model: Model) -> Curve:
+    """How much each round improved the fit to the training data, which any model file can tell."""
+    gains = np.array([tree.split_gain.sum() for tree in model.trees], np.float64)
+    return Curve("training", 1, gains.reshape(-1, model.trees_per_round).sum(axis=1))
+
+
+def learning_curves(report: Report) -> tuple[dict[str, list[Curve]], int]:
+    """By metric, and how many more curves were left out."""
+    curves: dict[str, list[Curve]] = {}
+    left_out = 0
+    for name, metrics in report.metrics.items():
+        for metric, values in metrics.items():
+            if len(curves.get(metric, ())) == MOST_SETS or (metric not in curves and len(curves) == _MOST_METRICS):
+                left_out += 1
+            elif values:
+                curves.setdefault(metric, []).append(_ending_with_run(name, np.array(values, np.float64), report))
+    return curves, left_out
+
+
+def time_curve(report: Report) -> Curve:
+    return _ending_with_run("seconds", np.array(report.round_seconds, np.float64), report)
+
+
+def _ending_with_run(name: str, values: np.ndarray, report: Report) -> Curve:
+    """A continued or resumed run has no values for its first rounds."""
+    return Curve(name, max((report.rounds or 0) - len(values), 0) + 1, values)
+
+
+def phases(report: Report) -> list[Phase]:
+    """The longest first."""
+    total = sum(report.seconds.values())
+    longest = sorted(report.seconds.items(), key=lambda pair: -pair[1])[:_MOST_PHASES]
+    return [Phase(name, seconds, seconds / total) for name, seconds in longest if seconds]
+
+
+def run_facts(report: Report) -> dict[str, str]:
+    times, facts = report.round_seconds, {}
+    if device := report.device_name or report.device:
+        facts["Device"] = device
+    if report.workers:
+        facts["Workers"] = f"{len(report.workers):,}"
+    if report.seconds:
+        facts["Total time"] = format_duration(sum(report.seconds.values()))
+    if times:
+        facts["Rounds run"] = f"{len(times):,} in {format_duration(sum(times))}"
+        facts["Median round"] = format_duration(float(np.median(times)))
+    for name, number in (("Resumed after round", report.resumed_from), ("Best round", report.best_iteration)):
+        if number:
+            facts[name] = f"{number:,}"
+    if report.stopped_by:
+        facts["Stopped by"] = report.stopped_by
+    if report.healed:
+        facts["Faults mended"] = f"{len(report.healed):,}"
+    if report.store_bytes:
+        facts["Store"] = format_bytes(report.store_bytes)
+        if report.bytes_scanned is not None:
+            scans = report.bytes_scanned / report.store_bytes
+            facts["Scans"] = f"{scans:,.1f}" + (f" ({scans / len(times):,.2f} a round)" if times else "")
+    if report.bytes_from_disk is not None:
+        facts["Read from disk"] = format_bytes(report.bytes_from_disk)
+    for name, size in (("Sent to the GPU", report.bytes_to_device), ("Peak GPU memory", report.peak_gpu_bytes)):
+        if size:
+            facts[name] = format_bytes(size)
+    return facts
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{1000 * seconds:.3g} ms"
+    if seconds < 99.95:
+        return f"{seconds:.3g} s"
+    return format_seconds(seconds) if seconds < 86400 else f"{seconds / 86400:.3g} days"
+
+
+def format_value(value: float) -> str:
+    if not np.isfinite(value):
+        return "not finite"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.5g}"

@@ -1,0 +1,93 @@
+"""Curves as inline SVG. Places are percentages, so a chart takes any width while its text keeps its size."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from oocgbm.inspection.findings import Curve
+
+_MOST_BUCKETS = 300
+_UNITS = 1000  # of the curves' own coordinates, each way
+_LARGEST = 1e300
+
+
+def line_chart(curves: Sequence[Curve], styles: Sequence[int], marked_round: int | None, *, from_zero: bool) -> str:
+    """`styles` has each curve's colour, as a number. The chart holds none of the user's text."""
+    finite = np.concatenate([curve.values[np.abs(curve.values) < _LARGEST] for curve in curves])
+    if not len(finite):
+        return '<p class="note">No value is finite.</p>'
+    levels = _ticks(min(finite.min(), 0) if from_zero else finite.min(), finite.max(), 5)
+    first, last = min(curve.first_round for curve in curves), max(curve.at(None)[0] for curve in curves)
+
+    def across(rounds: np.ndarray) -> np.ndarray:
+        return (rounds - first) / (last - first) if last > first else np.full(len(rounds), 0.5)
+
+    def down(values: np.ndarray) -> np.ndarray:
+        return (levels[-1] - values) / (levels[-1] - levels[0])
+
+    parts, labels = [], _labels(levels)
+    for label, y in zip(labels, down(levels), strict=True):
+        parts.append(f'<line class="grid" x2="100%" y1="{y:.2%}" y2="{y:.2%}"/>')
+        parts.append(f'<text x="-8" y="{y:.2%}" dy="4" text-anchor="end">{label}</text>')
+    rounds = _round_ticks(first, last)
+    for number, x in zip(rounds, across(rounds), strict=True):
+        parts.append(f'<text x="{x:.2%}" y="100%" dy="18" text-anchor="middle">{number:,.0f}</text>')
+    parts.append('<text x="50%" y="100%" dy="35" text-anchor="middle">round</text>')
+    if marked_round and first <= marked_round <= last:
+        (x,) = across(np.array([marked_round]))
+        parts.append(f'<line class="mark" x1="{x:.2%}" x2="{x:.2%}" y2="100%"/>')
+        parts.append(f'<text x="{x:.2%}" y="-6" text-anchor="middle">best</text>')
+    parts.append(f'<svg viewBox="0 0 {_UNITS} {_UNITS}" preserveAspectRatio="none">')
+    for curve, style in zip(curves, styles, strict=True):
+        kept, follows_gap = _thinned(curve.values)
+        points = zip(_UNITS * across(curve.first_round + kept), _UNITS * down(curve.values[kept]), strict=True)
+        # "h0" makes a dot of a point that has no neighbours.
+        steps = (
+            f"M{x:.1f} {y:.1f}h0" if is_apart else f"L{x:.1f} {y:.1f}"
+            for (x, y), is_apart in zip(points, follows_gap, strict=True)
+        )
+        parts.append(f'<path class="curve c{style}{" lone" * (len(kept) == 1)}" d="{"".join(steps)}"/>')
+    margin = 12 + 7 * max(map(len, labels))
+    opening = f'<div class="chart" style="padding-left:{margin}px"><svg role="img" aria-label="A curve by round">'
+    return f"{opening}{''.join(parts)}</svg></svg></div>"
+
+
+def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The indices to draw, which keep the ends and every spike, and whether the line breaks before each."""
+    is_drawn = np.abs(values) < _LARGEST
+    kept = np.flatnonzero(is_drawn)
+    if len(kept) > 2 * _MOST_BUCKETS:
+        buckets = np.array_split(kept, _MOST_BUCKETS)
+        extremes = [bucket[pick(values[bucket])] for bucket in buckets for pick in (np.argmin, np.argmax)]
+        kept = np.unique([kept[0], *extremes, kept[-1]])
+    return kept, np.diff(np.cumsum(~is_drawn)[kept], prepend=-1) > 0
+
+
+def _ticks(low: float, high: float, most_steps: int) -> np.ndarray:
+    """Round numbers, from at most `low` to at least `high`."""
+    if high - low <= max(abs(low) * 1e-9, 1 / _LARGEST):
+        room = abs(low) / 10 if abs(low) > 1e-200 else 1
+        low, high = low - room * bool(low), high + room
+    least = (high - low) / most_steps
+    power = 10.0 ** math.floor(math.log10(least))
+    step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= least)
+    return step * np.arange(math.floor(low / step), math.ceil(high / step) + 1)
+
+
+def _round_ticks(first: int, last: int) -> np.ndarray:
+    if last - first < 6:
+        return np.arange(first, last + 1)
+    ticks = _ticks(first, last, 5)
+    inner = ticks[(ticks > first + (last - first) / 7) & (ticks <= last)]
+    return np.array([first, *inner])
+
+
+def _labels(ticks: np.ndarray) -> list[str]:
+    """All with the same number of decimals."""
+    step_digit, top_digit = (math.floor(math.log10(size) + 1e-6) for size in (ticks[1] - ticks[0], abs(ticks).max()))
+    if not -4 <= top_digit < 12:
+        return [f"{tick:.{top_digit - step_digit}e}" if tick else "0" for tick in ticks]
+    thousands = max(min(top_digit, step_digit + 1) // 3, 0)
+    decimals, suffix = max(3 * thousands - step_digit, 0), ("", "k", "M", "G")[thousands]
+    return [f"{tick / 1000**thousands:,.{decimals}f}{suffix}" if tick else "0" for tick in ticks]

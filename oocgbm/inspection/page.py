@@ -1,0 +1,148 @@
+"""The page of `oocgbm inspect`: one HTML file, with no script and nothing to fetch."""
+
+import html
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import resources
+
+from oocgbm.inspection import findings
+from oocgbm.inspection.findings import Curve, format_duration, format_value
+from oocgbm.inspection.line_chart import line_chart
+from oocgbm.inspection.report_file import Report
+from oocgbm.model import Model
+from oocgbm.user_text import as_label
+from oocgbm.version import __version__
+
+_FEATURES_SHOWN, _FEATURES_FOLDED, _MOST_PARAMETERS = 20, 180, 200
+_NAME_LENGTH, _NOTE_LENGTH = 80, 600
+_HEAD = """<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+
+
+def render_page(name: str, model: Model, report: Report | None, notice: str) -> str:
+    """`notice` says what is amiss with the report, if anything."""
+    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    parts = [
+        f"{_HEAD}\n<title>{_escaped(name)}</title>\n<style>\n{style}</style>\n</head>\n<body>\n<main>",
+        f"<header><p>oocgbm inspect</p><h1>{_text(name)}</h1></header>",
+        _facts(findings.model_facts(model)),
+        f'<p class="notice">{_text(notice, _NOTE_LENGTH)}</p>' if notice else "",
+        _section("Learning curves", _learning(model, report)),
+        _section("Feature importance", _importance(model)),
+        _section("Where the time went", _time(report) if report else ""),
+        _section("Parameters", _parameters(model.parameters)),
+        f"<footer>Written by oocgbm {__version__}</footer>\n</main>\n</body>\n</html>\n",
+    ]
+    return "\n".join(filter(None, parts))
+
+
+def _escaped(text: str, most_characters: int = _NAME_LENGTH) -> str:
+    return html.escape(as_label(text, most_characters))
+
+
+def _text(text: str, most_characters: int = _NAME_LENGTH) -> str:
+    """Isolated, so that a name written from right to left does not reorder what is around it."""
+    return f"<bdi>{_escaped(text, most_characters)}</bdi>"
+
+
+def _section(heading: str, body: str) -> str:
+    return f"<section>\n<h2>{heading}</h2>\n{body}\n</section>" if body else ""
+
+
+def _note(markup: str) -> str:
+    return f'<p class="note">{markup}</p>'
+
+
+def _facts(facts: Mapping[str, str]) -> str:
+    items = "".join(f"<div><dt>{name}</dt><dd>{_text(value)}</dd></div>" for name, value in facts.items())
+    return f'<dl class="facts">{items}</dl>' if facts else ""
+
+
+def _cards(cards: Iterable[tuple[str, str]]) -> str:
+    figures = "\n".join(f"<figure><figcaption>{_text(title)}</figcaption>{body}</figure>" for title, body in cards)
+    return f'<div class="cards">{figures}</div>' if figures else ""
+
+
+def _learning(model: Model, report: Report | None) -> str:
+    if report:
+        by_metric, left_out = findings.learning_curves(report)
+        if by_metric:
+            names = list(dict.fromkeys(curve.name for curves in by_metric.values() for curve in curves))
+            charts = ((metric, _metric(curves, names, report.best_iteration)) for metric, curves in by_metric.items())
+            return _cards(charts) + _note(f"The report has {left_out:,} more curves.") * bool(left_out)
+    if not model.trees:
+        return ""
+    chart = line_chart([findings.gain_curve(model)], [0], None, from_zero=True)
+    advice = " For curves of metrics, train with <code>valid=FILE</code> or <code>is_training_metric=true</code>."
+    note = _note("Gain estimates how far a round's splits could lower the training loss." + advice * bool(report))
+    return _cards([("Gain of each round", chart + note)])
+
+
+def _metric(curves: Sequence[Curve], all_names: list[str], best_round: int | None) -> str:
+    styles = [all_names.index(curve.name) % findings.MOST_SETS for curve in curves]
+    entries = []
+    for curve, style in zip(curves, styles, strict=True):
+        number, value = curve.at(best_round)
+        entries.append(
+            f'<li><i class="c{style}"></i>{_text(curve.name)} <b>{format_value(value)}</b>'
+            f"<small>round {number:,}</small></li>"
+        )
+    return line_chart(curves, styles, best_round, from_zero=False) + f'<ul class="legend">{"".join(entries)}</ul>'
+
+
+def _bars(headings: Sequence[str], rows: Iterable[tuple[str, float, Sequence[str]]]) -> str:
+    """Each row has a name, the length of its bar from 0 to 1, and its figures."""
+    name_heading, *others = headings
+    head = f'<th>{name_heading}</th><td class="bar"></td>' + "".join(f"<th>{heading}</th>" for heading in others)
+    body = "\n".join(
+        f'<tr><th scope="row">{_text(name)}</th><td class="bar"><svg aria-hidden="true">'
+        f'<rect width="{length:.1%}" height="100%" rx="2"/></svg></td>'
+        + "".join(f"<td>{figure}</td>" for figure in figures)
+        + "</tr>"
+        for name, length, figures in rows
+    )
+    return f'<table class="bars"><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>'
+
+
+def _importance(model: Model) -> str:
+    features = findings.top_features(model, _FEATURES_SHOWN + _FEATURES_FOLDED)
+    if not features:
+        return _note("The model has no splits.")
+    headings, top = ("Feature", "Share", "Gain", "Splits"), features[0].gain or 1
+    rows = [
+        (feature.name, feature.gain / top, (f"{feature.share:.1%}", format_value(feature.gain), f"{feature.splits:,}"))
+        for feature in features
+    ]
+    body = _bars(headings, rows[:_FEATURES_SHOWN])
+    if folded := rows[_FEATURES_SHOWN:]:
+        share = sum(feature.share for feature in features[_FEATURES_SHOWN:])
+        summary = f"The next {len(folded):,}, with {share:.1%} of the gain"
+        body += f"<details><summary>{summary}</summary>{_bars(headings, folded)}</details>"
+    return f'<div class="card importance">{body}</div>'
+
+
+def _time(report: Report) -> str:
+    cards = []
+    if phases := findings.phases(report):
+        top = phases[0].share
+        rows = ((name, share / top, (f"{share:.1%}", format_duration(seconds))) for name, seconds, share in phases)
+        cards.append(("By phase", _bars(("Phase", "Share", "Time"), rows)))
+    if report.round_seconds:
+        cards.append(("Seconds per round", line_chart([findings.time_curve(report)], [0], None, from_zero=True)))
+    facts = findings.run_facts(report)
+    scans = _note("A scan fetches as many bytes as the store has. Bins that stay where they are computed on cost none.")
+    return _cards(cards) + _facts(facts) + scans * ("Scans" in facts)
+
+
+def _parameters(parameters: Mapping[str, str]) -> str:
+    given = ((name, value) for name, value in parameters.items() if value)
+    items = [
+        f"<div><dt>{_text(name)}</dt><dd>{_text(value)}</dd></div>"
+        for name, value in itertools.islice(given, _MOST_PARAMETERS)
+    ]
+    summary = f"<summary>{len(items):,} from the model file</summary>"
+    return f'<details class="card">{summary}<dl class="parameters">{"".join(items)}</dl></details>' if items else ""

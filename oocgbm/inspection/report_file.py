@@ -1,0 +1,149 @@
+"""The report of a run as a file, which is tied to its model by a digest of the trees."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from oocgbm.booster import Booster
+from oocgbm.errors import InputError
+from oocgbm.files import atomic_output
+from oocgbm.locations import locate
+from oocgbm.model import Model
+from oocgbm.params import Params
+from oocgbm.progress import log
+from oocgbm_storage import StoreError
+from oocgbm_storage.locations import Location
+from oocgbm_storage.remote.path import RemotePath
+
+_SUFFIX = ".report.json"
+_LARGEST_AMOUNT = 1e30
+
+
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < _LARGEST_AMOUNT
+
+
+def _is_metric(value: Any) -> bool:
+    return value is None or type(value) is float or (type(value) is int and abs(value) < _LARGEST_AMOUNT)
+
+
+def _list_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(is_item, value))
+
+
+def _object_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(is_item, value.values()))
+
+
+_Metrics = dict[str, dict[str, list[float | None]]]
+# By the type of a field of `Report`: what it must be, and the test of that.
+_KINDS: dict[Any, tuple[str, Callable[[Any], bool]]] = {
+    _Metrics: ("lists of numbers by data set and metric", _object_of(_object_of(_list_of(_is_metric)))),
+    list[float]: ("a list of times", _list_of(_is_amount)),
+    dict[str, float]: ("times by phase", _object_of(_is_amount)),
+    list[Any]: ("a list", lambda value: isinstance(value, list)),
+    int | None: ("a count", lambda value: type(value) is int and 0 <= value < 2**62),
+    str | None: ("text", lambda value: isinstance(value, str)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """The keys that are shown. Any may be absent."""
+
+    metrics: _Metrics = dataclasses.field(default_factory=dict)
+    round_seconds: list[float] = dataclasses.field(default_factory=list)
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    workers: list[Any] = dataclasses.field(default_factory=list)
+    healed: list[Any] = dataclasses.field(default_factory=list)
+    rounds: int | None = None
+    best_iteration: int | None = None
+    resumed_from: int | None = None
+    store_bytes: int | None = None
+    bytes_scanned: int | None = None
+    bytes_from_disk: int | None = None
+    bytes_to_device: int | None = None
+    peak_gpu_bytes: int | None = None
+    device: str | None = None
+    device_name: str | None = None
+    stopped_by: str | None = None
+    model_digest: str | None = None
+
+
+def model_digest(model: Model) -> str:
+    """Of what the model text keeps exactly, so that it is the same in memory and in any copy of the file."""
+    digest = xxhash.xxh3_128(json.dumps(model.feature_names).encode())
+    for field in ("split_feature", "threshold", "left_child", "right_child", "leaf_value"):
+        digest.update(model.join_trees(field, np.float64).astype("<f8").tobytes())
+    return digest.hexdigest()
+
+
+def write_report(report: Mapping[str, Any], path: Location) -> None:
+    """JSON has no NaN or infinity, so such a metric is null."""
+    metrics = {
+        name: {metric: [value if math.isfinite(value) else None for value in curve] for metric, curve in own.items()}
+        for name, own in report["metrics"].items()
+    }
+    with atomic_output(path) as temporary:
+        temporary.write_text(json.dumps({**report, "metrics": metrics}, indent=1) + "\n", encoding="utf-8")
+
+
+def keep_report(booster: Booster, model_path: str, params: Params) -> None:
+    """After the model is saved: write the report with its digest, to `report` or else beside it. Failure only warns."""
+    try:
+        written = locate(params.report or model_path, params)
+        # A pipe has nothing beside it, and has had the report already.
+        if isinstance(written, RemotePath) or written.is_file():
+            report = booster.report | {"model_digest": model_digest(booster._select(0, None))}
+            if path := written if params.report else _beside(written):
+                write_report(report, path)
+    except (OSError, InputError, StoreError) as error:
+        log.warning("the model is saved, but not its report for `oocgbm inspect`: %s", error)
+
+
+def find_report(model_path: Location, params: Params) -> Location | None:
+    if params.report:
+        return locate(params.report, params)
+    try:
+        path = _beside(model_path)
+        return path if path and path.is_file() else None
+    except (OSError, StoreError) as error:
+        log.warning("cannot look for a report beside the model: %s", error)
+        return None
+
+
+def _beside(model_path: Location) -> Location | None:
+    if isinstance(model_path, RemotePath):
+        # A signature is good for one file only.
+        return None if model_path.url.query else model_path.with_name(model_path.name + _SUFFIX)
+    real = model_path.resolve() if model_path.is_symlink() else model_path
+    return real.with_name(real.name + _SUFFIX) if real.is_file() else None
+
+
+def read_report(path: Location) -> Report:
+    try:
+        with path.open("rb") as file:
+            # The first bytes keep a large file of another kind from being read whole.
+            start = file.read(100)
+            content = json.loads(start + file.read() if b"{" in start else start)
+    except OSError as error:
+        raise InputError(f"cannot read the report {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"it is not JSON ({error})") from None
+    if not isinstance(content, dict) or not content.keys() & {"metrics", "round_seconds", "seconds"}:
+        raise _damaged(path, "it has neither metrics nor times")
+    fields = [field for field in dataclasses.fields(Report) if content.get(field.name) is not None]
+    for field in fields:
+        kind, is_valid = _KINDS[field.type]
+        if not is_valid(content[field.name]):
+            raise _damaged(path, f"{field.name} is not {kind}")
+    return Report(**{field.name: content[field.name] for field in fields})
+
+
+def _damaged(path: Location, cause: str) -> InputError:
+    return InputError(f"the report {path} is damaged: {cause}. The model can be inspected without it")

@@ -1,0 +1,17 @@
+"""A user's names, made fit to be drawn."""
+
+import unicodedata
+
+NAME_LENGTH = 40
+
+
+def as_label(text: object, most_characters: int = NAME_LENGTH) -> str:
+    """One line, with invisible characters spelt out. A long one loses its middle, as names often differ at the end."""
+    label = str(text)
+    if len(label) > most_characters:
+        tail = most_characters // 3
+        label = f"{label[: most_characters - tail - 1]}…{label[-tail:]}"
+    return "".join(
+        character if character.isprintable() or unicodedata.category(character) == "Zs" else ascii(character)[1:-1]
+        for character in label
+    )
