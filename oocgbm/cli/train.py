@@ -6,6 +6,7 @@ from oocgbm.cli.long_run import check_finished, stoppable
 from oocgbm.cli.paths import check_paths, row_files
 from oocgbm.dataset import Dataset
 from oocgbm.files import check_writable
+from oocgbm.inspection.report_file import keep_report
 from oocgbm.locations import locate
 from oocgbm.progress import log
 from oocgbm.training import train
@@ -31,6 +32,7 @@ def run(arguments: Arguments) -> None:
         )
         with scope.shielded():
             booster.save_model(arguments.output)
+            keep_report(booster, arguments.output, params)
         rounds = booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
         log.info("Wrote %d rounds to %s", rounds, arguments.output)
     check_finished(booster.report)

@@ -109,7 +109,7 @@ def test_ctrl_c_ends_training_with_the_model_so_far_and_no_temporary_store():
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130
-    assert sorted(os.listdir()) == ["model.txt", "store", "table.csv"]
+    assert sorted(os.listdir()) == ["model.txt", "model.txt.report.json", "store", "table.csv"]
     assert "Tree=1\n" in Path("model.txt").read_text()
 
 
