@@ -1,10 +1,11 @@
 """A trained model, behind LightGBM's `Booster` interface."""
 
 import collections
-import contextlib
+import copy
+import json
 import os
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from oocgbm import progress
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.locations import locate
-from oocgbm.model import Model, dump
-from oocgbm.model.pandas_categories import known_lists
+from oocgbm.model import Model, dump, editing
+from oocgbm.model.pandas_categories import known_lists, pandas_categorical
 from oocgbm.model.predictor import Predictor
+from oocgbm.model.saved_parameters import typed_parameters
 from oocgbm.model.text_reader import parse_model, read_model
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
@@ -27,7 +29,7 @@ class Booster:
     """Made by `train`, or loaded from LightGBM's model text in the file `model_file` or the string `model_str`.
 
     Where a method takes a number of iterations, `None` means up to `best_iteration` if early stopping set one, and
-    0 or less means all.
+    0 or less means all. Where it writes importances, `None` means as `saved_feature_importance_type` says.
     """
 
     def __init__(
@@ -45,8 +47,7 @@ class Booster:
         else:
             raise TypeError("Booster needs either model_file or model_str; oocgbm.train makes a new model")
         self._adopt(model, parsed)
-        self.params: dict[str, Any] = {name: _typed(value) for name, value in model.parameters.items()}
-        self.params.update(self._params.settings)
+        self.params: dict[str, Any] = typed_parameters(model.parameters) | dict(parsed.settings)
         self.best_iteration = -1
 
     @classmethod
@@ -61,7 +62,21 @@ class Booster:
         params = self._params.without_credentials()
         shown = {name: params.settings.get(name, value) for name, value in self.params.items()}
         shown.pop("storage_options", None)
-        return vars(self) | {"_params": params, "params": shown}
+        return vars(self) | {"_params": params, "params": shown, "_predictor": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _predictor=None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Unlike a pickle, a copy keeps the credentials."""
+        booster = type(self).__new__(type(self))
+        booster.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        booster._params, booster.params = self._params, dict(self.params)
+        return booster
+
+    def __copy__(self) -> Self:
+        """As in LightGBM, even this one is independent of the original."""
+        return copy.deepcopy(self)
 
     def _adopt(self, model: Model, params: Params) -> None:
         self._model = model
@@ -79,30 +94,36 @@ class Booster:
         start_iteration: int = 0,
         num_iteration: int | None = None,
         raw_score: bool = False,
+        pred_leaf: bool = False,
+        pred_contrib: bool = False,
+        data_has_header: bool | None = None,
+        validate_features: bool = False,
         *,
         client: Any = None,
         **params: Any,
     ) -> Any:
         """Predictions for an array, frame, file, store or `Dataset`: [rows], or [rows, classes].
 
-        `params` apply to this call alone; `host_memory`, `num_threads` and `header` are the usual ones. With a
-        dask `client`, or `num_workers` or `scheduler` given here, that cluster's workers predict files and stores.
+        `pred_leaf` gives each tree's leaf instead, as int32 [rows, trees]. `pred_contrib` gives each feature's SHAP
+        value and then the expected score, for each class in turn: [rows, classes * (features + 1)].
 
-        The result is a NumPy array, or for a dask array or frame a lazy dask array.
+        `params` apply to this call alone; `host_memory` and `num_threads` are the usual ones. With a dask `client`, or
+        `num_workers` or `scheduler` given here, that cluster's workers predict files and stores. A header is detected
+        unless `data_has_header` is given. Named columns are matched by name, whatever `validate_features` is.
+
+        The result is a NumPy array; a lazy dask array for a dask array or frame; and for the contributions of a
+        sparse matrix a sparse matrix, or a list of them by class.
         """
-        for option in ("pred_leaf", "pred_contrib"):
-            if params.pop(option, False):
-                raise ParameterError(f"{option} is not implemented; load the saved model in LightGBM for it")
-        params.pop("validate_features", None)  # named columns are always matched by name
-        if "data_has_header" in params:
-            params["header"] = params.pop("data_has_header")
+        if data_has_header is not None:
+            params["header"] = data_has_header
         settings = canonical_names(params)
         for name in settings.keys() & {"rows", "valid_rows"}:
             raise ParameterError(f"{name} does not apply to predict; Dataset.subset chooses the rows to predict")
         start_iteration = settings.setdefault("start_iteration_predict", start_iteration)
         if num_iteration is None:
             num_iteration = self.best_iteration if int(start_iteration) <= 0 else -1
-        settings = {"num_iteration_predict": num_iteration, "predict_raw_score": raw_score} | settings
+        kinds = {"predict_raw_score": raw_score, "predict_leaf_index": pred_leaf, "predict_contrib": pred_contrib}
+        settings = {"num_iteration_predict": num_iteration} | kinds | settings
         # The cluster that trained the model may be long gone.
         own = {name: value for name, value in self._params.settings.items() if name not in _CLUSTER_PARAMETERS}
         run = Params(settings=own).updated(settings)
@@ -116,19 +137,10 @@ class Booster:
         with progress.verbosity(run.verbosity):
             return predict_lazily(self._predictor_for(run), data, run, client)
 
-    def _predict_now(self, data: Any, params: Params, client: Any) -> np.ndarray:
-        # Growing one buffer, unlike joining the batches, never holds the result twice.
-        collected = bytearray()
+    def _predict_now(self, data: Any, params: Params, client: Any) -> Any:
         # A table in memory cannot stall, and may be one row, for which a watchdog's thread would cost too much.
-        with (
-            progress.verbosity(params.verbosity) if hasattr(data, "shape") and not is_dask(data) else watching(params),
-            contextlib.closing(self._predictor_for(params).batches(data, params, client=client)) as batches,
-        ):
-            for batch in batches:
-                collected += batch.values.data
-        predictions = np.frombuffer(collected, np.float64)
-        classes = self._model.trees_per_round
-        return predictions.reshape(-1, classes) if classes > 1 else predictions
+        with progress.verbosity(params.verbosity) if hasattr(data, "shape") and not is_dask(data) else watching(params):
+            return self._predictor_for(params).whole(data, params, client)
 
     def _predictor_for(self, params: Params) -> Predictor:
         model = self._model.select_rounds(params.start_iteration_predict, params.num_iteration_predict)
@@ -142,28 +154,38 @@ class Booster:
         filename: str | os.PathLike[str],
         num_iteration: int | None = None,
         start_iteration: int = 0,
-        importance_type: str = "split",
+        importance_type: str | None = None,
     ) -> Self:
         """Write LightGBM's model text. The file is replaced whole or not at all."""
-        write_model(self._select(start_iteration, num_iteration), locate(filename, self._params), importance_type)
+        write_model(
+            self._select(start_iteration, num_iteration),
+            locate(filename, self._params),
+            self._importance(importance_type),
+        )
         return self
 
     def model_to_string(
-        self, num_iteration: int | None = None, start_iteration: int = 0, importance_type: str = "split"
+        self, num_iteration: int | None = None, start_iteration: int = 0, importance_type: str | None = None
     ) -> str:
         """The text that `save_model` writes."""
-        return model_text(self._select(start_iteration, num_iteration), importance_type)
+        return model_text(self._select(start_iteration, num_iteration), self._importance(importance_type))
+
+    def model_from_string(self, model_str: str) -> Self:
+        """Replace the model with this one."""
+        self._model = parse_model(model_str)
+        self._predictor, self.best_iteration = None, -1
+        return self
 
     def dump_model(
         self,
         num_iteration: int | None = None,
         start_iteration: int = 0,
-        importance_type: str = "split",
+        importance_type: str | None = None,
         object_hook: dump.Hook | None = None,
     ) -> dict[str, Any]:
         """The model as nested dictionaries, in the layout of LightGBM's JSON."""
         model = self._select(start_iteration, num_iteration)
-        return dump.dump_model(model, max(start_iteration, 0), importance_type, object_hook)
+        return dump.dump_model(model, max(start_iteration, 0), self._importance(importance_type), object_hook)
 
     def trees_to_dataframe(self) -> Any:
         """A pandas frame with a row for each split and each leaf."""
@@ -189,6 +211,16 @@ class Booster:
             for feature, names in known_lists(self._model).items()
         }
 
+    @property
+    def pandas_categorical(self) -> list[list[Any]] | None:
+        """For each category column of a pandas frame, its values by code."""
+        return pandas_categorical(self._model)
+
+    @pandas_categorical.setter
+    def pandas_categorical(self, lists: list[list[Any]] | None) -> None:
+        self._model.pandas_categorical = json.dumps(lists, default=lambda value: value.tolist())
+        self._predictor = None
+
     def label_classes(self) -> list[str]:
         """The texts that were read as the labels 0 and 1. Empty if the labels were numbers."""
         return list(self._model.label_classes)
@@ -205,22 +237,59 @@ class Booster:
     def num_model_per_iteration(self) -> int:
         return self._model.trees_per_round
 
+    def lower_bound(self) -> float:
+        """The sum of every tree's least leaf."""
+        return sum((float(tree.leaf_value.min()) for tree in self._model.trees), 0.0)
+
+    def upper_bound(self) -> float:
+        """The sum of every tree's greatest leaf."""
+        return sum((float(tree.leaf_value.max()) for tree in self._model.trees), 0.0)
+
+    def get_leaf_output(self, tree_id: int, leaf_id: int) -> float:
+        return editing.leaf_output(self._model, tree_id, leaf_id)
+
+    def set_leaf_output(self, tree_id: int, leaf_id: int, value: float) -> Self:
+        editing.set_leaf_output(self._model, tree_id, leaf_id, value)
+        return self
+
+    def shuffle_models(self, start_iteration: int = 0, end_iteration: int = -1) -> Self:
+        """Reorder the rounds from `start_iteration` up to `end_iteration`, or all from there if that is 0 or less."""
+        editing.shuffle_rounds(self._model, start_iteration, end_iteration)
+        return self
+
+    def set_train_data_name(self, name: str) -> Self:
+        self._train_data_name = name
+        return self
+
+    def free_dataset(self) -> Self:
+        """A finished model holds no data."""
+        return self
+
+    def free_network(self) -> Self:
+        """A finished model holds no connection."""
+        return self
+
+    def set_network(self, *args: Any, **options: Any) -> NoReturn:
+        raise ParameterError("set_network is not implemented; give train a dask client, or num_workers or scheduler")
+
+    def refit(self, *args: Any, **options: Any) -> NoReturn:
+        raise ParameterError(
+            "refit is not implemented; add trees for the new data with train(init_model=), "
+            "or call it on lightgbm.Booster(model_str=booster.model_to_string())"
+        )
+
     def reset_parameter(self, params: Mapping[str, Any]) -> Self:
         """Change parameters. From a callback, they apply to the rounds that follow."""
         self._params = self._params.updated(params)
         self.params.update(canonical_names(params))
         return self
 
+    def _importance(self, importance_type: str | None) -> str:
+        if importance_type is None:
+            return "gain" if self._params.saved_feature_importance_type else "split"
+        return importance_type
+
     def _select(self, start_iteration: int, num_iteration: int | None) -> Model:
         return self._model.select_rounds(
             start_iteration, self.best_iteration if num_iteration is None else num_iteration
         )
-
-
-def _typed(text: str) -> int | float | str:
-    for number in (int, float):
-        try:
-            return number(text)
-        except ValueError:
-            continue
-    return text

@@ -39,7 +39,7 @@ class CVBooster:
         return self
 
     def model_to_string(
-        self, num_iteration: int | None = None, start_iteration: int = 0, importance_type: str = "split"
+        self, num_iteration: int | None = None, start_iteration: int = 0, importance_type: str | None = None
     ) -> str:
         """JSON that holds each fold's model text, as LightGBM writes it."""
         texts = [booster.model_to_string(num_iteration, start_iteration, importance_type) for booster in self.boosters]
@@ -50,7 +50,7 @@ class CVBooster:
         filename: str | os.PathLike[str],
         num_iteration: int | None = None,
         start_iteration: int = 0,
-        importance_type: str = "split",
+        importance_type: str | None = None,
     ) -> Self:
         """Write what `model_to_string` gives. The file is replaced whole or not at all."""
         with atomic_output(locate(filename, self.boosters[0]._params) if self.boosters else filename) as path:

@@ -24,18 +24,25 @@ _MOST_ID_BYTES_PER_ROW_GROUP = 16 << 20
 _ROWS_PER_MEASURE = 1024
 # Whatever some reader takes for the end of a field or a line, and the backslash that marks them.
 _ID_ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029, ord("\\"))}
+# Lists, since Parquet keeps a record in memory for each column of each row group, and these may be 100,000 wide.
+_LEAVES = pa.field("leaves", pa.list_(pa.int32()))
+_CONTRIBUTIONS = pa.field("contributions", pa.list_(pa.float64()))
 
 
 def run(arguments: Arguments) -> None:
-    model_file, data = arguments.inputs
+    (model_file, data), params = arguments.inputs, arguments.params
     check_paths(arguments.inputs, [arguments.output])
-    write = write_parquet if arguments.output.lower().endswith(".parquet") else write_text
-    check_writable(output := locate(arguments.output, arguments.params))
+    check_writable(output := locate(arguments.output, params))
     with atomic_output(output) as path:
-        booster = Booster(model_file=locate(model_file, arguments.params))
-        batches = booster._predictor_for(arguments.params).batches(data, arguments.params, with_ids=True)
-        with contextlib.closing(batches):
-            rows = write(batches, booster.num_model_per_iteration(), path)
+        predictor = Booster(model_file=locate(model_file, params))._predictor_for(params)
+        columns = predictor.question(params).columns
+        with contextlib.closing(predictor.batches(data, params, with_ids=True)) as batches:
+            if not arguments.output.lower().endswith(".parquet"):
+                rows = write_text(batches, columns, path)
+            elif params.predict_leaf_index or params.predict_contrib:
+                rows = write_parquet(batches, columns, path, _CONTRIBUTIONS if params.predict_contrib else _LEAVES)
+            else:
+                rows = write_parquet(batches, columns, path)
     log.info("Wrote predictions for %s rows to %s", f"{rows:,}", arguments.output)
 
 
@@ -55,13 +62,14 @@ def write_text(batches: Iterable[Rows], columns: int, path: Path) -> int:
     return rows
 
 
-def write_parquet(batches: Iterable[Rows], columns: int, path: Path) -> int:
-    """The id if any, and `prediction`, or `prediction_0`, `prediction_1`, ... by class. Returns the number of rows."""
+def write_parquet(batches: Iterable[Rows], columns: int, path: Path, as_list: pa.Field | None = None) -> int:
+    """The id if any, and `as_list`, or `prediction`, or `prediction_0`, ... by class. Returns the number of rows."""
     import pyarrow.parquet as pq
 
     names = ["prediction"] if columns == 1 else [f"prediction_{index}" for index in range(columns)]
-    groups = _row_groups(batches, names)
-    first = next(groups, None) or pa.table(dict.fromkeys(names, np.empty(0)))
+    schema = pa.schema([(name, pa.float64()) for name in names] if as_list is None else [as_list])
+    groups = _row_groups(batches, columns, schema)
+    first = next(groups, None) or schema.empty_table()
     rows = 0
     with path.open("wb") as file, pq.ParquetWriter(file, first.schema, use_dictionary=False) as writer:
         for group in itertools.chain([first], groups):
@@ -84,15 +92,15 @@ def _as_text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _row_groups(batches: Iterable[Rows], names: list[str]) -> Iterator[pa.Table]:
+def _row_groups(batches: Iterable[Rows], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
     """Tables of a size that suits Parquet. How the rows came in batches leaves no trace in them, or in the file."""
-    most_rows = max(_VALUES_PER_ROW_GROUP // len(names), 1)
+    most_rows = max(_VALUES_PER_ROW_GROUP // max(columns, 1), 1)
     held: list[pa.Table] = []
     rows = id_bytes = 0
-    for table in _evenly_cut(_tables(batches, names), min(most_rows, _ROWS_PER_MEASURE)):
+    for table in _evenly_cut(_tables(batches, columns, schema), min(most_rows, _ROWS_PER_MEASURE)):
         held.append(table)
         rows += len(table)
-        if table.num_columns > len(names):
+        if table.num_columns > len(schema):
             id_bytes += pa.concat_arrays(table.column(0).chunks).nbytes
         if rows >= most_rows or id_bytes >= _MOST_ID_BYTES_PER_ROW_GROUP:
             yield pa.concat_tables(held).combine_chunks()
@@ -101,14 +109,18 @@ def _row_groups(batches: Iterable[Rows], names: list[str]) -> Iterator[pa.Table]
         yield pa.concat_tables(held).combine_chunks()
 
 
-def _tables(batches: Iterable[Rows], names: list[str]) -> Iterator[pa.Table]:
-    """All of one schema."""
+def _tables(batches: Iterable[Rows], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
+    """All of one schema: the id if any, and then `schema`."""
     id_type = None
-    for values, ids, _ in _slices(batches, len(names), _VALUES_PER_ROW_GROUP // 8):
-        table = pa.table(list(values.T), names)
+    for values, ids, _ in _slices(batches, columns, _VALUES_PER_ROW_GROUP // 8):
+        if pa.types.is_list(schema.types[0]):
+            starts = np.arange(len(values) + 1, dtype=np.int32) * columns
+            table = pa.table([pa.ListArray.from_arrays(starts, values.ravel())], schema=schema)
+        else:
+            table = pa.table(list(values.T), schema=schema)
         if ids is not None:
             id_type = id_type or _plain_type(ids.schema.types[0])
-            name = "id" if ids.column_names[0] in names else ids.column_names[0]
+            name = "id" if ids.column_names[0] in schema.names else ids.column_names[0]
             table = table.add_column(0, name, _cast_ids(ids, id_type))
         yield table
 
@@ -143,7 +155,8 @@ def _cast_ids(ids: pa.Table, id_type: pa.DataType) -> pa.ChunkedArray:
 
 def _slices(batches: Iterable[Rows], columns: int, most_values: int) -> Iterator[Rows]:
     """The same rows, as [rows, columns] arrays of bounded size."""
-    step = max(most_values // columns, 1)
+    step = max(most_values // max(columns, 1), 1)
     for values, ids, _ in batches:
         for start in range(0, len(values), step):
-            yield Rows(values[start : start + step].reshape(-1, columns), ids and ids.slice(start, step))
+            part = values[start : start + step]
+            yield Rows(part.reshape(len(part), columns), ids and ids.slice(start, step))

@@ -25,21 +25,20 @@ def predict_lazily(predictor: Predictor, data: Any, params: Params, client: Any)
         if client is not None:
             check_installed(stack.enter_context(connected(params, client)))
             stack.enter_context(client.as_current())
-        table = predictor.open_table(data, params)
+        table = predictor.open_table(predictor.question(params), data, params)
     limits = Budget.plan(table.source, params).reading
     limits = dataclasses.replace(
         limits, memory=min(limits.memory, _MOST_READING_BYTES), threads=params.num_threads or 1
     )
-    tools = (*table.tools(limits), predictor.finisher(params, limits.threads), params.verbosity)
+    tools = (*table.tools(limits), params.verbosity)
     # As bytes, which dask does not search, and as one task, so that the model travels once to each worker.
     shared = dask.delayed(bytes)(pickle.dumps(tools))
     assert table.source.pieces is not None
-    classes = (table.classes,) if table.classes > 1 else ()
     chunks = [
         dask.array.from_delayed(
             dask.delayed(predict_partition)(shared, pickle.dumps(piece), piece.needs),
-            (np.nan if piece.rows is None else piece.rows, *classes),
-            np.float64,
+            (np.nan if piece.rows is None else piece.rows, *table.question.shape),
+            table.question.dtype,
         )
         for piece in table.source.pieces(0, one_by_one)
     ]
@@ -54,8 +53,8 @@ def cut_like(predictions: Any, data: Any) -> Any:
 
 
 def predict_partition(shared: bytes, piece: bytes, computed: Any) -> np.ndarray:
-    reader, scorer, finish, verbosity = pickle.loads(shared)
+    reader, scorer, verbosity = pickle.loads(shared)
     parts = pickle.loads(piece).parts(computed)
     with progress.verbosity(verbosity):
         batches = [batch.values for batch in scorer.scores(reader.read(parts))]
-    return finish(np.concatenate([np.empty((scorer.classes, 0)), *batches], axis=1))
+    return scorer.question.finish(np.concatenate([scorer.question.blank(0), *batches], axis=1), scorer.threads)

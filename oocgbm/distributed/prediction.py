@@ -1,4 +1,4 @@
-"""Raw scores from a cluster's workers, each of which reads its own row blocks or pieces."""
+"""Raw answers from a cluster's workers, each of which reads its own row blocks or pieces."""
 
 import functools
 import itertools
@@ -16,8 +16,9 @@ from oocgbm.ingest.passes.spreading import Spreader
 from oocgbm.ingest.prediction import Reader, Rows, Tally
 from oocgbm.ingest.source import Piece
 from oocgbm.ingest.workers import Workers
+from oocgbm.model.questions import USUAL_VALUES_IN_BATCH
 from oocgbm.model.store_scores import StoreScorer
-from oocgbm.model.value_scores import MOST_SCORES_IN_BATCH, OpenTable, ValueScorer
+from oocgbm.model.value_scores import OpenTable, ValueScorer
 from oocgbm.params import Params
 from oocgbm.progress import task
 from oocgbm.selection import RowBitmap, RowSelection
@@ -35,7 +36,7 @@ def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Ge
     scorer.plan(memory, threads)
     starts = scorer.store.block_starts
     live = np.flatnonzero(rows.live_blocks(starts)).tolist()
-    most_blocks = MOST_SCORES_IN_BATCH // (scorer.block_rows * scorer.classes)
+    most_blocks = USUAL_VALUES_IN_BATCH // (scorer.block_rows * max(scorer.question.lines, 1))
     blocks_per_task = max(1, min(most_blocks, len(live) // (_TASKS_PER_SLOT * runner.slots)))
 
     def calls() -> Iterator[Call]:

@@ -1,13 +1,13 @@
 """Trees flattened for prediction, and the one walker that takes rows down them, by raw values or by bins."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from oocgbm.model.ensemble import Model
 from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT
-from oocgbm_kernels.cpu.threads import compiled, run_ranges
+from oocgbm_kernels.cpu.threads import compiled, inlined, run_ranges
 from oocgbm_storage import MISSING_NONE, MISSING_ZERO
 
 # LightGBM takes any value of this size or less for zero.
@@ -93,19 +93,44 @@ class Forest:
         self, table: np.ndarray, first_row: int, scores: np.ndarray, threads: int, trees: slice = slice(None)
     ) -> None:
         """Adds the trees' outputs, in order, to `scores` [classes, n], for the n rows of `table` from `first_row`."""
-        if not table.flags.forc:
-            table = table.copy()
-        row_step, column_step = (table.shape[1], 1) if table.flags.c_contiguous else (1, table.shape[0])
-        # A flat, read-only view needs one compilation for each dtype, whatever the layout.
-        cells = table.ravel("K")[first_row * row_step :]
-        cells.flags.writeable = False
-        roots = self.roots[trees]
-        arrays = (roots, self.score_rows[trees], self.splits, self.leaf_values, self.set_starts, self.set_words, scores)
+        self._walk(table, first_row, scores.shape[1], scores, np.empty((0, 0), np.int32), threads, trees)
+
+    def find_leaves(self, table: np.ndarray, first_row: int, leaves: np.ndarray, threads: int, trees: slice) -> None:
+        """Fills these trees' columns of `leaves` [n, all trees] with each row's leaf, as its own tree numbers it."""
+        self._walk(table, first_row, len(leaves), np.empty((0, 0)), leaves, threads, trees)
+
+    def _walk(
+        self,
+        table: np.ndarray,
+        first_row: int,
+        rows: int,
+        scores: np.ndarray,
+        leaves: np.ndarray,
+        threads: int,
+        trees: slice,
+    ) -> None:
+        first_tree, stop_tree, _ = trees.indices(len(self.roots))
+        cells = flat_cells(table, first_row)
+        by_tree = (first_tree, stop_tree, self.roots, self.score_rows, self.first_splits)
+        arrays = (self.splits, self.leaf_values, self.set_starts, self.set_words, scores, leaves)
 
         def walk(start: int, stop: int) -> None:
-            _walk(cells, row_step, column_step, start, stop, *arrays)
+            _walk(*cells, start, stop, *by_tree, *arrays)
 
-        run_ranges(threads, scores.shape[1], len(roots) * _STEPS_PER_TREE, walk)
+        run_ranges(threads, rows, (stop_tree - first_tree) * _STEPS_PER_TREE, walk)
+
+
+def flat_cells(table: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]:
+    """The cells from `first_row`, and the steps to the next row and the next column.
+
+    A flat, read-only view needs one compilation for each dtype, whatever the layout.
+    """
+    if not table.flags.forc:
+        table = table.copy()
+    row_step, column_step = (table.shape[1], 1) if table.flags.c_contiguous else (1, table.shape[0])
+    cells = table.ravel("K")[first_row * row_step :]
+    cells.flags.writeable = False
+    return cells, row_step, column_step
 
 
 def _clear_of_zero(thresholds: np.ndarray) -> np.ndarray:
@@ -127,6 +152,24 @@ def _join_category_sets(model: Model) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return first_sets, _starts(np.concatenate([no_sets, *sizes])), np.concatenate([no_sets, *words])
 
 
+@inlined
+def side_taken(split: Any, value: float, set_starts: np.ndarray, set_words: np.ndarray) -> np.uint8:
+    """LEFT, RIGHT or MISSING."""
+    # NaN is above no threshold, but the NaN bin is above them all.
+    side = max(np.uint8(value > split.threshold), np.uint8(MISSING * (not value <= split.largest)))
+    if split.rule != THRESHOLD_RULE:
+        if split.rule == CATEGORY_RULE:
+            first_word = set_starts[int(split.threshold)]
+            stop_word = set_starts[int(split.threshold) + 1]
+            side = np.uint8(RIGHT)
+            if -1 < value < 32 * (stop_word - first_word):
+                code = int(value)
+                side -= np.uint8(set_words[first_word + (code >> 5)] >> (code & 31) & 1)
+        elif abs(value - split.zero) <= ZERO_BAND:
+            side = np.uint8(MISSING)
+    return side
+
+
 @compiled
 def _walk(
     cells: np.ndarray,
@@ -134,20 +177,25 @@ def _walk(
     column_step: int,
     start: int,
     stop: int,
+    first_tree: int,
+    stop_tree: int,
     roots: np.ndarray,
     score_rows: np.ndarray,
+    first_splits: np.ndarray,
     splits: np.ndarray,
     leaf_values: np.ndarray,
     set_starts: np.ndarray,
     set_words: np.ndarray,
     scores: np.ndarray,
+    leaves: np.ndarray,
 ) -> None:
+    """Either `scores` or `leaves` is empty."""
     # Indices are unsigned, which spares the test for a negative one.
     walking = np.empty(_TILE_ROWS, np.uint32)
     reached = np.empty(_TILE_ROWS, np.int32)
     for first in range(start, stop, _TILE_ROWS):
         rows = min(_TILE_ROWS, stop - first)
-        for tree in range(len(roots)):
+        for tree in range(first_tree, stop_tree):
             root = roots[tree]
             for row in range(rows):
                 walking[row] = row
@@ -158,25 +206,18 @@ def _walk(
                     walker = walking[place]
                     split = splits[np.uint32(reached[walker])]
                     value = np.float64(cells[np.uint64((first + walker) * row_step + split.column * column_step)])
-                    # NaN is above no threshold, but the NaN bin is above them all.
-                    side = max(np.uint8(value > split.threshold), np.uint8(MISSING * (not value <= split.largest)))
-                    if split.rule != THRESHOLD_RULE:
-                        if split.rule == CATEGORY_RULE:
-                            first_word = set_starts[int(split.threshold)]
-                            stop_word = set_starts[int(split.threshold) + 1]
-                            side = np.uint8(RIGHT)
-                            if -1 < value < 32 * (stop_word - first_word):
-                                code = int(value)
-                                side -= np.uint8(set_words[first_word + (code >> 5)] >> (code & 31) & 1)
-                        elif abs(value - split.zero) <= ZERO_BAND:
-                            side = np.uint8(MISSING)
-                    reached[walker] = split.children[side]
+                    reached[walker] = split.children[side_taken(split, value, set_starts, set_words)]
                 kept = np.uint64(0)
                 for place in range(count):
                     walker = walking[place]
                     walking[kept] = walker
                     kept += np.uint64(reached[walker] >= 0)
                 count = int(np.int64(kept))
-            tile_scores = scores[score_rows[tree], first : first + rows]
-            for row in range(rows):
-                tile_scores[row] += leaf_values[np.uint32(~reached[row])]
+            if len(leaves):
+                first_leaf = first_splits[tree] + tree
+                for row in range(rows):
+                    leaves[first + row, tree] = ~reached[row] - first_leaf
+            else:
+                tile_scores = scores[score_rows[tree], first : first + rows]
+                for row in range(rows):
+                    tile_scores[row] += leaf_values[np.uint32(~reached[row])]

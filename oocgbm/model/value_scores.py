@@ -1,4 +1,4 @@
-"""Raw scores for tables of values, in batches within a budget."""
+"""Raw answers for tables of values, in batches within a budget."""
 
 import dataclasses
 import functools
@@ -9,64 +9,92 @@ import numpy as np
 
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.prediction import ModelInput, Reader, Rows
-from oocgbm.ingest.source import ReadLimits
+from oocgbm.ingest.source import ReadLimits, quote
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
+from oocgbm.model.loose_input import LooseInput
 from oocgbm.model.pandas_categories import category_names, has_pandas_lists, lists_by_feature, with_codes
-from oocgbm.model.store_scores import BYTES_PER_SCORE
+from oocgbm.model.questions import MOST_VALUES_IN_BATCH, USUAL_VALUES_IN_BATCH, Question, values_in_batch
 from oocgbm.params import Params
+from oocgbm.progress import log
 
-# Larger batches are no faster.
-MOST_SCORES_IN_BATCH = 1 << 20
+_LEAST_ROWS_PER_THREAD = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class ValueScorer:
     forest: Forest
-    classes: int
+    question: Question
     memory: int | None
     threads: int
+    is_given: np.ndarray | None = None  # by column of the forest, if the tables lack some. Those are zero
 
     def scores(self, tables: Iterable[Rows]) -> Iterator[Rows]:
-        """[classes, rows], for matrices whose columns are the forest's."""
-        scores_in_batch = MOST_SCORES_IN_BATCH
-        if self.memory is not None:
-            scores_in_batch = min(scores_in_batch, self.memory // (8 * BYTES_PER_SCORE))
-        step = max(scores_in_batch // self.classes, 1)
+        """[lines, rows], for matrices whose columns are the forest's."""
+        question, is_given = self.question, self.is_given
+        row_values = max(question.lines + (0 if is_given is None else len(is_given)), 1)
+        wanted = max(USUAL_VALUES_IN_BATCH, row_values * self.threads * _LEAST_ROWS_PER_THREAD)
+        step = max(values_in_batch(self.memory, min(wanted, MOST_VALUES_IN_BATCH)) // row_values, 1)
         for table, ids, is_skipped in tables:
             for start in range(0, len(table), step):
-                scores = np.zeros((self.classes, min(step, len(table) - start)))
-                self.forest.add_scores(table, start, scores, self.threads)
+                rows = min(step, len(table) - start)
+                raw = question.blank(rows)
+                if is_given is None:
+                    question.add(self.forest, table, start, raw, self.threads, slice(None))
+                else:
+                    padded = np.zeros((rows, len(is_given)), table.dtype)
+                    padded[:, is_given] = table[start : start + rows]
+                    question.add(self.forest, padded, 0, raw, self.threads, slice(None))
                 if is_skipped is not None:
-                    scores[:, is_skipped[start : start + step]] = np.nan
-                yield Rows(scores, ids and ids.slice(start, step))
+                    question.void(raw, is_skipped[start : start + step])
+                yield Rows(raw, ids and ids.slice(start, step))
 
 
 class OpenTable:
     """Data beside a model. A bare matrix holds the codes of categories, as in LightGBM; anything else their names."""
 
     def __init__(
-        self, model: Model, narrow: tuple[Forest, list[np.ndarray]], data: Any, params: Params, with_ids: bool
+        self,
+        model: Model,
+        narrow: tuple[Forest, list[np.ndarray]],
+        question: Question,
+        data: Any,
+        params: Params,
+        with_ids: bool,
     ) -> None:
         """`narrow` is the model's forest, narrowed as one run."""
         self._forest, (self._used,) = narrow
-        self.classes, self._params, self._with_ids = model.trees_per_round, params, with_ids
+        self.question, self._params, self._with_ids = question, params, with_ids
         precedent = Precedent.of_model(model)
-        self._input = table = ModelInput(data, params, precedent, model.label_index)
+        open_input = LooseInput if params.predict_disable_shape_check else ModelInput
+        self._input = table = open_input(data, params, precedent, model.label_index)
         self._names: Mapping[int, Sequence[str]] = {}
         if has_pandas_lists(model) and (apply := _for_pandas_frames(data)):
             columns, lists = table.columns(), lists_by_feature(model, table.text_features())
             by_column = {columns[feature]: lists[feature] for feature in lists.keys() & columns.keys()}
             coded = apply(functools.partial(with_codes, lists_by_column=by_column))
-            self._input = ModelInput(coded, params, precedent, model.label_index)
+            self._input = open_input(coded, params, precedent, model.label_index)
         elif not table.is_bare_matrix:
             self._names = category_names(model, table.text_features)
         self.source = self._input.source
+        self._is_given = None
+        if params.predict_disable_shape_check:
+            is_given = np.isin(self._used, list(self._input.columns()))
+            if absent := self._used[~is_given].tolist():
+                self._used, self._is_given = self._used[is_given], is_given
+                log.warning(
+                    "predict_disable_shape_check: %s lacks %d of the features that the trees use, such as %s; "
+                    "they count as zero",
+                    self.source.schema.origin,
+                    len(absent),
+                    quote(model.feature_names[absent[0]]),
+                )
 
     def tools(self, limits: ReadLimits) -> tuple[Reader, ValueScorer]:
         reader = self._input.reader(self._used, self._names, limits, with_ids=self._with_ids)
-        return reader, ValueScorer(self._forest, self.classes, self._params.host_memory, limits.threads)
+        scorer = ValueScorer(self._forest, self.question, self._params.host_memory, limits.threads, self._is_given)
+        return reader, scorer
 
 
 def _for_pandas_frames(data: Any) -> Callable[[Callable[[Any], Any]], Any] | None:

@@ -74,12 +74,15 @@ def test_reset_parameter_checks_before_it_changes(text):
     assert booster.params["learning_rate"] == 0.25
 
 
-@pytest.mark.parametrize("option", ["pred_leaf", "pred_contrib", "predict_contrib", "leaf_index", "pred_early_stop"])
-def test_other_kinds_of_prediction_are_refused(text, option):
+def test_what_is_not_implemented_is_refused_by_name(text):
     booster = Booster(model_str=text)
-    with pytest.raises(ParameterError, match="not implemented"):
-        booster.predict(TABLE, **{option: True})
-    assert booster.predict(TABLE, **{option: False}).shape == (len(TABLE), 3)
+    with pytest.raises(ParameterError, match=r"pred_early_stop.* not implemented"):
+        booster.predict(TABLE, pred_early_stop=True)
+    assert booster.predict(TABLE, pred_early_stop=False).shape == (len(TABLE), 3)
+    with pytest.raises(ParameterError, match=r"refit is not implemented.*init_model"):
+        booster.refit(TABLE, SIGNAL)
+    with pytest.raises(ParameterError, match=r"set_network is not implemented.*num_workers"):
+        booster.set_network("a:1,b:1", num_machines=2)
 
 
 def test_bad_calls_write_nothing(text, tmp_path):

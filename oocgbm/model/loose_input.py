@@ -1,0 +1,27 @@
+"""`predict_disable_shape_check`: data whose columns are more or fewer than the model's features."""
+
+from typing import Any
+
+from oocgbm.ingest.precedent import Precedent
+from oocgbm.ingest.prediction import ModelInput
+from oocgbm.ingest.roles.column_names import NO_LABEL, count_kept, has_own_names
+from oocgbm.ingest.source import default_name
+from oocgbm.params import Params
+
+
+class LooseInput(ModelInput):
+    """Where columns count by position, they are the model's first features, and any further ones are passed over."""
+
+    def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
+        super().__init__(data, params, precedent, label_index)
+        self._features, schema = len(self._names), self.source.schema
+        if schema.names is not None and has_own_names(self._names):
+            return
+        width = schema.width - count_kept(schema, params)
+        if width != self._features:
+            # As in LightGBM, a file lacks its label only if that makes the numbers agree.
+            has_label = bool(self.source.is_files or params.label_column) and params.label_column != NO_LABEL
+            self._names = [default_name(feature) for feature in range(width - has_label)]
+
+    def columns(self) -> dict[int, int]:
+        return {feature: column for feature, column in super().columns().items() if feature < self._features}

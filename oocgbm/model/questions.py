@@ -1,0 +1,151 @@
+"""What may be asked about each row: its scores, its leaves or its features' contributions.
+
+A raw answer is an array [lines, rows], to which runs of trees add in order. Workers make those, and the calling process
+finishes them: a sum is the same on every machine and an exponential need not be, and contributions travel without the
+features that no tree uses.
+"""
+
+import abc
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from oocgbm.model.contributions import Explainer
+from oocgbm.model.ensemble import Model
+from oocgbm.model.forest import Forest
+from oocgbm.model.outputs import OutputTransform
+from oocgbm_kernels.cpu.threads import run_ranges
+
+# The raw value, its finished form, and the previous batch, which the caller may still hold.
+BYTES_PER_VALUE = 32
+# Larger batches are no faster, unless a row has so many values that the threads would get few rows each.
+USUAL_VALUES_IN_BATCH, MOST_VALUES_IN_BATCH = 1 << 20, 1 << 23
+_STEPS_PER_TRANSFORM = 10
+
+
+def values_in_batch(memory: int | None, wanted: int = USUAL_VALUES_IN_BATCH) -> int:
+    """Reading has most of the memory."""
+    return wanted if memory is None else min(wanted, memory // (8 * BYTES_PER_VALUE))
+
+
+class Question(abc.ABC):
+    """It pickles."""
+
+    lines: int
+    shape: tuple[int, ...]  # of one row's finished answer
+    dtype: type = np.float64
+
+    @property
+    def columns(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    def blank(self, rows: int) -> np.ndarray:
+        """The raw answer of no trees."""
+        return np.zeros((self.lines, rows))
+
+    @abc.abstractmethod
+    def add(
+        self, forest: Forest, table: np.ndarray, first_row: int, raw: np.ndarray, threads: int, trees: slice
+    ) -> None:
+        """Adds what these trees say about as many rows of `table`, from `first_row`, as `raw` has."""
+
+    def void(self, raw: np.ndarray, rows: np.ndarray) -> None:
+        """For rows that could not be read."""
+        raw[:, rows] = np.nan
+
+    @abc.abstractmethod
+    def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
+        """[rows, *shape] in C order."""
+
+    def finish_in_parts(self, raw: np.ndarray, memory: int | None, threads: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Each with its first row. Finished contributions can be thousands of times the size of raw ones."""
+        step = max(raw.shape[1] if self.columns == self.lines else values_in_batch(memory) // self.columns, 1)
+        for start in range(0, raw.shape[1], step):
+            yield start, self.finish(raw[:, start : start + step], threads)
+
+
+class Scores(Question):
+    def __init__(self, model: Model, *, raw: bool) -> None:
+        self.lines = model.trees_per_round
+        self.shape = (self.lines,) if self.lines > 1 else ()
+        self._transform = None if raw else OutputTransform.parse(model.objective)
+        self._divisor = max(model.rounds, 1) if model.average_output else 1
+
+    def add(
+        self, forest: Forest, table: np.ndarray, first_row: int, raw: np.ndarray, threads: int, trees: slice
+    ) -> None:
+        forest.add_scores(table, first_row, raw, threads, trees)
+
+    def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
+        if (transform := self._transform) is None:
+            return np.ascontiguousarray(raw.T).reshape(-1, *self.shape)
+        finished = np.empty(raw.shape[::-1])
+
+        def apply(start: int, stop: int) -> None:
+            scores = raw[:, start:stop]
+            finished[start:stop] = transform.apply(scores / self._divisor if self._divisor > 1 else scores).T
+
+        run_ranges(threads, len(finished), self.lines * _STEPS_PER_TRANSFORM, apply)
+        return finished.reshape(-1, *self.shape)
+
+
+class Leaves(Question):
+    dtype = np.int32
+
+    def __init__(self, model: Model) -> None:
+        self.lines = len(model.trees)
+        self.shape = (self.lines,)
+
+    def blank(self, rows: int) -> np.ndarray:
+        return np.empty((rows, self.lines), np.int32).T
+
+    def add(
+        self, forest: Forest, table: np.ndarray, first_row: int, raw: np.ndarray, threads: int, trees: slice
+    ) -> None:
+        forest.find_leaves(table, first_row, raw.T, threads, trees)
+
+    def void(self, raw: np.ndarray, rows: np.ndarray) -> None:
+        raw[:, rows] = -1
+
+    def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
+        return np.ascontiguousarray(raw.T)
+
+
+class Contributions(Question):
+    """For each class in turn, every feature's SHAP value and then the expected score."""
+
+    def __init__(self, model: Model, forest: Forest) -> None:
+        self._explainer = Explainer.from_model(model, forest)
+        self.lines, self.classes = len(self._explainer.columns), model.trees_per_round
+        self.shape = (self.classes * (len(model.feature_names) + 1),)
+
+    def blank(self, rows: int) -> np.ndarray:
+        return np.repeat(self._explainer.expected[:, None], rows, axis=1)
+
+    def add(
+        self, forest: Forest, table: np.ndarray, first_row: int, raw: np.ndarray, threads: int, trees: slice
+    ) -> None:
+        self._explainer.add(forest, table, first_row, raw, threads, trees)
+
+    def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
+        finished = np.zeros((raw.shape[1], self.columns))
+        self.spread(raw, finished, threads)
+        return finished
+
+    def spread(self, raw: np.ndarray, zeros: np.ndarray, threads: int) -> None:
+        """`finish`, into an array of the caller's."""
+
+        def place(start: int, stop: int) -> None:
+            zeros[start:stop, self._explainer.columns] = raw[:, start:stop].T
+
+        run_ranges(threads, len(zeros), self.lines, place)
+        zeros[np.isnan(raw[-1])] = np.nan
+
+    def as_sparse(self, raw: np.ndarray, dtype: type) -> Any:
+        """`finish`, as a CSR matrix."""
+        sparse = sys.modules["scipy.sparse"]
+        used = sparse.csr_matrix(raw.T.astype(dtype))
+        parts = (used.data, self._explainer.columns[used.indices], used.indptr)
+        return sparse.csr_matrix(parts, (raw.shape[1], self.columns))
