@@ -1,0 +1,29 @@
+"""Estimators for scikit-learn, with the interface of LightGBM's. They also train on stores and files, out of core."""
+
+try:
+    from sklearn.utils.validation import validate_data as _validate_data  # noqa: F401 (it came with version 1.6)
+except ImportError as error:
+    raise ImportError("oocgbm's estimators need scikit-learn 1.6 or later: pip install 'oocgbm[sklearn]'") from error
+
+from oocgbm.sklearn._classifier import OOCGBMClassifier
+from oocgbm.sklearn._model import OOCGBMModel
+from oocgbm.sklearn._ranker import OOCGBMRanker
+from oocgbm.sklearn._regressor import OOCGBMRegressor
+from oocgbm.sklearn._store_rows import StoreRows
+
+LGBMClassifier = OOCGBMClassifier
+LGBMModel = OOCGBMModel
+LGBMRanker = OOCGBMRanker
+LGBMRegressor = OOCGBMRegressor
+
+__all__ = [
+    "LGBMClassifier",
+    "LGBMModel",
+    "LGBMRanker",
+    "LGBMRegressor",
+    "OOCGBMClassifier",
+    "OOCGBMModel",
+    "OOCGBMRanker",
+    "OOCGBMRegressor",
+    "StoreRows",
+]

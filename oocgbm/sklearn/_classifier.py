@@ -1,0 +1,147 @@
+"""The classifier."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+
+from oocgbm.booster import Booster
+from oocgbm.callbacks import Callback
+from oocgbm.ingest.sources.batches import is_dask
+from oocgbm.params.kinds import as_word
+from oocgbm.sklearn._fitting import Fitting
+from oocgbm.sklearn._model import OOCGBMModel, fitted
+
+_FOR_MANY_CLASSES = ("multiclass", "softmax", "multiclassova", "multiclass_ova", "ova", "ovr")
+
+
+class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
+    """As `lightgbm.LGBMClassifier`. `OOCGBMModel` describes the arguments.
+
+    The classes are the sorted labels of `y`, or else of the store or file. The model knows each by its place.
+    """
+
+    _has_classes = True
+
+    classes_ = fitted(lambda self: self._classes, "The labels, sorted.")
+    n_classes_ = fitted(lambda self: len(self._classes), "How many there are.")
+
+    def fit(  # type: ignore[override]
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        init_score: Any = None,
+        eval_set: Any = None,
+        eval_names: Sequence[str] | None = None,
+        eval_sample_weight: Any = None,
+        eval_class_weight: Any = None,
+        eval_init_score: Any = None,
+        eval_metric: Any = None,
+        feature_name: Any = "auto",
+        categorical_feature: Any = "auto",
+        callbacks: Sequence[Callback] | None = None,
+        init_model: Any = None,
+        *,
+        eval_X: Any = None,
+        eval_y: Any = None,
+    ) -> Self:
+        """See `OOCGBMModel.fit`. The metrics "logloss" and "error" follow the number of classes."""
+        return self._fit(locals())
+
+    def predict(
+        self,
+        X: Any,
+        raw_score: bool = False,
+        start_iteration: int = 0,
+        num_iteration: int | None = None,
+        pred_leaf: bool = False,
+        pred_contrib: bool = False,
+        validate_features: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """The likeliest class of each row."""
+        result = self.predict_proba(
+            X, raw_score, start_iteration, num_iteration, pred_leaf, pred_contrib, validate_features, **kwargs
+        )
+        if raw_score or pred_leaf or pred_contrib or callable(self.objective_):
+            return result
+        return _by_block(partial(_likeliest, self.classes_), result, drop_axis=1, dtype=self.classes_.dtype)
+
+    def predict_proba(
+        self,
+        X: Any,
+        raw_score: bool = False,
+        start_iteration: int = 0,
+        num_iteration: int | None = None,
+        pred_leaf: bool = False,
+        pred_contrib: bool = False,
+        validate_features: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """[rows, classes]. As in LightGBM, an objective that is a function gives raw scores, with a warning."""
+        result = super().predict(
+            X, raw_score, start_iteration, num_iteration, pred_leaf, pred_contrib, validate_features, **kwargs
+        )
+        if raw_score or pred_leaf or pred_contrib:
+            return result
+        if callable(self.objective_):
+            warnings.warn("these are raw scores, since the objective is a function", stacklevel=2)
+        elif result.ndim == 1:
+            chunks = (result.chunks[0], (2,)) if is_dask(result) else None
+            return _by_block(_with_complement, result, new_axis=1, chunks=chunks, dtype=result.dtype)
+        return result
+
+    def decision_function(
+        self,
+        X: Any,
+        *,
+        start_iteration: int = 0,
+        num_iteration: int | None = None,
+        validate_features: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Raw scores: [rows] for two classes, and otherwise [rows, classes]."""
+        return super().predict(X, True, start_iteration, num_iteration, validate_features=validate_features, **kwargs)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Accuracy. Without `y`, the labels of a store or a file are read."""
+        return super().score(X, self._true_labels(X, y), sample_weight)
+
+    def _task(
+        self, settings: dict[str, Any], metrics: list[str], classes: np.ndarray | None
+    ) -> tuple[dict[str, Any], list[str]]:
+        assert classes is not None
+        settings = self._with_objective(settings, "multiclass" if len(classes) > 2 else "binary")
+        if len(classes) > 2:
+            settings["num_class"] = len(classes)
+        elif as_word(settings["objective"]) in _FOR_MANY_CLASSES:
+            settings.setdefault("num_class", 2)
+        prefix = "multi_" if settings.get("num_class", 1) != 1 else "binary_"
+        bare = [name.removeprefix("binary_").removeprefix("multi_") for name in metrics]
+        return settings, [
+            prefix + short if short in ("logloss", "error") else name for name, short in zip(metrics, bare, strict=True)
+        ]
+
+    def _adopt(self, booster: Booster, fitting: Fitting) -> None:
+        super()._adopt(booster, fitting)
+        self._classes = fitting.classes
+
+
+def _by_block(function: Callable[[np.ndarray], np.ndarray], values: Any, **result: Any) -> Any:
+    """A dask array stays lazy; `result` describes what becomes of its blocks."""
+    if not is_dask(values):
+        return function(values)
+    return values.map_blocks(function, meta=np.empty((0,) * (1 + ("new_axis" in result)), result["dtype"]), **result)
+
+
+def _with_complement(positive: np.ndarray) -> np.ndarray:
+    return np.column_stack([1 - positive, positive])
+
+
+def _likeliest(classes: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    # Training data with one class still gives two columns.
+    return classes[probabilities[:, : len(classes)].argmax(axis=1)]

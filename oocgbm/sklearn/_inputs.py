@@ -1,0 +1,145 @@
+"""From the arguments of `fit` and `predict` to Datasets."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, column_or_1d
+
+from oocgbm.dataset import Dataset
+from oocgbm.errors import InputError
+from oocgbm.ingest.source import is_on_gpu
+from oocgbm.ingest.sources.batches import is_dask, is_lazy
+from oocgbm.ingest.sources.tables import is_instance
+from oocgbm.sklearn._store_rows import StoreRows
+from oocgbm.sklearn._view import View
+
+ARRAY_RULES: dict[str, Any] = {"accept_sparse": ("csr", "csc"), "ensure_all_finite": False}
+
+
+def is_out_of_core(X: Any) -> bool:
+    """Whether it is read in pieces, and so may bring its own labels."""
+    first = X[0] if isinstance(X, list | tuple) and X else X
+    return (
+        isinstance(first, str | os.PathLike)
+        or isinstance(X, Dataset | StoreRows)
+        or is_instance(X, "zarr", "Array")
+        or is_dask(first)
+        or is_lazy(X)
+        or callable(X)
+    )
+
+
+def is_plain_array(X: Any) -> bool:
+    """Whether scikit-learn is to check and convert it. The rest has typed columns, or must stay where it is."""
+    return not (
+        is_out_of_core(X)
+        or is_on_gpu(X)
+        or is_instance(X, "pandas", "DataFrame")
+        or is_instance(X, "polars", "DataFrame")
+        or is_instance(X, "pyarrow", "Table", "RecordBatch")
+        or (isinstance(X, np.ndarray) and (bool(X.dtype.names) or np.ma.is_masked(X)))
+    )
+
+
+@dataclasses.dataclass
+class Sample:
+    """One set of rows as `fit` is given it."""
+
+    X: Any
+    y: Any
+    weight: Any = None
+    init_score: Any = None
+    group: Any = None
+    class_weight: Any = None
+
+    def repeats(self, training: "Sample") -> bool:
+        """Whether this validation set is the training data, with nothing of its own."""
+        names = ("weight", "init_score", "group", "class_weight")
+        pairs = [(getattr(self, name), getattr(training, name)) for name in names]
+        same_columns = all(own is None or np.array_equal(own, other) for own, other in pairs)
+        return self.X is training.X and self.y is training.y and same_columns
+
+    def dataset(
+        self, has_classes: bool, feature_name: Any = "auto", categorical_feature: Any = "auto"
+    ) -> tuple[Dataset, np.ndarray | None]:
+        """If it `has_classes`, `y` becomes places among its distinct values, which are returned too."""
+        X, label, names = self.X, _as_label(self.y, has_classes), None
+        if has_classes and label is not None:
+            check_classification_targets(label)
+            names, label = np.unique(label, return_inverse=True)
+        columns = {"label": label, "weight": self.weight, "init_score": self.init_score, "group": self.group}
+        if isinstance(self.weight, int | float) and hasattr(X, "shape"):
+            columns["weight"] = np.full(X.shape[0], self.weight)
+        if isinstance(self.weight, np.ndarray) and self.weight.size and not self.weight.any():
+            raise InputError("every sample weight is zero")
+        if not isinstance(X, Dataset | StoreRows):
+            X = check_array(X, input_name="X", **ARRAY_RULES) if is_plain_array(X) else X
+            return Dataset(X, feature_name=feature_name, categorical_feature=categorical_feature, **columns), names
+        if not isinstance(feature_name, str):
+            raise InputError("feature_name cannot rename the features of a Dataset; give it to the Dataset")
+        given = {name: values for name, values in columns.items() if values is not None}
+        if isinstance(X, StoreRows):
+            data, given = X._dataset(), _reordered(given, X._order())
+        else:
+            data = View(X) if given or not isinstance(categorical_feature, str) else X
+        for name, values in given.items():
+            getattr(data, f"set_{name}")(values)
+        return data.set_categorical_feature(categorical_feature), names
+
+
+def validation_samples(eval_set: Any, eval_X: Any, eval_y: Any, **columns: Any) -> list[Sample]:
+    """`columns` are the arguments such as `eval_group`, each under the name of a `Sample`'s field."""
+    pairs = _pairs(eval_set, eval_X, eval_y)
+    samples = [Sample(X, y) for X, y in pairs]
+    for name, entries in columns.items():
+        argument = "eval_sample_weight" if name == "weight" else f"eval_{name}"
+        if entries is not None and not isinstance(entries, list | tuple | Mapping):
+            raise TypeError(f"{argument} must be a list with an entry for each validation set, or a dictionary")
+        for index, entry in entries.items() if isinstance(entries, Mapping) else enumerate(entries or ()):
+            if index not in range(len(samples)):
+                raise InputError(f"{argument} has an entry {index!r}, but there are {len(samples)} validation sets")
+            setattr(samples[index], name, entry)
+    return samples
+
+
+def _pairs(eval_set: Any, eval_X: Any, eval_y: Any) -> list[tuple[Any, Any]]:
+    if eval_set is not None:
+        if eval_X is not None or eval_y is not None:
+            raise InputError("give eval_set, or eval_X and eval_y, but not both")
+        entries = eval_set if isinstance(eval_set, list) else [eval_set]
+        pairs = [entry if isinstance(entry, list | tuple) else (entry, None) for entry in entries]
+        if any(len(pair) != 2 for pair in pairs):
+            raise InputError("eval_set must be a list of (X, y) pairs")
+        return [(X, y) for X, y in pairs]
+    if eval_X is None:
+        if eval_y is not None:
+            raise InputError("eval_y needs eval_X")
+        return []
+    if not isinstance(eval_X, tuple):
+        return [(eval_X, eval_y)]
+    if eval_y is not None and not (isinstance(eval_y, tuple) and len(eval_y) == len(eval_X)):
+        raise InputError(f"eval_X is a tuple of {len(eval_X)} sets, so eval_y must be one too")
+    return list(zip(eval_X, eval_y or (None,) * len(eval_X), strict=True))
+
+
+def _as_label(y: Any, has_classes: bool) -> np.ndarray | None:
+    if y is None:
+        return None
+    label = column_or_1d(np.asarray(y.get() if is_on_gpu(y) else y), warn=True)
+    return label.astype(np.float64) if label.dtype == object and not has_classes else label
+
+
+def _reordered(columns: dict[str, Any], order: np.ndarray | None) -> dict[str, Any]:
+    if order is None:
+        return columns
+    if "group" in columns:
+        raise InputError("group needs the rows of a StoreRows in ascending order")
+    arrays = {name: np.asarray(values) for name, values in columns.items()}
+    for name, values in arrays.items():
+        if len(values) != len(order):
+            raise InputError(f"{name} has {len(values):,} values, but the data has {len(order):,} rows")
+    return {name: values[order] for name, values in arrays.items()}

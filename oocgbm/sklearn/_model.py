@@ -1,0 +1,262 @@
+"""What the estimators share: their parameters, `fit`, `predict` and the fitted attributes."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from oocgbm.booster import Booster
+from oocgbm.callbacks import Callback
+from oocgbm.dataset import Dataset
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest.source import default_name
+from oocgbm.params import TEXT_OPTIONS, Params
+from oocgbm.sklearn._classes import ClassWeight
+from oocgbm.sklearn._fitting import Fitting
+from oocgbm.sklearn._inputs import ARRAY_RULES, Sample, is_out_of_core, is_plain_array, validation_samples
+from oocgbm.sklearn._settings import prediction_settings, training_settings
+from oocgbm.sklearn._store_rows import StoreRows, whole_labels
+from oocgbm_storage.remote.credentials import StorageOptions
+
+_READING_LABELS = {
+    "label_column",
+    "storage_options",
+    "cache_dir",
+    "scratch_dir",
+    "host_memory",
+    "verbosity",
+    *TEXT_OPTIONS,
+}
+
+
+def fitted(read: Callable[[Any], Any], doc: str) -> Any:
+    def get(estimator: "OOCGBMModel") -> Any:
+        check_is_fitted(estimator)
+        return read(estimator)
+
+    return property(get, doc=doc)
+
+
+class OOCGBMModel(BaseEstimator):
+    """Gradient-boosted trees for any `objective`, with the arguments of `lightgbm.LGBMModel`.
+
+    Any other parameter of `train`, such as `gpu_memory` or `checkpoint_dir`, is a keyword argument, and so is a dask
+    `client`. `objective` may be a function `(y_true, y_pred[, weight[, group]]) -> (gradients, hessians)`.
+    """
+
+    _has_classes = False
+    _default_objective: str | None = None
+    _keywords: tuple[str, ...] = ()  # the names of the other parameters that are set
+
+    def __init__(
+        self,
+        *,
+        boosting_type: str = "gbdt",
+        num_leaves: int = 31,
+        max_depth: int = -1,
+        learning_rate: float = 0.1,
+        n_estimators: int = 100,
+        subsample_for_bin: int = 200000,
+        objective: str | Callable[..., Any] | None = None,
+        class_weight: ClassWeight = None,
+        min_split_gain: float = 0.0,
+        min_child_weight: float = 1e-3,
+        min_child_samples: int = 20,
+        subsample: float = 1.0,
+        subsample_freq: int = 0,
+        colsample_bytree: float = 1.0,
+        reg_alpha: float = 0.0,
+        reg_lambda: float = 0.0,
+        random_state: int | np.random.RandomState | np.random.Generator | None = None,
+        n_jobs: int | None = None,
+        importance_type: str = "split",
+        **kwargs: Any,
+    ) -> None:
+        arguments = locals()
+        for name in _DEFAULTS:
+            setattr(self, name, arguments[name])
+        self.set_params(**kwargs)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        # A subclass may take the arguments above through its own **kwargs.
+        return {name: getattr(self, name) for name in (*_DEFAULTS, *self._keywords)} | super().get_params(deep)
+
+    def set_params(self, **params: Any) -> Self:
+        """Any name is taken, and checked by `fit`."""
+        for name, value in params.items():
+            is_secret = name == "storage_options" and isinstance(value, dict)
+            setattr(self, name, StorageOptions(value) if is_secret else value)
+            if name not in _DEFAULTS and name not in self._keywords:
+                self._keywords += (name,)
+        return self
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        init_score: Any = None,
+        group: Any = None,
+        eval_set: Any = None,
+        eval_names: Sequence[str] | None = None,
+        eval_sample_weight: Any = None,
+        eval_class_weight: Any = None,
+        eval_init_score: Any = None,
+        eval_group: Any = None,
+        eval_metric: Any = None,
+        feature_name: Any = "auto",
+        categorical_feature: Any = "auto",
+        callbacks: Sequence[Callback] | None = None,
+        init_model: Any = None,
+        *,
+        eval_X: Any = None,
+        eval_y: Any = None,
+    ) -> Self:
+        """Train on `X`: a table in memory, a store, a file, a `Dataset` or `StoreRows`. The last four need no `y`.
+
+        Validation sets are `eval_X` and `eval_y`, or tuples of them, or `eval_set`, a list of `(X, y)`. `eval_metric`
+        adds metrics: names, or functions `(y_true, y_pred[, weight[, group]]) -> (name, value, is_higher_better)`.
+        """
+        return self._fit(locals())
+
+    def predict(
+        self,
+        X: Any,
+        raw_score: bool = False,
+        start_iteration: int = 0,
+        num_iteration: int | None = None,
+        pred_leaf: bool = False,
+        pred_contrib: bool = False,
+        validate_features: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """As `Booster.predict`. Named columns are always matched by name, and `kwargs` apply to this call alone."""
+        booster, data = self.booster_, X._dataset() if isinstance(X, StoreRows) else X
+        if is_plain_array(X):
+            data = validate_data(self, X, reset=False, **ARRAY_RULES)
+        elif is_out_of_core(X):
+            kwargs.setdefault("client", getattr(self, "client", None))
+        predictions = booster.predict(
+            data,
+            start_iteration=start_iteration,
+            num_iteration=num_iteration,
+            raw_score=raw_score,
+            pred_leaf=pred_leaf,
+            pred_contrib=pred_contrib,
+            validate_features=validate_features,
+            **prediction_settings(self.get_params(deep=False), kwargs),
+        )
+        return X._in_own_order(predictions) if isinstance(X, StoreRows) else predictions
+
+    booster_: Booster = fitted(lambda self: self._Booster, "The model.")
+    objective_ = fitted(lambda self: self._objective, "The objective that was used.")
+    evals_result_ = fitted(lambda self: self._history, "`{validation set: {metric: [value of each round]}}`.")
+    best_iteration_ = fitted(lambda self: self._Booster.best_iteration, "From 1; 0 without early stopping.")
+    best_score_ = fitted(lambda self: self._Booster.best_score, "The metrics of the best round, or else the last.")
+    n_estimators_ = fitted(lambda self: self._rounds, "The rounds in the model.")
+    n_iter_ = n_estimators_
+    n_features_ = fitted(lambda self: self._Booster.num_feature(), "The number of features.")
+    feature_name_ = fitted(lambda self: self._Booster.feature_name(), "Their names, made up where they had none.")
+    feature_importances_ = fitted(
+        lambda self: self._Booster.feature_importance(self.importance_type), "By `importance_type`."
+    )
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_Booster")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
+        return tags
+
+    def __sklearn_clone__(self) -> Self:
+        """A dask client cannot be copied, so the clone shares it."""
+        if getattr(self, "client", None) is None:
+            return super().__sklearn_clone__()
+        without = object.__new__(type(self))
+        vars(without).update(vars(self), client=None)
+        return without.__sklearn_clone__().set_params(client=self.client)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the client. Once fitted it is a model file, and like a Booster has no credentials."""
+        left_out = ("client", "storage_options") if self.__sklearn_is_fitted__() else ("client",)
+        return super().__getstate__() | {name: None for name in left_out if name in self._keywords}
+
+    def _fit(self, arguments: dict[str, Any], settings: dict[str, Any] | None = None) -> Self:
+        """`arguments` are those of `fit`, of which each estimator has most. `settings` yield to its parameters."""
+        values, argument = self.get_params(deep=False), arguments.get
+        columns = map(argument, ("X", "y", "sample_weight", "init_score", "group"))
+        validation = validation_samples(
+            *map(argument, ("eval_set", "eval_X", "eval_y")),
+            weight=argument("eval_sample_weight"),
+            **{name: argument(f"eval_{name}") for name in ("init_score", "group", "class_weight")},
+        )
+        init_model = argument("init_model")
+        fitting = Fitting(
+            (settings or {}) | training_settings(values, _DEFAULTS),
+            values.get("client"),
+            self._has_classes,
+            Sample(*columns, class_weight=self.class_weight),  # type: ignore[misc]
+            validation,
+            eval_names=argument("eval_names"),
+            eval_metric=argument("eval_metric"),
+            feature_name=argument("feature_name"),
+            categorical_feature=argument("categorical_feature"),
+            callbacks=argument("callbacks"),
+            init_model=init_model.booster_ if isinstance(init_model, BaseEstimator) else init_model,
+        )
+
+        def task(given: dict[str, Any], metrics: list[str], classes: Any) -> tuple[dict[str, Any], list[str]]:
+            _check_continuation(init_model, classes)
+            return self._task(given, metrics, classes)
+
+        self._adopt(fitting.run(task), fitting)
+        return self
+
+    def _task(
+        self, settings: dict[str, Any], metrics: list[str], classes: np.ndarray | None
+    ) -> tuple[dict[str, Any], list[str]]:
+        return self._with_objective(settings, self._default_objective), metrics
+
+    def _with_objective(self, settings: dict[str, Any], default: str | None) -> dict[str, Any]:
+        """An objective's name also names its metric. A function is measured as the default objective is."""
+        objective = settings.get("objective", default)
+        if objective is None:
+            raise ParameterError(f"{type(self).__name__} needs an objective")
+        return {"objective": objective, "metric": (default or "none") if callable(objective) else objective} | settings
+
+    def _adopt(self, booster: Booster, fitting: Fitting) -> None:
+        self._Booster, self._objective, self._history = booster, fitting.settings["objective"], fitting.history
+        self._rounds = booster.best_iteration or booster.current_iteration()
+        self.fitted_, self.n_features_in_, names = True, booster.num_feature(), booster.feature_name()
+        vars(self).pop("feature_names_in_", None)
+        if not all(name in (default_name(index), str(index)) for index, name in enumerate(names)):
+            self.feature_names_in_ = np.array(names, object)
+
+    def _true_labels(self, X: Any, y: Any) -> Any:
+        """For `score`: the data's own labels stand in for `y`."""
+        if y is not None or isinstance(X, StoreRows):
+            return X.labels if y is None else y
+        if not is_out_of_core(X):
+            raise InputError("score needs y, since only stores and files have their own labels")
+        settings = self.booster_._params.settings
+        reading = {name: settings[name] for name in settings.keys() & _READING_LABELS}
+        data = X if isinstance(X, Dataset) else Dataset(X)
+        data._open(Params.parse(reading))
+        return whole_labels(data)
+
+
+def _check_continuation(init_model: Any, classes: np.ndarray | None) -> None:
+    earlier = getattr(init_model, "classes_", None)
+    if earlier is not None and classes is not None and earlier.tolist() != classes.tolist():
+        raise InputError(f"init_model has the classes {earlier.tolist()}, but the data has {classes.tolist()}")
+
+
+_DEFAULTS = {
+    name: argument.default
+    for name, argument in inspect.signature(OOCGBMModel).parameters.items()
+    if argument.kind == argument.KEYWORD_ONLY
+}

@@ -1,0 +1,38 @@
+"""The ranker."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from oocgbm.callbacks import Callback
+from oocgbm.sklearn._model import OOCGBMModel
+
+
+class OOCGBMRanker(OOCGBMModel):
+    """As `lightgbm.LGBMRanker`. `OOCGBMModel` describes the arguments."""
+
+    _default_objective = "lambdarank"
+
+    def fit(  # type: ignore[override]
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        init_score: Any = None,
+        group: Any = None,
+        eval_set: Any = None,
+        eval_names: Sequence[str] | None = None,
+        eval_sample_weight: Any = None,
+        eval_init_score: Any = None,
+        eval_group: Any = None,
+        eval_metric: Any = None,
+        eval_at: Sequence[int] = (1, 2, 3, 4, 5),
+        feature_name: Any = "auto",
+        categorical_feature: Any = "auto",
+        callbacks: Sequence[Callback] | None = None,
+        init_model: Any = None,
+        *,
+        eval_X: Any = None,
+        eval_y: Any = None,
+    ) -> Self:
+        """See `OOCGBMModel.fit`. `group` has the number of rows in each query, unless the data has its own queries."""
+        return self._fit(locals(), {"eval_at": eval_at})

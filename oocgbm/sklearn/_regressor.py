@@ -1,0 +1,41 @@
+"""The regressor."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from sklearn.base import RegressorMixin
+
+from oocgbm.callbacks import Callback
+from oocgbm.sklearn._model import OOCGBMModel
+
+
+class OOCGBMRegressor(RegressorMixin, OOCGBMModel):
+    """As `lightgbm.LGBMRegressor`. `OOCGBMModel` describes the arguments."""
+
+    _default_objective = "regression"
+
+    def fit(  # type: ignore[override]
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        init_score: Any = None,
+        eval_set: Any = None,
+        eval_names: Sequence[str] | None = None,
+        eval_sample_weight: Any = None,
+        eval_init_score: Any = None,
+        eval_metric: Any = None,
+        feature_name: Any = "auto",
+        categorical_feature: Any = "auto",
+        callbacks: Sequence[Callback] | None = None,
+        init_model: Any = None,
+        *,
+        eval_X: Any = None,
+        eval_y: Any = None,
+    ) -> Self:
+        """See `OOCGBMModel.fit`."""
+        return self._fit(locals())
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """R squared. Without `y`, the labels of a store or a file are read."""
+        return super().score(X, self._true_labels(X, y), sample_weight)

@@ -1,0 +1,105 @@
+"""`StoreRows`: what scikit-learn's splitters need of a store, which is its length and some of its rows."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from oocgbm.dataset import Dataset
+from oocgbm.datasets.subset import Subset
+from oocgbm.errors import InputError
+from oocgbm.sklearn._view import View
+
+
+class StoreRows:
+    """A store, a file or a Dataset as the `X` of `GridSearchCV`, `cross_val_score` or `train_test_split`.
+
+    Indexing chooses rows, in any order but each at most once, and copies no bins. All the choices share the bins that
+    are in memory. `params` are those of `Dataset`; what is not yet a store is binned at once.
+    """
+
+    ndim = 2
+
+    def __init__(self, data: Any, params: Mapping[str, Any] | None = None) -> None:
+        if isinstance(data, Dataset) and params:
+            raise InputError("a Dataset has its own params; give them to it, and not to StoreRows")
+        self._whole = (data if isinstance(data, Dataset) else Dataset(data, params=params)).construct()
+        self._numbers: range | np.ndarray = range(self._whole.num_data())
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self._whole.num_feature()
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The labels of these rows, in memory: the `y` that a scorer or a stratified splitter needs."""
+        return self._in_own_order(whole_labels(self._dataset()))
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, key: Any) -> "StoreRows":
+        if isinstance(key, tuple):
+            key, *columns = key
+            if not all(part is Ellipsis or (isinstance(part, slice) and part == slice(None)) for part in columns):
+                raise InputError("StoreRows chooses rows only; the parameter ignore_column leaves out features")
+        chosen, numbers = copy.copy(self), self._numbers
+        if isinstance(key, slice):
+            chosen._numbers = numbers[key]
+        elif np.ndim(key) == 1:
+            every = np.arange(numbers.start, numbers.stop, numbers.step) if isinstance(numbers, range) else numbers
+            chosen._numbers = every[np.asarray(key)]
+        else:
+            raise TypeError("StoreRows takes a slice, a mask or a list of row numbers; a single row has only its bins")
+        return chosen
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError("StoreRows has bins and no values, so only oocgbm's estimators can read it")
+
+    def __copy__(self) -> "StoreRows":
+        twin = object.__new__(StoreRows)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_whole": _for_another_process(self._whole)}
+
+    def __repr__(self) -> str:
+        return "StoreRows({:,} rows, {:,} features)".format(*self.shape)
+
+    def _dataset(self) -> Dataset:
+        """It has the rows in the store's order."""
+        is_whole = isinstance(self._numbers, range) and len(self) == self._whole.num_data()
+        return View(self._whole if is_whole else self._whole.subset(self._numbers), self._whole)
+
+    def _order(self) -> np.ndarray | None:
+        """Where the rows of `_dataset` are among these; None if the order is the same."""
+        numbers = self._numbers
+        if isinstance(numbers, range):
+            return None if numbers.step > 0 else np.arange(len(numbers))[::-1]
+        return None if (numbers[1:] > numbers[:-1]).all() else np.argsort(numbers)
+
+    def _in_own_order(self, values: Any) -> Any:
+        order = self._order()
+        return values if order is None else values[np.argsort(order)]
+
+
+def whole_labels(data: Dataset) -> np.ndarray:
+    """As a classifier's `classes_` has them: text where the data had text."""
+    labels = data.get_label()
+    if labels is None:
+        raise InputError("the data has no labels: give y")
+    texts = data._label_classes()
+    return np.array(texts)[labels.astype(np.intp)] if texts else labels
+
+
+def _for_another_process(data: Dataset) -> Dataset:
+    """Without its tiles, and without the lease of a temporary store, which stays with this process."""
+    twin = object.__new__(type(data))
+    vars(twin).update(vars(data), _cache=None, _scratch=None)
+    if data.reference is not None:
+        twin.reference = _for_another_process(data.reference)
+    if isinstance(twin, Subset):
+        twin.data = twin._parent = _for_another_process(twin._parent)
+    return twin
