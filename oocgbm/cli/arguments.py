@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oocgbm.cli.commands import Command
+from oocgbm.cli.commands import CONFIG_FORM, TASKS, Command
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import PARAMETERS, Params, canonical_names
 from oocgbm.progress import log
@@ -58,10 +58,23 @@ def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
         log.warning("%s=%s is ignored, because %s=%s comes first", name, value, name, first)
     _check_counts(command, inputs, output)
     params.refuse(command.refused, f"`oocgbm {command.name}`")
-    for name in sorted(params.given):
-        if PARAMETERS[name].role not in command.roles and name not in command.also and params.verbosity >= 0:
+    _refuse_config_form(command, params)
+    for name in sorted(params.given - {"task", *command.refused}):
+        if not command.takes(name) and params.verbosity >= 0:
             log.warning("%s has no effect on `oocgbm %s`", name, command.name)
     return Arguments(inputs, output, frozenset(switches), params)
+
+
+def _refuse_config_form(command: Command, params: Params) -> None:
+    """These would name other files, or other work, than the command does."""
+    names: list[str] = [name for name in ("config", "data", "output_model", "output_result") if name in params.given]
+    if "task" in params.given and params.task != "train" and TASKS[params.task] != command.name:
+        names.append("task")
+    for name in names:
+        raise ParameterError(
+            f"{name}={getattr(params, name)} does not apply to `oocgbm {command.name}`: "
+            f"leave it out, or use LightGBM's form, `{CONFIG_FORM.usage}`"
+        )
 
 
 def _read_setting(word: str, remaining: deque[str]) -> tuple[str, str] | None:

@@ -35,15 +35,18 @@ class Command:
         words += [f"[--{switch}]" for switch in self.switches]
         return " ".join(words + (["[key=value ...]"] if self.roles else []))
 
+    def takes(self, name: str) -> bool:
+        return (PARAMETERS[name].role in self.roles or name in self.also) and name not in self.refused
+
     def help(self) -> str:
         sections = [f"usage: {self.usage}", textwrap.fill(f"{self.summary}. {self.details}", _HELP_WIDTH)]
         if self.switches:
             sections.append(_listing("Options", {f"--{name}": text for name, text in self.switches.items()}))
-        for role in self.roles:
+        for role in dict.fromkeys([*self.roles, *(PARAMETERS[name].role for name in self.also)]):
             entries = {
                 f"{name}={parameter.default_text}": f"{parameter.help} ({parameter.kind.description})"
                 for name, parameter in PARAMETERS.items()
-                if parameter.role is role and name not in self.refused
+                if parameter.role is role and self.takes(name)
             }
             sections.append(_listing(role.value, entries))
         return "\n\n".join(sections)
@@ -75,7 +78,7 @@ COMMANDS = {
             inputs=("INPUT...",),
             output="STORE",
             roles=(Role.TEXT, Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE),
-            also=("input_model",),
+            also=("input_model", "seed"),
         ),
         Command(
             "train",
@@ -84,6 +87,7 @@ COMMANDS = {
             inputs=("DATA",),
             output="MODEL",
             roles=_TRAINING_ROLES,
+            also=("snapshot_freq", "save_binary"),
             refused=("fold_file", "group_file"),
         ),
         Command(
@@ -155,15 +159,29 @@ COMMANDS = {
     )
 }
 
+# The command that does the work of each of LightGBM's tasks.
+TASKS = {"train": "train", "predict": "predict", "save_binary": "bin"}
+
+CONFIG_FORM = Command(
+    "config=FILE",
+    "LightGBM's own command line",
+    "FILE has key = value lines, and may be left out. The command line beats the file, but a parameter's own name "
+    "beats an alias wherever they stand. Each task also takes the parameters of train, predict or bin, and passes "
+    "over those of the other tasks.",
+    roles=(Role.TASK,),
+    also=("valid", "input_model"),
+)
+
 
 def overview() -> str:
     return "\n\n".join(
         [
-            "usage: oocgbm COMMAND [ARGUMENTS] [key=value ...]",
+            f"usage: oocgbm COMMAND [ARGUMENTS] [key=value ...]\n       {CONFIG_FORM.usage}",
             "Trains gradient-boosted trees on tables larger than the GPU's memory, or the machine's.",
             _listing("Commands", {name: command.summary for name, command in COMMANDS.items()}),
             "Parameters have LightGBM's names; `--max-bin 15` means `max_bin=15`.\n"
-            "`oocgbm COMMAND --help` lists them, and `oocgbm --version` prints the version.",
+            "`oocgbm COMMAND --help` lists them, and `oocgbm --version` prints the version.\n"
+            "The second form runs a LightGBM config; see `oocgbm help config`.",
         ]
     )
 

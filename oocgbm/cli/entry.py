@@ -11,7 +11,8 @@ from contextlib import contextmanager
 
 from oocgbm import progress
 from oocgbm.cli.arguments import parse_arguments
-from oocgbm.cli.commands import COMMANDS, overview
+from oocgbm.cli.commands import COMMANDS, CONFIG_FORM, overview
+from oocgbm.cli.config import parse_config
 from oocgbm.cli.display import showing_progress
 from oocgbm.cli.start_up import import_command
 from oocgbm.errors import InputError
@@ -64,6 +65,15 @@ def _run(words: list[str], *, owns_process: bool = False) -> None:
             print(overview())
         case ["--version"]:
             print(f"oocgbm {__version__}")
+        case ["help", "config"] | ["config", "-h" | "--help"]:
+            print(CONFIG_FORM.help())
+        case [first, *rest] if "=" in first and ("-h" in rest or "--help" in rest):
+            print(CONFIG_FORM.help())
+        case [first, *_] if "=" in first:
+            with showing_progress():
+                params = parse_config(words)
+                with watching(params):
+                    import_command("tasks", owns_process=owns_process).run(params)
         case ["help", name]:
             _run([name, "--help"])
         case [name, *_] if name not in COMMANDS:

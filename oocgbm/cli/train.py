@@ -1,38 +1,63 @@
 """`oocgbm train`."""
 
-from oocgbm.callbacks import log_evaluation
+import functools
+
+from oocgbm.booster import Booster
+from oocgbm.callbacks import Callback, CallbackEnv, log_evaluation
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.long_run import check_finished, stoppable
 from oocgbm.cli.paths import check_paths, row_files
+from oocgbm.cli.saved_stores import saved_stores
 from oocgbm.dataset import Dataset
 from oocgbm.files import check_writable
 from oocgbm.inspection.report_file import keep_report
 from oocgbm.locations import locate
+from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.training import train
+from oocgbm_storage.locations import Location
 
 
-def run(arguments: Arguments) -> None:
+def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
+    """If early stopping is never met, LightGBM's command line keeps every round, and its Python cuts at the best."""
     (data,), params = arguments.inputs, arguments.params
+    params.check_complete()
     outputs = [params.report, params.checkpoint_dir]
     check_paths([data, *params.valid, params.reference, *row_files(params)], [*outputs, arguments.output])
     # A model may be continued in place, but then the same command could not resume.
     check_paths([params.input_model], [*outputs, arguments.output if params.checkpoint_dir else None])
-    check_writable(locate(arguments.output, params))
+    check_writable(output := locate(arguments.output, params))
 
-    train_set = Dataset(data)
+    callbacks: list[Callback] = [log_evaluation(params.metric_freq)] if params.verbosity > 0 else []
+    if params.snapshot_freq > 0:
+        callbacks.append(functools.partial(_write_snapshot, output, params))
     with stoppable(params) as scope:
+        data, valid = saved_stores(data, params)
+        train_set = Dataset(data)
         booster = train(
             params,
             train_set,
             params.num_iterations,
-            [train_set.create_valid(path) for path in params.valid],
-            [f"valid_{number + 1}" for number in range(len(params.valid))],
-            callbacks=[log_evaluation(params.metric_freq)] if params.verbosity > 0 else [],
+            [train_set.create_valid(path) for path in valid],
+            [f"valid_{number + 1}" for number in range(len(valid))],
+            callbacks=callbacks,
         )
+        rounds, best = booster.current_iteration(), booster.best_iteration
+        if best > 0 and (rounds - best >= params.early_stopping_round or not cuts_only_if_stopped):
+            rounds = best
         with scope.shielded():
-            booster.save_model(arguments.output)
+            _save(booster, output, rounds, params)
             keep_report(booster, arguments.output, params)
-        rounds = booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
         log.info("Wrote %d rounds to %s", rounds, arguments.output)
     check_finished(booster.report)
+
+
+def _write_snapshot(output: Location, params: Params, env: CallbackEnv) -> None:
+    """The rounds of `input_model` are in the snapshot, but do not count in its name."""
+    rounds = env.iteration - env.begin_iteration + 1
+    if rounds % params.snapshot_freq == 0:
+        _save(env.model, output.with_name(f"{output.name}.snapshot_iter_{rounds}"), env.iteration + 1, params)
+
+
+def _save(booster: Booster, path: Location, rounds: int, params: Params) -> None:
+    booster.save_model(path, rounds, importance_type=("split", "gain")[params.saved_feature_importance_type])

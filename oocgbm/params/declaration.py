@@ -26,6 +26,7 @@ class Role(enum.Enum):
     PREDICTION = "Prediction"
     RATES = "Measured rates, for a plan"
     MACHINE = "Device, memory and logging"
+    TASK = "LightGBM's command line"
 
 
 @dataclass(frozen=True)

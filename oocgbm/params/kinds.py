@@ -289,6 +289,10 @@ DECIMAL = Kind("point or comma", choice({".": "point", ",": "comma"}).read)
 ENCODING = Kind("an encoding such as cp1251 or shift_jis", _read_encoding)
 WORDS = Kind("words, separated by commas", _read_words)
 DEVICE = choice({"auto": "", "cpu": "", "cuda": "gpu"})
+TASK = choice(
+    {"train": "training", "predict": "prediction test", "save_binary": ""},
+    unimplemented=["refit", "refit_tree", "convert_model"],
+)
 
 BOOSTING = choice({"gbdt": "gbrt", "rf": "random_forest", "goss": ""}, unimplemented=["dart"])
 

@@ -14,7 +14,7 @@ class Names:
 
     def __init__(self, implemented: Iterable[Sequence[str]]) -> None:
         unimplemented = [entry.split() for entry in (*INTERNAL, *DORMANT, *REFUSED)]
-        self._canonical = {
+        self.canonical = {
             spelling: spellings[0] for spellings in (*implemented, *unimplemented) for spelling in spellings
         }
 
@@ -24,21 +24,21 @@ class Names:
         for spelling in sorted(mapping, key=self._precedence):
             if mapping[spelling] is None:
                 continue
-            if spelling not in self._canonical:
+            if spelling not in self.canonical:
                 if strict:
                     raise ParameterError(self._unknown_name(spelling))
                 _warn(self._unknown_name(spelling))
                 continue
-            winner = chosen.setdefault(self._canonical[spelling], spelling)
+            winner = chosen.setdefault(self.canonical[spelling], spelling)
             if str(mapping[winner]) != str(mapping[spelling]):
                 _warn(f"{spelling}={mapping[spelling]} is ignored, because {winner}={mapping[winner]} is also given")
         return {name: mapping[spelling] for name, spelling in chosen.items()}
 
     def _precedence(self, spelling: str) -> tuple[bool, int, str]:
-        return self._canonical.get(spelling) != spelling, len(str(spelling)), str(spelling)
+        return self.canonical.get(spelling) != spelling, len(str(spelling)), str(spelling)
 
     def _unknown_name(self, spelling: str) -> str:
-        nearest = difflib.get_close_matches(str(spelling).lower(), self._canonical, n=1)
+        nearest = difflib.get_close_matches(str(spelling).lower(), self.canonical, n=1)
         return f"unknown parameter {spelling!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from oocgbm.errors import ParameterError
-from oocgbm.params import kinds
+from oocgbm.params import kinds, rules
 from oocgbm.params.declaration import Role, as_text
 from oocgbm.params.names import Names
 from oocgbm.params.table import PARAMETERS, Table
-from oocgbm.params.unimplemented import NEUTRAL_VALUES, is_neutral
+from oocgbm.params.unimplemented import ALTERNATIVES, NEUTRAL_VALUES, is_neutral
 from oocgbm_storage.remote.credentials import HIDDEN, Concealed, conceal
 from oocgbm_storage.remote.path import RemotePath
 
@@ -39,7 +39,15 @@ class Params(Table):
             values["metric"] = kinds.METRICS.read(values.get("objective", self.objective))
         if "seed" in values:
             values = _derived_seeds(values["seed"]) | values
-        return _reconciled(Params(**values, settings=settings))
+        params = rules.reconciled(Params(**values, settings=settings))
+        for problem in rules.contradictions(params):
+            raise ParameterError(problem)
+        return params
+
+    def check_complete(self) -> None:
+        """For all the settings of a training run, since `parse` also takes part of them."""
+        for problem in rules.omissions(self):
+            raise ParameterError(problem)
 
     @property
     def given(self) -> frozenset[str]:
@@ -83,6 +91,11 @@ _EARLY_STOPPING = (
 )
 
 
+def canonical_name(spelling: str) -> str | None:
+    """None for an unknown one."""
+    return _NAMES.canonical.get(spelling)
+
+
 def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict[str, Any]:
     if not isinstance(mapping, Mapping):
         raise TypeError(f"parameters must be a dictionary, not {type(mapping).__name__}")
@@ -108,7 +121,8 @@ def parse_text_options(recorded: Mapping[str, Any]) -> Params:
 def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
     for name, value in settings.items():
         if name in NEUTRAL_VALUES and not is_neutral(name, value):
-            raise ParameterError(f"{name}={value} is not implemented, and ignoring it would give another result")
+            problem = f"{name}={value} is not implemented, and ignoring it would give another result"
+            raise ParameterError(f"{problem}; {ALTERNATIVES[name]}" if name in ALTERNATIVES else problem)
     return {name: value for name, value in settings.items() if name in PARAMETERS}
 
 
@@ -134,18 +148,3 @@ def _derived_seeds(seed: int) -> dict[str, int]:
         "feature_fraction_seed": draws[3],
         "extra_seed": draws[5],
     }
-
-
-def _reconciled(params: Params) -> Params:
-    """LightGBM's rules that span several parameters."""
-    is_multiclass = params.objective in ("multiclass", "multiclassova")
-    if is_multiclass and params.num_class < 2:
-        raise ParameterError(f"objective={params.objective} needs num_class, the number of classes (2 or more)")
-    if not is_multiclass and params.objective != "custom" and params.num_class != 1:
-        raise ParameterError(f"num_class={params.num_class} needs objective=multiclass, not {params.objective}")
-    if params.boosting == "goss":
-        params = dataclasses.replace(params, boosting="gbdt", data_sample_strategy="goss")
-    least_rows = 2 if params.path_smooth > 1e-15 else 1 if params.min_sum_hessian_in_leaf <= 1e-15 else 0
-    return dataclasses.replace(
-        params, min_data_in_leaf=max(params.min_data_in_leaf, least_rows), num_threads=max(params.num_threads, 0)
-    )

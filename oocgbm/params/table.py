@@ -10,7 +10,7 @@ from oocgbm.params.kinds import BOOLEAN, FRACTION, NON_NEGATIVE, PATH, POSITIVE,
 from oocgbm_storage.remote.credentials import StorageOptions
 
 _objective, _boosting, _sampling, _scans, _rows, _evaluation, _folds, _long_runs = map(declarer, list(Role)[:8])
-_text, _columns, _binning, _store, _prediction, _rates, _machine = map(declarer, list(Role)[8:])
+_text, _columns, _binning, _store, _prediction, _rates, _machine, _task = map(declarer, list(Role)[8:])
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,10 @@ class Table:
     group_file: str | None = _folds(None, PATH, "Each row's group, one to a line. A group stays in one fold.")
 
     input_model: str | None = _long_runs(
-        None, PATH, "Add rounds to this model. For bin: put edges at all of its thresholds.", "model_in model_input"
+        None,
+        PATH,
+        "Add rounds to this model. For bin: put edges at its thresholds. For task=predict: the model.",
+        "model_in model_input",
     )
     checkpoint_dir: str | None = _long_runs(None, PATH, "Checkpoint here. The same command run again resumes.")
     checkpoint_interval: float = _long_runs(60.0, kinds.DURATION, "Time between checkpoints; 0 is every round.")
@@ -304,6 +307,25 @@ class Table:
         None, or_auto(BOOLEAN), "Read past the page cache; auto does when the store outgrows RAM."
     )
     verbosity: int = _machine(1, integer(), "Below 0 errors only, 0 warnings, 1 progress, 2 detail.", "verbose")
+
+    config: str | None = _task(None, PATH, "A file of key = value lines.", "config_file")
+    task: str = _task("train", kinds.TASK, "save_binary only bins data and valid.", "task_type")
+    data: str | None = _task(
+        None, PATH, "What to train on or to predict.", "train train_data train_data_file data_filename"
+    )
+    output_model: str = _task("LightGBM_model.txt", PATH, "Where train writes the model.", "model_output model_out")
+    output_result: str = _task(
+        "LightGBM_predict_result.txt",
+        PATH,
+        "Where predict writes.",
+        "predict_result prediction_result predict_name prediction_name pred_name name_pred",
+    )
+    snapshot_freq: int = _task(
+        -1, integer(), "Every this many rounds, write the model so far to MODEL.snapshot_iter_N.", "save_period"
+    )
+    save_binary: bool = _task(
+        False, BOOLEAN, "Keep the store of each data file, as FILE.bin.", "is_save_binary is_save_binary_file"
+    )
 
 
 PARAMETERS: dict[str, Parameter] = {field.name: field.metadata["parameter"] for field in dataclasses.fields(Table)}

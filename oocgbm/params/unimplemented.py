@@ -17,12 +17,7 @@ INTERNAL = (
     "gpu_use_dp",
     "histogram_pool_size hist_pool_size",
     "is_enable_sparse sparse is_sparse enable_sparse",
-    "local_listen_port port local_port",
-    "pre_partition is_pre_partition",
     "precise_float_parser",
-    "save_binary is_save_binary is_save_binary_file",
-    "time_out",
-    "top_k topk",
     "two_round two_round_loading use_two_round_loading",
 )
 
@@ -33,15 +28,20 @@ DORMANT = (
     "drop_seed",
     "lambdarank_position_bias_regularization",
     "linear_lambda",
+    "local_listen_port port local_port",
+    "machine_list_filename mlist machine_list machine_list_file",
     "max_drop",
     "num_grad_quant_bins",
     "objective_seed",
+    "pre_partition is_pre_partition",
     "pred_early_stop_freq",
     "pred_early_stop_margin",
     "quant_train_renew_leaf",
     "refit_decay_rate",
     "skip_drop",
     "stochastic_rounding",
+    "time_out",
+    "top_k topk",
     "uniform_drop",
     "xgboost_dart_mode",
 )
@@ -53,29 +53,32 @@ REFUSED: dict[str, tuple[str, ...]] = {
     "cegb_penalty_feature_lazy": (),
     "cegb_penalty_split": ("0",),
     "cegb_tradeoff": ("1",),
-    "config config_file": (),
     "convert_model_language": (),
-    "data train train_data data_filename train_data_file": (),
     "feature_contri fc fp feature_contrib feature_penalty": ("1",),
     "forcedbins_filename": (),
     "forcedsplits_filename fs forced_splits forced_splits_file forced_splits_filename": (),
     "gpu_device_id_list": (),
     "linear_tree linear_trees": ("false",),
-    "machine_list_filename mlist machine_list machine_list_file": (),
     "machines nodes workers": (),
     "num_gpu": ("1",),
     "num_machines num_machine": ("1",),
-    "output_model model_out model_output": (),
-    "output_result name_pred pred_name predict_name predict_result prediction_name prediction_result": (),
     "parser_config_file": (),
     "pred_early_stop": ("false",),
     "reg_sqrt": ("false",),
-    "snapshot_freq save_period": ("-1", "0"),
-    "task task_type": ("train", "training"),
     "use_quantized_grad": ("false",),
 }
 
 NEUTRAL_VALUES = {entry.split()[0]: values for entry, values in REFUSED.items()}
+
+_FOR_GPUS = "for several GPUs, list them: gpu_device_id=0,1"
+_FOR_MACHINES = "for several machines, start a dask cluster and give scheduler=ADDRESS"
+ALTERNATIVES = {
+    "gpu_device_id_list": _FOR_GPUS,
+    "num_gpu": _FOR_GPUS,
+    "machines": _FOR_MACHINES,
+    "num_machines": _FOR_MACHINES,
+    "pred_early_stop": "leave it out to get the exact predictions",
+}
 
 
 def is_neutral(name: str, value: Any) -> bool:

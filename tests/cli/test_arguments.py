@@ -73,7 +73,7 @@ def test_a_bad_command_line_is_an_error(line, message):
 def test_help_covers_every_command_and_parameter():
     overview = succeeded(call("--help")).stdout
     assert all(f"  {name} " in overview for name in COMMANDS)
-    pages = "".join(succeeded(call(name, "-h")).stdout for name in COMMANDS)
+    pages = "".join(succeeded(call(name, "-h")).stdout for name in (*COMMANDS, "config"))
     assert all(f"  {name}=" in pages for name in PARAMETERS)
 
 

@@ -1,0 +1,85 @@
+"""`save_binary`: keeps the store of DATA where LightGBM keeps its binary file, in DATA.bin.
+
+LightGBM reads any DATA.bin in the place of DATA. Here a note in the store says what it was binned from, and a store
+that is out of date is never read unasked.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+from oocgbm.cli import bin as bin_command
+from oocgbm.cli.arguments import Arguments
+from oocgbm.errors import InputError
+from oocgbm.files import write_whole
+from oocgbm.locations import names_a_store, open_store
+from oocgbm.params import Params
+from oocgbm.progress import log
+from oocgbm.store_cache import cache_key
+from oocgbm_storage import Store, StoreError, check_destination
+
+SUFFIX = ".bin"
+_NOTE = "saved-from.txt"
+
+
+def saved_stores(data: str, params: Params) -> tuple[str, list[str]]:
+    """What to read for `data` and for each of `params.valid`: its saved store, or else itself."""
+    store = data if names_a_store(data, params) else _saved_store(data, params)
+    if store is None:
+        return data, list(params.valid)
+    # The label and the binning are settled by now.
+    aligned = params.updated({"reference": store})
+    return store, [(not names_a_store(path, params) and _saved_store(path, aligned)) or path for path in params.valid]
+
+
+def _saved_store(data: str, params: Params) -> str | None:
+    is_wanted = params.save_binary or params.task == "save_binary"
+    if not os.path.exists(data):
+        if is_wanted:
+            _give_up(f"{data} is a URL or a glob, beside which no store can be kept; use cache_dir or `bin`", params)
+        return None
+    path = Path(f"{os.path.abspath(data) if os.path.basename(data) in ('.', '..') else Path(data)}{SUFFIX}")
+    noted = _noted_origin(path)
+    if noted is None and not is_wanted:
+        return None
+    reference = open_store(params.reference, params) if params.reference else None
+    origin = cache_key(data, params.updated({"cache_dir": path}), reference, None, {})
+    if noted == origin and not params.overwrite:
+        log.info("Using %s, which an earlier run binned from %s", path, data)
+        return str(path)
+    if not is_wanted:
+        log.warning("%s is out of date, and is not used; save_binary=true renews it", path)
+        return None
+    params.refuse(["append"], "save_binary")
+    params = params.updated({"overwrite": params.overwrite or noted is not None})
+    if obstacle := _obstacle(path, params.overwrite):
+        _give_up(obstacle, params)
+        return None
+    bin_command.run(Arguments([data], str(path), frozenset(), params))
+    write_whole(path / _NOTE, f"{Store.open(path).fingerprint} {origin}\n".encode())
+    return str(path)
+
+
+def _noted_origin(path: Path) -> str | None:
+    """None unless the store is still the one that was saved."""
+    with contextlib.suppress(OSError, ValueError, StoreError):
+        fingerprint, origin = (path / _NOTE).read_text(encoding="ascii").split()
+        return origin if fingerprint == Store.open(path).fingerprint else None
+    return None
+
+
+def _obstacle(path: Path, overwrite: bool) -> str | None:
+    if path.is_file():
+        return f"{path} is a file, perhaps LightGBM's own; move it away to keep a store there"
+    try:
+        check_destination(path, overwrite)
+    except StoreError as error:
+        return str(error)
+    return None
+
+
+def _give_up(reason: str, params: Params) -> None:
+    """Training gives the same model without the saved store."""
+    if params.task == "save_binary":
+        raise InputError(reason)
+    log.warning("save_binary=true is not followed: %s", reason)

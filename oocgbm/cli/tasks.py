@@ -1,0 +1,45 @@
+"""`oocgbm config=FILE`: runs LightGBM's `task` by the command that does the same."""
+
+import os
+
+from oocgbm.cli import predict, train
+from oocgbm.cli.arguments import Arguments
+from oocgbm.cli.paths import check_paths
+from oocgbm.cli.saved_stores import SUFFIX, saved_stores
+from oocgbm.ingest.roles.columns import expect_header
+from oocgbm.params import Params
+from oocgbm.progress import log
+from oocgbm_storage import is_store
+
+
+def run(params: Params) -> None:
+    assert params.data is not None
+    data = params.data
+    # LightGBM never guesses at a header.
+    if "header" not in params.given and expect_header(params) is None:
+        params = params.updated({"header": False})
+    if params.task == "predict":
+        assert params.input_model is not None
+        check_paths([params.config], [params.output_result])
+        predict.run(Arguments([params.input_model, data], params.output_result, frozenset(), params))
+        return
+    if data in params.valid:
+        others = [path for path in params.valid if path != data]
+        params = params.updated({"valid": others, "is_provide_training_metric": True})
+    data = _or_its_store(data)
+    params = params.updated({"valid": [_or_its_store(path) for path in params.valid]})
+    if params.task == "save_binary":
+        check_paths([data, *params.valid], [])
+        saved_stores(data, params)
+        return
+    if params.early_stopping_round > 0 and not ((params.valid or params.valid_rows) and params.metric):
+        log.warning("early_stopping_round=%d has no effect without valid and a metric", params.early_stopping_round)
+        params = params.updated({"early_stopping_round": 0})
+    check_paths([params.config], [params.output_model, params.report])
+    train.run(Arguments([data], params.output_model, frozenset(), params), cuts_only_if_stopped=True)
+
+
+def _or_its_store(path: str) -> str:
+    """Once DATA.bin is saved, DATA may be removed."""
+    is_gone = "://" not in path and not os.path.lexists(path)
+    return path + SUFFIX if is_gone and is_store(path + SUFFIX) else path
