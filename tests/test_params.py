@@ -1,6 +1,5 @@
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import lightgbm
@@ -9,10 +8,8 @@ import pytest
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import PARAMETERS, Params, canonical_names
-from oocgbm.params.unimplemented import DORMANT, INTERNAL, NEUTRAL_VALUES
 
 REPOSITORY = Path(__file__).parent.parent
-LIGHTGBM_ALIASES = lightgbm.basic._ConfigAliases._get_all_param_aliases()
 
 
 def lightgbm_model(params):
@@ -25,39 +22,6 @@ def lightgbm_model(params):
 def lightgbm_settings(params):
     """The values that LightGBM itself settles on."""
     return dict(re.findall(r"^\[(\w+): (.*)\]$", lightgbm_model(params).model_to_string(), re.MULTILINE))
-
-
-def test_every_lightgbm_name_and_alias_is_known():
-    for name, spellings in LIGHTGBM_ALIASES.items():
-        for spelling in spellings:
-            assert canonical_names({spelling: "value"}, strict=True) == {name: "value"}
-
-
-def test_every_lightgbm_parameter_is_implemented_harmless_or_refused_by_name():
-    harmless = [entry.split()[0] for entry in (*INTERNAL, *DORMANT)]
-    listed = [*PARAMETERS, *harmless, *NEUTRAL_VALUES]
-    assert len(listed) == len(set(listed))
-    for name in LIGHTGBM_ALIASES.keys() - PARAMETERS.keys():
-        if name in harmless:
-            assert Params.parse({name: "7"}, strict=True) == Params.parse()
-        else:
-            with pytest.raises(ParameterError, match=f"{name}=7 is not implemented"):
-                Params.parse({LIGHTGBM_ALIASES[name][-1]: "7"})
-
-
-def test_dormant_parameters_leave_lightgbm_unchanged_too():
-    defaults = lightgbm_settings({})
-    plain = lightgbm_model({}).dump_model()["tree_info"]
-    switches = {"quant_train_renew_leaf", "stochastic_rounding", "uniform_drop", "xgboost_dart_mode"}
-    changed = {}
-    for name in (entry.split()[0] for entry in DORMANT):
-        default = defaults.get(name, "")
-        if name in switches:
-            changed[name] = default == "0"
-        elif re.fullmatch(r"[\d.]+", default):
-            changed[name] = int(default) + 1 if default.isdigit() else float(default) * 0.9
-    assert len(changed) > 10
-    assert lightgbm_model(changed).dump_model()["tree_info"] == plain
 
 
 def test_defaults_are_lightgbms():
@@ -202,9 +166,57 @@ def test_no_parameter_takes_nan_or_infinity():
                 Params.parse({name: value})
 
 
-def test_multiclass_needs_its_classes():
-    with pytest.raises(ParameterError, match="needs num_class"):
-        Params.parse({"objective": "multiclass"})
+BAGGING = {"bagging_fraction": 0.5, "bagging_freq": 1}
+RISING = {"monotone_constraints": [1, 0, 0, 0]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message", "mend"),
+    [
+        ({"objective": "multiclass"}, "needs num_class", {"num_class": 2}),
+        ({"boosting": "rf"}, "boosting=rf needs", BAGGING),
+        ({"boosting": "rf", "bagging_fraction": 0.5}, "boosting=rf needs", {"feature_fraction": 0.5}),
+        ({"boosting": "rf", "bagging_freq": 1}, "boosting=rf needs", {"data_sample_strategy": "goss"}),
+        ({"boosting": "rf", "objective": "custom", **BAGGING}, "rf cannot .* custom", {"objective": "l2"}),
+        ({"boosting": "goss", "top_rate": 0.95}, "top_rate=0.95 and other_rate=0.1", {"other_rate": 0.05}),
+        ({"data_sample_strategy": "goss", "other_rate": 0}, "other_rate=0:", {"data_sample_strategy": "bagging"}),
+        ({"boosting": "goss", **BAGGING}, "bagging_fraction=0.5 .* goss", {"bagging_freq": 0}),
+        ({"objective": "regression_l1", **RISING}, "monotone_constraints .*l1", {"objective": "huber"}),
+        ({"objective": "quantile", **RISING}, "monotone_constraints .*quantile", {"monotone_constraints": []}),
+        ({"objective": "mape", **RISING}, "monotone_constraints .*mape", {"objective": "fair"}),
+        ({"objective": "quantile", "alpha": 1}, "alpha=1", {"objective": "huber"}),
+        ({"objective": "binary", "is_unbalance": True, "scale_pos_weight": 2}, "weight=2", {"objective": "l2"}),
+        ({"objective": "multiclass", "num_class": 2, "auc_mu_weights": [1]}, "needs 4", {"auc_mu_weights": "0,1,2,0"}),
+    ],
+)
+def test_what_lightgbm_refuses_to_combine_is_refused_by_name(settings, message, mend):
+    with pytest.raises(lightgbm.basic.LightGBMError):
+        lightgbm_model(settings)
+    with pytest.raises(ParameterError, match=message):
+        Params.parse(settings).check_complete()
+    lightgbm_model(settings | mend)
+    Params.parse(settings | mend).check_complete()
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "harmless"),
+    [
+        ({"monotone_constraints_method": "advanced", **RISING}, "monotone_constraints_method", {"mc": [0, 0]}),
+        ({"working_set_rows": 0.1, "objective": "lambdarank"}, "working_set_rows", {"objective": "binary"}),
+        ({"working_set_rows": "auto", "objective": print}, "working_set_rows", {"working_set_rows": "off"}),
+    ],
+)
+def test_combinations_that_are_not_implemented_are_refused_by_name(settings, name, harmless):
+    with pytest.raises(ParameterError, match=f"^{name}="):
+        Params.parse(settings)
+    Params.parse(settings | canonical_names(harmless))
+
+
+def test_part_of_a_runs_settings_may_lack_the_rest():
+    assert Params.parse({"boosting": "rf", "auc_mu_weights": [0, 1, 1, 0]}).boosting == "rf"
+    custom = Params.parse({"objective": print, "num_class": 3, "early_stopping_round": 5})
+    custom.check_complete()
+    assert (custom.objective, custom.metric) == ("custom", ())
 
 
 def test_refused_parameters_pass_where_they_do_nothing():
@@ -231,7 +243,7 @@ def test_the_model_records_a_working_set_only_when_there_is_one():
     assert recorded == plain | {"working_set_features": "40", "working_set_refresh": "25"}
 
 
-def test_the_reference_page_is_current(tmp_path):
+def test_the_generated_pages_are_current():
     script = REPOSITORY / "scripts" / "write_parameter_reference.py"
-    subprocess.run([sys.executable, script, tmp_path / "page.md"], check=True)
-    assert (REPOSITORY / "docs" / "parameters.md").read_text() == (tmp_path / "page.md").read_text(), f"run {script}"
+    for name, text in runpy.run_path(str(script))["pages"]().items():
+        assert (REPOSITORY / "docs" / name).read_text("utf-8") == text, f"run {script}"

@@ -5,11 +5,10 @@ import os
 from oocgbm.cli import predict, train
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_paths
-from oocgbm.cli.saved_stores import SUFFIX, saved_stores
+from oocgbm.cli.saved_stores import SUFFIX, refuse_lightgbm_binary, saved_stores
 from oocgbm.ingest.roles.columns import expect_header
 from oocgbm.params import Params
 from oocgbm.progress import log
-from oocgbm_storage import is_store
 
 
 def run(params: Params) -> None:
@@ -21,6 +20,7 @@ def run(params: Params) -> None:
     if params.task == "predict":
         assert params.input_model is not None
         check_paths([params.config], [params.output_result])
+        refuse_lightgbm_binary(data)
         predict.run(Arguments([params.input_model, data], params.output_result, frozenset(), params))
         return
     if data in params.valid:
@@ -41,5 +41,4 @@ def run(params: Params) -> None:
 
 def _or_its_store(path: str) -> str:
     """Once DATA.bin is saved, DATA may be removed."""
-    is_gone = "://" not in path and not os.path.lexists(path)
-    return path + SUFFIX if is_gone and is_store(path + SUFFIX) else path
+    return path + SUFFIX if not os.path.lexists(path) and os.path.exists(path + SUFFIX) else path

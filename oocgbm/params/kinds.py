@@ -27,6 +27,7 @@ class Kind:
 
     description: str
     read: Callable[[Any], Any]
+    unimplemented: tuple[str, ...] = ()  # values of LightGBM's that are refused
 
 
 def as_list(value: Any) -> list[Any]:
@@ -81,7 +82,7 @@ def _number(description: str, is_allowed: Callable[[float], bool]) -> Kind:
 def choice(spellings: Mapping[str, str], *, unimplemented: Iterable[str] = ()) -> Kind:
     """One of the keys of `spellings`, whose values hold each one's other names, separated by spaces."""
     meanings = {spelling: name for name, others in spellings.items() for spelling in (name, *others.split())}
-    refused = frozenset(unimplemented)
+    refused = tuple(unimplemented)
 
     def read(value: Any) -> str:
         word = as_word(value)
@@ -93,7 +94,7 @@ def choice(spellings: Mapping[str, str], *, unimplemented: Iterable[str] = ()) -
             raise ValueError
         return meanings[word]
 
-    return Kind("one of " + ", ".join(spellings), read)
+    return Kind("one of " + ", ".join(spellings), read, refused)
 
 
 def list_of(kind: Kind, plural: str) -> Kind:
@@ -354,4 +355,4 @@ def _read_metrics(value: Any) -> tuple[str, ...]:
     return tuple(name for name in names if name != "none")
 
 
-METRICS = Kind(_METRIC.description.replace("one of", "any of"), _read_metrics)
+METRICS = Kind(_METRIC.description.replace("one of", "any of"), _read_metrics, _METRIC.unimplemented)

@@ -70,7 +70,7 @@ REFUSED: dict[str, tuple[str, ...]] = {
 
 NEUTRAL_VALUES = {entry.split()[0]: values for entry, values in REFUSED.items()}
 
-_FOR_GPUS = "for several GPUs, list them: gpu_device_id=0,1"
+_FOR_GPUS = "for several GPUs, give gpu_device_id=0,1"
 _FOR_MACHINES = "for several machines, start a dask cluster and give scheduler=ADDRESS"
 ALTERNATIVES = {
     "gpu_device_id_list": _FOR_GPUS,
