@@ -42,9 +42,9 @@ def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
             [f"valid_{number + 1}" for number in range(len(valid))],
             callbacks=callbacks,
         )
-        rounds, best = booster.current_iteration(), booster.best_iteration
-        if best > 0 and (rounds - best >= params.early_stopping_round or not cuts_only_if_stopped):
-            rounds = best
+        if cuts_only_if_stopped and booster.current_iteration() - booster.best_iteration < params.early_stopping_round:
+            booster.best_iteration = 0
+        rounds = booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
         with scope.shielded():
             _save(booster, output, rounds, params)
             keep_report(booster, arguments.output, params)

@@ -101,6 +101,8 @@ def test_early_stopping_cuts_the_model_only_if_it_stops_the_run():
     assert best == theirs.best_iteration
     run("valid=a.csv", "early_stopping=3", f"num_iterations={best + 2}")
     assert model().num_trees() == best + 2
+    summary = succeeded(call("inspect", "LightGBM_model.txt"))
+    assert ("valid_1" in summary.stdout, "warning" in summary.stderr) == (True, False)
     assert "early_stopping_round=3 has no effect" in run("early_stopping=3")
 
 
