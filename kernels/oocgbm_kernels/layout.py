@@ -12,13 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm_kernels.records import (
+    DECREASING,
     FEATURE_LANE,
     FIRST_BIN_IS_COMMONEST,
     GROUP,
     HAS_NAN_BIN,
+    INCREASING,
     IS_CATEGORICAL,
     LANES,
     NO_FEATURE,
+    ZERO_BIN_SHIFT,
+    ZERO_IS_MISSING,
     Buffer,
     Panel,
 )
@@ -57,7 +61,10 @@ class HistogramLayout:
         has_nan_bin: np.ndarray | bool = False,
         first_bin_is_commonest: np.ndarray | bool = False,
         is_categorical: np.ndarray | bool = False,
+        directions: np.ndarray | int = 0,
+        missing_zero_bin: np.ndarray | int = -1,
     ) -> "HistogramLayout":
+        """`directions` are the monotone constraints. `missing_zero_bin` is -1 unless zero counts as missing."""
         group_count = len(group_widths)
         group, column = np.divmod(byte_offset.astype(np.int64), LANES)
         bits = bits.astype(np.int64)
@@ -94,6 +101,9 @@ class HistogramLayout:
             HAS_NAN_BIN * has_nan_bin
             + FIRST_BIN_IS_COMMONEST * first_bin_is_commonest
             + IS_CATEGORICAL * is_categorical
+            + INCREASING * (directions > 0)
+            + DECREASING * (directions < 0)
+            + (ZERO_IS_MISSING + (missing_zero_bin << ZERO_BIN_SHIFT)) * (missing_zero_bin >= 0)
         )
 
         tables = LayoutTables(groups, column_bits, lanes.reshape(-1, LANES), np.repeat(cell_starts[:-1], band_counts))

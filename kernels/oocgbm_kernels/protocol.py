@@ -12,7 +12,21 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.layout import LayoutTables
-from oocgbm_kernels.records import Bag, Buffer, Found, Loss, Moves, Page, Panel, Routes, RowLists
+from oocgbm_kernels.records import (
+    Bag,
+    Buffer,
+    Found,
+    LossRules,
+    Masks,
+    Moves,
+    Page,
+    Panel,
+    Routes,
+    RowInputs,
+    RowLists,
+    Thinning,
+    Weighing,
+)
 from oocgbm_kernels.rules import SplitRules
 
 
@@ -29,20 +43,33 @@ class Kernels(Protocol):
     """Bytes that one row takes in `RowLists`."""
 
     def compute_gradients(
-        self,
-        loss: Loss,
-        sigmoid: float,
-        scores: Buffer,
-        labels: Buffer,
-        weights: Buffer | None,
-        selected: Buffer | None,
-        gradients: Buffer,
-        exponent_counts: Buffer,
+        self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer
     ) -> None:
-        """Fills `gradients`, and counts their float32 exponents into int64 [trees, 2, 256].
+        """A row whose uint8 in `selected` is 0 weighs nothing."""
 
-        A row whose uint8 in `selected` is 0 weighs nothing.
-        """
+    def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
+        """Counts the float32 exponents into int64 [trees, 2, 256]."""
+
+    def new_key_table(self, groups: int, buckets: int) -> Buffer:
+        """Empty KEY_BUCKET [copies, groups, buckets]. A row may be counted into any copy."""
+
+    def count_residuals(
+        self,
+        nodes: Buffer,
+        node_leaves: Buffer,
+        inputs: RowInputs,
+        row_numbers: Buffer | int,
+        weighing: Weighing,
+        ranges: Buffer,
+        table: Buffer,
+    ) -> None:
+        """For one tree: counts label minus score of the in-bag rows that lie in their leaf's KEY_RANGE."""
+
+    def count_sizes(self, gradients: Buffer, selected: Buffer | None, ranges: Buffer, table: Buffer) -> None:
+        """The same for the sizes that `Thinning` compares, as one group, in which each row weighs 1."""
+
+    def thin_rows(self, gradients: Buffer, labels: Buffer, row_numbers: Buffer | int, key: int, rule: Thinning) -> None:
+        """Boosts the rows that are drawn, and marks those that are not with `DROPPED_HESSIAN`."""
 
     def start_trees(
         self,
@@ -54,9 +81,10 @@ class Kernels(Protocol):
         scales: Buffer,
         totals: Buffer,
     ) -> None:
-        """Puts every row in node 0. `row_numbers` is int64 [rows] or the first. No unselected row is in the bag.
+        """Puts every row in node 0. `row_numbers` is int64 [rows] or the first.
 
-        Adds the bag's gradients and hessians, times float32 [trees, 2] and rounded, to int64 [trees, 2].
+        No unselected or dropped row is in the bag. Adds the bag's gradients and hessians, times float32 [trees, 2] and
+        rounded, to int64 [trees, 2].
         """
 
     def route_rows(self, page: Page, routes: Routes, nodes: Buffer) -> None:
@@ -102,15 +130,14 @@ class Kernels(Protocol):
         queries: Buffer,
         bucket_rows: Buffer,
         rules: SplitRules,
-        masks: Buffer,
+        masks: Masks,
         best: Found,
         feature_gains: Buffer | None,
     ) -> None:
         """Improves `best` with the panel's features.
 
-        Only the features in a query's parent mask (a line of uint32 [masks, bands]) are subtracted and searched.
-        Those that have an admissible split make up its own mask, and raise their entry in float32 [lines, bands * 32]
-        to its gain.
+        Only the features in a query's parent mask are subtracted and searched. Those that have an admissible split make
+        up its own mask. Those that may also win raise their entry in float32 [lines, bands * 32] to its gain.
         """
 
     def sum_leaves(self, nodes: Buffer, gradients: Buffer, node_leaves: Buffer, scales: Buffer, totals: Buffer) -> None:

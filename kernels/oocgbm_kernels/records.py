@@ -29,6 +29,16 @@ NO_FEATURE = -1
 HAS_NAN_BIN = 1
 FIRST_BIN_IS_COMMONEST = 2
 IS_CATEGORICAL = 4
+INCREASING, DECREASING = 8, 16
+ZERO_IS_MISSING = 32
+ZERO_BIN_SHIFT = 8
+"""With ZERO_IS_MISSING, the flags hold the bin of zero from this bit on."""
+
+DROPPED_HESSIAN = 0x80000000
+"""The bits of a float32 -0, which no loss gives. It marks a row that is left out of this round's trees."""
+
+LAST_ORDERED_ROW = 2**33 - 1
+"""Rows beyond this one count as this one, where a row's number must share a word with a float32's 31 bits."""
 
 # The kinds of split. Each says what `threshold` is.
 BY_THRESHOLD = 0
@@ -66,7 +76,7 @@ ROUTE = _record(
     bit_offset="i4",  # within the group
     bits="i4",
     threshold="i4",  # bins up to this go left
-    left_bin="i4",  # and so does this one, or -1
+    flipped_bin="i4",  # but this one goes the other way; or -1
     left_set="i4",  # unless 0, only the set that is there in `Routes.sets` goes left
 )
 
@@ -100,6 +110,26 @@ QUERY = _record(
     mask="i4",
     is_root="i4",  # then `output` is not known yet, and follows from the totals
     gain_line="i4",  # the line of the feature gains that it raises
+    allowed_mask="i4",  # a line of the allowed features, or -1 for all
+    lower="f8",  # under monotone rules, the bounds on its children's values
+    upper="f8",
+    monotone_factor="f8",  # what is left of the gain of a monotone feature
+    feature_key="u8",  # a feature may win if its hash under this key is at most `feature_limit`
+    feature_limit="u8",
+    threshold_key="u8",  # unless 0, a feature's hash under this key picks the one split of it that is tried
+)
+
+KEY_RANGE = _record(
+    low="i8",  # a key is a float64's bits, with all but the sign flipped if it is negative
+    high="i8",
+    shift="i8",  # a key's bucket is (key - low) >> shift
+)
+
+KEY_BUCKET = _record(
+    weight="i8",
+    lowest="i8",
+    highest="i8",
+    first="i8",  # orders the rows by number; its low 31 bits are the first row's float32 weight
 )
 
 SPLIT = _record(
@@ -123,10 +153,61 @@ def no_splits(count: int) -> np.ndarray:
     return splits
 
 
+def empty_key_buckets(*shape: int) -> np.ndarray:
+    highest = np.iinfo(np.int64).max
+    return np.tile(np.array([0, highest, -highest - 1, highest]), (*shape, 1)).view(KEY_BUCKET)[..., 0]
+
+
 class Loss(IntEnum):
     SQUARED = 0
     LOGISTIC = 1
+    """With several classes, each against the rest."""
     SOFTMAX = 2
+    ABSOLUTE = 3
+    HUBER = 4
+    FAIR = 5
+    QUANTILE = 6
+    RELATIVE = 7
+    POISSON = 8
+    GAMMA = 9
+    TWEEDIE = 10
+    CROSS_ENTROPY = 11
+
+
+class LossRules(NamedTuple):
+    loss: Loss
+    shape: float
+    """The loss's one parameter: a sigmoid's slope, a quantile, a scale or a power."""
+    class_weights: Buffer
+    """float64 [classes, 2]: for the logistic loss, of a class's negative and positive rows."""
+
+
+class RowInputs(NamedTuple):
+    """What a loss needs of each row."""
+
+    scores: Buffer
+    """float64 [classes, rows], or [classes, 1] if all rows have the same."""
+    labels: Buffer
+    weights: Buffer | None
+
+
+class Weighing(NamedTuple):
+    """A residual counts as its row's weight, rounded to float32, times `scale`, rounded to an integer."""
+
+    is_relative: bool
+    """Whether the weight is first divided by the label's size, where that is above 1."""
+    scale: float
+
+
+class Thinning(NamedTuple):
+    """A row stays if the sum of its |gradient * hessian| reaches `kept_size`. The others are drawn as for a `Bag`."""
+
+    negative_threshold: int
+    positive_threshold: int
+    """For a row whose label is above 0."""
+    kept_size: float
+    boost: float
+    """Multiplies the gradients and hessians of the drawn rows."""
 
 
 class Bag(NamedTuple):
@@ -152,6 +233,13 @@ class Routes(NamedTuple):
     """ROUTE [trees, nodes], or for finished trees [nodes], numbered through them all."""
     sets: Buffer
     """int32: sets of bins, each its size and then its members in ascending order. Entry 0 is unused."""
+
+
+class Masks(NamedTuple):
+    """Sets of features, each a line of uint32 [lines, bands]."""
+
+    splittable: Buffer
+    allowed: Buffer | None = None
 
 
 class Found(NamedTuple):

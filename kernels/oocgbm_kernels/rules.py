@@ -22,6 +22,7 @@ class SplitRules(NamedTuple):
     most_left_categories: int = 32
     most_one_hot_bins: int = 4
     min_group_rows: int = 100
+    is_monotone: int = 0
 
     def for_many_categories(self) -> "SplitRules":
         """The rules for the children of a split that may take several categories."""

@@ -4,7 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm_kernels.cpu.gains import NodeSums, beats, estimate_rows, gain_at, leaf_gain, node_sums, raise_gain
+from oocgbm_kernels.cpu.gains import (
+    NodeSums,
+    beats,
+    estimate_rows,
+    gain_at,
+    leaf_gain,
+    may_win,
+    node_sums,
+    only_split,
+    raise_gain,
+    split_gain,
+)
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import (
     BY_THRESHOLD,
@@ -38,9 +49,8 @@ def _consider(left: tuple[int, int, int], node: NodeSums, query: Any, rules: Spl
     gradient, hessian, rows = left
     left_hessian = hessian * query.hessian_unit + EPSILON
     right_hessian = (query.hessian - hessian) * query.hessian_unit + EPSILON
-    gain = leaf_gain(gradient * query.gradient_unit, left_hessian, rows, node.output, rules) + leaf_gain(
-        (query.gradient - gradient) * query.gradient_unit, right_hessian, node.rows - rows, node.output, rules
-    )
+    right = ((query.gradient - gradient) * query.gradient_unit, right_hessian, node.rows - rows)
+    gain = split_gain((gradient * query.gradient_unit, left_hessian, rows), right, 0, node.output, query, rules)
     if not gain > best.gain:
         return False
     best.gain, best.left_gradient, best.left_hessian, best.left_rows = gain, gradient, hessian, rows
@@ -54,10 +64,12 @@ def _is_large_enough(hessian: int, rows: int, query: Any, rules: SplitRules) -> 
 
 @compiled
 def _try_each(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules, best: Any) -> None:
+    only = only_split(query, best.feature, len(cells) - 1)
     for bin in range(1, len(cells)):
         hessian, rows = cells[bin, 1], estimate_rows(cells[bin, 1], node.rows_per_hessian)
         if (
-            _is_large_enough(hessian, rows, query, rules)
+            (only < 0 or bin - 1 == only)
+            and _is_large_enough(hessian, rows, query, rules)
             and _is_large_enough(query.hessian - hessian, node.rows - rows, query, rules)
             and _consider((cells[bin, 0], hessian, rows), node, query, rules, best)
         ):
@@ -67,9 +79,11 @@ def _try_each(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules, 
 @compiled
 def _try_ends(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules, best: Any) -> None:
     order = _order_bins(cells, node, query, rules)
+    largest = min(rules.most_left_categories, (len(order) + 1) // 2)
+    only = only_split(query, best.feature, largest - 1)
     for kind in range(LOWEST_CATEGORIES, HIGHEST_CATEGORIES + 1):
         gradient = hessian = rows = tried_rows = np.int64(0)
-        for size in range(1, min(rules.most_left_categories, (len(order) + 1) // 2) + 1):
+        for size in range(1, largest + 1):
             bin = order[size - 1 if kind == LOWEST_CATEGORIES else -size]
             gradient, hessian = gradient + cells[bin, 0], hessian + cells[bin, 1]
             rows += estimate_rows(cells[bin, 1], node.rows_per_hessian)
@@ -80,7 +94,7 @@ def _try_ends(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules, 
                 break
             if rows - tried_rows >= rules.min_group_rows:
                 tried_rows = rows
-                if _consider((gradient, hessian, rows), node, query, rules, best):
+                if (only < 0 or size - 1 == only) and _consider((gradient, hessian, rows), node, query, rules, best):
                     best.kind, best.threshold = kind, size
 
 
@@ -100,6 +114,7 @@ def search_categories(
     bucket_rows: np.ndarray,
     rules: SplitRules,
     masks: np.ndarray,
+    allowed: np.ndarray,
     best: np.ndarray,
     feature_gains: np.ndarray,
     start: int,
@@ -115,22 +130,24 @@ def search_categories(
         if rules.path_smooth > 0.0:
             unsplit_gain = gain_at(node.gradient, node.hessian, node.output, rules)
         else:
-            unsplit_gain = leaf_gain(node.gradient, node.hessian, node.rows, 0.0, rules)
+            unsplit_gain = leaf_gain((node.gradient, node.hessian, node.rows), 0.0, rules)
         for place in range(LANES):
             lane = lanes[band, place]
             if not (lane.flags & IS_CATEGORICAL and masks[query.parent_mask, band] >> place & 1):
                 continue
             cells = _cells_of(histograms[query.slot], band_cells[band] - panel_first_cell, lane)
-            found.gain, found.kind = unsplit_gain + rules.min_gain, BY_THRESHOLD
+            found.gain, found.feature, found.kind = unsplit_gain + rules.min_gain, lane.feature, BY_THRESHOLD
             if lane.num_bins <= rules.most_one_hot_bins:
                 _try_each(cells, node, query, rules, found)
             else:
                 _try_ends(cells, node, query, penalised, found)
             if found.kind == BY_THRESHOLD:
                 continue
-            found.gain, found.feature, found.missing_left = found.gain - unsplit_gain, lane.feature, 0
+            found.gain, found.missing_left = found.gain - unsplit_gain, 0
             found.gradient, found.hessian, found.rows = query.gradient, query.hessian, node.rows
             masks[query.mask, band] |= 1 << place
+            if not may_win(query, lane.feature, allowed, band, place):
+                continue
             raise_gain(feature_gains, query.gain_line, band * LANES + place, found.gain)
             if beats(found, best[index]):
                 best[index] = found

@@ -5,10 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.cpu.partition import hash_row
+from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
 
 _plain_output, _smoothed_output = compiled(plain_output), compiled(smoothed_output)
+
+Side = tuple[float, float, int]
+"""The gradient, hessian and rows of a node or of one side of a split, in real units."""
 
 
 class NodeSums(NamedTuple):
@@ -41,13 +45,46 @@ def gain_at(gradient: float, hessian: float, output: float, rules: SplitRules) -
 
 
 @compiled
-def leaf_gain(gradient: float, hessian: float, rows: int, parent_output: float, rules: SplitRules) -> float:
-    """The same at the value that the rules give it."""
+def _output_of(side: Side, parent_output: float, rules: SplitRules) -> float:
+    return _smoothed_output(_plain_output(side[0], side[1], rules), side[2], parent_output, rules)
+
+
+@inlined
+def leaf_gain(side: Side, parent_output: float, rules: SplitRules) -> float:
+    """The gain at the value that the rules give a leaf."""
+    gradient, hessian, _ = side
     if rules.max_delta_step <= 0.0 and rules.path_smooth <= 0.0:
         shrunk = _shrink(gradient, rules)
         return shrunk * shrunk / (hessian + rules.lambda_l2)
-    output = _smoothed_output(_plain_output(gradient, hessian, rules), rows, parent_output, rules)
-    return gain_at(gradient, hessian, output, rules)
+    return gain_at(gradient, hessian, _output_of(side, parent_output, rules), rules)
+
+
+@inlined
+def split_gain(one: Side, other: Side, direction: int, parent_output: float, query: Any, rules: SplitRules) -> float:
+    """Of both sides. With `direction` 1 the second side's value must not be the lower, and with -1 not the higher."""
+    if not rules.is_monotone:
+        return leaf_gain(one, parent_output, rules) + leaf_gain(other, parent_output, rules)
+    one_output = min(max(_output_of(one, parent_output, rules), query.lower), query.upper)
+    other_output = min(max(_output_of(other, parent_output, rules), query.lower), query.upper)
+    if direction * (one_output - other_output) > 0.0:
+        return -math.inf
+    return gain_at(one[0], one[1], one_output, rules) + gain_at(other[0], other[1], other_output, rules)
+
+
+@compiled
+def only_split(query: Any, feature: int, count: int) -> int:
+    """Which of a feature's `count` splits alone is tried, or -1 for all."""
+    if query.threshold_key == 0:
+        return -1
+    return np.int64(hash_row(query.threshold_key, feature) >> np.uint64(32)) * max(count, 1) >> 32
+
+
+@compiled
+def may_win(query: Any, feature: int, allowed: np.ndarray, band: int, place: int) -> bool:
+    """Whether the feature at this place of the masks may be the node's split."""
+    if query.allowed_mask >= 0 and not allowed[query.allowed_mask, band] >> place & 1:
+        return False
+    return hash_row(query.feature_key, feature) <= query.feature_limit
 
 
 @compiled

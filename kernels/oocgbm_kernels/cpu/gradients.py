@@ -4,12 +4,14 @@ import numpy as np
 
 from oocgbm_kernels.cpu.memory import float_from_bits
 from oocgbm_kernels.cpu.threads import compiled, inlined
-from oocgbm_kernels.records import EXPONENTS
+from oocgbm_kernels.records import EXPONENTS, Loss
 
 _BATCH_ROWS = 1024
 
 Inputs = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Scores, labels, weights and selected rows. The last two may be empty."""
+Rules = tuple[int, float, np.ndarray]
+"""`LossRules`."""
 
 
 @inlined
@@ -27,9 +29,14 @@ def portable_exp(x: float) -> float:
 
 
 @inlined
-def _to_float(value: float) -> np.float32:
+def to_float(value: float) -> np.float32:
     """GPUs flush subnormal floats to zero and CPUs do not, so both drop them here."""
     return np.float32(0.0 if abs(value) < 1e-37 else value)
+
+
+@inlined
+def score_of(scores: np.ndarray, k: int, row: int) -> float:
+    return scores[k, row] if scores.shape[1] > 1 else scores[k, 0]
 
 
 @inlined
@@ -38,51 +45,89 @@ def _weight(weights: np.ndarray, selected: np.ndarray, row: int) -> float:
     return weight if len(selected) == 0 or selected[row] else 0.0
 
 
+@inlined
+def _weighted(value: float, weight: float) -> np.float32:
+    """A row that weighs nothing may have no label, or a gradient that has overflowed."""
+    return to_float(value * weight if weight != 0.0 else 0.0)
+
+
+@inlined
+def _regression_gradient(loss: int, shape: float, score: float, label: float) -> tuple[float, float]:
+    error = score - label
+    sign = 1.0 if error > 0.0 else -1.0 if error < 0.0 else 0.0
+    if loss == Loss.SQUARED:
+        return error, 1.0
+    if loss == Loss.ABSOLUTE:
+        return sign, 1.0
+    if loss == Loss.HUBER:
+        return error if abs(error) <= shape else sign * shape, 1.0
+    if loss == Loss.FAIR:
+        damping = shape / (abs(error) + shape)
+        return error * damping, damping * damping
+    if loss == Loss.QUANTILE:
+        return 1.0 - shape if error >= 0.0 else -shape, 1.0
+    if loss == Loss.RELATIVE:
+        return sign / max(abs(label), 1.0), 1.0
+    if loss == Loss.POISSON:
+        return portable_exp(score) - label, portable_exp(score + shape)
+    if loss == Loss.GAMMA:
+        ratio = label * portable_exp(-score)
+        return 1.0 - ratio, ratio
+    if loss == Loss.TWEEDIE:
+        observed, expected = label * portable_exp((1.0 - shape) * score), portable_exp((2.0 - shape) * score)
+        return expected - observed, (2.0 - shape) * expected - (1.0 - shape) * observed
+    rarer = 1.0 / (1.0 + portable_exp(abs(score)))
+    return (1.0 - label) - rarer if score >= 0.0 else rarer - label, rarer * (1.0 - rarer)
+
+
 @compiled
-def squared_gradients(sigmoid: float, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
-    scores, labels, weights, selected = inputs
+def regression_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
+    (loss, shape, _), (scores, labels, weights, selected) = rules, inputs
     for row in range(np.uint64(start), np.uint64(stop)):
+        gradient, hessian = _regression_gradient(loss, shape, score_of(scores, 0, row), labels[row])
         weight = _weight(weights, selected, row)
-        out[0, row, 0] = _to_float((scores[0, row] - labels[row]) * weight)
-        out[0, row, 1] = _to_float(weight)
+        out[0, row, 0], out[0, row, 1] = _weighted(gradient, weight), _weighted(hessian, weight)
 
 
 @compiled
-def logistic_gradients(sigmoid: float, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
-    scores, labels, weights, selected = inputs
-    responses = np.empty(_BATCH_ROWS)
-    for first in range(start, stop, _BATCH_ROWS):
-        last = min(first + _BATCH_ROWS, stop)
-        some_scores, some_labels = scores[0, first:last], labels[first:last]
-        # In a loop of its own, this vectorises.
-        for index in range(last - first):
-            slope = sigmoid if some_labels[index] > 0.0 else -sigmoid
-            responses[index] = -slope / (1.0 + portable_exp(slope * some_scores[index]))
-        for index in range(last - first):
-            row = np.uint64(first + index)
-            weight, size = _weight(weights, selected, row), abs(responses[index])
-            out[0, row, 0] = _to_float(responses[index] * weight)
-            out[0, row, 1] = _to_float(size * (sigmoid - size) * weight)
+def logistic_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
+    (_, sigmoid, class_weights), (scores, labels, weights, selected) = rules, inputs
+    responses, slopes = np.empty(_BATCH_ROWS), np.empty(_BATCH_ROWS)
+    for k in range(len(scores)):
+        for first in range(start, stop, _BATCH_ROWS):
+            rows = min(_BATCH_ROWS, stop - first)
+            for index in range(rows):
+                row = np.uint64(first + index)
+                is_positive = labels[row] > 0.0 if len(scores) == 1 else labels[row] == k
+                slopes[index], responses[index] = sigmoid if is_positive else -sigmoid, score_of(scores, k, row)
+            # In a loop of its own, this vectorises.
+            for index in range(rows):
+                responses[index] = -slopes[index] / (1.0 + portable_exp(slopes[index] * responses[index]))
+            for index in range(rows):
+                row, size = np.uint64(first + index), abs(responses[index])
+                weight = _weight(weights, selected, row) * class_weights[k, np.uint64(slopes[index] > 0.0)]
+                out[k, row, 0] = _weighted(responses[index], weight)
+                out[k, row, 1] = _weighted(size * (sigmoid - size), weight)
 
 
 @compiled
-def softmax_gradients(sigmoid: float, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
+def softmax_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
     scores, labels, weights, selected = inputs
     classes = len(scores)
     factor = classes / (classes - 1.0)
     powers = np.empty(classes)
     for row in range(np.uint64(start), np.uint64(stop)):
         weight = _weight(weights, selected, row)
-        top, total = scores[0, row], 0.0
+        top, total = score_of(scores, 0, row), 0.0
         for k in range(1, classes):
-            top = max(top, scores[k, row])
+            top = max(top, score_of(scores, k, row))
         for k in range(classes):
-            powers[k] = portable_exp(scores[k, row] - top)
+            powers[k] = portable_exp(score_of(scores, k, row) - top)
             total += powers[k]
         for k in range(classes):
             p = powers[k] / total
-            out[k, row, 0] = _to_float((p - 1.0 if labels[row] == k else p) * weight)
-            out[k, row, 1] = _to_float(factor * p * (1.0 - p) * weight)
+            out[k, row, 0] = _weighted(p - 1.0 if labels[row] == k else p, weight)
+            out[k, row, 1] = _weighted(factor * p * (1.0 - p), weight)
 
 
 @compiled

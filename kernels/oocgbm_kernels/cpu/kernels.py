@@ -8,25 +8,46 @@ from typing import TypeVar
 import numpy as np
 import xxhash
 
-from oocgbm_kernels.cpu import category_search, copy_bits, histogram, leaves, partition, split_search
+from oocgbm_kernels.cpu import category_search, copy_bits, histogram, leaves, partition, selection, split_search
 from oocgbm_kernels.cpu import gradients as losses
 from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_ranges
 from oocgbm_kernels.layout import LayoutTables
-from oocgbm_kernels.records import CELL_BYTES, LANES, Bag, Found, Loss, Moves, Page, Panel, Routes, RowLists, no_splits
+from oocgbm_kernels.records import (
+    CELL_BYTES,
+    LANES,
+    Bag,
+    Found,
+    Loss,
+    LossRules,
+    Masks,
+    Moves,
+    Page,
+    Panel,
+    Routes,
+    RowInputs,
+    RowLists,
+    Thinning,
+    Weighing,
+    empty_key_buckets,
+    no_splits,
+)
 from oocgbm_kernels.rules import SplitRules
 
 Result = TypeVar("Result")
 
-_GRADIENTS = {
-    Loss.SQUARED: losses.squared_gradients,
-    Loss.LOGISTIC: losses.logistic_gradients,
-    Loss.SOFTMAX: losses.softmax_gradients,
-}
+# In all the copies of a table of keys.
+_KEY_BUCKETS = 1 << 17
+
+_CLASSIFICATION_GRADIENTS = {Loss.LOGISTIC: losses.logistic_gradients, Loss.SOFTMAX: losses.softmax_gradients}
 
 
 def _or_empty(array: np.ndarray | int | None, dtype: type, dimensions: int = 1) -> np.ndarray:
     """The twins take an absent array as an empty one, so that they compile once."""
     return array if isinstance(array, np.ndarray) else np.empty((0,) * dimensions, dtype)
+
+
+def _numbering(row_numbers: np.ndarray | int) -> tuple[int, np.ndarray]:
+    return row_numbers if isinstance(row_numbers, int) else 0, _or_empty(row_numbers, np.int64)
 
 
 class CpuKernels:
@@ -36,27 +57,54 @@ class CpuKernels:
         self._threads = threads
 
     def _over_rows(self, state: np.ndarray, work: Callable[[int, int], Result]) -> list[Result]:
-        trees, rows = state.shape
+        trees, rows = state.shape[:2]
         return run_ranges(self._threads, rows, trees, work)
 
     def compute_gradients(
-        self,
-        loss: Loss,
-        sigmoid: float,
-        scores: np.ndarray,
-        labels: np.ndarray,
-        weights: np.ndarray | None,
-        selected: np.ndarray | None,
-        gradients: np.ndarray,
-        exponent_counts: np.ndarray,
+        self, rules: LossRules, inputs: RowInputs, selected: np.ndarray | None, gradients: np.ndarray
     ) -> None:
-        inputs = (scores, labels, _or_empty(weights, np.float64), _or_empty(selected, np.uint8))
+        compute = _CLASSIFICATION_GRADIENTS.get(rules.loss, losses.regression_gradients)
+        columns = (inputs.scores, inputs.labels, _or_empty(inputs.weights, np.float64), _or_empty(selected, np.uint8))
+        plain_rules = (int(rules.loss), float(rules.shape), rules.class_weights)
+        self._over_rows(gradients, partial(compute, plain_rules, columns, gradients))
 
-        def work(start: int, stop: int) -> np.ndarray:
-            _GRADIENTS[loss](float(sigmoid), inputs, gradients, start, stop)
-            return losses.count_exponents(gradients.view(np.uint32), start, stop)
+    def count_exponents(self, gradients: np.ndarray, counts: np.ndarray) -> None:
+        counts += sum(self._over_rows(gradients, partial(losses.count_exponents, gradients.view(np.uint32))))
 
-        exponent_counts += sum(self._over_rows(scores, work))
+    def new_key_table(self, groups: int, buckets: int) -> np.ndarray:
+        return empty_key_buckets(min(self._threads, max(_KEY_BUCKETS // (groups * buckets), 1)), groups, buckets)
+
+    def _count_keys(self, count: Callable[[np.ndarray, int, int], None], rows: int, table: np.ndarray) -> None:
+        parts = count_parts(len(table), rows)
+        run_parts(
+            self._threads, parts, lambda part: count(table[part], rows * part // parts, rows * (part + 1) // parts)
+        )
+
+    def count_residuals(
+        self,
+        nodes: np.ndarray,
+        node_leaves: np.ndarray,
+        inputs: RowInputs,
+        row_numbers: np.ndarray | int,
+        weighing: Weighing,
+        ranges: np.ndarray,
+        table: np.ndarray,
+    ) -> None:
+        columns = (inputs.scores, inputs.labels, _or_empty(inputs.weights, np.float64))
+        arguments = (nodes, node_leaves, columns, *_numbering(row_numbers), *weighing, ranges)
+        self._count_keys(partial(selection.count_residuals, *arguments), len(nodes), table)
+
+    def count_sizes(
+        self, gradients: np.ndarray, selected: np.ndarray | None, ranges: np.ndarray, table: np.ndarray
+    ) -> None:
+        count = partial(selection.count_sizes, gradients, _or_empty(selected, np.uint8), ranges)
+        self._count_keys(count, gradients.shape[1], table)
+
+    def thin_rows(
+        self, gradients: np.ndarray, labels: np.ndarray, row_numbers: np.ndarray | int, key: int, rule: Thinning
+    ) -> None:
+        arguments = (gradients, labels, *_numbering(row_numbers), np.uint64(key), rule)
+        self._over_rows(gradients, partial(selection.thin_rows, *arguments))
 
     def start_trees(
         self,
@@ -68,8 +116,7 @@ class CpuKernels:
         scales: np.ndarray,
         totals: np.ndarray,
     ) -> None:
-        numbering = (row_numbers if isinstance(row_numbers, int) else 0, _or_empty(row_numbers, np.int64))
-        drawing = (*numbering, _or_empty(selected, np.uint8), *map(np.uint64, bag))
+        drawing = (*_numbering(row_numbers), _or_empty(selected, np.uint8), *map(np.uint64, bag))
         totals += sum(self._over_rows(nodes, partial(partition.start_trees, nodes, *drawing, gradients, scales)))
 
     def route_rows(self, page: Page, routes: Routes, nodes: np.ndarray) -> None:
@@ -166,11 +213,14 @@ class CpuKernels:
         queries: np.ndarray,
         bucket_rows: np.ndarray,
         rules: SplitRules,
-        masks: np.ndarray,
+        masks: Masks,
         best: Found,
         feature_gains: np.ndarray | None,
     ) -> None:
-        gains = _or_empty(feature_gains, np.float32, 2)
+        gains, sets = (
+            _or_empty(feature_gains, np.float32, 2),
+            (masks.splittable, _or_empty(masks.allowed, np.uint32, 2)),
+        )
         # A band's gains must stay with one thread.
         together = 1 if feature_gains is None else len(queries)
 
@@ -178,7 +228,7 @@ class CpuKernels:
             candidates = no_splits(len(queries) + 1)
             arguments = (
                 *(layout.lanes, layout.band_cells, panel.bands.start, histograms, panel.cells.start),
-                *(queries, bucket_rows, rules, masks, candidates, gains, start * together, stop * together),
+                *(queries, bucket_rows, rules, *sets, candidates, gains, start * together, stop * together),
             )
             split_search.search_bands(*arguments)
             if best.categories is not None:

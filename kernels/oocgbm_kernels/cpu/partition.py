@@ -8,6 +8,7 @@ import numpy as np
 
 from oocgbm_kernels.cpu.memory import load_uint32
 from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.records import DROPPED_HESSIAN
 
 _BATCH_ROWS = 2048
 
@@ -21,7 +22,7 @@ def to_fixed_point(value: np.float32, scale: np.float32) -> np.int64:
 
 @compiled
 def hash_row(key: u64, row: int) -> u64:
-    """SplitMix64's output for the state `key + row * gamma`."""
+    """SplitMix64's output for the state `key + row * gamma`. Features are drawn with it too."""
     z = key + u64(row) * u64(0x9E3779B97F4A7C15)
     z = (z ^ z >> u64(30)) * u64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> u64(27)) * u64(0x94D049BB133111EB)
@@ -45,7 +46,8 @@ def start_trees(
     for tree in range(len(nodes)):
         words, values, gradient_scale, hessian_scale = nodes[tree], gradients[tree], scales[tree, 0], scales[tree, 1]
         for row in range(u64(start), u64(stop)):
-            out_of_bag = len(selected) > 0 and selected[row] == 0
+            out_of_bag = np.float32(values[row, 1]).view(np.uint32) == DROPPED_HESSIAN
+            out_of_bag |= len(selected) > 0 and selected[row] == 0
             if threshold >> u64(32) == 0:
                 number = row_numbers[row] if len(row_numbers) else first_row + np.int64(row)
                 out_of_bag |= hash_row(key, number) >> u64(32) >= threshold
@@ -85,7 +87,7 @@ def _descend(
             # No feature crosses an aligned 4-byte word.
             address = strips[u64(route.strip)] + (first_row + row) * route.width + (route.bit_offset >> 5 << 2)
             bin = load_uint32(address) >> (route.bit_offset & 31) & ((1 << route.bits) - 1)
-            right = (bin > route.threshold) & (bin != route.left_bin)
+            right = (bin > route.threshold) != (bin == route.flipped_bin)
             if route.left_set:
                 right = not _contains(sets, route.left_set, bin)
             node = route.left_child + right

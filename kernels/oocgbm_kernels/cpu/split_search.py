@@ -5,20 +5,39 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm_kernels.cpu.gains import NodeSums, beats, estimate_rows, leaf_gain, node_sums, raise_gain
+from oocgbm_kernels.cpu.gains import (
+    NodeSums,
+    beats,
+    estimate_rows,
+    leaf_gain,
+    may_win,
+    node_sums,
+    only_split,
+    raise_gain,
+    split_gain,
+)
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import (
     BY_THRESHOLD,
+    DECREASING,
     FIRST_BIN_IS_COMMONEST,
     HAS_NAN_BIN,
+    INCREASING,
     IS_CATEGORICAL,
     LANES,
     NO_FEATURE,
     WRONG_SUMS,
+    ZERO_BIN_SHIFT,
+    ZERO_IS_MISSING,
 )
 from oocgbm_kernels.rules import EPSILON, SplitRules
 
 u64 = np.uint64
+
+
+@compiled
+def _direction_of(lane: Any) -> int:
+    return 1 if lane.flags & INCREASING else -1 if lane.flags & DECREASING else 0
 
 
 @compiled
@@ -35,13 +54,21 @@ def _scan(
     rules: SplitRules,
     best: Any,
 ) -> None:
-    """Moves `steps` bins, from `first_bin` on, one by one to one side of the split: the right when going down."""
+    """Moves `steps` bins, from `first_bin` on, one by one to one side of the split: the right when going down.
+
+    A missing zero stays on the far side.
+    """
+    zero_bin = lane.flags >> ZERO_BIN_SHIFT if lane.flags & ZERO_IS_MISSING else -1
+    only_threshold, slope = only_split(query, lane.feature, lane.num_bins - 2), direction * _direction_of(lane)
+    downward = direction < 0
     gradient = hessian = 0
     gradient_unit, hessian_unit = query.gradient_unit, query.hessian_unit
     for step in range(steps):
         bin = first_bin + direction * step
         cell = u64(lane.first_cell + bin * LANES)
-        if step and not (cells[cell, 0] or cells[cell, 1]):
+        if bin == zero_bin:
+            continue
+        if step and not (cells[cell, 0] or cells[cell, 1]) and only_threshold < 0:
             continue  # an empty bin repeats the last gain, which cannot beat it
         gradient += cells[cell, 0]
         hessian += cells[cell, 1]
@@ -52,14 +79,16 @@ def _scan(
         far_hessian = (best.hessian - hessian) * hessian_unit + EPSILON
         if best.rows - rows < rules.min_rows or far_hessian < rules.min_hessian:
             break
-        gain = leaf_gain(gradient * gradient_unit, near_hessian, rows, output, rules) + leaf_gain(
-            (best.gradient - gradient) * gradient_unit, far_hessian, best.rows - rows, output, rules
-        )
+        threshold = bin - 1 if downward else bin
+        if only_threshold >= 0 and threshold != only_threshold:
+            continue
+        near = (gradient * gradient_unit, near_hessian, rows)
+        far = ((best.gradient - gradient) * gradient_unit, far_hessian, best.rows - rows)
+        gain = split_gain(near, far, slope, output, query, rules)
         if gain > best.gain:
-            downward = direction < 0
             best.gain = gain
             best.feature = lane.feature
-            best.threshold = bin - 1 if downward else bin
+            best.threshold = threshold
             best.missing_left = downward
             best.left_gradient = best.gradient - gradient if downward else gradient
             best.left_hessian = best.hessian - hessian if downward else hessian
@@ -92,17 +121,17 @@ def _search_feature(
     if lane.flags & IS_CATEGORICAL:
         return
     gradient, hessian, rows_per_hessian, output, rows = node
-    unsplit_gain = leaf_gain(gradient, hessian, rows, output, rules)
+    unsplit_gain = leaf_gain((gradient, hessian, rows), output, rules)
     best.gain = unsplit_gain + rules.min_gain
 
     nan_floats = lane.flags & HAS_NAN_BIN != 0 and lane.num_bins > 2
     top_bin = lane.num_bins - 1 - nan_floats
     down, up, zero = np.int64(-1), np.int64(1), np.int64(0)  # not literals, which would compile `_scan` twice
     _scan(cells, lane, down, top_bin, top_bin, zero, rows_per_hessian, query, output, rules, best)
-    if nan_floats:
+    if nan_floats or lane.flags & ZERO_IS_MISSING:
         # LightGBM keeps no sums for a commonest first bin, and gives it the rows that the others leave.
         uncounted = zero
-        if lane.flags & FIRST_BIN_IS_COMMONEST:
+        if nan_floats and lane.flags & FIRST_BIN_IS_COMMONEST:
             uncounted += rows
             for bin in range(lane.num_bins):
                 uncounted -= estimate_rows(cells[lane.first_cell + bin * LANES, 1], rows_per_hessian)
@@ -110,6 +139,8 @@ def _search_feature(
     elif lane.flags & HAS_NAN_BIN:
         best.missing_left = 0
     best.gain = 0.0 if best.feature == NO_FEATURE else best.gain - unsplit_gain
+    if best.feature != NO_FEATURE and _direction_of(lane) and query.monotone_factor != 1.0:
+        best.gain = (best.gain - rules.min_gain) * query.monotone_factor + rules.min_gain
 
 
 @compiled
@@ -123,6 +154,7 @@ def search_bands(
     bucket_rows: np.ndarray,
     rules: SplitRules,
     masks: np.ndarray,
+    allowed: np.ndarray,
     best: np.ndarray,
     feature_gains: np.ndarray,
     start: int,
@@ -140,11 +172,14 @@ def search_bands(
         for lane in range(LANES):
             if masks[query.parent_mask, band] >> lane & 1:
                 _search_feature(cells, sibling, lanes[band, lane], node, query, rules, best[spare])
-                if best[spare].feature != NO_FEATURE:
-                    mask |= 1 << lane
-                    raise_gain(feature_gains, query.gain_line, band * LANES + lane, best[spare].gain)
-                if beats(best[spare], best[index]):
-                    best[index] = best[spare]
+                found = best[spare]
+                mask |= (found.feature != NO_FEATURE) << lane
+                if found.kind != WRONG_SUMS and not may_win(query, lanes[band, lane].feature, allowed, band, lane):
+                    continue
+                if found.feature != NO_FEATURE:
+                    raise_gain(feature_gains, query.gain_line, band * LANES + lane, found.gain)
+                if beats(found, best[index]):
+                    best[index] = found
         masks[query.mask, band] = mask
 
 

@@ -73,9 +73,10 @@ __device__ __forceinline__ void consider(Cell left, i64 rows, int kind, int thre
                                          const Query& query, const Rules& rules, Split& best) {
   double left_hessian = (double)left.hessian * query.hessian_unit + EPSILON;
   double right_hessian = (double)(query.hessian - left.hessian) * query.hessian_unit + EPSILON;
-  double gain = leaf_gain((double)left.gradient * query.gradient_unit, left_hessian, rows, node.output, rules) +
-                leaf_gain((double)(query.gradient - left.gradient) * query.gradient_unit, right_hessian,
-                          node.rows - rows, node.output, rules);
+  double gain = split_gain(
+      {(double)left.gradient * query.gradient_unit, left_hessian, rows},
+      {(double)(query.gradient - left.gradient) * query.gradient_unit, right_hessian, node.rows - rows}, 0, node.output,
+      query, rules);
   if (!(gain > best.gain)) return;
   best.gain = gain;
   best.left_gradient = left.gradient;
@@ -92,10 +93,12 @@ __device__ __forceinline__ bool is_large_enough(i64 hessian, i64 rows, const Que
 __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, const NodeSums& node, const Query& query,
                                 const Rules& rules) {
   double unsplit_gain = rules.path_smooth > 0.0 ? gain_at(node.gradient, node.hessian, node.output, rules)
-                                                : leaf_gain(node.gradient, node.hessian, node.rows, 0.0, rules);
+                                                : leaf_gain({node.gradient, node.hessian, node.rows}, 0.0, rules);
   Split best = {unsplit_gain + rules.min_gain, 0, 0, 0, query.gradient, query.hessian, node.rows};
   if (lane.num_bins <= rules.most_one_hot_bins) {
+    int only = only_split(query, lane.feature, lane.num_bins - 1);
     for (int bin = 1; bin < lane.num_bins; bin++) {
+      if (only >= 0 && bin - 1 != only) continue;
       Cell left = cells[bin * GROUP_BYTES];
       i64 rows = estimate_rows(left.hessian, node.rows_per_hessian);
       if (is_large_enough(left.hessian, rows, query, rules) &&
@@ -109,7 +112,9 @@ __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, cons
       CategoryOrder order(cells, lane.num_bins, kind == LOWEST_CATEGORIES ? 1 : -1, node, query, rules);
       Cell left = {0, 0};
       i64 rows = 0, tried_rows = 0;
-      for (int size = 1; size <= rules.most_left_categories && size <= (order.count + 1) / 2; size++) {
+      int largest = min(rules.most_left_categories, (i64)(order.count + 1) / 2);
+      int only = only_split(query, lane.feature, largest - 1);
+      for (int size = 1; size <= largest; size++) {
         Cell cell = cells[order.next() * GROUP_BYTES];
         left = {left.gradient + cell.gradient, left.hessian + cell.hessian};
         rows += estimate_rows(cell.hessian, node.rows_per_hessian);
@@ -119,7 +124,7 @@ __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, cons
           break;
         if (rows - tried_rows < rules.min_group_rows) continue;
         tried_rows = rows;
-        consider(left, rows, kind, size, node, query, penalised, best);
+        if (only < 0 || size - 1 == only) consider(left, rows, kind, size, node, query, penalised, best);
       }
     }
   }
@@ -137,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     search_categories(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                       int end_band, const Cell* __restrict__ histograms, i64 slot_cells, i64 panel_first_cell,
                       const Query* __restrict__ queries, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
-                      i64 mask_words, Split* candidates, int* feature_gains) {
+                      const u32* __restrict__ allowed, i64 mask_words, Split* candidates, int* feature_gains) {
   __shared__ Split splits[SEARCH_THREADS];
   Split& own = splits[threadIdx.x];
   own = {};
@@ -153,6 +158,7 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     Split split = search_feature(histograms + band_cells[band] + lane.first_cell, lane, node, query, rules);
     if (split.feature == NO_FEATURE || threadIdx.x % WARP != 0) continue;
     atomicOr(&masks[query.mask * mask_words + band], bit);
+    if (!may_win(query, lane.feature, allowed, mask_words, band, place % WARP)) continue;
     if (feature_gains) raise_gain(&feature_gains[query.gain_line * mask_words * WARP + place], split.gain);
     if (beats(split, own)) own = split;
   }

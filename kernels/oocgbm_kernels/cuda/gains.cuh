@@ -4,12 +4,13 @@
 
 const double EPSILON = 1e-15f;
 const int SEARCH_THREADS = 128;
+#define INFINITE __longlong_as_double(0x7ff0000000000000ll)
 
 struct Rules {
   double lambda_l1, lambda_l2, max_delta_step, path_smooth, min_gain, min_hessian;
   i64 min_rows;
   double cat_l2, cat_smooth;
-  i64 most_left_categories, most_one_hot_bins, min_group_rows;
+  i64 most_left_categories, most_one_hot_bins, min_group_rows, is_monotone;
 };
 
 __device__ __forceinline__ double shrink(double gradient, const Rules& rules) {
@@ -28,17 +29,48 @@ __device__ __forceinline__ double gain_at(double gradient, double hessian, doubl
   return -(2.0 * shrink(gradient, rules) * output + (hessian + rules.lambda_l2) * output * output);
 }
 
-// The same at the value that the rules give it.
-__device__ __forceinline__ double leaf_gain(double gradient, double hessian, i64 rows, double parent_output,
-                                            const Rules& rules) {
-  double shrunk = shrink(gradient, rules), curvature = hessian + rules.lambda_l2;
+// The sums of a node or of one side of a split, in real units.
+struct Side {
+  double gradient, hessian;
+  i64 rows;
+};
+
+__device__ __forceinline__ double smoothed_output(const Side& side, double parent_output, const Rules& rules) {
+  double output = plain_output(side.gradient, side.hessian, rules);
+  if (rules.path_smooth <= 0.0) return output;
+  double trust = (double)side.rows / rules.path_smooth;
+  return output * trust / (trust + 1.0) + parent_output / (trust + 1.0);
+}
+
+// The gain at the value that the rules give a leaf.
+__device__ __forceinline__ double leaf_gain(const Side& side, double parent_output, const Rules& rules) {
+  double shrunk = shrink(side.gradient, rules), curvature = side.hessian + rules.lambda_l2;
   if (rules.max_delta_step <= 0.0 && rules.path_smooth <= 0.0) return shrunk * shrunk / curvature;
-  double output = plain_output(gradient, hessian, rules);
-  if (rules.path_smooth > 0.0) {
-    double trust = (double)rows / rules.path_smooth;
-    output = output * trust / (trust + 1.0) + parent_output / (trust + 1.0);
-  }
-  return gain_at(gradient, hessian, output, rules);
+  return gain_at(side.gradient, side.hessian, smoothed_output(side, parent_output, rules), rules);
+}
+
+// Of both sides. With `direction` 1 the second side's value must not be the lower, and with -1 not the higher.
+__device__ __forceinline__ double split_gain(const Side& one, const Side& other, int direction, double parent_output,
+                                             const Query& query, const Rules& rules) {
+  if (!rules.is_monotone) return leaf_gain(one, parent_output, rules) + leaf_gain(other, parent_output, rules);
+  double one_output = fmin(fmax(smoothed_output(one, parent_output, rules), query.lower), query.upper);
+  double other_output = fmin(fmax(smoothed_output(other, parent_output, rules), query.lower), query.upper);
+  if (direction * (one_output - other_output) > 0.0) return -INFINITE;
+  return gain_at(one.gradient, one.hessian, one_output, rules) +
+         gain_at(other.gradient, other.hessian, other_output, rules);
+}
+
+// Which of a feature's `count` splits alone is tried, or -1 for all.
+__device__ __forceinline__ int only_split(const Query& query, int feature, int count) {
+  if (query.threshold_key == 0) return -1;
+  return (hash_row(query.threshold_key, feature) >> 32) * (u64)max(count, 1) >> 32;
+}
+
+// Whether the feature at this place of the masks may be the node's split.
+__device__ __forceinline__ bool may_win(const Query& query, int feature, const u32* allowed, i64 mask_words, i64 band,
+                                        int lane_index) {
+  if (query.allowed_mask >= 0 && !(allowed[query.allowed_mask * mask_words + band] >> lane_index & 1)) return false;
+  return query.feature_limit == ~0ull || hash_row(query.feature_key, feature) <= query.feature_limit;
 }
 
 __device__ __forceinline__ i64 estimate_rows(i64 hessian, double rows_per_hessian) {

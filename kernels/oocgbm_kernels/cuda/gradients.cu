@@ -2,7 +2,9 @@
 
 #include "records.cuh"
 
-enum Loss { SQUARED, LOGISTIC, SOFTMAX };
+enum Loss {
+  SQUARED, LOGISTIC, SOFTMAX, ABSOLUTE, HUBER, FAIR, QUANTILE, RELATIVE, POISSON, GAMMA, TWEEDIE, CROSS_ENTROPY
+};
 
 const int EXPONENTS = 256;
 
@@ -27,32 +29,72 @@ __device__ double portable_exp(double x) {
   return series * __longlong_as_double(((i64)doublings + 1023) << 52);
 }
 
-// GPUs flush subnormal floats to zero and CPUs do not, so both drop them here.
-__device__ float to_float(double value) { return fabs(value) < 1e-37 ? 0.0f : (float)value; }
+// The gradient and hessian of a loss with one score, for a row that weighs 1.
+__device__ double2 regression_gradient(int loss, double shape, double score, double label) {
+  double error = score - label, sign = (error > 0.0) - (error < 0.0);
+  switch (loss) {
+    case ABSOLUTE:
+      return {sign, 1.0};
+    case HUBER:
+      return {fabs(error) <= shape ? error : sign * shape, 1.0};
+    case FAIR: {
+      double damping = shape / (fabs(error) + shape);
+      return {error * damping, damping * damping};
+    }
+    case QUANTILE:
+      return {error >= 0.0 ? 1.0 - shape : -shape, 1.0};
+    case RELATIVE:
+      return {sign / fmax(fabs(label), 1.0), 1.0};
+    case POISSON:
+      return {portable_exp(score) - label, portable_exp(score + shape)};
+    case GAMMA: {
+      double ratio = label * portable_exp(-score);
+      return {1.0 - ratio, ratio};
+    }
+    case TWEEDIE: {
+      double observed = label * portable_exp((1.0 - shape) * score), expected = portable_exp((2.0 - shape) * score);
+      return {expected - observed, (2.0 - shape) * expected - (1.0 - shape) * observed};
+    }
+    case CROSS_ENTROPY: {
+      double rarer = 1.0 / (1.0 + portable_exp(fabs(score)));
+      return {score >= 0.0 ? (1.0 - label) - rarer : rarer - label, rarer * (1.0 - rarer)};
+    }
+  }
+  return {error, 1.0};
+}
 
-// One thread takes a row, and all its classes.
-extern "C" __global__ void compute_gradients(int loss, double sigmoid, const double* __restrict__ scores,
+// One thread takes a row, and all its classes. `score_rows` is 1 if all rows have the same scores.
+extern "C" __global__ void compute_gradients(int loss, double shape, const double* __restrict__ class_weights,
+                                             const double* __restrict__ all_scores, int score_rows,
                                              const double* __restrict__ labels, const double* __restrict__ weights,
                                              const u8* __restrict__ selected, int classes, int rows,
                                              float2* __restrict__ gradients) {
   FOR_GRID(row, rows) {
-    double label = labels[row], weight = selected && !selected[row] ? 0.0 : weights ? weights[row] : 1.0;
-    if (loss == SQUARED) {
-      gradients[row] = make_float2(to_float((scores[row] - label) * weight), to_float(weight));
-    } else if (loss == LOGISTIC) {
-      double slope = label > 0.0 ? sigmoid : -sigmoid;
-      double response = -slope / (1.0 + portable_exp(slope * scores[row]));
-      double size = fabs(response);
-      gradients[row] = make_float2(to_float(response * weight), to_float(size * (sigmoid - size) * weight));
-    } else {
-      double top = scores[row], total = 0.0, factor = classes / (classes - 1.0);
-      for (i64 k = 1; k < classes; k++) top = fmax(top, scores[k * rows + row]);
-      for (i64 k = 0; k < classes; k++) total += portable_exp(scores[k * rows + row] - top);
+    double label = labels[row], weight = weights ? weights[row] : 1.0;
+    const double* scores = all_scores + (score_rows > 1 ? row : 0);
+    auto store = [&](i64 k, double gradient, double hessian, double factor) {
+      bool counts = factor != 0.0 && (!selected || selected[row]);
+      gradients[k * rows + row] = counts ? make_float2(to_float(gradient * factor), to_float(hessian * factor))
+                                         : make_float2(0.0f, 0.0f);
+    };
+    if (loss == LOGISTIC) {
       for (i64 k = 0; k < classes; k++) {
-        double p = portable_exp(scores[k * rows + row] - top) / total;
-        double gradient = label == (double)k ? p - 1.0 : p;
-        gradients[k * rows + row] = make_float2(to_float(gradient * weight), to_float(factor * p * (1.0 - p) * weight));
+        bool is_positive = classes == 1 ? label > 0.0 : label == (double)k;
+        double slope = is_positive ? shape : -shape;
+        double response = -slope / (1.0 + portable_exp(slope * scores[k * score_rows]));
+        store(k, response, fabs(response) * (shape - fabs(response)), weight * class_weights[2 * k + is_positive]);
       }
+    } else if (loss == SOFTMAX) {
+      double top = scores[0], total = 0.0, factor = classes / (classes - 1.0);
+      for (i64 k = 1; k < classes; k++) top = fmax(top, scores[k * score_rows]);
+      for (i64 k = 0; k < classes; k++) total += portable_exp(scores[k * score_rows] - top);
+      for (i64 k = 0; k < classes; k++) {
+        double p = portable_exp(scores[k * score_rows] - top) / total;
+        store(k, label == (double)k ? p - 1.0 : p, factor * p * (1.0 - p), weight);
+      }
+    } else {
+      double2 value = regression_gradient(loss, shape, scores[0], label);
+      store(0, value.x, value.y, weight);
     }
   }
 }

@@ -7,7 +7,24 @@ import numpy as np
 
 from oocgbm_kernels.cuda.compiler import load_kernel
 from oocgbm_kernels.layout import LayoutTables
-from oocgbm_kernels.records import LANES, SPLIT, Bag, Buffer, Found, Loss, Moves, Page, Panel, Routes, RowLists
+from oocgbm_kernels.records import (
+    LANES,
+    SPLIT,
+    Bag,
+    Buffer,
+    Found,
+    LossRules,
+    Masks,
+    Moves,
+    Page,
+    Panel,
+    Routes,
+    RowInputs,
+    RowLists,
+    Thinning,
+    Weighing,
+    empty_key_buckets,
+)
 from oocgbm_kernels.rules import SplitRules
 
 if TYPE_CHECKING:
@@ -32,6 +49,9 @@ _HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR = 12
 _LEAST_ROWS_PER_BLOCK = 4096
 _MOST_ROWS_PER_BLOCK = 32768
 
+# In all the copies of a table of keys.
+_KEY_BUCKETS, _MOST_KEY_TABLE_COPIES = 1 << 14, 32
+
 _LEAF_TOTAL_BYTES = 20
 _PLAIN_SHARED_BYTES = 48 * 1024
 
@@ -48,6 +68,10 @@ def _ceil_divide(count: int, size: int) -> int:
 
 def _or_null(buffer: Buffer | None) -> Buffer:
     return _NULL if buffer is None else buffer
+
+
+def _numbering(row_numbers: Buffer | int) -> tuple[np.int64, Buffer]:
+    return (i64(row_numbers), _NULL) if isinstance(row_numbers, int) else (i64(0), row_numbers)
 
 
 class CudaKernels:
@@ -73,25 +97,58 @@ class CudaKernels:
         return max(1, min(_ceil_divide(items, per_block), filling)), lines
 
     def compute_gradients(
-        self,
-        loss: Loss,
-        sigmoid: float,
-        scores: Buffer,
-        labels: Buffer,
-        weights: Buffer | None,
-        selected: Buffer | None,
-        gradients: Buffer,
-        exponent_counts: Buffer,
+        self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer
     ) -> None:
-        trees, rows = scores.shape
-        inputs = (scores, labels, _or_null(weights), _or_null(selected))
+        trees, rows, _ = gradients.shape
+        loss = (i32(rules.loss), np.float64(rules.shape), rules.class_weights)
+        columns = (inputs.scores, i32(inputs.scores.shape[1]), inputs.labels, _or_null(inputs.weights))
         self._kernel("gradients.cu", "compute_gradients")(
+            self._grid(rows), (_THREADS,), (*loss, *columns, _or_null(selected), i32(trees), i32(rows), gradients)
+        )
+
+    def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
+        trees, rows, _ = gradients.shape
+        self._kernel("gradients.cu", "count_exponents")(
+            self._grid(rows, trees), (_THREADS,), (gradients, i32(rows), counts)
+        )
+
+    def new_key_table(self, groups: int, buckets: int) -> Buffer:
+        copies = min(max(_KEY_BUCKETS // (groups * buckets), 1), _MOST_KEY_TABLE_COPIES)
+        return self._device.put(empty_key_buckets(copies, groups, buckets)[..., None].view(i64))
+
+    def count_residuals(
+        self,
+        nodes: Buffer,
+        node_leaves: Buffer,
+        inputs: RowInputs,
+        row_numbers: Buffer | int,
+        weighing: Weighing,
+        ranges: Buffer,
+        table: Buffer,
+    ) -> None:
+        columns = (inputs.scores, i32(inputs.scores.shape[1] > 1), inputs.labels, _or_null(inputs.weights))
+        counting = (i32(weighing.is_relative), np.float64(weighing.scale), ranges, table, *map(i32, table.shape[:3]))
+        self._kernel("selection.cu", "count_residuals")(
+            self._grid(len(nodes)),
+            (_THREADS,),
+            (nodes, i32(len(nodes)), node_leaves, *columns, *_numbering(row_numbers), *counting),
+        )
+
+    def count_sizes(self, gradients: Buffer, selected: Buffer | None, ranges: Buffer, table: Buffer) -> None:
+        (classes, rows, _), (copies, _, buckets, _) = gradients.shape, table.shape
+        self._kernel("selection.cu", "count_sizes")(
             self._grid(rows),
             (_THREADS,),
-            (i32(loss), np.float64(sigmoid), *inputs, i32(trees), i32(rows), gradients),
+            (gradients, i32(classes), i32(rows), _or_null(selected), ranges, table, i32(copies), i32(buckets)),
         )
-        self._kernel("gradients.cu", "count_exponents")(
-            self._grid(rows, trees), (_THREADS,), (gradients, i32(rows), exponent_counts)
+
+    def thin_rows(self, gradients: Buffer, labels: Buffer, row_numbers: Buffer | int, key: int, rule: Thinning) -> None:
+        classes, rows, _ = gradients.shape
+        drawing = (*map(np.uint64, (key, *rule[:2])), *map(np.float64, rule[2:]))
+        self._kernel("selection.cu", "thin_rows")(
+            self._grid(rows),
+            (_THREADS,),
+            (gradients, i32(classes), i32(rows), labels, *_numbering(row_numbers), *drawing),
         )
 
     def start_trees(
@@ -105,11 +162,11 @@ class CudaKernels:
         totals: Buffer,
     ) -> None:
         trees, rows = nodes.shape
-        numbering = (i64(row_numbers), _NULL) if isinstance(row_numbers, int) else (i64(0), row_numbers)
+        drawing = (*_numbering(row_numbers), _or_null(selected), *map(np.uint64, bag))
         self._kernel("partition.cu", "start_trees")(
             self._grid(rows, trees, 4 * _THREADS),
             (_THREADS,),
-            (nodes, i32(rows), *numbering, _or_null(selected), *map(np.uint64, bag), gradients, scales, totals),
+            (nodes, i32(rows), *drawing, gradients, scales, totals),
         )
 
     def route_rows(self, page: Page, routes: Routes, nodes: Buffer) -> None:
@@ -200,7 +257,7 @@ class CudaKernels:
         queries: Buffer,
         bucket_rows: Buffer,
         rules: SplitRules,
-        masks: Buffer,
+        masks: Masks,
         best: Found,
         feature_gains: Buffer | None,
     ) -> None:
@@ -212,7 +269,8 @@ class CudaKernels:
 
         def search(kernel: Any, grid: tuple[int, int]) -> None:
             candidates = self._device.empty(grid[0] * grid[1], SPLIT)
-            answer = (masks, i64(masks.shape[1]), candidates, _or_null(feature_gains))
+            sets = (masks.splittable, _or_null(masks.allowed), i64(masks.splittable.shape[1]))
+            answer = (*sets, candidates, _or_null(feature_gains))
             kernel(grid, (_SEARCH_THREADS,), (*question, *answer))
             self._kernel("split_search.cu", "merge_candidates")(
                 (len(queries),), (_SEARCH_THREADS,), (candidates, i32(grid[0]), best.splits)

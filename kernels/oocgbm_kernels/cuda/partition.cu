@@ -3,14 +3,6 @@
 
 #include "records.cuh"
 
-// SplitMix64's output for the state `key + row * gamma`.
-__device__ u64 hash_row(u64 key, u64 row) {
-  u64 z = key + row * 0x9e3779b97f4a7c15ull;
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
-  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
-  return z ^ z >> 31;
-}
-
 extern "C" __global__ void start_trees(int* __restrict__ nodes, int rows, i64 first_row,
                                        const i64* __restrict__ row_numbers, const u8* __restrict__ selected,
                                        u64 bag_key, u64 bag_threshold, const float2* __restrict__ gradients,
@@ -23,7 +15,8 @@ extern "C" __global__ void start_trees(int* __restrict__ nodes, int rows, i64 fi
   FOR_GRID(row, rows) {
     float2 value = gradients[row];
     u64 draw = hash_row(bag_key, row_numbers ? row_numbers[row] : first_row + row) >> 32;
-    bool out_of_bag = draw >= bag_threshold || (selected && !selected[row]);
+    bool out_of_bag =
+        draw >= bag_threshold || (selected && !selected[row]) || __float_as_uint(value.y) == DROPPED_HESSIAN;
     nodes[row] = out_of_bag;
     sum.gradient += out_of_bag ? 0 : to_fixed_point(value.x, scale.x);
     sum.hessian += out_of_bag ? 0 : to_fixed_point(value.y, scale.y);
@@ -55,7 +48,8 @@ __device__ __forceinline__ int descend(const i64* __restrict__ strips, const Rou
     // No feature crosses an aligned 4-byte word.
     const u32* bytes = (const u32*)(strips[route.strip] + (i64)row * route.width);
     int bin = __ldg(bytes + (route.bit_offset >> 5)) >> (route.bit_offset & 31) & ((1 << route.bits) - 1);
-    bool left = route.left_set ? contains(sets + route.left_set, bin) : bin <= route.threshold || bin == route.left_bin;
+    bool left = route.left_set ? contains(sets + route.left_set, bin)
+                               : (bin <= route.threshold) != (bin == route.flipped_bin);
     node = route.left_child + !left;
   }
   return node;

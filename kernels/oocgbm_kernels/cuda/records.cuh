@@ -12,6 +12,10 @@ const int NO_FEATURE = -1;
 const int HAS_NAN_BIN = 1;
 const int FIRST_BIN_IS_COMMONEST = 2;
 const int IS_CATEGORICAL = 4;
+const int INCREASING = 8, DECREASING = 16;
+const int ZERO_IS_MISSING = 32, ZERO_BIN_SHIFT = 8;
+const u32 DROPPED_HESSIAN = 0x80000000u;
+const i64 LAST_ORDERED_ROW = (1ll << 33) - 1;
 
 enum SplitKind { BY_THRESHOLD, ONE_CATEGORY, LOWEST_CATEGORIES, HIGHEST_CATEGORIES, WRONG_SUMS };
 
@@ -30,7 +34,7 @@ struct __align__(16) FeatureLane {
 };
 
 struct __align__(16) Route {
-  int left_child, strip, width, bit_offset, bits, threshold, left_bin, left_set;
+  int left_child, strip, width, bit_offset, bits, threshold, flipped_bin, left_set;
 };
 
 struct Move {
@@ -45,7 +49,17 @@ struct Bucket {
 struct Query {
   i64 parent_rows, gradient, hessian;
   double output, gradient_unit, hessian_unit;
-  int slot, sibling_slot, bucket, parent_mask, mask, is_root, gain_line;
+  int slot, sibling_slot, bucket, parent_mask, mask, is_root, gain_line, allowed_mask;
+  double lower, upper, monotone_factor;
+  u64 feature_key, feature_limit, threshold_key;
+};
+
+struct KeyRange {
+  i64 low, high, shift;
+};
+
+struct KeyBucket {
+  i64 weight, lowest, highest, first;
 };
 
 struct Split {
@@ -57,6 +71,17 @@ struct Split {
 // A row's place in a tree is one word: twice its node, plus 1 if it is out of the bag.
 __device__ __forceinline__ int node_of(int word) { return word >> 1; }
 __device__ __forceinline__ bool in_bag(int word) { return (word & 1) == 0; }
+
+// SplitMix64's output for the state `key + row * gamma`. Features are drawn with it too.
+__device__ __forceinline__ u64 hash_row(u64 key, u64 row) {
+  u64 z = key + row * 0x9e3779b97f4a7c15ull;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
+  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
+  return z ^ z >> 31;
+}
+
+// GPUs flush subnormal floats to zero and CPUs do not, so both drop them here.
+__device__ __forceinline__ float to_float(double value) { return fabs(value) < 1e-37 ? 0.0f : (float)value; }
 
 // The scale is a power of two, so the product is exact and the only rounding is to the integer.
 __device__ __forceinline__ i64 to_fixed_point(float value, float scale) { return __float2ll_rn(value * scale); }

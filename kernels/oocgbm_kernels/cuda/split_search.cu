@@ -5,17 +5,25 @@
 
 #include "gains.cuh"
 
+__device__ __forceinline__ int direction_of(const FeatureLane& lane) {
+  return lane.flags & INCREASING ? 1 : lane.flags & DECREASING ? -1 : 0;
+}
+
 // Moves `steps` bins, from `first_bin` on, one by one to one side of the split: the right when going DOWNWARD.
-// `best` holds the node's totals, and takes each split that beats its gain.
+// `best` holds the node's totals, and takes each split that beats its gain. A missing zero stays on the far side.
 template <bool DOWNWARD>
 __device__ __forceinline__ void scan(const Cell* cells, const FeatureLane& lane, int first_bin, int steps, i64 rows,
                                      double rows_per_hessian, const Query& query, const Rules& rules, Split& best) {
+  int zero_bin = lane.flags & ZERO_IS_MISSING ? lane.flags >> ZERO_BIN_SHIFT : -1;
+  int only_threshold = only_split(query, lane.feature, lane.num_bins - 2);
+  int direction = DOWNWARD ? -direction_of(lane) : direction_of(lane);
   i64 gradient = 0, hessian = 0;
   Cell next = cells[first_bin * GROUP_BYTES];
   for (int step = 0; step < steps; step++) {
     int bin = DOWNWARD ? first_bin - step : first_bin + step;
     Cell cell = next;
     next = cells[(DOWNWARD ? bin - 1 : bin + 1) * GROUP_BYTES];
+    if (bin == zero_bin) continue;
     gradient += cell.gradient;
     hessian += cell.hessian;
     rows += estimate_rows(cell.hessian, rows_per_hessian);
@@ -23,13 +31,15 @@ __device__ __forceinline__ void scan(const Cell* cells, const FeatureLane& lane,
     if (rows < rules.min_rows || near_hessian < rules.min_hessian) continue;
     double far_hessian = (double)(best.hessian - hessian) * query.hessian_unit + EPSILON;
     if (best.rows - rows < rules.min_rows || far_hessian < rules.min_hessian) break;
-    double gain = leaf_gain((double)gradient * query.gradient_unit, near_hessian, rows, query.output, rules) +
-                  leaf_gain((double)(best.gradient - gradient) * query.gradient_unit, far_hessian, best.rows - rows,
-                            query.output, rules);
+    int threshold = DOWNWARD ? bin - 1 : bin;
+    if (only_threshold >= 0 && threshold != only_threshold) continue;
+    Side near = {(double)gradient * query.gradient_unit, near_hessian, rows};
+    Side far = {(double)(best.gradient - gradient) * query.gradient_unit, far_hessian, best.rows - rows};
+    double gain = split_gain(near, far, direction, query.output, query, rules);
     if (!(gain > best.gain)) continue;
     best.gain = gain;
     best.feature = lane.feature;
-    best.threshold = DOWNWARD ? bin - 1 : bin;
+    best.threshold = threshold;
     best.missing_left = DOWNWARD;
     best.left_gradient = DOWNWARD ? best.gradient - gradient : gradient;
     best.left_hessian = DOWNWARD ? best.hessian - hessian : hessian;
@@ -56,23 +66,23 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
     best.hessian += cell.hessian;
   }
   if (best.gradient != query.gradient || best.hessian != query.hessian) {
-    best.gain = __longlong_as_double(0x7ff0000000000000ll);
+    best.gain = INFINITE;
     best.feature = lane.feature;
     best.kind = WRONG_SUMS;
     return best;
   }
   if (lane.flags & IS_CATEGORICAL) return best;
   double rows_per_hessian = node.rows_per_hessian;
-  double unsplit_gain = leaf_gain(node.gradient, node.hessian, node.rows, node.output, rules);
+  double unsplit_gain = leaf_gain({node.gradient, node.hessian, node.rows}, node.output, rules);
   best.gain = unsplit_gain + rules.min_gain;
 
   bool nan_floats = (lane.flags & HAS_NAN_BIN) && lane.num_bins > 2;
   int top_bin = lane.num_bins - 1 - nan_floats;
   scan<true>(cells, lane, top_bin, top_bin, 0, rows_per_hessian, query, rules, best);
-  if (nan_floats) {
+  if (nan_floats || (lane.flags & ZERO_IS_MISSING)) {
     // LightGBM keeps no sums for a commonest first bin, and gives it the rows that the others leave.
     i64 uncounted = 0;
-    if (lane.flags & FIRST_BIN_IS_COMMONEST) {
+    if (nan_floats && (lane.flags & FIRST_BIN_IS_COMMONEST)) {
       uncounted = node.rows;
       for (int bin = 0; bin < lane.num_bins; bin++)
         uncounted -= estimate_rows(cells[bin * GROUP_BYTES].hessian, rows_per_hessian);
@@ -82,6 +92,8 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
     best.missing_left = false;
   }
   best.gain = best.feature == NO_FEATURE ? 0.0 : best.gain - unsplit_gain;
+  if (best.feature != NO_FEATURE && direction_of(lane) && query.monotone_factor != 1.0)
+    best.gain = (best.gain - rules.min_gain) * query.monotone_factor + rules.min_gain;
   return best;
 }
 
@@ -89,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     search_bands(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                  int end_band, Cell* histograms, i64 slot_cells, i64 panel_first_cell,
                  const Query* __restrict__ queries, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
-                 i64 mask_words, Split* candidates, int* feature_gains) {
+                 const u32* __restrict__ allowed, i64 mask_words, Split* candidates, int* feature_gains) {
   __shared__ Split splits[SEARCH_THREADS];
   Split& own = splits[threadIdx.x];
   own = {};
@@ -108,9 +120,11 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
       Split split = search_feature(cells + query.slot * slot_cells,
                                    subtracts ? cells + query.sibling_slot * slot_cells : nullptr, lane, node, query, rules);
       splittable = split.feature != NO_FEATURE;
-      if (feature_gains && splittable)
-        raise_gain(&feature_gains[(query.gain_line * mask_words + band) * WARP + lane_index], split.gain);
-      if (beats(split, own)) own = split;
+      if (split.kind == WRONG_SUMS || may_win(query, lane.feature, allowed, mask_words, band, lane_index)) {
+        if (feature_gains && splittable)
+          raise_gain(&feature_gains[(query.gain_line * mask_words + band) * WARP + lane_index], split.gain);
+        if (beats(split, own)) own = split;
+      }
     }
     u32 mask = __ballot_sync(WHOLE_WARP, splittable);
     if (lane_index == 0) masks[query.mask * mask_words + band] = mask;

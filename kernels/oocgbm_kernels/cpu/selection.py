@@ -1,0 +1,95 @@
+"""Counts values into buckets, and thins the rows of a round, for rows [start, stop). The twin of `selection.cu`."""
+
+from typing import Any
+
+import numpy as np
+
+from oocgbm_kernels.cpu.gradients import score_of, to_float
+from oocgbm_kernels.cpu.partition import hash_row
+from oocgbm_kernels.cpu.threads import compiled, inlined
+from oocgbm_kernels.records import LAST_ORDERED_ROW, Thinning
+
+u64 = np.uint64
+
+
+@inlined
+def _key_of(value: float) -> int:
+    """An integer in the order of the values. Adding 0 turns -0 into 0."""
+    bits = np.float64(value + 0.0).view(np.int64)
+    return bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF)
+
+
+@inlined
+def _enter(key: int, limits: Any, table: np.ndarray, group: int) -> Any:
+    """The bucket that takes a key within the limits, which is then among its bounds."""
+    bucket = table[group, (u64(key) - u64(limits.low)) >> u64(limits.shift)]
+    bucket.lowest, bucket.highest = min(bucket.lowest, key), max(bucket.highest, key)
+    return bucket
+
+
+@compiled
+def count_residuals(
+    nodes: np.ndarray,
+    node_leaves: np.ndarray,
+    inputs: tuple[np.ndarray, np.ndarray, np.ndarray],
+    first_row: int,
+    row_numbers: np.ndarray,
+    is_relative: bool,
+    scale: float,
+    ranges: np.ndarray,
+    table: np.ndarray,
+    start: int,
+    stop: int,
+) -> None:
+    scores, labels, weights = inputs
+    for row in range(u64(start), u64(stop)):
+        leaf, label = u64(node_leaves[u64(nodes[row] >> 1)]), labels[row]
+        key, limits = _key_of(label - score_of(scores, 0, row)), ranges[leaf]
+        if (nodes[row] & 1 == 0) & (key >= limits.low) & (key <= limits.high):
+            bucket, exact = _enter(key, limits, table, leaf), weights[row] if len(weights) else 1.0
+            weight = to_float(exact / max(abs(label), 1.0) if is_relative else exact)
+            bucket.weight += np.int64(np.rint(np.float64(weight) * scale))
+            number = min(row_numbers[row] if len(row_numbers) else first_row + np.int64(row), LAST_ORDERED_ROW)
+            order = (number - (LAST_ORDERED_ROW + 1) // 2) * (1 << 31) + np.float32(weight).view(np.int32)
+            bucket.first = min(bucket.first, order)
+
+
+@inlined
+def _gradient_size(gradients: np.ndarray, row: int) -> float:
+    """How much a row has left to teach, over all its classes."""
+    size = 0.0
+    for k in range(len(gradients)):
+        size += abs(np.float64(gradients[k, row, 0]) * np.float64(gradients[k, row, 1]))
+    return size
+
+
+@compiled
+def count_sizes(
+    gradients: np.ndarray, selected: np.ndarray, ranges: np.ndarray, table: np.ndarray, start: int, stop: int
+) -> None:
+    limits = ranges[0]
+    for row in range(u64(start), u64(stop)):
+        key = _key_of(_gradient_size(gradients, row))
+        if (key >= limits.low) & (key <= limits.high) and (len(selected) == 0 or selected[row]):
+            _enter(key, limits, table, 0).weight += 1
+
+
+@compiled
+def thin_rows(
+    gradients: np.ndarray,
+    labels: np.ndarray,
+    first_row: int,
+    row_numbers: np.ndarray,
+    key: u64,
+    rule: Thinning,
+    start: int,
+    stop: int,
+) -> None:
+    for row in range(u64(start), u64(stop)):
+        if _gradient_size(gradients, row) >= rule.kept_size:
+            continue
+        draw = hash_row(key, row_numbers[row] if len(row_numbers) else first_row + np.int64(row)) >> u64(32)
+        is_drawn = np.int64(draw) < (rule.positive_threshold if labels[row] > 0.0 else rule.negative_threshold)
+        for k in range(len(gradients)):
+            gradients[k, row, 0] = to_float(gradients[k, row, 0] * rule.boost) if is_drawn else 0.0
+            gradients[k, row, 1] = to_float(gradients[k, row, 1] * rule.boost) if is_drawn else -0.0

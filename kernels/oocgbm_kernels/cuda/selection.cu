@@ -1,0 +1,87 @@
+// Counts values into buckets, from which the host finds a quantile without sorting, and thins the rows of a round.
+// The twin is cpu/selection.py.
+
+#include "records.cuh"
+
+// An integer in the order of the values. Adding 0 turns -0 into 0.
+__device__ __forceinline__ i64 key_of(double value) {
+  i64 bits = __double_as_longlong(value + 0.0);
+  return bits < 0 ? bits ^ 0x7fffffffffffffffll : bits;
+}
+
+// Most rows improve nothing, and a plain read shows that without an atomic.
+__device__ __forceinline__ void lower_to(i64* target, i64 value) {
+  if (value < *(volatile i64*)target) atomicMin(target, value);
+}
+
+__device__ __forceinline__ void raise_to(i64* target, i64 value) {
+  if (value > *(volatile i64*)target) atomicMax(target, value);
+}
+
+// The bucket that takes `key`, which is then among its bounds; or null.
+__device__ __forceinline__ KeyBucket* enter(i64 key, const KeyRange& range, KeyBucket* buckets) {
+  if (key < range.low || key > range.high) return nullptr;
+  KeyBucket* bucket = buckets + (((u64)key - (u64)range.low) >> range.shift);
+  lower_to(&bucket->lowest, key);
+  raise_to(&bucket->highest, key);
+  return bucket;
+}
+
+// Blocks count into different copies of the table, so that their atomics do not all meet at a few addresses.
+extern "C" __global__ void count_residuals(const int* __restrict__ nodes, int rows, const int* __restrict__ node_leaves,
+                                           const double* __restrict__ scores, int score_step,
+                                           const double* __restrict__ labels, const double* __restrict__ weights,
+                                           i64 first_row, const i64* __restrict__ row_numbers, int is_relative,
+                                           double scale, const KeyRange* __restrict__ ranges, KeyBucket* table,
+                                           int copies, int leaves, int buckets) {
+  table += (i64)(blockIdx.x % copies) * leaves * buckets;
+  FOR_GRID(row, rows) {
+    int word = nodes[row];
+    if (!in_bag(word)) continue;
+    int leaf = node_leaves[node_of(word)];
+    double label = labels[row];
+    KeyBucket* bucket = enter(key_of(label - scores[row * score_step]), ranges[leaf], table + (i64)leaf * buckets);
+    if (!bucket) continue;
+    double exact = weights ? weights[row] : 1.0;
+    float weight = to_float(is_relative ? exact / fmax(fabs(label), 1.0) : exact);
+    atomic_add(&bucket->weight, __double2ll_rn((double)weight * scale));
+    i64 number = min(row_numbers ? row_numbers[row] : first_row + row, LAST_ORDERED_ROW);
+    lower_to(&bucket->first, (number - (LAST_ORDERED_ROW + 1) / 2) * (1ll << 31) + __float_as_int(weight));
+  }
+}
+
+// How much a row has left to teach, over all its classes.
+__device__ __forceinline__ double gradient_size(const float2* gradients, int classes, int rows, int row) {
+  double size = 0.0;
+  for (i64 k = 0; k < classes; k++) {
+    float2 value = gradients[k * rows + row];
+    size += fabs((double)value.x * (double)value.y);
+  }
+  return size;
+}
+
+extern "C" __global__ void count_sizes(const float2* __restrict__ gradients, int classes, int rows,
+                                       const u8* __restrict__ selected, const KeyRange* __restrict__ range,
+                                       KeyBucket* table, int copies, int buckets) {
+  table += (i64)(blockIdx.x % copies) * buckets;
+  FOR_GRID(row, rows) {
+    if (selected && !selected[row]) continue;
+    KeyBucket* bucket = enter(key_of(gradient_size(gradients, classes, rows, row)), *range, table);
+    if (bucket) atomic_add(&bucket->weight, 1);
+  }
+}
+
+extern "C" __global__ void thin_rows(float2* gradients, int classes, int rows, const double* __restrict__ labels,
+                                     i64 first_row, const i64* __restrict__ row_numbers, u64 key,
+                                     u64 negative_threshold, u64 positive_threshold, double kept_size, double boost) {
+  FOR_GRID(row, rows) {
+    if (gradient_size(gradients, classes, rows, row) >= kept_size) continue;
+    u64 draw = hash_row(key, row_numbers ? row_numbers[row] : first_row + row) >> 32;
+    bool is_drawn = draw < (labels[row] > 0.0 ? positive_threshold : negative_threshold);
+    for (i64 k = 0; k < classes; k++) {
+      float2& value = gradients[k * rows + row];
+      value = is_drawn ? make_float2(to_float(value.x * boost), to_float(value.y * boost))
+                       : make_float2(0.0f, __uint_as_float(DROPPED_HESSIAN));
+    }
+  }
+}
