@@ -1,5 +1,6 @@
 """`cv`: trains all the folds side by side, so that they share each scan of the store."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +12,11 @@ from oocgbm.boosting.loop import run_rounds
 from oocgbm.boosting.session import Evaluation, long_run, open_session
 from oocgbm.boosting.setup import Fold, prepare_params
 from oocgbm.boosting.training_protocol import Probe, Scores
+from oocgbm.boosting.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
 from oocgbm.callbacks import Callback, CVResult
 from oocgbm.cv_booster import CVBooster
 from oocgbm.dataset import Dataset
+from oocgbm.datasets.subset import Subset
 from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
 from oocgbm.errors import ParameterError
 from oocgbm.folds import make_folds
@@ -30,7 +33,7 @@ def cv(
     stratified: bool = True,
     shuffle: bool = True,
     metrics: str | Sequence[str] | None = None,
-    feval: None = None,
+    feval: UserMetrics = None,
     init_model: InputModel | None = None,
     fpreproc: None = None,
     seed: int = 0,
@@ -51,24 +54,34 @@ def cv(
     """
     if not isinstance(train_set, Dataset):
         raise TypeError(f"cv takes an oocgbm.Dataset, not {type(train_set).__name__}")
-    for name, value in (("feval", feval), ("fpreproc", fpreproc)):
-        if value is not None:
-            raise ParameterError(f"cv({name}=...) is not implemented")
+    if fpreproc is not None:
+        raise ParameterError(
+            "cv(fpreproc=...) is not implemented, since the folds share each scan of the data: for data or parameters "
+            "that differ by fold, call train on each Dataset.subset"
+        )
+    objective, functions = objective_in(params), metrics_in(feval)
     params = prepare_params(Params.parse(params).updated({"metric": metrics}), train_set, num_boost_round)
     params.refuse(("valid", "valid_rows"), "cv, which validates on its folds")
-    if params.early_stopping_round > 0 and not params.metric:
+    if params.early_stopping_round > 0 and not (params.metric or functions):
         raise ParameterError(f"early_stopping_round={params.early_stopping_round} needs a metric")
     arguments = {"nfold": None if nfold == Params.nfold else nfold, "stratified": stratified, "shuffle": shuffle}
     fold_params = params.updated({name: value for name, value in arguments.items() if name not in params.given})
 
     params = with_a_worker_for_each_gpu(params, client)
-    with with_input_model(params, init_model) as params, long_run(params, client):
-        train_set._open(params)
+    with with_input_model(params, init_model) as params, long_run(params, client) as clock:
+        with clock.timing("binning"):
+            train_set._open(params)
         splits = make_folds(train_set, fold_params, folds=folds, groups=groups, seed=operator.index(seed))
-        evaluation = _over_folds(len(splits), eval_train_metric or params.is_provide_training_metric)
+
+        @functools.cache
+        def dataset_of(probe: Probe) -> Dataset:
+            return Subset(train_set, lambda: splits[probe.fold][probe.held_out])
+
+        with_training = eval_train_metric or params.is_provide_training_metric
+        evaluation = _over_folds(len(splits), with_training, UserFunctions(dataset_of, objective, functions))
         # Only the rows in use need a label.
         rows = train_set._restricted(params.rows, params) if params.rows else train_set
-        with open_session(params, [rows], evaluation, [Fold(*split) for split in splits]) as session:
+        with open_session(params, [rows], evaluation, clock, [Fold(*split) for split in splits]) as session:
             model = CVBooster()
             model.boosters = list(session.boosters)
             outcome = run_rounds(session, model, callbacks or ())
@@ -85,7 +98,7 @@ def cv(
     return history | ({"cvbooster": model} if return_cvbooster else {})
 
 
-def _over_folds(folds: int, with_training: bool) -> Evaluation:
+def _over_folds(folds: int, with_training: bool, functions: UserFunctions) -> Evaluation:
     """Each metric's mean and standard deviation over the folds."""
     names = ["train", "valid"] if with_training else ["valid"]
 
@@ -98,4 +111,5 @@ def _over_folds(folds: int, with_training: bool) -> Evaluation:
                     results.append(CVResult(name, metric, float(np.mean(values)), maximize, float(np.std(values))))
         return results
 
-    return Evaluation(names, [Probe(0, fold, name == "valid") for name in names for fold in range(folds)], results_of)
+    probes = [Probe(0, fold, name == "valid") for name in names for fold in range(folds)]
+    return Evaluation(names, probes, results_of, functions)

@@ -9,6 +9,7 @@ from oocgbm.boosting.loop import run_rounds
 from oocgbm.boosting.session import Evaluation, long_run, open_session
 from oocgbm.boosting.setup import prepare_params
 from oocgbm.boosting.training_protocol import Probe, Scores
+from oocgbm.boosting.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
 from oocgbm.callbacks import Callback
 from oocgbm.dataset import Dataset
 from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
@@ -23,12 +24,17 @@ def train(
     num_boost_round: int = 100,
     valid_sets: Sequence[Dataset] | Dataset | None = None,
     valid_names: Sequence[str] | str | None = None,
-    *,
+    feval: UserMetrics = None,
     init_model: InputModel | None = None,
+    keep_training_booster: bool = False,
     callbacks: Sequence[Callback] | None = None,
+    *,
     client: Any = None,
 ) -> Booster:
     """Train a model, as `lightgbm.train` does. `num_iterations` in `params` overrides `num_boost_round`.
+
+    `params["objective"]` may be a function of the raw scores and the Dataset that returns gradients and hessians.
+    `feval` is a function of the predictions and the Dataset that returns (name, value, is_higher_better), or a list.
 
     `init_model`, a Booster or a model file, is continued for that many more rounds. With `checkpoint_dir`, the same
     call resumes a run that was stopped or killed. With `client`, a dask client, its workers do the work.
@@ -36,14 +42,15 @@ def train(
     The booster's `report` says how the run went: its device, time per round, traffic and metrics.
     """
     named_sets = _name_sets(train_set, valid_sets, valid_names)
+    objective, metrics = objective_in(params), metrics_in(feval)
     params = prepare_params(params, train_set, num_boost_round)
-    if params.early_stopping_round > 0 and not ((named_sets or params.valid_rows) and params.metric):
+    if params.early_stopping_round > 0 and not ((named_sets or params.valid_rows) and (params.metric or metrics)):
         raise ParameterError(f"early_stopping_round={params.early_stopping_round} needs a validation set and a metric")
     if params.is_provide_training_metric and train_set not in named_sets.values():
         named_sets = {"training": train_set} | named_sets
     params.refuse(("fold_file", "group_file"), "train")
     params = with_a_worker_for_each_gpu(params, client)
-    with with_input_model(params, init_model) as params, long_run(params, client):
+    with with_input_model(params, init_model) as params, long_run(params, client) as clock:
         if params.valid_rows:
             named_sets["valid_rows"] = train_set._restricted(params.valid_rows, params)
         rows = train_set._restricted(params.rows, params) if params.rows else train_set
@@ -53,7 +60,11 @@ def train(
         def results_of(scores: list[Scores]) -> Results:
             return [(name, *score) for name, own in zip(named_sets, scores, strict=True) for score in own]
 
-        with open_session(params, [rows, *others], Evaluation(list(named_sets), probes, results_of)) as session:
+        datasets = [rows, *others]
+        functions = UserFunctions(lambda probe: datasets[probe.validation], objective, metrics)
+        with open_session(
+            params, datasets, Evaluation(list(named_sets), probes, results_of, functions), clock
+        ) as session:
             (booster,) = session.boosters
             booster._train_data_name = next((name for name, data in named_sets.items() if data is train_set), None)
             booster.best_iteration, results, _, booster.report = run_rounds(session, booster, callbacks or ())

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from oocgbm.boosting.fixed_point import TreeScales
+from oocgbm.boosting.node_rules import NodeRules
 from oocgbm_kernels.records import Bag
 from oocgbm_kernels.rules import SplitRules
 
@@ -24,6 +25,9 @@ class Batch:
     """0 or less for none."""
     bag: Bag
     rules: SplitRules
+    node_rules: NodeRules
+    is_thinned: bool
+    """Whether the gradients mark rows that are dropped."""
 
     def scale_table(self, which: Literal["histogram", "leaf"]) -> np.ndarray:
         """float32 [trees, 2]: the scales of the gradients and hessians of these trees."""

@@ -9,6 +9,8 @@ import numpy as np
 from oocgbm.boosting.growth import Growth
 from oocgbm.boosting.job import Design
 from oocgbm.boosting.look_ahead import LookAhead
+from oocgbm.boosting.losses import Losses, Pieces, bind_losses
+from oocgbm.boosting.ranking.lambdarank import lambdarank_gradients
 from oocgbm.boosting.rows import ScoredRows, TrainingRows
 from oocgbm.boosting.scanner import Scanner, Workspace
 from oocgbm.boosting.setup import LabelledRows, Setup
@@ -68,7 +70,7 @@ def open_engine(
             memory = Memory(device, spill, traffic, plan.piece_bytes, workspace.histograms.reshape(-1).view(np.uint8))
             pager = Pager(device, plan, reader, traffic)
             parts = [(cache.plan, memory, cache.store.features, StoredBins(cache, pager)) for cache in caches]
-            training = TrainingRows(*parts[0], setup.objective, share)
+            training = TrainingRows(*parts[0], _losses(setup, share, device), share)
             others = [ScoredRows(*part) for part in parts[1:]]
             growth = _Assembly(setup, design, training, memory, workspace).growth()
             for cache in caches:
@@ -78,6 +80,19 @@ def open_engine(
         finally:
             # Copies that are still under way must not outlive their pinned buffers.
             device.synchronize()
+
+
+def _losses(setup: Setup, share: Share, device: Device) -> Losses:
+    params, (_, targets, selections, queries) = setup.params, setup.sets[0]
+
+    def ranking_gradients(fold: int, scores: Pieces) -> Pieces:
+        assert queries is not None
+        team, threads = share.with_other_rows, thread_count(params)
+        return lambdarank_gradients(params, targets, queries, selections[fold], scores, team=team, threads=threads)
+
+    fixed_scores = [learner.initial_scores for learner in setup.new_learners() if learner.is_forest]
+    on_host = ranking_gradients if params.objective == "lambdarank" else None
+    return bind_losses(setup.objective, setup.baselines, device, fixed_scores, on_host)
 
 
 def _new_workspace(device: Device, plan: Plan) -> Workspace:
@@ -101,6 +116,7 @@ class _Assembly:
     def __init__(self, setup: Setup, design: Design, rows: TrainingRows, memory: Memory, workspace: Workspace) -> None:
         self._params, self._source, self._design, self._plan = setup.params, setup.sets[0], design, design.plan
         self._rows, self._memory, self._workspace = rows, memory, workspace
+        self._threads = thread_count(setup.params)
         self._usable, self._folds = setup.usable_features(), len(self._source.selections)
 
     def growth(self) -> Growth:
@@ -110,27 +126,26 @@ class _Assembly:
         plain = self._store_scanner(plan.job.leaves)
         if slots is None:
             return Growth(plain, self._usable, self._folds)
-        copied = CopiedBins(slots.places, plan.tables[0], self._memory)
+        copied = CopiedBins(slots.places, plan.tables[0], self._memory, self._threads)
         guesser = self._scanner(self._rows, copied, slots.layout(), plan.job.leaves)
         surveyor = self._store_scanner(plan.job.survey_slots)
-        always, threads = bool(self._params.look_ahead), thread_count(self._params)
-        return LookAhead(plain, surveyor, guesser, copied, slots, self._usable, self._folds, always, threads)
+        always = bool(self._params.look_ahead)
+        return LookAhead(plain, surveyor, guesser, copied, slots, self._usable, self._folds, always)
 
     def _working_sets(self) -> WorkingSets:
         design, plan, source, rows, slots = self._design, self._plan, self._source, self._rows, self._design.slots
         table = plan.tables[-1 if design.samples_rows else 0]
-        copied = CopiedBins(slots.places if slots else rows.bins.places, table, self._memory)
+        copied = CopiedBins(slots.places if slots else rows.bins.places, table, self._memory, self._threads)
         features = sample = None
-        threads = thread_count(self._params)
         if slots and design.sizes.features:
             surveyor = self._store_scanner(plan.job.survey_slots)
             sizes = (design.sizes.features, self._folds, plan.job.survey_slots // 2)
             features = WorkingFeatures(surveyor, self._usable, *sizes), slots
         if design.samples_rows and design.sizes.rows:
-            rows = TrainingRows(table, self._memory, rows.features, copied, rows.objective, rows.share)
-            sample = WorkingRows(self._rows, rows, source.targets, source.selections, design.sizes.rows, threads)
+            rows = TrainingRows(table, self._memory, rows.features, copied, rows.losses, rows.share)
+            sample = WorkingRows(self._rows, rows, source.targets, source.selections, design.sizes.rows, self._threads)
         scanner = self._scanner(rows, copied, slots.layout() if slots else design.layout, plan.job.leaves)
-        return WorkingSets(scanner, copied, self._rows, self._usable, self._folds, features, sample, threads)
+        return WorkingSets(scanner, copied, self._rows, self._usable, self._folds, features, sample)
 
     def _store_scanner(self, slots_per_tree: int) -> Scanner:
         return self._scanner(self._rows, self._rows.bins, self._design.layout, slots_per_tree, self._memory.traffic)

@@ -33,7 +33,7 @@ class SplitFinder(Protocol):
 class _Growth:
     def __init__(self, tree: int, batch: Batch) -> None:
         self._batch, self._scales, self._rules = batch, batch.scales[tree], batch.rules
-        self.root = Node(tree, 0, 0)
+        self.root = Node(tree, 0, 0, limits=batch.node_rules.of_root(tree))
         self._nodes = [self.root]
         self._splittable: set[Node] = set()
 
@@ -81,14 +81,18 @@ class _Growth:
             split = parent.split
             left = (split.left_gradient, split.left_hessian, split.left_rows)
             right = (split.gradient - left[0], split.hessian - left[1], split.rows - left[2])
-            for gradient, hessian, rows in (left, right):
-                output = 0.0
-                if self._rules.path_smooth:  # nothing else in the search needs it
-                    output = self._plain_output(gradient, hessian, EPSILON, split.rules_for_children(self._rules))
-                    output = smoothed_output(output, rows, parent.output, self._rules)
-                self._nodes.append(Node(parent.tree, len(self._nodes), parent.depth + 1, output, (gradient, hessian)))
+            outputs = [self._child_output(parent, *side) for side in (left, right)]
+            limits = self._batch.node_rules.of_children(parent, outputs)
+            for side, output, own in zip((left, right), outputs, limits, strict=True):
+                self._nodes.append(Node(parent.tree, len(self._nodes), parent.depth + 1, output, side[:2], own))
             parent.children = tuple(self._nodes[-2:])
         return parents
+
+    def _child_output(self, parent: Node, gradient: int, hessian: int, rows: int) -> float:
+        if not (self._rules.path_smooth or self._rules.is_monotone):
+            return 0.0  # nothing else in the search needs it
+        output = self._plain_output(gradient, hessian, EPSILON, parent.split.rules_for_children(self._rules))
+        return parent.limits.clip(smoothed_output(output, rows, parent.output, self._rules))
 
     def _plain_output(self, gradient: int, hessian: int, guard: float, rules: SplitRules) -> float:
         gradient_scale, hessian_scale = self._scales.gradient.histogram, self._scales.hessian.histogram

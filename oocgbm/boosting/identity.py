@@ -31,12 +31,13 @@ def identify(setup: Setup, evaluated: Sequence[str]) -> Identity:
         "ignore_column": _digest([setup.ignored]),
         "input_model": _digest(parts),
     }
-    for number, ((store, targets, _), table) in enumerate(zip(setup.sets, setup.tables(), strict=True)):
+    for number, ((store, targets, _, queries), table) in enumerate(zip(setup.sets, setup.tables(), strict=True)):
         columns = {"labels": targets.labels, "weights": targets.weights, "init_scores": targets.init_scores}
         for column, read in columns.items():
             data[f"{column}/{number}"] = _digest_column(read, store.rows) if read else ""
         chosen = [_digest_column(selection.mask, store.rows) for selection in table.selections]
         data[f"{'folds' if len(chosen) > 1 else 'rows'}/{number}"] = " ".join(chosen)
+        data[f"queries/{number}"] = queries.digest() if queries else ""
         data[f"store/{number}"] = store.fingerprint
     parameters = setup.model_parameters({})
     del parameters["num_iterations"]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.boosting.feature_slots import FeatureSlots
+from oocgbm.boosting.node_rules import monotone_directions
 from oocgbm.boosting.rows import state_bytes
 from oocgbm.boosting.team import Share
 from oocgbm.boosting.working_rows import sample_capacity
@@ -20,7 +21,7 @@ from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
 from oocgbm.streaming.planner import make_plan
 from oocgbm_kernels.layout import HistogramLayout
 from oocgbm_kernels.records import MAX_BUCKETS
-from oocgbm_storage import GROUP_BYTES, MISSING_NAN, FeatureTable, Store
+from oocgbm_storage import GROUP_BYTES, MISSING_NAN, MISSING_ZERO, FeatureTable, Store
 
 _LOOK_AHEAD_SHARE = 0.02
 # Guessing on more of the store than this saves too little.
@@ -90,8 +91,10 @@ def most_leaves(params: Params, rows: int) -> int:
     return max(2, min(params.num_leaves, by_depth, rows))
 
 
-def histogram_layout(features: FeatureTable, groups: range | None = None) -> HistogramLayout:
-    """Of all the groups, or of some."""
+def histogram_layout(
+    features: FeatureTable, groups: range | None = None, directions: np.ndarray | None = None
+) -> HistogramLayout:
+    """Of all the groups, or of some. `directions` are the monotone constraints."""
     groups = groups or range(len(features.group_widths))
     offsets = features.byte_offset - GROUP_BYTES * groups.start
     own = np.flatnonzero((offsets >= 0) & (offsets < GROUP_BYTES * len(groups)))
@@ -104,6 +107,8 @@ def histogram_layout(features: FeatureTable, groups: range | None = None) -> His
         has_nan_bin=features.missing[own] == MISSING_NAN,
         first_bin_is_commonest=features.most_frequent_bin[own] == 0,
         is_categorical=features.categorical[own],
+        directions=0 if directions is None else directions[own],
+        missing_zero_bin=np.where(features.missing == MISSING_ZERO, features.nan_bins, -1)[own],
     )
     return layout.renumbered(own, len(features))
 
@@ -118,7 +123,7 @@ def design_run(
 ) -> Design:
     """`tables` are the training data and then the validation sets. `sizes` are those of a run that has begun."""
     store, fold_rows = tables[0].store, [selection.count for selection in tables[0].selections[:folds]]
-    layout = histogram_layout(store.features, tables[0].groups)
+    layout = histogram_layout(store.features, tables[0].groups, monotone_directions(params, store.features))
     job = _plain_job(params, tables, fold_rows, weighted, layout)
     design = partial(_design, params, job, store, layout, fold_rows, budgets)
     sizes_within = partial(_working_sizes, params, job.tables[0], len(store.features), fold_rows)
@@ -189,16 +194,18 @@ def _plain_job(
     selected = len(fold_rows) if min(fold_rows) < np.diff(shapes[0].block_starts)[tables[0].used_blocks()].sum() else 0
     state = state_bytes(nodes=trees, gradients=trees, selected=selected, scores=trees, labels=1, weights=weighted)
     shapes[0] = replace(shapes[0], state_bytes=state, grows_trees=True)
+    leaves = most_leaves(params, tables[0].store.rows)
+    allowed_masks = 2 * trees * leaves if params.interaction_constraints else 0
     return Job(
         tables=tuple(shapes),
         cell_starts=layout.cell_starts,
         copied_cell_starts=None,
         bands=layout.bands,
-        layout_bytes=layout.table_bytes,
+        layout_bytes=layout.table_bytes + 4 * layout.bands * allowed_masks,
         edge_bytes=features.edges.nbytes,
         has_16_bit_bins=bool(np.any(features.bits == 16)),
         trees=trees,
-        leaves=most_leaves(params, tables[0].store.rows),
+        leaves=leaves,
         survey_slots=0,
         scans_rarely=False,
     )

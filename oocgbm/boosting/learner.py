@@ -23,10 +23,19 @@ class Learner:
     initial_scores: Sequence[float]
     is_first: bool
     """Whether the model has no trees yet."""
+    is_forest: bool = False
+    """Then each tree starts from the initial scores, and the scores are the trees' sum, to be averaged."""
     is_finished: bool = False
+
+    @property
+    def starting_scores(self) -> Sequence[float]:
+        return [0.0] * len(self.averages) if self.is_forest else self.initial_scores
 
     def take(self, trees: Sequence[Tree]) -> Taken:
         """A round without a split ends the training, and is kept only if it is the first."""
+        if self.is_forest:
+            whole = list(map(_with_bias, self._with_constants(trees), self.initial_scores))
+            return Taken(whole, whole)
         is_first, has_splits = self.is_first, any(tree.num_leaves > 1 for tree in trees)
         keeps = not self.is_finished and (has_splits or is_first)
         self.is_first, self.is_finished = False, self.is_finished or not has_splits
@@ -34,13 +43,17 @@ class Learner:
             return Taken([dataclasses.replace(tree, leaf_value=np.zeros(tree.num_leaves)) for tree in trees], [])
         if not is_first:
             return Taken(list(trees), list(trees))
-        additions = [
+        additions = self._with_constants(trees)
+        return Taken(additions, list(map(_with_bias, additions, self.initial_scores)))
+
+    def _with_constants(self, trees: Sequence[Tree]) -> list[Tree]:
+        """A tree without a split takes the scores to the best constant."""
+        return [
             dataclasses.replace(tree, leaf_value=np.array([average - initial]), shrinkage=1.0)
             if tree.num_leaves == 1
             else tree
             for tree, average, initial in zip(trees, self.averages, self.initial_scores, strict=True)
         ]
-        return Taken(additions, list(map(_with_bias, additions, self.initial_scores)))
 
 
 def take_round(learners: Sequence[Learner], trees: Sequence[Tree]) -> list[Taken]:

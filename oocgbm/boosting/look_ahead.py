@@ -20,7 +20,7 @@ from oocgbm.boosting.nodes import UNSEARCHED, GrownTree, Node, Split
 from oocgbm.boosting.scanner import Scanner, unused
 from oocgbm.boosting.survey import Question, survey
 from oocgbm.streaming.copied_bins import CopiedBins
-from oocgbm.streaming.integrity import DamagedCache, Mismatch
+from oocgbm.streaming.integrity import Mismatch
 from oocgbm_kernels.records import LANES, NO_FEATURE, Bag
 
 # The weight of the latest tree in a feature's average gain, and in the average cost of guessing.
@@ -131,7 +131,6 @@ class LookAhead(Growth):
         usable: np.ndarray,
         folds: int,
         always: bool,
-        threads: int,
     ) -> None:
         """Unless `always`, it guesses only while the recent trees say that guessing pays."""
         super().__init__(plain, usable, folds)
@@ -144,13 +143,9 @@ class LookAhead(Growth):
         self._batches = 0
         self._cost: float | None = None
         """Of guessing, as a share of plain growth's."""
-        self._threads = threads
-        self._checksums: np.ndarray | None = None
-        """Of the copied bins, where they are needed; None while the bins change."""
 
     def verify(self) -> None:
-        if self._checksums is not None and not np.array_equal(self._checksums, self._copied.checksums(self._threads)):
-            raise DamagedCache("the bins that look-ahead keeps at hand have changed in memory")
+        self._copied.verify()
 
     def grow(self, batch: Batch) -> list[GrownTree]:
         pays = self._always or (self._cost is not None and self._cost < 1)
@@ -177,8 +172,8 @@ class LookAhead(Growth):
         self._fetch([], self._average_gains, _FETCH_SHARE if self._slots.is_held.any() else _FIRST_FETCH_SHARE)
         while True:
             # A scan confirms the bins of the rows that it sums. Those out of the bag or the fold get scores too.
-            if self._checksums is None and (batch.bag != Bag() or "selected" in self._plain.rows.state):
-                self._checksums = self._copied.checksums(self._threads)
+            if batch.bag != Bag() or batch.is_thinned or "selected" in self._plain.rows.state:
+                self._copied.seal()
             trees = grow_trees(ScanningFinder(self._guesser, batch), batch)
             evidence.review(trees, {})
             scanned = not evidence.missed and bool(questions := evidence.questions())
@@ -205,8 +200,7 @@ class LookAhead(Growth):
         promising = self._promising(gains, self._slots.count - len(set(winners)), share)
         new = self._slots.admit(np.concatenate([np.array(winners, np.int64), promising]), gains)
         if len(new):
-            self.verify()
-            self._checksums = None
+            self._copied.unseal()
             self._copied.copy(self._plain.bins, self._slots.bit_ranges(new, self._plain.bins.places))
             self._guesser.set_layout(self._slots.layout())
 

@@ -148,8 +148,7 @@ class _Loop:
             return
         first, end = self._first, self._first + (rounds or self._session.params.num_iterations)
         self._model.report = self._session.report()
-        # A callback that predicts must not be stopped halfway, since a resumed run would not call it again.
-        with progress.task("Running callbacks"), self._session.scope.shielded():
+        with self._session.calling_user("Running callbacks"), self._session.clock.timing("callbacks"):
             for callback in callbacks:
                 callback(CallbackEnv(self._model, self._settings, first + index, first, end, results))
 

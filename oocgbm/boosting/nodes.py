@@ -1,5 +1,6 @@
 """A tree while it grows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -52,6 +53,20 @@ class Cut(NamedTuple):
 UNSEARCHED = Split(0.0, 0, 0, 0, 0, 0, 0, NO_FEATURE, 0, 0)
 
 
+class Limits(NamedTuple):
+    """What a node inherits from the splits above it. See `node_rules`."""
+
+    lower: float = -math.inf
+    upper: float = math.inf
+    sets: frozenset[int] | None = None
+    """The interaction constraints that hold every feature above it; None if there are none."""
+    path: tuple[int, ...] = ()
+    """Its tree's number in the model, and then 0 or 1 for each turn. Empty unless nodes draw."""
+
+    def clip(self, output: float) -> float:
+        return min(max(output, self.lower), self.upper)
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     tree: int
@@ -62,6 +77,7 @@ class Node:
     output: float = 0.0
     totals: tuple[int, int] = (0, 0)
     """Its gradient and hessian in the histogram scale, which each feature's bins must add up to."""
+    limits: Limits = Limits()  # noqa: RUF009 (a tuple)
     split: Split = UNSEARCHED
     children: "tuple[Node, ...]" = ()
     """Set once its rows are, or are about to be, sent left and right."""

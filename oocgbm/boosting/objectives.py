@@ -1,77 +1,79 @@
-"""What each objective asks of the labels, and where its scores start. The gradients are in the kernels."""
+"""Each objective's loss and its line in a model file, and what it asks of the labels."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from oocgbm.boosting.exact_sum import ExactSum
 from oocgbm.boosting.targets import Targets
 from oocgbm.errors import InputError
 from oocgbm.params import Params
-from oocgbm.progress import log
 from oocgbm.selection import RowSelection
 from oocgbm_kernels.records import Loss
-from oocgbm_kernels.rules import EPSILON
 
-_LOSSES = {"regression": Loss.SQUARED, "binary": Loss.LOGISTIC, "multiclass": Loss.SOFTMAX}
+# Each loss, and the parameter that shapes it. The gradients of lambdarank and custom come from the host.
+_LOSSES: dict[str, tuple[Loss | None, str | None]] = {
+    "regression": (Loss.SQUARED, None),
+    "regression_l1": (Loss.ABSOLUTE, None),
+    "huber": (Loss.HUBER, "alpha"),
+    "fair": (Loss.FAIR, "fair_c"),
+    "quantile": (Loss.QUANTILE, "alpha"),
+    "mape": (Loss.RELATIVE, None),
+    "poisson": (Loss.POISSON, "poisson_max_delta_step"),
+    "gamma": (Loss.GAMMA, None),
+    "tweedie": (Loss.TWEEDIE, "tweedie_variance_power"),
+    "binary": (Loss.LOGISTIC, "sigmoid"),
+    "multiclass": (Loss.SOFTMAX, None),
+    "multiclassova": (Loss.LOGISTIC, "sigmoid"),
+    "cross_entropy": (Loss.CROSS_ENTROPY, None),
+    "lambdarank": (None, None),
+    "custom": (None, None),
+}
+LOG_LINK_LOSSES = (Loss.POISSON, Loss.GAMMA, Loss.TWEEDIE)
 
 
 @dataclass(frozen=True)
 class Objective:
-    loss: Loss
+    name: str
+    loss: Loss | None
     classes: int
     """Trees per round."""
-    sigmoid: float
+    shape: float
 
     @classmethod
     def from_params(cls, params: Params) -> "Objective":
-        return cls(_LOSSES[params.objective], params.num_class, params.sigmoid)
+        loss, parameter = _LOSSES[params.objective]
+        return cls(params.objective, loss, params.num_class, getattr(params, parameter) if parameter else 0.0)
 
     @property
     def text(self) -> str:
         """As in a model file."""
-        return {
-            Loss.SQUARED: "regression",
-            Loss.LOGISTIC: f"binary sigmoid:{self.sigmoid:.17g}",
-            Loss.SOFTMAX: f"multiclass num_class:{self.classes}",
-        }[self.loss]
+        if self.name == "custom":
+            return ""
+        classes = f" num_class:{self.classes}" if self.classes > 1 else ""
+        return self.name + classes + (f" sigmoid:{self.shape:.17g}" if self.loss == Loss.LOGISTIC else "")
+
+    @property
+    def quantile(self) -> float | None:
+        """Set if a leaf's value is this quantile of its residuals. LightGBM holds it in single precision."""
+        if self.loss == Loss.QUANTILE:
+            return float(np.float32(self.shape))
+        return 0.5 if self.loss in (Loss.ABSOLUTE, Loss.RELATIVE) else None
 
     def check_labels(self, targets: Targets, selection: RowSelection) -> None:
-        if self.loss != Loss.SOFTMAX:
+        if has_classes := self.loss is not None and self.classes > 1:
+            most, rule = self.classes - 1.0, f"with num_class={self.classes} it must be a whole number from 0 to"
+            rule += f" {self.classes - 1}"
+        elif self.loss == Loss.CROSS_ENTROPY:
+            most, rule = 1.0, "with objective=cross_entropy it must be from 0 to 1"
+        elif self.loss in LOG_LINK_LOSSES:
+            most, rule = np.inf, f"with objective={self.name} it must not be negative"
+        else:
             return
         for rows, selected in targets.pieces(selection):
             labels = targets.labels(rows.start, rows.stop)
-            wrong = selected & ((labels < 0) | (labels >= self.classes) | (labels != np.floor(labels)))
+            wrong = selected & ((labels < 0) | (labels > most) | (has_classes and labels != np.floor(labels)))
             if wrong.any():
                 row = int(wrong.argmax())
                 raise InputError(
-                    f"{targets.name}: the label of row {rows[row]} (counting from 0) is {labels[row]:g}; "
-                    f"with num_class={self.classes} it must be a whole number from 0 to {self.classes - 1}"
+                    f"{targets.name}: the label of row {rows[row]} (counting from 0) is {labels[row]:g}; {rule}"
                 )
-
-    def average_scores(self, targets: Targets, selection: RowSelection) -> list[float]:
-        """The best constant score for each tree of a round."""
-        total_weight, sums = ExactSum(), [ExactSum() for _ in range(self.classes)]
-        for piece in targets.pieces(selection):
-            labels, weights = targets.read(*piece)
-            total_weight.add(np.array([float(len(labels))]) if weights is None else weights)
-            for tree, total in enumerate(sums):
-                total.add(self._weighted_targets(tree, labels, weights))
-        if not total_weight.value() > 0:
-            raise InputError(f"{targets.name}: every weight is 0, so there is nothing to learn from")
-        means = [total.value() / total_weight.value() for total in sums]
-        if self.loss == Loss.SOFTMAX:
-            return [math.log(max(mean, EPSILON)) for mean in means]
-        if self.loss == Loss.LOGISTIC:
-            if means[0] in (0, 1):
-                log.warning("%s holds only one class: a label above 0 is positive, any other negative", targets.name)
-            share = min(max(means[0], EPSILON), 1 - EPSILON)
-            return [math.log(share / (1 - share)) / self.sigmoid]
-        return means
-
-    def _weighted_targets(self, tree: int, labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-        if self.loss == Loss.SQUARED:
-            return labels if weights is None else labels * weights
-        positive = labels > 0 if self.loss == Loss.LOGISTIC else labels == tree
-        return np.array([float(np.count_nonzero(positive))]) if weights is None else weights[positive]

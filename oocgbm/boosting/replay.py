@@ -8,6 +8,7 @@ from oocgbm.boosting.finished_trees import FinishedTrees, trees_of_model
 from oocgbm.boosting.growth import EarlierRounds, GrowthState
 from oocgbm.boosting.job import WorkingSizes
 from oocgbm.boosting.learner import Learner, take_round
+from oocgbm.boosting.losses import Pieces
 from oocgbm.boosting.rows import ScoredRows
 from oocgbm.boosting.setup import Setup
 from oocgbm.boosting.team import Team
@@ -41,6 +42,9 @@ def replay_learners(
 def share_scores(team: Team, source: ScoredRows, own: range, target: ScoredRows) -> None:
     """Gives `target` the scores that each member has for its `own` rows."""
     pieces = source.scores_of(source.trees, own)
-    while any(received := team.gather(next(pieces, None))):
-        for rows, scores in filter(None, received):
-            target.set_scores(rows, scores)
+
+    def everyones() -> Pieces:
+        while any(received := team.gather(next(pieces, None))):
+            yield from filter(None, received)
+
+    target.set_lines("scores", target.trees, everyones())

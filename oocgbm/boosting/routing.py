@@ -9,7 +9,7 @@ from oocgbm.boosting.nodes import Cut, Node
 from oocgbm.streaming.bins import GROUP_BITS, Bins, Places
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import ROUTE, Buffer, Page, Routes
-from oocgbm_storage import MISSING_NAN, FeatureTable
+from oocgbm_storage import MISSING_NONE, FeatureTable
 
 
 class Junctions(NamedTuple):
@@ -48,13 +48,15 @@ class RouteStep(NamedTuple):
     ) -> "RouteStep":
         feature = junctions.features
         group, bit_offset = np.divmod(places.first_bits[feature], GROUP_BITS)
-        takes_nan = (features.missing[feature] == MISSING_NAN) & (junctions.missing_left != 0)
+        missing_bins = features.nan_bins[feature]
+        is_flipped = (missing_bins <= junctions.thresholds) != (junctions.missing_left != 0)
+        is_flipped &= features.missing[feature] != MISSING_NONE
         left_set, sets = np.zeros(len(feature), np.int64), [0]
         for index, bins in junctions.left_sets.items():
             left_set[index] = len(sets)
             sets += [len(bins), *bins]
         place = (np.searchsorted(groups, group), places.group_widths[group], bit_offset, features.bits[feature])
-        sides = (junctions.thresholds, np.where(takes_nan, features.num_bins[feature] - 1, -1), left_set)
+        sides = (junctions.thresholds, np.where(is_flipped, missing_bins, -1), left_set)
         fields = np.stack([junctions.left_children, *place, *sides], axis=1).astype(np.int32)
         return cls(groups, shape, junctions.parents, fields.view(ROUTE)[:, 0], np.array(sets, np.int32))
 

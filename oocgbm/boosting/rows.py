@@ -1,28 +1,27 @@
 """The rows of a training or validation set during a run, and what boosting keeps for each of them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from oocgbm import progress
 from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.finished_trees import FinishedTrees, features_of
+from oocgbm.boosting.losses import Losses, Pieces
 from oocgbm.boosting.nodes import Node
-from oocgbm.boosting.objectives import Objective
 from oocgbm.boosting.routing import Router, RouteStep
-from oocgbm.boosting.row_sums import Block
-from oocgbm.boosting.targets import ColumnReader, Targets, cut_into_pieces
+from oocgbm.boosting.targets import ColumnReader, cut_into_pieces
 from oocgbm.boosting.team import Share
 from oocgbm.boosting.team_routing import TeamRouter
 from oocgbm.errors import InputError
-from oocgbm.selection import RowSelection
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import Bins, PageRequest
 from oocgbm.streaming.gathered_bins import GatheredBins, HeldSpan
 from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import Memory, RowArray
-from oocgbm_kernels.records import EXPONENTS, Bag, Buffer
+from oocgbm_kernels.records import EXPONENTS, Bag, Buffer, RowInputs
 from oocgbm_storage import FeatureTable
 
 _STATE_TYPES = {
@@ -88,26 +87,29 @@ class ScoredRows:
                 self.device.synchronize()
                 yield span, piece, staged
 
-    def scores_of(self, trees: range, own: range) -> Iterator[tuple[range, np.ndarray]]:
+    def scores_of(self, trees: range, own: range) -> Pieces:
         """Those of the rows `own`, in pieces: the rows and [trees, rows], until the next."""
         spans = [span for span in self.spans if _overlap(self.plan.spans[span], own)]
         for _, piece, scores in self.on_host("scores", trees, spans):
             if rows := _overlap(piece, own):
                 yield rows, scores[:, rows.start - piece.start : rows.stop - piece.start]
 
-    def set_scores(self, rows: range, scores: np.ndarray) -> None:
-        for span, span_rows in enumerate(self.plan.spans):
-            if shared := _overlap(span_rows, rows):
-                for line, values in zip(self.state["scores"].load(span), scores, strict=True):
+    def set_lines(self, name: str, lines: range, pieces: Pieces) -> None:
+        """A span that is not resident is moved once if its pieces come together."""
+        array, loaded = self.state[name], None
+        for rows, values in pieces:
+            for span, span_rows in enumerate(self.plan.spans):
+                if not (shared := _overlap(span_rows, rows)):
+                    continue
+                if span != loaded:
+                    if loaded is not None:
+                        array.save(loaded, lines)
+                    loaded, targets = span, array.load(span, lines)
+                for line, own in zip(targets, values, strict=True):
                     target = line[shared.start - span_rows.start : shared.stop - span_rows.start]
-                    self.device.upload(target, np.ascontiguousarray(values[shared.start - rows.start :][: len(shared)]))
-                self.state["scores"].save(span)
-
-    def metric_blocks(self, trees: range, own: range, targets: Targets, selection: RowSelection) -> Iterator[Block]:
-        for rows, scores in self.scores_of(trees, own):
-            selected = selection.mask(rows.start, rows.stop)
-            if selected.any():
-                yield scores if selected.all() else np.compress(selected, scores, axis=1), *targets.read(rows, selected)
+                    self.device.upload(target, np.ascontiguousarray(own[shared.start - rows.start :][: len(shared)]))
+        if loaded is not None:
+            array.save(loaded, lines)
 
     def add_trees(self, trees: Sequence[FinishedTrees]) -> None:
         """Adds finished trees to the scores. Reads only the groups that they use, and each once."""
@@ -139,23 +141,24 @@ class TrainingRows(ScoredRows):
     """Rows that trees grow on. "weights" and "selected", if present, have a line for each fold or one for all."""
 
     def __init__(
-        self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins, objective: Objective, share: Share
+        self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins, losses: Losses, share: Share
     ) -> None:
         super().__init__(plan, memory, features, bins)
-        self.objective, self.share = objective, share
+        self.losses, self.share, self.classes = losses, share, losses.objective.classes
+        self.folds = len(self.trees) // self.classes
         self.exponent_counts = np.zeros((len(self.trees), 2, EXPONENTS), np.int64)
         """Of the current gradients."""
 
     def start_trees(self, batch: Batch, bag: Bag) -> list[tuple[int, int]]:
         """Puts every row in the roots. Returns the roots' totals."""
-        device, trees, classes = self.device, batch.trees, self.objective.classes
+        device, trees, classes = self.device, batch.trees, self.classes
         scales, totals = device.put(batch.scale_table("histogram")), device.zeros((len(trees), 2), np.int64)
-        for span, rows in zip(self.spans, self.plan.spans, strict=False):
+        for span in self.spans:
             nodes, gradients = self.state["nodes"].blank(span, trees), self.state["gradients"].load(span, trees)
-            numbers = self.state["row numbers"].load(span)[0] if "row numbers" in self.state else rows.start
+            numbers = self.numbers(span)
             for fold in range(trees.start // classes, (trees.stop - 1) // classes + 1):
                 own = slice(max(fold * classes - trees.start, 0), (fold + 1) * classes - trees.start)
-                drawing = (numbers, self._line("selected", span, fold), bag)
+                drawing = (numbers, self.line("selected", span, fold), bag)
                 device.kernels.start_trees(nodes[own], *drawing, gradients[own], scales[own], totals[own])
             self.state["nodes"].save(span, trees)
         return [(gradient, hessian) for gradient, hessian in self._total(totals).tolist()]
@@ -193,14 +196,46 @@ class TrainingRows(ScoredRows):
 
     def advance(self, node_values: np.ndarray | None = None) -> None:
         """Adds the trees that have just grown here to the scores, and computes the next gradients."""
-        counts = self.device.zeros(self.exponent_counts.shape, np.int64)
         values = None if node_values is None else self.device.put(node_values)
-        for span in self.spans:
+
+        def score(span: int) -> Buffer:
             scores = self.state["scores"].load(span)
             if values is not None:
                 self.device.kernels.add_leaf_values(self.state["nodes"].load(span), values, scores)
                 self.state["scores"].save(span)
-            self.compute_gradients(span, scores, counts)
+            return scores
+
+        if self.losses.rules:
+            self.update_gradients(lambda span: self.compute_gradients(span, score(span)))
+            return
+        for span in self.spans:
+            score(span)
+        if on_host := self.losses.on_host:
+            self.set_gradients(on_host(fold, self._scores_for_gradients(fold)) for fold in range(self.folds))
+
+    def compute_gradients(self, span: int, scores: Buffer) -> None:
+        """Leaves them unsaved."""
+        gradients = self.state["gradients"].blank(span)
+        for fold, rules in enumerate(self.losses.rules):
+            own = slice(fold * self.classes, (fold + 1) * self.classes)
+            inputs, selected = self.inputs(span, fold, scores[own]), self.line("selected", span, fold)
+            self.device.kernels.compute_gradients(rules, inputs, selected, gradients[own])
+
+    def set_gradients(self, by_fold: Iterable[Pieces]) -> None:
+        """From the host, for all the rows."""
+        for fold, pieces in enumerate(by_fold):
+            # As `to_float` does; it also keeps a -0 from being taken for a dropped row.
+            flushed = ((rows, np.where(np.abs(values) < 1e-37, np.float32(0), values)) for rows, values in pieces)
+            self.set_lines("gradients", self.trees_of(fold), flushed)
+        self.update_gradients(self.state["gradients"].load)
+
+    def update_gradients(self, update: Callable[[int], Any]) -> None:
+        """`update` leaves a span's new gradients on the device."""
+        gradients, counts = self.state["gradients"], self.device.zeros(self.exponent_counts.shape, np.int64)
+        for span in self.spans:
+            update(span)
+            self.device.kernels.count_exponents(gradients.blank(span), counts)
+            gradients.save(span)
         self.exponent_counts = self._total(counts)
         if self.exponent_counts[:, :, -1].any():
             raise InputError(
@@ -208,20 +243,30 @@ class TrainingRows(ScoredRows):
                 "or lower learning_rate"
             )
 
-    def compute_gradients(self, span: int, scores: Buffer, exponent_counts: Buffer) -> None:
-        classes, labels, gradients = self.objective.classes, self.state["labels"].load(span)[0], self.state["gradients"]
-        for fold in range(len(self.trees) // classes):
-            own = slice(fold * classes, (fold + 1) * classes)
-            inputs = (scores[own], labels, self._line("weights", span, fold), self._line("selected", span, fold))
-            outputs = (gradients.blank(span)[own], exponent_counts[own])
-            self.device.kernels.compute_gradients(self.objective.loss, self.objective.sigmoid, *inputs, *outputs)
-        gradients.save(span)
+    def trees_of(self, fold: int) -> range:
+        return range(fold * self.classes, (fold + 1) * self.classes)
 
-    def _total(self, sums: Buffer) -> np.ndarray:
-        return self.share.with_other_rows.add(self.device.get(sums))
+    def inputs(self, span: int, fold: int, scores: Buffer | None = None) -> RowInputs:
+        """What a fold's next tree is fitted to. `scores` are the fold's, if they are on the device already."""
+        if self.losses.fixed_scores:
+            scores = self.losses.fixed_scores[fold]
+        elif scores is None:
+            scores = self.state["scores"].load(span, self.trees_of(fold))
+        return RowInputs(scores, self.state["labels"].load(span)[0], self.line("weights", span, fold))
 
-    def _line(self, name: str, span: int, fold: int) -> Buffer | None:
+    def numbers(self, span: int) -> Buffer | int:
+        """Of the span's rows in the store, or of its first if the others follow."""
+        return self.state["row numbers"].load(span)[0] if "row numbers" in self.state else self.plan.spans[span].start
+
+    def line(self, name: str, span: int, fold: int) -> Buffer | None:
         if name not in self.state:
             return None
         line = fold % self.lines[name]
         return self.state[name].load(span, range(line, line + 1))[0]
+
+    def _scores_for_gradients(self, fold: int) -> Pieces:
+        for _, rows, scores in self.on_host("scores", self.trees_of(fold)):
+            yield rows, np.zeros_like(scores) if self.losses.fixed_scores else scores
+
+    def _total(self, sums: Buffer) -> np.ndarray:
+        return self.share.with_other_rows.add(self.device.get(sums))

@@ -1,6 +1,7 @@
 """Bagging and feature sampling. A draw depends on the seed and on numbers of rounds and rows, never on a history."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import Bag
 from oocgbm_storage import Store
 
-_BAGGING, _WORKING_ROWS = 1, 2
+_BAGGING, _WORKING_ROWS, _NODE_FEATURES, _THRESHOLDS = 1, 2, 3, 4
 
 # LightGBM's linear congruential generator, modulo 2^32.
 _MULTIPLIER, _INCREMENT = 214013, 2531011
@@ -22,11 +23,49 @@ def _key(seed: int, *numbers: int) -> int:
     return seed
 
 
+def is_balanced(params: Params) -> bool:
+    """Whether each class has a bagging fraction of its own."""
+    fractions = (params.pos_bagging_fraction, params.neg_bagging_fraction)
+    return params.objective == "binary" and params.bagging_freq > 0 and min(fractions) < 1
+
+
+def bag_key(params: Params, round_index: int) -> int:
+    period = params.bagging_freq if params.data_sample_strategy == "bagging" else 1
+    return _key(params.bagging_seed, _BAGGING, round_index // period)
+
+
 def bag_of_round(params: Params, round_index: int) -> Bag:
-    if params.bagging_freq <= 0 or params.bagging_fraction >= 1:
+    if params.bagging_freq <= 0 or params.bagging_fraction >= 1 or is_balanced(params):
         return Bag()
-    key = _key(params.bagging_seed, _BAGGING, round_index // params.bagging_freq)
-    return Bag(key, int(params.bagging_fraction * 2**32))
+    return Bag(bag_key(params, round_index), int(params.bagging_fraction * 2**32))
+
+
+def node_keys(params: Params, path: Sequence[int]) -> tuple[int, int]:
+    """For a node's features, and for its thresholds."""
+    return _key(params.feature_fraction_seed, _NODE_FEATURES, *path), _key(params.extra_seed, _THRESHOLDS, *path)
+
+
+def feature_limit(key: int, features: np.ndarray, count: int) -> int:
+    """The hash that exactly `count` of the features do not exceed."""
+    hashes, lower = _hashes_around(np.uint64(key), features, count)
+    return int(np.sort(hashes)[count - 1 - lower])
+
+
+@compiled
+def _hashes_around(key: np.uint64, features: np.ndarray, count: int) -> tuple[np.ndarray, int]:
+    """Those that share their top byte with the `count`-th lowest, and how many are lower than these."""
+    sizes, shift = np.zeros(256, np.int64), np.uint64(56)
+    for feature in features:
+        sizes[hash_row(key, feature) >> shift] += 1
+    top, lower = np.int64(0), np.int64(0)
+    while lower + sizes[top] < count:
+        lower, top = lower + sizes[top], top + 1
+    hashes, found = np.empty(sizes[top], np.uint64), 0
+    for feature in features:
+        value = hash_row(key, feature)
+        if value >> shift == top:
+            hashes[found], found = value, found + 1
+    return hashes, int(lower)
 
 
 def working_rows_key(params: Params, round_index: int) -> int:

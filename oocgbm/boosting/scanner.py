@@ -1,5 +1,6 @@
 """One scan of a table's bins: apply splits, list each node's rows, build histograms, and search them."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ from oocgbm_kernels.records import (
     WRONG_SUMS,
     Buffer,
     Found,
+    Masks,
     Page,
     Panel,
     RowLists,
@@ -50,6 +52,8 @@ class ScanOrder:
         self.sums: list[tuple[int, int, int]] = []
         """(parent, left, right) slots, children first. These must also be the numbers of their buckets."""
         self.queries: list[tuple[float, ...]] = []
+        self.allowed: dict[frozenset[int], int] = {}
+        """The line of the allowed features for each choice of interaction constraints."""
         self.waves: list[int] = [0]
         """Where each run of queries starts that needs the masks of the runs before."""
 
@@ -74,7 +78,10 @@ class ScanOrder:
         """`masks` are the parent's and the node's own. See `records.QUERY`."""
         units = (1 / scale.histogram for scale in self._batch.scales[node.tree])
         places = (slot, sibling_slot, bucket, *masks)
-        self.queries.append((parent_rows, *node.totals, node.output, *units, *places, node.depth == 0, gain_line))
+        sets, batch = node.limits.sets, self._batch
+        allowed = -1 if sets is None else self.allowed.setdefault(sets, len(self.allowed))
+        rules = (node.depth == 0, gain_line, allowed, *batch.node_rules.query_fields(node, batch.features[node.tree]))
+        self.queries.append((parent_rows, *node.totals, node.output, *units, *places, *rules))
 
 
 class Scanner:
@@ -146,6 +153,7 @@ class Scanner:
         most_left = min(self._batch.rules.most_left_categories, self._most_categories)
         categories = device.empty((len(order.queries), most_left), np.int32) if most_left else None
         sums = device.put(np.array(order.sums, np.int32)) if order.sums else None
+        masks = Masks(self._masks, self._allowed_masks(order))
         with self.bins.pages(requests) as pages:
             for index, (panel, page_groups) in enumerate(self._pages):
                 kernels.clear_histograms(buckets, panel, histograms)
@@ -170,7 +178,7 @@ class Scanner:
                     kernels.add_histograms(sums, panel, histograms, counts)
                 for wave in map(slice, order.waves, [*order.waves[1:], None]):
                     found = Found(best[wave], None if categories is None else categories[wave])
-                    search = (queries[wave], counts, self._batch.rules, self._masks, found, gains)
+                    search = (queries[wave], counts, self._batch.rules, masks, found, gains)
                     kernels.find_splits(self._tables, panel, histograms, *search)
         if self._traffic:
             self._traffic.passes += 1
@@ -189,7 +197,12 @@ class Scanner:
     def gains_of(self, gains: Buffer) -> np.ndarray:
         """float32 [lines, features], from a buffer that scans have raised. Another worker's features mean nothing."""
         own = self._device.get(gains)[:, self.layout.feature_lanes]
-        return np.max(self.rows.share.with_other_rows.gather(own), axis=0)
+        return functools.reduce(np.maximum, self.rows.share.with_other_rows.gather(own))
+
+    def _allowed_masks(self, order: ScanOrder) -> Buffer | None:
+        features_in = self._batch.node_rules.constraints.features_in
+        masks = [self.layout.mask_of(features_in(sets)) for sets in order.allowed]
+        return self._device.put(np.stack(masks)) if masks else None
 
     def _fetch(self, found: Found) -> list[Split]:
         splits = [Split(*fields) for fields in self._device.get(found.splits).view(SPLIT).reshape(-1).tolist()]

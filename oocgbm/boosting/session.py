@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from oocgbm import progress, stopping
 from oocgbm.booster import Booster
 from oocgbm.boosting.checkpoint import NOTHING_SAVED, Checkpoints, Record, Results, locked_folder
@@ -13,20 +15,27 @@ from oocgbm.boosting.estimate import log_expectations
 from oocgbm.boosting.identity import identify
 from oocgbm.boosting.learner import Taken, take_round
 from oocgbm.boosting.setup import Fold, Setup, set_up
+from oocgbm.boosting.stopwatch import Stopwatch
 from oocgbm.boosting.trainer import Trainer
 from oocgbm.boosting.training_protocol import Probe, Scores, Training
+from oocgbm.boosting.user_functions import UserFunction, UserFunctions, call_metrics, call_objective
 from oocgbm.dataset import Dataset
 from oocgbm.distributed.cluster import cluster_of_this_thread, one_cluster
 from oocgbm.errors import ParameterError
 from oocgbm.locations import locate
-from oocgbm.params import Params
+from oocgbm.model.outputs import OutputTransform
+from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.streaming.devices import check_device, choose_device
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.watchdog import watching
 from oocgbm_kernels import Device
 from oocgbm_storage import Store
 
-_FIXED = ("objective", "num_class", "sigmoid", "feature_pre_filter", "working_set_features", "working_set_rows")
+_FIXED = (
+    *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.OBJECTIVE, Role.BINNING)),
+    *("boosting", "monotone_constraints", "interaction_constraints", "feature_pre_filter"),
+    *("working_set_features", "working_set_rows"),
+)
 # At the default interval, checkpoints come no sooner than this many times their own cost apart.
 _LEAST_INTERVAL_IN_COSTS = 50
 
@@ -37,6 +46,7 @@ class Evaluation(NamedTuple):
     names: Sequence[str]
     probes: Sequence[Probe]
     results_of: Callable[[list[Scores]], Results]
+    functions: UserFunctions
 
 
 class Session:
@@ -47,7 +57,9 @@ class Session:
         evaluation: Evaluation,
         checkpoints: Checkpoints | None,
         scope: stopping.Scope,
+        clock: Stopwatch,
     ) -> None:
+        self.clock = clock
         self.setup, self.params, self.trainer, self.scope = setup, setup.params, trainer, scope
         self._evaluation, self.checkpoints = evaluation, checkpoints
         saved = checkpoints.load() if checkpoints else NOTHING_SAVED
@@ -60,9 +72,9 @@ class Session:
         with trainer.activate():
             self.sizes = trainer.plan(saved.sizes)
         self.boosters = [
-            Booster._from_model(setup.new_model(fold, self.sizes), self.params) for fold in range(len(setup.averages))
+            Booster._from_model(setup.new_model(fold, self.sizes), self.params) for fold in range(len(setup.baselines))
         ]
-        self._secured_at, self._last_cost, self._total_cost = time.monotonic(), 0.0, 0.0
+        self._secured_at, self._last_cost = time.monotonic(), 0.0
         self.rewind()
 
     @property
@@ -90,26 +102,45 @@ class Session:
             if self.params.verbosity > 0:
                 rounds = self.params.num_iterations - len(self.records)
                 log_expectations(self.trainer.expect(rounds), rounds)
-            self.trainer.start([record.trees for record in self.records], self.position.growth)
+            with self.clock.timing("loading"):
+                self.trainer.start([record.trees for record in self.records], self.position.growth)
             self._secured_at = time.monotonic()
             self._reserve_time(self.trainer.seconds_to_verify())
 
-    def boost(self) -> Results:
-        """Runs one round, with the parameters as callbacks have left them."""
+    def boost(self, objective: UserFunction | None = None) -> Results:
+        """Runs one round, with the parameters as callbacks have left them. `objective` replaces the run's."""
         params = self.boosters[0]._params
-        for name in () if params is self.params else (*_FIXED, *params.for_binning()):
+        for name in () if params is self.params else _FIXED:
             if getattr(params, name) != getattr(self.params, name):
                 raise ParameterError(f"{name} cannot be reset during training")
-        trees, growth = self.trainer.boost(params)
-        taken = take_round(self._learners, trees)
-        has_grown, evaluation = any(own.kept for own in taken), self._evaluation
-        results = evaluation.results_of(self.trainer.evaluate(evaluation.probes)) if has_grown else []
+        gradients = self._users_gradients(objective or self._evaluation.functions.objective)
+        with self.clock.timing("growing"):
+            trees, growth = self.trainer.boost(params, gradients)
+        taken, evaluation = take_round(self._learners, trees), self._evaluation
+        results: Results = []
+        if any(own.kept for own in taken):
+            results = evaluation.results_of(self.evaluate(evaluation.probes, evaluation.functions.metrics))
         self.records.append(Record(trees, results))
         self.position = dataclasses.replace(
             self.position, rounds=len(self.records), growth=growth, is_ended_by_callback=False
         )
         self._extend_models(taken)
         return results
+
+    def evaluate(self, probes: Sequence[Probe], functions: Sequence[UserFunction]) -> list[Scores]:
+        with self.clock.timing("evaluating"):
+            scores = self.trainer.evaluate(probes)
+            for probe, own in zip(probes, scores, strict=True) if functions else ():
+                predictions = OutputTransform.parse(self.setup.objective.text).apply(self.trainer.scores(probe))
+                with self.calling_user("Running feval"):
+                    own += call_metrics(functions, predictions, self._evaluation.functions.dataset_of(probe))
+        return scores
+
+    @contextlib.contextmanager
+    def calling_user(self, description: str) -> Iterator[None]:
+        """Their code may predict, and must not be stopped halfway: a resumed run would not call it again."""
+        with progress.task(description), self.scope.shielded():
+            yield
 
     def note_callbacks(self, has_ended: bool) -> None:
         """Records what the callbacks of the latest round have done."""
@@ -128,14 +159,13 @@ class Session:
     def secure(self) -> None:
         """Checks the cached bins that the new rounds were grown on, and then checkpoints those."""
         started = time.monotonic()
-        with self.scope.shielded():
+        with self.scope.shielded(), self.clock.timing("checkpoints"):
             if self.position.rounds > self.verified.rounds:
                 self.trainer.verify()
                 self.verified = self.position
             self.save_verified()
         self._secured_at = time.monotonic()
         self._last_cost = self._secured_at - started
-        self._total_cost += self._last_cost
         self._reserve_time(self._last_cost)
 
     def save_verified(self) -> None:
@@ -148,13 +178,26 @@ class Session:
         del self.records[self.position.rounds :]
 
     def report(self) -> dict[str, Any]:
+        seconds = self.clock.read()
         return {
             "rounds": self.rounds,
             "resumed_from": self._resumed_from,
             "store_bytes": self.setup.store.nbytes,
             **self.trainer.report(),
-            "checkpoint_seconds": self._total_cost,
+            "checkpoint_seconds": seconds.get("checkpoints", 0.0),
+            "seconds": seconds,
         }
+
+    def _users_gradients(self, objective: UserFunction | None) -> list[np.ndarray]:
+        if objective is None and self.params.objective != "custom":
+            return []
+        gradients = []
+        with self.clock.timing("gradients"):
+            for probe in (Probe(0, fold) for fold in range(len(self.boosters))):
+                scores, data = self.trainer.scores(probe), self._evaluation.functions.dataset_of(probe)
+                with self.calling_user("Running the objective"):
+                    gradients.append(call_objective(objective, scores, data))
+        return gradients
 
     def _reserve_time(self, seconds: float) -> None:
         self.scope.closing_seconds = max(self.scope.closing_seconds, 2 * seconds)
@@ -165,8 +208,9 @@ class Session:
 
 
 @contextlib.contextmanager
-def long_run(params: Params, client: Any) -> Iterator[None]:
+def long_run(params: Params, client: Any) -> Iterator[Stopwatch]:
     """Surrounds a whole run, with any binning on the way: its log, time limit, `checkpoint_dir` and cluster."""
+    clock = Stopwatch()
     with contextlib.ExitStack() as stack:
         stack.enter_context(stopping.scope(params.time_limit))
         stack.enter_context(watching(params))
@@ -174,19 +218,22 @@ def long_run(params: Params, client: Any) -> Iterator[None]:
             stack.enter_context(locked_folder(locate(params.checkpoint_dir, params)))
         if not stack.enter_context(one_cluster(params, client)):
             check_device(params)
-        yield
+        yield clock
 
 
 @contextlib.contextmanager
 def open_session(
-    params: Params, datasets: Sequence[Dataset], evaluation: Evaluation, folds: Sequence[Fold] = ()
+    params: Params, datasets: Sequence[Dataset], evaluation: Evaluation, clock: Stopwatch, folds: Sequence[Fold] = ()
 ) -> Iterator[Session]:
     """Within `long_run`. `datasets` are the training data and then the validation sets."""
     client = cluster_of_this_thread()
-    device, setup, checkpoints = None if client else choose_device(params), set_up(params, datasets, folds), None
+    device, checkpoints = None if client else choose_device(params), None
+    with clock.timing("binning"):
+        setup = set_up(params, datasets, folds)
     if params.checkpoint_dir:
         folder = locate(params.checkpoint_dir, params).absolute()
-        checkpoints = Checkpoints(folder, identify(setup, evaluation.names), setup.store.generation)
+        evaluated = [*evaluation.names, *["feval"] * len(evaluation.functions.metrics)]
+        checkpoints = Checkpoints(folder, identify(setup, evaluated), setup.store.generation)
     with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
         trainer: Training
         if device:
@@ -196,7 +243,7 @@ def open_session(
             from oocgbm.distributed.cluster_trainer import ClusterTrainer
 
             trainer = stack.enter_context(contextlib.closing(ClusterTrainer(setup, client)))
-        yield Session(setup, trainer, evaluation, checkpoints, scope)
+        yield Session(setup, trainer, evaluation, checkpoints, scope, clock)
 
 
 @contextlib.contextmanager

@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oocgbm.boosting.baseline import Baseline, find_baseline
 from oocgbm.boosting.job import Table, WorkingSizes
 from oocgbm.boosting.learner import Learner
 from oocgbm.boosting.metrics import check_metrics
+from oocgbm.boosting.node_rules import Constraints
 from oocgbm.boosting.objectives import Objective
+from oocgbm.boosting.ranking.queries import Queries, queries_of
+from oocgbm.boosting.ranking.relevance import check_relevance
 from oocgbm.boosting.sampling import usable_features
 from oocgbm.boosting.targets import Targets
 from oocgbm.dataset import Dataset
@@ -25,6 +29,8 @@ from oocgbm.selection import RowRange, RowSelection
 from oocgbm_storage import Store
 from oocgbm_storage.locations import Location
 
+RANKING_METRICS = ("ndcg", "map")
+
 
 class Fold(NamedTuple):
     train: RowSelection
@@ -36,6 +42,8 @@ class LabelledRows(NamedTuple):
     targets: Targets
     selections: Sequence[RowSelection]
     """For the training data, each fold's training rows; for a validation set, its rows."""
+    queries: Queries | None = None
+    """Only where the objective or a metric needs them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +58,8 @@ class Setup:
     label_index: int
     label_classes: Sequence[str]
     input_trees: list[Tree]
-    averages: Sequence[Sequence[float]]
-    """For each fold, the best constant scores; zeros where the scores start from something else."""
+    baselines: Sequence[Baseline]
+    """For each fold. The averages are zeros where the scores start from something else."""
 
     @property
     def store(self) -> Store:
@@ -67,16 +75,16 @@ class Setup:
 
     def tables(self) -> list[Table]:
         training = Table(self.store, [*self.sets[0].selections, *self.held_out])
-        return [training, *(Table(store, selections) for store, _, selections in self.sets[1:])]
+        return [training, *(Table(rows.store, rows.selections) for rows in self.sets[1:])]
 
     def usable_features(self) -> np.ndarray:
         return np.setdiff1d(usable_features(self.params, self.store), self.ignored, assume_unique=True)
 
     def new_learners(self) -> list[Learner]:
-        from_average = self.params.boost_from_average
+        from_average, is_forest = self.params.boost_from_average, self.params.boosting == "rf"
         return [
-            Learner(scores, scores if from_average else [0.0] * len(scores), not self.input_trees)
-            for scores in self.averages
+            Learner(scores, scores if from_average else [0.0] * len(scores), not self.input_trees, is_forest)
+            for scores, *_ in self.baselines
         ]
 
     def model_parameters(self, decided: Mapping[str, Any]) -> dict[str, str]:
@@ -86,7 +94,7 @@ class Setup:
     def new_model(self, fold: int, sizes: WorkingSizes) -> Model:
         """Without trees."""
         decided = {"working_set_features": sizes.features, "working_set_rows": sizes.rows and sizes.rows[fold]}
-        return Model.for_features(
+        model = Model.for_features(
             self.store.features,
             objective=self.objective.text,
             num_class=self.params.num_class,
@@ -99,6 +107,10 @@ class Setup:
                 self.ignored, [feature for tree in self.input_trees for feature in tree.split_feature]
             ),
         )
+        directions = self.params.monotone_constraints
+        model.monotone_constraints = " ".join(map(str, directions)) if any(directions) else ""
+        model.average_output = self.params.boosting == "rf"
+        return model
 
 
 def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_boost_round: int) -> Params:
@@ -122,45 +134,62 @@ def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -
     stores = [store, *(data._open(params, store) for data in datasets[1:])]
     for data in datasets[1:]:
         data._check_classes(datasets[0]._label_classes())
-    sets = [_labelled_rows(*pair, objective) for pair in zip(datasets, stores, strict=True)]
+    Constraints(params, store.features)
+    sets = [_labelled_rows(data, own, params, data is datasets[0]) for data, own in zip(datasets, stores, strict=True)]
     if folds:
         sets[0] = sets[0]._replace(selections=[fold.train for fold in folds])
     targets = sets[0].targets
     input_trees = []
     if params.input_model:
-        input_trees = _input_trees(locate(params.input_model, params), objective, store, targets.name)
+        input_trees = _input_trees(locate(params.input_model, params), params, store, targets.name)
     columns = (datasets[0]._ignored_features(), datasets[0]._label_index(), datasets[0]._label_classes())
     setup = Setup(params, sets, [fold.held_out for fold in folds], *columns, input_trees, [])
     for rows, table in zip(sets, setup.tables(), strict=True):
         for selection in table.selections:
             objective.check_labels(rows.targets, selection)
-    averages = [objective.average_scores(targets, selection) for selection in sets[0].selections]
-    if input_trees or targets.init_scores:
-        averages = [[0.0] * objective.classes] * len(averages)
-    return dataclasses.replace(setup, averages=averages)
+            if params.objective == "lambdarank" or "ndcg" in params.metric:
+                check_relevance(params, rows.targets, selection)
+    baselines = [find_baseline(params, targets, selection) for selection in sets[0].selections]
+    if (input_trees and params.boosting != "rf") or targets.init_scores:
+        baselines = [baseline._replace(averages=[0.0] * objective.classes) for baseline in baselines]
+    return dataclasses.replace(setup, baselines=baselines)
 
 
-def _labelled_rows(data: Dataset, store: Store, objective: Objective) -> LabelledRows:
+def _labelled_rows(data: Dataset, store: Store, params: Params, is_training: bool) -> LabelledRows:
     name = "the data" if data._scratch else str(store.path)
     if not data._has_column("label"):
         remedy = "choose one of its kept columns with label=" if store.kept_names else "bin it with a label column"
         raise InputError(f"{name} has no labels: {remedy}, or give the Dataset label=")
     others = (data._column_reader(column) if data._has_column(column) else None for column in ("weight", "init_score"))
     targets = Targets(name, store.block_starts, data._column_reader("label"), *others)
-    if targets.init_scores and (given := targets.init_scores(0, 1).shape[1]) != objective.classes:
-        raise InputError(f"{name} has {given} initial scores a row, but the objective needs {objective.classes}")
-    return LabelledRows(store, targets, [selection_of(data, store)])
+    if targets.init_scores and (given := targets.init_scores(0, 1).shape[1]) != params.num_class:
+        raise InputError(f"{name} has {given} initial scores a row, but the objective needs {params.num_class}")
+    if targets.init_scores and params.boosting == "rf":
+        raise InputError(f"{name} has initial scores, which boosting=rf cannot average with its trees")
+    needs = [f"metric={metric}" for metric in params.metric if metric in RANKING_METRICS]
+    needs = ["objective=lambdarank"] if params.objective == "lambdarank" and is_training else needs
+    queries = queries_of(data) if needs else None
+    # The training data need not be evaluated.
+    if needs and queries is None and (params.objective == "lambdarank" or not is_training):
+        raise missing_queries(name, needs[0])
+    return LabelledRows(store, targets, [selection_of(data, store)], queries)
 
 
-def _input_trees(path: Location, objective: Objective, store: Store, store_name: str) -> list[Tree]:
-    model = read_model(path)
-    if model.average_output:
-        raise InputError("input_model is a random forest, whose trees are averaged; boosting cannot continue it")
+def _input_trees(path: Location, params: Params, store: Store, store_name: str) -> list[Tree]:
+    model, objective = read_model(path), Objective.from_params(params)
+    if model.average_output and params.boosting != "rf":
+        raise InputError("input_model is a random forest, whose trees are averaged; only boosting=rf can continue it")
+    if params.boosting == "rf" and not model.average_output:
+        raise InputError("input_model is not a random forest, so boosting=rf cannot continue it")
     if model.trees_per_round != objective.classes:
         raise InputError(
             f"input_model has {model.trees_per_round} trees a round ({model.objective}), but this run has "
             f"{objective.classes} ({objective.text}): give its objective and num_class"
         )
-    if model.objective and model.objective.split()[0] != objective.text.split()[0]:
+    if model.objective and objective.text and model.objective.split()[0] != objective.name:
         log.warning("input_model has objective=%s, but this run has %s", model.objective, objective.text)
     return trees_for_store(model, store.features, store_name)
+
+
+def missing_queries(name: str, need: str) -> InputError:
+    return InputError(f"{need} needs queries, and {name} has none: give group_column=, a .query file or group=")

@@ -11,24 +11,29 @@ import numpy as np
 from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.engine import Engine, open_engine
 from oocgbm.boosting.estimate import Expectation, expect
+from oocgbm.boosting.evaluation import ProbedRows
 from oocgbm.boosting.finished_trees import FinishedTrees
 from oocgbm.boosting.fixed_point import choose_scales
 from oocgbm.boosting.growth import GrowthState
 from oocgbm.boosting.job import WorkingSizes, design_in_team, most_leaves, tables_of_share
 from oocgbm.boosting.learner import take_round
-from oocgbm.boosting.metrics import evaluate_metrics
+from oocgbm.boosting.losses import Pieces
+from oocgbm.boosting.node_rules import Constraints, NodeRules
 from oocgbm.boosting.nodes import GrownTree, Round
+from oocgbm.boosting.renewal import leaf_quantiles
 from oocgbm.boosting.replay import replay_learners, share_scores
 from oocgbm.boosting.rows import TrainingRows
 from oocgbm.boosting.sampling import bag_of_round, features_of_tree
 from oocgbm.boosting.setup import Setup
-from oocgbm.boosting.targets import Targets
+from oocgbm.boosting.targets import Targets, cut_into_pieces
 from oocgbm.boosting.team import Share
+from oocgbm.boosting.thinning import thin_rows
 from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
 from oocgbm.boosting.tree_export import export_tree
 from oocgbm.model import Tree
 from oocgbm.params import Params
 from oocgbm.resources import thread_count
+from oocgbm.selection import RowSelection
 from oocgbm.streaming.devices import find_budgets
 from oocgbm.streaming.plan import Budgets, Tier
 from oocgbm.streaming.tile_cache import TileCache
@@ -55,6 +60,7 @@ def split_rules(params: Params) -> SplitRules:
         most_left_categories=params.max_cat_threshold,
         most_one_hot_bins=params.max_cat_to_onehot,
         min_group_rows=params.min_data_per_group,
+        is_monotone=int(any(params.monotone_constraints)),
     )
 
 
@@ -65,6 +71,7 @@ class Trainer:
         """There is a cache for each of the setup's sets."""
         self._setup, self._caches, self._device = setup, caches, caches[0].device
         self.name, self.activate = self._device.name, self._device.activate
+        self._constraints = Constraints(setup.params, setup.store.features)
         self._traffic, self._peak_bytes = Traffic(), 0
         self._stack = contextlib.ExitStack()
         self._running: Engine | None = None
@@ -97,8 +104,10 @@ class Trainer:
         engine = self._stack.enter_context(open_engine(setup, self._share, self._design, caches, self._traffic))
         self._learners, self._round = setup.new_learners(), len(rounds)
         earlier = replay_learners(setup, self._learners, rounds, growth)
-        starts = [(score, line) for learner in self._learners for line, score in enumerate(learner.initial_scores)]
-        for rows, (_, targets, _) in zip((engine.training, *engine.others), [*setup.sets, setup.sets[0]], strict=False):
+        starts = [(score, line) for learner in self._learners for line, score in enumerate(learner.starting_scores)]
+        for rows, (_, targets, *_) in zip(
+            (engine.training, *engine.others), [*setup.sets, setup.sets[0]], strict=False
+        ):
             rows.fill("scores", [partial(_initial_scores, targets, *start) for start in starts])
         for rows in engine.others:
             rows.add_trees(earlier.trees_before(earlier.rounds))
@@ -116,9 +125,13 @@ class Trainer:
         self._running, self._peak_bytes = None, self.report()["peak_gpu_bytes"]
         self._stack.close()
 
-    def boost(self, params: Params) -> Boosted:
-        growth, classes = self._engine.growth, params.num_class
-        growth.begin_round(params, self._round, partial(self._batches, params))
+    def boost(self, params: Params, gradients: Sequence[np.ndarray] = ()) -> Boosted:
+        growth, classes, training = self._engine.growth, params.num_class, self._engine.training
+        if gradients:
+            selections = self._setup.sets[0].selections
+            training.set_gradients(_spread(*pair, training) for pair in zip(gradients, selections, strict=True))
+        growth.begin_round(params, self._round, partial(self._batches, params, False))
+        is_thinned = thin_rows(params, growth.scanner.rows, self._model_round)
         features = [
             features_of_tree(params, candidates, self._model_round * classes + index)
             for candidates in growth.candidates
@@ -126,9 +139,9 @@ class Trainer:
         ]
         grown: list[GrownTree] = []
         trees: list[Tree] = []
-        for batch in self._batches(params, growth.scanner.rows, features):
+        for batch in self._batches(params, is_thinned, growth.scanner.rows, features):
             grown += (new := growth.grow(batch))
-            trees += self._export(new, batch, params.learning_rate)
+            trees += self._export(new, batch, params, None if gradients else self._setup.objective.quantile)
 
         node_values = np.zeros((len(trees), max(len(tree.nodes) for tree in grown)))
         additions = (tree for taken in take_round(self._learners, trees) for tree in taken.additions)
@@ -142,17 +155,11 @@ class Trainer:
         return Boosted(trees, growth.state())
 
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]:
-        setup, engine, scores = self._setup, self._engine, []
-        for validation, fold, held_out in probes:
-            if not validation:
-                engine.growth.update_training_scores()
-            rows, (_, targets, selections) = (engine.training, *engine.others)[validation], setup.sets[validation]
-            lines = range(fold * setup.params.num_class, (fold + 1) * setup.params.num_class)
-            selection = (setup.held_out if held_out else selections)[fold]
-            blocks = partial(rows.metric_blocks, lines, self._own_rows(validation), targets, selection)
-            memory, threads = self._design.plan.metric_bytes, thread_count(setup.params)
-            scores.append(evaluate_metrics(setup.params, blocks, memory=memory, threads=threads, team=self._share.team))
-        return scores
+        params, memory = self._setup.params, self._design.plan.metric_bytes
+        return [self._probed(probe).evaluate(params, memory, self._share.team) for probe in probes]
+
+    def scores(self, probe: Probe) -> np.ndarray:
+        return self._probed(probe).whole_scores()
 
     def verify(self) -> None:
         for held in self._caches:
@@ -185,22 +192,45 @@ class Trainer:
     def _own_rows(self, table: int) -> range:
         return self._share.rows[table] if self._share.rows else range(self._setup.sets[table].store.rows)
 
-    def _batches(self, params: Params, rows: TrainingRows, features: Sequence[np.ndarray]) -> list[Batch]:
+    def _probed(self, probe: Probe) -> ProbedRows:
+        setup, engine, (validation, fold, held_out) = self._setup, self._engine, probe
+        if not validation:
+            engine.growth.update_training_scores()
+        rows, source = (engine.training, *engine.others)[validation], setup.sets[validation]
+        selection, lines = (setup.held_out if held_out else source.selections)[fold], engine.training.trees_of(fold)
+        divisor = max(self._model_round, 1) if setup.params.boosting == "rf" else 1
+        return ProbedRows(rows, lines, self._own_rows(validation), source, selection, divisor)
+
+    def _batches(
+        self, params: Params, is_thinned: bool, rows: TrainingRows, features: Sequence[np.ndarray]
+    ) -> list[Batch]:
         limits = (most_leaves(params, self._setup.store.rows), params.max_depth)
+        rules = (split_rules(params), NodeRules(params, self._constraints, self._model_round))
         drawn = bag_of_round(params, self._model_round)
-        shared = (choose_scales(rows.exponent_counts), features, *limits, drawn, split_rules(params))
+        shared = (choose_scales(rows.exponent_counts), features, *limits, drawn, *rules, is_thinned)
         step = self._engine.trees_at_once
         return [Batch(rows.trees[first : first + step], *shared) for first in rows.trees[::step]]
 
-    def _export(self, grown: list[GrownTree], batch: Batch, learning_rate: float) -> list[Tree]:
-        scanner = self._engine.growth.scanner
-        unapplied = [node for tree in grown for node in tree.unapplied]
+    def _export(self, grown: list[GrownTree], batch: Batch, params: Params, quantile: float | None) -> list[Tree]:
+        scanner, shrinkage = self._engine.growth.scanner, 1.0 if params.boosting == "rf" else params.learning_rate
+        rows, unapplied = scanner.rows, [node for tree in grown for node in tree.unapplied]
         leaf_of = [tree.leaf_of_each_node for tree in grown]
-        totals = scanner.rows.sum_leaves(scanner.bins, unapplied, batch.trees, leaf_of, batch.scale_table("leaf"))
-        return [
-            export_tree(tree, own, batch.scales[index], batch.rules, scanner.rows.features, learning_rate)
-            for tree, own, index in zip(grown, totals, batch.trees, strict=True)
-        ]
+        totals = rows.sum_leaves(scanner.bins, unapplied, batch.trees, leaf_of, batch.scale_table("leaf"))
+        trees = []
+        for tree, own, index in zip(grown, totals, batch.trees, strict=True):
+            renewed = leaf_quantiles(rows, tree, index, quantile) if quantile and tree.splits else None
+            trees.append(export_tree(tree, own, batch.scales[index], batch.rules, rows.features, shrinkage, renewed))
+        return trees
+
+
+def _spread(gradients: np.ndarray, selection: RowSelection, rows: TrainingRows) -> Pieces:
+    """From [selected rows, classes, 2] to all of this member's rows."""
+    for span in rows.plan.spans:
+        for piece in cut_into_pieces(span):
+            yield (
+                piece,
+                selection.spread(lambda start, stop: gradients[start:stop], piece.start, piece.stop).swapaxes(0, 1),
+            )
 
 
 def _initial_scores(targets: Targets, constant: float, line: int, start: int, stop: int) -> np.ndarray:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from oocgbm.boosting.estimate import Expectation
 from oocgbm.boosting.growth import GrowthState
 from oocgbm.boosting.job import WorkingSizes
@@ -47,7 +49,11 @@ class Training(Protocol):
     def start(self, rounds: Sequence[list[Tree]], growth: GrowthState) -> None:
         """Builds what the plan says, and brings it to where these rounds left the run."""
 
-    def boost(self, params: Params) -> Boosted: ...
+    def boost(self, params: Params, gradients: Sequence[np.ndarray] = ()) -> Boosted:
+        """`gradients` replace the objective's: for each fold, float32 [its training rows, classes, 2]."""
+
+    def scores(self, probe: Probe) -> np.ndarray:
+        """The raw scores of those rows, [classes, rows]."""
 
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]: ...
 

@@ -19,8 +19,12 @@ def export_tree(
     rules: SplitRules,
     features: FeatureTable,
     learning_rate: float,
+    renewed: np.ndarray | None = None,
 ) -> Tree:
-    """`leaf_totals` is int64 [leaves, 3]: gradients and hessians in the leaf scale, and rows."""
+    """`leaf_totals` is int64 [leaves, 3]: gradients and hessians in the leaf scale, and rows.
+
+    `renewed` replaces the leaves' values, where it is not NaN.
+    """
     splits, leaves = grown.splits, grown.leaves
     totals = dict(zip(leaves, leaf_totals.tolist(), strict=False))
     for node in reversed(splits):
@@ -36,7 +40,11 @@ def export_tree(
         estimates = (node.split.left_rows, node.split.rows - node.split.left_rows)
         own_rules = node.split.rules_for_children(rules)
         for child, rows in zip(node.children, estimates, strict=True):
-            outputs[child] = smoothed_output(output_of(child, own_rules), rows, outputs[node], rules)
+            output = smoothed_output(output_of(child, own_rules), rows, outputs[node], rules)
+            outputs[child] = child.limits.clip(output)
+    leaf_values = np.array([outputs[leaf] for leaf in leaves])
+    if renewed is not None:
+        leaf_values = np.where(np.isnan(renewed), leaf_values, renewed)
 
     numbers = {node: index for index, node in enumerate(splits)} | {leaf: ~index for index, leaf in enumerate(leaves)}
     feature = np.array([node.split.feature for node in splits], np.int32)
@@ -59,7 +67,7 @@ def export_tree(
         decision_type=flags | features.missing[feature] << MISSING_SHIFT,
         left_child=np.array([numbers[node.children[0]] for node in splits], np.int32),
         right_child=np.array([numbers[node.children[1]] for node in splits], np.int32),
-        leaf_value=np.array([outputs[leaf] for leaf in leaves]) * learning_rate,
+        leaf_value=leaf_values * learning_rate,
         leaf_weight=np.array([weights[leaf] for leaf in leaves]),
         leaf_count=np.array([totals[leaf][2] for leaf in leaves], np.int64),
         internal_value=np.array([outputs[node] for node in splits]) * learning_rate,

@@ -27,7 +27,7 @@ class WorkingFeatures:
     def __init__(self, surveyor: Scanner, usable: np.ndarray, count: int, folds: int, leaves: int) -> None:
         """A refresh looks at the first `leaves` leaves of each tree, and the nodes above them."""
         self._surveyor, self._usable, self._count, self._leaves = surveyor, usable, count, leaves
-        self._classes = surveyor.rows.objective.classes
+        self._classes = surveyor.rows.classes
         self.chosen = [usable[:0]] * folds
         self._state: dict[str, Any] = {
             "refreshes": 0,

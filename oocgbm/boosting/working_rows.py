@@ -67,7 +67,7 @@ class WorkingRows:
     ) -> None:
         self._source, self._sample, self._targets, self._threads = source, sample, targets, threads
         self._selections, self._sizes = selections, sizes
-        self._classes = source.objective.classes
+        self._classes = source.classes
         self.state: dict[str, Any] = {}
         """What decides the sample beside the scores, as plain JSON. It is replaced, never changed."""
 
@@ -86,9 +86,10 @@ class WorkingRows:
     ) -> None:
         """Repeats an earlier draw. `spans` gives each with the scores that it had then, and with its bins."""
         source, self.state = self._source, state
-        filler, counts = SampleFiller(source, self._sample), source.device.zeros(source.exponent_counts.shape, np.int64)
+        filler = SampleFiller(source, self._sample)
         for span, held in spans:
-            source.compute_gradients(span, source.state["scores"].load(span), counts)
+            source.compute_gradients(span, source.state["scores"].load(span))
+            source.state["gradients"].save(span)
             filler.add(span, self._draw_span(span))
             filler.copy_from(held, copied, ranges)
         filler.finish()

@@ -14,7 +14,6 @@ from oocgbm.boosting.working_rows import WorkingRows
 from oocgbm.params import Params
 from oocgbm.streaming.bins import GROUP_BITS
 from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowPiece
-from oocgbm.streaming.integrity import DamagedCache
 
 # Before the first tree there is only a root to score features at, and the first few trees change the picture most.
 EARLY_REFRESHES = (1, 4)
@@ -30,15 +29,12 @@ class WorkingSets(Growth):
         folds: int,
         features: tuple[WorkingFeatures, FeatureSlots] | None,
         sample: WorkingRows | None,
-        threads: int,
     ) -> None:
         super().__init__(scanner, usable, folds)
-        self._copied, self._all_rows, self._usable, self._threads = copied, all_rows, usable, threads
+        self._copied, self._all_rows, self._usable = copied, all_rows, usable
         self._features, self._sample = features, sample
         self._unapplied: list[FinishedTrees] = []
         """Grown on the sample, and not yet in the scores of all rows."""
-        self._checksums: np.ndarray | None = None
-        """Of the copied bins; None while they change."""
 
     def start(self, earlier: EarlierRounds) -> None:
         """The one read of the store brings the scores up to date, and also fills the working set again."""
@@ -65,15 +61,14 @@ class WorkingSets(Growth):
             for span, held in spans:
                 pieces = [RowPiece(index, len(own), own.start) for index, own in enumerate(held.stretches)]
                 self._copied.copy(held, ranges, {span: pieces})
-        self._checksums = self._copied.checksums(self._threads)
+        self._copied.seal()
         self.scanner.rows.advance()
 
     def state(self) -> GrowthState:
         return {"features": self._features and self._features[0].state, "rows": self._sample and self._sample.state}
 
     def verify(self) -> None:
-        if self._checksums is not None and not np.array_equal(self._checksums, self._copied.checksums(self._threads)):
-            raise DamagedCache("the bins of the working set have changed in memory")
+        self._copied.verify()
 
     def begin_round(self, params: Params, index: int, batches: Batches) -> None:
         if index % params.working_set_refresh and not (self._features and index in EARLY_REFRESHES):
@@ -85,8 +80,7 @@ class WorkingSets(Growth):
         if self._features:
             every_feature = batches(rows, [self._usable] * len(rows.trees))
             self._features[0].choose(every_feature, rows.bins if self._sample else self._copied)
-        self.verify()
-        self._checksums = None
+        self._copied.unseal()
         if self._features:
             wanted, new = self._admit(*self._features)
             ranges = self._features[1].bit_ranges(wanted if self._sample else new, rows.bins.places)
@@ -97,7 +91,7 @@ class WorkingSets(Growth):
             self.scanner.rows.advance()
         else:
             self._copied.copy(rows.bins, ranges)
-        self._checksums = self._copied.checksums(self._threads)
+        self._copied.seal()
 
     def end_round(self, done: Round) -> None:
         super().end_round(done)

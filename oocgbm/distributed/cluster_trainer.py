@@ -70,10 +70,10 @@ class ClusterTrainer:
         self._rounds, self._growth = list(rounds), growth
         self._together(None, needs_engines=True)
 
-    def boost(self, params: Params) -> Boosted:
+    def boost(self, params: Params, gradients: Sequence[np.ndarray] = ()) -> Boosted:
         if self._roster.update():
             self._reconsider()
-        boosted: Boosted = self._together("boost", params, needs_engines=True)[0]
+        boosted: Boosted = self._together("boost", params, gradients, needs_engines=True)[0]
         self._rounds.append(boosted.trees)
         self._growth = boosted.growth
         for remote in self._shares:
@@ -82,6 +82,9 @@ class ClusterTrainer:
 
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]:
         return self._together("evaluate", probes, needs_engines=True)[0] if probes else []
+
+    def scores(self, probe: Probe) -> np.ndarray:
+        return np.concatenate(self._together("scores", probe, needs_engines=True), axis=1)
 
     def verify(self) -> None:
         """What a lost worker held can no longer be checked."""
@@ -141,7 +144,7 @@ class ClusterTrainer:
 
     def _divide(self) -> dict[Remote, Share]:
         setup, workers = self._setup, self._roster.workers
-        division = divide(setup.params, setup.tables(), len(setup.averages), self._roster.offers())
+        division = divide(setup.params, setup.tables(), len(setup.baselines), self._roster.offers())
         self._exchange_seconds = division.exchange_seconds
         return {workers[index].remote: share for index, share in division.shares.items()}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.streaming.bins import GROUP_BITS, Bins, PageRequest, Places, page_of
-from oocgbm.streaming.integrity import Extents, checksums_of
+from oocgbm.streaming.integrity import DamagedCache, Extents, checksums_of
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan
 from oocgbm.streaming.reader import runs_of
 from oocgbm.streaming.row_state import Memory, RowArray
@@ -55,9 +55,11 @@ def moves_of(device: Device, ranges: BitRanges, source_widths: np.ndarray, targe
 class CopiedBins:
     """`Bins` that are kept as row state is, with one line for each group."""
 
-    def __init__(self, places: Places, plan: TablePlan, memory: Memory) -> None:
+    def __init__(self, places: Places, plan: TablePlan, memory: Memory, threads: int) -> None:
         self.places, self.page_groups = places, plan.copied_page_groups
         self._device, self._traffic, self._rows = memory.device, memory.traffic, plan.span_rows
+        self._threads = threads
+        self._sealed: np.ndarray | None = None
         groups, self._line_width = len(places.group_widths), int(places.group_widths.max())
         self._array = RowArray(
             COPIED_BINS, groups, np.dtype((np.uint8, self._line_width)), plan, memory, self.page_groups
@@ -99,15 +101,27 @@ class CopiedBins:
                     for lines, at in _line_runs(target_groups):
                         self._array.save(span, lines, at)
 
-    def checksums(self, threads: int) -> np.ndarray:
-        """Of all the bins as they are now."""
+    def seal(self) -> None:
+        """Until `unseal`, `verify` notices any change."""
+        if self._sealed is None:
+            self._sealed = self._checksums()
+
+    def verify(self) -> None:
+        if self._sealed is not None and not np.array_equal(self._sealed, self._checksums()):
+            raise DamagedCache("the bins that are kept at hand have changed in memory")
+
+    def unseal(self) -> None:
+        self.verify()
+        self._sealed = None
+
+    def _checksums(self) -> np.ndarray:
         found, groups = [], len(self.places.group_widths)
         for span in range(len(self._rows)):
             for first in range(0, groups, self.page_groups):
                 data = self._array.load(span, range(first, min(first + self.page_groups, groups))).reshape(-1)
                 starts = np.arange(0, len(data), _CHECKED_BYTES)
                 pieces = Extents(data, starts, np.minimum(len(data) - starts, _CHECKED_BYTES))
-                found += checksums_of(self._device, [pieces], threads)
+                found += checksums_of(self._device, [pieces], self._threads)
         return np.concatenate(found)
 
     def _load(self, span: int, groups: np.ndarray) -> Page:

@@ -23,14 +23,20 @@ from oocgbm_kernels.records import (
     Bag,
     Found,
     Loss,
+    LossRules,
+    Masks,
     Moves,
     Page,
     Routes,
+    RowInputs,
+    Thinning,
     no_splits,
 )
 from oocgbm_kernels.rules import SplitRules
 
 NO_RULES = SplitRules(0.0, 0.0, 0.0, 0.0, 0.0, 1e-3, 1)
+NO_LIMITS = (-1, -np.inf, np.inf, 1.0, 0, 2**64 - 1, 0)
+ALLOWED_FEATURES = np.arange(1, 49, 2)
 
 
 @pytest.fixture(params=["cpu-1", "cpu-3", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-48"))])
@@ -48,7 +54,7 @@ def device(request, monkeypatch):
 class Table:
     """Random bins, packed by hand."""
 
-    def __init__(self, num_bins, rows, seed=0, zeros=0.0, has_nan=False, categorical=False):
+    def __init__(self, num_bins, rows, seed=0, zeros=0.0, has_nan=False, categorical=False, **flags):
         random = np.random.default_rng(seed)
         self.num_bins, self.rows = np.array(sorted(num_bins, reverse=True)), rows
         self.bits = np.array([next(bits for bits in (1, 2, 4, 8, 16) if count <= 1 << bits) for count in self.num_bins])
@@ -74,6 +80,7 @@ class Table:
             has_nan_bin=np.broadcast_to(has_nan, self.bits.shape),
             first_bin_is_commonest=np.arange(len(self.bits)) % 2 == 1,
             is_categorical=categorical,
+            **flags,
         )
         self.panel = self.layout.panel(range(len(self.strips)))
 
@@ -94,40 +101,76 @@ class Table:
         return cells
 
 
-def gradients_on(device, loss, scores, labels, weights, selected, sigmoid):
-    gradients, counts = device.empty((*scores.shape, 2), np.float32), device.zeros((len(scores), 2, 256), np.int64)
-    inputs = [None if array is None else device.put(array) for array in (scores, labels, weights, selected)]
-    device.kernels.compute_gradients(loss, sigmoid, *inputs, gradients, counts)
+def gradients_on(device, loss, shape, class_weights, scores, labels, weights, selected):
+    gradients = device.empty((len(scores), len(labels), 2), np.float32)
+    counts = device.zeros((len(scores), 2, 256), np.int64)
+    *inputs, selected = (None if array is None else device.put(array) for array in (scores, labels, weights, selected))
+    rules = LossRules(loss, shape, device.put(class_weights))
+    device.kernels.compute_gradients(rules, RowInputs(*inputs), selected, gradients)
+    device.kernels.count_exponents(gradients, counts)
     return device.get(gradients), device.get(counts)
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("loss", list(Loss))
-def test_gradients_follow_the_formulas_and_are_the_same_bits_everywhere(device, loss, weighted):
-    random = np.random.default_rng(1)
-    classes, rows, sigmoid = 3 if loss == Loss.SOFTMAX else 1, 200_003, 1.5
-    scores = random.normal(0, 4, (classes, rows))
-    scores[0, :6] = [-1000, 1000, -95, 95, -60, 0]
-    labels = random.integers(0, max(classes, 2), rows).astype(float)
-    weights, selected = (random.random(rows), (random.random(rows) < 0.9).view(np.uint8)) if weighted else (None, None)
-    gradients, counts = gradients_on(device, loss, scores, labels, weights, selected, sigmoid)
-
-    if loss == Loss.SQUARED:
-        expected = [scores - labels, np.ones_like(scores)]
-    elif loss == Loss.LOGISTIC:
-        p = 0.5 + 0.5 * np.tanh(sigmoid * scores / 2)
-        expected = [sigmoid * (p - labels), sigmoid**2 * p * (1 - p)]
-    else:
-        p = np.exp(scores - scores.max(axis=0))
+def derivatives(loss, shape, f, y, class_weights):
+    is_class, one = (np.arange(3)[:, None] == y) if len(f) > 1 else y > 0, np.ones_like(f - y)
+    if loss == Loss.SOFTMAX:
+        p = np.exp(f - f.max(axis=0))
         p /= p.sum(axis=0)
-        expected = [p - (np.arange(3)[:, None] == labels), 1.5 * p * (1 - p)]
-    expected = np.stack(expected, axis=-1) * ((weights * selected)[:, None] if weighted else 1)
+        return [p - is_class, 1.5 * p * (1 - p) * one]
+    if loss in (Loss.LOGISTIC, Loss.CROSS_ENTROPY):
+        if loss == Loss.CROSS_ENTROPY:
+            shape, is_class, class_weights = 1, y, np.ones((1, 2))
+        p, weights = 0.5 + 0.5 * np.tanh(shape * f / 2), np.where(is_class, class_weights[:, 1:], class_weights[:, :1])
+        return [weights * shape * (p - is_class), weights * shape**2 * p * (1 - p)]
+    low, high = (lambda: y * np.exp((1 - shape) * f)), (lambda: np.exp((2 - shape) * f))
+    return {
+        Loss.SQUARED: lambda: [f - y, one],
+        Loss.ABSOLUTE: lambda: [np.sign(f - y), one],
+        Loss.HUBER: lambda: [np.clip(f - y, -shape, shape), one],
+        Loss.FAIR: lambda: [shape * (f - y) / (abs(f - y) + shape), shape**2 / (abs(f - y) + shape) ** 2],
+        Loss.QUANTILE: lambda: [(f >= y) - shape, one],
+        Loss.RELATIVE: lambda: [np.sign(f - y) / np.maximum(y, 1), one],
+        Loss.POISSON: lambda: [np.exp(f) - y, np.exp(f + shape) * one],
+        Loss.GAMMA: lambda: [1 - y / np.exp(f), y / np.exp(f)],
+        Loss.TWEEDIE: lambda: [high() - low(), (2 - shape) * high() - (1 - shape) * low()],
+    }[loss]()
+
+
+@pytest.mark.parametrize("form", ["plain", "weighted", "one score"])
+@pytest.mark.parametrize(("loss", "classes"), [*((loss, 3 if loss == Loss.SOFTMAX else 1) for loss in Loss), (1, 3)])
+def test_gradients_follow_the_formulas_and_are_the_same_bits_everywhere(device, loss, classes, form):
+    random, rows, weighted = np.random.default_rng(1), 100_003, form == "weighted"
+    shape, class_weights = 0.3 if loss == Loss.QUANTILE else 1.4, random.uniform(0.5, 3, (classes, 2))
+    scores = random.normal(0, 4, (classes, rows))
+    scores[0, :6] = np.array([-1000, 1000, -95, 95, -60, 0]) / (20 if Loss.POISSON <= loss <= Loss.TWEEDIE else 1)
+    scores = scores[:, 7:8].copy() if form == "one score" else scores
+    labels = random.integers(0, 3, rows) / (2 if loss == Loss.CROSS_ENTROPY else 1)
+    weights, selected = (random.random(rows), (random.random(rows) < 0.9).view(np.uint8)) if weighted else (None, None)
+    arguments = (loss, shape, class_weights, scores, labels, weights, selected)
+    gradients, counts = gradients_on(device, *arguments)
+
+    expected = np.stack(derivatives(loss, shape, scores, labels, class_weights), axis=-1)
+    expected *= (weights * selected)[:, None] if weighted else 1
     np.testing.assert_allclose(gradients, expected, rtol=1e-7, atol=1e-14)
-    assert (
-        gradients.tobytes() == gradients_on(CpuDevice(), loss, scores, labels, weights, selected, sigmoid)[0].tobytes()
-    )
+    assert gradients.tobytes() == gradients_on(CpuDevice(), *arguments)[0].tobytes()
     exponents = np.where(gradients == 0, 0, np.frexp(gradients)[1] + 126)
     assert counts.tolist() == [[np.bincount(part, minlength=256).tolist() for part in tree.T] for tree in exponents]
+
+
+def test_thinning_keeps_large_gradients_and_draws_the_rest_by_label(device):
+    random, rows = np.random.default_rng(16), 120_000
+    before, labels = random.normal(size=(2, rows, 2)).astype(np.float32), random.integers(0, 2, rows).astype(float)
+    is_large = np.abs(before.astype(float).prod(axis=2)).sum(axis=0) >= 2.5
+    gradients, nodes, scales = device.put(before.copy()), device.empty((2, rows), np.int32), np.ones((2, 2), np.float32)
+
+    def in_bag(bag, gradients):
+        device.kernels.start_trees(nodes, 7, None, bag, gradients, device.put(scales), device.zeros((2, 2), np.int64))
+        return device.get(nodes)[1] == 0
+
+    drawn = np.where(labels > 0, *(in_bag(Bag(99, threshold), gradients) for threshold in (3 << 30, 1 << 30)))
+    device.kernels.thin_rows(gradients, device.put(labels), 7, 99, Thinning(1 << 30, 3 << 30, 2.5, 4.0))
+    np.testing.assert_array_equal(device.get(gradients), before * np.where(is_large, 1, 4 * drawn)[:, None])
+    np.testing.assert_array_equal(in_bag(Bag(), gradients), is_large | drawn)
 
 
 def test_the_bag_is_splitmix64_of_the_global_row(device):
@@ -159,7 +202,7 @@ def test_the_bag_is_splitmix64_of_the_global_row(device):
 
 
 def random_routes(table, trees, random):
-    """Trees of five splits, by threshold, with and without a NaN bin, and by set. Also who goes left at each."""
+    """Trees of five splits, by threshold, with and without a missing bin, and by set. Also who goes left at each."""
     routes, sets, goes_left = np.zeros((trees, 15), ROUTE), [0], {}
     features = itertools.cycle([0, 37, 33, 31, 1, 35, 36, 5, 32, 34, 2])
     for tree, node in itertools.product(range(trees), (0, 1, 3, 4, 6)):
@@ -171,9 +214,9 @@ def random_routes(table, trees, random):
             routes[tree, node] = (2 * node + 1, *place, 7, -1, len(sets))
             goes_left[tree, node], sets = np.isin(bins, chosen), [*sets, len(chosen), *chosen]
         else:
-            left_bin = last_bin if node % 2 else -1
-            routes[tree, node] = (2 * node + 1, *place, last_bin // 2, left_bin, 0)
-            goes_left[tree, node] = (bins <= last_bin // 2) | (bins == left_bin)
+            flipped_bin = last_bin if node % 2 else 0 if node == 4 else -1
+            routes[tree, node] = (2 * node + 1, *place, last_bin // 2, flipped_bin, 0)
+            goes_left[tree, node] = (bins <= last_bin // 2) ^ (bins == flipped_bin)
     return routes, np.array(sets, np.int32), goes_left
 
 
@@ -269,13 +312,15 @@ def test_histograms_are_exact(device, case):
         np.testing.assert_array_equal(histograms[slot, used], expected[used])
 
 
-def search(device, table, histograms, queries, bucket_rows, rules, features, categories=None):
+def search(device, table, histograms, queries, bucket_rows, rules, features, categories=None, limits=NO_LIMITS):
     """Two panels in turn. Returns the splits, the masks, the histograms afterwards, and two lines of gains.
 
     The queries come without their totals, which are those of the last feature.
     """
     totals = histograms[:, table.cells(-1)].sum(axis=1)
-    queries = [(query[0], *(totals[query[4]] - (query[5] >= 0) * totals[query[5]]), *query[1:]) for query in queries]
+    queries = [
+        (query[0], *(totals[query[4]] - (query[5] >= 0) * totals[query[5]]), *query[1:], *limits) for query in queries
+    ]
     masks = np.zeros((1 + len(queries), table.layout.bands), np.uint32)
     masks[0] = table.layout.mask_of(features)
     masks, best, after = device.put(masks), device.put(no_splits(len(queries))), []
@@ -284,8 +329,8 @@ def search(device, table, histograms, queries, bucket_rows, rules, features, cat
         panel = table.layout.panel(groups)
         part = device.put(histograms[:, panel.cells.start : panel.cells.stop].copy())
         steering = device.put(np.array(queries, QUERY)), device.put(np.array(bucket_rows))
-        found = Found(best, categories)
-        device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, masks, found, gains)
+        found, sets = Found(best, categories), Masks(masks, device.put(table.layout.mask_of(ALLOWED_FEATURES)[None]))
+        device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, sets, found, gains)
         after.append(device.get(part))
     gains = device.get(gains)[:, table.layout.feature_lanes]
     return device.get(best).view(SPLIT).reshape(-1), device.get(masks)[1:], np.concatenate(after, axis=1), gains
@@ -347,6 +392,40 @@ def test_the_search_gives_the_same_bits_everywhere(device, is_root):
     assert (splits["feature"] == NO_FEATURE).tolist() == [False] * 4 + [True]
     np.testing.assert_array_equal(masks, expected[1])
     np.testing.assert_array_equal(gains, expected[3])
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        (-1, -0.02, 0.3, 0.6, 0, 2**64 - 1, 0),
+        (0, -np.inf, np.inf, 1.0, 2**63 + 5, 2**63, 0),
+        (-1, -np.inf, 0.1, 1.0, 0, 2**64 - 1, 2**63 + 77),
+    ],
+    ids=["bounds", "some features", "one threshold"],
+)
+def test_the_search_within_limits_gives_the_same_bits_everywhere(device, limits):
+    number, random = np.arange(140), np.random.default_rng(17)
+    flags = {"directions": number % 3 - 1, "missing_zero_bin": np.where(number % 5 == 1, number % 4, -1)}
+    table = Table([60] * 100 + [4] * 40, 3000, has_nan=number % 5 == 0, categorical=number % 5 == 2, **flags)
+    values = np.stack([random.integers(-(2**24), 2**24, 3000), random.integers(0, 2**24, 3000)], axis=1)
+    rules = SplitRules(0.1, 0.3, 0.0, 2.0, 0.01, 0.2, 5, min_group_rows=9, is_monotone=1)
+    question = (
+        table,
+        table.histogram(np.arange(3000), values)[None],
+        [(0, 0.01, 2.0**-24, 2.0**-24, 0, -1, 0, 0, 1, 0, 0)],
+    )
+    (split, mask, _, gains), expected, free = (
+        search(on, *question, [3000], rules, number, on.empty((1, 32), np.int32), own)
+        for on, own in ((device, limits), (CpuDevice(), limits), (CpuDevice(), NO_LIMITS))
+    )
+    assert split.tolist() == expected[0].tolist()
+    np.testing.assert_array_equal(mask, expected[1])
+    np.testing.assert_array_equal(gains, expected[3])
+    assert (gains <= free[3] * (1 + 1e-6)).all()
+    assert 0 < gains.sum() < 0.9 * free[3].sum()
+    if limits[0] == 0:
+        assert set(np.flatnonzero(gains[0])) < set(ALLOWED_FEATURES)
+        np.testing.assert_array_equal(mask, free[1])
 
 
 def test_ties_go_to_the_lowest_feature_and_the_highest_threshold(device):

@@ -76,7 +76,7 @@ def only_split(query: Any, feature: int, count: int) -> int:
     """Which of a feature's `count` splits alone is tried, or -1 for all."""
     if query.threshold_key == 0:
         return -1
-    return np.int64(hash_row(query.threshold_key, feature) >> np.uint64(32)) * max(count, 1) >> 32
+    return int(np.int64(hash_row(query.threshold_key, feature) >> np.uint64(32)) * max(count, 1) >> 32)
 
 
 @compiled

@@ -13,7 +13,7 @@ u64 = np.uint64
 
 
 @inlined
-def _key_of(value: float) -> int:
+def _key_of(value: float) -> np.int64:
     """An integer in the order of the values. Adding 0 turns -0 into 0."""
     bits = np.float64(value + 0.0).view(np.int64)
     return bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF)

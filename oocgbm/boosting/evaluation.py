@@ -1,0 +1,65 @@
+"""One model's scores on some rows of one set, and its metrics there."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.boosting.losses import Pieces
+from oocgbm.boosting.metrics import evaluate_metrics
+from oocgbm.boosting.ranking.metrics import ranking_metric
+from oocgbm.boosting.row_sums import Block
+from oocgbm.boosting.rows import ScoredRows
+from oocgbm.boosting.setup import LabelledRows, missing_queries
+from oocgbm.boosting.team import Team
+from oocgbm.boosting.training_protocol import Scores
+from oocgbm.params import Params
+from oocgbm.resources import thread_count
+from oocgbm.selection import RowSelection
+
+
+class ProbedRows(NamedTuple):
+    rows: ScoredRows
+    lines: range
+    own: range
+    """The rows that this member of the team evaluates."""
+    source: LabelledRows
+    selection: RowSelection
+    divisor: int
+    """The rounds of a random forest, and otherwise 1."""
+
+    def evaluate(self, params: Params, memory: int, team: Team) -> Scores:
+        (_, targets, _, queries), threads = self.source, thread_count(params)
+
+        def ranked(name: str) -> Scores:
+            if queries is None:
+                raise missing_queries(targets.name, f"metric={name}")
+            scores = self._pieces()
+            return ranking_metric(params, name, targets, queries, self.selection, scores, team=team, threads=threads)
+
+        return evaluate_metrics(params, self._blocks, memory=memory, threads=threads, team=team, ranked=ranked)
+
+    def whole_scores(self) -> np.ndarray:
+        selection = self.selection
+        whole = np.empty(
+            (len(self.lines), selection.count_before(self.own.stop) - selection.count_before(self.own.start))
+        )
+        filled = 0
+        for _, _, scores in self._selected():
+            whole[:, filled : filled + scores.shape[1]] = scores
+            filled += scores.shape[1]
+        return whole
+
+    def _pieces(self) -> Pieces:
+        for rows, scores in self.rows.scores_of(self.lines, self.own):
+            yield rows, scores if self.divisor == 1 else scores / self.divisor
+
+    def _selected(self) -> Iterator[tuple[range, np.ndarray, np.ndarray]]:
+        for rows, scores in self._pieces():
+            selected = self.selection.mask(rows.start, rows.stop)
+            if selected.any():
+                yield rows, selected, scores if selected.all() else np.compress(selected, scores, axis=1)
+
+    def _blocks(self) -> Iterator[Block]:
+        for rows, selected, scores in self._selected():
+            yield scores, *self.source.targets.read(rows, selected)

@@ -1,0 +1,22 @@
+"""Leaf values for the losses whose Newton step says little: a quantile of each leaf's residuals."""
+
+import numpy as np
+
+from oocgbm.boosting.nodes import GrownTree
+from oocgbm.boosting.quantiles import find_quantiles
+from oocgbm.boosting.rows import TrainingRows
+from oocgbm_kernels.records import Buffer, Weighing
+
+
+def leaf_quantiles(rows: TrainingRows, tree: GrownTree, fold: int, quantile: float) -> np.ndarray:
+    """The rows must be in the tree's leaves, and their scores not have it yet. NaN for a leaf with no weight."""
+    device, line = rows.device, range(fold, fold + 1)
+    node_leaves = device.put(np.array(tree.leaf_of_each_node, np.int32))
+
+    def count(weighing: Weighing, ranges: Buffer, table: Buffer) -> None:
+        for span in rows.spans:
+            nodes, inputs = rows.state["nodes"].load(span, line)[0], rows.inputs(span, fold)
+            device.kernels.count_residuals(nodes, node_leaves, inputs, rows.numbers(span), weighing, ranges, table)
+
+    weights = (rows.losses.baselines[fold].weighing, "weights" in rows.state)
+    return find_quantiles(device, count, len(tree.leaves), quantile, *weights, rows.share.with_other_rows)

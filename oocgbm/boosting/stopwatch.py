@@ -1,0 +1,23 @@
+"""Where a run's time goes, for its report."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._seconds: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Phases do not nest."""
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._seconds[phase] = self._seconds.get(phase, 0.0) + time.perf_counter() - started
+
+    def read(self) -> dict[str, float]:
+        return self._seconds | {"other": time.perf_counter() - self._started - sum(self._seconds.values())}

@@ -1,0 +1,73 @@
+"""A user's own objective and metrics. They run in the calling process, on whole arrays, as LightGBM's do."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oocgbm.boosting.training_protocol import Probe, Scores
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.params import Params, canonical_names
+
+UserFunction = Callable[[np.ndarray, Any], Any]
+"""Takes the predictions, [rows] or [rows, classes], and their Dataset."""
+UserMetrics = UserFunction | Sequence[UserFunction] | None
+
+
+class UserFunctions(NamedTuple):
+    dataset_of: Callable[[Probe], Any]
+    """The Dataset that a function is given with those rows' predictions."""
+    objective: UserFunction | None = None
+    metrics: Sequence[UserFunction] = ()
+
+
+def objective_in(params: Mapping[str, Any] | Params) -> UserFunction | None:
+    if isinstance(params, Params):
+        return None
+    return canonical_names({name: value for name, value in params.items() if callable(value)}).get("objective")
+
+
+def metrics_in(feval: UserMetrics) -> list[UserFunction]:
+    functions = [] if feval is None else list(feval) if isinstance(feval, Sequence) else [feval]
+    if not all(map(callable, functions)):
+        raise TypeError(f"feval must be a function or a list of functions, not {feval!r}")
+    return functions
+
+
+def call_objective(function: UserFunction | None, scores: np.ndarray, data: Any) -> np.ndarray:
+    """From raw scores [classes, rows] to float32 [rows, classes, 2]."""
+    if function is None:
+        raise ParameterError("objective=custom needs a function: give it as params['objective'] in Python")
+    (classes, rows), result = scores.shape, function(_by_row(scores), data)
+    if not isinstance(result, Sequence | np.ndarray) or len(result) != 2:
+        raise InputError(f"the objective function must return (gradients, hessians), not {type(result).__name__}")
+    gradients = np.empty((rows, classes, 2), np.float32)
+    for part, (name, given) in enumerate(zip(("gradient", "hessian"), result, strict=True)):
+        values = np.asarray(given, np.float64)
+        if values.shape not in ((rows, classes), (rows * classes,)):
+            wanted = (rows, classes) if classes > 1 else (rows,)
+            raise InputError(f"the objective function gave {name}s of shape {values.shape}; expected {wanted}")
+        values = values if values.ndim == 2 else values.reshape(classes, rows).T
+        for row, column in np.argwhere(~(np.abs(values) <= np.finfo(np.float32).max))[:1]:
+            raise InputError(f"the objective function gave row {row} the {name} {values[row, column]}")
+        gradients[:, :, part] = values
+    return gradients
+
+
+def call_metrics(functions: Sequence[UserFunction], predictions: np.ndarray, data: Any) -> Scores:
+    scores: Scores = []
+    for function in functions:
+        result = function(_by_row(predictions).copy(), data)
+        for entry in result if isinstance(result, list) else [result]:
+            try:
+                name, value, maximize = entry
+                scores.append((str(name), float(value), bool(maximize)))
+            except (TypeError, ValueError):
+                raise InputError(
+                    f"feval must return (name, value, is_higher_better) or a list of those, not {entry!r}"
+                ) from None
+    return scores
+
+
+def _by_row(values: np.ndarray) -> np.ndarray:
+    return values[0] if len(values) == 1 else values.T
