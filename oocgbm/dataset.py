@@ -1,32 +1,35 @@
-"""Training data: a store, or anything that can be binned into one on the way."""
+"""Training data behind LightGBM's interface: a store, or anything that can be binned into one on the way."""
 
-import functools
-import threading
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oocgbm import progress
-from oocgbm.datasets.arguments import check_array, declared_columns, read_array, read_text_label, scores_by_row
-from oocgbm.datasets.store_columns import ColumnChoice
-from oocgbm.datasets.stores import bin_on_the_way, store_conflict
+from oocgbm.datasets import saving
+from oocgbm.datasets.arguments import column_names, declared_columns, field_column, read_names, refuse_positions
+from oocgbm.datasets.base import DatasetBase
+from oocgbm.datasets.sequence import Sequence
+from oocgbm.datasets.stores import data_parameters
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import quote
-from oocgbm.locations import names_a_store, open_store
+from oocgbm.ingest.source import Schema, quote
 from oocgbm.params import Params, canonical_names
-from oocgbm.selection import RowRange, RowSelection
-from oocgbm.watchdog import watching
-from oocgbm_storage import Store
-from oocgbm_storage.scratch_stores import Lease
 
-# Kept outside the Datasets, which a lock would make impossible to copy.
-_OPENING_LOCKS: "weakref.WeakKeyDictionary[Dataset, threading.Lock]" = weakref.WeakKeyDictionary()
+__all__ = ["Dataset", "Sequence"]
+
+_Auto = Literal["auto"] | None
 
 
-class Dataset:
+def _column_attribute(name: str, getter: str) -> Any:
+    """Unlike the getter, it does not bin the data: until then it has only what it was given."""
+
+    def get(data: "Dataset") -> Any:
+        return getattr(data, getter)() if data._store is not None or name in data._overrides else None
+
+    return property(get, lambda data, values: data._set_or_drop(name, values))
+
+
+class Dataset(DatasetBase):
     """Rows to train or validate on.
 
     `data` is the path of a store, or anything that `build_store` takes. All but a store are binned when first needed,
@@ -37,6 +40,13 @@ class Dataset:
     With `free_raw_data=False` the Dataset keeps `data`, and bins it again if the binning parameters change.
     """
 
+    reference: "Dataset | None"
+    label = _column_attribute("label", "get_label")
+    weight = _column_attribute("weight", "get_weight")
+    group = _column_attribute("query_sizes", "get_group")
+    init_score = _column_attribute("init_score", "get_init_score")
+    position = property(lambda data: None, lambda data, position: refuse_positions(position))
+
     def __init__(
         self,
         data: Any,
@@ -45,36 +55,44 @@ class Dataset:
         weight: ArrayLike | None = None,
         group: ArrayLike | None = None,
         init_score: ArrayLike | None = None,
-        feature_name: Sequence[str] | Literal["auto"] = "auto",
-        categorical_feature: Sequence[str | int] | Literal["auto"] = "auto",
+        feature_name: Iterable[str] | _Auto = "auto",
+        categorical_feature: Iterable[str | int] | _Auto = "auto",
         params: Mapping[str, Any] | None = None,
         free_raw_data: bool = True,
+        position: None = None,
     ) -> None:
         if data is None:
             raise InputError("Dataset needs data: a store, files, an array or a function that yields batches")
-        if reference is not None and not isinstance(reference, Dataset):
-            raise TypeError(f"reference must be a Dataset, not {type(reference).__name__}")
-        if isinstance(feature_name, str) and feature_name != "auto":
-            raise InputError(f"feature_name must be a list of names or 'auto', not {feature_name!r}")
-        self.data = data
-        self.reference = reference
-        self.params = dict(params or {})
-        self.free_raw_data = free_raw_data
-        self._feature_names = None if isinstance(feature_name, str) else [str(name) for name in feature_name]
-        self._store: Store | None = None
-        self._scratch: Lease | None = None
-        self._choice = ColumnChoice()
-        self._overrides: dict[str, np.ndarray] = {}
-        # Those that went into the store. They count the rows of `data`, of which binning may have skipped some.
-        self._binned_arrays: dict[str, np.ndarray] = {}
-        self._classes_of_array: list[str] | None = None  # None unless the labels came as an array
-        self._dropped: set[str] = set()
-        # Owned by the trainer, which keeps its tiles here so that the next run starts warm.
-        self._cache: Any = None
+        refuse_positions(position)
+        super().__init__(data, None if reference is None else _checked(reference, "reference"), params, free_raw_data)
+        self._declared: Any = "auto"
         for name, values in (("label", label), ("weight", weight), ("query_sizes", group), ("init_score", init_score)):
             if values is not None:
                 self._override(name, values)
+        self.set_feature_name(feature_name).set_categorical_feature(categorical_feature)
+
+    @property
+    def feature_name(self) -> Any:
+        """The features' names, or "auto" if the data has yet to give them."""
+        return self.get_feature_name() if self._store is not None else self._feature_names or "auto"
+
+    @feature_name.setter
+    def feature_name(self, feature_name: Any) -> None:
+        self.set_feature_name(feature_name)
+
+    @property
+    def categorical_feature(self) -> Any:
+        """As it was declared."""
+        return self._declared
+
+    @categorical_feature.setter
+    def categorical_feature(self, categorical_feature: Any) -> None:
         self.set_categorical_feature(categorical_feature)
+
+    @property
+    def used_indices(self) -> list[int] | None:
+        """The rows that a subset has of its parent's, ascending."""
+        return None
 
     def construct(self) -> Self:
         """Open the store, or bin the data, now instead of when training starts."""
@@ -89,9 +107,10 @@ class Dataset:
         group: ArrayLike | None = None,
         init_score: ArrayLike | None = None,
         params: Mapping[str, Any] | None = None,
+        position: None = None,
     ) -> "Dataset":
         """A validation set with this Dataset's bin edges."""
-        return Dataset(data, label, self, weight, group, init_score, params=params, free_raw_data=self.free_raw_data)
+        return Dataset(data, label, self, weight, group, init_score, None, None, params, self.free_raw_data, position)
 
     def subset(self, used_indices: ArrayLike | range | slice, params: Mapping[str, Any] | None = None) -> "Dataset":
         """Some of these rows, in their order here: row numbers, a boolean mask, a range or a slice. No bins are copied.
@@ -102,15 +121,105 @@ class Dataset:
 
         return Subset.of_indices(self, used_indices, params)
 
+    def save_binary(self, filename: Any) -> Self:
+        """Write these rows as a store, which `Dataset(filename)` opens, with their labels and so on as they are now.
+
+        A store that is there already stays, with a warning, unless this Dataset has the parameter `overwrite`.
+        """
+        saving.save(self, filename)
+        return self
+
+    def add_features_from(self, other: "Dataset") -> Self:
+        """Add the features of a Dataset with the same rows. The bins of both are copied to a temporary store."""
+        if (rows := _checked(other, "other").num_data()) != self.num_data():
+            raise InputError(f"add_features_from was given {rows:,} rows, but this Dataset has {self.num_data():,}")
+        names = saving.joined_names(self._constructed(), other._constructed())
+        self._move_into(*saving.copy_to_scratch([self, other], names))
+        self.data, self._feature_names, self._renamed_columns = None, names, []
+        by_feature = ("categorical_feature", "max_bin_by_feature")
+        self.params = {name: value for name, value in canonical_names(self.params).items() if name not in by_feature}
+        return self
+
     def num_data(self) -> int:
-        selection = self._selection()
-        return self._constructed().rows if selection is None else selection.count
+        return self._count_rows()
 
     def num_feature(self) -> int:
         return len(self._constructed().features)
 
+    def feature_num_bin(self, feature: int | str) -> int:
+        """The bins of a feature, by number or name. As in LightGBM, it is 0 for one that is constant."""
+        table = self._constructed().features
+        if feature not in (table.names if isinstance(feature, str) else range(len(table))):
+            raise InputError(f"{quote(str(feature))} is not among the {len(table):,} features")
+        number = table.names.index(feature) if isinstance(feature, str) else feature
+        is_filtered = self._own_params().feature_pre_filter and table.split_support[number] == 0
+        return 0 if is_filtered or table.num_bins[number] == 1 else int(table.num_bins[number])
+
     def get_feature_name(self) -> list[str]:
         return list(self._constructed().features.names)
+
+    def set_feature_name(self, feature_name: Iterable[str] | _Auto) -> Self:
+        """Name the features. Data that this Dataset has binned is copied; a store that it opened keeps its names."""
+        if (names := read_names(feature_name)) is None:
+            return self
+        if self._store is not None and names != self.get_feature_name():
+            if len(names) != self.num_feature():
+                raise InputError(f"feature_name has {len(names)} names, but the data has {self.num_feature()} features")
+            if self._scratch is None:
+                raise InputError(f"the store {self._store.path} keeps its feature names; bin it again to change them")
+            self._move_into(*saving.copy_to_scratch([self], Schema.named("feature_name", names).names or names))
+        self._feature_names, self._renamed_columns = names, column_names(self.data) or self._renamed_columns
+        return self
+
+    def set_categorical_feature(self, categorical_feature: Iterable[str | int] | _Auto) -> Self:
+        """Declare columns of numbers to be categories, by name or number. Columns of text always are."""
+        if categorical_feature is None or (isinstance(categorical_feature, str) and categorical_feature == "auto"):
+            return self
+        columns = categorical_feature if isinstance(categorical_feature, str) else list(categorical_feature)
+        declared = declared_columns(columns, self._feature_names, self.data)
+        self.params, self._declared = canonical_names(self.params) | {"categorical_feature": declared}, columns
+        return self
+
+    def get_data(self) -> Any:
+        """The `data` that was given."""
+        if self.data is None:
+            raise InputError("this Dataset has let go of its raw data; free_raw_data=False keeps it")
+        return self.data
+
+    def get_params(self) -> dict[str, Any]:
+        """Those of `params` that concern reading and binning."""
+        return data_parameters(self.params)
+
+    def get_ref_chain(self, ref_limit: int = 100) -> set["Dataset"]:
+        """This Dataset, its reference or parent, that one's, and so on."""
+        chain: set[Dataset] = set()
+        link: Dataset | None = self
+        while link is not None and link not in chain and len(chain) < ref_limit:
+            chain.add(link)
+            link = link.reference or (link.data if isinstance(link.data, Dataset) else None)
+        return chain
+
+    def set_reference(self, reference: "Dataset") -> Self:
+        """Take the bin edges of `reference`. Data that is binned already must have them, or be kept to bin again."""
+        if self.get_ref_chain().isdisjoint(_checked(reference, "reference").get_ref_chain()):
+            if self._store is not None:
+                self._open(Params.parse(), reference._constructed())
+            self.reference = reference
+        return self
+
+    def get_field(self, field_name: str) -> np.ndarray | None:
+        """The field "label", "weight", "init_score" or "group". The last has the queries' boundaries, from 0 on."""
+        if field_name == "position":
+            return None
+        name = field_column(field_name)
+        values = self.get_init_score() if name == "init_score" else self._whole_column(name)
+        return np.append(0, np.cumsum(values)) if name == "query_sizes" and values is not None else values
+
+    def set_field(self, field_name: str, data: Any) -> Self:
+        """As the field's own setter. "group" takes the queries' sizes."""
+        if field_name == "position":
+            return self.set_position(data)
+        return self._set_or_drop(field_column(field_name), data)
 
     def get_label(self) -> np.ndarray | None:
         """All the labels, in memory, or None if there are none."""
@@ -123,18 +232,15 @@ class Dataset:
     def get_init_score(self) -> np.ndarray | None:
         """The scores that training starts from: [rows], or [rows, classes]. None if there are none."""
         scores = self._whole_column("init_score")
-        return scores if scores is None or scores.shape[1] > 1 else scores[:, 0]
+        return scores if scores is None or scores.shape[1:] != (1,) else scores[:, 0]
 
     def get_group(self) -> np.ndarray | None:
         """The number of rows in each query, or None if there are no queries."""
-        if "query_sizes" in self._overrides:
-            return self._overrides["query_sizes"].copy()
-        return self._stored_query_sizes() if self._has_column("query_sizes") else None
+        return self._whole_column("query_sizes")
 
-    def set_label(self, label: ArrayLike) -> Self:
+    def set_label(self, label: ArrayLike | None) -> Self:
         """Use these labels from now on. The store is not changed."""
-        self._override("label", label)
-        return self
+        return self._set_or_drop("label", label)
 
     def set_weight(self, weight: ArrayLike | None) -> Self:
         """Use these weights from now on, or none at all. The store is not changed."""
@@ -148,59 +254,12 @@ class Dataset:
         """Use queries of these sizes from now on, or none at all."""
         return self._set_or_drop("query_sizes", group)
 
-    def set_categorical_feature(self, categorical_feature: Sequence[str | int] | Literal["auto"]) -> Self:
-        """Declare columns of numbers to be categories, by name or number. Columns of text always are."""
-        if not (isinstance(categorical_feature, str) and categorical_feature == "auto"):
-            declared = declared_columns(categorical_feature, self._feature_names, self.data)
-            self.params = canonical_names(self.params) | {"categorical_feature": declared}
+    def get_position(self) -> None:
+        """Always None: position bias is not modelled."""
+
+    def set_position(self, position: None) -> Self:
+        refuse_positions(position)
         return self
-
-    def _open(self, params: Params, reference: Store | None = None) -> Store:
-        """The store of these rows, checked against the run's parameters. `reference` is the training store."""
-        if reference is None and self.reference is not None:
-            reference = self.reference._open(params)
-        own = Params.parse(self._inherited_settings()).updated(params.settings)
-        training = reference
-        if reference is None and own.reference is not None:
-            reference = open_store(own.reference, own)
-        # A second thread's binning would remove the store that the first is training on.
-        with _OPENING_LOCKS.setdefault(self, threading.Lock()), progress.verbosity(own.verbosity):
-            store = self._open_or_bin(own, reference)
-            self._choice = ColumnChoice.of(store, own, training)
-        return store
-
-    def _open_to_predict(self, params: Params) -> Store:
-        """What the model was trained with, such as its label, matters only to data that has yet to be binned."""
-        reaching = {name: params.settings.get(name) for name in ("storage_options", "cache_dir", "cache_size")}
-        if self._store is None and names_a_store(self.data, Params.parse(self._inherited_settings()).updated(reaching)):
-            return self._open(Params.parse(reaching))
-        return self._store or self._open(params)
-
-    def _open_or_bin(self, params: Params, reference: Store | None) -> Store:
-        if self._store is not None or names_a_store(self.data, params):
-            store, is_own = self._store or open_store(self.data, params), self._scratch is not None
-            can_bin = is_own and self.data is not None
-            names = None if is_own else self._feature_names
-            conflict = store_conflict(store, params, reference, names, is_own=is_own, can_bin_again=can_bin)
-            if conflict is None:
-                if self._store is None:
-                    for name, values in self._overrides.items():
-                        check_array(name, values, store.rows)
-                self._store = store
-                return store
-            if not can_bin:
-                raise conflict
-        arrays = self._binned_arrays | self._overrides
-        with watching(params):
-            self._store, self._scratch = bin_on_the_way(self.data, params, reference, self._feature_names, arrays)
-        self._cache, self._overrides, self._binned_arrays = None, {}, arrays
-        if self.free_raw_data:
-            self.data, self._binned_arrays = None, {}
-        return self._store
-
-    def _selection(self) -> RowSelection | None:
-        """Which of the store's rows these are; None for all."""
-        return None
 
     def _restricted(self, text: str, params: Params) -> "Dataset":
         """The subset that `text`, the value of `rows` or `valid_rows` in `params`, names."""
@@ -208,78 +267,8 @@ class Dataset:
 
         return Subset.of_text(self, text, params)
 
-    def _has_column(self, name: str) -> bool:
-        if name in self._dropped:
-            return False
-        return name in self._overrides or name in self._constructed().columns or name in self._choice.kept
 
-    def _column_reader(self, name: str, rows: RowSelection | None = None) -> Callable[[int, int], np.ndarray]:
-        """Reads rows [start, stop) of the store, selected or not, as the column is now, whatever is set later.
-
-        A kept column is checked in `rows` alone, by default this Dataset's: the others need not have a label.
-        """
-        if name in self._overrides:
-            values = self._overrides[name]
-            if name == "init_score":
-                values = scores_by_row(values, self.num_data())
-            return lambda start, stop: values[start:stop]
-        store = self._constructed()
-        if name in self._choice.kept:
-            return self._choice.numbers(store, name).checked_reader(rows or RowRange(0, store.rows))
-        return functools.partial(store.read_column, name)
-
-    def _label_classes(self) -> list[str]:
-        """The texts that were read as the labels 0 and 1, if any were."""
-        if self._classes_of_array is not None:
-            return self._classes_of_array
-        return self._choice.label_classes(self._constructed())
-
-    def _label_index(self) -> int:
-        return self._choice.label_index
-
-    def _ignored_features(self) -> np.ndarray:
-        """The features that `ignore_column` leaves out, though the store has their bins."""
-        return self._choice.ignored
-
-    def _check_classes(self, training: list[str]) -> None:
-        if training and (own := self._label_classes()) not in ([], training):
-            raise InputError(
-                f"the labels of the validation data are {' and '.join(map(quote, own))}, "
-                f"but those of the training data are {' and '.join(map(quote, training))}"
-            )
-
-    def _constructed(self) -> Store:
-        return self._open(Params.parse()) if self._store is None else self._store
-
-    def _whole_column(self, name: str) -> np.ndarray | None:
-        if name in self._overrides and name != "init_score":
-            return self._overrides[name].copy()
-        return self._column_reader(name)(0, self.num_data()).copy() if self._has_column(name) else None
-
-    def _stored_query_sizes(self) -> np.ndarray | None:
-        return self._constructed().read_query_sizes()
-
-    def _inherited_settings(self) -> dict[str, Any]:
-        inherited = {} if self.reference is None else self.reference._inherited_settings()
-        return inherited | dict(Params.parse(self.params).settings)
-
-    def _override(self, name: str, values: Any) -> None:
-        classes: list[str] = []
-        if name == "label":
-            values, classes = read_text_label(values, self.reference._classes_of_array if self.reference else None)
-        column = read_array(name, values)
-        if self._store is not None:
-            check_array(name, column, self.num_data())
-        self._overrides[name] = column
-        if name == "label":
-            self._classes_of_array = classes
-        self._dropped.discard(name)
-
-    def _set_or_drop(self, name: str, values: Any) -> Self:
-        if values is None:
-            self._overrides.pop(name, None)
-            self._binned_arrays.pop(name, None)
-            self._dropped.add(name)
-        else:
-            self._override(name, values)
-        return self
+def _checked(other: Any, argument: str) -> Dataset:
+    if not isinstance(other, Dataset):
+        raise TypeError(f"{argument} must be a Dataset, not {type(other).__name__}")
+    return other

@@ -1,6 +1,6 @@
 """Checks the arrays and the lists of columns that a Dataset is given."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,34 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.rows.labels import choose_classes, encode_text_label, read_text_labels
 from oocgbm.ingest.rows.row_columns import checked_row_column
 from oocgbm.ingest.source import is_on_gpu, quote
-from oocgbm.ingest.sources.tables import as_vector
+from oocgbm.ingest.sources.tables import as_vector, is_stacked, stacked_batches
 
 _PLACE = "row {:,} (counting from 0)".format
+_FIELDS = {"label": "label", "weight": "weight", "init_score": "init_score", "group": "query_sizes"}
+
+
+def field_column(field_name: str) -> str:
+    if field_name not in _FIELDS:
+        raise InputError(f"a Dataset has no field {quote(str(field_name))}; it has {', '.join(_FIELDS)}")
+    return _FIELDS[field_name]
+
+
+def refuse_positions(position: Any) -> None:
+    if position is not None:
+        raise ParameterError("position is not supported, since lambdarank does not correct for position bias here")
+
+
+def read_names(feature_name: Iterable[str] | None) -> list[str] | None:
+    if isinstance(feature_name, str) and feature_name != "auto":
+        raise InputError(f"feature_name must be a list of names or 'auto', not {feature_name!r}")
+    return None if feature_name is None or isinstance(feature_name, str) else [str(name) for name in feature_name]
+
+
+def column_names(data: Any) -> list[str]:
+    """Those of a frame or an Arrow table."""
+    return [
+        str(name) for name in (data.column_names if hasattr(data, "column_names") else getattr(data, "columns", ()))
+    ]
 
 
 def read_text_label(values: Any, known: list[str] | None) -> tuple[Any, list[str]]:
@@ -66,10 +91,23 @@ def declared_columns(columns: Sequence[str | int], feature_names: list[str] | No
         for name in (column for column in columns if isinstance(column, str) and column not in feature_names):
             raise ParameterError(f"categorical_feature names {quote(name)}, which is not in feature_name")
         return [feature_names.index(column) if isinstance(column, str) else column for column in columns]
-    names = list(getattr(data, "column_names", getattr(data, "columns", ())))
+    names = column_names(data)
     if not all(isinstance(column, str) or column in range(len(names)) for column in columns):
         raise ParameterError(f"categorical_feature={list(columns)} must be all names or all numbers")
-    return "name:" + ",".join(column if isinstance(column, str) else str(names[column]) for column in columns)
+    return "name:" + ",".join(column if isinstance(column, str) else names[column] for column in columns)
+
+
+def take_rows(data: Any, rows: np.ndarray, count: int) -> Any:
+    """Of raw data that was binned into `count` rows."""
+    if is_stacked(data) or isinstance(data, list):
+        data = np.vstack(list(stacked_batches(data))) if is_stacked(data) else np.asarray(data)
+    if getattr(data, "shape", [None])[0] != count:
+        raise InputError("a subset has raw data only if its parent's is a table in memory, of which no row was skipped")
+    if hasattr(data, "iloc"):
+        return data.iloc[rows]
+    return (
+        data.take(rows) if hasattr(data, "column_names") else (data.tocsr() if hasattr(data, "tocsr") else data)[rows]
+    )
 
 
 def _on_host(name: str, values: Any) -> np.ndarray:

@@ -11,11 +11,26 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source
 from oocgbm.ingest.recorded import show_setting
 from oocgbm.ingest.roles.columns import expect_header
-from oocgbm.params import Params
+from oocgbm.ingest.sources.tables import is_stacked
+from oocgbm.params import Params, canonical_names
+from oocgbm.params.table import PARAMETERS, Role
 from oocgbm.resources import scratch_folder
 from oocgbm.store_cache import cache_key, open_cached
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
+
+_ROLES_OF_DATA = (Role.TEXT, Role.COLUMNS, Role.BINNING)
+# LightGBM counts these among a Dataset's too.
+_ALSO_OF_DATA = ("feature_pre_filter", "enable_bundle", "is_enable_sparse", "precise_float_parser", "two_round")
+
+
+def data_parameters(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that concern reading and binning, under the names that they have."""
+
+    def concerns_data(name: str) -> bool:
+        return name in _ALSO_OF_DATA or (name in PARAMETERS and PARAMETERS[name].role in _ROLES_OF_DATA)
+
+    return {key: value for key, value in params.items() if any(map(concerns_data, canonical_names({key: value})))}
 
 
 def store_conflict(
@@ -60,7 +75,7 @@ def bin_on_the_way(
     label = arrays.get("label")
     if label is not None and params.missing_label == "skip" and np.isnan(label).any():
         # Binning skips rows by the labels that it reads with them.
-        if not hasattr(data, "shape"):
+        if not (hasattr(data, "shape") or is_stacked(data)):
             raise ParameterError("missing_label=skip with an array of labels needs the data in memory too")
         data, label = (data, label), None
     chosen = [] if reference is None else _chosen_among_kept(reference, params)

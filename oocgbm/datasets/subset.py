@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from oocgbm import progress
 from oocgbm.dataset import Dataset
-from oocgbm.datasets.arguments import check_array
+from oocgbm.datasets.arguments import check_array, read_names, take_rows
 from oocgbm.datasets.kept_columns import equals, kept_equals
 from oocgbm.datasets.row_choice import Condition, choose_indices, parse_condition, parse_rows
 from oocgbm.errors import InputError
@@ -47,6 +47,26 @@ class Subset(Dataset):
             _warn_of_overlap(parent, rows, params)
         return (cls if is_validation else _RowsOfOneRun)(parent, lambda: rows)
 
+    @property
+    def used_indices(self) -> list[int]:
+        return list(self._places_in_parent().tolist())
+
+    def get_data(self) -> Any:
+        """These rows of the parent's raw data."""
+        return take_rows(self._parent.get_data(), self._places_in_parent(), self._parent.num_data())
+
+    def set_feature_name(self, feature_name: Any) -> Self:
+        if (names := read_names(feature_name)) is not None and names != self.get_feature_name():
+            raise InputError("a subset has the feature names of its parent: call set_feature_name on that")
+        return self
+
+    def set_reference(self, reference: Dataset) -> Self:
+        self._constructed()  # so that the parent's edges are checked now
+        return super().set_reference(reference)
+
+    def add_features_from(self, other: Dataset) -> Self:
+        raise InputError("a subset has the features of its parent: call add_features_from on that, or on a saved copy")
+
     def _open(self, params: Params, reference: Store | None = None) -> Store:
         self._parent._open(Params.parse(self.params).updated(params.settings), reference)
         self._selection()
@@ -83,16 +103,27 @@ class Subset(Dataset):
         return partial(self._selection().spread, super()._column_reader(name))
 
     def _whole_column(self, name: str) -> np.ndarray | None:
-        return self._selection().gather(self._column_reader(name)) if self._has_column(name) else None
+        self._selection()  # which checks the arrays that were set
+        return super()._whole_column(name)
 
-    def _stored_query_sizes(self) -> np.ndarray | None:
+    def _sources(self, name: str) -> list[Any]:
+        return [*super()._sources(name), *self._parent._sources(name)]
+
+    def _is_as_stored(self, name: str) -> bool:
+        return super()._is_as_stored(name) and self._parent._is_as_stored(name)
+
+    def _read_whole(self, name: str) -> np.ndarray:
+        return self._selection().gather(self._column_reader(name))
+
+    def _stored_query_sizes(self) -> np.ndarray:
         """What is left of the parent's queries."""
         sizes = self._parent.get_group()
         assert sizes is not None
-        queries = np.repeat(np.arange(len(sizes)), sizes)
-        parent_rows = rows_of(self._parent)
-        chosen = self._selection().gather(partial(parent_rows.spread, lambda start, stop: queries[start:stop]))
-        return np.unique(chosen, return_counts=True)[1]
+        queries = np.cumsum(sizes).searchsorted(self._places_in_parent(), "right")
+        return np.unique(queries, return_counts=True)[1]
+
+    def _places_in_parent(self) -> np.ndarray:
+        return self._selection().gather(partial(rows_of(self._parent).spread, np.arange))
 
     def _label_classes(self) -> list[str]:
         return self._parent._label_classes() if self._classes_of_array is None else self._classes_of_array
@@ -121,8 +152,7 @@ class _RowsOfOneRun(Subset):
 
 
 def rows_of(data: Dataset) -> RowSelection:
-    """A Dataset's rows in its store's numbers, also where they are all of them."""
-    return data._selection() or RowRange(0, data.num_data())
+    return data._rows_in_store()
 
 
 def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:

@@ -40,7 +40,7 @@ def test_classes_and_their_weights_come_from_the_store_in_pieces(store, monkeypa
     wanted = classifier(class_weight="balanced").fit(X, Y, WEIGHT, eval_X=X[:], eval_y=Y)
     monkeypatch.setattr("oocgbm.selection.PIECE_ROWS", 64)
     monkeypatch.setattr(oocgbm.Dataset, "_whole_column", None)
-    monkeypatch.setattr("oocgbm.dataset.bin_on_the_way", None)
+    monkeypatch.setattr("oocgbm.datasets.base.bin_on_the_way", None)
     model = classifier(class_weight="balanced").fit(store, sample_weight=WEIGHT, eval_X=str(store))
     assert model.classes_.tolist() == [-2, 7, 30]
     assert trees_of(model.booster_) == trees_of(wanted.booster_)

@@ -13,15 +13,22 @@ from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
 
 SUFFIXES = {"weight": ".weight", "group": ".query", "init_score": ".init"}
+_POSITIONS = ".position"
+ALL_SUFFIXES = (*SUFFIXES.values(), _POSITIONS)
 
 _CHUNK_BYTES = 1 << 20
 
 
 def find_side_files(paths: Sequence[Location]) -> list[Location]:
     paths = list(filter(_may_have_side_files, paths))
-    return [
-        side for path in paths for suffix in SUFFIXES.values() if (side := path.with_name(path.name + suffix)).is_file()
-    ]
+    return [side for path in paths for suffix in ALL_SUFFIXES if (side := path.with_name(path.name + suffix)).is_file()]
+
+
+def refuse_positions(paths: Sequence[Location]) -> None:
+    """LightGBM would read such a file, and train another ranker."""
+    for path in filter(_may_have_side_files, paths):
+        if (side := path.with_name(path.name + _POSITIONS)).is_file():
+            raise InputError(f"{side}: position bias is not supported; move the file away to train without it")
 
 
 def _may_have_side_files(path: Location) -> bool:

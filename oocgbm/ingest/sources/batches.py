@@ -6,7 +6,15 @@ from typing import Any
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import Part, Schema, Source
-from oocgbm.ingest.sources.tables import as_part, as_vector, first_batch_schema, is_instance, split_batch
+from oocgbm.ingest.sources.tables import (
+    as_part,
+    as_vector,
+    first_batch_schema,
+    is_instance,
+    is_stacked,
+    split_batch,
+    stacked_batches,
+)
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.part import TypedPart
 
@@ -62,6 +70,8 @@ def is_dask(table: Any) -> bool:
 
 
 def is_lazy(table: Any) -> bool:
+    if is_stacked(table):
+        return True
     return is_instance(table, "polars", "LazyFrame") or is_instance(table, "pyarrow.dataset", "Dataset", "Scanner")
 
 
@@ -81,6 +91,8 @@ def _in_memory(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 def _run_lazy(table: Any) -> Iterable[Any]:
+    if is_stacked(table):
+        return stacked_batches(table)
     is_polars = is_instance(table, "polars", "LazyFrame")
     if not is_polars and not is_instance(table, "pyarrow.dataset", "Dataset"):
         return table.to_batches() if hasattr(table, "to_batches") else table

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.rows.side_files import ALL_SUFFIXES
 from oocgbm.ingest.source import reading_file
 from oocgbm.ingest.sources.partitions import is_partition, keys_of
 from oocgbm_storage import is_store
 from oocgbm_storage.locations import Location, full_name, to_location
 from oocgbm_storage.remote.path import RemotePath
 
-_SIDE_FILE_SUFFIXES = (".weight", ".query", ".init")
 _ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -114,11 +114,11 @@ def _is_zarr(path: Location) -> bool:
 def _is_auxiliary(name: str) -> bool:
     """Hidden files, Spark's `_SUCCESS`, `_metadata` and `_temporary`, and LightGBM's side files."""
     is_hidden = name.startswith(".") and name != ".."
-    return is_hidden or ((name.startswith("_") or name.endswith(_SIDE_FILE_SUFFIXES)) and not _is_key(name))
+    return is_hidden or ((name.startswith("_") or name.endswith(ALL_SUFFIXES)) and not _is_key(name))
 
 
 def _is_key(name: str) -> bool:
-    return is_partition(name) and not name.endswith(_SIDE_FILE_SUFFIXES)
+    return is_partition(name) and not name.endswith(ALL_SUFFIXES)
 
 
 def _natural_order(path: Location) -> tuple[list[str | int], str]:

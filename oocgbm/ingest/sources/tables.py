@@ -1,7 +1,7 @@
 """Tables in memory as parts, and the labels and weights that come beside them."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ from oocgbm.ingest.source import ColumnKind, ReadLimits, Schema, is_on_gpu
 from oocgbm.ingest.typed.arrow_table import ArrowTable
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.matrix import NUMERIC_KINDS, Matrix
-from oocgbm.ingest.typed.part import Table, TypedPart
+from oocgbm.ingest.typed.part import Table, TypedPart, runs_of_rows
 from oocgbm.ingest.typed.records import Records
 from oocgbm.ingest.typed.zarr_array import ZarrArray
 
 TEXT_KINDS = "OUST"
+_USUAL_BATCH_ROWS = 4096
 _LOOKING_LIMITS = ReadLimits(16 << 20, threads=1)
 
 
@@ -81,8 +82,34 @@ def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool
     return vector
 
 
+def is_stacked(data: Any) -> bool:
+    """Whether it is one of LightGBM's `Sequence`s, or a list of those or of matrices whose rows follow each other."""
+    if not isinstance(data, list):
+        return _is_row_sequence(data)
+    return bool(data) and all(_is_row_sequence(each) or getattr(each, "ndim", None) == 2 for each in data)
+
+
+def stacked_batches(data: Any) -> Iterator[Any]:
+    for table in data if isinstance(data, list) else [data]:
+        if not _is_row_sequence(table):
+            yield table
+            continue
+        rows, step = len(table), table.batch_size or _USUAL_BATCH_ROWS
+        for start, stop in runs_of_rows(0, rows, step):
+            if len(batch := table[start:stop]) != stop - start:
+                raise InputError(f"{type(table).__name__}[{start}:{stop}] gave {len(batch):,} rows")
+            yield np.asarray(batch) if isinstance(batch, list) else batch
+
+
+def _is_row_sequence(value: Any) -> bool:
+    """By its class's methods, so that LightGBM's own base class serves as well as ours."""
+    return all(hasattr(type(value), name) for name in ("batch_size", "__len__", "__getitem__"))
+
+
 def _is_table(value: Any) -> bool:
     """Not a row of a tuple of rows."""
+    if is_stacked(value):
+        return True
     if isinstance(value, np.ndarray):
         return value.ndim == 2 or value.dtype.names is not None
     return not isinstance(value, Sequence | np.generic | int | float) and getattr(value, "ndim", 2) == 2

@@ -12,6 +12,7 @@ _UNSUPPORTED_STARTS = {
     (b"\xfd7zXZ",): "is compressed with xz; unpack it, or use gzip, bz2 or zstd",
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a spreadsheet, a zip archive or .npz; save the table as CSV or .npy",
     (b"\x89HDF",): "is an HDF5 file; save the table as Parquet or zarr, or pass a function that reads it in batches",
+    (b"______LightGBM_B",): "is a binary Dataset of LightGBM; give the raw data, or delete it and save it with oocgbm",
     (b"Obj\x01",): "is an Avro file; save the table as Parquet",
     (b"SQLite format 3\0",): "is an SQLite database; save the table as CSV or Parquet",
     (b"FEA1\0\0\0\0",): "is in the first version of Feather; save it again in the second, or as Parquet",

@@ -1,0 +1,118 @@
+"""Writes Datasets as a new store, without binning them again."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from oocgbm.datasets.base import DatasetBase
+from oocgbm.errors import InputError
+from oocgbm.ingest.recorded import recorded_binning, to_record
+from oocgbm.ingest.roles.column_names import has_own_names
+from oocgbm.ingest.source import default_name, quote
+from oocgbm.locations import locate
+from oocgbm.params import Params
+from oocgbm.progress import log, task
+from oocgbm.resources import scratch_folder
+from oocgbm_storage import FeatureTable, Store, StoreWriter, is_store
+from oocgbm_storage.copying import copy_bins
+from oocgbm_storage.locations import Location
+from oocgbm_storage.manifest import MANIFEST_NAME
+from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
+
+# The keys of a store's `binning` that say where each row column came from.
+_ORIGINS = {
+    "label": ("label_column", "label_name"),
+    "weight": ("weight_column",),
+    "init_score": ("init_score_column",),
+    "query_sizes": ("group_column",),
+}
+
+
+def save(data: DatasetBase, path: Any) -> None:
+    store, params = data._constructed(), data._own_params()
+    path = locate(path, params)
+    if is_store(path) and (path / MANIFEST_NAME).is_file() and not params.overwrite:
+        # As in LightGBM, so that a script can be run again.
+        log.warning("Nothing is saved, since %s holds a store; the Dataset's parameter overwrite replaces it", path)
+        return
+    if len(data._ignored_features()):
+        log.warning("%s gets the features in ignore_column too; name them again to train without them", path)
+    _write([data], store.features.names, path, params)
+
+
+def copy_to_scratch(parts: Sequence[DatasetBase], names: Sequence[str]) -> tuple[Store, Lease]:
+    """The features of `parts` side by side under `names`, with the row columns of the first."""
+    params = parts[0]._own_params()
+    lease = lease_scratch_store(scratch_folder(params))
+    try:
+        return _write(parts, names, lease.path, params), lease
+    except BaseException:
+        lease.end()
+        raise
+
+
+def joined_names(store: Store, other: Store) -> list[str]:
+    own, new = store.features.names, other.features.names
+    if not has_own_names(new):
+        new = [default_name(len(own) + feature) for feature in range(len(new))]
+    for name in sorted({*own, *store.kept_names}.intersection(new))[:1]:
+        raise InputError(f"both Datasets have a column {quote(name)}; rename one with set_feature_name")
+    return [*own, *new]
+
+
+def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, params: Params) -> Store:
+    stores, rows = [part._constructed() for part in parts], parts[0]._count_rows()
+    features = dataclasses.replace(FeatureTable.join([store.features for store in stores]), names=list(names))
+    with (
+        StoreWriter(
+            path,
+            features,
+            rows,
+            chunk_rows=params.chunk_rows,
+            chunk_features=params.chunk_features,
+            binning=_describe(parts),
+            overwrite=params.overwrite,
+        ) as writer,
+        task("Copying", rows * len(parts), "rows") as bar,
+    ):
+        _copy_row_columns(parts[0], writer)
+        first_group = 0
+        for part, store in zip(parts, stores, strict=True):
+            copy_bins(store, part._rows_in_store().mask, writer, first_group, bar.advance)
+            first_group += len(store.features.group_widths)
+        return writer.commit()
+
+
+def _copy_row_columns(data: DatasetBase, writer: StoreWriter) -> None:
+    store, rows, written = data._constructed(), data._rows_in_store(), 0
+    readers = {name: data._column_reader(name) for name in ("label", "weight", "init_score") if data._has_column(name)}
+    for start, stop in rows.pieces():
+        if (mask := rows.mask(start, stop)).any():
+            for name, read in readers.items():
+                writer.write_column(name, written, read(start, stop)[mask])
+            for name in store.kept_names:
+                for chunk in store.read_kept(name, start, stop).filter(mask).chunks:
+                    writer.write_kept(name, chunk)
+            written += int(mask.sum())
+    if (sizes := data._whole_column("query_sizes")) is not None:
+        writer.write_column("query_sizes", 0, sizes)
+
+
+def _describe(parts: Sequence[DatasetBase]) -> dict[str, Any]:
+    """The first store's record, less what no longer holds."""
+    data, stores = parts[0], [part._constructed() for part in parts]
+    stale = [key for name, keys in _ORIGINS.items() if not data._is_as_stored(name) for key in keys]
+    binning = {key: value for key, value in stores[0].binning.items() if key not in (*stale, "label_classes")}
+    if classes := data._label_classes() if data._has_column("label") else None:
+        binning["label_classes"] = classes
+    if len(parts) > 1:
+        binning.pop("categorical_feature", None)
+        settings = [recorded_binning(store) for store in stores]
+        max_bins = tuple(
+            bins
+            for store, each in zip(stores, settings, strict=True)
+            for bins in each["max_bin_by_feature"] or [each["max_bin"]] * len(store.features)
+        )
+        if settings[0]["max_bin_by_feature"] or set(max_bins) != {settings[0]["max_bin"]}:
+            binning |= to_record(settings[0] | {"max_bin_by_feature": max_bins})
+    return binning
