@@ -1,4 +1,4 @@
-"""The compiled loops of the AUC. A key is an int64 that orders as its score does, with NaN above everything."""
+"""The compiled loops of `auc_passes`. A key is an int64 that orders as its score does, with NaN above everything."""
 
 import numpy as np
 
@@ -7,6 +7,10 @@ from oocgbm_kernels.cpu.threads import compiled
 # What is counted for each bucket and class.
 ROWS, WEIGHT, LOWEST, HIGHEST = range(4)
 STRIPE_ROWS = 1 << 14
+# What a positive row is marked by: twice the weight of the negatives above it, and once that of those tied with it;
+# the weight of those above it or tied; or the precision among all rows above it or tied, times FULL_PRECISION.
+TWICE_LOST, NOT_WON, PRECISION = range(3)
+FULL_PRECISION = 2**62
 
 _LARGEST_KEY = 2**63 - 1
 _LOW_HALF = np.uint64(2**32 - 1)
@@ -17,6 +21,8 @@ Rule = tuple[int, int, int, int, float, float]
 # A lane's share of a block: the scores, labels and weights (empty if every row weighs 1); each class's weight scale;
 # where the lane's first stripe starts, which may be before the block does; and the distance to its next.
 Share = tuple[np.ndarray, np.ndarray, np.ndarray, tuple[float, float], int, int]
+# One of the marks, and the worth of a unit of the negatives' weight in units of the positives'.
+Marking = tuple[int, float]
 
 
 def empty_table(buckets: int) -> np.ndarray:
@@ -72,25 +78,38 @@ def gather_rows(share: Share, rule: Rule, cursors: np.ndarray, keys_out: np.ndar
 
 
 @compiled
-def area_within_buckets(
-    keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, first: int, stop: int
+def sum_marks(
+    keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, upwards: np.ndarray, marking: Marking
 ) -> tuple[np.uint64, np.uint64]:
-    """Twice the area, as the high and low words of 128 bits. `bounds` [2 classes, buckets + 1] cuts the sorted keys."""
+    """The sum of each positive's weight times its mark, as the high and low words of 128 bits.
+
+    `bounds` [2 classes, buckets + 1] cuts the sorted keys. `upwards` [2 classes, buckets] is the weight of a bucket
+    together with all that lies above it.
+    """
+    kind, negative_unit = marking
     high = low = np.uint64(0)
-    for bucket in range(first, stop):
+    for bucket in range(upwards.shape[1]):
         below = through = bounds[0, bucket]
         negatives_end = bounds[0, bucket + 1]
-        # A negative counts once on being reached, and once more on being passed.
-        beaten_twice = 0
+        above = not_below = upwards[0, bucket]
+        positives_ahead = positives_not_below = upwards[1, bucket]
         for positive in range(bounds[1, bucket], bounds[1, bucket + 1]):
             while through < negatives_end and keys[through] <= keys[positive]:
-                beaten_twice += weights[through] if len(weights) else 1
+                above -= weights[through] if len(weights) else 1
                 through += 1
             while below < through and keys[below] < keys[positive]:
-                beaten_twice += weights[below] if len(weights) else 1
+                not_below -= weights[below] if len(weights) else 1
                 below += 1
             weight = weights[positive] if len(weights) else 1
-            product_high, product_low = _multiply(np.uint64(weight), np.uint64(beaten_twice))
+            mark = not_below + above if kind == TWICE_LOST else not_below
+            if kind == PRECISION:
+                if positive > bounds[1, bucket] and keys[positive - 1] < keys[positive]:
+                    positives_not_below = positives_ahead
+                positives_ahead -= weight
+                if weight:
+                    precision = positives_not_below / (positives_not_below + not_below * negative_unit)
+                    mark = int(precision * FULL_PRECISION)
+            product_high, product_low = _multiply(np.uint64(weight), np.uint64(mark))
             low += product_low
             high += product_high + np.uint64(low < product_low)
     return high, low

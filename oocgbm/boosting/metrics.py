@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oocgbm.boosting.auc import area_under_curve
+from oocgbm.boosting.auc import area_under_curve, average_precision
+from oocgbm.boosting.auc_mu import auc_mu
 from oocgbm.boosting.metric_checks import check_labels, check_metric_labels, check_metrics
 from oocgbm.boosting.row_losses import ROW_LOSSES, RowLoss
 from oocgbm.boosting.row_sums import Blocks, sum_over_rows
@@ -40,15 +41,20 @@ def evaluate_metrics(
     The other members of `team` have the other rows.
     """
     check_metrics(params)
-    sums = _Sums(params, blocks, memory, threads, team)
+    summed = _Sums(params, blocks, memory, threads, team).values()
+    of_order: dict[str, Callable[..., float]] = {
+        "auc": area_under_curve,
+        "average_precision": average_precision,
+        "auc_mu": functools.partial(auc_mu, params),
+    }
     results: list[Result] = []
     for metric in params.metric:
-        if metric in ROW_LOSSES:
+        if metric in summed:
             is_top_k = metric == "multi_error" and params.multi_error_top_k > 1
             name = f"{metric}@{params.multi_error_top_k}" if is_top_k else metric
-            results.append((name, sums.value(metric), metric == "r2"))
-        elif metric == "auc":
-            results.append((metric, area_under_curve(blocks, memory=memory, threads=threads, team=team), True))
+            results.append((name, summed[metric], metric == "r2"))
+        elif metric in of_order:
+            results.append((metric, of_order[metric](blocks, memory=memory, threads=threads, team=team), True))
         elif ranked is None:
             raise ParameterError(f"metric={metric} needs data with queries")
         else:
@@ -56,7 +62,7 @@ def evaluate_metrics(
     return results
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class _Sums:
     """The metrics that are sums over rows. They share one pass, and r2 takes a second."""
 
@@ -66,8 +72,17 @@ class _Sums:
     threads: int
     team: Team
 
-    def value(self, metric: str) -> float:
-        weight, totals = self._first_pass
+    def values(self) -> dict[str, float]:
+        metrics = [metric for metric in self.params.metric if metric in ROW_LOSSES]
+        if not metrics:
+            return {}
+        losses = [*dict.fromkeys(ROW_LOSSES[metric] for metric in metrics), *([_label] if "r2" in metrics else [])]
+        transform = OutputTransform.parse(f"{self.params.objective} sigmoid:{self.params.sigmoid!r}")
+        weight, *sums = self._add_up(losses, transform.apply)
+        totals = dict(zip(losses, sums, strict=True))
+        return {metric: self._value(metric, totals, weight) for metric in metrics}
+
+    def _value(self, metric: str, totals: dict[RowLoss, float], weight: float) -> float:
         total = totals[ROW_LOSSES[metric]]
         if metric == "gamma_deviance":  # LightGBM reports the sum
             return total
@@ -76,15 +91,6 @@ class _Sums:
         if metric == "r2":
             return self._explained_share(total, totals[_label] / weight, weight)
         return math.sqrt(total / weight) if metric == "rmse" else total / weight
-
-    @functools.cached_property
-    def _first_pass(self) -> tuple[float, dict[RowLoss, float]]:
-        losses = list(dict.fromkeys(ROW_LOSSES[metric] for metric in self.params.metric if metric in ROW_LOSSES))
-        if "r2" in self.params.metric:
-            losses.append(_label)
-        objective = f"{self.params.objective} sigmoid:{self.params.sigmoid!r}"
-        weight, *totals = self._add_up(losses, OutputTransform.parse(objective).apply)
-        return weight, dict(zip(losses, totals, strict=True))
 
     def _explained_share(self, squared_errors: float, mean_label: float, weight: float) -> float:
         _, spread = self._add_up([lambda _, labels, params: np.square(labels - mean_label)], lambda scores: scores)

@@ -1,5 +1,8 @@
+import copy
 import math
+import queue
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import lightgbm
@@ -8,15 +11,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oocgbm.boosting.metrics import check_metrics, evaluate_metrics
+from oocgbm.boosting.metrics import check_metric_labels, check_metrics, evaluate_metrics
+from oocgbm.boosting.targets import Targets
+from oocgbm.boosting.team import ALONE, Team
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
+from oocgbm.selection import RowRange
 
 AUC = {"objective": "binary", "metric": "auc"}
-OF_ANY_LABELS = "l2,rmse,l1,r2,huber,fair,quantile,mape,poisson,tweedie,auc,binary_logloss,binary_error"
+AREAS = {"objective": "binary", "metric": "auc,average_precision"}
+OF_TWO_CLASSES = "auc,average_precision,binary_logloss,binary_error"
+OF_ANY_LABELS = f"l2,rmse,l1,r2,huber,fair,quantile,mape,poisson,tweedie,{OF_TWO_CLASSES}"
 OF_PROBABILITIES = f"{OF_ANY_LABELS},cross_entropy,kullback_leibler"
 OF_POSITIVE_LABELS = "gamma,gamma_deviance,poisson,tweedie,mape,r2"
-OF_CLASSES = {"num_class": 4, "metric": "multi_logloss,multi_error"}
+OF_CLASSES = {"num_class": 4, "metric": "multi_logloss,auc_mu,multi_error"}
+COSTS = [9, 1, 2, 0.25, 1, 0, 5, 1, 0.75, 2, 0, -1, 4, 1, 3, 0]
 SHAPES = {"alpha": 0.3, "fair_c": 2.5, "tweedie_variance_power": 1.2, "sigmoid": 0.7}
 # The parameters, and the kind of labels.
 PROBLEMS = {
@@ -32,7 +41,7 @@ PROBLEMS = {
     "lambdarank": ({"objective": "lambdarank", "metric": OF_PROBABILITIES, **SHAPES}, "binary"),
     "cross_entropy": ({"objective": "cross_entropy", "metric": OF_PROBABILITIES, **SHAPES}, "probability"),
     "multiclass": ({"objective": "multiclass", **OF_CLASSES}, "class"),
-    "multiclassova": ({"objective": "multiclassova", **OF_CLASSES, **SHAPES}, "class"),
+    "multiclassova": ({"objective": "multiclassova", **OF_CLASSES, **SHAPES, "auc_mu_weights": COSTS}, "class"),
     "custom classes": ({"objective": "custom", **OF_CLASSES, "multi_error_top_k": 2}, "class"),
 }
 LABELS = {
@@ -63,8 +72,18 @@ class Rows:
             start, number = stop, number + 1
 
 
-def evaluate(params, rows, memory=1 << 28, threads=1):
-    return evaluate_metrics(Params.parse(params), rows, memory=memory, threads=threads)
+class ThreadTeam(Team):
+    def __init__(self, rank, mail):
+        self.rank, self.size, self.mail = rank, len(mail), mail
+
+    def exchange(self, parts):
+        for peer, part in enumerate(parts):
+            self.mail[peer][self.rank].put(copy.deepcopy(part))
+        return [box.get(timeout=60) for box in self.mail[self.rank]]
+
+
+def evaluate(params, rows, memory=1 << 28, threads=1, team=ALONE):
+    return evaluate_metrics(Params.parse(params), rows, memory=memory, threads=threads, team=team)
 
 
 def make_problem(name, rows, weighted):
@@ -76,7 +95,8 @@ def make_problem(name, rows, weighted):
     labels = LABELS[kind](scores + random.normal(size=scores.shape))
     if kind != "positive":  # where such rows would drown the others
         scores[:, :20] = random.choice([-300.0, 300.0], (classes, 20))
-    weights = random.lognormal(0, 3, rows) * (random.random(rows) < 0.9)
+    # LightGBM's average_precision is NaN if the top rows weigh nothing.
+    weights = random.lognormal(0, 3, rows) * ((random.random(rows) < 0.9) | (scores[0] == scores[0].max()))
     return scores, labels.astype(np.float32), weights.astype(np.float32).astype(float) if weighted else None
 
 
@@ -105,6 +125,8 @@ def test_equals_lightgbm(name, weighted):
 @pytest.mark.parametrize(
     ("metric", "scores", "labels"),
     [
+        ("auc,average_precision", [1, 2], [0, 0]),
+        ("auc,average_precision", [1, 2], [1, 1]),
         ("r2", [1, 1], [1, 1]),
         ("r2", [1, 2], [1, 1]),
         ("r2", [1e6, 1e6 + 1, 1e6 + 3], [1e6, 1e6 + 2, 1e6 + 3]),
@@ -114,6 +136,20 @@ def test_equals_lightgbm(name, weighted):
 )
 def test_corners_equal_lightgbm(metric, scores, labels):
     assert evaluate({"metric": metric}, Rows(scores, labels)) == lightgbm_results({"metric": metric}, scores, labels)
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2, 3, 0, 1], [0, 1, 2, 2, 0, 1]], ids=["all classes", "one absent"])
+@pytest.mark.parametrize("score", [0.0, 0.1, 3.0, 5.0, 1e9])
+def test_auc_mu_has_lightgbms_ties_at_every_size(score, labels):
+    params, scores = PROBLEMS["multiclass"][0], np.zeros((4, 6))
+    scores[0] = score + math.ulp(score) * np.array([0, 1, 0, 1, 1, 1])
+    assert evaluate(params, Rows(scores, labels)) == lightgbm_results(params, scores, labels)
+
+
+def test_auc_mu_ties_distances_that_differ_by_rounding():
+    random = np.random.default_rng(4)
+    params, scores, labels = PROBLEMS["multiclass"][0], random.integers(8, size=(4, 300)) / 10, np.arange(300) % 4
+    assert evaluate(params, Rows(scores, labels)) == lightgbm_results(params, scores, labels)
 
 
 def test_r2_knows_equal_labels_whose_mean_rounds():
@@ -138,12 +174,38 @@ def test_results_of_queries_take_their_place():
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", ["gamma", "cross_entropy", "multiclass"])
 def test_blocks_memory_threads_and_order_change_no_bit(name, weighted):
-    params, columns = PROBLEMS[name][0], make_problem(name, 120_000, weighted)
+    params = PROBLEMS[name][0]
+    columns = make_problem(name, 120_000 // params.get("num_class", 1), weighted)
     expected = evaluate(params, Rows(*columns))
     assert evaluate(params, Rows(*columns), threads=3) == expected
     assert evaluate(params, Rows(*columns, (1, 0, 70_001, 16_384, 5)), 1 << 23, threads=5) == expected
     backwards = [None if column is None else column[..., ::-1] for column in columns]
-    assert evaluate(params, Rows(*backwards, (50_000, 777)), 200_000, threads=2) == expected
+    assert evaluate(params, Rows(*backwards, (50_000, 777)), 500_000, threads=2) == expected
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("name", ["binary", "multiclassova"])
+def test_a_team_changes_no_bit(name, weighted):
+    params, columns = PROBLEMS[name][0], make_problem(name, 2000, weighted)
+    shares, memories = (slice(0, 0), slice(0, 1700), slice(1700, None)), (1 << 24, 60_000, 100_000)
+    mail = [[queue.SimpleQueue() for _ in shares] for _ in shares]
+
+    def member(rank):
+        rows = Rows(*(None if column is None else column[..., shares[rank]] for column in columns))
+        return evaluate(params, rows, memories[rank], team=ThreadTeam(rank, mail))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(member, range(3))) == [evaluate(params, Rows(*columns))] * 3
+
+
+def precision_by_rows(scores, labels, weights):
+    rows = list(zip(scores, labels, map(Fraction, weights), strict=True))
+    total = positives = 0
+    for score, _, weight in (row for row in rows if row[1] and row[2]):
+        chosen = [row for row in rows if row[0] >= score]
+        total += weight * sum(row[2] for row in chosen if row[1]) / sum(row[2] for row in chosen)
+        positives += weight
+    return float(total / positives) if positives else 1.0
 
 
 def auc_by_pairs(scores, labels, weights):
@@ -164,12 +226,35 @@ def auc_by_pairs(scores, labels, weights):
     st.sampled_from([0, 1 << 24]),
     st.integers(0, 1000),
 )
-def test_auc_counts_every_pair_exactly(distinct_scores, rows, weight_unit, memory, seed):
+def test_auc_and_average_precision_count_every_pair(distinct_scores, rows, weight_unit, memory, seed):
     random = np.random.default_rng(seed)
     scores, labels = random.choice(distinct_scores, rows), random.integers(2, size=rows)
     weights = None if weight_unit is None else random.integers(0, 2**40, rows) * weight_unit
-    [(_, value, _)] = evaluate(AUC, Rows(scores, labels, weights, (1, 64)), memory)
-    assert value == auc_by_pairs(scores.tolist(), labels.tolist(), [1] * rows if weights is None else weights.tolist())
+    (_, auc, _), (_, precision, _) = evaluate(AREAS, Rows(scores, labels, weights, (1, 64)), memory)
+    columns = scores.tolist(), labels.tolist(), [1] * rows if weights is None else weights.tolist()
+    assert auc == auc_by_pairs(*columns)
+    assert precision == pytest.approx(precision_by_rows(*columns), rel=1e-14)
+
+
+def evaluate_with_peak(params, rows, memory):
+    tracemalloc.start()
+    try:
+        return evaluate(params, rows, memory, threads=2), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "roomy_passes"), [("binary", "average_precision", 3), ("multiclass", "auc_mu", 2)]
+)
+def test_other_areas_are_bounded_too(name, metric, roomy_passes):
+    params, columns = PROBLEMS[name][0] | {"metric": metric}, make_problem(name, 60_000, weighted=True)
+    roomy = Rows(*columns)
+    expected = evaluate(params, roomy)
+    assert roomy.passes == roomy_passes
+    results, peak = evaluate_with_peak(params, Rows(*columns, (2000,)), 1_000_000)
+    assert results == expected
+    assert peak < 1_250_000
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -182,12 +267,9 @@ def test_memory_is_bounded_and_passes_are_few(weighted):
     roomy, tight = Rows(scores, labels, weights), Rows(scores, labels, weights, (10_000,))
     expected = evaluate(params, roomy)
     assert roomy.passes == 3 + weighted
-    tracemalloc.start()
-    try:
-        assert evaluate(params, tight, 2_000_000, threads=2) == expected
-        assert tracemalloc.get_traced_memory()[1] < 2_500_000
-    finally:
-        tracemalloc.stop()
+    results, peak = evaluate_with_peak(params, tight, 2_000_000)
+    assert results == expected
+    assert peak < 2_500_000
     assert tight.passes <= (40 if weighted else 15)
 
 
@@ -214,17 +296,53 @@ def test_no_metric_reads_nothing_and_no_weight_has_no_mean():
     assert math.isnan(evaluate({"metric": "l2"}, rows)[0][1])
 
 
-def test_bad_rows_are_named():
-    with pytest.raises(InputError, match=r"label of row 2 .* is 7"):
-        evaluate(PROBLEMS["multiclass"][0], Rows(np.zeros((4, 3)), [0, 3, 7], block_rows=(2,)))
+@pytest.mark.parametrize(
+    ("metric", "label"),
+    [
+        ("multi_logloss", 7),
+        ("multi_error", -1),
+        ("auc_mu", 1.5),
+        ("gamma", 0),
+        ("gamma_deviance", -2),
+        ("cross_entropy", 1.5),
+        ("kullback_leibler", -0.5),
+    ],
+)
+def test_a_bad_label_is_named(metric, label):
+    classes, labels = 4 if metric in OF_CLASSES["metric"] else 1, np.array([1.0, 1.0, label])
+    params = Params.parse({"objective": "custom", "num_class": classes, "metric": metric})
+    message = rf"the label of row 2 \(counting from 0\) is {label}; metric={metric} needs"
+    with pytest.raises(InputError, match=message):
+        evaluate(params, Rows(np.zeros((classes, 3)), labels, block_rows=(2,)))
+    targets = Targets("valid", np.array([0, 1, 3]), lambda start, stop: labels[start:stop], None)
+    check_metric_labels(params, targets, RowRange(0, 2))
+    with pytest.raises(InputError, match=f"valid: {message}"):
+        check_metric_labels(params, targets, RowRange(2, 3))
+
+
+def test_a_bad_weight_is_named():
     with pytest.raises(InputError, match="weight -1 in row 1"):
         evaluate(AUC, Rows([0, 1], [0, 1], np.array([1.0, -1.0])))
 
 
+@pytest.mark.parametrize("metric", ["l2", "auc", "average_precision", "ndcg", "multi_error", "auc_mu"])
 @pytest.mark.parametrize(
-    "params",
-    [{"objective": "binary", "metric": "multi_error"}, {"objective": "multiclass", "num_class": 3, "metric": "auc"}],
+    ("objective", "classes"), [("binary", 1), ("custom", 1), ("custom", 2), ("multiclass", 2), ("multiclassova", 2)]
 )
-def test_a_metric_must_suit_the_objective(params):
-    with pytest.raises(ParameterError, match=f"metric={params['metric']} needs"):
+def test_a_metric_suits_the_objectives_that_it_does_in_lightgbm(objective, classes, metric):
+    params = {"objective": objective, "num_class": classes, "metric": metric}
+    try:
+        lightgbm_results(params, np.zeros((classes, 2)), [0, 1])
+    except lightgbm.basic.LightGBMError:
+        with pytest.raises(ParameterError, match=f"metric={metric} needs"):
+            check_metrics(Params.parse(params))
+    else:
         check_metrics(Params.parse(params))
+
+
+@pytest.mark.parametrize(
+    ("costs", "message"), [([0, 1, 1], "has 3 numbers, and num_class=2 needs 4"), ([0, 1, 0, 0], "row 1, column 0")]
+)
+def test_auc_mu_weights_are_checked(costs, message):
+    with pytest.raises(ParameterError, match=message):
+        check_metrics(Params.parse({"objective": "multiclass", "num_class": 2, "auc_mu_weights": costs}))
