@@ -5,7 +5,7 @@ from oocgbm.cli.paths import check_paths
 from oocgbm.cli.tables import format_table, one_line
 from oocgbm.files import atomic_output
 from oocgbm.inspection import findings
-from oocgbm.inspection.findings import format_duration, format_value
+from oocgbm.inspection.findings import format_duration, format_share, format_value
 from oocgbm.inspection.page import render_page
 from oocgbm.inspection.report_file import Report, find_report, model_digest, read_report
 from oocgbm.locations import locate
@@ -16,8 +16,8 @@ from oocgbm_storage.locations import Location
 
 _FEATURES_SHOWN, _NAME_WIDTH, _FACT_WIDTH = 15, 40, 100
 _HOW_TO_GET_ONE = (
-    "`oocgbm train` keeps one beside the model; in Python, train with the parameter report=FILE, "
-    "and give `oocgbm inspect` the same."
+    "The train command keeps one beside the model. From Python, train with the parameter report=FILE, "
+    "and inspect with the same."
 )
 
 
@@ -33,7 +33,8 @@ def run(arguments: Arguments) -> None:
         with atomic_output(locate(output, params)) as temporary:
             temporary.write_text(page, encoding="utf-8")
     tables = _tables(str(model_path), model, report)
-    print("\n\n".join([*(format_table(rows) for rows in tables if len(rows) > 1), *filter(None, [one_line(notice)])]))
+    paragraphs = [format_table(rows) for rows in tables if len(rows) > 1]
+    print("\n\n".join([*paragraphs, *filter(None, [one_line(notice)])]))
     if output:
         log.info("Wrote %s", output)
 
@@ -53,20 +54,22 @@ def _report_of(model: Model, path: Location | None) -> tuple[Report | None, str]
 def _tables(name: str, model: Model, report: Report | None) -> list[list[list[str]]]:
     facts = {"Model": name} | findings.model_facts(model) | (findings.run_facts(report) if report else {})
     summary = [[heading, one_line(text, _FACT_WIDTH)] for heading, text in facts.items()]
-    features = [["Top features", "Share", "Gain", "Splits"]] + [
-        [one_line(feature.name, _NAME_WIDTH), f"{feature.share:.1%}", format_value(feature.gain), f"{feature.splits:,}"]
+    features = [["Top features", *findings.FEATURE_FIGURES]] + [
+        [one_line(feature.name, _NAME_WIDTH), *feature.figures()]
         for feature in findings.top_features(model, _FEATURES_SHOWN)
     ]
     if report is None:
         return [summary, features]
     metrics = [["Metric", "Data", "Value", "Round"]]
-    for metric, curves in findings.learning_curves(report)[0].items():
+    by_metric, left_out = findings.learning_curves(report)
+    for metric, curves in by_metric.items():
         for curve in curves:
             number, value = curve.at(report.best_iteration)
             names = [one_line(text, _NAME_WIDTH) for text in (metric, curve.name)]
             metrics.append([*names, format_value(value), f"{number:,}"])
+    metrics += [[f"and {left_out:,} more", "", "", ""]] * bool(left_out)
     phases = [["Phase", "Share", "Time"]] + [
-        [one_line(phase.name, _NAME_WIDTH), f"{phase.share:.1%}", format_duration(phase.seconds)]
+        [one_line(phase.name, _NAME_WIDTH), format_share(phase.share), format_duration(phase.seconds)]
         for phase in findings.phases(report)
     ]
     return [summary, metrics, phases, features]

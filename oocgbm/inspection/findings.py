@@ -11,6 +11,7 @@ from oocgbm.resources import format_bytes
 
 _MOST_METRICS, _MOST_PHASES = 12, 12
 MOST_SETS = 6
+FEATURE_FIGURES = ("Share", "Gain", "Splits")
 
 
 class Feature(NamedTuple):
@@ -18,6 +19,9 @@ class Feature(NamedTuple):
     gain: float
     share: float  # of all the gain
     splits: int
+
+    def figures(self) -> list[str]:
+        return [format_share(self.share), format_value(self.gain), f"{self.splits:,}"]
 
 
 class Curve(NamedTuple):
@@ -142,7 +146,12 @@ def format_duration(seconds: float) -> str:
     return format_seconds(seconds) if seconds < 86400 else f"{seconds / 86400:.3g} days"
 
 
+def format_share(share: float) -> str:
+    """Among very many features, even the first has a small one."""
+    return f"{share:.3%}" if 0 < share < 0.001 else f"{share:.1%}"
+
+
 def format_value(value: float) -> str:
     if not np.isfinite(value):
         return "not finite"
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.5g}"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.5g}"

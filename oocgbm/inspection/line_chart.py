@@ -78,7 +78,7 @@ def _ticks(low: float, high: float, most_steps: int) -> np.ndarray:
 def _round_ticks(first: int, last: int) -> np.ndarray:
     if last - first < 6:
         return np.arange(first, last + 1)
-    ticks = _ticks(first, last, 5)
+    ticks = _ticks(first, last, 5 if last < 10_000 else 4)
     inner = ticks[(ticks > first + (last - first) / 7) & (ticks <= last)]
     return np.array([first, *inner])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
 from oocgbm.inspection import findings
-from oocgbm.inspection.findings import Curve, format_duration, format_value
+from oocgbm.inspection.findings import Curve, format_duration, format_share, format_value
 from oocgbm.inspection.line_chart import line_chart
 from oocgbm.inspection.report_file import Report
 from oocgbm.model import Model
@@ -15,6 +15,7 @@ from oocgbm.version import __version__
 
 _FEATURES_SHOWN, _FEATURES_FOLDED, _MOST_PARAMETERS = 20, 180, 200
 _NAME_LENGTH, _NOTE_LENGTH = 80, 600
+_MOST_SLOW_ROUNDS, _SLOW_FACTOR = 3, 3
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -112,15 +113,12 @@ def _importance(model: Model) -> str:
     features = findings.top_features(model, _FEATURES_SHOWN + _FEATURES_FOLDED)
     if not features:
         return _note("The model has no splits.")
-    headings, top = ("Feature", "Share", "Gain", "Splits"), features[0].gain or 1
-    rows = [
-        (feature.name, feature.gain / top, (f"{feature.share:.1%}", format_value(feature.gain), f"{feature.splits:,}"))
-        for feature in features
-    ]
+    headings, top = ("Feature", *findings.FEATURE_FIGURES), features[0].gain or 1
+    rows = [(feature.name, feature.gain / top, feature.figures()) for feature in features]
     body = _bars(headings, rows[:_FEATURES_SHOWN])
     if folded := rows[_FEATURES_SHOWN:]:
         share = sum(feature.share for feature in features[_FEATURES_SHOWN:])
-        summary = f"The next {len(folded):,}, with {share:.1%} of the gain"
+        summary = f"The next {len(folded):,}, with {format_share(share)} of the gain"
         body += f"<details><summary>{summary}</summary>{_bars(headings, folded)}</details>"
     return f'<div class="card importance">{body}</div>'
 
@@ -129,13 +127,23 @@ def _time(report: Report) -> str:
     cards = []
     if phases := findings.phases(report):
         top = phases[0].share
-        rows = ((name, share / top, (f"{share:.1%}", format_duration(seconds))) for name, seconds, share in phases)
+        rows = ((name, share / top, (format_share(share), format_duration(seconds))) for name, seconds, share in phases)
         cards.append(("By phase", _bars(("Phase", "Share", "Time"), rows)))
     if report.round_seconds:
-        cards.append(("Seconds per round", line_chart([findings.time_curve(report)], [0], None, from_zero=True)))
+        cards.append(("Seconds per round", _round_times(findings.time_curve(report))))
     facts = findings.run_facts(report)
     scans = _note("A scan fetches as many bytes as the store has. Bins that stay where they are computed on cost none.")
     return _cards(cards) + _facts(facts) + scans * ("Scans" in facts)
+
+
+def _round_times(curve: Curve) -> str:
+    """The first rounds may have compiled kernels, and would flatten the rest."""
+    first, times = curve.first_round, curve.values
+    counts = range(1, min(_MOST_SLOW_ROUNDS, len(times) - 2) + 1)
+    slow = max((count for count in counts if times[:count].min() > _SLOW_FACTOR * times[count:].max()), default=0)
+    took = ", ".join(f"round {first + index:,} took {format_duration(times[index])}" for index in range(slow))
+    chart = line_chart([Curve(curve.name, first + slow, times[slow:])], [0], None, from_zero=True)
+    return chart + _note(f"Not drawn: {took}.") * bool(slow)
 
 
 def _parameters(parameters: Mapping[str, str]) -> str:

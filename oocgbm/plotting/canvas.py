@@ -25,9 +25,9 @@ def chart_axes(ax: Any, figsize: Pair | None, dpi: int | None, grid: bool) -> It
     own_figure = None
     if ax is None:
         own_figure, ax = pyplot().subplots(figsize=figsize, dpi=dpi)
-        ax.set_axisbelow(True)
         ax.tick_params(grid_alpha=0.4)
     yield ax
+    ax.set_axisbelow(True)
     ax.grid(grid)
     if own_figure is not None and own_figure.get_layout_engine() is None:
         own_figure.tight_layout()

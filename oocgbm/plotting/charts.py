@@ -95,7 +95,7 @@ def plot_split_value_histogram(
 
     `bins` is as for `Booster.get_split_value_histogram`. `kwargs` go to `Axes.bar`.
     """
-    integer_ticks = pyplot().MaxNLocator(integer=True)
+    pyplot()
     check_pairs(xlim=xlim, ylim=ylim, figsize=figsize)
     counts, edges = booster_of(booster).get_split_value_histogram(feature, bins)
     if not counts.any():
@@ -104,7 +104,8 @@ def plot_split_value_histogram(
     fields = {"@index/name@": "name" if isinstance(feature, str) else "index", "@feature@": as_label(feature)}
     with chart_axes(ax, figsize, dpi, grid) as ax:
         ax.bar((edges[:-1] + edges[1:]) / 2, counts, width=width_coef * np.diff(edges), **kwargs)
-        ax.yaxis.set_major_locator(integer_ticks)
+        if ax.get_yscale() == "linear":
+            ax.locator_params("y", integer=True)
         ax.set_xlim(xlim or (edges[0] - margin, edges[-1] + margin))
         ax.set_ylim(ylim or (0, 1.1 * counts.max()))
         set_titles(ax, title, xlabel, ylabel, fields)
@@ -142,6 +143,8 @@ def plot_metric(
         for text, label in zip(ax.legend(handles, ["-"] * len(handles), loc="best").get_texts(), labels, strict=True):
             text.set(text=label, **literal([label]))
         ax.set_xlim(xlim or (0, max(1, *map(len, curves.values()))))
+        if ax.get_xscale() == "linear":
+            ax.locator_params("x", integer=True)
         if ylim:
             ax.set_ylim(ylim)
         set_titles(ax, title, xlabel, ylabel, {"@metric@": as_label(metric)})

@@ -60,7 +60,7 @@ def _box_sizes(nodes: Sequence[Node], families: list[str]) -> np.ndarray:
 
     @functools.cache
     def width(text: str, weight: str) -> float:
-        font = FontProperties(families, weight=weight, size=_FONT_SIZE)
+        font = FontProperties(family=families, weight=weight, size=_FONT_SIZE)
         return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
     widths = [max(width(node.heading, "bold"), *(width(line, "normal") for line in node.lines)) for node in nodes]

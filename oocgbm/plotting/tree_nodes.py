@@ -21,7 +21,7 @@ _CONSTRAINED = {"1": ("increasing", "#dcf5dc"), "-1": ("decreasing", "#fbe0e0")}
 _SPLIT_INFO = ("split_gain", "internal_value", "internal_weight", "internal_count")
 _LEAF_INFO = ("leaf_weight", "leaf_count")
 _INFO = (*_SPLIT_INFO, *_LEAF_INFO, "data_percentage")
-_CATEGORY_LENGTH, _LINE_LENGTH = 20, 28
+_CATEGORY_LENGTH, _LINE_LENGTH = 28, 28
 
 
 @dataclasses.dataclass

@@ -73,7 +73,8 @@ def create_tree_digraph(
         # Graphviz refuses an empty element.
         label = "<BR/>".join([f"<B>{_escaped(node.heading) or ' '}</B>", *map(_escaped, node.lines)])
         style = "filled" if node.children else "filled,rounded"
-        tooltip = _escaped(node.tooltip) or None
+        # The backslashes of a tooltip are read twice.
+        tooltip = _escaped(node.tooltip.replace("\\", "\\\\")) or None
         graph.node(node.name, f"<{label}>", style=style, fillcolor=node.fill, tooltip=tooltip, **stroke)
         if node.parent is not None:
             graph.edge(nodes[node.parent].name, node.name, node.answer, **stroke)
