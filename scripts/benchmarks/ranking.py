@@ -1,0 +1,60 @@
+"""The host's work for ranking, beside LightGBM's, on one thread."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from benchmarks.harness import Bench, isolated
+from oocgbm.boosting.ranking.lambdarank import lambdarank_gradients
+from oocgbm.boosting.ranking.metrics import ranking_metric
+from oocgbm.boosting.ranking.queries import Queries
+from oocgbm.boosting.targets import Targets
+from oocgbm.boosting.team import ALONE
+from oocgbm.params import Params
+from oocgbm.selection import RowRange
+
+_GRADED, _CLICKS = (0.52, 0.32, 0.13, 0.02, 0.01), (0.95, 0.05)
+# The mean size of a query, and the share of each relevance.
+_SHAPES = {"short": (15, _GRADED), "web": (120, _GRADED), "clicks": (120, _CLICKS), "long": (2000, _GRADED)}
+_ROWS, _REPEATS = 400_000, 5
+
+
+def against_lightgbm(bench: Bench, names: list[str]) -> None:
+    for name in names or _SHAPES:
+        for step, (ours, theirs) in isolated(_both, *_SHAPES[name]).items():
+            bench.show(f"{name}, {step}", ns_per_row=ours, lightgbm_ns_per_row=theirs)
+            bench.check(ours <= theirs, f"{name}: {step} is no slower than LightGBM's")
+
+
+def _both(size: int, shares: tuple[float, ...]) -> dict[str, tuple[float, float]]:
+    import lightgbm
+
+    random = np.random.default_rng(0)
+    sizes = random.integers(size // 2, size * 3 // 2, _ROWS // size)
+    rows = int(sizes.sum())
+    labels, scores = random.choice(len(shares), rows, p=shares).astype(float), random.normal(size=rows)
+    targets = Targets("the data", np.array([0, rows]), lambda start, stop: labels[start:stop], None)
+    given = (targets, Queries.of_sizes(sizes, rows), RowRange(0, rows), [(range(rows), scores[None])])
+
+    def peer(objective: str, metric: str) -> lightgbm.Booster:
+        params = {"objective": objective, "metric": metric, "num_threads": 1, "num_leaves": 2, "verbosity": -1}
+        column = random.integers(0, 2, (rows, 1)).astype(float)
+        return lightgbm.Booster(params, lightgbm.Dataset(column, labels, group=sizes, init_score=scores, params=params))
+
+    def cost(step: Callable[[], object]) -> float:
+        times = []
+        for _ in range(_REPEATS):
+            started = time.process_time()
+            step()
+            times.append(time.process_time() - started)
+        return min(times) / rows * 1e9
+
+    ours = cost(lambda: list(lambdarank_gradients(Params(), *given, team=ALONE, threads=1)))
+    # LightGBM's gradients cannot be asked for alone, so a round with the cheapest ones is taken off.
+    costs = {"lambdarank": (ours, cost(peer("lambdarank", "none").update) - cost(peer("l2", "none").update))}
+    for metric in ("ndcg", "map"):
+        ours = cost(partial(ranking_metric, Params(), metric, *given, team=ALONE, threads=1))
+        costs[metric] = (ours, cost(peer("lambdarank", metric).eval_train))
+    return costs
