@@ -65,7 +65,7 @@ def test_train_and_then_inspect_shows_curves_and_times():
     assert 0 < best < len(auc)
     lines, page = inspected("model.txt")
     assert {f"Trees {best}", f"Best round {best}", f"auc valid_rows {auc[best - 1]:.5g} {best}"} <= set(lines)
-    assert {"Learning curves", "auc", "best", "Seconds per round", "Scans", "Read from disk"} <= set(page.texts)
+    assert {"best", "Seconds per round", "binning", "growing", "Scans", "Read from disk"} <= set(page.texts)
     np.testing.assert_allclose(page.curves[0][:, 0], np.linspace(0, 1000, len(auc)), atol=0.06)
     assert np.corrcoef(page.curves[0][:, 1], auc)[0, 1] < -0.9999
     assert not page.tags & {"script", "link", "img"}
