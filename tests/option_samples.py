@@ -4,7 +4,7 @@ import numpy as np
 
 FEATURES = 40
 MULTICLASS = {"objective": "multiclassova", "num_class": 3}
-DIRECTIONS = [1, -1, 0, 1] + [0] * (FEATURES - 4)
+DIRECTIONS = [-1, 1, -1, 1] + [0] * (FEATURES - 4)
 SETS = [[0, 1], [1, 2, 3], list(range(4, 20))]
 
 # LightGBM grows the same trees with these.
@@ -49,7 +49,7 @@ def table_for(params, rows, seed=0):
     signal = np.sin(X[:, 0] / 2) + X[:, 1] * X[:, 3] / 150 - np.abs(X[:, 2] - 3) / 3 + X[:, 4:9] @ np.full(5, 0.04)
     signal += random.normal(0, 0.5, rows) - 1.2
     X[random.random(rows) < 0.1, 1] = np.nan
-    objective = params.get("objective", "regression")
+    objective = str(params.get("objective"))
     if objective == "binary":
         y = signal > 0.7
     elif objective.startswith("multiclass"):
