@@ -12,11 +12,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import clusters, cpu, ingest, limits, long_runs, peers, sizes
+from benchmarks import clusters, cpu, ingest, limits, long_runs, options, peers, sizes
 from benchmarks.harness import Bench
 
 SUITES = {
     "gpu": peers.against_xgboost,
+    "options": options.round_costs,
     "budget": limits.budget_and_kernel,
     "links": limits.links,
     "scaling": limits.scaling,

@@ -10,7 +10,8 @@ from training_samples import QUIET, trees_of
 
 PARAMS = QUIET | {"num_leaves": 15, "learning_rate": 0.2, "num_iterations": 30, "num_threads": 1}
 LABELS_OF_DELAYS = {
-    **dict.fromkeys(("l1", "huber", "fair", "quantile"), lambda delay: delay),
+    **dict.fromkeys(("l1", "huber", "quantile"), lambda delay: delay),
+    "fair": lambda delay: delay / 60,  # in minutes, far beyond fair_c, its steps diverge under either library
     **dict.fromkeys(("poisson", "tweedie"), lambda delay: np.maximum(delay, 0)),
     **dict.fromkeys(("mape", "gamma"), lambda delay: delay + 100),
     "cross_entropy": lambda delay: np.clip(delay / 60, 0, 1),

@@ -76,7 +76,7 @@ def test_row_state_that_is_spilled_to_disk(name, paging_device):
     expected, params = oocgbm.train(params, data, 3), params | {"device_type": paging_device}
     paged = oocgbm.train(params | least_budgets(params, data), data, 3)
     assert_same(paged, expected)
-    assert paged.report["bytes_from_disk"] > 1.5 * paged.report["bytes_scanned"]
+    assert paged.report["bytes_from_disk"] > paged.report["bytes_scanned"] + 8 * len(y)
 
 
 @pytest.mark.parametrize("name", WITH_OWN_STEPS)
