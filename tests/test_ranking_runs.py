@@ -19,7 +19,7 @@ def whole(library):
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    """With the queries of a column, the longest of which crosses several blocks and every worker's share."""
+    """With the queries of a column, the longest of which crosses several blocks."""
     path = tmp_path_factory.mktemp("ranking") / "store"
     query = np.repeat(np.arange(len(TABLE.sizes)), TABLE.sizes)
     table = np.column_stack([TABLE.X, TABLE.weights, query])
