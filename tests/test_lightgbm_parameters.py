@@ -4,8 +4,9 @@ import lightgbm
 import numpy as np
 import pytest
 
+import oocgbm
 from oocgbm.errors import ParameterError
-from oocgbm.params import PARAMETERS, Params, canonical_names
+from oocgbm.params import PARAMETERS, Params, Role, canonical_names
 from oocgbm.params.unimplemented import DORMANT, INTERNAL, NEUTRAL_VALUES
 
 # From LGBM_DumpParamAliases. Each name is the first of its own spellings.
@@ -58,6 +59,69 @@ MODES = [
     {"objective": "binary", "boosting": "goss", "tree_learner": "voting"},
 ]
 
+BINARY = {"objective": "binary"}
+GOSS = {"data_sample_strategy": "goss"}
+RANKING = {"objective": "lambdarank"}
+MANY_CATEGORIES = {"min_data_per_group": 10}
+# For each supported parameter that shapes the model: a value, and the settings under which it acts.
+ACTING = {
+    "objective": ("poisson", {}),
+    "num_class": (4, {"objective": "multiclass", "num_class": 3}),
+    "boost_from_average": (False, {}),
+    "sigmoid": (0.3, BINARY | {"lambda_l2": 5}),
+    "is_unbalance": (True, BINARY),
+    "scale_pos_weight": (3, BINARY),
+    "alpha": (0.3, {"objective": "huber"}),
+    "fair_c": (3, {"objective": "fair"}),
+    "poisson_max_delta_step": (0.1, {"objective": "poisson"}),
+    "tweedie_variance_power": (1.1, {"objective": "tweedie"}),
+    "lambdarank_truncation_level": (2, RANKING),
+    "lambdarank_norm": (False, RANKING),
+    "label_gain": ([0, 5, 6], RANKING),
+    "boosting": ("rf", BAGGING),
+    "num_iterations": (2, {}),
+    "learning_rate": (0.2, {}),
+    "num_leaves": (3, {}),
+    "max_depth": (1, {}),
+    "min_data_in_leaf": (150, {}),
+    "min_sum_hessian_in_leaf": (150, {}),
+    "lambda_l1": (5, {}),
+    "lambda_l2": (5, {}),
+    "min_gain_to_split": (10, {}),
+    "max_delta_step": (0.1, {}),
+    "path_smooth": (50, {}),
+    "max_cat_to_onehot": (20, MANY_CATEGORIES),
+    "max_cat_threshold": (1, MANY_CATEGORIES),
+    "min_data_per_group": (10, {}),
+    "cat_smooth": (100, MANY_CATEGORIES),
+    "cat_l2": (100, MANY_CATEGORIES),
+    "monotone_constraints": ([-1, 0, 0, 0, 0], {}),
+    "monotone_penalty": (3, {"monotone_constraints": [1, 0, 0, 0, 0]}),
+    "interaction_constraints": ([[0], [1], [2, 3, 4]], {}),
+    "data_sample_strategy": ("goss", {}),
+    "bagging_fraction": (0.8, BAGGING),
+    "pos_bagging_fraction": (0.5, BINARY | {"bagging_freq": 1}),
+    "neg_bagging_fraction": (0.5, BINARY | {"bagging_freq": 1}),
+    "bagging_freq": (2, BAGGING),
+    "top_rate": (0.5, GOSS),
+    "other_rate": (0.5, GOSS),
+    "feature_fraction": (0.4, {}),
+    "feature_fraction_bynode": (0.4, {}),
+    "extra_trees": (True, {}),
+    "seed": (9, BAGGING),
+    "bagging_seed": (9, BAGGING),
+    "feature_fraction_seed": (9, {"feature_fraction": 0.4}),
+    "extra_seed": (9, {"extra_trees": True}),
+    "feature_pre_filter": (False, {"feature_fraction": 0.4, "min_data_in_leaf": 70}),
+    "max_bin": (4, {}),
+    "max_bin_by_feature": ([3, 3, 3, 3, 20], {}),
+    "min_data_in_bin": (100, {}),
+    "bin_construct_sample_cnt": (60, {}),
+    "use_missing": (False, {}),
+    "zero_as_missing": (True, {}),
+    "data_random_seed": (9, {"bin_construct_sample_cnt": 60}),
+}
+
 
 def rows():
     """Whole numbers, of which the last column serves as categories, and one has zeros and NaN. Labels are 0 to 2."""
@@ -65,6 +129,7 @@ def rows():
     features = generator.integers(12, size=(600, 5)).astype(float)
     score = features[:, 0] - features[:, 1] + features[:, 2] + 4 * (features[:, 4] % 3) + generator.normal(0, 3, 600)
     features[::7, 1] = np.nan
+    features[:, 3] = features[:, 3] == 0  # too rare for a large min_data_in_leaf
     return features, np.digitize(score, [8, 14])
 
 
@@ -109,3 +174,17 @@ def test_the_same_values_do_act_in_the_modes_that_are_refused(mode):
     assert not np.allclose(changed, predictions(lightgbm, mode))
     with pytest.raises(ParameterError, match="is not implemented"):
         Params.parse(mode)
+
+
+def test_no_supported_parameter_that_changes_lightgbms_model_leaves_ours_alone():
+    roles = (Role.OBJECTIVE, Role.BOOSTING, Role.SAMPLING, Role.BINNING)
+    shaping = {name for name in SPELLINGS if name in PARAMETERS and PARAMETERS[name].role in roles}
+    assert shaping - ACTING.keys() == {"monotone_constraints_method"}  # refused wherever it would act
+    for library in (lightgbm, oocgbm):
+        plain, ignored = {}, []
+        for name, (value, mode) in ACTING.items():
+            if str(mode) not in plain:
+                plain[str(mode)] = predictions(library, mode)
+            before, after = plain[str(mode)], predictions(library, mode | {name: value})
+            ignored += [name] if before.shape == after.shape and np.allclose(before, after) else []
+        assert ignored == [], library.__name__
