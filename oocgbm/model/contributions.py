@@ -19,7 +19,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.model.ensemble import Model
-from oocgbm.model.forest import LEFT, Forest, flat_cells, side_taken
+from oocgbm.model.forest import CATEGORY_RULE, LEFT, Forest, flat_cells, side_by_category, side_by_value
 from oocgbm_kernels.cpu.threads import compiled, inlined, run_ranges
 
 # A tree's splits, parents first. The branches of its split k are 2k and 2k + 1, and -1 is the one into its root.
@@ -186,7 +186,10 @@ def _explain(
                 split, earlier = splits[step.split], step.earlier
                 for row in range(rows):
                     value = np.float64(cells[np.uint64((first + row) * row_step + split.column * column_step)])
-                    side = side_taken(split, value, set_starts, set_words)
+                    if split.rule == CATEGORY_RULE:
+                        side = side_by_category(split, value, set_starts, set_words)
+                    else:
+                        side = side_by_value(split, value)
                     goes_left = split.children[side] == split.children[LEFT]
                     has_passed = states[earlier, row] == _PASSES
                     states[2 * k, row] = has_passed * (_FAILS + goes_left)

@@ -153,21 +153,23 @@ def _join_category_sets(model: Model) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 
 @inlined
-def side_taken(split: Any, value: float, set_starts: np.ndarray, set_words: np.ndarray) -> np.uint8:
-    """LEFT, RIGHT or MISSING."""
+def side_by_value(split: Any, value: float) -> np.uint8:
+    """LEFT, RIGHT or MISSING, under the two rules with a threshold."""
     # NaN is above no threshold, but the NaN bin is above them all.
     side = max(np.uint8(value > split.threshold), np.uint8(MISSING * (not value <= split.largest)))
-    if split.rule != THRESHOLD_RULE:
-        if split.rule == CATEGORY_RULE:
-            first_word = set_starts[int(split.threshold)]
-            stop_word = set_starts[int(split.threshold) + 1]
-            side = np.uint8(RIGHT)
-            if -1 < value < 32 * (stop_word - first_word):
-                code = int(value)
-                side -= np.uint8(set_words[first_word + (code >> 5)] >> (code & 31) & 1)
-        elif abs(value - split.zero) <= ZERO_BAND:
-            side = np.uint8(MISSING)
+    if split.rule == ZERO_RULE and abs(value - split.zero) <= ZERO_BAND:
+        side = np.uint8(MISSING)
     return side
+
+
+@inlined
+def side_by_category(split: Any, value: float, set_starts: np.ndarray, set_words: np.ndarray) -> np.uint8:
+    """Apart from `side_by_value`, since numba counts the references to arrays that a function is given."""
+    first_word, stop_word = set_starts[int(split.threshold)], set_starts[int(split.threshold) + 1]
+    if not -1 < value < 32 * (stop_word - first_word):
+        return np.uint8(RIGHT)
+    code = int(value)
+    return np.uint8(RIGHT - (set_words[first_word + (code >> 5)] >> (code & 31) & 1))
 
 
 @compiled
@@ -206,7 +208,11 @@ def _walk(
                     walker = walking[place]
                     split = splits[np.uint32(reached[walker])]
                     value = np.float64(cells[np.uint64((first + walker) * row_step + split.column * column_step)])
-                    reached[walker] = split.children[side_taken(split, value, set_starts, set_words)]
+                    if split.rule == CATEGORY_RULE:
+                        side = side_by_category(split, value, set_starts, set_words)
+                    else:
+                        side = side_by_value(split, value)
+                    reached[walker] = split.children[side]
                 kept = np.uint64(0)
                 for place in range(count):
                     walker = walking[place]
