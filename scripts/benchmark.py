@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import clusters, cpu, ingest, limits, long_runs, options, peers, sizes
+from benchmarks import clusters, cpu, ingest, limits, long_runs, options, peers, prediction, sizes
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -24,6 +24,7 @@ SUITES = {
     "sizes": sizes.proofs,
     "cpu": cpu.against_lightgbm,
     "cpu-scans": cpu.out_of_core,
+    "predict": prediction.against_lightgbm,
     "clusters": clusters.on_clusters,
     "ingest": ingest.binning,
     "checkpoints": long_runs.checkpoints,

@@ -31,7 +31,7 @@ SPLIT = np.dtype(
 
 # Rows that go down a tree together. Their steps do not depend on each other, so the processor overlaps them.
 _TILE_ROWS = 128
-_STEPS_PER_TREE = 8
+STEPS_PER_TREE = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -117,7 +117,7 @@ class Forest:
         def walk(start: int, stop: int) -> None:
             _walk(*cells, start, stop, *by_tree, *arrays)
 
-        run_ranges(threads, rows, (stop_tree - first_tree) * _STEPS_PER_TREE, walk)
+        run_ranges(threads, rows, (stop_tree - first_tree) * STEPS_PER_TREE, walk)
 
 
 def flat_cells(table: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]:

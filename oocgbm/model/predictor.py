@@ -5,8 +5,6 @@ import functools
 from collections.abc import Generator, Iterator
 from typing import Any
 
-import numpy as np
-
 from oocgbm.dataset import Dataset
 from oocgbm.datasets.store_columns import find_id_name
 from oocgbm.distributed import prediction
@@ -15,10 +13,12 @@ from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.prediction import Rows
 from oocgbm.ingest.workers import Workers
 from oocgbm.locations import names_a_store, open_store
+from oocgbm.model import in_memory
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.questions import Contributions, Leaves, Question, Scores
 from oocgbm.model.results import gather
+from oocgbm.model.sparse_forest import SparseForest
 from oocgbm.model.store_scores import StoreScorer
 from oocgbm.model.value_scores import OpenTable, ValueScorer
 from oocgbm.params import Params
@@ -69,6 +69,10 @@ class Predictor:
         return Forest.from_model(self.model)
 
     @functools.cached_property
+    def _sparse_forest(self) -> Forest:
+        return SparseForest.from_model(self.model)
+
+    @functools.cached_property
     def _narrow_forest(self) -> tuple[Forest, list[np.ndarray]]:
         return self._forest.narrowed([0])
 
@@ -109,13 +113,26 @@ class Predictor:
             if table.source.pieces is not None:
                 return prediction.score_table(table, params, workers)
             log.info("Only this process can read %s, so it is predicted here", table.source.schema.origin)
-        elif _is_ready_to_walk(data, len(self.model.feature_names)):
-            scorer = ValueScorer(self._forest, question, params.host_memory, thread_count(params))
-            return _with_progress(scorer.scores([Rows(data)]), None)
+        elif walkable := self._walkable(question, data, params):
+            forest, matrix = walkable
+            scorer = ValueScorer(forest, question, params.host_memory, thread_count(params))
+            return _with_progress(scorer.scores([Rows(matrix)]), None)
         else:
             table = self.open_table(question, data, params, with_ids)
-        reader, scorer = table.tools(Budget.plan(table.source, params).reading)
+        limits = Budget.plan(table.source, params).reading
+        if in_memory.is_worth_sharing(data, limits.threads):
+            return _with_progress(in_memory.answer_side_by_side(table, limits), None)
+        reader, scorer = table.tools(limits)
         return _with_progress(scorer.scores(reader.read(table.source.parts())), None)
+
+    def _walkable(self, question: Question, data: Any, params: Params) -> tuple[Forest, Any] | None:
+        """A forest that takes the data as it is, and that data."""
+        features = len(self.model.feature_names)
+        if in_memory.is_ready_to_walk(data, features):
+            return self._forest, data
+        if isinstance(question, Contributions) or (matrix := in_memory.as_csr(data, features, params)) is None:
+            return None
+        return self._sparse_forest, matrix
 
 
 def _score_store(
@@ -143,14 +160,3 @@ def _warn_of_skipped_rows(store: Store) -> None:
                 store.path,
                 name,
             )
-
-
-def _is_ready_to_walk(data: Any, features: int) -> bool:
-    """Such an array is read in place. Subclasses may mask values, or be mapped from a file."""
-    return (
-        type(data) is np.ndarray
-        and data.shape[1:] == (features,)
-        and data.dtype in (np.float32, np.float64)
-        and data.flags.forc
-        and data.flags.aligned
-    )

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.model.in_memory import is_sparse
 from oocgbm.model.questions import Contributions, Question
 
 
 def gather(question: Question, batches: Iterable[np.ndarray], data: Any, threads: int) -> Any:
     """`batches` are the answers for `data`."""
     if isinstance(question, Contributions):
-        sparse = sys.modules.get("scipy.sparse")
-        if sparse is not None and sparse.issparse(data):
+        if is_sparse(data):
             return _sparse_contributions(question, batches, data)
         if (isinstance(data, np.ndarray) or hasattr(data, "isetitem")) and data.ndim == 2:
             return _dense_contributions(question, batches, len(data), threads)

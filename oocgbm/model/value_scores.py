@@ -37,8 +37,8 @@ class ValueScorer:
         wanted = max(USUAL_VALUES_IN_BATCH, row_values * self.threads * _LEAST_ROWS_PER_THREAD)
         step = max(values_in_batch(self.memory, min(wanted, MOST_VALUES_IN_BATCH)) // row_values, 1)
         for table, ids, is_skipped in tables:
-            for start in range(0, len(table), step):
-                rows = min(step, len(table) - start)
+            for start in range(0, table.shape[0], step):
+                rows = min(step, table.shape[0] - start)
                 raw = question.blank(rows)
                 if is_given is None:
                     question.add(self.forest, table, start, raw, self.threads, slice(None))

@@ -117,3 +117,18 @@ def test_awkward_column_names_stay_distinct_from_the_file_to_the_predictions():
     run("predict ours.txt reordered.csv -o out.txt")
     np.testing.assert_array_equal(np.loadtxt("out.txt"), lightgbm.Booster(model_file="ours.txt").predict(TABLE[:, :3]))
     assert "no column 'a_b'" in error_of(call("predict", "ours.txt", "lacking.csv", "-o", "out.txt"))
+
+
+@pytest.mark.parametrize(
+    ("parameter", "option", "column"),
+    [("predict_leaf_index", "pred_leaf", "leaves"), ("predict_contrib", "pred_contrib", "contributions")],
+)
+def test_leaves_and_contributions(parameter, option, column):
+    expected = THEIRS.predict(TABLE, **{option: True})
+    FRAME.to_parquet("rows.parquet")
+    run(f"predict model.txt rows.parquet -o out.txt {parameter}=true")
+    np.testing.assert_allclose(np.loadtxt("out.txt", expected.dtype, delimiter="\t"), expected, atol=1e-12)
+    run(f"predict model.txt rows.parquet -o out.parquet {parameter}=true id_column=key")
+    written = pd.read_parquet("out.parquet")
+    assert (list(written), list(written.key)) == (["key", column], IDS)
+    np.testing.assert_array_equal(np.stack(written[column]), np.loadtxt("out.txt", expected.dtype), strict=True)

@@ -229,3 +229,14 @@ def test_a_dask_array_keeps_its_chunks_and_is_not_read_until_it_is_computed():
     np.testing.assert_array_equal(lazy.compute(), THEIRS.predict(codes, raw_score=True, num_iteration=2))
     with pytest.raises(oocgbm.InputError, match="has 5 columns, but the model has"):
         BOOSTER.predict(array[:, :5])
+
+
+@pytest.mark.parametrize("option", [{"pred_leaf": True}, {"pred_contrib": True}], ids=str)
+def test_leaves_and_contributions_have_the_bits_of_one_process(option, client):
+    expected = BOOSTER.predict(FEATURES, **option)
+    np.testing.assert_allclose(expected, THEIRS.predict(FEATURES, **option), atol=1e-12)
+    for data in ("text", "store"):
+        np.testing.assert_array_equal(BOOSTER.predict(data, client=client, **option), expected, strict=True)
+    lazy = BOOSTER.predict(dask.dataframe.from_pandas(FEATURES, 3), **option)
+    assert (lazy.shape[1], lazy.dtype) == (expected.shape[1], expected.dtype)
+    np.testing.assert_array_equal(lazy.compute(scheduler="sync"), expected, strict=True)

@@ -1,12 +1,18 @@
+import copy
+import inspect
+import io
+import pickle
 import subprocess
 import sys
 
+import joblib
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 
-from lightgbm_models import awkward_table, train_lightgbm
-from oocgbm import Booster, InputError, ParameterError
+from lightgbm_models import awkward_table, model_text, train_lightgbm
+from oocgbm import Booster, CVBooster, InputError, ParameterError
 from oocgbm.model.text_reader import parse_model
 from oocgbm.params import Params
 
@@ -107,3 +113,76 @@ def test_a_failed_save_keeps_the_old_file(text, tmp_path):
     assert "File too large" in result.stderr
     assert path.read_text() == text
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_edits_as_lightgbm_does(pair):
+    ours, theirs = pair
+    before = ours.predict(TABLE)
+    for booster in pair:
+        assert booster.set_leaf_output(4, 2, -7.5).shuffle_models(1, 7).shuffle_models() is booster
+        assert booster.set_train_data_name("rows").free_dataset().free_network() is booster
+    for method, *arguments in [("lower_bound",), ("upper_bound",), ("get_leaf_output", 5, 3)]:
+        assert getattr(ours, method)(*arguments) == getattr(theirs, method)(*arguments)
+    np.testing.assert_array_equal(ours.predict(TABLE, raw_score=True), theirs.predict(TABLE, raw_score=True))
+    assert not np.array_equal(ours.predict(TABLE), before)
+    for arguments, message in [((24, 0, 1), "no tree 24"), ((0, -1, 1), "no leaf -1"), ((0, 0, np.nan), "finite")]:
+        with pytest.raises(ParameterError, match=message):
+            ours.set_leaf_output(*arguments)
+    assert ours.model_from_string(model_text("forest")).num_trees() == 4
+    assert ours.predict(TABLE).shape == (len(TABLE),)
+
+
+def test_takes_lightgbms_arguments():
+    methods = [
+        (ours, theirs, name)
+        for ours, theirs in [(Booster, lightgbm.Booster), (CVBooster, lightgbm.CVBooster)]
+        for name in vars(theirs)
+        if not name.startswith("_") and name not in ("refit", "set_network")
+        if name not in ("add_valid", "update", "rollback_one_iter", "eval", "eval_train", "eval_valid")
+    ]
+    assert len(methods) > 20
+    for ours, theirs, name in methods:
+        assert inspect.getfullargspec(getattr(ours, name)).args == inspect.getfullargspec(getattr(theirs, name)).args
+
+
+def through_joblib(booster):
+    joblib.dump(booster, file := io.BytesIO())
+    return joblib.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it)), through_joblib])
+def test_a_copy_is_whole_and_independent(text, clone):
+    booster = Booster({"num_leaves": 7}, model_str=text)
+    booster.best_iteration, booster.best_score["valid"]["l2"] = 3, 0.5
+    expected, folds = booster.predict(TABLE), CVBooster()
+    folds.boosters = [booster]
+    np.testing.assert_array_equal(clone(folds).predict(TABLE), [expected])
+    other = clone(booster)
+    assert (other.params, other.best_score) == (booster.params, booster.best_score)
+    assert other.model_to_string(0) == booster.model_to_string(0)
+    np.testing.assert_array_equal(other.predict(TABLE), expected)
+    other.set_leaf_output(0, 0, 9).reset_parameter({"num_leaves": 3})
+    np.testing.assert_array_equal(booster.predict(TABLE), expected)
+    assert booster.params["num_leaves"] == 7
+
+
+@pytest.mark.parametrize("kind", ["monotone", "multiclass with categories"])
+def test_params_are_typed_as_lightgbms(kind):
+    assert Booster(model_str=model_text(kind)).params == lightgbm.Booster(model_str=model_text(kind)).params
+
+
+def test_saved_feature_importance_type_chooses_what_is_saved(text):
+    by_gain = Booster({"saved_feature_importance_type": 1}, model_str=text)
+    assert by_gain.model_to_string() == Booster(model_str=text).model_to_string(importance_type="gain")
+    assert by_gain.model_to_string(importance_type="split") == Booster(model_str=text).model_to_string()
+    assert by_gain.model_to_string() != Booster(model_str=text).model_to_string()
+
+
+def test_pandas_categorical_can_be_read_and_set():
+    frame = pd.DataFrame({"colour": pd.Categorical(["blue", "red"] * 200)})
+    theirs = train_lightgbm(frame, frame.colour == "red")
+    ours = Booster(model_str=theirs.model_to_string())
+    assert ours.pandas_categorical == theirs.pandas_categorical == [["blue", "red"]]
+    before = ours.predict(frame)
+    ours.pandas_categorical = [["red", "blue"]]
+    np.testing.assert_array_equal(ours.predict(frame), before[::-1])
