@@ -5,6 +5,8 @@ import functools
 from collections.abc import Generator, Iterator
 from typing import Any
 
+import numpy as np
+
 from oocgbm.dataset import Dataset
 from oocgbm.datasets.store_columns import find_id_name
 from oocgbm.distributed import prediction

@@ -1,4 +1,8 @@
-"""A walker for SciPy's CSR matrices. Making their rows dense would cost more than the trees do."""
+"""A walker for SciPy's CSR matrices. Making their rows dense would cost more than the trees do.
+
+A row follows the path of a row of zeros until one of its entries sends it another way. So its entries are looked up
+among the splits on those paths, and each tree is walked only from where the row first leaves its path.
+"""
 
 import functools
 from typing import Any
@@ -14,35 +18,56 @@ class SparseForest(Forest):
     """Its tables are CSR matrices of float32 or float64, with the model's features as columns."""
 
     @functools.cached_property
-    def _zero_steps(self) -> np.ndarray:
-        """By split: its column, and the child that zero goes to."""
-        steps = np.column_stack([self.splits["column"], self.splits["column"]]).astype(np.int32)
-        _find_zero_children(self.splits, self.set_starts, self.set_words, steps)
-        return steps
+    def _zero_paths(self) -> tuple[np.ndarray, ...]:
+        """The paths' nodes, one path after another; the place of each one's leaf; and their splits by column.
+
+        Those splits are [place, tree], in runs that start where the last array says.
+        """
+        path, ends = np.empty(len(self.splits) + len(self.roots), np.int32), np.empty(len(self.roots), np.int64)
+        _trace_zeros(self.roots, self.splits, self.set_starts, self.set_words, path, ends)
+        places = np.flatnonzero(path[: ends.max(initial=0)] >= 0)
+        columns = self.splits["column"][path[places]]
+        places = places[np.argsort(columns, kind="stable")]
+        column_starts = np.append(0, np.cumsum(np.bincount(columns)))
+        return path, ends, np.column_stack([places, ends.searchsorted(places)]), column_starts
 
     def _walk(
         self, table: Any, first_row: int, rows: int, scores: np.ndarray, leaves: np.ndarray, threads: int, trees: slice
     ) -> None:
         first_tree, stop_tree, _ = trees.indices(len(self.roots))
         entries = (table.indptr[first_row:], table.indices, table.data, table.shape[1])
-        by_tree = (first_tree, stop_tree, self.roots, self.score_rows, self.first_splits)
-        arrays = (self.splits, self._zero_steps, self.leaf_values, self.set_starts, self.set_words, scores, leaves)
+        by_tree = (first_tree, stop_tree, self.score_rows, self.first_splits)
+        paths = self._zero_paths
+        arrays = (self.splits, self.leaf_values, self.set_starts, self.set_words, scores, leaves)
 
         def walk(start: int, stop: int) -> None:
-            if (row := _walk_rows(*entries, start, stop, *by_tree, *arrays)) < stop:
+            if (row := _walk_rows(*entries, start, stop, *by_tree, *paths, *arrays)) < stop:
                 raise InputError(f"the sparse matrix is damaged: row {first_row + row} has an index out of range")
 
         run_ranges(threads, rows, (stop_tree - first_tree) * STEPS_PER_TREE, walk)
 
 
 @compiled
-def _find_zero_children(splits: np.ndarray, set_starts: np.ndarray, set_words: np.ndarray, steps: np.ndarray) -> None:
-    for index in range(len(splits)):
-        split = splits[index]
-        if split.rule == CATEGORY_RULE:
-            steps[index, 1] = split.children[side_by_category(split, 0.0, set_starts, set_words)]
-        else:
-            steps[index, 1] = split.children[side_by_value(split, 0.0)]
+def _trace_zeros(
+    roots: np.ndarray,
+    splits: np.ndarray,
+    set_starts: np.ndarray,
+    set_words: np.ndarray,
+    path: np.ndarray,
+    ends: np.ndarray,
+) -> None:
+    place = 0
+    for tree in range(len(roots)):
+        path[place] = roots[tree]
+        while path[place] >= 0:
+            split = splits[path[place]]
+            place += 1
+            if split.rule == CATEGORY_RULE:
+                path[place] = split.children[side_by_category(split, 0.0, set_starts, set_words)]
+            else:
+                path[place] = split.children[side_by_value(split, 0.0)]
+        ends[tree] = place
+        place += 1
 
 
 @compiled
@@ -55,19 +80,21 @@ def _walk_rows(
     stop: int,
     first_tree: int,
     stop_tree: int,
-    roots: np.ndarray,
     score_rows: np.ndarray,
     first_splits: np.ndarray,
+    path: np.ndarray,
+    ends: np.ndarray,
+    by_column: np.ndarray,
+    column_starts: np.ndarray,
     splits: np.ndarray,
-    zero_steps: np.ndarray,
     leaf_values: np.ndarray,
     set_starts: np.ndarray,
     set_words: np.ndarray,
     scores: np.ndarray,
     leaves: np.ndarray,
 ) -> int:
-    """One row at a time, since the processor guesses well that a value is zero. Returns the first row not done."""
-    cells = np.zeros(width, values.dtype)
+    """Returns the first row not done."""
+    cells, departures = np.zeros(width, values.dtype), np.empty_like(ends)
     for row in range(start, stop):
         first, last = row_starts[row], row_starts[row + 1]
         if not 0 <= first <= last <= min(len(columns), len(values)):
@@ -76,14 +103,23 @@ def _walk_rows(
             if not 0 <= columns[entry] < width:
                 return row
             cells[columns[entry]] += values[entry]
+        for tree in range(len(ends)):
+            departures[tree] = ends[tree]
+        for entry in range(first, last):
+            column = columns[entry]
+            if column < len(column_starts) - 1:
+                value = np.float64(cells[column])
+                for index in range(column_starts[column], column_starts[column + 1]):
+                    place, tree = by_column[index, 0], by_column[index, 1]
+                    split = splits[path[place]]
+                    may_leave = split.children[side_by_value(split, value)] != path[place + 1]
+                    may_leave |= split.rule == CATEGORY_RULE
+                    departures[tree] = min(departures[tree], place if may_leave else ends[tree])
         for tree in range(first_tree, stop_tree):
-            node = roots[tree]
+            node = path[departures[tree]]
             while node >= 0:
-                value = np.float64(cells[np.uint32(zero_steps[np.uint32(node), 0])])
-                if value == 0:
-                    node = zero_steps[np.uint32(node), 1]
-                    continue
                 split = splits[np.uint32(node)]
+                value = np.float64(cells[split.column])
                 if split.rule == CATEGORY_RULE:
                     node = split.children[side_by_category(split, value, set_starts, set_words)]
                 else:
