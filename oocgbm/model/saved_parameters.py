@@ -9,8 +9,8 @@ from oocgbm.params import Params
 
 def typed_parameters(texts: Mapping[str, str]) -> dict[str, Any]:
     """As LightGBM's Python package gives them: numbers, booleans and lists, and without those that are empty."""
-    defaults = Params()
-    return {name: _typed(text, getattr(defaults, name, None)) for name, text in texts.items() if text}
+    defaults = vars(Params()) | {"gpu_device_id": -1}  # one number in LightGBM, though we take a list
+    return {name: _typed(text, defaults.get(name)) for name, text in texts.items() if text}
 
 
 def _typed(text: str, default: Any) -> Any:

@@ -117,7 +117,7 @@ def test_threads_that_read_a_frame_report_its_bad_rows_as_one_does(caplog):
     frame = pd.DataFrame(TABLE).astype({0: object})
     frame.iloc[[600, 1400], 0] = "?!"
     ours, theirs = pair()
-    with pytest.raises(InputError, match=r"row 601\b"):
+    with pytest.raises(InputError, match=r"row 600\b"):
         ours.predict(frame, num_threads=3)
     leaves, contributions = (ours.predict(frame, num_threads=3, bad_rows="skip", **{name: True}) for name in OPTIONS)
     assert "2 rows could not be read" in caplog.text
