@@ -20,25 +20,15 @@ from oocgbm_storage import Store, StoreError, check_destination
 
 SUFFIX = ".bin"
 _NOTE = "saved-from.txt"
-_LIGHTGBM_MARK = b"______LightGBM_Binary_File_Token"
 
 
 def saved_stores(data: str, params: Params) -> tuple[str, list[str]]:
     """What to read for `data` and for each of `params.valid`: its saved store, or else itself."""
-    for path in (data, *params.valid):
-        refuse_lightgbm_binary(path)
     store = data if names_a_store(data, params) else _saved_store(data, params)
     if store is None:
         return data, list(params.valid)
     aligned = params.updated({"reference": store})
     return store, [(not names_a_store(path, params) and _saved_store(path, aligned)) or path for path in params.valid]
-
-
-def refuse_lightgbm_binary(path: str) -> None:
-    if os.path.isfile(path):
-        with open(path, "rb") as file:
-            if file.read(len(_LIGHTGBM_MARK)) == _LIGHTGBM_MARK:
-                raise InputError(f"{path} is LightGBM's own binary file; give the table that it was made from")
 
 
 def _saved_store(data: str, params: Params) -> str | None:

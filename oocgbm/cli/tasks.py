@@ -5,7 +5,7 @@ import os
 from oocgbm.cli import predict, train
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_paths
-from oocgbm.cli.saved_stores import SUFFIX, refuse_lightgbm_binary, saved_stores
+from oocgbm.cli.saved_stores import SUFFIX, saved_stores
 from oocgbm.ingest.roles.columns import expect_header
 from oocgbm.params import Params
 from oocgbm.progress import log
@@ -20,7 +20,6 @@ def run(params: Params) -> None:
     if params.task == "predict":
         assert params.input_model is not None
         check_paths([params.config], [params.output_result])
-        refuse_lightgbm_binary(data)
         predict.run(Arguments([params.input_model, data], params.output_result, frozenset(), params))
         return
     if data in params.valid:

@@ -134,7 +134,7 @@ def test_a_saved_store_that_is_out_of_date_is_not_trained_on(table):
 def test_lightgbms_own_binary_file_is_neither_read_nor_replaced():
     lightgbm.Dataset("train.csv", params={"verbosity": -1}).save_binary("train.csv.bin")
     theirs = Path("train.csv.bin").read_bytes()
-    assert "is LightGBM's own binary file" in error_of(call("config=train.conf", "data=train.csv.bin"))
+    assert "is a binary Dataset of LightGBM" in error_of(call("config=train.conf", "data=train.csv.bin"))
     assert "move it away" in error_of(call("config=train.conf", "task=save_binary"))
     assert "save_binary=true is not followed" in run("save_binary=true")
     assert (model().num_trees(), Path("train.csv.bin").read_bytes()) == (4, theirs)
