@@ -12,9 +12,10 @@ from pathlib import Path
 from oocgbm.errors import InputError
 from oocgbm.progress import log
 from oocgbm_storage.errors import Inaccessible
-from oocgbm_storage.files import Lock, replace_file, sync_folder
+from oocgbm_storage.files import replace_file, sync_folder
 from oocgbm_storage.holders import Holder
 from oocgbm_storage.locations import Location, to_location
+from oocgbm_storage.locks import Lock
 from oocgbm_storage.remote import writing
 from oocgbm_storage.remote.lock import RemoteLock, Taken, check_locks
 from oocgbm_storage.remote.path import RemotePath

@@ -28,7 +28,7 @@ from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm_storage import Store, StoreError
-from oocgbm_storage.files import Lock
+from oocgbm_storage.locks import Lock
 from oocgbm_storage.scratch_stores import Lease, is_own_folder
 
 _ENTRY = re.compile(r"oocgbm-[0-9a-f]{32}(\.evicted-[0-9a-f]+)?")

@@ -13,11 +13,11 @@ from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import scratch_folder
-from oocgbm_storage import FeatureTable, Store, StoreWriter, is_store
+from oocgbm_storage import FeatureTable, Store, StoreWriter
 from oocgbm_storage.copying import copy_bins
 from oocgbm_storage.locations import Location
-from oocgbm_storage.manifest import MANIFEST_NAME
 from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
+from oocgbm_storage.store import is_finished_store
 
 # The keys of a store's `binning` that say where each row column came from.
 _ORIGINS = {
@@ -31,7 +31,7 @@ _ORIGINS = {
 def save(data: DatasetBase, path: Any) -> None:
     store, params = data._constructed(), data._own_params()
     path = locate(path, params)
-    if is_store(path) and (path / MANIFEST_NAME).is_file() and not params.overwrite:
+    if is_finished_store(path) and not params.overwrite:
         # As in LightGBM, so that a script can be run again.
         log.warning("Nothing is saved, since %s holds a store; the Dataset's parameter overwrite replaces it", path)
         return

@@ -1,3 +1,5 @@
+"""The errors of reading and writing a store."""
+
 import contextlib
 from collections.abc import Iterator
 

@@ -1,6 +1,7 @@
 """What a store needs from the place that it is in. tests/remote/test_folders.py holds every kind to it."""
 
-import os
+import abc
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,10 +10,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.files import Folder, OpenFile
-from oocgbm_storage.locations import Location, to_location
-from oocgbm_storage.remote.folder import RemoteFolder
-from oocgbm_storage.remote.path import RemotePath
+from oocgbm_storage.files import OpenFile
+from oocgbm_storage.locations import Location
+from oocgbm_storage.retries import Damaged, Unreadable, may_pass
 
 
 class Readable(Protocol):
@@ -94,6 +94,31 @@ class StoreFolder(Protocol):
     def discard_if_empty(self) -> None: ...
 
 
-def open_folder(path: str | os.PathLike[str]) -> StoreFolder:
-    location = to_location(path)
-    return RemoteFolder(location) if isinstance(location, RemotePath) else Folder(location)
+class BaseFolder(abc.ABC):
+    """The errors of every kind of `StoreFolder`."""
+
+    path: Any
+
+    @abc.abstractmethod
+    def locate(self, name: str) -> str: ...
+
+    def describe(self, name: str) -> str:
+        return str(self.path / name)
+
+    def damaged(self, name: str, how: str) -> StoreError:
+        error = Damaged(f"{self.describe(name)} is damaged: {how}")
+        error.location = self.locate(name)
+        return error
+
+    def wrong_size(self, name: str, found: int, size: int) -> StoreError:
+        return self.damaged(name, f"it has {found:,} bytes instead of {size:,}")
+
+    @contextlib.contextmanager
+    def explain(self, action: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if action == "read" and isinstance(error, FileNotFoundError):
+                raise StoreError(f"{self.describe(name)} is missing") from error
+            kind = Unreadable if action in ("read", "list") and may_pass(error) else StoreError
+            raise kind(f"cannot {action} {self.describe(name)}: {error.strerror or error}") from error

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from oocgbm_storage.files import Lock
+from oocgbm_storage.locks import Lock
 
 STORE_NAME = "store.zarr"
 _LOCK_NAME = "in-use.lock"

@@ -15,16 +15,21 @@ from oocgbm_storage.array_reader import ArrayReader
 from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.feature_file import read_features
 from oocgbm_storage.features import GROUP_BYTES, FeatureTable
-from oocgbm_storage.folders import StoreFolder, open_folder
+from oocgbm_storage.folders import StoreFolder
 from oocgbm_storage.kept import read_kept_file
 from oocgbm_storage.locations import Location
 from oocgbm_storage.manifest import MANIFEST_NAME, Manifest, holds_store, read_manifest
+from oocgbm_storage.opening import open_folder
 from oocgbm_storage.remote.cached_folder import Cache, CachedFolder
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.verification import find_damage
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+
+def is_finished_store(path: str | os.PathLike[str]) -> bool:
+    return is_store(path) and open_folder(path).exists(MANIFEST_NAME)
 
 
 def is_store(path: str | os.PathLike[str]) -> bool:

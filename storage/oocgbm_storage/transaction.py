@@ -13,7 +13,6 @@ from typing import Any, Self
 
 from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.folders import open_folder
 from oocgbm_storage.journal import Journal, Record
 from oocgbm_storage.manifest import (
     LOCK_NAME,
@@ -27,6 +26,7 @@ from oocgbm_storage.manifest import (
     new_part_name,
     read_manifest,
 )
+from oocgbm_storage.opening import open_folder
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.syncer import Syncer
 

@@ -5,15 +5,13 @@ import contextlib
 import threading
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Protocol
+from typing import IO, Protocol
 
 from oocgbm_storage.errors import StoreError, suppress_faults
-from oocgbm_storage.files import Folder
+from oocgbm_storage.folders import Readable
+from oocgbm_storage.local_folder import Folder
 from oocgbm_storage.remote.folder import RemoteFolder
 from oocgbm_storage.remote.path import RemotePath
-
-if TYPE_CHECKING:
-    from oocgbm_storage.folders import Readable
 
 
 class Copies(Protocol):
@@ -50,7 +48,7 @@ class CachedFolder(RemoteFolder):
         return content
 
     @contextlib.contextmanager
-    def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator["Readable"]:
+    def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator[Readable]:
         with contextlib.ExitStack() as stack:
             copy = None
             if self._has_copy(name, size):

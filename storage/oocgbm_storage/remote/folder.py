@@ -5,18 +5,17 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from oocgbm_storage.errors import Inaccessible, StoreError
-from oocgbm_storage.files import BaseFolder, Folder, OpenFile
+from oocgbm_storage.files import OpenFile
+from oocgbm_storage.folders import BaseFolder, Readable, StoreFolder
+from oocgbm_storage.local_folder import Folder
 from oocgbm_storage.remote import writing
 from oocgbm_storage.remote.lock import RemoteLock, Taken, check_locks
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.remote.reading import RangeReader, WrongSize
 from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
-
-if TYPE_CHECKING:
-    from oocgbm_storage.folders import Readable, StoreFolder
 
 
 class RemoteFolder(BaseFolder):
@@ -55,7 +54,7 @@ class RemoteFolder(BaseFolder):
             return (self.path / name).read_bytes() if most_bytes < 0 else (self.path / name).read_range(0, most_bytes)
 
     @contextlib.contextmanager
-    def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator["Readable"]:
+    def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator[Readable]:
         if self._is_waiting(name):
             with self._outbox().reading(name, size) as file:
                 yield file
@@ -95,7 +94,7 @@ class RemoteFolder(BaseFolder):
     def updating(self, name: str, size: int) -> contextlib.AbstractContextManager[OpenFile]:
         return self._outbox().updating(name, size)
 
-    def link(self, name: str, source: "StoreFolder", source_name: str) -> None:
+    def link(self, name: str, source: StoreFolder, source_name: str) -> None:
         original = source.path_to_read(source_name)
         with self.explain(f"copy {original} to", name):
             if isinstance(original, RemotePath):

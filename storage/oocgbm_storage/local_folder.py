@@ -1,0 +1,168 @@
+"""A store's folder on a local or mounted file system."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from oocgbm_storage.errors import StoreError
+from oocgbm_storage.files import BINARY, OpenFile, open_to_read, replace_file, sync_file, sync_folder
+from oocgbm_storage.folders import BaseFolder, StoreFolder
+from oocgbm_storage.locks import Lock
+from oocgbm_storage.retries import retried
+
+
+class Folder(BaseFolder):
+    """The local `StoreFolder`."""
+
+    is_remote = False
+    path: Path
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._root = os.path.abspath(path)  # The process may change its working folder later.
+
+    def locate(self, name: str) -> str:
+        return os.path.join(self._root, name) if name else self._root
+
+    def path_to_read(self, name: str) -> Path:
+        return Path(self.locate(name))
+
+    def path_to_write(self, name: str) -> Path:
+        with self.explain("write", name):
+            os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
+        return self.path_to_read(name)
+
+    def exists(self, name: str = "") -> bool:
+        return os.path.lexists(self.locate(name))
+
+    def size(self, name: str) -> int | None:
+        with contextlib.suppress(OSError):
+            return os.path.getsize(self.locate(name))
+        return None
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self._root)
+
+    @retried
+    def names(self) -> list[str]:
+        with self.explain("list", ""):
+            return sorted(os.listdir(self._root))
+
+    def free_bytes(self) -> int | None:
+        """None where the file system does not say."""
+        with contextlib.suppress(OSError):
+            usage = shutil.disk_usage(self._root)
+            return usage.free if usage.total else None
+        return None
+
+    @retried
+    def read(self, name: str, most_bytes: int = -1) -> bytes:
+        with self.explain("read", name), open(self.locate(name), "rb") as file:
+            return file.read(most_bytes)
+
+    @contextlib.contextmanager
+    def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator[OpenFile]:
+        """Opens a file that must be `size` bytes long."""
+        with self.explain("read", name), contextlib.closing(open_to_read(self.locate(name), direct)) as file:
+            if file.size() != size:
+                raise self.wrong_size(name, file.size(), size)
+            yield file
+
+    @contextlib.contextmanager
+    def updating(self, name: str, size: int) -> Iterator[OpenFile]:
+        """Opens a file for writes at any position. A new one is `size` zeros."""
+        with self.explain("write", name), contextlib.closing(OpenFile(self._create(name, os.O_RDWR))) as file:
+            if file.size() != size:
+                os.ftruncate(file.descriptor, size)
+            yield file
+
+    def write(self, name: str, pieces: Iterable[Any]) -> None:
+        """Writes a new file from buffers. It is not durable before `sync`."""
+        with self.explain("write", name), open(self._create(name, os.O_WRONLY | os.O_EXCL), "wb") as file:
+            file.writelines(pieces)
+
+    def link(self, name: str, source: StoreFolder, source_name: str) -> None:
+        with self.explain(f"link {source.describe(source_name)} to", name):
+            os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
+            os.link(source.path_to_read(source_name), self.locate(name))
+
+    def replace(self, name: str, draft: str) -> None:
+        with self.explain("write", name):
+            replace_file(self.locate(draft), self.locate(name))
+
+    def publish(self, name: str, draft: str) -> None:
+        """Gives a file its name once it is durable."""
+        self.sync(draft)
+        with self.explain("write", name):
+            os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
+        self.replace(name, draft)
+
+    def swap(self, name: str, draft: str, expected: bytes | None) -> bool:
+        self.sync(draft)
+        self.sync_folder("")
+        self.sync_folder("..")
+        if (self.read(name) if self.exists(name) else None) != expected:
+            return False
+        self.replace(name, draft)
+        self.sync_folder("")
+        return True
+
+    def sync(self, name: str) -> None:
+        with self.explain("write", name):
+            sync_file(self.locate(name))
+
+    def sync_folder(self, name: str) -> None:
+        with self.explain("write", name):
+            sync_folder(self.locate(name))
+
+    def folders_under(self, name: str) -> Iterator[str]:
+        for folder, _, _ in os.walk(self.locate(name)):
+            yield os.path.relpath(folder, self._root)
+
+    def check_writable(self) -> None:
+        path = Path(self._root)
+        nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+        if not os.path.isdir(nearest):
+            raise StoreError(f"cannot write a store at {self.path}: {nearest} is not a folder")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise StoreError(f"cannot write a store at {self.path}: no permission to write in {nearest}")
+
+    def create(self) -> bool:
+        """Makes the folder, and says whether it is new."""
+        with self.explain("create", ""):
+            try:
+                os.makedirs(self._root)
+            except FileExistsError:
+                return False
+        return True
+
+    def discard(self, name: str) -> None:
+        """Removes a file or a whole folder as far as it can. The next writer removes what is left."""
+        location = self.locate(name)
+        if os.path.isdir(location) and not os.path.islink(location):
+            shutil.rmtree(location, ignore_errors=True)
+        else:
+            with contextlib.suppress(OSError):
+                os.unlink(location)
+
+    def discard_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self._root)
+
+    def lock(self, name: str) -> Lock:
+        with self.explain("lock", name):
+            try:
+                return Lock(self.locate(name))
+            except BlockingIOError:
+                raise StoreError(f"another writer is at work on {self.path}: it holds {self.describe(name)}") from None
+
+    def _create(self, name: str, flags: int) -> int:
+        location, flags = self.locate(name), flags | os.O_CREAT | BINARY
+        try:
+            return os.open(location, flags, 0o666)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(location), exist_ok=True)
+            return os.open(location, flags, 0o666)
