@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.appending.drift import DriftCheck
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.description import describe_binning
-from oocgbm.ingest.edges.feature_bins import check_late_text, find_max_bins, make_features, most_edges
+from oocgbm.ingest.edges.drift import DriftCheck
 from oocgbm.ingest.edges.missing import (
     parts_nan_from_zero,
     takes_zero_for_missing,
@@ -20,6 +19,7 @@ from oocgbm.ingest.edges.missing import (
 )
 from oocgbm.ingest.edges.model_edges import ModelNeeds
 from oocgbm.ingest.edges.sample import RowPicker, Sample, sample_size
+from oocgbm.ingest.feature_bins import check_late_text, find_max_bins, make_features, most_edges
 from oocgbm.ingest.passes.scan import Scanner
 from oocgbm.ingest.passes.survey import Values
 from oocgbm.ingest.passes.whole_passes import Passes, Plan, StartOver

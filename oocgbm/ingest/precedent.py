@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any, Self
 
+from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.roles.column_names import has_own_names
-from oocgbm.ingest.roles.name_matching import ABSENT, match_names
 from oocgbm.model import Model
 from oocgbm.params import Params, parse_text_options
 from oocgbm_storage import Store

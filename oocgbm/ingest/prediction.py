@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.roles.columns import expect_header, find_id_column, find_model_columns
-from oocgbm.ingest.roles.name_matching import ABSENT, match_names
 from oocgbm.ingest.source import (
     Block,
     ColumnKind,

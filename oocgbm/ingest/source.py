@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.roles.name_matching import ABSENT, match_names
+from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm_storage.locations import Location
 
 MOST_COLUMNS = 10_000_000

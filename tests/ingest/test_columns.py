@@ -8,7 +8,7 @@ import oocgbm
 from binning_reference import stored_bins
 from command_line import call, succeeded
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.roles.name_matching import ABSENT, match_names
+from oocgbm.ingest.name_matching import ABSENT, match_names
 
 HEADER = "id,y,w,q,s,a,note,b\n"
 ROWS = "007,1,2,x,0.5,1, first ,5\n08,0,3,x,-1,3,,6\n9,1,4,z,2,3,NA,5\n"

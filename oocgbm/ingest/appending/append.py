@@ -10,12 +10,12 @@ import xxhash
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.appending.new_columns import add_columns, column_settings, reference_for_columns
+from oocgbm.ingest.name_matching import match_names
 from oocgbm.ingest.passes.circumstances import InputFiles
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.recorded import recorded_binning, show_history, show_setting
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, expect_header
-from oocgbm.ingest.roles.name_matching import match_names
 from oocgbm.ingest.roles.reference_roles import match_roles
 from oocgbm.ingest.rows.side_files import find_side_files
 from oocgbm.ingest.source import Source, quote

@@ -12,10 +12,10 @@ import pyarrow as pa
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.description import describe_binning
+from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.recorded import recorded_binning, to_record
 from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns, has_own_names
 from oocgbm.ingest.roles.columns import ColumnRoles, find_roles
-from oocgbm.ingest.roles.name_matching import ABSENT, match_names
 from oocgbm.ingest.roles.reference_roles import match_roles
 from oocgbm.ingest.rows.row_columns import RowColumns
 from oocgbm.ingest.rows.row_log import RowLog

@@ -10,9 +10,9 @@ import numpy as np
 import xxhash
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.appending.drift import DriftCheck
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.edges.category_counts import CategoryColumn, text_checksum
+from oocgbm.ingest.edges.drift import DriftCheck
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.rows.row_columns import RowColumns, RowValues
 from oocgbm.ingest.source import Block, Part, ReadRules, host_columns, is_on_gpu, quote

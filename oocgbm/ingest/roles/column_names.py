@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.roles.name_matching import ABSENT, match_names, plain_name
+from oocgbm.ingest.name_matching import ABSENT, match_names, plain_name
 from oocgbm.ingest.source import Schema, default_name, quote
 from oocgbm.params import Params
 from oocgbm.progress import log

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.roles.column_names import (
     NO_LABEL,
     columns_without,
@@ -17,7 +18,6 @@ from oocgbm.ingest.roles.column_names import (
     spread_names,
 )
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, ColumnRoles, checked_roles, first_or_none, text_label
-from oocgbm.ingest.roles.name_matching import ABSENT, match_names
 from oocgbm.ingest.source import Schema, Source
 from oocgbm.params import Params
 from oocgbm_storage import Store

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import ColumnKind, is_on_gpu, quote
-from oocgbm.ingest.sources.tables import TEXT_KINDS
+from oocgbm.ingest.typed.matrix import TEXT_KINDS
 from oocgbm.ingest.typed.values import as_names, kind_of
 
 _POSITIVE = {"yes", "y", "true", "t", "positive", "pos", "+", "on", "1", "spam", "fraud", "success", "present"}
@@ -41,7 +41,7 @@ def encode_text_label(values: Any) -> tuple[np.ndarray, pa.Array] | None:
 
 def read_text_labels(texts: pa.Array, codes: np.ndarray, place: Callable[[int], str]) -> tuple[np.ndarray, LabelTexts]:
     """The labels `texts[codes]` as numbers (0 for words), and as texts."""
-    from oocgbm.ingest.text.values import numbers_of
+    from oocgbm.ingest.values.strings import numbers_of
 
     numbers, is_word = numbers_of(texts)
     used, first_rows = np.unique(codes, return_index=True)

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.appending.drift import DriftCounts
+from oocgbm.ingest.edges.drift import DriftCounts
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.rows.labels import LabelTexts, encode_text_label, read_text_labels
 from oocgbm.ingest.source import BadRow, Block, Source, host_columns, is_on_gpu
-from oocgbm.ingest.sources.tables import TEXT_KINDS
+from oocgbm.ingest.typed.matrix import TEXT_KINDS
 from oocgbm.params import Params
 from oocgbm_storage.locations import Location
 

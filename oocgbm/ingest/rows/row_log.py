@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.appending.drift import DriftCounts
+from oocgbm.ingest.edges.drift import DriftCounts
 from oocgbm.ingest.rows.row_columns import MOST_LISTED_ROWS, RowValues
 from oocgbm_storage.locations import to_location
 

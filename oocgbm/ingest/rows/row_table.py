@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.appending.drift import DriftCounts, add_drift
+from oocgbm.ingest.edges.drift import DriftCounts, add_drift
 from oocgbm.ingest.rows.labels import choose_classes
 from oocgbm.ingest.rows.queries import QueryCounter
 from oocgbm.ingest.rows.row_columns import MOST_LISTED_ROWS, checked_row_column

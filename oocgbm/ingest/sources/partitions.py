@@ -25,8 +25,8 @@ from oocgbm.ingest.source import (
     TextInEmptyColumns,
     quote,
 )
-from oocgbm.ingest.text.values import numbers_of
 from oocgbm.ingest.typed.values import as_names
+from oocgbm.ingest.values.strings import numbers_of
 from oocgbm_storage.locations import Location
 
 _MISSING_VALUE = "__HIVE_DEFAULT_PARTITION__"

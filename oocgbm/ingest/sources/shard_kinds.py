@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.ingest.source import Block, ColumnKind, ReadLimits, ReadRules, Schema, Shard, quote
-from oocgbm.ingest.text.values import numbers_of
+from oocgbm.ingest.values.strings import numbers_of
 
 _LOOKING_LIMITS = ReadLimits(16 << 20, threads=1)
 # Binning stops at the first conflict, so finding the places of thousands would only delay the error.

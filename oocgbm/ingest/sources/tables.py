@@ -10,12 +10,11 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.source import ColumnKind, ReadLimits, Schema, is_on_gpu
 from oocgbm.ingest.typed.arrow_table import ArrowTable
 from oocgbm.ingest.typed.layout import Opening
-from oocgbm.ingest.typed.matrix import NUMERIC_KINDS, Matrix
+from oocgbm.ingest.typed.matrix import NUMERIC_KINDS, TEXT_KINDS, Matrix
 from oocgbm.ingest.typed.part import Table, TypedPart, runs_of_rows
 from oocgbm.ingest.typed.records import Records
 from oocgbm.ingest.typed.zarr_array import ZarrArray
 
-TEXT_KINDS = "OUST"
 _USUAL_BATCH_ROWS = 4096
 _LOOKING_LIMITS = ReadLimits(16 << 20, threads=1)
 

@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import BadRow, ColumnKind, Schema, TextInEmptyColumns, quote
 from oocgbm.ingest.text.chunks import Chunk, Span
-from oocgbm.ingest.text.dates import needs_order
 from oocgbm.ingest.text.fields import NO_POINT, Fields, gather, split_fields
 from oocgbm.ingest.text.head import read_head
 from oocgbm.ingest.text.layout import name_delimiter, read_names
 from oocgbm.ingest.text.limits import MOST_RECORD_BYTES
 from oocgbm.ingest.text.records import Syntax
 from oocgbm.ingest.text.rows import Request, Rows
-from oocgbm.ingest.text.values import (
+from oocgbm.ingest.values.dates import needs_order
+from oocgbm.ingest.values.strings import (
     Spelling,
     as_words,
     decode,

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 
 from oocgbm.ingest.source import ColumnKind
 from oocgbm.ingest.text.chunks import Chunk, UnendingRecord, read_chunks
-from oocgbm.ingest.text.dates import find_date_order, needs_order
 from oocgbm.ingest.text.fields import gather, split_fields
 from oocgbm.ingest.text.head import JUDGED_BYTES
 from oocgbm.ingest.text.layout import Layout
 from oocgbm.ingest.text.records import Syntax
-from oocgbm.ingest.text.values import Spelling, as_words, decode, read_values
+from oocgbm.ingest.values.dates import find_date_order, needs_order
+from oocgbm.ingest.values.strings import Spelling, as_words, decode, read_values
 from oocgbm.params import Params
 
 _CELLS, _LEAST_ROWS, _MOST_ROWS = 500_000, 2, 10_000

@@ -12,7 +12,7 @@ from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Chunk, Span, UnendingRe
 from oocgbm.ingest.text.fields import NO_POINT, gather, split_fields
 from oocgbm.ingest.text.limits import MOST_RECORD_BYTES
 from oocgbm.ingest.text.records import HASH, SPACE, Syntax
-from oocgbm.ingest.text.values import decode, rough_kinds
+from oocgbm.ingest.values.strings import decode, rough_kinds
 
 # Of two that fit equally well, the first wins: 1,5;2,5 has two fields.
 _DELIMITERS = b"\t;|, "

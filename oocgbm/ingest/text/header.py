@@ -11,7 +11,7 @@ import numpy as np
 
 from oocgbm.ingest.source import ColumnKind, UnclearHeader, quote
 from oocgbm.ingest.text.head import Record, usual_width
-from oocgbm.ingest.text.values import rough_kinds
+from oocgbm.ingest.values.strings import rough_kinds
 
 # A shorter line of 0, 1, 2, ... is as likely to be data.
 _LEAST_NUMBERED_COLUMNS = 5

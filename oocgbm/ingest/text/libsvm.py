@@ -28,8 +28,8 @@ from oocgbm.ingest.text.limits import check_room
 from oocgbm.ingest.text.pieces import cut_evenly, from_next_line
 from oocgbm.ingest.text.records import Syntax
 from oocgbm.ingest.text.rows import Request, Rows
-from oocgbm.ingest.text.values import Spelling, decode, decode_bytes, read_values
 from oocgbm.ingest.typed.values import as_names
+from oocgbm.ingest.values.strings import Spelling, decode, decode_bytes, read_values
 
 _SUFFIXES = {".svm", ".libsvm", ".svmlight"}
 _ENTRY = re.compile(rb"(?:\d+|qid):[^:,;|]*")

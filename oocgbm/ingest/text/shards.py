@@ -20,7 +20,7 @@ from oocgbm.ingest.text.part import TextPart, TextPiece
 from oocgbm.ingest.text.pieces import cut_records
 from oocgbm.ingest.text.records import Syntax
 from oocgbm.ingest.text.streams import TextFile
-from oocgbm.ingest.text.values import Spelling
+from oocgbm.ingest.values.strings import Spelling
 from oocgbm.params import TEXT_OPTIONS, Params
 from oocgbm.resources import host_budget
 from oocgbm_storage.locations import Location

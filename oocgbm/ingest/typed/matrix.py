@@ -13,7 +13,7 @@ from oocgbm.ingest.typed.layout import Layout
 from oocgbm.ingest.typed.part import Slice, rows_to_copy, runs_of_rows
 from oocgbm.ingest.typed.vectors import arrow_vector
 
-NUMERIC_KINDS = "biuf"
+NUMERIC_KINDS, TEXT_KINDS = "biuf", "OUST"
 # A block that is only a view costs no memory. This bounds a kernel launch, and the wait for a progress bar.
 _MOST_VIEW_CELLS = 1 << 28
 

@@ -65,7 +65,7 @@ def as_numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
         return as_numbers(_without_views(column.dictionary).take(column.indices))
     kind = kind_of(column.type)
     if kind == ColumnKind.TEXT:
-        from oocgbm.ingest.text.values import numbers_of
+        from oocgbm.ingest.values.strings import numbers_of
 
         return numbers_of(_spell(column).fill_null(""))
     if kind == ColumnKind.DATE:
@@ -81,7 +81,7 @@ def as_names(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """The distinct names that occur, and for each row its name's index or NaN, as (indices, names)."""
     import pyarrow.compute as pc
 
-    from oocgbm.ingest.text.values import names_of
+    from oocgbm.ingest.values.strings import names_of
 
     column = storage_of(column)
     if pa.types.is_dictionary(column.type):

@@ -65,7 +65,7 @@ def _warn_of_odd_codes(reading: Reading, roles: ColumnRoles) -> None:
 
 def check_late_text(values: Values, roles: ColumnRoles, late: np.ndarray, origin: str) -> None:
     """`late` marks the features that started empty and then had words. Those must not be slips among numbers."""
-    from oocgbm.ingest.text.values import numbers_of
+    from oocgbm.ingest.values.strings import numbers_of
 
     for feature in np.flatnonzero(late).tolist():
         texts, counts = values.counts.of(feature)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.ingest.source import ColumnKind
-from oocgbm.ingest.text.dates import only_reading, read_dates
+from oocgbm.ingest.values.dates import only_reading, read_dates
 
 _MISSING_WORDS = ("", "na", "n/a", "#n/a", "#na", "<na>", "null", "none", "?", "\\n", "-1.#ind", "1.#qnan")
 _MISSING = rf"^(?:{'|'.join(map(re.escape, _MISSING_WORDS))}|[-+]?nan(?:\(\w*\))?)$"

@@ -1,0 +1,1 @@
+"""What strings mean, in a text file and in a typed column alike."""
