@@ -97,7 +97,7 @@ def declared_columns(columns: Sequence[str | int], feature_names: list[str] | No
     return "name:" + ",".join(column if isinstance(column, str) else names[column] for column in columns)
 
 
-def take_rows(data: Any, rows: np.ndarray, count: int) -> Any:
+def raw_rows(data: Any, rows: np.ndarray, count: int) -> Any:
     """Of raw data that was binned into `count` rows."""
     if is_stacked(data) or isinstance(data, list):
         data = np.vstack(list(stacked_batches(data))) if is_stacked(data) else np.asarray(data)

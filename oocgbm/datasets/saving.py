@@ -6,7 +6,7 @@ from typing import Any
 
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.errors import InputError
-from oocgbm.ingest.recorded import recorded_binning, to_record
+from oocgbm.ingest.recorded import recorded_binning, side_by_side
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.source import default_name, quote
 from oocgbm.locations import locate
@@ -107,12 +107,5 @@ def _describe(parts: Sequence[DatasetBase]) -> dict[str, Any]:
         binning["label_classes"] = classes
     if len(parts) > 1:
         binning.pop("categorical_feature", None)
-        settings = [recorded_binning(store) for store in stores]
-        max_bins = tuple(
-            bins
-            for store, each in zip(stores, settings, strict=True)
-            for bins in each["max_bin_by_feature"] or [each["max_bin"]] * len(store.features)
-        )
-        if settings[0]["max_bin_by_feature"] or set(max_bins) != {settings[0]["max_bin"]}:
-            binning |= to_record(settings[0] | {"max_bin_by_feature": max_bins})
+        binning |= side_by_side([(recorded_binning(store), len(store.features)) for store in stores])
     return binning

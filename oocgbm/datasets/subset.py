@@ -8,7 +8,7 @@ import numpy as np
 
 from oocgbm import progress
 from oocgbm.dataset import Dataset
-from oocgbm.datasets.arguments import check_array, read_names, take_rows
+from oocgbm.datasets.arguments import check_array, raw_rows, read_names
 from oocgbm.datasets.kept_columns import equals, kept_equals
 from oocgbm.datasets.row_choice import Condition, choose_indices, parse_condition, parse_rows
 from oocgbm.errors import InputError
@@ -53,7 +53,7 @@ class Subset(Dataset):
 
     def get_data(self) -> Any:
         """These rows of the parent's raw data."""
-        return take_rows(self._parent.get_data(), self._places_in_parent(), self._parent.num_data())
+        return raw_rows(self._parent.get_data(), self._places_in_parent(), self._parent.num_data())
 
     def set_feature_name(self, feature_name: Any) -> Self:
         if (names := read_names(feature_name)) is not None and names != self.get_feature_name():

@@ -17,7 +17,7 @@ from oocgbm.ingest.passes.spreading import Spreader
 from oocgbm.ingest.passes.whole_passes import WholePasses
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.roles.columns import expect_header
-from oocgbm.ingest.rows.side_files import refuse_positions
+from oocgbm.ingest.rows.side_files import refuse_position_files
 from oocgbm.ingest.source import Source
 from oocgbm.ingest.sources.inputs import open_source
 from oocgbm.ingest.sources.tables import as_vector
@@ -109,7 +109,7 @@ def _bin_new(
     }
     if params.missing_values and "missing_values" not in source.text_options:
         log.warning("missing_values applies only to text files, and so not to %s", source.schema.origin)
-    refuse_positions(source.paths)
+    refuse_position_files(source.paths)
     binning = Binning(source, params, arrays, feature_names, reference, workers.memory)
     inputs = InputFiles(source.paths) if source.paths else None
     size = inputs.size if inputs else None

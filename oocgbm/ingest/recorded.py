@@ -1,7 +1,7 @@
 """The binning parameters as a store records them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oocgbm.params import Params
@@ -29,6 +29,14 @@ def recorded_binning(store: Store) -> dict[str, Any]:
         by_feature += [int(bins)] * int(count or 1)
     binning = {name: record.get(name, default) for name, default in Params().for_binning().items()}
     return binning | {"max_bin_by_feature": tuple(by_feature)}
+
+
+def side_by_side(parts: Sequence[tuple[Mapping[str, Any], int]]) -> dict[str, Any]:
+    """The record of features that were binned apart. Each part has its parameters, and its number of features."""
+    first = parts[0][0]
+    max_bins = tuple(bins for own, count in parts for bins in own["max_bin_by_feature"] or [own["max_bin"]] * count)
+    needs_list = any(own["max_bin_by_feature"] or own["max_bin"] != first["max_bin"] for own, _ in parts)
+    return to_record({**first, "max_bin_by_feature": max_bins if needs_list else ()})
 
 
 def show_setting(name: str, value: Any) -> str:

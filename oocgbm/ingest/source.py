@@ -30,6 +30,10 @@ class ReadLimits:
     gpu_memory: int = 1 << 27  # bytes for a converted copy of a block that is on a GPU
 
 
+# For a look at a few values, before there is a budget.
+LOOKING_LIMITS = ReadLimits(16 << 20, threads=1)
+
+
 class ColumnKind(enum.IntEnum):
     """What a column holds, by its type or, in a text file, by the first rows of the table."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from oocgbm.ingest.roles.columns import ColumnRoles, kinds_of
+from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.rows.row_table import RowTable
 from oocgbm.ingest.source import ColumnKind, Source, quote
 from oocgbm.progress import log
@@ -55,7 +55,7 @@ def _warn_of_unlikely_label(source: Source, roles: ColumnRoles) -> None:
     if names is None or roles.label is None or (name := names[roles.label]).lower() in _LABEL_NAMES:
         return
     likelier = [other for other in roles.names if other.lower() in _LABEL_NAMES]
-    if likelier or _ID_NAME.fullmatch(name[-100:]) or kinds_of(source.schema)[roles.label] == ColumnKind.DATE:
+    if likelier or _ID_NAME.fullmatch(name[-100:]) or source.schema.all_kinds()[roles.label] == ColumnKind.DATE:
         log.warning(
             "The label is %s only because it is the first column; if that is wrong, give label=%s",
             quote(name),
@@ -99,7 +99,7 @@ def _describe_features(
     source: Source, roles: ColumnRoles, store: Store, distinct: Mapping[int, int], input_rows: int
 ) -> Iterator[str]:
     table, read = store.features, roles.features
-    kinds, is_categorical = kinds_of(source.schema)[roles.columns], table.categorical[read]
+    kinds, is_categorical = source.schema.all_kinds()[roles.columns], table.categorical[read]
     groups = {
         "categorical": read[is_categorical],
         "true/false": read[~is_categorical & (kinds == ColumnKind.BOOLEAN)],

@@ -95,7 +95,6 @@ def _place_thresholds(
 
     # Without a bin of their own, missing values share the bin of zero. So may small values, when zero is missing.
     children = splits["children"]
-    zero_bin = _find_bins(features, feature, np.zeros(len(feature)))
     zero_goes_with_missing = children[:, MISSING] == np.where(threshold >= 0, children[:, LEFT], children[:, RIGHT])
     zero_is_missing = splits["rule"] == ZERO_RULE
     has_nan_bin = features.missing[feature] == MISSING_NAN
@@ -104,8 +103,7 @@ def _place_thresholds(
         "it parts missing values from zero, but the store has no bin for them",
     )
     # A feature's minimum and maximum may be a reference's. They speak for this bin only if it holds the missing values.
-    below = np.where(zero_bin > 0, features.edges[first_edge + zero_bin - 1], -np.inf)
-    above = features.edges[first_edge + zero_bin]
+    below, above = features.bounds_of_zero(feature)
     has_own_range = features.missing[feature] == MISSING_ZERO
     below = np.where(has_own_range, np.maximum(below, features.minimum[feature]), below)
     above = np.where(has_own_range, np.minimum(above, features.maximum[feature]), above)
@@ -116,7 +114,7 @@ def _place_thresholds(
 
     splits["threshold"] = threshold_bin
     splits["largest"] = features.num_bins[feature] - 1 - has_nan_bin
-    splits["zero"] = zero_bin
+    splits["zero"] = features.zero_bins[feature]
     return splits
 
 

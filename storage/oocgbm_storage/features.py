@@ -13,7 +13,7 @@ GROUP_BYTES = 32
 MISSING_NONE, MISSING_ZERO, MISSING_NAN = 0, 1, 2
 
 _BIT_WIDTHS = np.array([1, 2, 4, 8, 16])
-_MOST_BINS = 1 << 16
+MOST_BINS = 1 << 16
 
 Categories = Mapping[int, list[str] | list[int]]
 
@@ -173,19 +173,24 @@ class FeatureTable:
         return self.edges[self.edge_offsets[feature] : self.edge_offsets[feature + 1]]
 
     @functools.cached_property
-    def nan_bins(self) -> np.ndarray:
-        """int32: where a numerical feature's NaN lands. Without a NaN bin, that is the bin of zero."""
+    def zero_bins(self) -> np.ndarray:
+        """int32: where a numerical feature's 0 lands."""
         negative_edges = np.zeros(len(self), np.int32)
         starts, lasts = self.edge_offsets[:-1], self.edge_offsets[1:] - 1
         step = 1 << int(self.num_bins.max()).bit_length() if len(self.edges) else 0
         while step := step // 2:
             negative_edges += step * (self.edges[np.minimum(starts + negative_edges + step - 1, lasts)] < 0)
-        bins = np.where(self.missing == MISSING_NAN, self.num_bins - 1, negative_edges)
+        return negative_edges
+
+    @functools.cached_property
+    def nan_bins(self) -> np.ndarray:
+        """int32: where a numerical feature's NaN lands. Without a NaN bin, that is the bin of zero."""
+        bins = np.where(self.missing == MISSING_NAN, self.num_bins - 1, self.zero_bins)
         return np.where(self.categorical, np.int32(0), bins)
 
     def bounds_of_zero(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The edges below and above the bin of zero, for numerical features without a NaN bin."""
-        zero_bins = self.nan_bins[features]
+        """The edges below and above the bin of zero, for numerical features."""
+        zero_bins = self.zero_bins[features]
         places = self.edge_offsets[features] + zero_bins
         return np.where(zero_bins > 0, self.edges[places - 1], -np.inf), self.edges[places]
 
@@ -211,8 +216,8 @@ def _count_bins(
     num_bins = edge_counts + (missing == MISSING_NAN)
     for feature, values in categories.items():
         num_bins[feature] = len(values) + 1
-    for feature in np.flatnonzero((num_bins < 1) | (num_bins > _MOST_BINS))[:1]:
-        raise ValueError(f"feature {names[feature]!r} has {num_bins[feature]} bins; a store holds 1 to {_MOST_BINS}")
+    for feature in np.flatnonzero((num_bins < 1) | (num_bins > MOST_BINS))[:1]:
+        raise ValueError(f"feature {names[feature]!r} has {num_bins[feature]} bins; a store holds 1 to {MOST_BINS}")
     return num_bins.astype(np.int32)
 
 

@@ -13,7 +13,7 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.description import describe_binning
 from oocgbm.ingest.name_matching import ABSENT, match_names
-from oocgbm.ingest.recorded import recorded_binning, to_record
+from oocgbm.ingest.recorded import recorded_binning, side_by_side
 from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns, has_own_names
 from oocgbm.ingest.roles.columns import ColumnRoles, find_roles
 from oocgbm.ingest.roles.reference_roles import match_roles
@@ -115,14 +115,11 @@ def _joined_binning(store: Store, new: dict[str, Any], has_features: bool) -> di
 
 def _joined_max_bins(store: Store, staged: Store, params: Params) -> dict[str, Any]:
     """The store's record of its binning parameters, with a `max_bin_by_feature` for all features if any had one."""
-    binning, counts = recorded_binning(store), (len(store.features), len(staged.features))
-    lists = [binning["max_bin_by_feature"], params.max_bin_by_feature]
+    own, old, new = recorded_binning(store), len(store.features), len(staged.features)
+    given = params.max_bin_by_feature
     if params.reference is not None:
-        lists[1] = recorded_binning(open_store(params.reference, params))["max_bin_by_feature"][counts[0] : sum(counts)]
-    if any(lists):
-        old, new = (given or (binning["max_bin"],) * count for given, count in zip(lists, counts, strict=True))
-        binning["max_bin_by_feature"] = old + new
-    return to_record(binning)
+        given = recorded_binning(open_store(params.reference, params))["max_bin_by_feature"][old : old + new]
+    return side_by_side([(own, old), (own | {"max_bin_by_feature": given}, new)])
 
 
 def _new_names(source: Source, roles: ColumnRoles, store: Store) -> list[str]:

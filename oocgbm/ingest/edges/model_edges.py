@@ -18,9 +18,9 @@ from oocgbm.model.text_reader import read_model
 from oocgbm.model.tree import members_of
 from oocgbm.params import Params
 from oocgbm_storage import MISSING_NAN, FeatureTable
+from oocgbm_storage.features import MOST_BINS
 from oocgbm_storage.locations import Location
 
-_MOST_BINS = 1 << 16
 _AROUND_ZERO = [-ZERO_BAND, ZERO_BAND]
 
 
@@ -72,10 +72,8 @@ class ModelNeeds:
                 raise InputError(f"the column {name} holds text, but the model takes numbers")
             own, nan_bins = edges[feature], int(missing[feature] == MISSING_NAN)
             edges[feature] = merged = _merge_edges(own, np.unique(needed), int(max_bins[feature]) - nan_bins)
-            if len(merged) + nan_bins > _MOST_BINS:
-                raise InputError(
-                    f"the model's thresholds on {name} need more than the {_MOST_BINS:,} bins of a feature"
-                )
+            if len(merged) + nan_bins > MOST_BINS:
+                raise InputError(f"the model's thresholds on {name} need more than the {MOST_BINS:,} bins of a feature")
             is_nan_bin = fullest[feature] == len(own)
             fullest[feature] = len(merged) if is_nan_bin else np.searchsorted(merged, own[fullest[feature]])
 

@@ -79,7 +79,7 @@ def assign_roles(source: Source, params: Params, feature_names: Sequence[str] | 
 
 def find_roles(source: Source, params: Params, feature_names: Sequence[str] | None) -> ColumnRoles:
     """As `assign_roles`, but there may be no feature to read."""
-    schema, kinds = source.schema, kinds_of(source.schema)
+    schema, kinds = source.schema, source.schema.all_kinds()
     label = find_label(schema, params, default=0 if source.is_files else None)
     kept, id_name = find_kept(schema, params, label)
     slots = columns_without(schema.width, label, *kept.values())
@@ -164,22 +164,18 @@ def table_of_features(origin: str, names: list[str]) -> Source:
     return Source(Schema(origin, len(names), names if has_own_names(names) else None), lambda: (part for part in parts))
 
 
-def kinds_of(schema: Schema) -> np.ndarray:
-    return np.full(schema.width, ColumnKind.NUMBER, np.uint8) if schema.kinds is None else schema.kinds
-
-
 def first_or_none(columns: Sequence[int]) -> int | None:
     return columns[0] if columns else None
 
 
 def text_label(schema: Schema, label: int | None) -> list[int]:
-    return [label] if label is not None and kinds_of(schema)[label] in (ColumnKind.TEXT, ColumnKind.EMPTY) else []
+    return [label] if label is not None and schema.all_kinds()[label] in (ColumnKind.TEXT, ColumnKind.EMPTY) else []
 
 
 def checked_roles(schema: Schema, roles: ColumnRoles) -> ColumnRoles:
     beside = [column for column in (roles.label, roles.weight, roles.group, *roles.init_scores) if column is not None]
     read = np.concatenate([roles.columns, np.array(beside, np.int64)])
-    for column in read[kinds_of(schema)[read] == ColumnKind.UNREADABLE][:1].tolist():
+    for column in read[schema.all_kinds()[read] == ColumnKind.UNREADABLE][:1].tolist():
         raise InputError(
             f"{schema.origin}: {schema.describe(column)} holds neither numbers, dates nor text; "
             "convert it, or name it in ignore_column or keep_columns"

@@ -24,7 +24,7 @@ def find_side_files(paths: Sequence[Location]) -> list[Location]:
     return [side for path in paths for suffix in ALL_SUFFIXES if (side := path.with_name(path.name + suffix)).is_file()]
 
 
-def refuse_positions(paths: Sequence[Location]) -> None:
+def refuse_position_files(paths: Sequence[Location]) -> None:
     """LightGBM would read such a file, and train another ranker."""
     for path in filter(_may_have_side_files, paths):
         if (side := path.with_name(path.name + _POSITIONS)).is_file():

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.ingest.source import Block, ColumnKind, ReadLimits, ReadRules, Schema, Shard, quote
+from oocgbm.ingest.source import LOOKING_LIMITS, Block, ColumnKind, ReadRules, Schema, Shard, quote
 from oocgbm.ingest.values.strings import numbers_of
 
-_LOOKING_LIMITS = ReadLimits(16 << 20, threads=1)
 # Binning stops at the first conflict, so finding the places of thousands would only delay the error.
 _MOST_CONFLICTS = 100
 _KIND_WORDS = {
@@ -101,6 +100,6 @@ def _blocks_of(shard: Shard, column: int) -> Generator[Block, None, None]:
     rules = ReadRules(as_text=frozenset([column]), bad_rows="skip")
     try:
         for part in shard.parts():
-            yield from (block for block in part.blocks(np.array([column]), _LOOKING_LIMITS, rules) if block.rows)
+            yield from (block for block in part.blocks(np.array([column]), LOOKING_LIMITS, rules) if block.rows)
     finally:
         shard.close()

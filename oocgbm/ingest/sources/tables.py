@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import ColumnKind, ReadLimits, Schema, is_on_gpu
+from oocgbm.ingest.source import LOOKING_LIMITS, ColumnKind, Schema, is_on_gpu
 from oocgbm.ingest.typed.arrow_table import ArrowTable
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.matrix import NUMERIC_KINDS, TEXT_KINDS, Matrix
@@ -16,7 +16,6 @@ from oocgbm.ingest.typed.records import Records
 from oocgbm.ingest.typed.zarr_array import ZarrArray
 
 _USUAL_BATCH_ROWS = 4096
-_LOOKING_LIMITS = ReadLimits(16 << 20, threads=1)
 
 
 def as_part(batch: Any, origin: str, opening: Opening) -> TypedPart:
@@ -50,7 +49,7 @@ def first_batch_schema(part: TypedPart) -> Schema:
         return layout.schema
     kinds = layout.schema.all_kinds().copy()
     empty = np.flatnonzero(layout.is_plain)
-    for block in part.blocks(empty, _LOOKING_LIMITS) if len(empty) else ():
+    for block in part.blocks(empty, LOOKING_LIMITS) if len(empty) else ():
         is_empty = np.isnan(block.values).all(axis=0)[block.positions]
         if not (empty := np.intersect1d(empty, np.flatnonzero(layout.is_plain)[is_empty])).size:
             break

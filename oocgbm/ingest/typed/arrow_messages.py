@@ -15,7 +15,7 @@ from oocgbm.resources import format_bytes
 
 FILE_MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
-SCHEMA, DICTIONARY, BATCH = 1, 2, 3
+DICTIONARY, BATCH = 2, 3
 MOST_METADATA_BYTES = 100_000_000
 _BLOCK = struct.Struct("<qi4xq")
 _CUT_SHORT = "its end is missing or damaged; was it written or copied in full?"

@@ -9,6 +9,7 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import ReadLimits, check_width
 from oocgbm.ingest.typed.layout import Layout, Opening
+from oocgbm.ingest.typed.matrix import NUMERIC_KINDS
 from oocgbm.ingest.typed.part import Slice, rows_to_copy, runs_of_rows
 from oocgbm.ingest.typed.values import as_numbers
 from oocgbm.ingest.typed.vectors import arrow_type, arrow_vector, object_type, object_vector
@@ -30,7 +31,7 @@ class Records:
         # A column of objects that is mostly numbers may still hold words.
         plain = np.array(
             [
-                self._vector(array, field).dtype.kind in "biuf" and each.num_fields == 0
+                self._vector(array, field).dtype.kind in NUMERIC_KINDS and each.num_fields == 0
                 for field, each in enumerate(self._types)
             ],
             bool,
