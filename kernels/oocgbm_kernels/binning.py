@@ -12,6 +12,8 @@ import numpy as np
 WORD_BYTES = 4
 GROUP_WORDS = 8
 PACKED_GROUP_BYTES = WORD_BYTES * GROUP_WORDS
+# Values this close to zero count as zero.
+ZERO_THRESHOLD = float(np.float32(1e-35))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,8 @@ class BinLayout:
     """How a row of values becomes a run of 32-byte groups, seen as little-endian 32-bit words.
 
     A *slot* is one feature's place. Word w holds slots `word_starts[w]` up to `word_starts[w + 1]`; its other bits
-    are 0. A value's bin is the number of the slot's edges below it.
+    are 0. A value's bin is the number of the slot's edges below it. LightGBM ends the last negative bin at
+    -ZERO_THRESHOLD but predicts that very value as zero, so it is binned as the next double above.
     """
 
     word_starts: np.ndarray  # int64 [8 * groups + 1]

@@ -44,7 +44,6 @@ class Budget:
     gpu_memory: int | None
     reader_bytes: int  # what an open file holds; one reader's share is not in `working`
     has_categories: bool
-    is_host_only: bool = False  # whether no block can be on a GPU
     lent: int = 0  # of `working`, the room for edges that the first pass has not made yet
 
     @classmethod
@@ -82,7 +81,6 @@ class Budget:
             params.gpu_memory,
             source.held_bytes,
             has_categories,
-            source.is_files,
             lent,
         )
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.budget import SEARCH_BYTES_PER_SAMPLE_ROW, Budget
-from oocgbm.ingest.edges.bin_rule import ZERO_THRESHOLD, find_edges
+from oocgbm.ingest.edges.bin_rule import find_edges
 from oocgbm.ingest.edges.category_rule import CategoryBins, admit
 from oocgbm.ingest.edges.missing import parts_nan_from_zero
 from oocgbm.ingest.edges.sample import Sample
@@ -16,6 +16,7 @@ from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.source import quote
 from oocgbm.params import Params
 from oocgbm.progress import log, task
+from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
 

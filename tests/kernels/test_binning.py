@@ -78,10 +78,21 @@ def test_pack_equals_searching_and_shifting(binner, on_device, shape, dtype):
     np.testing.assert_array_equal(packed, expected)
 
 
-def test_a_fetched_buffer_outlasts_the_next_fetch(binner, on_device):
+def one_feature(*edges):
     one_slot = [np.zeros(1, dtype) for dtype in (np.int32, np.int32, np.int64)]
-    layout = BinLayout(np.array([0] + [1] * 8), *one_slot, np.array([3], np.int32), np.array([1.5, 2.5, np.inf]))
-    packer, fetched = binner.packer(layout, 1), []
+    return BinLayout(np.array([0] + [1] * 8), *one_slot, np.array([len(edges)], np.int32), np.array(edges))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_both_ends_of_the_zero_band_are_in_the_bin_of_zero(binner, on_device, dtype):
+    end = dtype(np.float32(1e-35))
+    beyond, packer = np.nextafter(end, dtype(1)), binner.packer(one_feature(-float(end), float(end), np.inf), 4)
+    packer.pack(on_device(np.array([[-beyond], [-end], [end], [beyond]], dtype)), np.array([0]), 0)
+    assert packer.fetch(4)[0, :, 0].tolist() == [0, 1, 1, 2]
+
+
+def test_a_fetched_buffer_outlasts_the_next_fetch(binner, on_device):
+    packer, fetched = binner.packer(one_feature(1.5, 2.5, np.inf), 1), []
     for value in (2.0, 3.0):
         packer.pack(on_device(np.array([[value]])), np.array([0]), 0)
         fetched.append(packer.fetch(1))

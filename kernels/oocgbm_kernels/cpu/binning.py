@@ -7,14 +7,20 @@ which spares numba's test for negative ones.
 
 import numpy as np
 
-from oocgbm_kernels.binning import GROUP_WORDS, PACKED_GROUP_BYTES, BinLayout, ColumnSummary, element_strides
+from oocgbm_kernels.binning import (
+    GROUP_WORDS,
+    PACKED_GROUP_BYTES,
+    ZERO_THRESHOLD,
+    BinLayout,
+    ColumnSummary,
+    element_strides,
+)
 from oocgbm_kernels.cpu.threads import compiled, run_ranges
 
 _TILE_ROWS = 64
 # Up to here, comparing a tile with every edge in vector registers beats a binary search.
 _MOST_EDGES_TO_COUNT = 32
-# LightGBM ends the last negative bin at this value, but predicts it as zero.
-_LEAST_ZERO = -float(np.float32(1e-35))
+_LEAST_ZERO = -ZERO_THRESHOLD
 _JUST_ABOVE_LEAST_ZERO = float(np.nextafter(_LEAST_ZERO, 0))
 
 _Matrix = tuple[np.ndarray, int, int]

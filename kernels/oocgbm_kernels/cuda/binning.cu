@@ -7,6 +7,7 @@
 #endif
 
 constexpr int GROUP_WORDS = 8;
+constexpr double LEAST_ZERO = -(double)1e-35f;
 
 __device__ long long thread_number() { return (long long)blockIdx.x * blockDim.x + threadIdx.x; }
 
@@ -87,7 +88,8 @@ extern "C" __global__ void pack_bins(const VALUE* __restrict__ values, long long
     const long long* slots = word_starts + group * GROUP_WORDS + word;
     unsigned int bits = 0;
     for (long long slot = slots[0]; slot < slots[1]; ++slot) {
-        const double value = widen(values[row * row_stride + columns[slot] * column_stride]);
+        double value = widen(values[row * row_stride + columns[slot] * column_stride]);
+        if (value == LEAST_ZERO) value = __longlong_as_double(__double_as_longlong(value) - 1);  // the next one above
         const int bin =
             value != value ? nan_bins[slot] : count_edges_below(edges + edge_starts[slot], edge_counts[slot], value);
         bits |= (unsigned int)bin << shifts[slot];

@@ -4,10 +4,9 @@ from typing import cast
 
 import numpy as np
 
+from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_kernels.cpu.threads import compiled
 
-# Values this close to zero count as zero.
-ZERO_THRESHOLD = float(np.float32(1e-35))
 _LARGEST_NUMBER = float(np.finfo(np.float64).max)
 SHARE_OF_A_FREQUENT_BIN = 0.7
 # A count that starts as a literal 0 makes numba compile every function that it is passed to twice.

@@ -4,9 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from oocgbm.ingest.edges.bin_rule import ZERO_THRESHOLD
 from oocgbm.params import Params
-from oocgbm_kernels.binning import ColumnSummary
+from oocgbm_kernels.binning import ZERO_THRESHOLD, ColumnSummary
 from oocgbm_storage import MISSING_ZERO, FeatureTable
 
 

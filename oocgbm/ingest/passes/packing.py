@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from oocgbm.ingest.budget import Budget
-from oocgbm.ingest.edges.bin_rule import ZERO_THRESHOLD
 from oocgbm.ingest.edges.category_rule import CategoryLookup
 from oocgbm.ingest.passes.scan import Cells, Reading, Scanner, Stretch, changed_input, check_same_rows
 from oocgbm.ingest.source import is_on_gpu
@@ -28,16 +27,7 @@ class GroupRun:
     members: np.ndarray  # by slot: an index into the features that are read
 
 
-def _search_edges(table: FeatureTable) -> np.ndarray:
-    """The edges that values are compared with.
-
-    The last negative bin ends at -ZERO_THRESHOLD, as LightGBM's does. But prediction reads that very value as zero, so
-    it must fall in the bin of zero. The CPU's kernel sees to that itself, and so needs no copy of the edges.
-    """
-    return np.where(table.edges == -ZERO_THRESHOLD, np.nextafter(-ZERO_THRESHOLD, -np.inf), table.edges)
-
-
-def plan_runs(table: FeatureTable, edges: np.ndarray, features: np.ndarray, most_columns: int | None) -> list[GroupRun]:
+def plan_runs(table: FeatureTable, features: np.ndarray, most_columns: int | None) -> list[GroupRun]:
     """Cuts the groups into runs that hold at most `most_columns` of `features`, or are a single group."""
     first_bits = table.byte_offset[features] * 8 + table.bit_shift[features]
     members = np.argsort(first_bits)
@@ -62,7 +52,7 @@ def plan_runs(table: FeatureTable, edges: np.ndarray, features: np.ndarray, most
         slots = slice(group_starts[first], group_starts[stop])
         words = word_starts[first * GROUP_WORDS : stop * GROUP_WORDS + 1] - slots.start
         shifts, nans, starts, counts = (array[slots] for array in by_slot)
-        runs.append(GroupRun(first, BinLayout(words, shifts, nans, starts, counts, edges), members[slots]))
+        runs.append(GroupRun(first, BinLayout(words, shifts, nans, starts, counts, table.edges), members[slots]))
         first = stop
     return runs
 
@@ -161,8 +151,7 @@ class Packing:
     def __init__(self, scanner: Scanner, table: FeatureTable) -> None:
         self.scanner, self._table = scanner, table
         features = scanner.roles.features
-        edges = table.edges if scanner.budget.is_host_only else _search_edges(table)
-        self._plan = functools.lru_cache(1)(functools.partial(plan_runs, table, edges, features))
+        self._plan = functools.lru_cache(1)(functools.partial(plan_runs, table, features))
         self._lookups = {
             index: (features[index], CategoryLookup(table.categories[features[index]]))
             for index in np.flatnonzero(table.categorical[features]).tolist()
