@@ -80,3 +80,18 @@ def first_difference(ours, theirs):
             if any(pair[0].get(key) != pair[1].get(key) for key in keys):
                 return [split.get("split_gain", 0.0) for split in pair], their_splits[0]["split_gain"]
     return None
+
+
+def same_trees_unless_tied(ours, theirs, X, label):
+    """Whether our trees are LightGBM's. Asserts that they predict alike if so, and part at a near tie if not."""
+    import lightgbm  # Child processes use this module too, and should not wait for that.
+
+    loaded = lightgbm.Booster(model_str=ours.model_to_string())
+    np.testing.assert_allclose(loaded.predict(X), ours.predict(X), rtol=0, atol=1e-9, err_msg=str(label))
+    if difference := first_difference(loaded, theirs):
+        (our_gain, their_gain), root_gain = difference
+        # A gain of nothing but rounding error ties with no split at all.
+        assert our_gain == pytest.approx(their_gain, rel=1e-4, abs=1e-9 * root_gain), label
+    else:
+        np.testing.assert_allclose(ours.predict(X), theirs.predict(X), rtol=0, atol=1e-6, err_msg=str(label))
+    return difference is None

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import oocgbm
-from training_samples import QUIET, first_difference, least_budgets, objective_for, trees_of
+from training_samples import QUIET, least_budgets, objective_for, same_trees_unless_tied, trees_of
 
 
 def categorical_table(counts, rows, seed, classes=1):
@@ -47,14 +47,7 @@ def test_the_first_trees_are_lightgbms_or_differ_by_a_near_tie():
         data = {"weight": weights, "categorical_feature": list(range(len(counts)))}
         ours = oocgbm.train(params | {"device_type": "cpu"}, oocgbm.Dataset(X, y, **data), 1)
         theirs = lightgbm.train(params | {"enable_bundle": False, "num_threads": 1}, lightgbm.Dataset(X, y, **data), 1)
-        loaded = lightgbm.Booster(model_str=ours.model_to_string())
-        np.testing.assert_allclose(loaded.predict(X), ours.predict(X), rtol=0, atol=1e-9)
-        if difference := first_difference(loaded, theirs):
-            (our_gain, their_gain), root_gain = difference
-            assert our_gain == pytest.approx(their_gain, rel=1e-4, abs=1e-9 * root_gain), seed
-        else:
-            equal += 1
-            np.testing.assert_allclose(ours.predict(X), theirs.predict(X), rtol=0, atol=1e-6, err_msg=str(seed))
+        equal += same_trees_unless_tied(ours, theirs, X, seed)
     # Taking half of the categories from either end is often one partition, and rounding says which side is left.
     assert equal >= 0.75 * tables
 

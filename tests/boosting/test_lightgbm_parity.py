@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import oocgbm
-from training_samples import QUIET, first_difference, objective_for
+from training_samples import QUIET, objective_for, same_trees_unless_tied
 
 TABLES = 200
 
@@ -54,15 +54,7 @@ def test_the_first_trees_are_lightgbms_or_differ_by_a_near_tie():
     for seed in range(TABLES):
         X, y, weights, params = random_job(seed)
         ours, theirs = both_models(X, y, weights, params, 1)
-        loaded = lightgbm.Booster(model_str=ours.model_to_string())
-        np.testing.assert_allclose(loaded.predict(X), ours.predict(X), rtol=0, atol=1e-9)
-        if difference := first_difference(loaded, theirs):
-            (our_gain, their_gain), root_gain = difference
-            # A gain of nothing but rounding error ties with no split at all.
-            assert our_gain == pytest.approx(their_gain, rel=1e-4, abs=1e-9 * root_gain), seed
-        else:
-            equal += 1
-            np.testing.assert_allclose(ours.predict(X), theirs.predict(X), rtol=0, atol=1e-6, err_msg=str(seed))
+        equal += same_trees_unless_tied(ours, theirs, X, seed)
     assert equal >= 0.95 * TABLES
 
 
