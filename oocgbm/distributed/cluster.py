@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker
 from typing import Any
@@ -240,8 +240,14 @@ def measure(client: Any, params: Params) -> Capacity:
 
 def check_installed(client: Any) -> None:
     """The scheduler needs oocgbm too, since it unpickles the tasks."""
+    for address, found in client.run(version_probe()).items():
+        check_version(f"the worker {address}", found)
+    check_version(f"the scheduler {client.scheduler.address}", client.run_on_scheduler(version_probe()))
 
-    # A local function travels whole, so it also runs where oocgbm is absent.
+
+def version_probe() -> Callable[[], str]:
+    """A local function travels whole, so it also runs where oocgbm is absent or another version."""
+
     def describe() -> str:
         try:
             from oocgbm import __version__ as version
@@ -249,11 +255,13 @@ def check_installed(client: Any) -> None:
             return f"no oocgbm ({error})"
         return f"oocgbm {version}"
 
-    found = {f"the worker {address}": text for address, text in client.run(describe).items()}
-    found[f"the scheduler {client.scheduler.address}"] = client.run_on_scheduler(describe)
-    for place, text in found.items():
-        if text != f"oocgbm {__version__}":
-            raise ClusterError(f"{place} has {text}, but this is oocgbm {__version__}; install that version there")
+    return describe
+
+
+def check_version(place: str, found: str) -> None:
+    """`found` is what `version_probe` gave there."""
+    if found != f"oocgbm {__version__}":
+        raise ClusterError(f"{place} has {found}, but this is oocgbm {__version__}; install that version there")
 
 
 def check_shared(client: Any, paths: Sequence[str | os.PathLike[str]]) -> None:

@@ -216,7 +216,7 @@ def _portable(error: BaseException) -> BaseException:
     return copy
 
 
-def install(worker: Any) -> None:
+def install(dask_worker: Any) -> None:
     """Has a dask worker take links."""
     members: dict[str, _Member] = {}
 
@@ -224,7 +224,7 @@ def install(worker: Any) -> None:
         """The client's link starts a member. Those of its team deliver to it."""
         link = Link(comm)
         if team is None:
-            members[run] = _Member(worker, run, link)
+            members[run] = _Member(dask_worker, run, link)
             try:
                 await members[run].serve()
             finally:
@@ -234,4 +234,4 @@ def install(worker: Any) -> None:
         comm.abort()
         return DaskStatus.dont_reply
 
-    worker.handlers.setdefault(HANDLER, take_link)
+    dask_worker.handlers.setdefault(HANDLER, take_link)

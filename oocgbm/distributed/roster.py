@@ -1,12 +1,13 @@
 """The workers that a run can count on. It takes in new ones, and lets go of those that are lost."""
 
 import asyncio
+import contextlib
 import dataclasses
 import secrets
 import statistics
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
@@ -15,13 +16,12 @@ import cloudpickle
 from oocgbm import progress, stopping
 from oocgbm.boosting.setup import Setup
 from oocgbm.distributed.calling import Caller, Remote, as_own
-from oocgbm.distributed.cluster import ClusterError
+from oocgbm.distributed.cluster import ClusterError, check_version, version_probe
 from oocgbm.distributed.links import Link
 from oocgbm.distributed.machines import allot, card_of
-from oocgbm.distributed.member import thread_name
+from oocgbm.distributed.member import install, thread_name
 from oocgbm.distributed.shares import Offer
 from oocgbm.progress import log
-from oocgbm.version import __version__
 from oocgbm_storage import StoreError
 
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -121,7 +121,7 @@ class Roster:
             return any(thread.name == name for thread in threading.enumerate())
 
         try:
-            return self._client.run(look, workers=[address], callback_timeout=self.seconds_to_join)[address]
+            return self._run_on(address, look)
         except (OSError, KeyError):
             return True
 
@@ -182,28 +182,25 @@ class Roster:
                 log.info("A new worker has joined: %s", remote.name)
 
     def _open(self, address: str) -> Link:
-        client, version = self._client, __version__
+        with _reaching(address):
+            found = self._run_on(address, version_probe())
+        check_version(f"the worker {address}", found)
+        with _reaching(address):
+            self._run_on(address, install)
+            opening = Link.open(address, self._client.connection_args, self.seconds_to_join, run=self._run)
+            return asyncio.run_coroutine_threadsafe(opening, self._client.loop.asyncio_loop).result()
 
-        # A local function travels whole, so it runs where oocgbm is absent or another version too.
-        def install(dask_worker: Any) -> str:
-            try:
-                import oocgbm
-            except ImportError:
-                return "no oocgbm"
-            if oocgbm.__version__ == version:
-                from oocgbm.distributed import member
+    def _run_on(self, address: str, function: Callable[..., Any]) -> Any:
+        """Raises `KeyError` if the scheduler no longer knows the worker."""
+        return self._client.run(function, workers=[address], callback_timeout=self.seconds_to_join)[address]
 
-                member.install(dask_worker)
-            return f"oocgbm {oocgbm.__version__}"
 
-        try:
-            found = client.run(install, workers=[address], callback_timeout=self.seconds_to_join)[address]
-            if found == f"oocgbm {version}":
-                opening = Link.open(address, client.connection_args, self.seconds_to_join, run=self._run)
-                return asyncio.run_coroutine_threadsafe(opening, client.loop.asyncio_loop).result()
-        except (OSError, KeyError) as error:
-            raise ClusterError(f"cannot reach the worker {address}: {str(error) or 'it does not answer'}") from None
-        raise ClusterError(f"the worker {address} has {found}, but this is oocgbm {version}")
+@contextlib.contextmanager
+def _reaching(address: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, KeyError) as error:
+        raise ClusterError(f"cannot reach the worker {address}: {str(error) or 'it does not answer'}") from None
 
 
 def _cannot_see(remote: Remote, error: BaseException) -> ClusterError:
