@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from oocgbm.params import Params
+from oocgbm.remote_cache import RemoteCopies
 from oocgbm_storage import Store, is_store
 from oocgbm_storage.locations import Location, to_location
 
@@ -22,7 +23,5 @@ def names_a_store(data: Any, params: Params) -> bool:
 def open_store(path: str | os.PathLike[str], params: Params) -> Store:
     if params.cache_dir is None:
         return Store.open(locate(path, params))
-    from oocgbm.remote_cache import RemoteCopies
-
     cache = functools.partial(RemoteCopies, os.path.abspath(params.cache_dir), params.cache_size)
     return Store.open(locate(path, params), cache)

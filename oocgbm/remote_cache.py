@@ -1,9 +1,10 @@
-"""`cache_dir` as a tier for a remote store: copies of its files, as one entry of the cache that `store_cache` keeps.
+"""`cache_dir` as a tier for a remote store: copies of its files, as one entry of the cache.
 
 A scan is cyclic, so putting out old tiles for new ones would never give a hit. The files that come first stay.
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import threading
@@ -13,9 +14,9 @@ from typing import IO
 
 import xxhash
 
+from oocgbm.cache_entries import join_entry, leave_entry, reserve, wait_for
 from oocgbm.errors import InputError
 from oocgbm.progress import log
-from oocgbm.store_cache import join_entry, leave_entry, reserve, wait_for
 from oocgbm_storage.scratch_stores import STORE_NAME, Lease
 
 
@@ -25,7 +26,7 @@ class RemoteCopies:
     def __init__(self, cache_dir: str, cache_size: int | None, url: str, parts: Collection[str]) -> None:
         self._root, self._most_bytes = Path(cache_dir), cache_size
         entry, lock = join_entry(self._root, xxhash.xxh3_128_hexdigest(f"copies of {url}".encode()))
-        self._lease = Lease(entry, lambda: leave_entry(Path(cache_dir), lock, cache_size))
+        self._lease = Lease(entry, functools.partial(leave_entry, self._root, lock, cache_size))
         self.folder = entry / STORE_NAME
         self._lock = lock
         self._least_refused = float("inf")

@@ -1,41 +1,24 @@
-"""`cache_dir`: keeps the stores of files that were binned on the way, for the next run.
+"""`cache_dir`: keeps the stores of files that were binned on the way, for the next run."""
 
-An entry is a folder named by a hash of all that decides its store. Each run that uses it holds a lock of its own in it.
-Runs join an entry, and entries are evicted, only under the lock of the whole cache.
-"""
-
-import contextlib
 import functools
 import json
 import os
-import re
-import secrets
-import shutil
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from oocgbm.errors import ParameterError
-from oocgbm.files import FolderInUse, folder_lock
+from oocgbm.cache_entries import join_entry, leave_entry, tidy, wait_for
 from oocgbm.ingest.passes.circumstances import InputFiles, describe_circumstances
 from oocgbm.ingest.rows.side_files import find_side_files
 from oocgbm.ingest.sources.paths import find_files
 from oocgbm.locations import locate
 from oocgbm.params import Params
-from oocgbm.progress import log, task
+from oocgbm.progress import log
 from oocgbm_storage import Store, StoreError
-from oocgbm_storage.locks import Lock
-from oocgbm_storage.scratch_stores import Lease, is_own_folder
-
-_ENTRY = re.compile(r"oocgbm-[0-9a-f]{32}(\.evicted-[0-9a-f]+)?")
-_LAST_USED = "last-used"
-# The size of all entries, so that it need not be counted for each tile. Whoever doubts it removes it.
-_LEDGER = ".size"
-_POLL_SECONDS = 0.05
+from oocgbm_storage.scratch_stores import Lease
 
 
 def cache_key(
@@ -67,7 +50,7 @@ def open_cached(key: str, params: Params, bin_into: Callable[[Path, bool], Store
     assert params.cache_dir is not None
     root = Path(params.cache_dir).absolute()
     entry, lock = join_entry(root, key)
-    evict = functools.partial(_tidy, root, lock, params.cache_size)
+    evict = functools.partial(tidy, root, lock, params.cache_size)
     lease = Lease(entry, functools.partial(leave_entry, root, lock, params.cache_size))
     try:
         with wait_for(entry, "Another run is binning the same files into %s; waiting for it"):
@@ -82,108 +65,3 @@ def open_cached(key: str, params: Params, bin_into: Callable[[Path, bool], Store
         lease.end()
         raise
     return store, lease
-
-
-def join_entry(root: Path, key: str) -> tuple[Path, Lock]:
-    """The entry is not evicted while the lock is held."""
-    entry = root / f"oocgbm-{key}"
-    with wait_for(root):
-        try:
-            entry.mkdir(exist_ok=True)
-            (entry / _LAST_USED).touch()
-            lock = Lock(str(entry / f"user-{secrets.token_hex(8)}.lock"))
-        except OSError as error:
-            raise ParameterError(f"cache_dir={root} cannot be written: {error.strerror}") from None
-        if lock.exclusive:
-            _is_idle(entry)  # frees what dead users left
-        (root / _LEDGER).unlink(missing_ok=True)
-    return entry, lock
-
-
-def leave_entry(root: Path, lock: Lock, most_bytes: int | None) -> None:
-    shutil.rmtree(lock.path.with_suffix(".drafts"), ignore_errors=True)
-    lock.release()
-    _tidy(root, lock, most_bytes)
-
-
-def reserve(root: Path, lock: Lock, most_bytes: int | None, size: int) -> Path | None:
-    """A new file of `size` bytes for the holder of `lock`, if the cache has room for it once idle entries are gone."""
-    with wait_for(root):
-        ledger, total = root / _LEDGER, None
-        with contextlib.suppress(OSError, ValueError):
-            total = int(ledger.read_bytes())
-        if total is None or total + size > _limit(root, total, most_bytes):
-            total = _evict(root, most_bytes, size) if lock.exclusive else _bytes_in(root)
-        if total + size > _limit(root, total, most_bytes):
-            return None
-        ledger.write_bytes(b"%d" % (total + size))
-        draft = lock.path.with_suffix(".drafts") / secrets.token_hex(8)
-        draft.parent.mkdir(exist_ok=True)
-        with draft.open("xb") as file:
-            file.truncate(size)
-        return draft
-
-
-def _tidy(root: Path, lock: Lock, most_bytes: int | None) -> None:
-    # Without locks, no entry can be known to be idle. A run that holds the cache's lock will evict in its turn.
-    if lock.exclusive and root.is_dir():
-        with contextlib.suppress(FolderInUse, OSError), folder_lock(root, "a run that is tidying the cache"):
-            _evict(root, most_bytes)
-
-
-def _limit(root: Path, total: int, most_bytes: int | None) -> int:
-    return (total + shutil.disk_usage(root).free) // 2 if most_bytes is None else most_bytes
-
-
-@contextlib.contextmanager
-def wait_for(folder: Path, news: str = "") -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        while True:
-            with contextlib.suppress(FolderInUse):
-                stack.enter_context(folder_lock(folder, "a run with this cache_dir"))
-                break
-            if news:
-                log.info(news, folder)
-                news = ""
-            with task("Waiting for the cache"):
-                time.sleep(_POLL_SECONDS)
-        yield
-
-
-def _evict(root: Path, most_bytes: int | None, wanted: int = 0) -> int:
-    """Removes the longest unused of the idle entries until the rest fit, and `wanted` too. Returns the rest's size."""
-    (root / _LEDGER).unlink(missing_ok=True)
-    folders = [path for path in root.iterdir() if _ENTRY.fullmatch(path.name) and is_own_folder(path)]
-    for remains in (folder for folder in folders if folder.suffix):
-        shutil.rmtree(remains, ignore_errors=True)
-    sizes = {entry: _bytes_in(entry) for entry in folders if (entry / _LAST_USED).is_file()}
-    total = sum(sizes.values())
-    most_bytes = _limit(root, total, most_bytes) - wanted
-    for entry in sorted(sizes, key=lambda entry: (entry / _LAST_USED).stat().st_mtime_ns):
-        if (total > most_bytes or not sizes[entry]) and _is_idle(entry):
-            # Out of the way at once, so that a kill cannot leave half of a store under the entry's name.
-            shutil.rmtree(entry.rename(entry.with_suffix(f".evicted-{secrets.token_hex(4)}")), ignore_errors=True)
-            total -= sizes[entry]
-    return total
-
-
-def _is_idle(entry: Path) -> bool:
-    is_idle = True
-    for path in entry.glob("user-*.lock"):
-        try:
-            lock = Lock(str(path))
-        except OSError:
-            is_idle = False
-        else:
-            shutil.rmtree(path.with_suffix(".drafts"), ignore_errors=True)
-            lock.release()
-    return is_idle
-
-
-def _bytes_in(entry: Path) -> int:
-    total = 0
-    for folder, _, names in os.walk(entry):
-        for name in names:
-            with contextlib.suppress(OSError):  # the run that is binning it moves files
-                total += os.lstat(os.path.join(folder, name)).st_size
-    return total
