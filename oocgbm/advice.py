@@ -26,6 +26,7 @@ _DEFAULT_FEATURE_SHARE, _DEFAULT_ROW_SHARE = 0.02, 0.05
 _LEAST_WORKING_FEATURES, _LEAST_WORKING_ROWS = 200, 500_000
 # A mode that changes the model is recommended only if it turns a long run into a much shorter one.
 _LONG_RUN_SECONDS, _WORTHWHILE_SPEEDUP = 600, 3
+_PLAIN = {"look_ahead": False, "working_set_features": 0, "working_set_rows": 0}
 
 
 @dataclass(frozen=True)
@@ -141,9 +142,6 @@ def assess(data: Dataset, params: Params) -> Outlook:
         modes,
         division,
     )
-
-
-_PLAIN = {"look_ahead": False, "working_set_features": 0, "working_set_rows": 0}
 
 
 def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from oocgbm.errors import InputError
 from oocgbm.progress import log
+from oocgbm.resources import why_unwritable
 from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.files import replace_file, sync_folder
 from oocgbm_storage.holders import Holder
@@ -180,6 +181,5 @@ def folder_lock(path: str | os.PathLike[str], holder: str) -> Iterator[None]:
         except BlockingIOError:
             raise FolderInUse(f"{path} is in use by {_read_holder(note) or 'another process'}") from None
         except OSError as error:
-            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-            raise InputError(f"cannot write in {path}: {reason}") from None
+            raise InputError(f"cannot write in {path}: {why_unwritable(error)}") from None
         yield

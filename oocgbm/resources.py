@@ -85,9 +85,13 @@ def scratch_folder(params: Params) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise ParameterError(f"scratch_dir={params.scratch_dir} cannot be written: {reason}") from None
+        raise ParameterError(f"scratch_dir={params.scratch_dir} cannot be written: {why_unwritable(error)}") from None
     return folder
+
+
+def why_unwritable(error: OSError) -> str | None:
+    """Of a folder. `mkdir` says "File exists" of one that is a file."""
+    return "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
 
 
 def _container_memory() -> Iterator[tuple[int, int]]:

@@ -80,7 +80,7 @@ class _Watchdog:
                     self._report(idle)
                     patience *= 2
                 if self._guard:
-                    self._guard.feed(describe_step(self._run))
+                    self._guard.feed(_describe_step(self._run))
         finally:
             if self._guard:
                 self._guard.stop()
@@ -91,7 +91,7 @@ class _Watchdog:
         return FreezeGuard(self._timeout, STALLED_STATUS if self._ends_process else None)
 
     def _report(self, idle: float) -> None:
-        stall = f"no progress for {format_seconds(idle)} in {describe_step(self._run)}"
+        stall = f"no progress for {format_seconds(idle)} in {_describe_step(self._run)}"
         if not self._ends_process:
             log.warning("%s; watchdog_action=exit would end the run, and verbosity=2 shows where it waits", stall)
             log.debug("%s", _describe_threads())
@@ -106,7 +106,7 @@ class _Watchdog:
             os._exit(STALLED_STATUS)
 
 
-def describe_step(run: Run) -> str:
+def _describe_step(run: Run) -> str:
     steps = [
         f"{task.description} ({amount})" if (amount := task.describe_amount()) else task.description
         for task in list(run.tasks)

@@ -16,10 +16,11 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker
 from typing import Any
 
+from oocgbm.distributed.machines import Machine, describe_machine
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.progress import task
-from oocgbm.resources import host_budget, scratch_folder, thread_count
+from oocgbm.resources import scratch_folder, thread_count
 from oocgbm.version import __version__
 from oocgbm_storage import StoreError
 from oocgbm_storage.locations import full_name, to_location
@@ -222,17 +223,18 @@ def measure(client: Any, params: Params) -> Capacity:
     with task("Waiting for a worker"):
         client.submit(int, pure=False).result()
     check_installed(client)
-    workers = list(client.run(_describe_worker, params).values())
+    # Tasks use no GPU, so the workers are spared the search for one.
+    workers = list(client.run(describe_machine, params=params.updated({"device_type": "cpu"})).values())
     slots_by_process = Counter[tuple[str, int]]()
     for worker in workers:
-        slots_by_process[worker["host"], worker["process"]] += worker["slots"]
+        slots_by_process[worker.host, worker.process] += worker.dask_threads
     processes = Counter(host for host, _ in {*slots_by_process, (socket.gethostname(), os.getpid())})
 
-    def memory_of(worker: dict[str, Any]) -> int:
-        if worker["memory"] == params.host_memory:
-            return worker["memory"]
-        share = worker["memory"] // processes[worker["host"]]
-        return min(share, int(worker["limit"] * _SHARE_OF_MEMORY_LIMIT)) if worker["limit"] else share
+    def memory_of(worker: Machine) -> int:
+        if worker.free_memory == params.host_memory:
+            return worker.free_memory
+        share, limit = worker.free_memory // processes[worker.host], worker.memory_limit
+        return min(share, int(limit * _SHARE_OF_MEMORY_LIMIT)) if limit else share
 
     threads = max(1, thread_count(params) // params.num_workers) if params.num_workers else 1
     return Capacity(slots_by_process.total(), max(slots_by_process.values()), min(map(memory_of, workers)), threads)
@@ -288,13 +290,3 @@ async def _why_unseen(path: RemotePath) -> str:
         return "" if await asyncio.to_thread(path.exists) else "it is not there"
     except StoreError as error:
         return str(error)
-
-
-def _describe_worker(params: Params, dask_worker: Any) -> dict[str, Any]:
-    return {
-        "host": socket.gethostname(),
-        "process": os.getpid(),
-        "slots": dask_worker.state.nthreads,
-        "limit": dask_worker.memory_manager.memory_limit,
-        "memory": host_budget(params),
-    }

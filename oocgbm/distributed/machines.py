@@ -28,15 +28,13 @@ class Machine(NamedTuple):
     """By id, each one's place on the bus, which is the same for every worker that sees it."""
 
 
-def describe_machine(worker: Any, params: Params) -> Machine:
+def describe_machine(dask_worker: Any, params: Params) -> Machine:
     try:
         gpus = [] if params.device_type == "cpu" else list_gpu_addresses()
     except DeviceError:
         gpus = []
-    limit = worker.memory_manager.memory_limit
-    return Machine(
-        socket.gethostname(), os.getpid(), thread_count(params), worker.state.nthreads, host_budget(params), limit, gpus
-    )
+    threads, limit = dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit
+    return Machine(socket.gethostname(), os.getpid(), thread_count(params), threads, host_budget(params), limit, gpus)
 
 
 def allot(params: Params, newcomers: Sequence[Machine], used_gpus: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:

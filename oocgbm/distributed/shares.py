@@ -91,7 +91,7 @@ def _amounts(offers: Sequence[Offer], total: int, held_by_all: int) -> np.ndarra
     room = np.maximum(on_device + beside * _SHARE_FOR_DATA - held_by_all, 0)
     if room.sum() <= total:
         return room + (total - room.sum()) / len(offers)
-    kernel, link = (np.array([offer[field] for offer in offers]) for field in (1, 2))
+    kernel, link = np.array([(offer.kernel_rate, offer.link_rate) for offer in offers]).T
 
     def within(seconds: float) -> np.ndarray:
         resident = np.minimum(seconds * kernel, on_device)

@@ -17,7 +17,8 @@ from oocgbm.doctor.installation import Installation, find_installation
 from oocgbm.params import Params
 from oocgbm.resources import format_bytes, host_budget, thread_count, total_memory
 from oocgbm.version import __version__
-from oocgbm_kernels.cuda.device import DeviceError, check_gpu_id
+from oocgbm_kernels import DeviceError
+from oocgbm_kernels.cuda.device import check_gpu_id
 
 # A driver answers within seconds, even when it first has to wake eight cards.
 _MOST_SECONDS_FOR_DRIVER = 60.0
