@@ -17,7 +17,7 @@ from oocgbm.params import Params
 from oocgbm_storage import MISSING_NONE, MISSING_ZERO, Store
 from piece_samples import small_pieces
 from test_first_formats import STORE as FIRST_STORE
-from training_samples import QUIET
+from training_samples import QUIET, first_difference, inner_nodes
 
 ZEROS = QUIET | {"zero_as_missing": True}
 BOTH = ZEROS | {"max_bin_by_feature": [5, 300, 9, 9]}
@@ -140,3 +140,25 @@ def test_a_model_that_parts_nan_from_zero_is_refused(binned, tmp_path):
         oocgbm.Booster(model_file=tmp_path / "model.txt").predict(binned(X, **ZEROS).path)
     with pytest.raises(ParameterError, match="parts missing values from zero in the column 'Column_1'"):
         binned(X, input_model=tmp_path / "model.txt", **ZEROS)
+
+
+def test_training_gives_lightgbms_trees_and_one_prediction_from_bins_and_values(binned, device_type):
+    (X, y), (valid_X, valid_y) = draw(2000), draw(300, 1)
+    # With NaN alone in its bin 0, LightGBM would mark the categorical feature as having no missing values.
+    X[0, 3] = -1
+    params = BOTH | {"num_leaves": 8, "metric": "l2", "enable_bundle": False}
+    store, history = binned((X, y), categorical_feature=[3], **params), {}
+    valid = binned((valid_X, valid_y), reference=store.path)
+    sets, record = [oocgbm.Dataset(each.path) for each in (store, valid)], oocgbm.record_evaluation(history)
+    ours = oocgbm.train(params | {"device_type": device_type}, sets[0], 5, sets[1:], callbacks=[record])
+    theirs = lightgbm.train(params | {"num_threads": 1}, lightgbm.Dataset(X, y, categorical_feature=[3]), 5)
+    loaded = lightgbm.Booster(model_str=ours.model_to_string())
+
+    assert first_difference(loaded, theirs) is None
+    nodes = [node for tree in inner_nodes(loaded) for node in tree]
+    assert {node["default_left"] for node in nodes if node["missing_type"] == "Zero"} == {False, True}
+    for bins, values in ((store, X), (valid, valid_X)):
+        np.testing.assert_array_equal(ours.predict(bins.path), ours.predict(values))
+        np.testing.assert_allclose(ours.predict(values), loaded.predict(values), 1e-12)
+        np.testing.assert_allclose(ours.predict(values), theirs.predict(values), atol=1e-5)
+    assert history["valid_0"]["l2"][-1] == pytest.approx(np.mean((loaded.predict(valid_X) - valid_y) ** 2), 1e-9)
