@@ -176,6 +176,15 @@ def test_trees_go_in_batches_when_their_columns_outgrow_the_budget(wide, monkeyp
     assert 300_000 < max(sizes) < 600_000
 
 
+@pytest.mark.parametrize("option", [{"pred_leaf": True}, {"pred_contrib": True}], ids=str)
+def test_long_answers_take_parts_of_a_block_and_runs_of_trees(wide, option):
+    table, theirs, store = wide
+    ours = load(theirs)
+    np.testing.assert_array_equal(
+        ours.predict(store, 0, 12, host_memory="1MB", **option), ours.predict(table, 0, 12, **option)
+    )
+
+
 def test_a_budget_too_small_names_one_that_works(wide):
     table, theirs, store = wide
     with pytest.raises(ParameterError, match="host_memory=100 kB is too small") as refusal:
