@@ -9,7 +9,6 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from oocgbm.streaming import host_memory
 from oocgbm.streaming.integrity import DamagedCache, Extents, checksums_of
 from oocgbm.streaming.plan import TablePlan, Tier, strip_bytes
 from oocgbm.streaming.reader import StripReader, Strips, abandon, finish
+from oocgbm.streaming.shelves import Shelf, reshelve
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer
@@ -29,18 +29,13 @@ _SHELVES_CHECKED_AT_ONCE = 16
 _living: "weakref.WeakSet[TileCache]" = weakref.WeakSet()
 
 
-class _Shelf(NamedTuple):
-    blocks: range
-    groups: range
-    tier: Tier
-
-
 class TileCache:
     def __init__(self, store: Store, device: Device) -> None:
         self.store = store
         self.device = device
         self.in_use = False
-        self._buffers: dict[_Shelf, Buffer] = {}
+        self._buffers: dict[Shelf, Buffer] = {}
+        self._moved_to_gpu = 0
         _living.add(self)
 
     @staticmethod
@@ -54,24 +49,34 @@ class TileCache:
         return sum(buffer.nbytes for shelf, buffer in self._buffers.items() if shelf.tier == tier)
 
     def adopt(self, plan: TablePlan) -> None:
-        """Drops the shelves that `plan` has no place for. `load` then fetches those that are missing."""
+        """Turns the shelves into those of `plan`, as far as they are in memory. `load` then fetches the rest."""
         self.plan, self.is_on_device = plan, bool((plan.shelf_tiers == Tier.DEVICE).all())
         first, step = plan.shape.first_group, plan.shelf_groups
         groups = range(first, first + len(plan.shape.group_widths))
         self._shelves = {
-            (span, index): _Shelf(
+            (span, index): Shelf(
                 plan.span_blocks[span],
                 groups[index * step : (index + 1) * step],
                 Tier(plan.shelf_tiers[span, index]),
             )
             for span, index in np.argwhere(plan.shelf_tiers != Tier.DISK).tolist()
         }
-        self._buffers = {shelf: self._buffers[shelf] for shelf in self._shelves.values() if shelf in self._buffers}
+        wanted = self._shelves.values()
+        if self._buffers.keys() <= set(wanted):
+            return
+        spare, old = {tier: self._spare_bytes(tier) for tier in (Tier.DEVICE, Tier.HOST)}, self._buffers
+        self._buffers = {shelf: old.pop(shelf) for shelf in wanted if shelf in old}
+        missing = [shelf for shelf in wanted if shelf not in self._buffers]
+        for shelf, buffer in reshelve(self.store, self.device, old, missing, spare):
+            self._buffers[shelf] = buffer
+            self._moved_to_gpu += self._strips(shelf).nbytes if shelf.is_in_gpu(self.device) else 0
 
     def load(self, reader: StripReader, traffic: Traffic) -> None:
         missing = [shelf for shelf in self._shelves.values() if shelf not in self._buffers]
-        for_gpu = [shelf for shelf in missing if shelf.tier == Tier.DEVICE and not self.device.is_host]
-        for_ram = [shelf for shelf in missing if shelf.tier == Tier.HOST or self.device.is_host]
+        for_gpu = [shelf for shelf in missing if shelf.is_in_gpu(self.device)]
+        for_ram = [shelf for shelf in missing if not shelf.is_in_gpu(self.device)]
+        traffic.count_fetch(self._moved_to_gpu, self.device)
+        self._moved_to_gpu = 0
         with progress.task("Loading bins", sum(self._strips(shelf).nbytes for shelf in missing), "bytes") as bar:
             for shelves in (self._load_into_gpu(for_gpu, reader), self._load_into_ram(for_ram, reader)):
                 for shelf, buffer in shelves:
@@ -100,7 +105,7 @@ class TileCache:
                     expected = some[shelf].checksums()
                     bar.advance(self._buffers[shelf].nbytes)
                     for place in np.argwhere(found.reshape(expected.shape) != expected)[:1].tolist():
-                        memory = "GPU memory" if shelf.tier == Tier.DEVICE and not self.device.is_host else "RAM"
+                        memory = "GPU memory" if shelf.is_in_gpu(self.device) else "RAM"
                         damage.append(f"{some[shelf].describe(*place)} has changed in {memory}")
                         del self._buffers[shelf]
         if damage:
@@ -109,11 +114,20 @@ class TileCache:
     def host_shelf(self, span: int, group: int) -> np.ndarray:
         return self._buffers[self._shelves[span, group // self.plan.shelf_groups]]
 
-    def _strips(self, shelf: _Shelf) -> Strips:
-        return Strips(self.store, shelf.blocks, np.arange(shelf.groups.start, shelf.groups.stop))
+    def _strips(self, shelf: Shelf) -> Strips:
+        return shelf.strips(self.store)
 
-    def _load_into_ram(self, shelves: list[_Shelf], reader: StripReader) -> Iterator[tuple[_Shelf, Buffer]]:
-        waiting, reading = deque(shelves), deque[tuple[_Shelf, np.ndarray, list[Future[None]]]]()
+    def _spare_bytes(self, tier: Tier) -> int:
+        """What the new plan lets a tier grow by before its row state and its two or more pages are allocated."""
+        plan, held = self.plan, self.held_bytes(tier)
+        # Other caches may have yet to give up what this one gains.
+        others = sum(cache.held_bytes(tier) for cache in list(_living) if cache is not self)
+        sizes = [] if self.is_on_device else [self._strips(shelf).bounds[-1] for shelf in self._shelves.values()]
+        unused = plan.array_bytes(tier, plan.shape.arrays) + 2 * int(max(sizes, default=0))
+        return max(plan.bin_bytes(tier) - held - others, 0) + unused
+
+    def _load_into_ram(self, shelves: list[Shelf], reader: StripReader) -> Iterator[tuple[Shelf, Buffer]]:
+        waiting, reading = deque(shelves), deque[tuple[Shelf, np.ndarray, list[Future[None]]]]()
         try:
             while waiting or reading:
                 while waiting and len(reading) < _SHELVES_IN_FLIGHT:
@@ -128,7 +142,7 @@ class TileCache:
         finally:
             abandon(read for _, _, reads in reading for read in reads)
 
-    def _load_into_gpu(self, shelves: list[_Shelf], reader: StripReader) -> Iterator[tuple[_Shelf, Buffer]]:
+    def _load_into_gpu(self, shelves: list[Shelf], reader: StripReader) -> Iterator[tuple[Shelf, Buffer]]:
         """A shelf may be larger than the read buffers, so it comes in pieces of one row block."""
         device, pieces = self.device, [list(self._pieces(shelf, reader.ring.slot_bytes)) for shelf in shelves]
         with contextlib.closing(reader.read_ahead(piece for parts in pieces for piece in parts)) as staged:
@@ -149,7 +163,7 @@ class TileCache:
                 reader.check(whole, device.address(buffer) + bounds[:-1])
                 yield shelf, buffer
 
-    def _pieces(self, shelf: _Shelf, most_bytes: int) -> Iterator[Strips]:
+    def _pieces(self, shelf: Shelf, most_bytes: int) -> Iterator[Strips]:
         whole = self._strips(shelf)
         step = most_bytes // int(strip_bytes(int(np.diff(whole.row_starts).max()), whole.widths).max())
         for block in shelf.blocks:
