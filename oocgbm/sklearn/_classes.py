@@ -34,7 +34,8 @@ class Census(NamedTuple):
         if not data._has_column("label"):
             raise InputError("the data has no labels: give y, or name a column with label=")
         read, rows = data._column_reader("label"), rows_of(data)
-        labels, counts = np.empty(0), np.empty(0)
+        labels: np.ndarray = np.empty(0)
+        counts: np.ndarray = np.empty(0)
         for start, stop in rows.pieces():
             progress.beat()
             found, found_counts = np.unique(read(start, stop)[rows.mask(start, stop)], return_counts=True)

@@ -62,7 +62,7 @@ class Fitting:
                 train_set,
                 valid_sets=valid_sets,
                 valid_names=self.eval_names,
-                **({"feval": functions} if functions else {}),
+                feval=functions or None,
                 init_model=self.init_model,
                 callbacks=[*(self.callbacks or ()), record_evaluation(self.history)],
                 client=self.client,

@@ -177,7 +177,7 @@ class OOCGBMModel(BaseEstimator):
         if getattr(self, "client", None) is None:
             return super().__sklearn_clone__()
         without = object.__new__(type(self))
-        vars(without).update(vars(self), client=None)
+        without.__dict__ = self.__dict__ | {"client": None}
         return without.__sklearn_clone__().set_params(client=self.client)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -232,9 +232,10 @@ class OOCGBMModel(BaseEstimator):
         self._Booster, self._objective, self._history = booster, fitting.settings["objective"], fitting.history
         self._rounds = booster.best_iteration or booster.current_iteration()
         self.fitted_, self.n_features_in_, names = True, booster.num_feature(), booster.feature_name()
-        vars(self).pop("feature_names_in_", None)
         if not all(name in (default_name(index), str(index)) for index, name in enumerate(names)):
             self.feature_names_in_ = np.array(names, object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
 
     def _true_labels(self, X: Any, y: Any) -> Any:
         """For `score`: the data's own labels stand in for `y`."""

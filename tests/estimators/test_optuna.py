@@ -1,10 +1,11 @@
 """A study bins and loads its data once, whatever becomes of its trials."""
 
+import numpy as np
 import pytest
 
 import oocgbm
 import oocgbm.dataset
-from training_samples import mixed_table
+from training_samples import least_budgets, mixed_table, trees_of
 
 optuna = pytest.importorskip("optuna")
 
@@ -58,3 +59,15 @@ def test_a_study_with_pruning_bins_and_loads_once(run, stores, device_type, monk
     first, *later = (trial.user_attrs["report"] for trial in study.trials)
     assert first["bytes_from_disk"] >= first["store_bytes"] > 0
     assert [(report["bytes_from_disk"], report["bytes_scanned"]) for report in later] == [(0, 0)] * 4
+
+
+@pytest.mark.parametrize("paging_device", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_trials_that_overflow_the_gpu_do_not_read_the_store_again(paging_device):
+    X, y = mixed_table(40_000, 6, seed=2)
+    data = oocgbm.Dataset(np.tile(X.astype(np.float32), 20), y, params={"chunk_rows": 4096})
+    params = {"device_type": paging_device, "verbosity": -1}
+    params["gpu_memory"] = least_budgets(params, data)["gpu_memory"] + 10**6
+    first, second, third = (oocgbm.train(params | {"num_leaves": leaves}, data, 1) for leaves in (2, 8, 2))
+    assert second.report["bytes_scanned"] > second.report["store_bytes"]
+    assert [model.report["bytes_from_disk"] > 0 for model in (first, second, third)] == [True, False, False]
+    assert trees_of(third) == trees_of(first)
