@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import oocgbm
-import oocgbm.dataset
+import oocgbm.datasets.base
 from training_samples import least_budgets, mixed_table, trees_of
 
 optuna = pytest.importorskip("optuna")
@@ -26,7 +26,7 @@ def with_an_estimator(params, train_set, valid_set, callback):
 @pytest.mark.parametrize(("run", "stores"), [(with_train, 2), (with_cv, 1), (with_an_estimator, 2)])
 def test_a_study_with_pruning_bins_and_loads_once(run, stores, device_type, monkeypatch):
     binned, bin_on_the_way = [], oocgbm.datasets.base.bin_on_the_way
-    monkeypatch.setattr(oocgbm.dataset, "bin_on_the_way", lambda *args: binned.append(1) or bin_on_the_way(*args))
+    monkeypatch.setattr(oocgbm.datasets.base, "bin_on_the_way", lambda *args: binned.append(1) or bin_on_the_way(*args))
     X, y = mixed_table(1500, 40, seed=1, classes=2)
     train_set, valid_set = oocgbm.Dataset(X[:1000], y[:1000]), oocgbm.Dataset(X[1000:], y[1000:])
 
