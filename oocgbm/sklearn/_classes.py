@@ -90,13 +90,16 @@ class ByClass(View):
     ) -> None:
         super().__init__(parent)
         self._census, self._classes, self._weights, self._names = census, classes, weights, names
-        self._numbers = None if classes is None else census.numbers(classes)
+        self._tables = {"label": None if classes is None else census.numbers(classes), "weight": weights}
 
     def _has_column(self, name: str) -> bool:
-        return (name == "weight" and self._weights is not None) or super()._has_column(name)
+        return self._tables.get(name) is not None or super()._has_column(name)
+
+    def _is_as_stored(self, name: str) -> bool:
+        return self._tables.get(name) is None and super()._is_as_stored(name)
 
     def _column_reader(self, name: str, rows: RowSelection | None = None) -> _Reader:
-        table = {"label": self._numbers, "weight": self._weights}.get(name)
+        table = self._tables.get(name)
         if table is None:
             return super()._column_reader(name, rows)
         factor = super()._column_reader(name, rows) if name == "weight" and super()._has_column(name) else None

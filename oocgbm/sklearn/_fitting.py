@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from oocgbm.booster import Booster
+from oocgbm.boosting.session import long_run
 from oocgbm.callbacks import Callback, record_evaluation
 from oocgbm.dataset import Dataset
-from oocgbm.distributed.cluster import one_cluster, with_a_worker_for_each_gpu
+from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
 from oocgbm.errors import InputError
 from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
 from oocgbm.params.kinds import as_list
 from oocgbm.sklearn._callables import LabelsFirst
-from oocgbm.sklearn._classes import ByClass, Census
+from oocgbm.sklearn._classes import ByClass, Census, ClassWeight
 from oocgbm.sklearn._inputs import Sample, is_out_of_core
 from oocgbm.training import train
 
@@ -40,17 +41,17 @@ class Fitting:
     def __post_init__(self) -> None:
         self.classes: np.ndarray | None = None
         self.history: dict[str, dict[str, list[float]]] = {}
-        # The objective may depend on the classes, and nothing here depends on it.
-        self._params = Params.parse(self.settings | {"objective": None, "num_class": None})
+        # For reading the labels, on which the objective may depend. Only `train` may hold the checkpoints' folder.
+        self._params = Params.parse(self.settings | dict.fromkeys(("objective", "num_class", "checkpoint_dir")))
 
     def run(self, task: Task) -> Booster:
         metrics = self.eval_metric if isinstance(self.eval_metric, list | tuple) else [self.eval_metric]
         functions = [LabelsFirst(metric, "eval_metric") for metric in metrics if callable(metric)]
         names = [name for metric in metrics if metric is not None and not callable(metric) for name in as_list(metric)]
-        with one_cluster(with_a_worker_for_each_gpu(self._params, self.client), self.client):
-            train_set = self._dataset(self.training, None)
+        with long_run(with_a_worker_for_each_gpu(self._params, self.client), self.client):
+            reference, train_set = self._datasets(self.training, None)
             valid_sets = [
-                train_set if sample.repeats(self.training) else self._dataset(sample, train_set)
+                train_set if sample.repeats(self.training) else self._datasets(sample, reference)[1]
                 for sample in self.validation
             ]
             self.settings, names = task(self.settings, names, self.classes)
@@ -68,21 +69,29 @@ class Fitting:
                 client=self.client,
             )
 
-    def _dataset(self, sample: Sample, train_set: Dataset | None) -> Dataset:
-        """`train_set` is None for the training data itself."""
+    def _datasets(self, sample: Sample, reference: Dataset | None) -> tuple[Dataset, Dataset]:
+        """With the labels that it came with, and as `train` is to see it. The training data has no `reference`."""
         if sample.y is None and not (is_out_of_core(sample.X) or self._params.label_column):
-            subject = "fit requires y" if train_set is None else "a validation set requires its y"
+            subject = "fit requires y" if reference is None else "a validation set requires its y"
             raise InputError(f"{subject} to be passed, but the target y is None, and only stores and files have theirs")
-        features = (self.feature_name, self.categorical_feature) if train_set is None else ()
-        data, names = sample.dataset(self.has_classes, *features)
-        if not self.has_classes and sample.class_weight is None:
-            return data
+        if reference is None:
+            data, names = sample.dataset(self.has_classes, None, self.feature_name, self.categorical_feature)
+            self._params = Params.parse(data.params).updated(self._params.settings)
+        else:
+            data, names = sample.dataset(self.has_classes, reference)
+        if self.has_classes or sample.class_weight is not None:
+            return data, self._by_class(data, names, sample.class_weight, reference)
+        return data, data
+
+    def _by_class(
+        self, data: Dataset, names: np.ndarray | None, class_weight: ClassWeight, reference: Dataset | None
+    ) -> Dataset:
         with with_input_model(self._params, self.init_model) as params:
-            data._open(params, None if train_set is None else train_set._constructed())
-        census = Census.of(data._restricted(params.rows, params) if params.rows and train_set is None else data, names)
-        if self.has_classes and train_set is None:
+            data._open(params, None if reference is None else reference._constructed())
+        census = Census.of(data._restricted(params.rows, params) if params.rows and reference is None else data, names)
+        if self.has_classes and reference is None:
             self.classes = np.sort(census.names)
-        weights = census.weights(sample.class_weight)
+        weights = census.weights(class_weight)
         is_numbered = self.classes is None or np.array_equal(census.numbers(self.classes), census.labels)
         if is_numbered and weights is None and not (params.valid_rows or data._label_classes()):
             return data

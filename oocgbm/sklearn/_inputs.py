@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
-from oocgbm.dataset import Dataset
+from oocgbm.dataset import Dataset, Sequence
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import is_on_gpu
 from oocgbm.ingest.sources.batches import is_dask, is_lazy
@@ -24,7 +24,7 @@ def is_out_of_core(X: Any) -> bool:
     """Whether it is read in pieces, and so may bring its own labels."""
     first = X[0] if isinstance(X, list | tuple) and X else X
     return (
-        isinstance(first, str | os.PathLike)
+        isinstance(first, str | os.PathLike | Sequence)
         or isinstance(X, Dataset | StoreRows)
         or is_instance(X, "zarr", "Array")
         or is_dask(first)
@@ -33,14 +33,25 @@ def is_out_of_core(X: Any) -> bool:
     )
 
 
+def is_frame(X: Any) -> bool:
+    is_arrow = is_instance(X, "pyarrow", "Table", "RecordBatch")
+    return is_arrow or is_instance(X, "pandas", "DataFrame") or is_instance(X, "polars", "DataFrame")
+
+
+def renamed(frame: Any, names: list[str]) -> Any:
+    if is_instance(frame, "pandas", "DataFrame"):
+        return frame.set_axis(names, axis=1)
+    if is_instance(frame, "polars", "DataFrame"):
+        return frame.rename(dict(zip(frame.columns, names, strict=True)))
+    return frame.rename_columns(names)
+
+
 def is_plain_array(X: Any) -> bool:
     """Whether scikit-learn is to check and convert it. The rest has typed columns, or must stay where it is."""
     return not (
         is_out_of_core(X)
         or is_on_gpu(X)
-        or is_instance(X, "pandas", "DataFrame")
-        or is_instance(X, "polars", "DataFrame")
-        or is_instance(X, "pyarrow", "Table", "RecordBatch")
+        or is_frame(X)
         or (isinstance(X, np.ndarray) and (bool(X.dtype.names) or np.ma.is_masked(X)))
     )
 
@@ -64,7 +75,11 @@ class Sample:
         return self.X is training.X and self.y is training.y and same_columns
 
     def dataset(
-        self, has_classes: bool, feature_name: Any = "auto", categorical_feature: Any = "auto"
+        self,
+        has_classes: bool,
+        reference: Dataset | None,
+        feature_name: Any = "auto",
+        categorical_feature: Any = "auto",
     ) -> tuple[Dataset, np.ndarray | None]:
         """If it `has_classes`, `y` becomes places among its distinct values, which are returned too."""
         X, label, names = self.X, _as_label(self.y, has_classes), None
@@ -78,8 +93,9 @@ class Sample:
             raise InputError("every sample weight is zero")
         if not isinstance(X, Dataset | StoreRows):
             X = check_array(X, input_name="X", **ARRAY_RULES) if is_plain_array(X) else X
-            return Dataset(X, feature_name=feature_name, categorical_feature=categorical_feature, **columns), names
-        if not isinstance(feature_name, str):
+            features = {"feature_name": feature_name, "categorical_feature": categorical_feature}
+            return Dataset(X, reference=reference, **columns, **features), names
+        if not (feature_name is None or isinstance(feature_name, str)):
             raise InputError("feature_name cannot rename the features of a Dataset; give it to the Dataset")
         given = {name: values for name, values in columns.items() if values is not None}
         if isinstance(X, StoreRows):

@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import oocgbm
 from training_samples import mixed_table
 
-SMALL = {"n_estimators": 2, "learning_rate": 0.8, "num_leaves": 5, "min_child_samples": 2}
+SMALL = {"n_estimators": 2, "n_jobs": 1, "learning_rate": 0.8, "num_leaves": 5, "min_child_samples": 2}
 _ROWS_COUNT = "bin edges and min_child_samples count rows and not their weights, as in LightGBM"
 EXCEPTIONS = {
     "check_sample_weight_equivalence_on_dense_data": _ROWS_COUNT,

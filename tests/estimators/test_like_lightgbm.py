@@ -3,6 +3,8 @@
 import lightgbm
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import oocgbm
@@ -60,6 +62,13 @@ def test_regressor_on_a_frame_stops_early():
     assert 0 < ours.best_iteration_ < 29
     assert_alike(ours, theirs, X)
     assert ours.feature_names_in_.tolist() == list("abcde")
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_frame_under_other_feature_names(frame):
+    X, y = mixed_table(200, 3, seed=11)
+    X, held = (frame(dict(zip("abc", np.nan_to_num(rows.T), strict=True))) for rows in (X, X[:50]))
+    assert_alike(*both("Regressor", {}, X, y, feature_name=list("xyz"), eval_X=held, eval_y=y[:50]), X)
 
 
 @pytest.mark.parametrize("generator", [np.random.RandomState, np.random.default_rng])
