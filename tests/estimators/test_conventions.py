@@ -31,7 +31,7 @@ class OneQueryRanker(oocgbm.OOCGBMRanker):
     def fit(self, X, y):
         if y is None:
             return super().fit(X, y)
-        y = np.asarray(y, float)
+        y = np.asarray(y).real.astype(float)
         return super().fit(X, np.floor(np.abs(y)) % 4, group=[len(y)])
 
 
