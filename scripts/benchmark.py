@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import clusters, cpu, ingest, limits, long_runs, options, peers, prediction, sizes
+from benchmarks import clusters, cpu, ingest, limits, long_runs, options, peers, prediction, ranking, sizes
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -23,6 +23,7 @@ SUITES = {
     "scaling": limits.scaling,
     "sizes": sizes.proofs,
     "cpu": cpu.against_lightgbm,
+    "ranking": ranking.against_lightgbm,
     "cpu-scans": cpu.out_of_core,
     "predict": prediction.against_lightgbm,
     "clusters": clusters.on_clusters,

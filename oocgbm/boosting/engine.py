@@ -9,11 +9,12 @@ import numpy as np
 from oocgbm.boosting.growth import Growth
 from oocgbm.boosting.job import Design
 from oocgbm.boosting.look_ahead import LookAhead
-from oocgbm.boosting.losses import Losses, Pieces, bind_losses
+from oocgbm.boosting.losses import Losses, bind_losses
 from oocgbm.boosting.ranking.lambdarank import lambdarank_gradients
 from oocgbm.boosting.rows import ScoredRows, TrainingRows
 from oocgbm.boosting.scanner import Scanner, Workspace
 from oocgbm.boosting.setup import LabelledRows, Setup
+from oocgbm.boosting.targets import Pieces
 from oocgbm.boosting.team import Share
 from oocgbm.boosting.working_features import WorkingFeatures
 from oocgbm.boosting.working_rows import WorkingRows

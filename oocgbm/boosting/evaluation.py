@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.boosting.losses import Pieces
 from oocgbm.boosting.metrics import evaluate_metrics
 from oocgbm.boosting.ranking.metrics import ranking_metric
 from oocgbm.boosting.row_sums import Block
 from oocgbm.boosting.rows import ScoredRows
 from oocgbm.boosting.setup import LabelledRows, missing_queries
+from oocgbm.boosting.targets import Pieces
 from oocgbm.boosting.team import Team
 from oocgbm.boosting.training_protocol import Scores
 from oocgbm.params import Params

@@ -1,7 +1,5 @@
 """The boosting loop, with its callbacks and its report."""
 
-import json
-import math
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,10 +17,11 @@ from oocgbm.callbacks import (
     is_repeated,
     stop_exceptions,
 )
-from oocgbm.files import atomic_output
+from oocgbm.errors import InputError
 from oocgbm.locations import locate
+from oocgbm.report import write_report
 from oocgbm.stopping import TIME_LIMIT, Stop
-from oocgbm_storage.locations import Location
+from oocgbm_storage import StoreError
 
 
 class Outcome(NamedTuple):
@@ -51,7 +50,10 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback]) -> O
         "metrics": metrics,
     }
     if session.params.report:
-        _write_report(report, locate(session.params.report, session.params))
+        try:
+            write_report(report, locate(session.params.report, session.params))
+        except (OSError, InputError, StoreError) as error:
+            progress.log.warning("the model is finished, but its report cannot be written: %s", error)
     return Outcome(best_iteration, results, loop.history, report)
 
 
@@ -151,15 +153,3 @@ class _Loop:
         with self._session.calling_user("Running callbacks"), self._session.clock.timing("callbacks"):
             for callback in callbacks:
                 callback(CallbackEnv(self._model, self._settings, first + index, first, end, results))
-
-
-def _write_report(report: dict[str, Any], path: Location) -> None:
-    """JSON has no NaN or infinity, so such a metric is null."""
-    metrics = {
-        name: {
-            metric: [value if math.isfinite(value) else None for value in values] for metric, values in history.items()
-        }
-        for name, history in report["metrics"].items()
-    }
-    with atomic_output(path) as temporary:
-        temporary.write_text(json.dumps(report | {"metrics": metrics}, indent=1) + "\n", encoding="utf-8")

@@ -1,17 +1,15 @@
 """An objective bound to a run's folds and device: what the rows need to compute their gradients."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm.boosting.baseline import Baseline
 from oocgbm.boosting.objectives import Objective
+from oocgbm.boosting.targets import Pieces
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer, LossRules
-
-Pieces = Iterator[tuple[range, np.ndarray]]
-"""Rows of a store with their values, [lines, rows, ...], which last until the next piece is asked for."""
 
 
 class Losses(NamedTuple):

@@ -92,7 +92,7 @@ class NodeRules:
         feature_key, threshold_key = node_keys(params, limits.path)
         count = max(int(len(features) * params.feature_fraction_bynode + 0.5), 1)
         if count < len(features) and limits.sets is not None:
-            features = np.intersect1d(features, self.constraints.features_in(limits.sets))
+            features = features[np.isin(features, self.constraints.features_in(limits.sets), kind="table")]
         if count < len(features):
             limit = feature_limit(feature_key, features, count)
         return feature_key, limit, threshold_key | 1 if params.extra_trees else 0

@@ -8,9 +8,9 @@ from oocgbm.boosting.finished_trees import FinishedTrees, trees_of_model
 from oocgbm.boosting.growth import EarlierRounds, GrowthState
 from oocgbm.boosting.job import WorkingSizes
 from oocgbm.boosting.learner import Learner, take_round
-from oocgbm.boosting.losses import Pieces
 from oocgbm.boosting.rows import ScoredRows
 from oocgbm.boosting.setup import Setup
+from oocgbm.boosting.targets import Pieces
 from oocgbm.boosting.team import Team
 from oocgbm.model import Tree
 

@@ -9,10 +9,10 @@ import numpy as np
 from oocgbm import progress
 from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.finished_trees import FinishedTrees, features_of
-from oocgbm.boosting.losses import Losses, Pieces
+from oocgbm.boosting.losses import Losses
 from oocgbm.boosting.nodes import Node
 from oocgbm.boosting.routing import Router, RouteStep
-from oocgbm.boosting.targets import ColumnReader, cut_into_pieces
+from oocgbm.boosting.targets import ColumnReader, Pieces, cut_into_pieces
 from oocgbm.boosting.team import Share
 from oocgbm.boosting.team_routing import TeamRouter
 from oocgbm.errors import InputError
@@ -222,11 +222,9 @@ class TrainingRows(ScoredRows):
             self.device.kernels.compute_gradients(rules, inputs, selected, gradients[own])
 
     def set_gradients(self, by_fold: Iterable[Pieces]) -> None:
-        """From the host, for all the rows."""
+        """From the host, for all the rows. None may be subnormal or -0, as after `to_float`."""
         for fold, pieces in enumerate(by_fold):
-            # As `to_float` does; it also keeps a -0 from being taken for a dropped row.
-            flushed = ((rows, np.where(np.abs(values) < 1e-37, np.float32(0), values)) for rows, values in pieces)
-            self.set_lines("gradients", self.trees_of(fold), flushed)
+            self.set_lines("gradients", self.trees_of(fold), pieces)
         self.update_gradients(self.state["gradients"].load)
 
     def update_gradients(self, update: Callable[[int], Any]) -> None:

@@ -12,6 +12,7 @@ from oocgbm_kernels.records import Bag
 from oocgbm_storage import Store
 
 _BAGGING, _WORKING_ROWS, _NODE_FEATURES, _THRESHOLDS = 1, 2, 3, 4
+_LEAST_ROUGH_COUNT = 1024
 
 # LightGBM's linear congruential generator, modulo 2^32.
 _MULTIPLIER, _INCREMENT = 214013, 2531011
@@ -46,7 +47,9 @@ def node_keys(params: Params, path: Sequence[int]) -> tuple[int, int]:
 
 
 def feature_limit(key: int, features: np.ndarray, count: int) -> int:
-    """The hash that exactly `count` of the features do not exceed."""
+    """The hash that `count` of the features do not exceed; of many, give or take 3%, which saves a pass over them."""
+    if count >= _LEAST_ROUGH_COUNT:
+        return (count << 64) // len(features)
     hashes, lower = _hashes_around(np.uint64(key), features, count)
     return int(np.sort(hashes)[count - 1 - lower])
 

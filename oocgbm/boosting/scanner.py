@@ -112,6 +112,7 @@ class Scanner:
         self._tables = layout.placed(self._device.put)
         self._most_categories = layout.most_categories
         self._features: list[np.ndarray] = []
+        self._allowed: dict[frozenset[int], np.ndarray] = {}
 
     def begin(self, batch: Batch, mask_count: int) -> None:
         self._batch = batch
@@ -200,9 +201,12 @@ class Scanner:
         return functools.reduce(np.maximum, self.rows.share.with_other_rows.gather(own))
 
     def _allowed_masks(self, order: ScanOrder) -> Buffer | None:
-        features_in = self._batch.node_rules.constraints.features_in
-        masks = [self.layout.mask_of(features_in(sets)) for sets in order.allowed]
-        return self._device.put(np.stack(masks)) if masks else None
+        """Those of the scan before are kept, since most nodes allow what their parents did."""
+        known, features_in = self._allowed, self._batch.node_rules.constraints.features_in
+        self._allowed = {
+            sets: known[sets] if sets in known else self.layout.mask_of(features_in(sets)) for sets in order.allowed
+        }
+        return self._device.put(np.stack(list(self._allowed.values()))) if self._allowed else None
 
     def _fetch(self, found: Found) -> list[Split]:
         splits = [Split(*fields) for fields in self._device.get(found.splits).view(SPLIT).reshape(-1).tolist()]

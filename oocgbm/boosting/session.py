@@ -25,6 +25,7 @@ from oocgbm.errors import ParameterError
 from oocgbm.locations import locate
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import PARAMETERS, Params, Role
+from oocgbm.resources import thread_count
 from oocgbm.streaming.devices import check_device, choose_device
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.watchdog import watching
@@ -108,7 +109,7 @@ class Session:
             self._reserve_time(self.trainer.seconds_to_verify())
 
     def boost(self, objective: UserFunction | None = None) -> Results:
-        """Runs one round, with the parameters as callbacks have left them. `objective` replaces the run's."""
+        """Runs one round, with the parameters as callbacks have left them. `objective` is a custom one's function."""
         params = self.boosters[0]._params
         for name in () if params is self.params else _FIXED:
             if getattr(params, name) != getattr(self.params, name):
@@ -189,14 +190,14 @@ class Session:
         }
 
     def _users_gradients(self, objective: UserFunction | None) -> list[np.ndarray]:
-        if objective is None and self.params.objective != "custom":
+        if self.params.objective != "custom":
             return []
         gradients = []
         with self.clock.timing("gradients"):
             for probe in (Probe(0, fold) for fold in range(len(self.boosters))):
                 scores, data = self.trainer.scores(probe), self._evaluation.functions.dataset_of(probe)
                 with self.calling_user("Running the objective"):
-                    gradients.append(call_objective(objective, scores, data))
+                    gradients.append(call_objective(objective, scores, data, thread_count(self.params)))
         return gradients
 
     def _reserve_time(self, seconds: float) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from oocgbm.boosting.baseline import Baseline, find_baseline
 from oocgbm.boosting.job import Table, WorkingSizes
 from oocgbm.boosting.learner import Learner
-from oocgbm.boosting.metrics import check_metrics
+from oocgbm.boosting.metrics import check_metric_labels, check_metrics
 from oocgbm.boosting.node_rules import Constraints
 from oocgbm.boosting.objectives import Objective
 from oocgbm.boosting.ranking.queries import Queries, queries_of
@@ -117,6 +117,7 @@ def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_b
     """The run's parameters, over those of the Dataset, checked as far as can be without the data."""
     settings = {"num_iterations": num_boost_round} | dict(Params.parse(params).settings)
     params = Params.parse(train_set.params).updated(settings)
+    params.check_complete()
     check_metrics(params)
     if params.report:
         check_writable(locate(params.report, params))
@@ -147,6 +148,7 @@ def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -
     for rows, table in zip(sets, setup.tables(), strict=True):
         for selection in table.selections:
             objective.check_labels(rows.targets, selection)
+            check_metric_labels(params, rows.targets, selection)
             if params.objective == "lambdarank" or "ndcg" in params.metric:
                 check_relevance(params, rows.targets, selection)
     baselines = [find_baseline(params, targets, selection) for selection in sets[0].selections]

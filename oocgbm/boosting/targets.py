@@ -12,6 +12,9 @@ from oocgbm.streaming.plan import runs_of_true
 ColumnReader = Callable[[int, int], np.ndarray]
 """Gives the values of the store's rows [start, stop)."""
 
+Pieces = Iterator[tuple[range, np.ndarray]]
+"""Stretches of a store's rows with their values, [lines, rows, ...], which last until the next is asked for."""
+
 PIECE_ROWS = 1 << 19
 
 

@@ -17,7 +17,6 @@ from oocgbm.boosting.fixed_point import choose_scales
 from oocgbm.boosting.growth import GrowthState
 from oocgbm.boosting.job import WorkingSizes, design_in_team, most_leaves, tables_of_share
 from oocgbm.boosting.learner import take_round
-from oocgbm.boosting.losses import Pieces
 from oocgbm.boosting.node_rules import Constraints, NodeRules
 from oocgbm.boosting.nodes import GrownTree, Round
 from oocgbm.boosting.renewal import leaf_quantiles
@@ -25,7 +24,7 @@ from oocgbm.boosting.replay import replay_learners, share_scores
 from oocgbm.boosting.rows import TrainingRows
 from oocgbm.boosting.sampling import bag_of_round, features_of_tree
 from oocgbm.boosting.setup import Setup
-from oocgbm.boosting.targets import Targets, cut_into_pieces
+from oocgbm.boosting.targets import Pieces, Targets, cut_into_pieces
 from oocgbm.boosting.team import Share
 from oocgbm.boosting.thinning import thin_rows
 from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
@@ -141,7 +140,7 @@ class Trainer:
         trees: list[Tree] = []
         for batch in self._batches(params, is_thinned, growth.scanner.rows, features):
             grown += (new := growth.grow(batch))
-            trees += self._export(new, batch, params, None if gradients else self._setup.objective.quantile)
+            trees += self._export(new, batch, params)
 
         node_values = np.zeros((len(trees), max(len(tree.nodes) for tree in grown)))
         additions = (tree for taken in take_round(self._learners, trees) for tree in taken.additions)
@@ -211,12 +210,12 @@ class Trainer:
         step = self._engine.trees_at_once
         return [Batch(rows.trees[first : first + step], *shared) for first in rows.trees[::step]]
 
-    def _export(self, grown: list[GrownTree], batch: Batch, params: Params, quantile: float | None) -> list[Tree]:
+    def _export(self, grown: list[GrownTree], batch: Batch, params: Params) -> list[Tree]:
         scanner, shrinkage = self._engine.growth.scanner, 1.0 if params.boosting == "rf" else params.learning_rate
         rows, unapplied = scanner.rows, [node for tree in grown for node in tree.unapplied]
         leaf_of = [tree.leaf_of_each_node for tree in grown]
         totals = rows.sum_leaves(scanner.bins, unapplied, batch.trees, leaf_of, batch.scale_table("leaf"))
-        trees = []
+        trees, quantile = [], self._setup.objective.quantile
         for tree, own, index in zip(grown, totals, batch.trees, strict=True):
             renewed = leaf_quantiles(rows, tree, index, quantile) if quantile and tree.splits else None
             trees.append(export_tree(tree, own, batch.scales[index], batch.rules, rows.features, shrinkage, renewed))
@@ -224,13 +223,14 @@ class Trainer:
 
 
 def _spread(gradients: np.ndarray, selection: RowSelection, rows: TrainingRows) -> Pieces:
-    """From [selected rows, classes, 2] to all of this member's rows."""
-    for span in rows.plan.spans:
-        for piece in cut_into_pieces(span):
-            yield (
-                piece,
-                selection.spread(lambda start, stop: gradients[start:stop], piece.start, piece.stop).swapaxes(0, 1),
-            )
+    """From the selected rows to all of this member's."""
+    pairs = gradients.view(np.uint64)[..., 0]
+    for piece in (piece for span in rows.plan.spans for piece in cut_into_pieces(span)):
+        own = pairs[:, selection.count_before(piece.start) : selection.count_before(piece.stop)]
+        if own.shape[1] < len(piece):
+            own, selected = np.zeros((len(own), len(piece)), np.uint64), own
+            own[:, selection.mask(piece.start, piece.stop)] = selected
+        yield piece, own[..., None].view(np.float32)
 
 
 def _initial_scores(targets: Targets, constant: float, line: int, start: int, stop: int) -> np.ndarray:

@@ -50,7 +50,7 @@ class Training(Protocol):
         """Builds what the plan says, and brings it to where these rounds left the run."""
 
     def boost(self, params: Params, gradients: Sequence[np.ndarray] = ()) -> Boosted:
-        """`gradients` replace the objective's: for each fold, float32 [its training rows, classes, 2]."""
+        """`gradients` are a custom objective's: for each fold, float32 [classes, its training rows, 2]."""
 
     def scores(self, probe: Probe) -> np.ndarray:
         """The raw scores of those rows, [classes, rows]."""

@@ -1,6 +1,7 @@
 """A user's own objective and metrics. They run in the calling process, on whole arrays, as LightGBM's do."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,10 @@ import numpy as np
 from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params, canonical_names
+from oocgbm_kernels.cpu.gradients import to_float
+from oocgbm_kernels.cpu.threads import compiled, run_ranges
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 UserFunction = Callable[[np.ndarray, Any], Any]
 """Takes the predictions, [rows] or [rows, classes], and their Dataset."""
@@ -34,24 +39,35 @@ def metrics_in(feval: UserMetrics) -> list[UserFunction]:
     return functions
 
 
-def call_objective(function: UserFunction | None, scores: np.ndarray, data: Any) -> np.ndarray:
-    """From raw scores [classes, rows] to float32 [rows, classes, 2]."""
+def call_objective(function: UserFunction | None, scores: np.ndarray, data: Any, threads: int) -> np.ndarray:
+    """From raw scores [classes, rows] to float32 [classes, rows, 2]."""
     if function is None:
         raise ParameterError("objective=custom needs a function: give it as params['objective'] in Python")
     (classes, rows), result = scores.shape, function(_by_row(scores), data)
     if not isinstance(result, Sequence | np.ndarray) or len(result) != 2:
         raise InputError(f"the objective function must return (gradients, hessians), not {type(result).__name__}")
-    gradients = np.empty((rows, classes, 2), np.float32)
+    gradients = np.empty((classes, rows, 2), np.float32)
     for part, (name, given) in enumerate(zip(("gradient", "hessian"), result, strict=True)):
         values = np.asarray(given, np.float64)
         if values.shape not in ((rows, classes), (rows * classes,)):
             wanted = (rows, classes) if classes > 1 else (rows,)
             raise InputError(f"the objective function gave {name}s of shape {values.shape}; expected {wanted}")
-        values = values if values.ndim == 2 else values.reshape(classes, rows).T
-        for row, column in np.argwhere(~(np.abs(values) <= np.finfo(np.float32).max))[:1]:
-            raise InputError(f"the objective function gave row {row} the {name} {values[row, column]}")
-        gradients[:, :, part] = values
+        lines = np.require(values.T if values.ndim == 2 else values.reshape(classes, rows), requirements="CW")
+        if not all(run_ranges(threads, rows, classes, partial(_narrow, lines, gradients, part))):
+            line, row = np.argwhere(~(np.abs(lines) <= _LARGEST_FLOAT32))[0]
+            raise InputError(f"the objective function gave row {row} the {name} {lines[line, row]}")
     return gradients
+
+
+@compiled
+def _narrow(lines: np.ndarray, gradients: np.ndarray, part: int, start: int, stop: int) -> bool:
+    """Returns whether float32 holds them all."""
+    fit = True
+    for line in range(len(lines)):
+        for row in range(start, stop):
+            gradients[line, row, part] = to_float(lines[line, row])
+            fit &= abs(lines[line, row]) <= _LARGEST_FLOAT32
+    return fit
 
 
 def call_metrics(functions: Sequence[UserFunction], predictions: np.ndarray, data: Any) -> Scores:

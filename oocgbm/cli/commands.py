@@ -119,8 +119,8 @@ COMMANDS = {
         Command(
             "inspect",
             "Summarise a model and its top features",
-            "With -o it writes one self-contained HTML page. With report=FILE, the report of the run that trained "
-            "MODEL, the page also has the learning curves and where the time went.",
+            "With -o it writes one self-contained HTML page. Metrics and times come from MODEL.report.json, "
+            "which train writes, or from report=FILE.",
             inputs=("MODEL",),
             output="[PAGE]",
             roles=(Role.MACHINE,),

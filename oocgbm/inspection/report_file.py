@@ -2,8 +2,7 @@
 
 import dataclasses
 import json
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ import xxhash
 
 from oocgbm.booster import Booster
 from oocgbm.errors import InputError
-from oocgbm.files import atomic_output
 from oocgbm.locations import locate
 from oocgbm.model import Model
 from oocgbm.params import Params
 from oocgbm.progress import log
+from oocgbm.report import write_report
 from oocgbm_storage import StoreError
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
@@ -81,16 +80,6 @@ def model_digest(model: Model) -> str:
     for field in ("split_feature", "threshold", "left_child", "right_child", "leaf_value"):
         digest.update(model.join_trees(field, np.float64).astype("<f8").tobytes())
     return digest.hexdigest()
-
-
-def write_report(report: Mapping[str, Any], path: Location) -> None:
-    """JSON has no NaN or infinity, so such a metric is null."""
-    metrics = {
-        name: {metric: [value if math.isfinite(value) else None for value in curve] for metric, curve in own.items()}
-        for name, own in report["metrics"].items()
-    }
-    with atomic_output(path) as temporary:
-        temporary.write_text(json.dumps({**report, "metrics": metrics}, indent=1) + "\n", encoding="utf-8")
 
 
 def keep_report(booster: Booster, model_path: str, params: Params) -> None:

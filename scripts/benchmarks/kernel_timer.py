@@ -18,7 +18,7 @@ class KernelTimer:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._kernels, name)
-        return self._timed(name, member) if callable(member) and name != "new_row_lists" else member
+        return self._timed(name, member) if callable(member) and not name.startswith("new_") else member
 
     def _timed(self, name: str, kernel: Callable[..., None]) -> Callable[..., None]:
         import cupy

@@ -71,7 +71,7 @@ def test_the_least_budgets_with_look_ahead(job, name, device_type):
 @pytest.mark.parametrize("name", ["mape", "goss of classes", "forest of medians", "function"])
 def test_row_state_that_is_spilled_to_disk(name, paging_device):
     params = PARAMS | EVERY_OPTION[name] | {"chunk_rows": 10_000}
-    X, y, weights = table_for(params, 60_000)
+    X, y, weights = table_for(params, 120_000)
     data = oocgbm.Dataset(X[:, :8], y, weight=weights)
     expected, params = oocgbm.train(params, data, 3), params | {"device_type": paging_device}
     paged = oocgbm.train(params | least_budgets(params, data), data, 3)

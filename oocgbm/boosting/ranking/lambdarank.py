@@ -1,6 +1,5 @@
 """The gradients of lambdarank. Sums are float32 and in LightGBM's order, so that they round as its own do."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -9,19 +8,17 @@ import numpy as np
 from oocgbm.boosting.ranking.order import rank_rows
 from oocgbm.boosting.ranking.queries import Queries
 from oocgbm.boosting.ranking.relevance import ideal_gains, label_gains, portable_log2, rank_discounts
-from oocgbm.boosting.ranking.whole_queries import Members, Pieces, QueryBatch, share_queries, whole_queries
-from oocgbm.boosting.targets import Targets
+from oocgbm.boosting.ranking.whole_queries import Members, QueryBatch, share_queries, whole_queries
+from oocgbm.boosting.targets import Pieces, Targets
 from oocgbm.boosting.team import Team
 from oocgbm.params import Params
 from oocgbm.selection import RowSelection
-from oocgbm_kernels.cpu.gradients import portable_exp
+from oocgbm_kernels.cpu.gradients import portable_exp, to_float
 from oocgbm_kernels.cpu.threads import compiled
 
 # LightGBM floors the sigmoid's argument onto this many steps, within this reach of 0.
 _STEPS, _REACH = 1 << 20, 25.0
 _LEAST_DISTANCE = float(np.float32(0.01))
-# GPUs flush subnormal floats to zero and CPUs do not.
-_LEAST_GRADIENT = 1e-37
 _STEPS_PER_PAIR = 4
 _SLOTS = 5
 
@@ -54,7 +51,7 @@ def lambdarank_gradients(
     *,
     team: Team,
     threads: int,
-) -> Iterator[tuple[range, np.ndarray]]:
+) -> Pieces:
     """Each row of `pieces` once, in any order: stretches with float32 [1, rows, 2], which is 0 where not selected.
 
     The labels must have passed `check_relevance`. Every member of `team` must read this to its end.
@@ -111,8 +108,7 @@ def _rank_queries(
             row = start + order[rank]
             weight = members.weights[row] if len(members.weights) else 1.0
             for kind in range(2):
-                value = np.float32(sums[kind, rank] * scale) * weight
-                out[row, kind] = 0.0 if abs(value) < _LEAST_GRADIENT else value
+                out[row, kind] = to_float(np.float32(sums[kind, rank] * scale) * weight)
 
 
 @compiled

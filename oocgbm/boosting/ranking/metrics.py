@@ -9,9 +9,9 @@ import numpy as np
 from oocgbm.boosting.ranking.order import rank_rows
 from oocgbm.boosting.ranking.queries import Queries
 from oocgbm.boosting.ranking.relevance import ideal_gains, label_gains, rank_discounts
-from oocgbm.boosting.ranking.whole_queries import Members, Pieces, share_queries, whole_queries
+from oocgbm.boosting.ranking.whole_queries import Members, share_queries, whole_queries
 from oocgbm.boosting.row_sums import Block, sum_over_rows
-from oocgbm.boosting.targets import Targets
+from oocgbm.boosting.targets import Pieces, Targets
 from oocgbm.boosting.team import Team
 from oocgbm.params import Params
 from oocgbm.selection import RowSelection

@@ -1,18 +1,15 @@
 """Regroups rows that arrive in pieces, and on several workers, into batches of whole queries."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm.boosting.ranking.queries import Queries
-from oocgbm.boosting.targets import Targets, cut_into_pieces
+from oocgbm.boosting.targets import Pieces, Targets, cut_into_pieces
 from oocgbm.boosting.team import Team
 from oocgbm.selection import RowSelection
 from oocgbm_kernels.cpu.threads import run_ranges
-
-Pieces = Iterable[tuple[range, np.ndarray]]
-"""Ascending stretches of the store's rows, each with its scores [1, rows], which are valid until the next."""
 
 
 class Members(NamedTuple):
