@@ -64,7 +64,7 @@ def test_a_grid_search_over_a_pipeline_chooses_as_lightgbm_does():
     X, y = mixed_table(300, 4, seed=2, classes=3)
     ours, theirs = (
         GridSearchCV(
-            make_pipeline(StandardScaler(), kind(n_estimators=3, verbosity=-1)),
+            make_pipeline(StandardScaler(), kind(n_estimators=3, n_jobs=1, verbosity=-1)),
             {f"{kind.__name__.lower()}__num_leaves": [2, 4], f"{kind.__name__.lower()}__lambda_l2": [30]},
             cv=2,
             scoring="neg_log_loss",

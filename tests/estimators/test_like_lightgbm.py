@@ -11,7 +11,7 @@ import oocgbm
 from training_samples import mixed_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:The argument 'eval_set' is deprecated")
-SMALL = {"n_estimators": 4, "num_leaves": 4, "verbosity": -1}
+SMALL = {"n_estimators": 4, "n_jobs": 1, "num_leaves": 4, "verbosity": -1}
 NAMES = np.array(["pear", "Apple", "fig", "apple"])
 
 
