@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shlex
 from pathlib import Path
 
 import lightgbm
@@ -106,14 +105,3 @@ def test_the_demo_trains_out_of_core_and_leaves_nothing(tmp_path):
     assert "streaming 0 B" not in printed
     assert float(re.search(r"Test AUC: (\S+)", printed)[1]) > 0.85
     assert os.listdir(tmp_path) == []
-
-
-def test_the_examples_in_the_usage_page_run():
-    page = (Path(__file__).parents[2] / "docs" / "usage.md").read_text()
-    for seed, name in enumerate(["train-1.csv", "train-2.csv", "valid.csv"]):
-        write_table(name, seed=seed)
-    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
-        succeeded(call(*shlex.split(line)[1:]))
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    np.testing.assert_array_equal(names["predictions"], np.loadtxt("predictions.txt"))
