@@ -1,7 +1,8 @@
 """The commands on real data, paged, against LightGBM's quality. `pytest -rP` shows the figures."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from pathlib import Path
 
 import lightgbm
 import numpy as np
@@ -17,6 +18,8 @@ FOLDS, FOLD_SEED, OUR_SEED, LIGHTGBM_SEEDS = 3, 0, 0, range(1, 11)
 TRAINING = QUIET | {"feature_fraction": 0.8, "num_leaves": 8, "learning_rate": 0.2, "num_iterations": 25}
 OBJECTIVES = {"binary_classification": "binary", "arcene": "binary", "mice_snp": "regression"}
 QUALITY = {"binary": ("AUC", roc_auc_score, 1), "regression": ("RMSE", root_mean_squared_error, -1)}
+# LightGBM 4.7's score with each seed on the wide tables, where training them all takes a minute and a half.
+RECORD = Path(__file__).with_name("lightgbm_scores.json")
 
 TILES = {"chunk_rows": 1280, "chunk_features": 1024}
 
@@ -82,11 +85,28 @@ def our_predictions(folder, run, params):
     return np.loadtxt(output)
 
 
-def lightgbm_predictions(X, y, is_test, params):
+def mean_score(objective, y, tests, folds):
+    measure = QUALITY[objective][1]
+    return np.mean([measure(y[is_test], predictions) for is_test, predictions in zip(tests, folds, strict=True)])
+
+
+def lightgbm_scores(X, y, tests, params, recorded):
+    """One for each seed. The first seed is always trained, and the record serves for the rest only if it agrees."""
     params = params | {"num_threads": 1, "force_col_wise": True}
-    data, unseen = lightgbm.Dataset(X[~is_test].astype(float), y[~is_test]), X[is_test].astype(float)
-    models = (lightgbm.train(params | {"feature_fraction_seed": seed}, data) for seed in LIGHTGBM_SEEDS)
-    return [model.predict(unseen, num_threads=1) for model in models]
+    folds = [(lightgbm.Dataset(X[~is_test].astype(float), y[~is_test]), X[is_test].astype(float)) for is_test in tests]
+
+    def score(seed):
+        seeded = params | {"feature_fraction_seed": seed}
+        predictions = (lightgbm.train(seeded, data).predict(unseen, num_threads=1) for data, unseen in folds)
+        return float(mean_score(params["objective"], y, tests, predictions))
+
+    first = score(LIGHTGBM_SEEDS[0])
+    if len(recorded) == len(LIGHTGBM_SEEDS) and first == pytest.approx(recorded[0], rel=1e-12):
+        return recorded
+    scores = [first, *map(score, LIGHTGBM_SEEDS[1:])]
+    if recorded:
+        warnings.warn(f"{RECORD.name} does not match this LightGBM, whose scores are {scores}", stacklevel=1)
+    return scores
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
@@ -97,24 +117,19 @@ def test_paged_training_is_as_good_as_lightgbm(name, device_type, public_data, t
     params = TRAINING | {"objective": OBJECTIVES[name]}
     header, lines = csv_lines(X, y)
 
-    with ThreadPoolExecutor(FOLDS) as pool:
-        their_folds = [pool.submit(lightgbm_predictions, X, y, is_test, params) for is_test in tests]
-        ours = []
-        for fold, is_test in enumerate(tests):
-            folder = tmp_path / f"fold-{fold}"
-            folder.mkdir()
-            for part, rows in (("train", ~is_test), ("test", is_test)):
-                (folder / f"{part}.csv").write_text("\n".join([header, *lines[rows], ""]))
-            run = launch if fold == FOLDS - 1 else call
-            our_params = params | {"device_type": device_type, "feature_fraction_seed": OUR_SEED}
-            ours.append(our_predictions(folder, run, our_params))
-    theirs = zip(*(fold.result() for fold in their_folds), strict=True)
+    ours = []
+    for fold, is_test in enumerate(tests):
+        folder = tmp_path / f"fold-{fold}"
+        folder.mkdir()
+        for part, rows in (("train", ~is_test), ("test", is_test)):
+            (folder / f"{part}.csv").write_text("\n".join([header, *lines[rows], ""]))
+        run = launch if fold == FOLDS - 1 else call
+        our_params = params | {"device_type": device_type, "feature_fraction_seed": OUR_SEED}
+        ours.append(our_predictions(folder, run, our_params))
 
-    metric, measure, sign = QUALITY[OBJECTIVES[name]]
-    our_score, *their_scores = (
-        np.mean([measure(y[is_test], predictions) for is_test, predictions in zip(tests, folds, strict=True)])
-        for folds in (ours, *theirs)
-    )
+    metric, _, sign = QUALITY[OBJECTIVES[name]]
+    our_score = mean_score(OBJECTIVES[name], y, tests, ours)
+    their_scores = lightgbm_scores(X, y, tests, params, json.loads(RECORD.read_text()).get(name, []))
     mean, deviation = np.mean(their_scores), np.std(their_scores, ddof=1)
     figures = f"{name} on {device_type}: {metric} {our_score:.5f}; LightGBM's {mean:.5f} +- {deviation:.5f}"
     print(figures)
