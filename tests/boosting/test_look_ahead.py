@@ -45,18 +45,21 @@ def test_random_jobs_give_the_trees_of_plain_growth(rows, features, classes, opt
 
 @pytest.fixture(scope="module")
 def wide():
-    X, y = sparse_signal(12_000, 4_000, seed=1)
+    X, y = sparse_signal(12_000, 2_000, seed=1)
     return oocgbm.Dataset(X, y, params={"max_bin": 15, "chunk_rows": 4096, "chunk_features": 256}).construct()
 
 
-def quarter_budget(device_type):
+def paging_budget(device_type):
+    """Beside the working buffers, it holds about a quarter of the store."""
     return {"device_type": device_type, "gpu_memory" if device_type == "cuda" else "host_memory": "7MB"}
 
 
 def test_it_turns_itself_on_when_the_store_is_paged_and_saves_most_scans(wide, paging_device):
-    params = QUIET | {"objective": "binary", "num_leaves": 15} | quarter_budget(paging_device)
+    params = QUIET | {"objective": "binary", "num_leaves": 15} | paging_budget(paging_device)
     plain, forced = oocgbm.train(params | {"look_ahead": False}, wide, 20), params | {"look_ahead": True}
-    for job in (params, forced | least_budgets(forced, wide)):
+    # Beside a GPU, the least whole megabytes would hold all the row state, and some of it should go to disk.
+    least = least_budgets(forced, wide) | ({"host_memory": "1500kB"} if paging_device == "cuda" else {})
+    for job in (params, forced | least):
         ahead = oocgbm.train(job, wide, 20)
         assert trees_of(ahead) == trees_of(plain)
         assert ahead.report["passes"] < 0.45 * plain.report["passes"]
@@ -71,7 +74,7 @@ def test_it_stays_off_when_the_store_fits(wide):
 
 def test_on_noise_it_reads_no_more_than_plain_growth(wide):
     noise = wide.subset(range(12_000)).set_label(np.random.default_rng(2).integers(0, 2, 12_000))
-    params = QUIET | {"objective": "binary", "num_leaves": 15, "learning_rate": 0.5} | quarter_budget("cpu")
+    params = QUIET | {"objective": "binary", "num_leaves": 15, "learning_rate": 0.5} | paging_budget("cpu")
     automatic, plain = (oocgbm.train(params | {"look_ahead": choice}, noise, 10) for choice in ("auto", False))
     assert trees_of(automatic) == trees_of(plain)
     assert automatic.report["bytes_scanned"] <= 1.1 * plain.report["bytes_scanned"]

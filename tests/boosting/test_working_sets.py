@@ -23,18 +23,29 @@ def recorded(booster):
     }
 
 
-@pytest.mark.parametrize("classes", [1, 3])
-@pytest.mark.parametrize("mode", MODES)
-def test_the_model_is_the_same_in_every_tier_and_its_scores_are_its_predictions(paging_device, mode, classes):
-    X, y = mixed_table(9000, 400, 3, classes)
+@pytest.fixture(scope="module", params=[1, 3])
+def weighted_table(request):
+    X, y = mixed_table(9000, 400, 3, request.param)
     weights = np.random.default_rng(4).uniform(0.5, 2, len(y))
-    params = QUIET | objective_for(classes) | MODES[mode] | {"num_leaves": 8, "max_bin": 300, "working_set_refresh": 3}
-    params |= {"bagging_fraction": 0.8, "bagging_freq": 1, "feature_fraction": 0.9}
-    expected = oocgbm.train(params | {"device_type": "cpu", "num_threads": 1}, oocgbm.Dataset(X, y, weight=weights), 8)
+    return X, y, weights, request.param
 
+
+@pytest.fixture(scope="module", params=MODES)
+def job(request, weighted_table):
+    """The parameters, and their model on one thread with all the bins in memory."""
+    X, y, weights, classes = weighted_table
+    params = QUIET | objective_for(classes) | MODES[request.param]
+    params |= {"num_leaves": 8, "max_bin": 300, "working_set_refresh": 3}
+    params |= {"bagging_fraction": 0.8, "bagging_freq": 1, "feature_fraction": 0.9}
+    data = oocgbm.Dataset(X, y, weight=weights)
+    return params, oocgbm.train(params | {"device_type": "cpu", "num_threads": 1}, data, 8)
+
+
+def test_the_model_is_the_same_in_every_tier_and_its_scores_are_its_predictions(paging_device, weighted_table, job):
+    (X, y, weights, classes), (params, expected) = weighted_table, job
     data = oocgbm.Dataset(X, y, weight=weights, params={"max_bin": 300, "chunk_rows": 1000, "chunk_features": 40})
     valid = data.create_valid(X[:2000], y[:2000], weights[:2000])
-    params |= {"device_type": paging_device}
+    params = params | {"device_type": paging_device}
     least = least_budgets(params, data, [valid])
     for budgets in ({}, least, dict(list(least.items())[:1])):
         booster = oocgbm.train(params | budgets, data, 8, [data, valid] if budgets else [valid])
@@ -93,16 +104,25 @@ def test_a_feature_that_matters_only_through_an_interaction_enters_the_working_s
     assert np.abs(booster.predict(X) - y).max() < 0.01
 
 
-def test_a_working_set_of_features_reads_little_and_loses_little(paging_device):
+@pytest.fixture(scope="module")
+def sparse_job():
+    """The parameters and the data, a model's AUC on as many other rows, and that of exact training."""
     X, y = sparse_signal(32_000, 2_000, seed=9)
     data = oocgbm.Dataset(X[:16_000], y[:16_000], params={"max_bin": 15, "chunk_rows": 4096})
-    params = QUIET | {"objective": "binary", "num_leaves": 8, "device_type": paging_device}
-    exact = oocgbm.train(params, data, 60)
-    budget = {"gpu_memory" if paging_device == "cuda" else "host_memory": "4MB"}
+    params = QUIET | {"objective": "binary", "num_leaves": 8, "device_type": "cpu"}
+
+    def auc_of(booster):
+        return roc_auc_score(y[16_000:], booster.predict(X[16_000:]))
+
+    return params, data, auc_of, auc_of(oocgbm.train(params, data, 60))
+
+
+def test_a_working_set_of_features_reads_little_and_loses_little(paging_device, sparse_job):
+    params, data, auc_of, exact_auc = sparse_job
+    budget = {"device_type": paging_device, "gpu_memory" if paging_device == "cuda" else "host_memory": "4MB"}
     booster = oocgbm.train(params | budget | {"working_set_features": 0.05}, data, 60)
     assert booster.report["bytes_scanned"] / booster.report["store_bytes"] / 60 <= 0.15
-    aucs = [roc_auc_score(y[16_000:], model.predict(X[16_000:])) for model in (booster, exact)]
-    assert aucs[0] > aucs[1] - 0.002
+    assert auc_of(booster) > exact_auc - 0.002
 
 
 def test_sampled_rows_favour_large_gradients_and_their_weights_keep_the_sums_unbiased(device_type):
