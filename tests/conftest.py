@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,36 @@ from oocgbm.progress import Task
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+# Side by side, the long files start first and short ones come last, so that the workers finish together. The second and
+# third need no numba kernels, which leaves those to be compiled once, by the first.
+FIRST = (
+    "test_public_data.py",
+    "kernels/test_compile.py",
+    "doctor/test_diagnosis.py",
+    "boosting/",
+    "test_large_cases.py",
+    "distributed/",
+    "doctor/",
+    "remote/",
+)
+LAST = ("ingest/", "storage/")
+
+
+def pytest_collection_modifyitems(config, items):
+    def place(item):
+        name = item.nodeid.removeprefix("tests/")
+        otherwise = len(FIRST) + name.startswith(LAST)
+        return next((index for index, start in enumerate(FIRST) if name.startswith(start)), otherwise)
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=place)
+
+
+def pytest_collection_finish():
+    """The imports' objects live for ever, and made each search for garbage take a sixth of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @functools.cache
