@@ -76,7 +76,7 @@ class NodeRules:
         if limits.sets is not None:
             limits = limits._replace(sets=limits.sets & self.constraints.sets_with(feature))
         sides = [limits._replace(path=(*limits.path, side)) for side in (0, 1)] if limits.path else [limits, limits]
-        if direction := self.constraints.directions[feature]:
+        if self.constraints.is_monotone and (direction := self.constraints.directions[feature]):
             low, middle = int(direction < 0), (outputs[0] + outputs[1]) / 2
             sides[low], sides[1 - low] = sides[low]._replace(upper=middle), sides[1 - low]._replace(lower=middle)
         return sides

@@ -52,7 +52,7 @@ def call_objective(function: UserFunction | None, scores: np.ndarray, data: Any,
         if values.shape not in ((rows, classes), (rows * classes,)):
             wanted = (rows, classes) if classes > 1 else (rows,)
             raise InputError(f"the objective function gave {name}s of shape {values.shape}; expected {wanted}")
-        lines = np.require(values.T if values.ndim == 2 else values.reshape(classes, rows), requirements="CW")
+        lines = np.require(values.T if values.ndim == 2 else values.reshape(classes, rows), requirements=["C", "W"])
         if not all(run_ranges(threads, rows, classes, partial(_narrow, lines, gradients, part))):
             line, row = np.argwhere(~(np.abs(lines) <= _LARGEST_FLOAT32))[0]
             raise InputError(f"the objective function gave row {row} the {name} {lines[line, row]}")
