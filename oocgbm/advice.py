@@ -8,7 +8,6 @@ from typing import Any
 from oocgbm.boosting.estimate import find_rates
 from oocgbm.boosting.forecast import Cost, forecast
 from oocgbm.boosting.job import Design, Table, design_run, tables_of_share
-from oocgbm.boosting.setup import selection_of
 from oocgbm.dataset import Dataset
 from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
 from oocgbm.distributed.shares import Division, Offer, divide
@@ -94,9 +93,9 @@ def assess(data: Dataset, params: Params) -> Outlook:
     store = data._open(params)
     sets = [data._restricted(params.rows, params) if params.rows else data]
     sets += [data._restricted(params.valid_rows, params)] if params.valid_rows else []
-    tables = [Table(store, [selection_of(part, store)]) for part in sets]
+    tables = [Table(store, [part._rows_in_store()]) for part in sets]
     for valid in map(Dataset, params.valid):
-        tables.append(Table(other := valid._open(params, store), [selection_of(valid, other)]))
+        tables.append(Table(valid._open(params, store), [valid._rows_in_store()]))
     absent_gpu = _describes_absent_gpu(params)
     device = choose_device(params.updated({"device_type": "cpu"}) if absent_gpu else params)
     with device.activate():

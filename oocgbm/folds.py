@@ -10,7 +10,6 @@ from oocgbm.boosting.ranking.queries import Queries, queries_of
 from oocgbm.boosting.ranking.query_folds import QueryDealer, count_shared_queries
 from oocgbm.dataset import Dataset
 from oocgbm.datasets.row_choice import choose_indices, read_lines
-from oocgbm.datasets.subset import rows_of
 from oocgbm.dealing import OUTSIDE, Dealer, deal_groups
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.locations import locate
@@ -30,7 +29,7 @@ def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any 
     """The folds of the rows of `data` that `params.rows` leaves. Ids and row numbers count all its rows."""
     _refuse_rivals(params, folds, groups)
     part = data if params.rows is None else data._restricted(params.rows, params)
-    rows, queries, shuffle_seed = rows_of(part), queries_of(part), seed % 2**32 if params.shuffle else None
+    rows, queries, shuffle_seed = part._rows_in_store(), queries_of(part), seed % 2**32 if params.shuffle else None
     if (splits := _chosen_folds(data, part, params, folds, groups, shuffle_seed)) is not None:
         if queries is not None:
             _warn_of_cut_queries(queries, splits)
@@ -45,13 +44,13 @@ def _chosen_folds(
     data: Dataset, part: Dataset, params: Params, folds: Any, groups: Any, seed: int | None
 ) -> list[Split] | None:
     """Of `part`, the rows in use. None if the user has left the folds to us."""
-    rows = rows_of(part)
+    rows = part._rows_in_store()
 
     def of_part(values: np.ndarray, subject: str) -> np.ndarray:
         if values.shape != (data.num_data(),):
             found = f"{len(values):,} values" if values.ndim == 1 else f"shape {values.shape}"
             raise InputError(f"{subject} has {found}, but needs one for each of the {data.num_data():,} rows")
-        return values if part is data else rows.gather(partial(rows_of(data).spread, _reader(values)))
+        return values if part is data else rows.gather(partial(data._rows_in_store().spread, _reader(values)))
 
     if params.group_file is not None:
         groups = of_part(_read_ids(locate(params.group_file, params))[0], f"group_file={params.group_file}")
@@ -63,7 +62,7 @@ def _chosen_folds(
         # A splitter only counts the rows of X.
         return _given_folds(folds.split(X=np.empty((rows.count, 0)), y=part.get_label(), groups=groups), rows)
     if folds is not None:
-        return _given_folds(folds, rows_of(data), None if part is data else rows)
+        return _given_folds(folds, data._rows_in_store(), None if part is data else rows)
     if params.fold_file is not None:
         return _numbered_folds(
             of_part(_read_fold_file(locate(params.fold_file, params)), f"fold_file={params.fold_file}"), rows, params
@@ -97,7 +96,7 @@ def _refuse_rivals(params: Params, folds: Any, groups: Any) -> None:
 
 
 def _dealt_folds(data: Dataset, params: Params, seed: int | None) -> list[Split]:
-    rows, nfold = rows_of(data), params.nfold
+    rows, nfold = data._rows_in_store(), params.nfold
     if nfold > rows.count:
         raise ParameterError(f"nfold={nfold} is more than the {rows.count:,} rows")
     dealer = Dealer(rows, *_strata(data, params), nfold, seed)
@@ -121,7 +120,7 @@ def _has_classes(data: Dataset, params: Params) -> bool:
     if params.objective not in ("cross_entropy", "custom"):
         return params.objective in ("binary", "multiclass", "multiclassova")
     # These take classes and quantities alike, so the labels decide.
-    rows, labels, classes = rows_of(data), data._column_reader("label"), np.arange(max(params.num_class, 2))
+    rows, labels, classes = data._rows_in_store(), data._column_reader("label"), np.arange(max(params.num_class, 2))
     return all(np.isin(labels(*piece)[rows.mask(*piece)], classes).all() for piece in rows.pieces())
 
 

@@ -19,13 +19,14 @@ from oocgbm.boosting.targets import Targets
 from oocgbm.dataset import Dataset
 from oocgbm.errors import InputError
 from oocgbm.files import check_writable
+from oocgbm.ingest.recorded import recorded_binning
 from oocgbm.locations import locate
 from oocgbm.model import Model, Tree
 from oocgbm.model.store_forest import trees_for_store
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
 from oocgbm.progress import log
-from oocgbm.selection import RowRange, RowSelection
+from oocgbm.selection import RowSelection
 from oocgbm_storage import Store
 from oocgbm_storage.locations import Location
 
@@ -88,8 +89,7 @@ class Setup:
         ]
 
     def model_parameters(self, decided: Mapping[str, Any]) -> dict[str, str]:
-        binning = {name: self.store.binning[name] for name in self.params.for_binning() if name in self.store.binning}
-        return self.params.updated(binning | dict(decided)).for_model()
+        return self.params.updated(recorded_binning(self.store) | dict(decided)).for_model()
 
     def new_model(self, fold: int, sizes: WorkingSizes) -> Model:
         """Without trees."""
@@ -124,18 +124,13 @@ def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_b
     return params
 
 
-def selection_of(data: Dataset, store: Store) -> RowSelection:
-    selection = data._selection()
-    return RowRange(0, store.rows) if selection is None else selection
-
-
 def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -> Setup:
     """`datasets` are the training data and then the validation sets. Without `folds` there is one model."""
     store, objective = datasets[0]._open(params), Objective.from_params(params)
     stores = [store, *(data._open(params, store) for data in datasets[1:])]
     for data in datasets[1:]:
         data._check_classes(datasets[0]._label_classes())
-    Constraints(params, store.features)
+    Constraints(params, store.features)  # checks them against the features
     sets = [_labelled_rows(data, own, params, data is datasets[0]) for data, own in zip(datasets, stores, strict=True)]
     if folds:
         sets[0] = sets[0]._replace(selections=[fold.train for fold in folds])
@@ -174,7 +169,7 @@ def _labelled_rows(data: Dataset, store: Store, params: Params, is_training: boo
     # The training data need not be evaluated.
     if needs and queries is None and (params.objective == "lambdarank" or not is_training):
         raise missing_queries(name, needs[0])
-    return LabelledRows(store, targets, [selection_of(data, store)], queries)
+    return LabelledRows(store, targets, [data._rows_in_store()], queries)
 
 
 def _input_trees(path: Location, params: Params, store: Store, store_name: str) -> list[Tree]:

@@ -104,10 +104,8 @@ class Trainer:
         self._learners, self._round = setup.new_learners(), len(rounds)
         earlier = replay_learners(setup, self._learners, rounds, growth)
         starts = [(score, line) for learner in self._learners for line, score in enumerate(learner.starting_scores)]
-        for rows, (_, targets, *_) in zip(
-            (engine.training, *engine.others), [*setup.sets, setup.sets[0]], strict=False
-        ):
-            rows.fill("scores", [partial(_initial_scores, targets, *start) for start in starts])
+        for rows, source in zip((engine.training, *engine.others), [*setup.sets, setup.sets[0]], strict=False):
+            rows.fill("scores", [partial(_initial_scores, source.targets, *start) for start in starts])
         for rows in engine.others:
             rows.add_trees(earlier.trees_before(earlier.rounds))
         if len(self._tables) > sets:

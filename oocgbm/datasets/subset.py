@@ -33,7 +33,7 @@ class Subset(Dataset):
     @classmethod
     def of_indices(cls, parent: Dataset, indices: Any, params: Mapping[str, Any] | None) -> "Subset":
         choice = choose_indices(indices, "used_indices")
-        subset = cls(parent, lambda: rows_of(parent).take(choice(parent.num_data())), params)
+        subset = cls(parent, lambda: parent._rows_in_store().take(choice(parent.num_data())), params)
         if parent._store is not None:
             subset._selection()  # a row out of range is an error now, where that costs no binning
         return subset
@@ -123,7 +123,7 @@ class Subset(Dataset):
         return np.unique(queries, return_counts=True)[1]
 
     def _places_in_parent(self) -> np.ndarray:
-        return self._selection().gather(partial(rows_of(self._parent).spread, np.arange))
+        return self._selection().gather(partial(self._parent._rows_in_store().spread, np.arange))
 
     def _label_classes(self) -> list[str]:
         return self._parent._label_classes() if self._classes_of_array is None else self._classes_of_array
@@ -151,16 +151,12 @@ class _RowsOfOneRun(Subset):
             self._parent._cache = cache
 
 
-def rows_of(data: Dataset) -> RowSelection:
-    return data._rows_in_store()
-
-
 def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:
     """Row numbers count the rows of `data`, as those of `subset` do."""
     subject, store = f"{parameter}={text}", data._constructed()
     condition = parse_condition(text)
     if condition is None:
-        return rows_of(data).take(parse_rows(text, data.num_data(), subject, params))
+        return data._rows_in_store().take(parse_rows(text, data.num_data(), subject, params))
     matches = _matcher(data, condition, subject)
     rows = RowRule(lambda start, stop: matches(start, stop) != condition.is_negated, 0, store.rows).compact()
     if (own := data._selection()) is not None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from oocgbm import progress
 from oocgbm.dataset import Dataset
-from oocgbm.datasets.subset import rows_of
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.selection import RowSelection
@@ -33,7 +32,7 @@ class Census(NamedTuple):
         """`names` are for labels that are places in it. Otherwise the data's own texts serve, or the numbers."""
         if not data._has_column("label"):
             raise InputError("the data has no labels: give y, or name a column with label=")
-        read, rows = data._column_reader("label"), rows_of(data)
+        read, rows = data._column_reader("label"), data._rows_in_store()
         labels: np.ndarray = np.empty(0)
         counts: np.ndarray = np.empty(0)
         for start, stop in rows.pieces():

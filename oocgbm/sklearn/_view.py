@@ -3,7 +3,7 @@
 from typing import Any
 
 from oocgbm.dataset import Dataset
-from oocgbm.datasets.subset import Subset, rows_of
+from oocgbm.datasets.subset import Subset
 
 
 class View(Subset):
@@ -13,7 +13,7 @@ class View(Subset):
     """
 
     def __init__(self, parent: Dataset, keeper: Dataset | None = None) -> None:
-        super().__init__(parent, lambda: rows_of(parent))
+        super().__init__(parent, lambda: parent._rows_in_store())
         self._keeper = parent if keeper is None else keeper
 
     @property
