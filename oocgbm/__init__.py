@@ -3,28 +3,41 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from oocgbm.callbacks import EarlyStopException, early_stopping, log_evaluation, record_evaluation, reset_parameter
+from oocgbm.callback import (
+    EarlyStopException,
+    EvalResult,
+    early_stopping,
+    log_evaluation,
+    record_evaluation,
+    reset_parameter,
+)
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.progress import register_logger
 from oocgbm.version import __version__
 
 if TYPE_CHECKING:
     from oocgbm.booster import Booster
     from oocgbm.cross_validation import cv
     from oocgbm.cv_booster import CVBooster
-    from oocgbm.dataset import Dataset
+    from oocgbm.dataset import Dataset, Sequence
     from oocgbm.ingest import build_store
+    from oocgbm.plotting import *  # noqa: F403
+    from oocgbm.sklearn import *  # noqa: F403
     from oocgbm.training import train
     from oocgbm_kernels import DeviceError
     from oocgbm_storage import StoreError
 
+# Without the names that need an extra, so that `import *` works with none.
 __all__ = [
     "Booster",
     "CVBooster",
     "Dataset",
     "DeviceError",
     "EarlyStopException",
+    "EvalResult",
     "InputError",
     "ParameterError",
+    "Sequence",
     "StoreError",
     "__version__",
     "build_store",
@@ -32,8 +45,14 @@ __all__ = [
     "early_stopping",
     "log_evaluation",
     "record_evaluation",
+    "register_logger",
     "reset_parameter",
     "train",
+]
+
+_PLOTS = ("create_tree_digraph", "plot_importance", "plot_metric", "plot_split_value_histogram", "plot_tree")
+_ESTIMATORS = [
+    prefix + kind for prefix in ("LGBM", "OOCGBM") for kind in ("Classifier", "Model", "Ranker", "Regressor")
 ]
 
 # Imported on first use, so that `oocgbm --help` and a mistyped parameter do not wait for numba and pyarrow.
@@ -42,21 +61,21 @@ _HEAVY_EXPORTS = {
     "CVBooster": "oocgbm.cv_booster",
     "Dataset": "oocgbm.dataset",
     "DeviceError": "oocgbm_kernels",
+    "Sequence": "oocgbm.dataset",
     "StoreError": "oocgbm_storage",
     "build_store": "oocgbm.ingest",
     "cv": "oocgbm.cross_validation",
     "train": "oocgbm.training",
-    **dict.fromkeys(("plot_importance", "plot_metric", "plot_split_value_histogram", "plot_tree"), "oocgbm.plotting"),
-    **{
-        prefix + kind: "oocgbm.sklearn"
-        for prefix in ("LGBM", "OOCGBM")
-        for kind in ("Classifier", "Model", "Ranker", "Regressor")
-    },
+    **dict.fromkeys(_PLOTS, "oocgbm.plotting"),
+    **dict.fromkeys(_ESTIMATORS, "oocgbm.sklearn"),
 }
+_MODULES_OF_LIGHTGBM = ("basic", "plotting", "sklearn")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in _MODULES_OF_LIGHTGBM:
+            return importlib.import_module(f"oocgbm.{name}")
         if name not in _HEAVY_EXPORTS:
             raise AttributeError(f"module 'oocgbm' has no attribute {name!r}")
         return getattr(importlib.import_module(_HEAVY_EXPORTS[name]), name)

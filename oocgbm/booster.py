@@ -10,6 +10,8 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from oocgbm import progress
+from oocgbm.booster_rounds import RoundMethods
+from oocgbm.dataset import Dataset
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.locations import locate
@@ -25,8 +27,9 @@ from oocgbm.watchdog import watching
 _CLUSTER_PARAMETERS = ("num_workers", "scheduler")
 
 
-class Booster:
+class Booster(RoundMethods):
     """Made by `train`, or loaded from LightGBM's model text in the file `model_file` or the string `model_str`.
+    With `train_set` it has no trees yet, and `update` adds them.
 
     Where a method takes a number of iterations, `None` means up to `best_iteration` if early stopping set one, and
     0 or less means all. Where it writes importances, `None` means as `saved_feature_importance_type` says.
@@ -35,17 +38,19 @@ class Booster:
     def __init__(
         self,
         params: Mapping[str, Any] | None = None,
-        *,
+        train_set: Dataset | None = None,
         model_file: str | os.PathLike[str] | None = None,
         model_str: str | None = None,
     ) -> None:
         parsed = Params.parse(params)
-        if model_file is not None and model_str is None:
-            model = read_model(locate(model_file, parsed))
-        elif model_str is not None and model_file is None:
-            model = parse_model(model_str)
-        else:
-            raise TypeError("Booster needs either model_file or model_str; oocgbm.train makes a new model")
+        if sum(source is not None for source in (train_set, model_file, model_str)) != 1:
+            raise TypeError("Booster needs just one of train_set, model_file or model_str")
+        if train_set is not None:
+            from oocgbm.stepwise import Stepper
+
+            self._stepper = Stepper.for_new(self, params or {}, train_set)
+            return
+        model = parse_model(model_str or "") if model_file is None else read_model(locate(model_file, parsed))
         self._adopt(model, parsed)
         self.params: dict[str, Any] = typed_parameters(model.parameters) | dict(parsed.settings)
         self.best_iteration = -1
@@ -62,7 +67,7 @@ class Booster:
         params = self._params.without_credentials()
         shown = {name: params.settings.get(name, value) for name, value in self.params.items()}
         shown.pop("storage_options", None)
-        return vars(self) | {"_params": params, "params": shown, "_predictor": None}
+        return vars(self) | {"_params": params, "params": shown, "_predictor": None, "_stepper": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _predictor=None)
@@ -174,7 +179,7 @@ class Booster:
         """Replace the model with this one."""
         self._model = parse_model(model_str)
         self._predictor, self.best_iteration = None, -1
-        return self
+        return self.free_dataset()
 
     def dump_model(
         self,
@@ -261,12 +266,8 @@ class Booster:
         self._train_data_name = name
         return self
 
-    def free_dataset(self) -> Self:
-        """A finished model holds no data."""
-        return self
-
     def free_network(self) -> Self:
-        """A finished model holds no connection."""
+        """Does nothing: a cluster is left with `free_dataset`."""
         return self
 
     def set_network(self, *args: Any, **options: Any) -> NoReturn:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oocgbm.booster import Booster
 from oocgbm.boosting.loop import run_rounds
 from oocgbm.boosting.session import Evaluation, long_run, open_session
 from oocgbm.boosting.setup import Fold, prepare_params
 from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.boosting.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
-from oocgbm.callbacks import Callback, CVResult
+from oocgbm.callback import Callback, CVResult
 from oocgbm.cv_booster import CVBooster
 from oocgbm.dataset import Dataset
 from oocgbm.datasets.subset import Subset
@@ -112,4 +113,4 @@ def _over_folds(folds: int, with_training: bool, functions: UserFunctions) -> Ev
         return results
 
     probes = [Probe(0, fold, name == "valid") for name in names for fold in range(folds)]
-    return Evaluation(names, probes, results_of, functions)
+    return Evaluation(names, probes, results_of, functions, Booster._from_model)

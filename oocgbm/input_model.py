@@ -5,14 +5,20 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
-from oocgbm.booster import Booster
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder
 
-InputModel = Booster | str | os.PathLike[str]
-"""Also LightGBM's Booster."""
+
+class _Booster(Protocol):
+    """Ours or LightGBM's."""
+
+    def model_to_string(self) -> str: ...
+
+
+InputModel = _Booster | str | os.PathLike[str]
 
 
 @contextlib.contextmanager

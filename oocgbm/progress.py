@@ -65,6 +65,26 @@ class _DefaultHandler(logging.Handler):
             write_line(f"[oocgbm] {describe_record(record)}")
 
 
+class _RegisteredHandler(logging.Handler):
+    def __init__(self, inform: Callable[[str], object], warn: Callable[[str], object]) -> None:
+        super().__init__()
+        self._inform, self._warn = inform, warn
+
+    def emit(self, record: logging.LogRecord) -> None:
+        (self._warn if record.levelno >= logging.WARNING else self._inform)(printable(record.getMessage()))
+
+
+def register_logger(logger: object, info_method_name: str = "info", warning_method_name: str = "warning") -> None:
+    """Send the log to these two methods of `logger`, in place of the "oocgbm" logger's ancestors or standard error."""
+    inform, warn = (getattr(logger, name, None) for name in (info_method_name, warning_method_name))
+    if not (callable(inform) and callable(warn)):
+        raise TypeError(f"the logger needs the methods {info_method_name!r} and {warning_method_name!r}")
+    log.handlers = [handler for handler in log.handlers if not isinstance(handler, _RegisteredHandler)]
+    log.propagate = logger is log
+    if logger is not log:
+        log.addHandler(_RegisteredHandler(inform, warn))
+
+
 class Run:
     """One call into the library, such as `train`. Runs in different threads have their own verbosity and steps."""
 

@@ -10,12 +10,13 @@ from oocgbm.boosting.session import Evaluation, long_run, open_session
 from oocgbm.boosting.setup import prepare_params
 from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.boosting.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
-from oocgbm.callbacks import Callback
+from oocgbm.callback import Callback
 from oocgbm.dataset import Dataset
 from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
 from oocgbm.errors import ParameterError
 from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
+from oocgbm.stepwise import Stepper
 
 
 def train(
@@ -38,6 +39,7 @@ def train(
 
     `init_model`, a Booster or a model file, is continued for that many more rounds. With `checkpoint_dir`, the same
     call resumes a run that was stopped or killed. With `client`, a dask client, its workers do the work.
+    With `keep_training_booster`, the Booster keeps the data for `update` and `eval`.
 
     The booster's `report` says how the run went: its device, time per round, traffic and metrics.
     """
@@ -62,14 +64,16 @@ def train(
 
         datasets = [rows, *others]
         functions = UserFunctions(lambda probe: datasets[probe.validation], objective, metrics)
-        with open_session(
-            params, datasets, Evaluation(list(named_sets), probes, results_of, functions), clock
-        ) as session:
+        evaluation = Evaluation(list(named_sets), probes, results_of, functions, Booster._from_model)
+        with open_session(params, datasets, evaluation, clock) as session:
             (booster,) = session.boosters
             booster._train_data_name = next((name for name, data in named_sets.items() if data is train_set), None)
             booster.best_iteration, results, _, booster.report = run_rounds(session, booster, callbacks or ())
     for name, metric, value, *_ in results:
         booster.best_score[name][metric] = value
+    if keep_training_booster:
+        validation = {data: name for name, data in named_sets.items() if data is not train_set}
+        booster._stepper = Stepper(train_set, validation, objective, client)
     return booster
 
 

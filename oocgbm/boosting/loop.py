@@ -8,7 +8,7 @@ from oocgbm import progress
 from oocgbm.boosting.checkpoint import Results
 from oocgbm.boosting.recovery import Recovery
 from oocgbm.boosting.session import Session
-from oocgbm.callbacks import (
+from oocgbm.callback import (
     Callback,
     CallbackEnv,
     adopt,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from oocgbm.lightgbm_random import INCREMENT, MULTIPLIER, state_after
 from oocgbm.params import Params
 from oocgbm_kernels.cpu.partition import hash_row
 from oocgbm_kernels.cpu.threads import compiled
@@ -13,9 +14,6 @@ from oocgbm_storage import Store
 
 _BAGGING, _WORKING_ROWS, _NODE_FEATURES, _THRESHOLDS = 1, 2, 3, 4
 _LEAST_ROUGH_COUNT = 1024
-
-# LightGBM's linear congruential generator, modulo 2^32.
-_MULTIPLIER, _INCREMENT = 214013, 2531011
 
 
 def _key(seed: int, *numbers: int) -> int:
@@ -93,20 +91,14 @@ def features_of_tree(params: Params, usable: np.ndarray, tree_index: int) -> np.
         return usable
     draw, steps = (_draw_each, total) if count > 1 and count > total / math.log2(count) else (_draw_few, count)
     # LightGBM draws once before the first tree.
-    return usable[draw(_state_after(params.feature_fraction_seed, (tree_index + 1) * steps), total, count)]
-
-
-def _state_after(seed: int, steps: int) -> int:
-    """The generator's steps add up to a geometric series, so it can jump."""
-    power = pow(_MULTIPLIER, steps, (_MULTIPLIER - 1) << 32)
-    return (power * seed + _INCREMENT * ((power - 1) // (_MULTIPLIER - 1))) % 2**32
+    return usable[draw(state_after(params.feature_fraction_seed, (tree_index + 1) * steps), total, count)]
 
 
 @compiled
 def _draw_each(state: int, total: int, count: int) -> np.ndarray:
     chosen = np.zeros(total, np.bool_)
     for index in range(total):
-        state = (_MULTIPLIER * state + _INCREMENT) & 0xFFFFFFFF
+        state = (MULTIPLIER * state + INCREMENT) & 0xFFFFFFFF
         chosen[index] = (state >> 16 & 32767) / 32768 < count / (total - index)
         count -= chosen[index]
     return chosen
@@ -117,7 +109,7 @@ def _draw_few(state: int, total: int, count: int) -> np.ndarray:
     """Floyd's algorithm."""
     chosen = np.zeros(total, np.bool_)
     for last in range(total - count, total):
-        state = (_MULTIPLIER * state + _INCREMENT) & 0xFFFFFFFF
+        state = (MULTIPLIER * state + INCREMENT) & 0xFFFFFFFF
         index = (state & 0x7FFFFFFF) % (last + 1)
         chosen[last if chosen[index] else index] = True
     return chosen

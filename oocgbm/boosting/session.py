@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm import progress, stopping
-from oocgbm.booster import Booster
 from oocgbm.boosting.checkpoint import NOTHING_SAVED, Checkpoints, Record, Results, locked_folder
 from oocgbm.boosting.estimate import log_expectations
 from oocgbm.boosting.identity import identify
@@ -23,6 +22,7 @@ from oocgbm.dataset import Dataset
 from oocgbm.distributed.cluster import cluster_of_this_thread, one_cluster
 from oocgbm.errors import ParameterError
 from oocgbm.locations import locate
+from oocgbm.model import Model
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.resources import thread_count
@@ -42,12 +42,13 @@ _LEAST_INTERVAL_IN_COSTS = 50
 
 
 class Evaluation(NamedTuple):
-    """What is measured after each round."""
+    """What is measured after each round, and what the caller and its functions are shown."""
 
     names: Sequence[str]
     probes: Sequence[Probe]
     results_of: Callable[[list[Scores]], Results]
     functions: UserFunctions
+    booster_of: Callable[[Model, Params], Any]
 
 
 class Session:
@@ -73,7 +74,8 @@ class Session:
         with trainer.activate():
             self.sizes = trainer.plan(saved.sizes)
         self.boosters = [
-            Booster._from_model(setup.new_model(fold, self.sizes), self.params) for fold in range(len(setup.baselines))
+            evaluation.booster_of(setup.new_model(fold, self.sizes), self.params)
+            for fold in range(len(setup.baselines))
         ]
         self._secured_at, self._last_cost = time.monotonic(), 0.0
         self.rewind()

@@ -1,6 +1,6 @@
 """`oocgbm cv`."""
 
-from oocgbm.callbacks import log_evaluation
+from oocgbm.callback import log_evaluation
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.long_run import check_finished, stoppable
 from oocgbm.cli.paths import check_paths, row_files

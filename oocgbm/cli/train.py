@@ -3,7 +3,7 @@
 import functools
 
 from oocgbm.booster import Booster
-from oocgbm.callbacks import Callback, CallbackEnv, log_evaluation
+from oocgbm.callback import Callback, CallbackEnv, log_evaluation
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.long_run import check_finished, stoppable
 from oocgbm.cli.paths import check_paths, row_files

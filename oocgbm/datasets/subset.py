@@ -45,7 +45,7 @@ class Subset(Dataset):
         rows = _named_rows(parent, text, "valid_rows" if is_validation else "rows", params)
         if is_validation:
             _warn_of_overlap(parent, rows, params)
-        return (cls if is_validation else _RowsOfOneRun)(parent, lambda: rows)
+        return (cls if is_validation else PassingSubset)(parent, lambda: rows)
 
     @property
     def used_indices(self) -> list[int]:
@@ -138,17 +138,21 @@ class Subset(Dataset):
         return self._parent._inherited_settings() | super()._inherited_settings()
 
 
-class _RowsOfOneRun(Subset):
-    """Made anew for each run with `rows=`, so it keeps its tiles with its parent, where the next run finds them."""
+class PassingSubset(Subset):
+    """Made anew for each run, so it keeps its tiles with `keeper`, where the next run finds them."""
+
+    def __init__(self, parent: Dataset, choose: Callable[[], RowSelection], keeper: Dataset | None = None) -> None:
+        super().__init__(parent, choose)
+        self._keeper = parent if keeper is None else keeper
 
     @property
     def _cache(self) -> Any:
-        return self._parent._cache
+        return self._keeper._cache
 
     @_cache.setter
     def _cache(self, cache: Any) -> None:
         if cache is not None:
-            self._parent._cache = cache
+            self._keeper._cache = cache
 
 
 def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:

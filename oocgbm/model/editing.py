@@ -7,6 +7,7 @@ import operator
 import numpy as np
 
 from oocgbm.errors import ParameterError
+from oocgbm.lightgbm_random import short_draws
 from oocgbm.model.ensemble import Model
 from oocgbm.model.tree import Tree
 
@@ -30,11 +31,10 @@ def set_leaf_output(model: Model, tree_id: int, leaf_id: int, value: float) -> N
 def shuffle_rounds(model: Model, start: int, stop: int) -> None:
     """Into the order that LightGBM gives, whose generator starts from the same seed each time."""
     stop = min(stop, model.rounds) if stop > 0 else model.rounds
-    size, state = model.trees_per_round, _SHUFFLE_SEED
+    size, draws = model.trees_per_round, short_draws(_SHUFFLE_SEED)
     rounds = [model.trees[first : first + size] for first in range(0, len(model.trees), size)]
     for place in range(max(start, 0), stop - 1):
-        state = (214013 * state + 2531011) % 2**32
-        other = place + 1 + (state >> 16 & 32767) % (stop - place - 1)
+        other = place + 1 + next(draws) % (stop - place - 1)
         rounds[place], rounds[other] = rounds[other], rounds[place]
     model.trees[:] = [tree for trees in rounds for tree in trees]
 

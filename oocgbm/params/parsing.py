@@ -1,11 +1,13 @@
 """`Params`: a user's settings, checked against the table and completed with its defaults."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from oocgbm.errors import ParameterError
+from oocgbm.lightgbm_random import short_draws
 from oocgbm.params import kinds, rules
 from oocgbm.params.declaration import Role, as_text
 from oocgbm.params.names import Names
@@ -138,10 +140,7 @@ def _read(name: str, value: Any) -> Any:
 
 def _derived_seeds(seed: int) -> dict[str, int]:
     """The first draws of LightGBM's generator. The third is for dart, and the fifth for rank_xendcg."""
-    draws = []
-    for _ in range(6):
-        seed = (214013 * seed + 2531011) % 2**32
-        draws.append(((seed >> 16) & 32767) % 32767)
+    draws = [draw % 32767 for draw in itertools.islice(short_draws(seed), 6)]
     return {
         "data_random_seed": draws[0],
         "bagging_seed": draws[1],

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from oocgbm.booster import Booster
-from oocgbm.callbacks import Callback
+from oocgbm.callback import Callback
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.params.kinds import as_word
 from oocgbm.sklearn._fitting import Fitting

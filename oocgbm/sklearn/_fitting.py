@@ -8,7 +8,7 @@ import numpy as np
 
 from oocgbm.booster import Booster
 from oocgbm.boosting.session import long_run
-from oocgbm.callbacks import Callback, record_evaluation
+from oocgbm.callback import Callback, record_evaluation
 from oocgbm.dataset import Dataset
 from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
 from oocgbm.errors import InputError

@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from oocgbm.booster import Booster
-from oocgbm.callbacks import Callback
+from oocgbm.callback import Callback
 from oocgbm.dataset import Dataset
 from oocgbm.datasets.arguments import column_names
 from oocgbm.errors import InputError, ParameterError

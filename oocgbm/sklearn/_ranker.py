@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from oocgbm.callbacks import Callback
+from oocgbm.callback import Callback
 from oocgbm.sklearn._model import OOCGBMModel
 
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from sklearn.base import RegressorMixin
 
-from oocgbm.callbacks import Callback
+from oocgbm.callback import Callback
 from oocgbm.sklearn._model import OOCGBMModel
 
 

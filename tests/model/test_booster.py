@@ -137,8 +137,7 @@ def test_takes_lightgbms_arguments():
         (ours, theirs, name)
         for ours, theirs in [(Booster, lightgbm.Booster), (CVBooster, lightgbm.CVBooster)]
         for name in vars(theirs)
-        if not name.startswith("_") and name not in ("refit", "set_network")
-        if name not in ("add_valid", "update", "rollback_one_iter", "eval", "eval_train", "eval_valid")
+        if (name == "__init__" or not name.startswith("_")) and name not in ("refit", "set_network")
     ]
     assert len(methods) > 20
     for ours, theirs, name in methods:

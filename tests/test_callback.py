@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import oocgbm
 from oocgbm import callbacks
-from oocgbm.callbacks import CallbackEnv, EarlyStopException
+from oocgbm.callback import CallbackEnv, EarlyStopException
 from oocgbm.errors import ParameterError
 
 

@@ -17,6 +17,7 @@ from oocgbm.progress import evaluation_log, log
 __all__ = [
     "CallbackEnv",
     "EarlyStopException",
+    "EvalResult",
     "early_stopping",
     "log_evaluation",
     "record_evaluation",

@@ -1,0 +1,10 @@
+"""The names that scripts take from `lightgbm.basic`."""
+
+from oocgbm.booster import Booster
+from oocgbm.dataset import Dataset, Sequence
+from oocgbm.errors import InputError
+from oocgbm.progress import register_logger
+
+__all__ = ["Booster", "Dataset", "LightGBMError", "Sequence", "register_logger"]
+
+LightGBMError = InputError

@@ -1,0 +1,86 @@
+"""`Booster.update` and `eval`, against `train` and against the same calls on LightGBM's Booster."""
+
+import copy
+import gc
+
+import lightgbm
+import numpy as np
+import pytest
+
+import oocgbm
+from option_samples import table_for
+from training_samples import QUIET, trees_of
+
+PARAMS = QUIET | {"objective": "binary", "num_leaves": 6, "metric": "auc,binary_logloss", "num_threads": 1}
+X, Y, _ = table_for(PARAMS, 1500)
+
+
+def logistic(scores, data):
+    p = 1 / (1 + np.exp(-scores))
+    return p - data.get_label(), p * (1 - p)
+
+
+def mean(predictions, data):
+    return "mean", predictions.mean(), False
+
+
+def with_rollback(booster, data):
+    booster.add_valid(data.create_valid(X[1000:1200], Y[1000:1200]), "first")
+    results = [booster.update(), booster.update(), *booster.eval_valid(mean)]
+    booster.rollback_one_iter().reset_parameter({"learning_rate": 0.4, "num_leaves": 4})
+    booster.update()
+    return [*results, *booster.eval_train(), *booster.eval(data.create_valid(X[1200:], Y[1200:]), "late", mean)]
+
+
+def with_a_function(booster, data):
+    return [booster.update(fobj=logistic) for _ in range(3)] + booster.set_train_data_name("own").eval(data, "own")[:1]
+
+
+def without_a_split(booster, data):
+    return [booster.update(), booster.reset_parameter({"min_gain_to_split": 1e9}).update()]
+
+
+@pytest.mark.parametrize("script", [with_rollback, with_a_function, without_a_split])
+def test_a_script_gives_what_it_gives_under_lightgbm(script, device_type):
+    outcomes = []
+    for library, own in ((oocgbm, {"device_type": device_type}), (lightgbm, {"enable_bundle": False})):
+        data = library.Dataset(X[:1000], Y[:1000])
+        booster = library.Booster(PARAMS | own, data)
+        results = [result if isinstance(result, bool) else tuple(result)[:4] for result in script(booster, data)]
+        outcomes.append((results, booster.current_iteration(), booster.predict(X)))
+    (results, rounds, predictions), expected = outcomes
+    assert (results, rounds) == ([pytest.approx(result) for result in expected[0]], expected[1])
+    np.testing.assert_allclose(predictions, expected[2], atol=1e-6)
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_a_kept_booster_goes_on_to_the_trees_of_one_run(on_cluster, request, tmp_path):
+    params, data = PARAMS | {"bagging_freq": 2, "bagging_fraction": 0.6}, oocgbm.Dataset(X, Y)
+    client = request.getfixturevalue("client") if on_cluster else None
+    options = {"keep_training_booster": True, "client": client}
+    booster = oocgbm.train(params | {"checkpoint_dir": tmp_path}, data, 3, [data.subset(range(500))], **options)
+    assert not any(booster.update() for _ in range(2))
+    assert ("workers" in booster.report) == on_cluster
+    whole = oocgbm.train(params, data, 5, [data.subset(range(500))])
+    assert trees_of(booster) == trees_of(whole)
+    assert {metric: value for _, metric, value, _ in booster.eval_valid()} == whole.best_score["valid_0"]
+    for without_data in (copy.deepcopy(booster), booster.free_dataset(), whole):
+        with pytest.raises(oocgbm.InputError, match="no training data"):
+            without_data.update()
+
+
+def test_the_bins_are_loaded_once_and_let_go_with_the_booster():
+    data = oocgbm.Dataset(X, Y)
+    booster = oocgbm.Booster(PARAMS, data)
+    for _ in range(4):
+        booster.update()
+    assert booster.report["store_bytes"] <= booster.report["bytes_from_disk"] < 2 * booster.report["store_bytes"]
+    assert data._cache.in_use
+    del booster
+    gc.collect()
+    assert not data._cache.in_use
+
+
+def test_what_only_a_whole_run_can_do_is_refused(tmp_path):
+    with pytest.raises(oocgbm.ParameterError, match=r"checkpoint_dir=.* does not apply to Booster"):
+        oocgbm.Booster(PARAMS | {"checkpoint_dir": tmp_path}, oocgbm.Dataset(X, Y))
