@@ -63,6 +63,7 @@ _HEAVY_EXPORTS = {
     "DeviceError": "oocgbm_kernels",
     "Sequence": "oocgbm.dataset",
     "StoreError": "oocgbm_storage",
+    "StoreRows": "oocgbm.sklearn",
     "build_store": "oocgbm.ingest",
     "cv": "oocgbm.cross_validation",
     "train": "oocgbm.training",

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oocgbm
-from oocgbm import callbacks
+from oocgbm import callback as callbacks
 from oocgbm.callback import CallbackEnv, EarlyStopException
 from oocgbm.errors import ParameterError
 
