@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from oocgbm.booster import Booster
     from oocgbm.cross_validation import cv
     from oocgbm.cv_booster import CVBooster
-    from oocgbm.dataset import Dataset, Sequence
+    from oocgbm.datasets.dataset import Dataset, Sequence
     from oocgbm.ingest import build_store
     from oocgbm.plotting import *  # noqa: F403
     from oocgbm.sklearn import *  # noqa: F403
@@ -59,9 +59,9 @@ _ESTIMATORS = [
 _HEAVY_EXPORTS = {
     "Booster": "oocgbm.booster",
     "CVBooster": "oocgbm.cv_booster",
-    "Dataset": "oocgbm.dataset",
+    "Dataset": "oocgbm.datasets.dataset",
     "DeviceError": "oocgbm_kernels",
-    "Sequence": "oocgbm.dataset",
+    "Sequence": "oocgbm.datasets.dataset",
     "StoreError": "oocgbm_storage",
     "StoreRows": "oocgbm.sklearn",
     "build_store": "oocgbm.ingest",

@@ -8,8 +8,8 @@ from typing import Any
 from oocgbm.boosting.estimate import find_rates
 from oocgbm.boosting.forecast import Cost, forecast
 from oocgbm.boosting.job import Design, Table, design_run, tables_of_share
-from oocgbm.dataset import Dataset
-from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
+from oocgbm.clusters.connection import with_a_worker_for_each_gpu
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.distributed.shares import Division, Offer, divide
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params

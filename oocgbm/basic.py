@@ -1,7 +1,7 @@
 """The names that scripts take from `lightgbm.basic`."""
 
 from oocgbm.booster import Booster
-from oocgbm.dataset import Dataset, Sequence
+from oocgbm.datasets.dataset import Dataset, Sequence
 from oocgbm.errors import InputError
 from oocgbm.progress import register_logger
 

@@ -11,17 +11,17 @@ import numpy as np
 
 from oocgbm import progress
 from oocgbm.booster_rounds import RoundMethods
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.locations import locate
 from oocgbm.model import Model, dump, editing
 from oocgbm.model.pandas_categories import known_lists, pandas_categorical
-from oocgbm.model.predictor import Predictor
 from oocgbm.model.saved_parameters import typed_parameters
 from oocgbm.model.text_reader import parse_model, read_model
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
+from oocgbm.prediction.predictor import Predictor
 from oocgbm.watchdog import watching
 
 _CLUSTER_PARAMETERS = ("num_workers", "scheduler")
@@ -134,7 +134,7 @@ class Booster(RoundMethods):
         run = Params(settings=own).updated(settings)
         if not is_dask(data):
             return self._predict_now(data, run, client)
-        from oocgbm.distributed.lazy_prediction import cut_like, predict_lazily
+        from oocgbm.prediction.lazy import cut_like, predict_lazily
 
         if run.num_workers or run.scheduler:
             # This cluster is left when the call ends.

@@ -8,7 +8,7 @@ from oocgbm.model import Model
 if TYPE_CHECKING:
     from oocgbm.boosting.user_functions import UserFunction, UserMetrics
     from oocgbm.callback import EvalResult
-    from oocgbm.dataset import Dataset
+    from oocgbm.datasets.dataset import Dataset
     from oocgbm.stepwise import Stepper
 
 

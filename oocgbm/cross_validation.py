@@ -10,19 +10,20 @@ from numpy.typing import ArrayLike
 
 from oocgbm.booster import Booster
 from oocgbm.boosting.loop import run_rounds
-from oocgbm.boosting.session import Evaluation, long_run, open_session
+from oocgbm.boosting.session import Evaluation
 from oocgbm.boosting.setup import Fold, prepare_params
 from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.boosting.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
 from oocgbm.callback import Callback, CVResult
+from oocgbm.clusters.connection import with_a_worker_for_each_gpu
 from oocgbm.cv_booster import CVBooster
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import Subset
-from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
 from oocgbm.errors import ParameterError
 from oocgbm.folds import make_folds
 from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
+from oocgbm.runs import long_run, open_session
 
 
 def cv(

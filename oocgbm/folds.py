@@ -8,7 +8,7 @@ import numpy as np
 
 from oocgbm.boosting.ranking.queries import Queries, queries_of
 from oocgbm.boosting.ranking.query_folds import QueryDealer, count_shared_queries
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.row_choice import choose_indices, read_lines
 from oocgbm.dealing import OUTSIDE, Dealer, deal_groups
 from oocgbm.errors import InputError, ParameterError

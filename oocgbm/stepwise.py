@@ -9,17 +9,18 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from oocgbm.boosting.session import Evaluation, Session, long_run, open_session
+from oocgbm.boosting.session import Evaluation, Session
 from oocgbm.boosting.setup import prepare_params
 from oocgbm.boosting.stopwatch import Stopwatch
 from oocgbm.boosting.training_protocol import Probe
 from oocgbm.boosting.user_functions import UserFunction, UserFunctions, UserMetrics, metrics_in, objective_in
 from oocgbm.callback import EvalResult
-from oocgbm.dataset import Dataset
-from oocgbm.distributed.cluster import connected, wants_cluster, with_a_worker_for_each_gpu
+from oocgbm.clusters.connection import connected, wants_cluster, with_a_worker_for_each_gpu
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.input_model import with_input_model
 from oocgbm.model import Tree
 from oocgbm.params import Params
+from oocgbm.runs import long_run, open_session
 
 _OF_WHOLE_RUNS = ("checkpoint_dir", "time_limit", "input_model", "valid_rows")
 

@@ -6,16 +6,17 @@ from typing import Any
 from oocgbm.booster import Booster
 from oocgbm.boosting.checkpoint import Results
 from oocgbm.boosting.loop import run_rounds
-from oocgbm.boosting.session import Evaluation, long_run, open_session
+from oocgbm.boosting.session import Evaluation
 from oocgbm.boosting.setup import prepare_params
 from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.boosting.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
 from oocgbm.callback import Callback
-from oocgbm.dataset import Dataset
-from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
+from oocgbm.clusters.connection import with_a_worker_for_each_gpu
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import ParameterError
 from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
+from oocgbm.runs import long_run, open_session
 from oocgbm.stepwise import Stepper
 
 

@@ -1,8 +1,14 @@
-"""A user's names, made fit to be drawn."""
+"""A user's names, made fit to be quoted or drawn."""
 
 import unicodedata
 
 NAME_LENGTH = 40
+_MOST_QUOTED_CHARACTERS = 60
+
+
+def quote(text: str) -> str:
+    """A user's text for an error message: short, on one line, without control characters."""
+    return repr(text if len(text) <= _MOST_QUOTED_CHARACTERS else text[:_MOST_QUOTED_CHARACTERS] + "...")
 
 
 def as_label(text: object, most_characters: int = NAME_LENGTH) -> str:

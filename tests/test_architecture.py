@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"oocgbm": ROOT, "oocgbm_kernels": ROOT / "kernels", "oocgbm_storage": ROOT / "storage"}
 # `Dataset.subset` makes an instance of its own subclass.
-BACKWARD = {"oocgbm.dataset": {"oocgbm.datasets.subset"}}
+BACKWARD = {"oocgbm.datasets.dataset": {"oocgbm.datasets.subset"}}
 
 
 def nodes_that_run(node):
@@ -63,6 +64,25 @@ def test_storage_and_kernels_import_only_themselves(package):
 def test_no_modules_import_each_other():
     imports = {module: found - BACKWARD.get(module, set()) for module, found in our_imports().items()}
     assert find_cycle(imports) is None
+
+
+def test_no_folders_import_each_other():
+    """A module directly in `oocgbm` counts as a folder of its own."""
+    imports = {}
+    for module, found in our_imports().items():
+        own, *others = (".".join(name.split(".")[:2]) for name in (module, *found - {"oocgbm"}))
+        imports.setdefault(own, set()).update(set(others) - {own})
+    assert "oocgbm.model" in imports["oocgbm.ingest"]
+    assert find_cycle(imports) is None
+
+
+def test_the_architecture_page_names_every_folder_and_nothing_that_is_gone():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    folders = [path.parent.name for path in (ROOT / "oocgbm").glob("*/__init__.py")]
+    assert [name for name in folders if f"`oocgbm/{name}`" not in page] == []
+    paths = re.findall(r"`((?:oocgbm|kernels|storage|tests|scripts)/[\w/.]+)`", page)
+    assert len(paths) > len(folders)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_imports_are_found_wherever_they_run(tmp_path):

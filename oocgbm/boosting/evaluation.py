@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.boosting.metrics import evaluate_metrics
+from oocgbm.boosting.metrics.evaluate import evaluate_metrics
+from oocgbm.boosting.metrics.row_sums import Block
 from oocgbm.boosting.ranking.metrics import ranking_metric
-from oocgbm.boosting.row_sums import Block
 from oocgbm.boosting.rows import ScoredRows
 from oocgbm.boosting.setup import LabelledRows, missing_queries
 from oocgbm.boosting.targets import Pieces

@@ -9,8 +9,8 @@ from oocgbm.boosting.nodes import Round
 from oocgbm.boosting.routing import Junctions, RouteStep
 from oocgbm.model import Model
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_RULE, Forest
-from oocgbm.model.store_forest import forest_on_bins
 from oocgbm.model.tree import members_of
+from oocgbm.prediction.store_forest import forest_on_bins
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer, Page
 from oocgbm_storage import MISSING_NAN, FeatureTable

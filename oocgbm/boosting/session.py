@@ -9,28 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm import progress, stopping
-from oocgbm.boosting.checkpoint import NOTHING_SAVED, Checkpoints, Record, Results, locked_folder
+from oocgbm.boosting.checkpoint import NOTHING_SAVED, Checkpoints, Record, Results
 from oocgbm.boosting.estimate import log_expectations
-from oocgbm.boosting.identity import identify
 from oocgbm.boosting.learner import Taken, take_round
-from oocgbm.boosting.setup import Fold, Setup, set_up
+from oocgbm.boosting.setup import Setup
 from oocgbm.boosting.stopwatch import Stopwatch
-from oocgbm.boosting.trainer import Trainer
 from oocgbm.boosting.training_protocol import Probe, Scores, Training
 from oocgbm.boosting.user_functions import UserFunction, UserFunctions, call_metrics, call_objective
-from oocgbm.dataset import Dataset
-from oocgbm.distributed.cluster import cluster_of_this_thread, one_cluster
 from oocgbm.errors import ParameterError
-from oocgbm.locations import locate
 from oocgbm.model import Model
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.resources import thread_count
-from oocgbm.streaming.devices import check_device, choose_device
-from oocgbm.streaming.tile_cache import TileCache
-from oocgbm.watchdog import watching
-from oocgbm_kernels import Device
-from oocgbm_storage import Store
 
 _FIXED = (
     *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.OBJECTIVE, Role.BINNING)),
@@ -208,54 +198,3 @@ class Session:
     def _extend_models(self, taken: Sequence[Taken]) -> None:
         for booster, own in zip(self.boosters, taken, strict=True):
             booster._model.trees.extend(own.kept)
-
-
-@contextlib.contextmanager
-def long_run(params: Params, client: Any) -> Iterator[Stopwatch]:
-    """Surrounds a whole run, with any binning on the way: its log, time limit, `checkpoint_dir` and cluster."""
-    clock = Stopwatch()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(stopping.scope(params.time_limit))
-        stack.enter_context(watching(params))
-        if params.checkpoint_dir:
-            stack.enter_context(locked_folder(locate(params.checkpoint_dir, params)))
-        if not stack.enter_context(one_cluster(params, client)):
-            check_device(params)
-        yield clock
-
-
-@contextlib.contextmanager
-def open_session(
-    params: Params, datasets: Sequence[Dataset], evaluation: Evaluation, clock: Stopwatch, folds: Sequence[Fold] = ()
-) -> Iterator[Session]:
-    """Within `long_run`. `datasets` are the training data and then the validation sets."""
-    client = cluster_of_this_thread()
-    device, checkpoints = None if client else choose_device(params), None
-    with clock.timing("binning"):
-        setup = set_up(params, datasets, folds)
-    if params.checkpoint_dir:
-        folder = locate(params.checkpoint_dir, params).absolute()
-        evaluated = [*evaluation.names, *["feval"] * len(evaluation.functions.metrics)]
-        checkpoints = Checkpoints(folder, identify(setup, evaluated), setup.store.generation)
-    with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
-        trainer: Training
-        if device:
-            pairs = zip(datasets, setup.sets, strict=True)
-            trainer = Trainer(setup, [stack.enter_context(_cache_of(data, rows.store, device)) for data, rows in pairs])
-        else:
-            from oocgbm.distributed.cluster_trainer import ClusterTrainer
-
-            trainer = stack.enter_context(contextlib.closing(ClusterTrainer(setup, client)))
-        yield Session(setup, trainer, evaluation, checkpoints, scope, clock)
-
-
-@contextlib.contextmanager
-def _cache_of(data: Dataset, store: Store, device: Device) -> Iterator[TileCache]:
-    cache = data._cache
-    if cache is None or cache.in_use or cache.store is not store or cache.device is not device:
-        cache = data._cache = TileCache(store, device)
-    cache.in_use = True
-    try:
-        yield cache
-    finally:
-        cache.in_use = False

@@ -9,22 +9,22 @@ import numpy as np
 from oocgbm.boosting.baseline import Baseline, find_baseline
 from oocgbm.boosting.job import Table, WorkingSizes
 from oocgbm.boosting.learner import Learner
-from oocgbm.boosting.metrics import check_metric_labels, check_metrics
+from oocgbm.boosting.metrics.checks import check_metric_labels, check_metrics
 from oocgbm.boosting.node_rules import Constraints
 from oocgbm.boosting.objectives import Objective
 from oocgbm.boosting.ranking.queries import Queries, queries_of
 from oocgbm.boosting.ranking.relevance import check_relevance
 from oocgbm.boosting.sampling import usable_features
 from oocgbm.boosting.targets import Targets
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError
 from oocgbm.files import check_writable
 from oocgbm.ingest.recorded import recorded_binning
 from oocgbm.locations import locate
 from oocgbm.model import Model, Tree
-from oocgbm.model.store_forest import trees_for_store
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
+from oocgbm.prediction.store_forest import trees_for_store
 from oocgbm.progress import log
 from oocgbm.selection import RowSelection
 from oocgbm_storage import Store

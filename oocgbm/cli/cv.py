@@ -5,7 +5,7 @@ from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.long_run import check_finished, stoppable
 from oocgbm.cli.paths import check_paths, row_files
 from oocgbm.cross_validation import cv
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import ParameterError
 
 

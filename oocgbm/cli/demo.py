@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from oocgbm.boosting.metrics import evaluate_metrics
+from oocgbm.boosting.metrics.evaluate import evaluate_metrics
 from oocgbm.cli.arguments import Arguments
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.ingest import build_store
 from oocgbm.resources import format_bytes, host_budget, scratch_folder, thread_count
 from oocgbm.training import train

@@ -8,7 +8,7 @@ from oocgbm import progress
 from oocgbm.advice import Mode, Outlook, assess
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.locations import locate
 from oocgbm.resources import format_bytes
 from oocgbm.streaming.plan import Tier

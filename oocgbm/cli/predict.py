@@ -14,9 +14,9 @@ from oocgbm.cli.paths import check_paths
 from oocgbm.errors import InputError
 from oocgbm.files import atomic_output, check_writable
 from oocgbm.ingest.prediction import Rows
-from oocgbm.ingest.source import quote
 from oocgbm.locations import locate
 from oocgbm.progress import log
+from oocgbm.user_text import quote
 
 _VALUES_PER_TEXT_WRITE = 1 << 15
 _VALUES_PER_ROW_GROUP = 1 << 20

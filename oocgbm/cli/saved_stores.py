@@ -10,12 +10,12 @@ from pathlib import Path
 
 from oocgbm.cli import bin as bin_command
 from oocgbm.cli.arguments import Arguments
+from oocgbm.datasets.store_cache import cache_key
 from oocgbm.errors import InputError
 from oocgbm.files import write_whole
 from oocgbm.locations import names_a_store, open_store
 from oocgbm.params import Params
 from oocgbm.progress import log
-from oocgbm.store_cache import cache_key
 from oocgbm_storage import Store, StoreError, check_destination
 
 SUFFIX = ".bin"

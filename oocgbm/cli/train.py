@@ -8,7 +8,7 @@ from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.long_run import check_finished, stoppable
 from oocgbm.cli.paths import check_paths, row_files
 from oocgbm.cli.saved_stores import saved_stores
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.files import check_writable
 from oocgbm.inspection.report_file import keep_report
 from oocgbm.locations import locate

@@ -8,8 +8,9 @@ import numpy as np
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.rows.labels import choose_classes, encode_text_label, read_text_labels
 from oocgbm.ingest.rows.row_columns import checked_row_column
-from oocgbm.ingest.source import is_on_gpu, quote
+from oocgbm.ingest.source import is_on_gpu
 from oocgbm.ingest.sources.tables import as_vector, is_stacked, stacked_batches
+from oocgbm.user_text import quote
 
 _PLACE = "row {:,} (counting from 0)".format
 _FIELDS = {"label": "label", "weight": "weight", "init_score": "init_score", "group": "query_sizes"}

@@ -13,10 +13,10 @@ from oocgbm.datasets.arguments import check_array, column_names, read_array, rea
 from oocgbm.datasets.store_columns import ColumnChoice
 from oocgbm.datasets.stores import bin_on_the_way, store_conflict
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import quote
 from oocgbm.locations import names_a_store, open_store
 from oocgbm.params import Params
 from oocgbm.selection import RowRange, RowSelection
+from oocgbm.user_text import quote
 from oocgbm.watchdog import watching
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import Lease

@@ -12,10 +12,11 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.ingest.rows.labels import choose_classes, read_text_labels
 from oocgbm.ingest.rows.row_columns import checked_row_column
-from oocgbm.ingest.source import ColumnKind, quote
+from oocgbm.ingest.source import ColumnKind
 from oocgbm.ingest.typed.values import as_names, as_numbers, kind_of
 from oocgbm.progress import task
 from oocgbm.selection import RowRange, RowSelection
+from oocgbm.user_text import quote
 from oocgbm_storage import Store
 
 _MOST_BYTES_IN_MEMORY = 16 << 20

@@ -8,11 +8,12 @@ from oocgbm.datasets.base import DatasetBase
 from oocgbm.errors import InputError
 from oocgbm.ingest.recorded import recorded_binning, side_by_side
 from oocgbm.ingest.roles.column_names import has_own_names
-from oocgbm.ingest.source import default_name, quote
+from oocgbm.ingest.source import default_name
 from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import scratch_folder
+from oocgbm.user_text import quote
 from oocgbm_storage import FeatureTable, Store, StoreWriter
 from oocgbm_storage.copying import copy_bins
 from oocgbm_storage.locations import Location

@@ -9,9 +9,10 @@ from oocgbm.errors import ParameterError
 from oocgbm.ingest.recorded import recorded_binning, show_history
 from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS
-from oocgbm.ingest.source import Schema, quote
+from oocgbm.ingest.source import Schema
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder
+from oocgbm.user_text import quote
 from oocgbm_storage import Store
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.datasets.store_cache import cache_key, open_cached
 from oocgbm.datasets.store_columns import StoreColumns, find_conflict
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source
@@ -15,7 +16,6 @@ from oocgbm.ingest.sources.tables import is_stacked
 from oocgbm.params import Params, canonical_names
 from oocgbm.params.table import PARAMETERS, Role
 from oocgbm.resources import scratch_folder
-from oocgbm.store_cache import cache_key, open_cached
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
 

@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 
 from oocgbm import progress
-from oocgbm.dataset import Dataset
 from oocgbm.datasets.arguments import check_array, raw_rows, read_names
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.kept_columns import equals, kept_equals
 from oocgbm.datasets.row_choice import Condition, choose_indices, parse_condition, parse_rows
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import quote
 from oocgbm.params import Params, canonical_names
 from oocgbm.selection import RowRange, RowRule, RowSelection
+from oocgbm.user_text import quote
 from oocgbm_storage import Store
 
 

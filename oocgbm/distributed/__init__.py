@@ -1,1 +1,1 @@
-"""Work on dask clusters."""
+"""Training on a cluster: actors around the same trainer, and the client that steers them."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oocgbm import progress, stopping
-from oocgbm.distributed.cluster import ClusterError
+from oocgbm.clusters.connection import ClusterError
 from oocgbm.distributed.linked_team import PeerLost
 from oocgbm.distributed.links import Link
 from oocgbm.distributed.member import Answer, Command, Sign

@@ -13,8 +13,8 @@ from oocgbm.boosting.job import WorkingSizes
 from oocgbm.boosting.setup import Setup
 from oocgbm.boosting.team import Share
 from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
+from oocgbm.clusters.connection import ClusterError
 from oocgbm.distributed.calling import Remote, WorkersLost, as_own
-from oocgbm.distributed.cluster import ClusterError
 from oocgbm.distributed.roster import Roster
 from oocgbm.distributed.shares import divide
 from oocgbm.model import Tree

@@ -11,7 +11,7 @@ from typing import Any
 
 from oocgbm import stopping
 from oocgbm.boosting.team import Team, Value
-from oocgbm.distributed.cluster import ClusterError
+from oocgbm.clusters.connection import ClusterError
 from oocgbm.distributed.links import Link
 
 _SECONDS_BETWEEN_POLLS = 0.05

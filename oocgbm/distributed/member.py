@@ -21,9 +21,9 @@ from oocgbm.boosting.job import WorkingSizes
 from oocgbm.boosting.setup import Setup
 from oocgbm.boosting.team import Share
 from oocgbm.boosting.trainer import Trainer
+from oocgbm.clusters.machines import Machine, describe_machine
 from oocgbm.distributed.linked_team import Inbox, LinkedTeam, Tally
 from oocgbm.distributed.links import HANDLER, Link
-from oocgbm.distributed.machines import Machine, describe_machine
 from oocgbm.distributed.shares import Offer
 from oocgbm.params import Params
 from oocgbm.streaming.devices import choose_device, find_budgets

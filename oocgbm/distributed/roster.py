@@ -15,10 +15,10 @@ import cloudpickle
 
 from oocgbm import progress, stopping
 from oocgbm.boosting.setup import Setup
+from oocgbm.clusters.connection import ClusterError, check_version, version_probe
+from oocgbm.clusters.machines import allot, card_of
 from oocgbm.distributed.calling import Caller, Remote, as_own
-from oocgbm.distributed.cluster import ClusterError, check_version, version_probe
 from oocgbm.distributed.links import Link
-from oocgbm.distributed.machines import allot, card_of
 from oocgbm.distributed.member import install, thread_name
 from oocgbm.distributed.shares import Offer
 from oocgbm.progress import log

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.doctor.child import Facts
 from oocgbm.params import Params
 from oocgbm.resources import host_budget

@@ -52,7 +52,7 @@ def examine_disk(path: Path, settings: dict[str, Any], timeout: float | None) ->
 def probe_disk(path: str, trial: str, trial_bytes: int, settings: dict[str, Any]) -> Iterator[Facts]:
     """Reads the store at `path`. For a folder, writes a store at `trial` and reads that."""
     from oocgbm.advice import assess
-    from oocgbm.dataset import Dataset
+    from oocgbm.datasets.dataset import Dataset
     from oocgbm.params import Params
     from oocgbm_storage import Store, is_store
 

@@ -13,9 +13,9 @@ from oocgbm.ingest.edges.sample import Sample
 from oocgbm.ingest.passes.scan import Reading
 from oocgbm.ingest.passes.survey import Values
 from oocgbm.ingest.roles.columns import ColumnRoles
-from oocgbm.ingest.source import quote
 from oocgbm.params import Params
 from oocgbm.progress import log, task
+from oocgbm.user_text import quote
 from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable

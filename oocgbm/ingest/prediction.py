@@ -22,11 +22,11 @@ from oocgbm.ingest.source import (
     Source,
     TextInEmptyColumns,
     host_columns,
-    quote,
 )
 from oocgbm.ingest.sources.inputs import open_source
 from oocgbm.params import Params
 from oocgbm.progress import log
+from oocgbm.user_text import quote
 
 _MOST_BATCH_BYTES = 64 << 20
 _MOST_LISTED_BAD_ROWS = 10

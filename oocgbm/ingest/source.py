@@ -17,10 +17,10 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.name_matching import ABSENT, match_names
+from oocgbm.user_text import quote
 from oocgbm_storage.locations import Location
 
 MOST_COLUMNS = 10_000_000
-_MOST_QUOTED_CHARACTERS = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -224,11 +224,6 @@ class Source:
 
 def default_name(index: int) -> str:
     return f"Column_{index}"
-
-
-def quote(text: str) -> str:
-    """A user's text for an error message: short, on one line, without control characters."""
-    return repr(text if len(text) <= _MOST_QUOTED_CHARACTERS else text[:_MOST_QUOTED_CHARACTERS] + "...")
 
 
 def check_width(origin: str, columns: int) -> None:

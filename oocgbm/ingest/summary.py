@@ -7,8 +7,9 @@ import numpy as np
 
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.rows.row_table import RowTable
-from oocgbm.ingest.source import ColumnKind, Source, quote
+from oocgbm.ingest.source import ColumnKind, Source
 from oocgbm.progress import log
+from oocgbm.user_text import quote
 from oocgbm_storage import Store
 
 _MOST_NAMES = 5

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from oocgbm.calls import Runner, ThreadRunner
-from oocgbm.distributed.cluster import Capacity, check_shared, connected, measure, one_cluster, wants_cluster
+from oocgbm.clusters.connection import Capacity, check_shared, connected, measure, one_cluster, wants_cluster
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.ingest.sources.tables import split_batch
@@ -74,7 +74,7 @@ class Workers(contextlib.ExitStack):
             check_shared(self._client, paths)
 
     def _cluster_runner(self, tasks_per_process: int) -> Runner:
-        from oocgbm.distributed.runner import ClusterRunner
+        from oocgbm.clusters.runner import ClusterRunner
 
         return ClusterRunner(self._client, self._capacity.slots, tasks_per_process)
 

@@ -1,4 +1,4 @@
-"""Trees, LightGBM's model text, and prediction."""
+"""Trees, and LightGBM's model text."""
 
 from oocgbm.model.ensemble import Model
 from oocgbm.model.tree import Tree

@@ -2,16 +2,14 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import quote
-from oocgbm.ingest.typed.values import as_names
 from oocgbm.model.ensemble import Model
+from oocgbm.user_text import quote
 
 
 def has_pandas_lists(model: Model) -> bool:
@@ -51,14 +49,6 @@ def split_by_category(model: Model) -> list[int]:
     return sorted({*used, *(feature for feature in numbers if feature < len(model.feature_names))})
 
 
-def category_names(model: Model, find_text_features: Callable[[], list[int]]) -> Mapping[int, list[str]]:
-    """By feature, the names of its categories as the readers spell them. Data without any text holds codes."""
-    if not has_pandas_lists(model) or not (text_features := find_text_features()):
-        return model.categories
-    lists = lists_by_feature(model, text_features)
-    return {feature: _spelt(values, model.feature_names[feature]) for feature, values in lists.items()}
-
-
 def with_codes(frame: Any, lists_by_column: Mapping[int, list[Any]]) -> Any:
     """Compares values as LightGBM does, so that a category such as "NA" is not taken for a missing one."""
     pd = sys.modules["pandas"]
@@ -83,16 +73,3 @@ def _parse_lists(text: str) -> list[list[Any]]:
     except (ValueError, TypeError, RecursionError):
         raise InputError("the model's pandas_categorical is not a JSON list of lists of distinct values") from None
     return lists
-
-
-def _spelt(values: list[Any], feature_name: str) -> list[str]:
-    try:
-        indices, names = as_names(pa.array(values))
-        if np.array_equal(indices, np.arange(len(values))):
-            return names.to_pylist()
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        pass
-    raise InputError(
-        f"the model's categories of {quote(feature_name)} cannot be told from each other, or from missing values, "
-        "once they are text; predict from a pandas frame"
-    )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 
 
 class LabelsFirst:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm import progress
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.selection import RowSelection

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from oocgbm.booster import Booster
-from oocgbm.boosting.session import long_run
 from oocgbm.callback import Callback, record_evaluation
-from oocgbm.dataset import Dataset
-from oocgbm.distributed.cluster import with_a_worker_for_each_gpu
+from oocgbm.clusters.connection import with_a_worker_for_each_gpu
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError
 from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
 from oocgbm.params.kinds import as_list
+from oocgbm.runs import long_run
 from oocgbm.sklearn._callables import LabelsFirst
 from oocgbm.sklearn._classes import ByClass, Census, ClassWeight
 from oocgbm.sklearn._inputs import Sample, is_out_of_core

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
-from oocgbm.dataset import Dataset, Sequence
+from oocgbm.datasets.dataset import Dataset, Sequence
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import is_on_gpu
 from oocgbm.ingest.sources.batches import is_dask, is_lazy

@@ -10,8 +10,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from oocgbm.booster import Booster
 from oocgbm.callback import Callback
-from oocgbm.dataset import Dataset
 from oocgbm.datasets.arguments import column_names
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.source import default_name
 from oocgbm.params import TEXT_OPTIONS, Params

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import Subset
 from oocgbm.errors import InputError
 from oocgbm.sklearn._view import View

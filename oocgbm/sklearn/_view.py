@@ -1,6 +1,6 @@
 """A Dataset as one fit sees it. The caller's Dataset and its store stay as they are."""
 
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import PassingSubset
 
 

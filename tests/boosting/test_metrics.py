@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oocgbm.boosting.metrics import check_metric_labels, check_metrics, evaluate_metrics
+from oocgbm.boosting.metrics.checks import check_metric_labels, check_metrics
+from oocgbm.boosting.metrics.evaluate import evaluate_metrics
 from oocgbm.boosting.targets import Targets
 from oocgbm.boosting.team import ALONE, Team
 from oocgbm.errors import InputError, ParameterError

@@ -20,9 +20,9 @@ import oocgbm
 from command_line import call, error_of, succeeded
 from lightgbm_models import train_lightgbm
 from oocgbm import Booster, Dataset
-from oocgbm.distributed import cluster, score_pages
-from oocgbm.distributed.cluster import ClusterError
+from oocgbm.clusters.connection import ClusterError
 from oocgbm.params import Params
+from oocgbm.prediction import score_pages
 from piece_samples import PARAMS, ROWS, sample_frame, write_shards
 
 FRAME = sample_frame()
@@ -48,8 +48,8 @@ def folder(tmp_path_factory):
 def in_small_pieces(folder, monkeypatch):
     """The workers' own folder is another."""
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("oocgbm.distributed.prediction._LEAST_PIECE_BYTES", 1000)
-    monkeypatch.setattr("oocgbm.distributed.prediction._LEAST_PIECE_BYTES_PER_COLUMN", 0)
+    monkeypatch.setattr("oocgbm.prediction.on_clusters._LEAST_PIECE_BYTES", 1000)
+    monkeypatch.setattr("oocgbm.prediction.on_clusters._LEAST_PIECE_BYTES_PER_COLUMN", 0)
 
 
 def assert_expected(predictions, rows=slice(None)):
@@ -95,7 +95,7 @@ def test_one_local_cluster_bins_and_predicts_and_listens_on_loopback_only(monkey
         assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.http_application.applications) == []
         with pytest.raises(ValueError, match="No clients found"):
             distributed.default_client()
-        return cluster.measure(client, params)
+        return connection.measure(client, params)
 
     forbid_walking_here(monkeypatch)
     monkeypatch.setattr("oocgbm.ingest.workers.measure", look)
@@ -185,7 +185,7 @@ def test_a_worker_that_will_not_do_is_named(client, monkeypatch):
             with pytest.raises(ClusterError, match=f"the worker {address} has oocgbm 0.0.0, but this is"):
                 BOOSTER.predict(data, client=client)
         # As if it had joined after the start.
-        monkeypatch.setattr(cluster, "check_installed", lambda _: None)
+        monkeypatch.setattr(connection, "check_installed", lambda _: None)
         with pytest.raises(ClusterError, match=f"the worker {address} has oocgbm 0.0.0"):
             BOOSTER.predict("text", client=client)
     finally:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oocgbm.boosting.job import Table
-from oocgbm.distributed.machines import Machine, allot
+from oocgbm.clusters.machines import Machine, allot
 from oocgbm.distributed.shares import Offer, divide
 from oocgbm.params import Params
 from oocgbm.selection import RowRange

@@ -13,7 +13,7 @@ import pytest
 
 import piece_samples
 from binning_reference import assert_same_store
-from oocgbm.distributed.cluster import check_shared, measure
+from oocgbm.clusters.connection import check_shared, measure
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source, build_store
 from oocgbm.params import Params

@@ -14,7 +14,7 @@ import zarr
 import oocgbm
 from command_line import COMMAND, call, error_of, succeeded, write_table
 from object_store import KEY, SECRET
-from oocgbm.distributed.cluster import ClusterError, check_shared
+from oocgbm.clusters.connection import ClusterError, check_shared
 from oocgbm.ingest import bin_source
 from oocgbm.locations import locate, open_store
 from oocgbm.params import Params

@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
+from oocgbm.boosting.metrics.row_sums import Block, sum_over_rows
 from oocgbm.boosting.ranking.order import rank_rows
 from oocgbm.boosting.ranking.queries import Queries
 from oocgbm.boosting.ranking.relevance import ideal_gains, label_gains, rank_discounts
 from oocgbm.boosting.ranking.whole_queries import Members, share_queries, whole_queries
-from oocgbm.boosting.row_sums import Block, sum_over_rows
 from oocgbm.boosting.targets import Pieces, Targets
 from oocgbm.boosting.team import Team
 from oocgbm.params import Params

@@ -8,7 +8,7 @@ import xxhash
 
 from oocgbm import progress
 from oocgbm.boosting.targets import cut_into_pieces
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import Subset
 from oocgbm.errors import InputError
 from oocgbm.selection import RowSelection

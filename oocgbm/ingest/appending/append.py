@@ -18,10 +18,11 @@ from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, expect_header
 from oocgbm.ingest.roles.reference_roles import match_roles
 from oocgbm.ingest.rows.side_files import find_side_files
-from oocgbm.ingest.source import Source, quote
+from oocgbm.ingest.source import Source
 from oocgbm.ingest.sources.inputs import open_source
 from oocgbm.params import Params
 from oocgbm.progress import log
+from oocgbm.user_text import quote
 from oocgbm_storage import Appender, Store
 from oocgbm_storage.locations import Location, full_name
 

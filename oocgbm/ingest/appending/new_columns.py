@@ -20,11 +20,12 @@ from oocgbm.ingest.roles.reference_roles import match_roles
 from oocgbm.ingest.rows.row_columns import RowColumns
 from oocgbm.ingest.rows.row_log import RowLog
 from oocgbm.ingest.rows.row_table import RowTable
-from oocgbm.ingest.source import ReadRules, Source, default_name, quote
+from oocgbm.ingest.source import ReadRules, Source, default_name
 from oocgbm.locations import open_store
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import scratch_folder
+from oocgbm.user_text import quote
 from oocgbm_storage import Appender, FeatureTable, Store
 
 _COPY_ROWS = 1 << 18

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.roles.columns import ColumnRoles
-from oocgbm.ingest.source import quote
+from oocgbm.user_text import quote
 from oocgbm_kernels.cpu.threads import compiled
 
 MOST_DISTINCT_VALUES = 50_000_000

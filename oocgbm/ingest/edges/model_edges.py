@@ -8,15 +8,16 @@ import numpy as np
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.edges.category_rule import MOST_CATEGORIES
+from oocgbm.ingest.model_categories import category_names
 from oocgbm.ingest.prediction import present_columns
 from oocgbm.ingest.roles.columns import ColumnRoles, find_model_columns, table_of_features
-from oocgbm.ingest.source import quote
-from oocgbm.model import pandas_categories  # not its names, since importing it first leads here
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
+from oocgbm.model.pandas_categories import split_by_category
 from oocgbm.model.text_reader import read_model
 from oocgbm.model.tree import members_of
 from oocgbm.params import Params
+from oocgbm.user_text import quote
 from oocgbm_storage import MISSING_NAN, FeatureTable
 from oocgbm_storage.features import MOST_BINS
 from oocgbm_storage.locations import Location
@@ -39,7 +40,7 @@ class ModelNeeds:
 
         places = present_columns(table, Params(), model.feature_names, model.label_index)
         text = set(roles.features[np.isin(roles.columns, list(roles.as_text))].tolist())
-        names = pandas_categories.category_names(model, lambda: [own for own, place in places.items() if place in text])
+        names = category_names(model, lambda: [own for own, place in places.items() if place in text])
         codes = {own: some for own, some in _category_codes(model, forest).items() if own in places}
         self._named = {places[own] for own in codes if own in names}
         # Names stay in the model's order, so that its codes are also those of a model that is trained on this store.
@@ -104,7 +105,7 @@ class ModelNeeds:
 def _category_codes(model: Model, forest: Forest) -> dict[int, list[int]]:
     """By the model's feature: the codes that it lists, and those in its splits."""
     codes: dict[int, set[int]] = defaultdict(set)
-    for feature in pandas_categories.split_by_category(model):
+    for feature in split_by_category(model):
         codes[feature].update(int(word) for word in model.feature_infos[feature].split(":") if _is_code(word))
     for split in forest.splits[forest.splits["rule"] == CATEGORY_RULE]:
         codes[int(split["column"])].update(members_of(forest.set_starts, forest.set_words, split["threshold"]).tolist())

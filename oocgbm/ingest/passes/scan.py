@@ -15,7 +15,8 @@ from oocgbm.ingest.edges.category_counts import CategoryColumn, text_checksum
 from oocgbm.ingest.edges.drift import DriftCheck
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.rows.row_columns import RowColumns, RowValues
-from oocgbm.ingest.source import Block, Part, ReadRules, host_columns, is_on_gpu, quote
+from oocgbm.ingest.source import Block, Part, ReadRules, host_columns, is_on_gpu
+from oocgbm.user_text import quote
 from oocgbm_kernels.binning import Binner, ColumnSummary
 from oocgbm_kernels.cpu.binning import CpuBinner
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.name_matching import ABSENT, match_names, plain_name
-from oocgbm.ingest.source import Schema, default_name, quote
+from oocgbm.ingest.source import Schema, default_name
 from oocgbm.params import Params
 from oocgbm.progress import log
+from oocgbm.user_text import quote
 
 BY_NAME = "name:"
 NO_LABEL = "name:none"

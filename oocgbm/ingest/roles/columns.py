@@ -19,8 +19,9 @@ from oocgbm.ingest.roles.column_names import (
     match_by_name,
     spread_names,
 )
-from oocgbm.ingest.source import ColumnKind, Part, Schema, Source, default_name, quote
+from oocgbm.ingest.source import ColumnKind, Part, Schema, Source, default_name
 from oocgbm.params import Params
+from oocgbm.user_text import quote
 
 COLUMN_PARAMETERS = (
     "label_column",

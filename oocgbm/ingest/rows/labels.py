@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import ColumnKind, is_on_gpu, quote
+from oocgbm.ingest.source import ColumnKind, is_on_gpu
 from oocgbm.ingest.typed.matrix import TEXT_KINDS
 from oocgbm.ingest.typed.values import as_names, kind_of
+from oocgbm.user_text import quote
 
 _POSITIVE = {"yes", "y", "true", "t", "positive", "pos", "+", "on", "1", "spam", "fraud", "success", "present"}
 _NEGATIVE = {"no", "n", "false", "f", "negative", "neg", "-", "off", "0", "not", "non", "normal", "absent", "other"}

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.ingest.source import quote
 from oocgbm.progress import log
+from oocgbm.user_text import quote
 
 _MOST_REMEMBERED_IDS = 100_000
 

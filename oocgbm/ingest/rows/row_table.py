@@ -15,8 +15,9 @@ from oocgbm.ingest.rows.queries import QueryCounter
 from oocgbm.ingest.rows.row_columns import MOST_LISTED_ROWS, checked_row_column
 from oocgbm.ingest.rows.row_log import Head, Record, read_logs
 from oocgbm.ingest.rows.side_files import SUFFIXES, SideFiles
-from oocgbm.ingest.source import Source, quote
+from oocgbm.ingest.source import Source
 from oocgbm.progress import task
+from oocgbm.user_text import quote
 from oocgbm_storage import Store
 
 _NUMBER_COLUMNS = ("label", "weight", "init_score")

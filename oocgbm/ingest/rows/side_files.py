@@ -8,7 +8,8 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.rows.row_columns import checked_row_column
-from oocgbm.ingest.source import quote, reading_file
+from oocgbm.ingest.source import reading_file
+from oocgbm.user_text import quote
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
 

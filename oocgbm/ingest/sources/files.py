@@ -8,7 +8,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.precedent import Precedent
-from oocgbm.ingest.source import Part, Piece, Schema, Shard, Source, Spread, quote
+from oocgbm.ingest.source import Part, Piece, Schema, Shard, Source, Spread
 from oocgbm.ingest.sources.partitions import KeyedShard, key_kinds
 from oocgbm.ingest.sources.paths import find_files
 from oocgbm.ingest.sources.shard_kinds import merge_kinds
@@ -18,6 +18,7 @@ from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.shard import TypedShard
 from oocgbm.locations import locate
 from oocgbm.params import Params
+from oocgbm.user_text import quote
 from oocgbm_storage.locations import Location
 
 

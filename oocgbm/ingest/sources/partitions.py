@@ -23,10 +23,10 @@ from oocgbm.ingest.source import (
     Shard,
     Spread,
     TextInEmptyColumns,
-    quote,
 )
 from oocgbm.ingest.typed.values import as_names
 from oocgbm.ingest.values.strings import numbers_of
+from oocgbm.user_text import quote
 from oocgbm_storage.locations import Location
 
 _MISSING_VALUE = "__HIVE_DEFAULT_PARTITION__"

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.ingest.source import LOOKING_LIMITS, Block, ColumnKind, ReadRules, Schema, Shard, quote
+from oocgbm.ingest.source import LOOKING_LIMITS, Block, ColumnKind, ReadRules, Schema, Shard
 from oocgbm.ingest.values.strings import numbers_of
+from oocgbm.user_text import quote
 
 # Binning stops at the first conflict, so finding the places of thousands would only delay the error.
 _MOST_CONFLICTS = 100

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import BadRow, ColumnKind, Schema, TextInEmptyColumns, quote
+from oocgbm.ingest.source import BadRow, ColumnKind, Schema, TextInEmptyColumns
 from oocgbm.ingest.text.chunks import Chunk, Span
 from oocgbm.ingest.text.fields import NO_POINT, Fields, gather, split_fields
 from oocgbm.ingest.text.head import read_head
@@ -27,6 +27,7 @@ from oocgbm.ingest.values.strings import (
     read_values,
     with_points,
 )
+from oocgbm.user_text import quote
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,10 @@ import re
 
 import numpy as np
 
-from oocgbm.ingest.source import ColumnKind, UnclearHeader, quote
+from oocgbm.ingest.source import ColumnKind, UnclearHeader
 from oocgbm.ingest.text.head import Record, usual_width
 from oocgbm.ingest.values.strings import rough_kinds
+from oocgbm.user_text import quote
 
 # A shorter line of 0, 1, 2, ... is as likely to be data.
 _LEAST_NUMBERED_COLUMNS = 5

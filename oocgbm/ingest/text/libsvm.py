@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import BadRow, ColumnKind, Spread, quote
+from oocgbm.ingest.source import BadRow, ColumnKind, Spread
 from oocgbm.ingest.text.chunks import Chunk, Span, read_chunks, read_first_rows
 from oocgbm.ingest.text.fields import gather
 from oocgbm.ingest.text.libsvm_lines import (
@@ -30,6 +30,7 @@ from oocgbm.ingest.text.records import Syntax
 from oocgbm.ingest.text.rows import Request, Rows
 from oocgbm.ingest.typed.values import as_names
 from oocgbm.ingest.values.strings import Spelling, decode, decode_bytes, read_values
+from oocgbm.user_text import quote
 
 _SUFFIXES = {".svm", ".libsvm", ".svmlight"}
 _ENTRY = re.compile(rb"(?:\d+|qid):[^:,;|]*")

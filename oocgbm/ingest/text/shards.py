@@ -9,7 +9,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.precedent import Precedent
-from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread, quote
+from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread
 from oocgbm.ingest.text.chunks import Span
 from oocgbm.ingest.text.delimited import Delimited
 from oocgbm.ingest.text.first_rows import choose_kinds, count_kinds, find_spelling, sample_rows
@@ -23,6 +23,7 @@ from oocgbm.ingest.text.streams import TextFile
 from oocgbm.ingest.values.strings import Spelling
 from oocgbm.params import TEXT_OPTIONS, Params
 from oocgbm.resources import host_budget
+from oocgbm.user_text import quote
 from oocgbm_storage.locations import Location
 
 _DATE_ORDERS = {"dmy": "day", "mdy": "month", "ymd": "year"}

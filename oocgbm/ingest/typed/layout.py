@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.source import ColumnKind, Schema, check_width, quote
+from oocgbm.ingest.source import ColumnKind, Schema, check_width
 from oocgbm.ingest.typed.values import as_numbers, is_plain, kind_of, storage_of, storage_type
 from oocgbm.params import Params
 from oocgbm.resources import format_bytes, host_budget
+from oocgbm.user_text import quote
 
 _SIMPLE_TYPE_IDS = frozenset(pa.from_numpy_dtype(np.dtype(code)).id for code in "?bBhHiIqQefdU")
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)

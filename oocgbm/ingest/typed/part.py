@@ -19,10 +19,10 @@ from oocgbm.ingest.source import (
     host_columns,
     is_on_gpu,
     place_rows,
-    quote,
 )
 from oocgbm.ingest.typed.layout import Layout
 from oocgbm.ingest.typed.values import as_names, as_numbers, kind_of
+from oocgbm.user_text import quote
 from oocgbm_storage.locations import Location
 
 # A file without row groups is cut into parts of about this size.

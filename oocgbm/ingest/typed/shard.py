@@ -11,9 +11,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread, quote, reading_file
+from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread, reading_file
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.part import Table, TypedPart
+from oocgbm.user_text import quote
 from oocgbm_storage.locations import Location, current_stamp
 
 _LEAST_KEPT_METADATA_BYTES = 100_000

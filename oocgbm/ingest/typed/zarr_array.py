@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import ReadLimits, quote
+from oocgbm.ingest.source import ReadLimits
 from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Opening
 from oocgbm.ingest.typed.matrix import MatrixSlice, matrix_layout
 from oocgbm.ingest.typed.part import Slice, cut_rows, rows_to_copy, runs_of_rows
+from oocgbm.user_text import quote
 from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker
 from typing import Any
 
-from oocgbm.distributed.machines import Machine, describe_machine
+from oocgbm.clusters.machines import Machine, describe_machine
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.progress import task

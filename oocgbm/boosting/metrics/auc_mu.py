@@ -11,10 +11,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from oocgbm import progress
-from oocgbm.boosting.auc_kernels import NOT_WON
-from oocgbm.boosting.auc_passes import add_up_marks, check_weights, runs_that_fit
-from oocgbm.boosting.metric_checks import check_labels
-from oocgbm.boosting.row_sums import Block, Blocks
+from oocgbm.boosting.metrics.auc_kernels import NOT_WON
+from oocgbm.boosting.metrics.auc_passes import add_up_marks, check_weights, runs_that_fit
+from oocgbm.boosting.metrics.checks import check_labels
+from oocgbm.boosting.metrics.row_sums import Block, Blocks
 from oocgbm.boosting.team import Team
 from oocgbm.params import Params
 from oocgbm_kernels.cpu.threads import compiled

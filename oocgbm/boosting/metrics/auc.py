@@ -1,8 +1,8 @@
 """The areas under the ROC curve and under the precision-recall curve. Labels above 0 are positive."""
 
-from oocgbm.boosting.auc_kernels import FULL_PRECISION, PRECISION, TWICE_LOST
-from oocgbm.boosting.auc_passes import add_up_marks
-from oocgbm.boosting.row_sums import Blocks
+from oocgbm.boosting.metrics.auc_kernels import FULL_PRECISION, PRECISION, TWICE_LOST
+from oocgbm.boosting.metrics.auc_passes import add_up_marks
+from oocgbm.boosting.metrics.row_sums import Blocks
 from oocgbm.boosting.team import Team
 
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.prediction import Rows
 from oocgbm.model.ensemble import Model
-from oocgbm.model.questions import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, Question
-from oocgbm.model.store_forest import forest_on_bins
+from oocgbm.prediction.questions import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, Question
+from oocgbm.prediction.store_forest import forest_on_bins
 from oocgbm.resources import format_bytes
 from oocgbm.selection import RowSelection
 from oocgbm_kernels.cpu.threads import run_parts

@@ -7,17 +7,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oocgbm.boosting.auc import area_under_curve, average_precision
-from oocgbm.boosting.auc_mu import auc_mu
-from oocgbm.boosting.metric_checks import check_labels, check_metric_labels, check_metrics
-from oocgbm.boosting.row_losses import ROW_LOSSES, RowLoss
-from oocgbm.boosting.row_sums import Blocks, sum_over_rows
+from oocgbm.boosting.metrics.auc import area_under_curve, average_precision
+from oocgbm.boosting.metrics.auc_mu import auc_mu
+from oocgbm.boosting.metrics.checks import check_labels, check_metrics
+from oocgbm.boosting.metrics.row_losses import ROW_LOSSES, RowLoss
+from oocgbm.boosting.metrics.row_sums import Blocks, sum_over_rows
 from oocgbm.boosting.team import ALONE, Team
 from oocgbm.errors import ParameterError
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import Params
-
-__all__ = ["check_metric_labels", "check_metrics", "evaluate_metrics"]
 
 # A name, a value, and whether higher is better.
 Result = tuple[str, float, bool]

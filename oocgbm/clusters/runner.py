@@ -17,7 +17,7 @@ from distributed import KilledWorker, get_worker
 from distributed.client import ClosedClientError
 
 from oocgbm.calls import Call, Gauge, Stopped, in_order
-from oocgbm.distributed.cluster import ClusterError, check_installed
+from oocgbm.clusters.connection import ClusterError, check_installed
 from oocgbm.errors import InputError
 from oocgbm.progress import Task
 from oocgbm.version import __version__
@@ -48,7 +48,7 @@ class ClusterRunner:
 
             if oocgbm.__version__ != version:
                 raise ImportError(f"a worker has oocgbm {oocgbm.__version__}, but this is oocgbm {version}")
-            from oocgbm.distributed.runner import _perform
+            from oocgbm.clusters.runner import _perform
 
             return _perform(*arguments)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.model.in_memory import is_sparse
-from oocgbm.model.questions import Contributions, Question
+from oocgbm.prediction.in_memory import is_sparse
+from oocgbm.prediction.questions import Contributions, Question
 
 
 def gather(question: Question, batches: Iterable[np.ndarray], data: Any, threads: int) -> Any:

@@ -12,8 +12,9 @@ from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.sequence import Sequence
 from oocgbm.datasets.stores import data_parameters
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import Schema, quote
+from oocgbm.ingest.source import Schema
 from oocgbm.params import Params, canonical_names
+from oocgbm.user_text import quote
 
 __all__ = ["Dataset", "Sequence"]
 

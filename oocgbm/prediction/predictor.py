@@ -7,23 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.store_columns import find_id_name
-from oocgbm.distributed import prediction
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.prediction import Rows
 from oocgbm.ingest.workers import Workers
 from oocgbm.locations import names_a_store, open_store
-from oocgbm.model import in_memory
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
-from oocgbm.model.questions import Contributions, Leaves, Question, Scores
-from oocgbm.model.results import gather
-from oocgbm.model.sparse_forest import SparseForest
-from oocgbm.model.store_scores import StoreScorer
-from oocgbm.model.value_scores import OpenTable, ValueScorer
 from oocgbm.params import Params
+from oocgbm.prediction import in_memory, on_clusters
+from oocgbm.prediction.questions import Contributions, Leaves, Question, Scores
+from oocgbm.prediction.results import gather
+from oocgbm.prediction.sparse_forest import SparseForest
+from oocgbm.prediction.store_scores import StoreScorer
+from oocgbm.prediction.value_scores import OpenTable, ValueScorer
 from oocgbm.progress import log, task
 from oocgbm.resources import host_budget, thread_count
 from oocgbm.selection import RowRange, RowSelection
@@ -113,7 +112,7 @@ class Predictor:
             with workers.opening(data) as located:
                 table = self.open_table(question, located, params, with_ids)
             if table.source.pieces is not None:
-                return prediction.score_table(table, params, workers)
+                return on_clusters.score_table(table, params, workers)
             log.info("Only this process can read %s, so it is predicted here", table.source.schema.origin)
         elif walkable := self._walkable(question, data, params):
             forest, matrix = walkable
@@ -141,7 +140,7 @@ def _score_store(
     scorer: StoreScorer, rows: RowSelection, params: Params, workers: Workers | None
 ) -> Generator[Rows, None, None]:
     if workers:
-        return prediction.score_store(scorer, rows, workers)
+        return on_clusters.score_store(scorer, rows, workers)
     scorer.plan(host_budget(params), thread_count(params))
     return _with_progress(scorer.scores(rows), rows.count)
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from oocgbm.calls import Advance, Call
-from oocgbm.distributed.cluster import ClusterError
+from oocgbm.clusters.connection import ClusterError
 from oocgbm.ingest.prediction import Rows
 from oocgbm.progress import Task
 

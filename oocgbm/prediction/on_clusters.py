@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from oocgbm.calls import Advance, Call
-from oocgbm.distributed.score_pages import stream_scores
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.passes.circumstances import InputFiles
 from oocgbm.ingest.passes.joined_pieces import join_small_pieces
@@ -16,10 +15,11 @@ from oocgbm.ingest.passes.spreading import Spreader
 from oocgbm.ingest.prediction import Reader, Rows, Tally
 from oocgbm.ingest.source import Piece
 from oocgbm.ingest.workers import Workers
-from oocgbm.model.questions import USUAL_VALUES_IN_BATCH
-from oocgbm.model.store_scores import StoreScorer
-from oocgbm.model.value_scores import OpenTable, ValueScorer
 from oocgbm.params import Params
+from oocgbm.prediction.questions import USUAL_VALUES_IN_BATCH
+from oocgbm.prediction.score_pages import stream_scores
+from oocgbm.prediction.store_scores import StoreScorer
+from oocgbm.prediction.value_scores import OpenTable, ValueScorer
 from oocgbm.progress import task
 from oocgbm.selection import RowBitmap, RowSelection
 

@@ -7,14 +7,15 @@ from collections.abc import Callable
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.model_categories import category_names
 from oocgbm.ingest.prediction import present_columns
 from oocgbm.ingest.roles.columns import find_model_columns, table_of_features
-from oocgbm.ingest.source import Source, quote
+from oocgbm.ingest.source import Source
 from oocgbm.model.ensemble import Model, category_codes, has_names
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
-from oocgbm.model.pandas_categories import category_names
 from oocgbm.model.tree import CATEGORICAL, Tree, join_sets, members_of
 from oocgbm.params import Params
+from oocgbm.user_text import quote
 from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable
 
 _REMEDY = "bin the data with `bin input_model=` this model, or with reference= its training store"

@@ -10,11 +10,11 @@ import dask.array
 import numpy as np
 
 from oocgbm import progress
-from oocgbm.distributed.cluster import check_installed, connected
+from oocgbm.clusters.connection import check_installed, connected
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.source import one_by_one
-from oocgbm.model.predictor import Predictor
 from oocgbm.params import Params
+from oocgbm.prediction.predictor import Predictor
 
 # dask runs a task for each core, and the partition is in memory already.
 _MOST_READING_BYTES = 128 << 20

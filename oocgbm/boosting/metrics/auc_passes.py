@@ -14,9 +14,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.boosting import auc_kernels as kernels
-from oocgbm.boosting.auc_kernels import HIGHEST, LOWEST, PRECISION, ROWS, STRIPE_ROWS, WEIGHT, Marking, Rule, Share
-from oocgbm.boosting.row_sums import Block, Blocks, sum_over_rows
+from oocgbm.boosting.metrics import auc_kernels as kernels
+from oocgbm.boosting.metrics.auc_kernels import (
+    HIGHEST,
+    LOWEST,
+    PRECISION,
+    ROWS,
+    STRIPE_ROWS,
+    WEIGHT,
+    Marking,
+    Rule,
+    Share,
+)
+from oocgbm.boosting.metrics.row_sums import Block, Blocks, sum_over_rows
 from oocgbm.boosting.team import Team
 from oocgbm.errors import InputError
 from oocgbm_kernels.cpu.threads import count_parts, run_parts

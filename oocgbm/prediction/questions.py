@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.model.contributions import Explainer
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.outputs import OutputTransform
+from oocgbm.prediction.contributions import Explainer
 from oocgbm_kernels.cpu.threads import run_ranges
 
 # The raw value, its finished form, and the previous batch, which the caller may still hold.

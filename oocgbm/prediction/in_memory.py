@@ -12,9 +12,9 @@ from oocgbm.ingest.prediction import Rows, Tally
 from oocgbm.ingest.source import ReadLimits
 from oocgbm.ingest.sources.tables import is_instance
 from oocgbm.ingest.typed.part import TypedPart
-from oocgbm.model.questions import MOST_VALUES_IN_BATCH, values_in_batch
-from oocgbm.model.value_scores import OpenTable
 from oocgbm.params import Params
+from oocgbm.prediction.questions import MOST_VALUES_IN_BATCH, values_in_batch
+from oocgbm.prediction.value_scores import OpenTable
 from oocgbm.resources import host_budget
 from oocgbm_kernels.cpu.threads import run_parts
 

@@ -1,0 +1,1 @@
+"""LightGBM's metrics, in bounded memory. Those of queries are in `ranking`."""

@@ -1,0 +1,1 @@
+"""Applies a model to tables and stores, here or on a cluster: scores, leaves and contributions."""

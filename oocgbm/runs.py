@@ -1,0 +1,74 @@
+"""Puts a run together: what surrounds it, and its session on a device or on a cluster."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from oocgbm import stopping
+from oocgbm.boosting.checkpoint import Checkpoints, locked_folder
+from oocgbm.boosting.identity import identify
+from oocgbm.boosting.session import Evaluation, Session
+from oocgbm.boosting.setup import Fold, set_up
+from oocgbm.boosting.stopwatch import Stopwatch
+from oocgbm.boosting.trainer import Trainer
+from oocgbm.boosting.training_protocol import Training
+from oocgbm.clusters.connection import cluster_of_this_thread, one_cluster
+from oocgbm.datasets.dataset import Dataset
+from oocgbm.locations import locate
+from oocgbm.params import Params
+from oocgbm.streaming.devices import check_device, choose_device
+from oocgbm.streaming.tile_cache import TileCache
+from oocgbm.watchdog import watching
+from oocgbm_kernels import Device
+from oocgbm_storage import Store
+
+
+@contextlib.contextmanager
+def long_run(params: Params, client: Any) -> Iterator[Stopwatch]:
+    """Surrounds a whole run, with any binning on the way: its log, time limit, `checkpoint_dir` and cluster."""
+    clock = Stopwatch()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(stopping.scope(params.time_limit))
+        stack.enter_context(watching(params))
+        if params.checkpoint_dir:
+            stack.enter_context(locked_folder(locate(params.checkpoint_dir, params)))
+        if not stack.enter_context(one_cluster(params, client)):
+            check_device(params)
+        yield clock
+
+
+@contextlib.contextmanager
+def open_session(
+    params: Params, datasets: Sequence[Dataset], evaluation: Evaluation, clock: Stopwatch, folds: Sequence[Fold] = ()
+) -> Iterator[Session]:
+    """Within `long_run`. `datasets` are the training data and then the validation sets."""
+    client = cluster_of_this_thread()
+    device, checkpoints = None if client else choose_device(params), None
+    with clock.timing("binning"):
+        setup = set_up(params, datasets, folds)
+    if params.checkpoint_dir:
+        folder = locate(params.checkpoint_dir, params).absolute()
+        evaluated = [*evaluation.names, *["feval"] * len(evaluation.functions.metrics)]
+        checkpoints = Checkpoints(folder, identify(setup, evaluated), setup.store.generation)
+    with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
+        trainer: Training
+        if device:
+            pairs = zip(datasets, setup.sets, strict=True)
+            trainer = Trainer(setup, [stack.enter_context(_cache_of(data, rows.store, device)) for data, rows in pairs])
+        else:
+            from oocgbm.distributed.cluster_trainer import ClusterTrainer
+
+            trainer = stack.enter_context(contextlib.closing(ClusterTrainer(setup, client)))
+        yield Session(setup, trainer, evaluation, checkpoints, scope, clock)
+
+
+@contextlib.contextmanager
+def _cache_of(data: Dataset, store: Store, device: Device) -> Iterator[TileCache]:
+    cache = data._cache
+    if cache is None or cache.in_use or cache.store is not store or cache.device is not device:
+        cache = data._cache = TileCache(store, device)
+    cache.in_use = True
+    try:
+        yield cache
+    finally:
+        cache.in_use = False
