@@ -8,7 +8,7 @@ import numpy as np
 from oocgbm_storage.checksums import PIECE_BYTES, RunningChecksum, check_file, checksum, read_checked, read_pieces
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.files import MOST_BUFFERS
-from oocgbm_storage.folders import Readable, StoreFolder
+from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, split_range
 from oocgbm_storage.manifest import ArrayEntry
 from oocgbm_storage.retries import retried

@@ -7,7 +7,7 @@ import numpy as np
 
 from oocgbm_storage.checksums import RunningChecksum, checksum, text_checksum
 from oocgbm_storage.files import OpenFile
-from oocgbm_storage.folders import StoreFolder
+from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout, split_range
 from oocgbm_storage.manifest import ArrayEntry
 from oocgbm_storage.transaction import Transaction

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.folders import Readable, StoreFolder
+from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.retries import retried
 
 # What is read at a time when the bytes need not all be kept.

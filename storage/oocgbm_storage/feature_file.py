@@ -13,7 +13,7 @@ import numpy as np
 
 from oocgbm_storage.checksums import check_file, read_checked, read_pieces
 from oocgbm_storage.features import NUMBER_FIELDS, FeatureTable
-from oocgbm_storage.folders import StoreFolder
+from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.manifest import ArrowEntry
 from oocgbm_storage.retries import retried
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from oocgbm_storage.checksums import read_pieces, text_checksum
 from oocgbm_storage.errors import suppress_faults
-from oocgbm_storage.folders import StoreFolder
+from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.locations import Location
 
 # Plain JSON, but that a value anywhere in it may also be a NumPy array of numbers.

@@ -7,7 +7,7 @@ import numpy as np
 
 from oocgbm_storage.checksums import read_checked
 from oocgbm_storage.feature_file import encode_batch
-from oocgbm_storage.folders import StoreFolder
+from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.manifest import ArrowEntry
 
 _MOST_FILE_ROWS = 1 << 18

@@ -3,7 +3,7 @@
 import dataclasses
 
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.folders import StoreFolder
+from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME
 from oocgbm_storage.manifest import ArrayEntry, ArrowEntry, RowSegment
 from oocgbm_storage.transaction import Transaction

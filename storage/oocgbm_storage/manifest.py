@@ -9,7 +9,7 @@ from typing import Any
 
 from oocgbm_storage.checksums import mismatch, text_checksum
 from oocgbm_storage.errors import StoreError, suppress_faults
-from oocgbm_storage.folders import StoreFolder
+from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.remote.writing import read_if_present

@@ -15,12 +15,12 @@ from oocgbm_storage.array_reader import ArrayReader
 from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.feature_file import read_features
 from oocgbm_storage.features import GROUP_BYTES, FeatureTable
-from oocgbm_storage.folders import StoreFolder
+from oocgbm_storage.folders.base import StoreFolder
+from oocgbm_storage.folders.cached import Cache, CachedFolder
+from oocgbm_storage.folders.opening import open_folder
 from oocgbm_storage.kept import read_kept_file
 from oocgbm_storage.locations import Location
 from oocgbm_storage.manifest import MANIFEST_NAME, Manifest, holds_store, read_manifest
-from oocgbm_storage.opening import open_folder
-from oocgbm_storage.remote.cached_folder import Cache, CachedFolder
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.verification import find_damage
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError
+from oocgbm_storage.folders.opening import open_folder
 from oocgbm_storage.journal import Journal, Record
 from oocgbm_storage.manifest import (
     LOCK_NAME,
@@ -26,7 +27,6 @@ from oocgbm_storage.manifest import (
     new_part_name,
     read_manifest,
 )
-from oocgbm_storage.opening import open_folder
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.syncer import Syncer
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from oocgbm_storage.array_reader import ArrayReader
 from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.feature_file import check_arrow_file
-from oocgbm_storage.folders import StoreFolder
+from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.manifest import Manifest, read_manifest
 
 

@@ -20,6 +20,7 @@ import oocgbm
 from command_line import call, error_of, succeeded
 from lightgbm_models import train_lightgbm
 from oocgbm import Booster, Dataset
+from oocgbm.clusters import connection
 from oocgbm.clusters.connection import ClusterError
 from oocgbm.params import Params
 from oocgbm.prediction import score_pages

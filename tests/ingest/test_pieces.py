@@ -174,7 +174,7 @@ def test_workers_on_one_machine_share_its_memory_unless_each_is_given_a_budget(c
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_the_task_of_a_killed_worker_is_done_again(tmp_path, whole, client):
     def die_once_at_a_tile(marker):
-        from oocgbm_storage.local_folder import Folder
+        from oocgbm_storage.folders.local import Folder
 
         def publish(folder, name, draft, real=Folder.publish):
             if name.startswith("bins-"):

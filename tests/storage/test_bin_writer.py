@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from oocgbm_storage import StoreError
 from oocgbm_storage.bin_writer import BinWriter, join_fragments
+from oocgbm_storage.folders.local import Folder
 from oocgbm_storage.journal import Journal
-from oocgbm_storage.local_folder import Folder
 from store_samples import Sample
 
 SAMPLE = Sample.random(700)

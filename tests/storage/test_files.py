@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from oocgbm_storage import Store, StoreError
-from oocgbm_storage.local_folder import Folder
+from oocgbm_storage.folders.local import Folder
 from store_samples import Sample, read_packed
 
 needs_direct = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="the system has no O_DIRECT")

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from oocgbm_storage import FeatureTable, Store, StoreError, is_store
-from oocgbm_storage.local_folder import Folder
+from oocgbm_storage.folders.local import Folder
 from oocgbm_storage.manifest import read_manifest
 from oocgbm_storage.repeat import repeat_rows
 from oocgbm_storage.transaction import Transaction

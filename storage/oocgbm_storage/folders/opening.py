@@ -2,10 +2,10 @@
 
 import os
 
-from oocgbm_storage.folders import StoreFolder
-from oocgbm_storage.local_folder import Folder
+from oocgbm_storage.folders.base import StoreFolder
+from oocgbm_storage.folders.local import Folder
+from oocgbm_storage.folders.remote import RemoteFolder
 from oocgbm_storage.locations import to_location
-from oocgbm_storage.remote.folder import RemoteFolder
 from oocgbm_storage.remote.path import RemotePath
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.files import OpenFile
-from oocgbm_storage.folders import BaseFolder, Readable, StoreFolder
-from oocgbm_storage.local_folder import Folder
+from oocgbm_storage.folders.base import BaseFolder, Readable, StoreFolder
+from oocgbm_storage.folders.local import Folder
 from oocgbm_storage.remote import writing
 from oocgbm_storage.remote.lock import RemoteLock, Taken, check_locks
 from oocgbm_storage.remote.path import RemotePath

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from oocgbm_storage.errors import StoreError, suppress_faults
-from oocgbm_storage.folders import Readable
-from oocgbm_storage.local_folder import Folder
-from oocgbm_storage.remote.folder import RemoteFolder
+from oocgbm_storage.folders.base import Readable
+from oocgbm_storage.folders.local import Folder
+from oocgbm_storage.folders.remote import RemoteFolder
 from oocgbm_storage.remote.path import RemotePath
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.files import BINARY, OpenFile, open_to_read, replace_file, sync_file, sync_folder
-from oocgbm_storage.folders import BaseFolder, StoreFolder
+from oocgbm_storage.folders.base import BaseFolder, StoreFolder
 from oocgbm_storage.locks import Lock
 from oocgbm_storage.retries import retried
 
