@@ -109,7 +109,10 @@ def _container_memory() -> Iterator[tuple[int, int]]:
                 yield limit[0], max(sum(use) - cached, 0)
 
 
-def _container_cores() -> Iterator[int]:
+@functools.cache
+def _container_cores() -> tuple[int, ...]:
+    """Read once, since the files take longer than a prediction of a few rows."""
+    quotas = []
     for folder in _control_groups("cpu"):
         quota_and_period = _numbers(folder / "cpu.max") or [
             *_numbers(folder / "cpu.cfs_quota_us"),
@@ -117,7 +120,8 @@ def _container_cores() -> Iterator[int]:
         ]
         # An unlimited quota is written "max" or "-1", which leaves the period alone.
         if len(quota_and_period) == 2:
-            yield max(math.ceil(quota_and_period[0] / quota_and_period[1]), 1)
+            quotas.append(max(math.ceil(quota_and_period[0] / quota_and_period[1]), 1))
+    return tuple(quotas)
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

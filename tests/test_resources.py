@@ -11,6 +11,13 @@ from oocgbm.params import Params
 MB = 1_000_000
 
 
+@pytest.fixture(autouse=True)
+def unread_quotas():
+    resources._container_cores.cache_clear()
+    yield
+    resources._container_cores.cache_clear()
+
+
 @pytest.fixture
 def control_groups(tmp_path, monkeypatch):
     def install(membership, files):

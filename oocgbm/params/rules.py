@@ -15,9 +15,9 @@ def reconciled(values: _Table) -> _Table:
     if values.boosting == "goss":
         values = dataclasses.replace(values, boosting="gbdt", data_sample_strategy="goss")
     least_rows = 2 if values.path_smooth > _EPSILON else 1 if values.min_sum_hessian_in_leaf <= _EPSILON else 0
-    return dataclasses.replace(
-        values, min_data_in_leaf=max(values.min_data_in_leaf, least_rows), num_threads=max(values.num_threads, 0)
-    )
+    if values.min_data_in_leaf < least_rows:
+        values = dataclasses.replace(values, min_data_in_leaf=least_rows)
+    return dataclasses.replace(values, num_threads=0) if values.num_threads < 0 else values
 
 
 def contradictions(values: Table) -> Iterator[str]:
