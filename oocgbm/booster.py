@@ -24,7 +24,8 @@ from oocgbm.params import Params, canonical_names
 from oocgbm.prediction.predictor import Predictor
 from oocgbm.watchdog import watching
 
-_CLUSTER_PARAMETERS = ("num_workers", "scheduler")
+# The cluster that trained a model may be long gone. As in LightGBM, only a call can ask for inexact predictions.
+_NOT_INHERITED = ("num_workers", "scheduler", "pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin")
 
 
 class Booster(RoundMethods):
@@ -129,8 +130,7 @@ class Booster(RoundMethods):
             num_iteration = self.best_iteration if int(start_iteration) <= 0 else -1
         kinds = {"predict_raw_score": raw_score, "predict_leaf_index": pred_leaf, "predict_contrib": pred_contrib}
         settings = {"num_iteration_predict": num_iteration} | kinds | settings
-        # The cluster that trained the model may be long gone.
-        own = {name: value for name, value in self._params.settings.items() if name not in _CLUSTER_PARAMETERS}
+        own = {name: value for name, value in self._params.settings.items() if name not in _NOT_INHERITED}
         run = Params(settings=own).updated(settings)
         if not is_dask(data):
             return self._predict_now(data, run, client)

@@ -35,8 +35,6 @@ CHANGED = {
     "objective_seed": 77,
     "pre_partition": True,
     "precise_float_parser": True,
-    "pred_early_stop_freq": 1,
-    "pred_early_stop_margin": 0.001,
     "quant_train_renew_leaf": True,
     "refit_decay_rate": 0.1,
     "skip_drop": 0,

@@ -13,11 +13,9 @@ _ROLES_OF_COLUMNS = ("label_column", "weight_column", "group_column", "ignore_co
 # Beside the parameters of its command. Some are not implemented, and must be refused where they would act.
 _ALSO = {
     "train": ("output_model",),
-    "predict": ("input_model", "output_result", "pred_early_stop", "parser_config_file"),
+    "predict": ("input_model", "output_result", "parser_config_file"),
     "save_binary": ("valid", "forcedbins_filename", "parser_config_file"),
 }
-# LightGBM's command line reads `machines` only with several machines, which is refused.
-_NOT_FOR_TRAINING = ("pred_early_stop", "machines")
 
 
 def parse_config(words: Sequence[str]) -> Params:
@@ -38,7 +36,8 @@ def _concerns(task: str, name: str | None) -> bool:
     if name in (None, "config", "data", *_ALSO[task]):  # an unknown name is warned of
         return True
     if name not in PARAMETERS:
-        return task == "train" and name not in _NOT_FOR_TRAINING
+        # LightGBM's command line reads `machines` only with several machines, which is refused.
+        return task == "train" and name != "machines"
     return COMMANDS[TASKS[task]].takes(name)
 
 

@@ -262,6 +262,13 @@ class Table:
     )
     start_iteration_predict: int = _prediction(0, integer(), "The first round to use, from 0.")
     num_iteration_predict: int = _prediction(-1, integer(), "How many rounds to use; 0 or less is all.")
+    pred_early_stop: bool = _prediction(
+        False, BOOLEAN, "In classification and ranking, leave out the later trees for a row whose margin is wide."
+    )
+    pred_early_stop_freq: int = _prediction(10, integer(1), "Rounds between looks at the margins.")
+    pred_early_stop_margin: float = _prediction(
+        10.0, NON_NEGATIVE, "The margin to exceed: twice the size of a raw score, or the lead of the best class."
+    )
 
     pcie_rate: float | None = _rates(None, POSITIVE, "GB/s from host memory to the GPU.")
     read_rate: float | None = _rates(None, POSITIVE, "GB/s from the store's disk.")

@@ -34,8 +34,6 @@ DORMANT = (
     "num_grad_quant_bins",
     "objective_seed",
     "pre_partition is_pre_partition",
-    "pred_early_stop_freq",
-    "pred_early_stop_margin",
     "quant_train_renew_leaf",
     "refit_decay_rate",
     "skip_drop",
@@ -63,7 +61,6 @@ REFUSED: dict[str, tuple[str, ...]] = {
     "num_gpu": ("1",),
     "num_machines num_machine": ("1",),
     "parser_config_file": (),
-    "pred_early_stop": ("false",),
     "reg_sqrt": ("false",),
     "use_quantized_grad": ("false",),
 }
@@ -77,7 +74,6 @@ ALTERNATIVES = {
     "num_gpu": _FOR_GPUS,
     "machines": _FOR_MACHINES,
     "num_machines": _FOR_MACHINES,
-    "pred_early_stop": "leave it out to get the exact predictions",
 }
 
 

@@ -18,7 +18,7 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.params import Params
 from oocgbm.prediction import in_memory, on_clusters
-from oocgbm.prediction.questions import Contributions, Leaves, Question, Scores
+from oocgbm.prediction.questions import Contributions, EarlyScores, Leaves, Question, Scores
 from oocgbm.prediction.results import gather
 from oocgbm.prediction.sparse_forest import SparseForest
 from oocgbm.prediction.store_scores import StoreScorer
@@ -40,7 +40,12 @@ class Predictor:
             raise ParameterError("predict_leaf_index (pred_leaf) and predict_contrib (pred_contrib): choose one")
         if params.predict_leaf_index:
             return Leaves(self.model)
-        return self._contributions if params.predict_contrib else Scores(self.model, raw=params.predict_raw_score)
+        if params.predict_contrib:
+            return self._contributions
+        scores = Scores(self.model, raw=params.predict_raw_score)
+        if params.pred_early_stop and self.model.objective.partition(" ")[0] in EarlyScores.OBJECTIVES:
+            return EarlyScores(self.model, scores, params.pred_early_stop_freq, params.pred_early_stop_margin)
+        return scores
 
     def batches(
         self, data: Any, params: Params, *, with_ids: bool = False, client: Any = None

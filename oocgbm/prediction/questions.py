@@ -91,6 +91,44 @@ class Scores(Question):
         return finished.reshape(-1, *self.shape)
 
 
+class EarlyScores(Question):
+    """`pred_early_stop`: a row's scores stay as they are from the first look that finds its margin wide enough.
+
+    The last line of a raw answer says which rows have stopped, since a run of trees may end between two looks.
+    """
+
+    OBJECTIVES = ("binary", "multiclass", "multiclassova", "lambdarank", "rank_xendcg")
+
+    def __init__(self, model: Model, scores: Scores, rounds_between_looks: int, margin: float) -> None:
+        self.lines, self.shape = scores.lines + 1, scores.shape
+        self._scores, self._margin = scores, margin
+        self._trees, self._trees_between_looks = len(model.trees), rounds_between_looks * model.trees_per_round
+
+    def add(
+        self, forest: Forest, table: np.ndarray, first_row: int, raw: np.ndarray, threads: int, trees: slice
+    ) -> None:
+        scores, has_stopped = raw[:-1], raw[-1]
+        first, stop, _ = trees.indices(self._trees)
+        while first < stop and not has_stopped.all():
+            next_look = (first // self._trees_between_looks + 1) * self._trees_between_looks
+            advanced = scores.copy()
+            forest.add_scores(table, first_row, advanced, threads, slice(first, min(next_look, stop)))
+            np.copyto(scores, advanced, where=has_stopped == 0)
+            if next_look <= stop:
+                has_stopped[_margins(scores) > self._margin] = 1
+            first = next_look
+
+    def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
+        return self._scores.finish(raw[:-1], threads)
+
+
+def _margins(scores: np.ndarray) -> np.ndarray:
+    if len(scores) == 1:
+        return 2 * np.abs(scores[0])
+    second, best = np.partition(scores, -2, axis=0)[-2:]
+    return np.asarray(best - second)
+
+
 class Leaves(Question):
     dtype = np.int32
 

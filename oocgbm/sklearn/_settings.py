@@ -13,6 +13,7 @@ from oocgbm.resources import thread_count
 _NOT_FOR_TRAIN = ("class_weight", "client", "importance_type")
 # Any other spelling among the keyword arguments overrides these.
 _WEAK = ("n_estimators", "n_jobs", "objective")
+_FOR_PREDICT = ("pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin", "predict_disable_shape_check")
 
 
 def training_settings(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,7 +40,7 @@ def prediction_settings(values: Mapping[str, Any], of_call: Mapping[str, Any]) -
     spellings = {
         spelling
         for name, parameter in PARAMETERS.items()
-        if parameter.role == Role.MACHINE and name not in ("num_workers", "scheduler")
+        if (parameter.role == Role.MACHINE and name not in ("num_workers", "scheduler")) or name in _FOR_PREDICT
         for spelling in (name, *parameter.aliases)
     }
     own = canonical_names({name: value for name, value in values.items() if name in spellings - {"n_jobs"}})

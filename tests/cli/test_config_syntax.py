@@ -106,7 +106,7 @@ def test_each_task_passes_over_the_parameters_of_the_others(caplog, recwarn):
         ("task=convert_model", "convert_model is not implemented"),
         ("task=train", "task=train needs data=FILE"),
         ("task=predict data=a", "task=predict needs input_model=FILE"),
-        ("task=predict data=a model_in=m pred_early_stop=true", "pred_early_stop=true is not implemented"),
+        ("task=predict data=a model_in=m parser_config_file=p", "parser_config_file=p is not implemented"),
         ("task=save_binary data=a forcedbins_filename=f", "forcedbins_filename=f is not implemented"),
         ("data=a num_gpu=2", "gpu_device_id=0,1"),
         ("data=a boosting=rf", "boosting=rf needs"),

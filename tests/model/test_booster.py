@@ -82,9 +82,6 @@ def test_reset_parameter_checks_before_it_changes(text):
 
 def test_what_is_not_implemented_is_refused_by_name(text):
     booster = Booster(model_str=text)
-    with pytest.raises(ParameterError, match=r"pred_early_stop.* not implemented"):
-        booster.predict(TABLE, pred_early_stop=True)
-    assert booster.predict(TABLE, pred_early_stop=False).shape == (len(TABLE), 3)
     with pytest.raises(ParameterError, match=r"refit is not implemented.*init_model"):
         booster.refit(TABLE, SIGNAL)
     with pytest.raises(ParameterError, match=r"set_network is not implemented.*num_workers"):

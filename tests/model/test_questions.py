@@ -17,6 +17,7 @@ from oocgbm.params import Params
 
 TABLE, SIGNAL = awkward_table()
 OPTIONS = ["pred_leaf", "pred_contrib"]
+EARLY_STOP = {"pred_early_stop": True, "pred_early_stop_freq": 1, "pred_early_stop_margin": 0.7}
 RICHEST = "multiclass with categories"
 
 
@@ -35,6 +36,29 @@ def test_leaves_and_contributions_are_lightgbms(kind, option):
     rows = np.vstack([TABLE[:300], *(np.full(6, value) for value in (0, 1e-36, np.nan, np.inf, -1, 1e4))])
     for data, *rounds in [(rows,), (rows[:1],), (rows, 1, 2)][: 2 if kind == "one leaf" else 3]:
         assert_close(ours.predict(data, *rounds, **{option: True}), theirs.predict(data, *rounds, **{option: True}))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_predictions_stop_early_where_lightgbms_do(kind):
+    ours, theirs = pair(kind)
+    for data, options in [
+        (TABLE, {}),
+        (TABLE, {"pred_early_stop_freq": 2, "raw_score": True, "start_iteration": int(kind != "one leaf")}),
+        (scipy.sparse.csr_matrix(TABLE), {"pred_early_stop_freq": 3}),
+    ]:
+        assert_close(ours.predict(data, **EARLY_STOP | options), theirs.predict(data, **EARLY_STOP | options))
+    is_regression = "objective" not in KINDS[kind]
+    assert np.array_equal(ours.predict(TABLE, **EARLY_STOP), ours.predict(TABLE)) == is_regression
+    assert_close(Booster(EARLY_STOP, model_str=model_text(kind)).predict(TABLE), theirs.predict(TABLE))
+
+
+def test_an_early_stop_outlasts_a_run_of_trees():
+    predictor = pair()[0]._predictor_for(Params())
+    question = predictor.question(Params.parse(EARLY_STOP | {"pred_early_stop_freq": 2}))
+    raw = question.blank(len(TABLE))
+    for trees in (slice(0, 4), slice(4, 7), slice(7, 11), slice(11, None)):
+        question.add(predictor._forest, TABLE, 0, raw, 1, trees)
+    assert_close(question.finish(raw, 1), pair()[1].predict(TABLE, **EARLY_STOP | {"pred_early_stop_freq": 2}))
 
 
 def test_contributions_are_the_shapley_values():
@@ -92,10 +116,10 @@ def test_sparse_matrices(kind):
             assert_close(own.toarray(), expected.toarray())
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_every_route_gives_the_same_bits(option, tmp_path):
+@pytest.mark.parametrize("options", [*({name: True} for name in OPTIONS), EARLY_STOP], ids=min)
+def test_every_route_gives_the_same_bits(options, tmp_path):
     ours = pair()[0]
-    expected = ours.predict(TABLE, num_threads=1, **{option: True})
+    expected = ours.predict(TABLE, num_threads=1, **options)
     ours.save_model(tmp_path / "model.txt")
     store = tmp_path / "store"
     build_store((TABLE, SIGNAL), store, {"input_model": tmp_path / "model.txt", "chunk_rows": 512, "verbose": -1})
@@ -107,10 +131,10 @@ def test_every_route_gives_the_same_bits(option, tmp_path):
         (store, {"num_threads": 2}),
         (store, {"host_memory": "55kB"}),
     ]:
-        np.testing.assert_array_equal(ours.predict(data, **params, **{option: True}), expected, strict=True)
+        np.testing.assert_array_equal(ours.predict(data, **params, **options), expected, strict=True)
     chosen = [3, 700, 1499]
-    np.testing.assert_array_equal(ours.predict(Dataset(store).subset(chosen), **{option: True}), expected[chosen])
-    assert ours.predict(TABLE[:0], **{option: True}).shape == expected[:0].shape
+    np.testing.assert_array_equal(ours.predict(Dataset(store).subset(chosen), **options), expected[chosen])
+    assert ours.predict(TABLE[:0], **options).shape == expected[:0].shape
 
 
 def test_threads_that_read_a_frame_report_its_bad_rows_as_one_does(caplog):
