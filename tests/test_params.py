@@ -247,3 +247,12 @@ def test_the_generated_pages_are_current():
     script = REPOSITORY / "scripts" / "write_parameter_reference.py"
     for name, text in runpy.run_path(str(script))["pages"]().items():
         assert (REPOSITORY / "docs" / name).read_text("utf-8") == text, f"run {script}"
+
+
+@pytest.mark.parametrize(("given", "kept"), [("f1", ()), (["f1", "AUC"], ("auc",)), ("mae, f1", ("l1",))])
+def test_an_unknown_metric_is_passed_over_as_in_lightgbm_but_with_one_warning(given, kept):
+    with pytest.warns(UserWarning, match="unknown metric 'f1'") as caught:
+        assert Params.parse({"metric": given}).updated({"seed": 1}).metric == kept
+    assert len(caught) == 1
+    with pytest.raises(ParameterError, match="expected any of l2"):
+        Params.parse({"metric": given}, strict=True)

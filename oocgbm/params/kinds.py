@@ -350,6 +350,17 @@ _METRIC = choice(
 )
 
 
+def is_unknown_metric(value: Any) -> bool:
+    """Whether it is text that LightGBM does not know either."""
+    if not isinstance(value, str) or as_word(value) in _METRIC.unimplemented:
+        return False
+    try:
+        _METRIC.read(value)
+    except ValueError:
+        return True
+    return False
+
+
 def _read_metrics(value: Any) -> tuple[str, ...]:
     names = dict.fromkeys(_METRIC.read(item) for item in as_list(value))
     return tuple(name for name in names if name != "none")

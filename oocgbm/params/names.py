@@ -27,11 +27,11 @@ class Names:
             if spelling not in self.canonical:
                 if strict:
                     raise ParameterError(self._unknown_name(spelling))
-                _warn(self._unknown_name(spelling))
+                warn(self._unknown_name(spelling))
                 continue
             winner = chosen.setdefault(self.canonical[spelling], spelling)
             if str(mapping[winner]) != str(mapping[spelling]):
-                _warn(f"{spelling}={mapping[spelling]} is ignored, because {winner}={mapping[winner]} is also given")
+                warn(f"{spelling}={mapping[spelling]} is ignored, because {winner}={mapping[winner]} is also given")
         return {name: mapping[spelling] for name, spelling in chosen.items()}
 
     def _precedence(self, spelling: str) -> tuple[bool, int, str]:
@@ -42,6 +42,6 @@ class Names:
         return f"unknown parameter {spelling!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     # Not through the log: verbosity=-1 is in most scripts, and must not hide a setting that was dropped.
     warnings.warn(message, stacklevel=2)

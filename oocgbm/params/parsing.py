@@ -10,7 +10,7 @@ from oocgbm.errors import ParameterError
 from oocgbm.lightgbm_random import short_draws
 from oocgbm.params import kinds, rules
 from oocgbm.params.declaration import Role, as_text
-from oocgbm.params.names import Names
+from oocgbm.params.names import Names, warn
 from oocgbm.params.table import PARAMETERS, Table
 from oocgbm.params.unimplemented import ALTERNATIVES, NEUTRAL_VALUES, is_neutral
 from oocgbm_storage.remote.credentials import HIDDEN, Concealed, conceal
@@ -26,7 +26,7 @@ class Params(Table):
 
     @classmethod
     def parse(cls, mapping: "Mapping[str, Any] | Params | None" = None, *, strict: bool = False) -> "Params":
-        """Check text or typed values. An unknown name is an error if `strict`, and otherwise a warning."""
+        """Check text or typed values. An unknown name or metric is an error if `strict`, and otherwise a warning."""
         if isinstance(mapping, Params):
             return mapping
         return cls().updated({} if mapping is None else mapping, strict=strict)
@@ -36,6 +36,8 @@ class Params(Table):
         settings = {**self.settings, **_implemented(canonical_names(mapping, strict=strict))}
         if callable(settings.get("objective")):
             settings["objective"] = "custom"  # `train` keeps the function
+        if not strict and "metric" in settings:
+            settings["metric"] = _without_unknown_metrics(settings["metric"])
         values = {name: _read(name, value) for name, value in settings.items()}
         if not kinds.as_list(settings.get("metric", "")):
             values["metric"] = kinds.METRICS.read(values.get("objective", self.objective))
@@ -126,6 +128,16 @@ def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
             problem = f"{name}={value} is not implemented, and ignoring it would give another result"
             raise ParameterError(f"{problem}; {ALTERNATIVES[name]}" if name in ALTERNATIVES else problem)
     return {name: value for name, value in settings.items() if name in PARAMETERS}
+
+
+def _without_unknown_metrics(metrics: Any) -> Any:
+    """LightGBM passes over them, so scripts have such names as "f1" beside the `feval` that computes it."""
+    items = kinds.as_list(metrics)
+    if not (unknown := list(filter(kinds.is_unknown_metric, items))):
+        return metrics
+    for item in unknown:
+        warn(f"unknown metric {item!r} is ignored; expected {kinds.METRICS.description}")
+    return [item for item in items if item not in unknown] or "none"
 
 
 def _read(name: str, value: Any) -> Any:
