@@ -11,10 +11,21 @@ from oocgbm.sklearn._ranker import OOCGBMRanker
 from oocgbm.sklearn._regressor import OOCGBMRegressor
 from oocgbm.sklearn._store_rows import StoreRows
 
-LGBMClassifier = OOCGBMClassifier
 LGBMModel = OOCGBMModel
-LGBMRanker = OOCGBMRanker
-LGBMRegressor = OOCGBMRegressor
+
+
+# Subclasses and not aliases: `make_pipeline` names a step by its class, and searches say "lgbmclassifier__num_leaves".
+class LGBMClassifier(OOCGBMClassifier):
+    """`OOCGBMClassifier` under LightGBM's name."""
+
+
+class LGBMRanker(OOCGBMRanker):
+    """`OOCGBMRanker` under LightGBM's name."""
+
+
+class LGBMRegressor(OOCGBMRegressor):
+    """`OOCGBMRegressor` under LightGBM's name."""
+
 
 __all__ = [
     "LGBMClassifier",

@@ -47,7 +47,7 @@ def test_check_estimator(kind):
 @pytest.mark.parametrize("kind", ["Model", "Classifier", "Regressor", "Ranker"])
 def test_signatures_are_lightgbms(kind):
     ours, theirs = getattr(oocgbm, f"LGBM{kind}"), getattr(lightgbm, f"LGBM{kind}")
-    assert ours is getattr(oocgbm, f"OOCGBM{kind}")
+    assert issubclass(ours, getattr(oocgbm, f"OOCGBM{kind}"))
     assert {name for name in dir(theirs) if not name.startswith("_")} - set(dir(ours)) <= {
         "feature_names_in_",  # set by fit
         "n_features_in_",
@@ -100,3 +100,10 @@ def test_without_scikit_learn_the_error_names_the_extra():
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert error.splitlines()[-1].startswith("ImportError: ")
     assert "pip install 'oocgbm[sklearn]'" in error
+
+
+@pytest.mark.parametrize("name", ["LGBMClassifier", "LGBMRanker", "LGBMRegressor"])
+def test_a_pipelines_step_has_the_name_that_lightgbm_gives_it(name):
+    pipeline = make_pipeline(getattr(oocgbm, name)()).set_params(**{f"{name.lower()}__max_bin": 7})
+    copy = pickle.loads(pickle.dumps(clone(pipeline)))[0]
+    assert (repr(copy), isinstance(copy, oocgbm.LGBMModel)) == (f"{name}(max_bin=7)", True)
