@@ -9,7 +9,14 @@ from typing import Any, Self
 import numpy as np
 
 from oocgbm import progress
-from oocgbm.datasets.arguments import check_array, column_names, read_array, read_text_label, scores_by_row
+from oocgbm.datasets.arguments import (
+    check_array,
+    column_names,
+    read_array,
+    read_text_label,
+    scores_by_row,
+    warn_of_categories,
+)
 from oocgbm.datasets.store_columns import ColumnChoice
 from oocgbm.datasets.stores import bin_on_the_way, store_conflict
 from oocgbm.errors import InputError
@@ -37,6 +44,7 @@ class DatasetBase:
         self.reference = reference
         self.params = dict(params or {})
         self.free_raw_data = free_raw_data
+        self._declared: Any = "auto"  # the argument `categorical_feature`
         self._feature_names: list[str] | None = None
         self._renamed_columns: list[str] = []  # the data's own names, where `_feature_names` replace them
         self._store: Store | None = None
@@ -85,6 +93,8 @@ class DatasetBase:
                 return store
             if not can_bin:
                 raise conflict
+        if reference is None:
+            warn_of_categories(self.data, self._declared)
         arrays = self._binned_arrays | self._overrides
         with watching(params):
             self._store, self._scratch = bin_on_the_way(self.data, params, reference, self._names_to_bin(), arrays)

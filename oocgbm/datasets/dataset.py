@@ -66,7 +66,6 @@ class Dataset(DatasetBase):
             raise InputError("Dataset needs data: a store, files, an array or a function that yields batches")
         refuse_positions(position)
         super().__init__(data, None if reference is None else _checked(reference, "reference"), params, free_raw_data)
-        self._declared: Any = "auto"
         for name, values in (("label", label), ("weight", weight), ("query_sizes", group), ("init_score", init_score)):
             if values is not None:
                 self._override(name, values)

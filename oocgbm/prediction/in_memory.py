@@ -86,3 +86,11 @@ def answer_side_by_side(table: OpenTable, limits: ReadLimits) -> Iterator[Rows]:
 
 def is_sparse(data: Any) -> bool:
     return is_instance(data, "scipy.sparse", "sparray", "spmatrix")
+
+
+def is_matrix_of_numbers(data: Any) -> bool:
+    """Without names for its columns, and as far as its first row shows without text."""
+    if isinstance(data, list) or (isinstance(data, np.ndarray) and data.dtype == object):
+        first = data[0] if len(data) else None
+        return isinstance(first, list | tuple | np.ndarray) and not any(isinstance(cell, str) for cell in first)
+    return is_sparse(data) or (isinstance(data, np.ndarray) and data.dtype.kind in "biuf")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from oocgbm.datasets.store_columns import find_id_name
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.prediction import Rows
+from oocgbm.ingest.source import quote
 from oocgbm.ingest.workers import Workers
 from oocgbm.locations import names_a_store, open_store
 from oocgbm.model.ensemble import Model
@@ -113,6 +115,8 @@ class Predictor:
     def _score_values(
         self, question: Question, data: Any, params: Params, with_ids: bool, workers: Workers | None
     ) -> Generator[Rows, None, None]:
+        if self.model.categories and in_memory.is_matrix_of_numbers(data):
+            _warn_of_codes(self.model)
         if workers:
             with workers.opening(data) as located:
                 table = self.open_table(question, located, params, with_ids)
@@ -155,6 +159,16 @@ def _with_progress(batches: Iterator[Rows], rows: int | None) -> Generator[Rows,
         for batch in batches:
             bar.advance(batch.values.shape[1])
             yield batch
+
+
+def _warn_of_codes(model: Model) -> None:
+    # Not through the log, which verbosity=-1 hides: a LightGBM script that gives pandas' codes gets wrong predictions.
+    warnings.warn(
+        f"a matrix must hold the model's own codes for categories, such as those of "
+        f"{quote(model.feature_names[min(model.categories)])}. Booster.category_codes() has them: they are neither "
+        "the values nor pandas' cat.codes. A frame needs no codes",
+        stacklevel=2,
+    )
 
 
 def _warn_of_skipped_rows(store: Store) -> None:

@@ -77,7 +77,8 @@ def test_lightgbm_predicts_the_same_from_codes_and_from_category_columns(ours):
     np.testing.assert_array_equal(theirs.predict(coded), expected)
     np.testing.assert_array_equal(theirs.predict(as_categories(UNSEEN)), expected)
     for matrix in (coded, coded.tolist()):
-        np.testing.assert_array_equal(booster.predict(matrix), expected)
+        with pytest.warns(UserWarning, match=r"own codes.*'name'.*cat\.codes"):
+            np.testing.assert_array_equal(booster.predict(matrix), expected)
     # LightGBM drops our header lines when it saves, but keeps pandas_categorical.
     np.testing.assert_array_equal(Booster(model_str=theirs.model_to_string()).predict(as_categories(UNSEEN)), expected)
 
