@@ -207,3 +207,8 @@ def test_a_warning_names_a_category_column_that_lightgbm_splits_as_numbers(is_or
     Dataset(frame, Y, categorical_feature=declared, params=QUIET).construct()
     has_warned = any("category column 'a'" in str(warning.message) for warning in recwarn)
     assert has_warned == (not theirs.dump_model()["feature_infos"]["a"]["values"])
+
+
+def test_a_label_column_beside_labels_does_not_cost_a_feature_in_silence():
+    with pytest.warns(UserWarning, match="label_column=0 keeps that column out"):
+        assert Dataset(FRAME, Y, params=QUIET | {"label_column": 0}).get_feature_name() == list("bcd")

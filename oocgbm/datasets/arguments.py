@@ -120,6 +120,16 @@ def warn_of_categories(data: Any, declared: Any) -> None:
         )
 
 
+def warn_of_label_column(data: Any, label_column: str) -> None:
+    """For data that has its labels beside it. A config's `label_column=0` is often copied into a script."""
+    if hasattr(data, "shape") and label_column.isdecimal():
+        warnings.warn(
+            f"label_column={label_column} keeps that column out of the features, although the labels are given apart. "
+            "LightGBM ignores it for a table in memory; to train on every column, leave it out",
+            stacklevel=2,
+        )
+
+
 def raw_rows(data: Any, rows: np.ndarray, count: int) -> Any:
     """Of raw data that was binned into `count` rows."""
     if is_stacked(data) or isinstance(data, list):

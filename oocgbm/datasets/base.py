@@ -16,6 +16,7 @@ from oocgbm.datasets.arguments import (
     read_text_label,
     scores_by_row,
     warn_of_categories,
+    warn_of_label_column,
 )
 from oocgbm.datasets.store_columns import ColumnChoice
 from oocgbm.datasets.stores import bin_on_the_way, store_conflict
@@ -93,9 +94,11 @@ class DatasetBase:
                 return store
             if not can_bin:
                 raise conflict
+        arrays = self._binned_arrays | self._overrides
         if reference is None:
             warn_of_categories(self.data, self._declared)
-        arrays = self._binned_arrays | self._overrides
+            if "label" in arrays:
+                warn_of_label_column(self.data, params.label_column)
         with watching(params):
             self._store, self._scratch = bin_on_the_way(self.data, params, reference, self._names_to_bin(), arrays)
         self._cache, self._overrides, self._binned_arrays = None, {}, arrays
