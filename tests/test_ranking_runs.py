@@ -6,7 +6,7 @@ import pytest
 
 import oocgbm
 from ranking_samples import ranked_table
-from training_samples import QUIET, first_difference, trees_of
+from training_samples import QUIET, first_difference, least_budgets, trees_of
 
 TABLE = ranked_table(longest=700)
 RANKING = QUIET | {"objective": "lambdarank", "metric": ["ndcg", "map"], "eval_at": [1, 10], "num_leaves": 6}
@@ -86,3 +86,19 @@ def test_ndcg_on_public_data_is_near_lightgbms(public_data, device_type):
         return dict(library.train(params | settings, train, 30, [valid]).best_score["valid_0"])
 
     assert ndcg(oocgbm, {"device_type": device_type}) == pytest.approx(ndcg(lightgbm, LIGHTGBM), abs=0.02)
+
+
+@pytest.mark.parametrize("options", [{}, {"boosting": "rf", "feature_fraction": 0.7}])
+def test_queries_that_are_long_thinned_or_cut_by_spans_give_one_model(options, paging_device):
+    random = np.random.default_rng(0)
+    sizes = np.array([*random.integers(1, 60, 1500), 5000, *random.integers(1, 60, 1500)])
+    X = random.integers(0, 9, (sizes.sum(), 3)).astype(float)
+    labels, query = (X[:, 0] + random.integers(0, 9, len(X))) // 4, np.repeat(np.arange(len(sizes)), sizes)
+    # Some queries are left out whole, a few lose a row, and a stretch of them lose many.
+    kept = (query % 7 > 0) & (random.random(len(X)) > np.where(query > 2700, 0.05, 0.00005))
+    params = RANKING | options | {"min_data_in_bin": 1, "metric": "none", "chunk_rows": 8000}
+    alone = oocgbm.Dataset(X[kept], labels[kept], group=np.unique(query[kept], return_counts=True)[1])
+    expected = oocgbm.train(params | {"device_type": "cpu"}, alone, 3)
+    data, params = oocgbm.Dataset(X, labels, group=sizes).subset(kept), params | {"device_type": paging_device}
+    for budgets in ({}, least_budgets(params, data)):
+        assert trees_of(oocgbm.train(params | budgets, data, 3)) == trees_of(expected)

@@ -21,6 +21,7 @@ from oocgbm_kernels.records import (
     Moves,
     Page,
     Panel,
+    RankRules,
     Routes,
     RowInputs,
     RowLists,
@@ -46,6 +47,14 @@ class Kernels(Protocol):
         self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer
     ) -> None:
         """A row whose uint8 in `selected` is 0 weighs nothing."""
+
+    def rank_gradients(
+        self, rules: RankRules, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
+    ) -> None:
+        """Of lambdarank, for the queries between int64 `starts`, each with at most `MOST_RANKED_ROWS` on a GPU.
+
+        A query is passed over if its first row is not selected, or if all its labels are equal.
+        """
 
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
         """Counts the float32 exponents into int64 [trees, 2, 256]."""

@@ -24,6 +24,9 @@ MAX_BUCKETS = 4096
 LEAST_CHECKSUM_BYTES = 244
 """XXH3 treats shorter input differently, which the GPU's kernel does not. It takes whole 4-byte words."""
 
+MOST_RANKED_ROWS = 4096
+"""The longest query that a GPU ranks; its order must fit the shared memory of a warp."""
+
 NO_FEATURE = -1
 
 HAS_NAN_BIN = 1
@@ -180,6 +183,17 @@ class LossRules(NamedTuple):
     """The loss's one parameter: a sigmoid's slope, a quantile, a scale or a power."""
     class_weights: Buffer
     """float64 [classes, 2]: for the logistic loss, of a class's negative and positive rows."""
+
+
+class RankRules(NamedTuple):
+    gains: Buffer
+    """float64, by label."""
+    discounts: Buffer
+    """float64, by rank."""
+    top: int
+    """A pair counts if its upper row is among this many."""
+    sigmoid: float
+    is_normalised: bool
 
 
 class RowInputs(NamedTuple):

@@ -10,11 +10,10 @@ from oocgbm.boosting.growth import Growth
 from oocgbm.boosting.job import Design
 from oocgbm.boosting.look_ahead import LookAhead
 from oocgbm.boosting.losses import Losses, bind_losses
-from oocgbm.boosting.ranking.lambdarank import lambdarank_gradients
+from oocgbm.boosting.ranking.lambdarank_rows import Lambdarank
 from oocgbm.boosting.rows import ScoredRows, TrainingRows
 from oocgbm.boosting.scanner import Scanner, Workspace
 from oocgbm.boosting.setup import LabelledRows, Setup
-from oocgbm.boosting.targets import Pieces
 from oocgbm.boosting.team import Share
 from oocgbm.boosting.working_features import WorkingFeatures
 from oocgbm.boosting.working_rows import WorkingRows
@@ -71,7 +70,7 @@ def open_engine(
             memory = Memory(device, spill, traffic, plan.piece_bytes, workspace.histograms.reshape(-1).view(np.uint8))
             pager = Pager(device, plan, reader, traffic)
             parts = [(cache.plan, memory, cache.store.features, StoredBins(cache, pager)) for cache in caches]
-            training = TrainingRows(*parts[0], _losses(setup, share, device), share)
+            training = TrainingRows(*parts[0], _losses(setup, device), share)
             others = [ScoredRows(*part) for part in parts[1:]]
             growth = _Assembly(setup, design, training, memory, workspace).growth()
             for cache in caches:
@@ -83,17 +82,11 @@ def open_engine(
             device.synchronize()
 
 
-def _losses(setup: Setup, share: Share, device: Device) -> Losses:
+def _losses(setup: Setup, device: Device) -> Losses:
     params, (_, targets, selections, queries) = setup.params, setup.sets[0]
-
-    def ranking_gradients(fold: int, scores: Pieces) -> Pieces:
-        assert queries is not None
-        team, threads = share.with_other_rows, thread_count(params)
-        return lambdarank_gradients(params, targets, queries, selections[fold], scores, team=team, threads=threads)
-
+    ranking = Lambdarank(params, targets, queries, selections) if queries and params.objective == "lambdarank" else None
     fixed_scores = [learner.initial_scores for learner in setup.new_learners() if learner.is_forest]
-    on_host = ranking_gradients if params.objective == "lambdarank" else None
-    return bind_losses(setup.objective, setup.baselines, device, fixed_scores, on_host)
+    return bind_losses(setup.objective, setup.baselines, device, fixed_scores, ranking)
 
 
 def _new_workspace(device: Device, plan: Plan) -> Workspace:

@@ -1,13 +1,12 @@
 """An objective bound to a run's folds and device: what the rows need to compute their gradients."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oocgbm.boosting.baseline import Baseline
 from oocgbm.boosting.objectives import Objective
-from oocgbm.boosting.targets import Pieces
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer, LossRules
 
@@ -16,11 +15,11 @@ class Losses(NamedTuple):
     objective: Objective
     baselines: Sequence[Baseline]
     rules: Sequence[LossRules]
-    """For each fold; empty unless the device computes the gradients."""
+    """For each fold; empty unless a row's gradient depends on that row alone."""
     fixed_scores: Sequence[Buffer]
     """For each fold of a random forest, the scores that all its trees start from: float64 [classes, 1]."""
-    on_host: Callable[[int, Pieces], Pieces] | None
-    """Makes a fold's gradients of its scores."""
+    of_queries: Callable[[Any], None] | None
+    """For a loss that looks at whole queries: gives `TrainingRows` their gradients."""
 
 
 def bind_losses(
@@ -28,9 +27,9 @@ def bind_losses(
     baselines: Sequence[Baseline],
     device: Device,
     fixed_scores: Sequence[Sequence[float]],
-    on_host: Callable[[int, Pieces], Pieces] | None,
+    of_queries: Callable[[Any], None] | None,
 ) -> Losses:
     loss, shape = objective.loss, objective.quantile or objective.shape
     rules = [] if loss is None else [LossRules(loss, shape, device.put(own.class_weights.copy())) for own in baselines]
     fixed = [device.put(np.array(scores, np.float64)[:, None].copy()) for scores in fixed_scores]
-    return Losses(objective, baselines, rules, fixed, on_host)
+    return Losses(objective, baselines, rules, fixed, of_queries)

@@ -10,7 +10,7 @@ from oocgbm.params import Params
 from oocgbm.selection import RowSelection
 from oocgbm_kernels.records import Loss
 
-# Each loss, and the parameter that shapes it. The gradients of lambdarank and custom come from the host.
+# Each loss, and the parameter that shapes it. lambdarank and custom need more than one row at a time.
 _LOSSES: dict[str, tuple[Loss | None, str | None]] = {
     "regression": (Loss.SQUARED, None),
     "regression_l1": (Loss.ABSOLUTE, None),

@@ -210,8 +210,8 @@ class TrainingRows(ScoredRows):
             return
         for span in self.spans:
             score(span)
-        if on_host := self.losses.on_host:
-            self.set_gradients(on_host(fold, self._scores_for_gradients(fold)) for fold in range(self.folds))
+        if self.losses.of_queries:
+            self.losses.of_queries(self)
 
     def compute_gradients(self, span: int, scores: Buffer) -> None:
         """Leaves them unsaved."""
@@ -222,7 +222,7 @@ class TrainingRows(ScoredRows):
             self.device.kernels.compute_gradients(rules, inputs, selected, gradients[own])
 
     def set_gradients(self, by_fold: Iterable[Pieces]) -> None:
-        """From the host, for all the rows. None may be subnormal or -0, as after `to_float`."""
+        """From the host, for the rows that have none yet. No value may be subnormal or -0, as after `to_float`."""
         for fold, pieces in enumerate(by_fold):
             self.set_lines("gradients", self.trees_of(fold), pieces)
         self.update_gradients(self.state["gradients"].load)
@@ -261,10 +261,6 @@ class TrainingRows(ScoredRows):
             return None
         line = fold % self.lines[name]
         return self.state[name].load(span, range(line, line + 1))[0]
-
-    def _scores_for_gradients(self, fold: int) -> Pieces:
-        for _, rows, scores in self.on_host("scores", self.trees_of(fold)):
-            yield rows, np.zeros_like(scores) if self.losses.fixed_scores else scores
 
     def _total(self, sums: Buffer) -> np.ndarray:
         return self.share.with_other_rows.add(self.device.get(sums))

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Sequence
 
+from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.resources import format_bytes, host_budget, thread_count
@@ -16,6 +17,10 @@ from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice, list_
 _SHARE_OF_FREE_GPU_MEMORY = 0.9
 
 _open_cpu = functools.cache(CpuDevice)
+
+
+class _NoSuchGpu(DeviceError, ParameterError):
+    """Scripts catch `LightGBMError` to fall back to the CPU."""
 
 
 @functools.cache
@@ -32,9 +37,9 @@ def check_device(params: Params) -> Device | str:
         list_gpus()
     except DeviceError as reason:
         if params.device_type == "cuda":
-            raise DeviceError(f"device_type=cuda needs a GPU, but {reason}") from None
+            raise _NoSuchGpu(f"device_type=cuda needs a GPU, but {reason}") from None
         if params.gpu_device_id[0] > 0:
-            raise DeviceError(f"gpu_device_id={params.gpu_device_id[0]} does not exist: {reason}") from None
+            raise _NoSuchGpu(f"gpu_device_id={params.gpu_device_id[0]} does not exist: {reason}") from None
         return str(reason)
     return _open_gpu(params.gpu_device_id[0], os.environ.get(SHARED_MEMORY_VARIABLE))
 

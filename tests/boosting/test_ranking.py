@@ -13,13 +13,14 @@ import pytest
 import oocgbm
 from oocgbm.boosting.ranking.lambdarank import lambdarank_gradients
 from oocgbm.boosting.ranking.metrics import ranking_metric
-from oocgbm.boosting.ranking.order import rank_rows
 from oocgbm.boosting.ranking.queries import Queries, queries_of
-from oocgbm.boosting.ranking.relevance import check_relevance, portable_log2
+from oocgbm.boosting.ranking.relevance import check_relevance
 from oocgbm.boosting.targets import Targets
 from oocgbm.boosting.team import ALONE, Team
 from oocgbm.params import Params
 from oocgbm.selection import RowList, RowRange
+from oocgbm_kernels.cpu.portable_math import portable_log2
+from oocgbm_kernels.cpu.score_order import rank_rows
 from ranking_samples import ranked_table
 from training_samples import QUIET, trees_of
 

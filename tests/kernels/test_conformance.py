@@ -13,6 +13,7 @@ from oocgbm_kernels.records import (
     BUCKET,
     HIGHEST_CATEGORIES,
     LOWEST_CATEGORIES,
+    MOST_RANKED_ROWS,
     MOVE,
     NO_FEATURE,
     ONE_CATEGORY,
@@ -27,6 +28,7 @@ from oocgbm_kernels.records import (
     Masks,
     Moves,
     Page,
+    RankRules,
     Routes,
     RowInputs,
     Thinning,
@@ -155,6 +157,48 @@ def test_gradients_follow_the_formulas_and_are_the_same_bits_everywhere(device, 
     assert gradients.tobytes() == gradients_on(CpuDevice(), *arguments)[0].tobytes()
     exponents = np.where(gradients == 0, 0, np.frexp(gradients)[1] + 126)
     assert counts.tolist() == [[np.bincount(part, minlength=256).tolist() for part in tree.T] for tree in exponents]
+
+
+def pair_by_pair(rules, scores, labels):
+    """Lambdarank's gradients and hessians for one query."""
+    ranks, gains = np.argsort(np.argsort(-scores, kind="stable")), rules.gains[labels.astype(int)]
+    ideal = (np.sort(gains)[::-1] * rules.discounts[: len(gains)])[: rules.top].sum()
+    counts = (labels[:, None] > labels) & (np.minimum.outer(ranks, ranks) < rules.top)
+    lead, discounts = scores[:, None] - scores, rules.discounts[ranks]
+    change = counts * (gains[:, None] - gains) * np.abs(discounts[:, None] - discounts) / (ideal or 1)
+    change /= 0.01 + np.abs(lead) if rules.is_normalised and np.ptp(scores) else 1
+    doubt = 1 / (1 + np.exp(rules.sigmoid * lead))
+    pulls, curvatures = rules.sigmoid * change * doubt, rules.sigmoid**2 * change * doubt * (1 - doubt)
+    scale = np.log2(1 + 2 * pulls.sum()) / (2 * pulls.sum()) if rules.is_normalised and pulls.any() else 1
+    return scale * np.column_stack([pulls.sum(0) - pulls.sum(1), curvatures.sum(0) + curvatures.sum(1)])
+
+
+@pytest.mark.parametrize(
+    ("top", "is_normalised", "has_scores"), [(30, True, True), (70, False, True), (3, True, False)]
+)
+def test_ranking_gradients_follow_the_pairs_and_are_the_same_bits_everywhere(device, top, is_normalised, has_scores):
+    random = np.random.default_rng(top)
+    sizes = np.array([1, 2, 31, 32, 33, 64, 700, MOST_RANKED_ROWS, *random.integers(1, 90, 300)])
+    starts, rows = 5 + np.cumsum([0, *sizes]), sizes.sum() + 9
+    scores = np.round(random.normal(size=(1, rows)), 2) if has_scores else np.zeros((1, 1))
+    labels, weights = random.choice([0.0, 0, 0, 1, 2, 7, 12], rows), random.uniform(0.5, 2, rows)
+    labels[starts[20] : starts[21]] = 2
+    selected = np.pad(np.repeat(np.arange(len(sizes)) % 10 != 9, sizes), (5, 4)).view(np.uint8)
+    rules = RankRules(2.0 ** np.arange(13) - 1, 1 / np.log2(2 + np.arange(MOST_RANKED_ROWS)), top, 1.3, is_normalised)
+
+    def gradients_of(on):
+        gradients = on.zeros((1, rows, 2), np.float32)
+        placed = rules._replace(gains=on.put(rules.gains), discounts=on.put(rules.discounts))
+        inputs = RowInputs(*map(on.put, (scores, labels, weights)))
+        on.kernels.rank_gradients(placed, inputs, on.put(selected), on.put(starts), gradients)
+        return on.get(gradients)[0]
+
+    gradients = gradients_of(device)
+    assert gradients.tobytes() == gradients_of(CpuDevice()).tobytes()
+    assert not gradients[selected == 0].any()
+    for own in map(slice, np.delete(starts[:-1], 7), np.delete(starts[1:], 7)):
+        expected = pair_by_pair(rules, np.broadcast_to(scores[0], rows)[own], labels[own])
+        np.testing.assert_allclose(gradients[own], expected * (weights * selected)[own, None], rtol=2e-4, atol=2e-5)
 
 
 def test_thinning_keeps_large_gradients_and_draws_the_rest_by_label(device):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from oocgbm_kernels.cpu.memory import float_from_bits
+from oocgbm_kernels.cpu.portable_math import portable_exp
 from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.records import EXPONENTS, Loss
 
@@ -12,20 +12,6 @@ Inputs = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 """Scores, labels, weights and selected rows. The last two may be empty."""
 Rules = tuple[int, float, np.ndarray]
 """`LossRules`."""
-
-
-@inlined
-def portable_exp(x: float) -> float:
-    """The libraries' exp differs between CPU and GPU in the last bit. This one uses only + and *."""
-    x = 700.0 if x > 700.0 else x if x > -700.0 else -700.0
-    doublings = np.floor(x * 1.4426950408889634 + 0.5)
-    rest = (x - doublings * 0.693145751953125) - doublings * 1.4286068203094173e-06
-    series = 1.0 / 479001600.0 * rest + 1.0 / 39916800.0
-    series = ((series * rest + 1.0 / 3628800.0) * rest + 1.0 / 362880.0) * rest + 1.0 / 40320.0
-    series = ((series * rest + 1.0 / 5040.0) * rest + 1.0 / 720.0) * rest + 1.0 / 120.0
-    series = ((series * rest + 1.0 / 24.0) * rest + 1.0 / 6.0) * rest + 0.5
-    series = (series * rest + 1.0) * rest + 1.0
-    return series * float_from_bits((np.int64(np.int32(doublings)) + 1023) << 52)
 
 
 @inlined

@@ -8,9 +8,18 @@ from typing import TypeVar
 import numpy as np
 import xxhash
 
-from oocgbm_kernels.cpu import category_search, copy_bits, histogram, leaves, partition, selection, split_search
+from oocgbm_kernels.cpu import (
+    category_search,
+    copy_bits,
+    histogram,
+    leaves,
+    partition,
+    ranking,
+    selection,
+    split_search,
+)
 from oocgbm_kernels.cpu import gradients as losses
-from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_ranges
+from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_queries, run_ranges
 from oocgbm_kernels.layout import LayoutTables
 from oocgbm_kernels.records import (
     CELL_BYTES,
@@ -23,6 +32,7 @@ from oocgbm_kernels.records import (
     Moves,
     Page,
     Panel,
+    RankRules,
     Routes,
     RowInputs,
     RowLists,
@@ -46,6 +56,10 @@ def _or_empty(array: np.ndarray | int | None, dtype: type, dimensions: int = 1) 
     return array if isinstance(array, np.ndarray) else np.empty((0,) * dimensions, dtype)
 
 
+def _columns(inputs: RowInputs, selected: np.ndarray | None) -> losses.Inputs:
+    return inputs.scores, inputs.labels, _or_empty(inputs.weights, np.float64), _or_empty(selected, np.uint8)
+
+
 def _numbering(row_numbers: np.ndarray | int) -> tuple[int, np.ndarray]:
     return row_numbers if isinstance(row_numbers, int) else 0, _or_empty(row_numbers, np.int64)
 
@@ -64,9 +78,21 @@ class CpuKernels:
         self, rules: LossRules, inputs: RowInputs, selected: np.ndarray | None, gradients: np.ndarray
     ) -> None:
         compute = _CLASSIFICATION_GRADIENTS.get(rules.loss, losses.regression_gradients)
-        columns = (inputs.scores, inputs.labels, _or_empty(inputs.weights, np.float64), _or_empty(selected, np.uint8))
         plain_rules = (int(rules.loss), float(rules.shape), rules.class_weights)
-        self._over_rows(gradients, partial(compute, plain_rules, columns, gradients))
+        self._over_rows(gradients, partial(compute, plain_rules, _columns(inputs, selected), gradients))
+
+    def rank_gradients(
+        self,
+        rules: RankRules,
+        inputs: RowInputs,
+        selected: np.ndarray | None,
+        starts: np.ndarray,
+        gradients: np.ndarray,
+    ) -> None:
+        work = partial(
+            ranking.rank_queries, rules, _columns(inputs, selected), starts, np.diff(starts).max(), gradients
+        )
+        run_queries(self._threads, starts, 4 * rules.top, work)
 
     def count_exponents(self, gradients: np.ndarray, counts: np.ndarray) -> None:
         counts += sum(self._over_rows(gradients, partial(losses.count_exponents, gradients.view(np.uint32))))
@@ -90,8 +116,7 @@ class CpuKernels:
         ranges: np.ndarray,
         table: np.ndarray,
     ) -> None:
-        columns = (inputs.scores, inputs.labels, _or_empty(inputs.weights, np.float64))
-        arguments = (nodes, node_leaves, columns, *_numbering(row_numbers), *weighing, ranges)
+        arguments = (nodes, node_leaves, _columns(inputs, None)[:3], *_numbering(row_numbers), *weighing, ranges)
         self._count_keys(partial(selection.count_residuals, *arguments), len(nodes), table)
 
     def count_sizes(

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import numba
+import numpy as np
 
 Result = TypeVar("Result")
 
@@ -57,3 +58,12 @@ def run_ranges(threads: int, items: int, steps_per_item: int, work: Callable[[in
     """Calls `work(start, stop)` on even shares of `range(items)`."""
     parts = min(count_parts(threads, items * steps_per_item), max(items, 1))
     return run_parts(threads, parts, lambda part: work(items * part // parts, items * (part + 1) // parts))
+
+
+def run_queries(threads: int, starts: np.ndarray, steps_per_row: int, work: Callable[[int, int], None]) -> None:
+    """Calls `work(first, stop)` in threads, on runs of the queries that have about as many rows each."""
+
+    def work_on_rows(low: int, high: int) -> None:
+        work(*starts.searchsorted([starts[0] + low, starts[0] + high]).tolist())
+
+    run_ranges(threads, int(starts[-1] - starts[0]), steps_per_row, work_on_rows)

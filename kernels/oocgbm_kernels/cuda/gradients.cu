@@ -1,5 +1,6 @@
 // Gradients and hessians of the losses. Every step repeats cpu/gradients.py operation for operation.
 
+#include "portable_math.cuh"
 #include "records.cuh"
 
 enum Loss {
@@ -7,27 +8,6 @@ enum Loss {
 };
 
 const int EXPONENTS = 256;
-
-// The libraries' exp differs between CPU and GPU in the last bit. This one uses only + and *.
-__device__ double portable_exp(double x) {
-  x = fmin(fmax(x, -700.0), 700.0);
-  double doublings = floor(x * 1.4426950408889634 + 0.5);
-  double rest = (x - doublings * 0.693145751953125) - doublings * 1.4286068203094173e-06;
-  double series = 1.0 / 479001600.0;
-  series = series * rest + 1.0 / 39916800.0;
-  series = series * rest + 1.0 / 3628800.0;
-  series = series * rest + 1.0 / 362880.0;
-  series = series * rest + 1.0 / 40320.0;
-  series = series * rest + 1.0 / 5040.0;
-  series = series * rest + 1.0 / 720.0;
-  series = series * rest + 1.0 / 120.0;
-  series = series * rest + 1.0 / 24.0;
-  series = series * rest + 1.0 / 6.0;
-  series = series * rest + 0.5;
-  series = series * rest + 1.0;
-  series = series * rest + 1.0;
-  return series * __longlong_as_double(((i64)doublings + 1023) << 52);
-}
 
 // The gradient and hessian of a loss with one score, for a row that weighs 1.
 __device__ double2 regression_gradient(int loss, double shape, double score, double label) {

@@ -18,6 +18,7 @@ from oocgbm_kernels.records import (
     Moves,
     Page,
     Panel,
+    RankRules,
     Routes,
     RowInputs,
     RowLists,
@@ -34,7 +35,7 @@ i32, i64 = np.int32, np.int64
 
 _NULL = i64(0)
 
-_THREADS = 256
+_WARP, _THREADS = 32, 256
 _BLOCKS_PER_MULTIPROCESSOR = 16
 
 # These mirror constants in the kernels.
@@ -68,6 +69,11 @@ def _ceil_divide(count: int, size: int) -> int:
 
 def _or_null(buffer: Buffer | None) -> Buffer:
     return _NULL if buffer is None else buffer
+
+
+def _columns(inputs: RowInputs) -> tuple[Buffer, ...]:
+    """With the step from one row's score to the next."""
+    return inputs.scores, i32(inputs.scores.shape[1] > 1), inputs.labels, _or_null(inputs.weights)
 
 
 def _numbering(row_numbers: Buffer | int) -> tuple[np.int64, Buffer]:
@@ -106,6 +112,14 @@ class CudaKernels:
             self._grid(rows), (_THREADS,), (*loss, *columns, _or_null(selected), i32(trees), i32(rows), gradients)
         )
 
+    def rank_gradients(
+        self, rules: RankRules, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
+    ) -> None:
+        steering = (rules.gains, rules.discounts, i32(rules.top), np.float64(rules.sigmoid), i32(rules.is_normalised))
+        self._kernel("ranking.cu", "rank_gradients")(
+            (len(starts) - 1,), (_WARP,), (*steering, *_columns(inputs), _or_null(selected), starts, gradients)
+        )
+
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
         trees, rows, _ = gradients.shape
         self._kernel("gradients.cu", "count_exponents")(
@@ -126,12 +140,11 @@ class CudaKernels:
         ranges: Buffer,
         table: Buffer,
     ) -> None:
-        columns = (inputs.scores, i32(inputs.scores.shape[1] > 1), inputs.labels, _or_null(inputs.weights))
         counting = (i32(weighing.is_relative), np.float64(weighing.scale), ranges, table, *map(i32, table.shape[:3]))
         self._kernel("selection.cu", "count_residuals")(
             self._grid(len(nodes)),
             (_THREADS,),
-            (nodes, i32(len(nodes)), node_leaves, *columns, *_numbering(row_numbers), *counting),
+            (nodes, i32(len(nodes)), node_leaves, *_columns(inputs), *_numbering(row_numbers), *counting),
         )
 
     def count_sizes(self, gradients: Buffer, selected: Buffer | None, ranges: Buffer, table: Buffer) -> None:
@@ -208,7 +221,7 @@ class CudaKernels:
             self._grid(rows, trees, _LISTED_ROWS_PER_BLOCK), (_THREADS,), (nodes, *lookup), shared_mem=4 * count
         )
         self._kernel("partition.cu", "place_buckets")(
-            (1,), (32,), (lists.cursors, i32(count), lists.bucket_starts, bucket_rows)
+            (1,), (_WARP,), (lists.cursors, i32(count), lists.bucket_starts, bucket_rows)
         )
         self._kernel("partition.cu", "scatter_rows")(
             (_ceil_divide(rows, _LISTED_ROWS_PER_BLOCK), trees),

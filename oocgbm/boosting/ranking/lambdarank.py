@@ -1,45 +1,16 @@
-"""The gradients of lambdarank. Sums are float32 and in LightGBM's order, so that they round as its own do."""
-
-from functools import partial
-from typing import NamedTuple
+"""The gradients of lambdarank on the host, for rows that arrive in pieces and queries that may cross them."""
 
 import numpy as np
 
-from oocgbm.boosting.ranking.order import rank_rows
 from oocgbm.boosting.ranking.queries import Queries
-from oocgbm.boosting.ranking.relevance import ideal_gains, label_gains, portable_log2, rank_discounts
-from oocgbm.boosting.ranking.whole_queries import Members, QueryBatch, share_queries, whole_queries
+from oocgbm.boosting.ranking.relevance import label_gains, rank_discounts
+from oocgbm.boosting.ranking.whole_queries import QueryBatch, whole_queries
 from oocgbm.boosting.targets import Pieces, Targets
 from oocgbm.boosting.team import Team
 from oocgbm.params import Params
 from oocgbm.selection import RowSelection
-from oocgbm_kernels.cpu.gradients import portable_exp, to_float
-from oocgbm_kernels.cpu.threads import compiled
-
-# LightGBM floors the sigmoid's argument onto this many steps, within this reach of 0.
-_STEPS, _REACH = 1 << 20, 25.0
-_LEAST_DISTANCE = float(np.float32(0.01))
-_STEPS_PER_PAIR = 4
-_SLOTS = 5
-
-
-class _Rules(NamedTuple):
-    gains: np.ndarray
-    discounts: np.ndarray
-    top: int
-    sigmoid: float
-    is_normalised: bool
-
-
-class _Rivals(NamedTuple):
-    """For a few labels, a query's rows with any other. Most pairs have equal labels, and are so never looked at."""
-
-    slots: np.ndarray
-    """int64 [slots, 3]: the label, the first rival that ranks below the row in hand, and the number of rivals."""
-    ranks: np.ndarray
-    """int64 [slots, rivals], ascending."""
-    values: np.ndarray
-    """[slots, 4, rivals]: 1 for a lower label and -1 for a higher, the score, the gap in gain, and the discount."""
+from oocgbm_kernels.cpu.kernels import CpuKernels
+from oocgbm_kernels.records import RankRules, RowInputs
 
 
 def lambdarank_gradients(
@@ -68,92 +39,17 @@ def lambdarank_gradients(
             yield rows, own.reshape(1, -1, 2)
 
 
+def rank_rules(params: Params, longest: int) -> RankRules:
+    """On the host, for queries of up to so many rows."""
+    top = min(params.lambdarank_truncation_level, longest)
+    return RankRules(label_gains(params), rank_discounts(longest), top, float(params.sigmoid), params.lambdarank_norm)
+
+
 def _gradients(params: Params, batch: QueryBatch, threads: int) -> np.ndarray:
-    gradients = np.zeros((batch.starts[-1], 2), np.float32)
-    if len(gradients):
-        longest = int(np.diff(batch.starts).max())
-        top = min(params.lambdarank_truncation_level, longest)
-        rules = _Rules(label_gains(params), rank_discounts(longest), top, float(params.sigmoid), params.lambdarank_norm)
-        work = partial(_rank_queries, rules, batch.members, batch.starts, longest, gradients)
-        share_queries(batch.starts, threads, _STEPS_PER_PAIR * top, work)
-    return gradients
-
-
-@compiled
-def _rank_queries(
-    rules: _Rules, members: Members, starts: np.ndarray, longest: int, out: np.ndarray, first: int, stop: int
-) -> None:
-    room, ranked, sums = np.empty((2, longest), np.int64), np.empty((2, longest)), np.empty((2, longest), np.float32)
-    rivals = _Rivals(
-        np.empty((_SLOTS, 3), np.int64), np.empty((_SLOTS, longest), np.int64), np.empty((_SLOTS, 4, longest))
-    )
-    counts, ideal, pairs = np.zeros(len(rules.gains), np.int64), np.empty(rules.top), np.empty((2, longest))
-    for query in range(first, stop):
-        start, rows = starts[query], starts[query + 1] - starts[query]
-        scores, labels, top = members.scores[start:][:rows], members.labels[start:][:rows], min(rules.top, rows)
-        differing = 0
-        for row in range(rows):
-            differing += labels[row] != labels[0]
-        if not differing:
-            continue
-        ideal_gains(labels, rules.gains, rules.discounts, counts, ideal[:top])
-        order = rank_rows(scores, rows, room)
-        for rank in range(rows):
-            ranked[0, rank], ranked[1, rank] = scores[order[rank]], labels[order[rank]]
-            sums[0, rank] = sums[1, rank] = 0
-        best = ideal[top - 1]
-        total = _sum_pairs(rules, ranked, rows, 1.0 / best if best > 0 else best, rivals, pairs, sums)
-        scale = portable_log2(1.0 + total) / total if rules.is_normalised and total > 0 else 1.0
-        for rank in range(rows):
-            row = start + order[rank]
-            weight = members.weights[row] if len(members.weights) else 1.0
-            for kind in range(2):
-                out[row, kind] = to_float(np.float32(sums[kind, rank] * scale) * weight)
-
-
-@compiled
-def _sum_pairs(
-    rules: _Rules, ranked: np.ndarray, rows: int, unit: float, rivals: _Rivals, pairs: np.ndarray, sums: np.ndarray
-) -> float:
-    """`ranked` has the scores and labels by rank. Adds to `sums`, and returns the size of all the pulls."""
-    (gains, discounts, top, sigmoid, is_normalised), (slots, ranks, values), total = rules, rivals, 0.0
-    reach = _REACH / sigmoid
-    steps_per_score = _STEPS / (2 * reach)
-    by_distance = is_normalised and ranked[0, 0] != ranked[0, rows - 1]
-    for slot in range(_SLOTS):
-        slots[slot, 0] = -1
-    for upper in range(min(top, rows - 1)):
-        score, label, discount = ranked[0, upper], int(ranked[1, upper]), discounts[upper]
-        slot = label % _SLOTS
-        if slots[slot, 0] != label:
-            count = 0
-            for lower in range(upper + 1, rows):
-                ranks[slot, count] = lower
-                count += ranked[1, lower] != label
-            for rival in range(count):
-                lower = ranks[slot, rival]
-                sign = 1.0 if label > ranked[1, lower] else -1.0
-                values[slot, 0, rival], values[slot, 1, rival] = sign, ranked[0, lower]
-                values[slot, 2, rival] = sign * (gains[label] - gains[int(ranked[1, lower])])
-                values[slot, 3, rival] = discounts[lower]
-            slots[slot, 0], slots[slot, 1], slots[slot, 2] = label, 0, count
-        while slots[slot, 1] < slots[slot, 2] and ranks[slot, slots[slot, 1]] < upper:
-            slots[slot, 1] += 1
-        below = range(np.uint64(slots[slot, 1]), np.uint64(slots[slot, 2]))
-        # Without branches or running sums, so that it is vectorised.
-        for rival in below:
-            lead = values[slot, 0, rival] * (score - values[slot, 1, rival])
-            change = values[slot, 2, rival] * (discount - values[slot, 3, rival]) * unit
-            change /= _LEAST_DISTANCE + abs(lead) if by_distance else 1.0
-            step = min(max(np.floor((lead + reach) * steps_per_score), 0.0), _STEPS - 1.0)
-            doubt = 1.0 / (1.0 + portable_exp(step * (2 * _REACH / _STEPS) - _REACH))
-            pairs[0, rival] = doubt * (sigmoid * change)
-            pairs[1, rival] = doubt * (1.0 - doubt) * (sigmoid * sigmoid * change)
-        gradient, hessian = sums[0, upper], sums[1, upper]
-        for rival in below:
-            pull, curvature = np.float32(values[slot, 0, rival] * pairs[0, rival]), np.float32(pairs[1, rival])
-            sums[0, np.uint64(ranks[slot, rival])] += pull
-            sums[1, np.uint64(ranks[slot, rival])] += curvature
-            gradient, hessian, total = gradient - pull, hessian + curvature, total + pairs[0, rival]
-        sums[0, upper], sums[1, upper] = gradient, hessian
-    return 2.0 * total
+    gradients = np.zeros((1, batch.starts[-1], 2), np.float32)
+    if gradients.size:
+        (scores, labels, weights), rules = batch.members, rank_rules(params, int(np.diff(batch.starts).max()))
+        CpuKernels(threads).rank_gradients(
+            rules, RowInputs(scores[None], labels, weights), None, batch.starts, gradients
+        )
+    return gradients[0]

@@ -7,15 +7,16 @@ from functools import partial
 import numpy as np
 
 from oocgbm.boosting.metrics.row_sums import Block, sum_over_rows
-from oocgbm.boosting.ranking.order import rank_rows
 from oocgbm.boosting.ranking.queries import Queries
-from oocgbm.boosting.ranking.relevance import ideal_gains, label_gains, rank_discounts
-from oocgbm.boosting.ranking.whole_queries import Members, share_queries, whole_queries
+from oocgbm.boosting.ranking.relevance import label_gains, rank_discounts
+from oocgbm.boosting.ranking.whole_queries import Members, whole_queries
 from oocgbm.boosting.targets import Pieces, Targets
 from oocgbm.boosting.team import Team
 from oocgbm.params import Params
 from oocgbm.selection import RowSelection
-from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.cpu.ranking import ideal_gains
+from oocgbm_kernels.cpu.score_order import rank_rows
+from oocgbm_kernels.cpu.threads import compiled, run_queries
 
 _MOST_TERM_BYTES = 4 << 20
 _STEPS_PER_ROW = 16
@@ -48,7 +49,7 @@ def ranking_metric(
                 terms, weights = np.empty((len(tops), count)), np.empty(count)
                 rules = (tops, gains, rank_discounts(int(tops[-1])))
                 work = partial(_score_queries, *rules, batch.members, starts, longest, terms, weights)
-                share_queries(starts, threads, _STEPS_PER_ROW, work)
+                run_queries(threads, starts, _STEPS_PER_ROW, work)
                 yield terms, weights, None
 
     weight, *totals = sum_over_rows(

@@ -1,7 +1,6 @@
 """Labels as grades of relevance: what each gains, and how a gain fades down a ranking."""
 
 import functools
-import math
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from oocgbm.boosting.targets import Targets
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.selection import RowSelection
+from oocgbm_kernels.cpu.portable_math import portable_log2
 from oocgbm_kernels.cpu.threads import compiled
 
 _DEFAULT_GRADES = 31
@@ -48,33 +48,3 @@ def _discounts(ranks: int) -> np.ndarray:
 def _fill_discounts(discounts: np.ndarray) -> None:
     for rank in range(len(discounts)):
         discounts[rank] = 1.0 / portable_log2(2.0 + rank)
-
-
-@compiled
-def portable_log2(x: float) -> float:
-    """The libraries' logarithms differ between machines in the last bit. This one uses only + * and /."""
-    fraction, exponent = math.frexp(x)
-    if fraction < 0.7071067811865476:
-        fraction, exponent = 2.0 * fraction, exponent - 1
-    ratio, series = (fraction - 1.0) / (fraction + 1.0), 0.0
-    for odd in range(23, 0, -2):
-        series = series * (ratio * ratio) + 1.0 / odd
-    return exponent + 2.8853900817779268 * ratio * series
-
-
-@compiled
-def ideal_gains(
-    labels: np.ndarray, gains: np.ndarray, discounts: np.ndarray, counts: np.ndarray, out: np.ndarray
-) -> None:
-    """out[k] is the discounted gain of the k + 1 highest labels. `counts` has, and keeps, a 0 for each grade."""
-    highest = 0
-    for row in range(len(labels)):
-        counts[int(labels[row])] += 1
-        highest = max(highest, int(labels[row]))
-    total, rank = 0.0, 0
-    for grade in range(highest, -1, -1):
-        for _ in range(min(counts[grade], len(out) - rank)):
-            total += gains[grade] * discounts[rank]
-            out[rank] = total
-            rank += 1
-        counts[grade] = 0

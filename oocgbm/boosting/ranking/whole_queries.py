@@ -1,6 +1,6 @@
 """Regroups rows that arrive in pieces, and on several workers, into batches of whole queries."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,6 @@ from oocgbm.boosting.ranking.queries import Queries
 from oocgbm.boosting.targets import Pieces, Targets, cut_into_pieces
 from oocgbm.boosting.team import Team
 from oocgbm.selection import RowSelection
-from oocgbm_kernels.cpu.threads import run_ranges
 
 
 class Members(NamedTuple):
@@ -74,15 +73,6 @@ def whole_queries(
     for query in cut:
         sides = borders[: team.rank], borders[team.rank + 1 :]
         yield query.batch(*([part for border in side for part in border.get(query.first_row, ())] for side in sides))
-
-
-def share_queries(starts: np.ndarray, threads: int, steps_per_row: int, work: Callable[[int, int], None]) -> None:
-    """Calls `work(first, stop)` in threads, on runs of the queries that have about as many rows each."""
-
-    def work_on_rows(low: int, high: int) -> None:
-        work(*starts.searchsorted([starts[0] + low, starts[0] + high]).tolist())
-
-    run_ranges(threads, int(starts[-1] - starts[0]), steps_per_row, work_on_rows)
 
 
 def _cut_at_queries(

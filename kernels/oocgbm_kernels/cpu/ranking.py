@@ -1,0 +1,132 @@
+"""The gradients of lambdarank. Sums are float32 and in LightGBM's order, so that they round as its own do.
+
+Every floating-point step repeats `ranking.cu`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm_kernels.cpu.gradients import Inputs, to_float
+from oocgbm_kernels.cpu.portable_math import portable_exp, portable_log2
+from oocgbm_kernels.cpu.score_order import rank_rows
+from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.records import RankRules
+
+# LightGBM floors the sigmoid's argument onto this many steps, within this reach of 0.
+_STEPS, _REACH = 1 << 20, 25.0
+_LEAST_DISTANCE = float(np.float32(0.01))
+_SLOTS = 5
+
+
+class _Rivals(NamedTuple):
+    """For a few labels, a query's rows with any other. Most pairs have equal labels, and are so never looked at."""
+
+    slots: np.ndarray
+    """int64 [slots, 3]: the label, the first rival that ranks below the row in hand, and the number of rivals."""
+    ranks: np.ndarray
+    """int64 [slots, rivals], ascending."""
+    values: np.ndarray
+    """[slots, 4, rivals]: 1 for a lower label and -1 for a higher, the score, the gap in gain, and the discount."""
+
+
+@compiled
+def rank_queries(
+    rules: RankRules, inputs: Inputs, starts: np.ndarray, longest: int, out: np.ndarray, first: int, stop: int
+) -> None:
+    all_scores, all_labels, weights, selected = inputs
+    room, ranked, sums = np.empty((2, longest), np.int64), np.empty((2, longest)), np.empty((2, longest), np.float32)
+    rivals = _Rivals(
+        np.empty((_SLOTS, 3), np.int64), np.empty((_SLOTS, longest), np.int64), np.empty((_SLOTS, 4, longest))
+    )
+    counts, ideal, pairs = np.zeros(len(rules.gains), np.int64), np.empty(rules.top), np.empty((2, longest))
+    for query in range(first, stop):
+        start, rows = starts[query], starts[query + 1] - starts[query]
+        if len(selected) and not selected[start]:
+            continue
+        scores = all_scores[0][start : start + rows] if all_scores.shape[1] > 1 else np.zeros(rows)
+        labels, top = all_labels[start : start + rows], min(rules.top, rows)
+        differing = 0
+        for row in range(rows):
+            differing += labels[row] != labels[0]
+        if not differing:
+            continue
+        ideal_gains(labels, rules.gains, rules.discounts, counts, ideal[:top])
+        order = rank_rows(scores, rows, room)
+        for rank in range(rows):
+            ranked[0, rank], ranked[1, rank] = scores[order[rank]], labels[order[rank]]
+            sums[0, rank] = sums[1, rank] = 0
+        best = ideal[top - 1]
+        total = _sum_pairs(rules, ranked, rows, 1.0 / best if best > 0 else best, rivals, pairs, sums)
+        scale = portable_log2(1.0 + total) / total if rules.is_normalised and total > 0 else 1.0
+        for rank in range(rows):
+            row = start + order[rank]
+            weight = weights[row] if len(weights) else 1.0
+            for kind in range(2):
+                out[0, row, kind] = to_float(to_float(sums[kind, rank] * scale) * weight)
+
+
+@compiled
+def _sum_pairs(
+    rules: RankRules, ranked: np.ndarray, rows: int, unit: float, rivals: _Rivals, pairs: np.ndarray, sums: np.ndarray
+) -> float:
+    """`ranked` has the scores and labels by rank. Adds to `sums`, and returns the size of all the pulls."""
+    (gains, discounts, top, sigmoid, is_normalised), (slots, ranks, values), total = rules, rivals, 0.0
+    reach = _REACH / sigmoid
+    steps_per_score = _STEPS / (2 * reach)
+    by_distance = is_normalised and ranked[0, 0] != ranked[0, rows - 1]
+    for slot in range(_SLOTS):
+        slots[slot, 0] = -1
+    for upper in range(min(top, rows - 1)):
+        score, label, discount = ranked[0, upper], int(ranked[1, upper]), discounts[upper]
+        slot = label % _SLOTS
+        if slots[slot, 0] != label:
+            count = 0
+            for lower in range(upper + 1, rows):
+                ranks[slot, count] = lower
+                count += ranked[1, lower] != label
+            for rival in range(count):
+                lower = ranks[slot, rival]
+                sign = 1.0 if label > ranked[1, lower] else -1.0
+                values[slot, 0, rival], values[slot, 1, rival] = sign, ranked[0, lower]
+                values[slot, 2, rival] = sign * (gains[label] - gains[int(ranked[1, lower])])
+                values[slot, 3, rival] = discounts[lower]
+            slots[slot, 0], slots[slot, 1], slots[slot, 2] = label, 0, count
+        while slots[slot, 1] < slots[slot, 2] and ranks[slot, slots[slot, 1]] < upper:
+            slots[slot, 1] += 1
+        below = range(np.uint64(slots[slot, 1]), np.uint64(slots[slot, 2]))
+        # Without branches or running sums, so that it is vectorised.
+        for rival in below:
+            lead = values[slot, 0, rival] * (score - values[slot, 1, rival])
+            change = values[slot, 2, rival] * (discount - values[slot, 3, rival]) * unit
+            change /= _LEAST_DISTANCE + abs(lead) if by_distance else 1.0
+            step = min(max(np.floor((lead + reach) * steps_per_score), 0.0), _STEPS - 1.0)
+            doubt = 1.0 / (1.0 + portable_exp(step * (2 * _REACH / _STEPS) - _REACH))
+            pairs[0, rival] = doubt * (sigmoid * change)
+            pairs[1, rival] = doubt * (1.0 - doubt) * (sigmoid * sigmoid * change)
+        gradient, hessian, pulls_below = sums[0, upper], sums[1, upper], 0.0
+        for rival in below:
+            pull, curvature = to_float(values[slot, 0, rival] * pairs[0, rival]), to_float(pairs[1, rival])
+            sums[0, np.uint64(ranks[slot, rival])] += pull
+            sums[1, np.uint64(ranks[slot, rival])] += curvature
+            gradient, hessian, pulls_below = gradient - pull, hessian + curvature, pulls_below + pairs[0, rival]
+        sums[0, upper], sums[1, upper], total = gradient, hessian, total + pulls_below
+    return 2.0 * total
+
+
+@compiled
+def ideal_gains(
+    labels: np.ndarray, gains: np.ndarray, discounts: np.ndarray, counts: np.ndarray, out: np.ndarray
+) -> None:
+    """out[k] is the discounted gain of the k + 1 highest labels. `counts` has, and keeps, a 0 for each grade."""
+    highest = 0
+    for row in range(len(labels)):
+        counts[int(labels[row])] += 1
+        highest = max(highest, int(labels[row]))
+    total, rank = 0.0, 0
+    for grade in range(highest, -1, -1):
+        for _ in range(min(counts[grade], len(out) - rank)):
+            total += gains[grade] * discounts[rank]
+            out[rank] = total
+            rank += 1
+        counts[grade] = 0

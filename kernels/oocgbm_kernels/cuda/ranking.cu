@@ -1,0 +1,113 @@
+// The gradients of lambdarank. Every floating-point step repeats cpu/ranking.py, and sums are taken in its order.
+//
+// A block is one warp, and takes one query at a time. A lane adds up all the pairs of one row, so each pair is
+// computed twice, and no sum is shared.
+
+#include "portable_math.cuh"
+#include "records.cuh"
+
+const int MOST_RANKED_ROWS = 4096;
+const double STEPS = 1 << 20, REACH = 25.0, LEAST_DISTANCE = 0.01f;
+
+struct Ranked {
+  double score, discount;
+  int label;
+};
+
+// What a query's pairs share.
+struct PairRules {
+  const double* gains;
+  double sigmoid, reach, steps_per_score, unit;
+  bool by_distance;
+};
+
+// For two rows with different labels: how hard the better one is pulled up, and the curvature there.
+__device__ __forceinline__ double2 pull_of(const Ranked& upper, const Ranked& lower, const PairRules& rules) {
+  double sign = upper.label > lower.label ? 1.0 : -1.0, lead = sign * (upper.score - lower.score);
+  double gap = sign * (rules.gains[upper.label] - rules.gains[lower.label]);
+  double change = gap * (upper.discount - lower.discount) * rules.unit;
+  if (rules.by_distance) change /= LEAST_DISTANCE + fabs(lead);
+  double step = fmin(fmax(floor((lead + rules.reach) * rules.steps_per_score), 0.0), STEPS - 1.0);
+  double doubt = 1.0 / (1.0 + portable_exp(step * (2 * REACH / STEPS) - REACH));
+  return {doubt * (rules.sigmoid * change), doubt * (1.0 - doubt) * (rules.sigmoid * rules.sigmoid * change)};
+}
+
+// The discounted gain of the `top` highest labels.
+__device__ double ideal_gain(const double* labels, int rows, int top, const double* gains, const double* discounts) {
+  double total = 0.0;
+  for (int rank = 0, previous = 0x7fffffff; rank < top;) {
+    int grade = -1, count = 0;
+    FOR_BLOCK(row, rows) if (labels[row] < previous) grade = max(grade, (int)labels[row]);
+    for (int distance = WARP / 2; distance > 0; distance /= 2)
+      grade = max(grade, __shfl_xor_sync(WHOLE_WARP, grade, distance));
+    if (grade < 0) break;
+    FOR_BLOCK(row, rows) count += labels[row] == grade;
+    for (int stop = min(rank + (int)warp_sum(count), top); rank < stop; rank++) total += gains[grade] * discounts[rank];
+    previous = grade;
+  }
+  return total;
+}
+
+// By descending score, and then by row.
+__device__ void order_rows(const double* scores, int score_step, int rows, short* order) {
+  FOR_BLOCK(row, rows) order[row] = 0;  // a NaN leaves some place unfilled below, which must still name a row
+  __syncwarp();
+  FOR_BLOCK(row, rows) {
+    double score = scores[row * score_step];
+    int rank = 0;
+    for (int other = 0; other < rows; other++) {
+      double rival = scores[other * score_step];
+      rank += other < row ? rival >= score : rival > score;
+    }
+    order[rank] = row;
+  }
+  __syncwarp();
+}
+
+extern "C" __global__ void __launch_bounds__(WARP)
+    rank_gradients(const double* __restrict__ gains, const double* __restrict__ discounts, int most_top, double sigmoid,
+                   int is_normalised, const double* __restrict__ all_scores, int score_step,
+                   const double* __restrict__ all_labels, const double* __restrict__ weights,
+                   const u8* __restrict__ selected, const i64* __restrict__ starts, float2* gradients) {
+  __shared__ short order[MOST_RANKED_ROWS];
+  int start = starts[blockIdx.x], rows = starts[blockIdx.x + 1] - start, top = min(most_top, rows);
+  if (selected && !selected[start]) return;
+  const double *scores = all_scores + start * score_step, *labels = all_labels + start;
+  bool differs = false;
+  FOR_BLOCK(row, rows) differs |= labels[row] != labels[0];
+  if (!__any_sync(WHOLE_WARP, differs)) return;
+
+  order_rows(scores, score_step, rows, order);
+  auto at = [&](int rank) { return Ranked{scores[order[rank] * score_step], discounts[rank], (int)labels[order[rank]]}; };
+  double best = ideal_gain(labels, rows, top, gains, discounts), reach = REACH / sigmoid, total = 0.0;
+  bool by_distance = is_normalised && at(0).score != at(rows - 1).score;
+  PairRules rules = {gains, sigmoid, reach, STEPS / (2 * reach), best > 0.0 ? 1.0 / best : best, by_distance};
+
+  for (int first = 0; first < rows; first += WARP) {
+    int rank = first + threadIdx.x;
+    double pulls_below = 0.0;
+    if (rank < rows) {
+      Ranked own = at(rank);
+      float2 sum = {0.0f, 0.0f};
+      // A pair counts if its upper row is among the top.
+      for (int other = 0; other < (rank < top ? rows : top); other++) {
+        Ranked rival = at(other);
+        if (rival.label == own.label) continue;
+        double2 pull = pull_of(other < rank ? rival : own, other < rank ? own : rival, rules);
+        sum.x += to_float(own.label > rival.label ? -pull.x : pull.x);
+        sum.y += to_float(pull.y);
+        if (other > rank) pulls_below += pull.x;
+      }
+      gradients[start + order[rank]] = sum;
+    }
+    for (int lane = 0; lane < WARP && first + lane < top; lane++) total += __shfl_sync(WHOLE_WARP, pulls_below, lane);
+  }
+  total *= 2.0;
+  double scale = is_normalised && total > 0.0 ? portable_log2(1.0 + total) / total : 1.0;
+  FOR_BLOCK(rank, rows) {
+    int row = start + order[rank];
+    double weight = weights ? weights[row] : 1.0;
+    float2 sum = gradients[row];
+    gradients[row] = make_float2(to_float(to_float(sum.x * scale) * weight), to_float(to_float(sum.y * scale) * weight));
+  }
+}
