@@ -177,9 +177,10 @@ class Booster(RoundMethods):
 
     def model_from_string(self, model_str: str) -> Self:
         """Replace the model with this one."""
-        self._model = parse_model(model_str)
-        self._predictor, self.best_iteration = None, -1
-        return self.free_dataset()
+        model = parse_model(model_str)
+        self.free_dataset()
+        self._model, self._predictor, self.best_iteration = model, None, -1
+        return self
 
     def dump_model(
         self,

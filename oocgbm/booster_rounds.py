@@ -19,7 +19,7 @@ class RoundMethods:
     _stepper: "Stepper | None" = None
 
     def update(self, train_set: "Dataset | None" = None, fobj: "UserFunction | None" = None) -> bool:
-        """Add a round, from now on of `train_set` if that is given. Returns True if it found no split, and added none.
+        """Add a round, from now on of `train_set` if that is given. Returns True if it found no split.
 
         `fobj` is a custom objective, as for `train`. From then on the model has no objective of its own.
         """
@@ -47,7 +47,7 @@ class RoundMethods:
     def free_dataset(self) -> Self:
         """Let go of the data, the device and any cluster. The model stays."""
         if self._stepper is not None:
-            self._stepper.close()
+            self._stepper.close(self)
             self._stepper = None
         return self
 

@@ -59,7 +59,9 @@ def open_session(
             from oocgbm.distributed.cluster_trainer import ClusterTrainer
 
             trainer = stack.enter_context(contextlib.closing(ClusterTrainer(setup, client)))
-        yield Session(setup, trainer, evaluation, checkpoints, scope, clock)
+        yield Session(
+            setup, trainer, evaluation, checkpoints, scope, clock, lambda: sum(data._count_edits() for data in datasets)
+        )
 
 
 @contextlib.contextmanager

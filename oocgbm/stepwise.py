@@ -7,9 +7,10 @@ import contextlib
 import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
-from oocgbm.boosting.session import Evaluation, Session
+from oocgbm.boosting.session import Evaluation, Session, check_reset
 from oocgbm.boosting.setup import prepare_params
 from oocgbm.boosting.stopwatch import Stopwatch
 from oocgbm.boosting.training_protocol import Probe
@@ -18,9 +19,10 @@ from oocgbm.callback import EvalResult
 from oocgbm.clusters.connection import connected, wants_cluster, with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.input_model import with_input_model
-from oocgbm.model import Tree
+from oocgbm.model import Model
 from oocgbm.params import Params
 from oocgbm.runs import long_run, open_session
+from oocgbm.streaming.integrity import Mismatch
 
 _OF_WHOLE_RUNS = ("checkpoint_dir", "time_limit", "input_model", "valid_rows")
 
@@ -29,61 +31,64 @@ class Stepper:
     """Each method takes the Booster that it serves, so that dropping the Booster frees the device."""
 
     def __init__(
-        self, train_set: Dataset, valid_sets: Mapping[Dataset, str], objective: UserFunction | None, client: Any
+        self,
+        params: Params,
+        train_set: Dataset,
+        valid_sets: Mapping[Dataset, str],
+        objective: UserFunction | None,
+        client: Any,
     ) -> None:
-        self._train_set, self._valid_sets = _checked(train_set), dict(valid_sets)
+        self._original, self._train_set, self._valid_sets = params, train_set, dict(valid_sets)
         self._objective, self._client = objective, client
         self._cluster: Any = None
         self._session: Session | None = None
-        self._trees: list[Tree] = []
-        """The Booster's, as the session knows them."""
+        self._known: list[Any] = []
+        """What the session was built from, and the Booster's trees as it knows them."""
         self._stack = contextlib.ExitStack()
         weakref.finalize(self, self._stack.close)
 
     @classmethod
     def for_new(cls, booster: Any, given: Mapping[str, Any], train_set: Dataset) -> Self:
         """Gives the Booster its model, without trees."""
-        stepper = cls(train_set, {}, objective_in(given), None)
-        booster._params = params = prepare_params(given, train_set, Params.num_iterations)
+        params = prepare_params(given, _checked(train_set), Params.num_iterations)
         params.refuse(_OF_WHOLE_RUNS, "Booster(train_set=), unlike train")
-        with stepper._entered(booster, []) as session:
-            booster._adopt(dataclasses.replace(session.boosters[0]._model, trees=[]), params)
-        return stepper
+        booster._adopt(Model([], "", 1, 1, 0, [], [], {}), params)
+        stepper = cls(params, train_set, {}, objective_in(given), None)
+        with stepper._entered(booster):
+            return stepper
 
-    def close(self) -> None:
-        self._session = self._cluster = None
-        self._stack.close()
+    def close(self, booster: Any) -> None:
+        """Checks first that the latest rounds were grown on sound bins."""
+        if self._session:
+            with self._within(booster, self._session):
+                self._session.secure()
+        self._drop_session()
 
     def add_valid(self, data: Dataset, name: str) -> None:
-        if _checked(data) not in self._valid_sets:
-            self.close()
-        self._valid_sets[data] = name
+        self._valid_sets[_checked(data)] = name
 
     def update(self, booster: Any, train_set: Dataset | None, objective: UserFunction | None) -> bool:
-        if train_set is not None and train_set is not self._train_set:
-            self._train_set = _checked(train_set)
-            self.close()
-        if objective is not None and booster._params.objective != "custom":
-            booster.reset_parameter({"objective": "custom", "metric": booster._params.metric or "none"})
-            booster._model, booster._predictor = dataclasses.replace(booster._model, objective=""), None
-            self.close()
-        with self._entered(booster, booster._model.trees) as session:
-            session.start()
-            session.boosters[0]._params = session.params.updated(_without(booster._params, _OF_WHOLE_RUNS))
-            session.boost(objective or self._objective)
-            session.secure_if_due()
-            booster._model.trees.extend(session.boosters[0]._model.trees[len(self._trees) :])
-            self._trees, booster.report = list(booster._model.trees), session.report()
-        if is_finished := not session.can_go_on:
-            self.close()  # other parameters or gradients may yet find a split
-        return is_finished
+        """If it fails, the Booster keeps its data and its objective."""
+        check_reset(self._original, booster._params)
+        before = self._original, self._train_set, booster._params, booster._model
+        try:
+            self._train_set = self._train_set if train_set is None else _checked(train_set)
+            if objective is not None and self._original.objective != "custom":
+                custom = {"objective": "custom", "metric": self._original.metric or "none"}
+                self._original, booster._params = self._original.updated(custom), booster._params.updated(custom)
+            return self._boost(booster, objective or self._objective)
+        except Mismatch:
+            raise
+        except BaseException:
+            self._original, self._train_set, booster._params, booster._model = before
+            raise
 
     def evaluate(self, booster: Any, named: Mapping[Dataset, str], feval: UserMetrics) -> list[EvalResult]:
         for data, name in named.items():
             if data is not self._train_set and data not in self._valid_sets:
                 self.add_valid(data, name)
         datasets = [self._train_set, *self._valid_sets]
-        with self._entered(booster, booster._model.trees) as session:
+        with self._entered(booster) as session:
             session.start()
             scores = session.evaluate([Probe(datasets.index(data)) for data in named], metrics_in(feval))
         return [EvalResult(name, *score) for name, own in zip(named.values(), scores, strict=True) for score in own]
@@ -94,33 +99,73 @@ class Stepper:
     def evaluate_validation(self, booster: Any, feval: UserMetrics) -> list[EvalResult]:
         return self.evaluate(booster, dict(self._valid_sets), feval)
 
+    def _boost(self, booster: Any, objective: UserFunction | None) -> bool:
+        with self._entered(booster) as session:
+            session.start()
+            session.secure_if_due()
+            (own,) = session.boosters
+            own._params = session.params.updated(_without(booster._params, _OF_WHOLE_RUNS))
+            session.boost(objective)
+            booster._model.trees[:], booster.report = own._model.trees, session.report()
+            self._known = self._state(booster)
+        if not session.can_go_on:
+            self.close(booster)  # other parameters or gradients may yet find a split
+        return all(tree.num_leaves == 1 for tree in session.records[-1].trees)
+
+    def _state(self, booster: Any) -> list[Any]:
+        return [self._original, self._train_set, *self._valid_sets, *booster._model.trees]
+
     @contextlib.contextmanager
-    def _entered(self, booster: Any, trees: list[Tree]) -> Iterator[Session]:
-        if trees != self._trees:
-            self.close()
-        params = with_a_worker_for_each_gpu(Params.parse(_without(booster._params, _OF_WHOLE_RUNS)), self._client)
+    def _entered(self, booster: Any) -> Iterator[Session]:
+        check_reset(self._original, booster._params)
+        if self._session and (self._session.has_stale_data or self._known != self._state(booster)):
+            self.close(booster)
+        session = self._session or self._open(booster)
+        with self._within(booster, session):
+            yield session
+
+    @contextlib.contextmanager
+    def _within(self, booster: Any, session: Session) -> Iterator[None]:
         try:
-            if self._session is None and wants_cluster(params, self._client):
-                self._cluster = self._stack.enter_context(connected(params, self._client))
-            with long_run(Params.parse(_without(params, ("num_workers", "scheduler"))), self._cluster) as clock:
-                if self._session is None:
-                    self._session, self._trees = self._open(booster, trees, params, clock), list(trees)
-                with self._session.trainer.activate():
-                    yield self._session
-        except BaseException:
-            self.close()
+            with self._long_run(session.params), session.trainer.activate():
+                yield
+        except BaseException as error:
+            self._drop_session()
+            if isinstance(error, Mismatch):
+                sound = session.setup.input_rounds + session.verified.rounds
+                del booster._model.trees[sound * booster._model.trees_per_round :]
+                error.add_note(f"The Booster is back at its {sound} rounds that are known to be sound, and can go on")
             raise
 
-    def _open(self, booster: Any, trees: list[Tree], params: Params, clock: Stopwatch) -> Session:
-        whole = booster._from_model(booster._model, params) if trees else None  # whatever its best iteration
-        params = self._stack.enter_context(with_input_model(params, whole))
-        rows = self._train_set._restricted(params.rows, params) if params.rows else self._train_set
-        datasets = [rows, *self._valid_sets]
-        functions = UserFunctions(lambda probe: datasets[probe.validation])
-        evaluation = Evaluation([], [], lambda scores: [], functions, booster._from_model)
-        session = self._stack.enter_context(open_session(params, datasets, evaluation, clock))
-        self._stack.callback(_stop, session)
+    def _long_run(self, params: Params) -> AbstractContextManager[Stopwatch]:
+        return long_run(Params.parse(_without(params, ("num_workers", "scheduler"))), self._cluster)
+
+    def _open(self, booster: Any) -> Session:
+        """The Booster takes the session's model, whose features and categories are those of the data."""
+        params = with_a_worker_for_each_gpu(Params.parse(_without(booster._params, _OF_WHOLE_RUNS)), self._client)
+        # Unlike the Booster itself, this has no best iteration to be cut at.
+        whole = booster._from_model(booster._model, params) if booster._model.trees else None
+        with contextlib.ExitStack() as stack:
+            self._cluster = (
+                stack.enter_context(connected(params, self._client)) if wants_cluster(params, self._client) else None
+            )
+            params = stack.enter_context(with_input_model(params, whole))
+            with self._long_run(params) as clock:
+                rows = self._train_set._restricted(params.rows, params) if params.rows else self._train_set
+                datasets = [rows, *self._valid_sets]
+                functions = UserFunctions(lambda probe: datasets[probe.validation])
+                evaluation = Evaluation([], [], lambda scores: [], functions, booster._from_model)
+                self._session = session = stack.enter_context(open_session(params, datasets, evaluation, clock))
+            stack.callback(_stop, session)
+            self._stack.enter_context(stack.pop_all())
+        model = session.boosters[0]._model
+        booster._model, booster._predictor = dataclasses.replace(model, trees=list(model.trees)), None
+        self._known = self._state(booster)
         return session
+
+    def _drop_session(self) -> None:
+        self._session = self._cluster = None
+        self._stack.close()
 
 
 def _without(params: Params, names: tuple[str, ...]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def train(
         booster.best_score[name][metric] = value
     if keep_training_booster:
         validation = {data: name for name, data in named_sets.items() if data is not train_set}
-        booster._stepper = Stepper(train_set, validation, objective, client)
+        booster._stepper = Stepper(params, train_set, validation, objective, client)
     return booster
 
 

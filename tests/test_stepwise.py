@@ -84,3 +84,54 @@ def test_the_bins_are_loaded_once_and_let_go_with_the_booster():
 def test_what_only_a_whole_run_can_do_is_refused(tmp_path):
     with pytest.raises(oocgbm.ParameterError, match=r"checkpoint_dir=.* does not apply to Booster"):
         oocgbm.Booster(PARAMS | {"checkpoint_dir": tmp_path}, oocgbm.Dataset(X, Y))
+
+
+def test_new_labels_are_followed_by_update_and_refused_by_train():
+    predictions = []
+    for library in (oocgbm, lightgbm):
+        data = library.Dataset(X, Y, params=QUIET)
+        booster = library.Booster(PARAMS | {"objective": "l2", "metric": "l2"}, data)
+        booster.update()
+        data.set_label(Y + 10 * (X[:, 0] > 5))
+        booster.update()
+        predictions.append(booster.predict(X))
+    np.testing.assert_allclose(*predictions, atol=1e-6)
+    data = oocgbm.Dataset(X, Y)
+    with pytest.raises(oocgbm.InputError, match="set during training"):
+        oocgbm.train(PARAMS, data.subset(range(900)), 3, callbacks=[lambda env: data.set_weight(Y + 1)])
+
+
+def test_other_training_data_may_have_other_categories(tmp_path):
+    effects, files = {"a": 1, "b": 9, "c": 4, "d": -7}, []
+    for names in ("aabc", "ddcb"):
+        files.append(tmp_path / f"{names}.csv")
+        files[-1].write_text("y,kind\n" + "".join(f"{effects[name]},{name}\n" for name in names) * 30)
+    params = QUIET | {"learning_rate": 1, "max_cat_to_onehot": 9}
+    booster = oocgbm.Booster(params, oocgbm.Dataset(files[0]))
+    booster.update()
+    booster.update(oocgbm.Dataset(files[1]))
+    np.testing.assert_allclose(booster.predict(files[1])[:4], [-7, -7, 4, 9], atol=1e-5)
+
+
+def test_a_refused_call_leaves_the_booster_as_it_was():
+    data = oocgbm.Dataset(X, Y)
+    booster = oocgbm.train(PARAMS, data, 1, keep_training_booster=True)
+    with pytest.raises(ZeroDivisionError):
+        booster.update(fobj=lambda scores, data: 1 / 0)
+    booster.reset_parameter({"sigmoid": 3})
+    for _ in range(2):
+        with pytest.raises(oocgbm.ParameterError, match="sigmoid cannot be reset"):
+            booster.update()
+    booster.reset_parameter({"sigmoid": 1}).update()
+    np.testing.assert_array_equal(booster.predict(X), oocgbm.train(PARAMS, data, 2).predict(X))
+
+
+def test_rounds_on_damaged_bins_are_taken_back():
+    params, data = PARAMS | {"device_type": "cpu"}, oocgbm.Dataset(X, Y)
+    booster = oocgbm.train(params, data, 2, keep_training_booster=True)
+    booster.update()
+    next(iter(data._cache._buffers.values()))[0] ^= 1
+    with pytest.raises(oocgbm.DeviceError, match=r"(?s)has changed in RAM.*back at its 2 rounds"):
+        booster.free_dataset()
+    booster.update()
+    assert trees_of(booster.free_dataset()) == trees_of(oocgbm.train(params, data, 3))

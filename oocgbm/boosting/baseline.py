@@ -31,14 +31,17 @@ class Baseline(NamedTuple):
     """float64 [classes, 2]: see `LossRules`."""
     weighing: Weighing
     """Of a row in a quantile."""
+    has_weights: bool
+    """Weights that are all 1 are none, as in LightGBM's Python package. That decides how a quantile is interpolated."""
 
 
 def find_baseline(params: Params, targets: Targets, selection: RowSelection) -> Baseline:
     objective = Objective.from_params(params)
     total_weight, sums = ExactSum(), [ExactSum() for _ in range(objective.classes)]
-    positives = np.zeros(objective.classes, np.int64)
+    positives, has_weights = np.zeros(objective.classes, np.int64), False
     for piece in targets.pieces(selection):
         labels, weights = targets.read(*piece)
+        has_weights = has_weights or (weights is not None and bool((weights != 1).any()))
         if objective.loss == Loss.RELATIVE:
             weights = (1.0 if weights is None else weights) / np.maximum(np.abs(labels), 1)
         total_weight.add(np.array([float(len(labels))]) if weights is None else weights)
@@ -56,9 +59,13 @@ def find_baseline(params: Params, targets: Targets, selection: RowSelection) -> 
     if objective.quantile is None:
         averages = [_score_of_mean(objective, total.value() / weight, targets.name) for total in sums]
     else:
-        averages = [_label_quantile(objective.quantile, weighing, targets, selection, thread_count(params))]
+        averages = [
+            _label_quantile(objective.quantile, weighing, has_weights, targets, selection, thread_count(params))
+        ]
+        if math.isnan(averages[0]):
+            raise InputError(f"{targets.name}: every weight is below the range of float32 (1e-37): scale them up")
     class_weights = [_class_weights(params, count, selection.count - count) for count in positives.tolist()]
-    return Baseline(averages, np.array(class_weights), weighing)
+    return Baseline(averages, np.array(class_weights), weighing, has_weights)
 
 
 def _score_of_mean(objective: Objective, mean: float, name: str) -> float:
@@ -83,16 +90,17 @@ def _class_weights(params: Params, positives: int, negatives: int) -> tuple[floa
 
 
 def _label_quantile(
-    quantile: float, weighing: Weighing, targets: Targets, selection: RowSelection, threads: int
+    quantile: float, weighing: Weighing, has_weights: bool, targets: Targets, selection: RowSelection, threads: int
 ) -> float:
     """As the residuals of one leaf whose scores are 0."""
     device, one_leaf = CpuDevice(threads), np.zeros(1, np.int32)
 
     def count(used: Weighing, ranges: Buffer, table: Buffer) -> None:
         for rows, selected in targets.pieces(selection):
-            columns = (read and np.array(read(rows.start, rows.stop)) for read in (targets.labels, targets.weights))
-            inputs = RowInputs(np.zeros((1, 1)), *columns)
+            # Copies, since the kernel would be compiled again for arrays that are read-only.
+            weights = np.array(targets.weights(rows.start, rows.stop)) if targets.weights else None
+            inputs = RowInputs(np.zeros((1, 1)), np.array(targets.labels(rows.start, rows.stop)), weights)
             nodes = (~selected).astype(np.int32)
             device.kernels.count_residuals(nodes, one_leaf, inputs, rows.start, used, ranges, table)
 
-    return float(find_quantiles(device, count, 1, quantile, weighing, targets.weights is not None)[0])
+    return float(find_quantiles(device, count, 1, quantile, weighing, has_weights)[0])

@@ -25,6 +25,8 @@ class Learner:
     """Whether the model has no trees yet."""
     is_forest: bool = False
     """Then each tree starts from the initial scores, and the scores are the trees' sum, to be averaged."""
+    draws: bool = False
+    """Whether a round may find a split where the one before, with another draw, found none."""
     is_finished: bool = False
 
     @property
@@ -32,13 +34,13 @@ class Learner:
         return [0.0] * len(self.averages) if self.is_forest else self.initial_scores
 
     def take(self, trees: Sequence[Tree]) -> Taken:
-        """A round without a split ends the training, and is kept only if it is the first."""
+        """Unless rounds draw, one without a split ends the training, and is kept only if it is the first."""
         if self.is_forest:
             whole = list(map(_with_bias, self._with_constants(trees), self.initial_scores))
             return Taken(whole, whole)
-        is_first, has_splits = self.is_first, any(tree.num_leaves > 1 for tree in trees)
-        keeps = not self.is_finished and (has_splits or is_first)
-        self.is_first, self.is_finished = False, self.is_finished or not has_splits
+        is_first, goes_on = self.is_first, self.draws or any(tree.num_leaves > 1 for tree in trees)
+        keeps = not self.is_finished and (goes_on or is_first)
+        self.is_first, self.is_finished = False, self.is_finished or not goes_on
         if not keeps:
             return Taken([dataclasses.replace(tree, leaf_value=np.zeros(tree.num_leaves)) for tree in trees], [])
         if not is_first:

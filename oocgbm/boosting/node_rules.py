@@ -27,7 +27,8 @@ def monotone_directions(params: Params, features: FeatureTable) -> np.ndarray:
     if len(given) != len(features):
         raise ParameterError(f"monotone_constraints has {len(given)} entries for {len(features)} features")
     directions = np.array(given, np.int8)
-    for feature in np.flatnonzero(features.categorical & (directions != 0)):
+    if (has_no_order := features.categorical & (directions != 0)).any():
+        feature = int(has_no_order.argmax())
         raise ParameterError(
             f"monotone_constraints: feature {feature} ({features.names[feature]!r}) is categorical, so it has no order"
         )

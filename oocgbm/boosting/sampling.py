@@ -25,7 +25,14 @@ def _key(seed: int, *numbers: int) -> int:
 def is_balanced(params: Params) -> bool:
     """Whether each class has a bagging fraction of its own."""
     fractions = (params.pos_bagging_fraction, params.neg_bagging_fraction)
-    return params.objective == "binary" and params.bagging_freq > 0 and min(fractions) < 1
+    bags = params.data_sample_strategy == "bagging" and params.bagging_freq > 0
+    return bags and params.objective == "binary" and min(fractions) < 1
+
+
+def draws_at_random(params: Params) -> bool:
+    rows = params.data_sample_strategy == "goss" or is_balanced(params) or bag_of_round(params, 0) != Bag()
+    features = min(params.feature_fraction, params.feature_fraction_bynode) < 1 or params.extra_trees
+    return bool(rows or features or params.working_set_rows or params.working_set_features)
 
 
 def bag_key(params: Params, round_index: int) -> int:

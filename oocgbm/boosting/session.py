@@ -16,7 +16,7 @@ from oocgbm.boosting.setup import Setup
 from oocgbm.boosting.stopwatch import Stopwatch
 from oocgbm.boosting.training_protocol import Probe, Scores, Training
 from oocgbm.boosting.user_functions import UserFunction, UserFunctions, call_metrics, call_objective
-from oocgbm.errors import ParameterError
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.model import Model
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import PARAMETERS, Params, Role
@@ -25,10 +25,16 @@ from oocgbm.resources import thread_count
 _FIXED = (
     *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.OBJECTIVE, Role.BINNING)),
     *("boosting", "monotone_constraints", "interaction_constraints", "feature_pre_filter"),
-    *("working_set_features", "working_set_rows"),
+    *("working_set_features", "working_set_rows", "metric", "eval_at", "multi_error_top_k", "auc_mu_weights"),
 )
 # At the default interval, checkpoints come no sooner than this many times their own cost apart.
 _LEAST_INTERVAL_IN_COSTS = 50
+
+
+def check_reset(original: Params, reset: Params) -> None:
+    for name in () if reset is original else _FIXED:
+        if getattr(reset, name) != getattr(original, name):
+            raise ParameterError(f"{name} cannot be reset during training")
 
 
 class Evaluation(NamedTuple):
@@ -50,8 +56,9 @@ class Session:
         checkpoints: Checkpoints | None,
         scope: stopping.Scope,
         clock: Stopwatch,
+        count_edits: Callable[[], int],
     ) -> None:
-        self.clock = clock
+        self.clock, self._count_edits, self._edits = clock, count_edits, count_edits()
         self.setup, self.params, self.trainer, self.scope = setup, setup.params, trainer, scope
         self._evaluation, self.checkpoints = evaluation, checkpoints
         saved = checkpoints.load() if checkpoints else NOTHING_SAVED
@@ -74,6 +81,10 @@ class Session:
     def rounds(self) -> int:
         """Of the models, with those of `input_model`."""
         return max(booster.current_iteration() for booster in self.boosters)
+
+    @property
+    def has_stale_data(self) -> bool:
+        return self._count_edits() != self._edits
 
     @property
     def can_go_on(self) -> bool:
@@ -103,9 +114,12 @@ class Session:
     def boost(self, objective: UserFunction | None = None) -> Results:
         """Runs one round, with the parameters as callbacks have left them. `objective` is a custom one's function."""
         params = self.boosters[0]._params
-        for name in () if params is self.params else _FIXED:
-            if getattr(params, name) != getattr(self.params, name):
-                raise ParameterError(f"{name} cannot be reset during training")
+        check_reset(self.params, params)
+        if self.has_stale_data:
+            raise InputError(
+                "a Dataset's labels, weights, groups or initial scores were set during training, which cannot follow "
+                "them; Booster.update can"
+            )
         gradients = self._users_gradients(objective or self._evaluation.functions.objective)
         with self.clock.timing("growing"):
             trees, growth = self.trainer.boost(params, gradients)

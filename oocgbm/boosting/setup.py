@@ -14,7 +14,7 @@ from oocgbm.boosting.node_rules import Constraints
 from oocgbm.boosting.objectives import Objective
 from oocgbm.boosting.ranking.queries import Queries, queries_of
 from oocgbm.boosting.ranking.relevance import check_relevance
-from oocgbm.boosting.sampling import usable_features
+from oocgbm.boosting.sampling import draws_at_random, usable_features
 from oocgbm.boosting.targets import Targets
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError
@@ -83,9 +83,9 @@ class Setup:
 
     def new_learners(self) -> list[Learner]:
         from_average, is_forest = self.params.boost_from_average, self.params.boosting == "rf"
+        kind = (not self.input_trees, is_forest, draws_at_random(self.params) and len(self.usable_features()) > 0)
         return [
-            Learner(scores, scores if from_average else [0.0] * len(scores), not self.input_trees, is_forest)
-            for scores, *_ in self.baselines
+            Learner(scores, scores if from_average else [0.0] * len(scores), *kind) for scores, *_ in self.baselines
         ]
 
     def model_parameters(self, decided: Mapping[str, Any]) -> dict[str, str]:

@@ -19,7 +19,7 @@ def thin_rows(params: Params, rows: TrainingRows, round_index: int) -> bool:
         )
         rules = [Thinning(negative, positive, math.inf, 1.0)] * rows.folds
     # As in LightGBM, the first rounds take every row.
-    elif params.data_sample_strategy == "goss" and round_index >= int(1 / params.learning_rate):
+    elif params.data_sample_strategy == "goss" and round_index + 1 > 1 / params.learning_rate:
         rules = [_by_gradient(params, rows, fold) for fold in range(rows.folds)]
     else:
         return False

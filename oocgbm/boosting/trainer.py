@@ -215,7 +215,7 @@ class Trainer:
         totals = rows.sum_leaves(scanner.bins, unapplied, batch.trees, leaf_of, batch.scale_table("leaf"))
         trees, quantile = [], self._setup.objective.quantile
         for tree, own, index in zip(grown, totals, batch.trees, strict=True):
-            renewed = leaf_quantiles(rows, tree, index, quantile) if quantile and tree.splits else None
+            renewed = leaf_quantiles(rows, tree, quantile) if quantile and tree.splits else None
             trees.append(export_tree(tree, own, batch.scales[index], batch.rules, rows.features, shrinkage, renewed))
         return trees
 

@@ -48,7 +48,10 @@ def call_objective(function: UserFunction | None, scores: np.ndarray, data: Any,
         raise InputError(f"the objective function must return (gradients, hessians), not {type(result).__name__}")
     gradients = np.empty((classes, rows, 2), np.float32)
     for part, (name, given) in enumerate(zip(("gradient", "hessian"), result, strict=True)):
-        values = np.asarray(given, np.float64)
+        try:
+            values = np.asarray(given, np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the objective function gave {name}s that are not numbers: {error}") from None
         if values.shape not in ((rows, classes), (rows * classes,)):
             wanted = (rows, classes) if classes > 1 else (rows,)
             raise InputError(f"the objective function gave {name}s of shape {values.shape}; expected {wanted}")

@@ -7,6 +7,7 @@ import numpy as np
 
 from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.feature_slots import best_of
+from oocgbm.boosting.node_rules import NodeRules
 from oocgbm.boosting.nodes import UNSEARCHED, GrownTree, Node, Round
 from oocgbm.boosting.scanner import Scanner
 from oocgbm.boosting.survey import Question, survey
@@ -76,7 +77,10 @@ class WorkingFeatures:
 
     def _latest_trees(self, batch: Batch, bins: Bins) -> list[GrownTree]:
         """With every row in its leaf, and the nodes' totals those of the current gradients."""
-        rows, trees = self._surveyor.rows, [_rebuilt(tree, self._state["latest"][tree]) for tree in batch.trees]
+        rows, trees = (
+            self._surveyor.rows,
+            [_rebuilt(tree, self._state["latest"][tree], batch.node_rules) for tree in batch.trees],
+        )
         rows.start_trees(batch, Bag())
         parents, own = [node for tree in trees for node in tree.splits], [range(len(tree.nodes)) for tree in trees]
         sums = rows.sum_leaves(bins, parents, batch.trees, own, batch.scale_table("histogram"))
@@ -105,13 +109,17 @@ def _outline(splits: Sequence[Node]) -> list[list[Any]]:
     return [[numbers.get(node, 0), [child.output for child in node.children], *node.split.cut] for node in splits]
 
 
-def _rebuilt(tree: int, outline: list[list[Any]]) -> GrownTree:
-    nodes, splits = [Node(tree, 0, 0)], []
+def _rebuilt(tree: int, outline: list[list[Any]], rules: NodeRules) -> GrownTree:
+    """With its constraints, but without the draws of its nodes."""
+    nodes, splits = [Node(tree, 0, 0, limits=rules.of_root(tree)._replace(path=()))], []
     for number, outputs, feature, threshold, missing_left, categories in outline:
         splits.append(node := nodes[number])
         node.split = UNSEARCHED._replace(
             feature=feature, threshold=threshold, missing_left=missing_left, categories=tuple(categories)
         )
-        node.children = tuple(Node(tree, len(nodes) + side, node.depth + 1, outputs[side]) for side in (0, 1))
+        node.children = tuple(
+            Node(tree, len(nodes) + side, node.depth + 1, outputs[side], limits=limits)
+            for side, limits in enumerate(rules.of_children(node, outputs))
+        )
         nodes += node.children
     return GrownTree(nodes, splits, [node for node in nodes if not node.children])

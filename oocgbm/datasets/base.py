@@ -56,6 +56,7 @@ class DatasetBase:
         self._binned_arrays: dict[str, np.ndarray] = {}
         self._classes_of_array: list[str] | None = None  # None unless the labels came as an array
         self._dropped: set[str] = set()
+        self._edits = 0
         # Owned by the trainer, which keeps its tiles here so that the next run starts warm.
         self._cache: Any = None
 
@@ -186,6 +187,10 @@ class DatasetBase:
             held[name] = sources, self._stored_query_sizes() if name == "query_sizes" else self._read_whole(name)
         return held[name][1].copy()
 
+    def _count_edits(self) -> int:
+        """Grows whenever a row column is set."""
+        return self._edits
+
     def _sources(self, name: str) -> list[Any]:
         """While these are the same objects, the column has the same values."""
         return [self._store, self._choice, self._overrides.get(name)]
@@ -214,12 +219,14 @@ class DatasetBase:
         if name == "label":
             self._classes_of_array = classes
         self._dropped.discard(name)
+        self._edits += 1
 
     def _set_or_drop(self, name: str, values: Any) -> Self:
         if values is None:
             self._overrides.pop(name, None)
             self._binned_arrays.pop(name, None)
             self._dropped.add(name)
+            self._edits += 1
         else:
             self._override(name, values)
         return self

@@ -106,6 +106,9 @@ class Subset(Dataset):
         self._selection()  # which checks the arrays that were set
         return super()._whole_column(name)
 
+    def _count_edits(self) -> int:
+        return self._edits + self._parent._count_edits()
+
     def _sources(self, name: str) -> list[Any]:
         return [*super()._sources(name), *self._parent._sources(name)]
 

@@ -87,6 +87,7 @@ class Params(Table):
 _NAMES = Names((name, *parameter.aliases) for name, parameter in PARAMETERS.items())
 _EARLY_STOPPING = (
     "metric",
+    "multi_error_top_k",
     "eval_at",
     "auc_mu_weights",
     "early_stopping_round",

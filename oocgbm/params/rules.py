@@ -50,8 +50,12 @@ def _of_the_objective(values: Table) -> Iterator[str]:
         yield f"objective={objective} needs num_class, the number of classes (2 or more)"
     if not is_multiclass and objective != "custom" and classes != 1:
         yield f"num_class={classes} needs objective=multiclass, not {objective}"
-    if classes > 1 and len(values.auc_mu_weights) not in (0, classes**2):
-        yield f"auc_mu_weights has {len(values.auc_mu_weights)} entries, but num_class={classes} needs {classes**2}"
+    costs = values.auc_mu_weights if classes > 1 else ()
+    if len(costs) not in (0, classes**2):
+        yield f"auc_mu_weights has {len(costs)} numbers, and num_class={classes} needs {classes**2}"
+    for row, column in (divmod(place, classes) for place, cost in enumerate(costs) if cost == 0):
+        if row != column:
+            yield f"auc_mu_weights has 0 in row {row}, column {column} (counting from 0); only the diagonal may be 0"
     if objective == "quantile" and values.alpha >= 1:
         yield f"alpha={values.alpha:g}: objective=quantile needs alpha below 1"
     if objective in ("binary", "multiclassova") and values.is_unbalance and values.scale_pos_weight != 1:

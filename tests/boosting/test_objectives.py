@@ -6,7 +6,7 @@ import pytest
 
 import oocgbm
 from option_samples import DIRECTIONS, EXACT_OPTIONS, FEATURES, RANDOM_OPTIONS, SETS, table_for
-from training_samples import QUIET, first_difference, inner_nodes, tree_field
+from training_samples import QUIET, first_difference, inner_nodes, tree_field, trees_of
 
 PARAMS = QUIET | {"num_leaves": 12, "min_data_in_leaf": 30}
 # Column-wise, LightGBM takes the hessians of a weighted mape for constant.
@@ -134,3 +134,29 @@ def test_a_forest_can_be_continued_but_only_as_one():
 def test_what_does_not_suit_the_data_is_named(options, labels, message):
     with pytest.raises(oocgbm.InputError, match=message):
         oocgbm.train(QUIET | options, oocgbm.Dataset(np.arange(8.0).reshape(4, 2), labels), 1)
+
+
+def test_a_draw_without_a_split_does_not_end_the_run():
+    params = PARAMS | {"feature_fraction": 0.3, "interaction_constraints": [[0, 1]]}
+    ours, X, y = trained(params, 30)
+    theirs = lightgbm.train(params | PLAIN_LIGHTGBM, lightgbm.Dataset(X, y), 30)
+    assert 5 < theirs.num_trees() < ours.num_trees() == 30
+    np.testing.assert_allclose(ours.predict(X), theirs.predict(X), atol=1e-6)
+
+
+def test_weights_that_are_all_one_are_no_weights():
+    plain, X, y = trained(EXACT_OPTIONS["quantile"])
+    weighted = oocgbm.train(PARAMS | EXACT_OPTIONS["quantile"], oocgbm.Dataset(X, y, weight=np.ones(len(y))), 4)
+    assert weighted.model_to_string() == plain.model_to_string()
+    with pytest.raises(oocgbm.InputError, match="below the range of float32"):
+        oocgbm.train(PARAMS | EXACT_OPTIONS["l1"], oocgbm.Dataset(X, y, weight=np.full(len(y), 1e-40)), 1)
+
+
+def test_goss_goes_before_balanced_bagging():
+    both = RANDOM_OPTIONS["goss"] | {"neg_bagging_fraction": 0.9, "bagging_freq": 1}
+    assert trees_of(trained(both)[0]) == trees_of(trained(RANDOM_OPTIONS["goss"])[0])
+
+
+def test_a_working_set_takes_the_features_that_the_constraints_allow():
+    options = {"interaction_constraints": [[30, 31]]}
+    assert trees_of(trained(options | {"working_set_features": 4})[0]) == trees_of(trained(options)[0])

@@ -46,7 +46,7 @@ from oocgbm_kernels.rules import SplitRules
 Result = TypeVar("Result")
 
 # In all the copies of a table of keys.
-_KEY_BUCKETS = 1 << 17
+_BUCKETS_OF_ALL_THREADS = 1 << 17
 
 _CLASSIFICATION_GRADIENTS = {Loss.LOGISTIC: losses.logistic_gradients, Loss.SOFTMAX: losses.softmax_gradients}
 
@@ -98,7 +98,9 @@ class CpuKernels:
         counts += sum(self._over_rows(gradients, partial(losses.count_exponents, gradients.view(np.uint32))))
 
     def new_key_table(self, groups: int, buckets: int) -> np.ndarray:
-        return empty_key_buckets(min(self._threads, max(_KEY_BUCKETS // (groups * buckets), 1)), groups, buckets)
+        return empty_key_buckets(
+            min(self._threads, max(_BUCKETS_OF_ALL_THREADS // (groups * buckets), 1)), groups, buckets
+        )
 
     def _count_keys(self, count: Callable[[np.ndarray, int, int], None], rows: int, table: np.ndarray) -> None:
         parts = count_parts(len(table), rows)

@@ -25,19 +25,6 @@ def check_metrics(params: Params) -> None:
             raise ParameterError(
                 f"metric={metric} needs {needs}, not objective={params.objective} with num_class={params.num_class}"
             )
-    if params.auc_mu_weights:
-        _check_confusion_costs(params.auc_mu_weights, params.num_class)
-
-
-def _check_confusion_costs(costs: tuple[float, ...], classes: int) -> None:
-    if len(costs) != classes**2:
-        raise ParameterError(f"auc_mu_weights has {len(costs)} numbers, and num_class={classes} needs {classes**2}")
-    for place, cost in enumerate(costs):
-        row, column = divmod(place, classes)
-        if cost == 0 and row != column:
-            raise ParameterError(
-                f"auc_mu_weights has 0 in row {row}, column {column} (counting from 0); only the diagonal may be 0"
-            )
 
 
 def check_metric_labels(params: Params, targets: Targets, selection: RowSelection) -> None:

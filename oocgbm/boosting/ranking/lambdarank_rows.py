@@ -53,7 +53,7 @@ class Lambdarank:
         )
 
     def _runs(self, span: range, selection: RowSelection, top: int) -> Iterator[tuple[np.ndarray, bool]]:
-        """The bounds of runs of queries within the span. A plain query is short, all there, and all selected or none."""
+        """The bounds of runs of queries within the span. A plain one is short, whole, and all selected or none."""
         start, step = span.start, min(_MOST_PAIRS_PER_LAUNCH // top, _MOST_ROWS_PER_LAUNCH)
         while start < span.stop:
             whole = self.queries.bounds(range(start, min(start + step, span.stop)))
