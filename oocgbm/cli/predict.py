@@ -1,29 +1,17 @@
 """`oocgbm predict`."""
 
 import contextlib
-import itertools
-from collections.abc import Iterable, Iterator
-from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from oocgbm.booster import Booster
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_paths
-from oocgbm.errors import InputError
+from oocgbm.cli.prediction_files import write_parquet, write_text
 from oocgbm.files import atomic_output, check_writable
-from oocgbm.ingest.prediction import Rows
 from oocgbm.locations import locate
 from oocgbm.progress import log
-from oocgbm.user_text import quote
 
-_VALUES_PER_TEXT_WRITE = 1 << 15
-_VALUES_PER_ROW_GROUP = 1 << 20
-_MOST_ID_BYTES_PER_ROW_GROUP = 16 << 20
-_ROWS_PER_MEASURE = 1024
-# Whatever some reader takes for the end of a field or a line, and the backslash that marks them.
-_ID_ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029, ord("\\"))}
 # Lists, since Parquet keeps a record in memory for each column of each row group, and these may be 100,000 wide.
 _LEAVES = pa.field("leaves", pa.list_(pa.int32()))
 _CONTRIBUTIONS = pa.field("contributions", pa.list_(pa.float64()))
@@ -44,119 +32,3 @@ def run(arguments: Arguments) -> None:
             else:
                 rows = write_parquet(batches, columns, path)
     log.info("Wrote predictions for %s rows to %s", f"{rows:,}", arguments.output)
-
-
-def write_text(batches: Iterable[Rows], columns: int, path: Path) -> int:
-    """LightGBM's format, after the id if any: no header, tabs, 17 significant digits. Returns the number of rows."""
-    line = b"\t".join([b"%.17g"] * columns) + b"\n"
-    rows = 0
-    with path.open("wb") as file:
-        for values, ids, _ in _slices(batches, columns, _VALUES_PER_TEXT_WRITE):
-            # One formatting call for the whole piece is several times faster than one for each row.
-            if ids is None:
-                file.write(line * len(values) % tuple(values.ravel().tolist()))
-            else:
-                fields = zip(_spell_ids(ids.column(0)), *values.T.tolist(), strict=True)
-                file.write((b"%b\t" + line) * len(values) % tuple(itertools.chain.from_iterable(fields)))
-            rows += len(values)
-    return rows
-
-
-def write_parquet(batches: Iterable[Rows], columns: int, path: Path, as_list: pa.Field | None = None) -> int:
-    """The id if any, and `as_list`, or `prediction`, or `prediction_0`, ... by class. Returns the number of rows."""
-    import pyarrow.parquet as pq
-
-    names = ["prediction"] if columns == 1 else [f"prediction_{index}" for index in range(columns)]
-    schema = pa.schema([(name, pa.float64()) for name in names] if as_list is None else [as_list])
-    groups = _row_groups(batches, columns, schema)
-    first = next(groups, None) or schema.empty_table()
-    rows = 0
-    with path.open("wb") as file, pq.ParquetWriter(file, first.schema, use_dictionary=False) as writer:
-        for group in itertools.chain([first], groups):
-            writer.write_table(group)
-            rows += len(group)
-    return rows
-
-
-def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
-    with contextlib.suppress(pa.ArrowException):
-        ids = ids.cast(pa.large_string())
-    return [_as_text(value).translate(_ID_ESCAPES).encode() for value in ids.to_pylist()]
-
-
-def _as_text(value: object) -> str:
-    """Bytes that are no text, lists and the like are written as Python spells them."""
-    if isinstance(value, bytes):
-        with contextlib.suppress(UnicodeDecodeError):
-            return value.decode()
-    return "" if value is None else str(value)
-
-
-def _row_groups(batches: Iterable[Rows], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
-    """Tables of a size that suits Parquet. How the rows came in batches leaves no trace in them, or in the file."""
-    most_rows = max(_VALUES_PER_ROW_GROUP // max(columns, 1), 1)
-    held: list[pa.Table] = []
-    rows = id_bytes = 0
-    for table in _evenly_cut(_tables(batches, columns, schema), min(most_rows, _ROWS_PER_MEASURE)):
-        held.append(table)
-        rows += len(table)
-        if table.num_columns > len(schema):
-            id_bytes += pa.concat_arrays(table.column(0).chunks).nbytes
-        if rows >= most_rows or id_bytes >= _MOST_ID_BYTES_PER_ROW_GROUP:
-            yield pa.concat_tables(held).combine_chunks()
-            held, rows, id_bytes = [], 0, 0
-    if held:
-        yield pa.concat_tables(held).combine_chunks()
-
-
-def _tables(batches: Iterable[Rows], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
-    """All of one schema: the id if any, and then `schema`."""
-    id_type = None
-    for values, ids, _ in _slices(batches, columns, _VALUES_PER_ROW_GROUP // 8):
-        if pa.types.is_list(schema.types[0]):
-            starts = np.arange(len(values) + 1, dtype=np.int32) * columns
-            table = pa.table([pa.ListArray.from_arrays(starts, values.ravel())], schema=schema)
-        else:
-            table = pa.table(list(values.T), schema=schema)
-        if ids is not None:
-            id_type = id_type or _plain_type(ids.schema.types[0])
-            name = "id" if ids.column_names[0] in schema.names else ids.column_names[0]
-            table = table.add_column(0, name, _cast_ids(ids, id_type))
-        yield table
-
-
-def _evenly_cut(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    rest = None
-    for table in tables:
-        rest = pa.concat_tables([rest, table]) if rest else table
-        while len(rest) >= rows:
-            yield rest.slice(0, rows)
-            rest = rest.slice(rows)
-    if rest:
-        yield rest
-
-
-def _plain_type(id_type: pa.DataType) -> pa.DataType:
-    """Shards differ in their dictionaries, and one with no ids at all has no type."""
-    if pa.types.is_dictionary(id_type):
-        return _plain_type(id_type.value_type)
-    return pa.string() if pa.types.is_null(id_type) else id_type
-
-
-def _cast_ids(ids: pa.Table, id_type: pa.DataType) -> pa.ChunkedArray:
-    try:
-        return ids.column(0).cast(id_type)
-    except pa.ArrowException:
-        raise InputError(
-            f"the id column {quote(ids.column_names[0])} holds {id_type} in some rows and {ids.schema.types[0]} in "
-            "later ones; write the predictions as text"
-        ) from None
-
-
-def _slices(batches: Iterable[Rows], columns: int, most_values: int) -> Iterator[Rows]:
-    """The same rows, as [rows, columns] arrays of bounded size."""
-    step = max(most_values // max(columns, 1), 1)
-    for values, ids, _ in batches:
-        for start in range(0, len(values), step):
-            part = values[start : start + step]
-            yield Rows(part.reshape(len(part), columns), ids and ids.slice(start, step))

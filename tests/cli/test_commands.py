@@ -10,7 +10,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from command_line import call, launch, succeeded, write_table
-from oocgbm.cli.predict import write_parquet, write_text
+from oocgbm.cli.prediction_files import write_parquet, write_text
 from oocgbm.ingest.prediction import Rows
 
 
