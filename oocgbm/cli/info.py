@@ -13,12 +13,13 @@ from oocgbm.ingest.recorded import recorded_binning, show_setting
 from oocgbm.locations import locate
 from oocgbm.params import PARAMETERS
 from oocgbm.resources import format_bytes
+from oocgbm.user_text import NAME_LENGTH
 from oocgbm_storage import MISSING_NONE, MISSING_ZERO, FeatureTable, Store
 from oocgbm_storage.locations import Location
 
 _MOST_ROWS_SHOWN, _FIRST_SHOWN, _LAST_SHOWN = 60, 30, 10
 _NAMES_SHOWN, _CATEGORIES_SHOWN = 10, 3
-_NAME_WIDTH, _CATEGORY_WIDTH = 40, 20
+_CATEGORY_WIDTH = 20
 
 
 def run(arguments: Arguments) -> None:
@@ -31,8 +32,9 @@ def run(arguments: Arguments) -> None:
     store = Store.open(path)
     if as_json:
         entries = [_feature_facts(store.features, feature) for feature in _shown(len(store.features), show_all)]
-        for entry in entries if not show_all else ():
-            entry.update({"categories": entry["categories"][:_CATEGORIES_SHOWN]} if "categories" in entry else {})
+        for entry in entries:
+            if "categories" in entry and not show_all:
+                entry["categories"] = entry["categories"][:_CATEGORIES_SHOWN]
         print(json.dumps(_store_facts(store) | {"feature_table": entries}, indent=2))
     else:
         print(f"{_store_summary(store)}\n\n{_feature_table(store.features, show_all)}")
@@ -85,7 +87,7 @@ def _store_summary(store: Store) -> str:
             "Bins": format_bytes(facts["bytes"]),
             "Row blocks": f"{facts['row_blocks']:,}",
             "Segments": f"{facts['row_segments']:,} of rows by {facts['feature_segments']:,} of features",
-            "Binned with": " ".join(one_line(setting, 3 * _NAME_WIDTH) for setting in shown),
+            "Binned with": " ".join(one_line(setting, 3 * NAME_LENGTH) for setting in shown),
             "Format version": str(facts["format_version"]),
             "Fingerprint": f"{facts['fingerprint']}, generation {facts['generation']}",
         }
@@ -118,7 +120,7 @@ def _feature_table(features: FeatureTable, show_all: bool) -> str:
             values = _first_categories(facts["categories"])
         else:
             values = " to ".join(dict.fromkeys(f"{float(bound):g}" for bound in facts["range"] or ()))
-        name = one_line(facts["name"], None if show_all else _NAME_WIDTH)
+        name = one_line(facts["name"], None if show_all else NAME_LENGTH)
         missing = "zero" if "zero_as_missing" in facts else "yes" if facts["missing"] else "no"
         rows.append([str(facts["index"]), name, facts["kind"], f"{facts['bins']:,}", missing, values])
     return _with_gap(rows, len(features))
@@ -156,7 +158,7 @@ def _model_summary(path: str, facts: dict[str, Any], show_all: bool) -> str:
     )
     coded = list(facts["category_codes"].items())
     rows = [
-        [one_line(name, _NAME_WIDTH), f"{len(codes):,}", _first_categories(list(codes))]
+        [one_line(name, NAME_LENGTH), f"{len(codes):,}", _first_categories(list(codes))]
         for name, codes in (coded[index] for index in _shown(len(coded), show_all))
     ]
     table = _with_gap([["Feature", "Categories", "Those of the codes 0, 1, 2 (--json has all)"], *rows], len(coded))
@@ -182,12 +184,12 @@ def _first_categories(values: list[Any]) -> str:
 
 
 def _classes(classes: list[str]) -> str:
-    return " (0 is {}, 1 is {})".format(*(one_line(text, _NAME_WIDTH) for text in classes)) if classes else ""
+    return " (0 is {}, 1 is {})".format(*(one_line(text, NAME_LENGTH) for text in classes)) if classes else ""
 
 
 def _some(names: Iterable[str]) -> str:
     listed = list(names)
-    shown = [one_line(name, _NAME_WIDTH) for name in listed[:_NAMES_SHOWN]]
+    shown = [one_line(name, NAME_LENGTH) for name in listed[:_NAMES_SHOWN]]
     return ", ".join(shown + ["..."] * (len(listed) > _NAMES_SHOWN)) or "none"
 
 

@@ -12,9 +12,10 @@ from oocgbm.locations import locate
 from oocgbm.model import Model
 from oocgbm.model.text_reader import read_model
 from oocgbm.progress import log
+from oocgbm.user_text import NAME_LENGTH
 from oocgbm_storage.locations import Location
 
-_FEATURES_SHOWN, _NAME_WIDTH, _FACT_WIDTH = 15, 40, 100
+_FEATURES_SHOWN, _FACT_WIDTH = 15, 100
 _HOW_TO_GET_ONE = (
     "The train command keeps one beside the model. From Python, train with the parameter report=FILE, "
     "and inspect with the same."
@@ -55,7 +56,7 @@ def _tables(name: str, model: Model, report: Report | None) -> list[list[list[st
     facts = {"Model": name} | findings.model_facts(model) | (findings.run_facts(report) if report else {})
     summary = [[heading, one_line(text, _FACT_WIDTH)] for heading, text in facts.items()]
     features = [["Top features", *findings.FEATURE_FIGURES]] + [
-        [one_line(feature.name, _NAME_WIDTH), *feature.figures()]
+        [one_line(feature.name, NAME_LENGTH), *feature.figures()]
         for feature in findings.top_features(model, _FEATURES_SHOWN)
     ]
     if report is None:
@@ -65,11 +66,11 @@ def _tables(name: str, model: Model, report: Report | None) -> list[list[list[st
     for metric, curves in by_metric.items():
         for curve in curves:
             number, value = curve.at(report.best_iteration)
-            names = [one_line(text, _NAME_WIDTH) for text in (metric, curve.name)]
+            names = [one_line(text, NAME_LENGTH) for text in (metric, curve.name)]
             metrics.append([*names, format_value(value), f"{number:,}"])
     metrics += [[f"and {left_out:,} more", "", "", ""]] * bool(left_out)
     phases = [["Phase", "Share", "Time"]] + [
-        [one_line(phase.name, _NAME_WIDTH), format_share(phase.share), format_duration(phase.seconds)]
+        [one_line(phase.name, NAME_LENGTH), format_share(phase.share), format_duration(phase.seconds)]
         for phase in findings.phases(report)
     ]
     return [summary, metrics, phases, features]

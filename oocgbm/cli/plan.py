@@ -4,7 +4,6 @@ import json
 import math
 from typing import Any
 
-from oocgbm import progress
 from oocgbm.advice import Mode, Outlook, assess
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table
@@ -21,8 +20,7 @@ _LINKS = {"read": "reading the store", "pcie": "PCIe", "kernel": "the kernels"}
 def run(arguments: Arguments) -> None:
     (path,) = arguments.inputs
     Store.open(locate(path, arguments.params))  # a Dataset would bin a file that is no store
-    with progress.verbosity(arguments.params.verbosity):
-        facts = describe(assess(Dataset(path), arguments.params))
+    facts = describe(assess(Dataset(path), arguments.params))
     print(json.dumps(facts, indent=2) if "json" in arguments.switches else _summary(facts))
 
 
