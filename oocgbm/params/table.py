@@ -9,8 +9,22 @@ from oocgbm.params.declaration import Parameter, Role, declarer
 from oocgbm.params.kinds import BOOLEAN, FRACTION, NON_NEGATIVE, PATH, POSITIVE, SEED, SIZE, integer, or_auto
 from oocgbm_storage.remote.credentials import StorageOptions
 
-_objective, _boosting, _sampling, _scans, _rows, _evaluation, _folds, _long_runs = map(declarer, list(Role)[:8])
-_text, _columns, _binning, _store, _prediction, _rates, _machine, _task = map(declarer, list(Role)[8:])
+_objective = declarer(Role.OBJECTIVE)
+_boosting = declarer(Role.BOOSTING)
+_sampling = declarer(Role.SAMPLING)
+_scans = declarer(Role.SCANS)
+_rows = declarer(Role.ROWS)
+_evaluation = declarer(Role.EVALUATION)
+_folds = declarer(Role.FOLDS)
+_long_runs = declarer(Role.LONG_RUNS)
+_text = declarer(Role.TEXT)
+_columns = declarer(Role.COLUMNS)
+_binning = declarer(Role.BINNING)
+_store = declarer(Role.STORE)
+_prediction = declarer(Role.PREDICTION)
+_rates = declarer(Role.RATES)
+_machine = declarer(Role.MACHINE)
+_task = declarer(Role.TASK)
 
 
 @dataclass(frozen=True)
