@@ -12,8 +12,8 @@ import numpy as np
 
 from oocgbm import progress
 from oocgbm.boosting.metrics.auc_kernels import NOT_WON
-from oocgbm.boosting.metrics.auc_passes import add_up_marks, check_weights, runs_that_fit
-from oocgbm.boosting.metrics.checks import check_labels
+from oocgbm.boosting.metrics.auc_passes import add_up_marks, runs_that_fit
+from oocgbm.boosting.metrics.checks import check_labels, check_weights
 from oocgbm.boosting.metrics.row_sums import Block, Blocks
 from oocgbm.boosting.team import Team
 from oocgbm.params import Params

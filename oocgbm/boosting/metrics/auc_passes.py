@@ -26,6 +26,7 @@ from oocgbm.boosting.metrics.auc_kernels import (
     Rule,
     Share,
 )
+from oocgbm.boosting.metrics.checks import check_weights
 from oocgbm.boosting.metrics.row_sums import Block, Blocks, sum_over_rows
 from oocgbm.boosting.team import Team
 from oocgbm.errors import InputError
@@ -85,12 +86,6 @@ def add_up_marks(kind: int, blocks: Blocks, *, memory: int, threads: int, team: 
         total += inner.total
         unsettled += crowded
     return marks._replace(total=total)
-
-
-def check_weights(weights: np.ndarray, first_row: int) -> None:
-    if not (weights.min() >= 0 and weights.max() < math.inf):
-        row = int(np.argmin((weights >= 0) & (weights < math.inf)))
-        raise InputError(f"weight {weights[row]:g} in row {first_row + row} is negative or not finite")
 
 
 def _weight_scales(rows: Iterable[Block], memory: int, threads: int, team: Team) -> tuple[float, float]:

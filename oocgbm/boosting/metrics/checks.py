@@ -1,5 +1,6 @@
-"""Which objectives and labels each metric can take."""
+"""Which objectives, labels and weights each metric can take."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -45,6 +46,12 @@ def check_labels(
                 f"{prefix}the label of row {first_row + row} (counting from 0) is {labels[row]:.10g}; "
                 f"metric={metric} needs {needs}"
             )
+
+
+def check_weights(weights: np.ndarray, first_row: int) -> None:
+    if not (weights.min() >= 0 and weights.max() < math.inf):
+        row = int(np.argmin((weights >= 0) & (weights < math.inf)))
+        raise InputError(f"weight {weights[row]:g} in row {first_row + row} is negative or not finite")
 
 
 def _allowed_labels(params: Params, labels: np.ndarray) -> Iterator[tuple[str, np.ndarray, str]]:

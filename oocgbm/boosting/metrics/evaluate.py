@@ -18,7 +18,7 @@ from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import Params
 
 # A name, a value, and whether higher is better.
-Result = tuple[str, float, bool]
+MetricResult = tuple[str, float, bool]
 
 # LightGBM's r2 takes a smaller sum of squares for none.
 _LEAST_SQUARES = float(np.float32(1e-35))
@@ -31,8 +31,8 @@ def evaluate_metrics(
     memory: int,
     threads: int,
     team: Team = ALONE,
-    ranked: Callable[[str], list[Result]] | None = None,
-) -> list[Result]:
+    ranked: Callable[[str], list[MetricResult]] | None = None,
+) -> list[MetricResult]:
     """The results of each of `params.metric` in turn. Those of "ndcg" and "map" come from `ranked`.
 
     Every call of `blocks()` must give the same rows in the same order. A mean over no weight at all is NaN.
@@ -45,7 +45,7 @@ def evaluate_metrics(
         "average_precision": average_precision,
         "auc_mu": functools.partial(auc_mu, params),
     }
-    results: list[Result] = []
+    results: list[MetricResult] = []
     for metric in params.metric:
         if metric in summed:
             is_top_k = metric == "multi_error" and params.multi_error_top_k > 1

@@ -1,1 +1,1 @@
-"""Learning to rank: the lambdarank objective and the ndcg and map metrics, computed on the host a query at a time."""
+"""Learning to rank: queries and their folds, the lambdarank objective, and the ndcg and map metrics."""

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from oocgbm.boosting.metrics.evaluate import MetricResult
 from oocgbm.boosting.metrics.row_sums import Block, sum_over_rows
 from oocgbm.boosting.ranking.queries import Queries
 from oocgbm.boosting.ranking.relevance import label_gains, rank_discounts
@@ -32,8 +33,8 @@ def ranking_metric(
     *,
     team: Team,
     threads: int,
-) -> list[tuple[str, float, bool]]:
-    """The metric ndcg or map at each of `params.eval_at`: the name, the value, and that higher is better.
+) -> list[MetricResult]:
+    """The metric ndcg or map at each of `params.eval_at`.
 
     For ndcg the labels must have passed `check_relevance`. A mean over no weight at all is NaN.
     """
