@@ -1,11 +1,5 @@
-"""What checkpoints, a resume and a stop cost, and whether memory stays flat over thousands of rounds.
+"""What checkpoints, a resume and a stop cost, and whether memory stays flat over thousands of rounds."""
 
-The check in the kernels cannot be switched off. For its cost, time the trees of a checkout from before it too:
-
-    cd scripts; PYTHONPATH=$TREE:$TREE/kernels:$TREE/storage python -m benchmarks.long_runs FOLDER WORKLOAD ...
-"""
-
-import argparse
 import contextlib
 import copy
 import os
@@ -16,7 +10,6 @@ import threading
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,7 +19,8 @@ import psutil
 
 import oocgbm
 from benchmarks.harness import Bench, build_on_gpu, isolated
-from benchmarks.workloads import BASE_PARAMS, TREE_SHAPES, WORKLOADS, Workload
+from benchmarks.workloads import BASE_PARAMS, TREE_SHAPES, Workload
+from oocgbm.boosting import rows, tree_export
 from oocgbm.params import Params
 from oocgbm.streaming.devices import choose_device
 
@@ -69,7 +63,6 @@ def checkpoints(bench: Bench, names: list[str]) -> None:
 @contextlib.contextmanager
 def _timed_checks() -> Iterator[list[list[float]]]:
     """The seconds of each call of the self-check's two steps. All of starting a tree is counted."""
-    from oocgbm.boosting import rows, tree_export
 
     def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -164,23 +157,3 @@ def _bytes_of(objects: object) -> int:
     tracemalloc.start()
     _held = copy.deepcopy(objects)
     return tracemalloc.get_traced_memory()[0]
-
-
-def _time_trees() -> None:
-    """Uses nothing that is newer than the self-check."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="for the stores")
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--scale", type=float, default=1, help="shrink the rows, to try the script out")
-    arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    for workload in map(WORKLOADS.__getitem__, arguments.workloads):
-        store = _store(replace(workload, rows=int(workload.rows * arguments.scale)), arguments.folder)
-        params = _params(None) | {"gpu_memory": workload.gpu_memory}
-        booster = oocgbm.train(params, oocgbm.Dataset(store), _PAGED_ROUNDS if workload.gpu_memory else _ROUNDS)
-        seconds = statistics.median(booster.report["round_seconds"][1:])
-        print(f"{workload.name}: {seconds:.5f} s a tree with {Path(oocgbm.__file__).parents[1]}", flush=True)
-
-
-if __name__ == "__main__":
-    _time_trees()
