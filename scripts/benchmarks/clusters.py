@@ -39,7 +39,7 @@ def on_clusters(bench: Bench, names: list[str]) -> None:
 
 def _cores(bench: Bench) -> None:
     workloads = [bench.workload(name) for name in ("cluster-wide", "cluster-tall")]
-    has_gpu = not isinstance(isolated(_why_no_gpu), str)
+    has_gpu = isolated(_has_gpu)
     stores = [
         isolated(build_on_gpu, [own], bench.folder)[0][0] if has_gpu else own.store(bench.folder, np)
         for own in workloads
@@ -77,9 +77,8 @@ def _timed_rounds(store: Path, client: Any) -> tuple[oocgbm.Booster, float, list
     return booster, seconds, (seconds - (waited[-1] - waited[0]) / (_ROUNDS - 1)).tolist()
 
 
-def _why_no_gpu() -> str | None:
-    device = check_device(Params.parse())
-    return device if isinstance(device, str) else None
+def _has_gpu() -> bool:
+    return not isinstance(check_device(Params.parse()), str)
 
 
 def _overhead(bench: Bench, client: Any, learner: str, workload: Workload) -> None:

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 import oocgbm
-from benchmarks.harness import Bench, isolated, measured_run, test_auc
+from benchmarks.harness import AUC_TOLERANCE, Bench, isolated, measured_run, test_auc
 from benchmarks.workloads import BASE_PARAMS, TREE_SHAPES, Workload
 
 _SHAPES = {"cpu-tall": "63 leaves", "cpu-wide": "31 leaves"}
 _CPU = {"device_type": "cpu", "num_threads": 2}
-_ROUNDS, _LONG_ROUNDS, _AUC_TOLERANCE = 30, 60, 0.002
+_ROUNDS, _LONG_ROUNDS = 30, 60
 
 
 def against_lightgbm(bench: Bench, names: list[str]) -> None:
     for name in names or _SHAPES:
         figures = isolated(_both, bench.workload(name), _CPU | TREE_SHAPES[_SHAPES[name]])
         bench.show(f"{name}, {_SHAPES[name]}", **figures)
-        bench.check(abs(figures["auc"] - figures["lightgbm_auc"]) <= _AUC_TOLERANCE, f"{name}: the AUCs agree")
+        bench.check(abs(figures["auc"] - figures["lightgbm_auc"]) <= AUC_TOLERANCE, f"{name}: the AUCs agree")
 
 
 def _both(workload: Workload, params: dict[str, Any]) -> dict[str, float]:
@@ -58,10 +58,7 @@ def out_of_core(bench: Bench, names: list[str]) -> None:
             stores = isolated(_build, [workload, replace(workload, name="cpu-paged-test", seed=1)], bench.folder)
             for title, figures in isolated(measure, *stores).items():
                 bench.show(f"cpu-paged, {title}", **figures)
-                bench.check(figures.get("same_trees", True), f"{title}: the trees are the exact ones")
-                bench.check(
-                    figures.get("exact_auc", 0) - figures.get("auc", 1) <= _AUC_TOLERANCE, f"{title}: the AUC holds"
-                )
+                bench.check_against_exact(title, figures)
 
 
 def _build(workloads: list[Workload], folder: Path) -> list[Path]:

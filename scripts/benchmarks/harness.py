@@ -22,6 +22,7 @@ from oocgbm.resources import parse_bytes
 
 Result = TypeVar("Result")
 GB = 1e9
+AUC_TOLERANCE = 0.002
 
 
 def isolated(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -54,6 +55,11 @@ class Bench:
     def check(self, holds: bool, claim: str) -> None:
         if not holds:
             self.failures.append(claim)
+
+    def check_against_exact(self, title: str, figures: dict[str, Any]) -> None:
+        """For a way to scan less, whose figures have `same_trees`, or `auc` and `exact_auc`."""
+        self.check(figures.get("same_trees", True), f"{title}: the trees are the exact ones")
+        self.check(figures.get("exact_auc", 0) - figures.get("auc", 1) <= AUC_TOLERANCE, f"{title}: the AUC holds")
 
 
 def gpu_name() -> str:

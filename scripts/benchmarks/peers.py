@@ -6,7 +6,17 @@ from typing import Any
 
 import oocgbm
 from benchmarks import ceilings
-from benchmarks.harness import GB, Bench, build_on_gpu, gpu_name, isolated, measured_run, planned_seconds, test_auc
+from benchmarks.harness import (
+    AUC_TOLERANCE,
+    GB,
+    Bench,
+    build_on_gpu,
+    gpu_name,
+    isolated,
+    measured_run,
+    planned_seconds,
+    test_auc,
+)
 from benchmarks.kernel_timer import timed_kernels
 from benchmarks.workloads import TREE_SHAPES
 from benchmarks.xgboost_peer import run_xgboost
@@ -15,7 +25,6 @@ from oocgbm.streaming.tile_cache import TileCache
 
 _SHAPES = ("depth 6", "63 leaves")
 _RESIDENT_ROUNDS, _PAGED_ROUNDS, _LOOK_AHEAD_ROUNDS, _LONG_ROUNDS = 20, 3, 50, 200
-_AUC_TOLERANCE = 0.002
 
 Figures = dict[str, dict[str, Any]]
 
@@ -40,16 +49,13 @@ def against_xgboost(bench: Bench, names: list[str]) -> None:
         for shape in _SHAPES:
             bench.show(f"{name}, {shape}, XGBoost", **peer[shape])
             bench.check(
-                abs(ours[shape]["auc"] - peer[shape]["auc"]) <= _AUC_TOLERANCE, f"{name}, {shape}: the AUCs agree"
+                abs(ours[shape]["auc"] - peer[shape]["auc"]) <= AUC_TOLERANCE, f"{name}, {shape}: the AUCs agree"
             )
             for mode, figures in ours.items():
                 if mode.startswith(shape) and "seconds" in figures:
                     bench.show(f"{name}, {mode}, ratio", times_faster=peer[shape]["seconds"] / figures["seconds"])
         for mode, figures in ours.items():
-            bench.check(figures.get("same_trees", True), f"{name}, {mode}: the trees are the exact ones")
-            bench.check(
-                figures.get("exact_auc", 0) - figures.get("auc", 1) <= _AUC_TOLERANCE, f"{name}, {mode}: the AUC holds"
-            )
+            bench.check_against_exact(f"{name}, {mode}", figures)
 
 
 def _exact_runs(store: Path, test: Path, budget: int | None, rounds: int) -> Figures:
