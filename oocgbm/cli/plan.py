@@ -96,7 +96,7 @@ def _summary(facts: dict[str, Any]) -> str:
 
 
 def _duration(seconds: float) -> str:
-    for unit, size, most in (("ms", 1e-3, 1), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800)):
+    for unit, size, most in (("ms", 1e-3, 0.9995), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800)):
         if seconds < most:
             return f"{seconds / size:.3g} {unit}"
     return f"{seconds / 86_400:.3g} days"
