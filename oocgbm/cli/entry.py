@@ -61,7 +61,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str], *, owns_process: bool = False) -> None:
     match words:
-        case [] | ["-h" | "--help" | "help"]:
+        case [] | ["-h" | "--help" | "help"] | ["help", "-h" | "--help" | "help"]:
             print(overview())
         case ["--version"]:
             print(f"oocgbm {__version__}")

@@ -73,6 +73,7 @@ def test_a_bad_command_line_is_an_error(line, message):
 def test_help_covers_every_command_and_parameter():
     overview = succeeded(call("--help")).stdout
     assert all(f"  {name} " in overview for name in COMMANDS)
+    assert [succeeded(call("help", word)).stdout for word in ("help", "-h", "--help")] == [overview] * 3
     pages = "".join(succeeded(call(name, "-h")).stdout for name in (*COMMANDS, "config"))
     assert all(f"  {name}=" in pages for name in PARAMETERS)
 
