@@ -224,6 +224,8 @@ class Booster(RoundMethods):
 
     @pandas_categorical.setter
     def pandas_categorical(self, lists: list[list[Any]] | None) -> None:
+        if len(lists or ()) != len({*self._model.categories, *self._model.pandas_features}):
+            self._model.pandas_features = []
         self._model.pandas_categorical = json.dumps(lists, default=lambda value: value.tolist())
         self._predictor = None
 

@@ -240,11 +240,19 @@ def test_validation_labels_need_the_classes_of_the_training_labels(table):
         oocgbm.train({"verbosity": -1}, train_set, 1, [Dataset(table[0], ["no", "maybe"] * (ROWS // 2))])
 
 
-def test_categorical_features_are_declared_by_name_or_number():
+def test_categorical_features_are_declared_by_name_or_number(caplog):
     frame = pd.DataFrame(np.arange(90).reshape(30, 3) % 4, columns=["2", "b", "c"])
+    for dataset in (Dataset(frame, categorical_feature=["2", "b"]), Dataset(frame, categorical_feature=["2", 1])):
+        assert opened(dataset).features.categorical.tolist() == [True, True, False]
+        # For a pandas frame the argument beats the parameter, as in LightGBM.
+        assert opened(dataset, categorical_feature="0", verbosity=0).features.categorical.tolist() == [
+            True,
+            True,
+            False,
+        ]
+        assert "categorical_feature=0 gives way to the Dataset's argument" in caplog.text
+        caplog.clear()
     for dataset in (
-        Dataset(frame, categorical_feature=["2", "b"]),
-        Dataset(frame, categorical_feature=["2", 1]),
         Dataset(frame.to_numpy(), feature_name=["p,q", "r", "s"], categorical_feature=["p,q", 1]),
         Dataset(frame.to_numpy()).set_categorical_feature([0, 1]),
     ):

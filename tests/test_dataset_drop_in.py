@@ -198,17 +198,6 @@ def test_a_file_of_positions_is_refused(tmp_path):
             Dataset(data).construct()
 
 
-@pytest.mark.parametrize(
-    ("is_ordered", "declared"), [(False, "auto"), (True, "auto"), (True, ["a"]), (False, [0]), (False, ["b"])]
-)
-def test_a_warning_names_a_category_column_that_lightgbm_splits_as_numbers(is_ordered, declared, recwarn):
-    frame = FRAME.assign(a=pd.Categorical(FRAME["a"], ordered=is_ordered))
-    theirs = lightgbm.train({"verbosity": -1}, lightgbm.Dataset(frame, Y, categorical_feature=declared), 1)
-    Dataset(frame, Y, categorical_feature=declared, params=QUIET).construct()
-    has_warned = any("category column 'a'" in str(warning.message) for warning in recwarn)
-    assert has_warned == (not theirs.dump_model()["feature_infos"]["a"]["values"])
-
-
 def test_a_label_column_beside_labels_does_not_cost_a_feature_in_silence():
     with pytest.warns(UserWarning, match="label_column=0 keeps that column out"):
         assert Dataset(FRAME, Y, params=QUIET | {"label_column": 0}).get_feature_name() == list("bcd")

@@ -1,5 +1,6 @@
 """Finished trees, in terms of a store's bins: what validation, a working set of rows and a resume add to scores."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -54,7 +55,9 @@ def features_of(trees: Sequence[FinishedTrees]) -> np.ndarray:
 def trees_of_model(model: Model, features: FeatureTable, store_name: str) -> list[FinishedTrees]:
     if not model.trees:
         return []
-    forest, lines = forest_on_bins(model, features, store_name), model.trees_per_round
+    # Its codes are the store's, whatever values they stand for.
+    coded = dataclasses.replace(model, pandas_features=[], pandas_categorical="null")
+    forest, lines = forest_on_bins(coded, features, store_name, {}), model.trees_per_round
     return [_of_forest(forest, trees, lines, features) for trees in _cut_rounds(forest, lines)]
 
 

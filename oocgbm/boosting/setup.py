@@ -19,7 +19,7 @@ from oocgbm.boosting.targets import Targets
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError
 from oocgbm.files import check_writable
-from oocgbm.ingest.recorded import recorded_binning
+from oocgbm.ingest.recorded import COLUMN_NAMES, recorded_binning, recorded_lists
 from oocgbm.locations import locate
 from oocgbm.model import Model, Tree
 from oocgbm.model.text_reader import read_model
@@ -94,14 +94,20 @@ class Setup:
     def new_model(self, fold: int, sizes: WorkingSizes) -> Model:
         """Without trees."""
         decided = {"working_set_features": sizes.features, "working_set_rows": sizes.rows and sizes.rows[fold]}
+        settings: dict[str, Any] = {name: size for name, size in decided.items() if size}
+        if lists := recorded_lists(self.store):
+            # The frame may have overruled the parameter, by which a reader tells whose the lists are.
+            settings["categorical_feature"] = np.flatnonzero(self.store.features.categorical).tolist()
         model = Model.for_features(
             self.store.features,
             objective=self.objective.text,
             num_class=self.params.num_class,
-            parameters=self.model_parameters({name: size for name, size in decided.items() if size}),
+            parameters=self.model_parameters(settings),
             label_index=self.label_index,
             label_classes=self.label_classes,
             text_options=self.store.binning.get("text"),
+            frame_lists=lists,
+            column_names=self.store.binning.get(COLUMN_NAMES, ()),
             # The trees of input_model may still need the categories of a feature that new trees leave out.
             ignored=np.setdiff1d(
                 self.ignored, [feature for tree in self.input_trees for feature in tree.split_feature]
@@ -185,7 +191,7 @@ def _input_trees(path: Location, params: Params, store: Store, store_name: str) 
         )
     if model.objective and objective.text and model.objective.split()[0] != objective.name:
         log.warning("input_model has objective=%s, but this run has %s", model.objective, objective.text)
-    return trees_for_store(model, store.features, store_name)
+    return trees_for_store(model, store.features, store_name, recorded_lists(store))
 
 
 def missing_queries(name: str, need: str) -> InputError:

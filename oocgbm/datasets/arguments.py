@@ -10,7 +10,7 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.rows.labels import choose_classes, encode_text_label, read_text_labels
 from oocgbm.ingest.rows.row_columns import checked_row_column
 from oocgbm.ingest.source import is_on_gpu
-from oocgbm.ingest.sources.tables import as_vector, is_instance, is_stacked, stacked_batches
+from oocgbm.ingest.sources.tables import as_vector, is_stacked, stacked_batches
 from oocgbm.user_text import quote
 
 _PLACE = "row {:,} (counting from 0)".format
@@ -97,27 +97,6 @@ def declared_columns(columns: Sequence[str | int], feature_names: list[str] | No
     if not all(isinstance(column, str) or column in range(len(names)) for column in columns):
         raise ParameterError(f"categorical_feature={list(columns)} must be all names or all numbers")
     return "name:" + ",".join(column if isinstance(column, str) else names[column] for column in columns)
-
-
-def warn_of_categories(data: Any, declared: Any) -> None:
-    """Of `category` columns that LightGBM takes for numbers: those not in the list `declared`, or else ordered ones."""
-    if not is_instance(data, "pandas", "DataFrame"):
-        return
-    differing = [
-        str(name)
-        for number, (name, dtype) in enumerate(data.dtypes.items())
-        if hasattr(dtype, "ordered")
-        and (name not in declared and number not in declared if isinstance(declared, list) else dtype.ordered)
-    ]
-    if differing:
-        reason = "is not in categorical_feature" if isinstance(declared, list) else "is ordered"
-        others = f" (and {len(differing) - 1} more)" if differing[1:] else ""
-        # Not through the log: verbosity=-1 must not hide that the model differs from LightGBM's.
-        warnings.warn(
-            f"the category column {quote(differing[0])}{others} {reason}, so LightGBM would split it as numbers. "
-            "Here it is split by category; for numbers, give its cat.codes",
-            stacklevel=2,
-        )
 
 
 def warn_of_label_column(data: Any, label_column: str) -> None:

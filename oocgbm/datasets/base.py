@@ -15,9 +15,9 @@ from oocgbm.datasets.arguments import (
     read_array,
     read_text_label,
     scores_by_row,
-    warn_of_categories,
     warn_of_label_column,
 )
+from oocgbm.datasets.frame_columns import FrameColumns
 from oocgbm.datasets.store_columns import ColumnChoice
 from oocgbm.datasets.stores import bin_on_the_way, store_conflict
 from oocgbm.errors import InputError
@@ -46,6 +46,7 @@ class DatasetBase:
         self.params = dict(params or {})
         self.free_raw_data = free_raw_data
         self._declared: Any = "auto"  # the argument `categorical_feature`
+        self._frame: FrameColumns | None = None
         self._feature_names: list[str] | None = None
         self._renamed_columns: list[str] = []  # the data's own names, where `_feature_names` replace them
         self._store: Store | None = None
@@ -70,6 +71,11 @@ class DatasetBase:
             reference = open_store(own.reference, own)
         # A second thread's binning would remove the store that the first is training on.
         with _OPENING_LOCKS.setdefault(self, threading.Lock()), progress.verbosity(own.verbosity):
+            if self._store is None:
+                self._frame = FrameColumns.of(self.data)
+            if self._frame is not None and reference is None:
+                argument = "" if self._declared == "auto" else self._own_params().categorical_feature
+                own = self._frame.settle(own, self._declared, argument)
             store = self._open_or_bin(own, reference)
             self._choice = ColumnChoice.of(store, own, training)
         return store
@@ -96,10 +102,8 @@ class DatasetBase:
             if not can_bin:
                 raise conflict
         arrays = self._binned_arrays | self._overrides
-        if reference is None:
-            warn_of_categories(self.data, self._declared)
-            if "label" in arrays:
-                warn_of_label_column(self.data, params.label_column)
+        if reference is None and "label" in arrays:
+            warn_of_label_column(self.data, params.label_column)
         with watching(params):
             self._store, self._scratch = bin_on_the_way(self.data, params, reference, self._names_to_bin(), arrays)
         self._cache, self._overrides, self._binned_arrays = None, {}, arrays

@@ -135,7 +135,7 @@ class Dataset(DatasetBase):
             raise InputError(f"add_features_from was given {rows:,} rows, but this Dataset has {self.num_data():,}")
         names = saving.joined_names(self._constructed(), other._constructed())
         self._move_into(*saving.copy_to_scratch([self, other], names))
-        self.data, self._feature_names, self._renamed_columns = None, names, []
+        self.data, self._feature_names, self._renamed_columns, self._frame = None, names, [], None
         by_feature = ("categorical_feature", "max_bin_by_feature")
         self.params = {name: value for name, value in canonical_names(self.params).items() if name not in by_feature}
         return self

@@ -1,12 +1,13 @@
 """Writes Datasets as a new store, without binning them again."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.errors import InputError
-from oocgbm.ingest.recorded import recorded_binning, side_by_side
+from oocgbm.ingest.recorded import COLUMN_NAMES, lists_record, recorded_binning, recorded_lists, side_by_side
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.source import default_name
 from oocgbm.locations import locate
@@ -71,7 +72,7 @@ def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, p
             rows,
             chunk_rows=params.chunk_rows,
             chunk_features=params.chunk_features,
-            binning=_describe(parts),
+            binning=_describe(parts, names),
             overwrite=params.overwrite,
         ) as writer,
         task("Copying", rows * len(parts), "rows") as bar,
@@ -99,7 +100,7 @@ def _copy_row_columns(data: DatasetBase, writer: StoreWriter) -> None:
         writer.write_column("query_sizes", 0, sizes)
 
 
-def _describe(parts: Sequence[DatasetBase]) -> dict[str, Any]:
+def _describe(parts: Sequence[DatasetBase], names: Sequence[str]) -> dict[str, Any]:
     """The first store's record, less what no longer holds."""
     data, stores = parts[0], [part._constructed() for part in parts]
     stale = [key for name, keys in _ORIGINS.items() if not data._is_as_stored(name) for key in keys]
@@ -109,4 +110,10 @@ def _describe(parts: Sequence[DatasetBase]) -> dict[str, Any]:
     if len(parts) > 1:
         binning.pop("categorical_feature", None)
         binning |= side_by_side([(recorded_binning(store), len(store.features)) for store in stores])
+        binning.pop(COLUMN_NAMES, None)
+        firsts = itertools.accumulate((len(store.features) for store in stores), initial=0)
+        lists = zip(firsts, map(recorded_lists, stores), strict=False)
+        binning |= lists_record({first + feature: some[feature] for first, some in lists for feature in some})
+    elif list(names) != (old_names := list(stores[0].features.names)) and has_own_names(old_names):
+        binning.setdefault(COLUMN_NAMES, old_names)
     return binning

@@ -10,7 +10,7 @@ from oocgbm.datasets.store_cache import cache_key, open_cached
 from oocgbm.datasets.store_columns import StoreColumns, find_conflict
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source
-from oocgbm.ingest.recorded import show_setting
+from oocgbm.ingest.recorded import recorded_lists, show_setting
 from oocgbm.ingest.roles.columns import expect_header
 from oocgbm.ingest.sources.tables import is_stacked
 from oocgbm.params import Params, canonical_names
@@ -94,6 +94,7 @@ def bin_on_the_way(
             init_score=arrays.get("init_score"),
             feature_names=feature_names,
             reference=reference,
+            is_dataset=True,
         )
 
     if key := cache_key(data, as_for_reference, reference, feature_names, arrays):
@@ -121,5 +122,7 @@ def _chosen_among_kept(reference: Store, params: Params) -> list[str]:
 
 
 def _same_features(store: Store, reference: Store) -> bool:
+    if (lists := recorded_lists(store)) and recorded_lists(reference) not in ({}, lists):
+        return False
     # Columns of one kind, such as genotypes, share their edges: only the names show that they were reordered.
     return store.features.same_bins(reference.features) and list(store.features.names) == list(reference.features.names)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.ingest import frame_codes
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.description import describe_binning
 from oocgbm.ingest.edges.drift import DriftCheck
@@ -23,6 +24,7 @@ from oocgbm.ingest.feature_bins import check_late_text, find_max_bins, make_feat
 from oocgbm.ingest.passes.scan import Scanner
 from oocgbm.ingest.passes.survey import Values
 from oocgbm.ingest.passes.whole_passes import Passes, Plan, StartOver
+from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.ingest.roles.columns import assign_roles
 from oocgbm.ingest.roles.reference_roles import match_roles
 from oocgbm.ingest.rows.row_columns import RowColumns
@@ -30,6 +32,7 @@ from oocgbm.ingest.rows.row_table import RowTable
 from oocgbm.ingest.source import Source, TextInEmptyColumns
 from oocgbm.ingest.summary import log_summary
 from oocgbm.locations import locate
+from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.resources import scratch_folder
@@ -42,7 +45,7 @@ _FINDINGS = "findings"
 
 
 class Binning:
-    """`arrays` are those that `RowTable` takes."""
+    """`arrays` are those that `RowTable` takes. A Dataset bins a pandas frame as LightGBM does."""
 
     def __init__(
         self,
@@ -52,28 +55,43 @@ class Binning:
         feature_names: Sequence[str] | None,
         reference: Store | None,
         memory: int,
+        is_dataset: bool,
     ) -> None:
-        self._source, self._params, self._arrays = source, params, arrays
+        self.source, self._params, self._arrays = source, params, arrays
         self._reference, self._memory = reference, memory
         self._model: ModelNeeds | None = None
         if reference is not None:
-            self._roles = match_roles(source, params, feature_names, reference)
+            roles = match_roles(source, params, feature_names, reference)
+            self.source, self._roles = frame_codes.as_codes(source, roles, recorded_lists(reference))
             self._sample_rows = reference.binning.get("sample_rows", 0)
         else:
             self._roles = assign_roles(source, params, feature_names)
             self._max_bins = find_max_bins(params, self._roles, source.schema.origin)
             read = self._max_bins[self._roles.features]
             self._sample_rows = sample_size(params.bin_construct_sample_cnt, len(read), int(read.max()))
-            if params.input_model is not None:
-                model = locate(params.input_model, params)
-                self._model = ModelNeeds(model, source.schema.origin, self._roles, takes_zero_for_missing(params))
-                self._roles = self._model.adapt_roles(self._roles)
+            self._settle_features(is_dataset, has_feature_names=feature_names is not None)
         self._categorical_at_first = self._roles.categorical
         self._distinct: dict[int, int] = {}  # the number of values of each categorical feature
 
+    def _settle_features(self, is_dataset: bool, *, has_feature_names: bool) -> None:
+        """What a frame's own columns and `input_model` say of them."""
+        source, params, roles = self.source, self._params, self._roles
+        if is_dataset and not has_feature_names:
+            roles = frame_codes.with_frame_labels(source, roles)
+        lists: frame_codes.Lists = frame_codes.own_lists(source, roles) if is_dataset else {}
+        if params.input_model is not None:
+            path = locate(params.input_model, params)
+            model = read_model(path)
+            lists = frame_codes.continued_lists(source, roles, lists, model)
+        self.source, roles = frame_codes.as_codes(source, roles, lists)
+        self._roles = roles = frame_codes.categorical_if_declared(roles)
+        if params.input_model is not None:
+            self._model = ModelNeeds(model, path, source.schema.origin, roles, takes_zero_for_missing(params))
+            self._roles = self._model.adapt_roles(roles)
+
     def plan(self, rows: int | None, features: FeatureTable | None = None) -> Plan:
         """For a table of at most `rows`, and with `features` once those are known."""
-        plan = functools.partial(Budget.plan, self._source, self._params)
+        plan = functools.partial(Budget.plan, self.source, self._params)
         if self._reference is not None:
             features = self._reference.features
         if features is not None:
@@ -85,7 +103,7 @@ class Binning:
         )
 
     def run(self, passes: Passes, transaction: Transaction) -> Store:
-        source, params, reference = self._source, self._params, self._reference
+        source, params, reference = self.source, self._params, self._reference
         features = self._recall(transaction) if reference is None else reference.features
         while True:
             try:
@@ -117,7 +135,7 @@ class Binning:
         return store
 
     def _first_pass(self, passes: Passes, features: FeatureTable | None) -> tuple[RowTable, FeatureTable]:
-        source, params, roles = self._source, self._params, self._roles
+        source, params, roles = self.source, self._params, self._roles
         plan = self.plan(passes.rows, features)
         scanner = self._scanner(plan)
         if features is not None:
@@ -141,14 +159,14 @@ class Binning:
         return rows, with_missing_zeros(features, params)
 
     def _scanner(self, plan: Plan) -> Scanner:
-        row_columns = RowColumns(self._source, self._roles, self._params, self._arrays)
+        row_columns = RowColumns(self.source, self._roles, self._params, self._arrays)
         params, drift = self._params, None
         if params.append == "rows" and self._reference is not None:
             drift = DriftCheck(self._reference.features, self._roles.features, parts_nan_from_zero(params))
-        return Scanner(self._roles, row_columns, params.bad_rows, self._source.may_change, plan(self._memory), drift)
+        return Scanner(self._roles, row_columns, params.bad_rows, self.source.may_change, plan(self._memory), drift)
 
     def _read_as_text(self, columns: Sequence[int]) -> None:
-        schema, roles = self._source.schema, self._roles.with_text(columns)
+        schema, roles = self.source.schema, self._roles.with_text(columns)
         if self._reference is not None or roles.as_text == self._roles.as_text:
             is_feature = columns[0] in roles.columns
             reason = "the store that it goes with has numbers there" if is_feature else "its role needs numbers"

@@ -73,12 +73,13 @@ def bin_source(
     feature_names: Sequence[str] | None = None,
     reference: Store | None = None,
     client: Any = None,
+    is_dataset: bool = False,
 ) -> Store:
     """The four arrays replace the source's own; `group` has query sizes. `reference` gives the features and edges."""
     given = {"label": label, "weight": weight, "group": group, "init_score": init_score}
     path = locate(path, params)
     with Workers(params, client) as workers, workers.opening(source) as source:
-        bin_new = functools.partial(_bin_new, workers, given, feature_names)
+        bin_new = functools.partial(_bin_new, workers, given, feature_names, is_dataset)
         if params.append:
             return append_source(source, path, params, bin_new)
         check_destination(path, params.overwrite)
@@ -97,6 +98,7 @@ def _bin_new(
     workers: Workers,
     given: Mapping[str, Any],
     feature_names: Sequence[str] | None,
+    is_dataset: bool,
     source: Source,
     path: Location,
     params: Params,
@@ -110,7 +112,8 @@ def _bin_new(
     if params.missing_values and "missing_values" not in source.text_options:
         log.warning("missing_values applies only to text files, and so not to %s", source.schema.origin)
     refuse_position_files(source.paths)
-    binning = Binning(source, params, arrays, feature_names, reference, workers.memory)
+    binning = Binning(source, params, arrays, feature_names, reference, workers.memory, is_dataset)
+    source = binning.source  # with codes in place of a frame's categories
     inputs = InputFiles(source.paths) if source.paths else None
     size = inputs.size if inputs else None
     in_pieces = source.pieces is not None and (workers.is_cluster or is_worth_cutting(size))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from oocgbm.ingest.recorded import recorded_binning, to_record
+from oocgbm.ingest.recorded import COLUMN_NAMES, lists_record, recorded_binning, to_record
 from oocgbm.ingest.roles.column_names import number_of
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, ColumnRoles
 from oocgbm.ingest.source import Source
@@ -35,7 +35,9 @@ def describe_binning(
         binning["kept_numbers"] = kept
     if role_features := (_role_features(roles) if reference is None else reference.binning.get("role_features")):
         binning["role_features"] = role_features
-    return binning
+    if roles.column_names:
+        binning[COLUMN_NAMES] = roles.column_names
+    return binning | lists_record(roles.lists)
 
 
 def _role_features(roles: ColumnRoles) -> dict[str, list[int]]:

@@ -5,8 +5,10 @@ from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 from oocgbm.ingest.name_matching import ABSENT, match_names
+from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.model import Model
+from oocgbm.model.pandas_categories import frame_lists
 from oocgbm.params import Params, parse_text_options
 from oocgbm_storage import Store
 
@@ -20,6 +22,7 @@ class Precedent:
     kept: Sequence[str] = ()  # the columns that the store keeps unbinned
     categories: Collection[Sequence[Any]] = ()  # those of each categorical feature
     label_classes: Sequence[str] = ()
+    column_names: Sequence[str] = ()  # what the table called the features, if they were renamed
 
     @classmethod
     def of_store(cls, store: Store | None) -> Self:
@@ -27,16 +30,30 @@ class Precedent:
             return cls()
         table, options = store.features, parse_text_options(store.binning.get("text", {}))
         classes = store.binning.get("label_classes", ())
-        return cls(table.names, options, store.kept_names, table.categories.values(), classes)
+        return cls(
+            table.names,
+            options,
+            store.kept_names,
+            [*table.categories.values(), *recorded_lists(store).values()],
+            classes,
+        )
 
     @classmethod
     def of_model(cls, model: Model) -> Self:
         options = parse_text_options(model.text_options)
-        return cls(model.feature_names, options, (), model.categories.values(), model.label_classes)
+        categories = [*model.categories.values(), *frame_lists(model).values()]
+        return cls(model.feature_names, options, (), categories, model.label_classes, model.column_names)
 
     @property
     def features(self) -> int | None:
         return len(self.names) or None
+
+    def names_in(self, columns: Sequence[str] | None) -> Sequence[str]:
+        """The features as a table with these columns calls them: by their names, or as before they were renamed."""
+        if not (columns and self.column_names):
+            return self.names
+        old, new = ((match_names(names, columns) != ABSENT).sum() for names in (self.column_names, self.names))
+        return self.column_names if old > new or list(columns) == list(self.column_names) else self.names
 
     def count_names(self, fields: Sequence[str]) -> int:
         """How many of the features' names are among these fields."""

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.model_categories import codes_of_names
 from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.roles.columns import expect_header, find_id_column, find_model_columns
@@ -83,13 +84,7 @@ class ModelInput:
 
     def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
         self.source = open_source(data, params, header=expect_header(params), precedent=precedent)
-        self._params, self._names, self._label_index = params, precedent.names, label_index
-
-    @property
-    def is_bare_matrix(self) -> bool:
-        """Numbers without names or types, such as a NumPy array."""
-        schema = self.source.schema
-        return schema.names is None and schema.kinds is None and self.source.text_bytes is None
+        self._params, self._names, self._label_index = params, precedent.names_in(self.source.schema.names), label_index
 
     def columns(self) -> dict[int, int]:
         return present_columns(self.source, self._params, self._names, self._label_index)
@@ -212,11 +207,8 @@ class Reader:
         """The block's columns are those from index `first`."""
         values = host_columns(block.values[rows], block.positions)
         for index, dictionary in block.dictionaries.items():
-            import pyarrow.compute as pc
-
-            codes = pc.index_in(dictionary.cast(pa.large_string()), self._names[first + index]).cast(pa.float64())
             is_given = ~np.isnan(values[:, index])
-            found = np.asarray(codes)[values[is_given, index].astype(np.int64)]
+            found = codes_of_names(values[is_given, index], dictionary, self._names[first + index])
             values[is_given, index] = found
             unseen = np.count_nonzero(np.isnan(found))
             tally.unseen_rows[first + index] += unseen

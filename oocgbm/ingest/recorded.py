@@ -9,6 +9,8 @@ from oocgbm_storage import Store
 
 # A list for a wide table repeats a few numbers, so `max_bin_by_feature` is recorded as text such as "15*9998,255,63".
 RUNS = "max_bin_runs"
+LISTS = "pandas_categories"
+COLUMN_NAMES = "column_names"
 _MOST_NUMBERS_SHOWN = 10
 
 
@@ -29,6 +31,15 @@ def recorded_binning(store: Store) -> dict[str, Any]:
         by_feature += [int(bins)] * int(count or 1)
     binning = {name: record.get(name, default) for name, default in Params().for_binning().items()}
     return binning | {"max_bin_by_feature": tuple(by_feature)}
+
+
+def recorded_lists(store: Store) -> dict[int, list[Any]]:
+    """By feature that was binned as the codes of a frame's category column, its values by code."""
+    return {int(feature): values for feature, values in store.binning.get(LISTS, {}).items()}
+
+
+def lists_record(lists: Mapping[int, list[Any]]) -> dict[str, Any]:
+    return {LISTS: {str(feature): lists[feature] for feature in sorted(lists)}} if lists else {}
 
 
 def side_by_side(parts: Sequence[tuple[Mapping[str, Any], int]]) -> dict[str, Any]:

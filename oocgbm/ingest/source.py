@@ -220,6 +220,19 @@ class Source:
     conflicts: Mapping[int, str] = dataclasses.field(default_factory=dict)
     # The parameters for text files that were given, or that its rows proved and fewer rows might not.
     text_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # If it is a pandas frame in memory: that, and what makes the same source of a changed copy.
+    frame: Any = None
+    reopen: Callable[[Any], "Source"] | None = None
+
+    @property
+    def is_bare_matrix(self) -> bool:
+        """Numbers without names or types, such as a NumPy array."""
+        return self.schema.names is None and self.schema.kinds is None and self.text_bytes is None
+
+    @property
+    def holds_codes(self) -> bool:
+        """Whether it has codes where a frame had category columns. LibSVM can hold nothing else."""
+        return self.is_bare_matrix or self.schema.starts_with_label
 
 
 def default_name(index: int) -> str:

@@ -66,7 +66,7 @@ def _warn_of_unlikely_label(source: Source, roles: ColumnRoles) -> None:
 
 def _describe_reading(source: Source) -> Iterator[str]:
     if source.is_files:
-        files = "1 file" if len(source.paths) <= 1 else f"{len(source.paths):,} files"
+        files = f"{len(source.paths):,} files" if len(source.paths) > 1 else source.schema.origin
         header = "no column names" if source.schema.names is None else "column names"
         yield f"Input: {'; '.join([f'{files} with {header}', *source.notes[: 2 * _MOST_NAMES]])}"
 

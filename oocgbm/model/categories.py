@@ -8,13 +8,14 @@ from typing import Any
 from oocgbm.errors import InputError
 
 
-def pandas_lists(categories: Mapping[int, list[str]]) -> str:
+def pandas_lists(categories: Mapping[int, list[str]], frame_lists: Mapping[int, list[Any]]) -> str:
     """The `pandas_categorical` with which LightGBM turns a frame's category columns into our codes.
 
     Where all categories are their own codes the list is empty, so that LightGBM refuses a category column instead of
     taking its positions.
     """
-    return json.dumps([_typed(categories[feature]) for feature in sorted(categories)])
+    lists = {feature: _typed(names) for feature, names in categories.items()} | dict(frame_lists)
+    return json.dumps([lists[feature] for feature in sorted(lists)])
 
 
 def _typed(names: list[str]) -> list[Any]:
@@ -36,6 +37,23 @@ def parse_category_names(text: str, features: int) -> dict[int, list[str]]:
     except (ValueError, AttributeError, RecursionError):
         raise InputError("category_names is not a JSON object of lists of distinct names by feature index") from None
     return categories
+
+
+def parse_pandas_features(text: str, features: int) -> list[int]:
+    words = text.split()
+    if not all(word.isascii() and word.isdecimal() and len(word) < 10 and int(word) < features for word in words):
+        raise InputError("pandas_features is not a list of feature indices")
+    return sorted(set(map(int, words)))
+
+
+def parse_column_names(text: str, features: int) -> list[str]:
+    try:
+        names = _distinct_texts(json.loads(text or "[]"))
+        if len(names) not in (0, features):
+            raise ValueError
+    except (ValueError, RecursionError):
+        raise InputError("column_names is not a JSON list of a name for each feature") from None
+    return names
 
 
 def parse_label_classes(text: str) -> list[str]:

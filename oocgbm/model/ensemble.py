@@ -26,6 +26,9 @@ class Model:
     parameters: dict[str, str]
     # By feature whose categories are text: their names, by code. Other categories are their own codes.
     categories: dict[int, list[str]] = dataclasses.field(default_factory=dict)
+    # The features that were a pandas frame's category columns. `pandas_categorical` has their values by code.
+    pandas_features: list[int] = dataclasses.field(default_factory=list)
+    column_names: list[str] = dataclasses.field(default_factory=list)  # the data's own, if the features were renamed
     label_classes: list[str] = dataclasses.field(default_factory=list)  # what a text label said for 0 and for 1
     text_options: dict[str, Any] = dataclasses.field(default_factory=dict)  # how its text files were read
     average_output: bool = False  # a random forest
@@ -44,6 +47,8 @@ class Model:
         label_index: int = 0,
         label_classes: Sequence[str] = (),
         text_options: Mapping[str, Any] | None = None,
+        frame_lists: Mapping[int, list[Any]] | None = None,
+        column_names: Sequence[str] = (),
         ignored: Sequence[int] | np.ndarray = (),
     ) -> Self:
         """A model with no trees yet. The features `ignored` appear as they would had they never been read."""
@@ -67,9 +72,11 @@ class Model:
             feature_infos=infos,
             parameters=dict(parameters),
             categories=categories,
+            pandas_features=sorted(frame_lists or ()),
+            column_names=list(column_names),
             label_classes=list(label_classes),
             text_options=dict(text_options or {}),
-            pandas_categorical=pandas_lists(categories) if categorical else "null",
+            pandas_categorical=pandas_lists(categories, frame_lists or {}) if categorical or frame_lists else "null",
         )
 
     @property

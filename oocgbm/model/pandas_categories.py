@@ -1,24 +1,30 @@
-"""LightGBM's models of pandas frames, which list the values of each category column but not which columns they were."""
+"""Models of pandas frames list the values of each category column. LightGBM's do not say which columns those were."""
 
 import json
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from oocgbm.errors import InputError
 from oocgbm.model.ensemble import Model
-from oocgbm.user_text import quote
 
 
 def has_pandas_lists(model: Model) -> bool:
-    """Our own models have such lists too, but only for LightGBM to read."""
-    return not model.categories and model.pandas_categorical.strip() not in ("null", "[]")
+    """Whether it has lists without saying whose they are."""
+    return not (model.categories or model.pandas_features) and model.pandas_categorical.strip() not in ("null", "[]")
 
 
 def pandas_categorical(model: Model) -> list[list[Any]] | None:
     return None if model.pandas_categorical.strip() == "null" else _parse_lists(model.pandas_categorical)
+
+
+def frame_lists(model: Model) -> dict[int, list[Any]]:
+    """Those of `pandas_features`. Features of text have lists too, but only for LightGBM to read."""
+    if not model.pandas_features:
+        return {}
+    owners, lists = sorted({*model.categories, *model.pandas_features}), pandas_categorical(model) or []
+    if len(lists) != len(owners):
+        raise InputError(f"the model's pandas_categorical has {len(lists)} lists, but {len(owners)} features need one")
+    return {feature: values for feature, values in zip(owners, lists, strict=True) if feature not in model.categories}
 
 
 def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[Any]]:
@@ -36,7 +42,7 @@ def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[A
 def known_lists(model: Model) -> Mapping[int, list[Any]]:
     """The values by code, as far as the model alone shows whose they are."""
     if not has_pandas_lists(model):
-        return model.categories
+        return dict(sorted((model.categories | frame_lists(model)).items()))
     features, lists = split_by_category(model), _parse_lists(model.pandas_categorical)
     return dict(zip(features, lists, strict=True)) if len(features) == len(lists) else {}
 
@@ -47,22 +53,6 @@ def split_by_category(model: Model) -> list[int]:
     used = (feature for feature, info in enumerate(model.feature_infos) if info != "none" and not info.startswith("["))
     numbers = {int(word) for word in declared if word.isdecimal() and len(word) < 10}
     return sorted({*used, *(feature for feature in numbers if feature < len(model.feature_names))})
-
-
-def with_codes(frame: Any, lists_by_column: Mapping[int, list[Any]]) -> Any:
-    """Compares values as LightGBM does, so that a category such as "NA" is not taken for a missing one."""
-    pd = sys.modules["pandas"]
-    coded = frame.copy(deep=False)
-    for column, values in lists_by_column.items():
-        given = frame.iloc[:, column]
-        if given.dtype.kind in "iuf" and given.notna().any() and all(isinstance(value, str) for value in values):
-            raise InputError(
-                f"column {quote(str(given.name))} holds numbers, but the model's categories are text; "
-                "give their names, or all the columns as an array with their codes"
-            )
-        codes = pd.Index(values).get_indexer(given)
-        coded.isetitem(column, np.where(codes < 0, np.nan, codes))
-    return coded
 
 
 def _parse_lists(text: str) -> list[list[Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.model.categories import parse_category_names, parse_label_classes
+from oocgbm.model.categories import parse_category_names, parse_column_names, parse_label_classes, parse_pandas_features
 from oocgbm.model.ensemble import Model
 from oocgbm.model.names import decode_names
 from oocgbm.model.outputs import OutputTransform
@@ -140,6 +140,8 @@ def _parse_header(header: _Fields) -> Model:
         feature_infos=header.words("feature_infos", features),
         parameters={},
         categories=parse_category_names(header.get("category_names", ""), features),
+        pandas_features=parse_pandas_features(header.get("pandas_features", ""), features),
+        column_names=parse_column_names(header.get("column_names", ""), features),
         label_classes=parse_label_classes(header.get("label_classes", "")),
         text_options=_read_text_options(header.get("text_options", "")),
         average_output="average_output" in header,

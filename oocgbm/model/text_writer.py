@@ -41,6 +41,10 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
     yield f"feature_names={' '.join(names)}\n"
     if original_names:
         yield f"original_feature_names={original_names}\n"
+    if model.column_names:
+        yield f"column_names={header_json(model.column_names)}\n"
+    if model.pandas_features:
+        yield f"pandas_features={' '.join(map(str, model.pandas_features))}\n"
     if model.categories:
         yield f"category_names={header_json(model.categories)}\n"
     if model.label_classes:

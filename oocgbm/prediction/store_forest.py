@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.model_categories import category_names
+from oocgbm.ingest.model_categories import distinct_names, spellings, value_lists
 from oocgbm.ingest.prediction import present_columns
 from oocgbm.ingest.roles.columns import find_model_columns, table_of_features
 from oocgbm.ingest.source import Source
@@ -22,12 +24,16 @@ _REMEDY = "bin the data with `bin input_model=` this model, or with reference= i
 
 _Misfit = Callable[[int, str], InputError]
 """The error for a feature of the model, and a cause."""
+_Lists = Mapping[int, list[Any]]
 
 
-def forest_on_bins(model: Model, features: FeatureTable, store_name: str) -> Forest:
+def forest_on_bins(
+    model: Model, features: FeatureTable, store_name: str, store_lists: _Lists, *, may_grow: bool = False
+) -> Forest:
     """A forest whose columns are the store's features, and whose values are their bins.
 
-    The set of a categorical split then holds bins too, and never bin 0.
+    The set of a categorical split then holds bins too, and never bin 0. `store_lists` are its `recorded_lists`. If the
+    model `may_grow`, it will take on the further values in them.
     """
     forest = Forest.from_model(model)
     splits = forest.splits
@@ -44,16 +50,25 @@ def forest_on_bins(model: Model, features: FeatureTable, store_name: str) -> For
     splits[~by_category] = _place_thresholds(
         splits[~by_category], thresholds, model_feature[~by_category], features, misfit
     )
+    has_lists = by_category.any() or model.pandas_features or store_lists
+    lists = value_lists(model, lambda: _text_features(model, features, store, store_lists)) if has_lists else {}
+    columns = dict(zip(model_feature.tolist(), splits["column"].tolist(), strict=True)) if has_lists else {}
+    for feature, column in columns.items():
+        own, stored = lists.get(feature), store_lists.get(column)
+        if feature not in model.categories and (cause := _other_meaning(own, stored, features, column, may_grow)):
+            raise misfit(feature, cause)
     if not by_category.any():
         return forest
 
     bin_of_code: dict[int, Callable[[int], int]] = {}
-    names = category_names(model, lambda: _text_features(model, features, store))
     sets = []
     for split in np.flatnonzero(by_category).tolist():
         feature, index = int(model_feature[split]), int(splits["threshold"][split])
         if feature not in bin_of_code:
-            bin_of_code[feature] = _bin_finder(feature, names.get(feature), features, splits["column"][split], misfit)
+            column = columns[feature]
+            bin_of_code[feature] = _bin_finder(
+                model, feature, lists.get(feature), features, column, store_lists.get(column), misfit
+            )
         codes = members_of(forest.set_starts, forest.set_words, index)
         sets.append(np.array([bin_of_code[feature](code) for code in codes.tolist()], np.int64))
     splits["threshold"][by_category] = np.arange(len(sets))
@@ -61,9 +76,9 @@ def forest_on_bins(model: Model, features: FeatureTable, store_name: str) -> For
     return dataclasses.replace(forest, set_starts=set_starts, set_words=set_words)
 
 
-def trees_for_store(model: Model, features: FeatureTable, store_name: str) -> list[Tree]:
+def trees_for_store(model: Model, features: FeatureTable, store_name: str, store_lists: _Lists) -> list[Tree]:
     """The model's trees in the feature numbers and category codes of a model that is trained on this store."""
-    forest = forest_on_bins(model, features, store_name)
+    forest = forest_on_bins(model, features, store_name, store_lists, may_grow=True)
     codes_of = functools.cache(functools.partial(category_codes, features))
     trees = []
     for index, tree in enumerate(model.trees):
@@ -119,14 +134,52 @@ def _place_thresholds(
     return splits
 
 
+def _other_meaning(
+    own: list[Any] | None, stored: list[Any] | None, features: FeatureTable, column: int, may_grow: bool
+) -> str | None:
+    """Why the numbers in a store's column may not be the model's, given the lists of values that each has for it."""
+    if own is None:
+        # To continue a model, a frame's codes are taken as they come, as in LightGBM.
+        if stored is not None and not may_grow and _could_be_values(stored):
+            return "it takes plain numbers, but the store has the codes of a category column"
+    elif stored is None:
+        if not has_names(features, column) and _could_be_values(own):
+            return "the store's numbers may be its categories, and not their codes"
+    elif not features.categorical[column]:
+        shared = min(len(own), len(stored)) if may_grow else len(stored)
+        if own[:shared] != stored[:shared]:
+            return "it has other categories than the store, or has them in another order"
+    return None
+
+
+def _could_be_values(values: list[Any]) -> bool:
+    """Whether a column of numbers might hold these themselves, and so mean something else than their codes."""
+    from oocgbm.ingest.values.strings import numbers_of
+
+    names = [name or "" for name in spellings(values)]
+    return names != list(map(str, range(len(names)))) and not numbers_of(pa.array(names, pa.large_string()))[1].any()
+
+
 def _bin_finder(
-    feature: int, names: list[str] | None, features: FeatureTable, in_store: int, misfit: _Misfit
+    model: Model,
+    feature: int,
+    own_list: list[Any] | None,
+    features: FeatureTable,
+    in_store: int,
+    store_list: list[Any] | None,
+    misfit: _Misfit,
 ) -> Callable[[int], int]:
     """Gives the bin of a category that goes left. In bin 0 it would go right, with the missing values."""
     if not features.categorical[in_store]:
         raise misfit(feature, "it splits by category, which numerical bins cannot tell apart")
-    values = features.categories[int(in_store)]
-    if values and has_names(features, int(in_store)) != (names is not None):
+    values: list[Any] = features.categories[in_store]
+    names: list[Any] | None = model.categories.get(feature)
+    if store_list is not None and (own_list is not None or names is not None):
+        known = store_list if names is None else spellings(store_list)
+        values, names = [known[code] if code < len(known) else None for code in values], names or own_list
+    elif has_names(features, in_store) and own_list is not None:
+        names = distinct_names(own_list, model.feature_names[feature])
+    elif values and has_names(features, in_store) != (names is not None):
         kinds = ("numbers", "text") if names is None else ("text", "numbers")
         raise misfit(feature, "its categories are {}, but the store's are {}".format(*kinds))
     bins = {value: index for index, value in enumerate(values, 1)}
@@ -140,10 +193,10 @@ def _bin_finder(
     return find
 
 
-def _text_features(model: Model, features: FeatureTable, store: Source) -> list[int]:
-    """The model's features whose categories are text in the store."""
+def _text_features(model: Model, features: FeatureTable, store: Source, store_lists: _Lists) -> list[int]:
+    """The model's features whose categories are text in the store, or came from a frame."""
     places = present_columns(store, Params(), model.feature_names, model.label_index)
-    return [feature for feature, place in places.items() if has_names(features, place)]
+    return [feature for feature, place in places.items() if has_names(features, place) or place in store_lists]
 
 
 def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.prediction import Rows
+from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.model.ensemble import Model
 from oocgbm.prediction.questions import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, Question
 from oocgbm.prediction.store_forest import forest_on_bins
@@ -26,7 +27,7 @@ class StoreScorer:
 
     def __init__(self, model: Model, question: Question, store: Store, id_name: str | None) -> None:
         self.store, self.question, self._id_name = store, question, id_name
-        self._forest = forest_on_bins(model, store.features, f"store {store.path}")
+        self._forest = forest_on_bins(model, store.features, f"store {store.path}", recorded_lists(store))
         self._features = len(store.features)
         self.block_rows = int(np.diff(store.block_starts).max(initial=1))
         # Scores are made for whole blocks. Longer answers may take less at a time.

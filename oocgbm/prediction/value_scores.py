@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.ingest.model_categories import category_names
+from oocgbm.ingest.model_categories import category_names, value_lists, with_codes
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.prediction import ModelInput, Reader, Rows
 from oocgbm.ingest.source import ReadLimits
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
-from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature, with_codes
+from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
 from oocgbm.params import Params
 from oocgbm.prediction.loose_input import LooseInput
 from oocgbm.prediction.questions import MOST_VALUES_IN_BATCH, USUAL_VALUES_IN_BATCH, Question, values_in_batch
@@ -71,14 +71,17 @@ class OpenTable:
         precedent = Precedent.of_model(model)
         open_input = LooseInput if params.predict_disable_shape_check else ModelInput
         self._input = table = open_input(data, params, precedent, model.label_index)
-        self._names: Mapping[int, Sequence[str]] = {}
-        if has_pandas_lists(model) and (apply := _for_pandas_frames(data)):
-            columns, lists = table.columns(), lists_by_feature(model, table.text_features())
+        self._names: Mapping[int, Sequence[str]] = {} if table.source.is_bare_matrix else model.categories
+        lists = {} if table.source.holds_codes else value_lists(model, table.text_features)
+        if has_pandas_lists(model) and _for_pandas_frames(data):
+            lists = lists_by_feature(model, table.text_features())
+        if lists and (apply := _for_pandas_frames(data)):
+            columns = table.columns()
             by_column = {columns[feature]: lists[feature] for feature in lists.keys() & columns.keys()}
             coded = apply(functools.partial(with_codes, lists_by_column=by_column))
             self._input = open_input(coded, params, precedent, model.label_index)
-        elif not table.is_bare_matrix:
-            self._names = category_names(model, table.text_features)
+        elif lists:
+            self._names = category_names(model, lists, self._used.tolist())
         self.source = self._input.source
         self._is_given = None
         if params.predict_disable_shape_check:

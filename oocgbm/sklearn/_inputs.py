@@ -38,14 +38,6 @@ def is_frame(X: Any) -> bool:
     return is_arrow or is_instance(X, "pandas", "DataFrame") or is_instance(X, "polars", "DataFrame")
 
 
-def renamed(frame: Any, names: list[str]) -> Any:
-    if is_instance(frame, "pandas", "DataFrame"):
-        return frame.set_axis(names, axis=1)
-    if is_instance(frame, "polars", "DataFrame"):
-        return frame.rename(dict(zip(frame.columns, names, strict=True)))
-    return frame.rename_columns(names)
-
-
 def is_plain_array(X: Any) -> bool:
     """Whether scikit-learn is to check and convert it. The rest has typed columns, or must stay where it is."""
     return not (

@@ -10,7 +10,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from oocgbm.booster import Booster
 from oocgbm.callback import Callback
-from oocgbm.datasets.arguments import column_names
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.source import default_name
@@ -20,10 +19,8 @@ from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._inputs import (
     ARRAY_RULES,
     Sample,
-    is_frame,
     is_out_of_core,
     is_plain_array,
-    renamed,
     validation_samples,
 )
 from oocgbm.sklearn._settings import prediction_settings, training_settings
@@ -146,8 +143,6 @@ class OOCGBMModel(BaseEstimator):
         booster, data = self.booster_, X._dataset() if isinstance(X, StoreRows) else X
         if is_plain_array(X):
             data = validate_data(self, X, reset=False, **ARRAY_RULES)
-        elif is_frame(X) and column_names(X) == self._renamed_columns:
-            data = renamed(X, booster.feature_name())
         elif is_out_of_core(X):
             kwargs.setdefault("client", getattr(self, "client", None))
         predictions = booster.predict(
@@ -243,9 +238,6 @@ class OOCGBMModel(BaseEstimator):
         self._Booster, self._objective, self._history = booster, fitting.settings["objective"], fitting.history
         self._rounds = booster.best_iteration or booster.current_iteration()
         self.fitted_, self.n_features_in_, names = True, booster.num_feature(), booster.feature_name()
-        # Under `feature_name`, the training frame's own names must still serve to predict.
-        columns = column_names(fitting.training.X) if is_frame(fitting.training.X) else []
-        self._renamed_columns = columns if len(columns) == len(names) and columns != names else None
         if not all(name in (default_name(index), str(index)) for index, name in enumerate(names)):
             self.feature_names_in_ = np.array(names, object)
         elif hasattr(self, "feature_names_in_"):

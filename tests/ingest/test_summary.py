@@ -15,7 +15,7 @@ def test_bin_says_what_it_decided(written, tmp_path):
     options = ("missing_label=skip", "bad_rows=skip", "keep_columns=8")
     said = succeeded(call("bin", path, "-o", tmp_path / "store", *options)).stderr
     for expected in (
-        "1 file with column names",
+        f"Input: {path} with column names",
         "semicolons",
         "Label: column 'paid', with 'no' as 0 and 'yes' as 1",
         r"Kept unbinned: '\x1b[2Jnote'",

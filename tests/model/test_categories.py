@@ -168,7 +168,7 @@ def test_trees_are_recoded_for_a_store_with_other_codes_and_another_order(theirs
     build_store((FRAME[FRAME.columns[::-1]], SIGNAL), tmp_path / "store", {"verbosity": -1})
     features = Store.open(tmp_path / "store").features
     model = Model.for_features(features, objective="regression", num_class=1, parameters={})
-    model.trees = trees_for_store(Booster(model_str=theirs.model_to_string())._model, features, "the store")
+    model.trees = trees_for_store(Booster(model_str=theirs.model_to_string())._model, features, "the store", {})
     assert model.categories[2] != sorted(NAMES)
     recoded = Booster(model_str=model_text(model))
     np.testing.assert_array_equal(recoded.predict(UNSEEN), theirs.predict(as_categories(UNSEEN)))

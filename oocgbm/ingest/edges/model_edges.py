@@ -8,13 +8,12 @@ import numpy as np
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.edges.category_rule import MOST_CATEGORIES
-from oocgbm.ingest.model_categories import category_names
+from oocgbm.ingest.model_categories import category_names, value_lists
 from oocgbm.ingest.prediction import present_columns
 from oocgbm.ingest.roles.columns import ColumnRoles, find_model_columns, table_of_features
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
 from oocgbm.model.pandas_categories import split_by_category
-from oocgbm.model.text_reader import read_model
 from oocgbm.model.tree import members_of
 from oocgbm.params import Params
 from oocgbm.user_text import quote
@@ -28,8 +27,8 @@ _AROUND_ZERO = [-ZERO_BAND, ZERO_BAND]
 class ModelNeeds:
     """What the bins of each feature must have. All numbers are those of the new store's features."""
 
-    def __init__(self, path: Location, origin: str, roles: ColumnRoles, zero_is_missing: bool) -> None:
-        model, table = read_model(path), table_of_features(origin, roles.names)
+    def __init__(self, model: Model, path: Location, origin: str, roles: ColumnRoles, zero_is_missing: bool) -> None:
+        table = table_of_features(origin, roles.names)
         forest = Forest.from_model(model)
         used = forest.splits["column"].astype(np.int64)
         split_features = find_model_columns(table, Params(), model.feature_names, used, model.label_index)
@@ -40,7 +39,9 @@ class ModelNeeds:
 
         places = present_columns(table, Params(), model.feature_names, model.label_index)
         text = set(roles.features[np.isin(roles.columns, list(roles.as_text))].tolist())
-        names = category_names(model, lambda: [own for own, place in places.items() if place in text])
+        coded = roles.lists  # their codes are the model's already
+        lists = value_lists(model, lambda: [own for own, place in places.items() if place in text or place in coded])
+        names = category_names(model, lists, [own for own, place in places.items() if place not in coded])
         codes = {own: some for own, some in _category_codes(model, forest).items() if own in places}
         self._named = {places[own] for own in codes if own in names}
         # Names stay in the model's order, so that its codes are also those of a model that is trained on this store.

@@ -7,12 +7,14 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.edges.category_counts import CategoryColumn, text_checksum
 from oocgbm.ingest.edges.drift import DriftCheck
+from oocgbm.ingest.model_categories import codes_of_names
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.rows.row_columns import RowColumns, RowValues
 from oocgbm.ingest.source import Block, Part, ReadRules, host_columns, is_on_gpu
@@ -112,7 +114,9 @@ class _Scan:
         self.summary = ColumnSummary.of_no_rows(len(scanner.roles.features))
         self.digests: dict[str, xxhash.xxh3_64] = {}
         self._roles, self._row_columns, self._budget = scanner.roles, scanner.row_columns, scanner.budget
-        self._rules = ReadRules(scanner.roles.as_text, bad_rows=scanner.bad_rows, may_be_text=scanner.roles.may_be_text)
+        self._names = {column: pa.array(some, pa.large_string()) for column, some in self._roles.names_by_code.items()}
+        as_text = self._roles.as_text.union(self._names)
+        self._rules = ReadRules(as_text, bad_rows=scanner.bad_rows, may_be_text=self._roles.may_be_text)
         self._stretch, self._take, self._take_rows, self._summarizes = stretch, take, take_rows, summarize
         self._drift = scanner.drift
         self._binners: dict[int | None, Binner] = {None: CpuBinner(scanner.budget.threads)}
@@ -135,7 +139,7 @@ class _Scan:
                     keep[read : read + block.rows] = staying
                 rows_before = self.next_row
                 for rows in self._staying_rows(block, staying):
-                    self._take_cells(rows, run, number, part.rows)
+                    self._take_cells(self._with_codes(rows, run), run, number, part.rows)
                 read, taken = read + block.rows, self.next_row - rows_before
                 share = taken * (number + 1) // len(runs) - taken * number // len(runs)
                 self._stretch.advance(block.text_bytes if self._stretch.counts_bytes else share)
@@ -165,6 +169,17 @@ class _Scan:
             with block.values.device if on_gpu else contextlib.nullcontext():
                 values = block.values[rows]
             yield dataclasses.replace(block, values=values, place=functools.partial(_place_among, block, rows))
+
+    def _with_codes(self, block: Block, run: np.ndarray) -> Block:
+        columns = self._roles.columns
+        named = [index for index in block.dictionaries if index < len(run) and columns[run[index]] in self._names]
+        if not named:
+            return block
+        values, dictionaries = block.values.copy(), dict(block.dictionaries)
+        for index in named:
+            cells = values[:, block.positions[index]]
+            cells[:] = codes_of_names(cells, dictionaries.pop(index), self._names[columns[run[index]]])
+        return dataclasses.replace(block, values=values, dictionaries=dictionaries)
 
     def _take_cells(self, block: Block, run: np.ndarray, number: int, part_rows: int | None) -> None:
         binner, positions = self._binner(block.values), block.positions[: len(run)]

@@ -36,7 +36,7 @@ def find_columns(
     if not namings:
         raise ParameterError(f"{parameter} names {quote(text)}, but {schema.origin} has no column names")
     is_list = parameter in _LISTS and not any(text in names for names in namings)
-    wanted = list(dict.fromkeys(text.split(","))) if is_list else [text]
+    wanted = list(dict.fromkeys(_split_names(text, namings))) if is_list else [text]
     found = np.full(len(wanted), ABSENT)
     for names in namings:
         found = np.where(found == ABSENT, match_names(wanted, names), found)
@@ -100,6 +100,18 @@ def match_by_name(origin: str, given: Sequence[str], names: Sequence[str], used:
     if len(absent):
         more = f" (nor {len(absent) - 1} more)" if len(absent) > 1 else ""
         raise InputError(f"{origin} has no column {quote(names[absent[0]])}{more}, which {owner} uses")
+    return found
+
+
+def _split_names(text: str, namings: Sequence[Sequence[str]]) -> list[str]:
+    """At the commas, but for those within a column's name."""
+    with_commas = {name for names in namings for name in names if "," in name}
+    most_words = max((name.count(",") + 1 for name in with_commas), default=1)
+    words, found, start = text.split(","), [], 0
+    while start < len(words):
+        runs = (",".join(words[start : start + count]) for count in range(most_words, 1, -1))
+        found.append(next((run for run in runs if run in with_commas), words[start]))
+        start += found[-1].count(",") + 1
     return found
 
 

@@ -1,8 +1,8 @@
 """What each column of a source is for: the label, a feature, the weight, and so on."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
-from typing import Self
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -55,6 +55,11 @@ class ColumnRoles:
     kept: dict[str, int] = dataclasses.field(default_factory=dict)  # by name; the id is among them
     id_name: str | None = None
     may_be_text: frozenset[int] = frozenset()  # declared categorical: codes, unless a word turns up among them
+    column_names: Sequence[str] = ()  # what the source calls the features, if they were renamed
+    # By feature that is binned as the codes of a frame's category column: its values by code.
+    lists: Mapping[int, list[Any]] = dataclasses.field(default_factory=dict)
+    # By column that is read as text, and then given those codes.
+    names_by_code: Mapping[int, list[str]] = dataclasses.field(default_factory=dict)
 
     def with_text(self, columns: Collection[int]) -> Self:
         """These roles, once some of the features' columns have turned out to hold text."""
@@ -113,6 +118,7 @@ def find_roles(source: Source, params: Params, feature_names: Sequence[str] | No
             )
     is_text = kinds[columns] == ColumnKind.TEXT
     as_text = {*columns[is_text].tolist(), *group, *text_label(schema, label)}
+    column_names = [schema.names[column] for column in slots.tolist()] if aliases and schema.names else names
     roles = ColumnRoles(
         names,
         features,
@@ -126,6 +132,7 @@ def find_roles(source: Source, params: Params, feature_names: Sequence[str] | No
         kept,
         id_name,
         frozenset(declared),
+        () if column_names == names else column_names,
     )
     return checked_roles(schema, roles)
 

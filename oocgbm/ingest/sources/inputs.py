@@ -10,7 +10,7 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.precedent import NO_PRECEDENT, Precedent
 from oocgbm.ingest.source import Part, Source, Spread, one_by_one
 from oocgbm.ingest.sources.batches import is_dask, is_lazy, open_batches
-from oocgbm.ingest.sources.tables import as_part, split_batch
+from oocgbm.ingest.sources.tables import as_part, is_instance, split_batch
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.params import Params
 
@@ -48,10 +48,16 @@ def open_source(
         for start, stop in itertools.pairwise(getattr(part.table, "cuts", (0, part.rows))):
             yield dataclasses.replace(part, start=int(start), stop=int(stop))
 
+    def reopen(frame: Any) -> Source:
+        return open_source((frame, label, weight), params, header=header, precedent=precedent)
+
+    is_frame = is_instance(table, "pandas", "DataFrame")
     return Source(
         part.table.layout.schema,
         parts,
         rows=part.rows,
         held_bytes=getattr(part.table, "held_bytes", 0),
         may_change=False,
+        frame=table if is_frame else None,
+        reopen=reopen if is_frame else None,
     )

@@ -1,0 +1,63 @@
+"""Which columns of a pandas frame are categorical, by LightGBM's rule."""
+
+import contextlib
+import dataclasses
+from typing import Any, Self
+
+from oocgbm.datasets.arguments import column_names
+from oocgbm.errors import ParameterError
+from oocgbm.ingest.roles.column_names import find_columns, find_label, number_of
+from oocgbm.ingest.source import Schema
+from oocgbm.ingest.sources.tables import is_instance
+from oocgbm.params import Params
+from oocgbm.progress import log
+
+
+@dataclasses.dataclass
+class FrameColumns:
+    """It outlasts the frame, so that every run on a Dataset comes to the same columns."""
+
+    schema: Schema
+    unordered: list[int]  # the category columns without an order
+    overridden: set[str] = dataclasses.field(default_factory=set)  # the settings that have had their warning
+
+    @classmethod
+    def of(cls, data: Any) -> Self | None:
+        if not is_instance(data, "pandas", "DataFrame"):
+            return None
+        unordered = [column for column, dtype in enumerate(data.dtypes) if not getattr(dtype, "ordered", True)]
+        return cls(Schema("the data", data.shape[1], column_names(data)), unordered)
+
+    def settle(self, params: Params, declared: Any, own: str) -> Params:
+        """The parameter `categorical_feature` counts only if the argument, `declared`, comes to no column.
+
+        "auto" comes to the unordered category columns. `own` is the argument as a parameter.
+        """
+        if not (self.unordered if declared == "auto" else declared):
+            return params
+        label, names = find_label(self.schema, params, None), self.schema.names or []
+        columns = self.unordered if declared == "auto" else None
+        # By number, since a name may hold a comma, or be a whole number, which to the readers is no name.
+        if isinstance(declared, list) and own.startswith("name:"):
+            with contextlib.suppress(ValueError):
+                columns = [names.index(column) if isinstance(column, str) else column for column in declared]
+        setting = own if columns is None else ",".join(str(number_of(c, label)) for c in sorted({*columns} - {label}))
+        if not setting:
+            return params
+        given = params.categorical_feature
+        if given not in ("", own, *self.overridden) and self._find(given, label) != self._find(setting, label):
+            self.overridden.add(given)
+            rival = "the frame's category columns" if declared == "auto" else "the Dataset's argument"
+            log.warning(
+                "As in LightGBM, the parameter categorical_feature=%s gives way to %s; "
+                "to choose the columns, give them all as the argument categorical_feature",
+                given,
+                rival,
+            )
+        return params.updated({"categorical_feature": setting})
+
+    def _find(self, setting: str, label: int | None) -> set[int] | None:
+        try:
+            return set(find_columns(self.schema, "categorical_feature", setting, label))
+        except ParameterError:
+            return None
