@@ -64,25 +64,29 @@ class Booster(RoundMethods):
         return booster
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickled Booster is a model file too, so it has no credentials."""
-        params = self._params.without_credentials()
-        shown = {name: params.settings.get(name, value) for name, value in self.params.items()}
+        """A pickled Booster is a model file too: it has no credentials, and none of the classes that may change."""
+        settings = dict(self._params.without_credentials().settings)
+        shown = {name: settings.get(name, value) for name, value in self.params.items()}
         shown.pop("storage_options", None)
-        return vars(self) | {"_params": params, "params": shown, "_predictor": None, "_stepper": None}
+        return self._without_data() | {"_model": model_text(self._model), "_params": settings, "params": shown}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _predictor=None)
+        self._adopt(parse_model(state["_model"]), Params.parse(state["_params"]))
+        vars(self).update({name: value for name, value in state.items() if name not in ("_model", "_params")})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Unlike a pickle, a copy keeps the credentials."""
-        booster = type(self).__new__(type(self))
-        booster.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        booster._params, booster.params = self._params, dict(self.params)
+        booster, own = type(self).__new__(type(self)), {"_params": self._params, "params": dict(self.params)}
+        rest = {name: value for name, value in self._without_data().items() if name not in own}
+        vars(booster).update(copy.deepcopy(rest, memo), **own, _predictor=None)
         return booster
 
     def __copy__(self) -> Self:
         """As in LightGBM, even this one is independent of the original."""
         return copy.deepcopy(self)
+
+    def _without_data(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_predictor", "_stepper")}
 
     def _adopt(self, model: Model, params: Params) -> None:
         self._model = model

@@ -1,6 +1,7 @@
 """scikit-learn's own checks, and what it expects of parameters, clones and pickles."""
 
 import inspect
+import io
 import pickle
 import subprocess
 import sys
@@ -93,6 +94,32 @@ def test_credentials_are_not_shown_nor_pickled_with_a_model():
     assert "hunter2" not in repr(model) + model._repr_html_()
     assert b"hunter2" not in pickled
     np.testing.assert_array_equal(pickle.loads(pickled).predict(X), model.predict(X))
+
+
+def test_a_pickled_model_names_only_classes_that_keep_their_place(tmp_path):
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    X, y = mixed_table(60, 3, seed=2)
+    options = SMALL | {"checkpoint_dir": tmp_path, "host_memory": "1GB"}
+    models = [oocgbm.OOCGBMClassifier(**options).fit(X, y > np.median(y), eval_set=[(X, y > 0)])]
+    models += [oocgbm.OOCGBMRegressor(**SMALL).fit(X, y), oocgbm.LGBMRegressor(**SMALL).fit(X, y)]
+    models += [oocgbm.OOCGBMRanker(**SMALL).fit(X, y > np.median(y), group=[30, 30])]
+    models += [oocgbm.cv({}, oocgbm.Dataset(X, y), 2, nfold=2, stratified=False, return_cvbooster=True)["cvbooster"]]
+    named = set()
+    for loaded, model in zip(Recording(io.BytesIO(pickle.dumps(models))).load(), models, strict=True):
+        np.testing.assert_array_equal(loaded.predict(X), model.predict(X))
+    # Users keep such pickles, so to move one of these classes is to break their models.
+    assert {name for name in named if name.startswith("oocgbm")} == {
+        "oocgbm.booster.Booster",
+        "oocgbm.cv_booster.CVBooster",
+        "oocgbm.sklearn.LGBMRegressor",
+        "oocgbm.sklearn._classifier.OOCGBMClassifier",
+        "oocgbm.sklearn._ranker.OOCGBMRanker",
+        "oocgbm.sklearn._regressor.OOCGBMRegressor",
+    }
 
 
 def test_without_scikit_learn_the_error_names_the_extra():
