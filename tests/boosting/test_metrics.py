@@ -123,6 +123,17 @@ def test_equals_lightgbm(name, weighted):
     assert evaluate(params, Rows(scores, labels, weights)) == lightgbm_results(params, scores, labels, weights)
 
 
+@pytest.mark.parametrize("metric", ["cross_entropy", "kullback_leibler"])
+def test_weighted_entropies_differ_from_lightgbm_only_by_its_float32_total(metric):
+    params, columns = {"objective": "cross_entropy", "metric": metric}, make_problem("cross_entropy", 5000, True)
+    weights = columns[-1]
+    pairs = weights.astype(np.float32).reshape(-1, 2).sum(axis=1)  # LightGBM adds two rows at a time
+    rounded_total = float(np.cumsum(pairs)[-1])
+    [(_, ours, _)], [(_, theirs, _)] = evaluate(params, Rows(*columns)), lightgbm_results(params, *columns)
+    assert ours != theirs
+    assert ours * math.fsum(weights) / rounded_total == theirs
+
+
 @pytest.mark.parametrize(
     ("metric", "scores", "labels"),
     [
