@@ -54,7 +54,7 @@ class Share(NamedTuple):
     """Its groups of the training store, of which it then has all the rows. None if it has all the groups."""
     rows: Sequence[range] | None = None
     """For the training data and each validation set, whole blocks of rows: those that it alone evaluates, and
-    unless it has `groups`, trains on."""
+    unless it has `groups`, trains on. A higher rank has later rows."""
 
     @property
     def with_other_rows(self) -> Team:

@@ -21,6 +21,7 @@ from oocgbm.selection import RowRange
 
 AUC = {"objective": "binary", "metric": "auc"}
 AREAS = {"objective": "binary", "metric": "auc,average_precision"}
+ENTROPIES = {"objective": "cross_entropy", "metric": "cross_entropy,kullback_leibler"}
 OF_TWO_CLASSES = "auc,average_precision,binary_logloss,binary_error"
 OF_ANY_LABELS = f"l2,rmse,l1,r2,huber,fair,quantile,mape,poisson,tweedie,{OF_TWO_CLASSES}"
 OF_PROBABILITIES = f"{OF_ANY_LABELS},cross_entropy,kullback_leibler"
@@ -117,21 +118,25 @@ def lightgbm_results(params, scores, labels, weights=None):
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_equals_lightgbm(name, weighted):
     params, (scores, labels, weights) = PROBLEMS[name][0], make_problem(name, 5000, weighted)
-    if weighted and "cross_entropy" in params["metric"]:
-        # For this metric and kullback_leibler LightGBM adds the weights in float32. These add up without rounding.
-        weights = np.minimum(weights * 16, 3000).round() / 16
     assert evaluate(params, Rows(scores, labels, weights)) == lightgbm_results(params, scores, labels, weights)
 
 
-@pytest.mark.parametrize("metric", ["cross_entropy", "kullback_leibler"])
-def test_weighted_entropies_differ_from_lightgbm_only_by_its_float32_total(metric):
-    params, columns = {"objective": "cross_entropy", "metric": metric}, make_problem("cross_entropy", 5000, True)
-    weights = columns[-1]
-    pairs = weights.astype(np.float32).reshape(-1, 2).sum(axis=1)  # LightGBM adds two rows at a time
-    rounded_total = float(np.cumsum(pairs)[-1])
-    [(_, ours, _)], [(_, theirs, _)] = evaluate(params, Rows(*columns)), lightgbm_results(params, *columns)
-    assert ours != theirs
-    assert ours * math.fsum(weights) / rounded_total == theirs
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 37, 4999, 200_000, 200_001])
+def test_weighted_entropies_follow_lightgbms_float32_total(rows):
+    scores, labels, weights = (column[..., -rows:] for column in make_problem("cross_entropy", rows + 20, True))
+    weights = (weights + 0.1).astype(np.float32).astype(float)
+    in_blocks = Rows(scores, labels, weights, (1, 0, 2, 1001))
+    assert evaluate(ENTROPIES, in_blocks) == lightgbm_results(ENTROPIES, scores, labels, weights)
+
+
+def test_weighted_entropies_leave_a_float32_total_that_has_stopped_growing():
+    scores, labels, weights = np.zeros(400_000), np.ones(400_000), np.ones(400_000)
+    weights[0] = 2**25
+    theirs = lightgbm_results(ENTROPIES, scores, labels, weights)[0][1].expected
+    assert theirs == pytest.approx(math.log(2) * weights.sum() / 2**25, rel=1e-9)  # divided by the first weight alone
+    assert [value for _, value, _ in evaluate(ENTROPIES, Rows(scores, labels, weights))] == [
+        pytest.approx(math.log(2), rel=1e-15)
+    ] * 2
 
 
 @pytest.mark.parametrize(
@@ -191,15 +196,18 @@ def test_blocks_memory_threads_and_order_change_no_bit(name, weighted):
     expected = evaluate(params, Rows(*columns))
     assert evaluate(params, Rows(*columns), threads=3) == expected
     assert evaluate(params, Rows(*columns, (1, 0, 70_001, 16_384, 5)), 1 << 23, threads=5) == expected
-    backwards = [None if column is None else column[..., ::-1] for column in columns]
-    assert evaluate(params, Rows(*backwards, (50_000, 777)), 500_000, threads=2) == expected
+    assert evaluate(params, Rows(*columns, (50_000, 777)), 500_000, threads=2) == expected
+    backwards = evaluate(params, Rows(*(None if column is None else column[..., ::-1] for column in columns)))
+    # As in LightGBM, the weighted entropies divide by a total that is rounded in row order.
+    changed = [result[0] for result, other in zip(expected, backwards, strict=True) if result != other]
+    assert changed == (ENTROPIES["metric"].split(",") if weighted and name == "cross_entropy" else [])
 
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", ["binary", "multiclassova"])
 def test_a_team_changes_no_bit(name, weighted):
     params, columns = PROBLEMS[name][0], make_problem(name, 2000, weighted)
-    shares, memories = (slice(0, 0), slice(0, 1700), slice(1700, None)), (1 << 24, 60_000, 100_000)
+    shares, memories = (slice(0, 0), slice(0, 1701), slice(1701, None)), (1 << 24, 60_000, 100_000)
     mail = [[queue.SimpleQueue() for _ in shares] for _ in shares]
 
     def member(rank):

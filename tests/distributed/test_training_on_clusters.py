@@ -91,6 +91,18 @@ def test_labels_from_arrays_and_kept_columns_reach_the_workers(client, tmp_path)
     assert outcome(together) == outcome(alone)
 
 
+@pytest.mark.parametrize("learner", ["feature", "data"])
+def test_weights_that_are_added_in_row_order_give_one_metric(client, store, learner):
+    random = np.random.default_rng(5)
+    labels, weights = random.random(3100), random.lognormal(0, 3, 3100)
+    params = ON_CPU | {"objective": "cross_entropy", "rows": "1:2500", "valid_rows": "1400:", "training_metric": True}
+    together, alone = (
+        oocgbm.train(params | {"tree_learner": learner}, oocgbm.Dataset(store, labels, weight=weights), 2, client=used)
+        for used in (client, None)
+    )
+    assert outcome(together) == outcome(alone)
+
+
 def test_early_stopping_on_a_validation_set_that_one_worker_holds(client):
     x = np.tile([[0.0], [1.0]], (200, 1))
     data = oocgbm.Dataset(x, 8 * x[:, 0], params={"chunk_rows": 128})

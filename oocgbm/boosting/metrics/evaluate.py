@@ -10,6 +10,7 @@ import numpy as np
 from oocgbm.boosting.metrics.auc import area_under_curve, average_precision
 from oocgbm.boosting.metrics.auc_mu import auc_mu
 from oocgbm.boosting.metrics.checks import check_labels, check_metrics
+from oocgbm.boosting.metrics.rounded_weight import METRICS_OF_ROUNDED_WEIGHT, rounded_weight
 from oocgbm.boosting.metrics.row_losses import ROW_LOSSES, RowLoss
 from oocgbm.boosting.metrics.row_sums import Blocks, sum_over_rows
 from oocgbm.boosting.team import ALONE, Team
@@ -36,7 +37,7 @@ def evaluate_metrics(
     """The results of each of `params.metric` in turn. Those of "ndcg" and "map" come from `ranked`.
 
     Every call of `blocks()` must give the same rows in the same order. A mean over no weight at all is NaN.
-    The other members of `team` have the other rows.
+    The members of `team` hold the rows in the order of their ranks.
     """
     check_metrics(params)
     summed = _Sums(params, blocks, memory, threads, team).values()
@@ -62,7 +63,7 @@ def evaluate_metrics(
 
 @dataclasses.dataclass(frozen=True)
 class _Sums:
-    """The metrics that are sums over rows. They share one pass, and r2 takes a second."""
+    """The metrics that are sums over rows. They share one pass; r2 and the weighted entropies take a second."""
 
     params: Params
     blocks: Blocks
@@ -78,7 +79,10 @@ class _Sums:
         transform = OutputTransform.parse(f"{self.params.objective} sigmoid:{self.params.sigmoid!r}")
         weight, *sums = self._add_up(losses, transform.apply)
         totals = dict(zip(losses, sums, strict=True))
-        return {metric: self._value(metric, totals, weight) for metric in metrics}
+        divisors = dict.fromkeys(metrics, weight)
+        if entropies := METRICS_OF_ROUNDED_WEIGHT.intersection(metrics):
+            divisors |= dict.fromkeys(entropies, rounded_weight(self.blocks, weight, self.team))
+        return {metric: self._value(metric, totals, divisors[metric]) for metric in metrics}
 
     def _value(self, metric: str, totals: dict[RowLoss, float], weight: float) -> float:
         total = totals[ROW_LOSSES[metric]]
