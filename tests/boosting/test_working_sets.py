@@ -47,7 +47,8 @@ def test_the_model_is_the_same_in_every_tier_and_its_scores_are_its_predictions(
     valid = data.create_valid(X[:2000], y[:2000], weights[:2000])
     params = params | {"device_type": paging_device}
     least = least_budgets(params, data, [valid])
-    for budgets in ({}, least, dict(list(least.items())[:1])):
+    only_on_the_gpu = [{"gpu_memory": least["gpu_memory"]}] if paging_device == "cuda" else []
+    for budgets in ({}, least, *only_on_the_gpu):
         booster = oocgbm.train(params | budgets, data, 8, [data, valid] if budgets else [valid])
         assert trees_of(booster) == trees_of(expected)
         predictions = expected.predict(X)
