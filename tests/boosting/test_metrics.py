@@ -197,7 +197,8 @@ def test_blocks_memory_threads_and_order_change_no_bit(name, weighted):
     assert evaluate(params, Rows(*columns), threads=3) == expected
     assert evaluate(params, Rows(*columns, (1, 0, 70_001, 16_384, 5)), 1 << 23, threads=5) == expected
     assert evaluate(params, Rows(*columns, (50_000, 777)), 500_000, threads=2) == expected
-    backwards = evaluate(params, Rows(*(None if column is None else column[..., ::-1] for column in columns)))
+    reversed_columns = [None if column is None else column[..., ::-1] for column in columns]
+    backwards = evaluate(params, Rows(*reversed_columns, (50_000, 777)), 500_000, threads=2)
     # As in LightGBM, the weighted entropies divide by a total that is rounded in row order.
     changed = [result[0] for result, other in zip(expected, backwards, strict=True) if result != other]
     assert changed == (ENTROPIES["metric"].split(",") if weighted and name == "cross_entropy" else [])
