@@ -31,6 +31,7 @@ class Appender:
     """A context manager that holds the store's lock. The store changes only in `add_rows` or `add_columns`.
 
     `marks` are any texts by which the caller will know that this addition was made; `has_added` finds them.
+    A `column_record` replaces the store's, which otherwise stays.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -64,7 +65,7 @@ class Appender:
     def discard_staging(self) -> None:
         self._transaction.folder.discard(STAGING_NAME)
 
-    def add_rows(self, staged: Store, marks: Sequence[str]) -> Store:
+    def add_rows(self, staged: Store, marks: Sequence[str], column_record: Mapping[str, Any] | None = None) -> Store:
         """`staged` has the store's features and columns. The store takes over its features' ranges."""
         linker = Linker(staged._folder, self._transaction, may_copy=True)
         (segment,) = staged._manifest.row_segments
@@ -80,7 +81,7 @@ class Appender:
         if not (np.array_equal(old.minimum, new.minimum) and np.array_equal(old.maximum, new.maximum)):
             files = [linker.arrow_file("features", file) for file in staged._manifest.feature_segments]
         grown = dataclasses.replace(self._manifest, feature_segments=files, row_segments=[*self._segments, segment])
-        return self._commit(grown, marks)
+        return self._commit(grown, marks, column_record)
 
     def write_column(self, name: str, first_row: int, values: np.ndarray) -> None:
         """The next rows of a new float64 column, for `add_columns`."""
@@ -99,7 +100,12 @@ class Appender:
             self._kept[name][index].add(values[share])
 
     def add_columns(
-        self, staged: Store | None, names: Sequence[str], binning: Mapping[str, Any], marks: Sequence[str]
+        self,
+        staged: Store | None,
+        names: Sequence[str],
+        binning: Mapping[str, Any],
+        marks: Sequence[str],
+        column_record: Mapping[str, Any] | None = None,
     ) -> Store:
         """Adds the columns written so far and the features of `staged`, which has the store's rows, under `names`."""
         files, bins = list(self._manifest.feature_segments), [list(segment.bins) for segment in self._segments]
@@ -120,9 +126,11 @@ class Appender:
         grown = dataclasses.replace(
             self._manifest, binning=dict(binning), feature_segments=files, row_segments=segments
         )
-        return self._commit(grown, marks)
+        return self._commit(grown, marks, column_record)
 
-    def _commit(self, manifest: Manifest, marks: Sequence[str]) -> Store:
+    def _commit(self, manifest: Manifest, marks: Sequence[str], column_record: Mapping[str, Any] | None) -> Store:
+        if column_record is not None:
+            manifest = dataclasses.replace(manifest, column_record=dict(column_record))
         manifest = dataclasses.replace(manifest, appended=[*manifest.appended, *marks])
         return Store(self._transaction.folder, self._transaction.commit(manifest))
 

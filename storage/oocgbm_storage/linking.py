@@ -21,6 +21,7 @@ class Linker:
             bins=[[self.array("bins", array) for array in arrays] for arrays in segment.bins],
             columns={name: self.array("column", array) for name, array in segment.columns.items()},
             kept={name: [self.arrow_file("kept", file) for file in files] for name, files in segment.kept.items()},
+            skipped=segment.skipped and self.array("column", segment.skipped),
         )
 
     def array(self, kind: str, entry: ArrayEntry) -> ArrayEntry:

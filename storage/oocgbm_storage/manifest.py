@@ -57,6 +57,8 @@ class RowSegment:
     bins: list[list[ArrayEntry]]  # by feature segment: the arrays that hold its groups, in order
     columns: dict[str, ArrayEntry]
     kept: dict[str, list[ArrowEntry]] = dataclasses.field(default_factory=dict)
+    input_rows: int | None = None  # the rows of the input, skipped ones included; None if that was not recorded
+    skipped: ArrayEntry | None = None  # int64, ascending: the skipped rows' numbers in that input, if there are any
 
     def bin_arrays(self) -> list[ArrayEntry]:
         return [array for segment in self.bins for array in segment]
@@ -71,8 +73,14 @@ class Manifest:
     fingerprint: str = ""
     format_version: int = FORMAT_VERSION
     appended: list[str] = dataclasses.field(default_factory=list)  # marks by which a repeated append is known
+    column_record: dict[str, Any] = dataclasses.field(default_factory=dict)  # what each column is, if recorded
 
     def arrays(self) -> Iterator[ArrayEntry]:
+        yield from self._content_arrays()
+        yield from (segment.skipped for segment in self.row_segments if segment.skipped is not None)
+
+    def _content_arrays(self) -> Iterator[ArrayEntry]:
+        """The arrays that count in the fingerprint."""
         for segment in self.row_segments:
             yield from segment.bin_arrays()
             yield from segment.columns.values()
@@ -100,7 +108,7 @@ class Manifest:
         content = {
             "binning": self.binning,
             "columns": [[*segment.columns, *segment.kept] for segment in self.row_segments],
-            "arrays": [[array.metadata_checksum, array.strips_checksum] for array in self.arrays()],
+            "arrays": [[array.metadata_checksum, array.strips_checksum] for array in self._content_arrays()],
             "files": [file.checksum for file in self.arrow_files()],
         }
         fingerprint = text_checksum([json.dumps(content, sort_keys=True).encode()])
@@ -192,6 +200,8 @@ def _parse(fields: dict[str, Any]) -> Manifest:
             [[array(entry) for entry in entries] for entries in segment["bins"]],
             {name: array(entry) for name, entry in segment["columns"].items()},
             {name: arrow_files(entries) for name, entries in segment["kept"].items()},
+            segment.get("input_rows"),
+            array(segment["skipped"]) if segment.get("skipped") else None,
         )
         for segment in fields["row_segments"]
     ]
@@ -203,6 +213,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         fields["fingerprint"],
         fields["format_version"],
         list(fields.get("appended", [])),
+        dict(fields.get("column_record", {})),
     )
     check_grid(manifest)
     return manifest
@@ -223,6 +234,9 @@ def check_grid(manifest: Manifest) -> None:
             raise ValueError(f"the bins of row segment {index} do not cover its rows and features")
         if any(sum(file.rows for file in files) != segment.rows for files in segment.kept.values()):
             raise ValueError(f"the kept columns of row segment {index} do not cover its rows")
+        skipped = segment.skipped.layout.rows if segment.skipped else 0
+        if (segment.input_rows or segment.rows) != segment.rows + skipped:
+            raise ValueError(f"the rows and skipped rows of row segment {index} do not add up to its input's")
         if outline(segment) != first:
             raise ValueError(f"row segment {index} has other groups or columns than the first")
     for name in manifest.part_names():
