@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_NUMA_NODES = Path("/sys/devices/system/node")
+_NVIDIA_DRIVER = Path("/proc/driver/nvidia")
 _SHARE_OF_FREE_MEMORY = 0.75
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(?:([kmgtp])(i?))?b?", re.ASCII)
 
@@ -46,7 +48,8 @@ def format_bytes(count: float) -> str:
 
 
 def total_memory() -> int:
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_memory())])
+    total = psutil.virtual_memory().total - _memory_in_gpus("MemTotal")
+    return min([total, *(limit for limit, _ in _container_memory())])
 
 
 def host_budget(params: Params) -> int:
@@ -55,7 +58,8 @@ def host_budget(params: Params) -> int:
         return params.host_memory
     if params.host_memory is not None and params.verbosity >= 0:
         _warn_of_excess(params.host_memory, total_memory())
-    free = min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_memory())])
+    available = psutil.virtual_memory().available - _memory_in_gpus("MemFree", "Active(file)", "Inactive(file)")
+    free = min([available, *(limit - used for limit, used in _container_memory())])
     return int(max(free, 0) * _SHARE_OF_FREE_MEMORY)
 
 
@@ -92,6 +96,20 @@ def scratch_folder(params: Params) -> Path:
 def why_unwritable(error: OSError) -> str | None:
     """Of a folder. `mkdir` says "File exists" of one that is a file."""
     return "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+
+
+def _memory_in_gpus(*figures: str) -> int:
+    """The sum of these `meminfo` figures over the GPU memory that Linux counts as RAM, as it does on a GH200."""
+    lines = (line.split() for node in _gpu_nodes() for line in _text(node / "meminfo").splitlines())
+    # A line reads "Node 1 MemFree: 1024 kB".
+    return sum(int(words[3]) * 1024 for words in lines if len(words) == 5 and words[2].rstrip(":") in figures)
+
+
+@functools.cache
+def _gpu_nodes() -> tuple[Path, ...]:
+    """NVIDIA's driver presents GPU memory as NUMA nodes that have no cores."""
+    lists = _NUMA_NODES.glob("node*/cpulist") if os.path.exists(_NVIDIA_DRIVER) else ()
+    return tuple(cores.parent for cores in lists if _text(cores).isspace())
 
 
 def _container_memory() -> Iterator[tuple[int, int]]:

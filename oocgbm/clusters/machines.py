@@ -25,7 +25,7 @@ class Machine(NamedTuple):
     free_memory: int
     memory_limit: int | None
     gpus: list[str]
-    """By id, each one's place on the bus, which is the same for every worker that sees it."""
+    """By id, each one's address, which is the same for every worker that sees it, and sorts in the bus's order."""
 
 
 def describe_machine(dask_worker: Any, params: Params) -> Machine:
@@ -38,12 +38,11 @@ def describe_machine(dask_worker: Any, params: Params) -> Machine:
 
 
 def allot(params: Params, newcomers: Sequence[Machine], used_gpus: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
-    """Settings for workers that join together. `used_gpus` has the host and place of each earlier worker's card."""
+    """Settings for workers that join together. `used_gpus` has the host and address of each earlier worker's card."""
     on_host, users = Counter(machine.host for machine in newcomers), Counter(used_gpus)
     gpu_ids = []
     for machine in newcomers:
-        given = "gpu_device_id" in params.given
-        ids = params.gpu_device_id if given or not machine.gpus else range(len(machine.gpus))
+        ids = _allowed_gpus(machine, params)
         gpu_ids.append(min(ids, key=lambda gpu, own=machine, ids=ids: users[card_of(own, gpu)] / ids.count(gpu)))
         users[card_of(machine, gpu_ids[-1])] += 1
     on_card = Counter(map(card_of, newcomers, gpu_ids))
@@ -56,6 +55,17 @@ def allot(params: Params, newcomers: Sequence[Machine], used_gpus: Sequence[tupl
         }
         for machine, gpu in zip(newcomers, gpu_ids, strict=True)
     ]
+
+
+def _allowed_gpus(machine: Machine, params: Params) -> Sequence[int]:
+    """The cards that a worker may use, by its own numbers."""
+    if machine.gpus and "gpu_device_id" not in params.given:
+        return range(len(machine.gpus))
+    if params.num_workers:  # Local workers number the cards as the client does.
+        return params.gpu_device_id
+    # dask-cuda numbers them differently for each worker, so `gpu_device_id` counts them in the order of the bus.
+    own_ids = sorted(range(len(machine.gpus)), key=machine.gpus.__getitem__)
+    return [own_ids[gpu] if gpu < len(own_ids) else gpu for gpu in params.gpu_device_id]
 
 
 def card_of(machine: Machine, gpu: int) -> tuple[str, str]:

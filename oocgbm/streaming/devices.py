@@ -15,6 +15,8 @@ from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice, list_gpus
 
 _SHARE_OF_FREE_GPU_MEMORY = 0.9
+# Of the one budget of an integrated GPU: what it gets, and the most that `gpu_memory` may claim.
+_INTEGRATED_SHARE, _MOST_INTEGRATED_SHARE = 0.75, 0.9
 
 _open_cpu = functools.cache(CpuDevice)
 
@@ -57,14 +59,25 @@ def find_budgets(params: Params, device: Device, caches: Sequence[TileCache]) ->
     on_device, on_host = (sum(cache.held_bytes(tier) for cache in caches) for tier in (Tier.DEVICE, Tier.HOST))
     host_bytes = host_budget(params)
     if host_bytes != params.host_memory:
-        host_bytes += on_device if device.is_host else on_host
+        host_bytes += on_host + (on_device if device.is_host or device.is_integrated else 0)
     gpu_bytes = None
-    if not device.is_host:
+    if device.is_integrated:
+        most = int(host_bytes * _MOST_INTEGRATED_SHARE)
+        limit = f"this GPU's memory is RAM, and comes out of the {format_bytes(host_bytes)} of host_memory"
+        gpu_bytes = _gpu_budget(params, int(host_bytes * _INTEGRATED_SHARE), most, limit)
+        host_bytes -= gpu_bytes
+    elif not device.is_host:
         free = device.free_bytes() + on_device
-        gpu_bytes = int(free * _SHARE_OF_FREE_GPU_MEMORY)
-        if params.gpu_memory is not None and params.gpu_memory <= free:
-            gpu_bytes = params.gpu_memory
-        elif params.gpu_memory is not None:
-            asked, using = format_bytes(params.gpu_memory), format_bytes(gpu_bytes)
-            log.warning("gpu_memory is %s, but the GPU has only %s free; using %s", asked, format_bytes(free), using)
+        limit = f"the GPU has only {format_bytes(free)} free"
+        gpu_bytes = _gpu_budget(params, int(free * _SHARE_OF_FREE_GPU_MEMORY), free, limit)
     return Budgets(gpu_bytes, host_bytes, thread_count(params), device.kernels.row_list_bytes)
+
+
+def _gpu_budget(params: Params, default: int, most: int, limit: str) -> int:
+    """`limit` says why `gpu_memory` cannot be more than `most`."""
+    if params.gpu_memory is None:
+        return default
+    if params.gpu_memory <= most:
+        return params.gpu_memory
+    log.warning("gpu_memory is %s, but %s; using %s", format_bytes(params.gpu_memory), limit, format_bytes(default))
+    return default

@@ -20,7 +20,7 @@ def allocate(size: int) -> np.ndarray:
     return np.frombuffer(pages, np.uint8)
 
 
-def allocate_pinned(device: Device, size: int) -> np.ndarray:
+def allocate_pinned(device: Device, size: int, *, is_staging: bool = False) -> np.ndarray:
     buffer = allocate(size)
-    device.pin(buffer)
+    device.pin(buffer, is_staging)
     return buffer

@@ -47,7 +47,7 @@ def measure_pcie(device: Device, most_bytes: int) -> float:
     if device.is_host:
         return float("inf")
     size = min(_COPY_BYTES, most_bytes)
-    source, target = host_memory.allocate_pinned(device, size), device.empty(size, np.uint8)
+    source, target = host_memory.allocate_pinned(device, size, is_staging=True), device.empty(size, np.uint8)
     return _best_rate(device, size, lambda: device.upload(target, source))
 
 

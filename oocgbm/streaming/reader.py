@@ -184,7 +184,7 @@ class StripReader:
             return self._idle.popleft()
         if self._unmade:
             self._unmade -= 1
-            return Staging(host_memory.allocate_pinned(self._device, self.ring.slot_bytes))
+            return Staging(host_memory.allocate_pinned(self._device, self.ring.slot_bytes, is_staging=True))
         if must and self._idle[0].emptied:
             self._idle[0].emptied.synchronize()
         return self._idle.popleft() if must else None

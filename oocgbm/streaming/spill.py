@@ -38,7 +38,7 @@ class SpillFile:
         if size and self._file is None:
             self._file = cast(io.BufferedRandom, tempfile.TemporaryFile(dir=self._folder, prefix="oocgbm-"))  # noqa: SIM115
             if not self._device.is_host:
-                self._staging = host_memory.allocate_pinned(self._device, self._staging_bytes)
+                self._staging = host_memory.allocate_pinned(self._device, self._staging_bytes, is_staging=True)
         return self._size
 
     def read(self, offset: int, target: Buffer) -> None:

@@ -85,6 +85,19 @@ def test_each_worker_takes_the_least_used_card():
     assert allotted("gpu_device_id", three[:1], used=[("a", CARDS[0]), ("a", CARDS[2])]) == [1]
 
 
+@pytest.mark.parametrize("firsts", [(0, 1, 2), (2, 1, 0), (1,)])
+def test_given_ids_mean_the_same_cards_for_workers_with_rotated_lists(firsts):
+    machines = [machine(gpus=CARDS[first:] + CARDS[:first]) for first in firsts]
+    ids = allotted("gpu_device_id", machines, gpu_device_id="0,1")
+    cards = [own.gpus[gpu] for own, gpu in zip(machines, ids, strict=True)]
+    assert cards == [CARDS[0], CARDS[1], CARDS[0]][: len(firsts)]
+
+
+def test_local_workers_number_the_cards_as_their_client_does():
+    machines = [machine(gpus=CARDS[::-1])] * 2
+    assert allotted("gpu_device_id", machines, gpu_device_id="0,1", num_workers=2) == [0, 1]
+
+
 @pytest.mark.parametrize("visible", [1, 3])
 def test_workers_whose_cards_are_renumbered_each_keep_their_first(visible):
     """dask-cuda rotates CUDA_VISIBLE_DEVICES, and Slurm shows each task one card."""

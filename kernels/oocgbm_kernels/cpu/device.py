@@ -18,6 +18,7 @@ class CpuDevice:
 
     kind = "cpu"
     is_host = True
+    is_integrated = False
     peak_bytes = 0
     done = True
 
@@ -55,7 +56,7 @@ class CpuDevice:
     def address(self, buffer: np.ndarray) -> int:
         return buffer.ctypes.data
 
-    def pin(self, array: np.ndarray) -> None:
+    def pin(self, array: np.ndarray, is_staging: bool = False) -> None:
         pass
 
     def upload(self, target: np.ndarray, source: np.ndarray) -> None:

@@ -8,7 +8,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
@@ -19,14 +19,18 @@ Result = TypeVar("Result")
 _LEAST_STEPS_PER_THREAD = 50_000
 
 
-def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Compiles `function` on first use, without the GIL and with IEEE division, and caches it on disk."""
-    return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
+    """Compiles `function` on first use, without the GIL and with IEEE division, and caches it on disk if it can."""
+    jit = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
+    try:
+        return jit(cache=True)
+    except RuntimeError:  # numba can write none of its cache folders.
+        return jit(cache=False)
 
 
 def inlined(function: Callable[..., Result]) -> Callable[..., Result]:
     """For a step of an inner loop, where a call would cost more than the step and keep the loop from vectorising."""
-    return numba.njit(nogil=True, cache=True, error_model="numpy", forceinline=True)(function)
+    return compiled(function, forceinline=True)
 
 
 @functools.cache

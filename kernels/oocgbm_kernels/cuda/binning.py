@@ -117,5 +117,8 @@ class CudaPacker:
 
 def _pinned_bytes(size: int) -> np.ndarray:
     """Not from CuPy's pinned pool, which rounds sizes up to a power of two and keeps them when they are freed."""
-    memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+    try:
+        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+    except cupy.cuda.runtime.CUDARuntimeError:  # The system limits pinned memory. Copies work without it.
+        return np.empty(size, np.uint8)
     return np.frombuffer(memory, np.uint8, size)

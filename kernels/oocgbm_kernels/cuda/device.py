@@ -1,17 +1,25 @@
 """One NVIDIA GPU, through CuPy: its memory, copies and streams. `protocol.Device` is the contract."""
 
+import atexit
 import contextlib
+import functools
 import math
 import os
+import shutil
 import sys
+import tempfile
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import DTypeLike
 
+from oocgbm_kernels.cuda.identities import read_uuid
 from oocgbm_kernels.cuda.kernels import CudaKernels, histogram_shared_bytes
+from oocgbm_kernels.cuda.pinning import Pins
 from oocgbm_kernels.protocol import CopyQueue, DeviceError, DeviceMemoryError, Kernels, Marker
 from oocgbm_kernels.records import LANES, Buffer
 
@@ -24,7 +32,20 @@ _POOLED_BYTES = 256 * 1024
 _INSTALL_HINT = "`oocgbm doctor` says what to install or change"
 
 
+@functools.cache
+def _ensure_kernel_cache() -> None:
+    """CuPy fails if it cannot write its kernels. It runs what it finds there, so the substitute folder is private."""
+    folder = Path(os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")))
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)), folder)
+    is_homeless = folder.parts[:1] == ("~",)
+    if is_homeless or not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
+        with contextlib.suppress(OSError):
+            os.environ["CUPY_CACHE_DIR"] = private = tempfile.mkdtemp(prefix="oocgbm-kernels-")
+            atexit.register(shutil.rmtree, private, ignore_errors=True)
+
+
 def _import_cupy() -> Any:
+    _ensure_kernel_cache()
     try:
         import cupy
     except Exception as error:  # A broken installation fails in many ways.
@@ -74,8 +95,9 @@ def using_gpu(gpu_id: int) -> Iterator[None]:
 
 
 def list_gpu_addresses() -> list[str]:
-    """The visible GPUs' places on the PCI bus, by id. Raises as `list_gpus` does."""
-    return [str(_import_cupy().cuda.runtime.deviceGetPCIBusId(gpu)) for gpu in range(len(list_gpus()))]
+    """Each visible GPU's place on the PCI bus, followed by its UUID, by id. Raises as `list_gpus` does."""
+    runtime = _import_cupy().cuda.runtime
+    return [f"{runtime.deviceGetPCIBusId(gpu).lower()} {read_uuid(gpu)}" for gpu in range(len(list_gpus()))]
 
 
 class _StreamQueue:
@@ -105,7 +127,9 @@ class CudaDevice:
         self._runtime = self._cupy.cuda.runtime
         self._pool = self._cupy.cuda.MemoryPool()
         self._unpooled_bytes = 0
+        self._pins = Pins(self._runtime, functools.partial(using_gpu, gpu_id))
         properties = self._runtime.getDeviceProperties(gpu_id)
+        self.is_integrated = bool(properties["integrated"])
         shared_bytes = max(properties["sharedMemPerBlock"], properties["sharedMemPerBlockOptin"])
         if limit := os.environ.get(SHARED_MEMORY_VARIABLE):
             shared_bytes = min(shared_bytes, int(limit) * 1024)
@@ -130,7 +154,8 @@ class CudaDevice:
             raise DeviceError(f"{place} failed: {error}") from error
 
     def free_bytes(self) -> int:
-        return int(self._runtime.memGetInfo()[0])
+        # For an integrated GPU, CUDA counts cached files as used, though they give way.
+        return int(psutil.virtual_memory().available if self.is_integrated else self._runtime.memGetInfo()[0])
 
     def reset_peak(self) -> None:
         self._pool.free_all_blocks()
@@ -175,14 +200,8 @@ class CudaDevice:
     def address(self, buffer: Buffer) -> int:
         return int(buffer.data.ptr)
 
-    def pin(self, array: np.ndarray) -> None:
-        self._runtime.hostRegister(array.ctypes.data, array.nbytes, 0)
-        weakref.finalize(array, self._unpin, array.ctypes.data).atexit = False
-
-    def _unpin(self, address: int) -> None:
-        # Any thread may drop the last reference. A lost GPU has nothing left to unpin.
-        with contextlib.suppress(RuntimeError), using_gpu(self.gpu_id):
-            self._runtime.hostUnregister(address)
+    def pin(self, array: np.ndarray, is_staging: bool = False) -> None:
+        self._pins.pin(array, is_staging)
 
     def upload(self, target: Buffer, source: np.ndarray) -> None:
         target.data.copy_from_host_async(source.ctypes.data, source.nbytes)

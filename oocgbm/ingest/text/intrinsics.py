@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from oocgbm_kernels.cpu.threads import compiled
+
 Result = TypeVar("Result")
 
 PADDING = 64
@@ -27,7 +29,7 @@ _BYTES = ir.VectorType(_BYTE, SEARCH_BYTES)
 
 def text_loop(function: Callable[..., Result]) -> Callable[..., Result]:
     """Compiles a function that allocates nothing, so that handing the text to a step counts no references."""
-    return numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
+    return compiled(function, no_cfunc_wrapper=True, _nrt=False)
 
 
 def text_step(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -1,0 +1,220 @@
+"""MIG, WSL2, GPUs that share RAM, and read-only installations. A stand-in behaves as each is documented to."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import oocgbm
+from oocgbm import resources
+from oocgbm.clusters.machines import Machine, allot
+from oocgbm.params import Params
+from oocgbm.streaming import host_memory
+from oocgbm.streaming.devices import find_budgets
+from oocgbm_kernels.cuda import identities, pinning
+from oocgbm_kernels.cuda.device import CudaDevice, list_gpu_addresses
+from training_samples import QUIET, mixed_table, trees_of
+
+MB, GB = 10**6, 10**9
+
+
+class Runtime:
+    """CuPy's `cuda.runtime` for one GPU. It pins at most `most_pinned` bytes, as WSL2 does."""
+
+    CUDARuntimeError = type("CUDARuntimeError", (RuntimeError,), {})
+
+    def __init__(self):
+        self.is_integrated, self.most_pinned, self.pinned = False, 500 * MB, {}
+        self.getDeviceCount = lambda: 1
+        self.deviceGetPCIBusId = lambda gpu: "0000:01:00.0"
+        self.setDevice = self.deviceSynchronize = lambda *_: None
+        self.memGetInfo = lambda: (8 * GB, 128 * GB)
+        self.hostUnregister = self.pinned.pop
+
+    def getDeviceProperties(self, gpu):
+        sizes = {"sharedMemPerBlock": 48 << 10, "sharedMemPerBlockOptin": 0, "multiProcessorCount": 1}
+        return {"name": b"Card", "integrated": int(self.is_integrated), **sizes}
+
+    def hostRegister(self, address, size, flags):
+        if sum(self.pinned.values()) + size > self.most_pinned:
+            raise self.CUDARuntimeError("cudaErrorMemoryAllocation: out of memory")
+        self.pinned[address] = size
+
+
+@pytest.fixture
+def runtime(monkeypatch):
+    cuda = SimpleNamespace(runtime=Runtime(), driver=SimpleNamespace(ctxGetCurrent=int), MemoryPool=object)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+    return cuda.runtime
+
+
+@pytest.fixture
+def ram(monkeypatch, tmp_path):
+    """Linux reports 128 GB, of which 100 GB are available, and no container."""
+    monkeypatch.setattr(resources, "_CGROUP_MEMBERSHIP", tmp_path / "absent")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=128 * GB, available=100 * GB))
+
+
+def test_each_mig_instance_of_a_card_has_its_whole_memory(runtime, monkeypatch):
+    def worker(instance):
+        def give_uuid(uuid, device):
+            uuid.raw = bytes([0] * 15 + [instance])
+            return 0
+
+        driver = SimpleNamespace(cuDeviceGet=lambda *_: 0, cuDeviceGetUuid_v2=give_uuid)
+        monkeypatch.setattr(identities, "_load_driver", lambda: driver)
+        return Machine("host", 1, 8, 1, 64 * GB, None, list_gpu_addresses())
+
+    settings = allot(Params.parse(), [worker(instance) for instance in (1, 2, 3, 3)], [])
+    assert [own["gpu_share"] for own in settings] == [1, 1, 0.5, 0.5]
+
+
+@pytest.mark.gpu
+def test_the_uuids_are_those_that_nvidia_smi_lists():
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True).stdout
+    uuids = [address.split()[1] for address in list_gpu_addresses()]
+    assert uuids
+    assert all(uuid in listing.replace("-", "") for uuid in uuids)
+
+
+def test_ram_is_pinned_as_far_as_the_system_allows_and_staging_buffers_come_first(runtime, caplog):
+    device = CudaDevice()
+
+    def allocate(count, is_staging=False):
+        return [host_memory.allocate_pinned(device, 50 * MB, is_staging=is_staging) for _ in range(count)]
+
+    def count_pinned(buffers):
+        return sum(buffer.ctypes.data in runtime.pinned for buffer in buffers)
+
+    shelves = allocate(20)
+    assert count_pinned(shelves) == 8  # The room of two is left to the driver.
+    staging = allocate(6, is_staging=True)
+    assert (count_pinned(staging), count_pinned(shelves)) == (6, 2)
+    staging += allocate(6, is_staging=True)
+    assert (count_pinned(staging), count_pinned(shelves)) == (10, 0)
+    assert caplog.text.count("limits pinned RAM") == 1
+    del shelves, staging
+    assert not runtime.pinned
+    assert count_pinned(allocate(3)) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("most_pinned", [0, 24 * MB])
+def test_a_card_trains_the_same_trees_when_little_can_be_pinned(monkeypatch, most_pinned):
+    import cupy
+
+    real, limit, refused = cupy.cuda.runtime, Runtime(), []
+    limit.most_pinned = most_pinned
+
+    def register(address, size, flags):
+        try:
+            limit.hostRegister(address, size, flags)
+        except limit.CUDARuntimeError:
+            refused.append(size)
+            address = 0  # CUDA itself then refuses, and must get over that.
+        real.hostRegister(address, size, flags)
+
+    def unregister(address):
+        limit.hostUnregister(address)
+        real.hostUnregister(address)
+
+    limited = SimpleNamespace(**vars(real) | {"hostRegister": register, "hostUnregister": unregister})
+    device = CudaDevice()
+    monkeypatch.setattr(device._pins, "_runtime", limited)
+    monkeypatch.setattr(pinning, "_SPARE_BYTES", MB)
+    monkeypatch.setattr("oocgbm.streaming.devices._open_gpu", lambda *_: device)
+    random = np.random.default_rng(0)
+    X = random.integers(0, 200, (400_000, 400), np.uint8)
+    data = oocgbm.Dataset(X, X[:, ::50].sum(axis=1) + random.normal(size=len(X))).construct()
+    paged = oocgbm.train(QUIET | {"device_type": "cuda", "gpu_memory": "60MB", "host_memory": "120MB"}, data, 3)
+    assert refused
+    assert not paged.report["healed"]
+    assert trees_of(paged) == trees_of(oocgbm.train(QUIET | {"device_type": "cpu"}, data, 3))
+
+
+@pytest.mark.parametrize(
+    ("settings", "gigabytes"),
+    [
+        ({}, (56.25, 18.75)),
+        ({"host_memory": "16GB"}, (12, 4)),
+        ({"gpu_memory": "40GB"}, (40, 35)),
+        ({"gpu_memory": "40GB", "host_memory": "16GB"}, (12, 4)),
+    ],
+)
+def test_an_integrated_gpu_and_the_host_divide_one_budget(runtime, ram, settings, gigabytes):
+    runtime.is_integrated = True
+    device = CudaDevice()
+    budgets = find_budgets(Params.parse(settings), device, [])
+    assert (budgets.gpu_bytes / GB, budgets.host_bytes / GB) == gigabytes
+    assert device.free_bytes() == 100 * GB
+
+
+def test_gpu_memory_that_linux_shows_as_ram_is_budgeted_once(runtime, ram, monkeypatch, tmp_path):
+    for node, (cores, total, free, cached) in enumerate([("0-71", 96, 60, 10), ("", 32, 16, 4), ("", 0, 0, 0)]):
+        figures = {"MemTotal": total, "MemFree": free, "Active(file)": 0, "Inactive(file)": cached}
+        lines = [f"Node {node} {name}:   {size * GB // 1024} kB\n" for name, size in figures.items()]
+        (tmp_path / f"node{node}").mkdir()
+        (tmp_path / f"node{node}" / "cpulist").write_text(f"{cores}\n")
+        (tmp_path / f"node{node}" / "meminfo").write_text("".join(lines) + f"Node {node} HugePages_Total: 0\n")
+    monkeypatch.setattr(resources, "_NUMA_NODES", tmp_path)
+    monkeypatch.setattr(resources, "_NVIDIA_DRIVER", tmp_path)
+    monkeypatch.setattr(resources, "_gpu_nodes", functools.cache(resources._gpu_nodes.__wrapped__))
+    assert resources.total_memory() == 96 * GB
+    budgets = find_budgets(Params.parse(), CudaDevice(), [])
+    assert (budgets.gpu_bytes, budgets.host_bytes) == (7.2 * GB, 60 * GB)
+
+
+# As CuPy does from version 14.1.
+CUPY_THAT_MAKES_ITS_CACHE = """
+import os, types
+folder = os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache"))
+os.makedirs(folder, exist_ok=True)
+runtime = types.SimpleNamespace(getDeviceCount=lambda: 1, getDeviceProperties=lambda gpu: {"name": b"Card"})
+cuda = types.SimpleNamespace(runtime=runtime)
+"""
+SHOW_GPUS_AND_CACHE = """
+import os
+from oocgbm_kernels.cuda.device import list_gpus
+print(*list_gpus(), folder := os.environ["CUPY_CACHE_DIR"], oct(os.stat(folder).st_mode & 0o777), sep="\\n")
+"""
+LOOPS = """
+from oocgbm.ingest.text.intrinsics import text_loop
+from oocgbm_kernels.cpu.threads import compiled, inlined
+print(*(jit(lambda x: 2 * x)(21) for jit in (compiled, inlined, text_loop)))
+"""
+
+
+def run_without_home(folder, script):
+    """A file stands where each cache folder would go, which stops even root."""
+    for name in ("home", "__pycache__"):
+        (folder / name).touch()
+    (folder / "script.py").write_text(script)
+    cleared = ("CUPY_CACHE_DIR", "NUMBA_CACHE_DIR", "XDG_CACHE_HOME")
+    environment = {name: value for name, value in os.environ.items() if name not in cleared}
+    command = [sys.executable, folder / "script.py"]
+    done = subprocess.run(command, env=environment | {"HOME": str(folder / "home")}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no HOME")
+def test_without_a_writable_folder_numba_keeps_no_cache_and_cupy_gets_a_private_one(tmp_path):
+    (tmp_path / "cupy.py").write_text(CUPY_THAT_MAKES_ITS_CACHE)
+    doubled, gpu, folder, mode = run_without_home(tmp_path, LOOPS + SHOW_GPUS_AND_CACHE)
+    assert (doubled, gpu, mode) == ("42 42 42", "Card", "0o700")
+    assert not Path(folder).exists()
+
+
+@pytest.mark.gpu
+def test_a_card_trains_without_a_home(tmp_path):
+    X, y = mixed_table(2000, 10, seed=0)
+    oocgbm.Dataset(X, y).save_binary(tmp_path / "store")
+    script = (
+        f"import oocgbm; print(oocgbm.train({{}}, oocgbm.Dataset({str(tmp_path / 'store')!r}), 1).report['device'])"
+    )
+    assert run_without_home(tmp_path, script) == ["cuda"]
