@@ -153,7 +153,12 @@ class Table:
     working_set_refresh: int = _scans(25, integer(1), "Rounds between the scans that choose a working set afresh.")
 
     rows: str | None = _rows(None, kinds.ROWS, "Train on these rows only, counted from 0; by default all.")
-    valid_rows: str | None = _rows(None, kinds.ROWS, "Validate on these rows of the training data.")
+    valid_rows: str | None = _rows(None, kinds.ROWS, "Validate on these rows; by default the others are trained on.")
+    row_numbers: str | None = _rows(
+        None,
+        kinds.choice({"input": "", "stored": ""}),
+        "Whether row numbers and predictions count the rows that binning skipped.",
+    )
 
     valid: tuple[str, ...] = _evaluation(
         (),

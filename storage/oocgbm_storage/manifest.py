@@ -58,7 +58,7 @@ class RowSegment:
     columns: dict[str, ArrayEntry]
     kept: dict[str, list[ArrowEntry]] = dataclasses.field(default_factory=dict)
     input_rows: int | None = None  # the rows of the input, skipped ones included; None if that was not recorded
-    skipped: ArrayEntry | None = None  # int64, ascending: the skipped rows' numbers in that input, if there are any
+    skipped: ArrayEntry | None = None  # uint8: a bit for each row of that input, if any was skipped
 
     def bin_arrays(self) -> list[ArrayEntry]:
         return [array for segment in self.bins for array in segment]
@@ -234,8 +234,9 @@ def check_grid(manifest: Manifest) -> None:
             raise ValueError(f"the bins of row segment {index} do not cover its rows and features")
         if any(sum(file.rows for file in files) != segment.rows for files in segment.kept.values()):
             raise ValueError(f"the kept columns of row segment {index} do not cover its rows")
-        skipped = segment.skipped.layout.rows if segment.skipped else 0
-        if (segment.input_rows or segment.rows) != segment.rows + skipped:
+        input_rows = segment.input_rows or segment.rows
+        skipped_bytes = segment.skipped.layout.rows if segment.skipped else 0
+        if input_rows < segment.rows or skipped_bytes != (input_rows > segment.rows) * -(-input_rows // 8):
             raise ValueError(f"the rows and skipped rows of row segment {index} do not add up to its input's")
         if outline(segment) != first:
             raise ValueError(f"row segment {index} has other groups or columns than the first")
