@@ -23,11 +23,13 @@ def test_a_missing_bucket_is_named_whatever_is_asked_of_it(bucket, tmp_path, com
     assert "the bucket does not exist" in error
 
 
-def test_a_refusal_is_not_retried_and_quotes_no_credential(bucket, remote):
+def test_a_refusal_is_final_on_a_new_connection_and_quotes_no_credential(bucket, remote):
+    assert not remote("file").exists()
+    bucket.proxy.reset()
     bucket.proxy.fault = lambda request: (403, "InvalidAccessKeyId", f"{KEY} and {SECRET} are unknown")
     with pytest.raises(StoreError, match=r"credentials were refused.*<hidden> and <hidden> are unknown") as caught:
         remote("file").read_range(0, 1)
-    assert len(bucket.proxy.requests) == 1
+    assert len(bucket.proxy.requests) == 2
     assert KEY not in "".join(traceback.format_exception(caught.value))
     assert caught.value.__context__ is None
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
-from urllib.parse import unquote
 
 from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.remote.credentials import WEB_PROTOCOLS, StorageOptions, Url, scrub, secrets_in
 from oocgbm_storage.remote.failures import Failure, Verdict, judge
+from oocgbm_storage.remote.s3_options import s3_options
 from oocgbm_storage.retries import Unreadable, retried
 
 Result = TypeVar("Result")
@@ -25,7 +25,15 @@ _SECONDS_FOR_A_REQUEST = 60.0
 _LEAST_BYTES_PER_SECOND = 50_000
 # Once a request has used up its retries, those that clean up after it do not wait as long again.
 _SECONDS_WITHOUT_RETRIES = 10.0
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SECRET_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AZURE_STORAGE_ACCOUNT_KEY",
+    "AZURE_STORAGE_CLIENT_SECRET",
+    "AZURE_STORAGE_CONNECTION_STRING",
+    "AZURE_STORAGE_SAS_TOKEN",
+)
 _MOST_CONNECTIONS = 16
 
 
@@ -40,6 +48,7 @@ class Connection:
 
     def __init__(self, url: Url, options: StorageOptions) -> None:
         self._url, self._options = url, options
+        self.quotes_etags = True  # whether the server wants quotes in If-Match
         self._idle: list[Any] = []
         self._shared: Any = None
         self._connecting = threading.Lock()
@@ -69,13 +78,25 @@ class Connection:
     def _perform(self, url: Url, call: Callable[[Any, str], Result]) -> Result:
         with self._connecting:
             system = self._shared or (self._idle.pop() if self._idle else None)
-        if system is None:
-            system = self._connect()
-            if system.async_impl:
-                with self._connecting:
-                    system = self._shared = self._shared or system
+        if system is not None:
+            try:
+                return self._call(system, url, call)
+            except Exception as error:
+                if judge(error).verdict is not Verdict.REFUSED:
+                    raise
+            # A file system reads a file of credentials only once, and they may have been renewed since.
+            with self._connecting:
+                if self._shared is system:
+                    self._shared = None
+        system = self._connect()
+        if system.async_impl:
+            with self._connecting:
+                system = self._shared = self._shared or system
+        return self._call(system, url, call)
+
+    def _call(self, system: Any, url: Url, call: Callable[[Any, str], Result]) -> Result:
         result = call(system, name_on(system, url))
-        if system is not self._shared:
+        if not system.async_impl:
             self._idle.append(system)  # One that has failed is not used again.
         return result
 
@@ -86,10 +107,7 @@ class Connection:
         kind = fsspec.get_filesystem_class(url.protocol)
         options = fsspec.config.apply_config(kind, {}) | self._options.for_protocol(url.protocol)
         if url.protocol in S3_PROTOCOLS:
-            if url.user:
-                options["key"], options["secret"] = map(unquote, url.user.removesuffix("@").split(":", 1))
-            config = {"max_pool_connections": 2 * MOST_REQUESTS, "retries": {"total_max_attempts": 1}}
-            options["config_kwargs"] = config | dict(options.get("config_kwargs") or {})
+            options = s3_options(url, options, 2 * MOST_REQUESTS)
         else:
             options = kind._get_kwargs_from_urls(url.in_full()) | options
         # Other processes change the files, so no listing may be remembered.

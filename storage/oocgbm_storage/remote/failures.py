@@ -8,11 +8,24 @@ from oocgbm_storage.retries import may_pass
 
 _REFUSED = "the credentials were refused, or do not allow this; check storage_options"
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_PASSING_CODES = ("SlowDown", "RequestTimeout", "ConditionalRequestConflict", "XAmzContentSHA256Mismatch")
-_REFUSING_CODES = ("ExpiredToken", "InvalidToken", "AuthorizationHeaderMalformed")
+_PASSING_CODES = (
+    "SlowDown",
+    "RequestTimeout",
+    "ConditionalRequestConflict",
+    "XAmzContentSHA256Mismatch",
+    "PendingCopyOperation",
+)
+_REFUSING_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "AuthorizationHeaderMalformed")
 # By name, since any of these libraries may be absent.
-_UNCONNECTED = {"EndpointConnectionError", "ConnectTimeoutError", "ClientConnectorError", "gaierror"}
+_UNCONNECTED = {
+    "EndpointConnectionError",
+    "ConnectTimeoutError",
+    "ClientConnectorError",
+    "ServiceRequestError",
+    "gaierror",
+}
 _BROKEN_OFF = {
+    "ChunkedEncodingError",
     "ClientConnectionError",
     "ClientPayloadError",
     "ConnectionError",
@@ -21,6 +34,7 @@ _BROKEN_OFF = {
     "IncompleteRead",
     "IncompleteReadError",
     "ResponseParserError",
+    "ServiceResponseError",
 }
 
 
@@ -29,6 +43,7 @@ class Verdict(enum.Enum):
     BEYOND_THE_END = enum.auto()
     CONDITION_FAILED = enum.auto()
     UNSUPPORTED = enum.auto()
+    REFUSED = enum.auto()
     PASSING = enum.auto()
     LASTING = enum.auto()
 
@@ -46,13 +61,19 @@ def judge(error: BaseException) -> Failure:
     said = " ".join(str(error).split()) or type(error).__name__
     kinds = {kind.__name__ for each in chain for kind in type(each).__mro__}
     status, code = next(filter(any, map(_response, chain)), (0, ""))
-    if code == "NoSuchBucket":
+    if code in ("NoSuchBucket", "ContainerNotFound"):
         return Failure(Verdict.LASTING, "the bucket does not exist")
     if kinds & {"NoCredentialsError", "PartialCredentialsError"}:
         advice = "give them in storage_options or the environment, or storage_options=anon=true for public data"
         return Failure(Verdict.LASTING, f"no credentials were found; {advice}")
-    if status in (401, 403) or code in _REFUSING_CODES or "PermissionError" in kinds:
-        return Failure(Verdict.LASTING, f"{_REFUSED} ({said})")
+    # gcsfs reports 403 as a plain OSError.
+    is_forbidden = "PermissionError" in kinds or (type(error) is OSError and said.startswith("Forbidden:"))
+    if status in (401, 403) or code in _REFUSING_CODES or is_forbidden:
+        return Failure(Verdict.REFUSED, f"{_REFUSED} ({said})")
+    if (status, code) == (400, "400"):  # An answer to HEAD has no body in which to say that a token has expired.
+        return Failure(Verdict.REFUSED, f"the request was refused; the credentials may have expired ({said})")
+    if code == "NotImplemented":  # Alibaba's OSS sends it with status 400.
+        return Failure(Verdict.UNSUPPORTED, said)
     if verdict := {412: Verdict.CONDITION_FAILED, 416: Verdict.BEYOND_THE_END, 501: Verdict.UNSUPPORTED}.get(status):
         return Failure(verdict, said)
     if status in _PASSING_STATUSES or code in _PASSING_CODES:
@@ -73,8 +94,8 @@ def judge(error: BaseException) -> Failure:
 
 
 def _response(error: Any) -> tuple[int, str]:
-    """The HTTP status and S3's error code, from botocore or aiohttp."""
+    """The HTTP status and the server's error code, from botocore, aiohttp, azure-core or gcsfs."""
     if isinstance(response := getattr(error, "response", None), dict):
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code", "")
-    status = getattr(error, "status", 0)
-    return status if isinstance(status, int) else 0, ""
+    statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    return next((each for each in statuses if isinstance(each, int)), 0), getattr(error, "error_code", None) or ""

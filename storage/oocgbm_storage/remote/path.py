@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self, cast
 
-from oocgbm_storage.remote.connection import Declined, Result, connection_to
+from oocgbm_storage.remote.connection import Connection, Declined, Result, connection_to
 from oocgbm_storage.remote.credentials import WEB_PROTOCOLS, StorageOptions, Url
 from oocgbm_storage.remote.failures import Verdict
 from oocgbm_storage.remote.reading import RangeReader, RemoteFile
@@ -102,8 +102,12 @@ class RemotePath:
     def afresh(self) -> Self:
         return self._at(self.url.place)
 
+    @property
+    def connection(self) -> Connection:
+        return connection_to(self.url, self.options)
+
     def request(self, action: str, call: Callable[[Any, str], Result], size: int = 0) -> Result:
-        return connection_to(self.url, self.options).request(action, self.url, call, size)
+        return self.connection.request(action, self.url, call, size)
 
     def stat(self) -> Status:
         if self._listing is None:
@@ -128,8 +132,7 @@ class RemotePath:
 
     def walk(self) -> Iterator[Self]:
         """The files at any depth, in order."""
-        found = self._list(lambda system, name: list(system.find(name, detail=True).values()))
-        for name, status in sorted(found.items()):
+        for name, status in sorted(self._list(_find).items()):
             if stat.S_ISREG(status.st_mode):
                 yield dataclasses.replace(self / name, _listing={posixpath.basename(name): status})
 
@@ -187,3 +190,9 @@ class RemotePath:
             return {} if self.is_web else self.request("list", by_name, _LISTING_BYTES)
         except FileNotFoundError:
             return {}
+
+
+def _find(system: Any, name: str) -> list[dict[str, Any]]:
+    found = system.find(name, detail=True)
+    # For a file, adlfs gives a list of its name, without the details.
+    return list(found.values() if isinstance(found, Mapping) else map(system.info, found))

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from oocgbm_storage.errors import Inaccessible
+from oocgbm_storage.remote.azure_copies import AZURE_PROTOCOLS, wait_for_copy
 from oocgbm_storage.remote.connection import S3_PROTOCOLS, Declined, name_on, side_by_side
 from oocgbm_storage.remote.failures import Verdict
 from oocgbm_storage.remote.path import RemotePath
+from oocgbm_storage.remote.s3_uploads import upload_in_parts
 
 # These have no folders, and show an object only once it is whole. Any other file system has to rename.
-_OBJECT_STORES = (*S3_PROTOCOLS, "gs", "gcs", "abfs", "abfss", "az", "oci", "oss")
+_OBJECT_STORES = (*S3_PROTOCOLS, *AZURE_PROTOCOLS, "gs", "gcs", "oci", "oss")
 _SMALL_BYTES = 4 << 20
 _PART_BYTES, _MOST_PARTS = 16 << 20, 9000
 # Each holds two parts in memory.
@@ -31,10 +33,12 @@ def upload(path: RemotePath, local: str | os.PathLike[str]) -> None:
     if size <= _SMALL_BYTES:
         with open(local, "rb") as file:
             return write_bytes(path, file.read())
-    in_parts = {"chunksize": max(_PART_BYTES, size // _MOST_PARTS), "max_concurrency": 2}
-    options = in_parts if path.url.protocol in S3_PROTOCOLS else {}
     with _large_uploads:
-        _put(path, lambda system, name: system.put_file(os.fspath(local), name, **options), size)
+        if path.url.protocol in S3_PROTOCOLS and size >= 2 * _PART_BYTES:
+            _check_destination(path)
+            upload_in_parts(path, local, max(_PART_BYTES, size // _MOST_PARTS))
+        else:
+            _put(path, lambda system, name: system.put_file(os.fspath(local), name), size)
 
 
 def copy(path: RemotePath, source: RemotePath) -> None:
@@ -47,6 +51,8 @@ def copy(path: RemotePath, source: RemotePath) -> None:
             system.pipe_file(name, system.cat_file(name_on(system, source.url)))
 
     _put(path, copy_file, 2 * _PART_BYTES)
+    if path.url.protocol in AZURE_PROTOCOLS:
+        wait_for_copy(path)
 
 
 def read_if_present(path: RemotePath) -> bytes | None:
@@ -60,20 +66,20 @@ def swap(path: RemotePath, expected: bytes | None, content: bytes) -> bool:
 
     On S3 the server decides. Elsewhere another writer can come between the check and the write.
     """
-    condition = {"IfNoneMatch": "*"}
-    if expected is not None and path.url.protocol in S3_PROTOCOLS:
-        # Before the content is read: if the file changes after that, the tag is out of date.
-        with contextlib.suppress(FileNotFoundError):
-            condition = {"IfMatch": f'"{path.afresh().stat().version}"'}
+    is_s3 = path.url.protocol in S3_PROTOCOLS
+    # Before the content is read: if the file changes after that, the tag is out of date.
+    etag = _etag(path) if is_s3 and expected is not None else None
     if (found := read_if_present(path)) != expected:
         return found == content
-    if path.url.protocol in S3_PROTOCOLS:
+    if is_s3:
         try:
-            path.request("write", functools.partial(_put_object, content, condition), len(content))
+            _put_if_unchanged(path, etag, content)
             return True
         except FileNotFoundError:
             return False
         except Declined as error:
+            if error.verdict is Verdict.REFUSED:
+                raise
             if error.verdict is not Verdict.UNSUPPORTED:
                 # A first attempt may have succeeded, and its answer been lost.
                 return read_if_present(path) == content
@@ -102,20 +108,45 @@ def check_writable(path: RemotePath) -> None:
         remove(probe)
 
 
-def _put_object(content: bytes, condition: dict[str, str], system: Any, name: str) -> None:
-    # A chunk size beyond the content keeps it in one request, to which the condition applies.
-    system.pipe_file(name, content, chunksize=len(content) + 1, **condition)
+def _etag(path: RemotePath) -> str | None:
+    with contextlib.suppress(FileNotFoundError):
+        return path.afresh().stat().version
+    return None
+
+
+def _put_if_unchanged(path: RemotePath, etag: str | None, content: bytes) -> None:
+    """Raises Declined unless the object has this ETag, or is absent where `etag` is None."""
+
+    def put(is_quoted: bool) -> None:
+        condition = {"IfNoneMatch": "*"} if etag is None else {"IfMatch": f'"{etag}"' if is_quoted else etag}
+        # A chunk size beyond the content keeps it in one request, to which the condition applies.
+        options = {"chunksize": len(content) + 1, **condition}
+        path.request("write", lambda system, name: system.pipe_file(name, content, **options), len(content))
+
+    is_quoted = path.connection.quotes_etags
+    try:
+        put(is_quoted)
+    except Declined as error:
+        if error.verdict is not Verdict.CONDITION_FAILED or etag is None or _etag(path) != etag:
+            raise
+        # The condition did hold. Ceph and DigitalOcean Spaces match an ETag only without its quotes.
+        put(not is_quoted)
+        path.connection.quotes_etags = not is_quoted
 
 
 def _draft_of(path: RemotePath) -> RemotePath:
     return path.parent / f".{path.name[:40]}.{secrets.token_hex(4)}.partial"
 
 
-def _put(path: RemotePath, write: Callable[[Any, str], object], size: int) -> None:
+def _check_destination(path: RemotePath) -> None:
     if path.is_web:
         raise Inaccessible(f"cannot write {path}: {path.url.protocol} is for reading only")
     if path.url.protocol in _OBJECT_STORES and "/" not in path.url.place:
         raise Inaccessible(f"cannot write {path}: it names a bucket")
+
+
+def _put(path: RemotePath, write: Callable[[Any, str], object], size: int) -> None:
+    _check_destination(path)
 
     def write_and_rename(system: Any, name: str) -> None:
         draft = name_on(system, _draft_of(path).url)
