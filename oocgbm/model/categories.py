@@ -59,10 +59,10 @@ def parse_column_names(text: str, features: int) -> list[str]:
 def parse_label_classes(text: str) -> list[str]:
     try:
         classes = _distinct_texts(json.loads(text or "[]"))
-        if len(classes) not in (0, 2):
+        if len(classes) == 1:
             raise ValueError
     except (ValueError, RecursionError):
-        raise InputError("label_classes is not a JSON list of two names") from None
+        raise InputError("label_classes is not a JSON list of two names or more") from None
     return classes
 
 

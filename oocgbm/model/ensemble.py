@@ -8,6 +8,7 @@ import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.model.categories import pandas_lists
+from oocgbm.model.column_record import NOT_RECORDED, ColumnRecord
 from oocgbm.model.tree import Tree
 from oocgbm_storage import FeatureTable
 
@@ -29,8 +30,9 @@ class Model:
     # The features that were a pandas frame's category columns. `pandas_categorical` has their values by code.
     pandas_features: list[int] = dataclasses.field(default_factory=list)
     column_names: list[str] = dataclasses.field(default_factory=list)  # the data's own, if the features were renamed
-    label_classes: list[str] = dataclasses.field(default_factory=list)  # what a text label said for 0 and for 1
+    label_classes: list[str] = dataclasses.field(default_factory=list)  # what the label said for 0, 1, ...
     text_options: dict[str, Any] = dataclasses.field(default_factory=dict)  # how its text files were read
+    column_record: ColumnRecord = NOT_RECORDED
     average_output: bool = False  # a random forest
     # Kept as text, so that saving a model of LightGBM's loses neither.
     monotone_constraints: str = ""
@@ -49,6 +51,7 @@ class Model:
         text_options: Mapping[str, Any] | None = None,
         frame_lists: Mapping[int, list[Any]] | None = None,
         column_names: Sequence[str] = (),
+        column_record: ColumnRecord = NOT_RECORDED,
         ignored: Sequence[int] | np.ndarray = (),
     ) -> Self:
         """A model with no trees yet. The features `ignored` appear as they would had they never been read."""
@@ -76,6 +79,7 @@ class Model:
             column_names=list(column_names),
             label_classes=list(label_classes),
             text_options=dict(text_options or {}),
+            column_record=column_record.only_for(is_used),
             pandas_categorical=pandas_lists(categories, frame_lists or {}) if categorical or frame_lists else "null",
         )
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.model.categories import parse_category_names, parse_column_names, parse_label_classes, parse_pandas_features
+from oocgbm.model.column_record import ColumnRecord
 from oocgbm.model.ensemble import Model
 from oocgbm.model.names import decode_names
 from oocgbm.model.outputs import OutputTransform
@@ -144,6 +145,7 @@ def _parse_header(header: _Fields) -> Model:
         column_names=parse_column_names(header.get("column_names", ""), features),
         label_classes=parse_label_classes(header.get("label_classes", "")),
         text_options=_read_text_options(header.get("text_options", "")),
+        column_record=_read_column_record(header.get("column_record", ""), features),
         average_output="average_output" in header,
         monotone_constraints=header.get("monotone_constraints", ""),
     )
@@ -156,6 +158,14 @@ def _read_text_options(text: str) -> dict[str, Any]:
     except (InputError, ValueError, TypeError, AttributeError, RecursionError):
         raise InputError("text_options is not a JSON object of parameters for text files") from None
     return options
+
+
+def _read_column_record(text: str, features: int) -> ColumnRecord:
+    try:
+        fields = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        raise InputError("column_record is not JSON") from None
+    return ColumnRecord.parse(fields, features)
 
 
 def _parse_tree(fields: _Fields, features: int) -> Tree:

@@ -51,6 +51,8 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
         yield f"label_classes={header_json(model.label_classes)}\n"
     if model.text_options:
         yield f"text_options={header_json(model.text_options)}\n"
+    if record := model.column_record.to_json():
+        yield f"column_record={header_json(record)}\n"
     if model.monotone_constraints:
         yield f"monotone_constraints={model.monotone_constraints}\n"
     yield f"feature_infos={' '.join(model.feature_infos)}\n"
