@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -15,6 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker
 from typing import Any
+
+import numpy as np
 
 from oocgbm.clusters.machines import Machine, describe_machine
 from oocgbm.errors import ParameterError
@@ -97,7 +100,8 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
             raise ParameterError("client is closed")
         yield client
         return
-    _check_transport(params.scheduler)
+    if params.scheduler:
+        _check_transport(params.scheduler)
     with contextlib.ExitStack() as stack:
         stack.enter_context(silence_logging_cmgr(_log_level(params)))
         with task("Starting workers" if params.scheduler is None else "Connecting"):
@@ -109,43 +113,36 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
         yield client
 
 
-def _local_scheme() -> str:
-    import dask
-
-    is_required, scheme = (
-        dask.config.get(f"distributed.comm.{name}") for name in ("require-encryption", "default-scheme")
-    )
-    return "tls" if is_required or scheme == "tls" else "tcp"
-
-
-def _check_transport(scheduler: str | None) -> None:
+def _check_transport(scheduler: str) -> None:
     """dask meets these faults with a traceback, and its client then takes a minute to close."""
     from distributed.comm import parse_address
     from distributed.comm.registry import get_backend
     from distributed.security import Security
 
-    subject = f"scheduler={scheduler}" if scheduler else "the local cluster"
+    subject = f"scheduler={scheduler}"
     try:
-        scheme = parse_address(scheduler)[0] if scheduler else _local_scheme()
+        scheme = parse_address(scheduler)[0]
         get_backend(scheme)
     except ValueError as error:
         raise ParameterError(f"{subject}: {error}") from None
     security = Security()
     if security.require_encryption and scheme in ("tcp", "ws"):
         raise ParameterError(f"{subject} is not encrypted, which dask's require-encryption forbids; use tls://")
-    for role in ("client",) if scheduler else ("client", "scheduler", "worker"):
-        settings = f"dask's settings distributed.comm.tls.ca-file, .{role}.cert and .{role}.key"
-        try:
-            context = security.get_connection_args(role)["ssl_context"]
-        except OSError as error:
-            raise ParameterError(f"the files that {settings} name cannot be used: {error}") from None
-        if context is None and scheme == "tls":
-            raise ParameterError(f"{subject} uses TLS, which needs {settings}")
+    settings = "dask's settings distributed.comm.tls.ca-file, .client.cert and .client.key"
+    try:
+        context = security.get_connection_args("client")["ssl_context"]
+    except OSError as error:
+        raise ParameterError(f"the files that {settings} name cannot be used: {error}") from None
+    if context is None and scheme == "tls":
+        raise ParameterError(f"{subject} uses TLS, which needs {settings}")
 
 
 @contextlib.contextmanager
 def _local_cluster(params: Params) -> Iterator[Any]:
-    """It listens on the loopback interface only: whoever can reach a dask scheduler can run code on it."""
+    """Whoever can connect to a dask process can run code in it, so these demand a key that is made for this cluster.
+
+    The workers are given the key through a pipe.
+    """
     import dask
 
     with (
@@ -161,7 +158,7 @@ def _local_cluster(params: Params) -> Iterator[Any]:
 
 
 def _start_local_cluster(params: Params) -> Any:
-    from distributed import LocalCluster
+    from distributed import LocalCluster, Security
 
     if sys.platform != "win32" and hasattr(signal, "pthread_sigmask"):
         # The workers inherit this thread's mask, which covers their imports. Starting the tracker would clear it.
@@ -172,9 +169,10 @@ def _start_local_cluster(params: Params) -> Any:
             n_workers=params.num_workers,
             threads_per_worker=1,
             host="127.0.0.1",
-            protocol=_local_scheme(),
+            protocol="tls",
+            security=Security.temporary(),
             dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0", "preload": [__name__]},
             memory_limit=0,
             preload=[__name__],
             silence_logs=_log_level(params),
@@ -191,9 +189,13 @@ def _log_level(params: Params) -> int:
     return logging.WARNING if params.verbosity > 1 else logging.CRITICAL
 
 
-def dask_setup(worker: Any) -> None:
-    """dask calls this in each local worker. Ctrl-C reaches them too, but it is for the client to end them."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def dask_setup(server: Any) -> None:
+    """dask calls this as the local scheduler starts, and in each local worker."""
+    from distributed import Worker
+
+    server.http_server.stop()  # dask always opens this port, and asks its callers for no key.
+    if isinstance(server, Worker):
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the workers too, but the client ends them.
 
 
 @contextlib.contextmanager
@@ -238,6 +240,11 @@ def measure(client: Any, params: Params) -> Capacity:
 
     threads = max(1, thread_count(params) // params.num_workers) if params.num_workers else 1
     return Capacity(slots_by_process.total(), max(slots_by_process.values()), min(map(memory_of, workers)), threads)
+
+
+def pickle_for_task(value: Any) -> np.ndarray:
+    """`value` as an argument that dask does not search. As `bytes` it would go through msgpack, which ends at 4 GiB."""
+    return np.frombuffer(pickle.dumps(value), np.uint8)
 
 
 def check_installed(client: Any) -> None:

@@ -17,7 +17,7 @@ from distributed import KilledWorker, get_worker
 from distributed.client import ClosedClientError
 
 from oocgbm.calls import Call, Gauge, Stopped, in_order
-from oocgbm.clusters.connection import ClusterError, check_installed
+from oocgbm.clusters.connection import ClusterError, check_installed, pickle_for_task
 from oocgbm.errors import InputError
 from oocgbm.progress import Task
 from oocgbm.version import __version__
@@ -39,8 +39,8 @@ class ClusterRunner:
         client, name = self.client, f"oocgbm-{secrets.token_hex(8)}"
         gauges: list[Gauge] = []
         futures: dict[int, Any] = {}
-        # As a task and not scattered, so that it outlives any worker. As bytes, so that dask does not search it.
-        package = client.submit(bytes, pickle.dumps((shared, self.slots_per_process)), key=f"{name}-shared")
+        # As a task and not scattered, so that it outlives any worker.
+        package = client.submit(bytes, pickle_for_task((shared, self.slots_per_process)), key=f"{name}-shared")
 
         # A worker may join after the check at the start. A local function also runs where oocgbm is absent.
         def perform(version: str, *arguments: Any) -> Any:
@@ -55,7 +55,7 @@ class ClusterRunner:
         def start(number: int, call: Call) -> Any:
             gauges.append(Gauge(bar, call.weight))
             needs = [] if call.needs is None else [client.compute(call.needs)]
-            work = pickle.dumps((call.function, call.arguments))
+            work = pickle_for_task((call.function, call.arguments))
             key = f"{call.function.__name__.strip('_')}-{name[-16:]}{number:08x}"
             futures[number] = client.submit(perform, __version__, name, package, number, work, *needs, key=key)
             return futures[number]
@@ -110,7 +110,7 @@ class _Run:
 _runs: dict[str, _Run] = {}
 
 
-def _perform(name: str, package: bytes, number: int, work: bytes, *needs: Any) -> tuple[Any, Any, Any]:
+def _perform(name: str, package: bytes, number: int, work: Any, *needs: Any) -> tuple[Any, Any, Any]:
     """The result, or an error and its cause. Raising would fill the cluster's log with what the user is told anyway."""
     run, worker = _runs.setdefault(name, _Run()), get_worker()
     for stale in list(_runs)[:-_MOST_RUNS_AT_HAND]:

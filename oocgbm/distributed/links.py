@@ -12,6 +12,9 @@ from distributed.comm import connect
 HANDLER = "oocgbm_link"
 """The operation under which a worker takes such connections."""
 
+# dask packs bytes with msgpack, which cannot take 2 GiB at once. All pieces but a message's last travel in a tuple.
+_PIECE_BYTES = 8 << 20
+
 Receiver = Callable[[bytes | None], None]
 """Is given each message on the event loop, and None once the connection has closed."""
 
@@ -31,7 +34,7 @@ class Link:
     async def listen(self, receive: Receiver) -> None:
         try:
             while True:
-                receive(await self._comm.read())
+                receive(await self._read())
         except OSError:
             pass
         finally:
@@ -57,9 +60,19 @@ class Link:
         self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(self._tasks.discard)
 
+    async def _read(self) -> bytes:
+        pieces: list[bytes] = []
+        while isinstance(piece := await self._comm.read(), tuple):
+            pieces += piece
+        return b"".join([*pieces, piece])
+
     async def _write(self, message: bytes) -> None:
         async with self._in_turn:
             try:
-                await self._comm.write(message)
-            except OSError:
-                self._comm.abort()
+                for start in range(0, max(len(message), 1), _PIECE_BYTES):
+                    piece = message[start : start + _PIECE_BYTES]
+                    await self._comm.write((piece,) if start + _PIECE_BYTES < len(message) else piece)
+            except BaseException as error:
+                self._comm.abort()  # Otherwise the peer would wait for the message for ever.
+                if not isinstance(error, OSError):
+                    raise

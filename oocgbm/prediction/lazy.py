@@ -10,7 +10,7 @@ import dask.array
 import numpy as np
 
 from oocgbm import progress
-from oocgbm.clusters.connection import check_installed, connected
+from oocgbm.clusters.connection import check_installed, connected, pickle_for_task
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.source import one_by_one
 from oocgbm.params import Params
@@ -31,8 +31,8 @@ def predict_lazily(predictor: Predictor, data: Any, params: Params, client: Any)
         limits, memory=min(limits.memory, _MOST_READING_BYTES), threads=params.num_threads or 1
     )
     tools = (*table.tools(limits), params.verbosity)
-    # As bytes, which dask does not search, and as one task, so that the model travels once to each worker.
-    shared = dask.delayed(bytes)(pickle.dumps(tools))
+    # As one task, so that the model travels once to each worker.
+    shared = dask.delayed(bytes)(pickle_for_task(tools))
     assert table.source.pieces is not None
     chunks = [
         dask.array.from_delayed(

@@ -22,9 +22,11 @@ ENCRYPTED = {"require-encryption": True}
         ({"scheduler": "tls://127.0.0.1:1"}, {}, "uses TLS, which needs .*client.cert"),
         ({"scheduler": "127.0.0.1:1"}, ENCRYPTED, "is not encrypted.*use tls://"),
         ({"scheduler": "tpc://127.0.0.1:1"}, {}, "scheduler=tpc.*unknown address scheme"),
-        ({"num_workers": 1}, ENCRYPTED, "the local cluster uses TLS, which needs"),
-        ({"num_workers": 1}, {"default-scheme": "tls"}, "the local cluster uses TLS, which needs"),
-        ({"num_workers": 1}, {"tls.ca-file": "absent.pem", "tls.client.cert": "absent.pem"}, "cannot be used"),
+        (
+            {"scheduler": "tls://127.0.0.1:1"},
+            dict.fromkeys(["tls.ca-file", "tls.client.cert"], "absent"),
+            "cannot be used",
+        ),
     ],
 )
 def test_the_fault_is_named(params, settings, message):
