@@ -8,11 +8,15 @@ from typing import Any
 
 from oocgbm.calls import Runner, ThreadRunner
 from oocgbm.clusters.connection import Capacity, check_shared, connected, measure, one_cluster, wants_cluster
+from oocgbm.clusters.same_files import check_same_files
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.ingest.sources.tables import split_batch
 from oocgbm.params import Params
 from oocgbm.resources import host_budget, thread_count
+from oocgbm_storage.locations import Location
+
+_MOST_CHECKED_FOLDERS = 16
 
 
 class Workers(contextlib.ExitStack):
@@ -72,6 +76,11 @@ class Workers(contextlib.ExitStack):
     def check_shared(self, paths: Sequence[str | os.PathLike[str]]) -> None:
         if self.are_elsewhere:
             check_shared(self._client, paths)
+
+    def check_input(self, paths: Sequence[Location]) -> None:
+        if self.are_elsewhere:
+            check_shared(self._client, list({path.parent: path for path in paths}.values())[:_MOST_CHECKED_FOLDERS])
+            check_same_files(self._client, paths)
 
     def _cluster_runner(self, tasks_per_process: int) -> Runner:
         from oocgbm.clusters.runner import ClusterRunner

@@ -27,7 +27,6 @@ _TASKS_PER_SLOT = 4
 # Smaller than for binning, since a large model makes much work of few bytes.
 _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 20, 64 << 20
 _LEAST_PIECE_BYTES_PER_COLUMN = 640
-_MOST_CHECKED_FOLDERS = 16
 
 
 def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Generator[Rows, None, None]:
@@ -54,7 +53,7 @@ def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Ge
 def score_table(table: OpenTable, params: Params, workers: Workers) -> Generator[Rows, None, None]:
     source = table.source
     assert source.pieces is not None
-    workers.check_shared(list({path.parent: path for path in source.paths}.values())[:_MOST_CHECKED_FOLDERS])
+    workers.check_input(source.paths)
     share = InputFiles(source.paths).size // (_TASKS_PER_SLOT * workers.slots)
     least = max(_LEAST_PIECE_BYTES, source.schema.width * _LEAST_PIECE_BYTES_PER_COLUMN)
     piece_bytes = max(min(share, _MOST_PIECE_BYTES), least)

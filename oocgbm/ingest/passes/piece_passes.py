@@ -48,7 +48,8 @@ class PiecePasses:
             least = max(LEAST_PIECE_BYTES, source.schema.width * _LEAST_PIECE_BYTES_PER_COLUMN)
             cut = {"bytes": max(min(share, _USUAL_PIECE_BYTES), least), "name": secrets.token_hex(4)}
             journal.save("cut", cut)
-        workers.check_shared([journal.path_of(journal.name), *source.paths[:1]])
+        workers.check_shared([journal.path_of(journal.name)])
+        workers.check_input(source.paths)
         self._cut = self._prefix = cut["name"]
         spread = Spreader(workers.for_light_tasks, journal, self._cut)
         self._pieces = join_small_pieces(source.pieces(cut["bytes"], spread), cut["bytes"])
