@@ -14,12 +14,12 @@ from functools import cached_property
 import numpy as np
 
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.integrity import Mismatch, checksums_on_device
+from oocgbm.streaming.integrity import Extents, Mismatch, checksums_on_device
 from oocgbm.streaming.plan import Plan, strip_bytes
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.protocol import Marker
-from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES
+from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES, Buffer
 from oocgbm_storage import Store
 from oocgbm_storage.remote.connection import MOST_REQUESTS
 
@@ -62,6 +62,14 @@ class Strips:
 
     def checksums(self) -> np.ndarray:
         return np.stack([self.store.strip_checksums(block)[self.groups] for block in self.blocks])
+
+    def extents(self, buffer: Buffer, starts: np.ndarray) -> Extents:
+        """The `pieces` of strips that lie at `starts` in `buffer`."""
+        return Extents(buffer, *(table.reshape(-1) for table in self.pieces(starts)))
+
+    def first_difference(self, found: np.ndarray) -> list[int]:
+        """The block's and the group's index of the first of the `extents` with a wrong checksum; empty if none has."""
+        return np.argwhere(found.reshape(len(self.blocks), -1) != self.checksums())[:1].reshape(-1).tolist()
 
     def describe(self, index: int, position: int) -> str:
         """Names one of the `pieces`."""

@@ -29,6 +29,9 @@ class CpuDevice:
     def activate(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def reselecting(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def free_bytes(self) -> int:
         return 0
 

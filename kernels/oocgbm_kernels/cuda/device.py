@@ -153,6 +153,15 @@ class CudaDevice:
                 raise DeviceMemoryError(f"{place} has run out of memory") from error
             raise DeviceError(f"{place} failed: {error}") from error
 
+    @contextlib.contextmanager
+    def reselecting(self) -> Iterator[None]:
+        stream = self._cupy.cuda.get_current_stream()
+        try:
+            yield
+        finally:
+            self._runtime.setDevice(self.gpu_id)
+            stream.use()
+
     def free_bytes(self) -> int:
         # For an integrated GPU, CUDA counts cached files as used, though they give way.
         return int(psutil.virtual_memory().available if self.is_integrated else self._runtime.memGetInfo()[0])
