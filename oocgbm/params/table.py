@@ -220,8 +220,13 @@ class Table:
     date_order: str | None = _text(
         None, or_auto(kinds.choice({"dmy": "", "mdy": "", "ymd": ""})), "How to read a date such as 01/02/2020."
     )
-    encoding: str | None = _text(None, or_auto(kinds.ENCODING), "auto reads UTF-8, UTF-16, UTF-32 and Windows-1252.")
+    encoding: str | None = _text(None, or_auto(kinds.ENCODING), "auto reads UTF-8, UTF-16 and UTF-32.")
     skip_lines: int = _text(0, integer(0, 100_000), "Lines above the table, in each file.")
+    totals_row: str = _text(
+        "error",
+        kinds.choice({"error": "", "skip": "", "keep": ""}),
+        "For a last row that sums up the rows above it: skip leaves it out, and keep reads it as data.",
+    )
     missing_values: tuple[str, ...] = _text((), kinds.WORDS, "More spellings of a missing value, such as -999.")
 
     label_column: str = _columns("", kinds.COLUMN, "The label; by default the first column.", "label")
