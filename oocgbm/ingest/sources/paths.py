@@ -12,6 +12,7 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.rows.side_files import ALL_SUFFIXES
 from oocgbm.ingest.source import reading_file
 from oocgbm.ingest.sources.partitions import is_partition, keys_of
+from oocgbm.ingest.sources.table_folders import TableFolders, refuse_unread_folder
 from oocgbm_storage import is_store
 from oocgbm_storage.locations import Location, full_name, to_location
 from oocgbm_storage.remote.path import RemotePath
@@ -24,9 +25,15 @@ def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Locatio
     places = [
         Path(os.path.expanduser(place)) if isinstance(place, Path) else place for place in map(to_location, patterns)
     ]
-    paths = [path for place in places for path in _expand(place)]
-    if not paths:
+    if not places:
         raise InputError("no input files were given")
+    found = [_expand(place) for place in places]
+    # One file that is named alone is read as it is. Several may be a glob that the shell has expanded.
+    if found != [places]:
+        folders = TableFolders()
+        found = [folders.current_files(place, files) for place, files in zip(places, found, strict=True)]
+    if not (paths := [path for files in found for path in files]):
+        raise InputError(f"{places[0]} has no file that is part of the latest version of its Delta Lake table")
     levels = zip(*(_folders(_fixed_folder(place)) for place in places), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     return [(path, keys_of(_folders(path.parent)[shared:])) for path in paths]
@@ -97,6 +104,7 @@ def _files_at(path: Location, *, may_be_empty: bool = False) -> list[Location]:
         entries = sorted((entry for entry in path.iterdir() if not _is_auxiliary(entry.name)), key=_natural_order)
     for entry in entries:
         if entry.is_dir() and not (is_partition(entry.name) or _is_zarr(entry)):
+            refuse_unread_folder(entry)
             raise InputError(
                 f"{path} has a folder in it, {entry.name}, that is not named key=value; "
                 f"give a glob such as '{path}/**/*.parquet'"
