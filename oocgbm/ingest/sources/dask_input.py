@@ -10,6 +10,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Source, Spread
+from oocgbm.ingest.sources.dask_order import check_row_order
 from oocgbm.ingest.sources.tables import as_part, as_vector, first_batch_schema
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.matrix import matrix_layout
@@ -81,8 +82,11 @@ def _partitions(table: Any, label: Any, weight: Any) -> tuple[list[Any], list[in
     elif not hasattr(table, "columns"):
         raise InputError(f"the data is a dask {type(table).__name__}; expected a dask array or frame")
     blocks, lengths = _blocks(table), _lengths(table)
+    check_row_order(table, "the data")
     beside: list[list[Any]] = []
     for role, vector in (("label", label), ("weight", weight)):
+        if dask.is_dask_collection(vector):
+            check_row_order(vector, f"the {role}")
         if vector is None:
             beside.append([None] * len(blocks))
         elif dask.is_dask_collection(vector) and _is_cut_alike(vector, lengths, len(blocks)):

@@ -8,6 +8,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import LOOKING_LIMITS, ColumnKind, Schema, is_on_gpu
+from oocgbm.ingest.sources.dask_order import check_row_order
 from oocgbm.ingest.typed.arrow_table import ArrowTable
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.matrix import NUMERIC_KINDS, TEXT_KINDS, Matrix
@@ -64,6 +65,8 @@ def is_instance(value: Any, module: str, *classes: str) -> bool:
 
 def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool = False) -> Any:
     """One value a row, as a NumPy or CuPy vector. An array is not copied."""
+    if hasattr(values, "npartitions"):
+        check_row_order(values, description)
     if is_instance(values, "pandas", "Series") and not isinstance(values.dtype, np.dtype):
         if values.dtype.kind in NUMERIC_KINDS:
             values = values.to_numpy(np.float64, na_value=np.nan)
