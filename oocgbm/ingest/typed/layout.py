@@ -1,4 +1,4 @@
-"""How the fields of a typed table become columns: a list of numbers is spread into one column for each element."""
+"""How the fields of a typed table become columns: a list or a Spark vector is spread into a column for each element."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.source import ColumnKind, Schema, check_width
+from oocgbm.ingest.typed.spark_vectors import dense_elements, is_vector, list_lengths, vector_lengths
 from oocgbm.ingest.typed.values import as_numbers, is_plain, kind_of, storage_of, storage_type
 from oocgbm.params import Params
 from oocgbm.resources import format_bytes, host_budget
@@ -95,7 +96,7 @@ class Layout:
                 lengths[name] = length
             if lengths.get(name):
                 widths[field], spread[field] = lengths[name], (name, lengths[name])
-                kinds[field] = kind_of(getattr(arrow_type, "value_type", arrow_type))
+                kinds[field] = _element_kind(arrow_type)
             elif name not in lengths:
                 kinds[field] = ColumnKind.EMPTY
 
@@ -151,7 +152,10 @@ class Layout:
                     f"{place(row)}, column {quote(name)}: the list has {found[row]} values, but the first has "
                     f"{length}; make the lists equally long, or name the column in ignore_column"
                 )
-        return lists.flatten(), np.asarray(lists.is_valid())
+        has_list = np.asarray(lists.is_valid())
+        if is_vector(lists.type):
+            return dense_elements(lists, length, lambda row: f"{place(row)}, column {quote(name)}"), has_list
+        return lists.flatten(), has_list
 
     def spread(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> np.ndarray:
         """A spread field as a matrix."""
@@ -174,13 +178,15 @@ class Layout:
 def _may_be_spread(arrow_type: pa.DataType) -> bool:
     if isinstance(arrow_type, _LIST_TYPES):
         return kind_of(arrow_type.value_type) not in (ColumnKind.TEXT, ColumnKind.UNREADABLE)
-    return pa.types.is_null(arrow_type)
+    return pa.types.is_null(arrow_type) or is_vector(arrow_type)
+
+
+def _element_kind(arrow_type: pa.DataType) -> ColumnKind:
+    return ColumnKind.NUMBER if is_vector(arrow_type) else kind_of(getattr(arrow_type, "value_type", arrow_type))
 
 
 def _lengths_of(lists: pa.Array) -> np.ndarray:
-    import pyarrow.compute as pc
-
-    return np.asarray(pc.list_value_length(lists).fill_null(-1))
+    return vector_lengths(lists) if is_vector(lists.type) else list_lengths(lists)
 
 
 def _first_length(arrow_type: pa.DataType, read_field: Callable[[int], Iterable[pa.Array]], field: int) -> int:

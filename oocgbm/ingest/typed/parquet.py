@@ -45,6 +45,8 @@ class ParquetFile:
                 self._remote or path,
                 buffer_size=_READ_BUFFER_BYTES,
                 pre_buffer=False,
+                # Nanoseconds would wrap around outside the years 1677 to 2262, and Spark has none.
+                coerce_int96_timestamp_unit="us",
                 page_checksum_verification=True,
                 thrift_string_size_limit=_THRIFT_LIMIT,
                 thrift_container_size_limit=_THRIFT_LIMIT,

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.ingest.typed.part import runs_of_rows
+from oocgbm.ingest.typed.spark_vectors import VECTOR_FIELDS, VECTOR_TYPE
 
 _TEXT = pa.large_string()
 _UNREADABLE = pa.struct([])
@@ -72,6 +73,10 @@ def object_type(objects: np.ndarray) -> pa.DataType:
         return pa.null()
     if classes == {datetime.date}:
         return pa.date32()
+    if all(hasattr(each, "toArray") for each in classes):  # pyspark's vectors
+        return VECTOR_TYPE
+    if classes == {dict} and next(each for each in objects if type(each) is dict).keys() == VECTOR_FIELDS:
+        return VECTOR_TYPE
     for parent, found in _OBJECT_TYPES:
         if all(issubclass(each, parent) for each in classes):
             return found if not pa.types.is_large_list(found) or _holds_numbers(objects) else _UNREADABLE
@@ -97,6 +102,9 @@ def object_vector(objects: np.ndarray, found: pa.DataType) -> pa.Array:
                 ],
                 found,
             )
+        if found == VECTOR_TYPE:
+            structs = [None if absent else _as_struct(each) for each, absent in zip(objects, is_absent, strict=True)]
+            return pa.array(structs, found, from_pandas=True)
         return pa.array(np.where(is_absent, np.array(None), objects), found)
     except _CONVERSION_ERRORS:
         return _spelled(objects)
@@ -104,6 +112,15 @@ def object_vector(objects: np.ndarray, found: pa.DataType) -> pa.Array:
 
 def unreadable_vector(rows: int) -> pa.Array:
     return pa.repeat(pa.scalar({}, _UNREADABLE), rows)
+
+
+def _as_struct(vector: Any) -> dict[str, Any]:
+    """Spark's struct for one of pyspark's vectors. Arrow has made a dict of it already where it came from a file."""
+    if isinstance(vector, dict):
+        return vector
+    if hasattr(vector, "indices"):
+        return {"type": 0, "size": vector.size, "indices": vector.indices, "values": vector.values}
+    return {"type": 1, "values": vector.toArray()}
 
 
 def _is_absent(objects: np.ndarray) -> np.ndarray:
