@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from oocgbm.errors import InputError
 from oocgbm.ingest.source import ReadLimits
 from oocgbm.ingest.typed.arrow_messages import BATCH, DICTIONARY, Message, list_messages
 from oocgbm.ingest.typed.arrow_table import ArrowSlice, arrow_layout, open_for_arrow, reading_arrow
 from oocgbm.ingest.typed.layout import UNCOUNTED_BYTES, Opening
 from oocgbm.ingest.typed.part import PART_BYTES, Slice, rows_to_copy, runs_of_rows
-from oocgbm.progress import log
 from oocgbm.resources import format_bytes
 from oocgbm_storage.locations import Location
 
@@ -27,7 +27,10 @@ class ArrowFile:
         with reading_arrow(path, "Arrow"), path.open("rb") as file:
             self._is_stream, self._messages = list_messages(file)
             if self._is_stream and self._messages and self._messages[-1].stop == path.stat().st_size:
-                log.warning("%s has no mark at its end; if its writer was stopped, rows are missing", path)
+                raise InputError(
+                    f"the Arrow stream {path} has no mark at its end, so rows may be missing; close its writer, "
+                    "or pass `lambda: pyarrow.ipc.open_stream(path)` to accept the rows that are there"
+                )
             self._batches = [message for message in self._messages if message.kind == BATCH]
             self._first_rows = np.cumsum([0, *(batch.rows for batch in self._batches)])
             self.rows = int(self._first_rows[-1])

@@ -152,11 +152,12 @@ def test_a_cut_or_damaged_file_is_a_clear_error(tmp_path, name):
             matrix(opened(path), limits=ReadLimits(1 << 24, 1))
 
 
-def test_a_stream_without_its_end_mark_is_read_with_a_warning(tmp_path, caplog):
+def test_a_stream_without_its_end_mark_is_read_only_on_request(tmp_path):
     WRITERS["arrow_stream"](tmp_path / "t")
     os.truncate(tmp_path / "t", (tmp_path / "t").stat().st_size - 8)
-    assert opened(tmp_path / "t").rows == 700
-    assert "no mark at its end" in caplog.text
+    with pytest.raises(InputError, match=r"no mark at its end.*open_stream"):
+        opened(tmp_path / "t")
+    np.testing.assert_array_equal(matrix(opened(lambda: pa.ipc.open_stream(tmp_path / "t"))), VALUES)
 
 
 def test_files_that_are_refused(tmp_path):

@@ -1,0 +1,57 @@
+"""Formats without a reader are refused by name, and tables that resemble them are not."""
+
+import bz2
+import gzip
+
+import pyarrow as pa
+import pytest
+
+from command_line import call, error_of
+from oocgbm.errors import InputError
+from table_reading import opened
+
+VCF_TABLE = b"#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\tFORMAT\ts1\n" + b"1\t5\trs1\tA\tG\t.\t.\t.\tGT\t0/1\n" * 20
+VCF = b"##fileformat=VCFv4.2\n" + VCF_TABLE
+ARFF = b"@RELATION iris\n@attribute x numeric\n@attribute y {a,b}\n@data\n1,a\n"
+SAMPLES = [
+    ("VCF", VCF),
+    ("VCF", VCF_TABLE),
+    ("PLINK .traw", b"CHR\tSNP\t(C)M\tPOS\tCOUNTED\tALT\tf_1\n1\trs1\t0\t5\tA\tG\t2\n"),
+    ("PLINK .bed", b"\x6c\x1b\x01\xe4"),
+    ("PLINK .pgen", b"\x6c\x1b\x10\x01\0\0\0"),
+    ("BCF", b"BCF\x02\x02\x10\0\0\0"),
+    ("BGEN", b"\x14\0\0\0\x14\0\0\0\x0a\0\0\0\x05\0\0\0bgen"),
+    ("Matrix Market", b"%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 5\n"),
+    ("ARFF", ARFF),
+    ("ARFF", b"\xef\xbb\xbf" + b"% a, comment\r\n\r\n" * 500 + ARFF),
+]
+
+
+@pytest.mark.parametrize(
+    "pack", [bytes, gzip.compress, bz2.compress, lambda text: pa.compress(text, "zstd", asbytes=True)]
+)
+def test_the_first_bytes_tell_the_format(tmp_path, pack):
+    for name, content in SAMPLES:
+        (tmp_path / "data").write_bytes(pack(content))
+        with pytest.raises(InputError, match=f"data is an? {name} file"):
+            opened(tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("file", "name"), [("a.h5ad", "AnnData"), ("a.npz", ".npz"), ("a.tped.gz", "PLINK"), ("a.GEN", "Oxford")]
+)
+def test_the_suffix_tells_where_they_cannot(tmp_path, file, name):
+    (tmp_path / file).write_text("1 rs1 0 5 1 2\n")
+    with pytest.raises(InputError, match=f"is an? {name}"):
+        opened(tmp_path / file)
+
+
+def test_train_refuses_a_vcf_in_several_gzip_members(tmp_path):
+    (tmp_path / "a.vcf.gz").write_bytes(gzip.compress(VCF[:9]) + gzip.compress(VCF[9:]))
+    assert "a.vcf.gz is a VCF file" in error_of(call("train", tmp_path / "a.vcf.gz", "-o", tmp_path / "model.txt"))
+
+
+@pytest.mark.parametrize("header", ["CHR\tSNP\tPOS", "CHROM\tPOS\tID", "BCF,x,y", "%change,x,y", "BZ,x,y", "@id,x,y"])
+def test_a_table_with_a_similar_header_is_read(tmp_path, header):
+    (tmp_path / "a.vcf.txt").write_text(f"{header}\n" + ("1,2,3\n" if "," in header else "1\t2\t3\n") * 5)
+    assert opened(tmp_path / "a.vcf.txt").schema.width == 3
