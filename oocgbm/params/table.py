@@ -227,10 +227,12 @@ class Table:
         kinds.choice({"error": "", "skip": "", "keep": ""}),
         "For a last row that sums up the rows above it: skip leaves it out, and keep reads it as data.",
     )
-    missing_values: tuple[str, ...] = _text((), kinds.WORDS, "More spellings of a missing value, such as -999.")
+    missing_values: tuple[str, ...] = _text((), kinds.WORDS, "More missing values, such as -999, in any format.")
 
     label_column: str = _columns("", kinds.COLUMN, "The label; by default the first column.", "label")
-    weight_column: str = _columns("", kinds.COLUMN, "Row weights. A number does not count the label.", "weight")
+    weight_column: str = _columns(
+        "", kinds.COLUMN, "Row weights, or none. A number does not count the label.", "weight"
+    )
     ignore_column: str = _columns(
         "", kinds.COLUMNS, "Columns to leave out. Numbers do not count the label.", "ignore_feature blacklist"
     )
@@ -244,7 +246,7 @@ class Table:
     group_column: str = _columns(
         "", kinds.COLUMN, "Query ids. A number does not count the label.", "group group_id query_column query query_id"
     )
-    init_score_column: str = _columns("", kinds.COLUMNS, "Initial scores, a column for each class.")
+    init_score_column: str = _columns("", kinds.COLUMNS, "Initial scores, a column for each class, or none.")
     id_column: str = _columns("", kinds.COLUMN, "Kept as it is, and written beside each prediction.")
     keep_columns: str = _columns("", kinds.COLUMNS, "Kept as they are, to choose labels, weights or rows by later.")
     bad_rows: str = _columns(
@@ -271,6 +273,11 @@ class Table:
     chunk_features: int | None = _store(None, or_auto(integer(1)), "Features in a tile, rounded up likewise.")
     overwrite: bool = _store(False, BOOLEAN, "Replace a finished store.")
     append: Literal["rows", "columns"] | None = _store(None, kinds.APPEND, "Add the input to a finished store.")
+    new_bins: bool | None = _store(
+        None,
+        or_auto(BOOLEAN),
+        "Give the new values of appended rows bins; auto does, unless the store had a reference.",
+    )
 
     predict_raw_score: bool = _prediction(
         False, BOOLEAN, "Give scores before the sigmoid or softmax.", "is_predict_raw_score predict_rawscore raw_score"

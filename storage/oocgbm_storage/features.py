@@ -14,6 +14,8 @@ MISSING_NONE, MISSING_ZERO, MISSING_NAN = 0, 1, 2
 
 _BIT_WIDTHS = np.array([1, 2, 4, 8, 16])
 MOST_BINS = 1 << 16
+# Every scan reads the gaps that widened features leave, so beyond this share of a row they are worth closing.
+_MOST_GAPS = 1 / 8
 
 Categories = Mapping[int, list[str] | list[int]]
 
@@ -151,6 +153,16 @@ class FeatureTable:
             **numbers,
         )
 
+    def placed_like(self, old: "FeatureTable") -> Self:
+        """These features in the segments and places of `old`, as far as the bins that they have gained allow."""
+        parts = []
+        for start, stop in itertools.pairwise(old.segment_starts.tolist()):
+            part = self._segment(start, stop)
+            byte_offset, bit_shift = _move_widened(old._segment(start, stop), part.bits)
+            widths = group_widths_of(byte_offset, part.bits)
+            parts.append(dataclasses.replace(part, byte_offset=byte_offset, bit_shift=bit_shift, group_widths=widths))
+        return self.join(parts)
+
     def segments(self) -> list[Self]:
         """The inverse of `join`: one table for each feature segment."""
         return [self._segment(start, stop) for start, stop in itertools.pairwise(self.segment_starts.tolist())]
@@ -235,3 +247,19 @@ def place_features(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         first_bit[members] = 8 * used_bytes + width * np.arange(len(members))
         used_bytes += (width * len(members) + 7) // 8
     return first_bit // 8, (first_bit % 8).astype(np.uint8)
+
+
+def _move_widened(old: FeatureTable, bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Places for one segment. Features with more bits move to the row's end, so that most groups stay as they are."""
+    byte_offset, bit_shift, moved = old.byte_offset.copy(), old.bit_shift.copy(), bits != old.bits
+    if not moved.any():
+        return byte_offset, bit_shift
+    end = int((old.byte_offset + (old.bits + 7) // 8).max())
+    byte_offset[moved], bit_shift[moved] = place_features(bits[moved])
+    byte_offset[moved] += end + (end % 2 if bits[moved].max() == 16 else 0)
+    afresh = place_features(bits)
+    widths = group_widths_of(byte_offset, bits)
+    # Readers rely on a feature in a segment's first byte, and in each of its groups.
+    is_covered = byte_offset.min() == 0 and np.bincount(byte_offset // GROUP_BYTES).all()
+    is_tight = widths.sum() <= (1 + _MOST_GAPS) * group_widths_of(afresh[0], bits).sum()
+    return (byte_offset, bit_shift) if is_covered and is_tight and len(widths) > 1 else afresh

@@ -28,15 +28,15 @@ class Linker:
         path = self.transaction.new_part(kind)
         chunk_keys = (entry.layout.chunk_key(panel, block) for panel, block in entry.layout.each_chunk())
         for key in (METADATA_NAME, CHECKSUMS_NAME, *chunk_keys):
-            self._link(f"{path}/{key}", f"{entry.path}/{key}")
+            self.link(f"{path}/{key}", f"{entry.path}/{key}")
         return dataclasses.replace(entry, path=path)
 
     def arrow_file(self, kind: str, entry: ArrowEntry) -> ArrowEntry:
         path = self.transaction.new_part(kind, ".arrow")
-        self._link(path, entry.path)
+        self.link(path, entry.path)
         return dataclasses.replace(entry, path=path)
 
-    def _link(self, name: str, source_name: str) -> None:
+    def link(self, name: str, source_name: str) -> None:
         if self.transaction.folder.is_remote:
             return self.transaction.do_soon(lambda: self.transaction.folder.link(name, self.source, source_name))
         try:

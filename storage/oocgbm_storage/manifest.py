@@ -74,6 +74,7 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     appended: list[str] = dataclasses.field(default_factory=list)  # marks by which a repeated append is known
     column_record: dict[str, Any] = dataclasses.field(default_factory=dict)  # what each column is, if recorded
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # where its rows and bins came from, if recorded
 
     def arrays(self) -> Iterator[ArrayEntry]:
         yield from self._content_arrays()
@@ -214,6 +215,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         fields["format_version"],
         list(fields.get("appended", [])),
         dict(fields.get("column_record", {})),
+        dict(fields.get("origin", {})),
     )
     check_grid(manifest)
     return manifest

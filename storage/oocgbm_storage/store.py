@@ -49,6 +49,7 @@ class Store:
         nbytes: The size of the bins, without padding.
         binning: The parameters that the data was binned with.
         column_record: What each column is. It is empty if the store has no such record.
+        origin: The files that the rows came from, and whether the bins are a reference's. It may be empty too.
         columns: The names of the row columns, such as "label".
         kept_names: The names of the columns that were kept unbinned.
         row_segments: 1, and one more for each append of rows.
@@ -71,6 +72,7 @@ class Store:
         self.nbytes: int = self.rows * sum(layout.groups * layout.width for layout in layouts)
         self.binning: dict[str, Any] = manifest.binning
         self.column_record: dict[str, Any] = manifest.column_record
+        self.origin: dict[str, Any] = manifest.origin
         self.columns: tuple[str, ...] = tuple(segments[0].columns)
         self.kept_names: tuple[str, ...] = tuple(segments[0].kept)
         self.row_segments: int = len(segments)
@@ -136,7 +138,9 @@ class Store:
         whole = self._manifest
         rows = [dataclasses.replace(s, bins=[s.bins[index]], columns={}, kept={}) for s in whole.row_segments]
         binning = {name: value for name, value in whole.binning.items() if isinstance(value, int | float)}
-        view = Manifest(binning, [whole.feature_segments[index]], rows, column_record=whole.column_record)
+        sizes = [file.rows for file in whole.feature_segments]
+        record = whole.column_record | {"view": [sum(sizes[:index]), sum(sizes)]}
+        view = Manifest(binning, [whole.feature_segments[index]], rows, column_record=record)
         return Store(self._folder, view.sealed(whole.generation))
 
     def read_strips(

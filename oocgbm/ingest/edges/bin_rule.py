@@ -10,11 +10,11 @@ from oocgbm_kernels.cpu.threads import compiled
 _LARGEST_NUMBER = float(np.finfo(np.float64).max)
 SHARE_OF_A_FREQUENT_BIN = 0.7
 # A count that starts as a literal 0 makes numba compile every function that it is passed to twice.
-_NONE_YET = cast(int, np.int64(0))
+NONE_YET = cast(int, np.int64(0))
 
 
 @compiled
-def _count_distinct(
+def count_distinct(
     ordered: np.ndarray, extremes: tuple[float, float], least_count: int, values: np.ndarray, counts: np.ndarray
 ) -> tuple[int, int, int]:
     """Lists the distinct non-zero values with their counts. Returns how many there are, the zeros and the NaNs.
@@ -53,7 +53,7 @@ def _count_distinct(
 
 
 @compiled
-def _add_cut(below: float, above: float, edges: np.ndarray, count: int) -> int:
+def add_cut(below: float, above: float, edges: np.ndarray, count: int) -> int:
     """Appends the double just above the midpoint, unless the last edge is there already. Returns the new count."""
     middle = (below + above) / 2
     if np.isinf(middle):
@@ -66,16 +66,16 @@ def _add_cut(below: float, above: float, edges: np.ndarray, count: int) -> int:
 
 
 @compiled
-def _cut_one_sign(
+def cut_one_sign(
     values: np.ndarray, counts: np.ndarray, rows: int, bins: int, min_data_in_bin: int, edges: np.ndarray
 ) -> int:
     """Writes at most `bins - 1` cuts, and returns their number."""
-    cuts = held = _NONE_YET
+    cuts = held = NONE_YET
     if len(values) <= bins:
         for index in range(len(values) - 1):
             held += counts[index]
             if held >= min_data_in_bin:
-                cuts_before, cuts = cuts, _add_cut(values[index], values[index + 1], edges, cuts)
+                cuts_before, cuts = cuts, add_cut(values[index], values[index + 1], edges, cuts)
                 held = held if cuts == cuts_before else 0
         return cuts
 
@@ -95,7 +95,7 @@ def _cut_one_sign(
         if not is_heavy:
             light_rows -= counts[index]
         if is_heavy or held >= target or (counts[index + 1] >= heavy_count and held >= max(1.0, target / 2)):
-            cuts = _add_cut(values[index], values[index + 1], edges, cuts)
+            cuts = add_cut(values[index], values[index + 1], edges, cuts)
             held = 0
             bins_left -= 1
             if not is_heavy:
@@ -107,7 +107,7 @@ def _cut_one_sign(
 @compiled
 def _cut_around_zero(values: np.ndarray, counts: np.ndarray, bins: int, min_data_in_bin: int, edges: np.ndarray) -> int:
     """Shares `bins` between the negative values, zero and the positive values. Returns the number of edges."""
-    negatives = negative_rows = positive_rows = used = _NONE_YET
+    negatives = negative_rows = positive_rows = used = NONE_YET
     for index in range(len(values)):
         if values[index] < 0:
             negatives += 1
@@ -116,7 +116,7 @@ def _cut_around_zero(values: np.ndarray, counts: np.ndarray, bins: int, min_data
             positive_rows += counts[index]
     if negatives > 0 and bins > 1:
         share = max(1, int(negative_rows / (negative_rows + positive_rows) * (bins - 1)))
-        used = _cut_one_sign(values[:negatives], counts[:negatives], negative_rows, share, min_data_in_bin, edges)
+        used = cut_one_sign(values[:negatives], counts[:negatives], negative_rows, share, min_data_in_bin, edges)
         edges[used] = -ZERO_THRESHOLD
         used += 1
     share = bins - 1 - used
@@ -124,7 +124,7 @@ def _cut_around_zero(values: np.ndarray, counts: np.ndarray, bins: int, min_data
         edges[used] = ZERO_THRESHOLD
         used += 1
         rest = edges[used:]
-        used += _cut_one_sign(values[negatives:], counts[negatives:], positive_rows, share, min_data_in_bin, rest)
+        used += cut_one_sign(values[negatives:], counts[negatives:], positive_rows, share, min_data_in_bin, rest)
     edges[used] = np.inf
     return used + 1
 
@@ -178,7 +178,7 @@ def find_edges(
     used = 0
     for feature in range(len(ordered)):
         extremes = (minimum[feature], maximum[feature])
-        distinct, zeros, nans = _count_distinct(ordered[feature], extremes, least_count, values, counts)
+        distinct, zeros, nans = count_distinct(ordered[feature], extremes, least_count, values, counts)
         if has_nan_bin[feature]:
             bins, nans = max_bin[feature] - 1, max(nans, least_count)
         else:

@@ -1,6 +1,7 @@
 """LightGBM's rule for which values of a categorical feature get a bin, and the look-up of those bins."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -60,6 +61,25 @@ def admit(tally: Tally, rows: int, missing_rows: int, max_bin: int, params: Para
         # LightGBM's pre-filter never drops a feature of several categories.
         0.5 if len(admitted) > 1 else min(in_bins[0], rows - in_bins[0]) / rows,
     )
+
+
+def admit_more(known: list[Any], tally: Tally, rows: tuple[int, int], max_bin: int, params: Params) -> list[Any]:
+    """`known`, and after them the values of appended rows that earn a bin. `rows` are the old and the new.
+
+    The limits are those of `admit`. But a value with 1% of the new rows cannot be one of the old rows' rare ones, and
+    is admitted however few the new rows are.
+    """
+    values, counts = tally
+    if not len(values):
+        return known
+    is_new = ~np.asarray(pc.is_in(values, pa.array(known, values.type)))
+    values, counts = values.filter(is_new), counts[is_new]
+    order = _commonest(values, counts)
+    numbers, ordered, uncovered_share = len(known) + np.arange(len(order)), counts[order], 1 - _COVERED_SHARE
+    is_covered = counts.sum() - np.cumsum(ordered) + ordered <= uncovered_share * sum(rows)
+    is_needless = is_covered & (numbers + 1 >= max_bin) & (ordered <= uncovered_share * rows[1])
+    ends = is_needless | ((ordered < params.min_data_in_bin) & (numbers > 1))
+    return known + values.take(order[: ends.argmax() if ends.any() else len(order)]).to_pylist()
 
 
 def _commonest(values: pa.Array, counts: np.ndarray) -> np.ndarray:
