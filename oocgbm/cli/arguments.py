@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from oocgbm.cli.commands import CONFIG_FORM, TASKS, Command
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.params import PARAMETERS, Params, canonical_names
+from oocgbm.params import PARAMETERS, Params, canonical_name, canonical_names
 from oocgbm.progress import log
 from oocgbm_storage.remote.credentials import HIDDEN, conceal
 
@@ -34,7 +34,7 @@ class Arguments:
 def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
     inputs: list[str] = []
     settings: dict[str, str] = {}
-    switches, repeated = set(), []
+    switches = set()
     remaining = deque(words)
     while remaining:
         word = remaining.popleft()
@@ -44,18 +44,14 @@ def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
         if word.startswith("--") and word[2:] in command.switches:
             switches.add(word[2:])
         elif setting := _read_setting(word, remaining):
-            name, value = setting[0], conceal(setting[1])
-            # The first occurrence wins, as in LightGBM.
-            if settings.setdefault(name, value) != value:
-                repeated.append((name, value, settings[name]))
+            _add_setting(settings, setting[0], conceal(setting[1]))
         else:
             inputs.append(conceal(word))
 
     output = settings.pop("output", "")
     params = Params.parse(settings, strict=True)
-    for name, value, first in repeated:
-        value, first = (HIDDEN, HIDDEN) if name == "storage_options" else (value, first)
-        log.warning("%s=%s is ignored, because %s=%s comes first", name, value, name, first)
+    if command.name == "predict" and "num_iteration" in settings:  # as Python's predict calls it
+        raise ParameterError("num_iteration is for training; to predict with fewer rounds, give num_iteration_predict")
     _check_counts(command, inputs, output)
     params.refuse(command.refused, f"`oocgbm {command.name}`")
     _refuse_config_form(command, params)
@@ -63,6 +59,21 @@ def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
         if not command.takes(name) and params.verbosity >= 0:
             log.warning("%s has no effect on `oocgbm %s`", name, command.name)
     return Arguments(inputs, output, frozenset(switches), params)
+
+
+def _add_setting(settings: dict[str, str], spelling: str, value: str) -> None:
+    """LightGBM takes the first of two values and most commands take the last, so neither can be assumed."""
+    name = canonical_name(spelling)
+    for earlier, first in settings.items():
+        if first != value and (earlier == spelling or canonical_name(earlier) == name is not None):
+            first, value = (
+                (first, value) if spelling == "output" or name not in (None, "storage_options") else (HIDDEN, HIDDEN)
+            )
+            raise ParameterError(
+                f"{earlier}={first} and {spelling}={value} set the same parameter: give it once, "
+                "with commas between the items of a list"
+            )
+    settings[spelling] = value
 
 
 def _refuse_config_form(command: Command, params: Params) -> None:

@@ -42,12 +42,13 @@ def _concerns(task: str, name: str | None) -> bool:
 
 
 def _parse(settings: list[Setting]) -> Params:
-    """The first of a spelling wins, and then the best spelling. An empty value stands for the default."""
+    """The command line wins, then the first of a spelling, and then the best spelling. No value means the default."""
     first: dict[str, Setting] = {}
+    overridden = {canonical_name(setting.spelling) for setting in settings if setting.place == COMMAND_LINE} - {None}
     for setting in settings:
-        winner = first.setdefault(setting.spelling, setting)
-        is_override = winner.place == COMMAND_LINE != setting.place
-        if winner.value != setting.value and not is_override:
+        if setting.place != COMMAND_LINE and canonical_name(setting.spelling) in overridden:
+            continue
+        if first.setdefault(setting.spelling, setting).value != setting.value:
             log.warning("%s %s is ignored, because it is set earlier", _shown(setting), setting.place)
     try:
         values = canonical_names({spelling: setting.value for spelling, setting in first.items()})

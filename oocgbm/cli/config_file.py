@@ -1,6 +1,7 @@
 """LightGBM's syntax: `key=value` words, and the lines of the file that `config=` names."""
 
 import codecs
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ COMMAND_LINE = "on the command line"
 _MOST_BYTES = 32 << 20
 _QUOTES = "\"'"
 _BEFORE_COMMENT = re.compile(r"""[^#=]*=\s*("[^"]*"|'[^']*')\s*(?=#|$)|[^#]*""")
+_WITHOUT_EQUALS = re.compile(r"(\w+)[\s:]+\S+")
 _MOST_LISTED_LINES = 5
 
 
@@ -61,9 +63,12 @@ def _settings_in(text: str, path: str) -> Iterator[Setting]:
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         line = next(_BEFORE_COMMENT.finditer(line))[0].strip()
         if "=" not in line or line.startswith("="):
+            if (match := _WITHOUT_EQUALS.fullmatch(line)) and canonical_name(match[1]):
+                raise InputError(f"{path}, line {number}: write {match[1]} = VALUE, or put # before the line")
             unread += [number] if line else []
         elif canonical_name((setting := _setting(line, f"in {path}, line {number}")).spelling) == "config":
-            log.warning("%s, line %d is ignored: a config file cannot name another", path, number)
+            if setting.value and os.path.basename(setting.value) != os.path.basename(path):
+                raise InputError(f"{path}, line {number}: a config file cannot name another; copy its lines here")
         else:
             yield setting
     if unread:

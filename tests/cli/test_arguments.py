@@ -37,11 +37,8 @@ def test_partition_folders_are_paths(tmp_path, monkeypatch):
 
 
 def test_settings_that_do_nothing_are_reported(caplog):
-    assert parsed("bin a -o out max_bin=15 max_bin=31 num_leaves=4").params.max_bin == 15
-    assert caplog.messages == [
-        "max_bin=31 is ignored, because max_bin=15 comes first",
-        "num_leaves has no effect on `oocgbm bin`",
-    ]
+    assert parsed("bin a -o out max_bin=15 max_bins=15 num_leaves=4").params.max_bin == 15
+    assert caplog.messages == ["num_leaves has no effect on `oocgbm bin`"]
 
 
 @pytest.mark.parametrize(
@@ -55,6 +52,10 @@ def test_settings_that_do_nothing_are_reported(caplog):
         ("train a -o model --num-leaves", "--num-leaves needs a value"),
         ("train a -o model --overwite", "did you mean 'overwrite'"),
         ("train a -o model -x", "unknown option '-x'"),
+        ("train a -o model ignore_column=b ignore_column=c", "ignore_column=b and ignore_column=c set the same"),
+        ("train a -o model learning_rate=0.1 --eta 0.3", "learning_rate=0.1 and eta=0.3 set the same parameter"),
+        ("train a -o model -o other", "output=model and output=other set the same parameter"),
+        ("predict model a -o out num_iteration=3", "give num_iteration_predict"),
         ("train a -o model num_leafs=3", "unknown parameter 'num_leafs'; did you mean"),
         ("train a -o model learning_rate=nan", "learning_rate=nan: expected a number > 0"),
         ("train a -o model boosting=dart", "boosting=dart: dart is not implemented"),

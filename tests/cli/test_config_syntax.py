@@ -4,6 +4,7 @@ import pytest
 
 from command_line import call, error_of
 from oocgbm.cli.config import parse_config
+from oocgbm.errors import InputError
 from oocgbm.params import Params
 
 
@@ -50,23 +51,33 @@ def test_a_comment_may_be_in_any_encoding():
     assert parsed("data = a.csv # 训练数据".encode("gbk")).data == "a.csv"
 
 
-def test_precedence_is_lightgbms(caplog):
-    text = "data=a\nmax_bin=15\nmax_bin=31\nnum_leaves=4\nlearning_rate=0.2\nmax_leaf=9\nvalid=v\nsub_row=0.5"
+def test_the_command_line_beats_the_file_under_any_alias(caplog):
+    text = "data=a\nmax_bin=15\nmax_bin=31\nmin_data=9\nmin_data_in_leaf=4\nlearning_rate=0.2\nvalid=v\nsub_row=0.5"
     with pytest.warns(UserWarning, match="is ignored") as warned:
-        params = parsed(text, "num_leaves=5", "eta=0.3", 'data="b c"', "valid=", "subsample=0.7")
-    assert (params.max_bin, params.num_leaves, params.learning_rate) == (15, 5, 0.2)
-    assert (params.data, params.valid, params.bagging_fraction) == ("b c", (), 0.5)
-    assert sorted(str(warning.message).split()[0] for warning in warned) == ["eta=0.3", "max_leaf=9", "subsample=0.7"]
+        params = parsed(text, "eta=0.3", 'data="b c"', "valid=", "subsample=0.7")
+    assert (params.max_bin, params.min_data_in_leaf, params.learning_rate) == (15, 4, 0.3)
+    assert (params.data, params.valid, params.bagging_fraction) == ("b c", (), 0.7)
+    assert [str(warning.message).split()[0] for warning in warned] == ["min_data=9"]
     assert caplog.messages == ["max_bin=31 in my.conf, line 3 is ignored, because it is set earlier"]
 
 
-def test_what_is_not_understood_is_a_warning(caplog):
-    with pytest.warns(UserWarning, match="unknown parameter 'num_leafs'; did you mean"):
-        assert parsed("data=a\nnum_leafs=3\nmax_bin: 15\nconfig=other.conf").max_bin == 255
-    assert caplog.messages == [
-        "my.conf, line 4 is ignored: a config file cannot name another",
-        "my.conf: ignored what is not key = value, on line 3",
-    ]
+def test_what_is_no_setting_is_a_warning(caplog):
+    with pytest.warns(UserWarning, match="unknown parameter 'silent'"):
+        assert parsed("data=a\nsilent=1\ntrain with few bins\nconfig=my.conf\nmax_bin=15").max_bin == 15
+    assert caplog.messages == ["my.conf: ignored what is not key = value, on line 3"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("num_leafs=3", "unknown parameter 'num_leafs'; did you mean"),
+        ("max_bin: 15", "my.conf, line 2: write max_bin = VALUE"),
+        ("config=other.conf", "my.conf, line 2: a config file cannot name another"),
+    ],
+)
+def test_a_setting_that_would_be_lost_is_refused(line, message):
+    with pytest.raises(InputError, match=message):
+        parsed(f"data=a\n{line}")
 
 
 def test_a_config_for_the_gpu_trainer_needs_no_change(caplog, recwarn):
