@@ -1,9 +1,11 @@
 """A user's names, made fit to be quoted or drawn."""
 
 import unicodedata
+from collections.abc import Sequence
 
 NAME_LENGTH = 40
 _MOST_QUOTED_CHARACTERS = 60
+_MOST_CLASSES = 10
 
 
 def quote(text: str) -> str:
@@ -21,3 +23,9 @@ def as_label(text: object, most_characters: int = NAME_LENGTH) -> str:
         character if character.isprintable() or unicodedata.category(character) == "Zs" else ascii(character)[1:-1]
         for character in label
     )
+
+
+def number_classes(classes: Sequence[str]) -> str:
+    """Such as "0 is no, 1 is yes"."""
+    listed = [f"{number} is {text}" for number, text in enumerate(classes[:_MOST_CLASSES])]
+    return ", ".join(listed + [f"and {len(classes) - _MOST_CLASSES:,} more"] * (len(classes) > _MOST_CLASSES))

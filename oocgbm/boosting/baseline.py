@@ -73,7 +73,7 @@ def _score_of_mean(objective: Objective, mean: float, name: str) -> float:
         return math.log(max(mean, EPSILON))
     if objective.loss in (Loss.LOGISTIC, Loss.CROSS_ENTROPY):
         if mean in (0, 1) and objective.name == "binary":
-            log.warning("%s holds only one class: a label above 0 is positive, any other negative", name)
+            log.warning("%s holds only one class, so the model predicts that for every row", name)
         share = min(max(mean, EPSILON), 1 - EPSILON)
         return math.log(share / (1 - share)) / (objective.shape or 1.0)
     if objective.loss in LOG_LINK_LOSSES:

@@ -74,6 +74,8 @@ class Objective:
             wrong = selected & ((labels < 0) | (labels > most) | (has_classes and labels != np.floor(labels)))
             if wrong.any():
                 row = int(wrong.argmax())
+                may_count_from_1 = has_classes and bool(labels[row] == self.classes)
+                rule += f"; for classes that count from 1, give num_class={self.classes + 1}" * may_count_from_1
                 raise InputError(
                     f"{targets.name}: the label of row {rows[row]} (counting from 0) is {labels[row]:g}; {rule}"
                 )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm.boosting.baseline import Baseline, find_baseline
+from oocgbm.boosting.classes import Labels, Renumbering, settle_classes
 from oocgbm.boosting.job import Table, WorkingSizes
 from oocgbm.boosting.learner import Learner
 from oocgbm.boosting.metrics.checks import check_metric_labels, check_metrics
@@ -17,6 +18,7 @@ from oocgbm.boosting.ranking.relevance import check_relevance
 from oocgbm.boosting.sampling import draws_at_random, usable_features
 from oocgbm.boosting.targets import Targets
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.missing_values import check_missing_values
 from oocgbm.errors import InputError
 from oocgbm.files import check_writable
 from oocgbm.ingest.recorded import COLUMN_NAMES, recorded_binning, recorded_lists
@@ -28,7 +30,6 @@ from oocgbm.prediction.store_forest import trees_for_store
 from oocgbm.progress import log
 from oocgbm.selection import RowSelection
 from oocgbm_storage import Store
-from oocgbm_storage.locations import Location
 
 RANKING_METRICS = ("ndcg", "map")
 
@@ -61,6 +62,8 @@ class Setup:
     input_trees: list[Tree]
     baselines: Sequence[Baseline]
     """For each fold. The averages are zeros where the scores start from something else."""
+    renumberings: Sequence[Renumbering | None] = ()
+    """For each set, what made its labels from the Dataset's, if they differ."""
 
     @property
     def store(self) -> Store:
@@ -134,18 +137,21 @@ def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -
     """`datasets` are the training data and then the validation sets. Without `folds` there is one model."""
     store, objective = datasets[0]._open(params), Objective.from_params(params)
     stores = [store, *(data._open(params, store) for data in datasets[1:])]
-    for data in datasets[1:]:
-        data._check_classes(datasets[0]._label_classes())
     Constraints(params, store.features)  # checks them against the features
     sets = [_labelled_rows(data, own, params, data is datasets[0]) for data, own in zip(datasets, stores, strict=True)]
     if folds:
         sets[0] = sets[0]._replace(selections=[fold.train for fold in folds])
+    model = read_model(locate(params.input_model, params)) if params.input_model else None
+    input_trees = [] if model is None else _input_trees(model, params, store, sets[0].targets.name)
+    labels = [
+        Labels(rows.targets, data._rows_in_store(), data._label_classes())
+        for data, rows in zip(datasets, sets, strict=True)
+    ]
+    classes, renumberings = settle_classes(params, labels, () if model is None else model.label_classes)
+    sets = list(map(_renumbered, sets, renumberings))
     targets = sets[0].targets
-    input_trees = []
-    if params.input_model:
-        input_trees = _input_trees(locate(params.input_model, params), params, store, targets.name)
-    columns = (datasets[0]._ignored_features(), datasets[0]._label_index(), datasets[0]._label_classes())
-    setup = Setup(params, sets, [fold.held_out for fold in folds], *columns, input_trees, [])
+    columns = (datasets[0]._ignored_features(), datasets[0]._label_index(), classes)
+    setup = Setup(params, sets, [fold.held_out for fold in folds], *columns, input_trees, [], renumberings)
     for rows, table in zip(sets, setup.tables(), strict=True):
         for selection in table.selections:
             objective.check_labels(rows.targets, selection)
@@ -158,8 +164,29 @@ def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -
     return dataclasses.replace(setup, baselines=baselines)
 
 
+def check_stored_values(data: Dataset, params: Params) -> None:
+    """Refuses `missing_values` that the store of `data` was binned without, unless only its kept columns need them."""
+    store, given = data._constructed(), data._own_params().updated(params.settings).missing_values
+    stored = [name for name in ("label", "weight") if name in store.columns and data._is_as_stored(name)]
+    check_missing_values(store, _name_of(data), given, stored, data._rows_in_store())
+
+
+def _name_of(data: Dataset, is_training: bool = True) -> str:
+    if not data._scratch:
+        return str(data._constructed().path)
+    return "the data" if is_training else "the validation data"
+
+
+def _renumbered(rows: LabelledRows, renumbering: Renumbering | None) -> LabelledRows:
+    if renumbering is None:
+        return rows
+    targets = rows.targets._replace(labels=renumbering.reader(rows.targets.labels))
+    return rows._replace(targets=targets)
+
+
 def _labelled_rows(data: Dataset, store: Store, params: Params, is_training: bool) -> LabelledRows:
-    name = "the data" if data._scratch else str(store.path)
+    name = _name_of(data, is_training)
+    check_stored_values(data, params)
     if not data._has_column("label"):
         remedy = "choose one of its kept columns with label=" if store.kept_names else "bin it with a label column"
         raise InputError(f"{name} has no labels: {remedy}, or give the Dataset label=")
@@ -178,8 +205,8 @@ def _labelled_rows(data: Dataset, store: Store, params: Params, is_training: boo
     return LabelledRows(store, targets, [data._rows_in_store()], queries)
 
 
-def _input_trees(path: Location, params: Params, store: Store, store_name: str) -> list[Tree]:
-    model, objective = read_model(path), Objective.from_params(params)
+def _input_trees(model: Model, params: Params, store: Store, store_name: str) -> list[Tree]:
+    objective = Objective.from_params(params)
     if model.average_output and params.boosting != "rf":
         raise InputError("input_model is a random forest, whose trees are averaged; only boosting=rf can continue it")
     if params.boosting == "rf" and not model.average_output:
@@ -190,7 +217,12 @@ def _input_trees(path: Location, params: Params, store: Store, store_name: str) 
             f"{objective.classes} ({objective.text}): give its objective and num_class"
         )
     if model.objective and objective.text and model.objective.split()[0] != objective.name:
-        log.warning("input_model has objective=%s, but this run has %s", model.objective, objective.text)
+        if "objective" not in params.given:
+            raise InputError(
+                f"input_model has objective={model.objective.split()[0]}, but this run has the default, "
+                f"{objective.name}: give the objective to continue with"
+            )
+        log.info("input_model has objective=%s, but this run has %s", model.objective, objective.text)
     return trees_for_store(model, store.features, store_name, recorded_lists(store))
 
 

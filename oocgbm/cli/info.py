@@ -13,7 +13,7 @@ from oocgbm.ingest.recorded import recorded_binning, show_setting
 from oocgbm.locations import locate
 from oocgbm.params import PARAMETERS
 from oocgbm.resources import format_bytes
-from oocgbm.user_text import NAME_LENGTH
+from oocgbm.user_text import NAME_LENGTH, number_classes
 from oocgbm_storage import MISSING_NONE, MISSING_ZERO, FeatureTable, Store
 from oocgbm_storage.locations import Location
 
@@ -184,7 +184,7 @@ def _first_categories(values: list[Any]) -> str:
 
 
 def _classes(classes: list[str]) -> str:
-    return " (0 is {}, 1 is {})".format(*(one_line(text, NAME_LENGTH) for text in classes)) if classes else ""
+    return f" ({number_classes([one_line(text, NAME_LENGTH) for text in classes])})" if classes else ""
 
 
 def _some(names: Iterable[str]) -> str:

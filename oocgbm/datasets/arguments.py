@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.rows.labels import choose_classes, encode_text_label, read_text_labels
+from oocgbm.ingest.rows.labels import LabelTally, class_numbers, encode_text_label, read_text_labels
 from oocgbm.ingest.rows.row_columns import checked_row_column
 from oocgbm.ingest.source import is_on_gpu
 from oocgbm.ingest.sources.tables import as_vector, is_stacked, stacked_batches
@@ -42,17 +42,14 @@ def column_names(data: Any) -> list[str]:
 
 
 def read_text_label(values: Any, known: list[str] | None) -> tuple[Any, list[str]]:
-    """Labels that are text as numbers, and the two classes. Any others are returned as they came."""
+    """Labels that are text as numbers, and their classes. Any others are returned as they came."""
     if np.ndim(values) != 1 or (encoded := encode_text_label(values)) is None:
         return values, []
-    codes, texts = encoded
-    labels, given = np.full(len(codes), np.nan), np.flatnonzero(~np.isnan(codes))
-    labels[given], found = read_text_labels(texts, codes[given].astype(np.int64), lambda row: _PLACE(given[row]))
-    if found.are_numbers:
-        return labels, []
-    classes = choose_classes(found.places, known or None)
-    labels[given] = np.array([classes.index(text) for text in found.places])[found.codes]
-    return labels, classes
+    labels, found = read_text_labels(encoded[1], encoded[0], _PLACE)
+    tally = LabelTally()
+    tally.add(found.places)
+    classes = tally.classes(known)
+    return class_numbers(found.places, found.codes, classes) if classes else labels, classes
 
 
 def read_array(name: str, values: Any) -> np.ndarray:

@@ -8,6 +8,7 @@ from oocgbm.inspection.report_file import Report
 from oocgbm.model import Model
 from oocgbm.progress import format_seconds
 from oocgbm.resources import format_bytes
+from oocgbm.user_text import number_classes
 
 _MOST_METRICS, _MOST_PHASES = 12, 12
 MOST_SETS = 6
@@ -47,7 +48,7 @@ def model_facts(model: Model) -> dict[str, str]:
     used = len(np.unique(model.join_trees("split_feature", np.int64)))
     facts = {
         "Objective": (model.objective or "custom") + " (random forest)" * model.average_output,
-        "Classes": "0 is {}, 1 is {}".format(*model.label_classes) if model.label_classes else "",
+        "Classes": number_classes(model.label_classes),
         "Trees": f"{len(leaves):,}" + f" in {model.rounds:,} rounds" * (model.trees_per_round > 1),
         "Leaves per tree": _spread(leaves),
         "Features used": f"{used:,} of {len(model.feature_names):,}",

@@ -107,7 +107,7 @@ class ByClass(View):
     def _label_classes(self) -> list[str]:
         if self._classes is None:
             return super()._label_classes()
-        return self._classes.tolist() if super()._label_classes() and len(self._classes) == 2 else []
+        return self._classes.tolist() if super()._label_classes() and len(self._classes) > 1 else []
 
     def _restricted(self, text: str, params: Params) -> Dataset:
         """`label==` means the parent's labels, and the rows for validation may hold a class that training lacks."""

@@ -167,7 +167,7 @@ def test_other_rows_in_the_second_pass_are_an_error(tmp_path, second_pass, messa
         (lambda: [(X, Y), (X, [0, np.inf, 0, 0])], r"row 5 \(counting from 0\): the label is inf"),
         ((X, Y, [1, 1, -2, 1]), "row 2 .*the weight is -2"),
         ((X, Y[:3]), "one value for each of the 4 rows"),
-        ((X, list("abcd")), "row 2 .*'c' is a third class"),
+        ((X, list("1a23")), "row 1 .*'a' is not a number, as others are"),
         (lambda: [(X, Y, Y), (X, Y)], "row 4 .*some batches have a weight"),
         (lambda: [(X, Y), (X[:, :1], Y)], "batch 1 has 1 columns, but batch 0 has 2"),
         (lambda: [], "no batches"),

@@ -4,7 +4,7 @@ import pytest
 
 from binning_reference import assert_same_store
 from oocgbm.errors import InputError
-from oocgbm.ingest.rows.labels import choose_classes
+from oocgbm.ingest.rows.labels import order_classes
 
 
 def labelled(labels):
@@ -37,7 +37,7 @@ def labelled(labels):
 def test_the_positive_class_does_not_depend_on_order(pair):
     classes = pair.split("/")
     for texts in (classes, classes[::-1]):
-        assert choose_classes(dict.fromkeys(texts, "here"), None) == classes
+        assert order_classes(texts) == classes
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,8 @@ def test_validation_data_takes_the_classes_of_its_reference(binned, written):
 @pytest.mark.parametrize(
     ("shards", "message"),
     [
-        ([["a", "b", "a", "c"]], r"0\.csv, line 5: the label 'c' is a third class, after 'a' and 'b'.* 0, 1, 2"),
-        ([["a", "b"], ["b", "c"]], r"1\.csv, line 3: the label 'c' is a third class"),
+        ([["a", "0", "a", "a", "1", "a"]], r"0\.csv, line 2: the label 'a' is not a number, as others are"),
+        ([["a", "a", "0"], ["a", "a", "1"]], r"0\.csv, line 2: the label 'a' is not a number, as others are"),
         ([["a", "a"]], "every label is 'a'"),
         ([["a", "", "b"]], "line 3: the label is missing.*missing_label=skip"),
     ],

@@ -11,6 +11,7 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.edges.drift import DriftCounts
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.rows.labels import LabelTexts, encode_text_label, read_text_labels
+from oocgbm.ingest.rows.missing_cells import without_missing
 from oocgbm.ingest.source import BadRow, Block, Source, host_columns, is_on_gpu
 from oocgbm.ingest.typed.matrix import TEXT_KINDS
 from oocgbm.params import Params
@@ -49,7 +50,9 @@ class RowColumns:
         found = {name: columns for name, columns in wanted.items() if columns and None not in columns}
         self._roles = {name: columns for name, columns in found.items() if name not in given}
         self._given = frozenset(given)
-        self._kept_names = list(roles.kept)
+        missing_values = tuple(source.text_options.get("missing_values", params.missing_values))
+        # An id is never missing, whatever it looks like.
+        self._missing_by_kept = {name: () if name == roles.id_name else missing_values for name in roles.kept}
         # To be asked for after the features, as the last columns.
         self.columns = np.unique([column for columns in self._roles.values() for column in columns]).astype(np.int64)
         self.verbatim = tuple(roles.kept.values())
@@ -81,10 +84,11 @@ class RowColumns:
             if values.query_ids.null_count:
                 _checked_codes(np.where(values.query_ids.is_null(), np.nan, 0), place)
         if texts is not None:
-            codes = checked_row_column("label", numbers["label"], place).astype(np.int64)
+            codes = checked_row_column("label", numbers["label"], place)
             numbers["label"], values.label_texts = read_text_labels(texts, codes, place)
         values.numbers = {name: checked_row_column(name, column, place) for name, column in numbers.items()}
-        values.kept = dict(zip(self._kept_names, map(staying_rows, block.verbatim), strict=True))
+        for (name, missing_values), array in zip(self._missing_by_kept.items(), block.verbatim, strict=True):
+            values.kept[name] = without_missing(staying_rows(array), missing_values)
         return values
 
     def _with_label_codes(self, block: Block) -> tuple[Block, pa.Array | None]:

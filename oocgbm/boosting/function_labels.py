@@ -1,0 +1,20 @@
+"""A user's objective or metric must see the labels that the predictions are for, also where a run renumbers them."""
+
+import functools
+
+from oocgbm.boosting.session import Evaluation
+from oocgbm.boosting.setup import Setup
+from oocgbm.boosting.training_protocol import Probe
+from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.subset import Subset
+
+
+def with_labels_of_run(evaluation: Evaluation, setup: Setup) -> Evaluation:
+    @functools.cache
+    def dataset_of(probe: Probe) -> Dataset:
+        data, renumbering = evaluation.functions.dataset_of(probe), setup.renumberings[probe.validation]
+        if renumbering is None:
+            return data
+        return Subset(data, data._rows_in_store).set_label(renumbering(data.get_label()))
+
+    return evaluation._replace(functions=evaluation.functions._replace(dataset_of=dataset_of))
