@@ -13,6 +13,7 @@ from oocgbm.datasets.dataset import Dataset, Sequence
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import is_on_gpu
 from oocgbm.ingest.sources.batches import is_dask, is_lazy
+from oocgbm.ingest.sources.dask_order import check_row_order
 from oocgbm.ingest.sources.tables import is_instance
 from oocgbm.sklearn._store_rows import StoreRows
 from oocgbm.sklearn._view import View
@@ -46,6 +47,16 @@ def is_plain_array(X: Any) -> bool:
         or is_frame(X)
         or (isinstance(X, np.ndarray) and (bool(X.dtype.names) or np.ma.is_masked(X)))
     )
+
+
+def count_columns(X: Any) -> int | None:
+    """None unless it is a table of values."""
+    if isinstance(X, StoreRows):
+        return None
+    shape = (
+        getattr(X, "shape", ()) if is_out_of_core(X) or not isinstance(X, list | tuple) else (0, *np.shape(X[:1])[1:])
+    )
+    return shape[1] if len(shape) == 2 else None
 
 
 @dataclasses.dataclass
@@ -137,6 +148,8 @@ def _pairs(eval_set: Any, eval_X: Any, eval_y: Any) -> list[tuple[Any, Any]]:
 def _as_label(y: Any, has_classes: bool) -> np.ndarray | None:
     if y is None:
         return None
+    if is_dask(y):
+        check_row_order(y, "y")
     label = column_or_1d(np.asarray(y.get() if is_on_gpu(y) else y), warn=True)
     return label.astype(np.float64) if label.dtype == object and not has_classes else label
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from oocgbm.booster import Booster
 from oocgbm.callback import Callback
@@ -19,6 +19,7 @@ from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._inputs import (
     ARRAY_RULES,
     Sample,
+    count_columns,
     is_out_of_core,
     is_plain_array,
     validation_samples,
@@ -56,6 +57,7 @@ class OOCGBMModel(BaseEstimator):
     _has_classes = False
     _default_objective: str | None = None
     _keywords: tuple[str, ...] = ()  # the names of the other parameters that are set
+    _columns_in: int | None = None  # of the table in memory that `fit` was given
 
     def __init__(
         self,
@@ -141,8 +143,10 @@ class OOCGBMModel(BaseEstimator):
     ) -> Any:
         """As `Booster.predict`. Named columns are always matched by name, and `kwargs` apply to this call alone."""
         booster, data = self.booster_, X._dataset() if isinstance(X, StoreRows) else X
+        roles = self._roles_in(X)
+        kwargs = roles | kwargs
         if is_plain_array(X):
-            data = validate_data(self, X, reset=False, **ARRAY_RULES)
+            data = check_array(X, **ARRAY_RULES) if roles else validate_data(self, X, reset=False, **ARRAY_RULES)
         elif is_out_of_core(X):
             kwargs.setdefault("client", getattr(self, "client", None))
         predictions = booster.predict(
@@ -236,12 +240,20 @@ class OOCGBMModel(BaseEstimator):
 
     def _adopt(self, booster: Booster, fitting: Fitting) -> None:
         self._Booster, self._objective, self._history = booster, fitting.settings["objective"], fitting.history
+        self._columns_in = count_columns(fitting.training.X)
         self._rounds = booster.best_iteration or booster.current_iteration()
         self.fitted_, self.n_features_in_, names = True, booster.num_feature(), booster.feature_name()
         if not all(name in (default_name(index), str(index)) for index, name in enumerate(names)):
             self.feature_names_in_ = np.array(names, object)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
+
+    def _roles_in(self, X: Any) -> dict[str, Any]:
+        """For a table like that of `fit`: the parameters that number its columns which are not features."""
+        if self._columns_in in (None, self.n_features_in_) or count_columns(X) != self._columns_in:
+            return {}
+        roles = {name: getattr(self.booster_._params, name) for name in ("label_column", "id_column", "keep_columns")}
+        return {name: text for name, text in roles.items() if text[:1].isdecimal()}
 
     def _true_labels(self, X: Any, y: Any) -> Any:
         """For `score`: the data's own labels stand in for `y`."""

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.edges.drift import DriftCounts
+from oocgbm.ingest.plink_raw import check_phenotypes, is_plink_phenotype
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.rows.labels import LabelTexts, encode_text_label, read_text_labels
 from oocgbm.ingest.rows.missing_cells import without_missing
@@ -57,6 +58,7 @@ class RowColumns:
         self.columns = np.unique([column for columns in self._roles.values() for column in columns]).astype(np.int64)
         self.verbatim = tuple(roles.kept.values())
         self.may_skip = params.missing_label == "skip" and "label" not in given
+        self._is_plink_label = "label" in self._roles and is_plink_phenotype(source.schema, roles.label)
 
     def take(self, block: Block) -> RowValues:
         values = RowValues(block.rows, None, {}, "", block.path, bad_rows=block.bad_rows)
@@ -86,6 +88,8 @@ class RowColumns:
         if texts is not None:
             codes = checked_row_column("label", numbers["label"], place)
             numbers["label"], values.label_texts = read_text_labels(texts, codes, place)
+        if self._is_plink_label:
+            check_phenotypes(numbers["label"], place)
         values.numbers = {name: checked_row_column(name, column, place) for name, column in numbers.items()}
         for (name, missing_values), array in zip(self._missing_by_kept.items(), block.verbatim, strict=True):
             values.kept[name] = without_missing(staying_rows(array), missing_values)
