@@ -40,7 +40,7 @@ def train(
 
     `init_model`, a Booster or a model file, is continued for that many more rounds. With `checkpoint_dir`, the same
     call resumes a run that was stopped or killed. With `client`, a dask client, its workers do the work.
-    With `keep_training_booster`, the Booster keeps the data for `update` and `eval`.
+    With `keep_training_booster`, the Booster keeps the data for `update` and `eval`, and the rounds after the best.
 
     The booster's `report` says how the run went: its device, time per round, traffic and metrics.
     """
@@ -75,6 +75,8 @@ def train(
     if keep_training_booster:
         validation = {data: name for name, data in named_sets.items() if data is not train_set}
         booster._stepper = Stepper(params, train_set, validation, objective, client)
+    elif booster.best_iteration > 0:
+        del booster._model.trees[booster.best_iteration * booster._model.trees_per_round :]
     return booster
 
 

@@ -160,3 +160,16 @@ def test_cross_validation_results_are_logged_and_recorded_as_lightgbm_does(caplo
     play(oocgbm.log_evaluation(2), rounds)
     play(callbacks.adopt(lightgbm.log_evaluation(2, show_stdv=False)), rounds)
     assert caplog.messages == ["[2]\tvalid's auc: 0.75 + 0.125", "[2]\tvalid's auc: 0.75"]
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_the_rounds_after_the_best_are_dropped_as_in_lightgbm(keeps):
+    x = np.repeat([[0.0], [1.0]], 20, axis=0)
+    counts = []
+    for library in (oocgbm, lightgbm):
+        data = library.Dataset(x, 8 * x[:, 0])
+        params = {"learning_rate": 0.1, "early_stopping_round": 2, "verbosity": -1}
+        valid_sets = [data.create_valid(x, 8 - 8 * x[:, 0])]
+        booster = library.train(params, data, 10, valid_sets, keep_training_booster=keeps)
+        counts.append((booster.num_trees(), booster.current_iteration(), booster.best_iteration))
+    assert counts[0] == counts[1] == ((3, 3, 1) if keeps else (1, 1, 1))
