@@ -65,6 +65,7 @@ class Booster(RoundMethods):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled Booster is a model file too: it has no credentials, and none of the classes that may change."""
+        self._settle(is_saved=True)
         settings = dict(self._params.without_credentials().settings)
         shown = {name: settings.get(name, value) for name, value in self.params.items()}
         shown.pop("storage_options", None)
@@ -76,6 +77,7 @@ class Booster(RoundMethods):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Unlike a pickle, a copy keeps the credentials."""
+        self._settle(is_saved=True)
         booster, own = type(self).__new__(type(self)), {"_params": self._params, "params": dict(self.params)}
         rest = {name: value for name, value in self._without_data().items() if name not in own}
         vars(booster).update(copy.deepcopy(rest, memo), **own, _predictor=None)
@@ -86,7 +88,9 @@ class Booster(RoundMethods):
         return copy.deepcopy(self)
 
     def _without_data(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_predictor", "_stepper")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_predictor", "_stepper", "_check_rounds")
+        }
 
     def _adopt(self, model: Model, params: Params) -> None:
         self._model = model
@@ -152,6 +156,7 @@ class Booster(RoundMethods):
             return self._predictor_for(params).whole(data, params, client)
 
     def _predictor_for(self, params: Params) -> Predictor:
+        self._settle()
         model = self._model.select_rounds(params.start_iteration_predict, params.num_iteration_predict)
         predictor = self._predictor
         if predictor is None or predictor.model.trees != model.trees:
@@ -166,6 +171,7 @@ class Booster(RoundMethods):
         importance_type: str | None = None,
     ) -> Self:
         """Write LightGBM's model text. The file is replaced whole or not at all."""
+        self._settle(is_saved=True)
         write_model(
             self._select(start_iteration, num_iteration),
             locate(filename, self._params),
@@ -177,6 +183,7 @@ class Booster(RoundMethods):
         self, num_iteration: int | None = None, start_iteration: int = 0, importance_type: str | None = None
     ) -> str:
         """The text that `save_model` writes."""
+        self._settle(is_saved=True)
         return model_text(self._select(start_iteration, num_iteration), self._importance(importance_type))
 
     def model_from_string(self, model_str: str) -> Self:
@@ -261,11 +268,13 @@ class Booster(RoundMethods):
         return editing.leaf_output(self._model, tree_id, leaf_id)
 
     def set_leaf_output(self, tree_id: int, leaf_id: int, value: float) -> Self:
+        self._settle()
         editing.set_leaf_output(self._model, tree_id, leaf_id, value)
         return self
 
     def shuffle_models(self, start_iteration: int = 0, end_iteration: int = -1) -> Self:
         """Reorder the rounds from `start_iteration` up to `end_iteration`, or all from there if that is 0 or less."""
+        self._settle()
         editing.shuffle_rounds(self._model, start_iteration, end_iteration)
         return self
 
@@ -298,6 +307,7 @@ class Booster(RoundMethods):
         return importance_type
 
     def _select(self, start_iteration: int, num_iteration: int | None) -> Model:
+        self._settle()
         return self._model.select_rounds(
             start_iteration, self.best_iteration if num_iteration is None else num_iteration
         )

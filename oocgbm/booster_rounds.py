@@ -1,5 +1,6 @@
 """The methods of `Booster` that train and evaluate it a round at a time."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from oocgbm.errors import InputError
@@ -17,6 +18,8 @@ class RoundMethods:
 
     _model: Model
     _stepper: "Stepper | None" = None
+    _check_rounds: Callable[[], None] | None = None
+    """While a run calls its user's code: has the self-check pass the rounds so far, or raises."""
 
     def update(self, train_set: "Dataset | None" = None, fobj: "UserFunction | None" = None) -> bool:
         """Add a round, from now on of `train_set` if that is given. Returns True if it found no split.
@@ -27,6 +30,7 @@ class RoundMethods:
 
     def rollback_one_iter(self) -> Self:
         """Drop the last round. The next `update` or `eval` takes a scan to compute the scores again."""
+        self._settle()
         del self._model.trees[-self._model.trees_per_round :]
         return self
 
@@ -50,6 +54,16 @@ class RoundMethods:
             self._stepper.close(self)
             self._stepper = None
         return self
+
+    def _settle(self, is_saved: bool = False) -> None:
+        """Has the self-check pass the latest rounds, before the model is used or changed.
+
+        A callback may use the model in every round, and is called again after a fault, so only its saving counts.
+        """
+        if self._stepper is not None:
+            self._stepper.settle(self)
+        elif is_saved and self._check_rounds is not None:
+            self._check_rounds()
 
     def _training(self) -> Any:
         if self._stepper is None:

@@ -6,14 +6,18 @@ A session lasts from call to call. When the data or the trees change otherwise, 
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+import numpy as np
+import xxhash
+
+from oocgbm.boosting.recovery import Recovery
 from oocgbm.boosting.session import Evaluation, Session, check_reset
 from oocgbm.boosting.setup import prepare_params
 from oocgbm.boosting.stopwatch import Stopwatch
-from oocgbm.boosting.training_protocol import Probe
+from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.boosting.user_functions import UserFunction, UserFunctions, UserMetrics, metrics_in, objective_in
 from oocgbm.callback import EvalResult
 from oocgbm.clusters.connection import connected, wants_cluster, with_a_worker_for_each_gpu
@@ -22,9 +26,38 @@ from oocgbm.input_model import with_input_model
 from oocgbm.model import Model
 from oocgbm.params import Params
 from oocgbm.runs import long_run, open_session
-from oocgbm.streaming.integrity import Mismatch
+from oocgbm_kernels import DeviceError
+
+Result = TypeVar("Result")
 
 _OF_WHOLE_RUNS = ("checkpoint_dir", "time_limit", "input_model", "valid_rows")
+
+
+class _Step:
+    """One call of `update`, which can be repeated if a fault takes its round back."""
+
+    def __init__(self, params: Params, objective: UserFunction | None) -> None:
+        self._params, self._objective = params, objective
+        self._answers: dict[bytes, bytes] = {}
+        """A digest of the objective's answer, by that of the scores."""
+
+    def take(self, session: Session) -> None:
+        session.boosters[0]._params = self._params
+        # Whether a repeated objective is still the same shows only in the first round, whose scores were sound.
+        session.boost(self._objective if session.has_unverified_rounds or not self._objective else self._ask_objective)
+
+    def _ask_objective(self, scores: np.ndarray, data: Dataset) -> Any:
+        assert self._objective is not None
+        question, answer = _digest([scores]), self._objective(scores, data)
+        with contextlib.suppress(TypeError, ValueError):  # The session says what is wrong with such an answer.
+            digest = _digest(answer)
+            if self._answers.setdefault(question, digest) != digest:
+                raise DeviceError("after a fault, the rounds cannot be grown again: fobj gives other gradients now")
+        return answer
+
+
+def _digest(arrays: Any) -> bytes:
+    return b"".join(xxhash.xxh3_64_digest(np.ascontiguousarray(array).view(np.uint8)) for array in arrays)
 
 
 class Stepper:
@@ -42,8 +75,13 @@ class Stepper:
         self._objective, self._client = objective, client
         self._cluster: Any = None
         self._session: Session | None = None
+        self._recovery: Recovery | None = None
         self._known: list[Any] = []
         """What the session was built from, and the Booster's trees as it knows them."""
+        self._steps: dict[int, _Step] = {}
+        """The calls that made the session's unverified rounds, by round from 1."""
+        self._healed: list[str] = []
+        self._is_busy = False
         self._stack = contextlib.ExitStack()
         weakref.finalize(self, self._stack.close)
 
@@ -54,15 +92,17 @@ class Stepper:
         params.refuse(_OF_WHOLE_RUNS, "Booster(train_set=), unlike train")
         booster._adopt(Model([], "", 1, 1, 0, [], [], {}), params)
         stepper = cls(params, train_set, {}, objective_in(given), None)
-        with stepper._entered(booster):
-            return stepper
+        stepper._open(booster)
+        return stepper
 
     def close(self, booster: Any) -> None:
-        """Checks first that the latest rounds were grown on sound bins."""
-        if self._session:
-            with self._within(booster, self._session):
-                self._session.secure()
+        self.settle(booster)
         self._drop_session()
+
+    def settle(self, booster: Any) -> None:
+        """Has the self-check pass the latest rounds. From inside the user's objective or metric it does nothing."""
+        if self._session and self._session.has_unverified_rounds and not self._is_busy:
+            self._healing(booster, self._session, self._session.secure)
 
     def add_valid(self, data: Dataset, name: str) -> None:
         self._valid_sets[_checked(data)] = name
@@ -77,8 +117,6 @@ class Stepper:
                 custom = {"objective": "custom", "metric": self._original.metric or "none"}
                 self._original, booster._params = self._original.updated(custom), booster._params.updated(custom)
             return self._boost(booster, objective or self._objective)
-        except Mismatch:
-            raise
         except BaseException:
             self._original, self._train_set, booster._params, booster._model = before
             raise
@@ -88,9 +126,13 @@ class Stepper:
             if data is not self._train_set and data not in self._valid_sets:
                 self.add_valid(data, name)
         datasets = [self._train_set, *self._valid_sets]
-        with self._entered(booster) as session:
+        session = self._current(booster)
+
+        def evaluate() -> list[Scores]:
             session.start()
-            scores = session.evaluate([Probe(datasets.index(data)) for data in named], metrics_in(feval))
+            return session.evaluate([Probe(datasets.index(data)) for data in named], metrics_in(feval))
+
+        scores = self._healing(booster, session, evaluate)
         return [EvalResult(name, *score) for name, own in zip(named.values(), scores, strict=True) for score in own]
 
     def evaluate_training(self, booster: Any, feval: UserMetrics) -> list[EvalResult]:
@@ -100,14 +142,16 @@ class Stepper:
         return self.evaluate(booster, dict(self._valid_sets), feval)
 
     def _boost(self, booster: Any, objective: UserFunction | None) -> bool:
-        with self._entered(booster) as session:
+        session = self._current(booster)
+        params = session.params.updated(_without(booster._params, _OF_WHOLE_RUNS))
+
+        def boost() -> None:
             session.start()
             session.secure_if_due()
-            (own,) = session.boosters
-            own._params = session.params.updated(_without(booster._params, _OF_WHOLE_RUNS))
-            session.boost(objective)
-            booster._model.trees[:], booster.report = own._model.trees, session.report()
-            self._known = self._state(booster)
+            (step := _Step(params, objective)).take(session)
+            self._steps[session.position.rounds] = step
+
+        self._healing(booster, session, boost)
         if not session.can_go_on:
             self.close(booster)  # other parameters or gradients may yet find a split
         return all(tree.num_leaves == 1 for tree in session.records[-1].trees)
@@ -115,27 +159,49 @@ class Stepper:
     def _state(self, booster: Any) -> list[Any]:
         return [self._original, self._train_set, *self._valid_sets, *booster._model.trees]
 
-    @contextlib.contextmanager
-    def _entered(self, booster: Any) -> Iterator[Session]:
+    def _current(self, booster: Any) -> Session:
+        """A session that has the Booster's data and trees as they are now."""
         check_reset(self._original, booster._params)
         if self._session and (self._session.has_stale_data or self._known != self._state(booster)):
             self.close(booster)
-        session = self._session or self._open(booster)
-        with self._within(booster, session):
-            yield session
+        return self._session or self._open(booster)
 
-    @contextlib.contextmanager
-    def _within(self, booster: Any, session: Session) -> Iterator[None]:
+    def _healing(self, booster: Any, session: Session, action: Callable[[], Result]) -> Result:
+        """Runs `action` through any fault, as `train` would, and then gives the Booster the session's trees."""
+
+        def attempt() -> Result:
+            if not session.trainer.is_started:
+                self._catch_up(session)
+            return action()
+
+        assert self._recovery is not None
+        trees, is_current, self._is_busy = booster._model.trees, self._known == self._state(booster), True
         try:
-            with self._long_run(session.params), session.trainer.activate():
-                yield
+            with self._long_run(session.params):
+                result = self._recovery.run(attempt)
         except BaseException as error:
             self._drop_session()
-            if isinstance(error, Mismatch):
-                sound = session.setup.input_rounds + session.verified.rounds
-                del booster._model.trees[sound * booster._model.trees_per_round :]
+            sound = session.setup.input_rounds + session.verified.rounds
+            if booster._model.rounds > sound:
+                del trees[sound * booster._model.trees_per_round :]
                 error.add_note(f"The Booster is back at its {sound} rounds that are known to be sound, and can go on")
             raise
+        finally:
+            self._is_busy = False
+        self._steps = {number: step for number, step in self._steps.items() if number > session.verified.rounds}
+        trees[:] = session.boosters[0]._model.trees
+        booster.report = session.report() | {"healed": list(self._healed)}
+        self._known = self._state(booster) if is_current else []
+        return result
+
+    def _catch_up(self, session: Session) -> None:
+        """Grows the rounds again that a fault has taken from the session."""
+        session.rewind()
+        for index in range(session.position.rounds):
+            session.repeat(index)
+        while step := self._steps.get(session.position.rounds + 1):
+            session.start()
+            step.take(session)
 
     def _long_run(self, params: Params) -> AbstractContextManager[Stopwatch]:
         return long_run(Params.parse(_without(params, ("num_workers", "scheduler"))), self._cluster)
@@ -158,13 +224,16 @@ class Stepper:
                 self._session = session = stack.enter_context(open_session(params, datasets, evaluation, clock))
             stack.callback(_stop, session)
             self._stack.enter_context(stack.pop_all())
+        self._recovery = Recovery(session, keeps_rounds=True)
+        self._recovery.healed = self._healed
         model = session.boosters[0]._model
         booster._model, booster._predictor = dataclasses.replace(model, trees=list(model.trees)), None
         self._known = self._state(booster)
         return session
 
     def _drop_session(self) -> None:
-        self._session = self._cluster = None
+        self._session = self._cluster = self._recovery = None
+        self._steps = {}
         self._stack.close()
 
 

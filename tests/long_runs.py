@@ -47,10 +47,10 @@ class Job:
         assert (resumed.report["resumed_from"], trees_of(resumed)) == (rounds, self.expected(**settings))
 
 
-def flip_bit(device, buffer, index=0):
-    """The lowest bit of an item of a flat buffer, in RAM or on the GPU."""
+def flip_bit(device, buffer, index=0, mask=1):
+    """A bit of an item of a flat buffer, in RAM or on the GPU."""
     if isinstance(buffer, np.ndarray):
-        buffer[index] ^= 1
+        buffer[index] ^= mask
     else:
-        device.upload(buffer[index : index + 1], device.get(buffer[index : index + 1]) ^ 1)
+        device.upload(buffer[index : index + 1], device.get(buffer[index : index + 1]) ^ mask)
         device.synchronize()

@@ -124,14 +124,3 @@ def test_a_refused_call_leaves_the_booster_as_it_was():
             booster.update()
     booster.reset_parameter({"sigmoid": 1}).update()
     np.testing.assert_array_equal(booster.predict(X), oocgbm.train(PARAMS, data, 2).predict(X))
-
-
-def test_rounds_on_damaged_bins_are_taken_back():
-    params, data = PARAMS | {"device_type": "cpu"}, oocgbm.Dataset(X, Y)
-    booster = oocgbm.train(params, data, 2, keep_training_booster=True)
-    booster.update()
-    next(iter(data._cache._buffers.values()))[0] ^= 1
-    with pytest.raises(oocgbm.DeviceError, match=r"(?s)has changed in RAM.*back at its 2 rounds"):
-        booster.free_dataset()
-    booster.update()
-    assert trees_of(booster.free_dataset()) == trees_of(oocgbm.train(params, data, 3))

@@ -3,6 +3,10 @@
 Row state has one line per tree of a round: scores are float64 [trees, rows], gradients float32 [trees, rows, 2],
 and nodes int32 [trees, rows], each `2 * node`, plus 1 for a row that is out of the bag. Calls may return before
 the work is done; they run in order, and `get` and `synchronize` wait for them.
+
+The *word sum* of a line is the sum of its 32-bit words, or of its bytes if its values are bytes. An argument that ends
+in `_sums` is int64 [lines]. The kernel adds the words that it writes to that array, and subtracts those that it
+replaces or *spends*, which means that it is the last to read them.
 """
 
 from contextlib import AbstractContextManager
@@ -44,7 +48,7 @@ class Kernels(Protocol):
     """Bytes that one row takes in `RowLists`."""
 
     def compute_gradients(
-        self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer
+        self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer
     ) -> None:
         """A row whose uint8 in `selected` is 0 weighs nothing."""
 
@@ -89,6 +93,7 @@ class Kernels(Protocol):
         gradients: Buffer,
         scales: Buffer,
         totals: Buffer,
+        node_sums: Buffer,
     ) -> None:
         """Puts every row in node 0. `row_numbers` is int64 [rows] or the first.
 
@@ -96,11 +101,18 @@ class Kernels(Protocol):
         rounded, to int64 [trees, 2].
         """
 
-    def route_rows(self, page: Page, routes: Routes, nodes: Buffer) -> None:
+    def route_rows(self, page: Page, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
         """Moves each row down as far as it goes. `routes` covers every child."""
 
     def add_trees(
-        self, page: Page, routes: Routes, roots: Buffer, node_values: Buffer, scores: Buffer, first_row: int
+        self,
+        page: Page,
+        routes: Routes,
+        roots: Buffer,
+        node_values: Buffer,
+        scores: Buffer,
+        first_row: int,
+        score_sums: Buffer,
     ) -> None:
         """Takes the page's rows, which are those of `scores` from `first_row` on, down finished trees.
 
@@ -149,16 +161,32 @@ class Kernels(Protocol):
         up its own mask. Those that may also win raise their entry in float32 [lines, bands * 32] to its gain.
         """
 
-    def sum_leaves(self, nodes: Buffer, gradients: Buffer, node_leaves: Buffer, scales: Buffer, totals: Buffer) -> None:
-        """Adds in-bag gradients and hessians, times float32 [trees, 2], and counts to int64 [trees, leaves, 3]."""
+    def sum_leaves(
+        self,
+        nodes: Buffer,
+        gradients: Buffer,
+        node_leaves: Buffer,
+        scales: Buffer,
+        totals: Buffer,
+        gradient_sums: Buffer | None,
+    ) -> None:
+        """Adds in-bag gradients and hessians, times float32 [trees, 2], and counts to int64 [trees, leaves, 3].
 
-    def add_leaf_values(self, nodes: Buffer, node_values: Buffer, scores: Buffer) -> None:
-        """Adds float64 [trees, nodes] to the score of every row, in the bag or not."""
+        It spends the gradients if it is given their sums.
+        """
+
+    def add_leaf_values(
+        self, nodes: Buffer, node_values: Buffer, scores: Buffer, node_sums: Buffer, score_sums: Buffer
+    ) -> None:
+        """Adds float64 [trees, nodes] to the score of every row, in the bag or not. It spends the nodes."""
 
     def copy_bits(
         self, source: Buffer, source_rows: Buffer | int, moves: Moves, target: Buffer, first_target_row: int
     ) -> None:
         """Between int64 strip addresses: from int32 `source_rows`, or that many first rows, to consecutive ones."""
+
+    def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
+        """Adds `sign` times the sum of each line of uint32 or uint8 [lines, items], less `expected`, to `totals`."""
 
     def checksum_strips(self, extents: Buffer, checksums: Buffer) -> None:
         """The uint64 XXH3 of each (address, size) of int64 [n, 2]. Sizes are at least `LEAST_CHECKSUM_BYTES`."""
@@ -187,12 +215,17 @@ class Device(Protocol):
     name: str
     is_host: bool
     """Whether buffers are plain host memory, which files can be read into."""
+    is_integrated: bool
+    """Whether this is a GPU whose memory is the machine's RAM."""
     kernels: Kernels
     peak_bytes: int
     """The most GPU memory held since `reset_peak`."""
 
     def activate(self) -> AbstractContextManager[None]:
         """Surrounds all other calls. Turns the driver's failures into `DeviceError`."""
+
+    def reselecting(self) -> AbstractContextManager[None]:
+        """Surrounds users' code, which may select another GPU or stream and leave it selected."""
 
     def free_bytes(self) -> int:
         """Of a GPU's memory; 0 for the CPU."""
@@ -213,8 +246,11 @@ class Device(Protocol):
 
     def address(self, buffer: Buffer) -> int: ...
 
-    def pin(self, array: np.ndarray) -> None:
-        """Makes copies of this page-aligned host array fast and asynchronous, for as long as it lives."""
+    def pin(self, array: np.ndarray, is_staging: bool = False) -> None:
+        """Makes copies of this page-aligned host array fast and asynchronous, as far as the system allows.
+
+        Where pinned memory is limited, staging buffers come before other arrays.
+        """
 
     def upload(self, target: Buffer, source: np.ndarray) -> None:
         """Copies in order with the kernels. A pinned `source` must stay as it is until that is done."""

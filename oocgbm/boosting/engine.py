@@ -120,7 +120,7 @@ class _Assembly:
         plain = self._store_scanner(plan.job.leaves)
         if slots is None:
             return Growth(plain, self._usable, self._folds)
-        copied = CopiedBins(slots.places, plan.tables[0], self._memory, self._threads)
+        copied = CopiedBins(slots.places, plan.tables[0], self._memory)
         guesser = self._scanner(self._rows, copied, slots.layout(), plan.job.leaves)
         surveyor = self._store_scanner(plan.job.survey_slots)
         always = bool(self._params.look_ahead)
@@ -129,7 +129,7 @@ class _Assembly:
     def _working_sets(self) -> WorkingSets:
         design, plan, source, rows, slots = self._design, self._plan, self._source, self._rows, self._design.slots
         table = plan.tables[-1 if design.samples_rows else 0]
-        copied = CopiedBins(slots.places if slots else rows.bins.places, table, self._memory, self._threads)
+        copied = CopiedBins(slots.places if slots else rows.bins.places, table, self._memory)
         features = sample = None
         if slots and design.sizes.features:
             surveyor = self._store_scanner(plan.job.survey_slots)

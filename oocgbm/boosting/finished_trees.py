@@ -41,11 +41,11 @@ class FinishedTrees(NamedTuple):
         )
         return cls(junctions, nodes * np.arange(trees, dtype=np.int32)[None], done.node_values.reshape(-1))
 
-    def add_to(self, scores: Buffer, page: Page, first_row: int, step: RouteStep, device: Device) -> None:
+    def add_to(self, scores: Buffer, sums: Buffer, page: Page, first_row: int, step: RouteStep, device: Device) -> None:
         routes, roots, values = step.placed(device), device.put(self.roots), device.put(self.values)
         rounds = max(1, _MOST_WALKS_PER_LAUNCH // (page.rows * len(scores)))
         for first in range(0, len(self.roots), rounds):
-            device.kernels.add_trees(page, routes, roots[first : first + rounds], values, scores, first_row)
+            device.kernels.add_trees(page, routes, roots[first : first + rounds], values, scores, first_row, sums)
 
 
 def features_of(trees: Sequence[FinishedTrees]) -> np.ndarray:

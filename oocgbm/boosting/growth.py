@@ -51,7 +51,8 @@ class Growth:
         return {}
 
     def verify(self) -> None:
-        """Raises `DamagedCache` if bins that only it holds have changed."""
+        """Raises `DamagedCache` if the training rows' state has changed, or the bins that it has copied."""
+        self.scanner.rows.verify()
 
     def begin_round(self, params: Params, index: int, batches: Batches) -> None:
         pass

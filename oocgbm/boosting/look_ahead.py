@@ -21,7 +21,7 @@ from oocgbm.boosting.scanner import Scanner, unused
 from oocgbm.boosting.survey import Question, survey
 from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.streaming.integrity import Mismatch
-from oocgbm_kernels.records import LANES, NO_FEATURE, Bag
+from oocgbm_kernels.records import LANES, NO_FEATURE
 
 # The weight of the latest tree in a feature's average gain, and in the average cost of guessing.
 _GAIN_WEIGHT, _COST_WEIGHT = 0.3, 0.3
@@ -145,6 +145,7 @@ class LookAhead(Growth):
         """Of guessing, as a share of plain growth's."""
 
     def verify(self) -> None:
+        super().verify()
         self._copied.verify()
 
     def grow(self, batch: Batch) -> list[GrownTree]:
@@ -171,9 +172,6 @@ class LookAhead(Growth):
         self._surveyor.begin(batch, masks.stop)
         self._fetch([], self._average_gains, _FETCH_SHARE if self._slots.is_held.any() else _FIRST_FETCH_SHARE)
         while True:
-            # A scan confirms the bins of the rows that it sums. Those out of the bag or the fold get scores too.
-            if batch.bag != Bag() or batch.is_thinned or "selected" in self._plain.rows.state:
-                self._copied.seal()
             trees = grow_trees(ScanningFinder(self._guesser, batch), batch)
             evidence.review(trees, {})
             scanned = not evidence.missed and bool(questions := evidence.questions())
@@ -200,7 +198,6 @@ class LookAhead(Growth):
         promising = self._promising(gains, self._slots.count - len(set(winners)), share)
         new = self._slots.admit(np.concatenate([np.array(winners, np.int64), promising]), gains)
         if len(new):
-            self._copied.unseal()
             self._copied.copy(self._plain.bins, self._slots.bit_ranges(new, self._plain.bins.places))
             self._guesser.set_layout(self._slots.layout())
 

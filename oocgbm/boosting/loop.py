@@ -91,6 +91,7 @@ class _Loop:
                 raise
             stopped = stop.args[0]
         session.secure()
+        session.trainer.stop()
         if stopped:
             self._announce_stop(stopped)
         return best_iteration, best_results or (self.history or [[]])[-1], stopped
@@ -122,6 +123,7 @@ class _Loop:
         with progress.task("Training", len(indices), "rounds") as bar:
             for index in indices:
                 self._call(self._before, index)
+                session.refuse_stale_data()
                 started = time.perf_counter()
                 results = session.boost()
                 if session.rounds > self._first + index:

@@ -8,18 +8,21 @@ from typing import TypeVar
 from oocgbm.boosting.session import Session
 from oocgbm.errors import ParameterError
 from oocgbm.progress import log
-from oocgbm.streaming.integrity import DamagedCache, Mismatch
+from oocgbm.streaming.integrity import DamagedCache, Mismatch, UncheckedRounds
 from oocgbm_kernels import DeviceError, DeviceMemoryError
 from oocgbm_storage import GROUP_BYTES
 
 Result = TypeVar("Result")
 
 _MOST_PLANS_FOR_A_ROUND = 6
+# These may recur on sound hardware. A worker that is lost again and again is most likely killed for memory.
+_SHORTAGES = (DeviceMemoryError, UncheckedRounds)
 
 
 class Recovery:
-    def __init__(self, session: Session) -> None:
-        self._session, self._trainer = session, session.trainer
+    def __init__(self, session: Session, keeps_rounds: bool = False) -> None:
+        """`keeps_rounds` says that the caller has a use for the rounds so far, even if the run fails."""
+        self._session, self._trainer, self._keeps_rounds = session, session.trainer, keeps_rounds
         self.healed: list[str] = []
         """What went wrong, and was put right."""
         self._mismatch_round = self._damage_round = -1
@@ -27,16 +30,14 @@ class Recovery:
         """The round that last ran out of memory, and how often."""
 
     def run(self, attempt: Callable[[], Result]) -> Result:
-        """`attempt` takes the run to its end from wherever the session stands."""
+        """`attempt` does its work from wherever the session stands. After a fault the trainer has been stopped."""
         is_short_of_memory = False
         while True:
             try:
                 with self._trainer.activate():
                     if is_short_of_memory:
                         self._plan_smaller()
-                    result = attempt()
-                    self._trainer.stop()
-                    return result
+                    return self._blaming_damage(attempt)
             except (Mismatch, DeviceMemoryError) as error:
                 # A copy, since a traceback keeps the engine's buffers alive.
                 fault = type(error)(*error.args)
@@ -46,16 +47,28 @@ class Recovery:
             is_short_of_memory = isinstance(fault, DeviceMemoryError)
             self._heal(fault)
 
+    def _blaming_damage(self, attempt: Callable[[], Result]) -> Result:
+        """A damaged score or label can be so large that it looks like bad input, long before the next check."""
+        try:
+            return attempt()
+        except ValueError:
+            if self._trainer.is_started:
+                with self._session.scope.shielded():
+                    self._trainer.verify()
+            raise
+
     def _heal(self, fault: DeviceError) -> None:
         session, failed_round = self._session, self._session.position.rounds + 1
         if not isinstance(fault, DamagedCache):
             try:
                 self._verify()
             except DamagedCache as damage:
-                fault = DamagedCache(*damage.args)
+                fault = type(damage)(*damage.args)
             except DeviceError:
                 pass  # The unverified rounds are dropped, and the next attempt meets whatever is wrong.
         session.drop_unverified()
+        # A run whose workers last less than the interval must still get further.
+        session.is_check_due = isinstance(fault, UncheckedRounds)
         self._stop_trainer()
         gc.collect()
         session.save_verified()
@@ -63,10 +76,11 @@ class Recovery:
         if self._has_stayed(fault, failed_round):
             advice = (
                 "free some of its memory, or set a lower gpu_memory or host_memory"
-                if isinstance(fault, DeviceMemoryError)
+                if isinstance(fault, _SHORTAGES)
                 else "the work was done again and failed again, so suspect the hardware; `oocgbm doctor` tests it"
             )
-            raise DeviceError(f"{finding}; {advice}. {self._describe_saved()}")
+            saved = "" if self._keeps_rounds else f". {self._describe_saved()}"
+            raise DeviceError(f"{finding}; {advice}{saved}")
         smaller = " with a smaller plan" if isinstance(fault, DeviceMemoryError) else ""
         log.warning("%s; going on from round %d%s", finding, session.position.rounds + 1, smaller)
         self.healed.append(finding)
@@ -78,7 +92,7 @@ class Recovery:
         session.verified = session.position
 
     def _has_stayed(self, fault: DeviceError, failed_round: int) -> bool:
-        if isinstance(fault, DeviceMemoryError):
+        if isinstance(fault, _SHORTAGES):
             self._shortage = (failed_round, self._shortage[1] + 1 if failed_round <= self._shortage[0] else 1)
             return self._shortage[1] > _MOST_PLANS_FOR_A_ROUND
         if isinstance(fault, DamagedCache):
@@ -94,7 +108,7 @@ class Recovery:
             raise DeviceError(f"too little of the memory of {self._trainer.name} is left: {refusal}") from None
 
     def _describe(self, fault: DeviceError, failed_round: int) -> str:
-        if not isinstance(fault, Mismatch):
+        if not isinstance(fault, Mismatch) or isinstance(fault, UncheckedRounds):
             return str(fault)
         finding = f"the self-check failed on {self._trainer.name} by round {failed_round}: {fault}"
         if fault.feature is None:
@@ -115,9 +129,10 @@ class Recovery:
 
     def _salvage(self, error: BaseException) -> None:
         """Checkpoints what can still be verified. A failure here must not hide `error`."""
-        if self._session.checkpoints:
+        if self._session.checkpoints or (self._keeps_rounds and self._session.has_unverified_rounds):
             with contextlib.suppress(Exception):
                 self._verify()
+        if self._session.checkpoints:
             with contextlib.suppress(Exception):
                 self._session.save_verified()
             if self._session.checkpoints.rounds:

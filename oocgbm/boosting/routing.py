@@ -106,9 +106,10 @@ class Router:
             pages[-1][1].append(parent)
         return [self.step(splits, trees, nodes, np.array(sorted(groups), np.int32)) for groups, splits in pages]
 
-    def apply(self, steps: Sequence[RouteStep], pages: Iterator[Page], nodes: Buffer) -> None:
+    def apply(self, steps: Sequence[RouteStep], pages: Iterator[Page], nodes: Buffer, sums: Buffer) -> None:
+        """`sums` are the word sums of `nodes`."""
         for step in steps:
-            self._device.kernels.route_rows(next(pages), self._table(step), nodes)
+            self._device.kernels.route_rows(next(pages), self._table(step), nodes, sums)
 
     def _table(self, step: RouteStep) -> Routes:
         if self._placed is None or self._placed[0] is not step:

@@ -75,7 +75,7 @@ class ScoredRows:
         step, dtype = max(self._memory.piece_bytes // (8 * len(lines)), 1), _STATE_TYPES[name]
         size = 8 * len(lines) * min(step, max(self.plan.span_rows))
         if len(self._staging) < size:
-            self._staging = host_memory.allocate_pinned(self.device, size)
+            self._staging = host_memory.allocate_pinned(self.device, size, is_staging=True)
         for span in self.spans if spans is None else spans:
             rows, values = self.plan.spans[span], self.state[name].load(span, lines)
             for piece in cut_into_pieces(rows, step):
@@ -104,7 +104,7 @@ class ScoredRows:
                 if span != loaded:
                     if loaded is not None:
                         array.save(loaded, lines)
-                    loaded, targets = span, array.load(span, lines)
+                    loaded, targets = span, array.edit(span, lines)
                 for line, own in zip(targets, values, strict=True):
                     target = line[shared.start - span_rows.start : shared.stop - span_rows.start]
                     self.device.upload(target, np.ascontiguousarray(own[shared.start - rows.start :][: len(shared)]))
@@ -117,6 +117,10 @@ class ScoredRows:
             for _ in self.adding_trees(trees, self.gather(features_of(trees))):
                 pass
 
+    def verify(self) -> None:
+        for array in self.state.values():
+            array.verify()
+
     def gather(self, features: np.ndarray) -> GatheredBins:
         return GatheredBins(self.bins, features, self.features.bits, self._memory)
 
@@ -127,12 +131,12 @@ class ScoredRows:
         ]
         with contextlib.closing(bins.spans(self.plan.span_rows[: len(self.spans)])) as spans:
             for span, held in enumerate(spans):
-                scores = self.state["scores"].load(span)
+                scores, sums = self.state["scores"].load(span), self.state["scores"].sums(span)
                 for index, stretch in enumerate(held.stretches):
                     page = held.page(index, held.groups)
                     for some, step in zip(trees, steps, strict=True):
                         progress.beat()
-                        some.add_to(scores, page, stretch.start, step, self.device)
+                        some.add_to(scores, sums, page, stretch.start, step, self.device)
                 self.state["scores"].save(span)
                 yield span, held
 
@@ -159,7 +163,8 @@ class TrainingRows(ScoredRows):
             for fold in range(trees.start // classes, (trees.stop - 1) // classes + 1):
                 own = slice(max(fold * classes - trees.start, 0), (fold + 1) * classes - trees.start)
                 drawing = (numbers, self.line("selected", span, fold), bag)
-                device.kernels.start_trees(nodes[own], *drawing, gradients[own], scales[own], totals[own])
+                sums = self.state["nodes"].sums(span, trees[own])
+                device.kernels.start_trees(nodes[own], *drawing, gradients[own], scales[own], totals[own], sums)
             self.state["nodes"].save(span, trees)
         return [(gradient, hessian) for gradient, hessian in self._total(totals).tolist()]
 
@@ -173,11 +178,18 @@ class TrainingRows(ScoredRows):
         return ()
 
     def sum_leaves(
-        self, bins: Bins, parents: Sequence[Node], trees: range, leaf_of: Sequence[Sequence[int]], scales: np.ndarray
+        self,
+        bins: Bins,
+        parents: Sequence[Node],
+        trees: range,
+        leaf_of: Sequence[Sequence[int]],
+        scales: np.ndarray,
+        is_last: bool = False,
     ) -> np.ndarray:
         """Applies these splits, and totals the rows by `leaf_of`, which has each tree's leaf for each of its nodes.
 
-        Returns int64 [trees, leaves, 3]: scaled gradients, scaled hessians and rows.
+        Returns int64 [trees, leaves, 3]: scaled gradients, scaled hessians and rows. `is_last` says that nothing
+        reads these gradients again.
         """
         device, router = self.device, Router(self.device, self.features, bins)
         table = np.zeros((len(trees), max(map(len, leaf_of))), np.int32)
@@ -189,9 +201,11 @@ class TrainingRows(ScoredRows):
         with bins.pages([PageRequest(span, step.groups) for span in self.spans for step in steps]) as pages:
             for span in self.spans:
                 nodes = self.state["nodes"].load(span, trees)
-                router.apply(steps, pages, nodes)
+                router.apply(steps, pages, nodes, self.state["nodes"].sums(span, trees))
                 self.state["nodes"].save(span, trees)
-                device.kernels.sum_leaves(nodes, self.state["gradients"].load(span, trees), *summing)
+                gradients = self.state["gradients"].load(span, trees)
+                sums = self.state["gradients"].spend(span, trees) if is_last else None
+                device.kernels.sum_leaves(nodes, gradients, *summing, sums)
         return self._total(totals)
 
     def advance(self, node_values: np.ndarray | None = None) -> None:
@@ -201,7 +215,9 @@ class TrainingRows(ScoredRows):
         def score(span: int) -> Buffer:
             scores = self.state["scores"].load(span)
             if values is not None:
-                self.device.kernels.add_leaf_values(self.state["nodes"].load(span), values, scores)
+                nodes = self.state["nodes"].load(span)
+                sums = (self.state["nodes"].spend(span), self.state["scores"].sums(span))
+                self.device.kernels.add_leaf_values(nodes, values, scores, *sums)
                 self.state["scores"].save(span)
             return scores
 
@@ -219,7 +235,8 @@ class TrainingRows(ScoredRows):
         for fold, rules in enumerate(self.losses.rules):
             own = slice(fold * self.classes, (fold + 1) * self.classes)
             inputs, selected = self.inputs(span, fold, scores[own]), self.line("selected", span, fold)
-            self.device.kernels.compute_gradients(rules, inputs, selected, gradients[own])
+            sums = self.state["gradients"].sums(span, self.trees_of(fold))
+            self.device.kernels.compute_gradients(rules, inputs, selected, gradients[own], sums)
 
     def set_gradients(self, by_fold: Iterable[Pieces]) -> None:
         """From the host, for the rows that have none yet. No value may be subnormal or -0, as after `to_float`."""
@@ -232,7 +249,7 @@ class TrainingRows(ScoredRows):
         gradients, counts = self.state["gradients"], self.device.zeros(self.exponent_counts.shape, np.int64)
         for span in self.spans:
             update(span)
-            self.device.kernels.count_exponents(gradients.blank(span), counts)
+            self.device.kernels.count_exponents(gradients.at_hand(span), counts)
             gradients.save(span)
         self.exponent_counts = self._total(counts)
         if self.exponent_counts[:, :, -1].any():

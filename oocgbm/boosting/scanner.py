@@ -233,7 +233,7 @@ class Scanner:
         state, trees = self.rows.state, self._batch.trees
         nodes = state["nodes"].load(span, trees)
         if steps:
-            self._router.apply(steps, pages, nodes)
+            self._router.apply(steps, pages, nodes, state["nodes"].sums(span, trees))
             state["nodes"].save(span, trees)
         return nodes, state["gradients"].load(span, trees)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from oocgbm.model import Model
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.resources import thread_count
+from oocgbm.streaming.integrity import DamagedCache
 
 _FIXED = (
     *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.OBJECTIVE, Role.BINNING)),
@@ -64,7 +66,7 @@ class Session:
         saved = checkpoints.load() if checkpoints else NOTHING_SAVED
         self.records, self.position = list(saved.records), saved.position
         self.verified = saved.position
-        """Up to here, the cached bins are known to have been sound."""
+        """Up to here, the cached bins and the row state are known to have been sound."""
         self._resumed_from = saved.position.rounds
         if checkpoints and saved.records:
             progress.log.info("Resuming from round %d of the checkpoint in %s", len(saved.records), checkpoints.folder)
@@ -75,6 +77,8 @@ class Session:
             for fold in range(len(setup.baselines))
         ]
         self._secured_at, self._last_cost = time.monotonic(), 0.0
+        self.is_check_due = False
+        """Whether the next round is secured whatever the interval."""
         self.rewind()
 
     @property
@@ -87,6 +91,10 @@ class Session:
         return self._count_edits() != self._edits
 
     @property
+    def has_unverified_rounds(self) -> bool:
+        return self.position.rounds > self.verified.rounds
+
+    @property
     def can_go_on(self) -> bool:
         return not all(learner.is_finished for learner in self._learners)
 
@@ -96,6 +104,13 @@ class Session:
         for booster in self.boosters:
             booster._model.trees[:] = self.setup.input_trees
             booster._params, booster.params = self.params, dict(self.params.settings)
+
+    def refuse_stale_data(self) -> None:
+        if self.has_stale_data:
+            raise InputError(
+                "a Dataset's labels, weights, groups or initial scores were set during training, which cannot follow "
+                "them; Booster.update can"
+            )
 
     def repeat(self, index: int) -> Results:
         self._extend_models(take_round(self._learners, self.records[index].trees))
@@ -115,11 +130,6 @@ class Session:
         """Runs one round, with the parameters as callbacks have left them. `objective` is a custom one's function."""
         params = self.boosters[0]._params
         check_reset(self.params, params)
-        if self.has_stale_data:
-            raise InputError(
-                "a Dataset's labels, weights, groups or initial scores were set during training, which cannot follow "
-                "them; Booster.update can"
-            )
         gradients = self._users_gradients(objective or self._evaluation.functions.objective)
         with self.clock.timing("growing"):
             trees, growth = self.trainer.boost(params, gradients)
@@ -145,9 +155,32 @@ class Session:
 
     @contextlib.contextmanager
     def calling_user(self, description: str) -> Iterator[None]:
-        """Their code may predict, and must not be stopped halfway: a resumed run would not call it again."""
-        with progress.task(description), self.scope.shielded():
-            yield
+        """Their code may predict, and must not be stopped halfway: a resumed run would not call it again.
+
+        If it saves a model, the rounds so far are checked first.
+        """
+        thread, damage = threading.get_ident(), list[DamagedCache]()
+
+        def check() -> None:
+            if threading.get_ident() == thread and not damage and self.has_unverified_rounds:
+                try:
+                    with self.trainer.activate():
+                        self.trainer.verify()
+                except DamagedCache as error:
+                    damage.append(type(error)(*error.args))
+            if damage:
+                raise damage[0]
+
+        for booster in self.boosters:
+            booster._check_rounds = check
+        try:
+            with progress.task(description), self.scope.shielded(), self.trainer.reselecting():
+                yield
+        finally:
+            for booster in self.boosters:
+                booster._check_rounds = None
+            if damage:  # Their code may have caught the error, or turned it into another.
+                raise damage.pop()
 
     def note_callbacks(self, has_ended: bool) -> None:
         """Records what the callbacks of the latest round have done."""
@@ -160,16 +193,16 @@ class Session:
         interval = self.params.checkpoint_interval
         if "checkpoint_interval" not in self.params.given:
             interval = max(interval, _LEAST_INTERVAL_IN_COSTS * self._last_cost)
-        if time.monotonic() - self._secured_at >= interval:
+        if time.monotonic() - self._secured_at >= interval or (self.is_check_due and self.has_unverified_rounds):
             self.secure()
 
     def secure(self) -> None:
-        """Checks the cached bins that the new rounds were grown on, and then checkpoints those."""
+        """Checks the bins and the row state that the new rounds were grown on, and then checkpoints those."""
         started = time.monotonic()
         with self.scope.shielded(), self.clock.timing("checkpoints"):
-            if self.position.rounds > self.verified.rounds:
+            if self.has_unverified_rounds:
                 self.trainer.verify()
-                self.verified = self.position
+                self.verified, self.is_check_due = self.position, False
             self.save_verified()
         self._secured_at = time.monotonic()
         self._last_cost = self._secured_at - started

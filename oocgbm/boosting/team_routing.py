@@ -42,12 +42,14 @@ class TeamRouter:
         if steps := router.steps(own, trees, node_count):
             with bins.pages([PageRequest(span, step.groups) for span in range(len(spans)) for step in steps]) as pages:
                 for span, rows in enumerate(spans):
-                    router.apply(steps, pages, nodes := self._nodes.load(span, trees))
+                    nodes = self._nodes.load(span, trees)
+                    router.apply(steps, pages, nodes, self._nodes.sums(span, trees))
+                    self._nodes.save(span, trees)
                     _mark_right(device.get(nodes), is_right, rows.start, goes_right)
         # No two workers set the same bit, so the sum is the union.
         goes_right = self._team.add(goes_right)
         for span, rows in enumerate(spans):
-            words = device.get(nodes := self._nodes.load(span, trees))
+            words = device.get(nodes := self._nodes.edit(span, trees))
             _follow(words, on_left, rows.start, goes_right)
             if words is not nodes:
                 device.upload(nodes, words)

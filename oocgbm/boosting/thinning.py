@@ -26,7 +26,7 @@ def thin_rows(params: Params, rows: TrainingRows, round_index: int) -> bool:
     key = bag_key(params, round_index)
 
     def thin(span: int) -> None:
-        gradients, labels = rows.state["gradients"].load(span), rows.state["labels"].load(span)[0]
+        gradients, labels = rows.state["gradients"].edit(span), rows.state["labels"].load(span)[0]
         for fold, rule in enumerate(rules):
             own = rows.trees_of(fold)
             rows.device.kernels.thin_rows(gradients[own.start : own.stop], labels, rows.numbers(span), key, rule)

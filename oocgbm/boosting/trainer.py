@@ -69,7 +69,7 @@ class Trainer:
     def __init__(self, setup: Setup, caches: Sequence[TileCache]) -> None:
         """There is a cache for each of the setup's sets."""
         self._setup, self._caches, self._device = setup, caches, caches[0].device
-        self.name, self.activate = self._device.name, self._device.activate
+        self.name, self.activate, self.reselecting = self._device.name, self._device.activate, self._device.reselecting
         self._constraints = Constraints(setup.params, setup.store.features)
         self._traffic, self._peak_bytes = Traffic(), 0
         self._stack = contextlib.ExitStack()
@@ -163,10 +163,11 @@ class Trainer:
             held.verify(thread_count(self._setup.params))
         if self._running:
             self._running.growth.verify()
+            for rows in self._running.others:
+                rows.verify()
 
     def seconds_to_verify(self) -> float:
-        in_ram = {Tier.DEVICE: self._device.is_host, Tier.HOST: True}
-        return sum(held.held_bytes(tier) / _CHECK_RATES[in_ram[tier]] for held in self._caches for tier in in_ram)
+        return sum(held.held_bytes(Tier.DEVICE) for held in self._caches) / _CHECK_RATES[self._device.is_host]
 
     def report(self) -> dict[str, Any]:
         return {
@@ -212,7 +213,7 @@ class Trainer:
         scanner, shrinkage = self._engine.growth.scanner, 1.0 if params.boosting == "rf" else params.learning_rate
         rows, unapplied = scanner.rows, [node for tree in grown for node in tree.unapplied]
         leaf_of = [tree.leaf_of_each_node for tree in grown]
-        totals = rows.sum_leaves(scanner.bins, unapplied, batch.trees, leaf_of, batch.scale_table("leaf"))
+        totals = rows.sum_leaves(scanner.bins, unapplied, batch.trees, leaf_of, batch.scale_table("leaf"), is_last=True)
         trees, quantile = [], self._setup.objective.quantile
         for tree, own, index in zip(grown, totals, batch.trees, strict=True):
             renewed = leaf_quantiles(rows, tree, quantile) if quantile and tree.splits else None

@@ -40,6 +40,9 @@ class Training(Protocol):
     def activate(self) -> AbstractContextManager[None]:
         """Surrounds all other calls."""
 
+    def reselecting(self) -> AbstractContextManager[None]:
+        """Surrounds users' code, and afterwards selects the device again."""
+
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
         """Allocates nothing. `sizes` are those of a run that has begun."""
 
@@ -58,7 +61,7 @@ class Training(Protocol):
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]: ...
 
     def verify(self) -> None:
-        """Checksums all the bins that are held in memory. Raises `DamagedCache`."""
+        """Checks the bins and the row state that the rounds so far have used. Raises `DamagedCache`."""
 
     def seconds_to_verify(self) -> float:
         """A guess on the long side."""

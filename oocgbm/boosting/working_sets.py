@@ -61,14 +61,16 @@ class WorkingSets(Growth):
             for span, held in spans:
                 pieces = [RowPiece(index, len(own), own.start) for index, own in enumerate(held.stretches)]
                 self._copied.copy(held, ranges, {span: pieces})
-        self._copied.seal()
         self.scanner.rows.advance()
 
     def state(self) -> GrowthState:
         return {"features": self._features and self._features[0].state, "rows": self._sample and self._sample.state}
 
     def verify(self) -> None:
+        super().verify()
         self._copied.verify()
+        if self._sample:
+            self._all_rows.verify()
 
     def begin_round(self, params: Params, index: int, batches: Batches) -> None:
         if index % params.working_set_refresh and not (self._features and index in EARLY_REFRESHES):
@@ -80,7 +82,6 @@ class WorkingSets(Growth):
         if self._features:
             every_feature = batches(rows, [self._usable] * len(rows.trees))
             self._features[0].choose(every_feature, rows.bins if self._sample else self._copied)
-        self._copied.unseal()
         if self._features:
             wanted, new = self._admit(*self._features)
             ranges = self._features[1].bit_ranges(wanted if self._sample else new, rows.bins.places)
@@ -91,7 +92,6 @@ class WorkingSets(Growth):
             self.scanner.rows.advance()
         else:
             self._copied.copy(rows.bins, ranges)
-        self._copied.seal()
 
     def end_round(self, done: Round) -> None:
         super().end_round(done)

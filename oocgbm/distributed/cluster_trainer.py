@@ -1,9 +1,12 @@
-"""Trains on a dask cluster. When workers come or go, the store is shared out again and the round is redone."""
+"""Trains on a dask cluster. When workers come or go, the store is shared out again and the round is redone.
+
+A lost worker's memory can no longer be checked, so the rounds since the last check are grown again and compared.
+"""
 
 import contextlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,10 +22,20 @@ from oocgbm.distributed.roster import Roster
 from oocgbm.distributed.shares import divide
 from oocgbm.model import Tree
 from oocgbm.params import Params
+from oocgbm.streaming.integrity import DamagedCache, UncheckedRounds
 from oocgbm_storage import GROUP_BYTES
 
 _MOST_ATTEMPTS_AT_A_STEP = 6
+_LOST_UNCHECKED = "a worker was lost before the latest rounds were checked"
 _SUMMED = ("bytes_scanned", "bytes_from_disk", "bytes_to_device", "bytes_between_workers")
+
+
+class _UncheckedRound(NamedTuple):
+    """What it takes to grow a round again."""
+
+    params: Params
+    growth: GrowthState
+    """As it was before the round."""
 
 
 class ClusterTrainer:
@@ -36,6 +49,8 @@ class ClusterTrainer:
         self._sizes: WorkingSizes | None = None
         self._rounds: list[list[Tree]] = []
         self._growth: GrowthState = {}
+        self._unchecked: list[_UncheckedRound] = []
+        """The last of the rounds: those since the workers last checked their memory."""
         self._is_planned = self.is_started = False
         self._exchange_seconds = 0.0
 
@@ -47,6 +62,9 @@ class ClusterTrainer:
         return f"{len(self._shares)} worker{'s' if len(self._shares) > 1 else ''}"
 
     def activate(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def reselecting(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
@@ -67,7 +85,7 @@ class ClusterTrainer:
 
     def start(self, rounds: Sequence[list[Tree]], growth: GrowthState) -> None:
         self._is_planned &= not (rounds or self._rounds)
-        self._rounds, self._growth = list(rounds), growth
+        self._rounds, self._growth, self._unchecked = list(rounds), growth, []
         self._together(None, needs_engines=True)
 
     def boost(self, params: Params, gradients: Sequence[np.ndarray] = ()) -> Boosted:
@@ -75,6 +93,7 @@ class ClusterTrainer:
             self._reconsider()
         boosted: Boosted = self._together("boost", params, gradients, needs_engines=True)[0]
         self._rounds.append(boosted.trees)
+        self._unchecked.append(_UncheckedRound(params, self._growth))
         self._growth = boosted.growth
         for remote in self._shares:
             remote.is_on_trial = False
@@ -87,8 +106,8 @@ class ClusterTrainer:
         return np.concatenate(self._together("scores", probe, needs_engines=True), axis=1)
 
     def verify(self) -> None:
-        """What a lost worker held can no longer be checked."""
-        self._each("verify")
+        if not self._check_workers():
+            raise UncheckedRounds(_LOST_UNCHECKED)
 
     def seconds_to_verify(self) -> float:
         return max(self._each("seconds_to_verify"), default=0.0)
@@ -112,6 +131,24 @@ class ClusterTrainer:
             "workers": workers,
         }
 
+    def _check_workers(self) -> bool:
+        """Returns whether every round is now known to be sound."""
+        if len(self._each("verify")) == len(self._shares) and self.is_started:
+            self._unchecked = []
+        return not self._unchecked
+
+    def _start_team(self) -> None:
+        """The new team starts from the last round that was checked, and must grow the same trees from there."""
+        remotes, first = list(self._shares), len(self._rounds) - len(self._unchecked)
+        if self._unchecked and self._setup.params.objective == "custom":  # Only the caller has its gradients.
+            raise UncheckedRounds(_LOST_UNCHECKED)
+        growth = self._unchecked[0].growth if self._unchecked else self._growth
+        self._caller.call(remotes, "start", self._rounds[:first], growth)
+        for (params, _), trees in zip(self._unchecked, self._rounds[first:], strict=True):
+            if not all(map(_is_same_tree, self._caller.call(remotes, "boost", params)[0].trees, trees)):
+                raise DamagedCache("a lost worker had grown other trees than those that are left do")
+        self._unchecked, self.is_started = [], True
+
     def _each(self, method: str) -> list[Any]:
         answers = self._caller.call_apart(method, dict.fromkeys(self._shares, ()))
         for remote, answer in answers.items():
@@ -126,8 +163,7 @@ class ClusterTrainer:
                 if not self._is_planned:
                     self._form_team()
                 if needs_engines and not self.is_started:
-                    self._caller.call(list(self._shares), "start", self._rounds, self._growth)
-                    self.is_started = True
+                    self._start_team()
                 return self._caller.call(list(self._shares), method, *arguments) if method else []
             except WorkersLost as loss:
                 cause, self._is_planned = str(loss), False
@@ -150,7 +186,7 @@ class ClusterTrainer:
 
     def _form_team(self) -> None:
         if self.is_started:
-            self.verify()  # a new share drops the bins that the last rounds were grown on
+            self._check_workers()  # a new share drops the bins that the last rounds were grown on
         self.stop()
         self._roster.update()
         self._shares, self._teams_formed = self._divide(), self._teams_formed + 1
@@ -166,3 +202,7 @@ class ClusterTrainer:
             return f"rows {share.rows[0].start:,} to {share.rows[0].stop:,}"
         groups = self._setup.store.features.byte_offset // GROUP_BYTES
         return f"{np.count_nonzero((groups >= share.groups.start) & (groups < share.groups.stop)):,} features"
+
+
+def _is_same_tree(one: Tree, other: Tree) -> bool:
+    return all(map(np.array_equal, vars(one).values(), vars(other).values()))

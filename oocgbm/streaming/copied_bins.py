@@ -1,20 +1,17 @@
 """Bins copied out of a store and packed anew: some of its features, some of its rows, or both."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm.streaming.bins import GROUP_BITS, Bins, PageRequest, Places, page_of
-from oocgbm.streaming.integrity import DamagedCache, Extents, checksums_of
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan
 from oocgbm.streaming.reader import runs_of
 from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import MOVE, Buffer, Moves, Page
-
-_CHECKED_BYTES = 1 << 21
 
 
 class BitRanges(NamedTuple):
@@ -55,11 +52,9 @@ def moves_of(device: Device, ranges: BitRanges, source_widths: np.ndarray, targe
 class CopiedBins:
     """`Bins` that are kept as row state is, with one line for each group."""
 
-    def __init__(self, places: Places, plan: TablePlan, memory: Memory, threads: int) -> None:
+    def __init__(self, places: Places, plan: TablePlan, memory: Memory) -> None:
         self.places, self.page_groups = places, plan.copied_page_groups
         self._device, self._traffic, self._rows = memory.device, memory.traffic, plan.span_rows
-        self._threads = threads
-        self._sealed: np.ndarray | None = None
         groups, self._line_width = len(places.group_widths), int(places.group_widths.max())
         self._array = RowArray(
             COPIED_BINS, groups, np.dtype((np.uint8, self._line_width)), plan, memory, self.page_groups
@@ -72,7 +67,7 @@ class CopiedBins:
                 self._array.save(span, lines)
 
     def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[Page]]:
-        return contextlib.closing(self._load(span, groups) for span, groups in requests)
+        return contextlib.closing(self._page(self._array.load, span, groups) for span, groups in requests)
 
     def copy(
         self, source: Bins, ranges: BitRanges, pieces_by_span: Mapping[int, Sequence[RowPiece]] | None = None
@@ -94,40 +89,21 @@ class CopiedBins:
             pieces = [piece for pieces in pieces_by_span.values() for piece in pieces]
             with source.pages([PageRequest(piece.span, groups) for piece in pieces for groups, _ in steps]) as pages:
                 for span, span_pieces in pieces_by_span.items():
-                    target = self._load(span, target_groups)
+                    target = self._page(self._array.edit, span, target_groups)
                     for _, rows, first_row in span_pieces:
                         for _, moves in steps:
                             self._device.kernels.copy_bits(next(pages).strips, rows, moves, target.strips, first_row)
                     for lines, at in _line_runs(target_groups):
                         self._array.save(span, lines, at)
 
-    def seal(self) -> None:
-        """Until `unseal`, `verify` notices any change."""
-        if self._sealed is None:
-            self._sealed = self._checksums()
-
     def verify(self) -> None:
-        if self._sealed is not None and not np.array_equal(self._sealed, self._checksums()):
-            raise DamagedCache("the bins that are kept at hand have changed in memory")
+        self._array.verify()
 
-    def unseal(self) -> None:
-        self.verify()
-        self._sealed = None
-
-    def _checksums(self) -> np.ndarray:
-        found, groups = [], len(self.places.group_widths)
-        for span in range(len(self._rows)):
-            for first in range(0, groups, self.page_groups):
-                data = self._array.load(span, range(first, min(first + self.page_groups, groups))).reshape(-1)
-                starts = np.arange(0, len(data), _CHECKED_BYTES)
-                pieces = Extents(data, starts, np.minimum(len(data) - starts, _CHECKED_BYTES))
-                found += checksums_of(self._device, [pieces], self._threads)
-        return np.concatenate(found)
-
-    def _load(self, span: int, groups: np.ndarray) -> Page:
+    def _page(self, bring: Callable[[int, range, int], Buffer], span: int, groups: np.ndarray) -> Page:
+        """`bring` is the array's `load` or `edit`."""
         addresses, line_bytes = np.empty(len(groups), np.int64), self._rows[span] * self._line_width
         for lines, at in _line_runs(groups):
-            first = self._device.address(self._array.load(span, lines, at))
+            first = self._device.address(bring(span, lines, at))
             addresses[at : at + len(lines)] = first + line_bytes * np.arange(len(lines))
         if not self._array.is_resident(span):
             self._traffic.bytes_scanned += len(groups) * line_bytes

@@ -1,4 +1,4 @@
-"""Finds bins that have changed in memory. No sum shows that, since a flipped bit only moves a row to another bin."""
+"""The self-check's errors, and checksums of bins. No histogram shows a flipped bin, which only moves a row."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,7 +24,11 @@ class Mismatch(DeviceError):
 
 
 class DamagedCache(Mismatch):
-    """Bins have changed in memory, so no tree since they were last checked can be trusted."""
+    """Bins or row state have changed in memory, so no tree since they were last checked can be trusted."""
+
+
+class UncheckedRounds(DamagedCache):
+    """What the latest trees were grown on is gone with a worker, and can no longer be checked."""
 
 
 class Extents(NamedTuple):

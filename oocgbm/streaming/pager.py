@@ -1,7 +1,8 @@
 """Brings pages of a store's bins to the kernels, in order.
 
 While the kernels work on one page, later ones are read from disk into RAM, and the next ones are copied from there
-into a ring of buffers on the GPU. Strips that are resident on the device are used where they lie.
+into a ring of buffers on the GPU. Strips that are resident on the device are used where they lie. Any other
+is checksummed where it arrives, before a kernel uses it.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import numpy as np
 
 from oocgbm import progress
 from oocgbm.streaming.bins import GROUP_BITS, PageRequest, Places, page_of
+from oocgbm.streaming.integrity import Mismatch, checksums_of
 from oocgbm.streaming.plan import Plan, TablePlan, Tier, strip_bytes
 from oocgbm.streaming.reader import Staging, StripReader, Strips, runs_of
 from oocgbm.streaming.tile_cache import TileCache
@@ -38,8 +40,9 @@ class _Fetch:
         self.addresses = cache.offsets[self.span, self.groups]
         tiers = cache.plan.shelf_tiers[self.span, self.groups // cache.plan.shelf_groups]
         self.in_ram, self.on_disk = np.flatnonzero(tiers == Tier.HOST), np.flatnonzero(tiers == Tier.DISK)
-        in_store = cache.plan.shape.first_group + self.groups[self.on_disk]
-        self.read = Strips(cache.store, cache.plan.span_blocks[self.span], in_store)
+        blocks, in_store = cache.plan.span_blocks[self.span], cache.plan.shape.first_group + self.groups
+        self.read = Strips(cache.store, blocks, in_store[self.on_disk])
+        self.cached = Strips(cache.store, blocks, in_store[self.in_ram])
         absent_widths = cache.plan.shape.group_widths[self.groups[tiers != Tier.DEVICE]]
         self.absent_bytes = cache.plan.span_rows[self.span] * int(absent_widths.sum())
         self.slot: _Slot | None = None
@@ -87,11 +90,23 @@ class Pager:
                 if fetch.copied:
                     fetch.copied.synchronize()
                     fetch.copied = None
+                if len(fetch.in_ram):
+                    self._check_cached(cache, fetch)
                 if len(fetch.on_disk):
                     self._reader.check(fetch.read, fetch.addresses[fetch.on_disk])
                 yield page
                 self._release([fetching.popleft()])
                 bar.advance(sizes[index])
+
+    def _check_cached(self, cache: TileCache, fetch: _Fetch) -> None:
+        """Compares the strips that came from RAM with the store's checksums."""
+        assert fetch.slot is not None
+        strips, buffer = fetch.cached, fetch.slot.buffer
+        extents = strips.extents(buffer, fetch.addresses[fetch.in_ram] - self._device.address(buffer))
+        if place := strips.first_difference(*checksums_of(self._device, [extents], threads=1)):
+            self._copies.mark().synchronize()  # Later pages may be coming from the shelf that is about to be dropped.
+            damage = cache.drop_if_damaged(fetch.span, int(fetch.groups[fetch.in_ram[place[1]]]))
+            raise Mismatch(damage or f"{strips.describe(*place)} is sound in RAM, but reached the GPU damaged")
 
     def _release(self, fetches: Sequence[_Fetch]) -> None:
         for fetch in fetches:

@@ -1,12 +1,15 @@
 """Per-row arrays, such as scores and gradients, that need not fit the device or even RAM."""
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm import progress
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.plan import TablePlan, Tier
+from oocgbm.streaming.integrity import DamagedCache
+from oocgbm.streaming.plan import COPIED_BINS, TablePlan, Tier
 from oocgbm.streaming.spill import SpillFile
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
@@ -30,6 +33,10 @@ class RowArray:
 
     A span that is not resident passes through one working buffer, of `most_lines`: `load` some of its lines, and
     `save` them if they were changed. They lie from the buffer's line `at` on.
+
+    For the self-check, each line of each span has a word sum on the device (see `oocgbm_kernels.protocol`). Values are
+    added to it as they are written, and subtracted as they are replaced or spent, so a value that changes in between
+    leaves a difference for good. A span that is loaded from another tier is compared with its sums on arrival.
     """
 
     def __init__(
@@ -48,17 +55,17 @@ class RowArray:
             self._on_host = host_memory.allocate_pinned(self._device, ends[Tier.HOST])
         if ends[Tier.HOST] or ends[Tier.DISK]:
             self._working = self._device.empty((most_lines or lines) * max(self._rows) * dtype.itemsize, np.uint8)
+        self._description = "bins that are kept at hand" if name == COPIED_BINS else f"rows' {name}"
+        self._sums = self._device.zeros((len(self._rows), lines), np.int64)
+        self._is_summed = np.zeros((len(self._rows), lines), bool)
+        self._drift = self._device.zeros(lines, np.int64)
+        """What the comparisons so far have found beyond the sums. It stays on the device, so that none has to wait."""
 
     def is_resident(self, span: int) -> bool:
         return self._tiers[span] == Tier.DEVICE
 
-    def blank(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
-        """The span's [lines, rows] on the device, to be overwritten."""
-        progress.beat()
-        lines = lines or self._lines
-        return self._bytes(span, lines, at).view(self._dtype.base).reshape(len(lines), -1, *self._dtype.shape)
-
     def load(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
+        """The span's [lines, rows] on the device, to be read, or changed by a kernel that is given `sums`."""
         lines = lines or self._lines
         if not self.is_resident(span):
             target, offset = self._bytes(span, lines, at), self._offset(span, lines.start)
@@ -67,16 +74,77 @@ class RowArray:
             else:
                 self._spill.read(self._spill_offset + offset, target)
             self._traffic.bytes_to_device += 0 if self._device.is_host else len(target)
-        return self.blank(span, lines, at)
+            self._compare(span, lines, at)
+        return self.at_hand(span, lines, at)
+
+    def edit(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
+        """As `load`, for lines that are then changed by anything that does not keep their sums."""
+        values = self.load(span, lines, at)
+        self._take_out_of_sums(span, lines or self._lines, at)
+        return values
+
+    def blank(self, span: int, lines: range | None = None) -> Buffer:
+        """The span's [lines, rows] on the device, to be overwritten."""
+        lines = lines or self._lines
+        if self.is_resident(span):
+            self._take_out_of_sums(span, lines, 0)
+        else:
+            self._device.clear(self.spend(span, lines))
+        return self.at_hand(span, lines)
+
+    def at_hand(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
+        """The lines that are on the device already."""
+        progress.beat()
+        lines = lines or self._lines
+        return self._bytes(span, lines, at).view(self._dtype.base).reshape(len(lines), -1, *self._dtype.shape)
 
     def save(self, span: int, lines: range | None = None, at: int = 0) -> None:
         lines = lines or self._lines
+        for run, words in self._runs(span, lines, at, are_summed=False):
+            self._device.kernels.add_word_sums(words, 1, None, self.sums(span, run))
         if not self.is_resident(span):
             source, offset = self._bytes(span, lines, at), self._offset(span, lines.start)
             if self._tiers[span] == Tier.HOST:
                 self._device.download(self._on_host[offset : offset + len(source)], source)
             else:
                 self._spill.write(self._spill_offset + offset, source)
+
+    def sums(self, span: int, lines: range | None = None) -> Buffer:
+        """The word sums, for a kernel that writes these lines. Launch it before anything that can stop the run."""
+        return self._mark(span, lines or self._lines, is_summed=True)
+
+    def spend(self, span: int, lines: range | None = None) -> Buffer:
+        """As `sums`, for a kernel that is the last to read these lines. That leaves 0 if they are as written."""
+        return self._mark(span, lines or self._lines, is_summed=False)
+
+    def verify(self) -> None:
+        """Raises `DamagedCache` if any value has ever been seen to differ from what was written."""
+        for span in filter(self.is_resident, range(len(self._rows))):
+            self._compare(span, self._lines, 0)
+        if self._device.get(self._drift).any() or self._device.get(self._sums)[~self._is_summed].any():
+            raise DamagedCache(f"the {self._description} have changed in memory")
+
+    def _mark(self, span: int, lines: range, is_summed: bool) -> Buffer:
+        self._is_summed[span, lines.start : lines.stop] = is_summed
+        return self._sums[span, lines.start : lines.stop]
+
+    def _compare(self, span: int, lines: range, at: int) -> None:
+        for run, words in self._runs(span, lines, at, are_summed=True):
+            self._device.kernels.add_word_sums(words, 1, self.sums(span, run), self._drift[run.start : run.stop])
+
+    def _take_out_of_sums(self, span: int, lines: range, at: int) -> None:
+        for run, words in self._runs(span, lines, at, are_summed=True):
+            self._device.kernels.add_word_sums(words, -1, None, self.spend(span, run))
+
+    def _runs(self, span: int, lines: range, at: int, are_summed: bool) -> Iterator[tuple[range, Buffer]]:
+        """The runs of these lines that are in their sums, or those that are not, each with its words on the device."""
+        first = 0
+        for is_summed, flags in itertools.groupby(self._is_summed[span, lines.start : lines.stop].tolist()):
+            run = lines[first : first + len(list(flags))]
+            if is_summed == are_summed:
+                words = self._bytes(span, run, at + first).view(np.uint8 if self._dtype.itemsize == 1 else np.uint32)
+                yield run, words.reshape(len(run), -1)
+            first += len(run)
 
     def _offset(self, span: int, line: int) -> int:
         return self._offsets[span] + line * self._rows[span] * self._dtype.itemsize

@@ -7,14 +7,14 @@ are loaded once. A cache outlives its run, so that the next run on the same Data
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 
 import numpy as np
 
 from oocgbm import progress
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.integrity import DamagedCache, Extents, checksums_of
+from oocgbm.streaming.integrity import DamagedCache, checksums_of
 from oocgbm.streaming.plan import TablePlan, Tier, strip_bytes
 from oocgbm.streaming.reader import StripReader, Strips, abandon, finish
 from oocgbm.streaming.shelves import Shelf, reshelve
@@ -92,24 +92,35 @@ class TileCache:
             )
 
     def verify(self, threads: int) -> None:
-        """Checksums every shelf again. Raises `DamagedCache`, having dropped the shelves that have changed."""
-        shelves, damage = list(self._buffers), []
-        with progress.task("Checking cached bins", sum(map(self.held_bytes, Tier)), "bytes") as bar:
+        """Checksums the shelves on the device again. Raises `DamagedCache`, having dropped those that have changed.
+
+        Shelves in RAM beside a GPU need no such check, since the pager checks each copy of them before it is used.
+        """
+        shelves, damage = [shelf for shelf in self._buffers if shelf.tier == Tier.DEVICE], []
+        with progress.task("Checking cached bins", self.held_bytes(Tier.DEVICE), "bytes") as bar:
             for first in range(0, len(shelves), _SHELVES_CHECKED_AT_ONCE):
-                some = {shelf: self._strips(shelf) for shelf in shelves[first : first + _SHELVES_CHECKED_AT_ONCE]}
-                extents = [
-                    Extents(self._buffers[shelf], *(table.reshape(-1) for table in strips.pieces(strips.bounds[:-1])))
-                    for shelf, strips in some.items()
-                ]
-                for shelf, found in zip(some, checksums_of(self.device, extents, threads), strict=True):
-                    expected = some[shelf].checksums()
-                    bar.advance(self._buffers[shelf].nbytes)
-                    for place in np.argwhere(found.reshape(expected.shape) != expected)[:1].tolist():
-                        memory = "GPU memory" if shelf.is_in_gpu(self.device) else "RAM"
-                        damage.append(f"{some[shelf].describe(*place)} has changed in {memory}")
-                        del self._buffers[shelf]
+                some = shelves[first : first + _SHELVES_CHECKED_AT_ONCE]
+                size = sum(self._buffers[shelf].nbytes for shelf in some)
+                damage += self._drop_damaged(some, threads)
+                bar.advance(size)
         if damage:
             raise DamagedCache(damage[0] + (f", and so have {len(damage) - 1} more" if len(damage) > 1 else ""))
+
+    def drop_if_damaged(self, span: int, group: int) -> str | None:
+        """Checksums the shelf of a strip. Says what has changed in it, if anything has."""
+        return next(iter(self._drop_damaged([self._shelves[span, group // self.plan.shelf_groups]], 1)), None)
+
+    def _drop_damaged(self, shelves: Sequence[Shelf], threads: int) -> list[str]:
+        strips, damage = [self._strips(shelf) for shelf in shelves], []
+        extents = [
+            own.extents(self._buffers[shelf], own.bounds[:-1]) for shelf, own in zip(shelves, strips, strict=True)
+        ]
+        for shelf, own, found in zip(shelves, strips, checksums_of(self.device, extents, threads), strict=True):
+            if place := own.first_difference(found):
+                memory = "GPU memory" if shelf.is_in_gpu(self.device) else "RAM"
+                damage.append(f"{own.describe(*place)} has changed in {memory}")
+                del self._buffers[shelf]
+        return damage
 
     def host_shelf(self, span: int, group: int) -> np.ndarray:
         return self._buffers[self._shelves[span, group // self.plan.shelf_groups]]

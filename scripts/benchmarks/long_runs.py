@@ -1,6 +1,5 @@
 """What checkpoints, a resume and a stop cost, and whether memory stays flat over thousands of rounds."""
 
-import contextlib
 import copy
 import os
 import signal
@@ -9,18 +8,16 @@ import tempfile
 import threading
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import psutil
 
 import oocgbm
 from benchmarks.harness import Bench, build_on_gpu, isolated
+from benchmarks.self_check import share_of_a_round
 from benchmarks.workloads import BASE_PARAMS, TREE_SHAPES, Workload
-from oocgbm.boosting import rows, tree_export
 from oocgbm.params import Params
 from oocgbm.streaming.devices import choose_device
 
@@ -52,32 +49,14 @@ def checkpoints(bench: Bench, names: list[str]) -> None:
         if not store.exists():
             isolated(_store, workload, bench.folder)
         size = size or workload.gpu_memory or ""
-        figures = isolated(_checkpoints, store, bench.budget(size) if size else None, bench.disk)
+        budget = bench.budget(size) if size else None
+        figures = isolated(_checkpoints, store, budget, bench.disk)
+        figures |= isolated(share_of_a_round, store, _params(budget), 2 * _PAGED_ROUNDS if budget else _ROUNDS)
         bench.show(name, **figures)
         share = figures["checks_share_of_a_round"] + figures["share_of_interval"]
         bench.check(share <= _MOST_SHARE, f"{name}: the self-check and checkpoints cost under 3%")
         bench.check(max(figures["resume_reads"], figures["resume_scans"]) <= 1, f"{name}: a resume takes one scan")
         bench.check(figures["sigterm_seconds"] <= _MOST_SECONDS_TO_STOP, f"{name}: SIGTERM stops it within seconds")
-
-
-@contextlib.contextmanager
-def _timed_checks() -> Iterator[list[list[float]]]:
-    """The seconds of each call of the self-check's two steps. All of starting a tree is counted."""
-
-    def timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            started = time.perf_counter()
-            result = function(*arguments)
-            seconds.append(time.perf_counter() - started)
-            return result
-
-        return call
-
-    steps, times = [(rows.TrainingRows, "start_trees"), (tree_export, "_check_totals")], [[], []]
-    with contextlib.ExitStack() as stack:
-        for (owner, name), seconds in zip(steps, times, strict=True):
-            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), seconds)))
-        yield times
 
 
 def _checkpoints(store: Path, budget: int | None, disk: Path) -> dict[str, Any]:
@@ -97,8 +76,7 @@ def _checkpoints(store: Path, budget: int | None, disk: Path) -> dict[str, Any]:
     signal.signal(signal.SIGTERM, lambda *_: None)  # `train` passes it on to this handler, and then returns.
     with tempfile.TemporaryDirectory(dir=disk) as folder:
         params = _params(budget) | {"checkpoint_dir": folder, "checkpoint_interval": "1h"}
-        with _timed_checks() as check_seconds:
-            first = oocgbm.train(params, oocgbm.Dataset(store), rounds).report
+        first = oocgbm.train(params, oocgbm.Dataset(store), rounds).report
         round_seconds = statistics.median(first["round_seconds"])
         size = sum(path.stat().st_size for path in Path(folder).iterdir())
         data, started = oocgbm.Dataset(store), time.perf_counter()
@@ -107,7 +85,6 @@ def _checkpoints(store: Path, budget: int | None, disk: Path) -> dict[str, Any]:
     return {
         "device": first["device_name"],
         "round_seconds": round_seconds,
-        "checks_share_of_a_round": sum(map(statistics.median, check_seconds)) / round_seconds,
         "checkpoint_seconds": first["checkpoint_seconds"],
         "share_of_interval": first["checkpoint_seconds"] / Params().checkpoint_interval,
         "bytes_a_round": size // rounds,

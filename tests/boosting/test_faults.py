@@ -12,6 +12,7 @@ from oocgbm.params import Params
 from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.streaming.devices import check_device
 from oocgbm.streaming.plan import Tier
+from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels import DeviceError
 from oocgbm_kernels.records import QUERY
 from oocgbm_storage import Store, StoreError
@@ -103,6 +104,8 @@ def test_a_flipped_bit_in_a_cached_tile_is_healed(job, settings, device, tier, i
     damage = before_round(5, once(lambda: tiles.append(damage_tile(data, tier))))
     booster = job.train(settings | budgets | {"checkpoint_interval": interval}, damage, data=data)
     place = "GPU memory" if tier == Tier.DEVICE and not device.is_host else "RAM"
+    if tier == Tier.HOST:
+        redone_from = 5  # It is found on its way to the GPU, before any tree has used it.
     assert f"{tiles[0]} has changed in {place}; going on from round {redone_from}" in caplog.text
     healed_fault(booster, job.expected())
     job.assert_resumes(settings["checkpoint_dir"], ROUNDS)
@@ -140,12 +143,30 @@ def test_flipped_bits_in_copied_bins_are_healed(job, settings, device, monkeypat
 
     def damage():
         bins = copies[0]._array.load(0)
-        # A bin that never decides a row's way harms nothing, and look-ahead without a bag need not notice it.
-        rows = 100 if mode == {"look_ahead": True} else 1
-        device.upload(bins[0, :rows], device.get(bins[0, :rows]) ^ np.uint8(1))
-        device.synchronize()
+        flip_bit(device, bins[0, 0])
 
     healed_fault(job.train(settings | mode, before_round(5, once(damage))), expected)
+
+
+@only_gpus
+@pytest.mark.parametrize("is_lasting", [False, True])
+def test_a_page_that_is_damaged_between_the_ram_cache_and_the_gpu(job, settings, device, monkeypatch, is_lasting):
+    settings, host_shelf = settings | {"gpu_memory": tight(job, settings)["gpu_memory"]}, TileCache.host_shelf
+    flip, in_flight = flip_bit if is_lasting else once(flip_bit), []
+
+    def damaging(cache, span, group):
+        in_flight.append(copy := host_shelf(cache, span, group).copy())
+        flip(device, copy, int(cache.offsets[span, group]) + 77)
+        return copy
+
+    start = before_round(4, lambda: monkeypatch.setattr(TileCache, "host_shelf", damaging))
+    finding = rf"by round 4: .*{re.escape(str(job.store))}.* is sound in RAM, but reached the GPU damaged"
+    if not is_lasting:
+        assert re.search(finding, healed_fault(job.train(settings, start), job.expected()))
+        return
+    with pytest.raises(DeviceError, match=f"{finding}.* has 3 rounds"):
+        job.train(settings, start)
+    job.assert_resumes(settings["checkpoint_dir"], 3)
 
 
 @only_gpus

@@ -103,12 +103,27 @@ class Table:
         return cells
 
 
+def word_sums(array):
+    return np.ascontiguousarray(array).view(np.uint32).reshape(len(array), -1).sum(axis=1, dtype=np.int64)
+
+
+def sums_of(device, array):
+    return device.put(word_sums(array))
+
+
+def assert_sums(device, sums, array):
+    np.testing.assert_array_equal(device.get(sums), word_sums(device.get(array)))
+
+
 def gradients_on(device, loss, shape, class_weights, scores, labels, weights, selected):
     gradients = device.empty((len(scores), len(labels), 2), np.float32)
     counts = device.zeros((len(scores), 2, 256), np.int64)
     *inputs, selected = (None if array is None else device.put(array) for array in (scores, labels, weights, selected))
     rules = LossRules(loss, shape, device.put(class_weights))
-    device.kernels.compute_gradients(rules, RowInputs(*inputs), selected, gradients)
+    device.kernels.compute_gradients(
+        rules, RowInputs(*inputs), selected, gradients, sums := device.zeros(len(scores), np.int64)
+    )
+    assert_sums(device, sums, gradients)
     device.kernels.count_exponents(gradients, counts)
     return device.get(gradients), device.get(counts)
 
@@ -208,7 +223,8 @@ def test_thinning_keeps_large_gradients_and_draws_the_rest_by_label(device):
     gradients, nodes, scales = device.put(before.copy()), device.empty((2, rows), np.int32), np.ones((2, 2), np.float32)
 
     def in_bag(bag, gradients):
-        device.kernels.start_trees(nodes, 7, None, bag, gradients, device.put(scales), device.zeros((2, 2), np.int64))
+        totals, sums = device.zeros((2, 2), np.int64), device.zeros(2, np.int64)
+        device.kernels.start_trees(nodes, 7, None, bag, gradients, device.put(scales), totals, sums)
         return device.get(nodes)[1] == 0
 
     drawn = np.where(labels > 0, *(in_bag(Bag(99, threshold), gradients) for threshold in (3 << 30, 1 << 30)))
@@ -229,8 +245,9 @@ def test_the_bag_is_splitmix64_of_the_global_row(device):
     scales = np.array([[2.0**40, 2.0**3], [2.0**20, 2.0**24]], np.float32)
 
     def start_trees(*drawing):
-        totals = device.put(np.ones((2, 2), np.int64))
-        device.kernels.start_trees(nodes, *drawing, device.put(gradients), device.put(scales), totals)
+        totals, sums = device.put(np.ones((2, 2), np.int64)), device.zeros(2, np.int64)
+        device.kernels.start_trees(nodes, *drawing, device.put(gradients), device.put(scales), totals, sums)
+        assert_sums(device, sums, nodes)
         terms = np.rint(gradients.astype(float) * scales[:, None]).astype(np.int64)
         np.testing.assert_array_equal(device.get(totals), 1 + (terms * (device.get(nodes) == 0)[..., None]).sum(axis=1))
 
@@ -278,8 +295,9 @@ def test_rows_go_down_as_far_as_the_routes_reach(device):
     routes, sets, goes_left = random_routes(table, 2, random)
     nodes = random.integers(0, 6, (2, table.rows)).astype(np.int32)
     expected = 2 * descend(nodes >> 1, goes_left) + (nodes & 1)
-    moved = device.put(nodes)
-    device.kernels.route_rows(table.page(device), Routes(device.put(routes), device.put(sets)), moved)
+    moved, sums = device.put(nodes), sums_of(device, nodes)
+    device.kernels.route_rows(table.page(device), Routes(device.put(routes), device.put(sets)), moved, sums)
+    assert_sums(device, sums, moved)
     np.testing.assert_array_equal(device.get(moved), expected)
 
 
@@ -296,9 +314,11 @@ def test_finished_trees_add_their_leaves_in_order(device):
     roots = 15 * np.arange(6, dtype=np.int32)
     routes["left_child"] += roots[:, None] * (routes["left_child"] > 0)
     scores, tables = device.put(before), Routes(device.put(routes.reshape(-1)), device.put(sets))
+    sums = sums_of(device, before)
     device.kernels.add_trees(
-        table.page(device), tables, device.put(roots.reshape(3, 2)), device.put(values.reshape(-1)), scores, 4
+        table.page(device), tables, device.put(roots.reshape(3, 2)), device.put(values.reshape(-1)), scores, 4, sums
     )
+    assert_sums(device, sums, scores)
     np.testing.assert_array_equal(device.get(scores), expected)
 
 
@@ -564,7 +584,7 @@ def test_the_search_finds_the_best_categories_even_among_equal_ones(device, rule
     assert kinds == {ONE_CATEGORY, LOWEST_CATEGORIES, HIGHEST_CATEGORIES}
 
 
-@pytest.mark.parametrize("leaves", [1, 31, 5000])
+@pytest.mark.parametrize("leaves", [1, 31, 2444, 2457, 5000])
 def test_leaf_totals_and_score_updates(device, leaves):
     random, rows = np.random.default_rng(8), 100_001
     nodes = random.integers(0, 4 * leaves, (2, rows)).astype(np.int32)
@@ -572,7 +592,9 @@ def test_leaf_totals_and_score_updates(device, leaves):
     node_leaves = random.integers(0, leaves, (2, 2 * leaves)).astype(np.int32)
     scales = np.array([[2.0**40, 2.0**10], [2.0**31, 2.0**42]], np.float32)
     totals = device.put(np.ones((2, leaves, 3), np.int64))
-    device.kernels.sum_leaves(*map(device.put, (nodes, gradients, node_leaves, scales)), totals)
+    spent = sums_of(device, gradients) if leaves > 1 else None
+    device.kernels.sum_leaves(*map(device.put, (nodes, gradients, node_leaves, scales)), totals, spent)
+    assert spent is None or not device.get(spent).any()
     expected = np.ones((2, leaves, 3), np.int64)
     for tree in range(2):
         terms = np.column_stack([np.rint(gradients[tree].astype(float) * scales[tree]), np.ones(rows)]).astype(np.int64)
@@ -581,8 +603,10 @@ def test_leaf_totals_and_score_updates(device, leaves):
     np.testing.assert_array_equal(device.get(totals), expected)
 
     values, before = random.normal(size=(2, 2 * leaves)), random.normal(size=(2, rows))
-    scores = device.put(before.copy())
-    device.kernels.add_leaf_values(device.put(nodes), device.put(values), scores)
+    scores, spent, sums = device.put(before.copy()), sums_of(device, nodes), sums_of(device, before)
+    device.kernels.add_leaf_values(device.put(nodes), device.put(values), scores, spent, sums)
+    assert not device.get(spent).any()
+    assert_sums(device, sums, scores)
     np.testing.assert_array_equal(device.get(scores), before + np.take_along_axis(values, nodes // 2, axis=1))
 
 
@@ -620,6 +644,18 @@ def test_copied_bits_land_in_their_place_and_leave_the_rest(device, listed):
     device.kernels.copy_bits(source, device.put(chosen) if listed else rows, moves, target, 5)
     for strip, bits in zip(targets, expected, strict=True):
         np.testing.assert_array_equal(np.unpackbits(device.get(strip), 1, bitorder="little"), bits)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 700_001), (5000, 7)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32])
+def test_word_sums_are_added_subtracted_and_compared(device, shape, dtype):
+    words = np.random.default_rng(13).integers(0, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    sums, expected = words.sum(axis=1, dtype=np.int64), np.arange(len(words))
+    totals = device.put(np.full(len(words), 9))
+    device.kernels.add_word_sums(device.put(words), -1, None, totals)
+    np.testing.assert_array_equal(device.get(totals), 9 - sums)
+    device.kernels.add_word_sums(device.put(words), 1, device.put(expected), totals)
+    np.testing.assert_array_equal(device.get(totals), 9 - expected)
 
 
 def test_checksums_are_xxh3(device):

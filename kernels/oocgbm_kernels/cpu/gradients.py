@@ -1,9 +1,13 @@
-"""Gradients and hessians of the losses, for rows [start, stop). Every step repeats `gradients.cu`."""
+"""Gradients and hessians of the losses, for rows [start, stop). Every step repeats `gradients.cu`.
+
+Each loss returns the word sums of what it has written.
+"""
 
 import numpy as np
 
 from oocgbm_kernels.cpu.portable_math import portable_exp
 from oocgbm_kernels.cpu.threads import compiled, inlined
+from oocgbm_kernels.cpu.word_sums import words_of_float
 from oocgbm_kernels.records import EXPONENTS, Loss
 
 _BATCH_ROWS = 1024
@@ -38,6 +42,14 @@ def _weighted(value: float, weight: float) -> np.float32:
 
 
 @inlined
+def _store(out: np.ndarray, k: int, row: int, gradient: float, hessian: float, weight: float) -> np.int64:
+    """Returns the sum of the two words."""
+    first, second = _weighted(gradient, weight), _weighted(hessian, weight)
+    out[k, row, 0], out[k, row, 1] = first, second
+    return words_of_float(first) + words_of_float(second)
+
+
+@inlined
 def _regression_gradient(loss: int, shape: float, score: float, label: float) -> tuple[float, float]:
     error = score - label
     sign = 1.0 if error > 0.0 else -1.0 if error < 0.0 else 0.0
@@ -67,19 +79,22 @@ def _regression_gradient(loss: int, shape: float, score: float, label: float) ->
 
 
 @compiled
-def regression_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
+def regression_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> np.ndarray:
     (loss, shape, _), (scores, labels, weights, selected) = rules, inputs
+    written = np.int64(0)
     for row in range(np.uint64(start), np.uint64(stop)):
         gradient, hessian = _regression_gradient(loss, shape, score_of(scores, 0, row), labels[row])
-        weight = _weight(weights, selected, row)
-        out[0, row, 0], out[0, row, 1] = _weighted(gradient, weight), _weighted(hessian, weight)
+        written += _store(out, 0, row, gradient, hessian, _weight(weights, selected, row))
+    return np.array([written])
 
 
 @compiled
-def logistic_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
+def logistic_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> np.ndarray:
     (_, sigmoid, class_weights), (scores, labels, weights, selected) = rules, inputs
     responses, slopes = np.empty(_BATCH_ROWS), np.empty(_BATCH_ROWS)
+    sums = np.empty(len(scores), np.int64)
     for k in range(len(scores)):
+        written = np.int64(0)
         for first in range(start, stop, _BATCH_ROWS):
             rows = min(_BATCH_ROWS, stop - first)
             for index in range(rows):
@@ -92,16 +107,17 @@ def logistic_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int
             for index in range(rows):
                 row, size = np.uint64(first + index), abs(responses[index])
                 weight = _weight(weights, selected, row) * class_weights[k, np.uint64(slopes[index] > 0.0)]
-                out[k, row, 0] = _weighted(responses[index], weight)
-                out[k, row, 1] = _weighted(size * (sigmoid - size), weight)
+                written += _store(out, k, row, responses[index], size * (sigmoid - size), weight)
+        sums[k] = written
+    return sums
 
 
 @compiled
-def softmax_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> None:
+def softmax_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> np.ndarray:
     scores, labels, weights, selected = inputs
     classes = len(scores)
     factor = classes / (classes - 1.0)
-    powers = np.empty(classes)
+    powers, sums = np.empty(classes), np.zeros(classes, np.int64)
     for row in range(np.uint64(start), np.uint64(stop)):
         weight = _weight(weights, selected, row)
         top, total = score_of(scores, 0, row), 0.0
@@ -112,8 +128,8 @@ def softmax_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int,
             total += powers[k]
         for k in range(classes):
             p = powers[k] / total
-            out[k, row, 0] = _weighted(p - 1.0 if labels[row] == k else p, weight)
-            out[k, row, 1] = _weighted(factor * p * (1.0 - p), weight)
+            sums[k] += _store(out, k, row, p - 1.0 if labels[row] == k else p, factor * p * (1.0 - p), weight)
+    return sums
 
 
 @compiled

@@ -17,6 +17,7 @@ from oocgbm_kernels.cpu import (
     ranking,
     selection,
     split_search,
+    word_sums,
 )
 from oocgbm_kernels.cpu import gradients as losses
 from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_queries, run_ranges
@@ -75,11 +76,17 @@ class CpuKernels:
         return run_ranges(self._threads, rows, trees, work)
 
     def compute_gradients(
-        self, rules: LossRules, inputs: RowInputs, selected: np.ndarray | None, gradients: np.ndarray
+        self,
+        rules: LossRules,
+        inputs: RowInputs,
+        selected: np.ndarray | None,
+        gradients: np.ndarray,
+        gradient_sums: np.ndarray,
     ) -> None:
         compute = _CLASSIFICATION_GRADIENTS.get(rules.loss, losses.regression_gradients)
         plain_rules = (int(rules.loss), float(rules.shape), rules.class_weights)
-        self._over_rows(gradients, partial(compute, plain_rules, _columns(inputs, selected), gradients))
+        work = partial(compute, plain_rules, _columns(inputs, selected), gradients)
+        gradient_sums += sum(self._over_rows(gradients, work))
 
     def rank_gradients(
         self,
@@ -142,18 +149,28 @@ class CpuKernels:
         gradients: np.ndarray,
         scales: np.ndarray,
         totals: np.ndarray,
+        node_sums: np.ndarray,
     ) -> None:
         drawing = (*_numbering(row_numbers), _or_empty(selected, np.uint8), *map(np.uint64, bag))
-        totals += sum(self._over_rows(nodes, partial(partition.start_trees, nodes, *drawing, gradients, scales)))
+        for own, written in self._over_rows(nodes, partial(partition.start_trees, nodes, *drawing, gradients, scales)):
+            totals += own
+            node_sums += written
 
-    def route_rows(self, page: Page, routes: Routes, nodes: np.ndarray) -> None:
-        self._over_rows(nodes, partial(partition.route_rows, page.strips, *routes, nodes))
+    def route_rows(self, page: Page, routes: Routes, nodes: np.ndarray, node_sums: np.ndarray) -> None:
+        node_sums += sum(self._over_rows(nodes, partial(partition.route_rows, page.strips, *routes, nodes)))
 
     def add_trees(
-        self, page: Page, routes: Routes, roots: np.ndarray, node_values: np.ndarray, scores: np.ndarray, first_row: int
+        self,
+        page: Page,
+        routes: Routes,
+        roots: np.ndarray,
+        node_values: np.ndarray,
+        scores: np.ndarray,
+        first_row: int,
+        score_sums: np.ndarray,
     ) -> None:
         work = partial(partition.add_trees, page.strips, *routes, roots, node_values, scores, first_row)
-        run_ranges(self._threads, page.rows, 8 * roots.size, work)
+        score_sums += sum(run_ranges(self._threads, page.rows, 8 * roots.size, work))
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
         return RowLists(
@@ -271,13 +288,31 @@ class CpuKernels:
             category_search.list_categories(*places, histograms, queries, bucket_rows, rules, *best)
 
     def sum_leaves(
-        self, nodes: np.ndarray, gradients: np.ndarray, node_leaves: np.ndarray, scales: np.ndarray, totals: np.ndarray
+        self,
+        nodes: np.ndarray,
+        gradients: np.ndarray,
+        node_leaves: np.ndarray,
+        scales: np.ndarray,
+        totals: np.ndarray,
+        gradient_sums: np.ndarray | None,
     ) -> None:
         work = partial(leaves.sum_leaves, nodes, gradients, node_leaves, scales, totals.shape[1])
-        totals += sum(self._over_rows(nodes, work))
+        for own, spent in self._over_rows(nodes, work):
+            totals += own
+            if gradient_sums is not None:
+                gradient_sums -= spent
 
-    def add_leaf_values(self, nodes: np.ndarray, node_values: np.ndarray, scores: np.ndarray) -> None:
-        self._over_rows(nodes, partial(leaves.add_leaf_values, nodes, node_values, scores))
+    def add_leaf_values(
+        self,
+        nodes: np.ndarray,
+        node_values: np.ndarray,
+        scores: np.ndarray,
+        node_sums: np.ndarray,
+        score_sums: np.ndarray,
+    ) -> None:
+        for spent, change in self._over_rows(nodes, partial(leaves.add_leaf_values, nodes, node_values, scores)):
+            node_sums -= spent
+            score_sums += change
 
     def copy_bits(
         self, source: np.ndarray, source_rows: np.ndarray | int, moves: Moves, target: np.ndarray, first_target_row: int
@@ -287,6 +322,10 @@ class CpuKernels:
             copy_bits.copy_bits, source, _or_empty(source_rows, np.int32), moves.table, target, first_target_row
         )
         run_ranges(self._threads, rows, len(moves.table), work)
+
+    def add_word_sums(self, words: np.ndarray, sign: int, expected: np.ndarray | None, totals: np.ndarray) -> None:
+        sums = run_ranges(self._threads, words.shape[1], max(len(words) // 4, 1), partial(word_sums.sum_words, words))
+        totals += sign * sum(sums) - (0 if expected is None else expected)
 
     def checksum_strips(self, extents: np.ndarray, checksums: np.ndarray) -> None:
         for index, (address, size) in enumerate(extents.tolist()):

@@ -4,6 +4,7 @@ import numpy as np
 
 from oocgbm_kernels.cpu.partition import to_fixed_point
 from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.cpu.word_sums import words_of_double, words_of_float
 
 u64 = np.uint64
 
@@ -17,21 +18,35 @@ def sum_leaves(
     leaves: int,
     start: int,
     stop: int,
-) -> np.ndarray:
-    totals = np.zeros((len(nodes), leaves, 3), np.int64)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the totals, and the word sums of the gradients."""
+    totals, sums = np.zeros((len(nodes), leaves, 3), np.int64), np.empty(len(nodes), np.int64)
     for tree in range(len(nodes)):
+        spent = np.int64(0)
         for row in range(u64(start), u64(stop)):
-            word = nodes[tree, row]
+            word, gradient, hessian = nodes[tree, row], gradients[tree, row, 0], gradients[tree, row, 1]
             in_bag = 1 - (word & 1)
             leaf = u64(node_leaves[tree, u64(word >> 1)])
-            totals[tree, leaf, 0] += in_bag * to_fixed_point(gradients[tree, row, 0], scales[tree, 0])
-            totals[tree, leaf, 1] += in_bag * to_fixed_point(gradients[tree, row, 1], scales[tree, 1])
+            totals[tree, leaf, 0] += in_bag * to_fixed_point(gradient, scales[tree, 0])
+            totals[tree, leaf, 1] += in_bag * to_fixed_point(hessian, scales[tree, 1])
             totals[tree, leaf, 2] += in_bag
-    return totals
+            spent += words_of_float(gradient) + words_of_float(hessian)
+        sums[tree] = spent
+    return totals, sums
 
 
 @compiled
-def add_leaf_values(nodes: np.ndarray, node_values: np.ndarray, scores: np.ndarray, start: int, stop: int) -> None:
+def add_leaf_values(
+    nodes: np.ndarray, node_values: np.ndarray, scores: np.ndarray, start: int, stop: int
+) -> np.ndarray:
+    """Returns int64 [2, trees]: the word sums of the nodes, and the change in those of the scores."""
+    sums = np.empty((2, len(nodes)), np.int64)
     for tree in range(len(nodes)):
+        spent = change = np.int64(0)
         for row in range(u64(start), u64(stop)):
-            scores[tree, row] += node_values[tree, u64(nodes[tree, row] >> 1)]
+            word, before = nodes[tree, row], scores[tree, row]
+            scores[tree, row] = after = before + node_values[tree, u64(word >> 1)]
+            spent += word
+            change += words_of_double(after) - words_of_double(before)
+        sums[0, tree], sums[1, tree] = spent, change
+    return sums

@@ -8,6 +8,7 @@ import numpy as np
 
 from oocgbm_kernels.cpu.memory import load_uint32
 from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_kernels.cpu.word_sums import words_of_double
 from oocgbm_kernels.records import DROPPED_HESSIAN
 
 _BATCH_ROWS = 2048
@@ -41,8 +42,9 @@ def start_trees(
     scales: np.ndarray,
     start: int,
     stop: int,
-) -> np.ndarray:
-    totals = np.empty((len(nodes), 2), np.int64)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the totals, and the word sums of the nodes."""
+    totals, sums = np.empty((len(nodes), 2), np.int64), np.empty(len(nodes), np.int64)
     for tree in range(len(nodes)):
         words, values, gradient_scale, hessian_scale = nodes[tree], gradients[tree], scales[tree, 0], scales[tree, 1]
         for row in range(u64(start), u64(stop)):
@@ -52,13 +54,14 @@ def start_trees(
                 number = row_numbers[row] if len(row_numbers) else first_row + np.int64(row)
                 out_of_bag |= hash_row(key, number) >> u64(32) >= threshold
             words[row] = out_of_bag
-        gradient = hessian = np.int64(0)
+        gradient = hessian = written = np.int64(0)
         for row in range(u64(start), u64(stop)):
             kept = np.int64(words[row]) - 1
             gradient += to_fixed_point(values[row, 0], gradient_scale) & kept
             hessian += to_fixed_point(values[row, 1], hessian_scale) & kept
-        totals[tree, 0], totals[tree, 1] = gradient, hessian
-    return totals
+            written += words[row]
+        totals[tree, 0], totals[tree, 1], sums[tree] = gradient, hessian, written
+    return totals, sums
 
 
 @compiled
@@ -73,9 +76,12 @@ def _contains(sets: np.ndarray, first: int, bin: int) -> bool:
 @compiled
 def _descend(
     strips: np.ndarray, table: np.ndarray, sets: np.ndarray, first_row: int, words: np.ndarray, moving: np.ndarray
-) -> None:
-    """Takes a batch of rows, whose node words these are, as far down as they go. `moving` is room to work in."""
-    count = u64(0)
+) -> np.int64:
+    """Takes a batch of rows, whose node words these are, as far down as they go. Returns the change in their sum.
+
+    `moving` is room to work in.
+    """
+    count, change = u64(0), np.int64(0)
     for row in range(u64(len(words))):
         moving[count] = row
         count += u64(table[u64(words[row] >> 1)].left_child != 0)
@@ -83,7 +89,8 @@ def _descend(
         still_moving = u64(0)
         for index in range(count):
             row = moving[index]
-            route = table[u64(words[row] >> 1)]
+            word = words[row]
+            route = table[u64(word >> 1)]
             # No feature crosses an aligned 4-byte word.
             address = strips[u64(route.strip)] + (first_row + row) * route.width + (route.bit_offset >> 5 << 2)
             bin = load_uint32(address) >> (route.bit_offset & 31) & ((1 << route.bits) - 1)
@@ -91,20 +98,25 @@ def _descend(
             if route.left_set:
                 right = not _contains(sets, route.left_set, bin)
             node = route.left_child + right
-            words[row] = 2 * node + (words[row] & 1)
+            words[row] = 2 * node + (word & 1)
+            change += node - (word >> 1)
             moving[still_moving] = row
             still_moving += u64(table[u64(node)].left_child != 0)
         count = still_moving
+    return 2 * change
 
 
 @compiled
 def route_rows(
     strips: np.ndarray, routes: np.ndarray, sets: np.ndarray, nodes: np.ndarray, start: int, stop: int
-) -> None:
-    moving = np.empty(_BATCH_ROWS + 1, np.uint32)
+) -> np.ndarray:
+    """Returns the change in the word sums of the nodes."""
+    moving, changes = np.empty(_BATCH_ROWS + 1, np.uint32), np.zeros(len(nodes), np.int64)
     for tree in range(len(nodes)):
         for first in range(start, stop, _BATCH_ROWS):
-            _descend(strips, routes[tree], sets, first, nodes[tree][first : min(first + _BATCH_ROWS, stop)], moving)
+            words = nodes[tree][first : min(first + _BATCH_ROWS, stop)]
+            changes[tree] += _descend(strips, routes[tree], sets, first, words, moving)
+    return changes
 
 
 @compiled
@@ -118,8 +130,10 @@ def add_trees(
     first_row: int,
     start: int,
     stop: int,
-) -> None:
+) -> np.ndarray:
+    """Returns the change in the word sums of the scores."""
     moving, words = np.empty(_BATCH_ROWS + 1, np.uint32), np.empty(_BATCH_ROWS, np.int32)
+    changes = np.zeros(len(scores), np.int64)
     for first in range(start, stop, _BATCH_ROWS):
         rows = min(_BATCH_ROWS, stop - first)
         for round in range(len(roots)):
@@ -127,8 +141,13 @@ def add_trees(
                 for row in range(rows):
                     words[row] = 2 * roots[round, line]
                 _descend(strips, routes, sets, first, words[:rows], moving)
-                for row in range(rows):
-                    scores[line, u64(first_row + first + row)] += node_values[u64(words[row] >> 1)]
+                own, change = scores[line][first_row + first :], np.int64(0)
+                for row in range(u64(rows)):
+                    before = own[row]
+                    own[row] = after = before + node_values[u64(words[row] >> 1)]
+                    change += words_of_double(after) - words_of_double(before)
+                changes[line] += change
+    return changes
 
 
 @compiled

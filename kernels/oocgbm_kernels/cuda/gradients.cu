@@ -2,6 +2,7 @@
 
 #include "portable_math.cuh"
 #include "records.cuh"
+#include "word_sums.cuh"
 
 enum Loss {
   SQUARED, LOGISTIC, SOFTMAX, ABSOLUTE, HUBER, FAIR, QUANTILE, RELATIVE, POISSON, GAMMA, TWEEDIE, CROSS_ENTROPY
@@ -48,14 +49,17 @@ extern "C" __global__ void compute_gradients(int loss, double shape, const doubl
                                              const double* __restrict__ all_scores, int score_rows,
                                              const double* __restrict__ labels, const double* __restrict__ weights,
                                              const u8* __restrict__ selected, int classes, int rows,
-                                             float2* __restrict__ gradients) {
+                                             float2* gradients, i64* gradient_sums) {
+  i64 written = 0;
   FOR_GRID(row, rows) {
     double label = labels[row], weight = weights ? weights[row] : 1.0;
     const double* scores = all_scores + (score_rows > 1 ? row : 0);
     auto store = [&](i64 k, double gradient, double hessian, double factor) {
       bool counts = factor != 0.0 && (!selected || selected[row]);
-      gradients[k * rows + row] = counts ? make_float2(to_float(gradient * factor), to_float(hessian * factor))
-                                         : make_float2(0.0f, 0.0f);
+      float2 value = counts ? make_float2(to_float(gradient * factor), to_float(hessian * factor))
+                            : make_float2(0.0f, 0.0f);
+      gradients[k * rows + row] = value;
+      written += words_of(value);
     };
     if (loss == LOGISTIC) {
       for (i64 k = 0; k < classes; k++) {
@@ -77,6 +81,15 @@ extern "C" __global__ void compute_gradients(int loss, double shape, const doubl
       store(0, value.x, value.y, weight);
     }
   }
+  // A thread cannot keep a sum for each class, so it reads the later classes back, and the first class gets the rest.
+  // A value that has changed meanwhile then shows in the first class's sum.
+  for (i64 k = 1; k < classes; k++) {
+    i64 own = 0;
+    FOR_GRID(row, rows) own += words_of(gradients[k * rows + row]);
+    add_to_word_sum(gradient_sums + k, own);
+    written -= own;
+  }
+  add_to_word_sum(gradient_sums, written);
 }
 
 // Counts the exponents of one tree's (blockIdx.y) gradients and hessians. The fixed-point scales follow from them.

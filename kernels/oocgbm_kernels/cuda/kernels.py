@@ -55,6 +55,7 @@ _KEY_BUCKETS, _MOST_KEY_TABLE_COPIES = 1 << 14, 32
 
 _LEAF_TOTAL_BYTES = 20
 _PLAIN_SHARED_BYTES = 48 * 1024
+_BLOCK_SUM_BYTES = 8 * _WARP
 
 _RULES = np.dtype([(name, "i8" if kind is int else "f8") for name, kind in SplitRules.__annotations__.items()])
 
@@ -103,13 +104,15 @@ class CudaKernels:
         return max(1, min(_ceil_divide(items, per_block), filling)), lines
 
     def compute_gradients(
-        self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer
+        self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer
     ) -> None:
         trees, rows, _ = gradients.shape
         loss = (i32(rules.loss), np.float64(rules.shape), rules.class_weights)
         columns = (inputs.scores, i32(inputs.scores.shape[1]), inputs.labels, _or_null(inputs.weights))
         self._kernel("gradients.cu", "compute_gradients")(
-            self._grid(rows), (_THREADS,), (*loss, *columns, _or_null(selected), i32(trees), i32(rows), gradients)
+            self._grid(rows),
+            (_THREADS,),
+            (*loss, *columns, _or_null(selected), i32(trees), i32(rows), gradients, gradient_sums),
         )
 
     def rank_gradients(
@@ -173,29 +176,39 @@ class CudaKernels:
         gradients: Buffer,
         scales: Buffer,
         totals: Buffer,
+        node_sums: Buffer,
     ) -> None:
         trees, rows = nodes.shape
         drawing = (*_numbering(row_numbers), _or_null(selected), *map(np.uint64, bag))
         self._kernel("partition.cu", "start_trees")(
             self._grid(rows, trees, 4 * _THREADS),
             (_THREADS,),
-            (nodes, i32(rows), *drawing, gradients, scales, totals),
+            (nodes, i32(rows), *drawing, gradients, scales, totals, node_sums),
         )
 
-    def route_rows(self, page: Page, routes: Routes, nodes: Buffer) -> None:
+    def route_rows(self, page: Page, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
         trees, rows = nodes.shape
         self._kernel("partition.cu", "route_rows")(
-            self._grid(rows, trees), (_THREADS,), (page.strips, *routes, i32(routes.table.shape[1]), nodes, i32(rows))
+            self._grid(rows, trees),
+            (_THREADS,),
+            (page.strips, *routes, i32(routes.table.shape[1]), nodes, i32(rows), node_sums),
         )
 
     def add_trees(
-        self, page: Page, routes: Routes, roots: Buffer, node_values: Buffer, scores: Buffer, first_row: int
+        self,
+        page: Page,
+        routes: Routes,
+        roots: Buffer,
+        node_values: Buffer,
+        scores: Buffer,
+        first_row: int,
+        score_sums: Buffer,
     ) -> None:
         place = (i32(scores.shape[1]), i32(first_row), i32(page.rows))
         self._kernel("partition.cu", "add_trees")(
             self._grid(page.rows, len(scores)),
             (_THREADS,),
-            (page.strips, *routes, roots, i32(len(roots)), node_values, scores, *place),
+            (page.strips, *routes, roots, i32(len(roots)), node_values, scores, *place, score_sums),
         )
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
@@ -298,31 +311,36 @@ class CudaKernels:
                 warp_each, (_SEARCH_THREADS,), (*question, *best, i32(best.categories.shape[1]))
             )
 
-    def sum_leaves(self, nodes: Buffer, gradients: Buffer, node_leaves: Buffer, scales: Buffer, totals: Buffer) -> None:
+    def sum_leaves(
+        self,
+        nodes: Buffer,
+        gradients: Buffer,
+        node_leaves: Buffer,
+        scales: Buffer,
+        totals: Buffer,
+        gradient_sums: Buffer | None,
+    ) -> None:
         trees, rows = nodes.shape
         leaves = totals.shape[1]
-        in_shared = leaves * _LEAF_TOTAL_BYTES <= _PLAIN_SHARED_BYTES
+        in_shared = leaves * _LEAF_TOTAL_BYTES + _BLOCK_SUM_BYTES <= _PLAIN_SHARED_BYTES
         self._kernel("leaves.cu", "sum_leaves")(
             self._grid(rows, trees, 8 * _THREADS),
             (_THREADS,),
             (
-                nodes,
-                gradients,
-                i32(rows),
-                node_leaves,
-                i32(node_leaves.shape[1]),
-                scales,
-                i32(leaves),
-                i32(in_shared),
-                totals,
+                *(nodes, gradients, i32(rows), node_leaves, i32(node_leaves.shape[1]), scales),
+                *(i32(leaves), i32(in_shared), totals, _or_null(gradient_sums)),
             ),
             shared_mem=leaves * _LEAF_TOTAL_BYTES if in_shared else 0,
         )
 
-    def add_leaf_values(self, nodes: Buffer, node_values: Buffer, scores: Buffer) -> None:
+    def add_leaf_values(
+        self, nodes: Buffer, node_values: Buffer, scores: Buffer, node_sums: Buffer, score_sums: Buffer
+    ) -> None:
         trees, rows = nodes.shape
         self._kernel("leaves.cu", "add_leaf_values")(
-            self._grid(rows, trees), (_THREADS,), (nodes, i32(rows), node_values, i32(node_values.shape[1]), scores)
+            self._grid(rows, trees),
+            (_THREADS,),
+            (nodes, i32(rows), node_values, i32(node_values.shape[1]), scores, node_sums, score_sums),
         )
 
     def copy_bits(
@@ -334,6 +352,14 @@ class CudaKernels:
             self._grid(rows, min(words, 4096)),
             (_THREADS,),
             (source, listed, i32(rows), moves.table, moves.word_starts, i32(words), target, i32(first_target_row)),
+        )
+
+    def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
+        lines, items = words.shape
+        self._kernel("word_sums.cu", "add_word_sums")(
+            self._grid(items, min(lines, 4096), 8 * _THREADS),
+            (_THREADS,),
+            (words, i32(lines), i32(items), i32(words.itemsize), i32(sign), _or_null(expected), totals),
         )
 
     def checksum_strips(self, extents: Buffer, checksums: Buffer) -> None:

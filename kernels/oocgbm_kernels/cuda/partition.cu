@@ -2,15 +2,17 @@
 // In every kernel blockIdx.y is the tree.
 
 #include "records.cuh"
+#include "word_sums.cuh"
 
 extern "C" __global__ void start_trees(int* __restrict__ nodes, int rows, i64 first_row,
                                        const i64* __restrict__ row_numbers, const u8* __restrict__ selected,
                                        u64 bag_key, u64 bag_threshold, const float2* __restrict__ gradients,
-                                       const float2* __restrict__ scales, Cell* totals) {
+                                       const float2* __restrict__ scales, Cell* totals, i64* node_sums) {
   nodes += (i64)blockIdx.y * rows;
   gradients += (i64)blockIdx.y * rows;
   float2 scale = scales[blockIdx.y];
   Cell sum = {0, 0};
+  int written = 0;
 #pragma unroll 4
   FOR_GRID(row, rows) {
     float2 value = gradients[row];
@@ -18,13 +20,13 @@ extern "C" __global__ void start_trees(int* __restrict__ nodes, int rows, i64 fi
     bool out_of_bag =
         draw >= bag_threshold || (selected && !selected[row]) || __float_as_uint(value.y) == DROPPED_HESSIAN;
     nodes[row] = out_of_bag;
+    written += out_of_bag;
     sum.gradient += out_of_bag ? 0 : to_fixed_point(value.x, scale.x);
     sum.hessian += out_of_bag ? 0 : to_fixed_point(value.y, scale.y);
   }
-  sum = {warp_sum(sum.gradient), warp_sum(sum.hessian)};
-  if (threadIdx.x % WARP != 0) return;
-  atomic_add(&totals[blockIdx.y].gradient, sum.gradient);
-  atomic_add(&totals[blockIdx.y].hessian, sum.hessian);
+  add_block_sum(&totals[blockIdx.y].gradient, sum.gradient);
+  add_block_sum(&totals[blockIdx.y].hessian, sum.hessian);
+  add_to_word_sum(node_sums + blockIdx.y, written);
 }
 
 // `set` is its size, and then its members in ascending order.
@@ -56,26 +58,34 @@ __device__ __forceinline__ int descend(const i64* __restrict__ strips, const Rou
 }
 
 extern "C" __global__ void route_rows(const i64* __restrict__ strips, const Route* __restrict__ routes,
-                                      const int* __restrict__ sets, int node_count, int* __restrict__ nodes, int rows) {
+                                      const int* __restrict__ sets, int node_count, int* __restrict__ nodes, int rows,
+                                      i64* node_sums) {
   routes += (i64)blockIdx.y * node_count;
   nodes += (i64)blockIdx.y * rows;
+  i64 change = 0;
   FOR_GRID(row, rows) {
     int word = nodes[row], node = descend(strips, routes, sets, row, node_of(word));
     if (node != node_of(word)) nodes[row] = 2 * node + (word & 1);
+    change += 2 * (node - node_of(word));
   }
+  add_to_word_sum(node_sums + blockIdx.y, change);
 }
 
 extern "C" __global__ void add_trees(const i64* __restrict__ strips, const Route* __restrict__ routes,
                                      const int* __restrict__ sets, const int* __restrict__ roots, int rounds,
                                      const double* __restrict__ node_values, double* __restrict__ scores,
-                                     int line_rows, int first_row, int rows) {
+                                     int line_rows, int first_row, int rows, i64* score_sums) {
   scores += (i64)blockIdx.y * line_rows + first_row;
+  i64 change = 0;
   FOR_GRID(row, rows) {
     double score = scores[row];
+    change -= words_of(score);
     for (int round = 0; round < rounds; round++)
       score += node_values[descend(strips, routes, sets, row, roots[round * gridDim.y + blockIdx.y])];
     scores[row] = score;
+    change += words_of(score);
   }
+  add_to_word_sum(score_sums + blockIdx.y, change);
 }
 
 // Listing is a counting sort in three launches: count_buckets, place_buckets, scatter_rows. The order within a

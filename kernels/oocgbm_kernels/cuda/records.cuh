@@ -96,6 +96,18 @@ __device__ __forceinline__ i64 warp_sum(i64 value) {
   return value;
 }
 
+// Adds the values of all the block's threads, which must all call this. An atomic for each warp would take longer.
+__device__ __forceinline__ void add_block_sum(i64* target, i64 value) {
+  __shared__ i64 by_warp[WARP];
+  value = warp_sum(value);
+  __syncthreads();
+  if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = value;
+  __syncthreads();
+  if (threadIdx.x >= WARP) return;
+  value = warp_sum(threadIdx.x < blockDim.x / WARP ? by_warp[threadIdx.x] : 0);
+  if (threadIdx.x == 0) atomic_add(target, value);
+}
+
 // Runs the body for each index below `count` that falls to this thread of a one-dimensional grid.
 #define FOR_GRID(index, count) \
   for (int index = blockIdx.x * blockDim.x + threadIdx.x; index < (count); index += gridDim.x * blockDim.x)
