@@ -1,8 +1,9 @@
 """Files of any mix of formats as one table."""
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 
 import numpy as np
 
@@ -30,10 +31,13 @@ def open_files(
     header: bool | None,
     precedent: Precedent,
     spread: Spread,
+    choose: Callable[[Sequence[Location]], Sequence[bool]] | None = None,
 ) -> Source:
     """Reads the head of every file, so that a shard that does not fit is found before the long work."""
     paths, all_keys = zip(*find_files([locate(pattern, params) for pattern in patterns]), strict=True)
     kinds_of_keys = key_kinds(all_keys)
+    if choose is not None:
+        paths, all_keys = zip(*itertools.compress(zip(paths, all_keys, strict=True), choose(paths)), strict=True)
     shards: list[Shard] = []
     notes: list[str] = []
     opened = _open_shards(paths, params, opening, header, precedent, spread)
