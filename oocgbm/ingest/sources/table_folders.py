@@ -1,5 +1,6 @@
 """Folders whose files are not simply their rows: tables of Delta Lake, Iceberg and Hudi, and unfinished Spark jobs."""
 
+import bisect
 from collections.abc import Iterator, Sequence
 
 from oocgbm.errors import InputError
@@ -18,7 +19,7 @@ class TableFolders:
 
     def __init__(self) -> None:
         self._tables: dict[Location, Location | None] = {}  # by folder, the Delta table that it belongs to
-        self._live: dict[Location, set[str]] = {}  # by Delta table
+        self._live: dict[Location, list[str]] = {}  # by Delta table, the sorted names of its files
 
     def current_files(self, pattern: Location, files: Sequence[Location]) -> list[Location]:
         """The files that `pattern` led to, less those that their table has replaced or never committed."""
@@ -30,17 +31,23 @@ class TableFolders:
             )
         folder = full_name(pattern)
         if table := self._tables.get(folder):
-            prefix = "".join(f"{name}/" for name in folder.parts[len(table.parts) :])
-            absent = self._live[table] - {_name_in(table, file) for file in current}
-            if lost := min((name for name in absent if name.startswith(prefix)), default=None):
+            expected = self._live_from(table, "".join(f"{name}/" for name in folder.parts[len(table.parts) :]))
+            if lost := min(set(expected) - {_name_in(table, file) for file in current}, default=None):
                 raise InputError(f"the Delta Lake table {table} lacks its file {lost}; was it copied in full?")
         return current
+
+    def _live_from(self, table: Location, prefix: str) -> list[str]:
+        """The names of the table's live files that start with `prefix`."""
+        names = self._live[table]
+        first = bisect.bisect_left(names, prefix)
+        return names[first : bisect.bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])]
 
     def _is_current(self, file: Location) -> bool:
         table = self._table_around(full_name(file))
         if table is None or not (file.suffix == ".parquet" or file.name.startswith("deletion_vector_")):
             return True
-        return _name_in(table, file) in self._live[table]
+        name = _name_in(table, file)
+        return name in self._live_from(table, name)
 
     def _table_around(self, entry: Location) -> Location | None:
         """The Delta table of the folder that `entry` is in. Refuses a folder of the other kinds."""
@@ -49,7 +56,7 @@ class TableFolders:
             self._tables[folder] = None
             refuse_unread_folder(entry)
             if _has_sibling(entry, LOG_FOLDER):
-                self._tables[folder], self._live[folder] = folder, live_files(folder)
+                self._tables[folder], self._live[folder] = folder, sorted(live_files(folder))
             elif folder.parent != folder and _is_inner(folder):
                 self._tables[folder] = self._table_around(folder)
         return self._tables[folder]
@@ -72,7 +79,8 @@ def refuse_unread_folder(entry: Location) -> None:
 
 def _iceberg_tables(entry: Location) -> Iterator[Location]:
     for data in (entry, *entry.parents):
-        if data.name == "data" and _has_sibling(data, "metadata") and (metadata := data.parent / "metadata").is_dir():
+        is_data = data.name == "data" and data.parent != data  # and not a bucket of that name
+        if is_data and _has_sibling(data, "metadata") and (metadata := data.parent / "metadata").is_dir():
             with reading_file(metadata):
                 if any(file.name.endswith((".metadata.json", ".metadata.json.gz")) for file in metadata.iterdir()):
                     yield data.parent
