@@ -9,30 +9,39 @@ import os
 import re
 import secrets
 import shutil
+import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import xxhash
+
 from oocgbm.errors import ParameterError
 from oocgbm.files import FolderInUse, folder_lock
 from oocgbm.progress import log, task
+from oocgbm_storage.access import EVERYONE, OWNER, Access, Readers, is_own
 from oocgbm_storage.locks import Lock
 from oocgbm_storage.scratch_stores import is_own_folder
 
 _ENTRY = re.compile(r"oocgbm-[0-9a-f]{32}(\.evicted-[0-9a-f]+)?")
 _LAST_USED = "last-used"
 # The size of all entries, so that it need not be counted for each tile. Whoever doubts it removes it.
-_LEDGER = ".size"
+_LEDGER = ".oocgbm-size"
 _POLL_SECONDS = 0.05
 
 
-def join_entry(root: Path, key: str) -> tuple[Path, Lock]:
-    """The entry is not evicted while the lock is held."""
+def join_entry(root: Path, key: str, access: Access) -> tuple[Path, Lock]:
+    """The entry is not evicted while the lock is held. `access` is that of what it will hold."""
     entry = root / f"oocgbm-{key}"
-    with wait_for(root):
+    readers = access.readers_at(entry)
+    with wait_for(root, readers=readers):
         try:
-            entry.mkdir(exist_ok=True)
-            (entry / _LAST_USED).touch()
+            if os.path.lexists(entry) and not _may_join(entry, readers):
+                entry = root / f"oocgbm-{xxhash.xxh3_128_hexdigest(f'{key} of {os.getuid()}'.encode())}"
+            if not readers.create_folder(entry) and not readers.allow(status := entry.stat()):
+                with contextlib.suppress(OSError):  # File systems without permissions refuse this.
+                    readers.restrict(entry, stat.S_IMODE(status.st_mode))
+            (entry / _LAST_USED).touch(readers.mode & 0o666)
             lock = Lock(str(entry / f"user-{secrets.token_hex(8)}.lock"))
         except OSError as error:
             raise ParameterError(f"cache_dir={root} cannot be written: {error.strerror}") from None
@@ -40,6 +49,13 @@ def join_entry(root: Path, key: str) -> tuple[Path, Lock]:
             _is_idle(entry)  # frees what dead users left
         (root / _LEDGER).unlink(missing_ok=True)
     return entry, lock
+
+
+def _may_join(entry: Path, readers: Readers) -> bool:
+    """Another user's entry is shared only if it can be written, and all that can read it may read the input too."""
+    if is_own(status := entry.lstat()):
+        return True
+    return readers != OWNER and readers.allow(status) and os.access(entry, os.W_OK)
 
 
 def leave_entry(root: Path, lock: Lock, most_bytes: int | None) -> None:
@@ -58,10 +74,11 @@ def reserve(root: Path, lock: Lock, most_bytes: int | None, size: int) -> Path |
             total = _evict(root, most_bytes, size) if lock.exclusive else _bytes_in(root)
         if total + size > _limit(root, total, most_bytes):
             return None
+        ledger.unlink(missing_ok=True)  # It may be another user's.
         ledger.write_bytes(b"%d" % (total + size))
         draft = lock.path.with_suffix(".drafts") / secrets.token_hex(8)
-        draft.parent.mkdir(exist_ok=True)
-        with draft.open("xb") as file:
+        OWNER.create_folder(draft.parent)
+        with open(OWNER.create_file(draft), "wb") as file:
             file.truncate(size)
         return draft
 
@@ -78,11 +95,11 @@ def _limit(root: Path, total: int, most_bytes: int | None) -> int:
 
 
 @contextlib.contextmanager
-def wait_for(folder: Path, news: str = "") -> Iterator[None]:
+def wait_for(folder: Path, news: str = "", readers: Readers = EVERYONE) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         while True:
             with contextlib.suppress(FolderInUse):
-                stack.enter_context(folder_lock(folder, "a run with this cache_dir"))
+                stack.enter_context(folder_lock(folder, "a run with this cache_dir", readers))
                 break
             if news:
                 log.info(news, folder)

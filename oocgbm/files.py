@@ -1,17 +1,22 @@
-"""Output files that appear whole or not at all, and folders that one run holds at a time."""
+"""Outputs that appear whole or not at all and keep to their `Origins`, and folders that one run holds at a time."""
 
 import contextlib
 import os
 import secrets
-import shutil
 import socket
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from oocgbm.errors import InputError
+from oocgbm.origins import LOCK_NAME, NO_ORIGINS, Origins
+from oocgbm.params import Params
+from oocgbm.partial_files import partial_file
 from oocgbm.progress import log
 from oocgbm.resources import why_unwritable
+from oocgbm_storage import Store, check_destination
+from oocgbm_storage.access import EVERYONE, OWNER, Access, Readers
 from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.files import replace_file, sync_folder
 from oocgbm_storage.holders import Holder
@@ -20,20 +25,21 @@ from oocgbm_storage.locks import Lock
 from oocgbm_storage.remote import writing
 from oocgbm_storage.remote.lock import RemoteLock, Taken, check_locks
 from oocgbm_storage.remote.path import RemotePath
-from oocgbm_storage.scratch_stores import lease_scratch_store
+from oocgbm_storage.scratch_stores import scratch_lease
+from oocgbm_storage.store_access import restricted_store
 
-_LOCK_NAME = ".lock"
 # A file of its own, because Windows lets nobody read a locked one.
-_HOLDER_NAME = ".lock-holder"
+_HOLDER_NAME = f"{LOCK_NAME}-holder"
 
 
 class FolderInUse(InputError):
     """Another run holds the folder."""
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Raise now, before the long work, if `atomic_output(path)` would fail for want of a folder or permission."""
-    if isinstance(path := _unless_plain(path), RemotePath):
+def check_writable(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -> None:
+    """Raise now, before the long work, if `atomic_output` would refuse, or lack a folder or permission."""
+    origins.check(path := _unless_plain(path))
+    if isinstance(path, RemotePath):
         writing.check_writable(path)
         with contextlib.suppress(Inaccessible):  # Writing may be all that is allowed.
             if path.is_dir():
@@ -53,62 +59,75 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 
 @contextlib.contextmanager
-def atomic_output(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_output(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -> Iterator[Path]:
     """Give a temporary file that replaces `path` if the block ends well, and is removed if it does not."""
     if isinstance(path := _unless_plain(path), RemotePath):
+        origins.check(path)
         with _uploaded(path) as temporary:
             yield temporary
-        return
-    if _is_stream(path):
+    elif _is_stream(path):
         with _naming(path):
             yield Path(path)
-        return
-    check_writable(path)
-    destination = Path(os.path.realpath(path))
-    temporary = destination.with_name(f".{destination.name[:40]}.{secrets.token_hex(4)}.partial")
-    try:
-        with _naming(path, temporary):
-            temporary.touch(exist_ok=False)
+    else:
+        check_writable(path, origins)
+        with _replacing(path, origins.access) as temporary:
             yield temporary
-            with temporary.open("r+b") as written:
-                os.fsync(written.fileno())
-            # File systems without permissions refuse this.
-            with contextlib.suppress(OSError):
-                shutil.copymode(destination, temporary)
-            try:
-                replace_file(temporary, destination)
-            except PermissionError as error:
-                kept = destination.with_name(f"{destination.stem[:40]}.{secrets.token_hex(4)}{destination.suffix}")
-                temporary.rename(kept)
-                reason = f"it cannot be replaced, perhaps because another program has it open; the new file is {kept}"
-                raise PermissionError(error.errno, reason, os.fspath(path)) from error
-            sync_folder(destination.parent)
-    finally:
+
+
+@contextlib.contextmanager
+def _replacing(path: str | os.PathLike[str], access: Access) -> Iterator[Path]:
+    """The new file is no more open than its inputs, nor than the file that it replaces."""
+    destination = Path(os.path.realpath(path))
+    readers = access.joined(Access.of([str(destination)])).readers_at(destination)
+    with _naming(path), partial_file(destination, readers) as temporary:
+        yield temporary
+        with temporary.open("r+b") as written:
+            os.fsync(written.fileno())
+        # There may be no old file, and file systems without permissions refuse this.
         with contextlib.suppress(OSError):
-            temporary.unlink()
+            readers.restrict(temporary, stat.S_IMODE(destination.stat().st_mode))
+        try:
+            replace_file(temporary, destination)
+        except PermissionError as error:
+            kept = destination.with_name(f"{destination.stem[:40]}.{secrets.token_hex(4)}{destination.suffix}")
+            temporary.rename(kept)
+            reason = f"it cannot be replaced, perhaps because another program has it open; the new file is {kept}"
+            raise PermissionError(error.errno, reason, os.fspath(path)) from error
+        sync_folder(destination.parent)
 
 
 @contextlib.contextmanager
 def _uploaded(path: RemotePath) -> Iterator[Path]:
-    lease = lease_scratch_store(path.scratch_folder())
-    try:
+    with scratch_lease(path.scratch_folder()) as lease:
         yield lease.path
         try:
             writing.upload(path, lease.path)
         except Inaccessible as error:
+            OWNER.restrict(lease.path, 0o600)  # The scratch folder may be open to all.
             kept = lease.path.replace(path.scratch_folder() / f"oocgbm-{secrets.token_hex(4)}-{path.name[-60:]}")
             raise Inaccessible(f"{error}; the new file is {kept}") from None
-    finally:
-        lease.end()
 
 
-def write_whole(path: Location, content: bytes) -> None:
-    """Into a folder that this run holds."""
+def write_whole(path: Location, content: bytes, origins: Origins = NO_ORIGINS) -> None:
+    """One of oocgbm's own files, into a folder that this run holds."""
     if isinstance(path, RemotePath):
         check_locks(path)
         return writing.write_bytes(path, content)
-    with atomic_output(path) as temporary:
+    with _replacing(path, origins.access) as temporary:
         temporary.write_bytes(content)
+
+
+@contextlib.contextmanager
+def store_output(path: Location, origins: Origins, params: Params) -> Iterator[None]:
+    """Surrounds whatever writes a store at `path`, or appends to the one that is there."""
+    origins.check(path)
+    # A folder that the writer is going to refuse must not be touched.
+    if isinstance(path, Path) and params.append:
+        Store.open(path)
+    elif isinstance(path, Path):
+        check_destination(path, params.overwrite)
+    with restricted_store(path, origins.access):
+        yield
 
 
 def rename(path: Location, name: str) -> None:
@@ -125,12 +144,12 @@ def _unless_plain(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
 
 
 @contextlib.contextmanager
-def _naming(path: str | os.PathLike[str], temporary: Path | None = None) -> Iterator[None]:
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
     """A failed write names no file, and the temporary name would mean nothing to the user."""
     try:
         yield
     except OSError as error:
-        if error.errno is not None and error.filename in (None, temporary, str(temporary)):
+        if error.errno is not None and (error.filename is None or str(error.filename).endswith(".partial")):
             raise OSError(error.errno, os.strerror(error.errno), os.fspath(path)) from error
         raise
 
@@ -147,15 +166,15 @@ def _read_holder(note: Path) -> Holder | None:
 
 
 @contextlib.contextmanager
-def folder_lock(path: str | os.PathLike[str], holder: str) -> Iterator[None]:
+def folder_lock(path: str | os.PathLike[str], holder: str, readers: Readers = EVERYONE) -> Iterator[None]:
     """Hold a folder, made if need be, against other processes and threads. A process that dies frees it.
 
     `holder` is what others are told of this one, such as "a training run". Raises `FolderInUse` without waiting.
-    The lock's files are in the folder while it is held, and their names start with ".lock".
+    The lock's files are in the folder while it is held. `readers` are those of a folder that has to be made.
     """
     if isinstance(path, RemotePath):
         try:
-            remote_lock = RemoteLock(path / _LOCK_NAME, holder)
+            remote_lock = RemoteLock(path / LOCK_NAME, holder)
         except Taken as other_holder:
             raise FolderInUse(f"{path} is in use by {other_holder}") from None
         try:
@@ -167,8 +186,8 @@ def folder_lock(path: str | os.PathLike[str], holder: str) -> Iterator[None]:
     note = folder / _HOLDER_NAME
     with contextlib.ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = Lock(str(folder / _LOCK_NAME))
+            readers.create_folder(folder)
+            lock = Lock(str(folder / LOCK_NAME))
             stack.callback(lock.release)
             # Where the system has no locks, the note on the holder has to serve as one.
             other = None if lock.exclusive else _read_holder(note)
@@ -177,7 +196,9 @@ def folder_lock(path: str | os.PathLike[str], holder: str) -> Iterator[None]:
             if other and other.host != socket.gethostname():
                 log.warning("%s has no file locks, so make sure that %s has ended", path, other)
             stack.callback(note.unlink, missing_ok=True)
-            note.write_bytes(Holder.this_process(holder).encode())
+            note.unlink(missing_ok=True)
+            with open(EVERYONE.create_file(note), "wb") as file:
+                file.write(Holder.this_process(holder).encode())
         except BlockingIOError:
             raise FolderInUse(f"{path} is in use by {_read_holder(note) or 'another process'}") from None
         except OSError as error:

@@ -17,15 +17,19 @@ import xxhash
 from oocgbm.cache_entries import join_entry, leave_entry, reserve, wait_for
 from oocgbm.errors import InputError
 from oocgbm.progress import log
+from oocgbm_storage.access import OWNER, PRIVATE
 from oocgbm_storage.scratch_stores import STORE_NAME, Lease
 
 
 class RemoteCopies:
-    """The `Copies` of one store. Thread-safe, and any number of processes may share them."""
+    """The `Copies` of one store. Thread-safe, and any number of processes may share them.
+
+    They are for this user alone, since reading the store may need credentials.
+    """
 
     def __init__(self, cache_dir: str, cache_size: int | None, url: str, parts: Collection[str]) -> None:
         self._root, self._most_bytes = Path(cache_dir), cache_size
-        entry, lock = join_entry(self._root, xxhash.xxh3_128_hexdigest(f"copies of {url}".encode()))
+        entry, lock = join_entry(self._root, xxhash.xxh3_128_hexdigest(f"copies of {url}".encode()), PRIVATE)
         self._lease = Lease(entry, functools.partial(leave_entry, self._root, lock, cache_size))
         self.folder = entry / STORE_NAME
         self._lock = lock
@@ -49,7 +53,8 @@ class RemoteCopies:
             with draft.open("r+b") as file:
                 fill(file)
             # It is not synced. What a power cut spoils fails its checksum, and is fetched again.
-            copy.parent.mkdir(parents=True, exist_ok=True)
+            for folder in reversed(Path(name).parents):
+                OWNER.create_folder(self.folder / folder)
             os.replace(draft, copy)
         except (OSError, InputError) as error:
             log.warning("cannot write in cache_dir=%s (%s); going on without", self._root, error)

@@ -1,7 +1,7 @@
 """Puts a run together: what surrounds it, and its session on a device or on a cluster."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from oocgbm import stopping
@@ -14,7 +14,9 @@ from oocgbm.boosting.trainer import Trainer
 from oocgbm.boosting.training_protocol import Training
 from oocgbm.clusters.connection import cluster_of_this_thread, one_cluster
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.dataset_origins import origins_of_datasets
 from oocgbm.locations import locate
+from oocgbm.origins import Origins, origins_of_files, origins_of_settings
 from oocgbm.params import Params
 from oocgbm.streaming.devices import check_device, choose_device
 from oocgbm.streaming.tile_cache import TileCache
@@ -24,14 +26,21 @@ from oocgbm_storage import Store
 
 
 @contextlib.contextmanager
-def long_run(params: Params, client: Any) -> Iterator[Stopwatch]:
-    """Surrounds a whole run, with any binning on the way: its log, time limit, `checkpoint_dir` and cluster."""
+def long_run(params: Params, client: Any, datasets: Iterable[Dataset] = ()) -> Iterator[Stopwatch]:
+    """Surrounds a whole run, with any binning on the way: its log, time limit, `checkpoint_dir` and cluster.
+
+    The run's outputs are checked against the files behind `datasets`.
+    """
     clock = Stopwatch()
     with contextlib.ExitStack() as stack:
         stack.enter_context(stopping.scope(params.time_limit))
         stack.enter_context(watching(params))
-        if params.checkpoint_dir:
-            stack.enter_context(locked_folder(locate(params.checkpoint_dir, params)))
+        if params.report or params.checkpoint_dir:
+            origins = _origins(params, datasets) | origins_of_files(params.input_model)
+            if params.report:
+                origins.check(locate(params.report, params))
+            if params.checkpoint_dir:
+                stack.enter_context(locked_folder(locate(params.checkpoint_dir, params), origins))
         if not stack.enter_context(one_cluster(params, client)):
             check_device(params)
         yield clock
@@ -46,10 +55,11 @@ def open_session(
     device, checkpoints = None if client else choose_device(params), None
     with clock.timing("binning"):
         setup = set_up(params, datasets, folds)
+    origins = _origins(params, datasets)
     if params.checkpoint_dir:
         folder = locate(params.checkpoint_dir, params).absolute()
         evaluated = [*evaluation.names, *["feval"] * len(evaluation.functions.metrics)]
-        checkpoints = Checkpoints(folder, identify(setup, evaluated), setup.store.generation)
+        checkpoints = Checkpoints(folder, identify(setup, evaluated), setup.store.generation, origins)
     with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
         trainer: Training
         if device:
@@ -59,9 +69,16 @@ def open_session(
             from oocgbm.distributed.cluster_trainer import ClusterTrainer
 
             trainer = stack.enter_context(contextlib.closing(ClusterTrainer(setup, client)))
-        yield Session(
+        session = Session(
             setup, trainer, evaluation, checkpoints, scope, clock, lambda: sum(data._count_edits() for data in datasets)
         )
+        for booster in session.boosters:
+            booster._model.origins = origins
+        yield session
+
+
+def _origins(params: Params, datasets: Iterable[Dataset]) -> Origins:
+    return origins_of_datasets(datasets) | origins_of_settings(params)
 
 
 @contextlib.contextmanager

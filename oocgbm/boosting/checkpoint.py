@@ -5,8 +5,8 @@ docs/long-runs.md has the format. The fields of `Tree`, `Position` and a growth'
 
 import contextlib
 import dataclasses
+import itertools
 import json
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,14 +20,14 @@ from oocgbm.boosting.job import WorkingSizes
 from oocgbm.errors import InputError
 from oocgbm.files import folder_lock, rename, write_whole
 from oocgbm.model import Tree
+from oocgbm.origins import CHECKPOINT_NAME, Origins
+from oocgbm.partial_files import remove_partial_files
 from oocgbm.progress import beat, log
 from oocgbm_storage.locations import Location
 
 FORMAT_VERSION = 1
 
 _MAGIC = b"oocgbm checkpoint "
-_NAME = re.compile(r"checkpoint-(\d{1,18})\.oocgbm")
-_PARTIAL = ".checkpoint-*.partial"
 _TREE_TYPES = {
     "split_feature": np.int32,
     "decision_type": np.uint8,
@@ -72,8 +72,8 @@ NOTHING_SAVED = Saved([], Position(), None)
 
 
 class Checkpoints:
-    def __init__(self, folder: Location, identity: Identity, generation: int) -> None:
-        self.folder, self._identity, self._generation = folder, identity, generation
+    def __init__(self, folder: Location, identity: Identity, generation: int, origins: Origins) -> None:
+        self.folder, self._identity, self._generation, self._origins = folder, identity, generation, origins
         self.rounds = 0
         """How many are saved."""
         self._last_checksum = ""
@@ -82,7 +82,8 @@ class Checkpoints:
         """As much of the chain as is whole. The rest is set aside under other names."""
         records: list[Record] = []
         position, sizes = Position(), None
-        paths = sorted((int(name[1]), path) for path in self.folder.iterdir() if (name := _NAME.fullmatch(path.name)))
+        names = {path: CHECKPOINT_NAME.fullmatch(path.name) for path in self.folder.iterdir()}
+        paths = sorted(((int(name[1]), path) for path, name in names.items() if name), key=lambda pair: pair[0])
         for index, (_, path) in enumerate(paths):
             beat()
             try:
@@ -127,7 +128,7 @@ class Checkpoints:
         }
         body = json.dumps(content, separators=(",", ":")).encode("ascii") + b"\n"
         checksum = xxhash.xxh3_64_hexdigest(body)
-        write_whole(self.folder / f"checkpoint-{position.rounds:08}.oocgbm", _MAGIC + checksum.encode() + b"\n" + body)
+        write_whole(_path_of(self.folder, position.rounds), _MAGIC + checksum.encode() + b"\n" + body, self._origins)
         self.rounds, self._last_checksum = position.rounds, checksum
         log.debug("Checkpointed %d rounds in %s", self.rounds, self.folder)
 
@@ -135,16 +136,25 @@ class Checkpoints:
         cause = damage if type(damage) is ValueError else "its content makes no sense"
         going_on = f"going back to the checkpoint of {rounds} rounds" if rounds else "starting again"
         log.warning("the checkpoint %s cannot be used (%s); %s", paths[0], cause, going_on)
+        taken = {path.name for path in self.folder.iterdir()}
         for path in reversed(paths):
-            rename(path, path.with_suffix(".set-aside").name)
+            names = (
+                path.with_suffix(f".{copy}.set-aside" if copy else ".set-aside").name for copy in itertools.count()
+            )
+            rename(path, next(name for name in names if name not in taken))
 
 
 @contextlib.contextmanager
-def locked_folder(path: Location) -> Iterator[None]:
-    with folder_lock(path, "another run"):
-        for left_by_a_kill in path.glob(_PARTIAL) if isinstance(path, Path) else ():
-            left_by_a_kill.unlink()
+def locked_folder(path: Location, origins: Origins) -> Iterator[None]:
+    origins.check(_path_of(path, 0), in_folder=path)
+    with folder_lock(path, "another run", origins.access.readers_at(path)):
+        if isinstance(path, Path):
+            remove_partial_files(path, CHECKPOINT_NAME)
         yield
+
+
+def _path_of(folder: Location, rounds: int) -> Location:
+    return folder / f"checkpoint-{rounds:08}.oocgbm"
 
 
 def _read(path: Location) -> tuple[str, dict[str, Any]]:

@@ -1,14 +1,14 @@
 """`oocgbm bin`."""
 
 from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.paths import check_paths
+from oocgbm.cli.paths import check_inputs
 from oocgbm.ingest import bin_source
 from oocgbm.progress import log
 from oocgbm.resources import format_bytes
 
 
 def run(arguments: Arguments) -> None:
-    check_paths([*arguments.inputs, arguments.params.reference, arguments.params.input_model], [arguments.output])
+    check_inputs(*arguments.inputs, arguments.params.reference, arguments.params.input_model)
     store = bin_source(arguments.inputs, arguments.output, arguments.params)
     shape = f"{store.rows:,} rows of {len(store.features):,} features"
     outcome = f"{arguments.output} has {shape}" if arguments.params.append else f"Wrote {shape} to {arguments.output}"

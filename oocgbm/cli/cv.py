@@ -3,7 +3,7 @@
 from oocgbm.callback import log_evaluation
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.long_run import check_finished, stoppable
-from oocgbm.cli.paths import check_paths, row_files
+from oocgbm.cli.paths import check_distinct, check_inputs
 from oocgbm.cross_validation import cv
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import ParameterError
@@ -11,10 +11,8 @@ from oocgbm.errors import ParameterError
 
 def run(arguments: Arguments) -> None:
     (data,), params = arguments.inputs, arguments.params
-    check_paths(
-        [data, params.reference, params.input_model, params.fold_file, params.group_file, *row_files(params)],
-        [params.report, params.checkpoint_dir],
-    )
+    check_inputs(data, params.reference, params.input_model, params.fold_file, params.group_file)
+    check_distinct(params.report, params.checkpoint_dir)
     if not params.metric:
         raise ParameterError("metric=None leaves cv nothing to measure")
     with stoppable(params):

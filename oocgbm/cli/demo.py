@@ -1,9 +1,7 @@
 """`oocgbm demo`: the whole job in miniature, with a store several times larger than the memory that it may use."""
 
-import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +12,7 @@ from oocgbm.ingest import build_store
 from oocgbm.resources import format_bytes, host_budget, scratch_folder, thread_count
 from oocgbm.training import train
 from oocgbm_storage import Store
+from oocgbm_storage.scratch_stores import scratch_lease
 
 _FEATURES = 2_000
 _BATCH_ROWS = 5_000
@@ -26,8 +25,8 @@ _TRAINING = {"objective": "binary", "metric": "auc", "num_leaves": 8, "learning_
 
 def run(arguments: Arguments) -> None:
     params = arguments.params
-    with tempfile.TemporaryDirectory(prefix="oocgbm-demo-", dir=scratch_folder(params)) as folder:
-        path = Path(folder) / "train.zarr"
+    with scratch_lease(scratch_folder(params)) as lease:
+        path = lease.path
         started = time.monotonic()
         build_store(_training_batches, path, params.updated(_BINNING))
         store = Store.open(path)

@@ -1,7 +1,6 @@
 """`oocgbm inspect`."""
 
 from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.paths import check_paths
 from oocgbm.cli.tables import format_table, one_line
 from oocgbm.files import atomic_output
 from oocgbm.inspection import findings
@@ -11,6 +10,7 @@ from oocgbm.inspection.report_file import Report, find_report, model_digest, rea
 from oocgbm.locations import locate
 from oocgbm.model import Model
 from oocgbm.model.text_reader import read_model
+from oocgbm.origins import origins_of_files
 from oocgbm.progress import log
 from oocgbm.user_text import NAME_LENGTH
 from oocgbm_storage.locations import Location
@@ -29,9 +29,8 @@ def run(arguments: Arguments) -> None:
     report_path = find_report(model_path, params)
     report, notice = _report_of(model, report_path)
     if output:
-        check_paths([str(path) for path in (model_path, report_path) if path], [output])
         page = render_page(model_path.name, model, report, notice)
-        with atomic_output(locate(output, params)) as temporary:
+        with atomic_output(locate(output, params), origins_of_files(model_path, report_path)) as temporary:
             temporary.write_text(page, encoding="utf-8")
     tables = _tables(str(model_path), model, report)
     paragraphs = [format_table(rows) for rows in tables if len(rows) > 1]

@@ -6,11 +6,13 @@ import pyarrow as pa
 
 from oocgbm.booster import Booster
 from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.paths import check_paths
+from oocgbm.cli.paths import check_inputs
 from oocgbm.cli.prediction_files import write_parquet, write_text
 from oocgbm.files import atomic_output, check_writable
 from oocgbm.locations import locate
+from oocgbm.origins import origins_of_data, origins_of_files
 from oocgbm.progress import log
+from oocgbm.shard_names import ALL_SUFFIXES, SUFFIXES
 
 # Lists, since Parquet keeps a record in memory for each column of each row group, and these may be 100,000 wide.
 _LEAVES = pa.field("leaves", pa.list_(pa.int32()))
@@ -19,9 +21,13 @@ _CONTRIBUTIONS = pa.field("contributions", pa.list_(pa.float64()))
 
 def run(arguments: Arguments) -> None:
     (model_file, data), params = arguments.inputs, arguments.params
-    check_paths(arguments.inputs, [arguments.output])
-    check_writable(output := locate(arguments.output, params))
-    with atomic_output(output) as path:
+    check_inputs(model_file, data)
+    # Raw scores are what DATA.init is for, and `predict` reads no side file.
+    scores = SUFFIXES["init_score"] if params.predict_raw_score else None
+    origins = origins_of_data(data, tuple(suffix for suffix in ALL_SUFFIXES if suffix != scores))
+    origins |= origins_of_files(model_file) | origins_of_files(params.config).without_access()
+    check_writable(output := locate(arguments.output, params), origins)
+    with atomic_output(output, origins) as path:
         predictor = Booster(model_file=locate(model_file, params))._predictor_for(params)
         columns = predictor.question(params).columns
         with contextlib.closing(predictor.batches(data, params, with_ids=True)) as batches:

@@ -14,6 +14,7 @@ from oocgbm.datasets.store_cache import cache_key
 from oocgbm.errors import InputError
 from oocgbm.files import write_whole
 from oocgbm.locations import names_a_store, open_store
+from oocgbm.origins import origins_of_files
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm_storage import Store, StoreError, check_destination
@@ -55,7 +56,7 @@ def _saved_store(data: str, params: Params) -> str | None:
         _give_up(obstacle, params)
         return None
     bin_command.run(Arguments([data], str(path), frozenset(), params))
-    write_whole(path / _NOTE, f"{Store.open(path).fingerprint} {origin}\n".encode())
+    write_whole(path / _NOTE, f"{Store.open(path).fingerprint} {origin}\n".encode(), origins_of_files(path))
     return str(path)
 
 

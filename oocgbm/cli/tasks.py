@@ -4,7 +4,7 @@ import os
 
 from oocgbm.cli import predict, train
 from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.paths import check_paths
+from oocgbm.cli.paths import check_inputs
 from oocgbm.cli.saved_stores import SUFFIX, saved_stores
 from oocgbm.ingest.roles.columns import expect_header
 from oocgbm.params import Params
@@ -19,7 +19,6 @@ def run(params: Params) -> None:
         params = params.updated({"header": False})
     if params.task == "predict":
         assert params.input_model is not None
-        check_paths([params.config], [params.output_result])
         predict.run(Arguments([params.input_model, data], params.output_result, frozenset(), params))
         return
     if data in params.valid:
@@ -28,13 +27,12 @@ def run(params: Params) -> None:
     data = _or_its_store(data)
     params = params.updated({"valid": [_or_its_store(path) for path in params.valid]})
     if params.task == "save_binary":
-        check_paths([data, *params.valid], [])
+        check_inputs(data, *params.valid)
         saved_stores(data, params)
         return
     if params.early_stopping_round > 0 and not ((params.valid or params.valid_rows) and params.metric):
         log.warning("early_stopping_round=%d has no effect without valid and a metric", params.early_stopping_round)
         params = params.updated({"early_stopping_round": 0})
-    check_paths([params.config], [params.output_model, params.report])
     train.run(Arguments([data], params.output_model, frozenset(), params), cuts_only_if_stopped=True)
 
 

@@ -1,17 +1,19 @@
 """`oocgbm train`."""
 
 import functools
+import os
 
 from oocgbm.booster import Booster
 from oocgbm.callback import Callback, CallbackEnv, log_evaluation
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.long_run import check_finished, stoppable
-from oocgbm.cli.paths import check_paths, row_files
-from oocgbm.cli.saved_stores import saved_stores
+from oocgbm.cli.paths import check_distinct, check_inputs
+from oocgbm.cli.saved_stores import SUFFIX, saved_stores
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.files import check_writable
-from oocgbm.inspection.report_file import keep_report
+from oocgbm.inspection.report_file import REPORT_SUFFIX, keep_report
 from oocgbm.locations import locate
+from oocgbm.origins import origins_of_data, origins_of_files, origins_of_settings
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.training import train
@@ -22,11 +24,8 @@ def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
     """If early stopping is never met, LightGBM's command line keeps every round, and its Python cuts at the best."""
     (data,), params = arguments.inputs, arguments.params
     params.check_complete()
-    outputs = [params.report, params.checkpoint_dir]
-    check_paths([data, *params.valid, params.reference, *row_files(params)], [*outputs, arguments.output])
-    # A model may be continued in place, but then the same command could not resume.
-    check_paths([params.input_model], [*outputs, arguments.output if params.checkpoint_dir else None])
-    check_writable(output := locate(arguments.output, params))
+    _check_outputs(data, output := locate(arguments.output, params), params)
+    check_inputs(data, *params.valid, params.reference, params.input_model)
 
     callbacks: list[Callback] = [log_evaluation(params.metric_freq)] if params.verbosity > 0 else []
     if params.snapshot_freq > 0:
@@ -52,11 +51,30 @@ def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
     check_finished(booster.report)
 
 
+def _check_outputs(data: str, model: Location, params: Params) -> None:
+    """Also those whose names follow from the model's. A saved store may stand for `data` later, so this comes first."""
+    tables = [data, *params.valid]
+    origins = origins_of_data(tables) | origins_of_settings(params)
+    with_model = origins | origins_of_files(params.input_model)
+    # A model may be continued in place, but then the same command could not resume.
+    for_models = with_model if params.checkpoint_dir else origins
+    check_writable(model, for_models)
+    if params.snapshot_freq > 0:
+        for_models.check(_snapshot(model, params.snapshot_freq))
+    with_model.check(report := params.report or model.with_name(model.name + REPORT_SUFFIX))
+    saved = {os.path.realpath(table + SUFFIX) for table in tables if params.save_binary and os.path.exists(table)}
+    check_distinct(model, report, params.checkpoint_dir, *saved)
+
+
+def _snapshot(output: Location, rounds: int) -> Location:
+    return output.with_name(f"{output.name}.snapshot_iter_{rounds}")
+
+
 def _write_snapshot(output: Location, params: Params, env: CallbackEnv) -> None:
     """The rounds of `input_model` are in the snapshot, but do not count in its name."""
     rounds = env.iteration - env.begin_iteration + 1
     if rounds % params.snapshot_freq == 0:
-        _save(env.model, output.with_name(f"{output.name}.snapshot_iter_{rounds}"), env.iteration + 1, params)
+        _save(env.model, _snapshot(output, rounds), env.iteration + 1, params)
 
 
 def _save(booster: Booster, path: Location, rounds: int, params: Params) -> None:

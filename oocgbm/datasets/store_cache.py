@@ -15,10 +15,12 @@ from oocgbm.ingest.passes.circumstances import InputFiles, describe_circumstance
 from oocgbm.ingest.rows.side_files import find_side_files
 from oocgbm.ingest.sources.paths import find_files
 from oocgbm.locations import locate
+from oocgbm.origins import IN_MEMORY, NO_ORIGINS, Origins, origins_of_data, origins_of_files, origins_of_store
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm_storage import Store, StoreError
 from oocgbm_storage.scratch_stores import Lease
+from oocgbm_storage.store_access import restricted_store
 
 
 def cache_key(
@@ -45,11 +47,19 @@ def cache_key(
     return xxhash.xxh3_128_hexdigest(json.dumps(circumstances).encode())
 
 
-def open_cached(key: str, params: Params, bin_into: Callable[[Path, bool], Store]) -> tuple[Store, Lease]:
+def binned_origins(data: Any, params: Params, reference: Store | None, arrays: Mapping[str, np.ndarray]) -> Origins:
+    """Of a store that is binned on the way, into the cache or not."""
+    origins = origins_of_data(data) | origins_of_store(reference) | origins_of_files(params.input_model).replaceable()
+    return origins | IN_MEMORY if arrays else origins
+
+
+def open_cached(
+    key: str, params: Params, bin_into: Callable[[Path, bool], Store], origins: Origins = NO_ORIGINS
+) -> tuple[Store, Lease]:
     """`bin_into(path, overwrite)` makes the store if no run has. It finds there whatever an interrupted one left."""
     assert params.cache_dir is not None
     root = Path(params.cache_dir).absolute()
-    entry, lock = join_entry(root, key)
+    entry, lock = join_entry(root, key, origins.access_to_copies)
     evict = functools.partial(tidy, root, lock, params.cache_size)
     lease = Lease(entry, functools.partial(leave_entry, root, lock, params.cache_size))
     try:
@@ -59,7 +69,8 @@ def open_cached(key: str, params: Params, bin_into: Callable[[Path, bool], Store
                 store = Store.open(lease.path)
                 log.info("Using the store in %s, which an earlier run binned", lease.path)
             except StoreError:
-                store = bin_into(lease.path, (lease.path / "zarr.json").exists())
+                with restricted_store(lease.path, origins.access_to_copies):
+                    store = bin_into(lease.path, (lease.path / "zarr.json").exists())
                 evict()
     except BaseException:
         lease.end()

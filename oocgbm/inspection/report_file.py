@@ -10,6 +10,7 @@ import xxhash
 
 from oocgbm.booster import Booster
 from oocgbm.errors import InputError
+from oocgbm.files import atomic_output
 from oocgbm.locations import locate
 from oocgbm.model import Model
 from oocgbm.params import Params
@@ -19,7 +20,7 @@ from oocgbm_storage import StoreError
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
 
-_SUFFIX = ".report.json"
+REPORT_SUFFIX = ".report.json"
 _LARGEST_AMOUNT = 1e30
 
 
@@ -90,9 +91,19 @@ def keep_report(booster: Booster, model_path: str, params: Params) -> None:
         if isinstance(written, RemotePath) or written.is_file():
             report = booster.report | {"model_digest": model_digest(booster._select(0, None))}
             if path := written if params.report else _beside(written):
-                write_report(report, path)
+                if not params.report and path.is_file():
+                    _check_is_report(path)
+                write_report(report, atomic_output(path, booster._model.origins))
     except (OSError, InputError, StoreError) as error:
         log.warning("the model is saved, but not its report for `oocgbm inspect`: %s", error)
+
+
+def _check_is_report(path: Location) -> None:
+    """The user did not name this file, so it is replaced only if it is an earlier report."""
+    try:
+        read_report(path)
+    except InputError:
+        raise InputError(f"{path} is no report, and is left alone; remove it, or give report=FILE") from None
 
 
 def find_report(model_path: Location, params: Params) -> Location | None:
@@ -109,9 +120,9 @@ def find_report(model_path: Location, params: Params) -> Location | None:
 def _beside(model_path: Location) -> Location | None:
     if isinstance(model_path, RemotePath):
         # A signature is good for one file only.
-        return None if model_path.url.query else model_path.with_name(model_path.name + _SUFFIX)
+        return None if model_path.url.query else model_path.with_name(model_path.name + REPORT_SUFFIX)
     real = model_path.resolve() if model_path.is_symlink() else model_path
-    return real.with_name(real.name + _SUFFIX) if real.is_file() else None
+    return real.with_name(real.name + REPORT_SUFFIX) if real.is_file() else None
 
 
 def read_report(path: Location) -> Report:

@@ -2,9 +2,14 @@
 
 import dataclasses
 import os
+from pathlib import Path
 
+from oocgbm_storage.access import Access
 from oocgbm_storage.linking import Linker
+from oocgbm_storage.locations import full_name, to_location
+from oocgbm_storage.manifest import MANIFEST_NAME
 from oocgbm_storage.store import Store
+from oocgbm_storage.store_access import restricted_store
 from oocgbm_storage.transaction import Transaction
 
 
@@ -16,7 +21,9 @@ def repeat_rows(source_store: Store, path: str | os.PathLike[str], times: int, *
     if times < 1:
         raise ValueError(f"times must be at least 1, not {times}")
     source = source_store._manifest
-    with Transaction(path, overwrite) as transaction:
+    root = full_name(source_store.path, follow_links=True)
+    access = Access.of([str(root), str(root / MANIFEST_NAME)] if isinstance(root, Path) else [])
+    with restricted_store(to_location(path), access), Transaction(path, overwrite) as transaction:
         linker = Linker(source_store._folder, transaction)
         manifest = dataclasses.replace(
             source,

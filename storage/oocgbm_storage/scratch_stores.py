@@ -7,9 +7,10 @@ import socket
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from oocgbm_storage.access import is_own
 from oocgbm_storage.locks import Lock
 
 STORE_NAME = "store.zarr"
@@ -20,7 +21,8 @@ class Lease:
     """The use of a store that was binned on the way. It ends with the last reference to it, or when Python exits."""
 
     def __init__(self, folder: Path, end: Callable[[], None]) -> None:
-        self.path = folder / STORE_NAME
+        self.folder, self.path = folder, folder / STORE_NAME
+        self.made_from: object = None  # It lives as long as the lease, for whoever needs to know.
         self.end = weakref.finalize(self, _call_in_owner, end, os.getpid())
 
 
@@ -42,9 +44,19 @@ def lease_scratch_store(parent: Path) -> Lease:
     return lease
 
 
+@contextlib.contextmanager
+def scratch_lease(parent: Path) -> Iterator[Lease]:
+    """For the length of a block. Any file may go into the lease's `folder`, which only its owner can enter."""
+    lease = lease_scratch_store(parent)
+    try:
+        yield lease
+    finally:
+        lease.end()
+
+
 def is_own_folder(path: Path) -> bool:
     """Not a link, and not another user's."""
-    return path.is_dir() and not path.is_symlink() and (not hasattr(os, "getuid") or path.stat().st_uid == os.getuid())
+    return path.is_dir() and not path.is_symlink() and is_own(path.stat())
 
 
 def _remove(folder: Path, lock: Lock) -> None:

@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from oocgbm_storage.access import take_after_parent
 from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.folders.opening import open_folder
@@ -71,6 +72,8 @@ class Transaction:
         self._published: bytes | None = None
         self._syncer = Syncer(self.folder.is_remote)
         self._made_folder = self.folder.create()
+        if self.folder.path.name == STAGING_NAME and not self.folder.is_remote:
+            take_after_parent(self.folder.path_to_read(""))  # Its files will be linked into the store around it.
         self._lock = self.folder.lock(LOCK_NAME)
         # Without a lock, the journal of a dead writer cannot be told from that of a live one.
         self.is_resumable = circumstances is not None and self._lock.exclusive

@@ -9,13 +9,10 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.ingest.rows.row_columns import checked_row_column
 from oocgbm.ingest.source import reading_file
+from oocgbm.shard_names import ALL_SUFFIXES, POSITIONS_SUFFIX, SUFFIXES
 from oocgbm.user_text import quote
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
-
-SUFFIXES = {"weight": ".weight", "group": ".query", "init_score": ".init"}
-_POSITIONS = ".position"
-ALL_SUFFIXES = (*SUFFIXES.values(), _POSITIONS)
 
 _CHUNK_BYTES = 1 << 20
 
@@ -28,7 +25,7 @@ def find_side_files(paths: Sequence[Location]) -> list[Location]:
 def refuse_position_files(paths: Sequence[Location]) -> None:
     """LightGBM would read such a file, and train another ranker."""
     for path in filter(_may_have_side_files, paths):
-        if (side := path.with_name(path.name + _POSITIONS)).is_file():
+        if (side := path.with_name(path.name + POSITIONS_SUFFIX)).is_file():
             raise InputError(f"{side}: position bias is not supported; move the file away to train without it")
 
 

@@ -26,15 +26,12 @@ from oocgbm.ingest.source import (
 )
 from oocgbm.ingest.typed.values import as_names
 from oocgbm.ingest.values.strings import numbers_of
+from oocgbm.shard_names import is_partition
 from oocgbm.user_text import quote
 from oocgbm_storage.locations import Location
 
 _MISSING_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
-
-
-def is_partition(folder_name: str) -> bool:
-    return folder_name.find("=") > 0
 
 
 def keys_of(folders: Sequence[str]) -> dict[str, str | None]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from oocgbm_storage.access import mode_within
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.files import BINARY, OpenFile, open_to_read, replace_file, sync_file, sync_folder
 from oocgbm_storage.folders.base import BaseFolder, StoreFolder
@@ -15,7 +16,7 @@ from oocgbm_storage.retries import retried
 
 
 class Folder(BaseFolder):
-    """The local `StoreFolder`."""
+    """The local `StoreFolder`. Its files are no more open than the folder itself."""
 
     is_remote = False
     path: Path
@@ -32,7 +33,7 @@ class Folder(BaseFolder):
 
     def path_to_write(self, name: str) -> Path:
         with self.explain("write", name):
-            os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
+            self._make_parents(name)
         return self.path_to_read(name)
 
     def exists(self, name: str = "") -> bool:
@@ -86,7 +87,7 @@ class Folder(BaseFolder):
 
     def link(self, name: str, source: StoreFolder, source_name: str) -> None:
         with self.explain(f"link {source.describe(source_name)} to", name):
-            os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
+            self._make_parents(name)
             os.link(source.path_to_read(source_name), self.locate(name))
 
     def replace(self, name: str, draft: str) -> None:
@@ -97,7 +98,7 @@ class Folder(BaseFolder):
         """Gives a file its name once it is durable."""
         self.sync(draft)
         with self.explain("write", name):
-            os.makedirs(os.path.dirname(self.locate(name)), exist_ok=True)
+            self._make_parents(name)
         self.replace(name, draft)
 
     def swap(self, name: str, draft: str, expected: bytes | None) -> bool:
@@ -161,8 +162,15 @@ class Folder(BaseFolder):
 
     def _create(self, name: str, flags: int) -> int:
         location, flags = self.locate(name), flags | os.O_CREAT | BINARY
+        mode = mode_within(self._root) & 0o666
         try:
-            return os.open(location, flags, 0o666)
+            return os.open(location, flags, mode)
         except FileNotFoundError:
-            os.makedirs(os.path.dirname(location), exist_ok=True)
-            return os.open(location, flags, 0o666)
+            self._make_parents(name)
+            return os.open(location, flags, mode)
+
+    def _make_parents(self, name: str) -> None:
+        """`makedirs` would give its mode to the last folder alone."""
+        if name and not os.path.isdir(folder := os.path.dirname(self.locate(name))):
+            self._make_parents(os.path.dirname(name))
+            os.makedirs(folder, mode_within(self._root), exist_ok=True)

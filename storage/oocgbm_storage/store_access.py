@@ -1,0 +1,55 @@
+"""Closes a store's folder to those who may not read what is being written into it."""
+
+import contextlib
+import logging
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from oocgbm_storage.access import EVERYONE, Access, Readers, is_own
+from oocgbm_storage.errors import StoreError
+from oocgbm_storage.folders.local import Folder
+from oocgbm_storage.locations import Location
+
+_log = logging.getLogger("oocgbm")
+
+
+@contextlib.contextmanager
+def restricted_store(path: Location, access: Access) -> Iterator[None]:
+    """Surrounds a writer, whose files take after the folder. If it leaves nothing there, the folder is as before."""
+    if not isinstance(path, Path) or (readers := access.readers_at(path)) == EVERYONE:
+        yield
+        return
+    folder = Folder(path)
+    with contextlib.ExitStack() as stack:
+        with folder.explain("create", ""):
+            if readers.create_folder(folder.locate("")):
+                stack.callback(folder.discard_if_empty)
+            elif not readers.allow(status := path.stat()):
+                stack.enter_context(_restricted_for_now(folder, readers, status))
+        yield
+
+
+@contextlib.contextmanager
+def _restricted_for_now(folder: Folder, readers: Readers, before: os.stat_result) -> Iterator[None]:
+    root, names = folder.locate(""), folder.names()
+    try:
+        readers.restrict(root, stat.S_IMODE(before.st_mode))
+    except OSError:
+        # Where the folder is this user's, its file system has no permissions.
+        if not is_own(before):
+            raise StoreError(
+                f"{folder.path} is open to users who may not read the input, and only its owner can close it; "
+                "write a store of your own, or let them read the input (chmod)"
+            ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError, StoreError):
+            if folder.names() == names:
+                if readers.group is not None:
+                    os.chown(root, -1, before.st_gid)
+                os.chmod(root, stat.S_IMODE(before.st_mode))
+            elif names:
+                _log.warning("%s is now closed to those who may not read the new input; chmod -R opens it", folder.path)
