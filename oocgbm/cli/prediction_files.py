@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -18,6 +19,15 @@ _MOST_ID_BYTES_PER_ROW_GROUP = 16 << 20
 _ROWS_PER_MEASURE = 1024
 # Whatever some reader takes for the end of a field or a line, and the backslash that marks them.
 _ID_ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029, ord("\\"))}
+# Where a spreadsheet would start a formula. Opened as CSV, a line is also split at its commas or semicolons.
+_FORMULA_START = re.compile(
+    r"""
+    (?<![^\n,;])
+    (?! [+-] (?: (?:[0-9]++\.?|\.[0-9])[0-9]*+ (?:[eE][+-]?[0-9]+)? )? (?:[,;]|$) )  # a number, or a sign alone
+    (?= (?:["']|[^\S\n])*+ [-+=@\uff0d\uff0b\uff1d\uff20] )
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
 
 
 def write_text(batches: Iterable[Rows], columns: int, path: Path) -> int:
@@ -53,9 +63,12 @@ def write_parquet(batches: Iterable[Rows], columns: int, path: Path, as_list: pa
 
 
 def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
+    """An apostrophe keeps a spreadsheet from running an id as a formula."""
+    is_numbers = pa.types.is_integer(ids.type) or pa.types.is_floating(ids.type)
     with contextlib.suppress(pa.ArrowException):
         ids = ids.cast(pa.large_string())
-    return [_as_text(value).translate(_ID_ESCAPES).encode() for value in ids.to_pylist()]
+    lines = "\n".join([_as_text(value).translate(_ID_ESCAPES) for value in ids.to_pylist()])
+    return (lines if is_numbers else _FORMULA_START.sub("'", lines)).encode().split(b"\n")
 
 
 def _as_text(value: object) -> str:
