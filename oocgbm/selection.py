@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,7 +12,7 @@ _MOST_BITMAP_BYTES = 16 << 20
 
 
 class RowSelection(abc.ABC):
-    """An immutable set of row numbers, safe to share between threads. `a & b` is the intersection.
+    """An immutable set of row numbers, safe to share between threads. `a & b` and `a - b` are as for sets.
 
     Attributes:
         start, stop: Every selected row lies in [start, stop).
@@ -36,6 +37,18 @@ class RowSelection(abc.ABC):
         piece, rest = divmod(row - self.start, PIECE_ROWS)
         return int(self._running_counts[piece]) + (int(np.count_nonzero(self.mask(row - rest, row))) if rest else 0)
 
+    def row_at(self, position: int) -> int:
+        """The selected row at this position, counted from 0: the reverse of `count_before`."""
+        piece = int(self._running_counts.searchsorted(position, "right")) - 1
+        start = self.start + piece * PIECE_ROWS
+        rows = np.flatnonzero(self.mask(start, min(start + PIECE_ROWS, self.stop)))
+        return start + int(rows[position - self._running_counts[piece]])
+
+    def first_rows(self, most: int) -> list[int]:
+        """The first few selected rows. It looks no further than it must."""
+        found = (start + int(row) for start, stop in self.pieces() for row in np.flatnonzero(self.mask(start, stop)))
+        return list(itertools.islice(found, most))
+
     def live_blocks(self, block_starts: np.ndarray) -> np.ndarray:
         """bool [blocks]: which of the row blocks [block_starts[i], block_starts[i + 1]) hold a selected row."""
         live = np.zeros(len(block_starts) - 1, bool)
@@ -49,6 +62,10 @@ class RowSelection(abc.ABC):
                 cuts = np.maximum(block_starts[first : last + 1] - start, 0)
                 live[first : last + 1] |= np.logical_or.reduceat(self.mask(start, stop), cuts)
         return live
+
+    def compact(self) -> "RowSelection":
+        """The same rows in the form that is quickest to ask."""
+        return self
 
     def pieces(self) -> Iterator[tuple[int, int]]:
         """Stretches of bounded length that cover the selection."""
@@ -70,6 +87,31 @@ class RowSelection(abc.ABC):
     def take(self, positions: "RowSelection") -> "RowSelection":
         """The selected rows at these positions, counted from 0 among the selected rows."""
         return RowRule(functools.partial(self.spread, positions.mask), self.start, self.stop).compact()
+
+    def count_in_runs(self, sizes: np.ndarray) -> np.ndarray:
+        """What is left of runs of rows, such as queries, that have these sizes. Runs with no row left are dropped."""
+        ends, counts = np.cumsum(sizes), np.zeros(len(sizes), np.int64)
+        for start, stop in self.pieces():
+            np.add.at(counts, ends.searchsorted(start + np.flatnonzero(self.mask(start, stop)), "right"), 1)
+        return counts[counts > 0]
+
+    def positions_of(self, other: "RowSelection") -> "RowSelection":
+        """The reverse of `take`: the positions, among the selected rows, of those that `other` selects too."""
+        start, stop = self.count_before(other.start), self.count_before(other.stop)
+        if start == stop or (isinstance(other, RowRange) and other.step == 1):
+            return RowRange(start, stop)
+        return RowRule(functools.partial(self._at_positions, other), start, stop).compact()
+
+    def _at_positions(self, other: "RowSelection", start: int, stop: int) -> np.ndarray:
+        return (self & RowRange(self.row_at(start), self.row_at(stop - 1) + 1)).gather(other.mask)
+
+    def __sub__(self, other: "RowSelection") -> "RowSelection":
+        if isinstance(self, RowRange) and isinstance(other, RowRange) and self.step == other.step == 1:
+            if other.start <= self.start:
+                return RowRange(max(self.start, other.stop), self.stop)
+            if other.stop >= self.stop:
+                return RowRange(self.start, min(self.stop, other.start))
+        return RowRule(lambda low, high: self.mask(low, high) & ~other.mask(low, high), self.start, self.stop)
 
     def __and__(self, other: "RowSelection") -> "RowSelection":
         start, stop = max(self.start, other.start), min(self.stop, other.stop)

@@ -20,7 +20,8 @@ from oocgbm_storage.feature_file import encode_features, read_features
 from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import Layout, bin_layouts, choose_block_rows, column_layout
-from oocgbm_storage.manifest import ArrowEntry, Manifest, RowSegment
+from oocgbm_storage.manifest import ArrayEntry, ArrowEntry, Manifest, RowSegment
+from oocgbm_storage.skipped import SkipWriter
 from oocgbm_storage.store import Store
 from oocgbm_storage.transaction import Transaction
 
@@ -45,6 +46,7 @@ class StoreWriter:
 
     Calls may come from several threads, and are served one at a time. The bins come either through `write_bins`, or
     from other writers of `bin_files` and then through `accept_tiles`. A transaction that is given is not closed.
+    `records_skips=False` says that it is not known which rows of the input were skipped.
     """
 
     def __init__(
@@ -56,8 +58,11 @@ class StoreWriter:
         chunk_rows: int | None = None,
         chunk_features: int | None = None,
         binning: Mapping[str, Any],
+        column_record: Mapping[str, Any] | None = None,
+        origin: Mapping[str, Any] | None = None,
         overwrite: bool = False,
         threads: int = 4,
+        records_skips: bool = True,
     ) -> None:
         path = destination.folder.path if isinstance(destination, Transaction) else destination
         for name, number in {"rows": rows, "chunk_rows": chunk_rows, "chunk_features": chunk_features}.items():
@@ -65,9 +70,13 @@ class StoreWriter:
                 raise StoreError(f"cannot write a store at {os.fspath(path)}: {name} must be at least 1, not {number}")
         self._rows = operator.index(rows)
         self._binning = json.loads(json.dumps(dict(binning), allow_nan=False))
+        self._column_record = json.loads(json.dumps(dict(column_record or {}), allow_nan=False))
+        self._origin = dict(origin or {})
         self._block_rows = int(choose_block_rows(self._rows, int(features.group_widths.sum()), chunk_rows))
         self._columns: dict[str, ArrayWriter] = {}
         self._kept: dict[str, KeptWriter] = {}
+        self._skipped: SkipWriter | None = None
+        self._records_skips = records_skips
         self._one_at_a_time = threading.RLock()
         self._is_closed = False
         self._resources = contextlib.ExitStack()
@@ -129,6 +138,12 @@ class StoreWriter:
         with self._working():
             self._kept.setdefault(name, KeptWriter(self._transaction.write_arrow)).add(values)
 
+    def write_skipped(self, input_rows: int, flags: np.ndarray) -> None:
+        """Records which of the next rows of an input of `input_rows` were skipped. Call it only if any was."""
+        with self._working():
+            self._skipped = self._skipped or SkipWriter(self._transaction, input_rows, self._block_rows)
+            self._skipped.add(flags)
+
     def commit(self) -> Store:
         """Makes everything durable, then puts the manifest in place."""
         with self._working():
@@ -147,10 +162,20 @@ class StoreWriter:
                 [list(itertools.islice(bins, count)) for count in self._arrays_by_segment],
                 {name: self._columns[name].finish() for name in sorted(self._columns)},
                 {name: writer.finish() for name, writer in self._kept.items()},
+                *self._finish_skipped(),
             )
-            manifest = self._transaction.commit(Manifest(self._binning, list(self.bin_files.feature_files), [segment]))
+            files = list(self.bin_files.feature_files)
+            manifest = Manifest(self._binning, files, [segment], column_record=self._column_record, origin=self._origin)
+            manifest = self._transaction.commit(manifest)
             self._close()
             return Store(self._transaction.folder, manifest)
+
+    def _finish_skipped(self) -> tuple[int | None, ArrayEntry | None]:
+        if (skipped := self._skipped) is None:
+            return self._rows if self._records_skips else None, None
+        self._check_complete("the record of skipped rows", skipped.rows_written, skipped.input_rows)
+        self._check_complete("the input less its skipped rows", skipped.rows_written - skipped.rows_skipped, self._rows)
+        return skipped.input_rows, skipped.finish()
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

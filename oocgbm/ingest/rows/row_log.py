@@ -102,6 +102,10 @@ class Record:
     def batch(self, name: str) -> pa.RecordBatch:
         return pa.ipc.open_stream(pa.py_buffer(self.array(name))).read_next_batch()
 
+    def skipped(self) -> np.ndarray:
+        """For each row of the input, whether it is skipped."""
+        return ~self.array("stays") if self.head.rows < self.head.input_rows else np.zeros(self.head.rows, bool)
+
     def staying(self, values: np.ndarray) -> np.ndarray:
         """Of one value for each row of the input, those whose rows stay."""
         if self.head.rows == self.head.input_rows:

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.edges.drift import DriftCounts, add_drift
+from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.ingest.rows.labels import choose_classes
 from oocgbm.ingest.rows.queries import QueryCounter
 from oocgbm.ingest.rows.row_columns import MOST_LISTED_ROWS, checked_row_column
@@ -30,6 +32,8 @@ class ColumnSink(Protocol):
     def write_column(self, name: str, first_row: int, values: Any) -> None: ...
 
     def write_kept(self, name: str, values: Any) -> None: ...
+
+    def write_skipped(self, input_rows: int, flags: np.ndarray) -> None: ...
 
 
 class RowTable:
@@ -88,9 +92,10 @@ class RowTable:
             for record in read_logs(self._logs):
                 head = record.head
                 columns = {name: record.staying(stream.take(head.input_rows)) for name, stream in streams.items()}
-                if sizes is not None and ends is not None and head.rows < head.input_rows:
-                    skipped = input_row + np.flatnonzero(~record.array("stays"))
-                    np.subtract.at(sizes, np.searchsorted(ends, skipped, "right"), 1)
+                if self.rows < self.input_rows:
+                    sink.write_skipped(self.input_rows, skipped := record.skipped())
+                    if sizes is not None and ends is not None:
+                        np.subtract.at(sizes, np.searchsorted(ends, input_row + np.flatnonzero(skipped), "right"), 1)
                 if head.rows:
                     for name, values in (self._logged_numbers(record) | columns).items():
                         sink.write_column(name, row, values)
@@ -103,6 +108,15 @@ class RowTable:
             stream.finish()
         if sizes is not None or "group" in self._logged:
             sink.write_column("query_sizes", 0, counter.sizes() if sizes is None else sizes[sizes > 0])
+
+    def input_rows_in(self, path: Path, origin: str) -> InputRows:
+        """Which rows stay, for a table that gets no store. The answer lasts as long as the file `path`."""
+        with path.open("wb") as file:
+            for record in read_logs(self._logs) if self.rows < self.input_rows else ():
+                file.write(record.skipped().data)
+        return InputRows(
+            origin, self.input_rows, self.rows, lambda start, stop: np.fromfile(path, bool, stop - start, offset=start)
+        )
 
     def _count(self, head: Head, source: Source) -> None:
         if head.rows:

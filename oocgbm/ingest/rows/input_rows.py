@@ -1,0 +1,106 @@
+"""Maps the rows of a store's input to the rows of the store, which lacks those that binning skipped."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.selection import RowRange, RowRule, RowSelection
+from oocgbm_storage import Store
+from oocgbm_storage.skipped import SkipReader
+
+_SKIPPING = ("bad_rows", "missing_label")
+
+
+@dataclasses.dataclass(frozen=True)
+class InputRows:
+    """The input had `count` rows, of which `stored` are left. `origin` names the table in messages."""
+
+    origin: str
+    count: int
+    stored: int
+    read_skipped: Callable[[int, int], np.ndarray] | None = None
+    settings: str = ""  # those that let binning skip rows, such as "bad_rows=skip"
+    is_known: bool = True  # False if the store may have skipped rows and does not record which
+
+    @classmethod
+    def of(cls, store: Store, origin: str | None = None) -> Self:
+        record = SkipReader(store)
+        settings = " and ".join(f"{name}=skip" for name in _SKIPPING if store.binning.get(name) == "skip")
+        is_known = record.is_complete or not settings
+        return cls(origin or str(store.path), record.input_rows, store.rows, record.read, settings, is_known)
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.is_known and self.count > self.stored
+
+    @property
+    def may_have_gaps(self) -> bool:
+        return not self.is_known or self.count > self.stored
+
+    @functools.cached_property
+    def staying(self) -> RowSelection:
+        """The rows that are stored, in the input's numbers."""
+        return RowRule(self._stays, 0, self.count).compact() if self.count > self.stored else RowRange(0, self.count)
+
+    def numbering_of(self, length: int | None) -> str | None:
+        """The value of `row_numbers` for something that has an entry for each row, if its length tells."""
+        return "stored" if length == self.stored else "input" if length == self.count else None
+
+    def counted_as(self, row_numbers: str | None, subject: str) -> "InputRows":
+        """The rows that the numbers in `subject` count, by the parameter `row_numbers`. None leaves that open."""
+        if row_numbers == "stored" or not self.may_have_gaps:
+            return InputRows(self.origin, self.stored, self.stored)
+        if not self.is_known:
+            raise InputError(
+                f"{subject} cannot be lined up with the rows of the input, since {self.describe()}: "
+                "bin it again, or give row_numbers=stored to count only the rows that it has"
+            )
+        if row_numbers is None:
+            raise InputError(
+                f"{subject} may or may not count skipped rows, and {self.describe()}: give the parameter "
+                f"row_numbers=input if it counts all {self.count:,}, or row_numbers=stored if the {self.stored:,} left"
+            )
+        return self
+
+    def to_stored(self, chosen: RowSelection) -> RowSelection:
+        """The stored rows among these rows of the input, in the store's numbers. There may be none."""
+        return self.staying.positions_of(chosen) if self.count > self.stored else chosen
+
+    def without_skipped(self, values: np.ndarray) -> np.ndarray:
+        """Of a value for each row of the input, those of the stored rows. Any other array is returned as it came."""
+        if not self.has_gaps or values.shape[:1] != (self.count,):
+            return values
+        return self.staying.gather(lambda start, stop: values[start:stop])
+
+    def rows_beside(self, other: "InputRows", row_numbers: str | None = None) -> RowSelection | None:
+        """The stored rows of `other` that go beside these stored rows. None if the two have different rows."""
+        are_both_cut = self.may_have_gaps and other.may_have_gaps and row_numbers != "stored"
+        if self.stored == other.stored and not are_both_cut:
+            return RowRange(0, other.stored)
+        if self.is_known and other.is_known and self.count == other.count:
+            for row in (self.staying - other.staying).first_rows(1):
+                raise InputError(
+                    f"{other.origin} has skipped its row {row:,} (counting from 0), but {self.origin} has that row: "
+                    "mend it; bad_rows=missing keeps a bad row, and keep_columns a label with gaps"
+                )
+            return other.to_stored(self.staying)
+        if self.stored == other.stored:
+            raise InputError(
+                f"the rows of the two tables cannot be lined up, since {self.describe()}, and {other.describe()}: "
+                "give row_numbers=stored if the rows that are left are the same"
+            )
+        return None
+
+    def describe(self) -> str:
+        if not self.is_known:
+            return f"{self.origin} was binned with {self.settings} and does not record which rows were skipped"
+        cause = self.settings or "bad_rows=skip or missing_label=skip"
+        return f"{self.origin} lacks {self.count - self.stored:,} row(s) of its input, which {cause} dropped"
+
+    def _stays(self, start: int, stop: int) -> np.ndarray:
+        assert self.read_skipped is not None
+        return ~self.read_skipped(start, stop)
