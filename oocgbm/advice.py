@@ -10,6 +10,7 @@ from oocgbm.boosting.forecast import Cost, forecast
 from oocgbm.boosting.job import Design, Table, design_run, tables_of_share
 from oocgbm.clusters.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.run_rows import rows_of_run
 from oocgbm.distributed.shares import Division, Offer, divide
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
@@ -90,9 +91,8 @@ def assess(data: Dataset, params: Params) -> Outlook:
     params.refuse(["scheduler"], "plan, which takes the number of workers as num_workers")
     workers = with_a_worker_for_each_gpu(params, None).num_workers or 1
     params = params.updated({"num_workers": 0})
+    sets = [part for part in rows_of_run(data, params) if part is not None]
     store = data._open(params)
-    sets = [data._restricted(params.rows, params) if params.rows else data]
-    sets += [data._restricted(params.valid_rows, params)] if params.valid_rows else []
     tables = [Table(store, [part._rows_in_store()]) for part in sets]
     for valid in map(Dataset, params.valid):
         tables.append(Table(valid._open(params, store), [valid._rows_in_store()]))

@@ -18,6 +18,7 @@ from oocgbm.callback import Callback, CVResult
 from oocgbm.clusters.connection import with_a_worker_for_each_gpu
 from oocgbm.cv_booster import CVBooster
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.run_rows import rows_of_run
 from oocgbm.datasets.subset import Subset
 from oocgbm.errors import ParameterError
 from oocgbm.folds import make_folds
@@ -72,6 +73,7 @@ def cv(
     params = with_a_worker_for_each_gpu(params, client)
     with with_input_model(params, init_model) as params, long_run(params, client) as clock:
         with clock.timing("binning"):
+            rows, _ = rows_of_run(train_set, params)
             train_set._open(params)
         splits = make_folds(train_set, fold_params, folds=folds, groups=groups, seed=operator.index(seed))
 
@@ -81,8 +83,6 @@ def cv(
 
         with_training = eval_train_metric or params.is_provide_training_metric
         evaluation = _over_folds(len(splits), with_training, UserFunctions(dataset_of, objective, functions))
-        # Only the rows in use need a label.
-        rows = train_set._restricted(params.rows, params) if params.rows else train_set
         with open_session(params, [rows], evaluation, clock, [Fold(*split) for split in splits]) as session:
             model = CVBooster()
             model.boosters = list(session.boosters)

@@ -1,6 +1,6 @@
 """The folds of a cross-validation: dealt by rule, by group or query, or as the user gives them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,10 +8,13 @@ import numpy as np
 
 from oocgbm.boosting.ranking.queries import Queries, queries_of
 from oocgbm.boosting.ranking.query_folds import QueryDealer, count_shared_queries
+from oocgbm.boosting.setup import RANKING_METRICS
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.row_choice import choose_indices, read_lines
+from oocgbm.datasets.row_choice import choose_indices, count_reached, read_lines, stored_rows
+from oocgbm.datasets.run_rows import rows_of_run
 from oocgbm.dealing import OUTSIDE, Dealer, deal_groups
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.locations import locate
 from oocgbm.params import Params
 from oocgbm.progress import log
@@ -28,11 +31,11 @@ _MOST_FOLDS = 2**15 - 1
 def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any = None, seed: int = 0) -> list[Split]:
     """The folds of the rows of `data` that `params.rows` leaves. Ids and row numbers count all its rows."""
     _refuse_rivals(params, folds, groups)
-    part = data if params.rows is None else data._restricted(params.rows, params)
+    part, _ = rows_of_run(data, params)
     rows, queries, shuffle_seed = part._rows_in_store(), queries_of(part), seed % 2**32 if params.shuffle else None
     if (splits := _chosen_folds(data, part, params, folds, groups, shuffle_seed)) is not None:
-        if queries is not None:
-            _warn_of_cut_queries(queries, splits)
+        if not params.allow_overlap:
+            _check_leaks(splits, queries, params)
         return splits
     if queries is None:
         return _dealt_folds(part, params, shuffle_seed)
@@ -44,12 +47,13 @@ def _chosen_folds(
     data: Dataset, part: Dataset, params: Params, folds: Any, groups: Any, seed: int | None
 ) -> list[Split] | None:
     """Of `part`, the rows in use. None if the user has left the folds to us."""
-    rows = part._rows_in_store()
+    rows, input_rows = part._rows_in_store(), data._input_rows()
 
     def of_part(values: np.ndarray, subject: str) -> np.ndarray:
-        if values.shape != (data.num_data(),):
+        if (values := input_rows.without_skipped(values)).shape != (data.num_data(),):
             found = f"{len(values):,} values" if values.ndim == 1 else f"shape {values.shape}"
-            raise InputError(f"{subject} has {found}, but needs one for each of the {data.num_data():,} rows")
+            skips = f"; {input_rows.describe()}" if input_rows.may_have_gaps else ""
+            raise InputError(f"{subject} has {found}, but needs one for each of the {input_rows.count:,} rows{skips}")
         return values if part is data else rows.gather(partial(data._rows_in_store().spread, _reader(values)))
 
     if params.group_file is not None:
@@ -60,9 +64,17 @@ def _chosen_folds(
         if groups is None and (sizes := part.get_group()) is not None:
             groups = np.arange(len(sizes)).repeat(sizes)
         # A splitter only counts the rows of X.
-        return _given_folds(folds.split(X=np.empty((rows.count, 0)), y=part.get_label(), groups=groups), rows)
+        pairs = _pairs(folds.split(X=np.empty((rows.count, 0)), y=part.get_label(), groups=groups))
+        return _given_folds(pairs, InputRows("the data", rows.count, rows.count), rows)
     if folds is not None:
-        return _given_folds(folds, data._rows_in_store(), None if part is data else rows)
+        counted, pairs = input_rows, _pairs(folds)
+        if input_rows.may_have_gaps:
+            # Folds nearly always reach the last row, which shows how many rows they count.
+            listed = list(pairs)
+            length = max(count_reached(indices) for pair in listed for indices in pair)
+            counted = input_rows.counted_as(params.row_numbers or input_rows.numbering_of(length), "folds")
+            pairs = iter(listed)
+        return _given_folds(pairs, counted, data._rows_in_store(), None if part is data else rows)
     if params.fold_file is not None:
         return _numbered_folds(
             of_part(_read_fold_file(locate(params.fold_file, params)), f"fold_file={params.fold_file}"), rows, params
@@ -70,15 +82,23 @@ def _chosen_folds(
     return None if groups is None else _grouped_folds(groups, rows, params.nfold, seed)
 
 
-def _warn_of_cut_queries(queries: Queries, splits: list[Split]) -> None:
-    for fold, split in enumerate(splits):
-        if shared := count_shared_queries(queries, *split):
-            log.warning(
-                "fold %d both trains and is tested on %s of the queries, so its metrics will flatter the model; "
-                "the default folds, and splitters such as GroupKFold, keep each query whole",
-                fold,
-                f"{shared:,}",
+def _check_leaks(splits: list[Split], queries: Queries | None, params: Params) -> None:
+    for fold, (train, test) in enumerate(splits):
+        if shared := (train & test).count:
+            raise ParameterError(
+                f"fold {fold} trains on {shared:,} of the rows that it is tested on, so its metrics would flatter the "
+                "model: leave them out of one side, or give allow_overlap=true"
             )
+    for fold, split in enumerate(splits):
+        if queries is not None and (shared := count_shared_queries(queries, *split)):
+            problem = (
+                f"fold {fold} both trains and is tested on {shared:,} of the queries, so its metrics will flatter the "
+                "model; the default folds, and splitters such as GroupKFold, keep each query whole"
+            )
+            if params.objective == "lambdarank" or set(params.metric) & set(RANKING_METRICS):
+                raise ParameterError(f"{problem}, and allow_overlap=true accepts these folds")
+            # Nothing else in the run uses the queries, so they may be mere ids of the file.
+            log.warning("%s", problem)
             return
 
 
@@ -161,30 +181,36 @@ def _splits(folds_of: Callable[[int, int], np.ndarray], folds: Iterable[int], ro
     return [(RowRule(partial(trains, fold), *bounds), RowRule(partial(holds_out, fold), *bounds)) for fold in folds]
 
 
-def _given_folds(pairs: Any, counted: RowSelection, within: RowSelection | None = None) -> list[Split]:
-    """`pairs` hold positions among the rows `counted`."""
-
-    def select(indices: Any, subject: str) -> RowSelection:
-        rows = counted.take(choose_indices(indices, subject)(counted.count))
-        if within is not None and not (rows := rows & within).count:
-            raise InputError(f"{subject} has none of the rows that rows= selects")
-        return rows
-
+def _pairs(folds: Any) -> Iterator[tuple[Any, Any]]:
     expected = "folds must be (train, test) pairs of row numbers, or a splitter with a split method"
-    if not isinstance(pairs, Iterable) or isinstance(pairs, str | bytes):
-        raise ParameterError(f"{expected}, not {pairs!r}; nfold= sets how many there are")
-    splits = []
-    for fold, pair in enumerate(pairs):
+    if not isinstance(folds, Iterable) or isinstance(folds, str | bytes):
+        raise ParameterError(f"{expected}, not {folds!r}; nfold= sets how many there are")
+    fold = -1
+    for fold, pair in enumerate(folds):
         try:
             train, test = pair
         except (TypeError, ValueError):
             raise ParameterError(f"{expected}, but fold {fold} is not a pair") from None
-        splits.append((select(train, f"fold {fold}'s training set"), select(test, f"fold {fold}'s test set")))
-        if shared := (splits[-1][0] & splits[-1][1]).count:
-            log.warning("fold %d trains on %s of the rows that it is tested on", fold, f"{shared:,}")
-    if not splits:
+        yield train, test
+    if fold < 0:
         raise ParameterError("folds is empty; a generator can be used only once")
-    return splits
+
+
+def _given_folds(
+    pairs: Iterable[tuple[Any, Any]], counted: InputRows, among: RowSelection, within: RowSelection | None = None
+) -> list[Split]:
+    """`pairs` hold numbers of the rows `counted`, whose stored rows are those of `among`."""
+
+    def select(indices: Any, subject: str) -> RowSelection:
+        rows = among.take(stored_rows(counted, choose_indices(indices, subject)(counted.count), subject))
+        if within is not None and not (rows := rows & within).count:
+            raise InputError(f"{subject} has none of the rows that rows= selects")
+        return rows
+
+    return [
+        (select(train, f"fold {fold}'s training set"), select(test, f"fold {fold}'s test set"))
+        for fold, (train, test) in enumerate(pairs)
+    ]
 
 
 def _read_fold_file(path: Location) -> np.ndarray:

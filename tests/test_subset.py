@@ -151,9 +151,3 @@ def test_a_file_names_rows_in_any_order(store, tmp_path, monkeypatch, count):
     path.write_text("\n")
     with pytest.raises(InputError, match="selects no rows"):
         restricted(data, path)
-
-
-@pytest.mark.parametrize(("rows", "warning"), [(None, "all of"), ("0:260", "10 of"), ("0:250", None)])
-def test_validating_on_trained_rows_is_reported(store, caplog, rows, warning):
-    restricted(oocgbm.Dataset(store), "250:", "valid_rows", rows=rows)
-    assert [message.partition(" valid_rows=")[0] for message in caplog.messages] == [warning] * bool(warning)

@@ -53,8 +53,14 @@ def differences(before: Identity, now: Identity) -> list[str]:
         if old != new:
             changes.append(f"{name} was {old or 'unset'} and is now {new or 'unset'}")
     old_data, new_data = before["data"], now["data"]
-    changed = [_in_words(key) for key in new_data | old_data if old_data.get(key, "") != new_data.get(key, "")]
-    return changes + ([f"there is a change in {', '.join(changed[:_MOST_NAMED])}"] if changed else [])
+    keys = [key for key in new_data | old_data if old_data.get(key, "") != new_data.get(key, "")]
+    if keys:
+        changes.append(f"there is a change in {', '.join(map(_in_words, keys[:_MOST_NAMED]))}")
+    if "rows/0" in keys and "valid_rows" in new_data["evaluated"]:
+        changes.append("a run that trained on its valid_rows too needs allow_overlap=true")
+    if any(key.startswith(("rows/", "folds/")) for key in keys):
+        changes.append("a run whose row numbers did not count skipped rows needs row_numbers=stored")
+    return changes
 
 
 def _in_words(key: str) -> str:

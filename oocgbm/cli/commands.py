@@ -78,7 +78,7 @@ COMMANDS = {
             inputs=("INPUT...",),
             output="STORE",
             roles=(Role.TEXT, Role.COLUMNS, Role.BINNING, Role.STORE, Role.MACHINE),
-            also=("input_model", "seed"),
+            also=("input_model", "seed", "row_numbers"),
         ),
         Command(
             "train",
@@ -115,6 +115,7 @@ COMMANDS = {
             inputs=("MODEL", "DATA"),
             output="OUT",
             roles=(Role.PREDICTION, Role.TEXT, Role.COLUMNS, Role.MACHINE),
+            also=("row_numbers",),
         ),
         Command(
             "inspect",

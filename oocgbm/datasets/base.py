@@ -10,7 +10,6 @@ import numpy as np
 
 from oocgbm import progress
 from oocgbm.datasets.arguments import (
-    check_array,
     column_names,
     read_array,
     read_text_label,
@@ -18,9 +17,11 @@ from oocgbm.datasets.arguments import (
     warn_of_label_column,
 )
 from oocgbm.datasets.frame_columns import FrameColumns
-from oocgbm.datasets.store_columns import ColumnChoice
+from oocgbm.datasets.row_arrays import fitted_array
+from oocgbm.datasets.store_columns import ColumnChoice, StoreColumns
 from oocgbm.datasets.stores import bin_on_the_way, store_conflict
-from oocgbm.errors import InputError
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.locations import names_a_store, open_store
 from oocgbm.params import Params
 from oocgbm.selection import RowRange, RowSelection
@@ -35,10 +36,16 @@ _OPENING_LOCKS: "weakref.WeakKeyDictionary[DatasetBase, threading.Lock]" = weakr
 _WHOLE_COLUMNS: "weakref.WeakKeyDictionary[DatasetBase, dict[str, tuple[list[Any], np.ndarray]]]" = (
     weakref.WeakKeyDictionary()
 )
+# Runs on one Dataset are often compared with and without these, so those of one run must not pass to the next.
+_CHOICES_OF_A_RUN = ("ignore_column", "weight_column", "init_score_column", "categorical_feature")
 
 
 class DatasetBase:
     """The row columns are "label", "weight", "init_score" and "query_sizes"."""
+
+    # These have their defaults in the class, since a pickle may lack them.
+    _binned_choices: Mapping[str, str] = {}  # those of `_CHOICES_OF_A_RUN` that a run, not the Dataset, binned with
+    _is_joined = False  # whether `add_features_from` made the store, which `data` alone cannot make again
 
     def __init__(self, data: Any, reference: Any, params: Mapping[str, Any] | None, free_raw_data: bool) -> None:
         self.data = data
@@ -76,9 +83,34 @@ class DatasetBase:
             if self._frame is not None and reference is None:
                 argument = "" if self._declared == "auto" else self._own_params().categorical_feature
                 own = self._frame.settle(own, self._declared, argument)
-            store = self._open_or_bin(own, reference)
+            earlier, store = self._store, self._open_or_bin(own, reference)
+            if store is not earlier and self._scratch is not None and reference is None:
+                self._binned_choices = self._choices_of_run(params, own)
             self._choice = ColumnChoice.of(store, own, training)
         return store
+
+    def _choices_of_run(self, run: Params, used: Params) -> dict[str, str]:
+        own = self._own_params()
+        values = {name: getattr(run, name) for name in _CHOICES_OF_A_RUN}
+        return {
+            name: value for name, value in values.items() if "" != value == getattr(used, name) != getattr(own, name)
+        }
+
+    def _undo_earlier_run(self, params: Params) -> None:
+        """Has the data binned again, or refuses, if it was binned with a choice that this run does not make."""
+        if self._store is None or not self._binned_choices:
+            return
+        own, columns = self._own_params().updated(params.settings), StoreColumns(self._store)
+        for name in [name for name, value in self._binned_choices.items() if not columns.repeats(own, name, value)][:1]:
+            if not self._can_bin_again():
+                raise ParameterError(
+                    f"an earlier run binned this Dataset with {name}={self._binned_choices[name]}, which cannot be "
+                    "undone: give that again, or make a new Dataset; one with free_raw_data=False can be binned again"
+                )
+            self._store, self._binned_choices = None, {}
+
+    def _can_bin_again(self) -> bool:
+        return self._scratch is not None and self.data is not None and not self._is_joined
 
     def _open_to_predict(self, params: Params) -> Store:
         """What the model was trained with, such as its label, matters only to data that has yet to be binned."""
@@ -90,13 +122,12 @@ class DatasetBase:
     def _open_or_bin(self, params: Params, reference: Store | None) -> Store:
         if self._store is not None or names_a_store(self.data, params):
             store, is_own = self._store or open_store(self.data, params), self._scratch is not None
-            can_bin = is_own and self.data is not None
+            can_bin = self._can_bin_again()
             names = None if is_own else self._feature_names
             conflict = store_conflict(store, params, reference, names, is_own=is_own, can_bin_again=can_bin)
             if conflict is None:
                 if self._store is None:
-                    for name, values in self._overrides.items():
-                        check_array(name, values, store.rows)
+                    self._fit_arrays(InputRows.of(store))
                 self._store = store
                 return store
             if not can_bin:
@@ -133,6 +164,13 @@ class DatasetBase:
 
     def _count_rows(self) -> int:
         return self._rows_in_store().count
+
+    def _input_rows(self) -> InputRows:
+        """The rows that these were left of when they were binned."""
+        return InputRows.of(self._constructed(), "the data" if self._scratch else None)
+
+    def _fit_arrays(self, rows: InputRows) -> None:
+        self._overrides = {name: fitted_array(name, values, rows) for name, values in self._overrides.items()}
 
     def _is_as_stored(self, name: str) -> bool:
         return not (name in self._overrides or name in self._dropped or name in self._choice.kept)
@@ -218,7 +256,7 @@ class DatasetBase:
             values, classes = read_text_label(values, self.reference._classes_of_array if self.reference else None)
         column = read_array(name, values)
         if self._store is not None:
-            check_array(name, column, self._count_rows())
+            column = fitted_array(name, column, self._input_rows())
         self._overrides[name] = column
         if name == "label":
             self._classes_of_array = classes

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oocgbm.datasets import saving
+from oocgbm.datasets import raw_data, saving
 from oocgbm.datasets.arguments import column_names, declared_columns, field_column, read_names, refuse_positions
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.sequence import Sequence
@@ -14,6 +14,7 @@ from oocgbm.datasets.stores import data_parameters
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import Schema
 from oocgbm.params import Params, canonical_names
+from oocgbm.selection import RowSelection
 from oocgbm.user_text import quote
 
 __all__ = ["Dataset", "Sequence"]
@@ -115,7 +116,8 @@ class Dataset(DatasetBase):
     def subset(self, used_indices: ArrayLike | range | slice, params: Mapping[str, Any] | None = None) -> "Dataset":
         """Some of these rows, in their order here: row numbers, a boolean mask, a range or a slice. No bins are copied.
 
-        It follows this Dataset's labels and weights until it is given its own.
+        It follows this Dataset's labels and weights until it is given its own. If binning skipped rows, the parameter
+        `row_numbers` must say whether the numbers count them.
         """
         from oocgbm.datasets.subset import Subset
 
@@ -124,18 +126,23 @@ class Dataset(DatasetBase):
     def save_binary(self, filename: Any) -> Self:
         """Write these rows as a store, which `Dataset(filename)` opens, with their labels and so on as they are now.
 
-        A store that is there already stays, with a warning, unless this Dataset has the parameter `overwrite`.
+        A store of other data that is there already is refused, unless this Dataset has the parameter `overwrite`.
         """
         saving.save(self, filename)
         return self
 
     def add_features_from(self, other: "Dataset") -> Self:
         """Add the features of a Dataset with the same rows. The bins of both are copied to a temporary store."""
-        if (rows := _checked(other, "other").num_data()) != self.num_data():
-            raise InputError(f"add_features_from was given {rows:,} rows, but this Dataset has {self.num_data():,}")
+        other_rows = _checked(other, "other")._input_rows()
+        beside = self._input_rows().rows_beside(other_rows, self._own_params().row_numbers)
+        if beside is None:
+            raise InputError(
+                f"add_features_from was given {other.num_data():,} rows, but this Dataset has {self.num_data():,}"
+            )
         names = saving.joined_names(self._constructed(), other._constructed())
-        self._move_into(*saving.copy_to_scratch([self, other], names))
-        self.data, self._feature_names, self._renamed_columns, self._frame = None, names, [], None
+        self._move_into(*saving.copy_to_scratch([self, other._at_positions(beside)], names))
+        self.data, self._is_joined = raw_data.side_by_side(self.data, other._raw_data()), True
+        self._feature_names, self._renamed_columns, self._frame = names, [], None
         by_feature = ("categorical_feature", "max_bin_by_feature")
         self.params = {name: value for name, value in canonical_names(self.params).items() if name not in by_feature}
         return self
@@ -182,6 +189,11 @@ class Dataset(DatasetBase):
 
     def get_data(self) -> Any:
         """The `data` that was given."""
+        if self.data is None and self._is_joined:
+            raise InputError(
+                "after add_features_from there is raw data only if both Datasets had a matrix or a pandas frame, "
+                "with free_raw_data=False"
+            )
         if self.data is None:
             raise InputError("this Dataset has let go of its raw data; free_raw_data=False keeps it")
         return self.data
@@ -260,6 +272,20 @@ class Dataset(DatasetBase):
     def set_position(self, position: None) -> Self:
         refuse_positions(position)
         return self
+
+    def _raw_data(self) -> Any:
+        """As `get_data`, but None where there is none."""
+        try:
+            return self.get_data()
+        except InputError:
+            return None
+
+    def _at_positions(self, positions: RowSelection) -> "Dataset":
+        """The subset of the rows at these places among those that this Dataset has."""
+        from oocgbm.datasets.subset import Subset
+
+        rows = self._rows_in_store().take(positions)
+        return Subset(self, lambda: rows)
 
     def _restricted(self, text: str, params: Params) -> "Dataset":
         """The subset that `text`, the value of `rows` or `valid_rows` in `params`, names."""

@@ -1,13 +1,14 @@
 """From the rows that a user names, in Python or as the text of `rows=`, to a checked `RowSelection`."""
 
-import os
 import re
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.ingest.source import is_on_gpu
 from oocgbm.locations import locate
 from oocgbm.params import Params
@@ -18,7 +19,6 @@ RowChoice = Callable[[int], RowSelection]
 """Gives the selection once it is known how many rows there are to choose from."""
 
 _RANGE = re.compile(r"\s*(-?\d*)\s*:\s*(-?\d*)\s*", re.ASCII)
-_CONDITION = re.compile(r"(.*?)(==|!=)(.*)", re.DOTALL)
 _FILE_PIECE_BYTES = 1 << 20
 # A list takes 64 bits for each selected row, and a bitmap one for every row.
 _BITS_PER_LISTED_ROW = 64
@@ -58,18 +58,24 @@ def choose_indices(indices: Any, subject: str) -> RowChoice:
     return choose
 
 
-class Condition(NamedTuple):
-    column: str
-    value: str
-    is_negated: bool
+def is_mask(indices: Any) -> bool:
+    if isinstance(indices, range | slice | set):
+        return False
+    return bool((indices if is_on_gpu(indices) else np.asarray(indices)).dtype == bool)
 
 
-def parse_condition(text: str) -> Condition | None:
-    """If `text` is `column==value` or `column!=value`."""
-    match = _CONDITION.fullmatch(text)
-    if match is None or os.path.exists(text):
-        return None
-    return Condition(match[1].strip(), match[3].strip(), match[2] == "!=")
+def count_reached(indices: Any) -> int:
+    """The least number of rows among which `indices` can choose; 0 for a slice, which fits any."""
+    if isinstance(indices, slice):
+        return 0
+    return choose_indices(indices, "folds")(len(indices) if is_mask(indices) else sys.maxsize).stop
+
+
+def stored_rows(counted: InputRows, chosen: RowSelection, subject: str) -> RowSelection:
+    """The places among the stored rows of those that are chosen among `counted`."""
+    if not (rows := counted.to_stored(chosen)).count:
+        raise InputError(f"{subject} selects only skipped rows: {counted.describe()}")
+    return rows
 
 
 def parse_rows(text: str, rows: int, subject: str, params: Params) -> RowSelection:

@@ -5,12 +5,17 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from oocgbm.datasets.base import DatasetBase
+from oocgbm.datasets.store_columns import LEFT_OUT, ColumnChoice
 from oocgbm.errors import InputError
 from oocgbm.ingest.recorded import COLUMN_NAMES, lists_record, recorded_binning, recorded_lists, side_by_side
 from oocgbm.ingest.roles.column_names import has_own_names
+from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.ingest.source import default_name
-from oocgbm.locations import locate
+from oocgbm.locations import locate, open_store
+from oocgbm.model.column_record import join_records
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import scratch_folder
@@ -33,13 +38,32 @@ _ORIGINS = {
 def save(data: DatasetBase, path: Any) -> None:
     store, params = data._constructed(), data._own_params()
     path = locate(path, params)
-    if is_finished_store(path) and not params.overwrite:
-        # As in LightGBM, so that a script can be run again.
-        log.warning("Nothing is saved, since %s holds a store; the Dataset's parameter overwrite replaces it", path)
-        return
-    if len(data._ignored_features()):
-        log.warning("%s gets the features in ignore_column too; name them again to train without them", path)
-    _write([data], store.features.names, path, params)
+    if params.overwrite or not is_finished_store(path):
+        _write([data], store.features.names, path, params)
+    elif _is_saved_in(data, open_store(path, params)):
+        log.info("%s holds this Dataset already", path)
+    else:
+        raise InputError(
+            f"save_binary cannot write {path}, which holds a store of other data or other settings: remove it, "
+            "or give the Dataset the parameter overwrite=true"
+        )
+
+
+def _is_saved_in(data: DatasetBase, saved: Store) -> bool:
+    """So that a script can be run again. A Dataset that differs from its own store is compared through a copy."""
+    store, rows, saved_rows = data._constructed(), data._input_rows(), InputRows.of(saved)
+    if rows.stored != saved_rows.stored or not store.features.same_bins(saved.features):
+        return False
+    # The record of skipped rows is no part of the fingerprint.
+    are_known = rows.is_known and saved_rows.is_known
+    if are_known and (rows.count != saved_rows.count or (rows.staying - saved_rows.staying).first_rows(1)):
+        return False
+    is_unchanged = all(map(data._is_as_stored, _ORIGINS)) and not len(_left_out(data))
+    if is_unchanged and store.fingerprint == saved.fingerprint:
+        return True
+    copy, lease = copy_to_scratch([data], store.features.names)
+    lease.end()
+    return copy.fingerprint == saved.fingerprint
 
 
 def copy_to_scratch(parts: Sequence[DatasetBase], names: Sequence[str]) -> tuple[Store, Lease]:
@@ -63,7 +87,8 @@ def joined_names(store: Store, other: Store) -> list[str]:
 
 
 def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, params: Params) -> Store:
-    stores, rows = [part._constructed() for part in parts], parts[0]._count_rows()
+    stores, input_rows = [part._constructed() for part in parts], parts[0]._input_rows()
+    rows = input_rows.stored
     features = dataclasses.replace(FeatureTable.join([store.features for store in stores]), names=list(names))
     with (
         StoreWriter(
@@ -73,11 +98,16 @@ def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, p
             chunk_rows=params.chunk_rows,
             chunk_features=params.chunk_features,
             binning=_describe(parts, names),
+            column_record=join_records(stores),
+            origin=_origin_of_copy(stores[0], rows),
             overwrite=params.overwrite,
+            records_skips=input_rows.is_known,
         ) as writer,
         task("Copying", rows * len(parts), "rows") as bar,
     ):
         _copy_row_columns(parts[0], writer)
+        for piece in input_rows.staying.pieces() if input_rows.has_gaps else ():
+            writer.write_skipped(input_rows.count, ~input_rows.staying.mask(*piece))
         first_group = 0
         for part, store in zip(parts, stores, strict=True):
             copy_bins(store, part._rows_in_store().mask, writer, first_group, bar.advance)
@@ -100,6 +130,16 @@ def _copy_row_columns(data: DatasetBase, writer: StoreWriter) -> None:
         writer.write_column("query_sizes", 0, sizes)
 
 
+def _origin_of_copy(store: Store, rows: int) -> dict[str, Any]:
+    """Only a copy of all the rows holds the files that the store does."""
+    return {key: value for key, value in store.origin.items() if rows == store.rows or key == "has_reference"}
+
+
+def _left_out(data: DatasetBase) -> np.ndarray:
+    """The features that the Dataset's own `ignore_column` leaves out. That of a run is no part of the Dataset."""
+    return ColumnChoice.of(data._constructed(), data._own_params(), None).ignored
+
+
 def _describe(parts: Sequence[DatasetBase], names: Sequence[str]) -> dict[str, Any]:
     """The first store's record, less what no longer holds."""
     data, stores = parts[0], [part._constructed() for part in parts]
@@ -107,11 +147,15 @@ def _describe(parts: Sequence[DatasetBase], names: Sequence[str]) -> dict[str, A
     binning = {key: value for key, value in stores[0].binning.items() if key not in (*stale, "label_classes")}
     if classes := data._label_classes() if data._has_column("label") else None:
         binning["label_classes"] = classes
+    firsts = list(itertools.accumulate((len(store.features) for store in stores), initial=0))
+    if left_out := np.concatenate(
+        [first + _left_out(part) for first, part in zip(firsts, parts, strict=False)]
+    ).tolist():
+        binning[LEFT_OUT] = left_out
     if len(parts) > 1:
         binning.pop("categorical_feature", None)
         binning |= side_by_side([(recorded_binning(store), len(store.features)) for store in stores])
         binning.pop(COLUMN_NAMES, None)
-        firsts = itertools.accumulate((len(store.features) for store in stores), initial=0)
         lists = zip(firsts, map(recorded_lists, stores), strict=False)
         binning |= lists_record({first + feature: some[feature] for first, some in lists for feature in some})
     elif list(names) != (old_names := list(stores[0].features.names)) and has_own_names(old_names):

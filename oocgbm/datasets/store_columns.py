@@ -10,10 +10,15 @@ from oocgbm.ingest.recorded import recorded_binning, show_history
 from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS
 from oocgbm.ingest.source import Schema
+from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder
 from oocgbm.user_text import quote
 from oocgbm_storage import Store
+
+# The key in a store's `binning` for the features that have bins, but that the Dataset which was saved ignored.
+LEFT_OUT = "ignored_features"
+_ROW_NUMBERS, _LABEL = -2, -1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,7 +34,7 @@ class ColumnChoice:
     @classmethod
     def of(cls, store: Store, params: Params, training: Store | None) -> "ColumnChoice":
         """`training` is the store that this one validates."""
-        if not (params.label_column or params.weight_column or params.ignore_column):
+        if not (params.label_column or params.weight_column or params.ignore_column or LEFT_OUT in store.binning):
             return cls(store.binning.get("label_index", 0))
         columns = StoreColumns(store)
         kept = {role: name for role in ("label", "weight") if (name := columns.kept_name(params, f"{role}_column"))}
@@ -55,20 +60,22 @@ class StoreColumns:
         numbers = binning.get("kept_numbers", {})
         places: list[int | str] = list(range(len(names)))
         kept = [name for name in store.kept_names if name != binning.get("label_name")]
-        for name in sorted(kept, key=lambda name: numbers.get(name, np.inf)):
-            places.insert(numbers.get(name, len(places)), name)
+        others: list[tuple[float, int | str]] = [(numbers.get(name, np.inf), name) for name in kept]
+        others += [(number, _ROW_NUMBERS) for number in ColumnRecord.of_store(store).row_numbers]
+        for number, place in sorted(others, key=lambda other: other[0]):
+            places.insert(int(min(number, len(places))), place)
         self._label = min(int(binning.get("label_index", 0)), len(places)) if "label" in store.columns else None
         if self._label is not None:
-            places.insert(self._label, -1)
-        self._places = places  # by column: a feature's number, a kept column's name, or -1 for the label
-        names.append(binning.get("label_name", ""))
+            places.insert(self._label, _LABEL)
+        self._places = places  # by column: a feature's number, a kept column's name, _LABEL or _ROW_NUMBERS
+        names += ["", binning.get("label_name", "")]
         self._schema = Schema("the store", len(places), [p if isinstance(p, str) else names[p] for p in places])
 
     def ignored(self, params: Params) -> np.ndarray:
-        ignored: list[int] = []
+        ignored: list[int] = self._store.binning.get(LEFT_OUT, [])
         if params.ignore_column not in ("", self._store.binning.get("ignore_column")):
             columns = find_columns(self._schema, "ignore_column", params.ignore_column, self.label(params))
-            ignored = self._features(columns)
+            ignored = list(dict.fromkeys([*ignored, *self._features(columns)]))
             if len(ignored) == len(self._store.features):
                 raise ParameterError(f"ignore_column={params.ignore_column} leaves no feature to train on")
         return np.array(ignored, np.int64)
@@ -101,6 +108,14 @@ class StoreColumns:
             return self._other_categories(self._features(columns))
         inherited = self._store.binning.get("role_features", {}).get(parameter)
         return columns != self._find(parameter, recorded, self._label) and self._features(columns) != inherited
+
+    def repeats(self, params: Params, parameter: str, earlier: str) -> bool:
+        """Whether `params` make the choice that the store was binned with. Another value is for `differs` to judge."""
+        given = getattr(params, parameter)
+        if parameter != "ignore_column" or given in ("", earlier):
+            return bool(given)
+        old, new = self._find(parameter, earlier, self._label), self._find(parameter, given, self.label(params))
+        return old is not None and (new is None or set(old) <= set(new))
 
     def _other_categories(self, declared: list[int]) -> bool:
         """Text needs no declaring, and nor does a feature without a split."""

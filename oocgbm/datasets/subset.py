@@ -6,15 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from oocgbm import progress
-from oocgbm.datasets.arguments import check_array, raw_rows, read_names
+from oocgbm.datasets.arguments import raw_rows, read_names
+from oocgbm.datasets.conditions import matching_rows, parse_condition
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.kept_columns import equals, kept_equals
-from oocgbm.datasets.row_choice import Condition, choose_indices, parse_condition, parse_rows
+from oocgbm.datasets.row_choice import choose_indices, is_mask, parse_rows, stored_rows
 from oocgbm.errors import InputError
+from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.params import Params, canonical_names
-from oocgbm.selection import RowRange, RowRule, RowSelection
-from oocgbm.user_text import quote
+from oocgbm.selection import RowRange, RowSelection
 from oocgbm_storage import Store
 
 
@@ -33,7 +32,15 @@ class Subset(Dataset):
     @classmethod
     def of_indices(cls, parent: Dataset, indices: Any, params: Mapping[str, Any] | None) -> "Subset":
         choice = choose_indices(indices, "used_indices")
-        subset = cls(parent, lambda: parent._rows_in_store().take(choice(parent.num_data())), params)
+        mask_length = len(indices) if is_mask(indices) else None
+        row_numbers = Params.parse(canonical_names(parent.params) | canonical_names(params or {})).row_numbers
+
+        def choose() -> RowSelection:
+            rows = parent._input_rows()
+            counted = rows.counted_as(rows.numbering_of(mask_length) or row_numbers, "subset's used_indices")
+            return parent._rows_in_store().take(stored_rows(counted, choice(counted.count), "used_indices"))
+
+        subset = cls(parent, choose, params)
         if parent._store is not None:
             subset._selection()  # a row out of range is an error now, where that costs no binning
         return subset
@@ -43,8 +50,6 @@ class Subset(Dataset):
         parent._open(params)
         is_validation = text == params.valid_rows
         rows = _named_rows(parent, text, "valid_rows" if is_validation else "rows", params)
-        if is_validation:
-            _warn_of_overlap(parent, rows, params)
         return (cls if is_validation else PassingSubset)(parent, lambda: rows)
 
     @property
@@ -53,7 +58,8 @@ class Subset(Dataset):
 
     def get_data(self) -> Any:
         """These rows of the parent's raw data."""
-        return raw_rows(self._parent.get_data(), self._places_in_parent(), self._parent.num_data())
+        rows, places = self._parent._input_rows(), self._places_in_parent()
+        return raw_rows(self._parent.get_data(), rows.staying.gather(np.arange)[places], rows.count)
 
     def set_feature_name(self, feature_name: Any) -> Self:
         if (names := read_names(feature_name)) is not None and names != self.get_feature_name():
@@ -86,10 +92,19 @@ class Subset(Dataset):
         if (choose := self._choose) is not None:
             self._constructed()
             rows = choose()
-            for name, values in self._overrides.items():
-                check_array(name, values, rows.count)
+            self._fit_arrays(self._input_of(rows))
             self._rows, self._choose = rows, None
         return self._rows
+
+    def _input_rows(self) -> InputRows:
+        return self._input_of(self._selection())
+
+    def _input_of(self, rows: RowSelection) -> InputRows:
+        """A subset's rows are numbered afresh, so none of them was skipped."""
+        return InputRows("the subset", rows.count, rows.count)
+
+    def _undo_earlier_run(self, params: Params) -> None:
+        self._parent._undo_earlier_run(Params.parse(self.params).updated(params.settings))
 
     def _has_column(self, name: str) -> bool:
         self._constructed()
@@ -157,44 +172,19 @@ class PassingSubset(Subset):
         if cache is not None:
             self._keeper._cache = cache
 
+    def _input_of(self, rows: RowSelection) -> InputRows:
+        """With all of the parent's rows, it stands in for the parent."""
+        return self._parent._input_rows() if rows.count == self._parent._count_rows() else super()._input_of(rows)
+
 
 def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:
-    """Row numbers count the rows of `data`, as those of `subset` do."""
-    subject, store = f"{parameter}={text}", data._constructed()
-    condition = parse_condition(text)
-    if condition is None:
-        return data._rows_in_store().take(parse_rows(text, data.num_data(), subject, params))
-    matches = _matcher(data, condition, subject)
-    rows = RowRule(lambda start, stop: matches(start, stop) != condition.is_negated, 0, store.rows).compact()
-    if (own := data._selection()) is not None:
-        rows &= own
-    if not rows.count:
+    """Row numbers count the rows of the input, or those of `data` if it is a subset."""
+    subject = f"{parameter}={text}"
+    if (condition := parse_condition(text)) is None:
+        counted = data._input_rows().counted_as(params.row_numbers or "input", subject)
+        return data._rows_in_store().take(
+            stored_rows(counted, parse_rows(text, counted.count, subject, params), subject)
+        )
+    if not (rows := matching_rows(data, condition, subject)).count:
         raise InputError(f"{subject} selects no rows")
     return rows
-
-
-def _matcher(data: Dataset, condition: Condition, subject: str) -> Callable[[int, int], np.ndarray]:
-    store, name = data._constructed(), condition.column
-    if name in store.kept_names:
-        return kept_equals(store, name, condition.value)
-    roles = {role: role for role in ("label", "weight") if data._has_column(role)}
-    if "label" in store.columns and "label_name" in store.binning:
-        roles.setdefault(store.binning["label_name"], "stored")
-    if name not in roles:
-        found = "is a feature, which is binned" if name in store.features.names else "is not a column of the data"
-        choices = ", ".join([*roles, *store.kept_names][:20]) or "number only"
-        raise InputError(f"{subject}: {quote(name)} {found}; rows can be chosen by {choices} (see keep_columns)")
-    if roles[name] == "stored":
-        return equals(partial(store.read_column, "label"), condition.value, store.binning.get("label_classes", []))
-    return equals(data._column_reader(name), condition.value, data._label_classes() if name == "label" else [])
-
-
-def _warn_of_overlap(data: Dataset, validation: RowSelection, params: Params) -> None:
-    shared = validation if params.rows is None else validation & _named_rows(data, params.rows, "rows", params)
-    if shared.count:
-        with progress.verbosity(params.verbosity):
-            progress.log.warning(
-                "%s of valid_rows=%s are trained on too, so its metrics will flatter the model; rows= leaves them out",
-                "all" if shared.count == validation.count else f"{shared.count:,}",
-                params.valid_rows,
-            )

@@ -13,6 +13,7 @@ from oocgbm.datasets.store_columns import find_id_name
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.prediction import Rows
+from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.ingest.source import quote
 from oocgbm.ingest.workers import Workers
 from oocgbm.locations import names_a_store, open_store
@@ -22,6 +23,7 @@ from oocgbm.params import Params
 from oocgbm.prediction import in_memory, on_clusters
 from oocgbm.prediction.questions import Contributions, EarlyScores, Leaves, Question, Scores
 from oocgbm.prediction.results import gather
+from oocgbm.prediction.skipped_rows import with_skipped_rows
 from oocgbm.prediction.sparse_forest import SparseForest
 from oocgbm.prediction.store_scores import StoreScorer
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer
@@ -97,20 +99,25 @@ class Predictor:
     def _raw_answers(
         self, question: Question, data: Any, params: Params, with_ids: bool, workers: Workers | None
     ) -> Generator[Rows, None, None]:
-        selection = None
-        if is_dataset := isinstance(data, Dataset):
+        dataset = data if isinstance(data, Dataset) else None
+        if dataset is not None:
             with workers.shared() if workers else contextlib.nullcontext():
-                data, selection = data._open_to_predict(params), data._selection()
+                data = dataset._open_to_predict(params)
         elif names_a_store(data, params):
             data = open_store(data, params)
         if not isinstance(data, Store):
             return self._score_values(question, data, params, with_ids, workers)
         id_name = find_id_name(data, params) if with_ids else None
-        if id_name is None and not is_dataset:
-            _warn_of_skipped_rows(data)
-        return _score_store(
-            StoreScorer(self.model, question, data, id_name), selection or RowRange(0, data.rows), params, workers
-        )
+        rows = InputRows.of(data) if dataset is None else dataset._input_rows()
+        # A Dataset's predictions go with its labels, and ids tell the rows apart where no record does.
+        by_default = "stored" if dataset is not None or (id_name and not rows.is_known) else "input"
+        counted = rows.counted_as(params.row_numbers or by_default, "the predictions")
+        selection = RowRange(0, data.rows) if dataset is None else dataset._rows_in_store()
+        batches = _score_store(StoreScorer(self.model, question, data, id_name), selection, params, workers)
+        if not counted.has_gaps:
+            return batches
+        log.info("Some rows have no prediction, since %s", counted.describe())
+        return with_skipped_rows(batches, counted.staying, question, params.host_memory)
 
     def _score_values(
         self, question: Question, data: Any, params: Params, with_ids: bool, workers: Workers | None
@@ -169,14 +176,3 @@ def _warn_of_codes(model: Model) -> None:
         "the values nor pandas' cat.codes. A frame needs no codes",
         stacklevel=2,
     )
-
-
-def _warn_of_skipped_rows(store: Store) -> None:
-    for name in ("bad_rows", "missing_label"):
-        if store.binning.get(name) == "skip":
-            log.warning(
-                "%s was binned with %s=skip: if any row was skipped, the predictions do not line up with the input. "
-                "An id_column shows which row each is for",
-                store.path,
-                name,
-            )
