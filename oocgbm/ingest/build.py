@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.files import store_output
 from oocgbm.ingest.appending.append import append_source
 from oocgbm.ingest.binning import Binning
 from oocgbm.ingest.passes.circumstances import InputFiles, describe_circumstances
@@ -24,6 +25,7 @@ from oocgbm.ingest.sources.tables import as_vector
 from oocgbm.ingest.workers import Workers
 from oocgbm.locations import locate, open_store
 from oocgbm.model.text_reader import read_model
+from oocgbm.origins import origins_of_binning
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.watchdog import watching
@@ -78,7 +80,9 @@ def bin_source(
     """The four arrays replace the source's own; `group` has query sizes. `reference` gives the features and edges."""
     given = {"label": label, "weight": weight, "group": group, "init_score": init_score}
     path = locate(path, params)
-    with Workers(params, client) as workers, workers.opening(source) as source:
+    # A Dataset's store goes into a folder of oocgbm's own.
+    output = contextlib.nullcontext() if is_dataset else store_output(path, origins_of_binning(source, params), params)
+    with output, Workers(params, client) as workers, workers.opening(source) as source:
         bin_new = functools.partial(_bin_new, workers, given, feature_names, is_dataset)
         if params.append:
             return append_source(source, path, params, bin_new)

@@ -22,7 +22,7 @@ def model_text(model: Model, importance_type: str = "split") -> str:
 
 def write_model(model: Model, path: Location, importance_type: str = "split") -> None:
     # The bytes must match tree_sizes, so line ends are not translated.
-    with atomic_output(path) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:
+    with atomic_output(path, model.origins) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(_sections(model, importance_type))
 
 
