@@ -244,5 +244,6 @@ def check_same_rows(first: Reading, second: Reading, roles: ColumnRoles) -> None
 def changed_input(difference: str) -> InputError:
     return InputError(
         f"the data changed between the two passes of binning ({difference}); files must stay as they are, "
+        "a lazy frame whose order varies must be persisted or sorted, "
         "and a batch function must return a fresh iterator of the same rows in the same order each time"
     )
