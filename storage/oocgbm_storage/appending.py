@@ -1,4 +1,4 @@
-"""Adds rows or features to a store, all at once or not at all. No file of the store is rewritten.
+"""Adds rows or features to a store, all at once or not at all. No file of the store is changed.
 
 The new bins are first written as a store of their own, in a folder inside this one. Its parts are then linked in, and
 one new manifest lists them beside the old ones.
@@ -7,7 +7,7 @@ one new manifest lists them beside the old ones.
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +20,7 @@ from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import bin_layouts, column_layout
 from oocgbm_storage.linking import Linker
 from oocgbm_storage.manifest import STAGING_NAME, ArrayEntry, ArrowEntry, Manifest
+from oocgbm_storage.renumbering import BinNumbers, renumber_bins
 from oocgbm_storage.store import Store, overlaps
 from oocgbm_storage.transaction import Transaction
 
@@ -65,8 +66,19 @@ class Appender:
     def discard_staging(self) -> None:
         self._transaction.folder.discard(STAGING_NAME)
 
-    def add_rows(self, staged: Store, marks: Sequence[str], column_record: Mapping[str, Any] | None = None) -> Store:
-        """`staged` has the store's features and columns. The store takes over its features' ranges."""
+    def add_rows(
+        self,
+        staged: Store,
+        numbers: BinNumbers,
+        on_bytes: Callable[[int], object],
+        binning: Mapping[str, Any],
+        marks: Sequence[str],
+        column_record: Mapping[str, Any] | None = None,
+    ) -> Store:
+        """`staged` has the store's features and columns. Its feature table becomes the store's.
+
+        `numbers` and `on_bytes` are for the store's own rows, as in `renumber_bins`.
+        """
         linker = Linker(staged._folder, self._transaction, may_copy=True)
         (segment,) = staged._manifest.row_segments
         kept = {}
@@ -77,10 +89,18 @@ class Appender:
             else:
                 kept[name] = self._convert_kept(staged, name, kind)
         segment = dataclasses.replace(linker.row_segment(dataclasses.replace(segment, kept={})), kept=kept)
-        files, old, new = self._manifest.feature_segments, self.store.features, staged.features
-        if not (np.array_equal(old.minimum, new.minimum) and np.array_equal(old.maximum, new.maximum)):
-            files = [linker.arrow_file("features", file) for file in staged._manifest.feature_segments]
-        grown = dataclasses.replace(self._manifest, feature_segments=files, row_segments=[*self._segments, segment])
+        own = Linker(self.store._folder, self._transaction, may_copy=True)
+        tables = zip(self._manifest.feature_segments, staged._manifest.feature_segments, strict=True)
+        origin = self.store.origin
+        grown = dataclasses.replace(
+            self._manifest,
+            binning=dict(binning),
+            row_segments=[*renumber_bins(self.store, staged.features, numbers, own, on_bytes), segment],
+            feature_segments=[
+                old if old.checksum == new.checksum else linker.arrow_file("features", new) for old, new in tables
+            ],
+            origin=origin | {"files": origin.get("files", []) + staged.origin.get("files", [])},
+        )
         return self._commit(grown, marks, column_record)
 
     def write_column(self, name: str, first_row: int, values: np.ndarray) -> None:

@@ -6,14 +6,16 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.appending.new_columns import add_columns, column_settings, reference_for_columns
+from oocgbm.ingest.edges.bin_numbers import numbers_after_growth
 from oocgbm.ingest.name_matching import match_names
 from oocgbm.ingest.passes.circumstances import InputFiles
 from oocgbm.ingest.precedent import Precedent
-from oocgbm.ingest.recorded import recorded_binning, show_history, show_setting
+from oocgbm.ingest.recorded import lists_record, recorded_binning, recorded_lists, show_history, show_setting
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, expect_header
 from oocgbm.ingest.roles.reference_roles import match_roles
@@ -21,7 +23,7 @@ from oocgbm.ingest.rows.side_files import find_side_files
 from oocgbm.ingest.source import Source
 from oocgbm.ingest.sources.inputs import open_source
 from oocgbm.params import Params
-from oocgbm.progress import log
+from oocgbm.progress import log, task
 from oocgbm.user_text import quote
 from oocgbm_storage import Appender, Store
 from oocgbm_storage.locations import Location, full_name
@@ -66,11 +68,21 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
                 if any(map(appender.has_added, marks)):
                     return _leave_as_it_is(appender, source)
                 _check_columns(source, staged, store)
-                grown = appender.add_rows(staged, marks)
+                grown = _add_rows(appender, staged, marks)
             finally:
                 appender.discard_staging()
         log.info("Appended %s", _describe_growth(store, grown))
         return grown
+
+
+def _add_rows(appender: Appender, staged: Store, marks: list[str]) -> Store:
+    store, table = appender.store, staged.features
+    binning = store.binning | lists_record(recorded_lists(staged))
+    with task("Renumbering bins", store.rows * int(table.group_widths.sum()), "bytes") as bar:
+        grown = appender.add_rows(staged, numbers_after_growth(store.features, table), bar.advance, binning, marks)
+    if len(gaining := np.flatnonzero(table.num_bins > store.features.num_bins)):
+        log.info("%s feature(s) gained bins, such as %s", f"{len(gaining):,}", quote(table.names[gaining[0]]))
+    return grown
 
 
 def _describe_growth(store: Store, grown: Store) -> str:

@@ -1,6 +1,6 @@
 """The feature table of a store after an append of rows: the bins that its features gain, and their statistics."""
 
-import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,18 +8,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
+from oocgbm.ingest import frame_codes
+from oocgbm.ingest.appending.frame_values import with_new_values
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.edges.category_counts import Tally
 from oocgbm.ingest.edges.category_rule import MOST_CATEGORIES, admit_more
 from oocgbm.ingest.edges.growth_rule import Sizes, grow_edges
 from oocgbm.ingest.edges.missing import parts_nan_from_zero, with_missing_zeros
-from oocgbm.ingest.edges.sample import Sample
+from oocgbm.ingest.edges.sample import Sample, sample_size
 from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.passes.sample_search import search_sample
 from oocgbm.ingest.passes.scan import Reading
 from oocgbm.ingest.passes.survey import Values
+from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.ingest.roles.column_names import BY_NAME
 from oocgbm.ingest.roles.columns import ColumnRoles
+from oocgbm.ingest.roles.reference_roles import match_roles
+from oocgbm.ingest.source import ColumnKind, Source
 from oocgbm.params import Params
 from oocgbm.user_text import quote
 from oocgbm_kernels.binning import ZERO_THRESHOLD
@@ -29,17 +34,72 @@ from oocgbm_storage.features import MOST_BINS
 _STATISTICS = ("missing", "minimum", "maximum", "most_frequent_bin", "split_support")
 
 
-def gains_bins(store: Store, params: Params) -> bool:
-    """Validation data is of use only with the bins of its reference, so by default it keeps them."""
-    return not store.origin.get("has_reference") if params.new_bins is None else params.new_bins
+class BinGrowth:
+    """Reads and bins the rows that are appended to a store. `params` have the store's binning parameters."""
+
+    def __init__(self, store: Store, params: Params) -> None:
+        self._store, self._params = store, params
+        # Validation data is of use only with the bins of its reference, so by default it keeps them.
+        self.may_grow = not store.origin.get("has_reference") if params.new_bins is None else params.new_bins
+        self.max_bins = np.array(params.max_bin_by_feature or np.full(len(store.features), params.max_bin), np.int64)
+        self._may_be_text = _may_be_text(store.features, params)
+
+    def match_roles(self, source: Source) -> tuple[Source, ColumnRoles]:
+        """Features that were constant or empty are read too, since the new rows may bring them to life."""
+        store, lists = self._store, recorded_lists(self._store)
+        roles = match_roles(source, self._params, None, store, _constant_features(store) if self.may_grow else ())
+        if self.may_grow:
+            is_text = source.schema.all_kinds()[roles.columns] == ColumnKind.TEXT
+            roles = roles.with_text(roles.columns[is_text & self._may_be_text[roles.features]].tolist())
+            lists = with_new_values(lists, source, roles, store, self._params)
+        return frame_codes.as_codes(source, roles, lists)
+
+    def takes_text(self, roles: ColumnRoles, columns: Sequence[int]) -> bool:
+        """Whether these columns, which began empty, may turn out to hold text."""
+        features = roles.features[np.isin(roles.columns, columns)]
+        return self.may_grow and bool(self._may_be_text[features].all())
+
+    def sample_rows(self, roles: ColumnRoles) -> int:
+        largest = int(self.max_bins[roles.features].max(initial=1))
+        return sample_size(self._params.bin_construct_sample_cnt, len(roles.features), largest)
+
+    def grow(self, values: Values, reading: Reading, roles: ColumnRoles, budget: Budget) -> FeatureTable:
+        """`values` and `reading` are of the new rows. Every old edge stays an edge, and every category its bin."""
+        store, params, old, read = self._store, self._params, self._store.features, roles.features
+        numbers = {field: getattr(old, field).copy() for field in _STATISTICS}
+        if self.may_grow and parts_nan_from_zero(params):
+            numbers["missing"][read[reading.summary.has_nan & ~roles.categorical]] = MISSING_NAN
+
+        values.sample.picker.extend(reading.rows)
+        values.sample.finish()
+        sizes = Sizes(store.rows, store.binning.get("sample_rows", 0), reading.rows, params.min_data_in_bin)
+        edges = _find_edges(old, values.sample, reading, read, self.max_bins * self.may_grow, sizes, numbers, budget)
+        _widen_ranges(old, reading, read, numbers)
+
+        categories, rows = dict(old.categories), (store.rows, reading.rows)
+        for index in np.flatnonzero(roles.categorical & self.may_grow).tolist():
+            feature, tally = int(read[index]), values.counts.of(index)
+            categories[feature] = admit_more(categories.get(feature, []), tally, rows, self.max_bins[feature], params)
+            edges[feature] = np.empty(0)
+            _describe_categories(old, feature, categories[feature], tally, rows, numbers)
+
+        all_edges, offsets = _with_edges(old, edges)
+        is_full = np.diff(offsets) + (numbers["missing"] == MISSING_NAN) > MOST_BINS
+        is_full[[feature for feature, known in categories.items() if len(known) > MOST_CATEGORIES]] = True
+        for feature in np.flatnonzero(is_full)[:1]:
+            raise InputError(
+                f"the new rows need more bins for {quote(old.names[feature])}, but its 16 bits in {store.path} are "
+                "full; bin all the data again, or give new_bins=false to put new values into the bins that there are"
+            )
+        grown = FeatureTable.create(old.names, all_edges, offsets, **numbers, categories=categories)
+        return with_missing_zeros(grown, params).placed_like(old)
 
 
-def constant_features(store: Store, params: Params) -> np.ndarray:
-    """The features of one bin that were read, and that appended rows may therefore bring to life."""
-    table, recorded = store.features, store.binning
-    is_constant = (table.num_bins == 1) & gains_bins(store, params)
+def _constant_features(store: Store) -> np.ndarray:
+    """The features that have one bin because of their values, and not because they were left unread."""
+    is_constant = store.features.num_bins == 1
     is_constant[_ignored_by_parameters(store)] = False
-    for features in recorded.get("role_features", {}).values():
+    for features in store.binning.get("role_features", {}).values():
         is_constant[features] = False
     return np.flatnonzero(is_constant)
 
@@ -60,56 +120,15 @@ def _ignored_by_parameters(store: Store) -> np.ndarray:
     return np.append(later, found[found < len(table)])
 
 
-def empty_features(table: FeatureTable) -> np.ndarray:
-    """bool: whether a feature has had only missing values, so that it may still turn out to be text."""
+def _is_all_nan(table: FeatureTable) -> np.ndarray:
     has_one_edge = np.diff(table.edge_offsets) == 1
-    is_all_nan = has_one_edge & (table.missing == MISSING_NAN) & (table.most_frequent_bin == 1)
-    return (is_all_nan & (table.split_support == 0)) | (table.categorical & (table.num_bins == 1))
+    return has_one_edge & (table.missing == MISSING_NAN) & (table.most_frequent_bin == 1) & (table.split_support == 0)
 
 
-def grow_features(
-    store: Store, values: Values, reading: Reading, roles: ColumnRoles, params: Params, budget: Budget
-) -> FeatureTable:
-    """`values` and `reading` are of the new rows. Every old edge stays an edge, and every category keeps its bin."""
-    old, read, summary = store.features, roles.features, reading.summary
-    may_grow = gains_bins(store, params)
-    max_bins = np.array(params.max_bin_by_feature or np.full(len(old), params.max_bin), np.int64) * may_grow
-    numbers = {field: getattr(old, field).copy() for field in _STATISTICS}
-    gains_nan_bin = summary.has_nan & ~roles.categorical & (parts_nan_from_zero(params) and may_grow)
-    numbers["missing"][read[gains_nan_bin]] = MISSING_NAN
-
-    values.sample.picker.extend(reading.rows)
-    values.sample.finish()
-    sizes = Sizes(store.rows, store.binning.get("sample_rows", 0), reading.rows, params.min_data_in_bin)
-    edges = _find_edges(old, values.sample, reading, read, max_bins, sizes, numbers, budget)
-    _widen_ranges(old, reading, read, numbers)
-
-    categories = dict(old.categories)
-    for index in np.flatnonzero(roles.categorical & may_grow).tolist():
-        feature = int(read[index])
-        tally, rows = values.counts.of(index), (store.rows, reading.rows)
-        known = categories[feature] = admit_more(categories.get(feature, []), tally, rows, max_bins[feature], params)
-        if len(known) > MOST_CATEGORIES:
-            raise _no_bits_left(store, feature)
-        edges[feature] = np.empty(0)
-        _describe_categories(old, feature, known, tally, rows, numbers)
-    for feature, some in edges.items():
-        if len(some) + (numbers["missing"][feature] == MISSING_NAN) > MOST_BINS:
-            raise _no_bits_left(store, feature)
-    for feature in np.flatnonzero((old.num_bins == MOST_BINS) & ~old.categorical & (numbers["missing"] != old.missing)):
-        raise _no_bits_left(store, feature)
-
-    grown = FeatureTable.create(old.names, *_with_edges(old, edges), **numbers, categories=categories)
-    # The old rows' NaN bin, which `input_model` may have asked for, must not be taken for a bin of numbers.
-    marked = np.where(grown.missing == MISSING_NAN, grown.missing, with_missing_zeros(grown, params).missing)
-    return dataclasses.replace(grown, missing=marked).placed_like(old)
-
-
-def _no_bits_left(store: Store, feature: int) -> InputError:
-    return InputError(
-        f"the new rows need more bins for {quote(store.features.names[feature])}, but its 16 bits in {store.path} are "
-        "full; bin all the data again, or give new_bins=false to put the new values into the bins that there are"
-    )
+def _may_be_text(table: FeatureTable, params: Params) -> np.ndarray:
+    """Whether each feature has had no value yet. Without a NaN bin, that looks like a column of zeros."""
+    has_one_bin = (table.num_bins == 1) & (table.categorical | (not parts_nan_from_zero(params)))
+    return _is_all_nan(table) | has_one_bin
 
 
 def _find_edges(
@@ -144,7 +163,7 @@ def _widen_ranges(old: FeatureTable, reading: Reading, read: np.ndarray, numbers
     summary = reading.summary
     has_zero = summary.has_nan & (numbers["missing"][read] != MISSING_NAN)
     has_numbers = has_zero | (summary.minimum <= summary.maximum)
-    was_empty, chosen = empty_features(old)[read], has_numbers & ~old.categorical[read]
+    was_empty, chosen = _is_all_nan(old)[read], has_numbers & ~old.categorical[read]
     for field, further in (("minimum", np.minimum), ("maximum", np.maximum)):
         new = np.where(has_zero, further(getattr(summary, field), 0), getattr(summary, field))
         new[np.abs(new) <= ZERO_THRESHOLD] = 0
