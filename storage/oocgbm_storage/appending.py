@@ -126,13 +126,17 @@ class Appender:
         binning: Mapping[str, Any],
         marks: Sequence[str],
         column_record: Mapping[str, Any] | None = None,
+        mask_of: Callable[[int, int], np.ndarray] = lambda start, stop: np.ones(stop - start, bool),
     ) -> Store:
-        """Adds the columns written so far and the features of `staged`, which has the store's rows, under `names`."""
+        """Adds the columns written so far and the features of `staged`, under `names`.
+
+        `mask_of(start, stop)` says which of those rows of `staged` are the store's.
+        """
         files, bins = list(self._manifest.feature_segments), [list(segment.bins) for segment in self._segments]
         if staged is not None:
             table = dataclasses.replace(staged.features, names=list(names))
             files.append(self._transaction.write_arrow("features", len(table), encode_features(table)))
-            for old, new in zip(bins, self._take_bins(staged, table), strict=True):
+            for old, new in zip(bins, self._take_bins(staged, table, mask_of), strict=True):
                 old.append(new)
         segments = [
             dataclasses.replace(
@@ -157,7 +161,9 @@ class Appender:
     def _shares(self, first_row: int, rows: int) -> Iterator[tuple[int, int, slice]]:
         return overlaps([0, *itertools.accumulate(s.rows for s in self._segments)], first_row, first_row + rows)
 
-    def _take_bins(self, staged: Store, table: FeatureTable) -> list[list[ArrayEntry]]:
+    def _take_bins(
+        self, staged: Store, table: FeatureTable, mask_of: Callable[[int, int], np.ndarray]
+    ) -> list[list[ArrayEntry]]:
         """For each row segment, the new features' arrays. All of a segment's arrays must have the same blocks."""
         if np.array_equal(staged.block_starts, self.store.block_starts) and len(self._segments) == 1:
             linker = Linker(staged._folder, self._transaction, may_copy=True)
@@ -172,13 +178,17 @@ class Appender:
         first_group = 0
         for position, array in enumerate(writers[0]):
             groups, width = array.layout.groups, array.layout.width
+            written = 0
             for block, (start, stop) in enumerate(itertools.pairwise(staged.block_starts.tolist())):
                 step = max(1, _COPY_BYTES // ((stop - start) * width))
+                chosen = np.flatnonzero(mask_of(start, stop))
                 for group in range(0, groups, step):
                     strips = np.empty((min(step, groups - group), stop - start, width), np.uint8)
                     staged.read_strips(block, first_group + group, list(strips.reshape(len(strips), -1)))
-                    for index, row, share in self._shares(start, stop - start):
+                    strips = strips.take(chosen, axis=1)
+                    for index, row, share in self._shares(written, len(chosen)) if len(chosen) else ():
                         _write(writers[index][position], row, group, strips[:, share])
+                written += len(chosen)
             first_group += groups
         return [[array.finish() for array in arrays] for arrays in writers]
 

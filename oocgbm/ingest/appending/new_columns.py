@@ -17,6 +17,7 @@ from oocgbm.ingest.recorded import recorded_binning, side_by_side
 from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns, has_own_names
 from oocgbm.ingest.roles.columns import ColumnRoles, find_roles
 from oocgbm.ingest.roles.reference_roles import match_roles
+from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.ingest.rows.row_columns import RowColumns
 from oocgbm.ingest.rows.row_log import RowLog
 from oocgbm.ingest.rows.row_table import RowTable
@@ -25,6 +26,7 @@ from oocgbm.locations import open_store
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import scratch_folder
+from oocgbm.selection import RowRange, RowSelection
 from oocgbm.user_text import quote
 from oocgbm_storage import Appender, FeatureTable, Store
 
@@ -81,22 +83,23 @@ def add_columns(
     store = appender.store
     roles = find_roles(source, params, None) if reference is None else match_roles(source, params, None, reference)
     names = _new_names(source, roles, store)
-    if source.rows is not None and params.bad_rows != "skip" and params.missing_label != "skip":
-        _check_rows(source, source.rows, store)
     sink = _NewColumns(source, roles, appender)
+    if source.rows is not None and params.bad_rows != "skip" and params.missing_label != "skip":
+        sink.line_up(InputRows(source.schema.origin, source.rows, source.rows), params)
     # An interrupted staging stays, so that the same command carries on with it.
     staged = stage(params) if len(roles.features) else None
     try:
         if staged is None:
-            described = _read_columns(source, roles, params, store, sink)
+            described = _read_columns(source, roles, params, sink)
         else:
-            described = _copy_columns(source, staged, store, sink)
+            sink.line_up(InputRows.of(staged, source.schema.origin), params)
+            described = _copy_columns(staged, sink)
         if not sink.has_compared:
             log.info("The rows are matched by their order alone; an id_column on both sides would check it")
         binning = _joined_binning(store, described, staged is not None)
         if staged is not None:
             binning |= _joined_max_bins(store, staged, params)
-        return appender.add_columns(staged, names, binning, marks)
+        return appender.add_columns(staged, names, binning, marks, mask_of=sink.rows.mask)
     finally:
         appender.discard_staging()
 
@@ -138,16 +141,12 @@ def _new_names(source: Source, roles: ColumnRoles, store: Store) -> list[str]:
     return names
 
 
-def _check_rows(source: Source, rows: int, store: Store) -> None:
-    if rows != store.rows:
-        raise InputError(f"{source.schema.origin} has {rows:,} rows, but {store.path} has {store.rows:,}; {_SAME_ROWS}")
-
-
 class _NewColumns:
     """Passes on the row columns that the store lacks, and compares those that it has."""
 
     def __init__(self, source: Source, roles: ColumnRoles, appender: Appender) -> None:
         self.has_compared = False
+        self.rows: RowSelection = RowRange(0, appender.store.rows)  # those of the new table that the store has too
         self._origin, self._appender, self._store = source.schema.origin, appender, appender.store
         stored, given = self._store.kept_names, list(roles.kept)
         found = zip(given, match_names(given, stored).tolist(), strict=True)
@@ -156,7 +155,25 @@ class _NewColumns:
             self._stored_names[roles.id_name] = self._store.binning["id_column"]
         self._kept_rows = dict.fromkeys(given, 0)
 
+    def line_up(self, new: InputRows, params: Params) -> None:
+        own = InputRows.of(self._store)
+        if (rows := own.rows_beside(new, params.row_numbers)) is None:
+            skips = "".join(f"; {table.describe()}" for table in (own, new) if table.may_have_gaps)
+            raise InputError(
+                f"{new.origin} has {new.stored:,} rows, but {own.origin} has {own.stored:,}; {_SAME_ROWS}{skips}"
+            )
+        self.rows = rows
+
+    def write_skipped(self, input_rows: int, flags: np.ndarray) -> None:
+        """The store's own record stays."""
+
     def write_column(self, name: str, first_row: int, values: np.ndarray) -> None:
+        if name == "query_sizes":
+            values = self.rows.count_in_runs(values)
+        else:
+            first_row, values = self.rows.count_before(first_row), values[self._mask(first_row, values)]
+        if not len(values):
+            return
         if name == "query_sizes":
             if not np.array_equal(values, self._store.read_query_sizes()):  # type: ignore[arg-type]
                 raise InputError(f"{self._origin} has queries that {self._store.path} lacks; they cannot be appended")
@@ -172,6 +189,7 @@ class _NewColumns:
     def write_kept(self, name: str, values: pa.Array) -> None:
         first_row = self._kept_rows[name]
         self._kept_rows[name] += len(values)
+        first_row, values = self.rows.count_before(first_row), values.filter(self._mask(first_row, values))
         if name not in self._stored_names:
             self._appender.write_kept(name, first_row, values)
             return
@@ -180,6 +198,9 @@ class _NewColumns:
         if not stored.equals(values):
             given, stored = _as_texts(values), _as_texts(stored)
             self._compare(quote(name), first_row, given != stored, given, stored)
+
+    def _mask(self, first_row: int, values: Any) -> np.ndarray:
+        return self.rows.mask(first_row, first_row + len(values))
 
     def _compare(self, what: str, first_row: int, differs: Any, given: np.ndarray, stored: np.ndarray) -> None:
         for row in np.flatnonzero(differs)[:1]:
@@ -196,8 +217,7 @@ def _as_texts(values: pa.Array) -> np.ndarray:
     return np.array(["" if value is None else str(value).strip() for value in values.to_pylist()], object)
 
 
-def _copy_columns(source: Source, staged: Store, store: Store, sink: _NewColumns) -> dict[str, Any]:
-    _check_rows(source, staged.rows, store)
+def _copy_columns(staged: Store, sink: _NewColumns) -> dict[str, Any]:
     with task("Matching rows", staged.rows, "rows") as bar:
         for start in range(0, staged.rows, _COPY_ROWS):
             stop = min(start + _COPY_ROWS, staged.rows)
@@ -212,9 +232,7 @@ def _copy_columns(source: Source, staged: Store, store: Store, sink: _NewColumns
     return staged.binning
 
 
-def _read_columns(
-    source: Source, roles: ColumnRoles, params: Params, store: Store, sink: _NewColumns
-) -> dict[str, Any]:
+def _read_columns(source: Source, roles: ColumnRoles, params: Params, sink: _NewColumns) -> dict[str, Any]:
     """With no feature to bin, one reading is enough."""
     columns, limits = RowColumns(source, roles, params), Budget.plan(source, params).reading
     rules = ReadRules(roles.as_text, columns.verbatim, params.bad_rows)
@@ -226,6 +244,6 @@ def _read_columns(
                     row_log.add(columns.take(block))
                     bar.advance(block.rows)
         table = RowTable([path], source, {})
-        _check_rows(source, table.rows, store)
+        sink.line_up(table.input_rows_in(Path(folder) / "skipped", source.schema.origin), params)
         table.write(sink)
     return describe_binning(source, roles, params, None, table.label_classes)
