@@ -6,6 +6,7 @@ from typing import Any
 
 from oocgbm import stopping
 from oocgbm.boosting.checkpoint import Checkpoints, locked_folder
+from oocgbm.boosting.function_labels import with_labels_of_run
 from oocgbm.boosting.identity import identify
 from oocgbm.boosting.session import Evaluation, Session
 from oocgbm.boosting.setup import Fold, set_up
@@ -56,6 +57,7 @@ def open_session(
     with clock.timing("binning"):
         setup = set_up(params, datasets, folds)
     origins = _origins(params, datasets)
+    evaluation = with_labels_of_run(evaluation, setup)
     if params.checkpoint_dir:
         folder = locate(params.checkpoint_dir, params).absolute()
         evaluated = [*evaluation.names, *["feval"] * len(evaluation.functions.metrics)]
