@@ -39,6 +39,7 @@ def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
             params.num_iterations,
             [train_set.create_valid(path) for path in valid],
             [f"valid_{number + 1}" for number in range(len(valid))],
+            keep_training_booster=True,  # A config's model may keep the rounds after the best one.
             callbacks=callbacks,
         )
         if cuts_only_if_stopped and booster.current_iteration() - booster.best_iteration < params.early_stopping_round:
