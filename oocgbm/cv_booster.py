@@ -1,6 +1,8 @@
 """The boosters of a cross-validation, behind LightGBM's `CVBooster` interface."""
 
+import functools
 import json
+import operator
 import os
 from collections.abc import Callable
 from typing import Any, Self
@@ -9,6 +11,7 @@ from oocgbm.booster import Booster
 from oocgbm.errors import InputError
 from oocgbm.files import atomic_output
 from oocgbm.locations import locate
+from oocgbm.origins import NO_ORIGINS, origins_of_files
 from oocgbm_storage.locations import to_location
 
 
@@ -28,6 +31,8 @@ class CVBooster:
         if model_file is not None:
             path = to_location(model_file)
             self._load(path.read_bytes(), str(path))
+            for booster in self.boosters:
+                booster._model.origins = origins_of_files(path).replaceable()
 
     def __getattr__(self, name: str) -> Callable[..., list[Any]]:
         if name.startswith("_") or not callable(getattr(Booster, name, None)):
@@ -53,7 +58,8 @@ class CVBooster:
         importance_type: str | None = None,
     ) -> Self:
         """Write what `model_to_string` gives. The file is replaced whole or not at all."""
-        with atomic_output(locate(filename, self.boosters[0]._params) if self.boosters else filename) as path:
+        origins = functools.reduce(operator.or_, (booster._model.origins for booster in self.boosters), NO_ORIGINS)
+        with atomic_output(locate(filename, self.boosters[0]._params) if self.boosters else filename, origins) as path:
             path.write_text(self.model_to_string(num_iteration, start_iteration, importance_type), encoding="utf-8")
         return self
 

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Protocol
 
 from oocgbm.errors import ParameterError
+from oocgbm.origins import NO_ORIGINS, stand_in
 from oocgbm.params import Params
 from oocgbm.resources import scratch_folder
+from oocgbm_storage.scratch_stores import scratch_lease
 
 
 class _Booster(Protocol):
@@ -31,7 +31,9 @@ def with_input_model(params: Params, model: InputModel | None) -> Iterator[Param
         return
     if not hasattr(model, "model_to_string"):
         raise TypeError(f"init_model must be a Booster or the path of a model, not {type(model).__name__}")
-    with tempfile.TemporaryDirectory(prefix="oocgbm-model-", dir=scratch_folder(params)) as folder:
-        path = Path(folder, "init_model.txt")
+    with scratch_lease(scratch_folder(params)) as lease:
+        # LightGBM's Booster does not know what it was made from.
+        stand_in(lease, model._model.origins if hasattr(model, "_model") else NO_ORIGINS)
+        path = lease.folder / "init_model.txt"
         path.write_bytes(model.model_to_string().encode())
         yield params.updated({"input_model": path})
