@@ -1,5 +1,6 @@
 """The steps from a source to a store, whichever way the two passes are run."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -20,12 +21,16 @@ from oocgbm.ingest.edges.missing import (
 )
 from oocgbm.ingest.edges.model_edges import ModelNeeds
 from oocgbm.ingest.edges.sample import RowPicker, Sample, sample_size
-from oocgbm.ingest.feature_bins import check_late_text, find_max_bins, make_features, most_edges
+from oocgbm.ingest.expectations import shared_missing_values
+from oocgbm.ingest.feature_bins import check_late_text, find_caseless, find_max_bins, make_features, most_edges
+from oocgbm.ingest.inherited_columns import InheritedColumns
 from oocgbm.ingest.passes.scan import Scanner
 from oocgbm.ingest.passes.survey import Values
 from oocgbm.ingest.passes.whole_passes import Passes, Plan, StartOver
 from oocgbm.ingest.recorded import recorded_lists
+from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.roles.columns import assign_roles
+from oocgbm.ingest.roles.default_label import check_default_label
 from oocgbm.ingest.roles.reference_roles import match_roles
 from oocgbm.ingest.rows.row_columns import RowColumns
 from oocgbm.ingest.rows.row_table import RowTable
@@ -62,31 +67,44 @@ class Binning:
         self._model: ModelNeeds | None = None
         if reference is not None:
             roles = match_roles(source, params, feature_names, reference)
-            self.source, self._roles = frame_codes.as_codes(source, roles, recorded_lists(reference))
+            self._inherited = inherited = InheritedColumns.of_reference(reference, params)
+            lists = recorded_lists(reference)
+            if not params.append:
+                inherited.check_vocabularies(source, dataclasses.replace(roles, lists=lists), params)
+            self.source, self._roles = frame_codes.as_codes(source, roles, lists, inherited.record.caseless)
             self._sample_rows = reference.binning.get("sample_rows", 0)
         else:
-            self._roles = assign_roles(source, params, feature_names)
-            self._max_bins = find_max_bins(params, self._roles, source.schema.origin)
-            read = self._max_bins[self._roles.features]
-            self._sample_rows = sample_size(params.bin_construct_sample_cnt, len(read), int(read.max()))
-            self._settle_features(is_dataset, has_feature_names=feature_names is not None)
+            self._settle_features(feature_names, is_dataset)
+        self._params = params.updated({"missing_values": shared_missing_values(self._inherited.record)})
+        expectations = self._inherited.expectations(self.source, self._roles)
+        self._roles = dataclasses.replace(self._roles, expectations=expectations)
+        self._caseless: list[int] = []
         self._categorical_at_first = self._roles.categorical
         self._distinct: dict[int, int] = {}  # the number of values of each categorical feature
 
-    def _settle_features(self, is_dataset: bool, *, has_feature_names: bool) -> None:
-        """What a frame's own columns and `input_model` say of them."""
-        source, params, roles = self.source, self._params, self._roles
-        if is_dataset and not has_feature_names:
+    def _settle_features(self, feature_names: Sequence[str] | None, is_dataset: bool) -> None:
+        """What the parameters, a frame's own columns and `input_model` say of them."""
+        source, params, origin = self.source, self._params, self.source.schema.origin
+        path = None if params.input_model is None else locate(params.input_model, params)
+        model = None if path is None else read_model(path)
+        needed = model.feature_names if model is not None and has_own_names(model.feature_names) else ()
+        roles = assign_roles(source, params, feature_names, needed)
+        if source.is_files and not params.label_column and "label" not in self._arrays:
+            check_default_label(source, roles, params)
+        self._max_bins = find_max_bins(params, roles, origin)
+        read = self._max_bins[roles.features]
+        self._sample_rows = sample_size(params.bin_construct_sample_cnt, len(read), int(read.max()))
+        if is_dataset and feature_names is None:
             roles = frame_codes.with_frame_labels(source, roles)
-        lists: frame_codes.Lists = frame_codes.own_lists(source, roles) if is_dataset else {}
-        if params.input_model is not None:
-            path = locate(params.input_model, params)
-            model = read_model(path)
+        self._inherited = InheritedColumns.of_nothing(params)
+        lists: frame_codes.Lists = frame_codes.own_lists(source, roles, params.missing_values) if is_dataset else {}
+        if model is not None:
+            self._inherited = InheritedColumns.of_model(model, origin, roles, params)
             lists = frame_codes.continued_lists(source, roles, lists, model)
-        self.source, roles = frame_codes.as_codes(source, roles, lists)
+        self.source, roles = frame_codes.as_codes(source, roles, lists, self._inherited.record.caseless)
         self._roles = roles = frame_codes.categorical_if_declared(roles)
-        if params.input_model is not None:
-            self._model = ModelNeeds(model, path, source.schema.origin, roles, takes_zero_for_missing(params))
+        if model is not None and path is not None:
+            self._model = ModelNeeds(model, path, origin, roles, takes_zero_for_missing(params))
             self._roles = self._model.adapt_roles(roles)
 
     def plan(self, rows: int | None, features: FeatureTable | None = None) -> Plan:
@@ -96,7 +114,7 @@ class Binning:
             features = self._reference.features
         if features is not None:
             return functools.partial(plan, edges=len(features.edges))
-        sample_rows = min(self._sample_rows, rows or self._sample_rows)
+        sample_rows = min(self._sample_rows, rows or self.source.most_rows or self._sample_rows)
         edges = most_edges(self._max_bins[self._roles.features], self._params, sample_rows)
         return functools.partial(
             plan, edges=edges, sample_rows=sample_rows, has_categories=self._roles.categorical.any()
@@ -126,6 +144,7 @@ class Binning:
             chunk_rows=params.chunk_rows,
             chunk_features=params.chunk_features,
             binning=binning | {"sample_rows": min(self._sample_rows, rows.rows)},
+            column_record=self._inherited.record_of(source, self._roles, features, self._caseless).to_json(),
             threads=scanner.budget.threads,
         ) as writer:
             rows.write(writer)
@@ -154,6 +173,7 @@ class Binning:
             int(roles.features[index]): len(values.counts.of(index)[0])
             for index in np.flatnonzero(roles.categorical).tolist()
         }
+        self._caseless = find_caseless(values, roles)
         if self._model is not None:
             features = self._model.adapt_table(features, self._max_bins)
         return rows, with_missing_zeros(features, params)
@@ -177,11 +197,12 @@ class Binning:
     def _remember(self, transaction: Transaction) -> None:
         if transaction.is_resumable:
             record = {"text": sorted(self._roles.as_text), "distinct": list(self._distinct.items())}
-            transaction.journal.save(_FINDINGS, record)
+            transaction.journal.save(_FINDINGS, record | {"caseless": self._caseless})
 
     def _recall(self, transaction: Transaction) -> FeatureTable | None:
         """The features, if an earlier run came that far."""
         if (record := transaction.journal.recover(_FINDINGS) if transaction.is_resumed else None) is None:
             return None
         self._roles, self._distinct = self._roles.with_text(record["text"]), dict(record["distinct"])
+        self._caseless = list(record.get("caseless", ()))
         return inherited_features(transaction)

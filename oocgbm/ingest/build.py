@@ -93,7 +93,8 @@ def bin_source(
         if reference is None and params.input_model:
             # The data may have other columns than the model.
             model = read_model(locate(params.input_model, params))
-            precedent = Precedent(options=Precedent.of_model(model).options)
+            known = Precedent.of_model(model)
+            precedent = Precedent(options=known.options, record=known.record)
         table = open_source(source, params, header=expect_header(params), precedent=precedent, spread=spread)
         return bin_new(table, path, params, reference)
 
@@ -113,8 +114,6 @@ def _bin_new(
         for name, values in given.items()
         if values is not None
     }
-    if params.missing_values and "missing_values" not in source.text_options:
-        log.warning("missing_values applies only to text files, and so not to %s", source.schema.origin)
     refuse_position_files(source.paths)
     binning = Binning(source, params, arrays, feature_names, reference, workers.memory, is_dataset)
     source = binning.source  # with codes in place of a frame's categories

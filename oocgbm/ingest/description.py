@@ -42,7 +42,7 @@ def describe_binning(
 
 def _role_features(roles: ColumnRoles) -> dict[str, list[int]]:
     """The places among the features that the weight, the group and the initial scores have."""
-    outside = {roles.label, *roles.kept.values()}
+    outside = {roles.label, *roles.kept.values(), *roles.row_numbers}
 
     def features_of(*columns: int | None) -> list[int]:
         if outside.intersection(columns):

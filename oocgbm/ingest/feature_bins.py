@@ -1,26 +1,29 @@
 """Makes the feature table from what the first pass found: edges from the sample, and categories from their counts."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.budget import SEARCH_BYTES_PER_SAMPLE_ROW, Budget
 from oocgbm.ingest.edges.bin_rule import find_edges
-from oocgbm.ingest.edges.category_rule import CategoryBins, admit
+from oocgbm.ingest.edges.category_rule import MOST_CATEGORIES, CategoryBins, admit
 from oocgbm.ingest.edges.missing import parts_nan_from_zero
 from oocgbm.ingest.edges.sample import Sample
 from oocgbm.ingest.passes.scan import Reading
 from oocgbm.ingest.passes.survey import Values
 from oocgbm.ingest.roles.columns import ColumnRoles
+from oocgbm.ingest.values.category_names import is_caseless
 from oocgbm.params import Params
-from oocgbm.progress import log, task
+from oocgbm.progress import task
 from oocgbm.user_text import quote
 from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
 
 _MOST_PANEL_CELLS = 1 << 22
+_MOST_CODE = 9_999_999
 
 
 def find_max_bins(params: Params, roles: ColumnRoles, origin: str) -> np.ndarray:
@@ -46,22 +49,27 @@ def make_features(
     }
     values.sample.picker.extend(reading.rows)
     values.sample.finish()
-    _warn_of_odd_codes(reading, roles)
+    counts.check_fractions()
+    for feature, bins in categories.items():
+        check_code_size(roles.names[roles.features[feature]], bins.values)
     return _place_edges(values.sample, categories, reading, roles, max_bins, params, budget)
 
 
-def _warn_of_odd_codes(reading: Reading, roles: ColumnRoles) -> None:
-    """As far as the extremes show them. -1 is the usual code for a missing value."""
-    low, high = reading.summary.minimum, reading.summary.maximum
-    is_odd = roles.categorical & (low <= high) & ((low < -1) | (low != np.floor(low)) | (high != np.floor(high)))
-    for feature in np.flatnonzero(is_odd)[:1].tolist():
-        log.warning(
-            "The categorical column %s runs from %g to %g, but codes lose their fractions, and negative ones count as "
-            "missing; to keep them apart, number them from 0 or write them as words",
-            quote(roles.names[roles.features[feature]]),
-            low[feature],
-            high[feature],
+def check_code_size(name: str, categories: Sequence[int] | Sequence[str]) -> None:
+    """A split in a model file has a bit for every code up to its largest."""
+    if categories and isinstance(largest := max(categories), int) and largest > _MOST_CODE:
+        raise InputError(
+            f"the categorical column {quote(name)} has the code {largest:,}, which would add up to "
+            f"{largest // 16_000:,} kB to the model for each split; number the categories from 0 to {_MOST_CODE:,}, "
+            "write them as text, or leave the column out of categorical_feature"
         )
+
+
+def find_caseless(values: Values, roles: ColumnRoles) -> list[int]:
+    """The features of text in which no two values differ only in letter case, those without a bin included."""
+    indices = np.flatnonzero(roles.categorical & np.isin(roles.columns, list(roles.as_text))).tolist()
+    texts = {int(roles.features[index]): values.counts.of(index)[0] for index in indices}
+    return [feature for feature, some in texts.items() if 0 < len(some) <= MOST_CATEGORIES and is_caseless(some)]
 
 
 def check_late_text(values: Values, roles: ColumnRoles, late: np.ndarray, origin: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.ingest.model_categories import distinct_names, listed_values, with_codes
+from oocgbm.ingest.model_categories import distinct_names, listed_values, spellings, with_codes
 from oocgbm.ingest.prediction import present_columns
 from oocgbm.ingest.roles.column_names import columns_without
 from oocgbm.ingest.roles.columns import ColumnRoles, table_of_features
@@ -32,13 +32,13 @@ def with_frame_labels(source: Source, roles: ColumnRoles) -> ColumnRoles:
     return dataclasses.replace(roles, names=[str(labels[column]) for column in _feature_columns(source, roles)])
 
 
-def own_lists(source: Source, roles: ColumnRoles) -> dict[int, list[Any]]:
+def own_lists(source: Source, roles: ColumnRoles, missing: tuple[str, ...]) -> dict[int, list[Any]]:
     """Those of a frame's category columns. As in LightGBM, one that is ignored has a list too."""
     if source.frame is None:
         return {}
     dtypes = source.frame.dtypes.tolist()
     return {
-        feature: listed_values(dtypes[column].categories, roles.names[feature])
+        feature: _without(missing, listed_values(dtypes[column].categories, roles.names[feature]))
         for feature, column in enumerate(_feature_columns(source, roles))
         if hasattr(dtypes[column], "ordered")
     }
@@ -47,7 +47,7 @@ def own_lists(source: Source, roles: ColumnRoles) -> dict[int, list[Any]]:
 def continued_lists(source: Source, roles: ColumnRoles, own: Lists, model: Model) -> Lists:
     """The lists under which the codes of `model` still hold. A frame's further values follow the model's."""
     table = table_of_features(source.schema.origin, roles.names)
-    places = present_columns(table, Params(), model.feature_names, model.label_index)
+    places = present_columns(table, Params(), model.feature_names)
     known = frame_lists(model)
     if own and has_pandas_lists(model):
         text = {*own, *roles.features[np.isin(roles.columns, list(roles.as_text))].tolist()}
@@ -63,7 +63,7 @@ def continued_lists(source: Source, roles: ColumnRoles, own: Lists, model: Model
     return lists
 
 
-def as_codes(source: Source, roles: ColumnRoles, lists: Lists) -> tuple[Source, ColumnRoles]:
+def as_codes(source: Source, roles: ColumnRoles, lists: Lists, caseless: np.ndarray) -> tuple[Source, ColumnRoles]:
     """The features that have lists are read as their codes. Whether they are categorical is left as it is."""
     if not lists:
         return source, roles
@@ -74,7 +74,8 @@ def as_codes(source: Source, roles: ColumnRoles, lists: Lists) -> tuple[Source, 
         return source, roles
     if source.reopen is not None:
         by_column = {column: lists[feature] for column, feature in features.items()}
-        return source.reopen(with_codes(source.frame, by_column)), roles
+        blind = {column for column, feature in features.items() if feature in caseless}
+        return source.reopen(with_codes(source.frame, by_column, blind)), roles
     names = {column: distinct_names(lists[feature], roles.names[feature]) for column, feature in features.items()}
     return source, dataclasses.replace(roles, names_by_code=names)
 
@@ -83,6 +84,14 @@ def categorical_if_declared(roles: ColumnRoles) -> ColumnRoles:
     """Codes are numbers like any others."""
     is_number = np.isin(roles.features, list(roles.lists)) & ~np.isin(roles.columns, list(roles.may_be_text))
     return dataclasses.replace(roles, categorical=roles.categorical & ~is_number)
+
+
+def _without(missing: tuple[str, ...], values: list[Any]) -> list[Any]:
+    if not missing:
+        return values
+    # The usual spellings of missing, such as "NA", stay categories in a frame.
+    named = zip(values, spellings(values), spellings(values, missing), strict=True)
+    return [value for value, usual, name in named if name == usual]
 
 
 def _feature_columns(source: Source, roles: ColumnRoles) -> list[int]:

@@ -3,6 +3,7 @@
 import datetime
 import math
 import sys
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -35,19 +36,30 @@ def category_names(model: Model, lists: Mapping[int, list[Any]], wanted: Collect
     return model.categories | spelt
 
 
-def spellings(values: list[Any]) -> list[str | None]:
+def spellings(values: list[Any], missing: tuple[str, ...] = ()) -> list[str | None]:
     """As a reader gives them from a file. None where it takes one for missing."""
     try:
         column = pa.array(values, None if values else pa.string())
     except (pa.ArrowException, OverflowError, UnicodeError):
         column = pa.array([str(value).encode(errors="replace").decode() for value in values])
-    indices, found = as_names(column)
+    indices, found = as_names(column, missing)
     names = found.to_pylist()
     return [None if math.isnan(index) else names[int(index)] for index in indices.tolist()]
 
 
+def names_among(values: list[Any]) -> list[str]:
+    """The distinct `spellings`."""
+    return [name for name in dict.fromkeys(spellings(values)) if name is not None]
+
+
+def has_caseless_values(values: list[Any]) -> bool:
+    """Whether a frame's categories have text, of which no two differ only in letter case."""
+    texts = [value for value in values if isinstance(value, str)]
+    return len({_alike(text, ignores_case=True) for text in texts}) == len(texts) > 0
+
+
 def distinct_names(values: list[Any], feature_name: str) -> list[str]:
-    names = [name for name in dict.fromkeys(spellings(values)) if name is not None]
+    names = names_among(values)
     if len(names) < len(values):
         raise InputError(
             f"the categories of {quote(feature_name)} cannot be told from each other, or from missing values, "
@@ -72,15 +84,18 @@ def listed_values(categories: Any, name: str) -> list[Any]:
     return values
 
 
-def with_codes(frame: Any, lists_by_column: Mapping[int, list[Any]]) -> Any:
-    """Compares values as LightGBM does, so that a category such as "NA" is not taken for a missing one."""
+def with_codes(frame: Any, lists_by_column: Mapping[int, list[Any]], caseless: Collection[int]) -> Any:
+    """Compares values as LightGBM does, so that a category such as "NA" is not taken for a missing one.
+
+    Text that has no equal may differ in its Unicode form, and in the columns `caseless` in letter case.
+    """
     coded = frame.copy(deep=False)
     for column, values in lists_by_column.items():
-        coded.isetitem(column, _codes(frame.iloc[:, column], values))
+        coded.isetitem(column, _codes(frame.iloc[:, column], values, column in caseless))
     return coded
 
 
-def _codes(column: Any, values: list[Any]) -> np.ndarray:
+def _codes(column: Any, values: list[Any], ignores_case: bool) -> np.ndarray:
     indices, distinct = sys.modules["pandas"].factorize(column)
     if column.dtype.kind in "iuf" and len(distinct) and values and all(isinstance(value, str) for value in values):
         raise InputError(
@@ -88,7 +103,11 @@ def _codes(column: Any, values: list[Any]) -> np.ndarray:
             "give their names, or all the columns as an array with their codes"
         )
     code_of = {value: code for code, value in enumerate(values)}
-    codes = [code_of.get(_plain(value), np.nan) for value in distinct.tolist()]
+    given = list(map(_plain, distinct.tolist()))
+    if unseen := [value for value in given if isinstance(value, str) and value not in code_of]:
+        alike = {_alike(value, ignores_case): code for value, code in code_of.items() if isinstance(value, str)}
+        code_of |= {value: alike[key] for value in unseen if (key := _alike(value, ignores_case)) in alike}
+    codes = [code_of.get(value, np.nan) for value in given]
     # One unseen category is ordinary. Nothing else in a whole column is more likely a mistake.
     if values and np.isnan(codes).all() and np.count_nonzero(indices >= 0) > 1:
         log.warning(
@@ -97,6 +116,11 @@ def _codes(column: Any, values: list[Any]) -> np.ndarray:
             ", ".join(quote(str(value)) for value in values[:2]),
         )
     return np.array([*codes, np.nan], np.float32 if len(values) <= _WHOLE_NUMBERS_IN_FLOAT32 else np.float64)[indices]
+
+
+def _alike(text: str, ignores_case: bool) -> str:
+    text = unicodedata.normalize("NFC", text)
+    return text.lower() if ignores_case else text
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Matches column names that people have typed or saved a little differently."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,8 +10,8 @@ ABSENT = -1
 
 
 def plain_name(name: str) -> str:
-    """Without letter case and stray spaces. LightGBM's models have underscores where their data had spaces."""
-    return "_".join(name.casefold().split())
+    """In one letter case and Unicode form, with underscores for spaces as in LightGBM's models."""
+    return "_".join(unicodedata.normalize("NFC", name.casefold()).split())
 
 
 def match_names(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray:

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any, Self
 
+from oocgbm.ingest.expectations import shared_missing_values
 from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.model import Model
+from oocgbm.model.column_record import NOT_RECORDED, ColumnRecord
 from oocgbm.model.pandas_categories import frame_lists
 from oocgbm.params import Params, parse_text_options
 from oocgbm_storage import Store
@@ -23,6 +25,9 @@ class Precedent:
     categories: Collection[Sequence[Any]] = ()  # those of each categorical feature
     label_classes: Sequence[str] = ()
     column_names: Sequence[str] = ()  # what the table called the features, if they were renamed
+    record: ColumnRecord = NOT_RECORDED
+    edges: int = 0  # how many the store's features have together
+    is_for_predicting: bool = False  # then a row needs no label, and every row gets a prediction
 
     @classmethod
     def of_store(cls, store: Store | None) -> Self:
@@ -36,13 +41,35 @@ class Precedent:
             store.kept_names,
             [*table.categories.values(), *recorded_lists(store).values()],
             classes,
+            record=ColumnRecord.of_store(store),
+            edges=len(table.edges),
         )
 
     @classmethod
     def of_model(cls, model: Model) -> Self:
         options = parse_text_options(model.text_options)
         categories = [*model.categories.values(), *frame_lists(model).values()]
-        return cls(model.feature_names, options, (), categories, model.label_classes, model.column_names)
+        record = model.column_record
+        if not record.has_kinds and not record.missing_values:
+            record = dataclasses.replace(record, missing_values=options.missing_values)
+        return cls(
+            model.feature_names,
+            options,
+            (),
+            categories,
+            model.label_classes,
+            model.column_names,
+            record,
+            is_for_predicting=True,
+        )
+
+    def record_under(self, params: Params) -> ColumnRecord:
+        return self.record.with_missing_values(params.missing_values if "missing_values" in params.given else None)
+
+    def with_missing_values(self, params: Params) -> Params:
+        """The parameters, with the missing values that readers are to apply to every column."""
+        values = shared_missing_values(self.record_under(params))
+        return params if values == params.missing_values else params.updated({"missing_values": values})
 
     @property
     def features(self) -> int | None:

@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.expectations import Expectations, known_categories
 from oocgbm.ingest.model_categories import codes_of_names
 from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.roles.columns import expect_header, find_id_column, find_model_columns
+from oocgbm.ingest.roles.places import NO_PLACES, Places
 from oocgbm.ingest.source import (
     Block,
     ColumnKind,
@@ -25,6 +27,7 @@ from oocgbm.ingest.source import (
     host_columns,
 )
 from oocgbm.ingest.sources.inputs import open_source
+from oocgbm.ingest.vocabularies import check_vocabularies
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm.user_text import quote
@@ -67,10 +70,10 @@ class Tally:
                 log.warning("%s", message)
 
 
-def present_columns(source: Source, params: Params, names: Sequence[str], label_index: int) -> dict[int, int]:
+def present_columns(source: Source, params: Params, names: Sequence[str], places: Places = NO_PLACES) -> dict[int, int]:
     """The column of each of a model's features that the source has. It may lack those that no tree uses."""
     with contextlib.suppress(InputError):
-        return dict(enumerate(find_model_columns(source, params, names, np.arange(len(names)), label_index).tolist()))
+        return dict(enumerate(find_model_columns(source, params, names, np.arange(len(names)), places).tolist()))
     found = match_names(names, source.schema.names or ()).tolist()
     return {feature: column for feature, column in enumerate(found) if column != ABSENT}
 
@@ -84,24 +87,41 @@ class ModelInput:
 
     def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
         self.source = open_source(data, params, header=expect_header(params), precedent=precedent)
-        self._params, self._names, self._label_index = params, precedent.names_in(self.source.schema.names), label_index
+        self._params, self._names = params, precedent.names_in(self.source.schema.names)
+        self._record, self._places = precedent.record_under(params), Places(label_index, precedent.record.left_out)
 
     def columns(self) -> dict[int, int]:
-        return present_columns(self.source, self._params, self._names, self._label_index)
+        return present_columns(self.source, self._params, self._names, self._places)
 
     def text_features(self) -> list[int]:
         kinds = self.source.schema.kinds
         return [] if kinds is None else [f for f, column in self.columns().items() if kinds[column] == ColumnKind.TEXT]
 
+    def check_vocabularies(self, used: np.ndarray, categories: Mapping[int, Sequence[str]]) -> None:
+        if len(features := np.intersect1d(used, list(categories)).astype(np.int64)):
+            columns = find_model_columns(self.source, self._params, self._names, features, self._places)
+            check_vocabularies(self.source, known_categories(self._record, features, columns, categories), self._params)
+
     def reader(
-        self, used: np.ndarray, categories: Mapping[int, Sequence[str]], limits: ReadLimits, *, with_ids: bool = False
+        self,
+        used: np.ndarray,
+        categories: Mapping[int, Sequence[str]],
+        limits: ReadLimits,
+        *,
+        with_ids: bool = False,
+        coded: Sequence[int] = (),
     ) -> "Reader":
-        """`categories` has the names, by code, of the features to read as text. Any other name becomes NaN."""
-        source, params = self.source, self._params
-        columns = find_model_columns(source, params, self._names, np.asarray(used, np.int64), self._label_index)
-        names = {index: categories[feature] for index, feature in enumerate(used.tolist()) if feature in categories}
-        id_column = find_id_column(source, params, len(self._names), self._label_index) if with_ids else None
-        return Reader(source.schema, limits, params.bad_rows, columns, names, id_column)
+        """`categories` has the names, by code, of the features to read as text. Any other name becomes NaN.
+
+        The features `coded` hold the codes of named categories already.
+        """
+        source, params, used = self.source, self._params, np.asarray(used, np.int64)
+        columns = find_model_columns(source, params, self._names, used, self._places)
+        expectations = Expectations.of(
+            source, self._record, used, columns, is_numerical=np.ones(len(used), bool), names=categories, coded=coded
+        )
+        id_column = find_id_column(source, params, len(self._names), self._places) if with_ids else None
+        return Reader(source.schema, limits, params.bad_rows, columns, expectations, id_column)
 
 
 class Reader:
@@ -113,13 +133,13 @@ class Reader:
         limits: ReadLimits,
         bad_rows: str,
         columns: np.ndarray,
-        names: Mapping[int, Sequence[str]],
+        expectations: Expectations,
         id_column: tuple[str, int] | None,
     ) -> None:
-        """`names` are by index into `columns`."""
-        self._schema, self._columns, self._limits = schema, columns, limits
-        self._names = {index: pa.array(values, pa.large_string()) for index, values in names.items()}
-        as_text = frozenset(columns[list(names)].tolist())
+        self._schema, self._columns, self._limits, self._expectations = schema, columns, limits, expectations
+        known = expectations.categories
+        self._names = {index: known[column].names for index, column in enumerate(columns.tolist()) if column in known}
+        as_text = frozenset(known)
         self._rules = ReadRules(as_text, () if id_column is None else (id_column[1],), bad_rows)
         self._id_name = "" if id_column is None else id_column[0]
 
@@ -168,7 +188,7 @@ class Reader:
     def _whole_rows(self, part: Part, tally: Tally) -> Iterator[Rows]:
         limits = self._limits
         step = max(1, min(limits.memory // 2, limits.gpu_memory, _MOST_BATCH_BYTES) // (8 * len(self._columns) + 8))
-        for block in part.blocks(self._columns, limits, self._rules):
+        for block in self._expectations.blocks(part, self._columns, limits, self._rules):
             tally.note_bad_rows(block)
             gaps = np.array([row.rows_before for row in block.bad_rows if row.is_skipped], np.int64)
             for start in range(0, block.rows, step):
@@ -189,7 +209,7 @@ class Reader:
             for first in range(0, len(columns), most):
                 rules = dataclasses.replace(self._rules, verbatim=()) if first else self._rules
                 row = -window_start
-                for block in part.blocks(columns[first : first + most], self._limits, rules):
+                for block in self._expectations.blocks(part, columns[first : first + most], self._limits, rules):
                     start, stop = max(row, 0), min(row + block.rows, len(window))
                     if row >= 0:  # or else an earlier window has met it
                         tally.note_bad_rows(block)

@@ -53,6 +53,11 @@ class ReadRules:
     verbatim: tuple[int, ...] = ()  # wanted in `Block.verbatim`, beside the columns
     bad_rows: str = "error"  # or "skip", or "missing"
     may_be_text: frozenset[int] = frozenset()  # read as numbers, but words there count as they do in an EMPTY column
+    missing: tuple[str, ...] = ()  # `missing_values`, for the strings of a typed table; a text file has its own
+    # By column of the kind EMPTY or TEXT that is read as numbers: whether it must hold numbers or dates.
+    expected: Mapping[int, ColumnKind] = dataclasses.field(default_factory=dict)
+    will_be_copied: bool = False  # then a block must fit the limits even where it could be a view
+    is_a_look: bool = False  # the first rows may be enough, so a reader should hand them over as soon as it can
 
 
 AS_NUMBERS = ReadRules()
@@ -144,6 +149,7 @@ class Schema:
     names: list[str] | None
     kinds: np.ndarray | None = dataclasses.field(default=None, compare=False)  # uint8 `ColumnKind`; None if all NUMBER
     starts_with_label: bool = False  # as LibSVM does, whatever a model or a parameter says
+    blank_names: int = 0  # how many of the first columns had no name, and were given one
 
     @classmethod
     def named(cls, origin: str, names: Sequence[str]) -> "Schema":
@@ -151,7 +157,8 @@ class Schema:
         if len(set(filled)) < len(filled):
             repeated = next(name for name, count in Counter(filled).items() if count > 1)
             raise InputError(f"{origin}: more than one column is named {quote(repeated)}")
-        return cls(origin, len(filled), filled)
+        blank_names = next((index for index, name in enumerate(names) if name), len(names))
+        return cls(origin, len(filled), filled, blank_names=blank_names)
 
     def with_kinds(self, kinds: np.ndarray) -> "Schema":
         return dataclasses.replace(self, kinds=kinds if kinds.any() else None)
@@ -220,6 +227,8 @@ class Source:
     conflicts: Mapping[int, str] = dataclasses.field(default_factory=dict)
     # The parameters for text files that were given, or that its rows proved and fewer rows might not.
     text_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    lacks_thousands: bool = False  # whether it records a decimal mark, but no number showed the other mark in use
+    most_rows: int | None = None  # of wide text with few rows, whose edges need less memory
     # If it is a pandas frame in memory: that, and what makes the same source of a changed copy.
     frame: Any = None
     reopen: Callable[[Any], "Source"] | None = None

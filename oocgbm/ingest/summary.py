@@ -1,11 +1,12 @@
 """Says what binning decided, in a few lines however wide the table is."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from oocgbm.ingest.roles.columns import ColumnRoles
+from oocgbm.ingest.roles.default_label import is_id_name
+from oocgbm.ingest.rows.labels import describe_classes
 from oocgbm.ingest.rows.row_table import RowTable
 from oocgbm.ingest.source import ColumnKind, Source
 from oocgbm.progress import log
@@ -15,8 +16,6 @@ from oocgbm_storage import Store
 _MOST_NAMES = 5
 _LEAST_ROWS_FOR_IDS = 20
 _DISTINCT_SHARE_OF_AN_ID = 0.9
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|row_?(number|num|no)|unnamed: \d+)|.*[a-z]I[Dd]")
-_LABEL_NAMES = ("label", "target", "class", "y", "outcome", "response")
 _ROLE_WORDS = {"weight": "Weights", "group": "Queries", "init_score": "Initial scores"}
 
 
@@ -32,8 +31,6 @@ def log_summary(
         lines.append(f"New values: {count:,} {kind}, as in {_name_some(store.features.names, features)}")
     for line in lines:
         log.info("%s", line)
-    if distinct is not None and not store.binning.get("label_column") and "label" not in rows.given:
-        _warn_of_unlikely_label(source, roles)
     counts = rows.counts
     bad = {"Skipped {:,} bad row(s)": counts["skipped"], "Read bad fields as missing in {:,} row(s)": counts["mended"]}
     _warn_of_rows(" and ".join(text.format(count) for text, count in bad.items() if count), rows.bad_places)
@@ -50,20 +47,6 @@ def _warn_of_rows(what: str, places: Sequence[str]) -> None:
         log.warning("%s; the first:%s", what, "".join("\n  " + place.replace("\n", "\\n") for place in places))
 
 
-def _warn_of_unlikely_label(source: Source, roles: ColumnRoles) -> None:
-    """The first column is the label by default, but many tables start with an id or a date, and end with the label."""
-    names = source.schema.names
-    if names is None or roles.label is None or (name := names[roles.label]).lower() in _LABEL_NAMES:
-        return
-    likelier = [other for other in roles.names if other.lower() in _LABEL_NAMES]
-    if likelier or _ID_NAME.fullmatch(name[-100:]) or source.schema.all_kinds()[roles.label] == ColumnKind.DATE:
-        log.warning(
-            "The label is %s only because it is the first column; if that is wrong, give label=%s",
-            quote(name),
-            likelier[0] if likelier else "NAME",
-        )
-
-
 def _describe_reading(source: Source) -> Iterator[str]:
     if source.is_files:
         files = f"{len(source.paths):,} files" if len(source.paths) > 1 else source.schema.origin
@@ -77,7 +60,7 @@ def _describe_label(source: Source, roles: ColumnRoles, rows: RowTable, store: S
     is_column = roles.label is not None and "label" not in rows.given
     line = f"Label: {source.schema.describe(roles.label or 0) if is_column else 'given beside the table'}"
     if rows.label_classes is not None:
-        line += f", with {quote(rows.label_classes[0])} as 0 and {quote(rows.label_classes[1])} as 1"
+        line += f", with {describe_classes(rows.label_classes)}"
     return line
 
 
@@ -91,6 +74,8 @@ def _describe_roles(source: Source, roles: ColumnRoles, rows: RowTable, store: S
             yield f"{_ROLE_WORDS[role]}: {source.schema.describe(column)}" + (f" and {more:,} more" if more else "")
         elif role == "group" and role not in rows.given and "query_sizes" in store.columns:
             yield f"{_ROLE_WORDS[role]}: by qid"
+    if roles.row_numbers:
+        yield f"Row numbers, left out: {', '.join(map(source.schema.describe, roles.row_numbers[:_MOST_NAMES]))}"
     if roles.kept:
         the_id = "" if roles.id_name is None else f"; the id is {quote(roles.id_name)}"
         yield f"Kept unbinned: {_name_some(list(roles.kept), np.arange(len(roles.kept)))}{the_id}"
@@ -131,6 +116,6 @@ def _likely_ids(store: Store, features: np.ndarray, distinct: Mapping[int, int],
     numbers = [
         feature
         for feature, counts in zip(features[is_wide].tolist(), is_counter[is_wide].tolist(), strict=True)
-        if counts or _ID_NAME.fullmatch(table.names[feature][-100:])
+        if counts or is_id_name(table.names[feature])
     ]
     return sorted([*numbers, *(feature for feature, count in distinct.items() if count >= least)])

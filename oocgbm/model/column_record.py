@@ -35,11 +35,13 @@ class ColumnRecord:
     untyped: np.ndarray = dataclasses.field(default_factory=_no_features)  # these may be dates or numbers
     # The features of text in which no two values differed only in letter case.
     caseless: np.ndarray = dataclasses.field(default_factory=_no_features)
+    unread: np.ndarray | None = None  # the features that were ignored or had another role, if that was recorded
     missing_values: tuple[str, ...] = ()
-    other_missing_values: tuple[MissingValues, ...] = ()  # of features that came from another table
+    other_missing_values: tuple[MissingValues, ...] = ()  # of features from another table; later ones overrule
     # The columns without a place among the features, numbered as in parameters, which do not count the label.
     left_out: tuple[int, ...] = ()
     row_numbers: tuple[int, ...] = ()  # those of `left_out` that are not kept
+    lacks_thousands: bool = False  # whether its text had a decimal mark of record, and no separators of thousands
 
     @classmethod
     def of_store(cls, store: Store) -> Self:
@@ -51,7 +53,21 @@ class ColumnRecord:
         }
         # A view of some features has the record of the whole store.
         first, whole = fields.get("view", (0, len(store.features)))
-        return cls.parse(fields, whole).of_features(first, first + len(store.features), whole)
+        record, own = cls.parse(fields, whole), np.arange(len(store.features))
+        if whole == len(own):
+            return record
+        lists, which = record.missing_values_of(np.array([first]))
+        return record.renumbered(first + own, own).with_missing_values(lists[which[0]])
+
+    @classmethod
+    def of_run(cls, store: Store, kept_label: int | None) -> Self:
+        """The record for a model. `kept_label` is the place of its label, if that is one of the kept columns."""
+        record, label = cls.of_store(store), store.binning.get("label_index", 0) if "label" in store.columns else None
+        if kept_label is None or kept_label == label:
+            return record
+        places = {number + (label is not None and label <= number) for number in record.left_out} | {label}
+        others = sorted(place for place in places if place is not None and place != kept_label)
+        return dataclasses.replace(record, left_out=tuple(place - (kept_label < place) for place in others))
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any], features: int) -> Self:
@@ -63,9 +79,11 @@ class ColumnRecord:
                 _parse_runs(fields.get("dates", ""), features),
                 _parse_runs(fields.get("untyped", ""), features),
                 _parse_runs(fields.get("caseless", ""), features),
+                _parse_runs(fields["unread"], features) if "unread" in fields else None,
                 _texts(fields.get("missing_values", ())),
                 tuple(itertools.starmap(MissingValues, others)),
                 *(_places(fields.get(name, ())) for name in _PLACES),
+                lacks_thousands=fields.get("lacks_thousands") is True,
             )
         except (ValueError, TypeError, AttributeError):
             raise InputError("column_record does not describe the columns") from None
@@ -75,24 +93,43 @@ class ColumnRecord:
         fields: dict[str, Any] = {name: _show_runs(getattr(self, name)) for name in _FEATURE_SETS}
         fields["other_missing_values"] = [[start, stop, list(some)] for start, stop, some in self.other_missing_values]
         fields |= {name: list(getattr(self, name)) for name in ("missing_values", *_PLACES)}
-        return {name: value for name, value in fields.items() if value or (name == "dates" and self.has_kinds)}
+        fields["lacks_thousands"] = self.lacks_thousands
+        fields = {name: value for name, value in fields.items() if value or (name == "dates" and self.has_kinds)}
+        return fields if self.unread is None else fields | {"unread": _show_runs(self.unread)}
 
-    def of_features(self, start: int, stop: int, features: int) -> Self:
-        """The record of some of its `features`, as a table of their own. They all came from one table."""
-        if (start, stop) == (0, features):
+    def missing_values_of(self, features: np.ndarray) -> tuple[list[tuple[str, ...]], np.ndarray]:
+        """The distinct lists of missing values, the table's own first, and the index of each feature's list."""
+        lists, which = {self.missing_values: 0}, np.zeros(len(features), np.int64)
+        for start, stop, values in self.other_missing_values:
+            which[(features >= start) & (features < stop)] = lists.setdefault(values, len(lists))
+        return list(lists), which
+
+    def with_missing_values(self, values: tuple[str, ...] | None) -> Self:
+        """The record under the parameter `missing_values`, which replaces the recorded ones where it was given."""
+        if values is None or values == self.missing_values:
             return self
-        sets = {name: getattr(self, name) for name in _FEATURE_SETS}
-        own = (other.values for other in self.other_missing_values if other.start <= start < other.stop)
-        return type(self)(
-            self.has_kinds,
-            missing_values=next(own, self.missing_values),
-            **{name: some[(some >= start) & (some < stop)] - start for name, some in sets.items()},
+        return dataclasses.replace(self, missing_values=values, other_missing_values=())
+
+    def renumbered(self, old: np.ndarray, new: np.ndarray) -> Self:
+        """What the record says of its features `old`, for a table in which they are the features `new`."""
+        sets = {name: np.sort(new[np.isin(old, getattr(self, name))]) for name in _FEATURE_SETS}
+        lists, which = self.missing_values_of(old)
+        others = [
+            MissingValues(first, last + 1, lists[index])
+            for index in range(1, len(lists))
+            for first, last in _runs(np.sort(new[which == index]))
+        ]
+        unread = None if self.unread is None else np.sort(new[np.isin(old, self.unread)])
+        return dataclasses.replace(
+            self, **sets, unread=unread, other_missing_values=tuple(others), left_out=(), row_numbers=()
         )
 
     def only_for(self, is_used: np.ndarray) -> Self:
-        """The record without what it says of the features that no tree can use."""
+        """What a model needs of the record. It has no use for features that no tree can split."""
         sets = {name: getattr(self, name) for name in _FEATURE_SETS}
-        return dataclasses.replace(self, **{name: some[is_used[some]] for name, some in sets.items()})
+        return dataclasses.replace(
+            self, unread=None, row_numbers=(), **{name: some[is_used[some]] for name, some in sets.items()}
+        )
 
 
 NOT_RECORDED = ColumnRecord()
@@ -101,32 +138,36 @@ NOT_RECORDED = ColumnRecord()
 def join_records(stores: Sequence[Store]) -> dict[str, Any]:
     """The `column_record` of a store with the features of these side by side, and the first one's other columns."""
     records = [ColumnRecord.of_store(store) for store in stores]
-    sets: dict[str, list[np.ndarray]] = {name: [] for name in _FEATURE_SETS}
-    others, first = [], 0
-    for store, record in zip(stores, records, strict=True):
-        count = len(store.features)
-        for name, found in sets.items():
-            found.append(
-                first + (np.arange(count) if name == "untyped" and not record.has_kinds else getattr(record, name))
-            )
+    firsts = list(itertools.accumulate((len(store.features) for store in stores), initial=0))
+    parts = list(zip(firsts, firsts[1:], records, strict=False))
+    joined: dict[str, Any] = {"has_kinds": any(record.has_kinds for record in records), "unread": None}
+    for name in (*_FEATURE_SETS, *["unread"] * all(record.unread is not None for record in records)):
+        joined[name] = np.concatenate([start + getattr(record, name) for start, _, record in parts])
+    others = []
+    for start, stop, record in parts:
+        if joined["has_kinds"] and not record.has_kinds:
+            joined["untyped"] = np.union1d(joined["untyped"], np.arange(start, stop))
         if record.missing_values != records[0].missing_values:
-            others.append(MissingValues(first, first + count, record.missing_values))
-        # A later entry overrules an earlier one.
-        others += [MissingValues(first + start, first + stop, own) for start, stop, own in record.other_missing_values]
-        first += count
-    joined: dict[str, Any] = {name: np.concatenate(found) for name, found in sets.items()}
-    has_kinds = any(record.has_kinds for record in records)
-    joined["untyped"] = joined["untyped"] if has_kinds else _no_features()
-    return dataclasses.replace(records[0], has_kinds=has_kinds, other_missing_values=tuple(others), **joined).to_json()
+            others.append(MissingValues(start, stop, record.missing_values))
+        others += [MissingValues(start + low, start + high, own) for low, high, own in record.other_missing_values]
+    return dataclasses.replace(records[0], other_missing_values=tuple(others), **joined).to_json()
+
+
+def with_appended_rows(store: Store, staged: Store) -> dict[str, Any]:
+    """The `column_record` of `store` once it has the rows of `staged`, which may have filled an empty feature."""
+    kinds = {name: value for name, value in staged.column_record.items() if name in _FEATURE_SETS}
+    return {name: value for name, value in store.column_record.items() if name not in _FEATURE_SETS} | kinds
+
+
+def _runs(features: np.ndarray) -> list[tuple[int, int]]:
+    """The first and the last of each run of consecutive numbers."""
+    starts, ends = np.diff(features, prepend=-2) != 1, np.diff(features, append=-2) != 1
+    return list(zip(features[starts].tolist(), features[ends].tolist(), strict=True))
 
 
 def _show_runs(features: np.ndarray) -> str:
     """Ascending numbers as text such as "3,7-9"."""
-    if not len(features):
-        return ""
-    breaks = np.flatnonzero(np.diff(features) != 1)
-    runs = zip(features[np.append(0, breaks + 1)].tolist(), features[np.append(breaks, -1)].tolist(), strict=True)
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in _runs(features))
 
 
 def _parse_runs(text: str, features: int) -> np.ndarray:

@@ -89,11 +89,21 @@ class Model:
     def rounds(self) -> int:
         return len(self.trees) // self.trees_per_round
 
+    @property
+    def has_missing_values(self) -> bool:
+        """Whether its training data had `missing_values`."""
+        record = self.column_record
+        return bool(record.missing_values or record.other_missing_values or self.text_options.get("missing_values"))
+
     def select_rounds(self, start: int, count: int) -> Self:
         """The model of `count` rounds from round `start`, or of all from there unless `count` is positive."""
         first = max(start, 0) * self.trees_per_round
         stop = first + count * self.trees_per_round if count > 0 else None
         return dataclasses.replace(self, trees=self.trees[first:stop])
+
+    def numerical_features(self) -> np.ndarray:
+        """bool: which features had a range of numbers in training."""
+        return np.array([info.startswith("[") for info in self.feature_infos], bool)
 
     def feature_importance(self, importance_type: str) -> np.ndarray:
         """For each feature, the number of its splits ("split") or their total gain ("gain")."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,16 +10,20 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.expectations import missing_numbers
 from oocgbm.ingest.model_categories import distinct_names, spellings, value_lists
+from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.prediction import present_columns
+from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.ingest.roles.columns import find_model_columns, table_of_features
 from oocgbm.ingest.source import Source
+from oocgbm.model.column_record import ColumnRecord
 from oocgbm.model.ensemble import Model, category_codes, has_names
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
 from oocgbm.model.tree import CATEGORICAL, Tree, join_sets, members_of
 from oocgbm.params import Params
 from oocgbm.user_text import quote
-from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable
+from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable, Store
 
 _REMEDY = "bin the data with `bin input_model=` this model, or with reference= its training store"
 
@@ -39,11 +44,8 @@ def forest_on_bins(
     splits = forest.splits
     model_feature = splits["column"].astype(np.int64)
     store = table_of_features(store_name, features.names)
-    splits["column"] = find_model_columns(store, Params(), model.feature_names, model_feature, model.label_index)
-
-    def misfit(feature: int, cause: str) -> InputError:
-        name = quote(model.feature_names[feature])
-        return InputError(f"the model does not fit {store_name}: on feature {name}, {cause}; {_REMEDY}")
+    splits["column"] = find_model_columns(store, Params(), model.feature_names, model_feature)
+    misfit = functools.partial(_misfit, model, store_name)
 
     by_category = splits["rule"] == CATEGORY_RULE
     thresholds = model.join_trees("threshold", np.float64)[~by_category]
@@ -74,6 +76,35 @@ def forest_on_bins(
     splits["threshold"][by_category] = np.arange(len(sets))
     set_starts, set_words = join_sets(sets)
     return dataclasses.replace(forest, set_starts=set_starts, set_words=set_words)
+
+
+def check_same_meaning(model: Model, store: Store, store_name: str) -> None:
+    """Refuses a store whose bins hold dates for the model's numbers, or the reverse, or its missing values."""
+    table, own, stored = store.features, Precedent.of_model(model).record, ColumnRecord.of_store(store)
+    used = np.unique(model.join_trees("split_feature", np.int64))
+    places = find_model_columns(table_of_features(store_name, table.names), Params(), model.feature_names, used)
+
+    def refuse(failing: np.ndarray, cause: str) -> None:
+        for feature in used[failing][:1].tolist():
+            raise _misfit(model, store_name, feature, cause)
+
+    is_typed = ~np.isin(used, own.untyped) & ~np.isin(places, stored.untyped) & own.has_kinds & stored.has_kinds
+    wants_dates, has_dates = np.isin(used, own.dates), np.isin(places, stored.dates)
+    refuse(is_typed & wants_dates & ~has_dates, "it takes dates or times, but the store has plain numbers")
+    refuse(is_typed & ~wants_dates & has_dates, "it takes plain numbers, but the store has dates or times")
+    (own_lists, own_which), (stored_lists, stored_which) = own.missing_values_of(used), stored.missing_values_of(places)
+    has_numbers = ~table.categorical[places] & ~has_dates & ~np.isin(places, list(recorded_lists(store)))
+    for index, values in enumerate(own_lists):
+        for number in missing_numbers(values).tolist():
+            is_applied = np.array([number in missing_numbers(some) for some in stored_lists])[stored_which]
+            is_in_range = (table.minimum[places] <= number) & (number <= table.maximum[places])
+            cause = f"it has missing_values={number:g}, but the store was binned without that"
+            refuse((own_which == index) & has_numbers & is_in_range & ~is_applied, cause)
+
+
+def _misfit(model: Model, store_name: str, feature: int, cause: str) -> InputError:
+    name = quote(model.feature_names[feature])
+    return InputError(f"the model does not fit {store_name}: on feature {name}, {cause}; {_REMEDY}")
 
 
 def trees_for_store(model: Model, features: FeatureTable, store_name: str, store_lists: _Lists) -> list[Tree]:
@@ -182,10 +213,13 @@ def _bin_finder(
     elif values and has_names(features, in_store) != (names is not None):
         kinds = ("numbers", "text") if names is None else ("text", "numbers")
         raise misfit(feature, "its categories are {}, but the store's are {}".format(*kinds))
-    bins = {value: index for index, value in enumerate(values, 1)}
+    # Earlier releases kept a name in the Unicode form that it came in.
+    bins = {_composed(value): index for index, value in enumerate(values, 1)}
+    bins |= {value: index for index, value in enumerate(values, 1)}
 
     def find(code: int) -> int:
         category = names[code] if names is not None and code < len(names) else code
+        category = category if category in bins else _composed(category)
         if category not in bins:
             raise misfit(feature, f"its category {quote(str(category))} has no bin of its own")
         return bins[category]
@@ -193,9 +227,13 @@ def _bin_finder(
     return find
 
 
+def _composed(value: Any) -> Any:
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
+
+
 def _text_features(model: Model, features: FeatureTable, store: Source, store_lists: _Lists) -> list[int]:
     """The model's features whose categories are text in the store, or came from a frame."""
-    places = present_columns(store, Params(), model.feature_names, model.label_index)
+    places = present_columns(store, Params(), model.feature_names)
     return [feature for feature, place in places.items() if has_names(features, place) or place in store_lists]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.ingest.model_categories import category_names, value_lists, with_codes
+from oocgbm.ingest.model_categories import category_names, names_among, value_lists, with_codes
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.prediction import ModelInput, Reader, Rows
 from oocgbm.ingest.source import ReadLimits
@@ -78,11 +78,15 @@ class OpenTable:
         if lists and (apply := _for_pandas_frames(data)):
             columns = table.columns()
             by_column = {columns[feature]: lists[feature] for feature in lists.keys() & columns.keys()}
-            coded = apply(functools.partial(with_codes, lists_by_column=by_column))
+            caseless = {columns[feature] for feature in model.column_record.caseless.tolist() if feature in columns}
+            if model.pandas_features:
+                table.check_vocabularies(self._used, {f: names_among(lists[f]) for f in lists.keys() & columns.keys()})
+            coded = apply(functools.partial(with_codes, lists_by_column=by_column, caseless=caseless))
             self._input = open_input(coded, params, precedent, model.label_index)
         elif lists:
             self._names = category_names(model, lists, self._used.tolist())
         self.source = self._input.source
+        self._coded = sorted({*model.categories, *model.pandas_features, *lists} - {*self._names})
         self._is_given = None
         if params.predict_disable_shape_check:
             is_given = np.isin(self._used, list(self._input.columns()))
@@ -95,9 +99,10 @@ class OpenTable:
                     len(absent),
                     quote(model.feature_names[absent[0]]),
                 )
+        self._input.check_vocabularies(self._used, self._names)
 
     def tools(self, limits: ReadLimits) -> tuple[Reader, ValueScorer]:
-        reader = self._input.reader(self._used, self._names, limits, with_ids=self._with_ids)
+        reader = self._input.reader(self._used, self._names, limits, with_ids=self._with_ids, coded=self._coded)
         scorer = ValueScorer(self._forest, self.question, self._params.host_memory, limits.threads, self._is_given)
         return reader, scorer
 

@@ -118,11 +118,3 @@ def test_cupy_batches_give_the_cpus_categories(binned):
     values, labels, declared = table_with_codes(20_000)
     on_gpu = binned(in_batches(3000, values, labels, convert=cupy.asarray), categorical_feature=declared)
     assert_same_store(on_gpu, binned((values, labels), categorical_feature=declared))
-
-
-@pytest.mark.parametrize(
-    ("codes", "is_odd"), [([0.1, 0.2], True), ([-2, 3], True), ([-1, 3], False), ([np.nan] * 2, False)]
-)
-def test_codes_that_would_be_merged_get_a_warning(binned, caplog, codes, is_odd):
-    binned(np.array([codes, [0.5, -7]]).T, categorical_feature=[0])
-    assert ("codes lose their fractions" in caplog.text) == is_odd

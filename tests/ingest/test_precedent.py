@@ -1,6 +1,5 @@
 """Later files are read as the training data was, unless they show that they were saved in another way."""
 
-import numpy as np
 import pytest
 
 import oocgbm
@@ -72,11 +71,6 @@ def test_later_stores_take_the_spellings_of_missing_and_lose_no_rows(binned, wri
     assert "warning" not in said
     oocgbm.build_store(later, first.path, {"append": True})
     assert oocgbm.Dataset(first.path).num_data() == 29
-
-
-def test_missing_values_says_where_it_does_not_apply(binned, caplog):
-    binned(np.array([[1.0], [-999]]), missing_values=-999)
-    assert "missing_values applies only to text files" in caplog.text
 
 
 def test_a_spare_column_that_may_be_the_id_is_not_taken_for_the_label(written, tmp_path):

@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 
 from command_line import call, succeeded
 
@@ -35,17 +34,3 @@ def test_the_summary_stays_short(binned, caplog):
     binned((np.ones((30, 5000)), [1] * 20 + [np.nan] * 10), missing_label="skip")
     assert "(5,000): 'Column_0'" in caplog.text
     assert (len(caplog.text) < 1500, caplog.text.count("(counting from 0)")) == (True, 5)
-
-
-@pytest.mark.parametrize(
-    ("header", "params", "advice"),
-    [
-        ("id,a,b", {}, "label=NAME"),
-        ("a,b,Target", {}, "label=Target"),
-        ("a,b,y", {"label": 0}, ""),
-        ("y,id,class", {}, ""),
-    ],
-)
-def test_an_unlikely_default_label_gets_a_warning(binned, written, caplog, header, params, advice):
-    binned(written("train.csv", f"{header}\n1,2,3\n4,5,6\n"), **params)
-    assert caplog.text.partition("if that is wrong, give ")[2].strip() == advice

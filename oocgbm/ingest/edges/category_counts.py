@@ -29,6 +29,7 @@ class CategoryColumn:
     codes: np.ndarray  # int64; -1 for a missing or negative value
     dictionary: pa.Array | None  # the text that the codes stand for
     nans: int
+    cells: np.ndarray | None = None  # the numbers that the codes were cut from
 
 
 class CategoryCounts:
@@ -40,6 +41,9 @@ class CategoryCounts:
         self._tallies: dict[int, list[Tally]] = {}
         self._unmerged: dict[int, int] = {}  # the number of values in all tallies but the first
         self._held_bytes = 0
+        self._odd: dict[
+            int, tuple[np.ndarray, int]
+        ] = {}  # the distinct fractions and negatives, and the fractions' rows
         self.nans = np.zeros(len(roles.features), np.int64)
 
     def count(self, column: CategoryColumn) -> None:
@@ -53,6 +57,38 @@ class CategoryCounts:
         values = pa.array(used) if column.dictionary is None else column.dictionary.take(used).cast(pa.large_string())
         self._add(column.feature, (values, counts))
         self.nans[column.feature] += column.nans
+        if column.dictionary is None and (cells := column.cells) is not None:
+            odd = cells[(cells < 0) | (cells > codes)].astype(np.float64)
+            self._add_odd(column.feature, odd, np.count_nonzero(odd > -1))
+
+    def _add_odd(self, feature: int, values: np.ndarray, fractions: int) -> None:
+        """LightGBM cuts off a code's fraction and takes a negative one for missing. That must merge no two values."""
+        if not len(values):
+            return
+        known, before = self._odd.get(feature, (values[:0], 0))
+        values = np.union1d(known, values)
+        self._odd[feature] = values, before + int(fractions)
+        for first in np.flatnonzero(np.diff(np.trunc(np.fmax(values, -1))) == 0)[:1]:
+            raise self._merging(feature, values[first], values[first + 1])
+
+    def check_fractions(self) -> None:
+        """Once all rows are counted: no code may have come both with a fraction and without."""
+        for feature, (values, rows) in self._odd.items():
+            fractions, (codes, counts) = values[values > -1], self.of(feature)
+            if counts[np.isin(codes, np.trunc(fractions))].sum() > rows:
+                raise self._merging(feature, *fractions[:1])
+
+    def _merging(self, feature: int, *values: float) -> InputError:
+        name, shown = self._roles.names[self._roles.features[feature]], " and ".join(f"{v:.9g}" for v in values)
+        if values[0] <= -1:
+            return InputError(
+                f"the categorical column {quote(name)} has the negative codes {shown}, which would be one category; "
+                "number the categories from 0, write them as text, or name these codes in missing_values"
+            )
+        return InputError(
+            f"the categorical column {quote(name)} has {shown}, but a code loses its fraction, so that categories "
+            "would merge; write them as whole numbers or as text, or leave the column out of categorical_feature"
+        )
 
     def _add(self, feature: int, tally: Tally) -> None:
         tallies = self._tallies.setdefault(feature, [])
@@ -85,8 +121,14 @@ class CategoryCounts:
             raise InputError(self._refusal(largest, "counting more needs a larger host_memory"))
 
     def to_record(self) -> list[dict[str, Any]]:
+        odd = {feature: {"odd": values, "fractions": rows} for feature, (values, rows) in self._odd.items()}
         return [
-            {"feature": feature, "nans": int(self.nans[feature]), **_as_arrays(self.of(feature))}
+            {
+                "feature": feature,
+                "nans": int(self.nans[feature]),
+                **_as_arrays(self.of(feature)),
+                **odd.get(feature, {}),
+            }
             for feature in self._tallies
         ]
 
@@ -94,6 +136,7 @@ class CategoryCounts:
         for entry in record:
             self._add(entry["feature"], _from_arrays(entry))
             self.nans[entry["feature"]] += entry["nans"]
+            self._add_odd(entry["feature"], entry.get("odd", ()), entry.get("fractions", 0))
 
     def _refusal(self, feature: int, reason: str) -> str:
         name, distinct = self._roles.names[self._roles.features[feature]], len(self._tallies[feature][0][0])

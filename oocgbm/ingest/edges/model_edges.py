@@ -31,13 +31,13 @@ class ModelNeeds:
         table = table_of_features(origin, roles.names)
         forest = Forest.from_model(model)
         used = forest.splits["column"].astype(np.int64)
-        split_features = find_model_columns(table, Params(), model.feature_names, used, model.label_index)
+        split_features = find_model_columns(table, Params(), model.feature_names, used)
         for unread in np.setdiff1d(split_features, roles.features)[:1]:
             raise InputError(
                 f"{path} uses the column {quote(roles.names[unread])}, which is ignored or has another role"
             )
 
-        places = present_columns(table, Params(), model.feature_names, model.label_index)
+        places = present_columns(table, Params(), model.feature_names)
         text = set(roles.features[np.isin(roles.columns, list(roles.as_text))].tolist())
         coded = roles.lists  # their codes are the model's already
         lists = value_lists(model, lambda: [own for own, place in places.items() if place in text or place in coded])

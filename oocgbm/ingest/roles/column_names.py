@@ -15,6 +15,7 @@ BY_NAME = "name:"
 NO_LABEL = "name:none"
 
 _LISTS = ("ignore_column", "categorical_feature", "init_score_column", "keep_columns")
+_MAY_BE_NONE = ("weight_column", "init_score_column")
 
 
 def columns_without(width: int, *left_out: int | None) -> np.ndarray:
@@ -31,8 +32,10 @@ def find_columns(
     """Reads `0,2` or `name:a,b`. Numbers do not count the label. `aliases` are further names, one for each column."""
     if not text.startswith(BY_NAME):
         return _find_numbers(schema, parameter, [int(word) for word in text.split(",") if word], label)
-    text = text.removeprefix(BY_NAME)
     namings = [names for names in (aliases, schema.names) if names is not None]
+    if text == NO_LABEL and parameter in _MAY_BE_NONE and not any("none" in names for names in namings):
+        return []
+    text = text.removeprefix(BY_NAME)
     if not namings:
         raise ParameterError(f"{parameter} names {quote(text)}, but {schema.origin} has no column names")
     is_list = parameter in _LISTS and not any(text in names for names in namings)
@@ -124,7 +127,10 @@ def _find_numbers(schema: Schema, parameter: str, numbers: list[int], label: int
         problem = (
             f"{parameter}={max(numbers)} counts from 0, but {schema.origin} has only {len(columns)} columns{beside}"
         )
-        if parameter != "categorical_feature":
+        # One too many suggests that all the numbers count the label, or from 1. LibSVM hides its last features if
+        # they are all zeros.
+        is_off_by_one = max(numbers) == len(columns) and not schema.starts_with_label
+        if parameter != "categorical_feature" or is_off_by_one:
             raise ParameterError(problem)
         log.warning("%s; it has no effect", problem)
     return [int(columns[number]) for number in dict.fromkeys(numbers) if number < len(columns)]

@@ -7,11 +7,12 @@ from typing import Any, Self
 import numpy as np
 
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest.expectations import NO_EXPECTATIONS, Expectations
+from oocgbm.ingest.plink_raw import plink_non_features
 from oocgbm.ingest.roles.column_names import (
     BY_NAME,
     NO_LABEL,
     columns_without,
-    count_kept,
     find_columns,
     find_kept,
     find_label,
@@ -19,6 +20,8 @@ from oocgbm.ingest.roles.column_names import (
     match_by_name,
     spread_names,
 )
+from oocgbm.ingest.roles.places import NO_PLACES, Places, find_spare_columns
+from oocgbm.ingest.roles.row_numbers import find_row_numbers
 from oocgbm.ingest.source import ColumnKind, Part, Schema, Source, default_name
 from oocgbm.params import Params
 from oocgbm.user_text import quote
@@ -37,7 +40,7 @@ COLUMN_PARAMETERS = (
 
 @dataclasses.dataclass(frozen=True)
 class ColumnRoles:
-    """Every column but the label and the kept ones has a place among the features.
+    """Every column but the label, the kept ones and a file's row numbers has a place among the features.
 
     As in LightGBM, that goes for the weight, group and ignored columns too, and here for the initial scores. Those are
     not read as features, and become features of one bin. Numbers are the source's column numbers.
@@ -60,6 +63,8 @@ class ColumnRoles:
     lists: Mapping[int, list[Any]] = dataclasses.field(default_factory=dict)
     # By column that is read as text, and then given those codes.
     names_by_code: Mapping[int, list[str]] = dataclasses.field(default_factory=dict)
+    row_numbers: tuple[int, ...] = ()  # those that have no place among the features
+    expectations: Expectations = NO_EXPECTATIONS
 
     def with_text(self, columns: Collection[int]) -> Self:
         """These roles, once some of the features' columns have turned out to hold text."""
@@ -76,39 +81,48 @@ def expect_header(params: Params) -> bool | None:
     return params.header
 
 
-def assign_roles(source: Source, params: Params, feature_names: Sequence[str] | None) -> ColumnRoles:
-    roles = find_roles(source, params, feature_names)
+def assign_roles(
+    source: Source, params: Params, feature_names: Sequence[str] | None, needed: Collection[str] = ()
+) -> ColumnRoles:
+    """The columns `needed` are features of `input_model`, even if they only number the rows."""
+    roles = find_roles(source, params, feature_names, needed)
     if len(roles.features) == 0:
         raise InputError(f"{source.schema.origin} has no column that is left to be a feature")
     return roles
 
 
-def find_roles(source: Source, params: Params, feature_names: Sequence[str] | None) -> ColumnRoles:
+def find_roles(
+    source: Source, params: Params, feature_names: Sequence[str] | None, needed: Collection[str] = ()
+) -> ColumnRoles:
     """As `assign_roles`, but there may be no feature to read."""
     schema, kinds = source.schema, source.schema.all_kinds()
     label = find_label(schema, params, default=0 if source.is_files else None)
     kept, id_name = find_kept(schema, params, label)
     slots = columns_without(schema.width, label, *kept.values())
-    aliases = spread_names(schema, slots, feature_names)
-    if aliases is not None or schema.names is not None:
-        names = [(aliases or schema.names or ())[column] for column in slots.tolist()]
-    else:
-        names = [default_name(feature) for feature in range(len(slots))]
-
+    counters = [c for c in find_row_numbers(source, params) if c in slots and (schema.names or ())[c] not in needed]
+    # A table in memory keeps its shape, and so does a file whose row numbers were given a feature name.
+    may_drop = source.is_files and (feature_names is None or len(feature_names) == len(slots) - len(counters))
+    aliases = spread_names(schema, np.setdiff1d(slots, counters) if may_drop and counters else slots, feature_names)
     weight, group, scores, ignored, declared = (
         find_columns(schema, name, getattr(params, name), label, aliases=aliases) for name in COLUMN_PARAMETERS[1:6]
     )
     unread = weight + group + scores + ignored
+    unread += plink_non_features(schema, label is not None and not params.label_column, declared)
     if label is not None and not params.label_column and label in [*unread, kept.get(id_name or "")]:
         raise ParameterError(
             f"{schema.describe(0)} of {schema.origin} has another role, but as the first column it is also the label; "
             "name the label with label=NAME, or give label=none"
         )
-    if label is not None and not params.label_column and _is_row_index(schema):
-        raise ParameterError(
-            f"the first column of {schema.origin} has no name, like a row index, so it is not taken as the label; "
-            "name the label with label=NAME (and leave the index out with ignore_column=0), or give label=0"
-        )
+    if feature_names is None:
+        counters = [column for column in counters if column not in (*unread, *declared)]
+    if counters and params.append != "columns" and np.isin(slots, unread + counters).all():
+        counters = []
+    row_numbers = counters if may_drop else []
+    slots, unread = slots[~np.isin(slots, row_numbers)], unread + counters
+    if aliases is not None or schema.names is not None:
+        names = [(aliases or schema.names or ())[column] for column in slots.tolist()]
+    else:
+        names = [default_name(feature) for feature in range(len(slots))]
     features = np.flatnonzero(~np.isin(slots, unread))
     columns = slots[features]
     for column, conflict in source.conflicts.items():
@@ -133,19 +147,20 @@ def find_roles(source: Source, params: Params, feature_names: Sequence[str] | No
         id_name,
         frozenset(declared),
         () if column_names == names else column_names,
+        row_numbers=tuple(row_numbers),
     )
     return checked_roles(schema, roles)
 
 
 def find_model_columns(
-    source: Source, params: Params, names: Sequence[str], used: np.ndarray, label_index: int
+    source: Source, params: Params, names: Sequence[str], used: np.ndarray, places: Places = NO_PLACES
 ) -> np.ndarray:
     """The source's column for each used feature of a model."""
     schema = source.schema
     if schema.names is not None and has_own_names(names):
         return match_by_name(schema.origin, schema.names, names, used, "the model")[used]
-    label = _label_beside_model(source, params, len(names), label_index)
-    slots = columns_without(schema.width, label, *find_kept(schema, params, label)[0].values())
+    label, spare = find_spare_columns(source, params, len(names), places)
+    slots = columns_without(schema.width, label, *spare)
     if len(slots) == len(names):
         return slots[used]
     problem = f"{schema.origin} has {schema.width} columns, but the model has {len(names)} features"
@@ -156,11 +171,12 @@ def find_model_columns(
     raise InputError(problem)
 
 
-def find_id_column(source: Source, params: Params, features: int, label_index: int) -> tuple[str, int] | None:
+def find_id_column(source: Source, params: Params, features: int, places: Places) -> tuple[str, int] | None:
     """The name and the source's column of `id_column`, in data for a model with this many features."""
     if not params.id_column:
         return None
-    label = _label_beside_model(source, params, features, label_index)
+    is_named = params.id_column.startswith(BY_NAME)
+    label = None if is_named else find_spare_columns(source, params, features, places)[0]
     kept, id_name = find_kept(source.schema, params.updated({"keep_columns": ""}), label)
     assert id_name is not None
     return id_name, kept[id_name]
@@ -191,23 +207,3 @@ def checked_roles(schema: Schema, roles: ColumnRoles) -> ColumnRoles:
     for column in roles.as_text.intersection([roles.weight, *roles.init_scores]):
         raise ParameterError(f"{schema.describe(column)} cannot be both text or query ids, and weights or scores")
     return roles
-
-
-def _is_row_index(schema: Schema) -> bool:
-    """Whether the first column is what pandas and R save a frame's index as."""
-    names = schema.names or []
-    return has_own_names(names) and names[0] in (default_name(0), "Unnamed: 0")
-
-
-def _label_beside_model(source: Source, params: Params, features: int, label_index: int) -> int | None:
-    """As in LightGBM, a file with one column too many still has its label."""
-    schema = source.schema
-    if schema.width != features + count_kept(schema, params) + 1 or not (source.is_files or params.label_column):
-        return None
-    if label_index >= schema.width and schema.names is None and not (params.label_column or schema.starts_with_label):
-        # The training data had kept columns before its label, so the spare column may be one of those.
-        raise InputError(
-            f"{schema.origin} has one column more than the model has features, and no names to tell which; "
-            "give its number as label= or id_column="
-        )
-    return find_label(schema, params, default=min(label_index, schema.width - 1))

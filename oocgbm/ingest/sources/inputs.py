@@ -29,6 +29,7 @@ def open_source(
     if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
         from oocgbm.ingest.sources.files import open_files
 
+        params = precedent.with_missing_values(params)
         return open_files(paths, params, opening, header=header, precedent=precedent, spread=spread)
     table, label, weight = split_batch(data, "the data")
     if is_dask(table):

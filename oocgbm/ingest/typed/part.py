@@ -144,6 +144,9 @@ class _Request:
         self._source_columns, self._slot_of = np.unique(columns, return_inverse=True)
         self._columns = part.order[self._source_columns]
         self._kinds = np.zeros(len(self._columns), np.uint8) if part.kinds is None else part.kinds[self._source_columns]
+        if rules.expected:
+            is_settled = np.isin(self._source_columns, list(rules.expected))
+            self._kinds[is_settled] = [rules.expected[column] for column in self._source_columns[is_settled].tolist()]
         self._verbatim = part.order[list(rules.verbatim)]
         self._is_text = np.isin(self._source_columns, list(rules.as_text))
         fields = layout.fields[self._columns]
@@ -155,7 +158,7 @@ class _Request:
         }
         self._others = np.flatnonzero(~is_plain & ~is_listed).tolist()
         self.fields = np.union1d(fields, layout.fields[self._verbatim])
-        self.is_copied = len(self._plain) < len(self._columns) or len(self._verbatim) > 0
+        self.is_copied = len(self._plain) < len(self._columns) or len(self._verbatim) > 0 or rules.will_be_copied
 
     def block(self, rows: Slice, place: Callable[[int], str], label: Any, weight: Any) -> Block:
         runs = [
@@ -207,9 +210,10 @@ class _Request:
                 )
             try:
                 if self._is_text[slot]:
-                    values[:, slot], names[slot] = as_names(column)
+                    values[:, slot], names[slot] = as_names(column, self._rules.missing)
                     continue
-                values[:, slot], is_bad = as_numbers(column)
+                expected = self._rules.expected.get(self._source_columns[slot])
+                values[:, slot], is_bad = as_numbers(column, self._rules.missing, expected)
             except pa.ArrowInvalid:
                 raise InputError(
                     f"{schema.origin}: {described} holds bytes that are not UTF-8 text; name it in ignore_column"
@@ -225,7 +229,8 @@ class _Request:
                     not_empty.append(int(self._source_columns[slot]))
                 values[is_bad, slot] = np.nan
                 for row in np.flatnonzero(is_bad)[: 1 if self._rules.bad_rows == "error" else None].tolist():
-                    bad_fields.setdefault(row, f"{described}: {quote(str(column[row].as_py()))} is not a number")
+                    noun = "date" if expected == ColumnKind.DATE else "number"
+                    bad_fields.setdefault(row, f"{described}: {quote(str(column[row].as_py()))} is not a {noun}")
         if not_empty:
             raise TextInEmptyColumns(not_empty)
         return names, bad_fields

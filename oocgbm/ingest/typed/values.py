@@ -58,16 +58,22 @@ def kind_of(arrow_type: pa.DataType) -> ColumnKind:
     return ColumnKind.EMPTY if pa.types.is_null(arrow_type) else ColumnKind.UNREADABLE
 
 
-def as_numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
-    """The values with NaN for missing ones, and for text a mask of those that are not numbers."""
+def as_numbers(
+    column: pa.Array, missing: tuple[str, ...] = (), expected: ColumnKind | None = None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The values with NaN for missing ones, and for text a mask of those that are words or not as `expected`."""
     column = storage_of(column)
     if pa.types.is_dictionary(column.type):
-        return as_numbers(_without_views(column.dictionary).take(column.indices))
+        return as_numbers(_without_views(column.dictionary).take(column.indices), missing, expected)
     kind = kind_of(column.type)
     if kind == ColumnKind.TEXT:
-        from oocgbm.ingest.values.strings import numbers_of
+        from oocgbm.ingest.values.strings import Spelling, read_values
 
-        return numbers_of(_spell(column).fill_null(""))
+        numbers, kinds = read_values(_spell(column).fill_null(""), Spelling(missing=missing))
+        is_bad = kinds == ColumnKind.TEXT
+        if expected is not None:
+            is_bad |= (kinds != ColumnKind.EMPTY) & ((kinds == ColumnKind.DATE) != (expected == ColumnKind.DATE))
+        return numbers, is_bad
     if kind == ColumnKind.DATE:
         return _seconds(column), None
     if pa.types.is_decimal(column.type):
@@ -77,11 +83,11 @@ def as_numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
     return np.asarray(column if is_native else column.cast(pa.float64())), None
 
 
-def as_names(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
+def as_names(column: pa.Array, missing: tuple[str, ...] = ()) -> tuple[np.ndarray, pa.Array]:
     """The distinct names that occur, and for each row its name's index or NaN, as (indices, names)."""
     import pyarrow.compute as pc
 
-    from oocgbm.ingest.values.strings import names_of
+    from oocgbm.ingest.values.strings import Spelling, names_of
 
     column = storage_of(column)
     if pa.types.is_dictionary(column.type):
@@ -91,7 +97,7 @@ def as_names(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
     else:
         encoded = pc.dictionary_encode(_hashable(column))
         distinct = encoded.dictionary
-    names = names_of(_spell(distinct))
+    names = names_of(_spell(distinct), Spelling(missing=missing))
     return np.asarray(names.indices.take(encoded.indices).cast(pa.float64())), names.dictionary
 
 

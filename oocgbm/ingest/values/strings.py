@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.ingest.source import ColumnKind
+from oocgbm.ingest.values.category_names import composed
 from oocgbm.ingest.values.dates import only_reading, read_dates
 
 _MISSING_WORDS = ("", "na", "n/a", "#n/a", "#na", "<na>", "null", "none", "?", "\\n", "-1.#ind", "1.#qnan")
@@ -51,10 +52,16 @@ def numbers_of(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 def names_of(strings: pa.Array, spelling: Spelling = PLAIN) -> pa.DictionaryArray:
     """Strings as categories, null where missing. What a typed column became when it was saved as text is undone."""
-    names, words = with_plain_spaces(strings), as_words(strings)
+    names, words = composed(with_plain_spaces(strings)), as_words(strings)
     names = pc.if_else(pc.is_in(words, pa.array(_BOOLEANS)), words, names)
-    names = pc.replace_substring_regex(names, r"^(-?[1-9]\d*)\.0$|^-?(0)\.0$", r"\1\2")
-    return pc.dictionary_encode(pc.if_else(_is_missing(words, spelling), None, names))
+    names, is_missing = _without_point_zero(names), _is_missing(words, spelling)
+    if spelling.missing:
+        is_missing = is_missing | np.asarray(pc.is_in(names, _without_point_zero(pa.array(spelling.missing))))
+    return pc.dictionary_encode(pc.if_else(is_missing, None, names))
+
+
+def _without_point_zero(names: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(names, r"^(-?[1-9]\d*)\.0$|^-?(0)\.0$", r"\1\2")
 
 
 def read_values(strings: pa.Array, spelling: Spelling) -> tuple[np.ndarray, np.ndarray]:

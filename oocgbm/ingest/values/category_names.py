@@ -1,0 +1,31 @@
+"""Matches the names of categories that differ only in their Unicode form or their letter case."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def composed(strings: pa.Array) -> pa.Array:
+    """The strings in Unicode's normal form C, where a letter and its accent are one character."""
+    return pc.utf8_normalize(strings, "NFC") if pc.string_is_ascii(strings).false_count else strings
+
+
+def is_caseless(names: pa.Array) -> bool:
+    """Whether no two of these distinct names differ only in letter case."""
+    return len(pc.unique(pc.utf8_lower(composed(names)))) == len(names)
+
+
+def find_names(given: pa.Array, known: pa.Array, ignores_case: bool) -> np.ndarray:
+    """Where each of `given` is in `known`, or -1. An equal name comes before one that is only spelt alike."""
+    given = given.cast(known.type)
+    places = np.array(pc.index_in(given, known).fill_null(-1))
+    if len(others := np.flatnonzero(places < 0)):
+        keys = [composed(given.take(others)), composed(known)]
+        places[others] = pc.index_in(*(map(pc.utf8_lower, keys) if ignores_case else keys)).fill_null(-1)
+    return places
+
+
+def respell(given: pa.Array, known: pa.Array, ignores_case: bool) -> pa.Array:
+    """`given`, with each name that is among `known` spelt as it is there."""
+    places = find_names(given, known, ignores_case)
+    return pc.coalesce(known.take(pa.array(places, mask=places < 0)), given.cast(known.type))
