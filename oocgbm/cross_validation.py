@@ -71,7 +71,7 @@ def cv(
     fold_params = params.updated({name: value for name, value in arguments.items() if name not in params.given})
 
     params = with_a_worker_for_each_gpu(params, client)
-    with with_input_model(params, init_model) as params, long_run(params, client) as clock:
+    with with_input_model(params, init_model) as params, long_run(params, client, [train_set]) as clock:
         with clock.timing("binning"):
             rows, _ = rows_of_run(train_set, params)
             train_set._open(params)

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from oocgbm.datasets.base import DatasetBase
+from oocgbm.datasets.dataset_origins import origins_of_datasets
 from oocgbm.datasets.store_columns import LEFT_OUT, ColumnChoice
 from oocgbm.errors import InputError
+from oocgbm.files import store_output
 from oocgbm.ingest.recorded import COLUMN_NAMES, lists_record, recorded_binning, recorded_lists, side_by_side
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.ingest.source import default_name
 from oocgbm.locations import locate, open_store
 from oocgbm.model.column_record import join_records
+from oocgbm.origins import stand_in
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import scratch_folder
@@ -39,7 +42,10 @@ def save(data: DatasetBase, path: Any) -> None:
     store, params = data._constructed(), data._own_params()
     path = locate(path, params)
     if params.overwrite or not is_finished_store(path):
-        _write([data], store.features.names, path, params)
+        origins = origins_of_datasets([data])
+        # A Dataset may be saved over the store that it opened, but not over a file that it was binned from.
+        with store_output(path, origins if data._scratch else origins.replaceable(), params.updated({"append": None})):
+            _write([data], store.features.names, path, params)
     elif _is_saved_in(data, open_store(path, params)):
         log.info("%s holds this Dataset already", path)
     else:
@@ -70,6 +76,7 @@ def copy_to_scratch(parts: Sequence[DatasetBase], names: Sequence[str]) -> tuple
     """The features of `parts` side by side under `names`, with the row columns of the first."""
     params = parts[0]._own_params()
     lease = lease_scratch_store(scratch_folder(params))
+    stand_in(lease, origins_of_datasets(parts))
     try:
         return _write(parts, names, lease.path, params), lease
     except BaseException:

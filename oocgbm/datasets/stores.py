@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.datasets.store_cache import cache_key, open_cached
+from oocgbm.datasets.store_cache import binned_origins, cache_key, open_cached
 from oocgbm.datasets.store_columns import StoreColumns, find_conflict
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest import bin_source
 from oocgbm.ingest.recorded import recorded_lists, show_setting
 from oocgbm.ingest.roles.columns import expect_header
 from oocgbm.ingest.sources.tables import is_stacked
+from oocgbm.origins import stand_in
 from oocgbm.params import Params, canonical_names
 from oocgbm.params.table import PARAMETERS, Role
 from oocgbm.resources import scratch_folder
@@ -97,8 +98,9 @@ def bin_on_the_way(
             is_dataset=True,
         )
 
+    origins = binned_origins(data, params, reference, arrays)
     if key := cache_key(data, as_for_reference, reference, feature_names, arrays):
-        store, lease = open_cached(key, params, bin_into)
+        store, lease = open_cached(key, params, bin_into, origins)
     else:
         lease = lease_scratch_store(scratch_folder(params))
         try:
@@ -106,6 +108,7 @@ def bin_on_the_way(
         except BaseException:
             lease.end()
             raise
+    stand_in(lease, origins)
     for name in chosen:
         if not StoreColumns(store).kept_name(params, name):
             lease.end()
