@@ -102,8 +102,8 @@ def test_bad_rows_keep_their_places(name):
 def test_a_store_that_skipped_rows_says_so():
     FRAME.assign(y=[np.nan, *range(299)]).to_parquet("rows.parquet")
     run("bin rows.parquet -o store label=y keep_columns=key missing_label=skip")
-    assert "do not line up" in run("predict model.txt store -o out.txt").stderr
-    assert "do not line up" not in run("predict model.txt store -o out.txt id_column=key").stderr
+    assert "lacks 1 row(s) of its input" in run("predict model.txt store -o out.txt").stderr
+    assert np.isnan(np.loadtxt("out.txt")).tolist() == [True] + [False] * 299
 
 
 def test_awkward_column_names_stay_distinct_from_the_file_to_the_predictions():
