@@ -144,6 +144,8 @@ class Predictor:
 
     def _walkable(self, question: Question, data: Any, params: Params) -> tuple[Forest, Any] | None:
         """A forest that takes the data as it is, and that data."""
+        if params.missing_values or self.model.has_missing_values:
+            return None
         features = len(self.model.feature_names)
         if in_memory.is_ready_to_walk(data, features):
             return self._forest, data

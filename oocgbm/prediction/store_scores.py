@@ -11,7 +11,7 @@ from oocgbm.ingest.prediction import Rows
 from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.model.ensemble import Model
 from oocgbm.prediction.questions import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, Question
-from oocgbm.prediction.store_forest import forest_on_bins
+from oocgbm.prediction.store_forest import check_same_meaning, forest_on_bins
 from oocgbm.resources import format_bytes
 from oocgbm.selection import RowSelection
 from oocgbm_kernels.cpu.threads import run_parts
@@ -28,6 +28,7 @@ class StoreScorer:
     def __init__(self, model: Model, question: Question, store: Store, id_name: str | None) -> None:
         self.store, self.question, self._id_name = store, question, id_name
         self._forest = forest_on_bins(model, store.features, f"store {store.path}", recorded_lists(store))
+        check_same_meaning(model, store, f"store {store.path}")
         self._features = len(store.features)
         self.block_rows = int(np.diff(store.block_starts).max(initial=1))
         # Scores are made for whole blocks. Longer answers may take less at a time.
