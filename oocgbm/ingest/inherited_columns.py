@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from oocgbm.ingest.expectations import Expectations, known_categories
-from oocgbm.ingest.model_categories import has_caseless_values, names_among
+from oocgbm.ingest.model_categories import has_caseless_values, names_of_text
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.prediction import present_columns
 from oocgbm.ingest.recorded import recorded_lists
@@ -46,7 +46,7 @@ class InheritedColumns:
         names: dict[int, list[str]] = {
             feature: list(map(str, values)) for feature, values in table.categories.items() if has_names(table, feature)
         }
-        names |= {feature: names_among(values) for feature, values in recorded_lists(reference).items()}
+        names |= names_of_text(recorded_lists(reference))
         return cls(Precedent.of_store(reference).record_under(params), settled, names, has_reference=True)
 
     @classmethod
@@ -82,7 +82,7 @@ class InheritedColumns:
         )
         if self.has_reference and not inherited.has_kinds:
             return record
-        is_own = ~np.isin(roles.features, [*settled.tolist(), *roles.lists]) & ~np.isin(
+        is_own = ~np.isin(roles.features, np.union1d(settled, list(roles.lists))) & ~np.isin(
             roles.columns, list(roles.as_text)
         )
         features, kinds = roles.features[is_own], source.schema.all_kinds()[roles.columns[is_own]]

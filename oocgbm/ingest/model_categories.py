@@ -47,8 +47,12 @@ def spellings(values: list[Any], missing: tuple[str, ...] = ()) -> list[str | No
     return [None if math.isnan(index) else names[int(index)] for index in indices.tolist()]
 
 
-def names_among(values: list[Any]) -> list[str]:
-    """The distinct `spellings`."""
+def names_of_text(lists: Mapping[int, list[Any]]) -> dict[int, list[str]]:
+    """The distinct `spellings` of those lists whose values are all text."""
+    return {key: _names(values) for key, values in lists.items() if all(isinstance(value, str) for value in values)}
+
+
+def _names(values: list[Any]) -> list[str]:
     return [name for name in dict.fromkeys(spellings(values)) if name is not None]
 
 
@@ -59,7 +63,7 @@ def has_caseless_values(values: list[Any]) -> bool:
 
 
 def distinct_names(values: list[Any], feature_name: str) -> list[str]:
-    names = names_among(values)
+    names = _names(values)
     if len(names) < len(values):
         raise InputError(
             f"the categories of {quote(feature_name)} cannot be told from each other, or from missing values, "

@@ -47,15 +47,19 @@ class _Suspect:
         return not self.has_words and bool(numbers_of(self.known.names)[1].all())
 
 
+def is_worth_a_look(source: Source, params: Params) -> bool:
+    """A batch function or a dask graph would have to run once more."""
+    is_short = source.rows is not None and source.rows < _LEAST_ROWS
+    return (source.is_files or not source.may_change) and not is_short and params.bad_rows != "missing"
+
+
 def check_vocabularies(source: Source, categories: Mapping[int, Categories], params: Params) -> None:
     """Refuses a column with none of its categories, and with either as many others or numbers in place of words.
 
     New categories are ordinary otherwise. The first block nearly always settles the matter.
     """
     suspects = {column: _Suspect(known) for column, known in categories.items() if len(known.names)}
-    is_cheap_to_read = source.is_files or not source.may_change
-    is_short = source.rows is not None and source.rows < _LEAST_ROWS
-    if not suspects or not is_cheap_to_read or is_short or params.bad_rows == "missing":
+    if not suspects or not is_worth_a_look(source, params):
         return
     rows, limits = 0, limits_of_a_look(params, source)
     with contextlib.closing(source.parts()) as parts:

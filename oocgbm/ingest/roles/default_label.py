@@ -43,9 +43,10 @@ def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> N
 
 
 def _likelier_label(roles: ColumnRoles) -> str | None:
-    names = {roles.names[feature].lower(): roles.names[feature] for feature in roles.features.tolist()}
+    wanted = {"x", "class", *_SURE_LABEL_NAMES}
+    names = {name.lower(): name for name in map(roles.names.__getitem__, roles.features) if name.lower() in wanted}
     # Features may be coordinates, or a passenger's class.
-    if "x" in names and len(names) > 1:
+    if "x" in names:
         names.pop("y", None)
     last = ["class"] if roles.names[-1].lower() == "class" else []
     return next((names[name] for name in (*_SURE_LABEL_NAMES, *last) if name in names), None)

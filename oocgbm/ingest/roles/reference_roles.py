@@ -113,7 +113,9 @@ def _row_numbers(schema: Schema, reference: Store, by_name: bool) -> list[int]:
         is_whole = schema.width == len(reference.features) + len(record.left_out) + 1
         return [number + (label_index <= number) for number in record.row_numbers if is_whole]
     if not by_name:
-        return unnamed_columns(schema) if schema.width > len(reference.features) else []
+        # Under feature_name, the reference may have given them a place of one bin.
+        has_place = reference.features.num_bins[0] == 1
+        return unnamed_columns(schema) if schema.width > len(reference.features) + has_place else []
     found = sorted([*unnamed_columns(schema), *possible_row_numbers(schema)])
     known = [*reference.features.names, *reference.kept_names, reference.binning.get("label_name", "")]
     return np.setdiff1d(found, match_names(known, schema.names)).tolist() if found else []
