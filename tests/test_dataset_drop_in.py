@@ -129,10 +129,10 @@ def test_a_saved_dataset_has_its_rows_and_columns_as_they_are_now(tmp_path):
         assert (trees_of(models[0]), models[0].label_classes()) == (trees_of(models[1]), ["no", "yes"])
 
 
-def test_saving_replaces_a_store_only_if_told_to(tmp_path, caplog):
+def test_saving_replaces_a_store_only_if_told_to(tmp_path):
     Dataset(X, Y).save_binary(tmp_path / "train.bin")
-    Dataset(X[:9], Y[:9]).save_binary(tmp_path / "train.bin")
-    assert "Nothing is saved" in caplog.text
+    with pytest.raises(InputError, match="holds a store of other data"):
+        Dataset(X[:9], Y[:9]).save_binary(tmp_path / "train.bin")
     assert Dataset(tmp_path / "train.bin").num_data() == 120
     Dataset(X[:9], Y[:9], params={"overwrite": True}).save_binary(tmp_path / "train.bin")
     assert Dataset(tmp_path / "train.bin").num_data() == 9

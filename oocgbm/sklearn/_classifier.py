@@ -10,6 +10,7 @@ from sklearn.base import ClassifierMixin
 
 from oocgbm.booster import Booster
 from oocgbm.callback import Callback
+from oocgbm.errors import InputError
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.params.kinds import as_word
 from oocgbm.sklearn._fitting import Fitting
@@ -109,7 +110,7 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Accuracy. Without `y`, the labels of a store or a file are read."""
-        return super().score(X, self._true_labels(X, y), sample_weight)
+        return super().score(*self._to_score(X, y), sample_weight)
 
     def _task(
         self, settings: dict[str, Any], metrics: list[str], classes: np.ndarray | None
@@ -143,5 +144,10 @@ def _with_complement(positive: np.ndarray) -> np.ndarray:
 
 
 def _likeliest(classes: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    if np.isnan(probabilities[:, 0]).any():
+        raise InputError(
+            "bad_rows=skip or missing_label=skip dropped some rows, and these have no class: predict_proba gives them "
+            "nan, and for a store row_numbers='stored' leaves them out"
+        )
     # Training data with one class still gives two columns.
     return classes[probabilities[:, : len(classes)].argmax(axis=1)]

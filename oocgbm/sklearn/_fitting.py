@@ -10,6 +10,7 @@ from oocgbm.booster import Booster
 from oocgbm.callback import Callback, record_evaluation
 from oocgbm.clusters.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.run_rows import rows_of_run
 from oocgbm.errors import InputError
 from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
@@ -87,8 +88,9 @@ class Fitting:
         self, data: Dataset, names: np.ndarray | None, class_weight: ClassWeight, reference: Dataset | None
     ) -> Dataset:
         with with_input_model(self._params, self.init_model) as params:
+            rows = rows_of_run(data, params).training if reference is None else data
             data._open(params, None if reference is None else reference._constructed())
-        census = Census.of(data._restricted(params.rows, params) if params.rows and reference is None else data, names)
+        census = Census.of(rows, names)
         if self.has_classes and reference is None:
             self.classes = np.sort(census.names)
         weights = census.weights(class_weight)

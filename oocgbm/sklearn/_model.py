@@ -255,17 +255,17 @@ class OOCGBMModel(BaseEstimator):
         roles = {name: getattr(self.booster_._params, name) for name in ("label_column", "id_column", "keep_columns")}
         return {name: text for name, text in roles.items() if text[:1].isdecimal()}
 
-    def _true_labels(self, X: Any, y: Any) -> Any:
-        """For `score`: the data's own labels stand in for `y`."""
+    def _to_score(self, X: Any, y: Any) -> tuple[Any, Any]:
+        """The data's own labels stand in for `y`. A store is predicted as a Dataset, whose rows all have one."""
         if y is not None or isinstance(X, StoreRows):
-            return X.labels if y is None else y
+            return X, X.labels if y is None else y
         if not is_out_of_core(X):
             raise InputError("score needs y, since only stores and files have their own labels")
         settings = self.booster_._params.settings
         reading = {name: settings[name] for name in settings.keys() & _READING_LABELS}
         data = X if isinstance(X, Dataset) else Dataset(X)
         data._open(Params.parse(reading))
-        return whole_labels(data)
+        return data if data._scratch is None else X, whole_labels(data)
 
 
 def _check_continuation(init_model: Any, classes: np.ndarray | None) -> None:

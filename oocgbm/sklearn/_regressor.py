@@ -38,4 +38,4 @@ class OOCGBMRegressor(RegressorMixin, OOCGBMModel):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R squared. Without `y`, the labels of a store or a file are read."""
-        return super().score(X, self._true_labels(X, y), sample_weight)
+        return super().score(*self._to_score(X, y), sample_weight)

@@ -71,7 +71,8 @@ class StoreRows:
     def _dataset(self) -> Dataset:
         """It has the rows in the store's order."""
         is_whole = isinstance(self._numbers, range) and len(self) == self._whole.num_data()
-        return View(self._whole if is_whole else self._whole.subset(self._numbers), self._whole)
+        rows = self._whole if is_whole else self._whole.subset(self._numbers, {"row_numbers": "stored"})
+        return View(rows, self._whole)
 
     def _order(self) -> np.ndarray | None:
         """Where the rows of `_dataset` are among these; None if the order is the same."""
