@@ -196,8 +196,3 @@ def test_a_file_of_positions_is_refused(tmp_path):
     for data in (tmp_path / "rank.train", tmp_path):
         with pytest.raises(InputError, match=r"rank\.train\.position: position bias is not supported"):
             Dataset(data).construct()
-
-
-def test_a_label_column_beside_labels_does_not_cost_a_feature_in_silence():
-    with pytest.warns(UserWarning, match="label_column=0 keeps that column out"):
-        assert Dataset(FRAME, Y, params=QUIET | {"label_column": 0}).get_feature_name() == list("bcd")

@@ -64,6 +64,17 @@ def settle_classes(
     return classes, renumberings
 
 
+def check_early_stopping(params: Params, validation: Labels) -> None:
+    """A metric that cannot change would end the run at its first round."""
+    watched = params.metric[:1] if params.first_metric_only else params.metric
+    for metric in (metric for metric in watched if metric in ("auc", "average_precision")):
+        if params.early_stopping_round > 0 and _has_one_sign(validation):
+            raise InputError(
+                f"{validation.targets.name} has only one class to validate on, so {metric} is always 1, and early "
+                "stopping would keep one round; add rows of the other class, or choose another metric"
+            )
+
+
 def distinct_labels(read: ColumnReader, rows: RowSelection, most: int) -> list[float]:
     """Ascending. The search ends once it has found more than `most`."""
     found: set[float] = set()
@@ -157,12 +168,14 @@ def _binary_pair(sets: Sequence[Labels], classes: list[str]) -> list[float]:
 
 
 def _check_both_signs(labels: Labels, metric: str) -> None:
-    if len(some := labels.distinct(1)) == 1:
-        return
-    read, is_positive = labels.targets.labels, some[0] > 0
-    if len(distinct_labels(lambda start, stop: 1.0 * (read(start, stop) > 0), labels.rows, 1)) == 1:
+    if len(some := labels.distinct(1)) > 1 and _has_one_sign(labels):
         raise InputError(
             f"{labels.targets.name}: metric={metric} takes the labels above 0 as positive, but "
-            f"{'all' if is_positive else 'none'} are, such as {list_classes(_names(some))}; "
+            f"{'all' if some[0] > 0 else 'none'} are, such as {list_classes(_names(some))}; "
             "give objective=binary, write the labels as 0 and 1, or choose another metric"
         )
+
+
+def _has_one_sign(labels: Labels) -> bool:
+    read = labels.targets.labels
+    return len(distinct_labels(lambda start, stop: 1.0 * (read(start, stop) > 0), labels.rows, 1)) == 1

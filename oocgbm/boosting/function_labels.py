@@ -1,6 +1,7 @@
 """A user's objective or metric must see the labels that the predictions are for, also where a run renumbers them."""
 
 import functools
+from collections.abc import Sequence
 
 from oocgbm.boosting.session import Evaluation
 from oocgbm.boosting.setup import Setup
@@ -9,11 +10,13 @@ from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import Subset
 
 
-def with_labels_of_run(evaluation: Evaluation, setup: Setup) -> Evaluation:
+def with_labels_of_run(evaluation: Evaluation, setup: Setup, datasets: Sequence[Dataset] = ()) -> Evaluation:
+    """`datasets` are those of `setup`. A validation set among them may have skipped the rows without a label."""
+
     @functools.cache
     def dataset_of(probe: Probe) -> Dataset:
-        data, renumbering = evaluation.functions.dataset_of(probe), setup.renumberings[probe.validation]
-        if renumbering is None:
+        data = datasets[probe.validation] if probe.validation and datasets else evaluation.functions.dataset_of(probe)
+        if (renumbering := setup.renumberings[probe.validation]) is None:
             return data
         return Subset(data, data._rows_in_store).set_label(renumbering(data.get_label()))
 
