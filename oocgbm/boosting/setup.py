@@ -19,14 +19,17 @@ from oocgbm.boosting.sampling import draws_at_random, usable_features
 from oocgbm.boosting.targets import Targets
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.missing_values import check_missing_values
+from oocgbm.datasets.validation_columns import check_validation_columns
 from oocgbm.errors import InputError
 from oocgbm.files import check_writable
 from oocgbm.ingest.recorded import COLUMN_NAMES, recorded_binning, recorded_lists
+from oocgbm.ingest.roles.column_names import NO_LABEL
 from oocgbm.locations import locate
 from oocgbm.model import Model, Tree
+from oocgbm.model.column_record import ColumnRecord
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
-from oocgbm.prediction.store_forest import trees_for_store
+from oocgbm.prediction.store_forest import check_same_meaning, trees_for_store
 from oocgbm.progress import log
 from oocgbm.selection import RowSelection
 from oocgbm_storage import Store
@@ -101,6 +104,7 @@ class Setup:
         if lists := recorded_lists(self.store):
             # The frame may have overruled the parameter, by which a reader tells whose the lists are.
             settings["categorical_feature"] = np.flatnonzero(self.store.features.categorical).tolist()
+        has_kept_label = self.params.label_column not in ("", NO_LABEL, self.store.binning.get("label_column"))
         model = Model.for_features(
             self.store.features,
             objective=self.objective.text,
@@ -109,6 +113,7 @@ class Setup:
             label_index=self.label_index,
             label_classes=self.label_classes,
             text_options=self.store.binning.get("text"),
+            column_record=ColumnRecord.of_run(self.store, self.label_index if has_kept_label else None),
             frame_lists=lists,
             column_names=self.store.binning.get(COLUMN_NAMES, ()),
             # The trees of input_model may still need the categories of a feature that new trees leave out.
@@ -137,6 +142,8 @@ def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -
     """`datasets` are the training data and then the validation sets. Without `folds` there is one model."""
     store, objective = datasets[0]._open(params), Objective.from_params(params)
     stores = [store, *(data._open(params, store) for data in datasets[1:])]
+    for data in datasets[1:]:
+        check_validation_columns(datasets[0], data, _name_of(data, is_training=False))
     Constraints(params, store.features)  # checks them against the features
     sets = [_labelled_rows(data, own, params, data is datasets[0]) for data, own in zip(datasets, stores, strict=True)]
     if folds:
@@ -225,6 +232,7 @@ def _input_trees(model: Model, params: Params, store: Store, store_name: str) ->
                 f"{objective.name}: give the objective to continue with"
             )
         log.info("input_model has objective=%s, but this run has %s", model.objective, objective.text)
+    check_same_meaning(model, store, store_name)
     return trees_for_store(model, store.features, store_name, recorded_lists(store))
 
 
