@@ -58,8 +58,11 @@ class Subset(Dataset):
 
     def get_data(self) -> Any:
         """These rows of the parent's raw data."""
-        rows, places = self._parent._input_rows(), self._places_in_parent()
-        return raw_rows(self._parent.get_data(), rows.staying.gather(np.arange)[places], rows.count)
+        parent, places = self._parent, self._places_in_parent()
+        if isinstance(parent, Subset):
+            return raw_rows(parent.get_data(), places, parent.num_data())
+        rows = parent._input_rows()
+        return raw_rows(parent.get_data(), rows.staying.gather(np.arange)[places], rows.count)
 
     def set_feature_name(self, feature_name: Any) -> Self:
         if (names := read_names(feature_name)) is not None and names != self.get_feature_name():
