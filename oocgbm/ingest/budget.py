@@ -63,9 +63,7 @@ class Budget:
         """
         columns = source.schema.width
         held = source.held_bytes + columns * _BYTES_PER_COLUMN + edges * _BYTES_PER_EDGE
-        least = held + max(
-            _LEAST_WORKING_BYTES, columns * _WORKING_BYTES_PER_COLUMN, 2 * sample_rows * SEARCH_BYTES_PER_SAMPLE_ROW
-        )
+        least = source.held_bytes + least_memory(columns, edges, sample_rows)
         memory = host_budget(params) if memory is None else memory
         if memory < least:
             advice = "; a lower max_bin needs less" if 2 * edges * _BYTES_PER_EDGE > least else ""
@@ -139,8 +137,19 @@ class Budget:
         return min(max(self.columns * _STAGING_BYTES_PER_COLUMN, _USUAL_STAGING_BYTES), _MOST_STAGING_BYTES)
 
 
+def least_memory(columns: int, edges: int = 0, sample_rows: int = 0) -> int:
+    """To read a table, with the arguments of `Budget.plan`."""
+    sorting = 2 * sample_rows * SEARCH_BYTES_PER_SAMPLE_ROW
+    working = max(_LEAST_WORKING_BYTES, columns * _WORKING_BYTES_PER_COLUMN, sorting)
+    return columns * _BYTES_PER_COLUMN + edges * _BYTES_PER_EDGE + working
+
+
+def advise_memory(parameter: str, least: int) -> str:
+    return f"the least that would do is {parameter}={math.ceil(least / 1e6)}MB"
+
+
 def _too_small(parameter: str, memory: int, columns: int, least: int) -> str:
     return (
         f"{parameter} is {format_bytes(memory)}, too little for a table of {columns:,} columns; "
-        f"the least that would do is {parameter}={math.ceil(least / 1e6)}MB"
+        f"{advise_memory(parameter, least)}"
     )

@@ -13,7 +13,9 @@ from oocgbm.ingest.source import Part, Piece, Schema, Shard, Source, Spread
 from oocgbm.ingest.sources.partitions import KeyedShard, key_kinds
 from oocgbm.ingest.sources.paths import find_files
 from oocgbm.ingest.sources.shard_kinds import merge_kinds
+from oocgbm.ingest.sources.wide_text import find_most_rows, with_least_memory
 from oocgbm.ingest.text import TextShard, open_text_shards
+from oocgbm.ingest.text.limits import TooManyColumns
 from oocgbm.ingest.typed.formats import find_opener
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.shard import TypedShard
@@ -66,6 +68,8 @@ def open_files(
     def pieces(piece_bytes: int, spread: Spread) -> list[Piece]:
         return [piece for shard in shards for piece in shard.pieces(piece_bytes, spread)]
 
+    is_text = all(isinstance(shard, TextShard) for shard in opened)
+    recorded = next((one for one in opened if isinstance(one, TextShard) and one.options), None)
     rows = [shard.rows for shard in shards if shard.rows is not None]
     return Source(
         schema,
@@ -78,7 +82,9 @@ def open_files(
         paths=paths,
         notes=tuple(dict.fromkeys(notes)),
         conflicts=conflicts,
-        text_options=next((one.options for one in opened if isinstance(one, TextShard) and one.options), {}),
+        text_options={} if recorded is None else recorded.options,
+        most_rows=find_most_rows(paths, schema.width, params, precedent) if is_text else None,
+        lacks_thousands=recorded is not None and recorded.lacks_thousands,
     )
 
 
@@ -92,7 +98,10 @@ def _open_shards(
 ) -> list[Shard]:
     openers = [find_opener(path) for path in paths]
     text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
-    text_shards = iter(open_text_shards(text_paths, params, header, precedent, spread) if text_paths else ())
+    try:
+        text_shards = iter(open_text_shards(text_paths, params, header, precedent, spread) if text_paths else ())
+    except TooManyColumns as error:
+        raise with_least_memory(error, text_paths, params, precedent) from None
     shards: list[Shard] = []
     for path, opener in zip(paths, openers, strict=True):
         shard = next(text_shards) if opener is None else TypedShard(path, opener, opening, params.bad_rows == "skip")

@@ -11,17 +11,18 @@ import pyarrow.compute as pc
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import BadRow, ColumnKind, Schema, TextInEmptyColumns
 from oocgbm.ingest.text.chunks import Chunk, Span
-from oocgbm.ingest.text.fields import NO_POINT, Fields, gather, split_fields
+from oocgbm.ingest.text.fields import Fields, decode, gather, point_of, split_fields
+from oocgbm.ingest.text.first_rows import FileRows
+from oocgbm.ingest.text.guesses import Guesses, SpellingCheck
 from oocgbm.ingest.text.head import read_head
 from oocgbm.ingest.text.layout import name_delimiter, read_names
 from oocgbm.ingest.text.limits import MOST_RECORD_BYTES
 from oocgbm.ingest.text.records import Syntax
 from oocgbm.ingest.text.rows import Request, Rows
-from oocgbm.ingest.values.dates import needs_order
+from oocgbm.ingest.text.totals import TotalsSearch
 from oocgbm.ingest.values.strings import (
     Spelling,
     as_words,
-    decode,
     names_of,
     read_numbers,
     read_values,
@@ -34,15 +35,33 @@ from oocgbm.user_text import quote
 class Delimited:
     """How a file is written. It travels with every piece, so it has no column names: an error reads them again."""
 
-    syntax: Syntax
+    rows: FileRows
     spelling: Spelling
-    width: int
+    guesses: Guesses
     header: Span | None
+    longest: int  # the most bytes that a record may have
     kinds: np.ndarray | None = None  # in the file's order; None if all are NUMBER
     finds_late_text: bool = True  # whether words in an EMPTY column make it text, or are bad fields
+    totals: TotalsSearch | None = None  # for a file whose last row is met only by reading it all
+
+    @property
+    def syntax(self) -> Syntax:
+        return self.rows.syntax
+
+    @property
+    def width(self) -> int:
+        return self.rows.width
 
     def parser(self, request: Request) -> "DelimitedParser":
         return DelimitedParser(self, request)
+
+    def checked(self, chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
+        if self.totals is None:
+            yield from chunks
+        elif totals := (yield from self.totals.watch(chunks)):
+            is_dropped = request.bad_rows == "skip" and bool(totals.mark) and totals.column in request.numbers
+            if not is_dropped:
+                raise totals.refusal()
 
 
 class DelimitedParser:
@@ -53,10 +72,10 @@ class DelimitedParser:
         self._dates = np.flatnonzero(self._number_kinds == ColumnKind.DATE)
         self._targets, self._slots = np.full((2, form.width), -1, np.int32)
         self._targets[request.numbers] = np.arange(len(request.numbers))
-        as_strings = np.union1d(request.texts, request.verbatim)
+        as_strings = np.union1d(request.texts, request.verbatim) if len(request.verbatim) else request.texts
         self._slots[as_strings] = np.arange(len(as_strings))
-        decimal = form.spelling.decimal
-        self._point = NO_POINT if decimal is None or ord(decimal) == form.syntax.delimiter else ord(decimal)
+        self._point = point_of(form.spelling.decimal, form.syntax)
+        self._check = SpellingCheck(form.rows, form.spelling, form.guesses, form.longest)
 
     def parse(self, chunk: Chunk) -> Rows:
         request = self._request
@@ -79,8 +98,9 @@ class DelimitedParser:
         if not len(fields.loose) and not len(date_rows):
             return date_rows, None
         cells, encoded = fields.loose[:, 0], pc.dictionary_encode(gather(chunk.text, fields.loose[:, 1:]))
-        strings, codes = decode(encoded.dictionary), np.asarray(encoded.indices)
+        strings, codes = decode(encoded.dictionary, chunk.span), np.asarray(encoded.indices)
         numbers, kinds = read_values(strings, spelling)
+        kinds[(kinds == ColumnKind.NUMBER) & self._check.doubt(strings)] = ColumnKind.TEXT
         # A date among numbers is a slip, as is a number among dates.
         found, expected = kinds[codes], self._number_kinds[cells % values.shape[1]]
         is_misplaced = ((found == ColumnKind.DATE) != (expected == ColumnKind.DATE)) & (expected <= ColumnKind.DATE)
@@ -98,19 +118,23 @@ class DelimitedParser:
     def _read_names(self, chunk: Chunk, fields: Fields) -> pa.Array:
         texts = self._request.texts
         encoded = pc.dictionary_encode(gather(chunk.text, fields.spans[:, self._slots[texts]]))
-        names = names_of(decode(encoded.dictionary), self._form.spelling)
+        names = names_of(decode(encoded.dictionary, chunk.span), self._form.spelling)
         codes = np.asarray(names.indices.cast(pa.float64()))[np.asarray(encoded.indices)]
         fields.values[:, -len(texts) :] = codes.reshape(chunk.rows, len(texts))
         return names.dictionary
 
     def _read_verbatim(self, chunk: Chunk, fields: Fields, column: int) -> pa.Array:
         """Whoever reads it as a number later knows nothing of this file, so numbers are given their plain spelling."""
-        strings, spelling = decode(gather(chunk.text, fields.spans[:, self._slots[column]])), self._form.spelling
+        strings = decode(gather(chunk.text, fields.spans[:, self._slots[column]]), chunk.span)
+        spelling = self._form.spelling
         is_null = np.asarray(pc.binary_length(strings)) == 0
         if spelling.missing:
             is_null |= np.asarray(pc.is_in(as_words(strings), pa.array(spelling.missing)))
         has_marks = spelling.decimal == "," or (spelling.has_thousands and pc.match_substring(strings, ",").true_count)
         if self._kinds[column] == ColumnKind.NUMBER and has_marks:
+            for row in np.flatnonzero(self._check.doubt(strings) & ~is_null)[:1].tolist():
+                line, word = int(fields.lines[row]), strings[row].as_py()
+                raise InputError(f"{self._describe_value(chunk.span, line, column, word)}{self._advise(word, line)}")
             is_number = ~np.isnan(read_numbers(as_words(strings), spelling))
             strings = pc.if_else(is_number, with_points(strings, spelling), strings)
         return pc.if_else(is_null, None, strings) if is_null.any() else strings
@@ -129,15 +153,18 @@ class DelimitedParser:
         if len(late) and self._form.finds_late_text:
             raise TextInEmptyColumns(request.source_columns[np.unique(late)].tolist())
 
+        contesting = np.zeros(0, np.int64)
+        if bad_words is not None and policy != "error":
+            contesting = np.flatnonzero(self._check.contest(bad_words)[in_order] & ~is_malformed[rows])
         for row in np.union1d(rows, np.flatnonzero(is_malformed)).tolist():
             line, found = int(fields.lines[row]), int(fields.widths[row])
             if found == width:
                 assert bad_words is not None
-                first = rows.searchsorted(row)
+                is_contested = len(contesting) > 0 and rows[contesting[0]] == row
+                first = contesting[0] if is_contested else rows.searchsorted(row)
                 column, word = request.numbers[targets[first]], bad_words[in_order[first]].as_py()
-                noun = "date" if self._kinds[column] == ColumnKind.DATE else "number"
-                message = f"{span.place(line)}, {self._schema.describe(column)}: {quote(word)} is not a {noun}"
-                if policy == "error":
+                message = self._describe_value(span, line, column, word)
+                if policy == "error" or is_contested:
                     raise InputError(f"{message}{self._advise(word, line)}")
             else:
                 message = self._describe_malformed(span.place(line), found)
@@ -148,6 +175,10 @@ class DelimitedParser:
                     raise InputError(f"{message}; mend it, or set bad_rows=skip")
             yield line, BadRow(message, is_skipped=policy == "skip")
 
+    def _describe_value(self, span: Span, line: int, column: int, word: str) -> str:
+        noun = "date" if self._kinds[column] == ColumnKind.DATE else "number"
+        return f"{span.place(line)}, {self._schema.describe(column)}: {quote(word)} is not a {noun}"
+
     def _describe_malformed(self, place: str, found: int) -> str:
         if found < 0:
             column = f", {self._schema.describe(-1 - found)}" if -found <= self._form.width else ""
@@ -157,15 +188,8 @@ class DelimitedParser:
         return f"{place}: the number of fields is {found}, but {expected} (split at {separators})"
 
     def _advise(self, word: str, line: int) -> str:
-        words, spelling = as_words(pa.array([word])), self._form.spelling
-        if np.isnan(read_values(words, spelling)[0][0]):
-            if needs_order(words)[0]:
-                found = "of one clear meaning" if spelling.date_order is None else f"in the order {spelling.date_order}"
-                return f" {found}; set date_order=dmy, mdy or ymd"
-            if any(not np.isnan(read_numbers(words, Spelling(mark, True))[0]) for mark in ".,"):
-                mark = "comma" if spelling.decimal == "," else "point"
-                found = f"with a decimal {mark}" if spelling.has_thousands else "of one clear meaning"
-                return f" {found}; set decimal=point or decimal=comma"
+        if advice := self._check.advise(word):
+            return advice
         advice = "; if this line names the columns, set header=true" if self._form.header is None and line == 1 else ""
         return (
             f"{advice}; mend it, name the column in categorical_feature or ignore_column, "
@@ -176,4 +200,4 @@ class DelimitedParser:
     def _schema(self) -> Schema:
         form = self._form
         head = [] if form.header is None else read_head(form.header, form.syntax.delimiter, MOST_RECORD_BYTES, 1)
-        return Schema.named("", read_names(head[0])) if head else Schema("", form.width, None)
+        return Schema.named("", read_names(head[0], form.width)) if head else Schema("", form.width, None)

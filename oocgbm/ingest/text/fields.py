@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.ingest.text.chunks import Chunk
+from oocgbm.ingest.text.chunks import Chunk, Span
 from oocgbm.ingest.text.decimals import read_decimal
 from oocgbm.ingest.text.intrinsics import byte_at, signed, text_loop, text_step
 from oocgbm.ingest.text.records import (
@@ -25,6 +25,7 @@ from oocgbm.ingest.text.records import (
 )
 
 NO_POINT = -1
+_MOST_CONTINUATION_BYTES = 3  # of a character in UTF-8
 
 
 class Fields(NamedTuple):
@@ -140,6 +141,29 @@ def _undouble_quotes(text: np.ndarray, start: int, stop: int) -> int:
         text[written] = text[at]
         written, at = written + 1, at + 1 + (text[at] == QUOTE)
     return written
+
+
+def point_of(decimal: str | None, syntax: Syntax) -> int:
+    """The `point` for `split_fields`."""
+    return NO_POINT if decimal is None or ord(decimal) == syntax.delimiter else ord(decimal)
+
+
+def shorten(text: np.ndarray, spans: np.ndarray, most_bytes: int) -> None:
+    """Cuts each of these `[..., 2]` spans to about so many bytes, between two characters."""
+    is_long = spans[..., 1] - spans[..., 0] > most_bytes
+    if is_long.any():
+        stops = spans[is_long, 0] + most_bytes
+        for _ in range(_MOST_CONTINUATION_BYTES):
+            stops -= text[stops] >> 6 == 0b10
+        spans[is_long, 1] = stops
+
+
+def decode(fields: pa.Array, span: Span) -> pa.Array:
+    """Bytes from this span as strings."""
+    try:
+        return fields.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        raise span.file.invalid_text(span.start, span.line) from None
 
 
 def gather(text: np.ndarray, spans: np.ndarray) -> pa.Array:

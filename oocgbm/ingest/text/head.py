@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from oocgbm.ingest.source import ColumnKind, check_width
 from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Chunk, Span, UnendingRecord, read_first_rows
-from oocgbm.ingest.text.fields import NO_POINT, gather, split_fields
+from oocgbm.ingest.text.fields import NO_POINT, decode, gather, shorten, split_fields
 from oocgbm.ingest.text.limits import MOST_RECORD_BYTES
 from oocgbm.ingest.text.records import HASH, SPACE, Syntax
-from oocgbm.ingest.values.strings import decode, rough_kinds
+from oocgbm.ingest.values.strings import rough_kinds
 
 # Of two that fit equally well, the first wins: 1,5;2,5 has two fields.
 _DELIMITERS = b"\t;|, "
@@ -46,6 +46,11 @@ class Record(NamedTuple):
         return self.chunk.text[: min(self.chunk.size, SMALL_CHUNK_BYTES)].tobytes().lstrip()
 
     @property
+    def text(self) -> bytes:
+        """With the blank lines before it, and its line end."""
+        return self.chunk.text[: self.chunk.size].tobytes()
+
+    @property
     def is_comment(self) -> bool:
         return self.start.startswith(bytes([HASH]))
 
@@ -63,8 +68,8 @@ class Record(NamedTuple):
         # Splitting changes the text, and a record is split more than once.
         chunk = self.chunk.copy()
         spans = split_fields(chunk, self.syntax, NO_POINT, np.full_like(slots, -1), slots, 0).spans
-        spans[..., 1] = np.minimum(spans[..., 1], spans[..., 0] + most_bytes)
-        return decode(gather(chunk.text, spans))
+        shorten(chunk.text, spans, most_bytes)
+        return decode(gather(chunk.text, spans), chunk.span)
 
 
 def read_head(span: Span, delimiter: int, longest: int, most_records: int = _MOST_RECORDS) -> list[Record]:

@@ -17,6 +17,7 @@ from oocgbm.user_text import quote
 # A shorter line of 0, 1, 2, ... is as likely to be data.
 _LEAST_NUMBERED_COLUMNS = 5
 _FRACTION = re.compile(r"\d[.,]\d")
+_ROW_NUMBER = re.compile(r"[1-9]\d*")
 _YEARS = range(1800, 2200)
 
 
@@ -69,6 +70,40 @@ class Top:
     @property
     def has_names_above_values(self) -> bool:
         return self.has_only_names and len(self._cells[0]) > 1 and bool(self._is_word_above_values.any())
+
+    @property
+    def values_below_words(self) -> list[str]:
+        """Those that make the first record look like a header."""
+        return self._cells[0][1:, self._is_word_above_values].ravel().tolist()
+
+    @property
+    def has_name_as_value(self) -> bool:
+        """Whether a row could be the same as the first record."""
+        text = self._cells[0]
+        is_same = text[1:] == text[0]
+        is_in_other_row = is_same[~is_same.all(axis=1)][:, self._is_word].any()
+        return not self.has_words or bool(is_in_other_row and not self._is_word_above_values.any())
+
+    @property
+    def is_above_row_names(self) -> bool:
+        """Whether the first record names every column but the first, as R's write.table leaves out the row names."""
+        names = self.records[0]
+        if not (self.has_words and len(self.records) > 1 and usual_width(self.records[1:]) == names.width + 1):
+            return False
+        below = Top([record for record in self.records if record.width == names.width + 1], self.missing)
+        text, row_names = below._cells[0], below._cells[0][:, 0].tolist()
+        # Rows that end in a delimiter have one field too many as well.
+        if "" in row_names or len(set(row_names)) < len(row_names) or not any(text[:, -1]):
+            return False
+        if names.start.startswith(b'"') and all(record.start.startswith(b'"') for record in below.records):
+            return not below.has_names_above_values and not (self._is_value.any() and b'"' not in names.start[-3:])
+        # One word may be a title, or the name of a column with decimal commas.
+        are_numbers = all(_ROW_NUMBER.fullmatch(name) for name in row_names)
+        if names.width == 1:
+            is_counting = row_names == [str(row + 1) for row in range(len(row_names))]
+            return is_counting and names.syntax.delimiter != ord(",")
+        are_words = bool((below._cells[1][:, 0] == ColumnKind.TEXT).all() and below._is_value.any())
+        return self.has_only_names and (are_numbers or are_words)
 
     def is_header(self) -> bool:
         first, above = self._cells[0][0], self._is_word_above_values
@@ -134,6 +169,8 @@ def skip_title(records: list[Record], header: bool | None, missing: tuple[str, .
     first = top = Top(records, missing)
     while header is not False and len(top.records) > 1 and top.records[0].width > 0 and top.has_words:
         record, following = top.records[0], Top(top.records[1:], missing)
+        if top.is_above_row_names:
+            return top
         if record.width == width and not (top.is_sparse or record.is_comment):
             break
         if following.records[0].width == width and not following.records[0].is_comment:

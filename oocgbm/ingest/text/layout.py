@@ -11,23 +11,32 @@ import pyarrow.compute as pc
 from oocgbm.errors import InputError
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.source import Schema, UnclearHeader
-from oocgbm.ingest.text.chunks import Span, read_chunks
+from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Span, read_chunks
 from oocgbm.ingest.text.head import Record, find_delimiter, read_head, usual_width
 from oocgbm.ingest.text.header import Top, skip_title
 from oocgbm.ingest.text.limits import check_room, most_record_bytes
-from oocgbm.ingest.text.records import LINES
+from oocgbm.ingest.text.records import LINES, Syntax
 from oocgbm.params import Params
 
 _DELIMITER_NAMES = {",": "commas", "\t": "tabs", ";": "semicolons", " ": "spaces"}
 _EXCEL_HINT = re.compile(rb'"?sep=([\t;|, ])"?[\r\n]')
+_ROW_WITH_NUMBER = re.compile(rb'-?\d+(?:\.\d+)?([\t;|,])[^ "\r\n]*[\r\n]')
+_COMMA_NUMBER, _ONE_FIELD = re.compile(r"[-+]?\d+(?:[.\s']\d{3})*,\d+(?:[eE][-+]?\d+)?"), re.compile(r"[^,;|\t]*")
+_JUDGED_LINES = 40
 
 
 class Layout(NamedTuple):
     schema: Schema
-    delimiter: int
+    syntax: Syntax
     header: Span | None
     rows: Span
-    title_lines: int
+    title_lines: int = 0
+    header_text: bytes = b""  # kept only for the first shard, to know the others by
+    header_lines: int = 0
+
+    @property
+    def delimiter(self) -> int:
+        return self.syntax.delimiter
 
 
 def name_delimiter(delimiter: int) -> str:
@@ -57,45 +66,79 @@ def find_layout(
             if layout is not None and precedent.is_named_by(layout.schema.names or ()):
                 return layout._replace(title_lines=lines)
     start = span.read_start()
+    if earlier is not None and (same := _same_as(earlier, span, start)):
+        return same
     delimiter = None if params.delimiter is None else ord(params.delimiter)
     if hint := _EXCEL_HINT.match(start):
         span, delimiter = skip_lines(span, 1, longest), delimiter or ord(hint[1])
     if earlier is not None and earlier.header is not None and (same := _like(earlier, span, longest)):
         return same
+    if delimiter is None and _is_column_with_decimal_commas(start, params, precedent):
+        usual = precedent.options.delimiter
+        delimiter = ord(";" if usual in (None, ",", " ") else usual)
     delimiter = delimiter or find_delimiter(span, start, longest, precedent.options.delimiter)
     if not (records := read_head(span, delimiter, longest)):
         return None
-    for record in records:
-        check_room(record.place, record.width, memory)
+    widest = max(records, key=lambda record: record.width)
+    check_room(widest.place, widest.width, memory)
     top = (
         Top(records, params.missing_values) if params.skip_lines else skip_title(records, header, params.missing_values)
     )
-    first = top.records[0]
+    first, width = top.records[0], usual_width(top.records)
     if first.width < 0:
         raise InputError(f"{first.place}: there is text after a closing quote; check delimiter= and skip_lines=")
-    if header is not False and top.has_words and first.width != (width := usual_width(top.records)):
-        nameless = "if a column, such as R's row names, lacks its name, add one; " * (width == first.width + 1)
+    has_row_names = header is not False and top.is_above_row_names
+    if header is not False and top.has_words and first.width != width and not has_row_names:
+        advice = "if a column lacks its name, add one; " * (width == first.width + 1)
+        advice += "if it is one column, set decimal=comma; " * ((first.width, width, delimiter) == (1, 2, ord(",")))
         raise InputError(
             f"{first.place}: the number of fields is {first.width}, but {width} on the lines below, split at "
-            f"{name_delimiter(delimiter)}; {nameless}if it is a title, set skip_lines={first.line}"
+            f"{name_delimiter(delimiter)}; {advice}if it is a title, set skip_lines={first.line}"
         )
     title_lines = first.line - span.line if first is not records[0] else 0
     origin = str(span.file.path)
-    if not (_is_header(top, earlier, precedent) if header is None else header):
-        return Layout(Schema(origin, first.width, None), delimiter, None, first.chunk.span, title_lines)
-    return Layout(Schema.named(origin, read_names(first)), delimiter, first.chunk.span, first.chunk.rest, title_lines)
+    if not (has_row_names or (_is_header(top, earlier, precedent) if header is None else header)):
+        return Layout(Schema(origin, first.width, None), first.syntax, None, first.chunk.span, title_lines)
+    schema = Schema.named(origin, read_names(first, first.width + has_row_names))
+    may_be_row = top.has_name_as_value or (precedent.count_values(top.words) > 0 and not top.has_names_above_values)
+    layout = _below(first, schema, skips_repeats=not may_be_row)._replace(title_lines=title_lines)
+    return layout._replace(header_text=first.text, header_lines=first.chunk.lines) if earlier is None else layout
 
 
-def read_names(header: Record) -> list[str]:
+def read_names(header: Record, width: int = 0) -> list[str]:
+    """If the table is wider than its header, the first column has an empty name."""
     names = pc.utf8_trim_whitespace(header.fields(np.arange(header.width))).to_pylist()
     # As NumPy's savetxt writes a header.
     if header.start.startswith(b"# "):
         names[0] = names[0].removeprefix("# ")
-    return names
+    return ["", *names] if width > header.width else names
+
+
+def _below(header: Record, schema: Schema, *, skips_repeats: bool) -> Layout:
+    syntax = header.syntax.without_header(header.text.splitlines()[-1]) if skips_repeats else header.syntax
+    return Layout(schema, syntax, header.chunk.span, header.chunk.rest)
+
+
+def _same_as(earlier: Layout, span: Span, start: bytes) -> Layout | None:
+    """Most shards start with the very bytes of the first one's header, or like it with a row of numbers."""
+    if earlier.header is None:
+        line, delimiter = _ROW_WITH_NUMBER.match(start), bytes([earlier.delimiter])
+        if not line or line[1] != delimiter or line[0].count(delimiter) != earlier.schema.width - 1:
+            return None
+        if any(other in line[0] for other in b"\t;|" if other != earlier.delimiter):
+            return None
+        header, rows = None, span
+    else:
+        text = earlier.header_text
+        start = start if len(text) <= len(start) else span.file.read(span.start, len(text))
+        if not (text.endswith(b"\n") and start.startswith(text)):
+            return None
+        header, rows = span, span._replace(start=span.start + len(text), line=span.line + earlier.header_lines)
+    return Layout(dataclasses.replace(earlier.schema, origin=str(span.file.path)), earlier.syntax, header, rows)
 
 
 def _like(earlier: Layout, span: Span, longest: int) -> Layout | None:
-    """Most shards start with the header of the first, and need no closer look."""
+    """A shard that has the names of the first needs no closer look."""
     assert earlier.schema.names is not None
     with contextlib.suppress(InputError):
         for first in read_head(span, earlier.delimiter, longest, most_records=1):
@@ -105,8 +148,30 @@ def _like(earlier: Layout, span: Span, longest: int) -> Layout | None:
                     schema = dataclasses.replace(schema, names=earlier.schema.names)
                 elif set(schema.names or ()) != set(earlier.schema.names):
                     return None
-                return Layout(schema, earlier.delimiter, first.chunk.span, first.chunk.rest, 0)
+                return _below(first, schema, skips_repeats=earlier.syntax.header_size > 0)
     return None
+
+
+def _is_column_with_decimal_commas(start: bytes, params: Params, precedent: Precedent) -> bool:
+    """Whether 1,25 is one number. Where a table of one column is of no use, only a header can say that it is."""
+    usual = precedent.options
+    if (params.decimal or (usual.decimal if usual.delimiter != "," else None)) != ",":
+        return False
+    # The last line may be cut short.
+    lines = start.splitlines()[: -1 if len(start) == SMALL_CHUNK_BYTES else None][:_JUDGED_LINES]
+    first, *others = [line.strip().decode(errors="replace") for line in lines if line.strip()] or [""]
+    if not any(map(_COMMA_NUMBER.fullmatch, [first, *others])):
+        return False
+    if not all(_COMMA_NUMBER.fullmatch(line) or _ONE_FIELD.fullmatch(line) for line in others):
+        return False
+    if not _COMMA_NUMBER.fullmatch(first):
+        return bool(_ONE_FIELD.fullmatch(first))
+    is_one_feature = precedent.is_for_predicting and precedent.features == 1 and not params.id_column
+    return is_one_feature or (precedent.features in (None, 1) and expects_no_label(params))
+
+
+def expects_no_label(params: Params) -> bool:
+    return params.label_column == "name:none" or params.append == "columns"
 
 
 def _is_header(top: Top, earlier: Layout | None, precedent: Precedent) -> bool:
@@ -136,6 +201,13 @@ def _is_first_header(top: Top, precedent: Precedent) -> bool:
         if has_names or precedent.options.header is False:
             return has_names
         raise
-    if is_header and not has_names and len(top.records) == 1 and precedent.categories:
-        raise top.unclear("it is the only line, and may hold new categories")
+    if is_header and not has_names and precedent.categories:
+        # Words above values are names, unless those values are categories themselves.
+        values = [value for value in top.values_below_words if value]
+        if len(top.records) == 1:
+            raise top.unclear("it is the only line, and may hold new categories")
+        if 2 * precedent.count_values(values) >= len(values):
+            if precedent.options.header is False:
+                return False
+            raise top.unclear("it has none of the features' names, and may hold new categories")
     return is_header

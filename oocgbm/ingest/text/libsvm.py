@@ -4,15 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import BadRow, ColumnKind, Spread
+from oocgbm.ingest.source import BadRow, ColumnKind, Spread, check_width
 from oocgbm.ingest.text.chunks import Chunk, Span, read_chunks, read_first_rows
-from oocgbm.ingest.text.fields import gather
+from oocgbm.ingest.text.fields import decode, gather
 from oocgbm.ingest.text.libsvm_lines import (
     FAULT_START,
     FAULT_STOP,
@@ -21,15 +21,17 @@ from oocgbm.ingest.text.libsvm_lines import (
     LINE,
     NO_QUERY,
     QUERY,
+    QUERY_DIGITS,
+    QUERY_SIGN,
     RECORD_SIZE,
     read_lines,
 )
-from oocgbm.ingest.text.limits import check_room
+from oocgbm.ingest.text.limits import check_room, has_room
 from oocgbm.ingest.text.pieces import cut_evenly, from_next_line
 from oocgbm.ingest.text.records import Syntax
 from oocgbm.ingest.text.rows import Request, Rows
 from oocgbm.ingest.typed.values import as_names
-from oocgbm.ingest.values.strings import Spelling, decode, decode_bytes, read_values
+from oocgbm.ingest.values.strings import Spelling, read_values
 from oocgbm.user_text import quote
 
 _SUFFIXES = {".svm", ".libsvm", ".svmlight"}
@@ -63,30 +65,33 @@ def has_query_ids(spans: Sequence[Span], longest: int) -> bool:
     for span in spans:
         with contextlib.closing(read_first_rows(span, LIBSVM, longest)) as chunks:
             for chunk in chunks:
-                return bool(_read_records(chunk)[0, QUERY] != NO_QUERY)
+                return bool(_read_records(chunk)[0, QUERY_SIGN] != NO_QUERY)
     return False
 
 
 def find_width(spans: Sequence[Span], memory: int, longest: int, spread: Spread) -> int:
     """Reads all the text, for its highest index."""
     stretches = [(span, stretch) for span in spans for stretch in cut_evenly(span, _STRETCH_BYTES)]
-    widths = spread("finding the columns", functools.partial(_try_width, memory, longest), stretches)
+    widths = spread("finding the columns", functools.partial(_try_width, longest), stretches)
     failed = dict.fromkeys(span for (span, _), width in zip(stretches, widths, strict=True) if width is None)
     # Only a reading from the start can say on which line a fault is.
-    return max([*filter(None, widths), *(_read_width(span, memory, longest) for span in failed)])
+    width = max([*filter(None, widths), *(_read_width(span, longest, check_width) for span in failed)])
+    for span in () if has_room(width, memory) else spans:
+        _read_width(span, longest, functools.partial(check_room, memory=memory, whole_width=width))
+    return width
 
 
-def _try_width(memory: int, longest: int, spans: tuple[Span, Span]) -> int | None:
+def _try_width(longest: int, spans: tuple[Span, Span]) -> int | None:
     whole, stretch = spans
     try:
-        return _read_width(from_next_line(stretch, whole, longest), memory, longest)
+        return _read_width(from_next_line(stretch, whole, longest), longest, check_width)
     except InputError:
         if stretch.start == whole.start:
             raise
         return None
 
 
-def _read_width(span: Span, memory: int, longest: int) -> int:
+def _read_width(span: Span, longest: int, check: Callable[[str, int], None]) -> int:
     width = 1
     for chunk in read_chunks(span, LIBSVM, longest, _CHUNK_BYTES, _CHUNK_ROWS):
         records = _read_records(chunk)
@@ -94,7 +99,7 @@ def _read_width(span: Span, memory: int, longest: int) -> int:
         if len(records):
             line, highest = records[records[:, HIGHEST_INDEX].argmax(), [LINE, HIGHEST_INDEX]].tolist()
             width = max(width, highest + 2)
-            check_room(f"{span.place(chunk.span.line + line)}: with the index {highest}, the table", width, memory)
+            check(f"{span.place(chunk.span.line + line)}: with the index {highest}, the table", width)
     return width
 
 
@@ -119,6 +124,9 @@ class LibSvm:
     def parser(self, request: Request) -> "LibSvmParser":
         return LibSvmParser(self, request)
 
+    def checked(self, chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
+        return chunks
+
 
 class LibSvmParser:
     def __init__(self, form: LibSvm, request: Request) -> None:
@@ -132,7 +140,8 @@ class LibSvmParser:
         request, spelling = self._request, self._form.spelling
         values, loose, records = _read(chunk, self._targets, len(self._columns))
         if len(loose):
-            values.reshape(-1)[loose[:, 0]], kinds = read_values(decode(gather(chunk.text, loose[:, 1:])), spelling)
+            strings = decode(gather(chunk.text, loose[:, 1:]), chunk.span)
+            values.reshape(-1)[loose[:, 0]], kinds = read_values(strings, spelling)
             loose = loose[(kinds == ColumnKind.TEXT) | (kinds == ColumnKind.DATE)]
             values.reshape(-1)[loose[:, 0]] = np.nan
         if spelling.missing:
@@ -147,22 +156,26 @@ class LibSvmParser:
             codes, rows.names = as_names(pa.array(texts.ravel(), from_pandas=True))
             texts[:] = codes.reshape(texts.shape)
         if self._form.has_query_ids:
-            rows.query_ids = pa.array(records[:, QUERY].copy())
+            words = pa.py_buffer(np.ascontiguousarray(records[:, [QUERY, QUERY_SIGN]]))
+            rows.query_ids = pa.Array.from_buffers(pa.decimal128(QUERY_DIGITS), chunk.rows, [None, words])
         return rows.without_skipped()
 
     def _report(self, chunk: Chunk, unread: np.ndarray, records: np.ndarray) -> Iterator[tuple[int, BadRow]]:
         def text_at(start: int, stop: int) -> str:
-            return quote(decode_bytes(chunk.text[start : min(stop, start + 256)].tobytes()))
+            return quote(chunk.text[start : min(stop, start + 256)].tobytes().decode(errors="replace"))
 
         policy, has_ids = self._request.bad_rows, self._form.has_query_ids
-        is_malformed = (records[:, FAULT_STOP] > 0) | ((records[:, QUERY] != NO_QUERY) != has_ids)
+        is_malformed = (records[:, FAULT_STOP] > 0) | ((records[:, QUERY_SIGN] != NO_QUERY) != has_ids)
         rows, targets = np.divmod(unread[:, 0], max(len(self._columns), 1))
         for row in np.union1d(rows, np.flatnonzero(is_malformed)).tolist():
             line = int(records[row, LINE]) + chunk.span.line
             message, can_mend = chunk.span.place(line), not is_malformed[row]
             if records[row, FAULT_STOP]:
                 entry = text_at(records[row, FAULT_START], records[row, FAULT_STOP])
-                message += f": {entry} is not a LibSVM entry, index:value with an index that is new on its line"
+                message += (
+                    f": {entry} is not a LibSVM entry: index:value with an index that is new on its line, "
+                    "or one qid with a whole number of up to 64 bits"
+                )
             elif is_malformed[row]:
                 message += f": it has {'no' if has_ids else 'a'} qid, unlike the first line"
             else:

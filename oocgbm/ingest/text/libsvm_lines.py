@@ -19,12 +19,14 @@ from oocgbm.ingest.text.records import (
 
 LIBSVM = Syntax(SPACE, has_quotes=False, has_comments=True)
 # The columns of a row's record. A fault is the span of its first entry that is not `index:value` or has come before.
-LINE, QUERY, HIGHEST_INDEX, FAULT_START, FAULT_STOP, RECORD_SIZE = range(6)
-NO_QUERY = -1
+# A query id has 128 bits, of which the upper word only holds the sign.
+LINE, QUERY, QUERY_SIGN, HIGHEST_INDEX, FAULT_START, FAULT_STOP, RECORD_SIZE = range(7)
+NO_QUERY = 1  # as the sign
 
-_COLON, _POINT = b":."
+_COLON, _POINT, _MINUS, _ONE = b":.-1"
 _QID, _FOUR_BYTES = np.uint64(int.from_bytes(b"qid:", "little")), np.uint64(2**32 - 1)
 _MOST_DIGITS = 18
+QUERY_DIGITS, _LEAST_OF_QUERY_DIGITS = 20, np.uint64(10**19)
 
 
 @text_step
@@ -52,18 +54,24 @@ def read_lines(
     at = line = count = signed(0)
     for row in range(len(records)):
         at, line = skip_blank_lines(text, at, line, syntax)
-        query, highest, fault_start, fault_stop = NO_QUERY, -1, 0, 0
+        query, sign, highest, fault_start, fault_stop = 0, NO_QUERY, -1, 0, 0
         at = first = skip_padding(text, at, SPACE)
         if len(targets) and targets[0] >= 0:
             values[row, targets[0]] = np.nan
         while not is_line_end(byte_at(text, at)) and byte_at(text, at) != HASH:
             entry, is_query = at, word_at(text, at) & _FOUR_BYTES == _QID
-            digits = at + 4 * is_query
+            is_negative = is_query and byte_at(text, at + 4) == _MINUS
+            digits = at + 4 * is_query + is_negative
             number, at = read_digits(text, digits, np.uint64(0))
             is_number = digits < at <= digits + _MOST_DIGITS
             column, is_fault = -1, False
             if is_query:
-                is_fault, query = not is_number or query != NO_QUERY or _entry_end(text, at) > at, signed(number)
+                # Twenty digits that overflow start with 2 or more, or wrap round to fewer.
+                fits = at < digits + QUERY_DIGITS or (
+                    at == digits + QUERY_DIGITS and byte_at(text, digits) == _ONE and number >= _LEAST_OF_QUERY_DIGITS
+                )
+                is_fault = at == digits or not fits or sign != NO_QUERY or _entry_end(text, at) > at
+                query, sign = (-signed(number), -1) if is_negative and number else (signed(number), 0)
             elif is_number and byte_at(text, at) == _COLON:
                 column, at = signed(number) + 1, at + 1
                 highest = max(highest, column - 1)
@@ -89,7 +97,8 @@ def read_lines(
             if is_fault and not fault_stop:
                 fault_start, fault_stop = entry, at
             at = skip_padding(text, at, SPACE)
-        records[row, LINE], records[row, QUERY], records[row, HIGHEST_INDEX] = line, query, highest
+        records[row, LINE], records[row, HIGHEST_INDEX] = line, highest
+        records[row, QUERY], records[row, QUERY_SIGN] = query, sign
         records[row, FAULT_START], records[row, FAULT_STOP] = fault_start, fault_stop
         at, line = after_line_end(text, find(text, at, LINE_FEED)), line + 1
     return count

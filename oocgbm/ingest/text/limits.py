@@ -1,15 +1,20 @@
 """What a text file may ask of memory. Each limit is met before the memory is taken."""
 
 from oocgbm.errors import InputError
+from oocgbm.ingest.budget import least_memory
 from oocgbm.ingest.source import check_width
 
 MOST_RECORD_BYTES = 256_000_000
 MOST_BLANK_BYTES = 16_000_000  # above the first row
 _LEAST_RECORD_BYTES = 1 << 20
-# Opening a file takes this for a column's name and its first values. Any use of the table takes much more, and is
-# refused later with the exact need.
-_OPENING_BYTES_PER_COLUMN = 200
-_ALWAYS_OPENED_COLUMNS = 500_000
+# So many take little memory to open, and are refused later with the exact need.
+_ALWAYS_OPENED_COLUMNS = 100_000
+
+
+class TooManyColumns(InputError):
+    def __init__(self, message: str, width: int = 0) -> None:
+        super().__init__(message)
+        self.width = width
 
 
 def most_record_bytes(memory: int) -> int:
@@ -17,7 +22,12 @@ def most_record_bytes(memory: int) -> int:
     return min(max(memory // 2, _LEAST_RECORD_BYTES), MOST_RECORD_BYTES)
 
 
-def check_room(place: str, width: int, memory: int) -> None:
+def has_room(width: int, memory: int) -> bool:
+    return width <= _ALWAYS_OPENED_COLUMNS or least_memory(width) <= memory
+
+
+def check_room(place: str, width: int, memory: int, whole_width: int = 0) -> None:
+    """`whole_width` is that of the table, if other lines make it wider."""
     check_width(place, width)
-    if width > max(memory // _OPENING_BYTES_PER_COLUMN, _ALWAYS_OPENED_COLUMNS):
-        raise InputError(f"{place} has {width:,} columns, too many for host_memory; raise it")
+    if not has_room(width, memory):
+        raise TooManyColumns(f"{place} has {width:,} columns, too many for host_memory", max(width, whole_width))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,8 @@ _MEMORY_PER_TEXT_BYTE, _MEMORY_PER_CELL, _MEMORY_PER_ROW, _MEMORY_PER_BAD_ROW = 
 _USUAL_CHUNK_BYTES, _MOST_CHUNK_CELLS = 4 << 20, 1 << 20
 # With less for each, more threads would mostly wait for Python's lock.
 _LEAST_THREAD_MEMORY = 4 << 20
+# Starting a thread takes longer than parsing less text.
+_LEAST_THREAD_BYTES = 1 << 13
 # Every block costs some work for each column, so the few rows in each chunk of a wide file are joined.
 _LEAST_BLOCK_ROWS, _LEAST_BLOCK_CELLS = 64, 1 << 18
 
@@ -32,6 +35,9 @@ class Form(Protocol):
     def syntax(self) -> Syntax: ...
 
     def parser(self, request: Request) -> Parser: ...
+
+    def checked(self, chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
+        """The same chunks, and after them any error that only the whole file shows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +78,14 @@ class TextPart:
         chunks = read_chunks(self.span, self.form.syntax, most_record_bytes(limits.memory), chunk_bytes, most_rows)
         parser = self.form.parser(request)
         with contextlib.closing(chunks):
-            if threads == 1:
-                yield from map(parser.parse, chunks)
-            else:
-                yield from _parse_ahead(parser, chunks, threads, memory, row_memory)
+            checked = self.form.checked(chunks, request)
+            for chunk in checked:
+                if threads > 1 and chunk.size >= _LEAST_THREAD_BYTES:
+                    ahead = itertools.chain(iter([chunk]), checked)
+                    del chunk
+                    yield from _parse_ahead(parser, ahead, threads, memory, row_memory)
+                else:
+                    yield parser.parse(chunk)
 
 
 def _parse_ahead(parser: Parser, chunks: Iterator[Chunk], threads: int, memory: int, row_memory: int) -> Iterator[Rows]:

@@ -37,7 +37,7 @@ def cut_evenly(span: Span, size: int) -> list[Span]:
     """Stretches that start anywhere in a line, on a line of unknown number."""
     if not span.file.is_seekable:
         return [span]
-    length = max(span.file.size - span.start, 0)
+    length = max(min(span.file.size, span.stop) - span.start, 0)
     count = max(-(-length // max(size, 1)), 1)
     cuts = [span.start + length * index // count for index in range(count + 1)]
     return [span._replace(start=start, stop=stop) for start, stop in itertools.pairwise(cuts)]

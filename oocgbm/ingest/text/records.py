@@ -12,10 +12,12 @@ from oocgbm.ingest.text.intrinsics import (
     text_loop,
     text_step,
     trailing_zeros,
+    word_at,
 )
 
 # Not Python's integers, for each of which numba would compile a step again.
 LINE_FEED, RETURN, SPACE, TAB, QUOTE, HASH = np.array(list(b'\n\r \t"#'), np.int64)
+_BOM, _BOM_MASK, _BOM_BYTES = np.uint64(0xBFBBEF), np.uint64(0xFFFFFF), 3
 
 
 class Syntax(NamedTuple):
@@ -24,6 +26,15 @@ class Syntax(NamedTuple):
     has_comments: bool = False
     keeps_bare_delimiters: bool = False  # whether `,,,` is a row
     keeps_blank_lines: bool = False
+    # The first byte, the size and the hash of a line that is no row, wherever it stands.
+    header_start: int = -1
+    header_size: int = 0
+    header_hash: int = 0
+
+    def without_header(self, header: bytes) -> "Syntax":
+        """Files that were joined end to end repeat their header."""
+        line = np.frombuffer(bytearray(header), np.uint8)
+        return self._replace(header_start=header[0], header_size=len(line), header_hash=_hash(line, 0, len(line)))
 
 
 LINES = Syntax(SPACE, has_quotes=False, keeps_blank_lines=True)
@@ -59,9 +70,23 @@ def after_line_end(text: np.ndarray, at: int) -> int:
     return at + 1 + ((byte_at(text, at) == RETURN) & (byte_at(text, at + 1) == LINE_FEED))
 
 
+@text_loop
+def _hash(text: np.ndarray, start: int, stop: int) -> int:
+    """FNV-1a."""
+    value = np.uint64(0xCBF29CE484222325)
+    for at in range(start, stop):
+        value = (value ^ np.uint64(byte_at(text, at))) * np.uint64(0x100000001B3)
+    return signed(value)
+
+
 @text_step
 def skip_blank_line(text: np.ndarray, at: int, syntax: Syntax) -> int:
     """The start of the next line if this one is not a row, and otherwise `at`."""
+    end = at + _BOM_BYTES * (word_at(text, at) & _BOM_MASK == _BOM)
+    if byte_at(text, end) == syntax.header_start:
+        stop = find(text, end, LINE_FEED)
+        if stop - end == syntax.header_size and _hash(text, end, stop) == syntax.header_hash:
+            return after_line_end(text, stop)
     end = at
     while not syntax.keeps_blank_lines:
         byte = byte_at(text, end)

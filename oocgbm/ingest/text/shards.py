@@ -3,23 +3,32 @@
 import codecs
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread
-from oocgbm.ingest.text.chunks import Span
+from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Span
 from oocgbm.ingest.text.delimited import Delimited
-from oocgbm.ingest.text.first_rows import choose_kinds, count_kinds, find_spelling, sample_rows
-from oocgbm.ingest.text.layout import Layout, find_layout, name_delimiter, skip_lines
+from oocgbm.ingest.text.first_rows import (
+    FileRows,
+    Sample,
+    choose_kinds,
+    count_kinds,
+    find_spelling,
+    sample_rows,
+    shows_thousands,
+)
+from oocgbm.ingest.text.guesses import Guesses
+from oocgbm.ingest.text.layout import Layout, expects_no_label, find_layout, name_delimiter, skip_lines
 from oocgbm.ingest.text.libsvm import LibSvm, find_width, has_query_ids, is_libsvm
 from oocgbm.ingest.text.limits import most_record_bytes
 from oocgbm.ingest.text.part import TextPart, TextPiece
 from oocgbm.ingest.text.pieces import cut_records
-from oocgbm.ingest.text.records import Syntax
 from oocgbm.ingest.text.streams import TextFile
+from oocgbm.ingest.text.totals import TotalsSearch
 from oocgbm.ingest.values.strings import Spelling
 from oocgbm.params import TEXT_OPTIONS, Params
 from oocgbm.resources import host_budget
@@ -27,6 +36,14 @@ from oocgbm.user_text import quote
 from oocgbm_storage.locations import Location
 
 _DATE_ORDERS = {"dmy": "day", "mdy": "month", "ymd": "year"}
+
+
+class _Dialect(NamedTuple):
+    """What holds for all the shards with one delimiter."""
+
+    spelling: Spelling
+    guesses: Guesses
+    shows_thousands: bool
 
 
 class TextShard:
@@ -39,6 +56,7 @@ class TextShard:
         self.kinds: np.ndarray | None = None
         self.notes: list[str] = []
         self.options: dict[str, Any] = {}  # as `Source.text_options`
+        self.lacks_thousands = False  # as in `Source`
         self.span = span  # of its rows
         self.form: Delimited | LibSvm | None = None
         self._cutter = cutter
@@ -64,7 +82,7 @@ class TextShard:
 
     def _part(self) -> TextPart:
         assert self.form is not None
-        is_in_order = np.array_equal(self.order, np.arange(len(self.order)))
+        is_in_order = bool((self.order[1:] > self.order[:-1]).all())
         form = self.form
         if isinstance(form, Delimited):
             kinds = self.kinds if is_in_order or self.kinds is None else self.kinds[np.argsort(self.order)]
@@ -97,8 +115,8 @@ def open_text_shards(
     memory = host_budget(params)
     longest = most_record_bytes(memory // 2)
     cutter = _Cutter(longest)
-    shards = cutter.shards = [TextShard(_find_text(path, params, precedent, longest), cutter) for path in paths]
-    verdicts = [is_libsvm(shard.span, shard.span.read_start()) for shard in shards]
+    spans, verdicts = zip(*(_find_text(path, params, longest) for path in paths), strict=True)
+    shards = cutter.shards = [TextShard(span, cutter) for span in spans]
     if params.delimiter is not None or not any(verdicts):
         _open_delimited(shards, params, header, precedent, memory)
     elif False in verdicts:
@@ -114,14 +132,14 @@ def open_text_shards(
     return shards
 
 
-def _find_text(path: Location, params: Params, precedent: Precedent, longest: int) -> Span:
-    file = TextFile.detect(path, params.encoding, precedent.options.encoding)
-    start = file.read(0, 256)
-    if b"\0" in start.partition(b"\n")[0] or start.startswith((b"PAR1\x15", b"\x1f\x8b")):
+def _find_text(path: Location, params: Params, longest: int) -> tuple[Span, bool | None]:
+    """A file's text below the lines to skip, and whether it is LibSVM."""
+    file, start = TextFile.detect(path, params.encoding, SMALL_CHUNK_BYTES)
+    if b"\0" in start[:256].partition(b"\n")[0] or start.startswith((b"PAR1\x15", b"\x1f\x8b")):
         kind = "holds" if file.compression else "is"
         raise InputError(f"{path} {kind} neither text nor a table in a known format; if it is text, set encoding=")
-    span = Span(file, len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
-    return skip_lines(span, params.skip_lines, longest)
+    span = skip_lines(Span(file, len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)), params.skip_lines, longest)
+    return span, is_libsvm(span, span.read_start() if span.start else start)
 
 
 def _open_libsvm(shards: list[TextShard], params: Params, features: int | None, memory: int, spread: Spread) -> None:
@@ -145,34 +163,88 @@ def _open_delimited(
         return
 
     longest = most_record_bytes(memory // 2)
-    samples = sample_rows(layouts.values(), longest, params.missing_values)
-    spellings = {}
-    for delimiter in dict.fromkeys(layout.delimiter for layout in layouts.values()):
-        own = [sample for layout, sample in samples if layout.delimiter == delimiter]
+    found = list(layouts.values())
+    files = [_rows_of(layout, params, precedent) for layout in found]
+    samples = sample_rows(files, longest, params.missing_values)
+    dialects = {}
+    for delimiter in dict.fromkeys(layout.delimiter for layout in found):
+        own = [sample for number, sample in samples if found[number].delimiter == delimiter]
         if not own:
-            later = [layout for layout in layouts.values() if layout.delimiter == delimiter]
+            later = [rows for rows in files if rows.syntax.delimiter == delimiter]
             own = [sample for _, sample in sample_rows(later, longest, params.missing_values)]
-        spellings[delimiter] = find_spelling(own, delimiter, params, precedent.options)
-    counts = np.zeros((len(ColumnKind), first.schema.width), np.int32)
-    for layout, sample in samples:
-        places = _places(layout.schema, first.schema)
-        counts[:, places[places >= 0]] += count_kinds(sample, spellings[layout.delimiter])[:, places >= 0]
-    kinds, features = choose_kinds(counts), precedent.features
+        dialects[delimiter] = _find_dialect(own, delimiter, first.schema.width, params, precedent)
+    kinds = _find_kinds([(found[number], sample) for number, sample in samples], first.schema, dialects)
 
-    for shard, layout in layouts.items():
-        schema, places = layout.schema, _places(layout.schema, first.schema)
-        is_same = schema.names is first.schema.names and schema.width == len(kinds)
-        shard.schema = schema.with_kinds(kinds if is_same else np.append(kinds, np.uint8(ColumnKind.EMPTY))[places])
-        # Where a row has no label, it may have no value at all, and must still get its prediction.
-        has_no_label = (
-            params.label_column == "name:none" or params.append == "columns" or schema.width <= (features or 0)
-        )
-        syntax = Syntax(layout.delimiter, keeps_bare_delimiters=has_no_label, keeps_blank_lines=schema.width == 1)
-        spelling = spellings[layout.delimiter]
-        shard.span = layout.rows
-        shard.form = Delimited(syntax, spelling, schema.width, layout.header, finds_late_text=features is None)
+    totals = 0
+    for (shard, layout), rows in zip(layouts.items(), files, strict=True):
+        schema, (spelling, guesses, has_groups) = layout.schema, dialects[layout.delimiter]
+        if schema.names is first.schema.names and schema.width == len(kinds):
+            shard.schema = schema.with_kinds(kinds)
+        else:
+            shard.schema = schema.with_kinds(
+                np.append(kinds, np.uint8(ColumnKind.EMPTY))[_places(schema, first.schema)]
+            )
+        search = None
+        # A prediction for a row of totals does no harm, and keeps the predictions in line with the file.
+        if params.totals_row == "skip" or (params.totals_row == "error" and not precedent.is_for_predicting):
+            search = TotalsSearch(rows.span, rows.syntax, spelling, rows.width, longest, params.totals_row == "skip")
+        if search is not None and (rows.span.file.is_seekable or search.are_expected):
+            rows, search = rows._replace(span=_above_totals(search, shard.schema, params)), None
+            totals += rows.span != layout.rows
+        shard.span = rows.span
+        shard.form = Delimited(rows, spelling, guesses, layout.header, longest, None, not precedent.features, search)
         shard.options = _proven_options(layout, spelling, params)
-        shard.notes += _describe(layout, spelling, all(sample.is_utf8 for _, sample in samples))
+        shard.lacks_thousands = "decimal" in shard.options and not has_groups
+        shard.notes += _describe(layout, spelling)
+    if totals:
+        next(iter(layouts)).notes.append(f"{totals:,} row{'s' * (totals > 1)} of totals skipped")
+
+
+def _rows_of(layout: Layout, params: Params, precedent: Precedent) -> FileRows:
+    width = layout.schema.width
+    # Where a row needs no label, it may have no value at all, and must still get its prediction.
+    needs_no_label = precedent.is_for_predicting or expects_no_label(params) or width <= (precedent.features or 0)
+    syntax = layout.syntax._replace(keeps_bare_delimiters=needs_no_label, keeps_blank_lines=width == 1)
+    return FileRows(layout.rows, syntax, width)
+
+
+def _find_dialect(samples: list[Sample], delimiter: int, width: int, params: Params, precedent: Precedent) -> _Dialect:
+    usual = precedent.options
+    if width == 1 and usual.decimal is not None:
+        # One column has no delimiter to show that another program wrote the file.
+        usual = usual.updated({"delimiter": chr(delimiter)})
+    spelling = find_spelling(samples, delimiter, params, usual)
+    # Between commas, a program that writes decimal points is the only one to put "2,250" in quotes.
+    is_settled = params.decimal is not None or (delimiter == ord(",") and spelling.decimal == "." and width > 1)
+    is_usual = (usual.decimal, usual.delimiter) == (spelling.decimal, chr(delimiter))
+    is_shown = is_settled or (is_usual and not precedent.record.lacks_thousands)
+    if spelling.decimal is not None and spelling.has_thousands and not is_shown:
+        is_shown = shows_thousands(samples, spelling.decimal)
+    guesses = Guesses(params.decimal is None, params.date_order is None, spelling.has_thousands and not is_shown)
+    return _Dialect(spelling, guesses, is_shown)
+
+
+def _find_kinds(samples: list[tuple[Layout, Sample]], first: Schema, dialects: dict[int, _Dialect]) -> np.ndarray:
+    counts = np.zeros((len(ColumnKind), first.width), np.int32)
+    alike: dict[tuple[int, int, int], tuple[Layout, list[Sample]]] = {}
+    for layout, sample in samples:
+        key = layout.delimiter, id(layout.schema.names), layout.schema.width
+        alike.setdefault(key, (layout, []))[1].append(sample)
+    for layout, own in alike.values():
+        places = _places(layout.schema, first)
+        found = count_kinds(Sample.join(own), dialects[layout.delimiter].spelling)
+        counts[:, places[places >= 0]] += found[:, places >= 0]
+    return choose_kinds(counts)
+
+
+def _above_totals(search: TotalsSearch, schema: Schema, params: Params) -> Span:
+    """The file's rows, without a row of totals that the user has asked to skip."""
+    if (totals := search.find()) is None:
+        return search.rows
+    is_bad_row = bool(totals.mark) and schema.all_kinds()[totals.column] in (ColumnKind.NUMBER, ColumnKind.DATE)
+    if not (totals.is_last and (search.are_expected or (is_bad_row and params.bad_rows == "skip"))):
+        raise totals.refusal()
+    return search.rows._replace(stop=totals.row.start)
 
 
 def _places(schema: Schema, first: Schema) -> np.ndarray:
@@ -190,7 +262,7 @@ def _proven_options(layout: Layout, spelling: Spelling, params: Params) -> dict[
     return options
 
 
-def _describe(layout: Layout, spelling: Spelling, is_utf8: bool) -> Iterator[str]:
+def _describe(layout: Layout, spelling: Spelling) -> Iterator[str]:
     if layout.schema.width > 1:
         separators = name_delimiter(layout.delimiter)
         yield f"{separators} with decimal commas" if spelling.decimal == "," else f"separated by {separators}"
@@ -198,5 +270,3 @@ def _describe(layout: Layout, spelling: Spelling, is_utf8: bool) -> Iterator[str
         yield f"a title of {layout.title_lines} line{'s' * (layout.title_lines > 1)} skipped"
     if spelling.date_order is not None:
         yield f"dates with the {_DATE_ORDERS[spelling.date_order]} first"
-    if not is_utf8:
-        yield "Windows-1252 text"

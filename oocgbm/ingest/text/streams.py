@@ -3,7 +3,9 @@
 import codecs
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import io
+import json
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -19,12 +21,10 @@ _COMPRESSIONS = {
     # pzstd starts with a skippable frame.
     "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),
 }
-_MARKED_ENCODINGS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-_START_BYTES = 64
-_SKIP_BYTES = _JUDGED_BYTES = 1 << 20
+_SKIP_BYTES = 1 << 20
+# No valid text decodes to a lone surrogate.
+_MARKING, _INVALID = "oocgbm.mark_invalid", "\udfff"
+codecs.register_error(_MARKING, lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +34,16 @@ class TextFile:
     encoding: str | None = None  # converted to UTF-8 on reading; None leaves the bytes as they are
 
     @classmethod
-    def detect(cls, path: Location, encoding: str | None, usual: str | None = None) -> "TextFile":
-        """`usual` is the encoding of a file that does not show another."""
-        file = cls(path, _starting_with(cls(path).read(0, _START_BYTES), _COMPRESSIONS))
-        if encoding is None:
-            start = file.read(0, _START_BYTES)
-            encoding = _starting_with(start, _MARKED_ENCODINGS) or _unmarked_utf16(start)
-        if encoding is None and usual is not None and _may_be(usual, file.read(0, _JUDGED_BYTES)):
-            encoding = usual
-        return dataclasses.replace(file, encoding=None if encoding in ("utf-8", "utf-8-sig") else encoding)
+    def detect(cls, path: Location, encoding: str | None, size: int) -> tuple["TextFile", bytes]:
+        """The file, and this many bytes of its text. An encoding that its first bytes show overrules `encoding`."""
+        start = cls(path).read(0, size)
+        compression = next((name for name, marks in _COMPRESSIONS.items() if start.startswith(marks)), None)
+        if compression is not None:
+            start = cls(path, compression).read(0, size)
+        if (shown := json.detect_encoding(start)) != "utf-8":
+            encoding = shown
+        file = cls(path, compression, None if encoding in ("utf-8", "utf-8-sig") else encoding)
+        return file, start if file.encoding is None else file.read(0, size)
 
     @property
     def is_seekable(self) -> bool:
@@ -71,33 +72,25 @@ class TextFile:
                     for skipped in range(0, offset, _SKIP_BYTES):
                         stream.read(min(_SKIP_BYTES, offset - skipped))
                 yield stream, file
-            except UnicodeError as error:
-                reason = getattr(error, "reason", error)
-                raise InputError(f"{self.path} is not {self.encoding} text ({reason}); set encoding=") from None
+            except UnicodeError:
+                raise self.invalid_text() from None
             except OSError as error:
                 if self.compression is None or error.errno is not None:
                     raise
                 raise InputError(f"{self.path} is a truncated or damaged {self.compression} file ({error})") from None
 
-
-def _starting_with(start: bytes, marks: Mapping[str, tuple[bytes, ...]]) -> str | None:
-    return next((name for name, starts in marks.items() if start.startswith(starts)), None)
-
-
-def _may_be(encoding: str, start: bytes) -> bool:
-    """Beyond ASCII, valid UTF-8 is hardly ever anything else."""
-    try:
-        if start.isascii():
-            return start.decode(encoding) == start.decode()
-        codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeError:
-        return not start.isascii()
-    return False
-
-
-def _unmarked_utf16(start: bytes) -> str | None:
-    """In UTF-16, digits, delimiters and Latin letters have a zero for every other byte."""
-    for encoding, low, high in (("utf-16-le", start[::2], start[1::2]), ("utf-16-be", start[1::2], start[::2])):
-        if len(high) > 1 and high.count(0) > len(high) // 2 and min(low) >= ord("\t"):
-            return encoding
-    return None
+    def invalid_text(self, offset: int = 0, line: int = 1) -> InputError:
+        """The error for the first bytes that the encoding does not allow. In UTF-8, the search may start at a line."""
+        encoding = self.encoding or "utf-8"
+        with dataclasses.replace(self, encoding=None).open(offset) as (stream, _), contextlib.suppress(UnicodeError):
+            text = io.TextIOWrapper(stream, encoding, _MARKING)
+            while more := text.read(_SKIP_BYTES):
+                before, invalid, _ = more.partition(_INVALID)
+                line += before.count("\n")
+                if invalid:
+                    break
+            text.detach()
+        return InputError(
+            f"{self.path}, line {line} is not {encoding} text; set encoding= to that of the file, such as "
+            "encoding=cp1252 for Western European Windows, cp1251 for Cyrillic or shift_jis for Japanese"
+        )

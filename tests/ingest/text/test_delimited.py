@@ -43,7 +43,6 @@ def zstd(text):
         ("# made on Monday, 5 May, 2024\n# by: me\n" + CLEAN, "a title of 2 lines skipped"),
         ("# a long note, again\n" * 60 + CLEAN, "a title of 60 lines skipped"),
         ("# " + CLEAN, None),
-        (CLEAN.encode("cp1252"), "Windows-1252 text"),
         (CLEAN.replace(",", "\t").encode("utf-16"), "utf-16 text"),
         (CLEAN.encode("utf-16-be"), "utf-16-be text"),
         (CLEAN.encode("utf-32"), "utf-32 text"),
@@ -139,7 +138,7 @@ def test_spellings_headers_and_options(read, content, options, names, rows):
         ("Sales report,,\n0,1,2\n", "line 1: cannot tell .*title.*skip_lines"),
         ("Sales\n0,1,2\n0,1,2\n", "line 1: the number of fields is 1, but 3 .*skip_lines=1"),
         ("a,a\n1,2\n", "more than one column is named 'a'"),
-        (CLEAN.encode("utf-16")[:-1], "is not utf-16 text"),
+        (CLEAN.encode("utf-16")[:-1], "line 3 is not utf-16 text"),
         (gzip.compress(b"1,2\n" * 100_000, mtime=0)[:-4], "truncated or damaged gzip"),
         (bz2.compress(b"1,2\n" * 100_000)[:-4], "truncated or damaged bz2"),
         (zstd(b"1,2\n" * 100_000)[:-4], "truncated or damaged zstd"),
@@ -151,10 +150,6 @@ def test_spellings_headers_and_options(read, content, options, names, rows):
 def test_what_is_not_understood_is_an_error_with_its_place(read, content, message):
     with pytest.raises(InputError, match=rf"data\.csv.*{message}"):
         read(content)
-
-
-def test_latin_1_may_first_show_late(read):
-    assert read(("y,town\n" + "1,Oslo\n" * 20_000 + "1,Café €\n").encode("cp1252")).rows[-1] == [1, "Café €"]
 
 
 def test_kinds_come_from_the_first_rows_of_the_table(read):

@@ -48,6 +48,11 @@ class Dialect:
     encoding: str
     compression: str
 
+    @property
+    def options(self):
+        """Nothing in a file shows a code page."""
+        return {"encoding": "cp1252"} if self.encoding == "cp1252" else {}
+
     def spell(self, value):
         if value is None:
             return self.missing
@@ -92,10 +97,10 @@ def as_read(value):
 @given(ROWS, DIALECTS, st.integers(1, 13), st.none() | st.integers(1, 200), st.sampled_from([100, 3000, 1 << 26]))
 def test_any_dialect_gives_the_same_values(save, rows, dialect, cut, piece_bytes, memory):
     paths = save(dialect.write(rows[:cut]), dialect.write(rows[cut:]) if rows[cut:] else b"")
-    table = read_table(paths, piece_bytes=piece_bytes, memory=memory)
+    table = read_table(paths, piece_bytes=piece_bytes, memory=memory, **dialect.options)
     assert table.names == (NAMES if dialect.has_header else None)
     assert table.rows == [list(map(as_read, row)) for row in rows]
-    assert table.places == read_table(paths).places
+    assert table.places == read_table(paths, **dialect.options).places
 
 
 @settings(max_examples=8)
@@ -106,6 +111,7 @@ def test_any_dialect_gives_the_bins_of_parquet(save, binned, tmp_path, rows, dia
         pa.table(dict(zip(NAMES, map(list, zip(*rows, strict=True)), strict=True))), tmp_path / "data.parquet"
     )
     text, typed = (
-        binned(source, min_data_in_bin=1) for source in (save(dialect.write(rows)), tmp_path / "data.parquet")
+        binned(source, min_data_in_bin=1, **options)
+        for source, options in ((save(dialect.write(rows)), dialect.options), (tmp_path / "data.parquet", {}))
     )
     assert_same_store(text, typed)

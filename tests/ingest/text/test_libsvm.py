@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import dump_svmlight_file
 
+import oocgbm
 from oocgbm.errors import InputError
 from oocgbm.ingest.text import libsvm
 from text_tables import read_table
@@ -75,3 +76,12 @@ def test_a_bad_value_may_be_read_as_missing(read):
 def test_libsvm_and_csv_are_not_one_table(read):
     with pytest.raises(InputError, match=r"data1\.csv is a LibSVM file, but .*data\.csv is not"):
         read("1,2\n", "1 0:2\n")
+
+
+def test_query_ids_have_64_bits(read, binned, save):
+    ids = [1234567890123456789, 1234567890123456790, 2**64 - 1, -1, -(2**63)]
+    content = "".join(f"1 qid:{query} 0:{row}\n" for query in ids for row in range(2))
+    assert read(content).query_ids[::2] == ids
+    assert oocgbm.Dataset(binned(save(content)).path).get_group().tolist() == [2] * 5
+    with pytest.raises(InputError, match=r"line 1: .* 64 bits"):
+        read(f"1 qid:{2**64} 0:1\n")

@@ -2,11 +2,13 @@
 
 import gzip
 import pickle
+import re
 import tracemalloc
 
 import pytest
 
-from oocgbm.errors import InputError
+import oocgbm
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.source import one_by_one
 from oocgbm.ingest.sources.inputs import open_source
 from oocgbm.params import Params
@@ -50,3 +52,15 @@ def test_a_piece_of_a_wide_file_pickles_small(save):
     paths = save(",".join(f"x{column}" for column in range(5000)) + "\n" + "1," * 4999 + "1\n")
     (piece,) = open_source(paths, Params.parse(), header=None).pieces(1 << 20, one_by_one)
     assert len(pickle.dumps(piece)) < 2000
+
+
+@pytest.mark.parametrize("line", ["1," * 120_000 + "1\n", "1 110000:1\n0 120000:1\n"], ids=["CSV", "LibSVM"])
+def test_a_refusal_gives_the_least_memory_that_will_do(save, tmp_path, line):
+    paths = save(line * 2)
+    with pytest.raises(InputError, match="too many for host_memory; the least that would do") as refusal:
+        oocgbm.build_store(paths, tmp_path / "store", {"host_memory": "20MB"})
+    least = int(re.search(r"host_memory=(\d+)MB", str(refusal.value))[1])
+    assert least < 100
+    with pytest.raises(ParameterError, match=f"host_memory={least}MB"):
+        oocgbm.build_store(paths, tmp_path / "store", {"host_memory": f"{least - 1}MB"})
+    oocgbm.build_store(paths, tmp_path / "store", {"host_memory": f"{least}MB"})
