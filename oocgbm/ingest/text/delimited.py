@@ -67,7 +67,8 @@ class Delimited:
 class DelimitedParser:
     def __init__(self, form: Delimited, request: Request) -> None:
         self._form, self._request = form, request
-        self._kinds = np.zeros(form.width, np.uint8) if form.kinds is None else form.kinds
+        self._kinds = np.zeros(form.width, np.uint8) if form.kinds is None else form.kinds.copy()
+        self._kinds[list(request.expected)] = list(request.expected.values())
         self._number_kinds = self._kinds[request.numbers]
         self._dates = np.flatnonzero(self._number_kinds == ColumnKind.DATE)
         self._targets, self._slots = np.full((2, form.width), -1, np.int32)

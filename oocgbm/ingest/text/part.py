@@ -52,7 +52,7 @@ class TextPart:
 
     def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
         request = Request.of(columns, rules, self.order)
-        wanted_rows = max(_LEAST_BLOCK_ROWS, _LEAST_BLOCK_CELLS // max(request.width, 1))
+        wanted_rows = 1 if rules.is_a_look else max(_LEAST_BLOCK_ROWS, _LEAST_BLOCK_CELLS // max(request.width, 1))
         runs: list[Rows] = []
         rows = size = 0
         with contextlib.closing(self._parse(request, limits)) as parsed:

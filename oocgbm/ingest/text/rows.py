@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oocgbm.ingest.source import BadRow, Block, ReadRules
+from oocgbm.ingest.source import BadRow, Block, ColumnKind, ReadRules
 from oocgbm.ingest.text.chunks import Chunk, Span
 from oocgbm_kernels.cpu.threads import compiled
 
@@ -23,6 +23,7 @@ class Request(NamedTuple):
     source_columns: np.ndarray  # the source's number for each column of the values
     bad_rows: str
     may_be_text: np.ndarray  # bool, for each column of the values
+    expected: dict[int, ColumnKind]  # as in `ReadRules`, by the file's column numbers
 
     @classmethod
     def of(cls, columns: np.ndarray, rules: ReadRules, order: np.ndarray | None) -> "Request":
@@ -35,7 +36,8 @@ class Request(NamedTuple):
         source_columns[places[fields]] = columns
         verbatim = verbatim if order is None else order[verbatim]
         may_be_text = np.isin(source_columns[: len(numbers)], list(rules.may_be_text))
-        return cls(numbers, texts, places[fields], verbatim, source_columns, rules.bad_rows, may_be_text)
+        expected = {column if order is None else order[column]: kind for column, kind in rules.expected.items()}
+        return cls(numbers, texts, places[fields], verbatim, source_columns, rules.bad_rows, may_be_text, expected)
 
     @property
     def width(self) -> int:
