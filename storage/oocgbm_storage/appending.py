@@ -119,6 +119,10 @@ class Appender:
         for index, _, share in self._shares(first_row, len(values)):
             self._kept[name][index].add(values[share])
 
+    def forget_columns(self) -> None:
+        """Drops the columns written so far. Their files go when the append ends."""
+        self._columns, self._kept = {}, {}
+
     def add_columns(
         self,
         staged: Store | None,

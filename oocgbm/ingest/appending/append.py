@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.appending.new_columns import add_columns, column_settings, reference_for_columns
+from oocgbm.ingest.appending.new_columns import add_columns, reference_for_columns
 from oocgbm.ingest.edges.bin_numbers import numbers_after_growth
 from oocgbm.ingest.name_matching import match_names
 from oocgbm.ingest.passes.circumstances import InputFiles
@@ -57,8 +57,7 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
             return bin_new(source, appender.staging_path, settings.updated({"overwrite": True}), reference)
 
         if params.append == "columns":
-            settings = inherited.updated(column_settings(source, inherited, appender))
-            grown = add_columns(source, settings, appender, reference, stage, marks)
+            grown = add_columns(source, inherited, appender, reference, stage, marks)
         else:
             _check_roles(source, inherited, store)
             staged = stage(inherited)

@@ -1,5 +1,6 @@
 """The feature table of a store after an append of rows: the bins that its features gain, and their statistics."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,7 +51,9 @@ class BinGrowth:
         roles = match_roles(source, self._params, None, store, _constant_features(store) if self.may_grow else ())
         if self.may_grow:
             is_text = source.schema.all_kinds()[roles.columns] == ColumnKind.TEXT
-            roles = roles.with_text(roles.columns[is_text & self._may_be_text[roles.features]].tolist())
+            is_open = self._may_be_text[roles.features]
+            roles = dataclasses.replace(roles, may_be_text=frozenset(roles.columns[is_open].tolist()))
+            roles = roles.with_text(roles.columns[is_text & is_open].tolist())
             lists = with_new_values(lists, source, roles, store, self._params)
         return frame_codes.as_codes(source, roles, lists)
 

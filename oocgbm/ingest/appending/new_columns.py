@@ -1,20 +1,18 @@
 """`append=columns`: more features, and more kept columns, for the rows that a store has."""
 
 import contextlib
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.ingest.appending.repeated_columns import Repeats, find_repeats, refuse_copies
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.description import describe_binning
-from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.recorded import recorded_binning, side_by_side
-from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns, has_own_names
+from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, has_own_names
 from oocgbm.ingest.roles.columns import ColumnRoles, find_roles
 from oocgbm.ingest.roles.reference_roles import match_roles
 from oocgbm.ingest.rows.input_rows import InputRows
@@ -23,39 +21,23 @@ from oocgbm.ingest.rows.row_log import RowLog
 from oocgbm.ingest.rows.row_table import RowTable
 from oocgbm.ingest.source import ReadRules, Source, default_name
 from oocgbm.locations import open_store
+from oocgbm.model.column_record import join_records
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.resources import scratch_folder
 from oocgbm.selection import RowRange, RowSelection
 from oocgbm.user_text import quote
 from oocgbm_storage import Appender, FeatureTable, Store
+from oocgbm_storage.scratch_stores import scratch_lease
 
 _COPY_ROWS = 1 << 18
 _SAME_ROWS = "appended columns must have the store's rows, in the same order"
 
 
-def column_settings(source: Source, params: Params, appender: Appender) -> dict[str, Any]:
-    """The input needs no label. Where it repeats the store's label, id or kept columns, those are no new features."""
-    schema, store = source.schema, appender.store
-    settings: dict[str, Any] = {"chunk_rows": appender.block_rows, "label_column": params.label_column or NO_LABEL}
-    if schema.names is None:
-        return settings
-    label_name, id_name = store.binning.get("label_name"), store.binning.get("id_column")
-    wanted = list(dict.fromkeys([*store.kept_names, *filter(None, [label_name])]))
-    found = zip(wanted, match_names(wanted, schema.names).tolist(), strict=True)
-    repeated = {name: column for name, column in found if column != ABSENT}
-    label = None
-    if params.label_column not in ("", NO_LABEL):
-        label = find_columns(schema, "label_column", params.label_column, None)[0]
-    elif label_name in repeated and not params.label_column:
-        label = repeated[label_name]
-        settings["label_column"] = BY_NAME + schema.names[label]
-    if id_name in repeated and not params.id_column:
-        settings["id_column"] = BY_NAME + schema.names[repeated[id_name]]
-    if kept := [column for name, column in repeated.items() if name in store.kept_names]:
-        kept += find_columns(schema, "keep_columns", params.keep_columns, label)
-        settings["keep_columns"] = BY_NAME + ",".join(schema.names[column] for column in kept)
-    return settings
+class _OtherColumn(InputError):
+    """A column differs from the store's of almost the same name."""
+
+    name: str
 
 
 def reference_for_columns(params: Params, store: Store) -> Store | None:
@@ -66,7 +48,8 @@ def reference_for_columns(params: Params, store: Store) -> Store | None:
     own, theirs = store.features.segments(), reference.features.segments()
     if len(theirs) <= len(own) or not all(map(FeatureTable.same_bins, own, theirs)):
         raise InputError(
-            f"reference={params.reference} must have the features of {store.path} and, appended to those, the new ones"
+            f"reference={params.reference} must have the features of {store.path}, with the same bins, and appended to "
+            "those the new ones; otherwise bin all the columns again with that reference"
         )
     return reference.feature_segment(len(own))
 
@@ -80,10 +63,33 @@ def add_columns(
     marks: Sequence[str],
 ) -> Store:
     """`stage` bins the source into a store of its own."""
-    store = appender.store
+    others: set[str] = set()
+    while True:
+        repeats = find_repeats(source.schema, params, appender.store, others)
+        try:
+            return _add_columns(source, params, repeats, appender, reference, stage, marks)
+        except _OtherColumn as error:
+            # It is a new column if another one can vouch for the order of the rows, or if the user has named it.
+            has_witness = repeats.stored_names.keys() - repeats.doubtful or params.id_column
+            if not has_witness and error.name not in params.keep_columns.removeprefix(BY_NAME).split(","):
+                raise InputError(*error.args) from None
+            others.add(error.name)
+            appender.forget_columns()
+
+
+def _add_columns(
+    source: Source,
+    given: Params,
+    repeats: Repeats,
+    appender: Appender,
+    reference: Store | None,
+    stage: Callable[[Params], Store],
+    marks: Sequence[str],
+) -> Store:
+    store, params = appender.store, given.updated(repeats.settings | {"chunk_rows": appender.block_rows})
     roles = find_roles(source, params, None) if reference is None else match_roles(source, params, None, reference)
-    names = _new_names(source, roles, store)
-    sink = _NewColumns(source, roles, appender)
+    names = _new_names(source, roles, store, repeats)
+    sink = _NewColumns(source, roles, appender, repeats)
     if source.rows is not None and params.bad_rows != "skip" and params.missing_label != "skip":
         sink.line_up(InputRows(source.schema.origin, source.rows, source.rows), params)
     # An interrupted staging stays, so that the same command carries on with it.
@@ -94,12 +100,15 @@ def add_columns(
         else:
             sink.line_up(InputRows.of(staged, source.schema.origin), params)
             described = _copy_columns(staged, sink)
+            if reference is None and given.label_column != NO_LABEL:
+                refuse_copies(source.schema, roles, staged, store, sink.rows)
         if not sink.has_compared:
             log.info("The rows are matched by their order alone; an id_column on both sides would check it")
         binning = _joined_binning(store, described, staged is not None)
         if staged is not None:
             binning |= _joined_max_bins(store, staged, params)
-        return appender.add_columns(staged, names, binning, marks, mask_of=sink.rows.mask)
+        record = None if staged is None else join_records([store, staged])
+        return appender.add_columns(staged, names, binning, marks, record, sink.rows.mask)
     finally:
         appender.discard_staging()
 
@@ -126,17 +135,23 @@ def _joined_max_bins(store: Store, staged: Store, params: Params) -> dict[str, A
     return side_by_side([(own, old), (own | {"max_bin_by_feature": given}, new)])
 
 
-def _new_names(source: Source, roles: ColumnRoles, store: Store) -> list[str]:
+def _new_names(source: Source, roles: ColumnRoles, store: Store, repeats: Repeats) -> list[str]:
     names = roles.names
     if not has_own_names(names):
         names = [default_name(len(store.features) + feature) for feature in range(len(names))]
     taken = {*store.features.names, *store.kept_names}
-    new_kept = [name for name in roles.kept if name not in store.kept_names]
+    new_kept = [name for name in roles.kept if name not in store.kept_names and name not in repeats.dropped]
     for name in [name for name in [*(names if len(roles.features) else ()), *new_kept] if name in taken][:1]:
         raise InputError(
-            f"{store.path} already has a column {quote(name)}; rename that of {source.schema.origin}, or drop it"
+            f"{store.path} already has a column {quote(name)}; rename that of {source.schema.origin}, "
+            "or name it in ignore_column"
         )
-    if not len(roles.features) and not roles.kept and roles.label is None and roles.weight is None:
+    if (
+        not len(roles.features)
+        and repeats.dropped.issuperset(roles.kept)
+        and roles.label is None
+        and roles.weight is None
+    ):
         raise ParameterError(f"{source.schema.origin} has no column that is left to be appended")
     return names
 
@@ -144,16 +159,16 @@ def _new_names(source: Source, roles: ColumnRoles, store: Store) -> list[str]:
 class _NewColumns:
     """Passes on the row columns that the store lacks, and compares those that it has."""
 
-    def __init__(self, source: Source, roles: ColumnRoles, appender: Appender) -> None:
+    def __init__(self, source: Source, roles: ColumnRoles, appender: Appender, repeats: Repeats) -> None:
         self.has_compared = False
         self.rows: RowSelection = RowRange(0, appender.store.rows)  # those of the new table that the store has too
         self._origin, self._appender, self._store = source.schema.origin, appender, appender.store
-        stored, given = self._store.kept_names, list(roles.kept)
-        found = zip(given, match_names(given, stored).tolist(), strict=True)
-        self._stored_names = {name: stored[place] for name, place in found if place != ABSENT}
+        self._repeats, names = repeats, source.schema.names
+        self._label_name = None if names is None or roles.label is None else names[roles.label]
+        self._stored_names = {name: old for name, old in repeats.stored_names.items() if old in self._store.kept_names}
         if roles.id_name is not None and "id_column" in self._store.binning:
             self._stored_names[roles.id_name] = self._store.binning["id_column"]
-        self._kept_rows = dict.fromkeys(given, 0)
+        self._kept_rows = dict.fromkeys(roles.kept, 0)
 
     def line_up(self, new: InputRows, params: Params) -> None:
         own = InputRows.of(self._store)
@@ -182,11 +197,14 @@ class _NewColumns:
             differs = (
                 (stored != values).reshape(len(values), -1).any(axis=1) if stored.shape == values.shape else [True]
             )
-            self._compare(f"the {name}", first_row, differs, values, stored)
+            column = self._label_name if name == "label" else None
+            self._compare(f"the {name}", column, first_row, differs, values, stored)
         else:
             self._appender.write_column(name, first_row, values)
 
     def write_kept(self, name: str, values: pa.Array) -> None:
+        if name in self._repeats.dropped:
+            return
         first_row = self._kept_rows[name]
         self._kept_rows[name] += len(values)
         first_row, values = self.rows.count_before(first_row), values.filter(self._mask(first_row, values))
@@ -197,17 +215,28 @@ class _NewColumns:
         self.has_compared = True
         if not stored.equals(values):
             given, stored = _as_texts(values), _as_texts(stored)
-            self._compare(quote(name), first_row, given != stored, given, stored)
+            self._compare(quote(name), name, first_row, given != stored, given, stored)
 
     def _mask(self, first_row: int, values: Any) -> np.ndarray:
         return self.rows.mask(first_row, first_row + len(values))
 
-    def _compare(self, what: str, first_row: int, differs: Any, given: np.ndarray, stored: np.ndarray) -> None:
+    def _compare(
+        self, what: str, name: str | None, first_row: int, differs: Any, given: np.ndarray, stored: np.ndarray
+    ) -> None:
         for row in np.flatnonzero(differs)[:1]:
-            raise InputError(
+            problem = (
                 f"{self._origin}, row {first_row + row} (counting from 0): {what} is {quote(str(given[row]))}, but "
-                f"{quote(str(stored[row]))} in {self._store.path}; {_SAME_ROWS}"
+                f"{quote(str(stored[row]))} in {self._store.path}"
             )
+            if name is None or name not in self._repeats.doubtful:
+                raise InputError(f"{problem}; {_SAME_ROWS}")
+            error = _OtherColumn(
+                f"{problem}, where it is called {quote(self._repeats.stored_names[name])}. Either the rows are in "
+                f"another order, or {quote(name)} is another column: then rename it, or name it in keep_columns or "
+                "ignore_column"
+            )
+            error.name = name
+            raise error
 
 
 def _as_texts(values: pa.Array) -> np.ndarray:
@@ -236,14 +265,14 @@ def _read_columns(source: Source, roles: ColumnRoles, params: Params, sink: _New
     """With no feature to bin, one reading is enough."""
     columns, limits = RowColumns(source, roles, params), Budget.plan(source, params).reading
     rules = ReadRules(roles.as_text, columns.verbatim, params.bad_rows)
-    with tempfile.TemporaryDirectory(prefix="oocgbm-", dir=scratch_folder(params)) as folder:
-        path = Path(folder) / "rows"
+    with scratch_lease(scratch_folder(params)) as lease:
+        path = lease.folder / "rows"
         with RowLog(path) as row_log, contextlib.closing(source.parts()) as parts, task("Reading", source.rows) as bar:
             for part in parts:
                 for block in part.blocks(columns.columns, limits, rules):
                     row_log.add(columns.take(block))
                     bar.advance(block.rows)
         table = RowTable([path], source, {})
-        sink.line_up(table.input_rows_in(Path(folder) / "skipped", source.schema.origin), params)
+        sink.line_up(table.input_rows_in(lease.folder / "skipped", source.schema.origin), params)
         table.write(sink)
     return describe_binning(source, roles, params, None, table.label_classes)

@@ -127,8 +127,9 @@ def _new_edges(
         bins = int(max_bin * rows / all_rows)
         if not is_outside:
             recurs = np.abs(values - neighbour).min() <= _ROUNDING * abs(neighbour)
-            is_discrete = run_counts.max() >= least or (run == np.floor(run)).all()
-            if not (is_discrete and (recurs or _is_confirmed(singles, place, zero_bin, minimum, maximum))):
+            # Among many values, one that is rare in the new rows may well hide among the old ones too.
+            is_common = run_counts.max() >= (least if len(old) <= _FEW_BINS else _ROWS_PER_RARE_ROW * (least - 1))
+            if not (is_common and (recurs or _is_confirmed(singles, place, zero_bin, minimum, maximum))):
                 continue
         elif not has_few_values:
             is_unlikely = rows * np.log(sizes.new_rows / all_rows) < _LOG_CHANCE_OF_A_SHIFT
