@@ -1,7 +1,6 @@
 """The feature table of a store after an append of rows: the bins that its features gain, and their statistics."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from oocgbm.ingest.edges.category_rule import MOST_CATEGORIES, admit_more
 from oocgbm.ingest.edges.growth_rule import Sizes, grow_edges
 from oocgbm.ingest.edges.missing import parts_nan_from_zero, with_missing_zeros
 from oocgbm.ingest.edges.sample import Sample, sample_size
+from oocgbm.ingest.feature_bins import check_code_size
 from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.passes.sample_search import search_sample
 from oocgbm.ingest.passes.scan import Reading
@@ -26,6 +26,7 @@ from oocgbm.ingest.roles.column_names import BY_NAME
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.roles.reference_roles import match_roles
 from oocgbm.ingest.source import ColumnKind, Source
+from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
 from oocgbm.user_text import quote
 from oocgbm_kernels.binning import ZERO_THRESHOLD
@@ -45,22 +46,19 @@ class BinGrowth:
         self.max_bins = np.array(params.max_bin_by_feature or np.full(len(store.features), params.max_bin), np.int64)
         self._may_be_text = _may_be_text(store.features, params)
 
-    def match_roles(self, source: Source) -> tuple[Source, ColumnRoles]:
+    def match_roles(self, source: Source, record: ColumnRecord) -> tuple[Source, ColumnRoles]:
         """Features that were constant or empty are read too, since the new rows may bring them to life."""
         store, lists = self._store, recorded_lists(self._store)
-        roles = match_roles(source, self._params, None, store, _constant_features(store) if self.may_grow else ())
+        roles = match_roles(
+            source, self._params, None, store, _constant_features(store, record) if self.may_grow else ()
+        )
         if self.may_grow:
             is_text = source.schema.all_kinds()[roles.columns] == ColumnKind.TEXT
             is_open = self._may_be_text[roles.features]
             roles = dataclasses.replace(roles, may_be_text=frozenset(roles.columns[is_open].tolist()))
             roles = roles.with_text(roles.columns[is_text & is_open].tolist())
             lists = with_new_values(lists, source, roles, store, self._params)
-        return frame_codes.as_codes(source, roles, lists)
-
-    def takes_text(self, roles: ColumnRoles, columns: Sequence[int]) -> bool:
-        """Whether these columns, which began empty, may turn out to hold text."""
-        features = roles.features[np.isin(roles.columns, columns)]
-        return self.may_grow and bool(self._may_be_text[features].all())
+        return frame_codes.as_codes(source, roles, lists, record.caseless)
 
     def sample_rows(self, roles: ColumnRoles) -> int:
         largest = int(self.max_bins[roles.features].max(initial=1))
@@ -83,6 +81,7 @@ class BinGrowth:
         for index in np.flatnonzero(roles.categorical & self.may_grow).tolist():
             feature, tally = int(read[index]), values.counts.of(index)
             categories[feature] = admit_more(categories.get(feature, []), tally, rows, self.max_bins[feature], params)
+            check_code_size(old.names[feature], categories[feature][len(old.categories.get(feature, ())) :])
             edges[feature] = np.empty(0)
             _describe_categories(old, feature, categories[feature], tally, rows, numbers)
 
@@ -98,17 +97,17 @@ class BinGrowth:
         return with_missing_zeros(grown, params).placed_like(old)
 
 
-def _constant_features(store: Store) -> np.ndarray:
+def _constant_features(store: Store, record: ColumnRecord) -> np.ndarray:
     """The features that have one bin because of their values, and not because they were left unread."""
     is_constant = store.features.num_bins == 1
-    is_constant[_ignored_by_parameters(store)] = False
+    is_constant[_ignored_by_parameters(store) if record.unread is None else record.unread] = False
     for features in store.binning.get("role_features", {}).values():
         is_constant[features] = False
     return np.flatnonzero(is_constant)
 
 
 def _ignored_by_parameters(store: Store) -> np.ndarray:
-    """A store records `ignore_column` only for its first feature segment, so all later features may be ignored."""
+    """For a store without a record. Its `ignore_column` is the first feature segment's, so all later ones count."""
     table, text = store.features, store.binning.get("ignore_column", "")
     later = np.arange(table.segment_starts[1], len(table))
     if text.startswith(BY_NAME):

@@ -11,6 +11,7 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.appending.repeated_columns import Repeats, find_repeats, refuse_copies
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.description import describe_binning
+from oocgbm.ingest.inherited_columns import InheritedColumns
 from oocgbm.ingest.recorded import recorded_binning, side_by_side
 from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, has_own_names
 from oocgbm.ingest.roles.columns import ColumnRoles, find_roles
@@ -265,11 +266,12 @@ def _read_columns(source: Source, roles: ColumnRoles, params: Params, sink: _New
     """With no feature to bin, one reading is enough."""
     columns, limits = RowColumns(source, roles, params), Budget.plan(source, params).reading
     rules = ReadRules(roles.as_text, columns.verbatim, params.bad_rows)
+    expectations = InheritedColumns.of_nothing(params).expectations(source, roles)
     with scratch_lease(scratch_folder(params)) as lease:
         path = lease.folder / "rows"
         with RowLog(path) as row_log, contextlib.closing(source.parts()) as parts, task("Reading", source.rows) as bar:
             for part in parts:
-                for block in part.blocks(columns.columns, limits, rules):
+                for block in expectations.blocks(part, columns.columns, limits, rules):
                     row_log.add(columns.take(block))
                     bar.advance(block.rows)
         table = RowTable([path], source, {})

@@ -130,7 +130,7 @@ class _Scan:
                 columns = np.concatenate([columns, self._row_columns.columns])
                 rules = dataclasses.replace(rules, verbatim=self._row_columns.verbatim)
             self.next_row, read = part_start, 0
-            for block in part.blocks(columns, self._budget.reading, rules):
+            for block in self._roles.expectations.blocks(part, columns, self._budget.reading, rules):
                 if number > 0:
                     staying = None if keep is None else keep[read : read + block.rows]
                     self._note_bad_rows(block)
@@ -206,7 +206,8 @@ class _Scan:
                     f"{block.place(row)}: {cells[row]:.17g} in the categorical column {quote(name)} is too large for a "
                     f"code; give numbers below {_CODES:,}, or text, or leave the column out of categorical_feature"
                 )
-            yield CategoryColumn(feature, _codes(cells), block.dictionaries.get(index), int(np.isnan(cells).sum()))
+            nans = int(np.isnan(cells).sum())
+            yield CategoryColumn(feature, _codes(cells), block.dictionaries.get(index), nans, cells)
 
     def _binner(self, values: Any) -> Binner:
         device_id = values.device.id if is_on_gpu(values) else None
