@@ -154,9 +154,7 @@ class Table:
 
     rows: str | None = _rows(None, kinds.ROWS, "Train on these rows only, counted from 0; by default all.")
     valid_rows: str | None = _rows(None, kinds.ROWS, "Validate on these rows; by default the others are trained on.")
-    allow_overlap: bool = _rows(
-        False, BOOLEAN, "Let the rows of valid_rows, or of a fold's test set, be trained on too."
-    )
+    allow_overlap: bool = _rows(False, BOOLEAN, "Let valid_rows, or the queries that a fold tests, be trained on too.")
     row_numbers: str | None = _rows(
         None,
         kinds.choice({"input": "", "stored": ""}),
