@@ -66,7 +66,9 @@ class KeyedShard:
         self.path, self.rows, self.held_bytes, self.notes = shard.path, shard.rows, shard.held_bytes, shard.notes
         all_kinds = np.array([*shard.schema.all_kinds(), *(kinds[key] for key in self._keys)], np.uint8)
         names = [*shard.schema.names, *self._keys]
-        self.schema: Schema | None = Schema(shard.schema.origin, len(names), names).with_kinds(all_kinds)
+        self.schema: Schema | None = dataclasses.replace(shard.schema, width=len(names), names=names).with_kinds(
+            all_kinds
+        )
         self.order = np.zeros(0, np.int64)
         self.kinds: np.ndarray | None = None
 
@@ -126,6 +128,7 @@ class _KeyedPart:
             rules,
             as_text=frozenset(column for column in as_text if column < first),
             may_be_text=frozenset(order[list(rules.may_be_text)].tolist()),
+            expected={int(order[column]): kind for column, kind in rules.expected.items() if order[column] < first},
             verbatim=tuple(column for column in verbatim if column < first),
         )
         named = {index: as_names(self.keys.text(own[index])) for index in in_folder if own[index] in as_text}
