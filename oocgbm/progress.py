@@ -38,13 +38,18 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
+def as_one_message(text: str) -> str:
+    """Later lines are indented, so that a name with a line break in it cannot pass for another message."""
+    return printable(text).replace("\n", "\n  ")
+
+
 def format_seconds(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(seconds)))
 
 
 def describe_record(record: logging.LogRecord) -> str:
     prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-    return prefix + printable(record.getMessage())
+    return prefix + as_one_message(record.getMessage())
 
 
 def write_line(line: str) -> None:
@@ -71,7 +76,7 @@ class _RegisteredHandler(logging.Handler):
         self._inform, self._warn = inform, warn
 
     def emit(self, record: logging.LogRecord) -> None:
-        (self._warn if record.levelno >= logging.WARNING else self._inform)(printable(record.getMessage()))
+        (self._warn if record.levelno >= logging.WARNING else self._inform)(as_one_message(record.getMessage()))
 
 
 def register_logger(logger: object, info_method_name: str = "info", warning_method_name: str = "warning") -> None:

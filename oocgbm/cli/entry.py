@@ -54,7 +54,7 @@ def main(words: Sequence[str] | None = None) -> int:
             raise
         for error in errors:
             message = ". ".join([_describe(error), *getattr(error, "__notes__", ())])
-            print(f"error: {progress.printable(message)}", file=sys.stderr)
+            print(f"error: {progress.as_one_message(message)}", file=sys.stderr)
         return _BAD_INPUT
     return 0
 
