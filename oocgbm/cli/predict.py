@@ -8,6 +8,7 @@ from oocgbm.booster import Booster
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_inputs
 from oocgbm.cli.prediction_files import write_parquet, write_text
+from oocgbm.errors import InputError
 from oocgbm.files import atomic_output, check_writable
 from oocgbm.locations import locate
 from oocgbm.origins import origins_of_data, origins_of_files
@@ -26,7 +27,12 @@ def run(arguments: Arguments) -> None:
     scores = SUFFIXES["init_score"] if params.predict_raw_score else None
     origins = origins_of_data(data, tuple(suffix for suffix in ALL_SUFFIXES if suffix != scores))
     origins |= origins_of_files(model_file) | origins_of_files(params.config).without_access()
-    check_writable(output := locate(arguments.output, params), origins)
+    try:
+        check_writable(output := locate(arguments.output, params), origins)
+    except InputError as refusal:
+        if not scores and arguments.output.endswith(SUFFIXES["init_score"]):
+            refusal.add_note("To write initial scores, give raw_score=true")
+        raise
     with atomic_output(output, origins) as path:
         predictor = Booster(model_file=locate(model_file, params))._predictor_for(params)
         columns = predictor.question(params).columns

@@ -15,7 +15,7 @@ from oocgbm.ingest.passes.circumstances import InputFiles, describe_circumstance
 from oocgbm.ingest.rows.side_files import find_side_files
 from oocgbm.ingest.sources.paths import find_files
 from oocgbm.locations import locate
-from oocgbm.origins import IN_MEMORY, NO_ORIGINS, Origins, origins_of_data, origins_of_files, origins_of_store
+from oocgbm.origins import IN_MEMORY, Origins, origins_of_data, origins_of_files, origins_of_store
 from oocgbm.params import Params
 from oocgbm.progress import log
 from oocgbm_storage import Store, StoreError
@@ -54,11 +54,12 @@ def binned_origins(data: Any, params: Params, reference: Store | None, arrays: M
 
 
 def open_cached(
-    key: str, params: Params, bin_into: Callable[[Path, bool], Store], origins: Origins = NO_ORIGINS
+    key: str, params: Params, bin_into: Callable[[Path, bool], Store], origins: Origins
 ) -> tuple[Store, Lease]:
     """`bin_into(path, overwrite)` makes the store if no run has. It finds there whatever an interrupted one left."""
     assert params.cache_dir is not None
     root = Path(params.cache_dir).absolute()
+    origins.check(root / key, in_folder=params.cache_dir)
     entry, lock = join_entry(root, key, origins.access_to_copies)
     evict = functools.partial(tidy, root, lock, params.cache_size)
     lease = Lease(entry, functools.partial(leave_entry, root, lock, params.cache_size))
