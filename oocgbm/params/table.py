@@ -247,6 +247,9 @@ class Table:
     group_column: str = _columns(
         "", kinds.COLUMN, "Query ids. A number does not count the label.", "group group_id query_column query query_id"
     )
+    repeated_query_ids: str = _columns(
+        "error", kinds.choice({"error": "", "new": ""}), "new lets a query id that comes back start another query."
+    )
     init_score_column: str = _columns("", kinds.COLUMNS, "Initial scores, a column for each class, or none.")
     id_column: str = _columns("", kinds.COLUMN, "Kept as it is, and written beside each prediction.")
     keep_columns: str = _columns("", kinds.COLUMNS, "Kept as they are, to choose labels, weights or rows by later.")
