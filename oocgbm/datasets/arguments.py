@@ -111,7 +111,7 @@ def raw_rows(data: Any, rows: np.ndarray, count: int) -> Any:
     if is_stacked(data) or isinstance(data, list):
         data = np.vstack(list(stacked_batches(data))) if is_stacked(data) else np.asarray(data)
     if getattr(data, "shape", [None])[0] != count:
-        raise InputError("a subset has raw data only if its parent's is a table in memory, of which no row was skipped")
+        raise InputError("a subset has raw data only if its parent's is a table in memory")
     if hasattr(data, "iloc"):
         return data.iloc[rows]
     return (
