@@ -1,6 +1,6 @@
 """LightGBM's syntax: `key=value` words, and the lines of the file that `config=` names."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -49,10 +49,8 @@ def read_settings(words: Sequence[str]) -> list[Setting]:
 
 def _decode(content: bytes, path: str) -> str:
     """Windows PowerShell writes UTF-16. Comments in any other encoding do no harm, and paths keep their bytes."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", "replace")
-    else:
-        text = content.decode("utf-8-sig", "surrogateescape")
+    encoding = json.detect_encoding(content)
+    text = content.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
     if len(content) > _MOST_BYTES or "\0" in text:
         raise InputError(f"config={path} is not a text file of key = value lines")
     return text
