@@ -8,6 +8,7 @@ from typing import Any
 from oocgbm.boosting.estimate import find_rates
 from oocgbm.boosting.forecast import Cost, forecast
 from oocgbm.boosting.job import Design, Table, design_run, tables_of_share
+from oocgbm.boosting.setup import check_stored_values
 from oocgbm.clusters.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.run_rows import rows_of_run
@@ -93,6 +94,8 @@ def assess(data: Dataset, params: Params) -> Outlook:
     params = params.updated({"num_workers": 0})
     sets = [part for part in rows_of_run(data, params) if part is not None]
     store = data._open(params)
+    for part in sets:
+        check_stored_values(part, params)
     tables = [Table(store, [part._rows_in_store()]) for part in sets]
     for valid in map(Dataset, params.valid):
         tables.append(Table(valid._open(params, store), [valid._rows_in_store()]))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.boosting.classes import class_reader
 from oocgbm.boosting.ranking.queries import Queries, queries_of
 from oocgbm.boosting.ranking.query_folds import QueryDealer, count_shared_queries
 from oocgbm.boosting.setup import RANKING_METRICS
@@ -125,13 +126,11 @@ def _dealt_folds(data: Dataset, params: Params, seed: int | None) -> list[Split]
 
 
 def _strata(data: Dataset, params: Params) -> tuple[Callable[[int, int], np.ndarray], int]:
-    """A reader of the rows' classes, and how many there are. A bad label is left for training to report."""
+    """A reader of the rows' classes, and how many there are."""
     if not (params.stratified and data._has_column("label") and _has_classes(data, params)):
         return lambda start, stop: np.zeros(stop - start, np.int32), 1
-    labels = data._column_reader("label")
-    if params.num_class == 1:
-        return lambda start, stop: (labels(start, stop) > 0).astype(np.int32), 2
-    return lambda start, stop: labels(start, stop).clip(0, params.num_class - 1).astype(np.int32), params.num_class
+    classes = max(params.num_class, 2)
+    return class_reader(data._column_reader("label"), data._rows_in_store(), classes), classes
 
 
 def _has_classes(data: Dataset, params: Params) -> bool:

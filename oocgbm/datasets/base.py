@@ -14,18 +14,18 @@ from oocgbm.datasets.arguments import (
     read_array,
     read_text_label,
     scores_by_row,
-    warn_of_label_column,
 )
 from oocgbm.datasets.frame_columns import FrameColumns
+from oocgbm.datasets.kept_columns import KeptNumbers
+from oocgbm.datasets.label_column import is_idle
 from oocgbm.datasets.row_arrays import fitted_array
 from oocgbm.datasets.store_columns import ColumnChoice, StoreColumns
 from oocgbm.datasets.stores import bin_on_the_way, store_conflict
-from oocgbm.errors import InputError, ParameterError
+from oocgbm.errors import ParameterError
 from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.locations import names_a_store, open_store
 from oocgbm.params import Params
 from oocgbm.selection import RowRange, RowSelection
-from oocgbm.user_text import quote
 from oocgbm.watchdog import watching
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import Lease
@@ -45,6 +45,7 @@ class DatasetBase:
 
     # These have their defaults in the class, since a pickle may lack them.
     _binned_choices: Mapping[str, str] = {}  # those of `_CHOICES_OF_A_RUN` that a run, not the Dataset, binned with
+    _idle_label_column: str | None = None  # a value of the parameter that has no effect, as the labels came apart
     _is_joined = False  # whether `add_features_from` made the store, which `data` alone cannot make again
 
     def __init__(self, data: Any, reference: Any, params: Mapping[str, Any] | None, free_raw_data: bool) -> None:
@@ -80,6 +81,12 @@ class DatasetBase:
         with _OPENING_LOCKS.setdefault(self, threading.Lock()), progress.verbosity(own.verbosity):
             if self._store is None:
                 self._frame = FrameColumns.of(self.data)
+                if "label" in self._overrides and is_idle(
+                    own.label_column, self.data, self._overrides["label"], reference
+                ):
+                    self._idle_label_column = own.label_column
+            if own.label_column == self._idle_label_column:
+                own = own.updated({"label_column": ""})
             if self._frame is not None and reference is None:
                 argument = "" if self._declared == "auto" else self._own_params().categorical_feature
                 own = self._frame.settle(own, self._declared, argument)
@@ -133,8 +140,6 @@ class DatasetBase:
             if not can_bin:
                 raise conflict
         arrays = self._binned_arrays | self._overrides
-        if reference is None and "label" in arrays:
-            warn_of_label_column(self.data, params.label_column)
         with watching(params):
             self._store, self._scratch = bin_on_the_way(self.data, params, reference, self._names_to_bin(), arrays)
         self._cache, self._overrides, self._binned_arrays = None, {}, arrays
@@ -196,10 +201,15 @@ class DatasetBase:
         return functools.partial(store.read_column, name)
 
     def _label_classes(self) -> list[str]:
-        """The texts that were read as the labels 0 and 1, if any were."""
+        """The texts that were read as the labels 0, 1, ..., if any were."""
         if self._classes_of_array is not None:
             return self._classes_of_array
         return self._choice.label_classes(self._constructed())
+
+    def _kept_label(self) -> KeptNumbers | None:
+        """The kept column that serves as the label, if one does."""
+        is_kept = "label" in self._choice.kept and "label" not in self._overrides
+        return self._choice.numbers(self._constructed(), "label") if is_kept else None
 
     def _label_index(self) -> int:
         return self._choice.label_index
@@ -207,13 +217,6 @@ class DatasetBase:
     def _ignored_features(self) -> np.ndarray:
         """The features that `ignore_column` leaves out, though the store has their bins."""
         return self._choice.ignored
-
-    def _check_classes(self, training: list[str]) -> None:
-        if training and (own := self._label_classes()) not in ([], training):
-            raise InputError(
-                f"the labels of the validation data are {' and '.join(map(quote, own))}, "
-                f"but those of the training data are {' and '.join(map(quote, training))}"
-            )
 
     def _constructed(self) -> Store:
         return self._open(Params.parse()) if self._store is None else self._store
@@ -253,7 +256,8 @@ class DatasetBase:
     def _override(self, name: str, values: Any) -> None:
         classes: list[str] = []
         if name == "label":
-            values, classes = read_text_label(values, self.reference._classes_of_array if self.reference else None)
+            known = None if self.reference is None else self.reference._classes_of_array or []
+            values, classes = read_text_label(values, known)
         column = read_array(name, values)
         if self._store is not None:
             column = fitted_array(name, column, self._input_rows())

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -41,9 +41,12 @@ def parse_condition(text: str) -> Condition | None:
     return Condition(match[1].strip(), match[3].strip(), match[2] == "!=")
 
 
-def matching_rows(data: DatasetBase, condition: Condition, subject: str) -> RowSelection:
+def matching_rows(data: DatasetBase, condition: Condition, subject: str, missing_values: Sequence[str]) -> RowSelection:
     """A value that no row of the store has is refused, since `!=` with a misspelt value would select every row."""
-    column, everything = _find_column(data, condition.column, subject), RowRange(0, data._constructed().rows)
+    column, everything = (
+        _find_column(data, condition.column, subject, missing_values),
+        RowRange(0, data._constructed().rows),
+    )
 
     def occurs(value: str) -> bool:
         return _means_missing(value) or bool(RowRule(column.matcher(value), 0, everything.stop).first_rows(1))
@@ -80,11 +83,11 @@ def _describe_values(column: _Column, rows: RowSelection) -> str:
     return f"its values are {shown}" if found else "all its values are missing"
 
 
-def _find_column(data: DatasetBase, name: str, subject: str) -> _Column:
+def _find_column(data: DatasetBase, name: str, subject: str, missing_values: Sequence[str]) -> _Column:
     store = data._constructed()
     if name in store.kept_names:
         return _Column(
-            partial(kept_equals, store, name),
+            partial(kept_equals, store, name, missing_values=missing_values),
             lambda start, stop: as_names(store.read_kept(name, start, stop))[1][: _MOST_VALUES_SHOWN + 1].to_pylist(),
         )
     roles = {role: role for role in ("label", "weight") if data._has_column(role)}

@@ -16,6 +16,22 @@ class RunRows(NamedTuple):
 def rows_of_run(data: Dataset, params: Params) -> RunRows:
     """Every run starts here, before it opens `data`. Without `rows`, it trains on those that `valid_rows` leaves."""
     data._undo_earlier_run(params)
+    training, validation = _chosen_rows(data, params)
+    return RunRows(labelled(training, params), None if validation is None else labelled(validation, params))
+
+
+def labelled(data: Dataset, params: Params, training: Dataset | None = None) -> Dataset:
+    """`data`, less the rows that `missing_label=skip` finds no kept label for. `training` is what it validates."""
+    if data._own_params().updated(params.settings).missing_label != "skip":
+        return data
+    data._open(params, None if training is None else training._constructed())
+    if (column := data._kept_label()) is None:
+        return data
+    rows = column.rows_with_value(data._rows_in_store())
+    return data if rows.count == data._count_rows() else PassingSubset(data, lambda: rows)
+
+
+def _chosen_rows(data: Dataset, params: Params) -> RunRows:
     validation = data._restricted(params.valid_rows, params) if params.valid_rows else None
     training = data._restricted(params.rows, params) if params.rows else data
     if validation is None or params.allow_overlap:

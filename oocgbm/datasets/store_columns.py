@@ -45,7 +45,9 @@ class ColumnChoice:
 
     def numbers(self, store: Store, role: str) -> KeptNumbers:
         known = self.training_classes if role == "label" else []
-        return KeptNumbers.of(store, self.kept[role], role, known, scratch_folder(self.params))
+        return KeptNumbers.of(
+            store, self.kept[role], role, known, scratch_folder(self.params), self.params.missing_values
+        )
 
     def label_classes(self, store: Store) -> list[str]:
         return self.numbers(store, "label").classes if "label" in self.kept else store.binning.get("label_classes", [])

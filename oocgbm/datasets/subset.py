@@ -9,6 +9,7 @@ import numpy as np
 from oocgbm.datasets.arguments import raw_rows, read_names
 from oocgbm.datasets.conditions import matching_rows, parse_condition
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.datasets.row_choice import choose_indices, is_mask, parse_rows, stored_rows
 from oocgbm.errors import InputError
 from oocgbm.ingest.rows.input_rows import InputRows
@@ -149,6 +150,9 @@ class Subset(Dataset):
     def _label_classes(self) -> list[str]:
         return self._parent._label_classes() if self._classes_of_array is None else self._classes_of_array
 
+    def _kept_label(self) -> KeptNumbers | None:
+        return None if "label" in self._overrides else self._parent._kept_label()
+
     def _label_index(self) -> int:
         return self._parent._label_index()
 
@@ -188,6 +192,6 @@ def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> Row
         return data._rows_in_store().take(
             stored_rows(counted, parse_rows(text, counted.count, subject, params), subject)
         )
-    if not (rows := matching_rows(data, condition, subject)).count:
+    if not (rows := matching_rows(data, condition, subject, params.missing_values)).count:
         raise InputError(f"{subject} selects no rows")
     return rows

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.edges.drift import DriftCounts
+from oocgbm.ingest.rows.labels import LabelTally
 from oocgbm.ingest.rows.row_columns import MOST_LISTED_ROWS, RowValues
 from oocgbm_storage.locations import to_location
 
@@ -26,6 +27,7 @@ class RowLog:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._file = open(path, "wb")  # noqa: SIM115
+        self._labels = LabelTally()  # refuses a column of free text long before the end of the pass
 
     def __enter__(self) -> Self:
         return self
@@ -41,6 +43,7 @@ class RowLog:
             arrays["stays"] = np.insert(keep, np.array(skipped, np.int64), False)
         if values.label_texts is not None:
             arrays["label_codes"] = values.label_texts.codes
+            self._labels.add(values.label_texts.places)
         if values.query_ids is not None:
             arrays["group"] = _encode({"": values.query_ids})
         if values.kept:

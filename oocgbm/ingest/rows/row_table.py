@@ -12,7 +12,7 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.ingest.edges.drift import DriftCounts, add_drift
 from oocgbm.ingest.rows.input_rows import InputRows
-from oocgbm.ingest.rows.labels import choose_classes
+from oocgbm.ingest.rows.labels import LabelTally, class_numbers
 from oocgbm.ingest.rows.queries import QueryCounter
 from oocgbm.ingest.rows.row_columns import MOST_LISTED_ROWS, checked_row_column
 from oocgbm.ingest.rows.row_log import Head, Record, read_logs
@@ -42,7 +42,7 @@ class RowTable:
 
     Attributes:
         rows, input_rows: The rows that stay, and those with the skipped ones.
-        label_classes: The texts of the labels 0 and 1, where the label is text.
+        label_classes: The texts of the labels 0, 1, ..., where the label is text.
         given: The names of the arrays.
         side_files: Those that are read, by role.
         counts: Of the rows that were "skipped" as bad, "mended" with missing values, or "unlabelled".
@@ -65,7 +65,7 @@ class RowTable:
         self.given = frozenset(arrays)
         self._logs, self._arrays = logs, dict(arrays)
         self._logged: set[str] = set()
-        self._label_places: dict[str, str] = {}
+        self._origin, self._labels = source.schema.origin, LabelTally()
         self._has_label_words = self._has_label_numbers = False
         self._kept_types: dict[str, pa.DataType] = {}
         self._rows_by_file: Counter[str] = Counter()
@@ -83,9 +83,9 @@ class RowTable:
         found = {role: SideFiles(role, source.paths, self._rows_by_file) for role in open_roles}
         self.side_files = {role: files for role, files in found.items() if files}
 
-    def write(self, sink: ColumnSink) -> None:
+    def write(self, sink: ColumnSink, repeated_query_ids: str = "new") -> None:
         streams = {name: _Stream(chunks) for name in _NUMBER_COLUMNS if (chunks := self._chunks(name)) is not None}
-        counter, sizes = QueryCounter(), self._given_query_sizes()
+        counter, sizes = QueryCounter(self._origin, repeated_query_ids == "new"), self._given_query_sizes()
         ends = None if sizes is None else np.cumsum(sizes)
         row = input_row = 0
         with task("Writing labels", self.rows, "rows") as bar:
@@ -136,22 +136,16 @@ class RowTable:
         self._has_label_words |= head.has_label_words
         if self._has_label_words and self._has_label_numbers:
             raise InputError(f"{head.place}: the labels of some batches are numbers, and those of others text")
-        for text, place in head.label_places.items():
-            if len(self._label_places) < 3:
-                self._label_places.setdefault(text, place)
+        self._labels.add(head.label_places)
 
     def _choose_classes(self, reference: Store | None) -> list[str] | None:
-        places = self._label_places
-        known = None if reference is None else reference.binning.get("label_classes")
-        if known is not None and places:
-            are_codes = set(places) <= {"0", "1"} and not set(places) & set(known)
-            return None if are_codes else choose_classes(places, known)
-        if not self._has_label_words:
+        if not self._labels.places:
             return None
-        if reference is not None and "label" in reference.columns:
-            text, place = next(iter(places.items()))
+        known = None if reference is None else reference.binning.get("label_classes")
+        if self._has_label_words and known is None and reference is not None and "label" in reference.columns:
+            text, place = next(iter(self._labels.places.items()))
             raise InputError(f"{place}: the labels are text, such as {quote(text)}, but {reference.path} has numbers")
-        return choose_classes(places, None)
+        return self._labels.classes(known) or None
 
     def _check_arrays(self) -> None:
         for name, array in self._arrays.items():
@@ -175,8 +169,7 @@ class RowTable:
     def _logged_numbers(self, record: Record) -> dict[str, np.ndarray]:
         numbers = {name: record.array(name) for name in _NUMBER_COLUMNS if name in self._logged}
         if self.label_classes is not None:
-            by_code = np.array([self.label_classes.index(text) for text in record.head.label_places], np.float64)
-            numbers["label"] = by_code[record.array("label_codes")]
+            numbers["label"] = class_numbers(record.head.label_places, record.array("label_codes"), self.label_classes)
         return numbers
 
     def _write_kept(self, record: Record, sink: ColumnSink) -> None:
