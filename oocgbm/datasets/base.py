@@ -93,7 +93,8 @@ class DatasetBase:
             earlier, store = self._store, self._open_or_bin(own, reference)
             if store is not earlier and self._scratch is not None and reference is None:
                 self._binned_choices = self._choices_of_run(params, own)
-            self._choice = ColumnChoice.of(store, own, training)
+            # A subset that validates its own parent's other rows must not undo the parent's `ignore_column`.
+            self._choice = ColumnChoice.of(store, own, None if training is store else training)
         return store
 
     def _choices_of_run(self, run: Params, used: Params) -> dict[str, str]:

@@ -13,6 +13,7 @@ from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.kept_columns import equals, kept_equals
 from oocgbm.errors import InputError
 from oocgbm.ingest.typed.values import as_names
+from oocgbm.model.column_record import ColumnRecord
 from oocgbm.selection import RowRange, RowRule, RowSelection
 from oocgbm.user_text import quote
 
@@ -43,13 +44,13 @@ def parse_condition(text: str) -> Condition | None:
 
 def matching_rows(data: DatasetBase, condition: Condition, subject: str, missing_values: Sequence[str]) -> RowSelection:
     """A value that no row of the store has is refused, since `!=` with a misspelt value would select every row."""
-    column, everything = (
-        _find_column(data, condition.column, subject, missing_values),
-        RowRange(0, data._constructed().rows),
-    )
+    store = data._constructed()
+    column, everything = _find_column(data, condition.column, subject, missing_values), RowRange(0, store.rows)
+    missing = {*missing_values, *ColumnRecord.of_store(store).missing_values}
 
     def occurs(value: str) -> bool:
-        return _means_missing(value) or bool(RowRule(column.matcher(value), 0, everything.stop).first_rows(1))
+        means_missing = value in missing or not len(as_names(pa.array([value]))[1])
+        return means_missing or bool(RowRule(column.matcher(value), 0, store.rows).first_rows(1))
 
     values = [condition.value]
     if not occurs(condition.value):
@@ -65,12 +66,8 @@ def matching_rows(data: DatasetBase, condition: Condition, subject: str, missing
     def selects(start: int, stop: int) -> np.ndarray:
         return np.logical_or.reduce([matches(start, stop) for matches in matchers]) != condition.is_negated
 
-    rows = RowRule(selects, 0, everything.stop).compact()
+    rows = RowRule(selects, 0, store.rows).compact()
     return rows if (own := data._selection()) is None else rows & own
-
-
-def _means_missing(value: str) -> bool:
-    return not len(as_names(pa.array([value]))[1])
 
 
 def _describe_values(column: _Column, rows: RowSelection) -> str:
