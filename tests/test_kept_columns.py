@@ -104,6 +104,11 @@ def test_ignore_column_gives_the_model_of_a_fresh_store(folder, ignored, setting
     )
 
 
+def test_ignore_column_holds_beside_valid_rows(folder):
+    booster = Booster(model_str=text_of(folder / "store", ignore_column="a", rows="0:300", valid_rows="300:"))
+    assert booster.feature_importance()[booster.feature_name().index("a")] == 0
+
+
 @pytest.mark.parametrize(
     ("condition", "expected"),
     [

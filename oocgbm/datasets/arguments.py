@@ -1,6 +1,5 @@
 """Checks the arrays and the lists of columns that a Dataset is given."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -94,16 +93,6 @@ def declared_columns(columns: Sequence[str | int], feature_names: list[str] | No
     if not all(isinstance(column, str) or column in range(len(names)) for column in columns):
         raise ParameterError(f"categorical_feature={list(columns)} must be all names or all numbers")
     return "name:" + ",".join(column if isinstance(column, str) else names[column] for column in columns)
-
-
-def warn_of_label_column(data: Any, label_column: str) -> None:
-    """For data that has its labels beside it. A config's `label_column=0` is often copied into a script."""
-    if hasattr(data, "shape") and label_column.isdecimal():
-        warnings.warn(
-            f"label_column={label_column} keeps that column out of the features, although the labels are given apart. "
-            "LightGBM ignores it for a table in memory; to train on every column, leave it out",
-            stacklevel=2,
-        )
 
 
 def raw_rows(data: Any, rows: np.ndarray, count: int) -> Any:

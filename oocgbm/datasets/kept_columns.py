@@ -57,7 +57,7 @@ class KeptNumbers:
         role: str,
         known_classes: list[str],
         scratch: Path,
-        missing_values: Sequence[str] = (),
+        missing_values: Sequence[str],
     ) -> "KeptNumbers":
         """`known_classes` are those of the training data's label, if this is a validation set's."""
         parsed, key = _PARSED.setdefault(store, {}), (name, role, tuple(known_classes), tuple(missing_values))
@@ -128,7 +128,7 @@ def _parse_again(path: Path, name: str, role: str, known: list[str], missing_val
     return KeptNumbers(Store.open(path), name, role, known, Path(tempfile.gettempdir()), missing_values)
 
 
-def read_kept(store: Store, name: str, start: int, stop: int, missing_values: Sequence[str] = ()) -> pa.ChunkedArray:
+def read_kept(store: Store, name: str, start: int, stop: int, missing_values: Sequence[str]) -> pa.ChunkedArray:
     """Rows of a kept column, with nulls for the store's missing values and for the run's `missing_values`."""
     return without_missing(store.read_kept(name, start, stop), _missing_in(store, name, missing_values))
 
@@ -147,9 +147,7 @@ def equals(read: Callable[[int, int], np.ndarray], value: str, classes: list[str
     return lambda start, stop: read(start, stop) == number
 
 
-def kept_equals(
-    store: Store, name: str, value: str, missing_values: Sequence[str] = ()
-) -> Callable[[int, int], np.ndarray]:
+def kept_equals(store: Store, name: str, value: str, missing_values: Sequence[str]) -> Callable[[int, int], np.ndarray]:
     """Which rows hold `value`, as text or as a number. Any spelling of missing finds the missing ones."""
     _check_readable(store, name)
     is_missing = is_listed(pa.array([value]), _missing_in(store, name, missing_values))[0]

@@ -10,9 +10,11 @@ from oocgbm.booster import Booster
 from oocgbm.callback import Callback, record_evaluation
 from oocgbm.clusters.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.run_rows import rows_of_run
+from oocgbm.datasets.run_rows import labelled, rows_of_run
 from oocgbm.errors import InputError
 from oocgbm.input_model import InputModel, with_input_model
+from oocgbm.locations import locate
+from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
 from oocgbm.params.kinds import as_list
 from oocgbm.runs import long_run
@@ -88,13 +90,23 @@ class Fitting:
         self, data: Dataset, names: np.ndarray | None, class_weight: ClassWeight, reference: Dataset | None
     ) -> Dataset:
         with with_input_model(self._params, self.init_model) as params:
-            rows = rows_of_run(data, params).training if reference is None else data
+            rows = rows_of_run(data, params).training if reference is None else labelled(data, params, reference)
             data._open(params, None if reference is None else reference._constructed())
+            continued = read_model(locate(params.input_model, params)).label_classes if params.input_model else []
         census = Census.of(rows, names)
         if self.has_classes and reference is None:
             self.classes = np.sort(census.names)
+            _check_text_classes(continued, self.classes)
         weights = census.weights(class_weight)
         is_numbered = self.classes is None or np.array_equal(census.numbers(self.classes), census.labels)
         if is_numbered and weights is None and not (params.valid_rows or data._label_classes()):
             return data
         return ByClass(data, census, self.classes, weights, names)
+
+
+def _check_text_classes(continued: list[str], classes: np.ndarray) -> None:
+    """The classifier knows a class by its place, so the model that it continues must have them in the same order."""
+    if continued and classes.dtype.kind in "OU" and continued != [str(name).lower() for name in classes.tolist()]:
+        raise InputError(
+            f"init_model has the classes {continued}, but the classifier has {classes.tolist()}; continue it with train"
+        )

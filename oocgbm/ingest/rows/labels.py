@@ -165,9 +165,3 @@ def _leaning(text: str, both: Collection[str]) -> int:
     negates = any(re.sub(r"[\s_-]", "", text) == prefix + other for other in both for prefix in _NEGATIONS)
     first_word = re.split(r"(?<=\w)[\s_-]", text)[0]
     return -1 if negates or first_word in _NEGATIVE else int(text in _POSITIVE)
-
-
-def choose_classes(places: Mapping[str, str], known: Sequence[str] | None) -> list[str]:
-    tally = LabelTally()
-    tally.add(places)
-    return tally.classes(known)

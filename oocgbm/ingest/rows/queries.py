@@ -10,7 +10,7 @@ from oocgbm.user_text import quote
 class QueryCounter:
     """Each change of id starts a query. An id that has been seen before is refused, unless ids `may_repeat`."""
 
-    def __init__(self, origin: str = "the data", may_repeat: bool = True) -> None:
+    def __init__(self, origin: str, may_repeat: bool) -> None:
         self._origin, self._may_repeat = origin, may_repeat
         self._starts = [np.empty(0, np.int64)]
         self._ids: list[pa.Array] = []  # of the queries
