@@ -9,6 +9,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.precedent import Precedent
+from oocgbm.ingest.rows.side_files import find_side_files
 from oocgbm.ingest.source import Part, Piece, Schema, Shard, Source, Spread
 from oocgbm.ingest.sources.partitions import KeyedShard, key_kinds
 from oocgbm.ingest.sources.paths import find_files
@@ -16,6 +17,8 @@ from oocgbm.ingest.sources.shard_kinds import merge_kinds
 from oocgbm.ingest.sources.wide_text import find_most_rows, with_least_memory
 from oocgbm.ingest.text import TextShard, open_text_shards
 from oocgbm.ingest.text.limits import TooManyColumns
+from oocgbm.ingest.text.shards import join_small_shards
+from oocgbm.ingest.text.small_files import SmallFiles
 from oocgbm.ingest.typed.formats import find_opener
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.ingest.typed.shard import TypedShard
@@ -57,8 +60,16 @@ def open_files(
     for shard in shards:
         shard.kinds = schema.kinds
 
+    rows = [shard.rows for shard in shards if shard.rows is not None]
+    sizes = [] if rows else [shard.path.stat().st_size for shard in shards]
+    # A side file must be told the rows of its own shard.
+    joined = join_small_shards(shards, sizes) if len(sizes) > 1 and not find_side_files(paths) else shards
+
     def parts() -> Generator[Part, None, None]:
-        for shard in shards:
+        for shard in joined:
+            if isinstance(shard, SmallFiles):
+                yield shard
+                continue
             try:
                 yield from shard.parts()
             finally:
@@ -70,12 +81,11 @@ def open_files(
 
     is_text = all(isinstance(shard, TextShard) for shard in opened)
     recorded = next((one for one in opened if isinstance(one, TextShard) and one.options), None)
-    rows = [shard.rows for shard in shards if shard.rows is not None]
     return Source(
         schema,
         parts,
         rows=sum(rows) if len(rows) == len(shards) else None,
-        text_bytes=None if rows else sum(shard.path.stat().st_size for shard in shards),
+        text_bytes=None if rows else sum(sizes),
         is_files=True,
         held_bytes=max(shard.held_bytes for shard in shards),
         pieces=pieces,

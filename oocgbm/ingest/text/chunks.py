@@ -40,6 +40,14 @@ class Chunk(NamedTuple):
     span: Span  # of this chunk and what follows it
     file_bytes: int  # its share of the file, which may be compressed
 
+    @classmethod
+    def of_text(cls, text: bytes, syntax: Syntax, span: Span) -> "Chunk | None":
+        """None if a quote in the text is never closed."""
+        size = len(text) + (text[-1:] not in b"\n")
+        padded = np.frombuffer(bytearray(text) + b"\n" * (1 + PADDING), np.uint8)
+        rows, lines, end = scan_records(padded, size, syntax, sys.maxsize, size)
+        return cls(padded, size, rows, lines, span, len(text)) if end == size else None
+
     @property
     def rest(self) -> Span:
         return self.span._replace(start=self.span.start + self.size, line=self.span.line + self.lines)

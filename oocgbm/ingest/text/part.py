@@ -70,7 +70,7 @@ class TextPart:
         memory = limits.memory // 2
         threads = max(1, min(limits.threads, memory // _LEAST_THREAD_MEMORY))
         cells = request.width + len(request.verbatim)
-        row_memory = cells * _MEMORY_PER_CELL + _MEMORY_PER_ROW + (request.bad_rows != "error") * _MEMORY_PER_BAD_ROW
+        row_memory = memory_to_parse(request, 0, rows=1)
         # Half of a chunk's share is for its text, and half for its rows.
         half_share = memory // (threads + 1) // 2
         chunk_bytes = max(1, min(_USUAL_CHUNK_BYTES, half_share // _MEMORY_PER_TEXT_BYTE))
@@ -86,6 +86,13 @@ class TextPart:
                     yield from _parse_ahead(parser, ahead, threads, memory, row_memory)
                 else:
                     yield parser.parse(chunk)
+
+
+def memory_to_parse(request: Request, text_bytes: int, rows: int) -> int:
+    row_memory = (request.width + len(request.verbatim)) * _MEMORY_PER_CELL + _MEMORY_PER_ROW
+    return text_bytes * _MEMORY_PER_TEXT_BYTE + rows * (
+        row_memory + (request.bad_rows != "error") * _MEMORY_PER_BAD_ROW
+    )
 
 
 def _parse_ahead(parser: Parser, chunks: Iterator[Chunk], threads: int, memory: int, row_memory: int) -> Iterator[Rows]:

@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.precedent import Precedent
-from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Spread
+from oocgbm.ingest.source import ColumnKind, Part, Piece, Schema, Shard, Spread
 from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Span
 from oocgbm.ingest.text.delimited import Delimited
 from oocgbm.ingest.text.first_rows import (
@@ -27,6 +28,7 @@ from oocgbm.ingest.text.libsvm import LibSvm, find_width, has_query_ids, is_libs
 from oocgbm.ingest.text.limits import most_record_bytes
 from oocgbm.ingest.text.part import TextPart, TextPiece
 from oocgbm.ingest.text.pieces import cut_records
+from oocgbm.ingest.text.small_files import MOST_SMALL_BYTES, SmallFiles
 from oocgbm.ingest.text.streams import TextFile
 from oocgbm.ingest.text.totals import TotalsSearch
 from oocgbm.ingest.values.strings import Spelling
@@ -88,6 +90,24 @@ class TextShard:
             kinds = self.kinds if is_in_order or self.kinds is None else self.kinds[np.argsort(self.order)]
             form = dataclasses.replace(form, kinds=kinds)
         return TextPart(self.span, form, None if is_in_order else self.order)
+
+
+def join_small_shards(shards: Sequence[Shard], sizes: Sequence[int]) -> list[Shard | SmallFiles]:
+    """Puts one part in place of each run of small text files that are written alike."""
+
+    def manner(pair: tuple[Shard, int]) -> Any:
+        shard, size = pair
+        if not (isinstance(shard, TextShard) and isinstance(shard.form, Delimited)):
+            return None
+        is_small = size <= MOST_SMALL_BYTES and shard.span.file.is_seekable
+        return (shard.form.syntax, shard.form.spelling, id(shard.order)) if is_small else None
+
+    joined: list[Shard | SmallFiles] = []
+    for key, pairs in itertools.groupby(zip(shards, sizes, strict=True), manner):
+        run = [shard for shard, _ in pairs]
+        small = [shard._part() for shard in run if isinstance(shard, TextShard)] if key and len(run) > 1 else []
+        joined += [SmallFiles(small)] if small else run
+    return joined
 
 
 class _Cutter:

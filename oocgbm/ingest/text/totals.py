@@ -18,8 +18,7 @@ from oocgbm.errors import InputError
 from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Chunk, Span, UnendingRecord, read_chunks
 from oocgbm.ingest.text.fields import decode, gather, point_of, split_fields
 from oocgbm.ingest.text.head import Record
-from oocgbm.ingest.text.intrinsics import PADDING
-from oocgbm.ingest.text.records import Syntax, scan_records
+from oocgbm.ingest.text.records import Syntax
 from oocgbm.ingest.values.strings import Spelling, as_words, read_numbers
 from oocgbm.user_text import quote
 
@@ -175,11 +174,8 @@ class TotalsSearch:
         starts_blank = last.text.startswith((b'""', b"%c" % self.syntax.delimiter))
         if not (may_have_name or starts_blank or last.most_rows_above >= _LEAST_ROWS_IF_UNMARKED):
             return None
-        text, size = np.frombuffer(bytearray(last.text) + b"\n" * (1 + PADDING), np.uint8), len(last.text) + 1
-        if scan_records(text, size, self.syntax, 1, size) != (1, 1, size):
-            return None
-        record = Record.of(Chunk(text, size, 1, 1, self.rows, 0), self.syntax)
-        if record.width != self.width:
+        chunk = Chunk.of_text(last.text, self.syntax, self.rows)
+        if chunk is None or not chunk.rows or (record := Record.of(chunk, self.syntax)).width != self.width:
             return None
         columns, column, mark = record.judged_columns, 0, "" if starts_blank else None
         for place, field in enumerate(record.judged_fields() if may_have_name else ()):
