@@ -129,8 +129,6 @@ class DelimitedParser:
         strings = decode(gather(chunk.text, fields.spans[:, self._slots[column]]), chunk.span)
         spelling = self._form.spelling
         is_null = np.asarray(pc.binary_length(strings)) == 0
-        if spelling.missing:
-            is_null |= np.asarray(pc.is_in(as_words(strings), pa.array(spelling.missing)))
         has_marks = spelling.decimal == "," or (spelling.has_thousands and pc.match_substring(strings, ",").true_count)
         if self._kinds[column] == ColumnKind.NUMBER and has_marks:
             for row in np.flatnonzero(self._check.doubt(strings) & ~is_null)[:1].tolist():
