@@ -2,7 +2,7 @@
 
 While the kernels work on one page, later ones are read from disk into RAM, and the next ones are copied from there
 into a ring of buffers on the GPU. Strips that are resident on the device are used where they lie. Any other
-is checksummed where it arrives, before a kernel uses it.
+is checked where it arrives.
 """
 
 import contextlib
@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from oocgbm import progress
+from oocgbm.streaming.arrivals import Arrivals
 from oocgbm.streaming.bins import GROUP_BITS, PageRequest, Places, page_of
-from oocgbm.streaming.integrity import Mismatch, checksums_of
 from oocgbm.streaming.plan import Plan, TablePlan, Tier, strip_bytes
 from oocgbm.streaming.reader import Staging, StripReader, Strips, runs_of
 from oocgbm.streaming.tile_cache import TileCache
@@ -40,13 +40,14 @@ class _Fetch:
         self.addresses = cache.offsets[self.span, self.groups]
         tiers = cache.plan.shelf_tiers[self.span, self.groups // cache.plan.shelf_groups]
         self.in_ram, self.on_disk = np.flatnonzero(tiers == Tier.HOST), np.flatnonzero(tiers == Tier.DISK)
-        blocks, in_store = cache.plan.span_blocks[self.span], cache.plan.shape.first_group + self.groups
-        self.read = Strips(cache.store, blocks, in_store[self.on_disk])
-        self.cached = Strips(cache.store, blocks, in_store[self.in_ram])
+        in_store = cache.plan.shape.first_group + self.groups[self.on_disk]
+        self.read = Strips(cache.store, cache.plan.span_blocks[self.span], in_store)
         absent_widths = cache.plan.shape.group_widths[self.groups[tiers != Tier.DEVICE]]
         self.absent_bytes = cache.plan.span_rows[self.span] * int(absent_widths.sum())
         self.slot: _Slot | None = None
         self.copied: Marker | None = None
+        self.from_ram: Buffer | None = None
+        """The part of the slot that the strips in RAM are copied to."""
 
 
 def _page_sizes(plan: TablePlan, requests: Sequence[PageRequest]) -> list[int]:
@@ -74,7 +75,7 @@ class Pager:
 
     def _fetched(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[Page]:
         waiting, further_ahead = itertools.tee(_Fetch(cache, request) for request in requests)
-        fetching = deque[_Fetch]()
+        fetching, arrivals = deque[_Fetch](), Arrivals(cache, self._copies, len(requests))
         sizes = _page_sizes(cache.plan, requests)
         with contextlib.ExitStack() as stack:
             bar = stack.enter_context(progress.task("Scanning", sum(sizes), "bytes"))
@@ -90,23 +91,15 @@ class Pager:
                 if fetch.copied:
                     fetch.copied.synchronize()
                     fetch.copied = None
-                if len(fetch.in_ram):
-                    self._check_cached(cache, fetch)
+                if fetch.from_ram is not None:
+                    arrivals.note(fetch.span, fetch.groups[fetch.in_ram], fetch.from_ram)
                 if len(fetch.on_disk):
                     self._reader.check(fetch.read, fetch.addresses[fetch.on_disk])
+                if index == len(requests) - 1:  # The caller does not come back after its last page.
+                    arrivals.check()
                 yield page
                 self._release([fetching.popleft()])
                 bar.advance(sizes[index])
-
-    def _check_cached(self, cache: TileCache, fetch: _Fetch) -> None:
-        """Compares the strips that came from RAM with the store's checksums."""
-        assert fetch.slot is not None
-        strips, buffer = fetch.cached, fetch.slot.buffer
-        extents = strips.extents(buffer, fetch.addresses[fetch.in_ram] - self._device.address(buffer))
-        if place := strips.first_difference(*checksums_of(self._device, [extents], threads=1)):
-            self._copies.mark().synchronize()  # Later pages may be coming from the shelf that is about to be dropped.
-            damage = cache.drop_if_damaged(fetch.span, int(fetch.groups[fetch.in_ram[place[1]]]))
-            raise Mismatch(damage or f"{strips.describe(*place)} is sound in RAM, but reached the GPU damaged")
 
     def _release(self, fetches: Sequence[_Fetch]) -> None:
         for fetch in fetches:
@@ -130,7 +123,8 @@ class Pager:
         address = self._device.address(fetch.slot.buffer)
         try:
             if len(fetch.in_ram):
-                address = self._copy_from_shelves(cache, fetch, address)
+                fetch.from_ram = fetch.slot.buffer[: self._copy_from_shelves(cache, fetch, address)]
+                address += len(fetch.from_ram)
             if len(fetch.on_disk):
                 staging, bounds = next(staged), fetch.read.bounds
                 self._copies.copy(address, staging.buffer[: bounds[-1]])
@@ -140,14 +134,14 @@ class Pager:
             fetch.copied = fetch.copied or self._copies.mark()
 
     def _copy_from_shelves(self, cache: TileCache, fetch: _Fetch, address: int) -> int:
-        """Returns the address after the last strip."""
+        """Returns the room that the strips take."""
         groups, sources = fetch.groups[fetch.in_ram], fetch.addresses[fetch.in_ram]
         sizes = strip_bytes(cache.plan.span_rows[fetch.span], cache.plan.shape.group_widths[groups])
         fetch.addresses[fetch.in_ram] = targets = address + np.cumsum(sizes) - sizes
         for run in runs_of(groups, groups // cache.plan.shelf_groups):
             shelf = cache.host_shelf(fetch.span, int(groups[run.start]))
             self._copies.copy(int(targets[run.start]), shelf[sources[run.start] :][: sizes[run].sum()])
-        return address + int(sizes.sum())
+        return int(sizes.sum())
 
 
 class StoredBins:

@@ -85,6 +85,8 @@ class TileCache:
                     bar.advance(size)
         self.offsets = np.zeros((len(self.plan.spans), len(self.plan.shape.group_widths)), np.int64)
         """Of each strip: its address if it is on the device, or its place in its shelf if it is on the host."""
+        self.word_sums = np.full(self.offsets.shape, -1, np.int64)
+        """Of each strip in RAM, with its padding, once it has reached the GPU sound in this run."""
         for (span, index), shelf in self._shelves.items():
             base = self.device.address(self._buffers[shelf]) if shelf.tier == Tier.DEVICE else 0
             self.offsets[span, index * self.plan.shelf_groups :][: len(shelf.groups)] = (
@@ -94,7 +96,7 @@ class TileCache:
     def verify(self, threads: int) -> None:
         """Checksums the shelves on the device again. Raises `DamagedCache`, having dropped those that have changed.
 
-        Shelves in RAM beside a GPU need no such check, since the pager checks each copy of them before it is used.
+        Shelves in RAM beside a GPU need no such check, since `Arrivals` checks each copy of them.
         """
         shelves, damage = [shelf for shelf in self._buffers if shelf.tier == Tier.DEVICE], []
         with progress.task("Checking cached bins", self.held_bytes(Tier.DEVICE), "bytes") as bar:
@@ -106,9 +108,10 @@ class TileCache:
         if damage:
             raise DamagedCache(damage[0] + (f", and so have {len(damage) - 1} more" if len(damage) > 1 else ""))
 
-    def drop_if_damaged(self, span: int, group: int) -> str | None:
-        """Checksums the shelf of a strip. Says what has changed in it, if anything has."""
-        return next(iter(self._drop_damaged([self._shelves[span, group // self.plan.shelf_groups]], 1)), None)
+    def drop_damaged(self, span: int, groups: np.ndarray) -> list[str]:
+        """Checksums the shelves of these strips. Drops those that have changed, and describes them."""
+        indices = np.unique(groups // self.plan.shelf_groups).tolist()
+        return self._drop_damaged([self._shelves[span, index] for index in indices], 1)
 
     def _drop_damaged(self, shelves: Sequence[Shelf], threads: int) -> list[str]:
         strips, damage = [self._strips(shelf) for shelf in shelves], []

@@ -12,8 +12,8 @@ from unittest import mock
 import oocgbm
 from oocgbm.boosting import rows, tree_export
 from oocgbm.params import Params
+from oocgbm.streaming.arrivals import Arrivals
 from oocgbm.streaming.devices import choose_device
-from oocgbm.streaming.pager import Pager
 from oocgbm.streaming.row_state import RowArray
 from oocgbm_kernels.cuda.compiler import load_kernel
 
@@ -45,8 +45,13 @@ def share_of_a_round(store: Path, params: dict[str, Any], rounds: int) -> dict[s
     return {"checks_share_of_a_round": switched + start, "of_which_starting_a_tree": start}
 
 
-def _do_nothing(*arguments: Any) -> None:
+def _do_nothing(*arguments: Any, **options: Any) -> tuple[()]:
     """A mock would take longer than some of the steps that it replaces."""
+    return ()
+
+
+def _any_sums(array: RowArray, *arguments: Any, **options: Any) -> Any:
+    return array._drift
 
 
 def _round_seconds(data: oocgbm.Dataset, params: dict[str, Any], rounds: int, kernels: Any, parity: int) -> list[float]:
@@ -56,13 +61,14 @@ def _round_seconds(data: oocgbm.Dataset, params: dict[str, Any], rounds: int, ke
     def without_sums(file_name: str, name: str, defines: tuple[str, ...] = ()) -> Callable[..., None]:
         return load_kernel(file_name, name, (*defines, "WITHOUT_WORD_SUMS"))
 
-    steps = [(kernels, "add_word_sums"), (Pager, "_check_cached"), (tree_export, "_check_totals")]
+    steps = [(RowArray, "_runs"), (Arrivals, "note"), (tree_export, "_check_totals")]
     with contextlib.ExitStack() as switched_off:
 
         def switch(env: Any) -> None:
             switched_off.close()
             if env.iteration % 2 != parity:
                 switched_off.enter_context(mock.patch.object(kernels, "_kernel", without_sums))
+                switched_off.enter_context(mock.patch.object(RowArray, "_mark", _any_sums))
                 for owner, name in steps:
                     switched_off.enter_context(mock.patch.object(owner, name, _do_nothing))
 

@@ -149,8 +149,10 @@ def test_flipped_bits_in_copied_bins_are_healed(job, settings, device, monkeypat
 
 
 @only_gpus
-@pytest.mark.parametrize("is_lasting", [False, True])
-def test_a_page_that_is_damaged_between_the_ram_cache_and_the_gpu(job, settings, device, monkeypatch, is_lasting):
+@pytest.mark.parametrize(("first_round", "is_lasting"), [(1, False), (4, False), (4, True)])
+def test_a_page_that_is_damaged_between_the_ram_cache_and_the_gpu(
+    job, settings, device, monkeypatch, first_round, is_lasting
+):
     settings, host_shelf = settings | {"gpu_memory": tight(job, settings)["gpu_memory"]}, TileCache.host_shelf
     flip, in_flight = flip_bit if is_lasting else once(flip_bit), []
 
@@ -159,8 +161,8 @@ def test_a_page_that_is_damaged_between_the_ram_cache_and_the_gpu(job, settings,
         flip(device, copy, int(cache.offsets[span, group]) + 77)
         return copy
 
-    start = before_round(4, lambda: monkeypatch.setattr(TileCache, "host_shelf", damaging))
-    finding = rf"by round 4: .*{re.escape(str(job.store))}.* is sound in RAM, but reached the GPU damaged"
+    start = before_round(first_round, lambda: monkeypatch.setattr(TileCache, "host_shelf", damaging))
+    finding = rf"by round {first_round}: .*{re.escape(str(job.store))}.* is sound in RAM, but reached the GPU damaged"
     if not is_lasting:
         assert re.search(finding, healed_fault(job.train(settings, start), job.expected()))
         return
