@@ -53,7 +53,8 @@ def train(
         named_sets = {"training": train_set} | named_sets
     params.refuse(("fold_file", "group_file"), "train")
     params = with_a_worker_for_each_gpu(params, client)
-    with with_input_model(params, init_model) as params, long_run(params, client) as clock:
+    given = [train_set, *named_sets.values()]
+    with with_input_model(params, init_model) as params, long_run(params, client, given) as clock:
         if params.valid_rows:
             named_sets["valid_rows"] = train_set._restricted(params.valid_rows, params)
         rows = train_set._restricted(params.rows, params) if params.rows else train_set

@@ -18,6 +18,7 @@ from oocgbm.callback import (
     stop_exceptions,
 )
 from oocgbm.errors import InputError
+from oocgbm.files import atomic_output
 from oocgbm.locations import locate
 from oocgbm.report import write_report
 from oocgbm.stopping import TIME_LIMIT, Stop
@@ -51,7 +52,8 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback]) -> O
     }
     if session.params.report:
         try:
-            write_report(report, locate(session.params.report, session.params))
+            path = locate(session.params.report, session.params)
+            write_report(report, atomic_output(path, session.boosters[0]._model.origins))
         except (OSError, InputError, StoreError) as error:
             progress.log.warning("the model is finished, but its report cannot be written: %s", error)
     return Outcome(best_iteration, results, loop.history, report)
