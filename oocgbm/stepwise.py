@@ -22,6 +22,7 @@ from oocgbm.boosting.user_functions import UserFunction, UserFunctions, UserMetr
 from oocgbm.callback import EvalResult
 from oocgbm.clusters.connection import connected, wants_cluster, with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.run_rows import rows_of_run
 from oocgbm.input_model import with_input_model
 from oocgbm.model import Model
 from oocgbm.params import Params
@@ -217,7 +218,8 @@ class Stepper:
             )
             params = stack.enter_context(with_input_model(params, whole))
             with self._long_run(params) as clock:
-                rows = self._train_set._restricted(params.rows, params) if params.rows else self._train_set
+                # The rows that `train` held out stay out.
+                rows, _ = rows_of_run(self._train_set, params.updated({"valid_rows": booster._params.valid_rows}))
                 datasets = [rows, *self._valid_sets]
                 functions = UserFunctions(lambda probe: datasets[probe.validation])
                 evaluation = Evaluation([], [], lambda scores: [], functions, booster._from_model)

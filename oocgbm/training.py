@@ -13,6 +13,7 @@ from oocgbm.boosting.user_functions import UserFunctions, UserMetrics, metrics_i
 from oocgbm.callback import Callback
 from oocgbm.clusters.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.run_rows import rows_of_run
 from oocgbm.errors import ParameterError
 from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
@@ -55,9 +56,9 @@ def train(
     params = with_a_worker_for_each_gpu(params, client)
     given = [train_set, *named_sets.values()]
     with with_input_model(params, init_model) as params, long_run(params, client, given) as clock:
-        if params.valid_rows:
-            named_sets["valid_rows"] = train_set._restricted(params.valid_rows, params)
-        rows = train_set._restricted(params.rows, params) if params.rows else train_set
+        rows, validation_rows = rows_of_run(train_set, params)
+        if validation_rows is not None:
+            named_sets["valid_rows"] = validation_rows
         others = list(dict.fromkeys(data for data in named_sets.values() if data is not train_set))
         probes = [Probe(0 if data is train_set else 1 + others.index(data)) for data in named_sets.values()]
 
