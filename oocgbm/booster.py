@@ -68,7 +68,9 @@ class Booster(RoundMethods):
         self._settle(is_saved=True)
         settings = dict(self._params.without_credentials().settings)
         shown = {name: settings.get(name, value) for name, value in self.params.items()}
-        shown.pop("storage_options", None)
+        for name in ("storage_options", "scheduler"):  # Whoever can reach a scheduler can run code on it.
+            shown.pop(name, None)
+            settings.pop(name, None)
         return self._without_data() | {"_model": model_text(self._model), "_params": settings, "params": shown}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
