@@ -147,9 +147,9 @@ class DelimitedParser:
             return
         in_order = np.argsort(bad_cells)
         rows, targets = np.divmod(bad_cells[in_order], max(request.width, 1))
-        may_be_text = (self._number_kinds[targets] == ColumnKind.EMPTY) | request.may_be_text[targets]
-        late = targets[may_be_text & ~is_malformed[rows]]
-        if len(late) and self._form.finds_late_text:
+        is_open = (self._number_kinds[targets] == ColumnKind.EMPTY) & self._form.finds_late_text
+        late = targets[(is_open | request.may_be_text[targets]) & ~is_malformed[rows]]
+        if len(late):
             raise TextInEmptyColumns(request.source_columns[np.unique(late)].tolist())
 
         contesting = np.zeros(0, np.int64)
