@@ -10,11 +10,10 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.ingest import frame_codes
+from oocgbm.ingest.appending.grown_features import BinGrowth
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.description import describe_binning
-from oocgbm.ingest.edges.drift import DriftCheck
 from oocgbm.ingest.edges.missing import (
-    parts_nan_from_zero,
     takes_zero_for_missing,
     with_missing_zeros,
     with_strays_in_range,
@@ -24,6 +23,7 @@ from oocgbm.ingest.edges.sample import RowPicker, Sample, sample_size
 from oocgbm.ingest.expectations import shared_missing_values
 from oocgbm.ingest.feature_bins import check_late_text, find_caseless, find_max_bins, make_features, most_edges
 from oocgbm.ingest.inherited_columns import InheritedColumns
+from oocgbm.ingest.origin import describe_origin
 from oocgbm.ingest.passes.scan import Scanner
 from oocgbm.ingest.passes.survey import Values
 from oocgbm.ingest.passes.whole_passes import Passes, Plan, StartOver
@@ -65,7 +65,12 @@ class Binning:
         self.source, self._params, self._arrays = source, params, arrays
         self._reference, self._memory = reference, memory
         self._model: ModelNeeds | None = None
-        if reference is not None:
+        self._growth = BinGrowth(reference, params) if reference is not None and params.append == "rows" else None
+        if reference is not None and self._growth is not None:
+            self._inherited = InheritedColumns.of_reference(reference, params)
+            self.source, self._roles = self._growth.match_roles(source, self._inherited.record)
+            self._max_bins, self._sample_rows = self._growth.max_bins, self._growth.sample_rows(self._roles)
+        elif reference is not None:
             roles = match_roles(source, params, feature_names, reference)
             self._inherited = inherited = InheritedColumns.of_reference(reference, params)
             lists = recorded_lists(reference)
@@ -110,7 +115,7 @@ class Binning:
     def plan(self, rows: int | None, features: FeatureTable | None = None) -> Plan:
         """For a table of at most `rows`, and with `features` once those are known."""
         plan = functools.partial(Budget.plan, self.source, self._params)
-        if self._reference is not None:
+        if self._reference is not None and self._growth is None:
             features = self._reference.features
         if features is not None:
             return functools.partial(plan, edges=len(features.edges))
@@ -122,7 +127,7 @@ class Binning:
 
     def run(self, passes: Passes, transaction: Transaction) -> Store:
         source, params, reference = self.source, self._params, self._reference
-        features = self._recall(transaction) if reference is None else reference.features
+        features = self._recall(transaction) if reference is None or self._growth else reference.features
         while True:
             try:
                 rows, features = self._first_pass(passes, features)
@@ -145,6 +150,7 @@ class Binning:
             chunk_features=params.chunk_features,
             binning=binning | {"sample_rows": min(self._sample_rows, rows.rows)},
             column_record=self._inherited.record_of(source, self._roles, features, self._caseless).to_json(),
+            origin=describe_origin(source.paths, reference),
             threads=scanner.budget.threads,
         ) as writer:
             rows.write(writer)
@@ -165,8 +171,10 @@ class Binning:
         with closing(Sample(picker, scanner.budget.sample, scratch_folder(params))) as sample:
             values = Values(scanner, sample)
             surveyed = passes.survey(scanner, plan, values)
-            rows = RowTable(surveyed.logs, source, self._arrays)
+            rows = RowTable(surveyed.logs, source, self._arrays, self._reference)
             check_late_text(values, roles, roles.categorical & ~self._categorical_at_first, source.schema.origin)
+            if self._growth is not None:
+                return rows, self._growth.grow(values, surveyed.reading, roles, scanner.budget)
             max_bins = self._max_bins[roles.features]
             features = make_features(values, surveyed.reading, roles, max_bins, params, scanner.budget)
         self._distinct = {
@@ -180,14 +188,12 @@ class Binning:
 
     def _scanner(self, plan: Plan) -> Scanner:
         row_columns = RowColumns(self.source, self._roles, self._params, self._arrays)
-        params, drift = self._params, None
-        if params.append == "rows" and self._reference is not None:
-            drift = DriftCheck(self._reference.features, self._roles.features, parts_nan_from_zero(params))
-        return Scanner(self._roles, row_columns, params.bad_rows, self.source.may_change, plan(self._memory), drift)
+        return Scanner(self._roles, row_columns, self._params.bad_rows, self.source.may_change, plan(self._memory))
 
     def _read_as_text(self, columns: Sequence[int]) -> None:
         schema, roles = self.source.schema, self._roles.with_text(columns)
-        if self._reference is not None or roles.as_text == self._roles.as_text:
+        is_free = self._reference is None or self._roles.may_be_text.issuperset(columns)
+        if not is_free or roles.as_text == self._roles.as_text:
             is_feature = columns[0] in roles.columns
             reason = "the store that it goes with has numbers there" if is_feature else "its role needs numbers"
             raise InputError(f"{schema.origin}: {schema.describe(columns[0])} holds text, but {reason}")

@@ -12,6 +12,7 @@ from oocgbm.errors import InputError
 from oocgbm.files import store_output
 from oocgbm.ingest.appending.append import append_source
 from oocgbm.ingest.binning import Binning
+from oocgbm.ingest.origin import first_mentions
 from oocgbm.ingest.passes.circumstances import InputFiles, describe_circumstances
 from oocgbm.ingest.passes.piece_passes import PiecePasses, is_worth_cutting
 from oocgbm.ingest.passes.spreading import Spreader
@@ -95,7 +96,9 @@ def bin_source(
             model = read_model(locate(params.input_model, params))
             known = Precedent.of_model(model)
             precedent = Precedent(options=known.options, record=known.record)
-        table = open_source(source, params, header=expect_header(params), precedent=precedent, spread=spread)
+        table = open_source(
+            source, params, header=expect_header(params), precedent=precedent, spread=spread, choose=first_mentions
+        )
         return bin_new(table, path, params, reference)
 
 

@@ -1,28 +1,25 @@
 """Makes the feature table from what the first pass found: edges from the sample, and categories from their counts."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.budget import SEARCH_BYTES_PER_SAMPLE_ROW, Budget
+from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.edges.bin_rule import find_edges
 from oocgbm.ingest.edges.category_rule import MOST_CATEGORIES, CategoryBins, admit
 from oocgbm.ingest.edges.missing import parts_nan_from_zero
 from oocgbm.ingest.edges.sample import Sample
+from oocgbm.ingest.passes.sample_search import search_sample
 from oocgbm.ingest.passes.scan import Reading
 from oocgbm.ingest.passes.survey import Values
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.values.category_names import is_caseless
 from oocgbm.params import Params
-from oocgbm.progress import task
 from oocgbm.user_text import quote
 from oocgbm_kernels.binning import ZERO_THRESHOLD
-from oocgbm_kernels.cpu.threads import count_parts, run_parts
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
 
-_MOST_PANEL_CELLS = 1 << 22
 _MOST_CODE = 9_999_999
 
 
@@ -105,15 +102,7 @@ def _place_edges(
     read, has_nan_bin = len(roles.features), summary.has_nan & parts_nan_from_zero(params)
     edge_counts, most_frequent_bin, split_support = np.empty(read, np.int64), np.empty(read, np.int32), np.empty(read)
 
-    column_bytes = rows * SEARCH_BYTES_PER_SAMPLE_ROW
-    threads = max(1, min(count_parts(budget.threads, read * rows), budget.searching // column_bytes))
-    panel = max(1, min(budget.searching // threads // column_bytes, _MOST_PANEL_CELLS // rows, -(-read // threads)))
-
-    def search_panel(firsts: range, part: int) -> np.ndarray:
-        span = slice(firsts[part], min(firsts[part] + panel, read))
-        ordered = np.empty((span.stop - span.start, rows), sample.dtype)
-        sample.read_columns(span.start, ordered)
-        ordered.sort(axis=1)
+    def search(span: slice, ordered: np.ndarray) -> np.ndarray:
         edges = np.empty(most_edges(max_bins[span], params, rows))
         facts = (summary.minimum[span], summary.maximum[span], has_nan_bin[span], max_bins[span], rows == reading.rows)
         results = (edges, edge_counts[span], most_frequent_bin[span], split_support[span])
@@ -122,13 +111,9 @@ def _place_edges(
 
     # Pages that are never written cost no memory, so this is smaller than joining the panels' edges at the end.
     edges, used = np.empty(most_edges(max_bins, params, rows)), 0
-    with task("Placing edges", read, "features") as bar:
-        for first in range(0, read, panel * threads):
-            firsts = range(first, min(first + panel * threads, read), panel)
-            for found in run_parts(threads, len(firsts), functools.partial(search_panel, firsts)):
-                edges[used : used + len(found)] = found
-                used += len(found)
-            bar.advance(firsts.stop - first)
+    for found in search_sample(sample, rows, read, budget, search):
+        edges[used : used + len(found)] = found
+        used += len(found)
 
     def spread(values: np.ndarray, unread: float) -> np.ndarray:
         everywhere = np.full(len(roles.names), unread, values.dtype)

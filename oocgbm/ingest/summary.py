@@ -27,8 +27,6 @@ def log_summary(
     lines += _describe_roles(source, roles, rows, store)
     if distinct is not None:
         lines += _describe_features(source, roles, store, distinct, rows.input_rows)
-    for kind, (count, features) in sorted(rows.drift.items()):
-        lines.append(f"New values: {count:,} {kind}, as in {_name_some(store.features.names, features)}")
     for line in lines:
         log.info("%s", line)
     counts = rows.counts

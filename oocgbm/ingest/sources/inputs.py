@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from oocgbm.errors import InputError
@@ -13,6 +13,7 @@ from oocgbm.ingest.sources.batches import is_dask, is_lazy, open_batches
 from oocgbm.ingest.sources.tables import as_part, is_instance, split_batch
 from oocgbm.ingest.typed.layout import Opening
 from oocgbm.params import Params
+from oocgbm_storage.locations import Location
 
 
 def open_source(
@@ -22,15 +23,16 @@ def open_source(
     header: bool | None,
     precedent: Precedent = NO_PRECEDENT,
     spread: Spread = one_by_one,
+    choose: Callable[[Sequence[Location]], Sequence[bool]] | None = None,
 ) -> Source:
-    """`header` says whether text files start with column names; None detects it."""
+    """`header` says whether text files start with column names; None detects it. `choose` picks among files."""
     opening = Opening.of(params, precedent.kept)
     paths = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
         from oocgbm.ingest.sources.files import open_files
 
         params = precedent.with_missing_values(params)
-        return open_files(paths, params, opening, header=header, precedent=precedent, spread=spread)
+        return open_files(paths, params, opening, header=header, precedent=precedent, spread=spread, choose=choose)
     table, label, weight = split_batch(data, "the data")
     if is_dask(table):
         from oocgbm.ingest.sources.dask_input import open_dask
