@@ -53,13 +53,17 @@ def test_a_lone_row_of_words_is_not_lost_as_a_header(written):
         model.predict(written("later.csv", "pink,w\n"))
 
 
-def test_the_encoding_is_that_of_training_unless_the_file_shows_another(tmp_path):
+def test_each_file_has_its_own_encoding(tmp_path):
     path = tmp_path / "data.csv"
     path.write_text("y,town\n" + "0,Омск\n8,Тверь\n" * 9, "cp1251")
     model = reloaded_model(path, encoding="cp1251")
-    for encoding in ("cp1251", "utf-8", "utf-16"):
+    for encoding in ("utf-8", "utf-16"):
         path.write_text("town\nОмск\nТверь\n", encoding)  # noqa: RUF001
         assert model.predict(path) == pytest.approx([0, 8], abs=1e-6)
+    path.write_bytes(path.read_text("utf-16").encode("cp1251"))
+    with pytest.raises(InputError, match="line 2 is not utf-8 text; set encoding="):
+        model.predict(path)
+    assert model.predict(path, encoding="cp1251") == pytest.approx([0, 8], abs=1e-6)
 
 
 def test_later_stores_take_the_spellings_of_missing_and_lose_no_rows(binned, written, tmp_path):

@@ -23,7 +23,6 @@ _INVISIBLE = "\u200b\u2060\ufeff"
 _THOUSANDS_MARKS = f" {_NO_BREAK_SPACES}'\u2019"
 # Each step copies its strings, so a long column is taken in slices.
 _SLICE = 1 << 14
-_WINDOWS_1252 = {byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(0x80, 0xA0)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,23 +141,6 @@ def as_words(strings: pa.Array) -> pa.Array:
     """In lower case, without outer spaces or nulls."""
     words = pc.ascii_lower(with_plain_spaces(strings))
     return words.fill_null("") if words.null_count else words
-
-
-def decode(fields: pa.Array) -> pa.Array:
-    """Bytes as strings. Each is UTF-8 if it can be and otherwise Windows-1252, wherever in a file it is."""
-    try:
-        return fields.cast(pa.large_string())
-    except pa.ArrowInvalid:
-        encoded = pc.dictionary_encode(fields)
-        strings = [decode_bytes(field) for field in encoded.dictionary.to_pylist()]
-        return pa.array(strings, pa.large_string()).take(encoded.indices)
-
-
-def decode_bytes(field: bytes) -> str:
-    try:
-        return field.decode()
-    except UnicodeDecodeError:
-        return field.decode("latin-1").translate(_WINDOWS_1252)
 
 
 def _is_missing(words: pa.Array, spelling: Spelling) -> np.ndarray:
