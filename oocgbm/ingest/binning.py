@@ -30,7 +30,7 @@ from oocgbm.ingest.passes.whole_passes import Passes, Plan, StartOver
 from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.ingest.roles.column_names import has_own_names
 from oocgbm.ingest.roles.columns import assign_roles
-from oocgbm.ingest.roles.default_label import check_default_label
+from oocgbm.ingest.roles.default_label import check_default_label, check_replaced_label
 from oocgbm.ingest.roles.reference_roles import match_roles
 from oocgbm.ingest.rows.row_columns import RowColumns
 from oocgbm.ingest.rows.row_table import RowTable
@@ -96,6 +96,8 @@ class Binning:
         roles = assign_roles(source, params, feature_names, needed)
         if source.is_files and not params.label_column and "label" not in self._arrays:
             check_default_label(source, roles, params)
+        elif source.is_files and not params.label_column:
+            check_replaced_label(source, self._arrays["label"], params)
         self._max_bins = find_max_bins(params, roles, origin)
         read = self._max_bins[roles.features]
         self._sample_rows = sample_size(params.bin_construct_sample_cnt, len(read), int(read.max()))
@@ -153,7 +155,7 @@ class Binning:
             origin=describe_origin(source.paths, reference),
             threads=scanner.budget.threads,
         ) as writer:
-            rows.write(writer)
+            rows.write(writer, params.repeated_query_ids)
             passes.pack(scanner, plan, features, writer)
             store = writer.commit()
         log_summary(source, self._roles, rows, store, self._distinct if reference is None else None)

@@ -1,11 +1,15 @@
 """A file's first column is its label by default, but many tables start with an id or a date and end with the label."""
 
+import contextlib
 import re
 
+import numpy as np
+
 from oocgbm.errors import ParameterError
+from oocgbm.ingest.looks import limits_of_a_look
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.roles.row_numbers import identifies_rows, unnamed_columns
-from oocgbm.ingest.source import ColumnKind, Source
+from oocgbm.ingest.source import ColumnKind, ReadRules, Source, host_columns
 from oocgbm.params import Params
 from oocgbm.user_text import quote
 
@@ -40,6 +44,28 @@ def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> N
         f"{schema.origin}: {schema.describe(0)} comes first, but may not be the label, since {doubt}; "
         f"name the label with label={likelier or ('NAME' if schema.names else 'NUMBER')}, or give label=0"
     )
+
+
+def check_replaced_label(source: Source, labels: np.ndarray, params: Params) -> None:
+    """For a file with `labels` given apart and no label named: its first column is dropped, and may be a feature."""
+    schema = source.schema
+    is_as_for_lightgbm = source.text_bytes is not None and (schema.names is None or params.header)
+    if is_as_for_lightgbm or (schema.names and _LABEL_NAME.fullmatch(schema.names[0][-100:])):
+        return
+    if not (schema.all_kinds()[0] in (ColumnKind.NUMBER, ColumnKind.BOOLEAN) and _starts_with(source, labels, params)):
+        raise ParameterError(
+            f"{schema.origin}: the labels are given apart, so {schema.describe(0)} may be a feature or an old label; "
+            "give label_column=none to train on every column, or label_column=0 to leave that one out"
+        )
+
+
+def _starts_with(source: Source, labels: np.ndarray, params: Params) -> bool:
+    limits, rules = limits_of_a_look(params, source), ReadRules(bad_rows="skip", is_a_look=True)
+    with contextlib.closing(source.parts()) as parts:
+        for block in (block for part in parts for block in part.blocks(np.array([0]), limits, rules) if block.rows):
+            values = host_columns(block.values[: len(labels)], block.positions)[:, 0]
+            return bool(np.allclose(values, labels[: len(values)], 1e-6, 0, equal_nan=True))
+    return True
 
 
 def _likelier_label(roles: ColumnRoles) -> str | None:
