@@ -33,7 +33,10 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
 
     yield "tree\nversion=v4\n"
     yield f"num_class={model.num_class}\nnum_tree_per_iteration={model.trees_per_round}\n"
-    yield f"label_index={model.label_index}\nmax_feature_idx={len(names) - 1}\n"
+    yield f"label_index={model.label_index}\n"
+    if record := model.column_record.to_json():
+        yield f"column_record={header_json(record)}\n"
+    yield f"max_feature_idx={len(names) - 1}\n"
     if model.objective:
         yield f"objective={model.objective}\n"
     if model.average_output:
@@ -51,8 +54,6 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
         yield f"label_classes={header_json(model.label_classes)}\n"
     if model.text_options:
         yield f"text_options={header_json(model.text_options)}\n"
-    if record := model.column_record.to_json():
-        yield f"column_record={header_json(record)}\n"
     if model.monotone_constraints:
         yield f"monotone_constraints={model.monotone_constraints}\n"
     yield f"feature_infos={' '.join(model.feature_infos)}\n"

@@ -15,7 +15,8 @@ class LooseInput(ModelInput):
     def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
         super().__init__(data, params, precedent, label_index)
         self._features, schema = len(self._names), self.source.schema
-        if schema.names is not None and has_own_names(self._names):
+        is_exact_matrix = self.source.is_bare_matrix and schema.width == self._features
+        if is_exact_matrix or (schema.names is not None and has_own_names(self._names)):
             return
         width = schema.width - count_kept(schema, params)
         if width != self._features:

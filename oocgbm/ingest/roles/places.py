@@ -29,6 +29,8 @@ NO_PLACES = Places()
 
 def find_spare_columns(source: Source, params: Params, features: int, places: Places) -> tuple[int | None, list[int]]:
     """The label, and the other columns that are no features. As in LightGBM, a file may still have its label."""
+    if source.is_bare_matrix and not source.is_files and source.schema.width == features:
+        return None, []
     schema, given = source.schema, count_kept(source.schema, params)
     unnamed = unnamed_columns(schema) if schema.width > features + given else []
     spare = schema.width - features - len(unnamed)
