@@ -72,7 +72,7 @@ class KeptNumbers:
     def checked_reader(self, rows: RowSelection) -> Callable[[int, int], np.ndarray]:
         """Only `rows` need a value. The others read as 0 where they have none."""
         for start, stop in rows.pieces():
-            values = np.where(rows.mask(start, stop), self._read(start, stop), 0)
+            values = np.where(rows.mask(start, stop), self.read(start, stop), 0)
             for row in np.flatnonzero(np.isnan(values))[:1].tolist():
                 raise InputError(
                     f"{self._place(start)(row)}: the {self._role} is missing; {self._remedy} the rows that have one"
@@ -80,20 +80,21 @@ class KeptNumbers:
             checked_row_column(self._role, values, self._place(start))
 
         def read(start: int, stop: int) -> np.ndarray:
-            values = self._read(start, stop)
+            values = self.read(start, stop)
             return np.where(np.isfinite(values), values, 0)
 
         return read
 
     def rows_with_value(self, rows: RowSelection) -> RowSelection:
         def has_value(start: int, stop: int) -> np.ndarray:
-            return rows.mask(start, stop) & ~np.isnan(self._read(start, stop))
+            return rows.mask(start, stop) & ~np.isnan(self.read(start, stop))
 
         if not (chosen := RowRule(has_value, rows.start, rows.stop).compact()).count:
             raise InputError(f"{self._origin}: the {self._role} is missing in every row that is chosen")
         return chosen
 
-    def _read(self, start: int, stop: int) -> np.ndarray:
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """NaN where the value is missing."""
         with self._lock:
             self._file.seek(8 * start)
             return np.frombuffer(self._file.read(8 * (stop - start)), np.float64)
@@ -143,6 +144,8 @@ def _missing_in(store: Store, name: str, given: Sequence[str]) -> list[str]:
 
 def equals(read: Callable[[int, int], np.ndarray], value: str, classes: list[str]) -> Callable[[int, int], np.ndarray]:
     """Which rows of a column of numbers hold `value`, which may also be one of a label's classes."""
+    if not len(as_names(pa.array([value]))[1]):
+        return lambda start, stop: np.isnan(read(start, stop))
     number = classes.index(value.lower()) if value.lower() in classes else _number(value)
     return lambda start, stop: read(start, stop) == number
 
