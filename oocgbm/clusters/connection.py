@@ -9,7 +9,6 @@ import pickle
 import signal
 import socket
 import sys
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +27,7 @@ from oocgbm.version import __version__
 from oocgbm_storage import StoreError
 from oocgbm_storage.locations import full_name, to_location
 from oocgbm_storage.remote.path import RemotePath
+from oocgbm_storage.scratch_stores import scratch_lease
 
 # dask pauses and then restarts a worker whose memory nears its limit.
 _SHARE_OF_MEMORY_LIMIT = 0.5
@@ -146,8 +146,8 @@ def _local_cluster(params: Params) -> Iterator[Any]:
     import dask
 
     with (
-        tempfile.TemporaryDirectory(prefix="oocgbm-dask-", dir=scratch_folder(params)) as folder,
-        dask.config.set({**_LOCAL_SETTINGS, "temporary-directory": folder}),
+        scratch_lease(scratch_folder(params)) as lease,
+        dask.config.set({**_LOCAL_SETTINGS, "temporary-directory": str(lease.folder)}),
         _keeping_environment(),
         contextlib.ExitStack() as stack,
     ):

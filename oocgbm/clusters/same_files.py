@@ -59,7 +59,7 @@ def _stamp(file: str) -> Stamp:
 
 def _digest(file: str) -> bytes:
     with open(file, "rb") as opened:
-        return hashlib.file_digest(opened, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+        return hashlib.file_digest(opened, xxhash.xxh3_128).digest()
 
 
 def _differs(address: str, file: str) -> InputError:
