@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 
+import numpy as np
 import pytest
 from distributed import Worker
 
@@ -14,6 +15,7 @@ from clusters import patched_worker, wait_until
 from oocgbm import progress, stopping
 from oocgbm.distributed import roster
 from oocgbm.streaming.integrity import DamagedCache, Mismatch
+from oocgbm.streaming.row_state import RowArray
 from oocgbm_kernels import DeviceError, DeviceMemoryError
 from training_samples import QUIET, mixed_table, objective_for, trees_of
 
@@ -182,6 +184,11 @@ def test_a_silent_worker_is_used_again_when_it_wakes(client, train, caplog):
     assert report["device_name"] == "3 workers"
 
 
+async def start_worker_here(client, port=0):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "nthreads": 1, "memory_limit": 0}
+    return await Worker(client.scheduler.address, port=port, **options)
+
+
 def test_a_worker_that_is_restarted_on_its_port_is_used_and_one_that_is_too_small_is_not(
     client, train, monkeypatch, caplog
 ):
@@ -189,8 +196,7 @@ def test_a_worker_that_is_restarted_on_its_port_is_used_and_one_that_is_too_smal
     workers, allot = [], roster.allot
 
     async def start():
-        options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "nthreads": 1, "memory_limit": 0}
-        workers.append(await Worker(client.scheduler.address, port=workers[-1].port if workers else 0, **options))
+        workers.append(await start_worker_here(client, workers[-1].port if workers else 0))
 
     def restart():
         client.sync(workers[-1].close)
@@ -212,6 +218,39 @@ def test_a_worker_that_is_restarted_on_its_port_is_used_and_one_that_is_too_smal
     finally:
         client.sync(workers[-1].close)
         wait_until(lambda: len(client.nthreads()) == 3)
+
+
+@pytest.mark.parametrize("case", ["sound", "damaged", "custom"])
+def test_the_rounds_of_a_lost_worker_are_not_taken_on_trust(client, store, monkeypatch, case):
+    """The worker that is lost is in this process, where its gradients can be reached."""
+    gradients, create, seen = [], RowArray.__init__, []
+
+    def noting(array, name, *others):
+        gradients.extend([array] * (name == "gradients"))
+        create(array, name, *others)
+
+    def upset(env):
+        seen.append(env.iteration + 1)
+        if seen == [1] and case == "damaged":
+            gradients[0].load(0)[0, :50, 0] *= -1
+        if seen == [1, 2]:
+            client.sync(worker.close)
+
+    def objective(scores, data):
+        return scores - data.get_label(), np.ones(len(scores))
+
+    params = PARAMS | {"tree_learner": "data"} | ({"objective": objective} if case == "custom" else {})
+    expected = trees_of(oocgbm.train(params, oocgbm.Dataset(store), 3))
+    monkeypatch.setattr(RowArray, "__init__", noting)
+    client.wait_for_workers(3)
+    worker = client.sync(start_worker_here, client)
+    try:
+        booster = oocgbm.train(params, oocgbm.Dataset(store), 3, callbacks=[upset], client=client)
+    finally:
+        client.sync(worker.close)
+        wait_until(lambda: len(client.nthreads()) == 3)
+    assert trees_of(booster) == expected
+    assert (seen, len(booster.report["healed"])) == (([1, 2, 3], 0) if case == "sound" else ([1, 2, 1, 2, 3], 1))
 
 
 def test_unequal_workers_and_a_gpu_beside_cpus_agree_on_one_model(client, tmp_path, monkeypatch):
