@@ -19,7 +19,7 @@ from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import bin_layouts, column_layout
 from oocgbm_storage.linking import Linker
-from oocgbm_storage.manifest import STAGING_NAME, ArrayEntry, ArrowEntry, Manifest
+from oocgbm_storage.manifest import STAGING_NAME, ArrayEntry, ArrowEntry, Manifest, RowSegment
 from oocgbm_storage.renumbering import BinNumbers, renumber_bins
 from oocgbm_storage.store import Store, overlaps
 from oocgbm_storage.transaction import Transaction
@@ -60,8 +60,25 @@ class Appender:
         """Staged features with blocks of this height need no copying, unless the store has several row segments."""
         return self._segments[0].block_rows
 
+    @property
+    def has_marks(self) -> bool:
+        return bool(self._manifest.appended)
+
     def has_added(self, mark: str) -> bool:
         return mark in self._manifest.appended
+
+    def has_unrecorded(self, staged: Store) -> bool:
+        """Whether a row segment from before stores recorded their input has the bins and columns of `staged`."""
+
+        def content(segment: RowSegment) -> list[str]:
+            arrays = [*segment.bin_arrays(), *segment.columns.values()]
+            kept = [file.checksum for name in sorted(segment.kept) for file in segment.kept[name]]
+            return [array.strips_checksum for array in arrays] + kept
+
+        unrecorded = [content(segment) for segment in self._segments if segment.input_rows is None]
+        return content(staged._manifest.row_segments[0]) in unrecorded and staged.features.same_bins(
+            self.store.features
+        )
 
     def discard_staging(self) -> None:
         self._transaction.folder.discard(STAGING_NAME)
@@ -72,8 +89,7 @@ class Appender:
         numbers: BinNumbers,
         on_bytes: Callable[[int], object],
         binning: Mapping[str, Any],
-        marks: Sequence[str],
-        column_record: Mapping[str, Any] | None = None,
+        column_record: Mapping[str, Any],
     ) -> Store:
         """`staged` has the store's features and columns. Its feature table becomes the store's.
 
@@ -101,7 +117,7 @@ class Appender:
             ],
             origin=origin | {"files": origin.get("files", []) + staged.origin.get("files", [])},
         )
-        return self._commit(grown, marks, column_record)
+        return self._commit(grown, (), column_record)
 
     def write_column(self, name: str, first_row: int, values: np.ndarray) -> None:
         """The next rows of a new float64 column, for `add_columns`."""

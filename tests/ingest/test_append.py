@@ -44,9 +44,9 @@ def trained(store, *valid):
     return booster.model_to_string().partition("parameters:")[0].partition("max_feature_idx")[2], history
 
 
-def test_rows_keep_the_edges_and_no_file_is_rewritten(binned, frame):
+def test_ordinary_rows_keep_the_edges_and_no_tile_is_rewritten(binned, frame):
     store = binned(frame[:300], max_bin=15, **ROLES)
-    before = contents(store.path)
+    before = {path: content for path, content in contents(store.path).items() if "features-" not in path.name}
     grown = append(frame[300:][frame.columns[::-1]], store)
     after = contents(store.path)
     assert [path.name for path in before if before[path] != after[path]] == ["zarr.json"]
@@ -55,20 +55,21 @@ def test_rows_keep_the_edges_and_no_file_is_rewritten(binned, frame):
         [],
         len(grown._manifest.part_names()) + 1,
     )
-    np.testing.assert_array_equal(stored_bins(grown), expected_bins(store.features, frame[OLD + NEW].to_numpy()))
+    np.testing.assert_array_equal(stored_bins(grown), expected_bins(grown.features, frame[OLD + NEW].to_numpy()))
     assert grown.read_kept("id").to_pylist() == frame["id"].tolist()
     at_once = binned(frame, reference=binned(frame[:300], max_bin=15, **ROLES).path)
-    assert trained(grown) == trained(at_once)
+    assert trained(grown)[0].partition("Tree=0")[2] == trained(at_once)[0].partition("Tree=0")[2] != ""
+    whole = binned(frame, **ROLES).features
+    np.testing.assert_array_equal([grown.features.minimum, grown.features.maximum], [whole.minimum, whole.maximum])
 
 
-def test_new_rows_take_the_classes_and_say_what_was_unseen(written, tmp_path):
+def test_new_rows_take_the_classes_and_say_what_gained_bins(written, tmp_path):
     first = written("first.csv", "y,x,town,id\n" + "no,1,Oslo,1\nyes,2,Rome,2\n" * 3)
     succeeded(call("bin", first, "-o", tmp_path / "store", "missing_label=skip", "id_column=id"))
     more = written("more.csv", "y,x,town,id\nyes,0,Bern,3\nyes,9,Bern,4\n,9,Bern,5\nyes,,Rome,6\nyes,2,,7\n")
     said = succeeded(call("bin", more, "-o", tmp_path / "store", "append=true")).stderr
     assert Store.open(tmp_path / "store").read_column("label", 6).tolist() == [1, 1, 1, 1]
-    for line in ("2 outside the range", "2 of categories without a bin", "1 missing"):
-        assert line in said
+    assert "1 feature(s) gained bins, such as 'x'" in said
 
 
 def test_a_kept_column_keeps_its_type(binned, written):
@@ -185,7 +186,7 @@ for line in sys.stdin:
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
-@pytest.mark.parametrize(("how", "content"), [("rows", "y,id,x\n5,c,3\n"), ("columns", "y,id,z\n1,a,5\n0,b,6\n")])
+@pytest.mark.parametrize(("how", "content"), [("rows", "y,id,x\n5,c,-3\n"), ("columns", "y,id,z\n1,a,5\n0,b,6\n")])
 def test_a_kill_at_any_step_leaves_a_whole_store_and_the_same_command_finishes(binned, written, tmp_path, how, content):
     first, more, path = written("first.csv", "y,id,x\n1,a,2\n0,b,3\n"), written("more.csv", content), tmp_path / "store"
     old, new = binned(first, **ROLES), append(more, binned(first, **ROLES), how)

@@ -1,9 +1,10 @@
 """`append=true` and `append=columns`: bins the input beside a store, checks that the two fit, and joins them."""
 
 import dataclasses
+import functools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,17 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.appending.new_columns import add_columns, reference_for_columns
 from oocgbm.ingest.edges.bin_numbers import numbers_after_growth
 from oocgbm.ingest.name_matching import match_names
+from oocgbm.ingest.origin import files_new_to, first_mentions, warn_of_repeat
 from oocgbm.ingest.passes.circumstances import InputFiles
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.recorded import lists_record, recorded_binning, recorded_lists, show_history, show_setting
-from oocgbm.ingest.roles.column_names import has_own_names
+from oocgbm.ingest.roles.column_names import find_columns, has_own_names
 from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS, expect_header
 from oocgbm.ingest.roles.reference_roles import match_roles
 from oocgbm.ingest.rows.side_files import find_side_files
 from oocgbm.ingest.source import Source
 from oocgbm.ingest.sources.inputs import open_source
+from oocgbm.model.column_record import with_appended_rows
 from oocgbm.params import Params
 from oocgbm.progress import log, task
 from oocgbm.user_text import quote
@@ -38,7 +41,7 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
     """Files that the store has taken in already are not added again, so a killed command can always be repeated."""
     params.refuse(("overwrite",), "append")
     if params.append == "rows":
-        params.refuse(("input_model", "reference"), "appended rows, which keep the store's edges")
+        params.refuse(("input_model", "reference"), "appended rows, which take their bins from the store")
     else:
         params.refuse(("input_model",), "appended columns")
     with Appender(path) as appender:
@@ -48,37 +51,61 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
         precedent = Precedent.of_store(reference)
         if params.append == "columns":
             precedent = dataclasses.replace(precedent, kept=())
-        source = open_source(data, inherited, header=expect_header(inherited), precedent=precedent)
-        marks = _marks(source, params, InputFiles([*source.paths, *find_side_files(source.paths)]).digest)
-        if any(map(appender.has_added, marks)):
-            return _leave_as_it_is(appender, source)
+        choose = functools.partial(_choose_files, appender, params)
+        try:
+            source = open_source(data, inherited, header=expect_header(inherited), precedent=precedent, choose=choose)
 
-        def stage(settings: Params) -> Store:
-            return bin_new(source, appender.staging_path, settings.updated({"overwrite": True}), reference)
+            def stage(settings: Params) -> Store:
+                return bin_new(source, appender.staging_path, settings.updated({"overwrite": True}), reference)
 
-        if params.append == "columns":
-            grown = add_columns(source, inherited, appender, reference, stage, marks)
-        else:
-            _check_roles(source, inherited, store)
-            staged = stage(inherited)
-            try:
-                # Files that were merely copied or touched since are known by their content.
-                marks += _marks(source, params, staged.fingerprint)
-                if any(map(appender.has_added, marks)):
-                    return _leave_as_it_is(appender, source)
-                _check_columns(source, staged, store)
-                grown = _add_rows(appender, staged, marks)
-            finally:
-                appender.discard_staging()
+            if params.append == "columns":
+                grown = add_columns(source, inherited, appender, reference, stage, _marks(source.paths, params))
+            else:
+                _check_roles(source, inherited, store)
+                grown = _add_rows(source, stage(inherited), appender)
+        except _NothingNew as repeated:
+            appender.discard_staging()
+            warn_of_repeat(repeated.args[0], store)
+            return store
         log.info("Appended %s", _describe_growth(store, grown))
         return grown
 
 
-def _add_rows(appender: Appender, staged: Store, marks: list[str]) -> Store:
+class _NothingNew(Exception):
+    """The store has the whole input already. The argument is its files."""
+
+
+def _choose_files(appender: Appender, params: Params, paths: Sequence[Location]) -> list[bool]:
+    def has_added(some: Sequence[Location]) -> bool:
+        return appender.has_marks and any(map(appender.has_added, _marks(some, params)))
+
+    if has_added(paths):
+        raise _NothingNew(paths)
+    is_first = first_mentions(paths)
+    if params.append == "columns":
+        return is_first
+    # Before stores recorded their files, each append of rows left a mark too.
+    is_new = zip(paths, is_first, files_new_to(appender.store, paths), strict=True)
+    chosen = [first and new and not has_added([path]) for path, first, new in is_new]
+    repeated = [path for path, first, is_chosen in zip(paths, is_first, chosen, strict=True) if first and not is_chosen]
+    if not any(chosen):
+        raise _NothingNew(repeated)
+    if repeated:
+        warn_of_repeat(repeated, appender.store)
+    return chosen
+
+
+def _add_rows(source: Source, staged: Store, appender: Appender) -> Store:
     store, table = appender.store, staged.features
-    binning = store.binning | lists_record(recorded_lists(staged))
-    with task("Renumbering bins", store.rows * int(table.group_widths.sum()), "bytes") as bar:
-        grown = appender.add_rows(staged, numbers_after_growth(store.features, table), bar.advance, binning, marks)
+    try:
+        if source.paths and appender.has_unrecorded(staged):
+            raise _NothingNew(source.paths)
+        _check_columns(source, staged, store)
+        binning, record = store.binning | lists_record(recorded_lists(staged)), with_appended_rows(store, staged)
+        with task("Renumbering bins", store.rows * int(table.group_widths.sum()), "bytes") as bar:
+            grown = appender.add_rows(staged, numbers_after_growth(store.features, table), bar.advance, binning, record)
+    finally:
+        appender.discard_staging()
     if len(gaining := np.flatnonzero(table.num_bins > store.features.num_bins)):
         log.info("%s feature(s) gained bins, such as %s", f"{len(gaining):,}", quote(table.names[gaining[0]]))
     return grown
@@ -105,23 +132,14 @@ def _inherit(params: Params, store: Store) -> Params:
     return params.updated(settings | reading | dict(params.settings))
 
 
-def _marks(source: Source, params: Params, state: str) -> list[str]:
+def _marks(paths: Sequence[Location], params: Params) -> list[str]:
     """A table in memory has none: two batches may well be equal, and no name tells them apart."""
-    if not source.paths:
+    if not paths:
         return []
+    state = InputFiles([*paths, *find_side_files(paths)]).digest
     choice = [getattr(params, name) for name in COLUMN_PARAMETERS] if params.append == "columns" else []
-    identity = [params.append, choice, [str(full_name(path, follow_links=True)) for path in source.paths], state]
+    identity = [params.append, choice, [str(full_name(path, follow_links=True)) for path in paths], state]
     return [xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())]
-
-
-def _leave_as_it_is(appender: Appender, source: Source) -> Store:
-    appender.discard_staging()
-    log.warning(
-        "%s was appended to %s before, so nothing is added; to add it once more, append a copy under another name",
-        source.schema.origin,
-        appender.store.path,
-    )
-    return appender.store
 
 
 def _check_roles(source: Source, params: Params, store: Store) -> None:
@@ -135,8 +153,14 @@ def _check_roles(source: Source, params: Params, store: Store) -> None:
         raise InputError(f"{store.path} has labels, but {schema.origin} has none; name their column with label=")
     if schema.names is not None and has_own_names(store.features.names):
         known = {*match_names(store.features.names, schema.names).tolist(), *roles.kept.values(), roles.label}
+        known.update(roles.row_numbers, roles.init_scores, (roles.weight, roles.group))
+        known.update(find_columns(schema, "ignore_column", params.ignore_column, roles.label))
         if others := [name for column, name in enumerate(schema.names) if column not in known]:
-            log.warning("%s column(s) that the store lacks are left out, such as %s", len(others), quote(others[0]))
+            more = f" and {len(others) - 1:,} more" * (len(others) > 1)
+            raise InputError(
+                f"{schema.origin} has the column {quote(others[0])}{more}, which {store.path} lacks; leave it out with "
+                "ignore_column, or first add it to the store's rows with append=columns"
+            )
 
 
 def _check_columns(source: Source, staged: Store, store: Store) -> None:

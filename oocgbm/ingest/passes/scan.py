@@ -13,7 +13,6 @@ import xxhash
 from oocgbm.errors import InputError
 from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.edges.category_counts import CategoryColumn, text_checksum
-from oocgbm.ingest.edges.drift import DriftCheck
 from oocgbm.ingest.model_categories import codes_of_names
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.rows.row_columns import RowColumns, RowValues
@@ -78,7 +77,6 @@ class Scanner:
     bad_rows: str
     may_change: bool
     budget: Budget
-    drift: DriftCheck | None = None  # for appended rows
 
     @property
     def may_skip(self) -> bool:
@@ -118,7 +116,6 @@ class _Scan:
         as_text = self._roles.as_text.union(self._names)
         self._rules = ReadRules(as_text, bad_rows=scanner.bad_rows, may_be_text=self._roles.may_be_text)
         self._stretch, self._take, self._take_rows, self._summarizes = stretch, take, take_rows, summarize
-        self._drift = scanner.drift
         self._binners: dict[int | None, Binner] = {None: CpuBinner(scanner.budget.threads)}
 
     def read_part(self, part: Part, runs: Sequence[np.ndarray]) -> None:
@@ -190,9 +187,6 @@ class _Scan:
                 if index < len(run):
                     summary.checksum[index] = text_checksum(_codes(_column(block, index)), dictionary, self.next_row)
             self.summary.add(summary, run)
-            if self._drift and self._take_rows:
-                drift = self._drift.count(block.values, positions, run, summary, self._category_columns(block, run))
-                self._take_rows(RowValues(0, None, {}, "", block.path, drift=drift))
         categories = functools.partial(self._category_columns, block, run)
         self._take(Cells(block.values, positions, self.next_row, number, part_rows, binner, categories))
         self.next_row += block.rows
