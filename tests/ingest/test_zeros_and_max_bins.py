@@ -123,7 +123,9 @@ def test_a_model_is_applied_unless_other_values_share_the_bin_of_zero(binned, tm
 
     later[0, column] = stray
     valid = binned(later, reference=train.path)
-    oocgbm.build_store(later, train.path, {"append": True})
+    oocgbm.build_store(later, grown := binned(X, **ZEROS).path, {"append": True})
+    np.testing.assert_allclose(ours.predict(grown), theirs.predict(np.vstack([X, later])), 1e-12)
+    oocgbm.build_store(later, train.path, {"append": True, "new_bins": False})
     assert Store.open(train.path).verify(threads=1) == []
     for store in (valid, train):
         with pytest.raises(InputError, match=f"'Column_{column}', it takes zero for missing, but zero has no bin"):

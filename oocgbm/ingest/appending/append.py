@@ -106,7 +106,9 @@ def _add_rows(source: Source, staged: Store, appender: Appender) -> Store:
             grown = appender.add_rows(staged, numbers_after_growth(store.features, table), bar.advance, binning, record)
     finally:
         appender.discard_staging()
-    if len(gaining := np.flatnonzero(table.num_bins > store.features.num_bins)):
+    if store.origin.get("has_reference") and table.same_bins(store.features):
+        log.info("The store keeps the bins of its reference; new_bins=true would give new values their own")
+    elif len(gaining := np.flatnonzero(table.num_bins > store.features.num_bins)):
         log.info("%s feature(s) gained bins, such as %s", f"{len(gaining):,}", quote(table.names[gaining[0]]))
     return grown
 

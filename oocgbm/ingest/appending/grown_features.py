@@ -14,7 +14,7 @@ from oocgbm.ingest.budget import Budget
 from oocgbm.ingest.edges.category_counts import Tally
 from oocgbm.ingest.edges.category_rule import MOST_CATEGORIES, admit_more
 from oocgbm.ingest.edges.growth_rule import Sizes, grow_edges
-from oocgbm.ingest.edges.missing import parts_nan_from_zero, with_missing_zeros
+from oocgbm.ingest.edges.missing import parts_nan_from_zero, with_missing_zeros, with_strays_in_range
 from oocgbm.ingest.edges.sample import Sample, sample_size
 from oocgbm.ingest.feature_bins import check_code_size
 from oocgbm.ingest.name_matching import ABSENT, match_names
@@ -42,7 +42,8 @@ class BinGrowth:
     def __init__(self, store: Store, params: Params) -> None:
         self._store, self._params = store, params
         # Validation data is of use only with the bins of its reference, so by default it keeps them.
-        self.may_grow = not store.origin.get("has_reference") if params.new_bins is None else params.new_bins
+        self._follows_reference = bool(store.origin.get("has_reference")) and not params.new_bins
+        self.may_grow = params.new_bins is not False and not self._follows_reference
         self.max_bins = np.array(params.max_bin_by_feature or np.full(len(store.features), params.max_bin), np.int64)
         self._may_be_text = _may_be_text(store.features, params)
 
@@ -67,6 +68,8 @@ class BinGrowth:
     def grow(self, values: Values, reading: Reading, roles: ColumnRoles, budget: Budget) -> FeatureTable:
         """`values` and `reading` are of the new rows. Every old edge stays an edge, and every category its bin."""
         store, params, old, read = self._store, self._params, self._store.features, roles.features
+        if self._follows_reference:
+            return with_strays_in_range(old, read, reading.summary)
         numbers = {field: getattr(old, field).copy() for field in _STATISTICS}
         if self.may_grow and parts_nan_from_zero(params):
             numbers["missing"][read[reading.summary.has_nan & ~roles.categorical]] = MISSING_NAN
