@@ -18,6 +18,7 @@ from oocgbm.datasets.arguments import (
 from oocgbm.datasets.frame_columns import FrameColumns
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.datasets.label_column import is_idle
+from oocgbm.datasets.matching_bins import with_bins_of
 from oocgbm.datasets.row_arrays import fitted_array
 from oocgbm.datasets.store_columns import ColumnChoice, StoreColumns
 from oocgbm.datasets.stores import bin_on_the_way, store_conflict
@@ -131,6 +132,8 @@ class DatasetBase:
         if self._store is not None or names_a_store(self.data, params):
             store, is_own = self._store or open_store(self.data, params), self._scratch is not None
             can_bin = self._can_bin_again()
+            if reference is not None and not is_own and (renumbered := with_bins_of(reference, store, params)):
+                store, self._cache = renumbered, None
             names = None if is_own else self._feature_names
             conflict = store_conflict(store, params, reference, names, is_own=is_own, can_bin_again=can_bin)
             if conflict is None:
