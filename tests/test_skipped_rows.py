@@ -87,6 +87,15 @@ def test_a_subset_has_its_rows_of_the_raw_data():
     assert np.array_equal(data.subset([0, 3, 9]).get_data(), matrix[[3, 9]])
 
 
+def test_a_subset_is_refused_once_its_parent_has_skipped_other_rows(tmp_path):
+    (tmp_path / "d.csv").write_text("y,z,x\n,0,0\n1,,1\n" + "2,2,2\n3,3,3\n" * 5)
+    data = Dataset(tmp_path / "d.csv", params={"missing_label": "skip", "row_numbers": "input"}, free_raw_data=False)
+    part = data.subset([1, 2, 3])
+    assert trained_rows(part) == trained_rows(part, max_bin=7) == [1, 2, 3]
+    with pytest.raises(InputError, match="skipped other rows"):
+        trained_rows(part, label="z")
+
+
 def test_arrays_may_have_a_value_for_each_row_of_the_input_or_of_the_store(store):
     numbers = np.arange(ROWS, dtype=float)
     gapped = np.where(np.isin(numbers, STAYING), -numbers, np.nan)

@@ -61,8 +61,7 @@ def _is_saved_in(data: DatasetBase, saved: Store) -> bool:
     if rows.stored != saved_rows.stored or not store.features.same_bins(saved.features):
         return False
     # The record of skipped rows is no part of the fingerprint.
-    are_known = rows.is_known and saved_rows.is_known
-    if are_known and (rows.count != saved_rows.count or (rows.staying - saved_rows.staying).first_rows(1)):
+    if rows.is_known and saved_rows.is_known and not rows.has_same_gaps(saved_rows):
         return False
     is_unchanged = all(map(data._is_as_stored, _ORIGINS)) and not len(_left_out(data))
     if is_unchanged and store.fingerprint == saved.fingerprint:

@@ -89,8 +89,12 @@ class Subset(Dataset):
     def _constructed(self) -> Store:
         if self._parent._store is None:
             self._parent._open(Params.parse(self.params))
-        self._store, self._scratch = self._parent._constructed(), self._parent._scratch
-        return self._store
+        store, earlier = self._parent._constructed(), self._store
+        is_chosen_in_earlier = earlier is not store and self._choose is None
+        if earlier and is_chosen_in_earlier and not InputRows.of(earlier).has_same_gaps(InputRows.of(store)):
+            raise InputError("the parent of this subset was binned again and skipped other rows: make the subset anew")
+        self._store, self._scratch = store, self._parent._scratch
+        return store
 
     def _selection(self) -> RowSelection:
         if (choose := self._choose) is not None:

@@ -95,6 +95,11 @@ class InputRows:
             )
         return None
 
+    def has_same_gaps(self, other: "InputRows") -> bool:
+        return (self.count, self.stored) == (other.count, other.stored) and not (
+            self.count > self.stored and (self.staying - other.staying).first_rows(1)
+        )
+
     def describe(self) -> str:
         if not self.is_known:
             return f"{self.origin} was binned with {self.settings} and does not record which rows were skipped"
