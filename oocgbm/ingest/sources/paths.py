@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.rows.side_files import ALL_SUFFIXES
 from oocgbm.ingest.source import reading_file
-from oocgbm.ingest.sources.partitions import is_partition, keys_of
+from oocgbm.ingest.sources.partitions import keys_of
 from oocgbm.ingest.sources.table_folders import TableFolders, refuse_unread_folder
+from oocgbm.shard_names import is_auxiliary, is_partition
 from oocgbm_storage import is_store
 from oocgbm_storage.locations import Location, full_name, to_location
 from oocgbm_storage.remote.path import RemotePath
@@ -66,7 +66,7 @@ def _expand(pattern: Location) -> list[Location]:
         matches = list(dict.fromkeys(_glob(folder, pattern.parts[fixed:])))
     else:
         matches = [Path(match) for match in glob.glob(str(pattern), recursive=True)]
-    matches = [path for path in matches if not any(map(_is_auxiliary, path.parts[fixed:]))]
+    matches = [path for path in matches if not any(map(is_auxiliary, path.parts[fixed:]))]
     if "**" in str(pattern):
         # It matches a folder and also what is in it.
         arrays = {path for path in matches if path.is_dir() and _is_zarr(path)}
@@ -101,7 +101,7 @@ def _files_at(path: Location, *, may_be_empty: bool = False) -> list[Location]:
     if _is_zarr(path):
         return [path]
     with reading_file(path):
-        entries = sorted((entry for entry in path.iterdir() if not _is_auxiliary(entry.name)), key=_natural_order)
+        entries = sorted((entry for entry in path.iterdir() if not is_auxiliary(entry.name)), key=_natural_order)
     for entry in entries:
         if entry.is_dir() and not (is_partition(entry.name) or _is_zarr(entry)):
             refuse_unread_folder(entry)
@@ -117,16 +117,6 @@ def _files_at(path: Location, *, may_be_empty: bool = False) -> list[Location]:
 
 def _is_zarr(path: Location) -> bool:
     return any((path / name).is_file() for name in _ZARR_METADATA)
-
-
-def _is_auxiliary(name: str) -> bool:
-    """Hidden files, Spark's `_SUCCESS`, `_metadata` and `_temporary`, and LightGBM's side files."""
-    is_hidden = name.startswith(".") and name != ".."
-    return is_hidden or ((name.startswith("_") or name.endswith(ALL_SUFFIXES)) and not _is_key(name))
-
-
-def _is_key(name: str) -> bool:
-    return is_partition(name) and not name.endswith(ALL_SUFFIXES)
 
 
 def _natural_order(path: Location) -> tuple[list[str | int], str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import reading_file
 from oocgbm.ingest.sources.delta_log import EXPORT_ADVICE, LOG_FOLDER, live_files
-from oocgbm.ingest.sources.partitions import is_partition
+from oocgbm.shard_names import is_partition
 from oocgbm_storage.locations import Location, full_name
 from oocgbm_storage.remote.connection import Declined
 
