@@ -34,6 +34,7 @@ def test_a_merge_is_refused_wherever_its_order_counts(method):
         ("data", lambda: oocgbm.Dataset(lambda: [frame], params={"label": "y"}).construct()),
         ("label", lambda: oocgbm.Dataset(steady[["x"]], frame["y"]).construct()),
         ("label", lambda: oocgbm.Dataset((steady[["x"]], frame["y"])).construct()),
+        ("y", lambda: oocgbm.LGBMRegressor(**PARAMS).fit(FRAME[["x"]], frame["y"])),
         ("data", lambda: booster.predict(frame[["x"]])),
     ]:
         with pytest.raises(InputError, match=rf"{subject} comes from a shuffle.*persist\(\)"):
