@@ -96,6 +96,8 @@ def _find_column(data: DatasetBase, name: str, subject: str, missing_values: Seq
         raise InputError(f"{subject}: {quote(name)} {found}; rows can be chosen by {choices} (see keep_columns)")
     if roles[name] == "stored":
         return _of_numbers(partial(store.read_column, "label"), store.binning.get("label_classes", []))
+    if name == "label" and (kept := data._kept_label()):  # which may have gaps
+        return _of_numbers(kept.read, kept.classes)
     return _of_numbers(data._column_reader(name), data._label_classes() if name == "label" else [])
 
 
