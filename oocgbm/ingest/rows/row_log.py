@@ -16,7 +16,6 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.edges.drift import DriftCounts
 from oocgbm.ingest.rows.labels import LabelTally
 from oocgbm.ingest.rows.row_columns import MOST_LISTED_ROWS, RowValues
 from oocgbm_storage.locations import to_location
@@ -59,7 +58,6 @@ class RowLog:
             unlabelled_places=list(values.unlabelled),
             label_places={} if values.label_texts is None else values.label_texts.places,
             has_label_words=values.label_texts is not None and not values.label_texts.are_numbers,
-            drift=values.drift,
             arrays={name: (array.dtype.str, array.shape) for name, array in arrays.items()},
         )
         self._file.write(json.dumps(vars(head)).encode() + b"\n")
@@ -78,7 +76,6 @@ class Head:
     unlabelled_places: list[str]
     label_places: dict[str, str]
     has_label_words: bool
-    drift: DriftCounts
     arrays: dict[str, Any]  # the type and shape of each; "stays" is a mask over the rows of the input
 
     @property

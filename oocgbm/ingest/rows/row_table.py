@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.edges.drift import DriftCounts, add_drift
 from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.ingest.rows.labels import LabelTally, class_numbers
 from oocgbm.ingest.rows.queries import QueryCounter
@@ -47,7 +46,6 @@ class RowTable:
         side_files: Those that are read, by role.
         counts: Of the rows that were "skipped" as bad, "mended" with missing values, or "unlabelled".
         bad_places, unlabelled_places: The first few of those.
-        drift: What appended rows hold that the bins were not made for.
     """
 
     def __init__(
@@ -59,7 +57,6 @@ class RowTable:
     ) -> None:
         self.rows = self.input_rows = 0
         self.counts: Counter[str] = Counter()
-        self.drift: DriftCounts = {}
         self.bad_places: list[str] = []
         self.unlabelled_places: list[str] = []
         self.given = frozenset(arrays)
@@ -132,7 +129,6 @@ class RowTable:
         self.counts.update(skipped=head.skipped, mended=head.mended, unlabelled=head.unlabelled)
         self.bad_places = (self.bad_places + head.bad_places)[:MOST_LISTED_ROWS]
         self.unlabelled_places = (self.unlabelled_places + head.unlabelled_places)[:MOST_LISTED_ROWS]
-        add_drift(self.drift, head.drift)
         self._has_label_words |= head.has_label_words
         if self._has_label_words and self._has_label_numbers:
             raise InputError(f"{head.place}: the labels of some batches are numbers, and those of others text")
