@@ -152,7 +152,8 @@ def origins_of_files(*paths: _Name | None) -> Origins:
 
 
 def origins_of_store(store: Store | None) -> Origins:
-    return origins_of_files(store and store._folder.path_to_read(""))
+    """Unlike the store's `path`, its folder knows its place from any working folder."""
+    return NO_ORIGINS if store is None else origins_of_files(store._folder.path_to_read(""))
 
 
 def origins_of_data(data: Any, side_suffixes: tuple[str, ...] = ALL_SUFFIXES) -> Origins:
