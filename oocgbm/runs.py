@@ -16,6 +16,7 @@ from oocgbm.boosting.training_protocol import Training
 from oocgbm.clusters.connection import cluster_of_this_thread, one_cluster
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.dataset_origins import origins_of_datasets
+from oocgbm.datasets.run_rows import labelled
 from oocgbm.locations import locate
 from oocgbm.origins import Origins, origins_of_files, origins_of_settings
 from oocgbm.params import Params
@@ -55,9 +56,10 @@ def open_session(
     client = cluster_of_this_thread()
     device, checkpoints = None if client else choose_device(params), None
     with clock.timing("binning"):
+        datasets = [datasets[0], *(labelled(data, params, datasets[0]) for data in datasets[1:])]
         setup = set_up(params, datasets, folds)
+    evaluation = with_labels_of_run(evaluation, setup, datasets)
     origins = _origins(params, datasets)
-    evaluation = with_labels_of_run(evaluation, setup)
     if params.checkpoint_dir:
         folder = locate(params.checkpoint_dir, params).absolute()
         evaluated = [*evaluation.names, *["feval"] * len(evaluation.functions.metrics)]
