@@ -2,13 +2,10 @@
 
 import json
 import math
-import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-
-from oocgbm.files import atomic_output
 
 
 def write_report(report: Mapping[str, Any], output: AbstractContextManager[Path]) -> None:
@@ -17,5 +14,5 @@ def write_report(report: Mapping[str, Any], output: AbstractContextManager[Path]
         name: {metric: [value if math.isfinite(value) else None for value in curve] for metric, curve in own.items()}
         for name, own in report["metrics"].items()
     }
-    with atomic_output(output) if isinstance(output, os.PathLike) else output as temporary:
+    with output as temporary:
         temporary.write_text(json.dumps({**report, "metrics": metrics}, indent=1) + "\n", encoding="utf-8")
