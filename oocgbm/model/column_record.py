@@ -11,7 +11,6 @@ from oocgbm.errors import InputError
 from oocgbm_storage import Store
 
 _FEATURE_SETS = ("dates", "untyped", "caseless")
-_PLACES = ("left_out", "row_numbers")
 
 
 class MissingValues(NamedTuple):
@@ -82,7 +81,8 @@ class ColumnRecord:
                 _parse_runs(fields["unread"], features) if "unread" in fields else None,
                 _texts(fields.get("missing_values", ())),
                 tuple(itertools.starmap(MissingValues, others)),
-                *(_places(fields.get(name, ())) for name in _PLACES),
+                _places(fields.get("left_out", ())),
+                _places(fields.get("row_numbers", ())),
                 lacks_thousands=fields.get("lacks_thousands") is True,
             )
         except (ValueError, TypeError, AttributeError):
@@ -92,7 +92,7 @@ class ColumnRecord:
         """docs/store-format.md lists the keys."""
         fields: dict[str, Any] = {name: _show_runs(getattr(self, name)) for name in _FEATURE_SETS}
         fields["other_missing_values"] = [[start, stop, list(some)] for start, stop, some in self.other_missing_values]
-        fields |= {name: list(getattr(self, name)) for name in ("missing_values", *_PLACES)}
+        fields |= {name: list(getattr(self, name)) for name in ("missing_values", "left_out", "row_numbers")}
         fields["lacks_thousands"] = self.lacks_thousands
         fields = {name: value for name, value in fields.items() if value or (name == "dates" and self.has_kinds)}
         return fields if self.unread is None else fields | {"unread": _show_runs(self.unread)}
@@ -112,7 +112,7 @@ class ColumnRecord:
 
     def renumbered(self, old: np.ndarray, new: np.ndarray) -> Self:
         """What the record says of its features `old`, for a table in which they are the features `new`."""
-        sets = {name: np.sort(new[np.isin(old, getattr(self, name))]) for name in _FEATURE_SETS}
+        sets: dict[str, Any] = {name: np.sort(new[np.isin(old, getattr(self, name))]) for name in _FEATURE_SETS}
         lists, which = self.missing_values_of(old)
         others = [
             MissingValues(first, last + 1, lists[index])

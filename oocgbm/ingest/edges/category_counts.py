@@ -59,7 +59,7 @@ class CategoryCounts:
         self.nans[column.feature] += column.nans
         if column.dictionary is None and (cells := column.cells) is not None:
             odd = cells[(cells < 0) | (cells > codes)].astype(np.float64)
-            self._add_odd(column.feature, odd, np.count_nonzero(odd > -1))
+            self._add_odd(column.feature, odd, int((odd > -1).sum()))
 
     def _add_odd(self, feature: int, values: np.ndarray, fractions: int) -> None:
         """LightGBM cuts off a code's fraction and takes a negative one for missing. That must merge no two values."""
@@ -67,7 +67,7 @@ class CategoryCounts:
             return
         known, before = self._odd.get(feature, (values[:0], 0))
         values = np.union1d(known, values)
-        self._odd[feature] = values, before + int(fractions)
+        self._odd[feature] = values, before + fractions
         for first in np.flatnonzero(np.diff(np.trunc(np.fmax(values, -1))) == 0)[:1]:
             raise self._merging(feature, values[first], values[first + 1])
 

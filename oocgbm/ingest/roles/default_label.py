@@ -15,7 +15,9 @@ from oocgbm.user_text import quote
 
 _ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|row_?(number|num|no)|unnamed: \d+)|.*[a-z]I[Dd]")
 _LABEL_NAME = re.compile(r"(?i:(.*[\W_])?(label|target|class|y|outcome|response)([\W_].*|id)?)")
-_SURE_LABEL_NAMES = ("label", "target", "y", "outcome", "response")
+_SURE_LABEL_NAMES = ("label", "target")
+# In the middle of a table these are as likely to be features.
+_LAST_LABEL_NAMES = ("y", "class", "outcome", "response")
 
 
 def is_id_name(name: str) -> bool:
@@ -69,10 +71,9 @@ def _starts_with(source: Source, labels: np.ndarray, params: Params) -> bool:
 
 
 def _likelier_label(roles: ColumnRoles) -> str | None:
-    wanted = {"x", "class", *_SURE_LABEL_NAMES}
-    names = {name.lower(): name for name in map(roles.names.__getitem__, roles.features) if name.lower() in wanted}
-    # Features may be coordinates, or a passenger's class.
-    if "x" in names:
-        names.pop("y", None)
-    last = ["class"] if roles.names[-1].lower() == "class" else []
-    return next((names[name] for name in (*_SURE_LABEL_NAMES, *last) if name in names), None)
+    names = [roles.names[feature] for feature in roles.features]
+    last = [name.lower() for name in names[-2:]]
+    # The last two features may be coordinates.
+    if last[-1] in _LAST_LABEL_NAMES and last != ["x", "y"]:
+        return names[-1]
+    return next((name for name in names if name.lower() in _SURE_LABEL_NAMES), None)
