@@ -49,7 +49,8 @@ class BinGrowth:
 
     def match_roles(self, source: Source, record: ColumnRecord) -> tuple[Source, ColumnRoles]:
         """Features that were constant or empty are read too, since the new rows may bring them to life."""
-        store, lists = self._store, recorded_lists(self._store)
+        store = self._store
+        lists: frame_codes.Lists = recorded_lists(store)
         roles = match_roles(
             source, self._params, None, store, _constant_features(store, record) if self.may_grow else ()
         )
@@ -76,6 +77,7 @@ class BinGrowth:
 
         values.sample.picker.extend(reading.rows)
         values.sample.finish()
+        values.counts.check_fractions()
         sizes = Sizes(store.rows, store.binning.get("sample_rows", 0), reading.rows, params.min_data_in_bin)
         edges = _find_edges(old, values.sample, reading, read, self.max_bins * self.may_grow, sizes, numbers, budget)
         _widen_ranges(old, reading, read, numbers)

@@ -87,7 +87,7 @@ def refuse_copies(schema: Schema, roles: ColumnRoles, staged: Store, store: Stor
 
 def _find_copy(staged: Store, store: Store, kept_name: str | None, rows: RowSelection) -> int | None:
     """The first feature of `staged` whose bins are those that the label, or a kept column, would get."""
-    table, classes = staged.features, None if kept_name else store.binning.get("label_classes")
+    table, classes = staged.features, [] if kept_name else store.binning.get("label_classes", [])
 
     def read(start: int, stop: int) -> np.ndarray:
         if kept_name is None:

@@ -56,7 +56,7 @@ def _differing_features(own: FeatureTable, wanted: FeatureTable) -> list[int]:
 
 def _edge_numbers(own: FeatureTable, wanted: FeatureTable, feature: int) -> np.ndarray | None:
     edges, target = own.edges_of(feature), wanted.edges_of(feature)
-    if not np.isin(*sorted((edges, target), key=len)).all():
+    if len(np.union1d(edges, target)) > max(len(edges), len(target)):
         return None
     lowest = np.append(0, np.searchsorted(target, edges[:-1], "right"))
     bins = np.where(lowest == np.searchsorted(target, edges), lowest, NO_BIN)
