@@ -30,6 +30,14 @@ def test_the_lower_label_is_class_0(low, high, classes):
     assert Booster(model_str=booster.model_to_string()).label_classes() == classes
 
 
+@pytest.mark.parametrize(
+    "amounts", [Y * (1 + np.arange(400) % 2), Y * np.arange(1, 401), (Y - 0.5) * np.arange(1, 401)]
+)
+def test_amounts_above_0_are_class_1(amounts):
+    booster = oocgbm.train(BINARY, Dataset(X, amounts), 2, [Dataset(X[Y == 1], amounts[Y == 1])])
+    assert trees_of(booster) == trees_of(oocgbm.train(BINARY, Dataset(X, Y), 2))
+
+
 def test_metrics_and_user_functions_see_the_classes():
     def accuracy(predictions, data):
         return "accuracy", np.mean((predictions > 0.5) == data.get_label()), True
@@ -67,8 +75,14 @@ def test_a_continued_model_keeps_its_classes():
 @pytest.mark.parametrize(
     ("labels", "valid", "message"),
     [
-        (np.arange(400) % 3, None, "needs two classes, but the labels include '0', '1' and '2'.*objective=multiclass"),
+        (
+            np.r_[0, coded(1, 2)[1:]],
+            None,
+            "needs two classes, but the labels include '0', '1' and '2'.*objective=multiclass",
+        ),
         (np.r_[-9, Y[1:]], None, "include '-9', '0' and '1'.*rows=label!=CODE"),
+        (1 + np.arange(400) % 3, None, "include '1', '2' and '3'"),
+        (np.r_[0.5, Y[1:]], None, "include '0', '0.5' and '1'"),
         (coded(0.1, 0.9), None, "include '0.1' and '0.9'.*objective=cross_entropy"),
         (coded(2, 2), None, "cannot tell which label is the positive one: the data has '2'"),
         (Y, coded(1, 2), "the data has '0' and '1', but the validation data has '1' and '2'"),

@@ -140,8 +140,10 @@ def _by_name(labels: Labels, classes: list[str], owner: str) -> Renumbering | No
 
 
 def _binary_pair(sets: Sequence[Labels], classes: list[str]) -> list[float]:
-    """The two labels, unless one is above 0 and the other is not. `classes` are those that the run has already."""
+    """The two labels, or none where those above 0 are class 1. `classes` are those that the run has already."""
     found = [labels.distinct(2) for labels in sets]
+    if len(found[0]) > 2 and not classes and _are_amounts(sets[0]):
+        return []
     for labels, own in zip(sets, found, strict=True):
         are_fractions = len(own) == 2 and (own[0] > 0) == (own[1] > 0) and not all(map(float.is_integer, own))
         if len(own) > 2 or are_fractions:
@@ -165,6 +167,22 @@ def _binary_pair(sets: Sequence[Labels], classes: list[str]) -> list[float]:
         f"objective=binary cannot tell which label is the positive one: {', but '.join(seen)}; "
         "write the labels as 0 and 1"
     )
+
+
+def _are_amounts(labels: Labels) -> bool:
+    """Whether three or more labels can be parted at 0, as counts can. Probabilities and codes for missing cannot."""
+    lowest, highest = np.inf, -np.inf
+    negatives: set[float] = set()
+    counts = np.zeros(3, np.int64)  # of the labels 0, 1 and 2
+    for piece in labels.targets.pieces(labels.rows):
+        if len(values := labels.targets.read(*piece)[0]):
+            lowest, highest = min(lowest, values.min()), max(highest, values.max())
+            counts += [np.count_nonzero(values == label) for label in range(3)]
+            if len(below := values[values < 0]) and len(negatives) < 2:
+                negatives |= {below.min(), below.max()}
+    # PLINK writes 0 for missing beside 1 and 2. In a count that ends at 2, 0 is the commonest.
+    is_plink_coded = counts.sum() == labels.rows.count and counts[0] <= counts[1:].max()
+    return bool(lowest <= 0 < highest and (lowest < 0 or highest > 1) and len(negatives) != 1 and not is_plink_coded)
 
 
 def _check_both_signs(labels: Labels, metric: str) -> None:

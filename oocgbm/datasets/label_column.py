@@ -22,7 +22,7 @@ def is_idle(label_column: str, data: Any, labels: np.ndarray, reference: Store |
     tables = stacked_batches(data) if is_stacked(data) else [np.asarray(data) if isinstance(data, list) else data]
     number, parts = int(label_column), []
     for table in tables:
-        if len(shape := getattr(table, "shape", ())) != 2:
+        if len(shape := getattr(table, "shape", [])) != 2:
             return False
         if reference is not None:
             return not reference.binning.get("label_column") or shape[1] == len(reference.features)

@@ -53,9 +53,8 @@ def count_columns(X: Any) -> int | None:
     """None unless it is a table of values."""
     if isinstance(X, StoreRows):
         return None
-    shape = (
-        getattr(X, "shape", ()) if is_out_of_core(X) or not isinstance(X, list | tuple) else (0, *np.shape(X[:1])[1:])
-    )
+    is_list_of_rows = isinstance(X, list | tuple) and not is_out_of_core(X)
+    shape = np.shape(X[:1]) if is_list_of_rows else getattr(X, "shape", [])
     return shape[1] if len(shape) == 2 else None
 
 

@@ -76,11 +76,18 @@ def test_a_query_runs_on_across_shards(binned, written, line, params):
     assert binned(shards, **params).read_query_sizes().tolist() == [3, 2]
 
 
-def test_an_id_that_comes_back_starts_a_query_as_in_lightgbm(binned, written, caplog):
+def test_an_id_that_comes_back_starts_a_query_as_in_lightgbm_only_if_told_to(binned, written):
     path = written("train.csv", "".join(f"1,{query},{row}\n" for row, query in enumerate([5, 5, 6, 5])))
     theirs = lightgbm.Dataset(path, params={"group_column": 0, "verbosity": -1}).construct().get_group()
-    assert binned(path, group=0).read_query_sizes().tolist() == list(theirs) == [2, 1, 1]
-    assert "'5' comes back in row 3" in caplog.text
+    assert binned(path, group=0, repeated_query_ids="new").read_query_sizes().tolist() == list(theirs) == [2, 1, 1]
+    with pytest.raises(InputError, match=r"train\.csv: the query id '5' comes back in row 3 .*repeated_query_ids=new"):
+        binned(path, group=0)
+
+
+def test_an_id_is_remembered_however_many_queries_there_are(binned):
+    ids = np.r_[np.arange(150_000), 149_000]
+    with pytest.raises(InputError, match="'149000' comes back in row 150,000"):
+        binned(np.column_stack([ids, ids % 2]), group=0)
 
 
 def test_query_ids_are_exact_and_never_missing(binned, written):
