@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.edges.drift import DriftCounts
 from oocgbm.ingest.plink_raw import check_phenotypes, is_plink_phenotype
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.rows.labels import LabelTexts, encode_text_label, read_text_labels
@@ -35,7 +34,6 @@ class RowValues:
     kept: dict[str, pa.Array] = dataclasses.field(default_factory=dict)
     bad_rows: Sequence[BadRow] = ()
     unlabelled: Sequence[str] = ()  # the places of the first few rows that `keep` leaves out
-    drift: DriftCounts = dataclasses.field(default_factory=dict)
 
 
 class RowColumns:
