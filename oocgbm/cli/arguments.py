@@ -63,12 +63,11 @@ def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
 
 def _add_setting(settings: dict[str, str], spelling: str, value: str) -> None:
     """LightGBM takes the first of two values and most commands take the last, so neither can be assumed."""
-    name = canonical_name(spelling)
+    name = canonical_name(spelling) or spelling
+    is_public = name == "output" or (name in PARAMETERS and name != "storage_options")
     for earlier, first in settings.items():
-        if first != value and (earlier == spelling or canonical_name(earlier) == name is not None):
-            first, value = (
-                (first, value) if spelling == "output" or name not in (None, "storage_options") else (HIDDEN, HIDDEN)
-            )
+        if first != value and name in (earlier, canonical_name(earlier)):
+            first, value = (first, value) if is_public else (HIDDEN, HIDDEN)
             raise ParameterError(
                 f"{earlier}={first} and {spelling}={value} set the same parameter: give it once, "
                 "with commas between the items of a list"
