@@ -16,6 +16,7 @@ from command_line import call, error_of, succeeded
 from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm_storage import Store
+from piece_samples import small_pieces
 from two_leaves import ONE_TREE, WORDS, fit, predicted, valid_loss, write_rows
 
 DATES, COMPACT, SERIAL = ("2020-01-01", "2021-01-01"), ("20200101", "20210101"), ("43831", "44197")
@@ -111,6 +112,15 @@ def test_missing_values_bin_a_typed_table_as_they_bin_text(tmp_path, dtype):
     assert (store.rows, store.features.minimum[0], store.features.categories[1]) == (27, -20, ["a", "b"])
     frame.to_csv(tmp_path / "a.csv", index=False)
     assert predicted(fit(tmp_path / "typed", min_data_in_bin=3), tmp_path / "a.csv")[:3] == [0, 0, 8]
+
+
+@pytest.mark.gpu
+def test_missing_values_apply_to_a_matrix_on_the_gpu(tmp_path):
+    import cupy
+
+    matrix = cupy.asarray([[-9.0], [1.0], [2.0]] * 9)
+    oocgbm.build_store(matrix, tmp_path / "s", {"missing_values": -9})
+    assert (Store.open(tmp_path / "s").features.minimum[0], float(matrix[0, 0])) == (1, -9)
 
 
 def test_validation_data_and_stores_follow_the_missing_values(tmp_path):
@@ -210,6 +220,13 @@ def test_codes_that_a_model_cannot_keep_are_refused(tmp_path, codes, message):
     train = write_rows(tmp_path / "a.csv", "y,code", *(f"{row},{code}" for row, code in enumerate(codes)))
     said = error_of(call("train", train, "-o", tmp_path / "model.txt", "categorical_feature=code", *WORDS))
     assert re.search(f"'code' has .*{message}", said)
+
+
+@pytest.mark.parametrize(("first", "last"), [(1.25, 1.5), (1, 1.5), (-1, -2)])
+def test_codes_that_would_merge_are_found_in_different_pieces(tmp_path, first, last):
+    (tmp_path / "a.csv").write_text(f"y,code\n0,{first}\n" + "1,3\n" * 5000 + f"0,{last}\n")
+    with small_pieces(4000), pytest.raises(InputError, match=f"'code' has .*{last}"):
+        oocgbm.build_store(tmp_path / "a.csv", tmp_path / "s", {"categorical_feature": "code"})
 
 
 def test_negative_codes_may_be_named_as_missing(tmp_path):
