@@ -1,7 +1,6 @@
 """Per-row arrays, such as scores and gradients, that need not fit the device or even RAM."""
 
 import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,8 @@ from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer
 
+_MOST_VIEWS = 1024
+
 
 class Memory(NamedTuple):
     """Where a run's row state can live."""
@@ -26,6 +27,17 @@ class Memory(NamedTuple):
     """The most row state that is brought to the host at once."""
     spare: Buffer
     """uint8, on the device, for any use while no tree grows."""
+
+
+class _View(NamedTuple):
+    """Some lines of a span, on the device."""
+
+    data: Buffer
+    """Flat uint8."""
+    values: Buffer
+    words: Buffer
+    sums: Buffer
+    drift: Buffer
 
 
 class RowArray:
@@ -57,9 +69,10 @@ class RowArray:
             self._working = self._device.empty((most_lines or lines) * max(self._rows) * dtype.itemsize, np.uint8)
         self._description = "bins that are kept at hand" if name == COPIED_BINS else f"rows' {name}"
         self._sums = self._device.zeros((len(self._rows), lines), np.int64)
-        self._is_summed = np.zeros((len(self._rows), lines), bool)
+        self._is_summed = [[False] * lines for _ in self._rows]
         self._drift = self._device.zeros(lines, np.int64)
         """What the comparisons so far have found beyond the sums. It stays on the device, so that none has to wait."""
+        self._views: dict[tuple[int, range, int], _View] = {}
 
     def is_resident(self, span: int) -> bool:
         return self._tiers[span] == Tier.DEVICE
@@ -68,7 +81,7 @@ class RowArray:
         """The span's [lines, rows] on the device, to be read, or changed by a kernel that is given `sums`."""
         lines = lines or self._lines
         if not self.is_resident(span):
-            target, offset = self._bytes(span, lines, at), self._offset(span, lines.start)
+            target, offset = self._view(span, lines, at).data, self._offset(span, lines.start)
             if self._tiers[span] == Tier.HOST:
                 self._device.upload(target, self._on_host[offset : offset + len(target)])
             else:
@@ -95,15 +108,14 @@ class RowArray:
     def at_hand(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
         """The lines that are on the device already."""
         progress.beat()
-        lines = lines or self._lines
-        return self._bytes(span, lines, at).view(self._dtype.base).reshape(len(lines), -1, *self._dtype.shape)
+        return self._view(span, lines or self._lines, at).values
 
     def save(self, span: int, lines: range | None = None, at: int = 0) -> None:
         lines = lines or self._lines
-        for run, words in self._runs(span, lines, at, are_summed=False):
-            self._device.kernels.add_word_sums(words, 1, None, self.sums(span, run))
+        for run, view in self._runs(span, lines, at, are_summed=False):
+            self._device.kernels.add_word_sums(view.words, 1, None, self.sums(span, run))
         if not self.is_resident(span):
-            source, offset = self._bytes(span, lines, at), self._offset(span, lines.start)
+            source, offset = self._view(span, lines, at).data, self._offset(span, lines.start)
             if self._tiers[span] == Tier.HOST:
                 self._device.download(self._on_host[offset : offset + len(source)], source)
             else:
@@ -121,39 +133,48 @@ class RowArray:
         """Raises `DamagedCache` if any value has ever been seen to differ from what was written."""
         for span in filter(self.is_resident, range(len(self._rows))):
             self._compare(span, self._lines, 0)
-        if self._device.get(self._drift).any() or self._device.get(self._sums)[~self._is_summed].any():
+        if self._device.get(self._drift).any() or self._device.get(self._sums)[~np.array(self._is_summed)].any():
             raise DamagedCache(f"the {self._description} have changed in memory")
 
     def _mark(self, span: int, lines: range, is_summed: bool) -> Buffer:
-        self._is_summed[span, lines.start : lines.stop] = is_summed
-        return self._sums[span, lines.start : lines.stop]
+        self._is_summed[span][lines.start : lines.stop] = [is_summed] * len(lines)
+        return self._view(span, lines, 0).sums
 
     def _compare(self, span: int, lines: range, at: int) -> None:
-        for run, words in self._runs(span, lines, at, are_summed=True):
-            self._device.kernels.add_word_sums(words, 1, self.sums(span, run), self._drift[run.start : run.stop])
+        for _, view in self._runs(span, lines, at, are_summed=True):
+            self._device.kernels.add_word_sums(view.words, 1, view.sums, view.drift)
 
     def _take_out_of_sums(self, span: int, lines: range, at: int) -> None:
-        for run, words in self._runs(span, lines, at, are_summed=True):
-            self._device.kernels.add_word_sums(words, -1, None, self.spend(span, run))
+        for run, view in self._runs(span, lines, at, are_summed=True):
+            self._device.kernels.add_word_sums(view.words, -1, None, self.spend(span, run))
 
-    def _runs(self, span: int, lines: range, at: int, are_summed: bool) -> Iterator[tuple[range, Buffer]]:
-        """The runs of these lines that are in their sums, or those that are not, each with its words on the device."""
-        first = 0
-        for is_summed, flags in itertools.groupby(self._is_summed[span, lines.start : lines.stop].tolist()):
+    def _runs(self, span: int, lines: range, at: int, are_summed: bool) -> list[tuple[range, _View]]:
+        """The runs of these lines that are in their sums, or those that are not."""
+        runs, first = [], 0
+        for is_summed, flags in itertools.groupby(self._is_summed[span][lines.start : lines.stop]):
             run = lines[first : first + len(list(flags))]
             if is_summed == are_summed:
-                words = self._bytes(span, run, at + first).view(np.uint8 if self._dtype.itemsize == 1 else np.uint32)
-                yield run, words.reshape(len(run), -1)
+                runs.append((run, self._view(span, run, at + first)))
             first += len(run)
+        return runs
 
     def _offset(self, span: int, line: int) -> int:
         return self._offsets[span] + line * self._rows[span] * self._dtype.itemsize
 
-    def _bytes(self, span: int, lines: range, at: int) -> Buffer:
-        line_bytes = self._rows[span] * self._dtype.itemsize
+    def _view(self, span: int, lines: range, at: int) -> _View:
+        """Views are kept, since a GPU waits while CuPy makes them, and each round asks for the same ones."""
+        if view := self._views.get((span, lines, at)):
+            return view
+        if len(self._views) >= _MOST_VIEWS:
+            self._views.clear()
+        line_bytes, own = self._rows[span] * self._dtype.itemsize, slice(lines.start, lines.stop)
         home, start = (
             (self._on_device, self._offset(span, lines.start))
             if self.is_resident(span)
             else (self._working, at * line_bytes)
         )
-        return home[start : start + len(lines) * line_bytes]
+        data = home[start : start + len(lines) * line_bytes]
+        values = data.view(self._dtype.base).reshape(len(lines), -1, *self._dtype.shape)
+        words = data.view(np.uint8 if self._dtype.itemsize == 1 else np.uint32).reshape(len(lines), -1)
+        view = self._views[span, lines, at] = _View(data, values, words, self._sums[span, own], self._drift[own])
+        return view
