@@ -12,7 +12,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import clusters, cpu, ingest, limits, long_runs, options, peers, prediction, ranking, sizes
+from benchmarks import (
+    awkward_input,
+    clusters,
+    cpu,
+    ingest,
+    limits,
+    long_runs,
+    options,
+    peers,
+    prediction,
+    ranking,
+    sizes,
+)
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -28,6 +40,8 @@ SUITES = {
     "predict": prediction.against_lightgbm,
     "clusters": clusters.on_clusters,
     "ingest": ingest.binning,
+    "shards": awkward_input.small_shards,
+    "wide-input": awkward_input.wide_tables,
     "checkpoints": long_runs.checkpoints,
     "flat-memory": long_runs.flat_memory,
 }

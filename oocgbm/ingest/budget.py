@@ -2,15 +2,21 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Self
 
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.source import ReadLimits, Source
+from oocgbm.ingest.source import ColumnKind, ReadLimits, Source
 from oocgbm.params import Params
 from oocgbm.resources import format_bytes, host_budget, thread_count
+from oocgbm_storage import FeatureTable
 
 # A name, its entries in look-up tables, summaries and the feature table.
 _BYTES_PER_COLUMN = 400
+# The finished store reads its feature table while the first is still held.
+_BYTES_PER_BINNED_COLUMN = 240
+# Counting half a dozen values takes 1 KB, which must fit an eighth of the working memory.
+_WORKING_BYTES_PER_TEXT_COLUMN = 8000
 # Room for a few rows in each step, with their text.
 _WORKING_BYTES_PER_COLUMN = 256
 _LEAST_WORKING_BYTES = 8_000_000
@@ -27,6 +33,10 @@ _MOST_READING_BYTES = 2 << 30
 _USUAL_STAGING_BYTES = 256 << 20
 # Each group of a buffer is a write of its own, so a wide table needs a larger one.
 _STAGING_BYTES_PER_COLUMN, _MOST_STAGING_BYTES = 8 << 10, 1 << 30
+# In a store's feature table; in a run's layouts and look-up tables; and in a model.
+_BYTES_PER_STORED_FEATURE, _BYTES_PER_USED_FEATURE, _BYTES_PER_MODEL_FEATURE = 220, 200, 100
+# Up to this much, those and the edges count as part of the interpreter's own memory.
+_UNCOUNTED_BYTES = 64 << 20
 # The lanes of a column summary.
 _LEAST_GPU_WORKING_BYTES = 32_000_000
 
@@ -62,12 +72,13 @@ class Budget:
         With `sample_rows` it is for the pass that makes those edges.
         """
         columns = source.schema.width
-        held = source.held_bytes + columns * _BYTES_PER_COLUMN + edges * _BYTES_PER_EDGE
-        least = source.held_bytes + least_memory(columns, edges, sample_rows)
+        texts = int((source.schema.all_kinds() == ColumnKind.TEXT).sum()) if has_categories else 0
+        held = source.held_bytes + _held_memory(columns, edges)
+        least = source.held_bytes + least_memory(columns, edges, sample_rows, texts)
         memory = host_budget(params) if memory is None else memory
         if memory < least:
             advice = "; a lower max_bin needs less" if 2 * edges * _BYTES_PER_EDGE > least else ""
-            raise ParameterError(_too_small("host_memory", memory, columns, least) + advice)
+            raise ParameterError(too_small("host_memory", memory, columns, least) + advice)
         # On a wide table the edges are most of the budget, and blocks of a few rows take many times as long.
         lent = edges * _BYTES_PER_EDGE if sample_rows else 0
         uncopied = edges * (_BYTES_PER_EDGE - _LASTING_BYTES_PER_EDGE) if source.is_files and not sample_rows else 0
@@ -121,7 +132,7 @@ class Budget:
     def check_gpu(self) -> None:
         least = self._gpu_held + max(_LEAST_GPU_WORKING_BYTES, self.columns * _WORKING_BYTES_PER_COLUMN)
         if self.gpu_memory is not None and self.gpu_memory < least:
-            raise ParameterError(_too_small("gpu_memory", self.gpu_memory, self.columns, least))
+            raise ParameterError(too_small("gpu_memory", self.gpu_memory, self.columns, least))
 
     @property
     def _gpu_held(self) -> int:
@@ -137,18 +148,30 @@ class Budget:
         return min(max(self.columns * _STAGING_BYTES_PER_COLUMN, _USUAL_STAGING_BYTES), _MOST_STAGING_BYTES)
 
 
-def least_memory(columns: int, edges: int = 0, sample_rows: int = 0) -> int:
-    """To read a table, with the arguments of `Budget.plan`."""
+def least_memory(columns: int, edges: int = 0, sample_rows: int = 0, texts: int = 0) -> int:
+    """To read a table, with the arguments of `Budget.plan`. `texts` are the columns whose values are counted."""
     sorting = 2 * sample_rows * SEARCH_BYTES_PER_SAMPLE_ROW
-    working = max(_LEAST_WORKING_BYTES, columns * _WORKING_BYTES_PER_COLUMN, sorting)
-    return columns * _BYTES_PER_COLUMN + edges * _BYTES_PER_EDGE + working
+    reading = columns * _WORKING_BYTES_PER_COLUMN + texts * _WORKING_BYTES_PER_TEXT_COLUMN
+    return _held_memory(columns, edges) + max(_LEAST_WORKING_BYTES, reading, sorting)
+
+
+def _held_memory(columns: int, edges: int) -> int:
+    return columns * (_BYTES_PER_COLUMN + bool(edges) * _BYTES_PER_BINNED_COLUMN) + edges * _BYTES_PER_EDGE
+
+
+def memory_of_features(tables: Sequence[FeatureTable], models: int) -> int:
+    """What a run holds for the names, statistics and edges of its stores' features, beyond the interpreter's share."""
+    held = sum(len(table) * _BYTES_PER_STORED_FEATURE + table.edges.nbytes for table in tables)
+    return max(
+        held + len(tables[0]) * (_BYTES_PER_USED_FEATURE + models * _BYTES_PER_MODEL_FEATURE) - _UNCOUNTED_BYTES, 0
+    )
 
 
 def advise_memory(parameter: str, least: int) -> str:
     return f"the least that would do is {parameter}={math.ceil(least / 1e6)}MB"
 
 
-def _too_small(parameter: str, memory: int, columns: int, least: int) -> str:
+def too_small(parameter: str, memory: int, columns: int, least: int) -> str:
     return (
         f"{parameter} is {format_bytes(memory)}, too little for a table of {columns:,} columns; "
         f"{advise_memory(parameter, least)}"

@@ -93,7 +93,7 @@ def open_files(
         notes=tuple(dict.fromkeys(notes)),
         conflicts=conflicts,
         text_options={} if recorded is None else recorded.options,
-        most_rows=find_most_rows(paths, schema.width, params, precedent) if is_text else None,
+        most_rows=find_most_rows(paths, schema, params, precedent) if is_text else None,
         lacks_thousands=recorded is not None and recorded.lacks_thousands,
     )
 

@@ -10,12 +10,13 @@ import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.precedent import Precedent
-from oocgbm.ingest.source import Schema, UnclearHeader
+from oocgbm.ingest.source import ColumnKind, Schema, UnclearHeader
 from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Span, read_chunks
 from oocgbm.ingest.text.head import Record, find_delimiter, read_head, usual_width
 from oocgbm.ingest.text.header import Top, skip_title
-from oocgbm.ingest.text.limits import check_room, most_record_bytes
+from oocgbm.ingest.text.limits import TooManyColumns, check_room, most_record_bytes
 from oocgbm.ingest.text.records import LINES, Syntax
+from oocgbm.ingest.values.strings import rough_kinds
 from oocgbm.params import Params
 
 _DELIMITER_NAMES = {",": "commas", "\t": "tabs", ";": "semicolons", " ": "spaces"}
@@ -80,7 +81,14 @@ def find_layout(
     if not (records := read_head(span, delimiter, longest)):
         return None
     widest = max(records, key=lambda record: record.width)
-    check_room(widest.place, widest.width, memory)
+    try:
+        check_room(widest.place, widest.width, memory)
+    except TooManyColumns as error:
+        if len(records) > 1 and records[-1].width > 0:
+            share = (rough_kinds(records[-1].judged_fields()) == ColumnKind.TEXT).mean()
+            # The label and the id are among the few fields that are judged.
+            error.texts = int(error.width * min(share * 1.05, 1))
+        raise
     top = (
         Top(records, params.missing_values) if params.skip_lines else skip_title(records, header, params.missing_values)
     )

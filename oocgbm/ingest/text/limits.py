@@ -15,6 +15,7 @@ class TooManyColumns(InputError):
     def __init__(self, message: str, width: int = 0) -> None:
         super().__init__(message)
         self.width = width
+        self.texts = 0  # about how many of the columns hold text
 
 
 def most_record_bytes(memory: int) -> int:

@@ -44,9 +44,11 @@ class Opening:
     def require(self, needed: int, subject: str, advice: str = "") -> None:
         """Refuses what would break the budget even before the budget is planned."""
         if needed - UNCOUNTED_BYTES > self.memory:
+            least = -(-(needed - UNCOUNTED_BYTES) // 10**6)
             raise ParameterError(
                 f"host_memory is {format_bytes(self.memory)}, too little for {subject}, "
-                f"which takes about {format_bytes(needed)} to open; raise host_memory{advice}"
+                f"which takes about {format_bytes(needed)} to open; raise host_memory{advice}. "
+                f"With host_memory={least}MB it opens, and the need of the whole table is then known"
             )
 
 
