@@ -130,8 +130,6 @@ def open_text_shards(
     paths: Sequence[Location], params: Params, header: bool | None, precedent: Precedent, spread: Spread
 ) -> list[TextShard]:
     """One shard for each path."""
-    if "missing_values" not in params.given and precedent.options.missing_values:
-        params = params.updated({"missing_values": precedent.options.missing_values})
     memory = host_budget(params)
     longest = most_record_bytes(memory // 2)
     cutter = _Cutter(longest)
