@@ -58,7 +58,7 @@ class _Step:
 
 
 def _digest(arrays: Any) -> bytes:
-    return b"".join(xxhash.xxh3_64_digest(np.ascontiguousarray(array).view(np.uint8)) for array in arrays)
+    return b"".join(xxhash.xxh3_64_digest(np.ascontiguousarray(array).data) for array in arrays)
 
 
 class Stepper:
