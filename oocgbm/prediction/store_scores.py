@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import ParameterError
+from oocgbm.ingest.budget import memory_of_features, too_small
 from oocgbm.ingest.prediction import Rows
 from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.model.ensemble import Model
@@ -38,18 +39,23 @@ class StoreScorer:
     @property
     def useful_bytes(self) -> int:
         """The budget in which one thread reads each block once."""
-        return self._block_bytes(self._most_values, len(np.unique(self._forest.splits["column"])))
+        held = memory_of_features([self.store.features], models=1)
+        return held + self._block_bytes(self._most_values, len(np.unique(self._forest.splits["column"])))
 
     def plan(self, budget: int, threads: int) -> None:
         """Call it once, before `scores`."""
         forest, column_bytes = self._forest, self.block_rows * _BYTES_PER_BIN
         columns_by_tree = [np.unique(forest.columns_of(tree, tree + 1)) for tree in range(len(forest.roots))]
         least = self._least_values * BYTES_PER_VALUE + column_bytes * max(map(len, columns_by_tree), default=0)
-        if budget < least:
+        held = memory_of_features([self.store.features], models=1)
+        if budget < held + least and held > least:
+            raise ParameterError(too_small("host_memory", budget, self._features, held + least))
+        if budget < held + least:
             raise ParameterError(
                 f"host_memory={format_bytes(budget)} is too small to predict row blocks of {self.block_rows:,} rows; "
-                f"give it at least {format_bytes(least * 1.01)}, or bin with a smaller chunk_rows"
+                f"give it at least {format_bytes((held + least) * 1.01)}, or bin with a smaller chunk_rows"
             )
+        budget -= held
         values = min(self._least_values + (budget - least) // (2 * BYTES_PER_VALUE), self._most_values)
         self._batch_rows = min(values // max(self.question.lines, 1), self.block_rows)
         tree_starts = _plan_tree_runs(

@@ -17,6 +17,7 @@ from oocgbm.user_text import quote
 # A shorter line of 0, 1, 2, ... is as likely to be data.
 _LEAST_NUMBERED_COLUMNS = 5
 _FRACTION = re.compile(r"\d[.,]\d")
+_LEAST_SHUFFLED_ROWS = 5
 _ROW_NUMBER = re.compile(r"[1-9]\d*")
 _YEARS = range(1800, 2200)
 
@@ -96,14 +97,15 @@ class Top:
         if "" in row_names or len(set(row_names)) < len(row_names) or not any(text[:, -1]):
             return False
         if names.start.startswith(b'"') and all(record.start.startswith(b'"') for record in below.records):
-            return not below.has_names_above_values and not (self._is_value.any() and b'"' not in names.start[-3:])
+            return not below.has_names_above_values and names.text.rstrip().endswith(b'"')
+        is_counting = len(row_names) > 1 and row_names == [str(row + 1) for row in range(len(row_names))]
         # One word may be a title, or the name of a column with decimal commas.
-        are_numbers = all(_ROW_NUMBER.fullmatch(name) for name in row_names)
         if names.width == 1:
-            is_counting = row_names == [str(row + 1) for row in range(len(row_names))]
             return is_counting and names.syntax.delimiter != ord(",")
+        # Rows that were sorted or chosen keep their old numbers.
+        are_numbers = len(row_names) >= _LEAST_SHUFFLED_ROWS and all(map(_ROW_NUMBER.fullmatch, row_names))
         are_words = bool((below._cells[1][:, 0] == ColumnKind.TEXT).all() and below._is_value.any())
-        return self.has_only_names and (are_numbers or are_words)
+        return self.has_only_names and (is_counting or are_numbers or are_words)
 
     def is_header(self) -> bool:
         first, above = self._cells[0][0], self._is_word_above_values

@@ -8,6 +8,8 @@ import oocgbm
 from oocgbm.errors import InputError
 from training_samples import ONE_SPLIT
 
+SHUFFLED = [17, 3, 9, 4, 12]
+
 
 def model_of(path, **params):
     return oocgbm.train(ONE_SPLIT | params | {"device_type": "cpu"}, oocgbm.Dataset(path), 1)
@@ -76,7 +78,8 @@ def test_a_row_may_equal_a_header_whose_names_are_values(read):
     ("content", "rows"),
     [
         ('"y" "x"\n"1" 0 0.5\n"2" 8 NA\n', [[1, 0, 0.5], [2, 8, None]]),
-        ("y\tx\n17\t0\t1\n3\t8\t2\n", [[17, 0, 1], [3, 8, 2]]),
+        ("y,x\n1,0,1\n2,8,2\n", [[1, 0, 1], [2, 8, 2]]),
+        ("y\tx\n" + "".join(f"{row}\t0\t1\n" for row in SHUFFLED), [[row, 0, 1] for row in SHUFFLED]),
         ('# made by R\n"y","x"\n"Fiat 128",0,1\n"Volvo",8,2\n', [["Fiat 128", 0, 1], ["Volvo", 8, 2]]),
         ("y x\nrs1 0 1\nrs2 8 2\n", [["rs1", 0, 1], ["rs2", 8, 2]]),
         ('"y" "x"\n"a" "no" "red"\n"b" "yes" "red"\n', [["a", "no", "red"], ["b", "yes", "red"]]),
@@ -89,7 +92,14 @@ def test_r_leaves_the_row_names_without_a_name(read, content, rows):
 
 @pytest.mark.parametrize(
     "content",
-    ["y,x\n1,5,\n2,6,\n", "y,x\n1,5,3\n1,6,4\n", "y,x\n0.5,5,3\n1.5,6,4\n", "x\n1,25\n2,75\n", "Sales\n3\t5\n7\t6\n"],
+    [
+        "y,x\n1,5,\n2,6,\n",
+        "y,x\n1,2,3\n4,5,6\n",
+        "y,x\n1,5,3\n1,6,4\n",
+        "y,x\n0.5,5,3\n1.5,6,4\n",
+        "x\n1,25\n2,75\n",
+        "Sales\n3\t5\n7\t6\n",
+    ],
 )
 def test_other_headers_that_are_one_field_short_are_refused(read, content):
     with pytest.raises(InputError, match="line 1: the number of fields"):
