@@ -49,6 +49,7 @@ OPTIONS = {
     "date_order": ["dmy", "ymd"],
     "encoding": ["utf-16", "cp1252", "shift_jis", "utf-7"],
     "skip_lines": [1, 3],
+    "totals_row": ["skip"],
     "missing_values": ["1,x"],
     "label": ["none"],
 }

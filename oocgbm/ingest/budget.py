@@ -13,8 +13,9 @@ from oocgbm_storage import FeatureTable
 
 # A name, its entries in look-up tables, summaries and the feature table.
 _BYTES_PER_COLUMN = 400
-# The finished store reads its feature table while the first is still held.
-_BYTES_PER_BINNED_COLUMN = 240
+# The finished store reads its feature table while the first is still held. For so many columns, the second counts as
+# part of the interpreter's own memory.
+_BYTES_PER_BINNED_COLUMN, _UNCOUNTED_COLUMNS = 240, 128_000
 # Counting half a dozen values takes 1 KB, which must fit an eighth of the working memory.
 _WORKING_BYTES_PER_TEXT_COLUMN = 8000
 # Room for a few rows in each step, with their text.
@@ -156,7 +157,8 @@ def least_memory(columns: int, edges: int = 0, sample_rows: int = 0, texts: int 
 
 
 def _held_memory(columns: int, edges: int) -> int:
-    return columns * (_BYTES_PER_COLUMN + bool(edges) * _BYTES_PER_BINNED_COLUMN) + edges * _BYTES_PER_EDGE
+    twice = max(columns - _UNCOUNTED_COLUMNS, 0) if edges else 0
+    return columns * _BYTES_PER_COLUMN + twice * _BYTES_PER_BINNED_COLUMN + edges * _BYTES_PER_EDGE
 
 
 def memory_of_features(tables: Sequence[FeatureTable], models: int) -> int:

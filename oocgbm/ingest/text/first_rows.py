@@ -4,6 +4,7 @@ Their count follows from the table's width alone, so the findings are the same f
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -55,7 +56,7 @@ class Sample(NamedTuple):
     def join(cls, samples: Sequence["Sample"]) -> "Sample":
         plain_numbers, others, columns, numbers, has_point_groups = zip(*samples, strict=True)
         return cls(
-            sum(plain_numbers),
+            functools.reduce(np.add, plain_numbers),
             pa.concat_arrays(others),
             np.concatenate(columns),
             pa.concat_arrays(numbers),

@@ -83,7 +83,7 @@ class SpellingCheck:
 
 
 def _is_number_somehow(words: pa.Array) -> np.ndarray:
-    return ~np.isnan([read_numbers(words, Spelling(mark, True)) for mark in ".,"]).all(axis=0)
+    return ~np.isnan(np.fmax(*(read_numbers(words, Spelling(mark, True)) for mark in ".,")))
 
 
 def _is_date_somehow(words: pa.Array) -> np.ndarray:

@@ -24,7 +24,7 @@ _COMPRESSIONS = {
 _SKIP_BYTES = 1 << 20
 # No valid text decodes to a lone surrogate.
 _MARKING, _INVALID = "oocgbm.mark_invalid", "\udfff"
-codecs.register_error(_MARKING, lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARKING, lambda error: (_INVALID, error.end))
 
 
 @dataclasses.dataclass(frozen=True)

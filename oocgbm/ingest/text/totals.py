@@ -75,7 +75,8 @@ class _Sums:
 
     @classmethod
     def of_no_rows(cls, columns: int) -> "_Sums":
-        return cls(0, *np.zeros((3, columns)), np.full(columns, np.inf), np.full(columns, -np.inf))
+        sums, addends, filled = np.zeros((3, columns))
+        return cls(0, sums, addends, filled, np.full(columns, np.inf), np.full(columns, -np.inf))
 
     def add(self, values: np.ndarray) -> None:
         is_filled = ~np.isnan(values)
@@ -164,7 +165,7 @@ class TotalsSearch:
     def _last_row(self, text: bytes, offset: int) -> LastRow:
         stop = len(text.rstrip(b' \t\r\n"%c' % self.syntax.delimiter))
         start = max(text.rfind(b"\n", 0, stop), text.rfind(b"\r", 0, stop)) + 1
-        lines = max(text.count(b"\n", 0, start), text.count(b"\r", 0, start))
+        lines = start if start > _SEARCHED_BYTES else max(text.count(b"\n", 0, start), text.count(b"\r", 0, start))
         return LastRow(offset + start, next(_LINE.finditer(text, start))[0], lines + offset - self.rows.start)
 
     def _judge(self, last: LastRow | None) -> Totals | None:

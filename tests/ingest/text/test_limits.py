@@ -60,7 +60,7 @@ def test_a_refusal_gives_the_least_memory_that_will_do(save, tmp_path, line):
     with pytest.raises(InputError, match="too many for host_memory; the least that would do") as refusal:
         oocgbm.build_store(paths, tmp_path / "store", {"host_memory": "20MB"})
     least = int(re.search(r"host_memory=(\d+)MB", str(refusal.value))[1])
-    assert least < 150
+    assert least < 100
     with pytest.raises(ParameterError, match=f"host_memory={least}MB"):
         oocgbm.build_store(paths, tmp_path / "store", {"host_memory": f"{least - 1}MB"})
     oocgbm.build_store(paths, tmp_path / "store", {"host_memory": f"{least}MB"})
