@@ -152,9 +152,9 @@ class CpuKernels:
         node_sums: np.ndarray,
     ) -> None:
         drawing = (*_numbering(row_numbers), _or_empty(selected, np.uint8), *map(np.uint64, bag))
-        for own, written in self._over_rows(nodes, partial(partition.start_trees, nodes, *drawing, gradients, scales)):
-            totals += own
-            node_sums += written
+        for own in self._over_rows(nodes, partial(partition.start_trees, nodes, *drawing, gradients, scales)):
+            totals += own[:, :2]
+            node_sums += own[:, 2]
 
     def route_rows(self, page: Page, routes: Routes, nodes: np.ndarray, node_sums: np.ndarray) -> None:
         node_sums += sum(self._over_rows(nodes, partial(partition.route_rows, page.strips, *routes, nodes)))
@@ -297,10 +297,10 @@ class CpuKernels:
         gradient_sums: np.ndarray | None,
     ) -> None:
         work = partial(leaves.sum_leaves, nodes, gradients, node_leaves, scales, totals.shape[1])
-        for own, spent in self._over_rows(nodes, work):
-            totals += own
+        for own in self._over_rows(nodes, work):
+            totals += own[:, :-1]
             if gradient_sums is not None:
-                gradient_sums -= spent
+                gradient_sums -= own[:, -1, 0]
 
     def add_leaf_values(
         self,

@@ -18,9 +18,9 @@ def sum_leaves(
     leaves: int,
     start: int,
     stop: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the totals, and the word sums of the gradients."""
-    totals, sums = np.zeros((len(nodes), leaves, 3), np.int64), np.empty(len(nodes), np.int64)
+) -> np.ndarray:
+    """Returns the totals. One more leaf, after the others, starts with the word sum of the tree's gradients."""
+    totals = np.zeros((len(nodes), leaves + 1, 3), np.int64)
     for tree in range(len(nodes)):
         spent = np.int64(0)
         for row in range(u64(start), u64(stop)):
@@ -31,8 +31,8 @@ def sum_leaves(
             totals[tree, leaf, 1] += in_bag * to_fixed_point(hessian, scales[tree, 1])
             totals[tree, leaf, 2] += in_bag
             spent += words_of_float(gradient) + words_of_float(hessian)
-        sums[tree] = spent
-    return totals, sums
+        totals[tree, leaves, 0] = spent
+    return totals
 
 
 @compiled

@@ -42,9 +42,9 @@ def start_trees(
     scales: np.ndarray,
     start: int,
     stop: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the totals, and the word sums of the nodes."""
-    totals, sums = np.empty((len(nodes), 2), np.int64), np.empty(len(nodes), np.int64)
+) -> np.ndarray:
+    """Returns int64 [trees, 3]: the two totals, and the word sum of the nodes."""
+    totals = np.empty((len(nodes), 3), np.int64)
     for tree in range(len(nodes)):
         words, values, gradient_scale, hessian_scale = nodes[tree], gradients[tree], scales[tree, 0], scales[tree, 1]
         for row in range(u64(start), u64(stop)):
@@ -60,8 +60,8 @@ def start_trees(
             gradient += to_fixed_point(values[row, 0], gradient_scale) & kept
             hessian += to_fixed_point(values[row, 1], hessian_scale) & kept
             written += words[row]
-        totals[tree, 0], totals[tree, 1], sums[tree] = gradient, hessian, written
-    return totals, sums
+        totals[tree, 0], totals[tree, 1], totals[tree, 2] = gradient, hessian, written
+    return totals
 
 
 @compiled

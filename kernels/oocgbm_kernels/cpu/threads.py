@@ -20,7 +20,10 @@ _LEAST_STEPS_PER_THREAD = 50_000
 
 
 def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
-    """Compiles `function` on first use, without the GIL and with IEEE division, and caches it on disk if it can."""
+    """Compiles `function` on first use, without the GIL and with IEEE division, and caches it on disk if it can.
+
+    Return one array rather than a tuple of them, with which numba turns Ctrl-C into a `SystemError`.
+    """
     jit = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
     try:
         return jit(cache=True)
