@@ -5,6 +5,7 @@ A session lasts from call to call. When the data or the trees change otherwise, 
 
 import contextlib
 import dataclasses
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -32,19 +33,23 @@ from oocgbm_kernels import DeviceError
 Result = TypeVar("Result")
 
 _OF_WHOLE_RUNS = ("checkpoint_dir", "time_limit", "input_model", "valid_rows")
+# Each fobj is kept until its round has been checked, and a new one may hold an array of gradients.
+_MOST_OBJECTIVES_KEPT = 8
 
 
 class _Step:
     """One call of `update`, which can be repeated if a fault takes its round back."""
 
-    def __init__(self, params: Params, objective: UserFunction | None) -> None:
+    def __init__(self, params: Params, objective: UserFunction | None, previous: "_Step | None") -> None:
+        """`previous` made the round before, if that has not been checked yet."""
         self._params, self._objective = params, objective
+        self.objectives_kept: int = previous.objectives_kept + (objective != previous._objective) if previous else 1
         self._answers: dict[bytes, bytes] = {}
         """A digest of the objective's answer, by that of the scores."""
 
     def take(self, session: Session) -> None:
         session.boosters[0]._params = self._params
-        # Whether a repeated objective is still the same shows only in the first round, whose scores were sound.
+        # Only the first round after a check is sure to get the same scores again, so only its answer is compared.
         session.boost(self._objective if session.has_unverified_rounds or not self._objective else self._ask_objective)
 
     def _ask_objective(self, scores: np.ndarray, data: Dataset) -> Any:
@@ -80,9 +85,10 @@ class Stepper:
         self._known: list[Any] = []
         """What the session was built from, and the Booster's trees as it knows them."""
         self._steps: dict[int, _Step] = {}
-        """The calls that made the session's unverified rounds, by round from 1."""
+        """The calls that made the Booster's unverified rounds, by the session's round from 1."""
         self._healed: list[str] = []
-        self._is_busy = False
+        self._lock, self._is_busy = threading.RLock(), False
+        """Another thread may predict or save, and its check must not meet a round that is half done."""
         self._stack = contextlib.ExitStack()
         weakref.finalize(self, self._stack.close)
 
@@ -97,13 +103,16 @@ class Stepper:
         return stepper
 
     def close(self, booster: Any) -> None:
-        self.settle(booster)
-        self._drop_session()
+        with self._lock:
+            self.settle(booster)
+            self._drop_session()
 
     def settle(self, booster: Any) -> None:
-        """Has the self-check pass the latest rounds. From inside the user's objective or metric it does nothing."""
-        if self._session and self._session.has_unverified_rounds and not self._is_busy:
-            self._healing(booster, self._session, self._session.secure)
+        """Has the self-check pass the latest rounds. While a round or an evaluation is under way, it does nothing."""
+        if self._steps and not self._is_busy:
+            with self._lock:
+                if self._steps and self._session:
+                    self._healing(booster, self._session, self._session.secure)
 
     def add_valid(self, data: Dataset, name: str) -> None:
         self._valid_sets[_checked(data)] = name
@@ -117,7 +126,8 @@ class Stepper:
             if objective is not None and self._original.objective != "custom":
                 custom = {"objective": "custom", "metric": self._original.metric or "none"}
                 self._original, booster._params = self._original.updated(custom), booster._params.updated(custom)
-            return self._boost(booster, objective or self._objective)
+            with self._lock:
+                return self._boost(booster, objective or self._objective)
         except BaseException:
             self._original, self._train_set, booster._params, booster._model = before
             raise
@@ -127,13 +137,14 @@ class Stepper:
             if data is not self._train_set and data not in self._valid_sets:
                 self.add_valid(data, name)
         datasets = [self._train_set, *self._valid_sets]
-        session = self._current(booster)
 
         def evaluate() -> list[Scores]:
             session.start()
             return session.evaluate([Probe(datasets.index(data)) for data in named], metrics_in(feval))
 
-        scores = self._healing(booster, session, evaluate)
+        with self._lock:
+            session = self._current(booster)
+            scores = self._healing(booster, session, evaluate)
         return [EvalResult(name, *score) for name, own in zip(named.values(), scores, strict=True) for score in own]
 
     def evaluate_training(self, booster: Any, feval: UserMetrics) -> list[EvalResult]:
@@ -149,8 +160,10 @@ class Stepper:
         def boost() -> None:
             session.start()
             session.secure_if_due()
-            (step := _Step(params, objective)).take(session)
+            previous = self._steps.get(session.position.rounds) if session.has_unverified_rounds else None
+            (step := _Step(params, objective, previous)).take(session)
             self._steps[session.position.rounds] = step
+            session.is_check_due |= step.objectives_kept >= _MOST_OBJECTIVES_KEPT
 
         self._healing(booster, session, boost)
         if not session.can_go_on:
@@ -176,19 +189,27 @@ class Stepper:
             return action()
 
         assert self._recovery is not None
-        trees, is_current, self._is_busy = booster._model.trees, self._known == self._state(booster), True
+        trees, is_current = booster._model.trees, self._known == self._state(booster)
+        was_started, was_busy = session.trainer.is_started, self._is_busy
         try:
+            self._is_busy = True
             with self._long_run(session.params):
                 result = self._recovery.run(attempt)
         except BaseException as error:
-            self._drop_session()
             sound = session.setup.input_rounds + session.verified.rounds
-            if booster._model.rounds > sound:
+            is_lasting = isinstance(error, DeviceError) or (isinstance(error, Exception) and not was_started)
+            if booster._model.rounds <= sound:
+                self._drop_session()
+            elif is_lasting:
+                self._drop_session()
                 del trees[sound * booster._model.trees_per_round :]
                 error.add_note(f"The Booster is back at its {sound} rounds that are known to be sound, and can go on")
+            else:  # Ctrl-C can leave a kernel's sums half made. The next call grows the unchecked rounds again.
+                session.drop_unverified()
+                _stop(session)
             raise
         finally:
-            self._is_busy = False
+            self._is_busy = was_busy
         self._steps = {number: step for number, step in self._steps.items() if number > session.verified.rounds}
         trees[:] = session.boosters[0]._model.trees
         booster.report = session.report() | {"healed": list(self._healed)}

@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -242,3 +245,59 @@ def test_update_gives_up_on_a_lasting_fault_and_can_go_on(data, params, arrays, 
             booster.free_dataset()
     booster.update()
     assert trees_of(booster.free_dataset()) == undisturbed(data, 3)
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupt_in_a_kernel_loses_no_round_of_update(data, params, monkeypatch, interruption, goes_on):
+    booster, kernels = oocgbm.Booster(params, data), check_device(Params.parse(params)).kernels
+    launch = kernels.add_leaf_values
+
+    def interrupted(nodes, values, scores, node_sums, score_sums):
+        launch(nodes, values, scores, node_sums, score_sums.copy())
+        raise interruption
+
+    for _ in range(3):
+        booster.update()
+    with monkeypatch.context() as patches:
+        patches.setitem(vars(kernels), "add_leaf_values", interrupted)
+        with pytest.raises(interruption):
+            booster.update()
+    assert booster.num_trees() == 3
+    if goes_on:
+        booster.update()
+    assert trees_of(booster) == undisturbed(data, 3 + goes_on)
+    assert booster.report["healed"] == []
+
+
+def test_update_waits_for_the_check_of_another_thread(data, params, monkeypatch):
+    booster, verify, is_checking, rounds_seen = oocgbm.Booster(params, data), RowArray.verify, threading.Event(), []
+    booster.update()
+
+    def slow(array):
+        if not is_checking.is_set():
+            is_checking.set()
+            threading.Event().wait(0.2)
+            rounds_seen.append(booster.current_iteration())
+        verify(array)
+
+    monkeypatch.setattr(RowArray, "verify", slow)
+    with ThreadPoolExecutor(1) as pool:
+        predicting = pool.submit(booster.predict, X[:1])
+        assert is_checking.wait(30)
+        booster.update()
+        predicting.result()
+    assert (rounds_seen, trees_of(booster), booster.report["healed"]) == ([1], undisturbed(data, 2), [])
+
+
+def test_update_keeps_the_gradients_of_few_rounds(data, params):
+    booster, given = oocgbm.Booster(params, data), []
+
+    def step(gradients):
+        given.append(weakref.ref(gradients))
+        booster.update(fobj=lambda *_: (gradients, np.ones(len(Y))))
+
+    for _ in range(30):
+        step(0.5 - Y)
+    assert booster.num_trees() == 30
+    assert sum(reference() is not None for reference in given) <= 8
