@@ -20,7 +20,7 @@ Parameters have LightGBM's names, aliases and defaults, and are the same on the 
 
 - A parameter's own name beats its aliases. Among aliases the shortest wins, then the first in the alphabet.
 - An unknown name is an error after a command, and a warning under `config=` and in Python, each with a suggestion.
-  An unknown metric is treated alike: with the warning, it is left out. A misspelt name is always an error.
+  An unknown metric is treated alike: with the warning, it is left out.
 - A command refuses two values for one parameter.
 - LightGBM's other parameters are [accepted without effect, or refused](lightgbm.md#every-parameter).
 - In Python, `None` leaves a parameter unset, and a list may stand for comma-separated values.

@@ -63,16 +63,16 @@ def test_a_losing_alias_is_reported():
         assert Params.parse({"eta": 0.3, "learning_rate": 0.2}).learning_rate == 0.2
 
 
-@pytest.mark.parametrize(
-    ("spelling", "meant"), [("learnig_rate", "learning_rate"), ("max-depth", "max_depth"), ("ETA", "eta")]
-)
-def test_a_misspelt_name_is_refused_with_a_suggestion(spelling, meant):
-    with pytest.raises(ParameterError, match=f"unknown parameter '{spelling}'; did you mean '{meant}'"):
-        Params.parse({spelling: 1})
+def test_a_misspelt_name_gets_a_suggestion():
+    message = "unknown parameter 'learnig_rate'; did you mean 'learning_rate'"
+    with pytest.raises(ParameterError, match=message):
+        Params.parse({"learnig_rate": 1}, strict=True)
+    with pytest.warns(UserWarning, match=message):
+        Params.parse({"learnig_rate": 1, "verbosity": -1})
 
 
-@pytest.mark.parametrize("name", ["silent", "eval_metric", "colsample_bylevel", "labels", "num_threadz", "drop_rates"])
-def test_any_other_unknown_name_is_a_warning_as_in_lightgbm(name):
+@pytest.mark.parametrize("name", ["silent", "eval_metric", "n_classes", "num_gpus", "cat_features", "Task"])
+def test_a_name_of_another_tool_is_a_warning_as_in_lightgbm(name):
     with pytest.warns(UserWarning, match=f"unknown parameter '{name}'"):
         assert Params.parse({name: 1, "verbosity": -1}).given == {"verbosity"}
     with pytest.raises(ParameterError, match=f"unknown parameter '{name}'"):

@@ -26,7 +26,7 @@ class Params(Table):
 
     @classmethod
     def parse(cls, mapping: "Mapping[str, Any] | Params | None" = None, *, strict: bool = False) -> "Params":
-        """Check text or typed values. A misspelt name is an error, and so is any unknown name or metric if `strict`."""
+        """Check text or typed values. An unknown name or metric is an error if `strict`, and otherwise a warning."""
         if isinstance(mapping, Params):
             return mapping
         return cls().updated({} if mapping is None else mapping, strict=strict)
@@ -84,10 +84,7 @@ class Params(Table):
         return {name: getattr(self, name) for name in _names_with(Role.BINNING)}
 
 
-_NAMES = Names(
-    ((name, *parameter.aliases) for name, parameter in PARAMETERS.items()),
-    [name for name, parameter in PARAMETERS.items() if parameter.role == Role.MACHINE],
-)
+_NAMES = Names((name, *parameter.aliases) for name, parameter in PARAMETERS.items())
 _EARLY_STOPPING = (
     "metric",
     "multi_error_top_k",

@@ -70,7 +70,6 @@ def test_what_is_no_setting_is_a_warning(caplog):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("num_leafs=3", "unknown parameter 'num_leafs'; did you mean"),
         ("max_bin: 15", "my.conf, line 2: write max_bin = VALUE"),
         ("config=other.conf", "my.conf, line 2: a config file cannot name another"),
     ],
