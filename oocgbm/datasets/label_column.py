@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.rows.labels import encode_text_label
 from oocgbm.ingest.source import is_on_gpu
 from oocgbm.ingest.sources.tables import is_stacked, stacked_batches
 from oocgbm_storage import Store
@@ -33,9 +32,10 @@ def is_idle(label_column: str, data: Any, labels: np.ndarray, reference: Store |
     if len(column) != len(labels):
         return False
     column, labels = column[~np.isnan(labels)], labels[~np.isnan(labels)]
-    if encoded := encode_text_label(column):
-        return not _pair_off(encoded[0], labels)
-    column = column.astype(np.float64)
+    try:
+        column = column.astype(np.float64)
+    except (TypeError, ValueError):  # Words, intervals and the like can only be the names of classes.
+        return not _pair_off(np.unique(column.astype(str), return_inverse=True)[1], labels)
     if np.allclose(column, labels, 1e-6, 0):  # either may have been through float32
         return False
     if _follows(labels, column):
@@ -57,8 +57,8 @@ def _column(table: Any, number: int) -> np.ndarray:
 
 
 def _pair_off(codes: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether each text goes with one label, and each label with one text."""
-    return len(np.unique(codes)) == len(np.unique(labels)) == len(np.unique(codes + 1j * labels))
+    """Whether each text goes with one label, and each label with one text. Texts that all differ are no classes."""
+    return len(np.unique(codes)) == len(np.unique(labels)) == len(np.unique(codes + 1j * labels)) < len(labels)
 
 
 def _follows(labels: np.ndarray, column: np.ndarray) -> bool:

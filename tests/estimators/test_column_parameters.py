@@ -83,3 +83,10 @@ def test_a_file_beside_labels_does_not_lose_its_first_feature(tmp_path, form):
     np.testing.assert_array_equal(scores(oocgbm, "Regressor", path, Y, label_column="none"), expected)
     getattr(FORMS["named"](np.column_stack([Y, X])), f"to_{form}")(path, index=False)
     np.testing.assert_array_equal(scores(oocgbm, "Regressor", path, Y), expected)
+
+
+def test_a_first_column_of_any_type_stays_a_feature():
+    columns = [pd.cut(X[:, 2], 3), pd.array([True, None] * 100), pd.date_range("2020", periods=200, tz="UTC")]
+    for column in columns:
+        frame, labels = FORMS["named"](X).assign(c0=column), np.linspace(0, 1, 200)
+        assert Dataset(frame, labels, params={"label_column": 0}).num_feature() == 4
