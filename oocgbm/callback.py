@@ -131,6 +131,13 @@ def is_early_stopping(callback: Callback) -> bool:
     return isinstance(callback, _EarlyStopping)
 
 
+def watched_metrics(callback: Callback, metrics: Sequence[str]) -> Sequence[str]:
+    """Those of a run's `metrics` by which the callback may stop it early."""
+    if not isinstance(callback, _EarlyStopping) or callback.stopping_rounds <= 0:
+        return ()
+    return metrics[:1] if callback.first_metric_only else metrics
+
+
 def is_repeated(callback: Callback) -> bool:
     """Whether a resumed run shows it the earlier rounds again, from which it rebuilds its state."""
     return isinstance(callback, _EarlyStopping | _RecordEvaluation | _ResetParameter)

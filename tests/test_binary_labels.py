@@ -109,6 +109,7 @@ def test_a_binary_metric_needs_both_signs_under_any_other_objective(metric):
         oocgbm.train(params, Dataset(X, coded(1, 2)), 1)
     counts = Dataset(X, Y * (1 + np.arange(400) % 3))
     assert oocgbm.train(params, counts, 1, [counts]).best_score["training"][metric] < 1
+    assert oocgbm.train(params, Dataset(X, np.exp(X[:, 0])), 1).num_trees() == 1
 
 
 def test_early_stopping_refuses_a_metric_that_cannot_change():
@@ -117,3 +118,8 @@ def test_early_stopping_refuses_a_metric_that_cannot_change():
     with pytest.raises(InputError, match="validation data has only one class to validate on, so auc is always 1"):
         oocgbm.train(params, train_set, 5, [controls])
     assert oocgbm.train(params | {"first_metric_only": True}, train_set, 5, [controls]).best_iteration == 5
+    del params["early_stopping_round"]
+    with pytest.raises(InputError, match="auc is always 1"):
+        oocgbm.train(params, train_set, 5, [controls], callbacks=[oocgbm.early_stopping(2)])
+    first_only = oocgbm.early_stopping(2, first_metric_only=True)
+    assert oocgbm.train(params, train_set, 5, [controls], callbacks=[first_only]).best_iteration == 5

@@ -64,13 +64,12 @@ def settle_classes(
     return classes, renumberings
 
 
-def check_early_stopping(params: Params, validation: Labels) -> None:
-    """A metric that cannot change would end the run at its first round."""
-    watched = params.metric[:1] if params.first_metric_only else params.metric
+def check_early_stopping(watched: Sequence[str], validation: Targets, rows: RowSelection) -> None:
+    """Refuses a `watched` metric that cannot change, since that would end the run at its first round."""
     for metric in (metric for metric in watched if metric in ("auc", "average_precision")):
-        if params.early_stopping_round > 0 and _has_one_sign(validation):
+        if len(distinct_labels(lambda start, stop: 1.0 * (validation.labels(start, stop) > 0), rows, 1)) == 1:
             raise InputError(
-                f"{validation.targets.name} has only one class to validate on, so {metric} is always 1, and early "
+                f"{validation.name} has only one class to validate on, so {metric} is always 1, and early "
                 "stopping would keep one round; add rows of the other class, or choose another metric"
             )
 
@@ -140,7 +139,7 @@ def _by_name(labels: Labels, classes: list[str], owner: str) -> Renumbering | No
 
 
 def _binary_pair(sets: Sequence[Labels], classes: list[str]) -> list[float]:
-    """The two labels, or none where those above 0 are class 1. `classes` are those that the run has already."""
+    """The labels of class 0 and class 1, or none if the sign decides. `classes` are those that the run has already."""
     found = [labels.distinct(2) for labels in sets]
     if len(found[0]) > 2 and not classes and _are_amounts(sets[0]):
         return []
@@ -186,14 +185,10 @@ def _are_amounts(labels: Labels) -> bool:
 
 
 def _check_both_signs(labels: Labels, metric: str) -> None:
-    if len(some := labels.distinct(1)) > 1 and _has_one_sign(labels):
+    """Refuses two classes that the metric would take for one."""
+    if len(some := labels.distinct(2)) == 2 and (some[0] > 0) == (some[1] > 0):
         raise InputError(
             f"{labels.targets.name}: metric={metric} takes the labels above 0 as positive, but "
-            f"{'all' if some[0] > 0 else 'none'} are, such as {list_classes(_names(some))}; "
+            f"{'all' if some[0] > 0 else 'none'} are: {list_classes(_names(some))}; "
             "give objective=binary, write the labels as 0 and 1, or choose another metric"
         )
-
-
-def _has_one_sign(labels: Labels) -> bool:
-    read = labels.targets.labels
-    return len(distinct_labels(lambda start, stop: 1.0 * (read(start, stop) > 0), labels.rows, 1)) == 1

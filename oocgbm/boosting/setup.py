@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oocgbm.boosting.baseline import Baseline, find_baseline
-from oocgbm.boosting.classes import Labels, Renumbering, check_early_stopping, settle_classes
+from oocgbm.boosting.classes import Labels, Renumbering, settle_classes
 from oocgbm.boosting.job import Table, WorkingSizes
 from oocgbm.boosting.learner import Learner
 from oocgbm.boosting.metrics.checks import check_metric_labels, check_metrics
@@ -156,8 +156,6 @@ def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -
     ]
     classes, renumberings = settle_classes(params, labels, () if model is None else model.label_classes)
     sets = list(map(_renumbered, sets, renumberings))
-    for own, rows in zip(labels[1:], sets[1:], strict=True):
-        check_early_stopping(params, own._replace(targets=rows.targets))
     targets = sets[0].targets
     columns = (datasets[0]._ignored_features(), datasets[0]._label_index(), classes)
     setup = Setup(params, sets, [fold.held_out for fold in folds], *columns, input_trees, [], renumberings)
