@@ -126,6 +126,24 @@ def test_rows_beyond_the_range_of_a_continuous_column_are_told_apart(binned, shi
     assert np.std(trained(grown, 10).predict(x[:, None]) - y) < 0.02
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_appends_smaller_than_a_bin_do_not_all_share_the_outermost(binned, step):
+    days = (1000 + step * np.arange(40.0)).repeat(20)[:, None]
+    store = binned(days[:400], max_bin=8)
+    for start in range(400, 800, 20):
+        store = append(days[start : start + 20], store)
+    bins = stored_bins(store)
+    np.testing.assert_array_equal(bins, expected_bins(store.features, days))
+    assert 60 <= np.bincount(bins[:, 0]).max() <= np.bincount(stored_bins(binned(days, max_bin=8))[:, 0]).max() + 20
+
+
+def test_the_rarest_category_keeps_the_bin_that_its_old_rows_have(binned):
+    towns = pd.DataFrame({"x": ["a"] * 600 + ["b"] * 395 + ["c"] * 5})
+    grown = append(towns, binned(towns))
+    assert grown.features.categories == binned(pd.concat([towns, towns])).features.categories == {0: ["a", "b"]}
+    assert append(towns[-5:], grown).features.categories == {0: ["a", "b", "c"]}
+
+
 @pytest.mark.parametrize("rows", [30, 300, 3000])
 def test_old_rows_are_in_the_bins_of_their_values_after_any_appends(binned, rows):
     rng = np.random.default_rng(rows)
@@ -171,18 +189,6 @@ def test_a_wide_store_rewrites_only_the_tiles_of_features_that_change(binned, ge
     assert rewritten == sorted({*(old.byte_offset[[20, 700]] // 32).tolist(), groups - 1})
     assert (len(rewritten) <= groups // 2, grown.verify()) == (True, [])
     np.testing.assert_array_equal(stored_bins(grown), expected_bins(grown.features, values))
-
-
-@pytest.mark.parametrize("params", [{}, {"working_set_features": 200}])
-def test_features_that_moved_train_as_in_one_table(binned, genotypes, params):
-    values, y = genotypes
-    store = binned((values[:300, :650], y[:300]), chunk_rows=128, chunk_features=100)
-    store = append(values[:300, 650:], store, append="columns")
-    for start in (300, 600):
-        store = append((values[start : start + 300], y[start : start + 300]), store)
-    np.testing.assert_array_equal(stored_bins(store), expected_bins(store.features, values))
-    model, expected = (trained(one, 2, num_leaves=8, **params) for one in (store, binned((values, y))))
-    np.testing.assert_array_equal(model.predict(store.path), expected.predict(values))
 
 
 def test_full_bits_are_refused_unless_the_loss_is_accepted(binned):

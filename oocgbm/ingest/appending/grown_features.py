@@ -85,8 +85,10 @@ class BinGrowth:
         categories, rows = dict(old.categories), (store.rows, reading.rows)
         for index in np.flatnonzero(roles.categorical & self.may_grow).tolist():
             feature, tally = int(read[index]), values.counts.of(index)
-            categories[feature] = admit_more(categories.get(feature, []), tally, rows, self.max_bins[feature], params)
-            check_code_size(old.names[feature], categories[feature][len(old.categories.get(feature, ())) :])
+            known = categories.get(feature, [])
+            has_others = bool(known) and old.missing[feature] == MISSING_NAN
+            categories[feature] = admit_more(known, has_others, tally, rows, self.max_bins[feature], params)
+            check_code_size(old.names[feature], categories[feature][len(known) :])
             edges[feature] = np.empty(0)
             _describe_categories(old, feature, categories[feature], tally, rows, numbers)
 

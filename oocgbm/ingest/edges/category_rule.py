@@ -63,17 +63,23 @@ def admit(tally: Tally, rows: int, missing_rows: int, max_bin: int, params: Para
     )
 
 
-def admit_more(known: list[Any], tally: Tally, rows: tuple[int, int], max_bin: int, params: Params) -> list[Any]:
+def admit_more(
+    known: list[Any], has_others: bool, tally: Tally, rows: tuple[int, int], max_bin: int, params: Params
+) -> list[Any]:
     """`known`, and after them the values of appended rows that earn a bin. `rows` are the old and the new.
 
     The limits are those of `admit`. But a value with 1% of the new rows cannot be one of the old rows' rare ones, and
-    is admitted however few the new rows are.
+    is admitted however few the new rows are. `has_others` says whether any old row is in bin 0.
     """
     values, counts = tally
     if not len(values):
         return known
+    has_missing = counts.sum() < rows[1]
     is_new = ~np.asarray(pc.is_in(values, pa.array(known, values.type)))
     values, counts = values.filter(is_new), counts[is_new]
+    if has_others and not has_missing:
+        # Without missing values, `admit` gives bin 0 to the rarest value. A bin of its own would miss its old rows.
+        max_bin = min(max_bin, len(known) + len(values))
     order = _commonest(values, counts)
     numbers, ordered, uncovered_share = len(known) + np.arange(len(order)), counts[order], 1 - _COVERED_SHARE
     is_covered = counts.sum() - np.cumsum(ordered) + ordered <= uncovered_share * sum(rows)

@@ -132,9 +132,15 @@ def _new_edges(
             if not (is_common and (recurs or _is_confirmed(singles, place, zero_bin, minimum, maximum))):
                 continue
         elif not has_few_values:
-            is_unlikely = rows * np.log(sizes.new_rows / all_rows) < _LOG_CHANCE_OF_A_SHIFT
+            log_share = np.log(sizes.new_rows / all_rows)
+            is_unlikely = rows * log_share < _LOG_CHANCE_OF_A_SHIFT
             is_far = abs(run[len(run) // 2] - neighbour) > maximum - minimum
-            if bins == 0 or run_rows < least or not (is_unlikely or is_far):
+            is_worth_bins = bins > 0 and run_rows >= least and (is_unlikely or is_far)
+            # Small appends, such as a day's, would otherwise all end up in the outermost bin. That bin's rows are not
+            # known, so its width decides. `least` of the run's rows may only stand for an extreme outside the sample.
+            inner_edge = old[place] if value < minimum else old[max(place - 1, 0)]
+            is_bin_full = abs(neighbour - inner_edge) * max_bin >= maximum - minimum
+            if not (is_worth_bins or (is_bin_full and (run_rows - least) * log_share < _LOG_CHANCE_OF_A_SHIFT)):
                 continue
         if has_few_values:
             bins = max(bins, room if len(values) <= max_bin else room * run_rows // nonzero_rows)
