@@ -1,6 +1,7 @@
 """A store's record of the files that its rows came from, by which no file's rows get into it twice."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -49,19 +50,34 @@ def first_mentions(paths: Sequence[Location]) -> list[bool]:
 
 
 def files_new_to(store: Store, paths: Sequence[Location]) -> list[bool]:
-    """Whether the store lacks the rows of each file. It is an error if it has only the beginning of one."""
+    """Whether the store lacks the rows of each file. It is an error if it has an earlier version of one."""
     recorded = [KnownFile(*map(entry.get, KnownFile._fields)) for entry in store.origin.get("files", ())]
     known, latest = {mark for file in recorded for mark in file.identities()}, {file.path: file for file in recorded}
-    chosen = []
-    for path, file in zip(paths, _identify_all(paths), strict=True):
-        chosen.append(known.isdisjoint(file.identities()))
-        earlier = latest.get(file.path)
-        if chosen[-1] and earlier and 0 < earlier.size < file.size and _content(path, earlier.size) == earlier.content:
-            raise InputError(
-                f"{path} has grown since its first {earlier.size:,} bytes went into {store.path}, so those rows would "
-                "be there twice; append a file of the new rows alone, or bin all the data again with overwrite=true"
-            )
+    files = _identify_all(paths)
+    chosen = [known.isdisjoint(file.identities()) for file in files]
+    # An input with known files is a whole table that is given again. Any other may be a new batch under an old name.
+    is_whole_table = not all(chosen)
+    for path, file in itertools.compress(zip(paths, files, strict=True), chosen):
+        if (earlier := latest.get(file.path)) is None or not earlier.size:
+            continue
+        if earlier.size < file.size and _content(path, earlier.size) == earlier.content:
+            raise rows_twice(path, "grown", store)
+        if is_whole_table:
+            raise rows_twice(path, "changed", store)
     return chosen
+
+
+def starts_with_known_path(staged: Store, store: Store) -> bool:
+    """Whether the first file of `staged` lies where one of the store's did."""
+    known = {file["path"] for file in store.origin.get("files", ())}
+    return any(file["path"] in known for file in staged.origin["files"][:1])
+
+
+def rows_twice(path: Location, change: str, store: Store) -> InputError:
+    return InputError(
+        f"{path} has {change} since it went into {store.path}, so its old rows would be there twice; append a file of "
+        "the new rows alone, or bin all the data again with overwrite=true"
+    )
 
 
 def warn_of_repeat(paths: Sequence[Location], store: Store) -> None:

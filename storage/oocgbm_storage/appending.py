@@ -26,6 +26,7 @@ from oocgbm_storage.transaction import Transaction
 
 _COPY_BYTES = 8 << 20
 _COPY_ROWS = 1 << 16
+_COMPARED_ROWS, _COMPARED_FEATURES = 1 << 12, 32
 
 
 class Appender:
@@ -79,6 +80,26 @@ class Appender:
         return content(staged._manifest.row_segments[0]) in unrecorded and staged.features.same_bins(
             self.store.features
         )
+
+    def has_first_rows_of(self, staged: Store, numbers: BinNumbers) -> bool:
+        """Whether a row segment begins as `staged` does. `numbers` are as for `add_rows`."""
+        store, table = self.store, staged.features
+
+        def comparisons(segment: RowSegment, start: int) -> Iterator[bool]:
+            rows = min(_COMPARED_ROWS, segment.rows, segment.block_rows, int(staged.block_starts[1]))
+            if "label" in store.columns:
+                yield (store.read_column("label", start, start + rows) == staged.read_column("label", 0, rows)).all()
+            block = int(store.block_starts.searchsorted(start))
+            for some in np.array_split(np.argsort(table.byte_offset), -(-len(table) // _COMPARED_FEATURES)):
+                old, new = store.read_feature_bins(block, some)[:, :rows], staged.read_feature_bins(0, some)[:, :rows]
+                for feature, own, other in zip(some.tolist(), old, new, strict=True):
+                    is_same = (numbers[feature][own] if feature in numbers else own) == other
+                    # Old rows with a rare value stay out of a bin that their value gains.
+                    has_gained = table.num_bins[feature] > store.features.num_bins[feature]
+                    yield is_same.mean() > 0.5 if has_gained else is_same.all()
+
+        starts = itertools.accumulate((segment.rows for segment in self._segments), initial=0)
+        return any(map(all, map(comparisons, self._segments, starts)))
 
     def discard_staging(self) -> None:
         self._transaction.folder.discard(STAGING_NAME)

@@ -2,6 +2,8 @@
 
 import os
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import oocgbm
@@ -65,6 +67,28 @@ def test_a_file_that_has_grown_is_refused(binned, written, rows):
         labels_after(written("log.csv", "y,x\n" + "0,1\n" * rows + "8,2\n"), store)
     assert contents(store.path) == before
     assert labels_after(written("log.csv", "y,x\n" + "3,1\n" * (rows + 1)), store) == [0] * rows + [3] * (rows + 1)
+
+
+@pytest.mark.parametrize("name", ["table.parquet", "table.csv.gz"])
+def test_a_rewritten_file_is_added_only_if_its_rows_are_new(binned, shard, tmp_path, name):
+    def rewritten(rows):
+        (rows.to_parquet if name.endswith("parquet") else rows.to_csv)(tmp_path / name, index=False)
+        return tmp_path / name
+
+    table = pd.DataFrame({"y": 0, "x": np.arange(300.0) - 100})
+    store = binned(shard("first.csv", 0))
+    assert len(labels_after(rewritten(table[:100]), store)) == 101
+    with pytest.raises(InputError, match=r"has been rewritten.*new rows alone"):
+        labels_after(rewritten(table), store)
+    assert len(labels_after(rewritten(table[100:]), store)) == 301
+
+
+def test_a_changed_file_among_known_ones_is_refused(binned, shard, tmp_path):
+    store = binned([shard("data/a.csv", 0), shard("data/b.csv", 1)])
+    changed = shard("data/b.csv", 2)
+    with pytest.raises(InputError, match=r"b\.csv has changed.*new rows alone"):
+        labels_after(tmp_path / "data", store)
+    assert labels_after(changed, store) == labels_after(tmp_path / "data", store) == [0, 1, 2]
 
 
 def test_the_record_of_files_is_no_part_of_the_fingerprint(binned, shard):

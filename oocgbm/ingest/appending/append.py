@@ -14,7 +14,7 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.ingest.appending.new_columns import add_columns, reference_for_columns
 from oocgbm.ingest.edges.bin_numbers import numbers_after_growth
 from oocgbm.ingest.name_matching import match_names
-from oocgbm.ingest.origin import files_new_to, first_mentions, warn_of_repeat
+from oocgbm.ingest.origin import files_new_to, first_mentions, rows_twice, starts_with_known_path, warn_of_repeat
 from oocgbm.ingest.passes.circumstances import InputFiles
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.recorded import lists_record, recorded_binning, recorded_lists, show_history, show_setting
@@ -101,9 +101,12 @@ def _add_rows(source: Source, staged: Store, appender: Appender) -> Store:
         if source.paths and appender.has_unrecorded(staged):
             raise _NothingNew(source.paths)
         _check_columns(source, staged, store)
+        numbers = numbers_after_growth(store.features, table)
+        if starts_with_known_path(staged, store) and appender.has_first_rows_of(staged, numbers):
+            raise rows_twice(source.paths[0], "been rewritten", store)
         binning, record = store.binning | lists_record(recorded_lists(staged)), with_appended_rows(store, staged)
         with task("Renumbering bins", store.rows * int(table.group_widths.sum()), "bytes") as bar:
-            grown = appender.add_rows(staged, numbers_after_growth(store.features, table), bar.advance, binning, record)
+            grown = appender.add_rows(staged, numbers, bar.advance, binning, record)
     finally:
         appender.discard_staging()
     if store.origin.get("has_reference") and table.same_bins(store.features):
@@ -135,7 +138,7 @@ def _inherit(params: Params, store: Store) -> Params:
 
 
 def _marks(paths: Sequence[Location], params: Params) -> list[str]:
-    """A table in memory has none: two batches may well be equal, and no name tells them apart."""
+    """The hashes by which a store knows a command. A table in memory has none, since two batches may be equal."""
     if not paths:
         return []
     state = InputFiles([*paths, *find_side_files(paths)]).digest
@@ -145,7 +148,7 @@ def _marks(paths: Sequence[Location], params: Params) -> list[str]:
 
 
 def _check_roles(source: Source, params: Params, store: Store) -> None:
-    """What can be known before the long work."""
+    """Refuses, before the long work, rows whose columns are not the store's."""
     roles, schema = match_roles(source, params, None, store), source.schema
     for name in [name for name in store.kept_names if name not in roles.kept][:1]:
         raise InputError(f"{schema.origin} has no column {quote(name)}, which {store.path} keeps")
