@@ -5,6 +5,7 @@ import weakref
 from oocgbm.errors import InputError
 from oocgbm.ingest.edges.bin_numbers import exact_numbers
 from oocgbm.ingest.recorded import recorded_binning, recorded_lists
+from oocgbm.origins import origins_of_store, stand_in
 from oocgbm.params import Params
 from oocgbm.progress import task
 from oocgbm.resources import scratch_folder
@@ -24,6 +25,7 @@ def with_bins_of(reference: Store, store: Store, params: Params) -> Store | None
     if own.segment_starts.tolist() != wanted.segment_starts.tolist() or (numbers := exact_numbers(own, wanted)) is None:
         return None
     lease = lease_scratch_store(scratch_folder(params))
+    stand_in(lease, origins_of_store(store))
     try:
         with task("Renumbering bins", store.rows * int(wanted.group_widths.sum()), "bytes") as bar:
             copy = write_renumbered(store, wanted, numbers, lease.path, bar.advance)
