@@ -83,7 +83,8 @@ class Work:
         self._stack.enter_context(device.activate())
         TileCache.empty_idle()
         self._budgets = budgets = find_budgets(params, device, [])
-        if budgets.gpu_bytes and params.gpu_memory is None:
+        # An integrated GPU's budget comes out of this worker's share of the RAM, and so is divided already.
+        if budgets.gpu_bytes and params.gpu_memory is None and not budgets.is_integrated:
             self._budgets = dataclasses.replace(budgets, gpu_bytes=int(budgets.gpu_bytes * gpu_share))
             params = params.updated({"gpu_memory": self._budgets.gpu_bytes})
         caches = [TileCache(rows.store, device) for rows in setup.sets]

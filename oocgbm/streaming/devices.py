@@ -15,8 +15,8 @@ from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice, list_gpus
 
 _SHARE_OF_FREE_GPU_MEMORY = 0.9
-# Of the one budget of an integrated GPU: what it gets, and the most that `gpu_memory` may claim.
-_INTEGRATED_SHARE, _MOST_INTEGRATED_SHARE = 0.75, 0.9
+# An integrated GPU's memory is the RAM, so by default it gets this share of `host_memory`.
+_INTEGRATED_SHARE = 0.75
 
 _open_cpu = functools.cache(CpuDevice)
 
@@ -62,15 +62,14 @@ def find_budgets(params: Params, device: Device, caches: Sequence[TileCache]) ->
         host_bytes += on_host + (on_device if device.is_host or device.is_integrated else 0)
     gpu_bytes = None
     if device.is_integrated:
-        most = int(host_bytes * _MOST_INTEGRATED_SHARE)
         limit = f"this GPU's memory is RAM, and comes out of the {format_bytes(host_bytes)} of host_memory"
-        gpu_bytes = _gpu_budget(params, int(host_bytes * _INTEGRATED_SHARE), most, limit)
+        gpu_bytes = _gpu_budget(params, int(host_bytes * _INTEGRATED_SHARE), host_bytes - 1, limit)
         host_bytes -= gpu_bytes
     elif not device.is_host:
         free = device.free_bytes() + on_device
         limit = f"the GPU has only {format_bytes(free)} free"
         gpu_bytes = _gpu_budget(params, int(free * _SHARE_OF_FREE_GPU_MEMORY), free, limit)
-    return Budgets(gpu_bytes, host_bytes, thread_count(params), device.kernels.row_list_bytes)
+    return Budgets(gpu_bytes, host_bytes, thread_count(params), device.kernels.row_list_bytes, device.is_integrated)
 
 
 def _gpu_budget(params: Params, default: int, most: int, limit: str) -> int:

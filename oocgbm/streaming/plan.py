@@ -106,6 +106,8 @@ class Budgets:
     host_bytes: int
     threads: int
     row_list_bytes: int
+    is_integrated: bool = False
+    """Whether both budgets are parts of `host_memory`."""
 
     @property
     def device_bytes(self) -> int:

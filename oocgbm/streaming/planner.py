@@ -107,11 +107,15 @@ class _Planner:
             "gpu_memory": (self.budgets.gpu_bytes, working + min(working // 7 + 1, _MOST_SLACK)),
             "host_memory": (self.budgets.host_bytes, self.least_host_bytes),
         }
+        megabytes = {name: -(-least // 10**6) for name, (_, least) in needs.items()}
         for name, (budget, least) in needs.items():
             if budget is not None and budget < least:
+                subject, enough = f"{name} of {format_bytes(budget)}", f"{name}={megabytes[name]}MB"
+                if self.budgets.is_integrated:
+                    subject = "host_memory, which this GPU shares,"
+                    enough = f"host_memory={sum(megabytes.values())}MB gpu_memory={megabytes['gpu_memory']}MB"
                 raise ParameterError(
-                    f"{name} of {format_bytes(budget)} is too small for this data and these parameters; "
-                    f"the least that would do is {name}={-(-least // 10**6)}MB"
+                    f"{subject} is too small for this data and these parameters; the least that would do is {enough}"
                 )
 
     def _resident_plan(self, room: int) -> Plan | None:

@@ -12,6 +12,7 @@ import pytest
 
 import oocgbm
 from oocgbm import resources
+from oocgbm.boosting.job import Table, design_run
 from oocgbm.clusters.machines import Machine, allot
 from oocgbm.params import Params
 from oocgbm.streaming import host_memory
@@ -152,6 +153,25 @@ def test_an_integrated_gpu_and_the_host_divide_one_budget(runtime, ram, settings
     budgets = find_budgets(Params.parse(settings), device, [])
     assert (budgets.gpu_bytes / GB, budgets.host_bytes / GB) == gigabytes
     assert device.free_bytes() == 100 * GB
+
+
+@pytest.mark.parametrize("too_little", [{"host_memory": "1MB"}, {"host_memory": "1GB", "gpu_memory": "999.9MB"}])
+def test_the_least_budgets_of_an_integrated_gpu_do(runtime, ram, too_little):
+    runtime.is_integrated = True
+    device, table = CudaDevice(), oocgbm.Dataset(*mixed_table(2000, 20, seed=0))
+
+    def plan(settings):
+        params = Params.parse(settings)
+        tables = [Table(table._open(Params.parse()), [table._rows_in_store()])]
+        budgets = find_budgets(params, device, [])
+        design_run(params, tables, 1, False, budgets)
+        return budgets
+
+    with pytest.raises(oocgbm.ParameterError, match="host_memory, which this GPU shares, is too small") as refusal:
+        plan(too_little)
+    least = dict(word.split("=") for word in str(refusal.value).partition("would do is ")[2].split())
+    budgets = plan(least)
+    assert budgets.gpu_bytes + budgets.host_bytes == Params.parse(least).host_memory
 
 
 def test_gpu_memory_that_linux_shows_as_ram_is_budgeted_once(runtime, ram, monkeypatch, tmp_path):
