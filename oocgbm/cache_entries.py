@@ -10,6 +10,7 @@ import re
 import secrets
 import shutil
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,7 +37,7 @@ def join_entry(root: Path, key: str, access: Access) -> tuple[Path, Lock]:
     readers = access.readers_at(entry)
     with wait_for(root, readers=readers):
         try:
-            if os.path.lexists(entry) and not _may_join(entry, readers):
+            if sys.platform != "win32" and os.path.lexists(entry) and not _may_join(entry, readers):
                 entry = root / f"oocgbm-{xxhash.xxh3_128_hexdigest(f'{key} of {os.getuid()}'.encode())}"
             if not readers.create_folder(entry) and not readers.allow(status := entry.stat()):
                 with contextlib.suppress(OSError):  # File systems without permissions refuse this.

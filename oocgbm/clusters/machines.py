@@ -43,7 +43,8 @@ def allot(params: Params, newcomers: Sequence[Machine], used_gpus: Sequence[tupl
     gpu_ids = []
     for machine in newcomers:
         ids = _allowed_gpus(machine, params)
-        gpu_ids.append(min(ids, key=lambda gpu, own=machine, ids=ids: users[card_of(own, gpu)] / ids.count(gpu)))
+        loads = [users[card_of(machine, gpu)] / ids.count(gpu) for gpu in ids]
+        gpu_ids.append(ids[loads.index(min(loads))])
         users[card_of(machine, gpu_ids[-1])] += 1
     on_card = Counter(map(card_of, newcomers, gpu_ids))
     return [

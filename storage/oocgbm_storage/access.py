@@ -7,6 +7,7 @@ import contextlib
 import os
 import stat
 import struct
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -65,7 +66,7 @@ class Readers(NamedTuple):
     def restrict(self, path: str | os.PathLike[str], mode: int) -> None:
         """Gives the file or folder as much of `mode` as is allowed."""
         mode &= self.mode | ~0o777
-        if self.group is not None:
+        if sys.platform != "win32" and self.group is not None:
             try:
                 os.chown(path, -1, self.group)
             except OSError:
@@ -126,7 +127,7 @@ def mode_within(folder: str) -> int:
         status = os.stat(folder)
     except OSError:
         return EVERYONE.mode
-    if status.st_mode & stat.S_IRWXO:
+    if sys.platform == "win32" or status.st_mode & stat.S_IRWXO:
         return EVERYONE.mode
     if not status.st_mode & stat.S_IRWXG:
         return OWNER.mode
@@ -173,7 +174,8 @@ def _conditions(paths: Iterable[str], for_others: int) -> Conditions:
 
 def _list_entries(path: str, kind: str) -> frozenset[tuple[int, ...]]:
     """Those of the "access" list, or of a folder's "default" list for new files, that a mode does not show."""
-    with contextlib.suppress(OSError, AttributeError):
-        entries = _LIST_ENTRY.iter_unpack(os.getxattr(path, f"system.posix_acl_{kind}")[_LIST_HEADER_BYTES:])
-        return frozenset(entry for entry in entries if entry[0] not in _TAGS_OF_MODE_BITS)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            entries = _LIST_ENTRY.iter_unpack(os.getxattr(path, f"system.posix_acl_{kind}")[_LIST_HEADER_BYTES:])
+            return frozenset(entry for entry in entries if entry[0] not in _TAGS_OF_MODE_BITS)
     return frozenset()

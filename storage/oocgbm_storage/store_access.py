@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def _restricted_for_now(folder: Folder, readers: Readers, before: os.stat_result
     finally:
         with contextlib.suppress(OSError, StoreError):
             if folder.names() == names:
-                if readers.group is not None:
+                if sys.platform != "win32" and readers.group is not None:
                     os.chown(root, -1, before.st_gid)
                 os.chmod(root, stat.S_IMODE(before.st_mode))
             elif names:

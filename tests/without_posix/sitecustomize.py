@@ -16,9 +16,9 @@ import psutil
 
 ABSENT_MODULES = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios"}
 ABSENT_NAMES = {
-    os: "O_CLOEXEC O_DIRECT O_DIRECTORY O_NOFOLLOW O_NONBLOCK O_TMPFILE copy_file_range fchmod fdatasync fork "
-    "getloadavg getpgid getuid killpg lockf mkfifo nice posix_fadvise posix_fallocate pread preadv pwrite pwritev "
-    "readv register_at_fork sched_getaffinity sendfile setsid statvfs sync sysconf uname wait4 writev",
+    os: "O_CLOEXEC O_DIRECT O_DIRECTORY O_NOFOLLOW O_NONBLOCK O_TMPFILE chown copy_file_range fchmod fdatasync "
+    "fork getegid getloadavg getpgid getuid killpg lockf mkfifo nice posix_fadvise posix_fallocate pread preadv "
+    "pwrite pwritev readv register_at_fork sched_getaffinity sendfile setsid statvfs sync sysconf uname wait4 writev",
     signal: "SIGALRM SIGCHLD SIGCONT SIGHUP SIGKILL SIGPIPE SIGQUIT SIGSTOP SIGUSR1 SIGUSR2 SIGXCPU alarm pause "
     "pthread_kill pthread_sigmask setitimer siginterrupt",
     mmap: "MADV_DONTNEED MADV_HUGEPAGE MAP_ANONYMOUS MAP_PRIVATE MAP_SHARED PROT_READ PROT_WRITE",
