@@ -13,6 +13,7 @@ from oocgbm import progress
 from oocgbm.booster_rounds import RoundMethods
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import ParameterError
+from oocgbm.files import model_output
 from oocgbm.ingest.sources.batches import is_dask
 from oocgbm.locations import locate
 from oocgbm.model import Model, dump, editing
@@ -174,11 +175,9 @@ class Booster(RoundMethods):
     ) -> Self:
         """Write LightGBM's model text. The file is replaced whole or not at all."""
         self._settle(is_saved=True)
-        write_model(
-            self._select(start_iteration, num_iteration),
-            locate(filename, self._params),
-            self._importance(importance_type),
-        )
+        model, importance_type = self._select(start_iteration, num_iteration), self._importance(importance_type)
+        with model_output(locate(filename, self._params), model.origins, self._params) as path:
+            write_model(model, path, importance_type)
         return self
 
     def model_to_string(

@@ -9,9 +9,10 @@ from typing import Any, Self
 
 from oocgbm.booster import Booster
 from oocgbm.errors import InputError
-from oocgbm.files import atomic_output
+from oocgbm.files import model_output
 from oocgbm.locations import locate
 from oocgbm.origins import NO_ORIGINS, origins_of_files
+from oocgbm.params import Params
 from oocgbm_storage.locations import to_location
 
 
@@ -59,7 +60,8 @@ class CVBooster:
     ) -> Self:
         """Write what `model_to_string` gives. The file is replaced whole or not at all."""
         origins = functools.reduce(operator.or_, (booster._model.origins for booster in self.boosters), NO_ORIGINS)
-        with atomic_output(locate(filename, self.boosters[0]._params) if self.boosters else filename, origins) as path:
+        params = self.boosters[0]._params if self.boosters else Params.parse()
+        with model_output(locate(filename, params), origins, params) as path:
             path.write_text(self.model_to_string(num_iteration, start_iteration, importance_type), encoding="utf-8")
         return self
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import socket
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -13,16 +12,16 @@ from oocgbm.errors import InputError
 from oocgbm.origins import LOCK_NAME, NO_ORIGINS, Origins
 from oocgbm.params import Params
 from oocgbm.partial_files import partial_file
-from oocgbm.progress import log
-from oocgbm.resources import why_unwritable
+from oocgbm.resources import scratch_folder, why_unwritable
 from oocgbm_storage import Store, check_destination
-from oocgbm_storage.access import EVERYONE, OWNER, Access, Readers
+from oocgbm_storage.access import EVERYONE, OWNER, PRIVATE, Access, Readers
 from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.files import replace_file, sync_folder
 from oocgbm_storage.holders import Holder
 from oocgbm_storage.locations import Location, to_location
 from oocgbm_storage.locks import Lock
 from oocgbm_storage.remote import writing
+from oocgbm_storage.remote.credentials import StorageOptions, Url
 from oocgbm_storage.remote.lock import RemoteLock, Taken, check_locks
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.scratch_stores import scratch_lease
@@ -37,16 +36,18 @@ class FolderInUse(InputError):
 
 
 def check_writable(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -> None:
-    """Raise now, before the long work, if `atomic_output` would refuse, or lack a folder or permission."""
+    """Raise now, before the long work, if `origins` refuse the output, or it lacks a folder or permission."""
     origins.check(path := _unless_plain(path))
     if isinstance(path, RemotePath):
         writing.check_writable(path)
         with contextlib.suppress(Inaccessible):  # Writing may be all that is allowed.
             if path.is_dir():
                 raise InputError(f"cannot write {path}: it names a folder")
-        return
-    if _is_stream(path):
-        return
+    elif not _is_stream(path):
+        _check_folder(path)
+
+
+def _check_folder(path: str | os.PathLike[str]) -> None:
     destination = Path(os.path.realpath(path))
     if destination.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise InputError(f"cannot write {path}: it names a folder")
@@ -62,16 +63,34 @@ def check_writable(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) 
 def atomic_output(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -> Iterator[Path]:
     """Give a temporary file that replaces `path` if the block ends well, and is removed if it does not."""
     if isinstance(path := _unless_plain(path), RemotePath):
-        origins.check(path)
+        origins.check_harmless(path)
         with _uploaded(path) as temporary:
             yield temporary
     elif _is_stream(path):
         with _naming(path):
             yield Path(path)
     else:
-        check_writable(path, origins)
+        origins.check_harmless(path)
+        _check_folder(path)
         with _replacing(path, origins.access) as temporary:
             yield temporary
+
+
+@contextlib.contextmanager
+def model_output(path: Location, origins: Origins, params: Params) -> Iterator[Path]:
+    """As `atomic_output`. A model may have taken days, so if `path` is refused, it is kept in the scratch folder."""
+    with contextlib.ExitStack() as stack:
+        try:
+            temporary = stack.enter_context(atomic_output(path, origins))
+        except InputError as refusal:
+            with _replacing(kept := _place_to_keep(path, scratch_folder(params)), PRIVATE) as temporary:
+                yield temporary
+            raise InputError(f"{refusal}; the model is kept in {kept}") from None
+        yield temporary
+
+
+def _place_to_keep(path: Location, scratch: Path) -> Path:
+    return scratch / f"oocgbm-{secrets.token_hex(4)}-{path.name[-60:]}"
 
 
 @contextlib.contextmanager
@@ -104,8 +123,9 @@ def _uploaded(path: RemotePath) -> Iterator[Path]:
             writing.upload(path, lease.path)
         except Inaccessible as error:
             OWNER.restrict(lease.path, 0o600)  # The scratch folder may be open to all.
-            kept = lease.path.replace(path.scratch_folder() / f"oocgbm-{secrets.token_hex(4)}-{path.name[-60:]}")
+            kept = lease.path.replace(_place_to_keep(path, path.scratch_folder()))
             raise Inaccessible(f"{error}; the new file is {kept}") from None
+    writing.remove_drafts(path)
 
 
 def write_whole(path: Location, content: bytes, origins: Origins = NO_ORIGINS) -> None:
@@ -161,7 +181,7 @@ def _is_stream(path: str | os.PathLike[str]) -> bool:
 
 def _read_holder(note: Path) -> Holder | None:
     with contextlib.suppress(OSError):
-        return Holder.decode(note.read_bytes())
+        return Holder.decode(note.read_bytes().partition(b"\n")[0])  # A lease has more lines.
     return None
 
 
@@ -172,16 +192,19 @@ def folder_lock(path: str | os.PathLike[str], holder: str, readers: Readers = EV
     `holder` is what others are told of this one, such as "a training run". Raises `FolderInUse` without waiting.
     The lock's files are in the folder while it is held. `readers` are those of a folder that has to be made.
     """
-    if isinstance(path, RemotePath):
+    with contextlib.ExitStack() as stack:
         try:
-            remote_lock = RemoteLock(path / LOCK_NAME, holder)
+            if isinstance(path, RemotePath):
+                stack.callback(RemoteLock(path / LOCK_NAME, holder).release)
+            else:
+                stack.enter_context(_local_lock(path, holder, readers))
         except Taken as other_holder:
             raise FolderInUse(f"{path} is in use by {other_holder}") from None
-        try:
-            yield
-        finally:
-            remote_lock.release()
-        return
+        yield
+
+
+@contextlib.contextmanager
+def _local_lock(path: str | os.PathLike[str], holder: str, readers: Readers) -> Iterator[None]:
     folder = Path(path).absolute()
     note = folder / _HOLDER_NAME
     with contextlib.ExitStack() as stack:
@@ -189,18 +212,21 @@ def folder_lock(path: str | os.PathLike[str], holder: str, readers: Readers = EV
             readers.create_folder(folder)
             lock = Lock(str(folder / LOCK_NAME))
             stack.callback(lock.release)
-            # Where the system has no locks, the note on the holder has to serve as one.
-            other = None if lock.exclusive else _read_holder(note)
-            if other and other.runs_here():
+            if lock.exclusive:
+                stack.callback(note.unlink, missing_ok=True)
+                note.unlink(missing_ok=True)
+                with open(EVERYONE.create_file(note), "wb") as file:
+                    file.write(Holder.this_process(holder).encode())
+            elif (other := _read_holder(note)) and other.runs_here():
                 raise BlockingIOError
-            if other and other.host != socket.gethostname():
-                log.warning("%s has no file locks, so make sure that %s has ended", path, other)
-            stack.callback(note.unlink, missing_ok=True)
-            note.unlink(missing_ok=True)
-            with open(EVERYONE.create_file(note), "wb") as file:
-                file.write(Holder.this_process(holder).encode())
+            else:
+                # The file system has no locks, so the note is a lease, as at a URL. Other machines see it renewed.
+                lease = RemotePath(Url("local", "", note.as_posix(), ""), StorageOptions({}), None)
+                stack.callback(RemoteLock(lease, holder).release)
         except BlockingIOError:
-            raise FolderInUse(f"{path} is in use by {_read_holder(note) or 'another process'}") from None
+            raise Taken(_read_holder(note) or "another process") from None
         except OSError as error:
             raise InputError(f"cannot write in {path}: {why_unwritable(error)}") from None
+        except Inaccessible as error:
+            raise InputError(str(error)) from None
         yield

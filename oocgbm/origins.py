@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from oocgbm.errors import InputError
 from oocgbm.params import Params
-from oocgbm.shard_names import ALL_SUFFIXES, is_auxiliary, is_partition
+from oocgbm.shard_names import ALL_SUFFIXES, DELTA_LOG_FOLDER, is_auxiliary, is_partition
 from oocgbm_storage import Store, is_store
 from oocgbm_storage.access import PRIVATE, Access
 from oocgbm_storage.errors import Inaccessible
@@ -29,7 +29,7 @@ from oocgbm_storage.scratch_stores import Lease
 _Name = str | os.PathLike[str]
 _ZARR_METADATA = (MANIFEST_NAME, ".zarray", ".zgroup")
 
-# Of the files that oocgbm keeps in a folder of the user's.
+# The names of the files that oocgbm keeps in a folder of the user's.
 LOCK_NAME = ".oocgbm-lock"
 CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{1,18})\.oocgbm")
 
@@ -67,33 +67,38 @@ class Origins:
         )
 
     def replaceable(self) -> "Origins":
-        """For a model that may be saved again under its own name."""
+        """The same readers, but an output may replace these files, as a model may replace the one that it continues."""
         return Origins(self.access, self.has_unknown_readers)
 
     def without_access(self) -> "Origins":
-        """For files of which nothing goes into the outputs."""
+        """The same files, but they do not restrict the readers, since nothing of them goes into the outputs."""
         return Origins(places=self.places, files=self.files)
 
     @property
     def access_to_copies(self) -> Access:
-        """For `cache_dir`, whose files the user did not ask for by name."""
+        """The access to what `cache_dir` keeps. The user did not ask for those files, so in doubt they are private."""
         return PRIVATE if self.has_unknown_readers else self.access
 
     def check(self, output: _Name, *, in_folder: _Name | None = None) -> None:
-        """Raises if writing `output` would harm an input, a store or a checkpoint.
+        """Before the work: raises as `check_harmless` does, and if an input would take `output` for a shard.
 
-        `in_folder` is what the user named, if oocgbm chose the file's name.
+        `in_folder` is the folder that the user named, if oocgbm chose the file's name.
         """
+        self.check_harmless(output, in_folder=in_folder)
+        destination = full_name(to_location(output), follow_links=True)
+        for place in self.places:
+            if (below := _below(place.folder, destination)) is not None and _takes(place.pattern, below):
+                raise InputError(
+                    f"the output {in_folder or output} would be read as part of the input {place.shown} "
+                    "the next time; write it elsewhere"
+                )
+
+    def check_harmless(self, output: _Name, *, in_folder: _Name | None = None) -> None:
+        """Raises if writing `output` would harm an input, a store or a checkpoint."""
         path, shown = to_location(output), in_folder or output
         destination = full_name(path, follow_links=True)
         if harmed := next(self._harmed_inputs(path, destination), None):
             raise InputError(f"the output {shown} would overwrite or alter the input {harmed}")
-        for place in self.places:
-            if (below := _below(place.folder, destination)) is not None and _takes(place.pattern, below):
-                raise InputError(
-                    f"the output {shown} would be read as part of the input {place.shown} the next time; "
-                    "write it elsewhere"
-                )
         if store := next(filter(_is_store, destination.parents), None):
             raise InputError(f"the output {shown} would overwrite or alter the store {store}; write it elsewhere")
         if in_folder is None and (
@@ -147,7 +152,7 @@ def stand_in(lease: Lease, origins: Origins) -> None:
 
 
 def origins_of_files(*paths: _Name | None) -> Origins:
-    """Of stores, models and other files that have no side files. None is skipped."""
+    """The origins of stores, models and other files that have no side files. None is skipped."""
     return _find(filter(None, paths), ())
 
 
@@ -157,14 +162,14 @@ def origins_of_store(store: Store | None) -> Origins:
 
 
 def origins_of_data(data: Any, side_suffixes: tuple[str, ...] = ALL_SUFFIXES) -> Origins:
-    """Of a store, a file, a folder, a glob or a list of those. Anything else is in memory."""
+    """The origins of a store, a file, a folder, a glob or a list of those. Anything else is in memory."""
     paths = data if isinstance(data, list | tuple) else [data]
     is_files = all(isinstance(path, str | os.PathLike) for path in paths)
     return _find(paths, side_suffixes) if is_files else IN_MEMORY
 
 
 def origins_of_settings(params: Params) -> Origins:
-    """Of the files that parameters name, beside the data."""
+    """The origins of the files that parameters name, beside the data."""
     selections = [text for text in (params.rows, params.valid_rows) if text and ("://" in text or os.path.isfile(text))]
     return (
         origins_of_files(params.reference, params.fold_file, params.group_file, *selections)
@@ -174,7 +179,7 @@ def origins_of_settings(params: Params) -> Origins:
 
 
 def origins_of_binning(data: Any, params: Params) -> Origins:
-    """Of a store that is binned from `data`."""
+    """The origins of a store that is binned from `data`."""
     return origins_of_data(data) | origins_of_files(params.reference, params.input_model)
 
 
@@ -254,13 +259,15 @@ def _takes(pattern: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def _is_part_of(place: _Place, destination: Location, below: tuple[str, ...]) -> bool:
-    """Without a request, a new file at a URL cannot be told from one that is there."""
-    if isinstance(destination, RemotePath):
-        return _takes(place.pattern, below) or not (place.pattern or destination.suffix in ALL_SUFFIXES)
-    if place.pattern or not os.path.isdir(folder := Path(*place.folder)):
-        return False
-    is_other_file = os.path.isfile(destination) and destination.suffix not in ALL_SUFFIXES
-    return is_other_file or is_store(folder)
+    """Whether `destination` is one of the input's files that `Origins.files` does not list."""
+    if DELTA_LOG_FOLDER in below:
+        return True
+    if isinstance(destination, Path):
+        folders = destination.parents[: len(below)]
+        return not place.pattern and any(os.path.exists(folder / name) for folder in folders for name in _ZARR_METADATA)
+    with contextlib.suppress(Inaccessible):
+        return _takes(place.pattern, below) and (not below or destination.exists())
+    return True
 
 
 def _as_side_file(table: str, suffix: str) -> str:
@@ -268,6 +275,7 @@ def _as_side_file(table: str, suffix: str) -> str:
 
 
 def _is_store(folder: Location) -> bool:
-    with contextlib.suppress(Inaccessible):  # Writing may be all that is allowed.
-        return (isinstance(folder, Path) or (folder / MANIFEST_NAME).is_file()) and is_store(folder)
+    """The manifest is looked for first, since `is_store` lists the folder, which may be huge."""
+    with contextlib.suppress(Inaccessible, OSError):  # Writing may be all that is allowed.
+        return (folder / MANIFEST_NAME).is_file() and is_store(folder)
     return False

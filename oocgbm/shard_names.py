@@ -3,6 +3,7 @@
 SUFFIXES = {"weight": ".weight", "group": ".query", "init_score": ".init"}
 POSITIONS_SUFFIX = ".position"
 ALL_SUFFIXES = (*SUFFIXES.values(), POSITIONS_SUFFIX)
+DELTA_LOG_FOLDER = "_delta_log"
 
 
 def is_partition(folder_name: str) -> bool:

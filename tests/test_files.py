@@ -147,6 +147,28 @@ def test_a_folder_is_held_until_its_holder_dies(tmp_path, monkeypatch, has_locks
     assert os.listdir(folder) == []
 
 
+ON_ANOTHER_HOST = """
+import socket
+from oocgbm_storage.remote import lock
+socket.gethostname, lock._process_space, lock.RENEWAL_SECONDS = lambda: "elsewhere", lambda: b"another", 0.02
+"""
+
+
+def test_without_file_locks_another_machine_holds_a_folder_until_it_dies(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    monkeypatch.setitem(sys.modules, "msvcrt", None)
+    monkeypatch.setattr("oocgbm_storage.remote.lock.RENEWAL_SECONDS", 0.1)
+    command = [sys.executable, "-c", ON_ANOTHER_HOST + HOLD, str(tmp_path), "False"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline().strip() == b"held"
+        with pytest.raises(InputError, match=r"in use by a training run .* elsewhere"), folder_lock(tmp_path, "a run"):
+            pass
+        holder.kill()
+    monkeypatch.setattr("oocgbm_storage.remote.lock.EXPIRY_SECONDS", 0.1)
+    with folder_lock(tmp_path, "the next"), pytest.raises(InputError, match="the next"), folder_lock(tmp_path, "a run"):
+        pass
+
+
 def test_a_file_cannot_be_held_as_a_folder(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="file: it is not a folder"), folder_lock(tmp_path / "file", "a run"):

@@ -98,7 +98,8 @@ def test_links_do_not_hide_an_input(files, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_python_keeps_to_the_same_rules(files, tmp_path, monkeypatch):
+def test_python_keeps_to_the_same_rules(files, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("scratch")))
     data = oocgbm.Dataset("d.csv", params=PARAMS).construct()
     booster = oocgbm.train(PARAMS, data.subset(range(50)), valid_sets=[data.create_valid("v.csv")])
     folds = oocgbm.cv(PARAMS, data, nfold=2, return_cvbooster=True)["cvbooster"]
@@ -118,6 +119,59 @@ def test_python_keeps_to_the_same_rules(files, tmp_path, monkeypatch):
     with pytest.raises(oocgbm.InputError, match=r"the input v\.csv"):
         booster.save_model("../v.csv")
     assert contents(tmp_path) == before
+
+
+def test_a_finished_model_is_kept_when_its_name_is_refused(tmp_path):
+    params, table = PARAMS | {"scratch_dir": "scratch"}, Path("d.csv").read_bytes()
+    booster = oocgbm.train(params, oocgbm.Dataset("d.csv"))
+    folds = oocgbm.cv(params, oocgbm.Dataset("d.csv"), nfold=2, return_cvbooster=True)["cvbooster"]
+    for model, name in [(booster, "d.csv"), (booster, "absent/model.txt"), (folds, "d.csv.weight")]:
+        with pytest.raises(oocgbm.InputError, match="the model is kept in") as refusal:
+            model.save_model(name)
+        kept = Path(str(refusal.value).partition("the model is kept in ")[2])
+        assert (kept.parent, kept.read_text()) == (tmp_path / "scratch", model.model_to_string())
+        assert os.name != "posix" or not kept.stat().st_mode & 0o077
+    assert Path("d.csv").read_bytes() == table
+
+
+@pytest.mark.parametrize("root", ["", "local://{}/"])
+def test_a_finished_model_may_go_beside_its_data(files, tmp_path, root):
+    root = root.format(tmp_path.as_posix())
+    Path("features-0123456789abcdef.arrow").touch()  # A store has such names, but this folder is none.
+    for data, name in [("d.csv", "model.txt"), ("parts", "parts/_model.txt"), ("parts", "parts/model.txt")]:
+        booster = oocgbm.train(PARAMS, oocgbm.Dataset(root + data))
+        booster.save_model(root + name)
+        assert Path(name).read_text() == booster.model_to_string()
+    booster.save_model("parts/model.txt", num_iteration=1)
+    assert oocgbm.Booster(model_file="parts/model.txt").num_trees() == 1
+    assert "model.txt" in error_of(call("bin", "parts", "-o", "again", "label=y"))
+
+
+def test_the_chunks_of_an_array_and_the_log_of_a_table_are_inputs():
+    names = ["arrays/a.zarr/zarr.json", "arrays/a.zarr/c/0", "table/_delta_log/0.json", "table/1.parquet"]
+    for path in map(Path, names):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("{}")
+    for name in names:
+        assert "would overwrite or alter the input" in error_of(call("train", name.split("/")[0], "-o", name))
+
+
+def test_what_a_broken_upload_left_goes_with_the_next_upload_of_that_file(tmp_path, monkeypatch):
+    def upload(name):
+        with atomic_output(f"local://{tmp_path.as_posix()}/out/{name}") as temporary:
+            temporary.write_text(name)
+
+    first, second = (f"{'a long name ' * 4}{number}" for number in (1, 2))
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(tmp_path))
+        patch.delattr("fsspec.implementations.local.LocalFileSystem.mv")
+        patch.delattr("fsspec.AbstractFileSystem.mv")
+        for name in (first, second):
+            with pytest.raises(oocgbm.StoreError):
+                upload(name)
+    upload(first)
+    assert [path.read_text() for path in Path("out").glob(".*.partial")] == [second]
+    assert Path("out", first).read_text() == first
 
 
 def test_outputs_at_urls_keep_to_the_same_rules(tmp_path):

@@ -18,7 +18,6 @@ from oocgbm.callback import (
     stop_exceptions,
 )
 from oocgbm.errors import InputError
-from oocgbm.files import atomic_output
 from oocgbm.locations import locate
 from oocgbm.report import write_report
 from oocgbm.stopping import TIME_LIMIT, Stop
@@ -53,7 +52,7 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback]) -> O
     if session.params.report:
         try:
             path = locate(session.params.report, session.params)
-            write_report(report, atomic_output(path, session.boosters[0]._model.origins))
+            write_report(report, path, session.boosters[0]._model.origins)
         except (OSError, InputError, StoreError) as error:
             progress.log.warning("the model is finished, but its report cannot be written: %s", error)
     return Outcome(best_iteration, results, loop.history, report)

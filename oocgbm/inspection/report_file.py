@@ -10,7 +10,6 @@ import xxhash
 
 from oocgbm.booster import Booster
 from oocgbm.errors import InputError
-from oocgbm.files import atomic_output
 from oocgbm.locations import locate
 from oocgbm.model import Model
 from oocgbm.params import Params
@@ -93,7 +92,7 @@ def keep_report(booster: Booster, model_path: str, params: Params) -> None:
             if path := written if params.report else _beside(written):
                 if not params.report and path.is_file():
                     _check_is_report(path)
-                write_report(report, atomic_output(path, booster._model.origins))
+                write_report(report, path, booster._model.origins)
     except (OSError, InputError, StoreError) as error:
         log.warning("the model is saved, but not its report for `oocgbm inspect`: %s", error)
 

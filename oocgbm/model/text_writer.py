@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
-from oocgbm.files import atomic_output
 from oocgbm.model.ensemble import Model
 from oocgbm.model.names import encode_names, header_json
 from oocgbm.model.tree import Tree
-from oocgbm_storage.locations import Location
 
 _LARGEST_COUNT = 2**31 - 1
 # LightGBM turns parameter values into JSON without escaping them.
@@ -20,9 +19,9 @@ def model_text(model: Model, importance_type: str = "split") -> str:
     return "".join(_sections(model, importance_type))
 
 
-def write_model(model: Model, path: Location, importance_type: str = "split") -> None:
+def write_model(model: Model, path: Path, importance_type: str = "split") -> None:
     # The bytes must match tree_sizes, so line ends are not translated.
-    with atomic_output(path, model.origins) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:
+    with path.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(_sections(model, importance_type))
 
 

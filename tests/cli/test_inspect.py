@@ -107,7 +107,7 @@ def test_report_names_another_place_and_a_continued_run_counts_on():
 
 
 def test_a_report_that_cannot_be_kept_does_not_lose_the_model(monkeypatch):
-    def fail(report, path):
+    def fail(report, path, origins):
         raise OSError(errno.ENOSPC, "No space left on device", str(path))
 
     monkeypatch.setattr("oocgbm.inspection.report_file.write_report", fail)

@@ -88,13 +88,15 @@ def test_what_is_not_implemented_is_refused_by_name(text):
         booster.set_network("a:1,b:1", num_machines=2)
 
 
-def test_bad_calls_write_nothing(text, tmp_path):
+def test_bad_calls_write_nothing(text, tmp_path, tmp_path_factory):
     with pytest.raises(TypeError, match="model_file or model_str"):
         Booster()
     with pytest.raises(ParameterError, match="importance_type"):
         Booster(model_str=text).save_model(tmp_path / "model.txt", importance_type="cover")
     with pytest.raises(InputError, match="no folder"):
-        Booster(model_str=text).save_model(tmp_path / "absent" / "model.txt")
+        Booster({"scratch_dir": tmp_path_factory.mktemp("kept")}, model_str=text).save_model(
+            tmp_path / "absent" / "model.txt"
+        )
     assert not list(tmp_path.iterdir())
 
 

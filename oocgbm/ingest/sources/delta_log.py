@@ -10,9 +10,9 @@ from urllib.parse import unquote
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import reading_file
 from oocgbm.ingest.typed.arrow_table import open_for_arrow, reading_arrow
+from oocgbm.shard_names import DELTA_LOG_FOLDER
 from oocgbm_storage.locations import Location
 
-LOG_FOLDER = "_delta_log"
 EXPORT_ADVICE = "export its rows to plain Parquet, or pass a function that returns an Arrow reader of them"
 
 _COMMIT = re.compile(r"(\d{20})\.json")
@@ -80,8 +80,8 @@ def _replay(table: Location) -> set[str]:
 def _versions(table: Location) -> Iterator[list[dict[str, Any]]]:
     """The actions of each part of the latest whole checkpoint, and of each commit after it."""
     commits, checkpoints = {}, defaultdict(list)
-    with reading_file(table / LOG_FOLDER):
-        for file in (table / LOG_FOLDER).iterdir():
+    with reading_file(table / DELTA_LOG_FOLDER):
+        for file in (table / DELTA_LOG_FOLDER).iterdir():
             if match := _COMMIT.fullmatch(file.name):
                 commits[int(match[1])] = file
             elif match := _CHECKPOINT.fullmatch(file.name):

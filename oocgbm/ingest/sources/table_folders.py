@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import reading_file
-from oocgbm.ingest.sources.delta_log import EXPORT_ADVICE, LOG_FOLDER, live_files
-from oocgbm.shard_names import is_partition
+from oocgbm.ingest.sources.delta_log import EXPORT_ADVICE, live_files
+from oocgbm.shard_names import DELTA_LOG_FOLDER, is_partition
 from oocgbm_storage.locations import Location, full_name
 from oocgbm_storage.remote.connection import Declined
 
@@ -55,7 +55,7 @@ class TableFolders:
         if folder not in self._tables:
             self._tables[folder] = None
             refuse_unread_folder(entry)
-            if _has_sibling(entry, LOG_FOLDER):
+            if _has_sibling(entry, DELTA_LOG_FOLDER):
                 self._tables[folder], self._live[folder] = folder, sorted(live_files(folder))
             elif folder.parent != folder and _is_inner(folder):
                 self._tables[folder] = self._table_around(folder)

@@ -6,6 +6,7 @@ import os
 import posixpath
 import secrets
 import threading
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -108,6 +109,15 @@ def check_writable(path: RemotePath) -> None:
         remove(probe)
 
 
+def remove_drafts(path: RemotePath) -> None:
+    """Removes what killed or failed uploads of this file left. An object store has no drafts."""
+    if path.url.protocol not in _OBJECT_STORES:
+        with contextlib.suppress(Inaccessible, OSError):
+            for other in path.parent.iterdir():
+                if other.name.startswith(_draft_prefix(path)):
+                    remove(other)
+
+
 def _etag(path: RemotePath) -> str | None:
     with contextlib.suppress(FileNotFoundError):
         return path.afresh().stat().version
@@ -135,7 +145,12 @@ def _put_if_unchanged(path: RemotePath, etag: str | None, content: bytes) -> Non
 
 
 def _draft_of(path: RemotePath) -> RemotePath:
-    return path.parent / f".{path.name[:40]}.{secrets.token_hex(4)}.partial"
+    return path.parent / f"{_draft_prefix(path)}{secrets.token_hex(4)}.partial"
+
+
+def _draft_prefix(path: RemotePath) -> str:
+    """The checksum tells apart long names that begin alike."""
+    return f".{path.name[:40]}.oocgbm-{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
 def _check_destination(path: RemotePath) -> None:
