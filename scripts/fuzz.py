@@ -31,6 +31,8 @@ TABLES = [
     "Title;;\r\n\r\ny;x;z\r\n1;1.234,5;true\r\n0;2,5;FALSE\r\n;;\r\n",
     "1\t2\t31/01/2020\n3\t\t1/2/2020\n5\t6\t\n",
     ' a  b "c d"\r1 2 "x y"\r3 4 z \r',
+    "shop,x,y\n" + "a,0,1.5\nb,1,8\n" * 3 + "shop,x,y\nTotal,3,28.5\n",
+    '"y" "x"\n"1" 0 2\n"2" 8 NA\n',
     "x\n1\n\n2\n",
     "1,2,3\n4,5,6\n7,8,9\n" * 20,
 ]

@@ -234,7 +234,7 @@ def _find_dialect(samples: list[Sample], delimiter: int, width: int, params: Par
     spelling = find_spelling(samples, delimiter, params, usual)
     # Between commas, a program that writes decimal points is the only one to put "2,250" in quotes.
     is_settled = params.decimal is not None or (delimiter == ord(",") and spelling.decimal == "." and width > 1)
-    is_usual = (usual.decimal, usual.delimiter) == (spelling.decimal, chr(delimiter))
+    is_usual = (usual.decimal, precedent.options.delimiter) == (spelling.decimal, chr(delimiter))
     is_shown = is_settled or (is_usual and not precedent.record.lacks_thousands)
     if spelling.decimal is not None and spelling.has_thousands and not is_shown:
         is_shown = shows_thousands(samples, spelling.decimal)

@@ -26,6 +26,12 @@ def test_one_column_with_decimal_commas(written, training, options, header):
     assert model.predict(written("new.csv", "1,25\n1,0\n"), delimiter=",") == pytest.approx([8, 0], abs=1e-6)
 
 
+def test_one_column_does_not_show_what_its_points_mean(written):
+    model = model_of(written("train.csv", "y;x\n0;1,25\n8;1.750,5\n"))
+    with pytest.raises(InputError, match=r"'1\.750' .*decimal="):
+        model.predict(written("new.csv", "1\n1.750\n"))
+
+
 def test_two_columns_stay_two_where_one_would_not_do(read):
     assert read("1,25\n1,75\n", decimal="comma").rows == [[1, 25], [1, 75]]
     assert read("1,25\nNA\n1.001,75\n", decimal="comma", label="none").rows == [[1.25], [None], [1001.75]]
