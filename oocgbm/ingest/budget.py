@@ -2,14 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Self
 
 from oocgbm.errors import ParameterError
 from oocgbm.ingest.source import ColumnKind, ReadLimits, Source
 from oocgbm.params import Params
 from oocgbm.resources import format_bytes, host_budget, thread_count
-from oocgbm_storage import FeatureTable
 
 # A name, its entries in look-up tables, summaries and the feature table.
 _BYTES_PER_COLUMN = 400
@@ -34,10 +32,6 @@ _MOST_READING_BYTES = 2 << 30
 _USUAL_STAGING_BYTES = 256 << 20
 # Each group of a buffer is a write of its own, so a wide table needs a larger one.
 _STAGING_BYTES_PER_COLUMN, _MOST_STAGING_BYTES = 8 << 10, 1 << 30
-# In a store's feature table; in a run's layouts and look-up tables; and in a model.
-_BYTES_PER_STORED_FEATURE, _BYTES_PER_USED_FEATURE, _BYTES_PER_MODEL_FEATURE = 220, 200, 100
-# Up to this much, those and the edges count as part of the interpreter's own memory.
-_UNCOUNTED_BYTES = 64 << 20
 # The lanes of a column summary.
 _LEAST_GPU_WORKING_BYTES = 32_000_000
 
@@ -159,14 +153,6 @@ def least_memory(columns: int, edges: int = 0, sample_rows: int = 0, texts: int 
 def _held_memory(columns: int, edges: int) -> int:
     twice = max(columns - _UNCOUNTED_COLUMNS, 0) if edges else 0
     return columns * _BYTES_PER_COLUMN + twice * _BYTES_PER_BINNED_COLUMN + edges * _BYTES_PER_EDGE
-
-
-def memory_of_features(tables: Sequence[FeatureTable], models: int) -> int:
-    """What a run holds for the names, statistics and edges of its stores' features, beyond the interpreter's share."""
-    held = sum(len(table) * _BYTES_PER_STORED_FEATURE + table.edges.nbytes for table in tables)
-    return max(
-        held + len(tables[0]) * (_BYTES_PER_USED_FEATURE + models * _BYTES_PER_MODEL_FEATURE) - _UNCOUNTED_BYTES, 0
-    )
 
 
 def advise_memory(parameter: str, least: int) -> str:

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.budget import memory_of_features, too_small
+from oocgbm.feature_memory import memory_of_features
+from oocgbm.ingest.budget import too_small
 from oocgbm.ingest.prediction import Rows
 from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.model.ensemble import Model
