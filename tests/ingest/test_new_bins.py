@@ -258,6 +258,19 @@ def test_a_validation_store_still_serves_after_its_own_append(binned, params):
     assert validation_loss(store, grown) == validation_loss(store, whole) > 0
 
 
+def test_outputs_are_as_private_as_a_validation_store_that_was_renumbered(binned, tmp_path, request):
+    request.addfinalizer(functools.partial(os.umask, os.umask(0o022)))
+    first, second = labelled([1, 2], [NAN])
+    store = binned(first, label="y")
+    valid, store = binned(first, reference=store.path), append(second, store)
+    for mode in (0o644, 0o600):
+        (valid.path / "zarr.json").chmod(mode)
+        data = oocgbm.Dataset(valid.path)
+        oocgbm.train(ONE_TREE, oocgbm.Dataset(store.path), 1, [data])
+        data.save_binary(tmp_path / str(mode))
+        assert (tmp_path / str(mode) / "zarr.json").stat().st_mode == (valid.path / "zarr.json").stat().st_mode
+
+
 def test_a_store_of_the_first_format_takes_new_values(tmp_path):
     fixtures = Path(__file__).parents[1] / "format_1"
     store = Store.open(shutil.copytree(fixtures / "store.zarr", tmp_path / "store"))

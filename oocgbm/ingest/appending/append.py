@@ -134,6 +134,9 @@ def _inherit(params: Params, store: Store) -> Params:
                 f"{show_history(name, value)}: leave it out, or bin all the data again"
             )
     reading = {name: recorded[name] for name in ("bad_rows", "missing_label") if name in recorded}
+    if store.origin.get("has_reference") and params.new_bins is None:
+        # Validation data is of use only with the bins of its reference.
+        params = params.updated({"new_bins": False})
     return params.updated(settings | reading | dict(params.settings))
 
 

@@ -41,9 +41,7 @@ class BinGrowth:
 
     def __init__(self, store: Store, params: Params) -> None:
         self._store, self._params = store, params
-        # Validation data is of use only with the bins of its reference, so by default it keeps them.
-        self._follows_reference = bool(store.origin.get("has_reference")) and not params.new_bins
-        self.may_grow = params.new_bins is not False and not self._follows_reference
+        self.may_grow = params.new_bins is not False
         self.max_bins = np.array(params.max_bin_by_feature or np.full(len(store.features), params.max_bin), np.int64)
         self._may_be_text = _may_be_text(store.features, params)
 
@@ -69,7 +67,7 @@ class BinGrowth:
     def grow(self, values: Values, reading: Reading, roles: ColumnRoles, budget: Budget) -> FeatureTable:
         """`values` and `reading` are of the new rows. Every old edge stays an edge, and every category its bin."""
         store, params, old, read = self._store, self._params, self._store.features, roles.features
-        if self._follows_reference:
+        if store.origin.get("has_reference") and not self.may_grow:
             return with_strays_in_range(old, read, reading.summary)
         numbers = {field: getattr(old, field).copy() for field in _STATISTICS}
         if self.may_grow and parts_nan_from_zero(params):
