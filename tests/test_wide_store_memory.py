@@ -16,10 +16,11 @@ def least_of(refusal):
     return int(re.search(r"the least that would do is host_memory=(\d+)MB", str(refusal.value))[1])
 
 
-def test_prediction_asks_for_the_memory_of_the_features(binned):
+def test_prediction_asks_for_the_memory_of_the_features(tmp_path):
     table = np.zeros((2, FEATURES), np.float32)
     table[1, -1] = 1
-    path = binned((table, np.array([0, 8])), min_data_in_bin=1).path
+    path = tmp_path / "store"
+    oocgbm.build_store((table, np.array([0, 8])), path, {"min_data_in_bin": 1})
     model = oocgbm.train(ONE_SPLIT | {"device_type": "cpu"}, oocgbm.Dataset(path), 1)
     with pytest.raises(ParameterError) as refusal:
         model.predict(path, host_memory="20MB")
