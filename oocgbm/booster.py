@@ -242,7 +242,7 @@ class Booster(RoundMethods):
         self._predictor = None
 
     def label_classes(self) -> list[str]:
-        """The texts that were read as the labels 0 and 1. Empty if the labels were numbers."""
+        """The names of the classes 0, 1, ... Empty if the labels were those numbers, or were parted at 0."""
         return list(self._model.label_classes)
 
     def num_feature(self) -> int:
@@ -266,6 +266,7 @@ class Booster(RoundMethods):
         return sum((float(tree.leaf_value.max()) for tree in self._model.trees), 0.0)
 
     def get_leaf_output(self, tree_id: int, leaf_id: int) -> float:
+        self._settle()
         return editing.leaf_output(self._model, tree_id, leaf_id)
 
     def set_leaf_output(self, tree_id: int, leaf_id: int, value: float) -> Self:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from oocgbm import progress
 from oocgbm.boosting.checkpoint import Results
+from oocgbm.boosting.classes import check_early_stopping
 from oocgbm.boosting.recovery import Recovery
 from oocgbm.boosting.session import Session
 from oocgbm.callback import (
@@ -16,6 +17,7 @@ from oocgbm.callback import (
     is_early_stopping,
     is_repeated,
     stop_exceptions,
+    watched_metrics,
 )
 from oocgbm.errors import InputError
 from oocgbm.locations import locate
@@ -67,6 +69,9 @@ class _Loop:
         if params.early_stopping_round > 0:
             options = (params.first_metric_only, params.verbosity > 0, params.early_stopping_min_delta)
             callbacks.append(early_stopping(params.early_stopping_round, *options))
+        for callback in callbacks:
+            for rows in session.setup.sets[1:]:
+                check_early_stopping(watched_metrics(callback, params.metric), rows.targets, rows.selections[0])
         callbacks.sort(key=lambda callback: getattr(callback, "order", 0))
         self._before = [callback for callback in callbacks if getattr(callback, "before_iteration", False)]
         self._after = [callback for callback in callbacks if not getattr(callback, "before_iteration", False)]
