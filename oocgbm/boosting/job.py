@@ -15,6 +15,7 @@ from oocgbm.boosting.rows import state_bytes
 from oocgbm.boosting.team import Share
 from oocgbm.boosting.working_rows import sample_capacity
 from oocgbm.errors import ParameterError
+from oocgbm.feature_memory import memory_of_features
 from oocgbm.params import Params
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
@@ -202,7 +203,9 @@ def _plain_job(
         copied_cell_starts=None,
         bands=layout.bands,
         layout_bytes=layout.table_bytes + 4 * layout.bands * allowed_masks,
-        edge_bytes=features.edges.nbytes,
+        feature_bytes=memory_of_features(
+            [*{id(table.store): table.store.features for table in tables}.values()], len(fold_rows)
+        ),
         has_16_bit_bins=bool(np.any(features.bits == 16)),
         trees=trees,
         leaves=leaves,

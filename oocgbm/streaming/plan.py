@@ -88,7 +88,8 @@ class Job:
     """The same for the copied bins, if there are any."""
     bands: int
     layout_bytes: int
-    edge_bytes: int
+    feature_bytes: int
+    """Of the host, for the features' names, statistics and edges."""
     has_16_bit_bins: bool
     trees: int
     """Per round, over all folds."""

@@ -44,8 +44,6 @@ _MOST_READERS, _MOST_READ_SLOTS = 32, 64
 _METRIC_BYTES = 4096 * MIB
 _PIECE_BYTES = 64 * MIB
 _LEAST_HOST_BUFFER = MIB // 2
-# Up to this much, the bin edges count as part of the interpreter's own memory.
-_UNCOUNTED_EDGE_BYTES = 64 * MIB
 
 _MOST_SLACK = 64 * MIB
 # The GPU holds 8 bytes of page table for each 4 kB of pinned RAM.
@@ -79,19 +77,18 @@ class _Planner:
         self.survey_bytes = job.survey_slots * self.group_histogram_bytes
         self.block_strip_bytes = max(table.block_strip_bytes for table in job.tables)
         self.launch_bytes = _LAUNCH_BYTES_16_BIT if job.has_16_bit_bins else _LAUNCH_BYTES
-        self.edge_bytes = max(job.edge_bytes - _UNCOUNTED_EDGE_BYTES, 0)
         least_histograms = max(2 * self.group_histogram_bytes, self.survey_bytes)
         self.least = _Buffers(1, least_histograms, (1,) * len(job.tables), Ring(2, self.block_strip_bytes))
 
         # On the CPU the device's ring is the one that files are read into.
         least_beside = 2 * self.block_strip_bytes if self.on_gpu else self._working_bytes(self.least)
-        self.least_host_bytes = self.edge_bytes + 2 * _LEAST_HOST_BUFFER + least_beside
+        self.least_host_bytes = job.feature_bytes + 2 * _LEAST_HOST_BUFFER + least_beside
         self.host_spare = budgets.host_bytes - self.least_host_bytes
         self.metric_bytes = _LEAST_HOST_BUFFER + min(self.host_spare // 16, _METRIC_BYTES)
         # The spill file has a piece's buffer, and so has each table; a piece's labels and weights come beside.
         pieces = 4 + len(job.tables)
         self.piece_bytes = _LEAST_HOST_BUFFER // pieces + min(self.host_spare // 32 // pieces, _PIECE_BYTES)
-        self.host_room = budgets.host_bytes - self.edge_bytes - self.metric_bytes - pieces * self.piece_bytes
+        self.host_room = budgets.host_bytes - job.feature_bytes - self.metric_bytes - pieces * self.piece_bytes
         # For the driver's rounding of the working buffers.
         self.slack = min((budgets.gpu_bytes or 0) // 8, _MOST_SLACK)
         self.readers = min(max(budgets.threads, 4), _MOST_READERS)
