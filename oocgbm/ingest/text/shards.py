@@ -163,6 +163,12 @@ def _find_text(path: Location, params: Params, longest: int) -> tuple[Span, bool
 def _open_libsvm(shards: list[TextShard], params: Params, features: int | None, memory: int, spread: Spread) -> None:
     spans, longest = [shard.span for shard in shards], most_record_bytes(memory // 2)
     width = find_width(spans, memory, longest, spread) if features is None else features + 1
+    needs_all = params.append == "rows" and params.new_bins is not False
+    if needs_all and (found := find_width(spans, memory, longest, spread)) > width:
+        raise InputError(
+            f"the new rows have the LibSVM index {found - 2:,}, but the store's features end at {width - 2:,}; "
+            "bin all the data again, or give new_bins=false to leave out the higher indices"
+        )
     form = LibSvm(width, has_query_ids(spans, longest), Spelling(missing=params.missing_values))
     for shard in shards:
         shard.schema, shard.form = Schema(str(shard.path), width, None, starts_with_label=True), form
