@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.typed.values import as_names
+from oocgbm.ingest.vocabularies import NewCategories, warn_of_new_categories
 from oocgbm.model import Model
 from oocgbm.model.pandas_categories import frame_lists, has_pandas_lists, lists_by_feature
-from oocgbm.progress import log
 from oocgbm.user_text import quote
 
 _WHOLE_NUMBERS_IN_FLOAT32 = 2**24
@@ -88,18 +88,21 @@ def listed_values(categories: Any, name: str) -> list[Any]:
     return values
 
 
-def with_codes(frame: Any, lists_by_column: Mapping[int, list[Any]], caseless: Collection[int]) -> Any:
+def with_codes(
+    frame: Any, lists_by_column: Mapping[int, list[Any]], caseless: Collection[int], checked: Collection[int] = ()
+) -> Any:
     """Compares values as LightGBM does, so that a category such as "NA" is not taken for a missing one.
 
     Text that has no equal may differ in its Unicode form, and in the columns `caseless` in letter case.
+    The columns `checked` are refused if their categories may be the known ones renamed.
     """
     coded = frame.copy(deep=False)
     for column, values in lists_by_column.items():
-        coded.isetitem(column, _codes(frame.iloc[:, column], values, column in caseless))
+        coded.isetitem(column, _codes(frame.iloc[:, column], values, column in caseless, column in checked))
     return coded
 
 
-def _codes(column: Any, values: list[Any], ignores_case: bool) -> np.ndarray:
+def _codes(column: Any, values: list[Any], ignores_case: bool, is_checked: bool) -> np.ndarray:
     indices, distinct = sys.modules["pandas"].factorize(column)
     if column.dtype.kind in "iuf" and len(distinct) and values and all(isinstance(value, str) for value in values):
         raise InputError(
@@ -113,12 +116,13 @@ def _codes(column: Any, values: list[Any], ignores_case: bool) -> np.ndarray:
         code_of |= {value: alike[key] for value in unseen if (key := _alike(value, ignores_case)) in alike}
     codes = [code_of.get(value, np.nan) for value in given]
     # One unseen category is ordinary. Nothing else in a whole column is more likely a mistake.
-    if values and np.isnan(codes).all() and np.count_nonzero(indices >= 0) > 1:
-        log.warning(
-            "column %s has none of the model's categories, such as %s, so all its values count as missing",
-            quote(str(column.name)),
-            ", ".join(quote(str(value)) for value in values[:2]),
-        )
+    if values and np.isnan(codes).all() and (rows := np.count_nonzero(indices >= 0)) > 1:
+        described = f"column {quote(str(column.name))}"
+        if is_checked and all(isinstance(value, str) for value in values):
+            new = NewCategories(pa.array(_names(values), pa.large_string()))
+            new.note(pa.array(_names(given), pa.large_string()))
+            new.check(described, rows)
+        warn_of_new_categories(described, values)
     return np.array([*codes, np.nan], np.float32 if len(values) <= _WHOLE_NUMBERS_IN_FLOAT32 else np.float64)[indices]
 
 

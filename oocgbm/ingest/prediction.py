@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
-from oocgbm.ingest.expectations import Expectations, known_categories
+from oocgbm.ingest.expectations import Expectations
 from oocgbm.ingest.model_categories import codes_of_names
 from oocgbm.ingest.name_matching import ABSENT, match_names
 from oocgbm.ingest.precedent import Precedent
@@ -27,10 +27,9 @@ from oocgbm.ingest.source import (
     host_columns,
 )
 from oocgbm.ingest.sources.inputs import open_source
-from oocgbm.ingest.vocabularies import check_vocabularies
+from oocgbm.ingest.vocabularies import NewCategories, warn_of_new_categories
 from oocgbm.params import Params
 from oocgbm.progress import log
-from oocgbm.user_text import quote
 
 _MOST_BATCH_BYTES = 64 << 20
 _MOST_LISTED_BAD_ROWS = 10
@@ -43,11 +42,12 @@ class Rows(NamedTuple):
 
 
 class Tally:
-    """What reading has met that calls for a warning. A quiet one is a worker's, for the client to `add` to its own."""
+    """What reading has met that calls for a warning or an error. A worker's is quiet, and the client must `add` it."""
 
     def __init__(self, columns: int, *, is_quiet: bool = False) -> None:
         self.bad_rows = self.skipped_rows = 0
         self.known_rows, self.unseen_rows = np.zeros((2, columns), np.int64)
+        self.new_categories: dict[int, NewCategories] = {}  # by column without `known_rows`
         self._messages: list[str] = []
         self._is_quiet = is_quiet
 
@@ -62,6 +62,8 @@ class Tally:
         self.skipped_rows += later.skipped_rows
         self.known_rows += later.known_rows
         self.unseen_rows += later.unseen_rows
+        for index, new in later.new_categories.items():
+            self.new_categories.setdefault(index, NewCategories(new.known)).add(new)
 
     def _list(self, messages: list[str]) -> None:
         for message in messages[: _MOST_LISTED_BAD_ROWS - len(self._messages)]:
@@ -96,11 +98,6 @@ class ModelInput:
     def text_features(self) -> list[int]:
         kinds = self.source.schema.kinds
         return [] if kinds is None else [f for f, column in self.columns().items() if kinds[column] == ColumnKind.TEXT]
-
-    def check_vocabularies(self, used: np.ndarray, categories: Mapping[int, Sequence[str]]) -> None:
-        if len(features := np.intersect1d(used, list(categories)).astype(np.int64)):
-            columns = find_model_columns(self.source, self._params, self._names, features, self._places)
-            check_vocabularies(self.source, known_categories(self._record, features, columns, categories), self._params)
 
     def reader(
         self,
@@ -178,12 +175,10 @@ class Reader:
             )
         # One unseen category is ordinary. Nothing else in a whole column is more likely a mistake, such as codes.
         for index in np.flatnonzero((tally.known_rows == 0) & (tally.unseen_rows > 1)).tolist():
-            log.warning(
-                "%s: %s has none of the model's categories, such as %s, so all its values count as missing",
-                self._schema.origin,
-                self._schema.describe(self._columns[index]),
-                ", ".join(map(quote, self._names[index][:2].to_pylist())),
-            )
+            column = f"{self._schema.origin}: {self._schema.describe(self._columns[index])}"
+            if self._rules.bad_rows != "missing":
+                tally.new_categories[index].check(column, tally.unseen_rows[index])
+            warn_of_new_categories(column, self._names[index][:2].to_pylist())
 
     def _whole_rows(self, part: Part, tally: Tally) -> Iterator[Rows]:
         limits = self._limits
@@ -228,11 +223,14 @@ class Reader:
         values = host_columns(block.values[rows], block.positions)
         for index, dictionary in block.dictionaries.items():
             is_given = ~np.isnan(values[:, index])
-            found = codes_of_names(values[is_given, index], dictionary, self._names[first + index])
+            known = self._names[first + index]
+            found = codes_of_names(values[is_given, index], dictionary, known)
             values[is_given, index] = found
             unseen = np.count_nonzero(np.isnan(found))
             tally.unseen_rows[first + index] += unseen
             tally.known_rows[first + index] += len(found) - unseen
+            if not tally.known_rows[first + index]:
+                tally.new_categories.setdefault(first + index, NewCategories(known)).note(dictionary)
         return values
 
     def _ids(self, block: Block, rows: slice) -> pa.Table | None:

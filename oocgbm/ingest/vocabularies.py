@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from oocgbm.ingest.expectations import Categories
 from oocgbm.ingest.looks import FIRST_ROWS, limits_of_a_look
 from oocgbm.ingest.source import ReadRules, Source
 from oocgbm.params import Params
+from oocgbm.progress import log
 from oocgbm.user_text import quote
 
 # Fewer rows may well have nothing but new categories.
@@ -19,48 +21,57 @@ _LEAST_ROWS = 20
 
 
 @dataclasses.dataclass
-class _Suspect:
-    """A column that has had none of the known categories so far."""
+class NewCategories:
+    """What a column holds that has had none of the known categories so far."""
 
-    known: Categories
-    unseen: dict[str, None] = dataclasses.field(default_factory=dict)
+    known: pa.Array
+    names: dict[str, None] = dataclasses.field(default_factory=dict)  # the first ones, enough to outnumber `known`
     has_words: bool = False
 
-    def is_cleared_by(self, names: pa.Array) -> bool:
-        from oocgbm.ingest.values.category_names import find_names
+    def note(self, names: pa.Array) -> None:
         from oocgbm.ingest.values.strings import numbers_of
 
-        if (find_names(names, *self.known) >= 0).any():
-            return True
-        most = len(self.known.names)
-        if len(self.unseen) <= most:
-            self.unseen |= dict.fromkeys(names[: most + 1].to_pylist())
-        self.has_words |= bool(numbers_of(names)[1].any())
-        return len(self.unseen) > most and not self._has_codes()
+        if len(self.names) <= len(self.known):
+            self.names |= dict.fromkeys(names[: len(self.known) + 1].to_pylist())
+        self.has_words = self.has_words or bool(numbers_of(names)[1].any())
 
-    def is_refused(self) -> bool:
-        return len(self.unseen) > 1 and (len(self.unseen) == len(self.known.names) or self._has_codes())
+    def add(self, later: "NewCategories") -> None:
+        self.note(pa.array(later.names, pa.large_string()))
+        self.has_words |= later.has_words
 
-    def _has_codes(self) -> bool:
+    def may_be_renamed(self) -> bool:
+        """Whether they are just as many as the known ones, or numbers in place of words."""
         from oocgbm.ingest.values.strings import numbers_of
 
-        return not self.has_words and bool(numbers_of(self.known.names)[1].all())
+        are_codes = not self.has_words and len(self.known) > 0 and bool(numbers_of(self.known)[1].all())
+        return len(self.names) > 1 and (len(self.names) == len(self.known) or are_codes)
+
+    def check(self, column: str, rows: int) -> None:
+        """Refuses the column, which has ended after so many `rows`, if its categories may be the known ones renamed."""
+        if rows >= _LEAST_ROWS and self.may_be_renamed():
+            given, known = list(self.names)[:3], self.known[:3].to_pylist()
+            raise InputError(
+                f"{column} has {', '.join(map(quote, given))}, and none of the training data's categories, such as "
+                f"{', '.join(map(quote, known))}; write them as in training, or set bad_rows=missing if they are all "
+                "new and should count as missing"
+            )
 
 
-def is_worth_a_look(source: Source, params: Params) -> bool:
-    """A batch function or a dask graph would have to run once more."""
-    is_short = source.rows is not None and source.rows < _LEAST_ROWS
-    return (source.is_files or not source.may_change) and not is_short and params.bad_rows != "missing"
+def warn_of_new_categories(column: str, known: Sequence[Any]) -> None:
+    log.warning(
+        "%s has none of the model's categories, such as %s, so all its values count as missing",
+        column,
+        ", ".join(quote(str(value)) for value in known[:2]),
+    )
 
 
 def check_vocabularies(source: Source, categories: Mapping[int, Categories], params: Params) -> None:
-    """Refuses a column with none of its categories, and with either as many others or numbers in place of words.
-
-    New categories are ordinary otherwise. The first block nearly always settles the matter.
-    """
-    suspects = {column: _Suspect(known) for column, known in categories.items() if len(known.names)}
-    if not suspects or not is_worth_a_look(source, params):
+    """For validation data, before it is binned. The first block nearly always settles the matter."""
+    suspects = {column: NewCategories(known.names) for column, known in categories.items() if len(known.names)}
+    if not suspects or params.bad_rows == "missing":
         return
+    from oocgbm.ingest.values.category_names import find_names
+
     rows, limits = 0, limits_of_a_look(params, source)
     with contextlib.closing(source.parts()) as parts:
         for part in parts:
@@ -70,16 +81,12 @@ def check_vocabularies(source: Source, categories: Mapping[int, Categories], par
             for block in part.blocks(np.array(columns), limits, rules):
                 rows += block.rows
                 for index, names in block.dictionaries.items():
-                    if columns[index] in suspects and suspects[columns[index]].is_cleared_by(names):
-                        del suspects[columns[index]]
+                    if (find_names(names, *categories[columns[index]]) >= 0).any():
+                        suspects.pop(columns[index], None)
+                    elif columns[index] in suspects:
+                        suspects[columns[index]].note(names)
                 # Beyond the first rows, reading goes on only while a column would be refused.
-                if not suspects or (rows >= FIRST_ROWS and not any(map(_Suspect.is_refused, suspects.values()))):
+                if not suspects or (rows >= FIRST_ROWS and not any(new.may_be_renamed() for new in suspects.values())):
                     return
-    for column, suspect in suspects.items():
-        if rows >= _LEAST_ROWS and suspect.is_refused():
-            given, known = list(suspect.unseen)[:3], suspect.known.names[:3].to_pylist()
-            raise InputError(
-                f"{source.schema.origin}: {source.schema.describe(column)} has {', '.join(map(quote, given))}, and "
-                f"none of the training data's categories, such as {', '.join(map(quote, known))}; write them as in "
-                "training, or set bad_rows=missing if they are all new and should count as missing"
-            )
+    for column, new in suspects.items():
+        new.check(f"{source.schema.origin}: {source.schema.describe(column)}", rows)

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.ingest.model_categories import category_names, names_of_text, value_lists, with_codes
+from oocgbm.ingest.model_categories import category_names, value_lists, with_codes
 from oocgbm.ingest.precedent import Precedent
 from oocgbm.ingest.prediction import ModelInput, Reader, Rows
 from oocgbm.ingest.source import ReadLimits
 from oocgbm.ingest.sources.batches import is_dask
-from oocgbm.ingest.vocabularies import is_worth_a_look
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
@@ -80,11 +79,10 @@ class OpenTable:
             columns = table.columns()
             by_column = {columns[feature]: lists[feature] for feature in lists.keys() & columns.keys()}
             caseless = {columns[feature] for feature in model.column_record.caseless.tolist() if feature in columns}
-            if model.pandas_features and is_worth_a_look(table.source, params):
-                table.check_vocabularies(
-                    self._used, names_of_text({f: lists[f] for f in lists.keys() & columns.keys()})
-                )
-            coded = apply(functools.partial(with_codes, lists_by_column=by_column, caseless=caseless))
+            # A model of LightGBM's predicts as it does there.
+            is_checked = model.pandas_features and params.bad_rows != "missing"
+            checked = {columns[feature] for feature in lists.keys() & columns.keys() & {*self._used} if is_checked}
+            coded = apply(functools.partial(with_codes, lists_by_column=by_column, caseless=caseless, checked=checked))
             self._input = open_input(coded, params, precedent, model.label_index)
         elif lists:
             self._names = category_names(model, lists, self._used.tolist())
@@ -102,8 +100,6 @@ class OpenTable:
                     len(absent),
                     quote(model.feature_names[absent[0]]),
                 )
-        if is_worth_a_look(self.source, params):
-            self._input.check_vocabularies(self._used, self._names)
 
     def tools(self, limits: ReadLimits) -> tuple[Reader, ValueScorer]:
         reader = self._input.reader(self._used, self._names, limits, with_ids=self._with_ids, coded=self._coded)

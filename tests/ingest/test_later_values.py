@@ -200,6 +200,23 @@ def test_categories_in_another_vocabulary_are_refused(tmp_path, others):
     assert valid_loss(train, later, bad_rows="missing") in (0, 64)
 
 
+@pytest.mark.parametrize("dtype", [object, "category"])
+@pytest.mark.parametrize("form", ["frame", "batches", "dask"])
+def test_another_vocabulary_is_refused_in_memory_too(form, dtype):
+    labels = np.array([0, 8] * 20)
+    train, later = (pd.DataFrame({"sex": names * 20}, dtype=dtype) for names in (["male", "female"], ["M", "F"]))
+    if form == "dask":
+        data = pytest.importorskip("dask.dataframe").from_pandas(later, 2)
+    else:
+        data = later if form == "frame" else lambda: (later[row : row + 5] for row in range(0, 40, 5))
+    model, training = fit(train, labels), oocgbm.Dataset(train, labels)
+    validation = oocgbm.Dataset(data, labels, reference=training)
+    for attempt in (lambda: np.asarray(model.predict(data)), lambda: valid_loss(training, validation)):
+        with pytest.raises(InputError, match=r"column 'sex' has '[MF]', '[MF]'.*bad_rows=missing"):
+            attempt()
+    assert len(set(np.asarray(model.predict(data, bad_rows="missing")))) == 1
+
+
 @pytest.mark.parametrize("others", [["x"], ["x", "y", "z"], ["x", "y"] * 6000 + ["b"]])
 def test_new_categories_are_ordinary(tmp_path, others):
     model = fit(write_rows(tmp_path / "a.csv", "y,shop", "0,a", "8,b"))

@@ -1,5 +1,6 @@
 """A table that comes in batches, from a function or from a lazy table, as a source."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -25,7 +26,7 @@ _LEAST_ROWS_IN_A_LAZY_BATCH = 64
 def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) -> Source:
     empty_schemas: list[Schema] = []
 
-    def read_batches() -> Iterator[TypedPart]:
+    def read_batches() -> Generator[TypedPart, None, None]:
         batches = make_batches()
         if not isinstance(batches, Iterable):
             raise InputError(f"the batch function must return an iterator, not a {type(batches).__name__}")
@@ -56,11 +57,13 @@ def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) ->
 
     def parts() -> Generator[Part, None, None]:
         rest = started if unread else read_batches()
-        if unread:
-            yield unread.pop()
-        for part in rest:
-            part.order, part.kinds = schema.order_in(part.table.layout.schema), schema.kinds
-            yield part
+        # A reading that stops early must let go of its batch.
+        with contextlib.closing(rest):
+            if unread:
+                yield unread.pop()
+            for part in rest:
+                part.order, part.kinds = schema.order_in(part.table.layout.schema), schema.kinds
+                yield part
 
     return Source(schema, parts)
 
