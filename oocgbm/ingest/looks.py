@@ -17,6 +17,15 @@ def limits_of_a_look(params: Params, source: Source) -> ReadLimits:
     return ReadLimits(host_budget(params) // 2, threads=1) if source.is_files else LOOKING_LIMITS
 
 
+def first_numbers(source: Source, columns: np.ndarray, params: Params) -> np.ndarray:
+    """The first block of these columns of numbers, as `[rows, columns]`."""
+    limits, rules = limits_of_a_look(params, source), ReadRules(bad_rows="skip", is_a_look=True)
+    with contextlib.closing(source.parts()) as parts:
+        for block in (block for part in parts for block in part.blocks(columns, limits, rules) if block.rows):
+            return host_columns(block.values[:FIRST_ROWS], block.positions)
+    return np.empty((0, len(columns)))
+
+
 def first_whole_numbers(source: Source, column: int, params: Params) -> np.ndarray:
     """The first values of a column of the first file, or none unless they are distinct whole numbers."""
     values, text_bytes = np.empty(0), 0

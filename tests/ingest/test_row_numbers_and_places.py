@@ -56,6 +56,17 @@ def test_a_feature_may_have_the_name_of_row_numbers(tmp_path, frame):
     assert predicted(fit(tmp_path / "a.csv", label_column="y"), frame) == FRAME["y"].tolist()
 
 
+@pytest.mark.parametrize("values", [(0.5, 1), (-1, 1), (np.nan, 1)])
+def test_a_measurement_without_a_name_is_a_feature(tmp_path, values):
+    frame = pd.DataFrame({"": np.repeat(values, 20), "y": FRAME["y"], "x": 0})
+    frame.to_csv(path := tmp_path / "a.csv", index=False)
+    assert predicted(fit(path, label_column="y"), path) == FRAME["y"].tolist()
+    assert valid_loss(path, path, label="y") == 0
+    read = pd.read_csv(path).drop(columns="y")
+    for data in (read, lambda: iter([read[:30], read[30:]])):
+        assert predicted(fit(data, FRAME["y"]), read) == FRAME["y"].tolist()
+
+
 def test_row_numbers_that_a_parameter_or_a_model_names_keep_their_place(tmp_path):
     FRAME.to_csv(data := tmp_path / "a.csv")
     assert fit(data, label_column="y", ignore_column=0).feature_name() == ["Column_0", "x"]

@@ -1,15 +1,14 @@
 """A file's first column is its label by default, but many tables start with an id or a date and end with the label."""
 
-import contextlib
 import re
 
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.looks import limits_of_a_look
+from oocgbm.ingest.looks import first_numbers
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.roles.row_numbers import identifies_rows, unnamed_columns
-from oocgbm.ingest.source import ColumnKind, ReadRules, Source, host_columns
+from oocgbm.ingest.source import ColumnKind, Source
 from oocgbm.params import Params
 from oocgbm.user_text import quote
 
@@ -62,12 +61,8 @@ def check_replaced_label(source: Source, labels: np.ndarray, params: Params) -> 
 
 
 def _starts_with(source: Source, labels: np.ndarray, params: Params) -> bool:
-    limits, rules = limits_of_a_look(params, source), ReadRules(bad_rows="skip", is_a_look=True)
-    with contextlib.closing(source.parts()) as parts:
-        for block in (block for part in parts for block in part.blocks(np.array([0]), limits, rules) if block.rows):
-            values = host_columns(block.values[: len(labels)], block.positions)[:, 0]
-            return bool(np.allclose(values, labels[: len(values)], 1e-6, 0, equal_nan=True))
-    return True
+    values = first_numbers(source, np.array([0]), params)[: len(labels), 0]
+    return bool(np.allclose(values, labels[: len(values)], 1e-6, 0, equal_nan=True))
 
 
 def _likelier_label(roles: ColumnRoles) -> str | None:

@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 
-from oocgbm.ingest.looks import first_whole_numbers
-from oocgbm.ingest.source import Schema, Source
+from oocgbm.ingest.looks import first_numbers, first_whole_numbers
+from oocgbm.ingest.source import ColumnKind, Schema, Source
 from oocgbm.params import Params
 
 # What pandas and readr call a column without a name when they read it, and what pandas and dask call an index.
@@ -39,8 +39,12 @@ def possible_row_numbers(schema: Schema) -> list[int]:
 
 
 def find_row_numbers(source: Source, params: Params) -> list[int]:
-    """The unnamed columns, and those of a file that have a name for row numbers and count from 0 or 1."""
+    """The unnamed columns that can be an index, and a file's that have a name for one and count from 0 or 1."""
     found = unnamed_columns(source.schema)
+    if len(numeric := np.array([c for c in found if source.schema.all_kinds()[c] == ColumnKind.NUMBER], np.int64)):
+        # A fraction, a negative number or a gap shows a measurement whose heading was left blank.
+        values = first_numbers(source, numeric, params)
+        found = np.setdiff1d(found, numeric[(values != np.floor(np.abs(values))).any(axis=0)]).tolist()
     for column in possible_row_numbers(source.schema) if source.is_files else ():
         values = first_whole_numbers(source, column, params)
         if _runs_up(values) and values[0] in (0, 1):
