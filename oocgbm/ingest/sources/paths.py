@@ -33,7 +33,7 @@ def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Locatio
         folders = TableFolders()
         found = [folders.current_files(place, files) for place, files in zip(places, found, strict=True)]
     if not (paths := [path for files in found for path in files]):
-        raise InputError(f"{places[0]} has no file that is part of the latest version of its Delta Lake table")
+        raise InputError(f"{places[0]} has no file that the log of its Delta Lake table or Spark stream lists")
     levels = zip(*(_folders(_fixed_folder(place)) for place in places), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     return [(path, keys_of(_folders(path.parent)[shared:])) for path in paths]
