@@ -140,7 +140,7 @@ def open_text_shards(
     elif False in verdicts:
         raise InputError(f"{paths[verdicts.index(True)]} is a LibSVM file, but {paths[verdicts.index(False)]} is not")
     else:
-        _open_libsvm(shards, params, precedent.features, memory, spread)
+        _open_libsvm(shards, params, precedent, memory, spread)
     given = {name: getattr(params, name) for name in TEXT_OPTIONS if name in params.given}
     for shard in shards:
         shard.options |= {name: value for name, value in given.items() if value is not None}
@@ -160,10 +160,10 @@ def _find_text(path: Location, params: Params, longest: int) -> tuple[Span, bool
     return span, is_libsvm(span, span.read_start() if span.start else start)
 
 
-def _open_libsvm(shards: list[TextShard], params: Params, features: int | None, memory: int, spread: Spread) -> None:
-    spans, longest = [shard.span for shard in shards], most_record_bytes(memory // 2)
+def _open_libsvm(shards: list[TextShard], params: Params, precedent: Precedent, memory: int, spread: Spread) -> None:
+    spans, longest, features = [shard.span for shard in shards], most_record_bytes(memory // 2), precedent.features
     width = find_width(spans, memory, longest, spread) if features is None else features + 1
-    needs_all = params.append == "rows" and params.new_bins is not False
+    needs_all = params.append == "rows" and params.new_bins is not False and not precedent.is_for_predicting
     if needs_all and (found := find_width(spans, memory, longest, spread)) > width:
         raise InputError(
             f"the new rows have the LibSVM index {found - 2:,}, but the store's features end at {width - 2:,}; "

@@ -3,6 +3,7 @@
 import pytest
 
 import oocgbm
+from command_line import call, succeeded
 from oocgbm.errors import InputError
 from oocgbm_storage import Store
 
@@ -17,3 +18,6 @@ def test_higher_indices_are_left_out_only_on_request_or_under_a_reference(binned
     oocgbm.build_store(wider, store.path, {"append": True, "new_bins": False})
     oocgbm.build_store(wider, valid.path, {"append": True})
     assert [Store.open(one.path).rows for one in (store, valid)] == [4, 3]
+    model = oocgbm.train({"verbosity": -1}, oocgbm.Dataset(valid.path), 1)
+    model.save_model(saved := first.with_name("model.txt"))
+    succeeded(call("predict", saved, wider, "-o", first.with_name("out.txt"), "append=true"))
