@@ -91,9 +91,9 @@ def test_a_resume_reads_the_store_at_most_once(tmp_path, paging_device, mode, mo
 
 def test_seven_rounds_resumed_to_twenty_stop_early_where_an_unbroken_run_does(table, tmp_path):
     params = RANDOM | {"learning_rate": 0.9, "early_stopping_round": 8, "device_type": "cpu"}
-    unbroken, history = run(table, params, 20), {}
+    unbroken, history = run(table, params, 20, keep_training_booster=True), {}
     assert 7 < unbroken.current_iteration() < 20
-    assert run(table, params | {"checkpoint_dir": tmp_path}, 7).current_iteration() == 7
+    assert run(table, params | {"checkpoint_dir": tmp_path}, 7).report["rounds"] == 7
     for _ in range(2):  # the second time there is nothing left to do
         resumed = run(table, params | {"checkpoint_dir": tmp_path}, 20, callbacks=[oocgbm.record_evaluation(history)])
         assert (trees_of(resumed), history) == (trees_of(unbroken), unbroken.report["metrics"])

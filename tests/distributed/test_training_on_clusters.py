@@ -13,7 +13,13 @@ from training_samples import ONE_SPLIT, QUIET, mixed_table, objective_for, spars
 
 ON_CPU = QUIET | {"device_type": "cpu"}
 RANDOM = ON_CPU | {"num_leaves": 6, "bagging_fraction": 0.8, "bagging_freq": 2, "feature_fraction": 0.7}
-SPLIT = {"rows": "0:2500", "valid_rows": "2400:", "training_metric": True, "working_set_refresh": 2}
+SPLIT = {
+    "rows": "0:2500",
+    "valid_rows": "2400:",
+    "allow_overlap": True,
+    "training_metric": True,
+    "working_set_refresh": 2,
+}
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +102,7 @@ def test_weights_that_are_added_in_row_order_give_one_metric(client, store, lear
     random = np.random.default_rng(5)
     labels, weights = random.random(3100), random.lognormal(0, 3, 3100)
     params = ON_CPU | {"objective": "cross_entropy", "rows": "1:2500", "valid_rows": "1400:", "training_metric": True}
+    params |= {"allow_overlap": True}
     together, alone = (
         oocgbm.train(params | {"tree_learner": learner}, oocgbm.Dataset(store, labels, weight=weights), 2, client=used)
         for used in (client, None)
@@ -108,7 +115,7 @@ def test_early_stopping_on_a_validation_set_that_one_worker_holds(client):
     data = oocgbm.Dataset(x, 8 * x[:, 0], params={"chunk_rows": 128})
     params = ONE_SPLIT | ON_CPU | {"learning_rate": 0.5, "early_stopping_round": 2}
     booster = oocgbm.train(params, data, 20, data.create_valid(x[:40], 8 - 8 * x[:40, 0]), client=client)
-    assert (booster.current_iteration(), booster.best_iteration, len(booster.report["workers"])) == (3, 1, 3)
+    assert (booster.report["rounds"], booster.best_iteration, len(booster.report["workers"])) == (3, 1, 3)
 
 
 def test_sorted_rows_in_any_partitions_give_one_model_on_four_workers():

@@ -91,7 +91,7 @@ def test_aliased_memory_and_wrong_checksums_are_caught(monkeypatch):
 def test_a_kernel_that_is_slightly_wrong_is_caught(paging_device, monkeypatch):
     kernels = choose_device(Params.parse({"device_type": paging_device})).kernels
     add = kernels.add_leaf_values
-    monkeypatch.setattr(kernels, "add_leaf_values", lambda nodes, values, scores: add(nodes, values * 1.000001, scores))
+    monkeypatch.setattr(kernels, "add_leaf_values", lambda nodes, values, *rest: add(nodes, values * 1.000001, *rest))
     assert not models_agree(Params.parse({"verbosity": -1}), {"objective": "regression"})
 
 

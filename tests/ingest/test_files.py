@@ -99,7 +99,7 @@ def test_label_none_keeps_every_column(binned, small_csv):
 
 
 def test_arrays_replace_a_files_label_and_weight(tmp_path, small_csv):
-    params = Params.parse({"ignore_column": "ts"})
+    params = Params.parse({"ignore_column": "ts", "label": 0})
     store = bin_source(small_csv, tmp_path / "store", params, label=[7, 8], weight=[1, 2], feature_names=list("pqrs"))
     assert store.features.names == list("pqrs")
     assert [stored_column(store, name).tolist() for name in ("label", "weight")] == [[7, 8], [1, 2]]

@@ -166,7 +166,7 @@ def test_each_format_and_side_files_are_read_as_from_disk(bucket, tmp_path):
     bucket.put_folder("in", inputs)
     labelled = {"matrix.npy": values[:, 1] > 0, "matrix.zarr": values[:, 1] > 0}
     for number, name in enumerate(["matrix.npy", "matrix.zarr", "table.arrow", "keyed", "k*/**/r?ws.csv"]):
-        params = Params.parse({"storage_options": bucket.options})
+        params = Params.parse({"storage_options": bucket.options, "label": "none" if name in labelled else None})
         ours, theirs = (
             bin_source(f"{root}/{name}", tmp_path / f"{kind}{number}", params, label=labelled.get(name))
             for kind, root in [("remote", bucket.url("in")), ("local", inputs)]
