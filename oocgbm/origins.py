@@ -162,10 +162,23 @@ def origins_of_store(store: Store | None) -> Origins:
 
 
 def origins_of_data(data: Any, side_suffixes: tuple[str, ...] = ALL_SUFFIXES) -> Origins:
-    """The origins of a store, a file, a folder, a glob or a list of those. Anything else is in memory."""
-    paths = data if isinstance(data, list | tuple) else [data]
-    is_files = all(isinstance(path, str | os.PathLike) for path in paths)
-    return _find(paths, side_suffixes) if is_files else IN_MEMORY
+    """The origins of a store, a file, a folder, a glob or a list of those, or of tables, which may have files too."""
+    items = data if isinstance(data, list | tuple) else [data]
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        return _find(items, side_suffixes)
+    return IN_MEMORY | origins_of_files(*itertools.chain.from_iterable(map(_files_behind, items)))
+
+
+def _files_behind(table: Any) -> Sequence[_Name | None]:
+    """The local files of a memory map, a zarr array or an Arrow dataset. Going by names spares their imports."""
+    match type(table).__module__.partition(".")[0], type(table).__name__:
+        case "numpy", "memmap":
+            return [table.filename]
+        case "zarr", "Array" if type(table.store).__name__ == "LocalStore":
+            return [table.store.root / table.path]
+        case "pyarrow", "FileSystemDataset" if table.filesystem.type_name == "local":
+            return table.files
+    return []
 
 
 def origins_of_settings(params: Params) -> Origins:

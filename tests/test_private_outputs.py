@@ -183,6 +183,23 @@ def test_python_s_objects_remember_their_files(mode, expected):
     assert {path.name: modes(path) - expected for path in Path("out").iterdir() if modes(path) - expected} == {}
 
 
+@pytest.mark.parametrize(("mode", "expected"), [(0o644, PUBLIC), (0o600, PRIVATE)])
+def test_tables_that_read_a_file_count_as_that_file(mode, expected):
+    import pyarrow.dataset
+    import zarr
+
+    np.save("d.npy", values := np.arange(120.0).reshape(60, 2))
+    tables = {
+        "d.npy": np.load("d.npy", mmap_mode="r")[:, :],
+        "d.zarr/zarr.json": zarr.create_array("d.zarr", data=values),
+        table("d.csv"): pyarrow.dataset.dataset("d.csv", format="csv"),
+    }
+    for number, (file, data) in enumerate(tables.items()):
+        os.chmod(file, mode)
+        oocgbm.build_store((data, values[:, 0]) if hasattr(data, "shape") else data, f"out/{number}", {"verbosity": -1})
+        assert modes(f"out/{number}") == expected, file
+
+
 def test_data_in_memory_or_at_a_url_gives_ordinary_outputs_and_private_copies():
     import fsspec
 
