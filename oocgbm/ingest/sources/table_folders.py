@@ -1,4 +1,4 @@
-"""Folders whose files are not simply their rows: tables of Delta Lake, Iceberg and Hudi, and unfinished Spark jobs."""
+"""Folders whose files are not simply their rows: tables of Delta Lake, Iceberg and Hudi, and the output of Spark."""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import reading_file
 from oocgbm.ingest.sources.delta_log import EXPORT_ADVICE, live_files
+from oocgbm.ingest.sources.spark_log import STREAM_LOG_FOLDER, committed_files
 from oocgbm.shard_names import DELTA_LOG_FOLDER, is_partition
 from oocgbm_storage.locations import Location, full_name
 from oocgbm_storage.remote.connection import Declined
@@ -18,19 +19,20 @@ class TableFolders:
     """Looks at the folders around the files of one input, each folder once."""
 
     def __init__(self) -> None:
-        self._tables: dict[Location, Location | None] = {}  # by folder, the Delta table that it belongs to
+        self._tables: dict[Location, Location | None] = {}  # by folder, the table with a log that it belongs to
         self._live: dict[Location, list[str]] = {}  # by Delta table, the sorted names of its files
+        self._committed: dict[Location, set[str]] = {}  # by folder of a Spark stream
 
     def current_files(self, pattern: Location, files: Sequence[Location]) -> list[Location]:
         """The files that `pattern` led to, less those that their table has replaced or never committed."""
         current = [file for file in files if self._is_current(file)]
         if files and not current and pattern in files:
             raise InputError(
-                f"{pattern} is not part of the latest version of its Delta Lake table; "
+                f"{pattern} is not part of the latest version of its Delta Lake table or Spark stream; "
                 "give the table's folder, or a glob in quotes"
             )
         folder = full_name(pattern)
-        if table := self._tables.get(folder):
+        if (table := self._tables.get(folder)) and table in self._live:
             expected = self._live_from(table, "".join(f"{name}/" for name in folder.parts[len(table.parts) :]))
             if lost := min(set(expected) - {_name_in(table, file) for file in current}, default=None):
                 raise InputError(f"the Delta Lake table {table} lacks its file {lost}; was it copied in full?")
@@ -44,19 +46,23 @@ class TableFolders:
 
     def _is_current(self, file: Location) -> bool:
         table = self._table_around(full_name(file))
+        if table in self._committed:
+            return file.name in self._committed[table]
         if table is None or not (file.suffix == ".parquet" or file.name.startswith("deletion_vector_")):
             return True
         name = _name_in(table, file)
         return name in self._live_from(table, name)
 
     def _table_around(self, entry: Location) -> Location | None:
-        """The Delta table of the folder that `entry` is in. Refuses a folder of the other kinds."""
+        """The table with a log around the folder that `entry` is in. Refuses a folder of the other kinds."""
         folder = entry.parent
         if folder not in self._tables:
             self._tables[folder] = None
             refuse_unread_folder(entry)
             if _has_sibling(entry, DELTA_LOG_FOLDER):
                 self._tables[folder], self._live[folder] = folder, sorted(live_files(folder))
+            elif _has_sibling(entry, STREAM_LOG_FOLDER):
+                self._tables[folder], self._committed[folder] = folder, committed_files(folder)
             elif folder.parent != folder and _is_inner(folder):
                 self._tables[folder] = self._table_around(folder)
         return self._tables[folder]
