@@ -95,7 +95,8 @@ def test_seven_rounds_resumed_to_twenty_stop_early_where_an_unbroken_run_does(ta
     assert 7 < unbroken.current_iteration() < 20
     assert run(table, params | {"checkpoint_dir": tmp_path}, 7).report["rounds"] == 7
     for _ in range(2):  # the second time there is nothing left to do
-        resumed = run(table, params | {"checkpoint_dir": tmp_path}, 20, callbacks=[oocgbm.record_evaluation(history)])
+        options = {"callbacks": [oocgbm.record_evaluation(history)], "keep_training_booster": True}
+        resumed = run(table, params | {"checkpoint_dir": tmp_path}, 20, **options)
         assert (trees_of(resumed), history) == (trees_of(unbroken), unbroken.report["metrics"])
         assert (resumed.best_iteration, resumed.best_score) == (unbroken.best_iteration, unbroken.best_score)
     assert resumed.report["round_seconds"] == []
