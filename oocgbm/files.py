@@ -130,8 +130,8 @@ def _uploaded(path: RemotePath) -> Iterator[Path]:
 
 def write_whole(path: Location, content: bytes, origins: Origins = NO_ORIGINS) -> None:
     """One of oocgbm's own files, into a folder that this run holds."""
+    check_locks(_as_url(path))
     if isinstance(path, RemotePath):
-        check_locks(path)
         return writing.write_bytes(path, content)
     with _replacing(path, origins.access) as temporary:
         temporary.write_bytes(content)
@@ -179,6 +179,13 @@ def _is_stream(path: str | os.PathLike[str]) -> bool:
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
+def _as_url(path: Location) -> RemotePath:
+    """Leases work on URLs, and fsspec has one for a local file."""
+    if isinstance(path, RemotePath):
+        return path
+    return RemotePath(Url("local", "", path.absolute().as_posix(), ""), StorageOptions({}), None)
+
+
 def _read_holder(note: Path) -> Holder | None:
     with contextlib.suppress(OSError):
         return Holder.decode(note.read_bytes().partition(b"\n")[0])  # A lease has more lines.
@@ -221,8 +228,7 @@ def _local_lock(path: str | os.PathLike[str], holder: str, readers: Readers) -> 
                 raise BlockingIOError
             else:
                 # The file system has no locks, so the note is a lease, as at a URL. Other machines see it renewed.
-                lease = RemotePath(Url("local", "", note.as_posix(), ""), StorageOptions({}), None)
-                stack.callback(RemoteLock(lease, holder).release)
+                stack.callback(RemoteLock(_as_url(note), holder).release)
         except BlockingIOError:
             raise Taken(_read_holder(note) or "another process") from None
         except OSError as error:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from oocgbm.errors import InputError
 from oocgbm.params import Params
-from oocgbm.shard_names import ALL_SUFFIXES, DELTA_LOG_FOLDER, is_auxiliary, is_partition
+from oocgbm.shard_names import ALL_SUFFIXES, DELTA_LOG_FOLDER, STREAM_LOG_FOLDER, is_auxiliary, is_partition
 from oocgbm_storage import Store, is_store
 from oocgbm_storage.access import PRIVATE, Access
 from oocgbm_storage.errors import Inaccessible
@@ -273,7 +273,7 @@ def _takes(pattern: Sequence[str], names: Sequence[str]) -> bool:
 
 def _is_part_of(place: _Place, destination: Location, below: tuple[str, ...]) -> bool:
     """Whether `destination` is one of the input's files that `Origins.files` does not list."""
-    if DELTA_LOG_FOLDER in below:
+    if DELTA_LOG_FOLDER in below or STREAM_LOG_FOLDER in below:
         return True
     if isinstance(destination, Path):
         folders = destination.parents[: len(below)]

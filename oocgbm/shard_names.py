@@ -3,7 +3,7 @@
 SUFFIXES = {"weight": ".weight", "group": ".query", "init_score": ".init"}
 POSITIONS_SUFFIX = ".position"
 ALL_SUFFIXES = (*SUFFIXES.values(), POSITIONS_SUFFIX)
-DELTA_LOG_FOLDER = "_delta_log"
+DELTA_LOG_FOLDER, STREAM_LOG_FOLDER = "_delta_log", "_spark_metadata"
 
 
 def is_partition(folder_name: str) -> bool:

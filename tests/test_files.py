@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from oocgbm.errors import InputError
-from oocgbm.files import atomic_output, check_writable, folder_lock
+from oocgbm.files import atomic_output, check_writable, folder_lock, write_whole
+from oocgbm_storage import StoreError
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions, links or pipes")
 
@@ -167,6 +168,18 @@ def test_without_file_locks_another_machine_holds_a_folder_until_it_dies(tmp_pat
     monkeypatch.setattr("oocgbm_storage.remote.lock.EXPIRY_SECONDS", 0.1)
     with folder_lock(tmp_path, "the next"), pytest.raises(InputError, match="the next"), folder_lock(tmp_path, "a run"):
         pass
+
+
+def test_without_file_locks_a_run_that_has_lost_its_folder_writes_no_more(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    monkeypatch.setitem(sys.modules, "msvcrt", None)
+    monkeypatch.setattr("oocgbm_storage.remote.lock.EXPIRY_SECONDS", 0)
+    with folder_lock(tmp_path, "a paused run"):
+        write_whole(tmp_path / "first", b"")
+        (tmp_path / ".oocgbm-lock-holder").write_text("another run")
+        with pytest.raises(StoreError, match="another run has taken over"):
+            write_whole(tmp_path / "second", b"")
+    assert sorted(os.listdir(tmp_path)) == [".oocgbm-lock-holder", "first"]
 
 
 def test_a_file_cannot_be_held_as_a_folder(tmp_path):

@@ -149,6 +149,7 @@ def test_a_finished_model_may_go_beside_its_data(files, tmp_path, root):
 
 def test_the_chunks_of_an_array_and_the_log_of_a_table_are_inputs():
     names = ["arrays/a.zarr/zarr.json", "arrays/a.zarr/c/0", "table/_delta_log/0.json", "table/1.parquet"]
+    names += ["stream/_spark_metadata/0"]
     for path in map(Path, names):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("{}")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import reading_file
 from oocgbm.ingest.sources.delta_log import EXPORT_ADVICE, live_files
-from oocgbm.ingest.sources.spark_log import STREAM_LOG_FOLDER, committed_files
-from oocgbm.shard_names import DELTA_LOG_FOLDER, is_partition
+from oocgbm.ingest.sources.spark_log import committed_files
+from oocgbm.shard_names import DELTA_LOG_FOLDER, STREAM_LOG_FOLDER, is_partition
 from oocgbm_storage.locations import Location, full_name
 from oocgbm_storage.remote.connection import Declined
 
