@@ -108,6 +108,7 @@ class Binning:
         if model is not None:
             self._inherited = InheritedColumns.of_model(model, origin, roles, params)
             lists = frame_codes.continued_lists(source, roles, lists, model)
+            self._inherited.check_vocabularies(source, dataclasses.replace(roles, lists=lists), params)
         self.source, roles = frame_codes.as_codes(source, roles, lists, self._inherited.record.caseless)
         self._roles = roles = frame_codes.categorical_if_declared(roles)
         if model is not None and path is not None:

@@ -18,6 +18,7 @@ from oocgbm.ingest.vocabularies import check_vocabularies
 from oocgbm.model import Model
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.model.ensemble import has_names
+from oocgbm.model.pandas_categories import frame_lists
 from oocgbm.params import Params
 from oocgbm_storage import FeatureTable, Store
 
@@ -55,7 +56,8 @@ class InheritedColumns:
         old, new = np.array(list(places), np.int64), np.array(list(places.values()), np.int64)
         record = Precedent.of_model(model).record_under(params).renumbered(old, new)
         settled = new[model.numerical_features()[old] & record.has_kinds]
-        return cls(record, settled, {places[own]: names for own, names in model.categories.items() if own in places})
+        known = {**model.categories, **names_of_text(frame_lists(model))}
+        return cls(record, settled, {places[own]: names for own, names in known.items() if own in places})
 
     def check_vocabularies(self, source: Source, roles: ColumnRoles, params: Params) -> None:
         names = {f: some for f, some in self.names.items() if not (f in roles.lists and source.holds_codes)}

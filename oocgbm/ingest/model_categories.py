@@ -116,7 +116,7 @@ def _codes(column: Any, values: list[Any], ignores_case: bool, is_checked: bool)
         code_of |= {value: alike[key] for value in unseen if (key := _alike(value, ignores_case)) in alike}
     codes = [code_of.get(value, np.nan) for value in given]
     # One unseen category is ordinary. Nothing else in a whole column is more likely a mistake.
-    if values and np.isnan(codes).all() and (rows := np.count_nonzero(indices >= 0)) > 1:
+    if values and np.isnan(codes).all() and (rows := int(np.count_nonzero(indices >= 0))) > 1:
         described = f"column {quote(str(column.name))}"
         if is_checked and all(isinstance(value, str) for value in values):
             new = NewCategories(pa.array(_names(values), pa.large_string()))

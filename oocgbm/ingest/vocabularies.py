@@ -53,7 +53,7 @@ class NewCategories:
             raise InputError(
                 f"{column} has {', '.join(map(quote, given))}, and none of the training data's categories, such as "
                 f"{', '.join(map(quote, known))}; write them as in training, or set bad_rows=missing if they are all "
-                "new and should count as missing"
+                "new"
             )
 
 
@@ -66,7 +66,7 @@ def warn_of_new_categories(column: str, known: Sequence[Any]) -> None:
 
 
 def check_vocabularies(source: Source, categories: Mapping[int, Categories], params: Params) -> None:
-    """For validation data, before it is binned. The first block nearly always settles the matter."""
+    """For data to bin for a reference or a model. The first block nearly always settles the matter."""
     suspects = {column: NewCategories(known.names) for column, known in categories.items() if len(known.names)}
     if not suspects or params.bad_rows == "missing":
         return

@@ -217,6 +217,17 @@ def test_another_vocabulary_is_refused_in_memory_too(form, dtype):
     assert len(set(np.asarray(model.predict(data, bad_rows="missing")))) == 1
 
 
+@pytest.mark.parametrize("dtype", [object, "category"])
+def test_binning_for_a_model_holds_to_its_spellings(tmp_path, dtype):
+    model = fit(pd.DataFrame({"sex": ["male", "female"] * 20}, dtype=dtype), [0, 8] * 20)
+    model.save_model(tmp_path / "model.txt")
+    params = ONE_TREE | {"input_model": tmp_path / "model.txt"}
+    with pytest.raises(InputError, match="column 'sex' has 'M', 'F'"):
+        oocgbm.build_store(write_rows(tmp_path / "a.csv", "y,sex", "0,M", "8,F"), tmp_path / "s", params)
+    oocgbm.build_store(write_rows(tmp_path / "b.csv", "y,sex", "0,Male", "8,Female"), tmp_path / "s", params)
+    assert predicted(model, tmp_path / "s")[:2] == [0, 8]
+
+
 @pytest.mark.parametrize("others", [["x"], ["x", "y", "z"], ["x", "y"] * 6000 + ["b"]])
 def test_new_categories_are_ordinary(tmp_path, others):
     model = fit(write_rows(tmp_path / "a.csv", "y,shop", "0,a", "8,b"))

@@ -134,3 +134,20 @@ def test_the_output_of_an_unfinished_job_is_refused(tmp_path):
             opened(data)
     (tmp_path / "_SUCCESS").touch()
     assert read(opened(tmp_path))["x"] == [1]
+
+
+def test_only_the_committed_files_of_a_spark_stream_are_read(tmp_path):
+    def log(name, *values):
+        entries = ({"path": f"s3a://moved/out/k=a%2520b/{value}.parquet", "action": "add"} for value in values)
+        (tmp_path / "_spark_metadata" / name).write_text("\n".join(["v1", *map(json.dumps, entries)]))
+
+    for value in 1, 2, 3, 4:
+        write(tmp_path / f"k=a%20b/{value}.parquet", value)
+    (tmp_path / "_spark_metadata").mkdir()
+    log("9.compact", 0, 1, 2)
+    log("10", 4)
+    for data in tmp_path, tmp_path / "k=a%20b", f"{tmp_path}/*/*.parquet":
+        assert read(opened(data))["x"] == [1, 2, 4]
+    log("12", 3)
+    with pytest.raises(InputError, match="Spark stream, is incomplete"):
+        opened(tmp_path)
