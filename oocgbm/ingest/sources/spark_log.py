@@ -6,9 +6,8 @@ from urllib.parse import unquote
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.source import reading_file
+from oocgbm.shard_names import STREAM_LOG_FOLDER
 from oocgbm_storage.locations import Location
-
-STREAM_LOG_FOLDER = "_spark_metadata"
 
 _BATCH = re.compile(r"(\d+)(\.compact)?")
 
