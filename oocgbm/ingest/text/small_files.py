@@ -46,21 +46,16 @@ class SmallFiles:
             span = part.span
             text = span.file.read(span.start, min(span.stop - span.start, MOST_SMALL_BYTES + 1))
             chunk = Chunk.of_text(text, part.form.syntax, span) if len(text) <= MOST_SMALL_BYTES else None
-            if chunk is not None:
-                size, rows = size + chunk.size, rows + chunk.rows
-            if chunk is None or size > _MOST_JOINED_BYTES or memory_to_parse(request, size, rows) > limits.memory // 4:
-                yield parts, chunks
-                parts, chunks, size, rows = (
-                    [],
-                    [],
-                    0 if chunk is None else chunk.size,
-                    0 if chunk is None else chunk.rows,
-                )
             if chunk is None:
-                yield [part], []
-            else:
-                parts.append(part)
-                chunks.append(chunk)
+                yield from [(parts, chunks), ([part], [])]
+                parts, chunks, size, rows = [], [], 0, 0
+                continue
+            size, rows = size + chunk.size, rows + chunk.rows
+            if size > _MOST_JOINED_BYTES or memory_to_parse(request, size, rows) > limits.memory // 4:
+                yield parts, chunks
+                parts, chunks, size, rows = [], [], chunk.size, chunk.rows
+            parts.append(part)
+            chunks.append(chunk)
         yield parts, chunks
 
 
