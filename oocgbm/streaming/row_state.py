@@ -48,7 +48,7 @@ class RowArray:
 
     For the self-check, each line of each span has a word sum on the device (see `oocgbm_kernels.protocol`). Values are
     added to it as they are written, and subtracted as they are replaced or spent, so a value that changes in between
-    leaves a difference for good. A span that is loaded from another tier is compared with its sums on arrival.
+    leaves a difference for good. What is in the working buffer is compared with its sums after its last use.
     """
 
     def __init__(
@@ -73,6 +73,8 @@ class RowArray:
         self._drift = self._device.zeros(lines, np.int64)
         """What the comparisons so far have found beyond the sums. It stays on the device, so that none has to wait."""
         self._views: dict[tuple[int, range, int], _View] = {}
+        self._in_working: list[tuple[int, range, int]] = []
+        """The span, lines and place of all that the working buffer holds."""
 
     def is_resident(self, span: int) -> bool:
         return self._tiers[span] == Tier.DEVICE
@@ -81,13 +83,15 @@ class RowArray:
         """The span's [lines, rows] on the device, to be read, or changed by a kernel that is given `sums`."""
         lines = lines or self._lines
         if not self.is_resident(span):
+            if at == 0:
+                self._empty_working()
             target, offset = self._view(span, lines, at).data, self._offset(span, lines.start)
             if self._tiers[span] == Tier.HOST:
                 self._device.upload(target, self._on_host[offset : offset + len(target)])
             else:
                 self._spill.read(self._spill_offset + offset, target)
             self._traffic.bytes_to_device += 0 if self._device.is_host else len(target)
-            self._compare(span, lines, at)
+            self._in_working.append((span, lines, at))
         return self.at_hand(span, lines, at)
 
     def edit(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
@@ -102,7 +106,10 @@ class RowArray:
         if self.is_resident(span):
             self._take_out_of_sums(span, lines, 0)
         else:
-            self._device.clear(self.spend(span, lines))
+            self._empty_working()
+            for run, _ in self._runs(span, lines, 0, are_summed=True):
+                self._device.clear(self.spend(span, run))
+            self._in_working.append((span, lines, 0))
         return self.at_hand(span, lines)
 
     def at_hand(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
@@ -133,6 +140,8 @@ class RowArray:
         """Raises `DamagedCache` if any value has ever been seen to differ from what was written."""
         for span in filter(self.is_resident, range(len(self._rows))):
             self._compare(span, self._lines, 0)
+        for held in self._in_working:
+            self._compare(*held)
         if self._device.get(self._drift).any() or self._device.get(self._sums)[~np.array(self._is_summed)].any():
             raise DamagedCache(f"the {self._description} have changed in memory")
 
@@ -143,6 +152,10 @@ class RowArray:
     def _compare(self, span: int, lines: range, at: int) -> None:
         for _, view in self._runs(span, lines, at, are_summed=True):
             self._device.kernels.add_word_sums(view.words, 1, view.sums, view.drift)
+
+    def _empty_working(self) -> None:
+        while self._in_working:
+            self._compare(*self._in_working.pop())
 
     def _take_out_of_sums(self, span: int, lines: range, at: int) -> None:
         for run, view in self._runs(span, lines, at, are_summed=True):

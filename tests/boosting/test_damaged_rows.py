@@ -20,6 +20,7 @@ from training_samples import QUIET, least_budgets, sparse_signal, trees_of
 X, Y = sparse_signal(3000, 70, seed=0)
 WEIGHTS = np.random.default_rng(0).uniform(0.5, 2, len(Y))
 PARAMS = QUIET | {"objective": "binary", "num_leaves": 4, "look_ahead": False, "max_bin": 31, "chunk_rows": 1024}
+TALL_BLOCKS = {"chunk_rows": 16384}
 ROUNDS = 6
 LOWEST_BIT, EXPONENT_BIT, SIGN_BIT = (0, 1), (7, 0x40), (7, 0x80)
 
@@ -27,6 +28,12 @@ LOWEST_BIT, EXPONENT_BIT, SIGN_BIT = (0, 1), (7, 0x40), (7, 0x80)
 @pytest.fixture(scope="module")
 def data():
     return oocgbm.Dataset(X, Y, weight=WEIGHTS, params=PARAMS).construct()
+
+
+@pytest.fixture(scope="module")
+def tall():
+    """Its row state does not fit the least budget of a GPU."""
+    return oocgbm.Dataset(*sparse_signal(300_000, 12, seed=0), params=PARAMS | TALL_BLOCKS)
 
 
 @pytest.fixture
@@ -132,10 +139,9 @@ def test_a_flip_in_validation_scores_leaves_the_metrics_right(data, params, arra
 
 @pytest.mark.parametrize("paging_device", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("name", ["scores", "gradients", "labels"])
-def test_row_state_that_is_damaged_on_its_way_to_the_gpu(params, arrays, monkeypatch, name):
-    data = oocgbm.Dataset(*sparse_signal(300_000, 12, seed=0), params=PARAMS | {"chunk_rows": 16384})
-    params |= {"chunk_rows": 16384}
-    params |= {"gpu_memory": least_budgets(params, data)["gpu_memory"]}
+def test_row_state_that_is_damaged_on_its_way_to_the_gpu(tall, params, arrays, monkeypatch, name):
+    params |= TALL_BLOCKS
+    params |= {"gpu_memory": least_budgets(params, tall)["gpu_memory"]}
     device = check_device(Params.parse(params))
     upload, damage = device.upload, once(lambda target: flip_bit(device, target, 7, 0x80))
 
@@ -148,8 +154,37 @@ def test_row_state_that_is_damaged_on_its_way_to_the_gpu(params, arrays, monkeyp
         assert arrays[name][-1]._tiers[-1] == Tier.HOST
         monkeypatch.setitem(vars(device), "upload", damaging)
 
-    booster = oocgbm.train(params, data, 3, callbacks=[before_round(3, start)])
-    assert_healed(booster, undisturbed(data, 3, chunk_rows=16384), name)
+    booster = oocgbm.train(params, tall, 2, callbacks=[before_round(2, start)])
+    assert_healed(booster, undisturbed(tall, 2, **TALL_BLOCKS), name)
+
+
+@pytest.mark.parametrize("paging_device", ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [
+        ("list_rows", "gradients"),
+        ("sum_leaves", "gradients"),
+        ("add_leaf_values", "scores"),
+        ("compute_gradients", "labels"),
+    ],
+)
+def test_paged_row_state_that_is_damaged_just_before_its_use(tall, params, arrays, monkeypatch, kernel, name):
+    params |= TALL_BLOCKS
+    params |= {"gpu_memory": least_budgets(params, tall)["gpu_memory"]}
+    device = check_device(Params.parse(params))
+    launch, damage = getattr(device.kernels, kernel), once(lambda: flip_bit(device, arrays[name][-1]._working, 80))
+
+    def damaging(*arguments):
+        if arrays[name][-1]._in_working:
+            damage()
+        launch(*arguments)
+
+    def start():
+        arrays[name][-1]._empty_working()
+        monkeypatch.setitem(vars(device.kernels), kernel, damaging)
+
+    booster = oocgbm.train(params, tall, 2, callbacks=[before_round(2, start)])
+    assert_healed(booster, undisturbed(tall, 2, **TALL_BLOCKS), name)
 
 
 def test_a_score_that_looks_like_bad_input_is_healed(data, params, arrays):
