@@ -10,9 +10,10 @@ readonly quick_part=(
     tests/cli
     tests/distributed/test_{large_messages,prediction_on_clusters,private_clusters,training_on_clusters}.py
     tests/estimators
-    tests/ingest/{test_any_format.py,text,typed}
+    tests/ingest/{test_any_format.py,test_later_values.py,test_shuffled_frames.py,text,typed}
     tests/kernels
     tests/model
+    tests/releases
     tests/remote
     tests/storage
     tests/test_{first_formats,pandas_frames,plotting}.py

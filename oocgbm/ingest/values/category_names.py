@@ -1,5 +1,7 @@
 """Matches the names of categories that differ only in their Unicode form or their letter case."""
 
+import unicodedata
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,7 +9,12 @@ import pyarrow.compute as pc
 
 def composed(strings: pa.Array) -> pa.Array:
     """The strings in Unicode's normal form C, where a letter and its accent are one character."""
-    return pc.utf8_normalize(strings, "NFC") if pc.string_is_ascii(strings).false_count else strings
+    if not pc.string_is_ascii(strings).false_count:
+        return strings
+    # Arrow's own utf8_normalize gives the decomposed form instead, in all but its latest versions.
+    distinct = pc.dictionary_encode(strings)
+    names = [unicodedata.normalize("NFC", name) for name in distinct.dictionary.to_pylist()]
+    return pa.array(names, strings.type).take(distinct.indices)
 
 
 def is_caseless(names: pa.Array) -> bool:

@@ -72,7 +72,9 @@ class _Parts:
         else:
             month = self.number(month_name)
         months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
-        first, following = (start.astype("datetime64[D]").astype(np.int64) for start in (months, months + 1))
+        first, following = (
+            start.astype("datetime64[D]").astype(np.int64) for start in (months, months + np.timedelta64(1, "M"))
+        )
         return first + day - 1, (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first)
 
 
