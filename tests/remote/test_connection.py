@@ -107,6 +107,13 @@ def test_an_output_that_cannot_be_uploaded_is_kept(bucket, remote):
     assert Path(str(caught.value).partition("the new file is ")[2]).read_text() == "hours of work"
 
 
-@pytest.mark.parametrize("data", ["memory://b/data", "memory://b/data/*.csv", "memory://k:s@b/data/1.csv"])
-def test_an_output_may_not_land_on_an_input(data):
-    assert "would overwrite or alter" in error_of(call("predict", "memory://b/m", data, "-o", "memory://b/data/1.csv"))
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("memory://b/data", "would be read as part of the input"),
+        ("memory://b/data/*.csv", "would be read as part of the input"),
+        ("memory://k:s@b/data/1.csv", "would overwrite or alter"),
+    ],
+)
+def test_an_output_may_not_land_on_an_input(data, cause):
+    assert cause in error_of(call("predict", "memory://b/m", data, "-o", "memory://b/data/1.csv"))
