@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import ParameterError
+from oocgbm.ingest.expectations import missing_numbers
 from oocgbm.ingest.rows.missing_cells import is_listed
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.selection import RowSelection
@@ -30,9 +31,7 @@ def check_missing_values(
 
 
 def _holders(store: Store, value: str, stored_columns: Sequence[str], rows: RowSelection) -> Iterator[str]:
-    from oocgbm.ingest.values.strings import Spelling
-
-    table, number = store.features, Spelling(missing=(value,)).missing_numbers[0]
+    table, number = store.features, missing_numbers([value])[0]
     for column in stored_columns:
         classes = store.binning.get("label_classes", []) if column == "label" else []
         wanted = classes.index(value) if value in classes else np.nan if classes else number

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.ingest.sources.tables import is_instance
+from oocgbm.ingest.sources.tables import is_instance, is_sparse
 
 
 def side_by_side(own: Any, other: Any) -> Any:
     """The columns of two tables in memory, in the type of the first, as LightGBM joins them. None for other data."""
     if not (_can_join(own) and _can_join(other)) or own.shape[0] != other.shape[0]:
         return None
-    if _is_sparse(own):
+    if is_sparse(own):
         sparse = sys.modules["scipy.sparse"]
-        return sparse.hstack([own, other if _is_sparse(other) else sparse.coo_matrix(np.asarray(other))], own.format)
-    other = other.toarray() if _is_sparse(other) else other
+        return sparse.hstack([own, other if is_sparse(other) else sparse.coo_matrix(np.asarray(other))], own.format)
+    other = other.toarray() if is_sparse(other) else other
     if isinstance(own, np.ndarray):
         return np.hstack([own, np.asarray(other)])
     pandas = sys.modules["pandas"]
@@ -27,8 +27,4 @@ def side_by_side(own: Any, other: Any) -> Any:
 
 def _can_join(data: Any) -> bool:
     is_matrix = isinstance(data, np.ndarray) and data.ndim == 2
-    return is_matrix or _is_sparse(data) or is_instance(data, "pandas", "DataFrame")
-
-
-def _is_sparse(data: Any) -> bool:
-    return is_instance(data, "scipy.sparse", "spmatrix", "sparray")
+    return is_matrix or is_sparse(data) or is_instance(data, "pandas", "DataFrame")

@@ -10,7 +10,7 @@ import numpy as np
 
 from oocgbm.ingest.prediction import Rows, Tally
 from oocgbm.ingest.source import ReadLimits
-from oocgbm.ingest.sources.tables import is_instance
+from oocgbm.ingest.sources.tables import is_instance, is_sparse
 from oocgbm.ingest.typed.part import TypedPart
 from oocgbm.params import Params
 from oocgbm.prediction.questions import MOST_VALUES_IN_BATCH, values_in_batch
@@ -82,10 +82,6 @@ def answer_side_by_side(table: OpenTable, limits: ReadLimits) -> Iterator[Rows]:
                     tally.add(own)
                     yield from batches
     reader.sum_up(tally)
-
-
-def is_sparse(data: Any) -> bool:
-    return is_instance(data, "scipy.sparse", "sparray", "spmatrix")
 
 
 def is_matrix_of_numbers(data: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.prediction.in_memory import is_sparse
+from oocgbm.ingest.sources.tables import is_sparse
 from oocgbm.prediction.questions import Contributions, Question
 
 

@@ -32,6 +32,7 @@ class StoreScorer:
         self._forest = forest_on_bins(model, store.features, f"store {store.path}", recorded_lists(store))
         check_same_meaning(model, store, f"store {store.path}")
         self._features = len(store.features)
+        self._feature_bytes = memory_of_features([store.features], models=1)
         self.block_rows = int(np.diff(store.block_starts).max(initial=1))
         # Scores are made for whole blocks. Longer answers may take less at a time.
         self._least_values = max(self.block_rows * model.trees_per_round, question.lines)
@@ -40,15 +41,14 @@ class StoreScorer:
     @property
     def useful_bytes(self) -> int:
         """The budget in which one thread reads each block once."""
-        held = memory_of_features([self.store.features], models=1)
-        return held + self._block_bytes(self._most_values, len(np.unique(self._forest.splits["column"])))
+        return self._feature_bytes + self._block_bytes(self._most_values, len(np.unique(self._forest.splits["column"])))
 
     def plan(self, budget: int, threads: int) -> None:
         """Call it once, before `scores`."""
         forest, column_bytes = self._forest, self.block_rows * _BYTES_PER_BIN
         columns_by_tree = [np.unique(forest.columns_of(tree, tree + 1)) for tree in range(len(forest.roots))]
         least = self._least_values * BYTES_PER_VALUE + column_bytes * max(map(len, columns_by_tree), default=0)
-        held = memory_of_features([self.store.features], models=1)
+        held = self._feature_bytes
         if budget < held + least and held > least:
             raise ParameterError(too_small("host_memory", budget, self._features, held + least))
         if budget < held + least:

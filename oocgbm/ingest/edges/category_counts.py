@@ -41,9 +41,8 @@ class CategoryCounts:
         self._tallies: dict[int, list[Tally]] = {}
         self._unmerged: dict[int, int] = {}  # the number of values in all tallies but the first
         self._held_bytes = 0
-        self._odd: dict[
-            int, tuple[np.ndarray, int]
-        ] = {}  # the distinct fractions and negatives, and the fractions' rows
+        # Each entry holds a feature's distinct fractions and negatives, and the number of rows with a fraction.
+        self._odd: dict[int, tuple[np.ndarray, int]] = {}
         self.nans = np.zeros(len(roles.features), np.int64)
 
     def count(self, column: CategoryColumn) -> None:

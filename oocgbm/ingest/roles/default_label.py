@@ -8,7 +8,7 @@ from oocgbm.errors import ParameterError
 from oocgbm.ingest.looks import first_numbers
 from oocgbm.ingest.roles.columns import ColumnRoles
 from oocgbm.ingest.roles.row_numbers import identifies_rows, unnamed_columns
-from oocgbm.ingest.source import ColumnKind, Source
+from oocgbm.ingest.source import ColumnKind, Schema, Source
 from oocgbm.params import Params
 from oocgbm.user_text import quote
 
@@ -26,7 +26,7 @@ def is_id_name(name: str) -> bool:
 def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> None:
     """For a file whose label is its first column only because no label was named."""
     schema = source.schema
-    if schema.starts_with_label or (schema.names and _LABEL_NAME.fullmatch(schema.names[0][-100:])):
+    if schema.starts_with_label or _first_is_named_like_a_label(schema):
         return
     likelier = _likelier_label(roles) if schema.names else None
     if 0 in unnamed_columns(schema):
@@ -51,13 +51,17 @@ def check_replaced_label(source: Source, labels: np.ndarray, params: Params) -> 
     """For a file with `labels` given apart and no label named: its first column is dropped, and may be a feature."""
     schema = source.schema
     is_as_for_lightgbm = source.text_bytes is not None and (schema.names is None or params.header)
-    if is_as_for_lightgbm or (schema.names and _LABEL_NAME.fullmatch(schema.names[0][-100:])):
+    if is_as_for_lightgbm or _first_is_named_like_a_label(schema):
         return
     if not (schema.all_kinds()[0] in (ColumnKind.NUMBER, ColumnKind.BOOLEAN) and _starts_with(source, labels, params)):
         raise ParameterError(
             f"{schema.origin}: the labels are given apart, so {schema.describe(0)} may be a feature or an old label; "
             "give label_column=none to train on every column, or label_column=0 to leave that one out"
         )
+
+
+def _first_is_named_like_a_label(schema: Schema) -> bool:
+    return bool(schema.names and _LABEL_NAME.fullmatch(schema.names[0][-100:]))
 
 
 def _starts_with(source: Source, labels: np.ndarray, params: Params) -> bool:

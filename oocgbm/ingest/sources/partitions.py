@@ -66,9 +66,8 @@ class KeyedShard:
         self.path, self.rows, self.held_bytes, self.notes = shard.path, shard.rows, shard.held_bytes, shard.notes
         all_kinds = np.array([*shard.schema.all_kinds(), *(kinds[key] for key in self._keys)], np.uint8)
         names = [*shard.schema.names, *self._keys]
-        self.schema: Schema | None = dataclasses.replace(shard.schema, width=len(names), names=names).with_kinds(
-            all_kinds
-        )
+        widened = dataclasses.replace(shard.schema, width=len(names), names=names)
+        self.schema: Schema | None = widened.with_kinds(all_kinds)
         self.order = np.zeros(0, np.int64)
         self.kinds: np.ndarray | None = None
 

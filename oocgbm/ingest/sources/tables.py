@@ -63,6 +63,10 @@ def is_instance(value: Any, module: str, *classes: str) -> bool:
     return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in classes))
 
 
+def is_sparse(data: Any) -> bool:
+    return is_instance(data, "scipy.sparse", "sparray", "spmatrix")
+
+
 def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool = False) -> Any:
     """One value a row, as a NumPy or CuPy vector. An array is not copied."""
     if hasattr(values, "npartitions"):
@@ -129,7 +133,7 @@ def _as_table(data: Any, origin: str, opening: Opening) -> Table:
         return PolarsFrame(data, origin, opening)
     if is_instance(data, "zarr", "Array"):
         return ZarrArray(data, origin, opening)
-    if is_instance(data, "scipy.sparse", "sparray", "spmatrix"):
+    if is_sparse(data):
         from oocgbm.ingest.typed.sparse import SparseMatrix
 
         return SparseMatrix(data, origin)

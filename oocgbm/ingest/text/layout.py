@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
 from oocgbm.ingest.precedent import Precedent
+from oocgbm.ingest.roles.column_names import NO_LABEL
 from oocgbm.ingest.source import ColumnKind, Schema, UnclearHeader
 from oocgbm.ingest.text.chunks import SMALL_CHUNK_BYTES, Span, read_chunks
 from oocgbm.ingest.text.head import Record, find_delimiter, read_head, usual_width
@@ -179,7 +180,7 @@ def _is_column_with_decimal_commas(start: bytes, params: Params, precedent: Prec
 
 
 def expects_no_label(params: Params) -> bool:
-    return params.label_column == "name:none" or params.append == "columns"
+    return params.label_column == NO_LABEL or params.append == "columns"
 
 
 def _is_header(top: Top, earlier: Layout | None, precedent: Precedent) -> bool:
