@@ -12,15 +12,15 @@ from oocgbm.callback import (
     reset_parameter,
 )
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.progress import register_logger
+from oocgbm.runtime.progress import register_logger
 from oocgbm.version import __version__
 
 if TYPE_CHECKING:
+    from oocgbm.binning.build import build_store
     from oocgbm.booster import Booster
     from oocgbm.cross_validation import cv
     from oocgbm.cv_booster import CVBooster
     from oocgbm.datasets.dataset import Dataset, Sequence
-    from oocgbm.ingest import build_store
     from oocgbm.plotting import *  # noqa: F403
     from oocgbm.sklearn import *  # noqa: F403
     from oocgbm.training import train
@@ -64,7 +64,7 @@ _HEAVY_EXPORTS = {
     "Sequence": "oocgbm.datasets.dataset",
     "StoreError": "oocgbm_storage",
     "StoreRows": "oocgbm.sklearn",
-    "build_store": "oocgbm.ingest",
+    "build_store": "oocgbm.binning.build",
     "cv": "oocgbm.cross_validation",
     "train": "oocgbm.training",
     **dict.fromkeys(_PLOTS, "oocgbm.plotting"),

@@ -3,7 +3,7 @@
 from oocgbm.booster import Booster
 from oocgbm.datasets.dataset import Dataset, Sequence
 from oocgbm.errors import InputError
-from oocgbm.progress import register_logger
+from oocgbm.runtime.progress import register_logger
 
 __all__ = ["Booster", "Dataset", "LightGBMError", "Sequence", "register_logger"]
 

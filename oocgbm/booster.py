@@ -9,13 +9,12 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from oocgbm import progress
 from oocgbm.booster_rounds import RoundMethods
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import ParameterError
-from oocgbm.files import model_output
-from oocgbm.ingest.sources.batches import is_dask
-from oocgbm.locations import locate
+from oocgbm.files.locations import locate
+from oocgbm.files.origins import NO_ORIGINS, origins_of_files
+from oocgbm.files.output import model_output
 from oocgbm.model import Model, dump, editing
 from oocgbm.model.pandas_categories import known_lists, pandas_categorical
 from oocgbm.model.saved_parameters import typed_parameters
@@ -23,7 +22,9 @@ from oocgbm.model.text_reader import parse_model, read_model
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
 from oocgbm.prediction.predictor import Predictor
-from oocgbm.watchdog import watching
+from oocgbm.readers.batches import is_dask
+from oocgbm.runtime import progress
+from oocgbm.runtime.watchdog import watching
 
 # The cluster that trained a model may be long gone. As in LightGBM, only a call can ask for inexact predictions.
 _NOT_INHERITED = ("num_workers", "scheduler", "pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin")
@@ -48,12 +49,14 @@ class Booster(RoundMethods):
         if sum(source is not None for source in (train_set, model_file, model_str)) != 1:
             raise TypeError("Booster needs just one of train_set, model_file or model_str")
         if train_set is not None:
-            from oocgbm.stepwise import Stepper
+            from oocgbm.runs.stepper import Stepper
 
             self._stepper = Stepper.for_new(self, params or {}, train_set)
             return
-        model = parse_model(model_str or "") if model_file is None else read_model(locate(model_file, parsed))
+        path = None if model_file is None else locate(model_file, parsed)
+        model = parse_model(model_str or "") if path is None else read_model(path)
         self._adopt(model, parsed)
+        self._origins = origins_of_files(path).replaceable()
         self.params: dict[str, Any] = typed_parameters(model.parameters) | dict(parsed.settings)
         self.best_iteration = -1
 
@@ -72,7 +75,9 @@ class Booster(RoundMethods):
         for name in ("storage_options", "scheduler"):  # Whoever can reach a scheduler can run code on it.
             shown.pop(name, None)
             settings.pop(name, None)
-        return self._without_data() | {"_model": model_text(self._model), "_params": settings, "params": shown}
+        state = self._without_data()
+        del state["_origins"]
+        return state | {"_model": model_text(self._model), "_params": settings, "params": shown}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._adopt(parse_model(state["_model"]), Params.parse(state["_params"]))
@@ -98,6 +103,7 @@ class Booster(RoundMethods):
     def _adopt(self, model: Model, params: Params) -> None:
         self._model = model
         self._params = params
+        self._origins = NO_ORIGINS  # the files that the model was made from
         self._predictor: Predictor | None = None
         self.params = dict(params.settings)
         self._train_data_name: str | None = None
@@ -176,7 +182,7 @@ class Booster(RoundMethods):
         """Write LightGBM's model text. The file is replaced whole or not at all."""
         self._settle(is_saved=True)
         model, importance_type = self._select(start_iteration, num_iteration), self._importance(importance_type)
-        with model_output(locate(filename, self._params), model.origins, self._params) as path:
+        with model_output(locate(filename, self._params), self._origins, self._params) as path:
             write_model(model, path, importance_type)
         return self
 
@@ -191,7 +197,7 @@ class Booster(RoundMethods):
         """Replace the model with this one."""
         model = parse_model(model_str)
         self.free_dataset()
-        self._model, self._predictor, self.best_iteration = model, None, -1
+        self._model, self._origins, self._predictor, self.best_iteration = model, NO_ORIGINS, None, -1
         return self
 
     def dump_model(

@@ -7,10 +7,10 @@ from oocgbm.errors import InputError
 from oocgbm.model import Model
 
 if TYPE_CHECKING:
-    from oocgbm.boosting.user_functions import UserFunction, UserMetrics
     from oocgbm.callback import EvalResult
     from oocgbm.datasets.dataset import Dataset
-    from oocgbm.stepwise import Stepper
+    from oocgbm.runs.stepper import Stepper
+    from oocgbm.runs.user_functions import UserFunction, UserMetrics
 
 
 class RoundMethods:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from oocgbm.errors import ParameterError
-from oocgbm.progress import evaluation_log, log
+from oocgbm.runtime.progress import evaluation_log, log
 
 __all__ = [
     "CallbackEnv",

@@ -9,22 +9,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from oocgbm.booster import Booster
-from oocgbm.boosting.loop import run_rounds
-from oocgbm.boosting.session import Evaluation
-from oocgbm.boosting.setup import Fold, prepare_params
 from oocgbm.boosting.training_protocol import Probe, Scores
-from oocgbm.boosting.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
 from oocgbm.callback import Callback, CVResult
-from oocgbm.clusters.connection import with_a_worker_for_each_gpu
 from oocgbm.cv_booster import CVBooster
+from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.folds import make_folds
 from oocgbm.datasets.run_rows import rows_of_run
 from oocgbm.datasets.subset import Subset
 from oocgbm.errors import ParameterError
-from oocgbm.folds import make_folds
-from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
-from oocgbm.runs import long_run, open_session
+from oocgbm.runs.input_model import InputModel, with_input_model
+from oocgbm.runs.loop import run_rounds
+from oocgbm.runs.opening import long_run, open_session
+from oocgbm.runs.session import Evaluation
+from oocgbm.runs.setup import prepare_params
+from oocgbm.runs.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
+from oocgbm.training_data.sets import Fold
 
 
 def cv(

@@ -202,3 +202,8 @@ class RowBitmap(RowRule):
             return np.unpackbits(bits[byte:], count=count, bitorder="little")[skipped:].view(bool)
 
         super().__init__(unpack, start, stop)
+
+
+def runs_of_true(flags: np.ndarray) -> list[range]:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return list(map(range, edges[::2], edges[1::2]))

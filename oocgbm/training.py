@@ -4,21 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oocgbm.booster import Booster
-from oocgbm.boosting.checkpoint import Results
-from oocgbm.boosting.loop import run_rounds
-from oocgbm.boosting.session import Evaluation
-from oocgbm.boosting.setup import prepare_params
 from oocgbm.boosting.training_protocol import Probe, Scores
-from oocgbm.boosting.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
 from oocgbm.callback import Callback
-from oocgbm.clusters.connection import with_a_worker_for_each_gpu
+from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.run_rows import rows_of_run
 from oocgbm.errors import ParameterError
-from oocgbm.input_model import InputModel, with_input_model
 from oocgbm.params import Params
-from oocgbm.runs import long_run, open_session
-from oocgbm.stepwise import Stepper
+from oocgbm.runs.checkpoint import Results
+from oocgbm.runs.input_model import InputModel, with_input_model
+from oocgbm.runs.loop import run_rounds
+from oocgbm.runs.opening import long_run, open_session
+from oocgbm.runs.session import Evaluation
+from oocgbm.runs.setup import prepare_params
+from oocgbm.runs.stepper import Stepper
+from oocgbm.runs.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
 
 
 def train(

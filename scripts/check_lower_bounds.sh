@@ -9,14 +9,14 @@ set -euo pipefail
 readonly quick_part=(
     tests/cli
     tests/distributed/test_{large_messages,prediction_on_clusters,private_clusters,training_on_clusters}.py
-    tests/estimators
-    tests/ingest/{test_any_format.py,test_later_values.py,test_shuffled_frames.py,text,typed}
+    tests/sklearn
+    tests/{binning/test_any_format.py,columns/test_later_values.py,readers}
     tests/kernels
-    tests/model
+    tests/{model,prediction,test_booster.py}
     tests/releases
     tests/remote
     tests/storage
-    tests/test_{first_formats,pandas_frames,plotting}.py
+    tests/{datasets/test_pandas_frames.py,plotting}
 )
 
 cd "$(dirname "$0")/.."

@@ -71,10 +71,10 @@ def try_text(samples: list[str], path: Path, rng: random.Random) -> None:
     import numpy as np
 
     from oocgbm.errors import InputError
-    from oocgbm.ingest.precedent import Precedent
-    from oocgbm.ingest.source import ColumnKind, ReadLimits, ReadRules, TextInEmptyColumns, one_by_one
-    from oocgbm.ingest.sources.inputs import open_source
     from oocgbm.params import Params
+    from oocgbm.readers.inputs import open_source
+    from oocgbm.readers.precedent import Precedent
+    from oocgbm.readers.source import ColumnKind, ReadLimits, ReadRules, TextInEmptyColumns, one_by_one
 
     content = damage(rng.choice(samples).encode(rng.choice(["utf-8"] * 19 + ["utf-16"])), rng)
     if rng.random() < 0.1:

@@ -1,12 +1,15 @@
 import functools
 import gc
+import itertools
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from oocgbm.progress import Task
+from oocgbm.binning.build import build_store
+from oocgbm.runtime.progress import Task
+from oocgbm_storage import Store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -14,16 +17,16 @@ settings.load_profile("seeded")
 # Side by side, the long files start first and short ones come last, so that the workers finish together. The second and
 # third need no numba kernels, which leaves those to be compiled once, by the first.
 FIRST = (
-    "test_public_data.py",
+    "end_to_end/test_public_data.py",
     "kernels/test_compile.py",
     "doctor/test_diagnosis.py",
-    "boosting/",
-    "test_large_cases.py",
+    "end_to_end/",
+    "runs/",
     "distributed/",
     "doctor/",
     "remote/",
 )
-LAST = ("ingest/", "storage/")
+LAST = ("binning/", "columns/", "readers/", "storage/")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -69,8 +72,8 @@ def paging_device(request, monkeypatch):
         from simulated_gpu import SimulatedGpu
 
         device = SimulatedGpu()
-        monkeypatch.setattr("oocgbm.streaming.devices.list_gpus", lambda: [device.name])
-        monkeypatch.setattr("oocgbm.streaming.devices._open_gpu", lambda *_: device)
+        monkeypatch.setattr("oocgbm.runtime.devices.list_gpus", lambda: [device.name])
+        monkeypatch.setattr("oocgbm.runtime.devices._open_gpu", lambda *_: device)
     return "cpu" if request.param == "cpu" else "cuda"
 
 
@@ -105,3 +108,27 @@ def client():
 
     with local_client(3) as shared:
         yield shared
+
+
+@pytest.fixture
+def binned(tmp_path):
+    """Bins a source into a new store, with parameters as keywords."""
+    numbers = itertools.count()
+
+    def build(source, **params):
+        path = tmp_path / f"store-{next(numbers)}.zarr"
+        build_store(source, path, params)
+        return Store.open(path)
+
+    return build
+
+
+@pytest.fixture
+def written(tmp_path):
+    """Writes a text file, and gives its path."""
+
+    def write(name, text):
+        (tmp_path / name).write_bytes(text.encode())
+        return tmp_path / name
+
+    return write

@@ -1,4 +1,4 @@
-"""Imports run one way. Those inside functions count too, but not those that are only for type checkers."""
+"""Imports run one way, as the table in docs/architecture.md says. Those for type checkers count too."""
 
 import ast
 import functools
@@ -10,15 +10,45 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"oocgbm": ROOT, "oocgbm_kernels": ROOT / "kernels", "oocgbm_storage": ROOT / "storage"}
-# `Dataset.subset` makes an instance of its own subclass.
-BACKWARD = {"oocgbm.datasets.dataset": {"oocgbm.datasets.subset"}}
+PAGE = ROOT / "docs" / "architecture.md"
 
-
-def nodes_that_run(node):
-    yield node
-    is_for_types = isinstance(node, ast.If) and ast.unparse(node.test).split(".")[-1] == "TYPE_CHECKING"
-    for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
-        yield from nodes_that_run(child)
+# Each part may import those listed for it, whatever they may import, and the parts in EVERYWHERE.
+EVERYWHERE = ("errors", "version", "selection")
+MAY_IMPORT = {
+    "errors": [],
+    "version": [],
+    "selection": [],
+    "params": [],
+    "runtime": ["params"],
+    "model": ["params"],
+    "files": ["runtime"],
+    "dask_cluster": ["runtime"],
+    "training_data": ["runtime"],
+    "callback": ["runtime"],
+    "streaming": ["runtime"],
+    "trees": ["model", "runtime"],
+    "objectives": ["training_data"],
+    "metrics": ["objectives", "model"],
+    "scan": ["streaming", "trees", "objectives"],
+    "modes": ["scan"],
+    "planning": ["modes"],
+    "boosting": ["planning", "metrics"],
+    "distributed": ["boosting", "dask_cluster"],
+    "readers": ["files", "model"],
+    "columns": ["readers"],
+    "binning": ["columns", "dask_cluster"],
+    "datasets": ["binning", "training_data"],
+    "prediction": ["datasets", "planning"],
+    "runs": ["distributed", "datasets", "callback"],
+    "api": ["runs", "prediction"],
+    "sklearn": ["api"],
+    "plotting": ["api"],
+    "inspection": ["api"],
+    "doctor": ["api"],
+    "__init__": ["sklearn", "plotting"],
+    "cli": ["__init__", "inspection", "doctor"],
+}
+FOLDERS = {path.parent.name for path in (ROOT / "oocgbm").glob("*/__init__.py")}
 
 
 def read_imports(packages):
@@ -30,7 +60,7 @@ def read_imports(packages):
     }
 
     def imported(module, path):
-        for node in nodes_that_run(ast.parse(path.read_bytes())):
+        for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -54,6 +84,26 @@ def find_cycle(imports):
     return None
 
 
+def part_of(module):
+    """The row of the table that a module of `oocgbm` belongs to. `__main__` only starts the command line."""
+    name = (*module.split("."), "__init__")[1].replace("__main__", "cli")
+    return name if name in MAY_IMPORT or name in FOLDERS else "api"
+
+
+def reach_of(part):
+    return {part}.union(*map(reach_of, MAY_IMPORT[part]))
+
+
+def forbidden_imports(imports):
+    return sorted(
+        (module, other)
+        for module, found in imports.items()
+        for other in found
+        if module.partition(".")[0] == other.partition(".")[0] == "oocgbm"
+        and part_of(other) not in {*EVERYWHERE, *reach_of(part_of(module))}
+    )
+
+
 @pytest.mark.parametrize("package", ["oocgbm_kernels", "oocgbm_storage"])
 def test_storage_and_kernels_import_only_themselves(package):
     own = {module: found for module, found in our_imports().items() if module.partition(".")[0] == package}
@@ -61,35 +111,65 @@ def test_storage_and_kernels_import_only_themselves(package):
     assert [(module, other) for module, found in own.items() for other in found - own.keys()] == []
 
 
+def test_every_import_is_in_the_table():
+    assert MAY_IMPORT.keys() >= FOLDERS
+    assert forbidden_imports(our_imports()) == []
+
+
+def test_the_table_keeps_training_and_input_apart():
+    imports = {
+        "oocgbm.scan.finder": {"oocgbm.runtime.team", "oocgbm.errors", "oocgbm.readers.source"},
+        "oocgbm.datasets.dataset": {"oocgbm.model.tree", "oocgbm.boosting.trainer", "oocgbm"},
+    }
+    assert forbidden_imports(imports) == [
+        ("oocgbm.datasets.dataset", "oocgbm"),
+        ("oocgbm.datasets.dataset", "oocgbm.boosting.trainer"),
+        ("oocgbm.scan.finder", "oocgbm.readers.source"),
+    ]
+
+
 def test_no_modules_import_each_other():
-    imports = {module: found - BACKWARD.get(module, set()) for module, found in our_imports().items()}
-    assert find_cycle(imports) is None
+    assert find_cycle(our_imports()) is None
 
 
 def test_no_folders_import_each_other():
-    """A module directly in `oocgbm` counts as a folder of its own."""
+    """Subfolders count too. A folder's own modules may use its subfolders, and be used by them."""
     imports = {}
     for module, found in our_imports().items():
-        own, *others = (".".join(name.split(".")[:2]) for name in (module, *found - {"oocgbm"}))
-        imports.setdefault(own, set()).update(set(others) - {own})
-    assert "oocgbm.model" in imports["oocgbm.ingest"]
+        own = module.split(".")[:-1]
+        for other in (name.split(".")[:-1] for name in found):
+            if own[: len(other)] != other and other[: len(own)] != own:
+                imports.setdefault(".".join(own), set()).add(".".join(other))
+    assert "oocgbm.scan" in imports["oocgbm.modes"]
     assert find_cycle(imports) is None
 
 
-def test_the_architecture_page_names_every_folder_and_nothing_that_is_gone():
-    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    folders = [path.parent.name for path in (ROOT / "oocgbm").glob("*/__init__.py")]
-    assert [name for name in folders if f"`oocgbm/{name}`" not in page] == []
-    paths = re.findall(r"`((?:oocgbm|kernels|storage|tests|scripts)/[\w/.]+)`", page)
-    assert len(paths) > len(folders)
+def test_only_the_choice_of_device_and_the_doctor_name_a_gpu_back_end():
+    naming = {
+        module
+        for module, found in our_imports().items()
+        if module.startswith("oocgbm.") and any(other.startswith("oocgbm_kernels.cuda") for other in found)
+    }
+    assert {module for module in naming if part_of(module) != "doctor"} == {"oocgbm.runtime.devices"}
+
+
+def test_the_architecture_page_has_the_same_table():
+    rows = re.findall(r"^\| `oocgbm/(\w+)` \|.*\| ?([\w, ]*?) ?\|$", PAGE.read_text("utf-8"), re.MULTILINE)
+    listed = {name: re.findall(r"\w+", imports) for name, imports in rows}
+    assert listed == {name: MAY_IMPORT[name] for name in FOLDERS}
+
+
+def test_the_architecture_page_names_nothing_that_is_gone():
+    paths = re.findall(r"`((?:oocgbm|kernels|storage|tests|scripts)/[\w/.]+)`", PAGE.read_text("utf-8"))
+    assert len(paths) > len(FOLDERS)
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
-def test_imports_are_found_wherever_they_run(tmp_path):
+def test_imports_are_found_wherever_they_stand(tmp_path):
     sources = {
         "__init__": "import os, example.first",
         "first": "def late():\n    from example import second",
-        "second": "if TYPE_CHECKING:\n    import example.first\nelse:\n    from example.third import name",
+        "second": "if TYPE_CHECKING:\n    from example.third import name",
         "third": "class Holder:\n    from example import name",
     }
     (tmp_path / "example").mkdir()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import oocgbm
-from oocgbm.progress import log
+from oocgbm.runtime.progress import log
 
 
 @pytest.mark.parametrize("name", [name for name in lightgbm.__all__ if not name.startswith("Dask")])

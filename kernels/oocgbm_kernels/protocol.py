@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from oocgbm_kernels.layout import LayoutTables
+from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
     Bag,
     Buffer,

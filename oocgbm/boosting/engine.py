@@ -6,31 +6,31 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oocgbm.boosting.growth import Growth
-from oocgbm.boosting.job import Design
-from oocgbm.boosting.look_ahead import LookAhead
-from oocgbm.boosting.losses import Losses, bind_losses
-from oocgbm.boosting.ranking.lambdarank_rows import Lambdarank
-from oocgbm.boosting.rows import ScoredRows, TrainingRows
-from oocgbm.boosting.scanner import Scanner, Workspace
-from oocgbm.boosting.setup import LabelledRows, Setup
-from oocgbm.boosting.team import Share
-from oocgbm.boosting.working_features import WorkingFeatures
-from oocgbm.boosting.working_rows import WorkingRows
-from oocgbm.boosting.working_sets import WorkingSets
-from oocgbm.params import Params
-from oocgbm.resources import scratch_folder, thread_count, total_memory
+from oocgbm.boosting.lambdarank_rows import Lambdarank
+from oocgbm.boosting.model_spec import Setup
+from oocgbm.modes.look_ahead import LookAhead
+from oocgbm.modes.plain import Growth
+from oocgbm.modes.working_features import WorkingFeatures
+from oocgbm.modes.working_rows import WorkingRows
+from oocgbm.modes.working_sets import WorkingSets
+from oocgbm.objectives.losses import Losses, bind_losses
+from oocgbm.planning.design import Design
+from oocgbm.runtime.resources import scratch_folder, thread_count
+from oocgbm.runtime.team import Share
+from oocgbm.scan.row_tables import ScoredRows, TrainingRows
+from oocgbm.scan.scanner import Scanner, Workspace
 from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.streaming.pager import Pager, StoredBins
 from oocgbm.streaming.plan import Plan
-from oocgbm.streaming.reader import StripReader
+from oocgbm.streaming.reader import StripReader, reads_directly
 from oocgbm.streaming.row_state import Memory
 from oocgbm.streaming.spill import SpillFile
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
+from oocgbm.training_data.sets import LabelledRows
 from oocgbm_kernels import Device
-from oocgbm_kernels.layout import HistogramLayout
+from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import CELL_BYTES, LANES, MAX_BUCKETS
 
 
@@ -41,11 +41,6 @@ class Engine:
     """The other tables that have bins in a store: first the validation sets."""
     growth: Growth
     trees_at_once: int
-
-
-def reads_directly(params: Params, store_bytes: int) -> bool:
-    """A cyclic scan of more than RAM holds gets nothing from the page cache."""
-    return store_bytes > total_memory() if params.direct_io is None else params.direct_io
 
 
 @contextlib.contextmanager

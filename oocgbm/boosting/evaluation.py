@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.boosting.metrics.evaluate import evaluate_metrics
-from oocgbm.boosting.metrics.row_sums import Block
-from oocgbm.boosting.ranking.metrics import ranking_metric
-from oocgbm.boosting.rows import ScoredRows
-from oocgbm.boosting.setup import LabelledRows, missing_queries
-from oocgbm.boosting.targets import Pieces
-from oocgbm.boosting.team import Team
 from oocgbm.boosting.training_protocol import Scores
+from oocgbm.metrics.evaluate import evaluate_metrics
+from oocgbm.metrics.ranking import ranking_metric
+from oocgbm.metrics.row_sums import Block
 from oocgbm.params import Params
-from oocgbm.resources import thread_count
+from oocgbm.runtime.resources import thread_count
+from oocgbm.runtime.team import Team
+from oocgbm.scan.row_tables import ScoredRows
 from oocgbm.selection import RowSelection
+from oocgbm.training_data.sets import LabelledRows, missing_queries
+from oocgbm.training_data.targets import Pieces
 
 
 class ProbedRows(NamedTuple):

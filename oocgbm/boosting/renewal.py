@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from oocgbm.boosting.nodes import GrownTree
-from oocgbm.boosting.quantiles import find_quantiles
-from oocgbm.boosting.rows import TrainingRows
+from oocgbm.objectives.quantiles import find_quantiles
+from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.trees.nodes import GrownTree
 from oocgbm_kernels.records import Buffer, Weighing
 
 

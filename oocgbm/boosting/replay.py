@@ -4,15 +4,15 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from oocgbm.boosting.finished_trees import FinishedTrees, trees_of_model
-from oocgbm.boosting.growth import EarlierRounds, GrowthState
-from oocgbm.boosting.job import WorkingSizes
-from oocgbm.boosting.learner import Learner, take_round
-from oocgbm.boosting.rows import ScoredRows
-from oocgbm.boosting.setup import Setup
-from oocgbm.boosting.targets import Pieces
-from oocgbm.boosting.team import Team
+from oocgbm.boosting.model_spec import Setup
+from oocgbm.boosting.strategies import Learner, take_round
 from oocgbm.model import Tree
+from oocgbm.modes.plain import EarlierRounds, GrowthState
+from oocgbm.planning.design import WorkingSizes
+from oocgbm.runtime.team import Team
+from oocgbm.scan.finished_trees import FinishedTrees, trees_of_model
+from oocgbm.scan.row_tables import ScoredRows
+from oocgbm.training_data.targets import Pieces
 
 
 def replay_learners(
@@ -28,7 +28,7 @@ def replay_learners(
         model = dataclasses.replace(
             blank(), trees=[tree for trees in some for tree in trees], trees_per_round=len(some[0])
         )
-        return trees_of_model(model, setup.store.features, setup.sets[0].targets.name)
+        return trees_of_model(model, setup.store.features)
 
     @functools.cache
     def of_rounds(indices: range) -> list[FinishedTrees]:

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from oocgbm.boosting.quantiles import locate
-from oocgbm.boosting.rows import TrainingRows
-from oocgbm.boosting.sampling import bag_key, is_balanced
+from oocgbm.objectives.quantiles import locate
 from oocgbm.params import Params
+from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.trees.sampling import bag_key, is_balanced
 from oocgbm_kernels.records import Buffer, Thinning
 
 

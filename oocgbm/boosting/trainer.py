@@ -8,35 +8,35 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.boosting.batch import Batch
 from oocgbm.boosting.engine import Engine, open_engine
-from oocgbm.boosting.estimate import Expectation, expect
 from oocgbm.boosting.evaluation import ProbedRows
-from oocgbm.boosting.finished_trees import FinishedTrees
-from oocgbm.boosting.fixed_point import choose_scales
-from oocgbm.boosting.growth import GrowthState
-from oocgbm.boosting.job import WorkingSizes, design_in_team, most_leaves, tables_of_share
-from oocgbm.boosting.learner import take_round
-from oocgbm.boosting.node_rules import Constraints, NodeRules
-from oocgbm.boosting.nodes import GrownTree, Round
+from oocgbm.boosting.model_spec import Setup
 from oocgbm.boosting.renewal import leaf_quantiles
 from oocgbm.boosting.replay import replay_learners, share_scores
-from oocgbm.boosting.rows import TrainingRows
-from oocgbm.boosting.sampling import bag_of_round, features_of_tree
-from oocgbm.boosting.setup import Setup
-from oocgbm.boosting.targets import Pieces, Targets, cut_into_pieces
-from oocgbm.boosting.team import Share
+from oocgbm.boosting.strategies import take_round
 from oocgbm.boosting.thinning import thin_rows
 from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
-from oocgbm.boosting.tree_export import export_tree
 from oocgbm.model import Tree
+from oocgbm.modes.plain import GrowthState
 from oocgbm.params import Params
-from oocgbm.resources import thread_count
+from oocgbm.planning.budgets import find_budgets
+from oocgbm.planning.design import WorkingSizes, design_in_team, most_leaves, tables_of_share
+from oocgbm.planning.estimate import Expectation, expect
+from oocgbm.runtime.resources import thread_count
+from oocgbm.runtime.team import Share
+from oocgbm.scan.finished_trees import FinishedTrees
+from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.selection import RowSelection
-from oocgbm.streaming.devices import find_budgets
 from oocgbm.streaming.plan import Budgets, Tier
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
+from oocgbm.training_data.targets import Pieces, Targets, cut_into_pieces
+from oocgbm.trees.batch import Batch
+from oocgbm.trees.export import export_tree
+from oocgbm.trees.fixed_point import choose_scales
+from oocgbm.trees.node_rules import Constraints, NodeRules
+from oocgbm.trees.nodes import GrownTree, Round
+from oocgbm.trees.sampling import bag_of_round, features_of_tree
 from oocgbm_kernels.rules import EPSILON, SplitRules
 
 # After running out of GPU memory, the next plan gets at most this share of what the last one held.

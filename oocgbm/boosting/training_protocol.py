@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from oocgbm.boosting.estimate import Expectation
-from oocgbm.boosting.growth import GrowthState
-from oocgbm.boosting.job import WorkingSizes
 from oocgbm.model import Tree
+from oocgbm.modes.plain import GrowthState
 from oocgbm.params import Params
+from oocgbm.planning.design import WorkingSizes
+from oocgbm.planning.estimate import Expectation
 
 Scores = list[tuple[str, float, bool]]
 """Each metric's name and value, and whether higher is better."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from oocgbm.cli.commands import CONFIG_FORM, TASKS, Command
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import PARAMETERS, Params, canonical_name, canonical_names
-from oocgbm.progress import log
+from oocgbm.runtime.progress import log
 from oocgbm_storage.remote.credentials import HIDDEN, conceal
 
 _SETTING = re.compile(r"([A-Za-z_][\w-]*)=(.*)", re.DOTALL)

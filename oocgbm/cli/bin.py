@@ -1,10 +1,10 @@
 """`oocgbm bin`."""
 
+from oocgbm.binning.build import bin_source
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_inputs
-from oocgbm.ingest import bin_source
-from oocgbm.progress import log
-from oocgbm.resources import format_bytes
+from oocgbm.runtime.progress import log
+from oocgbm.runtime.resources import format_bytes
 
 
 def run(arguments: Arguments) -> None:

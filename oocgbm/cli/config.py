@@ -6,7 +6,7 @@ from oocgbm.cli.commands import COMMANDS, TASKS
 from oocgbm.cli.config_file import COMMAND_LINE, Setting, read_settings
 from oocgbm.errors import ParameterError
 from oocgbm.params import PARAMETERS, Params, canonical_name, canonical_names
-from oocgbm.progress import log
+from oocgbm.runtime.progress import log
 from oocgbm_storage.remote.credentials import HIDDEN
 
 _ROLES_OF_COLUMNS = ("label_column", "weight_column", "group_column", "ignore_column", "categorical_feature")

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from oocgbm.errors import InputError
-from oocgbm.locations import locate
+from oocgbm.files.locations import locate
 from oocgbm.params import Params, canonical_name
-from oocgbm.progress import log
+from oocgbm.runtime.progress import log
 from oocgbm_storage.remote.credentials import conceal
 
 COMMAND_LINE = "on the command line"

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from oocgbm.boosting.metrics.evaluate import evaluate_metrics
+from oocgbm.binning.build import build_store
 from oocgbm.cli.arguments import Arguments
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.ingest import build_store
-from oocgbm.resources import format_bytes, host_budget, scratch_folder, thread_count
+from oocgbm.metrics.evaluate import evaluate_metrics
+from oocgbm.runtime.resources import format_bytes, host_budget, scratch_folder, thread_count
 from oocgbm.training import train
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import scratch_lease

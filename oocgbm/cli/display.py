@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from oocgbm.progress import Run, Task, describe_record, log, printable, verbosity, write_line
+from oocgbm.runtime.progress import Run, Task, describe_record, log, printable, verbosity, write_line
 
 # Bars of shorter steps would only flicker.
 _SECONDS_BEFORE_BAR = 0.25

@@ -8,8 +8,8 @@ from oocgbm.cli.arguments import Arguments
 from oocgbm.doctor.child import Facts
 from oocgbm.doctor.examination import examine
 from oocgbm.errors import InputError
-from oocgbm.progress import printable
-from oocgbm.resources import format_bytes, scratch_folder
+from oocgbm.runtime.progress import printable
+from oocgbm.runtime.resources import format_bytes, scratch_folder
 from oocgbm_kernels import DeviceError
 
 _LABEL_WIDTH = 8

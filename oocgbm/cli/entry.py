@@ -9,16 +9,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from oocgbm import progress
 from oocgbm.cli.arguments import parse_arguments
 from oocgbm.cli.commands import COMMANDS, CONFIG_FORM, overview
 from oocgbm.cli.config import parse_config
 from oocgbm.cli.display import showing_progress
 from oocgbm.cli.start_up import import_command
 from oocgbm.errors import InputError
-from oocgbm.stopping import OutOfTime
+from oocgbm.runtime import progress
+from oocgbm.runtime.stopping import OutOfTime
+from oocgbm.runtime.watchdog import watching
 from oocgbm.version import __version__
-from oocgbm.watchdog import watching
 from oocgbm_storage.remote.credentials import conceal
 
 _BAD_INPUT = 2

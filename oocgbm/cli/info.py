@@ -9,11 +9,11 @@ import numpy as np
 
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table, one_line
-from oocgbm.ingest.recorded import recorded_binning, show_setting
-from oocgbm.locations import locate
+from oocgbm.files.locations import locate
 from oocgbm.params import PARAMETERS
-from oocgbm.resources import format_bytes
-from oocgbm.user_text import NAME_LENGTH, number_classes
+from oocgbm.params.recorded import recorded_binning, show_setting
+from oocgbm.runtime.resources import format_bytes
+from oocgbm.runtime.user_text import NAME_LENGTH, number_classes
 from oocgbm_storage import MISSING_NONE, MISSING_ZERO, FeatureTable, Store
 from oocgbm_storage.locations import Location
 

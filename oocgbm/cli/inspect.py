@@ -2,17 +2,17 @@
 
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table, one_line
-from oocgbm.files import atomic_output
+from oocgbm.files.locations import locate
+from oocgbm.files.origins import origins_of_files
+from oocgbm.files.output import atomic_output
 from oocgbm.inspection import findings
 from oocgbm.inspection.findings import format_duration, format_share, format_value
 from oocgbm.inspection.page import render_page
 from oocgbm.inspection.report_file import Report, find_report, model_digest, read_report
-from oocgbm.locations import locate
 from oocgbm.model import Model
 from oocgbm.model.text_reader import read_model
-from oocgbm.origins import origins_of_files
-from oocgbm.progress import log
-from oocgbm.user_text import NAME_LENGTH
+from oocgbm.runtime.progress import log
+from oocgbm.runtime.user_text import NAME_LENGTH
 from oocgbm_storage.locations import Location
 
 _FEATURES_SHOWN, _FACT_WIDTH = 15, 100

@@ -7,8 +7,8 @@ from typing import Any
 
 import psutil
 
-from oocgbm import stopping
 from oocgbm.params import Params
+from oocgbm.runtime import stopping
 
 
 @contextlib.contextmanager

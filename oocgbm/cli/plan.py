@@ -4,14 +4,14 @@ import json
 import math
 from typing import Any
 
-from oocgbm.advice import Mode, Outlook, assess
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.locations import locate
-from oocgbm.resources import format_bytes
+from oocgbm.files.locations import locate
+from oocgbm.planning.summary import bytes_by_tier
+from oocgbm.runs.advice import Mode, Outlook, assess
+from oocgbm.runtime.resources import format_bytes
 from oocgbm.streaming.plan import Tier
-from oocgbm.streaming.summary import bytes_by_tier
 from oocgbm_storage import Store
 
 _LINKS = {"read": "reading the store", "pcie": "PCIe", "kernel": "the kernels"}

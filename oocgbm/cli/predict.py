@@ -9,11 +9,11 @@ from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_inputs
 from oocgbm.cli.prediction_files import write_parquet, write_text
 from oocgbm.errors import InputError
-from oocgbm.files import atomic_output, check_writable
-from oocgbm.locations import locate
-from oocgbm.origins import origins_of_data, origins_of_files
-from oocgbm.progress import log
-from oocgbm.shard_names import ALL_SUFFIXES, SUFFIXES
+from oocgbm.files.locations import locate
+from oocgbm.files.origins import origins_of_data, origins_of_files
+from oocgbm.files.output import atomic_output, check_writable
+from oocgbm.files.shard_names import ALL_SUFFIXES, SUFFIXES
+from oocgbm.runtime.progress import log
 
 # Lists, since Parquet keeps a record in memory for each column of each row group, and these may be 100,000 wide.
 _LEAVES = pa.field("leaves", pa.list_(pa.int32()))

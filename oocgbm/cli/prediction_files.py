@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from oocgbm.columns.model_input import Rows
 from oocgbm.errors import InputError
-from oocgbm.ingest.prediction import Rows
-from oocgbm.user_text import quote
+from oocgbm.runtime.user_text import quote
 
 _VALUES_PER_TEXT_WRITE = 1 << 15
 _VALUES_PER_ROW_GROUP = 1 << 20

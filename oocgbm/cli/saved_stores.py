@@ -12,11 +12,11 @@ from oocgbm.cli import bin as bin_command
 from oocgbm.cli.arguments import Arguments
 from oocgbm.datasets.store_cache import cache_key
 from oocgbm.errors import InputError
-from oocgbm.files import write_whole
-from oocgbm.locations import names_a_store, open_store
-from oocgbm.origins import origins_of_files
+from oocgbm.files.locations import names_a_store, open_store
+from oocgbm.files.origins import origins_of_files
+from oocgbm.files.output import write_whole
 from oocgbm.params import Params
-from oocgbm.progress import log
+from oocgbm.runtime.progress import log
 from oocgbm_storage import Store, StoreError, check_destination
 
 SUFFIX = ".bin"

@@ -6,9 +6,9 @@ from oocgbm.cli import predict, train
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.paths import check_inputs
 from oocgbm.cli.saved_stores import SUFFIX, saved_stores
-from oocgbm.ingest.roles.columns import expect_header
+from oocgbm.columns.roles import expect_header
 from oocgbm.params import Params
-from oocgbm.progress import log
+from oocgbm.runtime.progress import log
 
 
 def run(params: Params) -> None:

@@ -10,12 +10,12 @@ from oocgbm.cli.long_run import check_finished, stoppable
 from oocgbm.cli.paths import check_distinct, check_inputs
 from oocgbm.cli.saved_stores import SUFFIX, saved_stores
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.files import check_writable
+from oocgbm.files.locations import locate
+from oocgbm.files.origins import origins_of_data, origins_of_files, origins_of_settings
+from oocgbm.files.output import check_writable
 from oocgbm.inspection.report_file import REPORT_SUFFIX, keep_report
-from oocgbm.locations import locate
-from oocgbm.origins import origins_of_data, origins_of_files, origins_of_settings
 from oocgbm.params import Params
-from oocgbm.progress import log
+from oocgbm.runtime.progress import log
 from oocgbm.training import train
 from oocgbm_storage.locations import Location
 

@@ -1,9 +1,9 @@
 """`oocgbm verify`."""
 
 from oocgbm.cli.arguments import Arguments
-from oocgbm.locations import locate
-from oocgbm.progress import printable, task
-from oocgbm.resources import format_bytes, thread_count
+from oocgbm.files.locations import locate
+from oocgbm.runtime.progress import printable, task
+from oocgbm.runtime.resources import format_bytes, thread_count
 from oocgbm_storage import Store
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.binning.rows.row_columns import checked_row_column
+from oocgbm.columns.labels import LabelTally, class_numbers, encode_text_label, read_text_labels
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.rows.labels import LabelTally, class_numbers, encode_text_label, read_text_labels
-from oocgbm.ingest.rows.row_columns import checked_row_column
-from oocgbm.ingest.source import is_on_gpu
-from oocgbm.ingest.sources.tables import as_vector, is_stacked, stacked_batches
-from oocgbm.user_text import quote
+from oocgbm.readers.source import is_on_gpu
+from oocgbm.readers.tables import as_vector, is_stacked, stacked_batches
+from oocgbm.runtime.user_text import quote
 
 _PLACE = "row {:,} (counting from 0)".format
 _FIELDS = {"label": "label", "weight": "weight", "init_score": "init_score", "group": "query_sizes"}

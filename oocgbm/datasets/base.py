@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from oocgbm import progress
+from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.arguments import (
     column_names,
     read_array,
@@ -23,11 +23,11 @@ from oocgbm.datasets.row_arrays import fitted_array
 from oocgbm.datasets.store_columns import ColumnChoice, StoreColumns
 from oocgbm.datasets.stores import bin_on_the_way, store_conflict
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.rows.input_rows import InputRows
-from oocgbm.locations import names_a_store, open_store
+from oocgbm.files.locations import names_a_store, open_store
 from oocgbm.params import Params
+from oocgbm.runtime import progress
+from oocgbm.runtime.watchdog import watching
 from oocgbm.selection import RowRange, RowSelection
-from oocgbm.watchdog import watching
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import Lease
 

@@ -12,10 +12,10 @@ import pyarrow as pa
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.kept_columns import equals, kept_equals
 from oocgbm.errors import InputError
-from oocgbm.ingest.typed.values import as_names
 from oocgbm.model.column_record import ColumnRecord
+from oocgbm.readers.typed.values import as_names
+from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowRule, RowSelection
-from oocgbm.user_text import quote
 
 _CONDITION = re.compile(r"(.*?)(==|!=)(.*)", re.DOTALL)
 _MOST_VALUES_SHOWN = 10

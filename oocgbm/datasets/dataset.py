@@ -12,10 +12,10 @@ from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.sequence import Sequence
 from oocgbm.datasets.stores import data_parameters
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import Schema
 from oocgbm.params import Params, canonical_names
+from oocgbm.readers.source import Schema
+from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowSelection
-from oocgbm.user_text import quote
 
 __all__ = ["Dataset", "Sequence"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from oocgbm.datasets.base import DatasetBase
-from oocgbm.origins import NO_ORIGINS, Origins, origins_of_data, origins_of_store
+from oocgbm.files.origins import NO_ORIGINS, Origins, origins_of_data, origins_of_store
 
 
 def origins_of_datasets(datasets: Iterable[DatasetBase]) -> Origins:

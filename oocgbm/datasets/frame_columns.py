@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 from typing import Any, Self
 
+from oocgbm.columns.names import find_columns, find_label, number_of
 from oocgbm.datasets.arguments import column_names
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.roles.column_names import find_columns, find_label, number_of
-from oocgbm.ingest.source import Schema
-from oocgbm.ingest.sources.tables import is_instance
 from oocgbm.params import Params
-from oocgbm.progress import log
+from oocgbm.readers.source import Schema
+from oocgbm.readers.tables import is_instance
+from oocgbm.runtime.progress import log
 
 
 @dataclasses.dataclass

@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from oocgbm.binning.rows.missing_cells import is_listed, without_missing
+from oocgbm.binning.rows.row_columns import checked_row_column
+from oocgbm.columns.labels import LabelTally, class_numbers, read_text_labels
 from oocgbm.errors import InputError
-from oocgbm.ingest.rows.labels import LabelTally, class_numbers, read_text_labels
-from oocgbm.ingest.rows.missing_cells import is_listed, without_missing
-from oocgbm.ingest.rows.row_columns import checked_row_column
-from oocgbm.ingest.source import ColumnKind
-from oocgbm.ingest.typed.values import as_names, as_numbers, kind_of
 from oocgbm.model.column_record import ColumnRecord
-from oocgbm.progress import task
+from oocgbm.readers.source import ColumnKind
+from oocgbm.readers.typed.values import as_names, as_numbers, kind_of
+from oocgbm.runtime.progress import task
+from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowRule, RowSelection
-from oocgbm.user_text import quote
 from oocgbm_storage import Store
 
 _MOST_BYTES_IN_MEMORY = 16 << 20

@@ -2,14 +2,14 @@
 
 import weakref
 
+from oocgbm.binning.edges.bin_numbers import exact_numbers
 from oocgbm.errors import InputError
-from oocgbm.ingest.edges.bin_numbers import exact_numbers
-from oocgbm.ingest.recorded import recorded_binning, recorded_lists
-from oocgbm.origins import origins_of_store, stand_in
+from oocgbm.files.origins import origins_of_store, stand_in
 from oocgbm.params import Params
-from oocgbm.progress import task
-from oocgbm.resources import scratch_folder
-from oocgbm.user_text import quote
+from oocgbm.params.recorded import recorded_binning, recorded_lists
+from oocgbm.runtime.progress import task
+from oocgbm.runtime.resources import scratch_folder
+from oocgbm.runtime.user_text import quote
 from oocgbm_storage import Store
 from oocgbm_storage.renumbering import NoSuchBin, write_renumbered
 from oocgbm_storage.scratch_stores import lease_scratch_store

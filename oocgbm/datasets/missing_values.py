@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from oocgbm.binning.rows.missing_cells import is_listed
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.expectations import missing_numbers
-from oocgbm.ingest.rows.missing_cells import is_listed
 from oocgbm.model.column_record import ColumnRecord
+from oocgbm.readers.precedent import missing_numbers
+from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowSelection
-from oocgbm.user_text import quote
 from oocgbm_storage import Store
 
 

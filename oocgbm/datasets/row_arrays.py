@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.arguments import check_array, scores_by_row
 from oocgbm.errors import InputError
-from oocgbm.ingest.rows.input_rows import InputRows
 
 
 def fitted_array(name: str, values: np.ndarray, rows: InputRows) -> np.ndarray:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.errors import InputError
-from oocgbm.ingest.rows.input_rows import InputRows
-from oocgbm.ingest.source import is_on_gpu
-from oocgbm.locations import locate
+from oocgbm.files.locations import locate
 from oocgbm.params import Params
+from oocgbm.readers.source import is_on_gpu
 from oocgbm.selection import RowBitmap, RowList, RowRange, RowRule, RowSelection
 from oocgbm_storage.locations import Location
 

@@ -7,22 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.dataset_origins import origins_of_datasets
 from oocgbm.datasets.store_columns import LEFT_OUT, ColumnChoice
 from oocgbm.errors import InputError
-from oocgbm.files import store_output
-from oocgbm.ingest.recorded import COLUMN_NAMES, lists_record, recorded_binning, recorded_lists, side_by_side
-from oocgbm.ingest.roles.column_names import has_own_names
-from oocgbm.ingest.rows.input_rows import InputRows
-from oocgbm.ingest.source import default_name
-from oocgbm.locations import locate, open_store
+from oocgbm.files.locations import locate, open_store
+from oocgbm.files.origins import stand_in
+from oocgbm.files.output import store_output
 from oocgbm.model.column_record import join_records
-from oocgbm.origins import stand_in
 from oocgbm.params import Params
-from oocgbm.progress import log, task
-from oocgbm.resources import scratch_folder
-from oocgbm.user_text import quote
+from oocgbm.params.recorded import COLUMN_NAMES, lists_record, recorded_binning, recorded_lists, side_by_side
+from oocgbm.readers.source import default_name, has_own_names
+from oocgbm.runtime.progress import log, task
+from oocgbm.runtime.resources import scratch_folder
+from oocgbm.runtime.user_text import quote
 from oocgbm_storage import FeatureTable, Store, StoreWriter
 from oocgbm_storage.copying import copy_bins
 from oocgbm_storage.locations import Location

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from oocgbm.cache_entries import join_entry, leave_entry, tidy, wait_for
-from oocgbm.ingest.passes.circumstances import InputFiles, describe_circumstances
-from oocgbm.ingest.rows.side_files import find_side_files
-from oocgbm.ingest.sources.paths import find_files
-from oocgbm.locations import locate
-from oocgbm.origins import IN_MEMORY, Origins, origins_of_data, origins_of_files, origins_of_store
+from oocgbm.binning.passes.circumstances import InputFiles, describe_circumstances
+from oocgbm.files.cache import join_entry, leave_entry, tidy, wait_for
+from oocgbm.files.locations import locate
+from oocgbm.files.origins import IN_MEMORY, Origins, origins_of_data, origins_of_files, origins_of_store
 from oocgbm.params import Params
-from oocgbm.progress import log
+from oocgbm.readers.paths import find_files, find_side_files
+from oocgbm.runtime.progress import log
 from oocgbm_storage import Store, StoreError
 from oocgbm_storage.scratch_stores import Lease
 from oocgbm_storage.store_access import restricted_store

@@ -4,16 +4,17 @@ import dataclasses
 
 import numpy as np
 
+from oocgbm.columns.names import find_columns
+from oocgbm.columns.roles import COLUMN_PARAMETERS
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.recorded import recorded_binning, show_history
-from oocgbm.ingest.roles.column_names import BY_NAME, NO_LABEL, find_columns
-from oocgbm.ingest.roles.columns import COLUMN_PARAMETERS
-from oocgbm.ingest.source import Schema
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
-from oocgbm.resources import scratch_folder
-from oocgbm.user_text import quote
+from oocgbm.params.kinds import BY_NAME, NO_LABEL
+from oocgbm.params.recorded import recorded_binning, show_history
+from oocgbm.readers.source import Schema
+from oocgbm.runtime.resources import scratch_folder
+from oocgbm.runtime.user_text import quote
 from oocgbm_storage import Store
 
 # The key in a store's `binning` for the features that have bins, but that the Dataset which was saved ignored.

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.binning.build import bin_source
+from oocgbm.columns.roles import expect_header
 from oocgbm.datasets.store_cache import binned_origins, cache_key, open_cached
 from oocgbm.datasets.store_columns import StoreColumns, find_conflict
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest import bin_source
-from oocgbm.ingest.recorded import recorded_lists, show_setting
-from oocgbm.ingest.roles.columns import expect_header
-from oocgbm.ingest.sources.tables import is_stacked
-from oocgbm.origins import stand_in
+from oocgbm.files.origins import stand_in
 from oocgbm.params import Params, canonical_names
+from oocgbm.params.recorded import recorded_lists, show_setting
 from oocgbm.params.table import PARAMETERS, Role
-from oocgbm.resources import scratch_folder
+from oocgbm.readers.tables import is_stacked
+from oocgbm.runtime.resources import scratch_folder
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
 

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.arguments import raw_rows, read_names
 from oocgbm.datasets.conditions import matching_rows, parse_condition
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.datasets.row_choice import choose_indices, is_mask, parse_rows, stored_rows
 from oocgbm.errors import InputError
-from oocgbm.ingest.rows.input_rows import InputRows
 from oocgbm.params import Params, canonical_names
 from oocgbm.selection import RowRange, RowSelection
 from oocgbm_storage import Store

@@ -2,7 +2,7 @@
 
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.errors import InputError
-from oocgbm.ingest.roles.column_names import NO_LABEL
+from oocgbm.params.kinds import NO_LABEL
 
 _WORDS = {"weight": "weights", "init_score": "initial scores"}
 

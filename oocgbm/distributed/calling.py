@@ -10,13 +10,13 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oocgbm import progress, stopping
-from oocgbm.clusters.connection import ClusterError
+from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.distributed.linked_team import PeerLost
 from oocgbm.distributed.links import Link
 from oocgbm.distributed.member import Answer, Command, Sign
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.streaming.integrity import Mismatch
+from oocgbm.runtime import progress, stopping
+from oocgbm.runtime.faults import Mismatch
 from oocgbm_kernels import DeviceError
 from oocgbm_storage import StoreError
 

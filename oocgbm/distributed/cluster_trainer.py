@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oocgbm.boosting.estimate import Expectation
-from oocgbm.boosting.growth import GrowthState
-from oocgbm.boosting.job import WorkingSizes
-from oocgbm.boosting.setup import Setup
-from oocgbm.boosting.team import Share
+from oocgbm.boosting.model_spec import Setup
 from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
-from oocgbm.clusters.connection import ClusterError
+from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.distributed.calling import Remote, WorkersLost, as_own
 from oocgbm.distributed.roster import Roster
-from oocgbm.distributed.shares import divide
 from oocgbm.model import Tree
+from oocgbm.modes.plain import GrowthState
 from oocgbm.params import Params
-from oocgbm.streaming.integrity import DamagedCache, UncheckedRounds
+from oocgbm.planning.design import WorkingSizes
+from oocgbm.planning.estimate import Expectation
+from oocgbm.planning.shares import divide
+from oocgbm.runtime.faults import DamagedCache, UncheckedRounds
+from oocgbm.runtime.team import Share
 from oocgbm_storage import GROUP_BYTES
 
 _MOST_ATTEMPTS_AT_A_STEP = 6

@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from oocgbm import stopping
-from oocgbm.boosting.team import Team, Value
-from oocgbm.clusters.connection import ClusterError
+from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.distributed.links import Link
+from oocgbm.runtime import stopping
+from oocgbm.runtime.team import Team, Value
 
 _SECONDS_BETWEEN_POLLS = 0.05
 

@@ -16,18 +16,19 @@ from typing import Any, NamedTuple
 import cloudpickle
 from distributed.core import Status as DaskStatus
 
-from oocgbm import progress, stopping
-from oocgbm.boosting.job import WorkingSizes
-from oocgbm.boosting.setup import Setup
-from oocgbm.boosting.team import Share
+from oocgbm.boosting.model_spec import Setup
 from oocgbm.boosting.trainer import Trainer
-from oocgbm.clusters.machines import Machine, describe_machine
+from oocgbm.dask_cluster.machines import Machine, describe_machine
 from oocgbm.distributed.linked_team import Inbox, LinkedTeam, Tally
 from oocgbm.distributed.links import HANDLER, Link
-from oocgbm.distributed.shares import Offer
 from oocgbm.params import Params
-from oocgbm.streaming.devices import choose_device, find_budgets
-from oocgbm.streaming.rates import measure_kernel, measure_pcie
+from oocgbm.planning.budgets import find_budgets
+from oocgbm.planning.design import WorkingSizes
+from oocgbm.planning.rates import measure_kernel, measure_pcie
+from oocgbm.planning.shares import Offer
+from oocgbm.runtime import progress, stopping
+from oocgbm.runtime.devices import choose_device
+from oocgbm.runtime.team import Share
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels import DeviceMemoryError
 

@@ -13,15 +13,15 @@ from typing import Any
 
 import cloudpickle
 
-from oocgbm import progress, stopping
-from oocgbm.boosting.setup import Setup
-from oocgbm.clusters.connection import ClusterError, check_version, version_probe
-from oocgbm.clusters.machines import allot, card_of
+from oocgbm.boosting.model_spec import Setup
+from oocgbm.dask_cluster.connection import ClusterError, check_version, version_probe
+from oocgbm.dask_cluster.machines import allot, card_of
 from oocgbm.distributed.calling import Caller, Remote, as_own
 from oocgbm.distributed.links import Link
 from oocgbm.distributed.member import install, thread_name
-from oocgbm.distributed.shares import Offer
-from oocgbm.progress import log
+from oocgbm.planning.shares import Offer
+from oocgbm.runtime import progress, stopping
+from oocgbm.runtime.progress import log
 from oocgbm_storage import StoreError
 
 _SECONDS_BETWEEN_LOOKS = 0.2

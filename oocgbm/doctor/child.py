@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from oocgbm import progress
+from oocgbm.runtime import progress
 
 Facts = dict[str, Any]
 

@@ -10,9 +10,9 @@ import xxhash
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.doctor.child import Facts
 from oocgbm.params import Params
-from oocgbm.resources import host_budget
-from oocgbm.streaming.devices import choose_device
-from oocgbm.streaming.rates import measure_kernel, measure_pcie
+from oocgbm.planning.rates import measure_kernel, measure_pcie
+from oocgbm.runtime.devices import choose_device
+from oocgbm.runtime.resources import host_budget
 from oocgbm.training import train
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES

@@ -12,8 +12,8 @@ import psutil
 
 from oocgbm.doctor.child import Facts, run_probe
 from oocgbm.doctor.findings import Finding
-from oocgbm.progress import format_seconds
-from oocgbm.resources import format_bytes
+from oocgbm.runtime.progress import format_seconds
+from oocgbm.runtime.resources import format_bytes
 
 _TRIAL_BYTES = 512 << 20
 _TRIAL_FEATURES, _TRIAL_BLOCK_ROWS = 512, 1 << 16
@@ -51,9 +51,9 @@ def examine_disk(path: Path, settings: dict[str, Any], timeout: float | None) ->
 
 def probe_disk(path: str, trial: str, trial_bytes: int, settings: dict[str, Any]) -> Iterator[Facts]:
     """Reads the store at `path`. For a folder, writes a store at `trial` and reads that."""
-    from oocgbm.advice import assess
     from oocgbm.datasets.dataset import Dataset
     from oocgbm.params import Params
+    from oocgbm.runs.advice import assess
     from oocgbm_storage import Store, is_store
 
     yield {"step": "looking at the file system"}

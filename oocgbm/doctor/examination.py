@@ -15,7 +15,7 @@ from oocgbm.doctor.disk import examine_disk
 from oocgbm.doctor.findings import Finding
 from oocgbm.doctor.installation import Installation, find_installation
 from oocgbm.params import Params
-from oocgbm.resources import format_bytes, host_budget, thread_count, total_memory
+from oocgbm.runtime.resources import format_bytes, host_budget, thread_count, total_memory
 from oocgbm.version import __version__
 from oocgbm_kernels import DeviceError
 from oocgbm_kernels.cuda.device import check_gpu_id

@@ -6,9 +6,9 @@ import numpy as np
 
 from oocgbm.inspection.report_file import Report
 from oocgbm.model import Model
-from oocgbm.progress import format_seconds
-from oocgbm.resources import format_bytes
-from oocgbm.user_text import number_classes
+from oocgbm.runtime.progress import format_seconds
+from oocgbm.runtime.resources import format_bytes
+from oocgbm.runtime.user_text import number_classes
 
 _MOST_METRICS, _MOST_PHASES = 12, 12
 MOST_SETS = 6

@@ -10,7 +10,7 @@ from oocgbm.inspection.findings import Curve, format_duration, format_share, for
 from oocgbm.inspection.line_chart import line_chart
 from oocgbm.inspection.report_file import Report
 from oocgbm.model import Model
-from oocgbm.user_text import as_label
+from oocgbm.runtime.user_text import as_label
 from oocgbm.version import __version__
 
 _FEATURES_SHOWN, _FEATURES_FOLDED, _MOST_PARAMETERS = 20, 180, 200

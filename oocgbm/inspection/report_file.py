@@ -10,11 +10,11 @@ import xxhash
 
 from oocgbm.booster import Booster
 from oocgbm.errors import InputError
-from oocgbm.locations import locate
+from oocgbm.files.locations import locate
+from oocgbm.files.report import write_report
 from oocgbm.model import Model
 from oocgbm.params import Params
-from oocgbm.progress import log
-from oocgbm.report import write_report
+from oocgbm.runtime.progress import log
 from oocgbm_storage import StoreError
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
@@ -92,7 +92,7 @@ def keep_report(booster: Booster, model_path: str, params: Params) -> None:
             if path := written if params.report else _beside(written):
                 if not params.report and path.is_file():
                     _check_is_report(path)
-                write_report(report, path, booster._model.origins)
+                write_report(report, path, booster._origins)
     except (OSError, InputError, StoreError) as error:
         log.warning("the model is saved, but not its report for `oocgbm inspect`: %s", error)
 

@@ -7,9 +7,9 @@ import operator
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.lightgbm_random import short_draws
 from oocgbm.model.ensemble import Model
 from oocgbm.model.tree import Tree
+from oocgbm.params.lightgbm_random import short_draws
 
 _SHUFFLE_SEED = 17
 

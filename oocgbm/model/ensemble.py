@@ -10,7 +10,6 @@ from oocgbm.errors import ParameterError
 from oocgbm.model.categories import pandas_lists
 from oocgbm.model.column_record import NOT_RECORDED, ColumnRecord
 from oocgbm.model.tree import Tree
-from oocgbm.origins import NO_ORIGINS, Origins
 from oocgbm_storage import FeatureTable
 
 
@@ -38,7 +37,6 @@ class Model:
     # Kept as text, so that saving a model of LightGBM's loses neither.
     monotone_constraints: str = ""
     pandas_categorical: str = "null"
-    origins: Origins = NO_ORIGINS  # the files that it was made from; they are not saved with it
 
     @classmethod
     def for_features(

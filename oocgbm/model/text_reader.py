@@ -14,7 +14,6 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.names import decode_names
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
-from oocgbm.origins import origins_of_files
 from oocgbm.params import parse_text_options
 from oocgbm_storage.locations import Location
 
@@ -26,11 +25,9 @@ _BYTE_ORDER_MARK = "\ufeff"
 def read_model(path: Location) -> Model:
     try:
         with io.TextIOWrapper(path.open("rb"), encoding="utf-8", errors="replace") as file:
-            model = _parse(file, f"model file {path}")
+            return _parse(file, f"model file {path}")
     except OSError as error:
         raise InputError(f"cannot read model file {path}: {error.strerror}") from None
-    model.origins = origins_of_files(path).replaceable()
-    return model
 
 
 def parse_model(text: str) -> Model:

@@ -8,13 +8,19 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
+from oocgbm.errors import ParameterError
 from oocgbm.params.storage_options import read_storage_options
-from oocgbm.resources import parse_bytes
 from oocgbm_storage.remote.credentials import Concealed, conceal, reveal, split_before_urls
+
+BY_NAME = "name:"
+NO_LABEL = "name:none"
+
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(?:([kmgtp])(i?))?b?", re.ASCII)
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DELIMITERS = {"comma": ",", "tab": "\t", "\\t": "\t", "semicolon": ";", "pipe": "|", "space": " "}
@@ -367,3 +373,13 @@ def _read_metrics(value: Any) -> tuple[str, ...]:
 
 
 METRICS = Kind(_METRIC.description.replace("one of", "any of"), _read_metrics, _METRIC.unimplemented)
+
+
+def parse_bytes(text: str) -> int:
+    """Read `6GB` (powers of 1000), `512MiB` (powers of 1024) or a plain number of bytes."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match:
+        raise ParameterError(f"{text!r} is not a size such as 6GB or 512MiB")
+    number, prefix, binary = match.groups()
+    power = "kmgtp".index(prefix) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)

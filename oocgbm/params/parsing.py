@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from oocgbm.errors import ParameterError
-from oocgbm.lightgbm_random import short_draws
 from oocgbm.params import kinds, rules
 from oocgbm.params.declaration import Role, as_text
+from oocgbm.params.lightgbm_random import short_draws
 from oocgbm.params.names import Names, warn
 from oocgbm.params.table import PARAMETERS, Table
 from oocgbm.params.unimplemented import ALTERNATIVES, NEUTRAL_VALUES, is_neutral

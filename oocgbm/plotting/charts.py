@@ -8,8 +8,8 @@ import numpy as np
 from oocgbm.booster import Booster
 from oocgbm.plotting.arguments import Pair, booster_of, check_pairs, format_number, offers
 from oocgbm.plotting.canvas import chart_axes, literal, pyplot, set_titles
-from oocgbm.progress import log
-from oocgbm.user_text import as_label
+from oocgbm.runtime.progress import log
+from oocgbm.runtime.user_text import as_label
 
 # matplotlib takes milliseconds for each labelled bar.
 _MOST_BARS = 500

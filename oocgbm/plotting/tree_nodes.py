@@ -11,7 +11,7 @@ from oocgbm.booster import Booster
 from oocgbm.model.pandas_categories import known_lists
 from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT, Tree, members_of
 from oocgbm.plotting.arguments import format_number
-from oocgbm.user_text import as_label
+from oocgbm.runtime.user_text import as_label
 from oocgbm_storage import MISSING_NAN, MISSING_ZERO
 
 INK, LINE, PATH = "#1c2430", "#8792a2", "#1f5fd6"

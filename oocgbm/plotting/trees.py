@@ -7,7 +7,7 @@ from typing import Any
 from oocgbm.plotting.arguments import Pair, booster_of, check_pairs
 from oocgbm.plotting.canvas import optional_module, pyplot
 from oocgbm.plotting.tree_nodes import INK, LINE, PATH, describe_tree
-from oocgbm.progress import log
+from oocgbm.runtime.progress import log
 
 # LightGBM's plot_tree passes these on to Graphviz, so scripts may give them.
 _DIGRAPH_OPTIONS = {

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.ingest.prediction import Rows, Tally
-from oocgbm.ingest.source import ReadLimits
-from oocgbm.ingest.sources.tables import is_instance, is_sparse
-from oocgbm.ingest.typed.part import TypedPart
+from oocgbm.columns.model_input import Rows, Tally
 from oocgbm.params import Params
 from oocgbm.prediction.questions import MOST_VALUES_IN_BATCH, values_in_batch
 from oocgbm.prediction.value_scores import OpenTable
-from oocgbm.resources import host_budget
+from oocgbm.readers.source import ReadLimits
+from oocgbm.readers.tables import is_instance, is_sparse
+from oocgbm.readers.typed.part import TypedPart
+from oocgbm.runtime.resources import host_budget
 from oocgbm_kernels.cpu.threads import run_parts
 
 # Below this, a share's work in Python, which threads cannot do together, outweighs its copying.

@@ -9,12 +9,12 @@ import dask
 import dask.array
 import numpy as np
 
-from oocgbm import progress
-from oocgbm.clusters.connection import check_installed, connected, pickle_for_task
-from oocgbm.ingest.budget import Budget
-from oocgbm.ingest.source import one_by_one
+from oocgbm.binning.budget import Budget
+from oocgbm.dask_cluster.connection import check_installed, connected, pickle_for_task
 from oocgbm.params import Params
 from oocgbm.prediction.predictor import Predictor
+from oocgbm.readers.source import one_by_one
+from oocgbm.runtime import progress
 
 # dask runs a task for each core, and the partition is in memory already.
 _MOST_READING_BYTES = 128 << 20

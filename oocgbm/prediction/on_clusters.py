@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.calls import Advance, Call
-from oocgbm.ingest.budget import Budget
-from oocgbm.ingest.passes.circumstances import InputFiles
-from oocgbm.ingest.passes.joined_pieces import join_small_pieces
-from oocgbm.ingest.passes.spreading import Spreader
-from oocgbm.ingest.prediction import Reader, Rows, Tally
-from oocgbm.ingest.source import Piece
-from oocgbm.ingest.workers import Workers
+from oocgbm.binning.budget import Budget
+from oocgbm.binning.passes.circumstances import InputFiles
+from oocgbm.binning.workers import Workers
+from oocgbm.columns.model_input import Reader, Rows, Tally
 from oocgbm.params import Params
 from oocgbm.prediction.questions import USUAL_VALUES_IN_BATCH
 from oocgbm.prediction.score_pages import stream_scores
 from oocgbm.prediction.store_scores import StoreScorer
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer
-from oocgbm.progress import task
+from oocgbm.readers.joined_pieces import join_small_pieces
+from oocgbm.readers.source import Piece
+from oocgbm.readers.spreading import Spreader
+from oocgbm.runtime.calls import Advance, Call
+from oocgbm.runtime.progress import task
 from oocgbm.selection import RowBitmap, RowSelection
 
 _TASKS_PER_SLOT = 4

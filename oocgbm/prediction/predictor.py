@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.binning.budget import Budget
+from oocgbm.binning.rows.input_rows import InputRows
+from oocgbm.binning.workers import Workers
+from oocgbm.columns.model_input import Rows
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.store_columns import find_id_name
 from oocgbm.errors import ParameterError
-from oocgbm.ingest.budget import Budget
-from oocgbm.ingest.prediction import Rows
-from oocgbm.ingest.rows.input_rows import InputRows
-from oocgbm.ingest.source import quote
-from oocgbm.ingest.workers import Workers
-from oocgbm.locations import names_a_store, open_store
+from oocgbm.files.locations import names_a_store, open_store
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.params import Params
@@ -27,8 +26,9 @@ from oocgbm.prediction.skipped_rows import with_skipped_rows
 from oocgbm.prediction.sparse_forest import SparseForest
 from oocgbm.prediction.store_scores import StoreScorer
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer
-from oocgbm.progress import log, task
-from oocgbm.resources import host_budget, thread_count
+from oocgbm.readers.source import quote
+from oocgbm.runtime.progress import log, task
+from oocgbm.runtime.resources import host_budget, thread_count
 from oocgbm.selection import RowRange, RowSelection
 from oocgbm_storage import Store
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.ingest.sources.tables import is_sparse
 from oocgbm.prediction.questions import Contributions, Question
+from oocgbm.readers.tables import is_sparse
 
 
 def gather(question: Question, batches: Iterable[np.ndarray], data: Any, threads: int) -> Any:

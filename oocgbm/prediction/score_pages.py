@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from oocgbm.calls import Advance, Call
-from oocgbm.clusters.connection import ClusterError
-from oocgbm.ingest.prediction import Rows
-from oocgbm.progress import Task
+from oocgbm.columns.model_input import Rows
+from oocgbm.dask_cluster.connection import ClusterError
+from oocgbm.runtime.calls import Advance, Call
+from oocgbm.runtime.progress import Task
 
 _MOST_PAGE_BYTES = 16 << 20
 # The first pages of a few calls for each slot wait on the workers, and a page is copied as it travels.

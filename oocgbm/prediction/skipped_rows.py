@@ -6,7 +6,7 @@ from collections.abc import Generator
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.ingest.prediction import Rows
+from oocgbm.columns.model_input import Rows
 from oocgbm.prediction.questions import Question, values_in_batch
 from oocgbm.selection import RowSelection
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from oocgbm.binning.budget import too_small
+from oocgbm.columns.model_input import Rows
+from oocgbm.columns.store_forest import check_same_meaning, forest_on_bins
 from oocgbm.errors import ParameterError
-from oocgbm.feature_memory import memory_of_features
-from oocgbm.ingest.budget import too_small
-from oocgbm.ingest.prediction import Rows
-from oocgbm.ingest.recorded import recorded_lists
 from oocgbm.model.ensemble import Model
+from oocgbm.params.recorded import recorded_lists
 from oocgbm.prediction.questions import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, Question
-from oocgbm.prediction.store_forest import check_same_meaning, forest_on_bins
-from oocgbm.resources import format_bytes
+from oocgbm.runtime.feature_memory import memory_of_features
+from oocgbm.runtime.resources import format_bytes
 from oocgbm.selection import RowSelection
 from oocgbm_kernels.cpu.threads import run_parts
 from oocgbm_storage import Store

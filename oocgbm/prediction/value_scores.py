@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.ingest.model_categories import category_names, value_lists, with_codes
-from oocgbm.ingest.precedent import Precedent
-from oocgbm.ingest.prediction import ModelInput, Reader, Rows
-from oocgbm.ingest.source import ReadLimits
-from oocgbm.ingest.sources.batches import is_dask
+from oocgbm.columns.loose_input import LooseInput
+from oocgbm.columns.model_categories import category_names, value_lists, with_codes
+from oocgbm.columns.model_input import ModelInput, Reader, Rows
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
 from oocgbm.params import Params
-from oocgbm.prediction.loose_input import LooseInput
 from oocgbm.prediction.questions import MOST_VALUES_IN_BATCH, USUAL_VALUES_IN_BATCH, Question, values_in_batch
-from oocgbm.progress import log
-from oocgbm.user_text import quote
+from oocgbm.readers.batches import is_dask
+from oocgbm.readers.precedent import Precedent
+from oocgbm.readers.source import ReadLimits
+from oocgbm.runtime.progress import log
+from oocgbm.runtime.user_text import quote
 
 _LEAST_ROWS_PER_THREAD = 128
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oocgbm import progress
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
+from oocgbm.runtime import progress
 from oocgbm.selection import RowSelection
 from oocgbm.sklearn._view import View
 

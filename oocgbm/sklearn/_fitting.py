@@ -8,16 +8,16 @@ import numpy as np
 
 from oocgbm.booster import Booster
 from oocgbm.callback import Callback, record_evaluation
-from oocgbm.clusters.connection import with_a_worker_for_each_gpu
+from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.run_rows import labelled, rows_of_run
 from oocgbm.errors import InputError
-from oocgbm.input_model import InputModel, with_input_model
-from oocgbm.locations import locate
+from oocgbm.files.locations import locate
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
 from oocgbm.params.kinds import as_list
-from oocgbm.runs import long_run
+from oocgbm.runs.input_model import InputModel, with_input_model
+from oocgbm.runs.opening import long_run
 from oocgbm.sklearn._callables import LabelsFirst
 from oocgbm.sklearn._classes import ByClass, Census, ClassWeight
 from oocgbm.sklearn._inputs import Sample, is_out_of_core

@@ -11,10 +11,10 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from oocgbm.datasets.dataset import Dataset, Sequence
 from oocgbm.errors import InputError
-from oocgbm.ingest.source import is_on_gpu
-from oocgbm.ingest.sources.batches import is_dask, is_lazy
-from oocgbm.ingest.sources.dask_order import check_row_order
-from oocgbm.ingest.sources.tables import is_instance
+from oocgbm.readers.batches import is_dask, is_lazy
+from oocgbm.readers.dask_order import check_row_order
+from oocgbm.readers.source import is_on_gpu
+from oocgbm.readers.tables import is_instance
 from oocgbm.sklearn._store_rows import StoreRows
 from oocgbm.sklearn._view import View
 

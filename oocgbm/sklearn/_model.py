@@ -12,8 +12,8 @@ from oocgbm.booster import Booster
 from oocgbm.callback import Callback
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.ingest.source import default_name
 from oocgbm.params import TEXT_OPTIONS, Params
+from oocgbm.readers.source import default_name
 from oocgbm.sklearn._classes import ClassWeight
 from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._inputs import (

@@ -8,7 +8,7 @@ import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import PARAMETERS, Params, Role, canonical_names
-from oocgbm.resources import thread_count
+from oocgbm.runtime.resources import thread_count
 
 _NOT_FOR_TRAIN = ("class_weight", "client", "importance_type")
 # Any other spelling among the keyword arguments overrides these.

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.streaming.integrity import Mismatch, checksums_of
+from oocgbm.runtime.faults import Mismatch
+from oocgbm.streaming.integrity import checksums_of
 from oocgbm.streaming.reader import Strips, runs_of
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels.protocol import CopyQueue

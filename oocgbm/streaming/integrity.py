@@ -6,29 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from oocgbm_kernels import Device, DeviceError
+from oocgbm_kernels import Device
 from oocgbm_kernels.cpu.threads import run_ranges
 from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES, Buffer
-
-
-class Mismatch(DeviceError):
-    """A check has failed that sound hardware always passes. The work is worth doing again."""
-
-    def __init__(self, finding: str, feature: int | None = None) -> None:
-        """`feature` is one whose bins were in use, where `finding` names no tile itself."""
-        super().__init__(finding, feature)
-        self.finding, self.feature = finding, feature
-
-    def __str__(self) -> str:
-        return self.finding
-
-
-class DamagedCache(Mismatch):
-    """Bins or row state have changed in memory, so no tree since they were last checked can be trusted."""
-
-
-class UncheckedRounds(DamagedCache):
-    """What the latest trees were grown on is gone with a worker, and can no longer be checked."""
 
 
 class Extents(NamedTuple):

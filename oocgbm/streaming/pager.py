@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oocgbm import progress
+from oocgbm.runtime import progress
 from oocgbm.streaming.arrivals import Arrivals
 from oocgbm.streaming.bins import GROUP_BITS, PageRequest, Places, page_of
 from oocgbm.streaming.plan import Plan, TablePlan, Tier, strip_bytes

@@ -22,11 +22,6 @@ def strip_bytes(rows: int, widths: np.ndarray) -> np.ndarray:
     return -(-rows * widths.astype(np.int64) // STRIP_ALIGNMENT) * STRIP_ALIGNMENT
 
 
-def runs_of_true(flags: np.ndarray) -> list[range]:
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
-    return list(map(range, edges[::2], edges[1::2]))
-
-
 class Tier(IntEnum):
     DEVICE = 0
     """Where the kernels run: GPU memory, or RAM when training on the CPU."""

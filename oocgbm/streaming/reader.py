@@ -13,8 +13,11 @@ from functools import cached_property
 
 import numpy as np
 
+from oocgbm.params import Params
+from oocgbm.runtime.faults import Mismatch
+from oocgbm.runtime.resources import total_memory
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.integrity import Extents, Mismatch, checksums_on_device
+from oocgbm.streaming.integrity import Extents, checksums_on_device
 from oocgbm.streaming.plan import Plan, strip_bytes
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
@@ -196,3 +199,8 @@ class StripReader:
         if must and self._idle[0].emptied:
             self._idle[0].emptied.synchronize()
         return self._idle.popleft() if must else None
+
+
+def reads_directly(params: Params, store_bytes: int) -> bool:
+    """A cyclic scan of more than RAM holds gets nothing from the page cache."""
+    return store_bytes > total_memory() if params.direct_io is None else params.direct_io

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm import progress
+from oocgbm.runtime import progress
+from oocgbm.runtime.faults import DamagedCache
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.integrity import DamagedCache
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan, Tier
 from oocgbm.streaming.spill import SpillFile
 from oocgbm.streaming.traffic import Traffic

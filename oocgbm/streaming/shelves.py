@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm import progress
+from oocgbm.runtime import progress
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.plan import Tier
 from oocgbm.streaming.reader import Strips

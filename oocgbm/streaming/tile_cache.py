@@ -12,9 +12,10 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from oocgbm import progress
+from oocgbm.runtime import progress
+from oocgbm.runtime.faults import DamagedCache
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.integrity import DamagedCache, checksums_of
+from oocgbm.streaming.integrity import checksums_of
 from oocgbm.streaming.plan import TablePlan, Tier, strip_bytes
 from oocgbm.streaming.reader import StripReader, Strips, abandon, finish
 from oocgbm.streaming.shelves import Shelf, reshelve

@@ -18,9 +18,9 @@ import numpy as np
 import oocgbm
 from benchmarks.harness import GB, Bench, build_on_gpu, gpu_name, isolated
 from benchmarks.workloads import BASE_PARAMS, Workload
-from oocgbm.clusters.connection import connected
+from oocgbm.dask_cluster.connection import connected
 from oocgbm.params import Params
-from oocgbm.streaming.devices import check_device
+from oocgbm.runtime.devices import check_device
 from oocgbm_storage import Store
 from oocgbm_storage.repeat import repeat_rows
 

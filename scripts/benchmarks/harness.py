@@ -16,9 +16,9 @@ import psutil
 
 import oocgbm
 from benchmarks.workloads import BASE_PARAMS, WORKLOADS, Workload
-from oocgbm.advice import assess
 from oocgbm.params import Params
-from oocgbm.resources import parse_bytes
+from oocgbm.params.kinds import parse_bytes
+from oocgbm.runs.advice import assess
 
 Result = TypeVar("Result")
 GB = 1e9

@@ -18,7 +18,7 @@ import psutil
 from benchmarks.harness import GB, Bench
 from benchmarks.ingest_files import line_bytes, write_csv, write_parquet
 from oocgbm.params import Params
-from oocgbm.resources import thread_count
+from oocgbm.runtime.resources import thread_count
 from oocgbm_storage import Store
 
 _WIDE, _TALL = (300, 100_000), (5_000_000, 28)

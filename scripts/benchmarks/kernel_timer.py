@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from oocgbm.params import Params
-from oocgbm.streaming.devices import choose_device
+from oocgbm.runtime.devices import choose_device
 
 
 class KernelTimer:

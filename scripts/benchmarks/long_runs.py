@@ -19,7 +19,7 @@ from benchmarks.harness import Bench, build_on_gpu, isolated
 from benchmarks.self_check import share_of_a_round
 from benchmarks.workloads import BASE_PARAMS, TREE_SHAPES, Workload
 from oocgbm.params import Params
-from oocgbm.streaming.devices import choose_device
+from oocgbm.runtime.devices import choose_device
 
 MB = 1e6
 _ROUNDS, _PAGED_ROUNDS, _LONG_ROUNDS = 60, 4, 5000

@@ -10,7 +10,7 @@ import numpy as np
 import oocgbm
 from benchmarks.harness import Bench, isolated
 from oocgbm.params import Params
-from oocgbm.resources import thread_count
+from oocgbm.runtime.resources import thread_count
 
 _TRAINING_ROWS, _ROUNDS, _LEAVES, _REPEATS = 5000, 100, 63, 3
 

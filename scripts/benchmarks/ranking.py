@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 
 from benchmarks.harness import Bench, isolated
-from oocgbm.boosting.ranking.lambdarank import lambdarank_gradients
-from oocgbm.boosting.ranking.metrics import ranking_metric
-from oocgbm.boosting.ranking.queries import Queries
-from oocgbm.boosting.targets import Targets
-from oocgbm.boosting.team import ALONE
+from oocgbm.metrics.ranking import ranking_metric
+from oocgbm.objectives.lambdarank import lambdarank_gradients
 from oocgbm.params import Params
+from oocgbm.runtime.team import ALONE
 from oocgbm.selection import RowRange
+from oocgbm.training_data.queries import Queries
+from oocgbm.training_data.targets import Targets
 
 _GRADED, _CLICKS = (0.52, 0.32, 0.13, 0.02, 0.01), (0.95, 0.05)
 # The mean size of a query, and the share of each relevance.

@@ -10,11 +10,12 @@ from typing import Any
 from unittest import mock
 
 import oocgbm
-from oocgbm.boosting import rows, tree_export
 from oocgbm.params import Params
+from oocgbm.runtime.devices import choose_device
+from oocgbm.scan import row_tables as rows
 from oocgbm.streaming.arrivals import Arrivals
-from oocgbm.streaming.devices import choose_device
 from oocgbm.streaming.row_state import RowArray
+from oocgbm.trees import export as tree_export
 from oocgbm_kernels.cuda.compiler import load_kernel
 
 _PAIRS_OF_RUNS = 3

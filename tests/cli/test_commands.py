@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from command_line import call, launch, succeeded, write_table
 from oocgbm.cli.prediction_files import write_parquet, write_text
-from oocgbm.ingest.prediction import Rows
+from oocgbm.columns.model_input import Rows
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 from rich.console import Console
 
-from oocgbm import progress
 from oocgbm.cli.display import BarDisplay, showing_progress
+from oocgbm.runtime import progress
 
 AWKWARD_NAME = "[bold]x[/oops]\x1b[2J"
 AS_SHOWN = "[bold]x[/oops]\\x1b[2J"

@@ -35,7 +35,7 @@ def no_gpu(monkeypatch):
     def list_none():
         raise DeviceError("there is none")
 
-    monkeypatch.setattr("oocgbm.streaming.devices.list_gpus", list_none)
+    monkeypatch.setattr("oocgbm.runtime.devices.list_gpus", list_none)
 
 
 def plan(*words):

@@ -8,10 +8,10 @@ import pytest
 from distributed.comm import connect, listen
 
 from clusters import local_client
-from oocgbm import progress
-from oocgbm.calls import Call
-from oocgbm.clusters.runner import ClusterRunner
+from oocgbm.dask_cluster.runner import ClusterRunner
 from oocgbm.distributed import links
+from oocgbm.runtime import progress
+from oocgbm.runtime.calls import Call
 
 LIMIT = 10**6
 LARGE = np.random.default_rng(0).bytes(3 * LIMIT)

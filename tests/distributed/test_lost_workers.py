@@ -69,7 +69,7 @@ def test_any_number_of_workers_gives_one_model_while_they_die_and_stall(cluster,
             marker = tmp_path / f"held-{pid}"
 
             def hold(marker=marker):
-                from oocgbm.boosting.scanner import Scanner
+                from oocgbm.scan.scanner import Scanner
 
                 Scanner.scan = lambda *arguments: (marker.touch(), threading.Event().wait())
 

@@ -20,8 +20,8 @@ import oocgbm
 from command_line import call, error_of, succeeded
 from lightgbm_models import train_lightgbm
 from oocgbm import Booster, Dataset
-from oocgbm.clusters import connection
-from oocgbm.clusters.connection import ClusterError
+from oocgbm.dask_cluster import connection
+from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.params import Params
 from oocgbm.prediction import score_pages
 from piece_samples import PARAMS, ROWS, sample_frame, write_shards
@@ -99,7 +99,7 @@ def test_one_local_cluster_bins_and_predicts_and_listens_on_loopback_only(monkey
         return connection.measure(client, params)
 
     forbid_walking_here(monkeypatch)
-    monkeypatch.setattr("oocgbm.ingest.workers.measure", look)
+    monkeypatch.setattr("oocgbm.binning.workers.measure", look)
     assert_expected(BOOSTER.predict(Dataset("text", params=PARAMS | {"input_model": "model.txt"}), num_workers=1))
     assert (len(clients), clients[0] is clients[1], clients[0].status) == (2, True, "closed")
 

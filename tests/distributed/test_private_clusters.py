@@ -8,7 +8,7 @@ import pytest
 from distributed import Security
 from distributed.comm import connect
 
-from oocgbm.clusters.connection import connected
+from oocgbm.dask_cluster.connection import connected
 from oocgbm.params import Params
 
 

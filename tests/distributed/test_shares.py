@@ -5,10 +5,10 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from oocgbm.boosting.job import Table
-from oocgbm.clusters.machines import Machine, allot
-from oocgbm.distributed.shares import Offer, divide
+from oocgbm.dask_cluster.machines import Machine, allot
 from oocgbm.params import Params
+from oocgbm.planning.design import Table
+from oocgbm.planning.shares import Offer, divide
 from oocgbm.selection import RowRange
 from oocgbm.streaming.plan import Budgets
 from oocgbm_storage import Store

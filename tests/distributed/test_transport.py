@@ -9,7 +9,7 @@ from distributed import Client, Security
 import oocgbm
 from clusters import local_client
 from oocgbm import ParameterError
-from oocgbm.clusters.connection import connected
+from oocgbm.dask_cluster.connection import connected
 from oocgbm.params import Params
 from training_samples import QUIET, mixed_table, trees_of
 

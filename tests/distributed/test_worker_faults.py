@@ -12,9 +12,9 @@ from distributed import Worker
 
 import oocgbm
 from clusters import patched_worker, wait_until
-from oocgbm import progress, stopping
 from oocgbm.distributed import roster
-from oocgbm.streaming.integrity import DamagedCache, Mismatch
+from oocgbm.runtime import progress, stopping
+from oocgbm.runtime.faults import DamagedCache, Mismatch
 from oocgbm.streaming.row_state import RowArray
 from oocgbm_kernels import DeviceError, DeviceMemoryError
 from training_samples import QUIET, mixed_table, objective_for, trees_of

@@ -10,13 +10,13 @@ from oocgbm.doctor.device_checks import checksums_agree, memory_holds_patterns, 
 from oocgbm.doctor.disk import examine_disk
 from oocgbm.doctor.examination import examine_gpus
 from oocgbm.params import Params
-from oocgbm.streaming.devices import choose_device
+from oocgbm.runtime.devices import choose_device
 from simulated_gpu import SimulatedGpu
 from store_samples import Sample
 
 # GPU 0 has a bit stuck in its memory, and then takes its process down. GPU 1 is sound.
 TWO_GPUS = """
-if devices := sys.modules.get("oocgbm.streaming.devices"):
+if devices := sys.modules.get("oocgbm.runtime.devices"):
     from simulated_gpu import SimulatedGpu
     gpus = [SimulatedGpu(), SimulatedGpu()]
     gpus[0].get = lambda buffer: buffer | 4

@@ -8,7 +8,7 @@ import xxhash
 
 from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice
-from oocgbm_kernels.layout import HistogramLayout
+from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import (
     BUCKET,
     HIGHEST_CATEGORIES,

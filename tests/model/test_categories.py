@@ -13,9 +13,9 @@ import oocgbm
 from command_line import call, succeeded
 from lightgbm_models import awkward_table, train_lightgbm
 from oocgbm import Booster, Dataset, InputError, build_store
+from oocgbm.columns.store_forest import trees_for_store
 from oocgbm.model import Model
 from oocgbm.model.text_writer import model_text
-from oocgbm.prediction.store_forest import trees_for_store
 from oocgbm_storage import Store
 
 NAMES = ["red", "a=b=c", "two\nlines", 'say "hi"', "[bold]x[/]", "\x1b[2J", "Tree=0", "end of trees", "é\u2028中", "\\"]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from oocgbm.locations import open_store
+from oocgbm.files.locations import open_store
 from oocgbm.params import Params
 from oocgbm_storage import StoreError, StoreWriter
 from store_samples import Sample

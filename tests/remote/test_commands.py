@@ -12,11 +12,12 @@ import pytest
 import zarr
 
 import oocgbm
+import piece_samples
 from command_line import COMMAND, call, error_of, succeeded, write_table
 from object_store import KEY, SECRET
-from oocgbm.clusters.connection import ClusterError, check_shared
-from oocgbm.ingest import bin_source
-from oocgbm.locations import locate, open_store
+from oocgbm.binning.build import bin_source
+from oocgbm.dask_cluster.connection import ClusterError, check_shared
+from oocgbm.files.locations import locate, open_store
 from oocgbm.params import Params
 from oocgbm_storage import Store, StoreError
 from piece_samples import PARAMS, sample_frame, small_pieces, write_shards
@@ -82,7 +83,7 @@ def kill_at(bucket, is_last_request, *words):
     script = (
         "import sys, piece_samples, oocgbm.cli\nwith piece_samples.small_pieces(300_000): oocgbm.cli.main(sys.argv[1:])"
     )
-    path = os.pathsep.join([os.path.dirname(os.path.dirname(__file__)), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([os.path.dirname(piece_samples.__file__), os.environ.get("PYTHONPATH", "")])
     has_come = threading.Event()
 
     def fault(request):

@@ -10,7 +10,7 @@ import pytest
 
 from command_line import call, error_of
 from object_store import KEY, SECRET
-from oocgbm.files import atomic_output
+from oocgbm.files.output import atomic_output
 from oocgbm_storage import StoreError
 from oocgbm_storage.remote import writing
 

@@ -4,7 +4,7 @@ import pytest
 
 from command_line import call, error_of
 from oocgbm import ParameterError
-from oocgbm.locations import locate
+from oocgbm.files.locations import locate
 from oocgbm.params import Params
 from oocgbm_storage.remote.credentials import conceal, reveal
 

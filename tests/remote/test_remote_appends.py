@@ -3,8 +3,8 @@
 import numpy as np
 
 import oocgbm
-from oocgbm.ingest.rows.input_rows import InputRows
-from oocgbm.locations import open_store
+from oocgbm.binning.rows.input_rows import InputRows
+from oocgbm.files.locations import open_store
 from oocgbm.params import Params
 from piece_samples import PARAMS, sample_frame
 

@@ -14,11 +14,11 @@ import pytest
 import zarr
 
 import oocgbm
-from oocgbm.boosting.job import Table, design_run
 from oocgbm.params import Params
+from oocgbm.planning.design import Table, design_run
+from oocgbm.runtime.devices import choose_device
 from oocgbm.selection import RowRange
 from oocgbm.streaming.bins import PageRequest
-from oocgbm.streaming.devices import choose_device
 from oocgbm.streaming.pager import Pager, StoredBins
 from oocgbm.streaming.plan import Budgets, Ring, Tier
 from oocgbm.streaming.reader import StripReader

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from oocgbm.boosting.job import Table, design_run
 from oocgbm.params import Params
+from oocgbm.planning.design import Table, design_run
+from oocgbm.runtime.devices import choose_device
 from oocgbm.selection import RowRange
-from oocgbm.streaming.devices import choose_device
 from oocgbm.streaming.plan import Budgets, Ring, Tier
 from oocgbm.streaming.reader import StripReader
 from oocgbm.streaming.tile_cache import TileCache

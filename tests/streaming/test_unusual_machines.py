@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import oocgbm
-from oocgbm import resources
-from oocgbm.boosting.job import Table, design_run
-from oocgbm.clusters.machines import Machine, allot
+from oocgbm.dask_cluster.machines import Machine, allot
 from oocgbm.params import Params
+from oocgbm.planning.budgets import find_budgets
+from oocgbm.planning.design import Table, design_run
+from oocgbm.runtime import resources
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.devices import find_budgets
 from oocgbm_kernels.cuda import identities, pinning
 from oocgbm_kernels.cuda.device import CudaDevice, list_gpu_addresses
 from training_samples import QUIET, mixed_table, trees_of
@@ -128,7 +128,7 @@ def test_a_card_trains_the_same_trees_when_little_can_be_pinned(monkeypatch, mos
     device = CudaDevice()
     monkeypatch.setattr(device._pins, "_runtime", limited)
     monkeypatch.setattr(pinning, "_SPARE_BYTES", MB)
-    monkeypatch.setattr("oocgbm.streaming.devices._open_gpu", lambda *_: device)
+    monkeypatch.setattr("oocgbm.runtime.devices._open_gpu", lambda *_: device)
     random = np.random.default_rng(0)
     X = random.integers(0, 200, (400_000, 400), np.uint8)
     data = oocgbm.Dataset(X, X[:, ::50].sum(axis=1) + random.normal(size=len(X))).construct()
@@ -203,7 +203,7 @@ from oocgbm_kernels.cuda.device import list_gpus
 print(*list_gpus(), folder := os.environ["CUPY_CACHE_DIR"], oct(os.stat(folder).st_mode & 0o777), sep="\\n")
 """
 LOOPS = """
-from oocgbm.ingest.text.intrinsics import text_loop
+from oocgbm.readers.text.intrinsics import text_loop
 from oocgbm_kernels.cpu.threads import compiled, inlined
 print(*(jit(lambda x: 2 * x)(21) for jit in (compiled, inlined, text_loop)))
 """

@@ -21,7 +21,7 @@ from oocgbm_kernels.cpu import (
 )
 from oocgbm_kernels.cpu import gradients as losses
 from oocgbm_kernels.cpu.threads import count_parts, run_parts, run_queries, run_ranges
-from oocgbm_kernels.layout import LayoutTables
+from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
     CELL_BYTES,
     LANES,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oocgbm_kernels.cuda.compiler import load_kernel
-from oocgbm_kernels.layout import LayoutTables
+from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
     LANES,
     SPLIT,

@@ -1,0 +1,1 @@
+"""Turns batches of rows into a store. Start at `build`."""

@@ -1,0 +1,184 @@
+"""`append=true` and `append=columns`: bins the input beside a store, checks that the two fit, and joins them."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from oocgbm.binning.appending.new_columns import add_columns, reference_for_columns
+from oocgbm.binning.edges.bin_numbers import numbers_after_growth
+from oocgbm.binning.input_record import files_new_to, first_mentions, rows_twice, starts_with_known_path, warn_of_repeat
+from oocgbm.binning.passes.circumstances import InputFiles
+from oocgbm.columns.names import find_columns
+from oocgbm.columns.reference_roles import match_roles
+from oocgbm.columns.roles import COLUMN_PARAMETERS, expect_header
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.model.column_record import with_appended_rows
+from oocgbm.params import Params
+from oocgbm.params.recorded import lists_record, recorded_binning, recorded_lists, show_history, show_setting
+from oocgbm.readers.inputs import open_source
+from oocgbm.readers.name_matching import match_names
+from oocgbm.readers.paths import find_side_files
+from oocgbm.readers.precedent import Precedent
+from oocgbm.readers.source import Source, has_own_names
+from oocgbm.runtime.progress import log, task
+from oocgbm.runtime.user_text import quote
+from oocgbm_storage import Appender, Store
+from oocgbm_storage.locations import Location, full_name
+
+_COLUMN_WORDS = {"label": "labels", "weight": "weights", "init_score": "initial scores", "query_sizes": "queries"}
+
+# Bins a source into a new store, with the features of a reference if one is given.
+BinNew = Callable[[Source, Location, Params, Store | None], Store]
+
+
+def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_new: BinNew) -> Store:
+    """Files that the store has taken in already are not added again, so a killed command can always be repeated."""
+    params.refuse(("overwrite",), "append")
+    if params.append == "rows":
+        params.refuse(("input_model", "reference"), "appended rows, which take their bins from the store")
+    else:
+        params.refuse(("input_model",), "appended columns")
+    with Appender(path) as appender:
+        store = appender.store
+        inherited = _inherit(params, store)
+        reference = store if params.append == "rows" else reference_for_columns(params, store)
+        precedent = Precedent.of_store(reference)
+        if params.append == "columns":
+            precedent = dataclasses.replace(precedent, kept=())
+        choose = functools.partial(_choose_files, appender, params)
+        try:
+            source = open_source(data, inherited, header=expect_header(inherited), precedent=precedent, choose=choose)
+
+            def stage(settings: Params) -> Store:
+                return bin_new(source, appender.staging_path, settings.updated({"overwrite": True}), reference)
+
+            if params.append == "columns":
+                grown = add_columns(source, inherited, appender, reference, stage, _marks(source.paths, params))
+            else:
+                _check_roles(source, inherited, store)
+                grown = _add_rows(source, stage(inherited), appender)
+        except _NothingNew as repeated:
+            appender.discard_staging()
+            warn_of_repeat(repeated.args[0], store)
+            return store
+        log.info("Appended %s", _describe_growth(store, grown))
+        return grown
+
+
+class _NothingNew(Exception):
+    """The store has the whole input already. The argument is its files."""
+
+
+def _choose_files(appender: Appender, params: Params, paths: Sequence[Location]) -> list[bool]:
+    def has_added(some: Sequence[Location]) -> bool:
+        return appender.has_marks and any(map(appender.has_added, _marks(some, params)))
+
+    if has_added(paths):
+        raise _NothingNew(paths)
+    is_first = first_mentions(paths)
+    if params.append == "columns":
+        return is_first
+    # Before stores recorded their files, each append of rows left a mark too.
+    is_new = zip(paths, is_first, files_new_to(appender.store, paths), strict=True)
+    chosen = [first and new and not has_added([path]) for path, first, new in is_new]
+    repeated = [path for path, first, is_chosen in zip(paths, is_first, chosen, strict=True) if first and not is_chosen]
+    if not any(chosen):
+        raise _NothingNew(repeated)
+    if repeated:
+        warn_of_repeat(repeated, appender.store)
+    return chosen
+
+
+def _add_rows(source: Source, staged: Store, appender: Appender) -> Store:
+    store, table = appender.store, staged.features
+    try:
+        if source.paths and appender.has_unrecorded(staged):
+            raise _NothingNew(source.paths)
+        _check_columns(source, staged, store)
+        numbers = numbers_after_growth(store.features, table)
+        if starts_with_known_path(staged, store) and appender.has_first_rows_of(staged, numbers):
+            raise rows_twice(source.paths[0], "been rewritten", store)
+        binning, record = store.binning | lists_record(recorded_lists(staged)), with_appended_rows(store, staged)
+        with task("Renumbering bins", store.rows * int(table.group_widths.sum()), "bytes") as bar:
+            grown = appender.add_rows(staged, numbers, bar.advance, binning, record)
+    finally:
+        appender.discard_staging()
+    if store.origin.get("has_reference") and table.same_bins(store.features):
+        log.info("The store keeps the bins of its reference; new_bins=true would give new values their own")
+    elif len(gaining := np.flatnonzero(table.num_bins > store.features.num_bins)):
+        log.info("%s feature(s) gained bins, such as %s", f"{len(gaining):,}", quote(table.names[gaining[0]]))
+    return grown
+
+
+def _describe_growth(store: Store, grown: Store) -> str:
+    if grown.rows > store.rows:
+        return f"{grown.rows - store.rows:,} row(s)"
+    unbinned = len(grown.kept_names + grown.columns) - len(store.kept_names + store.columns)
+    return f"{len(grown.features) - len(store.features):,} feature(s) and {unbinned:,} unbinned column(s)"
+
+
+def _inherit(params: Params, store: Store) -> Params:
+    recorded, settings = store.binning, recorded_binning(store)
+    if params.append == "columns":
+        del settings["max_bin_by_feature"]  # a list is then for the new features
+    for name, value in settings.items():
+        if name in params.given and getattr(params, name) != value:
+            raise ParameterError(
+                f"{show_setting(name, getattr(params, name))} was given, but {store.path} was binned "
+                f"{show_history(name, value)}: leave it out, or bin all the data again"
+            )
+    reading = {name: recorded[name] for name in ("bad_rows", "missing_label") if name in recorded}
+    if store.origin.get("has_reference") and params.new_bins is None:
+        # Validation data is of use only with the bins of its reference.
+        params = params.updated({"new_bins": False})
+    return params.updated(settings | reading | dict(params.settings))
+
+
+def _marks(paths: Sequence[Location], params: Params) -> list[str]:
+    """The hashes by which a store knows a command. A table in memory has none, since two batches may be equal."""
+    if not paths:
+        return []
+    state = InputFiles([*paths, *find_side_files(paths)]).digest
+    choice = [getattr(params, name) for name in COLUMN_PARAMETERS] if params.append == "columns" else []
+    identity = [params.append, choice, [str(full_name(path, follow_links=True)) for path in paths], state]
+    return [xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())]
+
+
+def _check_roles(source: Source, params: Params, store: Store) -> None:
+    """Refuses, before the long work, rows whose columns are not the store's."""
+    roles, schema = match_roles(source, params, None, store), source.schema
+    for name in [name for name in store.kept_names if name not in roles.kept][:1]:
+        raise InputError(f"{schema.origin} has no column {quote(name)}, which {store.path} keeps")
+    for name in [name for name in roles.kept if name not in store.kept_names][:1]:
+        raise InputError(f"{store.path} keeps no column {quote(name)}; add it to all rows with append=columns")
+    if source.is_files and roles.label is None and "label" in store.columns:
+        raise InputError(f"{store.path} has labels, but {schema.origin} has none; name their column with label=")
+    if schema.names is not None and has_own_names(store.features.names):
+        known = {*match_names(store.features.names, schema.names).tolist(), *roles.kept.values(), roles.label}
+        known.update(roles.row_numbers, roles.init_scores, (roles.weight, roles.group))
+        known.update(find_columns(schema, "ignore_column", params.ignore_column, roles.label))
+        if others := [name for column, name in enumerate(schema.names) if column not in known]:
+            more = f" and {len(others) - 1:,} more" * (len(others) > 1)
+            raise InputError(
+                f"{schema.origin} has the column {quote(others[0])}{more}, which {store.path} lacks; leave it out with "
+                "ignore_column, or first add it to the store's rows with append=columns"
+            )
+
+
+def _check_columns(source: Source, staged: Store, store: Store) -> None:
+    origin = source.schema.origin
+    for name in sorted(set(staged.columns) ^ set(store.columns)):
+        has, lacks = (store.path, origin) if name in store.columns else (origin, store.path)
+        raise InputError(
+            f"{has} has {_COLUMN_WORDS.get(name, name)}, but {lacks} has none; all rows need the same columns"
+        )
+    if "init_score" in store.columns:
+        new, old = (table.read_column("init_score", 0, 0).shape[1:] for table in (staged, store))
+        if new != old:
+            raise InputError(f"{origin} has {new[0]} initial scores a row, but {store.path} has {old[0]}")

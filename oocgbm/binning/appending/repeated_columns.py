@@ -1,0 +1,131 @@
+"""The columns of an `append=columns` that the store has already, and that must not become new features."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.columns.names import find_columns, number_of
+from oocgbm.columns.roles import ColumnRoles
+from oocgbm.errors import InputError
+from oocgbm.params import Params
+from oocgbm.params.kinds import BY_NAME, NO_LABEL
+from oocgbm.readers.name_matching import ABSENT, match_names
+from oocgbm.readers.source import Schema
+from oocgbm.selection import RowSelection
+from oocgbm_storage import Store
+
+_UNREAD = ("ignore_column", "weight_column", "group_column", "init_score_column")
+_STEP_ROWS = 1 << 18
+_STEP_CELLS = 1 << 22
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeats:
+    """The columns that are repeats by their names. All names are the new table's."""
+
+    settings: dict[str, Any]  # the parameters that give them their roles
+    stored_names: dict[str, str]  # what the store calls each one that is to be compared
+    dropped: frozenset[str]  # ignored ones, which are read as kept columns so that they take no second place
+    doubtful: frozenset[str]  # those that may be other columns, since they match only apart from case or spaces
+
+
+def find_repeats(schema: Schema, params: Params, store: Store, others: Collection[str]) -> Repeats:
+    """The input needs no label. `others` have turned out not to be the store's columns of almost the same name."""
+    settings: dict[str, Any] = {"label_column": params.label_column or NO_LABEL}
+    if (names := schema.names) is None:
+        return Repeats(settings, {name: name for name in store.kept_names}, frozenset(), frozenset())
+    label_name, id_name = store.binning.get("label_name"), store.binning.get("id_column")
+    wanted = list(dict.fromkeys([*store.kept_names, *filter(None, [label_name])]))
+    found = zip(wanted, match_names(wanted, names).tolist(), strict=True)
+    stored = {names[column]: name for name, column in found if column != ABSENT and names[column] not in others}
+    own = {name: given for given, name in stored.items()}
+
+    label = None
+    if params.label_column not in ("", NO_LABEL):
+        label = find_columns(schema, "label_column", params.label_column, None)[0]
+    elif label_name in own and not params.label_column:
+        label = names.index(own[label_name])
+
+    def named_in(parameter: str) -> list[str]:
+        text = getattr(params, parameter)
+        return [] if text == NO_LABEL else [names[column] for column in find_columns(schema, parameter, text, label)]
+
+    taken = {*store.features.names, *store.kept_names}
+    dropped = {name for parameter in _UNREAD for name in named_in(parameter) if name in taken and name not in stored}
+    dropped |= stored.keys() & named_in("ignore_column")
+    if label is not None and not params.label_column and names[label] not in dropped:
+        settings["label_column"] = BY_NAME + names[label]
+    if id_name in own and not params.id_column and own[id_name] not in dropped:
+        settings["id_column"] = BY_NAME + own[id_name]
+    if kept := [name for name in stored if stored[name] in store.kept_names] + sorted(dropped):
+        settings["keep_columns"] = BY_NAME + ",".join([*kept, *named_in("keep_columns")])
+    doubtful = {given for given, name in stored.items() if name not in (given, id_name)} - {*named_in("id_column")}
+    if params.label_column and label is not None:
+        doubtful.discard(names[label])
+    compared = {given: name for given, name in stored.items() if given not in dropped}
+    return Repeats(settings, compared, frozenset(dropped), frozenset(doubtful))
+
+
+def refuse_copies(schema: Schema, roles: ColumnRoles, staged: Store, store: Store, rows: RowSelection) -> None:
+    """Refuses a new feature that equals the store's label or id in every one of `rows`, whatever it is called."""
+    if "label" in store.columns and (feature := _find_copy(staged, store, None, rows)) is not None:
+        column = int(roles.columns[np.searchsorted(roles.features, feature)])
+        raise InputError(
+            f"{schema.describe(column)} of {schema.origin} equals the label of {store.path} in every row; give "
+            f"label={column} to check it and leave it out, or label=none to make it a feature"
+        )
+    id_name = store.binning.get("id_column") if roles.id_name is None else None
+    if id_name and (feature := _find_copy(staged, store, id_name, rows)) is not None:
+        column = int(roles.columns[np.searchsorted(roles.features, feature)])
+        raise InputError(
+            f"{schema.describe(column)} of {schema.origin} equals the id of {store.path} in every row; give "
+            f"id_column={number_of(column, roles.label)} to check it and leave it out"
+        )
+
+
+def _find_copy(staged: Store, store: Store, kept_name: str | None, rows: RowSelection) -> int | None:
+    """The first feature of `staged` whose bins are those that the label, or a kept column, would get."""
+    table, classes = staged.features, [] if kept_name else store.binning.get("label_classes", [])
+
+    def read(start: int, stop: int) -> np.ndarray:
+        if kept_name is None:
+            return store.read_column("label", start, stop)
+        return store.read_kept(kept_name, start, stop).cast(pa.float64()).to_numpy()
+
+    low, high = np.inf, -np.inf
+    try:
+        for start in range(0, store.rows, _STEP_ROWS):
+            values = read(start, min(start + _STEP_ROWS, store.rows))
+            low, high = np.minimum(low, values.min()), np.maximum(high, values.max())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None  # An id of text is of no use to a tree.
+    if not low < high:
+        return None
+    has_range = (table.minimum <= low) & (table.maximum >= high)
+    if rows.count == staged.rows:
+        has_range &= np.isclose(table.minimum, low) & np.isclose(table.maximum, high)
+    # For a text label: by feature of text, the class of each bin.
+    by_bin = {
+        feature: np.array([np.nan, *(classes.index(name) if name in classes else np.nan for name in lowered)])
+        for feature, names in (table.categories.items() if classes else ())
+        if set(lowered := [str(name).lower() for name in names]) >= set(classes)
+    }
+    suspects = sorted([*np.flatnonzero(has_range & ~table.categorical & (table.num_bins > 1)).tolist(), *by_bin])
+    starts = staged.block_starts.tolist()
+    for block in range(len(starts) - 1):
+        if not suspects:
+            break
+        mask, first = rows.mask(starts[block], starts[block + 1]), rows.count_before(starts[block])
+        values, step, alike = read(first, first + int(mask.sum())), max(1, _STEP_CELLS // len(mask)), []
+        for some in (suspects[at : at + step] for at in range(0, len(suspects), step)):
+            for feature, bins in zip(some, staged.read_feature_bins(block, some)[:, mask], strict=True):
+                if feature in by_bin:
+                    is_alike = (by_bin[feature][bins] == values).all()
+                else:
+                    is_alike = (np.searchsorted(table.edges_of(feature), values) == bins).all()
+                alike += [feature] if is_alike else []
+        suspects = alike
+    return next(iter(suspects), None)

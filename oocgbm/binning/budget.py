@@ -1,0 +1,143 @@
+"""Shares `host_memory` and `gpu_memory` between the steps of binning."""
+
+import dataclasses
+from typing import Self
+
+from oocgbm.errors import ParameterError
+from oocgbm.params import Params
+from oocgbm.readers.source import ColumnKind, ReadLimits, Source
+from oocgbm.readers.table_memory import (
+    BYTES_PER_EDGE,
+    LASTING_BYTES_PER_EDGE,
+    WORKING_BYTES_PER_COLUMN,
+    advise_memory,
+    held_memory,
+    least_memory,
+)
+from oocgbm.runtime.resources import format_bytes, host_budget, thread_count
+
+# With less, a task's blocks are too small for its Python code not to matter.
+_TASK_BYTES, _TASK_BYTES_PER_COLUMN = 48_000_000, 1500
+# With more, its blocks only take fresh pages.
+_MOST_TASK_BYTES, _MOST_TASK_BYTES_PER_COLUMN = 512 << 20, 64 << 10
+# Beyond these, more memory makes nothing faster.
+_MOST_READING_BYTES = 2 << 30
+_USUAL_STAGING_BYTES = 256 << 20
+# Each group of a buffer is a write of its own, so a wide table needs a larger one.
+_STAGING_BYTES_PER_COLUMN, _MOST_STAGING_BYTES = 8 << 10, 1 << 30
+# The lanes of a column summary.
+_LEAST_GPU_WORKING_BYTES = 32_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """The reader has half of the working memory. The other half holds the sample and the counts of categories, and in
+    the second pass the bins. A task spills its whole sample, which leaves room for the counts of all tasks together.
+    """
+
+    working: int
+    threads: int
+    edge_bytes: int
+    columns: int
+    gpu_memory: int | None
+    reader_bytes: int  # what an open file holds; one reader's share is not in `working`
+    has_categories: bool
+    lent: int = 0  # of `working`, the room for edges that the first pass has not made yet
+
+    @classmethod
+    def plan(
+        cls,
+        source: Source,
+        params: Params,
+        memory: int | None = None,
+        *,
+        edges: int = 0,
+        sample_rows: int = 0,
+        has_categories: bool = False,
+    ) -> Self:
+        """For a process with `memory`, by default this one. `edges` is the most that the features can have together.
+
+        With `sample_rows` it is for the pass that makes those edges.
+        """
+        columns = source.schema.width
+        texts = int((source.schema.all_kinds() == ColumnKind.TEXT).sum()) if has_categories else 0
+        held = source.held_bytes + held_memory(columns, edges)
+        least = source.held_bytes + least_memory(columns, edges, sample_rows, texts)
+        memory = host_budget(params) if memory is None else memory
+        if memory < least:
+            advice = "; a lower max_bin needs less" if 2 * edges * BYTES_PER_EDGE > least else ""
+            raise ParameterError(too_small("host_memory", memory, columns, least) + advice)
+        # On a wide table the edges are most of the budget, and blocks of a few rows take many times as long.
+        lent = edges * BYTES_PER_EDGE if sample_rows else 0
+        uncopied = edges * (BYTES_PER_EDGE - LASTING_BYTES_PER_EDGE) if source.is_files and not sample_rows else 0
+        return cls(
+            memory - held + lent + uncopied,
+            thread_count(params),
+            8 * edges,
+            columns,
+            params.gpu_memory,
+            source.held_bytes,
+            has_categories,
+            lent,
+        )
+
+    @property
+    def most_tasks(self) -> int:
+        """How many tasks have room to work well side by side."""
+        each = max(_TASK_BYTES, self.columns * _TASK_BYTES_PER_COLUMN) + self.reader_bytes
+        return max(1, self.working // each)
+
+    def of_a_task(self, tasks: int, threads: int) -> Self:
+        """One of so many that run side by side in the process."""
+        useful = max(_MOST_TASK_BYTES, self.columns * _MOST_TASK_BYTES_PER_COLUMN)
+        working = self.working if tasks == 1 else min(self.working // tasks - self.reader_bytes, useful)
+        return dataclasses.replace(self, working=working, threads=threads, lent=self.lent * working // self.working)
+
+    @property
+    def reading(self) -> ReadLimits:
+        memory = min(self.working * 3 // 8, _MOST_READING_BYTES)
+        return ReadLimits(memory, self.threads, max(self._gpu_working, _LEAST_GPU_WORKING_BYTES) // 2)
+
+    @property
+    def sample(self) -> int:
+        return (self.working - self.lent) // 2 - self.counting
+
+    @property
+    def counting(self) -> int:
+        """For the distinct values of categorical features."""
+        return (self.working - self.lent) // 4 if self.has_categories else 0
+
+    @property
+    def searching(self) -> int:
+        """For the edge search, which runs beside the sample and the edges, but not the reader or their copy."""
+        return self.working // 2
+
+    def staging(self, on_gpu: bool) -> int:
+        """For one buffer of packed or sampled rows. Up to four exist on the host, and one on a GPU."""
+        most = min(self.working // 8, self._useful_staging)
+        return min(most, self._gpu_working // 2) if on_gpu else most
+
+    def check_gpu(self) -> None:
+        least = self._gpu_held + max(_LEAST_GPU_WORKING_BYTES, self.columns * WORKING_BYTES_PER_COLUMN)
+        if self.gpu_memory is not None and self.gpu_memory < least:
+            raise ParameterError(too_small("gpu_memory", self.gpu_memory, self.columns, least))
+
+    @property
+    def _gpu_held(self) -> int:
+        return self.edge_bytes + 64 * self.columns + _LEAST_GPU_WORKING_BYTES // 2
+
+    @property
+    def _gpu_working(self) -> int:
+        useful = 2 * self._useful_staging
+        return useful if self.gpu_memory is None else min(useful, self.gpu_memory - self._gpu_held)
+
+    @property
+    def _useful_staging(self) -> int:
+        return min(max(self.columns * _STAGING_BYTES_PER_COLUMN, _USUAL_STAGING_BYTES), _MOST_STAGING_BYTES)
+
+
+def too_small(parameter: str, memory: int, columns: int, least: int) -> str:
+    return (
+        f"{parameter} is {format_bytes(memory)}, too little for a table of {columns:,} columns; "
+        f"{advise_memory(parameter, least)}"
+    )

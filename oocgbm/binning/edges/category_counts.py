@@ -1,0 +1,193 @@
+"""Exact counts of the values of categorical features, over all rows."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.columns.roles import ColumnRoles
+from oocgbm.errors import InputError
+from oocgbm.runtime.user_text import quote
+from oocgbm_kernels.cpu.threads import compiled
+
+MOST_DISTINCT_VALUES = 50_000_000
+# Merging holds a value in both inputs, in a hash table and in the result.
+_BYTES_PER_VALUE, _COPIES_OF_TEXT = 64, 3
+_BYTES_PER_TALLY = 512
+_LEAST_MERGED_VALUES = 4096
+
+# Distinct values, as int64 or large strings, and how many rows have each.
+Tally = tuple[pa.Array, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class CategoryColumn:
+    """Some rows of a categorical feature."""
+
+    feature: int  # an index into the features that are read
+    codes: np.ndarray  # int64; -1 for a missing or negative value
+    dictionary: pa.Array | None  # the text that the codes stand for
+    nans: int
+    cells: np.ndarray | None = None  # the numbers that the codes were cut from
+
+
+class CategoryCounts:
+    """By index into the features that are read. Missing values are not counted."""
+
+    def __init__(self, roles: ColumnRoles, memory: int) -> None:
+        self._roles = roles
+        self._memory = memory
+        self._tallies: dict[int, list[Tally]] = {}
+        self._unmerged: dict[int, int] = {}  # the number of values in all tallies but the first
+        self._held_bytes = 0
+        # Each entry holds a feature's distinct fractions and negatives, and the number of rows with a fraction.
+        self._odd: dict[int, tuple[np.ndarray, int]] = {}
+        self.nans = np.zeros(len(roles.features), np.int64)
+
+    def count(self, column: CategoryColumn) -> None:
+        codes = column.codes
+        if codes.max(initial=0) < 4 * len(codes):
+            counts = np.bincount(codes + 1)[1:]
+            used = np.flatnonzero(counts)
+            counts = counts[used]
+        else:
+            used, counts = np.unique(codes[codes >= 0], return_counts=True)
+        values = pa.array(used) if column.dictionary is None else column.dictionary.take(used).cast(pa.large_string())
+        self._add(column.feature, (values, counts))
+        self.nans[column.feature] += column.nans
+        if column.dictionary is None and (cells := column.cells) is not None:
+            odd = cells[(cells < 0) | (cells > codes)].astype(np.float64)
+            self._add_odd(column.feature, odd, int((odd > -1).sum()))
+
+    def _add_odd(self, feature: int, values: np.ndarray, fractions: int) -> None:
+        """LightGBM cuts off a code's fraction and takes a negative one for missing. That must merge no two values."""
+        if not len(values):
+            return
+        known, before = self._odd.get(feature, (values[:0], 0))
+        values = np.union1d(known, values)
+        self._odd[feature] = values, before + fractions
+        for first in np.flatnonzero(np.diff(np.trunc(np.fmax(values, -1))) == 0)[:1]:
+            raise self._merging(feature, values[first], values[first + 1])
+
+    def check_fractions(self) -> None:
+        """Once all rows are counted: no code may have come both with a fraction and without."""
+        for feature, (values, rows) in self._odd.items():
+            fractions, (codes, counts) = values[values > -1], self.of(feature)
+            if counts[np.isin(codes, np.trunc(fractions))].sum() > rows:
+                raise self._merging(feature, *fractions[:1])
+
+    def _merging(self, feature: int, *values: float) -> InputError:
+        name, shown = self._roles.names[self._roles.features[feature]], " and ".join(f"{v:.9g}" for v in values)
+        if values[0] <= -1:
+            return InputError(
+                f"the categorical column {quote(name)} has the negative codes {shown}, which would be one category; "
+                "number the categories from 0, write them as text, or name these codes in missing_values"
+            )
+        return InputError(
+            f"the categorical column {quote(name)} has {shown}, but a code loses its fraction, so that categories "
+            "would merge; write them as whole numbers or as text, or leave the column out of categorical_feature"
+        )
+
+    def _add(self, feature: int, tally: Tally) -> None:
+        tallies = self._tallies.setdefault(feature, [])
+        tallies.append(tally)
+        self._held_bytes += _cost(tally)
+        self._unmerged[feature] = self._unmerged.get(feature, 0) + len(tally[0]) + 64
+        # Merging only when the new values outnumber the old keeps the total work linear.
+        if self._unmerged[feature] > max(len(tallies[0][0]), _LEAST_MERGED_VALUES):
+            self.of(feature)
+        if self._held_bytes > self._memory:
+            self._make_room()
+
+    def of(self, feature: int) -> Tally:
+        tallies = self._tallies[feature]
+        if len(tallies) > 1 or self._unmerged[feature]:
+            encoded = pa.concat_arrays([values for values, _ in tallies]).dictionary_encode()
+            counts = np.zeros(len(encoded.dictionary), np.int64)
+            np.add.at(counts, np.asarray(encoded.indices), np.concatenate([counts for _, counts in tallies]))
+            self._held_bytes += _cost((encoded.dictionary, counts)) - sum(map(_cost, tallies))
+            tallies[:], self._unmerged[feature] = [(encoded.dictionary, counts)], 0
+        if len(tallies[0][0]) > MOST_DISTINCT_VALUES:
+            raise InputError(self._refusal(feature, f"the limit is {MOST_DISTINCT_VALUES:,}"))
+        return tallies[0]
+
+    def _make_room(self) -> None:
+        """Half of the memory must be free after merging, or every block would need another merge."""
+        costs = {feature: _cost(self.of(feature)) for feature in self._tallies}
+        if self._held_bytes > self._memory // 2:
+            largest = max(costs, key=costs.__getitem__)
+            raise InputError(self._refusal(largest, "counting more needs a larger host_memory"))
+
+    def to_record(self) -> list[dict[str, Any]]:
+        odd = {feature: {"odd": values, "fractions": rows} for feature, (values, rows) in self._odd.items()}
+        return [
+            {
+                "feature": feature,
+                "nans": int(self.nans[feature]),
+                **_as_arrays(self.of(feature)),
+                **odd.get(feature, {}),
+            }
+            for feature in self._tallies
+        ]
+
+    def add_record(self, record: list[dict[str, Any]]) -> None:
+        for entry in record:
+            self._add(entry["feature"], _from_arrays(entry))
+            self.nans[entry["feature"]] += entry["nans"]
+            self._add_odd(entry["feature"], entry.get("odd", ()), entry.get("fractions", 0))
+
+    def _refusal(self, feature: int, reason: str) -> str:
+        name, distinct = self._roles.names[self._roles.features[feature]], len(self._tallies[feature][0][0])
+        return (
+            f"the categorical column {quote(name)} has {distinct:,} or more "
+            f"distinct values, and {reason}; if it is an id or free text, name it in id_column or ignore_column"
+        )
+
+
+def _cost(tally: Tally) -> int:
+    values = tally[0]
+    text_bytes = 0 if values.type == pa.int64() else values.nbytes
+    return _BYTES_PER_TALLY + len(values) * _BYTES_PER_VALUE + text_bytes * _COPIES_OF_TEXT
+
+
+def text_checksum(codes: np.ndarray, dictionary: pa.Array, first_row: int) -> np.uint64:
+    """Of a column's texts and their row numbers. The checksums of consecutive rows add up."""
+    offsets, text = (np.array(buffer) for buffer in _text_buffers(dictionary))
+    return np.uint64(_sum_hashes(codes, offsets, text, first_row))
+
+
+@compiled
+def _sum_hashes(codes: np.ndarray, offsets: np.ndarray, text: np.ndarray, first_row: int) -> np.uint64:
+    hashes = np.zeros(len(offsets), np.uint64)  # the last is for missing values
+    for entry in range(len(offsets) - 1):
+        for index in range(offsets[entry], offsets[entry + 1]):
+            hashes[entry] = (hashes[entry] + np.uint64(text[index] + 1)) * np.uint64(0x9E3779B97F4A7C15)
+    total = np.uint64(0)
+    for row in range(len(codes)):
+        total += hashes[codes[row]] * np.uint64(2 * (first_row + row) + 1)
+    return total
+
+
+def _text_buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The int64 offsets and the bytes of an array of strings."""
+    strings = strings.cast(pa.large_string())
+    _, offsets, text = strings.buffers()
+    if len(strings) == 0:
+        return np.zeros(1, np.int64), np.zeros(0, np.uint8)
+    return np.frombuffer(offsets, np.int64)[strings.offset :][: len(strings) + 1], np.frombuffer(text or b"", np.uint8)
+
+
+def _as_arrays(tally: Tally) -> dict[str, np.ndarray]:
+    values, counts = tally
+    if values.type == pa.int64():
+        return {"codes": np.asarray(values), "counts": counts}
+    offsets, text = _text_buffers(values)
+    return {"offsets": offsets, "text": text, "counts": counts}
+
+
+def _from_arrays(entry: dict[str, Any]) -> Tally:
+    if "codes" in entry:
+        return pa.array(entry["codes"]), entry["counts"]
+    buffers = [None, pa.py_buffer(entry["offsets"]), pa.py_buffer(entry["text"])]
+    return pa.Array.from_buffers(pa.large_string(), len(entry["counts"]), buffers), entry["counts"]

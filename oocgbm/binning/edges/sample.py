@@ -1,0 +1,201 @@
+"""The rows that bin edges are made from.
+
+Every row has a key, a hash of the seed and its number. The sample is the rows with the smallest keys, so it does not
+depend on how the table is cut into shards and batches, and it can be drawn before the number of rows is known.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm_kernels.cpu.threads import compiled
+from oocgbm_storage import StoreError
+from oocgbm_storage.locations import Location
+from oocgbm_storage.remote.path import RemotePath
+
+_ROWS_HASHED_AT_ONCE = 1 << 18
+_LARGEST_KEY = np.uint64(2**64 - 1)
+
+
+@compiled
+def _find_keys(seed: np.uint64, first_row: int, limit: np.uint64, rows: np.ndarray, keys: np.ndarray) -> int:
+    """Keeps those of `len(rows)` rows whose key is within `limit`. The key is SplitMix64, which never repeats."""
+    found = 0
+    for row in range(len(rows)):
+        key = seed + np.uint64(first_row + row + 1) * np.uint64(0x9E3779B97F4A7C15)
+        key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        key ^= key >> np.uint64(31)
+        if key <= limit:
+            rows[found], keys[found] = row, key
+            found += 1
+    return found
+
+
+class RowPicker:
+    """Tracks the largest key that can still be in the sample. It only ever falls."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.size = size
+        self.limit = _LARGEST_KEY
+        self._seed = np.uint64(seed % 2**64)
+        self._rows_known = 0
+        self._keys: list[np.ndarray] = []
+        self._key_count = 0
+
+    def extend(self, rows: int) -> None:
+        """Learns that the table has at least this many rows. Knowing it early saves picking rows in vain."""
+        if rows <= self._rows_known:  # Then nothing changes, so threads whose rows are known can share a picker.
+            return
+        for start in range(self._rows_known, rows, _ROWS_HASHED_AT_ONCE):
+            self._keys.append(self.pick(start, min(_ROWS_HASHED_AT_ONCE, rows - start))[1])
+            self._key_count += len(self._keys[-1])
+            if self._key_count > self.size + self.size // 8:
+                self.settle()
+        self._rows_known = rows
+
+    def settle(self) -> None:
+        """Makes `limit` exact for the rows known so far."""
+        if self._key_count > self.size:
+            smallest = np.partition(np.concatenate(self._keys), self.size - 1)[: self.size].copy()
+            self._keys, self._key_count, self.limit = [smallest], self.size, smallest[-1]
+
+    def pick(self, first_row: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of a range that may be in the sample, counted from its start, and their keys."""
+        rows, keys = np.empty(count, np.int64), np.empty(count, np.uint64)
+        found = _find_keys(self._seed, first_row, self.limit, rows, keys)
+        return rows[:found].copy(), keys[:found].copy()
+
+
+@dataclasses.dataclass(slots=True)
+class _Piece:
+    first_column: int
+    stop_column: int
+    keys: np.ndarray
+    dtype: np.dtype
+    values: np.ndarray | None  # [columns, rows], or None once spilled
+    path: Path | None = None  # of the file that it was spilled to, if that has a name
+    offset: int = 0
+
+
+class Sample:
+    """The picked rows, kept by column: in memory up to a limit, and beyond it in a file.
+
+    That is a file without a name in the folder `scratch`, or else `scratch` itself, for another sample to take over.
+    """
+
+    def __init__(self, picker: RowPicker, memory: int, scratch: Path, *, is_named: bool = False) -> None:
+        self.picker = picker
+        self.dtype = np.dtype(np.float32)  # until a float64 block comes
+        self._room = memory
+        self._scratch, self._is_named = scratch, is_named
+        self._file: IO[bytes] | None = None
+        self._file_lock = threading.Lock()
+        self._pieces: list[_Piece] = []
+
+    def add(self, first_column: int, keys: np.ndarray, values: np.ndarray) -> None:
+        """`values` is `[columns, rows]`."""
+        piece = _Piece(first_column, first_column + len(values), keys, values.dtype, values)
+        self.dtype = np.promote_types(self.dtype, values.dtype)
+        if values.nbytes <= self._room:
+            self._room -= values.nbytes
+        else:
+            piece.values, piece.offset = None, self._spill(values)
+        self._pieces.append(piece)
+
+    def to_record(self) -> list[dict[str, Any]]:
+        """Of a sample that is all in a named file."""
+        return [
+            {
+                "columns": [piece.first_column, piece.stop_column],
+                "keys": piece.keys,
+                "type": piece.dtype.str,
+                "offset": piece.offset,
+            }
+            for piece in self._pieces
+        ]
+
+    def add_record(self, record: list[dict[str, Any]], path: Location) -> None:
+        if isinstance(path, RemotePath):
+            return self._fetch(record, path)
+        for entry in record:
+            (first, stop), dtype = entry["columns"], np.dtype(entry["type"])
+            self._pieces.append(_Piece(first, stop, entry["keys"].copy(), dtype, None, path, entry["offset"]))
+            self.dtype = np.promote_types(self.dtype, dtype)
+
+    def finish(self) -> None:
+        """Ends the picking. Rows that later ones have displaced are left out from here on."""
+        self.picker.settle()
+        self._pieces = [piece for piece in self._pieces if piece.keys.min() <= self.picker.limit]
+
+    def read_columns(self, first: int, out: np.ndarray) -> None:
+        """Fills `out`, which is `[columns, sample rows]`, in no particular row order. Thread-safe."""
+        filled = np.zeros(len(out), np.int64)
+        for piece, start, stop, values in self._read(first, first + len(out)):
+            kept = piece.keys <= self.picker.limit
+            if not kept.all():
+                values = values.compress(kept, axis=1)
+            # Parts may be cut into different runs of columns, but a part is complete before the next begins.
+            at = filled[start - first]
+            out[start - first : stop - first, at : at + values.shape[1]] = values
+            filled[start - first : stop - first] += values.shape[1]
+
+    def close(self) -> None:
+        self._pieces = []
+        if self._file is not None:
+            with contextlib.suppress(OSError):  # A write that failed has been reported.
+                self._file.close()
+
+    def _fetch(self, record: list[dict[str, Any]], path: RemotePath) -> None:
+        """Reads the file once, since each run of columns would otherwise cost a request for each of its pieces."""
+        if record:
+            with path.open() as file:
+                for entry in record:
+                    (first, stop), keys = entry["columns"], entry["keys"].copy()
+                    values = np.empty((stop - first, len(keys)), entry["type"])
+                    file.seek(entry["offset"])
+                    if file.readinto(values.data) != values.nbytes:
+                        raise StoreError(f"{path} is damaged: it is too short")
+                    self.add(first, keys, values)
+
+    def _spill(self, values: np.ndarray) -> int:
+        try:
+            if self._file is None and self._is_named:
+                self._file = self._scratch.open("xb")
+            elif self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="oocgbm-sample-", dir=self._scratch)  # noqa: SIM115
+            offset = self._file.tell()
+            self._file.write(values.data)
+            self._file.flush()
+        except OSError as error:
+            if self._is_named:
+                raise StoreError(f"cannot write {self._scratch}: {error.strerror}") from error
+            raise InputError(
+                f"cannot keep the sample in {self._scratch}: {error.strerror}; set scratch_dir or raise host_memory"
+            ) from None
+        return offset
+
+    def _read(self, first: int, stop: int) -> Iterator[tuple[_Piece, int, int, np.ndarray]]:
+        """Each piece that has some of these columns, with their range and their values."""
+        wanted = (piece for piece in self._pieces if piece.first_column < stop and first < piece.stop_column)
+        for path, pieces in itertools.groupby(wanted, lambda piece: piece.path):
+            with path.open("rb") if path else contextlib.nullcontext(self._file) as file:
+                for piece in pieces:
+                    low, high = max(first, piece.first_column), min(stop, piece.stop_column)
+                    if piece.values is not None:
+                        yield piece, low, high, piece.values[low - piece.first_column : high - piece.first_column]
+                        continue
+                    assert file is not None
+                    column_bytes = len(piece.keys) * piece.dtype.itemsize
+                    with contextlib.nullcontext() if path else self._file_lock:
+                        file.seek(piece.offset + (low - piece.first_column) * column_bytes)
+                        data = file.read((high - low) * column_bytes)
+                    yield piece, low, high, np.frombuffer(data, piece.dtype).reshape(high - low, -1)

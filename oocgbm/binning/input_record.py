@@ -1,0 +1,145 @@
+"""A store's record of the files that its rows came from, by which no file's rows get into it twice."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import xxhash
+
+from oocgbm.errors import InputError
+from oocgbm.readers.partitions import is_partition
+from oocgbm.readers.source import reading_file
+from oocgbm.runtime.progress import log
+from oocgbm_storage import Store
+from oocgbm_storage.locations import Location, files_in, full_name
+from oocgbm_storage.remote.path import RemotePath
+
+# Reading a terabyte once more to know it again would cost as much as binning it.
+_WINDOWS, _WINDOW_BYTES = 4, 64 << 10
+_REQUESTS_AT_ONCE = 16
+
+
+class KnownFile(NamedTuple):
+    """All but the size are hashes, so a store tells nothing of its owner's folders."""
+
+    path: str  # with links followed
+    name: str  # with its key=value folders, which are part of its rows
+    inode: str
+    size: int
+    content: str
+
+    def identities(self) -> set[tuple[str, int, str]]:
+        """A file that was touched, moved or linked keeps one of these. A copy under another name has none."""
+        return {(mark, self.size, self.content) for mark in (self.path, self.name, self.inode)}
+
+
+def describe_origin(paths: Sequence[Location], reference: Store | None) -> dict[str, Any]:
+    """docs/store-format.md lists the keys."""
+    return {"files": [file._asdict() for file in _identify_all(paths)], "has_reference": reference is not None}
+
+
+def first_mentions(paths: Sequence[Location]) -> list[bool]:
+    """Whether each path is the first that leads to its file."""
+    seen: dict[tuple[object, ...], int] = {}
+    chosen = [seen.setdefault((_inode(path), *_keys(path)), index) == index for index, path in enumerate(paths)]
+    if repeated := [path for path, is_first in zip(paths, chosen, strict=True) if not is_first]:
+        log.warning("%s is given more than once, and is read once", _show_some(repeated))
+    return chosen
+
+
+def files_new_to(store: Store, paths: Sequence[Location]) -> list[bool]:
+    """Whether the store lacks the rows of each file. It is an error if it has an earlier version of one."""
+    recorded = [KnownFile(*map(entry.get, KnownFile._fields)) for entry in store.origin.get("files", ())]
+    known, latest = {mark for file in recorded for mark in file.identities()}, {file.path: file for file in recorded}
+    files = _identify_all(paths)
+    chosen = [known.isdisjoint(file.identities()) for file in files]
+    # An input with known files is a whole table that is given again. Any other may be a new batch under an old name.
+    is_whole_table = not all(chosen)
+    for path, file in itertools.compress(zip(paths, files, strict=True), chosen):
+        if (earlier := latest.get(file.path)) is None or not earlier.size:
+            continue
+        if earlier.size < file.size and _content(path, earlier.size) == earlier.content:
+            raise rows_twice(path, "grown", store)
+        if is_whole_table:
+            raise rows_twice(path, "changed", store)
+    return chosen
+
+
+def starts_with_known_path(staged: Store, store: Store) -> bool:
+    """Whether the first file of `staged` lies where one of the store's did."""
+    known = {file["path"] for file in store.origin.get("files", ())}
+    return any(file["path"] in known for file in staged.origin["files"][:1])
+
+
+def rows_twice(path: Location, change: str, store: Store) -> InputError:
+    return InputError(
+        f"{path} has {change} since it went into {store.path}, so its old rows would be there twice; append a file of "
+        "the new rows alone, or bin all the data again with overwrite=true"
+    )
+
+
+def warn_of_repeat(paths: Sequence[Location], store: Store) -> None:
+    log.warning(
+        "%s was appended to %s before, or binned with it, and is left out; to add it once more, append a copy under "
+        "another name",
+        _show_some(paths),
+        store.path,
+    )
+
+
+def _show_some(paths: Sequence[Location]) -> str:
+    return f"{paths[0]} (like {len(paths) - 1:,} more)" if len(paths) > 1 else str(paths[0])
+
+
+def _identify_all(paths: Sequence[Location]) -> list[KnownFile]:
+    if not any(isinstance(path, RemotePath) for path in paths):
+        return list(map(_identify, paths))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(_identify, paths))
+
+
+def _identify(path: Location) -> KnownFile:
+    real = full_name(path, follow_links=True)
+    with reading_file(path):
+        if path.is_dir():
+            # A zarr array counts by the sizes of its files, and by the content of a few.
+            files = list(files_in(path))
+            sizes = [file.stat().st_size for file in files]
+            step = max(1, len(files) // _WINDOWS)
+            size, content = sum(sizes), _hash([*map(_content, files[::step], sizes[::step]), sizes])
+        else:
+            size = path.stat().st_size
+            content = _content(path, size)
+    keys = _keys(path)
+    return KnownFile(_hash([str(real), keys]), _hash([real.name, keys]), _hash([_inode(path), keys]), size, content)
+
+
+def _content(path: Location, size: int) -> str:
+    """A hash of a file's first `size` bytes: of all if they are few, or else of both ends and windows between them."""
+    digest, is_small = xxhash.xxh3_64(), size <= _WINDOWS * _WINDOW_BYTES
+    starts = [0] if is_small else [(size - _WINDOW_BYTES) * window // (_WINDOWS - 1) for window in range(_WINDOWS)]
+    with reading_file(path), contextlib.suppress(IsADirectoryError), path.open("rb") as file:
+        for start in starts:
+            file.seek(start)
+            digest.update(file.read(size if is_small else _WINDOW_BYTES))
+    return digest.hexdigest()
+
+
+def _inode(path: Location) -> object:
+    """What all links to a file share. Some file systems number no files, and object stores have no links."""
+    if not isinstance(path, RemotePath):
+        with reading_file(path):
+            status = path.stat()
+        if status.st_ino:
+            return status.st_dev, status.st_ino
+    return str(full_name(path, follow_links=True))
+
+
+def _keys(path: Location) -> list[str]:
+    return [name for name in full_name(path).parts[:-1] if is_partition(name)]
+
+
+def _hash(facts: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(facts).encode())

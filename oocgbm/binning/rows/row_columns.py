@@ -1,0 +1,152 @@
+"""Takes from a block what belongs to its rows and is not binned: labels, weights, scores, query ids, kept columns."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.binning.rows.missing_cells import without_missing
+from oocgbm.columns.labels import LabelTexts, encode_text_label, read_text_labels
+from oocgbm.columns.plink_raw import check_phenotypes, is_plink_phenotype
+from oocgbm.columns.roles import ColumnRoles
+from oocgbm.errors import InputError
+from oocgbm.params import Params
+from oocgbm.readers.source import BadRow, Block, Source, host_columns, is_on_gpu
+from oocgbm.readers.typed.matrix import TEXT_KINDS
+from oocgbm_storage.locations import Location
+
+MOST_LISTED_ROWS = 5
+
+
+@dataclasses.dataclass
+class RowValues:
+    """Of the rows of one block that stay."""
+
+    rows: int
+    keep: np.ndarray | None  # bool by row of the block; None if all stay
+    numbers: dict[str, np.ndarray]  # float64: "label" and "weight" [rows], "init_score" [rows, K]
+    place: str  # of the block's first row
+    path: Location | None
+    label_texts: LabelTexts | None = None  # where the label is read as text
+    query_ids: pa.Array | None = None
+    kept: dict[str, pa.Array] = dataclasses.field(default_factory=dict)
+    bad_rows: Sequence[BadRow] = ()
+    unlabelled: Sequence[str] = ()  # the places of the first few rows that `keep` leaves out
+
+
+class RowColumns:
+    """It pickles small. `given` names the columns that come as arrays, and so are not taken from the source."""
+
+    def __init__(self, source: Source, roles: ColumnRoles, params: Params, given: Collection[str] = ()) -> None:
+        wanted: dict[str, Sequence[Any]] = {
+            "label": [roles.label],
+            "weight": [roles.weight],
+            "group": [roles.group],
+            "init_score": list(roles.init_scores),
+        }
+        found = {name: columns for name, columns in wanted.items() if columns and None not in columns}
+        self._roles = {name: columns for name, columns in found.items() if name not in given}
+        self._given = frozenset(given)
+        missing_values = tuple(source.text_options.get("missing_values", params.missing_values))
+        # An id is never missing, whatever it looks like.
+        self._missing_by_kept = {name: () if name == roles.id_name else missing_values for name in roles.kept}
+        # To be asked for after the features, as the last columns.
+        self.columns = np.unique([column for columns in self._roles.values() for column in columns]).astype(np.int64)
+        self.verbatim = tuple(roles.kept.values())
+        self.may_skip = params.missing_label == "skip" and "label" not in given
+        self._is_plink_label = "label" in self._roles and is_plink_phenotype(source.schema, roles.label)
+
+    def take(self, block: Block) -> RowValues:
+        values = RowValues(block.rows, None, {}, "", block.path, bad_rows=block.bad_rows)
+        if block.rows == 0:
+            return values
+        values.place = block.place(0)
+        block, texts = self._with_label_codes(block)
+        numbers, place = self._numbers(block), block.place
+        if self.may_skip and "label" in numbers and (missing := np.isnan(numbers["label"])).any():
+            staying = np.flatnonzero(~missing)
+            values.keep, values.rows = ~missing, len(staying)
+            values.unlabelled = [block.place(row) for row in np.flatnonzero(missing)[:MOST_LISTED_ROWS].tolist()]
+            numbers = {name: column[staying] for name, column in numbers.items()}
+            place = lambda row: block.place(int(staying[row]))  # noqa: E731
+        if values.rows == 0:
+            return values
+
+        def staying_rows(array: pa.Array) -> pa.Array:
+            return array if values.keep is None else array.filter(values.keep)
+
+        if (codes := numbers.pop("group", None)) is not None:
+            values.query_ids = block.dictionaries[self._index(block, "group")].take(_checked_codes(codes, place))
+        elif block.query_ids is not None and "group" not in self._given:
+            values.query_ids = staying_rows(block.query_ids)
+            if values.query_ids.null_count:
+                _checked_codes(np.where(values.query_ids.is_null(), np.nan, 0), place)
+        if texts is not None:
+            codes = checked_row_column("label", numbers["label"], place)
+            numbers["label"], values.label_texts = read_text_labels(texts, codes, place)
+        if self._is_plink_label:
+            check_phenotypes(numbers["label"], place)
+        values.numbers = {name: checked_row_column(name, column, place) for name, column in numbers.items()}
+        for (name, missing_values), array in zip(self._missing_by_kept.items(), block.verbatim, strict=True):
+            values.kept[name] = without_missing(staying_rows(array), missing_values)
+        return values
+
+    def _with_label_codes(self, block: Block) -> tuple[Block, pa.Array | None]:
+        """The texts that the block's labels are indices into, if they are text."""
+        if "label" in self._roles:
+            return block, block.dictionaries.get(self._index(block, "label"))
+        if block.label is None or "label" in self._given or block.label.dtype.kind not in TEXT_KINDS:
+            return block, None
+        # A block in which every label is missing has no type to go by.
+        codes, texts = encode_text_label(block.label) or (_objects_as_numbers(block), None)
+        return dataclasses.replace(block, label=codes), texts
+
+    def _index(self, block: Block, role: str, member: int = 0) -> int:
+        """Among the columns that the block was asked for."""
+        return len(block.positions) - len(self.columns) + int(np.searchsorted(self.columns, self._roles[role][member]))
+
+    def _numbers(self, block: Block) -> dict[str, np.ndarray]:
+        beside = {"label": block.label, "weight": block.weight}
+        numbers = {name: vector for name, vector in beside.items() if vector is not None and name not in self._given}
+        numbers = {name: _on_host(vector) for name, vector in numbers.items()}
+        for name, columns in self._roles.items():
+            if name in numbers:
+                raise InputError(f"the {name} is given twice: beside the batch, and as {name}_column")
+            indices = [self._index(block, name, member) for member in range(len(columns))]
+            matrix = host_columns(block.values, block.positions[indices])
+            numbers[name] = matrix if name == "init_score" else matrix[:, 0]
+        return numbers
+
+
+def checked_row_column(name: str, vector: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    """Labels, weights or initial scores as float64 on the host. `place` says where a row is, for the error."""
+    values = _on_host(vector)
+    allowed = np.isfinite(values) & (values >= 0) if name == "weight" else np.isfinite(values)
+    if not allowed.all():
+        cell = int(allowed.argmin())
+        value = values.flat[cell]
+        found = "missing" if np.isnan(value) else f"{value:g}"
+        expected = "a finite number" + (" >= 0" if name == "weight" else "")
+        remedy = ", or give missing_label=skip when binning" if name == "label" and np.isnan(value) else ""
+        row = cell // (values.size // len(values))
+        raise InputError(f"{place(row)}: the {name} is {found}; expected {expected}{remedy}")
+    return values
+
+
+def _objects_as_numbers(block: Block) -> np.ndarray:
+    try:
+        return np.asarray(pa.array(block.label, from_pandas=True).cast(pa.float64()))
+    except (pa.ArrowException, TypeError, OverflowError):
+        raise InputError(f"{block.place(0)}: from here on, the labels are neither all numbers nor all text") from None
+
+
+def _on_host(vector: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(vector.get() if is_on_gpu(vector) else vector, np.float64)  # type: ignore[attr-defined]
+
+
+def _checked_codes(codes: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    for row in np.flatnonzero(np.isnan(codes))[:1].tolist():
+        raise InputError(f"{place(row)}: the query id is missing")
+    return codes.astype(np.int64)

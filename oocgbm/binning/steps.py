@@ -1,0 +1,213 @@
+"""The steps from a source to a store, whichever way the two passes are run."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from oocgbm.binning.appending.grown_features import BinGrowth
+from oocgbm.binning.budget import Budget
+from oocgbm.binning.description import describe_binning
+from oocgbm.binning.edges.feature_bins import check_late_text, find_caseless, find_max_bins, make_features
+from oocgbm.binning.edges.missing import takes_zero_for_missing, with_missing_zeros, with_strays_in_range
+from oocgbm.binning.edges.model_edges import ModelNeeds
+from oocgbm.binning.edges.sample import RowPicker, Sample
+from oocgbm.binning.input_record import describe_origin
+from oocgbm.binning.passes.first_pass import Values
+from oocgbm.binning.passes.reading import Scanner
+from oocgbm.binning.passes.whole_passes import Passes, Plan, StartOver
+from oocgbm.binning.rows.row_columns import RowColumns
+from oocgbm.binning.rows.row_table import RowTable
+from oocgbm.binning.summary import log_summary
+from oocgbm.columns import frame_codes
+from oocgbm.columns.default_label import check_default_label, check_replaced_label
+from oocgbm.columns.inherited_columns import InheritedColumns
+from oocgbm.columns.reference_roles import match_roles
+from oocgbm.columns.roles import assign_roles
+from oocgbm.errors import InputError
+from oocgbm.files.locations import locate
+from oocgbm.model.text_reader import read_model
+from oocgbm.params import Params
+from oocgbm.params.recorded import recorded_lists
+from oocgbm.readers.precedent import shared_missing_values
+from oocgbm.readers.source import Source, TextInEmptyColumns, has_own_names
+from oocgbm.readers.table_memory import most_edges, sample_size
+from oocgbm.runtime.progress import log
+from oocgbm.runtime.resources import scratch_folder
+from oocgbm_storage import FeatureTable, Store, StoreWriter
+from oocgbm_storage.transaction import Transaction
+from oocgbm_storage.writer import inherited_features
+
+# The record of what the first pass found out beside the features.
+_FINDINGS = "findings"
+
+
+class Binning:
+    """`arrays` are those that `RowTable` takes. A Dataset bins a pandas frame as LightGBM does."""
+
+    def __init__(
+        self,
+        source: Source,
+        params: Params,
+        arrays: Mapping[str, Any],
+        feature_names: Sequence[str] | None,
+        reference: Store | None,
+        memory: int,
+        is_dataset: bool,
+    ) -> None:
+        self.source, self._params, self._arrays = source, params, arrays
+        self._reference, self._memory = reference, memory
+        self._model: ModelNeeds | None = None
+        self._growth = BinGrowth(reference, params) if reference is not None and params.append == "rows" else None
+        if reference is not None and self._growth is not None:
+            self._inherited = InheritedColumns.of_reference(reference, params)
+            self.source, self._roles = self._growth.match_roles(source, self._inherited.record)
+            self._max_bins, self._sample_rows = self._growth.max_bins, self._growth.sample_rows(self._roles)
+        elif reference is not None:
+            roles = match_roles(source, params, feature_names, reference)
+            self._inherited = inherited = InheritedColumns.of_reference(reference, params)
+            lists = recorded_lists(reference)
+            if not params.append:
+                inherited.check_vocabularies(source, dataclasses.replace(roles, lists=lists), params)
+            self.source, self._roles = frame_codes.as_codes(source, roles, lists, inherited.record.caseless)
+            self._sample_rows = reference.binning.get("sample_rows", 0)
+        else:
+            self._settle_features(feature_names, is_dataset)
+        self._params = params.updated({"missing_values": shared_missing_values(self._inherited.record)})
+        expectations = self._inherited.expectations(self.source, self._roles)
+        self._roles = dataclasses.replace(self._roles, expectations=expectations)
+        self._caseless: list[int] = []
+        self._categorical_at_first = self._roles.categorical
+        self._distinct: dict[int, int] = {}  # the number of values of each categorical feature
+
+    def _settle_features(self, feature_names: Sequence[str] | None, is_dataset: bool) -> None:
+        """What the parameters, a frame's own columns and `input_model` say of them."""
+        source, params, origin = self.source, self._params, self.source.schema.origin
+        path = None if params.input_model is None else locate(params.input_model, params)
+        model = None if path is None else read_model(path)
+        needed = model.feature_names if model is not None and has_own_names(model.feature_names) else ()
+        roles = assign_roles(source, params, feature_names, needed)
+        if source.is_files and not params.label_column and "label" not in self._arrays:
+            check_default_label(source, roles, params)
+        elif source.is_files and not params.label_column:
+            check_replaced_label(source, self._arrays["label"], params)
+        self._max_bins = find_max_bins(params, roles, origin)
+        read = self._max_bins[roles.features]
+        self._sample_rows = sample_size(params.bin_construct_sample_cnt, len(read), int(read.max()))
+        if is_dataset and feature_names is None:
+            roles = frame_codes.with_frame_labels(source, roles)
+        self._inherited = InheritedColumns.of_nothing(params)
+        lists: frame_codes.Lists = frame_codes.own_lists(source, roles, params.missing_values) if is_dataset else {}
+        if model is not None:
+            self._inherited = InheritedColumns.of_model(model, origin, roles, params)
+            lists = frame_codes.continued_lists(source, roles, lists, model)
+            self._inherited.check_vocabularies(source, dataclasses.replace(roles, lists=lists), params)
+        self.source, roles = frame_codes.as_codes(source, roles, lists, self._inherited.record.caseless)
+        self._roles = roles = frame_codes.categorical_if_declared(roles)
+        if model is not None and path is not None:
+            self._model = ModelNeeds(model, path, origin, roles, takes_zero_for_missing(params))
+            self._roles = self._model.adapt_roles(roles)
+
+    def plan(self, rows: int | None, features: FeatureTable | None = None) -> Plan:
+        """For a table of at most `rows`, and with `features` once those are known."""
+        plan = functools.partial(Budget.plan, self.source, self._params)
+        if self._reference is not None and self._growth is None:
+            features = self._reference.features
+        if features is not None:
+            return functools.partial(plan, edges=len(features.edges))
+        sample_rows = min(self._sample_rows, rows or self.source.most_rows or self._sample_rows)
+        edges = most_edges(self._max_bins[self._roles.features], self._params, sample_rows)
+        return functools.partial(
+            plan, edges=edges, sample_rows=sample_rows, has_categories=self._roles.categorical.any()
+        )
+
+    def run(self, passes: Passes, transaction: Transaction) -> Store:
+        source, params, reference = self.source, self._params, self._reference
+        features = self._recall(transaction) if reference is None or self._growth else reference.features
+        while True:
+            try:
+                rows, features = self._first_pass(passes, features)
+                break
+            except StartOver:
+                continue
+            except TextInEmptyColumns as found:
+                self._read_as_text(found.args[0])
+                self._remember(transaction)
+        self._remember(transaction)
+
+        plan = self.plan(rows.rows, features)
+        scanner = self._scanner(plan)
+        binning = describe_binning(source, self._roles, params, reference, rows.label_classes)
+        with StoreWriter(
+            transaction,
+            features,
+            rows.rows,
+            chunk_rows=params.chunk_rows,
+            chunk_features=params.chunk_features,
+            binning=binning | {"sample_rows": min(self._sample_rows, rows.rows)},
+            column_record=self._inherited.record_of(source, self._roles, features, self._caseless).to_json(),
+            origin=describe_origin(source.paths, reference),
+            threads=scanner.budget.threads,
+        ) as writer:
+            rows.write(writer, params.repeated_query_ids)
+            passes.pack(scanner, plan, features, writer)
+            store = writer.commit()
+        log_summary(source, self._roles, rows, store, self._distinct if reference is None else None)
+        return store
+
+    def _first_pass(self, passes: Passes, features: FeatureTable | None) -> tuple[RowTable, FeatureTable]:
+        source, params, roles = self.source, self._params, self._roles
+        plan = self.plan(passes.rows, features)
+        scanner = self._scanner(plan)
+        if features is not None:
+            surveyed = passes.survey(scanner, plan, None)
+            features = with_strays_in_range(features, roles.features, surveyed.reading.summary)
+            return RowTable(surveyed.logs, source, self._arrays, self._reference), features
+        picker = RowPicker(min(self._sample_rows, passes.rows or self._sample_rows), params.data_random_seed)
+        with closing(Sample(picker, scanner.budget.sample, scratch_folder(params))) as sample:
+            values = Values(scanner, sample)
+            surveyed = passes.survey(scanner, plan, values)
+            rows = RowTable(surveyed.logs, source, self._arrays, self._reference)
+            check_late_text(values, roles, roles.categorical & ~self._categorical_at_first, source.schema.origin)
+            if self._growth is not None:
+                return rows, self._growth.grow(values, surveyed.reading, roles, scanner.budget)
+            max_bins = self._max_bins[roles.features]
+            features = make_features(values, surveyed.reading, roles, max_bins, params, scanner.budget)
+        self._distinct = {
+            int(roles.features[index]): len(values.counts.of(index)[0])
+            for index in np.flatnonzero(roles.categorical).tolist()
+        }
+        self._caseless = find_caseless(values, roles)
+        if self._model is not None:
+            features = self._model.adapt_table(features, self._max_bins)
+        return rows, with_missing_zeros(features, params)
+
+    def _scanner(self, plan: Plan) -> Scanner:
+        row_columns = RowColumns(self.source, self._roles, self._params, self._arrays)
+        return Scanner(self._roles, row_columns, self._params.bad_rows, self.source.may_change, plan(self._memory))
+
+    def _read_as_text(self, columns: Sequence[int]) -> None:
+        schema, roles = self.source.schema, self._roles.with_text(columns)
+        is_free = self._reference is None or self._roles.may_be_text.issuperset(columns)
+        if not is_free or roles.as_text == self._roles.as_text:
+            is_feature = columns[0] in roles.columns
+            reason = "the store that it goes with has numbers there" if is_feature else "its role needs numbers"
+            raise InputError(f"{schema.origin}: {schema.describe(columns[0])} holds text, but {reason}")
+        log.info("Reading again, since %s turns out to hold text", schema.describe(columns[0]))
+        self._roles = roles
+
+    def _remember(self, transaction: Transaction) -> None:
+        if transaction.is_resumable:
+            record = {"text": sorted(self._roles.as_text), "distinct": list(self._distinct.items())}
+            transaction.journal.save(_FINDINGS, record | {"caseless": self._caseless})
+
+    def _recall(self, transaction: Transaction) -> FeatureTable | None:
+        """The features, if an earlier run came that far."""
+        if (record := transaction.journal.recover(_FINDINGS) if transaction.is_resumed else None) is None:
+            return None
+        self._roles, self._distinct = self._roles.with_text(record["text"]), dict(record["distinct"])
+        self._caseless = list(record.get("caseless", ()))
+        return inherited_features(transaction)

@@ -1,0 +1,108 @@
+"""Where tasks of binning and prediction run, and with how much memory: in this process's threads, or on a cluster."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from oocgbm.binning.budget import Budget
+from oocgbm.dask_cluster.connection import Capacity, check_shared, connected, measure, one_cluster, wants_cluster
+from oocgbm.dask_cluster.same_files import check_same_files
+from oocgbm.params import Params
+from oocgbm.readers.batches import is_dask
+from oocgbm.readers.tables import split_batch
+from oocgbm.runtime.calls import Runner, ThreadRunner
+from oocgbm.runtime.resources import host_budget, thread_count
+from oocgbm_storage.locations import Location
+
+_MOST_CHECKED_FOLDERS = 16
+
+
+class Workers(contextlib.ExitStack):
+    """A context manager. It starts or joins the cluster only when there is work for it."""
+
+    def __init__(self, params: Params, client: Any) -> None:
+        super().__init__()
+        self.is_cluster = wants_cluster(params, client)
+        self.are_elsewhere = self.is_cluster and not params.num_workers
+        self._params, self._given_client = params, client
+        self.memory = host_budget(params)
+
+    @property
+    def slots(self) -> int:
+        return self._capacity.slots if self.is_cluster else thread_count(self._params)
+
+    def for_light_tasks(self) -> Runner:
+        """Those whose memory does not count."""
+        return self._cluster_runner(self._capacity.slots_per_process) if self.is_cluster else ThreadRunner(self.slots)
+
+    def for_tasks(self, plan: Callable[[int], Budget], most_tasks: int, is_serial: bool) -> tuple[Runner, Budget]:
+        """A runner, and the budget of one task. `plan` gives that of a process with so much memory.
+
+        A process runs at most `most_tasks` at a time. `is_serial` says that a task has little use for threads.
+        """
+        if self.is_cluster:
+            budget = plan(self._capacity.memory_per_process)
+            tasks = min(self._capacity.slots_per_process, budget.most_tasks, most_tasks)
+            return self._cluster_runner(tasks), budget.of_a_task(tasks, self._capacity.threads_per_task)
+        budget = plan(self.memory)
+        tasks = min(budget.threads, budget.most_tasks, most_tasks)
+        # Tasks that each have one thread scale best, but only if there are enough of them to fill the cores.
+        if tasks == 1 or (2 * tasks <= budget.threads and not is_serial):
+            return ThreadRunner(1), budget
+        return ThreadRunner(tasks), budget.of_a_task(tasks, 1)
+
+    def for_tasks_of(self, useful_bytes: int) -> tuple[Runner, int, int]:
+        """On a cluster: a runner, and the memory and the threads of a task that has a use for so many bytes."""
+        capacity = self._capacity
+        tasks = max(1, min(capacity.slots_per_process, capacity.memory_per_process // useful_bytes))
+        return self._cluster_runner(tasks), capacity.memory_per_process // tasks, capacity.threads_per_task
+
+    @contextlib.contextmanager
+    def opening(self, data: Any) -> Iterator[Any]:
+        """Gives the data as workers can find it. What a dask collection must compute within, they compute."""
+        if self.is_cluster and is_dask(split_batch(data, "the data")[0]):
+            self.slots  # noqa: B018  Workers that will not do are named first.
+            with self._client.as_current():
+                yield data
+        else:
+            yield _with_absolute_paths(data) if self.are_elsewhere else data
+
+    def shared(self) -> contextlib.AbstractContextManager[Any]:
+        """Has any other work within, such as binning on the way, use the same cluster."""
+        return one_cluster(Params(), self._client)
+
+    def check_shared(self, paths: Sequence[str | os.PathLike[str]]) -> None:
+        if self.are_elsewhere:
+            check_shared(self._client, paths)
+
+    def check_input(self, paths: Sequence[Location]) -> None:
+        if self.are_elsewhere:
+            check_shared(self._client, list({path.parent: path for path in paths}.values())[:_MOST_CHECKED_FOLDERS])
+            check_same_files(self._client, paths)
+
+    def _cluster_runner(self, tasks_per_process: int) -> Runner:
+        from oocgbm.dask_cluster.runner import ClusterRunner
+
+        return ClusterRunner(self._client, self._capacity.slots, tasks_per_process)
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        return self.enter_context(connected(self._params, self._given_client))
+
+    @functools.cached_property
+    def _capacity(self) -> Capacity:
+        return measure(self._client, self._params)
+
+
+def _with_absolute_paths(source: Any) -> Any:
+    """Workers have working folders of their own."""
+
+    def absolute(path: Any) -> Any:
+        is_local = isinstance(path, str | os.PathLike) and "://" not in os.fspath(path)
+        return os.path.abspath(os.path.expanduser(path)) if is_local else path
+
+    if isinstance(source, list | tuple):
+        return list(map(absolute, source)) if source and isinstance(source[0], str | os.PathLike) else source
+    return absolute(source)

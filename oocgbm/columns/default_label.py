@@ -1,0 +1,78 @@
+"""A file's first column is its label by default, but many tables start with an id or a date and end with the label."""
+
+import re
+
+import numpy as np
+
+from oocgbm.columns.looks import first_numbers
+from oocgbm.columns.roles import ColumnRoles
+from oocgbm.columns.row_numbers import identifies_rows, unnamed_columns
+from oocgbm.errors import ParameterError
+from oocgbm.params import Params
+from oocgbm.readers.source import ColumnKind, Schema, Source
+from oocgbm.runtime.user_text import quote
+
+_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|row_?(number|num|no)|unnamed: \d+)|.*[a-z]I[Dd]")
+_LABEL_NAME = re.compile(r"(?i:(.*[\W_])?(label|target|class|y|outcome|response)([\W_].*|id)?)")
+_SURE_LABEL_NAMES = ("label", "target")
+# In the middle of a table these are as likely to be features.
+_LAST_LABEL_NAMES = ("y", "class", "outcome", "response")
+
+
+def is_id_name(name: str) -> bool:
+    return _ID_NAME.fullmatch(name[-100:]) is not None
+
+
+def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> None:
+    """For a file whose label is its first column only because no label was named."""
+    schema = source.schema
+    if schema.starts_with_label or _first_is_named_like_a_label(schema):
+        return
+    likelier = _likelier_label(roles) if schema.names else None
+    if 0 in unnamed_columns(schema):
+        doubt = "it has no name, like a row index"
+    elif schema.all_kinds()[0] == ColumnKind.DATE:
+        doubt = "it holds dates or times"
+    elif schema.names and is_id_name(schema.names[0]):
+        doubt = "it is named like an id"
+    elif likelier:
+        doubt = f"there is also a column {quote(likelier)}"
+    elif identifies_rows(source, 0, params):
+        doubt = "it holds running numbers, like a row index or an id"
+    else:
+        return
+    raise ParameterError(
+        f"{schema.origin}: {schema.describe(0)} comes first, but may not be the label, since {doubt}; "
+        f"name the label with label={likelier or ('NAME' if schema.names else 'NUMBER')}, or give label=0"
+    )
+
+
+def check_replaced_label(source: Source, labels: np.ndarray, params: Params) -> None:
+    """For a file with `labels` given apart and no label named: its first column is dropped, and may be a feature."""
+    schema = source.schema
+    is_as_for_lightgbm = source.text_bytes is not None and (schema.names is None or params.header)
+    if is_as_for_lightgbm or _first_is_named_like_a_label(schema):
+        return
+    if not (schema.all_kinds()[0] in (ColumnKind.NUMBER, ColumnKind.BOOLEAN) and _starts_with(source, labels, params)):
+        raise ParameterError(
+            f"{schema.origin}: the labels are given apart, so {schema.describe(0)} may be a feature or an old label; "
+            "give label_column=none to train on every column, or label_column=0 to leave that one out"
+        )
+
+
+def _first_is_named_like_a_label(schema: Schema) -> bool:
+    return bool(schema.names and _LABEL_NAME.fullmatch(schema.names[0][-100:]))
+
+
+def _starts_with(source: Source, labels: np.ndarray, params: Params) -> bool:
+    values = first_numbers(source, np.array([0]), params)[: len(labels), 0]
+    return bool(np.allclose(values, labels[: len(values)], 1e-6, 0, equal_nan=True))
+
+
+def _likelier_label(roles: ColumnRoles) -> str | None:
+    names = [roles.names[feature] for feature in roles.features]
+    last = [name.lower() for name in names[-2:]]
+    # The last two features may be coordinates.
+    if last[-1] in _LAST_LABEL_NAMES and last != ["x", "y"]:
+        return names[-1]
+    return next((name for name in names if name.lower() in _SURE_LABEL_NAMES), None)

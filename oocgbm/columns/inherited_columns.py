@@ -1,0 +1,110 @@
+"""What a table that is being binned inherits from `reference` or `input_model`, and the record that its store gets."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+
+from oocgbm.columns.expectations import Expectations, known_categories
+from oocgbm.columns.model_categories import has_caseless_values, names_of_text
+from oocgbm.columns.model_input import present_columns
+from oocgbm.columns.names import number_of
+from oocgbm.columns.roles import ColumnRoles, table_of_features
+from oocgbm.columns.vocabularies import check_vocabularies
+from oocgbm.model import Model
+from oocgbm.model.column_record import ColumnRecord
+from oocgbm.model.ensemble import has_names
+from oocgbm.model.pandas_categories import frame_lists
+from oocgbm.params import Params
+from oocgbm.params.recorded import recorded_lists
+from oocgbm.readers.precedent import Precedent
+from oocgbm.readers.source import ColumnKind, Source
+from oocgbm_storage import FeatureTable, Store
+
+# Dates, times and durations reach a minute.
+_LEAST_SECONDS = 60
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InheritedColumns:
+    """All numbers are those of the new store's features."""
+
+    record: ColumnRecord
+    settled: np.ndarray  # the features that are known to be numbers, or dates
+    names: Mapping[int, Sequence[str]]  # the known categories of text
+    has_reference: bool = False
+
+    @classmethod
+    def of_nothing(cls, params: Params) -> Self:
+        return cls(ColumnRecord(missing_values=params.missing_values), np.empty(0, np.int64), {})
+
+    @classmethod
+    def of_reference(cls, reference: Store, params: Params) -> Self:
+        table = reference.features
+        # A feature without any value but zero may have been empty, and can yet become anything.
+        settled = np.flatnonzero((table.minimum != 0) | (table.maximum != 0))
+        names: dict[int, list[str]] = {
+            feature: list(map(str, values)) for feature, values in table.categories.items() if has_names(table, feature)
+        }
+        names |= names_of_text(recorded_lists(reference))
+        return cls(Precedent.of_store(reference).record_under(params), settled, names, has_reference=True)
+
+    @classmethod
+    def of_model(cls, model: Model, origin: str, roles: ColumnRoles, params: Params) -> Self:
+        places = present_columns(table_of_features(origin, roles.names), Params(), model.feature_names)
+        old, new = np.array(list(places), np.int64), np.array(list(places.values()), np.int64)
+        record = Precedent.of_model(model).record_under(params).renumbered(old, new)
+        settled = new[model.numerical_features()[old] & record.has_kinds]
+        known = {**model.categories, **names_of_text(frame_lists(model))}
+        return cls(record, settled, {places[own]: names for own, names in known.items() if own in places})
+
+    def check_vocabularies(self, source: Source, roles: ColumnRoles, params: Params) -> None:
+        names = {f: some for f, some in self.names.items() if not (f in roles.lists and source.holds_codes)}
+        check_vocabularies(source, known_categories(self.record, roles.features, roles.columns, names), params)
+
+    def expectations(self, source: Source, roles: ColumnRoles) -> Expectations:
+        coded = list(roles.lists) if source.holds_codes or source.frame is not None else []
+        is_numerical = np.isin(roles.features, self.settled)
+        return Expectations.of(
+            source, self.record, roles.features, roles.columns, is_numerical=is_numerical, names=self.names, coded=coded
+        )
+
+    def record_of(
+        self, source: Source, roles: ColumnRoles, table: FeatureTable, caseless: Collection[int]
+    ) -> ColumnRecord:
+        """`caseless` are the features of text whose values in this table never differ only in letter case."""
+        inherited, settled = self.record, self.settled
+        left_out = sorted({*roles.kept.values(), *roles.row_numbers} - {roles.label})
+        numbers = {column: number_of(column, roles.label) for column in left_out if column is not None}
+        record = dataclasses.replace(
+            inherited,
+            left_out=tuple(numbers.values()),
+            row_numbers=tuple(numbers[column] for column in roles.row_numbers if column in numbers),
+        )
+        if self.has_reference and not inherited.has_kinds:
+            return record
+        is_own = ~np.isin(roles.features, np.union1d(settled, list(roles.lists))) & ~np.isin(
+            roles.columns, list(roles.as_text)
+        )
+        features, kinds = roles.features[is_own], source.schema.all_kinds()[roles.columns[is_own]]
+        # Of a column that was empty in the first rows, only the range is known.
+        may_be_dates = np.maximum(-table.minimum[features], table.maximum[features]) >= _LEAST_SECONDS
+        is_untyped = np.isin(kinds, (ColumnKind.EMPTY, ColumnKind.TEXT)) & may_be_dates
+        record = dataclasses.replace(
+            record,
+            has_kinds=True,
+            dates=np.union1d(np.setdiff1d(inherited.dates, features), features[kinds == ColumnKind.DATE]),
+            untyped=np.union1d(np.setdiff1d(inherited.untyped, features), features[is_untyped]),
+        )
+        if self.has_reference:
+            return record
+        # A model that told letter case apart goes on doing so.
+        found = {feature for feature in caseless if feature not in self.names or feature in inherited.caseless}
+        found |= {feature for feature, values in roles.lists.items() if has_caseless_values(values)}
+        return dataclasses.replace(
+            record,
+            caseless=np.array(sorted(found), np.int64),
+            unread=np.delete(np.arange(len(table)), roles.features),
+            lacks_thousands=source.lacks_thousands,
+        )

@@ -1,0 +1,167 @@
+"""The one rule for labels that are text, in files, kept columns and arrays: which classes there are, in which order."""
+
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.errors import InputError
+from oocgbm.readers.source import ColumnKind, is_on_gpu
+from oocgbm.readers.typed.matrix import TEXT_KINDS
+from oocgbm.readers.typed.values import as_names, kind_of
+from oocgbm.runtime.user_text import quote
+
+MOST_CLASSES = 1000
+
+# Three numbers are enough to show that a column holds neither classes nor only the codes 0 and 1.
+_MOST_NUMBERS = 3
+_MOST_LISTED = 6
+_CODES = {"0", "1", "false", "true"}
+_POSITIVE = {"yes", "y", "true", "t", "positive", "pos", "+", "on", "1", "spam", "fraud", "success", "present"}
+_NEGATIVE = {"no", "n", "false", "f", "negative", "neg", "-", "off", "0", "not", "non", "normal", "absent", "other"}
+_NEGATIONS = ("un", "in", "dis", "non", "not", "no")
+
+
+@dataclasses.dataclass
+class LabelTexts:
+    """The distinct labels of some rows, in lower case."""
+
+    places: dict[str, str]  # where each was first seen; of the numbers, only the first few are listed
+    are_numbers: bool  # then the column may merely be typed as text
+    codes: np.ndarray  # uint16 by row: the label's index in `places`, or else the index after the last
+
+
+class LabelTally:
+    """Collects the distinct labels of a whole column, and refuses it as soon as they cannot be classes."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, str] = {}
+        self._words: list[str] = []
+        self._numbers: list[str] = []
+
+    def add(self, places: Mapping[str, str]) -> None:
+        from oocgbm.readers.strings import numbers_of
+
+        if not (new := [text for text in places if text not in self.places]):
+            return
+        for text, is_word in zip(new, numbers_of(pa.array(new))[1].tolist(), strict=True):
+            if is_word or len(self._numbers) < _MOST_NUMBERS:
+                self.places[text] = places[text]
+                (self._words if is_word else self._numbers).append(text)
+        if self._words and len(self._numbers) > 1:
+            place = self.places[self._words[0]]
+            raise InputError(
+                f"{place}: the label {quote(self._words[0])} is not a number, as others are; correct it, add it to "
+                "missing_values and give missing_label=skip, or name another column with label="
+                + "; if line 1 names the columns, set header=true"
+                * place.endswith(", line 1")
+            )
+        if len(self.places) > MOST_CLASSES:
+            text, place = list(self.places.items())[MOST_CLASSES]
+            raise InputError(
+                f"{place}: with {quote(text)} the labels have over {MOST_CLASSES:,} different texts, which is the "
+                "limit for classes; name another column with label=, or write the classes as the numbers 0, 1, 2, ..."
+            )
+
+    def classes(self, known: Sequence[str] | None) -> list[str]:
+        """The texts of the labels 0, 1, ..., or none if the labels are numbers.
+
+        `known` are the classes of the data that these labels go with. They are None for labels that stand alone, and
+        empty where a run will match the two.
+        """
+        if known is None and self._words and len(self.places) == 1:
+            raise InputError(
+                f"every label is {quote(self._words[0])} (letter case aside), but text labels need two classes or "
+                "more; add rows of another class, or name another column with label="
+            )
+        if not known:
+            return order_classes(self.places) if self._words else []
+        known = composed(known)
+        strangers = [text for text in self.places if text not in known]
+        if len(known) == 2 and len(strangers) == len(self.places) and _CODES.issuperset(strangers):
+            return []
+        for text in strangers:
+            raise InputError(
+                f"{self.places[text]}: the label is {quote(text)}, but the classes of the data that it goes with are "
+                f"{list_classes(known)}; correct it, or bin the rows of all classes at once"
+            )
+        return known
+
+
+def encode_text_label(values: Any) -> tuple[np.ndarray, pa.Array] | None:
+    """A vector of text as each row's index, or NaN, and the distinct texts. None for a vector of anything else."""
+    if is_on_gpu(values) or getattr(getattr(values, "dtype", None), "kind", "O") not in TEXT_KINDS:
+        return None
+    try:
+        column = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError):
+        return None
+    return as_names(column) if kind_of(column.type) == ColumnKind.TEXT else None
+
+
+def read_text_labels(texts: pa.Array, codes: np.ndarray, place: Callable[[int], str]) -> tuple[np.ndarray, LabelTexts]:
+    """The labels `texts[codes]` as numbers, and as texts. A word reads as 0, and the code NaN as NaN."""
+    from oocgbm.readers.strings import numbers_of
+
+    numbers, is_word = numbers_of(texts)
+    indices = np.nan_to_num(codes, nan=len(texts)).astype(np.int64)
+    first_rows = np.full(len(texts) + 1, len(codes))
+    np.minimum.at(first_rows, indices, np.arange(len(codes)))
+    used = np.flatnonzero(first_rows[:-1] < len(codes))
+    used = used[np.argsort(first_rows[used])]
+    listed = used[is_word[used] | (np.cumsum(~is_word[used]) <= _MOST_NUMBERS)]
+    places: dict[str, str] = {}
+    order: dict[str, int] = {}
+    by_index = np.full(len(texts) + 1, -1)
+    for index in listed.tolist():
+        text = texts[index].as_py().lower()
+        if text not in order:
+            order[text], places[text] = len(order), place(int(first_rows[index]))
+        by_index[index] = order[text]
+        if len(order) > MOST_CLASSES:
+            break
+    by_index[by_index < 0] = len(order)
+    found = LabelTexts(places, not is_word[used].any(), by_index.astype(np.uint16)[indices])
+    return np.append(np.where(is_word, 0, numbers), np.nan)[indices], found
+
+
+def class_numbers(texts: Iterable[str], codes: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """Each row's place among `classes`, or NaN where it has no label. The arguments are those of a `LabelTexts`."""
+    numbers = {text: number for number, text in enumerate(classes)}
+    return np.array([*(numbers[text] for text in texts), np.nan])[codes]
+
+
+def order_classes(texts: Collection[str]) -> list[str]:
+    """Sorted, except that of two classes a word that says no comes first, and one that says yes last."""
+    return sorted(texts, key=lambda text: (_leaning(text, texts) if len(texts) == 2 else 0, text))
+
+
+def composed(classes: Sequence[str]) -> list[str]:
+    """Recorded classes in the Unicode form that labels are read in, which an older store or model may not have."""
+    return [unicodedata.normalize("NFC", text) for text in classes]
+
+
+def list_classes(classes: Sequence[str]) -> str:
+    """Such as "'no' and 'yes'", for a message."""
+    return _listed([quote(text) for text in classes])
+
+
+def describe_classes(classes: Sequence[str]) -> str:
+    """Such as "'no' as 0 and 'yes' as 1"."""
+    return _listed([f"{quote(text)} as {number}" for number, text in enumerate(classes)])
+
+
+def _listed(items: list[str]) -> str:
+    *others, last = items[:_MOST_LISTED] + [f"{len(items) - _MOST_LISTED:,} more"] * (len(items) > _MOST_LISTED)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _leaning(text: str, both: Collection[str]) -> int:
+    """Below 0 for a word that says no, and above for one that says yes."""
+    negates = any(re.sub(r"[\s_-]", "", text) == prefix + other for other in both for prefix in _NEGATIONS)
+    first_word = re.split(r"(?<=\w)[\s_-]", text)[0]
+    return -1 if negates or first_word in _NEGATIVE else int(text in _POSITIVE)

@@ -1,0 +1,143 @@
+"""The categories of a model or a store, as the readers spell them and as a pandas frame holds them."""
+
+import datetime
+import math
+import sys
+import unicodedata
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.columns.vocabularies import NewCategories, warn_of_new_categories
+from oocgbm.errors import InputError
+from oocgbm.model import Model
+from oocgbm.model.pandas_categories import frame_lists, has_pandas_lists, lists_by_feature
+from oocgbm.readers.typed.values import as_names
+from oocgbm.runtime.user_text import quote
+
+_WHOLE_NUMBERS_IN_FLOAT32 = 2**24
+
+
+def value_lists(model: Model, find_text_features: Callable[[], list[int]]) -> Mapping[int, list[Any]]:
+    """By feature that was a frame's category column, its values by code.
+
+    LightGBM's models do not say which those were, so for them data without any text holds codes.
+    """
+    if not has_pandas_lists(model):
+        return frame_lists(model)
+    return lists_by_feature(model, text_features) if (text_features := find_text_features()) else {}
+
+
+def category_names(model: Model, lists: Mapping[int, list[Any]], wanted: Collection[int]) -> Mapping[int, list[str]]:
+    """The names by code of the model's text features, and of those `wanted` among its `value_lists`."""
+    spelt = {feature: distinct_names(lists[feature], model.feature_names[feature]) for feature in {*wanted} & {*lists}}
+    return model.categories | spelt
+
+
+def spellings(values: list[Any], missing: tuple[str, ...] = ()) -> list[str | None]:
+    """As a reader gives them from a file. None where it takes one for missing."""
+    try:
+        column = pa.array(values, None if values else pa.string())
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        column = pa.array([str(value).encode(errors="replace").decode() for value in values])
+    indices, found = as_names(column, missing)
+    names = found.to_pylist()
+    return [None if math.isnan(index) else names[int(index)] for index in indices.tolist()]
+
+
+def names_of_text(lists: Mapping[int, list[Any]]) -> dict[int, list[str]]:
+    """The distinct `spellings` of those lists whose values are all text."""
+    return {key: _names(values) for key, values in lists.items() if all(isinstance(value, str) for value in values)}
+
+
+def _names(values: list[Any]) -> list[str]:
+    return [name for name in dict.fromkeys(spellings(values)) if name is not None]
+
+
+def has_caseless_values(values: list[Any]) -> bool:
+    """Whether a frame's categories have text, of which no two differ only in letter case."""
+    texts = [value for value in values if isinstance(value, str)]
+    return len({_alike(text, ignores_case=True) for text in texts}) == len(texts) > 0
+
+
+def distinct_names(values: list[Any], feature_name: str) -> list[str]:
+    names = _names(values)
+    if len(names) < len(values):
+        raise InputError(
+            f"the categories of {quote(feature_name)} cannot be told from each other, or from missing values, "
+            "once they are text; give a pandas frame"
+        )
+    return names
+
+
+def codes_of_names(cells: np.ndarray, dictionary: pa.Array, names: pa.Array) -> np.ndarray:
+    """`cells` index `dictionary`, or are NaN. So are the codes of those that are not among `names`."""
+    import pyarrow.compute as pc
+
+    codes = np.asarray(pc.index_in(dictionary.cast(pa.large_string()), names).cast(pa.float64()))
+    return np.append(codes, np.nan)[np.fmax(cells, -1).astype(np.int64)]
+
+
+def listed_values(categories: Any, name: str) -> list[Any]:
+    """A pandas index as JSON can hold it."""
+    values = [_plain(value) for value in categories.tolist()]
+    if len(set(values)) < len(values):
+        raise InputError(f"some categories of {quote(name)} are the same once they are text; rename them")
+    return values
+
+
+def with_codes(
+    frame: Any, lists_by_column: Mapping[int, list[Any]], caseless: Collection[int], checked: Collection[int] = ()
+) -> Any:
+    """Compares values as LightGBM does, so that a category such as "NA" is not taken for a missing one.
+
+    Text that has no equal may differ in its Unicode form, and in the columns `caseless` in letter case.
+    The columns `checked` are refused if their categories may be the known ones renamed.
+    """
+    coded = frame.copy(deep=False)
+    for column, values in lists_by_column.items():
+        coded.isetitem(column, _codes(frame.iloc[:, column], values, column in caseless, column in checked))
+    return coded
+
+
+def _codes(column: Any, values: list[Any], ignores_case: bool, is_checked: bool) -> np.ndarray:
+    indices, distinct = sys.modules["pandas"].factorize(column)
+    if column.dtype.kind in "iuf" and len(distinct) and values and all(isinstance(value, str) for value in values):
+        raise InputError(
+            f"column {quote(str(column.name))} holds numbers, but the model's categories are text; "
+            "give their names, or all the columns as an array with their codes"
+        )
+    code_of = {value: code for code, value in enumerate(values)}
+    given = list(map(_plain, distinct.tolist()))
+    if unseen := [value for value in given if isinstance(value, str) and value not in code_of]:
+        alike = {_alike(value, ignores_case): code for value, code in code_of.items() if isinstance(value, str)}
+        code_of |= {value: alike[key] for value in unseen if (key := _alike(value, ignores_case)) in alike}
+    codes = [code_of.get(value, np.nan) for value in given]
+    # One unseen category is ordinary. Nothing else in a whole column is more likely a mistake.
+    if values and np.isnan(codes).all() and (rows := int(np.count_nonzero(indices >= 0))) > 1:
+        described = f"column {quote(str(column.name))}"
+        if is_checked and all(isinstance(value, str) for value in values):
+            new = NewCategories(pa.array(_names(values), pa.large_string()))
+            new.note(pa.array(_names(given), pa.large_string()))
+            new.check(described, rows)
+        warn_of_new_categories(described, values)
+    return np.array([*codes, np.nan], np.float32 if len(values) <= _WHOLE_NUMBERS_IN_FLOAT32 else np.float64)[indices]
+
+
+def _alike(text: str, ignores_case: bool) -> str:
+    text = unicodedata.normalize("NFC", text)
+    return text.lower() if ignores_case else text
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has no type for, such as an interval or a date, goes by its text."""
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        value = value.item()
+    if type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):
+        return value
+    if isinstance(value, datetime.datetime):
+        instant = value.astimezone(datetime.UTC).replace(tzinfo=None) if value.tzinfo else value
+        return str(instant).removesuffix(" 00:00:00")
+    return str(value)

@@ -1,0 +1,245 @@
+"""Reads the columns that a model uses, with its codes in place of the names of categories."""
+
+import contextlib
+import dataclasses
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.columns.expectations import Expectations
+from oocgbm.columns.model_categories import codes_of_names
+from oocgbm.columns.places import NO_PLACES, Places
+from oocgbm.columns.roles import expect_header, find_id_column, find_model_columns
+from oocgbm.columns.vocabularies import NewCategories, warn_of_new_categories
+from oocgbm.errors import InputError
+from oocgbm.params import Params
+from oocgbm.readers.inputs import open_source
+from oocgbm.readers.name_matching import ABSENT, match_names
+from oocgbm.readers.precedent import Precedent
+from oocgbm.readers.source import (
+    Block,
+    ColumnKind,
+    Part,
+    ReadLimits,
+    ReadRules,
+    Schema,
+    Source,
+    TextInEmptyColumns,
+    host_columns,
+)
+from oocgbm.runtime.progress import log
+
+_MOST_BATCH_BYTES = 64 << 20
+_MOST_LISTED_BAD_ROWS = 10
+
+
+class Rows(NamedTuple):
+    values: np.ndarray
+    ids: pa.Table | None = None  # one column, under its name in the input
+    is_skipped: np.ndarray | None = None  # marks the rows that only hold the place of an unreadable one
+
+
+class Tally:
+    """What reading has met that calls for a warning or an error. A worker's is quiet, and the client must `add` it."""
+
+    def __init__(self, columns: int, *, is_quiet: bool = False) -> None:
+        self.bad_rows = self.skipped_rows = 0
+        self.known_rows, self.unseen_rows = np.zeros((2, columns), np.int64)
+        self.new_categories: dict[int, NewCategories] = {}  # by column without `known_rows`
+        self._messages: list[str] = []
+        self._is_quiet = is_quiet
+
+    def note_bad_rows(self, block: Block) -> None:
+        self._list([row.message for row in block.bad_rows])
+        self.bad_rows += len(block.bad_rows)
+        self.skipped_rows += sum(row.is_skipped for row in block.bad_rows)
+
+    def add(self, later: "Tally") -> None:
+        self._list(later._messages)
+        self.bad_rows += later.bad_rows
+        self.skipped_rows += later.skipped_rows
+        self.known_rows += later.known_rows
+        self.unseen_rows += later.unseen_rows
+        for index, new in later.new_categories.items():
+            self.new_categories.setdefault(index, NewCategories(new.known)).add(new)
+
+    def _list(self, messages: list[str]) -> None:
+        for message in messages[: _MOST_LISTED_BAD_ROWS - len(self._messages)]:
+            self._messages.append(message)
+            if not self._is_quiet:
+                log.warning("%s", message)
+
+
+def present_columns(source: Source, params: Params, names: Sequence[str], places: Places = NO_PLACES) -> dict[int, int]:
+    """The column of each of a model's features that the source has. It may lack those that no tree uses."""
+    with contextlib.suppress(InputError):
+        return dict(enumerate(find_model_columns(source, params, names, np.arange(len(names)), places).tolist()))
+    found = match_names(names, source.schema.names or ()).tolist()
+    return {feature: column for feature, column in enumerate(found) if column != ABSENT}
+
+
+class ModelInput:
+    """A table to predict.
+
+    Columns are found by name where both sides have names. Otherwise they count by position, and a file with one
+    column too many has its label at `label_index`.
+    """
+
+    def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
+        self.source = open_source(data, params, header=expect_header(params), precedent=precedent)
+        self._params, self._names = params, precedent.names_in(self.source.schema.names)
+        self._record, self._places = precedent.record_under(params), Places(label_index, precedent.record.left_out)
+
+    def columns(self) -> dict[int, int]:
+        return present_columns(self.source, self._params, self._names, self._places)
+
+    def text_features(self) -> list[int]:
+        kinds = self.source.schema.kinds
+        return [] if kinds is None else [f for f, column in self.columns().items() if kinds[column] == ColumnKind.TEXT]
+
+    def reader(
+        self,
+        used: np.ndarray,
+        categories: Mapping[int, Sequence[str]],
+        limits: ReadLimits,
+        *,
+        with_ids: bool = False,
+        coded: Sequence[int] = (),
+    ) -> "Reader":
+        """`categories` has the names, by code, of the features to read as text. Any other name becomes NaN.
+
+        The features `coded` hold the codes of named categories already.
+        """
+        source, params, used = self.source, self._params, np.asarray(used, np.int64)
+        columns = find_model_columns(source, params, self._names, used, self._places)
+        expectations = Expectations.of(
+            source, self._record, used, columns, is_numerical=np.ones(len(used), bool), names=categories, coded=coded
+        )
+        id_column = find_id_column(source, params, len(self._names), self._places) if with_ids else None
+        return Reader(source.schema, limits, params.bad_rows, columns, expectations, id_column)
+
+
+class Reader:
+    """Gives host matrices `[rows, columns]`, float32 or float64, within its limits. It pickles, and never changes."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        limits: ReadLimits,
+        bad_rows: str,
+        columns: np.ndarray,
+        expectations: Expectations,
+        id_column: tuple[str, int] | None,
+    ) -> None:
+        self._schema, self._columns, self._limits, self._expectations = schema, columns, limits, expectations
+        known = expectations.categories
+        self._names = {index: known[column].names for index, column in enumerate(columns.tolist()) if column in known}
+        as_text = frozenset(known)
+        self._rules = ReadRules(as_text, () if id_column is None else (id_column[1],), bad_rows)
+        self._id_name = "" if id_column is None else id_column[0]
+
+    def new_tally(self, *, is_quiet: bool = False) -> Tally:
+        return Tally(len(self._columns), is_quiet=is_quiet)
+
+    def read(self, parts: Generator[Part, None, None], tally: Tally | None = None) -> Iterator[Rows]:
+        """In row order. With a `tally` these are only some of the table's parts, and the caller must `sum_up`."""
+        own = tally or self.new_tally()
+        with contextlib.closing(parts):
+            for part in parts:
+                yield from self._rows_of(part, own)
+        if tally is None:
+            self.sum_up(own)
+
+    def _rows_of(self, part: Part, tally: Tally) -> Iterator[Rows]:
+        most = part.most_columns(self._limits)
+        try:
+            if most is None or most >= len(self._columns):
+                yield from self._whole_rows(part, tally)
+            else:
+                yield from self._joined(part, most, tally)
+        except TextInEmptyColumns as error:
+            column = self._schema.describe(error.args[0][0])
+            raise InputError(
+                f"{self._schema.origin}: {column} holds text, but the model takes it for numbers"
+            ) from None
+
+    def sum_up(self, tally: Tally) -> None:
+        if tally.bad_rows:
+            log.warning(
+                "bad_rows=%s: %s rows could not be read and are predicted as nan, and %s had fields read as missing",
+                self._rules.bad_rows,
+                f"{tally.skipped_rows:,}",
+                f"{tally.bad_rows - tally.skipped_rows:,}",
+            )
+        # One unseen category is ordinary. Nothing else in a whole column is more likely a mistake, such as codes.
+        for index in np.flatnonzero((tally.known_rows == 0) & (tally.unseen_rows > 1)).tolist():
+            column = f"{self._schema.origin}: {self._schema.describe(self._columns[index])}"
+            if self._rules.bad_rows != "missing":
+                tally.new_categories[index].check(column, tally.unseen_rows[index])
+            warn_of_new_categories(column, self._names[index][:2].to_pylist())
+
+    def _whole_rows(self, part: Part, tally: Tally) -> Iterator[Rows]:
+        limits = self._limits
+        step = max(1, min(limits.memory // 2, limits.gpu_memory, _MOST_BATCH_BYTES) // (8 * len(self._columns) + 8))
+        for block in self._expectations.blocks(part, self._columns, limits, self._rules):
+            tally.note_bad_rows(block)
+            gaps = np.array([row.rows_before for row in block.bad_rows if row.is_skipped], np.int64)
+            for start in range(0, block.rows, step):
+                rows = slice(start, start + step)
+                read = Rows(np.ascontiguousarray(self._values(block, rows, 0, tally)), self._ids(block, rows))
+                yield _with_gaps(read, gaps[(gaps >= start) & (gaps < start + len(read.values))] - start)
+            if last := np.count_nonzero(gaps == block.rows):
+                ids = pa.table({self._id_name: pa.nulls(last)}) if self._rules.verbatim else None
+                yield Rows(np.zeros((last, len(self._columns))), ids, np.ones(last, bool))
+
+    def _joined(self, part: Part, most: int, tally: Tally) -> Iterator[Rows]:
+        """For a part that cannot have all the columns open at once: fills windows of rows, some columns at a time."""
+        assert part.rows is not None
+        columns = self._columns
+        window_rows = max(1, self._limits.memory // 2 // (8 * len(columns)))
+        for window_start in range(0, part.rows, window_rows):
+            window, ids = np.empty((min(window_rows, part.rows - window_start), len(columns))), []
+            for first in range(0, len(columns), most):
+                rules = dataclasses.replace(self._rules, verbatim=()) if first else self._rules
+                row = -window_start
+                for block in self._expectations.blocks(part, columns[first : first + most], self._limits, rules):
+                    start, stop = max(row, 0), min(row + block.rows, len(window))
+                    if row >= 0:  # or else an earlier window has met it
+                        tally.note_bad_rows(block)
+                    if start < stop:
+                        window[start:stop, first : first + most] = self._values(
+                            block, slice(start - row, stop - row), first, tally
+                        )
+                        ids += [self._ids(block, slice(start - row, stop - row))] if rules.verbatim else []
+                    row += block.rows
+                    if row >= len(window):
+                        break
+            yield Rows(window, pa.concat_tables(ids) if ids else None)
+
+    def _values(self, block: Block, rows: slice, first: int, tally: Tally) -> np.ndarray:
+        """The block's columns are those from index `first`."""
+        values = host_columns(block.values[rows], block.positions)
+        for index, dictionary in block.dictionaries.items():
+            is_given = ~np.isnan(values[:, index])
+            known = self._names[first + index]
+            found = codes_of_names(values[is_given, index], dictionary, known)
+            values[is_given, index] = found
+            unseen = np.count_nonzero(np.isnan(found))
+            tally.unseen_rows[first + index] += unseen
+            tally.known_rows[first + index] += len(found) - unseen
+            if not tally.known_rows[first + index]:
+                tally.new_categories.setdefault(first + index, NewCategories(known)).note(dictionary)
+        return values
+
+    def _ids(self, block: Block, rows: slice) -> pa.Table | None:
+        return pa.table({self._id_name: block.verbatim[0][rows]}) if self._rules.verbatim else None
+
+
+def _with_gaps(rows: Rows, gaps: np.ndarray) -> Rows:
+    """Puts a row before each of the rows `gaps`, so that a skipped one does not shift the predictions after it."""
+    if not len(gaps):
+        return rows
+    order = np.insert(np.arange(len(rows.values)), gaps, -1)
+    return Rows(rows.values[order], rows.ids and rows.ids.take(pa.array(order, mask=order < 0)), order < 0)

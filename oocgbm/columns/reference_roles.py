@@ -1,0 +1,170 @@
+"""The roles of a source's columns where a store has settled them: validation data, and appended rows."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from oocgbm.columns.names import (
+    columns_without,
+    count_kept,
+    find_columns,
+    find_kept,
+    find_label,
+    match_by_name,
+    spread_names,
+)
+from oocgbm.columns.places import Places
+from oocgbm.columns.roles import COLUMN_PARAMETERS, ColumnRoles, checked_roles, first_or_none, text_label
+from oocgbm.columns.row_numbers import possible_row_numbers, unnamed_columns
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.model.column_record import ColumnRecord
+from oocgbm.params import Params
+from oocgbm.params.kinds import NO_LABEL
+from oocgbm.readers.name_matching import ABSENT, match_names
+from oocgbm.readers.source import Schema, Source, has_own_names
+from oocgbm_storage import Store
+
+
+def match_roles(
+    source: Source,
+    params: Params,
+    feature_names: Sequence[str] | None,
+    reference: Store,
+    also_read: Sequence[int] | np.ndarray = (),
+) -> ColumnRoles:
+    """The roles that give a source the features of `reference`. Features of one bin need no column.
+
+    The weight, group, initial scores and kept columns are those of the reference, where the source has them. So are
+    the features `also_read`, which have one bin.
+    """
+    schema, table, recorded = source.schema, reference.features, reference.binning
+    names = table.names
+    by_name = schema.names is not None and has_own_names(names) and feature_names is None
+    counters = _row_numbers(schema, reference, by_name)
+    if params.label_column or schema.starts_with_label:
+        label = find_label(schema, params, default=None)
+    elif source.is_files or recorded.get("label_column"):
+        find_its_label = _label_by_name if by_name else _label_by_width
+        label = find_its_label(source, params, reference, counters)
+    else:
+        label = None
+    kept, id_name = find_kept(schema, params, label)
+    if not kept or schema.names is not None:
+        kept = {
+            name: column
+            for name, column in _inherit_kept(schema, label, reference, counters).items()
+            if column not in kept.values()
+        } | kept
+    id_name = id_name or (recorded.get("id_column") if recorded.get("id_column") in kept else None)
+
+    slots = columns_without(schema.width, label, *kept.values(), *counters)
+    aliases = spread_names(schema, slots, feature_names)
+    features = np.flatnonzero(table.num_bins > 1)
+    if by_name or (aliases is not None and has_own_names(names)):
+        slots = match_by_name(schema.origin, aliases or schema.names or (), names, features, "the reference")
+    elif len(slots) != len(names):
+        beside = "" if label is None else " beside the label"
+        raise InputError(
+            f"{schema.origin} has {len(slots)} columns{beside}, but the reference has {len(names)} features"
+        )
+    if len(also_read):
+        also_read = np.asarray(also_read, np.int64)
+        features = np.union1d(features, also_read[slots[also_read] != ABSENT])
+
+    def find(parameter: str) -> list[int]:
+        if text := getattr(params, parameter):
+            return find_columns(schema, parameter, text, label, aliases=aliases)
+        columns = slots[recorded.get("role_features", {}).get(parameter, [])].tolist()
+        if not columns and kept and recorded.get(parameter):
+            # A column that is kept as well has no place among the features.
+            with contextlib.suppress(ParameterError):
+                columns = find_columns(schema, parameter, recorded[parameter], label)
+            columns = columns if set(columns) <= set(kept.values()) else []
+        return [] if ABSENT in columns or params.label_column == NO_LABEL else columns
+
+    weight, group, scores = map(find, COLUMN_PARAMETERS[1:4])
+    named = [feature for feature, values in table.categories.items() if values and isinstance(values[0], str)]
+    as_text = {*slots[named].tolist(), *group, *text_label(schema, label)} - {ABSENT}
+    if label is not None and recorded.get("label_classes"):
+        as_text.add(label)
+    roles = ColumnRoles(
+        names,
+        features,
+        slots[features],
+        table.categorical[features],
+        frozenset(as_text),
+        None if params.label_column == NO_LABEL else label,
+        first_or_none(weight),
+        first_or_none(group),
+        tuple(scores),
+        kept,
+        id_name,
+        row_numbers=tuple(counters),
+    )
+    return checked_roles(schema, roles)
+
+
+def _row_numbers(schema: Schema, reference: Store, by_name: bool) -> list[int]:
+    """Later files may have row numbers or not, whatever the first had."""
+    if schema.names is None:
+        record, label_index = ColumnRecord.of_store(reference), reference.binning.get("label_index", 0)
+        is_whole = schema.width == len(reference.features) + len(record.left_out) + 1
+        return [number + (label_index <= number) for number in record.row_numbers if is_whole]
+    if not by_name:
+        # Under feature_name, the reference may have given them a place of one bin.
+        has_place = reference.features.num_bins[0] == 1
+        return unnamed_columns(schema) if schema.width > len(reference.features) + has_place else []
+    found = sorted([*unnamed_columns(schema), *possible_row_numbers(schema)])
+    known = [*reference.features.names, *reference.kept_names, reference.binning.get("label_name", "")]
+    return np.setdiff1d(found, match_names(known, schema.names)).tolist() if found else []
+
+
+def _label_by_name(source: Source, params: Params, reference: Store, counters: list[int]) -> int | None:
+    """The label of data that comes with a reference and without `label=`."""
+    schema, label_name = source.schema, reference.binning.get("label_name")
+    assert schema.names is not None
+    known = [*reference.features.names, *(name for name in reference.kept_names if name != label_name)]
+    found = match_names([*known, *([label_name] if label_name else [])], schema.names)
+    if label_name and found[-1] != ABSENT:
+        return int(found[-1])
+    others = np.setdiff1d(np.arange(schema.width), [*found, *counters, *find_kept(schema, params, None)[0].values()])
+    if len(others) and source.is_files:
+        raise InputError(
+            f"{schema.origin} has a {schema.describe(int(others[0]))} that the reference lacks; "
+            "say which column is the label with label=NAME, or give label=none"
+        )
+    return None
+
+
+def _label_by_width(source: Source, params: Params, reference: Store, counters: list[int]) -> int | None:
+    """The same where columns go by position: the label is the one column too many."""
+    schema, recorded = source.schema, reference.binning
+    columns = columns_without(schema.width, *counters)
+    spare = len(columns) - len(reference.features)
+    places = Places(int(recorded.get("label_index", 0)), ColumnRecord.of_store(reference).left_out)
+    label = int(columns[min(places.label_beside(max(spare - 1, 0)), len(columns) - 1)])
+    if given := count_kept(schema, params):
+        return label if spare == given + 1 else None
+    kept = len(recorded.get("kept_numbers", {}))
+    if spare == kept == 1:
+        if "label" in reference.columns and schema.names is None:
+            raise InputError(
+                f"{schema.origin} has one column beside the features, which may be the label or the reference's kept "
+                f"column; give label={label} or label=none"
+            )
+        return None if _inherit_kept(schema, None, reference, counters) else label
+    return label if spare in (1, kept + 1) else None
+
+
+def _inherit_kept(schema: Schema, label: int | None, reference: Store, counters: list[int]) -> dict[str, int]:
+    if schema.names is not None:
+        found = match_names([*reference.kept_names, *reference.features.names], schema.names).tolist()
+        return {name: column for name, column in zip(reference.kept_names, found, strict=False) if column != ABSENT}
+    numbers: Mapping[str, int] = reference.binning.get("kept_numbers", {})
+    columns = columns_without(schema.width, label)
+    if len(columns) != len(reference.features) + len(numbers) + len(counters):
+        return {}
+    # The numbers count the reference's row numbers, which this table may lack.
+    absent = () if counters else ColumnRecord.of_store(reference).row_numbers
+    return {name: int(columns[number - sum(other < number for other in absent)]) for name, number in numbers.items()}

@@ -1,0 +1,200 @@
+"""What each column of a source is for: the label, a feature, the weight, and so on."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from oocgbm.columns.expectations import NO_EXPECTATIONS, Expectations
+from oocgbm.columns.names import columns_without, find_columns, find_kept, find_label, match_by_name, spread_names
+from oocgbm.columns.places import NO_PLACES, Places, find_spare_columns
+from oocgbm.columns.plink_raw import plink_non_features
+from oocgbm.columns.row_numbers import find_row_numbers
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.params import Params
+from oocgbm.params.kinds import BY_NAME, NO_LABEL
+from oocgbm.readers.source import ColumnKind, Part, Schema, Source, default_name, has_own_names
+from oocgbm.runtime.user_text import quote
+
+COLUMN_PARAMETERS = (
+    "label_column",
+    "weight_column",
+    "group_column",
+    "init_score_column",
+    "ignore_column",
+    "categorical_feature",
+    "id_column",
+    "keep_columns",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnRoles:
+    """Every column but the label, the kept ones and a file's row numbers has a place among the features.
+
+    As in LightGBM, that goes for the weight, group and ignored columns too, and here for the initial scores. Those are
+    not read as features, and become features of one bin. Numbers are the source's column numbers.
+    """
+
+    names: list[str]  # of all features
+    features: np.ndarray  # the features that are read, ascending
+    columns: np.ndarray  # the source's column for each of those
+    categorical: np.ndarray  # bool, for each of those
+    as_text: frozenset[int]  # text features, a label that may be text, and the group
+    label: int | None
+    weight: int | None = None
+    group: int | None = None
+    init_scores: tuple[int, ...] = ()
+    kept: dict[str, int] = dataclasses.field(default_factory=dict)  # by name; the id is among them
+    id_name: str | None = None
+    may_be_text: frozenset[int] = frozenset()  # declared categorical: codes, unless a word turns up among them
+    column_names: Sequence[str] = ()  # what the source calls the features, if they were renamed
+    # By feature that is binned as the codes of a frame's category column: its values by code.
+    lists: Mapping[int, list[Any]] = dataclasses.field(default_factory=dict)
+    # By column that is read as text, and then given those codes.
+    names_by_code: Mapping[int, list[str]] = dataclasses.field(default_factory=dict)
+    row_numbers: tuple[int, ...] = ()  # those that have no place among the features
+    expectations: Expectations = NO_EXPECTATIONS
+
+    def with_text(self, columns: Collection[int]) -> Self:
+        """These roles, once some of the features' columns have turned out to hold text."""
+        is_text = np.isin(self.columns, list(columns))
+        as_text = self.as_text | set(self.columns[is_text].tolist())
+        return dataclasses.replace(self, categorical=self.categorical | is_text, as_text=as_text)
+
+
+def expect_header(params: Params) -> bool | None:
+    """`header`, which a column given by name implies."""
+    texts = [getattr(params, name) for name in COLUMN_PARAMETERS]
+    if params.header is None and any(text.startswith(BY_NAME) and text != NO_LABEL for text in texts):
+        return True
+    return params.header
+
+
+def assign_roles(
+    source: Source, params: Params, feature_names: Sequence[str] | None, needed: Collection[str] = ()
+) -> ColumnRoles:
+    """The columns `needed` are features of `input_model`, even if they only number the rows."""
+    roles = find_roles(source, params, feature_names, needed)
+    if len(roles.features) == 0:
+        raise InputError(f"{source.schema.origin} has no column that is left to be a feature")
+    return roles
+
+
+def find_roles(
+    source: Source, params: Params, feature_names: Sequence[str] | None, needed: Collection[str] = ()
+) -> ColumnRoles:
+    """As `assign_roles`, but there may be no feature to read."""
+    schema, kinds = source.schema, source.schema.all_kinds()
+    label = find_label(schema, params, default=0 if source.is_files else None)
+    kept, id_name = find_kept(schema, params, label)
+    slots = columns_without(schema.width, label, *kept.values())
+    counters = [c for c in find_row_numbers(source, params) if c in slots and (schema.names or ())[c] not in needed]
+    # A table in memory keeps its shape, and so does a file whose row numbers were given a feature name.
+    may_drop = source.is_files and (feature_names is None or len(feature_names) == len(slots) - len(counters))
+    aliases = spread_names(schema, np.setdiff1d(slots, counters) if may_drop and counters else slots, feature_names)
+    weight, group, scores, ignored, declared = (
+        find_columns(schema, name, getattr(params, name), label, aliases=aliases) for name in COLUMN_PARAMETERS[1:6]
+    )
+    unread = weight + group + scores + ignored
+    unread += plink_non_features(schema, label is not None and not params.label_column, declared)
+    if label is not None and not params.label_column and label in [*unread, kept.get(id_name or "")]:
+        raise ParameterError(
+            f"{schema.describe(0)} of {schema.origin} has another role, but as the first column it is also the label; "
+            "name the label with label=NAME, or give label=none"
+        )
+    if feature_names is None:
+        counters = [column for column in counters if column not in (*unread, *declared)]
+    if counters and params.append != "columns" and np.isin(slots, unread + counters).all():
+        counters = []
+    row_numbers = counters if may_drop else []
+    slots, unread = slots[~np.isin(slots, row_numbers)], unread + counters
+    if aliases is not None or schema.names is not None:
+        names = [(aliases or schema.names or ())[column] for column in slots.tolist()]
+    else:
+        names = [default_name(feature) for feature in range(len(slots))]
+    features = np.flatnonzero(~np.isin(slots, unread))
+    columns = slots[features]
+    for column, conflict in source.conflicts.items():
+        if column == label or (column in columns and column not in declared):
+            raise InputError(
+                f"{conflict}; give the column one type in all files, or name it in categorical_feature or ignore_column"
+            )
+    is_text = kinds[columns] == ColumnKind.TEXT
+    as_text = {*columns[is_text].tolist(), *group, *text_label(schema, label)}
+    column_names = [schema.names[column] for column in slots.tolist()] if aliases and schema.names else names
+    roles = ColumnRoles(
+        names,
+        features,
+        columns,
+        is_text | np.isin(columns, declared),
+        frozenset(as_text),
+        None if params.label_column == NO_LABEL else label,
+        first_or_none(weight),
+        first_or_none(group),
+        tuple(scores),
+        kept,
+        id_name,
+        frozenset(declared),
+        () if column_names == names else column_names,
+        row_numbers=tuple(row_numbers),
+    )
+    return checked_roles(schema, roles)
+
+
+def find_model_columns(
+    source: Source, params: Params, names: Sequence[str], used: np.ndarray, places: Places = NO_PLACES
+) -> np.ndarray:
+    """The source's column for each used feature of a model."""
+    schema = source.schema
+    if schema.names is not None and has_own_names(names):
+        return match_by_name(schema.origin, schema.names, names, used, "the model")[used]
+    label, spare = find_spare_columns(source, params, len(names), places)
+    slots = columns_without(schema.width, label, *spare)
+    if len(slots) == len(names):
+        return slots[used]
+    problem = f"{schema.origin} has {schema.width} columns, but the model has {len(names)} features"
+    if len(slots) < len(names) and (absent := used[used >= len(slots)]).size:
+        problem += f", and uses {quote(names[absent[0]])} (number {absent[0]}, counting from 0)"
+    elif source.is_files:
+        problem += "; name the columns that are neither the label nor features in id_column or keep_columns"
+    raise InputError(problem)
+
+
+def find_id_column(source: Source, params: Params, features: int, places: Places) -> tuple[str, int] | None:
+    """The name and the source's column of `id_column`, in data for a model with this many features."""
+    if not params.id_column:
+        return None
+    is_named = params.id_column.startswith(BY_NAME)
+    label = None if is_named else find_spare_columns(source, params, features, places)[0]
+    kept, id_name = find_kept(source.schema, params.updated({"keep_columns": ""}), label)
+    assert id_name is not None
+    return id_name, kept[id_name]
+
+
+def table_of_features(origin: str, names: list[str]) -> Source:
+    """A table without rows, in which a model finds a store's features as it does the columns of any other."""
+    parts: list[Part] = []
+    return Source(Schema(origin, len(names), names if has_own_names(names) else None), lambda: (part for part in parts))
+
+
+def first_or_none(columns: Sequence[int]) -> int | None:
+    return columns[0] if columns else None
+
+
+def text_label(schema: Schema, label: int | None) -> list[int]:
+    return [label] if label is not None and schema.all_kinds()[label] in (ColumnKind.TEXT, ColumnKind.EMPTY) else []
+
+
+def checked_roles(schema: Schema, roles: ColumnRoles) -> ColumnRoles:
+    beside = [column for column in (roles.label, roles.weight, roles.group, *roles.init_scores) if column is not None]
+    read = np.concatenate([roles.columns, np.array(beside, np.int64)])
+    for column in read[schema.all_kinds()[read] == ColumnKind.UNREADABLE][:1].tolist():
+        raise InputError(
+            f"{schema.origin}: {schema.describe(column)} holds neither numbers, dates nor text; "
+            "convert it, or name it in ignore_column or keep_columns"
+        )
+    for column in roles.as_text.intersection([roles.weight, *roles.init_scores]):
+        raise ParameterError(f"{schema.describe(column)} cannot be both text or query ids, and weights or scores")
+    return roles

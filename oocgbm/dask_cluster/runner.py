@@ -1,0 +1,151 @@
+"""Runs calls as dask tasks. dask runs the tasks of a lost worker again."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import pickle
+import secrets
+import threading
+import time
+import traceback
+from collections.abc import Generator, Iterable
+from concurrent.futures import CancelledError
+from typing import Any
+
+from distributed import KilledWorker, get_worker
+from distributed.client import ClosedClientError
+
+from oocgbm.dask_cluster.connection import ClusterError, check_installed, pickle_for_task
+from oocgbm.errors import InputError
+from oocgbm.runtime.calls import Call, Gauge, Stopped, in_order
+from oocgbm.runtime.progress import Task
+from oocgbm.version import __version__
+from oocgbm_storage import StoreError
+
+_SECONDS_BETWEEN_REPORTS = 0.25
+_SECONDS_TO_STOP = 10.0
+# A run whose client was killed never says that it has ended.
+_MOST_RUNS_AT_HAND = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class ClusterRunner:
+    client: Any
+    slots: int
+    slots_per_process: int  # the most calls that a process may run at a time, however many threads it has
+
+    def run(self, shared: Any, calls: Iterable[Call], bar: Task) -> Generator[Any, None, None]:
+        client, name = self.client, f"oocgbm-{secrets.token_hex(8)}"
+        gauges: list[Gauge] = []
+        futures: dict[int, Any] = {}
+        # As a task and not scattered, so that it outlives any worker.
+        package = client.submit(bytes, pickle_for_task((shared, self.slots_per_process)), key=f"{name}-shared")
+
+        # A worker may join after the check at the start. A local function also runs where oocgbm is absent.
+        def perform(version: str, *arguments: Any) -> Any:
+            from oocgbm.version import __version__ as installed
+
+            if installed != version:
+                raise ImportError(f"a worker has oocgbm {installed}, but this is oocgbm {version}")
+
+            return _perform(*arguments)
+
+        def start(number: int, call: Call) -> Any:
+            gauges.append(Gauge(bar, call.weight))
+            needs = [] if call.needs is None else [client.compute(call.needs)]
+            work = pickle_for_task((call.function, call.arguments))
+            key = f"{call.function.__name__.strip('_')}-{name[-16:]}{number:08x}"
+            futures[number] = client.submit(perform, __version__, name, package, number, work, *needs, key=key)
+            return futures[number]
+
+        client.subscribe_topic(name, lambda event: gauges[event[1][0]].show(event[1][1]))
+        try:
+            for number, (result, error, cause) in enumerate(in_order(map(start, itertools.count(), calls), self.slots)):
+                del futures[number]
+                if error is not None:
+                    raise error from cause
+                gauges[number].fill()
+                yield result
+        except ImportError:
+            check_installed(client)
+            raise
+        except KilledWorker:
+            raise ClusterError(
+                "each worker that took up one part of the work has died; if they ran out of memory, lower host_memory"
+            ) from None
+        except (CancelledError, ClosedClientError) as error:
+            reason = getattr(error, "reason", None) or "the client has closed"
+            raise ClusterError(f"the cluster dropped the work: {reason}") from None
+        finally:
+            # The cluster may be gone, and then so are the calls.
+            with contextlib.suppress(Exception):
+                if client.status == "running":
+                    client.cancel(list(futures.values()))
+                    client.run(_end_run, name, on_error="ignore", callback_timeout=_SECONDS_TO_STOP)
+                    client.unsubscribe_topic(name)
+
+
+class _Run:
+    """What the calls of one run share in a worker's process."""
+
+    def __init__(self) -> None:
+        self.calls: set[int] = set()  # the threads that are in one
+        self.has_ended = False
+        self._lock = threading.Lock()
+        self._unpacked: tuple[Any, threading.Semaphore] | None = None
+
+    def unpack(self, package: bytes) -> tuple[Any, threading.Semaphore]:
+        with self._lock:
+            if self._unpacked is None:
+                shared, slots = pickle.loads(package)
+                self._unpacked = shared, threading.Semaphore(slots)
+            return self._unpacked
+
+    def release(self) -> None:
+        self._unpacked = None
+
+
+_runs: dict[str, _Run] = {}
+
+
+def _perform(name: str, package: bytes, number: int, work: Any, *needs: Any) -> tuple[Any, Any, Any]:
+    """The result, or an error and its cause. Raising would fill the cluster's log with what the user is told anyway."""
+    run, worker = _runs.setdefault(name, _Run()), get_worker()
+    for stale in list(_runs)[:-_MOST_RUNS_AT_HAND]:
+        if stale != name and not _runs.get(stale, run).calls:
+            _runs.pop(stale, None)
+    done, reported = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, reported
+        if run.has_ended:
+            raise Stopped
+        done += int(amount)
+        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            reported = time.monotonic()
+            worker.log_event(name, (number, done))
+
+    run.calls.add(threading.get_ident())
+    try:
+        advance(0)
+        shared, slots = run.unpack(package)
+        function, arguments = pickle.loads(work)
+        with slots:
+            advance(0)
+            return function(shared, advance, *arguments, *needs), None, None
+    except Exception as error:
+        if not isinstance(error, InputError | StoreError):
+            error.add_note(f"On the worker {worker.address}:\n{traceback.format_exc()}")
+        return None, error, error.__context__ if isinstance(error.__context__, OSError) else None
+    finally:
+        run.calls.discard(threading.get_ident())
+
+
+async def _end_run(name: str) -> None:
+    """dask cannot stop a task that is running, and it must not write into a folder that is being cleared."""
+    run = _runs.setdefault(name, _Run())
+    run.has_ended = True
+    while run.calls:
+        await asyncio.sleep(0.01)
+    run.release()

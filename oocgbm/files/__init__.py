@@ -1,0 +1,1 @@
+"""Paths, outputs that appear whole or not at all, and the cache folder."""

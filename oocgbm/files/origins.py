@@ -1,0 +1,294 @@
+"""The files that something is made from. They decide what an output may replace, and who may read it.
+
+Every writer hands its `Origins` to `oocgbm.files.output`. docs/outputs.md has the rules.
+"""
+
+import contextlib
+import dataclasses
+import fnmatch
+import glob
+import itertools
+import os
+import re
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from oocgbm.errors import InputError
+from oocgbm.files.shard_names import ALL_SUFFIXES, DELTA_LOG_FOLDER, STREAM_LOG_FOLDER, is_auxiliary, is_partition
+from oocgbm.params import Params
+from oocgbm_storage import Store, is_store
+from oocgbm_storage.access import PRIVATE, Access
+from oocgbm_storage.errors import Inaccessible
+from oocgbm_storage.locations import Location, full_name, to_location
+from oocgbm_storage.manifest import MANIFEST_NAME
+from oocgbm_storage.remote.path import RemotePath
+from oocgbm_storage.scratch_stores import Lease
+
+_Name = str | os.PathLike[str]
+_ZARR_METADATA = (MANIFEST_NAME, ".zarray", ".zgroup")
+
+# The names of the files that oocgbm keeps in a folder of the user's.
+LOCK_NAME = ".oocgbm-lock"
+CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{1,18})\.oocgbm")
+
+
+class _File(NamedTuple):
+    shown: str
+    real: str
+    side_suffixes: tuple[str, ...] = ()
+
+
+class _Place(NamedTuple):
+    """A folder, a glob or a URL, which may stand for more files the next time that it is read."""
+
+    shown: str
+    folder: tuple[str, ...]
+    pattern: tuple[str, ...]
+    side_suffixes: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Origins:
+    """The permissions are those at the time of reading, so they still count when a file has been removed."""
+
+    access: Access = dataclasses.field(default_factory=Access)
+    has_unknown_readers: bool = False  # Some of the data is in memory or at a URL.
+    places: tuple[_Place, ...] = ()
+    files: tuple[_File, ...] = ()
+
+    def __or__(self, other: "Origins") -> "Origins":
+        return Origins(
+            self.access.joined(other.access),
+            self.has_unknown_readers or other.has_unknown_readers,
+            tuple(dict.fromkeys(self.places + other.places)),
+            tuple(dict.fromkeys(self.files + other.files)),
+        )
+
+    def replaceable(self) -> "Origins":
+        """The same readers, but an output may replace these files, as a model may replace the one that it continues."""
+        return Origins(self.access, self.has_unknown_readers)
+
+    def without_access(self) -> "Origins":
+        """The same files, but they do not restrict the readers, since nothing of them goes into the outputs."""
+        return Origins(places=self.places, files=self.files)
+
+    @property
+    def access_to_copies(self) -> Access:
+        """The access to what `cache_dir` keeps. The user did not ask for those files, so in doubt they are private."""
+        return PRIVATE if self.has_unknown_readers else self.access
+
+    def check(self, output: _Name, *, in_folder: _Name | None = None) -> None:
+        """Before the work: raises as `check_harmless` does, and if an input would take `output` for a shard.
+
+        `in_folder` is the folder that the user named, if oocgbm chose the file's name.
+        """
+        self.check_harmless(output, in_folder=in_folder)
+        destination = full_name(to_location(output), follow_links=True)
+        for place in self.places:
+            if (below := _below(place.folder, destination)) is not None and _takes(place.pattern, below):
+                raise InputError(
+                    f"the output {in_folder or output} would be read as part of the input {place.shown} "
+                    "the next time; write it elsewhere"
+                )
+
+    def check_harmless(self, output: _Name, *, in_folder: _Name | None = None) -> None:
+        """Raises if writing `output` would harm an input, a store or a checkpoint."""
+        path, shown = to_location(output), in_folder or output
+        destination = full_name(path, follow_links=True)
+        if harmed := next(self._harmed_inputs(path, destination), None):
+            raise InputError(f"the output {shown} would overwrite or alter the input {harmed}")
+        if store := next(filter(_is_store, destination.parents), None):
+            raise InputError(f"the output {shown} would overwrite or alter the store {store}; write it elsewhere")
+        if in_folder is None and (
+            CHECKPOINT_NAME.fullmatch(destination.name) or destination.name.startswith(LOCK_NAME)
+        ):
+            raise InputError(f"the output {shown} has a name that oocgbm keeps for its own files; choose another")
+
+    def _harmed_inputs(self, path: Location, destination: Location) -> Iterator[str]:
+        for place in self.places:
+            below = _below(place.folder, destination)
+            if below is not None and _is_part_of(place, destination, below):
+                yield place.shown
+        if isinstance(destination, RemotePath):
+            yield from self._side_files_at_url(destination)
+            return
+        yield from (file.shown for file in self._files_at(destination))
+        if destination.is_dir() and is_store(destination):
+            inside = [
+                place.shown for place in self.places if _below(destination.parts, Path(*place.folder)) is not None
+            ]
+            yield from inside + [file.shown for file in self.files if file.real.startswith(f"{destination}{os.sep}")]
+        for name in (path, destination):
+            if name.suffix in ALL_SUFFIXES:
+                tables = [file for file in self._files_at(name.with_suffix("")) if name.suffix in file.side_suffixes]
+                yield from (_as_side_file(file.shown, name.suffix) for file in tables)
+
+    def _side_files_at_url(self, destination: RemotePath) -> Iterator[str]:
+        for place in self.places:
+            if destination.suffix in place.side_suffixes:
+                below = _below(place.folder, table := destination.with_suffix(""))
+                if below is not None and _takes(place.pattern, below):
+                    yield _as_side_file(str(table), destination.suffix)
+
+    def _files_at(self, path: _Name) -> Iterator[_File]:
+        """The inputs that are this file, under any of its names."""
+        if os.path.isfile(path):
+            status = os.stat(path)
+            for file in self.files:
+                with contextlib.suppress(OSError):
+                    if os.path.samestat(status, os.stat(file.real)):
+                        yield file
+
+
+NO_ORIGINS, IN_MEMORY = Origins(), Origins(has_unknown_readers=True)
+_STAND_INS: "weakref.WeakValueDictionary[str, Origins]" = weakref.WeakValueDictionary()
+
+
+def stand_in(lease: Lease, origins: Origins) -> None:
+    """While the lease lasts, the store or model in its folder counts as the files that it was made from."""
+    lease.made_from = _STAND_INS.setdefault(os.path.abspath(lease.folder), origins)
+
+
+def origins_of_files(*paths: _Name | None) -> Origins:
+    """The origins of stores, models and other files that have no side files. None is skipped."""
+    return _find(filter(None, paths), ())
+
+
+def origins_of_store(store: Store | None) -> Origins:
+    """Unlike the store's `path`, its folder knows its place from any working folder."""
+    return NO_ORIGINS if store is None else origins_of_files(store._folder.path_to_read(""))
+
+
+def origins_of_data(data: Any, side_suffixes: tuple[str, ...] = ALL_SUFFIXES) -> Origins:
+    """The origins of a store, a file, a folder, a glob or a list of those, or of tables, which may have files too."""
+    items = data if isinstance(data, list | tuple) else [data]
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        return _find(items, side_suffixes)
+    return IN_MEMORY | origins_of_files(*itertools.chain.from_iterable(map(_files_behind, items)))
+
+
+def _files_behind(table: Any) -> Sequence[_Name | None]:
+    """The local files of a memory map, a zarr array or an Arrow dataset. Going by names spares their imports."""
+    match type(table).__module__.partition(".")[0], type(table).__name__:
+        case "numpy", "memmap":
+            return [table.filename]
+        case "zarr", "Array" if type(table.store).__name__ == "LocalStore":
+            return [table.store.root / table.path]
+        case "pyarrow", "FileSystemDataset" if table.filesystem.type_name == "local":
+            return table.files
+    return []
+
+
+def origins_of_settings(params: Params) -> Origins:
+    """The origins of the files that parameters name, beside the data."""
+    selections = [text for text in (params.rows, params.valid_rows) if text and ("://" in text or os.path.isfile(text))]
+    return (
+        origins_of_files(params.reference, params.fold_file, params.group_file, *selections)
+        | origins_of_files(params.input_model).replaceable()
+        | origins_of_files(params.config).without_access()
+    )
+
+
+def origins_of_binning(data: Any, params: Params) -> Origins:
+    """The origins of a store that is binned from `data`."""
+    return origins_of_data(data) | origins_of_files(params.reference, params.input_model)
+
+
+def _find(patterns: Iterable[_Name], side_suffixes: tuple[str, ...]) -> Origins:
+    """It makes no request, and leaves a missing input to its reader."""
+    earlier, has_unknown_readers = NO_ORIGINS, False
+    places: list[_Place] = []
+    names: list[str] = []
+    for pattern in map(to_location, patterns):
+        if isinstance(pattern, RemotePath):
+            has_unknown_readers = True
+            places.append(_Place(str(pattern), *_split_at_glob(pattern.parts), side_suffixes))
+        elif (replaced := _STAND_INS.get(os.path.abspath(pattern.parent))) is not None:
+            earlier |= replaced
+        else:
+            matches = [text := os.path.expanduser(pattern)]
+            if not os.path.exists(text):
+                folder, rest = _split_at_glob(Path(text).parts)
+                places.append(_Place(text, Path(os.path.realpath(Path(*folder))).parts, rest, side_suffixes))
+                matches = [
+                    match
+                    for match in glob.iglob(text, recursive=True)
+                    if not any(map(is_auxiliary, Path(match).parts[len(folder) :]))
+                ]
+            elif os.path.isdir(text):
+                places.append(_Place(text, Path(os.path.realpath(text)).parts, (), side_suffixes))
+            names += [name for match in matches for name in _contents(match)]
+    files = [_File(name, real, side_suffixes) for name, real in _with_real_paths(dict.fromkeys(names))]
+    sides = (side for file in files for suffix in side_suffixes if os.access(side := file.shown + suffix, os.F_OK))
+    files += [_File(name, real) for name, real in _with_real_paths(sides)]
+    return earlier | Origins(Access.of(file.real for file in files), has_unknown_readers, tuple(places), tuple(files))
+
+
+def _contents(path: str) -> Iterator[str]:
+    """The path, and a folder's shards. The metadata of a store or a zarr array speaks for its countless chunks."""
+    yield path
+    with contextlib.suppress(OSError), os.scandir(path) as listing:
+        entries = list(listing)
+        if metadata := [entry.path for entry in entries if entry.name in _ZARR_METADATA]:
+            yield from metadata
+            return
+        for entry in entries:
+            if not is_auxiliary(entry.name):
+                is_read = entry.is_dir() and is_partition(entry.name)
+                yield from _contents(entry.path) if is_read else [entry.path]
+
+
+def _with_real_paths(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Thousands of shards share a folder, whose links are followed once."""
+    folders: dict[str, str] = {}
+    for name in names:
+        folder, last = os.path.split(name)
+        if folder not in folders:
+            folders[folder] = os.path.realpath(folder)
+        real = os.path.normpath(os.path.join(folders[folder], last))
+        yield name, os.path.realpath(real) if os.path.islink(real) else real
+
+
+def _split_at_glob(parts: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    fixed = tuple(itertools.takewhile(lambda name: not glob.has_magic(name), parts))
+    return fixed, parts[len(fixed) :]
+
+
+def _below(folder: tuple[str, ...], path: Location) -> tuple[str, ...] | None:
+    return path.parts[len(folder) :] if path.parts[: len(folder)] == folder else None
+
+
+def _takes(pattern: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether a glob would match the path, or a folder above it, and the path then be read."""
+    if any(map(is_auxiliary, names)):
+        return False
+    if not (pattern and names):
+        return not pattern
+    if pattern[0] == "**":
+        return _takes(pattern[1:], names) or _takes(pattern, names[1:])
+    return fnmatch.fnmatch(names[0], pattern[0]) and _takes(pattern[1:], names[1:])
+
+
+def _is_part_of(place: _Place, destination: Location, below: tuple[str, ...]) -> bool:
+    """Whether `destination` is one of the input's files that `Origins.files` does not list."""
+    if DELTA_LOG_FOLDER in below or STREAM_LOG_FOLDER in below:
+        return True
+    if isinstance(destination, Path):
+        folders = destination.parents[: len(below)]
+        return not place.pattern and any(os.path.exists(folder / name) for folder in folders for name in _ZARR_METADATA)
+    with contextlib.suppress(Inaccessible):
+        return _takes(place.pattern, below) and (not below or destination.exists())
+    return True
+
+
+def _as_side_file(table: str, suffix: str) -> str:
+    return f"{table}, since {table}{suffix} is read with it as a side file"
+
+
+def _is_store(folder: Location) -> bool:
+    """The manifest is looked for first, since `is_store` lists the folder, which may be huge."""
+    with contextlib.suppress(Inaccessible, OSError):  # Writing may be all that is allowed.
+        return (folder / MANIFEST_NAME).is_file() and is_store(folder)
+    return False

@@ -1,1 +1,0 @@
-"""Which column is the label, which are features, and how columns are found by name."""

@@ -1,1 +1,0 @@
-"""Whatever a user hands over, as a `Source`. The readers of the formats are in `text` and `typed`."""

@@ -1,1 +1,0 @@
-"""What strings mean, in a text file and in a typed column alike."""

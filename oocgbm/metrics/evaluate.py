@@ -1,0 +1,121 @@
+"""LightGBM's metrics, over rows that arrive in blocks. Sums are exact, so blocks and threads change no bit."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from oocgbm.errors import ParameterError
+from oocgbm.metrics.auc import area_under_curve, average_precision
+from oocgbm.metrics.auc_mu import auc_mu
+from oocgbm.metrics.checks import check_labels, check_metrics
+from oocgbm.metrics.rounded_weight import METRICS_OF_ROUNDED_WEIGHT, rounded_weight
+from oocgbm.metrics.row_losses import ROW_LOSSES, RowLoss
+from oocgbm.metrics.row_sums import Blocks, sum_over_rows
+from oocgbm.model.outputs import OutputTransform
+from oocgbm.params import Params
+from oocgbm.runtime.team import ALONE, Team
+
+# A name, a value, and whether higher is better.
+MetricResult = tuple[str, float, bool]
+
+# LightGBM's r2 takes a smaller sum of squares for none.
+_LEAST_SQUARES = float(np.float32(1e-35))
+
+
+def evaluate_metrics(
+    params: Params,
+    blocks: Blocks,
+    *,
+    memory: int,
+    threads: int,
+    team: Team = ALONE,
+    ranked: Callable[[str], list[MetricResult]] | None = None,
+) -> list[MetricResult]:
+    """The results of each of `params.metric` in turn. Those of "ndcg" and "map" come from `ranked`.
+
+    Every call of `blocks()` must give the same rows in the same order. A mean over no weight at all is NaN.
+    The members of `team` hold the rows in the order of their ranks.
+    """
+    check_metrics(params)
+    summed = _Sums(params, blocks, memory, threads, team).values()
+    of_order: dict[str, Callable[..., float]] = {
+        "auc": area_under_curve,
+        "average_precision": average_precision,
+        "auc_mu": functools.partial(auc_mu, params),
+    }
+    results: list[MetricResult] = []
+    for metric in params.metric:
+        if metric in summed:
+            is_top_k = metric == "multi_error" and params.multi_error_top_k > 1
+            name = f"{metric}@{params.multi_error_top_k}" if is_top_k else metric
+            results.append((name, summed[metric], metric == "r2"))
+        elif metric in of_order:
+            results.append((metric, of_order[metric](blocks, memory=memory, threads=threads, team=team), True))
+        elif ranked is None:
+            raise ParameterError(f"metric={metric} needs data with queries")
+        else:
+            results += ranked(metric)
+    return results
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sums:
+    """The metrics that are sums over rows. They share one pass; r2 and the weighted entropies take a second."""
+
+    params: Params
+    blocks: Blocks
+    memory: int
+    threads: int
+    team: Team
+
+    def values(self) -> dict[str, float]:
+        metrics = [metric for metric in self.params.metric if metric in ROW_LOSSES]
+        if not metrics:
+            return {}
+        losses = [*dict.fromkeys(ROW_LOSSES[metric] for metric in metrics), *([_label] if "r2" in metrics else [])]
+        transform = OutputTransform.parse(f"{self.params.objective} sigmoid:{self.params.sigmoid!r}")
+        weight, *sums = self._add_up(losses, transform.apply)
+        totals = dict(zip(losses, sums, strict=True))
+        divisors = dict.fromkeys(metrics, weight)
+        if entropies := METRICS_OF_ROUNDED_WEIGHT.intersection(metrics):
+            divisors |= dict.fromkeys(entropies, rounded_weight(self.blocks, weight, self.team))
+        return {metric: self._value(metric, totals, divisors[metric]) for metric in metrics}
+
+    def _value(self, metric: str, totals: dict[RowLoss, float], weight: float) -> float:
+        total = totals[ROW_LOSSES[metric]]
+        if metric == "gamma_deviance":  # LightGBM reports the sum
+            return total
+        if not weight:
+            return math.nan
+        if metric == "r2":
+            return self._explained_share(total, totals[_label] / weight, weight)
+        return math.sqrt(total / weight) if metric == "rmse" else total / weight
+
+    def _explained_share(self, squared_errors: float, mean_label: float, weight: float) -> float:
+        _, spread = self._add_up([lambda _, labels, params: np.square(labels - mean_label)], lambda scores: scores)
+        # Equal labels may still differ from their mean by its rounding.
+        if spread < _LEAST_SQUARES or math.sqrt(spread / weight) <= 2 * math.ulp(mean_label):
+            return float(squared_errors < _LEAST_SQUARES)
+        return 1 - squared_errors / spread
+
+    def _add_up(self, losses: list[RowLoss], transform: Callable[[np.ndarray], np.ndarray]) -> list[float]:
+        """The weight of all rows, and then the weighted sum of each loss."""
+
+        def terms(first_row: int, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> list:
+            check_labels(self.params, labels, first_row)
+            predictions = transform(scores)
+            with np.errstate(all="ignore"):  # a loss may well be infinite
+                row_losses = [loss(predictions, labels, self.params) for loss in losses]
+                if weights is None:
+                    return [np.array([float(len(labels))]), *row_losses]
+                return [weights, *(np.multiply(values, weights, out=values) for values in row_losses)]
+
+        count = 1 + len(losses)
+        return sum_over_rows(self.blocks(), terms, count, memory=self.memory, threads=self.threads, team=self.team)
+
+
+def _label(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+    return labels.copy()

@@ -1,0 +1,124 @@
+"""The metrics ndcg and map: means over the queries, from exact sums."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from oocgbm.metrics.evaluate import MetricResult
+from oocgbm.metrics.row_sums import Block, sum_over_rows
+from oocgbm.objectives.relevance import label_gains, rank_discounts
+from oocgbm.params import Params
+from oocgbm.runtime.team import Team
+from oocgbm.selection import RowSelection
+from oocgbm.training_data.queries import Queries
+from oocgbm.training_data.targets import Pieces, Targets
+from oocgbm.training_data.whole_queries import Members, whole_queries
+from oocgbm_kernels.cpu.ranking import ideal_gains
+from oocgbm_kernels.cpu.score_order import rank_rows
+from oocgbm_kernels.cpu.threads import compiled, run_queries
+
+_MOST_TERM_BYTES = 4 << 20
+_STEPS_PER_ROW = 16
+
+
+def ranking_metric(
+    params: Params,
+    name: str,
+    targets: Targets,
+    queries: Queries,
+    selection: RowSelection,
+    pieces: Pieces,
+    *,
+    team: Team,
+    threads: int,
+) -> list[MetricResult]:
+    """The metric ndcg or map at each of `params.eval_at`.
+
+    For ndcg the labels must have passed `check_relevance`. A mean over no weight at all is NaN.
+    """
+    gains = {"ndcg": label_gains(params), "map": np.empty(0)}[name]
+    step = max(_MOST_TERM_BYTES // (8 * len(params.eval_at)), 1)
+
+    def blocks() -> Iterator[Block]:
+        for batch in whole_queries(targets, queries, selection, pieces, team):
+            for first in range(0, 0 if batch.first_own else len(batch.starts) - 1, step):
+                starts = batch.starts[first : first + step + 1]
+                longest, count = int(np.diff(starts).max()), len(starts) - 1
+                tops = np.array([min(top, longest) for top in params.eval_at])
+                terms, weights = np.empty((len(tops), count)), np.empty(count)
+                rules = (tops, gains, rank_discounts(int(tops[-1])))
+                work = partial(_score_queries, *rules, batch.members, starts, longest, terms, weights)
+                run_queries(threads, starts, _STEPS_PER_ROW, work)
+                yield terms, weights, None
+
+    weight, *totals = sum_over_rows(
+        blocks(),
+        lambda _, terms, weights, __: [weights, *terms],
+        1 + len(params.eval_at),
+        memory=_MOST_TERM_BYTES,
+        threads=1,
+        team=team,
+    )
+    return [
+        (f"{name}@{top}", total / weight if weight else math.nan, True)
+        for top, total in zip(params.eval_at, totals, strict=True)
+    ]
+
+
+@compiled
+def _score_queries(
+    tops: np.ndarray,
+    gains: np.ndarray,
+    discounts: np.ndarray,
+    members: Members,
+    starts: np.ndarray,
+    longest: int,
+    terms: np.ndarray,
+    weights: np.ndarray,
+    first: int,
+    stop: int,
+) -> None:
+    """Sets each query's weight, and its weighted ndcg at each of `tops`, or without `gains` its average precision."""
+    room, counts, values = np.empty((2, longest), np.int64), np.zeros(len(gains), np.int64), np.empty(tops[-1])
+    for query in range(first, stop):
+        rows = slice(starts[query], starts[query + 1])
+        labels, order = members.labels[rows], rank_rows(members.scores[rows], tops[-1], room)
+        weight = weights[query] = _mean_weight(members.weights[rows])
+        if len(gains):
+            ideal_gains(labels, gains, discounts, counts, values[: len(order)])
+            # LightGBM counts 1 for a query with nothing to find, whatever its weight.
+            if not values[min(tops[0], len(order)) - 1] > 0:
+                for line in range(len(tops)):
+                    terms[line, query] = 1.0
+                continue
+            gained = 0.0
+            for rank in range(len(order)):
+                gained += gains[int(labels[order[rank]])] * discounts[rank]
+                values[rank] = gained / values[rank]
+        else:
+            _average_precisions(labels, order, values)
+        for line in range(len(tops)):
+            terms[line, query] = values[min(tops[line], len(order)) - 1] * weight
+
+
+@compiled
+def _mean_weight(weights: np.ndarray) -> float:
+    """In single precision, as LightGBM takes it."""
+    total = np.float32(0)
+    for row in range(len(weights)):
+        total += np.float32(weights[row])
+    return float(total / np.float32(len(weights))) if len(weights) else 1.0
+
+
+@compiled
+def _average_precisions(labels: np.ndarray, order: np.ndarray, out: np.ndarray) -> None:
+    relevant, hits, total = 0, 0, 0.0
+    for row in range(len(labels)):
+        relevant += labels[row] > 0.5
+    for rank in range(len(order)):
+        if labels[order[rank]] > 0.5:
+            hits += 1
+            total += hits / (rank + 1.0)
+        out[rank] = total / min(relevant, rank + 1) if relevant else 1.0

@@ -1,0 +1,102 @@
+"""Restates the thresholds and category codes of a model's splits as the bins of a store."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.model.ensemble import Model, category_codes
+from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
+from oocgbm.model.tree import join_sets, members_of
+from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable
+
+Misfit = Callable[[int, str], InputError]
+"""The error for a feature of the model, and a cause."""
+
+
+def place_thresholds(
+    splits: np.ndarray, threshold: np.ndarray, model_feature: np.ndarray, features: FeatureTable, misfit: Misfit
+) -> np.ndarray:
+    def refuse(failing: np.ndarray, reason: str) -> None:
+        for split in np.flatnonzero(failing)[:1]:
+            raise misfit(model_feature[split], reason.format(threshold=float(threshold[split])))
+
+    feature = splits["column"].astype(np.int64)
+    refuse(features.categorical[feature], "it has a threshold, but the store has categories")
+    first_edge = features.edge_offsets[feature]
+    threshold_bin = _find_bins(features, feature, threshold)
+    refuse(features.edges[first_edge + threshold_bin] != threshold, "its threshold {threshold!r} is not a bin edge")
+
+    # Without a bin of their own, missing values share the bin of zero. So may small values, when zero is missing.
+    children = splits["children"]
+    zero_goes_with_missing = children[:, MISSING] == np.where(threshold >= 0, children[:, LEFT], children[:, RIGHT])
+    zero_is_missing = splits["rule"] == ZERO_RULE
+    has_nan_bin = features.missing[feature] == MISSING_NAN
+    refuse(
+        ~has_nan_bin & ~zero_is_missing & ~zero_goes_with_missing,
+        "it parts missing values from zero, but the store has no bin for them",
+    )
+    # A feature's minimum and maximum may be a reference's. They speak for this bin only if it holds the missing values.
+    below, above = features.bounds_of_zero(feature)
+    has_own_range = features.missing[feature] == MISSING_ZERO
+    below = np.where(has_own_range, np.maximum(below, features.minimum[feature]), below)
+    above = np.where(has_own_range, np.minimum(above, features.maximum[feature]), above)
+    refuse(
+        zero_is_missing & ~zero_goes_with_missing & ((below < -ZERO_BAND) | (above > ZERO_BAND)),
+        "it takes zero for missing, but zero has no bin of its own",
+    )
+
+    splits["threshold"] = threshold_bin
+    splits["largest"] = features.num_bins[feature] - 1 - has_nan_bin
+    splits["zero"] = features.zero_bins[feature]
+    return splits
+
+
+def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The bin of each value in its own feature, by one bisection of them all."""
+    first = features.edge_offsets[feature]
+    low, high = first, features.edge_offsets[feature + 1] - 1
+    while (low < high).any():
+        middle = (low + high) // 2
+        is_above = values > features.edges[middle]
+        low, high = np.where(is_above, middle + 1, low), np.where(is_above, high, middle)
+    return low - first
+
+
+def own_forest_on_bins(model: Model, features: FeatureTable) -> Forest:
+    """The forest, in bins, of a model whose feature numbers and category codes are those of `features`."""
+
+    def misfit(feature: int, cause: str) -> InputError:
+        return InputError(f"the trees do not fit the store: on feature {feature}, {cause}")
+
+    forest = Forest.from_model(model)
+    splits, by_category = forest.splits, forest.splits["rule"] == CATEGORY_RULE
+    thresholds, columns = model.join_trees("threshold", np.float64), splits["column"].astype(np.int64)
+    splits[~by_category] = place_thresholds(
+        splits[~by_category], thresholds[~by_category], columns[~by_category], features, misfit
+    )
+
+    def bin_finder(feature: int) -> Callable[[int], int]:
+        return {code: index for index, code in enumerate(category_codes(features, feature).tolist(), 1)}.__getitem__
+
+    return with_sets_of_bins(forest, columns, bin_finder)
+
+
+def with_sets_of_bins(
+    forest: Forest, model_feature: np.ndarray, bin_finder: Callable[[int], Callable[[int], int]]
+) -> Forest:
+    """Replaces the codes in each categorical split's set. `bin_finder(feature)` gives the bins of a feature's codes."""
+    splits, finder_of = forest.splits, functools.cache(bin_finder)
+    by_category = np.flatnonzero(splits["rule"] == CATEGORY_RULE)
+    if not len(by_category):
+        return forest
+    sets = []
+    for split in by_category.tolist():
+        bin_of = finder_of(int(model_feature[split]))
+        codes = members_of(forest.set_starts, forest.set_words, int(splits["threshold"][split]))
+        sets.append(np.array([bin_of(code) for code in codes.tolist()], np.int64))
+    splits["threshold"][by_category] = np.arange(len(sets))
+    set_starts, set_words = join_sets(sets)
+    return dataclasses.replace(forest, set_starts=set_starts, set_words=set_words)

@@ -1,0 +1,1 @@
+"""The ways of growing trees: `plain`, `look_ahead` and `working_sets`."""

@@ -1,0 +1,67 @@
+"""How a round's trees get at the bins. Plain growth scans the store; its subclasses find ways to scan less."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oocgbm.params import Params
+from oocgbm.scan.finder import ScanningFinder
+from oocgbm.scan.finished_trees import FinishedTrees
+from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.scanner import Scanner
+from oocgbm.trees.batch import Batch
+from oocgbm.trees.grower import grow_trees
+from oocgbm.trees.nodes import GrownTree, Round
+
+Batches = Callable[[TrainingRows, Sequence[np.ndarray]], list[Batch]]
+"""Cuts the round into batches, for these rows' current gradients and these features of each tree."""
+
+GrowthState = dict[str, Any]
+"""What a way of growing remembers beyond the trees, as plain JSON. Nobody changes it."""
+
+
+class EarlierRounds(NamedTuple):
+    """What a run has done before this engine was built."""
+
+    rounds: int
+    trees: Callable[[range], list[FinishedTrees]]
+    """Of some of those rounds."""
+    input_trees: list[FinishedTrees]
+    """Of the model that the run continues."""
+    state: GrowthState
+
+    def trees_before(self, index: int) -> list[FinishedTrees]:
+        return self.input_trees + self.trees(range(index))
+
+
+class Growth:
+    def __init__(self, scanner: Scanner, usable: np.ndarray, folds: int) -> None:
+        self.scanner = scanner
+        """Its rows are those that trees grow on, and its bins hold the features of the trees grown last."""
+        self.candidates = [usable] * folds
+        """For each fold, the features that its trees choose from."""
+
+    def start(self, earlier: EarlierRounds) -> None:
+        """Brings the training rows from their initial scores to where the run stands, in at most one scan."""
+        self.scanner.rows.add_trees(earlier.trees_before(earlier.rounds))
+        self.scanner.rows.advance()
+
+    def state(self) -> GrowthState:
+        return {}
+
+    def verify(self) -> None:
+        """Raises `DamagedCache` if the training rows' state has changed, or the bins that it has copied."""
+        self.scanner.rows.verify()
+
+    def begin_round(self, params: Params, index: int, batches: Batches) -> None:
+        pass
+
+    def grow(self, batch: Batch) -> list[GrownTree]:
+        return grow_trees(ScanningFinder(self.scanner, batch), batch)
+
+    def end_round(self, done: Round) -> None:
+        self.scanner.rows.advance(done.node_values)
+
+    def update_training_scores(self) -> None:
+        """Makes sure that every training row's score includes every finished tree."""

@@ -1,0 +1,125 @@
+"""Chooses each fold's working set of features."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from oocgbm.modes.feature_slots import best_of
+from oocgbm.scan.scanner import Scanner
+from oocgbm.scan.survey import Question, survey
+from oocgbm.streaming.bins import Bins
+from oocgbm.trees.batch import Batch
+from oocgbm.trees.node_rules import NodeRules
+from oocgbm.trees.nodes import UNSEARCHED, GrownTree, Node, Round
+from oocgbm_kernels.records import LANES, Bag
+
+# A feature in use has had its gain taken, so it looks worse than it is. One at hand costs no fetch.
+_USED_BONUS, _MEMBER_BONUS = np.float32(2), np.float32(1.125)
+
+# Newcomers are fetched in a second sweep, each at the cost of its whole group, and the least promising are noise.
+# So a refresh admits only a share of the set: first a quarter, twice, since those sets last for a few trees only.
+_FIRST_TURNOVERS, _TURNOVER, _LEAST_NEWCOMERS = (0.25, 0.25), 0.5, 32
+
+
+class WorkingFeatures:
+    """A refresh scores all features at every node of the latest trees, which is what finds interactions."""
+
+    def __init__(self, surveyor: Scanner, usable: np.ndarray, count: int, folds: int, leaves: int) -> None:
+        """A refresh looks at the first `leaves` leaves of each tree, and the nodes above them."""
+        self._surveyor, self._usable, self._count, self._leaves = surveyor, usable, count, leaves
+        self._classes = surveyor.rows.classes
+        self.chosen = [usable[:0]] * folds
+        self._state: dict[str, Any] = {
+            "refreshes": 0,
+            "chosen": [[]] * folds,
+            "used": [[]] * folds,
+            "latest": [[] for _ in surveyor.rows.trees],
+        }
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Plain JSON. It is replaced, never changed."""
+        return self._state
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        self._state, self.chosen = state, [np.array(features, np.int64) for features in state["chosen"]]
+
+    def note(self, done: Round) -> None:
+        used = [set(features) for features in self._state["used"]]
+        for node in done.splits:
+            used[node.tree // self._classes].add(node.split.feature)
+        latest = [_outline(tree.splits[: self._leaves - 1]) for tree in done.trees]
+        self._state = self._state | {"used": list(map(sorted, used)), "latest": latest}
+
+    def choose(self, batches: Sequence[Batch], bins: Bins) -> None:
+        """`bins` hold the latest trees' features for all the rows."""
+        rows, layout, refreshes = self._surveyor.rows, self._surveyor.layout, self._state["refreshes"]
+        gains = rows.device.zeros((len(self.chosen), layout.bands * LANES), np.float32)
+        for batch in batches:
+            trees = self._latest_trees(batch, bins)
+            questions = [
+                Question(node, node.tree - batch.trees.start, len(trees) + index, node.tree // self._classes)
+                for index, node in enumerate(node for tree in trees for node in tree.nodes)
+            ]
+            self._surveyor.begin(batch, len(trees) + len(questions))
+            survey(self._surveyor, batch, trees, questions, gains)
+        scores = self._surveyor.gains_of(gains)
+        turnover = _FIRST_TURNOVERS[refreshes] if refreshes < len(_FIRST_TURNOVERS) else _TURNOVER
+        chosen = []
+        for members, used, own_scores in zip(self.chosen, self._state["used"], scores, strict=True):
+            bonus = np.ones_like(own_scores)
+            bonus[members], bonus[used] = _MEMBER_BONUS, _USED_BONUS
+            newcomers = max(int(turnover * self._count), _LEAST_NEWCOMERS)
+            chosen.append(self._renewed(members, own_scores * bonus, newcomers).tolist())
+        self.state = self._state | {"refreshes": refreshes + 1, "chosen": chosen, "used": [[]] * len(chosen)}
+
+    def _latest_trees(self, batch: Batch, bins: Bins) -> list[GrownTree]:
+        """With every row in its leaf, and the nodes' totals those of the current gradients."""
+        rows, trees = (
+            self._surveyor.rows,
+            [_rebuilt(tree, self._state["latest"][tree], batch.node_rules) for tree in batch.trees],
+        )
+        rows.start_trees(batch, Bag())
+        parents, own = [node for tree in trees for node in tree.splits], [range(len(tree.nodes)) for tree in trees]
+        sums = rows.sum_leaves(bins, parents, batch.trees, own, batch.scale_table("histogram"))
+        for tree, totals in zip(trees, sums, strict=True):
+            for node in reversed(tree.nodes):
+                totals[node.number] += sum(totals[child.number] for child in node.children)
+                node.totals = tuple(totals[node.number, :2].tolist())
+        return trees
+
+    def _renewed(self, members: np.ndarray, scores: np.ndarray, newcomers: int) -> np.ndarray:
+        """`scores` mean something for this worker's own features only."""
+        is_own, team = self._surveyor.layout.feature_lanes >= 0, self._surveyor.rows.share.with_other_features
+        others = np.setdiff1d(self._usable[is_own[self._usable]], members, assume_unique=True)
+        nominees = np.union1d(members[is_own[members]], best_of(scores, others, newcomers))
+        features, values = map(np.concatenate, zip(*team.gather((nominees, scores[nominees])), strict=True))
+        scores[features] = values
+        challengers = best_of(scores, np.setdiff1d(features, members), newcomers)
+        return np.sort(best_of(scores, np.union1d(members, challengers), self._count))
+
+
+def _outline(splits: Sequence[Node]) -> list[list[Any]]:
+    """For each split: its node, its children's values and its cut. Split k makes nodes 2k + 1 and 2k + 2."""
+    numbers = {
+        child: 2 * index + 1 + side for index, node in enumerate(splits) for side, child in enumerate(node.children)
+    }
+    return [[numbers.get(node, 0), [child.output for child in node.children], *node.split.cut] for node in splits]
+
+
+def _rebuilt(tree: int, outline: list[list[Any]], rules: NodeRules) -> GrownTree:
+    """With its constraints, but without the draws of its nodes."""
+    nodes, splits = [Node(tree, 0, 0, limits=rules.of_root(tree)._replace(path=()))], []
+    for number, outputs, feature, threshold, missing_left, categories in outline:
+        splits.append(node := nodes[number])
+        node.split = UNSEARCHED._replace(
+            feature=feature, threshold=threshold, missing_left=missing_left, categories=tuple(categories)
+        )
+        node.children = tuple(
+            Node(tree, len(nodes) + side, node.depth + 1, outputs[side], limits=limits)
+            for side, limits in enumerate(rules.of_children(node, outputs))
+        )
+        nodes += node.children
+    return GrownTree(nodes, splits, [node for node in nodes if not node.children])

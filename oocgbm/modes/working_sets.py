@@ -1,0 +1,119 @@
+"""Grows many trees on some of the features, some of the rows, or both, and chooses those afresh now and then."""
+
+import numpy as np
+
+from oocgbm.modes.feature_slots import FeatureSlots
+from oocgbm.modes.plain import Batches, EarlierRounds, Growth, GrowthState
+from oocgbm.modes.working_features import WorkingFeatures
+from oocgbm.modes.working_rows import WorkingRows
+from oocgbm.params import Params
+from oocgbm.scan.finished_trees import FinishedTrees, features_of
+from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.scanner import Scanner
+from oocgbm.streaming.bins import GROUP_BITS
+from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowPiece
+from oocgbm.trees.nodes import Round
+from oocgbm.trees.sampling import working_rows_key
+
+# Before the first tree there is only a root to score features at, and the first few trees change the picture most.
+EARLY_REFRESHES = (1, 4)
+
+
+class WorkingSets(Growth):
+    def __init__(
+        self,
+        scanner: Scanner,
+        copied: CopiedBins,
+        all_rows: TrainingRows,
+        usable: np.ndarray,
+        folds: int,
+        features: tuple[WorkingFeatures, FeatureSlots] | None,
+        sample: WorkingRows | None,
+    ) -> None:
+        super().__init__(scanner, usable, folds)
+        self._copied, self._all_rows, self._usable = copied, all_rows, usable
+        self._features, self._sample = features, sample
+        self._unapplied: list[FinishedTrees] = []
+        """Grown on the sample, and not yet in the scores of all rows."""
+
+    def start(self, earlier: EarlierRounds) -> None:
+        """The one read of the store brings the scores up to date, and also fills the working set again."""
+        rows, sample = self._all_rows, self._sample
+        if not earlier.rounds:
+            rows.add_trees(earlier.input_trees)
+            if not sample:
+                rows.advance()
+            return
+        wanted = np.arange(len(rows.features))
+        if self._features:
+            self._features[0].state = earlier.state["features"]
+            wanted, _ = self._admit(*self._features)
+        scored_rounds = earlier.state["rows"]["round"] if sample else earlier.rounds
+        trees = earlier.trees_before(scored_rounds)
+        bins = rows.gather(np.union1d(features_of(trees), wanted))
+        first_bits = bins.places.first_bits[wanted], self._copied.places.first_bits[wanted]
+        ranges, spans = BitRanges(*first_bits, rows.features.bits[wanted]), rows.adding_trees(trees, bins)
+        if sample:
+            sample.draw_again(earlier.state["rows"], spans, self._copied, ranges)
+            self._unapplied = list(earlier.trees(range(scored_rounds, earlier.rounds)))
+            self.scanner.rows.add_trees(self._unapplied)
+        else:
+            for span, held in spans:
+                pieces = [RowPiece(index, len(own), own.start) for index, own in enumerate(held.stretches)]
+                self._copied.copy(held, ranges, {span: pieces})
+        self.scanner.rows.advance()
+
+    def state(self) -> GrowthState:
+        return {"features": self._features and self._features[0].state, "rows": self._sample and self._sample.state}
+
+    def verify(self) -> None:
+        super().verify()
+        self._copied.verify()
+        if self._sample:
+            self._all_rows.verify()
+
+    def begin_round(self, params: Params, index: int, batches: Batches) -> None:
+        if index % params.working_set_refresh and not (self._features and index in EARLY_REFRESHES):
+            return
+        rows = self._all_rows
+        if self._sample:
+            self.update_training_scores()
+            rows.advance()
+        if self._features:
+            every_feature = batches(rows, [self._usable] * len(rows.trees))
+            self._features[0].choose(every_feature, rows.bins if self._sample else self._copied)
+        if self._features:
+            wanted, new = self._admit(*self._features)
+            ranges = self._features[1].bit_ranges(wanted if self._sample else new, rows.bins.places)
+        else:
+            ranges = self._whole_rows()
+        if self._sample:
+            self._sample.draw(index, working_rows_key(params, index), self._copied, ranges)
+            self.scanner.rows.advance()
+        else:
+            self._copied.copy(rows.bins, ranges)
+
+    def end_round(self, done: Round) -> None:
+        super().end_round(done)
+        if self._features:
+            self._features[0].note(done)
+        if self._sample:
+            self._unapplied.append(FinishedTrees.of_round(done))
+
+    def update_training_scores(self) -> None:
+        self._all_rows.add_trees(self._unapplied)
+        self._unapplied = []
+
+    def _admit(self, chooser: WorkingFeatures, slots: FeatureSlots) -> tuple[np.ndarray, np.ndarray]:
+        """Gives the chosen features their places. Returns this worker's, and those that were not held before."""
+        self.candidates = chooser.chosen
+        wanted = np.unique(np.concatenate(self.candidates))
+        new = slots.admit(wanted, np.zeros(len(self._all_rows.features)))
+        self.scanner.set_layout(slots.layout())
+        return wanted[slots.is_own[wanted]], new
+
+    def _whole_rows(self) -> BitRanges:
+        widths = self._all_rows.bins.places.group_widths
+        group, word = np.nonzero(4 * np.arange(GROUP_BITS // 32) < widths[:, None])
+        words = GROUP_BITS * group + 32 * word
+        return BitRanges(words, words, np.full(len(words), 32))

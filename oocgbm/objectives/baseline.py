@@ -1,0 +1,106 @@
+"""What an objective takes from all the labels before the first tree: the best constant scores, and class weights."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.objectives.objective import LOG_LINK_LOSSES, Objective
+from oocgbm.objectives.quantiles import find_quantiles
+from oocgbm.params import Params
+from oocgbm.runtime.exact_sum import ExactSum
+from oocgbm.runtime.progress import log
+from oocgbm.runtime.resources import thread_count
+from oocgbm.selection import RowSelection
+from oocgbm.training_data.targets import Targets
+from oocgbm_kernels.cpu.device import CpuDevice
+from oocgbm_kernels.records import Buffer, Loss, RowInputs, Weighing
+from oocgbm_kernels.rules import EPSILON
+
+# The weights of a quantile add up to this many bits. The rest is room for a working set of rows, which may weigh more.
+_WEIGHT_BITS = 50
+
+
+class Baseline(NamedTuple):
+    """Of one fold's training rows."""
+
+    averages: list[float]
+    """The best constant score for each tree of a round."""
+    class_weights: np.ndarray
+    """float64 [classes, 2]: see `LossRules`."""
+    weighing: Weighing
+    """Of a row in a quantile."""
+    has_weights: bool
+    """Weights that are all 1 are none, as in LightGBM's Python package. That decides how a quantile is interpolated."""
+
+
+def find_baseline(params: Params, targets: Targets, selection: RowSelection) -> Baseline:
+    objective = Objective.from_params(params)
+    total_weight, sums = ExactSum(), [ExactSum() for _ in range(objective.classes)]
+    positives, has_weights = np.zeros(objective.classes, np.int64), False
+    for piece in targets.pieces(selection):
+        labels, weights = targets.read(*piece)
+        has_weights = has_weights or (weights is not None and bool((weights != 1).any()))
+        if objective.loss == Loss.RELATIVE:
+            weights = (1.0 if weights is None else weights) / np.maximum(np.abs(labels), 1)
+        total_weight.add(np.array([float(len(labels))]) if weights is None else weights)
+        for tree, total in enumerate(sums):
+            if objective.loss in (Loss.LOGISTIC, Loss.SOFTMAX):
+                is_positive = labels > 0 if objective.classes == 1 else labels == tree
+                positives[tree] += (count := np.count_nonzero(is_positive))
+                total.add(np.array([float(count)]) if weights is None else weights[is_positive])
+            else:
+                total.add(labels if weights is None else labels * weights)
+    if not (weight := total_weight.value()) > 0:
+        raise InputError(f"{targets.name}: every weight is 0, so there is nothing to learn from")
+
+    weighing = Weighing(objective.loss == Loss.RELATIVE, 2.0 ** min(_WEIGHT_BITS - math.frexp(weight)[1], 1000))
+    if objective.quantile is None:
+        averages = [_score_of_mean(objective, total.value() / weight, targets.name) for total in sums]
+    else:
+        averages = [
+            _label_quantile(objective.quantile, weighing, has_weights, targets, selection, thread_count(params))
+        ]
+        if math.isnan(averages[0]):
+            raise InputError(f"{targets.name}: every weight is below the range of float32 (1e-37): scale them up")
+    class_weights = [_class_weights(params, count, selection.count - count) for count in positives.tolist()]
+    return Baseline(averages, np.array(class_weights), weighing, has_weights)
+
+
+def _score_of_mean(objective: Objective, mean: float, name: str) -> float:
+    if objective.loss == Loss.SOFTMAX:
+        return math.log(max(mean, EPSILON))
+    if objective.loss in (Loss.LOGISTIC, Loss.CROSS_ENTROPY):
+        if mean in (0, 1) and objective.name == "binary":
+            log.warning("%s holds only one class, so the model predicts that for every row", name)
+        share = min(max(mean, EPSILON), 1 - EPSILON)
+        return math.log(share / (1 - share)) / (objective.shape or 1.0)
+    if objective.loss in LOG_LINK_LOSSES:
+        if not mean > 0:
+            raise InputError(f"{name}: every label is 0, and objective={objective.name} needs one above that")
+        return math.log(mean)
+    return 0.0 if objective.loss is None else mean
+
+
+def _class_weights(params: Params, positives: int, negatives: int) -> tuple[float, float]:
+    if params.is_unbalance and positives and negatives:
+        return max(positives / negatives, 1.0), max(negatives / positives, 1.0)
+    return 1.0, params.scale_pos_weight
+
+
+def _label_quantile(
+    quantile: float, weighing: Weighing, has_weights: bool, targets: Targets, selection: RowSelection, threads: int
+) -> float:
+    """As the residuals of one leaf whose scores are 0."""
+    device, one_leaf = CpuDevice(threads), np.zeros(1, np.int32)
+
+    def count(used: Weighing, ranges: Buffer, table: Buffer) -> None:
+        for rows, selected in targets.pieces(selection):
+            # Copies, since the kernel would be compiled again for arrays that are read-only.
+            weights = np.array(targets.weights(rows.start, rows.stop)) if targets.weights else None
+            inputs = RowInputs(np.zeros((1, 1)), np.array(targets.labels(rows.start, rows.stop)), weights)
+            nodes = (~selected).astype(np.int32)
+            device.kernels.count_residuals(nodes, one_leaf, inputs, rows.start, used, ranges, table)
+
+    return float(find_quantiles(device, count, 1, quantile, weighing, has_weights)[0])

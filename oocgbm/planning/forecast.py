@@ -1,0 +1,160 @@
+"""Predicts a design's scans and time per round, from its plan and the machine's rates.
+
+The constants that depend on the data are those of the benchmark workloads; docs/performance.md compares the
+predictions with runs.
+"""
+
+import math
+from dataclasses import dataclass
+
+from oocgbm.modes.working_sets import EARLY_REFRESHES
+from oocgbm.params import Params
+from oocgbm.planning.design import Design
+from oocgbm.planning.rates import Rates
+from oocgbm.streaming.plan import COPIED_BINS, Plan, TablePlan, Tier
+
+# Leaf-wise trees are deeper than balanced ones, and the smaller child holds this share of a node's rows.
+_DEPTH_FACTOR, _SMALLER_CHILD = 1.5, 0.42
+_CONFIRMING_SCANS, _PLAIN_TREES_FIRST = 1.3, 2
+# The other work of a pass, in bytes through the histogram kernel: for each row, and for each cell of a histogram.
+_GPU_COSTS, _CPU_COSTS = (40, 25), (12, 12)
+_SECONDS_PER_PASS = 0.0008
+# Drawing a working set of rows takes this long for each row.
+_SECONDS_PER_DRAW = 3e-9
+
+# How often each array of row state goes to the device and back: in each pass, and besides once a round.
+_PASS_TRIPS = {"nodes": (1, 1), "gradients": (1, 0)}
+_ROUND_TRIPS = {"nodes": (1, 1), "gradients": (0, 1), "scores": (1, 1), "labels": (1, 0), "weights": (1, 0)}
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The bins fetched, and the seconds that some work takes: in all, and at each link that could hold it up."""
+
+    scanned: float = 0
+    seconds: float = 0
+    read: float = 0
+    pcie: float = 0
+    kernel: float = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def __mul__(self, times: float) -> "Cost":
+        return Cost(*(value * times for value in vars(self).values()))
+
+    @property
+    def limit(self) -> str:
+        """`read`, `pcie` or `kernel`."""
+        return max(("read", "pcie", "kernel"), key=lambda link: getattr(self, link))
+
+
+def forecast(params: Params, design: Design, rates: Rates) -> Cost:
+    """For an average round of the whole run."""
+    return _Forecaster(params, design, rates).round()
+
+
+class _Forecaster:
+    def __init__(self, params: Params, design: Design, rates: Rates) -> None:
+        self._params, self._design, self._rates = params, design, rates
+        self._plan: Plan = design.plan
+        self._job, self._training = design.plan.job, design.plan.tables[0]
+        self._row_cost, self._cell_cost = _CPU_COSTS if math.isinf(rates.pcie) else _GPU_COSTS
+        self._batches = math.ceil(self._job.trees / self._plan.trees_at_once)
+        leaves, depth = self._job.leaves, params.max_depth if params.max_depth > 0 else math.inf
+        self._balanced_depth = math.log2(leaves)
+        self._levels = min(_DEPTH_FACTOR * self._balanced_depth, depth, leaves - 1)
+
+    def round(self) -> Cost:
+        job, training, rounds = self._job, self._training, self._params.num_iterations
+        sample = self._plan.tables[-1] if self._design.samples_rows else None
+        if job.scans_rarely:
+            early = sum(index < rounds for index in EARLY_REFRESHES) if self._design.slots else 0
+            refreshes = math.ceil(rounds / self._params.working_set_refresh) + early
+            cost = self._trees(sample or training, copied=True) + self._refresh() * (refreshes / rounds)
+        elif self._design.slots:
+            plain_share = min(_PLAIN_TREES_FIRST / rounds, 1)
+            guess = (self._trees(training, copied=True) + self._survey()) * _CONFIRMING_SCANS
+            cost = self._trees(training, copied=False) * plain_share + guess * (1 - plain_share)
+        else:
+            cost = self._trees(training, copied=False)
+        for table in (table for table in self._plan.tables[1 : -1 if sample else None] if table.shape.is_cached):
+            cost += self._sweep(table, False, self._touched(table, job.trees * (job.leaves - 1)), 0, {"scores": (1, 1)})
+        return cost
+
+    def _trees(self, table: TablePlan, copied: bool) -> Cost:
+        job, at_once = self._job, self._plan.trees_at_once
+        cell_starts = job.copied_cell_starts if copied and job.copied_cell_starts is not None else job.cell_starts
+        page_groups = table.copied_page_groups if copied else table.page_groups
+        panels = self._plan.panels(cell_starts, job.leaves, page_groups)
+        subtracts = len(panels.runs) == 1 and panels.slots >= at_once * job.leaves
+        passes = max(self._levels, job.leaves * at_once / panels.slots) * self._batches
+        widths = table.shape.copied_widths if copied else table.shape.group_widths
+        listed = 1 + (self._balanced_depth + self._levels - 2) / 2 * (_SMALLER_CHILD if subtracts else 1)
+        sums = listed * self._bag_share() * table.shape.rows * int(widths.sum())
+        work = (
+            sums
+            + job.leaves * int(cell_starts[-1]) * self._cell_cost
+            + self._levels * table.shape.rows * self._row_cost
+        )
+        cost = self._sweep(table, copied, 1, job.trees * work / passes, _PASS_TRIPS, 1 / self._batches) * passes
+        # Splits ride along if a page holds whole rows, but for the last ones; otherwise their groups are read apart.
+        rides_along = len(panels.runs) == 1 and len(widths) <= page_groups
+        levels = 1 if rides_along else self._levels
+        touched = self._touched(table, at_once * (job.leaves - 1) / (2 if rides_along else levels), copied)
+        cost += self._sweep(table, copied, touched, 0, _PASS_TRIPS if rides_along else {}, 1 / self._batches) * (
+            levels * self._batches
+        )
+        return cost + self._sweep(table, copied, 0, job.trees * table.shape.rows * self._row_cost, _ROUND_TRIPS)
+
+    def _survey(self) -> Cost:
+        job, shape = self._job, self._training.shape
+        work = shape.rows * shape.row_bytes + job.survey_slots * int(job.cell_starts[-1]) * self._cell_cost
+        return self._sweep(self._training, False, 1, job.trees * work / self._batches, _PASS_TRIPS) * self._batches
+
+    def _refresh(self) -> Cost:
+        training, slots, cost = self._training, self._design.slots, Cost()
+        if slots:
+            cost += self._survey()
+        if not self._design.samples_rows and slots:
+            return cost + self._sweep(training, False, self._touched(training, slots.count / 2), 0, {})
+        splits = self._params.working_set_refresh * self._job.trees * (self._job.leaves - 1)
+        cost += self._sweep(training, False, self._touched(training, splits), 0, _ROUND_TRIPS)
+        cost += self._sweep(training, False, self._touched(training, slots.count) if slots else 1, 0, {})
+        return cost + Cost(seconds=training.shape.rows * _SECONDS_PER_DRAW)
+
+    def _bag_share(self) -> float:
+        return self._params.bagging_fraction if self._params.bagging_freq > 0 else 1
+
+    @staticmethod
+    def _touched(table: TablePlan, features: float, copied: bool = False) -> float:
+        """The share of the groups that hold one of so many features at random places."""
+        groups = len(table.shape.copied_widths if copied else table.shape.group_widths)
+        return 1 - (1 - 1 / groups) ** features
+
+    def _sweep(
+        self,
+        table: TablePlan,
+        copied: bool,
+        share: float,
+        work: float,
+        trips: dict[str, tuple[int, int]],
+        lines: float = 1,
+    ) -> Cost:
+        """A sweep over `share` of a table's groups and `lines` of its row state. Its links work side by side."""
+        host, disk = (
+            share * (table.array_bytes(tier, [COPIED_BINS]) if copied else table.bin_bytes(tier))
+            for tier in (Tier.HOST, Tier.DISK)
+        )
+        up = down = spilled = 0.0
+        for name, (ups, downs) in trips.items():
+            in_ram, on_disk = (lines * table.array_bytes(tier, [name]) for tier in (Tier.HOST, Tier.DISK))
+            up, down = up + ups * (in_ram + on_disk), down + downs * (in_ram + on_disk)
+            spilled += (ups + downs) * on_disk
+        read = (disk + spilled) / self._rates.read
+        # Row state goes up and comes down in turn, while bins can go up all the time.
+        pcie = (up + max(host + disk, down)) / self._rates.pcie
+        kernel = work / self._rates.kernel
+        # On the CPU, reading and summing take the same cores.
+        busy = read + kernel if math.isinf(self._rates.pcie) else max(read, pcie, kernel)
+        return Cost(host + disk, busy + _SECONDS_PER_PASS, read, pcie, kernel)

@@ -1,0 +1,119 @@
+"""Measures, in a second or so each, how fast this machine moves and consumes bins. Rates are in bytes a second."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from oocgbm.streaming import host_memory
+from oocgbm.streaming.plan import Plan, strip_bytes
+from oocgbm.streaming.reader import StripReader, Strips
+from oocgbm.streaming.traffic import Traffic
+from oocgbm_kernels import Device
+from oocgbm_kernels.histogram_layout import HistogramLayout
+from oocgbm_kernels.records import BUCKET, LANES, Page
+from oocgbm_storage import Store
+
+_SECONDS = 1.0
+_MOST_READS = 4096
+_COPY_BYTES = 128 << 20
+_KERNEL_GROUPS = 32
+_GPU_KERNEL_BYTES, _CPU_KERNEL_BYTES = 512 << 20, 64 << 20
+
+
+class Rates(NamedTuple):
+    read: float
+    """From the store's files to the device."""
+    pcie: float
+    """From pinned RAM to the GPU; infinite on the CPU."""
+    kernel: float
+    """Of the histogram kernel, on all rows."""
+
+
+def _best_rate(device: Device, size: int, action: Callable[[], None]) -> float:
+    seconds = []
+    for _ in range(4):
+        started = time.perf_counter()
+        action()
+        device.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return size / min(seconds)
+
+
+def measure_pcie(device: Device, most_bytes: int) -> float:
+    if device.is_host:
+        return float("inf")
+    size = min(_COPY_BYTES, most_bytes)
+    source, target = host_memory.allocate_pinned(device, size, is_staging=True), device.empty(size, np.uint8)
+    return _best_rate(device, size, lambda: device.upload(target, source))
+
+
+def measure_kernel(device: Device, most_bytes: int) -> float:
+    size = min(_CPU_KERNEL_BYTES if device.is_host else _GPU_KERNEL_BYTES, most_bytes // 2)
+    features, kernels = _KERNEL_GROUPS * LANES, device.kernels
+    rows, random = max(size // features, 1), np.random.default_rng(0)
+    layout = HistogramLayout.create(
+        group_widths=np.full(_KERNEL_GROUPS, LANES),
+        byte_offset=np.arange(features),
+        bit_shift=np.zeros(features, int),
+        bits=np.full(features, 8),
+        num_bins=np.full(features, 256),
+    )
+    panel, tables = layout.panel(range(_KERNEL_GROUPS)), layout.placed(device.put)
+    strip, strips = (
+        random.integers(0, 256, rows * LANES, np.uint8),
+        device.empty((_KERNEL_GROUPS, rows * LANES), np.uint8),
+    )
+    for line in strips:
+        device.upload(line, strip)
+    addresses = device.put(np.array([device.address(line) for line in strips]))
+    page = Page(addresses, device.put(np.arange(_KERNEL_GROUPS, dtype=np.int32)), rows)
+    lists, buckets = kernels.new_row_lists(rows, 1), device.put(np.array([(0, 2.0**24, 2.0**24)], BUCKET))
+    gradients = device.put(random.random((1, rows, 2), np.float32) - np.array([0.5, 0], np.float32))
+    all_in_one = device.zeros((1, rows), np.int32), gradients, device.zeros((1, 1), np.int32)
+    kernels.list_rows(*all_in_one, buckets, lists, device.zeros(1, np.int64))
+    sums = device.zeros((1, len(panel.cells), 2), np.int64)
+    return _best_rate(
+        device, rows * features, lambda: kernels.build_histograms(page, tables, lists, buckets, panel, sums)
+    )
+
+
+def measure_read(device: Device, store: Store, plan: Plan, direct: bool) -> float:
+    """Reads tiles from all over the store, as the pager does. If the page cache will hold it, reads them again."""
+    widths, rows = store.features.group_widths, int(np.diff(store.block_starts).max())
+    step = min(plan.read_ring.slot_bytes // int(strip_bytes(rows, widths).max()), 4 * store.tile_groups)
+    firsts, blocks = range(0, len(widths), step), len(store.block_starts) - 1
+    count = blocks * len(firsts)
+    tiles = [
+        Strips(store, range(block, block + 1), np.arange(firsts[index], min(firsts[index] + step, len(widths))))
+        for block, index in zip(
+            *np.divmod(np.random.default_rng(0).permutation(count)[:_MOST_READS], len(firsts)), strict=True
+        )
+    ]
+    target, copies = device.empty(plan.read_ring.slot_bytes, np.uint8), device.new_copy_queue()
+    with contextlib.closing(StripReader(device, plan, direct, Traffic())) as reader:
+
+        def read(wanted: list[Strips]) -> list[float]:
+            """The time at the start, and when each tile had arrived."""
+            times = [time.perf_counter()]
+            with contextlib.closing(reader.read_ahead(wanted)) as staged:
+                for tile, staging in zip(wanted, staged, strict=True):
+                    if not device.is_host:
+                        copies.copy(device.address(target), staging.buffer[: tile.bounds[-1]])
+                        staging.emptied = copies.mark()
+                    times.append(time.perf_counter())
+                    if times[-1] > times[0] + _SECONDS:
+                        break
+            copies.mark().synchronize()
+            return times
+
+        # The first reads also pin the buffers.
+        warmed = min(len(read(tiles[: 2 * plan.read_ring.slots])) - 1, len(tiles) - 1)
+        tiles = tiles[warmed:]
+        if not direct and store.nbytes < psutil.virtual_memory().available:
+            tiles = tiles[: len(read(tiles)) - 1]
+        times = read(tiles)
+    return sum(tile.nbytes for tile in tiles[: len(times) - 1]) / (times[-1] - times[0])

@@ -1,0 +1,121 @@
+"""Decides whether workers own features or rows, and how many each. Nothing is read, so `oocgbm plan` shares it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.errors import ParameterError
+from oocgbm.params import Params
+from oocgbm.planning.design import Table, histogram_layout, most_leaves
+from oocgbm.runtime.team import Share
+from oocgbm.scan.row_tables import state_bytes
+from oocgbm.streaming.plan import Budgets
+from oocgbm_kernels.records import CELL_BYTES
+
+# The rest of a budget goes to working buffers.
+_SHARE_FOR_DATA = 0.8
+# Typical costs, which need only rank the two ways: of a byte between workers or through a scan, and of a row in
+# one level of a tree where all workers keep every row's place.
+_SECONDS_PER_SENT_BYTE, _SECONDS_PER_SCANNED_BYTE, _SECONDS_PER_ROUTED_ROW = 1e-9, 0.1e-9, 4e-9
+_SECONDS_PER_EXCHANGE = 0.002
+_BISECTIONS = 60
+
+
+class Offer(NamedTuple):
+    """What a worker brings. Only the ratios of the rates to the other workers' matter."""
+
+    budgets: Budgets
+    kernel_rate: float = 1.0
+    link_rate: float = math.inf
+    """From its RAM to its GPU."""
+
+
+class Division(NamedTuple):
+    shares: dict[int, Share]
+    """By index into the offers. A small store leaves some workers without one. The shares have no team yet."""
+    by_features: bool
+    exchange_seconds: float
+    """What the workers' messages add to a round."""
+
+
+def divide(params: Params, tables: Sequence[Table], folds: int, offers: Sequence[Offer]) -> Division:
+    """`tables` are the training data and then the validation sets."""
+    store, trees = tables[0].store, folds * params.num_class
+    widths, block_rows = store.features.group_widths.astype(np.int64), _rows_by_block(tables[0])
+    rows, blocks = int(block_rows.sum()), np.count_nonzero(block_rows)
+    leaves = most_leaves(params, store.rows)
+    levels = min(1.5 * math.log2(leaves), leaves - 1)
+    histogram_bytes = int(histogram_layout(store.features).cell_starts[-1]) * CELL_BYTES
+    exchanges = 2 * levels * _SECONDS_PER_EXCHANGE
+    by_features_seconds = exchanges + trees * levels * rows * _SECONDS_PER_ROUTED_ROW
+    by_rows_seconds = exchanges + trees * 2 * leaves * histogram_bytes * _SECONDS_PER_SENT_BYTE
+    scanning = levels * rows * int(widths.sum()) * _SECONDS_PER_SCANNED_BYTE
+
+    def seconds(exchanging: float, pieces: int) -> float:
+        return exchanging + scanning * math.ceil(pieces / len(offers)) / pieces
+
+    by_features = seconds(by_features_seconds, len(widths)) < seconds(by_rows_seconds, int(blocks))
+    if (len(widths) >= len(offers)) != (blocks >= len(offers)):
+        by_features = len(widths) >= len(offers)  # only that way has work for everyone
+    if params.tree_learner != "auto":
+        by_features = params.tree_learner == "feature"
+    # Each refresh would need every feature of a row in one place.
+    if params.working_set_rows:
+        if params.tree_learner == "feature":
+            raise ParameterError("working_set_rows needs workers that own rows: leave tree_learner=feature out")
+        by_features = False
+
+    state = sum(state_bytes(nodes=trees, gradients=trees, scores=trees, labels=1).values())
+    sizes = widths * rows if by_features else block_rows * (int(widths.sum()) + state)
+    held_by_all = rows * state if by_features else 0
+    amounts = _amounts(offers, int(sizes.sum()), held_by_all)
+    chosen = np.sort(np.argsort(-amounts, kind="stable")[: np.count_nonzero(sizes)]).tolist()
+    weights = _amounts([offers[index] for index in chosen], int(sizes.sum()), held_by_all)
+    groups = _cut(sizes, weights) if by_features and len(chosen) > 1 else [None] * len(chosen)
+    own_rows = zip(*(_cut_rows(table, weights) for table in tables), strict=True)
+    shares = {index: Share(groups=own, rows=rows) for index, own, rows in zip(chosen, groups, own_rows, strict=True)}
+    exchanging = by_features_seconds if by_features else by_rows_seconds
+    return Division(shares, by_features, exchanging if len(chosen) > 1 else 0.0)
+
+
+def _rows_by_block(table: Table) -> np.ndarray:
+    return np.diff(table.store.block_starts) * table.used_blocks()
+
+
+def _amounts(offers: Sequence[Offer], total: int, held_by_all: int) -> np.ndarray:
+    """Bytes that take each worker equally long. But no worker reads from disk while another has memory to spare."""
+    on_device = np.array([offer.budgets.device_bytes for offer in offers]) * _SHARE_FOR_DATA
+    beside = np.array([offer.budgets.host_bytes * (offer.budgets.gpu_bytes is not None) for offer in offers])
+    room = np.maximum(on_device + beside * _SHARE_FOR_DATA - held_by_all, 0)
+    if room.sum() <= total:
+        return room + (total - room.sum()) / len(offers)
+    kernel, link = np.array([(offer.kernel_rate, offer.link_rate) for offer in offers]).T
+
+    def within(seconds: float) -> np.ndarray:
+        resident = np.minimum(seconds * kernel, on_device)
+        return np.minimum(resident + (seconds - resident / kernel) / (1 / kernel + 1 / link), room)
+
+    low, high = 0.0, float((total / kernel + total / link).max())
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if within(middle).sum() < total else (low, middle)
+    return within(high)
+
+
+def _cut(sizes: np.ndarray, weights: np.ndarray) -> list[range]:
+    """A run of the items for each weight, in proportion. Each has an item with a size, as long as there are any."""
+    live = np.flatnonzero(sizes)
+    middles = np.cumsum(sizes[live]) - sizes[live] / 2
+    wanted = np.searchsorted(middles, np.cumsum(weights)[:-1] / weights.sum() * sizes.sum()).tolist()
+    cuts = [0]
+    for index, cut in enumerate(wanted, 1):
+        cuts.append(min(max(min(cut, len(live) - len(weights) + index), cuts[-1] + 1), len(live)))
+    starts = [*np.append(live, len(sizes))[cuts].tolist(), len(sizes)]
+    return list(map(range, starts[:-1], starts[1:]))
+
+
+def _cut_rows(table: Table, weights: np.ndarray) -> list[range]:
+    starts = table.store.block_starts.tolist()
+    return [range(starts[blocks.start], starts[blocks.stop]) for blocks in _cut(_rows_by_block(table), weights)]

@@ -1,0 +1,1 @@
+"""Turns files and arrays into batches of rows. Start at `source`."""

@@ -1,0 +1,164 @@
+"""dask arrays and frames: a piece for each partition, which is computed where it is read."""
+
+import dataclasses
+import functools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import dask
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.readers.dask_order import check_row_order
+from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Source, Spread
+from oocgbm.readers.tables import as_part, as_vector, first_batch_schema
+from oocgbm.readers.typed.field_columns import Opening
+from oocgbm.readers.typed.matrix import matrix_layout
+
+_GUESSED_PARTITION_BYTES = 128 << 20
+
+
+def open_dask(table: Any, label: Any, weight: Any, opening: Opening) -> Source:
+    partitions, lengths = _partitions(table, label, weight)
+    schema = _find_schema(table, partitions, opening)
+    firsts = None if lengths is None else np.cumsum([0, *lengths]).tolist()
+    pieces = [
+        _Partition(
+            number, schema, opening, None if lengths is None else lengths[number], firsts and firsts[number], each
+        )
+        for number, each in enumerate(partitions)
+    ]
+
+    def parts() -> Generator[Part, None, None]:
+        for piece in pieces:
+            yield from piece.parts(piece.needs.compute())
+
+    def cut(piece_bytes: int, spread: Spread) -> list[Piece]:
+        return list(pieces)
+
+    return Source(schema, parts, rows=None if lengths is None else sum(lengths), pieces=cut)
+
+
+def compute_in_turn(table: Any, label: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:
+    return (partition.compute() for partition in _partitions(table, label, weight)[0])
+
+
+@dataclasses.dataclass
+class _Partition:
+    number: int
+    schema: Schema
+    opening: Opening
+    rows: int | None
+    first_row: int | None
+    needs: Any
+
+    @property
+    def size(self) -> int:
+        return _GUESSED_PARTITION_BYTES if self.rows is None else 8 * self.rows * self.schema.width
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The graph travels as a dependency of the task."""
+        return vars(self) | {"needs": None}
+
+    def parts(self, computed: Any) -> Generator[Part, None, None]:
+        origin = f"partition {self.number}"
+        part = as_part(computed, origin, self.opening)
+        if self.rows not in (None, part.rows):
+            raise InputError(f"{origin} has {part.rows:,} rows, but the collection's chunks say {self.rows:,}")
+        if part.rows:
+            part.order, part.kinds = self.schema.order_in(part.table.layout.schema), self.schema.kinds
+            part.origin, part.first_row = (origin, 0) if self.first_row is None else (part.origin, self.first_row)
+            yield part
+
+
+def _partitions(table: Any, label: Any, weight: Any) -> tuple[list[Any], list[int] | None]:
+    """A delayed `(X, y, weight)` for each partition, and their rows if those are known."""
+    if _is_array(table):
+        if table.ndim != 2:
+            matrix_layout("the data", table.shape, table.dtype)
+        if table.numblocks[1] > 1:
+            # Whole rows of a wide array would be far larger than its chunks.
+            table = table.rechunk({1: -1} if _lengths(table) is None else {0: "auto", 1: -1})
+    elif not hasattr(table, "columns"):
+        raise InputError(f"the data is a dask {type(table).__name__}; expected a dask array or frame")
+    blocks, lengths = _blocks(table), _lengths(table)
+    check_row_order(table, "the data")
+    beside: list[list[Any]] = []
+    for role, vector in (("label", label), ("weight", weight)):
+        if dask.is_dask_collection(vector):
+            check_row_order(vector, f"the {role}")
+        if vector is None:
+            beside.append([None] * len(blocks))
+        elif dask.is_dask_collection(vector) and _is_cut_alike(vector, lengths, len(blocks)):
+            beside.append(_blocks(vector))
+        else:
+            lengths = lengths or _count_rows(blocks)
+            beside.append(_cut_vector(vector, role, lengths))
+    return [dask.delayed(_as_tuple)(*each) for each in zip(blocks, *beside, strict=True)], lengths
+
+
+def _as_tuple(*items: Any) -> tuple[Any, ...]:
+    return items
+
+
+def _is_array(collection: Any) -> bool:
+    return hasattr(collection, "numblocks")
+
+
+def _blocks(collection: Any) -> list[Any]:
+    return list(collection.to_delayed().ravel() if _is_array(collection) else collection.to_delayed())
+
+
+def _lengths(collection: Any) -> list[int] | None:
+    return list(collection.chunks[0]) if _is_array(collection) and not np.isnan(collection.chunks[0]).any() else None
+
+
+def _count_rows(blocks: list[Any]) -> list[int]:
+    return list(dask.compute(*(block.shape[0] for block in blocks)))
+
+
+def _is_cut_alike(vector: Any, lengths: list[int] | None, partitions: int) -> bool:
+    """Where rows are not known, a partition of another length is found when it is read."""
+    own = _lengths(vector)
+    return own == lengths if own or lengths else vector.npartitions == partitions
+
+
+def _cut_vector(vector: Any, role: str, lengths: list[int]) -> list[Any]:
+    rows, description = sum(lengths), f"the data: the {role}"
+    if not dask.is_dask_collection(vector):
+        vector, ends = as_vector(vector, description, rows, role == "label"), np.cumsum(lengths).tolist()
+        return [
+            dask.delayed(vector[end - length : end], traverse=False) for end, length in zip(ends, lengths, strict=True)
+        ]
+    if not _is_array(vector):
+        vector = vector.to_dask_array(lengths=True)
+    elif _lengths(vector) is None:
+        vector = vector.copy().compute_chunk_sizes()
+    if vector.shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"{description} must have one value for each of the {rows} rows, but its shape is {vector.shape}"
+        )
+    return _blocks(vector.rechunk({0: tuple(lengths)}))
+
+
+def _find_schema(table: Any, partitions: list[Any], opening: Opening) -> Schema:
+    """From the collection's types, or where they do not tell, from its first partition with rows."""
+    if _is_array(table) and table.dtype.kind != "O" and not np.isnan(table.shape[1]):
+        return matrix_layout("the data", table.shape, table.dtype).schema
+    schema = None
+    if not _is_array(table):
+        schema = as_part(table._meta, "the data", opening).table.layout.schema
+        if not np.isin(schema.all_kinds(), (ColumnKind.EMPTY, ColumnKind.UNREADABLE)).any():
+            return schema
+    for partition in partitions:
+        rows, schema, list_lengths = dask.delayed(functools.partial(_describe, opening))(partition).compute()
+        if rows:
+            opening.list_lengths.update(list_lengths)
+            break
+    assert schema is not None
+    return schema
+
+
+def _describe(opening: Opening, batch: Any) -> tuple[int, Schema, dict[str, int]]:
+    part = as_part(batch, "the data", opening)
+    return part.rows, first_batch_schema(part), opening.list_lengths

@@ -1,0 +1,148 @@
+"""Files of any mix of formats as one table."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Generator, Mapping, Sequence
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.files.locations import locate
+from oocgbm.params import Params
+from oocgbm.readers.formats import find_opener
+from oocgbm.readers.partitions import KeyedShard, key_kinds
+from oocgbm.readers.paths import find_files, find_side_files
+from oocgbm.readers.precedent import Precedent
+from oocgbm.readers.shard_kinds import merge_kinds
+from oocgbm.readers.source import Part, Piece, Schema, Shard, Source, Spread
+from oocgbm.readers.text.limits import TooManyColumns
+from oocgbm.readers.text.shards import TextShard, join_small_shards, open_text_shards
+from oocgbm.readers.text.small_files import SmallFiles
+from oocgbm.readers.typed.field_columns import Opening
+from oocgbm.readers.typed.shard import TypedShard
+from oocgbm.readers.wide_text import find_most_rows, with_least_memory
+from oocgbm.runtime.user_text import quote
+from oocgbm_storage.locations import Location
+
+
+def open_files(
+    patterns: Sequence[str | os.PathLike[str]],
+    params: Params,
+    opening: Opening,
+    *,
+    header: bool | None,
+    precedent: Precedent,
+    spread: Spread,
+    choose: Callable[[Sequence[Location]], Sequence[bool]] | None = None,
+) -> Source:
+    """Reads the head of every file, so that a shard that does not fit is found before the long work."""
+    paths, all_keys = zip(*find_files([locate(pattern, params) for pattern in patterns]), strict=True)
+    kinds_of_keys = key_kinds(all_keys)
+    if choose is not None:
+        paths, all_keys = zip(*itertools.compress(zip(paths, all_keys, strict=True), choose(paths)), strict=True)
+    shards: list[Shard] = []
+    notes: list[str] = []
+    opened = _open_shards(paths, params, opening, header, precedent, spread)
+    for shard, keys in zip(opened, all_keys, strict=True):
+        if shard.schema is None:
+            continue
+        if keys and shard.schema.names is not None:
+            shard = KeyedShard(shard, keys, kinds_of_keys)
+            _share_names(shard, shards)
+        shards.append(shard)
+        notes += [*shard.notes, *_describe_keys(shard, keys)]
+    if not shards:
+        raise InputError(f"{paths[0]} is empty" if len(paths) == 1 else f"{paths[0]} and the other files are empty")
+    schema, conflicts = merge_kinds(_set_orders(shards), shards)
+    for shard in shards:
+        shard.kinds = schema.kinds
+
+    rows = [shard.rows for shard in shards if shard.rows is not None]
+    sizes = [] if rows else [shard.path.stat().st_size for shard in shards]
+    # A side file must be told the rows of its own shard.
+    joined = join_small_shards(shards, sizes) if len(sizes) > 1 and not find_side_files(paths) else shards
+
+    def parts() -> Generator[Part, None, None]:
+        for shard in joined:
+            if isinstance(shard, SmallFiles):
+                yield shard
+                continue
+            try:
+                yield from shard.parts()
+            finally:
+                if len(paths) > 1:
+                    shard.close()
+
+    def pieces(piece_bytes: int, spread: Spread) -> list[Piece]:
+        return [piece for shard in shards for piece in shard.pieces(piece_bytes, spread)]
+
+    is_text = all(isinstance(shard, TextShard) for shard in opened)
+    recorded = next((one for one in opened if isinstance(one, TextShard) and one.options), None)
+    return Source(
+        schema,
+        parts,
+        rows=sum(rows) if len(rows) == len(shards) else None,
+        text_bytes=None if rows else sum(sizes),
+        is_files=True,
+        held_bytes=max(shard.held_bytes for shard in shards),
+        pieces=pieces,
+        paths=paths,
+        notes=tuple(dict.fromkeys(notes)),
+        conflicts=conflicts,
+        text_options={} if recorded is None else recorded.options,
+        most_rows=find_most_rows(paths, schema, params, precedent) if is_text else None,
+        lacks_thousands=recorded is not None and recorded.lacks_thousands,
+    )
+
+
+def _open_shards(
+    paths: Sequence[Location],
+    params: Params,
+    opening: Opening,
+    header: bool | None,
+    precedent: Precedent,
+    spread: Spread,
+) -> list[Shard]:
+    openers = [find_opener(path) for path in paths]
+    text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
+    try:
+        text_shards = iter(open_text_shards(text_paths, params, header, precedent, spread) if text_paths else ())
+    except TooManyColumns as error:
+        raise with_least_memory(error, text_paths, params, precedent) from None
+    shards: list[Shard] = []
+    for path, opener in zip(paths, openers, strict=True):
+        shard = next(text_shards) if opener is None else TypedShard(path, opener, opening, params.bad_rows == "skip")
+        if len(paths) > 1:
+            shard.close()
+        _share_names(shard, shards)
+        shards.append(shard)
+    for typed in shards:
+        if isinstance(typed, TypedShard):
+            typed.spread_lists_found_since()
+    return shards
+
+
+def _share_names(shard: Shard, before: Sequence[Shard]) -> None:
+    """Thousands of wide shards must not each keep their own names."""
+    if before and shard.schema and before[-1].schema and shard.schema.names == before[-1].schema.names:
+        shard.schema = dataclasses.replace(shard.schema, names=before[-1].schema.names)
+
+
+def _set_orders(shards: Sequence[Shard]) -> Schema:
+    schema, same_order = shards[0].schema, None
+    assert schema is not None
+    for shard in shards:
+        assert shard.schema is not None
+        shard.order = schema.order_in(shard.schema)
+        if same_order is None or not np.array_equal(shard.order, same_order):
+            same_order = shard.order
+        shard.order = same_order
+    return schema
+
+
+def _describe_keys(shard: Shard, keys: Mapping[str, str | None]) -> list[str]:
+    if not keys:
+        return []
+    outcome = "are columns" if isinstance(shard, KeyedShard) else "are left out, as the files have no column names"
+    return [f"the folders' keys {', '.join(map(quote, keys))} {outcome}"]

@@ -1,0 +1,142 @@
+"""Finds the files that paths, folders and globs stand for."""
+
+import fnmatch
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from oocgbm.errors import InputError
+from oocgbm.files.shard_names import ALL_SUFFIXES, POSITIONS_SUFFIX, is_auxiliary, is_partition
+from oocgbm.readers.partitions import keys_of
+from oocgbm.readers.source import reading_file
+from oocgbm.readers.table_folders import TableFolders, refuse_unread_folder
+from oocgbm_storage import is_store
+from oocgbm_storage.locations import Location, full_name, to_location
+from oocgbm_storage.remote.path import RemotePath
+
+_ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+
+
+def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Location, dict[str, str | None]]]:
+    """Each file or zarr array in order, with the keys of its `key=value` folders below the patterns' own."""
+    places = [
+        Path(os.path.expanduser(place)) if isinstance(place, Path) else place for place in map(to_location, patterns)
+    ]
+    if not places:
+        raise InputError("no input files were given")
+    found = [_expand(place) for place in places]
+    # One file that is named alone is read as it is. Several may be a glob that the shell has expanded.
+    if found != [places]:
+        folders = TableFolders()
+        found = [folders.current_files(place, files) for place, files in zip(places, found, strict=True)]
+    if not (paths := [path for files in found for path in files]):
+        raise InputError(f"{places[0]} has no file that the log of its Delta Lake table or Spark stream lists")
+    levels = zip(*(_folders(_fixed_folder(place)) for place in places), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return [(path, keys_of(_folders(path.parent)[shared:])) for path in paths]
+
+
+def _folders(path: Location) -> tuple[str, ...]:
+    return full_name(path).parts
+
+
+def _exists(path: Location) -> bool:
+    """Location's own test raises for a name that is too long."""
+    return path.exists() if isinstance(path, RemotePath) else os.path.exists(path)
+
+
+def _fixed_folder(pattern: Location) -> Location:
+    if _exists(pattern):
+        return pattern if pattern.is_dir() else pattern.parent
+    return next((folder for folder in pattern.parents if not glob.has_magic(str(folder))), pattern.parent)
+
+
+def _expand(pattern: Location) -> list[Location]:
+    if _exists(pattern):
+        return _files_at(pattern)
+    if not glob.has_magic(str(pattern)):
+        raise InputError(f"{pattern} does not exist")
+    folder = _fixed_folder(pattern)
+    fixed = len(folder.parts)
+    matches: list[Location]
+    if isinstance(folder, RemotePath):
+        matches = list(dict.fromkeys(_glob(folder, pattern.parts[fixed:])))
+    else:
+        matches = [Path(match) for match in glob.glob(str(pattern), recursive=True)]
+    matches = [path for path in matches if not any(map(is_auxiliary, path.parts[fixed:]))]
+    if "**" in str(pattern):
+        # It matches a folder and also what is in it.
+        arrays = {path for path in matches if path.is_dir() and _is_zarr(path)}
+        matches = [
+            path for path in matches if (path in arrays or not path.is_dir()) and arrays.isdisjoint(path.parents)
+        ]
+    if not matches:
+        raise InputError(f"no file matches {pattern}")
+    return [path for match in sorted(matches, key=_natural_order) for path in _files_at(match, may_be_empty=True)]
+
+
+def _glob(folder: RemotePath, names: Sequence[str]) -> Iterator[RemotePath]:
+    """Each match keeps its folder's listing, so that questions about it and its side files need no request."""
+    name, *rest = names
+    if name == "**" and rest:
+        yield from _glob(folder, rest)
+    for entry in folder.iterdir():
+        if fnmatch.fnmatchcase(entry.name, name):
+            if not rest:
+                yield entry
+            if entry.is_dir() and (name == "**" or rest):
+                yield from _glob(entry, names if name == "**" else rest)
+
+
+def _files_at(path: Location, *, may_be_empty: bool = False) -> list[Location]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"{path} is not a regular file; the input is read more than once, so it cannot be a pipe")
+    if is_store(path):
+        raise InputError(f"{path} is a store, not a table of raw values")
+    if _is_zarr(path):
+        return [path]
+    with reading_file(path):
+        entries = sorted((entry for entry in path.iterdir() if not is_auxiliary(entry.name)), key=_natural_order)
+    for entry in entries:
+        if entry.is_dir() and not (is_partition(entry.name) or _is_zarr(entry)):
+            refuse_unread_folder(entry)
+            raise InputError(
+                f"{path} has a folder in it, {entry.name}, that is not named key=value; "
+                f"give a glob such as '{path}/**/*.parquet'"
+            )
+    files = [file for entry in entries for file in _files_at(entry, may_be_empty=True)]
+    if not files and not (may_be_empty and is_partition(path.name)):
+        raise InputError(f"the folder {path} has no files")
+    return files
+
+
+def _is_zarr(path: Location) -> bool:
+    return any((path / name).is_file() for name in _ZARR_METADATA)
+
+
+def _natural_order(path: Location) -> tuple[list[str | int], str]:
+    """part-2 comes before part-10."""
+    pieces = re.split(r"([0-9]+)", str(path))
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], str(path)
+
+
+def find_side_files(paths: Sequence[Location]) -> list[Location]:
+    paths = list(filter(may_have_side_files, paths))
+    return [side for path in paths for suffix in ALL_SUFFIXES if (side := path.with_name(path.name + suffix)).is_file()]
+
+
+def refuse_position_files(paths: Sequence[Location]) -> None:
+    """LightGBM would read such a file, and train another ranker."""
+    for path in filter(may_have_side_files, paths):
+        if (side := path.with_name(path.name + POSITIONS_SUFFIX)).is_file():
+            raise InputError(f"{side}: position bias is not supported; move the file away to train without it")
+
+
+def may_have_side_files(path: Location) -> bool:
+    """A signed URL opens one file only, and a web server may answer for any name."""
+    return not (isinstance(path, RemotePath) and (path.is_web or path.url.query)) and bool(path.name)

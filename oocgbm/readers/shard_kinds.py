@@ -1,0 +1,106 @@
+"""One kind for each column of a table whose shards have types of their own."""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.readers.source import LOOKING_LIMITS, Block, ColumnKind, ReadRules, Schema, Shard
+from oocgbm.readers.strings import numbers_of
+from oocgbm.runtime.user_text import quote
+
+# Binning stops at the first conflict, so finding the places of thousands would only delay the error.
+_MOST_CONFLICTS = 100
+_KIND_WORDS = {
+    ColumnKind.NUMBER: "the number",
+    ColumnKind.BOOLEAN: "the boolean",
+    ColumnKind.DATE: "the date",
+    ColumnKind.TEXT: "the text",
+}
+
+
+class _Example(NamedTuple):
+    place: str
+    text: str
+
+
+def merge_kinds(schema: Schema, shards: Sequence[Shard]) -> tuple[Schema, dict[int, str]]:
+    """The schema with the kinds of the whole table, and `Source.conflicts`. The order of the shards does not matter."""
+    found = np.zeros(schema.width, np.uint8)  # a bit for each kind
+    for shard in shards:
+        if shard.rows != 0:
+            found |= 1 << _kinds_in(shard)
+    if not found.any():
+        return schema, {}
+    kinds = np.empty(schema.width, np.uint8)
+    conflicts: dict[int, str] = {}
+    for bits in np.unique(found).tolist():
+        candidates = {kind for kind in ColumnKind if bits >> kind & 1}
+        kinds[found == bits] = _widest(candidates)
+        if ColumnKind.UNREADABLE in candidates or _agree(candidates):
+            continue
+        # A shard's type says nothing if the column is empty there, so the values decide.
+        for column in np.flatnonzero(found == bits).tolist():
+            if len(conflicts) >= _MOST_CONFLICTS:
+                kinds[column] = ColumnKind.TEXT
+                conflicts[column] = f"{schema.describe(column)} has different types in different files"
+                continue
+            examples = _find_examples(shards, column)
+            kinds[column] = _widest(set(examples))
+            if not _agree(set(examples)):
+                kinds[column] = ColumnKind.TEXT
+                (first, one), (last, other) = min(examples.items()), max(examples.items())
+                conflicts[column] = (
+                    f"{other.place}, {schema.describe(column)}: {_KIND_WORDS[last]} {quote(other.text)} "
+                    f"does not go with {_KIND_WORDS[first]} {quote(one.text)} in {one.place}"
+                )
+    return schema.with_kinds(kinds), conflicts
+
+
+def _kinds_in(shard: Shard) -> np.ndarray:
+    assert shard.schema is not None
+    return shard.schema.all_kinds()[shard.order]
+
+
+def _agree(kinds: set[ColumnKind]) -> bool:
+    kinds = kinds - {ColumnKind.EMPTY}
+    return len(kinds) < 2 or kinds == {ColumnKind.NUMBER, ColumnKind.BOOLEAN}
+
+
+def _widest(kinds: set[ColumnKind]) -> ColumnKind:
+    order = (ColumnKind.UNREADABLE, ColumnKind.TEXT, ColumnKind.DATE, ColumnKind.NUMBER, ColumnKind.BOOLEAN)
+    return next((kind for kind in order if kind in kinds), ColumnKind.EMPTY)
+
+
+def _find_examples(shards: Sequence[Shard], column: int) -> dict[ColumnKind, _Example]:
+    """A value of each kind. Text that spells numbers or dates goes with shards that have them."""
+    examples: dict[ColumnKind, _Example] = {}
+    spelled_number = None
+    for shard in shards:
+        kind = ColumnKind(_kinds_in(shard)[column])
+        if kind == ColumnKind.EMPTY or kind in examples:
+            continue
+        with closing(_blocks_of(shard, column)) as blocks:
+            for block in blocks:
+                codes, names = block.values[:, block.positions[0]], block.dictionaries[0]
+                rows = np.flatnonzero(~np.isnan(codes))
+                if len(rows):
+                    is_word = numbers_of(names)[1][codes[rows].astype(np.int64)]
+                    row = int(rows[is_word.argmax() if kind == ColumnKind.TEXT else 0])
+                    example = _Example(block.place(row), names[int(codes[row])].as_py())
+                    if kind == ColumnKind.TEXT and not is_word.any():
+                        spelled_number = example
+                    else:
+                        examples[kind] = example
+                    break
+    return {ColumnKind.TEXT: spelled_number} if spelled_number and not examples else examples
+
+
+def _blocks_of(shard: Shard, column: int) -> Generator[Block, None, None]:
+    rules = ReadRules(as_text=frozenset([column]), bad_rows="skip")
+    try:
+        for part in shard.parts():
+            yield from (block for block in part.blocks(np.array([column]), LOOKING_LIMITS, rules) if block.rows)
+    finally:
+        shard.close()

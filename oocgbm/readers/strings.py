@@ -1,0 +1,152 @@
+"""What strings mean: numbers, booleans, dates, missing values or names. The rules are the same for every format."""
+
+import dataclasses
+import functools
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from oocgbm.readers.category_names import composed
+from oocgbm.readers.dates import only_reading, read_dates
+from oocgbm.readers.source import ColumnKind
+
+_MISSING_WORDS = ("", "na", "n/a", "#n/a", "#na", "<na>", "null", "none", "?", "\\n", "-1.#ind", "1.#qnan")
+_MISSING = rf"^(?:{'|'.join(map(re.escape, _MISSING_WORDS))}|[-+]?nan(?:\(\w*\))?)$"
+_PLAIN_NUMBER = r"^[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|inf|infinity)$"
+_BOOLEANS = ("false", "true")
+_MINUS_SIGN = "\u2212"
+_NO_BREAK_SPACES = "\u00a0\u2007\u202f"
+_INVISIBLE = "\u200b\u2060\ufeff"
+# Beside the mark that is not the decimal one.
+_THOUSANDS_MARKS = f" {_NO_BREAK_SPACES}'\u2019"
+# Each step copies its strings, so a long column is taken in slices.
+_SLICE = 1 << 14
+
+
+@dataclasses.dataclass(frozen=True)
+class Spelling:
+    """How a table writes its values. Where that is not known, a value with two readings has none."""
+
+    decimal: str | None = "."
+    has_thousands: bool = False  # whether 1,234 can be trusted to be over a thousand
+    date_order: str | None = None
+    missing: tuple[str, ...] = ()  # beside the usual ones, in lower case
+
+    @functools.cached_property
+    def missing_numbers(self) -> np.ndarray:
+        """-999 also stands for -999.0."""
+        return read_numbers(pa.array(self.missing, pa.large_string()), PLAIN)
+
+
+PLAIN = Spelling()
+
+
+def numbers_of(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """float64 with NaN for missing values, and which strings are neither those, numbers, booleans nor dates."""
+    numbers, kinds = read_values(strings, PLAIN)
+    return numbers, kinds == ColumnKind.TEXT
+
+
+def names_of(strings: pa.Array, spelling: Spelling = PLAIN) -> pa.DictionaryArray:
+    """Strings as categories, null where missing. What a typed column became when it was saved as text is undone."""
+    names, words = composed(with_plain_spaces(strings)), as_words(strings)
+    names = pc.if_else(pc.is_in(words, pa.array(_BOOLEANS)), words, names)
+    names, is_missing = _without_point_zero(names), _is_missing(words, spelling)
+    if spelling.missing:
+        is_missing = is_missing | np.asarray(pc.is_in(names, _without_point_zero(pa.array(spelling.missing))))
+    return pc.dictionary_encode(pc.if_else(is_missing, None, names))
+
+
+def _without_point_zero(names: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(names, r"^(-?[1-9]\d*)\.0$|^-?(0)\.0$", r"\1\2")
+
+
+def read_values(strings: pa.Array, spelling: Spelling) -> tuple[np.ndarray, np.ndarray]:
+    """Each string's number, and its `ColumnKind`. The number of an EMPTY or TEXT one is NaN."""
+    numbers, kinds = np.full(len(strings), np.nan), np.full(len(strings), ColumnKind.TEXT, np.uint8)
+    readers = {
+        ColumnKind.NUMBER: lambda words: read_numbers(words, spelling),
+        ColumnKind.BOOLEAN: lambda words: _as_floats(pc.index_in(words, pa.array(_BOOLEANS))),
+        ColumnKind.DATE: lambda words: read_dates(words, spelling.date_order),
+    }
+    for start in range(0, len(strings), _SLICE):
+        words = as_words(strings[start : start + _SLICE])
+        is_empty = _is_missing(words, spelling)
+        kinds[start + np.flatnonzero(is_empty)] = ColumnKind.EMPTY
+        left = np.flatnonzero(~is_empty)
+        for kind, read in readers.items():
+            if len(left):
+                found = read(words.take(left))
+                is_read = ~np.isnan(found)
+                numbers[start + left], kinds[start + left[is_read]] = found, kind
+                left = left[~is_read]
+    return numbers, kinds
+
+
+def rough_kinds(fields: list[str], missing: tuple[str, ...] = ()) -> np.ndarray:
+    """The `ColumnKind` of a few fields, before the table's way of writing numbers and dates is known."""
+    # Arrow imports pandas to take a value from Python. A plain file should not wait half a second for that.
+    obvious = [None if field.lower() in missing else _obvious_kind(field.lower()) for field in fields]
+    kinds = np.array([ColumnKind.TEXT if kind is None else kind for kind in obvious], np.uint8)
+    left = np.flatnonzero([kind is None for kind in obvious])
+    for spelling in (Spelling(".", True, "mdy", missing), Spelling(",", True, "dmy")):
+        if len(left):
+            kinds[left] = read_values(pa.array([fields[index] for index in left]), spelling)[1]
+            left = left[kinds[left] == ColumnKind.TEXT]
+    return kinds
+
+
+def _obvious_kind(word: str) -> ColumnKind | None:
+    if re.fullmatch(_MISSING, word):
+        return ColumnKind.EMPTY
+    if re.fullmatch(_PLAIN_NUMBER, word, re.ASCII):
+        return ColumnKind.NUMBER
+    return ColumnKind.TEXT if word.isidentifier() and word not in _BOOLEANS else None
+
+
+def read_numbers(words: pa.Array, spelling: Spelling) -> np.ndarray:
+    """NaN for what is not a number."""
+    if spelling.decimal is None:
+        return only_reading(*(read_numbers(words, Spelling(decimal, has_thousands=True)) for decimal in ".,"))
+    plain = with_points(words, spelling)
+    return _as_floats(pc.if_else(pc.match_substring_regex(plain, _PLAIN_NUMBER), plain, None))
+
+
+def with_points(strings: pa.Array, spelling: Spelling) -> pa.Array:
+    """Numbers with no thousands separators and a decimal point. A point in the wrong place becomes a comma."""
+    decimal, other = (",", ".") if spelling.decimal == "," else (".", ",")
+    strings = pc.replace_substring(strings, _MINUS_SIGN, "-")
+    marks = f"[{_THOUSANDS_MARKS}{other if spelling.has_thousands else ''}]"
+    is_grouped = pc.match_substring_regex(strings, rf"^[-+]?[1-9]\d?\d?(?:{marks}\d{{3}})+(?:[{decimal}]\d*)?$")
+    if is_grouped.true_count:
+        strings = pc.if_else(is_grouped, pc.replace_substring_regex(strings, marks, ""), strings)
+    if decimal == ".":
+        return strings
+    has_point = pc.match_substring(strings, ".")
+    return pc.if_else(has_point, pc.replace_substring(strings, ".", ","), pc.replace_substring(strings, ",", "."))
+
+
+def with_plain_spaces(strings: pa.Array) -> pa.Array:
+    """Without outer spaces and those of no width, and with ordinary ones for the no-break kinds."""
+    strings = strings.cast(pa.large_string())
+    if pc.string_is_ascii(strings).false_count:
+        strings = pc.replace_substring_regex(strings, f"[{_INVISIBLE}]", "")
+        strings = pc.replace_substring_regex(strings, f"[{_NO_BREAK_SPACES}]", " ")
+    return pc.utf8_trim_whitespace(strings)
+
+
+def as_words(strings: pa.Array) -> pa.Array:
+    """In lower case, without outer spaces or nulls."""
+    words = pc.ascii_lower(with_plain_spaces(strings))
+    return words.fill_null("") if words.null_count else words
+
+
+def _is_missing(words: pa.Array, spelling: Spelling) -> np.ndarray:
+    found = pc.match_substring_regex(words, _MISSING)
+    return np.asarray(pc.or_(found, pc.is_in(words, pa.array(spelling.missing))) if spelling.missing else found)
+
+
+def _as_floats(values: pa.Array) -> np.ndarray:
+    return np.asarray(values.cast(pa.float64()))

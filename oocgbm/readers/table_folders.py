@@ -1,0 +1,113 @@
+"""Folders whose files are not simply their rows: tables of Delta Lake, Iceberg and Hudi, and the output of Spark."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+
+from oocgbm.errors import InputError
+from oocgbm.files.shard_names import DELTA_LOG_FOLDER, STREAM_LOG_FOLDER, is_partition
+from oocgbm.readers.delta_log import EXPORT_ADVICE, live_files
+from oocgbm.readers.source import reading_file
+from oocgbm.readers.spark_log import committed_files
+from oocgbm_storage.locations import Location, full_name
+from oocgbm_storage.remote.connection import Declined
+
+_HUDI_MARKS = (".hoodie", ".hoodie_partition_metadata", ".hoodie_partition_metadata.parquet")
+_RANDOM_PREFIX_CHARACTERS = 2
+
+
+class TableFolders:
+    """Looks at the folders around the files of one input, each folder once."""
+
+    def __init__(self) -> None:
+        self._tables: dict[Location, Location | None] = {}  # by folder, the table with a log that it belongs to
+        self._live: dict[Location, list[str]] = {}  # by Delta table, the sorted names of its files
+        self._committed: dict[Location, set[str]] = {}  # by folder of a Spark stream
+
+    def current_files(self, pattern: Location, files: Sequence[Location]) -> list[Location]:
+        """The files that `pattern` led to, less those that their table has replaced or never committed."""
+        current = [file for file in files if self._is_current(file)]
+        if files and not current and pattern in files:
+            raise InputError(
+                f"{pattern} is not part of the latest version of its Delta Lake table or Spark stream; "
+                "give the table's folder, or a glob in quotes"
+            )
+        folder = full_name(pattern)
+        if (table := self._tables.get(folder)) and table in self._live:
+            expected = self._live_from(table, "".join(f"{name}/" for name in folder.parts[len(table.parts) :]))
+            if lost := min(set(expected) - {_name_in(table, file) for file in current}, default=None):
+                raise InputError(f"the Delta Lake table {table} lacks its file {lost}; was it copied in full?")
+        return current
+
+    def _live_from(self, table: Location, prefix: str) -> list[str]:
+        """The names of the table's live files that start with `prefix`."""
+        names = self._live[table]
+        first = bisect.bisect_left(names, prefix)
+        return names[first : bisect.bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])]
+
+    def _is_current(self, file: Location) -> bool:
+        table = self._table_around(full_name(file))
+        if table in self._committed:
+            return file.name in self._committed[table]
+        if table is None or not (file.suffix == ".parquet" or file.name.startswith("deletion_vector_")):
+            return True
+        name = _name_in(table, file)
+        return name in self._live_from(table, name)
+
+    def _table_around(self, entry: Location) -> Location | None:
+        """The table with a log around the folder that `entry` is in. Refuses a folder of the other kinds."""
+        folder = entry.parent
+        if folder not in self._tables:
+            self._tables[folder] = None
+            refuse_unread_folder(entry)
+            if _has_sibling(entry, DELTA_LOG_FOLDER):
+                self._tables[folder], self._live[folder] = folder, sorted(live_files(folder))
+            elif _has_sibling(entry, STREAM_LOG_FOLDER):
+                self._tables[folder], self._committed[folder] = folder, committed_files(folder)
+            elif folder.parent != folder and _is_inner(folder):
+                self._tables[folder] = self._table_around(folder)
+        return self._tables[folder]
+
+
+def refuse_unread_folder(entry: Location) -> None:
+    """Raises if the folder that `entry` is in belongs to an Iceberg or Hudi table, or to an unfinished job."""
+    folder = full_name(entry).parent
+    if any(_has_sibling(entry, mark) for mark in _HUDI_MARKS):
+        raise _with_old_files(folder, "a Hudi")
+    for table in _iceberg_tables(full_name(entry)):
+        raise _with_old_files(table, "an Iceberg")
+    # Hadoop's committer keeps a folder for each attempt at a job, and moves the files of finished tasks out of it.
+    if _has_sibling(entry, "_temporary") and (folder / "_temporary/0").is_dir() and not _has_sibling(entry, "_SUCCESS"):
+        raise InputError(
+            f"{folder} is the output of a Spark or Hadoop job that has not finished, so rows may be missing; "
+            "run the job to its end, or delete the folder _temporary to accept the files that are there"
+        )
+
+
+def _iceberg_tables(entry: Location) -> Iterator[Location]:
+    for data in (entry, *entry.parents):
+        is_data = data.name == "data" and data.parent != data  # and not a bucket of that name
+        if is_data and _has_sibling(data, "metadata") and (metadata := data.parent / "metadata").is_dir():
+            with reading_file(metadata):
+                if any(file.name.endswith((".metadata.json", ".metadata.json.gz")) for file in metadata.iterdir()):
+                    yield data.parent
+
+
+def _with_old_files(folder: Location, kind: str) -> InputError:
+    return InputError(f"{folder} holds {kind} table, whose files may have deleted or replaced rows; {EXPORT_ADVICE}")
+
+
+def _is_inner(folder: Location) -> bool:
+    """Whether the name is one that a table gives to a folder of its own."""
+    return is_partition(folder.name) or len(folder.name) == _RANDOM_PREFIX_CHARACTERS
+
+
+def _has_sibling(entry: Location, name: str) -> bool:
+    """A remote entry that came from a listing answers without a request."""
+    try:
+        return not getattr(entry, "is_web", False) and entry.with_name(name).exists()
+    except (Declined, PermissionError):
+        return False  # Permission to read the input need not extend to what is around it.
+
+
+def _name_in(table: Location, file: Location) -> str:
+    return "/".join(full_name(file).parts[len(table.parts) :])

@@ -1,0 +1,152 @@
+"""Tables in memory as parts, and the labels and weights that come beside them."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.readers.dask_order import check_row_order
+from oocgbm.readers.source import LOOKING_LIMITS, ColumnKind, Schema, is_on_gpu
+from oocgbm.readers.typed.arrow_table import ArrowTable
+from oocgbm.readers.typed.field_columns import Opening
+from oocgbm.readers.typed.matrix import NUMERIC_KINDS, TEXT_KINDS, Matrix
+from oocgbm.readers.typed.part import Table, TypedPart, runs_of_rows
+from oocgbm.readers.typed.structured import Records
+from oocgbm.readers.typed.zarr_array import ZarrArray
+
+_USUAL_BATCH_ROWS = 4096
+
+
+def as_part(batch: Any, origin: str, opening: Opening) -> TypedPart:
+    """A table, `(X, y)` or `(X, y, weight)`. Only one block of it is ever copied at a time."""
+    data, *beside = split_batch(batch, origin)
+    table = _as_table(data, origin, opening)
+    label, weight = (
+        None if vector is None else as_vector(vector, f"{origin}: the {role}", table.rows, role == "label")
+        for role, vector in zip(("label", "weight"), beside, strict=True)
+    )
+    schema = table.layout.schema
+    return TypedPart(
+        table, 0, table.rows, np.arange(schema.width), schema.kinds, "the data", label=label, weight=weight
+    )
+
+
+def split_batch(batch: Any, origin: str) -> tuple[Any, Any, Any]:
+    """The table, the label and the weight."""
+    if not (isinstance(batch, tuple) and batch and _is_table(batch[0])):
+        return batch, None, None
+    if len(batch) > 3:
+        raise InputError(f"{origin} is a tuple of {len(batch)}; expected (X, y) or (X, y, weight)")
+    table, label, weight = (*batch, None, None)[:3]
+    return table, label, weight
+
+
+def first_batch_schema(part: TypedPart) -> Schema:
+    """Its schema as that of the whole table. pandas gives a column without values the type float, whatever follows."""
+    layout = part.table.layout
+    if layout.schema.names is None:
+        return layout.schema
+    kinds = layout.schema.all_kinds().copy()
+    empty = np.flatnonzero(layout.is_plain)
+    for block in part.blocks(empty, LOOKING_LIMITS) if len(empty) else ():
+        is_empty = np.isnan(block.values).all(axis=0)[block.positions]
+        if not (empty := np.intersect1d(empty, np.flatnonzero(layout.is_plain)[is_empty])).size:
+            break
+    kinds[empty] = ColumnKind.EMPTY
+    return layout.schema.with_kinds(kinds)
+
+
+def is_instance(value: Any, module: str, *classes: str) -> bool:
+    """Without importing the module: whoever has such a value has done that."""
+    return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in classes))
+
+
+def is_sparse(data: Any) -> bool:
+    return is_instance(data, "scipy.sparse", "sparray", "spmatrix")
+
+
+def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool = False) -> Any:
+    """One value a row, as a NumPy or CuPy vector. An array is not copied."""
+    if hasattr(values, "npartitions"):
+        check_row_order(values, description)
+    if is_instance(values, "pandas", "Series") and not isinstance(values.dtype, np.dtype):
+        if values.dtype.kind in NUMERIC_KINDS:
+            values = values.to_numpy(np.float64, na_value=np.nan)
+    elif np.ma.is_masked(values):
+        values = values.astype(np.float64).filled(np.nan)
+    vector = values if is_on_gpu(values) else np.asarray(values)
+    if vector.ndim == 2 and vector.shape[1] == 1:
+        vector = vector[:, 0]
+    if vector.ndim != 1 or rows not in (None, len(vector)):
+        wanted = "each row" if rows is None else f"each of the {rows} rows"
+        raise InputError(f"{description} must have one value for {wanted}, but its shape is {vector.shape}")
+    if vector.dtype.kind not in NUMERIC_KINDS and not (may_be_text and vector.dtype.kind in TEXT_KINDS):
+        raise InputError(f"{description} must be numbers, not {vector.dtype}")
+    return vector
+
+
+def is_stacked(data: Any) -> bool:
+    """Whether it is one of LightGBM's `Sequence`s, or a list of those or of matrices whose rows follow each other."""
+    if not isinstance(data, list):
+        return _is_row_sequence(data)
+    return bool(data) and all(_is_row_sequence(each) or getattr(each, "ndim", None) == 2 for each in data)
+
+
+def stacked_batches(data: Any) -> Iterator[Any]:
+    for table in data if isinstance(data, list) else [data]:
+        if not _is_row_sequence(table):
+            yield table
+            continue
+        rows, step = len(table), table.batch_size or _USUAL_BATCH_ROWS
+        for start, stop in runs_of_rows(0, rows, step):
+            if len(batch := table[start:stop]) != stop - start:
+                raise InputError(f"{type(table).__name__}[{start}:{stop}] gave {len(batch):,} rows")
+            yield np.asarray(batch) if isinstance(batch, list) else batch
+
+
+def _is_row_sequence(value: Any) -> bool:
+    """By its class's methods, so that LightGBM's own base class serves as well as ours."""
+    return all(hasattr(type(value), name) for name in ("batch_size", "__len__", "__getitem__"))
+
+
+def _is_table(value: Any) -> bool:
+    """Not a row of a tuple of rows."""
+    if is_stacked(value):
+        return True
+    if isinstance(value, np.ndarray):
+        return value.ndim == 2 or value.dtype.names is not None
+    return not isinstance(value, Sequence | np.generic | int | float) and getattr(value, "ndim", 2) == 2
+
+
+def _as_table(data: Any, origin: str, opening: Opening) -> Table:
+    if is_instance(data, "pandas", "DataFrame"):
+        from oocgbm.readers.typed.pandas_frame import PandasFrame
+
+        return PandasFrame(data, origin, opening)
+    if is_instance(data, "pyarrow", "Table", "RecordBatch"):
+        return ArrowTable(data, origin, opening)
+    if is_instance(data, "polars", "DataFrame"):
+        from oocgbm.readers.typed.polars_frame import PolarsFrame
+
+        return PolarsFrame(data, origin, opening)
+    if is_instance(data, "zarr", "Array"):
+        return ZarrArray(data, origin, opening)
+    if is_sparse(data):
+        from oocgbm.readers.typed.sparse import SparseMatrix
+
+        return SparseMatrix(data, origin)
+    if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        try:
+            data = np.array(data, np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{origin} is not a table of numbers: {error}") from None
+    if isinstance(data, np.ndarray) and (data.dtype.names or data.dtype == object):
+        return Records(data, origin, opening)
+    if isinstance(data, np.ndarray) or (is_on_gpu(data) and hasattr(data, "strides")):
+        return Matrix(data, origin)
+    raise InputError(
+        f"{origin} is a {type(data).__name__}; expected a NumPy, CuPy, SciPy, zarr or dask array, "
+        "a pandas, Polars or dask frame, or an Arrow table"
+    )

@@ -1,0 +1,181 @@
+"""What the first rows of a table say of it: how it writes numbers and dates, and what each column holds.
+
+Their count follows from the table's width alone, so the findings are the same for any shards, workers or budget.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from oocgbm.params import Params
+from oocgbm.readers.dates import find_date_order, needs_order
+from oocgbm.readers.source import ColumnKind
+from oocgbm.readers.strings import Spelling, as_words, read_values
+from oocgbm.readers.text.chunks import Chunk, Span, UnendingRecord, read_chunks
+from oocgbm.readers.text.fields import decode, gather, shorten, split_fields
+from oocgbm.readers.text.head import JUDGED_BYTES
+from oocgbm.readers.text.records import Syntax
+
+_CELLS, _LEAST_ROWS, _MOST_ROWS = 500_000, 2, 10_000
+_MOST_BYTES = 32 << 20
+_CHUNK_BYTES = 1 << 20
+# 1,234 and 1.234 prove nothing. These do, with the decimal mark for D and the other one for T.
+_PROOF = r"^[-+]?(?:(?:0?|\d{4,})D\d+|\d+D(?:\d\d?|\d{4,})|[1-9]\d?\d?(?:T\d{3})+D\d+)(?:e[-+]?\d+)?$"
+_MOST_PROOFS = 20_000
+ONE_GROUP, _SOME_GROUPS = r"^[-+]?[1-9]\d?\d?T\d{3}$", r"^[-+]?[1-9]\d?\d?(?:T\d{3})+(?:D\d*)?$"
+_GROUP_BYTES = len(".250")
+_NO_STRINGS = pa.nulls(0, pa.large_string())
+# Not read, but surely meant as numbers: $5, 5 %, (5), 5-, and a decimal mark that the table does not use.
+_DIGITS = r"(?:\d{1,3}(?:[., ]\d{3})+|\d*)[.,]\d+|\d{1,3}(?:,\d{3})+|\d+"
+_LIKE_A_NUMBER = rf"^[-+(]?(?:\p{{Sc}} ?)?[-+]?(?:{_DIGITS})(?:e[-+]?\d+)?(?: ?[%\p{{Sc}}])?[-)]?$"
+_ONLY_PUNCTUATION = r"^[-._*/]+$"
+_VALUE_KINDS = (ColumnKind.NUMBER, ColumnKind.BOOLEAN, ColumnKind.DATE)
+
+
+class FileRows(NamedTuple):
+    span: Span
+    syntax: Syntax
+    width: int
+
+
+class Sample(NamedTuple):
+    """Some rows of one file, or of several with the same columns."""
+
+    plain_numbers: np.ndarray  # how many each column has, written with a point
+    others: pa.Array  # the other fields that are not empty
+    columns: np.ndarray  # of each of those
+    numbers: pa.Array  # the bytes of some of the plain numbers
+    has_point_groups: bool  # whether a plain number has the look of 2.250
+
+    @classmethod
+    def join(cls, samples: Sequence["Sample"]) -> "Sample":
+        plain_numbers, others, columns, numbers, has_point_groups = zip(*samples, strict=True)
+        return cls(
+            functools.reduce(np.add, plain_numbers),
+            pa.concat_arrays(others),
+            np.concatenate(columns),
+            pa.concat_arrays(numbers),
+            any(has_point_groups),
+        )
+
+
+def count_first_rows(width: int) -> int:
+    return min(max(_CELLS // width, _LEAST_ROWS), _MOST_ROWS)
+
+
+def sample_rows(files: Iterable[FileRows], longest: int, missing: tuple[str, ...]) -> list[tuple[int, Sample]]:
+    """The first rows of these files together, with the number of their file. Bad ones are left for the reading."""
+    samples: list[tuple[int, Sample]] = []
+    rows = size = 0
+    missing_numbers = Spelling(missing=missing).missing_numbers if missing else np.zeros(0)
+    for number, (span, syntax, width) in enumerate(files):
+        wanted = count_first_rows(width)
+        # Rows without a value tell nothing.
+        syntax = syntax._replace(keeps_bare_delimiters=False, keeps_blank_lines=False)
+        chunks = read_chunks(span, syntax, longest, _CHUNK_BYTES, most_rows=wanted)
+        with contextlib.closing(chunks), contextlib.suppress(UnendingRecord):
+            for chunk in chunks:
+                if chunk.rows:
+                    taken = chunk._replace(rows=min(chunk.rows, wanted - rows))
+                    samples.append((number, _sample(taken, syntax, width, missing_numbers)))
+                rows, size = rows + chunk.rows, size + chunk.size
+                if rows >= wanted or size > _MOST_BYTES:
+                    return samples
+    return samples
+
+
+def _sample(chunk: Chunk, syntax: Syntax, width: int, missing_numbers: np.ndarray) -> Sample:
+    columns = np.arange(width, dtype=np.int32)
+    fields = split_fields(chunk, syntax, ord("."), columns, columns, width)
+    is_whole = fields.widths == width
+    is_plain = ~np.isnan(fields.values) & is_whole[:, None]
+    if len(missing_numbers):
+        is_plain &= ~np.isin(fields.values, missing_numbers)
+    loose = fields.loose[is_whole[fields.loose[:, 0] // width]]
+    shorten(chunk.text, loose[:, 1:], JUDGED_BYTES)
+    others = decode(gather(chunk.text, loose[:, 1:]), chunk.span) if len(loose) else _NO_STRINGS
+    is_fraction = is_plain & (fields.values != np.floor(fields.values))
+    numbers = gather(chunk.text, fields.spans.reshape(-1, 2)[np.flatnonzero(is_fraction)[:_MOST_PROOFS]])
+    starts, stops = fields.spans[..., 0], fields.spans[..., 1]
+    is_group = is_plain & (stops - starts > _GROUP_BYTES) & (chunk.text[stops - _GROUP_BYTES] == ord("."))
+    return Sample(is_plain.sum(axis=0), others, loose[:, 0] % width, numbers, bool(is_group.any()))
+
+
+def shows_thousands(samples: Iterable[Sample], decimal: str) -> bool:
+    """Whether some file both proves this decimal mark, and separates thousands with the other one."""
+    other = "." if decimal == "," else ","
+    samples = list(samples)
+    grouped = _SOME_GROUPS.replace("T", f"[{other}]").replace("D", f"[{decimal}]")
+    words = as_words(pa.concat_arrays([_NO_STRINGS, *(sample.others for sample in samples)]))
+    owners = np.repeat(np.arange(len(samples)), [len(sample.others) for sample in samples])
+    with_groups = set(owners[np.asarray(pc.match_substring_regex(words, grouped))].tolist())
+    return any(
+        _count_proofs(_distinct_words([sample.others, sample.numbers]), decimal, other)
+        for number, sample in enumerate(samples)
+        if number in with_groups or (other == "." and sample.has_point_groups)
+    )
+
+
+def find_spelling(samples: list[Sample], delimiter: int, params: Params, usual: Params) -> Spelling:
+    """`usual` are the options of a precedent, for what these rows do not prove."""
+    others = _distinct_words([sample.others for sample in samples])
+    decimal, is_known = params.decimal, params.decimal is not None
+    if decimal is None:
+        points = _count_proofs(others, ".", ",") + _count_proofs(
+            _distinct_words([s.numbers for s in samples]), ".", ","
+        )
+        commas = _count_proofs(others, ",", ".")
+        is_known = points + commas > 0
+        # Only where semicolons separate the fields is 1.234 as likely to be over a thousand.
+        decimal = "," if commas > points else "." if is_known or delimiter != ord(";") else None
+        # Where the fields are separated differently, another program wrote the file.
+        if not is_known and usual.decimal is not None and usual.delimiter == chr(delimiter):
+            decimal, is_known = usual.decimal, True
+    date_order = params.date_order or (find_date_order(others, usual.date_order) if len(others) else usual.date_order)
+    return Spelling(decimal, is_known, date_order, params.missing_values)
+
+
+def count_kinds(sample: Sample, spelling: Spelling) -> np.ndarray:
+    """[kinds, columns]: how many fields are meant as each `ColumnKind`. Dashes and the like count as UNREADABLE."""
+    width = len(sample.plain_numbers)
+    cells = (_meant_kinds(sample.others, spelling) * width if len(sample.others) else 0) + sample.columns
+    counts = np.bincount(cells, minlength=len(ColumnKind) * width).astype(np.int32).reshape(-1, width)
+    counts[ColumnKind.NUMBER] += sample.plain_numbers
+    return counts
+
+
+def _meant_kinds(strings: pa.Array, spelling: Spelling) -> np.ndarray:
+    encoded = pc.dictionary_encode(strings)
+    kinds = read_values(encoded.dictionary, spelling)[1].astype(np.int64)
+    unread = np.flatnonzero(kinds == ColumnKind.TEXT)
+    words = as_words(encoded.dictionary.take(unread))
+    kinds[unread[np.asarray(pc.match_substring_regex(words, _LIKE_A_NUMBER))]] = ColumnKind.NUMBER
+    kinds[unread[needs_order(words)]] = ColumnKind.DATE
+    kinds[unread[np.asarray(pc.match_substring_regex(words, _ONLY_PUNCTUATION))]] = ColumnKind.UNREADABLE
+    return kinds[np.asarray(encoded.indices)]
+
+
+def choose_kinds(counts: np.ndarray) -> np.ndarray:
+    """A column holds text only if it has more words than values, so that a slip among numbers is an error."""
+    values = counts[list(_VALUE_KINDS)]
+    kinds = np.array(_VALUE_KINDS, np.uint8)[values.argmax(axis=0)]
+    has_values = values.any(axis=0)
+    kinds[~has_values] = ColumnKind.EMPTY
+    kinds[(counts[ColumnKind.TEXT] > values.sum(axis=0)) | (~has_values & (counts[ColumnKind.UNREADABLE] > 0))] = (
+        ColumnKind.TEXT
+    )
+    return kinds
+
+
+def _distinct_words(strings: list[pa.Array]) -> pa.Array:
+    """Any that are bytes must be ASCII."""
+    return as_words(pc.unique(pa.chunked_array([some.view(pa.large_string()) for some in strings], pa.large_string())))
+
+
+def _count_proofs(words: pa.Array, decimal: str, other: str) -> int:
+    return pc.match_substring_regex(words, _PROOF.replace("D", f"[{decimal}]").replace("T", f"[{other}]")).true_count

@@ -1,0 +1,184 @@
+"""Finds where a table starts below any title, and whether its first record holds column names.
+
+Where a guess could lose a row of data or make one up, there is an error instead.
+"""
+
+import dataclasses
+import functools
+import re
+
+import numpy as np
+
+from oocgbm.readers.source import ColumnKind, UnclearHeader
+from oocgbm.readers.strings import rough_kinds
+from oocgbm.readers.text.head import Record, usual_width
+from oocgbm.runtime.user_text import quote
+
+# A shorter line of 0, 1, 2, ... is as likely to be data.
+_LEAST_NUMBERED_COLUMNS = 5
+_FRACTION = re.compile(r"\d[.,]\d")
+_LEAST_SHUFFLED_ROWS = 5
+_ROW_NUMBER = re.compile(r"[1-9]\d*")
+_YEARS = range(1800, 2200)
+
+
+@dataclasses.dataclass
+class Top:
+    """A record that may be a header, and those of the same width below it."""
+
+    records: list[Record]
+    missing: tuple[str, ...]
+
+    @functools.cached_property
+    def _cells(self) -> tuple[np.ndarray, np.ndarray]:
+        """The text and the kind of the judged fields, as [records, fields]."""
+        records = [record for record in self.records if record.width == self.records[0].width]
+        fields = [field for record in records for field in record.judged_fields()]
+        shape = len(records), -1
+        return np.array(fields, object).reshape(shape), rough_kinds(fields, self.missing).reshape(shape)
+
+    @property
+    def _is_word(self) -> np.ndarray:
+        return self._cells[1][0] == ColumnKind.TEXT
+
+    @property
+    def _is_value(self) -> np.ndarray:
+        return ~self._is_word & (self._cells[1][0] != ColumnKind.EMPTY)
+
+    @property
+    def _is_word_above_values(self) -> np.ndarray:
+        below = self._cells[1][1:]
+        words, filled = (below == ColumnKind.TEXT).sum(axis=0), (below != ColumnKind.EMPTY).sum(axis=0)
+        return self._is_word & (2 * words < filled) if len(below) else self._is_word
+
+    @property
+    def is_sparse(self) -> bool:
+        """As a title is, which a spreadsheet pads to the width of its table."""
+        return not self._is_value.any() and 2 * int(np.count_nonzero(self._cells[0][0])) <= len(self._is_word)
+
+    @property
+    def words(self) -> list[str]:
+        return [word.strip() for word in self._cells[0][0][self._is_word]]
+
+    @property
+    def has_words(self) -> bool:
+        return bool(self._is_word.any())
+
+    @property
+    def has_only_names(self) -> bool:
+        return self.has_words and not self._is_value.any() and not self.is_sparse
+
+    @property
+    def has_names_above_values(self) -> bool:
+        return self.has_only_names and len(self._cells[0]) > 1 and bool(self._is_word_above_values.any())
+
+    @property
+    def values_below_words(self) -> list[str]:
+        """Those that make the first record look like a header."""
+        return self._cells[0][1:, self._is_word_above_values].ravel().tolist()
+
+    @property
+    def has_name_as_value(self) -> bool:
+        """Whether a row could be the same as the first record."""
+        text = self._cells[0]
+        is_same = text[1:] == text[0]
+        is_in_other_row = is_same[~is_same.all(axis=1)][:, self._is_word].any()
+        return not self.has_words or bool(is_in_other_row and not self._is_word_above_values.any())
+
+    @property
+    def is_above_row_names(self) -> bool:
+        """Whether the first record names every column but the first, as R's write.table leaves out the row names."""
+        names = self.records[0]
+        if not (self.has_words and len(self.records) > 1 and usual_width(self.records[1:]) == names.width + 1):
+            return False
+        below = Top([record for record in self.records if record.width == names.width + 1], self.missing)
+        text, row_names = below._cells[0], below._cells[0][:, 0].tolist()
+        # Rows that end in a delimiter have one field too many as well.
+        if "" in row_names or len(set(row_names)) < len(row_names) or not any(text[:, -1]):
+            return False
+        if names.start.startswith(b'"') and all(record.start.startswith(b'"') for record in below.records):
+            return not below.has_names_above_values and names.text.rstrip().endswith(b'"')
+        is_counting = len(row_names) > 1 and row_names == [str(row + 1) for row in range(len(row_names))]
+        # One word may be a title, or the name of a column with decimal commas.
+        if names.width == 1:
+            return is_counting and names.syntax.delimiter != ord(",")
+        # Rows that were sorted or chosen keep their old numbers.
+        are_numbers = len(row_names) >= _LEAST_SHUFFLED_ROWS and all(map(_ROW_NUMBER.fullmatch, row_names))
+        are_words = bool((below._cells[1][:, 0] == ColumnKind.TEXT).all() and below._is_value.any())
+        return self.has_only_names and (is_counting or are_numbers or are_words)
+
+    def is_header(self) -> bool:
+        first, above = self._cells[0][0], self._is_word_above_values
+        values = first[self._is_value].tolist()
+        is_numbered = len(values) > 2 and self._counts_up(values)
+        if values and not is_numbered and len(self._cells[0]) == 1:
+            return False
+        if not above.any():
+            if is_numbered and self.has_words and int(values[0]) in _YEARS:
+                raise self.unclear(f"it has {', '.join(values[:3])}, ..., which may be years")
+            if is_numbered and values[0] == "0" and (len(values) >= _LEAST_NUMBERED_COLUMNS or self._has_fractions()):
+                raise self.unclear("it is 0, 1, 2, ...")
+            return self.has_words and not values and self._is_header_of_text()
+        if not values:
+            if (first == "").sum() > max(1, (first != "").sum()):
+                raise self.unclear("most of its fields are empty, as in a title", ", or skip_lines")
+            return True
+        if all(word[0].isalpha() for word in first[above]) and (self._is_word.sum() > len(values) or is_numbered):
+            return True
+        column = self.records[0].judged_columns[above][0]
+        raise self.unclear(f"it has numbers, but also {quote(first[above][0])} in column {column} (counting from 0)")
+
+    def _is_header_of_text(self) -> bool:
+        """Words above words are names if they are all different, and none comes again where other values do."""
+        text, kinds = self._cells
+        words = text[0, self._is_word]
+        columns = [text[1:, column][kinds[1:, column] != ColumnKind.EMPTY] for column in np.flatnonzero(self._is_word)]
+        repeats = np.array([2 * len(set(values)) <= len(values) for values in columns])
+        comes_again = (text[1:, self._is_word] == words).any(axis=0)
+        # One name among many may also be a value, as in a column `color` of "color" and "bw".
+        may_be_names = self._is_word[1:].all() and (repeats & ~comes_again).sum() > comes_again.sum()
+        if len(set(words)) < len(words) or (comes_again.any() and not may_be_names):
+            return False
+        if may_be_names and not comes_again.any():
+            return True
+        raise self.unclear("it has no numbers, and text where the next lines have text too")
+
+    def _has_fractions(self) -> bool:
+        """Whether some column has no whole number in the lines below."""
+        below = self._cells[0][1:]
+        return len(below) > 2 and any(all(_FRACTION.search(field) for field in column) for column in below.T)
+
+    def _counts_up(self, values: list[str]) -> bool:
+        if not (values[0].isascii() and values[0].isdigit() and len(values[0]) < 10):
+            return False
+        # The fields in the middle of a long record are not at hand.
+        columns = self.records[0].judged_columns[self._is_value]
+        steps = columns - columns[0] if self.records[0].width > len(self._is_value) else range(len(values))
+        return values == [str(int(values[0]) + step) for step in steps]
+
+    def unclear(self, reason: str, other_option: str = "") -> UnclearHeader:
+        return UnclearHeader(
+            f"{self.records[0].place}: cannot tell whether this line names the columns: {reason}; "
+            f"set header=true or false{other_option}"
+        )
+
+
+def skip_title(records: list[Record], header: bool | None, missing: tuple[str, ...]) -> Top:
+    """Passes over comments, and over short or mostly empty lines of words if column names follow them."""
+    width = usual_width(records)
+    while records[0].is_comment and records[0].width != width:
+        records = records[1:]
+    first = top = Top(records, missing)
+    while header is not False and len(top.records) > 1 and top.records[0].width > 0 and top.has_words:
+        record, following = top.records[0], Top(top.records[1:], missing)
+        if top.is_above_row_names:
+            return top
+        if record.width == width and not (top.is_sparse or record.is_comment):
+            break
+        if following.records[0].width == width and not following.records[0].is_comment:
+            if following.has_names_above_values or (record.width != width and following.has_only_names):
+                return following
+            if not following.is_sparse:
+                break
+        top = following
+    return first

@@ -1,0 +1,82 @@
+"""Reads consecutive small files as one block, since every block costs as much as parsing thousands of fields."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.readers.source import AS_NUMBERS, Block, ReadLimits, ReadRules
+from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, Chunk
+from oocgbm.readers.text.delimited import Delimited
+from oocgbm.readers.text.part import TextPart, memory_to_parse
+from oocgbm.readers.text.rows import Request, join_rows
+
+MOST_SMALL_BYTES = SMALL_CHUNK_BYTES
+_MOST_JOINED_BYTES = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class SmallFiles:
+    """Delimited files that are written alike. A block's `path` is that of its first row."""
+
+    parts: Sequence[TextPart]
+    rows = None
+
+    def most_columns(self, limits: ReadLimits) -> None:
+        return None
+
+    def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
+        request = Request.of(columns, rules, self.parts[0].order)
+        batches = (([part], []) for part in self.parts) if rules.is_a_look else self._batches(request, limits)
+        for parts, chunks in batches:
+            if len(chunks) > 1 and (block := _join(parts[0], chunks, request)):
+                yield block
+            else:
+                for part in parts:
+                    yield from part.blocks(columns, limits, rules)
+
+    def _batches(self, request: Request, limits: ReadLimits) -> Iterator[tuple[list[TextPart], list[Chunk]]]:
+        """Files that fit the memory together, with their text. A file that must be read alone comes without it."""
+        parts: list[TextPart] = []
+        chunks: list[Chunk] = []
+        size = rows = 0
+        for part in self.parts:
+            span = part.span
+            text = span.file.read(span.start, min(span.stop - span.start, MOST_SMALL_BYTES + 1))
+            chunk = Chunk.of_text(text, part.form.syntax, span) if len(text) <= MOST_SMALL_BYTES else None
+            if chunk is None:
+                yield from [(parts, chunks), ([part], [])]
+                parts, chunks, size, rows = [], [], 0, 0
+                continue
+            size, rows = size + chunk.size, rows + chunk.rows
+            if size > _MOST_JOINED_BYTES or memory_to_parse(request, size, rows) > limits.memory // 4:
+                yield parts, chunks
+                parts, chunks, size, rows = [], [], chunk.size, chunk.rows
+            parts.append(part)
+            chunks.append(chunk)
+        yield parts, chunks
+
+
+def _join(first: TextPart, chunks: list[Chunk], request: Request) -> Block | None:
+    """None if any row is in doubt. Each file is then read alone, which gives the row its place and its own spelling."""
+    form, span = first.form, first.span
+    assert isinstance(form, Delimited)
+    # With no rows of its own, the joined text proves no spelling.
+    form = dataclasses.replace(form, rows=form.rows._replace(span=span._replace(stop=span.start)))
+    text = b"".join(chunk.text[: chunk.size].data for chunk in chunks)
+    joined = Chunk.of_text(text, form.syntax, span._replace(line=0))
+    assert joined is not None
+    try:
+        rows = form.parser(request._replace(bad_rows="error")).parse(joined)
+    except InputError:
+        return None
+    lines, spans = rows.lines, [chunk.span for chunk in chunks]
+    first_lines = np.array([0, *itertools.accumulate(chunk.lines for chunk in chunks)])
+
+    def place(row: int) -> str:
+        file = int(first_lines.searchsorted(lines[row], "right")) - 1
+        return spans[file].place(spans[file].line + lines[row] - first_lines[file])
+
+    return dataclasses.replace(join_rows([rows], request, span), place=place)

@@ -1,0 +1,132 @@
+"""Arrow IPC files (Feather) and streams. Arrow loads a whole batch at a time: of a file, only the fields asked for."""
+
+import io
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.errors import InputError
+from oocgbm.readers.source import ReadLimits
+from oocgbm.readers.typed.arrow_messages import BATCH, DICTIONARY, Message, list_messages
+from oocgbm.readers.typed.arrow_table import ArrowSlice, arrow_layout, open_for_arrow, reading_arrow
+from oocgbm.readers.typed.field_columns import UNCOUNTED_BYTES, Opening
+from oocgbm.readers.typed.part import PART_BYTES, Slice, rows_to_copy, runs_of_rows
+from oocgbm.runtime.resources import format_bytes
+from oocgbm_storage.locations import Location
+
+# A field of a parsed schema and of a loaded batch, as measured.
+_HELD_BYTES_PER_FIELD = 1500
+_HELD_BYTES_PER_METADATA_BYTE = 20
+
+
+class ArrowFile:
+    def __init__(self, path: Location, opening: Opening) -> None:
+        self._path, self._opening = path, opening
+        with reading_arrow(path, "Arrow"), path.open("rb") as file:
+            self._is_stream, self._messages = list_messages(file)
+            if self._is_stream and self._messages and self._messages[-1].stop == path.stat().st_size:
+                raise InputError(
+                    f"the Arrow stream {path} has no mark at its end, so rows may be missing; close its writer, "
+                    "or pass `lambda: pyarrow.ipc.open_stream(path)` to accept the rows that are there"
+                )
+            self._batches = [message for message in self._messages if message.kind == BATCH]
+            self._first_rows = np.cumsum([0, *(batch.rows for batch in self._batches)])
+            self.rows = int(self._first_rows[-1])
+            self.metadata_bytes = max((message.metadata_bytes for message in self._messages), default=0)
+            opening.require(self.metadata_bytes * _HELD_BYTES_PER_METADATA_BYTE, f"the metadata of {path}")
+            with open_for_arrow(path) as source:
+                schema = (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(source).schema
+            self.layout = arrow_layout(str(path), schema, opening, self._read_field)
+
+        # A compressed batch is larger in memory than in the file.
+        field_bytes = self.layout.field_bytes
+        packed = np.array([batch.stop - batch.start for batch in self._batches], np.float64)
+        sizes = np.maximum(packed, np.diff(self._first_rows) * float(field_bytes.sum()))
+        firsts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // PART_BYTES, prepend=-1))
+        self.cuts = np.append(self._first_rows[firsts], self.rows)
+        self.sizes = np.add.reduceat(sizes, firsts).clip(max=2.0**52).astype(np.int64)
+        # The batch before may still be in use.
+        self.all_columns_bytes = 2 * int(sizes.max(initial=0))
+        self._largest_field_bytes = (
+            self.all_columns_bytes * int(field_bytes.max(initial=0)) // max(1, int(field_bytes.sum()))
+        )
+        dictionaries = sum(each.stop - each.start for each in self._dictionaries_before(len(self._messages)))
+        loaded = self.all_columns_bytes if self._is_stream else self._largest_field_bytes
+        self.held_bytes = max(0, loaded + dictionaries + len(schema) * _HELD_BYTES_PER_FIELD - UNCOUNTED_BYTES)
+        self._require(loaded)
+
+    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int | None:
+        if self._is_stream or self.all_columns_bytes <= limits.memory // 2:
+            return None
+        return self.layout.most_columns(limits.memory // 2 // max(self._largest_field_bytes, 1))
+
+    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+        most_rows = rows_to_copy(limits, self.layout.row_bytes(fields))
+        if len(fields) == 0:
+            yield from (ArrowSlice(None, fields, last - first) for first, last in runs_of_rows(start, stop, most_rows))
+            return
+        first, last = np.searchsorted(self._first_rows, [start, stop]).tolist()
+        with reading_arrow(self._path, "Arrow"):
+            for batch in self._load(first, last, fields.tolist(), limits.threads):
+                for begin, end in runs_of_rows(0, batch.num_rows, most_rows):
+                    yield ArrowSlice(batch[begin:end], fields, end - begin)
+                del batch
+
+    def _load(self, first: int, last: int, fields: list[int], threads: int) -> Iterator[pa.RecordBatch]:
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=threads > 1)
+        with open_for_arrow(self._path) as file:
+            if self._is_stream:
+                begin, end = (self._messages.index(self._batches[number]) for number in (first, last - 1))
+                messages = [self._messages[0], *self._dictionaries_before(begin), *self._messages[begin : end + 1]]
+                batches = iter(pa.ipc.open_stream(_ChosenMessages(file, messages), options=options))
+            else:
+                batches = map(pa.ipc.open_file(file, options=options).get_batch, range(first, last))
+            # Arrow trusts the offsets in a batch, so that damage could end the process.
+            for batch in batches:
+                batch.validate(full=True)
+                yield batch
+                del batch
+
+    def _dictionaries_before(self, end: int) -> list[Message]:
+        """Those that still count; a stream may replace one with each batch."""
+        by_id: dict[int, list[Message]] = {}
+        for message in self._messages[:end]:
+            if message.kind == DICTIONARY:
+                if not message.is_delta:
+                    by_id[message.dictionary_id] = []
+                by_id.setdefault(message.dictionary_id, []).append(message)
+        return sorted(message for messages in by_id.values() for message in messages)
+
+    def _read_field(self, field: int) -> Iterator[pa.Array]:
+        if self._batches:
+            self._require(max(batch.stop - batch.start for batch in self._batches))
+            yield from (batch.column(0) for batch in self._load(0, len(self._batches), [field], 1))
+
+    def _require(self, needed: int) -> None:
+        largest = max(self._batches, key=lambda batch: batch.rows, default=None)
+        if largest is not None:
+            subject = f"a batch of {largest.rows:,} rows ({format_bytes(largest.stop - largest.start)}) in {self._path}"
+            self._opening.require(needed, subject, ", or write the file in smaller batches")
+
+
+class _ChosenMessages(io.RawIOBase):
+    """A stream of some of a file's messages."""
+
+    def __init__(self, file: pa.NativeFile, messages: Sequence[Message]) -> None:
+        self._file = file
+        self._ranges = deque((message.start, message.stop) for message in messages)
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        """Arrow never reads across the end of a message."""
+        if not self._ranges or size == 0:
+            return b""
+        start, stop = self._ranges.popleft()
+        if 0 <= size < stop - start:
+            self._ranges.appendleft((start + size, stop))
+            stop = start + size
+        return self._file.read_at(stop - start, start)

@@ -1,0 +1,91 @@
+"""Arrow tables and record batches."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.errors import InputError
+from oocgbm.readers.source import ReadLimits
+from oocgbm.readers.typed.field_columns import Layout, Opening
+from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.values import in_one_piece
+from oocgbm_storage.locations import Location
+from oocgbm_storage.remote.path import RemotePath
+
+# What pandas and dask call an unnamed index, which is a row number and not data.
+_INDEX_NAMES = ("__index_level_", "__null_dask_index__")
+_ROWS_TO_FIND_A_LIST = 1024
+_NOT_IN_TENSORS = frozenset([pa.bool_().id, pa.float16().id])
+
+
+def arrow_layout(
+    origin: str, schema: pa.Schema, opening: Opening, read_field: Callable[[int], Iterable[pa.Array]]
+) -> Layout:
+    names = schema.names
+    left_out = [field for field, name in enumerate(names) if name.startswith(_INDEX_NAMES)]
+    return Layout.of_fields(origin, names, schema.types, opening, read_field, left_out=left_out)
+
+
+def open_for_arrow(path: Location) -> pa.NativeFile:
+    return pa.PythonFile(path.open(), "r") if isinstance(path, RemotePath) else pa.OSFile(str(path))
+
+
+@contextlib.contextmanager
+def reading_arrow(path: Location, format_name: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        cause = " ".join(str(getattr(error, "strerror", None) or error).split())
+        raise InputError(f"cannot read {path} as {format_name}: {ascii(cause)[1:-1][:300]}") from None
+
+
+class ArrowTable:
+    def __init__(self, table: pa.Table | pa.RecordBatch, origin: str, opening: Opening) -> None:
+        self._table = table
+        self.rows: int = table.num_rows
+        self.layout = arrow_layout(origin, table.schema, opening, self._read_field)
+
+    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
+        return None
+
+    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+        picked = self._table.select(fields.tolist())
+        # A batch is sliced much faster than a table, but a table of many small chunks must not give as many blocks.
+        if isinstance(picked, pa.Table) and len(fields) and all(each.num_chunks == 1 for each in picked.columns):
+            (picked,) = picked.to_batches() or [picked]
+        for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
+            yield ArrowSlice(picked.slice(first, last - first), fields, last - first)
+
+    def _read_field(self, field: int) -> Iterator[pa.Array]:
+        column = self._table.column(field)
+        return (column[start:stop] for start, stop in runs_of_rows(0, self.rows, _ROWS_TO_FIND_A_LIST))
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrowSlice:
+    table: Any  # or a record batch
+    fields: np.ndarray  # those that it has, in rising order
+    rows: int
+
+    def numbers(self, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        table = self.table
+        if len(fields) < len(self.fields):
+            table = table.select(np.searchsorted(self.fields, fields).tolist())
+        if _NOT_IN_TENSORS.isdisjoint(each.id for each in table.schema.types):
+            (batch,) = table.combine_chunks().to_batches() if isinstance(table, pa.Table) else [table]
+            # Arrow picks float32 only if that holds every value.
+            return batch.to_tensor(null_to_nan=True, row_major=False).to_numpy(), np.arange(len(fields))
+        values = np.empty((self.rows, len(fields)), order="F")
+        for position, column in enumerate(table.columns):
+            is_flag_with_nulls = column.null_count and pa.types.is_boolean(column.type)
+            values[:, position] = (column.cast(pa.float32()) if is_flag_with_nulls else column).to_numpy(
+                zero_copy_only=False
+            )
+        return values, np.arange(len(fields))
+
+    def field(self, field: int) -> pa.Array:
+        return in_one_piece(self.table.column(int(np.searchsorted(self.fields, field))))

@@ -1,0 +1,203 @@
+"""How the fields of a typed table become columns: a list or a Spark vector is spread into a column for each element."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.params import Params
+from oocgbm.readers.source import ColumnKind, Schema, check_width
+from oocgbm.readers.typed.spark_vectors import dense_elements, is_vector, list_lengths, vector_lengths
+from oocgbm.readers.typed.values import as_numbers, is_plain, kind_of, storage_of, storage_type
+from oocgbm.runtime.resources import format_bytes, host_budget
+from oocgbm.runtime.user_text import quote
+
+_SIMPLE_TYPE_IDS = frozenset(pa.from_numpy_dtype(np.dtype(code)).id for code in "?bBhHiIqQefdU")
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+_BYTES_PER_TEXT_CELL = 64
+# A name and its entries in the layout.
+_BYTES_PER_NAMED_COLUMN = 200
+# This much fits in the allowance for the libraries.
+UNCOUNTED_BYTES = 128_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Opening:
+    """What all shards or batches of one table share while they are opened."""
+
+    memory: int  # host_memory
+    # By field, from the first list of the whole table. 0 leaves a field as it is.
+    list_lengths: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, params: Params, kept: Sequence[str]) -> "Opening":
+        """A list column that is ignored or kept by its own name is not spread, and so may be ragged."""
+        texts = (params.ignore_column, params.keep_columns, params.id_column)
+        named = [text.removeprefix("name:") for text in texts if text.startswith("name:")]
+        whole = [*kept, *named, *(name for text in named for name in text.split(","))]
+        return cls(host_budget(params), dict.fromkeys(whole, 0))
+
+    def require(self, needed: int, subject: str, advice: str = "") -> None:
+        """Refuses what would break the budget even before the budget is planned."""
+        if needed - UNCOUNTED_BYTES > self.memory:
+            least = -(-(needed - UNCOUNTED_BYTES) // 10**6)
+            raise ParameterError(
+                f"host_memory is {format_bytes(self.memory)}, too little for {subject}, "
+                f"which takes about {format_bytes(needed)} to open; raise host_memory{advice}. "
+                f"With host_memory={least}MB it opens, and the need of the whole table is then known"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    schema: Schema
+    # These three are by column.
+    fields: np.ndarray
+    elements: np.ndarray  # the place in its list, or -1
+    is_plain: np.ndarray  # whether `Slice.numbers` reads it
+    lengths: dict[int, tuple[str, int]]  # the name and the length of each field that is spread
+
+    @classmethod
+    def of_matrix(cls, origin: str, width: int) -> "Layout":
+        check_width(origin, width)
+        return cls(
+            Schema(origin, width, None), np.arange(width), np.broadcast_to(-1, width), np.broadcast_to(True, width), {}
+        )
+
+    @classmethod
+    def of_fields(
+        cls,
+        origin: str,
+        names: Sequence[str] | None,
+        types: Sequence[pa.DataType],
+        opening: Opening,
+        read_field: Callable[[int], Iterable[pa.Array]],
+        *,
+        left_out: Sequence[int] = (),
+        plain: np.ndarray | None = None,
+    ) -> "Layout":
+        """`read_field` gives a field in pieces, to find its first list. `plain` is by field, if types do not tell."""
+        check_width(origin, len(types))
+        # A wide table has many fields but few types.
+        keys = [each.id if each.id in _SIMPLE_TYPE_IDS else -1 - field for field, each in enumerate(types)]
+        _, firsts, codes = np.unique(np.array(keys, np.int64), return_index=True, return_inverse=True)
+        distinct = [types[field] for field in firsts]
+        kinds = np.array([kind_of(each) for each in distinct], np.uint8)[codes]
+        plain = np.array([is_plain(each) for each in distinct], bool)[codes] if plain is None else plain
+        widths, spread, lengths = np.ones(len(types), np.int64), {}, opening.list_lengths
+        widths[list(left_out)] = 0
+        for field in np.flatnonzero(widths & np.isin(kinds, (ColumnKind.UNREADABLE, ColumnKind.EMPTY))).tolist():
+            if names is None or not _may_be_spread(arrow_type := storage_type(types[field])):
+                continue
+            name = names[field]
+            if name not in lengths and (length := _first_length(arrow_type, read_field, field)):
+                lengths[name] = length
+            if lengths.get(name):
+                widths[field], spread[field] = lengths[name], (name, lengths[name])
+                kinds[field] = _element_kind(arrow_type)
+            elif name not in lengths:
+                kinds[field] = ColumnKind.EMPTY
+
+        check_width(origin, width := int(widths.sum()))
+        opening.require(width * _BYTES_PER_NAMED_COLUMN, f"{origin} with its {width:,} columns")
+        fields = np.repeat(np.arange(len(types)), widths)
+        elements = np.where(
+            np.isin(fields, list(spread)), np.arange(len(fields)) - (widths.cumsum() - widths)[fields], -1
+        )
+        if names is None:
+            schema = Schema(origin, len(fields), None)
+        else:
+            places = zip(fields.tolist(), elements.tolist(), strict=True)
+            schema = Schema.named(origin, [names[field] if at < 0 else f"{names[field]}_{at}" for field, at in places])
+        return cls(schema.with_kinds(kinds[fields]), fields, elements, plain[fields], spread)
+
+    def most_columns(self, most_fields: int) -> int:
+        """How many columns are sure to need no more fields. A list is read whole, so it is not cut without need."""
+        most_fields = max(most_fields, 1)
+        return self.schema.width if np.count_nonzero(self.elements <= 0) <= most_fields else most_fields
+
+    @functools.cached_property
+    def field_bytes(self) -> np.ndarray:
+        """What a row of each of the table's fields takes in memory, at a guess."""
+        sizes = 8 * np.bincount(self.fields)
+        sizes[self.text_fields] = _BYTES_PER_TEXT_CELL
+        return sizes
+
+    @functools.cached_property
+    def text_fields(self) -> np.ndarray:
+        """Those whose cells may have any size."""
+        return self.fields[np.isin(self.schema.all_kinds(), (ColumnKind.TEXT, ColumnKind.UNREADABLE))]
+
+    @functools.cached_property
+    def unmeasured(self) -> set[int]:
+        return set(self.text_fields.tolist())
+
+    def row_bytes(self, fields: np.ndarray) -> int:
+        return int(self.field_bytes[fields].sum())
+
+    def flatten(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> tuple[pa.Array, np.ndarray]:
+        """The elements of a spread field row by row, and a mask of the rows that have a list."""
+        lists, (name, length) = storage_of(lists), self.lengths[field]
+        if lists.null_count == len(lists):
+            return pa.array([], pa.float64()), np.zeros(len(lists), bool)
+        if not _may_be_spread(lists.type):
+            raise InputError(f"{place(0)} or after, column {quote(name)}: expected lists of numbers, not {lists.type}")
+        if not pa.types.is_fixed_size_list(lists.type) or lists.type.list_size != length:
+            found = _lengths_of(lists)
+            if (is_ragged := (found != length) & (found >= 0)).any():
+                row = int(is_ragged.argmax())
+                raise InputError(
+                    f"{place(row)}, column {quote(name)}: the list has {found[row]} values, but the first has "
+                    f"{length}; make the lists equally long, or name the column in ignore_column"
+                )
+        has_list = np.asarray(lists.is_valid())
+        if is_vector(lists.type):
+            return dense_elements(lists, length, lambda row: f"{place(row)}, column {quote(name)}"), has_list
+        return lists.flatten(), has_list
+
+    def spread(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> np.ndarray:
+        """A spread field as a matrix."""
+        elements, has_list = self.flatten(field, lists, place)
+        numbers = as_numbers(elements)[0].reshape(-1, self.lengths[field][1])
+        if numbers.dtype in (np.float32, np.float64) and has_list.all():
+            return numbers
+        matrix = np.full((len(has_list), numbers.shape[1]), np.nan)
+        matrix[has_list] = numbers
+        return matrix
+
+    def element(self, column: int, lists: pa.Array, place: Callable[[int], str]) -> pa.Array:
+        """One column of a spread field, in its own type."""
+        field = int(self.fields[column])
+        elements, has_list = self.flatten(field, lists, place)
+        indices = (has_list.cumsum() - 1) * self.lengths[field][1] + self.elements[column]
+        return elements.take(pa.array(indices, mask=~has_list))
+
+
+def _may_be_spread(arrow_type: pa.DataType) -> bool:
+    if isinstance(arrow_type, _LIST_TYPES):
+        return kind_of(arrow_type.value_type) not in (ColumnKind.TEXT, ColumnKind.UNREADABLE)
+    return pa.types.is_null(arrow_type) or is_vector(arrow_type)
+
+
+def _element_kind(arrow_type: pa.DataType) -> ColumnKind:
+    return ColumnKind.NUMBER if is_vector(arrow_type) else kind_of(getattr(arrow_type, "value_type", arrow_type))
+
+
+def _lengths_of(lists: pa.Array) -> np.ndarray:
+    return vector_lengths(lists) if is_vector(lists.type) else list_lengths(lists)
+
+
+def _first_length(arrow_type: pa.DataType, read_field: Callable[[int], Iterable[pa.Array]], field: int) -> int:
+    """Of the first list with anything in it, or 0."""
+    if pa.types.is_null(arrow_type):
+        return 0
+    if pa.types.is_fixed_size_list(arrow_type):
+        return arrow_type.list_size
+    for lists in read_field(field):
+        if lists.null_count < len(lists) and (lengths := _lengths_of(storage_of(lists))).max() > 0:
+            return int(lengths[(lengths > 0).argmax()])
+    return 0

@@ -1,0 +1,100 @@
+"""pandas frames. Columns of numbers are copied together; each other column goes by way of Arrow."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from oocgbm.readers.source import ReadLimits, check_width
+from oocgbm.readers.typed.field_columns import Layout, Opening
+from oocgbm.readers.typed.matrix import NUMERIC_KINDS
+from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.values import in_one_piece
+from oocgbm.readers.typed.vectors import arrow_type, arrow_vector, object_type, object_vector
+
+_BOOLEAN, _NUMBER = pa.bool_(), pa.float64()
+_Convert = Callable[[Any], pa.Array]
+
+
+class PandasFrame:
+    def __init__(self, frame: pd.DataFrame, origin: str, opening: Opening) -> None:
+        check_width(origin, frame.shape[1])
+        self.rows, self._frame = len(frame), frame
+        self._dtypes = frame.dtypes.to_numpy()
+        plain = np.array([dtype.kind in NUMERIC_KINDS for dtype in self._dtypes], bool)
+        self._converters: dict[int, _Convert] = {}
+        types = []
+        for field, dtype in enumerate(self._dtypes):
+            if plain[field]:
+                types.append(_BOOLEAN if dtype.kind == "b" else _NUMBER)
+            else:
+                found, self._converters[field] = _plan(frame.iloc[:, field].array)
+                types.append(found)
+        labels = frame.columns.tolist()
+        names = None if all(isinstance(name, int | np.integer) for name in labels) else [str(name) for name in labels]
+        self.layout = Layout.of_fields(origin, names, types, opening, self._read_field, plain=plain)
+
+    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
+        return None
+
+    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+        for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
+            yield _FrameSlice(self, self._frame.iloc[first:last])
+
+    def convert(self, field: int, rows: pd.DataFrame) -> pa.Array:
+        array = rows.iloc[:, field].array
+        return (self._converters.get(field) or _plan(array)[1])(array)
+
+    def exact_type(self, fields: np.ndarray) -> type:
+        return np.float32 if set(self._dtypes[fields]) == {np.dtype(np.float32)} else np.float64
+
+    def _read_field(self, field: int) -> Iterator[pa.Array]:
+        return (self.convert(field, self._frame.iloc[start:stop]) for start, stop in runs_of_rows(0, self.rows, 256))
+
+
+@dataclasses.dataclass(frozen=True)
+class _FrameSlice:
+    owner: PandasFrame
+    frame: pd.DataFrame
+
+    @property
+    def rows(self) -> int:
+        return len(self.frame)
+
+    def numbers(self, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        picked = self.frame if len(fields) == self.frame.shape[1] else self.frame.iloc[:, fields]
+        values = picked.to_numpy(self.owner.exact_type(fields), na_value=np.nan)
+        return values if min(values.strides) >= 0 else values.copy(), np.arange(len(fields))
+
+    def field(self, field: int) -> pa.Array:
+        return self.owner.convert(field, self.frame)
+
+
+def _plan(array: Any) -> tuple[pa.DataType, _Convert]:
+    """The Arrow type of one of pandas' arrays, and the function that converts any slice of it."""
+    dtype = array.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        categories = _plan(dtype.categories.array)[1](dtype.categories.array)
+        return pa.dictionary(pa.int32(), categories.type), functools.partial(_with_categories, categories)
+    if isinstance(dtype, pd.PeriodDtype):
+        return pa.timestamp("ns"), lambda rows: pa.array(rows.to_timestamp())
+    if hasattr(array, "__arrow_array__") and not isinstance(dtype, pd.IntervalDtype):
+        return _through_arrow(array[:0]).type, _through_arrow
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return pa.timestamp(dtype.unit), lambda rows: pa.array(pd.Series(rows))
+    if (dense := np.asarray(array[:0]).dtype).kind != "O":
+        return arrow_type(dense), lambda rows: arrow_vector(np.asarray(rows))
+    found = object_type(np.asarray(array))
+    return found, lambda rows: object_vector(np.asarray(rows), found)
+
+
+def _with_categories(categories: pa.Array, rows: Any) -> pa.Array:
+    return pa.DictionaryArray.from_arrays(pa.array(rows.codes, mask=rows.codes < 0), categories, safe=False)
+
+
+def _through_arrow(rows: Any) -> pa.Array:
+    return in_one_piece(pa.array(rows))

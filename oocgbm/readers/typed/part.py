@@ -1,0 +1,268 @@
+"""Makes blocks from any typed table, so that a format only has to hand over its fields, some rows at a time."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.errors import InputError
+from oocgbm.readers.source import (
+    AS_NUMBERS,
+    BadRow,
+    Block,
+    ColumnKind,
+    ReadLimits,
+    ReadRules,
+    TextInEmptyColumns,
+    host_columns,
+    is_on_gpu,
+    place_rows,
+)
+from oocgbm.readers.typed.field_columns import Layout
+from oocgbm.readers.typed.values import as_names, as_numbers, kind_of
+from oocgbm.runtime.user_text import quote
+from oocgbm_storage.locations import Location
+
+# A file without row groups is cut into parts of about this size.
+PART_BYTES = 16 << 20
+# Every block costs some work for each column, so that it should not have only a few rows.
+_LEAST_PART_ROWS = 256
+_MOST_PARTS = 1 << 20
+_ROWS_WORTH_MEASURING = 256
+_MEASURING_BYTES_PER_FIELD = 1 << 16
+_COPIES_OF_TEXT = 2
+# Labels, weights and sampling keys, with their temporary copies.
+_BYTES_BESIDE_A_ROW = 64
+_DATES_AND_NUMBERS = ({ColumnKind.DATE, ColumnKind.NUMBER}, {ColumnKind.DATE, ColumnKind.BOOLEAN})
+
+
+class Slice(Protocol):
+    """Some rows, in memory."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def numbers(self, fields: np.ndarray) -> tuple[Any, np.ndarray]:
+        """Plain fields, in rising order, as the `values` and `positions` of a block."""
+
+    def field(self, field: int) -> pa.Array: ...
+
+
+class Table(Protocol):
+    """A typed table, in memory or in a file."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    @property
+    def rows(self) -> int: ...
+
+    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int | None:
+        """As in `Part`, for these rows."""
+
+    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+        """These rows of these fields, which are in rising order. `copied` says that a view would not stay one."""
+
+
+def rows_to_copy(limits: ReadLimits, row_bytes: int) -> int:
+    """Room for the block, for the one before it, and for the copies that a conversion makes."""
+    return max(1, limits.memory // 4 // (row_bytes + _BYTES_BESIDE_A_ROW // 2))
+
+
+def cut_rows(rows: int, row_bytes: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `cuts` and `sizes` of a file whose rows are all of one size. Parts start at a `multiple` of rows."""
+    wanted = max(PART_BYTES // max(row_bytes, 1), _LEAST_PART_ROWS, rows // _MOST_PARTS)
+    cuts = np.append(np.arange(0, rows, max(1, wanted // multiple) * multiple), rows)
+    return cuts, np.diff(cuts) * row_bytes
+
+
+def runs_of_rows(start: int, stop: int, most_rows: int) -> Iterator[tuple[int, int]]:
+    for first in range(start, stop, most_rows := max(most_rows, 1)):
+        yield first, min(first + most_rows, stop)
+
+
+@dataclasses.dataclass
+class TypedPart:
+    """Rows `start` to `stop` of a table."""
+
+    table: Table
+    start: int
+    stop: int
+    order: np.ndarray  # where each of the source's columns is in the table
+    kinds: np.ndarray | None  # the source's
+    origin: str  # what the rows are counted in, for error messages
+    first_row: int = 0  # of the table, in that count
+    may_drop_rows: bool = False
+    label: Any = None
+    weight: Any = None
+    path: Location | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    def release(self) -> None:
+        """Lets go of the user's batch, so that its memory is free for the next one."""
+        del self.table, self.label, self.weight
+
+    def most_columns(self, limits: ReadLimits) -> int | None:
+        return None if self.may_drop_rows else self.table.most_columns(self.start, self.stop, limits)
+
+    def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
+        request = _Request(self, np.asarray(columns, np.int64), rules)
+        if self.rows and self.table.rows > _ROWS_WORTH_MEASURING:
+            self._measure_text(request.fields)
+        row = self.start
+        for rows in self.table.slices(self.start, self.stop, request.fields, limits, copied=request.is_copied):
+            label, weight = (
+                None if each is None else each[row : row + rows.rows] for each in (self.label, self.weight)
+            )
+            yield request.block(rows, place_rows(self.origin, self.first_row + row), label, weight)
+            row += rows.rows
+
+    def _measure_text(self, fields: np.ndarray) -> None:
+        """Replaces the guess for long text by what the first rows take, since no metadata tells."""
+        layout = self.table.layout
+        if not (unmeasured := sorted(layout.unmeasured.intersection(fields.tolist()))):
+            return
+        layout.unmeasured.difference_update(unmeasured)
+        limits = ReadLimits(_MEASURING_BYTES_PER_FIELD * len(unmeasured), threads=1)
+        rows = next(self.table.slices(self.start, self.stop, np.array(unmeasured), limits, copied=True))
+        for field in unmeasured:
+            if not pa.types.is_dictionary((column := rows.field(field)).type):
+                layout.field_bytes[field] += _COPIES_OF_TEXT * column.nbytes // rows.rows
+
+
+class _Request:
+    """Sorts the columns that are asked for by how they are read. A slot is a distinct one of them."""
+
+    def __init__(self, part: TypedPart, columns: np.ndarray, rules: ReadRules) -> None:
+        self._layout = layout = part.table.layout
+        self._rules, self._path = rules, part.path
+        self._source_columns, self._slot_of = np.unique(columns, return_inverse=True)
+        self._columns = part.order[self._source_columns]
+        self._kinds = np.zeros(len(self._columns), np.uint8) if part.kinds is None else part.kinds[self._source_columns]
+        if rules.expected:
+            is_settled = np.isin(self._source_columns, list(rules.expected))
+            self._kinds[is_settled] = [rules.expected[column] for column in self._source_columns[is_settled].tolist()]
+        self._verbatim = part.order[list(rules.verbatim)]
+        self._is_text = np.isin(self._source_columns, list(rules.as_text))
+        fields = layout.fields[self._columns]
+        is_plain = layout.is_plain[self._columns] & ~self._is_text & (self._kinds != ColumnKind.DATE)
+        is_listed = (layout.elements[self._columns] >= 0) & ~self._is_text
+        self._plain = np.flatnonzero(is_plain)[np.argsort(fields[is_plain])]
+        self._listed = {
+            field: np.flatnonzero(is_listed & (fields == field)) for field in set(fields[is_listed].tolist())
+        }
+        self._others = np.flatnonzero(~is_plain & ~is_listed).tolist()
+        self.fields = np.union1d(fields, layout.fields[self._verbatim])
+        self.is_copied = len(self._plain) < len(self._columns) or len(self._verbatim) > 0 or rules.will_be_copied
+
+    def block(self, rows: Slice, place: Callable[[int], str], label: Any, weight: Any) -> Block:
+        runs = [
+            (slots, self._layout.spread(field, rows.field(field), place), self._layout.elements[self._columns[slots]])
+            for field, slots in self._listed.items()
+        ]
+        if len(self._plain):
+            runs.append((self._plain, *rows.numbers(self._layout.fields[self._columns[self._plain]])))
+        positions = np.arange(len(self._columns))
+        if len(runs) == 1 and not self._others:
+            slots, values, positions[slots] = runs[0]
+        else:
+            values = np.empty((rows.rows, len(positions)), order="F")
+            for slots, numbers, places in runs:
+                values[:, slots] = host_columns(numbers, places)
+        names, bad_fields = self._read_others(rows, place, values)
+        asked_as_text = np.flatnonzero(self._is_text[self._slot_of]).tolist()
+        block = Block(
+            values,
+            positions[self._slot_of],
+            place,
+            label,
+            weight,
+            dictionaries={index: names[self._slot_of[index]] for index in asked_as_text},
+            verbatim=[self._column(rows, column, place) for column in self._verbatim],
+            path=self._path,
+        )
+        return self._settle(block, bad_fields) if bad_fields else block
+
+    def _column(self, rows: Slice, column: int, place: Callable[[int], str]) -> pa.Array:
+        field = rows.field(int(self._layout.fields[column]))
+        return field if self._layout.elements[column] < 0 else self._layout.element(column, field, place)
+
+    def _read_others(
+        self, rows: Slice, place: Callable[[int], str], values: np.ndarray
+    ) -> tuple[dict[int, pa.Array], dict[int, str]]:
+        """Fills their slots of `values`. Returns the names by slot, and by row what is wrong in its first bad field."""
+        names, not_empty = {}, []
+        bad_fields: dict[int, str] = {}
+        schema = self._layout.schema
+        for slot in self._others:
+            column, described = self._column(rows, self._columns[slot], place), schema.describe(self._columns[slot])
+            if column.null_count == len(column):
+                column = pa.nulls(len(column))
+            if kind_of(column.type) == ColumnKind.UNREADABLE:
+                raise InputError(
+                    f"{schema.origin}: {described} holds {quote(str(column.type))[1:-1]}, "
+                    "which is neither numbers nor text; convert it, or name it in ignore_column"
+                )
+            try:
+                if self._is_text[slot]:
+                    values[:, slot], names[slot] = as_names(column, self._rules.missing)
+                    continue
+                expected = self._rules.expected.get(self._source_columns[slot])
+                values[:, slot], is_bad = as_numbers(column, self._rules.missing, expected)
+            except pa.ArrowInvalid:
+                raise InputError(
+                    f"{schema.origin}: {described} holds bytes that are not UTF-8 text; name it in ignore_column"
+                ) from None
+            is_absent, kinds = np.isnan(values[:, slot]), {schema.all_kinds()[self._columns[slot]], self._kinds[slot]}
+            if kinds in _DATES_AND_NUMBERS and not is_absent.all():
+                raise InputError(
+                    f"{place(int(is_absent.argmin()))}, {described}: the column holds dates in some rows of the table "
+                    "and numbers in others; give it one type, or name it in ignore_column"
+                )
+            if is_bad is not None and is_bad.any():
+                if self._kinds[slot] == ColumnKind.EMPTY or self._source_columns[slot] in self._rules.may_be_text:
+                    not_empty.append(int(self._source_columns[slot]))
+                values[is_bad, slot] = np.nan
+                for row in np.flatnonzero(is_bad)[: 1 if self._rules.bad_rows == "error" else None].tolist():
+                    noun = "date" if expected == ColumnKind.DATE else "number"
+                    bad_fields.setdefault(row, f"{described}: {quote(str(column[row].as_py()))} is not a {noun}")
+        if not_empty:
+            raise TextInEmptyColumns(not_empty)
+        return names, bad_fields
+
+    def _settle(self, block: Block, bad_fields: dict[int, str]) -> Block:
+        is_skipped = self._rules.bad_rows == "skip"
+        bad_rows = [
+            BadRow(f"{block.place(row)}, {bad_fields[row]}", is_skipped, row - (number if is_skipped else 0))
+            for number, row in enumerate(sorted(bad_fields))
+        ]
+        if self._rules.bad_rows == "error":
+            raise InputError(
+                f"{bad_rows[0].message}; mend it, name the column in categorical_feature or ignore_column, "
+                "or set bad_rows=skip or bad_rows=missing"
+            )
+        if not is_skipped:
+            return dataclasses.replace(block, bad_rows=bad_rows)
+        kept = np.delete(np.arange(block.rows), list(bad_fields))
+        label, weight = (
+            None if each is None else (each.get() if is_on_gpu(each) else each)[kept]
+            for each in (block.label, block.weight)
+        )
+        return dataclasses.replace(
+            block,
+            values=block.values[kept],
+            place=lambda row: block.place(int(kept[row])),
+            label=label,
+            weight=weight,
+            verbatim=[take_rows(column, kept) for column in block.verbatim],
+            bad_rows=bad_rows,
+        )
+
+
+def take_rows(column: pa.Array, rows: np.ndarray) -> pa.Array:
+    return (column.cast(pa.large_string()) if column.type == pa.string_view() else column).take(rows)

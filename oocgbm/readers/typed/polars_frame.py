@@ -1,0 +1,75 @@
+"""Polars frames. Columns of numbers are copied together; each other column goes by way of Arrow."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from oocgbm.readers.source import ReadLimits
+from oocgbm.readers.typed.field_columns import Layout, Opening
+from oocgbm.readers.typed.matrix import MatrixSlice
+from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.values import in_one_piece
+from oocgbm.readers.typed.vectors import unreadable_vector
+
+_ROWS_TO_FIND_A_LIST = 1024
+
+
+class PolarsFrame:
+    def __init__(self, frame: pl.DataFrame, origin: str, opening: Opening) -> None:
+        self.rows, self._frame = frame.height, frame
+        # A wide frame has many columns but few types.
+        dtypes = frame.dtypes
+        found = {
+            dtype: pa.int64() if _is_too_wide(dtype) else _to_arrow(pl.Series(dtype=dtype)).type
+            for dtype in set(dtypes)
+        }
+        self.layout = Layout.of_fields(
+            origin, frame.columns, [found[each] for each in dtypes], opening, self._read_field
+        )
+
+    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
+        return None
+
+    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+        plain = np.intersect1d(fields, self.layout.fields[self.layout.is_plain])
+        numbers = self._frame if len(plain) == self._frame.width else self._frame[:, plain.tolist()]
+        for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
+            yield _FrameSlice(self._frame, numbers, plain, first, last - first)
+
+    def _read_field(self, field: int) -> Iterator[pa.Array]:
+        column = self._frame.to_series(field)
+        return (_to_arrow(column[start:stop]) for start, stop in runs_of_rows(0, self.rows, _ROWS_TO_FIND_A_LIST))
+
+
+@dataclasses.dataclass(frozen=True)
+class _FrameSlice:
+    frame: pl.DataFrame
+    plain_frame: pl.DataFrame
+    plain_fields: np.ndarray
+    start: int
+    rows: int
+
+    def numbers(self, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        picked = self.plain_frame.slice(self.start, self.rows)
+        dtypes = set(picked.dtypes)
+        # Polars' common type of several is not always exact, and booleans with nulls would become objects.
+        if len(dtypes) > 1 or not all(dtype.is_numeric() and not _is_too_wide(dtype) for dtype in dtypes):
+            picked = picked.cast(pl.Float64)
+        return MatrixSlice(picked.to_numpy(), self.plain_fields).numbers(fields)
+
+    def field(self, field: int) -> pa.Array:
+        return _to_arrow(self.frame.to_series(field).slice(self.start, self.rows))
+
+
+def _is_too_wide(dtype: pl.DataType) -> bool:
+    """Neither Arrow nor NumPy has integers of 128 bits."""
+    return dtype.is_integer() and str(dtype).endswith("128")
+
+
+def _to_arrow(column: pl.Series) -> pa.Array:
+    if column.dtype == pl.Object:
+        return unreadable_vector(len(column))
+    return in_one_piece((column.cast(pl.String) if _is_too_wide(column.dtype) else column).to_arrow())

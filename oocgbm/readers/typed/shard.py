@@ -1,0 +1,182 @@
+"""A typed file as a shard of a table, and its pieces for other processes."""
+
+import contextlib
+import dataclasses
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Spread, reading_file
+from oocgbm.readers.typed.field_columns import Opening
+from oocgbm.readers.typed.part import Table, TypedPart
+from oocgbm.runtime.user_text import quote
+from oocgbm_storage.locations import Location, current_stamp
+
+_LEAST_KEPT_METADATA_BYTES = 100_000
+_KEPT_SECONDS = 20
+# Parsing a byte of metadata takes as long as reading some dozens of bytes of data.
+_PIECE_BYTES_PER_METADATA_BYTE = 16
+
+
+class StoredTable(Table, Protocol):
+    """It holds its metadata, and perhaps an open file, until it is dropped. One thread reads it at a time."""
+
+    held_bytes: int  # memory that it needs, whatever the limits
+    all_columns_bytes: int  # and beside that, to read more columns at a time than `most_columns`
+    metadata_bytes: int
+    cuts: np.ndarray  # the first row of each part, and the number of rows
+    sizes: np.ndarray  # the bytes of each part
+
+
+Opener = Callable[[Location, Opening], StoredTable]
+
+
+class TypedShard:
+    def __init__(self, path: Location, opener: Opener, opening: Opening, skips_bad_rows: bool) -> None:
+        self.path, self._skips_bad_rows = path, skips_bad_rows
+        self.order = np.zeros(0, np.int64)
+        self.kinds: np.ndarray | None = None
+        with reading_file(path):
+            self._recipe = _Recipe(path, path.absolute(), current_stamp(path), opener, opening)
+        self._table: StoredTable | None = None
+        self._describe()
+
+    def spread_lists_found_since(self) -> None:
+        """A shard without a list in a column learns the length from the shards after it."""
+        if self.schema and self.schema.names and self.schema.kinds is not None:
+            lengths = self._recipe.opening.list_lengths
+            empty = np.flatnonzero(self.schema.kinds == ColumnKind.EMPTY).tolist()
+            if any(lengths.get(self.schema.names[column]) for column in empty):
+                self.close()
+                self._describe()
+                self.close()
+
+    def _describe(self) -> None:
+        table = self._opened()
+        self.notes = [
+            f"the lists of {quote(name)} are {length:,} columns" for name, length in table.layout.lengths.values()
+        ]
+        self.schema: Schema | None = table.layout.schema if table.layout.schema.width else None
+        self.rows: int = table.rows
+        # Only text can be a bad field.
+        self._may_drop_rows = self._skips_bad_rows and ColumnKind.TEXT in table.layout.schema.all_kinds()
+        self.held_bytes = table.held_bytes + (table.all_columns_bytes if self._may_drop_rows else 0)
+        self._cuts, self._sizes, self._metadata_bytes = table.cuts, table.sizes, table.metadata_bytes
+
+    def parts(self) -> Iterator[Part]:
+        return self._piece(0, len(self._sizes), self._order_if_other()).parts_of(self._opened())
+
+    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]:
+        piece_bytes = max(piece_bytes, _PIECE_BYTES_PER_METADATA_BYTE * self._metadata_bytes, 1)
+        numbers = (self._sizes.cumsum() - self._sizes) // piece_bytes
+        firsts = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]
+        order = self._order_if_other()
+        pieces = [self._piece(first, last, order) for first, last in itertools.pairwise(firsts)]
+        if self._table is not None:
+            _idle.put(self._recipe, self._table)
+            self.close()
+        weakref.finalize(self, _idle.clear)
+        return [piece for piece in pieces if piece.rows]
+
+    def close(self) -> None:
+        self._table = None
+
+    def _opened(self) -> StoredTable:
+        self._table = self._table or self._recipe.open()
+        return self._table
+
+    def _order_if_other(self) -> np.ndarray | None:
+        return None if np.array_equal(self.order, np.arange(len(self.order))) else self.order
+
+    def _piece(self, first: int, last: int, order: np.ndarray | None) -> "_Piece":
+        cuts, size = self._cuts[first : last + 1].tolist(), int(self._sizes[first:last].sum())
+        return _Piece(self._recipe, cuts, size, order, self.kinds, self._may_drop_rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    path: Location
+    absolute: Location  # a worker has its own current folder
+    stamp: tuple[int, Any]
+    opener: Opener
+    opening: Opening
+
+    def open(self) -> StoredTable:
+        path = self.path if self.path.absolute() == self.absolute else self.absolute
+        with reading_file(path):
+            return self.opener(path, self.opening)
+
+    def check_unchanged(self) -> None:
+        with reading_file(self.absolute):
+            if current_stamp(self.absolute) != self.stamp:
+                raise InputError(f"{self.path} changed while it was being read; files must stay as they are")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Piece:
+    recipe: _Recipe
+    cuts: list[int]
+    size: int
+    order: np.ndarray | None
+    kinds: np.ndarray | None
+    may_drop_rows: bool
+    needs = None
+
+    @property
+    def rows(self) -> int:
+        return self.cuts[-1] - self.cuts[0]
+
+    def parts(self, computed: Any) -> Generator[Part, None, None]:
+        table = _idle.take(self.recipe)
+        try:
+            yield from self.parts_of(table)
+        finally:
+            _idle.put(self.recipe, table)
+
+    def parts_of(self, table: StoredTable) -> Iterator[Part]:
+        self.recipe.check_unchanged()
+        schema, path = table.layout.schema, self.recipe.path
+        order = np.arange(schema.width) if self.order is None else self.order
+        for start, stop in itertools.pairwise(self.cuts):
+            if start < stop:
+                yield TypedPart(table, start, stop, order, self.kinds, schema.origin, 0, self.may_drop_rows, path=path)
+
+
+class _IdleTables:
+    """The latest file with much metadata, kept open for its next piece: once for each thread that has read it."""
+
+    def __init__(self) -> None:
+        self._tables: list[tuple[_Recipe, StoredTable]] = []
+        self._timer: threading.Timer | None = None
+        self._lock = threading.RLock()  # the garbage collector may call `clear` at any moment
+
+    def take(self, recipe: _Recipe) -> StoredTable:
+        with self._lock:
+            self._tables = [each for each in self._tables if each[0] == recipe]
+            with contextlib.suppress(IndexError):
+                return self._tables.pop()[1]
+        return recipe.open()
+
+    def put(self, recipe: _Recipe, table: StoredTable) -> None:
+        if table.metadata_bytes < _LEAST_KEPT_METADATA_BYTES:
+            return
+        with self._lock:
+            self._tables.append((recipe, table))
+            # A worker is not told when the work is over.
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = threading.Timer(_KEPT_SECONDS, self.clear)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._tables = []
+
+
+_idle = _IdleTables()

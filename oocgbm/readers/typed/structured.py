@@ -1,0 +1,74 @@
+"""NumPy arrays whose columns differ in type: structured ones, and matrices of Python objects."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from oocgbm.errors import InputError
+from oocgbm.readers.source import ReadLimits, check_width
+from oocgbm.readers.typed.field_columns import Layout, Opening
+from oocgbm.readers.typed.matrix import NUMERIC_KINDS
+from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.values import as_numbers
+from oocgbm.readers.typed.vectors import arrow_type, arrow_vector, object_type, object_vector
+
+
+class Records:
+    def __init__(self, array: np.ndarray, origin: str, opening: Opening) -> None:
+        names = array.dtype.names
+        if array.ndim != (1 if names else 2):
+            expected = "one dimension, since it is structured" if names else "two dimensions, rows and columns"
+            raise InputError(f"{origin} must have {expected}, but its shape is {array.shape}")
+        check_width(origin, width := len(names) if names else array.shape[1])
+        self.rows, self._array = len(array), array
+        vectors = (self._vector(array, field) for field in range(width))
+        self._types = [
+            object_type(each) if each.dtype == object else arrow_type(np.dtype((each.dtype, each.shape[1:])))
+            for each in vectors
+        ]
+        # A column of objects that is mostly numbers may still hold words.
+        plain = np.array(
+            [
+                self._vector(array, field).dtype.kind in NUMERIC_KINDS and each.num_fields == 0
+                for field, each in enumerate(self._types)
+            ],
+            bool,
+        )
+        self.layout = Layout.of_fields(origin, names, self._types, opening, self._read_field, plain=plain)
+
+    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
+        return None
+
+    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+        for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
+            yield self.slice_of(self._array[first:last])
+
+    def slice_of(self, array: np.ndarray) -> Slice:
+        """Of any rows with the same fields."""
+
+        def convert(field: int) -> pa.Array:
+            vector = self._vector(array, field)
+            return object_vector(vector, self._types[field]) if vector.dtype == object else arrow_vector(vector)
+
+        return _RecordSlice(len(array), convert)
+
+    def _read_field(self, field: int) -> Iterator[pa.Array]:
+        return (self.slice_of(self._array[first:last]).field(field) for first, last in runs_of_rows(0, self.rows, 16))
+
+    @staticmethod
+    def _vector(array: np.ndarray, field: int) -> np.ndarray:
+        return array[array.dtype.names[field]] if array.dtype.names else array[:, field]
+
+
+@dataclasses.dataclass(frozen=True)
+class _RecordSlice:
+    rows: int
+    field: Callable[[int], pa.Array]
+
+    def numbers(self, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values = np.empty((self.rows, len(fields)), order="F")
+        for position, field in enumerate(fields.tolist()):
+            values[:, position] = as_numbers(self.field(field))[0]
+        return values, np.arange(len(fields))

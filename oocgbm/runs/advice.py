@@ -1,0 +1,170 @@
+"""What a run would take, in each way of growing trees, and what to do about it."""
+
+import contextlib
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
+from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.run_rows import rows_of_run
+from oocgbm.errors import ParameterError
+from oocgbm.params import Params
+from oocgbm.planning.budgets import find_budgets
+from oocgbm.planning.design import Design, Table, design_run, tables_of_share
+from oocgbm.planning.estimate import find_rates
+from oocgbm.planning.forecast import Cost, forecast
+from oocgbm.planning.rates import Rates
+from oocgbm.planning.shares import Division, Offer, divide
+from oocgbm.runs.setup import check_stored_values
+from oocgbm.runtime.devices import check_device, choose_device
+from oocgbm.runtime.resources import format_bytes, host_budget, thread_count
+from oocgbm.streaming.plan import Budgets, Tier
+from oocgbm_kernels.cuda.kernels import CudaKernels
+from oocgbm_storage import Store
+
+_DEFAULT_FEATURE_SHARE, _DEFAULT_ROW_SHARE = 0.02, 0.05
+# Smaller working sets than these are likely to cost accuracy, so they are not offered.
+_LEAST_WORKING_FEATURES, _LEAST_WORKING_ROWS = 200, 500_000
+# A mode that changes the model is recommended only if it turns a long run into a much shorter one.
+_LONG_RUN_SECONDS, _WORTHWHILE_SPEEDUP = 600, 3
+_PLAIN = {"look_ahead": False, "working_set_features": 0, "working_set_rows": 0}
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    settings: dict[str, Any]
+    """What selects it."""
+    design: Design
+    cost: Cost
+    """Of an average round."""
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.design.plan.job.scans_rarely
+
+
+@dataclass(frozen=True)
+class Outlook:
+    device_name: str
+    budgets: Budgets
+    store: Store
+    rates: Rates
+    rounds: int
+    given: Mode
+    """What `train` would do with these parameters."""
+    modes: list[Mode]
+    division: Division
+    """Among the workers, or of one process. The budgets and plans are those of the first."""
+
+    @property
+    def recommended(self) -> Mode:
+        by_time = sorted(self.modes, key=lambda mode: mode.cost.seconds)
+        fastest = by_time[0]
+        # A working set may fit a budget that exact growth does not.
+        exact = next((mode for mode in by_time if mode.is_exact), fastest)
+        is_long = exact.cost.seconds * self.rounds > _LONG_RUN_SECONDS
+        return fastest if is_long and fastest.cost.seconds * _WORTHWHILE_SPEEDUP < exact.cost.seconds else exact
+
+    def remedies(self) -> list[str]:
+        """What would make the given mode faster, by the link that limits it."""
+        plan, limit = self.given.design.plan, self.given.cost.limit
+        on_host, on_disk = (
+            sum(table.bin_bytes(tier) + table.array_bytes(tier, table.shape.arrays) for table in plan.tables)
+            for tier in (Tier.HOST, Tier.DISK)
+        )
+        remedies = []
+        if limit == "read":
+            remedies.append(f"{format_bytes(on_disk)} more host_memory would keep everything off the disk")
+            remedies.append("a faster disk would shorten every scan")
+        elif limit == "pcie":
+            remedies.append(f"{format_bytes(on_host + on_disk)} more gpu_memory would keep everything on the GPU")
+        elif self.budgets.gpu_bytes is None:
+            remedies.append("a GPU, or more cores, would build the histograms faster")
+        bits = self.store.features.bits
+        if bits.mean() > 6:
+            remedies.append(f"binning with max_bin=15 would make the store {bits.mean() / 4:.1f} times smaller")
+        return remedies
+
+
+def assess(data: Dataset, params: Params) -> Outlook:
+    """Measures the rates that `params` do not give. Each of `num_workers` is taken to have a machine like this one."""
+    params.refuse(["scheduler"], "plan, which takes the number of workers as num_workers")
+    workers = with_a_worker_for_each_gpu(params, None).num_workers or 1
+    params = params.updated({"num_workers": 0})
+    sets = [part for part in rows_of_run(data, params) if part is not None]
+    store = data._open(params)
+    for part in sets:
+        check_stored_values(part, params)
+    tables = [Table(store, [part._rows_in_store()]) for part in sets]
+    for valid in map(Dataset, params.valid):
+        tables.append(Table(valid._open(params, store), [valid._rows_in_store()]))
+    absent_gpu = _describes_absent_gpu(params)
+    device = choose_device(params.updated({"device_type": "cpu"}) if absent_gpu else params)
+    with device.activate():
+        budgets = find_budgets(params, device, [])
+        if absent_gpu:
+            budgets = Budgets(
+                params.gpu_memory,
+                params.host_memory or host_budget(params),
+                thread_count(params),
+                CudaKernels.row_list_bytes,
+            )
+
+        def design(settings: dict[str, Any]) -> tuple[Design, Division]:
+            own = params.updated(settings)
+            division = divide(own, tables, 1, [Offer(budgets)] * workers)
+            share = tables_of_share(tables, division.shares[0])
+            return design_run(own, share, 1, data._has_column("weight"), budgets), division
+
+        given, division = design({})
+        rates = find_rates(params, device, store, given, budgets)
+
+    def cost(design: Design, division: Division) -> Cost:
+        own = forecast(params, design, rates)
+        return replace(own, scanned=own.scanned * len(division.shares), seconds=own.seconds + division.exchange_seconds)
+
+    modes = []
+    for name, settings in _alternatives(params, store).items():
+        with contextlib.suppress(ParameterError):
+            variant, its_division = design(_PLAIN | settings)
+            if name == "plain" or variant.slots or variant.samples_rows:
+                shown = settings if settings.get("look_ahead") != "auto" else {}
+                modes.append(Mode(name, shown, variant, cost(variant, its_division)))
+    if modes and not any(mode.name == "look-ahead" for mode in modes) and modes[0].name == "plain":
+        modes[0] = replace(modes[0], settings={})
+    name = "an absent GPU" if absent_gpu else device.name
+    return Outlook(
+        name,
+        budgets,
+        store,
+        rates,
+        params.num_iterations,
+        Mode("as given", {}, given, cost(given, division)),
+        modes,
+        division,
+    )
+
+
+def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:
+    features = params.working_set_features or max(
+        math.ceil(_DEFAULT_FEATURE_SHARE * len(store.features)), _LEAST_WORKING_FEATURES
+    )
+    rows = params.working_set_rows or max(math.ceil(_DEFAULT_ROW_SHARE * store.rows), _LEAST_WORKING_ROWS)
+    modes: dict[str, dict[str, Any]] = {
+        "plain": {"look_ahead": False},
+        "look-ahead": {"look_ahead": params.look_ahead or "auto"},
+        "working set of features": {"working_set_features": features},
+        "working set of rows": {"working_set_rows": rows},
+    }
+    is_large = len(store.features) >= 10 * _LEAST_WORKING_FEATURES and store.rows >= 4 * _LEAST_WORKING_ROWS
+    if is_large or (params.working_set_features and params.working_set_rows):
+        modes["both working sets"] = {"working_set_features": features, "working_set_rows": rows}
+    return modes
+
+
+def _describes_absent_gpu(params: Params) -> bool:
+    """A run on another machine's GPU can be planned from its memory and rates alone."""
+    is_described = bool(params.gpu_memory and params.pcie_rate and params.kernel_rate) and params.device_type != "cpu"
+    return is_described and isinstance(check_device(params.updated({"device_type": "auto"})), str)

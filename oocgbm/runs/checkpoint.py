@@ -1,0 +1,181 @@
+"""A run's checkpoints: a chain of files, each with the rounds since the one before.
+
+docs/long-runs.md has the format. The fields of `Tree`, `Position` and a growth's state are part of it.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from oocgbm.errors import InputError
+from oocgbm.files.origins import CHECKPOINT_NAME, Origins
+from oocgbm.files.output import folder_lock, rename, write_whole
+from oocgbm.files.partial_files import remove_partial_files
+from oocgbm.model import Tree
+from oocgbm.modes.plain import GrowthState
+from oocgbm.planning.design import WorkingSizes
+from oocgbm.runs.identity import Identity, differences
+from oocgbm.runtime.progress import beat, log
+from oocgbm_storage.locations import Location
+
+FORMAT_VERSION = 1
+
+_MAGIC = b"oocgbm checkpoint "
+_TREE_TYPES = {
+    "split_feature": np.int32,
+    "decision_type": np.uint8,
+    "left_child": np.int32,
+    "right_child": np.int32,
+    "leaf_count": np.int64,
+    "internal_count": np.int64,
+    "cat_boundaries": np.int64,
+    "cat_threshold": np.uint32,
+}
+
+Results = Sequence[Any]
+"""Tuples of a data set's name, a metric, its value, whether higher is better, and for folds the deviation."""
+
+
+class Record(NamedTuple):
+    """One round."""
+
+    trees: list[Tree]
+    """For each class of each fold, as they grew."""
+    results: Results
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """Where a run stands between two rounds."""
+
+    rounds: int = 0
+    growth: GrowthState = dataclasses.field(default_factory=dict)
+    reset_parameters: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Those that callbacks have changed."""
+    is_ended_by_callback: bool = False
+
+
+class Saved(NamedTuple):
+    records: list[Record]
+    position: Position
+    sizes: WorkingSizes | None
+
+
+NOTHING_SAVED = Saved([], Position(), None)
+
+
+class Checkpoints:
+    def __init__(self, folder: Location, identity: Identity, generation: int, origins: Origins) -> None:
+        self.folder, self._identity, self._generation, self._origins = folder, identity, generation, origins
+        self.rounds = 0
+        """How many are saved."""
+        self._last_checksum = ""
+
+    def load(self) -> Saved:
+        """As much of the chain as is whole. The rest is set aside under other names."""
+        records: list[Record] = []
+        position, sizes = Position(), None
+        names = {path: CHECKPOINT_NAME.fullmatch(path.name) for path in self.folder.iterdir()}
+        paths = sorted(((int(name[1]), path) for path, name in names.items() if name), key=lambda pair: pair[0])
+        for index, (_, path) in enumerate(paths):
+            beat()
+            try:
+                checksum, content = _read(path)
+                if changes := differences(content["identity"], self._identity):
+                    raise InputError(
+                        f"the checkpoint in {self.folder} is of another run: {'; '.join(changes)}. "
+                        "Undo that to resume it, or give another checkpoint_dir"
+                    )
+                if content["previous"] != self._last_checksum:
+                    raise ValueError("the checkpoint before it is missing")
+                new = [
+                    Record(list(map(_tree_of, trees)), list(map(tuple, results)))
+                    for trees, results in content["rounds"]
+                ]
+                later = (
+                    Position(len(records) + len(new), **content["position"]),
+                    WorkingSizes(*content["working_sizes"]),
+                )
+            except InputError:
+                raise
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as damage:
+                self._set_aside([path for _, path in paths[index:]], damage, len(records))
+                break
+            records += new
+            (position, sizes), self._last_checksum = later, checksum
+        self.rounds = len(records)
+        return Saved(records, position, sizes)
+
+    def save(self, records: Sequence[Record], position: Position, sizes: WorkingSizes) -> None:
+        if position.rounds <= self.rounds:
+            return
+        new = records[self.rounds : position.rounds]
+        content = {
+            "format_version": FORMAT_VERSION,
+            "previous": self._last_checksum,
+            "identity": self._identity,
+            "store_generation": self._generation,
+            "working_sizes": sizes,
+            "position": {name: value for name, value in vars(position).items() if name != "rounds"},
+            "rounds": [[list(map(_fields_of, trees)), results] for trees, results in new],
+        }
+        body = json.dumps(content, separators=(",", ":")).encode("ascii") + b"\n"
+        checksum = xxhash.xxh3_64_hexdigest(body)
+        write_whole(_path_of(self.folder, position.rounds), _MAGIC + checksum.encode() + b"\n" + body, self._origins)
+        self.rounds, self._last_checksum = position.rounds, checksum
+        log.debug("Checkpointed %d rounds in %s", self.rounds, self.folder)
+
+    def _set_aside(self, paths: list[Location], damage: Exception, rounds: int) -> None:
+        cause = damage if type(damage) is ValueError else "its content makes no sense"
+        going_on = f"going back to the checkpoint of {rounds} rounds" if rounds else "starting again"
+        log.warning("the checkpoint %s cannot be used (%s); %s", paths[0], cause, going_on)
+        taken = {path.name for path in self.folder.iterdir()}
+        for path in reversed(paths):
+            names = (
+                path.with_suffix(f".{copy}.set-aside" if copy else ".set-aside").name for copy in itertools.count()
+            )
+            rename(path, next(name for name in names if name not in taken))
+
+
+@contextlib.contextmanager
+def locked_folder(path: Location, origins: Origins) -> Iterator[None]:
+    origins.check(_path_of(path, 0), in_folder=path)
+    with folder_lock(path, "another run", origins.access.readers_at(path)):
+        if isinstance(path, Path):
+            remove_partial_files(path, CHECKPOINT_NAME)
+        yield
+
+
+def _path_of(folder: Location, rounds: int) -> Location:
+    return folder / f"checkpoint-{rounds:08}.oocgbm"
+
+
+def _read(path: Location) -> tuple[str, dict[str, Any]]:
+    head, _, body = path.read_bytes().partition(b"\n")
+    checksum = xxhash.xxh3_64_hexdigest(body)
+    if head != _MAGIC + checksum.encode():
+        raise ValueError("it is damaged: its checksum is wrong")
+    content = json.loads(body)
+    if content["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has checkpoint format {content['format_version']}, and this oocgbm reads up to "
+            f"{FORMAT_VERSION}: upgrade it"
+        )
+    return checksum, content
+
+
+def _fields_of(tree: Tree) -> dict[str, Any]:
+    """Unlike the model text, JSON keeps every digit of every field."""
+    return {name: np.asarray(value).tolist() for name, value in vars(tree).items() if value is not None}
+
+
+def _tree_of(fields: dict[str, Any]) -> Tree:
+    arrays = {name: np.array(values, _TREE_TYPES.get(name, np.float64)) for name, values in fields.items()}
+    return Tree(shrinkage=float(arrays.pop("shrinkage")), **arrays)

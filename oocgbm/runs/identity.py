@@ -1,0 +1,83 @@
+"""What makes a run the same run, so that a checkpoint is resumed by no other."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import xxhash
+
+from oocgbm.boosting.model_spec import Setup
+from oocgbm.params import Params
+from oocgbm.training_data.targets import cut_into_pieces
+
+Identity = dict[str, dict[str, str]]
+"""Under "parameters" their values, and under "data" a digest of each input. The keys and digests are a file format.
+
+A key that is absent stands for "", so whatever a later release adds must give "" to a run that does not use it.
+"""
+
+_OFF = "off"
+_MOST_NAMED = 4
+_TREE_FIELDS = ("split_feature", "threshold", "decision_type", "left_child", "right_child", "leaf_value")
+_WORDS = {"evaluated": "the list of evaluated data sets", "init_scores": "initial scores", "rows": "choice of rows"}
+
+
+def identify(setup: Setup, evaluated: Sequence[str]) -> Identity:
+    """`evaluated` names the rows that metrics are computed on, in order."""
+    trees = setup.input_trees
+    parts = [getattr(tree, name) for tree in trees for name in _TREE_FIELDS]
+    parts += [tree.cat_threshold for tree in trees if tree.cat_threshold is not None]
+    data = {
+        "evaluated": ", ".join(evaluated),
+        "ignore_column": _digest([setup.ignored]),
+        "input_model": _digest(parts),
+    }
+    for number, ((store, targets, _, queries), table) in enumerate(zip(setup.sets, setup.tables(), strict=True)):
+        columns = {"labels": targets.labels, "weights": targets.weights, "init_scores": targets.init_scores}
+        for column, read in columns.items():
+            data[f"{column}/{number}"] = _digest_column(read, store.rows) if read else ""
+        chosen = [_digest_column(selection.mask, store.rows) for selection in table.selections]
+        data[f"{'folds' if len(chosen) > 1 else 'rows'}/{number}"] = " ".join(chosen)
+        data[f"queries/{number}"] = queries.digest() if queries else ""
+        data[f"store/{number}"] = store.fingerprint
+    parameters = setup.model_parameters({})
+    del parameters["num_iterations"]
+    return {"parameters": parameters, "data": data}
+
+
+def differences(before: Identity, now: Identity) -> list[str]:
+    """In words. A parameter that an earlier release did not have stood at its default."""
+    defaults = Params().for_model()
+    changes = []
+    for name in {**before["parameters"], **now["parameters"]}:
+        old, new = (side["parameters"].get(name, defaults.get(name, _OFF)) for side in (before, now))
+        if old != new:
+            changes.append(f"{name} was {old or 'unset'} and is now {new or 'unset'}")
+    old_data, new_data = before["data"], now["data"]
+    keys = [key for key in new_data | old_data if old_data.get(key, "") != new_data.get(key, "")]
+    if keys:
+        changes.append(f"there is a change in {', '.join(map(_in_words, keys[:_MOST_NAMED]))}")
+    if "rows/0" in keys and "valid_rows" in new_data["evaluated"]:
+        changes.append("a run that trained on its valid_rows too needs allow_overlap=true")
+    if any(key.startswith(("rows/", "folds/")) for key in keys):
+        changes.append("a run whose row numbers did not count skipped rows needs row_numbers=stored")
+    return changes
+
+
+def _in_words(key: str) -> str:
+    part, _, number = key.partition("/")
+    words = _WORDS.get(part, part)
+    if not number:
+        return words
+    return f"the {words} of {'the training data' if number == '0' else f'validation set {number}'}"
+
+
+def _digest(arrays: Iterable[np.ndarray]) -> str:
+    """Of the values alone, however they are cut into arrays."""
+    digest = xxhash.xxh3_64()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array, np.uint8 if array.dtype == bool else "<f8").data)
+    return digest.hexdigest()
+
+
+def _digest_column(read: Callable[[int, int], np.ndarray], rows: int) -> str:
+    return _digest(read(piece.start, piece.stop) for piece in cut_into_pieces(range(rows)))

@@ -1,0 +1,144 @@
+"""Carries a run through faults. Whatever went wrong, the trainer is built again from the last rounds that are sound."""
+
+import contextlib
+import gc
+from collections.abc import Callable
+from typing import TypeVar
+
+from oocgbm.errors import ParameterError
+from oocgbm.runs.session import Session
+from oocgbm.runtime.faults import DamagedCache, Mismatch, UncheckedRounds
+from oocgbm.runtime.progress import log
+from oocgbm_kernels import DeviceError, DeviceMemoryError
+from oocgbm_storage import GROUP_BYTES
+
+Result = TypeVar("Result")
+
+_MOST_PLANS_FOR_A_ROUND = 6
+# These may recur on sound hardware. A worker that is lost again and again is most likely killed for memory.
+_SHORTAGES = (DeviceMemoryError, UncheckedRounds)
+
+
+class Recovery:
+    def __init__(self, session: Session, keeps_rounds: bool = False) -> None:
+        """`keeps_rounds` says that the caller has a use for the rounds so far, even if the run fails."""
+        self._session, self._trainer, self._keeps_rounds = session, session.trainer, keeps_rounds
+        self.healed: list[str] = []
+        """What went wrong, and was put right."""
+        self._mismatch_round = self._damage_round = -1
+        self._shortage = (-1, 0)
+        """The round that last ran out of memory, and how often."""
+
+    def run(self, attempt: Callable[[], Result]) -> Result:
+        """`attempt` does its work from wherever the session stands. After a fault the trainer has been stopped."""
+        is_short_of_memory = False
+        while True:
+            try:
+                with self._trainer.activate():
+                    if is_short_of_memory:
+                        self._plan_smaller()
+                    return self._blaming_damage(attempt)
+            except (Mismatch, DeviceMemoryError) as error:
+                # A copy, since a traceback keeps the engine's buffers alive.
+                fault = type(error)(*error.args)
+            except BaseException as error:
+                self._salvage(error)
+                raise
+            is_short_of_memory = isinstance(fault, DeviceMemoryError)
+            self._heal(fault)
+
+    def _blaming_damage(self, attempt: Callable[[], Result]) -> Result:
+        """A damaged score or label can be so large that it looks like bad input, long before the next check."""
+        try:
+            return attempt()
+        except ValueError:
+            if self._trainer.is_started:
+                with self._session.scope.shielded():
+                    self._trainer.verify()
+            raise
+
+    def _heal(self, fault: DeviceError) -> None:
+        session, failed_round = self._session, self._session.position.rounds + 1
+        if not isinstance(fault, DamagedCache):
+            try:
+                self._verify()
+            except DamagedCache as damage:
+                fault = type(damage)(*damage.args)
+            except DeviceError:
+                pass  # The unverified rounds are dropped, and the next attempt meets whatever is wrong.
+        session.drop_unverified()
+        # A run whose workers last less than the interval must still get further.
+        session.is_check_due = isinstance(fault, UncheckedRounds)
+        self._stop_trainer()
+        gc.collect()
+        session.save_verified()
+        finding = self._describe(fault, failed_round)
+        if self._has_stayed(fault, failed_round):
+            advice = (
+                "free some of its memory, or set a lower gpu_memory or host_memory"
+                if isinstance(fault, _SHORTAGES)
+                else "the work was done again and failed again, so suspect the hardware; `oocgbm doctor` tests it"
+            )
+            saved = "" if self._keeps_rounds else f". {self._describe_saved()}"
+            raise DeviceError(f"{finding}; {advice}{saved}")
+        smaller = " with a smaller plan" if isinstance(fault, DeviceMemoryError) else ""
+        log.warning("%s; going on from round %d%s", finding, session.position.rounds + 1, smaller)
+        self.healed.append(finding)
+
+    def _verify(self) -> None:
+        session = self._session
+        with session.scope.shielded(), self._trainer.activate():
+            self._trainer.verify()
+        session.verified = session.position
+
+    def _has_stayed(self, fault: DeviceError, failed_round: int) -> bool:
+        if isinstance(fault, _SHORTAGES):
+            self._shortage = (failed_round, self._shortage[1] + 1 if failed_round <= self._shortage[0] else 1)
+            return self._shortage[1] > _MOST_PLANS_FOR_A_ROUND
+        if isinstance(fault, DamagedCache):
+            previous, self._damage_round = self._damage_round, self._session.verified.rounds
+            return previous == self._damage_round
+        previous, self._mismatch_round = self._mismatch_round, failed_round
+        return failed_round <= previous
+
+    def _plan_smaller(self) -> None:
+        try:
+            self._trainer.plan(self._session.sizes, is_short_of_memory=True)
+        except ParameterError as refusal:
+            raise DeviceError(f"too little of the memory of {self._trainer.name} is left: {refusal}") from None
+
+    def _describe(self, fault: DeviceError, failed_round: int) -> str:
+        if not isinstance(fault, Mismatch) or isinstance(fault, UncheckedRounds):
+            return str(fault)
+        finding = f"the self-check failed on {self._trainer.name} by round {failed_round}: {fault}"
+        if fault.feature is None:
+            return finding
+        store = self._session.setup.store
+        group = int(store.features.byte_offset[fault.feature]) // GROUP_BYTES
+        tiles = "tile" if len(store.block_starts) == 2 else "tiles from"
+        name = store.features.names[fault.feature]
+        return f"{finding}, at feature {name!r} (group {group} of the {tiles} {store.tile_path(0, group)})"
+
+    def _describe_saved(self) -> str:
+        checkpoints = self._session.checkpoints
+        if checkpoints is None:
+            return "With checkpoint_dir, such a run could be resumed"
+        return (
+            f"The checkpoint in {checkpoints.folder} has {checkpoints.rounds} rounds, and the same command resumes it"
+        )
+
+    def _salvage(self, error: BaseException) -> None:
+        """Checkpoints what can still be verified. A failure here must not hide `error`."""
+        if self._session.checkpoints or (self._keeps_rounds and self._session.has_unverified_rounds):
+            with contextlib.suppress(Exception):
+                self._verify()
+        if self._session.checkpoints:
+            with contextlib.suppress(Exception):
+                self._session.save_verified()
+            if self._session.checkpoints.rounds:
+                error.add_note(self._describe_saved())
+        self._stop_trainer()
+
+    def _stop_trainer(self) -> None:
+        with contextlib.suppress(DeviceError), self._trainer.activate():  # a lost GPU has nothing left to free
+            self._trainer.stop()

@@ -1,0 +1,1 @@
+"""Progress, stopping, the machine's limits and the team of workers."""

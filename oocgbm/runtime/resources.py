@@ -1,0 +1,150 @@
+"""The memory, cores and scratch space that this process may use. A container's limits count, not its host's."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from oocgbm.errors import ParameterError
+
+if TYPE_CHECKING:
+    from oocgbm.params import Params
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_NUMA_NODES = Path("/sys/devices/system/node")
+_NVIDIA_DRIVER = Path("/proc/driver/nvidia")
+_SHARE_OF_FREE_MEMORY = 0.75
+
+
+def format_bytes(count: float) -> str:
+    """Three significant digits, in powers of 1000."""
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} PB"
+
+
+def total_memory() -> int:
+    total = psutil.virtual_memory().total - _memory_in_gpus("MemTotal")
+    return min([total, *(limit for limit, _ in _container_memory())])
+
+
+def host_budget(params: Params) -> int:
+    """`host_memory`, or most of what is free if it is unset or more than the machine has."""
+    if params.host_memory is not None and params.host_memory <= total_memory():
+        return params.host_memory
+    if params.host_memory is not None and params.verbosity >= 0:
+        _warn_of_excess(params.host_memory, total_memory())
+    available = psutil.virtual_memory().available - _memory_in_gpus("MemFree", "Active(file)", "Inactive(file)")
+    free = min([available, *(limit - used for limit, used in _container_memory())])
+    return int(max(free, 0) * _SHARE_OF_FREE_MEMORY)
+
+
+@functools.cache
+def _warn_of_excess(budget: int, total: int) -> None:
+    """Cached, so that binning, training and each prediction do not all repeat it."""
+    logging.getLogger("oocgbm").warning(
+        "host_memory=%s is more than the %s that this machine has, so the budget is most of what is free",
+        format_bytes(budget),
+        format_bytes(total),
+    )
+
+
+def thread_count(params: Params) -> int:
+    if params.num_threads > 0:
+        return params.num_threads
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_container_cores()])
+
+
+def scratch_folder(params: Params) -> Path:
+    """`scratch_dir`, made if need be, or the system's temporary folder."""
+    if params.scratch_dir is None:
+        return Path(tempfile.gettempdir())
+    folder = Path(params.scratch_dir).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ParameterError(f"scratch_dir={params.scratch_dir} cannot be written: {why_unwritable(error)}") from None
+    return folder
+
+
+def why_unwritable(error: OSError) -> str | None:
+    """Of a folder. `mkdir` says "File exists" of one that is a file."""
+    return "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+
+
+def _memory_in_gpus(*figures: str) -> int:
+    """The sum of these `meminfo` figures over the GPU memory that Linux counts as RAM, as it does on a GH200."""
+    lines = (line.split() for node in _gpu_nodes() for line in _text(node / "meminfo").splitlines())
+    # A line reads "Node 1 MemFree: 1024 kB".
+    return sum(int(words[3]) * 1024 for words in lines if len(words) == 5 and words[2].rstrip(":") in figures)
+
+
+@functools.cache
+def _gpu_nodes() -> tuple[Path, ...]:
+    """NVIDIA's driver presents GPU memory as NUMA nodes that have no cores."""
+    lists = _NUMA_NODES.glob("node*/cpulist") if os.path.exists(_NVIDIA_DRIVER) else ()
+    return tuple(cores.parent for cores in lists if _text(cores).isspace())
+
+
+def _container_memory() -> Iterator[tuple[int, int]]:
+    """The limit and the use of each control group that has a limit. Cached files give way, so they are not use."""
+    for folder in _control_groups("memory"):
+        for limit_file, use_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            limit, use = _numbers(folder / limit_file), _numbers(folder / use_file)
+            if limit:
+                words = _text(folder / "memory.stat").split()
+                statistics = dict(zip(words[::2], words[1::2], strict=False))
+                cached = sum(int(statistics.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                yield limit[0], max(sum(use) - cached, 0)
+
+
+@functools.cache
+def _container_cores() -> tuple[int, ...]:
+    """Read once, since the files take longer than a prediction of a few rows."""
+    quotas = []
+    for folder in _control_groups("cpu"):
+        quota_and_period = _numbers(folder / "cpu.max") or [
+            *_numbers(folder / "cpu.cfs_quota_us"),
+            *_numbers(folder / "cpu.cfs_period_us"),
+        ]
+        # An unlimited quota is written "max" or "-1", which leaves the period alone.
+        if len(quota_and_period) == 2:
+            quotas.append(max(math.ceil(quota_and_period[0] / quota_and_period[1]), 1))
+    return tuple(quotas)
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and its ancestors, under cgroup v2 or v1."""
+    for line in _text(_CGROUP_MEMBERSHIP).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = _CGROUP_ROOT / controller if controllers else _CGROUP_ROOT
+            relative = Path(group.lstrip("/"))
+            yield from (mount / ancestor for ancestor in (relative, *relative.parents))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8", "replace")
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(word) for word in _text(path).split() if word.isdigit()]

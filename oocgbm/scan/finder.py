@@ -1,0 +1,84 @@
+"""Answers the grower's questions with one scan for each level of the trees."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from oocgbm.scan.scanner import Scanner, ScanOrder, unused
+from oocgbm.trees.batch import Batch
+from oocgbm.trees.nodes import Node, Split
+from oocgbm_kernels.records import MAX_BUCKETS, Buffer
+
+
+class _Held(NamedTuple):
+    """Where a searched node's histogram and its mask of splittable features are."""
+
+    slot: int
+    mask: int
+
+
+class _Search(NamedTuple):
+    node: Node
+    parent_mask: int
+    parent: Node | None = None
+    sibling: Node | None = None
+    """Set, with `parent`, if the node's histogram is its parent's less this one's."""
+
+
+class ScanningFinder:
+    """The `SplitFinder` for one batch of trees.
+
+    If there is room for whole histograms, each stays until its node is split, and only the smaller child is built
+    from rows. Otherwise every node is built, one panel of features at a time. A tree never has more than half its
+    leaves to split at once, so a slot for each leaf is enough.
+    """
+
+    def __init__(self, scanner: Scanner, batch: Batch, gains: Buffer | None = None) -> None:
+        self._scanner, self._batch, self._gains = scanner, batch, gains
+        self._subtracts = scanner.holds_whole_histograms and scanner.slots >= len(batch.trees) * batch.leaves
+        self._held: dict[Node, _Held] = {}
+        self._node_count = 1
+        self._masks = range(len(batch.trees), 2 * (batch.leaves + 1) * len(batch.trees))
+        scanner.begin(batch, self._masks.stop)
+
+    def search_roots(self, roots: Sequence[Node]) -> list[Split]:
+        for root, totals in zip(roots, self._scanner.rows.start_trees(self._batch, self._batch.bag), strict=True):
+            root.totals = totals
+        return self._search([_Search(root, root.tree - self._batch.trees.start) for root in roots], [])
+
+    def search_children(self, parents: Sequence[Node]) -> list[Split]:
+        self._held = {parent: self._held[parent] for parent in parents}
+        self._node_count = max(self._node_count, *(parent.children[1].number + 1 for parent in parents))
+        searches = []
+        for parent in parents:
+            (left, right), mask = parent.children, self._held[parent].mask
+            larger = left if 2 * parent.split.left_rows > parent.split.rows else right
+            for child, sibling in ((left, right), (right, left)):
+                subtracts = self._subtracts and child is larger
+                searches.append(_Search(child, mask, parent, sibling) if subtracts else _Search(child, mask))
+        return self._search(searches, parents)
+
+    def _search(self, searches: list[_Search], parents: Sequence[Node]) -> list[Split]:
+        """In one scan, unless there are more nodes than slots."""
+        slots, held = self._scanner.slots, self._held
+        free_masks = unused(self._masks, {place.mask for place in held.values()})
+        free_slots = unused(range(slots), {place.slot for place in held.values()})
+        step = MAX_BUCKETS if self._subtracts else min(slots, MAX_BUCKETS)
+        for index, (node, _, parent, _) in enumerate(searches):
+            slot = held[parent].slot if parent else next(free_slots) if self._subtracts else index % step
+            held[node] = _Held(slot, next(free_masks))
+        splits = []
+        for first in range(0, len(searches), step):
+            order = self._order(searches[first : first + step])
+            splits += self._scanner.scan(order, parents if first == 0 else (), self._gains)
+        return self._scanner.best_of_team(splits)
+
+    def _order(self, searches: list[_Search]) -> ScanOrder:
+        order, held = ScanOrder(self._batch, self._node_count), self._held
+        buckets = {node: order.build([node], held[node].slot) for node, _, parent, _ in searches if not parent}
+        for node, parent_mask, parent, sibling in searches:
+            slot, masks = held[node].slot, (parent_mask, held[node].mask)
+            if parent and sibling:
+                order.search(node, slot, buckets[sibling], masks, 0, held[sibling].slot, parent.split.rows)
+            else:
+                order.search(node, slot, buckets[node], masks)
+        return order

@@ -1,0 +1,93 @@
+"""Finished trees, in terms of a store's bins: what validation, a working set of rows and a resume add to scores."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.model import Model
+from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_RULE, Forest
+from oocgbm.model.on_bins import own_forest_on_bins
+from oocgbm.model.tree import members_of
+from oocgbm.scan.routing import Junctions, RouteStep
+from oocgbm.trees.nodes import Round
+from oocgbm_kernels import Device
+from oocgbm_kernels.records import Buffer, Page
+from oocgbm_storage import MISSING_NAN, FeatureTable
+
+# Tables of this many nodes are small beside any budget.
+_NODES_AT_ONCE = 4096
+# Rows times trees that keep a launch well under 100 ms on a small card.
+_MOST_WALKS_PER_LAUNCH = 1 << 27
+
+
+class FinishedTrees(NamedTuple):
+    """Some rounds, with their nodes numbered through all their trees."""
+
+    junctions: Junctions
+    roots: np.ndarray
+    """int32 [rounds, trees of a round]."""
+    values: np.ndarray
+    """float64 [nodes]: what a row that ends there adds to its score."""
+
+    @classmethod
+    def of_round(cls, done: Round) -> "FinishedTrees":
+        (trees, nodes), splits = done.node_values.shape, done.splits
+        junctions = Junctions.of(
+            [node.tree * nodes + node.number for node in splits],
+            [node.tree * nodes + node.children[0].number for node in splits],
+            [node.split.cut for node in splits],
+        )
+        return cls(junctions, nodes * np.arange(trees, dtype=np.int32)[None], done.node_values.reshape(-1))
+
+    def add_to(self, scores: Buffer, sums: Buffer, page: Page, first_row: int, step: RouteStep, device: Device) -> None:
+        routes, roots, values = step.placed(device), device.put(self.roots), device.put(self.values)
+        rounds = max(1, _MOST_WALKS_PER_LAUNCH // (page.rows * len(scores)))
+        for first in range(0, len(self.roots), rounds):
+            device.kernels.add_trees(page, routes, roots[first : first + rounds], values, scores, first_row, sums)
+
+
+def features_of(trees: Sequence[FinishedTrees]) -> np.ndarray:
+    return np.unique(np.concatenate([np.empty(0, np.int64), *(some.junctions.features for some in trees)]))
+
+
+def trees_of_model(model: Model, features: FeatureTable) -> list[FinishedTrees]:
+    if not model.trees:
+        return []
+    forest, lines = own_forest_on_bins(model, features), model.trees_per_round
+    return [_of_forest(forest, trees, lines, features) for trees in _cut_rounds(forest, lines)]
+
+
+def _cut_rounds(forest: Forest, lines: int) -> Iterator[range]:
+    first, trees = 0, len(forest.roots)
+    for stop in range(lines, trees + 1, lines):
+        if stop == trees or 2 * (forest.first_splits[stop] - forest.first_splits[first]) >= _NODES_AT_ONCE:
+            yield range(first, stop)
+            first = stop
+
+
+def _of_forest(forest: Forest, trees: range, lines: int, features: FeatureTable) -> FinishedTrees:
+    """The roots come first, and then the two children of each split."""
+    first, stop = forest.first_splits[trees.start], forest.first_splits[trees.stop]
+    splits = forest.splits[first:stop]
+    children, feature = splits["children"], splits["column"].astype(np.int64)
+    contents = np.concatenate([forest.roots[trees.start : trees.stop], children[:, [LEFT, RIGHT]].reshape(-1)])
+    is_leaf = contents < 0
+    values, parents = np.zeros(len(contents)), np.empty(len(splits), np.int64)
+    values[is_leaf] = forest.leaf_values[~contents[is_leaf]]
+    parents[contents[~is_leaf] - first] = np.flatnonzero(~is_leaf)
+
+    thresholds, missing_left = splits["threshold"].astype(np.int64), children[:, MISSING] == children[:, LEFT]
+    left_sets: dict[int, Sequence[int]] = {}
+    for index in np.flatnonzero(np.isin(splits["rule"], (CATEGORY_RULE, ZERO_RULE))).tolist():
+        if splits["rule"][index] == CATEGORY_RULE:
+            bins = members_of(forest.set_starts, forest.set_words, thresholds[index])
+        else:
+            goes_left = np.arange(features.num_bins[feature[index]]) <= thresholds[index]
+            goes_left[splits["zero"][index]] = missing_left[index]
+            goes_left[-1] |= missing_left[index] and features.missing[feature[index]] == MISSING_NAN
+            bins = np.flatnonzero(goes_left)
+        left_sets[index] = sorted(bins.tolist()) or [-1]
+    left_children = len(trees) + 2 * np.arange(len(splits))
+    junctions = Junctions(parents, left_children, feature, thresholds, missing_left, left_sets)
+    return FinishedTrees(junctions, np.arange(len(trees), dtype=np.int32).reshape(-1, lines), values)

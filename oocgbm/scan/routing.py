@@ -1,0 +1,118 @@
+"""Sends rows down splits: the kernels' tables for that, and the pages that they need."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.streaming.bins import GROUP_BITS, Bins, Places
+from oocgbm.trees.nodes import Cut, Node
+from oocgbm_kernels import Device
+from oocgbm_kernels.records import ROUTE, Buffer, Page, Routes
+from oocgbm_storage import MISSING_NONE, FeatureTable
+
+
+class Junctions(NamedTuple):
+    """Splits, in a table of nodes in which a right child follows its sibling."""
+
+    parents: np.ndarray
+    """Each one's place in the flattened table."""
+    left_children: np.ndarray
+    features: np.ndarray
+    thresholds: np.ndarray
+    missing_left: np.ndarray
+    left_sets: dict[int, Sequence[int]]
+    """By index, for those that only a set of bins describes: the bins that go left, in ascending order."""
+
+    @classmethod
+    def of(cls, parents: Sequence[int], left_children: Sequence[int], cuts: Sequence[Cut]) -> "Junctions":
+        features, thresholds, missing_left = np.array([cut[:3] for cut in cuts], np.int64).reshape(-1, 3).T
+        left_sets = {index: cut.categories for index, cut in enumerate(cuts) if cut.categories}
+        places = np.array(parents, np.int64), np.array(left_children, np.int64)
+        return cls(*places, features, thresholds, missing_left, left_sets)
+
+
+class RouteStep(NamedTuple):
+    groups: np.ndarray
+    """The groups that the step's page must hold."""
+    shape: tuple[int, ...]
+    """Of its table. A table of that shape for every step at once could outgrow any budget."""
+    entries: np.ndarray
+    """Where in that table, flattened, each of `routes` goes."""
+    routes: np.ndarray
+    sets: np.ndarray
+
+    @classmethod
+    def of(
+        cls, junctions: Junctions, shape: tuple[int, ...], features: FeatureTable, places: Places, groups: np.ndarray
+    ) -> "RouteStep":
+        feature = junctions.features
+        group, bit_offset = np.divmod(places.first_bits[feature], GROUP_BITS)
+        missing_bins = features.nan_bins[feature]
+        is_flipped = (missing_bins <= junctions.thresholds) != (junctions.missing_left != 0)
+        is_flipped &= features.missing[feature] != MISSING_NONE
+        left_set, sets = np.zeros(len(feature), np.int64), [0]
+        for index, bins in junctions.left_sets.items():
+            left_set[index] = len(sets)
+            sets += [len(bins), *bins]
+        place = (np.searchsorted(groups, group), places.group_widths[group], bit_offset, features.bits[feature])
+        sides = (junctions.thresholds, np.where(is_flipped, missing_bins, -1), left_set)
+        fields = np.stack([junctions.left_children, *place, *sides], axis=1).astype(np.int32)
+        return cls(groups, shape, junctions.parents, fields.view(ROUTE)[:, 0], np.array(sets, np.int32))
+
+    def placed(self, device: Device) -> Routes:
+        table = np.zeros(self.shape, ROUTE)
+        table.reshape(-1)[self.entries] = self.routes
+        on_device = device.put(table)
+        # Without sets any array will do, which saves an upload.
+        return Routes(on_device, device.put(self.sets) if len(self.sets) > 1 else device.empty(1, np.int32))
+
+
+def is_nested(parents: Sequence[Node]) -> bool:
+    members = set(parents)
+    return any(child in members for node in parents for child in node.children)
+
+
+class Router:
+    def __init__(self, device: Device, features: FeatureTable, bins: Bins) -> None:
+        self._device, self._features, self._bins = device, features, bins
+        self._placed: tuple[RouteStep, Routes] | None = None
+
+    def groups_of(self, parents: Sequence[Node]) -> np.ndarray:
+        """The group that each split reads."""
+        return self._bins.places.first_bits[[node.split.feature for node in parents]] // GROUP_BITS
+
+    def step(self, parents: Sequence[Node], trees: range, nodes: int, groups: np.ndarray) -> RouteStep:
+        """Applies the splits of `parents` from a page of `groups`. No node's number is `nodes` or more."""
+        junctions = Junctions.of(
+            [(node.tree - trees.start) * nodes + node.number for node in parents],
+            [node.children[0].number for node in parents],
+            [node.split.cut for node in parents],
+        )
+        return RouteStep.of(junctions, (len(trees), nodes), self._features, self._bins.places, groups)
+
+    def steps(self, parents: Sequence[Node], trees: range, nodes: int) -> list[RouteStep]:
+        """Applies the splits of `parents`, upper ones first, from as few pages as that order allows."""
+        nested = is_nested(parents)
+        pairs = sorted(
+            zip(self.groups_of(parents).tolist(), parents, strict=True),
+            key=lambda pair: (pair[1].depth if nested else 0, pair[0]),
+        )
+        pages: list[tuple[set[int], list[Node]]] = []
+        for group, parent in pairs:
+            if not pages or (len(pages[-1][0]) == self._bins.page_groups and group not in pages[-1][0]):
+                pages.append((set(), []))
+            pages[-1][0].add(group)
+            pages[-1][1].append(parent)
+        return [self.step(splits, trees, nodes, np.array(sorted(groups), np.int32)) for groups, splits in pages]
+
+    def apply(self, steps: Sequence[RouteStep], pages: Iterator[Page], nodes: Buffer, sums: Buffer) -> None:
+        """`sums` are the word sums of `nodes`."""
+        for step in steps:
+            self._device.kernels.route_rows(next(pages), self._table(step), nodes, sums)
+
+    def _table(self, step: RouteStep) -> Routes:
+        if self._placed is None or self._placed[0] is not step:
+            self._placed = None  # the old table makes room first
+            self._placed = step, step.placed(self._device)
+        return self._placed[1]

@@ -1,0 +1,283 @@
+"""The rows of a training or validation set during a run, and what boosting keeps for each of them."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from oocgbm.errors import InputError
+from oocgbm.objectives.losses import Losses
+from oocgbm.runtime import progress
+from oocgbm.runtime.team import Share
+from oocgbm.scan.finished_trees import FinishedTrees, features_of
+from oocgbm.scan.routing import Router, RouteStep
+from oocgbm.scan.team_routing import TeamRouter
+from oocgbm.streaming import host_memory
+from oocgbm.streaming.bins import Bins, PageRequest
+from oocgbm.streaming.gathered_bins import GatheredBins, HeldSpan
+from oocgbm.streaming.plan import TablePlan
+from oocgbm.streaming.row_state import Memory, RowArray
+from oocgbm.training_data.targets import ColumnReader, Pieces, cut_into_pieces
+from oocgbm.trees.batch import Batch
+from oocgbm.trees.nodes import Node
+from oocgbm_kernels.records import EXPONENTS, Bag, Buffer, RowInputs
+from oocgbm_storage import FeatureTable
+
+_STATE_TYPES = {
+    "scores": np.dtype(np.float64),
+    "gradients": np.dtype((np.float32, 2)),
+    "nodes": np.dtype(np.int32),
+    "labels": np.dtype(np.float64),
+    "weights": np.dtype(np.float64),
+    "selected": np.dtype(np.uint8),
+    "row numbers": np.dtype(np.int64),
+}
+
+
+def state_bytes(**lines: int) -> dict[str, int]:
+    """The bytes per row of arrays of row state with so many values a row. Those with none are left out."""
+    counts = {name.replace("_", " "): count for name, count in lines.items()}
+    return {name: count * _STATE_TYPES[name].itemsize for name, count in counts.items() if count}
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+class ScoredRows:
+    """Rows with a score for each tree of a round."""
+
+    def __init__(self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins) -> None:
+        self.plan, self.device, self.features, self.bins = plan, memory.device, features, bins
+        self.spans = range(len(plan.spans))
+        """Those in use, which in a working set of rows may be only the first."""
+        self.lines = {name: size // _STATE_TYPES[name].itemsize for name, size in plan.shape.state_bytes.items()}
+        self.state = {
+            name: RowArray(name, count, _STATE_TYPES[name], plan, memory) for name, count in self.lines.items()
+        }
+        self.trees = range(self.lines["scores"])
+        self._memory, self._staging = memory, np.empty(0, np.uint8)
+
+    def fill(self, name: str, columns: Sequence[ColumnReader]) -> None:
+        """Sets each line of an array from a column of the table."""
+        for span, rows in enumerate(self.plan.spans):
+            for line, column in zip(self.state[name].blank(span), columns, strict=True):
+                for piece in cut_into_pieces(rows):
+                    values = np.ascontiguousarray(column(piece.start, piece.stop), _STATE_TYPES[name])
+                    self.device.upload(line[piece.start - rows.start : piece.stop - rows.start], values)
+            self.state[name].save(span)
+
+    def on_host(
+        self, name: str, lines: range, spans: Sequence[int] | None = None
+    ) -> Iterator[tuple[int, range, np.ndarray]]:
+        """Some lines of an array of 8-byte values, in pieces: the span, the rows and [lines, rows], until the next."""
+        step, dtype = max(self._memory.piece_bytes // (8 * len(lines)), 1), _STATE_TYPES[name]
+        size = 8 * len(lines) * min(step, max(self.plan.span_rows))
+        if len(self._staging) < size:
+            self._staging = host_memory.allocate_pinned(self.device, size, is_staging=True)
+        for span in self.spans if spans is None else spans:
+            rows, values = self.plan.spans[span], self.state[name].load(span, lines)
+            for piece in cut_into_pieces(rows, step):
+                staged = (
+                    self._staging[: 8 * len(lines) * len(piece)].view(dtype.base).reshape(len(lines), -1, *dtype.shape)
+                )
+                for target, line in zip(staged, values, strict=True):
+                    self.device.download(target, line[piece.start - rows.start : piece.stop - rows.start])
+                self.device.synchronize()
+                yield span, piece, staged
+
+    def scores_of(self, trees: range, own: range) -> Pieces:
+        """Those of the rows `own`, in pieces: the rows and [trees, rows], until the next."""
+        spans = [span for span in self.spans if _overlap(self.plan.spans[span], own)]
+        for _, piece, scores in self.on_host("scores", trees, spans):
+            if rows := _overlap(piece, own):
+                yield rows, scores[:, rows.start - piece.start : rows.stop - piece.start]
+
+    def set_lines(self, name: str, lines: range, pieces: Pieces) -> None:
+        """A span that is not resident is moved once if its pieces come together."""
+        array, loaded = self.state[name], None
+        for rows, values in pieces:
+            for span, span_rows in enumerate(self.plan.spans):
+                if not (shared := _overlap(span_rows, rows)):
+                    continue
+                if span != loaded:
+                    if loaded is not None:
+                        array.save(loaded, lines)
+                    loaded, targets = span, array.edit(span, lines)
+                for line, own in zip(targets, values, strict=True):
+                    target = line[shared.start - span_rows.start : shared.stop - span_rows.start]
+                    self.device.upload(target, np.ascontiguousarray(own[shared.start - rows.start :][: len(shared)]))
+        if loaded is not None:
+            array.save(loaded, lines)
+
+    def add_trees(self, trees: Sequence[FinishedTrees]) -> None:
+        """Adds finished trees to the scores. Reads only the groups that they use, and each once."""
+        if trees:
+            for _ in self.adding_trees(trees, self.gather(features_of(trees))):
+                pass
+
+    def verify(self) -> None:
+        for array in self.state.values():
+            array.verify()
+
+    def gather(self, features: np.ndarray) -> GatheredBins:
+        return GatheredBins(self.bins, features, self.features.bits, self._memory)
+
+    def adding_trees(self, trees: Sequence[FinishedTrees], bins: GatheredBins) -> Iterator[tuple[int, HeldSpan]]:
+        """Gives each span once it has the trees, and while its bins are still at hand."""
+        steps = [
+            RouteStep.of(some.junctions, some.values.shape, self.features, bins.places, bins.groups) for some in trees
+        ]
+        with contextlib.closing(bins.spans(self.plan.span_rows[: len(self.spans)])) as spans:
+            for span, held in enumerate(spans):
+                scores, sums = self.state["scores"].load(span), self.state["scores"].sums(span)
+                for index, stretch in enumerate(held.stretches):
+                    page = held.page(index, held.groups)
+                    for some, step in zip(trees, steps, strict=True):
+                        progress.beat()
+                        some.add_to(scores, sums, page, stretch.start, step, self.device)
+                self.state["scores"].save(span)
+                yield span, held
+
+
+class TrainingRows(ScoredRows):
+    """Rows that trees grow on. "weights" and "selected", if present, have a line for each fold or one for all."""
+
+    def __init__(
+        self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins, losses: Losses, share: Share
+    ) -> None:
+        super().__init__(plan, memory, features, bins)
+        self.losses, self.share, self.classes = losses, share, losses.objective.classes
+        self.folds = len(self.trees) // self.classes
+        self.exponent_counts = np.zeros((len(self.trees), 2, EXPONENTS), np.int64)
+        """Of the current gradients."""
+
+    def start_trees(self, batch: Batch, bag: Bag) -> list[tuple[int, int]]:
+        """Puts every row in the roots. Returns the roots' totals."""
+        device, trees, classes = self.device, batch.trees, self.classes
+        scales, totals = device.put(batch.scale_table("histogram")), device.zeros((len(trees), 2), np.int64)
+        for span in self.spans:
+            nodes, gradients = self.state["nodes"].blank(span, trees), self.state["gradients"].load(span, trees)
+            numbers = self.numbers(span)
+            for fold in range(trees.start // classes, (trees.stop - 1) // classes + 1):
+                own = slice(max(fold * classes - trees.start, 0), (fold + 1) * classes - trees.start)
+                drawing = (numbers, self.line("selected", span, fold), bag)
+                sums = self.state["nodes"].sums(span, trees[own])
+                device.kernels.start_trees(nodes[own], *drawing, gradients[own], scales[own], totals[own], sums)
+            self.state["nodes"].save(span, trees)
+        return [(gradient, hessian) for gradient, hessian in self._total(totals).tolist()]
+
+    def apply_with_team(self, bins: Bins, parents: Sequence[Node], trees: range, node_count: int) -> Sequence[Node]:
+        """Applies these splits now if other workers own features. Returns those that are left for the caller."""
+        if (team := self.share.with_other_features).size == 1:
+            return parents
+        TeamRouter(team, self.device, self.features, self.plan, self.state["nodes"]).apply(
+            bins, parents, trees, node_count
+        )
+        return ()
+
+    def sum_leaves(
+        self,
+        bins: Bins,
+        parents: Sequence[Node],
+        trees: range,
+        leaf_of: Sequence[Sequence[int]],
+        scales: np.ndarray,
+        is_last: bool = False,
+    ) -> np.ndarray:
+        """Applies these splits, and totals the rows by `leaf_of`, which has each tree's leaf for each of its nodes.
+
+        Returns int64 [trees, leaves, 3]: scaled gradients, scaled hessians and rows. `is_last` says that nothing
+        reads these gradients again.
+        """
+        device, router = self.device, Router(self.device, self.features, bins)
+        table = np.zeros((len(trees), max(map(len, leaf_of))), np.int32)
+        for line, leaves in zip(table, leaf_of, strict=True):
+            line[: len(leaves)] = leaves
+        totals = device.zeros((len(trees), int(table.max()) + 1, 3), np.int64)
+        steps = router.steps(self.apply_with_team(bins, parents, trees, table.shape[1]), trees, table.shape[1])
+        summing = (device.put(table), device.put(scales), totals)
+        with bins.pages([PageRequest(span, step.groups) for span in self.spans for step in steps]) as pages:
+            for span in self.spans:
+                nodes = self.state["nodes"].load(span, trees)
+                router.apply(steps, pages, nodes, self.state["nodes"].sums(span, trees))
+                self.state["nodes"].save(span, trees)
+                gradients = self.state["gradients"].load(span, trees)
+                sums = self.state["gradients"].spend(span, trees) if is_last else None
+                device.kernels.sum_leaves(nodes, gradients, *summing, sums)
+        return self._total(totals)
+
+    def advance(self, node_values: np.ndarray | None = None) -> None:
+        """Adds the trees that have just grown here to the scores, and computes the next gradients."""
+        values = None if node_values is None else self.device.put(node_values)
+
+        def score(span: int) -> Buffer:
+            scores = self.state["scores"].load(span)
+            if values is not None:
+                nodes = self.state["nodes"].load(span)
+                sums = (self.state["nodes"].spend(span), self.state["scores"].sums(span))
+                self.device.kernels.add_leaf_values(nodes, values, scores, *sums)
+                self.state["scores"].save(span)
+            return scores
+
+        if self.losses.rules:
+            self.update_gradients(lambda span: self.compute_gradients(span, score(span)))
+            return
+        for span in self.spans:
+            score(span)
+        if self.losses.of_queries:
+            self.losses.of_queries(self)
+
+    def compute_gradients(self, span: int, scores: Buffer) -> None:
+        """Leaves them unsaved."""
+        gradients = self.state["gradients"].blank(span)
+        for fold, rules in enumerate(self.losses.rules):
+            own = slice(fold * self.classes, (fold + 1) * self.classes)
+            inputs, selected = self.inputs(span, fold, scores[own]), self.line("selected", span, fold)
+            sums = self.state["gradients"].sums(span, self.trees_of(fold))
+            self.device.kernels.compute_gradients(rules, inputs, selected, gradients[own], sums)
+
+    def set_gradients(self, by_fold: Iterable[Pieces]) -> None:
+        """From the host, for the rows that have none yet. No value may be subnormal or -0, as after `to_float`."""
+        for fold, pieces in enumerate(by_fold):
+            self.set_lines("gradients", self.trees_of(fold), pieces)
+        self.update_gradients(self.state["gradients"].load)
+
+    def update_gradients(self, update: Callable[[int], Any]) -> None:
+        """`update` leaves a span's new gradients on the device."""
+        gradients, counts = self.state["gradients"], self.device.zeros(self.exponent_counts.shape, np.int64)
+        for span in self.spans:
+            update(span)
+            self.device.kernels.count_exponents(gradients.at_hand(span), counts)
+            gradients.save(span)
+        self.exponent_counts = self._total(counts)
+        if self.exponent_counts[:, :, -1].any():
+            raise InputError(
+                "a gradient is beyond the range of float32 (3e38): scale the labels or weights down, "
+                "or lower learning_rate"
+            )
+
+    def trees_of(self, fold: int) -> range:
+        return range(fold * self.classes, (fold + 1) * self.classes)
+
+    def inputs(self, span: int, fold: int, scores: Buffer | None = None) -> RowInputs:
+        """What a fold's next tree is fitted to. `scores` are the fold's, if they are on the device already."""
+        if self.losses.fixed_scores:
+            scores = self.losses.fixed_scores[fold]
+        elif scores is None:
+            scores = self.state["scores"].load(span, self.trees_of(fold))
+        return RowInputs(scores, self.state["labels"].load(span)[0], self.line("weights", span, fold))
+
+    def numbers(self, span: int) -> Buffer | int:
+        """Of the span's rows in the store, or of its first if the others follow."""
+        return self.state["row numbers"].load(span)[0] if "row numbers" in self.state else self.plan.spans[span].start
+
+    def line(self, name: str, span: int, fold: int) -> Buffer | None:
+        if name not in self.state:
+            return None
+        line = fold % self.lines[name]
+        return self.state[name].load(span, range(line, line + 1))[0]
+
+    def _total(self, sums: Buffer) -> np.ndarray:
+        return self.share.with_other_rows.add(self.device.get(sums))

@@ -1,0 +1,242 @@
+"""One scan of a table's bins: apply splits, list each node's rows, build histograms, and search them."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.runtime.faults import Mismatch
+from oocgbm.scan.routing import Router, RouteStep
+from oocgbm.scan.row_tables import TrainingRows
+from oocgbm.scan.team_histograms import add_over_team, searched_by
+from oocgbm.streaming.bins import Bins, PageRequest
+from oocgbm.streaming.plan import Panels
+from oocgbm.streaming.traffic import Traffic
+from oocgbm.trees.batch import Batch
+from oocgbm.trees.nodes import Node, Split
+from oocgbm_kernels.histogram_layout import HistogramLayout
+from oocgbm_kernels.records import (
+    BUCKET,
+    ONE_CATEGORY,
+    QUERY,
+    SPLIT,
+    WRONG_SUMS,
+    Buffer,
+    Found,
+    Masks,
+    Page,
+    Panel,
+    RowLists,
+    no_splits,
+)
+
+
+class Workspace(NamedTuple):
+    """The device buffers that all the scanners of a run share."""
+
+    histograms: Buffer
+    """int64 [cells, 2]."""
+    lists: RowLists
+
+
+class ScanOrder:
+    """What one scan is to build and search."""
+
+    def __init__(self, batch: Batch, node_count: int) -> None:
+        self._batch = batch
+        self.node_buckets = np.full((len(batch.trees), node_count), -1, np.int32)
+        self.buckets: list[tuple[float, ...]] = []
+        self.sums: list[tuple[int, int, int]] = []
+        """(parent, left, right) slots, children first. These must also be the numbers of their buckets."""
+        self.queries: list[tuple[float, ...]] = []
+        self.allowed: dict[frozenset[int], int] = {}
+        """The line of the allowed features for each choice of interaction constraints."""
+        self.waves: list[int] = [0]
+        """Where each run of queries starts that needs the masks of the runs before."""
+
+    def build(self, nodes: Sequence[Node], slot: int) -> int:
+        """Has the rows of these nodes of one tree summed into `slot`. Returns their bucket."""
+        tree = nodes[0].tree
+        for node in nodes:
+            self.node_buckets[tree - self._batch.trees.start, node.number] = len(self.buckets)
+        self.buckets.append((slot, *(scale.histogram for scale in self._batch.scales[tree])))
+        return len(self.buckets) - 1
+
+    def search(
+        self,
+        node: Node,
+        slot: int,
+        bucket: int,
+        masks: tuple[int, int],
+        gain_line: int = 0,
+        sibling_slot: int = -1,
+        parent_rows: int = 0,
+    ) -> None:
+        """`masks` are the parent's and the node's own. See `records.QUERY`."""
+        units = (1 / scale.histogram for scale in self._batch.scales[node.tree])
+        places = (slot, sibling_slot, bucket, *masks)
+        sets, batch = node.limits.sets, self._batch
+        allowed = -1 if sets is None else self.allowed.setdefault(sets, len(self.allowed))
+        rules = (node.depth == 0, gain_line, allowed, *batch.node_rules.query_fields(node, batch.features[node.tree]))
+        self.queries.append((parent_rows, *node.totals, node.output, *units, *places, *rules))
+
+
+class Scanner:
+    """Scans one table's bins for one batch at a time. The first masks are those of the batch's trees."""
+
+    def __init__(
+        self,
+        rows: TrainingRows,
+        bins: Bins,
+        layout: HistogramLayout,
+        panels: Panels,
+        workspace: Workspace,
+        traffic: Traffic | None = None,
+    ) -> None:
+        """`traffic` counts the scans as passes over the store."""
+        self.rows, self.bins, self.slots = rows, bins, panels.slots
+        self.holds_whole_histograms = len(panels.runs) == 1
+        self._device, self._kernels, self._traffic = rows.device, rows.device.kernels, traffic
+        self._router = Router(rows.device, rows.features, bins)
+        self._panels = [layout.panel(groups) for groups in panels.runs]
+        self._histograms = workspace.histograms[: panels.slots * panels.cells].reshape(panels.slots, panels.cells, 2)
+        self._lists = workspace.lists
+        self._masks = self._device.empty((0, layout.bands), np.uint32)
+        self.set_layout(layout)
+
+    def set_layout(self, layout: HistogramLayout) -> None:
+        self.layout = layout
+        self._tables = layout.placed(self._device.put)
+        self._most_categories = layout.most_categories
+        self._features: list[np.ndarray] = []
+        self._allowed: dict[frozenset[int], np.ndarray] = {}
+
+    def begin(self, batch: Batch, mask_count: int) -> None:
+        self._batch = batch
+        features = [batch.features[tree] for tree in batch.trees]
+        is_known = len(features) == len(self._features) and all(map(operator.is_, features, self._features))
+        if len(self._masks) < mask_count:
+            self._masks, is_known = self._device.empty((mask_count, self.layout.bands), np.uint32), False
+        if not is_known:
+            masks = np.stack([self.layout.mask_of(chosen) for chosen in features])
+            self._pages = self._cut_pages(self.layout.groups_of(np.bitwise_or.reduce(masks)).astype(np.int32))
+            if (team := self.rows.share.with_other_rows).size > 1:
+                masks = np.stack([self.layout.mask_of(searched_by(team, chosen)) for chosen in features])
+            self._device.upload(self._masks[: len(masks)], masks)
+            self._features = features
+
+    def _cut_pages(self, groups: np.ndarray) -> list[tuple[Panel, list[np.ndarray]]]:
+        """The groups of each page of a span, panel by panel. Only `groups` have a feature in play."""
+        step, pages = self.bins.page_groups, []
+        for panel in self._panels:
+            first, stop = np.searchsorted(groups, (panel.groups.start, panel.groups.stop)).tolist()
+            if first < stop:
+                pages.append((panel, [groups[at : min(at + step, stop)] for at in range(first, stop, step)]))
+        return pages
+
+    def scan(self, order: ScanOrder, parents: Sequence[Node] = (), gains: Buffer | None = None) -> list[Split]:
+        """Applies the splits of `parents` on the way. Returns the best split for each of the order's queries."""
+        device, kernels, spans, histograms = self._device, self._kernels, self.rows.spans, self._histograms
+        node_count, team = order.node_buckets.shape[1], self.rows.share.with_other_rows
+        parents = self.rows.apply_with_team(self.bins, parents, self._batch.trees, node_count)
+        steps, rides_along = self._plan_routing(parents, node_count)
+        requests = [
+            PageRequest(span, groups)
+            for index, (_, page_groups) in enumerate(self._pages)
+            for span in spans
+            for groups in ([step.groups for step in steps] if index == 0 and not rides_along else []) + page_groups
+        ]
+        node_buckets, buckets = device.put(order.node_buckets), device.put(np.array(order.buckets, BUCKET))
+        queries, best = device.put(np.array(order.queries, QUERY)), device.put(no_splits(len(order.queries)))
+        most_left = min(self._batch.rules.most_left_categories, self._most_categories)
+        categories = device.empty((len(order.queries), most_left), np.int32) if most_left else None
+        sums = device.put(np.array(order.sums, np.int32)) if order.sums else None
+        masks = Masks(self._masks, self._allowed_masks(order))
+        with self.bins.pages(requests) as pages:
+            for index, (panel, page_groups) in enumerate(self._pages):
+                kernels.clear_histograms(buckets, panel, histograms)
+                # The lists of a lone span serve every panel.
+                lists_anew = index == 0 or len(spans) > 1
+                if lists_anew:
+                    bucket_rows = device.zeros(len(order.buckets) + len(order.sums), np.int64)
+                for span in spans:
+                    span_pages = itertools.repeat(next(pages)) if rides_along else pages
+                    if lists_anew:
+                        nodes, gradients = self._route(span, steps if index == 0 else [], span_pages)
+                        kernels.list_rows(nodes, gradients, node_buckets, buckets, self._lists, bucket_rows)
+                    for _ in page_groups:
+                        kernels.build_histograms(
+                            next(span_pages), self._tables, self._lists, buckets, panel, histograms
+                        )
+                counts = bucket_rows
+                if team.size > 1:
+                    slots = [int(slot) for slot, *_ in order.buckets]
+                    counts = add_over_team(team, device, self.layout, panel, histograms, slots, bucket_rows)
+                if sums is not None:
+                    kernels.add_histograms(sums, panel, histograms, counts)
+                for wave in map(slice, order.waves, [*order.waves[1:], None]):
+                    found = Found(best[wave], None if categories is None else categories[wave])
+                    search = (queries[wave], counts, self._batch.rules, masks, found, gains)
+                    kernels.find_splits(self._tables, panel, histograms, *search)
+        if self._traffic:
+            self._traffic.passes += 1
+        return self._fetch(Found(best, categories))
+
+    def best_of_team(self, splits: list[Split]) -> list[Split]:
+        """From each worker's best splits among the features that it searched."""
+        if self.rows.share.team.size == 1:
+            return splits
+        everyones = self.rows.share.team.gather(splits)
+        return [
+            max(rivals, key=lambda split: (split.gain, -split.feature, split.rows))
+            for rivals in zip(*everyones, strict=True)
+        ]
+
+    def gains_of(self, gains: Buffer) -> np.ndarray:
+        """float32 [lines, features], from a buffer that scans have raised. Another worker's features mean nothing."""
+        own = self._device.get(gains)[:, self.layout.feature_lanes]
+        return functools.reduce(np.maximum, self.rows.share.with_other_rows.gather(own))
+
+    def _allowed_masks(self, order: ScanOrder) -> Buffer | None:
+        """Those of the scan before are kept, since most nodes allow what their parents did."""
+        known, features_in = self._allowed, self._batch.node_rules.constraints.features_in
+        self._allowed = {
+            sets: known[sets] if sets in known else self.layout.mask_of(features_in(sets)) for sets in order.allowed
+        }
+        return self._device.put(np.stack(list(self._allowed.values()))) if self._allowed else None
+
+    def _fetch(self, found: Found) -> list[Split]:
+        splits = [Split(*fields) for fields in self._device.get(found.splits).view(SPLIT).reshape(-1).tolist()]
+        for split in splits:
+            if split.kind == WRONG_SUMS:
+                raise Mismatch("a histogram does not add up to the totals of its node", split.feature)
+        if found.categories is not None:
+            for index, (split, bins) in enumerate(zip(splits, self._device.get(found.categories), strict=True)):
+                if split.is_on_many_categories:
+                    splits[index] = split._replace(categories=tuple(sorted(bins[: split.threshold].tolist())))
+                elif split.kind == ONE_CATEGORY:
+                    splits[index] = split._replace(categories=(split.threshold,))
+        return splits
+
+    def _plan_routing(self, parents: Sequence[Node], node_count: int) -> tuple[list[RouteStep], bool]:
+        """The steps that apply these splits, and whether they ride along on the one page that a span needs anyway."""
+        pages = [groups for _, page_groups in self._pages for groups in page_groups]
+        if parents and len(pages) == 1:
+            return [self._router.step(parents, self._batch.trees, node_count, pages[0])], True
+        return self._router.steps(parents, self._batch.trees, node_count), False
+
+    def _route(self, span: int, steps: list[RouteStep], pages: Iterator[Page]) -> tuple[Buffer, Buffer]:
+        """The span's nodes, after these steps, and its gradients."""
+        state, trees = self.rows.state, self._batch.trees
+        nodes = state["nodes"].load(span, trees)
+        if steps:
+            self._router.apply(steps, pages, nodes, state["nodes"].sums(span, trees))
+            state["nodes"].save(span, trees)
+        return nodes, state["gradients"].load(span, trees)
+
+
+def unused(numbers: range, used: set[int]) -> Iterator[int]:
+    return (number for number in numbers if number not in used)

@@ -1,0 +1,1 @@
+"""A run's stores, labels, queries and folds, read-only. Start at `sets`."""

@@ -1,0 +1,85 @@
+"""Where the queries of a Dataset begin, in the row numbers of its store."""
+
+from collections.abc import Callable
+
+import numpy as np
+import xxhash
+
+from oocgbm.errors import InputError
+from oocgbm.runtime import progress
+from oocgbm.selection import RowSelection
+from oocgbm.training_data.targets import cut_into_pieces
+
+_PAGE_QUERIES = 1 << 18
+_MOST_KEPT_PAGES = 8
+
+
+class KeptPages:
+    """Rows are asked for in cycles, so keeping the first pages hits where keeping the latest would not."""
+
+    def __init__(self, compute: Callable[[int], np.ndarray]) -> None:
+        self._compute = compute
+        self._kept: dict[int, np.ndarray] = {}
+        self._latest = (-1, np.empty(0))
+
+    def __getitem__(self, page: int) -> np.ndarray:
+        latest, values = self._latest
+        if page in self._kept or page == latest:
+            return self._kept.get(page, values)
+        values = self._compute(page)
+        if len(self._kept) < _MOST_KEPT_PAGES:
+            self._kept[page] = values
+        self._latest = page, values
+        return values
+
+
+class Queries:
+    """Consecutive runs that cover a store's `rows`. A query's members are those of its rows that a run selects.
+
+    `read_sizes(start, stop)` gives the number of rows in each of those queries, of `count`.
+    """
+
+    def __init__(self, read_sizes: Callable[[int, int], np.ndarray], count: int, rows: int) -> None:
+        self._read_sizes, self._count = read_sizes, count
+        self.pages = range(-(-count // _PAGE_QUERIES))
+        self.page_bounds = KeptPages(lambda page: np.cumsum(np.r_[self._page_starts[page], self._sizes(page)]))
+        """The `bounds` of each page of queries."""
+        digest, totals = xxhash.xxh3_64(), [0]
+        for page in self.pages:
+            progress.beat()
+            sizes = self._sizes(page)
+            digest.update(np.ascontiguousarray(sizes, "<i8").data)
+            totals.append(totals[-1] + int(sizes.sum()))
+        if totals[-1] != rows:
+            raise InputError(f"the sizes of the queries add up to {totals[-1]:,}, but the data has {rows:,} rows")
+        self._page_starts, self._digest = np.array(totals), digest.hexdigest()
+
+    @classmethod
+    def of_sizes(cls, sizes: np.ndarray, rows: int) -> "Queries":
+        return cls(lambda start, stop: sizes[start:stop], len(sizes), rows)
+
+    def digest(self) -> str:
+        return self._digest
+
+    def bounds(self, rows: range) -> np.ndarray:
+        """int64: the first row of each query that meets `rows`, which is not empty, and then the end of the last."""
+        first, *others = (self.page_bounds[page] for page in self.pages_of(rows))
+        bounds = np.concatenate([first, *(page[1:] for page in others)]) if others else first
+        return bounds[bounds.searchsorted(rows.start, "right") - 1 : bounds.searchsorted(rows.stop) + 1]
+
+    def pages_of(self, rows: range) -> range:
+        first, last = np.searchsorted(self._page_starts, [rows.start, rows.stop - 1], "right") - 1
+        return range(first, last + 1)
+
+    def count_members(self, page: int, selection: RowSelection) -> np.ndarray:
+        """int64: how many selected rows each query of a page has."""
+        bounds = self.page_bounds[page]
+        counts = np.zeros(len(bounds) - 1, np.int64)
+        for rows in cut_into_pieces(range(max(bounds[0], selection.start), min(bounds[-1], selection.stop))):
+            first, stop = bounds.searchsorted(rows.start, "right") - 1, bounds.searchsorted(rows.stop)
+            selected = rows.start + np.flatnonzero(selection.mask(rows.start, rows.stop))
+            counts[first:stop] += np.diff(selected.searchsorted(bounds[first : stop + 1]))
+        return counts
+
+    def _sizes(self, page: int) -> np.ndarray:
+        return self._read_sizes(page * _PAGE_QUERIES, min((page + 1) * _PAGE_QUERIES, self._count))

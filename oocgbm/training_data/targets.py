@@ -1,0 +1,63 @@
+"""A set's labels, weights and initial scores, read in pieces."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from oocgbm.runtime import progress
+from oocgbm.selection import RowSelection, runs_of_true
+
+ColumnReader = Callable[[int, int], np.ndarray]
+"""Gives the values of the store's rows [start, stop)."""
+
+Pieces = Iterator[tuple[range, np.ndarray]]
+"""Stretches of a store's rows with their values, [lines, rows, ...], which last until the next is asked for."""
+
+PIECE_ROWS = 1 << 19
+
+
+def cut_into_pieces(rows: range, step: int = PIECE_ROWS) -> Iterator[range]:
+    for start in range(0, len(rows), step):
+        progress.beat()
+        yield rows[start : start + step]
+
+
+class Targets(NamedTuple):
+    name: str
+    """What an error calls the set."""
+    block_starts: np.ndarray
+    labels: ColumnReader
+    weights: ColumnReader | None
+    init_scores: ColumnReader | None = None
+    """[rows, classes]."""
+
+    def pieces(self, selection: RowSelection) -> Iterator[tuple[range, np.ndarray]]:
+        """Stretches of the row blocks that hold a selected row, each with its mask."""
+        for blocks in runs_of_true(selection.live_blocks(self.block_starts)):
+            for rows in cut_into_pieces(range(self.block_starts[blocks.start], self.block_starts[blocks.stop])):
+                yield rows, selection.mask(rows.start, rows.stop)
+
+    def read(self, rows: range, selected: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The labels and weights of the selected rows of a stretch."""
+        chosen = slice(None) if selected.all() else selected
+        weights = self.weights(rows.start, rows.stop)[chosen] if self.weights else None
+        return self.labels(rows.start, rows.stop)[chosen], weights
+
+
+class Renumbering(NamedTuple):
+    """Gives the label `old[i]` the number `new[i]`. Rows that are not in use may have other labels."""
+
+    old: np.ndarray
+    new: np.ndarray
+
+    def __call__(self, labels: np.ndarray) -> np.ndarray:
+        return self.new.take(self.old.searchsorted(labels), mode="clip")
+
+    def reader(self, read: ColumnReader) -> ColumnReader:
+        return partial(_read_renumbered, self, read)
+
+
+def _read_renumbered(renumbering: Renumbering, read: ColumnReader, start: int, stop: int) -> np.ndarray:
+    return renumbering(read(start, stop))

@@ -1,0 +1,92 @@
+"""Turns a grown tree and its leaves' exact totals into a model's tree."""
+
+import numpy as np
+
+from oocgbm.model import Tree
+from oocgbm.model.ensemble import category_codes
+from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT, join_sets
+from oocgbm.runtime.faults import Mismatch
+from oocgbm.trees.fixed_point import TreeScales
+from oocgbm.trees.nodes import GrownTree, Node
+from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
+from oocgbm_storage import FeatureTable
+
+
+def export_tree(
+    grown: GrownTree,
+    leaf_totals: np.ndarray,
+    scales: TreeScales,
+    rules: SplitRules,
+    features: FeatureTable,
+    learning_rate: float,
+    renewed: np.ndarray | None = None,
+) -> Tree:
+    """`leaf_totals` is int64 [leaves, 3]: gradients and hessians in the leaf scale, and rows.
+
+    `renewed` replaces the leaves' values, where it is not NaN.
+    """
+    splits, leaves = grown.splits, grown.leaves
+    totals = dict(zip(leaves, leaf_totals.tolist(), strict=False))
+    for node in reversed(splits):
+        totals[node] = [left + right for left, right in zip(*(totals[child] for child in node.children), strict=True)]
+    _check_totals(grown, totals, scales)
+    weights = {node: hessian / scales.hessian.leaf for node, (_, hessian, _) in totals.items()}
+
+    def output_of(node: Node, own_rules: SplitRules) -> float:
+        return plain_output(totals[node][0] / scales.gradient.leaf, weights[node] + EPSILON, own_rules)
+
+    outputs = {grown.nodes[0]: output_of(grown.nodes[0], rules) if splits else 0.0}
+    for node in splits:
+        estimates = (node.split.left_rows, node.split.rows - node.split.left_rows)
+        own_rules = node.split.rules_for_children(rules)
+        for child, rows in zip(node.children, estimates, strict=True):
+            output = smoothed_output(output_of(child, own_rules), rows, outputs[node], rules)
+            outputs[child] = child.limits.clip(output)
+    leaf_values = np.array([outputs[leaf] for leaf in leaves])
+    if renewed is not None:
+        leaf_values = np.where(np.isnan(renewed), leaf_values, renewed)
+
+    numbers = {node: index for index, node in enumerate(splits)} | {leaf: ~index for index, leaf in enumerate(leaves)}
+    feature = np.array([node.split.feature for node in splits], np.int32)
+    bins = np.array([node.split.threshold for node in splits], np.int64)
+    missing_left = np.array([node.split.missing_left for node in splits], np.uint8)
+    by_category = features.categorical[feature]
+    threshold = np.cumsum(by_category) - 1.0
+    threshold[~by_category] = features.edges[(features.edge_offsets[feature] + bins)[~by_category]]
+    sets = [
+        category_codes(features, node.split.feature)[np.array(node.split.categories) - 1]
+        for node in splits
+        if node.split.categories
+    ]
+    cat_boundaries, cat_threshold = join_sets(sets) if sets else (None, None)
+    flags = by_category.view(np.uint8) * CATEGORICAL | missing_left * DEFAULT_LEFT
+    return Tree(
+        split_feature=feature,
+        split_gain=np.array([node.split.gain for node in splits]),
+        threshold=threshold,
+        decision_type=flags | features.missing[feature] << MISSING_SHIFT,
+        left_child=np.array([numbers[node.children[0]] for node in splits], np.int32),
+        right_child=np.array([numbers[node.children[1]] for node in splits], np.int32),
+        leaf_value=leaf_values * learning_rate,
+        leaf_weight=np.array([weights[leaf] for leaf in leaves]),
+        leaf_count=np.array([totals[leaf][2] for leaf in leaves], np.int64),
+        internal_value=np.array([outputs[node] for node in splits]) * learning_rate,
+        internal_weight=np.array([weights[node] for node in splits]),
+        internal_count=np.array([totals[node][2] for node in splits], np.int64),
+        shrinkage=learning_rate,
+        cat_boundaries=cat_boundaries,
+        cat_threshold=cat_threshold,
+    )
+
+
+def _check_totals(grown: GrownTree, totals: dict[Node, list[int]], scales: TreeScales) -> None:
+    """The rows that ended in the leaves must be those that the histograms counted, but for each row's rounding."""
+    gradient_ratio, hessian_ratio = (int(scale.leaf / scale.histogram) for scale in scales)
+    for parent in grown.splits:
+        is_sound = totals[parent][2] == parent.split.rows
+        for child in parent.children:
+            (gradient, hessian, rows), (coarse_gradient, coarse_hessian) = totals[child], child.totals
+            is_sound &= abs(gradient - coarse_gradient * gradient_ratio) <= rows * gradient_ratio
+            is_sound &= abs(hessian - coarse_hessian * hessian_ratio) <= rows * hessian_ratio
+        if not is_sound:
+            raise Mismatch("the rows of a node's children do not add up to the node", parent.split.feature)

@@ -1,0 +1,115 @@
+"""Leaf-wise growth in batches.
+
+Growing one leaf at a time would cost a scan per leaf. Instead, best-first growth is *replayed* on the splits that
+are known, and one scan searches the children of every node that the replay splits. Searching more nodes only adds
+rivals, so a node that drops out of the replay never returns; and once the replay meets no unsearched node, it is
+the tree that one-at-a-time growth gives. That takes about as many scans as the tree is deep.
+"""
+
+import dataclasses
+import heapq
+from collections.abc import Sequence
+from typing import Protocol
+
+from oocgbm.trees.batch import Batch
+from oocgbm.trees.nodes import GrownTree, Node, Split
+from oocgbm_kernels.records import NO_FEATURE
+from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
+
+
+class SplitFinder(Protocol):
+    """Answers "what is the best split of each of these nodes?", wherever the rows and bins may be."""
+
+    def search_roots(self, roots: Sequence[Node]) -> Sequence[Split]:
+        """Also sets their `totals`."""
+
+    def search_children(self, parents: Sequence[Node]) -> Sequence[Split]:
+        """Sends the parents' rows to their children, and returns the left and right child's split for each.
+
+        Nodes that were searched before and are not among `parents` will never be.
+        """
+
+
+class _Growth:
+    def __init__(self, tree: int, batch: Batch) -> None:
+        self._batch, self._scales, self._rules = batch, batch.scales[tree], batch.rules
+        self.root = Node(tree, 0, 0, limits=batch.node_rules.of_root(tree))
+        self._nodes = [self.root]
+        self._splittable: set[Node] = set()
+
+    def record(self, node: Node, split: Split) -> None:
+        node.split = split
+        if node is self.root:
+            node.output = self._plain_output(*node.totals, 2 * EPSILON, self._rules)
+        if split.feature != NO_FEATURE:
+            self._splittable.add(node)
+
+    def replay(self) -> GrownTree:
+        """Best-first growth on the known splits. Ties go to the lower feature, then to the lower leaf."""
+        splits: list[Node] = []
+        leaves = [self.root]
+        open_leaves: list[tuple[float, int, int]] = []
+        new_leaves: tuple[int, ...] = (0,)
+        while len(splits) < self._batch.leaves - 1:
+            for index in new_leaves:
+                if leaves[index] in self._splittable:
+                    split = leaves[index].split
+                    heapq.heappush(open_leaves, (-split.gain, split.feature, index))
+            if not open_leaves:
+                break
+            index = heapq.heappop(open_leaves)[2]
+            node = leaves[index]
+            splits.append(node)
+            # Until a node has children, it stands in for both, and they are not opened.
+            leaves[index], right = node.children or (node, node)
+            leaves.append(right)
+            new_leaves = (index, len(leaves) - 1) if node.children else ()
+        return GrownTree(self._nodes, splits, leaves)
+
+    def open_parents(self) -> list[Node]:
+        """Gives children to the nodes that the replay splits, where those children could be split in turn."""
+        deepest = self._batch.max_depth - 2 if self._batch.max_depth > 0 else self._batch.leaves
+        not_last = self.replay().splits[: self._batch.leaves - 2]
+        return self._with_children([node for node in not_last if not node.children and node.depth <= deepest])
+
+    def finish(self) -> GrownTree:
+        unapplied = self._with_children([node for node in self.replay().splits if not node.children])
+        return dataclasses.replace(self.replay(), unapplied=unapplied)
+
+    def _with_children(self, parents: list[Node]) -> list[Node]:
+        for parent in parents:
+            split = parent.split
+            left = (split.left_gradient, split.left_hessian, split.left_rows)
+            right = (split.gradient - left[0], split.hessian - left[1], split.rows - left[2])
+            outputs = [self._child_output(parent, *side) for side in (left, right)]
+            limits = self._batch.node_rules.of_children(parent, outputs)
+            for side, output, own in zip((left, right), outputs, limits, strict=True):
+                self._nodes.append(Node(parent.tree, len(self._nodes), parent.depth + 1, output, side[:2], own))
+            parent.children = tuple(self._nodes[-2:])
+        return parents
+
+    def _child_output(self, parent: Node, gradient: int, hessian: int, rows: int) -> float:
+        if not (self._rules.path_smooth or self._rules.is_monotone):
+            return 0.0  # nothing else in the search needs it
+        output = self._plain_output(gradient, hessian, EPSILON, parent.split.rules_for_children(self._rules))
+        return parent.limits.clip(smoothed_output(output, rows, parent.output, self._rules))
+
+    def _plain_output(self, gradient: int, hessian: int, guard: float, rules: SplitRules) -> float:
+        gradient_scale, hessian_scale = self._scales.gradient.histogram, self._scales.hessian.histogram
+        return plain_output(gradient / gradient_scale, hessian / hessian_scale + guard, rules)
+
+
+def grow_trees(finder: SplitFinder, batch: Batch) -> list[GrownTree]:
+    """Grows the batch's trees side by side, so that they share each scan."""
+    growths = {tree: _Growth(tree, batch) for tree in batch.trees}
+    nodes = [growth.root for growth in growths.values()]
+    splits = finder.search_roots(nodes)
+    while True:
+        for node, split in zip(nodes, splits, strict=True):
+            growths[node.tree].record(node, split)
+        parents = [parent for growth in growths.values() for parent in growth.open_parents()]
+        if not parents:
+            break
+        nodes = [child for parent in parents for child in parent.children]
+        splits = finder.search_children(parents)
+    return [growth.finish() for growth in growths.values()]

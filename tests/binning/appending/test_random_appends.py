@@ -1,0 +1,127 @@
+"""After any appends of rows and columns, every cell is in the bin of its value, and the store serves as any other."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import oocgbm
+from binning_reference import expected_bins, stored_bins
+from oocgbm.binning.rows.input_rows import InputRows
+from oocgbm_storage import FeatureTable, Store
+from oocgbm_storage.features import place_features
+from oocgbm_storage.repeat import repeat_rows
+from store_samples import Sample
+from training_samples import QUIET, least_budgets, trees_of
+
+BINNING = {"max_bin": 1000, "min_data_in_bin": 1, "missing_label": "skip"}
+TRAINING = QUIET | {"num_leaves": 12, "min_data_in_leaf": 5, "min_data_per_group": 5, "device_type": "cpu"}
+BATCHES, ROUNDS = 4, 3
+
+
+def random_column(rng, sizes, may_change):
+    """Of 1 to 16 bits. One that may change has new values, of any kind, in each batch."""
+    kind = rng.choice(["text", "codes", "continuous"], p=[0.1, 0.6, 0.3])
+    count, low, missing, batches = rng.choice([1, 2, 3, 9, 40]), rng.integers(2), rng.choice([0, 0, 0.2]), []
+    growth = rng.choice([1, 1, 10, 400])
+    for rows in sizes:
+        values = low + (count * rng.random(rows) if kind == "continuous" else rng.integers(0, count, rows))
+        # Without a missing value, LightGBM's rule would give no bin to the rarest of many categories.
+        share = max(missing, 0.1 * (kind == "text" and count > 9))
+        batches.append(np.where(rng.random(rows) < share, np.nan, values))
+        if may_change:
+            count, low = count + growth * rng.integers(2), low - rng.choice([0, 0, 0, 2])
+            missing = rng.choice([0, 0.2, 1], p=[0.5, 0.4, 0.1])
+    column = pd.Series(np.concatenate(batches))
+    return column.map("v{:.0f}".format, na_action="ignore") if kind == "text" else column
+
+
+def grow_store(path, seed, widths, changing_share):
+    """Returns the store and its input. The columns come in parts of these `widths`, between the batches of rows."""
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(200, 500, BATCHES)
+    changes = rng.random(sum(widths)) < changing_share
+    X = pd.DataFrame({f"x{number}": random_column(rng, sizes, one) for number, one in enumerate(changes)})
+    y = pd.Series(np.where(rng.random(len(X)) < 0.05, np.nan, rng.normal(size=len(X))), name="y")
+    shape = {"chunk_rows": int(rng.choice([128, 256])), "chunk_features": int(rng.choice([1, 60]))}
+    added, have = iter(widths[1:]), widths[0]
+    for batch, stop in enumerate(np.cumsum(sizes)):
+        rows = pd.concat([y, X.iloc[:, :have]], axis=1)[stop - sizes[batch] : stop]
+        oocgbm.build_store(rows, path, QUIET | shape | {"label": "y"} | ({"append": True} if batch else BINNING))
+        if batch and (more := next(added, 0)):
+            oocgbm.build_store(X.iloc[:stop, have : have + more], path, QUIET | {"append": "columns"})
+            have += more
+    return Store.open(path), X, y
+
+
+def bins_of_values(table, X):
+    bins = expected_bins(table, X.apply(pd.to_numeric, errors="coerce").to_numpy(float))
+    for feature, values in table.categories.items():
+        bins[:, feature] = pd.Index(values).get_indexer(X.iloc[:, feature]) + 1
+    return bins
+
+
+@pytest.mark.parametrize(("seed", "widths", "changing_share"), [(0, [3], 1), (1, [40, 1, 20], 0.5)])
+def test_every_cell_is_in_the_bin_of_its_value(tmp_path, seed, widths, changing_share):
+    store, X, y = grow_store(tmp_path / "store", seed, widths, changing_share)
+    np.testing.assert_array_equal(stored_bins(store), bins_of_values(store.features, X[y.notna()]))
+    np.testing.assert_array_equal(store.read_column("label"), y.dropna())
+    np.testing.assert_array_equal(InputRows.of(store).staying.mask(0, len(y)), y.notna())
+    assert store.verify() == []
+
+
+@pytest.fixture(scope="module")
+def moved(tmp_path_factory):
+    """A store whose widened features have left gaps, its rows, labels that need those, and its bins packed afresh."""
+    folder = tmp_path_factory.mktemp("moved")
+    store, X, y = grow_store(folder / "store", 5, [300, 30], 0.07)
+    old, first, X = store.features, store.features.segments()[0], X[y.notna()]
+    far_moved = np.flatnonzero(first.byte_offset > place_features(first.bits)[0] + 64)
+    assert set(first.bits[far_moved].tolist()) == {8, 16}
+    statistics = (old.missing, old.minimum, old.maximum, old.most_frequent_bin, old.split_support)
+    table = FeatureTable.create(old.names, old.edges, old.edge_offsets, *statistics, categories=old.categories)
+    bins = bins_of_values(table, X).T.astype(np.int64)
+    at_the_end = np.flatnonzero(first.byte_offset >= first.byte_offset[far_moved].min())
+    y = sum(bins[feature] > np.median(bins[feature]) for feature in at_the_end).astype(float)
+    afresh = Sample(table, bins, y).write(folder / "afresh", binning=store.binning)
+    assert trained(afresh, y).feature_importance()[at_the_end].sum() > 10
+    return store, X, y, afresh
+
+
+def trained(store, y, client=None, **params):
+    return oocgbm.train(TRAINING | params, oocgbm.Dataset(store.path, y), ROUNDS, client=client)
+
+
+@pytest.mark.parametrize("params", [{}, {"look_ahead": True}, {"working_set_features": 60}], ids=str)
+def test_moved_features_give_the_same_trees_on_any_device(moved, paging_device, params):
+    store, _, y, afresh = moved
+    expected, params = trees_of(trained(afresh, y, **params)), params | {"device_type": paging_device}
+    for budgets in ({}, least_budgets(TRAINING | params, oocgbm.Dataset(store.path, y))):
+        assert trees_of(trained(store, y, **params, **budgets)) == expected
+
+
+@pytest.mark.parametrize("learner", ["feature", "data"])
+def test_moved_features_give_the_same_trees_on_a_cluster(moved, client, learner):
+    store, _, y, afresh = moved
+    assert trees_of(trained(store, y, client, tree_learner=learner)) == trees_of(trained(afresh, y))
+
+
+def test_moved_features_are_predicted_and_binned_with_a_reference(moved, device_type, tmp_path):
+    store, X, y, afresh = moved
+    model, params = trained(afresh, y), QUIET | {"device_type": device_type}
+    np.testing.assert_array_equal(model.predict(oocgbm.Dataset(store.path), **params), model.predict(X))
+    oocgbm.build_store(X, tmp_path / "valid", params | {"reference": store.path})
+    np.testing.assert_array_equal(stored_bins(Store.open(tmp_path / "valid")), stored_bins(store))
+
+
+def test_moved_features_are_copied_whole(moved, tmp_path):
+    store, *_ = moved
+    bins, data = stored_bins(store), oocgbm.Dataset(store.path, params={"row_numbers": "stored"})
+    data.subset(range(0, store.rows, 3)).save_binary(tmp_path / "saved")
+    joined = oocgbm.Dataset(bins[:, :1] * 0.0).construct().add_features_from(data)
+    for copy, expected in [
+        (Store.open(tmp_path / "saved"), bins[::3]),
+        (joined._constructed(), np.column_stack([np.zeros(len(bins)), bins])),
+        (repeat_rows(store, tmp_path / "repeated", 2), np.tile(bins, (2, 1))),
+    ]:
+        np.testing.assert_array_equal(stored_bins(copy), expected)
+        assert copy.verify() == []

@@ -1,0 +1,188 @@
+import errno
+import os
+import socket
+import stat
+import subprocess
+import sys
+
+import pytest
+
+from oocgbm.errors import InputError
+from oocgbm.files.output import atomic_output, check_writable, folder_lock, write_whole
+from oocgbm_storage import StoreError
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions, links or pipes")
+
+
+def write_then_raise(path, error):
+    with atomic_output(path) as temporary:
+        temporary.write_text("half")
+        raise error
+
+
+def test_the_output_changes_only_when_complete(tmp_path):
+    path = tmp_path / "model.txt"
+    path.write_text("old")
+    with atomic_output(path) as temporary:
+        temporary.write_text("new")
+        assert path.read_text() == "old"
+    assert path.read_text() == "new"
+    assert os.listdir(tmp_path) == ["model.txt"]
+
+
+def test_an_interrupt_leaves_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        write_then_raise(tmp_path / "model.txt", KeyboardInterrupt())
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_full_disk_names_the_output_and_keeps_the_old_one(tmp_path):
+    path = tmp_path / "model.txt"
+    path.write_text("old")
+    with pytest.raises(OSError, match=r"model\.txt'") as raised:
+        write_then_raise(path, OSError(errno.ENOSPC, "full"))
+    assert raised.value.errno == errno.ENOSPC
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@posix_only
+def test_a_link_and_its_target_s_permissions_survive(tmp_path):
+    target, link = tmp_path / "target", tmp_path / "link"
+    target.touch(mode=0o600)
+    link.symlink_to(target)
+    with atomic_output(link) as temporary:
+        temporary.write_text("new")
+    assert link.is_symlink()
+    assert (target.read_text(), stat.S_IMODE(target.stat().st_mode)) == ("new", 0o600)
+
+
+@posix_only
+def test_a_pipe_is_written_in_place(tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        with atomic_output(pipe) as path:
+            path.write_text("rows")
+        assert reader.read() == "rows"
+    assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize(("name", "cause"), [(".", "a folder"), ("new/", "a folder"), ("absent/out", "no folder")])
+def test_an_impossible_output_is_refused(tmp_path, name, cause):
+    with pytest.raises(InputError, match=cause):
+        check_writable(f"{tmp_path}/{name}")
+
+
+@posix_only
+def test_the_rename_is_made_durable(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, os.listdir(tmp_path))))
+    with atomic_output(tmp_path / "model.txt") as temporary:
+        temporary.write_text("new")
+    file = (tmp_path / "model.txt").stat().st_ino
+    assert synced == [(file, [temporary.name]), (tmp_path.stat().st_ino, ["model.txt"])]
+
+
+def refuse_replacing(monkeypatch, times):
+    """As Windows does while the destination is open."""
+    refusals, replace = iter(range(times)), os.replace
+
+    def refusing(source, destination):
+        if next(refusals, None) is not None:
+            raise PermissionError(errno.EACCES, "Access is denied", source)
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", refusing)
+    monkeypatch.setattr("oocgbm_storage.files._REPLACE_PAUSES", (0, 0, 0))
+
+
+def test_a_file_that_is_open_for_a_moment_is_replaced(tmp_path, monkeypatch):
+    refuse_replacing(monkeypatch, times=3)
+    with atomic_output(tmp_path / "model.txt") as temporary:
+        temporary.write_text("new")
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"model.txt": "new"}
+
+
+def test_a_file_that_stays_open_does_not_cost_the_result(tmp_path, monkeypatch):
+    path = tmp_path / "model.txt"
+    path.write_text("old")
+    refuse_replacing(monkeypatch, times=100)
+    with pytest.raises(PermissionError, match="has it open") as raised, atomic_output(path) as temporary:
+        temporary.write_text("new")
+    (kept,) = set(tmp_path.iterdir()) - {path}
+    assert (path.read_text(), kept.read_text(), raised.value.filename) == ("old", "new", str(path))
+    assert str(kept) in raised.value.strerror
+
+
+HOLD = """
+import sys
+from oocgbm.files.output import folder_lock
+import oocgbm_storage.files
+if sys.argv[2] == "False":
+    sys.modules["fcntl"] = sys.modules["msvcrt"] = None
+with folder_lock(sys.argv[1], "a training run"):
+    print("held", flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_folder_is_held_until_its_holder_dies(tmp_path, monkeypatch, has_locks):
+    folder = tmp_path / "new" / "checkpoints"
+    if not has_locks:
+        monkeypatch.setitem(sys.modules, "fcntl", None)
+        monkeypatch.setitem(sys.modules, "msvcrt", None)
+    command = [sys.executable, "-c", HOLD, str(folder), str(has_locks)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline().strip() == b"held"
+        for _ in range(2):
+            with pytest.raises(InputError) as raised, folder_lock(folder, "another"):
+                pass
+            assert (
+                str(raised.value)
+                == f"{folder} is in use by a training run (pid {holder.pid} on {socket.gethostname()})"
+            )
+        holder.kill()
+    with folder_lock(folder, "the next"), pytest.raises(InputError, match="the next"), folder_lock(folder, "a thread"):
+        pass
+    assert os.listdir(folder) == []
+
+
+ON_ANOTHER_HOST = """
+import socket
+from oocgbm_storage.remote import lock
+socket.gethostname, lock._process_space, lock.RENEWAL_SECONDS = lambda: "elsewhere", lambda: b"another", 0.02
+"""
+
+
+def test_without_file_locks_another_machine_holds_a_folder_until_it_dies(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    monkeypatch.setitem(sys.modules, "msvcrt", None)
+    monkeypatch.setattr("oocgbm_storage.remote.lock.RENEWAL_SECONDS", 0.1)
+    command = [sys.executable, "-c", ON_ANOTHER_HOST + HOLD, str(tmp_path), "False"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline().strip() == b"held"
+        with pytest.raises(InputError, match=r"in use by a training run .* elsewhere"), folder_lock(tmp_path, "a run"):
+            pass
+        holder.kill()
+    monkeypatch.setattr("oocgbm_storage.remote.lock.EXPIRY_SECONDS", 0.1)
+    with folder_lock(tmp_path, "the next"), pytest.raises(InputError, match="the next"), folder_lock(tmp_path, "a run"):
+        pass
+
+
+def test_without_file_locks_a_run_that_has_lost_its_folder_writes_no_more(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    monkeypatch.setitem(sys.modules, "msvcrt", None)
+    monkeypatch.setattr("oocgbm_storage.remote.lock.EXPIRY_SECONDS", 0)
+    with folder_lock(tmp_path, "a paused run"):
+        write_whole(tmp_path / "first", b"")
+        (tmp_path / ".oocgbm-lock-holder").write_text("another run")
+        with pytest.raises(StoreError, match="another run has taken over"):
+            write_whole(tmp_path / "second", b"")
+    assert sorted(os.listdir(tmp_path)) == [".oocgbm-lock-holder", "first"]
+
+
+def test_a_file_cannot_be_held_as_a_folder(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="file: it is not a folder"), folder_lock(tmp_path / "file", "a run"):
+        pass

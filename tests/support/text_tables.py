@@ -1,0 +1,71 @@
+"""Reads text files through the readers' public way in, into plain Python values."""
+
+import dataclasses
+import json
+import pickle
+
+import numpy as np
+
+from oocgbm.params import Params
+from oocgbm.readers.inputs import open_source
+from oocgbm.readers.precedent import Precedent
+from oocgbm.readers.source import ColumnKind, ReadLimits, ReadRules, default_name
+
+
+@dataclasses.dataclass
+class Table:
+    names: list | None
+    kinds: list
+    notes: tuple
+    rows: list = dataclasses.field(default_factory=list)  # numbers, strings, and None for missing values
+    places: list = dataclasses.field(default_factory=list)
+    verbatim: list = dataclasses.field(default_factory=list)
+    query_ids: list = dataclasses.field(default_factory=list)
+    bad_rows: list = dataclasses.field(default_factory=list)
+
+
+def as_by_other_processes(step, function, items):
+    function, items = pickle.loads(pickle.dumps((function, items)))
+    return json.loads(json.dumps([function(item) for item in items]))
+
+
+def read_table(
+    paths, *, columns=None, as_text=None, verbatim=(), features=None, memory=1 << 26, piece_bytes=None, **settings
+):
+    """Columns of the kind TEXT are read as text, unless `as_text` says which."""
+    params = Params.parse(settings, strict=True)
+    precedent = Precedent([default_name(index) for index in range(features or 0)])
+    source = open_source(paths, params, header=params.header, precedent=precedent, spread=as_by_other_processes)
+    kinds = source.schema.all_kinds()
+    table = Table(source.schema.names, [ColumnKind(kind).name for kind in kinds], source.notes)
+    columns = np.arange(len(kinds)) if columns is None else np.array(columns)
+    as_text = np.flatnonzero(kinds == ColumnKind.TEXT).tolist() if as_text is None else as_text
+    rules, limits = ReadRules(frozenset(as_text), tuple(verbatim), params.bad_rows), ReadLimits(memory, threads=2)
+
+    def read(parts):
+        return sum(_add(table, block) for part in parts for block in part.blocks(columns, limits, rules))
+
+    if piece_bytes is None:
+        read(source.parts())
+    else:
+        for piece in source.pieces(piece_bytes, as_by_other_processes):
+            rows = read(pickle.loads(pickle.dumps(piece)).parts(None))
+            assert piece.rows in (None, rows)
+    return table
+
+
+def _add(table, block):
+    """Returns the block's rows, skipped ones included."""
+    values = block.values[:, block.positions]
+    cells = values.astype(object)
+    cells[np.isnan(values)] = None
+    for index, dictionary in block.dictionaries.items():
+        names = dictionary.to_pylist()
+        assert len(set(names)) == len(names)
+        cells[:, index] = [None if code is None else names[int(code)] for code in cells[:, index]]
+    table.bad_rows += [(bad.message, bad.is_skipped, len(table.rows) + bad.rows_before) for bad in block.bad_rows]
+    table.rows += cells.tolist()
+    table.places += map(block.place, range(block.rows))
+    table.verbatim += map(list, zip(*(column.to_pylist() for column in block.verbatim), strict=True))
+    table.query_ids += [] if block.query_ids is None else block.query_ids.to_pylist()
+    return block.rows + sum(bad.is_skipped for bad in block.bad_rows)
