@@ -14,7 +14,7 @@ from oocgbm_storage import Store
 def describe_binning(
     source: Source, roles: ColumnRoles, params: Params, reference: Store | None, label_classes: Sequence[str] | None
 ) -> dict[str, Any]:
-    """docs/store-format.md lists the keys."""
+    """docs/formats.md lists the keys."""
     binning = to_record(params.for_binning() if reference is None else recorded_binning(reference))
     binning |= {name: getattr(params, name) for name in COLUMN_PARAMETERS if name != "id_column"}
     binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}

@@ -36,7 +36,7 @@ class KnownFile(NamedTuple):
 
 
 def describe_origin(paths: Sequence[Location], reference: Store | None) -> dict[str, Any]:
-    """docs/store-format.md lists the keys."""
+    """docs/formats.md lists the keys."""
     return {"files": [file._asdict() for file in _identify_all(paths)], "has_reference": reference is not None}
 
 

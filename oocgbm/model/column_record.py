@@ -89,7 +89,7 @@ class ColumnRecord:
             raise InputError("column_record does not describe the columns") from None
 
     def to_json(self) -> dict[str, Any]:
-        """docs/store-format.md lists the keys."""
+        """docs/formats.md lists the keys."""
         fields: dict[str, Any] = {name: _show_runs(getattr(self, name)) for name in _FEATURE_SETS}
         fields["other_missing_values"] = [[start, stop, list(some)] for start, stop, some in self.other_missing_values]
         fields |= {name: list(getattr(self, name)) for name in ("missing_values", "left_out", "row_numbers")}

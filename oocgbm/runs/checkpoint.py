@@ -1,6 +1,6 @@
 """A run's checkpoints: a chain of files, each with the rounds since the one before.
 
-docs/long-runs.md has the format. The fields of `Tree`, `Position` and a growth's state are part of it.
+docs/formats.md has the format. The fields of `Tree`, `Position` and a growth's state are part of it.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""The on-disk format of binned tables, which docs/store-format.md describes."""
+"""The on-disk format of binned tables, which docs/formats.md describes."""
 
 from oocgbm_storage.appending import Appender
 from oocgbm_storage.errors import StoreError

@@ -1,4 +1,4 @@
-"""The format as docs/store-format.md gives it, read and edited without the product's code."""
+"""The format as docs/formats.md gives it, read and edited without the product's code."""
 
 import json
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Files on object stores and other fsspec file systems. docs/object-storage.md describes the behaviour."""
+"""Files on object stores and other fsspec file systems. docs/clusters.md describes the behaviour."""
