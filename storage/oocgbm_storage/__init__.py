@@ -1,4 +1,8 @@
-"""The on-disk format of binned tables, which docs/formats.md describes."""
+"""Writes, reads and verifies stores: binned tables on a disk or at a URL. docs/formats.md describes the format.
+
+Start with `store` (reading) and `writer` (writing). `manifest` lists a store's parts, `transaction` replaces them
+atomically, and `folders/` hides whether they are local or remote. This package knows nothing of trees.
+"""
 
 from oocgbm_storage.appending import Appender
 from oocgbm_storage.errors import StoreError

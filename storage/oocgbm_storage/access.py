@@ -1,6 +1,6 @@
-"""Who may read a local file, and new files and folders that nobody else may read.
+"""Works out who may read local files, and creates files and folders that nobody else may read.
 
-A restriction is part of the call that creates a file, so the file is never more open, and the umask stays as it is.
+The restriction is part of the call that creates a file, so the file is never more open. The umask is not changed.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 
 from oocgbm_storage.files import BINARY
 
-_BEING_THE_OWNER = ""
+_OWNER_ONLY = ""
 # Linux keeps an access list as a header, and then entries of a tag, permissions and an id.
 _LIST_HEADER_BYTES, _LIST_ENTRY = 4, struct.Struct("<HHI")
 _TAGS_OF_MODE_BITS = (0x01, 0x10, 0x20)
@@ -25,24 +25,25 @@ class _AccessList(NamedTuple):
     entries: frozenset[tuple[int, ...]]
 
 
-# What a reader needs besides being the owner: to be in a group, to be on a list, or to pass a path that shuts one out.
+# What a user must satisfy to read a file: membership of a group (its id), an entry in an access list, being the owner,
+# or not being in the group that a file or folder shuts out (its path).
 Conditions = frozenset[int | _AccessList | str]
 
 
 class Readers(NamedTuple):
-    """The most that a new file or folder may allow. The umask can take more away."""
+    """Who may read a new file or folder: its widest allowed mode, and its group. The umask can narrow the mode."""
 
     mode: int
     group: int | None = None
 
     def create_file(self, path: str | os.PathLike[str]) -> int:
-        """Returns a descriptor for writing. Raises FileExistsError if there is a file or a link of that name."""
+        """Create a file, and return a descriptor for writing. Raise FileExistsError if the name is taken."""
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY
         descriptor = os.open(path, flags, self.mode & 0o666)
         status = os.fstat(descriptor)
         if self.group in (None, status.st_gid):
             return descriptor
-        # A member of the wrong group may have opened the empty file, so it serves only to show the umask.
+        # A user of the wrong group may have opened the empty file already, so keep only its mode, and start again.
         os.close(descriptor)
         Path(path).unlink(missing_ok=True)
         descriptor = os.open(path, flags, 0o600)
@@ -51,7 +52,7 @@ class Readers(NamedTuple):
         return descriptor
 
     def create_folder(self, path: str | os.PathLike[str]) -> bool:
-        """Says whether the folder is new. One that exists stays as it is."""
+        """Create a folder, and return whether it is new. An existing folder keeps its permissions."""
         try:
             os.makedirs(path, self.mode)
         except FileExistsError:
@@ -64,7 +65,7 @@ class Readers(NamedTuple):
         return True
 
     def restrict(self, path: str | os.PathLike[str], mode: int) -> None:
-        """Gives the file or folder as much of `mode` as is allowed."""
+        """Give a file or folder the readers' group, and as much of `mode` as the readers allow."""
         mode &= self.mode | ~0o777
         if sys.platform != "win32" and self.group is not None:
             try:
@@ -76,7 +77,7 @@ class Readers(NamedTuple):
         os.chmod(path, mode)
 
     def allow(self, status: os.stat_result) -> bool:
-        """Whether a file or folder is closed to all but these readers."""
+        """Return whether the file or folder with this status is closed to everyone but these readers."""
         is_for_other_group = status.st_mode & stat.S_IRWXG and self.group not in (None, status.st_gid)
         return not (status.st_mode & 0o777 & ~self.mode or is_for_other_group)
 
@@ -85,14 +86,14 @@ EVERYONE, OWNER = Readers(0o777), Readers(0o700)
 
 
 class Access(NamedTuple):
-    """What it takes to read all of some files, by their own permissions and by those of the folders above them."""
+    """The conditions for reading all of some files, set by the files' permissions and by the folders above them."""
 
     by_files: Conditions = frozenset()
     by_folders: Conditions = frozenset()
 
     @classmethod
     def of(cls, paths: Iterable[str]) -> Self:
-        """The paths are absolute and have no links in them. Those that do not exist count for nothing."""
+        """Return the conditions for reading all of `paths`, which are absolute and resolved. Skip missing ones."""
         paths = list(paths)
         return cls(_conditions(paths, stat.S_IROTH), _conditions_above(paths))
 
@@ -100,9 +101,9 @@ class Access(NamedTuple):
         return Access(self.by_files | other.by_files, self.by_folders | other.by_folders)
 
     def readers_at(self, destination: str | os.PathLike[str]) -> Readers:
-        """For a file or folder made from these files. Where its own folders are as closed as theirs, that is enough."""
+        """Return who may read a new output at `destination` that is made from these files."""
         conditions = self.by_files
-        if self.by_folders and _BEING_THE_OWNER not in (met := _conditions_above([os.path.realpath(destination)])):
+        if self.by_folders and _OWNER_ONLY not in (met := _conditions_above([os.path.realpath(destination)])):
             conditions |= self.by_folders - met
         if any(isinstance(condition, _AccessList) for condition in conditions):
             inherited = _list_entries(os.path.dirname(os.path.realpath(destination)), "default")
@@ -118,11 +119,11 @@ class Access(NamedTuple):
         return OWNER
 
 
-PRIVATE = Access(frozenset([_BEING_THE_OWNER]))
+PRIVATE = Access(frozenset([_OWNER_ONLY]))
 
 
 def mode_within(folder: str) -> int:
-    """The most that a new file may allow in a folder that `Readers` has restricted. Any process can work it out."""
+    """Return the widest mode for a new file in `folder`. It follows from the folder's mode, so all processes agree."""
     try:
         status = os.stat(folder)
     except OSError:
@@ -135,7 +136,7 @@ def mode_within(folder: str) -> int:
     return 0o770 if status.st_mode & stat.S_ISGID or status.st_gid == os.getegid() else EVERYONE.mode
 
 
-def take_after_parent(folder: str | os.PathLike[str]) -> None:
+def restrict_like_parent(folder: str | os.PathLike[str]) -> None:
     with contextlib.suppress(OSError):  # File systems without permissions refuse this.
         Readers(mode_within(os.path.dirname(folder))).restrict(folder, stat.S_IMODE(os.stat(folder).st_mode))
 
@@ -150,7 +151,7 @@ def _conditions_above(paths: list[str]) -> Conditions:
 
 
 def _conditions(paths: Iterable[str], for_others: int) -> Conditions:
-    """`for_others` is the permission bit that lets others in."""
+    """Return what a user must satisfy to use all of `paths`. `for_others` is the mode bit that lets anyone in."""
     conditions: set[int | _AccessList | str] = set()
     for path in paths:
         try:
@@ -163,7 +164,7 @@ def _conditions(paths: Iterable[str], for_others: int) -> Conditions:
         if admits_others:
             conditions.add(path)
         elif not admits_group:
-            conditions.add(_BEING_THE_OWNER)
+            conditions.add(_OWNER_ONLY)
         elif entries := _list_entries(path, "access"):
             # The group's bits only limit the list, which may well leave the group out.
             conditions.add(_AccessList(status.st_gid, entries))
@@ -173,7 +174,7 @@ def _conditions(paths: Iterable[str], for_others: int) -> Conditions:
 
 
 def _list_entries(path: str, kind: str) -> frozenset[tuple[int, ...]]:
-    """Those of the "access" list, or of a folder's "default" list for new files, that a mode does not show."""
+    """Return the entries of a path's "access" or "default" access control list that its mode does not show."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             entries = _LIST_ENTRY.iter_unpack(os.getxattr(path, f"system.posix_acl_{kind}")[_LIST_HEADER_BYTES:])

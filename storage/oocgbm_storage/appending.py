@@ -19,7 +19,7 @@ from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import bin_layouts, column_layout
 from oocgbm_storage.linking import Linker
-from oocgbm_storage.manifest import STAGING_NAME, ArrayEntry, ArrowEntry, Manifest, RowSegment
+from oocgbm_storage.manifest import STAGING_NAME, ArrayEntry, ArrowEntry, RowSegment
 from oocgbm_storage.renumbering import BinNumbers, renumber_bins
 from oocgbm_storage.store import Store, overlaps
 from oocgbm_storage.transaction import Transaction
@@ -30,14 +30,14 @@ _COMPARED_ROWS, _COMPARED_FEATURES = 1 << 12, 32
 
 
 class Appender:
-    """A context manager that holds the store's lock. The store changes only in `add_rows` or `add_columns`.
+    """A context manager that locks a store to append to it. The store changes only in `add_rows` or `add_columns`.
 
-    `marks` are any texts by which the caller will know that this addition was made; `has_added` finds them.
-    A `column_record` replaces the store's, which otherwise stays.
+    The caller first bins the new data into a *staged* store at `staging_path`. Staged features with the store's
+    `block_rows` are linked instead of copied, unless the store has several row segments.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        Store.open(path)  # says what is wrong, before a transaction makes the folder
+        Store.open(path)  # This reports a missing store before the transaction can make its folder.
         self._transaction = Transaction(path, overwrite=True)
         try:
             self.store = Store.open(path)
@@ -47,6 +47,7 @@ class Appender:
         self.staging_path = self.store.path / STAGING_NAME
         self._manifest = self.store._manifest
         self._segments = self._manifest.row_segments
+        self.block_rows = self._segments[0].block_rows
         self._columns: dict[str, list[ArrayWriter]] = {}
         self._kept: dict[str, list[KeptWriter]] = {}
 
@@ -57,11 +58,6 @@ class Appender:
         self._transaction.close()
 
     @property
-    def block_rows(self) -> int:
-        """Staged features with blocks of this height need no copying, unless the store has several row segments."""
-        return self._segments[0].block_rows
-
-    @property
     def has_marks(self) -> bool:
         return bool(self._manifest.appended)
 
@@ -69,7 +65,7 @@ class Appender:
         return mark in self._manifest.appended
 
     def has_unrecorded(self, staged: Store) -> bool:
-        """Whether a row segment from before stores recorded their input has the bins and columns of `staged`."""
+        """Return whether `staged` repeats a row segment so old that the store has no record of its input files."""
 
         def content(segment: RowSegment) -> list[str]:
             arrays = [*segment.bin_arrays(), *segment.columns.values()]
@@ -82,7 +78,7 @@ class Appender:
         )
 
     def has_first_rows_of(self, staged: Store, numbers: BinNumbers) -> bool:
-        """Whether a row segment begins as `staged` does. `numbers` are as for `add_rows`."""
+        """Return whether a row segment starts with the same rows as `staged`. `numbers` are as for `add_rows`."""
         store, table = self.store, staged.features
 
         def comparisons(segment: RowSegment, start: int) -> Iterator[bool]:
@@ -92,9 +88,9 @@ class Appender:
             block = int(store.block_starts.searchsorted(start))
             for some in np.array_split(np.argsort(table.byte_offset), -(-len(table) // _COMPARED_FEATURES)):
                 old, new = store.read_feature_bins(block, some)[:, :rows], staged.read_feature_bins(0, some)[:, :rows]
-                for feature, own, other in zip(some.tolist(), old, new, strict=True):
-                    is_same = (numbers[feature][own] if feature in numbers else own) == other
-                    # Old rows with a rare value stay out of a bin that their value gains.
+                for feature, old_bins, new_bins in zip(some.tolist(), old, new, strict=True):
+                    is_same = (numbers[feature][old_bins] if feature in numbers else old_bins) == new_bins
+                    # When a rare value gains a bin, its old rows stay where they were, so most rows must do.
                     has_gained = table.num_bins[feature] > store.features.num_bins[feature]
                     yield is_same.mean() > 0.5 if has_gained else is_same.all()
 
@@ -112,11 +108,11 @@ class Appender:
         binning: Mapping[str, Any],
         column_record: Mapping[str, Any],
     ) -> Store:
-        """`staged` has the store's features and columns. Its feature table becomes the store's.
+        """Append the rows of `staged`, which has the store's features and columns, and adopt its feature table.
 
-        `numbers` and `on_bytes` are for the store's own rows, as in `renumber_bins`.
+        The store's old rows are first renumbered for that table: `renumber_bins` describes `numbers` and `on_bytes`.
         """
-        linker = Linker(staged._folder, self._transaction, may_copy=True)
+        linker = Linker(staged._folder, self._transaction)
         (segment,) = staged._manifest.row_segments
         kept = {}
         for name in self.store.kept_names:
@@ -126,38 +122,37 @@ class Appender:
             else:
                 kept[name] = self._convert_kept(staged, name, kind)
         segment = dataclasses.replace(linker.row_segment(dataclasses.replace(segment, kept={})), kept=kept)
-        own = Linker(self.store._folder, self._transaction, may_copy=True)
+        old_parts = Linker(self.store._folder, self._transaction)
         tables = zip(self._manifest.feature_segments, staged._manifest.feature_segments, strict=True)
         origin = self.store.origin
-        grown = dataclasses.replace(
-            self._manifest,
+        return self._commit(
             binning=dict(binning),
-            row_segments=[*renumber_bins(self.store, staged.features, numbers, own, on_bytes), segment],
+            column_record=dict(column_record),
+            row_segments=[*renumber_bins(self.store, staged.features, numbers, old_parts, on_bytes), segment],
             feature_segments=[
                 old if old.checksum == new.checksum else linker.arrow_file("features", new) for old, new in tables
             ],
             origin=origin | {"files": origin.get("files", []) + staged.origin.get("files", [])},
         )
-        return self._commit(grown, (), column_record)
 
     def write_column(self, name: str, first_row: int, values: np.ndarray) -> None:
-        """The next rows of a new float64 column, for `add_columns`."""
+        """Write the next rows of a new float64 column, which `add_columns` then adds to the store."""
         if name not in self._columns:
             layouts = [column_layout("float64", (s.rows, *values.shape[1:]), s.block_rows) for s in self._segments]
             self._columns[name] = [ArrayWriter(self._transaction, "column", layout) for layout in layouts]
         as_bytes = np.ascontiguousarray(values, "<f8").view(np.uint8).reshape(1, len(values), -1)
-        for index, row, share in self._shares(first_row, len(values)):
-            _write(self._columns[name][index], row, 0, as_bytes[:, share])
+        for index, row, share in self._overlaps(first_row, len(values)):
+            self._columns[name][index].write(row, 0, as_bytes[:, share])
 
     def write_kept(self, name: str, first_row: int, values: Any) -> None:
-        """The next rows of a new kept column, for `add_columns`."""
+        """Write the next rows of a new kept column, which `add_columns` then adds to the store."""
         if name not in self._kept:
             self._kept[name] = [KeptWriter(self._transaction.write_arrow) for _ in self._segments]
-        for index, _, share in self._shares(first_row, len(values)):
+        for index, _, share in self._overlaps(first_row, len(values)):
             self._kept[name][index].add(values[share])
 
     def forget_columns(self) -> None:
-        """Drops the columns written so far. Their files go when the append ends."""
+        """Drop the new columns written so far. Their files are removed when the append ends."""
         self._columns, self._kept = {}, {}
 
     def add_columns(
@@ -169,9 +164,10 @@ class Appender:
         column_record: Mapping[str, Any] | None = None,
         mask_of: Callable[[int, int], np.ndarray] = lambda start, stop: np.ones(stop - start, bool),
     ) -> Store:
-        """Adds the columns written so far and the features of `staged`, under `names`.
+        """Append the columns written so far, and the features of `staged` under `names`.
 
-        `mask_of(start, stop)` says which of those rows of `staged` are the store's.
+        `marks` are texts for the manifest, by which the caller can later recognise this append. A `column_record`
+        replaces the store's. `mask_of(start, stop)` says which of those rows of `staged` are in the store.
         """
         files, bins = list(self._manifest.feature_segments), [list(segment.bins) for segment in self._segments]
         if staged is not None:
@@ -188,26 +184,27 @@ class Appender:
             )
             for index, segment in enumerate(self._segments)
         ]
-        grown = dataclasses.replace(
-            self._manifest, binning=dict(binning), feature_segments=files, row_segments=segments
+        return self._commit(
+            binning=dict(binning),
+            column_record=dict(self.store.column_record if column_record is None else column_record),
+            row_segments=segments,
+            feature_segments=files,
+            appended=[*self._manifest.appended, *marks],
         )
-        return self._commit(grown, marks, column_record)
 
-    def _commit(self, manifest: Manifest, marks: Sequence[str], column_record: Mapping[str, Any] | None) -> Store:
-        if column_record is not None:
-            manifest = dataclasses.replace(manifest, column_record=dict(column_record))
-        manifest = dataclasses.replace(manifest, appended=[*manifest.appended, *marks])
+    def _commit(self, **changes: Any) -> Store:
+        manifest = dataclasses.replace(self._manifest, **changes)
         return Store(self._transaction.folder, self._transaction.commit(manifest))
 
-    def _shares(self, first_row: int, rows: int) -> Iterator[tuple[int, int, slice]]:
+    def _overlaps(self, first_row: int, rows: int) -> Iterator[tuple[int, int, slice]]:
         return overlaps([0, *itertools.accumulate(s.rows for s in self._segments)], first_row, first_row + rows)
 
     def _take_bins(
         self, staged: Store, table: FeatureTable, mask_of: Callable[[int, int], np.ndarray]
     ) -> list[list[ArrayEntry]]:
-        """For each row segment, the new features' arrays. All of a segment's arrays must have the same blocks."""
+        """Return the new features' arrays for each row segment, cut into the same blocks as the segment's others."""
         if np.array_equal(staged.block_starts, self.store.block_starts) and len(self._segments) == 1:
-            linker = Linker(staged._folder, self._transaction, may_copy=True)
+            linker = Linker(staged._folder, self._transaction)
             return [[linker.array("bins", array) for array in staged._manifest.row_segments[0].bin_arrays()]]
         writers = [
             [
@@ -227,14 +224,14 @@ class Appender:
                     strips = np.empty((min(step, groups - group), stop - start, width), np.uint8)
                     staged.read_strips(block, first_group + group, list(strips.reshape(len(strips), -1)))
                     strips = strips.take(chosen, axis=1)
-                    for index, row, share in self._shares(written, len(chosen)) if len(chosen) else ():
-                        _write(writers[index][position], row, group, strips[:, share])
+                    for index, row, share in self._overlaps(written, len(chosen)) if len(chosen) else ():
+                        writers[index][position].write(row, group, strips[:, share])
                 written += len(chosen)
             first_group += groups
         return [[array.finish() for array in arrays] for arrays in writers]
 
     def _convert_kept(self, staged: Store, name: str, kind: Any) -> list[ArrowEntry]:
-        """A column has one type in all row segments, although a CSV file gives text where Parquet gave numbers."""
+        """Rewrite a kept column of `staged` in the store's type: a CSV file gives text where Parquet gave numbers."""
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -250,8 +247,3 @@ class Appender:
                     f"{self.store.path} keeps the column {name!r} as {kind}, which cannot hold the new rows' values"
                 ) from None
         return writer.finish()
-
-
-def _write(array: ArrayWriter, first_row: int, first_group: int, data: np.ndarray) -> None:
-    for job in array.plan(first_row, first_group, data):
-        job()

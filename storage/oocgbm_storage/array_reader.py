@@ -1,12 +1,11 @@
-"""Checked reads from one array's chunk files."""
+"""Reads one array's chunk files, and checks the bytes against their checksums."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from oocgbm_storage.checksums import PIECE_BYTES, RunningChecksum, check_file, checksum, read_checked, read_pieces
-from oocgbm_storage.errors import StoreError
+from oocgbm_storage.checksums import READ_STEP_BYTES, RunningChecksum, check_file, checksum, read_checked, read_in_steps
 from oocgbm_storage.files import MOST_BUFFERS
 from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, split_range
@@ -15,24 +14,25 @@ from oocgbm_storage.retries import retried
 
 # Small strips are read together, up to a size that is still in the processor's cache when it is checked.
 _BATCH_BYTES = 1 << 20
+_WRONG_STRIP = "a checksum does not match"
 
 
 class ArrayReader:
-    """Thread-safe. Reads no file before it is needed, since a store may have thousands of arrays."""
+    """A thread-safe reader of one array. It opens no file until needed, since a store may have thousands of arrays."""
 
     def __init__(self, folder: StoreFolder, entry: ArrayEntry) -> None:
         self.layout = entry.layout
         self._folder = folder
         self._entry = entry
         self._checksums: np.ndarray | None = None
-        # No value depends on the padding, so it is not worth requests of its own, except to `check_chunk`.
+        # No value depends on the padding, so at a URL only `check_chunk` spends requests on reading it.
         self._reads_padding = not folder.is_remote
         self._padding_checked: set[tuple[int, int]] = set()
 
     @retried
     def check_metadata(self) -> None:
         name = f"{self._entry.path}/{METADATA_NAME}"
-        check_file(self._folder, name, [self._folder.read(name, PIECE_BYTES)], self._entry.metadata_checksum)
+        check_file(self._folder, name, [self._folder.read(name, READ_STEP_BYTES)], self._entry.metadata_checksum)
 
     def load_checksums(self) -> None:
         name, shape = f"{self._entry.path}/{CHECKSUMS_NAME}", (self.layout.blocks, self.layout.groups)
@@ -63,32 +63,32 @@ class ArrayReader:
                     buffers = strips if gap is None else [buffer for strip in strips for buffer in (strip, gap)][:-1]
                     file.read_into(group % layout.tile_groups * layout.strip_stride, buffers)
                     if check and list(map(checksum, strips)) != expected[group:end].tolist():
-                        raise self._mismatch(name)
+                        raise self._folder.damaged(name, _WRONG_STRIP)
 
     @retried
     def stream_strip(self, block: int, group: int, take: Callable[[int, np.ndarray], object]) -> None:
-        """Gives `take` one strip in bounded pieces: the first row within the block, and bytes [rows, width].
+        """Read one strip in bounded memory, calling `take(first row in the block, bytes [rows, width])` at each step.
 
-        The checksum is compared after the last piece, and a strip that was read wrong is given again from its start.
+        The checksum is compared after the last step. If the strip was read wrong, it is given again from its start.
         """
         layout = self.layout
         expected = int(self.checksums(block)[group])
         panel, position = divmod(group, layout.tile_groups)
         name, start = self.chunk_name(panel, block), position * layout.strip_stride
-        piece_rows = max(1, (2 * PIECE_BYTES if self._folder.is_remote else _BATCH_BYTES) // layout.width)
+        step_rows = max(1, (2 * READ_STEP_BYTES if self._folder.is_remote else _BATCH_BYTES) // layout.width)
         running = RunningChecksum()
         with self._folder.reading(name, layout.chunk_bytes) as file:
             if self._reads_padding:
                 self._check_padding_once(file, panel, block)
-            pieces = read_pieces(file, start, start + layout.rows_in(block) * layout.width, piece_rows * layout.width)
-            for index, piece in enumerate(pieces):
-                running.update(piece.data)
-                take(index * piece_rows, piece.reshape(-1, layout.width))
+            buffers = read_in_steps(file, start, start + layout.rows_in(block) * layout.width, step_rows * layout.width)
+            for index, buffer in enumerate(buffers):
+                running.update(buffer.data)
+                take(index * step_rows, buffer.reshape(-1, layout.width))
         if running.intdigest() != expected:
-            raise self._mismatch(name)
+            raise self._folder.damaged(name, _WRONG_STRIP)
 
     def read_rows(self, start: int, out: np.ndarray) -> None:
-        """Fills bytes [rows, width] with a column's rows from `start` on."""
+        """Fill `out`, which is bytes [rows, width], with a column's rows from `start` on."""
         layout = self.layout
         for block, low, high in split_range(start, start + len(out), layout.block_rows):
             if high - low == layout.rows_in(block):
@@ -99,7 +99,7 @@ class ArrayReader:
 
     @retried
     def check_chunk(self, panel: int, block: int) -> None:
-        """Checks every byte of a chunk. Without `load_checksums` before it, checks only its size and padding."""
+        """Check every byte of a chunk, or only its size and padding if the checksums could not be loaded."""
         layout = self.layout
         groups = layout.groups_in(panel)
         with self._folder.reading(self.chunk_name(panel, block), layout.chunk_bytes) as file:
@@ -110,7 +110,7 @@ class ArrayReader:
             for group in groups:
                 self.stream_strip(block, group, lambda *_: None)
         else:
-            batch = min(PIECE_BYTES // layout.strip_stride, len(groups))
+            batch = min(READ_STEP_BYTES // layout.strip_stride, len(groups))
             strips = list(np.empty((batch, layout.rows_in(block) * layout.width), np.uint8))
             for group in groups[::batch]:
                 self.read_strips(block, group, strips[: groups.stop - group])
@@ -126,38 +126,33 @@ class ArrayReader:
     def chunk_name(self, panel: int, block: int) -> str:
         return f"{self._entry.path}/{self.layout.chunk_key(panel, block)}"
 
-    def _mismatch(self, name: str) -> StoreError:
-        return self._folder.damaged(name, "a checksum does not match")
-
     def _check_padding_once(self, file: Readable, panel: int, block: int) -> None:
-        """zarr pads edge chunks to full size. No checksum covers that, so it must be zeros."""
+        """Check that the padding of an edge chunk is all zeros, since no checksum covers it."""
         layout = self.layout
         used_bytes = layout.rows_in(block) * layout.width
         strips_end = len(layout.groups_in(panel)) * layout.strip_stride
         has_padding = used_bytes < layout.strip_stride or strips_end < layout.chunk_bytes
         if not has_padding or (panel, block) in self._padding_checked:
             return
-        if any(
-            piece.any()
-            for piece in _read_padding(file, used_bytes, layout.strip_stride, strips_end, layout.chunk_bytes)
-        ):
+        padding = _read_padding(file, used_bytes, layout.strip_stride, strips_end, layout.chunk_bytes)
+        if any(buffer.any() for buffer in padding):
             raise self._folder.damaged(self.chunk_name(panel, block), "its padding is not all zeros")
         self._padding_checked.add((panel, block))
 
 
-def _copy_overlap(out: np.ndarray, first_out_row: int, first_row: int, piece: np.ndarray) -> None:
+def _copy_overlap(out: np.ndarray, first_out_row: int, first_row: int, buffer: np.ndarray) -> None:
     shift = first_row - first_out_row
-    piece = piece[max(-shift, 0) : max(len(out) - shift, 0)]
-    out[max(shift, 0) :][: len(piece)] = piece
+    buffer = buffer[max(-shift, 0) : max(len(out) - shift, 0)]
+    out[max(shift, 0) :][: len(buffer)] = buffer
 
 
 def _read_padding(file: Readable, used_bytes: int, stride: int, strips_end: int, size: int) -> Iterator[np.ndarray]:
-    yield from read_pieces(file, strips_end, size)
+    yield from read_in_steps(file, strips_end, size)
     if used_bytes == stride:
         return
     if stride <= _BATCH_BYTES // 16:
-        for piece in read_pieces(file, 0, strips_end, _BATCH_BYTES // stride * stride):
-            yield piece.reshape(-1, stride)[:, used_bytes:]
+        for buffer in read_in_steps(file, 0, strips_end, _BATCH_BYTES // stride * stride):
+            yield buffer.reshape(-1, stride)[:, used_bytes:]
     else:
         for start in range(0, strips_end, stride):
-            yield from read_pieces(file, start + used_bytes, start + stride)
+            yield from read_in_steps(file, start + used_bytes, start + stride)

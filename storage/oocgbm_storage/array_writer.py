@@ -1,4 +1,4 @@
-"""Writes one array's chunk files from pieces of any shape, without holding a tile in memory."""
+"""Writes one array's chunk files from ranges of rows and groups, without holding a whole tile in memory."""
 
 import functools
 from collections.abc import Callable
@@ -12,13 +12,16 @@ from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout, split_r
 from oocgbm_storage.manifest import ArrayEntry
 from oocgbm_storage.transaction import Transaction
 
-# Rewriting this many bytes between two pieces costs less than a system call for each piece.
+# Rewriting this many bytes between two strips costs less than a system call for each strip.
 _MOST_BRIDGED_BYTES = 8 << 10
 _STAGING_BYTES = 1 << 20
 
 
 class ChunkWriter:
-    """`name_of` and `on_complete` are given the panel and the block of a chunk."""
+    """Writes the chunk files of one array, and computes the checksum of each strip.
+
+    `name_of(panel, block)` names a chunk's file, and `on_complete(panel, block)` is called once that file is full.
+    """
 
     def __init__(
         self,
@@ -33,8 +36,12 @@ class ChunkWriter:
         self._folder, self._name_of, self._on_complete = folder, name_of, on_complete
         self._running: dict[tuple[int, int], RunningChecksum] = {}  # of unfinished strips, by block and group
 
+    def write(self, first_row: int, first_group: int, data: np.ndarray) -> None:
+        for job in self.plan(first_row, first_group, data):
+            job()
+
     def plan(self, first_row: int, first_group: int, data: np.ndarray) -> list[Callable[[], None]]:
-        """One job for each chunk that bytes [groups, rows, width] touch. The jobs may run side by side."""
+        """Return a job for each chunk that `data`, bytes [groups, rows, width], touches. Jobs may run in parallel."""
         layout = self.layout
         end_group, end_row = first_group + data.shape[0], first_row + data.shape[1]
         self.rows_written[first_group:end_group] = end_row
@@ -42,23 +49,23 @@ class ChunkWriter:
         for panel, low, high in split_range(first_group, end_group, layout.tile_groups):
             rows_in_panel = int(self.rows_written[panel * layout.tile_groups :][: layout.tile_groups].min())
             for block, start, stop in split_range(first_row, end_row, layout.block_rows):
-                piece = data[low - first_group : high - first_group, start - first_row : stop - first_row]
+                share = data[low - first_group : high - first_group, start - first_row : stop - first_row]
                 completes = rows_in_panel >= block * layout.block_rows + layout.rows_in(block)
                 jobs.append(
-                    functools.partial(self._write_chunk, block, low, start % layout.block_rows, piece, completes)
+                    functools.partial(self._write_chunk, block, low, start % layout.block_rows, share, completes)
                 )
         return jobs
 
-    def _write_chunk(self, block: int, first_group: int, row_in_block: int, piece: np.ndarray, completes: bool) -> None:
+    def _write_chunk(self, block: int, first_group: int, row_in_block: int, share: np.ndarray, completes: bool) -> None:
         layout = self.layout
         panel, position = divmod(first_group, layout.tile_groups)
-        if not piece[0].flags.c_contiguous:
-            piece = np.ascontiguousarray(piece)
-        strips = piece.reshape(len(piece), -1)
+        if not share[0].flags.c_contiguous:
+            share = np.ascontiguousarray(share)
+        strips = share.reshape(len(share), -1)
         offset = position * layout.strip_stride + row_in_block * layout.width
         with self._folder.updating(self._name_of(panel, block), layout.chunk_bytes) as file:
             _write_strided(file, offset, layout.strip_stride, strips, keep_gaps=row_in_block > 0)
-        self._add_to_checksums(block, first_group, strips, row_in_block, row_in_block + piece.shape[1])
+        self._add_to_checksums(block, first_group, strips, row_in_block, row_in_block + share.shape[1])
         if completes:
             self._on_complete(panel, block)
 
@@ -77,21 +84,21 @@ class ChunkWriter:
 
 
 class ArrayWriter(ChunkWriter):
-    """A new part of a transaction, written by one process."""
+    """Writes one array as a new part of a transaction, from a single process."""
 
     def __init__(self, transaction: Transaction, kind: str, layout: Layout) -> None:
         self._transaction, self._path = transaction, transaction.new_part(kind)
-        super().__init__(transaction.folder, layout, self._name, lambda *at: transaction.sync_soon(self._name(*at)))
+        super().__init__(transaction.folder, layout, self.name_of, lambda *at: transaction.sync_soon(self.name_of(*at)))
 
     def finish(self) -> ArrayEntry:
         return finish_array(self._transaction, self._path, self.layout, self.checksums)
 
-    def _name(self, panel: int, block: int) -> str:
+    def name_of(self, panel: int, block: int) -> str:
         return f"{self._path}/{self.layout.chunk_key(panel, block)}"
 
 
 def finish_array(transaction: Transaction, path: str, layout: Layout, checksums: np.ndarray) -> ArrayEntry:
-    """Writes the two files beside the chunks."""
+    """Write an array's metadata and checksum files beside its chunks, and return its entry for the manifest."""
     files = {METADATA_NAME: layout.zarr_metadata(), CHECKSUMS_NAME: checksums.tobytes()}
     for name, content in files.items():
         if transaction.is_resumed and not transaction.folder.is_remote:  # An upload replaces a file.
@@ -101,7 +108,7 @@ def finish_array(transaction: Transaction, path: str, layout: Layout, checksums:
 
 
 def _write_strided(file: OpenFile, offset: int, stride: int, strips: np.ndarray, keep_gaps: bool) -> None:
-    """Writes strips[i] at offset + i * stride. The gaps between them hold zeros, unless `keep_gaps`."""
+    """Write strips[i] at offset + i * stride. The gaps between them hold zeros, unless `keep_gaps`."""
     count, length = strips.shape
     batch = _STAGING_BYTES // stride
     if length == stride and strips.flags.c_contiguous:
@@ -113,8 +120,8 @@ def _write_strided(file: OpenFile, offset: int, stride: int, strips: np.ndarray,
         staging = np.zeros((min(batch, count), stride), np.uint8)
         for first in range(0, count, batch):
             some = strips[first : first + batch]
-            span = staging.reshape(-1)[: (len(some) - 1) * stride + length]
+            buffer = staging.reshape(-1)[: (len(some) - 1) * stride + length]
             if keep_gaps:
-                file.read_into(offset + first * stride, [span])
+                file.read_into(offset + first * stride, [buffer])
             staging[: len(some), :length] = some
-            file.write(offset + first * stride, span)
+            file.write(offset + first * stride, buffer)

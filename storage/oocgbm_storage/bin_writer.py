@@ -15,7 +15,7 @@ from typing import Self
 import numpy as np
 
 from oocgbm_storage.array_writer import ChunkWriter
-from oocgbm_storage.checksums import checksum, mismatch
+from oocgbm_storage.checksums import checksum
 from oocgbm_storage.feature_file import read_features
 from oocgbm_storage.features import GROUP_BYTES, FeatureTable
 from oocgbm_storage.journal import Journal
@@ -23,28 +23,30 @@ from oocgbm_storage.layout import Layout
 from oocgbm_storage.manifest import ArrowEntry
 from oocgbm_storage.syncer import Syncer
 
-# Below this many bytes a strip, threads spend longer passing the GIL around than they save.
+# For strips smaller than this, threads spend longer passing the GIL around than they save.
 _LEAST_THREADED_BYTES = 4 << 10
 
 
 @dataclasses.dataclass(frozen=True)
 class BinArray:
+    """One of the zarr arrays that hold a new store's bins."""
+
     path: str
     layout: Layout
-    first_group: int  # among all groups of the store
+    first_group: int  # the store's number for the array's first group
 
     @property
     def groups(self) -> range:
         return range(self.first_group, self.first_group + self.layout.groups)
 
     def share(self, groups: range) -> range:
-        """Those of the store's groups that it holds, by its own numbers."""
+        """Return those of the store's `groups` that this array holds, numbered from the array's first group."""
         return range(max(groups.start - self.first_group, 0), min(groups.stop - self.first_group, self.layout.groups))
 
 
 @dataclasses.dataclass(frozen=True)
 class BinFiles:
-    """Where the bins of a new store go. It pickles small."""
+    """The names and layouts of a new store's bin files. It is cheap to pickle, so that workers can write them."""
 
     journal: Journal
     arrays: Sequence[BinArray]
@@ -60,7 +62,7 @@ class BinFiles:
         return read_features(self.journal.folder, self.feature_files)
 
     def sections(self, rows: range) -> list[range]:
-        """Cuts a range into a fragment, whole blocks and a fragment. Any of them may be absent."""
+        """Cut `rows` into up to three sections: a leading fragment, whole blocks, and a trailing fragment."""
         first = min(rows.start + -rows.start % self.block_rows, rows.stop)
         last = rows.stop if rows.stop == self.rows else max(rows.stop - rows.stop % self.block_rows, first)
         return [range(*ends) for ends in itertools.pairwise((rows.start, first, last, rows.stop)) if ends[0] < ends[1]]
@@ -73,7 +75,7 @@ class BinFiles:
         return section.start % self.block_rows != 0 or section.stop != self.block_of(section.stop - 1).stop
 
     def runs_of_groups(self, most_bytes: int) -> Iterator[range]:
-        """Cuts a block into runs of whole tiles."""
+        """Cut the store's groups into runs of whole tiles, each of at most `most_bytes` a block, or of one tile."""
         for array in self.arrays:
             layout = array.layout
             step = layout.tile_groups * max(1, most_bytes // layout.chunk_bytes)
@@ -84,13 +86,13 @@ class BinFiles:
         return Layout("uint8", shape, shape if self.is_fragment(section) else array.layout.chunks)
 
     def name_of(self, array: BinArray, section: range, panel: int, block: int) -> str:
-        """`block` counts from the section's first."""
+        """Return the name of the fragment or tile that holds a section's bins. `block` counts from its first block."""
         if self.is_fragment(section):
             return self.journal.file(f"fragment-{section.start}-{array.first_group}")
         return f"{array.path}/{array.layout.chunk_key(panel, section.start // self.block_rows + block)}"
 
     def has_files(self, section: range, groups: range) -> bool:
-        """A file that has its name is complete, since it was durable before it got that name."""
+        """Return whether all files for these rows and groups exist. A file is named only once it is complete."""
         for array in self.arrays:
             layout, share = self.layout_of(array, section), array.share(groups)
             panels = {group // layout.tile_groups for group in share}
@@ -105,10 +107,10 @@ class BinFiles:
 
 
 class BinWriter:
-    """A context manager, for one thread at a time.
+    """A context manager that writes the bins of one range of rows. One thread at a time may use it.
 
-    With `drafts`, a file gets its name only once it is durable. A second attempt at the same rows then replaces
-    whole files with equal ones, even while the first still runs.
+    With `drafts`, a file gets its name only once it is durable. A second attempt at the same rows then replaces whole
+    files with equal ones, even while the first attempt still runs.
     """
 
     def __init__(self, files: BinFiles, rows: range, threads: int, *, drafts: bool = True) -> None:
@@ -128,7 +130,7 @@ class BinWriter:
         self.close()
 
     def write_bins(self, first_row: int, first_group: int, packed: np.ndarray) -> None:
-        """Writes uint8 [groups, rows, 32], where narrow groups are padded. Each group's rows must come in order."""
+        """Write uint8 [groups, rows, 32], in which narrow groups are padded. Each group's rows must come in order."""
         groups = range(int(first_group), int(first_group) + len(packed))
         self._check(int(first_row), groups, packed)
         jobs: list[Callable[[], None]] = []
@@ -136,16 +138,16 @@ class BinWriter:
             start, stop = max(int(first_row), section.start), min(int(first_row) + packed.shape[1], section.stop)
             for array, writer in zip(self._files.arrays, writers, strict=True):
                 if start < stop and (share := array.share(groups)):
-                    piece = packed[array.first_group + share.start - groups.start :][: len(share)]
-                    piece = piece[:, start - first_row : stop - first_row, : array.layout.width]
-                    jobs += writer.plan(start - section.start, share.start, piece)
+                    data = packed[array.first_group + share.start - groups.start :][: len(share)]
+                    data = data[:, start - first_row : stop - first_row, : array.layout.width]
+                    jobs += writer.plan(start - section.start, share.start, data)
         is_large = min(packed.shape[1], self._files.block_rows) * GROUP_BYTES >= _LEAST_THREADED_BYTES
         for _ in (self._pool.map if self._pool and is_large and len(jobs) > 1 else map)(operator.call, jobs):
             pass
         self.rows_written[groups.start : groups.stop] += packed.shape[1]
 
     def finish(self) -> list[np.ndarray]:
-        """Waits until the files are durable. Returns the checksums of each section, uint64 [blocks, groups]."""
+        """Wait until the files are durable. Return the checksums of each section, as uint64 [blocks, groups]."""
         self._syncer.finish()
         return [np.hstack([writer.checksums for writer in writers]) for writers in self._writers.values()]
 
@@ -189,9 +191,10 @@ def check_rows(what: str, expected: np.ndarray, first_row: int, count: int, stop
 def join_fragments(
     files: BinFiles, fragments: Sequence[tuple[range, np.ndarray]], groups: range, memory: int
 ) -> np.ndarray:
-    """Writes one of a block's `runs_of_groups`, from all its fragments and their checksums for these groups.
+    """Join one block's fragments into tiles, for `groups`, which is one of `files.runs_of_groups`.
 
-    Returns the checksums of the tiles, uint64 [1, len(groups)]. It holds `memory` bytes, or one strip if that is more.
+    Each fragment is given as its rows and its checksums for these groups. Return the tiles' checksums, as uint64 [1,
+    len(groups)]. The buffer takes `memory` bytes, or one strip if that is more.
     """
     block, folder = files.block_of(fragments[0][0].start), files.journal.folder
     array = next(array for array in files.arrays if array.share(groups))
@@ -206,8 +209,8 @@ def join_fragments(
                 with folder.reading(name, array.layout.groups * strip_bytes) as file:
                     file.read_into(array.share(some).start * strip_bytes, [strips.reshape(-1)])
                 if list(map(checksum, strips)) != checksums[first : first + step].tolist():
-                    files.discard_fragment(rows)  # so that the next run makes it again
-                    raise mismatch(folder, name)
+                    files.discard_fragment(rows)  # The next run will write it again.
+                    raise folder.damaged(name)
                 place = slice(rows.start - block.start, rows.stop - block.start)
                 packed[: len(some), place, :width] = strips.reshape(len(some), len(rows), width)
             writer.write_bins(block.start, some.start, packed[: len(some)])

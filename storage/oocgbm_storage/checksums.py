@@ -1,4 +1,4 @@
-"""The one checksum of the format: 64-bit XXH3 with seed 0."""
+"""The store's checksum, which is 64-bit XXH3 with seed 0, and reads that check it."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from oocgbm_storage.errors import StoreError
 from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.retries import retried
 
-# What is read at a time when the bytes need not all be kept.
-PIECE_BYTES = 4 << 20
+# The size of one read, when a file's bytes need not all be kept.
+READ_STEP_BYTES = 4 << 20
 
 RunningChecksum = xxhash.xxh3_64
 
@@ -21,21 +20,17 @@ def checksum(data: Any) -> int:
     return RunningChecksum(data).intdigest()
 
 
-def text_checksum(pieces: Iterable[Any]) -> str:
-    """The checksum of the buffers in turn, as the manifest writes it."""
+def text_checksum(buffers: Iterable[Any]) -> str:
+    """Return the checksum of the concatenated buffers in hexadecimal, as the manifest holds it."""
     running = RunningChecksum()
-    for piece in pieces:
-        running.update(piece)
+    for buffer in buffers:
+        running.update(buffer)
     return running.hexdigest()
 
 
-def mismatch(folder: StoreFolder, name: str) -> StoreError:
-    return folder.damaged(name, "its checksum does not match")
-
-
-def check_file(folder: StoreFolder, name: str, pieces: Iterable[Any], expected: str) -> None:
-    if text_checksum(pieces) != expected:
-        raise mismatch(folder, name)
+def check_file(folder: StoreFolder, name: str, buffers: Iterable[Any], expected: str) -> None:
+    if text_checksum(buffers) != expected:
+        raise folder.damaged(name)
 
 
 @retried
@@ -47,10 +42,10 @@ def read_checked(folder: StoreFolder, name: str, size: int, expected: str) -> np
     return content
 
 
-def read_pieces(file: Readable, start: int, stop: int, piece_bytes: int = PIECE_BYTES) -> Iterator[np.ndarray]:
-    """A range of a file in bounded memory. Each piece is valid until the next."""
-    buffer = np.empty(min(piece_bytes, stop - start), np.uint8)
-    for offset in range(start, stop, piece_bytes):
-        piece = buffer[: stop - offset]
-        file.read_into(offset, [piece])
-        yield piece
+def read_in_steps(file: Readable, start: int, stop: int, step_bytes: int = READ_STEP_BYTES) -> Iterator[np.ndarray]:
+    """Yield the bytes [start, stop) of a file in steps of `step_bytes`. Each step overwrites the one before."""
+    buffer = np.empty(min(step_bytes, stop - start), np.uint8)
+    for offset in range(start, stop, step_bytes):
+        step = buffer[: stop - offset]
+        file.read_into(offset, [step])
+        yield step

@@ -19,7 +19,10 @@ def copy_bins(
     first_group: int,
     on_rows: Callable[[int], object],
 ) -> None:
-    """`mask_of(start, stop)` chooses among those rows. They become the writer's groups from `first_group` on."""
+    """Copy the bins of some rows of `source` to the writer's groups from `first_group` on.
+
+    `mask_of(start, stop)` says which of those rows to copy. `on_rows` is told how many each block gave.
+    """
     widths, written = source.features.group_widths.tolist(), 0
     for block, (start, stop) in enumerate(itertools.pairwise(source.block_starts.tolist())):
         chosen = np.flatnonzero(mask_of(start, stop))

@@ -12,9 +12,19 @@ class Inaccessible(StoreError):
     """A remote file system failed or refused a request. That says nothing about the files on it."""
 
 
+class Unreadable(StoreError):
+    """The system failed to read a file, for a reason that may be temporary. `retried` tries again."""
+
+
+class Damaged(StoreError):
+    """The bytes read from the file at `location` are not those that were written. `retried` reads them again."""
+
+    location: str
+
+
 @contextlib.contextmanager
-def suppress_faults() -> Iterator[None]:
-    """Passes over a missing or damaged file, but not over a failure to find out."""
+def suppress_damage() -> Iterator[None]:
+    """Ignore the error of a missing or damaged file, but not that of a remote file system that cannot be asked."""
     try:
         yield
     except Inaccessible:

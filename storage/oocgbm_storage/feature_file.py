@@ -1,7 +1,7 @@
-"""Feature tables as Arrow IPC files, one row a feature.
+"""Writes and reads feature tables as Arrow IPC files, with a row for each feature.
 
-Arrays go to and from Arrow as raw buffers: that copies nothing (the edges of 100,000 features take 200 MB), and
-pyarrow's own conversions import pandas.
+Arrays go to and from Arrow as raw buffers. That copies nothing (the edges of 100,000 features take 200 MB), and it
+avoids pyarrow's own conversions, which import pandas.
 """
 
 import io
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm_storage.checksums import check_file, read_checked, read_pieces
+from oocgbm_storage.checksums import check_file, read_checked, read_in_steps
 from oocgbm_storage.features import NUMBER_FIELDS, FeatureTable
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.manifest import ArrowEntry
@@ -21,22 +21,22 @@ from oocgbm_storage.retries import retried
 _loaded: "weakref.WeakValueDictionary[tuple[str, ...], FeatureTable]" = weakref.WeakValueDictionary()
 
 
-class _Pieces(io.RawIOBase):
-    """A file that keeps a reference to each buffer written to it."""
+class _BufferList(io.RawIOBase):
+    """A writable file that keeps a reference to each buffer written to it, instead of copying the bytes."""
 
     def __init__(self) -> None:
-        self.pieces: list[Any] = []
+        self.buffers: list[Any] = []
 
     def writable(self) -> bool:
         return True
 
-    def write(self, piece: Any) -> int:
-        self.pieces.append(memoryview(piece).cast("B"))
-        return len(self.pieces[-1])
+    def write(self, buffer: Any) -> int:
+        self.buffers.append(memoryview(buffer).cast("B"))
+        return len(self.buffers[-1])
 
 
 def encode_features(segment: FeatureTable) -> list[Any]:
-    """The file of one feature segment, as buffers."""
+    """Return the Arrow IPC file for one feature segment, as a list of buffers."""
     import pyarrow as pa
 
     def column(
@@ -71,19 +71,19 @@ def encode_features(segment: FeatureTable) -> list[Any]:
 
 
 def encode_batch(batch: Any) -> list[Any]:
-    """An Arrow IPC file of one record batch, as buffers."""
+    """Return an Arrow IPC file that holds one record batch, as a list of buffers."""
     import pyarrow as pa
 
-    sink = _Pieces()
+    sink = _BufferList()
     with pa.ipc.new_file(sink, batch.schema) as writer:
         writer.write_batch(batch)
-    return sink.pieces
+    return sink.buffers
 
 
 @retried
 def check_arrow_file(folder: StoreFolder, entry: ArrowEntry) -> None:
     with folder.reading(entry.path, entry.size) as file:
-        check_file(folder, entry.path, read_pieces(file, 0, entry.size), entry.checksum)
+        check_file(folder, entry.path, read_in_steps(file, 0, entry.size), entry.checksum)
 
 
 def read_features(folder: StoreFolder, entries: Sequence[ArrowEntry]) -> FeatureTable:

@@ -19,7 +19,7 @@ _MOST_GAPS = 1 / 8
 
 Categories = Mapping[int, list[str] | list[int]]
 
-# The fields with one number a feature.
+# The fields of a FeatureTable that hold one number for each feature, and their types.
 NUMBER_FIELDS = {
     "num_bins": np.int32,
     "missing": np.uint8,
@@ -35,7 +35,7 @@ NUMBER_FIELDS = {
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FeatureTable:
-    """One entry for each of F features, in the user's column order. Treat the arrays as read-only.
+    """The bins and packing of a store's F features, in the user's column order. Treat the arrays as read-only.
 
     Feature f's bin is the `bits[f]` bits that start `bit_shift[f]` bits into byte `byte_offset[f]` of a packed row.
     Group g is bytes `[32 * g, 32 * g + group_widths[g])` of that row.
@@ -72,7 +72,7 @@ class FeatureTable:
         *,
         categories: Categories | None = None,
     ) -> Self:
-        """Counts the bins and packs the features as one segment. A categorical feature has no edges."""
+        """Build a table of one segment, counting the bins and packing the features. Categorical ones have no edges."""
         if len(names) == 0:
             raise ValueError("a feature table needs at least one feature")
         given = {
@@ -107,7 +107,7 @@ class FeatureTable:
         categories: Categories,
         numbers: Mapping[str, np.ndarray],
     ) -> Self:
-        """One segment whose features are already placed. `numbers` holds every field of `NUMBER_FIELDS`."""
+        """Build a table of one segment whose packing is known. `numbers` holds every field of `NUMBER_FIELDS`."""
         categorical = np.zeros(len(names), bool)
         categorical[list(categories)] = True
         return cls(
@@ -123,7 +123,7 @@ class FeatureTable:
 
     @classmethod
     def join(cls, tables: Sequence[Self]) -> Self:
-        """The tables side by side. Each keeps its packing, and starts at a new group."""
+        """Return one table with the features of all `tables`. Each keeps its packing, and starts at a new group."""
         if len(tables) == 1:
             return tables[0]
 
@@ -154,7 +154,7 @@ class FeatureTable:
         )
 
     def placed_like(self, old: "FeatureTable") -> Self:
-        """These features in the segments and places of `old`, as far as the bins that they have gained allow."""
+        """Return this table with the segments and packing of `old`, except where features now need more bits."""
         parts = []
         for start, stop in itertools.pairwise(old.segment_starts.tolist()):
             part = self._segment(start, stop)
@@ -164,7 +164,7 @@ class FeatureTable:
         return self.join(parts)
 
     def segments(self) -> list[Self]:
-        """The inverse of `join`: one table for each feature segment."""
+        """Return one table for each feature segment. This is the inverse of `join`."""
         return [self._segment(start, stop) for start, stop in itertools.pairwise(self.segment_starts.tolist())]
 
     def _segment(self, start: int, stop: int) -> Self:
@@ -186,7 +186,7 @@ class FeatureTable:
 
     @functools.cached_property
     def zero_bins(self) -> np.ndarray:
-        """int32: where a numerical feature's 0 lands."""
+        """The bin that holds the value 0, for each numerical feature (int32)."""
         negative_edges = np.zeros(len(self), np.int32)
         starts, lasts = self.edge_offsets[:-1], self.edge_offsets[1:] - 1
         step = 1 << int(self.num_bins.max()).bit_length() if len(self.edges) else 0
@@ -196,18 +196,18 @@ class FeatureTable:
 
     @functools.cached_property
     def nan_bins(self) -> np.ndarray:
-        """int32: where a numerical feature's NaN lands. Without a NaN bin, that is the bin of zero."""
+        """The bin that holds NaN, for each feature (int32). Without a NaN bin, that is the bin of zero."""
         bins = np.where(self.missing == MISSING_NAN, self.num_bins - 1, self.zero_bins)
         return np.where(self.categorical, np.int32(0), bins)
 
     def bounds_of_zero(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The edges below and above the bin of zero, for numerical features."""
+        """Return the lower and upper edges of the bin that holds 0, for these numerical features."""
         zero_bins = self.zero_bins[features]
         places = self.edge_offsets[features] + zero_bins
         return np.where(zero_bins > 0, self.edges[places - 1], -np.inf), self.edges[places]
 
     def same_bins(self, other: "FeatureTable") -> bool:
-        """Whether both tables turn any row into the same packed bytes. Names and statistics do not count."""
+        """Return whether both tables turn any row into the same packed bytes. Names and statistics do not count."""
         fields = ("num_bins", "missing", "bits", "byte_offset", "bit_shift", "edge_offsets", "edges")
         return self is other or (
             self.categories == other.categories
@@ -239,18 +239,24 @@ def group_widths_of(byte_offset: np.ndarray, bits: np.ndarray) -> np.ndarray:
 
 
 def place_features(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Byte offsets and bit shifts. Widest first keeps 16-bit bins on even offsets, so none straddles two groups."""
+    """Return the byte offset and bit shift in a packed row of features that take `bits` bits each.
+
+    The widest come first, which keeps 16-bit bins on even offsets, so that none straddles two groups.
+    """
     first_bit = np.empty(len(bits), np.int64)
     used_bytes = 0
     for width in _BIT_WIDTHS[::-1].tolist():
-        members = np.flatnonzero(bits == width)
-        first_bit[members] = 8 * used_bytes + width * np.arange(len(members))
-        used_bytes += (width * len(members) + 7) // 8
+        chosen = np.flatnonzero(bits == width)
+        first_bit[chosen] = 8 * used_bytes + width * np.arange(len(chosen))
+        used_bytes += (width * len(chosen) + 7) // 8
     return first_bit // 8, (first_bit % 8).astype(np.uint8)
 
 
 def _move_widened(old: FeatureTable, bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Places for one segment. Features with more bits move to the row's end, so that most groups stay as they are."""
+    """Return a segment's byte offsets and bit shifts once its features take `bits` bits.
+
+    Widened features move to the row's end, so that most groups stay as they are, unless that leaves too many gaps.
+    """
     byte_offset, bit_shift, moved = old.byte_offset.copy(), old.bit_shift.copy(), bits != old.bits
     if not moved.any():
         return byte_offset, bit_shift

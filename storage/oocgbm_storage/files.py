@@ -1,4 +1,4 @@
-"""Single local files: reads and writes at a position, past the page cache if asked, and making them durable."""
+"""Reads and writes local files at any position, bypassing the page cache if asked, and makes them durable."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errn
 
 
 class OpenFile:
-    """A file in the hands of one thread. Buffers are flat uint8 arrays."""
+    """An open local file, for one thread at a time. Its buffers are flat uint8 arrays."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -35,7 +35,7 @@ class OpenFile:
         return os.fstat(self.descriptor).st_size
 
     def read_into(self, offset: int, buffers: Sequence[np.ndarray]) -> None:
-        """Fills the buffers, in turn, with the bytes from `offset` on."""
+        """Fill the buffers, in turn, with the bytes from `offset` on."""
         remaining = sum(map(len, buffers))
         while remaining:
             count = self._read_some(offset, buffers)
@@ -64,7 +64,7 @@ class OpenFile:
 
 
 class _DirectFile(OpenFile):
-    """Reads past the page cache, which needs offsets, addresses and lengths to be aligned."""
+    """A file opened with O_DIRECT, which bypasses the page cache but needs aligned offsets, addresses and lengths."""
 
     def __init__(self, location: str) -> None:
         super().__init__(os.open(location, os.O_RDONLY | getattr(os, "O_DIRECT")))  # noqa: B009 (Linux only)
@@ -90,11 +90,11 @@ class _DirectFile(OpenFile):
     def _read_through_bounce(self, offset: int, buffers: Sequence[np.ndarray]) -> int:
         lead = offset % _DIRECT_ALIGNMENT
         wanted = min(lead + sum(map(len, buffers)), _BOUNCE_BYTES)
-        span = wanted + -wanted % _DIRECT_ALIGNMENT
-        if len(self._bounce) < span:
-            memory = np.empty(span + _DIRECT_ALIGNMENT, np.uint8)
-            self._bounce = memory[-memory.ctypes.data % _DIRECT_ALIGNMENT :][:span]
-        count = min(super()._read_some(offset - lead, [self._bounce[:span]]), wanted) - lead
+        length = wanted + -wanted % _DIRECT_ALIGNMENT
+        if len(self._bounce) < length:
+            memory = np.empty(length + _DIRECT_ALIGNMENT, np.uint8)
+            self._bounce = memory[-memory.ctypes.data % _DIRECT_ALIGNMENT :][:length]
+        count = min(super()._read_some(offset - lead, [self._bounce[:length]]), wanted) - lead
         if count <= 0:
             raise _ended_early()
         unplaced = self._bounce[lead : lead + count]
@@ -115,7 +115,7 @@ def open_to_read(location: str, direct: bool) -> OpenFile:
 
 
 def replace_file(source: str | Path, destination: str | Path) -> None:
-    """Windows refuses to replace a file that is open. A reader or a virus scanner soon lets go, so wait a little."""
+    """Rename `source` over `destination`, retrying for a few seconds, since Windows refuses while either is open."""
     for pause in _REPLACE_PAUSES:
         with contextlib.suppress(PermissionError):
             return os.replace(source, destination)
@@ -124,7 +124,7 @@ def replace_file(source: str | Path, destination: str | Path) -> None:
 
 
 def sync_folder(location: str | Path) -> None:
-    """Makes the folder's list of files durable. Windows and some network file systems have no such call."""
+    """Make the folder's list of files durable. Windows and some network file systems have no such call."""
     try:
         if sys.platform != "win32":
             sync_file(os.fspath(location), os.O_RDONLY)
@@ -146,7 +146,7 @@ def _ended_early() -> OSError:
 
 
 def skip_bytes(buffers: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
-    """What is left of the buffers after their first `count` bytes."""
+    """Return what is left of the buffers after their first `count` bytes."""
     for index, buffer in enumerate(buffers):
         if count < len(buffer):
             return [buffer[count:], *buffers[index + 1 :]]
@@ -155,7 +155,7 @@ def skip_bytes(buffers: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
 
 
 def _aligned_head(buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The start of the buffers that a direct read can fill in place; nothing if one bounced read would be quicker."""
+    """Return the leading buffers that a direct read can fill in place, or none if one copied read is quicker."""
     head = []
     for buffer in buffers:
         length = len(buffer) - len(buffer) % _DIRECT_ALIGNMENT

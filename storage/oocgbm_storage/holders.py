@@ -8,11 +8,13 @@ from typing import NamedTuple, Self
 
 
 class Holder(NamedTuple):
+    """The process that holds a lock, as a note that other processes can read. `name` says what it is doing."""
+
     name: str
     pid: int
     host: str
     started: float
-    """Tells the process from a later one with the same pid."""
+    """The time at which the process started, which tells it from a later one with the same pid."""
 
     @classmethod
     def this_process(cls, name: str) -> Self:

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm_storage.checksums import read_pieces, text_checksum
-from oocgbm_storage.errors import suppress_faults
+from oocgbm_storage.checksums import read_in_steps, text_checksum
+from oocgbm_storage.errors import suppress_damage
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.locations import Location
 
-# Plain JSON, but that a value anywhere in it may also be a NumPy array of numbers.
+# A record is plain JSON, except that any value in it may be a NumPy array of numbers.
 Record = dict[str, Any]
 
 _SUFFIX = ".record"
@@ -30,13 +30,16 @@ _ALIGNMENT = 8
 
 @dataclasses.dataclass(frozen=True)
 class Journal:
-    """Files have their names within the store, as everywhere. Records have names of their own."""
+    """The folder, inside a store's, in which a writer saves the records and files of its finished steps.
+
+    A *file* is named relative to the store, as `file` and `new_file` return it. A record is named by a plain word.
+    """
 
     folder: StoreFolder
     name: str
 
     def new_file(self, kind: str) -> str:
-        """A name for one attempt at a step. Two attempts may overlap, if a worker was only thought dead."""
+        """Return a unique file name. Two attempts at a step may overlap, if a worker was wrongly thought dead."""
         return self.file(f"{kind}-{secrets.token_hex(8)}")
 
     def file(self, name: str) -> str:
@@ -46,7 +49,7 @@ class Journal:
         return self.folder.path_to_read(file)
 
     def save(self, name: str, record: Record, files: Sequence[str] = ()) -> None:
-        checksums = {file: self._examine(file) for file in files}
+        checksums = {file: self._checksum_of(file) for file in files}
         for file in files:
             self.folder.sync(file)
         draft = self.new_file("draft")
@@ -60,18 +63,18 @@ class Journal:
         return self._read(name)["record"]
 
     def recover(self, name: str) -> Record | None:
-        """What an earlier run recorded, if that and its files are whole. A damaged record is forgotten."""
-        with suppress_faults():
+        """Return a record that an earlier run saved, if it and its files are intact. Remove a damaged one."""
+        with suppress_damage():
             content = self._read(name)
-            if all(self._examine(file) == expected for file, expected in content["files"].items()):
+            if all(self._checksum_of(file) == expected for file, expected in content["files"].items()):
                 return content["record"]
         self.forget(name)
         return None
 
     def forget(self, name: str) -> None:
-        """Removes a record with its files."""
+        """Remove a record and the files that it lists."""
         files = []
-        with suppress_faults():
+        with suppress_damage():
             files = self._read(name)["files"]
         for file in (name + _SUFFIX, *(Path(file).name for file in files)):
             self.folder.discard(self.file(file))
@@ -81,20 +84,20 @@ class Journal:
         content = self.folder.read(file)
         body = memoryview(content)[:-_CHECKSUM_BYTES]
         if text_checksum([body]).encode() != content[-_CHECKSUM_BYTES:]:
-            raise self.folder.damaged(file, "its checksum does not match")
+            raise self.folder.damaged(file)
         try:
             return _decode(content)
         except (ValueError, TypeError, RecursionError) as error:
             raise self.folder.damaged(file, f"it is not a record ({error})") from None
 
-    def _examine(self, file: str) -> str:
+    def _checksum_of(self, file: str) -> str:
         size = self.folder.size(file) or 0
         with self.folder.reading(file, size) as opened:
-            return text_checksum(read_pieces(opened, 0, size))
+            return text_checksum(read_in_steps(opened, 0, size))
 
 
 def _encode(content: dict[str, Any]) -> list[Any]:
-    """A line of JSON, the arrays that it describes, and the checksum of both."""
+    """Return a record file as buffers: a line of JSON, the arrays that it describes, and the checksum of both."""
     buffers: list[Any] = []
 
     def set_aside(array: np.ndarray) -> dict[str, Any]:

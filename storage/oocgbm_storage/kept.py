@@ -1,4 +1,4 @@
-"""Columns that are kept unbinned: runs of rows in Arrow IPC files, each small enough to read and check whole."""
+"""Writes and reads the columns that are kept unbinned, as Arrow IPC files small enough to read and check whole."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,30 +15,30 @@ _MOST_FILE_BYTES = 8 << 20
 
 
 class KeptWriter:
-    """Cuts one column into files at rows that depend on its values alone, and not on how they were handed in."""
+    """Writes one kept column. Where its files end depends only on the values, not on how they were passed in."""
 
     def __init__(self, write_file: Callable[[str, int, Sequence[Any]], ArrowEntry]) -> None:
         self._write_file = write_file
         self._files: list[ArrowEntry] = []
-        self._held: list[Any] = []
-        self._held_rows = self._held_bytes = 0
+        self._pending: list[Any] = []
+        self._pending_rows = self._pending_bytes = 0
 
     def add(self, values: Any) -> None:
         ends = np.cumsum(_value_bytes(values))
         start = 0
         while start < len(values):
             before = int(ends[start - 1]) if start else 0
-            filling = int(np.searchsorted(ends, before + _MOST_FILE_BYTES - self._held_bytes))
-            stop = min(filling + 1, start + _MOST_FILE_ROWS - self._held_rows, len(values))
-            self._held.append(values.slice(start, stop - start))
-            self._held_rows += stop - start
-            self._held_bytes += int(ends[stop - 1]) - before
-            if self._held_rows == _MOST_FILE_ROWS or self._held_bytes >= _MOST_FILE_BYTES:
+            filling = int(np.searchsorted(ends, before + _MOST_FILE_BYTES - self._pending_bytes))
+            stop = min(filling + 1, start + _MOST_FILE_ROWS - self._pending_rows, len(values))
+            self._pending.append(values.slice(start, stop - start))
+            self._pending_rows += stop - start
+            self._pending_bytes += int(ends[stop - 1]) - before
+            if self._pending_rows == _MOST_FILE_ROWS or self._pending_bytes >= _MOST_FILE_BYTES:
                 self._flush()
             start = stop
 
     def finish(self) -> list[ArrowEntry]:
-        if self._held:
+        if self._pending:
             self._flush()
         return self._files
 
@@ -46,13 +46,13 @@ class KeptWriter:
         import pyarrow as pa
 
         # `take` makes fresh buffers, so that nothing that lay under a null or beyond a slice reaches the file.
-        values = pa.concat_arrays(self._held).take(np.arange(self._held_rows))
+        values = pa.concat_arrays(self._pending).take(np.arange(self._pending_rows))
         self._files.append(self._write_file("kept", len(values), encode_batch(pa.record_batch({"values": values}))))
-        self._held, self._held_rows, self._held_bytes = [], 0, 0
+        self._pending, self._pending_rows, self._pending_bytes = [], 0, 0
 
 
 def _value_bytes(values: Any) -> np.ndarray:
-    """About how much room each value takes."""
+    """Estimate the size in bytes of each value of an Arrow array."""
     import pyarrow as pa
     import pyarrow.compute as pc
 

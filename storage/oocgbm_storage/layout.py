@@ -59,7 +59,7 @@ class Layout:
 
     @functools.cached_property
     def strip_stride(self) -> int:
-        """The bytes from one strip of a chunk to the next."""
+        """The distance in bytes from the start of one strip of a chunk to the start of the next."""
         return self.block_rows * self.width
 
     @functools.cached_property
@@ -104,13 +104,13 @@ class Layout:
 
 
 def split_range(start: int, stop: int, step: int) -> Iterator[tuple[int, int, int]]:
-    """Cuts [start, stop) at the multiples of `step`. Gives each part's number, start and stop."""
+    """Cut [start, stop) at the multiples of `step`. Yield each range's `start // step`, its start and its stop."""
     for index in range(start // step, _ceil_divide(stop, step) if stop > start else 0):
         yield index, max(start, index * step), min(stop, (index + 1) * step)
 
 
 def choose_block_rows(rows: int, row_bytes: int, chunk_rows: int | None) -> int:
-    """Tall strips are best, since each costs a Python call to check; but a reader must hold whole strips."""
+    """Return the rows of a block: many, as each strip costs a Python call, but few enough to hold whole strips."""
     if chunk_rows is not None:
         return _round_up(min(chunk_rows, rows), _ROW_STEP)
     most = min(max(_TILE_BYTES // row_bytes, _WIDE_ROWS), _NARROW_ROWS)
@@ -119,7 +119,7 @@ def choose_block_rows(rows: int, row_bytes: int, chunk_rows: int | None) -> int:
 
 
 def bin_layouts(segment: FeatureTable, rows: int, block_rows: int, chunk_features: int | None) -> list[Layout]:
-    """The arrays of one segment: its full groups, then its narrow last group. Either may be absent."""
+    """Return the layouts of a segment's arrays: its full groups, then its narrow last group. Either may be absent."""
     full_groups = int(np.count_nonzero(segment.group_widths == GROUP_BYTES))
     layouts = []
     if full_groups:
@@ -135,13 +135,13 @@ def bin_layouts(segment: FeatureTable, rows: int, block_rows: int, chunk_feature
 
 
 def column_layout(dtype: str, shape: tuple[int, ...], block_rows: int) -> Layout:
-    """Chunks end where row blocks do, so that reading a block's labels checks few others."""
+    """Return a column's layout. Its chunks end where blocks do, so reading one block's labels checks few others."""
     chunk_rows = min(_round_up(_LEAST_COLUMN_ROWS, block_rows), _MOST_ROWS, shape[0])
     return Layout(dtype, shape, (chunk_rows, *shape[1:]))
 
 
 def _balance(total: int, most: int) -> int:
-    """The smallest size that cuts `total` into as few parts as `most` does."""
+    """Return the smallest size that cuts `total` into as few ranges as the size `most` does."""
     return _ceil_divide(total, _ceil_divide(total, most))
 
 

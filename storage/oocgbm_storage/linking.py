@@ -11,9 +11,11 @@ from oocgbm_storage.transaction import Transaction
 
 @dataclasses.dataclass
 class Linker:
+    """Adds parts of the store in `source` to a transaction, under new names. At a URL, the server copies them."""
+
     source: StoreFolder
     transaction: Transaction
-    may_copy: bool = False  # where the file system has no hard links
+    may_copy: bool = True  # whether to copy a file where the file system has no hard links
 
     def row_segment(self, segment: RowSegment) -> RowSegment:
         return dataclasses.replace(
@@ -38,7 +40,7 @@ class Linker:
 
     def link(self, name: str, source_name: str) -> None:
         if self.transaction.folder.is_remote:
-            return self.transaction.do_soon(lambda: self.transaction.folder.link(name, self.source, source_name))
+            return self.transaction.link_soon(name, self.source, source_name)
         try:
             self.transaction.folder.link(name, self.source, source_name)
         except StoreError:

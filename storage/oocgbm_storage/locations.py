@@ -1,4 +1,4 @@
-"""Paths and URLs, as one kind of thing."""
+"""`Location`: a local path or a URL, and the operations that treat both alike."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ Location = Path | RemotePath
 def to_location(
     path: str | os.PathLike[str], options: StorageOptions | None = None, scratch: str | None = None
 ) -> Location:
-    """Makes no request. `scratch` is a local folder for files on their way to or from a URL."""
+    """Turn a path or URL into a `Location`, without any request. `scratch` is a local folder for files in transit."""
     if isinstance(path, Path | RemotePath):
         return path
     text = reveal(os.fspath(path))
@@ -33,21 +33,21 @@ def to_location(
 
 
 def full_name(path: Location, *, follow_links: bool = False) -> Location:
-    """The same from any working folder."""
+    """Return a location in a form that does not depend on the working folder."""
     if isinstance(path, RemotePath):
         return path
     return Path(os.path.realpath(path) if follow_links else os.path.abspath(path))
 
 
 def files_in(folder: Location) -> list[Location]:
-    """At any depth, in order."""
+    """Return all files under a folder, at any depth, sorted by name."""
     if isinstance(folder, RemotePath):
         return list(folder.walk())
     return [path for path in sorted(folder.rglob("*")) if path.is_file()]
 
 
 def current_stamp(path: Location) -> tuple[int, Any]:
-    """A file's size, and something that changes when it is written."""
+    """Return a file's size, and its time or version, which changes whenever the file is written."""
     if isinstance(path, RemotePath):
         return path.afresh().stat()[1:]
     status = path.stat()

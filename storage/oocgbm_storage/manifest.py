@@ -7,8 +7,8 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from oocgbm_storage.checksums import mismatch, text_checksum
-from oocgbm_storage.errors import StoreError, suppress_faults
+from oocgbm_storage.checksums import text_checksum
+from oocgbm_storage.errors import StoreError, suppress_damage
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout
 from oocgbm_storage.remote.path import RemotePath
@@ -30,7 +30,7 @@ _NO_CHECKSUM = "0" * 16
 
 @dataclasses.dataclass(frozen=True)
 class ArrayEntry:
-    """A zarr array. Its folder also holds a file with the checksum of each strip."""
+    """The manifest's entry for one zarr array, with the checksums of its metadata file and of its `checksums` file."""
 
     path: str
     layout: Layout
@@ -40,7 +40,7 @@ class ArrayEntry:
 
 @dataclasses.dataclass(frozen=True)
 class ArrowEntry:
-    """An Arrow IPC file."""
+    """The manifest's entry for one Arrow IPC file. `size` is in bytes."""
 
     path: str
     rows: int
@@ -50,7 +50,7 @@ class ArrowEntry:
 
 @dataclasses.dataclass(frozen=True)
 class RowSegment:
-    """One row of the grid of segments, with the columns of the same rows."""
+    """A range of a store's rows that was written at one time: its bins for every feature, and its columns."""
 
     rows: int
     block_rows: int
@@ -66,6 +66,8 @@ class RowSegment:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
+    """The list of a store's parts, and the record of how its data was binned."""
+
     binning: dict[str, Any]
     feature_segments: list[ArrowEntry]
     row_segments: list[RowSegment]
@@ -81,7 +83,7 @@ class Manifest:
         yield from (segment.skipped for segment in self.row_segments if segment.skipped is not None)
 
     def _content_arrays(self) -> Iterator[ArrayEntry]:
-        """The arrays that count in the fingerprint."""
+        """Yield the arrays that count in the fingerprint."""
         for segment in self.row_segments:
             yield from segment.bin_arrays()
             yield from segment.columns.values()
@@ -93,7 +95,7 @@ class Manifest:
                 yield from files
 
     def file_sizes(self) -> Iterator[tuple[str, int]]:
-        """Every file of every part."""
+        """Yield the name and size in bytes of every file of every part."""
         yield from ((file.path, file.size) for file in self.arrow_files())
         for array in self.arrays():
             layout = array.layout
@@ -105,7 +107,7 @@ class Manifest:
         return {array.path for array in self.arrays()} | {file.path for file in self.arrow_files()}
 
     def sealed(self, generation: int) -> "Manifest":
-        """This manifest with its generation, and the fingerprint of what it lists."""
+        """Return this manifest with the given generation, and with the fingerprint of its content."""
         content = {
             "binning": self.binning,
             "columns": [[*segment.columns, *segment.kept] for segment in self.row_segments],
@@ -123,18 +125,18 @@ class Manifest:
 
 
 def new_part_name(kind: str, suffix: str = "") -> str:
-    """Never used twice, so that no reader, cache or other writer can take one part for another."""
+    """Return a random name for a new part. No name is used twice, so no reader or cache can confuse two parts."""
     return f"{kind}-{secrets.token_hex(8)}{suffix}"
 
 
 def is_part_name(name: str) -> bool:
-    """Whether a writer made this name. Nothing else is ever removed from a store's folder."""
+    """Return whether a name is one that writers give to parts. Nothing else is removed from a store's folder."""
     return _PART_NAME.fullmatch(name) is not None
 
 
 def holds_store(folder: StoreFolder) -> bool:
-    """Whether the folder holds a store, whole or not."""
-    with suppress_faults():
+    """Return whether the folder holds a store, even a damaged or half-written one."""
+    with suppress_damage():
         if any(name == LOCK_NAME or is_part_name(name) for name in folder.names()):
             return True
         return _SIGNATURE.search(folder.read(MANIFEST_NAME, 4096)) is not None
@@ -145,7 +147,7 @@ def holds_store(folder: StoreFolder) -> bool:
 def read_manifest(folder: StoreFolder) -> Manifest:
     name = folder.describe(MANIFEST_NAME)
     if isinstance(folder.path, RemotePath):
-        # Each of the questions below would be a request.
+        # Try the usual case first, because each of the checks below would cost a request.
         text = read_if_present(folder.path / MANIFEST_NAME)
         if text is not None and _SIGNATURE.search(text):
             return _decode(folder, text)
@@ -153,7 +155,7 @@ def read_manifest(folder: StoreFolder) -> Manifest:
         raise StoreError(f"{folder.path} does not exist")
     if not folder.is_folder():
         raise StoreError(f"{folder.path} is not a store: a store is a folder")
-    folder.names()  # Says so if the folder may not be read.
+    folder.names()  # This raises if the folder may not be read.
     if not folder.exists(MANIFEST_NAME):
         if holds_store(folder):
             raise StoreError(f"{folder.path} is half-written: {name} is missing; bin the data again")
@@ -164,9 +166,9 @@ def read_manifest(folder: StoreFolder) -> Manifest:
 
 
 def _decode(folder: StoreFolder, text: bytes) -> Manifest:
-    own = _OWN_CHECKSUM.search(text)
-    intact = own is not None and own[1].decode() == text_checksum(
-        [text[: own.start(1)], _NO_CHECKSUM.encode(), text[own.end(1) :]]
+    stated = _OWN_CHECKSUM.search(text)
+    intact = stated is not None and stated[1].decode() == text_checksum(
+        [text[: stated.start(1)], _NO_CHECKSUM.encode(), text[stated.end(1) :]]
     )
     try:
         fields = json.loads(text)["attributes"]["oocgbm"]
@@ -181,11 +183,11 @@ def _decode(folder: StoreFolder, text: bytes) -> Manifest:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         if intact:
             raise folder.damaged(MANIFEST_NAME, f"it does not describe a store ({error!r})") from error
-    raise mismatch(folder, MANIFEST_NAME)
+    raise folder.damaged(MANIFEST_NAME)
 
 
 def _parse(fields: dict[str, Any]) -> Manifest:
-    """Unknown keys are ignored, so that what is safe to ignore can be added without a new format version."""
+    """Build a manifest from its JSON. Unknown keys are ignored, so that optional ones need no new format version."""
 
     def array(entry: dict[str, Any]) -> ArrayEntry:
         layout = Layout(entry["layout"]["dtype"], tuple(entry["layout"]["shape"]), tuple(entry["layout"]["chunks"]))
@@ -222,7 +224,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
 
 
 def check_grid(manifest: Manifest) -> None:
-    """Raises ValueError unless the segments fit together."""
+    """Raise ValueError unless the manifest's row segments and feature segments fit together."""
 
     def outline(segment: RowSegment) -> object:
         groups = [[(array.layout.groups, array.layout.width) for array in arrays] for arrays in segment.bins]

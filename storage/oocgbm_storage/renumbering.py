@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from oocgbm_storage.array_writer import ChunkWriter, finish_array
+from oocgbm_storage.array_writer import ArrayWriter
 from oocgbm_storage.feature_file import encode_features
 from oocgbm_storage.features import GROUP_BYTES, FeatureTable
 from oocgbm_storage.layout import Layout, bin_layouts
@@ -19,7 +19,7 @@ from oocgbm_storage.manifest import ArrayEntry, RowSegment
 from oocgbm_storage.store import Store
 from oocgbm_storage.transaction import Transaction
 
-# By feature: the new number of each old bin, or NO_BIN for a bin that no row may be in.
+# Maps a feature to the new number of each of its old bins. NO_BIN marks a bin that no row may be in.
 BinNumbers = Mapping[int, np.ndarray]
 NO_BIN = -1
 
@@ -27,21 +27,21 @@ _STEP_CELLS = 1 << 21
 
 
 class NoSuchBin(Exception):
-    """A row is in a bin that has no new number. The argument is the feature."""
+    """A row is in a bin that has no new number. The exception's argument is the index of the feature."""
 
 
 def renumber_bins(
     store: Store, table: FeatureTable, numbers: BinNumbers, linker: Linker, on_bytes: Callable[[int], object]
 ) -> list[RowSegment]:
-    """The store's row segments with the bins of `table`. Arrays that need no change keep their entries.
+    """Rewrite the store's bins for `table`, and return its new row segments. Unchanged arrays keep their entries.
 
-    `on_bytes` is called with counts that add up to the size of the new bins.
+    `numbers` maps old bins to new ones. `on_bytes` is called with counts that add up to the size of the new bins.
     """
     segments, first_feature = store._manifest.row_segments, 0
     bins: list[list[list[ArrayEntry]]] = [[] for _ in segments]
     for index, part in enumerate(table.segments()):
-        own = {f - first_feature: some for f, some in numbers.items() if 0 <= f - first_feature < len(part)}
-        rewriter, first_block = _Rewriter(store.feature_segment(index), part, own, linker, on_bytes), 0
+        local = {f - first_feature: some for f, some in numbers.items() if 0 <= f - first_feature < len(part)}
+        rewriter, first_block = _Rewriter(store.feature_segment(index), part, local, linker, on_bytes), 0
         for arrays, segment in zip(bins, segments, strict=True):
             try:
                 arrays.append(rewriter.rewrite(segment.bins[index], first_block))
@@ -59,12 +59,12 @@ def write_renumbered(
     path: str | os.PathLike[str],
     on_bytes: Callable[[int], object],
 ) -> Store:
-    """A new store at `path` with the bins of `table`. It links or copies the files that need no change."""
+    """Write a copy of the store at `path`, with its bins renumbered for `table`. Unchanged files are linked."""
     with Transaction(path, overwrite=False) as transaction:
-        linker, own = Linker(store._folder, transaction, may_copy=True), store._manifest.part_names()
+        linker, old = Linker(store._folder, transaction), store._manifest.part_names()
         segments = []
         for segment in renumber_bins(store, table, numbers, linker, on_bytes):
-            bins = [[linker.array("bins", one) if one.path in own else one for one in some] for some in segment.bins]
+            bins = [[linker.array("bins", one) if one.path in old else one for one in some] for some in segment.bins]
             segments.append(dataclasses.replace(linker.row_segment(dataclasses.replace(segment, bins=[])), bins=bins))
         files = [transaction.write_arrow("features", len(part), encode_features(part)) for part in table.segments()]
         manifest = dataclasses.replace(store._manifest, feature_segments=files, row_segments=segments)
@@ -72,7 +72,7 @@ def write_renumbered(
 
 
 class _Rewriter:
-    """Rewrites one feature segment, of which `store` is a view."""
+    """Rewrites the bins of one feature segment. `store` is a view of just that segment."""
 
     def __init__(
         self, store: Store, table: FeatureTable, numbers: BinNumbers, linker: Linker, on_bytes: Callable[[int], object]
@@ -108,32 +108,25 @@ class _Rewriter:
         if old is not None and old.layout == layout and all(staying):
             self._on_bytes(layout.groups * layout.rows * layout.width)
             return old
-        transaction = self._linker.transaction
-        path = transaction.new_part("bins")
-
-        def name_of(panel: int, block: int) -> str:
-            return f"{path}/{layout.chunk_key(panel, block)}"
-
-        writer = ChunkWriter(transaction.folder, layout, name_of, lambda *at: transaction.sync_soon(name_of(*at)))
+        writer = ArrayWriter(self._linker.transaction, "bins", layout)
         for block in range(layout.blocks):
             checksums = self._store.strip_checksums(first_block + block)[first_group:]
             for panel, is_staying in enumerate(staying):
                 groups = layout.groups_in(panel)
                 if old is not None and is_staying:
-                    self._linker.link(name_of(panel, block), f"{old.path}/{layout.chunk_key(panel, block)}")
+                    self._linker.link(writer.name_of(panel, block), f"{old.path}/{layout.chunk_key(panel, block)}")
                     writer.checksums[block, groups] = checksums[groups]
                 else:
                     step = max(1, 4 * _STEP_CELLS // layout.strip_stride)
                     for start in groups[::step]:
                         some = range(first_group + start, first_group + min(start + step, groups.stop))
                         strips = self._strips(first_block + block, some, layout.rows_in(block), layout.width)
-                        for job in writer.plan(block * layout.block_rows, start, strips):
-                            job()
+                        writer.write(block * layout.block_rows, start, strips)
                 self._on_bytes(len(groups) * layout.rows_in(block) * layout.width)
-        return finish_array(transaction, path, layout, writer.checksums)
+        return writer.finish()
 
     def _strips(self, block: int, groups: range, rows: int, width: int) -> np.ndarray:
-        """uint8 [groups, rows, width]: the new content of some groups."""
+        """Return the new content of some groups in one block, as uint8 [groups, rows, width]."""
         old, strips = self._store.features, np.zeros((len(groups), rows, width), np.uint8)
         before = [np.empty((rows, size), np.uint8) for size in old.group_widths[groups.start : groups.stop]]
         if before:
@@ -171,7 +164,7 @@ def _by_group(table: FeatureTable, features: np.ndarray) -> dict[int, list[int]]
 
 
 def _mask_without(table: FeatureTable, features: list[int]) -> np.ndarray:
-    """uint8 [32]: the bits of a group that none of these features, which lie in it, takes."""
+    """Return a uint8 [32] mask of a group's bits, in which the bits of these features of the group are clear."""
     first_bits = table.byte_offset[features] % GROUP_BYTES * 8 + table.bit_shift[features]
     steps = np.zeros(8 * GROUP_BYTES + 1, np.int64)
     steps[first_bits] += 1

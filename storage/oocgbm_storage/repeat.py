@@ -14,7 +14,7 @@ from oocgbm_storage.transaction import Transaction
 
 
 def repeat_rows(source_store: Store, path: str | os.PathLike[str], times: int, *, overwrite: bool = False) -> Store:
-    """A store with the source's rows and columns `times` over, whose files are hard links to the source's.
+    """Write a store that has the source's rows `times` over, in files that are hard links to the source's.
 
     `path` must be on the source's file system. Either store can then be removed without harm to the other.
     """
@@ -24,7 +24,7 @@ def repeat_rows(source_store: Store, path: str | os.PathLike[str], times: int, *
     root = full_name(source_store.path, follow_links=True)
     access = Access.of([str(root), str(root / MANIFEST_NAME)] if isinstance(root, Path) else [])
     with restricted_store(to_location(path), access), Transaction(path, overwrite) as transaction:
-        linker = Linker(source_store._folder, transaction)
+        linker = Linker(source_store._folder, transaction, may_copy=False)
         manifest = dataclasses.replace(
             source,
             feature_segments=[linker.arrow_file("features", file) for file in source.feature_segments],

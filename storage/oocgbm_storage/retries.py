@@ -1,4 +1,4 @@
-"""Reads again after a fault that may pass, such as a network file system's hiccup or a bit flipped on the way."""
+"""Repeats a read after a transient fault, such as a network file system's time-out or a bit flipped in transit."""
 
 import contextlib
 import errno
@@ -10,38 +10,28 @@ import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from oocgbm_storage.errors import StoreError
+from oocgbm_storage.errors import Damaged, StoreError, Unreadable
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_PASSING_ERRORS = (
+_TRANSIENT_ERRORS = (
     "EIO ESTALE EAGAIN EBUSY EBADMSG EREMOTEIO "
     "ETIMEDOUT ECONNRESET ECONNABORTED ENOTCONN ENETDOWN ENETUNREACH EHOSTDOWN EHOSTUNREACH"
 )
 _PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
-# Waiting does not mend wrong bytes.
+# Wrong bytes are read again at once, since waiting would not mend them.
 _REREADS = 2
 
 _log = logging.getLogger("oocgbm")
 
 
-class Unreadable(StoreError):
-    """The system failed to read a file, for a reason that may pass."""
-
-
-class Damaged(StoreError):
-    """What was read from `location` is not what was written."""
-
-    location: str
-
-
-def may_pass(error: OSError) -> bool:
-    return errno.errorcode.get(error.errno or 0) in _PASSING_ERRORS.split()
+def is_transient(error: OSError) -> bool:
+    return errno.errorcode.get(error.errno or 0) in _TRANSIENT_ERRORS.split()
 
 
 def retried(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a function that opens, reads and checks, and can start over. Nested ones do not multiply the attempts."""
+    """Make a function start over after `Unreadable` or `Damaged`. Nested uses do not multiply the attempts."""
 
     @functools.wraps(read)
     def retrying(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
@@ -70,7 +60,7 @@ def retried(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 def _drop_from_page_cache(location: str) -> None:
-    """Or the next read would get the same wrong bytes from there."""
+    """Evict a file from the page cache, from which the next read would otherwise get the same wrong bytes."""
     if sys.platform == "linux" and hasattr(os, "posix_fadvise"):
         with contextlib.suppress(OSError), open(location, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

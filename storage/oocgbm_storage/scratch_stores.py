@@ -1,4 +1,4 @@
-"""Folders for the stores that last as long as a Dataset. What a killed process left is removed by the next one."""
+"""Private folders for temporary stores and files. What a killed process left is removed by the next one."""
 
 import contextlib
 import os
@@ -18,15 +18,16 @@ _LOCK_NAME = "in-use.lock"
 
 
 class Lease:
-    """The use of a store that was binned on the way. It ends with the last reference to it, or when Python exits."""
+    """The use of a temporary or cached store. It ends on `end()`, with its last reference, or when Python exits."""
 
     def __init__(self, folder: Path, end: Callable[[], None]) -> None:
         self.folder, self.path = folder, folder / STORE_NAME
-        self.made_from: object = None  # It lives as long as the lease, for whoever needs to know.
+        self.made_from: object = None  # The caller's note of the store's inputs, kept alive with the lease.
         self.end = weakref.finalize(self, _call_in_owner, end, os.getpid())
 
 
 def lease_scratch_store(parent: Path) -> Lease:
+    """Make a private folder under `parent` for a temporary store, and remove those that dead processes left."""
     # Some network file systems lock within one host only, so each host judges only its own folders.
     prefix = f"oocgbm-store-{zlib.crc32(socket.gethostname().encode()):08x}-"
     while True:
@@ -46,7 +47,7 @@ def lease_scratch_store(parent: Path) -> Lease:
 
 @contextlib.contextmanager
 def scratch_lease(parent: Path) -> Iterator[Lease]:
-    """For the length of a block. Any file may go into the lease's `folder`, which only its owner can enter."""
+    """Lease a private scratch folder until the block ends. Any file may go into the lease's `folder`."""
     lease = lease_scratch_store(parent)
     try:
         yield lease
@@ -55,12 +56,12 @@ def scratch_lease(parent: Path) -> Iterator[Lease]:
 
 
 def is_own_folder(path: Path) -> bool:
-    """Not a link, and not another user's."""
+    """Return whether `path` is a real folder, not a link, that belongs to this user."""
     return path.is_dir() and not path.is_symlink() and is_own(path.stat())
 
 
 def _remove(folder: Path, lock: Lock) -> None:
-    """The lock's file goes last, so that a removal which is cut short is taken up again."""
+    """Remove a scratch folder. Its lock file goes after the store, so the next run finishes an interrupted removal."""
     shutil.rmtree(folder / STORE_NAME, ignore_errors=True)
     lock.release()
     shutil.rmtree(folder, ignore_errors=True)

@@ -13,33 +13,32 @@ from oocgbm_storage.transaction import Transaction
 
 
 class SkipWriter:
-    """Packs the flags of an input's rows, which come in order and in pieces of any length."""
+    """Writes a bit for each input row, set if the row was skipped. The flags come in order, any number at a time."""
 
     def __init__(self, transaction: Transaction, input_rows: int, block_rows: int) -> None:
         self.input_rows, self.rows_written, self.rows_skipped = input_rows, 0, 0
         self._array = ArrayWriter(transaction, "column", column_layout("uint8", (-(-input_rows // 8),), block_rows))
-        self._held = np.empty(0, bool)  # the flags of an unfinished byte
+        self._pending = np.empty(0, bool)  # the flags of an unfinished byte
 
     def add(self, flags: np.ndarray) -> None:
         first_byte = self.rows_written // 8
         self.rows_written += len(flags)
         self.rows_skipped += int(np.count_nonzero(flags))
-        flags = np.concatenate([self._held, flags])
+        flags = np.concatenate([self._pending, flags])
         ready = len(flags) if self.rows_written == self.input_rows else len(flags) // 8 * 8
-        self._held = flags[ready:]
+        self._pending = flags[ready:]
         if ready:
-            for job in self._array.plan(first_byte, 0, np.packbits(flags[:ready], bitorder="little").reshape(1, -1, 1)):
-                job()
+            self._array.write(first_byte, 0, np.packbits(flags[:ready], bitorder="little").reshape(1, -1, 1))
 
     def finish(self) -> ArrayEntry:
         return self._array.finish()
 
 
 class SkipReader:
-    """Reads the records of all of a store's row segments as one. It pickles.
+    """Reads which input rows were skipped, across all of a store's row segments. It can be pickled.
 
     Attributes:
-        input_rows: The store's rows, and those that it records as skipped.
+        input_rows: The number of the store's rows, plus those that it records as skipped.
         is_complete: Whether every row segment has a record. One without counts as having skipped nothing.
     """
 
@@ -55,7 +54,7 @@ class SkipReader:
         return SkipReader, (self._store,)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """bool [stop - start]: which of these rows of the input were skipped."""
+        """Return a bool for each of the input's rows [start, stop), which is true if the row was skipped."""
         flags = np.zeros(stop - start, bool)
         for segment, row, share in overlaps(self._starts, start, stop):
             if (array := self._arrays[segment]) is not None:

@@ -1,6 +1,7 @@
-"""Reads a store: its grid of segments appears as one table of row blocks by groups."""
+"""`Store`, which reads a store's segments as one table of blocks of rows by groups of features."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -33,9 +34,9 @@ def is_finished_store(path: str | os.PathLike[str]) -> bool:
 
 
 def is_store(path: str | os.PathLike[str]) -> bool:
-    """True also for a damaged or half-written store, so that `Store.open` can say what is wrong with it."""
+    """Return whether `path` holds a store, even a damaged or half-written one, which `Store.open` then explains."""
     folder = open_folder(path)
-    # Credentials for one file may not allow a look beneath its name.
+    # Credentials for a single file may not allow listing its name as a folder.
     if isinstance(folder.path, RemotePath) and not folder.is_folder():
         return False
     return holds_store(folder)
@@ -61,7 +62,6 @@ class Store:
     """
 
     def __init__(self, folder: StoreFolder, manifest: Manifest) -> None:
-        """Use `Store.open`."""
         segments = manifest.row_segments
         layouts = [array.layout for array in segments[0].bin_arrays()]
         row_starts = _running_totals([segment.rows for segment in segments])
@@ -98,7 +98,7 @@ class Store:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], cache: Cache | None = None) -> Self:
-        """Reads only the manifest. Every other file is checked when it is first needed.
+        """Open the store at a path or URL, reading only its manifest. Other files are checked when first needed.
 
         `cache` keeps local copies of a remote store's files.
         """
@@ -115,7 +115,7 @@ class Store:
         return self._folder.is_remote
 
     def __reduce__(self) -> tuple[Callable[..., "Store"], tuple[Any, ...]]:
-        """Another process opens it for itself, with the same credentials and cache."""
+        """Pickle as the path, so that another process reopens the store, with the same credentials and cache."""
         return _reopen, (self._folder.path_to_read(""), self.fingerprint, self._cache)
 
     def __repr__(self) -> str:
@@ -123,18 +123,15 @@ class Store:
 
     @functools.cached_property
     def features(self) -> FeatureTable:
-        try:
+        with self._reporting_replacement():
             table = read_features(self._folder, self._manifest.feature_segments)
-        except StoreError as error:
-            raise self._explained(error) from error.__cause__
-        if table.group_widths.tolist() != [
-            array.layout.width for array in self._bins[0] for _ in range(array.layout.groups)
-        ]:
+        widths = [array.layout.width for array in self._bins[0] for _ in range(array.layout.groups)]
+        if table.group_widths.tolist() != widths:
             raise self._folder.damaged(MANIFEST_NAME, "its bins do not fit its feature table")
         return table
 
     def feature_segment(self, index: int) -> "Store":
-        """A view of one range of features, without row columns. Of `binning` it keeps what is a plain number."""
+        """Return a view of one feature segment, with no row columns and with only the numbers of `binning`."""
         whole = self._manifest
         rows = [dataclasses.replace(s, bins=[s.bins[index]], columns={}, kept={}) for s in whole.row_segments]
         binning = {name: value for name, value in whole.binning.items() if isinstance(value, int | float)}
@@ -146,7 +143,7 @@ class Store:
     def read_strips(
         self, block: int, first_group: int, outs: Sequence[np.ndarray], *, direct: bool = False, check: bool = True
     ) -> None:
-        """Fills outs[i] (flat uint8, the block's rows times the group's width) with group `first_group + i`.
+        """Fill outs[i] (flat uint8, the block's rows times the group's width) with group `first_group + i`.
 
         `direct` reads past the page cache where the system can, with no copy into buffers aligned to 4096 bytes.
         With `check=False` the caller must compare the bytes with `strip_checksums` before it uses them.
@@ -161,28 +158,24 @@ class Store:
             shape = (array.layout.rows_in(local_block) * array.layout.width,)
             if not all(strip.shape == shape and strip.strides == (1,) for strip in strips):
                 raise ValueError(f"each buffer for these strips of block {block} must be contiguous uint8 {shape}")
-            try:
+            with self._reporting_replacement():
                 array.read_strips(local_block, local_group, strips, direct, check)
-            except StoreError as error:
-                raise self._explained(error) from error.__cause__
 
     def strip_checksums(self, block: int) -> np.ndarray:
-        """uint64 [groups]: the XXH3 of each strip of a row block."""
+        """Return the XXH3 checksum of each strip of a block, as uint64 [groups]."""
         arrays, local_block = self._locate_block(block)
-        try:
+        with self._reporting_replacement():
             return np.concatenate([array.checksums(local_block) for array in arrays])
-        except StoreError as error:
-            raise self._explained(error) from error.__cause__
 
     def tile_path(self, block: int, group: int) -> Location:
-        """The chunk file that holds a strip."""
+        """Return the path of the chunk file that holds one group of one block."""
         arrays, local_block = self._locate_block(block)
         index = bisect.bisect_right(self._first_groups, group) - 1
         panel = (group - self._first_groups[index]) // arrays[index].layout.tile_groups
         return self.path / arrays[index].chunk_name(panel, local_block)
 
     def read_feature_bins(self, block: int, features: ArrayLike) -> np.ndarray:
-        """uint16 [len(features), the block's rows]. Reads only the groups that hold these features."""
+        """Return some features' bins in a block, as uint16 [features, rows]. Only their groups are read."""
         arrays, local_block = self._locate_block(block)
         table, chosen = self.features, np.asarray(features, np.int64)
         bins = np.empty((len(chosen), arrays[0].layout.rows_in(local_block)), np.uint16)
@@ -191,21 +184,19 @@ class Store:
         for position, (offset, shift, bits) in enumerate(zip(*places, strict=True)):
             by_group.setdefault(offset // GROUP_BYTES, []).append((position, offset % GROUP_BYTES, shift, bits))
 
-        def unpack_group(group: int, row: int, piece: np.ndarray) -> None:
+        def unpack_group(group: int, row: int, data: np.ndarray) -> None:
             for position, byte, shift, bits in by_group[group]:
-                bins[position, row : row + len(piece)] = _unpack(piece, byte, shift, bits)
+                bins[position, row : row + len(data)] = _unpack(data, byte, shift, bits)
 
-        try:
+        with self._reporting_replacement():
             for group in sorted(by_group):
                 index = bisect.bisect_right(self._first_groups, group) - 1
                 unpack = functools.partial(unpack_group, group)
                 arrays[index].stream_strip(local_block, group - self._first_groups[index], unpack)
-        except StoreError as error:
-            raise self._explained(error) from error.__cause__
         return bins
 
     def read_column(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Rows [start, stop) of a column, by default all. For "query_sizes" the range counts queries."""
+        """Return rows [start, stop) of a column, by default all. For "query_sizes" the range counts queries."""
         if name not in self._columns:
             raise StoreError(f"{self.path} has no column {name!r}; it has {', '.join(self.columns) or 'none'}")
         arrays = self._columns[name]
@@ -216,19 +207,17 @@ class Store:
         layout = arrays[0].layout
         values = np.empty((stop - start, *layout.shape[1:]), np.dtype(layout.dtype).newbyteorder("<"))
         as_bytes = values.reshape(-1).view(np.uint8).reshape(len(values), layout.width)
-        try:
+        with self._reporting_replacement():
             for index, local_row, positions in overlaps(starts, start, stop):
                 arrays[index].read_rows(local_row, as_bytes[positions])
-        except StoreError as error:
-            raise self._explained(error) from error.__cause__
         return values
 
     def read_query_sizes(self) -> np.ndarray | None:
-        """int64 [queries], or None for a store without queries."""
+        """Return the number of rows of each query, as int64, or None for a store without queries."""
         return self.read_column("query_sizes") if "query_sizes" in self._columns else None
 
     def read_kept(self, name: str, start: int = 0, stop: int | None = None) -> "pa.ChunkedArray":
-        """Rows [start, stop) of a kept column, by default all. Reads only the files that hold them."""
+        """Return rows [start, stop) of a kept column, by default all. Only the files that hold them are read."""
         import pyarrow as pa
 
         if name not in self._kept:
@@ -238,20 +227,18 @@ class Store:
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"rows {start} to {stop} are not among the {self.rows} of column {name!r}")
         shares = list(overlaps(_running_totals([file.rows for file in files]), start, stop))
-        try:
+        with self._reporting_replacement():
             return pa.chunked_array(
                 read_kept_file(self._folder, files[index]).slice(first, positions.stop - positions.start)
-                for index, first, positions in shares or [(0, 0, slice(0, 0))]  # no rows still have a type
+                for index, first, positions in shares or [(0, 0, slice(0, 0))]  # An empty result needs its type too.
             )
-        except StoreError as error:
-            raise self._explained(error) from error.__cause__
 
     def verify(self, on_bytes: Callable[[int], object] | None = None, threads: int = 8) -> list[StoreError]:
-        """Reads every file again, and returns one error for each that is damaged or missing.
+        """Read every file again, and return one error for each that is damaged or missing.
 
         `on_bytes` is called, on the caller's thread, with counts that add up to `nbytes`.
         """
-        folder = open_folder(self.path) if self.is_remote else self._folder  # not through a cache
+        folder = open_folder(self.path) if self.is_remote else self._folder  # Bypass any cached copies.
         return find_damage(folder, self._manifest, on_bytes, threads)
 
     def _locate_block(self, block: int) -> tuple[list[ArrayReader], int]:
@@ -260,15 +247,20 @@ class Store:
         segment = bisect.bisect_right(self._first_blocks, block) - 1
         return self._bins[segment], int(block) - self._first_blocks[segment]
 
-    def _explained(self, error: StoreError) -> StoreError:
-        """Files also vanish when a writer replaces the store, which is no damage."""
-        if isinstance(error, Inaccessible):
-            return error
+    @contextlib.contextmanager
+    def _reporting_replacement(self) -> Iterator[None]:
+        """If a read in the block fails because a writer has replaced the store, say so, since that is not damage."""
         try:
-            replaced = not self._manifest.part_names() <= read_manifest(self._folder).part_names()
-        except StoreError:
-            return error
-        return StoreError(f"{self.path} was replaced while it was in use: {error}") if replaced else error
+            yield
+        except StoreError as error:
+            if not isinstance(error, Inaccessible) and self._is_replaced():
+                raise StoreError(f"{self.path} was replaced while it was in use: {error}") from error.__cause__
+            raise
+
+    def _is_replaced(self) -> bool:
+        with contextlib.suppress(StoreError):
+            return not self._manifest.part_names() <= read_manifest(self._folder).part_names()
+        return False
 
 
 def _reopen(path: Location, fingerprint: str, cache: Cache | None) -> Store:
@@ -283,7 +275,10 @@ def _running_totals(sizes: Sequence[int]) -> list[int]:
 
 
 def overlaps(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
-    """For each part [starts[i], starts[i + 1]) that meets [start, stop): i, the offset in it, its share as a slice."""
+    """Find the ranges [starts[i], starts[i + 1]) that overlap [start, stop).
+
+    For each, yield i, the overlap's offset within that range, and the overlap as a slice relative to `start`.
+    """
     start, stop = int(start), int(stop)
     for index in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
         low, high = max(start, starts[index]), min(stop, starts[index + 1])

@@ -18,7 +18,10 @@ _log = logging.getLogger("oocgbm")
 
 @contextlib.contextmanager
 def restricted_store(path: Location, access: Access) -> Iterator[None]:
-    """Surrounds a writer, whose files take after the folder. If it leaves nothing there, the folder is as before."""
+    """Close a local store's folder to those who lack `access`, around a block that writes into it.
+
+    New files take their permissions from the folder. If the block adds nothing, the folder is put back as it was.
+    """
     if not isinstance(path, Path) or (readers := access.readers_at(path)) == EVERYONE:
         yield
         return
@@ -38,7 +41,7 @@ def _restricted_for_now(folder: Folder, readers: Readers, before: os.stat_result
     try:
         readers.restrict(root, stat.S_IMODE(before.st_mode))
     except OSError:
-        # Where the folder is this user's, its file system has no permissions.
+        # If the folder is this user's, the failure only means that its file system has no permissions.
         if not is_own(before):
             raise StoreError(
                 f"{folder.path} is open to users who may not read the input, and only its owner can close it; "

@@ -1,19 +1,18 @@
 """Changes a store all at once or not at all.
 
 New parts get new names beside the old ones. The only step that changes what a reader sees is the replacement of the
-manifest, after every part is durable.
-
-A remote lock can be lost to another writer, so there nothing relies on it: see `commit`.
+manifest, after every part is durable. A remote lock can be lost to another writer, so `commit` does not rely on it.
 """
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from oocgbm_storage.access import take_after_parent
+from oocgbm_storage.access import restrict_like_parent
 from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError
+from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.folders.opening import open_folder
 from oocgbm_storage.journal import Journal, Record
 from oocgbm_storage.manifest import (
@@ -36,7 +35,7 @@ _START, _PARTS = "start", "parts"
 
 
 def check_destination(path: str | os.PathLike[str], overwrite: bool) -> None:
-    """Raises StoreError unless a store may be written at `path`. Changes nothing."""
+    """Raise StoreError unless a store may be written at `path`. Nothing is changed."""
     folder = open_folder(path)
     folder.check_writable()
     if folder.exists() and folder.names() and not holds_store(folder):
@@ -46,21 +45,19 @@ def check_destination(path: str | os.PathLike[str], overwrite: bool) -> None:
 
 
 class Transaction:
-    """Holds the store's lock until `close`, which also removes every part that the manifest in place does not list.
+    """One change to a store. It holds the store's lock until `close`, which removes any uncommitted parts.
 
-    `circumstances` make it resumable: by name, a digest of everything that the result depends on. It then leaves its
-    journal and its parts to the next transaction, which goes on with them if its circumstances are the same.
+    `digests` make it resumable. They map the name of each thing that the result depends on to a digest of it. An
+    uncommitted transaction then keeps its journal and parts, and the next one with equal digests continues them.
 
     Attributes:
-        is_resumable: Whether `close` without `commit` keeps the work. It may be set to false.
-        is_resumed: Whether the journal is that of an earlier transaction.
-        inherited: What that one gave to `leave_behind`.
-        changed: The circumstances for which an earlier one's work was dropped.
+        is_resumable: Whether `close` without `commit` keeps the work. The caller may set it to false.
+        is_resumed: Whether this transaction continues the journal of an earlier one.
+        inherited: The record that the earlier transaction gave to `record_parts`, if any.
+        changed: The names of the digests that differ, if an earlier transaction's work was dropped.
     """
 
-    def __init__(
-        self, path: str | os.PathLike[str], overwrite: bool, circumstances: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool, digests: Mapping[str, str] | None = None) -> None:
         check_destination(path, overwrite)
         self.folder = open_folder(path)
         self.closed = self.is_resumed = False
@@ -73,14 +70,14 @@ class Transaction:
         self._syncer = Syncer(self.folder.is_remote)
         self._made_folder = self.folder.create()
         if self.folder.path.name == STAGING_NAME and not self.folder.is_remote:
-            take_after_parent(self.folder.path_to_read(""))  # Its files will be linked into the store around it.
+            restrict_like_parent(self.folder.path_to_read(""))  # Its files will be linked into the store around it.
         self._lock = self.folder.lock(LOCK_NAME)
         # Without a lock, the journal of a dead writer cannot be told from that of a live one.
-        self.is_resumable = circumstances is not None and self._lock.exclusive
+        self.is_resumable = digests is not None and self._lock.exclusive
         try:
             check_destination(path, overwrite)  # Another writer may have finished in the meantime.
             self._found = self._manifest_text()
-            start = {**(circumstances or {}), "the store in place": text_checksum([self._found or b""])}
+            start = {**(digests or {}), "the store in place": text_checksum([self._found or b""])}
             if self.is_resumable:
                 self._find_journal(start)
             self._generation = self._clear_leftovers() + 1
@@ -101,33 +98,32 @@ class Transaction:
         self._parts.append(name)
         return name
 
-    def leave_behind(self, record: Record, parts: Sequence[str]) -> None:
-        """Records the parts that a resumed transaction is to keep. It finds the record in `inherited`."""
+    def record_parts(self, record: Record, parts: Sequence[str]) -> None:
+        """Record the parts that a resumed transaction must keep. It will find `record` in its `inherited`."""
         if self.is_resumable:
             self.journal.save(_PARTS, {"record": record, "names": parts})
 
-    def write(self, name: str, pieces: Sequence[Any]) -> None:
-        self.folder.write(name, pieces)
+    def write(self, name: str, buffers: Sequence[Any]) -> None:
+        self.folder.write(name, buffers)
         self.sync_soon(name)
 
-    def write_arrow(self, kind: str, rows: int, pieces: Sequence[Any]) -> ArrowEntry:
+    def write_arrow(self, kind: str, rows: int, buffers: Sequence[Any]) -> ArrowEntry:
         name = self.new_part(kind, ".arrow")
         if kind == "features" and self.folder.is_remote:
-            self.folder.write(name, pieces)
+            self.folder.write(name, buffers)
             self.folder.sync(name)  # Workers are about to read it.
         else:
-            self.write(name, pieces)
-        return ArrowEntry(name, rows, sum(map(len, pieces)), text_checksum(pieces))
+            self.write(name, buffers)
+        return ArrowEntry(name, rows, sum(map(len, buffers)), text_checksum(buffers))
 
     def sync_soon(self, name: str) -> None:
         self._syncer.start(self.folder.sync, name)
 
-    def do_soon(self, write: Callable[[], None]) -> None:
-        """In the background, and before the commit."""
-        self._syncer.start(write)
+    def link_soon(self, name: str, source: StoreFolder, source_name: str) -> None:
+        self._syncer.start(self.folder.link, name, source, source_name)
 
     def commit(self, manifest: Manifest) -> Manifest:
-        """Puts the manifest in place, with the next generation and its fingerprint."""
+        """Put the manifest in place, with the next generation and its fingerprint, and remove the replaced parts."""
         check_grid(manifest)
         manifest = manifest.sealed(self._generation)
         text = manifest.encode()
@@ -138,7 +134,7 @@ class Transaction:
         draft = self.new_part("manifest", ".json")
         self.folder.write(draft, [text])
         self._check_uploaded(manifest)
-        # Listed before the swap: whoever wrote these saw the old manifest, so cannot commit once that is gone.
+        # List the parts before the swap: whoever wrote them saw the old manifest, so cannot commit once it is gone.
         candidates = self._part_names() if self._lock.exclusive else self._replaced_parts
         if not self._lock.is_held():
             raise StoreError(f"another writer has taken over {self.folder.path}, since this one seemed to have died")
@@ -147,7 +143,7 @@ class Transaction:
             self._published = None
             raise StoreError(f"another writer changed {self.folder.describe(MANIFEST_NAME)} in the meantime")
         self.is_resumable = False
-        # Only now can no crash bring the old manifest back.
+        # Old parts go only now, when no crash can bring the old manifest back.
         for name in (candidates | {STAGING_NAME}) - manifest.part_names():
             self.folder.discard(name)
         return manifest
@@ -168,16 +164,16 @@ class Transaction:
     def _discard_work(self) -> None:
         with contextlib.suppress(StoreError):
             if not self._lock.is_held():
-                return  # Another writer may have resumed it.
+                return  # Another writer may have resumed the work.
             self.folder.discard(self.journal.name)
-            # An error or an interrupt may come on either side of the replacement, so ask the disk which it was.
-            # A request that got no answer can still arrive later.
+            # An error may have come just before or just after the manifest's replacement, so ask the disk which.
+            # At a URL that proves nothing, because a request that got no answer can still arrive later.
             if self._published is None or (not self.folder.is_remote and self._manifest_text() == self._found):
                 for name in self._parts:
                     self.folder.discard(name)
 
     def _check_uploaded(self, manifest: Manifest) -> None:
-        """Two writers that have shared a journal may each take a file for written."""
+        """Check that all new remote files exist, as two writers that shared a journal may each have skipped one."""
         if isinstance(root := self.folder.path, RemotePath):
             new = manifest.part_names() - self._replaced_parts
             sizes = {str(file): file.stat().st_size for file in root.walk()}
@@ -197,19 +193,19 @@ class Transaction:
                 self.changed = [aspect for aspect, digest in start.items() if earlier.get(aspect) != digest]
 
     def _clear_leftovers(self) -> int:
-        """Frees the space that a killed writer took. Returns the generation of the store in place, or 0."""
+        """Remove the parts that a killed writer left. Return the generation of the store in place, or 0."""
         generation = 0
         if self._found is not None:
             try:
                 current = read_manifest(self.folder)
             except StoreError:
-                return 0  # A damaged or newer manifest: any part may be in use, until it is replaced.
+                return 0  # Any part may be in use by a damaged or newer manifest, so keep them all.
             generation, self._replaced_parts = current.generation, current.part_names()
-        # Without a sure lock, the parts of a dead writer cannot be told from those of a live one.
+        # Without a reliable lock, the parts of a dead writer cannot be told from those of a live one.
         in_use = {*self._replaced_parts, *self._parts, self.journal.name}
         leftovers = self._part_names() - in_use if self._lock.exclusive and not self.folder.is_remote else set()
         if leftovers:
-            self.folder.sync_folder("")  # They may be of a manifest whose replacement is not yet durable.
+            self.folder.sync_folder("")  # They may belong to a manifest whose replacement is not yet durable.
         for name in leftovers:
             self.folder.discard(name)
         return generation

@@ -15,7 +15,7 @@ from oocgbm_storage.manifest import Manifest, read_manifest
 def find_damage(
     folder: StoreFolder, manifest: Manifest, on_bytes: Callable[[int], object] | None, threads: int
 ) -> list[StoreError]:
-    """One error for each damaged or missing file."""
+    """Check every file that the manifest lists, and return one error for each that is damaged or missing."""
     threads = max(1, threads)
     problems = _attempt(functools.partial(read_manifest, folder))
     for file in manifest.arrow_files():

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from oocgbm_storage.array_writer import ArrayWriter, finish_array
 from oocgbm_storage.bin_writer import BinArray, BinFiles, BinWriter, check_rows
-from oocgbm_storage.errors import StoreError, suppress_faults
+from oocgbm_storage.errors import StoreError, suppress_damage
 from oocgbm_storage.feature_file import encode_features, read_features
 from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.kept import KeptWriter
@@ -29,9 +29,12 @@ _QUERY_SIZES = "query_sizes"
 
 
 def inherited_features(transaction: Transaction) -> FeatureTable | None:
-    """The features that the writer of an earlier run began with. A writer for the same goes on with its bins."""
+    """Return the feature table with which an interrupted writer began, or None if there is no intact one.
+
+    A new writer that is given this table keeps the bins that were already written.
+    """
     if transaction.inherited is not None:
-        with suppress_faults():
+        with suppress_damage():
             return read_features(transaction.folder, _feature_files(transaction.inherited))
         transaction.inherited = None
     return None
@@ -42,11 +45,11 @@ def _feature_files(record: Mapping[str, Any]) -> list[ArrowEntry]:
 
 
 class StoreWriter:
-    """A context manager. Nothing is a store until `commit`, and leaving without it removes the partial work.
+    """A context manager that writes a new store. Leaving it without `commit` removes the partial work.
 
-    Calls may come from several threads, and are served one at a time. The bins come either through `write_bins`, or
-    from other writers of `bin_files` and then through `accept_tiles`. A transaction that is given is not closed.
-    `records_skips=False` says that it is not known which rows of the input were skipped.
+    Calls may come from several threads, and are served one at a time. The bins come through `write_bins`, or else other
+    processes write `bin_files` and the caller reports that through `accept_tiles`. A `destination` that is a
+    transaction is left open. `records_skips=False` says that it is unknown which input rows were skipped.
     """
 
     def __init__(
@@ -102,18 +105,18 @@ class StoreWriter:
         self._close()
 
     def write_bins(self, first_row: int, first_group: int, packed: np.ndarray) -> None:
-        """As `BinWriter.write_bins`."""
+        """Write uint8 [groups, rows, 32], in which narrow groups are padded. Each group's rows must come in order."""
         with self._working():
             self._bins.write_bins(first_row, first_group, packed)
 
     def accept_tiles(self, rows: range, groups: range, checksums: np.ndarray) -> None:
-        """Takes note of whole blocks that another writer has made durable."""
+        """Count whole blocks as written, after another `BinWriter` has made their tiles durable."""
         with self._working():
             self._accepted_checksums[rows.start // self._block_rows :][: len(checksums), groups] = checksums
             self._accepted_rows[groups] += len(rows)
 
     def write_column(self, name: str, first_row: int, values: ArrayLike) -> None:
-        """Writes the next rows of a float64 column, [rows] or [rows, K]. "query_sizes" is int64, and comes whole."""
+        """Write the next rows of a float64 column, [rows] or [rows, K]. "query_sizes" is int64, and comes whole."""
         with self._working():
             dtype = np.dtype("<i8" if name == _QUERY_SIZES else "<f8")
             column = np.ascontiguousarray(values, dtype)
@@ -128,24 +131,23 @@ class StoreWriter:
             array = self._columns[name]
             if column.shape[1:] != array.layout.shape[1:]:
                 raise ValueError(f"column {name!r} has the shape {array.layout.shape}; {column.shape} does not fit")
-            piece = column.reshape(-1).view(np.uint8).reshape(1, len(column), array.layout.width)
+            data = column.reshape(-1).view(np.uint8).reshape(1, len(column), array.layout.width)
             check_rows(f"column {name!r}", array.rows_written, first_row, len(column), array.layout.rows)
-            for job in array.plan(int(first_row), 0, piece):
-                job()
+            array.write(int(first_row), 0, data)
 
     def write_kept(self, name: str, values: Any) -> None:
-        """Writes the next rows of a kept column, from an Arrow array."""
+        """Write the next rows of a kept column, from an Arrow array."""
         with self._working():
             self._kept.setdefault(name, KeptWriter(self._transaction.write_arrow)).add(values)
 
     def write_skipped(self, input_rows: int, flags: np.ndarray) -> None:
-        """Records which of the next rows of an input of `input_rows` were skipped. Call it only if any was."""
+        """Record which of the next rows of an input of `input_rows` were skipped. Call it only if any row was."""
         with self._working():
             self._skipped = self._skipped or SkipWriter(self._transaction, input_rows, self._block_rows)
             self._skipped.add(flags)
 
     def commit(self) -> Store:
-        """Makes everything durable, then puts the manifest in place."""
+        """Make everything durable, then put the manifest in place, and return the new store."""
         with self._working():
             written = self._bins.rows_written + self._accepted_rows
             self._check_complete(f"group {written.argmin()}", written.min(), self._rows)
@@ -179,7 +181,7 @@ class StoreWriter:
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
-        """After any failure the files are in an unknown state, so the writer gives up."""
+        """Run one call at a time, and close the writer if it fails, since its files are then in an unknown state."""
         with self._one_at_a_time:
             if self._is_closed:
                 raise StoreError(f"the writer of {self._transaction.folder.path} has finished or failed")
@@ -205,7 +207,7 @@ class StoreWriter:
             paths = [transaction.new_part("bins") for _ in layouts]
             features = [transaction.write_arrow("features", len(part), encode_features(part)) for part in segments]
             record = {"features": list(map(dataclasses.asdict, features)), "bins": paths}
-            transaction.leave_behind(record, [*paths, *(file.path for file in features)])
+            transaction.record_parts(record, [*paths, *(file.path for file in features)])
         first_groups = itertools.accumulate((layout.groups for layout in layouts), initial=0)
         arrays = list(map(BinArray, paths, layouts, first_groups))
         return BinFiles(transaction.journal, arrays, features, self._rows, self._block_rows)

@@ -1,6 +1,5 @@
-"""What a store needs from the place that it is in. tests/remote/test_folders.py holds every kind to it."""
+"""`StoreFolder`: the file operations that a store needs, whether it is on a disk or at a URL."""
 
-import abc
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -9,42 +8,29 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from oocgbm_storage.errors import StoreError
+from oocgbm_storage.errors import Damaged, StoreError, Unreadable
 from oocgbm_storage.files import OpenFile
 from oocgbm_storage.locations import Location
-from oocgbm_storage.retries import Damaged, Unreadable, may_pass
+from oocgbm_storage.locks import Lock
+from oocgbm_storage.remote.lock import RemoteLock
+from oocgbm_storage.retries import is_transient
 
 
 class Readable(Protocol):
+    """An open file, local or remote, that can be read at any position."""
+
     def read_into(self, offset: int, buffers: Sequence[np.ndarray]) -> None: ...
 
 
-class Hold(Protocol):
-    exclusive: bool
-
-    def is_held(self) -> bool: ...
-
-    def release(self) -> None: ...
-
-
 class StoreFolder(Protocol):
-    """Files go by their names within the store, such as "a/c/0". Every failure is a StoreError that names the file.
+    """The folder of one store. Its files are named relative to it, as in "a/c/0", and "" names the folder itself.
 
-    What is written is certain to be seen only through this object, until `sync`, `publish` or `swap` has returned.
-    It pickles small.
+    Every failure is a StoreError that names the file. Other processes may not see a written file until `sync`,
+    `publish` or `swap` has returned. A folder is cheap to pickle. The default methods suit an object store.
     """
 
+    path: Location
     is_remote: bool
-
-    @property
-    def path(self) -> Location: ...
-
-    def describe(self, name: str) -> str: ...
-
-    def damaged(self, name: str, how: str) -> StoreError: ...
-
-    def explain(self, action: str, name: str) -> AbstractContextManager[None]:
-        """Turns an OSError into a StoreError."""
 
     def exists(self, name: str = "") -> bool: ...
 
@@ -56,56 +42,61 @@ class StoreFolder(Protocol):
 
     def read(self, name: str, most_bytes: int = -1) -> bytes: ...
 
-    def reading(self, name: str, size: int, *, direct: bool = False) -> AbstractContextManager[Readable]: ...
+    def reading(self, name: str, size: int, *, direct: bool = False) -> AbstractContextManager[Readable]:
+        """Open a file that must be `size` bytes long. `direct` bypasses the page cache where that is possible."""
 
     def path_to_read(self, name: str) -> Location: ...
 
     def path_to_write(self, name: str) -> Path:
-        """For a writer that opens the file itself."""
+        """Return the local path at which a caller can write the file itself, before it calls `sync`."""
 
     def check_writable(self) -> None: ...
 
-    def free_bytes(self) -> int | None: ...
+    def lock(self, name: str) -> Lock | RemoteLock: ...
 
-    def lock(self, name: str) -> Hold: ...
+    def write(self, name: str, buffers: Iterable[Any]) -> None:
+        """Write a new file from buffers. The file is not durable before `sync`."""
 
-    def create(self) -> bool: ...
-
-    def write(self, name: str, pieces: Iterable[Any]) -> None: ...
-
-    def updating(self, name: str, size: int) -> AbstractContextManager[OpenFile]: ...
+    def updating(self, name: str, size: int) -> AbstractContextManager[OpenFile]:
+        """Open a file for writes at any position. A new file starts as `size` zeros."""
 
     def link(self, name: str, source: "StoreFolder", source_name: str) -> None: ...
 
     def sync(self, name: str) -> None: ...
 
-    def sync_folder(self, name: str) -> None: ...
-
-    def folders_under(self, name: str) -> Iterator[str]:
-        """Those that need `sync_folder`."""
-
-    def publish(self, name: str, draft: str) -> None: ...
+    def publish(self, name: str, draft: str) -> None:
+        """Make the file `draft` durable, and then rename it to `name`."""
 
     def swap(self, name: str, draft: str, expected: bytes | None) -> bool:
-        """Publishes the draft if the file holds `expected`, or for None is absent, and says whether it did."""
+        """Publish `draft` only if `name` holds `expected` (or, for None, is absent). Return whether it did."""
 
-    def discard(self, name: str) -> None: ...
+    def discard(self, name: str) -> None:
+        """Remove a file or a whole folder, ignoring failures. The next writer removes what is left."""
 
-    def discard_if_empty(self) -> None: ...
+    def create(self) -> bool:
+        """Make the folder, and return whether it is new. An object store has no empty folders to make."""
+        return False
 
+    def discard_if_empty(self) -> None:
+        return
 
-class BaseFolder(abc.ABC):
-    """The errors of every kind of `StoreFolder`."""
+    def sync_folder(self, name: str) -> None:
+        return
 
-    path: Any
+    def folders_under(self, name: str) -> Iterable[str]:
+        """Return the folders at or below `name` that need `sync_folder`."""
+        return ()
 
-    @abc.abstractmethod
-    def locate(self, name: str) -> str: ...
+    def free_bytes(self) -> int | None:
+        return None
 
     def describe(self, name: str) -> str:
         return str(self.path / name)
 
-    def damaged(self, name: str, how: str) -> StoreError:
+    def locate(self, name: str) -> str:
+        return self.describe(name)
+
+    def damaged(self, name: str, how: str = "its checksum does not match") -> StoreError:
         error = Damaged(f"{self.describe(name)} is damaged: {how}")
         error.location = self.locate(name)
         return error
@@ -115,10 +106,11 @@ class BaseFolder(abc.ABC):
 
     @contextlib.contextmanager
     def explain(self, action: str, name: str) -> Iterator[None]:
+        """Turn an OSError in the block into a StoreError that names the action and the file."""
         try:
             yield
         except OSError as error:
             if action == "read" and isinstance(error, FileNotFoundError):
                 raise StoreError(f"{self.describe(name)} is missing") from error
-            kind = Unreadable if action in ("read", "list") and may_pass(error) else StoreError
+            kind = Unreadable if action in ("read", "list") and is_transient(error) else StoreError
             raise kind(f"cannot {action} {self.describe(name)}: {error.strerror or error}") from error

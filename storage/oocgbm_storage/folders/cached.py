@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Protocol
 
-from oocgbm_storage.errors import StoreError, suppress_faults
+from oocgbm_storage.errors import StoreError, suppress_damage
 from oocgbm_storage.folders.base import Readable
 from oocgbm_storage.folders.local import Folder
 from oocgbm_storage.folders.remote import RemoteFolder
@@ -15,20 +15,20 @@ from oocgbm_storage.remote.path import RemotePath
 
 
 class Copies(Protocol):
-    """The copies of one store's files, under their names in `folder`."""
+    """The local copies of one remote store's files, kept in `folder` under their names in the store."""
 
     folder: Path
 
     def admit(self, name: str, size: int, fill: Callable[[IO[bytes]], object]) -> bool:
-        """Makes a copy if there is room for it."""
+        """Store a copy of `size` bytes, which `fill` writes, if there is room. Return whether it was stored."""
 
 
 Cache = Callable[[str, Collection[str]], Copies]
-"""Gives the copies for a store's URL and the names of its parts. It pickles small."""
+"""A picklable function that returns the `Copies` of a store, given its URL and the names of its parts."""
 
 
 class CachedFolder(RemoteFolder):
-    """Whoever reads checks the bytes, and reports wrong ones through `damaged`. That drops the copy."""
+    """A remote folder that is read through local copies. A copy that a reader reports as `damaged` is dropped."""
 
     def __init__(self, path: RemotePath, cache: Cache, parts: Collection[str]) -> None:
         super().__init__(path)
@@ -36,7 +36,7 @@ class CachedFolder(RemoteFolder):
         self._local = Folder(self._copies.folder)
         self._copying: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
-    def damaged(self, name: str, how: str) -> StoreError:
+    def damaged(self, name: str, how: str = "its checksum does not match") -> StoreError:
         self._local.discard(name)
         return super().damaged(name, how)
 
@@ -65,7 +65,7 @@ class CachedFolder(RemoteFolder):
         with self._copying[name]:
             if self._local.size(name) == size:
                 return True
-            # If the fault is the store's and not the local disk's, reading it there will say so.
-            with suppress_faults():
+            # If the remote file is at fault, and not the local disk, the uncached read that follows will report it.
+            with suppress_damage():
                 return self._copies.admit(name, size, download)
             return False

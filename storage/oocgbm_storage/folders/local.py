@@ -10,13 +10,13 @@ from typing import Any
 from oocgbm_storage.access import mode_within
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.files import BINARY, OpenFile, open_to_read, replace_file, sync_file, sync_folder
-from oocgbm_storage.folders.base import BaseFolder, StoreFolder
+from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.locks import Lock
 from oocgbm_storage.retries import retried
 
 
-class Folder(BaseFolder):
-    """The local `StoreFolder`. Its files are no more open than the folder itself."""
+class Folder(StoreFolder):
+    """A store's folder on a local file system. Its new files are no more open than the folder itself."""
 
     is_remote = False
     path: Path
@@ -53,7 +53,6 @@ class Folder(BaseFolder):
             return sorted(os.listdir(self._root))
 
     def free_bytes(self) -> int | None:
-        """None where the file system does not say."""
         with contextlib.suppress(OSError):
             usage = shutil.disk_usage(self._root)
             return usage.free if usage.total else None
@@ -66,7 +65,6 @@ class Folder(BaseFolder):
 
     @contextlib.contextmanager
     def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator[OpenFile]:
-        """Opens a file that must be `size` bytes long."""
         with self.explain("read", name), contextlib.closing(open_to_read(self.locate(name), direct)) as file:
             if file.size() != size:
                 raise self.wrong_size(name, file.size(), size)
@@ -74,32 +72,25 @@ class Folder(BaseFolder):
 
     @contextlib.contextmanager
     def updating(self, name: str, size: int) -> Iterator[OpenFile]:
-        """Opens a file for writes at any position. A new one is `size` zeros."""
         with self.explain("write", name), contextlib.closing(OpenFile(self._create(name, os.O_RDWR))) as file:
             if file.size() != size:
                 os.ftruncate(file.descriptor, size)
             yield file
 
-    def write(self, name: str, pieces: Iterable[Any]) -> None:
-        """Writes a new file from buffers. It is not durable before `sync`."""
+    def write(self, name: str, buffers: Iterable[Any]) -> None:
         with self.explain("write", name), open(self._create(name, os.O_WRONLY | os.O_EXCL), "wb") as file:
-            file.writelines(pieces)
+            file.writelines(buffers)
 
     def link(self, name: str, source: StoreFolder, source_name: str) -> None:
         with self.explain(f"link {source.describe(source_name)} to", name):
             self._make_parents(name)
             os.link(source.path_to_read(source_name), self.locate(name))
 
-    def replace(self, name: str, draft: str) -> None:
-        with self.explain("write", name):
-            replace_file(self.locate(draft), self.locate(name))
-
     def publish(self, name: str, draft: str) -> None:
-        """Gives a file its name once it is durable."""
         self.sync(draft)
         with self.explain("write", name):
             self._make_parents(name)
-        self.replace(name, draft)
+            replace_file(self.locate(draft), self.locate(name))
 
     def swap(self, name: str, draft: str, expected: bytes | None) -> bool:
         self.sync(draft)
@@ -107,7 +98,8 @@ class Folder(BaseFolder):
         self.sync_folder("..")
         if (self.read(name) if self.exists(name) else None) != expected:
             return False
-        self.replace(name, draft)
+        with self.explain("write", name):
+            replace_file(self.locate(draft), self.locate(name))
         self.sync_folder("")
         return True
 
@@ -120,8 +112,7 @@ class Folder(BaseFolder):
             sync_folder(self.locate(name))
 
     def folders_under(self, name: str) -> Iterator[str]:
-        for folder, _, _ in os.walk(self.locate(name)):
-            yield os.path.relpath(folder, self._root)
+        return (os.path.relpath(folder, self._root) for folder, _, _ in os.walk(self.locate(name)))
 
     def check_writable(self) -> None:
         path = Path(self._root)
@@ -132,7 +123,6 @@ class Folder(BaseFolder):
             raise StoreError(f"cannot write a store at {self.path}: no permission to write in {nearest}")
 
     def create(self) -> bool:
-        """Makes the folder, and says whether it is new."""
         with self.explain("create", ""):
             try:
                 os.makedirs(self._root)
@@ -141,7 +131,6 @@ class Folder(BaseFolder):
         return True
 
     def discard(self, name: str) -> None:
-        """Removes a file or a whole folder as far as it can. The next writer removes what is left."""
         location = self.locate(name)
         if os.path.isdir(location) and not os.path.islink(location):
             shutil.rmtree(location, ignore_errors=True)
@@ -170,7 +159,7 @@ class Folder(BaseFolder):
             return os.open(location, flags, mode)
 
     def _make_parents(self, name: str) -> None:
-        """`makedirs` would give its mode to the last folder alone."""
+        """Create the folders above `name` one by one, because `makedirs` gives its mode only to the last."""
         if name and not os.path.isdir(folder := os.path.dirname(self.locate(name))):
             self._make_parents(os.path.dirname(name))
             os.makedirs(folder, mode_within(self._root), exist_ok=True)

@@ -1,4 +1,4 @@
-"""A store's folder at a URL. Files are written on the local disk, and `sync` or `publish` uploads them."""
+"""A store's folder on an object store or another fsspec file system."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.files import OpenFile
-from oocgbm_storage.folders.base import BaseFolder, Readable, StoreFolder
+from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.folders.local import Folder
 from oocgbm_storage.remote import writing
 from oocgbm_storage.remote.lock import RemoteLock, Taken, check_locks
@@ -18,7 +18,9 @@ from oocgbm_storage.remote.reading import RangeReader, WrongSize
 from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
 
 
-class RemoteFolder(BaseFolder):
+class RemoteFolder(StoreFolder):
+    """A store's folder at a URL. Files are written in a local outbox, and `sync` or `publish` uploads them."""
+
     is_remote = True
     path: RemotePath
 
@@ -29,9 +31,6 @@ class RemoteFolder(BaseFolder):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFolder, (self.path,)
-
-    def locate(self, name: str) -> str:
-        return self.describe(name)
 
     def exists(self, name: str = "") -> bool:
         return self.path_to_read(name).exists()
@@ -48,14 +47,14 @@ class RemoteFolder(BaseFolder):
         return [entry.name for entry in self.path.iterdir()]
 
     def read(self, name: str, most_bytes: int = -1) -> bytes:
-        if self._is_waiting(name):
+        if self._awaits_upload(name):
             return self._outbox().read(name, most_bytes)
         with self.explain("read", name):
             return (self.path / name).read_bytes() if most_bytes < 0 else (self.path / name).read_range(0, most_bytes)
 
     @contextlib.contextmanager
     def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator[Readable]:
-        if self._is_waiting(name):
+        if self._awaits_upload(name):
             with self._outbox().reading(name, size) as file:
                 yield file
         else:
@@ -63,7 +62,7 @@ class RemoteFolder(BaseFolder):
                 yield reader
 
     def path_to_read(self, name: str) -> Path | RemotePath:
-        return self._outbox().path_to_read(name) if self._is_waiting(name) else self.path / name
+        return self._outbox().path_to_read(name) if self._awaits_upload(name) else self.path / name
 
     def path_to_write(self, name: str) -> Path:
         return self._outbox().path_to_write(name)
@@ -73,9 +72,6 @@ class RemoteFolder(BaseFolder):
             problem = f"{self.path.url.protocol} is for reading only" if self.path.is_web else "it is not a folder"
             raise StoreError(f"cannot write a store at {self.path}: {problem}")
 
-    def free_bytes(self) -> int | None:
-        return None
-
     def lock(self, name: str) -> RemoteLock:
         try:
             return RemoteLock(self.path / name, "a writer")
@@ -84,12 +80,8 @@ class RemoteFolder(BaseFolder):
                 f"another writer is at work on {self.path}: {holder} holds {self.describe(name)}"
             ) from None
 
-    def create(self) -> bool:
-        """A folder comes with its first file."""
-        return False
-
-    def write(self, name: str, pieces: Iterable[Any]) -> None:
-        self._outbox().write(name, pieces)
+    def write(self, name: str, buffers: Iterable[Any]) -> None:
+        self._outbox().write(name, buffers)
 
     def updating(self, name: str, size: int) -> contextlib.AbstractContextManager[OpenFile]:
         return self._outbox().updating(name, size)
@@ -103,14 +95,8 @@ class RemoteFolder(BaseFolder):
                 writing.upload(self.path / name, original)
 
     def sync(self, name: str) -> None:
-        if self._is_waiting(name):
+        if self._awaits_upload(name):
             self.publish(name, name)
-
-    def sync_folder(self, name: str) -> None:
-        pass
-
-    def folders_under(self, name: str) -> Iterator[str]:
-        return iter(())
 
     def publish(self, name: str, draft: str) -> None:
         check_locks(self.path / name)
@@ -130,12 +116,9 @@ class RemoteFolder(BaseFolder):
             check_locks(self.path / name)
             writing.remove_tree(self.path / name)
 
-    def discard_if_empty(self) -> None:
-        pass
-
     @contextlib.contextmanager
     def _downloading(self, name: str, size: int) -> Iterator[RangeReader]:
-        """The reads show a wrong size, which saves a request for it."""
+        """Open a remote file that must be `size` bytes long. The reads reveal a wrong size, which saves a request."""
         file = self.path / name
         reader = RangeReader(file.read_range, size)
         with self.explain("read", name):
@@ -146,7 +129,7 @@ class RemoteFolder(BaseFolder):
             except WrongSize:
                 raise self.wrong_size(name, file.stat().st_size, size) from None
 
-    def _is_waiting(self, name: str) -> bool:
+    def _awaits_upload(self, name: str) -> bool:
         return self._scratch is not None and os.path.isfile(self._scratch.path / name)
 
     def _outbox(self) -> Folder:

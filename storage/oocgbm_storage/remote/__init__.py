@@ -1,1 +1,4 @@
-"""Files on object stores and other fsspec file systems. docs/clusters.md describes the behaviour."""
+"""Reads and writes files on object stores and other fsspec file systems.
+
+Start with `path`, whose `RemotePath` stands in for `pathlib.Path`. Every request goes through `connection`.
+"""

@@ -13,6 +13,7 @@ _MOST_SECONDS_WITHOUT_PROGRESS = 600.0
 
 
 def wait_for_copy(path: RemotePath) -> None:
+    """Wait for a copy on Azure to finish. adlfs only starts it, and the new blob is empty until it ends."""
     pause, progress, progressed_at = _FIRST_PAUSE, None, time.monotonic()
     while (copy := path.request("write", _copy_properties)).status == "pending":
         if copy.progress != progress:

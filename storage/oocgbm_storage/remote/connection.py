@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from oocgbm_storage.errors import Inaccessible, StoreError
+from oocgbm_storage.errors import Inaccessible, StoreError, Unreadable
 from oocgbm_storage.remote.credentials import WEB_PROTOCOLS, StorageOptions, Url, scrub, secrets_in
-from oocgbm_storage.remote.failures import Failure, Verdict, judge
+from oocgbm_storage.remote.failures import Cause, Failure, classify
 from oocgbm_storage.remote.s3_options import s3_options
-from oocgbm_storage.retries import Unreadable, retried
+from oocgbm_storage.retries import retried
 
 Result = TypeVar("Result")
 
 S3_PROTOCOLS = ("s3", "s3a")
-# Enough requests to hide an object store's latency.
+# This many requests at once hide an object store's latency.
 MOST_REQUESTS = 32
 
 _SECONDS_FOR_A_REQUEST = 60.0
@@ -38,13 +38,16 @@ _MOST_CONNECTIONS = 16
 
 
 class Declined(Inaccessible):
-    """An answer that some callers expect."""
+    """The server turned a request down, for a `cause` that some callers handle, such as a failed condition."""
 
-    verdict: Verdict
+    cause: Cause
 
 
 class Connection:
-    """Thread-safe. File systems that are not asynchronous often are not, so each request borrows one of its own."""
+    """A thread-safe connection to one remote host.
+
+    Asynchronous file systems are shared. Others are often not thread-safe, so each request borrows one of its own.
+    """
 
     def __init__(self, url: Url, options: StorageOptions) -> None:
         self._url, self._options = url, options
@@ -55,9 +58,9 @@ class Connection:
         self._gave_up_at = -_SECONDS_WITHOUT_RETRIES
 
     def request(self, action: str, url: Url, call: Callable[[Any, str], Result], size: int = 0) -> Result:
-        """`call(file system, its name for the URL)` moves about `size` bytes, and may be repeated.
+        """Return `call(file system, its name for the URL)`, which moves about `size` bytes and may be repeated.
 
-        Raises FileNotFoundError or Inaccessible, which have no cause: a library's error may hold credentials.
+        Raises FileNotFoundError or Inaccessible, without the library's own error chained, as that may hold credentials.
         """
 
         def attempt() -> Result:
@@ -82,7 +85,7 @@ class Connection:
             try:
                 return self._call(system, url, call)
             except Exception as error:
-                if judge(error).verdict is not Verdict.REFUSED:
+                if classify(error).cause is not Cause.REFUSED:
                     raise
             # A file system reads a file of credentials only once, and they may have been renewed since.
             with self._connecting:
@@ -97,7 +100,7 @@ class Connection:
     def _call(self, system: Any, url: Url, call: Callable[[Any, str], Result]) -> Result:
         result = call(system, name_on(system, url))
         if not system.async_impl:
-            self._idle.append(system)  # One that has failed is not used again.
+            self._idle.append(system)  # A file system whose call raised is dropped.
         return result
 
     def _connect(self) -> Any:
@@ -113,24 +116,24 @@ class Connection:
         # Other processes change the files, so no listing may be remembered.
         system = kind(**options | {"use_listings_cache": False, "skip_instance_cache": True})
         if url.protocol in S3_PROTOCOLS:
-            # The retries are ours. With concurrency, s3fs would ask for the size of each file before reading it.
+            # `request` does the retrying. With concurrency, s3fs would ask for each file's size before reading it.
             system.retries = system.max_concurrency = 1
         return system
 
     def _explained(self, subject: str, url: Url, error: BaseException) -> BaseException:
         if isinstance(error, MemoryError):
             return MemoryError()
-        verdict, reason = _missing_package(url, error) or judge(error)
-        if verdict is Verdict.MISSING:
+        cause, reason = _missing_package(url, error) or classify(error)
+        if cause is Cause.MISSING:
             return FileNotFoundError(errno.ENOENT, reason, str(url))
         secrets = [*url.secrets(), *secrets_in(self._options), *(os.getenv(name, "") for name in _SECRET_VARIABLES)]
         message = f"{subject}: {scrub(reason, secrets)}"
-        if verdict is Verdict.PASSING and time.monotonic() - self._gave_up_at > _SECONDS_WITHOUT_RETRIES:
+        if cause is Cause.TRANSIENT and time.monotonic() - self._gave_up_at > _SECONDS_WITHOUT_RETRIES:
             return Unreadable(message)
-        if verdict in (Verdict.PASSING, Verdict.LASTING):
+        if cause in (Cause.TRANSIENT, Cause.PERMANENT):
             return Inaccessible(message)
         declined = Declined(message)
-        declined.verdict = verdict
+        declined.cause = cause
         return declined
 
 
@@ -141,7 +144,7 @@ def name_on(system: Any, url: Url) -> str:
 
 
 def connection_to(url: Url, options: StorageOptions) -> Connection:
-    """One for each host and set of credentials. A forked process cannot use its parent's."""
+    """Return this process's connection for a URL's host and credentials. A forked child cannot use its parent's."""
     host = url._replace(place="" if url.protocol in S3_PROTOCOLS else url.place.partition("/")[0])
     return _connection(host, options, tuple(map(os.getenv, (*_SECRET_VARIABLES, "AWS_ENDPOINT_URL"))), os.getpid())
 
@@ -151,8 +154,8 @@ def _connection(url: Url, options: StorageOptions, environment: object, process:
     return Connection(url, options)
 
 
-def side_by_side(calls: Iterable[Callable[[], Result]]) -> list[Result]:
-    """Runs requests in the process's pool, which also bounds the memory of those in flight. None outlasts the call."""
+def run_concurrently(calls: Iterable[Callable[[], Result]]) -> list[Result]:
+    """Run requests in the process's shared pool, which bounds their memory. None outlasts this call."""
     futures = list(map(_pool(os.getpid()).submit, calls))
     try:
         return [future.result() for future in futures]
@@ -166,7 +169,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def _start(call: Callable[[], Result]) -> Future[Result]:
-    """In a thread that can be left behind, since not every file system has time-outs."""
+    """Start `call` in a daemon thread, which can be abandoned, since not every file system has time-outs."""
     outcome = Future[Result]()
 
     def run() -> None:
@@ -183,4 +186,4 @@ def _missing_package(url: Url, error: BaseException) -> Failure | None:
     if not isinstance(error, ImportError):
         return None
     advice = "pip install 'oocgbm[s3]'" if url.protocol in S3_PROTOCOLS else str(error)
-    return Failure(Verdict.LASTING, f"a package for {url.protocol}:// is missing: {advice}")
+    return Failure(Cause.PERMANENT, f"a package for {url.protocol}:// is missing: {advice}")

@@ -1,4 +1,4 @@
-"""Credentials travel in objects that print without them, so that no message or file can hold one by oversight."""
+"""Holds credentials in objects that print without them, so that none reaches a message or file by oversight."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,6 +19,8 @@ _LEAST_SECRET_CHARACTERS = 4
 
 
 class Url(NamedTuple):
+    """A URL, split so that it prints without its credentials. `in_full` includes them."""
+
     protocol: str
     user: str  # with the password and the "@", or empty
     place: str  # the bucket or host, and the path
@@ -32,7 +34,7 @@ class Url(NamedTuple):
         is_web = protocol in WEB_PROTOCOLS
         user = found[0] if (found := _USER.match(rest)) else ""
         if ":" not in user and not is_web:
-            user = ""  # no secret, and on Azure the container's name
+            user = ""  # A name without a password is no secret, and on Azure it is the container.
         rest = rest.removeprefix(user)
         query = re.search(r"\?", rest) if is_web else _QUERY.search(rest)
         end = query.start() if query else len(rest)
@@ -49,18 +51,18 @@ class Url(NamedTuple):
 
     def secrets(self) -> list[str]:
         values = [pair.partition("=")[2] for pair in self.query.split("&")]
-        pieces = [self.user, self.query, *self.user.removesuffix("@").split(":", 1), *values]
-        return [*pieces, *map(unquote, pieces)]
+        texts = [self.user, self.query, *self.user.removesuffix("@").split(":", 1), *values]
+        return [*texts, *map(unquote, texts)]
 
 
 class Concealed(str):
-    """Text that had credentials, which only `reveal` gives back."""
+    """A text with the credentials taken out of its URLs. `reveal` returns the original."""
 
     original: str
 
 
 def conceal(value: Any) -> Any:
-    """Takes the credentials out of the URLs in a text, or in a list of texts. Anything else stays as it is."""
+    """Take the credentials out of the URLs in a text, or in a list of texts. Return any other value as it is."""
     if type(value) in (list, tuple):
         return type(value)(map(conceal, value))
     if type(value) is not str or "://" not in value:
@@ -88,7 +90,10 @@ def _without_credentials(text: str) -> str:
 
 
 class StorageOptions(Mapping[str, Any]):
-    """fsspec's options. Under a protocol's name are those for it alone; the others are for all but http and https."""
+    """The user's options for fsspec, which print as "<hidden>".
+
+    Those nested under a protocol's name are for that protocol alone. The others are for all but http and https.
+    """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
@@ -112,7 +117,7 @@ class StorageOptions(Mapping[str, Any]):
         from fsspec import available_protocols
 
         protocols = available_protocols()
-        by_protocol = {name: own for name, own in self.items() if name in protocols and isinstance(own, Mapping)}
+        by_protocol = {name: value for name, value in self.items() if name in protocols and isinstance(value, Mapping)}
         # The keys of an object store must never be sent to a web server.
         common = {} if protocol in WEB_PROTOCOLS else {name: self[name] for name in self.keys() - by_protocol.keys()}
         return common | dict(by_protocol.get(protocol, {}))
@@ -123,9 +128,9 @@ def is_secret_option(name: str) -> bool:
 
 
 def secrets_in(value: Any, is_secret: bool = False) -> list[str]:
-    """The texts in options that are credentials, going by their names."""
+    """Return the credentials in nested options: values under names like "key" or "token", and those in URLs."""
     if isinstance(value, Mapping):
-        return [text for name, own in value.items() for text in secrets_in(own, is_secret or is_secret_option(name))]
+        return [text for key, item in value.items() for text in secrets_in(item, is_secret or is_secret_option(key))]
     if isinstance(value, list | tuple):
         return [text for item in value for text in secrets_in(item, is_secret)]
     if is_secret:
@@ -134,7 +139,7 @@ def secrets_in(value: Any, is_secret: bool = False) -> list[str]:
 
 
 def scrub(message: str, secrets: list[str]) -> str:
-    """For what a library or a server says, which may quote the request."""
+    """Remove credentials from the message of a library or a server, which may quote the request."""
     message = re.sub(r"\w+://[^\s'\"<>]+", lambda match: _without_credentials(match[0]), message)
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _LEAST_SECRET_CHARACTERS:

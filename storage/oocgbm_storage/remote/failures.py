@@ -1,14 +1,14 @@
-"""Says what the many errors of fsspec's file systems mean, and whether they may pass."""
+"""Sorts the many errors of fsspec's file systems into a few causes, such as missing, refused or transient."""
 
 import enum
 import errno
 from typing import Any, NamedTuple
 
-from oocgbm_storage.retries import may_pass
+from oocgbm_storage.retries import is_transient
 
 _REFUSED = "the credentials were refused, or do not allow this; check storage_options"
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_PASSING_CODES = (
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_CODES = (
     "SlowDown",
     "RequestTimeout",
     "ConditionalRequestConflict",
@@ -16,7 +16,7 @@ _PASSING_CODES = (
     "PendingCopyOperation",
 )
 _REFUSING_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "AuthorizationHeaderMalformed")
-# By name, since any of these libraries may be absent.
+# Exception classes are matched by name, since their libraries may not be installed.
 _UNCONNECTED = {
     "EndpointConnectionError",
     "ConnectTimeoutError",
@@ -38,63 +38,67 @@ _BROKEN_OFF = {
 }
 
 
-class Verdict(enum.Enum):
+class Cause(enum.Enum):
+    """Why a remote request failed. Only a TRANSIENT failure is worth repeating as it is."""
+
     MISSING = enum.auto()
     BEYOND_THE_END = enum.auto()
     CONDITION_FAILED = enum.auto()
     UNSUPPORTED = enum.auto()
     REFUSED = enum.auto()
-    PASSING = enum.auto()
-    LASTING = enum.auto()
+    TRANSIENT = enum.auto()
+    PERMANENT = enum.auto()
 
 
 class Failure(NamedTuple):
-    verdict: Verdict
+    """The cause of a failed request, and its explanation for the user."""
+
+    cause: Cause
     reason: str  # It may quote credentials.
 
 
-def judge(error: BaseException) -> Failure:
-    """File systems wrap their libraries' errors, sometimes wrongly, so the causes count first."""
+def classify(error: BaseException) -> Failure:
+    """Return what an error means. File systems sometimes wrap errors wrongly, so the wrapped ones count first."""
     chain = [error]
-    while (cause := chain[-1].__cause__) is not None and cause not in chain:
-        chain.append(cause)
-    said = " ".join(str(error).split()) or type(error).__name__
-    kinds = {kind.__name__ for each in chain for kind in type(each).__mro__}
+    while (inner := chain[-1].__cause__) is not None and inner not in chain:
+        chain.append(inner)
+    text = " ".join(str(error).split()) or type(error).__name__
+    classes = {base.__name__ for each in chain for base in type(each).__mro__}
     status, code = next(filter(any, map(_response, chain)), (0, ""))
     if code in ("NoSuchBucket", "ContainerNotFound"):
-        return Failure(Verdict.LASTING, "the bucket does not exist")
-    if kinds & {"NoCredentialsError", "PartialCredentialsError"}:
+        return Failure(Cause.PERMANENT, "the bucket does not exist")
+    if classes & {"NoCredentialsError", "PartialCredentialsError"}:
         advice = "give them in storage_options or the environment, or storage_options=anon=true for public data"
-        return Failure(Verdict.LASTING, f"no credentials were found; {advice}")
+        return Failure(Cause.PERMANENT, f"no credentials were found; {advice}")
     # gcsfs reports 403 as a plain OSError.
-    is_forbidden = "PermissionError" in kinds or (type(error) is OSError and said.startswith("Forbidden:"))
+    is_forbidden = "PermissionError" in classes or (type(error) is OSError and text.startswith("Forbidden:"))
     if status in (401, 403) or code in _REFUSING_CODES or is_forbidden:
-        return Failure(Verdict.REFUSED, f"{_REFUSED} ({said})")
+        return Failure(Cause.REFUSED, f"{_REFUSED} ({text})")
     if (status, code) == (400, "400"):  # An answer to HEAD has no body in which to say that a token has expired.
-        return Failure(Verdict.REFUSED, f"the request was refused; the credentials may have expired ({said})")
+        return Failure(Cause.REFUSED, f"the request was refused; the credentials may have expired ({text})")
     if code == "NotImplemented":  # Alibaba's OSS sends it with status 400.
-        return Failure(Verdict.UNSUPPORTED, said)
-    if verdict := {412: Verdict.CONDITION_FAILED, 416: Verdict.BEYOND_THE_END, 501: Verdict.UNSUPPORTED}.get(status):
-        return Failure(verdict, said)
-    if status in _PASSING_STATUSES or code in _PASSING_CODES:
-        return Failure(Verdict.PASSING, f"the server failed ({said})")
-    if kinds & {"SSLError", "ClientSSLError"} and "certificate" in said.lower():
-        return Failure(Verdict.LASTING, said)
-    if kinds & _UNCONNECTED or "ConnectionRefusedError" in kinds:
-        return Failure(Verdict.PASSING, f"the endpoint cannot be reached ({said})")
-    if kinds & {"TimeoutError", "ReadTimeoutError"}:
-        return Failure(Verdict.PASSING, "the endpoint did not answer in time")
-    if kinds & _BROKEN_OFF:
-        return Failure(Verdict.PASSING, f"the connection broke off ({said})")
+        return Failure(Cause.UNSUPPORTED, text)
+    if cause := {412: Cause.CONDITION_FAILED, 416: Cause.BEYOND_THE_END, 501: Cause.UNSUPPORTED}.get(status):
+        return Failure(cause, text)
+    if status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
+        return Failure(Cause.TRANSIENT, f"the server failed ({text})")
+    if classes & {"SSLError", "ClientSSLError"} and "certificate" in text.lower():
+        return Failure(Cause.PERMANENT, text)
+    if classes & _UNCONNECTED or "ConnectionRefusedError" in classes:
+        return Failure(Cause.TRANSIENT, f"the endpoint cannot be reached ({text})")
+    if classes & {"TimeoutError", "ReadTimeoutError"}:
+        return Failure(Cause.TRANSIENT, "the endpoint did not answer in time")
+    if classes & _BROKEN_OFF:
+        return Failure(Cause.TRANSIENT, f"the connection broke off ({text})")
     if isinstance(error, FileNotFoundError | NotADirectoryError) or status == 404:
-        return Failure(Verdict.MISSING, "No such file or directory")
-    if isinstance(error, OSError) and not status and (may_pass(error) or error.errno == errno.EPIPE):
-        return Failure(Verdict.PASSING, said)
-    return Failure(Verdict.LASTING, f"{said}; check storage_options" if isinstance(error, TypeError) else said)
+        return Failure(Cause.MISSING, "No such file or directory")
+    if isinstance(error, OSError) and not status and (is_transient(error) or error.errno == errno.EPIPE):
+        return Failure(Cause.TRANSIENT, text)
+    return Failure(Cause.PERMANENT, f"{text}; check storage_options" if isinstance(error, TypeError) else text)
 
 
 def _response(error: Any) -> tuple[int, str]:
-    """The HTTP status and the server's error code, from botocore, aiohttp, azure-core or gcsfs."""
+    """Return the HTTP status and the server's error code from an error of botocore, aiohttp, azure-core or gcsfs."""
     if isinstance(response := getattr(error, "response", None), dict):
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code", "")
     statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))

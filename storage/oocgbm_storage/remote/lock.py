@@ -1,8 +1,4 @@
-"""A lock where there are none: a file that its holder keeps rewriting, and that is taken over once it stands still.
-
-It compares no clocks of different machines. A holder that was only paused can lose it, so it keeps runs from wasting
-each other's work, and what they write must be safe without it.
-"""
+"""A lock for file systems that have none: a file that its holder keeps rewriting."""
 
 import contextlib
 import logging
@@ -22,18 +18,24 @@ RENEWAL_SECONDS = 5.0
 EXPIRY_SECONDS = 30.0
 
 _log = logging.getLogger("oocgbm")
-_held: set["RemoteLock"] = set()
+_held_locks: set["RemoteLock"] = set()
 
 
 class Taken(Exception):
-    """The text says who holds the lock."""
+    """Another live process holds the lock. The message names that process."""
 
 
 class RemoteLock:
+    """A lock file that a thread rewrites every few seconds. Another process takes it over once it stops changing.
+
+    No clocks of different machines are compared. A holder that was only paused can lose the lock, so it only keeps runs
+    from wasting each other's work: what they write must be safe without it.
+    """
+
     exclusive = True
 
     def __init__(self, path: RemotePath, holder: str) -> None:
-        """Waits until the lock shows whether its holder lives. Raises Taken if so."""
+        """Take the lock, after waiting to see whether an earlier holder is alive. Raise Taken if it is."""
         self.folder, self._path = path.parent, path
         self._identity = b"\n".join(
             [Holder.this_process(holder).encode(), _process_space(), os.urandom(8).hex().encode()]
@@ -43,25 +45,25 @@ class RemoteLock:
         self._renewing, self._released = threading.Lock(), threading.Event()
         if not self._rewrite():
             raise Taken(_describe(read_if_present(path)))
-        _held.add(self)
+        _held_locks.add(self)
         threading.Thread(target=self._keep_renewing, name="oocgbm-lock", daemon=True).start()
 
     def is_held(self, *, ask: bool = True) -> bool:
-        """Without `ask`, a recent renewal is proof enough."""
+        """Renew the lock, and return whether it is still ours. With `ask=False`, a recent renewal is proof enough."""
         if ask or time.time() - self._renewed_at > EXPIRY_SECONDS / 2:
             with self._renewing:
                 self._is_lost = self._is_lost or self._released.is_set() or not self._renew()
         return not self._is_lost
 
     def release(self) -> None:
-        _held.discard(self)
+        _held_locks.discard(self)
         self._released.set()
         with self._renewing, contextlib.suppress(Inaccessible):
             if self._is_own(read_if_present(self._path)):
                 remove(self._path)
 
     def _wait_until_free(self) -> bytes | None:
-        """The note to replace."""
+        """Wait until the lock has no live holder. Return the content of the lock file, or None if there is none."""
         note = read_if_present(self._path)
         if note is None or _has_died(note):
             return note
@@ -81,7 +83,7 @@ class RemoteLock:
         return note is not None and note.startswith(self._identity)
 
     def _rewrite(self) -> bool:
-        # The wall clock, since the other stands still while a machine sleeps.
+        # This uses the wall clock, because the monotonic clock stops while a machine sleeps.
         note, started = self._identity + b"\n" + secrets.token_hex(8).encode(), time.time()
         if is_written := swap(self._path, self._note, note):
             self._note, self._renewed_at = note, started
@@ -102,14 +104,14 @@ class RemoteLock:
 
 
 def check_locks(path: RemotePath) -> None:
-    """Before a write: raises if this process has lost its lock on a folder above `path`."""
-    for lock in list(_held):
+    """Raise Inaccessible if this process has lost its lock on a folder above `path`. Call it before a write."""
+    for lock in list(_held_locks):
         if lock.folder in path.parents and not lock.is_held(ask=False):
             raise Inaccessible(f"another run has taken over {lock.folder}, since this one seemed to have died")
 
 
 def _process_space() -> bytes:
-    """The same for processes that can see each other. Containers may share a host name and not their processes."""
+    """Return an id shared by processes that can see each other, which containers with one host name may not."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
         return boot + os.readlink(b"/proc/self/ns/pid")

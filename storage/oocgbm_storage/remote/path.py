@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, cast
 
 from oocgbm_storage.remote.connection import Connection, Declined, Result, connection_to
 from oocgbm_storage.remote.credentials import WEB_PROTOCOLS, StorageOptions, Url
-from oocgbm_storage.remote.failures import Verdict
+from oocgbm_storage.remote.failures import Cause
 from oocgbm_storage.remote.reading import RangeReader, RemoteFile
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "modify", "created")
@@ -22,10 +22,12 @@ _LISTING_BYTES, _WHOLE_FILE_BYTES = 30 << 20, 4 << 20
 
 
 class Status(NamedTuple):
+    """The type, size and version of a remote file, named as in `os.stat_result`. The size is -1 if it is unknown."""
+
     st_mode: int
     st_size: int
     version: str
-    """Changes with the file's content. Empty where the file system has nothing of the kind."""
+    """A text that changes with the file's content, such as its ETag. It is empty if the file system has none."""
 
     @classmethod
     def of(cls, details: Mapping[str, Any]) -> Self:
@@ -36,9 +38,10 @@ class Status(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RemotePath:
-    """It prints without credentials and pickles with them, for a worker. Unlike Path's, its tests raise on a failure.
+    """A file or folder at a URL. It prints without its credentials, but pickles with them, for workers.
 
-    One that came from a listing answers from that, for itself and its neighbours, until `afresh`.
+    Unlike those of Path, `exists`, `is_file` and `is_dir` raise if the request fails. A path that came from a listing
+    answers from that listing, for itself and its siblings; `afresh` returns one that asks the server.
     """
 
     url: Url
@@ -55,15 +58,15 @@ class RemotePath:
         return f"RemotePath({str(self)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        own = {self.name: self._listing[self.name]} if self._listing and self.name in self._listing else None
-        return RemotePath, (self.url, self.options, self.scratch, own)
+        listing = {self.name: self._listing[self.name]} if self._listing and self.name in self._listing else None
+        return RemotePath, (self.url, self.options, self.scratch, listing)
 
     def __truediv__(self, name: str) -> Self:
         return self._at(posixpath.join(self.url.place, name)) if name else self
 
     @property
     def is_web(self) -> bool:
-        """A web server has files, but no folders to list."""
+        """Whether the URL is http or https. A web server has files, but no folders to list."""
         return self.url.protocol in WEB_PROTOCOLS
 
     @property
@@ -126,24 +129,24 @@ class RemotePath:
         return not self.is_web and stat.S_ISDIR(self._mode())
 
     def iterdir(self) -> Iterator[Self]:
-        """Nothing for a folder that does not exist, which on an object store is the same as an empty one."""
+        """List the folder. A missing folder is empty, since an object store cannot tell the two apart."""
         listing = self._list(lambda system, name: system.ls(name, detail=True))
         return (dataclasses.replace(self / name, _listing=listing) for name in sorted(listing))
 
     def walk(self) -> Iterator[Self]:
-        """The files at any depth, in order."""
+        """Yield the files under this folder, at any depth, sorted by name."""
         for name, status in sorted(self._list(_find).items()):
             if stat.S_ISREG(status.st_mode):
                 yield dataclasses.replace(self / name, _listing={posixpath.basename(name): status})
 
     def read_range(self, start: int, stop: int) -> bytes:
-        """In one request. Shorter if the file ends before `stop`."""
+        """Read the bytes [start, stop) in one request. The result is shorter if the file ends before `stop`."""
         try:
             content = self.request(
                 "read", lambda system, name: system.cat_file(name, start=start, end=stop), stop - start
             )
         except Declined as error:
-            if error.verdict is not Verdict.BEYOND_THE_END:
+            if error.cause is not Cause.BEYOND_THE_END:
                 raise
             return b""
         if len(content) > stop - start and start:
@@ -151,11 +154,10 @@ class RemotePath:
         return content[: stop - start]
 
     def read_bytes(self) -> bytes:
-        """In one request."""
         return self.request("read", lambda system, name: system.cat_file(name), _WHOLE_FILE_BYTES)
 
     def open(self, mode: str = "rb") -> io.BufferedReader:
-        """A `RemoteFile`, which serves wherever a local file does."""
+        """Open the file for reading bytes, as a `RemoteFile`, which can be used like a local file."""
         if mode != "rb":
             raise io.UnsupportedOperation(f"{self} can only be opened to read bytes")
         status = self.stat()

@@ -1,4 +1,4 @@
-"""Reads a remote file in ranges that are large enough for the latency, several at a time."""
+"""Reads a remote file in several ranges at a time, each large enough to be worth a request's latency."""
 
 import bisect
 import errno
@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from oocgbm_storage.files import skip_bytes
-from oocgbm_storage.remote.connection import side_by_side
+from oocgbm_storage.remote.connection import run_concurrently
 
 REQUEST_BYTES = 4 << 20
 
@@ -24,19 +24,21 @@ _MOST_BRIDGED_BYTES = 256 << 10
 
 
 class WrongSize(OSError):
+    """A remote file turned out to be longer or shorter than expected."""
+
     def __init__(self) -> None:
         super().__init__(errno.EINVAL, "it changed while it was being read; files must stay as they are")
 
 
 class RangeReader:
-    """A file that must be `size` bytes long."""
+    """Reads byte ranges of a remote file in parallel. It raises WrongSize if the file is not `size` bytes long."""
 
     def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
         self._read_range, self.size = read_range, size
         self.has_read = False
 
     def read_into(self, offset: int, buffers: Sequence[np.ndarray]) -> None:
-        """Fills the flat uint8 buffers, in turn, with the bytes from `offset` on."""
+        """Fill the flat uint8 buffers, in turn, with the bytes from `offset` on."""
 
         def fill(start: int, stop: int) -> None:
             unplaced = np.frombuffer(self._read(start, stop), np.uint8)
@@ -48,7 +50,7 @@ class RangeReader:
         _in_requests([(offset, offset + sum(map(len, buffers)))], fill)
 
     def copy_into(self, file: IO[bytes], ranges: Iterable[tuple[int, int]]) -> None:
-        """Writes these ranges at the same places in a local file."""
+        """Download these byte ranges to the same offsets in a local file."""
         one_at_a_time = threading.Lock()
 
         def copy(start: int, stop: int) -> None:
@@ -60,7 +62,7 @@ class RangeReader:
         _in_requests(ranges, copy)
 
     def _read(self, start: int, stop: int) -> bytes:
-        # A byte too many shows a longer file, without a request for its size.
+        # Asking for one byte past the end reveals a longer file, without a request for its size.
         content = self._read_range(start, stop + (stop == self.size))
         if len(content) != stop - start:
             raise WrongSize
@@ -69,7 +71,7 @@ class RangeReader:
 
 
 def _in_requests(ranges: Iterable[tuple[int, int]], take: Callable[[int, int], None]) -> None:
-    side_by_side(
+    run_concurrently(
         functools.partial(take, first, min(first + REQUEST_BYTES, stop))
         for start, stop in ranges
         for first in range(start, stop, REQUEST_BYTES)
@@ -77,7 +79,7 @@ def _in_requests(ranges: Iterable[tuple[int, int]], take: Callable[[int, int], N
 
 
 class RemoteFile(io.BufferedIOBase):
-    """A binary file for one thread at a time. The longer it is read in order, the further it reads ahead."""
+    """A remote binary file for one thread at a time. The longer it is read in order, the further it reads ahead."""
 
     def __init__(self, reader: RangeReader, scratch: Callable[[], Path]) -> None:
         self._reader, self._scratch = reader, scratch
@@ -91,9 +93,6 @@ class RemoteFile(io.BufferedIOBase):
 
     def seekable(self) -> bool:
         return True
-
-    def tell(self) -> int:
-        return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         position = offset + (0, self._position, self._reader.size)[whence]
@@ -111,7 +110,7 @@ class RemoteFile(io.BufferedIOBase):
     read1 = read
 
     def peek(self, size: int = 0) -> bytes:
-        """What `readline` searches."""
+        """Return the next bytes without consuming them. `readline` uses this to avoid reading byte by byte."""
         content = self.read(max(size, 1024))
         self._position -= len(content)
         return content
@@ -124,7 +123,7 @@ class RemoteFile(io.BufferedIOBase):
         return len(wanted)
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Copies ranges to the local disk, in place of the last ones, for a reader that will skip about in them."""
+        """Download byte ranges to the local disk, replacing the last ones, for a reader that will seek within them."""
         self._drop_spool()
         merged: list[tuple[int, int]] = []
         for start, stop in sorted((max(start, 0), min(stop, self._reader.size)) for start, stop in ranges):
@@ -156,10 +155,10 @@ class RemoteFile(io.BufferedIOBase):
     def _read_through_window(self, wanted: np.ndarray) -> None:
         offset = self._position - self._window_start
         is_in_order = 0 <= offset <= len(self._window)
-        held = self._window[offset:][: len(wanted)] if is_in_order else self._window[:0]
-        wanted[: len(held)] = held
-        if len(rest := wanted[len(held) :]):
-            start = self._position + len(held)
+        buffered = self._window[offset:][: len(wanted)] if is_in_order else self._window[:0]
+        wanted[: len(buffered)] = buffered
+        if len(rest := wanted[len(buffered) :]):
+            start = self._position + len(buffered)
             ahead = min(max(2 * len(self._window) * is_in_order, _LEAST_WINDOW_BYTES), _MOST_WINDOW_BYTES)
             window = np.empty(min(ahead, self._reader.size - start - len(rest)), np.uint8)
             self._reader.read_into(start, [rest, window])

@@ -10,7 +10,7 @@ _CHECKSUMS = "request_checksum_calculation"
 
 
 def s3_options(url: Url, options: dict[str, Any], connections: int) -> dict[str, Any]:
-    """The user's options, over oocgbm's defaults."""
+    """Return the options with which s3fs is opened: the user's, over oocgbm's defaults."""
     options = dict(options)
     if url.user:
         options["key"], options["secret"] = map(unquote, url.user.removesuffix("@").split(":", 1))
@@ -21,7 +21,10 @@ def s3_options(url: Url, options: dict[str, Any], connections: int) -> dict[str,
 
 
 def _should_omit_checksums(options: dict[str, Any]) -> bool:
-    """From 1.36 botocore adds a CRC32 that only Amazon is sure to accept. Without it, the signature covers the body."""
+    """Return whether to turn off the CRC32 that botocore adds from 1.36, which only Amazon is sure to accept.
+
+    Without that checksum, the request's signature covers its body.
+    """
     from botocore.config import Config
     from botocore.session import Session
 

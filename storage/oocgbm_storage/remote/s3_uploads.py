@@ -20,7 +20,7 @@ def upload_in_parts(path: RemotePath, local: str | os.PathLike[str], part_bytes:
 
 
 class _Forgotten(Exception):
-    """The server does not know the upload."""
+    """The server no longer knows the id of the multipart upload."""
 
 
 def _upload(path: RemotePath, local: str | os.PathLike[str], part_bytes: int) -> None:

@@ -1,4 +1,4 @@
-"""Changes to remote files. A file appears whole or not at all."""
+"""Writes, copies and removes remote files. A file appears whole or not at all."""
 
 import contextlib
 import functools
@@ -12,8 +12,8 @@ from typing import Any
 
 from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.remote.azure_copies import AZURE_PROTOCOLS, wait_for_copy
-from oocgbm_storage.remote.connection import S3_PROTOCOLS, Declined, name_on, side_by_side
-from oocgbm_storage.remote.failures import Verdict
+from oocgbm_storage.remote.connection import S3_PROTOCOLS, Declined, name_on, run_concurrently
+from oocgbm_storage.remote.failures import Cause
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.remote.s3_uploads import upload_in_parts
 
@@ -21,7 +21,7 @@ from oocgbm_storage.remote.s3_uploads import upload_in_parts
 _OBJECT_STORES = (*S3_PROTOCOLS, *AZURE_PROTOCOLS, "gs", "gcs", "oci", "oss")
 _SMALL_BYTES = 4 << 20
 _PART_BYTES, _MOST_PARTS = 16 << 20, 9000
-# Each holds two parts in memory.
+# Each large upload holds two parts in memory, so only a few run at once.
 _large_uploads = threading.Semaphore(6)
 
 
@@ -43,7 +43,7 @@ def upload(path: RemotePath, local: str | os.PathLike[str]) -> None:
 
 
 def copy(path: RemotePath, source: RemotePath) -> None:
-    """Within one file system. An object store does it without sending the bytes."""
+    """Copy `source` to `path`, on the same file system. An object store does so without sending the bytes."""
 
     def copy_file(system: Any, name: str) -> None:
         try:
@@ -63,12 +63,12 @@ def read_if_present(path: RemotePath) -> bytes | None:
 
 
 def swap(path: RemotePath, expected: bytes | None, content: bytes) -> bool:
-    """Writes the file if it still holds `expected`, where None means that it is absent, and says whether it did.
+    """Write the file only if it still holds `expected` (or, for None, is absent). Return whether it now has `content`.
 
-    On S3 the server decides. Elsewhere another writer can come between the check and the write.
+    On S3 the server checks the condition. Elsewhere another writer can come between the check and the write.
     """
     is_s3 = path.url.protocol in S3_PROTOCOLS
-    # Before the content is read: if the file changes after that, the tag is out of date.
+    # Get the ETag before the content, so that any later change makes the conditional write fail.
     etag = _etag(path) if is_s3 and expected is not None else None
     if (found := read_if_present(path)) != expected:
         return found == content
@@ -79,9 +79,9 @@ def swap(path: RemotePath, expected: bytes | None, content: bytes) -> bool:
         except FileNotFoundError:
             return False
         except Declined as error:
-            if error.verdict is Verdict.REFUSED:
+            if error.cause is Cause.REFUSED:
                 raise
-            if error.verdict is not Verdict.UNSUPPORTED:
+            if error.cause is not Cause.UNSUPPORTED:
                 # A first attempt may have succeeded, and its answer been lost.
                 return read_if_present(path) == content
     write_bytes(path, content)
@@ -94,23 +94,23 @@ def remove(path: RemotePath) -> None:
 
 
 def remove_tree(path: RemotePath) -> None:
-    """A file, or a folder with all in it."""
+    """Remove a file, or a folder with everything in it."""
     if path.url.protocol in _OBJECT_STORES:
-        side_by_side(functools.partial(remove, file) for file in list(path.walk()) or [path])
+        run_concurrently(functools.partial(remove, file) for file in list(path.walk()) or [path])
     else:
         with contextlib.suppress(FileNotFoundError):
             path.request("remove", lambda system, name: system.rm(name, recursive=True))
 
 
 def check_writable(path: RemotePath) -> None:
-    """Only a write shows whether writing is allowed."""
+    """Raise unless a file can be written beside `path`. Only a trial write can show that."""
     write_bytes(probe := _draft_of(path), b"")
     with contextlib.suppress(Inaccessible):
         remove(probe)
 
 
 def remove_drafts(path: RemotePath) -> None:
-    """Removes what killed or failed uploads of this file left. An object store has no drafts."""
+    """Remove what killed or failed uploads of this file left. An object store has no drafts."""
     if path.url.protocol not in _OBJECT_STORES:
         with contextlib.suppress(Inaccessible, OSError):
             for other in path.parent.iterdir():
@@ -125,7 +125,7 @@ def _etag(path: RemotePath) -> str | None:
 
 
 def _put_if_unchanged(path: RemotePath, etag: str | None, content: bytes) -> None:
-    """Raises Declined unless the object has this ETag, or is absent where `etag` is None."""
+    """Raise Declined unless the object has this ETag, or is absent where `etag` is None."""
 
     def put(is_quoted: bool) -> None:
         condition = {"IfNoneMatch": "*"} if etag is None else {"IfMatch": f'"{etag}"' if is_quoted else etag}
@@ -137,7 +137,7 @@ def _put_if_unchanged(path: RemotePath, etag: str | None, content: bytes) -> Non
     try:
         put(is_quoted)
     except Declined as error:
-        if error.verdict is not Verdict.CONDITION_FAILED or etag is None or _etag(path) != etag:
+        if error.cause is not Cause.CONDITION_FAILED or etag is None or _etag(path) != etag:
             raise
         # The condition did hold. Ceph and DigitalOcean Spaces match an ETag only without its quotes.
         put(not is_quoted)
@@ -149,7 +149,7 @@ def _draft_of(path: RemotePath) -> RemotePath:
 
 
 def _draft_prefix(path: RemotePath) -> str:
-    """The checksum tells apart long names that begin alike."""
+    """Return the start of the names of a file's drafts. Its checksum tells apart long names that begin alike."""
     return f".{path.name[:40]}.oocgbm-{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
