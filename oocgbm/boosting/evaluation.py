@@ -9,6 +9,7 @@ from oocgbm.boosting.training_protocol import Scores
 from oocgbm.metrics.evaluate import evaluate_metrics
 from oocgbm.metrics.ranking import ranking_metric
 from oocgbm.metrics.row_sums import Block
+from oocgbm.metrics.settings import MetricSettings
 from oocgbm.params import Params
 from oocgbm.runtime.resources import thread_count
 from oocgbm.runtime.team import Team
@@ -30,14 +31,15 @@ class ProbedRows(NamedTuple):
 
     def evaluate(self, params: Params, memory: int, team: Team) -> Scores:
         (_, targets, _, queries), threads = self.source, thread_count(params)
+        settings = MetricSettings.from_params(params)
 
         def ranked(name: str) -> Scores:
             if queries is None:
                 raise missing_queries(targets.name, f"metric={name}")
             scores = self._pieces()
-            return ranking_metric(params, name, targets, queries, self.selection, scores, team=team, threads=threads)
+            return ranking_metric(settings, name, targets, queries, self.selection, scores, team=team, threads=threads)
 
-        return evaluate_metrics(params, self._blocks, memory=memory, threads=threads, team=team, ranked=ranked)
+        return evaluate_metrics(settings, self._blocks, memory=memory, threads=threads, team=team, ranked=ranked)
 
     def whole_scores(self) -> np.ndarray:
         selection = self.selection

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oocgbm.objectives.lambdarank import lambdarank_gradients, rank_rules
+from oocgbm.objectives.objective import Objective
 from oocgbm.params import Params
 from oocgbm.runtime.resources import thread_count
 from oocgbm.scan.row_tables import TrainingRows
@@ -34,7 +35,8 @@ class Lambdarank:
     def _of_fold(self, rows: TrainingRows, fold: int) -> Pieces:
         """Does the device's part at once, and returns the host's."""
         device, selection, line = rows.device, self.selections[fold], rows.trees_of(fold)
-        rules = rank_rules(self.params, MOST_RANKED_ROWS)
+        ranking = Objective.from_params(self.params).ranking
+        rules = rank_rules(ranking, MOST_RANKED_ROWS)
         rules = rules._replace(gains=device.put(rules.gains), discounts=device.put(rules.discounts))
         left: dict[int, list[range]] = {}
         for span, span_rows in enumerate(rows.plan.spans):
@@ -48,9 +50,7 @@ class Lambdarank:
             rows.state["gradients"].save(span, line)
         scores, threads = _scores_on_host(rows, fold, left), thread_count(self.params)
         team = rows.share.with_other_rows
-        return lambdarank_gradients(
-            self.params, self.targets, self.queries, selection, scores, team=team, threads=threads
-        )
+        return lambdarank_gradients(ranking, self.targets, self.queries, selection, scores, team=team, threads=threads)
 
     def _runs(self, span: range, selection: RowSelection, top: int) -> Iterator[tuple[np.ndarray, bool]]:
         """The bounds of runs of queries within the span. A plain one is short, whole, and all selected or none."""

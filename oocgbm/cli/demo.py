@@ -9,6 +9,7 @@ from oocgbm.binning.build import build_store
 from oocgbm.cli.arguments import Arguments
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.metrics.evaluate import evaluate_metrics
+from oocgbm.metrics.settings import MetricSettings
 from oocgbm.runtime.resources import format_bytes, host_budget, scratch_folder, thread_count
 from oocgbm.training import train
 from oocgbm_storage import Store
@@ -52,7 +53,10 @@ def run(arguments: Arguments) -> None:
     features, labels = _batch(seed=_TRAINING_BATCHES)
     scores = booster.predict(features, raw_score=True)
     ((_, auc, _),) = evaluate_metrics(
-        params, lambda: iter([(scores[None], labels, None)]), memory=host_budget(params), threads=thread_count(params)
+        MetricSettings.from_params(params),
+        lambda: iter([(scores[None], labels, None)]),
+        memory=host_budget(params),
+        threads=thread_count(params),
     )
     _report(f"Predicted {len(labels):,} new rows", started)
     print(f"Test AUC: {auc:.3f}")

@@ -14,7 +14,7 @@ from oocgbm.metrics.auc_kernels import NOT_WON
 from oocgbm.metrics.auc_passes import add_up_marks, runs_that_fit
 from oocgbm.metrics.checks import check_labels, check_weights
 from oocgbm.metrics.row_sums import Block, Blocks
-from oocgbm.params import Params
+from oocgbm.metrics.settings import MetricSettings
 from oocgbm.runtime import progress
 from oocgbm.runtime.team import Team
 from oocgbm_kernels.cpu.threads import compiled
@@ -28,14 +28,16 @@ _LEAST_PIECE_ROWS, _MOST_PIECE_ROWS = 1024, 1 << 18
 _MOST_AUC_BYTES_PER_ENTRY = 192
 
 
-def auc_mu(params: Params, blocks: Blocks, *, memory: int, threads: int, team: Team) -> float:
+def auc_mu(settings: MetricSettings, blocks: Blocks, *, memory: int, threads: int, team: Team) -> float:
     """As in LightGBM, it is NaN where a class is absent."""
-    classes = params.num_class
-    costs = np.reshape(params.auc_mu_weights, (classes, classes)) if params.auc_mu_weights else np.ones((classes,) * 2)
+    classes = settings.objective.classes
+    costs = (
+        np.reshape(settings.auc_mu_weights, (classes, classes)) if settings.auc_mu_weights else np.ones((classes,) * 2)
+    )
     np.fill_diagonal(costs, 0)
     piece_rows = min(max(memory // 4 // _BYTES_PER_PIECE_ROW, _LEAST_PIECE_ROWS), _MOST_PIECE_ROWS)
     distances = _Distances(functools.partial(_pieces, blocks, piece_rows), costs)
-    own_rows, is_weighted = _count_classes(params, distances.pieces)
+    own_rows, is_weighted = _count_classes(settings, distances.pieces)
     all_rows = team.add(own_rows)
     if not all_rows.all():
         return math.nan
@@ -65,15 +67,15 @@ def _pieces(blocks: Blocks, piece_rows: int) -> Iterator[Block]:
             yield scores[:, rows], labels[rows], None if weights is None else weights[rows]
 
 
-def _count_classes(params: Params, pieces: Blocks) -> tuple[np.ndarray, bool]:
+def _count_classes(settings: MetricSettings, pieces: Blocks) -> tuple[np.ndarray, bool]:
     """The rows of each class, and whether they have weights."""
-    counts, is_weighted = np.zeros(params.num_class, np.int64), False
+    counts, is_weighted = np.zeros(settings.objective.classes, np.int64), False
     for _, labels, weights in pieces():
-        check_labels(params, labels, int(counts.sum()))
+        check_labels(settings, labels, int(counts.sum()))
         if weights is not None:
             check_weights(weights, int(counts.sum()))
             is_weighted = True
-        counts += np.bincount(labels.astype(np.int64), minlength=params.num_class)
+        counts += np.bincount(labels.astype(np.int64), minlength=settings.objective.classes)
     return counts, is_weighted
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.params import Params
+from oocgbm.metrics.settings import MetricSettings
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.targets import Targets
 
@@ -15,31 +15,31 @@ _OF_POSITIVE_LABELS = ("gamma", "gamma_deviance")
 _OF_PROBABILITIES = ("cross_entropy", "kullback_leibler")
 
 
-def check_metrics(params: Params) -> None:
-    for metric in params.metric:
-        if (metric in _OF_CLASSES) != (params.num_class > 1):
+def check_metrics(settings: MetricSettings) -> None:
+    for metric in settings.names:
+        if (metric in _OF_CLASSES) != (settings.objective.classes > 1):
             needs = (
                 "objective=multiclass or multiclassova, or a function with num_class above 1"
                 if metric in _OF_CLASSES
                 else "an objective with one output"
             )
             raise ParameterError(
-                f"metric={metric} needs {needs}, not objective={params.objective} with num_class={params.num_class}"
+                f"metric={metric} needs {needs}, not objective={settings.objective.name} with num_class={settings.objective.classes}"
             )
 
 
-def check_metric_labels(params: Params, targets: Targets, selection: RowSelection) -> None:
+def check_metric_labels(settings: MetricSettings, targets: Targets, selection: RowSelection) -> None:
     """For before the first round, where the set's name and the store's row numbers are known."""
-    if set(params.metric).isdisjoint((*_OF_CLASSES, *_OF_POSITIVE_LABELS, *_OF_PROBABILITIES)):
+    if set(settings.names).isdisjoint((*_OF_CLASSES, *_OF_POSITIVE_LABELS, *_OF_PROBABILITIES)):
         return
     for rows, selected in targets.pieces(selection):
-        check_labels(params, targets.labels(rows.start, rows.stop), rows.start, selected, f"{targets.name}: ")
+        check_labels(settings, targets.labels(rows.start, rows.stop), rows.start, selected, f"{targets.name}: ")
 
 
 def check_labels(
-    params: Params, labels: np.ndarray, first_row: int, selected: np.ndarray | bool = True, prefix: str = ""
+    settings: MetricSettings, labels: np.ndarray, first_row: int, selected: np.ndarray | bool = True, prefix: str = ""
 ) -> None:
-    for metric, allowed, needs in _allowed_labels(params, labels):
+    for metric, allowed, needs in _allowed_labels(settings, labels):
         if (wrong := ~allowed & selected).any():
             row = int(wrong.argmax())
             raise InputError(
@@ -54,12 +54,12 @@ def check_weights(weights: np.ndarray, first_row: int) -> None:
         raise InputError(f"weight {weights[row]:g} in row {first_row + row} is negative or not finite")
 
 
-def _allowed_labels(params: Params, labels: np.ndarray) -> Iterator[tuple[str, np.ndarray, str]]:
-    for metric in params.metric:
+def _allowed_labels(settings: MetricSettings, labels: np.ndarray) -> Iterator[tuple[str, np.ndarray, str]]:
+    for metric in settings.names:
         if metric in _OF_POSITIVE_LABELS:
             yield metric, labels > 0, "labels above 0"
         elif metric in _OF_PROBABILITIES:
             yield metric, (labels >= 0) & (labels <= 1), "labels from 0 to 1"
         elif metric in _OF_CLASSES:
-            is_class = (labels >= 0) & (labels < params.num_class) & (labels == np.floor(labels))
-            yield metric, is_class, f"whole numbers from 0 to {params.num_class - 1}"
+            is_class = (labels >= 0) & (labels < settings.objective.classes) & (labels == np.floor(labels))
+            yield metric, is_class, f"whole numbers from 0 to {settings.objective.classes - 1}"

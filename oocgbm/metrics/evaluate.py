@@ -14,8 +14,8 @@ from oocgbm.metrics.checks import check_labels, check_metrics
 from oocgbm.metrics.rounded_weight import METRICS_OF_ROUNDED_WEIGHT, rounded_weight
 from oocgbm.metrics.row_losses import ROW_LOSSES, RowLoss
 from oocgbm.metrics.row_sums import Blocks, sum_over_rows
+from oocgbm.metrics.settings import MetricSettings
 from oocgbm.model.outputs import OutputTransform
-from oocgbm.params import Params
 from oocgbm.runtime.team import ALONE, Team
 
 # A name, a value, and whether higher is better.
@@ -26,7 +26,7 @@ _LEAST_SQUARES = float(np.float32(1e-35))
 
 
 def evaluate_metrics(
-    params: Params,
+    settings: MetricSettings,
     blocks: Blocks,
     *,
     memory: int,
@@ -34,23 +34,23 @@ def evaluate_metrics(
     team: Team = ALONE,
     ranked: Callable[[str], list[MetricResult]] | None = None,
 ) -> list[MetricResult]:
-    """The results of each of `params.metric` in turn. Those of "ndcg" and "map" come from `ranked`.
+    """The results of each of `settings.names` in turn. Those of "ndcg" and "map" come from `ranked`.
 
     Every call of `blocks()` must give the same rows in the same order. A mean over no weight at all is NaN.
     The members of `team` hold the rows in the order of their ranks.
     """
-    check_metrics(params)
-    summed = _Sums(params, blocks, memory, threads, team).values()
+    check_metrics(settings)
+    summed = _Sums(settings, blocks, memory, threads, team).values()
     of_order: dict[str, Callable[..., float]] = {
         "auc": area_under_curve,
         "average_precision": average_precision,
-        "auc_mu": functools.partial(auc_mu, params),
+        "auc_mu": functools.partial(auc_mu, settings),
     }
     results: list[MetricResult] = []
-    for metric in params.metric:
+    for metric in settings.names:
         if metric in summed:
-            is_top_k = metric == "multi_error" and params.multi_error_top_k > 1
-            name = f"{metric}@{params.multi_error_top_k}" if is_top_k else metric
+            is_top_k = metric == "multi_error" and settings.multi_error_top_k > 1
+            name = f"{metric}@{settings.multi_error_top_k}" if is_top_k else metric
             results.append((name, summed[metric], metric == "r2"))
         elif metric in of_order:
             results.append((metric, of_order[metric](blocks, memory=memory, threads=threads, team=team), True))
@@ -65,18 +65,18 @@ def evaluate_metrics(
 class _Sums:
     """The metrics that are sums over rows. They share one pass; r2 and the weighted entropies take a second."""
 
-    params: Params
+    settings: MetricSettings
     blocks: Blocks
     memory: int
     threads: int
     team: Team
 
     def values(self) -> dict[str, float]:
-        metrics = [metric for metric in self.params.metric if metric in ROW_LOSSES]
+        metrics = [metric for metric in self.settings.names if metric in ROW_LOSSES]
         if not metrics:
             return {}
         losses = [*dict.fromkeys(ROW_LOSSES[metric] for metric in metrics), *([_label] if "r2" in metrics else [])]
-        transform = OutputTransform.parse(f"{self.params.objective} sigmoid:{self.params.sigmoid!r}")
+        transform = OutputTransform.parse(self.settings.objective.text)
         weight, *sums = self._add_up(losses, transform.apply)
         totals = dict(zip(losses, sums, strict=True))
         divisors = dict.fromkeys(metrics, weight)
@@ -95,7 +95,7 @@ class _Sums:
         return math.sqrt(total / weight) if metric == "rmse" else total / weight
 
     def _explained_share(self, squared_errors: float, mean_label: float, weight: float) -> float:
-        _, spread = self._add_up([lambda _, labels, params: np.square(labels - mean_label)], lambda scores: scores)
+        _, spread = self._add_up([lambda _, labels, settings: np.square(labels - mean_label)], lambda scores: scores)
         # Equal labels may still differ from their mean by its rounding.
         if spread < _LEAST_SQUARES or math.sqrt(spread / weight) <= 2 * math.ulp(mean_label):
             return float(squared_errors < _LEAST_SQUARES)
@@ -105,10 +105,10 @@ class _Sums:
         """The weight of all rows, and then the weighted sum of each loss."""
 
         def terms(first_row: int, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> list:
-            check_labels(self.params, labels, first_row)
+            check_labels(self.settings, labels, first_row)
             predictions = transform(scores)
             with np.errstate(all="ignore"):  # a loss may well be infinite
-                row_losses = [loss(predictions, labels, self.params) for loss in losses]
+                row_losses = [loss(predictions, labels, self.settings) for loss in losses]
                 if weights is None:
                     return [np.array([float(len(labels))]), *row_losses]
                 return [weights, *(np.multiply(values, weights, out=values) for values in row_losses)]
@@ -117,5 +117,5 @@ class _Sums:
         return sum_over_rows(self.blocks(), terms, count, memory=self.memory, threads=self.threads, team=self.team)
 
 
-def _label(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _label(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     return labels.copy()

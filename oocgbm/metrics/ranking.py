@@ -8,8 +8,8 @@ import numpy as np
 
 from oocgbm.metrics.evaluate import MetricResult
 from oocgbm.metrics.row_sums import Block, sum_over_rows
-from oocgbm.objectives.relevance import label_gains, rank_discounts
-from oocgbm.params import Params
+from oocgbm.metrics.settings import MetricSettings
+from oocgbm.objectives.relevance import rank_discounts
 from oocgbm.runtime.team import Team
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.queries import Queries
@@ -24,7 +24,7 @@ _STEPS_PER_ROW = 16
 
 
 def ranking_metric(
-    params: Params,
+    settings: MetricSettings,
     name: str,
     targets: Targets,
     queries: Queries,
@@ -34,19 +34,19 @@ def ranking_metric(
     team: Team,
     threads: int,
 ) -> list[MetricResult]:
-    """The metric ndcg or map at each of `params.eval_at`.
+    """The metric ndcg or map at each of `settings.eval_at`.
 
     For ndcg the labels must have passed `check_relevance`. A mean over no weight at all is NaN.
     """
-    gains = {"ndcg": label_gains(params), "map": np.empty(0)}[name]
-    step = max(_MOST_TERM_BYTES // (8 * len(params.eval_at)), 1)
+    gains = {"ndcg": np.array(settings.objective.ranking.gains), "map": np.empty(0)}[name]
+    step = max(_MOST_TERM_BYTES // (8 * len(settings.eval_at)), 1)
 
     def blocks() -> Iterator[Block]:
         for batch in whole_queries(targets, queries, selection, pieces, team):
             for first in range(0, 0 if batch.first_own else len(batch.starts) - 1, step):
                 starts = batch.starts[first : first + step + 1]
                 longest, count = int(np.diff(starts).max()), len(starts) - 1
-                tops = np.array([min(top, longest) for top in params.eval_at])
+                tops = np.array([min(top, longest) for top in settings.eval_at])
                 terms, weights = np.empty((len(tops), count)), np.empty(count)
                 rules = (tops, gains, rank_discounts(int(tops[-1])))
                 work = partial(_score_queries, *rules, batch.members, starts, longest, terms, weights)
@@ -56,14 +56,14 @@ def ranking_metric(
     weight, *totals = sum_over_rows(
         blocks(),
         lambda _, terms, weights, __: [weights, *terms],
-        1 + len(params.eval_at),
+        1 + len(settings.eval_at),
         memory=_MOST_TERM_BYTES,
         threads=1,
         team=team,
     )
     return [
         (f"{name}@{top}", total / weight if weight else math.nan, True)
-        for top, total in zip(params.eval_at, totals, strict=True)
+        for top, total in zip(settings.eval_at, totals, strict=True)
     ]
 
 

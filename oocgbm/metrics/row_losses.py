@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oocgbm.params import Params
+from oocgbm.metrics.settings import MetricSettings
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.rules import EPSILON
 
 # From the predictions [classes, rows] and the labels, a new array.
-RowLoss = Callable[[np.ndarray, np.ndarray, Params], np.ndarray]
+RowLoss = Callable[[np.ndarray, np.ndarray, MetricSettings], np.ndarray]
 
 _LARGEST_SURPRISE = float(np.float32(-math.log(EPSILON)))
 _LEAST_RATE = float(np.float32(1e-10))
@@ -18,89 +18,89 @@ _LEAST_PROBABILITY = 1e-12
 _DEVIANCE_OFFSET = 1e-9
 
 
-def _squared_error(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _squared_error(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     errors = predictions[0] - labels
     return np.square(errors, out=errors)
 
 
-def _absolute_error(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _absolute_error(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     errors = predictions[0] - labels
     return np.abs(errors, out=errors)
 
 
-def _relative_error(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    return _absolute_error(predictions, labels, params) / np.maximum(np.abs(labels), 1.0)
+def _relative_error(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
+    return _absolute_error(predictions, labels, settings) / np.maximum(np.abs(labels), 1.0)
 
 
-def _huber(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    errors = _absolute_error(predictions, labels, params)
-    slopes = np.minimum(errors, params.alpha)
+def _huber(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
+    errors = _absolute_error(predictions, labels, settings)
+    slopes = np.minimum(errors, settings.alpha)
     return slopes * (errors - 0.5 * slopes)
 
 
-def _fair(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    errors, scale = _absolute_error(predictions, labels, params), params.fair_c
+def _fair(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
+    errors, scale = _absolute_error(predictions, labels, settings), settings.fair_c
     return scale * errors - scale * scale * _log_of_one_plus(errors / scale)
 
 
-def _quantile(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _quantile(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     shortfalls = labels - predictions[0]
-    return (params.alpha - (shortfalls < 0)) * shortfalls
+    return (settings.alpha - (shortfalls < 0)) * shortfalls
 
 
-def _poisson(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _poisson(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     return np.maximum(predictions[0], _LEAST_RATE) - labels * _log(predictions[0].copy(), _LEAST_RATE)
 
 
-def _gamma(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _gamma(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     inverses = 1 / predictions[0]
     return labels * inverses - _log(inverses.copy(), 0.0) - _single_log_error(labels.copy())
 
 
-def _gamma_deviance(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _gamma_deviance(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     ratios = labels / (predictions[0] + _DEVIANCE_OFFSET)
     return 2 * (ratios - _log(ratios.copy(), 0.0) - 1)
 
 
-def _tweedie(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    power = params.tweedie_variance_power
+def _tweedie(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
+    power = settings.tweedie_variance_power
     if power == 1:  # the formula divides by 0 here, and this is its limit but for a constant
-        return _poisson(predictions, labels, params)
+        return _poisson(predictions, labels, settings)
     logs = _log(predictions[0].copy(), _LEAST_RATE)
     return _exp((2 - power) * logs) / (2 - power) - labels * _exp((1 - power) * logs) / (1 - power)
 
 
-def _binary_logloss(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _binary_logloss(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     # Arithmetic is several times faster than np.where on labels in no order.
     is_negative = (labels <= 0).astype(np.float64)
     return _surprise(is_negative + (1 - 2 * is_negative) * predictions[0])
 
 
-def _binary_error(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _binary_error(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     return ((predictions[0] <= 0.5) == (labels > 0)).astype(np.float64)
 
 
-def _cross_entropy(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _cross_entropy(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     losses = -labels * _log(predictions[0].copy(), _LEAST_PROBABILITY)
     # LightGBM takes this complement in single precision.
     losses -= (1 - labels).astype(np.float32) * _log(1 - predictions[0], _LEAST_PROBABILITY)
     return losses
 
 
-def _kullback_leibler(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
-    losses = _cross_entropy(predictions, labels, params)
+def _kullback_leibler(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
+    losses = _cross_entropy(predictions, labels, settings)
     for shares in (labels, 1 - labels):
         losses += shares * _log(shares.copy(), math.ulp(0.0))
     return losses
 
 
-def _multi_logloss(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _multi_logloss(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     return _surprise(_of_own_class(predictions, labels))
 
 
-def _multi_error(predictions: np.ndarray, labels: np.ndarray, params: Params) -> np.ndarray:
+def _multi_error(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     rank = (predictions >= _of_own_class(predictions, labels)).sum(axis=0, dtype=np.int32)
-    return (rank > params.multi_error_top_k).astype(np.float64)
+    return (rank > settings.multi_error_top_k).astype(np.float64)
 
 
 def _of_own_class(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -8,10 +8,8 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.objectives.objective import LOG_LINK_LOSSES, Objective
 from oocgbm.objectives.quantiles import find_quantiles
-from oocgbm.params import Params
 from oocgbm.runtime.exact_sum import ExactSum
 from oocgbm.runtime.progress import log
-from oocgbm.runtime.resources import thread_count
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.targets import Targets
 from oocgbm_kernels.cpu.device import CpuDevice
@@ -35,8 +33,7 @@ class Baseline(NamedTuple):
     """Weights that are all 1 are none, as in LightGBM's Python package. That decides how a quantile is interpolated."""
 
 
-def find_baseline(params: Params, targets: Targets, selection: RowSelection) -> Baseline:
-    objective = Objective.from_params(params)
+def find_baseline(objective: Objective, targets: Targets, selection: RowSelection, threads: int) -> Baseline:
     total_weight, sums = ExactSum(), [ExactSum() for _ in range(objective.classes)]
     positives, has_weights = np.zeros(objective.classes, np.int64), False
     for piece in targets.pieces(selection):
@@ -59,12 +56,10 @@ def find_baseline(params: Params, targets: Targets, selection: RowSelection) -> 
     if objective.quantile is None:
         averages = [_score_of_mean(objective, total.value() / weight, targets.name) for total in sums]
     else:
-        averages = [
-            _label_quantile(objective.quantile, weighing, has_weights, targets, selection, thread_count(params))
-        ]
+        averages = [_label_quantile(objective.quantile, weighing, has_weights, targets, selection, threads)]
         if math.isnan(averages[0]):
             raise InputError(f"{targets.name}: every weight is below the range of float32 (1e-37): scale them up")
-    class_weights = [_class_weights(params, count, selection.count - count) for count in positives.tolist()]
+    class_weights = [_class_weights(objective, count, selection.count - count) for count in positives.tolist()]
     return Baseline(averages, np.array(class_weights), weighing, has_weights)
 
 
@@ -83,10 +78,10 @@ def _score_of_mean(objective: Objective, mean: float, name: str) -> float:
     return 0.0 if objective.loss is None else mean
 
 
-def _class_weights(params: Params, positives: int, negatives: int) -> tuple[float, float]:
-    if params.is_unbalance and positives and negatives:
+def _class_weights(objective: Objective, positives: int, negatives: int) -> tuple[float, float]:
+    if objective.is_unbalance and positives and negatives:
         return max(positives / negatives, 1.0), max(negatives / positives, 1.0)
-    return 1.0, params.scale_pos_weight
+    return 1.0, objective.scale_pos_weight
 
 
 def _label_quantile(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from oocgbm.objectives.relevance import label_gains, rank_discounts
-from oocgbm.params import Params
+from oocgbm.objectives.objective import RankingSettings
+from oocgbm.objectives.relevance import rank_discounts
 from oocgbm.runtime.team import Team
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.queries import Queries
@@ -14,7 +14,7 @@ from oocgbm_kernels.records import RankRules, RowInputs
 
 
 def lambdarank_gradients(
-    params: Params,
+    ranking: RankingSettings,
     targets: Targets,
     queries: Queries,
     selection: RowSelection,
@@ -28,7 +28,7 @@ def lambdarank_gradients(
     The labels must have passed `check_relevance`. Every member of `team` must read this to its end.
     """
     for batch in whole_queries(targets, queries, selection, pieces, team):
-        gradients = _gradients(params, batch, threads)[batch.first_own :]
+        gradients = _gradients(ranking, batch, threads)[batch.first_own :]
         for rows, selected in batch.stretches:
             count = int(np.count_nonzero(selected))
             own, gradients = gradients[:count], gradients[count:]
@@ -39,16 +39,16 @@ def lambdarank_gradients(
             yield rows, own.reshape(1, -1, 2)
 
 
-def rank_rules(params: Params, longest: int) -> RankRules:
+def rank_rules(ranking: RankingSettings, longest: int) -> RankRules:
     """On the host, for queries of up to so many rows."""
-    top = min(params.lambdarank_truncation_level, longest)
-    return RankRules(label_gains(params), rank_discounts(longest), top, float(params.sigmoid), params.lambdarank_norm)
+    top = min(ranking.truncation_level, longest)
+    return RankRules(np.array(ranking.gains), rank_discounts(longest), top, ranking.sigmoid, ranking.is_normalised)
 
 
-def _gradients(params: Params, batch: QueryBatch, threads: int) -> np.ndarray:
+def _gradients(ranking: RankingSettings, batch: QueryBatch, threads: int) -> np.ndarray:
     gradients = np.zeros((1, batch.starts[-1], 2), np.float32)
     if gradients.size:
-        (scores, labels, weights), rules = batch.members, rank_rules(params, int(np.diff(batch.starts).max()))
+        (scores, labels, weights), rules = batch.members, rank_rules(ranking, int(np.diff(batch.starts).max()))
         CpuKernels(threads).rank_gradients(
             rules, RowInputs(scores[None], labels, weights), None, batch.starts, gradients
         )

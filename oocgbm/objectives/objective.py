@@ -29,20 +29,51 @@ _LOSSES: dict[str, tuple[Loss | None, str | None]] = {
     "custom": (None, None),
 }
 LOG_LINK_LOSSES = (Loss.POISSON, Loss.GAMMA, Loss.TWEEDIE)
+_DEFAULT_GAINS = tuple(2.0**relevance - 1 for relevance in range(31))
+
+
+@dataclass(frozen=True)
+class RankingSettings:
+    """The parameters of lambdarank. The metric ndcg uses `gains` too, under any objective."""
+
+    gains: tuple[float, ...]
+    """What a row of each relevance (label) adds to its query's DCG: `label_gain`, or its default."""
+    truncation_level: int
+    """A pair of rows has a gradient only if the higher is among this many top rows of its query."""
+    sigmoid: float
+    is_normalised: bool
 
 
 @dataclass(frozen=True)
 class Objective:
+    """The loss that a model minimises, with every parameter that its gradients and initial scores depend on."""
+
     name: str
     loss: Loss | None
     classes: int
     """Trees per round."""
     shape: float
+    is_unbalance: bool
+    scale_pos_weight: float
+    ranking: RankingSettings
 
     @classmethod
     def from_params(cls, params: Params) -> "Objective":
         loss, parameter = _LOSSES[params.objective]
-        return cls(params.objective, loss, params.num_class, getattr(params, parameter) if parameter else 0.0)
+        return cls(
+            name=params.objective,
+            loss=loss,
+            classes=params.num_class,
+            shape=getattr(params, parameter) if parameter else 0.0,
+            is_unbalance=params.is_unbalance,
+            scale_pos_weight=params.scale_pos_weight,
+            ranking=RankingSettings(
+                gains=tuple(map(float, params.label_gain)) or _DEFAULT_GAINS,
+                truncation_level=params.lambdarank_truncation_level,
+                sigmoid=float(params.sigmoid),
+                is_normalised=params.lambdarank_norm,
+            ),
+        )
 
     @property
     def text(self) -> str:

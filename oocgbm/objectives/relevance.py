@@ -5,22 +5,16 @@ import functools
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.params import Params
+from oocgbm.objectives.objective import RankingSettings
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.targets import Targets
 from oocgbm_kernels.cpu.portable_math import portable_log2
 from oocgbm_kernels.cpu.threads import compiled
 
-_DEFAULT_GRADES = 31
 
-
-def label_gains(params: Params) -> np.ndarray:
-    return np.array(params.label_gain or [2**grade - 1 for grade in range(_DEFAULT_GRADES)], np.float64)
-
-
-def check_relevance(params: Params, targets: Targets, selection: RowSelection) -> None:
+def check_relevance(ranking: RankingSettings, targets: Targets, selection: RowSelection) -> None:
     """The kernels look a label's gain up unchecked, so this must come first."""
-    grades = len(label_gains(params))
+    grades = len(ranking.gains)
     for rows, selected in targets.pieces(selection):
         labels = targets.labels(rows.start, rows.stop)
         is_whole = (labels >= 0) & (labels == np.floor(labels))

@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks.harness import Bench, isolated
 from oocgbm.metrics.ranking import ranking_metric
+from oocgbm.metrics.settings import MetricSettings
 from oocgbm.objectives.lambdarank import lambdarank_gradients
 from oocgbm.params import Params
 from oocgbm.runtime.team import ALONE
@@ -51,10 +52,11 @@ def _both(size: int, shares: tuple[float, ...]) -> dict[str, tuple[float, float]
             times.append(time.process_time() - started)
         return min(times) / rows * 1e9
 
-    ours = cost(lambda: list(lambdarank_gradients(Params(), *given, team=ALONE, threads=1)))
+    settings = MetricSettings.from_params(Params())
+    ours = cost(lambda: list(lambdarank_gradients(settings.objective.ranking, *given, team=ALONE, threads=1)))
     # LightGBM's gradients cannot be asked for alone, so a round with the cheapest ones is taken off.
     costs = {"lambdarank": (ours, cost(peer("lambdarank", "none").update) - cost(peer("l2", "none").update))}
     for metric in ("ndcg", "map"):
-        ours = cost(partial(ranking_metric, Params(), metric, *given, team=ALONE, threads=1))
+        ours = cost(partial(ranking_metric, settings, metric, *given, team=ALONE, threads=1))
         costs[metric] = (ours, cost(peer("lambdarank", metric).eval_train))
     return costs

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.metrics.checks import check_metric_labels, check_metrics
 from oocgbm.metrics.evaluate import evaluate_metrics
+from oocgbm.metrics.settings import MetricSettings
 from oocgbm.params import Params
 from oocgbm.runtime.team import ALONE, Team
 from oocgbm.selection import RowRange
@@ -84,8 +85,12 @@ class ThreadTeam(Team):
         return [box.get(timeout=60) for box in self.mail[self.rank]]
 
 
+def settings_of(params):
+    return MetricSettings.from_params(Params.parse(params))
+
+
 def evaluate(params, rows, memory=1 << 28, threads=1, team=ALONE):
-    return evaluate_metrics(Params.parse(params), rows, memory=memory, threads=threads, team=team)
+    return evaluate_metrics(settings_of(params), rows, memory=memory, threads=threads, team=team)
 
 
 def make_problem(name, rows, weighted):
@@ -181,7 +186,11 @@ def test_tweedie_of_power_one_is_poisson():
 def test_results_of_queries_take_their_place():
     params, rows = Params.parse({"metric": "map,l1,ndcg"}), Rows([3.0], [1.0])
     results = evaluate_metrics(
-        params, rows, memory=0, threads=1, ranked=lambda metric: [(f"{metric}@{top}", 0.5, True) for top in (1, 3)]
+        settings_of(params),
+        rows,
+        memory=0,
+        threads=1,
+        ranked=lambda metric: [(f"{metric}@{top}", 0.5, True) for top in (1, 3)],
     )
     assert [name for name, _, _ in results] == ["map@1", "map@3", "l1", "ndcg@1", "ndcg@3"]
     with pytest.raises(ParameterError, match="metric=map needs data with queries"):
@@ -336,9 +345,9 @@ def test_a_bad_label_is_named(metric, label):
     with pytest.raises(InputError, match=message):
         evaluate(params, Rows(np.zeros((classes, 3)), labels, block_rows=(2,)))
     targets = Targets("valid", np.array([0, 1, 3]), lambda start, stop: labels[start:stop], None)
-    check_metric_labels(params, targets, RowRange(0, 2))
+    check_metric_labels(settings_of(params), targets, RowRange(0, 2))
     with pytest.raises(InputError, match=f"valid: {message}"):
-        check_metric_labels(params, targets, RowRange(2, 3))
+        check_metric_labels(settings_of(params), targets, RowRange(2, 3))
 
 
 def test_a_bad_weight_is_named():
@@ -356,9 +365,9 @@ def test_a_metric_suits_the_objectives_that_it_does_in_lightgbm(objective, class
         lightgbm_results(params, np.zeros((classes, 2)), [0, 1])
     except lightgbm.basic.LightGBMError:
         with pytest.raises(ParameterError, match=f"metric={metric} needs"):
-            check_metrics(Params.parse(params))
+            check_metrics(settings_of(params))
     else:
-        check_metrics(Params.parse(params))
+        check_metrics(settings_of(params))
 
 
 @pytest.mark.parametrize(
@@ -366,4 +375,4 @@ def test_a_metric_suits_the_objectives_that_it_does_in_lightgbm(objective, class
 )
 def test_auc_mu_weights_are_checked(costs, message):
     with pytest.raises(ParameterError, match=message):
-        check_metrics(Params.parse({"objective": "multiclass", "num_class": 2, "auc_mu_weights": costs}))
+        check_metrics(settings_of({"objective": "multiclass", "num_class": 2, "auc_mu_weights": costs}))

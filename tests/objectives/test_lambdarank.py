@@ -13,7 +13,9 @@ import pytest
 import oocgbm
 from oocgbm.datasets.freezing import queries_of
 from oocgbm.metrics.ranking import ranking_metric
+from oocgbm.metrics.settings import MetricSettings
 from oocgbm.objectives.lambdarank import lambdarank_gradients
+from oocgbm.objectives.objective import Objective
 from oocgbm.objectives.relevance import check_relevance
 from oocgbm.params import Params
 from oocgbm.runtime.team import ALONE, Team
@@ -62,13 +64,14 @@ def results(params, table, scores, selection=None, shares=None, threads=1):
         Queries.of_sizes(table.sizes, rows),
         selection or RowRange(0, rows),
     )
-    params, shares, gradients = Params.parse(params), shares or [[range(rows)]], np.zeros((rows, 2), np.float32)
+    settings = MetricSettings.from_params(Params.parse(params))
+    ranking, shares, gradients = settings.objective.ranking, shares or [[range(rows)]], np.zeros((rows, 2), np.float32)
     meeting = ([None] * len(shares), threading.Barrier(len(shares), timeout=120))
 
     def member(rank):
         company = {"team": ThreadTeam(rank, *meeting) if len(shares) > 1 else ALONE, "threads": threads}
         covered = []
-        for stretch, values in lambdarank_gradients(params, *given, pieces_of(scores, shares[rank]), **company):
+        for stretch, values in lambdarank_gradients(ranking, *given, pieces_of(scores, shares[rank]), **company):
             assert (values.dtype, values.shape) == (np.float32, (1, len(stretch), 2))
             gradients[stretch.start : stretch.stop] = values[0]
             covered += stretch
@@ -76,7 +79,7 @@ def results(params, table, scores, selection=None, shares=None, threads=1):
         return [
             result
             for name in ("ndcg", "map")
-            for result in ranking_metric(params, name, *given, pieces_of(scores, shares[rank]), **company)
+            for result in ranking_metric(settings, name, *given, pieces_of(scores, shares[rank]), **company)
         ]
 
     with ThreadPoolExecutor(len(shares)) as pool:
@@ -155,9 +158,10 @@ def test_the_portable_logarithm_is_accurate():
 )
 def test_a_label_that_is_no_relevance_is_refused_by_its_row(label, params, ending):
     targets = targets_of(np.array([0, 2, label, 1.0]))
+    ranking = Objective.from_params(Params.parse(params)).ranking
     with pytest.raises(oocgbm.InputError, match=f"the data: the label of row 2 .* is {label},.*{ending}"):
-        check_relevance(Params.parse(params), targets, RowRange(0, 4))
-    check_relevance(Params.parse(params), targets, RowList(np.array([0, 1, 3])))
+        check_relevance(ranking, targets, RowRange(0, 4))
+    check_relevance(ranking, targets, RowList(np.array([0, 1, 3])))
 
 
 def test_queries_follow_stores_overrides_and_subsets():
