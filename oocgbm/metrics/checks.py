@@ -16,15 +16,16 @@ _OF_PROBABILITIES = ("cross_entropy", "kullback_leibler")
 
 
 def check_metrics(settings: MetricSettings) -> None:
+    objective = settings.objective
     for metric in settings.names:
-        if (metric in _OF_CLASSES) != (settings.objective.classes > 1):
+        if (metric in _OF_CLASSES) != (objective.classes > 1):
             needs = (
                 "objective=multiclass or multiclassova, or a function with num_class above 1"
                 if metric in _OF_CLASSES
                 else "an objective with one output"
             )
             raise ParameterError(
-                f"metric={metric} needs {needs}, not objective={settings.objective.name} with num_class={settings.objective.classes}"
+                f"metric={metric} needs {needs}, not objective={objective.name} with num_class={objective.classes}"
             )
 
 
