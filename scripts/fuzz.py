@@ -93,11 +93,11 @@ def try_text(samples: list[str], path: Path, rng: random.Random) -> None:
         """None if the file is refused."""
         rows = []
         with contextlib.suppress(InputError, TextInEmptyColumns):
-            for block in (block for part in parts for block in part.blocks(columns, ReadLimits(memory, 2), rules)):
-                for row, cells in enumerate(block.values[:, block.positions].tolist()):
-                    for index, names in block.dictionaries.items():
+            for batch in (batch for part in parts for batch in part.batches(columns, ReadLimits(memory, 2), rules)):
+                for row, cells in enumerate(batch.values[:, batch.positions].tolist()):
+                    for index, names in batch.dictionaries.items():
                         cells[index] = None if np.isnan(cells[index]) else names[int(cells[index])].as_py()
-                    rows.append(repr((block.place(row), cells, [column[row].as_py() for column in block.verbatim])))
+                    rows.append(repr((batch.place(row), cells, [column[row].as_py() for column in batch.verbatim])))
             return rows
         return None
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.readers.precedent import missing_numbers, shared_missing_values
-from oocgbm.readers.source import Block, ColumnKind, Part, ReadLimits, ReadRules, Source, host_columns, is_on_gpu
+from oocgbm.readers.source import Batch, ColumnKind, Part, ReadLimits, ReadRules, Source, host_columns, is_on_gpu
 
 _NUMBER_KINDS = (ColumnKind.NUMBER, ColumnKind.BOOLEAN)
 _UNSETTLED_KINDS = (ColumnKind.EMPTY, ColumnKind.TEXT)
@@ -70,7 +70,7 @@ class Expectations:
         numbers = _expect_missing(source, record, features, columns, columns[is_coded])
         return cls(shared_missing_values(record), numbers, misfits, kinds, categories)
 
-    def blocks(self, part: Part, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Block]:
+    def batches(self, part: Part, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
         """As `Part.blocks`."""
         rules = dataclasses.replace(
             rules, missing=self.missing_words, expected=self.kinds, will_be_copied=bool(self.missing_numbers)
@@ -78,7 +78,7 @@ class Expectations:
         is_number = ~np.isin(columns, list(rules.as_text))
         masks = [(numbers, np.flatnonzero(applies[columns] & is_number)) for numbers, applies in self.missing_numbers]
         misfits = np.flatnonzero(np.isin(columns, list(self.misfits)) & is_number)
-        for block in part.blocks(columns, limits, rules):
+        for block in part.batches(columns, limits, rules):
             for numbers, indices in masks:
                 block = _without_numbers(block, numbers, block.positions[indices])
             if len(misfits):
@@ -88,7 +88,7 @@ class Expectations:
             yield self._respelt(block, columns) if self.categories else block
             del block  # the next one may need its memory
 
-    def _respelt(self, block: Block, columns: np.ndarray) -> Block:
+    def _respelt(self, block: Batch, columns: np.ndarray) -> Batch:
         from oocgbm.readers.category_names import respell
 
         dictionaries = {
@@ -145,7 +145,7 @@ def _expect_missing(
     return [_MissingNumbers(some[~np.isnan(some)], applies) for some, applies in found if not np.isnan(some).all()]
 
 
-def _without_numbers(block: Block, numbers: np.ndarray, positions: np.ndarray) -> Block:
+def _without_numbers(block: Batch, numbers: np.ndarray, positions: np.ndarray) -> Batch:
     """The block's values may be the user's own array, so they are copied."""
     values = block.values
     with np.errstate(over="ignore"), values.device if is_on_gpu(values) else contextlib.nullcontext():

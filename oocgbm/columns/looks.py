@@ -21,7 +21,7 @@ def first_numbers(source: Source, columns: np.ndarray, params: Params) -> np.nda
     """The first block of these columns of numbers, as `[rows, columns]`."""
     limits, rules = limits_of_a_look(params, source), ReadRules(bad_rows="skip", is_a_look=True)
     with contextlib.closing(source.parts()) as parts:
-        for block in (block for part in parts for block in part.blocks(columns, limits, rules) if block.rows):
+        for block in (block for part in parts for block in part.batches(columns, limits, rules) if block.rows):
             return host_columns(block.values[:FIRST_ROWS], block.positions)
     return np.empty((0, len(columns)))
 
@@ -33,7 +33,7 @@ def first_whole_numbers(source: Source, column: int, params: Params) -> np.ndarr
         return values
     limits, rules, paths = limits_of_a_look(params, source), ReadRules(bad_rows="skip", is_a_look=True), set()
     with contextlib.closing(source.parts()) as parts:
-        for block in (block for part in parts for block in part.blocks(np.array([column]), limits, rules)):
+        for block in (block for part in parts for block in part.batches(np.array([column]), limits, rules)):
             # Each shard may count from the start again.
             paths.add(block.path)
             if len(paths) > 1 and len(values) > 1:

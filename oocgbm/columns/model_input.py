@@ -19,7 +19,7 @@ from oocgbm.readers.inputs import open_source
 from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import (
-    Block,
+    Batch,
     ColumnKind,
     Part,
     ReadLimits,
@@ -51,7 +51,7 @@ class Tally:
         self._messages: list[str] = []
         self._is_quiet = is_quiet
 
-    def note_bad_rows(self, block: Block) -> None:
+    def note_bad_rows(self, block: Batch) -> None:
         self._list([row.message for row in block.bad_rows])
         self.bad_rows += len(block.bad_rows)
         self.skipped_rows += sum(row.is_skipped for row in block.bad_rows)
@@ -183,7 +183,7 @@ class Reader:
     def _whole_rows(self, part: Part, tally: Tally) -> Iterator[Rows]:
         limits = self._limits
         step = max(1, min(limits.memory // 2, limits.gpu_memory, _MOST_BATCH_BYTES) // (8 * len(self._columns) + 8))
-        for block in self._expectations.blocks(part, self._columns, limits, self._rules):
+        for block in self._expectations.batches(part, self._columns, limits, self._rules):
             tally.note_bad_rows(block)
             gaps = np.array([row.rows_before for row in block.bad_rows if row.is_skipped], np.int64)
             for start in range(0, block.rows, step):
@@ -204,7 +204,7 @@ class Reader:
             for first in range(0, len(columns), most):
                 rules = dataclasses.replace(self._rules, verbatim=()) if first else self._rules
                 row = -window_start
-                for block in self._expectations.blocks(part, columns[first : first + most], self._limits, rules):
+                for block in self._expectations.batches(part, columns[first : first + most], self._limits, rules):
                     start, stop = max(row, 0), min(row + block.rows, len(window))
                     if row >= 0:  # or else an earlier window has met it
                         tally.note_bad_rows(block)
@@ -218,7 +218,7 @@ class Reader:
                         break
             yield Rows(window, pa.concat_tables(ids) if ids else None)
 
-    def _values(self, block: Block, rows: slice, first: int, tally: Tally) -> np.ndarray:
+    def _values(self, block: Batch, rows: slice, first: int, tally: Tally) -> np.ndarray:
         """The block's columns are those from index `first`."""
         values = host_columns(block.values[rows], block.positions)
         for index, dictionary in block.dictionaries.items():
@@ -233,7 +233,7 @@ class Reader:
                 tally.new_categories.setdefault(first + index, NewCategories(known)).note(dictionary)
         return values
 
-    def _ids(self, block: Block, rows: slice) -> pa.Table | None:
+    def _ids(self, block: Batch, rows: slice) -> pa.Table | None:
         return pa.table({self._id_name: block.verbatim[0][rows]}) if self._rules.verbatim else None
 
 

@@ -78,7 +78,7 @@ def check_vocabularies(source: Source, categories: Mapping[int, Categories], par
             columns = list(suspects)[: part.most_columns(limits)]
             suspects = {column: suspects[column] for column in columns}
             rules = ReadRules(frozenset(columns), bad_rows=params.bad_rows, is_a_look=True)
-            for block in part.blocks(np.array(columns), limits, rules):
+            for block in part.batches(np.array(columns), limits, rules):
                 rows += block.rows
                 for index, names in block.dictionaries.items():
                     if (find_names(names, *categories[columns[index]]) >= 0).any():

@@ -14,7 +14,7 @@ from oocgbm.errors import InputError
 from oocgbm.files.shard_names import is_partition
 from oocgbm.readers.source import (
     AS_NUMBERS,
-    Block,
+    Batch,
     ColumnKind,
     Part,
     Piece,
@@ -118,7 +118,7 @@ class _KeyedPart:
     def most_columns(self, limits: ReadLimits) -> int | None:
         return self.part.most_columns(_leaving_room(limits))
 
-    def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
+    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
         order, first = self.keys.order, self.keys.first
         own, verbatim = order[columns], order[list(rules.verbatim)].tolist()
         as_text = frozenset(order[list(rules.as_text)].tolist())
@@ -133,19 +133,19 @@ class _KeyedPart:
         named = {index: as_names(self.keys.text(own[index])) for index in in_folder if own[index] in as_text}
         constants = [named[index][0][0] if index in named else self.keys.number(own[index]) for index in in_folder]
         try:
-            for block in self.part.blocks(own[in_file], _leaving_room(limits), inner_rules):
-                values, positions = block.values, block.positions
+            for batch in self.part.batches(own[in_file], _leaving_room(limits), inner_rules):
+                values, positions = batch.values, batch.positions
                 if in_folder:
-                    values, positions = np.empty((block.rows, len(own)), order="F"), np.arange(len(own))
-                    values[:, in_file], values[:, in_folder] = block.values[:, block.positions], constants
-                dictionaries = {int(in_file[index]): names for index, names in block.dictionaries.items()}
-                kept = iter(block.verbatim)
+                    values, positions = np.empty((batch.rows, len(own)), order="F"), np.arange(len(own))
+                    values[:, in_file], values[:, in_folder] = batch.values[:, batch.positions], constants
+                dictionaries = {int(in_file[index]): names for index, names in batch.dictionaries.items()}
+                kept = iter(batch.verbatim)
                 yield dataclasses.replace(
-                    block,
+                    batch,
                     values=values,
                     positions=positions,
                     dictionaries=dictionaries | {index: names for index, (_, names) in named.items()},
-                    verbatim=[next(kept) if each < first else self.keys.text(each, block.rows) for each in verbatim],
+                    verbatim=[next(kept) if each < first else self.keys.text(each, batch.rows) for each in verbatim],
                 )
         except TextInEmptyColumns as found:
             raise TextInEmptyColumns(np.argsort(order)[found.args[0]].tolist()) from None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.readers.source import LOOKING_LIMITS, Block, ColumnKind, ReadRules, Schema, Shard
+from oocgbm.readers.source import LOOKING_LIMITS, Batch, ColumnKind, ReadRules, Schema, Shard
 from oocgbm.readers.strings import numbers_of
 from oocgbm.runtime.user_text import quote
 
@@ -81,14 +81,14 @@ def _find_examples(shards: Sequence[Shard], column: int) -> dict[ColumnKind, _Ex
         kind = ColumnKind(_kinds_in(shard)[column])
         if kind == ColumnKind.EMPTY or kind in examples:
             continue
-        with closing(_blocks_of(shard, column)) as blocks:
-            for block in blocks:
-                codes, names = block.values[:, block.positions[0]], block.dictionaries[0]
+        with closing(_batches_of(shard, column)) as batches:
+            for batch in batches:
+                codes, names = batch.values[:, batch.positions[0]], batch.dictionaries[0]
                 rows = np.flatnonzero(~np.isnan(codes))
                 if len(rows):
                     is_word = numbers_of(names)[1][codes[rows].astype(np.int64)]
                     row = int(rows[is_word.argmax() if kind == ColumnKind.TEXT else 0])
-                    example = _Example(block.place(row), names[int(codes[row])].as_py())
+                    example = _Example(batch.place(row), names[int(codes[row])].as_py())
                     if kind == ColumnKind.TEXT and not is_word.any():
                         spelled_number = example
                     else:
@@ -97,10 +97,10 @@ def _find_examples(shards: Sequence[Shard], column: int) -> dict[ColumnKind, _Ex
     return {ColumnKind.TEXT: spelled_number} if spelled_number and not examples else examples
 
 
-def _blocks_of(shard: Shard, column: int) -> Generator[Block, None, None]:
+def _batches_of(shard: Shard, column: int) -> Generator[Batch, None, None]:
     rules = ReadRules(as_text=frozenset([column]), bad_rows="skip")
     try:
         for part in shard.parts():
-            yield from (block for block in part.blocks(np.array([column]), LOOKING_LIMITS, rules) if block.rows)
+            yield from (batch for batch in part.batches(np.array([column]), LOOKING_LIMITS, rules) if batch.rows)
     finally:
         shard.close()

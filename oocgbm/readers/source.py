@@ -1,7 +1,7 @@
 """The one shape that every input takes, for binning and prediction alike.
 
 A `Source` is a table that can be read any number of times. It is a series of `Part`s (a text file, a Parquet row
-group, a user's batch), and a part gives the columns that are asked of it in `Block`s of bounded size. A source that
+group, a user's batch), and a part gives the columns that are asked of it in `Batch`s of bounded size. A source that
 other processes can read also cuts itself into `Piece`s, each a run of parts.
 """
 
@@ -25,9 +25,9 @@ MOST_COLUMNS = 10_000_000
 
 @dataclasses.dataclass(frozen=True)
 class ReadLimits:
-    memory: int  # bytes that a reader may hold, the block that it has handed out included
+    memory: int  # bytes that a reader may hold, the batch that it has handed out included
     threads: int
-    gpu_memory: int = 1 << 27  # bytes for a converted copy of a block that is on a GPU
+    gpu_memory: int = 1 << 27  # bytes for a converted copy of a batch that is on a GPU
 
 
 # For a look at a few values, before there is a budget.
@@ -50,13 +50,13 @@ class ReadRules:
     """How to read the columns that are asked for. The numbers are the source's column numbers."""
 
     as_text: frozenset[int] = frozenset()  # categories by name, whatever their kind; all others are read as numbers
-    verbatim: tuple[int, ...] = ()  # wanted in `Block.verbatim`, beside the columns
+    verbatim: tuple[int, ...] = ()  # wanted in `Batch.verbatim`, beside the columns
     bad_rows: str = "error"  # or "skip", or "missing"
     may_be_text: frozenset[int] = frozenset()  # read as numbers, but words there count as they do in an EMPTY column
     missing: tuple[str, ...] = ()  # `missing_values`, for the strings of a typed table; a text file has its own
     # By column of the kind EMPTY or TEXT that is read as numbers: whether it must hold numbers or dates.
     expected: Mapping[int, ColumnKind] = dataclasses.field(default_factory=dict)
-    will_be_copied: bool = False  # then a block must fit the limits even where it could be a view
+    will_be_copied: bool = False  # then a batch must fit the limits even where it could be a view
     is_a_look: bool = False  # the first rows may be enough, so a reader should hand them over as soon as it can
 
 
@@ -66,7 +66,7 @@ AS_NUMBERS = ReadRules()
 class BadRow(NamedTuple):
     message: str  # the place and the cause
     is_skipped: bool  # or else its bad fields were read as missing
-    rows_before: int | None = None  # how many of the block's rows come before it; side files need it of a skipped row
+    rows_before: int | None = None  # how many of the batch's rows come before it; side files need it of a skipped row
 
 
 class UnclearHeader(InputError):
@@ -78,20 +78,20 @@ class TextInEmptyColumns(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class Batch:
     """Some rows of a part."""
 
     values: Any  # NumPy or CuPy, float32 or float64, [rows, any columns], no negative stride; NaN is missing
     positions: np.ndarray  # int64: where in `values` each of the columns asked for is
-    place: Callable[[int], str]  # names a row of the block for an error message
+    place: Callable[[int], str]  # names a row of the batch for an error message
     label: Any = None  # a vector that came beside the columns
     weight: Any = None
-    text_bytes: int = 0  # how much of a text file the block took up
+    text_bytes: int = 0  # how much of a text file the batch took up
     # By index into the columns asked for, for those read as text: their cells in `values` index these strings.
     dictionaries: Mapping[int, pa.Array] = dataclasses.field(default_factory=dict)
     verbatim: Sequence[pa.Array] = ()  # in the file's own type; strings for a text file
     query_ids: pa.Array | None = None  # LibSVM's qid
-    bad_rows: Sequence[BadRow] = ()  # those met since the block before; a block may have these and no rows
+    bad_rows: Sequence[BadRow] = ()  # those met since the batch before; a batch may have these and no rows
     path: Location | None = None  # the file that the rows are from
 
     @property
@@ -107,7 +107,7 @@ class Part(Protocol):
     def most_columns(self, limits: ReadLimits) -> int | None:
         """How many columns to ask for at a time, if the part is stored by column and knows its rows. Else None."""
 
-    def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
+    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
         """All rows in order. `columns` are the source's column numbers; other columns may hold anything."""
 
 
@@ -270,7 +270,7 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def host_columns(values: Any, positions: np.ndarray) -> np.ndarray:
-    """A host copy of some columns of a block."""
+    """A host copy of some columns of a batch."""
     if not is_on_gpu(values):
         return values[:, positions]
     with values.device:

@@ -20,7 +20,7 @@ _USUAL_BATCH_ROWS = 4096
 
 
 def as_part(batch: Any, origin: str, opening: Opening) -> TypedPart:
-    """A table, `(X, y)` or `(X, y, weight)`. Only one block of it is ever copied at a time."""
+    """A table, `(X, y)` or `(X, y, weight)`. Only one batch of it is ever copied at a time."""
     data, *beside = split_batch(batch, origin)
     table = _as_table(data, origin, opening)
     label, weight = (
@@ -50,8 +50,8 @@ def first_batch_schema(part: TypedPart) -> Schema:
         return layout.schema
     kinds = layout.schema.all_kinds().copy()
     empty = np.flatnonzero(layout.is_plain)
-    for block in part.blocks(empty, LOOKING_LIMITS) if len(empty) else ():
-        is_empty = np.isnan(block.values).all(axis=0)[block.positions]
+    for batch in part.batches(empty, LOOKING_LIMITS) if len(empty) else ():
+        is_empty = np.isnan(batch.values).all(axis=0)[batch.positions]
         if not (empty := np.intersect1d(empty, np.flatnonzero(layout.is_plain)[is_empty])).size:
             break
     kinds[empty] = ColumnKind.EMPTY

@@ -13,9 +13,9 @@ import scipy.sparse
 import zarr
 
 from oocgbm.errors import InputError
-from oocgbm.readers import batches
+from oocgbm.readers import batches as user_batches
 from oocgbm.readers.source import one_by_one
-from table_reading import SMALL, blocks, kinds, matrix, opened, parts_of_pieces, read
+from table_reading import SMALL, batches, kinds, matrix, opened, parts_of_pieces, read
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.random((300, 6)) * (RANDOM.random((300, 6)) < 0.4)
@@ -30,7 +30,7 @@ def in_this_thread():
 
 
 def assert_gives_x_and_y(source, **options):
-    found = [(block.values[:, block.positions], block.label) for block in blocks(source, **options)]
+    found = [(batch.values[:, batch.positions], batch.label) for batch in batches(source, **options)]
     np.testing.assert_array_equal(np.concatenate([values for values, _ in found]), X)
     np.testing.assert_array_equal(np.concatenate([label for _, label in found]), Y)
 
@@ -48,7 +48,7 @@ def test_sparse_formats(make, layout):
 def test_a_sparse_matrix_is_never_dense_as_a_whole():
     # Two entries in one place add up.
     huge = scipy.sparse.coo_array(([1, 2, np.nan], ([0, 0, 0], [7, 7, 8])), shape=(10**6, 10**6))
-    first = next(blocks(opened(huge), [7, 8, 9]))
+    first = next(batches(opened(huge), [7, 8, 9]))
     assert first.values.nbytes < SMALL.memory
     np.testing.assert_array_equal(first.values[0, first.positions], [3, np.nan, 0])
     with pytest.raises(InputError, match="has 1,073,741,824 columns; the limit is 10,000,000"):
@@ -69,7 +69,7 @@ TABLES = {
 
 @pytest.mark.parametrize("name", TABLES)
 def test_a_table_alone_and_as_a_batch(monkeypatch, name):
-    monkeypatch.setattr(batches, "_CELLS_IN_A_LAZY_BATCH", 1)
+    monkeypatch.setattr(user_batches, "_CELLS_IN_A_LAZY_BATCH", 1)
     for source in opened((TABLES[name](), Y)), opened(lambda: [(TABLES[name](), pd.Series(Y))]):
         assert_gives_x_and_y(source)
         assert_gives_x_and_y(source)
@@ -113,9 +113,9 @@ def test_dask_computes_a_partition_only_when_it_is_read():
     source = opened(da.concatenate([da.from_delayed(dask.delayed(load)(n), (5, 2), float) for n in range(3)]))
     assert [piece.rows for piece in source.pieces(1, one_by_one)] == [5, 5, 5]
     assert computed == []
-    for number, block in enumerate(blocks(source)):
-        assert (computed[-1], block.values[0, 0]) == (number, number)
-        assert f"row {5 * number} " in block.place(0)
+    for number, batch in enumerate(batches(source)):
+        assert (computed[-1], batch.values[0, 0]) == (number, number)
+        assert f"row {5 * number} " in batch.place(0)
 
 
 def test_dask_frames_of_text():

@@ -6,7 +6,7 @@ import pyarrow.dataset
 import pytest
 
 from oocgbm.errors import InputError
-from table_reading import blocks, kinds, matrix, opened, parts_of_pieces, read
+from table_reading import batches, kinds, matrix, opened, parts_of_pieces, read
 
 ROWS = {"x": [1, 2, 3, 4], "c": list("abcd"), "year": [9, 9, 10, None], "_town": ["a/b c", "x=y", None, "7"]}
 
@@ -34,7 +34,7 @@ def test_keys_are_the_last_columns(root):
 
 def test_keys_can_be_read_alone_kept_and_as_text(root):
     source = opened(root)
-    first = next(blocks(source, [2], as_text=frozenset([2]), verbatim=(3, 1)))
+    first = next(batches(source, [2], as_text=frozenset([2]), verbatim=(3, 1)))
     assert [each.to_pylist() for each in (first.dictionaries[0], *first.verbatim)] == [["9"], ["a/b c"], ["a"]]
     with pytest.raises(InputError, match="column '_town': the folder's 'a/b c' is not a number"):
         matrix(source, [3])

@@ -1,4 +1,4 @@
-"""Reads a source through its blocks into plain lists, to compare with what was written."""
+"""Reads a source through its batches into plain lists, to compare with what was written."""
 
 import pickle
 
@@ -27,14 +27,14 @@ def parts_of_pieces(source, piece_bytes=1):
         yield from pickle.loads(pickle.dumps(piece)).parts(None if piece.needs is None else piece.needs.compute())
 
 
-def blocks(source, columns=None, parts=None, limits=SMALL, **rules):
+def batches(source, columns=None, parts=None, limits=SMALL, **rules):
     columns = np.arange(source.schema.width) if columns is None else np.array(columns, np.int64)
     for part in source.parts() if parts is None else parts:
-        yield from part.blocks(columns, limits, ReadRules(**rules))
+        yield from part.batches(columns, limits, ReadRules(**rules))
 
 
 def matrix(source, columns=None, **options):
-    return np.concatenate([block.values[:, block.positions] for block in blocks(source, columns, **options)])
+    return np.concatenate([batch.values[:, batch.positions] for batch in batches(source, columns, **options)])
 
 
 def read(source, as_text=None, **options):
@@ -42,10 +42,10 @@ def read(source, as_text=None, **options):
     names = source.schema.names
     as_text = [name for name, kind in kinds(source).items() if kind == "TEXT"] if as_text is None else as_text
     found = {name: [] for name in names}
-    for block in blocks(source, as_text=frozenset(map(names.index, as_text)), **options):
-        assert sorted(block.dictionaries) == sorted(map(names.index, as_text))
+    for batch in batches(source, as_text=frozenset(map(names.index, as_text)), **options):
+        assert sorted(batch.dictionaries) == sorted(map(names.index, as_text))
         for index, name in enumerate(names):
-            texts = block.dictionaries[index].to_pylist() if name in as_text else None
-            for value in block.values[:, block.positions[index]].tolist():
+            texts = batch.dictionaries[index].to_pylist() if name in as_text else None
+            for value in batch.values[:, batch.positions[index]].tolist():
                 found[name].append(None if value != value else value if texts is None else texts[int(value)])
     return found

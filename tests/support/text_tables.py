@@ -43,7 +43,7 @@ def read_table(
     rules, limits = ReadRules(frozenset(as_text), tuple(verbatim), params.bad_rows), ReadLimits(memory, threads=2)
 
     def read(parts):
-        return sum(_add(table, block) for part in parts for block in part.blocks(columns, limits, rules))
+        return sum(_add(table, batch) for part in parts for batch in part.batches(columns, limits, rules))
 
     if piece_bytes is None:
         read(source.parts())
@@ -54,18 +54,18 @@ def read_table(
     return table
 
 
-def _add(table, block):
-    """Returns the block's rows, skipped ones included."""
-    values = block.values[:, block.positions]
+def _add(table, batch):
+    """Returns the batch's rows, skipped ones included."""
+    values = batch.values[:, batch.positions]
     cells = values.astype(object)
     cells[np.isnan(values)] = None
-    for index, dictionary in block.dictionaries.items():
+    for index, dictionary in batch.dictionaries.items():
         names = dictionary.to_pylist()
         assert len(set(names)) == len(names)
         cells[:, index] = [None if code is None else names[int(code)] for code in cells[:, index]]
-    table.bad_rows += [(bad.message, bad.is_skipped, len(table.rows) + bad.rows_before) for bad in block.bad_rows]
+    table.bad_rows += [(bad.message, bad.is_skipped, len(table.rows) + bad.rows_before) for bad in batch.bad_rows]
     table.rows += cells.tolist()
-    table.places += map(block.place, range(block.rows))
-    table.verbatim += map(list, zip(*(column.to_pylist() for column in block.verbatim), strict=True))
-    table.query_ids += [] if block.query_ids is None else block.query_ids.to_pylist()
-    return block.rows + sum(bad.is_skipped for bad in block.bad_rows)
+    table.places += map(batch.place, range(batch.rows))
+    table.verbatim += map(list, zip(*(column.to_pylist() for column in batch.verbatim), strict=True))
+    table.query_ids += [] if batch.query_ids is None else batch.query_ids.to_pylist()
+    return batch.rows + sum(bad.is_skipped for bad in batch.bad_rows)

@@ -48,7 +48,7 @@ def _read_names(source: Source, columns: np.ndarray, params: Params) -> list[set
     )
     with contextlib.closing(source.parts()) as parts, task("Reading categories", source.rows) as bar:
         for part in parts:
-            for block in part.blocks(columns, limits, rules):
+            for block in part.batches(columns, limits, rules):
                 for index, dictionary in block.dictionaries.items():
                     cells = block.values[:, block.positions[index]]
                     names[index].update(dictionary.take(np.unique(cells[cells >= 0]).astype(np.int64)).to_pylist())

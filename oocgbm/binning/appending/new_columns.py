@@ -271,7 +271,7 @@ def _read_columns(source: Source, roles: ColumnRoles, params: Params, sink: _New
         path = lease.folder / "rows"
         with RowLog(path) as row_log, contextlib.closing(source.parts()) as parts, task("Reading", source.rows) as bar:
             for part in parts:
-                for block in expectations.blocks(part, columns.columns, limits, rules):
+                for block in expectations.batches(part, columns.columns, limits, rules):
                     row_log.add(columns.take(block))
                     bar.advance(block.rows)
         table = RowTable([path], source, {})

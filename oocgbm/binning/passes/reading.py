@@ -16,7 +16,7 @@ from oocgbm.binning.rows.row_columns import RowColumns, RowValues
 from oocgbm.columns.model_categories import codes_of_names
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError
-from oocgbm.readers.source import Block, Part, ReadRules, host_columns, is_on_gpu
+from oocgbm.readers.source import Batch, Part, ReadRules, host_columns, is_on_gpu
 from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.binning import Binner, ColumnSummary
 from oocgbm_kernels.cpu.binning import CpuBinner
@@ -29,7 +29,7 @@ _CODES = 2**31
 class Cells:
     """Some rows of some features. Rows that are skipped are not among them, and have no number."""
 
-    values: Any  # as in `Block`
+    values: Any  # as in `Batch`
     positions: np.ndarray  # where in `values` each feature of the run is
     first_row: int
     run: int  # the number of the run of features
@@ -127,7 +127,7 @@ class _Scan:
                 columns = np.concatenate([columns, self._row_columns.columns])
                 rules = dataclasses.replace(rules, verbatim=self._row_columns.verbatim)
             self.next_row, read = part_start, 0
-            for block in self._roles.expectations.blocks(part, columns, self._budget.reading, rules):
+            for block in self._roles.expectations.batches(part, columns, self._budget.reading, rules):
                 if number > 0:
                     staying = None if keep is None else keep[read : read + block.rows]
                     self._note_bad_rows(block)
@@ -141,7 +141,7 @@ class _Scan:
                 share = taken * (number + 1) // len(runs) - taken * number // len(runs)
                 self._stretch.advance(block.text_bytes if self._stretch.counts_bytes else share)
 
-    def _take_row_columns(self, block: Block) -> np.ndarray | None:
+    def _take_row_columns(self, block: Batch) -> np.ndarray | None:
         values = self._row_columns.take(block)
         for name, numbers in values.numbers.items():
             self.digests.setdefault(name, xxhash.xxh3_64()).update(numbers.data)
@@ -149,12 +149,12 @@ class _Scan:
             self._take_rows(values)
         return values.keep
 
-    def _note_bad_rows(self, block: Block) -> None:
+    def _note_bad_rows(self, block: Batch) -> None:
         """Of a later run. Only fields that were read as missing can turn up there."""
         if block.bad_rows and self._take_rows:
             self._take_rows(RowValues(0, None, {}, "", block.path, bad_rows=block.bad_rows))
 
-    def _staying_rows(self, block: Block, keep: np.ndarray | None) -> Iterator[Block]:
+    def _staying_rows(self, block: Batch, keep: np.ndarray | None) -> Iterator[Batch]:
         """A block may be a view of any size, so it is copied a little at a time."""
         if keep is None:
             yield from [block] if block.rows else []
@@ -167,7 +167,7 @@ class _Scan:
                 values = block.values[rows]
             yield dataclasses.replace(block, values=values, place=functools.partial(_place_among, block, rows))
 
-    def _with_codes(self, block: Block, run: np.ndarray) -> Block:
+    def _with_codes(self, block: Batch, run: np.ndarray) -> Batch:
         columns = self._roles.columns
         named = [index for index in block.dictionaries if index < len(run) and columns[run[index]] in self._names]
         if not named:
@@ -178,7 +178,7 @@ class _Scan:
             cells[:] = codes_of_names(cells, dictionaries.pop(index), self._names[columns[run[index]]])
         return dataclasses.replace(block, values=values, dictionaries=dictionaries)
 
-    def _take_cells(self, block: Block, run: np.ndarray, number: int, part_rows: int | None) -> None:
+    def _take_cells(self, block: Batch, run: np.ndarray, number: int, part_rows: int | None) -> None:
         binner, positions = self._binner(block.values), block.positions[: len(run)]
         if self._summarizes:
             summary = binner.summarize(block.values, positions, self.next_row)
@@ -191,7 +191,7 @@ class _Scan:
         self._take(Cells(block.values, positions, self.next_row, number, part_rows, binner, categories))
         self.next_row += block.rows
 
-    def _category_columns(self, block: Block, run: np.ndarray) -> Iterator[CategoryColumn]:
+    def _category_columns(self, block: Batch, run: np.ndarray) -> Iterator[CategoryColumn]:
         for index in np.flatnonzero(self._roles.categorical[run]).tolist():
             cells, feature = _column(block, index), int(run[index])
             for row in np.flatnonzero(cells >= _CODES)[:1]:
@@ -213,11 +213,11 @@ class _Scan:
         return self._binners[device_id]
 
 
-def _place_among(block: Block, rows: np.ndarray, row: int) -> str:
+def _place_among(block: Batch, rows: np.ndarray, row: int) -> str:
     return block.place(int(rows[row]))
 
 
-def _column(block: Block, index: int) -> np.ndarray:
+def _column(block: Batch, index: int) -> np.ndarray:
     return host_columns(block.values, block.positions[index : index + 1])[:, 0]
 
 

@@ -13,7 +13,7 @@ from oocgbm.columns.plink_raw import check_phenotypes, is_plink_phenotype
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError
 from oocgbm.params import Params
-from oocgbm.readers.source import BadRow, Block, Source, host_columns, is_on_gpu
+from oocgbm.readers.source import BadRow, Batch, Source, host_columns, is_on_gpu
 from oocgbm.readers.typed.matrix import TEXT_KINDS
 from oocgbm_storage.locations import Location
 
@@ -58,7 +58,7 @@ class RowColumns:
         self.may_skip = params.missing_label == "skip" and "label" not in given
         self._is_plink_label = "label" in self._roles and is_plink_phenotype(source.schema, roles.label)
 
-    def take(self, block: Block) -> RowValues:
+    def take(self, block: Batch) -> RowValues:
         values = RowValues(block.rows, None, {}, "", block.path, bad_rows=block.bad_rows)
         if block.rows == 0:
             return values
@@ -93,7 +93,7 @@ class RowColumns:
             values.kept[name] = without_missing(staying_rows(array), missing_values)
         return values
 
-    def _with_label_codes(self, block: Block) -> tuple[Block, pa.Array | None]:
+    def _with_label_codes(self, block: Batch) -> tuple[Batch, pa.Array | None]:
         """The texts that the block's labels are indices into, if they are text."""
         if "label" in self._roles:
             return block, block.dictionaries.get(self._index(block, "label"))
@@ -103,11 +103,11 @@ class RowColumns:
         codes, texts = encode_text_label(block.label) or (_objects_as_numbers(block), None)
         return dataclasses.replace(block, label=codes), texts
 
-    def _index(self, block: Block, role: str, member: int = 0) -> int:
+    def _index(self, block: Batch, role: str, member: int = 0) -> int:
         """Among the columns that the block was asked for."""
         return len(block.positions) - len(self.columns) + int(np.searchsorted(self.columns, self._roles[role][member]))
 
-    def _numbers(self, block: Block) -> dict[str, np.ndarray]:
+    def _numbers(self, block: Batch) -> dict[str, np.ndarray]:
         beside = {"label": block.label, "weight": block.weight}
         numbers = {name: vector for name, vector in beside.items() if vector is not None and name not in self._given}
         numbers = {name: _on_host(vector) for name, vector in numbers.items()}
@@ -135,7 +135,7 @@ def checked_row_column(name: str, vector: np.ndarray, place: Callable[[int], str
     return values
 
 
-def _objects_as_numbers(block: Block) -> np.ndarray:
+def _objects_as_numbers(block: Batch) -> np.ndarray:
     try:
         return np.asarray(pa.array(block.label, from_pandas=True).cast(pa.float64()))
     except (pa.ArrowException, TypeError, OverflowError):

@@ -17,7 +17,7 @@ from oocgbm.runtime.resources import format_bytes
 SMALL_CHUNK_BYTES = 1 << 16
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """The records that start in [start, stop) of a file's text. One starts at `start`, on this line."""
 
     file: TextFile
@@ -37,11 +37,11 @@ class Chunk(NamedTuple):
     size: int
     rows: int
     lines: int
-    span: Span  # of this chunk and what follows it
+    span: ByteRange  # of this chunk and what follows it
     file_bytes: int  # its share of the file, which may be compressed
 
     @classmethod
-    def of_text(cls, text: bytes, syntax: Syntax, span: Span) -> "Chunk | None":
+    def of_text(cls, text: bytes, syntax: Syntax, span: ByteRange) -> "Chunk | None":
         """None if a quote in the text is never closed."""
         size = len(text) + (text[-1:] not in b"\n")
         padded = np.frombuffer(bytearray(text) + b"\n" * (1 + PADDING), np.uint8)
@@ -49,7 +49,7 @@ class Chunk(NamedTuple):
         return cls(padded, size, rows, lines, span, len(text)) if end == size else None
 
     @property
-    def rest(self) -> Span:
+    def rest(self) -> ByteRange:
         return self.span._replace(start=self.span.start + self.size, line=self.span.line + self.lines)
 
     def copy(self) -> "Chunk":
@@ -61,7 +61,7 @@ class UnendingRecord(InputError):
 
 
 def read_chunks(
-    span: Span, syntax: Syntax, longest: int, chunk_bytes: int = SMALL_CHUNK_BYTES, most_rows: int = sys.maxsize
+    span: ByteRange, syntax: Syntax, longest: int, chunk_bytes: int = SMALL_CHUNK_BYTES, most_rows: int = sys.maxsize
 ) -> Generator[Chunk, None, None]:
     """`longest` is the most bytes that a record may have."""
     text, size, record_bytes, is_last = np.empty(0, np.uint8), 0, 0, False
@@ -101,7 +101,7 @@ def _capacity(kept: int, wanted: int, record_bytes: int, longest: int) -> int:
     return max(aim, min(2 * kept, longest + 1), kept + 1)
 
 
-def read_first_rows(span: Span, syntax: Syntax, longest: int) -> Generator[Chunk, None, None]:
+def read_first_rows(span: ByteRange, syntax: Syntax, longest: int) -> Generator[Chunk, None, None]:
     """A chunk for each row, but none from beyond a vast run of blank lines."""
     has_rows = False
     with contextlib.closing(read_chunks(span, syntax, longest, most_rows=1)) as chunks:
@@ -115,7 +115,7 @@ def read_first_rows(span: Span, syntax: Syntax, longest: int) -> Generator[Chunk
                 raise InputError(f"{span.file.path} has no row in its first {format_bytes(MOST_BLANK_BYTES)}")
 
 
-def _too_long(span: Span, longest: int, has_quote: bool) -> UnendingRecord:
+def _too_long(span: ByteRange, longest: int, has_quote: bool) -> UnendingRecord:
     advice = "; look for a quote that is never closed" if has_quote else ""
     advice += ", the limit" if longest == MOST_RECORD_BYTES and not has_quote else ""
     advice += "; longer records need more host_memory" if longest < MOST_RECORD_BYTES else ""

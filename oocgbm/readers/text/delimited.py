@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from oocgbm.errors import InputError
 from oocgbm.readers.source import BadRow, ColumnKind, Schema, TextInEmptyColumns
 from oocgbm.readers.strings import Spelling, as_words, names_of, read_numbers, read_values, with_points
-from oocgbm.readers.text.chunks import Chunk, Span
+from oocgbm.readers.text.chunks import ByteRange, Chunk
 from oocgbm.readers.text.dialect import name_delimiter, read_names
 from oocgbm.readers.text.fields import Fields, decode, gather, point_of, split_fields
 from oocgbm.readers.text.first_rows import FileRows
@@ -19,7 +19,7 @@ from oocgbm.readers.text.guesses import Guesses, SpellingCheck
 from oocgbm.readers.text.head import read_head
 from oocgbm.readers.text.limits import MOST_RECORD_BYTES
 from oocgbm.readers.text.records import Syntax
-from oocgbm.readers.text.rows import Request, Rows
+from oocgbm.readers.text.rows import Request, TextBatch
 from oocgbm.readers.text.totals import TotalsSearch
 from oocgbm.runtime.user_text import quote
 
@@ -31,7 +31,7 @@ class Delimited:
     rows: FileRows
     spelling: Spelling
     guesses: Guesses
-    header: Span | None
+    header: ByteRange | None
     longest: int  # the most bytes that a record may have
     kinds: np.ndarray | None = None  # in the file's order; None if all are NUMBER
     finds_late_text: bool = True  # whether words in an EMPTY column make it text, or are bad fields
@@ -71,11 +71,11 @@ class DelimitedParser:
         self._point = point_of(form.spelling.decimal, form.syntax)
         self._check = SpellingCheck(form.rows, form.spelling, form.guesses, form.longest)
 
-    def parse(self, chunk: Chunk) -> Rows:
+    def parse(self, chunk: Chunk) -> TextBatch:
         request = self._request
         fields = split_fields(chunk, self._form.syntax, self._point, self._targets, self._slots, request.width)
         bad_cells, bad_words = self._read_numbers(chunk, fields)
-        rows = Rows(fields.values, fields.lines, chunk.file_bytes)
+        rows = TextBatch(fields.values, fields.lines, chunk.file_bytes)
         rows.bad_rows = list(self._report(chunk.span, fields, bad_cells, bad_words))
         if len(request.texts):
             rows.names = self._read_names(chunk, fields)
@@ -132,7 +132,7 @@ class DelimitedParser:
         return pc.if_else(is_null, None, strings) if is_null.any() else strings
 
     def _report(
-        self, span: Span, fields: Fields, bad_cells: np.ndarray, bad_words: pa.Array | None
+        self, span: ByteRange, fields: Fields, bad_cells: np.ndarray, bad_words: pa.Array | None
     ) -> Iterator[tuple[int, BadRow]]:
         request, width, policy = self._request, self._form.width, self._request.bad_rows
         is_malformed = fields.widths != width
@@ -167,7 +167,7 @@ class DelimitedParser:
                     raise InputError(f"{message}; mend it, or set bad_rows=skip")
             yield line, BadRow(message, is_skipped=policy == "skip")
 
-    def _describe_value(self, span: Span, line: int, column: int, word: str) -> str:
+    def _describe_value(self, span: ByteRange, line: int, column: int, word: str) -> str:
         noun = "date" if self._kinds[column] == ColumnKind.DATE else "number"
         return f"{span.place(line)}, {self._schema.describe(column)}: {quote(word)} is not a {noun}"
 

@@ -14,7 +14,7 @@ from oocgbm.params.kinds import NO_LABEL
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ColumnKind, Schema, UnclearHeader
 from oocgbm.readers.strings import rough_kinds
-from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, Span, read_chunks
+from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange, read_chunks
 from oocgbm.readers.text.head import Record, find_delimiter, read_head, usual_width
 from oocgbm.readers.text.header import Top, skip_title
 from oocgbm.readers.text.limits import TooManyColumns, check_room, most_record_bytes
@@ -30,8 +30,8 @@ _JUDGED_LINES = 40
 class Layout(NamedTuple):
     schema: Schema
     syntax: Syntax
-    header: Span | None
-    rows: Span
+    header: ByteRange | None
+    rows: ByteRange
     title_lines: int = 0
     header_text: bytes = b""  # kept only for the first shard, to know the others by
     header_lines: int = 0
@@ -45,7 +45,7 @@ def name_delimiter(delimiter: int) -> str:
     return _DELIMITER_NAMES.get(chr(delimiter), repr(chr(delimiter)))
 
 
-def skip_lines(span: Span, lines: int, longest: int) -> Span:
+def skip_lines(span: ByteRange, lines: int, longest: int) -> ByteRange:
     stop_line = span.line + lines
     if lines:
         with contextlib.closing(read_chunks(span, LINES, longest, most_rows=1)) as chunks:
@@ -56,7 +56,7 @@ def skip_lines(span: Span, lines: int, longest: int) -> Span:
 
 
 def find_layout(
-    span: Span, params: Params, header: bool | None, memory: int, earlier: Layout | None, precedent: Precedent
+    span: ByteRange, params: Params, header: bool | None, memory: int, earlier: Layout | None, precedent: Precedent
 ) -> Layout | None:
     """None for a file with no records. `earlier` is the table's first shard."""
     longest = most_record_bytes(memory // 2)
@@ -128,7 +128,7 @@ def _below(header: Record, schema: Schema, *, skips_repeats: bool) -> Layout:
     return Layout(schema, syntax, header.chunk.span, header.chunk.rest)
 
 
-def _same_as(earlier: Layout, span: Span, start: bytes) -> Layout | None:
+def _same_as(earlier: Layout, span: ByteRange, start: bytes) -> Layout | None:
     """Most shards start with the very bytes of the first one's header, or like it with a row of numbers."""
     if earlier.header is None:
         line, delimiter = _ROW_WITH_NUMBER.match(start), bytes([earlier.delimiter])
@@ -146,7 +146,7 @@ def _same_as(earlier: Layout, span: Span, start: bytes) -> Layout | None:
     return Layout(dataclasses.replace(earlier.schema, origin=str(span.file.path)), earlier.syntax, header, rows)
 
 
-def _like(earlier: Layout, span: Span, longest: int) -> Layout | None:
+def _like(earlier: Layout, span: ByteRange, longest: int) -> Layout | None:
     """A shard that has the names of the first needs no closer look."""
     assert earlier.schema.names is not None
     with contextlib.suppress(InputError):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.readers.text.chunks import Chunk, Span
+from oocgbm.readers.text.chunks import ByteRange, Chunk
 from oocgbm.readers.text.decimals import read_decimal
 from oocgbm.readers.text.intrinsics import byte_at, signed, text_loop, text_step
 from oocgbm.readers.text.records import (
@@ -158,7 +158,7 @@ def shorten(text: np.ndarray, spans: np.ndarray, most_bytes: int) -> None:
         spans[is_long, 1] = stops
 
 
-def decode(fields: pa.Array, span: Span) -> pa.Array:
+def decode(fields: pa.Array, span: ByteRange) -> pa.Array:
     """Bytes from this span as strings."""
     try:
         return fields.cast(pa.large_string())

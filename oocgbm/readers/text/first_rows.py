@@ -16,7 +16,7 @@ from oocgbm.params import Params
 from oocgbm.readers.dates import find_date_order, needs_order
 from oocgbm.readers.source import ColumnKind
 from oocgbm.readers.strings import Spelling, as_words, read_values
-from oocgbm.readers.text.chunks import Chunk, Span, UnendingRecord, read_chunks
+from oocgbm.readers.text.chunks import ByteRange, Chunk, UnendingRecord, read_chunks
 from oocgbm.readers.text.fields import decode, gather, shorten, split_fields
 from oocgbm.readers.text.head import JUDGED_BYTES
 from oocgbm.readers.text.records import Syntax
@@ -38,7 +38,7 @@ _VALUE_KINDS = (ColumnKind.NUMBER, ColumnKind.BOOLEAN, ColumnKind.DATE)
 
 
 class FileRows(NamedTuple):
-    span: Span
+    span: ByteRange
     syntax: Syntax
     width: int
 

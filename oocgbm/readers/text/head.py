@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from oocgbm.readers.source import ColumnKind, check_width
 from oocgbm.readers.strings import rough_kinds
-from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, Chunk, Span, UnendingRecord, read_first_rows
+from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange, Chunk, UnendingRecord, read_first_rows
 from oocgbm.readers.text.fields import NO_POINT, decode, gather, shorten, split_fields
 from oocgbm.readers.text.limits import MOST_RECORD_BYTES
 from oocgbm.readers.text.records import HASH, SPACE, Syntax
@@ -72,7 +72,7 @@ class Record(NamedTuple):
         return decode(gather(chunk.text, spans), chunk.span)
 
 
-def read_head(span: Span, delimiter: int, longest: int, most_records: int = _MOST_RECORDS) -> list[Record]:
+def read_head(span: ByteRange, delimiter: int, longest: int, most_records: int = _MOST_RECORDS) -> list[Record]:
     """Enough records to see past a title. A fault after the first is left for the reading to report."""
     syntax, records = Syntax(delimiter), []
     counted = size = largest = 0
@@ -99,7 +99,7 @@ def usual_width(records: list[Record]) -> int:
     return max(shares, key=lambda width: shares[width] * (width > 0))
 
 
-def find_delimiter(span: Span, start: bytes, longest: int, usual: str | None = None) -> int:
+def find_delimiter(span: ByteRange, start: bytes, longest: int, usual: str | None = None) -> int:
     """`start` is the first of the text, and `usual` a precedent's delimiter. A file of one column has commas."""
     known = _DELIMITERS if usual is None or ord(usual) in _DELIMITERS else usual.encode() + _DELIMITERS
     candidates = [delimiter for delimiter in known if delimiter in start] or [ord(",")]
@@ -118,7 +118,7 @@ class _Fit(NamedTuple):
     judged: list[list[str]]  # the first and the last few of those
 
 
-def _fit(span: Span, delimiter: int, longest: int) -> _Fit | None:
+def _fit(span: ByteRange, delimiter: int, longest: int) -> _Fit | None:
     try:
         records = _uncommented(read_head(span, delimiter, longest))
     except UnendingRecord:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.readers.source import BadRow, ColumnKind, Spread, check_width
 from oocgbm.readers.strings import Spelling, read_values
-from oocgbm.readers.text.chunks import Chunk, Span, read_chunks, read_first_rows
+from oocgbm.readers.text.chunks import ByteRange, Chunk, read_chunks, read_first_rows
 from oocgbm.readers.text.fields import decode, gather
 from oocgbm.readers.text.libsvm_lines import (
     FAULT_START,
@@ -30,7 +30,7 @@ from oocgbm.readers.text.libsvm_lines import (
 from oocgbm.readers.text.limits import check_room, has_room
 from oocgbm.readers.text.pieces import cut_evenly, from_next_line
 from oocgbm.readers.text.records import Syntax
-from oocgbm.readers.text.rows import Request, Rows
+from oocgbm.readers.text.rows import Request, TextBatch
 from oocgbm.readers.typed.values import as_names
 from oocgbm.runtime.user_text import quote
 
@@ -42,7 +42,7 @@ _JUDGED_ENTRIES = 20
 _STRETCH_BYTES, _CHUNK_BYTES, _CHUNK_ROWS = 256 << 20, 1 << 20, 1 << 15
 
 
-def is_libsvm(span: Span, start: bytes) -> bool | None:
+def is_libsvm(span: ByteRange, start: bytes) -> bool | None:
     """By the first line with more than a label. None if the start of the text has no such line."""
     has_suffix = not _SUFFIXES.isdisjoint(suffix.lower() for suffix in span.file.path.suffixes)
     for line in start.splitlines():
@@ -60,7 +60,7 @@ def is_libsvm(span: Span, start: bytes) -> bool | None:
     return has_suffix or None
 
 
-def has_query_ids(spans: Sequence[Span], longest: int) -> bool:
+def has_query_ids(spans: Sequence[ByteRange], longest: int) -> bool:
     """Whether the table's first row has one."""
     for span in spans:
         with contextlib.closing(read_first_rows(span, LIBSVM, longest)) as chunks:
@@ -69,7 +69,7 @@ def has_query_ids(spans: Sequence[Span], longest: int) -> bool:
     return False
 
 
-def find_width(spans: Sequence[Span], memory: int, longest: int, spread: Spread) -> int:
+def find_width(spans: Sequence[ByteRange], memory: int, longest: int, spread: Spread) -> int:
     """Reads all the text, for its highest index."""
     stretches = [(span, stretch) for span in spans for stretch in cut_evenly(span, _STRETCH_BYTES)]
     widths = spread("finding the columns", functools.partial(_try_width, longest), stretches)
@@ -81,7 +81,7 @@ def find_width(spans: Sequence[Span], memory: int, longest: int, spread: Spread)
     return width
 
 
-def _try_width(longest: int, spans: tuple[Span, Span]) -> int | None:
+def _try_width(longest: int, spans: tuple[ByteRange, ByteRange]) -> int | None:
     whole, stretch = spans
     try:
         return _read_width(from_next_line(stretch, whole, longest), longest, check_width)
@@ -91,7 +91,7 @@ def _try_width(longest: int, spans: tuple[Span, Span]) -> int | None:
         return None
 
 
-def _read_width(span: Span, longest: int, check: Callable[[str, int], None]) -> int:
+def _read_width(span: ByteRange, longest: int, check: Callable[[str, int], None]) -> int:
     width = 1
     for chunk in read_chunks(span, LIBSVM, longest, _CHUNK_BYTES, _CHUNK_ROWS):
         records = _read_records(chunk)
@@ -136,7 +136,7 @@ class LibSvmParser:
         self._targets = np.full(int(self._columns.max(initial=0)) + 1, -1, np.int32)
         self._targets[self._columns] = np.arange(len(self._columns))
 
-    def parse(self, chunk: Chunk) -> Rows:
+    def parse(self, chunk: Chunk) -> TextBatch:
         request, spelling = self._request, self._form.spelling
         values, loose, records = _read(chunk, self._targets, len(self._columns))
         if len(loose):
@@ -147,7 +147,7 @@ class LibSvmParser:
         if spelling.missing:
             values[np.isin(values, spelling.missing_numbers)] = np.nan
         verbatim = [pa.array(values[:, self._targets[column]].copy(), from_pandas=True) for column in request.verbatim]
-        rows = Rows(
+        rows = TextBatch(
             np.ascontiguousarray(values[:, : request.width]), records[:, LINE] + chunk.span.line, chunk.file_bytes
         )
         rows.verbatim, rows.bad_rows = verbatim, list(self._report(chunk, loose, records))

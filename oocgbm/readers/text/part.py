@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.readers.source import AS_NUMBERS, Block, Part, ReadLimits, ReadRules
-from oocgbm.readers.text.chunks import Chunk, Span, read_chunks
+from oocgbm.readers.source import AS_NUMBERS, Batch, Part, ReadLimits, ReadRules
+from oocgbm.readers.text.chunks import ByteRange, Chunk, read_chunks
 from oocgbm.readers.text.limits import most_record_bytes
 from oocgbm.readers.text.records import Syntax
-from oocgbm.readers.text.rows import Parser, Request, Rows, join_rows
+from oocgbm.readers.text.rows import Parser, Request, TextBatch, join_rows
 
 # The most that parsing takes, which is when no field is a plain number.
 _MEMORY_PER_TEXT_BYTE, _MEMORY_PER_CELL, _MEMORY_PER_ROW, _MEMORY_PER_BAD_ROW = 4, 48, 64, 500
@@ -24,8 +24,8 @@ _USUAL_CHUNK_BYTES, _MOST_CHUNK_CELLS = 4 << 20, 1 << 20
 _LEAST_THREAD_MEMORY = 4 << 20
 # Starting a thread takes longer than parsing less text.
 _LEAST_THREAD_BYTES = 1 << 13
-# Every block costs some work for each column, so the few rows in each chunk of a wide file are joined.
-_LEAST_BLOCK_ROWS, _LEAST_BLOCK_CELLS = 64, 1 << 18
+# Every batch costs some work for each column, so the few rows in each chunk of a wide file are joined.
+_LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS = 64, 1 << 18
 
 
 class Form(Protocol):
@@ -42,7 +42,7 @@ class Form(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class TextPart:
-    span: Span
+    span: ByteRange
     form: Form
     order: np.ndarray | None  # where each of the source's columns is in the file; None if in the same place
     rows = None
@@ -50,10 +50,10 @@ class TextPart:
     def most_columns(self, limits: ReadLimits) -> None:
         return None
 
-    def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
+    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
         request = Request.of(columns, rules, self.order)
-        wanted_rows = 1 if rules.is_a_look else max(_LEAST_BLOCK_ROWS, _LEAST_BLOCK_CELLS // max(request.width, 1))
-        runs: list[Rows] = []
+        wanted_rows = 1 if rules.is_a_look else max(_LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS // max(request.width, 1))
+        runs: list[TextBatch] = []
         rows = size = 0
         with contextlib.closing(self._parse(request, limits)) as parsed:
             for run in parsed:
@@ -66,7 +66,7 @@ class TextPart:
         if runs:
             yield join_rows(runs, request, self.span)
 
-    def _parse(self, request: Request, limits: ReadLimits) -> Generator[Rows, None, None]:
+    def _parse(self, request: Request, limits: ReadLimits) -> Generator[TextBatch, None, None]:
         memory = limits.memory // 2
         threads = max(1, min(limits.threads, memory // _LEAST_THREAD_MEMORY))
         cells = request.width + len(request.verbatim)
@@ -95,8 +95,10 @@ def memory_to_parse(request: Request, text_bytes: int, rows: int) -> int:
     )
 
 
-def _parse_ahead(parser: Parser, chunks: Iterator[Chunk], threads: int, memory: int, row_memory: int) -> Iterator[Rows]:
-    parsing: deque[tuple[Future[Rows], int]] = deque()
+def _parse_ahead(
+    parser: Parser, chunks: Iterator[Chunk], threads: int, memory: int, row_memory: int
+) -> Iterator[TextBatch]:
+    parsing: deque[tuple[Future[TextBatch], int]] = deque()
     with ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-parse") as pool:
         while True:
             try:

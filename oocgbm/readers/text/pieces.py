@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from oocgbm.readers.source import Spread
-from oocgbm.readers.text.chunks import Span, UnendingRecord, read_chunks
+from oocgbm.readers.text.chunks import ByteRange, UnendingRecord, read_chunks
 from oocgbm.readers.text.records import LINES, Syntax
 
 _CHUNK_BYTES = 1 << 20
@@ -24,16 +24,16 @@ class _Count(NamedTuple):
 
 
 class _Order(NamedTuple):
-    stretch: Span
+    stretch: ByteRange
     syntax: Syntax
-    whole: Span | None  # None if a record is known to start with the stretch
+    whole: ByteRange | None  # None if a record is known to start with the stretch
 
     @property
     def is_inner(self) -> bool:
         return self.whole is not None and self.stretch.start > self.whole.start
 
 
-def cut_evenly(span: Span, size: int) -> list[Span]:
+def cut_evenly(span: ByteRange, size: int) -> list[ByteRange]:
     """Stretches that start anywhere in a line, on a line of unknown number."""
     if not span.file.is_seekable:
         return [span]
@@ -43,7 +43,7 @@ def cut_evenly(span: Span, size: int) -> list[Span]:
     return [span._replace(start=start, stop=stop) for start, stop in itertools.pairwise(cuts)]
 
 
-def from_next_line(stretch: Span, whole: Span, longest: int) -> Span:
+def from_next_line(stretch: ByteRange, whole: ByteRange, longest: int) -> ByteRange:
     """The stretch without the rest of a line that began before it."""
     if stretch.start == whole.start:
         return stretch
@@ -52,8 +52,8 @@ def from_next_line(stretch: Span, whole: Span, longest: int) -> Span:
 
 
 def cut_records(
-    files: Sequence[tuple[Span, Syntax]], piece_bytes: int, longest: int, spread: Spread
-) -> list[list[tuple[Span, int]]]:
+    files: Sequence[tuple[ByteRange, Syntax]], piece_bytes: int, longest: int, spread: Spread
+) -> list[list[tuple[ByteRange, int]]]:
     """For each file, spans of whole records with their counts of rows. All files are counted side by side."""
     stretches = [cut_evenly(whole, piece_bytes) for whole, _ in files]
     orders = [
@@ -74,7 +74,7 @@ def cut_records(
         if count is not None
     }
 
-    def join(span: Span, syntax: Syntax, own: list[Span]) -> Iterator[tuple[Span, int]]:
+    def join(span: ByteRange, syntax: Syntax, own: list[ByteRange]) -> Iterator[tuple[ByteRange, int]]:
         for stretch in own:
             span = span._replace(stop=stretch.stop)
             count = known.get((span.file, span.start, span.stop)) or _count(span, syntax, longest)
@@ -93,7 +93,7 @@ def _try_count(longest: int, order: _Order) -> list[int] | None:
         return None
 
 
-def _count(span: Span, syntax: Syntax, longest: int) -> _Count:
+def _count(span: ByteRange, syntax: Syntax, longest: int) -> _Count:
     rows, rest = 0, span
     for chunk in read_chunks(span, syntax, longest, _CHUNK_BYTES):
         rows, rest = rows + chunk.rows, chunk.rest

@@ -1,4 +1,4 @@
-"""Parsed rows, and the blocks that they are joined into."""
+"""Parsed rows, and the batches that they are joined into."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oocgbm.readers.source import BadRow, Block, ColumnKind, ReadRules
-from oocgbm.readers.text.chunks import Chunk, Span
+from oocgbm.readers.source import BadRow, Batch, ColumnKind, ReadRules
+from oocgbm.readers.text.chunks import ByteRange, Chunk
 from oocgbm_kernels.cpu.threads import compiled
 
 
@@ -45,7 +45,7 @@ class Request(NamedTuple):
 
 
 @dataclasses.dataclass
-class Rows:
+class TextBatch:
     values: np.ndarray  # as `Request` orders them
     lines: np.ndarray
     file_bytes: int
@@ -59,7 +59,7 @@ class Rows:
         arrays = [self.values, self.lines, self.names, self.query_ids, *self.verbatim]
         return sum(array.nbytes for array in arrays if array is not None)
 
-    def without_skipped(self) -> "Rows":
+    def without_skipped(self) -> "TextBatch":
         skipped = [line for line, bad_row in self.bad_rows if bad_row.is_skipped]
         if not skipped:
             return self
@@ -74,16 +74,16 @@ class Rows:
 
 
 class Parser(Protocol):
-    def parse(self, chunk: Chunk) -> Rows:
+    def parse(self, chunk: Chunk) -> TextBatch:
         """Called by several threads at once."""
 
 
-def join_rows(runs: list[Rows], request: Request, span: Span) -> Block:
+def join_rows(runs: list[TextBatch], request: Request, span: ByteRange) -> Batch:
     """Empties `runs`, so that their values are not held twice."""
     lines = np.concatenate([rows.lines for rows in runs])
     names = _share_names(runs, len(request.numbers)) if len(request.texts) else None
     values = runs[0].values if len(runs) == 1 else np.concatenate([rows.values for rows in runs])
-    block = Block(
+    batch = Batch(
         values,
         request.positions,
         lambda row: span.place(lines[row]),
@@ -99,10 +99,10 @@ def join_rows(runs: list[Rows], request: Request, span: Span) -> Block:
         path=span.file.path,
     )
     runs.clear()
-    return block
+    return batch
 
 
-def _share_names(runs: list[Rows], first_text: int) -> pa.DictionaryArray:
+def _share_names(runs: list[TextBatch], first_text: int) -> pa.DictionaryArray:
     """Makes the text cells of all runs index one array."""
     offset = 0
     for rows in runs:

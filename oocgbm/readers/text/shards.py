@@ -13,7 +13,7 @@ from oocgbm.params import TEXT_OPTIONS, Params
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Shard, Spread
 from oocgbm.readers.strings import Spelling
-from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, Span
+from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange
 from oocgbm.readers.text.delimited import Delimited
 from oocgbm.readers.text.dialect import Layout, expects_no_label, find_layout, name_delimiter, skip_lines
 from oocgbm.readers.text.first_rows import (
@@ -51,7 +51,7 @@ class _Dialect(NamedTuple):
 class TextShard:
     held_bytes = 0
 
-    def __init__(self, span: Span, cutter: "_Cutter") -> None:
+    def __init__(self, span: ByteRange, cutter: "_Cutter") -> None:
         self.path = span.file.path
         self.schema: Schema | None = None  # an empty file has none
         self.order = np.zeros(0, np.int64)
@@ -80,7 +80,7 @@ class TextShard:
         ]
 
     def close(self) -> None:
-        """The file is open only while blocks are read."""
+        """The file is open only while batches are read."""
 
     def _part(self) -> TextPart:
         assert self.form is not None
@@ -116,9 +116,9 @@ class _Cutter:
     def __init__(self, longest: int) -> None:
         self.shards: list[TextShard] = []
         self._longest = longest
-        self._cuts: dict[tuple[TextShard, int], list[tuple[Span, int]]] = {}
+        self._cuts: dict[tuple[TextShard, int], list[tuple[ByteRange, int]]] = {}
 
-    def cut(self, shard: TextShard, piece_bytes: int, spread: Spread) -> list[tuple[Span, int]]:
+    def cut(self, shard: TextShard, piece_bytes: int, spread: Spread) -> list[tuple[ByteRange, int]]:
         if (shard, piece_bytes) not in self._cuts:
             files = {one: (one.span, one.form.syntax) for one in self.shards if one.form and one.span.file.is_seekable}
             cuts = cut_records(list(files.values()), piece_bytes, self._longest, spread)
@@ -150,13 +150,15 @@ def open_text_shards(
     return shards
 
 
-def _find_text(path: Location, params: Params, longest: int) -> tuple[Span, bool | None]:
+def _find_text(path: Location, params: Params, longest: int) -> tuple[ByteRange, bool | None]:
     """A file's text below the lines to skip, and whether it is LibSVM."""
     file, start = TextFile.detect(path, params.encoding, SMALL_CHUNK_BYTES)
     if b"\0" in start[:256].partition(b"\n")[0] or start.startswith((b"PAR1\x15", b"\x1f\x8b")):
         kind = "holds" if file.compression else "is"
         raise InputError(f"{path} {kind} neither text nor a table in a known format; if it is text, set encoding=")
-    span = skip_lines(Span(file, len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)), params.skip_lines, longest)
+    span = skip_lines(
+        ByteRange(file, len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)), params.skip_lines, longest
+    )
     return span, is_libsvm(span, span.read_start() if span.start else start)
 
 
@@ -261,7 +263,7 @@ def _find_kinds(samples: list[tuple[Layout, Sample]], first: Schema, dialects: d
     return choose_kinds(counts)
 
 
-def _above_totals(search: TotalsSearch, schema: Schema, params: Params) -> Span:
+def _above_totals(search: TotalsSearch, schema: Schema, params: Params) -> ByteRange:
     """The file's rows, without a row of totals that the user has asked to skip."""
     if (totals := search.find()) is None:
         return search.rows

@@ -1,4 +1,4 @@
-"""Reads consecutive small files as one block, since every block costs as much as parsing thousands of fields."""
+"""Reads consecutive small files as one batch, since every batch costs as much as parsing thousands of fields."""
 
 import dataclasses
 import itertools
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.readers.source import AS_NUMBERS, Block, ReadLimits, ReadRules
+from oocgbm.readers.source import AS_NUMBERS, Batch, ReadLimits, ReadRules
 from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, Chunk
 from oocgbm.readers.text.delimited import Delimited
 from oocgbm.readers.text.part import TextPart, memory_to_parse
@@ -19,7 +19,7 @@ _MOST_JOINED_BYTES = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class SmallFiles:
-    """Delimited files that are written alike. A block's `path` is that of its first row."""
+    """Delimited files that are written alike. A batch's `path` is that of its first row."""
 
     parts: Sequence[TextPart]
     rows = None
@@ -27,15 +27,15 @@ class SmallFiles:
     def most_columns(self, limits: ReadLimits) -> None:
         return None
 
-    def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
+    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
         request = Request.of(columns, rules, self.parts[0].order)
         batches = (([part], []) for part in self.parts) if rules.is_a_look else self._batches(request, limits)
         for parts, chunks in batches:
-            if len(chunks) > 1 and (block := _join(parts[0], chunks, request)):
-                yield block
+            if len(chunks) > 1 and (batch := _join(parts[0], chunks, request)):
+                yield batch
             else:
                 for part in parts:
-                    yield from part.blocks(columns, limits, rules)
+                    yield from part.batches(columns, limits, rules)
 
     def _batches(self, request: Request, limits: ReadLimits) -> Iterator[tuple[list[TextPart], list[Chunk]]]:
         """Files that fit the memory together, with their text. A file that must be read alone comes without it."""
@@ -59,7 +59,7 @@ class SmallFiles:
         yield parts, chunks
 
 
-def _join(first: TextPart, chunks: list[Chunk], request: Request) -> Block | None:
+def _join(first: TextPart, chunks: list[Chunk], request: Request) -> Batch | None:
     """None if any row is in doubt. Each file is then read alone, which gives the row its place and its own spelling."""
     form, span = first.form, first.span
     assert isinstance(form, Delimited)

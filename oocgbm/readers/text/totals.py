@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
 from oocgbm.readers.strings import Spelling, as_words, read_numbers
-from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, Chunk, Span, UnendingRecord, read_chunks
+from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange, Chunk, UnendingRecord, read_chunks
 from oocgbm.readers.text.fields import decode, gather, point_of, split_fields
 from oocgbm.readers.text.head import Record
 from oocgbm.readers.text.records import Syntax
@@ -48,7 +48,7 @@ class LastRow(NamedTuple):
 
 
 class Totals(NamedTuple):
-    row: Span
+    row: ByteRange
     column: int  # the one that marks the row
     mark: str | None  # what stands there: a name such as Total, or nothing; None if the row is unmarked
     is_last: bool
@@ -123,7 +123,7 @@ class _Sums:
 
 @dataclasses.dataclass(frozen=True)
 class TotalsSearch:
-    rows: Span  # all those of one file
+    rows: ByteRange  # all those of one file
     syntax: Syntax
     spelling: Spelling
     width: int
@@ -156,7 +156,7 @@ class TotalsSearch:
             yield chunk
         return self._judge(last)
 
-    def _chunks(self, span: Span) -> Generator[Chunk, None, None]:
+    def _chunks(self, span: ByteRange) -> Generator[Chunk, None, None]:
         return read_chunks(span, self.syntax, self.longest, _CHUNK_BYTES, _CHUNK_ROWS)
 
     def _last_in(self, chunk: Chunk) -> LastRow:

@@ -10,9 +10,9 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.arrow_messages import BATCH, DICTIONARY, Message, list_messages
-from oocgbm.readers.typed.arrow_table import ArrowSlice, arrow_layout, open_for_arrow, reading_arrow
+from oocgbm.readers.typed.arrow_table import ArrowBatch, arrow_layout, open_for_arrow, reading_arrow
 from oocgbm.readers.typed.field_columns import UNCOUNTED_BYTES, Opening
-from oocgbm.readers.typed.part import PART_BYTES, Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.part import PART_BYTES, TypedBatch, rows_to_copy, runs_of_rows
 from oocgbm.runtime.resources import format_bytes
 from oocgbm_storage.locations import Location
 
@@ -62,16 +62,18 @@ class ArrowFile:
             return None
         return self.layout.most_columns(limits.memory // 2 // max(self._largest_field_bytes, 1))
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         most_rows = rows_to_copy(limits, self.layout.row_bytes(fields))
         if len(fields) == 0:
-            yield from (ArrowSlice(None, fields, last - first) for first, last in runs_of_rows(start, stop, most_rows))
+            yield from (ArrowBatch(None, fields, last - first) for first, last in runs_of_rows(start, stop, most_rows))
             return
         first, last = np.searchsorted(self._first_rows, [start, stop]).tolist()
         with reading_arrow(self._path, "Arrow"):
             for batch in self._load(first, last, fields.tolist(), limits.threads):
                 for begin, end in runs_of_rows(0, batch.num_rows, most_rows):
-                    yield ArrowSlice(batch[begin:end], fields, end - begin)
+                    yield ArrowBatch(batch[begin:end], fields, end - begin)
                 del batch
 
     def _load(self, first: int, last: int, fields: list[int], threads: int) -> Iterator[pa.RecordBatch]:

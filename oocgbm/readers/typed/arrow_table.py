@@ -11,7 +11,7 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.field_columns import Layout, Opening
-from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
 from oocgbm.readers.typed.values import in_one_piece
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
@@ -52,13 +52,15 @@ class ArrowTable:
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
         return None
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         picked = self._table.select(fields.tolist())
-        # A batch is sliced much faster than a table, but a table of many small chunks must not give as many blocks.
+        # A batch is sliced much faster than a table, but a table of many small chunks must not give as many batches.
         if isinstance(picked, pa.Table) and len(fields) and all(each.num_chunks == 1 for each in picked.columns):
             (picked,) = picked.to_batches() or [picked]
         for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
-            yield ArrowSlice(picked.slice(first, last - first), fields, last - first)
+            yield ArrowBatch(picked.slice(first, last - first), fields, last - first)
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
         column = self._table.column(field)
@@ -66,7 +68,7 @@ class ArrowTable:
 
 
 @dataclasses.dataclass(frozen=True)
-class ArrowSlice:
+class ArrowBatch:
     table: Any  # or a record batch
     fields: np.ndarray  # those that it has, in rising order
     rows: int

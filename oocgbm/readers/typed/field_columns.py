@@ -58,7 +58,7 @@ class Layout:
     # These three are by column.
     fields: np.ndarray
     elements: np.ndarray  # the place in its list, or -1
-    is_plain: np.ndarray  # whether `Slice.numbers` reads it
+    is_plain: np.ndarray  # whether `TypedBatch.numbers` reads it
     lengths: dict[int, tuple[str, int]]  # the name and the length of each field that is spread
 
     @classmethod

@@ -10,11 +10,11 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits, is_on_gpu
 from oocgbm.readers.typed.field_columns import Layout
-from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
 from oocgbm.readers.typed.vectors import arrow_vector
 
 NUMERIC_KINDS, TEXT_KINDS = "biuf", "OUST"
-# A block that is only a view costs no memory. This bounds a kernel launch, and the wait for a progress bar.
+# A batch that is only a view costs no memory. This bounds a kernel launch, and the wait for a progress bar.
 _MOST_VIEW_CELLS = 1 << 28
 
 
@@ -35,7 +35,9 @@ class Matrix:
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
         return None
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         width = max(self._matrix.shape[1], 1)
         most_rows = min(_MOST_VIEW_CELLS // width, rows_to_copy(limits, 0))
         if is_on_gpu(self._matrix) and (copied or not _can_be_viewed(self._matrix)):
@@ -43,11 +45,11 @@ class Matrix:
         if copied or not (is_on_gpu(self._matrix) or _can_be_viewed(self._matrix)):
             most_rows = min(most_rows, rows_to_copy(limits, 8 * width))
         for first, last in runs_of_rows(start, stop, most_rows):
-            yield MatrixSlice(self._matrix[first:last])
+            yield MatrixBatch(self._matrix[first:last])
 
 
 @dataclasses.dataclass(frozen=True)
-class MatrixSlice:
+class MatrixBatch:
     matrix: Any
     fields: np.ndarray | None = None  # those that it has, in rising order, if not all
 

@@ -1,4 +1,4 @@
-"""NumPy's .npy files, read a block at a time. Python objects are never loaded."""
+"""NumPy's .npy files, read a batch at a time. Python objects are never loaded."""
 
 import io
 import math
@@ -12,15 +12,15 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits, reading_file
 from oocgbm.readers.typed.field_columns import Opening
-from oocgbm.readers.typed.matrix import MatrixSlice, matrix_layout
-from oocgbm.readers.typed.part import Slice, cut_rows, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.matrix import MatrixBatch, matrix_layout
+from oocgbm.readers.typed.part import TypedBatch, cut_rows, rows_to_copy, runs_of_rows
 from oocgbm.readers.typed.structured import Records
 from oocgbm.runtime.resources import format_bytes
 from oocgbm_storage.locations import Location
 
 MAGIC = b"\x93NUMPY"
 MOST_HEADER_BYTES = 2_000_000
-# In Fortran order each column of a block is a read of its own, which should not be tiny.
+# In Fortran order each column of a batch is a read of its own, which should not be tiny.
 _LEAST_ROWS_BY_COLUMN = 4096
 
 
@@ -50,7 +50,9 @@ class NpyFile:
             return None
         return max(1, limits.memory // 4 // (8 * min(max(stop - start, 1), _LEAST_ROWS_BY_COLUMN)))
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         row_bytes = 8 * len(fields) if self._is_by_column else max(self._row_bytes, 8 * self.layout.schema.width)
         with reading_file(self._path), self._path.open("rb") as file:
             for first, last in runs_of_rows(start, stop, rows_to_copy(limits, row_bytes)):
@@ -58,11 +60,11 @@ class NpyFile:
                     columns = np.empty((len(fields), last - first), self._dtype)
                     for column, field in zip(columns, fields.tolist(), strict=True):
                         self._fill(file, column, (field * self.rows + first) * self._dtype.itemsize)
-                    yield MatrixSlice(columns.T, fields)
+                    yield MatrixBatch(columns.T, fields)
                 else:
                     rows = np.empty((last - first, *self._shape[1:]), self._dtype)
                     self._fill(file, rows, first * self._row_bytes)
-                    yield self._records.slice_of(rows) if self._records else MatrixSlice(rows)
+                    yield self._records.batch_of(rows) if self._records else MatrixBatch(rows)
 
     def _fill(self, file: io.BufferedReader, array: np.ndarray, offset: int) -> None:
         file.seek(self._offset + offset)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from oocgbm.readers.source import ReadLimits, check_width
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import NUMERIC_KINDS
-from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
 from oocgbm.readers.typed.values import in_one_piece
 from oocgbm.readers.typed.vectors import arrow_type, arrow_vector, object_type, object_vector
 
@@ -41,9 +41,11 @@ class PandasFrame:
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
         return None
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
-            yield _FrameSlice(self, self._frame.iloc[first:last])
+            yield _FrameBatch(self, self._frame.iloc[first:last])
 
     def convert(self, field: int, rows: pd.DataFrame) -> pa.Array:
         array = rows.iloc[:, field].array
@@ -57,7 +59,7 @@ class PandasFrame:
 
 
 @dataclasses.dataclass(frozen=True)
-class _FrameSlice:
+class _FrameBatch:
     owner: PandasFrame
     frame: pd.DataFrame
 

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits
-from oocgbm.readers.typed.arrow_table import ArrowSlice, arrow_layout, reading_arrow
+from oocgbm.readers.typed.arrow_table import ArrowBatch, arrow_layout, reading_arrow
 from oocgbm.readers.typed.field_columns import UNCOUNTED_BYTES, Opening
-from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
 from oocgbm.runtime.resources import format_bytes
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
@@ -28,7 +28,7 @@ _READER_BYTES = 32 << 10
 _READ_BUFFER_BYTES = 256 << 10
 _MOST_PAGE_BYTES = 3 << 20
 _MOST_OPEN_COLUMNS = 2048
-_MOST_BLOCK_BYTES = 128 << 20
+_MOST_BATCH_BYTES = 128 << 20
 _ROWS_TO_FIND_A_LIST = 16
 _FEWER_GROUPS = "write it with fewer row groups, as several files, or with the features in one list column"
 
@@ -73,18 +73,20 @@ class ParquetFile:
         most_fields = min(_MOST_OPEN_COLUMNS, limits.memory // 2 // _open_field_bytes(stop - start))
         return self.layout.most_columns(most_fields)
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         number = int(np.searchsorted(self.cuts, start, "right")) - 1
         with reading_arrow(self._path, "Parquet"):
             row_bytes = self.layout.row_bytes(fields)
             # Arrow's batch, with the levels of its lists, comes on top of the copies.
             most_rows = min(
                 rows_to_copy(limits, row_bytes * (4 if self.layout.lengths else 3) // 2),
-                _MOST_BLOCK_BYTES // (row_bytes + 32),
+                _MOST_BATCH_BYTES // (row_bytes + 32),
             )
             if len(fields) == 0:
                 yield from (
-                    ArrowSlice(None, fields, last - first) for first, last in runs_of_rows(start, stop, most_rows)
+                    ArrowBatch(None, fields, last - first) for first, last in runs_of_rows(start, stop, most_rows)
                 )
                 return
             if isinstance(self._remote, RemoteFile):
@@ -94,7 +96,7 @@ class ParquetFile:
             for batch in self._batches([number], fields, max(most_rows, 1), limits.threads):
                 start += batch.num_rows
                 if start <= stop:
-                    yield ArrowSlice(batch, fields, batch.num_rows)
+                    yield ArrowBatch(batch, fields, batch.num_rows)
         if start != stop:
             raise InputError(f"{self._path} is damaged: row group {number} does not have the rows that it claims")
 

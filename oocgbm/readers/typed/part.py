@@ -1,4 +1,4 @@
-"""Makes blocks from any typed table, so that a format only has to hand over its fields, some rows at a time."""
+"""Makes batches from any typed table, so that a format only has to hand over its fields, some rows at a time."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import (
     AS_NUMBERS,
     BadRow,
-    Block,
+    Batch,
     ColumnKind,
     ReadLimits,
     ReadRules,
@@ -27,7 +27,7 @@ from oocgbm_storage.locations import Location
 
 # A file without row groups is cut into parts of about this size.
 PART_BYTES = 16 << 20
-# Every block costs some work for each column, so that it should not have only a few rows.
+# Every batch costs some work for each column, so that it should not have only a few rows.
 _LEAST_PART_ROWS = 256
 _MOST_PARTS = 1 << 20
 _ROWS_WORTH_MEASURING = 256
@@ -38,14 +38,14 @@ _BYTES_BESIDE_A_ROW = 64
 _DATES_AND_NUMBERS = ({ColumnKind.DATE, ColumnKind.NUMBER}, {ColumnKind.DATE, ColumnKind.BOOLEAN})
 
 
-class Slice(Protocol):
+class TypedBatch(Protocol):
     """Some rows, in memory."""
 
     @property
     def rows(self) -> int: ...
 
     def numbers(self, fields: np.ndarray) -> tuple[Any, np.ndarray]:
-        """Plain fields, in rising order, as the `values` and `positions` of a block."""
+        """Plain fields, in rising order, as the `values` and `positions` of a batch."""
 
     def field(self, field: int) -> pa.Array: ...
 
@@ -62,12 +62,14 @@ class Table(Protocol):
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int | None:
         """As in `Part`, for these rows."""
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         """These rows of these fields, which are in rising order. `copied` says that a view would not stay one."""
 
 
 def rows_to_copy(limits: ReadLimits, row_bytes: int) -> int:
-    """Room for the block, for the one before it, and for the copies that a conversion makes."""
+    """Room for the batch, for the one before it, and for the copies that a conversion makes."""
     return max(1, limits.memory // 4 // (row_bytes + _BYTES_BESIDE_A_ROW // 2))
 
 
@@ -110,16 +112,16 @@ class TypedPart:
     def most_columns(self, limits: ReadLimits) -> int | None:
         return None if self.may_drop_rows else self.table.most_columns(self.start, self.stop, limits)
 
-    def blocks(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Block]:
+    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
         request = _Request(self, np.asarray(columns, np.int64), rules)
         if self.rows and self.table.rows > _ROWS_WORTH_MEASURING:
             self._measure_text(request.fields)
         row = self.start
-        for rows in self.table.slices(self.start, self.stop, request.fields, limits, copied=request.is_copied):
+        for rows in self.table.batches(self.start, self.stop, request.fields, limits, copied=request.is_copied):
             label, weight = (
                 None if each is None else each[row : row + rows.rows] for each in (self.label, self.weight)
             )
-            yield request.block(rows, place_rows(self.origin, self.first_row + row), label, weight)
+            yield request.batch(rows, place_rows(self.origin, self.first_row + row), label, weight)
             row += rows.rows
 
     def _measure_text(self, fields: np.ndarray) -> None:
@@ -129,7 +131,7 @@ class TypedPart:
             return
         layout.unmeasured.difference_update(unmeasured)
         limits = ReadLimits(_MEASURING_BYTES_PER_FIELD * len(unmeasured), threads=1)
-        rows = next(self.table.slices(self.start, self.stop, np.array(unmeasured), limits, copied=True))
+        rows = next(self.table.batches(self.start, self.stop, np.array(unmeasured), limits, copied=True))
         for field in unmeasured:
             if not pa.types.is_dictionary((column := rows.field(field)).type):
                 layout.field_bytes[field] += _COPIES_OF_TEXT * column.nbytes // rows.rows
@@ -160,7 +162,7 @@ class _Request:
         self.fields = np.union1d(fields, layout.fields[self._verbatim])
         self.is_copied = len(self._plain) < len(self._columns) or len(self._verbatim) > 0 or rules.will_be_copied
 
-    def block(self, rows: Slice, place: Callable[[int], str], label: Any, weight: Any) -> Block:
+    def batch(self, rows: TypedBatch, place: Callable[[int], str], label: Any, weight: Any) -> Batch:
         runs = [
             (slots, self._layout.spread(field, rows.field(field), place), self._layout.elements[self._columns[slots]])
             for field, slots in self._listed.items()
@@ -176,7 +178,7 @@ class _Request:
                 values[:, slots] = host_columns(numbers, places)
         names, bad_fields = self._read_others(rows, place, values)
         asked_as_text = np.flatnonzero(self._is_text[self._slot_of]).tolist()
-        block = Block(
+        batch = Batch(
             values,
             positions[self._slot_of],
             place,
@@ -186,14 +188,14 @@ class _Request:
             verbatim=[self._column(rows, column, place) for column in self._verbatim],
             path=self._path,
         )
-        return self._settle(block, bad_fields) if bad_fields else block
+        return self._settle(batch, bad_fields) if bad_fields else batch
 
-    def _column(self, rows: Slice, column: int, place: Callable[[int], str]) -> pa.Array:
+    def _column(self, rows: TypedBatch, column: int, place: Callable[[int], str]) -> pa.Array:
         field = rows.field(int(self._layout.fields[column]))
         return field if self._layout.elements[column] < 0 else self._layout.element(column, field, place)
 
     def _read_others(
-        self, rows: Slice, place: Callable[[int], str], values: np.ndarray
+        self, rows: TypedBatch, place: Callable[[int], str], values: np.ndarray
     ) -> tuple[dict[int, pa.Array], dict[int, str]]:
         """Fills their slots of `values`. Returns the names by slot, and by row what is wrong in its first bad field."""
         names, not_empty = {}, []
@@ -235,10 +237,10 @@ class _Request:
             raise TextInEmptyColumns(not_empty)
         return names, bad_fields
 
-    def _settle(self, block: Block, bad_fields: dict[int, str]) -> Block:
+    def _settle(self, batch: Batch, bad_fields: dict[int, str]) -> Batch:
         is_skipped = self._rules.bad_rows == "skip"
         bad_rows = [
-            BadRow(f"{block.place(row)}, {bad_fields[row]}", is_skipped, row - (number if is_skipped else 0))
+            BadRow(f"{batch.place(row)}, {bad_fields[row]}", is_skipped, row - (number if is_skipped else 0))
             for number, row in enumerate(sorted(bad_fields))
         ]
         if self._rules.bad_rows == "error":
@@ -247,19 +249,19 @@ class _Request:
                 "or set bad_rows=skip or bad_rows=missing"
             )
         if not is_skipped:
-            return dataclasses.replace(block, bad_rows=bad_rows)
-        kept = np.delete(np.arange(block.rows), list(bad_fields))
+            return dataclasses.replace(batch, bad_rows=bad_rows)
+        kept = np.delete(np.arange(batch.rows), list(bad_fields))
         label, weight = (
             None if each is None else (each.get() if is_on_gpu(each) else each)[kept]
-            for each in (block.label, block.weight)
+            for each in (batch.label, batch.weight)
         )
         return dataclasses.replace(
-            block,
-            values=block.values[kept],
-            place=lambda row: block.place(int(kept[row])),
+            batch,
+            values=batch.values[kept],
+            place=lambda row: batch.place(int(kept[row])),
             label=label,
             weight=weight,
-            verbatim=[take_rows(column, kept) for column in block.verbatim],
+            verbatim=[take_rows(column, kept) for column in batch.verbatim],
             bad_rows=bad_rows,
         )
 

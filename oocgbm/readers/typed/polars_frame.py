@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.field_columns import Layout, Opening
-from oocgbm.readers.typed.matrix import MatrixSlice
-from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.matrix import MatrixBatch
+from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
 from oocgbm.readers.typed.values import in_one_piece
 from oocgbm.readers.typed.vectors import unreadable_vector
 
@@ -33,11 +33,13 @@ class PolarsFrame:
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
         return None
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         plain = np.intersect1d(fields, self.layout.fields[self.layout.is_plain])
         numbers = self._frame if len(plain) == self._frame.width else self._frame[:, plain.tolist()]
         for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
-            yield _FrameSlice(self._frame, numbers, plain, first, last - first)
+            yield _FrameBatch(self._frame, numbers, plain, first, last - first)
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
         column = self._frame.to_series(field)
@@ -45,7 +47,7 @@ class PolarsFrame:
 
 
 @dataclasses.dataclass(frozen=True)
-class _FrameSlice:
+class _FrameBatch:
     frame: pl.DataFrame
     plain_frame: pl.DataFrame
     plain_fields: np.ndarray
@@ -58,7 +60,7 @@ class _FrameSlice:
         # Polars' common type of several is not always exact, and booleans with nulls would become objects.
         if len(dtypes) > 1 or not all(dtype.is_numeric() and not _is_too_wide(dtype) for dtype in dtypes):
             picked = picked.cast(pl.Float64)
-        return MatrixSlice(picked.to_numpy(), self.plain_fields).numbers(fields)
+        return MatrixBatch(picked.to_numpy(), self.plain_fields).numbers(fields)
 
     def field(self, field: int) -> pa.Array:
         return _to_arrow(self.frame.to_series(field).slice(self.start, self.rows))

@@ -1,4 +1,4 @@
-"""SciPy's sparse matrices, made dense one block at a time. An absent entry is 0."""
+"""SciPy's sparse matrices, made dense one batch at a time. An absent entry is 0."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from oocgbm.readers.source import ReadLimits
-from oocgbm.readers.typed.matrix import MatrixSlice, matrix_layout
-from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.matrix import MatrixBatch, matrix_layout
+from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
 
 # A value and its two indices, in the rows that are picked and in their copy by row.
 _BYTES_PER_ENTRY = 40
@@ -24,13 +24,15 @@ class SparseMatrix:
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
         return None
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         # The rows that are picked keep all their entries until the columns are.
         most_rows = rows_to_copy(limits, 8 * len(fields) + _BYTES_PER_ENTRY * self._matrix.nnz // max(self.rows, 1))
         for window, first, last in self._windows(start, stop, limits):
             for begin, end in runs_of_rows(first, last, most_rows):
                 picked = window[begin:end]
-                yield MatrixSlice((picked if len(fields) == picked.shape[1] else picked[:, fields]).toarray(), fields)
+                yield MatrixBatch((picked if len(fields) == picked.shape[1] else picked[:, fields]).toarray(), fields)
 
     def _windows(self, start: int, stop: int, limits: ReadLimits) -> Iterator[tuple[Any, int, int]]:
         """CSR matrices, each with the range of its rows to read. Taking one from another format reads all entries."""

@@ -10,7 +10,7 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits, check_width
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import NUMERIC_KINDS
-from oocgbm.readers.typed.part import Slice, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
 from oocgbm.readers.typed.values import as_numbers
 from oocgbm.readers.typed.vectors import arrow_type, arrow_vector, object_type, object_vector
 
@@ -41,21 +41,23 @@ class Records:
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
         return None
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
-            yield self.slice_of(self._array[first:last])
+            yield self.batch_of(self._array[first:last])
 
-    def slice_of(self, array: np.ndarray) -> Slice:
+    def batch_of(self, array: np.ndarray) -> TypedBatch:
         """Of any rows with the same fields."""
 
         def convert(field: int) -> pa.Array:
             vector = self._vector(array, field)
             return object_vector(vector, self._types[field]) if vector.dtype == object else arrow_vector(vector)
 
-        return _RecordSlice(len(array), convert)
+        return _RecordBatch(len(array), convert)
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
-        return (self.slice_of(self._array[first:last]).field(field) for first, last in runs_of_rows(0, self.rows, 16))
+        return (self.batch_of(self._array[first:last]).field(field) for first, last in runs_of_rows(0, self.rows, 16))
 
     @staticmethod
     def _vector(array: np.ndarray, field: int) -> np.ndarray:
@@ -63,7 +65,7 @@ class Records:
 
 
 @dataclasses.dataclass(frozen=True)
-class _RecordSlice:
+class _RecordBatch:
     rows: int
     field: Callable[[int], pa.Array]
 

@@ -91,7 +91,7 @@ def as_names(column: pa.Array, missing: tuple[str, ...] = ()) -> tuple[np.ndarra
 
     column = storage_of(column)
     if pa.types.is_dictionary(column.type):
-        # A dictionary may be far larger than the block.
+        # A dictionary may be far larger than the batch.
         encoded = pc.dictionary_encode(column.indices)
         distinct = _without_views(storage_of(column.dictionary)).take(encoded.dictionary)
     else:

@@ -12,8 +12,8 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.field_columns import UNCOUNTED_BYTES, Opening
-from oocgbm.readers.typed.matrix import MatrixSlice, matrix_layout
-from oocgbm.readers.typed.part import Slice, cut_rows, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.matrix import MatrixBatch, matrix_layout
+from oocgbm.readers.typed.part import TypedBatch, cut_rows, rows_to_copy, runs_of_rows
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.locations import Location
@@ -78,7 +78,9 @@ class ZarrArray:
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int:
         return self._chunks_at_a_time(limits) * self._chunk_columns
 
-    def slices(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool) -> Iterator[Slice]:
+    def batches(
+        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
+    ) -> Iterator[TypedBatch]:
         most_chunks = self._chunks_at_a_time(limits)
         firsts = np.flatnonzero(np.diff(fields // self._chunk_columns, prepend=-1))
         band_rows = max(1, most_chunks // max(len(firsts), 1)) * self._chunk_rows
@@ -88,7 +90,7 @@ class ZarrArray:
             for positions in np.split(np.arange(len(fields)), firsts[most_chunks::most_chunks]) if len(fields) else ():
                 self._read(band[:, positions[0] : positions[-1] + 1], slice(first, last), fields[positions])
             for begin, end in runs_of_rows(0, len(band), rows_to_copy(limits, 8 * len(fields))):
-                yield MatrixSlice(band[begin:end], fields)
+                yield MatrixBatch(band[begin:end], fields)
 
     def _read(self, target: np.ndarray, rows: slice, fields: np.ndarray) -> None:
         is_range = fields[-1] - fields[0] + 1 == len(fields)

@@ -19,7 +19,7 @@ def test_query_ids_comments_and_absent_entries(read):
 
 
 @pytest.mark.parametrize("options", [{}, {"memory": 200}, {"piece_bytes": 8}])
-def test_a_bare_label_is_a_row_also_at_the_end_of_a_block(read, options):
+def test_a_bare_label_is_a_row_also_at_the_end_of_a_batch(read, options):
     assert read("0 0:1\n8\n" * 20, **options).rows == [[0, 1], [8, 0]] * 20
 
 

@@ -16,7 +16,7 @@ import zarr
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.readers.source import ReadLimits, one_by_one
 from oocgbm.readers.typed import arrow_file, parquet, part, shard
-from table_reading import SMALL, blocks, matrix, opened, parts_of_pieces, read
+from table_reading import SMALL, batches, matrix, opened, parts_of_pieces, read
 
 VALUES = np.random.default_rng(0).integers(0, 100, (700, 9))
 TABLE = pa.table({f"x{index}": column for index, column in enumerate(VALUES.T)})
@@ -78,8 +78,8 @@ def test_a_file_gives_its_values_whole_and_in_pieces(tmp_path, name):
     np.testing.assert_array_equal(matrix(source, limits=ReadLimits(1 << 30, 2)), VALUES)
     np.testing.assert_array_equal(matrix(source, [8, 0, 3], parts=parts_of_pieces(source)), VALUES[:, [8, 0, 3]])
     assert matrix(source, []).shape == (700, 0)
-    assert max(block.values.nbytes for block in blocks(source)) <= SMALL.memory // 4
-    *_, last = blocks(source, parts=parts_of_pieces(source))
+    assert max(batch.values.nbytes for batch in batches(source)) <= SMALL.memory // 4
+    *_, last = batches(source, parts=parts_of_pieces(source))
     assert last.place(last.rows - 1) == f"{tmp_path / name}, row 699 (counting from 0)"
     assert [piece.rows for piece in source.pieces(1 << 30, one_by_one)] == [700]
     if name in ("arrow_file", "npy", "zarr_3"):
@@ -209,10 +209,10 @@ def test_what_is_too_large_is_refused_before_it_is_loaded(tmp_path, monkeypatch)
             opened(tmp_path / name, host_memory="100MB")
 
 
-def test_blocks_of_long_text_are_short(tmp_path):
+def test_batches_of_long_text_are_short(tmp_path):
     # Parquet stores each of the two texts once, so that its sizes say nothing.
     table = pa.table({"text": ["a" * 2000, "b" * 2000] * 1500})
     pq.write_table(table, tmp_path / "t.parquet")
     for data in tmp_path / "t.parquet", table, table.to_pandas().astype(object), pl.from_arrow(table):
-        found = blocks(opened(data), [], limits=ReadLimits(4_000_000, 1), verbatim=(0,))
-        assert 100_000 < max(block.verbatim[0].nbytes for block in found) < 1_000_000
+        found = batches(opened(data), [], limits=ReadLimits(4_000_000, 1), verbatim=(0,))
+        assert 100_000 < max(batch.verbatim[0].nbytes for batch in found) < 1_000_000

@@ -11,7 +11,7 @@ import pytest
 from oocgbm import build_store
 from oocgbm.errors import InputError, ParameterError
 from oocgbm_storage import Store
-from table_reading import SMALL, blocks, kinds, matrix, opened, parts_of_pieces, read
+from table_reading import SMALL, batches, kinds, matrix, opened, parts_of_pieces, read
 
 LISTS = [None, [1, 2], [None, 4], [5, 6]]
 SPREAD = {"a": [0, 1, 2, 3], "v_0": [None, 1, None, 5], "v_1": [None, 2, 4, 6], "z": ["w", "x", "y", "z"]}
@@ -31,11 +31,11 @@ def test_lists_are_spread_in_every_container(tmp_path, arrow_type):
     for data in [table, *frames, *tmp_path.iterdir()]:
         assert read(opened(data)) == SPREAD
     assert read(opened(table[2:]), as_text=["v_1", "z"])["v_1"] == ["4", "6"]
-    (block,) = blocks(opened(table), [2], verbatim=(1,))
-    assert block.verbatim[0].to_pylist() == SPREAD["v_0"]
+    (batch,) = batches(opened(table), [2], verbatim=(1,))
+    assert batch.verbatim[0].to_pylist() == SPREAD["v_0"]
 
 
-def test_a_long_list_is_read_in_one_run_and_in_small_blocks(tmp_path):
+def test_a_long_list_is_read_in_one_run_and_in_small_batches(tmp_path):
     values = np.random.default_rng(0).random((30, 3000), np.float32)
     pq.write_table(pa.table({"v": pa.FixedSizeListArray.from_arrays(values.ravel(), 3000)}), tmp_path / "t.parquet")
     np.save(tmp_path / "t.npy", values.view([("v", np.float32, (3, 1000))]).ravel())
@@ -44,7 +44,7 @@ def test_a_long_list_is_read_in_one_run_and_in_small_blocks(tmp_path):
         source = opened(data)
         assert source.schema.names[-1] == "v_2999"
         assert next(source.parts()).most_columns(SMALL) in (None, 3000)
-        assert max(block.rows for block in blocks(source)) == 1
+        assert max(batch.rows for batch in batches(source)) == 1
         np.testing.assert_array_equal(matrix(source, [2999, 5, 5]), values[:, [2999, 5, 5]])
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import TextInEmptyColumns
-from table_reading import blocks, kinds, matrix, opened, read
+from table_reading import batches, kinds, matrix, opened, read
 
 DAY, NOON = 86400.0, dt.datetime(1970, 1, 2, 12, 0, 0, 250_000)
 WORDS = ("TEXT", ["b", None, "a"], ["b", None, "a"])
@@ -143,15 +143,15 @@ def test_structured_types(tmp_path, column, expected):
 
 def test_a_matrix_can_be_read_as_text():
     for values in np.array([[1, 12.0], [2, np.nan]]), np.array([[1, "12"], [2, None]], object):
-        (block,) = blocks(opened(values), [1, 0], as_text=frozenset([1]), verbatim=(0,))
-        np.testing.assert_array_equal(block.values[:, block.positions], [[0, 1], [np.nan, 2]])
-        assert [block.dictionaries[0].to_pylist(), block.verbatim[0].to_pylist()] == [["12"], [1, 2]]
+        (batch,) = batches(opened(values), [1, 0], as_text=frozenset([1]), verbatim=(0,))
+        np.testing.assert_array_equal(batch.values[:, batch.positions], [[0, 1], [np.nan, 2]])
+        assert [batch.dictionaries[0].to_pylist(), batch.verbatim[0].to_pylist()] == [["12"], [1, 2]]
 
 
 def test_kept_columns_have_their_own_type():
     table = pa.table({"id": [2**62 + 1, None], "point": [{"x": 1}, None], "name": [" NA ", "b"], "x": [1.0, 2.0]})
-    (block,) = blocks(opened(table), [3], verbatim=(2, 0, 1))
-    assert list(block.verbatim) == [table[name].chunk(0) for name in ("name", "id", "point")]
+    (batch,) = batches(opened(table), [3], verbatim=(2, 0, 1))
+    assert list(batch.verbatim) == [table[name].chunk(0) for name in ("name", "id", "point")]
 
 
 def test_bad_fields_in_text_that_is_read_as_numbers():
@@ -163,12 +163,12 @@ def test_bad_fields_in_text_that_is_read_as_numbers():
     np.testing.assert_array_equal(
         matrix(source, bad_rows="missing"), [[1.5, 1], [nan, nan], [1, 3], [nan, 4], [nan, 5]]
     )
-    (block,) = blocks(source, bad_rows="skip", verbatim=(0,))
-    np.testing.assert_array_equal(block.values[:, block.positions], [[1.5, 1], [1, 3], [nan, 4]])
-    assert (block.label.tolist(), block.verbatim[0].to_pylist()) == ([0, 2, 3], ["1.5", "true", "NA"])
-    assert [(bad.is_skipped, bad.rows_before) for bad in block.bad_rows] == [(True, 1), (True, 3)]
-    assert "row 4 " in block.bad_rows[1].message
-    assert "row 2 " in block.place(1)
+    (batch,) = batches(source, bad_rows="skip", verbatim=(0,))
+    np.testing.assert_array_equal(batch.values[:, batch.positions], [[1.5, 1], [1, 3], [nan, 4]])
+    assert (batch.label.tolist(), batch.verbatim[0].to_pylist()) == ([0, 2, 3], ["1.5", "true", "NA"])
+    assert [(bad.is_skipped, bad.rows_before) for bad in batch.bad_rows] == [(True, 1), (True, 3)]
+    assert "row 4 " in batch.bad_rows[1].message
+    assert "row 2 " in batch.place(1)
 
 
 def test_later_batches_that_differ_in_kind():
