@@ -32,7 +32,7 @@ def compare(params, X, y, training_rows, device_type):
 
     ours, theirs = train(oocgbm, device_type=device_type), train(lightgbm)
     print(dict(ours.best_score["valid_0"]), "LightGBM:", dict(theirs.best_score["valid_0"]))
-    assert ours.best_score["valid_0"] == pytest.approx(theirs.best_score["valid_0"], rel=0.02)
+    assert ours.best_score["valid_0"] == pytest.approx(theirs.best_score["valid_0"], rel=1e-8)
     if device_type != "cpu":
         assert trees_of(ours) == trees_of(train(oocgbm, device_type="cpu"))
 
