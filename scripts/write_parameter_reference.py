@@ -1,5 +1,6 @@
 """Writes docs/parameters.md, and the table in docs/lightgbm.md. Run it after changing oocgbm/params/."""
 
+import collections
 from pathlib import Path
 
 import lightgbm
@@ -9,6 +10,7 @@ from oocgbm.params.unimplemented import ALTERNATIVES, DORMANT, INTERNAL, NEUTRAL
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 MARK = "<!-- The rest is written by scripts/write_parameter_reference.py from oocgbm/params/. -->"
+VERDICTS = ("supported", "no effect", "refused")
 PARTLY = {"monotone_constraints_method": "Refused where there are constraints: `intermediate`, `advanced`."}
 
 INTRODUCTION = """\
@@ -19,9 +21,9 @@ INTRODUCTION = """\
 Parameters have LightGBM's names, aliases and defaults, and are the same on the command line and in Python.
 
 - A parameter's own name beats its aliases. Among aliases the shortest wins, then the first in the alphabet.
-- An unknown name is an error after a command, and a warning under `config=` and in Python, each with a suggestion.
-  An unknown metric is treated alike: with the warning, it is left out.
-- A command refuses two values for one parameter.
+  A command refuses two different values for one parameter.
+- An unknown parameter or metric is an error after a command. Under `config=` and in Python it is left out, with a
+  warning. Both messages suggest a known name.
 - LightGBM's other parameters are [accepted without effect, or refused](lightgbm.md#every-parameter).
 - In Python, `None` leaves a parameter unset, and a list may stand for comma-separated values.
 - `6GB` counts in powers of 1000, and `512MiB` in powers of 1024.
@@ -44,7 +46,7 @@ def role_section(role):
 
 
 def status(name):
-    """What becomes of one of LightGBM's parameters, and a note."""
+    """Returns whether one of LightGBM's parameters is supported, has no effect or is refused, and a note on it."""
     if name in PARAMETERS:
         parameter = PARAMETERS[name]
         notes = ["On the command line."] if parameter.role is Role.TASK or name in ("valid", "metric_freq") else []
@@ -61,11 +63,14 @@ def status(name):
 
 
 def lightgbm_page():
-    """The prose above the mark is written by hand."""
+    """Returns docs/lightgbm.md with a new table below the mark. Parameters that are treated alike share a row."""
     prose, mark, _ = (DOCS / "lightgbm.md").read_text(encoding="utf-8").partition(MARK)
-    names = sorted(lightgbm.basic._ConfigAliases._get_all_param_aliases())
-    rows = ["| `{}` | {} | {} |".format(name, *status(name)) for name in names]
-    return "\n".join([prose + mark, "", "| Name | Here | Note |", "|---|---|---|", *rows, ""])
+    names_by_status = collections.defaultdict(list)
+    for name in sorted(lightgbm.basic._ConfigAliases._get_all_param_aliases()):
+        names_by_status[status(name)].append(name)
+    groups = sorted(names_by_status.items(), key=lambda group: (VERDICTS.index(group[0][0]), -len(group[1])))
+    rows = [f"| {verdict} | {code(names)} | {note} |" for (verdict, note), names in groups]
+    return "\n".join([prose + mark, "", "| In oocgbm | Parameters | Note |", "|---|---|---|", *rows, ""])
 
 
 def pages():

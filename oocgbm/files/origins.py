@@ -1,6 +1,6 @@
 """The files that something is made from. They decide what an output may replace, and who may read it.
 
-Every writer hands its `Origins` to `oocgbm.files.output`. docs/outputs.md has the rules.
+Every writer hands its `Origins` to `oocgbm.files.output`. docs/command-line.md#outputs has the rules.
 """
 
 import contextlib
