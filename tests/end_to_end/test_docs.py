@@ -1,4 +1,4 @@
-"""The manual: its examples work, and its links lead somewhere.
+"""The manual's examples work, and its links, its names and the source's references to it all lead somewhere.
 
 The `python` and `sh` blocks of a page run in order, in an empty folder. A comment on the line above a block, which
 readers do not see, says otherwise:
@@ -9,6 +9,7 @@ readers do not see, says otherwise:
 
 import itertools
 import os
+import pkgutil
 import re
 import shlex
 import subprocess
@@ -33,6 +34,10 @@ PAGES = [README, *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 BLOCK = re.compile(r"^(?:<!-- (not run|given): (.+) -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 COMMAND = re.compile(r"^(?:srun )?oocgbm (.*)$", re.MULTILINE)
+PAGE_NAME = re.compile(r"\b(docs/[\w-]+\.md)(?:#([\w-]+))?")
+FILE_NAME = re.compile(r"(?<![\w/])(?:oocgbm|kernels|storage|scripts|tests)/[a-z0-9_/]+(?:\.\w+)?")
+PYTHON_NAME = re.compile(r"(?<![\w./-])oocgbm(?:_storage|_kernels)?(?:\.\w+)+")
+SOURCE_TYPES = (".py", ".cu", ".cuh", ".sh")
 
 
 class Example(NamedTuple):
@@ -57,7 +62,7 @@ def prose_of(page):
 
 
 def make_tables(given):
-    """The first column is a label, 0 or 1, that follows the last. The others are small whole numbers."""
+    """Writes the tables of a `given` comment: small whole numbers, after a label of 0 or 1 that depends on the last."""
     names, _, columns = given.partition(" with ")
     label, *features = (columns or "y,a,b,c").split(",")
     for path in map(Path, names.split()):
@@ -85,7 +90,7 @@ def parse_command(words):
 
 
 def check_shell(example):
-    """The `oocgbm` lines run in this process, which saves starting one for each."""
+    """Runs or parses a shell block. Its `oocgbm` lines run in this process, which saves starting one for each."""
     if not example.is_run:
         bash(example.code, "-n")
     pieces = COMMAND.split(example.code.replace("\\\n", ""))
@@ -129,27 +134,54 @@ def test_no_example_escapes_in_a_block_without_a_language():
 
 
 def anchors_of(page):
-    """As GitHub makes them."""
+    """Returns the anchors that GitHub makes from the page's headings."""
     headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def links_of(page):
-    """The file and the anchor of each link within the repository."""
+    """Yields the file and the anchor of each link within the repository."""
     for target in re.findall(r"\]\(([^)]+)\)", re.sub(r"`[^`]*`", "", prose_of(page))):
         if not target.startswith("https://"):
             path, _, anchor = target.partition("#")
             yield page.parent / path if path else page, anchor
 
 
+def exists(path, anchor):
+    return path.exists() and (not anchor or anchor in anchors_of(path))
+
+
 def test_every_link_leads_somewhere():
     broken = [
         f"{page.name}: {path.name}#{anchor}"
-        for page in PAGES
+        for page in [*PAGES, REPOSITORY / "CHANGELOG.md"]
         for path, anchor in links_of(page)
-        if not path.exists() or (anchor and anchor not in anchors_of(path))
+        if not exists(path, anchor)
     ]
     assert broken == []
+
+
+def test_every_page_that_the_source_names_exists():
+    folders = ("oocgbm", "kernels", "storage", "scripts", "tests")
+    sources = [path for folder in folders for path in (REPOSITORY / folder).rglob("*") if path.suffix in SOURCE_TYPES]
+    references = [(path, *found) for path in sources for found in PAGE_NAME.findall(path.read_text("utf-8"))]
+    assert references
+    assert [
+        f"{path}: {page}#{anchor}" for path, page, anchor in references if not exists(REPOSITORY / page, anchor)
+    ] == []
+
+
+def test_every_file_that_the_manual_names_exists():
+    paths = {path for page in PAGES for path in FILE_NAME.findall(page.read_text("utf-8"))}
+    assert paths
+    assert [path for path in paths if not (REPOSITORY / path).exists()] == []
+
+
+def test_every_python_name_in_the_manual_exists():
+    names = {name for page in PAGES for name in PYTHON_NAME.findall(page.read_text("utf-8"))}
+    assert names
+    for name in names:
+        pkgutil.resolve_name(name)
 
 
 def test_the_readme_links_to_every_page():
