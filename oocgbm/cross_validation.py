@@ -13,10 +13,9 @@ from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.callback import Callback, CVResult
 from oocgbm.cv_booster import CVBooster
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
-from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.dataset import Dataset, Subset
 from oocgbm.datasets.folds import make_folds
-from oocgbm.datasets.run_rows import rows_of_run
-from oocgbm.datasets.subset import Subset
+from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.runs.input_model import InputModel, with_input_model

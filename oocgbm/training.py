@@ -8,7 +8,7 @@ from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.callback import Callback
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.run_rows import rows_of_run
+from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.runs.checkpoint import Results

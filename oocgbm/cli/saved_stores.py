@@ -10,7 +10,7 @@ from pathlib import Path
 
 from oocgbm.cli import bin as bin_command
 from oocgbm.cli.arguments import Arguments
-from oocgbm.datasets.store_cache import cache_key
+from oocgbm.datasets.stores import cache_key
 from oocgbm.errors import InputError
 from oocgbm.files.locations import names_a_store, open_store
 from oocgbm.files.origins import origins_of_files

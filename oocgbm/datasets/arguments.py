@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.binning.rows.row_columns import checked_row_column
 from oocgbm.columns.labels import LabelTally, class_numbers, encode_text_label, read_text_labels
 from oocgbm.errors import InputError, ParameterError
@@ -118,3 +119,18 @@ def _checked_query_sizes(values: Any) -> np.ndarray:
     for query in np.flatnonzero(~((sizes >= 1) & (sizes < 2**53) & (sizes == np.floor(sizes))))[:1]:
         raise InputError(f"group holds the sizes of the queries, but query {query:,} has {sizes[query]:g} rows")
     return sizes.astype(np.int64)
+
+
+def fitted_array(name: str, values: np.ndarray, rows: InputRows) -> np.ndarray:
+    """The labels, weights, initial scores or query sizes of the stored rows, checked."""
+    if rows.has_gaps and name == "query_sizes":
+        values = rows.staying.count_in_runs(values) if values.sum() == rows.count else values
+    elif rows.has_gaps:
+        is_flat_by_class = name == "init_score" and values.ndim == 1 and len(values) not in (0, rows.count, rows.stored)
+        if is_flat_by_class and len(values) % rows.count == 0:
+            if len(values) % rows.stored == 0:
+                raise InputError(f"{rows.describe()}, so a flat init_score is ambiguous: give it as [rows, classes]")
+            values = scores_by_row(values, rows.count)
+        values = rows.without_skipped(values)
+    check_array(name, values, rows.stored)
+    return values

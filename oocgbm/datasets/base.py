@@ -11,6 +11,7 @@ import numpy as np
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.arguments import (
     column_names,
+    fitted_array,
     read_array,
     read_text_label,
     scores_by_row,
@@ -18,10 +19,8 @@ from oocgbm.datasets.arguments import (
 from oocgbm.datasets.frame_columns import FrameColumns
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.datasets.label_column import is_idle
-from oocgbm.datasets.matching_bins import with_bins_of
-from oocgbm.datasets.row_arrays import fitted_array
 from oocgbm.datasets.store_columns import ColumnChoice, StoreColumns
-from oocgbm.datasets.stores import bin_on_the_way, store_conflict
+from oocgbm.datasets.stores import bin_on_the_way, store_conflict, with_bins_of
 from oocgbm.errors import ParameterError
 from oocgbm.files.locations import names_a_store, open_store
 from oocgbm.params import Params

@@ -1,23 +1,33 @@
 """Training data behind LightGBM's interface: a store, or anything that can be binned into one on the way."""
 
-from collections.abc import Iterable, Mapping
+import abc
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets import raw_data, saving
-from oocgbm.datasets.arguments import column_names, declared_columns, field_column, read_names, refuse_positions
+from oocgbm.datasets.arguments import (
+    column_names,
+    declared_columns,
+    field_column,
+    raw_rows,
+    read_names,
+    refuse_positions,
+)
 from oocgbm.datasets.base import DatasetBase
-from oocgbm.datasets.sequence import Sequence
+from oocgbm.datasets.kept_columns import KeptNumbers
+from oocgbm.datasets.row_choice import choose_indices, is_mask, stored_rows
 from oocgbm.datasets.stores import data_parameters
 from oocgbm.errors import InputError
 from oocgbm.params import Params, canonical_names
 from oocgbm.readers.source import Schema
 from oocgbm.runtime.user_text import quote
-from oocgbm.selection import RowSelection
-
-__all__ = ["Dataset", "Sequence"]
+from oocgbm.selection import RowRange, RowSelection
+from oocgbm_storage import Store
 
 _Auto = Literal["auto"] | None
 
@@ -119,8 +129,6 @@ class Dataset(DatasetBase):
         It follows this Dataset's labels and weights until it is given its own. If binning skipped rows, the parameter
         `row_numbers` must say whether the numbers count them.
         """
-        from oocgbm.datasets.subset import Subset
-
         return Subset.of_indices(self, used_indices, params)
 
     def save_binary(self, filename: Any) -> Self:
@@ -282,16 +290,167 @@ class Dataset(DatasetBase):
 
     def _at_positions(self, positions: RowSelection) -> "Dataset":
         """The subset of the rows at these places among those that this Dataset has."""
-        from oocgbm.datasets.subset import Subset
-
         rows = self._rows_in_store().take(positions)
         return Subset(self, lambda: rows)
 
-    def _restricted(self, text: str, params: Params) -> "Dataset":
-        """The subset that `text`, the value of `rows` or `valid_rows` in `params`, names."""
-        from oocgbm.datasets.subset import Subset
 
-        return Subset.of_text(self, text, params)
+class Subset(Dataset):
+    """`choose` gives the rows, in the store's numbers. It is called once the parent's data is binned."""
+
+    def __init__(
+        self, parent: Dataset, choose: Callable[[], RowSelection], params: Mapping[str, Any] | None = None
+    ) -> None:
+        params = canonical_names(parent.params) | canonical_names(params or {})
+        super().__init__(parent, params=params, free_raw_data=parent.free_raw_data)
+        self._parent = parent
+        self._choose: Callable[[], RowSelection] | None = choose
+        self._rows: RowSelection = RowRange(0, 0)
+
+    @classmethod
+    def of_indices(cls, parent: Dataset, indices: Any, params: Mapping[str, Any] | None) -> "Subset":
+        choice = choose_indices(indices, "used_indices")
+        mask_length = len(indices) if is_mask(indices) else None
+        row_numbers = Params.parse(canonical_names(parent.params) | canonical_names(params or {})).row_numbers
+
+        def choose() -> RowSelection:
+            rows = parent._input_rows()
+            counted = rows.counted_as(rows.numbering_of(mask_length) or row_numbers, "subset's used_indices")
+            return parent._rows_in_store().take(stored_rows(counted, choice(counted.count), "used_indices"))
+
+        subset = cls(parent, choose, params)
+        if parent._store is not None:
+            subset._selection()  # a row out of range is an error now, where that costs no binning
+        return subset
+
+    @property
+    def used_indices(self) -> list[int]:
+        return list(self._places_in_parent().tolist())
+
+    def get_data(self) -> Any:
+        """These rows of the parent's raw data."""
+        parent, places = self._parent, self._places_in_parent()
+        if isinstance(parent, Subset):
+            return raw_rows(parent.get_data(), places, parent.num_data())
+        rows = parent._input_rows()
+        return raw_rows(parent.get_data(), rows.staying.gather(np.arange)[places], rows.count)
+
+    def set_feature_name(self, feature_name: Any) -> Self:
+        if (names := read_names(feature_name)) is not None and names != self.get_feature_name():
+            raise InputError("a subset has the feature names of its parent: call set_feature_name on that")
+        return self
+
+    def set_reference(self, reference: Dataset) -> Self:
+        self._constructed()  # so that the parent's edges are checked now
+        return super().set_reference(reference)
+
+    def add_features_from(self, other: Dataset) -> Self:
+        raise InputError("a subset has the features of its parent: call add_features_from on that, or on a saved copy")
+
+    def _open(self, params: Params, reference: Store | None = None) -> Store:
+        self._parent._open(Params.parse(self.params).updated(params.settings), reference)
+        self._selection()
+        return self._constructed()
+
+    def _open_to_predict(self, params: Params) -> Store:
+        self._parent._open_to_predict(params)
+        return self._constructed()
+
+    def _constructed(self) -> Store:
+        if self._parent._store is None:
+            self._parent._open(Params.parse(self.params))
+        store, earlier = self._parent._constructed(), self._store
+        is_chosen_in_earlier = earlier is not store and self._choose is None
+        if earlier and is_chosen_in_earlier and not InputRows.of(earlier).has_same_gaps(InputRows.of(store)):
+            raise InputError("the parent of this subset was binned again and skipped other rows: make the subset anew")
+        self._store, self._scratch = store, self._parent._scratch
+        return store
+
+    def _selection(self) -> RowSelection:
+        if (choose := self._choose) is not None:
+            self._constructed()
+            rows = choose()
+            self._fit_arrays(self._input_of(rows))
+            self._rows, self._choose = rows, None
+        return self._rows
+
+    def _input_rows(self) -> InputRows:
+        return self._input_of(self._selection())
+
+    def _input_of(self, rows: RowSelection) -> InputRows:
+        """A subset's rows are numbered afresh, so none of them was skipped."""
+        return InputRows("the subset", rows.count, rows.count)
+
+    def _undo_earlier_run(self, params: Params) -> None:
+        self._parent._undo_earlier_run(Params.parse(self.params).updated(params.settings))
+
+    def _has_column(self, name: str) -> bool:
+        self._constructed()
+        if name in self._dropped:
+            return False
+        return name in self._overrides or self._parent._has_column(name)
+
+    def _column_reader(self, name: str, rows: RowSelection | None = None) -> Callable[[int, int], np.ndarray]:
+        if name not in self._overrides:
+            return self._parent._column_reader(name, rows or self._selection())
+        return partial(self._selection().spread, super()._column_reader(name))
+
+    def _whole_column(self, name: str) -> np.ndarray | None:
+        self._selection()  # which checks the arrays that were set
+        return super()._whole_column(name)
+
+    def _count_edits(self) -> int:
+        return self._edits + self._parent._count_edits()
+
+    def _sources(self, name: str) -> list[Any]:
+        return [*super()._sources(name), *self._parent._sources(name)]
+
+    def _is_as_stored(self, name: str) -> bool:
+        return super()._is_as_stored(name) and self._parent._is_as_stored(name)
+
+    def _read_whole(self, name: str) -> np.ndarray:
+        return self._selection().gather(self._column_reader(name))
+
+    def _stored_query_sizes(self) -> np.ndarray:
+        """What is left of the parent's queries."""
+        sizes = self._parent.get_group()
+        assert sizes is not None
+        queries = np.cumsum(sizes).searchsorted(self._places_in_parent(), "right")
+        return np.unique(queries, return_counts=True)[1]
+
+    def _places_in_parent(self) -> np.ndarray:
+        return self._selection().gather(partial(self._parent._rows_in_store().spread, np.arange))
+
+    def _label_classes(self) -> list[str]:
+        return self._parent._label_classes() if self._classes_of_array is None else self._classes_of_array
+
+    def _kept_label(self) -> KeptNumbers | None:
+        return None if "label" in self._overrides else self._parent._kept_label()
+
+    def _label_index(self) -> int:
+        return self._parent._label_index()
+
+    def _ignored_features(self) -> np.ndarray:
+        return self._parent._ignored_features()
+
+    def _inherited_settings(self) -> dict[str, Any]:
+        return self._parent._inherited_settings() | super()._inherited_settings()
+
+
+class Sequence(abc.ABC):
+    """Rows that need not fit in memory. A `Dataset` takes one, or a list of them.
+
+    Binning reads them twice, in order, as slices of `batch_size` rows.
+    """
+
+    batch_size = 4096
+
+    @abc.abstractmethod
+    def __getitem__(self, idx: Any) -> Any:
+        """For a slice, an array [rows, features]."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of rows."""
 
 
 def _checked(other: Any, argument: str) -> Dataset:

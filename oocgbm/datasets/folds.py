@@ -9,11 +9,10 @@ import numpy as np
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.classes import class_reader
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.dealing import OUTSIDE, Dealer, deal_groups
+from oocgbm.datasets.dealing import OUTSIDE, Dealer, QueryDealer, count_shared_queries, deal_groups
 from oocgbm.datasets.freezing import queries_of
-from oocgbm.datasets.query_folds import QueryDealer, count_shared_queries
 from oocgbm.datasets.row_choice import choose_indices, count_reached, read_lines, stored_rows
-from oocgbm.datasets.run_rows import rows_of_run
+from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.locations import locate
 from oocgbm.params import Params

@@ -4,8 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.subset import Subset
+from oocgbm.datasets.dataset import Dataset, Subset
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.queries import Queries
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from oocgbm.binning.rows.input_rows import InputRows
+from oocgbm.datasets.access import origins_of_datasets
 from oocgbm.datasets.base import DatasetBase
-from oocgbm.datasets.dataset_origins import origins_of_datasets
 from oocgbm.datasets.store_columns import LEFT_OUT, ColumnChoice
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate, open_store

@@ -1,24 +1,37 @@
 """How a Dataset comes by its store: whether the one at hand will do for a run, and the binning of a new one."""
 
-from collections.abc import Mapping
+import functools
+import json
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from oocgbm.binning.build import bin_source
+from oocgbm.binning.edges.bin_numbers import exact_numbers
+from oocgbm.binning.passes.circumstances import InputFiles, describe_circumstances
 from oocgbm.columns.roles import expect_header
-from oocgbm.datasets.store_cache import binned_origins, cache_key, open_cached
 from oocgbm.datasets.store_columns import StoreColumns, find_conflict
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.files.origins import stand_in
+from oocgbm.files.cache import join_entry, leave_entry, tidy, wait_for
+from oocgbm.files.locations import locate
+from oocgbm.files.origins import IN_MEMORY, Origins, origins_of_data, origins_of_files, origins_of_store, stand_in
 from oocgbm.params import Params, canonical_names
-from oocgbm.params.recorded import recorded_lists, show_setting
+from oocgbm.params.recorded import recorded_binning, recorded_lists, show_setting
 from oocgbm.params.table import PARAMETERS, Role
+from oocgbm.readers.paths import find_files, find_side_files
 from oocgbm.readers.tables import is_stacked
+from oocgbm.runtime.progress import log, task
 from oocgbm.runtime.resources import scratch_folder
-from oocgbm_storage import Store
+from oocgbm.runtime.user_text import quote
+from oocgbm_storage import Store, StoreError
+from oocgbm_storage.renumbering import NoSuchBin, write_renumbered
 from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
+from oocgbm_storage.store_access import restricted_store
 
 _ROLES_OF_DATA = (Role.TEXT, Role.COLUMNS, Role.BINNING)
 # LightGBM counts these among a Dataset's too.
@@ -129,3 +142,83 @@ def _same_features(store: Store, reference: Store) -> bool:
         return False
     # Columns of one kind, such as genotypes, share their edges: only the names show that they were reordered.
     return store.features.same_bins(reference.features) and list(store.features.names) == list(reference.features.names)
+
+
+def cache_key(
+    data: Any,
+    params: Params,
+    reference: Store | None,
+    feature_names: Sequence[str] | None,
+    arrays: Mapping[str, np.ndarray],
+) -> str | None:
+    """None unless there is a cache and `data` is files: nothing else can be known again without reading it."""
+    paths = [data] if isinstance(data, str | os.PathLike) else data
+    is_files = isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)
+    if params.cache_dir is None or not is_files:
+        return None
+    found = find_files([locate(path, params) for path in paths])
+    files = [path for path, _ in found]
+    arguments = [
+        [partition for _, partition in found],
+        reference and reference.binning,
+        feature_names,
+        {name: [array.shape, xxhash.xxh3_128_hexdigest(array.tobytes())] for name, array in sorted(arrays.items())},
+    ]
+    circumstances = describe_circumstances(InputFiles([*files, *find_side_files(files)]), params, reference, arguments)
+    return xxhash.xxh3_128_hexdigest(json.dumps(circumstances).encode())
+
+
+def binned_origins(data: Any, params: Params, reference: Store | None, arrays: Mapping[str, np.ndarray]) -> Origins:
+    """Of a store that is binned on the way, into the cache or not."""
+    origins = origins_of_data(data) | origins_of_store(reference) | origins_of_files(params.input_model).replaceable()
+    return origins | IN_MEMORY if arrays else origins
+
+
+def open_cached(
+    key: str, params: Params, bin_into: Callable[[Path, bool], Store], origins: Origins
+) -> tuple[Store, Lease]:
+    """`bin_into(path, overwrite)` makes the store if no run has. It finds there whatever an interrupted one left."""
+    assert params.cache_dir is not None
+    root = Path(params.cache_dir).absolute()
+    origins.check(root / key, in_folder=params.cache_dir)
+    entry, lock = join_entry(root, key, origins.access_to_copies)
+    evict = functools.partial(tidy, root, lock, params.cache_size)
+    lease = Lease(entry, functools.partial(leave_entry, root, lock, params.cache_size))
+    try:
+        with wait_for(entry, "Another run is binning the same files into %s; waiting for it"):
+            evict()
+            try:
+                store = Store.open(lease.path)
+                log.info("Using the store in %s, which an earlier run binned", lease.path)
+            except StoreError:
+                with restricted_store(lease.path, origins.access_to_copies):
+                    store = bin_into(lease.path, (lease.path / "zarr.json").exists())
+                evict()
+    except BaseException:
+        lease.end()
+        raise
+    return store, lease
+
+
+def with_bins_of(reference: Store, store: Store, params: Params) -> Store | None:
+    """A temporary copy of `store`, or None if it needs none, or if appended rows are not what set the two apart."""
+    own, wanted = store.features, reference.features
+    if max(store.row_segments, reference.row_segments) == 1 or own.same_bins(wanted) or own.names != wanted.names:
+        return None
+    if recorded_binning(store) != recorded_binning(reference) or recorded_lists(store) != recorded_lists(reference):
+        return None
+    if own.segment_starts.tolist() != wanted.segment_starts.tolist() or (numbers := exact_numbers(own, wanted)) is None:
+        return None
+    lease = lease_scratch_store(scratch_folder(params))
+    stand_in(lease, origins_of_store(store))
+    try:
+        with task("Renumbering bins", store.rows * int(wanted.group_widths.sum()), "bytes") as bar:
+            copy = write_renumbered(store, wanted, numbers, lease.path, bar.advance)
+    except NoSuchBin as error:
+        lease.end()
+        raise InputError(
+            f"{reference.path} has gained bins for {quote(own.names[error.args[0]])} since the store {store.path} was "
+            f"binned, and some of its rows may belong in them: bin it again with reference={reference.path}"
+        ) from None
+    weakref.finalize(copy, lambda: lease.end())  # The lease lasts as long as the copy is in use.
+    return copy

@@ -1,177 +1,30 @@
-"""A Dataset that is some of another's rows, over the same store."""
+"""The subsets that a run makes of a Dataset: the rows that it trains and validates on, and relabelled views."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oocgbm.binning.rows.input_rows import InputRows
-from oocgbm.datasets.arguments import raw_rows, read_names
+from oocgbm.datasets.access import open_dataset
 from oocgbm.datasets.conditions import matching_rows, parse_condition
-from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.kept_columns import KeptNumbers
-from oocgbm.datasets.row_choice import choose_indices, is_mask, parse_rows, stored_rows
-from oocgbm.errors import InputError
-from oocgbm.params import Params, canonical_names
-from oocgbm.selection import RowRange, RowSelection
-from oocgbm_storage import Store
-
-
-class Subset(Dataset):
-    """`choose` gives the rows, in the store's numbers. It is called once the parent's data is binned."""
-
-    def __init__(
-        self, parent: Dataset, choose: Callable[[], RowSelection], params: Mapping[str, Any] | None = None
-    ) -> None:
-        params = canonical_names(parent.params) | canonical_names(params or {})
-        super().__init__(parent, params=params, free_raw_data=parent.free_raw_data)
-        self._parent = parent
-        self._choose: Callable[[], RowSelection] | None = choose
-        self._rows: RowSelection = RowRange(0, 0)
-
-    @classmethod
-    def of_indices(cls, parent: Dataset, indices: Any, params: Mapping[str, Any] | None) -> "Subset":
-        choice = choose_indices(indices, "used_indices")
-        mask_length = len(indices) if is_mask(indices) else None
-        row_numbers = Params.parse(canonical_names(parent.params) | canonical_names(params or {})).row_numbers
-
-        def choose() -> RowSelection:
-            rows = parent._input_rows()
-            counted = rows.counted_as(rows.numbering_of(mask_length) or row_numbers, "subset's used_indices")
-            return parent._rows_in_store().take(stored_rows(counted, choice(counted.count), "used_indices"))
-
-        subset = cls(parent, choose, params)
-        if parent._store is not None:
-            subset._selection()  # a row out of range is an error now, where that costs no binning
-        return subset
-
-    @classmethod
-    def of_text(cls, parent: Dataset, text: str, params: Params) -> "Subset":
-        parent._open(params)
-        is_validation = text == params.valid_rows
-        rows = _named_rows(parent, text, "valid_rows" if is_validation else "rows", params)
-        return (cls if is_validation else PassingSubset)(parent, lambda: rows)
-
-    @property
-    def used_indices(self) -> list[int]:
-        return list(self._places_in_parent().tolist())
-
-    def get_data(self) -> Any:
-        """These rows of the parent's raw data."""
-        parent, places = self._parent, self._places_in_parent()
-        if isinstance(parent, Subset):
-            return raw_rows(parent.get_data(), places, parent.num_data())
-        rows = parent._input_rows()
-        return raw_rows(parent.get_data(), rows.staying.gather(np.arange)[places], rows.count)
-
-    def set_feature_name(self, feature_name: Any) -> Self:
-        if (names := read_names(feature_name)) is not None and names != self.get_feature_name():
-            raise InputError("a subset has the feature names of its parent: call set_feature_name on that")
-        return self
-
-    def set_reference(self, reference: Dataset) -> Self:
-        self._constructed()  # so that the parent's edges are checked now
-        return super().set_reference(reference)
-
-    def add_features_from(self, other: Dataset) -> Self:
-        raise InputError("a subset has the features of its parent: call add_features_from on that, or on a saved copy")
-
-    def _open(self, params: Params, reference: Store | None = None) -> Store:
-        self._parent._open(Params.parse(self.params).updated(params.settings), reference)
-        self._selection()
-        return self._constructed()
-
-    def _open_to_predict(self, params: Params) -> Store:
-        self._parent._open_to_predict(params)
-        return self._constructed()
-
-    def _constructed(self) -> Store:
-        if self._parent._store is None:
-            self._parent._open(Params.parse(self.params))
-        store, earlier = self._parent._constructed(), self._store
-        is_chosen_in_earlier = earlier is not store and self._choose is None
-        if earlier and is_chosen_in_earlier and not InputRows.of(earlier).has_same_gaps(InputRows.of(store)):
-            raise InputError("the parent of this subset was binned again and skipped other rows: make the subset anew")
-        self._store, self._scratch = store, self._parent._scratch
-        return store
-
-    def _selection(self) -> RowSelection:
-        if (choose := self._choose) is not None:
-            self._constructed()
-            rows = choose()
-            self._fit_arrays(self._input_of(rows))
-            self._rows, self._choose = rows, None
-        return self._rows
-
-    def _input_rows(self) -> InputRows:
-        return self._input_of(self._selection())
-
-    def _input_of(self, rows: RowSelection) -> InputRows:
-        """A subset's rows are numbered afresh, so none of them was skipped."""
-        return InputRows("the subset", rows.count, rows.count)
-
-    def _undo_earlier_run(self, params: Params) -> None:
-        self._parent._undo_earlier_run(Params.parse(self.params).updated(params.settings))
-
-    def _has_column(self, name: str) -> bool:
-        self._constructed()
-        if name in self._dropped:
-            return False
-        return name in self._overrides or self._parent._has_column(name)
-
-    def _column_reader(self, name: str, rows: RowSelection | None = None) -> Callable[[int, int], np.ndarray]:
-        if name not in self._overrides:
-            return self._parent._column_reader(name, rows or self._selection())
-        return partial(self._selection().spread, super()._column_reader(name))
-
-    def _whole_column(self, name: str) -> np.ndarray | None:
-        self._selection()  # which checks the arrays that were set
-        return super()._whole_column(name)
-
-    def _count_edits(self) -> int:
-        return self._edits + self._parent._count_edits()
-
-    def _sources(self, name: str) -> list[Any]:
-        return [*super()._sources(name), *self._parent._sources(name)]
-
-    def _is_as_stored(self, name: str) -> bool:
-        return super()._is_as_stored(name) and self._parent._is_as_stored(name)
-
-    def _read_whole(self, name: str) -> np.ndarray:
-        return self._selection().gather(self._column_reader(name))
-
-    def _stored_query_sizes(self) -> np.ndarray:
-        """What is left of the parent's queries."""
-        sizes = self._parent.get_group()
-        assert sizes is not None
-        queries = np.cumsum(sizes).searchsorted(self._places_in_parent(), "right")
-        return np.unique(queries, return_counts=True)[1]
-
-    def _places_in_parent(self) -> np.ndarray:
-        return self._selection().gather(partial(self._parent._rows_in_store().spread, np.arange))
-
-    def _label_classes(self) -> list[str]:
-        return self._parent._label_classes() if self._classes_of_array is None else self._classes_of_array
-
-    def _kept_label(self) -> KeptNumbers | None:
-        return None if "label" in self._overrides else self._parent._kept_label()
-
-    def _label_index(self) -> int:
-        return self._parent._label_index()
-
-    def _ignored_features(self) -> np.ndarray:
-        return self._parent._ignored_features()
-
-    def _inherited_settings(self) -> dict[str, Any]:
-        return self._parent._inherited_settings() | super()._inherited_settings()
+from oocgbm.datasets.dataset import Dataset, Subset  # Pickles of version 0.1.0 look for `Subset` in this module.
+from oocgbm.datasets.row_choice import parse_rows, stored_rows
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.params import Params
+from oocgbm.selection import RowSelection
+from oocgbm.training_data.targets import ColumnReader
 
 
 class PassingSubset(Subset):
-    """Made anew for each run, so it keeps its tiles with `keeper`, where the next run finds them."""
+    """A subset that lasts for one run. By default it has all of the parent's rows.
 
-    def __init__(self, parent: Dataset, choose: Callable[[], RowSelection], keeper: Dataset | None = None) -> None:
-        super().__init__(parent, choose)
+    It caches its tiles on `keeper` (by default the parent), so that the next run finds them.
+    """
+
+    def __init__(self, parent: Dataset, rows: RowSelection | None = None, keeper: Dataset | None = None) -> None:
+        super().__init__(parent, parent._rows_in_store if rows is None else lambda: rows)
         self._keeper = parent if keeper is None else keeper
 
     @property
@@ -184,8 +37,111 @@ class PassingSubset(Subset):
             self._keeper._cache = cache
 
     def _input_of(self, rows: RowSelection) -> InputRows:
-        """With all of the parent's rows, it stands in for the parent."""
+        """A subset that has all of the parent's rows also has the parent's record of skipped rows."""
         return self._parent._input_rows() if rows.count == self._parent._count_rows() else super()._input_of(rows)
+
+
+class Relabelling(NamedTuple):
+    """How a scikit-learn estimator replaces each label of a Dataset, and weights the rows by their label."""
+
+    labels: np.ndarray
+    """The distinct labels that the Dataset has, ascending."""
+    new_labels: np.ndarray | None
+    """The replacement for each of `labels`, or None to keep them."""
+    weights: np.ndarray | None
+    """For each of `labels`, the factor on the weights of its rows. None leaves the weights as they are."""
+    classes: np.ndarray | None
+    """The names of the new labels 0, 1, ..., or None if there are no new labels."""
+    check_rows: Callable[[Dataset], None]
+    """Raises if the rows that `rows=` or `valid_rows=` names have a label that is not one of the classes."""
+
+
+class Relabelled(PassingSubset):
+    """All the rows of a Dataset, with labels and weights that are looked up as they are read."""
+
+    def __init__(self, parent: Dataset, relabelling: Relabelling) -> None:
+        super().__init__(parent)
+        self._relabelling = relabelling
+        self._tables = {"label": relabelling.new_labels, "weight": relabelling.weights}
+
+    def _has_column(self, name: str) -> bool:
+        return self._tables.get(name) is not None or super()._has_column(name)
+
+    def _is_as_stored(self, name: str) -> bool:
+        return self._tables.get(name) is None and super()._is_as_stored(name)
+
+    def _column_reader(self, name: str, rows: RowSelection | None = None) -> ColumnReader:
+        if (table := self._tables.get(name)) is None:
+            return super()._column_reader(name, rows)
+        factor = super()._column_reader(name, rows) if name == "weight" and super()._has_column(name) else None
+        return partial(_look_up, super()._column_reader("label", rows), self._relabelling.labels, table, factor)
+
+    def _label_classes(self) -> list[str]:
+        if (classes := self._relabelling.classes) is None:
+            return super()._label_classes()
+        return classes.tolist() if super()._label_classes() and len(classes) > 1 else []
+
+
+class RunRows(NamedTuple):
+    """The parts of one Dataset that a run uses."""
+
+    training: Dataset
+    validation: Dataset | None
+    """The rows that `valid_rows` names, or None without that parameter."""
+
+
+def rows_of_run(data: Dataset, params: Params) -> RunRows:
+    """Split `data` by `rows` and `valid_rows`. Every run calls this before it opens `data`.
+
+    Without `rows`, the run trains on the rows that `valid_rows` leaves.
+    """
+    data._undo_earlier_run(params)
+    training, validation = _chosen_rows(data, params)
+    return RunRows(labelled(training, params), None if validation is None else labelled(validation, params))
+
+
+def labelled(data: Dataset, params: Params, training: Dataset | None = None) -> Dataset:
+    """Return `data` without the rows that lack a label, if the label is a kept column and `missing_label=skip`.
+
+    For a validation set, give the `training` data too.
+    """
+    if data._own_params().updated(params.settings).missing_label != "skip":
+        return data
+    open_dataset(data, params, training)
+    if (column := data._kept_label()) is None:
+        return data
+    rows = column.rows_with_value(data._rows_in_store())
+    return data if rows.count == data._count_rows() else PassingSubset(data, rows)
+
+
+def restricted(data: Dataset, text: str, params: Params) -> Dataset:
+    """Return the subset of `data` that `text` names. `text` is the value of `rows` or `valid_rows` in `params`."""
+    if isinstance(data, Relabelled):  # The condition `label==VALUE` means the labels from before the relabelling.
+        subset = restricted(data._parent, text, params)
+        data._relabelling.check_rows(subset)
+        return Relabelled(subset, data._relabelling)
+    data._open(params)
+    is_validation = text == params.valid_rows
+    rows = _named_rows(data, text, "valid_rows" if is_validation else "rows", params)
+    return Subset(data, lambda: rows) if is_validation else PassingSubset(data, rows)
+
+
+def _chosen_rows(data: Dataset, params: Params) -> RunRows:
+    validation = restricted(data, params.valid_rows, params) if params.valid_rows else None
+    training = restricted(data, params.rows, params) if params.rows else data
+    if validation is None or params.allow_overlap:
+        return RunRows(training, validation)
+    rows, held_out = training._rows_in_store(), validation._rows_in_store()
+    if not params.rows:
+        if not (others := (rows - held_out).compact()).count:
+            raise ParameterError(f"valid_rows={params.valid_rows} leaves no row to train on")
+        return RunRows(PassingSubset(data, others), validation)
+    if shared := (rows & held_out).count:
+        raise ParameterError(
+            f"rows={params.rows} and valid_rows={params.valid_rows} share {shared:,} row(s), so the metrics would "
+            "flatter the model: leave them out of one of the two, or give allow_overlap=true"
+        )
+    return RunRows(training, validation)
 
 
 def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:
@@ -199,3 +155,11 @@ def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> Row
     if not (rows := matching_rows(data, condition, subject, params.missing_values)).count:
         raise InputError(f"{subject} selects no rows")
     return rows
+
+
+def _look_up(
+    read: ColumnReader, labels: np.ndarray, table: np.ndarray, factor: ColumnReader | None, start: int, stop: int
+) -> np.ndarray:
+    # Rows that are not selected are read too, and may have any label.
+    values = table.take(labels.searchsorted(read(start, stop)), mode="clip")
+    return values if factor is None else values * factor(start, stop)

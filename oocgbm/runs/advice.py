@@ -7,7 +7,7 @@ from typing import Any
 
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.run_rows import rows_of_run
+from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.planning.budgets import find_budgets

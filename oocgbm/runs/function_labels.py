@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from oocgbm.boosting.model_spec import Setup
 from oocgbm.boosting.training_protocol import Probe
-from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.subset import Subset
+from oocgbm.datasets.dataset import Dataset, Subset
 from oocgbm.runs.session import Evaluation
 
 

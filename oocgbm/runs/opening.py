@@ -7,9 +7,9 @@ from typing import Any
 from oocgbm.boosting.trainer import Trainer
 from oocgbm.boosting.training_protocol import Training
 from oocgbm.dask_cluster.connection import cluster_of_this_thread, one_cluster
+from oocgbm.datasets.access import origins_of_datasets
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.dataset_origins import origins_of_datasets
-from oocgbm.datasets.run_rows import labelled
+from oocgbm.datasets.subset import labelled
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import Origins, origins_of_files, origins_of_settings
 from oocgbm.params import Params

@@ -9,8 +9,7 @@ from oocgbm.columns.store_forest import check_same_meaning, trees_for_store
 from oocgbm.datasets.classes import Labels, settle_classes
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.freezing import queries_of
-from oocgbm.datasets.missing_values import check_missing_values
-from oocgbm.datasets.validation_columns import check_validation_columns
+from oocgbm.datasets.run_checks import check_missing_values, check_validation_columns
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.files.output import check_writable

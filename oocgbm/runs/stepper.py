@@ -18,7 +18,7 @@ from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.callback import EvalResult
 from oocgbm.dask_cluster.connection import connected, wants_cluster, with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.run_rows import rows_of_run
+from oocgbm.datasets.subset import rows_of_run
 from oocgbm.model import Model
 from oocgbm.params import Params
 from oocgbm.runs.input_model import with_input_model

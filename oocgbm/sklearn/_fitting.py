@@ -9,8 +9,9 @@ import numpy as np
 from oocgbm.booster import Booster
 from oocgbm.callback import Callback, record_evaluation
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
+from oocgbm.datasets.access import label_classes, open_dataset
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.run_rows import labelled, rows_of_run
+from oocgbm.datasets.subset import Relabelled, Relabelling, labelled, rows_of_run
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.model.text_reader import read_model
@@ -19,7 +20,7 @@ from oocgbm.params.kinds import as_list
 from oocgbm.runs.input_model import InputModel, with_input_model
 from oocgbm.runs.opening import long_run
 from oocgbm.sklearn._callables import LabelsFirst
-from oocgbm.sklearn._classes import ByClass, Census, ClassWeight
+from oocgbm.sklearn._classes import Census, ClassWeight
 from oocgbm.sklearn._inputs import Sample, is_out_of_core
 from oocgbm.training import train
 
@@ -91,17 +92,24 @@ class Fitting:
     ) -> Dataset:
         with with_input_model(self._params, self.init_model) as params:
             rows = rows_of_run(data, params).training if reference is None else labelled(data, params, reference)
-            data._open(params, None if reference is None else reference._constructed())
+            open_dataset(data, params, reference)
             continued = read_model(locate(params.input_model, params)).label_classes if params.input_model else []
         census = Census.of(rows, names)
         if self.has_classes and reference is None:
             self.classes = np.sort(census.names)
             _check_text_classes(continued, self.classes)
         weights = census.weights(class_weight)
-        is_numbered = self.classes is None or np.array_equal(census.numbers(self.classes), census.labels)
-        if is_numbered and weights is None and not (params.valid_rows or data._label_classes()):
+        classes = self.classes
+        numbers = None if classes is None else census.numbers(classes)
+        is_numbered = numbers is None or np.array_equal(numbers, census.labels)
+        if is_numbered and weights is None and not (params.valid_rows or label_classes(data)):
             return data
-        return ByClass(data, census, self.classes, weights, names)
+
+        def check_rows(chosen: Dataset) -> None:
+            if classes is not None:
+                Census.of(chosen, names).numbers(classes)
+
+        return Relabelled(data, Relabelling(census.labels, numbers, weights, classes, check_rows))
 
 
 def _check_text_classes(continued: list[str], classes: np.ndarray) -> None:

@@ -10,13 +10,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
 from oocgbm.datasets.dataset import Dataset, Sequence
+from oocgbm.datasets.subset import PassingSubset
 from oocgbm.errors import InputError
 from oocgbm.readers.batches import is_dask, is_lazy
 from oocgbm.readers.dask_order import check_row_order
 from oocgbm.readers.source import is_on_gpu
 from oocgbm.readers.tables import is_instance
 from oocgbm.sklearn._store_rows import StoreRows
-from oocgbm.sklearn._view import View
 
 ARRAY_RULES: dict[str, Any] = {"accept_sparse": ("csr", "csc"), "ensure_all_finite": False}
 
@@ -103,7 +103,7 @@ class Sample:
         if isinstance(X, StoreRows):
             data, given = X._dataset(), _reordered(given, X._order())
         else:
-            data = View(X) if given or not isinstance(categorical_feature, str) else X
+            data = PassingSubset(X) if given or not isinstance(categorical_feature, str) else X
         for name, values in given.items():
             getattr(data, f"set_{name}")(values)
         return data.set_categorical_feature(categorical_feature), names

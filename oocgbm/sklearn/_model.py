@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from oocgbm.booster import Booster
 from oocgbm.callback import Callback
+from oocgbm.datasets.access import is_binned_on_the_way, open_dataset
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import TEXT_OPTIONS, Params
@@ -264,8 +265,8 @@ class OOCGBMModel(BaseEstimator):
         settings = self.booster_._params.settings
         reading = {name: settings[name] for name in settings.keys() & _READING_LABELS}
         data = X if isinstance(X, Dataset) else Dataset(X)
-        data._open(Params.parse(reading))
-        return data if data._scratch is None else X, whole_labels(data)
+        open_dataset(data, Params.parse(reading))
+        return X if is_binned_on_the_way(data) else data, whole_labels(data)
 
 
 def _check_continuation(init_model: Any, classes: np.ndarray | None) -> None:

@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from oocgbm.datasets.access import for_another_process, label_classes
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.subset import Subset
+from oocgbm.datasets.subset import PassingSubset
 from oocgbm.errors import InputError
-from oocgbm.sklearn._view import View
 
 
 class StoreRows:
@@ -63,7 +63,7 @@ class StoreRows:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_whole": _for_another_process(self._whole)}
+        return vars(self) | {"_whole": for_another_process(self._whole)}
 
     def __repr__(self) -> str:
         return "StoreRows({:,} rows, {:,} features)".format(*self.shape)
@@ -72,7 +72,7 @@ class StoreRows:
         """It has the rows in the store's order."""
         is_whole = isinstance(self._numbers, range) and len(self) == self._whole.num_data()
         rows = self._whole if is_whole else self._whole.subset(self._numbers, {"row_numbers": "stored"})
-        return View(rows, self._whole)
+        return PassingSubset(rows, keeper=self._whole)
 
     def _order(self) -> np.ndarray | None:
         """Where the rows of `_dataset` are among these; None if the order is the same."""
@@ -91,16 +91,5 @@ def whole_labels(data: Dataset) -> np.ndarray:
     labels = data.get_label()
     if labels is None:
         raise InputError("the data has no labels: give y")
-    texts = data._label_classes()
+    texts = label_classes(data)
     return np.array(texts)[labels.astype(np.intp)] if texts else labels
-
-
-def _for_another_process(data: Dataset) -> Dataset:
-    """Without its tiles, and without the lease of a temporary store, which stays with this process."""
-    twin = object.__new__(type(data))
-    vars(twin).update(vars(data), _cache=None, _scratch=None)
-    if data.reference is not None:
-        twin.reference = _for_another_process(data.reference)
-    if isinstance(twin, Subset):
-        twin.data = twin._parent = _for_another_process(twin._parent)
-    return twin

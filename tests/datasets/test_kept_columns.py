@@ -8,6 +8,7 @@ import pytest
 
 import oocgbm
 from oocgbm import Booster, Dataset, InputError, ParameterError, build_store
+from oocgbm.datasets.subset import restricted
 
 ROWS = 400
 KEPT = ["id", "y", "y2", "answer", "w", "part", "gappy"]
@@ -122,7 +123,7 @@ def test_ignore_column_holds_beside_valid_rows(folder):
 def test_rows_are_chosen_by_a_kept_column(folder, condition, expected):
     params = oocgbm.params.Params.parse({"rows": condition})
     np.testing.assert_array_equal(
-        Dataset(folder / "store")._restricted(condition, params).get_label(), FRAME["y"][expected]
+        restricted(Dataset(folder / "store"), condition, params).get_label(), FRAME["y"][expected]
     )
 
 

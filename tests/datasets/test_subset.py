@@ -7,6 +7,7 @@ import pytest
 import oocgbm
 from oocgbm import InputError
 from oocgbm.datasets import row_choice
+from oocgbm.datasets.subset import restricted as restricted_by
 from oocgbm.params import Params
 
 ROWS = 300
@@ -24,7 +25,7 @@ def store(tmp_path_factory):
 
 
 def restricted(data, text, name="rows", **others):
-    return data._restricted(str(text), Params.parse({name: text, **others}))
+    return restricted_by(data, str(text), Params.parse({name: text, **others}))
 
 
 @pytest.mark.parametrize(

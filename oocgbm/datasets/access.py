@@ -1,0 +1,67 @@
+"""What code outside this folder may ask of a Dataset, beyond its public methods. Training uses `freezing.py`."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from oocgbm.binning.rows.input_rows import InputRows
+from oocgbm.datasets.base import DatasetBase
+from oocgbm.files.origins import NO_ORIGINS, Origins, origins_of_data, origins_of_store
+from oocgbm.params import Params
+from oocgbm.selection import RowSelection
+from oocgbm_storage import Store
+
+_Dataset = TypeVar("_Dataset", bound=DatasetBase)
+
+
+def open_dataset(data: DatasetBase, params: Params, training: DatasetBase | None = None) -> Store:
+    """Open the store of `data` for a run, or bin the data. For a validation set, give the `training` data too."""
+    return data._open(params, None if training is None else training._constructed())
+
+
+def open_to_predict(data: DatasetBase, params: Params) -> tuple[Store, InputRows, RowSelection]:
+    """Return the store of `data`, the rows of its input (skipped ones too), and the store's rows that it holds."""
+    return data._open_to_predict(params), data._input_rows(), data._rows_in_store()
+
+
+def is_binned_on_the_way(data: DatasetBase) -> bool:
+    """Return whether an open Dataset binned its own store, as opposed to opening one that the user named."""
+    return data._scratch is not None
+
+
+def label_classes(data: DatasetBase) -> list[str]:
+    """Return the texts that were read as the labels 0, 1, ..., or an empty list if the labels are numbers."""
+    return data._label_classes()
+
+
+def label_ranges(data: DatasetBase) -> Iterator[np.ndarray] | None:
+    """Return an iterator over the labels, one row range at a time, or None if the data has no labels."""
+    if not data._has_column("label"):
+        return None
+    read, rows = data._column_reader("label"), data._rows_in_store()
+    return (read(start, stop)[rows.mask(start, stop)] for start, stop in rows.pieces())
+
+
+def for_another_process(data: _Dataset) -> _Dataset:
+    """Return a shallow copy to pickle. The cached tiles and the lease on a temporary store stay in this process."""
+    twin = object.__new__(type(data))
+    vars(twin).update(vars(data), _cache=None, _scratch=None)
+    if data.reference is not None:
+        twin.reference = for_another_process(data.reference)
+    if isinstance(data.data, DatasetBase):  # a subset
+        parent = for_another_process(data.data)
+        vars(twin).update(data=parent, _parent=parent)
+    return twin
+
+
+def origins_of_datasets(datasets: Iterable[DatasetBase]) -> Origins:
+    origins = NO_ORIGINS
+    for data in datasets:
+        if isinstance(data.data, DatasetBase):
+            origins |= origins_of_datasets([data.data])
+        elif data._store is not None:
+            origins |= origins_of_store(data._store)
+        else:
+            origins |= origins_of_data(data.data) | origins_of_datasets(filter(None, [data.reference]))
+    return origins
