@@ -69,6 +69,10 @@ class BadRow(NamedTuple):
     rows_before: int | None = None  # how many of the batch's rows come before it; side files need it of a skipped row
 
 
+class TooLittleMemory(InputError):
+    """The input does not fit the memory that its reader was given. A larger share of `host_memory` would help."""
+
+
 class UnclearHeader(InputError):
     """The first line of a text file may be names or values. Another shard, or a model's names, may settle it."""
 

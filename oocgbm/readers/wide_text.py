@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.readers.precedent import Precedent
-from oocgbm.readers.source import ColumnKind, Schema
+from oocgbm.readers.source import ColumnKind, Schema, TooLittleMemory
 from oocgbm.readers.table_memory import advise_memory, least_memory, most_edges, sample_size
 from oocgbm.readers.text.limits import TooManyColumns
 from oocgbm.readers.text.streams import TextFile
@@ -42,12 +41,12 @@ def _count_lines(paths: Sequence[Location], params: Params) -> int | None:
 
 def with_least_memory(
     error: TooManyColumns, paths: Sequence[Location], params: Params, precedent: Precedent
-) -> InputError:
+) -> TooLittleMemory:
     if precedent.features:
         least = least_memory(error.width, precedent.edges)
     else:
         least = _least_to_bin(error.width, error.texts, _count_lines(paths, params), params)
-    return InputError(f"{error}; {advise_memory('host_memory', least)}")
+    return TooLittleMemory(f"{error}; {advise_memory('host_memory', least)}")
 
 
 def _least_to_bin(width: int, texts: int, rows: int | None, params: Params) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.readers.source import TooLittleMemory
 from oocgbm.readers.text.intrinsics import PADDING
 from oocgbm.readers.text.limits import MOST_BLANK_BYTES, MOST_RECORD_BYTES
 from oocgbm.readers.text.records import LINE_FEED, QUOTE, Syntax, scan_records
@@ -58,6 +59,10 @@ class Chunk(NamedTuple):
 
 class UnendingRecord(InputError):
     """Where reading began inside a quoted field, or took the wrong delimiter, the file may still be sound."""
+
+
+class RecordTooLong(UnendingRecord, TooLittleMemory):
+    """A record does not end within the reader's memory, but might within more."""
 
 
 def read_chunks(
@@ -116,7 +121,8 @@ def read_first_rows(span: ByteRange, syntax: Syntax, longest: int) -> Generator[
 
 
 def _too_long(span: ByteRange, longest: int, has_quote: bool) -> UnendingRecord:
-    advice = "; look for a quote that is never closed" if has_quote else ""
-    advice += ", the limit" if longest == MOST_RECORD_BYTES and not has_quote else ""
-    advice += "; longer records need more host_memory" if longest < MOST_RECORD_BYTES else ""
-    return UnendingRecord(f"{span.place()}: the record does not end within {format_bytes(longest)}{advice}")
+    message = f"{span.place()}: the record does not end within {format_bytes(longest)}"
+    message += "; look for a quote that is never closed" if has_quote else ""
+    if longest < MOST_RECORD_BYTES:
+        return RecordTooLong(f"{message}; longer records need more host_memory")
+    return UnendingRecord(message if has_quote else f"{message}, the limit")

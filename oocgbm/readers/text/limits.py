@@ -1,7 +1,6 @@
 """What a text file may ask of memory. Each limit is met before the memory is taken."""
 
-from oocgbm.errors import InputError
-from oocgbm.readers.source import check_width
+from oocgbm.readers.source import TooLittleMemory, check_width
 from oocgbm.readers.table_memory import least_memory
 
 MOST_RECORD_BYTES = 256_000_000
@@ -11,7 +10,7 @@ _LEAST_RECORD_BYTES = 1 << 20
 _ALWAYS_OPENED_COLUMNS = 100_000
 
 
-class TooManyColumns(InputError):
+class TooManyColumns(TooLittleMemory):
     def __init__(self, message: str, width: int = 0) -> None:
         super().__init__(message)
         self.width = width
