@@ -10,9 +10,9 @@ import numpy as np
 
 from oocgbm.binning.appending.append import append_source
 from oocgbm.binning.input_record import first_mentions
-from oocgbm.binning.passes.circumstances import InputFiles, describe_circumstances
 from oocgbm.binning.passes.piece_passes import PiecePasses, is_worth_cutting
 from oocgbm.binning.passes.whole_passes import WholePasses
+from oocgbm.binning.resuming import InputFiles, describe_dependencies
 from oocgbm.binning.steps import Binning
 from oocgbm.binning.workers import Workers
 from oocgbm.columns.roles import expect_header
@@ -132,7 +132,7 @@ def _bin_new(
     slots = workers.slots if in_pieces else 1
     circumstances = None
     if in_pieces and inputs:
-        circumstances = describe_circumstances(inputs, params, reference, [sorted(arrays), list(feature_names or ())])
+        circumstances = describe_dependencies(inputs, params, reference, [sorted(arrays), list(feature_names or ())])
     with _unfinished_store(path, params.overwrite, circumstances) as transaction:
         journal = transaction.journal
         passes = (

@@ -10,9 +10,8 @@ import numpy as np
 
 from oocgbm.binning.appending.grown_features import BinGrowth
 from oocgbm.binning.budget import Budget
-from oocgbm.binning.description import describe_binning
+from oocgbm.binning.edges.bin_rule import takes_zero_for_missing, with_missing_zeros, with_strays_in_range
 from oocgbm.binning.edges.feature_bins import check_late_text, find_caseless, find_max_bins, make_features
-from oocgbm.binning.edges.missing import takes_zero_for_missing, with_missing_zeros, with_strays_in_range
 from oocgbm.binning.edges.model_edges import ModelNeeds
 from oocgbm.binning.edges.sample import RowPicker, Sample
 from oocgbm.binning.input_record import describe_origin
@@ -25,13 +24,14 @@ from oocgbm.binning.summary import log_summary
 from oocgbm.columns import frame_codes
 from oocgbm.columns.default_label import check_default_label, check_replaced_label
 from oocgbm.columns.inherited_columns import InheritedColumns
+from oocgbm.columns.names import number_of
 from oocgbm.columns.reference_roles import match_roles
-from oocgbm.columns.roles import assign_roles
+from oocgbm.columns.roles import COLUMN_PARAMETERS, ColumnRoles, assign_roles
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
-from oocgbm.params.recorded import recorded_lists
+from oocgbm.params.recorded import COLUMN_NAMES, lists_record, recorded_binning, recorded_lists, to_record
 from oocgbm.readers.precedent import shared_missing_values
 from oocgbm.readers.source import Source, TextInEmptyColumns, has_own_names
 from oocgbm.readers.table_memory import most_edges, sample_size
@@ -211,3 +211,49 @@ class Binning:
         self._roles, self._distinct = self._roles.with_text(record["text"]), dict(record["distinct"])
         self._caseless = list(record.get("caseless", ()))
         return inherited_features(transaction)
+
+
+def describe_binning(
+    source: Source, roles: ColumnRoles, params: Params, reference: Store | None, label_classes: Sequence[str] | None
+) -> dict[str, Any]:
+    """docs/formats.md lists the keys."""
+    binning = to_record(params.for_binning() if reference is None else recorded_binning(reference))
+    binning |= {name: getattr(params, name) for name in COLUMN_PARAMETERS if name != "id_column"}
+    binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}
+    if reference is not None:
+        found = {"label_column": roles.label, "weight_column": roles.weight, "group_column": roles.group}
+        for name in (name for name, column in found.items() if column is not None):
+            binning[name] = binning[name] or reference.binning.get(name, "")
+    if source.text_options:
+        binning["text"] = dict(source.text_options)
+    names = source.schema.names
+    if roles.label is not None and names is not None:
+        binning["label_name"] = names[roles.label]
+    if label_classes is not None:
+        binning["label_classes"] = list(label_classes)
+    if roles.id_name is not None:
+        binning["id_column"] = roles.id_name
+    if kept := {name: number_of(column, roles.label) for name, column in roles.kept.items() if column != roles.label}:
+        binning["kept_numbers"] = kept
+    if role_features := (_role_features(roles) if reference is None else reference.binning.get("role_features")):
+        binning["role_features"] = role_features
+    if roles.column_names:
+        binning[COLUMN_NAMES] = roles.column_names
+    return binning | lists_record(roles.lists)
+
+
+def _role_features(roles: ColumnRoles) -> dict[str, list[int]]:
+    """The places among the features that the weight, the group and the initial scores have."""
+    outside = {roles.label, *roles.kept.values(), *roles.row_numbers}
+
+    def features_of(*columns: int | None) -> list[int]:
+        if outside.intersection(columns):
+            return []
+        return [c - sum(o is not None and o < c for o in outside) for c in columns if c is not None]
+
+    places = {
+        "weight_column": features_of(roles.weight),
+        "group_column": features_of(roles.group),
+        "init_score_column": features_of(*roles.init_scores),
+    }
+    return {parameter: features for parameter, features in places.items() if features}

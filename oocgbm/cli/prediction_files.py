@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.columns.model_input import Rows
+from oocgbm.columns.model_input import ValueBatch
 from oocgbm.errors import InputError
 from oocgbm.runtime.user_text import quote
 
@@ -30,7 +30,7 @@ _FORMULA_START = re.compile(
 )
 
 
-def write_text(batches: Iterable[Rows], columns: int, path: Path) -> int:
+def write_text(batches: Iterable[ValueBatch], columns: int, path: Path) -> int:
     """LightGBM's format, after the id if any: no header, tabs, 17 significant digits. Returns the number of rows."""
     line = b"\t".join([b"%.17g"] * columns) + b"\n"
     rows = 0
@@ -46,7 +46,7 @@ def write_text(batches: Iterable[Rows], columns: int, path: Path) -> int:
     return rows
 
 
-def write_parquet(batches: Iterable[Rows], columns: int, path: Path, as_list: pa.Field | None = None) -> int:
+def write_parquet(batches: Iterable[ValueBatch], columns: int, path: Path, as_list: pa.Field | None = None) -> int:
     """The id if any, and `as_list`, or `prediction`, or `prediction_0`, ... by class. Returns the number of rows."""
     import pyarrow.parquet as pq
 
@@ -79,7 +79,7 @@ def _as_text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _row_groups(batches: Iterable[Rows], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
+def _row_groups(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
     """Tables of a size that suits Parquet. How the rows came in batches leaves no trace in them, or in the file."""
     most_rows = max(_VALUES_PER_ROW_GROUP // max(columns, 1), 1)
     held: list[pa.Table] = []
@@ -96,7 +96,7 @@ def _row_groups(batches: Iterable[Rows], columns: int, schema: pa.Schema) -> Ite
         yield pa.concat_tables(held).combine_chunks()
 
 
-def _tables(batches: Iterable[Rows], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
+def _tables(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
     """All of one schema: the id if any, and then `schema`."""
     id_type = None
     for values, ids, _ in _slices(batches, columns, _VALUES_PER_ROW_GROUP // 8):
@@ -140,10 +140,10 @@ def _cast_ids(ids: pa.Table, id_type: pa.DataType) -> pa.ChunkedArray:
         ) from None
 
 
-def _slices(batches: Iterable[Rows], columns: int, most_values: int) -> Iterator[Rows]:
+def _slices(batches: Iterable[ValueBatch], columns: int, most_values: int) -> Iterator[ValueBatch]:
     """The same rows, as [rows, columns] arrays of bounded size."""
     step = max(most_values // max(columns, 1), 1)
     for values, ids, _ in batches:
         for start in range(0, len(values), step):
             part = values[start : start + step]
-            yield Rows(part.reshape(len(part), columns), ids and ids.slice(start, step))
+            yield ValueBatch(part.reshape(len(part), columns), ids and ids.slice(start, step))

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from oocgbm.columns.looks import first_numbers
+from oocgbm.columns.first_rows import first_numbers
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.columns.row_numbers import identifies_rows, unnamed_columns
 from oocgbm.errors import ParameterError

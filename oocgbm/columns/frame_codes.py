@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from oocgbm.columns.model_categories import distinct_names, listed_values, spellings, with_codes
-from oocgbm.columns.model_input import present_columns
+from oocgbm.columns.model_columns import present_columns, table_of_features
 from oocgbm.columns.names import columns_without
-from oocgbm.columns.roles import ColumnRoles, table_of_features
+from oocgbm.columns.roles import ColumnRoles
 from oocgbm.model import Model
 from oocgbm.model.pandas_categories import frame_lists, has_pandas_lists, lists_by_feature
 from oocgbm.params import Params

@@ -8,9 +8,9 @@ import numpy as np
 
 from oocgbm.columns.expectations import Expectations, known_categories
 from oocgbm.columns.model_categories import has_caseless_values, names_of_text
-from oocgbm.columns.model_input import present_columns
+from oocgbm.columns.model_columns import present_columns, table_of_features
 from oocgbm.columns.names import number_of
-from oocgbm.columns.roles import ColumnRoles, table_of_features
+from oocgbm.columns.roles import ColumnRoles
 from oocgbm.columns.vocabularies import check_vocabularies
 from oocgbm.model import Model
 from oocgbm.model.column_record import ColumnRecord

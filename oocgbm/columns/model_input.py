@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from oocgbm.columns.expectations import Expectations
 from oocgbm.columns.model_categories import codes_of_names
-from oocgbm.columns.places import NO_PLACES, Places
-from oocgbm.columns.roles import expect_header, find_id_column, find_model_columns
+from oocgbm.columns.model_columns import Places, find_id_column, find_model_columns, present_columns
+from oocgbm.columns.names import count_kept
+from oocgbm.columns.roles import expect_header
 from oocgbm.columns.vocabularies import NewCategories, warn_of_new_categories
 from oocgbm.errors import InputError
 from oocgbm.params import Params
+from oocgbm.params.kinds import NO_LABEL
 from oocgbm.readers.inputs import open_source
-from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import (
     Batch,
@@ -25,8 +26,9 @@ from oocgbm.readers.source import (
     ReadLimits,
     ReadRules,
     Schema,
-    Source,
     TextInEmptyColumns,
+    default_name,
+    has_own_names,
     host_columns,
 )
 from oocgbm.runtime.progress import log
@@ -35,13 +37,13 @@ _MOST_BATCH_BYTES = 64 << 20
 _MOST_LISTED_BAD_ROWS = 10
 
 
-class Rows(NamedTuple):
+class ValueBatch(NamedTuple):
     values: np.ndarray
     ids: pa.Table | None = None  # one column, under its name in the input
     is_skipped: np.ndarray | None = None  # marks the rows that only hold the place of an unreadable one
 
 
-class Tally:
+class ReadTally:
     """What reading has met that calls for a warning or an error. A worker's is quiet, and the client must `add` it."""
 
     def __init__(self, columns: int, *, is_quiet: bool = False) -> None:
@@ -56,7 +58,7 @@ class Tally:
         self.bad_rows += len(block.bad_rows)
         self.skipped_rows += sum(row.is_skipped for row in block.bad_rows)
 
-    def add(self, later: "Tally") -> None:
+    def add(self, later: "ReadTally") -> None:
         self._list(later._messages)
         self.bad_rows += later.bad_rows
         self.skipped_rows += later.skipped_rows
@@ -70,14 +72,6 @@ class Tally:
             self._messages.append(message)
             if not self._is_quiet:
                 log.warning("%s", message)
-
-
-def present_columns(source: Source, params: Params, names: Sequence[str], places: Places = NO_PLACES) -> dict[int, int]:
-    """The column of each of a model's features that the source has. It may lack those that no tree uses."""
-    with contextlib.suppress(InputError):
-        return dict(enumerate(find_model_columns(source, params, names, np.arange(len(names)), places).tolist()))
-    found = match_names(names, source.schema.names or ()).tolist()
-    return {feature: column for feature, column in enumerate(found) if column != ABSENT}
 
 
 class ModelInput:
@@ -107,7 +101,7 @@ class ModelInput:
         *,
         with_ids: bool = False,
         coded: Sequence[int] = (),
-    ) -> "Reader":
+    ) -> "ModelReader":
         """`categories` has the names, by code, of the features to read as text. Any other name becomes NaN.
 
         The features `coded` hold the codes of named categories already.
@@ -118,10 +112,10 @@ class ModelInput:
             source, self._record, used, columns, is_numerical=np.ones(len(used), bool), names=categories, coded=coded
         )
         id_column = find_id_column(source, params, len(self._names), self._places) if with_ids else None
-        return Reader(source.schema, limits, params.bad_rows, columns, expectations, id_column)
+        return ModelReader(source.schema, limits, params.bad_rows, columns, expectations, id_column)
 
 
-class Reader:
+class ModelReader:
     """Gives host matrices `[rows, columns]`, float32 or float64, within its limits. It pickles, and never changes."""
 
     def __init__(
@@ -140,10 +134,10 @@ class Reader:
         self._rules = ReadRules(as_text, () if id_column is None else (id_column[1],), bad_rows)
         self._id_name = "" if id_column is None else id_column[0]
 
-    def new_tally(self, *, is_quiet: bool = False) -> Tally:
-        return Tally(len(self._columns), is_quiet=is_quiet)
+    def new_tally(self, *, is_quiet: bool = False) -> ReadTally:
+        return ReadTally(len(self._columns), is_quiet=is_quiet)
 
-    def read(self, parts: Generator[Part, None, None], tally: Tally | None = None) -> Iterator[Rows]:
+    def read(self, parts: Generator[Part, None, None], tally: ReadTally | None = None) -> Iterator[ValueBatch]:
         """In row order. With a `tally` these are only some of the table's parts, and the caller must `sum_up`."""
         own = tally or self.new_tally()
         with contextlib.closing(parts):
@@ -152,7 +146,7 @@ class Reader:
         if tally is None:
             self.sum_up(own)
 
-    def _rows_of(self, part: Part, tally: Tally) -> Iterator[Rows]:
+    def _rows_of(self, part: Part, tally: ReadTally) -> Iterator[ValueBatch]:
         most = part.most_columns(self._limits)
         try:
             if most is None or most >= len(self._columns):
@@ -165,7 +159,7 @@ class Reader:
                 f"{self._schema.origin}: {column} holds text, but the model takes it for numbers"
             ) from None
 
-    def sum_up(self, tally: Tally) -> None:
+    def sum_up(self, tally: ReadTally) -> None:
         if tally.bad_rows:
             log.warning(
                 "bad_rows=%s: %s rows could not be read and are predicted as nan, and %s had fields read as missing",
@@ -180,7 +174,7 @@ class Reader:
                 tally.new_categories[index].check(column, tally.unseen_rows[index])
             warn_of_new_categories(column, self._names[index][:2].to_pylist())
 
-    def _whole_rows(self, part: Part, tally: Tally) -> Iterator[Rows]:
+    def _whole_rows(self, part: Part, tally: ReadTally) -> Iterator[ValueBatch]:
         limits = self._limits
         step = max(1, min(limits.memory // 2, limits.gpu_memory, _MOST_BATCH_BYTES) // (8 * len(self._columns) + 8))
         for block in self._expectations.batches(part, self._columns, limits, self._rules):
@@ -188,13 +182,13 @@ class Reader:
             gaps = np.array([row.rows_before for row in block.bad_rows if row.is_skipped], np.int64)
             for start in range(0, block.rows, step):
                 rows = slice(start, start + step)
-                read = Rows(np.ascontiguousarray(self._values(block, rows, 0, tally)), self._ids(block, rows))
+                read = ValueBatch(np.ascontiguousarray(self._values(block, rows, 0, tally)), self._ids(block, rows))
                 yield _with_gaps(read, gaps[(gaps >= start) & (gaps < start + len(read.values))] - start)
             if last := np.count_nonzero(gaps == block.rows):
                 ids = pa.table({self._id_name: pa.nulls(last)}) if self._rules.verbatim else None
-                yield Rows(np.zeros((last, len(self._columns))), ids, np.ones(last, bool))
+                yield ValueBatch(np.zeros((last, len(self._columns))), ids, np.ones(last, bool))
 
-    def _joined(self, part: Part, most: int, tally: Tally) -> Iterator[Rows]:
+    def _joined(self, part: Part, most: int, tally: ReadTally) -> Iterator[ValueBatch]:
         """For a part that cannot have all the columns open at once: fills windows of rows, some columns at a time."""
         assert part.rows is not None
         columns = self._columns
@@ -216,9 +210,9 @@ class Reader:
                     row += block.rows
                     if row >= len(window):
                         break
-            yield Rows(window, pa.concat_tables(ids) if ids else None)
+            yield ValueBatch(window, pa.concat_tables(ids) if ids else None)
 
-    def _values(self, block: Batch, rows: slice, first: int, tally: Tally) -> np.ndarray:
+    def _values(self, block: Batch, rows: slice, first: int, tally: ReadTally) -> np.ndarray:
         """The block's columns are those from index `first`."""
         values = host_columns(block.values[rows], block.positions)
         for index, dictionary in block.dictionaries.items():
@@ -237,9 +231,28 @@ class Reader:
         return pa.table({self._id_name: block.verbatim[0][rows]}) if self._rules.verbatim else None
 
 
-def _with_gaps(rows: Rows, gaps: np.ndarray) -> Rows:
+def _with_gaps(rows: ValueBatch, gaps: np.ndarray) -> ValueBatch:
     """Puts a row before each of the rows `gaps`, so that a skipped one does not shift the predictions after it."""
     if not len(gaps):
         return rows
     order = np.insert(np.arange(len(rows.values)), gaps, -1)
-    return Rows(rows.values[order], rows.ids and rows.ids.take(pa.array(order, mask=order < 0)), order < 0)
+    return ValueBatch(rows.values[order], rows.ids and rows.ids.take(pa.array(order, mask=order < 0)), order < 0)
+
+
+class LooseInput(ModelInput):
+    """Where columns count by position, they are the model's first features, and any further ones are passed over."""
+
+    def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
+        super().__init__(data, params, precedent, label_index)
+        self._features, schema = len(self._names), self.source.schema
+        is_exact_matrix = self.source.is_bare_matrix and schema.width == self._features
+        if is_exact_matrix or (schema.names is not None and has_own_names(self._names)):
+            return
+        width = schema.width - count_kept(schema, params)
+        if width != self._features:
+            # As in LightGBM, a file lacks its label only if that makes the numbers agree.
+            has_label = bool(self.source.is_files or params.label_column) and params.label_column != NO_LABEL
+            self._names = [default_name(feature) for feature in range(width - has_label)]
+
+    def columns(self) -> dict[int, int]:
+        return {feature: column for feature, column in super().columns().items() if feature < self._features}

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from oocgbm.columns.model_columns import Places
 from oocgbm.columns.names import (
     columns_without,
     count_kept,
@@ -14,7 +15,6 @@ from oocgbm.columns.names import (
     match_by_name,
     spread_names,
 )
-from oocgbm.columns.places import Places
 from oocgbm.columns.roles import COLUMN_PARAMETERS, ColumnRoles, checked_roles, first_or_none, text_label
 from oocgbm.columns.row_numbers import possible_row_numbers, unnamed_columns
 from oocgbm.errors import InputError, ParameterError

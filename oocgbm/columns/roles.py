@@ -7,15 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from oocgbm.columns.expectations import NO_EXPECTATIONS, Expectations
-from oocgbm.columns.names import columns_without, find_columns, find_kept, find_label, match_by_name, spread_names
-from oocgbm.columns.places import NO_PLACES, Places, find_spare_columns
+from oocgbm.columns.names import columns_without, find_columns, find_kept, find_label, spread_names
 from oocgbm.columns.plink_raw import plink_non_features
 from oocgbm.columns.row_numbers import find_row_numbers
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME, NO_LABEL
-from oocgbm.readers.source import ColumnKind, Part, Schema, Source, default_name, has_own_names
-from oocgbm.runtime.user_text import quote
+from oocgbm.readers.source import ColumnKind, Schema, Source, default_name
 
 COLUMN_PARAMETERS = (
     "label_column",
@@ -141,42 +139,6 @@ def find_roles(
         row_numbers=tuple(row_numbers),
     )
     return checked_roles(schema, roles)
-
-
-def find_model_columns(
-    source: Source, params: Params, names: Sequence[str], used: np.ndarray, places: Places = NO_PLACES
-) -> np.ndarray:
-    """The source's column for each used feature of a model."""
-    schema = source.schema
-    if schema.names is not None and has_own_names(names):
-        return match_by_name(schema.origin, schema.names, names, used, "the model")[used]
-    label, spare = find_spare_columns(source, params, len(names), places)
-    slots = columns_without(schema.width, label, *spare)
-    if len(slots) == len(names):
-        return slots[used]
-    problem = f"{schema.origin} has {schema.width} columns, but the model has {len(names)} features"
-    if len(slots) < len(names) and (absent := used[used >= len(slots)]).size:
-        problem += f", and uses {quote(names[absent[0]])} (number {absent[0]}, counting from 0)"
-    elif source.is_files:
-        problem += "; name the columns that are neither the label nor features in id_column or keep_columns"
-    raise InputError(problem)
-
-
-def find_id_column(source: Source, params: Params, features: int, places: Places) -> tuple[str, int] | None:
-    """The name and the source's column of `id_column`, in data for a model with this many features."""
-    if not params.id_column:
-        return None
-    is_named = params.id_column.startswith(BY_NAME)
-    label = None if is_named else find_spare_columns(source, params, features, places)[0]
-    kept, id_name = find_kept(source.schema, params.updated({"keep_columns": ""}), label)
-    assert id_name is not None
-    return id_name, kept[id_name]
-
-
-def table_of_features(origin: str, names: list[str]) -> Source:
-    """A table without rows, in which a model finds a store's features as it does the columns of any other."""
-    parts: list[Part] = []
-    return Source(Schema(origin, len(names), names if has_own_names(names) else None), lambda: (part for part in parts))
 
 
 def first_or_none(columns: Sequence[int]) -> int | None:

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from oocgbm.columns.looks import first_numbers, first_whole_numbers
+from oocgbm.columns.first_rows import first_numbers, first_whole_numbers
 from oocgbm.params import Params
 from oocgbm.readers.source import ColumnKind, Schema, Source
 

@@ -10,22 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.columns.model_categories import distinct_names, spellings, value_lists
-from oocgbm.columns.model_input import present_columns
-from oocgbm.columns.roles import find_model_columns, table_of_features
-from oocgbm.errors import InputError
-from oocgbm.model.column_record import ColumnRecord
+from oocgbm.columns.model_columns import find_model_columns, misfit_error, present_columns, table_of_features
 from oocgbm.model.ensemble import Model, category_codes, has_names
 from oocgbm.model.forest import CATEGORY_RULE, Forest
 from oocgbm.model.on_bins import Misfit, place_thresholds, with_sets_of_bins
 from oocgbm.model.tree import CATEGORICAL, Tree, join_sets, members_of
 from oocgbm.params import Params
-from oocgbm.params.recorded import recorded_lists
-from oocgbm.readers.precedent import Precedent, missing_numbers
 from oocgbm.readers.source import Source
 from oocgbm.runtime.user_text import quote
-from oocgbm_storage import FeatureTable, Store
-
-_REMEDY = "bin the data with `bin input_model=` this model, or with reference= its training store"
+from oocgbm_storage import FeatureTable
 
 _Lists = Mapping[int, list[Any]]
 
@@ -43,7 +36,7 @@ def forest_on_bins(
     model_feature = splits["column"].astype(np.int64)
     store = table_of_features(store_name, features.names)
     splits["column"] = find_model_columns(store, Params(), model.feature_names, model_feature)
-    misfit = functools.partial(_misfit, model, store_name)
+    misfit = functools.partial(misfit_error, model, store_name)
 
     by_category = splits["rule"] == CATEGORY_RULE
     thresholds = model.join_trees("threshold", np.float64)[~by_category]
@@ -63,35 +56,6 @@ def forest_on_bins(
         return _bin_finder(model, feature, lists.get(feature), features, column, store_lists.get(column), misfit)
 
     return with_sets_of_bins(forest, model_feature, bin_finder)
-
-
-def check_same_meaning(model: Model, store: Store, store_name: str) -> None:
-    """Refuses a store whose bins hold dates for the model's numbers, or the reverse, or its missing values."""
-    table, own, stored = store.features, Precedent.of_model(model).record, ColumnRecord.of_store(store)
-    used = np.unique(model.join_trees("split_feature", np.int64))
-    places = find_model_columns(table_of_features(store_name, table.names), Params(), model.feature_names, used)
-
-    def refuse(failing: np.ndarray, cause: str) -> None:
-        for feature in used[failing][:1].tolist():
-            raise _misfit(model, store_name, feature, cause)
-
-    is_typed = ~np.isin(used, own.untyped) & ~np.isin(places, stored.untyped) & own.has_kinds & stored.has_kinds
-    wants_dates, has_dates = np.isin(used, own.dates), np.isin(places, stored.dates)
-    refuse(is_typed & wants_dates & ~has_dates, "it takes dates or times, but the store has plain numbers")
-    refuse(is_typed & ~wants_dates & has_dates, "it takes plain numbers, but the store has dates or times")
-    (own_lists, own_which), (stored_lists, stored_which) = own.missing_values_of(used), stored.missing_values_of(places)
-    has_numbers = ~table.categorical[places] & ~has_dates & ~np.isin(places, list(recorded_lists(store)))
-    for index, values in enumerate(own_lists):
-        for number in missing_numbers(values).tolist():
-            is_applied = np.array([number in missing_numbers(some) for some in stored_lists])[stored_which]
-            is_in_range = (table.minimum[places] <= number) & (number <= table.maximum[places])
-            cause = f"it has missing_values={number:g}, but the store was binned without that"
-            refuse((own_which == index) & has_numbers & is_in_range & ~is_applied, cause)
-
-
-def _misfit(model: Model, store_name: str, feature: int, cause: str) -> InputError:
-    name = quote(model.feature_names[feature])
-    return InputError(f"the model does not fit {store_name}: on feature {name}, {cause}; {_REMEDY}")
 
 
 def trees_for_store(model: Model, features: FeatureTable, store_name: str, store_lists: _Lists) -> list[Tree]:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.columns.expectations import Categories
-from oocgbm.columns.looks import FIRST_ROWS, limits_of_a_look
+from oocgbm.columns.first_rows import FIRST_ROWS, limits_of_a_look
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.readers.source import ReadRules, Source

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.binning.rows.missing_cells import is_listed, without_missing
-from oocgbm.binning.rows.row_columns import checked_row_column
+from oocgbm.binning.rows.row_columns import checked_row_column, is_listed, without_missing
 from oocgbm.columns.labels import LabelTally, class_numbers, read_text_labels
 from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.binning.rows.missing_cells import is_listed
+from oocgbm.binning.rows.row_columns import is_listed
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.column_record import ColumnRecord

@@ -13,7 +13,7 @@ import xxhash
 
 from oocgbm.binning.build import bin_source
 from oocgbm.binning.edges.bin_numbers import exact_numbers
-from oocgbm.binning.passes.circumstances import InputFiles, describe_circumstances
+from oocgbm.binning.resuming import InputFiles, describe_dependencies
 from oocgbm.columns.roles import expect_header
 from oocgbm.datasets.store_columns import StoreColumns, find_conflict
 from oocgbm.errors import InputError, ParameterError
@@ -164,7 +164,7 @@ def cache_key(
         feature_names,
         {name: [array.shape, xxhash.xxh3_128_hexdigest(array.tobytes())] for name, array in sorted(arrays.items())},
     ]
-    circumstances = describe_circumstances(InputFiles([*files, *find_side_files(files)]), params, reference, arguments)
+    circumstances = describe_dependencies(InputFiles([*files, *find_side_files(files)]), params, reference, arguments)
     return xxhash.xxh3_128_hexdigest(json.dumps(circumstances).encode())
 
 

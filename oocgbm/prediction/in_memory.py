@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.columns.model_input import Rows, Tally
+from oocgbm.columns.model_input import ReadTally, ValueBatch
 from oocgbm.params import Params
 from oocgbm.prediction.questions import MOST_VALUES_IN_BATCH, values_in_batch
 from oocgbm.prediction.value_scores import OpenTable
@@ -60,7 +60,7 @@ def is_worth_sharing(data: Any, threads: int) -> bool:
     return has_ranges and data.shape[0] >= threads * _LEAST_ROWS_PER_THREAD
 
 
-def answer_side_by_side(table: OpenTable, limits: ReadLimits) -> Iterator[Rows]:
+def answer_side_by_side(table: OpenTable, limits: ReadLimits) -> Iterator[ValueBatch]:
     """Raw answers in row order, each thread reading and walking rows of its own."""
     threads = limits.threads
     own_memory = min(limits.memory // threads, max(_MOST_READING_BYTES_PER_THREAD, table.source.schema.width << 13))
@@ -68,7 +68,7 @@ def answer_side_by_side(table: OpenTable, limits: ReadLimits) -> Iterator[Rows]:
     most_rows = max(values_in_batch(scorer.memory, MOST_VALUES_IN_BATCH) // max(table.question.lines, 1), 1)
     tally = reader.new_tally()
 
-    def answer(part: TypedPart, first: int, rows: int, share: int) -> tuple[list[Rows], Tally]:
+    def answer(part: TypedPart, first: int, rows: int, share: int) -> tuple[list[ValueBatch], ReadTally]:
         start, stop = (first + rows * cut // threads for cut in (share, share + 1))
         own, parts = reader.new_tally(is_quiet=True), [dataclasses.replace(part, start=start, stop=stop)]
         return list(scorer.scores(reader.read((each for each in parts), own))), own

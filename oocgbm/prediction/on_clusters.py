@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from oocgbm.binning.budget import Budget
-from oocgbm.binning.passes.circumstances import InputFiles
+from oocgbm.binning.resuming import InputFiles
 from oocgbm.binning.workers import Workers
-from oocgbm.columns.model_input import Reader, Rows, Tally
+from oocgbm.columns.model_input import ModelReader, ReadTally, ValueBatch
 from oocgbm.params import Params
 from oocgbm.prediction.questions import USUAL_VALUES_IN_BATCH
 from oocgbm.prediction.score_pages import stream_scores
@@ -29,7 +29,7 @@ _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 20, 64 << 20
 _LEAST_PIECE_BYTES_PER_COLUMN = 640
 
 
-def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Generator[Rows, None, None]:
+def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Generator[ValueBatch, None, None]:
     workers.check_shared([scorer.store.path])
     runner, memory, threads = workers.for_tasks_of(scorer.useful_bytes)
     scorer.plan(memory, threads)
@@ -50,7 +50,7 @@ def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Ge
         yield from stream_scores(runner, scorer, calls(), bar, memory)
 
 
-def score_table(table: OpenTable, params: Params, workers: Workers) -> Generator[Rows, None, None]:
+def score_table(table: OpenTable, params: Params, workers: Workers) -> Generator[ValueBatch, None, None]:
     source = table.source
     assert source.pieces is not None
     workers.check_input(source.paths)
@@ -72,15 +72,15 @@ def score_table(table: OpenTable, params: Params, workers: Workers) -> Generator
 
 def predict_blocks(
     scorer: StoreScorer, advance: Advance, bits: np.ndarray, start: int, stop: int
-) -> Generator[Rows, None, None]:
+) -> Generator[ValueBatch, None, None]:
     for batch in scorer.scores(RowBitmap(bits, start, stop)):
         advance(batch.values.shape[1])
         yield batch
 
 
 def predict_piece(
-    tools: tuple[Reader, ValueScorer], advance: Advance, piece: Piece, by_rows: bool, computed: Any = None
-) -> Generator[Rows, None, Tally]:
+    tools: tuple[ModelReader, ValueScorer], advance: Advance, piece: Piece, by_rows: bool, computed: Any = None
+) -> Generator[ValueBatch, None, ReadTally]:
     reader, scorer = tools
     tally = reader.new_tally(is_quiet=True)
     for batch in scorer.scores(reader.read(piece.parts(computed), tally)):

@@ -11,7 +11,7 @@ import numpy as np
 from oocgbm.binning.budget import Budget
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.binning.workers import Workers
-from oocgbm.columns.model_input import Rows
+from oocgbm.columns.model_input import ValueBatch
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.store_columns import find_id_name
 from oocgbm.errors import ParameterError
@@ -53,13 +53,13 @@ class Predictor:
 
     def batches(
         self, data: Any, params: Params, *, with_ids: bool = False, client: Any = None
-    ) -> Generator[Rows, None, None]:
+    ) -> Generator[ValueBatch, None, None]:
         """Finished answers, in row order. Closing it ends a cluster's work."""
         question, threads = self.question(params), thread_count(params)
         with self._answering(question, data, params, with_ids, client) as batches:
             for raw, ids, _ in batches:
                 for start, values in question.finish_in_parts(raw, params.host_memory, threads):
-                    yield Rows(values, ids and ids.slice(start, len(values)))
+                    yield ValueBatch(values, ids and ids.slice(start, len(values)))
 
     def whole(self, data: Any, params: Params, client: Any) -> Any:
         """All the finished answers together."""
@@ -89,7 +89,7 @@ class Predictor:
     @contextlib.contextmanager
     def _answering(
         self, question: Question, data: Any, params: Params, with_ids: bool, client: Any
-    ) -> Iterator[Iterator[Rows]]:
+    ) -> Iterator[Iterator[ValueBatch]]:
         with contextlib.ExitStack() as stack:
             workers = None
             if client is not None or params.scheduler or params.num_workers:
@@ -98,7 +98,7 @@ class Predictor:
 
     def _raw_answers(
         self, question: Question, data: Any, params: Params, with_ids: bool, workers: Workers | None
-    ) -> Generator[Rows, None, None]:
+    ) -> Generator[ValueBatch, None, None]:
         dataset = data if isinstance(data, Dataset) else None
         if dataset is not None:
             with workers.shared() if workers else contextlib.nullcontext():
@@ -121,7 +121,7 @@ class Predictor:
 
     def _score_values(
         self, question: Question, data: Any, params: Params, with_ids: bool, workers: Workers | None
-    ) -> Generator[Rows, None, None]:
+    ) -> Generator[ValueBatch, None, None]:
         if self.model.categories and in_memory.is_matrix_of_numbers(data):
             _warn_of_codes(self.model)
         if workers:
@@ -133,7 +133,7 @@ class Predictor:
         elif walkable := self._walkable(question, data, params):
             forest, matrix = walkable
             scorer = ValueScorer(forest, question, params.host_memory, thread_count(params))
-            return _with_progress(scorer.scores([Rows(matrix)]), None)
+            return _with_progress(scorer.scores([ValueBatch(matrix)]), None)
         else:
             table = self.open_table(question, data, params, with_ids)
         limits = Budget.plan(table.source, params).reading
@@ -156,14 +156,14 @@ class Predictor:
 
 def _score_store(
     scorer: StoreScorer, rows: RowSelection, params: Params, workers: Workers | None
-) -> Generator[Rows, None, None]:
+) -> Generator[ValueBatch, None, None]:
     if workers:
         return on_clusters.score_store(scorer, rows, workers)
     scorer.plan(host_budget(params), thread_count(params))
     return _with_progress(scorer.scores(rows), rows.count)
 
 
-def _with_progress(batches: Iterator[Rows], rows: int | None) -> Generator[Rows, None, None]:
+def _with_progress(batches: Iterator[ValueBatch], rows: int | None) -> Generator[ValueBatch, None, None]:
     with task("Predicting", rows) as bar:
         for batch in batches:
             bar.advance(batch.values.shape[1])

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from oocgbm.columns.model_input import Rows
+from oocgbm.columns.model_input import ValueBatch
 from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.runtime.calls import Advance, Call
 from oocgbm.runtime.progress import Task
@@ -62,7 +62,7 @@ def stream_scores(
     bar: Task,
     memory: int,
     on_return: Callable[[Any], None] = lambda _: None,
-) -> Generator[Rows, None, None]:
+) -> Generator[ValueBatch, None, None]:
     """The batches that the calls' functions yield, in order. `on_return` is given what each of them returns."""
     shared = _Shared(shared, min(_MOST_PAGE_BYTES, memory // _PAGES_IN_MEMORY))
     paging = (dataclasses.replace(call, function=predict, arguments=(call.function, *call.arguments)) for call in calls)
@@ -73,7 +73,7 @@ def stream_scores(
             on_return(answer.returned)
 
 
-def _whole_answer(runner: Any, shared: _Shared, call: Call, answer: _Answer, bar: Task) -> Iterator[Rows]:
+def _whole_answer(runner: Any, shared: _Shared, call: Call, answer: _Answer, bar: Task) -> Iterator[ValueBatch]:
     """If its worker is lost, the call is run again. That may cut the same rows into other batches."""
     given = 0
     with contextlib.ExitStack() as reruns:
@@ -88,7 +88,7 @@ def _whole_answer(runner: Any, shared: _Shared, call: Call, answer: _Answer, bar
                     known, row = given - row, row + scores.shape[1]
                     if row > given:
                         given = row
-                        yield Rows(scores[:, known:], ids and ids.slice(known))
+                        yield ValueBatch(scores[:, known:], ids and ids.slice(known))
                 bar.advance(0)
                 page = _fetch(runner.client, answer)
             if page is not None:
@@ -113,7 +113,7 @@ def predict(shared: _Shared, advance: Advance, function: Callable[..., Any], *ar
 
     worker, returned = get_worker(), []
 
-    def batches() -> Iterator[Rows]:
+    def batches() -> Iterator[ValueBatch]:
         returned.append((yield from function(shared.inner, advance, *arguments)))
 
     pages = _pages(batches(), shared.page_bytes)
@@ -128,7 +128,7 @@ def predict(shared: _Shared, advance: Advance, function: Callable[..., Any], *ar
     return _Answer(first_page, worker.address, name, returned[0])
 
 
-def _pages(batches: Iterator[Rows], page_bytes: int) -> Iterator[Page]:
+def _pages(batches: Iterator[ValueBatch], page_bytes: int) -> Iterator[Page]:
     page: Page = []
     size = 0
     for scores, ids, _ in batches:
@@ -136,7 +136,7 @@ def _pages(batches: Iterator[Rows], page_bytes: int) -> Iterator[Page]:
             # The pickle of a slice would have the whole array in it.
             chunks = [pa.concat_arrays([chunk]) for chunk in ids.column(0).chunks]
             ids = pa.table([pa.chunked_array(chunks, ids.schema.types[0])], ids.column_names)
-        page.append(pickle.dumps(Rows(scores, ids)))
+        page.append(pickle.dumps(ValueBatch(scores, ids)))
         size += len(page[-1])
         if size >= page_bytes:
             yield page

@@ -6,14 +6,14 @@ from collections.abc import Generator
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.columns.model_input import Rows
+from oocgbm.columns.model_input import ValueBatch
 from oocgbm.prediction.questions import Question, values_in_batch
 from oocgbm.selection import RowSelection
 
 
 def with_skipped_rows(
-    batches: Generator[Rows, None, None], staying: RowSelection, question: Question, memory: int | None
-) -> Generator[Rows, None, None]:
+    batches: Generator[ValueBatch, None, None], staying: RowSelection, question: Question, memory: int | None
+) -> Generator[ValueBatch, None, None]:
     """`batches` answer for all the rows `staying`, in order. Each row between them gets a void answer and no id."""
     step = max(values_in_batch(memory) // max(question.lines, 1), 1)
     answered = input_row = 0
@@ -27,6 +27,6 @@ def with_skipped_rows(
                 spread = question.blank(len(stays))
                 spread[:, stays] = raw[:, places[stays]]
                 question.void(spread, ~stays)
-                yield Rows(spread, ids and ids.take(pa.array(places, mask=~stays)))
+                yield ValueBatch(spread, ids and ids.take(pa.array(places, mask=~stays)))
                 taken += int(np.count_nonzero(stays))
             input_row = end

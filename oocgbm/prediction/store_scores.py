@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.binning.budget import too_small
-from oocgbm.columns.model_input import Rows
-from oocgbm.columns.store_forest import check_same_meaning, forest_on_bins
+from oocgbm.columns.model_columns import check_same_meaning
+from oocgbm.columns.model_input import ValueBatch
+from oocgbm.columns.store_forest import forest_on_bins
 from oocgbm.errors import ParameterError
 from oocgbm.model.ensemble import Model
 from oocgbm.params.recorded import recorded_lists
@@ -68,7 +69,7 @@ class StoreScorer:
         block_bytes = self._block_bytes(values, max(map(len, used_by_run)))
         self._has_room = self._batch_rows == self.block_rows and threads * block_bytes <= budget
 
-    def scores(self, rows: RowSelection) -> Iterator[Rows]:
+    def scores(self, rows: RowSelection) -> Iterator[ValueBatch]:
         """In row order: answers [lines, rows], with the kept column `id_name`."""
         store, id_name = self.store, self._id_name
         for first_row, raw in self._answer_blocks(np.flatnonzero(rows.live_blocks(store.block_starts)).tolist()):
@@ -78,7 +79,11 @@ class StoreScorer:
                 bounds = first_row + offset, first_row + offset + part.shape[1]
                 mask = rows.mask(*bounds)
                 ids = None if id_name is None else pa.table({id_name: store.read_kept(id_name, *bounds)})
-                yield Rows(part, ids) if mask.all() else Rows(part.compress(mask, axis=1), ids and ids.filter(mask))
+                yield (
+                    ValueBatch(part, ids)
+                    if mask.all()
+                    else ValueBatch(part.compress(mask, axis=1), ids and ids.filter(mask))
+                )
 
     def _block_bytes(self, values: int, columns: int) -> int:
         return values * BYTES_PER_VALUE + self.block_rows * columns * _BYTES_PER_BIN + _READER_BYTES

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.columns.loose_input import LooseInput
 from oocgbm.columns.model_categories import category_names, value_lists, with_codes
-from oocgbm.columns.model_input import ModelInput, Reader, Rows
+from oocgbm.columns.model_input import LooseInput, ModelInput, ModelReader, ValueBatch
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
@@ -32,7 +31,7 @@ class ValueScorer:
     threads: int
     is_given: np.ndarray | None = None  # by column of the forest, if the tables lack some. Those are zero
 
-    def scores(self, tables: Iterable[Rows]) -> Iterator[Rows]:
+    def scores(self, tables: Iterable[ValueBatch]) -> Iterator[ValueBatch]:
         """[lines, rows], for matrices whose columns are the forest's."""
         question, is_given = self.question, self.is_given
         row_values = max(question.lines + (0 if is_given is None else len(is_given)), 1)
@@ -50,7 +49,7 @@ class ValueScorer:
                     question.add(self.forest, padded, 0, raw, self.threads, slice(None))
                 if is_skipped is not None:
                     question.void(raw, is_skipped[start : start + step])
-                yield Rows(raw, ids and ids.slice(start, step))
+                yield ValueBatch(raw, ids and ids.slice(start, step))
 
 
 class OpenTable:
@@ -101,7 +100,7 @@ class OpenTable:
                     quote(model.feature_names[absent[0]]),
                 )
 
-    def tools(self, limits: ReadLimits) -> tuple[Reader, ValueScorer]:
+    def tools(self, limits: ReadLimits) -> tuple[ModelReader, ValueScorer]:
         reader = self._input.reader(self._used, self._names, limits, with_ids=self._with_ids, coded=self._coded)
         scorer = ValueScorer(self._forest, self.question, self._params.host_memory, limits.threads, self._is_given)
         return reader, scorer

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oocgbm.boosting.model_spec import Setup
-from oocgbm.columns.store_forest import check_same_meaning, trees_for_store
+from oocgbm.columns.model_columns import check_same_meaning
+from oocgbm.columns.store_forest import trees_for_store
 from oocgbm.datasets.classes import Labels, settle_classes
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.freezing import queries_of

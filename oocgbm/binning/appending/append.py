@@ -13,7 +13,7 @@ import xxhash
 from oocgbm.binning.appending.new_columns import add_columns, reference_for_columns
 from oocgbm.binning.edges.bin_numbers import numbers_after_growth
 from oocgbm.binning.input_record import files_new_to, first_mentions, rows_twice, starts_with_known_path, warn_of_repeat
-from oocgbm.binning.passes.circumstances import InputFiles
+from oocgbm.binning.resuming import InputFiles
 from oocgbm.columns.names import find_columns
 from oocgbm.columns.reference_roles import match_roles
 from oocgbm.columns.roles import COLUMN_PARAMETERS, expect_header

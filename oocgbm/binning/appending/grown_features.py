@@ -1,5 +1,6 @@
 """The feature table of a store after an append of rows: the bins that its features gain, and their statistics."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -7,18 +8,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oocgbm.binning.appending.frame_values import with_new_values
 from oocgbm.binning.budget import Budget
+from oocgbm.binning.edges.bin_rule import parts_nan_from_zero, with_missing_zeros, with_strays_in_range
 from oocgbm.binning.edges.category_counts import Tally
 from oocgbm.binning.edges.category_rule import MOST_CATEGORIES, admit_more
-from oocgbm.binning.edges.feature_bins import check_code_size
+from oocgbm.binning.edges.feature_bins import check_code_size, search_sample
 from oocgbm.binning.edges.growth_rule import Sizes, grow_edges
-from oocgbm.binning.edges.missing import parts_nan_from_zero, with_missing_zeros, with_strays_in_range
 from oocgbm.binning.edges.sample import Sample
 from oocgbm.binning.passes.first_pass import Values
 from oocgbm.binning.passes.reading import Reading
-from oocgbm.binning.passes.sample_search import search_sample
 from oocgbm.columns import frame_codes
+from oocgbm.columns.frame_codes import Lists
+from oocgbm.columns.model_categories import listed_values, spellings
 from oocgbm.columns.reference_roles import match_roles
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError
@@ -27,8 +28,9 @@ from oocgbm.params import Params
 from oocgbm.params.kinds import BY_NAME
 from oocgbm.params.recorded import recorded_lists
 from oocgbm.readers.name_matching import ABSENT, match_names
-from oocgbm.readers.source import ColumnKind, Source
+from oocgbm.readers.source import ColumnKind, ReadRules, Source
 from oocgbm.readers.table_memory import sample_size
+from oocgbm.runtime.progress import task
 from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_storage import MISSING_NAN, FeatureTable, Store
@@ -210,3 +212,50 @@ def _with_edges(old: FeatureTable, replaced: dict[int, np.ndarray]) -> tuple[np.
         counts[feature], start = len(replaced[feature]), old.edge_offsets[feature + 1]
     edges = np.concatenate([*pieces, old.edges[start:]]) if pieces else old.edges
     return edges, np.append(0, np.cumsum(counts))
+
+
+def with_new_values(lists: Lists, source: Source, roles: ColumnRoles, store: Store, params: Params) -> Lists:
+    """The store's `lists`, each followed by the values that only the source has."""
+    places = np.flatnonzero(np.isin(roles.features, list(lists)))
+    if source.holds_codes or not len(places):
+        return lists
+    features, columns = roles.features[places].tolist(), roles.columns[places]
+    grown, names = dict(lists), None if source.frame is not None else _read_names(source, columns, params)
+    for index, feature in enumerate(features):
+        known, name = lists[feature], roles.names[feature]
+        if names is None:
+            found = listed_values(source.frame.iloc[:, columns[index]].dropna().drop_duplicates(), name)
+        else:
+            found = [_like(known, text) for text in sorted(names[index].difference(spellings(known)))]
+        grown[feature] = list(dict.fromkeys([*known, *found]))
+        if len(grown[feature]) > len(known) and not store.features.categorical[feature]:
+            raise InputError(
+                f"{source.schema.origin} has {quote(str(grown[feature][len(known)]))} in {quote(name)}, which has no "
+                f"place among the ordered categories of {store.path}; bin all the data again, or give new_bins=false "
+                "to read it as missing"
+            )
+    return grown
+
+
+def _read_names(source: Source, columns: np.ndarray, params: Params) -> list[set[str]]:
+    names: list[set[str]] = [set() for _ in columns]
+    limits, rules = (
+        Budget.plan(source, params).reading,
+        ReadRules(frozenset(columns.tolist()), bad_rows=params.bad_rows),
+    )
+    with contextlib.closing(source.parts()) as parts, task("Reading categories", source.rows) as bar:
+        for part in parts:
+            for block in part.batches(columns, limits, rules):
+                for index, dictionary in block.dictionaries.items():
+                    cells = block.values[:, block.positions[index]]
+                    names[index].update(dictionary.take(np.unique(cells[cells >= 0]).astype(np.int64)).to_pylist())
+                bar.advance(block.rows)
+    return names
+
+
+def _like(known: list[Any], text: str) -> Any:
+    """The value that a frame with categories of the same type would have for this text."""
+    if known and type(known[0]) in (int, float):
+        with contextlib.suppress(ValueError):
+            return type(known[0])(text)
+    return text

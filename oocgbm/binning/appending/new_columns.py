@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from oocgbm.binning.appending.repeated_columns import Repeats, find_repeats, refuse_copies
 from oocgbm.binning.budget import Budget
-from oocgbm.binning.description import describe_binning
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.binning.rows.row_columns import RowColumns
 from oocgbm.binning.rows.row_log import RowLog
 from oocgbm.binning.rows.row_table import RowTable
+from oocgbm.binning.steps import describe_binning
 from oocgbm.columns.inherited_columns import InheritedColumns
 from oocgbm.columns.reference_roles import match_roles
 from oocgbm.columns.roles import ColumnRoles, find_roles

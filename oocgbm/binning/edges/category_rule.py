@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oocgbm.binning.edges.bin_rule import SHARE_OF_A_FREQUENT_BIN
+from oocgbm.binning.edges.bin_rule import SHARE_OF_A_FREQUENT_BIN, parts_nan_from_zero
 from oocgbm.binning.edges.category_counts import Tally
-from oocgbm.binning.edges.missing import parts_nan_from_zero
 from oocgbm.params import Params
 
 MOST_CATEGORIES = 65_535

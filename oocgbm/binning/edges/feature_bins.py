@@ -1,24 +1,26 @@
 """Makes the feature table from what the first pass found: edges from the sample, and categories from their counts."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from oocgbm.binning.budget import Budget
-from oocgbm.binning.edges.bin_rule import find_edges
+from oocgbm.binning.edges.bin_rule import find_edges, parts_nan_from_zero
 from oocgbm.binning.edges.category_rule import MOST_CATEGORIES, CategoryBins, admit
-from oocgbm.binning.edges.missing import parts_nan_from_zero
 from oocgbm.binning.edges.sample import Sample
 from oocgbm.binning.passes.first_pass import Values
 from oocgbm.binning.passes.reading import Reading
-from oocgbm.binning.passes.sample_search import search_sample
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.readers.category_names import is_caseless
-from oocgbm.readers.table_memory import most_edges
+from oocgbm.readers.table_memory import SEARCH_BYTES_PER_SAMPLE_ROW, most_edges
+from oocgbm.runtime.progress import task
 from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.binning import ZERO_THRESHOLD
+from oocgbm_kernels.cpu.threads import count_parts, run_parts
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
 
 _MOST_CODE = 9_999_999
@@ -150,3 +152,30 @@ def _value_range(reading: Reading, has_nan_bins: bool) -> tuple[np.ndarray, np.n
     for extreme in (minimum, maximum):
         extreme[np.abs(extreme) <= ZERO_THRESHOLD] = 0
     return minimum, maximum
+
+
+Found = TypeVar("Found")
+
+_MOST_PANEL_CELLS = 1 << 22
+
+
+def search_sample(
+    sample: Sample, rows: int, features: int, budget: Budget, search: Callable[[slice, np.ndarray], Found]
+) -> Iterator[Found]:
+    """`search` is given a run of the features that are read, and their sorted values as `[features, rows]`."""
+    column_bytes = rows * SEARCH_BYTES_PER_SAMPLE_ROW
+    threads = max(1, min(count_parts(budget.threads, features * rows), budget.searching // column_bytes))
+    panel = max(1, min(budget.searching // threads // column_bytes, _MOST_PANEL_CELLS // rows, -(-features // threads)))
+
+    def search_panel(firsts: range, part: int) -> Found:
+        span = slice(firsts[part], min(firsts[part] + panel, features))
+        ordered = np.empty((span.stop - span.start, rows), sample.dtype)
+        sample.read_columns(span.start, ordered)
+        ordered.sort(axis=1)
+        return search(span, ordered)
+
+    with task("Placing edges", features, "features") as bar:
+        for first in range(0, features, panel * threads):
+            firsts = range(first, min(first + panel * threads, features), panel)
+            yield from run_parts(threads, len(firsts), functools.partial(search_panel, firsts))
+            bar.advance(firsts.stop - first)

@@ -8,8 +8,8 @@ import numpy as np
 
 from oocgbm.binning.edges.category_rule import MOST_CATEGORIES
 from oocgbm.columns.model_categories import category_names, value_lists
-from oocgbm.columns.model_input import present_columns
-from oocgbm.columns.roles import ColumnRoles, find_model_columns, table_of_features
+from oocgbm.columns.model_columns import find_model_columns, present_columns, table_of_features
+from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest

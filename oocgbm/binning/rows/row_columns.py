@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.binning.rows.missing_cells import without_missing
 from oocgbm.columns.labels import LabelTexts, encode_text_label, read_text_labels
 from oocgbm.columns.plink_raw import check_phenotypes, is_plink_phenotype
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError
 from oocgbm.params import Params
-from oocgbm.readers.source import BadRow, Batch, Source, host_columns, is_on_gpu
+from oocgbm.readers.source import BadRow, Batch, ColumnKind, Source, host_columns, is_on_gpu
 from oocgbm.readers.typed.matrix import TEXT_KINDS
+from oocgbm.readers.typed.values import as_names, in_one_piece, kind_of
 from oocgbm_storage.locations import Location
 
 MOST_LISTED_ROWS = 5
@@ -150,3 +150,31 @@ def _checked_codes(codes: np.ndarray, place: Callable[[int], str]) -> np.ndarray
     for row in np.flatnonzero(np.isnan(codes))[:1].tolist():
         raise InputError(f"{place(row)}: the query id is missing")
     return codes.astype(np.int64)
+
+
+def is_listed(texts: pa.Array, missing_values: Sequence[str]) -> np.ndarray:
+    """Which texts are among `missing_values`, as words or as numbers: -9 also stands for -9.0."""
+    import pyarrow.compute as pc
+
+    from oocgbm.readers.strings import PLAIN, Spelling, as_words, read_numbers
+
+    words, spelling = as_words(texts), Spelling(missing=tuple(missing_values))
+    is_word = np.asarray(pc.is_in(words, pa.array(spelling.missing, words.type)))
+    return is_word | np.isin(read_numbers(words, PLAIN), spelling.missing_numbers)
+
+
+def without_missing(column: pa.Array | pa.ChunkedArray, missing_values: Sequence[str]) -> pa.Array | pa.ChunkedArray:
+    """The column, with nulls where it holds one of `missing_values`."""
+    if not missing_values or kind_of(column.type) not in (ColumnKind.NUMBER, ColumnKind.TEXT):
+        return column
+    try:
+        codes, texts = as_names(column)
+    except pa.ArrowInvalid:  # bytes that are not text
+        return column
+    is_missing = np.isin(codes, np.flatnonzero(is_listed(texts, missing_values)))
+    if not is_missing.any():
+        return column
+    column = in_one_piece(column)
+    if column.type in (pa.string_view(), pa.binary_view()):
+        column = column.cast(pa.string())
+    return column.take(pa.array(np.arange(len(column)), mask=is_missing))

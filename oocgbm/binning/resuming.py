@@ -42,7 +42,7 @@ class InputFiles:
         self.digest = digest.hexdigest()
 
 
-def describe_circumstances(
+def describe_dependencies(
     inputs: InputFiles, params: Params, reference: Store | None, arguments: Any
 ) -> dict[str, str]:
     """By what a message calls each. `arguments` are those beside the parameters, as JSON."""
