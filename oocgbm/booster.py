@@ -17,8 +17,7 @@ from oocgbm.files.origins import NO_ORIGINS, origins_of_files
 from oocgbm.files.output import model_output
 from oocgbm.model import Model, dump, editing
 from oocgbm.model.pandas_categories import known_lists, pandas_categorical
-from oocgbm.model.saved_parameters import typed_parameters
-from oocgbm.model.text_reader import parse_model, read_model
+from oocgbm.model.text_reader import parse_model, read_model, typed_parameters
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
 from oocgbm.prediction.predictor import Predictor

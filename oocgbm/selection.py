@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-PIECE_ROWS = 1 << 18
+RANGE_ROWS = 1 << 18
 _MOST_BITMAP_BYTES = 16 << 20
 
 
@@ -34,27 +34,29 @@ class RowSelection(abc.ABC):
         row = min(max(int(row), self.start), self.stop)
         if row == self.stop:
             return int(self._running_counts[-1])
-        piece, rest = divmod(row - self.start, PIECE_ROWS)
+        piece, rest = divmod(row - self.start, RANGE_ROWS)
         return int(self._running_counts[piece]) + (int(np.count_nonzero(self.mask(row - rest, row))) if rest else 0)
 
     def row_at(self, position: int) -> int:
         """The selected row at this position, counted from 0: the reverse of `count_before`."""
         piece = int(self._running_counts.searchsorted(position, "right")) - 1
-        start = self.start + piece * PIECE_ROWS
-        rows = np.flatnonzero(self.mask(start, min(start + PIECE_ROWS, self.stop)))
+        start = self.start + piece * RANGE_ROWS
+        rows = np.flatnonzero(self.mask(start, min(start + RANGE_ROWS, self.stop)))
         return start + int(rows[position - self._running_counts[piece]])
 
     def first_rows(self, most: int) -> list[int]:
         """The first few selected rows. It looks no further than it must."""
-        found = (start + int(row) for start, stop in self.pieces() for row in np.flatnonzero(self.mask(start, stop)))
+        found = (
+            start + int(row) for start, stop in self.row_ranges() for row in np.flatnonzero(self.mask(start, stop))
+        )
         return list(itertools.islice(found, most))
 
     def live_blocks(self, block_starts: np.ndarray) -> np.ndarray:
         """bool [blocks]: which of the row blocks [block_starts[i], block_starts[i + 1]) hold a selected row."""
         live = np.zeros(len(block_starts) - 1, bool)
         for piece in np.flatnonzero(np.diff(self._running_counts)).tolist():
-            start = self.start + piece * PIECE_ROWS
-            stop = min(start + PIECE_ROWS, self.stop)
+            start = self.start + piece * RANGE_ROWS
+            stop = min(start + RANGE_ROWS, self.stop)
             first, last = np.searchsorted(block_starts, [start, stop - 1], "right") - 1
             if first == last:
                 live[first] = True
@@ -67,13 +69,13 @@ class RowSelection(abc.ABC):
         """The same rows in the form that is quickest to ask."""
         return self
 
-    def pieces(self) -> Iterator[tuple[int, int]]:
+    def row_ranges(self) -> Iterator[tuple[int, int]]:
         """Stretches of bounded length that cover the selection."""
-        return ((start, min(start + PIECE_ROWS, self.stop)) for start in range(self.start, self.stop, PIECE_ROWS))
+        return ((start, min(start + RANGE_ROWS, self.stop)) for start in range(self.start, self.stop, RANGE_ROWS))
 
     def gather(self, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
         """The selected values of a column whose rows [start, stop) `read` gives."""
-        masks = ((start, stop, self.mask(start, stop)) for start, stop in self.pieces())
+        masks = ((start, stop, self.mask(start, stop)) for start, stop in self.row_ranges())
         return np.concatenate([read(start, stop)[mask] for start, stop, mask in masks if mask.any()])
 
     def spread(self, read: Callable[[int, int], np.ndarray], start: int, stop: int, fill: float = 0) -> np.ndarray:
@@ -91,7 +93,7 @@ class RowSelection(abc.ABC):
     def count_in_runs(self, sizes: np.ndarray) -> np.ndarray:
         """What is left of runs of rows, such as queries, that have these sizes. Runs with no row left are dropped."""
         ends, counts = np.cumsum(sizes), np.zeros(len(sizes), np.int64)
-        for start, stop in self.pieces():
+        for start, stop in self.row_ranges():
             np.add.at(counts, ends.searchsorted(start + np.flatnonzero(self.mask(start, stop)), "right"), 1)
         return counts[counts > 0]
 
@@ -121,7 +123,9 @@ class RowSelection(abc.ABC):
 
     @functools.cached_property
     def _running_counts(self) -> np.ndarray:
-        return np.cumsum([0, *(int(np.count_nonzero(self.mask(*piece))) for piece in self.pieces())], dtype=np.int64)
+        return np.cumsum(
+            [0, *(int(np.count_nonzero(self.mask(*piece))) for piece in self.row_ranges())], dtype=np.int64
+        )
 
 
 class _Counted(RowSelection):
@@ -188,7 +192,7 @@ class RowRule(RowSelection):
         """The same rows as a bitmap, which is quicker to ask, if that is small."""
         if not 0 < self.stop - self.start <= 8 * _MOST_BITMAP_BYTES:
             return self
-        bits = np.concatenate([np.packbits(self.mask(*piece), bitorder="little") for piece in self.pieces()])
+        bits = np.concatenate([np.packbits(self.mask(*piece), bitorder="little") for piece in self.row_ranges()])
         return RowBitmap(bits, self.start, self.stop)
 
 

@@ -42,7 +42,7 @@ def assert_selects(chosen, mask, random):
 @given(KINDS, KINDS, st.integers(1, 400), st.integers(0, 10_000), st.booleans())
 def test_every_kind_and_combination_matches_a_plain_mask(first_kind, second_kind, rows, seed, room_for_bitmaps):
     random = np.random.default_rng(seed)
-    with patch.multiple(selection, PIECE_ROWS=24, _MOST_BITMAP_BYTES=1000 * room_for_bitmaps):
+    with patch.multiple(selection, RANGE_ROWS=24, _MOST_BITMAP_BYTES=1000 * room_for_bitmaps):
         first, mask = drawn(first_kind, rows, random)
         assert_selects(first, mask, random)
         numbers = np.flatnonzero(mask)

@@ -40,7 +40,7 @@ def label_ranges(data: DatasetBase) -> Iterator[np.ndarray] | None:
     if not data._has_column("label"):
         return None
     read, rows = data._column_reader("label"), data._rows_in_store()
-    return (read(start, stop)[rows.mask(start, stop)] for start, stop in rows.pieces())
+    return (read(start, stop)[rows.mask(start, stop)] for start, stop in rows.row_ranges())
 
 
 def for_another_process(data: _Dataset) -> _Dataset:

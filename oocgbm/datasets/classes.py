@@ -63,7 +63,7 @@ def check_early_stopping(watched: Sequence[str], validation: Targets, rows: RowS
 def distinct_labels(read: ColumnReader, rows: RowSelection, most: int) -> list[float]:
     """Ascending. The search ends once it has found more than `most`."""
     found: set[float] = set()
-    for start, stop in rows.pieces():
+    for start, stop in rows.row_ranges():
         beat()
         if (selected := rows.mask(start, stop)).any():
             labels = read(start, stop)

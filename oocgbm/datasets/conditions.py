@@ -72,7 +72,7 @@ def matching_rows(data: DatasetBase, condition: Condition, subject: str, missing
 
 def _describe_values(column: _Column, rows: RowSelection) -> str:
     found: dict[str, None] = {}
-    for piece in rows.pieces():
+    for piece in rows.row_ranges():
         found |= dict.fromkeys(column.distinct(*piece))
         if len(found) > _MOST_VALUES_SHOWN:
             break

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.selection import PIECE_ROWS, RowSelection
+from oocgbm.selection import RANGE_ROWS, RowSelection
 from oocgbm.training_data.queries import KeptPages, Queries
 from oocgbm_kernels.cpu.threads import compiled
 
@@ -41,7 +41,7 @@ class Dealer:
         self._dtype = np.dtype(np.int8 if nfold <= 127 else np.int16)
         counts = [np.zeros(class_count, np.int64)]
         appearance: dict[int, None] = {}
-        for start, stop in rows.pieces():
+        for start, stop in rows.row_ranges():
             selected = classes(start, stop)[rows.mask(start, stop)]
             counts.append(np.bincount(selected, minlength=class_count))
             if np.count_nonzero(np.delete(counts[-1], list(appearance))):
@@ -62,8 +62,8 @@ class Dealer:
         """The fold of each of the rows [start, stop), which must lie within the selection's bounds."""
         start, stop = start - self._rows.start, stop - self._rows.start
         parts = [
-            self._piece(piece)[max(start - piece * PIECE_ROWS, 0) : stop - piece * PIECE_ROWS]
-            for piece in range(start // PIECE_ROWS, (stop - 1) // PIECE_ROWS + 1)
+            self._piece(piece)[max(start - piece * RANGE_ROWS, 0) : stop - piece * RANGE_ROWS]
+            for piece in range(start // RANGE_ROWS, (stop - 1) // RANGE_ROWS + 1)
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
@@ -71,13 +71,13 @@ class Dealer:
         latest, folds = self._latest
         if piece in self._kept or piece == latest:
             return self._kept.get(piece, folds)
-        start = self._rows.start + piece * PIECE_ROWS
-        stop = min(start + PIECE_ROWS, self._rows.stop)
+        start = self._rows.start + piece * RANGE_ROWS
+        stop = min(start + RANGE_ROWS, self._rows.stop)
         folds = np.full(stop - start, OUTSIDE, self._dtype)
         mask, ranks = self._rows.mask(start, stop), self._ranks_before[piece].copy()
         if mask.any():
             _deal(mask, self._classes(start, stop), ranks, self._run_ends, self._domains, self._keys, folds)
-        if (piece + 1) * PIECE_ROWS * folds.itemsize <= _MOST_KEPT_BYTES:
+        if (piece + 1) * RANGE_ROWS * folds.itemsize <= _MOST_KEPT_BYTES:
             self._kept[piece] = folds
         self._latest = piece, folds
         return folds

@@ -138,7 +138,7 @@ def _has_classes(data: Dataset, params: Params) -> bool:
         return params.objective in ("binary", "multiclass", "multiclassova")
     # These take classes and quantities alike, so the labels decide.
     rows, labels, classes = data._rows_in_store(), data._column_reader("label"), np.arange(max(params.num_class, 2))
-    return all(np.isin(labels(*piece)[rows.mask(*piece)], classes).all() for piece in rows.pieces())
+    return all(np.isin(labels(*piece)[rows.mask(*piece)], classes).all() for piece in rows.row_ranges())
 
 
 def _grouped_folds(groups: np.ndarray, rows: RowSelection, nfold: int, seed: int | None) -> list[Split]:

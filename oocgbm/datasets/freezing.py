@@ -24,7 +24,7 @@ def queries_of(data: Dataset) -> Queries | None:
 def _with_gaps(sizes: np.ndarray, selection: RowSelection, rows: int) -> np.ndarray:
     """From sizes that count selected rows to sizes that count the store's."""
     positions, starts, seen = np.cumsum(sizes[:-1]), [], 0
-    for start, stop in selection.pieces():
+    for start, stop in selection.row_ranges():
         selected = np.flatnonzero(selection.mask(start, stop))
         low, high = positions.searchsorted([seen, seen + len(selected)])
         starts.append(start + selected[positions[low:high] - seen])

@@ -70,7 +70,7 @@ class KeptNumbers:
 
     def checked_reader(self, rows: RowSelection) -> Callable[[int, int], np.ndarray]:
         """Only `rows` need a value. The others read as 0 where they have none."""
-        for start, stop in rows.pieces():
+        for start, stop in rows.row_ranges():
             values = np.where(rows.mask(start, stop), self.read(start, stop), 0)
             for row in np.flatnonzero(np.isnan(values))[:1].tolist():
                 raise InputError(
@@ -178,7 +178,7 @@ def _by_code(values: np.ndarray | list[int], codes: np.ndarray, missing: float) 
 def _pieces(store: Store, name: str, missing_values: Sequence[str]) -> _Pieces:
     _check_readable(store, name)
     with task("Reading a kept column", store.rows) as bar:
-        for start, stop in RowRange(0, store.rows).pieces():
+        for start, stop in RowRange(0, store.rows).row_ranges():
             yield start, read_kept(store, name, start, stop, missing_values)
             bar.advance(stop - start)
 

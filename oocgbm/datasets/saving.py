@@ -111,7 +111,7 @@ def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, p
         task("Copying", rows * len(parts), "rows") as bar,
     ):
         _copy_row_columns(parts[0], writer)
-        for piece in input_rows.staying.pieces() if input_rows.has_gaps else ():
+        for piece in input_rows.staying.row_ranges() if input_rows.has_gaps else ():
             writer.write_skipped(input_rows.count, ~input_rows.staying.mask(*piece))
         first_group = 0
         for part, store in zip(parts, stores, strict=True):
@@ -123,7 +123,7 @@ def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, p
 def _copy_row_columns(data: DatasetBase, writer: StoreWriter) -> None:
     store, rows, written = data._constructed(), data._rows_in_store(), 0
     readers = {name: data._column_reader(name) for name in ("label", "weight", "init_score") if data._has_column(name)}
-    for start, stop in rows.pieces():
+    for start, stop in rows.row_ranges():
         if (mask := rows.mask(start, stop)).any():
             for name, read in readers.items():
                 writer.write_column(name, written, read(start, stop)[mask])

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.names import decode_names
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
-from oocgbm.params import parse_text_options
+from oocgbm.params import Params, parse_text_options
 from oocgbm_storage.locations import Location
 
 _INT32_MAX = 2**31 - 1
@@ -251,3 +251,19 @@ def _parse_footer(lines: Iterable[str], model: Model, source: str) -> None:
                 raise InputError(f"{source} is truncated: its pandas_categorical line is cut short")
     if in_parameters:
         raise InputError(f"{source} is truncated: it has no 'end of parameters' line")
+
+
+def typed_parameters(texts: Mapping[str, str]) -> dict[str, Any]:
+    """As LightGBM's Python package gives them: numbers, booleans and lists, and without those that are empty."""
+    defaults = vars(Params()) | {"gpu_device_id": -1}  # one number in LightGBM, though we take a list
+    return {name: _typed(text, defaults.get(name)) for name, text in texts.items() if text}
+
+
+def _typed(text: str, default: Any) -> Any:
+    if isinstance(default, bool) and text in ("0", "1"):
+        return text == "1"
+    try:
+        values = json.loads(f"[{text}]")
+    except (ValueError, RecursionError):
+        return text.split(",") if isinstance(default, tuple) else text
+    return values[0] if len(values) == 1 and not isinstance(default, tuple) else values

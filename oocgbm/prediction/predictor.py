@@ -21,8 +21,7 @@ from oocgbm.model.forest import Forest
 from oocgbm.params import Params
 from oocgbm.prediction import in_memory, on_clusters
 from oocgbm.prediction.questions import Contributions, EarlyScores, Leaves, Question, Scores
-from oocgbm.prediction.results import gather
-from oocgbm.prediction.skipped_rows import with_skipped_rows
+from oocgbm.prediction.results import gather, with_skipped_rows
 from oocgbm.prediction.sparse_forest import SparseForest
 from oocgbm.prediction.store_scores import StoreScorer
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer

@@ -1,13 +1,17 @@
 """Gathers raw answers into the one result that `Booster.predict` returns."""
 
+import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from oocgbm.prediction.questions import Contributions, Question
+from oocgbm.columns.model_input import ValueBatch
+from oocgbm.prediction.questions import Contributions, Question, values_in_batch
 from oocgbm.readers.tables import is_sparse
+from oocgbm.selection import RowSelection
 
 
 def gather(question: Question, batches: Iterable[np.ndarray], data: Any, threads: int) -> Any:
@@ -45,3 +49,24 @@ def _sparse_contributions(question: Contributions, batches: Iterable[np.ndarray]
         return whole
     width = question.columns // question.classes
     return [whole[:, first : first + width] for first in range(0, question.columns, width)]
+
+
+def with_skipped_rows(
+    batches: Generator[ValueBatch, None, None], staying: RowSelection, question: Question, memory: int | None
+) -> Generator[ValueBatch, None, None]:
+    """`batches` answer for all the rows `staying`, in order. Each row between them gets a void answer and no id."""
+    step = max(values_in_batch(memory) // max(question.lines, 1), 1)
+    answered = input_row = 0
+    with contextlib.closing(batches):
+        for raw, ids, _ in batches:
+            taken, answered = 0, answered + raw.shape[1]
+            end = staying.row_at(answered) if answered < staying.count else staying.stop
+            for start in range(input_row, end, step):
+                stays = staying.mask(start, min(start + step, end))
+                places = taken + np.cumsum(stays) - 1
+                spread = question.blank(len(stays))
+                spread[:, stays] = raw[:, places[stays]]
+                question.void(spread, ~stays)
+                yield ValueBatch(spread, ids and ids.take(pa.array(places, mask=~stays)))
+                taken += int(np.count_nonzero(stays))
+            input_row = end

@@ -77,13 +77,13 @@ def test_the_folds_of_a_subset_are_those_of_its_rows_alone_whatever_is_kept(data
     alone = oocgbm.Dataset(numbers[:, None], LABELS[numbers], params={"verbosity": -1}).construct()
     expected = as_lists(folds_of(alone, CLASSES), numbers)
     for module in (selection, dealing):
-        monkeypatch.setattr(module, "PIECE_ROWS", 56)
+        monkeypatch.setattr(module, "RANGE_ROWS", 56)
     monkeypatch.setattr(dealing, "_MOST_KEPT_BYTES", 200)
     assert folds_of(data.subset(numbers), CLASSES) == expected
 
 
 def test_dealing_billions_of_rows_keeps_nothing_for_each_row():
-    rows, piece = 5 * 2**30, selection.PIECE_ROWS
+    rows, piece = 5 * 2**30, selection.RANGE_ROWS
     # Only the last two pieces have selected rows, which keeps the counting short.
     sparse = selection.RowList(np.r_[0, rows - 2 * piece : rows])
     tracemalloc.start()

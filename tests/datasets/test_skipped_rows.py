@@ -12,7 +12,7 @@ from oocgbm import Dataset, InputError
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.folds import make_folds
 from oocgbm.params import Params
-from oocgbm.selection import PIECE_ROWS, RowBitmap, RowList, RowRange
+from oocgbm.selection import RANGE_ROWS, RowBitmap, RowList, RowRange
 from oocgbm_storage import Store, StoreError
 from skipped_samples import (
     BAD,
@@ -203,9 +203,9 @@ def test_added_features_lose_the_rows_that_the_dataset_skipped(store, tmp_path):
 
 
 def test_positions_are_mapped_across_pieces():
-    generator, rows = np.random.default_rng(0), 3 * PIECE_ROWS + 5
+    generator, rows = np.random.default_rng(0), 3 * RANGE_ROWS + 5
     stays, chosen = generator.random((2, rows)) < 0.4
-    stays[PIECE_ROWS - 3 : 2 * PIECE_ROWS + 3] = False
+    stays[RANGE_ROWS - 3 : 2 * RANGE_ROWS + 3] = False
     staying = RowBitmap(np.packbits(stays, bitorder="little"), 0, rows)
     for selection in (RowList(np.flatnonzero(chosen)), RowRange(9, rows - 9), RowRange(9, rows, 7)):
         mask = selection.mask(0, rows)

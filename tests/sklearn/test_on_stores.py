@@ -38,7 +38,7 @@ def classifier(**options):
 
 def test_classes_and_their_weights_come_from_the_store_in_pieces(store, monkeypatch):
     wanted = classifier(class_weight="balanced").fit(X, Y, WEIGHT, eval_X=X[:], eval_y=Y)
-    monkeypatch.setattr("oocgbm.selection.PIECE_ROWS", 64)
+    monkeypatch.setattr("oocgbm.selection.RANGE_ROWS", 64)
     monkeypatch.setattr(oocgbm.Dataset, "_whole_column", None)
     monkeypatch.setattr("oocgbm.datasets.base.bin_on_the_way", None)
     model = classifier(class_weight="balanced").fit(store, sample_weight=WEIGHT, eval_X=str(store))
