@@ -18,7 +18,7 @@ from distributed.client import ClosedClientError
 
 from oocgbm.dask_cluster.connection import ClusterError, check_installed, pickle_for_task
 from oocgbm.errors import InputError
-from oocgbm.runtime.calls import Call, Gauge, Stopped, in_order
+from oocgbm.runtime.calls import Call, Cancelled, Gauge, in_order
 from oocgbm.runtime.progress import Task
 from oocgbm.version import __version__
 from oocgbm_storage import StoreError
@@ -120,7 +120,7 @@ def _perform(name: str, package: bytes, number: int, work: Any, *needs: Any) -> 
     def advance(amount: int) -> None:
         nonlocal done, reported
         if run.has_ended:
-            raise Stopped
+            raise Cancelled
         done += int(amount)
         if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
             reported = time.monotonic()

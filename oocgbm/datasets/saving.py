@@ -23,10 +23,10 @@ from oocgbm.runtime.progress import log, task
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import FeatureTable, Store, StoreWriter
-from oocgbm_storage.copying import copy_bins
 from oocgbm_storage.locations import Location
 from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
 from oocgbm_storage.store import is_finished_store
+from oocgbm_storage.writer import copy_bins
 
 # The keys of a store's `binning` that say where each row column came from.
 _ORIGINS = {

@@ -1,17 +1,17 @@
-"""From the paths and URLs that a user gives to files and stores, with the run's `storage_options` and `cache_dir`."""
+"""Turns the user's paths and URLs into locations and stores, with the run's `storage_options` and `cache_dir`."""
 
 import functools
 import os
 from typing import Any
 
-from oocgbm.files.remote_cache import RemoteCopies
+from oocgbm.files.cache import RemoteCopies
 from oocgbm.params import Params
 from oocgbm_storage import Store, is_store
 from oocgbm_storage.locations import Location, to_location
 
 
 def locate(path: str | os.PathLike[str], params: Params) -> Location:
-    """Only a run that has a URL makes requests."""
+    """Turn a path or URL into a `Location` with the run's `storage_options` and `scratch_dir`. No request is made."""
     scratch = params.scratch_dir and os.path.abspath(params.scratch_dir)
     return to_location(path, params.storage_options, scratch)
 

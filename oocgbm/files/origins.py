@@ -1,4 +1,4 @@
-"""The files that something is made from. They decide what an output may replace, and who may read it.
+"""Tracks the files that an output is made from, which decide what it may replace and who may read it.
 
 Every writer hands its `Origins` to `oocgbm.files.output`. docs/command-line.md#outputs has the rules.
 """
@@ -35,13 +35,15 @@ CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{1,18})\.oocgbm")
 
 
 class _File(NamedTuple):
+    """One local input file: its name as the user gave it, its resolved path, and the suffixes of its side files."""
+
     shown: str
     real: str
     side_suffixes: tuple[str, ...] = ()
 
 
 class _Place(NamedTuple):
-    """A folder, a glob or a URL, which may stand for more files the next time that it is read."""
+    """An input that is a folder, a glob or a URL, and so may stand for more files the next time that it is read."""
 
     shown: str
     folder: tuple[str, ...]
@@ -51,7 +53,10 @@ class _Place(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Origins:
-    """The permissions are those at the time of reading, so they still count when a file has been removed."""
+    """The inputs that something was made from, and who may read them. `|` combines two.
+
+    The permissions are those at the time of reading, so they still count after a file has been removed.
+    """
 
     access: Access = dataclasses.field(default_factory=Access)
     has_unknown_readers: bool = False  # Some of the data is in memory or at a URL.
@@ -67,34 +72,34 @@ class Origins:
         )
 
     def replaceable(self) -> "Origins":
-        """The same readers, but an output may replace these files, as a model may replace the one that it continues."""
+        """Return origins that restrict readers alike but protect no file, as for a model that is continued in place."""
         return Origins(self.access, self.has_unknown_readers)
 
     def without_access(self) -> "Origins":
-        """The same files, but they do not restrict the readers, since nothing of them goes into the outputs."""
+        """Return origins that protect the same files but restrict no readers, for inputs that no output reveals."""
         return Origins(places=self.places, files=self.files)
 
     @property
     def access_to_copies(self) -> Access:
-        """The access to what `cache_dir` keeps. The user did not ask for those files, so in doubt they are private."""
+        """Who may read copies in `cache_dir`. The user did not ask for those files, so in doubt they are private."""
         return PRIVATE if self.has_unknown_readers else self.access
 
     def check(self, output: _Name, *, in_folder: _Name | None = None) -> None:
-        """Before the work: raises as `check_harmless` does, and if an input would take `output` for a shard.
+        """Raise InputError if `output` would do harm, or would be read as a shard of an input the next time.
 
-        `in_folder` is the folder that the user named, if oocgbm chose the file's name.
+        Call it before the long work. `in_folder` is the folder that the user named, if oocgbm chose the file's name.
         """
         self.check_harmless(output, in_folder=in_folder)
         destination = full_name(to_location(output), follow_links=True)
         for place in self.places:
-            if (below := _below(place.folder, destination)) is not None and _takes(place.pattern, below):
+            if (below := _below(place.folder, destination)) is not None and _would_read(place.pattern, below):
                 raise InputError(
                     f"the output {in_folder or output} would be read as part of the input {place.shown} "
                     "the next time; write it elsewhere"
                 )
 
     def check_harmless(self, output: _Name, *, in_folder: _Name | None = None) -> None:
-        """Raises if writing `output` would harm an input, a store or a checkpoint."""
+        """Raise InputError if writing `output` would overwrite or alter an input, a store or a checkpoint."""
         path, shown = to_location(output), in_folder or output
         destination = full_name(path, follow_links=True)
         if harmed := next(self._harmed_inputs(path, destination), None):
@@ -129,11 +134,11 @@ class Origins:
         for place in self.places:
             if destination.suffix in place.side_suffixes:
                 below = _below(place.folder, table := destination.with_suffix(""))
-                if below is not None and _takes(place.pattern, below):
+                if below is not None and _would_read(place.pattern, below):
                     yield _as_side_file(str(table), destination.suffix)
 
     def _files_at(self, path: _Name) -> Iterator[_File]:
-        """The inputs that are this file, under any of its names."""
+        """Yield the inputs that are the same file as `path`, also through links."""
         if os.path.isfile(path):
             status = os.stat(path)
             for file in self.files:
@@ -147,22 +152,22 @@ _STAND_INS: "weakref.WeakValueDictionary[str, Origins]" = weakref.WeakValueDicti
 
 
 def stand_in(lease: Lease, origins: Origins) -> None:
-    """While the lease lasts, the store or model in its folder counts as the files that it was made from."""
+    """Make the temporary store or model in a lease's folder count as `origins`, for as long as the lease lasts."""
     lease.made_from = _STAND_INS.setdefault(os.path.abspath(lease.folder), origins)
 
 
 def origins_of_files(*paths: _Name | None) -> Origins:
-    """The origins of stores, models and other files that have no side files. None is skipped."""
+    """Return the origins of stores, models and other files that have no side files. None is skipped."""
     return _find(filter(None, paths), ())
 
 
 def origins_of_store(store: Store | None) -> Origins:
-    """Unlike the store's `path`, its folder knows its place from any working folder."""
-    return NO_ORIGINS if store is None else origins_of_files(store._folder.path_to_read(""))
+    """Return the origins of an open store, even if the working folder has changed since it was opened."""
+    return NO_ORIGINS if store is None else origins_of_files(store.folder.path_to_read(""))
 
 
 def origins_of_data(data: Any, side_suffixes: tuple[str, ...] = ALL_SUFFIXES) -> Origins:
-    """The origins of a store, a file, a folder, a glob or a list of those, or of tables, which may have files too."""
+    """Return the origins of a path, a glob, a table in memory (which may have files behind it) or a list of them."""
     items = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(item, str | os.PathLike) for item in items):
         return _find(items, side_suffixes)
@@ -170,7 +175,7 @@ def origins_of_data(data: Any, side_suffixes: tuple[str, ...] = ALL_SUFFIXES) ->
 
 
 def _files_behind(table: Any) -> Sequence[_Name | None]:
-    """The local files of a memory map, a zarr array or an Arrow dataset. Going by names spares their imports."""
+    """Return the local files of a memory map, zarr array or Arrow dataset, without importing their libraries."""
     match type(table).__module__.partition(".")[0], type(table).__name__:
         case "numpy", "memmap":
             return [table.filename]
@@ -182,7 +187,7 @@ def _files_behind(table: Any) -> Sequence[_Name | None]:
 
 
 def origins_of_settings(params: Params) -> Origins:
-    """The origins of the files that parameters name, beside the data."""
+    """Return the origins of the files that parameters name, such as `reference`, `fold_file` and `config`."""
     selections = [text for text in (params.rows, params.valid_rows) if text and ("://" in text or os.path.isfile(text))]
     return (
         origins_of_files(params.reference, params.fold_file, params.group_file, *selections)
@@ -192,12 +197,12 @@ def origins_of_settings(params: Params) -> Origins:
 
 
 def origins_of_binning(data: Any, params: Params) -> Origins:
-    """The origins of a store that is binned from `data`."""
+    """Return the origins of a store that is binned from `data`."""
     return origins_of_data(data) | origins_of_files(params.reference, params.input_model)
 
 
 def _find(patterns: Iterable[_Name], side_suffixes: tuple[str, ...]) -> Origins:
-    """It makes no request, and leaves a missing input to its reader."""
+    """Return the origins of paths, globs and URLs. It makes no request, and leaves missing inputs to their reader."""
     earlier, has_unknown_readers = NO_ORIGINS, False
     places: list[_Place] = []
     names: list[str] = []
@@ -227,7 +232,7 @@ def _find(patterns: Iterable[_Name], side_suffixes: tuple[str, ...]) -> Origins:
 
 
 def _contents(path: str) -> Iterator[str]:
-    """The path, and a folder's shards. The metadata of a store or a zarr array speaks for its countless chunks."""
+    """Yield `path` and, for a folder, its shards. A store or zarr array is represented by its metadata file alone."""
     yield path
     with contextlib.suppress(OSError), os.scandir(path) as listing:
         entries = list(listing)
@@ -241,7 +246,7 @@ def _contents(path: str) -> Iterator[str]:
 
 
 def _with_real_paths(names: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Thousands of shards share a folder, whose links are followed once."""
+    """Yield each name with its resolved path. Each folder is resolved once, since thousands of shards share one."""
     folders: dict[str, str] = {}
     for name in names:
         folder, last = os.path.split(name)
@@ -260,26 +265,26 @@ def _below(folder: tuple[str, ...], path: Location) -> tuple[str, ...] | None:
     return path.parts[len(folder) :] if path.parts[: len(folder)] == folder else None
 
 
-def _takes(pattern: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether a glob would match the path, or a folder above it, and the path then be read."""
+def _would_read(pattern: Sequence[str], names: Sequence[str]) -> bool:
+    """Return whether a glob would read a path, by matching it or a folder above it. Both are given as their parts."""
     if any(map(is_auxiliary, names)):
         return False
     if not (pattern and names):
         return not pattern
     if pattern[0] == "**":
-        return _takes(pattern[1:], names) or _takes(pattern, names[1:])
-    return fnmatch.fnmatch(names[0], pattern[0]) and _takes(pattern[1:], names[1:])
+        return _would_read(pattern[1:], names) or _would_read(pattern, names[1:])
+    return fnmatch.fnmatch(names[0], pattern[0]) and _would_read(pattern[1:], names[1:])
 
 
 def _is_part_of(place: _Place, destination: Location, below: tuple[str, ...]) -> bool:
-    """Whether `destination` is one of the input's files that `Origins.files` does not list."""
+    """Return whether `destination` is one of an input's files that `Origins.files` does not list, such as a chunk."""
     if DELTA_LOG_FOLDER in below or STREAM_LOG_FOLDER in below:
         return True
     if isinstance(destination, Path):
         folders = destination.parents[: len(below)]
         return not place.pattern and any(os.path.exists(folder / name) for folder in folders for name in _ZARR_METADATA)
     with contextlib.suppress(Inaccessible):
-        return _takes(place.pattern, below) and (not below or destination.exists())
+        return _would_read(place.pattern, below) and (not below or destination.exists())
     return True
 
 
@@ -288,7 +293,7 @@ def _as_side_file(table: str, suffix: str) -> str:
 
 
 def _is_store(folder: Location) -> bool:
-    """The manifest is looked for first, since `is_store` lists the folder, which may be huge."""
+    """Return whether a folder is a store. The manifest is looked for first, since listing a huge folder is slow."""
     with contextlib.suppress(Inaccessible, OSError):  # Writing may be all that is allowed.
         return (folder / MANIFEST_NAME).is_file() and is_store(folder)
     return False

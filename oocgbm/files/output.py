@@ -1,42 +1,35 @@
-"""Outputs that appear whole or not at all and keep to their `Origins`, and folders that one run holds at a time."""
+"""Writes outputs so that they appear whole or not at all, harm no input, and are no more open than their inputs."""
 
 import contextlib
+import json
+import math
 import os
 import secrets
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from oocgbm.errors import InputError
-from oocgbm.files.origins import LOCK_NAME, NO_ORIGINS, Origins
+from oocgbm.files.folder_lock import check_still_held
+from oocgbm.files.origins import NO_ORIGINS, Origins
 from oocgbm.files.partial_files import partial_file
 from oocgbm.params import Params
-from oocgbm.runtime.resources import scratch_folder, why_unwritable
+from oocgbm.runtime.resources import scratch_folder
 from oocgbm_storage import Store, check_destination
-from oocgbm_storage.access import EVERYONE, OWNER, PRIVATE, Access, Readers
+from oocgbm_storage.access import OWNER, PRIVATE, Access
 from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.files import replace_file, sync_folder
-from oocgbm_storage.holders import Holder
 from oocgbm_storage.locations import Location, to_location
-from oocgbm_storage.locks import Lock
 from oocgbm_storage.remote import writing
-from oocgbm_storage.remote.credentials import StorageOptions, Url
-from oocgbm_storage.remote.lock import RemoteLock, Taken, check_locks
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.scratch_stores import scratch_lease
 from oocgbm_storage.store_access import restricted_store
 
-# A file of its own, because Windows lets nobody read a locked one.
-_HOLDER_NAME = f"{LOCK_NAME}-holder"
-
-
-class FolderInUse(InputError):
-    """Another run holds the folder."""
-
 
 def check_writable(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -> None:
-    """Raise now, before the long work, if `origins` refuse the output, or it lacks a folder or permission."""
+    """Raise before the long work if `origins` refuse the output, or if its folder is missing or not writable."""
     origins.check(path := _unless_plain(path))
     if isinstance(path, RemotePath):
         writing.check_writable(path)
@@ -61,7 +54,7 @@ def _check_folder(path: str | os.PathLike[str]) -> None:
 
 @contextlib.contextmanager
 def atomic_output(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -> Iterator[Path]:
-    """Give a temporary file that replaces `path` if the block ends well, and is removed if it does not."""
+    """Yield a temporary file that replaces `path` if the block succeeds, and is removed if it raises."""
     if isinstance(path := _unless_plain(path), RemotePath):
         origins.check_harmless(path)
         with _uploaded(path) as temporary:
@@ -78,7 +71,7 @@ def atomic_output(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -
 
 @contextlib.contextmanager
 def model_output(path: Location, origins: Origins, params: Params) -> Iterator[Path]:
-    """As `atomic_output`. A model may have taken days, so if `path` is refused, it is kept in the scratch folder."""
+    """Act as `atomic_output`, but if `path` is refused, save the model in the scratch folder before raising."""
     with contextlib.ExitStack() as stack:
         try:
             temporary = stack.enter_context(atomic_output(path, origins))
@@ -95,7 +88,7 @@ def _place_to_keep(path: Location, scratch: Path) -> Path:
 
 @contextlib.contextmanager
 def _replacing(path: str | os.PathLike[str], access: Access) -> Iterator[Path]:
-    """The new file is no more open than its inputs, nor than the file that it replaces."""
+    """Yield a file that will replace the local `path`, and is no more open than `access` or the old file allows."""
     destination = Path(os.path.realpath(path))
     readers = access.joined(Access.of([str(destination)])).readers_at(destination)
     with _naming(path), partial_file(destination, readers) as temporary:
@@ -129,8 +122,8 @@ def _uploaded(path: RemotePath) -> Iterator[Path]:
 
 
 def write_whole(path: Location, content: bytes, origins: Origins = NO_ORIGINS) -> None:
-    """One of oocgbm's own files, into a folder that this run holds."""
-    check_locks(_as_url(path))
+    """Write one of oocgbm's own files, such as a checkpoint, atomically into a folder that this run holds."""
+    check_still_held(path)
     if isinstance(path, RemotePath):
         return writing.write_bytes(path, content)
     with _replacing(path, origins.access) as temporary:
@@ -139,7 +132,7 @@ def write_whole(path: Location, content: bytes, origins: Origins = NO_ORIGINS) -
 
 @contextlib.contextmanager
 def store_output(path: Location, origins: Origins, params: Params) -> Iterator[None]:
-    """Surrounds whatever writes a store at `path`, or appends to the one that is there."""
+    """Check and restrict the folder at `path`, around a block that writes a store there or appends to one."""
     origins.check(path)
     # A folder that the writer is going to refuse must not be touched.
     if isinstance(path, Path) and params.append:
@@ -148,6 +141,16 @@ def store_output(path: Location, origins: Origins, params: Params) -> Iterator[N
         check_destination(path, params.overwrite)
     with restricted_store(path, origins.access):
         yield
+
+
+def write_report(report: Mapping[str, Any], path: Location, origins: Origins) -> None:
+    """Write a run's report as JSON. A metric that is NaN or infinite is written as null, since JSON has neither."""
+    metrics = {
+        name: {metric: [value if math.isfinite(value) else None for value in curve] for metric, curve in curves.items()}
+        for name, curves in report["metrics"].items()
+    }
+    with atomic_output(path, origins) as temporary:
+        temporary.write_text(json.dumps({**report, "metrics": metrics}, indent=1) + "\n", encoding="utf-8")
 
 
 def rename(path: Location, name: str) -> None:
@@ -159,13 +162,13 @@ def rename(path: Location, name: str) -> None:
 
 
 def _unless_plain(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    """The location of a URL. A Path would lose the slash at the end of any other text."""
+    """Turn a URL into a location, but leave a plain path as it is, since Path would drop a trailing slash."""
     return to_location(path) if "://" in os.fspath(path) else path
 
 
 @contextlib.contextmanager
 def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """A failed write names no file, and the temporary name would mean nothing to the user."""
+    """Make an OSError in the block name `path`, where it would name no file or only the temporary one."""
     try:
         yield
     except OSError as error:
@@ -175,64 +178,5 @@ def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _is_stream(path: str | os.PathLike[str]) -> bool:
-    """Pipes and devices are written in place: a rename would replace them with a file."""
+    """Return whether `path` is a pipe or a device. Those are written in place, since a rename would replace them."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
-
-
-def _as_url(path: Location) -> RemotePath:
-    """Leases work on URLs, and fsspec has one for a local file."""
-    if isinstance(path, RemotePath):
-        return path
-    return RemotePath(Url("local", "", path.absolute().as_posix(), ""), StorageOptions({}), None)
-
-
-def _read_holder(note: Path) -> Holder | None:
-    with contextlib.suppress(OSError):
-        return Holder.decode(note.read_bytes().partition(b"\n")[0])  # A lease has more lines.
-    return None
-
-
-@contextlib.contextmanager
-def folder_lock(path: str | os.PathLike[str], holder: str, readers: Readers = EVERYONE) -> Iterator[None]:
-    """Hold a folder, made if need be, against other processes and threads. A process that dies frees it.
-
-    `holder` is what others are told of this one, such as "a training run". Raises `FolderInUse` without waiting.
-    The lock's files are in the folder while it is held. `readers` are those of a folder that has to be made.
-    """
-    with contextlib.ExitStack() as stack:
-        try:
-            if isinstance(path, RemotePath):
-                stack.callback(RemoteLock(path / LOCK_NAME, holder).release)
-            else:
-                stack.enter_context(_local_lock(path, holder, readers))
-        except Taken as other_holder:
-            raise FolderInUse(f"{path} is in use by {other_holder}") from None
-        yield
-
-
-@contextlib.contextmanager
-def _local_lock(path: str | os.PathLike[str], holder: str, readers: Readers) -> Iterator[None]:
-    folder = Path(path).absolute()
-    note = folder / _HOLDER_NAME
-    with contextlib.ExitStack() as stack:
-        try:
-            readers.create_folder(folder)
-            lock = Lock(str(folder / LOCK_NAME))
-            stack.callback(lock.release)
-            if lock.exclusive:
-                stack.callback(note.unlink, missing_ok=True)
-                note.unlink(missing_ok=True)
-                with open(EVERYONE.create_file(note), "wb") as file:
-                    file.write(Holder.this_process(holder).encode())
-            elif (other := _read_holder(note)) and other.runs_here():
-                raise BlockingIOError
-            else:
-                # The file system has no locks, so the note is a lease, as at a URL. Other machines see it renewed.
-                stack.callback(RemoteLock(_as_url(note), holder).release)
-        except BlockingIOError:
-            raise Taken(_read_holder(note) or "another process") from None
-        except OSError as error:
-            raise InputError(f"cannot write in {path}: {why_unwritable(error)}") from None
-        except Inaccessible as error:
-            raise InputError(str(error)) from None
-        yield

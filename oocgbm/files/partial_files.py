@@ -15,22 +15,19 @@ from pathlib import Path
 
 import psutil
 
-from oocgbm_storage.access import Readers, is_own
+from oocgbm_storage.access import Readers, is_owned_by_user
 
-_NAME = re.compile(
-    r"\.(?P<output>.+?)\.(?P<writer>oocgbm-(?P<machine>[0-9a-f]{8})-(?P<pid>[0-9]{1,9})-)?[0-9a-f]{8}\.partial",
-    re.DOTALL,
-)
+_NAME = re.compile(r"\.(?P<output>.+?)\.oocgbm-(?P<machine>[0-9a-f]{8})-(?P<pid>[0-9]{1,9})-[0-9a-f]{8}\.partial", re.S)
 # The process of another machine cannot be seen, so its file is abandoned once it has not been written for this long.
 _IDLE_SECONDS = 24 * 3600
 
 
 @contextlib.contextmanager
 def partial_file(destination: Path, readers: Readers) -> Iterator[Path]:
-    """A new, empty file beside `destination`. It is removed when the block ends, unless it has been renamed."""
+    """Yield a new, empty file beside `destination`. It is removed when the block ends, unless it has been renamed."""
     for other, name in _partial_files(destination.parent):
         with contextlib.suppress(OSError):
-            if _is_abandoned(other, name, destination):
+            if _is_abandoned(other, name):
                 other.unlink()
     writer = f"oocgbm-{_machine()}-{os.getpid()}"
     path = destination.with_name(f".{destination.name[:40]}.{writer}-{secrets.token_hex(4)}.partial")
@@ -43,7 +40,7 @@ def partial_file(destination: Path, readers: Readers) -> Iterator[Path]:
 
 
 def remove_partial_files(folder: Path, outputs: re.Pattern[str]) -> None:
-    """For a run that holds the folder, so that nobody else can be writing these outputs."""
+    """Remove the partial files of the outputs whose names match. The caller must hold the folder's lock."""
     for path, name in _partial_files(folder):
         if outputs.fullmatch(name["output"]):
             path.unlink(missing_ok=True)
@@ -55,12 +52,9 @@ def _partial_files(folder: Path) -> list[tuple[Path, re.Match[str]]]:
     return []
 
 
-def _is_abandoned(path: Path, name: re.Match[str], destination: Path) -> bool:
-    if not is_own(status := path.lstat()):
+def _is_abandoned(path: Path, name: re.Match[str]) -> bool:
+    if not is_owned_by_user(status := path.lstat()):
         return False
-    if not name["writer"]:
-        # The first release wrote such names, which are too plain to be trusted for any other output.
-        return name["output"] == destination.name
     if name["machine"] != _machine():
         return time.time() - status.st_mtime > _IDLE_SECONDS
     try:
@@ -70,7 +64,7 @@ def _is_abandoned(path: Path, name: re.Match[str], destination: Path) -> bool:
 
 
 def _machine() -> str:
-    """The same for processes that can see each other. Containers may share a host name and not their processes."""
+    """Return an id shared by processes that can see each other, which containers with one host name may not."""
     identity = socket.gethostname().encode()
     with contextlib.suppress(OSError):
         identity += os.readlink(b"/proc/self/ns/pid")

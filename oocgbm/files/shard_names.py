@@ -1,4 +1,4 @@
-"""Which names beside a table's files, or in its folder, are not shards of the table."""
+"""Recognises the files in or beside a table's folder that are not shards of the table."""
 
 SUFFIXES = {"weight": ".weight", "group": ".query", "init_score": ".init"}
 POSITIONS_SUFFIX = ".position"
@@ -7,11 +7,11 @@ DELTA_LOG_FOLDER, STREAM_LOG_FOLDER = "_delta_log", "_spark_metadata"
 
 
 def is_partition(folder_name: str) -> bool:
-    """Whether it is one of Hive's `key=value` folders."""
+    """Return whether a folder's name has the form `key=value` of a Hive partition."""
     return folder_name.find("=") > 0
 
 
 def is_auxiliary(name: str) -> bool:
-    """Hidden files, Spark's `_SUCCESS`, `_metadata` and `_temporary`, and LightGBM's side files."""
+    """Return whether a name is not a shard's: a hidden file, one like Spark's `_SUCCESS`, or a LightGBM side file."""
     is_hidden = name.startswith(".") and name != ".."
     return is_hidden or name.endswith(ALL_SUFFIXES) or (name.startswith("_") and not is_partition(name))

@@ -11,7 +11,7 @@ import xxhash
 from oocgbm.booster import Booster
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
-from oocgbm.files.report import write_report
+from oocgbm.files.output import write_report
 from oocgbm.model import Model
 from oocgbm.params import Params
 from oocgbm.runtime.progress import log

@@ -15,8 +15,9 @@ import numpy as np
 import xxhash
 
 from oocgbm.errors import InputError
+from oocgbm.files.folder_lock import folder_lock
 from oocgbm.files.origins import CHECKPOINT_NAME, Origins
-from oocgbm.files.output import folder_lock, rename, write_whole
+from oocgbm.files.output import rename, write_whole
 from oocgbm.files.partial_files import remove_partial_files
 from oocgbm.model import Tree
 from oocgbm.modes.plain import GrowthState

@@ -17,7 +17,7 @@ from oocgbm.callback import (
 from oocgbm.datasets.classes import check_early_stopping
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
-from oocgbm.files.report import write_report
+from oocgbm.files.output import write_report
 from oocgbm.runs.checkpoint import Results
 from oocgbm.runs.recovery import Recovery
 from oocgbm.runs.session import Session

@@ -1,4 +1,4 @@
-"""Runs calls side by side and gives their results in order, so that the first error raised is the earliest."""
+"""Runs calls in parallel and yields their results in order, so that the first error raised is the earliest."""
 
 import collections
 import dataclasses
@@ -9,34 +9,36 @@ from typing import Any, Protocol
 
 from oocgbm.runtime.progress import Task
 
-# Calls that are started ahead of the oldest unfinished one, for each that can run.
+# For each slot, up to this many calls are started before the oldest one's result is awaited.
 _CALLS_PER_SLOT = 4
 
 Advance = Callable[[int], None]
-"""Reports progress. It raises `Stopped` once the result is no longer wanted."""
+"""A function by which a call reports its progress. It raises `Cancelled` once the result is no longer wanted."""
 
 
-class Stopped(Exception):
-    pass
+class Cancelled(Exception):
+    """The runner no longer wants this call's result."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """`function(shared, advance, *arguments)`, and one argument more if there are `needs`. It may be run twice."""
+    """One unit of work, which a `Runner` runs as `function(shared, advance, *arguments)`. It may be run twice."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    weight: int  # how far it moves the progress bar in all
-    needs: Any = None  # on a cluster: a dask delayed, whose result is that last argument
+    weight: int  # how far the finished call moves the progress bar
+    needs: Any = None  # on a cluster, a dask delayed whose result is passed as one more argument
 
 
 class Runner(Protocol):
+    """Runs calls in parallel, on threads or on a cluster."""
+
     @property
     def slots(self) -> int:
-        """How many calls run at a time. With one, a call is asked for only when those before it have been given."""
+        """How many calls run at a time. With one slot, each result is yielded before the next call is taken."""
 
     def run(self, shared: Any, calls: Iterable[Call], bar: Task) -> Generator[Any, None, None]:
-        """Once this is exhausted or closed, no call is running."""
+        """Yield the calls' results in order, advancing `bar`. Once exhausted or closed, no call is still running."""
 
 
 class Gauge:
@@ -57,7 +59,7 @@ class Gauge:
 
 
 def in_order(started: Iterable[Any], slots: int) -> Generator[Any, None, None]:
-    """The results of futures, each of which `started` starts when it is asked for it."""
+    """Yield the results of futures in order. `started` starts each one lazily, so only a few run ahead."""
     waiting: collections.deque[Any] = collections.deque()
     for future in started:
         waiting.append(future)
@@ -69,6 +71,8 @@ def in_order(started: Iterable[Any], slots: int) -> Generator[Any, None, None]:
 
 @dataclasses.dataclass(frozen=True)
 class ThreadRunner:
+    """A `Runner` with `slots` threads in this process. With one slot, it uses the calling thread."""
+
     slots: int
 
     def run(self, shared: Any, calls: Iterable[Call], bar: Task) -> Generator[Any, None, None]:
@@ -80,7 +84,7 @@ class ThreadRunner:
             def advance(amount: int) -> None:
                 nonlocal done
                 if stopped.is_set():
-                    raise Stopped
+                    raise Cancelled
                 done += amount
                 gauge.show(done)
 

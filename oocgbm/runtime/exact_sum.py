@@ -14,10 +14,10 @@ _UNITS_IN_ONE = 1 << 1074
 
 
 class ExactSum:
-    """Adds without rounding. Give each thread its own, and merge them."""
+    """A sum of floats that is not rounded until it is read. Give each thread its own, and merge them."""
 
     def __init__(self) -> None:
-        self._units = 0  # multiples of the least float
+        self._units = 0  # the sum so far, in multiples of the smallest positive float
         self._not_finite = 0.0
         self._halves = np.zeros((_EXPONENTS, 2), np.int64)  # by exponent: the low and high halves of the mantissas
         self._pending = 0
@@ -40,7 +40,7 @@ class ExactSum:
         return ExactSum, (), {"_units": self._units, "_not_finite": self._not_finite}
 
     def value(self) -> float:
-        """The float nearest to the true sum."""
+        """Return the float nearest to the true sum."""
         self._fold()
         if not math.isfinite(self._not_finite):
             return math.nan if math.isnan(self._not_finite) else self._not_finite
@@ -59,7 +59,7 @@ class ExactSum:
 
 @compiled
 def _add_by_exponent(values: np.ndarray, bits: np.ndarray, halves: np.ndarray) -> float:
-    """Returns the sum of the infinities and NaNs, which no order changes either."""
+    """Add each finite value's mantissa to `halves`, by exponent. Return the sum of the infinities and NaNs."""
     not_finite = 0.0
     for index in range(len(bits)):
         exponent = (bits[index] >> 52) & (_EXPONENTS - 1)

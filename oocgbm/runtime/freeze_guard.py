@@ -1,7 +1,7 @@
-"""Stands in for the watchdog when no Python code can run, as in a driver call that hangs with the interpreter's lock.
+"""Stands in for the watchdog when no Python code can run, as when a driver call hangs while it holds the GIL.
 
-Its threads run compiled code, which needs no lock. `faulthandler` does so too, but it can only exit with status 1, and
-it goes off when a suspended process wakes.
+The guard's threads run compiled code, which does not need the GIL. So does `faulthandler`, but that can only exit with
+status 1, and it goes off when a suspended process wakes.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from oocgbm.runtime.progress import format_seconds, printable
 from oocgbm_kernels.cpu.threads import compiled
 
 _TICK_SECONDS = 0.05
-# The watchdog gets this long to speak first, and then the guard's message gets as long to be written.
+# The guard waits this long for the watchdog to report first, and as long again for its own message to be written.
 _GRACE_TICKS = 20
 _MESSAGE_BYTES = 1024
 _FEEDS, _STOPPED, _LENGTH = range(3)
@@ -40,21 +40,21 @@ def _stand_guard(
     write: Callable[[int, int, int], int],
     end: Callable[[int], int],
 ) -> None:
-    """After `patience` ticks without a feed, exits with `status`, or writes the message if that is 0."""
-    feeds, hungry = state[_FEEDS], 0
+    """Wait for `patience` ticks to pass without a feed. Then exit with `status`, or if that is 0, write `message`."""
+    feeds, idle_ticks = state[_FEEDS], 0
     while not state[_STOPPED]:
         # Counting ticks, and not the clock, leaves out the time for which the process is suspended.
         sleep(_TICK)
-        hungry = hungry + 1 if state[_FEEDS] == feeds else 0
+        idle_ticks = idle_ticks + 1 if state[_FEEDS] == feeds else 0
         feeds = state[_FEEDS]
-        if hungry == patience and status:
+        if idle_ticks == patience and status:
             end(status)
-        elif hungry == patience:
+        elif idle_ticks == patience:
             write(2, message, state[_LENGTH])
 
 
 class FreezeGuard:
-    """Unless it is fed every `timeout` seconds, says so on standard error, and exits if it has a `status`."""
+    """Warns on standard error unless `feed` is called every `timeout` seconds, and then exits if it has a `status`."""
 
     def __init__(self, timeout: float, status: int | None) -> None:
         self._timeout, self._status = timeout, status
@@ -65,7 +65,7 @@ class FreezeGuard:
         # Two threads, because a write to a pipe that nobody reads never returns.
         duties = [(patience, 0), *([(patience + _GRACE_TICKS, status)] if status else [])]
         calls = (self._message.ctypes.data, _sleep, _write, _exit)
-        _stand_guard(np.ones(3, np.int64), 0, 0, *calls)  # Compiles, while that is still possible.
+        _stand_guard(np.ones(3, np.int64), 0, 0, *calls)  # Compile now, while Python can still run.
         self._threads = [
             threading.Thread(target=_stand_guard, args=(self._state, *duty, *calls), name="oocgbm-guard", daemon=True)
             for duty in duties

@@ -1,7 +1,7 @@
 """The log, and the progress of long steps.
 
-Steps only count, so that thousands a second cost next to nothing. Whatever shows or watches them polls `runs`: the
-timed lines here, the terminal's bars and the watchdog.
+A step only increments a counter, so that thousands of updates a second cost next to nothing. The timed log lines here,
+the terminal's bars and the watchdog all poll those counters, through `runs`.
 """
 
 import datetime
@@ -27,7 +27,7 @@ evaluation_log = log.getChild("evaluation")
 # The first line comes this late, so that short runs stay quiet. Lines then thin out, to one a minute.
 _SECONDS_BETWEEN_LINES = 10.0
 _MOST_SECONDS_BETWEEN_LINES = 60.0
-# An inner step that is younger than this has no rate to speak of.
+# An inner step is not shown until it has run this long, since its rate would mean little.
 _SECONDS_BEFORE_INNER_STEP = 1.0
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -39,7 +39,7 @@ def printable(text: str) -> str:
 
 
 def as_one_message(text: str) -> str:
-    """Later lines are indented, so that a name with a line break in it cannot pass for another message."""
+    """Escape control characters and indent later lines, so that a name with a line break cannot forge a message."""
     return printable(text).replace("\n", "\n  ")
 
 
@@ -53,7 +53,7 @@ def describe_record(record: logging.LogRecord) -> str:
 
 
 def write_line(line: str) -> None:
-    """To standard error. A log on a full disk, or with no reader left, is no reason to lose the run."""
+    """Write a line to standard error. A failure, such as a full disk or a closed pipe, does not end the run."""
     if sys.stderr is not None:
         encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
         with suppress(OSError):
@@ -96,9 +96,9 @@ class Run:
     def __init__(self) -> None:
         self.thresholds: list[int] = []
         self.tasks: list[Task] = []
-        """Those under way, the outermost first."""
+        """The tasks that are under way, the outermost first."""
         self.beats = 0
-        """Changes whenever a task begins, advances or ends."""
+        """A counter that grows whenever a task begins, advances or ends."""
         self.has_bars = False
         self.has_watchdog = False
         self.started = self.last_line = time.monotonic()
@@ -107,8 +107,8 @@ class Run:
     def threshold(self) -> int:
         return (self.thresholds[-1:] or [logging.INFO])[0]
 
-    def join(self) -> None:
-        """Makes the calling thread, which serves this run alone, log with its verbosity."""
+    def adopt_thread(self) -> None:
+        """Make the calling thread, which works for this run alone, log with this run's verbosity."""
         _thread.run = self
 
 
@@ -120,17 +120,17 @@ runs: list[Run] = []
 _thread = _ThreadState()
 
 
-def _own_run() -> Run | None:
+def _current_run() -> Run | None:
     return _thread.run if _thread.run and _thread.run.thresholds else None
 
 
 def _is_shown(record: logging.LogRecord) -> bool:
-    # A pool's thread does not know whom it works for, so it says what any run would want to hear.
-    listeners = [own] if (own := _own_run()) else list(runs)
-    return record.levelno >= min((run.threshold for run in listeners), default=logging.INFO)
+    # A pool's thread belongs to no run, so its records are shown if any run's verbosity allows them.
+    candidates = [current] if (current := _current_run()) else list(runs)
+    return record.levelno >= min((run.threshold for run in candidates), default=logging.INFO)
 
 
-# `verbosity` filters instead of setting the logger's level, which stays the program's to raise.
+# `verbosity` is applied by a filter, so that the logger's level is left for the user's program to set.
 log.addFilter(_is_shown)
 log.addHandler(_DefaultHandler())
 if log.level == logging.NOTSET:
@@ -144,7 +144,7 @@ def verbosity(level: int) -> Iterator[Run]:
     Below 0 the log has errors only; at 0 warnings, at 1 information and progress, and above 1 detail.
     """
     threshold = (logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)[min(max(level, -1), 2) + 1]
-    run = _own_run()
+    run = _current_run()
     if run is None:
         run = _thread.run = Run()
         runs.append(run)
@@ -159,7 +159,7 @@ def verbosity(level: int) -> Iterator[Run]:
 
 
 class Task:
-    """A count of finished work, and the context in which it is under way."""
+    """A context manager that counts the progress of one step. `total` is in `unit`s, or None if it is unknown."""
 
     def __init__(self, description: str, total: int | None, unit: Unit) -> None:
         self.description = description
@@ -169,8 +169,8 @@ class Task:
         self.started = time.monotonic()
         self.on_end: Callable[[], None] | None = None
         self._lock = threading.Lock()
-        # A pool's thread works for the latest run. With none at all, the task is a run by itself.
-        self._run = _own_run() or (runs[-1:] or [Run()])[0]
+        # A task on a pool's thread joins the latest run. If there is no run at all, the task gets one of its own.
+        self._run = _current_run() or (runs[-1:] or [Run()])[0]
         self._is_whole_run = self._run not in runs
 
     def __enter__(self) -> Self:
@@ -196,13 +196,13 @@ class Task:
         stopping.poll()
 
     def describe_amount(self) -> str:
-        """How far it has come; nothing, for a step that counts nothing."""
+        """Return how much is done, as in "25% of 4 rounds", or "" if nothing has been counted."""
         if self.total:
             return f"{min(100 * self.completed // self.total, 100)}% of {self._quantity(self.total)}"
         return self._quantity(self.completed) if self.completed else ""
 
     def describe(self, now: float, *, with_elapsed: bool = True) -> str:
-        """How far it has come, how fast, and how long the rest will take at that rate."""
+        """Return a text that says how much is done, at what rate, and how long the rest will take."""
         done, seconds, amount = self.completed, now - self.started, self.describe_amount()
         if not amount:
             return f"{format_seconds(seconds)} so far"
@@ -225,14 +225,14 @@ def task(description: str, total: int | None = None, unit: Unit = "rows") -> Tas
 
 
 def beat() -> None:
-    """Shows that this thread's run is alive, in work that has no task of its own, and lets it be stopped here."""
+    """Tell the watchdog that this thread's run is alive, in work that has no task. Raises if the run must stop."""
     if _thread.run:
         _thread.run.beats += 1
     stopping.poll()
 
 
 def log_progress(run: Run, now: float) -> None:
-    """Logs a line on the run's tasks, if one is due."""
+    """Log a line about the run's tasks, if one is due."""
     interval = min(max(_SECONDS_BETWEEN_LINES, (now - run.started) / 30), _MOST_SECONDS_BETWEEN_LINES)
     tasks = list(run.tasks)
     if tasks and now - run.last_line >= interval and run.threshold <= logging.INFO and not run.has_bars:
@@ -242,7 +242,7 @@ def log_progress(run: Run, now: float) -> None:
 
 
 class _Reporter:
-    """One thread for all runs, so that lines keep coming while a step is slow. It ends soon after the last run."""
+    """One thread that logs the progress of all runs, even while a step is slow. It ends soon after the last run."""
 
     def __init__(self) -> None:
         self._awake = threading.Lock()
@@ -261,7 +261,7 @@ class _Reporter:
                     log_progress(run, time.monotonic())
         finally:
             self._awake.release()
-        if runs:  # One began after the last look.
+        if runs:  # A run began after the last check.
             self.wake()
 
 

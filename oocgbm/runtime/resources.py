@@ -26,7 +26,7 @@ _SHARE_OF_FREE_MEMORY = 0.75
 
 
 def format_bytes(count: float) -> str:
-    """Three significant digits, in powers of 1000."""
+    """Return a size such as "1.25 GB": three significant digits, in powers of 1000."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"
@@ -40,7 +40,7 @@ def total_memory() -> int:
 
 
 def host_budget(params: Params) -> int:
-    """`host_memory`, or most of what is free if it is unset or more than the machine has."""
+    """Return the bytes of RAM for a run: `host_memory`, or most of what is free if that is unset or too large."""
     if params.host_memory is not None and params.host_memory <= total_memory():
         return params.host_memory
     if params.host_memory is not None and params.verbosity >= 0:
@@ -52,7 +52,7 @@ def host_budget(params: Params) -> int:
 
 @functools.cache
 def _warn_of_excess(budget: int, total: int) -> None:
-    """Cached, so that binning, training and each prediction do not all repeat it."""
+    """Warn that `host_memory` exceeds the RAM. The cache keeps binning, training and prediction from repeating it."""
     logging.getLogger("oocgbm").warning(
         "host_memory=%s is more than the %s that this machine has, so the budget is most of what is free",
         format_bytes(budget),
@@ -68,7 +68,7 @@ def thread_count(params: Params) -> int:
 
 
 def scratch_folder(params: Params) -> Path:
-    """`scratch_dir`, made if need be, or the system's temporary folder."""
+    """Return `scratch_dir`, which is created if need be, or the system's temporary folder."""
     if params.scratch_dir is None:
         return Path(tempfile.gettempdir())
     folder = Path(params.scratch_dir).absolute()
@@ -81,12 +81,12 @@ def scratch_folder(params: Params) -> Path:
 
 
 def why_unwritable(error: OSError) -> str | None:
-    """Of a folder. `mkdir` says "File exists" of one that is a file."""
+    """Return why a folder cannot be written. `mkdir` says only "File exists" when the path is a file."""
     return "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
 
 
 def _memory_in_gpus(*figures: str) -> int:
-    """The sum of these `meminfo` figures over the GPU memory that Linux counts as RAM, as it does on a GH200."""
+    """Sum these `meminfo` figures, in bytes, over the GPU memory that Linux counts as RAM, as it does on a GH200."""
     lines = (line.split() for node in _gpu_nodes() for line in _text(node / "meminfo").splitlines())
     # A line reads "Node 1 MemFree: 1024 kB".
     return sum(int(words[3]) * 1024 for words in lines if len(words) == 5 and words[2].rstrip(":") in figures)
@@ -94,13 +94,13 @@ def _memory_in_gpus(*figures: str) -> int:
 
 @functools.cache
 def _gpu_nodes() -> tuple[Path, ...]:
-    """NVIDIA's driver presents GPU memory as NUMA nodes that have no cores."""
+    """Return the NUMA nodes that have no cores, which is how NVIDIA's driver presents GPU memory."""
     lists = _NUMA_NODES.glob("node*/cpulist") if os.path.exists(_NVIDIA_DRIVER) else ()
     return tuple(cores.parent for cores in lists if _text(cores).isspace())
 
 
 def _container_memory() -> Iterator[tuple[int, int]]:
-    """The limit and the use of each control group that has a limit. Cached files give way, so they are not use."""
+    """Yield the limit and the used bytes of each control group that has a limit. The page cache counts as free."""
     for folder in _control_groups("memory"):
         for limit_file, use_file, prefix in (
             ("memory.max", "memory.current", ""),
@@ -116,7 +116,7 @@ def _container_memory() -> Iterator[tuple[int, int]]:
 
 @functools.cache
 def _container_cores() -> tuple[int, ...]:
-    """Read once, since the files take longer than a prediction of a few rows."""
+    """Return each control group's CPU quota in cores. It is cached, as reading it outlasts a small prediction."""
     quotas = []
     for folder in _control_groups("cpu"):
         quota_and_period = _numbers(folder / "cpu.max") or [
@@ -130,7 +130,7 @@ def _container_cores() -> tuple[int, ...]:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's control group and its ancestors, under cgroup v2 or v1."""
+    """Yield the folders of this process's control group and its ancestors, under cgroup v2 or v1."""
     for line in _text(_CGROUP_MEMBERSHIP).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,6 +1,6 @@
 """Ends a run early and in good order: at its time limit, or on SIGINT or SIGTERM.
 
-Either only marks the run. Its thread raises `Stop` at its next step, from wherever it reports progress.
+Neither interrupts the run at once. The run's thread raises `Stop` the next time that it reports progress.
 """
 
 import signal
@@ -17,7 +17,7 @@ _MARGIN_SHARE, _MOST_MARGIN_SECONDS = 0.05, 30.0
 
 
 class Stop(BaseException):
-    """Its argument is `TIME_LIMIT` or a signal's name."""
+    """Raised in a run's thread to stop it. The argument is the reason, such as `TIME_LIMIT` or a signal's name."""
 
 
 class OutOfTime(TimeoutError):
@@ -25,12 +25,14 @@ class OutOfTime(TimeoutError):
 
 
 class Scope:
+    """The stopping state of one run: its deadline, and any signal or request that has asked it to stop."""
+
     def __init__(self, time_limit: float | None, started: float) -> None:
         self.closing_seconds = 0.0
-        """How long the run expects to need once it is stopped."""
+        """The seconds that the run expects to need, once stopped, to save its work."""
         self.wants_signals = False
         self.request: str | None = None
-        """Any thread may set this to stop the run, for this reason."""
+        """The reason for stopping the run. Any thread may set it, to ask for a stop."""
         self.signal: signal.Signals | None = None
         self._margin = min(_MARGIN_SHARE * (time_limit or 0), _MOST_MARGIN_SECONDS)
         self._deadline = started + time_limit if time_limit else float("inf")
@@ -49,7 +51,7 @@ class Scope:
 
     @contextmanager
     def shielded(self) -> Iterator[None]:
-        """For the work of closing."""
+        """Keep `poll` from raising `Stop` within the block, so that work such as saving a checkpoint can finish."""
         previous, self._is_shielded = self._is_shielded, True
         try:
             yield
@@ -57,7 +59,7 @@ class Scope:
             self._is_shielded = previous
 
     def hold_signals(self) -> None:
-        """From now on the first signal stops the run, and is delivered when the scope ends. A second acts at once."""
+        """Make SIGINT and SIGTERM stop the run, and be delivered when the scope ends. A later Ctrl-C acts at once."""
         if self._previous_handlers or threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -65,12 +67,12 @@ class Scope:
                 self._previous_handlers[number] = signal.signal(number, self._mark)
 
     def _mark(self, number: int, frame: Any) -> None:
-        # Schedulers and `timeout` may send SIGTERM twice, so only Ctrl-C is taken for impatience.
+        # Schedulers and `timeout` may send SIGTERM twice, so only a repeated Ctrl-C ends the run at once.
         if self.signal and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = self.signal or signal.Signals(number)
 
-    def _release_signals(self) -> None:
+    def restore_handlers(self) -> None:
         for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
@@ -89,21 +91,24 @@ def poll() -> None:
 
 @contextmanager
 def scope(time_limit: float | None, started: float | None = None) -> Iterator[Scope]:
-    """Within another scope of this thread, that one serves. `started` is by `time.monotonic`."""
+    """Make this thread's run stoppable, by signals and `time_limit` seconds after `started` (a `time.monotonic`).
+
+    If the thread is already in a scope, that scope is used, with its own time limit.
+    """
     if _thread.scope:
         yield _thread.scope
         return
-    own = _thread.scope = Scope(time_limit, time.monotonic() if started is None else started)
+    new = _thread.scope = Scope(time_limit, time.monotonic() if started is None else started)
     try:
-        yield own
+        yield new
     except Stop as stop:
         if stop.args[0] == TIME_LIMIT:
             raise OutOfTime("time_limit has passed before the first round was done, so there is no model") from None
-        own._release_signals()
+        new.restore_handlers()
         signal.raise_signal(signal.Signals[stop.args[0]])
-        raise KeyboardInterrupt from None  # the program's handler has let it go on, but there is no model to return
+        raise KeyboardInterrupt from None  # The program's handler returned, but there is no model to give it.
     finally:
         _thread.scope = None
-        own._release_signals()
-    if own.signal:
-        signal.raise_signal(own.signal)
+        new.restore_handlers()
+    if new.signal:
+        signal.raise_signal(new.signal)

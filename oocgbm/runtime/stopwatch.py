@@ -1,4 +1,4 @@
-"""Where a run's time goes, for its report."""
+"""Measures where a run's time goes, for its report."""
 
 import contextlib
 import time
@@ -6,13 +6,15 @@ from collections.abc import Iterator
 
 
 class Stopwatch:
+    """Adds up the seconds that a run spends in each phase. Time outside any phase is reported as "other"."""
+
     def __init__(self) -> None:
         self._started = time.perf_counter()
         self._seconds: dict[str, float] = {}
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        """Phases do not nest."""
+        """Add the block's duration to `phase`. Phases must not nest."""
         started = time.perf_counter()
         try:
             yield

@@ -1,4 +1,4 @@
-"""A user's names, made fit to be quoted or drawn."""
+"""Shortens and escapes a user's text, such as column names, for messages and plots."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ _MOST_CLASSES = 10
 
 
 def quote(text: str) -> str:
-    """A user's text for an error message: short, on one line, without control characters."""
+    """Quote a user's text for an error message: short, on one line, and without control characters."""
     return repr(text if len(text) <= _MOST_QUOTED_CHARACTERS else text[:_MOST_QUOTED_CHARACTERS] + "...")
 
 
 def as_label(text: object, most_characters: int = NAME_LENGTH) -> str:
-    """One line, with invisible characters spelt out. A long one loses its middle, as names often differ at the end."""
+    """Return a name on one line, with invisible characters escaped. A long name keeps its start and its end."""
     label = str(text)
     if len(label) > most_characters:
         tail = most_characters // 3
@@ -26,6 +26,6 @@ def as_label(text: object, most_characters: int = NAME_LENGTH) -> str:
 
 
 def number_classes(classes: Sequence[str]) -> str:
-    """Such as "0 is no, 1 is yes"."""
+    """Return a text that gives each class's number, such as "0 is no, 1 is yes"."""
     listed = [f"{number} is {text}" for number, text in enumerate(classes[:_MOST_CLASSES])]
     return ", ".join(listed + [f"and {len(classes) - _MOST_CLASSES:,} more"] * (len(classes) > _MOST_CLASSES))

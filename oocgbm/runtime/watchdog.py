@@ -21,16 +21,16 @@ if TYPE_CHECKING:
 
 STALLED_STATUS = 76
 
-_MOST_SECONDS_BETWEEN_LOOKS = 1.0
-# The guard takes a moment to load, which a short run that would only warn should not pay.
+_MOST_SECONDS_BETWEEN_CHECKS = 1.0
+# The FreezeGuard takes a moment to load, so a run that would only warn starts it after this long.
 _SECONDS_BEFORE_GUARD = 30.0
 
 
 @contextmanager
 def watching(params: Params) -> Iterator[None]:
-    """Apply `verbosity` and the watchdog's parameters to this thread's run. Within another `watching`, its dog stays.
+    """Apply `verbosity` and the watchdog's parameters to this thread's run. A nested call keeps the outer watchdog.
 
-    Progress is any `progress.task` that begins, advances or ends.
+    The run counts as making progress whenever a `progress.task` begins, advances or ends.
     """
     with progress.verbosity(params.verbosity) as run:
         if run.has_watchdog or not params.watchdog_timeout:
@@ -58,21 +58,21 @@ class _Watchdog:
         self._thread.join()
 
     def _watch(self) -> None:
-        self._run.join()
-        interval = min(self._timeout / 10, _MOST_SECONDS_BETWEEN_LOOKS)
+        self._run.adopt_thread()
+        interval = min(self._timeout / 10, _MOST_SECONDS_BETWEEN_CHECKS)
         beats, idle, patience = self._run.beats, 0.0, self._timeout
-        looked = time.monotonic()
+        checked = time.monotonic()
         lacks_guard = self._guard is None and self._run.threshold <= logging.WARNING
         try:
             while not self._stopped.wait(interval):
-                # A look that comes late means that the whole process was suspended, which is no stall.
-                previous, looked = looked, time.monotonic()
-                idle += min(looked - previous, 2 * interval)
+                # A check that comes late means that the whole process was suspended, which is no stall.
+                previous, checked = checked, time.monotonic()
+                idle += min(checked - previous, 2 * interval)
                 if self._run.beats != beats:
                     if patience > self._timeout:
                         log.warning("progress has resumed after %s", format_seconds(idle))
                     beats, idle, patience = self._run.beats, 0.0, self._timeout
-                    if lacks_guard and looked - self._run.started > _SECONDS_BEFORE_GUARD:
+                    if lacks_guard and checked - self._run.started > _SECONDS_BEFORE_GUARD:
                         lacks_guard = False
                         with suppress(OSError):  # numba's cache may be on a full disk.
                             self._guard = self._new_guard()

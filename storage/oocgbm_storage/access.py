@@ -76,7 +76,7 @@ class Readers(NamedTuple):
                 mode |= stat.S_ISGID  # Files that are made in it get its group.
         os.chmod(path, mode)
 
-    def allow(self, status: os.stat_result) -> bool:
+    def is_closed_enough(self, status: os.stat_result) -> bool:
         """Return whether the file or folder with this status is closed to everyone but these readers."""
         is_for_other_group = status.st_mode & stat.S_IRWXG and self.group not in (None, status.st_gid)
         return not (status.st_mode & 0o777 & ~self.mode or is_for_other_group)
@@ -141,7 +141,7 @@ def restrict_like_parent(folder: str | os.PathLike[str]) -> None:
         Readers(mode_within(os.path.dirname(folder))).restrict(folder, stat.S_IMODE(os.stat(folder).st_mode))
 
 
-def is_own(status: os.stat_result) -> bool:
+def is_owned_by_user(status: os.stat_result) -> bool:
     return not hasattr(os, "getuid") or status.st_uid == os.getuid()
 
 

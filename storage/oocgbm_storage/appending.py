@@ -45,8 +45,7 @@ class Appender:
             self._transaction.close()
             raise
         self.staging_path = self.store.path / STAGING_NAME
-        self._manifest = self.store._manifest
-        self._segments = self._manifest.row_segments
+        self._segments = self.store.manifest.row_segments
         self.block_rows = self._segments[0].block_rows
         self._columns: dict[str, list[ArrayWriter]] = {}
         self._kept: dict[str, list[KeptWriter]] = {}
@@ -57,13 +56,6 @@ class Appender:
     def __exit__(self, *exception: object) -> None:
         self._transaction.close()
 
-    @property
-    def has_marks(self) -> bool:
-        return bool(self._manifest.appended)
-
-    def has_added(self, mark: str) -> bool:
-        return mark in self._manifest.appended
-
     def has_unrecorded(self, staged: Store) -> bool:
         """Return whether `staged` repeats a row segment so old that the store has no record of its input files."""
 
@@ -73,9 +65,7 @@ class Appender:
             return [array.strips_checksum for array in arrays] + kept
 
         unrecorded = [content(segment) for segment in self._segments if segment.input_rows is None]
-        return content(staged._manifest.row_segments[0]) in unrecorded and staged.features.same_bins(
-            self.store.features
-        )
+        return content(staged.manifest.row_segments[0]) in unrecorded and staged.features.same_bins(self.store.features)
 
     def has_first_rows_of(self, staged: Store, numbers: BinNumbers) -> bool:
         """Return whether a row segment starts with the same rows as `staged`. `numbers` are as for `add_rows`."""
@@ -112,8 +102,8 @@ class Appender:
 
         The store's old rows are first renumbered for that table: `renumber_bins` describes `numbers` and `on_bytes`.
         """
-        linker = Linker(staged._folder, self._transaction)
-        (segment,) = staged._manifest.row_segments
+        linker = Linker(staged.folder, self._transaction)
+        (segment,) = staged.manifest.row_segments
         kept = {}
         for name in self.store.kept_names:
             kind = self.store.read_kept(name, 0, 0).type
@@ -122,8 +112,8 @@ class Appender:
             else:
                 kept[name] = self._convert_kept(staged, name, kind)
         segment = dataclasses.replace(linker.row_segment(dataclasses.replace(segment, kept={})), kept=kept)
-        old_parts = Linker(self.store._folder, self._transaction)
-        tables = zip(self._manifest.feature_segments, staged._manifest.feature_segments, strict=True)
+        old_parts = Linker(self.store.folder, self._transaction)
+        tables = zip(self.store.manifest.feature_segments, staged.manifest.feature_segments, strict=True)
         origin = self.store.origin
         return self._commit(
             binning=dict(binning),
@@ -161,15 +151,15 @@ class Appender:
         names: Sequence[str],
         binning: Mapping[str, Any],
         marks: Sequence[str],
-        column_record: Mapping[str, Any] | None = None,
-        mask_of: Callable[[int, int], np.ndarray] = lambda start, stop: np.ones(stop - start, bool),
+        column_record: Mapping[str, Any] | None,
+        mask_of: Callable[[int, int], np.ndarray],
     ) -> Store:
         """Append the columns written so far, and the features of `staged` under `names`.
 
-        `marks` are texts for the manifest, by which the caller can later recognise this append. A `column_record`
+        `marks` go into `manifest.appended`, so that the caller can recognise this append. A `column_record`
         replaces the store's. `mask_of(start, stop)` says which of those rows of `staged` are in the store.
         """
-        files, bins = list(self._manifest.feature_segments), [list(segment.bins) for segment in self._segments]
+        files, bins = list(self.store.manifest.feature_segments), [list(segment.bins) for segment in self._segments]
         if staged is not None:
             table = dataclasses.replace(staged.features, names=list(names))
             files.append(self._transaction.write_arrow("features", len(table), encode_features(table)))
@@ -189,11 +179,11 @@ class Appender:
             column_record=dict(self.store.column_record if column_record is None else column_record),
             row_segments=segments,
             feature_segments=files,
-            appended=[*self._manifest.appended, *marks],
+            appended=[*self.store.manifest.appended, *marks],
         )
 
     def _commit(self, **changes: Any) -> Store:
-        manifest = dataclasses.replace(self._manifest, **changes)
+        manifest = dataclasses.replace(self.store.manifest, **changes)
         return Store(self._transaction.folder, self._transaction.commit(manifest))
 
     def _overlaps(self, first_row: int, rows: int) -> Iterator[tuple[int, int, slice]]:
@@ -204,8 +194,8 @@ class Appender:
     ) -> list[list[ArrayEntry]]:
         """Return the new features' arrays for each row segment, cut into the same blocks as the segment's others."""
         if np.array_equal(staged.block_starts, self.store.block_starts) and len(self._segments) == 1:
-            linker = Linker(staged._folder, self._transaction)
-            return [[linker.array("bins", array) for array in staged._manifest.row_segments[0].bin_arrays()]]
+            linker = Linker(staged.folder, self._transaction)
+            return [[linker.array("bins", array) for array in staged.manifest.row_segments[0].bin_arrays()]]
         writers = [
             [
                 ArrayWriter(self._transaction, "bins", layout)

@@ -1,9 +1,12 @@
-"""Locks on local files."""
+"""Locks on local files, and the note that says who holds a lock."""
 
 import contextlib
+import json
 import os
+import socket
 import sys
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from oocgbm_storage.files import UNSUPPORTED
 
@@ -11,7 +14,7 @@ from oocgbm_storage.files import UNSUPPORTED
 class Lock:
     """An exclusive lock on a file that lasts until `release`. The system frees the lock of a process that dies.
 
-    `exclusive` is false on a file system that has no locks.
+    Taking it raises BlockingIOError if another holds it. `exclusive` is false on a file system that has no locks.
     """
 
     def __init__(self, location: str) -> None:
@@ -41,21 +44,54 @@ class Lock:
 
 
 def _lock(descriptor: int) -> bool:
+    """Lock an open file, and return whether its file system has locks. Raise BlockingIOError if the lock is taken."""
+    # FileLock would not do: it makes a missing folder again, open to all, and expects lock files never to be removed.
+    from filelock import lock_descriptor
+
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except ImportError:
-        return False
-    except PermissionError as error:
-        raise BlockingIOError from error
+        if not lock_descriptor(descriptor, blocking=False):
+            raise BlockingIOError
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
         return False
     return True
+
+
+class Holder(NamedTuple):
+    """The process that holds a lock, as a note that other processes can read. `name` says what it is doing."""
+
+    name: str
+    pid: int
+    host: str
+    started: float
+    """The time at which the process started, which tells it from a later one with the same pid."""
+
+    @classmethod
+    def this_process(cls, name: str) -> Self:
+        import psutil
+
+        return cls(name, os.getpid(), socket.gethostname(), psutil.Process().create_time())
+
+    @classmethod
+    def decode(cls, note: bytes) -> Self | None:
+        try:
+            name, pid, host, started = json.loads(note)
+            return cls(str(name), abs(int(pid)), str(host), float(started))
+        except (ValueError, TypeError, OverflowError):
+            return None
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode()
+
+    def __str__(self) -> str:
+        return f"{self.name} (pid {self.pid} on {self.host})"
+
+    def runs_here(self) -> bool:
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            is_same = self.host == socket.gethostname() and abs(process.create_time() - self.started) < 2
+            return is_same and process.status() != psutil.STATUS_ZOMBIE
+        return False

@@ -37,7 +37,7 @@ def renumber_bins(
 
     `numbers` maps old bins to new ones. `on_bytes` is called with counts that add up to the size of the new bins.
     """
-    segments, first_feature = store._manifest.row_segments, 0
+    segments, first_feature = store.manifest.row_segments, 0
     bins: list[list[list[ArrayEntry]]] = [[] for _ in segments]
     for index, part in enumerate(table.segments()):
         local = {f - first_feature: some for f, some in numbers.items() if 0 <= f - first_feature < len(part)}
@@ -61,13 +61,13 @@ def write_renumbered(
 ) -> Store:
     """Write a copy of the store at `path`, with its bins renumbered for `table`. Unchanged files are linked."""
     with Transaction(path, overwrite=False) as transaction:
-        linker, old = Linker(store._folder, transaction), store._manifest.part_names()
+        linker, old = Linker(store.folder, transaction), store.manifest.part_names()
         segments = []
         for segment in renumber_bins(store, table, numbers, linker, on_bytes):
             bins = [[linker.array("bins", one) if one.path in old else one for one in some] for some in segment.bins]
             segments.append(dataclasses.replace(linker.row_segment(dataclasses.replace(segment, bins=[])), bins=bins))
         files = [transaction.write_arrow("features", len(part), encode_features(part)) for part in table.segments()]
-        manifest = dataclasses.replace(store._manifest, feature_segments=files, row_segments=segments)
+        manifest = dataclasses.replace(store.manifest, feature_segments=files, row_segments=segments)
         return Store(transaction.folder, transaction.commit(manifest))
 
 

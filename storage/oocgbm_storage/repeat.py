@@ -20,11 +20,11 @@ def repeat_rows(source_store: Store, path: str | os.PathLike[str], times: int, *
     """
     if times < 1:
         raise ValueError(f"times must be at least 1, not {times}")
-    source = source_store._manifest
+    source = source_store.manifest
     root = full_name(source_store.path, follow_links=True)
     access = Access.of([str(root), str(root / MANIFEST_NAME)] if isinstance(root, Path) else [])
     with restricted_store(to_location(path), access), Transaction(path, overwrite) as transaction:
-        linker = Linker(source_store._folder, transaction, may_copy=False)
+        linker = Linker(source_store.folder, transaction, may_copy=False)
         manifest = dataclasses.replace(
             source,
             feature_segments=[linker.arrow_file("features", file) for file in source.feature_segments],

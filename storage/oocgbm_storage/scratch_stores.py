@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from oocgbm_storage.access import is_own
+from oocgbm_storage.access import is_owned_by_user
 from oocgbm_storage.locks import Lock
 
 STORE_NAME = "store.zarr"
@@ -57,7 +57,7 @@ def scratch_lease(parent: Path) -> Iterator[Lease]:
 
 def is_own_folder(path: Path) -> bool:
     """Return whether `path` is a real folder, not a link, that belongs to this user."""
-    return path.is_dir() and not path.is_symlink() and is_own(path.stat())
+    return path.is_dir() and not path.is_symlink() and is_owned_by_user(path.stat())
 
 
 def _remove(folder: Path, lock: Lock) -> None:

@@ -43,10 +43,10 @@ class SkipReader:
     """
 
     def __init__(self, store: Store) -> None:
-        segments = store._manifest.row_segments
+        segments = store.manifest.row_segments
         self._store = store
         self._starts = list(itertools.accumulate((s.input_rows or s.rows for s in segments), initial=0))
-        self._arrays = [ArrayReader(store._folder, s.skipped) if s.skipped else None for s in segments]
+        self._arrays = [ArrayReader(store.folder, s.skipped) if s.skipped else None for s in segments]
         self.input_rows = self._starts[-1]
         self.is_complete = all(segment.input_rows is not None for segment in segments)
 

@@ -16,9 +16,9 @@ from oocgbm_storage.array_reader import ArrayReader
 from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.feature_file import read_features
 from oocgbm_storage.features import GROUP_BYTES, FeatureTable
+from oocgbm_storage.folders import open_folder
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.folders.cached import Cache, CachedFolder
-from oocgbm_storage.folders.opening import open_folder
 from oocgbm_storage.kept import read_kept_file
 from oocgbm_storage.locations import Location
 from oocgbm_storage.manifest import MANIFEST_NAME, Manifest, holds_store, read_manifest
@@ -43,22 +43,22 @@ def is_store(path: str | os.PathLike[str]) -> bool:
 
 
 class Store:
-    """A finished store. It holds no file open, is thread-safe, and checks every byte that it returns.
+    """A finished store, from `Store.open`. It holds no file open, is thread-safe, and checks every byte it returns.
 
     Attributes:
         rows: The number of rows.
-        nbytes: The size of the bins, without padding.
+        nbytes: The size of the bins in bytes, without padding.
         binning: The parameters that the data was binned with.
-        column_record: What each column is. It is empty if the store has no such record.
-        origin: The files that the rows came from, and whether the bins are a reference's. It may be empty too.
+        column_record: What each column held when it was binned, such as dates. It may be empty.
+        origin: The files that the rows came from, and whether the bins are a reference's. It may be empty.
         columns: The names of the row columns, such as "label".
         kept_names: The names of the columns that were kept unbinned.
-        row_segments: 1, and one more for each append of rows.
+        row_segments: The number of row segments: 1, plus one for each append of rows.
         queries: The number of queries, or 0.
-        block_starts: int64 [blocks + 1], the first row of each row block and then `rows`.
+        block_starts: int64 [blocks + 1], the first row of each block, and then `rows`.
         tile_groups: How many groups one chunk file holds; a hint for batching reads.
-        fingerprint: The same for stores with the same content and tile shape.
-        generation: 1, and one more each time the store at this path is replaced.
+        fingerprint: A checksum that is the same for stores with the same content and tile shape.
+        generation: A count that starts at 1, and grows each time the store at this path is replaced.
     """
 
     def __init__(self, folder: StoreFolder, manifest: Manifest) -> None:
@@ -67,6 +67,7 @@ class Store:
         row_starts = _running_totals([segment.rows for segment in segments])
         blocks = [np.arange(segment.block_rows, segment.rows, segment.block_rows) for segment in segments]
 
+        self.folder, self.manifest = folder, manifest
         self.path: Location = folder.path
         self.rows: int = row_starts[-1]
         self.nbytes: int = self.rows * sum(layout.groups * layout.width for layout in layouts)
@@ -85,9 +86,7 @@ class Store:
         self.generation: int = manifest.generation
         self.format_version: int = manifest.format_version
 
-        self._folder = folder
         self._cache: Cache | None = None
-        self._manifest = manifest
         self._first_blocks = _running_totals([len(later) + 1 for later in blocks])
         self._first_groups = _running_totals([layout.groups for layout in layouts])
         self._bins = [[ArrayReader(folder, array) for array in segment.bin_arrays()] for segment in segments]
@@ -112,11 +111,11 @@ class Store:
 
     @property
     def is_remote(self) -> bool:
-        return self._folder.is_remote
+        return self.folder.is_remote
 
     def __reduce__(self) -> tuple[Callable[..., "Store"], tuple[Any, ...]]:
         """Pickle as the path, so that another process reopens the store, with the same credentials and cache."""
-        return _reopen, (self._folder.path_to_read(""), self.fingerprint, self._cache)
+        return _reopen, (self.folder.path_to_read(""), self.fingerprint, self._cache)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r}, rows={self.rows}, nbytes={self.nbytes})"
@@ -124,21 +123,21 @@ class Store:
     @functools.cached_property
     def features(self) -> FeatureTable:
         with self._reporting_replacement():
-            table = read_features(self._folder, self._manifest.feature_segments)
+            table = read_features(self.folder, self.manifest.feature_segments)
         widths = [array.layout.width for array in self._bins[0] for _ in range(array.layout.groups)]
         if table.group_widths.tolist() != widths:
-            raise self._folder.damaged(MANIFEST_NAME, "its bins do not fit its feature table")
+            raise self.folder.damaged(MANIFEST_NAME, "its bins do not fit its feature table")
         return table
 
     def feature_segment(self, index: int) -> "Store":
         """Return a view of one feature segment, with no row columns and with only the numbers of `binning`."""
-        whole = self._manifest
+        whole = self.manifest
         rows = [dataclasses.replace(s, bins=[s.bins[index]], columns={}, kept={}) for s in whole.row_segments]
         binning = {name: value for name, value in whole.binning.items() if isinstance(value, int | float)}
         sizes = [file.rows for file in whole.feature_segments]
         record = whole.column_record | {"view": [sum(sizes[:index]), sum(sizes)]}
         view = Manifest(binning, [whole.feature_segments[index]], rows, column_record=record)
-        return Store(self._folder, view.sealed(whole.generation))
+        return Store(self.folder, view.sealed(whole.generation))
 
     def read_strips(
         self, block: int, first_group: int, outs: Sequence[np.ndarray], *, direct: bool = False, check: bool = True
@@ -229,7 +228,7 @@ class Store:
         shares = list(overlaps(_running_totals([file.rows for file in files]), start, stop))
         with self._reporting_replacement():
             return pa.chunked_array(
-                read_kept_file(self._folder, files[index]).slice(first, positions.stop - positions.start)
+                read_kept_file(self.folder, files[index]).slice(first, positions.stop - positions.start)
                 for index, first, positions in shares or [(0, 0, slice(0, 0))]  # An empty result needs its type too.
             )
 
@@ -238,8 +237,8 @@ class Store:
 
         `on_bytes` is called, on the caller's thread, with counts that add up to `nbytes`.
         """
-        folder = open_folder(self.path) if self.is_remote else self._folder  # Bypass any cached copies.
-        return find_damage(folder, self._manifest, on_bytes, threads)
+        folder = open_folder(self.path) if self.is_remote else self.folder  # Bypass any cached copies.
+        return find_damage(folder, self.manifest, on_bytes, threads)
 
     def _locate_block(self, block: int) -> tuple[list[ArrayReader], int]:
         if not 0 <= block < self._first_blocks[-1]:
@@ -259,7 +258,7 @@ class Store:
 
     def _is_replaced(self) -> bool:
         with contextlib.suppress(StoreError):
-            return not self._manifest.part_names() <= read_manifest(self._folder).part_names()
+            return not self.manifest.part_names() <= read_manifest(self.folder).part_names()
         return False
 
 

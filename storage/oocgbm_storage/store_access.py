@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from oocgbm_storage.access import EVERYONE, Access, Readers, is_own
+from oocgbm_storage.access import EVERYONE, Access, Readers, is_owned_by_user
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.folders.local import Folder
+from oocgbm_storage.folders.local import LocalFolder
 from oocgbm_storage.locations import Location
 
 _log = logging.getLogger("oocgbm")
@@ -25,24 +25,24 @@ def restricted_store(path: Location, access: Access) -> Iterator[None]:
     if not isinstance(path, Path) or (readers := access.readers_at(path)) == EVERYONE:
         yield
         return
-    folder = Folder(path)
+    folder = LocalFolder(path)
     with contextlib.ExitStack() as stack:
         with folder.explain("create", ""):
             if readers.create_folder(folder.locate("")):
                 stack.callback(folder.discard_if_empty)
-            elif not readers.allow(status := path.stat()):
+            elif not readers.is_closed_enough(status := path.stat()):
                 stack.enter_context(_restricted_for_now(folder, readers, status))
         yield
 
 
 @contextlib.contextmanager
-def _restricted_for_now(folder: Folder, readers: Readers, before: os.stat_result) -> Iterator[None]:
+def _restricted_for_now(folder: LocalFolder, readers: Readers, before: os.stat_result) -> Iterator[None]:
     root, names = folder.locate(""), folder.names()
     try:
         readers.restrict(root, stat.S_IMODE(before.st_mode))
     except OSError:
         # If the folder is this user's, the failure only means that its file system has no permissions.
-        if not is_own(before):
+        if not is_owned_by_user(before):
             raise StoreError(
                 f"{folder.path} is open to users who may not read the input, and only its owner can close it; "
                 "write a store of your own, or let them read the input (chmod)"

@@ -12,8 +12,8 @@ from typing import Any, Self
 from oocgbm_storage.access import restrict_like_parent
 from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError
+from oocgbm_storage.folders import open_folder
 from oocgbm_storage.folders.base import StoreFolder
-from oocgbm_storage.folders.opening import open_folder
 from oocgbm_storage.journal import Journal, Record
 from oocgbm_storage.manifest import (
     LOCK_NAME,

@@ -7,7 +7,7 @@ import json
 import operator
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from oocgbm_storage.array_writer import ArrayWriter, finish_array
 from oocgbm_storage.bin_writer import BinArray, BinFiles, BinWriter, check_rows
 from oocgbm_storage.errors import StoreError, suppress_damage
 from oocgbm_storage.feature_file import encode_features, read_features
-from oocgbm_storage.features import FeatureTable
+from oocgbm_storage.features import GROUP_BYTES, FeatureTable
 from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import Layout, bin_layouts, choose_block_rows, column_layout
 from oocgbm_storage.manifest import ArrayEntry, ArrowEntry, Manifest, RowSegment
@@ -26,6 +26,7 @@ from oocgbm_storage.store import Store
 from oocgbm_storage.transaction import Transaction
 
 _QUERY_SIZES = "query_sizes"
+_COPY_BYTES = 8 << 20
 
 
 def inherited_features(transaction: Transaction) -> FeatureTable | None:
@@ -223,3 +224,29 @@ class StoreWriter:
     def _check_complete(self, what: str, written: int, rows: int) -> None:
         if written != rows:
             raise StoreError(f"cannot finish {self._transaction.folder.path}: {what} has {written:,} of {rows:,} rows")
+
+
+def copy_bins(
+    source: Store,
+    mask_of: Callable[[int, int], np.ndarray],
+    writer: StoreWriter,
+    first_group: int,
+    on_rows: Callable[[int], object],
+) -> None:
+    """Copy the bins of some rows of `source` to the writer's groups from `first_group` on.
+
+    `mask_of(start, stop)` says which of those rows to copy. `on_rows` is told how many each block gave.
+    """
+    widths, written = source.features.group_widths.tolist(), 0
+    for block, (start, stop) in enumerate(itertools.pairwise(source.block_starts.tolist())):
+        chosen = np.flatnonzero(mask_of(start, stop))
+        step = max(1, _COPY_BYTES // ((stop - start) * GROUP_BYTES))
+        for group in range(0, len(widths) if len(chosen) else 0, step):
+            strips = [np.empty((stop - start, width), np.uint8) for width in widths[group : group + step]]
+            source.read_strips(block, group, [strip.reshape(-1) for strip in strips])
+            packed = np.zeros((len(strips), len(chosen), GROUP_BYTES), np.uint8)
+            for rows, strip in zip(packed, strips, strict=True):
+                rows[:, : strip.shape[1]] = strip.take(chosen, axis=0)
+            writer.write_bins(written, first_group + group, packed)
+        written += len(chosen)
+        on_rows(len(chosen))

@@ -169,7 +169,7 @@ def test_a_saved_copy_keeps_the_record_and_a_saved_subset_is_numbered_afresh(sto
 def test_the_record_is_checked_and_is_no_part_of_the_fingerprint(tmp_path):
     path = binned(tmp_path, "store", table())
     assert Store.open(binned(tmp_path, "other", table(STAYING))).fingerprint == Store.open(path).fingerprint
-    chunk = path / Store.open(path)._manifest.row_segments[0].skipped.path / "c" / "0"
+    chunk = path / Store.open(path).manifest.row_segments[0].skipped.path / "c" / "0"
     flags = np.unpackbits(np.fromfile(chunk, np.uint8), bitorder="little")
     assert (np.flatnonzero(flags).tolist(), len(flags)) == (sorted(BAD + UNLABELLED), 304)
     chunk.write_bytes(b"\x02" + chunk.read_bytes()[1:])

@@ -249,8 +249,8 @@ def test_the_partial_file_of_a_killed_run_goes_and_that_of_a_live_one_stays(file
 
 def test_the_partial_file_of_another_machine_stays_until_it_has_been_idle_for_a_day():
     recent, idle = (Path(f".{name}.oocgbm-00000000-999999999-0123abcd.partial") for name in "ab")
-    released, users = Path(".out.txt.0123abcd.partial"), Path(".out.txt.mine.partial")
-    for path in (recent, idle, released, users):
+    users = Path(".out.txt.0123abcd.partial")
+    for path in (recent, idle, users):
         path.touch()
     for path in (idle, users):
         os.utime(path, (time.time() - 25 * 3600,) * 2)

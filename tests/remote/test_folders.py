@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oocgbm_storage import StoreError
-from oocgbm_storage.folders.opening import open_folder
+from oocgbm_storage.folders import open_folder
 
 CONTENT = np.random.default_rng(0).integers(0, 256, 10_000, np.uint8)
 

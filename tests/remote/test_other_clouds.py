@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from oocgbm_storage import StoreError
 from oocgbm_storage.folders.remote import RemoteFolder
 from oocgbm_storage.locations import to_location
-from oocgbm_storage.remote import azure_copies, connection, writing
+from oocgbm_storage.remote import connection, writing
 
 
 class HttpError(Exception):
@@ -78,7 +78,7 @@ def cloud(monkeypatch):
 
     monkeypatch.setattr(fsspec, "get_filesystem_class", lambda protocol: Cloud)
     monkeypatch.setattr("oocgbm_storage.retries._PAUSES", (0.001,) * 6)
-    monkeypatch.setattr(azure_copies, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(writing, "_FIRST_PAUSE", 0.001)
     connection._connection.cache_clear()
     Cloud().pipe_file("/box/file", b"content")
     yield Cloud
@@ -131,7 +131,7 @@ def test_a_copy_is_waited_for(cloud):
 
 @pytest.mark.parametrize(("last", "message"), [("failed", r"ended as failed \(why"), ("pending", "stands still")])
 def test_a_copy_that_does_not_succeed_is_an_error(cloud, monkeypatch, last, message):
-    monkeypatch.setattr(azure_copies, "_MOST_SECONDS_WITHOUT_PROGRESS", 0)
+    monkeypatch.setattr(writing, "_MOST_SECONDS_WITHOUT_PROGRESS", 0)
     cloud.copy_states += ["pending", last]
     with pytest.raises(StoreError, match=message):
         writing.copy(COPY, FILE)

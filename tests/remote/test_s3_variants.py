@@ -8,9 +8,9 @@ from object_store import KEY, SECRET
 from oocgbm_storage import StoreError
 from oocgbm_storage.locations import to_location
 from oocgbm_storage.remote import connection, writing
+from oocgbm_storage.remote.connection import s3_options
 from oocgbm_storage.remote.credentials import StorageOptions, Url
 from oocgbm_storage.remote.lock import RemoteLock
-from oocgbm_storage.remote.s3_options import s3_options
 
 CHECKSUMS = "request_checksum_calculation"
 ADDS_CHECKSUMS = CHECKSUMS in botocore.config.Config.OPTION_DEFAULTS

@@ -4,7 +4,7 @@ import pytest
 
 from oocgbm_storage import Store, StoreError, StoreWriter
 from oocgbm_storage.remote import lock
-from oocgbm_storage.remote.lock import RemoteLock, Taken
+from oocgbm_storage.remote.lock import LockHeld, RemoteLock
 from store_samples import Sample
 
 SAMPLES = [Sample.random(100, [200] * 4, seed) for seed in range(3)]
@@ -103,7 +103,7 @@ def test_a_lock_from_another_machine_is_taken_over_only_if_it_stands_still(bucke
     monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.05)
     bucket.put(LOCK, FOREIGN)
     bucket.proxy.fault = lambda request: bucket.put(LOCK, FOREIGN + b"%d" % len(bucket.proxy.requests)) and None
-    with pytest.raises(Taken, match="pid 1 on another host"):
+    with pytest.raises(LockHeld, match="pid 1 on another host"):
         RemoteLock(remote(LOCK), "a test")
     bucket.proxy.reset()
     monkeypatch.setattr(lock, "EXPIRY_SECONDS", 0.1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from oocgbm_storage import StoreError
 from oocgbm_storage.bin_writer import BinWriter, join_fragments
-from oocgbm_storage.folders.local import Folder
+from oocgbm_storage.folders.local import LocalFolder
 from oocgbm_storage.journal import Journal
 from store_samples import Sample
 
@@ -49,7 +49,7 @@ def test_ranges_in_any_order_and_written_twice_give_one_store(tmp_path_factory, 
 
 
 def test_a_record_comes_back_as_it_was_and_never_damaged(tmp_path):
-    journal = Journal(Folder(tmp_path), "journal")
+    journal = Journal(LocalFolder(tmp_path), "journal")
     record = {"text": "a\nb", "deep": [{"odd": np.arange(3, dtype=np.uint8)}, np.eye(2)[:, ::-1], np.zeros((0, 4))]}
     journal.save("step", record)
     np.testing.assert_equal(journal.load("step"), record)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from oocgbm_storage import Store, StoreError
-from oocgbm_storage.folders.local import Folder
+from oocgbm_storage.folders.local import LocalFolder
 from store_samples import Sample, read_packed
 
 needs_direct = pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="the system has no O_DIRECT")
@@ -92,7 +92,7 @@ def test_a_file_that_is_cut_while_open_is_an_error(tmp_path, direct):
     (tmp_path / "file").write_bytes(bytes(10_000))
 
     def read_after_a_cut():
-        with Folder(tmp_path).reading("file", 10_000, direct=direct) as file:
+        with LocalFolder(tmp_path).reading("file", 10_000, direct=direct) as file:
             os.truncate(tmp_path / "file", 5000)
             file.read_into(0, [np.empty(10_000, np.uint8)])
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from oocgbm_storage import FeatureTable, Store, StoreError, is_store
-from oocgbm_storage.folders.local import Folder
+from oocgbm_storage.folders.local import LocalFolder
 from oocgbm_storage.manifest import read_manifest
 from oocgbm_storage.repeat import repeat_rows
 from oocgbm_storage.transaction import Transaction
@@ -100,7 +100,7 @@ def test_a_store_outlives_a_change_of_working_folder(tmp_path, monkeypatch):
 
 def append(path, donor, merge):
     """Grows a store as appending does: new parts move in, and the next manifest lists both old and new."""
-    old, new = read_manifest(Folder(path)), read_manifest(Folder(donor))
+    old, new = read_manifest(LocalFolder(path)), read_manifest(LocalFolder(donor))
     with Transaction(path, overwrite=True) as transaction:
         for name in new.part_names():
             (donor / name).rename(path / name)
@@ -169,7 +169,7 @@ def test_kept_columns_have_a_place_and_are_verified(tmp_path):
     ids, sink = pa.table({"id": ["a", None]}), pa.BufferOutputStream()
     with pa.ipc.new_file(sink, ids.schema) as file:
         file.write_table(ids)
-    manifest = read_manifest(Folder(tmp_path / "store"))
+    manifest = read_manifest(LocalFolder(tmp_path / "store"))
     with Transaction(tmp_path / "store", overwrite=True) as transaction:
         entry = transaction.write_arrow("kept", 2, [sink.getvalue()])
         segment = dataclasses.replace(manifest.row_segments[0], kept={"id": [entry]})

@@ -77,7 +77,8 @@ class _NothingNew(Exception):
 
 def _choose_files(appender: Appender, params: Params, paths: Sequence[Location]) -> list[bool]:
     def has_added(some: Sequence[Location]) -> bool:
-        return appender.has_marks and any(map(appender.has_added, _marks(some, params)))
+        appended = appender.store.manifest.appended
+        return bool(appended) and any(mark in appended for mark in _marks(some, params))
 
     if has_added(paths):
         raise _NothingNew(paths)

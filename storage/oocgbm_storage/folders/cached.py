@@ -9,7 +9,7 @@ from typing import IO, Protocol
 
 from oocgbm_storage.errors import StoreError, suppress_damage
 from oocgbm_storage.folders.base import Readable
-from oocgbm_storage.folders.local import Folder
+from oocgbm_storage.folders.local import LocalFolder
 from oocgbm_storage.folders.remote import RemoteFolder
 from oocgbm_storage.remote.path import RemotePath
 
@@ -33,7 +33,7 @@ class CachedFolder(RemoteFolder):
     def __init__(self, path: RemotePath, cache: Cache, parts: Collection[str]) -> None:
         super().__init__(path)
         self._copies = cache(str(path), parts)
-        self._local = Folder(self._copies.folder)
+        self._local = LocalFolder(self._copies.folder)
         self._copying: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
     def damaged(self, name: str, how: str = "its checksum does not match") -> StoreError:

@@ -15,7 +15,7 @@ from oocgbm_storage.locks import Lock
 from oocgbm_storage.retries import retried
 
 
-class Folder(StoreFolder):
+class LocalFolder(StoreFolder):
     """A store's folder on a local file system. Its new files are no more open than the folder itself."""
 
     is_remote = False

@@ -10,9 +10,9 @@ from typing import Any
 from oocgbm_storage.errors import Inaccessible, StoreError
 from oocgbm_storage.files import OpenFile
 from oocgbm_storage.folders.base import Readable, StoreFolder
-from oocgbm_storage.folders.local import Folder
+from oocgbm_storage.folders.local import LocalFolder
 from oocgbm_storage.remote import writing
-from oocgbm_storage.remote.lock import RemoteLock, Taken, check_locks
+from oocgbm_storage.remote.lock import LockHeld, RemoteLock, check_locks
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.remote.reading import RangeReader, WrongSize
 from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
@@ -75,7 +75,7 @@ class RemoteFolder(StoreFolder):
     def lock(self, name: str) -> RemoteLock:
         try:
             return RemoteLock(self.path / name, "a writer")
-        except Taken as holder:
+        except LockHeld as holder:
             raise StoreError(
                 f"another writer is at work on {self.path}: {holder} holds {self.describe(name)}"
             ) from None
@@ -132,8 +132,8 @@ class RemoteFolder(StoreFolder):
     def _awaits_upload(self, name: str) -> bool:
         return self._scratch is not None and os.path.isfile(self._scratch.path / name)
 
-    def _outbox(self) -> Folder:
+    def _outbox(self) -> LocalFolder:
         with self._making_scratch, self.explain("find local room (scratch_dir) for", ""):
             if self._scratch is None:
                 self._scratch = lease_scratch_store(self.path.scratch_folder())
-            return Folder(self._scratch.path)
+            return LocalFolder(self._scratch.path)

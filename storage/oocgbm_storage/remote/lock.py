@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from oocgbm_storage.errors import Inaccessible
-from oocgbm_storage.holders import Holder
+from oocgbm_storage.locks import Holder
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.remote.writing import read_if_present, remove, swap
 
@@ -21,7 +21,7 @@ _log = logging.getLogger("oocgbm")
 _held_locks: set["RemoteLock"] = set()
 
 
-class Taken(Exception):
+class LockHeld(Exception):
     """Another live process holds the lock. The message names that process."""
 
 
@@ -35,7 +35,7 @@ class RemoteLock:
     exclusive = True
 
     def __init__(self, path: RemotePath, holder: str) -> None:
-        """Take the lock, after waiting to see whether an earlier holder is alive. Raise Taken if it is."""
+        """Take the lock, after waiting to see whether an earlier holder is alive. Raise LockHeld if it is."""
         self.folder, self._path = path.parent, path
         self._identity = b"\n".join(
             [Holder.this_process(holder).encode(), _process_space(), os.urandom(8).hex().encode()]
@@ -44,7 +44,7 @@ class RemoteLock:
         self._is_lost = False
         self._renewing, self._released = threading.Lock(), threading.Event()
         if not self._rewrite():
-            raise Taken(_describe(read_if_present(path)))
+            raise LockHeld(_describe(read_if_present(path)))
         _held_locks.add(self)
         threading.Thread(target=self._keep_renewing, name="oocgbm-lock", daemon=True).start()
 
@@ -76,7 +76,7 @@ class RemoteLock:
             if (later := read_if_present(self._path)) is None:
                 return None
             if later != note:
-                raise Taken(_describe(later))
+                raise LockHeld(_describe(later))
         return note
 
     def _is_own(self, note: bytes | None) -> bool:

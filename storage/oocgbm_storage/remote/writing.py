@@ -6,21 +6,24 @@ import os
 import posixpath
 import secrets
 import threading
+import time
 import zlib
 from collections.abc import Callable
 from typing import Any
 
 from oocgbm_storage.errors import Inaccessible
-from oocgbm_storage.remote.azure_copies import AZURE_PROTOCOLS, wait_for_copy
 from oocgbm_storage.remote.connection import S3_PROTOCOLS, Declined, name_on, run_concurrently
 from oocgbm_storage.remote.failures import Cause
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.remote.s3_uploads import upload_in_parts
 
+_AZURE_PROTOCOLS = ("abfs", "abfss", "az")
 # These have no folders, and show an object only once it is whole. Any other file system has to rename.
-_OBJECT_STORES = (*S3_PROTOCOLS, *AZURE_PROTOCOLS, "gs", "gcs", "oci", "oss")
+_OBJECT_STORES = (*S3_PROTOCOLS, *_AZURE_PROTOCOLS, "gs", "gcs", "oci", "oss")
 _SMALL_BYTES = 4 << 20
 _PART_BYTES, _MOST_PARTS = 16 << 20, 9000
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+_MOST_SECONDS_WITHOUT_PROGRESS = 600.0
 # Each large upload holds two parts in memory, so only a few run at once.
 _large_uploads = threading.Semaphore(6)
 
@@ -52,8 +55,8 @@ def copy(path: RemotePath, source: RemotePath) -> None:
             system.pipe_file(name, system.cat_file(name_on(system, source.url)))
 
     _put(path, copy_file, 2 * _PART_BYTES)
-    if path.url.protocol in AZURE_PROTOCOLS:
-        wait_for_copy(path)
+    if path.url.protocol in _AZURE_PROTOCOLS:
+        _wait_for_azure_copy(path)
 
 
 def read_if_present(path: RemotePath) -> bytes | None:
@@ -170,3 +173,28 @@ def _put(path: RemotePath, write: Callable[[Any, str], object], size: int) -> No
         system.mv(draft, name)
 
     path.request("write", write if path.url.protocol in _OBJECT_STORES else write_and_rename, size)
+
+
+def _wait_for_azure_copy(path: RemotePath) -> None:
+    """Wait for a copy on Azure to finish. adlfs only starts it, and the new blob is empty until it ends."""
+    pause, progress, progressed_at = _FIRST_PAUSE, None, time.monotonic()
+    while (copy := path.request("write", _copy_properties)).status == "pending":
+        if copy.progress != progress:
+            progress, progressed_at = copy.progress, time.monotonic()
+        elif time.monotonic() - progressed_at > _MOST_SECONDS_WITHOUT_PROGRESS:
+            raise Inaccessible(f"cannot write {path}: the server's copy stands still at {progress} bytes")
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+    if copy.status in ("failed", "aborted"):
+        raise Inaccessible(f"cannot write {path}: the server's copy ended as {copy.status} ({copy.status_description})")
+
+
+def _copy_properties(system: Any, name: str) -> Any:
+    from fsspec.asyn import sync
+
+    async def ask() -> Any:
+        container, blob, _ = system.split_path(name)
+        async with system.service_client.get_blob_client(container, blob) as client:
+            return (await client.get_blob_properties()).copy
+
+    return sync(system.loop, ask)

@@ -53,7 +53,7 @@ def test_ordinary_rows_keep_the_edges_and_no_tile_is_rewritten(binned, frame):
     assert (grown.generation, grown.verify(), len(os.listdir(store.path))) == (
         2,
         [],
-        len(grown._manifest.part_names()) + 1,
+        len(grown.manifest.part_names()) + 1,
     )
     np.testing.assert_array_equal(stored_bins(grown), expected_bins(grown.features, frame[OLD + NEW].to_numpy()))
     assert grown.read_kept("id").to_pylist() == frame["id"].tolist()

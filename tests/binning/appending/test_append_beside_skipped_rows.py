@@ -22,7 +22,7 @@ def test_new_columns_may_have_the_rows_of_the_input_or_of_the_store(tmp_path, te
     assert list(map(int, store.read_kept("d").to_pylist())) == STAYING.tolist()
     if kept == "d":
         assert np.array_equal(bins_of(store, 2), STAYING % 3)
-    assert store._manifest.row_segments[0].input_rows == ROWS
+    assert store.manifest.row_segments[0].input_rows == ROWS
 
 
 @pytest.mark.parametrize("kept", ["d", "c,d"])

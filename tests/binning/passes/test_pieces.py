@@ -174,17 +174,17 @@ def test_workers_on_one_machine_share_its_memory_unless_each_is_given_a_budget(c
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_the_task_of_a_killed_worker_is_done_again(tmp_path, whole, client):
     def die_once_at_a_tile(marker):
-        from oocgbm_storage.folders.local import Folder
+        from oocgbm_storage.folders.local import LocalFolder
 
-        def publish(folder, name, draft, real=Folder.publish):
+        def publish(folder, name, draft, real=LocalFolder.publish):
             if name.startswith("bins-"):
                 with contextlib.suppress(FileExistsError):
                     marker.touch(exist_ok=False)
                     os.kill(os.getpid(), signal.SIGKILL)
-                Folder.publish = real
+                LocalFolder.publish = real
             real(folder, name, draft)
 
-        Folder.publish = publish
+        LocalFolder.publish = publish
 
     before = set(client.run(os.getpid).values())
     client.run(die_once_at_a_tile, tmp_path / "died")
