@@ -22,12 +22,12 @@ from oocgbm.files.origins import origins_of_binning
 from oocgbm.files.output import store_output
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
+from oocgbm.readers.folders.paths import refuse_position_files
 from oocgbm.readers.inputs import open_source
-from oocgbm.readers.paths import refuse_position_files
+from oocgbm.readers.objects.tables import as_vector
+from oocgbm.readers.pieces import Spreader
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import Source
-from oocgbm.readers.spreading import Spreader
-from oocgbm.readers.tables import as_vector
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.watchdog import watching
 from oocgbm_storage import Store, check_destination

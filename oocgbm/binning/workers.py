@@ -10,8 +10,8 @@ from oocgbm.binning.budget import Budget
 from oocgbm.dask_cluster.connection import Capacity, check_shared, connected, measure, one_cluster, wants_cluster
 from oocgbm.dask_cluster.same_files import check_same_files
 from oocgbm.params import Params
-from oocgbm.readers.batches import is_dask
-from oocgbm.readers.tables import split_batch
+from oocgbm.readers.objects.batched import is_dask
+from oocgbm.readers.objects.tables import split_batch
 from oocgbm.runtime.calls import Runner, ThreadRunner
 from oocgbm.runtime.resources import host_budget, thread_count
 from oocgbm_storage.locations import Location

@@ -89,7 +89,7 @@ class Expectations:
             del block  # the next one may need its memory
 
     def _respelt(self, block: Batch, columns: np.ndarray) -> Batch:
-        from oocgbm.readers.category_names import respell
+        from oocgbm.readers.values.category_names import respell
 
         dictionaries = {
             index: respell(names, *self.categories[columns[index]]) if columns[index] in self.categories else names

@@ -12,7 +12,7 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.readers.source import ColumnKind, is_on_gpu
 from oocgbm.readers.typed.matrix import TEXT_KINDS
-from oocgbm.readers.typed.values import as_names, kind_of
+from oocgbm.readers.values.arrow_columns import as_names, kind_of
 from oocgbm.runtime.user_text import quote
 
 MOST_CLASSES = 1000
@@ -44,7 +44,7 @@ class LabelTally:
         self._numbers: list[str] = []
 
     def add(self, places: Mapping[str, str]) -> None:
-        from oocgbm.readers.strings import numbers_of
+        from oocgbm.readers.values.strings import numbers_of
 
         if not (new := [text for text in places if text not in self.places]):
             return
@@ -105,7 +105,7 @@ def encode_text_label(values: Any) -> tuple[np.ndarray, pa.Array] | None:
 
 def read_text_labels(texts: pa.Array, codes: np.ndarray, place: Callable[[int], str]) -> tuple[np.ndarray, LabelTexts]:
     """The labels `texts[codes]` as numbers, and as texts. A word reads as 0, and the code NaN as NaN."""
-    from oocgbm.readers.strings import numbers_of
+    from oocgbm.readers.values.strings import numbers_of
 
     numbers, is_word = numbers_of(texts)
     indices = np.nan_to_num(codes, nan=len(texts)).astype(np.int64)

@@ -14,7 +14,7 @@ from oocgbm.columns.vocabularies import NewCategories, warn_of_new_categories
 from oocgbm.errors import InputError
 from oocgbm.model import Model
 from oocgbm.model.pandas_categories import frame_lists, has_pandas_lists, lists_by_feature
-from oocgbm.readers.typed.values import as_names
+from oocgbm.readers.values.arrow_columns import as_names
 from oocgbm.runtime.user_text import quote
 
 _WHOLE_NUMBERS_IN_FLOAT32 = 2**24

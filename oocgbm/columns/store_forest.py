@@ -98,7 +98,7 @@ def _other_meaning(
 
 def _could_be_values(values: list[Any]) -> bool:
     """Whether a column of numbers might hold these themselves, and so mean something else than their codes."""
-    from oocgbm.readers.strings import numbers_of
+    from oocgbm.readers.values.strings import numbers_of
 
     names = [name or "" for name in spellings(values)]
     return names != list(map(str, range(len(names)))) and not numbers_of(pa.array(names, pa.large_string()))[1].any()

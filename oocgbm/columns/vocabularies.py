@@ -29,7 +29,7 @@ class NewCategories:
     has_words: bool = False
 
     def note(self, names: pa.Array) -> None:
-        from oocgbm.readers.strings import numbers_of
+        from oocgbm.readers.values.strings import numbers_of
 
         if len(self.names) <= len(self.known):
             self.names |= dict.fromkeys(names[: len(self.known) + 1].to_pylist())
@@ -41,7 +41,7 @@ class NewCategories:
 
     def may_be_renamed(self) -> bool:
         """Whether they are just as many as the known ones, or numbers in place of words."""
-        from oocgbm.readers.strings import numbers_of
+        from oocgbm.readers.values.strings import numbers_of
 
         are_codes = not self.has_words and len(self.known) > 0 and bool(numbers_of(self.known)[1].all())
         return len(self.names) > 1 and (len(self.names) == len(self.known) or are_codes)
@@ -70,7 +70,7 @@ def check_vocabularies(source: Source, categories: Mapping[int, Categories], par
     suspects = {column: NewCategories(known.names) for column, known in categories.items() if len(known.names)}
     if not suspects or params.bad_rows == "missing":
         return
-    from oocgbm.readers.category_names import find_names
+    from oocgbm.readers.values.category_names import find_names
 
     rows, limits = 0, limits_of_a_look(params, source)
     with contextlib.closing(source.parts()) as parts:

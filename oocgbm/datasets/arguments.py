@@ -9,8 +9,8 @@ from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.binning.rows.row_columns import checked_row_column
 from oocgbm.columns.labels import LabelTally, class_numbers, encode_text_label, read_text_labels
 from oocgbm.errors import InputError, ParameterError
+from oocgbm.readers.objects.tables import as_vector, is_stacked, stacked_batches
 from oocgbm.readers.source import is_on_gpu
-from oocgbm.readers.tables import as_vector, is_stacked, stacked_batches
 from oocgbm.runtime.user_text import quote
 
 _PLACE = "row {:,} (counting from 0)".format

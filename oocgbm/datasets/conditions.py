@@ -13,7 +13,7 @@ from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.kept_columns import equals, kept_equals
 from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord
-from oocgbm.readers.typed.values import as_names
+from oocgbm.readers.values.arrow_columns import as_names
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowRule, RowSelection
 

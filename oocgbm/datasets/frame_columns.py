@@ -8,8 +8,8 @@ from oocgbm.columns.names import find_columns, find_label, number_of
 from oocgbm.datasets.arguments import column_names
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
+from oocgbm.readers.objects.tables import is_instance
 from oocgbm.readers.source import Schema
-from oocgbm.readers.tables import is_instance
 from oocgbm.runtime.progress import log
 
 

@@ -15,7 +15,7 @@ from oocgbm.columns.labels import LabelTally, class_numbers, read_text_labels
 from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.readers.source import ColumnKind
-from oocgbm.readers.typed.values import as_names, as_numbers, kind_of
+from oocgbm.readers.values.arrow_columns import as_names, as_numbers, kind_of
 from oocgbm.runtime.progress import task
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowRule, RowSelection

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import ParameterError
+from oocgbm.readers.objects.tables import is_stacked, stacked_batches
 from oocgbm.readers.source import is_on_gpu
-from oocgbm.readers.tables import is_stacked, stacked_batches
 from oocgbm_storage import Store
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.readers.tables import is_instance, is_sparse
+from oocgbm.readers.objects.tables import is_instance, is_sparse
 
 
 def side_by_side(own: Any, other: Any) -> Any:

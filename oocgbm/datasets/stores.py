@@ -23,8 +23,8 @@ from oocgbm.files.origins import IN_MEMORY, Origins, origins_of_data, origins_of
 from oocgbm.params import Params, canonical_names
 from oocgbm.params.recorded import recorded_binning, recorded_lists, show_setting
 from oocgbm.params.table import PARAMETERS, Role
-from oocgbm.readers.paths import find_files, find_side_files
-from oocgbm.readers.tables import is_stacked
+from oocgbm.readers.folders.paths import find_files, find_side_files
+from oocgbm.readers.objects.tables import is_stacked
 from oocgbm.runtime.progress import log, task
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote

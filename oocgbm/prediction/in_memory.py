@@ -12,8 +12,8 @@ from oocgbm.columns.model_input import ReadTally, ValueBatch
 from oocgbm.params import Params
 from oocgbm.prediction.questions import MOST_VALUES_IN_BATCH, values_in_batch
 from oocgbm.prediction.value_scores import OpenTable
+from oocgbm.readers.objects.tables import is_instance, is_sparse
 from oocgbm.readers.source import ReadLimits
-from oocgbm.readers.tables import is_instance, is_sparse
 from oocgbm.readers.typed.part import TypedPart
 from oocgbm.runtime.resources import host_budget
 from oocgbm_kernels.cpu.threads import run_parts

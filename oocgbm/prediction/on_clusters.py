@@ -16,9 +16,8 @@ from oocgbm.prediction.questions import USUAL_VALUES_IN_BATCH
 from oocgbm.prediction.score_pages import stream_scores
 from oocgbm.prediction.store_scores import StoreScorer
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer
-from oocgbm.readers.joined_pieces import join_small_pieces
+from oocgbm.readers.pieces import Spreader, join_small_pieces
 from oocgbm.readers.source import Piece
-from oocgbm.readers.spreading import Spreader
 from oocgbm.runtime.calls import Advance, Call
 from oocgbm.runtime.progress import task
 from oocgbm.selection import RowBitmap, RowSelection

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from oocgbm.columns.model_input import ValueBatch
 from oocgbm.prediction.questions import Contributions, Question, values_in_batch
-from oocgbm.readers.tables import is_sparse
+from oocgbm.readers.objects.tables import is_sparse
 from oocgbm.selection import RowSelection
 
 

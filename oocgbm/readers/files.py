@@ -10,18 +10,17 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.params import Params
+from oocgbm.readers.folders.partitions import KeyedShard, key_kinds
+from oocgbm.readers.folders.paths import find_files, find_side_files
 from oocgbm.readers.formats import find_opener
-from oocgbm.readers.partitions import KeyedShard, key_kinds
-from oocgbm.readers.paths import find_files, find_side_files
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.shard_kinds import merge_kinds
 from oocgbm.readers.source import Part, Piece, Schema, Shard, Source, Spread
-from oocgbm.readers.text.limits import TooManyColumns
+from oocgbm.readers.text.limits import TooManyColumns, find_most_rows, with_least_memory
 from oocgbm.readers.text.shards import TextShard, join_small_shards, open_text_shards
 from oocgbm.readers.text.small_files import SmallFiles
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.shard import TypedShard
-from oocgbm.readers.wide_text import find_most_rows, with_least_memory
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 

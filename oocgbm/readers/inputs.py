@@ -8,10 +8,10 @@ from typing import Any
 
 from oocgbm.errors import InputError
 from oocgbm.params import Params
-from oocgbm.readers.batches import is_dask, is_lazy, open_batches
+from oocgbm.readers.objects.batched import is_dask, is_lazy, open_batches
+from oocgbm.readers.objects.tables import as_part, is_instance, split_batch
 from oocgbm.readers.precedent import NO_PRECEDENT, Precedent
 from oocgbm.readers.source import Part, Source, Spread, one_by_one
-from oocgbm.readers.tables import as_part, is_instance, split_batch
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm_storage.locations import Location
 
@@ -35,7 +35,7 @@ def open_source(
         return open_files(paths, params, opening, header=header, precedent=precedent, spread=spread, choose=choose)
     table, label, weight = split_batch(data, "the data")
     if is_dask(table):
-        from oocgbm.readers.dask_input import open_dask
+        from oocgbm.readers.objects.dask_input import open_dask
 
         return open_dask(table, label, weight, opening)
     if is_lazy(table):

@@ -107,7 +107,7 @@ def missing_numbers(values: Sequence[str]) -> np.ndarray:
     """The number that each of these `missing_values` is, or NaN."""
     if not values:
         return np.empty(0)
-    from oocgbm.readers.strings import Spelling
+    from oocgbm.readers.values.strings import Spelling
 
     return Spelling(missing=tuple(values)).missing_numbers
 

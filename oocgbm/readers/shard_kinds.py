@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.readers.source import LOOKING_LIMITS, Batch, ColumnKind, ReadRules, Schema, Shard
-from oocgbm.readers.strings import numbers_of
+from oocgbm.readers.values.strings import numbers_of
 from oocgbm.runtime.user_text import quote
 
 # Binning stops at the first conflict, so finding the places of thousands would only delay the error.

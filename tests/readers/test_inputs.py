@@ -13,7 +13,7 @@ import scipy.sparse
 import zarr
 
 from oocgbm.errors import InputError
-from oocgbm.readers import batches as user_batches
+from oocgbm.readers.objects import batched as user_batches
 from oocgbm.readers.source import one_by_one
 from table_reading import SMALL, batches, kinds, matrix, opened, parts_of_pieces, read
 

@@ -21,9 +21,9 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.column_record import with_appended_rows
 from oocgbm.params import Params
 from oocgbm.params.recorded import lists_record, recorded_binning, recorded_lists, show_history, show_setting
+from oocgbm.readers.folders.paths import find_side_files
 from oocgbm.readers.inputs import open_source
 from oocgbm.readers.name_matching import match_names
-from oocgbm.readers.paths import find_side_files
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import Source, has_own_names
 from oocgbm.runtime.progress import log, task

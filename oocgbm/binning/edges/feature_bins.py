@@ -15,8 +15,8 @@ from oocgbm.binning.passes.reading import Reading
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
-from oocgbm.readers.category_names import is_caseless
 from oocgbm.readers.table_memory import SEARCH_BYTES_PER_SAMPLE_ROW, most_edges
+from oocgbm.readers.values.category_names import is_caseless
 from oocgbm.runtime.progress import task
 from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.binning import ZERO_THRESHOLD
@@ -74,7 +74,7 @@ def find_caseless(values: Values, roles: ColumnRoles) -> list[int]:
 
 def check_late_text(values: Values, roles: ColumnRoles, late: np.ndarray, origin: str) -> None:
     """`late` marks the features that started empty and then had words. Those must not be slips among numbers."""
-    from oocgbm.readers.strings import numbers_of
+    from oocgbm.readers.values.strings import numbers_of
 
     for feature in np.flatnonzero(late).tolist():
         texts, counts = values.counts.of(feature)

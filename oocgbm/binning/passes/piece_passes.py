@@ -17,9 +17,8 @@ from oocgbm.binning.passes.reading import Reading, Scanner, changed_input
 from oocgbm.binning.passes.whole_passes import Plan, StartOver, Surveyed
 from oocgbm.binning.workers import Workers
 from oocgbm.errors import InputError
-from oocgbm.readers.joined_pieces import join_small_pieces
+from oocgbm.readers.pieces import Spreader, join_small_pieces
 from oocgbm.readers.source import Piece, Source
-from oocgbm.readers.spreading import Spreader
 from oocgbm.runtime.calls import Call, Runner
 from oocgbm.runtime.progress import Task, task
 from oocgbm_kernels.binning import ColumnSummary

@@ -14,7 +14,7 @@ from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.readers.source import BadRow, Batch, ColumnKind, Source, host_columns, is_on_gpu
 from oocgbm.readers.typed.matrix import TEXT_KINDS
-from oocgbm.readers.typed.values import as_names, in_one_piece, kind_of
+from oocgbm.readers.values.arrow_columns import as_names, as_one_array, kind_of
 from oocgbm_storage.locations import Location
 
 MOST_LISTED_ROWS = 5
@@ -156,7 +156,7 @@ def is_listed(texts: pa.Array, missing_values: Sequence[str]) -> np.ndarray:
     """Which texts are among `missing_values`, as words or as numbers: -9 also stands for -9.0."""
     import pyarrow.compute as pc
 
-    from oocgbm.readers.strings import PLAIN, Spelling, as_words, read_numbers
+    from oocgbm.readers.values.strings import PLAIN, Spelling, as_words, read_numbers
 
     words, spelling = as_words(texts), Spelling(missing=tuple(missing_values))
     is_word = np.asarray(pc.is_in(words, pa.array(spelling.missing, words.type)))
@@ -174,7 +174,7 @@ def without_missing(column: pa.Array | pa.ChunkedArray, missing_values: Sequence
     is_missing = np.isin(codes, np.flatnonzero(is_listed(texts, missing_values)))
     if not is_missing.any():
         return column
-    column = in_one_piece(column)
+    column = as_one_array(column)
     if column.type in (pa.string_view(), pa.binary_view()):
         column = column.cast(pa.string())
     return column.take(pa.array(np.arange(len(column)), mask=is_missing))

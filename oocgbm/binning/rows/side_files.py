@@ -9,7 +9,7 @@ import numpy as np
 from oocgbm.binning.rows.row_columns import checked_row_column
 from oocgbm.errors import InputError
 from oocgbm.files.shard_names import SUFFIXES
-from oocgbm.readers.paths import may_have_side_files
+from oocgbm.readers.folders.paths import may_have_side_files
 from oocgbm.readers.source import reading_file
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location

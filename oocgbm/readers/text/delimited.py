@@ -10,17 +10,17 @@ import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import BadRow, ColumnKind, Schema, TextInEmptyColumns
-from oocgbm.readers.strings import Spelling, as_words, names_of, read_numbers, read_values, with_points
 from oocgbm.readers.text.chunks import ByteRange, Chunk
 from oocgbm.readers.text.dialect import name_delimiter, read_names
 from oocgbm.readers.text.fields import Fields, decode, gather, point_of, split_fields
 from oocgbm.readers.text.first_rows import FileRows
 from oocgbm.readers.text.guesses import Guesses, SpellingCheck
-from oocgbm.readers.text.head import read_head
+from oocgbm.readers.text.header import read_head
 from oocgbm.readers.text.limits import MOST_RECORD_BYTES
+from oocgbm.readers.text.part import Request, TextBatch
 from oocgbm.readers.text.records import Syntax
-from oocgbm.readers.text.rows import Request, TextBatch
 from oocgbm.readers.text.totals import TotalsSearch
+from oocgbm.readers.values.strings import Spelling, as_words, names_of, read_numbers, read_values, with_points
 from oocgbm.runtime.user_text import quote
 
 

@@ -13,12 +13,11 @@ from oocgbm.params import Params
 from oocgbm.params.kinds import NO_LABEL
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ColumnKind, Schema, UnclearHeader
-from oocgbm.readers.strings import rough_kinds
 from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange, read_chunks
-from oocgbm.readers.text.head import Record, find_delimiter, read_head, usual_width
-from oocgbm.readers.text.header import Top, skip_title
+from oocgbm.readers.text.header import Record, Top, find_delimiter, read_head, skip_title, usual_width
 from oocgbm.readers.text.limits import TooManyColumns, check_room, most_record_bytes
 from oocgbm.readers.text.records import LINES, Syntax
+from oocgbm.readers.values.strings import rough_kinds
 
 _DELIMITER_NAMES = {",": "commas", "\t": "tabs", ";": "semicolons", " ": "spaces"}
 _EXCEL_HINT = re.compile(rb'"?sep=([\t;|, ])"?[\r\n]')

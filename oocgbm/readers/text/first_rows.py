@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.params import Params
-from oocgbm.readers.dates import find_date_order, needs_order
 from oocgbm.readers.source import ColumnKind
-from oocgbm.readers.strings import Spelling, as_words, read_values
 from oocgbm.readers.text.chunks import ByteRange, Chunk, UnendingRecord, read_chunks
 from oocgbm.readers.text.fields import decode, gather, shorten, split_fields
-from oocgbm.readers.text.head import JUDGED_BYTES
+from oocgbm.readers.text.header import JUDGED_BYTES
 from oocgbm.readers.text.records import Syntax
+from oocgbm.readers.values.dates import find_date_order, needs_order
+from oocgbm.readers.values.strings import Spelling, as_words, read_values
 
 _CELLS, _LEAST_ROWS, _MOST_ROWS = 500_000, 2, 10_000
 _MOST_BYTES = 32 << 20

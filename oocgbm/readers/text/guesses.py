@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.params import Params
-from oocgbm.readers.dates import needs_order
-from oocgbm.readers.strings import Spelling, as_words, read_numbers, read_values
 from oocgbm.readers.text.first_rows import ONE_GROUP, FileRows, find_spelling, sample_rows
+from oocgbm.readers.values.dates import needs_order
+from oocgbm.readers.values.strings import Spelling, as_words, read_numbers, read_values
 
 
 class Guesses(NamedTuple):

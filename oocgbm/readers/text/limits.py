@@ -1,7 +1,16 @@
 """What a text file may ask of memory. Each limit is met before the memory is taken."""
 
-from oocgbm.readers.source import TooLittleMemory, check_width
-from oocgbm.readers.table_memory import least_memory
+from collections.abc import Sequence
+
+import numpy as np
+
+from oocgbm.params import Params
+from oocgbm.readers.precedent import Precedent
+from oocgbm.readers.source import ColumnKind, Schema, TooLittleMemory, check_width
+from oocgbm.readers.table_memory import advise_memory, least_memory, most_edges, sample_size
+from oocgbm.readers.text.streams import TextFile
+from oocgbm.runtime.resources import host_budget
+from oocgbm_storage.locations import Location
 
 MOST_RECORD_BYTES = 256_000_000
 MOST_BLANK_BYTES = 16_000_000  # above the first row
@@ -31,3 +40,48 @@ def check_room(place: str, width: int, memory: int, whole_width: int = 0) -> Non
     check_width(place, width)
     if not has_room(width, memory):
         raise TooManyColumns(f"{place} has {width:,} columns, too many for host_memory", max(width, whole_width))
+
+
+_BLOCK_BYTES, _MOST_COUNTED_BYTES = 1 << 20, 1 << 30
+
+
+def find_most_rows(paths: Sequence[Location], schema: Schema, params: Params, precedent: Precedent) -> int | None:
+    """A bound on the rows of these text files, if that lets them be binned in less memory."""
+    texts = int((schema.all_kinds() == ColumnKind.TEXT).sum())
+    if precedent.features or host_budget(params) >= _least_to_bin(schema.width, texts, None, params):
+        return None
+    return _count_lines(paths, params)
+
+
+def _count_lines(paths: Sequence[Location], params: Params) -> int | None:
+    """None if they are enough to fill every bin, or take long to count."""
+    enough, lines, size = max(params.max_bin_by_feature or [params.max_bin]) * params.min_data_in_bin, 0, 0
+    for path in paths:
+        with TextFile.detect(path, params.encoding, 4)[0].open(0) as (stream, _):
+            last = b""
+            while block := stream.read(_BLOCK_BYTES):
+                lines += block.count(b"\n") + block.count(b"\r") - block.count(b"\r\n")
+                size, last = size + len(block), block[-1:]
+                if lines > enough or size > _MOST_COUNTED_BYTES:
+                    return None
+            lines += last not in b"\r\n"
+    return lines
+
+
+def with_least_memory(
+    error: TooManyColumns, paths: Sequence[Location], params: Params, precedent: Precedent
+) -> TooLittleMemory:
+    if precedent.features:
+        least = least_memory(error.width, precedent.edges)
+    else:
+        least = _least_to_bin(error.width, error.texts, _count_lines(paths, params), params)
+    return TooLittleMemory(f"{error}; {advise_memory('host_memory', least)}")
+
+
+def _least_to_bin(width: int, texts: int, rows: int | None, params: Params) -> int:
+    """As if every column were a feature."""
+    max_bins = np.array(params.max_bin_by_feature or [params.max_bin])
+    sample_rows = sample_size(params.bin_construct_sample_cnt, width, int(max_bins.max()))
+    sample_rows = min(sample_rows, rows or sample_rows)
+    edges = most_edges(max_bins, params, sample_rows) * (1 if params.max_bin_by_feature else width)
+    return least_memory(width, edges, sample_rows, texts)

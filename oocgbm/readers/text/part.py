@@ -4,18 +4,20 @@ import contextlib
 import dataclasses
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
-from oocgbm.readers.source import AS_NUMBERS, Batch, Part, ReadLimits, ReadRules
+from oocgbm.readers.source import AS_NUMBERS, BadRow, Batch, ColumnKind, Part, ReadLimits, ReadRules
 from oocgbm.readers.text.chunks import ByteRange, Chunk, read_chunks
 from oocgbm.readers.text.limits import most_record_bytes
 from oocgbm.readers.text.records import Syntax
-from oocgbm.readers.text.rows import Parser, Request, TextBatch, join_rows
+from oocgbm_kernels.cpu.threads import compiled
 
 # The most that parsing takes, which is when no field is a plain number.
 _MEMORY_PER_TEXT_BYTE, _MEMORY_PER_CELL, _MEMORY_PER_ROW, _MEMORY_PER_BAD_ROW = 4, 48, 64, 500
@@ -26,6 +28,134 @@ _LEAST_THREAD_MEMORY = 4 << 20
 _LEAST_THREAD_BYTES = 1 << 13
 # Every batch costs some work for each column, so the few rows in each chunk of a wide file are joined.
 _LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS = 64, 1 << 18
+
+
+class Request(NamedTuple):
+    """The columns that are asked of a file, by its own numbers."""
+
+    numbers: np.ndarray  # ascending; they come first in the values
+    texts: np.ndarray  # ascending; they come last
+    positions: np.ndarray  # in the values, of each column in the order asked for
+    verbatim: np.ndarray
+    source_columns: np.ndarray  # the source's number for each column of the values
+    bad_rows: str
+    may_be_text: np.ndarray  # bool, for each column of the values
+    expected: dict[int, ColumnKind]  # as in `ReadRules`, by the file's column numbers
+
+    @classmethod
+    def of(cls, columns: np.ndarray, rules: ReadRules, order: np.ndarray | None) -> "Request":
+        columns, verbatim = np.asarray(columns, np.int64), np.array(rules.verbatim, np.int64)
+        fields, is_text = columns if order is None else order[columns], np.isin(columns, list(rules.as_text))
+        numbers, texts = (np.flatnonzero(np.bincount(fields[chosen])) for chosen in (~is_text, is_text))
+        places = np.empty(int(fields.max(initial=0)) + 1, np.int64)
+        places[np.concatenate([numbers, texts])] = np.arange(len(numbers) + len(texts))
+        source_columns = np.empty(len(numbers) + len(texts), np.int64)
+        source_columns[places[fields]] = columns
+        verbatim = verbatim if order is None else order[verbatim]
+        may_be_text = np.isin(source_columns[: len(numbers)], list(rules.may_be_text))
+        expected = {column if order is None else order[column]: kind for column, kind in rules.expected.items()}
+        return cls(numbers, texts, places[fields], verbatim, source_columns, rules.bad_rows, may_be_text, expected)
+
+    @property
+    def width(self) -> int:
+        return len(self.numbers) + len(self.texts)
+
+
+@dataclasses.dataclass
+class TextBatch:
+    values: np.ndarray  # as `Request` orders them
+    lines: np.ndarray
+    file_bytes: int
+    names: pa.Array | None = None  # the cells of all text columns index these
+    verbatim: Sequence[pa.Array] = ()
+    query_ids: pa.Array | None = None
+    bad_rows: Sequence[tuple[int, BadRow]] = ()  # each with its line
+
+    @property
+    def size(self) -> int:
+        arrays = [self.values, self.lines, self.names, self.query_ids, *self.verbatim]
+        return sum(array.nbytes for array in arrays if array is not None)
+
+    def without_skipped(self) -> "TextBatch":
+        skipped = [line for line, bad_row in self.bad_rows if bad_row.is_skipped]
+        if not skipped:
+            return self
+        kept = np.flatnonzero(~np.isin(self.lines, skipped))
+        return dataclasses.replace(
+            self,
+            values=self.values[kept],
+            lines=self.lines[kept],
+            verbatim=[column.take(kept) for column in self.verbatim],
+            query_ids=None if self.query_ids is None else self.query_ids.take(kept),
+        )
+
+
+class Parser(Protocol):
+    def parse(self, chunk: Chunk) -> TextBatch:
+        """Called by several threads at once."""
+
+
+def join_rows(runs: list[TextBatch], request: Request, span: ByteRange) -> Batch:
+    """Empties `runs`, so that their values are not held twice."""
+    lines = np.concatenate([rows.lines for rows in runs])
+    names = _share_names(runs, len(request.numbers)) if len(request.texts) else None
+    values = runs[0].values if len(runs) == 1 else np.concatenate([rows.values for rows in runs])
+    batch = Batch(
+        values,
+        request.positions,
+        lambda row: span.place(lines[row]),
+        text_bytes=sum(rows.file_bytes for rows in runs),
+        dictionaries={} if names is None else _split_names(values, names, request),
+        verbatim=[pa.concat_arrays(pieces) for pieces in zip(*(rows.verbatim for rows in runs), strict=True)],
+        query_ids=None if runs[0].query_ids is None else pa.concat_arrays([rows.query_ids for rows in runs]),
+        bad_rows=[
+            bad_row._replace(rows_before=int(lines.searchsorted(line)))
+            for rows in runs
+            for line, bad_row in rows.bad_rows
+        ],
+        path=span.file.path,
+    )
+    runs.clear()
+    return batch
+
+
+def _share_names(runs: list[TextBatch], first_text: int) -> pa.DictionaryArray:
+    """Makes the text cells of all runs index one array."""
+    offset = 0
+    for rows in runs:
+        assert rows.names is not None
+        rows.values[:, first_text:] += offset
+        offset += len(rows.names)
+    return pc.dictionary_encode(pa.concat_arrays([rows.names for rows in runs]))
+
+
+def _split_names(values: np.ndarray, names: pa.DictionaryArray, request: Request) -> dict[int, pa.Array]:
+    """Gives each text column a dictionary of its own, at almost no cost for a column."""
+    first = len(request.numbers)
+    picked, starts = np.empty(len(values) * len(request.texts), np.int32), np.zeros(len(request.texts) + 1, np.int64)
+    codes = np.array(names.indices, np.int32)
+    _renumber(values, first, codes, np.full(len(names.dictionary), -1), picked, starts)
+    ordered = names.dictionary.take(picked[: starts[-1]])
+    asked = np.flatnonzero(request.positions >= first)
+    begins, ends = (starts[request.positions[asked] - first + step].tolist() for step in (0, 1))
+    return {index: ordered.slice(a, b - a) for index, a, b in zip(asked.tolist(), begins, ends, strict=True)}
+
+
+@compiled
+def _renumber(
+    values: np.ndarray, first: int, codes: np.ndarray, places: np.ndarray, picked: np.ndarray, starts: np.ndarray
+) -> None:
+    count = 0
+    for column in range(first, values.shape[1]):
+        start = count
+        for row in range(len(values)):
+            if not np.isnan(values[row, column]):
+                code = codes[int(values[row, column])]
+                if places[code] < start:
+                    places[code], picked[count] = count, code
+                    count += 1
+                values[row, column] = places[code] - start
+        starts[column - first + 1] = count
 
 
 class Form(Protocol):

@@ -12,8 +12,8 @@ from oocgbm.errors import InputError
 from oocgbm.params import TEXT_OPTIONS, Params
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Shard, Spread
-from oocgbm.readers.strings import Spelling
 from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange
+from oocgbm.readers.text.cutting import cut_records
 from oocgbm.readers.text.delimited import Delimited
 from oocgbm.readers.text.dialect import Layout, expects_no_label, find_layout, name_delimiter, skip_lines
 from oocgbm.readers.text.first_rows import (
@@ -29,10 +29,10 @@ from oocgbm.readers.text.guesses import Guesses
 from oocgbm.readers.text.libsvm import LibSvm, find_width, has_query_ids, is_libsvm
 from oocgbm.readers.text.limits import most_record_bytes
 from oocgbm.readers.text.part import TextPart, TextPiece
-from oocgbm.readers.text.pieces import cut_records
 from oocgbm.readers.text.small_files import MOST_SMALL_BYTES, SmallFiles
 from oocgbm.readers.text.streams import TextFile
 from oocgbm.readers.text.totals import TotalsSearch
+from oocgbm.readers.values.strings import Spelling
 from oocgbm.runtime.resources import host_budget
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location

@@ -10,8 +10,7 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import AS_NUMBERS, Batch, ReadLimits, ReadRules
 from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, Chunk
 from oocgbm.readers.text.delimited import Delimited
-from oocgbm.readers.text.part import TextPart, memory_to_parse
-from oocgbm.readers.text.rows import Request, join_rows
+from oocgbm.readers.text.part import Request, TextPart, join_rows, memory_to_parse
 
 MOST_SMALL_BYTES = SMALL_CHUNK_BYTES
 _MOST_JOINED_BYTES = 1 << 20

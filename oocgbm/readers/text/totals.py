@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
-from oocgbm.readers.strings import Spelling, as_words, read_numbers
 from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange, Chunk, UnendingRecord, read_chunks
 from oocgbm.readers.text.fields import decode, gather, point_of, split_fields
-from oocgbm.readers.text.head import Record
+from oocgbm.readers.text.header import Record
 from oocgbm.readers.text.records import Syntax
+from oocgbm.readers.values.strings import Spelling, as_words, read_numbers
 from oocgbm.runtime.user_text import quote
 
 _SUMS = (

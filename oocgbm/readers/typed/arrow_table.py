@@ -12,7 +12,7 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
-from oocgbm.readers.typed.values import in_one_piece
+from oocgbm.readers.values.arrow_columns import as_one_array
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
 
@@ -90,4 +90,4 @@ class ArrowBatch:
         return values, np.arange(len(fields))
 
     def field(self, field: int) -> pa.Array:
-        return in_one_piece(self.table.column(int(np.searchsorted(self.fields, field))))
+        return as_one_array(self.table.column(int(np.searchsorted(self.fields, field))))

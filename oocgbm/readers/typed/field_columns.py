@@ -11,7 +11,7 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.readers.source import ColumnKind, Schema, check_width
 from oocgbm.readers.typed.spark_vectors import dense_elements, is_vector, list_lengths, vector_lengths
-from oocgbm.readers.typed.values import as_numbers, is_plain, kind_of, storage_of, storage_type
+from oocgbm.readers.values.arrow_columns import as_numbers, is_plain, kind_of, storage_of, storage_type
 from oocgbm.runtime.resources import format_bytes, host_budget
 from oocgbm.runtime.user_text import quote
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits, is_on_gpu
 from oocgbm.readers.typed.field_columns import Layout
+from oocgbm.readers.typed.numpy_vectors import arrow_vector
 from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
-from oocgbm.readers.typed.vectors import arrow_vector
 
 NUMERIC_KINDS, TEXT_KINDS = "biuf", "OUST"
 # A batch that is only a view costs no memory. This bounds a kernel launch, and the wait for a progress bar.

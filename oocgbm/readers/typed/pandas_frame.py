@@ -12,9 +12,9 @@ import pyarrow as pa
 from oocgbm.readers.source import ReadLimits, check_width
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import NUMERIC_KINDS
+from oocgbm.readers.typed.numpy_vectors import arrow_type, arrow_vector, object_type, object_vector
 from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
-from oocgbm.readers.typed.values import in_one_piece
-from oocgbm.readers.typed.vectors import arrow_type, arrow_vector, object_type, object_vector
+from oocgbm.readers.values.arrow_columns import as_one_array
 
 _BOOLEAN, _NUMBER = pa.bool_(), pa.float64()
 _Convert = Callable[[Any], pa.Array]
@@ -99,4 +99,4 @@ def _with_categories(categories: pa.Array, rows: Any) -> pa.Array:
 
 
 def _through_arrow(rows: Any) -> pa.Array:
-    return in_one_piece(pa.array(rows))
+    return as_one_array(pa.array(rows))

@@ -21,7 +21,7 @@ from oocgbm.readers.source import (
     place_rows,
 )
 from oocgbm.readers.typed.field_columns import Layout
-from oocgbm.readers.typed.values import as_names, as_numbers, kind_of
+from oocgbm.readers.values.arrow_columns import as_names, as_numbers, kind_of
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 

@@ -10,9 +10,9 @@ import pyarrow as pa
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import MatrixBatch
+from oocgbm.readers.typed.numpy_vectors import unreadable_vector
 from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
-from oocgbm.readers.typed.values import in_one_piece
-from oocgbm.readers.typed.vectors import unreadable_vector
+from oocgbm.readers.values.arrow_columns import as_one_array
 
 _ROWS_TO_FIND_A_LIST = 1024
 
@@ -74,4 +74,4 @@ def _is_too_wide(dtype: pl.DataType) -> bool:
 def _to_arrow(column: pl.Series) -> pa.Array:
     if column.dtype == pl.Object:
         return unreadable_vector(len(column))
-    return in_one_piece((column.cast(pl.String) if _is_too_wide(column.dtype) else column).to_arrow())
+    return as_one_array((column.cast(pl.String) if _is_too_wide(column.dtype) else column).to_arrow())

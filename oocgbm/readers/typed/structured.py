@@ -10,9 +10,9 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits, check_width
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import NUMERIC_KINDS
+from oocgbm.readers.typed.numpy_vectors import arrow_type, arrow_vector, object_type, object_vector
 from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
-from oocgbm.readers.typed.values import as_numbers
-from oocgbm.readers.typed.vectors import arrow_type, arrow_vector, object_type, object_vector
+from oocgbm.readers.values.arrow_columns import as_numbers
 
 
 class Records:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oocgbm.readers.strings import names_of, numbers_of
+from oocgbm.readers.values.strings import names_of, numbers_of
 
 
 def assert_read_as_python_does(read, fields):

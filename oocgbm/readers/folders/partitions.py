@@ -25,8 +25,8 @@ from oocgbm.readers.source import (
     Spread,
     TextInEmptyColumns,
 )
-from oocgbm.readers.strings import numbers_of
-from oocgbm.readers.typed.values import as_names
+from oocgbm.readers.values.arrow_columns import as_names
+from oocgbm.readers.values.strings import numbers_of
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 

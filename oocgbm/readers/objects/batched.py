@@ -6,8 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from oocgbm.errors import InputError
-from oocgbm.readers.source import Part, Schema, Source
-from oocgbm.readers.tables import (
+from oocgbm.readers.objects.tables import (
     as_part,
     as_vector,
     first_batch_schema,
@@ -16,6 +15,7 @@ from oocgbm.readers.tables import (
     split_batch,
     stacked_batches,
 )
+from oocgbm.readers.source import Part, Schema, Source
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.part import TypedPart
 
@@ -83,7 +83,7 @@ def _in_memory(batches: Iterable[Any]) -> Iterator[Any]:
     for batch in batches:
         table, label, weight = split_batch(batch, "a batch")
         if is_dask(table):
-            from oocgbm.readers.dask_input import compute_in_turn
+            from oocgbm.readers.objects.dask_input import compute_in_turn
 
             yield from compute_in_turn(table, label, weight)
         elif is_lazy(table) or is_instance(table, "pyarrow", "RecordBatchReader"):

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oocgbm.readers.category_names import composed
-from oocgbm.readers.dates import only_reading, read_dates
 from oocgbm.readers.source import ColumnKind
+from oocgbm.readers.values.category_names import composed
+from oocgbm.readers.values.dates import only_reading, read_dates
 
 _MISSING_WORDS = ("", "na", "n/a", "#n/a", "#na", "<na>", "null", "none", "?", "\\n", "-1.#ind", "1.#qnan")
 _MISSING = rf"^(?:{'|'.join(map(re.escape, _MISSING_WORDS))}|[-+]?nan(?:\(\w*\))?)$"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from oocgbm.errors import InputError
 from oocgbm.files.shard_names import ALL_SUFFIXES, POSITIONS_SUFFIX, is_auxiliary, is_partition
-from oocgbm.readers.partitions import keys_of
+from oocgbm.readers.folders.partitions import keys_of
+from oocgbm.readers.folders.table_folders import TableFolders, refuse_unread_folder
 from oocgbm.readers.source import reading_file
-from oocgbm.readers.table_folders import TableFolders, refuse_unread_folder
 from oocgbm_storage import is_store
 from oocgbm_storage.locations import Location, full_name, to_location
 from oocgbm_storage.remote.path import RemotePath

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.readers.dask_order import check_row_order
+from oocgbm.readers.objects.dask_order import check_row_order
 from oocgbm.readers.source import LOOKING_LIMITS, ColumnKind, Schema, is_on_gpu
 from oocgbm.readers.typed.arrow_table import ArrowTable
 from oocgbm.readers.typed.field_columns import Opening

@@ -82,7 +82,7 @@ def object_type(objects: np.ndarray) -> pa.DataType:
             return found if not pa.types.is_large_list(found) or _holds_numbers(objects) else _UNREADABLE
     if any(issubclass(each, _CONTAINERS) for each in classes):
         return _UNREADABLE
-    from oocgbm.readers.strings import numbers_of
+    from oocgbm.readers.values.strings import numbers_of
 
     values, is_word = numbers_of(_spelled(objects[~_is_absent(objects)][:_OBJECTS_AT_A_TIME]))
     return pa.float64() if np.count_nonzero(~np.isnan(values)) > is_word.sum() else _TEXT

@@ -19,7 +19,7 @@ def storage_type(arrow_type: pa.DataType) -> pa.DataType:
     return storage_type(arrow_type.value_type) if pa.types.is_run_end_encoded(arrow_type) else arrow_type
 
 
-def in_one_piece(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def as_one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if not isinstance(column, pa.ChunkedArray):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -27,7 +27,7 @@ def in_one_piece(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def storage_of(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, of the `storage_type`."""
-    column = in_one_piece(column)
+    column = as_one_array(column)
     if isinstance(column, pa.ExtensionArray):
         return storage_of(column.storage)
     if isinstance(column, pa.RunEndEncodedArray):
@@ -67,7 +67,7 @@ def as_numbers(
         return as_numbers(_without_views(column.dictionary).take(column.indices), missing, expected)
     kind = kind_of(column.type)
     if kind == ColumnKind.TEXT:
-        from oocgbm.readers.strings import Spelling, read_values
+        from oocgbm.readers.values.strings import Spelling, read_values
 
         numbers, kinds = read_values(_spell(column).fill_null(""), Spelling(missing=missing))
         is_bad = kinds == ColumnKind.TEXT
@@ -87,7 +87,7 @@ def as_names(column: pa.Array, missing: tuple[str, ...] = ()) -> tuple[np.ndarra
     """The distinct names that occur, and for each row its name's index or NaN, as (indices, names)."""
     import pyarrow.compute as pc
 
-    from oocgbm.readers.strings import Spelling, names_of
+    from oocgbm.readers.values.strings import Spelling, names_of
 
     column = storage_of(column)
     if pa.types.is_dictionary(column.type):

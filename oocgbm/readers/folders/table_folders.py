@@ -1,13 +1,15 @@
 """Folders whose files are not simply their rows: tables of Delta Lake, Iceberg and Hudi, and the output of Spark."""
 
 import bisect
+import json
+import re
 from collections.abc import Iterator, Sequence
+from urllib.parse import unquote
 
 from oocgbm.errors import InputError
 from oocgbm.files.shard_names import DELTA_LOG_FOLDER, STREAM_LOG_FOLDER, is_partition
-from oocgbm.readers.delta_log import EXPORT_ADVICE, live_files
+from oocgbm.readers.folders.delta_log import EXPORT_ADVICE, live_files
 from oocgbm.readers.source import reading_file
-from oocgbm.readers.spark_log import committed_files
 from oocgbm_storage.locations import Location, full_name
 from oocgbm_storage.remote.connection import Declined
 
@@ -111,3 +113,24 @@ def _has_sibling(entry: Location, name: str) -> bool:
 
 def _name_in(table: Location, file: Location) -> str:
     return "/".join(full_name(file).parts[len(table.parts) :])
+
+
+_BATCH = re.compile(r"(\d+)(\.compact)?")
+
+
+def committed_files(table: Location) -> set[str]:
+    """The names of the files of finished batches. Spark gives each file a name of its own, whatever its folder."""
+    log = table / STREAM_LOG_FOLDER
+    with reading_file(log):
+        batches = {int(match[1]): file for file in log.iterdir() if (match := _BATCH.fullmatch(file.name))}
+        # A compact file repeats the entries of all the batches before it.
+        first = max((number for number, file in batches.items() if file.suffix), default=0)
+        try:
+            files = [batches[number] for number in range(first, max(batches) + 1)]
+            # Each file starts with a line that gives its version.
+            entries = (json.loads(line) for file in files for line in file.read_bytes().splitlines()[1:])
+            return {unquote(entry["path"]).rpartition("/")[2] for entry in entries if entry["action"] == "add"}
+        except (ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{log}, the log of a Spark stream, is incomplete or damaged; delete it to accept all files in {table}"
+            ) from None

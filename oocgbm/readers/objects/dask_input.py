@@ -9,9 +9,9 @@ import dask
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.readers.dask_order import check_row_order
+from oocgbm.readers.objects.dask_order import check_row_order
+from oocgbm.readers.objects.tables import as_part, as_vector, first_batch_schema
 from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Source, Spread
-from oocgbm.readers.tables import as_part, as_vector, first_batch_schema
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.matrix import matrix_layout
 
