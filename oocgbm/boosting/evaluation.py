@@ -8,7 +8,7 @@ import numpy as np
 from oocgbm.boosting.training_protocol import Scores
 from oocgbm.metrics.evaluate import evaluate_metrics
 from oocgbm.metrics.ranking import ranking_metric
-from oocgbm.metrics.row_sums import Block
+from oocgbm.metrics.row_sums import ScoreBatch
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.params import Params
 from oocgbm.runtime.resources import thread_count
@@ -39,7 +39,7 @@ class ProbedRows(NamedTuple):
             scores = self._pieces()
             return ranking_metric(settings, name, targets, queries, self.selection, scores, team=team, threads=threads)
 
-        return evaluate_metrics(settings, self._blocks, memory=memory, threads=threads, team=team, ranked=ranked)
+        return evaluate_metrics(settings, self._batches, memory=memory, threads=threads, team=team, ranked=ranked)
 
     def whole_scores(self) -> np.ndarray:
         selection = self.selection
@@ -62,6 +62,6 @@ class ProbedRows(NamedTuple):
             if selected.any():
                 yield rows, selected, scores if selected.all() else np.compress(selected, scores, axis=1)
 
-    def _blocks(self) -> Iterator[Block]:
+    def _batches(self) -> Iterator[ScoreBatch]:
         for rows, selected, scores in self._selected():
-            yield scores, *self.source.targets.read(rows, selected)
+            yield ScoreBatch(scores, *self.source.targets.read(rows, selected))

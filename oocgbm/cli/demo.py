@@ -9,6 +9,7 @@ from oocgbm.binning.build import build_store
 from oocgbm.cli.arguments import Arguments
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.metrics.evaluate import evaluate_metrics
+from oocgbm.metrics.row_sums import ScoreBatch
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.runtime.resources import format_bytes, host_budget, scratch_folder, thread_count
 from oocgbm.training import train
@@ -54,7 +55,7 @@ def run(arguments: Arguments) -> None:
     scores = booster.predict(features, raw_score=True)
     ((_, auc, _),) = evaluate_metrics(
         MetricSettings.from_params(params),
-        lambda: iter([(scores[None], labels, None)]),
+        lambda: iter([ScoreBatch(scores[None], labels)]),
         memory=host_budget(params),
         threads=thread_count(params),
     )

@@ -1,14 +1,15 @@
-"""The compiled loops of `auc_passes`. A key is an int64 that orders as its score does, with NaN above everything."""
+"""The compiled loops of `auc`. A key is an int64 that orders as its score does, with NaN above everything."""
 
 import numpy as np
 
 from oocgbm_kernels.cpu.threads import compiled
 
-# What is counted for each bucket and class.
+# The fields of a table, for each bucket and class: the rows, their weight, and their lowest and highest key.
 ROWS, WEIGHT, LOWEST, HIGHEST = range(4)
 STRIPE_ROWS = 1 << 14
-# What a positive row is marked by: twice the weight of the negatives above it, and once that of those tied with it;
-# the weight of those above it or tied; or the precision among all rows above it or tied, times FULL_PRECISION.
+# The kinds of mark of a positive row. TWICE_LOST is twice the weight of the negatives that score above it, plus the
+# weight of those tied with it. NOT_WON is the weight of the negatives above it or tied. PRECISION is the share of
+# positives among all rows above it or tied, times FULL_PRECISION.
 TWICE_LOST, NOT_WON, PRECISION = range(3)
 FULL_PRECISION = 2**62
 
@@ -17,11 +18,11 @@ _LOW_HALF = np.uint64(2**32 - 1)
 _HALF_BITS = np.uint64(32)
 
 # The bucket count, the lowest and highest key, and the shift, origin and slope that give a bucket.
-Rule = tuple[int, int, int, int, float, float]
-# A lane's share of a block: the scores, labels and weights (empty if every row weighs 1); each class's weight scale;
-# where the lane's first stripe starts, which may be before the block does; and the distance to its next.
-Share = tuple[np.ndarray, np.ndarray, np.ndarray, tuple[float, float], int, int]
-# One of the marks, and the worth of a unit of the negatives' weight in units of the positives'.
+BucketRule = tuple[int, int, int, int, float, float]
+# A lane's rows of a batch: the scores, labels and weights (empty if every row weighs 1); each class's weight scale;
+# where the lane's first stripe starts, which may be before the batch does; and the distance between its stripes.
+LaneRows = tuple[np.ndarray, np.ndarray, np.ndarray, tuple[float, float], int, int]
+# A kind of mark, and the worth of a unit of the negatives' weight in units of the positives' weight.
 Marking = tuple[int, float]
 
 
@@ -33,8 +34,8 @@ def empty_table(buckets: int) -> np.ndarray:
 
 
 @compiled
-def _locate(score: float, rule: Rule) -> tuple[int, int]:
-    """The key of a score, and its bucket, or -1 if it is outside them all."""
+def _locate(score: float, rule: BucketRule) -> tuple[int, int]:
+    """Return a score's key and its bucket. The bucket is -1 if the key is outside them all."""
     count, low, high, shift, origin, slope = rule
     bits = int(np.float64(score + 0.0).view(np.int64))  # adding 0 turns -0 into 0
     key = bits ^ ((bits >> 63) & _LARGEST_KEY) if score == score else _LARGEST_KEY
@@ -47,8 +48,8 @@ def _locate(score: float, rule: Rule) -> tuple[int, int]:
 
 
 @compiled
-def count_rows(share: Share, rule: Rule, table: np.ndarray) -> None:
-    scores, labels, weights, scales, first_start, step = share
+def count_rows(lane_rows: LaneRows, rule: BucketRule, table: np.ndarray) -> None:
+    scores, labels, weights, scales, first_start, step = lane_rows
     for start in range(first_start, len(scores), step):
         for row in range(max(start, 0), min(start + STRIPE_ROWS, len(scores))):
             key, bucket = _locate(scores[row], rule)
@@ -61,9 +62,11 @@ def count_rows(share: Share, rule: Rule, table: np.ndarray) -> None:
 
 
 @compiled
-def gather_rows(share: Share, rule: Rule, cursors: np.ndarray, keys_out: np.ndarray, weights_out: np.ndarray) -> None:
-    """`cursors` [buckets, 2 classes, 2] has the next place and the end of the room; -1 skips the bucket."""
-    scores, labels, weights, scales, first_start, step = share
+def gather_rows(
+    lane_rows: LaneRows, rule: BucketRule, cursors: np.ndarray, keys_out: np.ndarray, weights_out: np.ndarray
+) -> None:
+    """Copy keys and weights out. `cursors` [buckets, 2 classes, 2] has the next place (-1 to skip) and the end."""
+    scores, labels, weights, scales, first_start, step = lane_rows
     for start in range(first_start, len(scores), step):
         for row in range(max(start, 0), min(start + STRIPE_ROWS, len(scores))):
             key, bucket = _locate(scores[row], rule)
@@ -81,10 +84,10 @@ def gather_rows(share: Share, rule: Rule, cursors: np.ndarray, keys_out: np.ndar
 def sum_marks(
     keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, upwards: np.ndarray, marking: Marking
 ) -> tuple[np.uint64, np.uint64]:
-    """The sum of each positive's weight times its mark, as the high and low words of 128 bits.
+    """Return the sum of each positive's weight times its mark, as the high and low words of 128 bits.
 
-    `bounds` [2 classes, buckets + 1] cuts the sorted keys. `upwards` [2 classes, buckets] is the weight of a bucket
-    together with all that lies above it.
+    `bounds` [2 classes, buckets + 1] cuts the sorted keys into buckets. `upwards` [2 classes, buckets] is the weight of
+    a bucket together with all that lies above it.
     """
     kind, negative_unit = marking
     high = low = np.uint64(0)
@@ -117,7 +120,7 @@ def sum_marks(
 
 @compiled
 def _multiply(a: np.uint64, b: np.uint64) -> tuple[np.uint64, np.uint64]:
-    """The high and low words of the product of two numbers below 2**63."""
+    """Return the high and low words of the product of two numbers below 2**63."""
     a_high, a_low, b_high, b_low = a >> _HALF_BITS, a & _LOW_HALF, b >> _HALF_BITS, b & _LOW_HALF
     middle = a_high * b_low + a_low * b_high + (a_low * b_low >> _HALF_BITS)
     return a_high * b_high + (middle >> _HALF_BITS), a * b

@@ -1,4 +1,4 @@
-"""LightGBM's metrics, over rows that arrive in blocks. Sums are exact, so blocks and threads change no bit."""
+"""Computes a run's metrics from scored rows. Sums are exact, so batches, threads and workers change no bit."""
 
 import dataclasses
 import functools
@@ -10,38 +10,35 @@ import numpy as np
 from oocgbm.errors import ParameterError
 from oocgbm.metrics.auc import area_under_curve, average_precision
 from oocgbm.metrics.auc_mu import auc_mu
-from oocgbm.metrics.checks import check_labels, check_metrics
-from oocgbm.metrics.rounded_weight import METRICS_OF_ROUNDED_WEIGHT, rounded_weight
 from oocgbm.metrics.row_losses import ROW_LOSSES, RowLoss
-from oocgbm.metrics.row_sums import Blocks, sum_over_rows
+from oocgbm.metrics.row_sums import ReadBatches, ScoreBatch, rounded_weight, sum_over_rows
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.runtime.team import ALONE, Team
 
-# A name, a value, and whether higher is better.
 MetricResult = tuple[str, float, bool]
+"""A metric's name, its value, and whether higher is better."""
 
-# LightGBM's r2 takes a smaller sum of squares for none.
+# LightGBM's r2 treats a sum of squares below this as 0.
 _LEAST_SQUARES = float(np.float32(1e-35))
 
 
 def evaluate_metrics(
     settings: MetricSettings,
-    blocks: Blocks,
+    read_batches: ReadBatches,
     *,
     memory: int,
     threads: int,
     team: Team = ALONE,
     ranked: Callable[[str], list[MetricResult]] | None = None,
 ) -> list[MetricResult]:
-    """The results of each of `settings.names` in turn. Those of "ndcg" and "map" come from `ranked`.
+    """Return the result of each metric in `settings`, whose checks the objective and the labels must have passed.
 
-    Every call of `blocks()` must give the same rows in the same order. A mean over no weight at all is NaN.
-    The members of `team` hold the rows in the order of their ranks.
+    `ranked(name)` computes "ndcg" and "map", which need queries. A mean over no weight at all is NaN. The workers of
+    `team` hold the rows in the order of their ranks.
     """
-    check_metrics(settings)
-    summed = _Sums(settings, blocks, memory, threads, team).values()
-    of_order: dict[str, Callable[..., float]] = {
+    summed = _Sums(settings, read_batches, memory, threads, team).values()
+    areas: dict[str, Callable[..., float]] = {
         "auc": area_under_curve,
         "average_precision": average_precision,
         "auc_mu": functools.partial(auc_mu, settings),
@@ -52,8 +49,8 @@ def evaluate_metrics(
             is_top_k = metric == "multi_error" and settings.multi_error_top_k > 1
             name = f"{metric}@{settings.multi_error_top_k}" if is_top_k else metric
             results.append((name, summed[metric], metric == "r2"))
-        elif metric in of_order:
-            results.append((metric, of_order[metric](blocks, memory=memory, threads=threads, team=team), True))
+        elif metric in areas:
+            results.append((metric, areas[metric](read_batches, memory, threads, team), True))
         elif ranked is None:
             raise ParameterError(f"metric={metric} needs data with queries")
         else:
@@ -63,10 +60,10 @@ def evaluate_metrics(
 
 @dataclasses.dataclass(frozen=True)
 class _Sums:
-    """The metrics that are sums over rows. They share one pass; r2 and the weighted entropies take a second."""
+    """Computes the metrics that are sums over rows. They share one pass; r2 and weighted entropies take a second."""
 
     settings: MetricSettings
-    blocks: Blocks
+    read_batches: ReadBatches
     memory: int
     threads: int
     team: Team
@@ -80,8 +77,8 @@ class _Sums:
         weight, *sums = self._add_up(losses, transform.apply)
         totals = dict(zip(losses, sums, strict=True))
         divisors = dict.fromkeys(metrics, weight)
-        if entropies := METRICS_OF_ROUNDED_WEIGHT.intersection(metrics):
-            divisors |= dict.fromkeys(entropies, rounded_weight(self.blocks, weight, self.team))
+        if entropies := {"cross_entropy", "kullback_leibler"}.intersection(metrics):
+            divisors |= dict.fromkeys(entropies, rounded_weight(self.read_batches, weight, self.team))
         return {metric: self._value(metric, totals, divisors[metric]) for metric in metrics}
 
     def _value(self, metric: str, totals: dict[RowLoss, float], weight: float) -> float:
@@ -102,10 +99,10 @@ class _Sums:
         return 1 - squared_errors / spread
 
     def _add_up(self, losses: list[RowLoss], transform: Callable[[np.ndarray], np.ndarray]) -> list[float]:
-        """The weight of all rows, and then the weighted sum of each loss."""
+        """Return the weight of all rows, and then the weighted sum of each loss."""
 
-        def terms(first_row: int, scores: np.ndarray, labels: np.ndarray, weights: np.ndarray | None) -> list:
-            check_labels(self.settings, labels, first_row)
+        def terms(first_row: int, batch: ScoreBatch) -> list[np.ndarray]:
+            scores, labels, weights = batch
             predictions = transform(scores)
             with np.errstate(all="ignore"):  # a loss may well be infinite
                 row_losses = [loss(predictions, labels, self.settings) for loss in losses]
@@ -114,7 +111,9 @@ class _Sums:
                 return [weights, *(np.multiply(values, weights, out=values) for values in row_losses)]
 
         count = 1 + len(losses)
-        return sum_over_rows(self.blocks(), terms, count, memory=self.memory, threads=self.threads, team=self.team)
+        return sum_over_rows(
+            self.read_batches(), terms, count, memory=self.memory, threads=self.threads, team=self.team
+        )
 
 
 def _label(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:

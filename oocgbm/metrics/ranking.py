@@ -1,15 +1,15 @@
 """The metrics ndcg and map: means over the queries, from exact sums."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
 from oocgbm.metrics.evaluate import MetricResult
-from oocgbm.metrics.row_sums import Block, sum_over_rows
+from oocgbm.metrics.row_sums import sum_over_workers
 from oocgbm.metrics.settings import MetricSettings
-from oocgbm.objectives.relevance import rank_discounts
+from oocgbm.objectives.lambdarank import rank_discounts
+from oocgbm.runtime.exact_sum import ExactSum
 from oocgbm.runtime.team import Team
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.queries import Queries
@@ -34,33 +34,25 @@ def ranking_metric(
     team: Team,
     threads: int,
 ) -> list[MetricResult]:
-    """The metric ndcg or map at each of `settings.eval_at`.
+    """Return the metric `name`, "ndcg" or "map", at each position in `settings.eval_at`.
 
-    For ndcg the labels must have passed `check_relevance`. A mean over no weight at all is NaN.
+    For ndcg the labels must have passed `settings.check_labels`. A mean over no weight at all is NaN.
     """
-    gains = {"ndcg": np.array(settings.objective.ranking.gains), "map": np.empty(0)}[name]
+    gains = np.array(settings.objective.ranking.gains if name == "ndcg" else ())
     step = max(_MOST_TERM_BYTES // (8 * len(settings.eval_at)), 1)
-
-    def blocks() -> Iterator[Block]:
-        for batch in whole_queries(targets, queries, selection, pieces, team):
-            for first in range(0, 0 if batch.first_own else len(batch.starts) - 1, step):
-                starts = batch.starts[first : first + step + 1]
-                longest, count = int(np.diff(starts).max()), len(starts) - 1
-                tops = np.array([min(top, longest) for top in settings.eval_at])
-                terms, weights = np.empty((len(tops), count)), np.empty(count)
-                rules = (tops, gains, rank_discounts(int(tops[-1])))
-                work = partial(_score_queries, *rules, batch.members, starts, longest, terms, weights)
-                run_queries(threads, starts, _STEPS_PER_ROW, work)
-                yield terms, weights, None
-
-    weight, *totals = sum_over_rows(
-        blocks(),
-        lambda _, terms, weights, __: [weights, *terms],
-        1 + len(settings.eval_at),
-        memory=_MOST_TERM_BYTES,
-        threads=1,
-        team=team,
-    )
+    sums = [ExactSum() for _ in range(1 + len(settings.eval_at))]
+    for batch in whole_queries(targets, queries, selection, pieces, team):
+        for first in range(0, 0 if batch.first_own else len(batch.starts) - 1, step):
+            starts = batch.starts[first : first + step + 1]
+            longest, count = int(np.diff(starts).max()), len(starts) - 1
+            tops = np.array([min(top, longest) for top in settings.eval_at])
+            terms, weights = np.empty((len(tops), count)), np.empty(count)
+            rules = (tops, gains, rank_discounts(int(tops[-1])))
+            work = partial(_score_queries, *rules, batch.members, starts, longest, terms, weights)
+            run_queries(threads, starts, _STEPS_PER_ROW, work)
+            for total, values in zip(sums, [weights, *terms], strict=True):
+                total.add(values)
+    weight, *totals = sum_over_workers(sums, team)
     return [
         (f"{name}@{top}", total / weight if weight else math.nan, True)
         for top, total in zip(settings.eval_at, totals, strict=True)
@@ -80,7 +72,7 @@ def _score_queries(
     first: int,
     stop: int,
 ) -> None:
-    """Sets each query's weight, and its weighted ndcg at each of `tops`, or without `gains` its average precision."""
+    """Set each query's weight, and its weighted ndcg at each of `tops`, or without `gains` its average precision."""
     room, counts, values = np.empty((2, longest), np.int64), np.zeros(len(gains), np.int64), np.empty(tops[-1])
     for query in range(first, stop):
         rows = slice(starts[query], starts[query + 1])
@@ -105,7 +97,7 @@ def _score_queries(
 
 @compiled
 def _mean_weight(weights: np.ndarray) -> float:
-    """In single precision, as LightGBM takes it."""
+    """Return a query's weight: the mean of its rows' weights, in single precision as in LightGBM, or 1 without any."""
     total = np.float32(0)
     for row in range(len(weights)):
         total += np.float32(weights[row])

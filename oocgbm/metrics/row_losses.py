@@ -9,10 +9,10 @@ from oocgbm.metrics.settings import MetricSettings
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.rules import EPSILON
 
-# From the predictions [classes, rows] and the labels, a new array.
 RowLoss = Callable[[np.ndarray, np.ndarray, MetricSettings], np.ndarray]
+"""Takes the predictions [classes, rows] and the labels, and returns a new array with each row's loss."""
 
-_LARGEST_SURPRISE = float(np.float32(-math.log(EPSILON)))
+_LARGEST_LOG_LOSS = float(np.float32(-math.log(EPSILON)))
 _LEAST_RATE = float(np.float32(1e-10))
 _LEAST_PROBABILITY = 1e-12
 _DEVIANCE_OFFSET = 1e-9
@@ -73,7 +73,7 @@ def _tweedie(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettin
 def _binary_logloss(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
     # Arithmetic is several times faster than np.where on labels in no order.
     is_negative = (labels <= 0).astype(np.float64)
-    return _surprise(is_negative + (1 - 2 * is_negative) * predictions[0])
+    return _negative_log(is_negative + (1 - 2 * is_negative) * predictions[0])
 
 
 def _binary_error(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
@@ -95,25 +95,26 @@ def _kullback_leibler(predictions: np.ndarray, labels: np.ndarray, settings: Met
 
 
 def _multi_logloss(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
-    return _surprise(_of_own_class(predictions, labels))
+    return _negative_log(_of_true_class(predictions, labels))
 
 
 def _multi_error(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:
-    rank = (predictions >= _of_own_class(predictions, labels)).sum(axis=0, dtype=np.int32)
+    rank = (predictions >= _of_true_class(predictions, labels)).sum(axis=0, dtype=np.int32)
     return (rank > settings.multi_error_top_k).astype(np.float64)
 
 
-def _of_own_class(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _of_true_class(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return predictions.ravel().take(labels.astype(np.int64) * len(labels) + np.arange(len(labels)))
 
 
-# These work in place. They are plain loops because NumPy's vector code may round an element by its place in the array.
+# The functions below work in place. They are plain loops because NumPy's vector code may round an element differently
+# according to its place in the array.
 
 
 @compiled
-def _surprise(probabilities: np.ndarray) -> np.ndarray:
+def _negative_log(probabilities: np.ndarray) -> np.ndarray:
     for row in range(len(probabilities)):
-        probabilities[row] = -math.log(probabilities[row]) if probabilities[row] > EPSILON else _LARGEST_SURPRISE
+        probabilities[row] = -math.log(probabilities[row]) if probabilities[row] > EPSILON else _LARGEST_LOG_LOSS
     return probabilities
 
 
@@ -126,7 +127,7 @@ def _log(values: np.ndarray, floor: float) -> np.ndarray:
 
 @compiled
 def _single_log_error(values: np.ndarray) -> np.ndarray:
-    """Two logarithms of the label should cancel in gamma, but LightGBM takes one of them in single precision."""
+    """Return the rest of two logarithms of the label that should cancel in gamma: LightGBM takes one in float32."""
     for row in range(len(values)):
         single = np.float32(values[row])
         values[row] = math.log(np.float64(single)) - math.log(single) if 0 < single < math.inf else 0.0

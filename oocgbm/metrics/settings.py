@@ -1,9 +1,15 @@
-"""The parameters that the metrics use."""
+"""The parameters of the metrics, and which objectives and labels each metric can take."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from oocgbm.objectives.objective import Objective
+from oocgbm.errors import ParameterError
+from oocgbm.objectives.objective import Objective, is_not_class, refuse_labels
 from oocgbm.params import Params
+from oocgbm.selection import RowSelection
+from oocgbm.training_data.targets import Targets
+
+_MULTICLASS_METRICS = ("multi_logloss", "multi_error", "auc_mu")
 
 
 @dataclass(frozen=True)
@@ -32,3 +38,28 @@ class MetricSettings:
             auc_mu_weights=params.auc_mu_weights,
             eval_at=params.eval_at,
         )
+
+    def check_objective(self) -> None:
+        """Raise `ParameterError` for a multiclass metric with a one-score objective, or the other way round."""
+        classes = self.objective.classes
+        for metric in self.names:
+            if (metric in _MULTICLASS_METRICS) != (classes > 1):
+                multiclass = "objective=multiclass or multiclassova, or a function with num_class above 1"
+                needs = multiclass if classes == 1 else "an objective with one output"
+                raise ParameterError(
+                    f"metric={metric} needs {needs}, not objective={self.objective.name} with num_class={classes}"
+                )
+
+    def check_labels(self, targets: Targets, selection: RowSelection) -> None:
+        """Raise `InputError` for a label that a metric cannot take. The metrics themselves do not check labels."""
+        classes, refuse = self.objective.classes, partial(refuse_labels, targets, selection)
+        for metric in self.names:
+            needs = f"metric={metric} needs"
+            if metric in ("gamma", "gamma_deviance"):
+                refuse(lambda labels: labels <= 0, f"{needs} labels above 0")
+            elif metric in ("cross_entropy", "kullback_leibler"):
+                refuse(lambda labels: (labels < 0) | (labels > 1), f"{needs} labels from 0 to 1")
+            elif metric in _MULTICLASS_METRICS:
+                refuse(partial(is_not_class, classes), f"{needs} whole numbers from 0 to {classes - 1}")
+            elif metric == "ndcg":
+                self.objective.ranking.check_labels(targets, selection)

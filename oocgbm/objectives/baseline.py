@@ -16,24 +16,25 @@ from oocgbm_kernels.cpu.device import CpuDevice
 from oocgbm_kernels.records import Buffer, Loss, RowInputs, Weighing
 from oocgbm_kernels.rules import EPSILON
 
-# The weights of a quantile add up to this many bits. The rest is room for a working set of rows, which may weigh more.
+# For quantiles, weights are scaled to a total of this many bits. The rest is room for a working set that weighs more.
 _WEIGHT_BITS = 50
 
 
 class Baseline(NamedTuple):
-    """Of one fold's training rows."""
+    """What the objective takes from all of one model's training labels before the first tree."""
 
     averages: list[float]
     """The best constant score for each tree of a round."""
     class_weights: np.ndarray
-    """float64 [classes, 2]: see `LossRules`."""
+    """float64 [classes, 2]: the weight of each class's negative and positive rows in the logistic loss."""
     weighing: Weighing
-    """Of a row in a quantile."""
+    """How a row's weight becomes an integer when a quantile is computed."""
     has_weights: bool
-    """Weights that are all 1 are none, as in LightGBM's Python package. That decides how a quantile is interpolated."""
+    """Whether any weight is not 1. As in LightGBM's Python package, this decides how a quantile is interpolated."""
 
 
 def find_baseline(objective: Objective, targets: Targets, selection: RowSelection, threads: int) -> Baseline:
+    """Compute the baseline of the selected rows, from exact sums or an exact quantile of their labels."""
     total_weight, sums = ExactSum(), [ExactSum() for _ in range(objective.classes)]
     positives, has_weights = np.zeros(objective.classes, np.int64), False
     for piece in targets.pieces(selection):
@@ -64,6 +65,7 @@ def find_baseline(objective: Objective, targets: Targets, selection: RowSelectio
 
 
 def _score_of_mean(objective: Objective, mean: float, name: str) -> float:
+    """Return the raw score that predicts `mean`. `name` is what messages call the data."""
     if objective.loss == Loss.SOFTMAX:
         return math.log(max(mean, EPSILON))
     if objective.loss in (Loss.LOGISTIC, Loss.CROSS_ENTROPY):
@@ -87,15 +89,15 @@ def _class_weights(objective: Objective, positives: int, negatives: int) -> tupl
 def _label_quantile(
     quantile: float, weighing: Weighing, has_weights: bool, targets: Targets, selection: RowSelection, threads: int
 ) -> float:
-    """As the residuals of one leaf whose scores are 0."""
+    """Return a quantile of the labels, by treating them as the residuals of one leaf whose scores are 0."""
     device, one_leaf = CpuDevice(threads), np.zeros(1, np.int32)
 
-    def count(used: Weighing, ranges: Buffer, table: Buffer) -> None:
+    def count(row_weighing: Weighing, ranges: Buffer, table: Buffer) -> None:
         for rows, selected in targets.pieces(selection):
             # Copies, since the kernel would be compiled again for arrays that are read-only.
             weights = np.array(targets.weights(rows.start, rows.stop)) if targets.weights else None
             inputs = RowInputs(np.zeros((1, 1)), np.array(targets.labels(rows.start, rows.stop)), weights)
             nodes = (~selected).astype(np.int32)
-            device.kernels.count_residuals(nodes, one_leaf, inputs, rows.start, used, ranges, table)
+            device.kernels.count_residuals(nodes, one_leaf, inputs, rows.start, row_weighing, ranges, table)
 
     return float(find_quantiles(device, count, 1, quantile, weighing, has_weights)[0])

@@ -1,15 +1,18 @@
-"""The gradients of lambdarank on the host, for rows that arrive in pieces and queries that may cross them."""
+"""The gradients of lambdarank on the host, for scores that arrive in row ranges, which queries may cross."""
+
+import functools
 
 import numpy as np
 
 from oocgbm.objectives.objective import RankingSettings
-from oocgbm.objectives.relevance import rank_discounts
 from oocgbm.runtime.team import Team
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.targets import Pieces, Targets
 from oocgbm.training_data.whole_queries import QueryBatch, whole_queries
 from oocgbm_kernels.cpu.kernels import CpuKernels
+from oocgbm_kernels.cpu.portable_math import portable_log2
+from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import RankRules, RowInputs
 
 
@@ -23,24 +26,25 @@ def lambdarank_gradients(
     team: Team,
     threads: int,
 ) -> Pieces:
-    """Each row of `pieces` once, in any order: stretches with float32 [1, rows, 2], which is 0 where not selected.
+    """Yield row ranges with their gradients and hessians: float32 [1, rows, 2], and 0 for rows that are not selected.
 
-    The labels must have passed `check_relevance`. Every member of `team` must read this to its end.
+    Each row of `pieces` comes once, in any order. The labels must have passed `ranking.check_labels`. Every worker of
+    `team` must read the result to its end.
     """
     for batch in whole_queries(targets, queries, selection, pieces, team):
         gradients = _gradients(ranking, batch, threads)[batch.first_own :]
         for rows, selected in batch.stretches:
             count = int(np.count_nonzero(selected))
-            own, gradients = gradients[:count], gradients[count:]
+            values, gradients = gradients[:count], gradients[count:]
             if count < len(rows):
                 spread = np.zeros(len(rows), np.uint64)
-                spread[selected] = own.view(np.uint64)[:, 0]
-                own = spread.view(np.float32)
-            yield rows, own.reshape(1, -1, 2)
+                spread[selected] = values.view(np.uint64)[:, 0]
+                values = spread.view(np.float32)
+            yield rows, values.reshape(1, -1, 2)
 
 
 def rank_rules(ranking: RankingSettings, longest: int) -> RankRules:
-    """On the host, for queries of up to so many rows."""
+    """Return the gradient kernel's rules, in host memory, for queries of up to `longest` rows."""
     top = min(ranking.truncation_level, longest)
     return RankRules(np.array(ranking.gains), rank_discounts(longest), top, ranking.sigmoid, ranking.is_normalised)
 
@@ -53,3 +57,21 @@ def _gradients(ranking: RankingSettings, batch: QueryBatch, threads: int) -> np.
             rules, RowInputs(scores[None], labels, weights), None, batch.starts, gradients
         )
     return gradients[0]
+
+
+def rank_discounts(ranks: int) -> np.ndarray:
+    """Return the discount of each rank in a DCG, 1 / log2(2 + rank), for at least `ranks` ranks."""
+    return _discounts(1 << max(ranks, 1024).bit_length())
+
+
+@functools.lru_cache(2)
+def _discounts(ranks: int) -> np.ndarray:
+    discounts = np.empty(ranks)
+    _fill_discounts(discounts)
+    return discounts
+
+
+@compiled
+def _fill_discounts(discounts: np.ndarray) -> None:
+    for rank in range(len(discounts)):
+        discounts[rank] = 1.0 / portable_log2(2.0 + rank)

@@ -1,6 +1,8 @@
-"""Each objective's loss and its line in a model file, and what it asks of the labels."""
+"""Each objective's loss and parameters, its line in a model file, and the labels that it accepts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +12,8 @@ from oocgbm.selection import RowSelection
 from oocgbm.training_data.targets import Targets
 from oocgbm_kernels.records import Loss
 
-# Each loss, and the parameter that shapes it. lambdarank and custom need more than one row at a time.
+# Each objective's loss in the gradient kernels, and the parameter that shapes that loss. lambdarank and custom have
+# none, since a row's gradient there depends on other rows.
 _LOSSES: dict[str, tuple[Loss | None, str | None]] = {
     "regression": (Loss.SQUARED, None),
     "regression_l1": (Loss.ABSOLUTE, None),
@@ -43,6 +46,17 @@ class RankingSettings:
     sigmoid: float
     is_normalised: bool
 
+    def check_labels(self, targets: Targets, selection: RowSelection) -> None:
+        """Raise `InputError` for a label that has no gain. The kernels look gains up unchecked, so this comes first."""
+        grades, remedy = len(self.gains), "; for higher ones, give label_gain a gain for each"
+        refuse_labels(
+            targets,
+            selection,
+            partial(is_not_class, grades),
+            f"a relevance must be a whole number from 0 to {grades - 1}",
+            lambda label: remedy if label >= 0 and label.is_integer() else "",
+        )
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -51,8 +65,9 @@ class Objective:
     name: str
     loss: Loss | None
     classes: int
-    """Trees per round."""
+    """The number of scores of a row, which is also the number of trees in a round."""
     shape: float
+    """The value of the parameter that `_LOSSES` names for this loss, or 0."""
     is_unbalance: bool
     scale_pos_weight: float
     ranking: RankingSettings
@@ -76,8 +91,12 @@ class Objective:
         )
 
     @property
+    def needs_queries(self) -> bool:
+        return self.name == "lambdarank"
+
+    @property
     def text(self) -> str:
-        """As in a model file."""
+        """The objective's line in a model file, such as "binary sigmoid:1". It is empty for a custom objective."""
         if self.name == "custom":
             return ""
         classes = f" num_class:{self.classes}" if self.classes > 1 else ""
@@ -85,28 +104,43 @@ class Objective:
 
     @property
     def quantile(self) -> float | None:
-        """Set if a leaf's value is this quantile of its residuals. LightGBM holds it in single precision."""
+        """The quantile of its residuals that a leaf takes as its value, or None. As in LightGBM, it is a float32."""
         if self.loss == Loss.QUANTILE:
             return float(np.float32(self.shape))
         return 0.5 if self.loss in (Loss.ABSOLUTE, Loss.RELATIVE) else None
 
     def check_labels(self, targets: Targets, selection: RowSelection) -> None:
-        if has_classes := self.loss is not None and self.classes > 1:
-            most, rule = self.classes - 1.0, f"with num_class={self.classes} it must be a whole number from 0 to"
-            rule += f" {self.classes - 1}"
+        """Raise `InputError` for the first selected row whose label this objective cannot take."""
+        classes, refuse = self.classes, partial(refuse_labels, targets, selection)
+        if self.needs_queries:
+            self.ranking.check_labels(targets, selection)
+        elif self.loss is not None and classes > 1:
+            rule = f"with num_class={classes} it must be a whole number from 0 to {classes - 1}"
+            remedy = f"; for classes that count from 1, give num_class={classes + 1}"
+            refuse(partial(is_not_class, classes), rule, lambda label: remedy if label == classes else "")
         elif self.loss == Loss.CROSS_ENTROPY:
-            most, rule = 1.0, "with objective=cross_entropy it must be from 0 to 1"
+            refuse(lambda labels: (labels < 0) | (labels > 1), "with objective=cross_entropy it must be from 0 to 1")
         elif self.loss in LOG_LINK_LOSSES:
-            most, rule = np.inf, f"with objective={self.name} it must not be negative"
-        else:
-            return
-        for rows, selected in targets.pieces(selection):
-            labels = targets.labels(rows.start, rows.stop)
-            wrong = selected & ((labels < 0) | (labels > most) | (has_classes and labels != np.floor(labels)))
-            if wrong.any():
-                row = int(wrong.argmax())
-                may_count_from_1 = has_classes and bool(labels[row] == self.classes)
-                rule += f"; for classes that count from 1, give num_class={self.classes + 1}" * may_count_from_1
-                raise InputError(
-                    f"{targets.name}: the label of row {rows[row]} (counting from 0) is {labels[row]:g}; {rule}"
-                )
+            refuse(lambda labels: labels < 0, f"with objective={self.name} it must not be negative")
+
+
+def is_not_class(classes: int, labels: np.ndarray) -> np.ndarray:
+    """Mark the labels that are not whole numbers from 0 to `classes` - 1."""
+    return (labels < 0) | (labels >= classes) | (labels != np.floor(labels))
+
+
+def refuse_labels(
+    targets: Targets,
+    selection: RowSelection,
+    is_wrong: Callable[[np.ndarray], np.ndarray],
+    rule: str,
+    remedy: Callable[[float], str] = lambda label: "",
+) -> None:
+    """Raise `InputError` for the first selected row whose label `is_wrong`, with `rule` and `remedy(label)`."""
+    for rows, selected in targets.pieces(selection):
+        labels = targets.labels(rows.start, rows.stop)
+        if (wrong := selected & is_wrong(labels)).any():
+            row, label = rows[wrong.argmax()], float(labels[wrong.argmax()])
+            raise InputError(
+                f"{targets.name}: the label of row {row} (counting from 0) is {label:.10g}; {rule}{remedy(label)}"
+            )

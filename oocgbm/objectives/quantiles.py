@@ -20,20 +20,21 @@ _UNWEIGHTED = Weighing(False, 1.0)
 
 
 class Located(NamedTuple):
-    """For each group, the lowest value whose rows take the running weight beyond a rank."""
+    """For each group of rows, the lowest `value` at which the running weight, in sorted order, exceeds a rank."""
 
     total: np.ndarray
-    """The group's weight. If it is 0, the rest means nothing."""
+    """The group's total weight. If it is 0, the other fields mean nothing."""
     value: np.ndarray
     before: np.ndarray
     """The weight of all lower values."""
     previous: np.ndarray
-    """The highest of those, or NaN."""
+    """The highest value below `value`, or NaN if there is none."""
     weight: np.ndarray
-    """Of the rows with this value."""
+    """The total weight of the rows that have `value`."""
     first_weight: np.ndarray
-    """Of the first of them, unscaled."""
+    """The unscaled weight of the first row that has `value`."""
     is_highest: np.ndarray
+    """Whether `value` is the highest in the group."""
 
 
 def locate(
@@ -43,7 +44,10 @@ def locate(
     rank_of: Callable[[np.ndarray], np.ndarray],
     team: Team = ALONE,
 ) -> Located:
-    """`count(ranges, table)` counts all of this member's rows. `rank_of` gives the ranks for the groups' weights."""
+    """Find the value at one rank in each group. `rank_of` gives those ranks, from the groups' total weights.
+
+    `count(ranges, table)` counts all of this worker's rows into `table`, within each group's range of keys.
+    """
     bits = int(np.log2(np.clip(_BUCKETS_OF_ALL_GROUPS // groups, _LEAST_BUCKETS, _MOST_BUCKETS)))
     ranges = np.array([(_LOWEST, _HIGHEST, 64 - bits)] * groups, KEY_RANGE)
     found, before, previous = np.zeros(groups, KEY_BUCKET), np.zeros(groups, np.int64), np.full(groups, _HIGHEST)
@@ -51,8 +55,8 @@ def locate(
     while is_open.any():
         table = device.kernels.new_key_table(groups, 1 << bits)
         count(device.put(ranges.copy()), table)
-        own = _merged(device.get(table).view(KEY_BUCKET).reshape(-1, groups, 1 << bits))
-        buckets = _merged(np.stack(team.gather(own))) if team.size > 1 else own
+        local = _merged(device.get(table).view(KEY_BUCKET).reshape(-1, groups, 1 << bits))
+        buckets = _merged(np.stack(team.gather(local))) if team.size > 1 else local
         if total is None:
             total = buckets["weight"].sum(axis=1)
             ranks, is_open = np.minimum(rank_of(total), total - 1), total > 0
@@ -86,7 +90,7 @@ def find_quantiles(
     has_weights: bool,
     team: Team = ALONE,
 ) -> np.ndarray:
-    """For each group, interpolated as LightGBM does; NaN if it has no weight."""
+    """Return each group's `quantile`, interpolated as LightGBM does, or NaN for a group that has no weight."""
     is_weighted = has_weights or weighing.is_relative
     weighing = weighing if is_weighted else _UNWEIGHTED
 

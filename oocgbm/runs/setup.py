@@ -14,13 +14,11 @@ from oocgbm.datasets.run_checks import check_missing_values, check_validation_co
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.files.output import check_writable
-from oocgbm.metrics.checks import check_metric_labels, check_metrics
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.model import Model, Tree
 from oocgbm.model.text_reader import read_model
 from oocgbm.objectives.baseline import find_baseline
 from oocgbm.objectives.objective import Objective
-from oocgbm.objectives.relevance import check_relevance
 from oocgbm.params import Params
 from oocgbm.params.recorded import recorded_lists
 from oocgbm.runtime.progress import log
@@ -36,7 +34,7 @@ def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_b
     settings = {"num_iterations": num_boost_round} | dict(Params.parse(params).settings)
     params = Params.parse(train_set.params).updated(settings)
     params.check_complete()
-    check_metrics(MetricSettings.from_params(params))
+    MetricSettings.from_params(params).check_objective()
     if params.report:
         check_writable(locate(params.report, params))
     return params
@@ -66,9 +64,7 @@ def set_up(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]) -
     for rows, table in zip(sets, setup.tables(), strict=True):
         for selection in table.selections:
             objective.check_labels(rows.targets, selection)
-            check_metric_labels(MetricSettings.from_params(params), rows.targets, selection)
-            if params.objective == "lambdarank" or "ndcg" in params.metric:
-                check_relevance(objective.ranking, rows.targets, selection)
+            MetricSettings.from_params(params).check_labels(rows.targets, selection)
     baselines = [find_baseline(objective, targets, selection, thread_count(params)) for selection in sets[0].selections]
     if (input_trees and params.boosting != "rf") or targets.init_scores:
         baselines = [baseline._replace(averages=[0.0] * objective.classes) for baseline in baselines]

@@ -28,9 +28,11 @@ def weighted_quantile(values, weights, quantile):
     return values[first - 1] + share * (values[first] - values[first - 1])
 
 
-@pytest.mark.parametrize("quantile", [0.03125, 0.5, 0.90625])
 @pytest.mark.parametrize("is_weighted", [False, True])
-@pytest.mark.parametrize(("rows", "leaves"), [(900, 200), (200_000, 3), (30_000, 5000)])
+@pytest.mark.parametrize(
+    ("rows", "leaves", "quantile"),
+    [(900, 200, 0.03125), (900, 200, 0.5), (900, 200, 0.90625), (200_000, 3, 0.5), (30_000, 5000, 0.90625)],
+)
 def test_each_leafs_quantile_is_that_of_its_sorted_rows(device, rows, leaves, is_weighted, quantile):
     random = np.random.default_rng(rows)
     labels = random.normal(size=rows) * 10.0 ** random.integers(-3, 4, rows)

@@ -18,8 +18,13 @@ def trained(options, rounds=4, rows=2000):
     return oocgbm.train(PARAMS | options, oocgbm.Dataset(X, y), rounds), X, y
 
 
-@pytest.mark.parametrize("is_weighted", [False, True])
-@pytest.mark.parametrize("name", EXACT_OPTIONS)
+# One objective for each way of finding initial scores and leaf values is also run without weights.
+ALSO_UNWEIGHTED = ("l1", "quantile", "mape", "forest of medians", "is_unbalance", "poisson", "cross_entropy")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_weighted"), [*((name, True) for name in EXACT_OPTIONS), *((name, False) for name in ALSO_UNWEIGHTED)]
+)
 def test_the_first_trees_and_their_metric_are_lightgbms(name, is_weighted, device_type):
     params = PARAMS | EXACT_OPTIONS[name]
     X, y, weights = table_for(params, 2000, is_weighted)
@@ -121,8 +126,7 @@ def test_a_forest_can_be_continued_but_only_as_one():
     ("options", "labels", "message"),
     [
         ({"objective": "poisson"}, [1, 2, -1, 3], "row 2 .* is -1; with objective=poisson it must not be negative"),
-        ({"objective": "tweedie"}, [0, 0, 0, 0], "every label is 0"),
-        ({"objective": "cross_entropy"}, [0, 1.5, 0, 1], "row 1 .* from 0 to 1"),
+        ({"metric": "gamma"}, [1, 2, 0, 3], "row 2 .* is 0; metric=gamma needs labels above 0"),
         ({"objective": "ova", "num_class": 2}, [0, 1, 0, 2], "row 3 .* from 0 to 1"),
         ({"objective": "lambdarank"}, [0, 1, 0, 1], "objective=lambdarank needs queries"),
         ({"objective": "custom"}, [0, 1, 0, 1], "needs a function"),
