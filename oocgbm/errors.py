@@ -7,3 +7,8 @@ class InputError(ValueError):
 
 class ParameterError(InputError):
     """A parameter is unknown, out of range, unsupported, or at odds with the data or the machine."""
+
+    def __init__(self, *args: object, parameter: str | None = None) -> None:
+        super().__init__(*args)
+        self.parameter = parameter
+        """The canonical name of the parameter whose value was refused, if parsing knows it."""

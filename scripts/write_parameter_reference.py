@@ -6,6 +6,7 @@ from pathlib import Path
 import lightgbm
 
 from oocgbm.params import PARAMETERS, Role
+from oocgbm.params.table import help_texts
 from oocgbm.params.unimplemented import ALTERNATIVES, DORMANT, INTERNAL, NEUTRAL_VALUES
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -36,7 +37,7 @@ def code(words):
 
 def role_section(role):
     rows = [
-        f"| `{name}` | {code([parameter.default_text])} | {parameter.kind.description} | {parameter.help} "
+        f"| `{name}` | {code([parameter.default_text])} | {parameter.kind.description} | {help_texts()[name]} "
         f"| {code(parameter.aliases)} |"
         for name, parameter in PARAMETERS.items()
         if parameter.role is role

@@ -1,4 +1,9 @@
-"""Parameters: declared once in `table`, and read from there by Python, the command line and the reference page."""
+"""Declares and parses the parameters.
+
+Start at `table.py`, which declares each one for Python, the command line and the reference page alike. `parsing.py`
+checks a user's settings against it and makes `Params`, with `kinds.py` for single values and `rules.py` for
+combinations.
+"""
 
 from oocgbm.params.declaration import Role
 from oocgbm.params.parsing import TEXT_OPTIONS, Params, canonical_name, canonical_names, parse_text_options

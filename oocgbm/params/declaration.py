@@ -1,4 +1,4 @@
-"""What the table says of a parameter, and how a value is written back as text."""
+"""The parts of a parameter's declaration in `table.py`, and the writing of a value as text."""
 
 import dataclasses
 import enum
@@ -31,31 +31,33 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class Parameter:
+    """The declaration of one parameter. `table.help_texts` has its help."""
+
     default: Any
     kind: Kind
     role: Role
-    help: str
     aliases: tuple[str, ...]
 
     @property
     def default_text(self) -> str:
-        """The default as it would be typed; empty where the parameter is unset by default."""
+        """The default as a user would type it. It is empty if the parameter is unset by default."""
         if self.default is None:
             return "auto" if self.kind.description.endswith("auto") else ""
         return str(self.default).lower() if isinstance(self.default, bool) else as_text(self.default)
 
 
 def declarer(role: Role) -> Any:
-    """Makes the table's fields for one role."""
+    """Return the function that declares fields of `Table` with this role. It takes aliases separated by spaces."""
 
-    def declare(default: Any, kind: Kind, help: str, aliases: str = "") -> Any:
-        parameter = Parameter(default, kind, role, help, tuple(aliases.split()))
+    def declare(default: Any, kind: Kind, aliases: str = "") -> Any:
+        parameter = Parameter(default, kind, role, tuple(aliases.split()))
         return dataclasses.field(default=default, metadata={"parameter": parameter})
 
     return declare
 
 
 def as_text(value: Any) -> str:
+    """Return a parameter's value as LightGBM's model files write it, such as `1` for True or `[0,1],[2]`."""
     if isinstance(value, tuple):
         return ",".join(f"[{as_text(item)}]" if isinstance(item, tuple) else as_text(item) for item in value)
     if isinstance(value, bool):

@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 import re
+import string
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -13,14 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.errors import ParameterError
 from oocgbm.params.storage_options import read_storage_options
 from oocgbm_storage.remote.credentials import Concealed, conceal, reveal, split_before_urls
 
+# A parameter that names columns starts with BY_NAME, unless it gives their numbers. NO_LABEL is the parsed `none`.
 BY_NAME = "name:"
 NO_LABEL = "name:none"
-
-_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*(?:([kmgtp])(i?))?b?", re.ASCII)
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DELIMITERS = {"comma": ",", "tab": "\t", "\\t": "\t", "semicolon": ";", "pipe": "|", "space": " "}
@@ -29,15 +28,20 @@ _TIMED = r"(\d+(?:\.\d+)?)([dhms])"
 
 @dataclass(frozen=True)
 class Kind:
-    """`read` gives the normal form of a value. It raises ValueError, with a reason if `description` is not enough."""
+    """A kind of value that parameters take, such as a size or a path.
+
+    `read` returns a value's normal form. It raises ValueError for a bad one, with a reason only if `description`, which
+    tells users what is expected, is not enough.
+    """
 
     description: str
     read: Callable[[Any], Any]
-    unimplemented: tuple[str, ...] = ()  # values of LightGBM's that are refused
+    unimplemented: tuple[str, ...] = ()
+    """Values that LightGBM accepts and that are refused here."""
 
 
 def as_list(value: Any) -> list[Any]:
-    """The items of a Python collection, or of comma-separated text."""
+    """Return the items of a Python collection or of comma-separated text. Any other value is one item."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     if isinstance(value, set | frozenset):
@@ -46,6 +50,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def as_word(value: Any) -> str:
+    """Return a value as text in lower case, without surrounding spaces."""
     return str(value).strip().lower()
 
 
@@ -86,7 +91,7 @@ def _number(description: str, is_allowed: Callable[[float], bool]) -> Kind:
 
 
 def choice(spellings: Mapping[str, str], *, unimplemented: Iterable[str] = ()) -> Kind:
-    """One of the keys of `spellings`, whose values hold each one's other names, separated by spaces."""
+    """Return the kind whose values are the keys of `spellings`. Each key maps to its aliases, separated by spaces."""
     meanings = {spelling: name for name, others in spellings.items() for spelling in (name, *others.split())}
     refused = tuple(unimplemented)
 
@@ -103,6 +108,10 @@ def choice(spellings: Mapping[str, str], *, unimplemented: Iterable[str] = ()) -
     return Kind("one of " + ", ".join(spellings), read, refused)
 
 
+def one_of(*words: str) -> Kind:
+    return choice(dict.fromkeys(words, ""))
+
+
 def list_of(kind: Kind, plural: str) -> Kind:
     def read(value: Any) -> tuple[Any, ...]:
         items = as_list(value.strip().strip("[]()") if isinstance(value, str) else value)
@@ -114,7 +123,7 @@ def list_of(kind: Kind, plural: str) -> Kind:
 
 
 def or_auto(kind: Kind) -> Kind:
-    """Also takes `auto`, which becomes None."""
+    """Return a kind that takes the values of `kind`, and also `auto`, which it reads as None."""
     return Kind(f"{kind.description}, or auto", lambda value: None if as_word(value) == "auto" else kind.read(value))
 
 
@@ -126,8 +135,14 @@ def _read_boolean(value: Any) -> bool:
 
 
 def _read_size(value: Any) -> int:
+    """Return the bytes in `6GB` (powers of 1000), `512MiB` (powers of 1024) or a plain number."""
+    from dask.utils import parse_bytes
+
+    word = as_word(value)
+    number = word.rstrip(string.ascii_lowercase)
     try:
-        size = parse_bytes(str(value))
+        # dask reads only the unit: it takes "GB" for 1GB, and its floats make 8.2GB a byte short.
+        size = int(Decimal(repr(_finite_number(number))) * parse_bytes("1" + word.removeprefix(number)))
     except ValueError:
         raise ValueError from None
     if size <= 0:
@@ -136,7 +151,7 @@ def _read_size(value: Any) -> int:
 
 
 def _read_duration(value: Any) -> float:
-    """In seconds."""
+    """Return the seconds in a number, a timedelta, `4h30m` or Slurm's `DAYS-HH:MM:SS`."""
     if isinstance(value, datetime.timedelta):
         value = value.total_seconds()
     word = as_word(value).replace(" ", "")
@@ -198,9 +213,9 @@ def _read_local_path(value: Any) -> str | None:
 
 
 def _read_columns(value: Any) -> str:
-    """LightGBM's notation, `0,2` or `name:a,b`. The prefix may be left out where the names are not numbers."""
-    if isinstance(value, str) and value.startswith("name:"):
-        if value == "name:":
+    """Return columns in LightGBM's notation, `0,2` or `name:a,b`. Names that are not numbers need no prefix."""
+    if isinstance(value, str) and value.startswith(BY_NAME):
+        if value == BY_NAME:
             raise ValueError
         return value
     items = as_list(value)
@@ -208,7 +223,7 @@ def _read_columns(value: Any) -> str:
         raise ValueError
     words = [str(item) for item in items]
     if not all(word.isascii() and word.removeprefix("-").isdigit() for word in words):
-        return "name:" + ",".join(words)
+        return BY_NAME + ",".join(words)
     if any(word.startswith("-") for word in words):
         raise ValueError
     return ",".join(str(int(word)) for word in words)
@@ -216,7 +231,7 @@ def _read_columns(value: Any) -> str:
 
 def _read_column(value: Any) -> str:
     column = _read_columns(value)
-    if "," in column and not (isinstance(value, str) and column.startswith("name:")):
+    if "," in column and not (isinstance(value, str) and column.startswith(BY_NAME)):
         raise ValueError
     return column
 
@@ -251,7 +266,7 @@ def _read_working_set(value: Any) -> int | float | str | None:
 
 
 def _read_rows(value: Any) -> str | None:
-    """Only the data can show whether the text is right, so `oocgbm.datasets.row_choice` reads it later."""
+    """Return a choice of rows as text. Only the data can show whether it is right, so `datasets` checks it later."""
     if isinstance(value, range | slice):
         if value.step not in (None, 1):
             raise ValueError("a range with a step needs Dataset.subset")
@@ -330,7 +345,7 @@ OBJECTIVE = choice(
     },
     unimplemented=f"cross_entropy_lambda xentlambda {_UNIMPLEMENTED_RANKING}".split(),
 )
-# An objective's name also names its default metric.
+# The name of an objective is an alias of its default metric.
 _METRIC = choice(
     {
         "l2": "mean_squared_error mse regression_l2 regression",
@@ -357,7 +372,7 @@ _METRIC = choice(
 
 
 def is_unknown_metric(value: Any) -> bool:
-    """Whether it is text that LightGBM does not know either."""
+    """Return whether `value` is text that names no metric, either here or in LightGBM."""
     if not isinstance(value, str) or as_word(value) in _METRIC.unimplemented:
         return False
     try:
@@ -373,13 +388,3 @@ def _read_metrics(value: Any) -> tuple[str, ...]:
 
 
 METRICS = Kind(_METRIC.description.replace("one of", "any of"), _read_metrics, _METRIC.unimplemented)
-
-
-def parse_bytes(text: str) -> int:
-    """Read `6GB` (powers of 1000), `512MiB` (powers of 1024) or a plain number of bytes."""
-    match = _SIZE.fullmatch(text.strip().lower())
-    if not match:
-        raise ParameterError(f"{text!r} is not a size such as 6GB or 512MiB")
-    number, prefix, binary = match.groups()
-    power = "kmgtp".index(prefix) + 1 if prefix else 0
-    return int(Decimal(number) * (1024 if binary else 1000) ** power)

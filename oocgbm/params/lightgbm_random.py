@@ -1,4 +1,4 @@
-"""LightGBM's random generator, for the few draws that repeat its own. It is linear congruential, modulo 2^32."""
+"""LightGBM's random generator, for the few draws that must equal LightGBM's. It is linear congruential, modulo 2^32."""
 
 from collections.abc import Iterator
 
@@ -6,13 +6,13 @@ MULTIPLIER, INCREMENT = 214013, 2531011
 
 
 def short_draws(seed: int) -> Iterator[int]:
-    """Of 15 bits each."""
+    """Yield the generator's draws from this seed, without end. Each has 15 bits."""
     while True:
         seed = (MULTIPLIER * seed + INCREMENT) % 2**32
         yield seed >> 16 & 32767
 
 
 def state_after(seed: int, steps: int) -> int:
-    """The generator's steps add up to a geometric series, so it can jump."""
+    """Return the generator's state after this many steps. The steps form a geometric series, so none is taken."""
     power = pow(MULTIPLIER, steps, (MULTIPLIER - 1) << 32)
     return (power * seed + INCREMENT * ((power - 1) // (MULTIPLIER - 1))) % 2**32

@@ -1,7 +1,9 @@
 """`Params`: a user's settings, checked against the table and completed with its defaults."""
 
 import dataclasses
+import difflib
 import itertools
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +12,8 @@ from oocgbm.errors import ParameterError
 from oocgbm.params import kinds, rules
 from oocgbm.params.declaration import Role, as_text
 from oocgbm.params.lightgbm_random import short_draws
-from oocgbm.params.names import Names, warn
 from oocgbm.params.table import PARAMETERS, Table
-from oocgbm.params.unimplemented import ALTERNATIVES, NEUTRAL_VALUES, is_neutral
+from oocgbm.params.unimplemented import ALTERNATIVES, DORMANT, INTERNAL, NEUTRAL_VALUES, REFUSED, is_neutral
 from oocgbm_storage.remote.credentials import HIDDEN, Concealed, conceal
 from oocgbm_storage.remote.path import RemotePath
 
@@ -21,18 +22,21 @@ from oocgbm_storage.remote.path import RemotePath
 class Params(Table):
     """Checked and normalised parameters. Make one with `parse`, and a changed one with `updated`."""
 
-    # What the user set, under canonical names and before any default was derived from it.
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    """What the user set, under canonical names and before any default was derived from it."""
 
     @classmethod
     def parse(cls, mapping: "Mapping[str, Any] | Params | None" = None, *, strict: bool = False) -> "Params":
-        """Check text or typed values. An unknown name or metric is an error if `strict`, and otherwise a warning."""
+        """Read settings given as text or as Python values.
+
+        An unknown name or metric is an error if `strict`, and otherwise a warning.
+        """
         if isinstance(mapping, Params):
             return mapping
         return cls().updated({} if mapping is None else mapping, strict=strict)
 
     def updated(self, mapping: Mapping[str, Any], *, strict: bool = False) -> "Params":
-        """A copy with these settings on top, and the defaults that depend on them derived again."""
+        """Return a copy with these settings on top. Defaults that depend on them are derived again."""
         settings = {**self.settings, **_implemented(canonical_names(mapping, strict=strict))}
         if callable(settings.get("objective")):
             settings["objective"] = "custom"  # `train` keeps the function
@@ -44,14 +48,13 @@ class Params(Table):
         if "seed" in values:
             values = _derived_seeds(values["seed"]) | values
         params = rules.reconciled(Params(**values, settings=settings))
-        for problem in rules.contradictions(params):
-            raise ParameterError(problem)
+        for name, problem in rules.contradictions(params):
+            raise ParameterError(problem, parameter=name)
         return params
 
     def check_complete(self) -> None:
-        """For all the settings of a training run, since `parse` also takes part of them."""
-        for problem in rules.omissions(self):
-            raise ParameterError(problem)
+        """Raise if these settings are not enough for a training run. `parse` also accepts part of a run's."""
+        rules.check_complete(self)
 
     @property
     def given(self) -> frozenset[str]:
@@ -59,13 +62,15 @@ class Params(Table):
         return frozenset(self.settings)
 
     def for_model(self) -> dict[str, str]:
-        """What decides the trees, as the `parameters:` section of a model file writes it."""
+        """Return the parameters that decide the trees, as the `parameters:` section of a model file has them."""
         names = [*_names_with(Role.OBJECTIVE, Role.BOOSTING, Role.SAMPLING), *_EARLY_STOPPING, *self.for_binning()]
         if self.working_set_features or self.working_set_rows:
             names += ["working_set_features", "working_set_rows", "working_set_refresh"]
         return {name: as_text(getattr(self, name)) for name in names if getattr(self, name) is not None}
 
     def without_credentials(self) -> "Params":
+        """Return a copy that is safe to save: it has no `storage_options`, and its URLs have no secrets."""
+
         def plain(value: Any) -> Any:
             if type(value) in (list, tuple):
                 return type(value)(map(plain, value))
@@ -74,17 +79,21 @@ class Params(Table):
         return Params.parse({name: plain(value) for name, value in self.settings.items() if name != "storage_options"})
 
     def refuse(self, names: Iterable[str], action: str) -> None:
-        """For settings that `action` cannot honour, and whose result would be mistaken for one that did."""
+        """Raise if any of these parameters is set, because `action` cannot honour it and must not seem to."""
         for name in names:
             if value := getattr(self, name):
                 raise ParameterError(f"{name}={as_text(value)} does not apply to {action}: leave it out")
 
     def for_binning(self) -> dict[str, Any]:
-        """What decides the bin edges, as a store records it."""
+        """Return the parameters that decide the bin edges. A store records them."""
         return {name: getattr(self, name) for name in _names_with(Role.BINNING)}
 
 
-_NAMES = Names((name, *parameter.aliases) for name, parameter in PARAMETERS.items())
+_SPELLINGS = [
+    *([name, *parameter.aliases] for name, parameter in PARAMETERS.items()),
+    *map(str.split, (*INTERNAL, *DORMANT, *REFUSED)),
+]
+_CANONICAL = {spelling: spellings[0] for spellings in _SPELLINGS for spelling in spellings}
 _EARLY_STOPPING = (
     "metric",
     "multi_error_top_k",
@@ -97,18 +106,46 @@ _EARLY_STOPPING = (
 
 
 def canonical_name(spelling: str) -> str | None:
-    """None for an unknown one."""
-    return _NAMES.canonical.get(spelling)
+    """Return the name of the parameter that `spelling` names or is an alias of, or None if it is unknown."""
+    return _CANONICAL.get(spelling)
 
 
 def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict[str, Any]:
+    """Return the same settings under canonical names. A value of None means unset, as in LightGBM.
+
+    An unknown name is an error if `strict`. Otherwise it is left out with a warning.
+    """
     if not isinstance(mapping, Mapping):
         raise TypeError(f"parameters must be a dictionary, not {type(mapping).__name__}")
     # From here on, no value prints a credential.
     settings = {name: conceal(value) for name, value in mapping.items()}
     if settings.get("storage_options") is not None:
         settings["storage_options"] = _read("storage_options", settings["storage_options"])
-    return _NAMES.resolve(settings, strict=strict)
+    chosen: dict[str, str] = {}
+    for spelling in sorted(settings, key=_precedence):
+        if settings[spelling] is None:
+            continue
+        if spelling not in _CANONICAL:
+            nearest = difflib.get_close_matches(str(spelling).lower(), _CANONICAL, n=1)
+            problem = f"unknown parameter {spelling!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+            if strict:
+                raise ParameterError(problem)
+            _warn(problem)
+            continue
+        winner = chosen.setdefault(_CANONICAL[spelling], spelling)
+        if str(settings[winner]) != str(settings[spelling]):
+            _warn(f"{spelling}={settings[spelling]} is ignored, because {winner}={settings[winner]} is also given")
+    return {name: settings[spelling] for name, spelling in chosen.items()}
+
+
+def _precedence(spelling: str) -> tuple[bool, int, str]:
+    """Sort as LightGBM prefers spellings: the canonical name, then the shortest alias, then by the alphabet."""
+    return _CANONICAL.get(spelling) != spelling, len(str(spelling)), str(spelling)
+
+
+def _warn(message: str) -> None:
+    # This avoids the log, because verbosity=-1 is in most scripts and must not hide a setting that was dropped.
+    warnings.warn(message, stacklevel=2)
 
 
 def _names_with(*roles: Role) -> list[str]:
@@ -119,25 +156,27 @@ TEXT_OPTIONS = tuple(_names_with(Role.TEXT))
 
 
 def parse_text_options(recorded: Mapping[str, Any]) -> Params:
-    """As a store or a model records them. Any other name is passed over."""
+    """Parse the options for text files that a store or a model recorded. Other names are ignored."""
     return Params.parse({name: value for name, value in recorded.items() if name in TEXT_OPTIONS})
 
 
 def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that `Params` has fields for. Raise if leaving one out would change the result."""
     for name, value in settings.items():
         if name in NEUTRAL_VALUES and not is_neutral(name, value):
             problem = f"{name}={value} is not implemented, and ignoring it would give another result"
-            raise ParameterError(f"{problem}; {ALTERNATIVES[name]}" if name in ALTERNATIVES else problem)
+            advice = f"; {ALTERNATIVES[name]}" if name in ALTERNATIVES else ""
+            raise ParameterError(problem + advice, parameter=name)
     return {name: value for name, value in settings.items() if name in PARAMETERS}
 
 
 def _without_unknown_metrics(metrics: Any) -> Any:
-    """LightGBM passes over them, so scripts have such names as "f1" beside the `feval` that computes it."""
+    """Drop unknown metrics with a warning. LightGBM ignores them, so scripts list "f1" beside its `feval`."""
     items = kinds.as_list(metrics)
     if not (unknown := list(filter(kinds.is_unknown_metric, items))):
         return metrics
     for item in unknown:
-        warn(f"unknown metric {item!r} is ignored; expected {kinds.METRICS.description}")
+        _warn(f"unknown metric {item!r} is ignored; expected {kinds.METRICS.description}")
     return [item for item in items if item not in unknown] or "none"
 
 
@@ -148,11 +187,11 @@ def _read(name: str, value: Any) -> Any:
     except ValueError as error:
         reason = f"{error}; " if error.args else ""
         shown = HIDDEN if name == "storage_options" else value
-        raise ParameterError(f"{name}={shown}: {reason}expected {kind.description}") from None
+        raise ParameterError(f"{name}={shown}: {reason}expected {kind.description}", parameter=name) from None
 
 
 def _derived_seeds(seed: int) -> dict[str, int]:
-    """The first draws of LightGBM's generator. The third is for dart, and the fifth for rank_xendcg."""
+    """Derive the other seeds as LightGBM does. Its third draw is for dart, and its fifth for rank_xendcg."""
     draws = [draw % 32767 for draw in itertools.islice(short_draws(seed), 6)]
     return {
         "data_random_seed": draws[0],

@@ -1,4 +1,4 @@
-"""The binning parameters as a store records them."""
+"""Writes the binning parameters into the record that a store keeps of them, and reads them back."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,25 +8,25 @@ from oocgbm.params import Params
 from oocgbm_storage import Store
 
 # A list for a wide table repeats a few numbers, so `max_bin_by_feature` is recorded as text such as "15*9998,255,63".
-RUNS = "max_bin_runs"
-LISTS = "pandas_categories"
+_MAX_BIN_RUNS = "max_bin_runs"
+_CATEGORY_LISTS = "pandas_categories"
 COLUMN_NAMES = "column_names"
 _MOST_NUMBERS_SHOWN = 10
 
 
 def to_record(binning: Mapping[str, Any]) -> dict[str, Any]:
-    """`binning` is as `Params.for_binning` gives it."""
+    """Return the record that a store keeps of these parameters, which come from `Params.for_binning`."""
     record = dict(binning)
     runs = [(bins, len(list(run))) for bins, run in itertools.groupby(record.pop("max_bin_by_feature"))]
     if runs:
-        record[RUNS] = ",".join(f"{bins}*{count}" if count > 1 else str(bins) for bins, count in runs)
+        record[_MAX_BIN_RUNS] = ",".join(f"{bins}*{count}" if count > 1 else str(bins) for bins, count in runs)
     return record
 
 
 def recorded_binning(store: Store) -> dict[str, Any]:
-    """The inverse of `to_record`. A store from before a parameter existed was binned with its default."""
+    """Return the binning parameters of a store. One that the store does not record has its default."""
     record, by_feature = store.binning, []
-    for run in filter(None, record.get(RUNS, "").split(",")):
+    for run in filter(None, record.get(_MAX_BIN_RUNS, "").split(",")):
         bins, _, count = run.partition("*")
         by_feature += [int(bins)] * int(count or 1)
     binning = {name: record.get(name, default) for name, default in Params().for_binning().items()}
@@ -34,24 +34,25 @@ def recorded_binning(store: Store) -> dict[str, Any]:
 
 
 def recorded_lists(store: Store) -> dict[int, list[Any]]:
-    """By feature that was binned as the codes of a frame's category column, its values by code."""
-    return {int(feature): values for feature, values in store.binning.get(LISTS, {}).items()}
+    """For each feature that came from a pandas category column, return its categories in the order of their codes."""
+    return {int(feature): values for feature, values in store.binning.get(_CATEGORY_LISTS, {}).items()}
 
 
 def lists_record(lists: Mapping[int, list[Any]]) -> dict[str, Any]:
-    return {LISTS: {str(feature): lists[feature] for feature in sorted(lists)}} if lists else {}
+    """Return the entry of a store's record that `recorded_lists` reads. It is empty if there are no lists."""
+    return {_CATEGORY_LISTS: {str(feature): lists[feature] for feature in sorted(lists)}} if lists else {}
 
 
 def side_by_side(parts: Sequence[tuple[Mapping[str, Any], int]]) -> dict[str, Any]:
-    """The record of features that were binned apart. Each part has its parameters, and its number of features."""
+    """Return one record for groups of features that were binned apart, given as (parameters, feature count)."""
     first = parts[0][0]
-    max_bins = tuple(bins for own, count in parts for bins in own["max_bin_by_feature"] or [own["max_bin"]] * count)
-    needs_list = any(own["max_bin_by_feature"] or own["max_bin"] != first["max_bin"] for own, _ in parts)
+    max_bins = tuple(bins for part, count in parts for bins in part["max_bin_by_feature"] or [part["max_bin"]] * count)
+    needs_list = any(part["max_bin_by_feature"] or part["max_bin"] != first["max_bin"] for part, _ in parts)
     return to_record({**first, "max_bin_by_feature": max_bins if needs_list else ()})
 
 
 def show_setting(name: str, value: Any) -> str:
-    """`name=value` for a message."""
+    """Return `name=value` for a message, with a long list shortened."""
     if isinstance(value, tuple):
         more = f",... ({len(value):,} numbers)" * (len(value) > _MOST_NUMBERS_SHOWN)
         value = ",".join(map(str, value[:_MOST_NUMBERS_SHOWN])) + more
@@ -59,5 +60,5 @@ def show_setting(name: str, value: Any) -> str:
 
 
 def show_history(name: str, value: Any) -> str:
-    """How a store "was binned ..."."""
+    """Return "with name=value" or "without name", to finish the sentence "The store was binned ..."."""
     return f"without {name}" if value in ("", ()) else f"with {show_setting(name, value)}"

@@ -1,4 +1,4 @@
-"""Reads `storage_options`. No error quotes the value."""
+"""Reads the parameter `storage_options`. It may hold credentials, so no error quotes its value."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def _from_json(text: str) -> Any:
 
 
 def _from_pairs(text: str) -> dict[str, Any]:
-    """`a=1,b.c=2` is {"a": 1, "b": {"c": 2}}."""
+    """Read `a=1,b.c=2` as {"a": 1, "b": {"c": 2}}."""
     options: dict[str, Any] = {}
     for pair in re.split(rf",(?={_NAME}=)", text) if text else ():
         if (match := re.fullmatch(rf"({_NAME})=(.*)", pair, re.DOTALL)) is None:

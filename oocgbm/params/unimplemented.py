@@ -7,7 +7,7 @@ from typing import Any
 
 from oocgbm.params.kinds import as_list, as_word
 
-# These tune how LightGBM computes, and not what.
+# These only tune how LightGBM computes, so they are accepted without effect.
 INTERNAL = (
     "deterministic",
     "enable_bundle bundle is_enable_bundle",
@@ -78,7 +78,7 @@ ALTERNATIVES = {
 
 
 def is_neutral(name: str, value: Any) -> bool:
-    """Whether a refused parameter is empty, or holds only values at which it does nothing."""
+    """Return whether the value of a refused parameter is empty, or one at which the parameter does nothing."""
     neutral = {_meaning(word) for word in NEUTRAL_VALUES[name]}
     return all(_meaning(as_word(item)) in neutral for item in as_list(value))
 

@@ -17,7 +17,7 @@ import psutil
 import oocgbm
 from benchmarks.workloads import BASE_PARAMS, WORKLOADS, Workload
 from oocgbm.params import Params
-from oocgbm.params.kinds import parse_bytes
+from oocgbm.params.kinds import SIZE
 from oocgbm.runs.advice import assess
 
 Result = TypeVar("Result")
@@ -43,7 +43,7 @@ class Bench:
         return replace(WORKLOADS[name], rows=int(WORKLOADS[name].rows * self.scale))
 
     def budget(self, size: str) -> int:
-        return int(parse_bytes(size) * self.scale)
+        return int(SIZE.read(size) * self.scale)
 
     def show(self, title: str, **figures: Any) -> None:
         words = (

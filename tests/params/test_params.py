@@ -8,6 +8,7 @@ import pytest
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import PARAMETERS, Params, canonical_names
+from oocgbm.params.table import help_texts
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -95,6 +96,12 @@ def test_a_name_of_another_tool_is_a_warning_as_in_lightgbm(name):
         ("gpu_device_id", [2], (2,)),
         ("gpu_memory", "6GB", 6_000_000_000),
         ("host_memory", 2e9, 2_000_000_000),
+        ("host_memory", "512MiB", 2**29),
+        ("host_memory", "8.2 gb", 8_200_000_000),
+        ("host_memory", "4.35GB", 4_350_000_000),
+        ("host_memory", "2G", 2_000_000_000),
+        ("host_memory", "1e3B", 1000),
+        ("host_memory", "7", 7),
         ("num_threads", -1, 0),
         ("metric", "None", ()),
         ("metric", [], ("l2",)),
@@ -142,7 +149,7 @@ def test_values_are_normalised(name, value, expected):
         ("gpu_device_id", -2),
         ("gpu_memory", "lots"),
         ("gpu_memory", 0),
-        ("host_memory", "-1GB"),
+        *(("host_memory", text) for text in ("-1GB", "", "GB", "6 GBs", "1,5GB", "1e999999")),
         ("label_column", "0,1"),
         ("label_column", -1),
         ("ignore_column", [0.5]),
@@ -249,6 +256,11 @@ def test_the_model_records_a_working_set_only_when_there_is_one():
     assert Params.parse({"working_set_rows": 0, "working_set_refresh": 5, "look_ahead": True}).for_model() == plain
     recorded = Params.parse({"working_set_features": 40}).for_model()
     assert recorded == plain | {"working_set_features": "40", "working_set_refresh": "25"}
+
+
+def test_every_parameter_has_help_that_ends_its_sentence():
+    assert list(help_texts()) == list(PARAMETERS)
+    assert [name for name, text in help_texts().items() if not text.endswith(".")] == []
 
 
 def test_the_generated_pages_are_current():
