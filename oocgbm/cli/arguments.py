@@ -1,4 +1,7 @@
-"""Reads the words after a subcommand: paths, `-o`, switches, and parameters as `key=value` or `--key value`."""
+"""Reads the words after a subcommand, and checks the paths among them before any long work starts.
+
+The words are paths, `-o`, switches, and parameters as `key=value` or `--key value`.
+"""
 
 import glob
 import os
@@ -11,6 +14,7 @@ from oocgbm.cli.commands import CONFIG_FORM, TASKS, Command
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import PARAMETERS, Params, canonical_name, canonical_names
 from oocgbm.runtime.progress import log
+from oocgbm_storage.locations import full_name, to_location
 from oocgbm_storage.remote.credentials import HIDDEN, conceal
 
 _SETTING = re.compile(r"([A-Za-z_][\w-]*)=(.*)", re.DOTALL)
@@ -25,10 +29,12 @@ _FLAG_PARAMETERS = {
 
 @dataclass(frozen=True)
 class Arguments:
+    """What a subcommand was given. `output` is the value of `-o`, or empty, and `switches` has no dashes."""
+
     inputs: list[str]
     output: str
-    switches: frozenset[str]
     params: Params
+    switches: frozenset[str] = frozenset()
 
 
 def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
@@ -50,7 +56,7 @@ def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
 
     output = settings.pop("output", "")
     params = Params.parse(settings, strict=True)
-    if command.name == "predict" and "num_iteration" in settings:  # as Python's predict calls it
+    if command.name == "predict" and "num_iteration" in settings:  # Booster.predict uses this name
         raise ParameterError("num_iteration is for training; to predict with fewer rounds, give num_iteration_predict")
     _check_counts(command, inputs, output)
     params.refuse(command.refused, f"`oocgbm {command.name}`")
@@ -58,11 +64,11 @@ def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
     for name in sorted(params.given - {"task", *command.refused}):
         if not command.takes(name) and params.verbosity >= 0:
             log.warning("%s has no effect on `oocgbm %s`", name, command.name)
-    return Arguments(inputs, output, frozenset(switches), params)
+    return Arguments(inputs, output, params, frozenset(switches))
 
 
 def _add_setting(settings: dict[str, str], spelling: str, value: str) -> None:
-    """LightGBM takes the first of two values and most commands take the last, so neither can be assumed."""
+    """Add a setting. Refuse a second value, since LightGBM takes the first and most commands take the last."""
     name = canonical_name(spelling) or spelling
     is_public = name == "output" or (name in PARAMETERS and name != "storage_options")
     for earlier, first in settings.items():
@@ -76,7 +82,7 @@ def _add_setting(settings: dict[str, str], spelling: str, value: str) -> None:
 
 
 def _refuse_config_form(command: Command, params: Params) -> None:
-    """These would name other files, or other work, than the command does."""
+    """Refuse the parameters of LightGBM's command line that name other files or work than the command does."""
     names: list[str] = [name for name in ("config", "data", "output_model", "output_result") if name in params.given]
     if "task" in params.given and params.task != "train" and TASKS[params.task] != command.name:
         names.append("task")
@@ -88,7 +94,7 @@ def _refuse_config_form(command: Command, params: Params) -> None:
 
 
 def _read_setting(word: str, remaining: deque[str]) -> tuple[str, str] | None:
-    """The name and value that start at `word`, or None if it is a path."""
+    """Return the name and value that start at `word`, or None if it is a path. It may consume the next word."""
     if word.startswith("-"):
         option, has_value, value = word.partition("=")
         if option != "-o" and not option.startswith("--"):
@@ -96,19 +102,20 @@ def _read_setting(word: str, remaining: deque[str]) -> tuple[str, str] | None:
         name = "output" if option == "-o" else option[2:].replace("-", "_")
         return name, value if has_value else _take_value(option, name, remaining)
     match = _SETTING.fullmatch(word)
-    # Partitioned data sets have folders such as year=2024.
+    # A word that names a file is a path, because partitioned data sets have folders such as year=2024.
     if match is None or os.path.lexists(word) or next(glob.iglob(word), None):
         return None
     return match[1].replace("-", "_"), match[2]
 
 
 def _take_value(option: str, name: str, remaining: deque[str]) -> str:
+    """Consume and return the value of `--option`. A boolean parameter without a value is true."""
     following = remaining[0] if remaining else "--"
     if name in _FLAG_PARAMETERS and following.lower() not in _BOOLEAN_WORDS:
         return "true"
     if following.startswith("--") or following == "-o":
         if name != "output":
-            canonical_names({name: ""}, strict=True)  # a misspelt name is the better error
+            canonical_names({name: ""}, strict=True)  # If the name is misspelt, say that instead.
         raise ParameterError(f"{option} needs a value")
     return remaining.popleft()
 
@@ -126,3 +133,19 @@ def _check_counts(command: Command, inputs: list[str], output: str) -> None:
     else:
         return
     raise InputError(f"{problem}; usage: {command.usage}")
+
+
+def check_inputs(*inputs: str | None) -> None:
+    """Raise if a local path or glob matches nothing. None is skipped, and a URL is checked when it is opened."""
+    for pattern in map(os.path.expanduser, filter(None, inputs)):
+        if not ("://" in pattern or os.path.exists(pattern) or next(glob.iglob(pattern, recursive=True), None)):
+            raise InputError(f"{pattern}: no such file or folder")
+
+
+def check_distinct(*outputs: str | os.PathLike[str] | None) -> None:
+    """Raise if two outputs are the same file, even through a link. None is skipped."""
+    destinations = set()
+    for output in filter(None, outputs):
+        if (destination := full_name(to_location(output), follow_links=True)) in destinations:
+            raise InputError(f"{output} is named for two outputs")
+        destinations.add(destination)

@@ -1,8 +1,7 @@
-"""`oocgbm bin`."""
+"""`oocgbm bin`: bins files into a new store, or appends them to one."""
 
 from oocgbm.binning.build import bin_source
-from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.paths import check_inputs
+from oocgbm.cli.arguments import Arguments, check_inputs
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import format_bytes
 

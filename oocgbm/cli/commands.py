@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import dataclass, field
 
 from oocgbm.params import PARAMETERS, Role
+from oocgbm.params.table import help_texts
 
 _HELP_WIDTH = 100
 
@@ -15,13 +16,16 @@ class Command:
     name: str
     summary: str
     details: str
-    inputs: tuple[str, ...] = ()  # the last may end in "...", for one or more, or be in brackets, if optional
-    output: str | None = None  # in brackets, if optional
+    inputs: tuple[str, ...] = ()
+    """The names of its paths. The last may end in "...", for one or more, or be in brackets if it is optional."""
+    output: str | None = None
+    """The name of what `-o` writes, in brackets if it is optional."""
     switches: dict[str, str] = field(default_factory=dict)
     roles: tuple[Role, ...] = ()
-    also: tuple[str, ...] = ()  # parameters of other roles that apply
-    # Any other parameter outside `roles` gets a warning. These would give a wrong idea of the output, so are errors.
+    """It takes the parameters with these roles, and those named in `also`. Any other gets a warning."""
+    also: tuple[str, ...] = ()
     refused: tuple[str, ...] = ("rows", "valid_rows")
+    """Parameters that are errors, because ignoring them would give a wrong idea of the output."""
 
     @property
     def needs_output(self) -> bool:
@@ -44,7 +48,7 @@ class Command:
             sections.append(_listing("Options", {f"--{name}": text for name, text in self.switches.items()}))
         for role in dict.fromkeys([*self.roles, *(PARAMETERS[name].role for name in self.also)]):
             entries = {
-                f"{name}={parameter.default_text}": f"{parameter.help} ({parameter.kind.description})"
+                f"{name}={parameter.default_text}": f"{help_texts()[name]} ({parameter.kind.description})"
                 for name, parameter in PARAMETERS.items()
                 if parameter.role is role and self.takes(name)
             }
@@ -52,21 +56,7 @@ class Command:
         return "\n\n".join(sections)
 
 
-_TRAINING_ROLES = (
-    Role.OBJECTIVE,
-    Role.BOOSTING,
-    Role.SAMPLING,
-    Role.SCANS,
-    Role.ROWS,
-    Role.EVALUATION,
-    Role.LONG_RUNS,
-    Role.TEXT,
-    Role.COLUMNS,
-    Role.BINNING,
-    Role.STORE,
-    Role.RATES,
-    Role.MACHINE,
-)
+_TRAINING_ROLES = tuple(role for role in Role if role not in (Role.FOLDS, Role.PREDICTION, Role.TASK))
 
 COMMANDS = {
     command.name: command
@@ -83,7 +73,7 @@ COMMANDS = {
         Command(
             "train",
             "Train a model",
-            "DATA is a store, or a file, folder or glob that is binned on the way. MODEL is LightGBM's model text.",
+            "DATA is a store, or a file, folder or glob that is binned first. MODEL is written in LightGBM's format.",
             inputs=("DATA",),
             output="MODEL",
             roles=_TRAINING_ROLES,
@@ -92,8 +82,9 @@ COMMANDS = {
         ),
         Command(
             "cv",
-            "Cross-validate",
-            "DATA is as for train. All folds share each scan. It prints each metric's mean and standard deviation.",
+            "Cross-validate a set of parameters",
+            "DATA is as for train. The folds train together and share each scan of the store. "
+            "The mean and standard deviation of each metric are printed.",
             inputs=("DATA",),
             roles=(Role.FOLDS, *_TRAINING_ROLES),
             refused=("valid", "valid_rows"),
@@ -101,7 +92,7 @@ COMMANDS = {
         Command(
             "plan",
             "Show the memory, scans and time of a training run, before it starts",
-            "It measures the rates that are not given, compares the ways to read less, and recommends one.",
+            "It measures the rates that are not given, compares the modes of growing trees, and recommends one.",
             inputs=("STORE",),
             switches={"json": "Print one JSON object."},
             roles=_TRAINING_ROLES,
@@ -111,7 +102,7 @@ COMMANDS = {
             "predict",
             "Predict from a store or from files",
             "OUT has a line for each row, as LightGBM writes it, or is Parquet if its name ends in .parquet. "
-            "The id, from id_column or from the store, comes first.",
+            "If id_column or the store gives the rows ids, each row's id comes first.",
             inputs=("MODEL", "DATA"),
             output="OUT",
             roles=(Role.PREDICTION, Role.TEXT, Role.COLUMNS, Role.MACHINE),
@@ -130,7 +121,7 @@ COMMANDS = {
         Command(
             "info",
             "Describe a store and its features",
-            "It reads no bins. STORE may also be a model file, whose JSON has the codes of its categories.",
+            "It reads no bins. STORE may also be a model file; --json then lists the codes of its categories.",
             inputs=("STORE",),
             switches={"json": "Print one JSON object.", "all": "List every feature, however many there are."},
             roles=(Role.MACHINE,),
@@ -165,16 +156,17 @@ TASKS = {"train": "train", "predict": "predict", "save_binary": "bin"}
 
 CONFIG_FORM = Command(
     "config=FILE",
-    "LightGBM's own command line",
-    "FILE has key = value lines, and may be left out. The command line beats the file, but a parameter's own name "
-    "beats an alias wherever they stand. Each task also takes the parameters of train, predict or bin, and passes "
-    "over those of the other tasks.",
+    "Run a LightGBM config",
+    "FILE has key = value lines, and may be left out. The command line overrides the file, and within each a "
+    "parameter's own name overrides its aliases. Each task also takes the parameters of its command (train, predict "
+    "or bin), and ignores those of the other tasks.",
     roles=(Role.TASK,),
     also=("valid", "input_model"),
 )
 
 
 def overview() -> str:
+    """Return the text of `oocgbm --help`."""
     return "\n\n".join(
         [
             f"usage: oocgbm COMMAND [ARGUMENTS] [key=value ...]\n       {CONFIG_FORM.usage}",

@@ -1,25 +1,45 @@
-"""The parameters of `oocgbm config=FILE`. One file serves every task, so each task takes only what concerns it."""
+"""Reads LightGBM's command line, `oocgbm config=FILE key=value ...`, and the file that it names."""
 
-from collections.abc import Sequence
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from oocgbm.cli.commands import COMMANDS, TASKS
-from oocgbm.cli.config_file import COMMAND_LINE, Setting, read_settings
-from oocgbm.errors import ParameterError
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.files.locations import locate
 from oocgbm.params import PARAMETERS, Params, canonical_name, canonical_names
 from oocgbm.runtime.progress import log
-from oocgbm_storage.remote.credentials import HIDDEN
+from oocgbm_storage.remote.credentials import HIDDEN, conceal
 
 _ROLES_OF_COLUMNS = ("label_column", "weight_column", "group_column", "ignore_column", "categorical_feature")
-# Beside the parameters of its command. Some are not implemented, and must be refused where they would act.
-_ALSO = {
+# What each task takes beside its command's parameters. Some are not implemented, and are listed so as to be refused.
+_EXTRA_PARAMETERS = {
     "train": ("output_model",),
     "predict": ("input_model", "output_result", "parser_config_file"),
     "save_binary": ("valid", "forcedbins_filename", "parser_config_file"),
 }
+_COMMAND_LINE = "on the command line"
+# This is enough for a constraint on each of millions of features. A larger file is data that was named by mistake.
+_MOST_BYTES = 32 << 20
+_QUOTES = "\"'"
+_BEFORE_COMMENT = re.compile(r"""[^#=]*=\s*("[^"]*"|'[^']*')\s*(?=#|$)|[^#]*""")
+_WITHOUT_EQUALS = re.compile(r"(\w+)[\s:]+\S+")
+_MOST_LISTED_LINES = 5
+
+
+class _Setting(NamedTuple):
+    """One `key=value` as the user wrote it. `place` says where, in words that a message can use."""
+
+    spelling: str
+    value: str
+    place: str
 
 
 def parse_config(words: Sequence[str]) -> Params:
-    settings = read_settings(words)
+    """Return the parameters for the task that `words` ask for. One file serves all tasks, so others are left out."""
+    settings = _read_settings(words)
     task = _parse([setting for setting in settings if canonical_name(setting.spelling) == "task"]).task
     settings = [setting for setting in settings if _concerns(task, canonical_name(setting.spelling))]
     params = _parse(settings).updated({"task": task})
@@ -27,13 +47,19 @@ def parse_config(words: Sequence[str]) -> Params:
         if not getattr(params, name):
             raise ParameterError(f"task={task} needs {name}=FILE, in the config file or on the command line")
     if task == "predict" and not (params.id_column or params.keep_columns):
-        # The model knows its columns, and the data to predict need not have the others.
+        # The model names its features, so the data to predict need not have the label and the other columns.
         params = Params.parse({name: value for name, value in params.settings.items() if name not in _ROLES_OF_COLUMNS})
     return params
 
 
 def _concerns(task: str, name: str | None) -> bool:
-    if name in (None, "config", "data", *_ALSO[task]):  # an unknown name is warned of
+    """Return whether `task` takes the parameter with this canonical name, which is None if it is unknown."""
+    if name in (
+        None,
+        "config",
+        "data",
+        *_EXTRA_PARAMETERS[task],
+    ):  # An unknown name is kept, so that it gets its warning.
         return True
     if name not in PARAMETERS:
         # LightGBM's command line reads `machines` only with several machines, which is refused.
@@ -41,26 +67,86 @@ def _concerns(task: str, name: str | None) -> bool:
     return COMMANDS[TASKS[task]].takes(name)
 
 
-def _parse(settings: list[Setting]) -> Params:
-    """The command line wins, then the first of a spelling, and then the best spelling. No value means the default."""
-    first: dict[str, Setting] = {}
-    overridden = {canonical_name(setting.spelling) for setting in settings if setting.place == COMMAND_LINE} - {None}
+def _parse(settings: list[_Setting]) -> Params:
+    """Parse settings by LightGBM's precedence. An empty value means the default.
+
+    The command line beats the file, the first use of a spelling beats later ones, and then a name beats its aliases.
+    """
+    first: dict[str, _Setting] = {}
+    overridden = {canonical_name(setting.spelling) for setting in settings if setting.place == _COMMAND_LINE} - {None}
     for setting in settings:
-        if setting.place != COMMAND_LINE and canonical_name(setting.spelling) in overridden:
+        if setting.place != _COMMAND_LINE and canonical_name(setting.spelling) in overridden:
             continue
         if first.setdefault(setting.spelling, setting).value != setting.value:
             log.warning("%s %s is ignored, because it is set earlier", _shown(setting), setting.place)
+    values = canonical_names({spelling: setting.value for spelling, setting in first.items()})
     try:
-        values = canonical_names({spelling: setting.value for spelling, setting in first.items()})
         return Params.parse({name: value for name, value in values.items() if value != ""})
     except ParameterError as error:
         for spelling, value, place in first.values():
-            if str(error).startswith(f"{canonical_name(spelling)}={value}") and place != COMMAND_LINE:
+            name = canonical_name(spelling)
+            if name and name == error.parameter and value == values[name] and place != _COMMAND_LINE:
                 error.add_note(f"It is set {place}")
                 break
         raise
 
 
-def _shown(setting: Setting) -> str:
+def _shown(setting: _Setting) -> str:
+    """Return `key=value` for a message, without a value that may be a credential."""
     is_public = canonical_name(setting.spelling) not in (None, "storage_options")
     return f"{setting.spelling}={setting.value if is_public else HIDDEN}"
+
+
+def _read_settings(words: Sequence[str]) -> list[_Setting]:
+    """Return the settings on the command line, followed by those in the file that `config=` names."""
+    for word in words:
+        if "=" not in word or word.startswith(("-", "=")):
+            raise InputError(
+                f"unexpected argument {conceal(word).partition('=')[0]!r}; without a command every argument is "
+                "key=value, with no space at the = and with quotes around a value that has spaces"
+            )
+    settings = [_setting(word, _COMMAND_LINE) for word in words]
+    # These two are needed to open the file.
+    opening = Params.parse(
+        {name: value for name, value, _ in reversed(settings) if canonical_name(name) in ("config", "storage_options")}
+    )
+    if opening.config:
+        with locate(opening.config, opening).open("rb") as file:
+            text = _decode(file.read(_MOST_BYTES + 1), opening.config)
+        settings += _settings_in(text, opening.config)
+    return settings
+
+
+def _decode(content: bytes, path: str) -> str:
+    """Decode a config file, which PowerShell saves as UTF-16. Bytes that are not UTF-8 are kept, for paths."""
+    encoding = json.detect_encoding(content)
+    text = content.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
+    if len(content) > _MOST_BYTES or "\0" in text:
+        raise InputError(f"config={path} is not a text file of key = value lines")
+    return text
+
+
+def _settings_in(text: str, path: str) -> Iterator[_Setting]:
+    unread = []
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        line = next(_BEFORE_COMMENT.finditer(line))[0].strip()
+        if "=" not in line or line.startswith("="):
+            if (match := _WITHOUT_EQUALS.fullmatch(line)) and canonical_name(match[1]):
+                raise InputError(f"{path}, line {number}: write {match[1]} = VALUE, or put # before the line")
+            unread += [number] if line else []
+        elif canonical_name((setting := _setting(line, f"in {path}, line {number}")).spelling) == "config":
+            if setting.value and os.path.basename(setting.value) != os.path.basename(path):
+                raise InputError(f"{path}, line {number}: a config file cannot name another; copy its lines here")
+        else:
+            yield setting
+    if unread:
+        listed = ", ".join(map(str, unread[:_MOST_LISTED_LINES])) + ", ..." * (len(unread) > _MOST_LISTED_LINES)
+        log.warning("%s: ignored what is not key = value, on line %s", path, listed)
+
+
+def _setting(text: str, place: str) -> _Setting:
+    """Split `key = value` and remove its quotes. A backslash is an ordinary character, as in a Windows path."""
+    spelling, _, value = (part.strip().strip(_QUOTES) for part in text.partition("="))
+    if canonical_name(spelling) == "valid":
+        value = re.sub(r"""["']\s*,\s*["']?|,\s*["']""", ",", value)  # each path may have quotes of its own
+    return _Setting(spelling, conceal(value), place)

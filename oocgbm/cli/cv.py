@@ -1,9 +1,8 @@
-"""`oocgbm cv`."""
+"""`oocgbm cv`: cross-validates, and prints the mean and standard deviation of each metric."""
 
 from oocgbm.callback import log_evaluation
-from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.long_run import check_finished, stoppable
-from oocgbm.cli.paths import check_distinct, check_inputs
+from oocgbm.cli.arguments import Arguments, check_distinct, check_inputs
+from oocgbm.cli.train import check_finished, stoppable
 from oocgbm.cross_validation import cv
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.errors import ParameterError

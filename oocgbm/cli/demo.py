@@ -1,4 +1,4 @@
-"""`oocgbm demo`: the whole job in miniature, with a store several times larger than the memory that it may use."""
+"""`oocgbm demo`: bins, trains and predicts on generated data, with a store several times larger than its budget."""
 
 import time
 from collections.abc import Iterator
@@ -72,7 +72,7 @@ def _training_batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
 
 
 def _batch(seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Four features, far apart, decide the label. All the others are noise."""
+    """Generate a batch of features and labels. Four features, far apart, decide the label; the others are noise."""
     generator = np.random.default_rng(seed)
     features = generator.integers(0, 256, (_BATCH_ROWS, _FEATURES), np.uint8).astype(np.float32)
     a, b, c, d = features[:, :: _FEATURES // 4].T / 128 - 1

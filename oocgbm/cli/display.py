@@ -1,4 +1,4 @@
-"""The log and the progress on standard error: bars on a terminal, and plain timed lines anywhere else."""
+"""Shows the log and progress on standard error: with bars on a terminal, and as plain timed lines anywhere else."""
 
 import logging
 import sys
@@ -16,13 +16,14 @@ from rich.text import Text
 
 from oocgbm.runtime.progress import Run, Task, describe_record, log, printable, verbosity, write_line
 
-# Bars of shorter steps would only flicker.
+# The bar of a task that is shorter than this would only flicker.
 _SECONDS_BEFORE_BAR = 0.25
 _SECONDS_BETWEEN_FRAMES = 0.2
 
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
+    """Show the log, Python's warnings and progress on standard error until the `with` body ends."""
     console = Console(stderr=True, highlight=False)
     with verbosity(1) as run, warnings.catch_warnings():
         display = BarDisplay(console, run) if sys.stderr.isatty() and console.is_interactive else LineDisplay()
@@ -36,7 +37,7 @@ def showing_progress() -> Iterator[None]:
 
 
 class LineDisplay(logging.Handler):
-    """For log files. Progress arrives as lines of the log."""
+    """Writes each log record as a line with the time since the start. Progress arrives as log records too."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,7 +48,7 @@ class LineDisplay(logging.Handler):
 
 
 class BarDisplay(logging.Handler):
-    """For terminals. The bars stay below the log, and go when their tasks end."""
+    """Writes the log to a terminal, and below it a bar for each running task."""
 
     def __init__(self, console: Console, run: Run) -> None:
         super().__init__()
@@ -75,7 +76,7 @@ class BarDisplay(logging.Handler):
             is_wanted = self._run.threshold <= logging.INFO and not self._finished.is_set()
             tasks = [task for task in list(self._run.tasks) if is_wanted and now - task.started >= _SECONDS_BEFORE_BAR]
             for task in tasks:
-                # Its bar must be gone before the command prints its result.
+                # Redraw when the task ends, so that its bar is gone before the command prints its result.
                 task.on_end = self.draw
             tasks = [task for task in tasks if task in self._run.tasks]
             if tasks:
@@ -95,7 +96,7 @@ class BarDisplay(logging.Handler):
 def _bars(tasks: list[Task], now: float) -> Table:
     table = Table.grid(Column(no_wrap=True), Column(max_width=30), Column(no_wrap=True), padding=(0, 1))
     for depth, task in enumerate(tasks):
-        # Text objects, because rich would read markup in plain strings.
+        # These are Text objects, because rich would read markup in plain strings.
         name = Text("  " * depth + printable(task.description))
         table.add_row(name, ProgressBar(task.total, task.completed), Text(task.describe(now, with_elapsed=False)))
     return table

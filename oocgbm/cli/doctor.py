@@ -1,4 +1,4 @@
-"""`oocgbm doctor`."""
+"""`oocgbm doctor`: prints what `oocgbm.doctor` finds out about the machine."""
 
 import json
 from collections.abc import Iterator
@@ -27,6 +27,7 @@ def run(arguments: Arguments) -> None:
 
 
 def summarize(facts: Facts) -> str:
+    """Return the result of `examine` as text for the terminal."""
     lines = [f"{label:<{_LABEL_WIDTH}}{text}" for label, text in _entries(facts)]
     for finding in facts["findings"]:
         lines += ["", f"{finding['level'].capitalize() + ':':<{_LABEL_WIDTH}}{finding['text']}"]
@@ -37,6 +38,7 @@ def summarize(facts: Facts) -> str:
 
 
 def _entries(facts: Facts) -> Iterator[tuple[str, str]]:
+    """Yield the (label, text) of each line that describes the machine."""
     system, disk = facts["system"], facts["disk"]
     versions = {"oocgbm": system["oocgbm"], "Python": system["python"], **system["libraries"]}
     yield "System", f"{system['platform']}; {_list_versions(versions)}"

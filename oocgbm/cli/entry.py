@@ -1,6 +1,9 @@
 """Runs one subcommand, and turns whatever ends it into an exit status and an `error:` line."""
 
+import atexit
 import difflib
+import gc
+import importlib
 import io
 import os
 import signal
@@ -8,12 +11,12 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 
 from oocgbm.cli.arguments import parse_arguments
 from oocgbm.cli.commands import COMMANDS, CONFIG_FORM, overview
 from oocgbm.cli.config import parse_config
 from oocgbm.cli.display import showing_progress
-from oocgbm.cli.start_up import import_command
 from oocgbm.errors import InputError
 from oocgbm.runtime import progress
 from oocgbm.runtime.stopping import OutOfTime
@@ -22,14 +25,14 @@ from oocgbm.version import __version__
 from oocgbm_storage.remote.credentials import conceal
 
 _BAD_INPUT = 2
-# EX_TEMPFAIL: running the command again goes on with it.
+# This is EX_TEMPFAIL: running the same command again resumes the run.
 _OUT_OF_TIME = 75
-# The shell's convention: 128 plus the number of the signal.
+# By the shell's convention, these are 128 plus the number of the signal.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    """The `oocgbm` command. Returns its exit status."""
+    """Run the `oocgbm` command on `words`, or else on the process's arguments, and return its exit status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -50,7 +53,7 @@ def main(words: Sequence[str] | None = None) -> int:
         return _BROKEN_PIPE
     except Exception as failure:
         errors = failure.exceptions if isinstance(failure, ExceptionGroup) else [failure]
-        if not all(map(_is_mendable, errors)):
+        if not all(map(_is_users_error, errors)):
             raise
         for error in errors:
             message = ". ".join([_describe(error), *getattr(error, "__notes__", ())])
@@ -73,7 +76,7 @@ def _run(words: list[str], *, owns_process: bool = False) -> None:
             with showing_progress():
                 params = parse_config(words)
                 with watching(params):
-                    import_command("tasks", owns_process=owns_process).run(params)
+                    _import_command("tasks", owns_process).run(params)
         case ["help", name]:
             _run([name, "--help"])
         case [name, *_] if name not in COMMANDS:
@@ -85,14 +88,14 @@ def _run(words: list[str], *, owns_process: bool = False) -> None:
         case [name, *rest]:
             with showing_progress():
                 arguments = parse_arguments(COMMANDS[name], rest)
-                # The doctor times its own probes out, and must live to say so.
+                # The doctor times its own probes, and the watchdog must not end it before it reports one that hung.
                 with progress.verbosity(arguments.params.verbosity) if name == "doctor" else watching(arguments.params):
-                    import_command(name, owns_process=owns_process).run(arguments)
+                    _import_command(name, owns_process).run(arguments)
 
 
 @contextmanager
 def _unwinding_on_termination() -> Iterator[None]:
-    """Let SIGTERM remove temporary stores and partial outputs, as Ctrl-C does."""
+    """Turn SIGTERM into an exception, so that temporary stores and partial outputs are removed as on Ctrl-C."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -103,8 +106,8 @@ def _unwinding_on_termination() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _is_mendable(error: Exception) -> bool:
-    """Whether the cause lies with the input or the machine. Anything else is a bug, and keeps its traceback."""
+def _is_users_error(error: Exception) -> bool:
+    """Return whether the input or the machine caused the error. Any other is a bug, and keeps its traceback."""
     if isinstance(error, InputError | OSError | MemoryError):
         return True
     from oocgbm_kernels import DeviceError
@@ -120,3 +123,38 @@ def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error)
+
+
+def _import_command(name: str, owns_process: bool) -> ModuleType:
+    """Import a command's module. If the process runs only this command, shorten its start and its exit.
+
+    The libraries make some 200,000 objects that are never freed, and the garbage collector would spend half a second on
+    them.
+    """
+    if not owns_process:
+        return importlib.import_module(f"oocgbm.cli.{name}")
+    gc.disable()
+    try:
+        _keep_arrow_from_pandas()
+        return importlib.import_module(f"oocgbm.cli.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
+
+
+def _keep_arrow_from_pandas() -> None:
+    """Keep Arrow from importing pandas, which is slow and which no file needs. Arrow tries that only once."""
+    import pyarrow as pa
+
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pa.array([0]).to_numpy()
+    finally:
+        sys.meta_path.remove(finder)

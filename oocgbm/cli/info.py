@@ -1,4 +1,4 @@
-"""`oocgbm info`."""
+"""`oocgbm info`: describes a store or a model file, as text or as JSON."""
 
 import json
 import math
@@ -161,17 +161,21 @@ def _model_summary(path: str, facts: dict[str, Any], show_all: bool) -> str:
         [one_line(name, NAME_LENGTH), f"{len(codes):,}", _first_categories(list(codes))]
         for name, codes in (coded[index] for index in _shown(len(coded), show_all))
     ]
-    table = _with_gap([["Feature", "Categories", "Those of the codes 0, 1, 2 (--json has all)"], *rows], len(coded))
+    table = _with_gap(
+        [["Feature", "Categories", "Categories with the codes 0, 1, 2 (--json has all)"], *rows], len(coded)
+    )
     return f"{summary}\n\n{table}" if coded else summary
 
 
 def _shown(count: int, show_all: bool) -> Iterable[int]:
+    """Return the indices of the entries to list: all `count` of them, or the first and last few."""
     if show_all or count <= _MOST_ROWS_SHOWN:
         return range(count)
     return [*range(_FIRST_SHOWN), *range(count - _LAST_SHOWN, count)]
 
 
 def _with_gap(rows: list[list[str]], count: int) -> str:
+    """Format a table that shows some of `count` entries, with a line where `_shown` left entries out."""
     lines = format_table(rows).split("\n")
     if hidden := count - len(rows) + 1:
         lines.insert(1 + _FIRST_SHOWN, f"... {hidden:,} more; --all shows them")
@@ -188,10 +192,12 @@ def _classes(classes: list[str]) -> str:
 
 
 def _some(names: Iterable[str]) -> str:
+    """Return the first few names on one line, or "none"."""
     listed = list(names)
     shown = [one_line(name, NAME_LENGTH) for name in listed[:_NAMES_SHOWN]]
     return ", ".join(shown + ["..."] * (len(listed) > _NAMES_SHOWN)) or "none"
 
 
 def _headed(lines: dict[str, str]) -> str:
+    """Format each heading and its text as a line of two columns."""
     return "\n".join(f"{heading:<24}{one_line(text)}" for heading, text in lines.items())

@@ -1,4 +1,4 @@
-"""`oocgbm inspect`."""
+"""`oocgbm inspect`: summarises a model and its run in the terminal, and writes the same as an HTML page."""
 
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table, one_line
@@ -17,8 +17,8 @@ from oocgbm_storage.locations import Location
 
 _FEATURES_SHOWN, _FACT_WIDTH = 15, 100
 _HOW_TO_GET_ONE = (
-    "The train command keeps one beside the model. From Python, train with the parameter report=FILE, "
-    "and inspect with the same."
+    "`oocgbm train` writes a report beside the model. In Python, train with the parameter report=FILE, "
+    "and give the same parameter to `oocgbm inspect`."
 )
 
 
@@ -40,7 +40,7 @@ def run(arguments: Arguments) -> None:
 
 
 def _report_of(model: Model, path: Location | None) -> tuple[Report | None, str]:
-    """The report, unless it is another model's, and what the reader should know about it."""
+    """Return the report at `path`, or None if it is missing or another model's, and a notice for the user."""
     if path is None:
         return None, f"Metrics and times come from the run's report, and this model has none. {_HOW_TO_GET_ONE}"
     report = read_report(path)

@@ -1,4 +1,4 @@
-"""`oocgbm plan`."""
+"""`oocgbm plan`: shows the memory, scans and time that a training run would take in each mode."""
 
 import json
 import math
@@ -19,12 +19,13 @@ _LINKS = {"read": "reading the store", "pcie": "PCIe", "kernel": "the kernels"}
 
 def run(arguments: Arguments) -> None:
     (path,) = arguments.inputs
-    Store.open(locate(path, arguments.params))  # a Dataset would bin a file that is no store
+    Store.open(locate(path, arguments.params))  # Refuse what is not a store, which a Dataset would bin.
     facts = describe(assess(Dataset(path), arguments.params))
     print(json.dumps(facts, indent=2) if "json" in arguments.switches else _summary(facts))
 
 
 def describe(outlook: Outlook) -> dict[str, Any]:
+    """Return the plan and the forecast of each mode, as `--json` prints them."""
     plan, on_gpu = outlook.given.design.plan, outlook.budgets.gpu_bytes is not None
     tiers = {"gpu": Tier.DEVICE, "ram": Tier.HOST} if on_gpu else {"ram": Tier.DEVICE}
     tiers["disk"] = Tier.DISK

@@ -1,12 +1,11 @@
-"""`oocgbm predict`."""
+"""`oocgbm predict`: writes a model's predictions for a store or for files."""
 
 import contextlib
 
 import pyarrow as pa
 
 from oocgbm.booster import Booster
-from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.paths import check_inputs
+from oocgbm.cli.arguments import Arguments, check_inputs
 from oocgbm.cli.prediction_files import write_parquet, write_text
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
@@ -15,7 +14,8 @@ from oocgbm.files.output import atomic_output, check_writable
 from oocgbm.files.shard_names import ALL_SUFFIXES, SUFFIXES
 from oocgbm.runtime.progress import log
 
-# Lists, since Parquet keeps a record in memory for each column of each row group, and these may be 100,000 wide.
+# Leaves and contributions may be 100,000 values wide, so each is one list column: Parquet's writer keeps a record in
+# memory for each column of each row group.
 _LEAVES = pa.field("leaves", pa.list_(pa.int32()))
 _CONTRIBUTIONS = pa.field("contributions", pa.list_(pa.float64()))
 
@@ -23,7 +23,7 @@ _CONTRIBUTIONS = pa.field("contributions", pa.list_(pa.float64()))
 def run(arguments: Arguments) -> None:
     (model_file, data), params = arguments.inputs, arguments.params
     check_inputs(model_file, data)
-    # Raw scores are what DATA.init is for, and `predict` reads no side file.
+    # Raw scores may be written to DATA.init: that file is meant to hold them, and `predict` does not read it.
     scores = SUFFIXES["init_score"] if params.predict_raw_score else None
     origins = origins_of_data(data, tuple(suffix for suffix in ALL_SUFFIXES if suffix != scores))
     origins |= origins_of_files(model_file) | origins_of_files(params.config).without_access()

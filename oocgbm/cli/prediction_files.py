@@ -17,9 +17,9 @@ _VALUES_PER_TEXT_WRITE = 1 << 15
 _VALUES_PER_ROW_GROUP = 1 << 20
 _MOST_ID_BYTES_PER_ROW_GROUP = 16 << 20
 _ROWS_PER_MEASURE = 1024
-# Whatever some reader takes for the end of a field or a line, and the backslash that marks them.
+# Ids escape the backslash, and every character that some reader takes for the end of a field or a line.
 _ID_ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), 0x2028, 0x2029, ord("\\"))}
-# Where a spreadsheet would start a formula. Opened as CSV, a line is also split at its commas or semicolons.
+# This matches where a spreadsheet would start a formula. One that opens the file as CSV splits lines at , or ; too.
 _FORMULA_START = re.compile(
     r"""
     (?<![^\n,;])
@@ -31,12 +31,15 @@ _FORMULA_START = re.compile(
 
 
 def write_text(batches: Iterable[ValueBatch], columns: int, path: Path) -> int:
-    """LightGBM's format, after the id if any: no header, tabs, 17 significant digits. Returns the number of rows."""
+    """Write predictions in LightGBM's format, and return the number of rows.
+
+    That format has tabs, 17 significant digits and no header. If the rows have ids, those come first.
+    """
     line = b"\t".join([b"%.17g"] * columns) + b"\n"
     rows = 0
     with path.open("wb") as file:
-        for values, ids, _ in _slices(batches, columns, _VALUES_PER_TEXT_WRITE):
-            # One formatting call for the whole piece is several times faster than one for each row.
+        for values, ids, _ in _small_batches(batches, columns, _VALUES_PER_TEXT_WRITE):
+            # One formatting call for the whole batch is several times faster than one for each row.
             if ids is None:
                 file.write(line * len(values) % tuple(values.ravel().tolist()))
             else:
@@ -47,7 +50,11 @@ def write_text(batches: Iterable[ValueBatch], columns: int, path: Path) -> int:
 
 
 def write_parquet(batches: Iterable[ValueBatch], columns: int, path: Path, as_list: pa.Field | None = None) -> int:
-    """The id if any, and `as_list`, or `prediction`, or `prediction_0`, ... by class. Returns the number of rows."""
+    """Write predictions as Parquet, and return the number of rows.
+
+    The id comes first, if there is one. The values are the list column `as_list` if that is given, and otherwise the
+    column `prediction`, or `prediction_0`, `prediction_1`, ... for several classes.
+    """
     import pyarrow.parquet as pq
 
     names = ["prediction"] if columns == 1 else [f"prediction_{index}" for index in range(columns)]
@@ -63,7 +70,7 @@ def write_parquet(batches: Iterable[ValueBatch], columns: int, path: Path, as_li
 
 
 def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
-    """An apostrophe keeps a spreadsheet from running an id as a formula."""
+    """Return each id as one field of text. An apostrophe goes before what a spreadsheet would run as a formula."""
     is_numbers = pa.types.is_integer(ids.type) or pa.types.is_floating(ids.type)
     with contextlib.suppress(pa.ArrowException):
         ids = ids.cast(pa.large_string())
@@ -72,7 +79,7 @@ def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
 
 
 def _as_text(value: object) -> str:
-    """Bytes that are no text, lists and the like are written as Python spells them."""
+    """Return an id as text. Lists, bytes that are not UTF-8 and the like are written as Python prints them."""
     if isinstance(value, bytes):
         with contextlib.suppress(UnicodeDecodeError):
             return value.decode()
@@ -80,26 +87,26 @@ def _as_text(value: object) -> str:
 
 
 def _row_groups(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
-    """Tables of a size that suits Parquet. How the rows came in batches leaves no trace in them, or in the file."""
+    """Yield one table for each Parquet row group. Their sizes do not depend on the sizes of the batches."""
     most_rows = max(_VALUES_PER_ROW_GROUP // max(columns, 1), 1)
-    held: list[pa.Table] = []
+    pending: list[pa.Table] = []
     rows = id_bytes = 0
     for table in _evenly_cut(_tables(batches, columns, schema), min(most_rows, _ROWS_PER_MEASURE)):
-        held.append(table)
+        pending.append(table)
         rows += len(table)
         if table.num_columns > len(schema):
             id_bytes += pa.concat_arrays(table.column(0).chunks).nbytes
         if rows >= most_rows or id_bytes >= _MOST_ID_BYTES_PER_ROW_GROUP:
-            yield pa.concat_tables(held).combine_chunks()
-            held, rows, id_bytes = [], 0, 0
-    if held:
-        yield pa.concat_tables(held).combine_chunks()
+            yield pa.concat_tables(pending).combine_chunks()
+            pending, rows, id_bytes = [], 0, 0
+    if pending:
+        yield pa.concat_tables(pending).combine_chunks()
 
 
 def _tables(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
-    """All of one schema: the id if any, and then `schema`."""
+    """Yield the predictions as tables that all have the same columns: the id if there is one, and then `schema`."""
     id_type = None
-    for values, ids, _ in _slices(batches, columns, _VALUES_PER_ROW_GROUP // 8):
+    for values, ids, _ in _small_batches(batches, columns, _VALUES_PER_ROW_GROUP // 8):
         if pa.types.is_list(schema.types[0]):
             starts = np.arange(len(values) + 1, dtype=np.int32) * columns
             table = pa.table([pa.ListArray.from_arrays(starts, values.ravel())], schema=schema)
@@ -113,6 +120,7 @@ def _tables(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) -> I
 
 
 def _evenly_cut(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """Yield the same rows in tables of exactly `rows` rows, and then a last one with the rest."""
     rest = None
     for table in tables:
         rest = pa.concat_tables([rest, table]) if rest else table
@@ -124,7 +132,7 @@ def _evenly_cut(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
 
 
 def _plain_type(id_type: pa.DataType) -> pa.DataType:
-    """Shards differ in their dictionaries, and one with no ids at all has no type."""
+    """Return a type that suits every shard's ids. Dictionaries differ by shard, and all-null ids have no type."""
     if pa.types.is_dictionary(id_type):
         return _plain_type(id_type.value_type)
     return pa.string() if pa.types.is_null(id_type) else id_type
@@ -140,8 +148,8 @@ def _cast_ids(ids: pa.Table, id_type: pa.DataType) -> pa.ChunkedArray:
         ) from None
 
 
-def _slices(batches: Iterable[ValueBatch], columns: int, most_values: int) -> Iterator[ValueBatch]:
-    """The same rows, as [rows, columns] arrays of bounded size."""
+def _small_batches(batches: Iterable[ValueBatch], columns: int, most_values: int) -> Iterator[ValueBatch]:
+    """Yield the same rows in batches of about `most_values` values at most, each shaped [rows, columns]."""
     step = max(most_values // max(columns, 1), 1)
     for values, ids, _ in batches:
         for start in range(0, len(values), step):

@@ -1,7 +1,7 @@
-"""`save_binary`: keeps the store of DATA where LightGBM keeps its binary file, in DATA.bin.
+"""The parameter `save_binary`: keeps the store of DATA in DATA.bin, where LightGBM keeps its binary file.
 
-LightGBM reads any DATA.bin in the place of DATA. Here a note in the store says what it was binned from, and a store
-that is out of date is never read unasked.
+LightGBM reads any DATA.bin in the place of DATA. Here a note in the store says what it was binned from, so a store that
+is out of date is read only if the user names it.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _NOTE = "saved-from.txt"
 
 
 def saved_stores(data: str, params: Params) -> tuple[str, list[str]]:
-    """What to read for `data` and for each of `params.valid`: its saved store, or else itself."""
+    """Return the paths to train and validate on: for each file its saved store if it has one, or else the file."""
     store = data if names_a_store(data, params) else _saved_store(data, params)
     if store is None:
         return data, list(params.valid)
@@ -33,6 +33,7 @@ def saved_stores(data: str, params: Params) -> tuple[str, list[str]]:
 
 
 def _saved_store(data: str, params: Params) -> str | None:
+    """Return the path of the up-to-date store of `data`, or None. If `save_binary` asks for one, bin it first."""
     is_wanted = params.save_binary or params.task == "save_binary"
     if not os.path.exists(data):
         if is_wanted:
@@ -55,13 +56,13 @@ def _saved_store(data: str, params: Params) -> str | None:
     if obstacle := _obstacle(path, params.overwrite):
         _give_up(obstacle, params)
         return None
-    bin_command.run(Arguments([data], str(path), frozenset(), params))
+    bin_command.run(Arguments([data], str(path), params))
     write_whole(path / _NOTE, f"{Store.open(path).fingerprint} {origin}\n".encode(), origins_of_files(path))
     return str(path)
 
 
 def _noted_origin(path: Path) -> str | None:
-    """None unless the store is still the one that was saved."""
+    """Return the key of the input that the store at `path` was binned from, or None if the store changed since."""
     with contextlib.suppress(OSError, ValueError, StoreError):
         fingerprint, origin = (path / _NOTE).read_text(encoding="ascii").split()
         return origin if fingerprint == Store.open(path).fingerprint else None
@@ -69,6 +70,7 @@ def _noted_origin(path: Path) -> str | None:
 
 
 def _obstacle(path: Path, overwrite: bool) -> str | None:
+    """Return why no store can be written at `path`, or None if one can."""
     if path.is_file():
         return f"{path} is a file, perhaps LightGBM's own; move it away to keep a store there"
     try:
@@ -79,7 +81,7 @@ def _obstacle(path: Path, overwrite: bool) -> str | None:
 
 
 def _give_up(reason: str, params: Params) -> None:
-    """Training gives the same model without the saved store."""
+    """Report that no store can be saved. For training this is only a warning, since the model is the same."""
     if params.task == "save_binary":
         raise InputError(reason)
     log.warning("save_binary=true is not followed: %s", reason)

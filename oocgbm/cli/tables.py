@@ -6,6 +6,7 @@ from rich.cells import cell_len
 
 
 def format_table(rows: list[list[str]]) -> str:
+    """Return the rows as lines of left-aligned columns."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "   ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
@@ -14,7 +15,7 @@ def format_table(rows: list[list[str]]) -> str:
 
 
 def one_line(text: str, most_characters: int | None = None) -> str:
-    """A user's text, with whatever could break the line, drive the terminal or fail to be encoded spelt out."""
+    """Return a user's text as one safe line: shortened, with control and unencodable characters escaped."""
     if most_characters is not None and len(text) > most_characters:
         text = text[: most_characters - 3] + "..."
     if not text.isprintable():

@@ -1,13 +1,17 @@
-"""`oocgbm train`."""
+"""`oocgbm train`: trains a model and saves it with its report. `cv` shares the handling of signals and time limits."""
 
+import contextlib
 import functools
 import os
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import psutil
 
 from oocgbm.booster import Booster
 from oocgbm.callback import Callback, CallbackEnv, log_evaluation
-from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.long_run import check_finished, stoppable
-from oocgbm.cli.paths import check_distinct, check_inputs
+from oocgbm.cli.arguments import Arguments, check_distinct, check_inputs
 from oocgbm.cli.saved_stores import SUFFIX, saved_stores
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.files.locations import locate
@@ -15,13 +19,18 @@ from oocgbm.files.origins import origins_of_data, origins_of_files, origins_of_s
 from oocgbm.files.output import check_writable
 from oocgbm.inspection.report_file import REPORT_SUFFIX, keep_report
 from oocgbm.params import Params
+from oocgbm.runtime import stopping
 from oocgbm.runtime.progress import log
 from oocgbm.training import train
 from oocgbm_storage.locations import Location
 
 
 def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
-    """If early stopping is never met, LightGBM's command line keeps every round, and its Python cuts at the best."""
+    """Train, and save the rounds up to the best one.
+
+    With `cuts_only_if_stopped`, every round is saved unless early stopping ended the run, as LightGBM's command line
+    does.
+    """
     (data,), params = arguments.inputs, arguments.params
     params.check_complete()
     _check_outputs(data, output := locate(arguments.output, params), params)
@@ -53,7 +62,10 @@ def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
 
 
 def _check_outputs(data: str, model: Location, params: Params) -> None:
-    """Also those whose names follow from the model's. A saved store may stand for `data` later, so this comes first."""
+    """Raise if the model, its snapshots or its report cannot be written, or would replace an input or each other.
+
+    Call this while `data` still names the user's file, before a saved store stands in for it.
+    """
     tables = [data, *params.valid]
     origins = origins_of_data(tables) | origins_of_settings(params)
     with_model = origins | origins_of_files(params.input_model)
@@ -72,7 +84,7 @@ def _snapshot(output: Location, rounds: int) -> Location:
 
 
 def _write_snapshot(output: Location, params: Params, env: CallbackEnv) -> None:
-    """The rounds of `input_model` are in the snapshot, but do not count in its name."""
+    """Save the model if a snapshot is due. The rounds of `input_model` are in it, but do not count in its name."""
     rounds = env.iteration - env.begin_iteration + 1
     if rounds % params.snapshot_freq == 0:
         _save(env.model, _snapshot(output, rounds), env.iteration + 1, params)
@@ -80,3 +92,19 @@ def _write_snapshot(output: Location, params: Params, env: CallbackEnv) -> None:
 
 def _save(booster: Booster, path: Location, rounds: int, params: Params) -> None:
     booster.save_model(path, rounds, importance_type=("split", "gain")[params.saved_feature_importance_type])
+
+
+@contextlib.contextmanager
+def stoppable(params: Params) -> Iterator[stopping.Scope]:
+    """Hold back a signal until the `with` body saves its results. `time_limit` counts from the process's start."""
+    age = time.time() - psutil.Process().create_time()
+    # A process over a minute old is a program that calls `main` itself, so its age does not count.
+    with stopping.scope(params.time_limit, time.monotonic() - (age if 0 < age < 60 else 0)) as scope:
+        scope.wants_signals = True
+        yield scope
+
+
+def check_finished(report: Mapping[str, Any]) -> None:
+    """Raise `OutOfTime` if `time_limit` ended the run, so that the exit status says so."""
+    if report["stopped_by"] == stopping.TIME_LIMIT:
+        raise stopping.OutOfTime

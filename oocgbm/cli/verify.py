@@ -1,4 +1,4 @@
-"""`oocgbm verify`."""
+"""`oocgbm verify`: checks every file of a store against its checksums."""
 
 from oocgbm.cli.arguments import Arguments
 from oocgbm.files.locations import locate

@@ -84,5 +84,8 @@ def test_the_module_prints_its_version():
 
 
 def test_help_does_not_wait_for_the_heavy_libraries():
-    program = "import sys, oocgbm.cli; assert not {'cupy', 'numba', 'pyarrow', 'zarr'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", program], check=True)
+    program = "import sys, oocgbm.cli; oocgbm.cli.main(['train', '--help']); print(*sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
+    loaded = set(printed.splitlines()[-1].split())
+    assert "oocgbm.cli" in loaded
+    assert not {"cupy", "dask", "numba", "pyarrow", "zarr"} & loaded

@@ -79,6 +79,20 @@ def test_a_setting_that_would_be_lost_is_refused(line, message):
         parsed(f"data=a\n{line}")
 
 
+@pytest.mark.parametrize(
+    ("text", "words", "notes"),
+    [
+        ("eta=-1", [], ["It is set in my.conf, line 1"]),
+        ("objective=quantile\nalpha=2.0", [], ["It is set in my.conf, line 2"]),
+        ("eta=0.5", ["eta=-1"], []),
+    ],
+)
+def test_a_bad_value_is_traced_to_its_line(text, words, notes):
+    with pytest.raises(InputError) as caught:
+        parsed(text, *words)
+    assert getattr(caught.value, "__notes__", []) == notes
+
+
 def test_a_config_for_the_gpu_trainer_needs_no_change(caplog, recwarn):
     text = (
         "data=a\ndevice=gpu\ngpu_platform_id=1\ngpu_device_id=-1\ngpu_use_dp=true\nnum_gpu=1\ntwo_round=true\n"
