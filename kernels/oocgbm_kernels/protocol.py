@@ -148,7 +148,7 @@ class Kernels(Protocol):
         layout: LayoutTables,
         panel: Panel,
         histograms: Buffer,
-        queries: Buffer,
+        searches: Buffer,
         bucket_rows: Buffer,
         rules: SplitRules,
         masks: Masks,
@@ -157,7 +157,7 @@ class Kernels(Protocol):
     ) -> None:
         """Improves `best` with the panel's features.
 
-        Only the features in a query's parent mask are subtracted and searched. Those that have an admissible split make
+        Only the features in a search's parent mask are subtracted and searched. Those with an admissible split make
         up its own mask. Those that may also win raise their entry in float32 [lines, bands * 32] to its gain.
         """
 
@@ -181,15 +181,15 @@ class Kernels(Protocol):
         """Adds float64 [trees, nodes] to the score of every row, in the bag or not. It spends the nodes."""
 
     def copy_bits(
-        self, source: Buffer, source_rows: Buffer | int, moves: Moves, target: Buffer, first_target_row: int
+        self, source: Page, source_rows: Buffer | int, moves: Moves, target: Page, first_target_row: int
     ) -> None:
-        """Between int64 strip addresses: from int32 `source_rows`, or that many first rows, to consecutive ones."""
+        """Copies bits of the int32 `source_rows`, or of that many first rows, to consecutive rows of `target`."""
 
     def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
         """Adds `sign` times the sum of each line of uint32 or uint8 [lines, items], less `expected`, to `totals`."""
 
-    def checksum_strips(self, extents: Buffer, checksums: Buffer) -> None:
-        """The uint64 XXH3 of each (address, size) of int64 [n, 2]. Sizes are at least `LEAST_CHECKSUM_BYTES`."""
+    def checksum_strips(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Returns the uint64 XXH3 of these parts of a flat uint8 buffer. Each has `LEAST_CHECKSUM_BYTES` or more."""
 
 
 class Marker(Protocol):
@@ -204,7 +204,8 @@ class Marker(Protocol):
 class CopyQueue(Protocol):
     """Copies to the device that overlap the kernels."""
 
-    def copy(self, address: int, source: np.ndarray) -> None: ...
+    def copy(self, target: Buffer, offset: int, source: np.ndarray) -> None:
+        """Starts to copy `source` into `target`, from its byte `offset` on."""
 
     def mark(self) -> Marker: ...
 
@@ -244,7 +245,14 @@ class Device(Protocol):
     def get(self, buffer: Buffer) -> np.ndarray:
         """`buffer` on the host. Records may come back as bytes: view them as their type."""
 
-    def address(self, buffer: Buffer) -> int: ...
+    def locate(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
+        """Returns an int64 *location* for each of these byte offsets in `buffer`, which is valid while that lives.
+
+        Only the device knows what a location means, so it need not be an address. Callers only pass it to `page`.
+        """
+
+    def page(self, locations: np.ndarray, groups: np.ndarray, rows: int) -> Page:
+        """Makes the kernels' description of strips that start at `locations`, one for each of the int32 `groups`."""
 
     def pin(self, array: np.ndarray, is_staging: bool = False) -> None:
         """Makes copies of this page-aligned host array fast and asynchronous, as far as the system allows.
@@ -263,3 +271,9 @@ class Device(Protocol):
         """The point that the kernels queued so far will reach."""
 
     def synchronize(self) -> None: ...
+
+
+def page_of_addresses(device: Device, addresses: np.ndarray, groups: np.ndarray, rows: int) -> Page:
+    """`Device.page` for a device whose locations are addresses. One upload takes both tables, to save the scan time."""
+    tables = device.put(np.concatenate([addresses.view(np.int32), groups]))
+    return Page(tables[: 2 * len(groups)].view(np.int64), tables[2 * len(groups) :], rows)

@@ -99,7 +99,7 @@ BUCKET = _record(
     hessian_scale="f4",
 )
 
-QUERY = _record(
+NODE_SEARCH = _record(
     parent_rows="i8",
     gradient="i8",  # the totals that each feature's bins must add up to
     hessian="i8",
@@ -236,7 +236,7 @@ class Page:
     """Some groups of one span of rows, in device memory. A strip is one group's bytes, row after row."""
 
     strips: Buffer
-    """int64 address of each strip, a multiple of 16."""
+    """Where each strip starts, on a multiple of 16 bytes, in the form that the device's own kernels take."""
     groups: Buffer
     """int32 group number of each strip."""
     rows: int
@@ -257,12 +257,12 @@ class Masks(NamedTuple):
 
 
 class Found(NamedTuple):
-    """What the search has found so far for each query."""
+    """What the search has found so far for each node."""
 
     splits: Buffer
-    """SPLIT [queries]."""
+    """SPLIT [searches]."""
     categories: Buffer | None
-    """int32 [queries, most on the left]: the bins of a split on many categories. None if no feature is categorical."""
+    """int32 [searches, most on the left]: the bins of a split on many categories. None if no feature is categorical."""
 
 
 class Moves(NamedTuple):

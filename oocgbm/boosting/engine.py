@@ -55,7 +55,7 @@ def open_engine(
     if design.slots:
         design.slots.clear()  # An engine before this one may have filled them.
     device.reset_peak()
-    direct = reads_directly(params, sum(table.shape.rows * table.shape.row_bytes for table in plan.tables))
+    direct = reads_directly(params.direct_io, sum(table.shape.stored_bytes for table in plan.tables))
     with (
         contextlib.closing(StripReader(device, plan, direct, traffic)) as reader,
         contextlib.closing(SpillFile(device, scratch_folder(params), plan.piece_bytes, traffic)) as spill,

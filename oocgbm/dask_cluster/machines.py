@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oocgbm.params import Params
+from oocgbm.runtime.devices import gpu_addresses
 from oocgbm.runtime.resources import host_budget, thread_count
-from oocgbm_kernels import DeviceError
-from oocgbm_kernels.cuda.device import list_gpu_addresses
 
 # dask pauses a worker at 80% of its memory limit, and the interpreter and its libraries are not in the budget.
 _SHARE_OF_MEMORY_LIMIT, _BESIDE_THE_BUDGET = 0.78, 600_000_000
@@ -29,10 +28,7 @@ class Machine(NamedTuple):
 
 
 def describe_machine(dask_worker: Any, params: Params) -> Machine:
-    try:
-        gpus = [] if params.device_type == "cpu" else list_gpu_addresses()
-    except DeviceError:
-        gpus = []
+    gpus = [] if params.device_type == "cpu" else gpu_addresses()
     threads, limit = dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit
     return Machine(socket.gethostname(), os.getpid(), thread_count(params), threads, host_budget(params), limit, gpus)
 

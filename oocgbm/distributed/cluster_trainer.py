@@ -23,7 +23,7 @@ from oocgbm.planning.estimate import Expectation
 from oocgbm.planning.shares import divide
 from oocgbm.runtime.faults import DamagedCache, UncheckedRounds
 from oocgbm.runtime.team import Share
-from oocgbm_storage import GROUP_BYTES
+from oocgbm.streaming.bins import Places
 
 _MOST_ATTEMPTS_AT_A_STEP = 6
 _LOST_UNCHECKED = "a worker was lost before the latest rounds were checked"
@@ -200,8 +200,7 @@ class ClusterTrainer:
             return "none"
         if share.groups is None:
             return f"rows {share.rows[0].start:,} to {share.rows[0].stop:,}"
-        groups = self._setup.store.features.byte_offset // GROUP_BYTES
-        return f"{np.count_nonzero((groups >= share.groups.start) & (groups < share.groups.stop)):,} features"
+        return f"{len(Places.of_store(self._setup.store.features, share.groups).present_features()):,} features"
 
 
 def _is_same_tree(one: Tree, other: Tree) -> bool:

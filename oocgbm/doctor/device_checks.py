@@ -81,11 +81,9 @@ def memory_holds_patterns(device: Device, size: int) -> bool:
 
 def checksums_agree(device: Device) -> bool:
     content = np.random.default_rng(0).integers(0, 256, 4 << 20, np.uint8)
-    sizes = [LEAST_CHECKSUM_BYTES, 1028, 131_076, len(content)]
-    on_device, checksums = device.put(content.copy()), device.empty(len(sizes), np.uint64)
-    extents = np.array([(device.address(on_device), size) for size in sizes], np.int64)
-    device.kernels.checksum_strips(device.put(extents), checksums)
-    return device.get(checksums).tolist() == [xxhash.xxh3_64_intdigest(content[:size].data) for size in sizes]
+    sizes = np.array([LEAST_CHECKSUM_BYTES, 1028, 131_076, len(content)])
+    checksums = device.kernels.checksum_strips(device.put(content.copy()), np.zeros_like(sizes), sizes)
+    return checksums.tolist() == [xxhash.xxh3_64_intdigest(content[:size].data) for size in sizes]
 
 
 def models_agree(params: Params, model: dict[str, Any]) -> bool:

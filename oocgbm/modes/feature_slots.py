@@ -57,7 +57,7 @@ class FeatureSlots:
         return new
 
     def bit_ranges(self, features: np.ndarray, source: Places) -> BitRanges:
-        return BitRanges(source.first_bits[features], self.places.first_bits[features], self._features.bits[features])
+        return BitRanges.of_features(features, self._features.bits, source, self.places)
 
 
 def best_of(scores: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:

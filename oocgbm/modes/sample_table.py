@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.scan.row_tables import TrainingRows
-from oocgbm.streaming.bins import GROUP_BITS
-from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowPiece, moves_of
+from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy, copy_row_values
 from oocgbm.streaming.gathered_bins import HeldSpan
 from oocgbm_kernels.records import Buffer
 
@@ -26,9 +25,9 @@ class _Placed(NamedTuple):
     """Rows whose state is in the sample, and whose bins are not yet."""
 
     target_span: int
-    piece: RowPiece
+    copy: RowCopy
     rows: np.ndarray
-    """The piece's, on the host."""
+    """The copy's, on the host."""
 
 
 class SampleFiller:
@@ -41,8 +40,8 @@ class SampleFiller:
         self._placed: list[_Placed] = []
         self._next_span()
 
-    def add(self, source_span: int, pieces: Iterable[Drawn]) -> None:
-        fields = [np.concatenate(field, axis=-1) for field in zip(*pieces, strict=True)]
+    def add(self, source_span: int, parts: Iterable[Drawn]) -> None:
+        fields = [np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)]
         while fields and len(fields[0]) and self._arrays:
             room = self._sample.plan.span_rows[self._span] - self._filled
             self._place(source_span, Drawn(*(field[..., :room] for field in fields)))
@@ -60,18 +59,18 @@ class SampleFiller:
         full = [placed for placed in self._placed if placed.target_span < self._span]
         self._placed = self._placed[len(full) :]
         for span, own in itertools.groupby(full, lambda placed: placed.target_span):
-            copied.copy(self._source.bins, ranges, {span: [placed.piece for placed in own]})
+            copied.copy(self._source.bins, ranges, {span: [placed.copy for placed in own]})
 
     def copy_from(self, held: HeldSpan, copied: CopiedBins, ranges: BitRanges) -> None:
         """Takes the bins from the source span that was added last."""
-        for span, piece, rows in self._placed:
-            pieces = []
-            for index, stretch in enumerate(held.stretches):
-                start, stop = np.searchsorted(rows, (stretch.start, stretch.stop)).tolist()
+        for span, copy, rows in self._placed:
+            parts = []
+            for index, part in enumerate(held.row_ranges):
+                start, stop = np.searchsorted(rows, (part.start, part.stop)).tolist()
                 if start < stop:
-                    within = self._device.put(rows[start:stop] - np.int32(stretch.start))
-                    pieces.append(RowPiece(index, within, piece.first_target_row + start))
-            copied.copy(held, ranges, {span: pieces})
+                    within = self._device.put(rows[start:stop] - np.int32(part.start))
+                    parts.append(RowCopy(index, within, copy.first_target_row + start))
+            copied.copy(held, ranges, {span: parts})
         self._placed = []
 
     def _next_span(self) -> None:
@@ -90,17 +89,8 @@ class SampleFiller:
             for target, values in zip(self._arrays[name], lines, strict=True):
                 device.upload(target[self._filled : self._filled + len(numbers)], np.ascontiguousarray(values))
         rows = (numbers - self._source.plan.spans[source_span].start).astype(np.int32)
-        piece = RowPiece(source_span, device.put(rows), self._filled)
+        copy = RowCopy(source_span, device.put(rows), self._filled)
         for name in ("scores", "labels"):
-            self._copy_lines(name, piece)
-        self._placed.append(_Placed(self._span, piece, rows))
+            copy_row_values(device, self._source.state[name].load(source_span), self._arrays[name], copy)
+        self._placed.append(_Placed(self._span, copy, rows))
         self._filled += len(numbers)
-
-    def _copy_lines(self, name: str, piece: RowPiece) -> None:
-        """A line of float64 is copied as a strip of two words."""
-        device, source, target = self._device, self._source.state[name].load(piece.span), self._arrays[name]
-        words = (GROUP_BITS * np.arange(len(target))[:, None] + [0, 32]).reshape(-1)
-        widths = np.full(len(target), 8)
-        moves = moves_of(device, BitRanges(words, words, np.full(len(words), 32)), widths, widths)
-        sources, targets = (device.put(np.array([device.address(line) for line in side])) for side in (source, target))
-        device.kernels.copy_bits(sources, piece.rows, moves, targets, piece.first_target_row)

@@ -10,8 +10,7 @@ from oocgbm.params import Params
 from oocgbm.scan.finished_trees import FinishedTrees, features_of
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scanner import Scanner
-from oocgbm.streaming.bins import GROUP_BITS
-from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowPiece
+from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy
 from oocgbm.trees.nodes import Round
 from oocgbm.trees.sampling import working_rows_key
 
@@ -51,16 +50,16 @@ class WorkingSets(Growth):
         scored_rounds = earlier.state["rows"]["round"] if sample else earlier.rounds
         trees = earlier.trees_before(scored_rounds)
         bins = rows.gather(np.union1d(features_of(trees), wanted))
-        first_bits = bins.places.first_bits[wanted], self._copied.places.first_bits[wanted]
-        ranges, spans = BitRanges(*first_bits, rows.features.bits[wanted]), rows.adding_trees(trees, bins)
+        ranges = BitRanges.of_features(wanted, rows.features.bits, bins.places, self._copied.places)
+        spans = rows.adding_trees(trees, bins)
         if sample:
             sample.draw_again(earlier.state["rows"], spans, self._copied, ranges)
             self._unapplied = list(earlier.trees(range(scored_rounds, earlier.rounds)))
             self.scanner.rows.add_trees(self._unapplied)
         else:
             for span, held in spans:
-                pieces = [RowPiece(index, len(own), own.start) for index, own in enumerate(held.stretches)]
-                self._copied.copy(held, ranges, {span: pieces})
+                copies = [RowCopy(index, len(own), own.start) for index, own in enumerate(held.row_ranges)]
+                self._copied.copy(held, ranges, {span: copies})
         self.scanner.rows.advance()
 
     def state(self) -> GrowthState:
@@ -86,7 +85,7 @@ class WorkingSets(Growth):
             wanted, new = self._admit(*self._features)
             ranges = self._features[1].bit_ranges(wanted if self._sample else new, rows.bins.places)
         else:
-            ranges = self._whole_rows()
+            ranges = BitRanges.of_whole_rows(rows.bins.places.group_widths)
         if self._sample:
             self._sample.draw(index, working_rows_key(params, index), self._copied, ranges)
             self.scanner.rows.advance()
@@ -111,9 +110,3 @@ class WorkingSets(Growth):
         new = slots.admit(wanted, np.zeros(len(self._all_rows.features)))
         self.scanner.set_layout(slots.layout())
         return wanted[slots.is_own[wanted]], new
-
-    def _whole_rows(self) -> BitRanges:
-        widths = self._all_rows.bins.places.group_widths
-        group, word = np.nonzero(4 * np.arange(GROUP_BITS // 32) < widths[:, None])
-        words = GROUP_BITS * group + 32 * word
-        return BitRanges(words, words, np.full(len(words), 32))

@@ -18,11 +18,13 @@ from oocgbm.runtime.feature_memory import memory_of_features
 from oocgbm.runtime.team import Share
 from oocgbm.scan.row_tables import state_bytes
 from oocgbm.selection import RowSelection
+from oocgbm.streaming.bins import Places
 from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
+from oocgbm.streaming.reader import stored_size
 from oocgbm.trees.node_rules import monotone_directions
 from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import MAX_BUCKETS
-from oocgbm_storage import GROUP_BYTES, MISSING_NAN, MISSING_ZERO, FeatureTable, Store
+from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable, Store
 
 _LOOK_AHEAD_SHARE = 0.02
 # Guessing on more of the store than this saves too little.
@@ -54,7 +56,9 @@ class Table(NamedTuple):
         groups = self.groups or range(len(store.features.group_widths))
         widths = store.features.group_widths[groups.start : groups.stop]
         shape = TableShape(store.block_starts, live, widths, store.tile_groups, state, grows_trees=False)
-        return replace(shape, first_group=groups.start, is_cached=self.is_cached)
+        return replace(
+            shape, first_group=groups.start, is_cached=self.is_cached, stored_bytes=stored_size(store, live, groups)
+        )
 
 
 def tables_of_share(tables: Sequence[Table], share: Share, has_earlier_trees: bool = False) -> list[Table]:
@@ -96,12 +100,11 @@ def histogram_layout(
     features: FeatureTable, groups: range | None = None, directions: np.ndarray | None = None
 ) -> HistogramLayout:
     """Of all the groups, or of some. `directions` are the monotone constraints."""
-    groups = groups or range(len(features.group_widths))
-    offsets = features.byte_offset - GROUP_BYTES * groups.start
-    own = np.flatnonzero((offsets >= 0) & (offsets < GROUP_BYTES * len(groups)))
+    places = Places.of_store(features, groups)
+    own = places.present_features()
     layout = HistogramLayout.create(
-        group_widths=features.group_widths[groups.start : groups.stop],
-        byte_offset=offsets[own],
+        group_widths=places.group_widths,
+        byte_offset=places.first_bits[own] // 8,
         bit_shift=features.bit_shift[own],
         bits=features.bits[own],
         num_bins=features.num_bins[own],
@@ -253,7 +256,7 @@ def _plan_look_ahead(
     if forced:
         return make_plan(guessing, budgets), slots
     plain, shape = make_plan(job, budgets), job.tables[0]
-    is_paged = plain.tables[0].bin_bytes(Tier.DEVICE) < shape.rows * shape.row_bytes
+    is_paged = plain.tables[0].bin_bytes(Tier.DEVICE) < shape.page_bytes
     if is_paged and slots.places.group_widths.sum() <= _MOST_LOOK_AHEAD_SHARE * shape.row_bytes:
         with contextlib.suppress(ParameterError):
             plan = make_plan(guessing, budgets)

@@ -61,7 +61,7 @@ def find_rates(params: Params, device: Device, store: Store, design: Design, bud
         plan = replace(
             plan, read_ring=Ring(_READ_RING.slots, max(_READ_RING.slot_bytes, plan.job.tables[0].block_strip_bytes))
         )
-    direct = reads_directly(params, store.nbytes)
+    direct = reads_directly(params.direct_io, store.nbytes)
     return Rates(
         read=params.read_rate * 1e9 if params.read_rate else measure_read(device, store, plan, direct),
         pcie=params.pcie_rate * 1e9 if params.pcie_rate and budgets.gpu_bytes else measure_pcie(device, room),

@@ -109,7 +109,7 @@ class _Forecaster:
 
     def _survey(self) -> Cost:
         job, shape = self._job, self._training.shape
-        work = shape.rows * shape.row_bytes + job.survey_slots * int(job.cell_starts[-1]) * self._cell_cost
+        work = shape.page_bytes + job.survey_slots * int(job.cell_starts[-1]) * self._cell_cost
         return self._sweep(self._training, False, 1, job.trees * work / self._batches, _PASS_TRIPS) * self._batches
 
     def _refresh(self) -> Cost:
@@ -151,7 +151,8 @@ class _Forecaster:
             in_ram, on_disk = (lines * table.array_bytes(tier, [name]) for tier in (Tier.HOST, Tier.DISK))
             up, down = up + ups * (in_ram + on_disk), down + downs * (in_ram + on_disk)
             spilled += (ups + downs) * on_disk
-        read = (disk + spilled) / self._rates.read
+        stored = disk if copied else disk * table.shape.stored_bytes / max(table.shape.page_bytes, 1)
+        read = (stored + spilled) / self._rates.read
         # Row state goes up and comes down in turn, while bins can go up all the time.
         pcie = (up + max(host + disk, down)) / self._rates.pcie
         kernel = work / self._rates.kernel

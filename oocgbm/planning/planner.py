@@ -146,7 +146,7 @@ class _Planner:
         whole_share = spare // (8 if self.on_gpu and not self.job.scans_rarely else 2)
         buffers = self._with_histograms(buffers, whole_share, spare // 8, spare // 2)
         # The less of the bins the device could hold anyway, the less a large ring takes from that.
-        bins = sum(table.rows * table.row_bytes for table in self.job.tables)
+        bins = sum(table.page_bytes for table in self.job.tables)
         page_bytes = min(max(spare // 32, min(bins // 96, spare // 12)), _GPU_PAGE_BYTES)
         page_bytes = min(page_bytes, self.host_spare // 12) if self.on_gpu else min(spare // 24, _CPU_PAGE_BYTES)
         if page_bytes >= self.block_strip_bytes:

@@ -9,12 +9,13 @@ import numpy as np
 import psutil
 
 from oocgbm.streaming import host_memory
+from oocgbm.streaming.bins import BinPage
 from oocgbm.streaming.plan import Plan, strip_bytes
 from oocgbm.streaming.reader import StripReader, Strips
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.histogram_layout import HistogramLayout
-from oocgbm_kernels.records import BUCKET, LANES, Page
+from oocgbm_kernels.records import BUCKET, LANES
 from oocgbm_storage import Store
 
 _SECONDS = 1.0
@@ -69,16 +70,14 @@ def measure_kernel(device: Device, most_bytes: int) -> float:
     )
     for line in strips:
         device.upload(line, strip)
-    addresses = device.put(np.array([device.address(line) for line in strips]))
-    page = Page(addresses, device.put(np.arange(_KERNEL_GROUPS, dtype=np.int32)), rows)
+    groups = np.arange(_KERNEL_GROUPS, dtype=np.int32)
+    page = BinPage(device, device.locate(strips, rows * LANES * groups.astype(np.int64)), groups, rows)
     lists, buckets = kernels.new_row_lists(rows, 1), device.put(np.array([(0, 2.0**24, 2.0**24)], BUCKET))
     gradients = device.put(random.random((1, rows, 2), np.float32) - np.array([0.5, 0], np.float32))
     all_in_one = device.zeros((1, rows), np.int32), gradients, device.zeros((1, 1), np.int32)
     kernels.list_rows(*all_in_one, buckets, lists, device.zeros(1, np.int64))
     sums = device.zeros((1, len(panel.cells), 2), np.int64)
-    return _best_rate(
-        device, rows * features, lambda: kernels.build_histograms(page, tables, lists, buckets, panel, sums)
-    )
+    return _best_rate(device, rows * features, lambda: page.build_histograms(tables, lists, buckets, panel, sums))
 
 
 def measure_read(device: Device, store: Store, plan: Plan, direct: bool) -> float:
@@ -102,7 +101,7 @@ def measure_read(device: Device, store: Store, plan: Plan, direct: bool) -> floa
             with contextlib.closing(reader.read_ahead(wanted)) as staged:
                 for tile, staging in zip(wanted, staged, strict=True):
                     if not device.is_host:
-                        copies.copy(device.address(target), staging.buffer[: tile.bounds[-1]])
+                        copies.copy(target, 0, staging.buffer[: tile.bounds[-1]])
                         staging.emptied = copies.mark()
                     times.append(time.perf_counter())
                     if times[-1] > times[0] + _SECONDS:

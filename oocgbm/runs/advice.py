@@ -17,10 +17,9 @@ from oocgbm.planning.forecast import Cost, forecast
 from oocgbm.planning.rates import Rates
 from oocgbm.planning.shares import Division, Offer, divide
 from oocgbm.runs.setup import check_stored_values
-from oocgbm.runtime.devices import check_device, choose_device
+from oocgbm.runtime.devices import GPU_ROW_LIST_BYTES, check_device, choose_device
 from oocgbm.runtime.resources import format_bytes, host_budget, thread_count
 from oocgbm.streaming.plan import Budgets, Tier
-from oocgbm_kernels.cuda.kernels import CudaKernels
 from oocgbm_storage import Store
 
 _DEFAULT_FEATURE_SHARE, _DEFAULT_ROW_SHARE = 0.02, 0.05
@@ -109,7 +108,7 @@ def assess(data: Dataset, params: Params) -> Outlook:
                 params.gpu_memory,
                 params.host_memory or host_budget(params),
                 thread_count(params),
-                CudaKernels.row_list_bytes,
+                GPU_ROW_LIST_BYTES,
             )
 
         def design(settings: dict[str, Any]) -> tuple[Design, Division]:

@@ -9,8 +9,8 @@ from oocgbm.errors import ParameterError
 from oocgbm.runs.session import Session
 from oocgbm.runtime.faults import DamagedCache, Mismatch, UncheckedRounds
 from oocgbm.runtime.progress import log
+from oocgbm.streaming.bins import Places
 from oocgbm_kernels import DeviceError, DeviceMemoryError
-from oocgbm_storage import GROUP_BYTES
 
 Result = TypeVar("Result")
 
@@ -114,7 +114,7 @@ class Recovery:
         if fault.feature is None:
             return finding
         store = self._session.setup.store
-        group = int(store.features.byte_offset[fault.feature]) // GROUP_BYTES
+        group = int(Places.of_store(store.features).groups_of([fault.feature])[0])
         tiles = "tile" if len(store.block_starts) == 2 else "tiles from"
         name = store.features.names[fault.feature]
         return f"{finding}, at feature {name!r} (group {group} of the {tiles} {store.tile_path(0, group)})"

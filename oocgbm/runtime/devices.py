@@ -1,4 +1,4 @@
-"""Chooses the device that a run computes on, and finds its budgets."""
+"""Chooses the device that a run computes on. Only this module and the doctor name a GPU back end."""
 
 import functools
 import os
@@ -8,8 +8,13 @@ from oocgbm.params import Params
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import thread_count
 from oocgbm_kernels import Device, DeviceError
+from oocgbm_kernels.binning import Binner
 from oocgbm_kernels.cpu.device import CpuDevice
-from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice, list_gpus
+from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice, list_gpu_addresses, list_gpus
+from oocgbm_kernels.cuda.kernels import CudaKernels
+
+GPU_ROW_LIST_BYTES = CudaKernels.row_list_bytes
+"""For planning a run on a GPU that this machine lacks."""
 
 _open_cpu = functools.cache(CpuDevice)
 
@@ -45,3 +50,18 @@ def choose_device(params: Params) -> Device:
         log.info("Using the CPU, because %s", device)
         return _open_cpu(thread_count(params))
     return device
+
+
+def open_gpu_binner(device_id: int, threads: int) -> Binner:
+    """A binner for CuPy arrays that lie on this GPU."""
+    from oocgbm_kernels.cuda.binning import CudaBinner
+
+    return CudaBinner(device_id, threads)
+
+
+def gpu_addresses() -> list[str]:
+    """A name for each visible GPU, by id, that is the same in every process. Empty if there is no usable GPU."""
+    try:
+        return list_gpu_addresses()
+    except DeviceError:
+        return []

@@ -10,15 +10,14 @@ from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_RULE, 
 from oocgbm.model.on_bins import own_forest_on_bins
 from oocgbm.model.tree import members_of
 from oocgbm.scan.routing import Junctions, RouteStep
+from oocgbm.streaming.bins import BinPage
 from oocgbm.trees.nodes import Round
 from oocgbm_kernels import Device
-from oocgbm_kernels.records import Buffer, Page
+from oocgbm_kernels.records import Buffer
 from oocgbm_storage import MISSING_NAN, FeatureTable
 
 # Tables of this many nodes are small beside any budget.
 _NODES_AT_ONCE = 4096
-# Rows times trees that keep a launch well under 100 ms on a small card.
-_MOST_WALKS_PER_LAUNCH = 1 << 27
 
 
 class FinishedTrees(NamedTuple):
@@ -40,11 +39,11 @@ class FinishedTrees(NamedTuple):
         )
         return cls(junctions, nodes * np.arange(trees, dtype=np.int32)[None], done.node_values.reshape(-1))
 
-    def add_to(self, scores: Buffer, sums: Buffer, page: Page, first_row: int, step: RouteStep, device: Device) -> None:
-        routes, roots, values = step.placed(device), device.put(self.roots), device.put(self.values)
-        rounds = max(1, _MOST_WALKS_PER_LAUNCH // (page.rows * len(scores)))
-        for first in range(0, len(self.roots), rounds):
-            device.kernels.add_trees(page, routes, roots[first : first + rounds], values, scores, first_row, sums)
+    def add_to(
+        self, scores: Buffer, sums: Buffer, page: BinPage, first_row: int, step: RouteStep, device: Device
+    ) -> None:
+        """Adds the trees to the scores of the page's rows, which are those of `scores` from `first_row` on."""
+        page.add_trees(step.placed(device), device.put(self.roots), device.put(self.values), scores, first_row, sums)
 
 
 def features_of(trees: Sequence[FinishedTrees]) -> np.ndarray:

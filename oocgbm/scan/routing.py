@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.streaming.bins import GROUP_BITS, Bins, Places
+from oocgbm.streaming.bins import BinPage, Bins, Places
 from oocgbm.trees.nodes import Cut, Node
 from oocgbm_kernels import Device
-from oocgbm_kernels.records import ROUTE, Buffer, Page, Routes
+from oocgbm_kernels.records import ROUTE, Buffer, Routes
 from oocgbm_storage import MISSING_NONE, FeatureTable
 
 
@@ -47,7 +47,6 @@ class RouteStep(NamedTuple):
         cls, junctions: Junctions, shape: tuple[int, ...], features: FeatureTable, places: Places, groups: np.ndarray
     ) -> "RouteStep":
         feature = junctions.features
-        group, bit_offset = np.divmod(places.first_bits[feature], GROUP_BITS)
         missing_bins = features.nan_bins[feature]
         is_flipped = (missing_bins <= junctions.thresholds) != (junctions.missing_left != 0)
         is_flipped &= features.missing[feature] != MISSING_NONE
@@ -55,7 +54,7 @@ class RouteStep(NamedTuple):
         for index, bins in junctions.left_sets.items():
             left_set[index] = len(sets)
             sets += [len(bins), *bins]
-        place = (np.searchsorted(groups, group), places.group_widths[group], bit_offset, features.bits[feature])
+        place = (*places.in_page(groups, feature), features.bits[feature])
         sides = (junctions.thresholds, np.where(is_flipped, missing_bins, -1), left_set)
         fields = np.stack([junctions.left_children, *place, *sides], axis=1).astype(np.int32)
         return cls(groups, shape, junctions.parents, fields.view(ROUTE)[:, 0], np.array(sets, np.int32))
@@ -80,7 +79,7 @@ class Router:
 
     def groups_of(self, parents: Sequence[Node]) -> np.ndarray:
         """The group that each split reads."""
-        return self._bins.places.first_bits[[node.split.feature for node in parents]] // GROUP_BITS
+        return self._bins.places.groups_of([node.split.feature for node in parents])
 
     def step(self, parents: Sequence[Node], trees: range, nodes: int, groups: np.ndarray) -> RouteStep:
         """Applies the splits of `parents` from a page of `groups`. No node's number is `nodes` or more."""
@@ -106,10 +105,10 @@ class Router:
             pages[-1][1].append(parent)
         return [self.step(splits, trees, nodes, np.array(sorted(groups), np.int32)) for groups, splits in pages]
 
-    def apply(self, steps: Sequence[RouteStep], pages: Iterator[Page], nodes: Buffer, sums: Buffer) -> None:
+    def apply(self, steps: Sequence[RouteStep], pages: Iterator[BinPage], nodes: Buffer, sums: Buffer) -> None:
         """`sums` are the word sums of `nodes`."""
         for step in steps:
-            self._device.kernels.route_rows(next(pages), self._table(step), nodes, sums)
+            next(pages).route_rows(self._table(step), nodes, sums)
 
     def _table(self, step: RouteStep) -> Routes:
         if self._placed is None or self._placed[0] is not step:

@@ -132,11 +132,11 @@ class ScoredRows:
         with contextlib.closing(bins.spans(self.plan.span_rows[: len(self.spans)])) as spans:
             for span, held in enumerate(spans):
                 scores, sums = self.state["scores"].load(span), self.state["scores"].sums(span)
-                for index, stretch in enumerate(held.stretches):
+                for index, rows in enumerate(held.row_ranges):
                     page = held.page(index, held.groups)
                     for some, step in zip(trees, steps, strict=True):
                         progress.beat()
-                        some.add_to(scores, sums, page, stretch.start, step, self.device)
+                        some.add_to(scores, sums, page, rows.start, step, self.device)
                 self.state["scores"].save(span)
                 yield span, held
 

@@ -12,7 +12,7 @@ from oocgbm.runtime.faults import Mismatch
 from oocgbm.scan.routing import Router, RouteStep
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.team_histograms import add_over_team, searched_by
-from oocgbm.streaming.bins import Bins, PageRequest
+from oocgbm.streaming.bins import BinPage, Bins, PageRequest
 from oocgbm.streaming.plan import Panels
 from oocgbm.streaming.traffic import Traffic
 from oocgbm.trees.batch import Batch
@@ -20,14 +20,13 @@ from oocgbm.trees.nodes import Node, Split
 from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import (
     BUCKET,
+    NODE_SEARCH,
     ONE_CATEGORY,
-    QUERY,
     SPLIT,
     WRONG_SUMS,
     Buffer,
     Found,
     Masks,
-    Page,
     Panel,
     RowLists,
     no_splits,
@@ -75,7 +74,7 @@ class ScanOrder:
         sibling_slot: int = -1,
         parent_rows: int = 0,
     ) -> None:
-        """`masks` are the parent's and the node's own. See `records.QUERY`."""
+        """`masks` are the parent's and the node's own. See `records.NODE_SEARCH`."""
         units = (1 / scale.histogram for scale in self._batch.scales[node.tree])
         places = (slot, sibling_slot, bucket, *masks)
         sets, batch = node.limits.sets, self._batch
@@ -150,7 +149,7 @@ class Scanner:
             for groups in ([step.groups for step in steps] if index == 0 and not rides_along else []) + page_groups
         ]
         node_buckets, buckets = device.put(order.node_buckets), device.put(np.array(order.buckets, BUCKET))
-        queries, best = device.put(np.array(order.queries, QUERY)), device.put(no_splits(len(order.queries)))
+        queries, best = device.put(np.array(order.queries, NODE_SEARCH)), device.put(no_splits(len(order.queries)))
         most_left = min(self._batch.rules.most_left_categories, self._most_categories)
         categories = device.empty((len(order.queries), most_left), np.int32) if most_left else None
         sums = device.put(np.array(order.sums, np.int32)) if order.sums else None
@@ -168,9 +167,7 @@ class Scanner:
                         nodes, gradients = self._route(span, steps if index == 0 else [], span_pages)
                         kernels.list_rows(nodes, gradients, node_buckets, buckets, self._lists, bucket_rows)
                     for _ in page_groups:
-                        kernels.build_histograms(
-                            next(span_pages), self._tables, self._lists, buckets, panel, histograms
-                        )
+                        next(span_pages).build_histograms(self._tables, self._lists, buckets, panel, histograms)
                 counts = bucket_rows
                 if team.size > 1:
                     slots = [int(slot) for slot, *_ in order.buckets]
@@ -228,7 +225,7 @@ class Scanner:
             return [self._router.step(parents, self._batch.trees, node_count, pages[0])], True
         return self._router.steps(parents, self._batch.trees, node_count), False
 
-    def _route(self, span: int, steps: list[RouteStep], pages: Iterator[Page]) -> tuple[Buffer, Buffer]:
+    def _route(self, span: int, steps: list[RouteStep], pages: Iterator[BinPage]) -> tuple[Buffer, Buffer]:
         """The span's nodes, after these steps, and its gradients."""
         state, trees = self.rows.state, self._batch.trees
         nodes = state["nodes"].load(span, trees)

@@ -38,7 +38,7 @@ class TeamRouter:
 
         goes_right = np.zeros((len(trees), -(-spans[-1].stop // 64)), np.int64)
         router = Router(device, self._features, bins)
-        own = [parent for parent in parents if bins.places.first_bits[parent.split.feature] >= 0]
+        own = list(itertools.compress(parents, router.groups_of(parents) >= 0))
         if steps := router.steps(own, trees, node_count):
             with bins.pages([PageRequest(span, step.groups) for span in range(len(spans)) for step in steps]) as pages:
                 for span, rows in enumerate(spans):

@@ -1,44 +1,106 @@
-"""What the engine needs of a table's bins, wherever they are kept."""
+"""`Bins`: all that training knows of a table's bins, whether they come from a store or from a copy of some features.
+
+A row's bins are packed into *groups* of 32 bytes. Only this folder does arithmetic on that packing, and only `BinPage`
+launches the kernels that read it.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
 from oocgbm_kernels import Device
-from oocgbm_kernels.records import Page
+from oocgbm_kernels.histogram_layout import LayoutTables
+from oocgbm_kernels.records import Buffer, Moves, Panel, Routes, RowLists
+from oocgbm_storage import GROUP_BYTES, FeatureTable
+
+GROUP_BITS = 8 * GROUP_BYTES
+
+# This many rows times trees keep a launch well under 100 ms on a small card.
+_MOST_WALKS_PER_LAUNCH = 1 << 27
 
 
 class PageRequest(NamedTuple):
+    """Asks for some groups of the rows of one span."""
+
     span: int
     groups: np.ndarray
-    """int32, ascending, at most `page_groups` of them."""
+    """The group numbers as ascending int32. There are at most `Bins.page_groups` of them."""
 
 
 class Places(NamedTuple):
     """Where the features lie in a packed row."""
 
     first_bits: np.ndarray
-    """int64 [features]; a group takes 256 of them, whatever its width. Another worker's feature has -1."""
+    """Each feature's first bit, as int64, counting 256 bits for every group. A feature that is absent has -1."""
     group_widths: np.ndarray
+    """The bytes that each group takes in a row. Only the last group may have fewer than 32."""
+
+    @classmethod
+    def of_store(cls, features: FeatureTable, groups: range | None = None) -> Self:
+        """The places of a store's features, in all its groups or in the run of them that one worker owns."""
+        groups = groups or range(len(features.group_widths))
+        first_bits = 8 * features.byte_offset + features.bit_shift - GROUP_BITS * groups.start
+        is_present = (first_bits >= 0) & (first_bits < GROUP_BITS * len(groups))
+        return cls(np.where(is_present, first_bits, -1), features.group_widths[groups.start : groups.stop])
+
+    def present_features(self) -> np.ndarray:
+        return np.flatnonzero(self.first_bits >= 0)
+
+    def groups_of(self, features: np.ndarray | list[int]) -> np.ndarray:
+        """The group that holds each of these features, or -1 for one that is absent."""
+        return self.first_bits[features] // GROUP_BITS
+
+    def in_page(self, groups: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each feature, its strip in a page of `groups`, that strip's width, and its first bit in the strip."""
+        group, bit_offset = np.divmod(self.first_bits[features], GROUP_BITS)
+        return np.searchsorted(groups, group), self.group_widths[group], bit_offset
 
 
-GROUP_BITS = 256
+class BinPage:
+    """Some groups of consecutive rows, on the device, with the kernels that read them. See `protocol.Kernels`."""
 
+    def __init__(self, device: Device, locations: np.ndarray, groups: np.ndarray, rows: int) -> None:
+        """`locations` says where each group's strip starts, as `Device.locate` gives it."""
+        self._device, self.locations, self.groups, self.rows = device, locations, groups, rows
+        self._page = device.page(locations, groups, rows)
 
-def page_of(device: Device, addresses: np.ndarray, groups: np.ndarray, rows: int) -> Page:
-    """Its two tables go in one upload, since a scan's thread has little time for each page."""
-    tables = device.put(np.concatenate([addresses.view(np.int32), groups]))
-    return Page(tables[: 2 * len(groups)].view(np.int64), tables[2 * len(groups) :], rows)
+    def part(self, groups: np.ndarray) -> "BinPage":
+        """A page of some of this page's groups."""
+        if len(groups) == len(self.groups):
+            return self
+        return BinPage(self._device, self.locations[np.searchsorted(self.groups, groups)], groups, self.rows)
+
+    def route_rows(self, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
+        self._device.kernels.route_rows(self._page, routes, nodes, node_sums)
+
+    def add_trees(
+        self, routes: Routes, roots: Buffer, node_values: Buffer, scores: Buffer, first_row: int, score_sums: Buffer
+    ) -> None:
+        rounds = max(1, _MOST_WALKS_PER_LAUNCH // (self.rows * len(scores)))
+        for first in range(0, len(roots), rounds):
+            some_roots = roots[first : first + rounds]
+            self._device.kernels.add_trees(self._page, routes, some_roots, node_values, scores, first_row, score_sums)
+
+    def build_histograms(
+        self, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
+    ) -> None:
+        self._device.kernels.build_histograms(self._page, layout, lists, buckets, panel, histograms)
+
+    def copy_bits(self, rows: Buffer | int, moves: Moves, target: "BinPage", first_target_row: int) -> None:
+        self._device.kernels.copy_bits(self._page, rows, moves, target._page, first_target_row)
 
 
 class Bins(Protocol):
+    """A table's bins, served a page at a time. `StoredBins` and `CopiedBins` are the main kinds."""
+
     @property
     def places(self) -> Places: ...
 
     @property
-    def page_groups(self) -> int: ...
+    def page_groups(self) -> int:
+        """The most groups that one page can hold."""
 
-    def pages(self, requests: Sequence[PageRequest]) -> AbstractContextManager[Iterator[Page]]:
-        """The pages of `requests`. Each stays valid for the kernels queued before the next one is taken."""
+    def pages(self, requests: Sequence[PageRequest]) -> AbstractContextManager[Iterator[BinPage]]:
+        """Gives the pages of `requests` in order. Each stays valid for the kernels queued before the next is taken."""

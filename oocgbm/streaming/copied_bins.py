@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from oocgbm.streaming.bins import GROUP_BITS, Bins, PageRequest, Places, page_of
+from oocgbm.streaming.bins import GROUP_BITS, BinPage, Bins, PageRequest, Places
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan
 from oocgbm.streaming.reader import runs_of
 from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm_kernels import Device
-from oocgbm_kernels.records import MOVE, Buffer, Moves, Page
+from oocgbm_kernels.records import MOVE, Buffer, Moves
 
 
 class BitRanges(NamedTuple):
@@ -21,11 +21,23 @@ class BitRanges(NamedTuple):
     targets: np.ndarray
     bits: np.ndarray
 
+    @classmethod
+    def of_features(cls, features: np.ndarray, bits: np.ndarray, source: Places, target: Places) -> Self:
+        """The ranges that copy these features. `bits` has the width of every feature of the table."""
+        return cls(source.first_bits[features], target.first_bits[features], bits[features])
+
+    @classmethod
+    def of_whole_rows(cls, group_widths: np.ndarray) -> Self:
+        """The ranges that copy every word of groups of these widths to the same place."""
+        group, word = np.nonzero(4 * np.arange(GROUP_BITS // 32) < group_widths[:, None])
+        first_bits = GROUP_BITS * group + 32 * word
+        return cls(first_bits, first_bits, np.full(len(first_bits), 32))
+
     def take(self, chosen: np.ndarray) -> "BitRanges":
         return BitRanges(*(field[chosen] for field in self))
 
 
-class RowPiece(NamedTuple):
+class RowCopy(NamedTuple):
     """Rows of one source span that go to consecutive rows of a target span."""
 
     span: int
@@ -49,6 +61,17 @@ def moves_of(device: Device, ranges: BitRanges, source_widths: np.ndarray, targe
     return Moves(device.put(table), device.put(word_starts.astype(np.int32)))
 
 
+def copy_row_values(device: Device, source: Buffer, target: Buffer, copy: RowCopy) -> None:
+    """Copies rows between two float64 [lines, rows] arrays, by treating each line as a strip of 8-byte rows."""
+    lines, widths = np.arange(len(target), dtype=np.int32), np.full(len(target), 8)
+    source_page, target_page = (
+        BinPage(device, device.locate(side, 8 * side.shape[1] * lines.astype(np.int64)), lines, side.shape[1])
+        for side in (source, target)
+    )
+    moves = moves_of(device, BitRanges.of_whole_rows(widths), widths, widths)
+    source_page.copy_bits(copy.rows, moves, target_page, copy.first_target_row)
+
+
 class CopiedBins:
     """`Bins` that are kept as row state is, with one line for each group."""
 
@@ -66,18 +89,18 @@ class CopiedBins:
                 self._device.clear(self._array.blank(span, lines))
                 self._array.save(span, lines)
 
-    def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[Page]]:
+    def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[BinPage]]:
         return contextlib.closing(self._page(self._array.load, span, groups) for span, groups in requests)
 
     def copy(
-        self, source: Bins, ranges: BitRanges, pieces_by_span: Mapping[int, Sequence[RowPiece]] | None = None
+        self, source: Bins, ranges: BitRanges, copies_by_span: Mapping[int, Sequence[RowCopy]] | None = None
     ) -> None:
         """Fills these spans, or else every row from the same row of the source.
 
         Each source page is read about once if the targets are in the order of their sources.
         """
-        if pieces_by_span is None:
-            pieces_by_span = {span: [RowPiece(span, rows, 0)] for span, rows in enumerate(self._rows)}
+        if copies_by_span is None:
+            copies_by_span = {span: [RowCopy(span, rows, 0)] for span, rows in enumerate(self._rows)}
         for target_groups, part in _by_page(ranges.targets, ranges, self.page_groups):
             part = part._replace(targets=within_page(target_groups, part.targets))
             steps = []
@@ -86,28 +109,28 @@ class CopiedBins:
                 steps.append(
                     (groups, moves_of(self._device, step._replace(sources=within_page(groups, step.sources)), *widths))
                 )
-            pieces = [piece for pieces in pieces_by_span.values() for piece in pieces]
-            with source.pages([PageRequest(piece.span, groups) for piece in pieces for groups, _ in steps]) as pages:
-                for span, span_pieces in pieces_by_span.items():
+            copies = [copy for span_copies in copies_by_span.values() for copy in span_copies]
+            with source.pages([PageRequest(copy.span, groups) for copy in copies for groups, _ in steps]) as pages:
+                for span, span_copies in copies_by_span.items():
                     target = self._page(self._array.edit, span, target_groups)
-                    for _, rows, first_row in span_pieces:
+                    for _, rows, first_row in span_copies:
                         for _, moves in steps:
-                            self._device.kernels.copy_bits(next(pages).strips, rows, moves, target.strips, first_row)
+                            next(pages).copy_bits(rows, moves, target, first_row)
                     for lines, at in _line_runs(target_groups):
                         self._array.save(span, lines, at)
 
     def verify(self) -> None:
         self._array.verify()
 
-    def _page(self, bring: Callable[[int, range, int], Buffer], span: int, groups: np.ndarray) -> Page:
+    def _page(self, bring: Callable[[int, range, int], Buffer], span: int, groups: np.ndarray) -> BinPage:
         """`bring` is the array's `load` or `edit`."""
-        addresses, line_bytes = np.empty(len(groups), np.int64), self._rows[span] * self._line_width
+        locations, line_bytes = np.empty(len(groups), np.int64), self._rows[span] * self._line_width
         for lines, at in _line_runs(groups):
-            first = self._device.address(bring(span, lines, at))
-            addresses[at : at + len(lines)] = first + line_bytes * np.arange(len(lines))
+            offsets = line_bytes * np.arange(len(lines))
+            locations[at : at + len(lines)] = self._device.locate(bring(span, lines, at), offsets)
         if not self._array.is_resident(span):
             self._traffic.bytes_scanned += len(groups) * line_bytes
-        return page_of(self._device, addresses, groups, self._rows[span])
+        return BinPage(self._device, locations, groups, self._rows[span])
 
 
 def _line_runs(groups: np.ndarray) -> Iterator[tuple[range, int]]:

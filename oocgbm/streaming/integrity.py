@@ -1,4 +1,4 @@
-"""The self-check's errors, and checksums of bins. No histogram shows a flipped bin, which only moves a row."""
+"""Checksums of bins in memory. The histograms' sums cannot show a flipped bin, since that only moves a row."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,7 +25,7 @@ def checksums_of(device: Device, buffers: Sequence[Extents], threads: int) -> li
     for checksums, (buffer, starts, sizes) in zip(found, buffers, strict=True):
         on_gpu = (sizes >= LEAST_CHECKSUM_BYTES) & (not isinstance(buffer, np.ndarray))
         if on_gpu.any():
-            checksums[on_gpu] = checksums_on_device(device, device.address(buffer) + starts[on_gpu], sizes[on_gpu])
+            checksums[on_gpu] = device.kernels.checksum_strips(buffer, starts[on_gpu], sizes[on_gpu])
         for index in np.flatnonzero(~on_gpu).tolist():
             piece = buffer[starts[index] : starts[index] + sizes[index]]
             in_ram.append((checksums, index, piece if isinstance(piece, np.ndarray) else device.get(piece)))
@@ -37,9 +37,3 @@ def checksums_of(device: Device, buffers: Sequence[Extents], threads: int) -> li
     if in_ram:
         run_ranges(threads, len(in_ram), sum(len(piece) for *_, piece in in_ram) // len(in_ram) // 16, hash_pieces)
     return found
-
-
-def checksums_on_device(device: Device, addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    checksums = device.empty(len(sizes), np.uint64)
-    device.kernels.checksum_strips(device.put(np.stack([addresses, sizes], axis=1)), checksums)
-    return device.get(checksums)

@@ -15,14 +15,14 @@ import numpy as np
 
 from oocgbm.runtime import progress
 from oocgbm.streaming.arrivals import Arrivals
-from oocgbm.streaming.bins import GROUP_BITS, PageRequest, Places, page_of
+from oocgbm.streaming.bins import BinPage, PageRequest, Places
 from oocgbm.streaming.plan import Plan, TablePlan, Tier, strip_bytes
 from oocgbm.streaming.reader import Staging, StripReader, Strips, runs_of
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.protocol import Marker
-from oocgbm_kernels.records import Buffer, Page
+from oocgbm_kernels.records import Buffer
 
 
 @dataclass
@@ -37,7 +37,7 @@ class _Fetch:
 
     def __init__(self, cache: TileCache, request: PageRequest) -> None:
         self.span, self.groups = request
-        self.addresses = cache.offsets[self.span, self.groups]
+        self.locations = cache.strip_starts[self.span, self.groups]
         tiers = cache.plan.shelf_tiers[self.span, self.groups // cache.plan.shelf_groups]
         self.in_ram, self.on_disk = np.flatnonzero(tiers == Tier.HOST), np.flatnonzero(tiers == Tier.DISK)
         in_store = cache.plan.shape.first_group + self.groups[self.on_disk]
@@ -45,6 +45,8 @@ class _Fetch:
         absent_widths = cache.plan.shape.group_widths[self.groups[tiers != Tier.DEVICE]]
         self.absent_bytes = cache.plan.span_rows[self.span] * int(absent_widths.sum())
         self.slot: _Slot | None = None
+        self.read_starts = np.empty(0, np.int64)
+        """Where in the slot the strips from disk are copied to."""
         self.copied: Marker | None = None
         self.from_ram: Buffer | None = None
         """The part of the slot that the strips in RAM are copied to."""
@@ -62,18 +64,18 @@ class Pager:
         self._copies = device.new_copy_queue()
         self._free = deque(_Slot(device.empty(plan.gpu_ring.slot_bytes, np.uint8)) for _ in range(plan.gpu_ring.slots))
 
-    def stream(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[Page]:
+    def stream(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
         return self._in_place(cache, requests) if cache.is_on_device else self._fetched(cache, requests)
 
-    def _in_place(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[Page]:
+    def _in_place(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
         """The GPU waits for this thread between passes, so a resident page must cost it next to nothing."""
         sizes = _page_sizes(cache.plan, requests)
         with progress.task("Scanning", sum(sizes), "bytes") as bar:
             for (span, groups), size in zip(requests, sizes, strict=True):
-                yield page_of(self._device, cache.offsets[span, groups], groups, cache.plan.span_rows[span])
+                yield BinPage(self._device, cache.strip_starts[span, groups], groups, cache.plan.span_rows[span])
                 bar.advance(size)
 
-    def _fetched(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[Page]:
+    def _fetched(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
         waiting, further_ahead = itertools.tee(_Fetch(cache, request) for request in requests)
         fetching, arrivals = deque[_Fetch](), Arrivals(cache, self._copies, len(requests))
         sizes = _page_sizes(cache.plan, requests)
@@ -87,14 +89,14 @@ class Pager:
                     fetching.append(upcoming)
                     self._start(cache, upcoming, staged)
                 fetch = fetching[0]
-                page = page_of(self._device, fetch.addresses, fetch.groups, cache.plan.span_rows[fetch.span])
+                page = BinPage(self._device, fetch.locations, fetch.groups, cache.plan.span_rows[fetch.span])
                 if fetch.copied:
                     fetch.copied.synchronize()
                     fetch.copied = None
                 if fetch.from_ram is not None:
                     arrivals.note(fetch.span, fetch.groups[fetch.in_ram], fetch.from_ram)
-                if len(fetch.on_disk):
-                    self._reader.check(fetch.read, fetch.addresses[fetch.on_disk])
+                if len(fetch.on_disk) and fetch.slot:
+                    self._reader.check(fetch.read, fetch.slot.buffer, fetch.read_starts)
                 if index == len(requests) - 1:  # The caller does not come back after its last page.
                     arrivals.check()
                 yield page
@@ -115,32 +117,34 @@ class Pager:
             return
         self._traffic.count_fetch(fetch.absent_bytes, self._device)
         if self._device.is_host:
-            fetch.addresses[fetch.on_disk] = self._device.address(next(staged).buffer) + fetch.read.bounds[:-1]
+            fetch.locations[fetch.on_disk] = self._device.locate(next(staged).buffer, fetch.read.bounds[:-1])
             return
         fetch.slot = self._free.popleft()
         if fetch.slot.released:
             fetch.slot.released.synchronize()
-        address = self._device.address(fetch.slot.buffer)
+        target, filled = fetch.slot.buffer, 0
         try:
             if len(fetch.in_ram):
-                fetch.from_ram = fetch.slot.buffer[: self._copy_from_shelves(cache, fetch, address)]
-                address += len(fetch.from_ram)
+                filled = self._copy_from_shelves(cache, fetch, target)
+                fetch.from_ram = target[:filled]
             if len(fetch.on_disk):
                 staging, bounds = next(staged), fetch.read.bounds
-                self._copies.copy(address, staging.buffer[: bounds[-1]])
+                self._copies.copy(target, filled, staging.buffer[: bounds[-1]])
                 staging.emptied = fetch.copied = self._copies.mark()
-                fetch.addresses[fetch.on_disk] = address + bounds[:-1]
+                fetch.read_starts = filled + bounds[:-1]
+                fetch.locations[fetch.on_disk] = self._device.locate(target, fetch.read_starts)
         finally:
             fetch.copied = fetch.copied or self._copies.mark()
 
-    def _copy_from_shelves(self, cache: TileCache, fetch: _Fetch, address: int) -> int:
-        """Returns the room that the strips take."""
-        groups, sources = fetch.groups[fetch.in_ram], fetch.addresses[fetch.in_ram]
+    def _copy_from_shelves(self, cache: TileCache, fetch: _Fetch, target: Buffer) -> int:
+        """Starts to copy the page's strips that are in RAM to the start of `target`. Returns the room they take."""
+        groups, sources = fetch.groups[fetch.in_ram], fetch.locations[fetch.in_ram]
         sizes = strip_bytes(cache.plan.span_rows[fetch.span], cache.plan.shape.group_widths[groups])
-        fetch.addresses[fetch.in_ram] = targets = address + np.cumsum(sizes) - sizes
+        offsets = np.cumsum(sizes) - sizes
+        fetch.locations[fetch.in_ram] = self._device.locate(target, offsets)
         for run in runs_of(groups, groups // cache.plan.shelf_groups):
             shelf = cache.host_shelf(fetch.span, int(groups[run.start]))
-            self._copies.copy(int(targets[run.start]), shelf[sources[run.start] :][: sizes[run].sum()])
+            self._copies.copy(target, int(offsets[run.start]), shelf[sources[run.start] :][: sizes[run].sum()])
         return int(sizes.sum())
 
 
@@ -149,11 +153,8 @@ class StoredBins:
 
     def __init__(self, cache: TileCache, pager: Pager) -> None:
         self._cache, self._pager = cache, pager
-        features, shape = cache.store.features, cache.plan.shape
-        first_bits = 8 * features.byte_offset + features.bit_shift - GROUP_BITS * shape.first_group
-        is_own = (first_bits >= 0) & (first_bits < GROUP_BITS * len(shape.group_widths))
-        self.places = Places(np.where(is_own, first_bits, -1), shape.group_widths)
+        self.places = Places.of_store(cache.store.features, cache.plan.shape.groups)
         self.page_groups = cache.plan.page_groups
 
-    def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[Page]]:
+    def pages(self, requests: Sequence[PageRequest]) -> contextlib.closing[Generator[BinPage]]:
         return contextlib.closing(self._pager.stream(self._cache, requests))

@@ -48,6 +48,13 @@ class TableShape:
     """The store's number for the first of `group_widths`. All else counts groups from there."""
     is_cached: bool = True
     """False for bins that are read only once."""
+    stored_bytes: int = 0
+    """The size of these bins in the store's files, which is what reading them all costs."""
+
+    @property
+    def groups(self) -> range:
+        """The store's numbers for the groups of `group_widths`."""
+        return range(self.first_group, self.first_group + len(self.group_widths))
 
     @cached_property
     def rows(self) -> int:
@@ -60,6 +67,11 @@ class TableShape:
     @cached_property
     def row_bytes(self) -> int:
         return int(self.group_widths.sum())
+
+    @property
+    def page_bytes(self) -> int:
+        """The size of these bins as pages in memory."""
+        return self.rows * self.row_bytes
 
     @cached_property
     def arrays(self) -> dict[str, int]:

@@ -13,11 +13,10 @@ from functools import cached_property
 
 import numpy as np
 
-from oocgbm.params import Params
 from oocgbm.runtime.faults import Mismatch
 from oocgbm.runtime.resources import total_memory
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.integrity import Extents, checksums_on_device
+from oocgbm.streaming.integrity import Extents
 from oocgbm.streaming.plan import Plan, strip_bytes
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
@@ -169,17 +168,15 @@ class StripReader:
             abandon(read for _, reads in reading for read in reads)
             self._idle.extend(staging for staging, _ in reading)
 
-    def check(self, strips: Strips, addresses: np.ndarray) -> None:
-        """Compares strips from `read_ahead` with their checksums, once they have reached `addresses`."""
+    def check(self, strips: Strips, buffer: Buffer, starts: np.ndarray) -> None:
+        """Compares strips from `read_ahead` with their checksums, once they lie at `starts` in a GPU's `buffer`."""
         device = self._device
-        if device.is_host:
-            return
-        places, sizes = strips.pieces(addresses)
+        places, sizes = strips.pieces(starts)
         # A read that held a shorter strip was checked on the host.
         long_enough = sizes >= LEAST_CHECKSUM_BYTES
         if not long_enough.any():
             return
-        found = checksums_on_device(device, places[long_enough], sizes[long_enough])
+        found = device.kernels.checksum_strips(buffer, places[long_enough], sizes[long_enough])
         for index, position in np.argwhere(long_enough)[found != strips.checksums()[long_enough]].tolist():
             # A checked read names the file, if the fault is there.
             block, group = strips.blocks[index], int(strips.groups[position])
@@ -201,6 +198,12 @@ class StripReader:
         return self._idle.popleft() if must else None
 
 
-def reads_directly(params: Params, store_bytes: int) -> bool:
-    """A cyclic scan of more than RAM holds gets nothing from the page cache."""
-    return store_bytes > total_memory() if params.direct_io is None else params.direct_io
+def reads_directly(direct_io: bool | None, stored_bytes: int) -> bool:
+    """Whether to bypass the page cache. By default that is so for a store larger than RAM, which would never hit it."""
+    return stored_bytes > total_memory() if direct_io is None else direct_io
+
+
+def stored_size(store: Store, blocks: np.ndarray, groups: range) -> int:
+    """The bytes in the store's files of these groups, in the blocks that the bool array `blocks` marks."""
+    widths = store.features.group_widths[groups.start : groups.stop]
+    return int(np.diff(store.block_starts)[blocks].sum()) * int(widths.sum())

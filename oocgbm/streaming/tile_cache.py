@@ -52,8 +52,7 @@ class TileCache:
     def adopt(self, plan: TablePlan) -> None:
         """Turns the shelves into those of `plan`, as far as they are in memory. `load` then fetches the rest."""
         self.plan, self.is_on_device = plan, bool((plan.shelf_tiers == Tier.DEVICE).all())
-        first, step = plan.shape.first_group, plan.shelf_groups
-        groups = range(first, first + len(plan.shape.group_widths))
+        groups, step = plan.shape.groups, plan.shelf_groups
         self._shelves = {
             (span, index): Shelf(
                 plan.span_blocks[span],
@@ -84,15 +83,15 @@ class TileCache:
                     self._buffers[shelf], size = buffer, self._strips(shelf).nbytes
                     traffic.count_fetch(size if shelf.tier == Tier.DEVICE else 0, self.device)
                     bar.advance(size)
-        self.offsets = np.zeros((len(self.plan.spans), len(self.plan.shape.group_widths)), np.int64)
-        """Of each strip: its address if it is on the device, or its place in its shelf if it is on the host."""
-        self.word_sums = np.full(self.offsets.shape, -1, np.int64)
+        self.strip_starts = np.zeros((len(self.plan.spans), len(self.plan.shape.group_widths)), np.int64)
+        """Each strip's location if it is on the device, or its offset in its shelf if it is in RAM beside a GPU."""
+        self.word_sums = np.full(self.strip_starts.shape, -1, np.int64)
         """Of each strip in RAM, with its padding, once it has reached the GPU sound in this run."""
         for (span, index), shelf in self._shelves.items():
-            base = self.device.address(self._buffers[shelf]) if shelf.tier == Tier.DEVICE else 0
-            self.offsets[span, index * self.plan.shelf_groups :][: len(shelf.groups)] = (
-                base + self._strips(shelf).bounds[:-1]
-            )
+            starts = self._strips(shelf).bounds[:-1]
+            if shelf.tier == Tier.DEVICE:
+                starts = self.device.locate(self._buffers[shelf], starts)
+            self.strip_starts[span, index * self.plan.shelf_groups :][: len(starts)] = starts
 
     def verify(self, threads: int) -> None:
         """Checksums the shelves on the device again. Raises `DamagedCache`, having dropped those that have changed.
@@ -175,7 +174,7 @@ class TileCache:
                     for place, source, size in zip(places, sources, sizes, strict=False):
                         device.upload(buffer[place : place + size], staging.buffer[source : source + size])
                     staging.emptied = device.mark()
-                reader.check(whole, device.address(buffer) + bounds[:-1])
+                reader.check(whole, buffer, bounds[:-1])
                 yield shelf, buffer
 
     def _pieces(self, shelf: Shelf, most_bytes: int) -> Iterator[Strips]:

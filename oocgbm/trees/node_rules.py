@@ -83,7 +83,7 @@ class NodeRules:
         return sides
 
     def query_fields(self, node: Node, features: np.ndarray) -> tuple[float, ...]:
-        """The last six of `records.QUERY`. `features` are those of the node's tree."""
+        """The last six of `records.NODE_SEARCH`. `features` are those of the node's tree."""
         limits = node.limits
         draws = self._draws_of(limits, features) if limits.path else _NO_DRAWS
         return limits.lower, limits.upper, self._monotone_factor(node.depth), *draws

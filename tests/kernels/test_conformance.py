@@ -16,8 +16,8 @@ from oocgbm_kernels.records import (
     MOST_RANKED_ROWS,
     MOVE,
     NO_FEATURE,
+    NODE_SEARCH,
     ONE_CATEGORY,
-    QUERY,
     ROUTE,
     SPLIT,
     WRONG_SUMS,
@@ -27,7 +27,6 @@ from oocgbm_kernels.records import (
     LossRules,
     Masks,
     Moves,
-    Page,
     RankRules,
     Routes,
     RowInputs,
@@ -51,6 +50,11 @@ def device(request, monkeypatch):
         assert device.histogram_columns == 16
     with device.activate():
         yield device
+
+
+def page_of(device, strips):
+    locations = np.concatenate([device.locate(strip, np.zeros(1, np.int64)) for strip in strips])
+    return device.page(locations, np.arange(len(strips), dtype=np.int32), len(strips[0]))
 
 
 class Table:
@@ -88,8 +92,7 @@ class Table:
 
     def page(self, device):
         self.on_device = [device.put(strip) for strip in self.strips]
-        addresses = np.array([device.address(strip) for strip in self.on_device])
-        return Page(device.put(addresses), device.put(np.arange(len(addresses), dtype=np.int32)), self.rows)
+        return page_of(device, self.on_device)
 
     def cells(self, feature):
         place = self.layout.feature_lanes[feature]
@@ -392,7 +395,7 @@ def search(device, table, histograms, queries, bucket_rows, rules, features, cat
     for groups in filter(None, (range(1), range(1, len(table.strips)))):
         panel = table.layout.panel(groups)
         part = device.put(histograms[:, panel.cells.start : panel.cells.stop].copy())
-        steering = device.put(np.array(queries, QUERY)), device.put(np.array(bucket_rows))
+        steering = device.put(np.array(queries, NODE_SEARCH)), device.put(np.array(bucket_rows))
         found, sets = Found(best, categories), Masks(masks, device.put(table.layout.mask_of(ALLOWED_FEATURES)[None]))
         device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, sets, found, gains)
         after.append(device.get(part))
@@ -639,7 +642,7 @@ def test_copied_bits_land_in_their_place_and_leave_the_rest(device, listed):
         ]
 
     sources, targets = ([device.put(strip) for strip in side] for side in (sources, targets))
-    source, target = (device.put(np.array([device.address(strip) for strip in side])) for side in (sources, targets))
+    source, target = page_of(device, sources), page_of(device, targets)
     moves = Moves(device.put(np.array(table, MOVE)), device.put(np.array([0, 1, 3, 5], np.int32)))
     device.kernels.copy_bits(source, device.put(chosen) if listed else rows, moves, target, 5)
     for strip, bits in zip(targets, expected, strict=True):
@@ -661,8 +664,6 @@ def test_word_sums_are_added_subtracted_and_compared(device, shape, dtype):
 def test_checksums_are_xxh3(device):
     content = np.random.default_rng(11).integers(0, 256, 3_000_000, np.uint8)
     sizes = [244, 256, 260, 1020, 1024, 1028, 1088, 2048, 131_072, 131_076, 132_096, 2_999_000]
-    on_device, checksums = device.put(content), device.empty(len(sizes), np.uint64)
-    extents = np.array([(device.address(on_device) + 4 * index, size) for index, size in enumerate(sizes)])
-    device.kernels.checksum_strips(device.put(extents), checksums)
+    checksums = device.kernels.checksum_strips(device.put(content), 4 * np.arange(len(sizes)), np.array(sizes))
     expected = [xxhash.xxh3_64_intdigest(content[4 * index :][:size]) for index, size in enumerate(sizes)]
-    assert device.get(checksums).tolist() == expected
+    assert checksums.tolist() == expected

@@ -14,7 +14,7 @@ from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.streaming.plan import Tier
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels import DeviceError
-from oocgbm_kernels.records import QUERY
+from oocgbm_kernels.records import NODE_SEARCH
 from oocgbm_storage import Store, StoreError
 from store_samples import break_reads
 from training_samples import least_budgets, trees_of
@@ -56,7 +56,7 @@ def spoil_histograms(monkeypatch, device, wrap=lambda flip: flip):
 
     @wrap
     def flip(histograms, queries):
-        cells = histograms[int(device.get(queries).view(QUERY).reshape(-1)["slot"][0])].reshape(-1)
+        cells = histograms[int(device.get(queries).view(NODE_SEARCH).reshape(-1)["slot"][0])].reshape(-1)
         flip_bit(device, cells, int(np.flatnonzero(device.get(cells))[0]))
 
     def spoiled(layout, panel, histograms, queries, *others):
@@ -158,7 +158,7 @@ def test_a_page_that_is_damaged_between_the_ram_cache_and_the_gpu(
 
     def damaging(cache, span, group):
         in_flight.append(copy := host_shelf(cache, span, group).copy())
-        flip(device, copy, int(cache.offsets[span, group]) + 77)
+        flip(device, copy, int(cache.strip_starts[span, group]) + 77)
         return copy
 
     start = before_round(first_round, lambda: monkeypatch.setattr(TileCache, "host_shelf", damaging))

@@ -107,8 +107,8 @@ def bytes_at(device, address, size):
 def assert_scan(device, bins, expected, stop_after=None):
     with bins.pages(SCAN) as pages:
         for (span, groups), page in itertools.islice(zip(SCAN, pages, strict=True), stop_after):
-            assert device.get(page.groups).tolist() == groups.tolist()
-            for group, address in zip(groups, device.get(page.strips).tolist(), strict=True):
+            assert page.groups.tolist() == groups.tolist()
+            for group, address in zip(groups, page.locations.tolist(), strict=True):
                 strip = expected[group][SPANS[span].start * BLOCK_ROWS : SPANS[span].stop * BLOCK_ROWS]
                 assert page.rows == len(strip)
                 assert bytes_at(device, address, strip.size) == strip.tobytes(), (span, group)
@@ -149,10 +149,10 @@ def test_a_flipped_bit_names_its_file(store, device, place, block):
 def test_a_copy_damaged_on_its_way_to_the_gpu_blames_the_hardware(store, device, place, monkeypatch):
     expected, copy = groups_by_zarr(store), device.copy
 
-    def copy_badly(address, source):
+    def copy_badly(target, offset, source):
         arriving = source.copy()
         arriving[9] ^= 1
-        copy(address, arriving)
+        copy(target, offset, arriving)
 
     monkeypatch.setattr(device, "copy", copy_badly)
     message = "group 0 of the tile .*0.0.0 is sound on disk, but reached the GPU damaged"

@@ -12,8 +12,8 @@ class LateCopies:
     def __init__(self, device):
         self._device, self._pending, self.landed = device, [], 0
 
-    def copy(self, address, source):
-        self._pending.append((address, source))
+    def copy(self, target, offset, source):
+        self._pending.append((target, offset, source))
 
     def mark(self):
         return Landing(self, self.landed + len(self._pending))

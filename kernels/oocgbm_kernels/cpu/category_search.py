@@ -29,13 +29,13 @@ from oocgbm_kernels.rules import EPSILON, SplitRules
 
 
 @compiled
-def _order_bins(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules) -> np.ndarray:
+def _order_bins(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules) -> np.ndarray:
     """Those with enough rows to take part, by rising mean gradient and then by number."""
     bins, keys, count = np.empty(len(cells), np.int64), np.empty(len(cells)), 0
     for bin in range(1, len(cells)):
         if estimate_rows(cells[bin, 1], node.rows_per_hessian) >= rules.cat_smooth:
-            weight = cells[bin, 1] * query.hessian_unit + rules.cat_smooth
-            bins[count], keys[count] = bin, cells[bin, 0] * query.gradient_unit / weight if weight > 0.0 else 0.0
+            weight = cells[bin, 1] * search.hessian_unit + rules.cat_smooth
+            bins[count], keys[count] = bin, cells[bin, 0] * search.gradient_unit / weight if weight > 0.0 else 0.0
             count += 1
     order = np.argsort(keys[:count], kind="mergesort")
     for index in range(count):
@@ -44,13 +44,13 @@ def _order_bins(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules
 
 
 @compiled
-def _consider(left: tuple[int, int, int], node: NodeSums, query: Any, rules: SplitRules, best: Any) -> bool:
+def _consider(left: tuple[int, int, int], node: NodeSums, search: Any, rules: SplitRules, best: Any) -> bool:
     """Has `best` take the split with this gradient, hessian and rows on its left, if that gains more."""
     gradient, hessian, rows = left
-    left_hessian = hessian * query.hessian_unit + EPSILON
-    right_hessian = (query.hessian - hessian) * query.hessian_unit + EPSILON
-    right = ((query.gradient - gradient) * query.gradient_unit, right_hessian, node.rows - rows)
-    gain = split_gain((gradient * query.gradient_unit, left_hessian, rows), right, 0, node.output, query, rules)
+    left_hessian = hessian * search.hessian_unit + EPSILON
+    right_hessian = (search.hessian - hessian) * search.hessian_unit + EPSILON
+    right = ((search.gradient - gradient) * search.gradient_unit, right_hessian, node.rows - rows)
+    gain = split_gain((gradient * search.gradient_unit, left_hessian, rows), right, 0, node.output, search, rules)
     if not gain > best.gain:
         return False
     best.gain, best.left_gradient, best.left_hessian, best.left_rows = gain, gradient, hessian, rows
@@ -58,43 +58,43 @@ def _consider(left: tuple[int, int, int], node: NodeSums, query: Any, rules: Spl
 
 
 @compiled
-def _is_large_enough(hessian: int, rows: int, query: Any, rules: SplitRules) -> bool:
-    return rows >= rules.min_rows and hessian * query.hessian_unit + EPSILON >= rules.min_hessian
+def _is_large_enough(hessian: int, rows: int, search: Any, rules: SplitRules) -> bool:
+    return rows >= rules.min_rows and hessian * search.hessian_unit + EPSILON >= rules.min_hessian
 
 
 @compiled
-def _try_each(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules, best: Any) -> None:
-    only = only_split(query, best.feature, len(cells) - 1)
+def _try_each(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules, best: Any) -> None:
+    only = only_split(search, best.feature, len(cells) - 1)
     for bin in range(1, len(cells)):
         hessian, rows = cells[bin, 1], estimate_rows(cells[bin, 1], node.rows_per_hessian)
         if (
             (only < 0 or bin - 1 == only)
-            and _is_large_enough(hessian, rows, query, rules)
-            and _is_large_enough(query.hessian - hessian, node.rows - rows, query, rules)
-            and _consider((cells[bin, 0], hessian, rows), node, query, rules, best)
+            and _is_large_enough(hessian, rows, search, rules)
+            and _is_large_enough(search.hessian - hessian, node.rows - rows, search, rules)
+            and _consider((cells[bin, 0], hessian, rows), node, search, rules, best)
         ):
             best.kind, best.threshold = ONE_CATEGORY, bin
 
 
 @compiled
-def _try_ends(cells: np.ndarray, node: NodeSums, query: Any, rules: SplitRules, best: Any) -> None:
-    order = _order_bins(cells, node, query, rules)
+def _try_ends(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules, best: Any) -> None:
+    order = _order_bins(cells, node, search, rules)
     largest = min(rules.most_left_categories, (len(order) + 1) // 2)
-    only = only_split(query, best.feature, largest - 1)
+    only = only_split(search, best.feature, largest - 1)
     for kind in range(LOWEST_CATEGORIES, HIGHEST_CATEGORIES + 1):
         gradient = hessian = rows = tried_rows = np.int64(0)
         for size in range(1, largest + 1):
             bin = order[size - 1 if kind == LOWEST_CATEGORIES else -size]
             gradient, hessian = gradient + cells[bin, 0], hessian + cells[bin, 1]
             rows += estimate_rows(cells[bin, 1], node.rows_per_hessian)
-            if not _is_large_enough(hessian, rows, query, rules):
+            if not _is_large_enough(hessian, rows, search, rules):
                 continue
             others = node.rows - rows
-            if others < rules.min_group_rows or not _is_large_enough(query.hessian - hessian, others, query, rules):
+            if others < rules.min_group_rows or not _is_large_enough(search.hessian - hessian, others, search, rules):
                 break
             if rows - tried_rows >= rules.min_group_rows:
                 tried_rows = rows
-                if (only < 0 or size - 1 == only) and _consider((gradient, hessian, rows), node, query, rules, best):
+                if (only < 0 or size - 1 == only) and _consider((gradient, hessian, rows), node, search, rules, best):
                     best.kind, best.threshold = kind, size
 
 
@@ -110,7 +110,7 @@ def search_categories(
     first_band: int,
     histograms: np.ndarray,
     panel_first_cell: int,
-    queries: np.ndarray,
+    searches: np.ndarray,
     bucket_rows: np.ndarray,
     rules: SplitRules,
     masks: np.ndarray,
@@ -122,33 +122,33 @@ def search_categories(
     penalised: SplitRules,
 ) -> None:
     """Follows `search_bands` on the same arguments. `penalised` are the rules for splits on many categories."""
-    found = best[len(queries)]
+    found = best[len(searches)]
     for task in range(start, stop):
-        band, index = first_band + task // len(queries), task % len(queries)
-        query = queries[index]
-        node = node_sums(query, bucket_rows, rules)
+        band, index = first_band + task // len(searches), task % len(searches)
+        search = searches[index]
+        node = node_sums(search, bucket_rows, rules)
         if rules.path_smooth > 0.0:
             unsplit_gain = gain_at(node.gradient, node.hessian, node.output, rules)
         else:
             unsplit_gain = leaf_gain((node.gradient, node.hessian, node.rows), 0.0, rules)
         for place in range(LANES):
             lane = lanes[band, place]
-            if not (lane.flags & IS_CATEGORICAL and masks[query.parent_mask, band] >> place & 1):
+            if not (lane.flags & IS_CATEGORICAL and masks[search.parent_mask, band] >> place & 1):
                 continue
-            cells = _cells_of(histograms[query.slot], band_cells[band] - panel_first_cell, lane)
+            cells = _cells_of(histograms[search.slot], band_cells[band] - panel_first_cell, lane)
             found.gain, found.feature, found.kind = unsplit_gain + rules.min_gain, lane.feature, BY_THRESHOLD
             if lane.num_bins <= rules.most_one_hot_bins:
-                _try_each(cells, node, query, rules, found)
+                _try_each(cells, node, search, rules, found)
             else:
-                _try_ends(cells, node, query, penalised, found)
+                _try_ends(cells, node, search, penalised, found)
             if found.kind == BY_THRESHOLD:
                 continue
             found.gain, found.missing_left = found.gain - unsplit_gain, 0
-            found.gradient, found.hessian, found.rows = query.gradient, query.hessian, node.rows
-            masks[query.mask, band] |= 1 << place
-            if not may_win(query, lane.feature, allowed, band, place):
+            found.gradient, found.hessian, found.rows = search.gradient, search.hessian, node.rows
+            masks[search.mask, band] |= 1 << place
+            if not may_win(search, lane.feature, allowed, band, place):
                 continue
-            raise_gain(feature_gains, query.gain_line, band * LANES + place, found.gain)
+            raise_gain(feature_gains, search.gain_line, band * LANES + place, found.gain)
             if beats(found, best[index]):
                 best[index] = found
 
@@ -158,20 +158,20 @@ def list_categories(
     lanes: np.ndarray,
     first_cells: np.ndarray,
     histograms: np.ndarray,
-    queries: np.ndarray,
+    searches: np.ndarray,
     bucket_rows: np.ndarray,
     rules: SplitRules,
     best: np.ndarray,
     categories: np.ndarray,
 ) -> None:
     """Where one of these bands has the best split so far, and that is on many categories, lists them."""
-    for index in range(len(queries)):
-        query, split = queries[index], best[index]
+    for index in range(len(searches)):
+        search, split = searches[index], best[index]
         is_on_many = LOWEST_CATEGORIES <= split.kind <= HIGHEST_CATEGORIES
         for place in range(lanes.size if is_on_many else 0):
             lane = lanes[place // LANES, place % LANES]
             if lane.feature == split.feature:
-                cells = _cells_of(histograms[query.slot], first_cells[place // LANES], lane)
-                order = _order_bins(cells, node_sums(query, bucket_rows, rules), query, rules)
+                cells = _cells_of(histograms[search.slot], first_cells[place // LANES], lane)
+                order = _order_bins(cells, node_sums(search, bucket_rows, rules), search, rules)
                 for size in range(1, split.threshold + 1):
                     categories[index, size - 1] = order[size - 1 if split.kind == LOWEST_CATEGORIES else -size]

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.cpu.kernels import CpuKernels
-from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker
+from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker, page_of_addresses
+from oocgbm_kernels.records import Page
 
 _CACHE_LINE_BYTES = 64
 
@@ -56,14 +57,17 @@ class CpuDevice:
     def get(self, buffer: np.ndarray) -> np.ndarray:
         return buffer
 
-    def address(self, buffer: np.ndarray) -> int:
-        return buffer.ctypes.data
+    def locate(self, buffer: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        return buffer.ctypes.data + offsets
+
+    def page(self, locations: np.ndarray, groups: np.ndarray, rows: int) -> Page:
+        return page_of_addresses(self, locations, groups, rows)
 
     def pin(self, array: np.ndarray, is_staging: bool = False) -> None:
         pass
 
     def upload(self, target: np.ndarray, source: np.ndarray) -> None:
-        self.copy(self.address(target), source)
+        self.copy(target, 0, source)
 
     def download(self, target: np.ndarray, source: np.ndarray) -> None:
         self.upload(target, source)
@@ -71,8 +75,8 @@ class CpuDevice:
     def new_copy_queue(self) -> CopyQueue:
         return self
 
-    def copy(self, address: int, source: np.ndarray) -> None:
-        ctypes.memmove(address, source.ctypes.data, source.nbytes)
+    def copy(self, target: np.ndarray, offset: int, source: np.ndarray) -> None:
+        ctypes.memmove(target.ctypes.data + offset, source.ctypes.data, source.nbytes)
 
     def mark(self) -> Marker:
         return self

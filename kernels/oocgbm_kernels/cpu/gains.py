@@ -26,11 +26,11 @@ class NodeSums(NamedTuple):
 
 
 @compiled
-def node_sums(query: Any, bucket_rows: np.ndarray, rules: SplitRules) -> NodeSums:
-    rows = query.parent_rows - bucket_rows[query.bucket] if query.sibling_slot >= 0 else bucket_rows[query.bucket]
-    gradient, hessian = query.gradient * query.gradient_unit, query.hessian * query.hessian_unit + 2.0 * EPSILON
-    output = _plain_output(gradient, hessian, rules) if query.is_root else query.output
-    return NodeSums(gradient, hessian, rows / hessian * query.hessian_unit, output, rows)
+def node_sums(search: Any, bucket_rows: np.ndarray, rules: SplitRules) -> NodeSums:
+    rows = search.parent_rows - bucket_rows[search.bucket] if search.sibling_slot >= 0 else bucket_rows[search.bucket]
+    gradient, hessian = search.gradient * search.gradient_unit, search.hessian * search.hessian_unit + 2.0 * EPSILON
+    output = _plain_output(gradient, hessian, rules) if search.is_root else search.output
+    return NodeSums(gradient, hessian, rows / hessian * search.hessian_unit, output, rows)
 
 
 @compiled
@@ -60,31 +60,31 @@ def leaf_gain(side: Side, parent_output: float, rules: SplitRules) -> float:
 
 
 @inlined
-def split_gain(one: Side, other: Side, direction: int, parent_output: float, query: Any, rules: SplitRules) -> float:
+def split_gain(one: Side, other: Side, direction: int, parent_output: float, search: Any, rules: SplitRules) -> float:
     """Of both sides. With `direction` 1 the second side's value must not be the lower, and with -1 not the higher."""
     if not rules.is_monotone:
         return leaf_gain(one, parent_output, rules) + leaf_gain(other, parent_output, rules)
-    one_output = min(max(_output_of(one, parent_output, rules), query.lower), query.upper)
-    other_output = min(max(_output_of(other, parent_output, rules), query.lower), query.upper)
+    one_output = min(max(_output_of(one, parent_output, rules), search.lower), search.upper)
+    other_output = min(max(_output_of(other, parent_output, rules), search.lower), search.upper)
     if direction * (one_output - other_output) > 0.0:
         return -math.inf
     return gain_at(one[0], one[1], one_output, rules) + gain_at(other[0], other[1], other_output, rules)
 
 
 @compiled
-def only_split(query: Any, feature: int, count: int) -> int:
+def only_split(search: Any, feature: int, count: int) -> int:
     """Which of a feature's `count` splits alone is tried, or -1 for all."""
-    if query.threshold_key == 0:
+    if search.threshold_key == 0:
         return -1
-    return int(np.int64(hash_row(query.threshold_key, feature) >> np.uint64(32)) * max(count, 1) >> 32)
+    return int(np.int64(hash_row(search.threshold_key, feature) >> np.uint64(32)) * max(count, 1) >> 32)
 
 
 @compiled
-def may_win(query: Any, feature: int, allowed: np.ndarray, band: int, place: int) -> bool:
+def may_win(search: Any, feature: int, allowed: np.ndarray, band: int, place: int) -> bool:
     """Whether the feature at this place of the masks may be the node's split."""
-    if query.allowed_mask >= 0 and not allowed[query.allowed_mask, band] >> place & 1:
+    if search.allowed_mask >= 0 and not allowed[search.allowed_mask, band] >> place & 1:
         return False
-    return hash_row(query.feature_key, feature) <= query.feature_limit
+    return hash_row(search.feature_key, feature) <= search.feature_limit
 
 
 @compiled

@@ -1,6 +1,5 @@
 """Spreads the numba twins over threads. `protocol.Kernels` says what each one does."""
 
-import ctypes
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -254,7 +253,7 @@ class CpuKernels:
         layout: LayoutTables,
         panel: Panel,
         histograms: np.ndarray,
-        queries: np.ndarray,
+        searches: np.ndarray,
         bucket_rows: np.ndarray,
         rules: SplitRules,
         masks: Masks,
@@ -266,26 +265,26 @@ class CpuKernels:
             (masks.splittable, _or_empty(masks.allowed, np.uint32, 2)),
         )
         # A band's gains must stay with one thread.
-        together = 1 if feature_gains is None else len(queries)
+        together = 1 if feature_gains is None else len(searches)
 
         def search(start: int, stop: int) -> np.ndarray:
-            candidates = no_splits(len(queries) + 1)
+            candidates = no_splits(len(searches) + 1)
             arguments = (
                 *(layout.lanes, layout.band_cells, panel.bands.start, histograms, panel.cells.start),
-                *(queries, bucket_rows, rules, *sets, candidates, gains, start * together, stop * together),
+                *(searches, bucket_rows, rules, *sets, candidates, gains, start * together, stop * together),
             )
             split_search.search_bands(*arguments)
             if best.categories is not None:
                 category_search.search_categories(*arguments, rules.for_many_categories())
             return candidates
 
-        items, steps = len(panel.bands) * len(queries) // together, 4 * together * len(panel.cells) // len(panel.bands)
+        items, steps = len(panel.bands) * len(searches) // together, 4 * together * len(panel.cells) // len(panel.bands)
         for candidates in run_ranges(self._threads, items, steps, search):
             split_search.merge_candidates(candidates, best.splits)
         if best.categories is not None:
             bands = slice(panel.bands.start, panel.bands.stop)
             places = (layout.lanes[bands], layout.band_cells[bands] - panel.cells.start)
-            category_search.list_categories(*places, histograms, queries, bucket_rows, rules, *best)
+            category_search.list_categories(*places, histograms, searches, bucket_rows, rules, *best)
 
     def sum_leaves(
         self,
@@ -315,18 +314,17 @@ class CpuKernels:
             score_sums += change
 
     def copy_bits(
-        self, source: np.ndarray, source_rows: np.ndarray | int, moves: Moves, target: np.ndarray, first_target_row: int
+        self, source: Page, source_rows: np.ndarray | int, moves: Moves, target: Page, first_target_row: int
     ) -> None:
         rows = source_rows if isinstance(source_rows, int) else len(source_rows)
-        work = partial(
-            copy_bits.copy_bits, source, _or_empty(source_rows, np.int32), moves.table, target, first_target_row
-        )
+        listed = _or_empty(source_rows, np.int32)
+        work = partial(copy_bits.copy_bits, source.strips, listed, moves.table, target.strips, first_target_row)
         run_ranges(self._threads, rows, len(moves.table), work)
 
     def add_word_sums(self, words: np.ndarray, sign: int, expected: np.ndarray | None, totals: np.ndarray) -> None:
         sums = run_ranges(self._threads, words.shape[1], max(len(words) // 4, 1), partial(word_sums.sum_words, words))
         totals += sign * sum(sums) - (0 if expected is None else expected)
 
-    def checksum_strips(self, extents: np.ndarray, checksums: np.ndarray) -> None:
-        for index, (address, size) in enumerate(extents.tolist()):
-            checksums[index] = xxhash.xxh3_64(memoryview((ctypes.c_char * size).from_address(address))).intdigest()
+    def checksum_strips(self, buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        parts = map(slice, starts.tolist(), (starts + sizes).tolist())
+        return np.array([xxhash.xxh3_64_intdigest(buffer[part].data) for part in parts], np.uint64)

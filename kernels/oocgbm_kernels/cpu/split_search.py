@@ -49,7 +49,7 @@ def _scan(
     steps: int,
     rows: int,
     rows_per_hessian: float,
-    query: Any,
+    search: Any,
     output: float,
     rules: SplitRules,
     best: Any,
@@ -59,10 +59,10 @@ def _scan(
     A missing zero stays on the far side.
     """
     zero_bin = lane.flags >> ZERO_BIN_SHIFT if lane.flags & ZERO_IS_MISSING else -1
-    only_threshold, slope = only_split(query, lane.feature, lane.num_bins - 2), direction * _direction_of(lane)
+    only_threshold, slope = only_split(search, lane.feature, lane.num_bins - 2), direction * _direction_of(lane)
     downward = direction < 0
     gradient = hessian = 0
-    gradient_unit, hessian_unit = query.gradient_unit, query.hessian_unit
+    gradient_unit, hessian_unit = search.gradient_unit, search.hessian_unit
     for step in range(steps):
         bin = first_bin + direction * step
         cell = u64(lane.first_cell + bin * LANES)
@@ -84,7 +84,7 @@ def _scan(
             continue
         near = (gradient * gradient_unit, near_hessian, rows)
         far = ((best.gradient - gradient) * gradient_unit, far_hessian, best.rows - rows)
-        gain = split_gain(near, far, slope, output, query, rules)
+        gain = split_gain(near, far, slope, output, search, rules)
         if gain > best.gain:
             best.gain = gain
             best.feature = lane.feature
@@ -97,14 +97,14 @@ def _scan(
 
 @compiled
 def _search_feature(
-    cells: np.ndarray, sibling: np.ndarray, lane: Any, node: NodeSums, query: Any, rules: SplitRules, best: Any
+    cells: np.ndarray, sibling: np.ndarray, lane: Any, node: NodeSums, search: Any, rules: SplitRules, best: Any
 ) -> None:
     """Fills `best` for one feature. When subtracting, `cells` holds the parent's bins and is left with the node's.
 
     A categorical feature is only subtracted and checked here.
     """
     total_gradient = total_hessian = 0
-    subtracts = query.sibling_slot >= 0
+    subtracts = search.sibling_slot >= 0
     for bin in range(lane.num_bins):
         cell = u64(lane.first_cell + bin * LANES)
         if subtracts:
@@ -115,7 +115,7 @@ def _search_feature(
     best.gradient, best.hessian, best.rows = total_gradient, total_hessian, node.rows
     best.left_gradient = best.left_hessian = best.left_rows = best.threshold = best.missing_left = 0
     best.gain, best.feature, best.kind = 0.0, NO_FEATURE, BY_THRESHOLD
-    if total_gradient != query.gradient or total_hessian != query.hessian:
+    if total_gradient != search.gradient or total_hessian != search.hessian:
         best.gain, best.feature, best.kind = math.inf, lane.feature, WRONG_SUMS
         return
     if lane.flags & IS_CATEGORICAL:
@@ -127,7 +127,7 @@ def _search_feature(
     nan_floats = lane.flags & HAS_NAN_BIN != 0 and lane.num_bins > 2
     top_bin = lane.num_bins - 1 - nan_floats
     down, up, zero = np.int64(-1), np.int64(1), np.int64(0)  # not literals, which would compile `_scan` twice
-    _scan(cells, lane, down, top_bin, top_bin, zero, rows_per_hessian, query, output, rules, best)
+    _scan(cells, lane, down, top_bin, top_bin, zero, rows_per_hessian, search, output, rules, best)
     if nan_floats or lane.flags & ZERO_IS_MISSING:
         # LightGBM keeps no sums for a commonest first bin, and gives it the rows that the others leave.
         uncounted = zero
@@ -135,12 +135,12 @@ def _search_feature(
             uncounted += rows
             for bin in range(lane.num_bins):
                 uncounted -= estimate_rows(cells[lane.first_cell + bin * LANES, 1], rows_per_hessian)
-        _scan(cells, lane, up, zero, lane.num_bins - 1, uncounted, rows_per_hessian, query, output, rules, best)
+        _scan(cells, lane, up, zero, lane.num_bins - 1, uncounted, rows_per_hessian, search, output, rules, best)
     elif lane.flags & HAS_NAN_BIN:
         best.missing_left = 0
     best.gain = 0.0 if best.feature == NO_FEATURE else best.gain - unsplit_gain
-    if best.feature != NO_FEATURE and _direction_of(lane) and query.monotone_factor != 1.0:
-        best.gain = (best.gain - rules.min_gain) * query.monotone_factor + rules.min_gain
+    if best.feature != NO_FEATURE and _direction_of(lane) and search.monotone_factor != 1.0:
+        best.gain = (best.gain - rules.min_gain) * search.monotone_factor + rules.min_gain
 
 
 @compiled
@@ -150,7 +150,7 @@ def search_bands(
     first_band: int,
     histograms: np.ndarray,
     panel_first_cell: int,
-    queries: np.ndarray,
+    searches: np.ndarray,
     bucket_rows: np.ndarray,
     rules: SplitRules,
     masks: np.ndarray,
@@ -160,27 +160,27 @@ def search_bands(
     start: int,
     stop: int,
 ) -> None:
-    """Does [start, stop) of every band times every query. `best` has one spare entry, at its end."""
-    spare = len(queries)
+    """Does [start, stop) of every band times every search. `best` has one spare entry, at its end."""
+    spare = len(searches)
     for task in range(start, stop):
-        band, index = first_band + task // len(queries), task % len(queries)
-        query = queries[index]
-        node = node_sums(query, bucket_rows, rules)
-        cells = histograms[query.slot, band_cells[band] - panel_first_cell :]
-        sibling = histograms[query.sibling_slot, band_cells[band] - panel_first_cell :]
+        band, index = first_band + task // len(searches), task % len(searches)
+        search = searches[index]
+        node = node_sums(search, bucket_rows, rules)
+        cells = histograms[search.slot, band_cells[band] - panel_first_cell :]
+        sibling = histograms[search.sibling_slot, band_cells[band] - panel_first_cell :]
         mask = 0
         for lane in range(LANES):
-            if masks[query.parent_mask, band] >> lane & 1:
-                _search_feature(cells, sibling, lanes[band, lane], node, query, rules, best[spare])
+            if masks[search.parent_mask, band] >> lane & 1:
+                _search_feature(cells, sibling, lanes[band, lane], node, search, rules, best[spare])
                 found = best[spare]
                 mask |= (found.feature != NO_FEATURE) << lane
-                if found.kind != WRONG_SUMS and not may_win(query, lanes[band, lane].feature, allowed, band, lane):
+                if found.kind != WRONG_SUMS and not may_win(search, lanes[band, lane].feature, allowed, band, lane):
                     continue
                 if found.feature != NO_FEATURE:
-                    raise_gain(feature_gains, query.gain_line, band * LANES + lane, found.gain)
+                    raise_gain(feature_gains, search.gain_line, band * LANES + lane, found.gain)
                 if beats(found, best[index]):
                     best[index] = found
-        masks[query.mask, band] = mask
+        masks[search.mask, band] = mask
 
 
 @compiled

@@ -15,9 +15,9 @@ struct Rank {
 // 1 + i, 33 + i, ...; when that one is taken, the whole warp looks for its successor.
 class CategoryOrder {
  public:
-  __device__ CategoryOrder(const Cell* cells, int num_bins, int sign, const NodeSums& node, const Query& query,
+  __device__ CategoryOrder(const Cell* cells, int num_bins, int sign, const NodeSums& node, const NodeSearch& search,
                            const Rules& rules)
-      : cells_(cells), num_bins_(num_bins), sign_(sign), node_(node), query_(query), rules_(rules) {
+      : cells_(cells), num_bins_(num_bins), sign_(sign), node_(node), search_(search), rules_(rules) {
     int own_count = 0;
     own_ = first_after({0.0, 0}, 1 + threadIdx.x % WARP, WARP, own_count);
     count = warp_sum(own_count);
@@ -45,8 +45,8 @@ class CategoryOrder {
       Cell cell = cells_[bin * GROUP_BYTES];
       if ((double)estimate_rows(cell.hessian, node_.rows_per_hessian) < rules_.cat_smooth) continue;
       counted++;
-      double weight = (double)cell.hessian * query_.hessian_unit + rules_.cat_smooth;
-      Rank rank = {weight > 0.0 ? sign_ * ((double)cell.gradient * query_.gradient_unit / weight) : 0.0, bin};
+      double weight = (double)cell.hessian * search_.hessian_unit + rules_.cat_smooth;
+      Rank rank = {weight > 0.0 ? sign_ * ((double)cell.gradient * search_.gradient_unit / weight) : 0.0, bin};
       if ((taken.bin == 0 || precedes(taken, rank)) && precedes(rank, first)) first = rank;
     }
     return first;
@@ -63,20 +63,20 @@ class CategoryOrder {
   const Cell* cells_;
   int num_bins_, sign_;
   const NodeSums& node_;
-  const Query& query_;
+  const NodeSearch& search_;
   const Rules& rules_;
   Rank own_;
 };
 
 // Has `best` take the split with `left` on its left, if that gains more.
 __device__ __forceinline__ void consider(Cell left, i64 rows, int kind, int threshold, const NodeSums& node,
-                                         const Query& query, const Rules& rules, Split& best) {
-  double left_hessian = (double)left.hessian * query.hessian_unit + EPSILON;
-  double right_hessian = (double)(query.hessian - left.hessian) * query.hessian_unit + EPSILON;
+                                         const NodeSearch& search, const Rules& rules, Split& best) {
+  double left_hessian = (double)left.hessian * search.hessian_unit + EPSILON;
+  double right_hessian = (double)(search.hessian - left.hessian) * search.hessian_unit + EPSILON;
   double gain = split_gain(
-      {(double)left.gradient * query.gradient_unit, left_hessian, rows},
-      {(double)(query.gradient - left.gradient) * query.gradient_unit, right_hessian, node.rows - rows}, 0, node.output,
-      query, rules);
+      {(double)left.gradient * search.gradient_unit, left_hessian, rows},
+      {(double)(search.gradient - left.gradient) * search.gradient_unit, right_hessian, node.rows - rows}, 0, node.output,
+      search, rules);
   if (!(gain > best.gain)) return;
   best.gain = gain;
   best.left_gradient = left.gradient;
@@ -86,45 +86,45 @@ __device__ __forceinline__ void consider(Cell left, i64 rows, int kind, int thre
   best.threshold = threshold;
 }
 
-__device__ __forceinline__ bool is_large_enough(i64 hessian, i64 rows, const Query& query, const Rules& rules) {
-  return rows >= rules.min_rows && (double)hessian * query.hessian_unit + EPSILON >= rules.min_hessian;
+__device__ __forceinline__ bool is_large_enough(i64 hessian, i64 rows, const NodeSearch& search, const Rules& rules) {
+  return rows >= rules.min_rows && (double)hessian * search.hessian_unit + EPSILON >= rules.min_hessian;
 }
 
-__device__ Split search_feature(const Cell* cells, const FeatureLane& lane, const NodeSums& node, const Query& query,
+__device__ Split search_feature(const Cell* cells, const FeatureLane& lane, const NodeSums& node, const NodeSearch& search,
                                 const Rules& rules) {
   double unsplit_gain = rules.path_smooth > 0.0 ? gain_at(node.gradient, node.hessian, node.output, rules)
                                                 : leaf_gain({node.gradient, node.hessian, node.rows}, 0.0, rules);
-  Split best = {unsplit_gain + rules.min_gain, 0, 0, 0, query.gradient, query.hessian, node.rows};
+  Split best = {unsplit_gain + rules.min_gain, 0, 0, 0, search.gradient, search.hessian, node.rows};
   if (lane.num_bins <= rules.most_one_hot_bins) {
-    int only = only_split(query, lane.feature, lane.num_bins - 1);
+    int only = only_split(search, lane.feature, lane.num_bins - 1);
     for (int bin = 1; bin < lane.num_bins; bin++) {
       if (only >= 0 && bin - 1 != only) continue;
       Cell left = cells[bin * GROUP_BYTES];
       i64 rows = estimate_rows(left.hessian, node.rows_per_hessian);
-      if (is_large_enough(left.hessian, rows, query, rules) &&
-          is_large_enough(query.hessian - left.hessian, node.rows - rows, query, rules))
-        consider(left, rows, ONE_CATEGORY, bin, node, query, rules, best);
+      if (is_large_enough(left.hessian, rows, search, rules) &&
+          is_large_enough(search.hessian - left.hessian, node.rows - rows, search, rules))
+        consider(left, rows, ONE_CATEGORY, bin, node, search, rules, best);
     }
   } else {
     Rules penalised = rules;
     penalised.lambda_l2 += rules.cat_l2;
     for (int kind = LOWEST_CATEGORIES; kind <= HIGHEST_CATEGORIES; kind++) {
-      CategoryOrder order(cells, lane.num_bins, kind == LOWEST_CATEGORIES ? 1 : -1, node, query, rules);
+      CategoryOrder order(cells, lane.num_bins, kind == LOWEST_CATEGORIES ? 1 : -1, node, search, rules);
       Cell left = {0, 0};
       i64 rows = 0, tried_rows = 0;
       int largest = min(rules.most_left_categories, (i64)(order.count + 1) / 2);
-      int only = only_split(query, lane.feature, largest - 1);
+      int only = only_split(search, lane.feature, largest - 1);
       for (int size = 1; size <= largest; size++) {
         Cell cell = cells[order.next() * GROUP_BYTES];
         left = {left.gradient + cell.gradient, left.hessian + cell.hessian};
         rows += estimate_rows(cell.hessian, node.rows_per_hessian);
-        if (!is_large_enough(left.hessian, rows, query, rules)) continue;
+        if (!is_large_enough(left.hessian, rows, search, rules)) continue;
         if (node.rows - rows < rules.min_group_rows ||
-            !is_large_enough(query.hessian - left.hessian, node.rows - rows, query, rules))
+            !is_large_enough(search.hessian - left.hessian, node.rows - rows, search, rules))
           break;
         if (rows - tried_rows < rules.min_group_rows) continue;
         tried_rows = rows;
-        if (only < 0 || size - 1 == only) consider(left, rows, kind, size, node, query, penalised, best);
+        if (only < 0 || size - 1 == only) consider(left, rows, kind, size, node, search, penalised, best);
       }
     }
   }
@@ -141,25 +141,25 @@ __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, cons
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     search_categories(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                       int end_band, const Cell* __restrict__ histograms, i64 slot_cells, i64 panel_first_cell,
-                      const Query* __restrict__ queries, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
+                      const NodeSearch* __restrict__ searches, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
                       const u32* __restrict__ allowed, i64 mask_words, Split* candidates, int* feature_gains) {
   __shared__ Split splits[SEARCH_THREADS];
   Split& own = splits[threadIdx.x];
   own = {};
   own.feature = NO_FEATURE;
-  Query query = queries[blockIdx.y];
-  NodeSums node = node_sums(query, bucket_rows, rules);
-  histograms += query.slot * slot_cells - panel_first_cell;
+  NodeSearch search = searches[blockIdx.y];
+  NodeSums node = node_sums(search, bucket_rows, rules);
+  histograms += search.slot * slot_cells - panel_first_cell;
   FOR_WARPS(place, (i64)first_band * WARP, (i64)end_band * WARP) {
     FeatureLane lane = lanes[place];
     i64 band = place / WARP;
     u32 bit = 1u << place % WARP;
-    if (!(lane.flags & IS_CATEGORICAL) || !(masks[query.parent_mask * mask_words + band] & bit)) continue;
-    Split split = search_feature(histograms + band_cells[band] + lane.first_cell, lane, node, query, rules);
+    if (!(lane.flags & IS_CATEGORICAL) || !(masks[search.parent_mask * mask_words + band] & bit)) continue;
+    Split split = search_feature(histograms + band_cells[band] + lane.first_cell, lane, node, search, rules);
     if (split.feature == NO_FEATURE || threadIdx.x % WARP != 0) continue;
-    atomicOr(&masks[query.mask * mask_words + band], bit);
-    if (!may_win(query, lane.feature, allowed, mask_words, band, place % WARP)) continue;
-    if (feature_gains) raise_gain(&feature_gains[query.gain_line * mask_words * WARP + place], split.gain);
+    atomicOr(&masks[search.mask * mask_words + band], bit);
+    if (!may_win(search, lane.feature, allowed, mask_words, band, place % WARP)) continue;
+    if (feature_gains) raise_gain(&feature_gains[search.gain_line * mask_words * WARP + place], split.gain);
     if (beats(split, own)) own = split;
   }
   reduce(splits);
@@ -170,18 +170,18 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     list_categories(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                     int end_band, const Cell* __restrict__ histograms, i64 slot_cells, i64 panel_first_cell,
-                    const Query* __restrict__ queries, const i64* __restrict__ bucket_rows, Rules rules,
+                    const NodeSearch* __restrict__ searches, const i64* __restrict__ bucket_rows, Rules rules,
                     const Split* __restrict__ best, int* categories, int most_categories) {
   Split split = best[blockIdx.y];
   if (split.kind != LOWEST_CATEGORIES && split.kind != HIGHEST_CATEGORIES) return;
-  Query query = queries[blockIdx.y];
-  NodeSums node = node_sums(query, bucket_rows, rules);
-  histograms += query.slot * slot_cells - panel_first_cell;
+  NodeSearch search = searches[blockIdx.y];
+  NodeSums node = node_sums(search, bucket_rows, rules);
+  histograms += search.slot * slot_cells - panel_first_cell;
   FOR_WARPS(place, (i64)first_band * WARP, (i64)end_band * WARP) {
     FeatureLane lane = lanes[place];
     if (lane.feature != split.feature) continue;
     CategoryOrder order(histograms + band_cells[place / WARP] + lane.first_cell, lane.num_bins,
-                        split.kind == LOWEST_CATEGORIES ? 1 : -1, node, query, rules);
+                        split.kind == LOWEST_CATEGORIES ? 1 : -1, node, search, rules);
     for (int index = 0; index < split.threshold; index++) {
       int bin = order.next();
       if (threadIdx.x % WARP == 0) categories[(i64)blockIdx.y * most_categories + index] = bin;

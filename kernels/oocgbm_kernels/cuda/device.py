@@ -20,14 +20,17 @@ from numpy.typing import DTypeLike
 from oocgbm_kernels.cuda.identities import read_uuid
 from oocgbm_kernels.cuda.kernels import CudaKernels, histogram_shared_bytes
 from oocgbm_kernels.cuda.pinning import Pins
-from oocgbm_kernels.protocol import CopyQueue, DeviceError, DeviceMemoryError, Kernels, Marker
-from oocgbm_kernels.records import LANES, Buffer
+from oocgbm_kernels.protocol import CopyQueue, DeviceError, DeviceMemoryError, Kernels, Marker, page_of_addresses
+from oocgbm_kernels.records import LANES, Buffer, Page
 
 SHARED_MEMORY_VARIABLE = "OOCGBM_SHARED_MEMORY_KB"
 """Set this environment variable to 48 to run the kernels of the GTX 10 series on any card."""
 
 # Smaller buffers come from a pool, since most last one pass. Larger ones go back to the driver when dropped.
 _POOLED_BYTES = 256 * 1024
+
+# The runtime's cudaErrorMemoryAllocation and the driver's CUDA_ERROR_OUT_OF_MEMORY are the same status.
+_OUT_OF_MEMORY = 2
 
 _INSTALL_HINT = "`oocgbm doctor` says what to install or change"
 
@@ -105,8 +108,8 @@ class _StreamQueue:
         self._cuda = cuda
         self._stream = cuda.Stream(non_blocking=True)
 
-    def copy(self, address: int, source: np.ndarray) -> None:
-        runtime = self._cuda.runtime
+    def copy(self, target: Buffer, offset: int, source: np.ndarray) -> None:
+        runtime, address = self._cuda.runtime, target.data.ptr + offset
         runtime.memcpyAsync(address, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice, self._stream.ptr)
 
     def mark(self) -> Marker:
@@ -149,7 +152,7 @@ class CudaDevice:
         except cuda.compiler.CompileException as error:
             raise DeviceError(f"the kernels do not compile for {place}; {_INSTALL_HINT}\n{error}") from error
         except (cuda.memory.OutOfMemoryError, cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
-            if "out of memory" in str(error).lower():
+            if isinstance(error, cuda.memory.OutOfMemoryError) or error.status == _OUT_OF_MEMORY:
                 raise DeviceMemoryError(f"{place} has run out of memory") from error
             raise DeviceError(f"{place} failed: {error}") from error
 
@@ -206,8 +209,11 @@ class CudaDevice:
         self.synchronize()
         return array
 
-    def address(self, buffer: Buffer) -> int:
-        return int(buffer.data.ptr)
+    def locate(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
+        return buffer.data.ptr + offsets
+
+    def page(self, locations: np.ndarray, groups: np.ndarray, rows: int) -> Page:
+        return page_of_addresses(self, locations, groups, rows)
 
     def pin(self, array: np.ndarray, is_staging: bool = False) -> None:
         self._pins.pin(array, is_staging)

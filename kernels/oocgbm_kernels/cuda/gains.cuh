@@ -51,26 +51,26 @@ __device__ __forceinline__ double leaf_gain(const Side& side, double parent_outp
 
 // Of both sides. With `direction` 1 the second side's value must not be the lower, and with -1 not the higher.
 __device__ __forceinline__ double split_gain(const Side& one, const Side& other, int direction, double parent_output,
-                                             const Query& query, const Rules& rules) {
+                                             const NodeSearch& search, const Rules& rules) {
   if (!rules.is_monotone) return leaf_gain(one, parent_output, rules) + leaf_gain(other, parent_output, rules);
-  double one_output = fmin(fmax(smoothed_output(one, parent_output, rules), query.lower), query.upper);
-  double other_output = fmin(fmax(smoothed_output(other, parent_output, rules), query.lower), query.upper);
+  double one_output = fmin(fmax(smoothed_output(one, parent_output, rules), search.lower), search.upper);
+  double other_output = fmin(fmax(smoothed_output(other, parent_output, rules), search.lower), search.upper);
   if (direction * (one_output - other_output) > 0.0) return -INFINITE;
   return gain_at(one.gradient, one.hessian, one_output, rules) +
          gain_at(other.gradient, other.hessian, other_output, rules);
 }
 
 // Which of a feature's `count` splits alone is tried, or -1 for all.
-__device__ __forceinline__ int only_split(const Query& query, int feature, int count) {
-  if (query.threshold_key == 0) return -1;
-  return (hash_row(query.threshold_key, feature) >> 32) * (u64)max(count, 1) >> 32;
+__device__ __forceinline__ int only_split(const NodeSearch& search, int feature, int count) {
+  if (search.threshold_key == 0) return -1;
+  return (hash_row(search.threshold_key, feature) >> 32) * (u64)max(count, 1) >> 32;
 }
 
 // Whether the feature at this place of the masks may be the node's split.
-__device__ __forceinline__ bool may_win(const Query& query, int feature, const u32* allowed, i64 mask_words, i64 band,
+__device__ __forceinline__ bool may_win(const NodeSearch& search, int feature, const u32* allowed, i64 mask_words, i64 band,
                                         int lane_index) {
-  if (query.allowed_mask >= 0 && !(allowed[query.allowed_mask * mask_words + band] >> lane_index & 1)) return false;
-  return query.feature_limit == ~0ull || hash_row(query.feature_key, feature) <= query.feature_limit;
+  if (search.allowed_mask >= 0 && !(allowed[search.allowed_mask * mask_words + band] >> lane_index & 1)) return false;
+  return search.feature_limit == ~0ull || hash_row(search.feature_key, feature) <= search.feature_limit;
 }
 
 __device__ __forceinline__ i64 estimate_rows(i64 hessian, double rows_per_hessian) {
@@ -83,13 +83,13 @@ struct NodeSums {
   i64 rows;
 };
 
-__device__ __forceinline__ NodeSums node_sums(const Query& query, const i64* bucket_rows, const Rules& rules) {
+__device__ __forceinline__ NodeSums node_sums(const NodeSearch& search, const i64* bucket_rows, const Rules& rules) {
   NodeSums node;
-  node.rows = query.sibling_slot >= 0 ? query.parent_rows - bucket_rows[query.bucket] : bucket_rows[query.bucket];
-  node.gradient = (double)query.gradient * query.gradient_unit;
-  node.hessian = (double)query.hessian * query.hessian_unit + 2.0 * EPSILON;
-  node.rows_per_hessian = (double)node.rows / node.hessian * query.hessian_unit;
-  node.output = query.is_root ? plain_output(node.gradient, node.hessian, rules) : query.output;
+  node.rows = search.sibling_slot >= 0 ? search.parent_rows - bucket_rows[search.bucket] : bucket_rows[search.bucket];
+  node.gradient = (double)search.gradient * search.gradient_unit;
+  node.hessian = (double)search.hessian * search.hessian_unit + 2.0 * EPSILON;
+  node.rows_per_hessian = (double)node.rows / node.hessian * search.hessian_unit;
+  node.output = search.is_root ? plain_output(node.gradient, node.hessian, rules) : search.output;
   return node;
 }
 

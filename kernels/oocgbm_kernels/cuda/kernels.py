@@ -1,12 +1,13 @@
 """Launches the `.cu` kernels. `protocol.Kernels` says what each one does."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from oocgbm_kernels.cuda.compiler import load_kernel
 from oocgbm_kernels.histogram_layout import LayoutTables
+from oocgbm_kernels.protocol import Device
 from oocgbm_kernels.records import (
     LANES,
     SPLIT,
@@ -27,9 +28,6 @@ from oocgbm_kernels.records import (
     empty_key_buckets,
 )
 from oocgbm_kernels.rules import SplitRules
-
-if TYPE_CHECKING:
-    from oocgbm_kernels.cuda.device import CudaDevice
 
 i32, i64 = np.int32, np.int64
 
@@ -84,7 +82,7 @@ def _numbering(row_numbers: Buffer | int) -> tuple[np.int64, Buffer]:
 class CudaKernels:
     row_list_bytes = 12
 
-    def __init__(self, device: "CudaDevice", multiprocessors: int, histogram_columns: int) -> None:
+    def __init__(self, device: Device, multiprocessors: int, histogram_columns: int) -> None:
         self._device = device
         self._multiprocessors = multiprocessors
         self._columns = histogram_columns
@@ -280,7 +278,7 @@ class CudaKernels:
         layout: LayoutTables,
         panel: Panel,
         histograms: Buffer,
-        queries: Buffer,
+        searches: Buffer,
         bucket_rows: Buffer,
         rules: SplitRules,
         masks: Masks,
@@ -290,7 +288,7 @@ class CudaKernels:
         question = (
             *(layout.lanes, layout.band_cells, i32(panel.bands.start), i32(panel.bands.stop)),
             *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
-            *(queries, bucket_rows, np.array([tuple(rules)], _RULES)),
+            *(searches, bucket_rows, np.array([tuple(rules)], _RULES)),
         )
 
         def search(kernel: Any, grid: tuple[int, int]) -> None:
@@ -299,13 +297,13 @@ class CudaKernels:
             answer = (*sets, candidates, _or_null(feature_gains))
             kernel(grid, (_SEARCH_THREADS,), (*question, *answer))
             self._kernel("split_search.cu", "merge_candidates")(
-                (len(queries),), (_SEARCH_THREADS,), (candidates, i32(grid[0]), best.splits)
+                (len(searches),), (_SEARCH_THREADS,), (candidates, i32(grid[0]), best.splits)
             )
 
         features = len(panel.bands) * LANES
-        search(self._kernel("split_search.cu", "search_bands"), self._grid(features, len(queries), _SEARCH_THREADS))
+        search(self._kernel("split_search.cu", "search_bands"), self._grid(features, len(searches), _SEARCH_THREADS))
         if best.categories is not None:
-            warp_each = self._grid(features * LANES, len(queries), _SEARCH_THREADS)
+            warp_each = self._grid(features * LANES, len(searches), _SEARCH_THREADS)
             search(self._kernel("category_search.cu", "search_categories"), warp_each)
             self._kernel("category_search.cu", "list_categories")(
                 warp_each, (_SEARCH_THREADS,), (*question, *best, i32(best.categories.shape[1]))
@@ -344,14 +342,14 @@ class CudaKernels:
         )
 
     def copy_bits(
-        self, source: Buffer, source_rows: Buffer | int, moves: Moves, target: Buffer, first_target_row: int
+        self, source: Page, source_rows: Buffer | int, moves: Moves, target: Page, first_target_row: int
     ) -> None:
         listed, rows = (_NULL, source_rows) if isinstance(source_rows, int) else (source_rows, len(source_rows))
         words = len(moves.word_starts) - 1
         self._kernel("copy_bits.cu", "copy_bits")(
             self._grid(rows, min(words, 4096)),
             (_THREADS,),
-            (source, listed, i32(rows), moves.table, moves.word_starts, i32(words), target, i32(first_target_row)),
+            (source.strips, listed, i32(rows), *moves, i32(words), target.strips, i32(first_target_row)),
         )
 
     def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
@@ -362,5 +360,9 @@ class CudaKernels:
             (words, i32(lines), i32(items), i32(words.itemsize), i32(sign), _or_null(expected), totals),
         )
 
-    def checksum_strips(self, extents: Buffer, checksums: Buffer) -> None:
-        self._kernel("checksum.cu", "checksum_strips")((len(extents),), (_CHECKSUM_THREADS,), (extents, checksums))
+    def checksum_strips(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        device = self._device
+        extents = device.put(np.stack([device.locate(buffer, starts), sizes], axis=1))
+        checksums = device.empty(len(sizes), np.uint64)
+        self._kernel("checksum.cu", "checksum_strips")((len(sizes),), (_CHECKSUM_THREADS,), (extents, checksums))
+        return device.get(checksums)

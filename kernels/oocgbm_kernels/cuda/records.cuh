@@ -46,7 +46,7 @@ struct Bucket {
   float gradient_scale, hessian_scale;
 };
 
-struct Query {
+struct NodeSearch {
   i64 parent_rows, gradient, hessian;
   double output, gradient_unit, hessian_unit;
   int slot, sibling_slot, bucket, parent_mask, mask, is_root, gain_line, allowed_mask;

@@ -13,9 +13,9 @@ __device__ __forceinline__ int direction_of(const FeatureLane& lane) {
 // `best` holds the node's totals, and takes each split that beats its gain. A missing zero stays on the far side.
 template <bool DOWNWARD>
 __device__ __forceinline__ void scan(const Cell* cells, const FeatureLane& lane, int first_bin, int steps, i64 rows,
-                                     double rows_per_hessian, const Query& query, const Rules& rules, Split& best) {
+                                     double rows_per_hessian, const NodeSearch& search, const Rules& rules, Split& best) {
   int zero_bin = lane.flags & ZERO_IS_MISSING ? lane.flags >> ZERO_BIN_SHIFT : -1;
-  int only_threshold = only_split(query, lane.feature, lane.num_bins - 2);
+  int only_threshold = only_split(search, lane.feature, lane.num_bins - 2);
   int direction = DOWNWARD ? -direction_of(lane) : direction_of(lane);
   i64 gradient = 0, hessian = 0;
   Cell next = cells[first_bin * GROUP_BYTES];
@@ -27,15 +27,15 @@ __device__ __forceinline__ void scan(const Cell* cells, const FeatureLane& lane,
     gradient += cell.gradient;
     hessian += cell.hessian;
     rows += estimate_rows(cell.hessian, rows_per_hessian);
-    double near_hessian = (double)hessian * query.hessian_unit + EPSILON;
+    double near_hessian = (double)hessian * search.hessian_unit + EPSILON;
     if (rows < rules.min_rows || near_hessian < rules.min_hessian) continue;
-    double far_hessian = (double)(best.hessian - hessian) * query.hessian_unit + EPSILON;
+    double far_hessian = (double)(best.hessian - hessian) * search.hessian_unit + EPSILON;
     if (best.rows - rows < rules.min_rows || far_hessian < rules.min_hessian) break;
     int threshold = DOWNWARD ? bin - 1 : bin;
     if (only_threshold >= 0 && threshold != only_threshold) continue;
-    Side near = {(double)gradient * query.gradient_unit, near_hessian, rows};
-    Side far = {(double)(best.gradient - gradient) * query.gradient_unit, far_hessian, best.rows - rows};
-    double gain = split_gain(near, far, direction, query.output, query, rules);
+    Side near = {(double)gradient * search.gradient_unit, near_hessian, rows};
+    Side far = {(double)(best.gradient - gradient) * search.gradient_unit, far_hessian, best.rows - rows};
+    double gain = split_gain(near, far, direction, search.output, search, rules);
     if (!(gain > best.gain)) continue;
     best.gain = gain;
     best.feature = lane.feature;
@@ -50,7 +50,7 @@ __device__ __forceinline__ void scan(const Cell* cells, const FeatureLane& lane,
 // The best split of one feature. With `sibling`, `cells` holds the parent's bins and is left holding the node's.
 // A categorical feature is only subtracted and checked here; category_search.cu goes on from there.
 __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restrict__ sibling, const FeatureLane& lane,
-                                                const NodeSums& node, const Query& query, const Rules& rules) {
+                                                const NodeSums& node, const NodeSearch& search, const Rules& rules) {
   Split best = {};
   best.feature = NO_FEATURE;
   best.rows = node.rows;
@@ -65,7 +65,7 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
     best.gradient += cell.gradient;
     best.hessian += cell.hessian;
   }
-  if (best.gradient != query.gradient || best.hessian != query.hessian) {
+  if (best.gradient != search.gradient || best.hessian != search.hessian) {
     best.gain = INFINITE;
     best.feature = lane.feature;
     best.kind = WRONG_SUMS;
@@ -78,7 +78,7 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
 
   bool nan_floats = (lane.flags & HAS_NAN_BIN) && lane.num_bins > 2;
   int top_bin = lane.num_bins - 1 - nan_floats;
-  scan<true>(cells, lane, top_bin, top_bin, 0, rows_per_hessian, query, rules, best);
+  scan<true>(cells, lane, top_bin, top_bin, 0, rows_per_hessian, search, rules, best);
   if (nan_floats || (lane.flags & ZERO_IS_MISSING)) {
     // LightGBM keeps no sums for a commonest first bin, and gives it the rows that the others leave.
     i64 uncounted = 0;
@@ -87,47 +87,47 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
       for (int bin = 0; bin < lane.num_bins; bin++)
         uncounted -= estimate_rows(cells[bin * GROUP_BYTES].hessian, rows_per_hessian);
     }
-    scan<false>(cells, lane, 0, lane.num_bins - 1, uncounted, rows_per_hessian, query, rules, best);
+    scan<false>(cells, lane, 0, lane.num_bins - 1, uncounted, rows_per_hessian, search, rules, best);
   } else if (lane.flags & HAS_NAN_BIN) {
     best.missing_left = false;
   }
   best.gain = best.feature == NO_FEATURE ? 0.0 : best.gain - unsplit_gain;
-  if (best.feature != NO_FEATURE && direction_of(lane) && query.monotone_factor != 1.0)
-    best.gain = (best.gain - rules.min_gain) * query.monotone_factor + rules.min_gain;
+  if (best.feature != NO_FEATURE && direction_of(lane) && search.monotone_factor != 1.0)
+    best.gain = (best.gain - rules.min_gain) * search.monotone_factor + rules.min_gain;
   return best;
 }
 
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     search_bands(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                  int end_band, Cell* histograms, i64 slot_cells, i64 panel_first_cell,
-                 const Query* __restrict__ queries, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
+                 const NodeSearch* __restrict__ searches, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
                  const u32* __restrict__ allowed, i64 mask_words, Split* candidates, int* feature_gains) {
   __shared__ Split splits[SEARCH_THREADS];
   Split& own = splits[threadIdx.x];
   own = {};
   own.feature = NO_FEATURE;
-  Query query = queries[blockIdx.y];
-  bool subtracts = query.sibling_slot >= 0;
-  NodeSums node = node_sums(query, bucket_rows, rules);
-  query.output = node.output;
+  NodeSearch search = searches[blockIdx.y];
+  bool subtracts = search.sibling_slot >= 0;
+  NodeSums node = node_sums(search, bucket_rows, rules);
+  search.output = node.output;
   const int WARPS = SEARCH_THREADS / WARP;
   int lane_index = threadIdx.x % WARP;
   for (int band = first_band + blockIdx.x * WARPS + threadIdx.x / WARP; band < end_band; band += gridDim.x * WARPS) {
     bool splittable = false;
-    if (masks[query.parent_mask * mask_words + band] >> lane_index & 1) {
+    if (masks[search.parent_mask * mask_words + band] >> lane_index & 1) {
       FeatureLane lane = lanes[(i64)band * WARP + lane_index];
       Cell* cells = histograms + (band_cells[band] - panel_first_cell) + lane.first_cell;
-      Split split = search_feature(cells + query.slot * slot_cells,
-                                   subtracts ? cells + query.sibling_slot * slot_cells : nullptr, lane, node, query, rules);
+      Split split = search_feature(cells + search.slot * slot_cells,
+                                   subtracts ? cells + search.sibling_slot * slot_cells : nullptr, lane, node, search, rules);
       splittable = split.feature != NO_FEATURE;
-      if (split.kind == WRONG_SUMS || may_win(query, lane.feature, allowed, mask_words, band, lane_index)) {
+      if (split.kind == WRONG_SUMS || may_win(search, lane.feature, allowed, mask_words, band, lane_index)) {
         if (feature_gains && splittable)
-          raise_gain(&feature_gains[(query.gain_line * mask_words + band) * WARP + lane_index], split.gain);
+          raise_gain(&feature_gains[(search.gain_line * mask_words + band) * WARP + lane_index], split.gain);
         if (beats(split, own)) own = split;
       }
     }
     u32 mask = __ballot_sync(WHOLE_WARP, splittable);
-    if (lane_index == 0) masks[query.mask * mask_words + band] = mask;
+    if (lane_index == 0) masks[search.mask * mask_words + band] = mask;
   }
   reduce(splits);
   if (threadIdx.x == 0) candidates[(i64)blockIdx.y * gridDim.x + blockIdx.x] = splits[0];
