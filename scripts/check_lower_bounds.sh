@@ -8,7 +8,8 @@ set -euo pipefail
 # The tests that lean on other packages. The rest mostly try oocgbm's own arithmetic, and long runs.
 readonly quick_part=(
     tests/cli
-    tests/distributed/test_{large_messages,prediction_on_clusters,private_clusters,training_on_clusters}.py
+    tests/dask_cluster
+    tests/distributed/test_{large_messages,prediction_on_clusters,training_on_clusters}.py
     tests/sklearn
     tests/{binning/test_any_format.py,columns/test_later_values.py,readers}
     tests/kernels

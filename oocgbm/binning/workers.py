@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from oocgbm.binning.budget import Budget
-from oocgbm.dask_cluster.connection import Capacity, check_shared, connected, measure, one_cluster, wants_cluster
-from oocgbm.dask_cluster.same_files import check_same_files
+from oocgbm.dask_cluster.checks import check_same_files, check_shared
+from oocgbm.dask_cluster.connection import connected, one_cluster, wants_cluster
+from oocgbm.dask_cluster.machines import Capacity, measure
 from oocgbm.params import Params
 from oocgbm.readers.objects.batched import is_dask
 from oocgbm.readers.objects.tables import split_batch

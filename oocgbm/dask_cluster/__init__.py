@@ -1,1 +1,4 @@
-"""Dask clusters as such: starting and reaching them, what their workers have, and running calls there."""
+"""Dask clusters, for binning, prediction and training alike. Start at `connection`, which starts or reaches one.
+
+`machines` measures the workers, `checks` compares them with the client, and `runner` runs calls on them.
+"""

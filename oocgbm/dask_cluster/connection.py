@@ -1,43 +1,32 @@
-"""The dask cluster that `client=`, `scheduler=` or `num_workers=` asks for, and what its workers have to offer."""
+"""Starts or reaches the dask cluster that `client=`, `scheduler=` or `num_workers=` asks for."""
 
-import asyncio
 import contextlib
-import dataclasses
 import logging
 import os
 import pickle
 import signal
-import socket
 import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker
 from typing import Any
 
 import numpy as np
 
-from oocgbm.dask_cluster.machines import Machine, describe_machine
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.runtime.progress import task
-from oocgbm.runtime.resources import scratch_folder, thread_count
-from oocgbm.version import __version__
-from oocgbm_storage import StoreError
-from oocgbm_storage.locations import full_name, to_location
-from oocgbm_storage.remote.path import RemotePath
+from oocgbm.runtime.resources import scratch_folder
 from oocgbm_storage.scratch_stores import scratch_lease
 
-# dask pauses and then restarts a worker whose memory nears its limit.
-_SHARE_OF_MEMORY_LIMIT = 0.5
 _LOCAL_SETTINGS = {
     "distributed.worker.multiprocessing-method": "spawn",
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.limit": "1h",
-    # dask would have freed memory returned at once, and each block would then touch fresh pages.
+    # dask's default makes malloc return freed memory at once, and each batch would then have to touch fresh pages.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
 }
 
@@ -49,6 +38,7 @@ class ClusterError(OSError):
 
 
 def wants_cluster(params: Params, client: Any) -> bool:
+    """Return whether the arguments or a surrounding `one_cluster` choose a cluster. Choosing two is an error."""
     given = {"client": client is not None, "scheduler": params.scheduler, "num_workers": params.num_workers}
     names = [name for name, value in given.items() if value]
     if len(names) > 1:
@@ -57,19 +47,20 @@ def wants_cluster(params: Params, client: Any) -> bool:
 
 
 def with_a_worker_for_each_gpu(params: Params, client: Any) -> Params:
+    """Return `params` with one local worker for each GPU, if they name several GPUs and no cluster."""
     if len(params.gpu_device_id) > 1 and not wants_cluster(params, client):
         return params.updated({"num_workers": len(params.gpu_device_id)})
     return params
 
 
 def cluster_of_this_thread() -> Any:
-    """The client of the surrounding `one_cluster`, if any."""
+    """Return the client of the surrounding `one_cluster`, if any."""
     return getattr(_thread, "client", None)
 
 
 @contextlib.contextmanager
 def one_cluster(params: Params, client: Any) -> Iterator[bool]:
-    """Has all the work within use the same cluster, if one is asked for. Gives whether one is."""
+    """Make all the work inside the `with` block use one cluster, if one is asked for. Yield whether one is."""
     if not wants_cluster(params, client):
         yield False
         return
@@ -83,7 +74,7 @@ def one_cluster(params: Params, client: Any) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def connected(params: Params, client: Any = None) -> Iterator[Any]:
-    """A dask client. One that is given stays open, and the user's default client stays the default."""
+    """Yield a dask client for the chosen cluster. A given `client` stays open, and the user's default is unchanged."""
     from distributed import Client
     from distributed.utils import silence_logging_cmgr
 
@@ -114,7 +105,7 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
 
 
 def _check_transport(scheduler: str) -> None:
-    """dask meets these faults with a traceback, and its client then takes a minute to close."""
+    """Refuse an address that dask's TLS settings rule out. dask would give a traceback, and take a minute to close."""
     from distributed.comm import parse_address
     from distributed.comm.registry import get_backend
     from distributed.security import Security
@@ -139,9 +130,9 @@ def _check_transport(scheduler: str) -> None:
 
 @contextlib.contextmanager
 def _local_cluster(params: Params) -> Iterator[Any]:
-    """Whoever can connect to a dask process can run code in it, so these demand a key that is made for this cluster.
+    """Start `num_workers` worker processes on this machine, and close them afterwards.
 
-    The workers are given the key through a pipe.
+    Whoever can connect to a dask process can run code in it, so they demand a new key, which they get through a pipe.
     """
     import dask
 
@@ -185,12 +176,12 @@ def _start_local_cluster(params: Params) -> Any:
 
 
 def _log_level(params: Params) -> int:
-    """dask logs tracebacks of faults that it gets over, or that end in an error of ours."""
+    """Return dask's log level. It is quiet by default: dask logs faults that it gets over, or that we report anyway."""
     return logging.WARNING if params.verbosity > 1 else logging.CRITICAL
 
 
 def dask_setup(server: Any) -> None:
-    """dask calls this as the local scheduler starts, and in each local worker."""
+    """Close the HTTP port, and make a worker ignore Ctrl-C. dask calls this in the local scheduler and workers."""
     from distributed import Worker
 
     server.http_server.stop()  # dask always opens this port, and asks its callers for no key.
@@ -200,7 +191,7 @@ def dask_setup(server: Any) -> None:
 
 @contextlib.contextmanager
 def _keeping_environment() -> Iterator[None]:
-    """dask hands settings such as OMP_NUM_THREADS=1 to its workers by changing this process's environment."""
+    """Restore `os.environ` afterwards. dask changes it to hand its workers settings such as OMP_NUM_THREADS=1."""
     before = dict(os.environ)
     try:
         yield
@@ -210,90 +201,6 @@ def _keeping_environment() -> Iterator[None]:
         os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
 
 
-@dataclasses.dataclass(frozen=True)
-class Capacity:
-    """Of the workers that are there now. The memory and the threads are those of the smallest."""
-
-    slots: int  # tasks that all workers can run at a time
-    slots_per_process: int
-    memory_per_process: int
-    threads_per_task: int
-
-
-def measure(client: Any, params: Params) -> Capacity:
-    """Waits for a first worker. `host_memory` is for each process; by default those on a machine share its memory."""
-    with task("Waiting for a worker"):
-        client.submit(int, pure=False).result()
-    check_installed(client)
-    # Tasks use no GPU, so the workers are spared the search for one.
-    workers = list(client.run(describe_machine, params=params.updated({"device_type": "cpu"})).values())
-    slots_by_process = Counter[tuple[str, int]]()
-    for worker in workers:
-        slots_by_process[worker.host, worker.process] += worker.dask_threads
-    processes = Counter(host for host, _ in {*slots_by_process, (socket.gethostname(), os.getpid())})
-
-    def memory_of(worker: Machine) -> int:
-        if worker.free_memory == params.host_memory:
-            return worker.free_memory
-        share, limit = worker.free_memory // processes[worker.host], worker.memory_limit
-        return min(share, int(limit * _SHARE_OF_MEMORY_LIMIT)) if limit else share
-
-    threads = max(1, thread_count(params) // params.num_workers) if params.num_workers else 1
-    return Capacity(slots_by_process.total(), max(slots_by_process.values()), min(map(memory_of, workers)), threads)
-
-
 def pickle_for_task(value: Any) -> np.ndarray:
-    """`value` as an argument that dask does not search. As `bytes` it would go through msgpack, which ends at 4 GiB."""
+    """Pickle `value` as an array, which dask does not search. `bytes` would go via msgpack, which ends at 4 GiB."""
     return np.frombuffer(pickle.dumps(value), np.uint8)
-
-
-def check_installed(client: Any) -> None:
-    """The scheduler needs oocgbm too, since it unpickles the tasks."""
-    for address, found in client.run(version_probe()).items():
-        check_version(f"the worker {address}", found)
-    check_version(f"the scheduler {client.scheduler.address}", client.run_on_scheduler(version_probe()))
-
-
-def version_probe() -> Callable[[], str]:
-    """A local function travels whole, so it also runs where oocgbm is absent or another version."""
-
-    def describe() -> str:
-        try:
-            from oocgbm.version import __version__ as version
-        except ImportError as error:
-            return f"no oocgbm ({error})"
-        return f"oocgbm {version}"
-
-    return describe
-
-
-def check_version(place: str, found: str) -> None:
-    """`found` is what `version_probe` gave there."""
-    if found != f"oocgbm {__version__}":
-        raise ClusterError(f"{place} has {found}, but this is oocgbm {__version__}; install that version there")
-
-
-def check_shared(client: Any, paths: Sequence[str | os.PathLike[str]]) -> None:
-    for path in map(full_name, map(to_location, paths)):
-        if isinstance(path, RemotePath):
-            for address, problem in client.run(_why_unseen, path.afresh()).items():
-                if problem:
-                    raise ClusterError(
-                        f"the worker {address} does not see {path}: {problem}; workers get storage_options, "
-                        "but not this process's environment or files of credentials"
-                    )
-            continue
-        for address, exists in client.run(os.path.exists, path).items():
-            if not exists:
-                raise ParameterError(
-                    f"the worker {address} does not see {path}; the input and the store (for a temporary store, "
-                    "scratch_dir) must be on a file system that all workers share, under the same paths"
-                )
-
-
-async def _why_unseen(path: RemotePath) -> str:
-    """In a thread, since the worker must go on answering while a request is retried."""
-    try:
-        return "" if await asyncio.to_thread(path.exists) else "it is not there"
-    except StoreError as error:
-        return str(error)

@@ -1,21 +1,25 @@
 """What each worker's machine has, and how the workers on one machine share it."""
 
+import dataclasses
 import os
 import socket
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from oocgbm.dask_cluster.checks import check_installed
 from oocgbm.params import Params
 from oocgbm.runtime.devices import gpu_addresses
+from oocgbm.runtime.progress import task
 from oocgbm.runtime.resources import host_budget, thread_count
 
-# dask pauses a worker at 80% of its memory limit, and the interpreter and its libraries are not in the budget.
-_SHARE_OF_MEMORY_LIMIT, _BESIDE_THE_BUDGET = 0.78, 600_000_000
+# dask pauses a worker at 80% of its memory limit, and then restarts it. These shares of the limit are the budgets of
+# tasks and of training, which also leaves some bytes for the interpreter and its libraries.
+_SHARE_FOR_TASKS, _SHARE_FOR_TRAINING, _BESIDE_THE_BUDGET = 0.5, 0.78, 600_000_000
 
 
 class Machine(NamedTuple):
-    """As one worker sees it."""
+    """The cores, memory and GPUs that one worker sees on its machine."""
 
     host: str
     process: int
@@ -24,7 +28,7 @@ class Machine(NamedTuple):
     free_memory: int
     memory_limit: int | None
     gpus: list[str]
-    """By id, each one's address, which is the same for every worker that sees it, and sorts in the bus's order."""
+    """The bus address of each GPU, by this worker's ids. Unlike an id, it is the same for every worker."""
 
 
 def describe_machine(dask_worker: Any, params: Params) -> Machine:
@@ -34,7 +38,7 @@ def describe_machine(dask_worker: Any, params: Params) -> Machine:
 
 
 def allot(params: Params, newcomers: Sequence[Machine], used_gpus: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
-    """Settings for workers that join together. `used_gpus` has the host and address of each earlier worker's card."""
+    """Give each new training worker a GPU, memory and threads. `used_gpus` has each earlier worker's `card_of`."""
     on_host, users = Counter(machine.host for machine in newcomers), Counter(used_gpus)
     gpu_ids = []
     for machine in newcomers:
@@ -55,7 +59,7 @@ def allot(params: Params, newcomers: Sequence[Machine], used_gpus: Sequence[tupl
 
 
 def _allowed_gpus(machine: Machine, params: Params) -> Sequence[int]:
-    """The cards that a worker may use, by its own numbers."""
+    """Return the GPUs that a worker may use, by its own ids."""
     if machine.gpus and "gpu_device_id" not in params.given:
         return range(len(machine.gpus))
     if params.num_workers:  # Local workers number the cards as the client does.
@@ -66,6 +70,7 @@ def _allowed_gpus(machine: Machine, params: Params) -> Sequence[int]:
 
 
 def card_of(machine: Machine, gpu: int) -> tuple[str, str]:
+    """Return the host and bus address of a worker's GPU, which identify the card across the cluster."""
     return machine.host, machine.gpus[gpu] if gpu < len(machine.gpus) else str(gpu)
 
 
@@ -73,13 +78,45 @@ def _memory_of(machine: Machine, params: Params, neighbours: int) -> int:
     if machine.free_memory == params.host_memory:
         return machine.free_memory
     share, limit = machine.free_memory // neighbours, machine.memory_limit
-    return min(share, max(int(limit * _SHARE_OF_MEMORY_LIMIT) - _BESIDE_THE_BUDGET, limit // 8)) if limit else share
+    return min(share, max(int(limit * _SHARE_FOR_TRAINING) - _BESIDE_THE_BUDGET, limit // 8)) if limit else share
 
 
 def _threads_of(machine: Machine, params: Params) -> int:
-    """The workers that we start share `num_threads`. Others have it each, or else their own number of threads."""
+    """Return a worker's threads. Local workers share `num_threads`; others each get it, or else dask's number."""
     if params.num_workers:
         return max(1, machine.cores // params.num_workers)
     # dask-cuda starts workers of one thread, which could not keep a GPU fed.
     beside_gpu = machine.cores // len(machine.gpus) if machine.gpus else 0
     return params.num_threads or max(machine.dask_threads, beside_gpu)
+
+
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    """How many tasks a cluster's present workers can run, and with how much memory and how many threads."""
+
+    slots: int  # tasks that all workers can run at a time
+    slots_per_process: int  # the most that one process can run
+    memory_per_process: int  # bytes, on the worker that has least
+    threads_per_task: int
+
+
+def measure(client: Any, params: Params) -> Capacity:
+    """Wait for a worker, and measure the cluster. Each process gets `host_memory`, or a share of its machine's."""
+    with task("Waiting for a worker"):
+        client.submit(int, pure=False).result()
+    check_installed(client)
+    # Tasks use no GPU, so the workers are spared the search for one.
+    workers = list(client.run(describe_machine, params=params.updated({"device_type": "cpu"})).values())
+    slots_by_process = Counter[tuple[str, int]]()
+    for worker in workers:
+        slots_by_process[worker.host, worker.process] += worker.dask_threads
+    processes = Counter(host for host, _ in {*slots_by_process, (socket.gethostname(), os.getpid())})
+
+    def memory_of(worker: Machine) -> int:
+        if worker.free_memory == params.host_memory:
+            return worker.free_memory
+        share, limit = worker.free_memory // processes[worker.host], worker.memory_limit
+        return min(share, int(limit * _SHARE_FOR_TASKS)) if limit else share
+
+    threads = max(1, thread_count(params) // params.num_workers) if params.num_workers else 1
+    return Capacity(slots_by_process.total(), max(slots_by_process.values()), min(map(memory_of, workers)), threads)

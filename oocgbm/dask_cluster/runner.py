@@ -16,7 +16,8 @@ from typing import Any
 from distributed import KilledWorker, get_worker
 from distributed.client import ClosedClientError
 
-from oocgbm.dask_cluster.connection import ClusterError, check_installed, pickle_for_task
+from oocgbm.dask_cluster.checks import check_installed
+from oocgbm.dask_cluster.connection import ClusterError, pickle_for_task
 from oocgbm.errors import InputError
 from oocgbm.runtime.calls import Call, Cancelled, Gauge, in_order
 from oocgbm.runtime.progress import Task
@@ -25,12 +26,14 @@ from oocgbm_storage import StoreError
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 _SECONDS_TO_STOP = 10.0
-# A run whose client was killed never says that it has ended.
-_MOST_RUNS_AT_HAND = 4
+# A worker remembers only this many idle runs, since a run whose client was killed never says that it has ended.
+_MOST_RUNS_KEPT = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class ClusterRunner:
+    """The `calls.Runner` of a dask cluster: each call is a task, and the results come back in order."""
+
     client: Any
     slots: int
     slots_per_process: int  # the most calls that a process may run at a time, however many threads it has
@@ -39,7 +42,7 @@ class ClusterRunner:
         client, name = self.client, f"oocgbm-{secrets.token_hex(8)}"
         gauges: list[Gauge] = []
         futures: dict[int, Any] = {}
-        # As a task and not scattered, so that it outlives any worker.
+        # The shared data is a task's result, and not scattered, so that dask can make it again if its worker is lost.
         package = client.submit(bytes, pickle_for_task((shared, self.slots_per_process)), key=f"{name}-shared")
 
         # A worker may join after the check at the start. A local function also runs where oocgbm is absent.
@@ -48,7 +51,6 @@ class ClusterRunner:
 
             if installed != version:
                 raise ImportError(f"a worker has oocgbm {installed}, but this is oocgbm {version}")
-
             return _perform(*arguments)
 
         def start(number: int, call: Call) -> Any:
@@ -90,7 +92,7 @@ class _Run:
     """What the calls of one run share in a worker's process."""
 
     def __init__(self) -> None:
-        self.calls: set[int] = set()  # the threads that are in one
+        self.calls: set[int] = set()  # the threads that are running a call
         self.has_ended = False
         self._lock = threading.Lock()
         self._unpacked: tuple[Any, threading.Semaphore] | None = None
@@ -110,9 +112,9 @@ _runs: dict[str, _Run] = {}
 
 
 def _perform(name: str, package: bytes, number: int, work: Any, *needs: Any) -> tuple[Any, Any, Any]:
-    """The result, or an error and its cause. Raising would fill the cluster's log with what the user is told anyway."""
+    """Run one call on a worker, and return (result, error, cause). Raising would fill the cluster's log too."""
     run, worker = _runs.setdefault(name, _Run()), get_worker()
-    for stale in list(_runs)[:-_MOST_RUNS_AT_HAND]:
+    for stale in list(_runs)[:-_MOST_RUNS_KEPT]:
         if stale != name and not _runs.get(stale, run).calls:
             _runs.pop(stale, None)
     done, reported = 0, time.monotonic()
@@ -143,7 +145,7 @@ def _perform(name: str, package: bytes, number: int, work: Any, *needs: Any) -> 
 
 
 async def _end_run(name: str) -> None:
-    """dask cannot stop a task that is running, and it must not write into a folder that is being cleared."""
+    """Stop a run's calls on this worker and wait for them. dask cannot, and they may write to a deleted folder."""
     run = _runs.setdefault(name, _Run())
     run.has_ended = True
     while run.calls:

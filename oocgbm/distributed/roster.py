@@ -14,7 +14,8 @@ from typing import Any
 import cloudpickle
 
 from oocgbm.boosting.model_spec import Setup
-from oocgbm.dask_cluster.connection import ClusterError, check_version, version_probe
+from oocgbm.dask_cluster.checks import check_version, version_probe
+from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.dask_cluster.machines import allot, card_of
 from oocgbm.distributed.calling import Caller, Remote, as_own
 from oocgbm.distributed.links import Link

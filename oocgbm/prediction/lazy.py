@@ -10,7 +10,8 @@ import dask.array
 import numpy as np
 
 from oocgbm.binning.budget import Budget
-from oocgbm.dask_cluster.connection import check_installed, connected, pickle_for_task
+from oocgbm.dask_cluster.checks import check_installed
+from oocgbm.dask_cluster.connection import connected, pickle_for_task
 from oocgbm.params import Params
 from oocgbm.prediction.predictor import Predictor
 from oocgbm.readers.source import one_by_one

@@ -20,7 +20,7 @@ import oocgbm
 from command_line import call, error_of, succeeded
 from lightgbm_models import train_lightgbm
 from oocgbm import Booster, Dataset
-from oocgbm.dask_cluster import connection
+from oocgbm.dask_cluster import machines
 from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.params import Params
 from oocgbm.prediction import score_pages
@@ -96,7 +96,7 @@ def test_one_local_cluster_bins_and_predicts_and_listens_on_loopback_only(monkey
         assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.http_application.applications) == []
         with pytest.raises(ValueError, match="No clients found"):
             distributed.default_client()
-        return connection.measure(client, params)
+        return machines.measure(client, params)
 
     forbid_walking_here(monkeypatch)
     monkeypatch.setattr("oocgbm.binning.workers.measure", look)
@@ -178,7 +178,7 @@ def test_a_worker_that_will_not_do_is_named(client, monkeypatch):
     monkeypatch.setattr(client, "submit", functools.partial(client.submit, workers=[address]))
 
     def install(version):
-        client.run(lambda: setattr(oocgbm, "__version__", version), workers=[address])
+        client.run(lambda: setattr(oocgbm.version, "__version__", version), workers=[address])
 
     install("0.0.0")
     try:
@@ -186,7 +186,7 @@ def test_a_worker_that_will_not_do_is_named(client, monkeypatch):
             with pytest.raises(ClusterError, match=f"the worker {address} has oocgbm 0.0.0, but this is"):
                 BOOSTER.predict(data, client=client)
         # As if it had joined after the start.
-        monkeypatch.setattr(connection, "check_installed", lambda _: None)
+        monkeypatch.setattr(machines, "check_installed", lambda _: None)
         with pytest.raises(ClusterError, match=f"the worker {address} has oocgbm 0.0.0"):
             BOOSTER.predict("text", client=client)
     finally:

@@ -96,16 +96,18 @@ def test_a_worker_of_another_version_or_without_oocgbm_or_the_store_is_named(cli
 
     for target, replace, finding in [
         ("oocgbm_storage:Store.open", lose_the_mount, "does not see the store"),
-        ("oocgbm:__version__", lambda _: "0.0.1", "has oocgbm 0.0.1"),
+        ("oocgbm.version:__version__", lambda _: "0.0.1", "has oocgbm 0.0.1"),
     ]:
         with patched_worker(client, target, replace) as address, pytest.raises(OSError, match=f"{address} {finding}"):
             train()
-    client.run(lambda: sys.modules.update(hidden=sys.modules["oocgbm"], oocgbm=None), workers=[address])
+    client.run(
+        lambda: sys.modules.update({"hidden": sys.modules["oocgbm.version"], "oocgbm.version": None}), workers=[address]
+    )
     try:
         with pytest.raises(OSError, match=f"{address} has no oocgbm"):
             train()
     finally:
-        client.run(lambda: sys.modules.update(oocgbm=sys.modules.pop("hidden")), workers=[address])
+        client.run(lambda: sys.modules.update({"oocgbm.version": sys.modules.pop("hidden")}), workers=[address])
 
 
 def test_a_run_that_is_stopped_keeps_its_rounds(train):

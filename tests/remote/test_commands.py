@@ -16,7 +16,8 @@ import piece_samples
 from command_line import COMMAND, call, error_of, succeeded, write_table
 from object_store import KEY, SECRET
 from oocgbm.binning.build import bin_source
-from oocgbm.dask_cluster.connection import ClusterError, check_shared
+from oocgbm.dask_cluster.checks import check_shared
+from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.files.locations import locate, open_store
 from oocgbm.params import Params
 from oocgbm_storage import Store, StoreError

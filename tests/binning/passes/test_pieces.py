@@ -14,7 +14,8 @@ import pytest
 import piece_samples
 from binning_reference import assert_same_store
 from oocgbm.binning.build import bin_source, build_store
-from oocgbm.dask_cluster.connection import check_shared, measure
+from oocgbm.dask_cluster.checks import check_shared
+from oocgbm.dask_cluster.machines import measure
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from piece_samples import PARAMS, ROWS, sample_frame, small_pieces, write_shards

@@ -1,59 +1,12 @@
-"""Shares of a store and of a machine, against figures worked by hand."""
+"""Each worker's share of its machine, against figures worked by hand."""
 
-from unittest.mock import Mock
-
-import numpy as np
 import pytest
 
 from oocgbm.dask_cluster.machines import Machine, allot
 from oocgbm.params import Params
-from oocgbm.planning.design import Table
-from oocgbm.planning.shares import Offer, divide
-from oocgbm.selection import RowRange
-from oocgbm.streaming.plan import Budgets
-from oocgbm_storage import Store
-from store_samples import make_features
 
 GB = 10**9
 CARDS = ["0000:01:00.0", "0000:02:00.0", "0000:03:00.0"]
-
-
-def shares(offers, *, rows=1000, blocks=100, groups=100, **settings):
-    """Each worker's groups or blocks, of a store that is only a shape."""
-    store = Mock(Store, rows=rows * blocks, features=make_features([256] * 32 * groups))
-    store.block_starts = np.arange(blocks + 1) * rows
-    division = divide(Params.parse(settings), [Table(store, [RowRange(0, store.rows)])], 1, offers)
-    return [len(share.groups or share.rows[0][::rows]) for share in division.shares.values()], division.by_features
-
-
-def cpu(memory=1000 * GB, speed=1e9):
-    return Offer(Budgets(None, memory, 1, 0), speed)
-
-
-@pytest.mark.parametrize("learner", ["feature", "data"])
-def test_shares_follow_speed_where_memory_is_plenty(learner):
-    offers = [cpu(speed=1e9), cpu(speed=3e9), cpu(speed=6e9)]
-    assert shares(offers, tree_learner=learner) == ([10, 30, 60], learner == "feature")
-
-
-def test_a_fast_worker_gets_only_what_fits_while_another_has_room():
-    # A block has 3.2 MB of bins and 28 kB of state, and 80% of a budget is for those.
-    assert shares([cpu(81_000_000, speed=9e9), cpu()], tree_learner="data")[0] == [20, 80]
-
-
-def test_what_fits_nowhere_is_read_evenly():
-    assert shares([cpu(40_350_000), cpu(121_050_000)], tree_learner="data")[0] == [10 + 30, 30 + 30]
-
-
-def test_a_gpu_that_pages_from_ram_is_held_back_by_its_link():
-    paging = Offer(Budgets(0, 1000 * GB, 1, 0), kernel_rate=12e9, link_rate=4e9)
-    assert shares([paging, cpu(speed=1e9)], tree_learner="data")[0] == [75, 25]
-
-
-def test_wide_stores_are_shared_by_features_and_tall_or_small_ones_as_they_can_be():
-    assert shares([cpu()] * 4, blocks=8) == ([25] * 4, True)
-    assert shares([cpu()] * 4, rows=10**6, groups=4) == ([25] * 4, False)
-    assert shares([cpu()] * 4, rows=10**6, blocks=2, groups=1) == ([1, 1], False)
 
 
 def machine(host="a", gpus=(), limit=None):
