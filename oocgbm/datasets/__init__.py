@@ -1,1 +1,5 @@
-"""What a `Dataset` is made of: its arguments, its store, and the columns and rows that a run chooses there."""
+"""`Dataset`: a store, or data that is binned into one when first needed, with the rows and columns that a run uses.
+
+Start at `dataset.py` for the public interface, and `base.py` for how the store is opened. The modules here may call a
+Dataset's underscore methods. Other folders use the functions of `freezing.py`, `subset.py`, `folds.py` and `access.py`.
+"""

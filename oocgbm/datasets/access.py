@@ -56,6 +56,7 @@ def for_another_process(data: _Dataset) -> _Dataset:
 
 
 def origins_of_datasets(datasets: Iterable[DatasetBase]) -> Origins:
+    """Return the files that these Datasets come from, whether or not they have been binned yet."""
     origins = NO_ORIGINS
     for data in datasets:
         if isinstance(data.data, DatasetBase):

@@ -9,7 +9,7 @@ from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.binning.rows.row_columns import checked_row_column
 from oocgbm.columns.labels import LabelTally, class_numbers, encode_text_label, read_text_labels
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.readers.objects.tables import as_vector, is_stacked, stacked_batches
+from oocgbm.readers.objects.tables import as_vector
 from oocgbm.readers.source import is_on_gpu
 from oocgbm.runtime.user_text import quote
 
@@ -18,6 +18,7 @@ _FIELDS = {"label": "label", "weight": "weight", "init_score": "init_score", "gr
 
 
 def field_column(field_name: str) -> str:
+    """Return the name of the row column that holds a field of `get_field` and `set_field`."""
     if field_name not in _FIELDS:
         raise InputError(f"a Dataset has no field {quote(str(field_name))}; it has {', '.join(_FIELDS)}")
     return _FIELDS[field_name]
@@ -29,20 +30,24 @@ def refuse_positions(position: Any) -> None:
 
 
 def read_names(feature_name: Iterable[str] | None) -> list[str] | None:
+    """Return the argument `feature_name` as a list, or None if it leaves the names to the data."""
     if isinstance(feature_name, str) and feature_name != "auto":
         raise InputError(f"feature_name must be a list of names or 'auto', not {feature_name!r}")
     return None if feature_name is None or isinstance(feature_name, str) else [str(name) for name in feature_name]
 
 
 def column_names(data: Any) -> list[str]:
-    """Those of a frame or an Arrow table."""
+    """Return the column names of a frame or an Arrow table, or an empty list for other data."""
     return [
         str(name) for name in (data.column_names if hasattr(data, "column_names") else getattr(data, "columns", ()))
     ]
 
 
 def read_text_label(values: Any, known: list[str] | None) -> tuple[Any, list[str]]:
-    """Labels that are text as numbers, and their classes. Any others are returned as they came."""
+    """Return text labels as class numbers, with the classes' names. Other labels come back unchanged, with no names.
+
+    For a validation set, `known` holds the classes of the training data.
+    """
     if np.ndim(values) != 1 or (encoded := encode_text_label(values)) is None:
         return values, []
     labels, found = read_text_labels(encoded[1], encoded[0], _PLACE)
@@ -53,9 +58,9 @@ def read_text_label(values: Any, known: list[str] | None) -> tuple[Any, list[str
 
 
 def read_array(name: str, values: Any) -> np.ndarray:
-    """A host copy of the labels, weights, initial scores or query sizes.
+    """Return a copy, in host memory, of the labels, weights, initial scores or query sizes.
 
-    Their values wait for `check_array` or for binning, which may be told to skip the rows without a label.
+    The values are checked later, by `fitted_array` or by binning, which may be told to skip rows without a label.
     """
     if name == "query_sizes":
         return _checked_query_sizes(values)
@@ -66,24 +71,13 @@ def read_array(name: str, values: Any) -> np.ndarray:
     return _on_host(name, values)
 
 
-def check_array(name: str, values: np.ndarray, rows: int) -> None:
-    if name == "query_sizes":
-        if values.sum() != rows:
-            raise InputError(f"the sizes in group add up to {values.sum():,}, but the data has {rows:,} rows")
-        return
-    is_flat_by_class = name == "init_score" and values.ndim == 1 and len(values) > 0 and len(values) % rows == 0
-    if len(values) != rows and not is_flat_by_class:
-        raise InputError(f"{name} has {len(values):,} values, but the data has {rows:,} rows")
-    checked_row_column(name, scores_by_row(values, rows) if name == "init_score" else values, _PLACE)
-
-
 def scores_by_row(scores: np.ndarray, rows: int) -> np.ndarray:
-    """[rows, classes]. As in LightGBM, a flat array holds one class after another."""
+    """Return initial scores as [rows, classes]. As in LightGBM, a flat array holds one class after another."""
     return scores if scores.ndim == 2 else scores.reshape(-1, rows).T
 
 
 def declared_columns(columns: Sequence[str | int], feature_names: list[str] | None, data: Any) -> Any:
-    """The argument `categorical_feature` as a parameter. In a list, text is a name even if it spells a number."""
+    """Convert the argument `categorical_feature` to the parameter's value. Text in a list is a name, even "3"."""
     if isinstance(columns, str) or not any(isinstance(column, str) for column in columns):
         return columns if isinstance(columns, str) else list(columns)
     if feature_names is not None:
@@ -96,17 +90,33 @@ def declared_columns(columns: Sequence[str | int], feature_names: list[str] | No
     return "name:" + ",".join(column if isinstance(column, str) else names[column] for column in columns)
 
 
-def raw_rows(data: Any, rows: np.ndarray, count: int) -> Any:
-    """Of raw data that was binned into `count` rows."""
-    if is_stacked(data) or isinstance(data, list):
-        data = np.vstack(list(stacked_batches(data))) if is_stacked(data) else np.asarray(data)
-    if getattr(data, "shape", [None])[0] != count:
-        raise InputError("a subset has raw data only if its parent's is a table in memory")
-    if hasattr(data, "iloc"):
-        return data.iloc[rows]
-    return (
-        data.take(rows) if hasattr(data, "column_names") else (data.tocsr() if hasattr(data, "tocsr") else data)[rows]
-    )
+def fitted_array(name: str, values: np.ndarray, rows: InputRows) -> np.ndarray:
+    """Check labels, weights, initial scores or query sizes, and return the values for the stored rows.
+
+    The length of `values` tells whether they also cover the rows that binning skipped.
+    """
+    if rows.has_gaps and name == "query_sizes":
+        values = rows.staying.count_in_runs(values) if values.sum() == rows.count else values
+    elif rows.has_gaps:
+        is_flat_by_class = name == "init_score" and values.ndim == 1 and len(values) not in (0, rows.count, rows.stored)
+        if is_flat_by_class and len(values) % rows.count == 0:
+            if len(values) % rows.stored == 0:
+                raise InputError(f"{rows.describe()}, so a flat init_score is ambiguous: give it as [rows, classes]")
+            values = scores_by_row(values, rows.count)
+        values = rows.without_skipped(values)
+    _check_array(name, values, rows.stored)
+    return values
+
+
+def _check_array(name: str, values: np.ndarray, rows: int) -> None:
+    if name == "query_sizes":
+        if values.sum() != rows:
+            raise InputError(f"the sizes in group add up to {values.sum():,}, but the data has {rows:,} rows")
+        return
+    is_flat_by_class = name == "init_score" and values.ndim == 1 and len(values) > 0 and len(values) % rows == 0
+    if len(values) != rows and not is_flat_by_class:
+        raise InputError(f"{name} has {len(values):,} values, but the data has {rows:,} rows")
+    checked_row_column(name, scores_by_row(values, rows) if name == "init_score" else values, _PLACE)
 
 
 def _on_host(name: str, values: Any) -> np.ndarray:
@@ -119,18 +129,3 @@ def _checked_query_sizes(values: Any) -> np.ndarray:
     for query in np.flatnonzero(~((sizes >= 1) & (sizes < 2**53) & (sizes == np.floor(sizes))))[:1]:
         raise InputError(f"group holds the sizes of the queries, but query {query:,} has {sizes[query]:g} rows")
     return sizes.astype(np.int64)
-
-
-def fitted_array(name: str, values: np.ndarray, rows: InputRows) -> np.ndarray:
-    """The labels, weights, initial scores or query sizes of the stored rows, checked."""
-    if rows.has_gaps and name == "query_sizes":
-        values = rows.staying.count_in_runs(values) if values.sum() == rows.count else values
-    elif rows.has_gaps:
-        is_flat_by_class = name == "init_score" and values.ndim == 1 and len(values) not in (0, rows.count, rows.stored)
-        if is_flat_by_class and len(values) % rows.count == 0:
-            if len(values) % rows.stored == 0:
-                raise InputError(f"{rows.describe()}, so a flat init_score is ambiguous: give it as [rows, classes]")
-            values = scores_by_row(values, rows.count)
-        values = rows.without_skipped(values)
-    check_array(name, values, rows.stored)
-    return values

@@ -1,21 +1,15 @@
-"""What a run sees of a Dataset: its store, opened or binned when first needed, and the columns of its rows."""
+"""The state of a Dataset: its store, which is opened or binned when first needed, and its row columns."""
 
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from oocgbm.binning.rows.input_rows import InputRows
-from oocgbm.datasets.arguments import (
-    column_names,
-    fitted_array,
-    read_array,
-    read_text_label,
-    scores_by_row,
-)
+from oocgbm.datasets.arguments import column_names, fitted_array, read_array, read_text_label, scores_by_row
 from oocgbm.datasets.frame_columns import FrameColumns
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.datasets.label_column import is_idle
@@ -27,25 +21,30 @@ from oocgbm.params import Params
 from oocgbm.runtime import progress
 from oocgbm.runtime.watchdog import watching
 from oocgbm.selection import RowRange, RowSelection
+from oocgbm.training_data.targets import ColumnReader
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import Lease
 
-# Kept outside the Datasets, which a lock would make impossible to copy.
+# The locks are not attributes of the Datasets, since a lock cannot be copied or pickled.
 _OPENING_LOCKS: "weakref.WeakKeyDictionary[DatasetBase, threading.Lock]" = weakref.WeakKeyDictionary()
-# The whole columns that were asked for, each with its `_sources`. Kept outside too, so that no pickle carries them.
+# The whole columns that have been read, each with its `_sources`. They are here so that no pickle carries them.
 _WHOLE_COLUMNS: "weakref.WeakKeyDictionary[DatasetBase, dict[str, tuple[list[Any], np.ndarray]]]" = (
     weakref.WeakKeyDictionary()
 )
-# Runs on one Dataset are often compared with and without these, so those of one run must not pass to the next.
+# Users compare runs on one Dataset with and without these parameters, so one run's values must not reach the next.
 _CHOICES_OF_A_RUN = ("ignore_column", "weight_column", "init_score_column", "categorical_feature")
 
 
 class DatasetBase:
-    """The row columns are "label", "weight", "init_score" and "query_sizes"."""
+    """The private half of `Dataset`. A row column is "label", "weight", "init_score" or "query_sizes".
 
-    # These have their defaults in the class, since a pickle may lack them.
-    _binned_choices: Mapping[str, str] = {}  # those of `_CHOICES_OF_A_RUN` that a run, not the Dataset, binned with
-    _idle_label_column: str | None = None  # a value of the parameter that has no effect, as the labels came apart
+    A row column comes from an array that the user set, else from a kept column that the run chose, else from the
+    store's column of that name.
+    """
+
+    # These attributes have their defaults in the class, since an older pickle lacks them.
+    _binned_choices: Mapping[str, str] = {}  # the `_CHOICES_OF_A_RUN` that binning took from a run
+    _idle_label_column: str | None = None  # a `label_column` to ignore, since the labels came as an array
     _is_joined = False  # whether `add_features_from` made the store, which `data` alone cannot make again
 
     def __init__(self, data: Any, reference: Any, params: Mapping[str, Any] | None, free_raw_data: bool) -> None:
@@ -58,73 +57,74 @@ class DatasetBase:
         self._feature_names: list[str] | None = None
         self._renamed_columns: list[str] = []  # the data's own names, where `_feature_names` replace them
         self._store: Store | None = None
-        self._scratch: Lease | None = None
+        self._scratch: Lease | None = None  # None unless this Dataset made the store
         self._choice = ColumnChoice()
-        self._overrides: dict[str, np.ndarray] = {}
-        # Those that went into the store. They count the rows of `data`, of which binning may have skipped some.
+        self._overrides: dict[str, np.ndarray] = {}  # the arrays that replace the store's row columns
+        # The arrays that were binned with `data`. They have a value for each of its rows, even a skipped one.
         self._binned_arrays: dict[str, np.ndarray] = {}
         self._classes_of_array: list[str] | None = None  # None unless the labels came as an array
-        self._dropped: set[str] = set()
+        self._dropped: set[str] = set()  # the row columns that were set to None
         self._edits = 0
         # Owned by the trainer, which keeps its tiles here so that the next run starts warm.
         self._cache: Any = None
 
     def _open(self, params: Params, reference: Store | None = None) -> Store:
-        """The store of these rows, checked against the run's parameters. `reference` is the training store."""
+        """Open or bin the store, and check it against a run's `params`. `reference` is the training data's store."""
         if reference is None and self.reference is not None:
             reference = self.reference._open(params)
-        own = self._own_params().updated(params.settings)
+        params, run_params = self._own_params().updated(params.settings), params
         training = reference
-        if reference is None and own.reference is not None:
-            reference = open_store(own.reference, own)
+        if reference is None and params.reference is not None:
+            reference = open_store(params.reference, params)
         # A second thread's binning would remove the store that the first is training on.
-        with _OPENING_LOCKS.setdefault(self, threading.Lock()), progress.verbosity(own.verbosity):
+        with _OPENING_LOCKS.setdefault(self, threading.Lock()), progress.verbosity(params.verbosity):
             if self._store is None:
                 self._frame = FrameColumns.of(self.data)
-                if "label" in self._overrides and is_idle(
-                    own.label_column, self.data, self._overrides["label"], reference
-                ):
-                    self._idle_label_column = own.label_column
-            if own.label_column == self._idle_label_column:
-                own = own.updated({"label_column": ""})
+                labels = self._overrides.get("label")
+                if labels is not None and is_idle(params.label_column, self.data, labels, reference):
+                    self._idle_label_column = params.label_column
+            if params.label_column == self._idle_label_column:
+                params = params.updated({"label_column": ""})
             if self._frame is not None and reference is None:
                 argument = "" if self._declared == "auto" else self._own_params().categorical_feature
-                own = self._frame.settle(own, self._declared, argument)
-            earlier, store = self._store, self._open_or_bin(own, reference)
+                params = self._frame.settle(params, self._declared, argument)
+            earlier, store = self._store, self._open_or_bin(params, reference)
             if store is not earlier and self._scratch is not None and reference is None:
-                self._binned_choices = self._choices_of_run(params, own)
+                self._binned_choices = self._choices_of_run(run_params, params)
             # A subset that validates its own parent's other rows must not undo the parent's `ignore_column`.
-            self._choice = ColumnChoice.of(store, own, None if training is store else training)
+            self._choice = ColumnChoice.of(store, params, None if training is store else training)
         return store
 
     def _choices_of_run(self, run: Params, used: Params) -> dict[str, str]:
+        """Return the `_CHOICES_OF_A_RUN` that binning `used` and that came from the `run`, not from the Dataset."""
         own = self._own_params()
-        values = {name: getattr(run, name) for name in _CHOICES_OF_A_RUN}
-        return {
-            name: value for name, value in values.items() if "" != value == getattr(used, name) != getattr(own, name)
-        }
+        given = {name: value for name in _CHOICES_OF_A_RUN if (value := getattr(run, name))}
+        return {name: value for name, value in given.items() if getattr(used, name) == value != getattr(own, name)}
 
     def _undo_earlier_run(self, params: Params) -> None:
-        """Has the data binned again, or refuses, if it was binned with a choice that this run does not make."""
+        """If an earlier run binned with a choice that this run lacks, drop the store to bin again, or else raise."""
         if self._store is None or not self._binned_choices:
             return
-        own, columns = self._own_params().updated(params.settings), StoreColumns(self._store)
-        for name in [name for name, value in self._binned_choices.items() if not columns.repeats(own, name, value)][:1]:
+        params, columns = self._own_params().updated(params.settings), StoreColumns(self._store)
+        for name, value in self._binned_choices.items():
+            if columns.repeats(params, name, value):
+                continue
             if not self._can_bin_again():
                 raise ParameterError(
-                    f"an earlier run binned this Dataset with {name}={self._binned_choices[name]}, which cannot be "
-                    "undone: give that again, or make a new Dataset; one with free_raw_data=False can be binned again"
+                    f"an earlier run binned this Dataset with {name}={value}, which cannot be undone: "
+                    "give that again, or make a new Dataset; one with free_raw_data=False can be binned again"
                 )
             self._store, self._binned_choices = None, {}
+            return
 
     def _can_bin_again(self) -> bool:
         return self._scratch is not None and self.data is not None and not self._is_joined
 
     def _open_to_predict(self, params: Params) -> Store:
-        """What the model was trained with, such as its label, matters only to data that has yet to be binned."""
-        reaching = {name: params.settings.get(name) for name in ("storage_options", "cache_dir", "cache_size")}
-        if self._store is None and names_a_store(self.data, self._own_params().updated(reaching)):
-            return self._open(Params.parse(reaching))
+        """Return the store for prediction. The model's `params` apply only to data that has yet to be binned."""
+        access = {name: params.settings.get(name) for name in ("storage_options", "cache_dir", "cache_size")}
+        if self._store is None and names_a_store(self.data, self._own_params().updated(access)):
+            return self._open(Params.parse(access))
         return self._store or self._open(params)
 
     def _open_or_bin(self, params: Params, reference: Store | None) -> Store:
@@ -151,30 +151,30 @@ class DatasetBase:
         return self._store
 
     def _names_to_bin(self) -> list[str] | None:
-        """Columns that the reference has renamed get the same names here."""
+        """Return the feature names for binning. Columns that the reference has renamed get the same names here."""
         names = column_names(self.data)
         if self._feature_names is None and self.reference is not None and names == self.reference._renamed_columns:
             return self.reference._feature_names if names else None
         return self._feature_names
 
     def _move_into(self, store: Store, lease: Lease) -> None:
-        """`store` is a copy of this Dataset's, with the row columns as they are now."""
+        """Switch to `store`, a copy of this Dataset's store that holds the row columns as they are now."""
         self._store, self._scratch, self._cache = store, lease, None
         self._choice = ColumnChoice(self._choice.label_index, ignored=self._choice.ignored)
 
     def _selection(self) -> RowSelection | None:
-        """Which of the store's rows these are; None for all."""
+        """Return the rows of the store that this Dataset holds, or None if it holds them all."""
         return None
 
     def _rows_in_store(self) -> RowSelection:
-        """As `_selection`, also where they are all of them."""
+        """Return the rows of the store that this Dataset holds, even if it holds them all."""
         return self._selection() or RowRange(0, self._constructed().rows)
 
     def _count_rows(self) -> int:
         return self._rows_in_store().count
 
     def _input_rows(self) -> InputRows:
-        """The rows that these were left of when they were binned."""
+        """Return the map from the input's rows to this Dataset's rows, which lack those that binning skipped."""
         return InputRows.of(self._constructed(), "the data" if self._scratch else None)
 
     def _fit_arrays(self, rows: InputRows) -> None:
@@ -188,10 +188,10 @@ class DatasetBase:
             return False
         return name in self._overrides or name in self._constructed().columns or name in self._choice.kept
 
-    def _column_reader(self, name: str, rows: RowSelection | None = None) -> Callable[[int, int], np.ndarray]:
-        """Reads rows [start, stop) of the store, selected or not, as the column is now, whatever is set later.
+    def _column_reader(self, name: str, rows: RowSelection | None = None) -> ColumnReader:
+        """Return a reader of a row column by row numbers of the store. Later setters do not change what it reads.
 
-        A kept column is checked in `rows` alone, by default this Dataset's: the others need not have a label.
+        A kept column is checked only in `rows`, by default this Dataset's, since other rows need not have a label.
         """
         if name in self._overrides:
             values = self._overrides[name]
@@ -204,13 +204,13 @@ class DatasetBase:
         return functools.partial(store.read_column, name)
 
     def _label_classes(self) -> list[str]:
-        """The texts that were read as the labels 0, 1, ..., if any were."""
+        """Return the texts that were read as the labels 0, 1, ..., or an empty list if the labels are numbers."""
         if self._classes_of_array is not None:
             return self._classes_of_array
         return self._choice.label_classes(self._constructed())
 
     def _kept_label(self) -> KeptNumbers | None:
-        """The kept column that serves as the label, if one does."""
+        """Return the kept column that serves as the label, or None if the label is not a kept column."""
         is_kept = "label" in self._choice.kept and "label" not in self._overrides
         return self._choice.numbers(self._constructed(), "label") if is_kept else None
 
@@ -218,29 +218,30 @@ class DatasetBase:
         return self._choice.label_index
 
     def _ignored_features(self) -> np.ndarray:
-        """The features that `ignore_column` leaves out, though the store has their bins."""
+        """Return the features that `ignore_column` leaves out, though the store has their bins."""
         return self._choice.ignored
 
     def _constructed(self) -> Store:
+        """Return the store, opening or binning it first if that has not been done."""
         return self._open(Params.parse()) if self._store is None else self._store
 
     def _whole_column(self, name: str) -> np.ndarray | None:
-        """A new array. A custom objective or metric asks every round, so what had to be read is kept."""
+        """Return a copy of a row column, or None. It is cached, since a custom objective or metric asks every round."""
         if name in self._overrides and (name != "init_score" or self._store is None):
             return self._overrides[name].copy()
         if not self._has_column(name):
             return None
-        held, sources = _WHOLE_COLUMNS.setdefault(self, {}), self._sources(name)
-        if name not in held or any(old is not new for old, new in zip(held[name][0], sources, strict=True)):
-            held[name] = sources, self._stored_query_sizes() if name == "query_sizes" else self._read_whole(name)
-        return held[name][1].copy()
+        cached, sources = _WHOLE_COLUMNS.setdefault(self, {}), self._sources(name)
+        if name not in cached or any(old is not new for old, new in zip(cached[name][0], sources, strict=True)):
+            cached[name] = sources, self._stored_query_sizes() if name == "query_sizes" else self._read_whole(name)
+        return cached[name][1].copy()
 
     def _count_edits(self) -> int:
-        """Grows whenever a row column is set."""
+        """Return how many times a row column has been set or dropped."""
         return self._edits
 
     def _sources(self, name: str) -> list[Any]:
-        """While these are the same objects, the column has the same values."""
+        """Return the objects that a row column is read from. While they stay the same, so do the column's values."""
         return [self._store, self._choice, self._overrides.get(name)]
 
     def _read_whole(self, name: str) -> np.ndarray:

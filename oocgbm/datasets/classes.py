@@ -1,4 +1,4 @@
-"""The classes of a run, and the number that each set's labels get so that all sets and `input_model` agree."""
+"""Finds the classes of a run, and numbers them alike in the training data, the validation sets and `input_model`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,28 +22,32 @@ class Labels(NamedTuple):
     targets: Targets
     rows: RowSelection
     classes: Sequence[str]
-    """The texts of the labels 0, 1, ..., or none if the labels are numbers."""
+    """The texts that the labels 0, 1, ... stand for. It is empty if the labels were numbers."""
 
     def distinct(self, most: int) -> list[float]:
-        return distinct_labels(self.targets.labels, self.rows, most)
+        """Return the distinct labels, ascending. The search stops once it has found more than `most`."""
+        return _distinct_labels(self.targets.labels, self.rows, most)
 
 
 def settle_classes(
     params: Params, sets: Sequence[Labels], of_model: Sequence[str]
 ) -> tuple[list[str], list[Renumbering | None]]:
-    """The names of the classes, and each set's renumbering. The training data is first; `of_model` is input_model's."""
+    """Return the names of the run's classes, and for each set how to renumber its labels (None for no change).
+
+    The training data is the first of `sets`. `of_model` holds the classes of `input_model`, if it has any.
+    """
     has_classes = params.objective == "binary" or params.num_class > 1
     classes = composed(of_model) if has_classes or sets[0].classes else []
     owner = "input_model" if classes else "the training data"
     if sets[0].classes and not classes:
         classes = _training_classes(params, sets[0])
-    renumberings = [_by_name(labels, classes, owner) for labels in sets]
+    renumberings = [_renumber_by_name(labels, classes, owner) for labels in sets]
     numerical = [labels for labels in sets if not labels.classes]
     if params.objective == "binary" and numerical:
         if pair := _binary_pair(numerical, classes):
             log.info("The label %.15g is class 0, and %.15g is class 1", *pair)
             by_rank = Renumbering(np.array(pair), np.arange(2.0))
-            return _names(pair), [own or by_rank for own in renumberings]
+            return _names(pair), [renumbering or by_rank for renumbering in renumberings]
     elif metrics := [metric for metric in params.metric if metric in _BINARY_METRICS]:
         for labels in numerical:
             _check_both_signs(labels, metrics[0])
@@ -51,17 +55,16 @@ def settle_classes(
 
 
 def check_early_stopping(watched: Sequence[str], validation: Targets, rows: RowSelection) -> None:
-    """Refuses a `watched` metric that cannot change, since that would end the run at its first round."""
+    """Refuse early stopping on a metric that cannot change, since that would end the run at its first round."""
     for metric in (metric for metric in watched if metric in ("auc", "average_precision")):
-        if len(distinct_labels(lambda start, stop: 1.0 * (validation.labels(start, stop) > 0), rows, 1)) == 1:
+        if len(_distinct_labels(lambda start, stop: 1.0 * (validation.labels(start, stop) > 0), rows, 1)) == 1:
             raise InputError(
                 f"{validation.name} has only one class to validate on, so {metric} is always 1, and early "
                 "stopping would keep one round; add rows of the other class, or choose another metric"
             )
 
 
-def distinct_labels(read: ColumnReader, rows: RowSelection, most: int) -> list[float]:
-    """Ascending. The search ends once it has found more than `most`."""
+def _distinct_labels(read: ColumnReader, rows: RowSelection, most: int) -> list[float]:
     found: set[float] = set()
     for start, stop in rows.row_ranges():
         beat()
@@ -74,8 +77,8 @@ def distinct_labels(read: ColumnReader, rows: RowSelection, most: int) -> list[f
 
 
 def class_reader(read: ColumnReader, rows: RowSelection, classes: int) -> ColumnReader:
-    """A reader of each row's class as int32, for stratified folds. A bad label is left for training to report."""
-    if len(labels := distinct_labels(read, rows, classes)) == classes:
+    """Return a reader of each row's class as int32, for stratified folds. Training reports any bad label later."""
+    if len(labels := _distinct_labels(read, rows, classes)) == classes:
         return Renumbering(np.array(labels), np.arange(classes, dtype=np.int32)).reader(read)
     return lambda start, stop: np.ceil(read(start, stop)).clip(0, classes - 1).astype(np.int32)
 
@@ -90,7 +93,7 @@ def _classes_in_use(labels: Labels) -> list[str]:
 
 
 def _training_classes(params: Params, training: Labels) -> list[str]:
-    """All of the label's classes, or else those that `rows` leaves."""
+    """Return the label's classes. If the objective needs another number, return the classes of the rows in use."""
     needed = max(params.num_class, 2)
     if len(training.classes) == needed:
         return composed(training.classes)
@@ -106,43 +109,43 @@ def _training_classes(params: Params, training: Labels) -> list[str]:
     )
 
 
-def _by_name(labels: Labels, classes: list[str], owner: str) -> Renumbering | None:
-    own = composed(labels.classes)
-    if own == classes[: len(own)]:
+def _renumber_by_name(labels: Labels, classes: list[str], owner: str) -> Renumbering | None:
+    texts = composed(labels.classes)
+    if texts == classes[: len(texts)]:
         return None
     numbers = {text: number for number, text in enumerate(classes)}
     if not numbers.keys() >= set(in_use := _classes_in_use(labels)):
-        stranger = next(text for text in in_use if text not in numbers)
+        unknown = next(text for text in in_use if text not in numbers)
         raise InputError(
             f"the labels of {labels.targets.name} are {list_classes(in_use)}, but those of {owner} are "
-            f"{list_classes(classes) if classes else 'numbers'}; correct {quote(stranger)}, or leave its rows out"
+            f"{list_classes(classes) if classes else 'numbers'}; correct {quote(unknown)}, or leave its rows out"
         )
-    return Renumbering(np.arange(float(len(own))), np.array([numbers.get(text, 0) for text in own], np.float64))
+    return Renumbering(np.arange(float(len(texts))), np.array([numbers.get(text, 0) for text in texts], np.float64))
 
 
 def _binary_pair(sets: Sequence[Labels], classes: list[str]) -> list[float]:
-    """The labels of class 0 and class 1, or none if the sign decides. `classes` are those that the run has already."""
+    """Return the labels of class 0 and class 1, or [] if the sign decides. `classes` are the run's classes so far."""
     found = [labels.distinct(2) for labels in sets]
     if len(found[0]) > 2 and not classes and _are_amounts(sets[0]):
         return []
-    for labels, own in zip(sets, found, strict=True):
-        are_fractions = len(own) == 2 and (own[0] > 0) == (own[1] > 0) and not all(map(float.is_integer, own))
-        if len(own) > 2 or are_fractions:
+    for labels, some in zip(sets, found, strict=True):
+        are_fractions = len(some) == 2 and (some[0] > 0) == (some[1] > 0) and not all(map(float.is_integer, some))
+        if len(some) > 2 or are_fractions:
             raise InputError(
                 f"{labels.targets.name}: objective=binary needs two classes, but the labels include "
-                f"{list_classes(_names(own))}. For more classes give objective=multiclass, and for probabilities "
+                f"{list_classes(_names(some))}. For more classes give objective=multiclass, and for probabilities "
                 "objective=cross_entropy; leave out a code for missing with rows=label!=CODE, or with missing_values "
                 "and missing_label=skip; or write the labels as 0 and 1"
             )
-    every = sorted({label for own in found for label in own})
+    every = sorted({label for some in found for label in some})
     if all(text.removeprefix("-").isdecimal() for text in classes) and set(_names(every)) <= set(classes):
         return [float(text) for text in classes]
-    by_sign = [[label > 0 for label in own] for own in (*found, every)]
+    by_sign = [[label > 0 for label in some] for some in (*found, every)]
     if by_sign[-1] == [False, True] or ({-1, 0, 1}.issuperset(every) and [False, False] not in by_sign[:-1]):
         return []
     if len(every) == 2 and not classes:
         return every
-    seen = [f"{labels.targets.name} has {list_classes(_names(own))}" for labels, own in zip(sets, found, strict=True)]
+    seen = [f"{labels.targets.name} has {list_classes(_names(some))}" for labels, some in zip(sets, found, strict=True)]
     seen += [f"the classes are {list_classes(classes)}"] if classes else []
     raise InputError(
         f"objective=binary cannot tell which label is the positive one: {', but '.join(seen)}; "
@@ -151,10 +154,10 @@ def _binary_pair(sets: Sequence[Labels], classes: list[str]) -> list[float]:
 
 
 def _are_amounts(labels: Labels) -> bool:
-    """Whether three or more labels can be parted at 0, as counts can. Probabilities and codes for missing cannot."""
+    """Return whether three or more labels can be split at 0, like counts, unlike probabilities or codes for missing."""
     lowest, highest = np.inf, -np.inf
     negatives: set[float] = set()
-    counts = np.zeros(3, np.int64)  # of the labels 0, 1 and 2
+    counts = np.zeros(3, np.int64)  # how many labels are 0, 1 and 2
     for piece in labels.targets.pieces(labels.rows):
         if len(values := labels.targets.read(*piece)[0]):
             lowest, highest = min(lowest, values.min()), max(highest, values.max())
@@ -167,7 +170,7 @@ def _are_amounts(labels: Labels) -> bool:
 
 
 def _check_both_signs(labels: Labels, metric: str) -> None:
-    """Refuses two classes that the metric would take for one."""
+    """Refuse two labels on the same side of 0, since a binary metric would take them for one class."""
     if len(some := labels.distinct(2)) == 2 and (some[0] > 0) == (some[1] > 0):
         raise InputError(
             f"{labels.targets.name}: metric={metric} takes the labels above 0 as positive, but "

@@ -1,4 +1,4 @@
-"""The rows that a condition such as `split!=test` selects."""
+"""Finds the rows that a condition such as `split!=test` selects."""
 
 import os
 import re
@@ -9,33 +9,37 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from oocgbm.binning.rows.row_columns import is_listed
 from oocgbm.datasets.base import DatasetBase
-from oocgbm.datasets.kept_columns import equals, kept_equals
+from oocgbm.datasets.kept_columns import kept_missing_values, kept_reader
 from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord
-from oocgbm.readers.values.arrow_columns import as_names
+from oocgbm.readers.values.arrow_columns import as_names, as_numbers
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowRule, RowSelection
+from oocgbm.training_data.targets import ColumnReader
+from oocgbm_storage import Store
 
 _CONDITION = re.compile(r"(.*?)(==|!=)(.*)", re.DOTALL)
 _MOST_VALUES_SHOWN = 10
-
-_Matcher = Callable[[int, int], np.ndarray]
+_EXACT_INTEGERS = 2.0**53
 
 
 class Condition(NamedTuple):
+    """A parsed `column==value`, or `column!=value` if it is negated."""
+
     column: str
     value: str
     is_negated: bool
 
 
 class _Column(NamedTuple):
-    matcher: Callable[[str], _Matcher]  # for the rows that hold a value
-    distinct: Callable[[int, int], list[str]]  # the values of some rows, to be shown
+    matcher: Callable[[str], ColumnReader]  # given a value, returns a reader of which rows hold it
+    distinct: Callable[[int, int], list[str]]  # the values in a row range, for an error message
 
 
 def parse_condition(text: str) -> Condition | None:
-    """If `text` is `column==value` or `column!=value`."""
+    """Parse `column==value` or `column!=value`. Return None for any other text, and for the name of a file."""
     match = _CONDITION.fullmatch(text)
     if match is None or os.path.exists(text):
         return None
@@ -43,14 +47,20 @@ def parse_condition(text: str) -> Condition | None:
 
 
 def matching_rows(data: DatasetBase, condition: Condition, subject: str, missing_values: Sequence[str]) -> RowSelection:
-    """A value that no row of the store has is refused, since `!=` with a misspelt value would select every row."""
+    """Return the rows of `data` that meet the condition. `subject` is what error messages call the condition.
+
+    A value that no row of the store has is refused, since `!=` with a misspelt value would select every row.
+    """
     store = data._constructed()
     column, everything = _find_column(data, condition.column, subject, missing_values), RowRange(0, store.rows)
     missing = {*missing_values, *ColumnRecord.of_store(store).missing_values}
 
     def occurs(value: str) -> bool:
-        means_missing = value in missing or not len(as_names(pa.array([value]))[1])
-        return means_missing or bool(RowRule(column.matcher(value), 0, store.rows).first_rows(1))
+        return (
+            value in missing
+            or _spells_missing(value)
+            or bool(RowRule(column.matcher(value), 0, store.rows).first_rows(1))
+        )
 
     values = [condition.value]
     if not occurs(condition.value):
@@ -67,13 +77,13 @@ def matching_rows(data: DatasetBase, condition: Condition, subject: str, missing
         return np.logical_or.reduce([matches(start, stop) for matches in matchers]) != condition.is_negated
 
     rows = RowRule(selects, 0, store.rows).compact()
-    return rows if (own := data._selection()) is None else rows & own
+    return rows if (selection := data._selection()) is None else rows & selection
 
 
 def _describe_values(column: _Column, rows: RowSelection) -> str:
     found: dict[str, None] = {}
-    for piece in rows.row_ranges():
-        found |= dict.fromkeys(column.distinct(*piece))
+    for start, stop in rows.row_ranges():
+        found |= dict.fromkeys(column.distinct(start, stop))
         if len(found) > _MOST_VALUES_SHOWN:
             break
     shown = ", ".join(map(quote, list(found)[:_MOST_VALUES_SHOWN])) + ", ..." * (len(found) > _MOST_VALUES_SHOWN)
@@ -84,7 +94,7 @@ def _find_column(data: DatasetBase, name: str, subject: str, missing_values: Seq
     store = data._constructed()
     if name in store.kept_names:
         return _Column(
-            partial(kept_equals, store, name, missing_values=missing_values),
+            partial(_kept_matcher, store, name, missing_values),
             lambda start, stop: as_names(store.read_kept(name, start, stop))[1][: _MOST_VALUES_SHOWN + 1].to_pylist(),
         )
     roles = {role: role for role in ("label", "weight") if data._has_column(role)}
@@ -95,14 +105,46 @@ def _find_column(data: DatasetBase, name: str, subject: str, missing_values: Seq
         choices = ", ".join([*roles, *store.kept_names][:20]) or "number only"
         raise InputError(f"{subject}: {quote(name)} {found}; rows can be chosen by {choices} (see keep_columns)")
     if roles[name] == "stored":
-        return _of_numbers(partial(store.read_column, "label"), store.binning.get("label_classes", []))
-    if name == "label" and (kept := data._kept_label()):  # which may have gaps
-        return _of_numbers(kept.read, kept.classes)
-    return _of_numbers(data._column_reader(name), data._label_classes() if name == "label" else [])
+        return _number_column(partial(store.read_column, "label"), store.binning.get("label_classes", []))
+    if name == "label" and (kept := data._kept_label()):  # Its missing labels must read as NaN.
+        return _number_column(kept.read, kept.classes)
+    return _number_column(data._column_reader(name), data._label_classes() if name == "label" else [])
 
 
-def _of_numbers(read: Callable[[int, int], np.ndarray], classes: list[str]) -> _Column:
+def _number_column(read: ColumnReader, classes: list[str]) -> _Column:
+    """Wrap a column of numbers. If it is a label with `classes`, a condition may name one of those too."""
+
+    def matcher(value: str) -> ColumnReader:
+        if _spells_missing(value):
+            return lambda start, stop: np.isnan(read(start, stop))
+        number = classes.index(value.lower()) if value.lower() in classes else _number(value)
+        return lambda start, stop: read(start, stop) == number
+
     def distinct(start: int, stop: int) -> list[str]:
         return classes or [f"{number:g}" for number in np.unique(read(start, stop))[: _MOST_VALUES_SHOWN + 1]]
 
-    return _Column(lambda value: equals(read, value, classes), distinct)
+    return _Column(matcher, distinct)
+
+
+def _kept_matcher(store: Store, name: str, missing_values: Sequence[str], value: str) -> ColumnReader:
+    """Match `value` in a kept column, as text or as a number. Any spelling of missing matches the missing cells."""
+    read, number = kept_reader(store, name, missing_values), _number(value)
+    is_missing = is_listed(pa.array([value]), kept_missing_values(store, name, missing_values))[0]
+    wanted = [] if is_missing else as_names(pa.array([value]))[1].to_pylist()
+
+    def matches(start: int, stop: int) -> np.ndarray:
+        codes, texts = as_names(read(start, stop))
+        by_code = np.array([text in wanted for text in texts.to_pylist()], bool)
+        if abs(number) < _EXACT_INTEGERS:  # Longer ids that differ can round to the same double.
+            by_code |= as_numbers(texts)[0] == number
+        return np.append(by_code, not wanted)[np.nan_to_num(codes, nan=-1).astype(np.int64)]
+
+    return matches
+
+
+def _spells_missing(value: str) -> bool:
+    return not len(as_names(pa.array([value]))[1])
+
+
+def _number(text: str) -> float:
+    return float(as_numbers(pa.array([text]))[0][0])

@@ -1,4 +1,4 @@
-"""Training data behind LightGBM's interface: a store, or anything that can be binned into one on the way."""
+"""`Dataset`, with LightGBM's interface, and its subsets. The data is a store, or anything that can be binned."""
 
 import abc
 from collections.abc import Callable, Iterable, Mapping
@@ -10,30 +10,24 @@ from numpy.typing import ArrayLike
 
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets import raw_data, saving
-from oocgbm.datasets.arguments import (
-    column_names,
-    declared_columns,
-    field_column,
-    raw_rows,
-    read_names,
-    refuse_positions,
-)
+from oocgbm.datasets.arguments import column_names, declared_columns, field_column, read_names, refuse_positions
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.kept_columns import KeptNumbers
-from oocgbm.datasets.row_choice import choose_indices, is_mask, stored_rows
+from oocgbm.datasets.row_choice import choose_indices, length_if_mask, stored_rows
 from oocgbm.datasets.stores import data_parameters
 from oocgbm.errors import InputError
 from oocgbm.params import Params, canonical_names
 from oocgbm.readers.source import Schema
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange, RowSelection
+from oocgbm.training_data.targets import ColumnReader
 from oocgbm_storage import Store
 
 _Auto = Literal["auto"] | None
 
 
 def _column_attribute(name: str, getter: str) -> Any:
-    """Unlike the getter, it does not bin the data: until then it has only what it was given."""
+    """Make the property for a row column. Unlike the getter, it never bins: before that it has only what was set."""
 
     def get(data: "Dataset") -> Any:
         return getattr(data, getter)() if data._store is not None or name in data._overrides else None
@@ -84,7 +78,7 @@ class Dataset(DatasetBase):
 
     @property
     def feature_name(self) -> Any:
-        """The features' names, or "auto" if the data has yet to give them."""
+        """The features' names, or "auto" if none were given and the data has not been read yet."""
         return self.get_feature_name() if self._store is not None else self._feature_names or "auto"
 
     @feature_name.setter
@@ -93,7 +87,7 @@ class Dataset(DatasetBase):
 
     @property
     def categorical_feature(self) -> Any:
-        """As it was declared."""
+        """The categorical columns as they were declared, or "auto"."""
         return self._declared
 
     @categorical_feature.setter
@@ -102,7 +96,7 @@ class Dataset(DatasetBase):
 
     @property
     def used_indices(self) -> list[int] | None:
-        """The rows that a subset has of its parent's, ascending."""
+        """For a subset, the positions of its rows in its parent, ascending. For any other Dataset, None."""
         return None
 
     def construct(self) -> Self:
@@ -120,16 +114,29 @@ class Dataset(DatasetBase):
         params: Mapping[str, Any] | None = None,
         position: None = None,
     ) -> "Dataset":
-        """A validation set with this Dataset's bin edges."""
+        """Return a validation set that is binned with this Dataset's bin edges."""
         return Dataset(data, label, self, weight, group, init_score, None, None, params, self.free_raw_data, position)
 
     def subset(self, used_indices: ArrayLike | range | slice, params: Mapping[str, Any] | None = None) -> "Dataset":
-        """Some of these rows, in their order here: row numbers, a boolean mask, a range or a slice. No bins are copied.
+        """Return a Dataset of some of these rows, in their order here. No bins are copied.
 
-        It follows this Dataset's labels and weights until it is given its own. If binning skipped rows, the parameter
-        `row_numbers` must say whether the numbers count them.
+        `used_indices` may be row numbers, a boolean mask, a range or a slice. If binning skipped rows, the parameter
+        `row_numbers` must say whether the numbers count them. The subset follows this Dataset's labels and weights
+        until it is given its own.
         """
-        return Subset.of_indices(self, used_indices, params)
+        choice = choose_indices(used_indices, "used_indices")
+        mask_length = length_if_mask(used_indices)
+        row_numbers = Params.parse(canonical_names(self.params) | canonical_names(params or {})).row_numbers
+
+        def choose() -> RowSelection:
+            rows = self._input_rows()
+            counted = rows.counted_as(rows.numbering_of(mask_length) or row_numbers, "subset's used_indices")
+            return self._rows_in_store().take(stored_rows(counted, choice(counted.count), "used_indices"))
+
+        subset = Subset(self, choose, params)
+        if self._store is not None:
+            subset._selection()  # Report a row out of range at once, since that takes no binning.
+        return subset
 
     def save_binary(self, filename: Any) -> Self:
         """Write these rows as a store, which `Dataset(filename)` opens, with their labels and so on as they are now.
@@ -148,7 +155,8 @@ class Dataset(DatasetBase):
                 f"add_features_from was given {other.num_data():,} rows, but this Dataset has {self.num_data():,}"
             )
         names = saving.joined_names(self._constructed(), other._constructed())
-        self._move_into(*saving.copy_to_scratch([self, other._at_positions(beside)], names))
+        rows = other._rows_in_store().take(beside)
+        self._move_into(*saving.copy_to_scratch([self, Subset(other, lambda: rows)], names))
         self.data, self._is_joined = raw_data.side_by_side(self.data, other._raw_data()), True
         self._feature_names, self._renamed_columns, self._frame = names, [], None
         by_feature = ("categorical_feature", "max_bin_by_feature")
@@ -162,7 +170,7 @@ class Dataset(DatasetBase):
         return len(self._constructed().features)
 
     def feature_num_bin(self, feature: int | str) -> int:
-        """The bins of a feature, by number or name. As in LightGBM, it is 0 for one that is constant."""
+        """Return how many bins a feature has, given its number or name. As in LightGBM, a constant feature has 0."""
         table = self._constructed().features
         if feature not in (table.names if isinstance(feature, str) else range(len(table))):
             raise InputError(f"{quote(str(feature))} is not among the {len(table):,} features")
@@ -196,7 +204,7 @@ class Dataset(DatasetBase):
         return self
 
     def get_data(self) -> Any:
-        """The `data` that was given."""
+        """Return the `data` that was given. Once it is binned, that needs `free_raw_data=False`."""
         if self.data is None and self._is_joined:
             raise InputError(
                 "after add_features_from there is raw data only if both Datasets had a matrix or a pandas frame, "
@@ -207,11 +215,11 @@ class Dataset(DatasetBase):
         return self.data
 
     def get_params(self) -> dict[str, Any]:
-        """Those of `params` that concern reading and binning."""
+        """Return the entries of `params` that concern reading and binning."""
         return data_parameters(self.params)
 
     def get_ref_chain(self, ref_limit: int = 100) -> set["Dataset"]:
-        """This Dataset, its reference or parent, that one's, and so on."""
+        """Return this Dataset, its reference or parent, the reference or parent of that, and so on."""
         chain: set[Dataset] = set()
         link: Dataset | None = self
         while link is not None and link not in chain and len(chain) < ref_limit:
@@ -228,7 +236,7 @@ class Dataset(DatasetBase):
         return self
 
     def get_field(self, field_name: str) -> np.ndarray | None:
-        """The field "label", "weight", "init_score" or "group". The last has the queries' boundaries, from 0 on."""
+        """Return the field "label", "weight", "init_score" or "group". "group" gives the query boundaries, from 0."""
         if field_name == "position":
             return None
         name = field_column(field_name)
@@ -236,26 +244,26 @@ class Dataset(DatasetBase):
         return np.append(0, np.cumsum(values)) if name == "query_sizes" and values is not None else values
 
     def set_field(self, field_name: str, data: Any) -> Self:
-        """As the field's own setter. "group" takes the queries' sizes."""
+        """Set the field "label", "weight", "init_score" or "group". "group" takes the queries' sizes."""
         if field_name == "position":
             return self.set_position(data)
         return self._set_or_drop(field_column(field_name), data)
 
     def get_label(self) -> np.ndarray | None:
-        """All the labels, in memory, or None if there are none."""
+        """Return all the labels, in memory, or None if there are none."""
         return self._whole_column("label")
 
     def get_weight(self) -> np.ndarray | None:
-        """All the weights, in memory, or None if the rows are not weighted."""
+        """Return all the weights, in memory, or None if the rows are not weighted."""
         return self._whole_column("weight")
 
     def get_init_score(self) -> np.ndarray | None:
-        """The scores that training starts from: [rows], or [rows, classes]. None if there are none."""
+        """Return the scores that training starts from, as [rows] or [rows, classes], or None if there are none."""
         scores = self._whole_column("init_score")
         return scores if scores is None or scores.shape[1:] != (1,) else scores[:, 0]
 
     def get_group(self) -> np.ndarray | None:
-        """The number of rows in each query, or None if there are no queries."""
+        """Return the number of rows in each query, or None if there are no queries."""
         return self._whole_column("query_sizes")
 
     def set_label(self, label: ArrayLike | None) -> Self:
@@ -275,27 +283,25 @@ class Dataset(DatasetBase):
         return self._set_or_drop("query_sizes", group)
 
     def get_position(self) -> None:
-        """Always None: position bias is not modelled."""
+        """Return None, since position bias is not modelled."""
 
     def set_position(self, position: None) -> Self:
         refuse_positions(position)
         return self
 
     def _raw_data(self) -> Any:
-        """As `get_data`, but None where there is none."""
+        """Return what `get_data` does, or None where it would raise."""
         try:
             return self.get_data()
         except InputError:
             return None
 
-    def _at_positions(self, positions: RowSelection) -> "Dataset":
-        """The subset of the rows at these places among those that this Dataset has."""
-        rows = self._rows_in_store().take(positions)
-        return Subset(self, lambda: rows)
-
 
 class Subset(Dataset):
-    """`choose` gives the rows, in the store's numbers. It is called once the parent's data is binned."""
+    """Some of a parent Dataset's rows, over the same store.
+
+    `choose` returns the rows, as row numbers of the store. It is called once, after the parent's data is binned.
+    """
 
     def __init__(
         self, parent: Dataset, choose: Callable[[], RowSelection], params: Mapping[str, Any] | None = None
@@ -306,33 +312,17 @@ class Subset(Dataset):
         self._choose: Callable[[], RowSelection] | None = choose
         self._rows: RowSelection = RowRange(0, 0)
 
-    @classmethod
-    def of_indices(cls, parent: Dataset, indices: Any, params: Mapping[str, Any] | None) -> "Subset":
-        choice = choose_indices(indices, "used_indices")
-        mask_length = len(indices) if is_mask(indices) else None
-        row_numbers = Params.parse(canonical_names(parent.params) | canonical_names(params or {})).row_numbers
-
-        def choose() -> RowSelection:
-            rows = parent._input_rows()
-            counted = rows.counted_as(rows.numbering_of(mask_length) or row_numbers, "subset's used_indices")
-            return parent._rows_in_store().take(stored_rows(counted, choice(counted.count), "used_indices"))
-
-        subset = cls(parent, choose, params)
-        if parent._store is not None:
-            subset._selection()  # a row out of range is an error now, where that costs no binning
-        return subset
-
     @property
     def used_indices(self) -> list[int]:
         return list(self._places_in_parent().tolist())
 
     def get_data(self) -> Any:
-        """These rows of the parent's raw data."""
+        """Return this subset's rows of the parent's raw data."""
         parent, places = self._parent, self._places_in_parent()
         if isinstance(parent, Subset):
-            return raw_rows(parent.get_data(), places, parent.num_data())
+            return raw_data.take_rows(parent.get_data(), places, parent.num_data())
         rows = parent._input_rows()
-        return raw_rows(parent.get_data(), rows.staying.gather(np.arange)[places], rows.count)
+        return raw_data.take_rows(parent.get_data(), rows.staying.gather(np.arange)[places], rows.count)
 
     def set_feature_name(self, feature_name: Any) -> Self:
         if (names := read_names(feature_name)) is not None and names != self.get_feature_name():
@@ -340,7 +330,7 @@ class Subset(Dataset):
         return self
 
     def set_reference(self, reference: Dataset) -> Self:
-        self._constructed()  # so that the parent's edges are checked now
+        self._constructed()  # The parent must be binned for its edges to be checked.
         return super().set_reference(reference)
 
     def add_features_from(self, other: Dataset) -> Self:
@@ -359,8 +349,8 @@ class Subset(Dataset):
         if self._parent._store is None:
             self._parent._open(Params.parse(self.params))
         store, earlier = self._parent._constructed(), self._store
-        is_chosen_in_earlier = earlier is not store and self._choose is None
-        if earlier and is_chosen_in_earlier and not InputRows.of(earlier).has_same_gaps(InputRows.of(store)):
+        rows_predate_store = earlier is not store and self._choose is None
+        if earlier and rows_predate_store and not InputRows.of(earlier).has_same_gaps(InputRows.of(store)):
             raise InputError("the parent of this subset was binned again and skipped other rows: make the subset anew")
         self._store, self._scratch = store, self._parent._scratch
         return store
@@ -377,7 +367,7 @@ class Subset(Dataset):
         return self._input_of(self._selection())
 
     def _input_of(self, rows: RowSelection) -> InputRows:
-        """A subset's rows are numbered afresh, so none of them was skipped."""
+        """Return the input rows of a subset with `rows`. It numbers its rows afresh, so none counts as skipped."""
         return InputRows("the subset", rows.count, rows.count)
 
     def _undo_earlier_run(self, params: Params) -> None:
@@ -389,13 +379,13 @@ class Subset(Dataset):
             return False
         return name in self._overrides or self._parent._has_column(name)
 
-    def _column_reader(self, name: str, rows: RowSelection | None = None) -> Callable[[int, int], np.ndarray]:
+    def _column_reader(self, name: str, rows: RowSelection | None = None) -> ColumnReader:
         if name not in self._overrides:
             return self._parent._column_reader(name, rows or self._selection())
         return partial(self._selection().spread, super()._column_reader(name))
 
     def _whole_column(self, name: str) -> np.ndarray | None:
-        self._selection()  # which checks the arrays that were set
+        self._selection()  # Choosing the rows also checks the arrays that were set.
         return super()._whole_column(name)
 
     def _count_edits(self) -> int:
@@ -411,7 +401,7 @@ class Subset(Dataset):
         return self._selection().gather(self._column_reader(name))
 
     def _stored_query_sizes(self) -> np.ndarray:
-        """What is left of the parent's queries."""
+        """Return the sizes of the parent's queries, counting only this subset's rows and dropping empty queries."""
         sizes = self._parent.get_group()
         assert sizes is not None
         queries = np.cumsum(sizes).searchsorted(self._places_in_parent(), "right")
@@ -437,20 +427,20 @@ class Subset(Dataset):
 
 
 class Sequence(abc.ABC):
-    """Rows that need not fit in memory. A `Dataset` takes one, or a list of them.
+    """LightGBM's base class for rows that the user's own code fetches. A `Dataset` takes one, or a list of them.
 
-    Binning reads them twice, in order, as slices of `batch_size` rows.
+    The rows need not fit in memory. Binning reads them twice, in order, as slices of `batch_size` rows.
     """
 
     batch_size = 4096
 
     @abc.abstractmethod
     def __getitem__(self, idx: Any) -> Any:
-        """For a slice, an array [rows, features]."""
+        """Return the rows of a slice, as an array [rows, features]."""
 
     @abc.abstractmethod
     def __len__(self) -> int:
-        """The number of rows."""
+        """Return the number of rows."""
 
 
 def _checked(other: Any, argument: str) -> Dataset:

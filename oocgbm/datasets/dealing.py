@@ -1,21 +1,17 @@
-"""Deals rows into balanced folds by rule, so that a row's fold can be worked out again instead of being kept.
-
-A row's rank within its class is sent through a seeded permutation, and each fold takes one run of the results. With
-no permutation these are the folds of scikit-learn's `KFold` and `StratifiedKFold`.
-"""
+"""Deals rows, groups or queries into balanced folds. A row's fold follows from a rule, so it need not be stored."""
 
 import itertools
-from collections.abc import Callable
 
 import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.selection import RANGE_ROWS, RowSelection
 from oocgbm.training_data.queries import KeptPages, Queries
+from oocgbm.training_data.targets import ColumnReader
 from oocgbm_kernels.cpu.threads import compiled
 
 OUTSIDE = -2
-"""The fold of a row that is not selected."""
+"""The fold number that marks a row which is not selected."""
 
 _MOST_KEPT_BYTES = 64 << 20
 _MIXING_ROUNDS = 4
@@ -24,18 +20,14 @@ _LEAST_PERMUTED = 1 << 10
 
 
 class Dealer:
-    """`classes(start, stop)` gives the class, from 0 to below `class_count`, of each of those rows of the store.
+    """Deals rows into folds, with each class spread evenly. `classes` reads each row's class, below `class_count`.
 
-    A `seed` of None leaves the rows in order.
+    A row's rank within its class goes through a permutation drawn from `seed`, and each fold takes one run of the
+    results. With a `seed` of None the rows stay in order, as in scikit-learn's `KFold` and `StratifiedKFold`.
     """
 
     def __init__(
-        self,
-        rows: RowSelection,
-        classes: Callable[[int, int], np.ndarray],
-        class_count: int,
-        nfold: int,
-        seed: int | None,
+        self, rows: RowSelection, classes: ColumnReader, class_count: int, nfold: int, seed: int | None
     ) -> None:
         self._rows, self._classes = rows, classes
         self._dtype = np.dtype(np.int8 if nfold <= 127 else np.int16)
@@ -49,50 +41,91 @@ class Dealer:
         self._ranks_before = np.cumsum(counts, axis=0)
         self.class_sizes: np.ndarray = self._ranks_before[-1]
         self._run_ends = _run_ends(self.class_sizes, list(appearance), nfold)
-        self._domains = np.array(
-            [max(size - 1, _LEAST_PERMUTED - 1).bit_length() for size in self.class_sizes.tolist()]
-        )
+        self._domains = np.array([(max(size, _LEAST_PERMUTED) - 1).bit_length() for size in self.class_sizes.tolist()])
         shape = (class_count, 0 if seed is None else _MIXING_ROUNDS, 2)
         self._keys = np.random.RandomState(seed or 0).randint(0, 2**64, shape, np.uint64)
-        # Rows are asked for in cycles, so keeping the first pieces hits where keeping the latest would not.
+        # Rows are asked for in cycles, so keeping the first row ranges gives cache hits, unlike keeping the latest.
         self._kept: dict[int, np.ndarray] = {}
         self._latest = (-1, np.empty(0, self._dtype))
 
     def folds_of(self, start: int, stop: int) -> np.ndarray:
-        """The fold of each of the rows [start, stop), which must lie within the selection's bounds."""
+        """Return the fold of each of the rows [start, stop), which must lie within the selection's bounds."""
         start, stop = start - self._rows.start, stop - self._rows.start
         parts = [
-            self._piece(piece)[max(start - piece * RANGE_ROWS, 0) : stop - piece * RANGE_ROWS]
-            for piece in range(start // RANGE_ROWS, (stop - 1) // RANGE_ROWS + 1)
+            self._range_folds(index)[max(start - index * RANGE_ROWS, 0) : stop - index * RANGE_ROWS]
+            for index in range(start // RANGE_ROWS, (stop - 1) // RANGE_ROWS + 1)
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _piece(self, piece: int) -> np.ndarray:
+    def _range_folds(self, index: int) -> np.ndarray:
         latest, folds = self._latest
-        if piece in self._kept or piece == latest:
-            return self._kept.get(piece, folds)
-        start = self._rows.start + piece * RANGE_ROWS
+        if index in self._kept or index == latest:
+            return self._kept.get(index, folds)
+        start = self._rows.start + index * RANGE_ROWS
         stop = min(start + RANGE_ROWS, self._rows.stop)
         folds = np.full(stop - start, OUTSIDE, self._dtype)
-        mask, ranks = self._rows.mask(start, stop), self._ranks_before[piece].copy()
+        mask, ranks = self._rows.mask(start, stop), self._ranks_before[index].copy()
         if mask.any():
             _deal(mask, self._classes(start, stop), ranks, self._run_ends, self._domains, self._keys, folds)
-        if (piece + 1) * RANGE_ROWS * folds.itemsize <= _MOST_KEPT_BYTES:
-            self._kept[piece] = folds
-        self._latest = piece, folds
+        if (index + 1) * RANGE_ROWS * folds.itemsize <= _MOST_KEPT_BYTES:
+            self._kept[index] = folds
+        self._latest = index, folds
         return folds
 
 
 def deal_groups(sizes: np.ndarray, nfold: int, seed: int | None) -> np.ndarray:
-    """The fold of each group. Large groups go first, each to the fold with the fewest rows so far."""
+    """Return the fold of each group. Large groups go first, each to the fold with the fewest rows so far."""
     priorities = sizes if seed is None else sizes * np.random.RandomState(seed).uniform(1, 2, len(sizes))
     folds = np.empty(len(sizes), np.int16)
     _fill_lightest(sizes, np.argsort(-priorities, kind="stable"), np.zeros(nfold, np.int64), folds)
     return folds
 
 
+class QueryDealer:
+    """Deals whole queries into folds, one page of queries at a time.
+
+    Without a `seed`, the folds of one page are those of scikit-learn's `GroupKFold`, which LightGBM uses.
+    """
+
+    def __init__(self, queries: Queries, rows: RowSelection, nfold: int, seed: int | None) -> None:
+        self._queries, self._rows, self._nfold, self._seed = queries, rows, nfold, seed
+        counts = (int(np.count_nonzero(queries.count_members(page, rows))) for page in queries.pages)
+        self._queries_before = list(itertools.accumulate(counts, initial=0))
+        if self._queries_before[-1] < nfold:
+            raise ParameterError(f"nfold={nfold} is more than the {self._queries_before[-1]:,} queries")
+        self._folds = KeptPages(self._deal)
+
+    def folds_of(self, start: int, stop: int) -> np.ndarray:
+        """Return the fold of each of the rows [start, stop)."""
+        parts = []
+        for page in self._queries.pages_of(range(start, stop)):
+            bounds = self._queries.page_bounds[page]
+            first, last = max(bounds.searchsorted(start, "right") - 1, 0), bounds.searchsorted(stop)
+            parts.append(self._folds[page][first:last].repeat(np.diff(bounds[first : last + 1].clip(start, stop))))
+        return np.where(self._rows.mask(start, stop), np.concatenate(parts), OUTSIDE)
+
+    def _deal(self, page: int) -> np.ndarray:
+        sizes = self._queries.count_members(page, self._rows)
+        # Of equal queries GroupKFold deals the last first. Each page starts at the fold after the last page's.
+        dealt, folds = np.flatnonzero(sizes)[::-1], np.full(len(sizes), OUTSIDE, np.int16)
+        drawn = deal_groups(sizes[dealt], self._nfold, self._seed).astype(np.int64)
+        folds[dealt] = (drawn + self._queries_before[page]) % self._nfold
+        return folds
+
+
+def count_shared_queries(queries: Queries, one: RowSelection, other: RowSelection) -> int:
+    """Return how many queries have rows in both selections."""
+    return sum(
+        int(np.count_nonzero(np.minimum(queries.count_members(page, one), queries.count_members(page, other))))
+        for page in queries.pages
+    )
+
+
 def _run_ends(sizes: np.ndarray, order: list[int], nfold: int) -> np.ndarray:
-    """int64 [classes, folds]. A class's spare rows go to the folds after those that took the previous class's."""
+    """Return int64 [classes, folds]: the rank in each class at which each fold's rows end.
+
+    The rows that a class has left over go to the folds after those that took the previous class's.
+    """
     first = np.zeros_like(sizes)
     first[order] = np.cumsum(sizes[order]) - sizes[order]
     has_spare = (np.arange(nfold) - first[:, None]) % nfold < (sizes % nfold)[:, None]
@@ -139,39 +172,3 @@ def _fill_lightest(sizes: np.ndarray, order: np.ndarray, loads: np.ndarray, fold
                 lightest = fold
         folds[group] = lightest
         loads[lightest] += sizes[group]
-
-
-class QueryDealer:
-    """Without a `seed`, the folds of one page are those of scikit-learn's `GroupKFold`, and so LightGBM's."""
-
-    def __init__(self, queries: Queries, rows: RowSelection, nfold: int, seed: int | None) -> None:
-        self._queries, self._rows, self._nfold, self._seed = queries, rows, nfold, seed
-        counts = (int(np.count_nonzero(queries.count_members(page, rows))) for page in queries.pages)
-        self._queries_before = list(itertools.accumulate(counts, initial=0))
-        if self._queries_before[-1] < nfold:
-            raise ParameterError(f"nfold={nfold} is more than the {self._queries_before[-1]:,} queries")
-        self._folds = KeptPages(self._deal)
-
-    def folds_of(self, start: int, stop: int) -> np.ndarray:
-        """The fold of each of the rows [start, stop)."""
-        parts = []
-        for page in self._queries.pages_of(range(start, stop)):
-            bounds = self._queries.page_bounds[page]
-            first, last = max(bounds.searchsorted(start, "right") - 1, 0), bounds.searchsorted(stop)
-            parts.append(self._folds[page][first:last].repeat(np.diff(bounds[first : last + 1].clip(start, stop))))
-        return np.where(self._rows.mask(start, stop), np.concatenate(parts), OUTSIDE)
-
-    def _deal(self, page: int) -> np.ndarray:
-        sizes = self._queries.count_members(page, self._rows)
-        # Of equal queries GroupKFold deals the last first. Each page starts at the fold after the last page's.
-        dealt, folds = np.flatnonzero(sizes)[::-1], np.full(len(sizes), OUTSIDE, np.int16)
-        drawn = deal_groups(sizes[dealt], self._nfold, self._seed).astype(np.int64)
-        folds[dealt] = (drawn + self._queries_before[page]) % self._nfold
-        return folds
-
-
-def count_shared_queries(queries: Queries, one: RowSelection, other: RowSelection) -> int:
-    return sum(
-        int(np.count_nonzero(np.minimum(queries.count_members(page, one), queries.count_members(page, other))))
-        for page in queries.pages
-    )

@@ -1,6 +1,6 @@
-"""The folds of a cross-validation: dealt by rule, by group or query, or as the user gives them."""
+"""Makes the folds of a cross-validation: dealt by rule, by group or by query, or as the user gives them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,52 +20,53 @@ from oocgbm.runtime.progress import log
 from oocgbm.selection import RowRule, RowSelection
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.sets import RANKING_METRICS
+from oocgbm.training_data.targets import ColumnReader
 from oocgbm_storage.locations import Location
 
 Split = tuple[RowSelection, RowSelection]
-"""The rows that a fold trains on and those that it holds out, in the store's numbers."""
+"""The rows that a fold trains on and the rows that it holds out, as row numbers of the store."""
 
 _NEVER_HELD_OUT = -1
 _MOST_FOLDS = 2**15 - 1
 
 
 def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any = None, seed: int = 0) -> list[Split]:
-    """The folds of the rows of `data` that `params.rows` leaves. Ids and row numbers count all its rows."""
-    _refuse_rivals(params, folds, groups)
-    part, _ = rows_of_run(data, params)
-    rows, queries, shuffle_seed = part._rows_in_store(), queries_of(part), seed % 2**32 if params.shuffle else None
-    if (splits := _chosen_folds(data, part, params, folds, groups, shuffle_seed)) is not None:
+    """Return the folds of the rows that `params.rows` selects. Group ids and row numbers count all rows of `data`."""
+    _refuse_two_ways(params, folds, groups)
+    in_use, _ = rows_of_run(data, params)
+    rows, queries, shuffle_seed = in_use._rows_in_store(), queries_of(in_use), seed % 2**32 if params.shuffle else None
+    if (splits := _users_folds(data, in_use, params, folds, groups, shuffle_seed)) is not None:
         if not params.allow_overlap:
             _check_leaks(splits, queries, params)
         return splits
     if queries is None:
-        return _dealt_folds(part, params, shuffle_seed)
+        return _dealt_folds(in_use, params, shuffle_seed)
     # LightGBM never shuffles queries, so the default seed gives its folds.
     return _splits(QueryDealer(queries, rows, params.nfold, shuffle_seed or None).folds_of, range(params.nfold), rows)
 
 
-def _chosen_folds(
-    data: Dataset, part: Dataset, params: Params, folds: Any, groups: Any, seed: int | None
+def _users_folds(
+    data: Dataset, in_use: Dataset, params: Params, folds: Any, groups: Any, seed: int | None
 ) -> list[Split] | None:
-    """Of `part`, the rows in use. None if the user has left the folds to us."""
-    rows, input_rows = part._rows_in_store(), data._input_rows()
+    """Return the folds of `in_use` that the user's folds, groups or files define, or None if there are none."""
+    rows, input_rows = in_use._rows_in_store(), data._input_rows()
 
-    def of_part(values: np.ndarray, subject: str) -> np.ndarray:
+    def for_rows_in_use(values: np.ndarray, subject: str) -> np.ndarray:
         if (values := input_rows.without_skipped(values)).shape != (data.num_data(),):
             found = f"{len(values):,} values" if values.ndim == 1 else f"shape {values.shape}"
             skips = f"; {input_rows.describe()}" if input_rows.may_have_gaps else ""
             raise InputError(f"{subject} has {found}, but needs one for each of the {input_rows.count:,} rows{skips}")
-        return values if part is data else rows.gather(partial(data._rows_in_store().spread, _reader(values)))
+        return values if in_use is data else rows.gather(partial(data._rows_in_store().spread, _reader(values)))
 
     if params.group_file is not None:
-        groups = of_part(_read_ids(locate(params.group_file, params))[0], f"group_file={params.group_file}")
+        groups = for_rows_in_use(_read_ids(locate(params.group_file, params))[0], f"group_file={params.group_file}")
     elif groups is not None:
-        groups = of_part(np.asarray(groups), "groups")
+        groups = for_rows_in_use(np.asarray(groups), "groups")
     if _is_splitter(folds):
-        if groups is None and (sizes := part.get_group()) is not None:
+        if groups is None and (sizes := in_use.get_group()) is not None:
             groups = np.arange(len(sizes)).repeat(sizes)
         # A splitter only counts the rows of X.
-        pairs = _pairs(folds.split(X=np.empty((rows.count, 0)), y=part.get_label(), groups=groups))
+        pairs = _pairs(folds.split(X=np.empty((rows.count, 0)), y=in_use.get_label(), groups=groups))
         return _given_folds(pairs, InputRows("the data", rows.count, rows.count), rows)
     if folds is not None:
         counted, pairs = input_rows, _pairs(folds)
@@ -75,11 +76,10 @@ def _chosen_folds(
             length = max(count_reached(indices) for pair in listed for indices in pair)
             counted = input_rows.counted_as(params.row_numbers or input_rows.numbering_of(length), "folds")
             pairs = iter(listed)
-        return _given_folds(pairs, counted, data._rows_in_store(), None if part is data else rows)
+        return _given_folds(pairs, counted, data._rows_in_store(), None if in_use is data else rows)
     if params.fold_file is not None:
-        return _numbered_folds(
-            of_part(_read_fold_file(locate(params.fold_file, params)), f"fold_file={params.fold_file}"), rows, params
-        )
+        fold_of_row = _read_fold_file(locate(params.fold_file, params))
+        return _numbered_folds(for_rows_in_use(fold_of_row, f"fold_file={params.fold_file}"), rows, params)
     return None if groups is None else _grouped_folds(groups, rows, params.nfold, seed)
 
 
@@ -105,11 +105,11 @@ def _is_splitter(folds: Any) -> bool:
     return hasattr(folds, "split") and not isinstance(folds, str | bytes)
 
 
-def _refuse_rivals(params: Params, folds: Any, groups: Any) -> None:
+def _refuse_two_ways(params: Params, folds: Any, groups: Any) -> None:
     ways = {"folds": folds, "fold_file": params.fold_file, "groups": groups, "group_file": params.group_file}
     given = [name for name, value in ways.items() if value is not None]
     if _is_splitter(folds) and params.fold_file is None:
-        given.remove("folds")  # it is handed the groups
+        given.remove("folds")  # A splitter is given the groups, so it may come with them.
     if len(given) > 1:
         raise ParameterError(f"{given[0]} and {given[1]} both decide the folds: give one of them")
 
@@ -125,8 +125,8 @@ def _dealt_folds(data: Dataset, params: Params, seed: int | None) -> list[Split]
     return _splits(dealer.folds_of, range(nfold), rows)
 
 
-def _strata(data: Dataset, params: Params) -> tuple[Callable[[int, int], np.ndarray], int]:
-    """A reader of the rows' classes, and how many there are."""
+def _strata(data: Dataset, params: Params) -> tuple[ColumnReader, int]:
+    """Return a reader of the classes to stratify by, and their number. Without stratification there is one class."""
     if not (params.stratified and data._has_column("label") and _has_classes(data, params)):
         return lambda start, stop: np.zeros(stop - start, np.int32), 1
     classes = max(params.num_class, 2)
@@ -136,9 +136,9 @@ def _strata(data: Dataset, params: Params) -> tuple[Callable[[int, int], np.ndar
 def _has_classes(data: Dataset, params: Params) -> bool:
     if params.objective not in ("cross_entropy", "custom"):
         return params.objective in ("binary", "multiclass", "multiclassova")
-    # These take classes and quantities alike, so the labels decide.
+    # These objectives take classes and quantities alike, so the labels decide.
     rows, labels, classes = data._rows_in_store(), data._column_reader("label"), np.arange(max(params.num_class, 2))
-    return all(np.isin(labels(*piece)[rows.mask(*piece)], classes).all() for piece in rows.row_ranges())
+    return all(np.isin(labels(*bounds)[rows.mask(*bounds)], classes).all() for bounds in rows.row_ranges())
 
 
 def _grouped_folds(groups: np.ndarray, rows: RowSelection, nfold: int, seed: int | None) -> list[Split]:
@@ -150,7 +150,7 @@ def _grouped_folds(groups: np.ndarray, rows: RowSelection, nfold: int, seed: int
         raise InputError("groups must be all numbers or all text, with none missing") from None
     if len(sizes) < nfold:
         raise ParameterError(f"nfold={nfold} is more than the {len(sizes):,} groups")
-    # In order of appearance, so that the folds do not depend on how the groups are named.
+    # Groups are dealt in order of appearance, so that the folds do not depend on how the groups are named.
     order, folds = np.argsort(first_rows), np.empty(len(sizes), np.int16)
     folds[order] = deal_groups(sizes[order], nfold, seed)
     return _splits(partial(rows.spread, _reader(folds[group_of_row]), fill=OUTSIDE), range(nfold), rows)
@@ -166,7 +166,7 @@ def _numbered_folds(folds: np.ndarray, rows: RowSelection, params: Params) -> li
     return _splits(partial(rows.spread, _reader(folds), fill=OUTSIDE), held_out, rows)
 
 
-def _splits(folds_of: Callable[[int, int], np.ndarray], folds: Iterable[int], rows: RowSelection) -> list[Split]:
+def _splits(folds_of: ColumnReader, folds: Iterable[int], rows: RowSelection) -> list[Split]:
     def trains(fold: int, start: int, stop: int) -> np.ndarray:
         found = folds_of(start, stop)
         return (found != fold) & (found != OUTSIDE)
@@ -196,7 +196,10 @@ def _pairs(folds: Any) -> Iterator[tuple[Any, Any]]:
 def _given_folds(
     pairs: Iterable[tuple[Any, Any]], counted: InputRows, among: RowSelection, within: RowSelection | None = None
 ) -> list[Split]:
-    """`pairs` hold numbers of the rows `counted`, whose stored rows are those of `among`."""
+    """Convert (train, test) row numbers to selections of the store, keeping only the rows `within`, if given.
+
+    The numbers count the rows of `counted`. Its stored rows are the rows `among` of the store.
+    """
 
     def select(indices: Any, subject: str) -> RowSelection:
         rows = among.take(stored_rows(counted, choose_indices(indices, subject)(counted.count), subject))
@@ -211,7 +214,7 @@ def _given_folds(
 
 
 def _read_fold_file(path: Location) -> np.ndarray:
-    """Folds are numbered in the order of their ids, in which 2 comes before 10."""
+    """Return the fold of each line. Folds are numbered in the order of their ids, in which 2 comes before 10."""
     codes, ids = _read_ids(path)
     if len(ids) > _MOST_FOLDS:
         raise InputError(f"fold_file={path} has {len(ids):,} folds; group_file= takes ids that are not folds")
@@ -229,7 +232,7 @@ def _is_minus_one(text: bytes) -> bool:
 
 
 def _read_ids(path: Location) -> tuple[np.ndarray, list[bytes]]:
-    """For each line its place among the distinct lines, and those. Blank lines may only end the file."""
+    """Return each line's index among the distinct lines, and the distinct lines. Blank lines may only end the file."""
     codes: dict[bytes, int] = {}
     found = bytearray()
     first_blank = None
@@ -243,5 +246,5 @@ def _read_ids(path: Location) -> tuple[np.ndarray, list[bytes]]:
     return np.frombuffer(found, np.int32), list(codes)
 
 
-def _reader(values: np.ndarray) -> Callable[[int, int], np.ndarray]:
+def _reader(values: np.ndarray) -> ColumnReader:
     return lambda start, stop: values[start:stop]

@@ -1,4 +1,4 @@
-"""Which columns of a pandas frame are categorical, by LightGBM's rule."""
+"""Decides which columns of a pandas frame are categorical, by LightGBM's rule."""
 
 import contextlib
 import dataclasses
@@ -15,11 +15,11 @@ from oocgbm.runtime.progress import log
 
 @dataclasses.dataclass
 class FrameColumns:
-    """It outlasts the frame, so that every run on a Dataset comes to the same columns."""
+    """The names and category columns of a frame. It outlasts the frame, so every run chooses the same columns."""
 
     schema: Schema
-    unordered: list[int]  # the category columns without an order
-    overridden: set[str] = dataclasses.field(default_factory=set)  # the settings that have had their warning
+    unordered: list[int]  # the positions of the unordered category columns
+    overridden: set[str] = dataclasses.field(default_factory=set)  # the parameter values already warned about
 
     @classmethod
     def of(cls, data: Any) -> Self | None:
@@ -28,24 +28,27 @@ class FrameColumns:
         unordered = [column for column, dtype in enumerate(data.dtypes) if not getattr(dtype, "ordered", True)]
         return cls(Schema("the data", data.shape[1], column_names(data)), unordered)
 
-    def settle(self, params: Params, declared: Any, own: str) -> Params:
-        """The parameter `categorical_feature` counts only if the argument, `declared`, comes to no column.
+    def settle(self, params: Params, declared: Any, argument: str) -> Params:
+        """Return `params` with the `categorical_feature` that applies to this frame.
 
-        "auto" comes to the unordered category columns. `own` is the argument as a parameter.
+        The Dataset's argument, `declared`, overrides the parameter unless it selects no column. "auto" selects the
+        unordered category columns. `argument` is `declared` in the form of the parameter.
         """
         if not (self.unordered if declared == "auto" else declared):
             return params
         label, names = find_label(self.schema, params, None), self.schema.names or []
         columns = self.unordered if declared == "auto" else None
-        # By number, since a name may hold a comma, or be a whole number, which to the readers is no name.
-        if isinstance(declared, list) and own.startswith("name:"):
+        # Use numbers, since a name may hold a comma, or be a whole number, which the readers do not take for a name.
+        if isinstance(declared, list) and argument.startswith("name:"):
             with contextlib.suppress(ValueError):
                 columns = [names.index(column) if isinstance(column, str) else column for column in declared]
-        setting = own if columns is None else ",".join(str(number_of(c, label)) for c in sorted({*columns} - {label}))
+        setting = argument
+        if columns is not None:
+            setting = ",".join(str(number_of(column, label)) for column in sorted({*columns} - {label}))
         if not setting:
             return params
         given = params.categorical_feature
-        if given not in ("", own, *self.overridden) and self._find(given, label) != self._find(setting, label):
+        if given not in ("", argument, *self.overridden) and self._find(given, label) != self._find(setting, label):
             self.overridden.add(given)
             rival = "the frame's category columns" if declared == "auto" else "the Dataset's argument"
             log.warning(

@@ -1,4 +1,4 @@
-"""What a numeric `label_column` means for a table in memory whose labels are given apart.
+"""Decides what a numeric `label_column` means for a table in memory whose labels come as a separate array.
 
 Scripts copy `label_column=0` from a config, and LightGBM ignores it there. But a column that does hold the labels must
 not become a feature. So the column's values decide.
@@ -15,7 +15,7 @@ from oocgbm_storage import Store
 
 
 def is_idle(label_column: str, data: Any, labels: np.ndarray, reference: Store | None) -> bool:
-    """Whether the parameter is to be ignored, so that every column stays a feature."""
+    """Return whether to ignore `label_column`, so that every column of `data` stays a feature."""
     if not label_column.isdecimal():
         return False
     tables = stacked_batches(data) if is_stacked(data) else [np.asarray(data) if isinstance(data, list) else data]
@@ -35,8 +35,8 @@ def is_idle(label_column: str, data: Any, labels: np.ndarray, reference: Store |
     try:
         column = column.astype(np.float64)
     except (TypeError, ValueError):  # Words, intervals and the like can only be the names of classes.
-        return not _pair_off(np.unique(column.astype(str), return_inverse=True)[1], labels)
-    if np.allclose(column, labels, 1e-6, 0):  # either may have been through float32
+        return not _is_one_to_one(np.unique(column.astype(str), return_inverse=True)[1], labels)
+    if np.allclose(column, labels, 1e-6, 0):  # Either may have been rounded to float32.
         return False
     if _follows(labels, column):
         raise ParameterError(
@@ -56,13 +56,13 @@ def _column(table: Any, number: int) -> np.ndarray:
     return table[:, number].get() if is_on_gpu(table) else np.asarray(table[:, number]).ravel()
 
 
-def _pair_off(codes: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether each text goes with one label, and each label with one text. Texts that all differ are no classes."""
+def _is_one_to_one(codes: np.ndarray, labels: np.ndarray) -> bool:
+    """Return whether the codes of texts and the labels match one to one. Texts that all differ are not classes."""
     return len(np.unique(codes)) == len(np.unique(labels)) == len(np.unique(codes + 1j * labels)) < len(labels)
 
 
 def _follows(labels: np.ndarray, column: np.ndarray) -> bool:
-    """Whether the labels could be a rising or falling function of the column, such as its logarithm."""
+    """Return whether the labels could be a rising or falling function of the column, such as its logarithm."""
     order = np.argsort(column)
     steps, is_tie = np.diff(labels[order]), np.diff(column[order]) == 0
     return bool((steps > 0).any() != (steps < 0).any() and not steps[is_tie].any())

@@ -1,30 +1,44 @@
-"""The raw data of a Dataset that is made of two others."""
+"""Builds the raw data that `get_data` returns for a subset, and after `add_features_from`."""
 
 import sys
 from typing import Any
 
 import numpy as np
 
-from oocgbm.readers.objects.tables import is_instance, is_sparse
+from oocgbm.errors import InputError
+from oocgbm.readers.objects.tables import is_instance, is_sparse, is_stacked, stacked_batches
 
 
-def side_by_side(own: Any, other: Any) -> Any:
-    """The columns of two tables in memory, in the type of the first, as LightGBM joins them. None for other data."""
-    if not (_can_join(own) and _can_join(other)) or own.shape[0] != other.shape[0]:
+def side_by_side(left: Any, right: Any) -> Any:
+    """Join the columns of two tables in memory, in the left one's type, as LightGBM does. Other data gives None."""
+    if not (_can_join(left) and _can_join(right)) or left.shape[0] != right.shape[0]:
         return None
-    if is_sparse(own):
+    if is_sparse(left):
         sparse = sys.modules["scipy.sparse"]
-        return sparse.hstack([own, other if is_sparse(other) else sparse.coo_matrix(np.asarray(other))], own.format)
-    other = other.toarray() if is_sparse(other) else other
-    if isinstance(own, np.ndarray):
-        return np.hstack([own, np.asarray(other)])
+        return sparse.hstack([left, right if is_sparse(right) else sparse.coo_matrix(np.asarray(right))], left.format)
+    right = right.toarray() if is_sparse(right) else right
+    if isinstance(left, np.ndarray):
+        return np.hstack([left, np.asarray(right)])
     pandas = sys.modules["pandas"]
-    if isinstance(other, np.ndarray):
-        other = pandas.DataFrame(other, columns=range(own.shape[1], own.shape[1] + other.shape[1]))
+    if isinstance(right, np.ndarray):
+        right = pandas.DataFrame(right, columns=range(left.shape[1], left.shape[1] + right.shape[1]))
     # The bins were joined by position, whatever the two indexes hold.
-    return pandas.concat([own, other.set_axis(own.index)], axis=1)
+    return pandas.concat([left, right.set_axis(left.index)], axis=1)
 
 
 def _can_join(data: Any) -> bool:
     is_matrix = isinstance(data, np.ndarray) and data.ndim == 2
     return is_matrix or is_sparse(data) or is_instance(data, "pandas", "DataFrame")
+
+
+def take_rows(data: Any, rows: np.ndarray, count: int) -> Any:
+    """Return these rows of a table in memory. The table must have `count` rows, as it had when it was binned."""
+    if is_stacked(data) or isinstance(data, list):
+        data = np.vstack(list(stacked_batches(data))) if is_stacked(data) else np.asarray(data)
+    if getattr(data, "shape", [None])[0] != count:
+        raise InputError("a subset has raw data only if its parent's is a table in memory")
+    if hasattr(data, "iloc"):
+        return data.iloc[rows]
+    if hasattr(data, "column_names"):
+        return data.take(rows)
+    return (data.tocsr() if hasattr(data, "tocsr") else data)[rows]

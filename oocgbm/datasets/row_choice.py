@@ -1,4 +1,4 @@
-"""From the rows that a user names, in Python or as the text of `rows=`, to a checked `RowSelection`."""
+"""Turns the rows that a user names, in Python or as the text of `rows=`, into a checked `RowSelection`."""
 
 import re
 import sys
@@ -16,16 +16,16 @@ from oocgbm.selection import RowBitmap, RowList, RowRange, RowRule, RowSelection
 from oocgbm_storage.locations import Location
 
 RowChoice = Callable[[int], RowSelection]
-"""Gives the selection once it is known how many rows there are to choose from."""
+"""A function that checks and returns the selection, given the number of rows that there are to choose from."""
 
 _RANGE = re.compile(r"\s*(-?\d*)\s*:\s*(-?\d*)\s*", re.ASCII)
-_FILE_PIECE_BYTES = 1 << 20
+_READ_BYTES = 1 << 20
 # A list takes 64 bits for each selected row, and a bitmap one for every row.
 _BITS_PER_LISTED_ROW = 64
 
 
 def choose_indices(indices: Any, subject: str) -> RowChoice:
-    """Row numbers in any order, a boolean mask, a range or a slice. `subject` is what an error calls them."""
+    """Read row numbers in any order, a boolean mask, a range or a slice. `subject` is what an error calls them."""
     if isinstance(indices, range):
         return lambda rows: _checked_range(indices, rows, subject)
     if isinstance(indices, slice):
@@ -34,7 +34,7 @@ def choose_indices(indices: Any, subject: str) -> RowChoice:
         indices.get() if is_on_gpu(indices) else sorted(indices) if isinstance(indices, set) else indices
     )
     if array.ndim == 1 and not len(array):
-        raise _nothing(subject)
+        raise _no_rows_error(subject)
     if array.ndim != 1 or array.dtype.kind not in "biu":
         raise InputError(
             f"{subject} must be whole row numbers, a boolean mask, a range or a slice, "
@@ -48,38 +48,39 @@ def choose_indices(indices: Any, subject: str) -> RowChoice:
     def choose(rows: int) -> RowSelection:
         _check_bounds(int(numbers[0]), int(numbers[-1]), rows, subject)
         listed = RowList(numbers.astype(np.int64, copy=False))
-        span = listed.stop - listed.start
-        if len(numbers) == span:
+        extent = listed.stop - listed.start
+        if len(numbers) == extent:
             return RowRange(listed.start, listed.stop)
-        if len(numbers) * _BITS_PER_LISTED_ROW > span:
+        if len(numbers) * _BITS_PER_LISTED_ROW > extent:
             return RowRule(listed.mask, listed.start, listed.stop).compact()
         return listed
 
     return choose
 
 
-def is_mask(indices: Any) -> bool:
+def length_if_mask(indices: Any) -> int | None:
+    """Return the length of a boolean mask, or None if `indices` are row numbers."""
     if isinstance(indices, range | slice | set):
-        return False
-    return bool((indices if is_on_gpu(indices) else np.asarray(indices)).dtype == bool)
+        return None
+    return len(indices) if (indices if is_on_gpu(indices) else np.asarray(indices)).dtype == bool else None
 
 
 def count_reached(indices: Any) -> int:
-    """The least number of rows among which `indices` can choose; 0 for a slice, which fits any."""
+    """Return the least number of rows that a table needs for `indices` to be valid. A slice fits any, and gives 0."""
     if isinstance(indices, slice):
         return 0
-    return choose_indices(indices, "folds")(len(indices) if is_mask(indices) else sys.maxsize).stop
+    return choose_indices(indices, "folds")(length_if_mask(indices) or sys.maxsize).stop
 
 
 def stored_rows(counted: InputRows, chosen: RowSelection, subject: str) -> RowSelection:
-    """The places among the stored rows of those that are chosen among `counted`."""
+    """Convert rows that were `chosen` among the rows `counted` to positions among the stored rows."""
     if not (rows := counted.to_stored(chosen)).count:
         raise InputError(f"{subject} selects only skipped rows: {counted.describe()}")
     return rows
 
 
 def parse_rows(text: str, rows: int, subject: str, params: Params) -> RowSelection:
-    """A range `start:stop`, either end of which may be left out, or a file of row numbers."""
+    """Return the rows of a range `start:stop`, either end of which may be left out, or of a file of row numbers."""
     if match := _RANGE.fullmatch(text):
         start, stop = int(match[1] or 0), int(match[2] or rows)
         _check_bounds(min(start, stop), start, rows, subject)
@@ -90,11 +91,11 @@ def parse_rows(text: str, rows: int, subject: str, params: Params) -> RowSelecti
 
 
 def read_lines(path: Location) -> Iterator[tuple[int, list[bytes]]]:
-    """The number of the first line, from 1, and the stripped lines of each piece of a text file."""
+    """Yield a text file in batches: the number of a batch's first line, from 1, and its stripped lines."""
     number = 1
     try:
         with path.open("rb") as file:
-            while lines := file.readlines(_FILE_PIECE_BYTES):
+            while lines := file.readlines(_READ_BYTES):
                 if number == 1:
                     lines[0] = lines[0].removeprefix(b"\xef\xbb\xbf")
                 yield number, [line.strip() for line in lines]
@@ -105,7 +106,7 @@ def read_lines(path: Location) -> Iterator[tuple[int, list[bytes]]]:
 
 def _choose_mask(mask: np.ndarray, subject: str) -> RowChoice:
     if not mask.any():
-        raise _nothing(subject)
+        raise _no_rows_error(subject)
     selection = RowBitmap(np.packbits(mask, bitorder="little"), 0, len(mask))
 
     def choose(rows: int) -> RowSelection:
@@ -117,7 +118,7 @@ def _choose_mask(mask: np.ndarray, subject: str) -> RowChoice:
 
 
 def _read_row_file(path: Location, rows: int, subject: str) -> RowSelection:
-    """Keeps a list until a bitmap is smaller, so that even a file which names every row costs a bit for each."""
+    """Read a file of row numbers. A list gives way to a bitmap once that is smaller, so a row costs about a bit."""
     listed: list[np.ndarray] = []
     bits, count = None, 0
     for first_line, lines in read_lines(path):
@@ -128,7 +129,7 @@ def _read_row_file(path: Location, rows: int, subject: str) -> RowSelection:
             while listed:
                 _set_bits(bits, listed.pop(), subject)
     if not count:
-        raise _nothing(subject)
+        raise _no_rows_error(subject)
     return choose_indices(np.concatenate(listed), subject)(rows) if bits is None else RowBitmap(bits, 0, rows)
 
 
@@ -159,7 +160,7 @@ def _set_bits(bits: np.ndarray, numbers: np.ndarray, subject: str) -> None:
 
 def _checked_range(numbers: range, rows: int, subject: str) -> RowSelection:
     if not numbers:
-        raise _nothing(subject)
+        raise _no_rows_error(subject)
     first, last = sorted((numbers[0], numbers[-1]))
     _check_bounds(first, last, rows, subject)
     return RowRange(first, last + 1, abs(numbers.step))
@@ -175,5 +176,5 @@ def _refuse_repeats(ascending: np.ndarray, subject: str) -> None:
         raise InputError(f"{subject} names row {row:,} more than once; to count a row twice, give it a weight")
 
 
-def _nothing(subject: str) -> InputError:
+def _no_rows_error(subject: str) -> InputError:
     return InputError(f"{subject} selects no rows")

@@ -1,4 +1,4 @@
-"""What a run's `missing_values` mean on a store that was binned without them: only its kept columns can follow."""
+"""Refuses a run whose data would silently give a wrong model or a wrong metric."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +19,11 @@ from oocgbm_storage import Store
 def check_missing_values(
     store: Store, name: str, given: Sequence[str], stored_columns: Sequence[str], rows: RowSelection
 ) -> None:
-    """Refuses a value that a feature may hold, or that one of `stored_columns`, such as the label, holds in `rows`."""
+    """Refuse `missing_values` that the store was binned without, if its binned data may hold one of them.
+
+    That data is the features, and the `stored_columns` (such as the label) in `rows`. Only kept columns can take new
+    missing values. `name` is what the message calls the store.
+    """
     if not given:
         return
     is_recorded = is_listed(pa.array(given), ColumnRecord.of_store(store).missing_values)
@@ -32,40 +36,20 @@ def check_missing_values(
             )
 
 
-def _holders(store: Store, value: str, stored_columns: Sequence[str], rows: RowSelection) -> Iterator[str]:
-    table, number = store.features, missing_numbers([value])[0]
-    for column in stored_columns:
-        classes = store.binning.get("label_classes", []) if column == "label" else []
-        wanted = classes.index(value) if value in classes else np.nan if classes else number
-        if any(
-            (rows.mask(*piece) & (store.read_column(column, *piece) == wanted)).any() for piece in rows.row_ranges()
-        ):
-            yield f"its {column} holds"
-    for feature in np.flatnonzero(~table.categorical & (table.minimum <= number) & (number <= table.maximum))[:1]:
-        yield f"the feature {quote(table.names[feature])} may hold"
-    categories = [str(category) for values in table.categories.values() for category in values]
-    owners = np.repeat(list(table.categories), [len(values) for values in table.categories.values()])
-    for feature in owners[is_listed(pa.array(categories, pa.string()), [value])][:1]:
-        yield f"the feature {quote(table.names[feature])} holds"
-
-
-_WORDS = {"weight": "weights", "init_score": "initial scores"}
-
-
 def check_validation_columns(training: DatasetBase, validation: DatasetBase, name: str) -> None:
-    """`name` is what messages call the validation set."""
-    for column, words in _WORDS.items():
+    """Refuse a validation set, called `name`, that lacks the training data's weights or initial scores."""
+    for column, words in (("weight", "weights"), ("init_score", "initial scores")):
         # Weights in an array or a side file often only balance the training rows, and are left out on purpose.
         is_needed = training._has_column(column) and (column == "init_score" or _is_from_table(training, column))
-        if is_needed and not validation._has_column(column) and not _has_none(validation, column):
+        if is_needed and not validation._has_column(column) and not _was_declined(validation, column):
             raise InputError(
                 f"{name} has no {words}, but the training data has{_describe_origin(training, column)}; give it "
                 f"{words} too, or to validate without them bin it with reference= and {column}_column=none"
             )
 
 
-def _has_none(data: DatasetBase, column: str) -> bool:
-    """Whether the user has said so."""
+def _was_declined(data: DatasetBase, column: str) -> bool:
+    """Return whether the user has said that `data` is to have no such column."""
     parameter = f"{column}_column"
     said = (data._constructed().binning.get(parameter), getattr(data._own_params(), parameter))
     return column in data._dropped or NO_LABEL in said
@@ -80,3 +64,21 @@ def _is_from_table(data: DatasetBase, column: str) -> bool:
 def _describe_origin(data: DatasetBase, column: str) -> str:
     given = data._constructed().binning.get(f"{column}_column")
     return f" {column}_column={given}" if given and _is_from_table(data, column) else ""
+
+
+def _holders(store: Store, value: str, stored_columns: Sequence[str], rows: RowSelection) -> Iterator[str]:
+    """Yield the words for each column or feature that holds `value`, or may hold it."""
+    table, number = store.features, missing_numbers([value])[0]
+    for column in stored_columns:
+        classes = store.binning.get("label_classes", []) if column == "label" else []
+        wanted = classes.index(value) if value in classes else np.nan if classes else number
+        if any(
+            (rows.mask(*piece) & (store.read_column(column, *piece) == wanted)).any() for piece in rows.row_ranges()
+        ):
+            yield f"its {column} holds"
+    for feature in np.flatnonzero(~table.categorical & (table.minimum <= number) & (number <= table.maximum))[:1]:
+        yield f"the feature {quote(table.names[feature])} may hold"
+    categories = [str(category) for values in table.categories.values() for category in values]
+    owners = np.repeat(list(table.categories), [len(values) for values in table.categories.values()])
+    for feature in owners[is_listed(pa.array(categories, pa.string()), [value])][:1]:
+        yield f"the feature {quote(table.names[feature])} holds"

@@ -38,6 +38,7 @@ _ORIGINS = {
 
 
 def save(data: DatasetBase, path: Any) -> None:
+    """Write `data` as a store at `path`. Without `overwrite`, a store that is there must hold the same data."""
     store, params = data._constructed(), data._own_params()
     path = locate(path, params)
     if params.overwrite or not is_finished_store(path):
@@ -55,7 +56,7 @@ def save(data: DatasetBase, path: Any) -> None:
 
 
 def _is_saved_in(data: DatasetBase, saved: Store) -> bool:
-    """So that a script can be run again. A Dataset that differs from its own store is compared through a copy."""
+    """Return whether `saved` holds what saving `data` would write, so that a script can be run a second time."""
     store, rows, saved_rows = data._constructed(), data._input_rows(), InputRows.of(saved)
     if rows.stored != saved_rows.stored or not store.features.same_bins(saved.features):
         return False
@@ -71,7 +72,7 @@ def _is_saved_in(data: DatasetBase, saved: Store) -> bool:
 
 
 def copy_to_scratch(parts: Sequence[DatasetBase], names: Sequence[str]) -> tuple[Store, Lease]:
-    """The features of `parts` side by side under `names`, with the row columns of the first."""
+    """Write a temporary store with the features of `parts` side by side, and the row columns of the first part."""
     params = parts[0]._own_params()
     lease = lease_scratch_store(scratch_folder(params))
     stand_in(lease, origins_of_datasets(parts))
@@ -83,12 +84,13 @@ def copy_to_scratch(parts: Sequence[DatasetBase], names: Sequence[str]) -> tuple
 
 
 def joined_names(store: Store, other: Store) -> list[str]:
-    own, new = store.features.names, other.features.names
+    """Return the feature names for two stores side by side. Default names in the second are numbered on."""
+    old, new = store.features.names, other.features.names
     if not has_own_names(new):
-        new = [default_name(len(own) + feature) for feature in range(len(new))]
-    for name in sorted({*own, *store.kept_names}.intersection(new))[:1]:
+        new = [default_name(len(old) + feature) for feature in range(len(new))]
+    for name in sorted({*old, *store.kept_names}.intersection(new))[:1]:
         raise InputError(f"both Datasets have a column {quote(name)}; rename one with set_feature_name")
-    return [*own, *new]
+    return [*old, *new]
 
 
 def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, params: Params) -> Store:
@@ -102,7 +104,7 @@ def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, p
             rows,
             chunk_rows=params.chunk_rows,
             chunk_features=params.chunk_features,
-            binning=_describe(parts, names),
+            binning=_binning_record(parts, names),
             column_record=join_records(stores),
             origin=_origin_of_copy(stores[0], rows),
             overwrite=params.overwrite,
@@ -111,8 +113,8 @@ def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, p
         task("Copying", rows * len(parts), "rows") as bar,
     ):
         _copy_row_columns(parts[0], writer)
-        for piece in input_rows.staying.row_ranges() if input_rows.has_gaps else ():
-            writer.write_skipped(input_rows.count, ~input_rows.staying.mask(*piece))
+        for start, stop in input_rows.staying.row_ranges() if input_rows.has_gaps else ():
+            writer.write_skipped(input_rows.count, ~input_rows.staying.mask(start, stop))
         first_group = 0
         for part, store in zip(parts, stores, strict=True):
             copy_bins(store, part._rows_in_store().mask, writer, first_group, bar.advance)
@@ -136,26 +138,25 @@ def _copy_row_columns(data: DatasetBase, writer: StoreWriter) -> None:
 
 
 def _origin_of_copy(store: Store, rows: int) -> dict[str, Any]:
-    """Only a copy of all the rows holds the files that the store does."""
+    """Return the `origin` record for a copy of `rows` rows. Only a copy of every row lists the store's input files."""
     return {key: value for key, value in store.origin.items() if rows == store.rows or key == "has_reference"}
 
 
 def _left_out(data: DatasetBase) -> np.ndarray:
-    """The features that the Dataset's own `ignore_column` leaves out. That of a run is no part of the Dataset."""
+    """Return the features that the Dataset's own `ignore_column` leaves out. A run's `ignore_column` is not saved."""
     return ColumnChoice.of(data._constructed(), data._own_params(), None).ignored
 
 
-def _describe(parts: Sequence[DatasetBase], names: Sequence[str]) -> dict[str, Any]:
-    """The first store's record, less what no longer holds."""
+def _binning_record(parts: Sequence[DatasetBase], names: Sequence[str]) -> dict[str, Any]:
+    """Return the `binning` record for a copy: that of the first store, updated for what the copy changes."""
     data, stores = parts[0], [part._constructed() for part in parts]
     stale = [key for name, keys in _ORIGINS.items() if not data._is_as_stored(name) for key in keys]
     binning = {key: value for key, value in stores[0].binning.items() if key not in (*stale, "label_classes")}
     if classes := data._label_classes() if data._has_column("label") else None:
         binning["label_classes"] = classes
     firsts = list(itertools.accumulate((len(store.features) for store in stores), initial=0))
-    if left_out := np.concatenate(
-        [first + _left_out(part) for first, part in zip(firsts, parts, strict=False)]
-    ).tolist():
+    ignored = [first + _left_out(part) for first, part in zip(firsts, parts, strict=False)]
+    if left_out := np.concatenate(ignored).tolist():
         binning[LEFT_OUT] = left_out
     if len(parts) > 1:
         binning.pop("categorical_feature", None)

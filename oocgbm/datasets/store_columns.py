@@ -1,6 +1,7 @@
-"""What a run's column parameters mean on a store that is already binned: a choice, a repetition, or a conflict."""
+"""Interprets a run's column parameters on a binned store: each chooses a column, repeats the binning, or conflicts."""
 
 import dataclasses
+import weakref
 
 import numpy as np
 
@@ -20,21 +21,23 @@ from oocgbm_storage import Store
 # The key in a store's `binning` for the features that have bins, but that the Dataset which was saved ignored.
 LEFT_OUT = "ignored_features"
 _ROW_NUMBERS, _LABEL = -2, -1
+# So that a tuning loop parses a column once. They are not on the Datasets, since an open file cannot be copied.
+_PARSED: "weakref.WeakKeyDictionary[Store, dict[object, KeptNumbers]]" = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ColumnChoice:
-    """What a run has chosen without binning again."""
+    """The label, the weight and the ignored features that a run has chosen from a store, without binning again."""
 
     label_index: int = 0
     kept: dict[str, str] = dataclasses.field(default_factory=dict)  # the columns that serve as "label" and "weight"
-    ignored: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))  # features
-    training_classes: list[str] = dataclasses.field(default_factory=list)  # for a validation set's label
+    ignored: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))  # feature numbers
+    training_classes: list[str] = dataclasses.field(default_factory=list)  # of the data that this set validates
     params: Params = dataclasses.field(default_factory=Params)
 
     @classmethod
     def of(cls, store: Store, params: Params, training: Store | None) -> "ColumnChoice":
-        """`training` is the store that this one validates."""
+        """Return the choice that `params` make in `store`. For a validation set, `training` is the training store."""
         if not (params.label_column or params.weight_column or params.ignore_column or LEFT_OUT in store.binning):
             return cls(store.binning.get("label_index", 0))
         columns = StoreColumns(store)
@@ -45,17 +48,20 @@ class ColumnChoice:
         return cls(columns.label(params) or 0, kept, training_classes=classes, params=params)
 
     def numbers(self, store: Store, role: str) -> KeptNumbers:
+        """Return the parsed kept column that serves as the "label" or the "weight"."""
         known = self.training_classes if role == "label" else []
-        return KeptNumbers.of(
-            store, self.kept[role], role, known, scratch_folder(self.params), self.params.missing_values
-        )
+        name, missing = self.kept[role], self.params.missing_values
+        parsed, key = _PARSED.setdefault(store, {}), (name, role, tuple(known), tuple(missing))
+        if key not in parsed:
+            parsed[key] = KeptNumbers(store, name, role, known, scratch_folder(self.params), missing)
+        return parsed[key]
 
     def label_classes(self, store: Store) -> list[str]:
         return self.numbers(store, "label").classes if "label" in self.kept else store.binning.get("label_classes", [])
 
 
 class StoreColumns:
-    """The columns of a store's input in their old order, so that names and numbers mean what they did for `bin`."""
+    """The columns of a store's input in their original order, so names and numbers mean what they did for `bin`."""
 
     def __init__(self, store: Store) -> None:
         self._store, binning = store, store.binning
@@ -70,11 +76,12 @@ class StoreColumns:
         self._label = min(int(binning.get("label_index", 0)), len(places)) if "label" in store.columns else None
         if self._label is not None:
             places.insert(self._label, _LABEL)
-        self._places = places  # by column: a feature's number, a kept column's name, _LABEL or _ROW_NUMBERS
+        self._places = places  # for each column: a feature's number, a kept column's name, _LABEL or _ROW_NUMBERS
         names += ["", binning.get("label_name", "")]
         self._schema = Schema("the store", len(places), [p if isinstance(p, str) else names[p] for p in places])
 
     def ignored(self, params: Params) -> np.ndarray:
+        """Return the features that have bins but that training must leave out."""
         ignored: list[int] = self._store.binning.get(LEFT_OUT, [])
         if params.ignore_column not in ("", self._store.binning.get("ignore_column")):
             columns = find_columns(self._schema, "ignore_column", params.ignore_column, self.label(params))
@@ -84,17 +91,18 @@ class StoreColumns:
         return np.array(ignored, np.int64)
 
     def label(self, params: Params) -> int | None:
+        """Return the position of the label among the columns, or None if there is no label."""
         named = self._find("label_column", params.label_column, None)
         return named[0] if named else self._label
 
     def kept_name(self, params: Params, parameter: str) -> str | None:
-        """The kept column that a parameter names, if it does."""
+        """Return the name of the kept column that a parameter names, or None if it names no kept column."""
         label = None if parameter == "label_column" else self.label(params)
         places = [self._places[column] for column in self._find(parameter, getattr(params, parameter), label) or ()]
         return places[0] if places and isinstance(places[0], str) else None
 
     def differs(self, params: Params, parameter: str) -> bool:
-        """Whether the store must be binned again to follow one of `COLUMN_PARAMETERS`."""
+        """Return whether the data must be binned again to follow `parameter`, one of `COLUMN_PARAMETERS`."""
         given, recorded = getattr(params, parameter), self._store.binning.get(parameter, "")
         if given == recorded or parameter == "ignore_column":
             return False
@@ -108,20 +116,20 @@ class StoreColumns:
         if parameter in ("id_column", "keep_columns"):
             return bool(self._features(columns))
         if parameter == "categorical_feature":
-            return self._other_categories(self._features(columns))
+            return self._has_other_categories(self._features(columns))
         inherited = self._store.binning.get("role_features", {}).get(parameter)
         return columns != self._find(parameter, recorded, self._label) and self._features(columns) != inherited
 
     def repeats(self, params: Params, parameter: str, earlier: str) -> bool:
-        """Whether `params` make the choice that the store was binned with. Another value is for `differs` to judge."""
+        """Return whether `params` keep the `earlier` value that binning used. `differs` judges any other new value."""
         given = getattr(params, parameter)
         if parameter != "ignore_column" or given in ("", earlier):
             return bool(given)
         old, new = self._find(parameter, earlier, self._label), self._find(parameter, given, self.label(params))
         return old is not None and (new is None or set(old) <= set(new))
 
-    def _other_categories(self, declared: list[int]) -> bool:
-        """Text needs no declaring, and nor does a feature without a split."""
+    def _has_other_categories(self, declared: list[int]) -> bool:
+        """Return whether `declared` differs from the store's categorical features. Text and constants do not count."""
         features = self._store.features
         is_text = [bool(values) and isinstance(values[0], str) for values in features.categories.values()]
         either_way = features.num_bins <= 1
@@ -129,7 +137,7 @@ class StoreColumns:
         return bool((~either_way & (np.isin(np.arange(len(features)), declared) != features.categorical)).any())
 
     def _find(self, parameter: str, text: str, label: int | None) -> list[int] | None:
-        """None if the store has no such columns."""
+        """Return the positions of the columns that `text` names, or None if the store lacks one of them."""
         if not text or (parameter == "label_column" and text == NO_LABEL):
             return []
         try:
@@ -144,37 +152,37 @@ class StoreColumns:
 
 
 def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_again: bool) -> tuple[str, str] | None:
-    """A parameter that the store was not binned with and cannot follow, and the words for how it was binned."""
+    """Find a parameter that the store cannot follow. Return its name and the words for how the store was binned."""
     names = [name for name in COLUMN_PARAMETERS if name in params.given]
-    if has_reference:  # which has settled the features and their edges; what is kept matters only where it is chosen
+    if has_reference:  # The reference fixes the features and edges, so only the label and weight can conflict.
         names = [name for name in names if name in ("label_column", "weight_column")]
     columns = StoreColumns(store) if names else None
     conflicts = [name for name in names if columns and columns.differs(params, name)]
     binning = {} if has_reference else recorded_binning(store)
-    if not has_reference:
-        conflicts += [name for name in binning if name in params.given and binning[name] != getattr(params, name)]
-        # Features can be left out later, but only binning brings back those that were.
-        if can_bin_again and store.binning.get("ignore_column", "") not in ("", params.ignore_column):
-            conflicts += names.count("ignore_column") * ["ignore_column"]
+    conflicts += [name for name in binning if name in params.given and binning[name] != getattr(params, name)]
+    # A run can leave out more features, but only binning again brings back those that binning left out.
+    ignores_others = store.binning.get("ignore_column", "") not in ("", params.ignore_column)
+    if can_bin_again and ignores_others and "ignore_column" in names:
+        conflicts.append("ignore_column")
     for name in conflicts:
         history = show_history(name, (store.binning | binning).get(name, ""))
         if name in ("label_column", "weight_column"):
-            history += f", and {describe_kept(store)}"
+            history += f", and {_describe_kept(store)}"
         return name, history
     return None
 
 
 def find_id_name(store: Store, params: Params) -> str | None:
-    """The kept column to write beside the predictions."""
+    """Return the name of the kept column to write beside the predictions, or None if there is none."""
     if not params.id_column:
         return store.binning.get("id_column") or None
-    if params.id_column in [BY_NAME + name for name in store.kept_names]:  # it may be the label too
+    if params.id_column in [BY_NAME + name for name in store.kept_names]:  # It may be the label too.
         return params.id_column.removeprefix(BY_NAME)
     if name := StoreColumns(store).kept_name(params, "id_column"):
         return name
-    raise ParameterError(f"id_column={params.id_column} was given, but the store {store.path} {describe_kept(store)}")
+    raise ParameterError(f"id_column={params.id_column} was given, but the store {store.path} {_describe_kept(store)}")
 
 
-def describe_kept(store: Store) -> str:
+def _describe_kept(store: Store) -> str:
     names = ", ".join(map(quote, store.kept_names[:10])) + ", ..." * (len(store.kept_names) > 10)
     return f"keeps only {names}" if names else "keeps no columns (keep_columns)"

@@ -1,4 +1,4 @@
-"""How a Dataset comes by its store: whether the one at hand will do for a run, and the binning of a new one."""
+"""Gets a Dataset its store: checks an existing one against a run, or bins a temporary or cached (`cache_dir`) one."""
 
 import functools
 import json
@@ -34,12 +34,12 @@ from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
 from oocgbm_storage.store_access import restricted_store
 
 _ROLES_OF_DATA = (Role.TEXT, Role.COLUMNS, Role.BINNING)
-# LightGBM counts these among a Dataset's too.
+# LightGBM counts these among a Dataset's parameters too.
 _ALSO_OF_DATA = ("feature_pre_filter", "enable_bundle", "is_enable_sparse", "precise_float_parser", "two_round")
 
 
 def data_parameters(params: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that concern reading and binning, under the names that they have."""
+    """Return the entries of `params` that concern reading and binning, under the aliases that they were given with."""
 
     def concerns_data(name: str) -> bool:
         return name in _ALSO_OF_DATA or (name in PARAMETERS and PARAMETERS[name].role in _ROLES_OF_DATA)
@@ -56,9 +56,9 @@ def store_conflict(
     is_own: bool,
     can_bin_again: bool,
 ) -> InputError | None:
-    """Why `store` cannot give what binning the data with these parameters would, if it cannot.
+    """Return the error to raise if `store` differs from what binning with these parameters would give, else None.
 
-    `is_own` says that the Dataset binned it, so that its path means nothing to the user.
+    `is_own` says that the Dataset binned the store, so that its path means nothing to the user.
     """
     if is_own:
         subject, remedy, edges = "this Dataset", "make a new Dataset", "the training Dataset"
@@ -84,7 +84,7 @@ def bin_on_the_way(
     feature_names: list[str] | None,
     arrays: Mapping[str, np.ndarray],
 ) -> tuple[Store, Lease]:
-    """The store lasts at least as long as the lease."""
+    """Bin `data` into a temporary store, or through the cache. The store lasts at least as long as the lease."""
     params.refuse(["append"], "data that is binned on the way")
     label = arrays.get("label")
     if label is not None and params.missing_label == "skip" and np.isnan(label).any():
@@ -111,9 +111,11 @@ def bin_on_the_way(
             is_dataset=True,
         )
 
-    origins = binned_origins(data, params, reference, arrays)
+    origins = origins_of_data(data) | origins_of_store(reference) | origins_of_files(params.input_model).replaceable()
+    if arrays:
+        origins |= IN_MEMORY
     if key := cache_key(data, as_for_reference, reference, feature_names, arrays):
-        store, lease = open_cached(key, params, bin_into, origins)
+        store, lease = _open_cached(key, params, bin_into, origins)
     else:
         lease = lease_scratch_store(scratch_folder(params))
         try:
@@ -130,7 +132,10 @@ def bin_on_the_way(
 
 
 def _chosen_among_kept(reference: Store, params: Params) -> list[str]:
-    """Validation data is binned as its reference was, and then has the same choice made among its kept columns."""
+    """Return which of `label_column` and `weight_column` name a kept column of `reference`.
+
+    Validation data is binned without them, as its reference was, and they then choose among its own kept columns.
+    """
     if not reference.kept_names:
         return []
     columns = StoreColumns(reference)
@@ -151,7 +156,10 @@ def cache_key(
     feature_names: Sequence[str] | None,
     arrays: Mapping[str, np.ndarray],
 ) -> str | None:
-    """None unless there is a cache and `data` is files: nothing else can be known again without reading it."""
+    """Return the key of the data's store in `cache_dir`. It is None without a cache, or unless `data` is files.
+
+    Only files can be recognised again without reading them.
+    """
     paths = [data] if isinstance(data, str | os.PathLike) else data
     is_files = isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)
     if params.cache_dir is None or not is_files:
@@ -164,20 +172,14 @@ def cache_key(
         feature_names,
         {name: [array.shape, xxhash.xxh3_128_hexdigest(array.tobytes())] for name, array in sorted(arrays.items())},
     ]
-    circumstances = describe_dependencies(InputFiles([*files, *find_side_files(files)]), params, reference, arguments)
-    return xxhash.xxh3_128_hexdigest(json.dumps(circumstances).encode())
+    dependencies = describe_dependencies(InputFiles([*files, *find_side_files(files)]), params, reference, arguments)
+    return xxhash.xxh3_128_hexdigest(json.dumps(dependencies).encode())
 
 
-def binned_origins(data: Any, params: Params, reference: Store | None, arrays: Mapping[str, np.ndarray]) -> Origins:
-    """Of a store that is binned on the way, into the cache or not."""
-    origins = origins_of_data(data) | origins_of_store(reference) | origins_of_files(params.input_model).replaceable()
-    return origins | IN_MEMORY if arrays else origins
-
-
-def open_cached(
+def _open_cached(
     key: str, params: Params, bin_into: Callable[[Path, bool], Store], origins: Origins
 ) -> tuple[Store, Lease]:
-    """`bin_into(path, overwrite)` makes the store if no run has. It finds there whatever an interrupted one left."""
+    """Open the cache's store for `key`. If it has none, `bin_into(path, overwrite)` makes it or finishes it."""
     assert params.cache_dir is not None
     root = Path(params.cache_dir).absolute()
     origins.check(root / key, in_folder=params.cache_dir)
@@ -201,23 +203,26 @@ def open_cached(
 
 
 def with_bins_of(reference: Store, store: Store, params: Params) -> Store | None:
-    """A temporary copy of `store`, or None if it needs none, or if appended rows are not what set the two apart."""
-    own, wanted = store.features, reference.features
-    if max(store.row_segments, reference.row_segments) == 1 or own.same_bins(wanted) or own.names != wanted.names:
+    """Return a temporary copy of the validation `store` in the bins of `reference`, if appending rows changed those.
+
+    Return None if the bins are the same already, or if they differ for another reason.
+    """
+    old, new = store.features, reference.features
+    if max(store.row_segments, reference.row_segments) == 1 or old.same_bins(new) or old.names != new.names:
         return None
     if recorded_binning(store) != recorded_binning(reference) or recorded_lists(store) != recorded_lists(reference):
         return None
-    if own.segment_starts.tolist() != wanted.segment_starts.tolist() or (numbers := exact_numbers(own, wanted)) is None:
+    if old.segment_starts.tolist() != new.segment_starts.tolist() or (numbers := exact_numbers(old, new)) is None:
         return None
     lease = lease_scratch_store(scratch_folder(params))
     stand_in(lease, origins_of_store(store))
     try:
-        with task("Renumbering bins", store.rows * int(wanted.group_widths.sum()), "bytes") as bar:
-            copy = write_renumbered(store, wanted, numbers, lease.path, bar.advance)
+        with task("Renumbering bins", store.rows * int(new.group_widths.sum()), "bytes") as bar:
+            copy = write_renumbered(store, new, numbers, lease.path, bar.advance)
     except NoSuchBin as error:
         lease.end()
         raise InputError(
-            f"{reference.path} has gained bins for {quote(own.names[error.args[0]])} since the store {store.path} was "
+            f"{reference.path} has gained bins for {quote(old.names[error.args[0]])} since the store {store.path} was "
             f"binned, and some of its rows may belong in them: bin it again with reference={reference.path}"
         ) from None
     weakref.finalize(copy, lambda: lease.end())  # The lease lasts as long as the copy is in use.

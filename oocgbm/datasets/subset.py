@@ -96,7 +96,7 @@ def rows_of_run(data: Dataset, params: Params) -> RunRows:
     Without `rows`, the run trains on the rows that `valid_rows` leaves.
     """
     data._undo_earlier_run(params)
-    training, validation = _chosen_rows(data, params)
+    training, validation = _split_rows(data, params)
     return RunRows(labelled(training, params), None if validation is None else labelled(validation, params))
 
 
@@ -126,32 +126,31 @@ def restricted(data: Dataset, text: str, params: Params) -> Dataset:
     return Subset(data, lambda: rows) if is_validation else PassingSubset(data, rows)
 
 
-def _chosen_rows(data: Dataset, params: Params) -> RunRows:
+def _split_rows(data: Dataset, params: Params) -> tuple[Dataset, Dataset | None]:
     validation = restricted(data, params.valid_rows, params) if params.valid_rows else None
     training = restricted(data, params.rows, params) if params.rows else data
     if validation is None or params.allow_overlap:
-        return RunRows(training, validation)
+        return training, validation
     rows, held_out = training._rows_in_store(), validation._rows_in_store()
     if not params.rows:
         if not (others := (rows - held_out).compact()).count:
             raise ParameterError(f"valid_rows={params.valid_rows} leaves no row to train on")
-        return RunRows(PassingSubset(data, others), validation)
+        return PassingSubset(data, others), validation
     if shared := (rows & held_out).count:
         raise ParameterError(
             f"rows={params.rows} and valid_rows={params.valid_rows} share {shared:,} row(s), so the metrics would "
             "flatter the model: leave them out of one of the two, or give allow_overlap=true"
         )
-    return RunRows(training, validation)
+    return training, validation
 
 
 def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:
-    """Row numbers count the rows of the input, or those of `data` if it is a subset."""
+    """Return the rows that a range, file or condition names. Numbers count the input's rows, or those of a subset."""
     subject = f"{parameter}={text}"
     if (condition := parse_condition(text)) is None:
         counted = data._input_rows().counted_as(params.row_numbers or "input", subject)
-        return data._rows_in_store().take(
-            stored_rows(counted, parse_rows(text, counted.count, subject, params), subject)
-        )
+        chosen = parse_rows(text, counted.count, subject, params)
+        return data._rows_in_store().take(stored_rows(counted, chosen, subject))
     if not (rows := matching_rows(data, condition, subject, params.missing_values)).count:
         raise InputError(f"{subject} selects no rows")
     return rows

@@ -135,7 +135,7 @@ def test_bad_text_is_refused(store, text, message):
 
 @pytest.mark.parametrize("count", [3, 200], ids=["kept as a list", "kept as a bitmap"])
 def test_a_file_names_rows_in_any_order(store, tmp_path, monkeypatch, count):
-    monkeypatch.setattr(row_choice, "_FILE_PIECE_BYTES", 40)
+    monkeypatch.setattr(row_choice, "_READ_BYTES", 40)
     numbers, path, data = np.random.default_rng(1).permutation(ROWS)[:count], tmp_path / "rows", oocgbm.Dataset(store)
     for layout in ("%d", "%.18e"):
         np.savetxt(path, numbers, layout, newline="\r\n", footer=" ", comments="", encoding="utf-8-sig")
