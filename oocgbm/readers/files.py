@@ -1,9 +1,9 @@
-"""Files of any mix of formats as one table."""
+"""Joins files of any mix of formats into one table."""
 
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,11 +16,11 @@ from oocgbm.readers.formats import find_opener
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.shard_kinds import merge_kinds
 from oocgbm.readers.source import Part, Piece, Schema, Shard, Source, Spread
-from oocgbm.readers.text.limits import TooManyColumns, find_most_rows, with_least_memory
-from oocgbm.readers.text.shards import TextShard, join_small_shards, open_text_shards
+from oocgbm.readers.text.limits import find_most_rows
+from oocgbm.readers.text.shards import join_small_shards, open_text_shards
 from oocgbm.readers.text.small_files import SmallFiles
 from oocgbm.readers.typed.field_columns import Opening
-from oocgbm.readers.typed.shard import TypedShard
+from oocgbm.readers.typed.shard import Opener, TypedShard
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 
@@ -35,14 +35,17 @@ def open_files(
     spread: Spread,
     choose: Callable[[Sequence[Location]], Sequence[bool]] | None = None,
 ) -> Source:
-    """Reads the head of every file, so that a shard that does not fit is found before the long work."""
+    """Open files as one source. The start of each is read now, so that a misfit is found before the long work."""
     paths, all_keys = zip(*find_files([locate(pattern, params) for pattern in patterns]), strict=True)
     kinds_of_keys = key_kinds(all_keys)
     if choose is not None:
         paths, all_keys = zip(*itertools.compress(zip(paths, all_keys, strict=True), choose(paths)), strict=True)
     shards: list[Shard] = []
     notes: list[str] = []
-    opened = _open_shards(paths, params, opening, header, precedent, spread)
+    openers = [find_opener(path) for path in paths]
+    text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
+    text_shards = open_text_shards(text_paths, params, header, precedent, spread) if text_paths else []
+    opened = _open_typed_shards(paths, openers, iter(text_shards), opening, params)
     for shard, keys in zip(opened, all_keys, strict=True):
         if shard.schema is None:
             continue
@@ -59,7 +62,7 @@ def open_files(
 
     rows = [shard.rows for shard in shards if shard.rows is not None]
     sizes = [] if rows else [shard.path.stat().st_size for shard in shards]
-    # A side file must be told the rows of its own shard.
+    # Shards with side files are not joined, since each side file is checked against the rows of its own shard.
     joined = join_small_shards(shards, sizes) if len(sizes) > 1 and not find_side_files(paths) else shards
 
     def parts() -> Generator[Part, None, None]:
@@ -76,8 +79,7 @@ def open_files(
     def pieces(piece_bytes: int, spread: Spread) -> list[Piece]:
         return [piece for shard in shards for piece in shard.pieces(piece_bytes, spread)]
 
-    is_text = all(isinstance(shard, TextShard) for shard in opened)
-    recorded = next((one for one in opened if isinstance(one, TextShard) and one.options), None)
+    recorded = next((shard for shard in text_shards if shard.options), None)
     return Source(
         schema,
         parts,
@@ -90,45 +92,36 @@ def open_files(
         notes=tuple(dict.fromkeys(notes)),
         conflicts=conflicts,
         text_options={} if recorded is None else recorded.options,
-        most_rows=find_most_rows(paths, schema, params, precedent) if is_text else None,
+        most_rows=find_most_rows(paths, schema, params, precedent) if len(text_paths) == len(paths) else None,
         lacks_thousands=recorded is not None and recorded.lacks_thousands,
     )
 
 
-def _open_shards(
-    paths: Sequence[Location],
-    params: Params,
-    opening: Opening,
-    header: bool | None,
-    precedent: Precedent,
-    spread: Spread,
+def _open_typed_shards(
+    paths: Sequence[Location], openers: list[Opener | None], texts: Iterator[Shard], opening: Opening, params: Params
 ) -> list[Shard]:
-    openers = [find_opener(path) for path in paths]
-    text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
-    try:
-        text_shards = iter(open_text_shards(text_paths, params, header, precedent, spread) if text_paths else ())
-    except TooManyColumns as error:
-        raise with_least_memory(error, text_paths, params, precedent) from None
+    """Return a shard for every path. A path without an opener gets the next of the text shards."""
     shards: list[Shard] = []
     for path, opener in zip(paths, openers, strict=True):
-        shard = next(text_shards) if opener is None else TypedShard(path, opener, opening, params.bad_rows == "skip")
+        shard = next(texts) if opener is None else TypedShard(path, opener, opening, params.bad_rows == "skip")
         if len(paths) > 1:
             shard.close()
         _share_names(shard, shards)
         shards.append(shard)
     for typed in shards:
         if isinstance(typed, TypedShard):
-            typed.spread_lists_found_since()
+            typed.expand_lists_found_later()
     return shards
 
 
 def _share_names(shard: Shard, before: Sequence[Shard]) -> None:
-    """Thousands of wide shards must not each keep their own names."""
+    """Let a shard use the list of names of the shard before, so that thousands of wide shards keep only one."""
     if before and shard.schema and before[-1].schema and shard.schema.names == before[-1].schema.names:
         shard.schema = dataclasses.replace(shard.schema, names=before[-1].schema.names)
 
 
 def _set_orders(shards: Sequence[Shard]) -> Schema:
+    """Set each shard's `order`, sharing one array among equal neighbours. Return the first shard's schema."""
     schema, same_order = shards[0].schema, None
     assert schema is not None
     for shard in shards:

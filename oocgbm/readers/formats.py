@@ -1,28 +1,84 @@
-"""Tells a file's format by its first bytes, or failing that by its name."""
+"""Tells a file's format by its first bytes or, failing that, by its name.
 
+To add a format, return its `typed.table.StoredTable` from `find_opener`, and remove it from `_UNREAD_FORMATS` if it is
+there. Those formats are refused by name, since some of them would pass for CSV and train nonsense.
+"""
+
+import codecs
 import contextlib
 import re
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import reading_file
+from oocgbm.readers.text.streams import COMPRESSED_SUFFIXES, find_compression
 from oocgbm.readers.typed import arrow_messages, npy
 from oocgbm.readers.typed.arrow_file import ArrowFile
 from oocgbm.readers.typed.shard import Opener
 from oocgbm.readers.typed.zarr_array import open_zarr
 from oocgbm_storage.locations import Location
 
+# An ARFF file starts with comments, which can fill pages.
+_START_BYTES = 1 << 16
+_TO_PARQUET = "save the table as Parquet"
+_TO_SAMPLES = "which is not read; export it with a row for each sample, as plink2 --export A does"
+
+
+class _Unread(NamedTuple):
+    problem: str
+    start: bytes = b""  # a pattern for its first bytes, once they are unpacked
+    suffixes: tuple[str, ...] = ()  # for a format that its first bytes do not give away
+
+
+_UNREAD_FORMATS = (
+    _Unread(f"is a VCF file, {_TO_SAMPLES}", rb"##fileformat=VCF|#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\b"),
+    _Unread(f"is a BCF file, {_TO_SAMPLES}", rb"BCF[\x02\x04]"),
+    _Unread(f"is a BGEN file, {_TO_SAMPLES}", rb"(?s:.{7}\0.{8}bgen)", (".bgen",)),
+    _Unread(f"is an Oxford .gen or .haps file, {_TO_SAMPLES}", suffixes=(".gen", ".haps")),
+    _Unread(f"is a PLINK .traw file, {_TO_SAMPLES}", rb"CHR\sSNP\s\(C\)M\sPOS\sCOUNTED\sALT\s"),
+    _Unread(f"is a PLINK .bed file, {_TO_SAMPLES}", rb"l\x1b[\0\x01]"),
+    _Unread(f"is a PLINK .pgen file, {_TO_SAMPLES}", rb"l\x1b[\x02-\x30]"),
+    _Unread(f"is a PLINK .ped or .tped file, {_TO_SAMPLES}", suffixes=(".ped", ".tped")),
+    _Unread(
+        "is a Matrix Market file, which is not read; load it with scipy.io.mmread, and pass it with samples as rows",
+        rb"(?i:%%?MatrixMarket\s)",
+    ),
+    _Unread(
+        f"is an ARFF file, which is not read; {_TO_PARQUET} or CSV",
+        rb"(?:\s*+%[^\n]*+)*+\s*+(?i:@relation\s)",
+        (".arff",),
+    ),
+    _Unread("is an AnnData file (.h5ad), which is not read; load it with anndata, and pass X", suffixes=(".h5ad",)),
+    _Unread(f"is an HDF5 file; {_TO_PARQUET} or zarr, or pass a function that reads it in batches", rb"\x89HDF"),
+    _Unread("is a .npz archive, which is not read; load it with NumPy or SciPy, and pass that", suffixes=(".npz",)),
+    _Unread("is a spreadsheet, a zip archive or .npz; save the table as CSV or .npy", rb"PK\x03\x04|\xd0\xcf\x11\xe0"),
+    _Unread("is compressed with xz; unpack it, or use gzip, bz2 or zstd", rb"\xfd7zXZ"),
+    _Unread(
+        "is a binary Dataset of LightGBM; give the raw data, or delete it and save it with oocgbm", rb"______LightGBM_B"
+    ),
+    _Unread(f"is an Avro file; {_TO_PARQUET}", rb"Obj\x01"),
+    _Unread(f"is an ORC file; {_TO_PARQUET}", suffixes=(".orc",)),
+    _Unread(f"is a data file of R; {_TO_PARQUET} or CSV", rb"(?:RDX[23]\n)?X\n\0\0\0"),
+    _Unread(f"is an SQLite database; {_TO_PARQUET} or CSV", rb"SQLite format 3\0"),
+    _Unread("is in the first version of Feather; save it again in the second, or as Parquet", rb"FEA1\0\0\0\0"),
+    _Unread(f"holds pickled Python objects, which are never loaded; {_TO_PARQUET}", rb"\x80[\x04\x05]\x95"),
+)
+
 
 def find_opener(path: Location) -> Opener | None:
-    """None for text."""
+    """Return what opens this file as a `StoredTable`, or None for text. Refuse a format that is known but not read."""
     if path.is_dir():
         return open_zarr
     with reading_file(path), path.open("rb") as file:
-        start = file.read(16)
-        file.seek(0)
-        refuse_unread_format(path, file)
+        start = unpacked = file.read(_START_BYTES)
+        if compression := find_compression(start):
+            file.seek(0)
+            # The text reader explains a damaged file.
+            with contextlib.suppress(OSError):
+                unpacked = pa.CompressedInputStream(file, compression).read(_START_BYTES)
+    _refuse_unread_format(path, unpacked.removeprefix(codecs.BOM_UTF8))
     suffix = path.suffix.lower()
     # A CSV header can start with PAR1 or ARROW1 too, but not go on with a control character.
     if start.startswith(b"PAR1\x15") or suffix in (".parquet", ".pq"):
@@ -35,69 +91,8 @@ def find_opener(path: Location) -> Opener | None:
     return ArrowFile if is_arrow or suffix in (".arrow", ".arrows", ".feather", ".ipc") else None
 
 
-# An ARFF file starts with comments, which can fill pages.
-_START_BYTES = 1 << 16
-_PACKED = {b"\x1f\x8b": "gzip", b"BZ": "bz2", b"\x28\xb5": "zstd"}
-_PACKED_SUFFIXES = (".gz", ".bgz", ".bz2", ".zst")
-_TO_PARQUET = "save the table as Parquet"
-_TO_SAMPLES = "which is not read; export it with a row for each sample, as plink2 --export A does"
-
-
-class _Format(NamedTuple):
-    problem: str
-    start: bytes = b""  # a pattern for its first bytes, once they are unpacked
-    suffixes: tuple[str, ...] = ()  # where those do not tell
-
-
-_FORMATS = (
-    _Format(f"is a VCF file, {_TO_SAMPLES}", rb"##fileformat=VCF|#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\b"),
-    _Format(f"is a BCF file, {_TO_SAMPLES}", rb"BCF[\x02\x04]"),
-    _Format(f"is a BGEN file, {_TO_SAMPLES}", rb"(?s:.{7}\0.{8}bgen)", (".bgen",)),
-    _Format(f"is an Oxford .gen or .haps file, {_TO_SAMPLES}", suffixes=(".gen", ".haps")),
-    _Format(f"is a PLINK .traw file, {_TO_SAMPLES}", rb"CHR\sSNP\s\(C\)M\sPOS\sCOUNTED\sALT\s"),
-    _Format(f"is a PLINK .bed file, {_TO_SAMPLES}", rb"l\x1b[\0\x01]"),
-    _Format(f"is a PLINK .pgen file, {_TO_SAMPLES}", rb"l\x1b[\x02-\x30]"),
-    _Format(f"is a PLINK .ped or .tped file, {_TO_SAMPLES}", suffixes=(".ped", ".tped")),
-    _Format(
-        "is a Matrix Market file, which is not read; load it with scipy.io.mmread, and pass it with samples as rows",
-        rb"(?i:%%?MatrixMarket\s)",
-    ),
-    _Format(
-        f"is an ARFF file, which is not read; {_TO_PARQUET} or CSV",
-        rb"(?:\s*+%[^\n]*+)*+\s*+(?i:@relation\s)",
-        (".arff",),
-    ),
-    _Format("is an AnnData file (.h5ad), which is not read; load it with anndata, and pass X", suffixes=(".h5ad",)),
-    _Format(f"is an HDF5 file; {_TO_PARQUET} or zarr, or pass a function that reads it in batches", rb"\x89HDF"),
-    _Format("is a .npz archive, which is not read; load it with NumPy or SciPy, and pass that", suffixes=(".npz",)),
-    _Format("is a spreadsheet, a zip archive or .npz; save the table as CSV or .npy", rb"PK\x03\x04|\xd0\xcf\x11\xe0"),
-    _Format("is compressed with xz; unpack it, or use gzip, bz2 or zstd", rb"\xfd7zXZ"),
-    _Format(
-        "is a binary Dataset of LightGBM; give the raw data, or delete it and save it with oocgbm", rb"______LightGBM_B"
-    ),
-    _Format(f"is an Avro file; {_TO_PARQUET}", rb"Obj\x01"),
-    _Format(f"is an ORC file; {_TO_PARQUET}", suffixes=(".orc",)),
-    _Format(f"is a data file of R; {_TO_PARQUET} or CSV", rb"(?:RDX[23]\n)?X\n\0\0\0"),
-    _Format(f"is an SQLite database; {_TO_PARQUET} or CSV", rb"SQLite format 3\0"),
-    _Format("is in the first version of Feather; save it again in the second, or as Parquet", rb"FEA1\0\0\0\0"),
-    _Format(f"holds pickled Python objects, which are never loaded; {_TO_PARQUET}", rb"\x80[\x04\x05]\x95"),
-)
-
-
-def refuse_unread_format(path: Location, file: BinaryIO) -> None:
-    """`file` is open at its start, and may be closed on return."""
-    start = _unpacked_start(file).removeprefix(b"\xef\xbb\xbf")
-    suffix = next((each for each in map(str.lower, reversed(path.suffixes)) if each not in _PACKED_SUFFIXES), "")
-    for known in _FORMATS:
+def _refuse_unread_format(path: Location, start: bytes) -> None:
+    suffix = next((each for each in map(str.lower, reversed(path.suffixes)) if each not in COMPRESSED_SUFFIXES), "")
+    for known in _UNREAD_FORMATS:
         if suffix in known.suffixes or (known.start and re.match(known.start, start)):
             raise InputError(f"{path} {known.problem}")
-
-
-def _unpacked_start(file: BinaryIO) -> bytes:
-    start = file.read(_START_BYTES)
-    if codec := _PACKED.get(start[:2]):
-        file.seek(0)
-        # The text reader explains a damaged file.
-        with contextlib.suppress(OSError):
-            return pa.CompressedInputStream(file, codec).read(_START_BYTES)
-    return start

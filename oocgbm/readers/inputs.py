@@ -25,7 +25,11 @@ def open_source(
     spread: Spread = one_by_one,
     choose: Callable[[Sequence[Location]], Sequence[bool]] | None = None,
 ) -> Source:
-    """`header` says whether text files start with column names; None detects it. `choose` picks among files."""
+    """Open paths, a table in memory, a lazy table or a function that makes batches.
+
+    `header` says whether text files start with column names; None detects it. `choose` is given all the files that the
+    paths stand for, and says which of them to read.
+    """
     opening = Opening.of(params, precedent.kept)
     paths = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths):
@@ -47,7 +51,7 @@ def open_source(
     part = as_part(data, "the data", opening)
 
     def parts() -> Generator[Part, None, None]:
-        # A zarr array is read in bands of chunks, as from its path.
+        # A zarr array is cut into the same parts as when it is opened by its path.
         for start, stop in itertools.pairwise(getattr(part.table, "cuts", (0, part.rows))):
             yield dataclasses.replace(part, start=int(start), stop=int(stop))
 

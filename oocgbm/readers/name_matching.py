@@ -10,12 +10,12 @@ ABSENT = -1
 
 
 def plain_name(name: str) -> str:
-    """In one letter case and Unicode form, with underscores for spaces as in LightGBM's models."""
+    """Return a name in one letter case and Unicode form, with underscores for spaces as in LightGBM's models."""
     return "_".join(unicodedata.normalize("NFC", name.casefold()).split())
 
 
 def match_names(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray:
-    """Where each of `wanted` is in `names`, or ABSENT.
+    """Return where each of `wanted` is in `names`, or ABSENT.
 
     Equal names match first. The rest match by `plain_name`, where that pairs one name with one name.
     """
@@ -23,10 +23,10 @@ def match_names(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray:
     found = np.array([positions.get(name, ABSENT) for name in wanted], np.int64)
     unmatched = {index: plain_name(wanted[index]) for index in np.flatnonzero(found == ABSENT).tolist()}
     if unmatched:
-        taken, rivals = set(wanted), Counter(unmatched.values())
+        exact, rivals = set(wanted), Counter(unmatched.values())
         free: dict[str, int] = {}
         for position, name in enumerate(names):
-            if name not in taken:
+            if name not in exact:
                 plain = plain_name(name)
                 free[plain] = ABSENT if plain in free else position
         for index, plain in unmatched.items():

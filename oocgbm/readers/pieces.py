@@ -1,4 +1,4 @@
-"""Makes one piece of many small files, each of which would cost more as a task than it takes to read."""
+"""Prepares the pieces that workers read: shares out the steps that cut them, and joins those that are too small."""
 
 import copy
 import itertools
@@ -12,15 +12,16 @@ from oocgbm_storage.journal import Journal
 
 
 def join_small_pieces(pieces: Sequence[Piece], piece_bytes: int) -> list[Piece]:
-    runs: list[list[Piece]] = []
+    """Join consecutive small pieces up to `piece_bytes`, since a task costs more than reading a tiny file."""
+    groups: list[list[Piece]] = []
     room = -1
     for piece in pieces:
         if piece.size > room or piece.needs is not None:
-            runs.append([])
+            groups.append([])
             room = piece_bytes if piece.needs is None else -1
-        runs[-1].append(piece)
+        groups[-1].append(piece)
         room -= piece.size
-    return [run[0] if len(run) == 1 else _Joined(run) for run in runs]
+    return [group[0] if len(group) == 1 else _Joined(group) for group in groups]
 
 
 class _Joined:
@@ -41,7 +42,10 @@ class _Joined:
 
 
 class Spreader:
-    """A `Spread`. With a journal, a rerun that asks for the same steps in the same order gets the recorded results."""
+    """A `Spread` that runs on the workers. It serves steps before the passes, such as counting the rows of text.
+
+    With a journal, a rerun that asks for the same steps in the same order gets the recorded results.
+    """
 
     def __init__(self, find_runner: Callable[[], Runner], journal: Journal | None = None, prefix: str = "") -> None:
         self._find_runner, self._journal = find_runner, journal
@@ -53,13 +57,13 @@ class Spreader:
         if self._journal is not None:
             for name in names:
                 self._journal.recover(name)
-        calls = (Call(_prepare, (name, function, item), 1) for name, item in zip(names, items, strict=True))
+        calls = (Call(_run_once, (name, function, item), 1) for name, item in zip(names, items, strict=True))
         runner = self._find_runner() if len(items) > 1 else ThreadRunner(1)
         with task(step[:1].upper() + step[1:], len(items), "pieces") as bar:
             return list(runner.run(self._journal, calls, bar))
 
 
-def _prepare(journal: Journal | None, advance: Advance, name: str, function: Callable[[Any], Any], item: Any) -> Any:
+def _run_once(journal: Journal | None, advance: Advance, name: str, function: Callable[[Any], Any], item: Any) -> Any:
     if journal is not None and journal.has(name):
         return journal.load(name)["result"]
     result = function(item)

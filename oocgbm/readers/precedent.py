@@ -12,41 +12,35 @@ from oocgbm.model.pandas_categories import frame_lists
 from oocgbm.params import Params, parse_text_options
 from oocgbm.params.recorded import recorded_lists
 from oocgbm.readers.name_matching import ABSENT, match_names
-from oocgbm.readers.source import (
-    has_own_names,
-)
+from oocgbm.readers.source import has_own_names
 from oocgbm_storage import Store
 
 
 @dataclasses.dataclass(frozen=True)
 class Precedent:
-    """Later files may be saved differently, so its options only settle what a file leaves open."""
+    """Names, categories and text options from a model or a store, which help to read a later table.
 
-    names: Sequence[str] = ()  # of the features
-    options: Params = dataclasses.field(default_factory=Params)  # of those, the `TEXT_OPTIONS`
+    A later file may be saved differently, so the options only settle what the file itself leaves open.
+    """
+
+    names: Sequence[str] = ()  # the names of the features
+    options: Params = dataclasses.field(default_factory=Params)  # only its `TEXT_OPTIONS` are set
     kept: Sequence[str] = ()  # the columns that the store keeps unbinned
-    categories: Collection[Sequence[Any]] = ()  # those of each categorical feature
+    categories: Collection[Sequence[Any]] = ()  # the categories of each categorical feature
     label_classes: Sequence[str] = ()
     column_names: Sequence[str] = ()  # what the table called the features, if they were renamed
     record: ColumnRecord = NOT_RECORDED
-    edges: int = 0  # how many the store's features have together
-    is_for_predicting: bool = False  # then a row needs no label, and every row gets a prediction
+    edges: int = 0  # how many bin edges the store's features have together
+    is_for_predicting: bool = False  # if so, a row needs no label, and every row gets a prediction
 
     @classmethod
     def of_store(cls, store: Store | None) -> Self:
         if store is None:
             return cls()
         table, options = store.features, parse_text_options(store.binning.get("text", {}))
-        classes = store.binning.get("label_classes", ())
-        return cls(
-            table.names,
-            options,
-            store.kept_names,
-            [*table.categories.values(), *recorded_lists(store).values()],
-            classes,
-            record=ColumnRecord.of_store(store),
-            edges=len(table.edges),
-        )
+        categories = [*table.categories.values(), *recorded_lists(store).values()]
+        classes, record = store.binning.get("label_classes", ()), ColumnRecord.of_store(store)
+        return cls(table.names, options, store.kept_names, categories, classes, record=record, edges=len(table.edges))
 
     @classmethod
     def of_model(cls, model: Model) -> Self:
@@ -55,22 +49,15 @@ class Precedent:
         record = model.column_record
         if not record.has_kinds and not record.missing_values:
             record = dataclasses.replace(record, missing_values=options.missing_values)
-        return cls(
-            model.feature_names,
-            options,
-            (),
-            categories,
-            model.label_classes,
-            model.column_names,
-            record,
-            is_for_predicting=True,
-        )
+        names, classes = model.feature_names, model.label_classes
+        return cls(names, options, (), categories, classes, model.column_names, record, is_for_predicting=True)
 
     def record_under(self, params: Params) -> ColumnRecord:
+        """Return the column record, with the `missing_values` of these parameters if they were given."""
         return self.record.with_missing_values(params.missing_values if "missing_values" in params.given else None)
 
     def with_missing_values(self, params: Params) -> Params:
-        """The parameters, with the missing values that readers are to apply to every column."""
+        """Return the parameters, with the missing values that readers are to apply to every column."""
         values = shared_missing_values(self.record_under(params))
         return params if values == params.missing_values else params.updated({"missing_values": values})
 
@@ -79,22 +66,22 @@ class Precedent:
         return len(self.names) or None
 
     def names_in(self, columns: Sequence[str] | None) -> Sequence[str]:
-        """The features as a table with these columns calls them: by their names, or as before they were renamed."""
+        """Return the features' names, or their names before a renaming if those fit these columns better."""
         if not (columns and self.column_names):
             return self.names
         old, new = ((match_names(names, columns) != ABSENT).sum() for names in (self.column_names, self.names))
         return self.column_names if old > new or list(columns) == list(self.column_names) else self.names
 
     def count_names(self, fields: Sequence[str]) -> int:
-        """How many of the features' names are among these fields."""
+        """Count the features' names that are among these fields. Default names do not count."""
         return int((match_names(self.names, fields) != ABSENT).sum()) if has_own_names(self.names) else 0
 
     def is_named_by(self, fields: Sequence[str]) -> bool:
-        """Whether a line is surely a header, whatever it looks like."""
+        """Return whether these fields match the features' names so fully that their line must be a header."""
         return self.count_names(fields) == min(len(self.names), len(fields)) > 0
 
     def count_values(self, words: Sequence[str]) -> int:
-        """How many of these words are categories or labels."""
+        """Count the words that are known categories or label classes."""
         wanted = set(words)
         known = {value for values in self.categories for value in wanted.intersection(values)}
         return sum(word in known or word.lower() in self.label_classes for word in words)
@@ -104,7 +91,7 @@ NO_PRECEDENT = Precedent()
 
 
 def missing_numbers(values: Sequence[str]) -> np.ndarray:
-    """The number that each of these `missing_values` is, or NaN."""
+    """Return each of these `missing_values` as a number, or NaN for one that is a word."""
     if not values:
         return np.empty(0)
     from oocgbm.readers.values.strings import Spelling
@@ -113,7 +100,7 @@ def missing_numbers(values: Sequence[str]) -> np.ndarray:
 
 
 def shared_missing_values(record: ColumnRecord) -> tuple[str, ...]:
-    """Those that a reader applies to every column: all the words, and the numbers that all features share."""
+    """Return the missing values that readers apply to every column: all words, and the numbers of every feature."""
     lists = [record.missing_values, *(other.values for other in record.other_missing_values)]
     values = tuple(dict.fromkeys(value for some in lists for value in some))
     if len(lists) == 1:

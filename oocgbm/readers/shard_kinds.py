@@ -1,4 +1,4 @@
-"""One kind for each column of a table whose shards have types of their own."""
+"""Settles on one kind for each column of a table whose shards give it different types."""
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -26,7 +26,7 @@ class _Example(NamedTuple):
 
 
 def merge_kinds(schema: Schema, shards: Sequence[Shard]) -> tuple[Schema, dict[int, str]]:
-    """The schema with the kinds of the whole table, and `Source.conflicts`. The order of the shards does not matter."""
+    """Return the schema with the whole table's kinds, and `Source.conflicts`. The shards' order does not matter."""
     found = np.zeros(schema.width, np.uint8)  # a bit for each kind
     for shard in shards:
         if shard.rows != 0:
@@ -74,7 +74,7 @@ def _widest(kinds: set[ColumnKind]) -> ColumnKind:
 
 
 def _find_examples(shards: Sequence[Shard], column: int) -> dict[ColumnKind, _Example]:
-    """A value of each kind. Text that spells numbers or dates goes with shards that have them."""
+    """Find a value of each kind that the column has. Text that only spells numbers or dates is no kind of its own."""
     examples: dict[ColumnKind, _Example] = {}
     spelled_number = None
     for shard in shards:

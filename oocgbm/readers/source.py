@@ -1,10 +1,11 @@
 """The one shape that every input takes, for binning and prediction alike.
 
-A `Source` is a table that can be read any number of times. It is a series of `Part`s (a text file, a Parquet row
-group, a user's batch), and a part gives the columns that are asked of it in `Batch`s of bounded size. A source that
-other processes can read also cuts itself into `Piece`s, each a run of parts.
+A `Source` is a table that can be read any number of times. It is a series of `Part`s (a text file, a Parquet row group,
+a table from the user's function), and a part gives the columns that are asked of it in `Batch`es of bounded size. A
+source that other processes can read also cuts itself into `Piece`s: the parts that one task reads.
 """
 
+import abc
 import contextlib
 import dataclasses
 import enum
@@ -25,17 +26,20 @@ MOST_COLUMNS = 10_000_000
 
 @dataclasses.dataclass(frozen=True)
 class ReadLimits:
+    """The memory and the threads that a reader may use."""
+
     memory: int  # bytes that a reader may hold, the batch that it has handed out included
     threads: int
     gpu_memory: int = 1 << 27  # bytes for a converted copy of a batch that is on a GPU
+    allows_views: bool = True  # whether a batch that is only a view of the user's array may be larger than these
 
 
-# For a look at a few values, before there is a budget.
+# The limits for looking at a few values, before there is a budget.
 LOOKING_LIMITS = ReadLimits(16 << 20, threads=1)
 
 
 class ColumnKind(enum.IntEnum):
-    """What a column holds, by its type or, in a text file, by the first rows of the table."""
+    """What a column holds, as its type says or, in a text file, as the table's first rows show."""
 
     NUMBER = 0
     BOOLEAN = 1  # read as 0 and 1
@@ -47,16 +51,16 @@ class ColumnKind(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class ReadRules:
-    """How to read the columns that are asked for. The numbers are the source's column numbers."""
+    """How to read the columns that are asked for. Columns are given by their numbers in the source."""
 
-    as_text: frozenset[int] = frozenset()  # categories by name, whatever their kind; all others are read as numbers
-    verbatim: tuple[int, ...] = ()  # wanted in `Batch.verbatim`, beside the columns
+    as_text: frozenset[int] = frozenset()  # read as names of categories; all other columns are read as numbers
+    verbatim: tuple[int, ...] = ()  # columns to hand over unconverted, in `Batch.verbatim`
     bad_rows: str = "error"  # or "skip", or "missing"
-    may_be_text: frozenset[int] = frozenset()  # read as numbers, but words there count as they do in an EMPTY column
-    missing: tuple[str, ...] = ()  # `missing_values`, for the strings of a typed table; a text file has its own
-    # By column of the kind EMPTY or TEXT that is read as numbers: whether it must hold numbers or dates.
+    may_be_text: frozenset[int] = frozenset()  # read as numbers, but a word there raises `TextInEmptyColumns`
+    missing: tuple[str, ...] = ()  # `missing_values` for a typed table; a text file gets them when it is opened
+    # For columns of the kind EMPTY or TEXT that are read as numbers: whether each must hold numbers or dates.
     expected: Mapping[int, ColumnKind] = dataclasses.field(default_factory=dict)
-    will_be_copied: bool = False  # then a batch must fit the limits even where it could be a view
+    will_be_copied: bool = False  # the caller copies each batch, so even a view must fit the limits
     is_a_look: bool = False  # the first rows may be enough, so a reader should hand them over as soon as it can
 
 
@@ -64,8 +68,10 @@ AS_NUMBERS = ReadRules()
 
 
 class BadRow(NamedTuple):
+    """A row that could not be read in full, and that `bad_rows` let pass."""
+
     message: str  # the place and the cause
-    is_skipped: bool  # or else its bad fields were read as missing
+    is_skipped: bool  # if not, its bad fields were read as missing
     rows_before: int | None = None  # how many of the batch's rows come before it; side files need it of a skipped row
 
 
@@ -83,19 +89,19 @@ class TextInEmptyColumns(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Some rows of a part."""
+    """Some consecutive rows of a part, in memory."""
 
     values: Any  # NumPy or CuPy, float32 or float64, [rows, any columns], no negative stride; NaN is missing
     positions: np.ndarray  # int64: where in `values` each of the columns asked for is
     place: Callable[[int], str]  # names a row of the batch for an error message
-    label: Any = None  # a vector that came beside the columns
-    weight: Any = None
+    label: Any = None  # the labels of these rows, if the user gave them as a vector beside the table
+    weight: Any = None  # their weights, likewise
     text_bytes: int = 0  # how much of a text file the batch took up
-    # By index into the columns asked for, for those read as text: their cells in `values` index these strings.
+    # For each column that is read as text, by its index among those asked for: the names that its cells index.
     dictionaries: Mapping[int, pa.Array] = dataclasses.field(default_factory=dict)
-    verbatim: Sequence[pa.Array] = ()  # in the file's own type; strings for a text file
+    verbatim: Sequence[pa.Array] = ()  # the columns of `ReadRules.verbatim`, in their own types; strings from text
     query_ids: pa.Array | None = None  # LibSVM's qid
-    bad_rows: Sequence[BadRow] = ()  # those met since the batch before; a batch may have these and no rows
+    bad_rows: Sequence[BadRow] = ()  # the bad rows since the batch before; a batch may have these and no rows
     path: Location | None = None  # the file that the rows are from
 
     @property
@@ -104,51 +110,54 @@ class Batch:
 
 
 class Part(Protocol):
+    """Consecutive rows of a source that one reader hands over, batch by batch."""
+
     @property
     def rows(self) -> int | None:
-        """None where only reading tells."""
+        """The number of rows, or None if only reading them tells."""
 
     def most_columns(self, limits: ReadLimits) -> int | None:
-        """How many columns to ask for at a time, if the part is stored by column and knows its rows. Else None."""
+        """Return how many columns to ask for at a time. None unless the part is stored by column and knows its rows."""
 
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
-        """All rows in order. `columns` are the source's column numbers; other columns may hold anything."""
+        """Yield all rows in order. `columns` are the source's column numbers; other columns may hold anything."""
 
 
 class Piece(Protocol):
-    """Consecutive rows that any process can read. It pickles small, and holds no open file until it is read."""
+    """The parts that one task reads, in any process. A piece pickles small, and opens no file until it is read."""
 
     @property
     def rows(self) -> int | None:
-        """Bad ones included. None where only reading tells."""
+        """The number of rows, bad ones included, or None if only reading them tells."""
 
     @property
     def size(self) -> int:
-        """Its bytes in the file or in memory, or a guess: the measure of its work."""
+        """The piece's bytes in the file or in memory, or an estimate. It measures the work of reading it."""
 
     @property
     def needs(self) -> Any:
-        """A dask delayed whose result `parts` must be given, or None."""
+        """A dask delayed whose result must be passed to `parts`, or None."""
 
     def parts(self, computed: Any) -> Generator[Part, None, None]: ...
 
 
 Spread = Callable[[str, Callable[[Any], Any], Sequence[Any]], list[Any]]
-"""Given what a progress line calls the step, maps a function over items, perhaps in other processes.
+"""Maps a function over items, perhaps in other processes. The first argument names the step in the progress line.
 
 The function and the items must pickle. The results must be plain JSON, since a rerun after a kill reuses them.
 """
 
 
 def one_by_one(step: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Map a function over items in this thread. This is the simplest `Spread`."""
     return [function(item) for item in items]
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """The columns of a file or batch."""
+    """The names and kinds of the columns of a file or table."""
 
-    origin: str  # names it in error messages
+    origin: str  # names the file or table in error messages
     width: int
     names: list[str] | None
     kinds: np.ndarray | None = dataclasses.field(default=None, compare=False)  # uint8 `ColumnKind`; None if all NUMBER
@@ -157,6 +166,7 @@ class Schema:
 
     @classmethod
     def named(cls, origin: str, names: Sequence[str]) -> "Schema":
+        """Return a schema with these names. A blank name gets a default, and a repeated name is an error."""
         filled = [name or default_name(index) for index, name in enumerate(names)]
         if len(set(filled)) < len(filled):
             repeated = next(name for name, count in Counter(filled).items() if count > 1)
@@ -174,7 +184,7 @@ class Schema:
         return f"column {column} (counting from 0)" if self.names is None else f"column {quote(self.names[column])}"
 
     def order_in(self, other: "Schema") -> np.ndarray:
-        """Where each of these columns is in another shard of the same table."""
+        """Return where each of these columns is in another shard of the table. Raise if the columns differ."""
         if self.names == other.names:
             if self.width != other.width:
                 raise InputError(f"{other.origin} has {other.width} columns, but {self.origin} has {self.width}")
@@ -190,61 +200,62 @@ class Schema:
         return order
 
 
-class Shard(Protocol):
-    """A file of any format."""
+class Shard(abc.ABC):
+    """One input file of any format. `files.open_files` sets `order` and `kinds` before the file is read or cut."""
 
     path: Location
-    schema: Schema | None  # None for a file with nothing in it
-    held_bytes: int  # memory that it needs while it is open
-    # These two are set from outside, before it is read or cut.
+    schema: Schema | None = None  # None for a file with nothing in it
+    rows: int | None = None  # None if only reading the file tells
+    held_bytes: int = 0  # the memory that the file needs while it is open
+    notes: list[str]  # what its reader decided, for `Source.notes`
     order: np.ndarray  # where each of the source's columns is in this file
-    kinds: np.ndarray | None  # the source's
+    kinds: np.ndarray | None = None  # the `ColumnKind` of each of the source's columns
 
-    @property
-    def rows(self) -> int | None: ...
-
-    @property
-    def notes(self) -> Sequence[str]: ...
-
+    @abc.abstractmethod
     def parts(self) -> Iterator[Part]: ...
 
-    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]: ...
+    @abc.abstractmethod
+    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]:
+        """Cut the file, in order, into pieces of about `piece_bytes`."""
 
+    @abc.abstractmethod
     def close(self) -> None:
-        """Frees what it holds. It opens again when it is read."""
+        """Free what the open file holds. It is opened again when it is read."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    schema: Schema  # of the first shard, whose column order counts
+    """A table that can be read any number of times, and what is known about it before it is read."""
+
+    schema: Schema  # the columns, in the order of the first shard
     parts: Callable[[], Generator[Part, None, None]]  # a part is valid until the next one is asked for
     rows: int | None = None
-    text_bytes: int | None = None  # the total, where all parts are text files
-    is_files: bool = False  # then the first column is the label, unless the user says otherwise
-    may_change: bool = True  # whether a second reading must be checked against the first
+    text_bytes: int | None = None  # the size of the files, if all of them are text
+    is_files: bool = False  # in files, the first column is the label unless the user says otherwise
+    may_change: bool = True  # whether a second pass must be checked against the first
     held_bytes: int = 0  # memory that its open files need, whatever the limits
     # Cuts the table, in order, into pieces of about so many bytes. None if only this process can read it.
     pieces: Callable[[int, Spread], list[Piece]] | None = None
     paths: tuple[Location, ...] = ()  # every file that is read, in order; a zarr array is a folder
     notes: tuple[str, ...] = ()  # what the readers decided, such as "semicolons with decimal commas"
-    # By column, how its shards disagree on what it holds. Binning it is an error, unless it is declared categorical.
+    # For each column whose shards disagree on its kind: the error to raise, unless it is declared categorical.
     conflicts: Mapping[int, str] = dataclasses.field(default_factory=dict)
-    # The parameters for text files that were given, or that its rows proved and fewer rows might not.
+    # The parameters for text files that were given, or that these rows proved and a smaller file might not.
     text_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    lacks_thousands: bool = False  # whether it records a decimal mark, but no number showed the other mark in use
-    most_rows: int | None = None  # of wide text with few rows, whose edges need less memory
-    # If it is a pandas frame in memory: that, and what makes the same source of a changed copy.
+    lacks_thousands: bool = False  # `text_options` has a decimal mark, but no number showed a thousands mark
+    most_rows: int | None = None  # a bound on the rows of wide, short text, whose edges then need less memory
+    # For a pandas frame in memory: the frame, and a function that opens a changed copy of it in the same way.
     frame: Any = None
     reopen: Callable[[Any], "Source"] | None = None
 
     @property
     def is_bare_matrix(self) -> bool:
-        """Numbers without names or types, such as a NumPy array."""
+        """Whether the table is numbers without names or types, such as a NumPy array."""
         return self.schema.names is None and self.schema.kinds is None and self.text_bytes is None
 
     @property
     def holds_codes(self) -> bool:
-        """Whether it has codes where a frame had category columns. LibSVM can hold nothing else."""
+        """Whether categories come as codes, not names. A bare matrix or a LibSVM file can hold nothing else."""
         return self.is_bare_matrix or self.schema.starts_with_label
 
 
@@ -257,12 +268,9 @@ def check_width(origin: str, columns: int) -> None:
         raise InputError(f"{origin} has {columns:,} columns; the limit is {MOST_COLUMNS:,}")
 
 
-def place_rows(origin: str, first_row: int) -> Callable[[int], str]:
-    return lambda row: f"{origin}, row {first_row + row} (counting from 0)"
-
-
 @contextlib.contextmanager
 def reading_file(path: Location) -> Iterator[None]:
+    """Turn an `OSError` into an `InputError` that names the file."""
     try:
         yield
     except OSError as error:
@@ -274,7 +282,7 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def host_columns(values: Any, positions: np.ndarray) -> np.ndarray:
-    """A host copy of some columns of a batch."""
+    """Copy some columns of a batch's values to host memory."""
     if not is_on_gpu(values):
         return values[:, positions]
     with values.device:
@@ -282,4 +290,5 @@ def host_columns(values: Any, positions: np.ndarray) -> np.ndarray:
 
 
 def has_own_names(names: Sequence[str]) -> bool:
+    """Return whether any name differs from the default, Column_0, Column_1 and so on."""
     return any(name != default_name(index) for index, name in enumerate(names))

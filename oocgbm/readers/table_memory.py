@@ -10,30 +10,31 @@ _USUAL_SAMPLE_ROWS = 200_000
 _FEATURES_AT_FULL_SAMPLE = 1280
 _LEAST_ROWS_PER_BIN = 32
 
-# A name, its entries in look-up tables, summaries and the feature table.
+# Each column has a name, and entries in look-up tables, summaries and the feature table.
 _BYTES_PER_COLUMN = 400
-# The finished store reads its feature table while the first is still held. For so many columns, the second counts as
-# part of the interpreter's own memory.
+# The finished store loads its feature table while binning still holds a copy. Up to `_UNCOUNTED_COLUMNS`, the second
+# copy counts as part of the interpreter's own memory.
 _BYTES_PER_BINNED_COLUMN, _UNCOUNTED_COLUMNS = 240, 128_000
 # Counting half a dozen values takes 1 KB, which must fit an eighth of the working memory.
 _WORKING_BYTES_PER_TEXT_COLUMN = 8000
-# Room for a few rows in each step, with their text.
+# Each step needs room for a few rows, with their text.
 WORKING_BYTES_PER_COLUMN = 256
 _LEAST_WORKING_BYTES = 8_000_000
-# In the feature table, and for a while in a copy of it with a mask.
+# An edge lasts in the feature table, and for a while it is also in a copy of the table with a mask.
 BYTES_PER_EDGE, LASTING_BYTES_PER_EDGE = 17, 8
-# Sorting one feature: its values, the distinct ones with their counts, and the keys of the sample.
+# Sorting one feature holds its values, the distinct values with their counts, and the keys of the sample.
 SEARCH_BYTES_PER_SAMPLE_ROW = 48
 
 
 def least_memory(columns: int, edges: int = 0, sample_rows: int = 0, texts: int = 0) -> int:
-    """To read a table, with the arguments of `Budget.plan`. `texts` are the columns whose values are counted."""
+    """Return the least `host_memory` for a table. `texts` is the number of columns whose values are counted."""
     sorting = 2 * sample_rows * SEARCH_BYTES_PER_SAMPLE_ROW
     reading = columns * WORKING_BYTES_PER_COLUMN + texts * _WORKING_BYTES_PER_TEXT_COLUMN
     return held_memory(columns, edges) + max(_LEAST_WORKING_BYTES, reading, sorting)
 
 
 def held_memory(columns: int, edges: int) -> int:
+    """Return the bytes that a table's columns and bin edges take throughout, whatever is being read."""
     twice = max(columns - _UNCOUNTED_COLUMNS, 0) if edges else 0
     return columns * _BYTES_PER_COLUMN + twice * _BYTES_PER_BINNED_COLUMN + edges * BYTES_PER_EDGE
 
@@ -43,11 +44,14 @@ def advise_memory(parameter: str, least: int) -> str:
 
 
 def sample_size(wanted_rows: int, features: int, max_bin: int) -> int:
-    """`bin_construct_sample_cnt`, or fewer rows where that would be gigabytes of a wide table."""
+    """Return the rows to sample for the bin edges: `wanted_rows`, or fewer if a wide table would take gigabytes."""
     cells = max(wanted_rows, _USUAL_SAMPLE_ROWS) * _FEATURES_AT_FULL_SAMPLE
     return min(wanted_rows, max(cells // max(features, 1), _LEAST_ROWS_PER_BIN * max_bin))
 
 
 def most_edges(max_bins: np.ndarray, params: Params, sample_rows: int) -> int:
-    """Of these features. Each cut takes `min_data_in_bin` rows, but for those around zero and the two extremes."""
+    """Return a bound on the bin edges of features with these limits on their bins.
+
+    Each bin takes `min_data_in_bin` sampled rows, except those around zero and at the two extremes.
+    """
     return int(np.minimum(max_bins, sample_rows // params.min_data_in_bin + 5).sum())

@@ -38,7 +38,7 @@ _READABLE_FEATURES = {
 
 
 def live_files(table: Location) -> set[str]:
-    """The files of the latest version, by their paths below the table. Refuses a table that is more than those."""
+    """Return the files of the latest version, as paths below the table. Refuse a table that they do not make up."""
     try:
         return _replay(table)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -78,7 +78,7 @@ def _replay(table: Location) -> set[str]:
 
 
 def _versions(table: Location) -> Iterator[list[dict[str, Any]]]:
-    """The actions of each part of the latest whole checkpoint, and of each commit after it."""
+    """Yield the actions of each file of the latest whole checkpoint, and then of each commit after it."""
     commits, checkpoints = {}, defaultdict(list)
     with reading_file(table / DELTA_LOG_FOLDER):
         for file in (table / DELTA_LOG_FOLDER).iterdir():

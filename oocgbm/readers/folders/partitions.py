@@ -20,7 +20,6 @@ from oocgbm.readers.source import (
     Piece,
     ReadLimits,
     ReadRules,
-    Schema,
     Shard,
     Spread,
     TextInEmptyColumns,
@@ -35,12 +34,13 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def keys_of(folders: Sequence[str]) -> dict[str, str | None]:
+    """Return the key and value of each folder that is named key=value. A missing value is None."""
     pairs = (name.split("=", 1) for name in folders if is_partition(name))
     return {unquote(key): None if value == _MISSING_VALUE else unquote(value) for key, value in pairs}
 
 
 def key_kinds(all_keys: Sequence[Mapping[str, str | None]]) -> dict[str, ColumnKind]:
-    """From the values of all the table's folders."""
+    """Return the `ColumnKind` of each key, judged by its values in all the table's folders."""
     kinds = {}
     for key in dict.fromkeys(key for keys in all_keys for key in keys):
         texts = list({keys.get(key) or "" for keys in all_keys})
@@ -55,8 +55,8 @@ def key_kinds(all_keys: Sequence[Mapping[str, str | None]]) -> dict[str, ColumnK
     return kinds
 
 
-class KeyedShard:
-    """A shard with the keys of its folders as its last columns. The shard inside is asked by its own column numbers."""
+class KeyedShard(Shard):
+    """A shard that has the keys of its folders as its last columns, after those of the file that it wraps."""
 
     def __init__(self, shard: Shard, keys: Mapping[str, str | None], kinds: Mapping[str, ColumnKind]) -> None:
         assert shard.schema is not None
@@ -67,9 +67,7 @@ class KeyedShard:
         all_kinds = np.array([*shard.schema.all_kinds(), *(kinds[key] for key in self._keys)], np.uint8)
         names = [*shard.schema.names, *self._keys]
         widened = dataclasses.replace(shard.schema, width=len(names), names=names)
-        self.schema: Schema | None = widened.with_kinds(all_kinds)
-        self.order = np.zeros(0, np.int64)
-        self.kinds: np.ndarray | None = None
+        self.schema = widened.with_kinds(all_kinds)
 
     def parts(self) -> Iterator[Part]:
         keys = self._prepared()
@@ -83,6 +81,7 @@ class KeyedShard:
         self._shard.close()
 
     def _prepared(self) -> "_Keys":
+        """Set the wrapped shard to be read by its own column numbers, and return the keys to add to it."""
         self._shard.order = np.arange(self._width)
         self._shard.kinds = None if self.kinds is None else self.kinds[np.argsort(self.order)][: self._width]
         return _Keys(self.path, list(self._keys.items()), self.order, self._width)
@@ -90,9 +89,11 @@ class KeyedShard:
 
 @dataclasses.dataclass(frozen=True)
 class _Keys:
+    """The keys and values of one file's folders."""
+
     path: Location
     items: list[tuple[str, str | None]]
-    order: np.ndarray
+    order: np.ndarray  # as in `Shard`
     first: int  # the first key's place among the shard's columns
 
     def text(self, column: int, rows: int = 1) -> pa.Array:
@@ -120,9 +121,9 @@ class _KeyedPart:
 
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
         order, first = self.keys.order, self.keys.first
-        own, verbatim = order[columns], order[list(rules.verbatim)].tolist()
+        asked, verbatim = order[columns], order[list(rules.verbatim)].tolist()
         as_text = frozenset(order[list(rules.as_text)].tolist())
-        in_file, in_folder = np.flatnonzero(own < first), np.flatnonzero(own >= first).tolist()
+        in_file, in_folder = np.flatnonzero(asked < first), np.flatnonzero(asked >= first).tolist()
         inner_rules = dataclasses.replace(
             rules,
             as_text=frozenset(column for column in as_text if column < first),
@@ -130,13 +131,13 @@ class _KeyedPart:
             expected={int(order[column]): kind for column, kind in rules.expected.items() if order[column] < first},
             verbatim=tuple(column for column in verbatim if column < first),
         )
-        named = {index: as_names(self.keys.text(own[index])) for index in in_folder if own[index] in as_text}
-        constants = [named[index][0][0] if index in named else self.keys.number(own[index]) for index in in_folder]
+        named = {index: as_names(self.keys.text(asked[index])) for index in in_folder if asked[index] in as_text}
+        constants = [named[index][0][0] if index in named else self.keys.number(asked[index]) for index in in_folder]
         try:
-            for batch in self.part.batches(own[in_file], _leaving_room(limits), inner_rules):
+            for batch in self.part.batches(asked[in_file], _leaving_room(limits), inner_rules):
                 values, positions = batch.values, batch.positions
                 if in_folder:
-                    values, positions = np.empty((batch.rows, len(own)), order="F"), np.arange(len(own))
+                    values, positions = np.empty((batch.rows, len(asked)), order="F"), np.arange(len(asked))
                     values[:, in_file], values[:, in_folder] = batch.values[:, batch.positions], constants
                 dictionaries = {int(in_file[index]): names for index, names in batch.dictionaries.items()}
                 kept = iter(batch.verbatim)
@@ -171,5 +172,5 @@ class _KeyedPiece:
 
 
 def _leaving_room(limits: ReadLimits) -> ReadLimits:
-    """For the copy that has the keys too."""
+    """Return limits that leave room for a copy of each batch with the keys added."""
     return dataclasses.replace(limits, memory=limits.memory * 2 // 3)

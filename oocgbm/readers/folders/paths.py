@@ -21,7 +21,7 @@ _ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 
 def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Location, dict[str, str | None]]]:
-    """Each file or zarr array in order, with the keys of its `key=value` folders below the patterns' own."""
+    """Return each file or zarr array in order, with the keys of its `key=value` folders below those given."""
     places = [
         Path(os.path.expanduser(place)) if isinstance(place, Path) else place for place in map(to_location, patterns)
     ]
@@ -44,11 +44,12 @@ def _folders(path: Location) -> tuple[str, ...]:
 
 
 def _exists(path: Location) -> bool:
-    """Location's own test raises for a name that is too long."""
+    """Return whether the path exists. Unlike `Path.exists`, this does not raise for a name that is too long."""
     return path.exists() if isinstance(path, RemotePath) else os.path.exists(path)
 
 
 def _fixed_folder(pattern: Location) -> Location:
+    """Return the deepest folder of a pattern that has no wildcard."""
     if _exists(pattern):
         return pattern if pattern.is_dir() else pattern.parent
     return next((folder for folder in pattern.parents if not glob.has_magic(str(folder))), pattern.parent)
@@ -68,7 +69,7 @@ def _expand(pattern: Location) -> list[Location]:
         matches = [Path(match) for match in glob.glob(str(pattern), recursive=True)]
     matches = [path for path in matches if not any(map(is_auxiliary, path.parts[fixed:]))]
     if "**" in str(pattern):
-        # It matches a folder and also what is in it.
+        # ** matches a folder and also what is in it, but no file must be read twice.
         arrays = {path for path in matches if path.is_dir() and _is_zarr(path)}
         matches = [
             path for path in matches if (path in arrays or not path.is_dir()) and arrays.isdisjoint(path.parents)
@@ -79,7 +80,7 @@ def _expand(pattern: Location) -> list[Location]:
 
 
 def _glob(folder: RemotePath, names: Sequence[str]) -> Iterator[RemotePath]:
-    """Each match keeps its folder's listing, so that questions about it and its side files need no request."""
+    """Yield the remote matches. Each keeps its folder's listing, so that looking for side files needs no request."""
     name, *rest = names
     if name == "**" and rest:
         yield from _glob(folder, rest)
@@ -120,23 +121,24 @@ def _is_zarr(path: Location) -> bool:
 
 
 def _natural_order(path: Location) -> tuple[list[str | int], str]:
-    """part-2 comes before part-10."""
-    pieces = re.split(r"([0-9]+)", str(path))
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], str(path)
+    """Return a sort key by which part-2 comes before part-10."""
+    words = re.split(r"([0-9]+)", str(path))
+    return [int(word) if index % 2 else word for index, word in enumerate(words)], str(path)
 
 
 def find_side_files(paths: Sequence[Location]) -> list[Location]:
+    """Return the files beside these that hold weights, queries or the like, such as train.csv.weight."""
     paths = list(filter(may_have_side_files, paths))
     return [side for path in paths for suffix in ALL_SUFFIXES if (side := path.with_name(path.name + suffix)).is_file()]
 
 
 def refuse_position_files(paths: Sequence[Location]) -> None:
-    """LightGBM would read such a file, and train another ranker."""
+    """Raise if a file has a side file of positions. LightGBM would read it, and train a different ranker."""
     for path in filter(may_have_side_files, paths):
         if (side := path.with_name(path.name + POSITIONS_SUFFIX)).is_file():
             raise InputError(f"{side}: position bias is not supported; move the file away to train without it")
 
 
 def may_have_side_files(path: Location) -> bool:
-    """A signed URL opens one file only, and a web server may answer for any name."""
+    """Return False for signed URLs, which open one file only, and for web servers, which may answer to any name."""
     return not (isinstance(path, RemotePath) and (path.is_web or path.url.query)) and bool(path.name)

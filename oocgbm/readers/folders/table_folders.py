@@ -1,4 +1,4 @@
-"""Folders whose files are not simply their rows: tables of Delta Lake, Iceberg and Hudi, and the output of Spark."""
+"""Folders where not every file holds current rows: Delta Lake, Iceberg and Hudi tables, and the output of Spark."""
 
 import bisect
 import json
@@ -15,10 +15,11 @@ from oocgbm_storage.remote.connection import Declined
 
 _HUDI_MARKS = (".hoodie", ".hoodie_partition_metadata", ".hoodie_partition_metadata.parquet")
 _RANDOM_PREFIX_CHARACTERS = 2
+_STREAM_LOG_FILE = re.compile(r"(\d+)(\.compact)?")
 
 
 class TableFolders:
-    """Looks at the folders around the files of one input, each folder once."""
+    """Finds the tables that the files of one input belong to. It looks at each folder once."""
 
     def __init__(self) -> None:
         self._tables: dict[Location, Location | None] = {}  # by folder, the table with a log that it belongs to
@@ -26,7 +27,7 @@ class TableFolders:
         self._committed: dict[Location, set[str]] = {}  # by folder of a Spark stream
 
     def current_files(self, pattern: Location, files: Sequence[Location]) -> list[Location]:
-        """The files that `pattern` led to, less those that their table has replaced or never committed."""
+        """Return the files that `pattern` led to, less those that their table has replaced or never committed."""
         current = [file for file in files if self._is_current(file)]
         if files and not current and pattern in files:
             raise InputError(
@@ -41,7 +42,7 @@ class TableFolders:
         return current
 
     def _live_from(self, table: Location, prefix: str) -> list[str]:
-        """The names of the table's live files that start with `prefix`."""
+        """Return the names of the table's live files that start with `prefix`."""
         names = self._live[table]
         first = bisect.bisect_left(names, prefix)
         return names[first : bisect.bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])]
@@ -56,7 +57,7 @@ class TableFolders:
         return name in self._live_from(table, name)
 
     def _table_around(self, entry: Location) -> Location | None:
-        """The table with a log around the folder that `entry` is in. Refuses a folder of the other kinds."""
+        """Return the Delta table or Spark stream that `entry` is in, or None. Refuse tables of the other kinds."""
         folder = entry.parent
         if folder not in self._tables:
             self._tables[folder] = None
@@ -64,14 +65,14 @@ class TableFolders:
             if _has_sibling(entry, DELTA_LOG_FOLDER):
                 self._tables[folder], self._live[folder] = folder, sorted(live_files(folder))
             elif _has_sibling(entry, STREAM_LOG_FOLDER):
-                self._tables[folder], self._committed[folder] = folder, committed_files(folder)
+                self._tables[folder], self._committed[folder] = folder, _committed_files(folder)
             elif folder.parent != folder and _is_inner(folder):
                 self._tables[folder] = self._table_around(folder)
         return self._tables[folder]
 
 
 def refuse_unread_folder(entry: Location) -> None:
-    """Raises if the folder that `entry` is in belongs to an Iceberg or Hudi table, or to an unfinished job."""
+    """Raise if the folder that `entry` is in belongs to an Iceberg or Hudi table, or to an unfinished job."""
     folder = full_name(entry).parent
     if any(_has_sibling(entry, mark) for mark in _HUDI_MARKS):
         raise _with_old_files(folder, "a Hudi")
@@ -99,12 +100,12 @@ def _with_old_files(folder: Location, kind: str) -> InputError:
 
 
 def _is_inner(folder: Location) -> bool:
-    """Whether the name is one that a table gives to a folder of its own."""
+    """Return whether the folder has a name that a table gives to its subfolders: key=value, or a random prefix."""
     return is_partition(folder.name) or len(folder.name) == _RANDOM_PREFIX_CHARACTERS
 
 
 def _has_sibling(entry: Location, name: str) -> bool:
-    """A remote entry that came from a listing answers without a request."""
+    """Return whether `name` exists beside `entry`. A remote entry from a listing answers without a request."""
     try:
         return not getattr(entry, "is_web", False) and entry.with_name(name).exists()
     except (Declined, PermissionError):
@@ -115,14 +116,14 @@ def _name_in(table: Location, file: Location) -> str:
     return "/".join(full_name(file).parts[len(table.parts) :])
 
 
-_BATCH = re.compile(r"(\d+)(\.compact)?")
+def _committed_files(table: Location) -> set[str]:
+    """Return the names of the files that a Spark stream's log lists. Others are left from failed attempts.
 
-
-def committed_files(table: Location) -> set[str]:
-    """The names of the files of finished batches. Spark gives each file a name of its own, whatever its folder."""
+    Spark gives each file a unique name, so its folder does not matter.
+    """
     log = table / STREAM_LOG_FOLDER
     with reading_file(log):
-        batches = {int(match[1]): file for file in log.iterdir() if (match := _BATCH.fullmatch(file.name))}
+        batches = {int(found[1]): file for file in log.iterdir() if (found := _STREAM_LOG_FILE.fullmatch(file.name))}
         # A compact file repeats the entries of all the batches before it.
         first = max((number for number, file in batches.items() if file.suffix), default=0)
         try:

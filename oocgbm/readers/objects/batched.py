@@ -1,4 +1,4 @@
-"""A table that comes in batches, from a function or from a lazy table, as a source."""
+"""A table that comes in batches, from a function or from a lazy table."""
 
 import contextlib
 import sys
@@ -24,6 +24,7 @@ _LEAST_ROWS_IN_A_LAZY_BATCH = 64
 
 
 def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) -> Source:
+    """Open the tables that a function yields as one source. The function is called again for each pass."""
     empty_schemas: list[Schema] = []
 
     def read_batches() -> Generator[TypedPart, None, None]:
@@ -44,7 +45,7 @@ def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) ->
             part.release()
             number, first_row = number + 1, first_row + part.rows
 
-    # The first batch gives the columns. The first reading carries on from it, so that no batch is made for nothing.
+    # The first batch gives the columns. The first pass carries on from it, so that no batch is made for nothing.
     started = read_batches()
     first = next(started, None)
     if first is not None:
@@ -57,7 +58,7 @@ def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) ->
 
     def parts() -> Generator[Part, None, None]:
         rest = started if unread else read_batches()
-        # A reading that stops early must let go of its batch.
+        # A pass that stops early must let go of its batch.
         with contextlib.closing(rest):
             if unread:
                 yield unread.pop()
@@ -73,13 +74,14 @@ def is_dask(table: Any) -> bool:
 
 
 def is_lazy(table: Any) -> bool:
+    """Return whether the table makes its rows in batches: a stack of tables, a LazyFrame or an Arrow dataset."""
     if is_stacked(table):
         return True
     return is_instance(table, "polars", "LazyFrame") or is_instance(table, "pyarrow.dataset", "Dataset", "Scanner")
 
 
 def _in_memory(batches: Iterable[Any]) -> Iterator[Any]:
-    """A batch that is itself lazy is read in turn."""
+    """Yield batches that are in memory. A batch that is itself a lazy table gives several."""
     for batch in batches:
         table, label, weight = split_batch(batch, "a batch")
         if is_dask(table):
@@ -109,6 +111,7 @@ def _run_lazy(table: Any) -> Iterable[Any]:
 
 
 def _with_vectors(tables: Iterable[Any], given: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+    """Yield each table with its share of the label and the weight, which cover the rows of all tables."""
     vectors = {
         role: as_vector(each, f"the {role}", None, role == "label") for role, each in given.items() if each is not None
     }

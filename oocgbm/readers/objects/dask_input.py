@@ -21,13 +21,10 @@ _GUESSED_PARTITION_BYTES = 128 << 20
 def open_dask(table: Any, label: Any, weight: Any, opening: Opening) -> Source:
     partitions, lengths = _partitions(table, label, weight)
     schema = _find_schema(table, partitions, opening)
-    firsts = None if lengths is None else np.cumsum([0, *lengths]).tolist()
-    pieces = [
-        _Partition(
-            number, schema, opening, None if lengths is None else lengths[number], firsts and firsts[number], each
-        )
-        for number, each in enumerate(partitions)
-    ]
+    unknown = [None] * len(partitions)
+    firsts = np.cumsum([0, *lengths[:-1]]).tolist() if lengths else unknown
+    described = zip(lengths or unknown, firsts, partitions, strict=True)
+    pieces = [_Partition(number, schema, opening, *each) for number, each in enumerate(described)]
 
     def parts() -> Generator[Part, None, None]:
         for piece in pieces:
@@ -40,11 +37,14 @@ def open_dask(table: Any, label: Any, weight: Any, opening: Opening) -> Source:
 
 
 def compute_in_turn(table: Any, label: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Yield `(X, y, weight)` for each partition, computing one at a time."""
     return (partition.compute() for partition in _partitions(table, label, weight)[0])
 
 
 @dataclasses.dataclass
 class _Partition:
+    """One partition of a dask collection, as a `Piece`."""
+
     number: int
     schema: Schema
     opening: Opening
@@ -57,7 +57,7 @@ class _Partition:
         return _GUESSED_PARTITION_BYTES if self.rows is None else 8 * self.rows * self.schema.width
 
     def __getstate__(self) -> dict[str, Any]:
-        """The graph travels as a dependency of the task."""
+        """Leave the graph out of the pickle, since it travels as a dependency of the task."""
         return vars(self) | {"needs": None}
 
     def parts(self, computed: Any) -> Generator[Part, None, None]:
@@ -72,7 +72,7 @@ class _Partition:
 
 
 def _partitions(table: Any, label: Any, weight: Any) -> tuple[list[Any], list[int] | None]:
-    """A delayed `(X, y, weight)` for each partition, and their rows if those are known."""
+    """Return a delayed `(X, y, weight)` for each partition, and the rows of each if those are known."""
     if _is_array(table):
         if table.ndim != 2:
             matrix_layout("the data", table.shape, table.dtype)
@@ -81,20 +81,20 @@ def _partitions(table: Any, label: Any, weight: Any) -> tuple[list[Any], list[in
             table = table.rechunk({1: -1} if _lengths(table) is None else {0: "auto", 1: -1})
     elif not hasattr(table, "columns"):
         raise InputError(f"the data is a dask {type(table).__name__}; expected a dask array or frame")
-    blocks, lengths = _blocks(table), _lengths(table)
+    chunks, lengths = _delayed_chunks(table), _lengths(table)
     check_row_order(table, "the data")
     beside: list[list[Any]] = []
     for role, vector in (("label", label), ("weight", weight)):
         if dask.is_dask_collection(vector):
             check_row_order(vector, f"the {role}")
         if vector is None:
-            beside.append([None] * len(blocks))
-        elif dask.is_dask_collection(vector) and _is_cut_alike(vector, lengths, len(blocks)):
-            beside.append(_blocks(vector))
+            beside.append([None] * len(chunks))
+        elif dask.is_dask_collection(vector) and _is_cut_alike(vector, lengths, len(chunks)):
+            beside.append(_delayed_chunks(vector))
         else:
-            lengths = lengths or _count_rows(blocks)
+            lengths = lengths or _count_rows(chunks)
             beside.append(_cut_vector(vector, role, lengths))
-    return [dask.delayed(_as_tuple)(*each) for each in zip(blocks, *beside, strict=True)], lengths
+    return [dask.delayed(_as_tuple)(*each) for each in zip(chunks, *beside, strict=True)], lengths
 
 
 def _as_tuple(*items: Any) -> tuple[Any, ...]:
@@ -105,7 +105,7 @@ def _is_array(collection: Any) -> bool:
     return hasattr(collection, "numblocks")
 
 
-def _blocks(collection: Any) -> list[Any]:
+def _delayed_chunks(collection: Any) -> list[Any]:
     return list(collection.to_delayed().ravel() if _is_array(collection) else collection.to_delayed())
 
 
@@ -113,14 +113,14 @@ def _lengths(collection: Any) -> list[int] | None:
     return list(collection.chunks[0]) if _is_array(collection) and not np.isnan(collection.chunks[0]).any() else None
 
 
-def _count_rows(blocks: list[Any]) -> list[int]:
-    return list(dask.compute(*(block.shape[0] for block in blocks)))
+def _count_rows(chunks: list[Any]) -> list[int]:
+    return list(dask.compute(*(chunk.shape[0] for chunk in chunks)))
 
 
 def _is_cut_alike(vector: Any, lengths: list[int] | None, partitions: int) -> bool:
-    """Where rows are not known, a partition of another length is found when it is read."""
-    own = _lengths(vector)
-    return own == lengths if own or lengths else vector.npartitions == partitions
+    """Return whether a vector is partitioned as the table is. Unknown lengths are checked when they are read."""
+    vector_lengths = _lengths(vector)
+    return vector_lengths == lengths if vector_lengths or lengths else vector.npartitions == partitions
 
 
 def _cut_vector(vector: Any, role: str, lengths: list[int]) -> list[Any]:
@@ -138,11 +138,11 @@ def _cut_vector(vector: Any, role: str, lengths: list[int]) -> list[Any]:
         raise InputError(
             f"{description} must have one value for each of the {rows} rows, but its shape is {vector.shape}"
         )
-    return _blocks(vector.rechunk({0: tuple(lengths)}))
+    return _delayed_chunks(vector.rechunk({0: tuple(lengths)}))
 
 
 def _find_schema(table: Any, partitions: list[Any], opening: Opening) -> Schema:
-    """From the collection's types, or where they do not tell, from its first partition with rows."""
+    """Return the schema from the collection's types or, where they do not tell, from its first partition with rows."""
     if _is_array(table) and table.dtype.kind != "O" and not np.isnan(table.shape[1]):
         return matrix_layout("the data", table.shape, table.dtype).schema
     schema = None

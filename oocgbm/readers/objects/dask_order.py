@@ -7,12 +7,13 @@ from typing import Any
 
 from oocgbm.errors import InputError
 
-# dask's shuffles on disk and between workers join the pieces of a partition in the order in which they arrive.
+# dask's shuffles on disk and between workers join the rows of a partition in the order in which they arrive.
 _UNORDERED_TASKS = ("zpartd-", "shuffle-transfer-", "hash-join-transfer-")
 _UNORDERED_STEPS = ("DiskShuffle", "P2PShuffle", "HashJoinP2P")
 
 
 def check_row_order(collection: Any, subject: str) -> None:
+    """Raise if the collection's row order depends on a shuffle. `subject` names the collection in the message."""
     names = (key[0] if isinstance(key, tuple) else key for key in collection.__dask_graph__())
     if not any(isinstance(name, str) and name.startswith(_UNORDERED_TASKS) for name in names):
         return
@@ -25,7 +26,7 @@ def check_row_order(collection: Any, subject: str) -> None:
 
 
 def _is_unordered(frame: Any) -> bool:
-    """Whether a shuffle reaches the result without passing a sort that has no ties."""
+    """Return whether a shuffle reaches the result without passing a sort that has no ties."""
     waiting, seen = [frame.optimize(fuse=False).expr], set()
     while waiting:
         step = waiting.pop()

@@ -12,29 +12,28 @@ from oocgbm.readers.source import LOOKING_LIMITS, ColumnKind, Schema, is_on_gpu
 from oocgbm.readers.typed.arrow_table import ArrowTable
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.matrix import NUMERIC_KINDS, TEXT_KINDS, Matrix
-from oocgbm.readers.typed.part import Table, TypedPart, runs_of_rows
-from oocgbm.readers.typed.structured import Records
+from oocgbm.readers.typed.part import TypedPart
+from oocgbm.readers.typed.structured import StructuredArray
+from oocgbm.readers.typed.table import Table, row_ranges
 from oocgbm.readers.typed.zarr_array import ZarrArray
 
 _USUAL_BATCH_ROWS = 4096
 
 
 def as_part(batch: Any, origin: str, opening: Opening) -> TypedPart:
-    """A table, `(X, y)` or `(X, y, weight)`. Only one batch of it is ever copied at a time."""
+    """Return a table, `(X, y)` or `(X, y, weight)` as a part. Only a few of its rows are copied at a time."""
     data, *beside = split_batch(batch, origin)
     table = _as_table(data, origin, opening)
     label, weight = (
         None if vector is None else as_vector(vector, f"{origin}: the {role}", table.rows, role == "label")
         for role, vector in zip(("label", "weight"), beside, strict=True)
     )
-    schema = table.layout.schema
-    return TypedPart(
-        table, 0, table.rows, np.arange(schema.width), schema.kinds, "the data", label=label, weight=weight
-    )
+    order, kinds = np.arange(table.layout.schema.width), table.layout.schema.kinds
+    return TypedPart(table, 0, table.rows, order, kinds, "the data", label=label, weight=weight)
 
 
 def split_batch(batch: Any, origin: str) -> tuple[Any, Any, Any]:
-    """The table, the label and the weight."""
+    """Split a table, `(X, y)` or `(X, y, weight)` into all three, with None for what is absent."""
     if not (isinstance(batch, tuple) and batch and _is_table(batch[0])):
         return batch, None, None
     if len(batch) > 3:
@@ -44,7 +43,10 @@ def split_batch(batch: Any, origin: str) -> tuple[Any, Any, Any]:
 
 
 def first_batch_schema(part: TypedPart) -> Schema:
-    """Its schema as that of the whole table. pandas gives a column without values the type float, whatever follows."""
+    """Return the schema of a whole table from its first batch.
+
+    A numeric column without values counts as EMPTY, since pandas gives it the type float whatever follows.
+    """
     layout = part.table.layout
     if layout.schema.names is None:
         return layout.schema
@@ -59,7 +61,7 @@ def first_batch_schema(part: TypedPart) -> Schema:
 
 
 def is_instance(value: Any, module: str, *classes: str) -> bool:
-    """Without importing the module: whoever has such a value has done that."""
+    """Test against classes of a module without importing it. If it is not imported, no such value can exist."""
     return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in classes))
 
 
@@ -68,7 +70,7 @@ def is_sparse(data: Any) -> bool:
 
 
 def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool = False) -> Any:
-    """One value a row, as a NumPy or CuPy vector. An array is not copied."""
+    """Return labels, weights or the like as a NumPy or CuPy vector of `rows` values. An array is not copied."""
     if hasattr(values, "npartitions"):
         check_row_order(values, description)
     if is_instance(values, "pandas", "Series") and not isinstance(values.dtype, np.dtype):
@@ -88,31 +90,32 @@ def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool
 
 
 def is_stacked(data: Any) -> bool:
-    """Whether it is one of LightGBM's `Sequence`s, or a list of those or of matrices whose rows follow each other."""
+    """Return whether the data is a `Sequence`, or a list of those or of matrices whose rows follow each other."""
     if not isinstance(data, list):
         return _is_row_sequence(data)
     return bool(data) and all(_is_row_sequence(each) or getattr(each, "ndim", None) == 2 for each in data)
 
 
 def stacked_batches(data: Any) -> Iterator[Any]:
+    """Yield the matrices of stacked data in order, and each `Sequence` in batches of its `batch_size`."""
     for table in data if isinstance(data, list) else [data]:
         if not _is_row_sequence(table):
             yield table
             continue
         rows, step = len(table), table.batch_size or _USUAL_BATCH_ROWS
-        for start, stop in runs_of_rows(0, rows, step):
+        for start, stop in row_ranges(0, rows, step):
             if len(batch := table[start:stop]) != stop - start:
                 raise InputError(f"{type(table).__name__}[{start}:{stop}] gave {len(batch):,} rows")
             yield np.asarray(batch) if isinstance(batch, list) else batch
 
 
 def _is_row_sequence(value: Any) -> bool:
-    """By its class's methods, so that LightGBM's own base class serves as well as ours."""
+    """Recognise a `Sequence` by its methods, so that LightGBM's base class serves as well as ours."""
     return all(hasattr(type(value), name) for name in ("batch_size", "__len__", "__getitem__"))
 
 
 def _is_table(value: Any) -> bool:
-    """Not a row of a tuple of rows."""
+    """Return whether the first item of a tuple is a table, as in `(X, y)`, and not the first of some rows."""
     if is_stacked(value):
         return True
     if isinstance(value, np.ndarray):
@@ -121,6 +124,7 @@ def _is_table(value: Any) -> bool:
 
 
 def _as_table(data: Any, origin: str, opening: Opening) -> Table:
+    """Return the reader for a table in memory. A new type of table needs one more branch here."""
     if is_instance(data, "pandas", "DataFrame"):
         from oocgbm.readers.typed.pandas_frame import PandasFrame
 
@@ -143,7 +147,7 @@ def _as_table(data: Any, origin: str, opening: Opening) -> Table:
         except (TypeError, ValueError) as error:
             raise InputError(f"{origin} is not a table of numbers: {error}") from None
     if isinstance(data, np.ndarray) and (data.dtype.names or data.dtype == object):
-        return Records(data, origin, opening)
+        return StructuredArray(data, origin, opening)
     if isinstance(data, np.ndarray) or (is_on_gpu(data) and hasattr(data, "strides")):
         return Matrix(data, origin)
     raise InputError(

@@ -19,7 +19,7 @@ from oocgbm.readers.text.intrinsics import (
 
 _PLUS, _MINUS, _ZERO, _NINE, _LETTER_E, _LOWER_CASE_BIT = b"+-09e "
 _MOST_EXACT_DIGITS, _MOST_EXACT_POWER, _MOST_DIGITS = 15, 22, 19
-# Between these, every result is a normal double.
+# Between these powers of ten, every result is a normal double.
 _LEAST_POWER, _MOST_POWER = -307, 288
 
 _U = np.uint64
@@ -30,7 +30,7 @@ _EXACT_POWERS = np.array([float(10**power) for power in range(_MOST_EXACT_POWER 
 
 
 def _truncate_power(power: int) -> tuple[int, int, int]:
-    """10**power is a little over (high, low) * 2**(exponent - 127). The exponent has a double's bias."""
+    """Return 10**power, rounded down to (high, low) * 2**(exponent - 127). The exponent has a double's bias."""
     point = 1200
     scaled = 10**power << point if power >= 0 else (1 << point) // 10**-power
     high, low = divmod(scaled >> (scaled.bit_length() - 128), 1 << 64)
@@ -42,7 +42,7 @@ _WIDE_POWERS = np.array([_truncate_power(power) for power in range(_LEAST_POWER,
 
 @text_step
 def _leading_digits(word: np.uint64) -> tuple[int, np.uint64]:
-    """How many digits these eight bytes start with, and their value."""
+    """Return how many digits these eight bytes start with, and their value."""
     digits = word ^ _ZEROS
     count = trailing_zeros(((digits + _BELOW_TEN) | digits) & _TOP_BITS) >> 3
     half_shift = _U(32 - 4 * count)  # a shift by all 64 bits is undefined
@@ -54,12 +54,12 @@ def _leading_digits(word: np.uint64) -> tuple[int, np.uint64]:
 
 @text_step
 def read_digits(text: np.ndarray, at: int, number: np.uint64) -> tuple[np.uint64, int]:
-    """`number` with the digits from `at` appended, modulo 2**64, and where they end."""
+    """Return `number` with the digits from `at` appended, modulo 2**64, and where those digits end."""
     while True:
         count, value = _leading_digits(word_at(text, at))
         if count < 8:
             return number * _INTEGER_POWERS[_U(count)] + value, at + count
-        # Two more words with no branch between them: doubles have about 16 digits, so it could not be predicted.
+        # Read two more words with no branch between them: doubles have about 16 digits, so it could not be predicted.
         second_count, second_value = _leading_digits(word_at(text, at + 8))
         third_count, third_value = _leading_digits(word_at(text, at + 16))
         mask = -(second_count >> 3)
@@ -72,7 +72,7 @@ def read_digits(text: np.ndarray, at: int, number: np.uint64) -> tuple[np.uint64
 
 @text_step
 def _round(number: np.uint64, power: int) -> float:
-    """`number * 10**power`, or NaN if that lies too near the middle of two doubles to tell."""
+    """Return `number * 10**power`, or NaN if that lies too near the middle of two doubles to tell."""
     row, shift = _U(power - _LEAST_POWER), _U(leading_zeros(number))
     high, low = multiply_wide(number << shift, _WIDE_POWERS[row, 0])
     carried = multiply_wide(number << shift, _WIDE_POWERS[row, 1])[0]
@@ -89,7 +89,7 @@ def _round(number: np.uint64, power: int) -> float:
 
 @text_step
 def read_decimal(text: np.ndarray, at: int, point: int) -> tuple[float, int]:
-    """The number that starts at `at`, and where it ends. NaN if there is none, or it takes a slower method."""
+    """Return the number that starts at `at`, and its end. It is NaN if there is none or it needs a slower method."""
     sign = byte_at(text, at)
     start = at + ((sign == _MINUS) | (sign == _PLUS))
     first, second = byte_at(text, start), byte_at(text, start + 1)

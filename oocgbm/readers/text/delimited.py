@@ -26,7 +26,7 @@ from oocgbm.runtime.user_text import quote
 
 @dataclasses.dataclass(frozen=True)
 class Delimited:
-    """How a file is written. It travels with every piece, so it has no column names: an error reads them again."""
+    """The `Form` of a delimited file. It travels with every piece, so it has no names: an error reads them again."""
 
     rows: FileRows
     spelling: Spelling
@@ -35,7 +35,7 @@ class Delimited:
     longest: int  # the most bytes that a record may have
     kinds: np.ndarray | None = None  # in the file's order; None if all are NUMBER
     finds_late_text: bool = True  # whether words in an EMPTY column make it text, or are bad fields
-    totals: TotalsSearch | None = None  # for a file whose last row is met only by reading it all
+    totals: TotalsSearch | None = None  # set if the file's last row can be checked for totals only by reading it all
 
     @property
     def syntax(self) -> Syntax:
@@ -58,6 +58,8 @@ class Delimited:
 
 
 class DelimitedParser:
+    """Parses the chunks of one delimited file."""
+
     def __init__(self, form: Delimited, request: Request) -> None:
         self._form, self._request = form, request
         self._kinds = np.zeros(form.width, np.uint8) if form.kinds is None else form.kinds.copy()
@@ -76,14 +78,14 @@ class DelimitedParser:
         fields = split_fields(chunk, self._form.syntax, self._point, self._targets, self._slots, request.width)
         bad_cells, bad_words = self._read_numbers(chunk, fields)
         rows = TextBatch(fields.values, fields.lines, chunk.file_bytes)
-        rows.bad_rows = list(self._report(chunk.span, fields, bad_cells, bad_words))
+        rows.bad_rows = list(self._report(chunk.byte_range, fields, bad_cells, bad_words))
         if len(request.texts):
             rows.names = self._read_names(chunk, fields)
         rows.verbatim = [self._read_verbatim(chunk, fields, column) for column in request.verbatim]
         return rows.without_skipped()
 
     def _read_numbers(self, chunk: Chunk, fields: Fields) -> tuple[np.ndarray, pa.Array | None]:
-        """Fills in the loose fields. Returns the cells that stay unread, and their text."""
+        """Read the loose fields into the values. Return the cells that cannot be read, and their text."""
         values, spelling = fields.values, self._form.spelling
         if spelling.missing:
             numbers = values[:, : len(self._number_kinds)]
@@ -92,7 +94,7 @@ class DelimitedParser:
         if not len(fields.loose) and not len(date_rows):
             return date_rows, None
         cells, encoded = fields.loose[:, 0], pc.dictionary_encode(gather(chunk.text, fields.loose[:, 1:]))
-        strings, codes = decode(encoded.dictionary, chunk.span), np.asarray(encoded.indices)
+        strings, codes = decode(encoded.dictionary, chunk.byte_range), np.asarray(encoded.indices)
         numbers, kinds = read_values(strings, spelling)
         kinds[(kinds == ColumnKind.NUMBER) & self._check.doubt(strings)] = ColumnKind.TEXT
         # A date among numbers is a slip, as is a number among dates.
@@ -111,29 +113,32 @@ class DelimitedParser:
 
     def _read_names(self, chunk: Chunk, fields: Fields) -> pa.Array:
         texts = self._request.texts
-        encoded = pc.dictionary_encode(gather(chunk.text, fields.spans[:, self._slots[texts]]))
-        names = names_of(decode(encoded.dictionary, chunk.span), self._form.spelling)
+        encoded = pc.dictionary_encode(gather(chunk.text, fields.bounds[:, self._slots[texts]]))
+        names = names_of(decode(encoded.dictionary, chunk.byte_range), self._form.spelling)
         codes = np.asarray(names.indices.cast(pa.float64()))[np.asarray(encoded.indices)]
         fields.values[:, -len(texts) :] = codes.reshape(chunk.rows, len(texts))
         return names.dictionary
 
     def _read_verbatim(self, chunk: Chunk, fields: Fields, column: int) -> pa.Array:
-        """Whoever reads it as a number later knows nothing of this file, so numbers are given their plain spelling."""
-        strings = decode(gather(chunk.text, fields.spans[:, self._slots[column]]), chunk.span)
+        """Return a column as strings. Numbers get a plain spelling, since their later readers know no dialect."""
+        strings = decode(gather(chunk.text, fields.bounds[:, self._slots[column]]), chunk.byte_range)
         spelling = self._form.spelling
         is_null = np.asarray(pc.binary_length(strings)) == 0
         has_marks = spelling.decimal == "," or (spelling.has_thousands and pc.match_substring(strings, ",").true_count)
         if self._kinds[column] == ColumnKind.NUMBER and has_marks:
             for row in np.flatnonzero(self._check.doubt(strings) & ~is_null)[:1].tolist():
                 line, word = int(fields.lines[row]), strings[row].as_py()
-                raise InputError(f"{self._describe_value(chunk.span, line, column, word)}{self._advise(word, line)}")
+                raise InputError(
+                    f"{self._describe_value(chunk.byte_range, line, column, word)}{self._advise(word, line)}"
+                )
             is_number = ~np.isnan(read_numbers(as_words(strings), spelling))
             strings = pc.if_else(is_number, with_points(strings, spelling), strings)
         return pc.if_else(is_null, None, strings) if is_null.any() else strings
 
     def _report(
-        self, span: ByteRange, fields: Fields, bad_cells: np.ndarray, bad_words: pa.Array | None
+        self, byte_range: ByteRange, fields: Fields, bad_cells: np.ndarray, bad_words: pa.Array | None
     ) -> Iterator[tuple[int, BadRow]]:
+        """Apply `bad_rows`: raise for the first bad row, or yield each with its line."""
         request, width, policy = self._request, self._form.width, self._request.bad_rows
         is_malformed = fields.widths != width
         if bad_words is None and not is_malformed.any():
@@ -155,21 +160,21 @@ class DelimitedParser:
                 is_contested = len(contesting) > 0 and rows[contesting[0]] == row
                 first = contesting[0] if is_contested else rows.searchsorted(row)
                 column, word = request.numbers[targets[first]], bad_words[in_order[first]].as_py()
-                message = self._describe_value(span, line, column, word)
+                message = self._describe_value(byte_range, line, column, word)
                 if policy == "error" or is_contested:
                     raise InputError(f"{message}{self._advise(word, line)}")
             else:
-                message = self._describe_malformed(span.place(line), found)
-                # A stray quote may have swallowed many rows, which must not go as one.
+                message = self._describe_malformed(byte_range.place(line), found)
+                # A stray quote may have swallowed many rows, which must not be skipped as if they were one.
                 if found < 0 and fields.is_multiline[row]:
                     raise InputError(f"{message}, on a later line; look for a quote that is never closed")
                 if policy == "error" or (policy == "missing" and not 0 < found < width):
                     raise InputError(f"{message}; mend it, or set bad_rows=skip")
             yield line, BadRow(message, is_skipped=policy == "skip")
 
-    def _describe_value(self, span: ByteRange, line: int, column: int, word: str) -> str:
+    def _describe_value(self, byte_range: ByteRange, line: int, column: int, word: str) -> str:
         noun = "date" if self._kinds[column] == ColumnKind.DATE else "number"
-        return f"{span.place(line)}, {self._schema.describe(column)}: {quote(word)} is not a {noun}"
+        return f"{byte_range.place(line)}, {self._schema.describe(column)}: {quote(word)} is not a {noun}"
 
     def _describe_malformed(self, place: str, found: int) -> str:
         if found < 0:

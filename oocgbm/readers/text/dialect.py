@@ -1,4 +1,4 @@
-"""Opens a delimited file: its delimiter, its width, its column names and where its rows start."""
+"""Finds the dialect of a delimited file: its delimiter, its width, its column names and where its rows start."""
 
 import contextlib
 import dataclasses
@@ -26,13 +26,15 @@ _COMMA_NUMBER, _ONE_FIELD = re.compile(r"[-+]?\d+(?:[.\s']\d{3})*,\d+(?:[eE][-+]
 _JUDGED_LINES = 40
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
+    """How one delimited file is laid out."""
+
     schema: Schema
     syntax: Syntax
-    header: ByteRange | None
+    header: ByteRange | None  # starts at the line of column names, if there is one
     rows: ByteRange
     title_lines: int = 0
-    header_text: bytes = b""  # kept only for the first shard, to know the others by
+    header_text: bytes = b""  # kept only for the first shard, to recognise the same header in the others
     header_lines: int = 0
 
     @property
@@ -44,41 +46,46 @@ def name_delimiter(delimiter: int) -> str:
     return _DELIMITER_NAMES.get(chr(delimiter), repr(chr(delimiter)))
 
 
-def skip_lines(span: ByteRange, lines: int, longest: int) -> ByteRange:
-    stop_line = span.line + lines
+def skip_lines(byte_range: ByteRange, lines: int, longest: int) -> ByteRange:
+    stop_line = byte_range.line + lines
     if lines:
-        with contextlib.closing(read_chunks(span, LINES, longest, most_rows=1)) as chunks:
+        with contextlib.closing(read_chunks(byte_range, LINES, longest, most_rows=1)) as chunks:
             for chunk in chunks:
-                if (span := chunk.rest).line == stop_line:
+                if (byte_range := chunk.rest).line == stop_line:
                     break
-    return span
+    return byte_range
 
 
-def find_layout(
-    span: ByteRange, params: Params, header: bool | None, memory: int, earlier: Layout | None, precedent: Precedent
-) -> Layout | None:
-    """None for a file with no records. `earlier` is the table's first shard."""
+def find_dialect(
+    byte_range: ByteRange,
+    params: Params,
+    header: bool | None,
+    memory: int,
+    earlier: Dialect | None,
+    precedent: Precedent,
+) -> Dialect | None:
+    """Return a file's dialect, or None if it has no records. `earlier` is that of the table's first shard."""
     longest = most_record_bytes(memory // 2)
     if (lines := precedent.options.skip_lines) and "skip_lines" not in params.given:
-        # This file may have no title, and must then lose no rows.
+        # The precedent's file had a title. This one may have none, and must then lose no rows.
         with contextlib.suppress(InputError):
-            below, given = skip_lines(span, lines, longest), params.updated({"skip_lines": lines})
-            layout = find_layout(below, given, header, memory, earlier, precedent)
-            if layout is not None and precedent.is_named_by(layout.schema.names or ()):
-                return layout._replace(title_lines=lines)
-    start = span.read_start()
-    if earlier is not None and (same := _same_as(earlier, span, start)):
+            below, given = skip_lines(byte_range, lines, longest), params.updated({"skip_lines": lines})
+            dialect = find_dialect(below, given, header, memory, earlier, precedent)
+            if dialect is not None and precedent.is_named_by(dialect.schema.names or ()):
+                return dialect._replace(title_lines=lines)
+    start = byte_range.read_start()
+    if earlier is not None and (same := _same_as(earlier, byte_range, start)):
         return same
     delimiter = None if params.delimiter is None else ord(params.delimiter)
     if hint := _EXCEL_HINT.match(start):
-        span, delimiter = skip_lines(span, 1, longest), delimiter or ord(hint[1])
-    if earlier is not None and earlier.header is not None and (same := _like(earlier, span, longest)):
+        byte_range, delimiter = skip_lines(byte_range, 1, longest), delimiter or ord(hint[1])
+    if earlier is not None and earlier.header is not None and (same := _with_same_names(earlier, byte_range, longest)):
         return same
     if delimiter is None and _is_column_with_decimal_commas(start, params, precedent):
         usual = precedent.options.delimiter
         delimiter = ord(";" if usual in (None, ",", " ") else usual)
-    delimiter = delimiter or find_delimiter(span, start, longest, precedent.options.delimiter)
-    if not (records := read_head(span, delimiter, longest)):
+    delimiter = delimiter or find_delimiter(byte_range, start, longest, precedent.options.delimiter)
+    if not (records := read_head(byte_range, delimiter, longest)):
         return None
     widest = max(records, key=lambda record: record.width)
     try:
@@ -86,12 +93,11 @@ def find_layout(
     except TooManyColumns as error:
         if len(records) > 1 and records[-1].width > 0:
             share = (rough_kinds(records[-1].judged_fields()) == ColumnKind.TEXT).mean()
-            # The label and the id are among the few fields that are judged.
+            # The share is rounded up, since only a few fields are judged, and the label and the id are among them.
             error.texts = int(error.width * min(share * 1.05, 1))
         raise
-    top = (
-        Top(records, params.missing_values) if params.skip_lines else skip_title(records, header, params.missing_values)
-    )
+    missing = params.missing_values
+    top = Top(records, missing) if params.skip_lines else skip_title(records, header, missing)
     first, width = top.records[0], usual_width(top.records)
     if first.width < 0:
         raise InputError(f"{first.place}: there is text after a closing quote; check delimiter= and skip_lines=")
@@ -103,55 +109,58 @@ def find_layout(
             f"{first.place}: the number of fields is {first.width}, but {width} on the lines below, split at "
             f"{name_delimiter(delimiter)}; {advice}if it is a title, set skip_lines={first.line}"
         )
-    title_lines = first.line - span.line if first is not records[0] else 0
-    origin = str(span.file.path)
+    title_lines = first.line - byte_range.line if first is not records[0] else 0
+    origin = str(byte_range.file.path)
     if not (has_row_names or (_is_header(top, earlier, precedent) if header is None else header)):
-        return Layout(Schema(origin, first.width, None), first.syntax, None, first.chunk.span, title_lines)
+        return Dialect(Schema(origin, first.width, None), first.syntax, None, first.chunk.byte_range, title_lines)
     schema = Schema.named(origin, read_names(first, first.width + has_row_names))
     may_be_row = top.has_name_as_value or (precedent.count_values(top.words) > 0 and not top.has_names_above_values)
-    layout = _below(first, schema, skips_repeats=not may_be_row)._replace(title_lines=title_lines)
-    return layout._replace(header_text=first.text, header_lines=first.chunk.lines) if earlier is None else layout
+    dialect = _below(first, schema, skips_repeats=not may_be_row)._replace(title_lines=title_lines)
+    return dialect._replace(header_text=first.text, header_lines=first.chunk.lines) if earlier is None else dialect
 
 
 def read_names(header: Record, width: int = 0) -> list[str]:
-    """If the table is wider than its header, the first column has an empty name."""
+    """Return the names in a header. If the table is wider than the header, the first column gets an empty name."""
     names = pc.utf8_trim_whitespace(header.fields(np.arange(header.width))).to_pylist()
-    # As NumPy's savetxt writes a header.
+    # NumPy's savetxt writes a header as a comment.
     if header.start.startswith(b"# "):
         names[0] = names[0].removeprefix("# ")
     return ["", *names] if width > header.width else names
 
 
-def _below(header: Record, schema: Schema, *, skips_repeats: bool) -> Layout:
+def _below(header: Record, schema: Schema, *, skips_repeats: bool) -> Dialect:
     syntax = header.syntax.without_header(header.text.splitlines()[-1]) if skips_repeats else header.syntax
-    return Layout(schema, syntax, header.chunk.span, header.chunk.rest)
+    return Dialect(schema, syntax, header.chunk.byte_range, header.chunk.rest)
 
 
-def _same_as(earlier: Layout, span: ByteRange, start: bytes) -> Layout | None:
-    """Most shards start with the very bytes of the first one's header, or like it with a row of numbers."""
+def _same_as(earlier: Dialect, byte_range: ByteRange, start: bytes) -> Dialect | None:
+    """Return the first shard's dialect if this one starts with the same header bytes, or a like row of numbers."""
     if earlier.header is None:
         line, delimiter = _ROW_WITH_NUMBER.match(start), bytes([earlier.delimiter])
         if not line or line[1] != delimiter or line[0].count(delimiter) != earlier.schema.width - 1:
             return None
         if any(other in line[0] for other in b"\t;|" if other != earlier.delimiter):
             return None
-        header, rows = None, span
+        header, rows = None, byte_range
     else:
         text = earlier.header_text
-        start = start if len(text) <= len(start) else span.file.read(span.start, len(text))
+        start = start if len(text) <= len(start) else byte_range.file.read(byte_range.start, len(text))
         if not (text.endswith(b"\n") and start.startswith(text)):
             return None
-        header, rows = span, span._replace(start=span.start + len(text), line=span.line + earlier.header_lines)
-    return Layout(dataclasses.replace(earlier.schema, origin=str(span.file.path)), earlier.syntax, header, rows)
+        header, rows = (
+            byte_range,
+            byte_range._replace(start=byte_range.start + len(text), line=byte_range.line + earlier.header_lines),
+        )
+    return Dialect(dataclasses.replace(earlier.schema, origin=str(byte_range.file.path)), earlier.syntax, header, rows)
 
 
-def _like(earlier: Layout, span: ByteRange, longest: int) -> Layout | None:
-    """A shard that has the names of the first needs no closer look."""
+def _with_same_names(earlier: Dialect, byte_range: ByteRange, longest: int) -> Dialect | None:
+    """Return the dialect of a shard whose first record has the first shard's names, in any order."""
     assert earlier.schema.names is not None
     with contextlib.suppress(InputError):
-        for first in read_head(span, earlier.delimiter, longest, most_records=1):
+        for first in read_head(byte_range, earlier.delimiter, longest, most_records=1):
             if first.width == earlier.schema.width:
-                schema = Schema.named(str(span.file.path), read_names(first))
+                schema = Schema.named(str(byte_range.file.path), read_names(first))
                 if schema.names == earlier.schema.names:
                     schema = dataclasses.replace(schema, names=earlier.schema.names)
                 elif set(schema.names or ()) != set(earlier.schema.names):
@@ -161,7 +170,10 @@ def _like(earlier: Layout, span: ByteRange, longest: int) -> Layout | None:
 
 
 def _is_column_with_decimal_commas(start: bytes, params: Params, precedent: Precedent) -> bool:
-    """Whether 1,25 is one number. Where a table of one column is of no use, only a header can say that it is."""
+    """Return whether the file is one column, in which 1,25 is one number.
+
+    Where a table of one column would be of no use, only a header can show that it is one.
+    """
     usual = precedent.options
     if (params.decimal or (usual.decimal if usual.delimiter != "," else None)) != ",":
         return False
@@ -182,7 +194,7 @@ def expects_no_label(params: Params) -> bool:
     return params.label_column == NO_LABEL or params.append == "columns"
 
 
-def _is_header(top: Top, earlier: Layout | None, precedent: Precedent) -> bool:
+def _is_header(top: Top, earlier: Dialect | None, precedent: Precedent) -> bool:
     if earlier is None:
         return _is_first_header(top, precedent)
     if earlier.header is None:
@@ -194,7 +206,7 @@ def _is_header(top: Top, earlier: Layout | None, precedent: Precedent) -> bool:
 
 
 def _is_first_header(top: Top, precedent: Precedent) -> bool:
-    """A few rows may say little, but the names of a model's features, or else of its categories, are proof."""
+    """Return whether the first shard has a header. A precedent's names or categories outweigh the look of the rows."""
     if not precedent.names:
         return top.is_header()
     fields = read_names(top.records[0])

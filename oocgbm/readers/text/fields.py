@@ -29,11 +29,15 @@ _MOST_CONTINUATION_BYTES = 3  # of a character in UTF-8
 
 
 class Fields(NamedTuple):
-    """A cell is a flat index into `values`, and a span the start and stop of a field in the chunk."""
+    """The fields of a chunk's rows.
+
+    A *cell* is a flat index into `values`. *Bounds* are the start and stop of a field in the chunk. A field is *loose*
+    if a number is wanted from it, but it is not a plain one.
+    """
 
     values: np.ndarray  # float64 [rows, columns]; NaN for fields that are empty, absent or loose
-    loose: np.ndarray  # int32 [n, 3]: the cell and the span of each field that is not a plain number
-    spans: np.ndarray  # int32 [rows, slots, 2]
+    loose: np.ndarray  # int32 [n, 3]: the cell and the bounds of each loose field
+    bounds: np.ndarray  # int32 [rows, slots, 2]: the fields that were asked for as text
     lines: np.ndarray  # where each row starts
     widths: np.ndarray  # each row's count of fields, or -1 - its first field with text after a closing quote
     is_multiline: np.ndarray
@@ -42,18 +46,19 @@ class Fields(NamedTuple):
 def split_fields(
     chunk: Chunk, syntax: Syntax, point: int, targets: np.ndarray, slots: np.ndarray, columns: int
 ) -> Fields:
-    """Field i of a row goes as a number to `values[:, targets[i]]`, and as text to `spans[:, slots[i]]`; -1 is nowhere.
+    """Split a chunk's rows into fields. Doubled quotes in the fields that are read are undone in the chunk itself.
 
-    Doubled quotes in such fields are undone in the chunk itself.
+    Field i goes as a number to `values[:, targets[i]]`, and as text to `bounds[:, slots[i]]`; -1 means nowhere. `point`
+    is the byte of the decimal mark.
     """
     rows = chunk.rows
     values, loose = np.empty((rows, columns)), np.empty((min(rows * columns, chunk.size), 3), np.int32)
-    spans = np.zeros((rows, int(slots.max(initial=-1)) + 1, 2), np.int32)
+    bounds = np.zeros((rows, int(slots.max(initial=-1)) + 1, 2), np.int32)
     lines, widths, is_multiline = np.empty(rows, np.int64), np.empty(rows, np.int64), np.empty(rows, bool)
     count = _split(
-        chunk.text, chunk.size, syntax, point, targets, slots, values, loose, spans, lines, widths, is_multiline
+        chunk.text, chunk.size, syntax, point, targets, slots, values, loose, bounds, lines, widths, is_multiline
     )
-    return Fields(values, loose[:count], spans, lines + chunk.span.line, widths, is_multiline)
+    return Fields(values, loose[:count], bounds, lines + chunk.byte_range.line, widths, is_multiline)
 
 
 @text_loop
@@ -66,7 +71,7 @@ def _split(
     slots: np.ndarray,
     values: np.ndarray,
     loose: np.ndarray,
-    spans: np.ndarray,
+    bounds: np.ndarray,
     lines: np.ndarray,
     widths: np.ndarray,
     is_multiline: np.ndarray,
@@ -121,7 +126,7 @@ def _split(
                 loose[count, 0], loose[count, 1], loose[count, 2] = row * values.shape[1] + target, start, stop
                 count += 1
             if slot >= 0:
-                spans[row, slot, 0], spans[row, slot, 1] = start, stop
+                bounds[row, slot, 0], bounds[row, slot, 1] = start, stop
             at = end
             if is_line_end(byte_at(text, at)):
                 break
@@ -144,42 +149,42 @@ def _undouble_quotes(text: np.ndarray, start: int, stop: int) -> int:
 
 
 def point_of(decimal: str | None, syntax: Syntax) -> int:
-    """The `point` for `split_fields`."""
+    """Return the `point` for `split_fields`."""
     return NO_POINT if decimal is None or ord(decimal) == syntax.delimiter else ord(decimal)
 
 
-def shorten(text: np.ndarray, spans: np.ndarray, most_bytes: int) -> None:
-    """Cuts each of these `[..., 2]` spans to about so many bytes, between two characters."""
-    is_long = spans[..., 1] - spans[..., 0] > most_bytes
+def shorten(text: np.ndarray, bounds: np.ndarray, most_bytes: int) -> None:
+    """Cut each of these `[..., 2]` bounds, in place, to about `most_bytes`, between two characters."""
+    is_long = bounds[..., 1] - bounds[..., 0] > most_bytes
     if is_long.any():
-        stops = spans[is_long, 0] + most_bytes
+        stops = bounds[is_long, 0] + most_bytes
         for _ in range(_MOST_CONTINUATION_BYTES):
             stops -= text[stops] >> 6 == 0b10
-        spans[is_long, 1] = stops
+        bounds[is_long, 1] = stops
 
 
-def decode(fields: pa.Array, span: ByteRange) -> pa.Array:
-    """Bytes from this span as strings."""
+def decode(fields: pa.Array, byte_range: ByteRange) -> pa.Array:
+    """Return bytes from this range as strings, or raise an error that names the line which is not UTF-8."""
     try:
         return fields.cast(pa.large_string())
     except pa.ArrowInvalid:
-        raise span.file.invalid_text(span.start, span.line) from None
+        raise byte_range.file.invalid_text(byte_range.start, byte_range.line) from None
 
 
-def gather(text: np.ndarray, spans: np.ndarray) -> pa.Array:
-    """The bytes of these `[..., 2]` spans."""
-    spans = np.ascontiguousarray(spans).reshape(-1, 2)
-    offsets = np.zeros(len(spans) + 1, np.int64)
-    np.cumsum(spans[:, 1] - spans[:, 0], out=offsets[1:])
+def gather(text: np.ndarray, bounds: np.ndarray) -> pa.Array:
+    """Return the bytes within these `[..., 2]` bounds as one Arrow array."""
+    bounds = np.ascontiguousarray(bounds).reshape(-1, 2)
+    offsets = np.zeros(len(bounds) + 1, np.int64)
+    np.cumsum(bounds[:, 1] - bounds[:, 0], out=offsets[1:])
     joined = np.empty(offsets[-1], np.uint8)
-    _copy_spans(text, spans, joined)
-    return pa.Array.from_buffers(pa.large_binary(), len(spans), [None, pa.py_buffer(offsets), pa.py_buffer(joined)])
+    _copy_fields(text, bounds, joined)
+    return pa.Array.from_buffers(pa.large_binary(), len(bounds), [None, pa.py_buffer(offsets), pa.py_buffer(joined)])
 
 
 @text_loop
-def _copy_spans(text: np.ndarray, spans: np.ndarray, joined: np.ndarray) -> None:
+def _copy_fields(text: np.ndarray, bounds: np.ndarray, joined: np.ndarray) -> None:
     written = 0
-    for index in range(len(spans)):
-        for at in range(spans[index, 0], spans[index, 1]):
+    for index in range(len(bounds)):
+        for at in range(bounds[index, 0], bounds[index, 1]):
             joined[np.uint64(written)] = byte_at(text, at)
             written += 1

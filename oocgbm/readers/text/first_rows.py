@@ -1,6 +1,6 @@
-"""What the first rows of a table say of it: how it writes numbers and dates, and what each column holds.
+"""Learns from a table's first rows how it writes numbers and dates, and what each column holds.
 
-Their count follows from the table's width alone, so the findings are the same for any shards, workers or budget.
+The number of rows follows from the table's width alone, so the findings are the same for any shards, workers or budget.
 """
 
 import contextlib
@@ -24,13 +24,13 @@ from oocgbm.readers.values.strings import Spelling, as_words, read_values
 _CELLS, _LEAST_ROWS, _MOST_ROWS = 500_000, 2, 10_000
 _MOST_BYTES = 32 << 20
 _CHUNK_BYTES = 1 << 20
-# 1,234 and 1.234 prove nothing. These do, with the decimal mark for D and the other one for T.
+# Numbers that prove their decimal mark, as 1,234 and 1.234 do not. D stands for that mark, and T for the other.
 _PROOF = r"^[-+]?(?:(?:0?|\d{4,})D\d+|\d+D(?:\d\d?|\d{4,})|[1-9]\d?\d?(?:T\d{3})+D\d+)(?:e[-+]?\d+)?$"
 _MOST_PROOFS = 20_000
 ONE_GROUP, _SOME_GROUPS = r"^[-+]?[1-9]\d?\d?T\d{3}$", r"^[-+]?[1-9]\d?\d?(?:T\d{3})+(?:D\d*)?$"
 _GROUP_BYTES = len(".250")
 _NO_STRINGS = pa.nulls(0, pa.large_string())
-# Not read, but surely meant as numbers: $5, 5 %, (5), 5-, and a decimal mark that the table does not use.
+# These are not read, but are surely meant as numbers: $5, 5 %, (5), 5-, and those with another decimal mark.
 _DIGITS = r"(?:\d{1,3}(?:[., ]\d{3})+|\d*)[.,]\d+|\d{1,3}(?:,\d{3})+|\d+"
 _LIKE_A_NUMBER = rf"^[-+(]?(?:\p{{Sc}} ?)?[-+]?(?:{_DIGITS})(?:e[-+]?\d+)?(?: ?[%\p{{Sc}}])?[-)]?$"
 _ONLY_PUNCTUATION = r"^[-._*/]+$"
@@ -38,17 +38,19 @@ _VALUE_KINDS = (ColumnKind.NUMBER, ColumnKind.BOOLEAN, ColumnKind.DATE)
 
 
 class FileRows(NamedTuple):
-    span: ByteRange
+    """Where the rows of one delimited file are, and how to split them."""
+
+    byte_range: ByteRange
     syntax: Syntax
     width: int
 
 
 class Sample(NamedTuple):
-    """Some rows of one file, or of several with the same columns."""
+    """The fields of some rows of one file, or of several files with the same columns."""
 
-    plain_numbers: np.ndarray  # how many each column has, written with a point
+    plain_numbers: np.ndarray  # for each column, how many plain numbers with a decimal point or none it has
     others: pa.Array  # the other fields that are not empty
-    columns: np.ndarray  # of each of those
+    columns: np.ndarray  # the column of each of `others`
     numbers: pa.Array  # the bytes of some of the plain numbers
     has_point_groups: bool  # whether a plain number has the look of 2.250
 
@@ -64,25 +66,21 @@ class Sample(NamedTuple):
         )
 
 
-def count_first_rows(width: int) -> int:
-    return min(max(_CELLS // width, _LEAST_ROWS), _MOST_ROWS)
-
-
 def sample_rows(files: Iterable[FileRows], longest: int, missing: tuple[str, ...]) -> list[tuple[int, Sample]]:
-    """The first rows of these files together, with the number of their file. Bad ones are left for the reading."""
+    """Sample the table's first rows, across its files. Return each sample with its file's index. Skip bad rows."""
     samples: list[tuple[int, Sample]] = []
     rows = size = 0
     missing_numbers = Spelling(missing=missing).missing_numbers if missing else np.zeros(0)
-    for number, (span, syntax, width) in enumerate(files):
-        wanted = count_first_rows(width)
+    for number, (byte_range, syntax, width) in enumerate(files):
+        wanted = min(max(_CELLS // width, _LEAST_ROWS), _MOST_ROWS)
         # Rows without a value tell nothing.
         syntax = syntax._replace(keeps_bare_delimiters=False, keeps_blank_lines=False)
-        chunks = read_chunks(span, syntax, longest, _CHUNK_BYTES, most_rows=wanted)
+        chunks = read_chunks(byte_range, syntax, longest, _CHUNK_BYTES, most_rows=wanted)
         with contextlib.closing(chunks), contextlib.suppress(UnendingRecord):
             for chunk in chunks:
                 if chunk.rows:
-                    taken = chunk._replace(rows=min(chunk.rows, wanted - rows))
-                    samples.append((number, _sample(taken, syntax, width, missing_numbers)))
+                    needed = chunk._replace(rows=min(chunk.rows, wanted - rows))
+                    samples.append((number, _sample(needed, syntax, width, missing_numbers)))
                 rows, size = rows + chunk.rows, size + chunk.size
                 if rows >= wanted or size > _MOST_BYTES:
                     return samples
@@ -98,16 +96,16 @@ def _sample(chunk: Chunk, syntax: Syntax, width: int, missing_numbers: np.ndarra
         is_plain &= ~np.isin(fields.values, missing_numbers)
     loose = fields.loose[is_whole[fields.loose[:, 0] // width]]
     shorten(chunk.text, loose[:, 1:], JUDGED_BYTES)
-    others = decode(gather(chunk.text, loose[:, 1:]), chunk.span) if len(loose) else _NO_STRINGS
+    others = decode(gather(chunk.text, loose[:, 1:]), chunk.byte_range) if len(loose) else _NO_STRINGS
     is_fraction = is_plain & (fields.values != np.floor(fields.values))
-    numbers = gather(chunk.text, fields.spans.reshape(-1, 2)[np.flatnonzero(is_fraction)[:_MOST_PROOFS]])
-    starts, stops = fields.spans[..., 0], fields.spans[..., 1]
+    numbers = gather(chunk.text, fields.bounds.reshape(-1, 2)[np.flatnonzero(is_fraction)[:_MOST_PROOFS]])
+    starts, stops = fields.bounds[..., 0], fields.bounds[..., 1]
     is_group = is_plain & (stops - starts > _GROUP_BYTES) & (chunk.text[stops - _GROUP_BYTES] == ord("."))
     return Sample(is_plain.sum(axis=0), others, loose[:, 0] % width, numbers, bool(is_group.any()))
 
 
 def shows_thousands(samples: Iterable[Sample], decimal: str) -> bool:
-    """Whether some file both proves this decimal mark, and separates thousands with the other one."""
+    """Return whether some file both proves this decimal mark, and separates thousands with the other one."""
     other = "." if decimal == "," else ","
     samples = list(samples)
     grouped = _SOME_GROUPS.replace("T", f"[{other}]").replace("D", f"[{decimal}]")
@@ -122,13 +120,12 @@ def shows_thousands(samples: Iterable[Sample], decimal: str) -> bool:
 
 
 def find_spelling(samples: list[Sample], delimiter: int, params: Params, usual: Params) -> Spelling:
-    """`usual` are the options of a precedent, for what these rows do not prove."""
+    """Return the spelling that the parameters give or the rows prove. `usual`, from a precedent, fills the gaps."""
     others = _distinct_words([sample.others for sample in samples])
     decimal, is_known = params.decimal, params.decimal is not None
     if decimal is None:
-        points = _count_proofs(others, ".", ",") + _count_proofs(
-            _distinct_words([s.numbers for s in samples]), ".", ","
-        )
+        numbers = _distinct_words([sample.numbers for sample in samples])
+        points = _count_proofs(others, ".", ",") + _count_proofs(numbers, ".", ",")
         commas = _count_proofs(others, ",", ".")
         is_known = points + commas > 0
         # Only where semicolons separate the fields is 1.234 as likely to be over a thousand.
@@ -141,7 +138,7 @@ def find_spelling(samples: list[Sample], delimiter: int, params: Params, usual: 
 
 
 def count_kinds(sample: Sample, spelling: Spelling) -> np.ndarray:
-    """[kinds, columns]: how many fields are meant as each `ColumnKind`. Dashes and the like count as UNREADABLE."""
+    """Count the fields that are meant as each `ColumnKind`, as [kinds, columns]. Lone dashes count as UNREADABLE."""
     width = len(sample.plain_numbers)
     cells = (_meant_kinds(sample.others, spelling) * width if len(sample.others) else 0) + sample.columns
     counts = np.bincount(cells, minlength=len(ColumnKind) * width).astype(np.int32).reshape(-1, width)
@@ -161,19 +158,18 @@ def _meant_kinds(strings: pa.Array, spelling: Spelling) -> np.ndarray:
 
 
 def choose_kinds(counts: np.ndarray) -> np.ndarray:
-    """A column holds text only if it has more words than values, so that a slip among numbers is an error."""
+    """Return each column's kind. Text needs more words than values, so that a slip among numbers is an error."""
     values = counts[list(_VALUE_KINDS)]
     kinds = np.array(_VALUE_KINDS, np.uint8)[values.argmax(axis=0)]
     has_values = values.any(axis=0)
     kinds[~has_values] = ColumnKind.EMPTY
-    kinds[(counts[ColumnKind.TEXT] > values.sum(axis=0)) | (~has_values & (counts[ColumnKind.UNREADABLE] > 0))] = (
-        ColumnKind.TEXT
-    )
+    has_only_dashes = ~has_values & (counts[ColumnKind.UNREADABLE] > 0)
+    kinds[(counts[ColumnKind.TEXT] > values.sum(axis=0)) | has_only_dashes] = ColumnKind.TEXT
     return kinds
 
 
 def _distinct_words(strings: list[pa.Array]) -> pa.Array:
-    """Any that are bytes must be ASCII."""
+    """Return the distinct words of these arrays. An array of bytes must be ASCII, since it is not checked."""
     return as_words(pc.unique(pa.chunked_array([some.view(pa.large_string()) for some in strings], pa.large_string())))
 
 

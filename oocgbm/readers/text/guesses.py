@@ -1,4 +1,4 @@
-"""Holds each file to the decimal mark and the order of dates that other files, or a precedent, have suggested."""
+"""Checks each file against the decimal mark and the order of dates that other files, or a precedent, suggested."""
 
 import dataclasses
 import functools
@@ -15,16 +15,19 @@ from oocgbm.readers.values.strings import Spelling, as_words, read_numbers, read
 
 
 class Guesses(NamedTuple):
-    """The parts of a table's spelling that the user did not give."""
+    """Which parts of a table's spelling were guessed, since the user did not give them."""
 
     decimal: bool
     date_order: bool
-    thousands: bool  # whether no file has yet shown that the mark which is not the decimal one separates thousands
+    thousands: bool  # no file has shown a thousands mark, so 2.250 may have either meaning
 
 
 @dataclasses.dataclass
 class SpellingCheck:
-    """The file's first rows are read again only once a value turns up that depends on a guess."""
+    """Finds the values of one file that a wrong guess of the spelling could have misread.
+
+    The file's own first rows are read again only once such a value turns up.
+    """
 
     rows: FileRows
     spelling: Spelling
@@ -32,7 +35,7 @@ class SpellingCheck:
     longest: int
 
     def doubt(self, strings: pa.Array) -> np.ndarray:
-        """Which would be read as thousands, as 2.250 is, although this file does not prove its decimal mark."""
+        """Return which strings would be read as thousands, like 2.250, in a file that does not prove its mark."""
         if not self.guesses.thousands:
             return np.zeros(len(strings), bool)
         pattern = ONE_GROUP.replace("T", "[.]" if self.spelling.decimal == "," else ",")
@@ -40,20 +43,19 @@ class SpellingCheck:
         return is_group & (is_group.any() and not self._proves_decimal)
 
     def contest(self, strings: pa.Array) -> np.ndarray:
-        """Which of these unread values put a guess in doubt. To skip them would leave their neighbours misread."""
+        """Return which unread values contradict a guess. Skipping them would leave their neighbours misread."""
         words = as_words(strings)
         is_unread = np.isnan(read_values(words, self.spelling)[0])
         is_contesting = self.doubt(strings)
         if self.guesses.decimal and (is_number := is_unread & _is_number_somehow(words)).any():
             is_contesting |= is_number & (not self._proves_decimal)
         if self.guesses.date_order and (is_date := is_unread & _is_date_somehow(words)).any():
-            is_contesting |= is_date & (
-                self._own.date_order is None or self._own.date_order != self.spelling.date_order
-            )
+            proven = self._file_spelling.date_order
+            is_contesting |= is_date & (proven is None or proven != self.spelling.date_order)
         return is_contesting
 
     def advise(self, word: str) -> str | None:
-        """How to go on after "is not a number" or "is not a date", if another spelling reads the word."""
+        """Return the rest of a message after "is not a number" or "date", if another spelling reads the word."""
         words, spelling = as_words(pa.array([word])), self.spelling
         if self.doubt(words)[0]:
             mark = "commas" if spelling.decimal == "," else "points"
@@ -74,10 +76,10 @@ class SpellingCheck:
 
     @property
     def _proves_decimal(self) -> bool:
-        return self._own.has_thousands and self._own.decimal == self.spelling.decimal
+        return self._file_spelling.has_thousands and self._file_spelling.decimal == self.spelling.decimal
 
     @functools.cached_property
-    def _own(self) -> Spelling:
+    def _file_spelling(self) -> Spelling:
         samples = [sample for _, sample in sample_rows([self.rows], self.longest, self.spelling.missing)]
         return find_spelling(samples, self.rows.syntax.delimiter, Params(), Params())
 

@@ -1,4 +1,4 @@
-"""Finds where a table starts below any title, and whether its first record holds column names.
+"""Judges the first records of a delimited file: its delimiter, any title, and whether a record names the columns.
 
 Where a guess could lose a row of data or make one up, there is an error instead.
 """
@@ -21,7 +21,7 @@ from oocgbm.readers.text.records import HASH, SPACE, Syntax
 from oocgbm.readers.values.strings import rough_kinds
 from oocgbm.runtime.user_text import quote
 
-# Of two that fit equally well, the first wins: 1,5;2,5 has two fields.
+# Of two delimiters that fit equally well, the first wins: 1,5;2,5 has two fields.
 _DELIMITERS = b"\t;|, "
 _NEARLY_AS_REGULAR = 0.15  # a title or a bad row must not decide
 _MOST_RECORDS, _MOST_COMMENTS = 40, 500
@@ -29,7 +29,7 @@ _USUAL_HEAD_BYTES = 1 << 18
 _LEAST_LONG_RECORDS = 3
 # A longer record is judged by this many fields at each of its ends.
 _JUDGED_FIELDS = 200
-JUDGED_BYTES = 1000  # of a field
+JUDGED_BYTES = 1000  # a longer field is judged by this many of its bytes
 _NOWHERE = np.zeros(0, np.int32)
 
 # A shorter line of 0, 1, 2, ... is as likely to be data.
@@ -41,7 +41,9 @@ _YEARS = range(1800, 2200)
 
 
 class Record(NamedTuple):
-    chunk: Chunk  # of one row, and the blank lines before it
+    """One of a file's first records."""
+
+    chunk: Chunk  # holds the record, and the blank lines before it
     syntax: Syntax
     line: int
     width: int  # negative if its quotes are wrong
@@ -53,7 +55,7 @@ class Record(NamedTuple):
 
     @property
     def place(self) -> str:
-        return self.chunk.span.place(self.line)
+        return self.chunk.byte_range.place(self.line)
 
     @property
     def start(self) -> bytes:
@@ -61,7 +63,7 @@ class Record(NamedTuple):
 
     @property
     def text(self) -> bytes:
-        """With the blank lines before it, and its line end."""
+        """The record's bytes, with the blank lines before it and its line end."""
         return self.chunk.text[: self.chunk.size].tobytes()
 
     @property
@@ -81,16 +83,16 @@ class Record(NamedTuple):
         slots[columns] = np.arange(len(columns))
         # Splitting changes the text, and a record is split more than once.
         chunk = self.chunk.copy()
-        spans = split_fields(chunk, self.syntax, NO_POINT, np.full_like(slots, -1), slots, 0).spans
-        shorten(chunk.text, spans, most_bytes)
-        return decode(gather(chunk.text, spans), chunk.span)
+        bounds = split_fields(chunk, self.syntax, NO_POINT, np.full_like(slots, -1), slots, 0).bounds
+        shorten(chunk.text, bounds, most_bytes)
+        return decode(gather(chunk.text, bounds), chunk.byte_range)
 
 
-def read_head(span: ByteRange, delimiter: int, longest: int, most_records: int = _MOST_RECORDS) -> list[Record]:
-    """Enough records to see past a title. A fault after the first is left for the reading to report."""
+def read_head(byte_range: ByteRange, delimiter: int, longest: int, most_records: int = _MOST_RECORDS) -> list[Record]:
+    """Return enough records to see past a title. A fault after the first record is reported later, by the pass."""
     syntax, records = Syntax(delimiter), []
     counted = size = largest = 0
-    with contextlib.closing(read_first_rows(span, syntax, longest)) as chunks:
+    with contextlib.closing(read_first_rows(byte_range, syntax, longest)) as chunks:
         try:
             for chunk in chunks:
                 records.append(Record.of(chunk, syntax))
@@ -106,20 +108,23 @@ def read_head(span: ByteRange, delimiter: int, longest: int, most_records: int =
 
 
 def usual_width(records: list[Record]) -> int:
-    """The width that most of the text has, so that short lines above a table do not count for much."""
+    """Return the width that most of the text has, so that short lines above a table count for little."""
     shares: Counter[int] = Counter()
     for record in _uncommented(records):
         shares[record.width] += record.chunk.size
     return max(shares, key=lambda width: shares[width] * (width > 0))
 
 
-def find_delimiter(span: ByteRange, start: bytes, longest: int, usual: str | None = None) -> int:
-    """`start` is the first of the text, and `usual` a precedent's delimiter. A file of one column has commas."""
+def find_delimiter(byte_range: ByteRange, start: bytes, longest: int, usual: str | None = None) -> int:
+    """Return the delimiter that fits the first records best, or a comma if the file has one column.
+
+    `start` is the beginning of the text, and `usual` is the delimiter of a precedent.
+    """
     known = _DELIMITERS if usual is None or ord(usual) in _DELIMITERS else usual.encode() + _DELIMITERS
     candidates = [delimiter for delimiter in known if delimiter in start] or [ord(",")]
     if len(candidates) == 1 and candidates != [SPACE]:
         return candidates[0]
-    fits = [fit for delimiter in candidates if (fit := _fit(span, delimiter, longest))]
+    fits = [fit for delimiter in candidates if (fit := _fit(byte_range, delimiter, longest))]
     fits = [fit for fit in fits if fit.share >= max(other.share for other in fits) - _NEARLY_AS_REGULAR]
     if not fits:
         return ord(",")
@@ -127,14 +132,16 @@ def find_delimiter(span: ByteRange, start: bytes, longest: int, usual: str | Non
 
 
 class _Fit(NamedTuple):
+    """How regularly one delimiter splits the first records."""
+
     delimiter: int
-    share: float  # of the records that have the usual width
-    judged: list[list[str]]  # the first and the last few of those
+    share: float  # the share of the records that have the usual width
+    judged: list[list[str]]  # the fields of the first of those records, and of the last two
 
 
-def _fit(span: ByteRange, delimiter: int, longest: int) -> _Fit | None:
+def _fit(byte_range: ByteRange, delimiter: int, longest: int) -> _Fit | None:
     try:
-        records = _uncommented(read_head(span, delimiter, longest))
+        records = _uncommented(read_head(byte_range, delimiter, longest))
     except UnendingRecord:
         return None
     if not records or (width := usual_width(records)) < 2:
@@ -151,7 +158,7 @@ def _fit(span: ByteRange, delimiter: int, longest: int) -> _Fit | None:
 
 
 def _plausibility(fit: _Fit) -> tuple[bool, bool, bool]:
-    """Whether the delimiter sets any values free, finds a header, and leaves no words below it."""
+    """Return a sort key: whether the delimiter gives any values, gives a header, and leaves no words below it."""
     kinds = rough_kinds([field for fields in fit.judged for field in fields]).reshape(len(fit.judged), -1)
     is_word = kinds == ColumnKind.TEXT
     is_value = ~is_word & (kinds != ColumnKind.EMPTY)
@@ -164,14 +171,14 @@ def _uncommented(records: list[Record]) -> list[Record]:
 
 @dataclasses.dataclass
 class Top:
-    """A record that may be a header, and those of the same width below it."""
+    """The top of a table: a first record that may be a header, and the records below it."""
 
     records: list[Record]
     missing: tuple[str, ...]
 
     @functools.cached_property
     def _cells(self) -> tuple[np.ndarray, np.ndarray]:
-        """The text and the kind of the judged fields, as [records, fields]."""
+        """The text and the kind of the judged fields, as [records, fields], for records as wide as the first."""
         records = [record for record in self.records if record.width == self.records[0].width]
         fields = [field for record in records for field in record.judged_fields()]
         shape = len(records), -1
@@ -193,7 +200,7 @@ class Top:
 
     @property
     def is_sparse(self) -> bool:
-        """As a title is, which a spreadsheet pads to the width of its table."""
+        """Whether the first record is mostly empty, as is a title that a spreadsheet pads to the table's width."""
         return not self._is_value.any() and 2 * int(np.count_nonzero(self._cells[0][0])) <= len(self._is_word)
 
     @property
@@ -214,7 +221,7 @@ class Top:
 
     @property
     def values_below_words(self) -> list[str]:
-        """Those that make the first record look like a header."""
+        """The values that stand below words of the first record, and so make it look like a header."""
         return self._cells[0][1:, self._is_word_above_values].ravel().tolist()
 
     @property
@@ -248,6 +255,7 @@ class Top:
         return self.has_only_names and (is_counting or are_numbers or are_words)
 
     def is_header(self) -> bool:
+        """Return whether the first record names the columns. Raise `UnclearHeader` if the rows leave that open."""
         first, above = self._cells[0][0], self._is_word_above_values
         values = first[self._is_value].tolist()
         is_numbered = len(values) > 2 and self._counts_up(values)
@@ -269,7 +277,7 @@ class Top:
         raise self.unclear(f"it has numbers, but also {quote(first[above][0])} in column {column} (counting from 0)")
 
     def _is_header_of_text(self) -> bool:
-        """Words above words are names if they are all different, and none comes again where other values do."""
+        """Judge words above words. They are names if all differ, and none comes again where other values repeat."""
         text, kinds = self._cells
         words = text[0, self._is_word]
         columns = [text[1:, column][kinds[1:, column] != ColumnKind.EMPTY] for column in np.flatnonzero(self._is_word)]
@@ -284,7 +292,7 @@ class Top:
         raise self.unclear("it has no numbers, and text where the next lines have text too")
 
     def _has_fractions(self) -> bool:
-        """Whether some column has no whole number in the lines below."""
+        """Return whether some column has only fractions in the lines below."""
         below = self._cells[0][1:]
         return len(below) > 2 and any(all(_FRACTION.search(field) for field in column) for column in below.T)
 
@@ -304,7 +312,7 @@ class Top:
 
 
 def skip_title(records: list[Record], header: bool | None, missing: tuple[str, ...]) -> Top:
-    """Passes over comments, and over short or mostly empty lines of words if column names follow them."""
+    """Return the top below any comments, and below short or mostly empty lines of words that column names follow."""
     width = usual_width(records)
     while records[0].is_comment and records[0].width != width:
         records = records[1:]

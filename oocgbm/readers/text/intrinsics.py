@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 PADDING = 64
 SEARCH_BYTES = 32
-# Gives numba its ordinary integer: it compiles a step again for a literal, and makes floats of mixed signs.
+# Makes an int64. Otherwise numba compiles a step again for each literal, and makes floats of mixed signs.
 signed: Callable[[Any], Any] = np.int64
 
 _BYTE, _WORD, _WIDE = ir.IntType(8), ir.IntType(64), ir.IntType(128)
@@ -28,12 +28,12 @@ _BYTES = ir.VectorType(_BYTE, SEARCH_BYTES)
 
 
 def text_loop(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Compiles a function that allocates nothing, so that handing the text to a step counts no references."""
+    """Compile a function that allocates nothing, so that handing the text to a step counts no references."""
     return compiled(function, no_cfunc_wrapper=True, _nrt=False)
 
 
 def text_step(function: Callable[..., Result]) -> Callable[..., Result]:
-    """For a function that only such loops call."""
+    """Compile a function that is inlined into a `text_loop`, and cannot be called from Python."""
     options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return numba.njit(error_model="numpy", **options)(function)
 
@@ -48,7 +48,7 @@ def _load(context: Any, builder: Any, signature: Any, arguments: Any, loaded_typ
 
 @intrinsic
 def byte_at(typing_context: Any, text: Any, at: Any) -> Any:
-    """`text[at]`, without the test for a negative index."""
+    """Return `text[at]`, without the test for a negative index."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.zext(_load(context, builder, signature, arguments, _BYTE, 1), _WORD)
@@ -58,7 +58,7 @@ def byte_at(typing_context: Any, text: Any, at: Any) -> Any:
 
 @intrinsic
 def word_at(typing_context: Any, text: Any, at: Any) -> Any:
-    """Eight bytes, the first one lowest."""
+    """Return the eight bytes from `at` as an integer, with the first byte lowest."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _load(context, builder, signature, arguments, _WORD, 8)
@@ -68,7 +68,7 @@ def word_at(typing_context: Any, text: Any, at: Any) -> Any:
 
 @intrinsic
 def matches_at(typing_context: Any, text: Any, at: Any, first: Any, second: Any, third: Any) -> Any:
-    """A bit for each of the next `SEARCH_BYTES` bytes: whether it is one of these three."""
+    """Return a bit for each of the next `SEARCH_BYTES` bytes, which is set if the byte is one of these three."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         loaded = _load(context, builder, signature, arguments, _BYTES, SEARCH_BYTES)
@@ -100,7 +100,7 @@ def float_of_bits(typing_context: Any, word: Any) -> Any:
 
 @intrinsic
 def multiply_wide(typing_context: Any, left: Any, right: Any) -> Any:
-    """The high and the low word of the product."""
+    """Return the high and the low word of the 128-bit product."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         product = builder.mul(*(builder.zext(word, _WIDE) for word in arguments))

@@ -1,4 +1,7 @@
-"""LibSVM files as tables: column 0 is the label, column 1 + i is index i, and absent entries are 0."""
+"""LibSVM files, whose lines are `label qid:7 index:value ... # comment`.
+
+As a table, column 0 is the label, column 1 + i is index i, and absent entries are 0.
+"""
 
 import contextlib
 import dataclasses
@@ -34,23 +37,23 @@ from oocgbm.readers.values.arrow_columns import as_names
 from oocgbm.readers.values.strings import Spelling, read_values
 from oocgbm.runtime.user_text import quote
 
-LIBSVM = Syntax(SPACE, has_quotes=False, has_comments=True)
-# The columns of a row's record. A fault is the span of its first entry that is not `index:value` or has come before.
+_LIBSVM = Syntax(SPACE, has_quotes=False, has_comments=True)
+# What `_read_lines` notes about each row. The fault is its first entry that is malformed or repeats an index.
 # A query id has 128 bits, of which the upper word only holds the sign.
-LINE, QUERY, QUERY_SIGN, HIGHEST_INDEX, FAULT_START, FAULT_STOP, RECORD_SIZE = range(7)
-NO_QUERY = 1  # as the sign
+_LINE, _QUERY, _QUERY_SIGN, _HIGHEST_INDEX, _FAULT_START, _FAULT_STOP, _NOTES = range(7)
+_NO_QUERY = 1  # stands in _QUERY_SIGN for a row without a qid
 
 _COLON, _POINT, _MINUS, _ONE = b":.-1"
 _QID, _FOUR_BYTES = np.uint64(int.from_bytes(b"qid:", "little")), np.uint64(2**32 - 1)
 _MOST_DIGITS = 18
-QUERY_DIGITS, _LEAST_OF_QUERY_DIGITS = 20, np.uint64(10**19)
+_QUERY_DIGITS, _LEAST_OF_QUERY_DIGITS = 20, np.uint64(10**19)
 
 _SUFFIXES = {".svm", ".libsvm", ".svmlight"}
 _ENTRY = re.compile(rb"(?:\d+|qid):[^:,;|]*")
 _LABEL = re.compile(rb"[-+]?[\d.][-+\d.,e]*|nan?", re.IGNORECASE)
 _VALUES_AND_TIMES = re.compile(rb"[^\s:]+(?:\t\d\d?:[0-5]\d)+")  # as likely to be TSV
 _JUDGED_ENTRIES = 20
-_STRETCH_BYTES, _CHUNK_BYTES, _CHUNK_ROWS = 256 << 20, 1 << 20, 1 << 15
+_CUT_BYTES, _CHUNK_BYTES, _CHUNK_ROWS = 256 << 20, 1 << 20, 1 << 15
 
 
 @text_step
@@ -61,24 +64,23 @@ def _entry_end(text: np.ndarray, at: int) -> int:
 
 
 @text_loop
-def read_lines(
+def _read_lines(
     text: np.ndarray,
     syntax: Syntax,
     targets: np.ndarray,
     values: np.ndarray,
     loose: np.ndarray,
     last_rows: np.ndarray,
-    records: np.ndarray,
+    notes: np.ndarray,
 ) -> int:
-    """Fills `values` and `loose` as `split_fields` does, and returns the count of the loose.
+    """Fill `values` and `loose` as `split_fields` does, and `notes`. Return the number of loose fields.
 
-    The label is column 0, and index i column 1 + i. `values` starts as zeros, and `last_rows`, which has an item for
-    each of its columns, as -1.
+    `values` must start as zeros, and `last_rows`, which has an item for each column of `values`, as -1.
     """
     at = line = count = signed(0)
-    for row in range(len(records)):
+    for row in range(len(notes)):
         at, line = skip_blank_lines(text, at, line, syntax)
-        query, sign, highest, fault_start, fault_stop = 0, NO_QUERY, -1, 0, 0
+        query, sign, highest, fault_start, fault_stop = 0, _NO_QUERY, -1, 0, 0
         at = first = skip_padding(text, at, SPACE)
         if len(targets) and targets[0] >= 0:
             values[row, targets[0]] = np.nan
@@ -91,10 +93,10 @@ def read_lines(
             column, is_fault = -1, False
             if is_query:
                 # Twenty digits that overflow start with 2 or more, or wrap round to fewer.
-                fits = at < digits + QUERY_DIGITS or (
-                    at == digits + QUERY_DIGITS and byte_at(text, digits) == _ONE and number >= _LEAST_OF_QUERY_DIGITS
+                fits = at < digits + _QUERY_DIGITS or (
+                    at == digits + _QUERY_DIGITS and byte_at(text, digits) == _ONE and number >= _LEAST_OF_QUERY_DIGITS
                 )
-                is_fault = at == digits or not fits or sign != NO_QUERY or _entry_end(text, at) > at
+                is_fault = at == digits or not fits or sign != _NO_QUERY or _entry_end(text, at) > at
                 query, sign = (-signed(number), -1) if is_negative and number else (signed(number), 0)
             elif is_number and byte_at(text, at) == _COLON:
                 column, at = signed(number) + 1, at + 1
@@ -121,16 +123,16 @@ def read_lines(
             if is_fault and not fault_stop:
                 fault_start, fault_stop = entry, at
             at = skip_padding(text, at, SPACE)
-        records[row, LINE], records[row, HIGHEST_INDEX] = line, highest
-        records[row, QUERY], records[row, QUERY_SIGN] = query, sign
-        records[row, FAULT_START], records[row, FAULT_STOP] = fault_start, fault_stop
+        notes[row, _LINE], notes[row, _HIGHEST_INDEX] = line, highest
+        notes[row, _QUERY], notes[row, _QUERY_SIGN] = query, sign
+        notes[row, _FAULT_START], notes[row, _FAULT_STOP] = fault_start, fault_stop
         at, line = after_line_end(text, find(text, at, LINE_FEED)), line + 1
     return count
 
 
-def is_libsvm(span: ByteRange, start: bytes) -> bool | None:
-    """By the first line with more than a label. None if the start of the text has no such line."""
-    has_suffix = not _SUFFIXES.isdisjoint(suffix.lower() for suffix in span.file.path.suffixes)
+def is_libsvm(byte_range: ByteRange, start: bytes) -> bool | None:
+    """Return whether a file is LibSVM, by its first line with more than a label. None if `start` has no such line."""
+    has_suffix = not _SUFFIXES.isdisjoint(suffix.lower() for suffix in byte_range.file.path.suffixes)
     for line in start.splitlines():
         words = line.partition(b"#")[0].split(maxsplit=_JUDGED_ENTRIES)[:_JUDGED_ENTRIES]
         if _VALUES_AND_TIMES.fullmatch(line):
@@ -146,66 +148,68 @@ def is_libsvm(span: ByteRange, start: bytes) -> bool | None:
     return has_suffix or None
 
 
-def has_query_ids(spans: Sequence[ByteRange], longest: int) -> bool:
-    """Whether the table's first row has one."""
-    for span in spans:
-        with contextlib.closing(read_first_rows(span, LIBSVM, longest)) as chunks:
+def has_query_ids(files: Sequence[ByteRange], longest: int) -> bool:
+    """Return whether the table's first row has a qid."""
+    for byte_range in files:
+        with contextlib.closing(read_first_rows(byte_range, _LIBSVM, longest)) as chunks:
             for chunk in chunks:
-                return bool(_read_records(chunk)[0, QUERY_SIGN] != NO_QUERY)
+                return bool(_read_notes(chunk)[0, _QUERY_SIGN] != _NO_QUERY)
     return False
 
 
-def find_width(spans: Sequence[ByteRange], memory: int, longest: int, spread: Spread) -> int:
-    """Reads all the text, for its highest index."""
-    stretches = [(span, stretch) for span in spans for stretch in cut_evenly(span, _STRETCH_BYTES)]
-    widths = spread("finding the columns", functools.partial(_try_width, longest), stretches)
-    failed = dict.fromkeys(span for (span, _), width in zip(stretches, widths, strict=True) if width is None)
-    # Only a reading from the start can say on which line a fault is.
-    width = max([*filter(None, widths), *(_read_width(span, longest, check_width) for span in failed)])
-    for span in () if has_room(width, memory) else spans:
-        _read_width(span, longest, functools.partial(check_room, memory=memory, whole_width=width))
+def find_width(files: Sequence[ByteRange], memory: int, longest: int, spread: Spread) -> int:
+    """Return the table's number of columns. This reads all the text, to find the highest index."""
+    cuts = [(byte_range, cut) for byte_range in files for cut in cut_evenly(byte_range, _CUT_BYTES)]
+    widths = spread("finding the columns", functools.partial(_try_width, longest), cuts)
+    failed = dict.fromkeys(byte_range for (byte_range, _), width in zip(cuts, widths, strict=True) if width is None)
+    # Only reading a file from its start can say on which line a fault is.
+    width = max([*filter(None, widths), *(_read_width(byte_range, longest, check_width) for byte_range in failed)])
+    for byte_range in () if has_room(width, memory) else files:
+        _read_width(byte_range, longest, functools.partial(check_room, memory=memory, whole_width=width))
     return width
 
 
-def _try_width(longest: int, spans: tuple[ByteRange, ByteRange]) -> int | None:
-    whole, stretch = spans
+def _try_width(longest: int, task: tuple[ByteRange, ByteRange]) -> int | None:
+    whole, cut = task
     try:
-        return _read_width(from_next_line(stretch, whole, longest), longest, check_width)
+        return _read_width(from_next_line(cut, whole, longest), longest, check_width)
     except InputError:
-        if stretch.start == whole.start:
+        if cut.start == whole.start:
             raise
         return None
 
 
-def _read_width(span: ByteRange, longest: int, check: Callable[[str, int], None]) -> int:
+def _read_width(byte_range: ByteRange, longest: int, check: Callable[[str, int], None]) -> int:
     width = 1
-    for chunk in read_chunks(span, LIBSVM, longest, _CHUNK_BYTES, _CHUNK_ROWS):
-        records = _read_records(chunk)
-        records = records[records[:, FAULT_STOP] == 0]
-        if len(records):
-            line, highest = records[records[:, HIGHEST_INDEX].argmax(), [LINE, HIGHEST_INDEX]].tolist()
+    for chunk in read_chunks(byte_range, _LIBSVM, longest, _CHUNK_BYTES, _CHUNK_ROWS):
+        notes = _read_notes(chunk)
+        notes = notes[notes[:, _FAULT_STOP] == 0]
+        if len(notes):
+            line, highest = notes[notes[:, _HIGHEST_INDEX].argmax(), [_LINE, _HIGHEST_INDEX]].tolist()
             width = max(width, highest + 2)
-            check(f"{span.place(chunk.span.line + line)}: with the index {highest}, the table", width)
+            check(f"{byte_range.place(chunk.byte_range.line + line)}: with the index {highest}, the table", width)
     return width
 
 
-def _read_records(chunk: Chunk) -> np.ndarray:
+def _read_notes(chunk: Chunk) -> np.ndarray:
     return _read(chunk, np.zeros(0, np.int32), 0)[2]
 
 
 def _read(chunk: Chunk, targets: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     values, loose = np.zeros((chunk.rows, columns)), np.empty((min(chunk.rows * columns, chunk.size), 3), np.int32)
-    records = np.empty((chunk.rows, RECORD_SIZE), np.int64)
-    count = read_lines(chunk.text, LIBSVM, targets, values, loose, np.full(columns, -1), records)
-    return values, loose[:count], records
+    notes = np.empty((chunk.rows, _NOTES), np.int64)
+    count = _read_lines(chunk.text, _LIBSVM, targets, values, loose, np.full(columns, -1), notes)
+    return values, loose[:count], notes
 
 
 @dataclasses.dataclass(frozen=True)
 class LibSvm:
+    """The `Form` of the LibSVM files of one table."""
+
     width: int
     has_query_ids: bool
     spelling: Spelling
-    syntax: Syntax = LIBSVM
+    syntax: Syntax = _LIBSVM
 
     def parser(self, request: Request) -> "LibSvmParser":
         return LibSvmParser(self, request)
@@ -215,6 +219,8 @@ class LibSvm:
 
 
 class LibSvmParser:
+    """Parses the chunks of one LibSVM file."""
+
     def __init__(self, form: LibSvm, request: Request) -> None:
         self._form, self._request = form, request
         asked = np.concatenate([request.numbers, request.texts])
@@ -224,40 +230,41 @@ class LibSvmParser:
 
     def parse(self, chunk: Chunk) -> TextBatch:
         request, spelling = self._request, self._form.spelling
-        values, loose, records = _read(chunk, self._targets, len(self._columns))
+        values, loose, notes = _read(chunk, self._targets, len(self._columns))
         if len(loose):
-            strings = decode(gather(chunk.text, loose[:, 1:]), chunk.span)
+            strings = decode(gather(chunk.text, loose[:, 1:]), chunk.byte_range)
             values.reshape(-1)[loose[:, 0]], kinds = read_values(strings, spelling)
             loose = loose[(kinds == ColumnKind.TEXT) | (kinds == ColumnKind.DATE)]
             values.reshape(-1)[loose[:, 0]] = np.nan
         if spelling.missing:
             values[np.isin(values, spelling.missing_numbers)] = np.nan
         verbatim = [pa.array(values[:, self._targets[column]].copy(), from_pandas=True) for column in request.verbatim]
-        rows = TextBatch(
-            np.ascontiguousarray(values[:, : request.width]), records[:, LINE] + chunk.span.line, chunk.file_bytes
-        )
-        rows.verbatim, rows.bad_rows = verbatim, list(self._report(chunk, loose, records))
+        lines = notes[:, _LINE] + chunk.byte_range.line
+        rows = TextBatch(np.ascontiguousarray(values[:, : request.width]), lines, chunk.file_bytes)
+        rows.verbatim, rows.bad_rows = verbatim, list(self._report(chunk, loose, notes))
         if len(request.texts):
             texts = rows.values[:, len(request.numbers) :]
             codes, rows.names = as_names(pa.array(texts.ravel(), from_pandas=True))
             texts[:] = codes.reshape(texts.shape)
         if self._form.has_query_ids:
-            words = pa.py_buffer(np.ascontiguousarray(records[:, [QUERY, QUERY_SIGN]]))
-            rows.query_ids = pa.Array.from_buffers(pa.decimal128(QUERY_DIGITS), chunk.rows, [None, words])
+            words = pa.py_buffer(np.ascontiguousarray(notes[:, [_QUERY, _QUERY_SIGN]]))
+            rows.query_ids = pa.Array.from_buffers(pa.decimal128(_QUERY_DIGITS), chunk.rows, [None, words])
         return rows.without_skipped()
 
-    def _report(self, chunk: Chunk, unread: np.ndarray, records: np.ndarray) -> Iterator[tuple[int, BadRow]]:
+    def _report(self, chunk: Chunk, unread: np.ndarray, notes: np.ndarray) -> Iterator[tuple[int, BadRow]]:
+        """Apply `bad_rows`: raise for the first bad row, or yield each with its line."""
+
         def text_at(start: int, stop: int) -> str:
             return quote(chunk.text[start : min(stop, start + 256)].tobytes().decode(errors="replace"))
 
         policy, has_ids = self._request.bad_rows, self._form.has_query_ids
-        is_malformed = (records[:, FAULT_STOP] > 0) | ((records[:, QUERY_SIGN] != NO_QUERY) != has_ids)
+        is_malformed = (notes[:, _FAULT_STOP] > 0) | ((notes[:, _QUERY_SIGN] != _NO_QUERY) != has_ids)
         rows, targets = np.divmod(unread[:, 0], max(len(self._columns), 1))
         for row in np.union1d(rows, np.flatnonzero(is_malformed)).tolist():
-            line = int(records[row, LINE]) + chunk.span.line
-            message, can_mend = chunk.span.place(line), not is_malformed[row]
-            if records[row, FAULT_STOP]:
-                entry = text_at(records[row, FAULT_START], records[row, FAULT_STOP])
+            line = int(notes[row, _LINE]) + chunk.byte_range.line
+            message, can_mend = chunk.byte_range.place(line), not is_malformed[row]
+            if notes[row, _FAULT_STOP]:
+                entry = text_at(notes[row, _FAULT_START], notes[row, _FAULT_STOP])
                 message += (
                     f": {entry} is not a LibSVM entry: index:value with an index that is new on its line, "
                     "or one qid with a whole number of up to 64 bits"

@@ -1,4 +1,4 @@
-"""What a text file may ask of memory. Each limit is met before the memory is taken."""
+"""How long a record and how wide a text file may be for the memory. Each limit is tested before memory is taken."""
 
 from collections.abc import Sequence
 
@@ -15,11 +15,13 @@ from oocgbm_storage.locations import Location
 MOST_RECORD_BYTES = 256_000_000
 MOST_BLANK_BYTES = 16_000_000  # above the first row
 _LEAST_RECORD_BYTES = 1 << 20
-# So many take little memory to open, and are refused later with the exact need.
+# This many columns take little memory to open. If they are too many, binning refuses them with the exact need.
 _ALWAYS_OPENED_COLUMNS = 100_000
 
 
 class TooManyColumns(TooLittleMemory):
+    """A text file is too wide to open within `host_memory`."""
+
     def __init__(self, message: str, width: int = 0) -> None:
         super().__init__(message)
         self.width = width
@@ -27,7 +29,7 @@ class TooManyColumns(TooLittleMemory):
 
 
 def most_record_bytes(memory: int) -> int:
-    """A record is held twice while its buffer grows."""
+    """Return the most bytes that a record may have. It is held twice while its buffer grows."""
     return min(max(memory // 2, _LEAST_RECORD_BYTES), MOST_RECORD_BYTES)
 
 
@@ -36,17 +38,17 @@ def has_room(width: int, memory: int) -> bool:
 
 
 def check_room(place: str, width: int, memory: int, whole_width: int = 0) -> None:
-    """`whole_width` is that of the table, if other lines make it wider."""
+    """Raise if a line of `width` columns does not fit the memory. Other lines may make the table `whole_width`."""
     check_width(place, width)
     if not has_room(width, memory):
         raise TooManyColumns(f"{place} has {width:,} columns, too many for host_memory", max(width, whole_width))
 
 
-_BLOCK_BYTES, _MOST_COUNTED_BYTES = 1 << 20, 1 << 30
+_READ_BYTES, _MOST_COUNTED_BYTES = 1 << 20, 1 << 30
 
 
 def find_most_rows(paths: Sequence[Location], schema: Schema, params: Params, precedent: Precedent) -> int | None:
-    """A bound on the rows of these text files, if that lets them be binned in less memory."""
+    """Return a bound on the rows of these files if memory is short. Few rows make few edges, which may then fit."""
     texts = int((schema.all_kinds() == ColumnKind.TEXT).sum())
     if precedent.features or host_budget(params) >= _least_to_bin(schema.width, texts, None, params):
         return None
@@ -54,14 +56,14 @@ def find_most_rows(paths: Sequence[Location], schema: Schema, params: Params, pr
 
 
 def _count_lines(paths: Sequence[Location], params: Params) -> int | None:
-    """None if they are enough to fill every bin, or take long to count."""
+    """Return the lines of these files, or None if they are enough to fill every bin or take long to count."""
     enough, lines, size = max(params.max_bin_by_feature or [params.max_bin]) * params.min_data_in_bin, 0, 0
     for path in paths:
         with TextFile.detect(path, params.encoding, 4)[0].open(0) as (stream, _):
             last = b""
-            while block := stream.read(_BLOCK_BYTES):
-                lines += block.count(b"\n") + block.count(b"\r") - block.count(b"\r\n")
-                size, last = size + len(block), block[-1:]
+            while text := stream.read(_READ_BYTES):
+                lines += text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
+                size, last = size + len(text), text[-1:]
                 if lines > enough or size > _MOST_COUNTED_BYTES:
                     return None
             lines += last not in b"\r\n"
@@ -71,6 +73,7 @@ def _count_lines(paths: Sequence[Location], params: Params) -> int | None:
 def with_least_memory(
     error: TooManyColumns, paths: Sequence[Location], params: Params, precedent: Precedent
 ) -> TooLittleMemory:
+    """Return the error, with advice on the least `host_memory` that would do."""
     if precedent.features:
         least = least_memory(error.width, precedent.edges)
     else:
@@ -79,7 +82,7 @@ def with_least_memory(
 
 
 def _least_to_bin(width: int, texts: int, rows: int | None, params: Params) -> int:
-    """As if every column were a feature."""
+    """Return the least memory in which to bin a table, as if every column were a feature."""
     max_bins = np.array(params.max_bin_by_feature or [params.max_bin])
     sample_rows = sample_size(params.bin_construct_sample_cnt, width, int(max_bins.max()))
     sample_rows = min(sample_rows, rows or sample_rows)

@@ -1,4 +1,4 @@
-"""A stretch of a text file as a `Part`: chunks are parsed by several threads, within the memory limit."""
+"""A byte range of a text file as a `Part`. Several threads parse its chunks, within the memory limit."""
 
 import contextlib
 import dataclasses
@@ -19,10 +19,10 @@ from oocgbm.readers.text.limits import most_record_bytes
 from oocgbm.readers.text.records import Syntax
 from oocgbm_kernels.cpu.threads import compiled
 
-# The most that parsing takes, which is when no field is a plain number.
+# The most memory that parsing takes, which is when no field is a plain number.
 _MEMORY_PER_TEXT_BYTE, _MEMORY_PER_CELL, _MEMORY_PER_ROW, _MEMORY_PER_BAD_ROW = 4, 48, 64, 500
 _USUAL_CHUNK_BYTES, _MOST_CHUNK_CELLS = 4 << 20, 1 << 20
-# With less for each, more threads would mostly wait for Python's lock.
+# With less memory for each, more threads would mostly wait for Python's lock.
 _LEAST_THREAD_MEMORY = 4 << 20
 # Starting a thread takes longer than parsing less text.
 _LEAST_THREAD_BYTES = 1 << 13
@@ -31,11 +31,11 @@ _LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS = 64, 1 << 18
 
 
 class Request(NamedTuple):
-    """The columns that are asked of a file, by its own numbers."""
+    """The columns that are asked of a file, by the file's own column numbers."""
 
-    numbers: np.ndarray  # ascending; they come first in the values
-    texts: np.ndarray  # ascending; they come last
-    positions: np.ndarray  # in the values, of each column in the order asked for
+    numbers: np.ndarray  # the columns to read as numbers, ascending; they come first in the values
+    texts: np.ndarray  # the columns to read as text, ascending; they come last
+    positions: np.ndarray  # where in the values each column is, in the order asked for
     verbatim: np.ndarray
     source_columns: np.ndarray  # the source's number for each column of the values
     bad_rows: str
@@ -63,8 +63,10 @@ class Request(NamedTuple):
 
 @dataclasses.dataclass
 class TextBatch:
-    values: np.ndarray  # as `Request` orders them
-    lines: np.ndarray
+    """The rows that were parsed from one chunk."""
+
+    values: np.ndarray  # float64 [rows, columns], with the columns in the order of `Request`
+    lines: np.ndarray  # the line on which each row starts
     file_bytes: int
     names: pa.Array | None = None  # the cells of all text columns index these
     verbatim: Sequence[pa.Array] = ()
@@ -91,46 +93,48 @@ class TextBatch:
 
 
 class Parser(Protocol):
+    """Turns the chunks of one file into the columns of one request."""
+
     def parse(self, chunk: Chunk) -> TextBatch:
-        """Called by several threads at once."""
+        """Parse one chunk. Several threads call this at once."""
 
 
-def join_rows(runs: list[TextBatch], request: Request, span: ByteRange) -> Batch:
-    """Empties `runs`, so that their values are not held twice."""
-    lines = np.concatenate([rows.lines for rows in runs])
-    names = _share_names(runs, len(request.numbers)) if len(request.texts) else None
-    values = runs[0].values if len(runs) == 1 else np.concatenate([rows.values for rows in runs])
+def join_batches(parsed: list[TextBatch], request: Request, byte_range: ByteRange) -> Batch:
+    """Join parsed rows into one batch. This empties the list, so that the values are not held twice."""
+    lines = np.concatenate([rows.lines for rows in parsed])
+    names = _share_names(parsed, len(request.numbers)) if len(request.texts) else None
+    values = parsed[0].values if len(parsed) == 1 else np.concatenate([rows.values for rows in parsed])
     batch = Batch(
         values,
         request.positions,
-        lambda row: span.place(lines[row]),
-        text_bytes=sum(rows.file_bytes for rows in runs),
+        lambda row: byte_range.place(lines[row]),
+        text_bytes=sum(rows.file_bytes for rows in parsed),
         dictionaries={} if names is None else _split_names(values, names, request),
-        verbatim=[pa.concat_arrays(pieces) for pieces in zip(*(rows.verbatim for rows in runs), strict=True)],
-        query_ids=None if runs[0].query_ids is None else pa.concat_arrays([rows.query_ids for rows in runs]),
+        verbatim=[pa.concat_arrays(pieces) for pieces in zip(*(rows.verbatim for rows in parsed), strict=True)],
+        query_ids=None if parsed[0].query_ids is None else pa.concat_arrays([rows.query_ids for rows in parsed]),
         bad_rows=[
             bad_row._replace(rows_before=int(lines.searchsorted(line)))
-            for rows in runs
+            for rows in parsed
             for line, bad_row in rows.bad_rows
         ],
-        path=span.file.path,
+        path=byte_range.file.path,
     )
-    runs.clear()
+    parsed.clear()
     return batch
 
 
-def _share_names(runs: list[TextBatch], first_text: int) -> pa.DictionaryArray:
-    """Makes the text cells of all runs index one array."""
+def _share_names(parsed: list[TextBatch], first_text: int) -> pa.DictionaryArray:
+    """Make the text cells of all these batches index one array of names, and return it."""
     offset = 0
-    for rows in runs:
+    for rows in parsed:
         assert rows.names is not None
         rows.values[:, first_text:] += offset
         offset += len(rows.names)
-    return pc.dictionary_encode(pa.concat_arrays([rows.names for rows in runs]))
+    return pc.dictionary_encode(pa.concat_arrays([rows.names for rows in parsed]))
 
 
 def _split_names(values: np.ndarray, names: pa.DictionaryArray, request: Request) -> dict[int, pa.Array]:
-    """Gives each text column a dictionary of its own, at almost no cost for a column."""
+    """Give each text column a dictionary of its own, at almost no cost for a column."""
     first = len(request.numbers)
     picked, starts = np.empty(len(values) * len(request.texts), np.int32), np.zeros(len(request.texts) + 1, np.int64)
     codes = np.array(names.indices, np.int32)
@@ -145,6 +149,7 @@ def _split_names(values: np.ndarray, names: pa.DictionaryArray, request: Request
 def _renumber(
     values: np.ndarray, first: int, codes: np.ndarray, places: np.ndarray, picked: np.ndarray, starts: np.ndarray
 ) -> None:
+    """Number each column's names from 0, in place. List them in `picked`, from that column's entry in `starts`."""
     count = 0
     for column in range(first, values.shape[1]):
         start = count
@@ -159,7 +164,7 @@ def _renumber(
 
 
 class Form(Protocol):
-    """How a file is written."""
+    """How a text file is written, which says how to parse it: `Delimited` or `LibSvm`."""
 
     @property
     def syntax(self) -> Syntax: ...
@@ -167,12 +172,14 @@ class Form(Protocol):
     def parser(self, request: Request) -> Parser: ...
 
     def checked(self, chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
-        """The same chunks, and after them any error that only the whole file shows."""
+        """Yield the same chunks, and then raise any error that only the whole file shows."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TextPart:
-    span: ByteRange
+    """The rows in a byte range of a text file."""
+
+    byte_range: ByteRange
     form: Form
     order: np.ndarray | None  # where each of the source's columns is in the file; None if in the same place
     rows = None
@@ -183,18 +190,18 @@ class TextPart:
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
         request = Request.of(columns, rules, self.order)
         wanted_rows = 1 if rules.is_a_look else max(_LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS // max(request.width, 1))
-        runs: list[TextBatch] = []
+        parsed: list[TextBatch] = []
         rows = size = 0
-        with contextlib.closing(self._parse(request, limits)) as parsed:
-            for run in parsed:
-                runs.append(run)
-                rows, size = rows + len(run.lines), size + run.size + len(run.bad_rows) * _MEMORY_PER_BAD_ROW
-                if rows >= wanted_rows or size >= limits.memory // 8 or not run.lines.size:
-                    del run
+        with contextlib.closing(self._parse(request, limits)) as parsing:
+            for more in parsing:
+                parsed.append(more)
+                rows, size = rows + len(more.lines), size + more.size + len(more.bad_rows) * _MEMORY_PER_BAD_ROW
+                if rows >= wanted_rows or size >= limits.memory // 8 or not more.lines.size:
+                    del more
                     rows = size = 0
-                    yield join_rows(runs, request, self.span)
-        if runs:
-            yield join_rows(runs, request, self.span)
+                    yield join_batches(parsed, request, self.byte_range)
+        if parsed:
+            yield join_batches(parsed, request, self.byte_range)
 
     def _parse(self, request: Request, limits: ReadLimits) -> Generator[TextBatch, None, None]:
         memory = limits.memory // 2
@@ -205,7 +212,9 @@ class TextPart:
         half_share = memory // (threads + 1) // 2
         chunk_bytes = max(1, min(_USUAL_CHUNK_BYTES, half_share // _MEMORY_PER_TEXT_BYTE))
         most_rows = max(1, min(half_share // row_memory, _MOST_CHUNK_CELLS // max(cells, 1)))
-        chunks = read_chunks(self.span, self.form.syntax, most_record_bytes(limits.memory), chunk_bytes, most_rows)
+        chunks = read_chunks(
+            self.byte_range, self.form.syntax, most_record_bytes(limits.memory), chunk_bytes, most_rows
+        )
         parser = self.form.parser(request)
         with contextlib.closing(chunks):
             checked = self.form.checked(chunks, request)
@@ -220,14 +229,14 @@ class TextPart:
 
 def memory_to_parse(request: Request, text_bytes: int, rows: int) -> int:
     row_memory = (request.width + len(request.verbatim)) * _MEMORY_PER_CELL + _MEMORY_PER_ROW
-    return text_bytes * _MEMORY_PER_TEXT_BYTE + rows * (
-        row_memory + (request.bad_rows != "error") * _MEMORY_PER_BAD_ROW
-    )
+    row_memory += (request.bad_rows != "error") * _MEMORY_PER_BAD_ROW
+    return text_bytes * _MEMORY_PER_TEXT_BYTE + rows * row_memory
 
 
 def _parse_ahead(
     parser: Parser, chunks: Iterator[Chunk], threads: int, memory: int, row_memory: int
 ) -> Iterator[TextBatch]:
+    """Parse the chunks in threads, as many at a time as fit the memory, and yield the results in order."""
     parsing: deque[tuple[Future[TextBatch], int]] = deque()
     with ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-parse") as pool:
         while True:
@@ -240,9 +249,8 @@ def _parse_ahead(
                 raise
             if chunk is None:
                 break
-            parsing.append(
-                (pool.submit(parser.parse, chunk), chunk.size * _MEMORY_PER_TEXT_BYTE + chunk.rows * row_memory)
-            )
+            needed = chunk.size * _MEMORY_PER_TEXT_BYTE + chunk.rows * row_memory
+            parsing.append((pool.submit(parser.parse, chunk), needed))
             while len(parsing) > threads or sum(size for _, size in parsing) > memory:
                 yield parsing.popleft()[0].result()
         while parsing:
@@ -251,6 +259,8 @@ def _parse_ahead(
 
 @dataclasses.dataclass(frozen=True)
 class TextPiece:
+    """One `TextPart` as a `Piece`."""
+
     part: TextPart
     rows: int | None
     size: int

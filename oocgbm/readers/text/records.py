@@ -1,4 +1,4 @@
-"""Where records begin and end. A record is a line, or several if a quoted field has line breaks in it."""
+"""Finds where records begin and end. A record is a line, or several if a quoted field has line breaks in it."""
 
 from typing import NamedTuple
 
@@ -15,24 +15,26 @@ from oocgbm.readers.text.intrinsics import (
     word_at,
 )
 
-# Not Python's integers, for each of which numba would compile a step again.
+# These are NumPy integers, since numba would compile a step again for each Python integer.
 LINE_FEED, RETURN, SPACE, TAB, QUOTE, HASH = np.array(list(b'\n\r \t"#'), np.int64)
 _BOM, _BOM_MASK, _BOM_BYTES = np.uint64(0xBFBBEF), np.uint64(0xFFFFFF), 3
 
 
 class Syntax(NamedTuple):
+    """The rules by which the compiled loops split text into rows and fields."""
+
     delimiter: int  # SPACE stands for any run of spaces and tabs
     has_quotes: bool = True
     has_comments: bool = False
     keeps_bare_delimiters: bool = False  # whether `,,,` is a row
     keeps_blank_lines: bool = False
-    # The first byte, the size and the hash of a line that is no row, wherever it stands.
+    # The first byte, the size and the hash of the header line, which is skipped wherever it stands.
     header_start: int = -1
     header_size: int = 0
     header_hash: int = 0
 
     def without_header(self, header: bytes) -> "Syntax":
-        """Files that were joined end to end repeat their header."""
+        """Return a syntax that skips this line everywhere, since files that were concatenated repeat their header."""
         line = np.frombuffer(bytearray(header), np.uint8)
         return self._replace(header_start=header[0], header_size=len(line), header_hash=_hash(line, 0, len(line)))
 
@@ -42,7 +44,7 @@ LINES = Syntax(SPACE, has_quotes=False, keeps_blank_lines=True)
 
 @text_step
 def find(text: np.ndarray, at: int, byte: int) -> int:
-    """The next place of this byte or of a line end."""
+    """Return the next position of this byte or of a line end."""
     while matches_at(text, at, byte, LINE_FEED, RETURN) == 0:
         at += SEARCH_BYTES
     return at + trailing_zeros(matches_at(text, at, byte, LINE_FEED, RETURN))
@@ -72,7 +74,7 @@ def after_line_end(text: np.ndarray, at: int) -> int:
 
 @text_loop
 def _hash(text: np.ndarray, start: int, stop: int) -> int:
-    """FNV-1a."""
+    """Return the FNV-1a hash of these bytes."""
     value = np.uint64(0xCBF29CE484222325)
     for at in range(start, stop):
         value = (value ^ np.uint64(byte_at(text, at))) * np.uint64(0x100000001B3)
@@ -81,7 +83,7 @@ def _hash(text: np.ndarray, start: int, stop: int) -> int:
 
 @text_step
 def skip_blank_line(text: np.ndarray, at: int, syntax: Syntax) -> int:
-    """The start of the next line if this one is not a row, and otherwise `at`."""
+    """Return the start of the next line if this one is blank, a comment or the header. Otherwise return `at`."""
     end = at + _BOM_BYTES * (word_at(text, at) & _BOM_MASK == _BOM)
     if byte_at(text, end) == syntax.header_start:
         stop = find(text, end, LINE_FEED)
@@ -103,7 +105,7 @@ def skip_blank_line(text: np.ndarray, at: int, syntax: Syntax) -> int:
 
 @text_step
 def skip_blank_lines(text: np.ndarray, at: int, line: int, syntax: Syntax) -> tuple[int, int]:
-    """The start and the line of the next row, which must exist."""
+    """Return the start and the line number of the next row, which must exist."""
     after = skip_blank_line(text, at, syntax)
     while after > at:
         at, line, after = after, line + 1, skip_blank_line(text, after, syntax)
@@ -112,7 +114,7 @@ def skip_blank_lines(text: np.ndarray, at: int, line: int, syntax: Syntax) -> tu
 
 @text_step
 def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
-    """Its place, which is `size` or more if there is none, and the line ends on the way. `at` is inside the field."""
+    """Return where the quoted field around `at` closes (`size` or more if never), and the line ends on the way."""
     lines = 0
     while at < size:
         at = find(text, at, QUOTE)
@@ -126,8 +128,8 @@ def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
 
 
 @text_loop
-def scan_records(text: np.ndarray, size: int, syntax: Syntax, most_rows: int, enough: int) -> tuple[int, int, int]:
-    """The rows, lines and bytes of the whole records in `text[:size]` that start before `enough`."""
+def count_records(text: np.ndarray, size: int, syntax: Syntax, most_rows: int, enough: int) -> tuple[int, int, int]:
+    """Count the rows, lines and bytes of the whole records in `text[:size]` that start before `enough`."""
     rows = lines = start = signed(0)
     quote = QUOTE if syntax.has_quotes else LINE_FEED
     while start < min(size, enough) and rows < most_rows:

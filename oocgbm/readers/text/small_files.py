@@ -10,7 +10,7 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import AS_NUMBERS, Batch, ReadLimits, ReadRules
 from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, Chunk
 from oocgbm.readers.text.delimited import Delimited
-from oocgbm.readers.text.part import Request, TextPart, join_rows, memory_to_parse
+from oocgbm.readers.text.part import Request, TextPart, join_batches, memory_to_parse
 
 MOST_SMALL_BYTES = SMALL_CHUNK_BYTES
 _MOST_JOINED_BYTES = 1 << 20
@@ -18,7 +18,7 @@ _MOST_JOINED_BYTES = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class SmallFiles:
-    """Delimited files that are written alike. A batch's `path` is that of its first row."""
+    """Small delimited files that are written alike, as one part. A batch's `path` is that of its first row."""
 
     parts: Sequence[TextPart]
     rows = None
@@ -28,23 +28,23 @@ class SmallFiles:
 
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
         request = Request.of(columns, rules, self.parts[0].order)
-        batches = (([part], []) for part in self.parts) if rules.is_a_look else self._batches(request, limits)
-        for parts, chunks in batches:
+        groups = (([part], []) for part in self.parts) if rules.is_a_look else self._groups(request, limits)
+        for parts, chunks in groups:
             if len(chunks) > 1 and (batch := _join(parts[0], chunks, request)):
                 yield batch
             else:
                 for part in parts:
                     yield from part.batches(columns, limits, rules)
 
-    def _batches(self, request: Request, limits: ReadLimits) -> Iterator[tuple[list[TextPart], list[Chunk]]]:
-        """Files that fit the memory together, with their text. A file that must be read alone comes without it."""
+    def _groups(self, request: Request, limits: ReadLimits) -> Iterator[tuple[list[TextPart], list[Chunk]]]:
+        """Yield files that fit the memory together, with their text. A file that must be read alone has no text."""
         parts: list[TextPart] = []
         chunks: list[Chunk] = []
         size = rows = 0
         for part in self.parts:
-            span = part.span
-            text = span.file.read(span.start, min(span.stop - span.start, MOST_SMALL_BYTES + 1))
-            chunk = Chunk.of_text(text, part.form.syntax, span) if len(text) <= MOST_SMALL_BYTES else None
+            byte_range = part.byte_range
+            text = byte_range.file.read(byte_range.start, min(byte_range.stop - byte_range.start, MOST_SMALL_BYTES + 1))
+            chunk = Chunk.of_text(text, part.form.syntax, byte_range) if len(text) <= MOST_SMALL_BYTES else None
             if chunk is None:
                 yield from [(parts, chunks), ([part], [])]
                 parts, chunks, size, rows = [], [], 0, 0
@@ -59,23 +59,26 @@ class SmallFiles:
 
 
 def _join(first: TextPart, chunks: list[Chunk], request: Request) -> Batch | None:
-    """None if any row is in doubt. Each file is then read alone, which gives the row its place and its own spelling."""
-    form, span = first.form, first.span
+    """Parse the files as one batch, or return None if any row is bad or in doubt.
+
+    Each file is then read alone, which gives that row its place and its own file's spelling.
+    """
+    form, byte_range = first.form, first.byte_range
     assert isinstance(form, Delimited)
     # With no rows of its own, the joined text proves no spelling.
-    form = dataclasses.replace(form, rows=form.rows._replace(span=span._replace(stop=span.start)))
+    form = dataclasses.replace(form, rows=form.rows._replace(byte_range=byte_range._replace(stop=byte_range.start)))
     text = b"".join(chunk.text[: chunk.size].data for chunk in chunks)
-    joined = Chunk.of_text(text, form.syntax, span._replace(line=0))
+    joined = Chunk.of_text(text, form.syntax, byte_range._replace(line=0))
     assert joined is not None
     try:
         rows = form.parser(request._replace(bad_rows="error")).parse(joined)
     except InputError:
         return None
-    lines, spans = rows.lines, [chunk.span for chunk in chunks]
+    lines, files = rows.lines, [chunk.byte_range for chunk in chunks]
     first_lines = np.array([0, *itertools.accumulate(chunk.lines for chunk in chunks)])
 
     def place(row: int) -> str:
-        file = int(first_lines.searchsorted(lines[row], "right")) - 1
-        return spans[file].place(spans[file].line + lines[row] - first_lines[file])
+        index = int(first_lines.searchsorted(lines[row], "right")) - 1
+        return files[index].place(files[index].line + lines[row] - first_lines[index])
 
-    return dataclasses.replace(join_rows([rows], request, span), place=place)
+    return dataclasses.replace(join_batches([rows], request, byte_range), place=place)

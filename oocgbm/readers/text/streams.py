@@ -1,4 +1,4 @@
-"""The bytes of a text file, unpacked, in an encoding that agrees with ASCII."""
+"""Reads the bytes of a text file, unpacked and in UTF-8."""
 
 import codecs
 import contextlib
@@ -16,29 +16,36 @@ from oocgbm_storage.locations import Location
 
 _COMPRESSIONS = {
     "gzip": (b"\x1f\x8b",),
-    # A header may start with BZh, but not go on with the mark of a block or of the end.
+    # A CSV header may start with BZh too, but not go on with bzip2's mark of a block or of the end.
     "bz2": tuple(b"BZh%d%s" % (level, mark) for level in range(1, 10) for mark in (b"1AY&SY", b"\x17rE8P\x90")),
     # pzstd starts with a skippable frame.
     "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),
 }
+COMPRESSED_SUFFIXES = (".gz", ".bgz", ".bz2", ".zst")
 _SKIP_BYTES = 1 << 20
-# No valid text decodes to a lone surrogate.
+# To find invalid bytes, they are decoded as a lone surrogate, which no valid text has.
 _MARKING, _INVALID = "oocgbm.mark_invalid", "\udfff"
 codecs.register_error(_MARKING, lambda error: (_INVALID, error.end))
 
 
+def find_compression(start: bytes) -> str | None:
+    """Return Arrow's name for the compression that a file's first bytes show, or None."""
+    return next((name for name, marks in _COMPRESSIONS.items() if start.startswith(marks)), None)
+
+
 @dataclasses.dataclass(frozen=True)
 class TextFile:
+    """A text file and how to decode it. Offsets count bytes of the decoded text."""
+
     path: Location
     compression: str | None = None
     encoding: str | None = None  # converted to UTF-8 on reading; None leaves the bytes as they are
 
     @classmethod
     def detect(cls, path: Location, encoding: str | None, size: int) -> tuple["TextFile", bytes]:
-        """The file, and this many bytes of its text. An encoding that its first bytes show overrules `encoding`."""
+        """Return the file and `size` bytes of its text. UTF-8, -16 or -32 in the first bytes overrules `encoding`."""
         start = cls(path).read(0, size)
-        compression = next((name for name, marks in _COMPRESSIONS.items() if start.startswith(marks)), None)
-        if compression is not None:
+        if compression := find_compression(start):
             start = cls(path, compression).read(0, size)
         if (shown := json.detect_encoding(start)) != "utf-8":
             encoding = shown
@@ -60,7 +67,7 @@ class TextFile:
 
     @contextlib.contextmanager
     def open(self, offset: int) -> Iterator[tuple[Any, BinaryIO]]:
-        """The text from this offset in it, and the file beneath."""
+        """Open the text at this offset. Give a stream of the text, and the file beneath it."""
         with reading_file(self.path), self.path.open("rb") as file:
             try:
                 stream: Any = file if self.compression is None else pa.CompressedInputStream(file, self.compression)
@@ -80,7 +87,7 @@ class TextFile:
                 raise InputError(f"{self.path} is a truncated or damaged {self.compression} file ({error})") from None
 
     def invalid_text(self, offset: int = 0, line: int = 1) -> InputError:
-        """The error for the first bytes that the encoding does not allow. In UTF-8, the search may start at a line."""
+        """Return an error that names the first line with invalid bytes. In UTF-8, the search may start at any line."""
         encoding = self.encoding or "utf-8"
         with dataclasses.replace(self, encoding=None).open(offset) as (stream, _), contextlib.suppress(UnicodeError):
             text = io.TextIOWrapper(stream, encoding, _MARKING)

@@ -42,14 +42,18 @@ _CHUNK_BYTES, _CHUNK_ROWS = 1 << 18, 1000
 
 
 class LastRow(NamedTuple):
-    start: int  # in the file's text
+    """The last line of a file that is not blank."""
+
+    start: int  # its offset in the file's text
     text: bytes
     most_rows_above: int
 
 
 class Totals(NamedTuple):
+    """A row that was found to sum up the rows above it."""
+
     row: ByteRange
-    column: int  # the one that marks the row
+    column: int  # the column that marks the row
     mark: str | None  # what stands there: a name such as Total, or nothing; None if the row is unmarked
     is_last: bool
 
@@ -64,11 +68,11 @@ class Totals(NamedTuple):
 
 @dataclasses.dataclass
 class _Sums:
-    """Of the judged columns, over the rows so far."""
+    """Sums and other statistics of the judged columns, over the rows so far."""
 
     rows: int
     sums: np.ndarray
-    addends: np.ndarray  # the values that are not zero
+    addends: np.ndarray  # how many values are not zero
     filled: np.ndarray
     lowest: np.ndarray
     highest: np.ndarray
@@ -92,18 +96,19 @@ class _Sums:
         return (self.lowest >= 0) | (self.highest <= 0)
 
     def rule_out(self, row: np.ndarray) -> bool:
-        """Whether more rows can hardly bring the sums to this row."""
+        """Return whether more rows can hardly bring the sums to the values of this row."""
         is_passed = self._has_one_sign & (np.abs(self.sums) > np.abs(row) * (1 + _TOLERANCE))
         is_ordinary = (self.lowest <= row) & (row <= self.highest)
         is_judged = ~np.isnan(row) & ((row != 0) | (self.addends > 0))
         return 2 * np.count_nonzero(is_judged & (is_passed | is_ordinary)) > is_judged.sum() or np.isnan(row).all()
 
     def add_up_to(self, row: np.ndarray, least_bits: int, *, is_named: bool) -> bool:
+        """Return whether the row holds these sums, with at least `least_bits` of evidence against chance."""
         tolerance = _TOLERANCE_IF_NAMED if is_named else _TOLERANCE
         is_judged = ~np.isnan(row) & (self.addends > 0)
         is_sum = is_judged & (np.abs(row - self.sums) <= tolerance * np.abs(row))
         if is_named:
-            # These may be the totals of more rows than the file has.
+            # A row that is named Total may sum up more rows than this file has.
             is_sum |= self._has_one_sign & (self.addends >= _LEAST_OUTWEIGHED_ROWS) & (row * self.sums > self.sums**2)
         is_telling = is_sum & (self.addends > 1)
         digits = np.where(row == np.round(row), np.log2(np.fmax(np.abs(row), 1)), np.inf)
@@ -115,7 +120,7 @@ class _Sums:
         return bool(is_sum.any() and has_enough_columns and bits.sum() >= least_bits)
 
     def average(self, row: np.ndarray) -> bool:
-        """Loosely, since the margin of a pivot table weighs the rows by counts that are not in the file."""
+        """Return whether the row is near the means. A pivot table weighs its rows by counts that the file lacks."""
         is_judged = ~np.isnan(row) & (self.highest > self.lowest)
         is_near = np.abs(row - self.sums / self.filled) <= (self.highest - self.lowest) / 3
         return bool(is_judged.any() and is_near[is_judged].all())
@@ -123,7 +128,9 @@ class _Sums:
 
 @dataclasses.dataclass(frozen=True)
 class TotalsSearch:
-    rows: ByteRange  # all those of one file
+    """Looks for a row of totals in one file."""
+
+    rows: ByteRange  # all rows of the file
     syntax: Syntax
     spelling: Spelling
     width: int
@@ -131,7 +138,7 @@ class TotalsSearch:
     are_expected: bool  # whether the user has said that the files have totals
 
     def find(self) -> Totals | None:
-        """A file that is not seekable is unpacked to its end."""
+        """Return the file's row of totals, if it has one. A file that is not seekable is unpacked to its end."""
         rows = self.rows
         if not rows.file.is_seekable:
             with contextlib.suppress(UnendingRecord):
@@ -149,18 +156,18 @@ class TotalsSearch:
             window *= 2
 
     def watch(self, chunks: Iterator[Chunk]) -> Generator[Chunk, None, Totals | None]:
-        """Passes on all the chunks of the file, and then returns what `find` would."""
+        """Pass on all the chunks of the file, and then return what `find` would."""
         last = None
         for chunk in chunks:
             last = self._last_in(chunk) if chunk.rows else last
             yield chunk
         return self._judge(last)
 
-    def _chunks(self, span: ByteRange) -> Generator[Chunk, None, None]:
-        return read_chunks(span, self.syntax, self.longest, _CHUNK_BYTES, _CHUNK_ROWS)
+    def _chunks(self, byte_range: ByteRange) -> Generator[Chunk, None, None]:
+        return read_chunks(byte_range, self.syntax, self.longest, _CHUNK_BYTES, _CHUNK_ROWS)
 
     def _last_in(self, chunk: Chunk) -> LastRow:
-        return self._last_row(chunk.text[: chunk.size].tobytes(), chunk.span.start)
+        return self._last_row(chunk.text[: chunk.size].tobytes(), chunk.byte_range.start)
 
     def _last_row(self, text: bytes, offset: int) -> LastRow:
         stop = len(text.rstrip(b' \t\r\n"%c' % self.syntax.delimiter))
@@ -188,7 +195,7 @@ class TotalsSearch:
         return None
 
     def _compare(self, last: Chunk, start: int, columns: np.ndarray, column: int, mark: str | None) -> Totals | None:
-        """`last` is the last row, which begins at `start`."""
+        """Compare the last row, which begins at `start`, with the sums of the rows above it."""
         row, sums, rest = self._read(last, columns, column)[0][0], _Sums.of_no_rows(len(columns)), self.rows
         with contextlib.closing(self._chunks(self.rows._replace(stop=start))) as chunks:
             for chunk in chunks:
@@ -198,7 +205,7 @@ class TotalsSearch:
                 if mark is not None and (above := self._first_marked(chunk, marks, mark)) is not None:
                     sums.add(values[:above])
                     if sums.add_up_to(values[above], _BITS_IF_BLANK if mark else _BITS_IF_UNMARKED, is_named=False):
-                        name = decode(gather(chunk.text, marks[above]), chunk.span)[0].as_py()
+                        name = decode(gather(chunk.text, marks[above]), chunk.byte_range)[0].as_py()
                         return Totals(self.rows._replace(line=int(lines[above])), column, name, is_last=False)
                     # An ordinary row has the same mark, which therefore says nothing.
                     values, mark = values[above:], None
@@ -215,26 +222,26 @@ class TotalsSearch:
         return Totals(rest, column, mark, is_last=True) if is_found else None
 
     def _read(self, chunk: Chunk, columns: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The finite numbers in these columns, the spans of the fields in one column, and the rows' lines."""
+        """Return the finite numbers in `columns`, the bounds of the fields in `column`, and the rows' lines."""
         targets, slots = np.full((2, self.width), -1, np.int32)
         targets[columns], slots[column] = np.arange(len(columns)), 0
         point = point_of(self.spelling.decimal, self.syntax)
         fields = split_fields(chunk, self.syntax, point, targets, slots, len(columns))
         loose, values = fields.loose, fields.values
-        # Words are no numbers, and Arrow would take longer to say so than all the rest.
+        # Fields that cannot be numbers are dropped here, since Arrow would take longer to say so than all the rest.
         loose = loose[chunk.text[loose[:, 2] - 1] - np.uint8(ord("0")) < 10]
         loose = loose[chunk.text[loose[:, 1]] <= ord("9")]
         if len(loose):
-            words = as_words(decode(gather(chunk.text, loose[:, 1:]), chunk.span))
+            words = as_words(decode(gather(chunk.text, loose[:, 1:]), chunk.byte_range))
             values.reshape(-1)[loose[:, 0]] = read_numbers(words, self.spelling)
         values[np.isinf(values)] = np.nan
-        return values, fields.spans[:, 0], fields.lines
+        return values, fields.bounds[:, 0], fields.lines
 
-    def _first_marked(self, chunk: Chunk, spans: np.ndarray, mark: str) -> int | None:
-        """The first row that has a name such as Total there, or a blank if `mark` is one."""
+    def _first_marked(self, chunk: Chunk, bounds: np.ndarray, mark: str) -> int | None:
+        """Return the first row whose field is a name such as Total or, if `mark` is empty, is empty too."""
         if mark:
-            words: pa.Array = pc.utf8_lower(as_words(decode(gather(chunk.text, spans), chunk.span)))
+            words: pa.Array = pc.utf8_lower(as_words(decode(gather(chunk.text, bounds), chunk.byte_range)))
             is_marked = np.asarray(pc.match_substring_regex(words, _NAME))
         else:
-            is_marked = spans[:, 0] == spans[:, 1]
+            is_marked = bounds[:, 0] == bounds[:, 1]
         return int(is_marked.argmax()) if is_marked.any() else None

@@ -1,4 +1,4 @@
-"""Arrow IPC files (Feather) and streams. Arrow loads a whole batch at a time: of a file, only the fields asked for."""
+"""Arrow IPC files (Feather) and streams."""
 
 import io
 from collections import deque
@@ -12,16 +12,18 @@ from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.arrow_messages import BATCH, DICTIONARY, Message, list_messages
 from oocgbm.readers.typed.arrow_table import ArrowBatch, arrow_layout, open_for_arrow, reading_arrow
 from oocgbm.readers.typed.field_columns import UNCOUNTED_BYTES, Opening
-from oocgbm.readers.typed.part import PART_BYTES, TypedBatch, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.table import PART_BYTES, StoredTable, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.runtime.resources import format_bytes
 from oocgbm_storage.locations import Location
 
-# A field of a parsed schema and of a loaded batch, as measured.
+# The measured memory of one field, in a parsed schema and in a loaded record batch.
 _HELD_BYTES_PER_FIELD = 1500
 _HELD_BYTES_PER_METADATA_BYTE = 20
 
 
-class ArrowFile:
+class ArrowFile(StoredTable):
+    """Arrow loads a whole record batch at a time: all of its fields from a stream, but only some from a file."""
+
     def __init__(self, path: Location, opening: Opening) -> None:
         self._path, self._opening = path, opening
         with reading_arrow(path, "Arrow"), path.open("rb") as file:
@@ -40,14 +42,14 @@ class ArrowFile:
                 schema = (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(source).schema
             self.layout = arrow_layout(str(path), schema, opening, self._read_field)
 
-        # A compressed batch is larger in memory than in the file.
+        # A compressed record batch is larger in memory than in the file.
         field_bytes = self.layout.field_bytes
         packed = np.array([batch.stop - batch.start for batch in self._batches], np.float64)
         sizes = np.maximum(packed, np.diff(self._first_rows) * float(field_bytes.sum()))
         firsts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // PART_BYTES, prepend=-1))
         self.cuts = np.append(self._first_rows[firsts], self.rows)
         self.sizes = np.add.reduceat(sizes, firsts).clip(max=2.0**52).astype(np.int64)
-        # The batch before may still be in use.
+        # Two record batches count, since the one before may still be in use.
         self.all_columns_bytes = 2 * int(sizes.max(initial=0))
         self._largest_field_bytes = (
             self.all_columns_bytes * int(field_bytes.max(initial=0)) // max(1, int(field_bytes.sum()))
@@ -62,21 +64,20 @@ class ArrowFile:
             return None
         return self.layout.most_columns(limits.memory // 2 // max(self._largest_field_bytes, 1))
 
-    def batches(
-        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
-    ) -> Iterator[TypedBatch]:
+    def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         most_rows = rows_to_copy(limits, self.layout.row_bytes(fields))
         if len(fields) == 0:
-            yield from (ArrowBatch(None, fields, last - first) for first, last in runs_of_rows(start, stop, most_rows))
+            yield from (ArrowBatch(None, fields, last - first) for first, last in row_ranges(start, stop, most_rows))
             return
         first, last = np.searchsorted(self._first_rows, [start, stop]).tolist()
         with reading_arrow(self._path, "Arrow"):
             for batch in self._load(first, last, fields.tolist(), limits.threads):
-                for begin, end in runs_of_rows(0, batch.num_rows, most_rows):
+                for begin, end in row_ranges(0, batch.num_rows, most_rows):
                     yield ArrowBatch(batch[begin:end], fields, end - begin)
                 del batch
 
     def _load(self, first: int, last: int, fields: list[int], threads: int) -> Iterator[pa.RecordBatch]:
+        """Yield these fields of the record batches [first, last)."""
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=threads > 1)
         with open_for_arrow(self._path) as file:
             if self._is_stream:
@@ -92,7 +93,7 @@ class ArrowFile:
                 del batch
 
     def _dictionaries_before(self, end: int) -> list[Message]:
-        """Those that still count; a stream may replace one with each batch."""
+        """Return the dictionaries that are in force at message `end`. A stream may replace one with each batch."""
         by_id: dict[int, list[Message]] = {}
         for message in self._messages[:end]:
             if message.kind == DICTIONARY:
@@ -107,6 +108,7 @@ class ArrowFile:
             yield from (batch.column(0) for batch in self._load(0, len(self._batches), [field], 1))
 
     def _require(self, needed: int) -> None:
+        """Refuse the file if `needed` bytes do not fit `host_memory`, and name its largest record batch."""
         largest = max(self._batches, key=lambda batch: batch.rows, default=None)
         if largest is not None:
             subject = f"a batch of {largest.rows:,} rows ({format_bytes(largest.stop - largest.start)}) in {self._path}"
@@ -114,7 +116,7 @@ class ArrowFile:
 
 
 class _ChosenMessages(io.RawIOBase):
-    """A stream of some of a file's messages."""
+    """Presents some of a file's messages to Arrow as one stream."""
 
     def __init__(self, file: pa.NativeFile, messages: Sequence[Message]) -> None:
         self._file = file
@@ -124,7 +126,7 @@ class _ChosenMessages(io.RawIOBase):
         return True
 
     def read(self, size: int = -1) -> bytes:
-        """Arrow never reads across the end of a message."""
+        """Read from the current message only. Arrow never asks for bytes beyond the end of a message."""
         if not self._ranges or size == 0:
             return b""
         start, stop = self._ranges.popleft()

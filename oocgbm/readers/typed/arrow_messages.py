@@ -1,7 +1,8 @@
 """Finds the messages of an Arrow IPC file or stream, and their sizes, without reading their bodies.
 
-pyarrow tells the size of a batch only by loading it, which is too late to keep a budget. The few numbers that are
-needed are read from the FlatBuffers tables of Arrow's `Message.fbs` and `File.fbs`.
+`pyarrow.ipc` tells the size of a record batch only by loading it: a whole batch of a stream, or a whole unpacked column
+of a file. That is too late to keep `host_memory`, and counting a stream's rows would read all of it. So the few numbers
+that are needed are read from the FlatBuffers tables of Arrow's `Message.fbs` and `File.fbs`.
 """
 
 import os
@@ -22,6 +23,8 @@ _CUT_SHORT = "its end is missing or damaged; was it written or copied in full?"
 
 
 class Message(NamedTuple):
+    """The place and the size of a schema, a dictionary or a record batch in its file."""
+
     kind: int
     start: int
     stop: int
@@ -32,6 +35,8 @@ class Message(NamedTuple):
 
 
 class _FlatTable:
+    """A FlatBuffers table, whose members are found by their slot numbers."""
+
     def __init__(self, buffer: bytes, pointer: int = 0) -> None:
         self._buffer = buffer
         self._start = pointer + self._unpack("I", pointer)
@@ -61,7 +66,7 @@ class _FlatTable:
 
 
 def list_messages(file: BinaryIO) -> tuple[bool, list[Message]]:
-    """Whether it is a stream, and its messages: of a file, those that the footer lists. Raises `pa.ArrowInvalid`."""
+    """Return whether the file is a stream, and its messages. Raise `pa.ArrowInvalid` if it is damaged."""
     is_stream = file.read(len(FILE_MAGIC)) != FILE_MAGIC
     size = file.seek(0, os.SEEK_END)
     try:
@@ -90,7 +95,7 @@ def _walk_footer(file: BinaryIO, size: int) -> Iterator[Message]:
 
 
 def _read_message(file: BinaryIO, start: int, size: int) -> Message | None:
-    """None for the mark of the end."""
+    """Return the message at `start`, or None for the mark that ends a stream."""
     file.seek(start)
     if (prefix := file.read(4)) == CONTINUATION:
         prefix = file.read(4)
@@ -104,12 +109,10 @@ def _read_message(file: BinaryIO, start: int, size: int) -> Message | None:
         raise pa.ArrowInvalid(_CUT_SHORT)
     if message.kind == DICTIONARY:
         return message._replace(dictionary_id=table.table(2).number(0, "q"), is_delta=table.table(2).number(2, "?") > 0)
-    if (
-        message.kind == BATCH
-        and not 0 <= (message := message._replace(rows=table.table(2).number(0, "q"))).rows < 2**48
-    ):
+    rows = table.table(2).number(0, "q") if message.kind == BATCH else 0
+    if not 0 <= rows < 2**48:
         raise pa.ArrowInvalid("its metadata is damaged")
-    return message
+    return message._replace(rows=rows)
 
 
 def _read_metadata(file: BinaryIO, start: int, length: int, size: int) -> _FlatTable:

@@ -1,4 +1,4 @@
-"""How the fields of a typed table become columns: a list or a Spark vector is spread into a column for each element."""
+"""How the fields of a typed table become columns: a list or a Spark vector expands into a column for each element."""
 
 import dataclasses
 import functools
@@ -21,28 +21,28 @@ _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewT
 _BYTES_PER_TEXT_CELL = 64
 # A name and its entries in the layout.
 _BYTES_PER_NAMED_COLUMN = 200
-# This much fits in the allowance for the libraries.
+# An open file may take this much without counting against host_memory, as part of the allowance for the libraries.
 UNCOUNTED_BYTES = 128_000_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Opening:
-    """What all shards or batches of one table share while they are opened."""
+    """What all the shards or batches of one table share while they are opened: a memory limit and list lengths."""
 
-    memory: int  # host_memory
-    # By field, from the first list of the whole table. 0 leaves a field as it is.
+    memory: int  # host_memory in bytes
+    # By field name, the length of the table's first list in that field. 0 means that the field is not expanded.
     list_lengths: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, params: Params, kept: Sequence[str]) -> "Opening":
-        """A list column that is ignored or kept by its own name is not spread, and so may be ragged."""
+        """Start opening a table. A list column that is ignored or kept is not expanded, so its lengths may differ."""
         texts = (params.ignore_column, params.keep_columns, params.id_column)
         named = [text.removeprefix("name:") for text in texts if text.startswith("name:")]
         whole = [*kept, *named, *(name for text in named for name in text.split(","))]
         return cls(host_budget(params), dict.fromkeys(whole, 0))
 
     def require(self, needed: int, subject: str, advice: str = "") -> None:
-        """Refuses what would break the budget even before the budget is planned."""
+        """Raise if opening `subject` takes more than `host_memory`. This runs before the budget is planned."""
         if needed - UNCOUNTED_BYTES > self.memory:
             least = -(-(needed - UNCOUNTED_BYTES) // 10**6)
             raise ParameterError(
@@ -54,19 +54,13 @@ class Opening:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    schema: Schema
-    # These three are by column.
-    fields: np.ndarray
-    elements: np.ndarray  # the place in its list, or -1
-    is_plain: np.ndarray  # whether `TypedBatch.numbers` reads it
-    lengths: dict[int, tuple[str, int]]  # the name and the length of each field that is spread
+    """Which field of a typed table each column comes from."""
 
-    @classmethod
-    def of_matrix(cls, origin: str, width: int) -> "Layout":
-        check_width(origin, width)
-        return cls(
-            Schema(origin, width, None), np.arange(width), np.broadcast_to(-1, width), np.broadcast_to(True, width), {}
-        )
+    schema: Schema
+    fields: np.ndarray  # by column, its field
+    elements: np.ndarray  # by column, its place in the field's lists, or -1 if the field is not expanded
+    is_plain: np.ndarray  # by column, whether `TypedBatch.numbers` reads it
+    lengths: dict[int, tuple[str, int]]  # the name and the list length of each field that is expanded
 
     @classmethod
     def of_fields(
@@ -80,7 +74,11 @@ class Layout:
         left_out: Sequence[int] = (),
         plain: np.ndarray | None = None,
     ) -> "Layout":
-        """`read_field` gives a field in pieces, to find its first list. `plain` is by field, if types do not tell."""
+        """Return the layout of fields with these names and Arrow types, without those in `left_out`.
+
+        `read_field` yields a field some rows at a time, until its first list is found. `plain` says which fields are
+        plain numbers, where their types do not tell.
+        """
         check_width(origin, len(types))
         # A wide table has many fields but few types.
         keys = [each.id if each.id in _SIMPLE_TYPE_IDS else -1 - field for field, each in enumerate(types)]
@@ -88,16 +86,16 @@ class Layout:
         distinct = [types[field] for field in firsts]
         kinds = np.array([kind_of(each) for each in distinct], np.uint8)[codes]
         plain = np.array([is_plain(each) for each in distinct], bool)[codes] if plain is None else plain
-        widths, spread, lengths = np.ones(len(types), np.int64), {}, opening.list_lengths
+        widths, expanded, lengths = np.ones(len(types), np.int64), {}, opening.list_lengths
         widths[list(left_out)] = 0
         for field in np.flatnonzero(widths & np.isin(kinds, (ColumnKind.UNREADABLE, ColumnKind.EMPTY))).tolist():
-            if names is None or not _may_be_spread(arrow_type := storage_type(types[field])):
+            if names is None or not _may_be_expanded(arrow_type := storage_type(types[field])):
                 continue
             name = names[field]
             if name not in lengths and (length := _first_length(arrow_type, read_field, field)):
                 lengths[name] = length
             if lengths.get(name):
-                widths[field], spread[field] = lengths[name], (name, lengths[name])
+                widths[field], expanded[field] = lengths[name], (name, lengths[name])
                 kinds[field] = _element_kind(arrow_type)
             elif name not in lengths:
                 kinds[field] = ColumnKind.EMPTY
@@ -105,46 +103,46 @@ class Layout:
         check_width(origin, width := int(widths.sum()))
         opening.require(width * _BYTES_PER_NAMED_COLUMN, f"{origin} with its {width:,} columns")
         fields = np.repeat(np.arange(len(types)), widths)
-        elements = np.where(
-            np.isin(fields, list(spread)), np.arange(len(fields)) - (widths.cumsum() - widths)[fields], -1
-        )
+        first_columns = widths.cumsum() - widths
+        elements = np.where(np.isin(fields, list(expanded)), np.arange(width) - first_columns[fields], -1)
         if names is None:
             schema = Schema(origin, len(fields), None)
         else:
             places = zip(fields.tolist(), elements.tolist(), strict=True)
             schema = Schema.named(origin, [names[field] if at < 0 else f"{names[field]}_{at}" for field, at in places])
-        return cls(schema.with_kinds(kinds[fields]), fields, elements, plain[fields], spread)
+        return cls(schema.with_kinds(kinds[fields]), fields, elements, plain[fields], expanded)
 
     def most_columns(self, most_fields: int) -> int:
-        """How many columns are sure to need no more fields. A list is read whole, so it is not cut without need."""
+        """Return how many columns surely need at most `most_fields` fields. That is all of them, if all fields fit."""
         most_fields = max(most_fields, 1)
         return self.schema.width if np.count_nonzero(self.elements <= 0) <= most_fields else most_fields
 
     @functools.cached_property
     def field_bytes(self) -> np.ndarray:
-        """What a row of each of the table's fields takes in memory, at a guess."""
+        """For each field, an estimate of the bytes that one row of it takes in memory."""
         sizes = 8 * np.bincount(self.fields)
         sizes[self.text_fields] = _BYTES_PER_TEXT_CELL
         return sizes
 
     @functools.cached_property
     def text_fields(self) -> np.ndarray:
-        """Those whose cells may have any size."""
+        """The fields whose cells may have any size."""
         return self.fields[np.isin(self.schema.all_kinds(), (ColumnKind.TEXT, ColumnKind.UNREADABLE))]
 
     @functools.cached_property
     def unmeasured(self) -> set[int]:
+        """The text fields whose entry in `field_bytes` is still a guess."""
         return set(self.text_fields.tolist())
 
     def row_bytes(self, fields: np.ndarray) -> int:
         return int(self.field_bytes[fields].sum())
 
     def flatten(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> tuple[pa.Array, np.ndarray]:
-        """The elements of a spread field row by row, and a mask of the rows that have a list."""
+        """Return the elements of an expanded field row by row, and a mask of the rows that have a list."""
         lists, (name, length) = storage_of(lists), self.lengths[field]
         if lists.null_count == len(lists):
             return pa.array([], pa.float64()), np.zeros(len(lists), bool)
-        if not _may_be_spread(lists.type):
+        if not _may_be_expanded(lists.type):
             raise InputError(f"{place(0)} or after, column {quote(name)}: expected lists of numbers, not {lists.type}")
         if not pa.types.is_fixed_size_list(lists.type) or lists.type.list_size != length:
             found = _lengths_of(lists)
@@ -159,8 +157,8 @@ class Layout:
             return dense_elements(lists, length, lambda row: f"{place(row)}, column {quote(name)}"), has_list
         return lists.flatten(), has_list
 
-    def spread(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> np.ndarray:
-        """A spread field as a matrix."""
+    def expand(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> np.ndarray:
+        """Return a field of lists as a matrix of floats, with NaN for a row that has no list."""
         elements, has_list = self.flatten(field, lists, place)
         numbers = as_numbers(elements)[0].reshape(-1, self.lengths[field][1])
         if numbers.dtype in (np.float32, np.float64) and has_list.all():
@@ -170,14 +168,14 @@ class Layout:
         return matrix
 
     def element(self, column: int, lists: pa.Array, place: Callable[[int], str]) -> pa.Array:
-        """One column of a spread field, in its own type."""
+        """Return one column of an expanded field, in the type of its elements."""
         field = int(self.fields[column])
         elements, has_list = self.flatten(field, lists, place)
         indices = (has_list.cumsum() - 1) * self.lengths[field][1] + self.elements[column]
         return elements.take(pa.array(indices, mask=~has_list))
 
 
-def _may_be_spread(arrow_type: pa.DataType) -> bool:
+def _may_be_expanded(arrow_type: pa.DataType) -> bool:
     if isinstance(arrow_type, _LIST_TYPES):
         return kind_of(arrow_type.value_type) not in (ColumnKind.TEXT, ColumnKind.UNREADABLE)
     return pa.types.is_null(arrow_type) or is_vector(arrow_type)
@@ -192,7 +190,7 @@ def _lengths_of(lists: pa.Array) -> np.ndarray:
 
 
 def _first_length(arrow_type: pa.DataType, read_field: Callable[[int], Iterable[pa.Array]], field: int) -> int:
-    """Of the first list with anything in it, or 0."""
+    """Return the length of the field's first list that is not empty, or 0 if there is none."""
     if pa.types.is_null(arrow_type):
         return 0
     if pa.types.is_fixed_size_list(arrow_type):

@@ -13,19 +13,19 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits, reading_file
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.matrix import MatrixBatch, matrix_layout
-from oocgbm.readers.typed.part import TypedBatch, cut_rows, rows_to_copy, runs_of_rows
-from oocgbm.readers.typed.structured import Records
+from oocgbm.readers.typed.structured import StructuredArray
+from oocgbm.readers.typed.table import StoredTable, TypedBatch, cut_rows, row_ranges, rows_to_copy
 from oocgbm.runtime.resources import format_bytes
 from oocgbm_storage.locations import Location
 
 MAGIC = b"\x93NUMPY"
 MOST_HEADER_BYTES = 2_000_000
-# In Fortran order each column of a batch is a read of its own, which should not be tiny.
+# In Fortran order, each column of a batch takes a read of its own, which should not be tiny.
 _LEAST_ROWS_BY_COLUMN = 4096
 
 
-class NpyFile:
-    held_bytes = all_columns_bytes = metadata_bytes = 0
+class NpyFile(StoredTable):
+    """A .npy file of a matrix in either order, or of a structured array."""
 
     def __init__(self, path: Location, opening: Opening) -> None:
         self._path = path
@@ -34,10 +34,12 @@ class NpyFile:
             self._offset, size = file.tell(), file.seek(0, os.SEEK_END)
         if self._dtype.hasobject:
             raise InputError(f"{path} holds pickled Python objects, which are never loaded; save the table as Parquet")
-        self._records: Records | None = None
+        self._structured: StructuredArray | None = None
         if self._dtype.names:
-            self._records = Records(np.empty((0,) * len(self._shape), self._dtype), str(path), opening)
-        self.layout = self._records.layout if self._records else matrix_layout(str(path), self._shape, self._dtype)
+            self._structured = StructuredArray(np.empty((0,) * len(self._shape), self._dtype), str(path), opening)
+            self.layout = self._structured.layout
+        else:
+            self.layout = matrix_layout(str(path), self._shape, self._dtype)
         self.rows = self._shape[0]
         self._row_bytes = math.prod(self._shape[1:]) * self._dtype.itemsize
         if size != (expected := self._offset + self.rows * self._row_bytes):
@@ -50,12 +52,10 @@ class NpyFile:
             return None
         return max(1, limits.memory // 4 // (8 * min(max(stop - start, 1), _LEAST_ROWS_BY_COLUMN)))
 
-    def batches(
-        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
-    ) -> Iterator[TypedBatch]:
+    def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         row_bytes = 8 * len(fields) if self._is_by_column else max(self._row_bytes, 8 * self.layout.schema.width)
         with reading_file(self._path), self._path.open("rb") as file:
-            for first, last in runs_of_rows(start, stop, rows_to_copy(limits, row_bytes)):
+            for first, last in row_ranges(start, stop, rows_to_copy(limits, row_bytes)):
                 if self._is_by_column:
                     columns = np.empty((len(fields), last - first), self._dtype)
                     for column, field in zip(columns, fields.tolist(), strict=True):
@@ -64,7 +64,7 @@ class NpyFile:
                 else:
                     rows = np.empty((last - first, *self._shape[1:]), self._dtype)
                     self._fill(file, rows, first * self._row_bytes)
-                    yield self._records.batch_of(rows) if self._records else MatrixBatch(rows)
+                    yield self._structured.batch_of(rows) if self._structured else MatrixBatch(rows)
 
     def _fill(self, file: io.BufferedReader, array: np.ndarray, offset: int) -> None:
         file.seek(self._offset + offset)
@@ -73,6 +73,7 @@ class NpyFile:
 
 
 def _read_header(file: BinaryIO, path: Location) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Return the array's shape, whether it is in Fortran order, and its type. Leave the file at the first value."""
     start = file.read(len(MAGIC) + 6)
     version = start[len(MAGIC) : len(MAGIC) + 2]
     if not start.startswith(MAGIC) or version not in (b"\1\0", b"\2\0", b"\3\0"):
@@ -80,9 +81,8 @@ def _read_header(file: BinaryIO, path: Location) -> tuple[tuple[int, ...], bool,
     is_first_version = version[0] == 1
     length = int.from_bytes(start[-4:-2] if is_first_version else start[-4:], "little")
     if length > MOST_HEADER_BYTES:
-        raise InputError(
-            f"{path} has a header of {format_bytes(length)}; the limit is {format_bytes(MOST_HEADER_BYTES)}"
-        )
+        limit = format_bytes(MOST_HEADER_BYTES)
+        raise InputError(f"{path} has a header of {format_bytes(length)}; the limit is {limit}")
     file.seek(len(MAGIC) + 2)
     read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
     try:

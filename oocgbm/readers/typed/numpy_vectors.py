@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.readers.typed.part import runs_of_rows
 from oocgbm.readers.typed.spark_vectors import VECTOR_FIELDS, VECTOR_TYPE
+from oocgbm.readers.typed.table import row_ranges
 
 _TEXT = pa.large_string()
 _UNREADABLE = pa.struct([])
@@ -33,14 +33,14 @@ _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def arrow_type(dtype: np.dtype) -> pa.DataType:
-    """Of a type that is not `object`. A sub-array is a list."""
+    """Return the Arrow type for a NumPy type other than `object`. A sub-array becomes a list."""
     if dtype.subdtype is not None:
         return pa.list_(arrow_type(dtype.base), math.prod(dtype.shape))
     return arrow_vector(np.zeros(0, dtype)).type if dtype.kind in "biufmMSUT" else _UNREADABLE
 
 
 def arrow_vector(vector: np.ndarray) -> pa.Array:
-    """Of a type that is not `object`. Further dimensions make each row a list."""
+    """Convert a vector of any type but `object` to Arrow. Further dimensions make each row a list."""
     if vector.ndim > 1:
         return pa.FixedSizeListArray.from_arrays(arrow_vector(vector.reshape(-1)), math.prod(vector.shape[1:]))
     dtype = vector.dtype
@@ -65,9 +65,12 @@ def arrow_vector(vector: np.ndarray) -> pa.Array:
 
 
 def object_type(objects: np.ndarray) -> pa.DataType:
-    """Numbers among text are numbers if they are the greater part, so that a stray word is reported."""
+    """Return the Arrow type for a vector of Python objects.
+
+    A mix of numbers and text counts as numbers if those are the greater part, so that a stray word is reported.
+    """
     classes: set[type] = set()
-    for start, stop in runs_of_rows(0, len(objects), _OBJECTS_AT_A_TIME):
+    for start, stop in row_ranges(0, len(objects), _OBJECTS_AT_A_TIME):
         classes.update(map(type, objects[start:stop][~_is_absent(objects[start:stop])]))
     if not classes:
         return pa.null()
@@ -89,19 +92,14 @@ def object_type(objects: np.ndarray) -> pa.DataType:
 
 
 def object_vector(objects: np.ndarray, found: pa.DataType) -> pa.Array:
-    """Of the type that `object_type` found, or text where that type cannot hold the values."""
+    """Convert objects to the type that `object_type` found, or to text where that type cannot hold them."""
     is_absent = _is_absent(objects)
     if found == _UNREADABLE:
         return unreadable_vector(len(objects))
     try:
         if pa.types.is_large_list(found):
-            return pa.array(
-                [
-                    None if absent else np.asarray(each, np.float64)
-                    for each, absent in zip(objects, is_absent, strict=True)
-                ],
-                found,
-            )
+            lists = [None if gap else np.asarray(row, np.float64) for row, gap in zip(objects, is_absent, strict=True)]
+            return pa.array(lists, found)
         if found == VECTOR_TYPE:
             structs = [None if absent else _as_struct(each) for each, absent in zip(objects, is_absent, strict=True)]
             return pa.array(structs, found, from_pandas=True)
@@ -111,11 +109,12 @@ def object_vector(objects: np.ndarray, found: pa.DataType) -> pa.Array:
 
 
 def unreadable_vector(rows: int) -> pa.Array:
+    """Return a placeholder column of the kind UNREADABLE, for values that Arrow cannot hold."""
     return pa.repeat(pa.scalar({}, _UNREADABLE), rows)
 
 
 def _as_struct(vector: Any) -> dict[str, Any]:
-    """Spark's struct for one of pyspark's vectors. Arrow has made a dict of it already where it came from a file."""
+    """Return Spark's struct for one of pyspark's vectors. A vector that came from a file is such a dict already."""
     if isinstance(vector, dict):
         return vector
     if hasattr(vector, "indices"):
@@ -135,10 +134,8 @@ def _holds_numbers(lists: np.ndarray) -> bool:
 
 
 def _spelled(objects: np.ndarray) -> pa.Array:
-    absent = _is_absent(objects).tolist()
-    return pa.array(
-        [None if is_absent else _spell(each) for each, is_absent in zip(objects, absent, strict=True)], _TEXT
-    )
+    pairs = zip(objects, _is_absent(objects).tolist(), strict=True)
+    return pa.array([None if is_absent else _spell(each) for each, is_absent in pairs], _TEXT)
 
 
 def _spell(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""pandas frames. Columns of numbers are copied together; each other column goes by way of Arrow."""
+"""pandas frames."""
 
 import dataclasses
 import functools
@@ -13,14 +13,16 @@ from oocgbm.readers.source import ReadLimits, check_width
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import NUMERIC_KINDS
 from oocgbm.readers.typed.numpy_vectors import arrow_type, arrow_vector, object_type, object_vector
-from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.table import Table, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.readers.values.arrow_columns import as_one_array
 
 _BOOLEAN, _NUMBER = pa.bool_(), pa.float64()
 _Convert = Callable[[Any], pa.Array]
 
 
-class PandasFrame:
+class PandasFrame(Table):
+    """A pandas frame. Its columns of numbers are copied together, and each other column is converted to Arrow."""
+
     def __init__(self, frame: pd.DataFrame, origin: str, opening: Opening) -> None:
         check_width(origin, frame.shape[1])
         self.rows, self._frame = len(frame), frame
@@ -32,30 +34,25 @@ class PandasFrame:
             if plain[field]:
                 types.append(_BOOLEAN if dtype.kind == "b" else _NUMBER)
             else:
-                found, self._converters[field] = _plan(frame.iloc[:, field].array)
+                found, self._converters[field] = _conversion(frame.iloc[:, field].array)
                 types.append(found)
         labels = frame.columns.tolist()
         names = None if all(isinstance(name, int | np.integer) for name in labels) else [str(name) for name in labels]
         self.layout = Layout.of_fields(origin, names, types, opening, self._read_field, plain=plain)
 
-    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
-        return None
-
-    def batches(
-        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
-    ) -> Iterator[TypedBatch]:
-        for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
+    def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
+        for first, last in row_ranges(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
             yield _FrameBatch(self, self._frame.iloc[first:last])
 
     def convert(self, field: int, rows: pd.DataFrame) -> pa.Array:
         array = rows.iloc[:, field].array
-        return (self._converters.get(field) or _plan(array)[1])(array)
+        return (self._converters.get(field) or _conversion(array)[1])(array)
 
     def exact_type(self, fields: np.ndarray) -> type:
         return np.float32 if set(self._dtypes[fields]) == {np.dtype(np.float32)} else np.float64
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
-        return (self.convert(field, self._frame.iloc[start:stop]) for start, stop in runs_of_rows(0, self.rows, 256))
+        return (self.convert(field, self._frame.iloc[start:stop]) for start, stop in row_ranges(0, self.rows, 256))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,11 +73,11 @@ class _FrameBatch:
         return self.owner.convert(field, self.frame)
 
 
-def _plan(array: Any) -> tuple[pa.DataType, _Convert]:
-    """The Arrow type of one of pandas' arrays, and the function that converts any slice of it."""
+def _conversion(array: Any) -> tuple[pa.DataType, _Convert]:
+    """Return the Arrow type of one of pandas' arrays, and the function that converts any of its rows."""
     dtype = array.dtype
     if isinstance(dtype, pd.CategoricalDtype):
-        categories = _plan(dtype.categories.array)[1](dtype.categories.array)
+        categories = _conversion(dtype.categories.array)[1](dtype.categories.array)
         return pa.dictionary(pa.int32(), categories.type), functools.partial(_with_categories, categories)
     if isinstance(dtype, pd.PeriodDtype):
         return pa.timestamp("ns"), lambda rows: pa.array(rows.to_timestamp())

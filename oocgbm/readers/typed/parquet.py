@@ -1,4 +1,4 @@
-"""Parquet files: a part for each row group, read in runs of columns where the file is wide."""
+"""Parquet files."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.arrow_table import ArrowBatch, arrow_layout, reading_arrow
 from oocgbm.readers.typed.field_columns import UNCOUNTED_BYTES, Opening
-from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.table import StoredTable, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.runtime.resources import format_bytes
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
@@ -19,7 +19,7 @@ from oocgbm_storage.remote.reading import RemoteFile
 
 MOST_METADATA_BYTES = 1_000_000_000
 _THRIFT_LIMIT = 2**31 - 1
-# Parsed metadata, as measured.
+# The measured memory of parsed metadata.
 _HELD_BYTES_PER_COLUMN = 2200
 _HELD_BYTES_PER_CHUNK = 1000
 _HELD_BYTES_PER_METADATA_BYTE = 10
@@ -33,7 +33,9 @@ _ROWS_TO_FIND_A_LIST = 16
 _FEWER_GROUPS = "write it with fewer row groups, as several files, or with the features in one list column"
 
 
-class ParquetFile:
+class ParquetFile(StoredTable):
+    """A Parquet file, with a part for each row group. A wide file is read some columns at a time."""
+
     def __init__(self, path: Location, opening: Opening) -> None:
         self._path = path
         self.metadata_bytes = _metadata_bytes(path)
@@ -52,7 +54,7 @@ class ParquetFile:
                 thrift_container_size_limit=_THRIFT_LIMIT,
             )
             schema, metadata = self._file.schema_arrow, self._file.metadata
-            # Not the metadata of a column in a group: where that is damaged, pyarrow ends the process.
+            # The metadata of a group's columns is left unread: where it is damaged, pyarrow ends the process.
             groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
             self.cuts = np.cumsum([0, *(group.num_rows for group in groups)])
             self.rows: int = metadata.num_rows
@@ -61,10 +63,9 @@ class ParquetFile:
             # Parquet numbers the leaves of its schema, and a struct has several.
             self._first_leaves = np.cumsum([0, *map(_count_leaves, schema.types)])
             self.layout = arrow_layout(str(path), schema, opening, self._read_field)
-        # The work follows the cells, which an encoding can make far more than the bytes.
-        self.sizes = np.maximum(
-            [group.total_byte_size for group in groups], np.diff(self.cuts) * self.layout.schema.width
-        ).astype(np.int64)
+        # The work grows with the cells, and an encoded row group can have far more cells than bytes.
+        cells = np.diff(self.cuts) * self.layout.schema.width
+        self.sizes = np.maximum([group.total_byte_size for group in groups], cells).astype(np.int64)
         per_column = _HELD_BYTES_PER_COLUMN + _HELD_BYTES_PER_CHUNK * len(groups)
         self.held_bytes: int = max(0, metadata.num_columns * per_column - UNCOUNTED_BYTES)
         self.all_columns_bytes = len(schema) * _open_field_bytes(int(np.diff(self.cuts).max(initial=0)))
@@ -73,36 +74,32 @@ class ParquetFile:
         most_fields = min(_MOST_OPEN_COLUMNS, limits.memory // 2 // _open_field_bytes(stop - start))
         return self.layout.most_columns(most_fields)
 
-    def batches(
-        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
-    ) -> Iterator[TypedBatch]:
+    def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         number = int(np.searchsorted(self.cuts, start, "right")) - 1
         with reading_arrow(self._path, "Parquet"):
             row_bytes = self.layout.row_bytes(fields)
-            # Arrow's batch, with the levels of its lists, comes on top of the copies.
-            most_rows = min(
-                rows_to_copy(limits, row_bytes * (4 if self.layout.lengths else 3) // 2),
-                _MOST_BATCH_BYTES // (row_bytes + 32),
-            )
+            # Arrow's record batch, with the nesting levels of its lists, comes on top of the copies.
+            most_rows = rows_to_copy(limits, row_bytes * (4 if self.layout.lengths else 3) // 2)
+            most_rows = min(most_rows, _MOST_BATCH_BYTES // (row_bytes + 32))
             if len(fields) == 0:
                 yield from (
-                    ArrowBatch(None, fields, last - first) for first, last in runs_of_rows(start, stop, most_rows)
+                    ArrowBatch(None, fields, last - first) for first, last in row_ranges(start, stop, most_rows)
                 )
                 return
             if isinstance(self._remote, RemoteFile):
                 # Arrow takes turns among the columns, in reads that are far too small for a request each.
                 group = self._file.metadata.row_group(number)
                 self._remote.prefetch(_byte_range(group.column(leaf)) for leaf in self._leaves(fields))
-            for batch in self._batches([number], fields, max(most_rows, 1), limits.threads):
+            for batch in self._load(number, fields, max(most_rows, 1), limits.threads):
                 start += batch.num_rows
                 if start <= stop:
                     yield ArrowBatch(batch, fields, batch.num_rows)
         if start != stop:
             raise InputError(f"{self._path} is damaged: row group {number} does not have the rows that it claims")
 
-    def _batches(self, groups: list[int], fields: np.ndarray, rows: int, threads: int) -> Iterator[pa.RecordBatch]:
-        # By number, because a name can also match a field inside a nested column.
-        return self._file.reader.iter_batches(rows, groups, self._leaves(fields), use_threads=threads > 1)
+    def _load(self, group: int, fields: np.ndarray, rows: int, threads: int) -> Iterator[pa.RecordBatch]:
+        # Leaves are chosen by number, because a name can also match a field inside a nested column.
+        return self._file.reader.iter_batches(rows, [group], self._leaves(fields), use_threads=threads > 1)
 
     def _leaves(self, fields: np.ndarray) -> list[int]:
         first = self._first_leaves
@@ -110,9 +107,7 @@ class ParquetFile:
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
         for number in np.flatnonzero(np.diff(self.cuts)).tolist():
-            yield from (
-                batch.column(0) for batch in self._batches([number], np.array([field]), _ROWS_TO_FIND_A_LIST, 1)
-            )
+            yield from (batch.column(0) for batch in self._load(number, np.array([field]), _ROWS_TO_FIND_A_LIST, 1))
 
 
 def _byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
@@ -131,6 +126,7 @@ def _count_leaves(arrow_type: pa.DataType) -> int:
 
 
 def _metadata_bytes(path: Location) -> int:
+    """Return the size of the file's footer, without parsing it. Refuse a file that is encrypted or cut short."""
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - 8, 0))

@@ -1,8 +1,8 @@
-"""Makes batches from any typed table, so that a format only has to hand over its fields, some rows at a time."""
+"""Turns a typed table's fields into the batches that binning and prediction read, whatever the format."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,85 +18,30 @@ from oocgbm.readers.source import (
     TextInEmptyColumns,
     host_columns,
     is_on_gpu,
-    place_rows,
 )
-from oocgbm.readers.typed.field_columns import Layout
+from oocgbm.readers.typed.table import Table, TypedBatch
 from oocgbm.readers.values.arrow_columns import as_names, as_numbers, kind_of
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 
-# A file without row groups is cut into parts of about this size.
-PART_BYTES = 16 << 20
-# Every batch costs some work for each column, so that it should not have only a few rows.
-_LEAST_PART_ROWS = 256
-_MOST_PARTS = 1 << 20
 _ROWS_WORTH_MEASURING = 256
 _MEASURING_BYTES_PER_FIELD = 1 << 16
 _COPIES_OF_TEXT = 2
-# Labels, weights and sampling keys, with their temporary copies.
-_BYTES_BESIDE_A_ROW = 64
 _DATES_AND_NUMBERS = ({ColumnKind.DATE, ColumnKind.NUMBER}, {ColumnKind.DATE, ColumnKind.BOOLEAN})
-
-
-class TypedBatch(Protocol):
-    """Some rows, in memory."""
-
-    @property
-    def rows(self) -> int: ...
-
-    def numbers(self, fields: np.ndarray) -> tuple[Any, np.ndarray]:
-        """Plain fields, in rising order, as the `values` and `positions` of a batch."""
-
-    def field(self, field: int) -> pa.Array: ...
-
-
-class Table(Protocol):
-    """A typed table, in memory or in a file."""
-
-    @property
-    def layout(self) -> Layout: ...
-
-    @property
-    def rows(self) -> int: ...
-
-    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int | None:
-        """As in `Part`, for these rows."""
-
-    def batches(
-        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
-    ) -> Iterator[TypedBatch]:
-        """These rows of these fields, which are in rising order. `copied` says that a view would not stay one."""
-
-
-def rows_to_copy(limits: ReadLimits, row_bytes: int) -> int:
-    """Room for the batch, for the one before it, and for the copies that a conversion makes."""
-    return max(1, limits.memory // 4 // (row_bytes + _BYTES_BESIDE_A_ROW // 2))
-
-
-def cut_rows(rows: int, row_bytes: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:
-    """The `cuts` and `sizes` of a file whose rows are all of one size. Parts start at a `multiple` of rows."""
-    wanted = max(PART_BYTES // max(row_bytes, 1), _LEAST_PART_ROWS, rows // _MOST_PARTS)
-    cuts = np.append(np.arange(0, rows, max(1, wanted // multiple) * multiple), rows)
-    return cuts, np.diff(cuts) * row_bytes
-
-
-def runs_of_rows(start: int, stop: int, most_rows: int) -> Iterator[tuple[int, int]]:
-    for first in range(start, stop, most_rows := max(most_rows, 1)):
-        yield first, min(first + most_rows, stop)
 
 
 @dataclasses.dataclass
 class TypedPart:
-    """Rows `start` to `stop` of a table."""
+    """Rows [start, stop) of a typed table, as a `Part`."""
 
     table: Table
     start: int
     stop: int
     order: np.ndarray  # where each of the source's columns is in the table
-    kinds: np.ndarray | None  # the source's
-    origin: str  # what the rows are counted in, for error messages
-    first_row: int = 0  # of the table, in that count
-    may_drop_rows: bool = False
+    kinds: np.ndarray | None  # the `ColumnKind` of each of the source's columns
+    origin: str  # names the file or the data in error messages
+    first_row: int = 0  # the number that error messages give to the table's first row
+    may_drop_rows: bool = False  # if bad rows may be skipped, all columns of a row must be read together
     label: Any = None
     weight: Any = None
     path: Location | None = None
@@ -106,7 +51,7 @@ class TypedPart:
         return self.stop - self.start
 
     def release(self) -> None:
-        """Lets go of the user's batch, so that its memory is free for the next one."""
+        """Drop the user's batch, so that its memory is free for the next one."""
         del self.table, self.label, self.weight
 
     def most_columns(self, limits: ReadLimits) -> int | None:
@@ -117,28 +62,27 @@ class TypedPart:
         if self.rows and self.table.rows > _ROWS_WORTH_MEASURING:
             self._measure_text(request.fields)
         row = self.start
-        for rows in self.table.batches(self.start, self.stop, request.fields, limits, copied=request.is_copied):
-            label, weight = (
-                None if each is None else each[row : row + rows.rows] for each in (self.label, self.weight)
-            )
-            yield request.batch(rows, place_rows(self.origin, self.first_row + row), label, weight)
-            row += rows.rows
+        limits = dataclasses.replace(limits, allows_views=not request.is_copied)
+        for typed in self.table.batches(self.start, self.stop, request.fields, limits):
+            label, weight = (None if v is None else v[row : row + typed.rows] for v in (self.label, self.weight))
+            yield request.batch(typed, _place_rows(self.origin, self.first_row + row), label, weight)
+            row += typed.rows
 
     def _measure_text(self, fields: np.ndarray) -> None:
-        """Replaces the guess for long text by what the first rows take, since no metadata tells."""
+        """Add what text fields take in the first rows to the guess of their size, since no metadata gives it."""
         layout = self.table.layout
         if not (unmeasured := sorted(layout.unmeasured.intersection(fields.tolist()))):
             return
         layout.unmeasured.difference_update(unmeasured)
-        limits = ReadLimits(_MEASURING_BYTES_PER_FIELD * len(unmeasured), threads=1)
-        rows = next(self.table.batches(self.start, self.stop, np.array(unmeasured), limits, copied=True))
+        limits = ReadLimits(_MEASURING_BYTES_PER_FIELD * len(unmeasured), threads=1, allows_views=False)
+        rows = next(self.table.batches(self.start, self.stop, np.array(unmeasured), limits))
         for field in unmeasured:
             if not pa.types.is_dictionary((column := rows.field(field)).type):
                 layout.field_bytes[field] += _COPIES_OF_TEXT * column.nbytes // rows.rows
 
 
 class _Request:
-    """Sorts the columns that are asked for by how they are read. A slot is a distinct one of them."""
+    """The columns that are asked of a part, sorted by how they are read. Each distinct column has a *slot*."""
 
     def __init__(self, part: TypedPart, columns: np.ndarray, rules: ReadRules) -> None:
         self._layout = layout = part.table.layout
@@ -163,18 +107,18 @@ class _Request:
         self.is_copied = len(self._plain) < len(self._columns) or len(self._verbatim) > 0 or rules.will_be_copied
 
     def batch(self, rows: TypedBatch, place: Callable[[int], str], label: Any, weight: Any) -> Batch:
-        runs = [
-            (slots, self._layout.spread(field, rows.field(field), place), self._layout.elements[self._columns[slots]])
+        matrices = [
+            (slots, self._layout.expand(field, rows.field(field), place), self._layout.elements[self._columns[slots]])
             for field, slots in self._listed.items()
         ]
         if len(self._plain):
-            runs.append((self._plain, *rows.numbers(self._layout.fields[self._columns[self._plain]])))
+            matrices.append((self._plain, *rows.numbers(self._layout.fields[self._columns[self._plain]])))
         positions = np.arange(len(self._columns))
-        if len(runs) == 1 and not self._others:
-            slots, values, positions[slots] = runs[0]
+        if len(matrices) == 1 and not self._others:
+            slots, values, positions[slots] = matrices[0]
         else:
             values = np.empty((rows.rows, len(positions)), order="F")
-            for slots, numbers, places in runs:
+            for slots, numbers, places in matrices:
                 values[:, slots] = host_columns(numbers, places)
         names, bad_fields = self._read_others(rows, place, values)
         asked_as_text = np.flatnonzero(self._is_text[self._slot_of]).tolist()
@@ -188,7 +132,7 @@ class _Request:
             verbatim=[self._column(rows, column, place) for column in self._verbatim],
             path=self._path,
         )
-        return self._settle(batch, bad_fields) if bad_fields else batch
+        return self._apply_bad_rows(batch, bad_fields) if bad_fields else batch
 
     def _column(self, rows: TypedBatch, column: int, place: Callable[[int], str]) -> pa.Array:
         field = rows.field(int(self._layout.fields[column]))
@@ -197,7 +141,10 @@ class _Request:
     def _read_others(
         self, rows: TypedBatch, place: Callable[[int], str], values: np.ndarray
     ) -> tuple[dict[int, pa.Array], dict[int, str]]:
-        """Fills their slots of `values`. Returns the names by slot, and by row what is wrong in its first bad field."""
+        """Convert the columns that are neither plain numbers nor lists, into their slots of `values`.
+
+        Return the category names of each slot that is read as text, and a message for each row that has a bad field.
+        """
         names, not_empty = {}, []
         bad_fields: dict[int, str] = {}
         schema = self._layout.schema
@@ -237,7 +184,8 @@ class _Request:
             raise TextInEmptyColumns(not_empty)
         return names, bad_fields
 
-    def _settle(self, batch: Batch, bad_fields: dict[int, str]) -> Batch:
+    def _apply_bad_rows(self, batch: Batch, bad_fields: dict[int, str]) -> Batch:
+        """Apply `bad_rows` to the rows with bad fields: raise, skip them, or leave the fields missing."""
         is_skipped = self._rules.bad_rows == "skip"
         bad_rows = [
             BadRow(f"{batch.place(row)}, {bad_fields[row]}", is_skipped, row - (number if is_skipped else 0))
@@ -251,20 +199,22 @@ class _Request:
         if not is_skipped:
             return dataclasses.replace(batch, bad_rows=bad_rows)
         kept = np.delete(np.arange(batch.rows), list(bad_fields))
-        label, weight = (
-            None if each is None else (each.get() if is_on_gpu(each) else each)[kept]
-            for each in (batch.label, batch.weight)
-        )
+        beside = batch.label, batch.weight
+        label, weight = (None if v is None else (v.get() if is_on_gpu(v) else v)[kept] for v in beside)
         return dataclasses.replace(
             batch,
             values=batch.values[kept],
             place=lambda row: batch.place(int(kept[row])),
             label=label,
             weight=weight,
-            verbatim=[take_rows(column, kept) for column in batch.verbatim],
+            verbatim=[_take_rows(column, kept) for column in batch.verbatim],
             bad_rows=bad_rows,
         )
 
 
-def take_rows(column: pa.Array, rows: np.ndarray) -> pa.Array:
+def _place_rows(origin: str, first_row: int) -> Callable[[int], str]:
+    return lambda row: f"{origin}, row {first_row + row} (counting from 0)"
+
+
+def _take_rows(column: pa.Array, rows: np.ndarray) -> pa.Array:
     return (column.cast(pa.large_string()) if column.type == pa.string_view() else column).take(rows)

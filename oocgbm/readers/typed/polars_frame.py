@@ -1,4 +1,4 @@
-"""Polars frames. Columns of numbers are copied together; each other column goes by way of Arrow."""
+"""Polars frames."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,39 +11,31 @@ from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import MatrixBatch
 from oocgbm.readers.typed.numpy_vectors import unreadable_vector
-from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.table import Table, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.readers.values.arrow_columns import as_one_array
 
 _ROWS_TO_FIND_A_LIST = 1024
 
 
-class PolarsFrame:
+class PolarsFrame(Table):
+    """A Polars frame. Its columns of numbers are copied together, and each other column is converted to Arrow."""
+
     def __init__(self, frame: pl.DataFrame, origin: str, opening: Opening) -> None:
         self.rows, self._frame = frame.height, frame
         # A wide frame has many columns but few types.
         dtypes = frame.dtypes
-        found = {
-            dtype: pa.int64() if _is_too_wide(dtype) else _to_arrow(pl.Series(dtype=dtype)).type
-            for dtype in set(dtypes)
-        }
-        self.layout = Layout.of_fields(
-            origin, frame.columns, [found[each] for each in dtypes], opening, self._read_field
-        )
+        types = {t: pa.int64() if _is_too_wide(t) else _to_arrow(pl.Series(dtype=t)).type for t in set(dtypes)}
+        self.layout = Layout.of_fields(origin, frame.columns, [types[t] for t in dtypes], opening, self._read_field)
 
-    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
-        return None
-
-    def batches(
-        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
-    ) -> Iterator[TypedBatch]:
+    def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         plain = np.intersect1d(fields, self.layout.fields[self.layout.is_plain])
         numbers = self._frame if len(plain) == self._frame.width else self._frame[:, plain.tolist()]
-        for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
+        for first, last in row_ranges(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
             yield _FrameBatch(self._frame, numbers, plain, first, last - first)
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
         column = self._frame.to_series(field)
-        return (_to_arrow(column[start:stop]) for start, stop in runs_of_rows(0, self.rows, _ROWS_TO_FIND_A_LIST))
+        return (_to_arrow(column[start:stop]) for start, stop in row_ranges(0, self.rows, _ROWS_TO_FIND_A_LIST))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +59,7 @@ class _FrameBatch:
 
 
 def _is_too_wide(dtype: pl.DataType) -> bool:
-    """Neither Arrow nor NumPy has integers of 128 bits."""
+    """Return whether this is an integer type of 128 bits, which neither Arrow nor NumPy has."""
     return dtype.is_integer() and str(dtype).endswith("128")
 
 

@@ -1,4 +1,4 @@
-"""A typed file as a shard of a table, and its pieces for other processes."""
+"""A typed file as a shard of a table, and the pieces in which other processes read it."""
 
 import contextlib
 import dataclasses
@@ -6,14 +6,15 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Spread, reading_file
+from oocgbm.readers.source import ColumnKind, Part, Piece, Shard, Spread, reading_file
 from oocgbm.readers.typed.field_columns import Opening
-from oocgbm.readers.typed.part import Table, TypedPart
+from oocgbm.readers.typed.part import TypedPart
+from oocgbm.readers.typed.table import StoredTable
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location, current_stamp
 
@@ -23,31 +24,21 @@ _KEPT_SECONDS = 20
 _PIECE_BYTES_PER_METADATA_BYTE = 16
 
 
-class StoredTable(Table, Protocol):
-    """It holds its metadata, and perhaps an open file, until it is dropped. One thread reads it at a time."""
-
-    held_bytes: int  # memory that it needs, whatever the limits
-    all_columns_bytes: int  # and beside that, to read more columns at a time than `most_columns`
-    metadata_bytes: int
-    cuts: np.ndarray  # the first row of each part, and the number of rows
-    sizes: np.ndarray  # the bytes of each part
-
-
 Opener = Callable[[Location, Opening], StoredTable]
 
 
-class TypedShard:
+class TypedShard(Shard):
+    """A file that a `StoredTable` reads. Once closed, it keeps only its schema and the rows where its parts start."""
+
     def __init__(self, path: Location, opener: Opener, opening: Opening, skips_bad_rows: bool) -> None:
         self.path, self._skips_bad_rows = path, skips_bad_rows
-        self.order = np.zeros(0, np.int64)
-        self.kinds: np.ndarray | None = None
         with reading_file(path):
             self._recipe = _Recipe(path, path.absolute(), current_stamp(path), opener, opening)
         self._table: StoredTable | None = None
         self._describe()
 
-    def spread_lists_found_since(self) -> None:
-        """A shard without a list in a column learns the length from the shards after it."""
+    def expand_lists_found_later(self) -> None:
+        """Open the file again if a column has no list here, but a later shard has shown the length of its lists."""
         if self.schema and self.schema.names and self.schema.kinds is not None:
             lengths = self._recipe.opening.list_lengths
             empty = np.flatnonzero(self.schema.kinds == ColumnKind.EMPTY).tolist()
@@ -61,21 +52,21 @@ class TypedShard:
         self.notes = [
             f"the lists of {quote(name)} are {length:,} columns" for name, length in table.layout.lengths.values()
         ]
-        self.schema: Schema | None = table.layout.schema if table.layout.schema.width else None
-        self.rows: int = table.rows
+        self.schema = table.layout.schema if table.layout.schema.width else None
+        self.rows = table.rows
         # Only text can be a bad field.
         self._may_drop_rows = self._skips_bad_rows and ColumnKind.TEXT in table.layout.schema.all_kinds()
         self.held_bytes = table.held_bytes + (table.all_columns_bytes if self._may_drop_rows else 0)
         self._cuts, self._sizes, self._metadata_bytes = table.cuts, table.sizes, table.metadata_bytes
 
     def parts(self) -> Iterator[Part]:
-        return self._piece(0, len(self._sizes), self._order_if_other()).parts_of(self._opened())
+        return self._piece(0, len(self._sizes), self._order_if_changed()).parts_of(self._opened())
 
     def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]:
         piece_bytes = max(piece_bytes, _PIECE_BYTES_PER_METADATA_BYTE * self._metadata_bytes, 1)
         numbers = (self._sizes.cumsum() - self._sizes) // piece_bytes
         firsts = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]
-        order = self._order_if_other()
+        order = self._order_if_changed()
         pieces = [self._piece(first, last, order) for first, last in itertools.pairwise(firsts)]
         if self._table is not None:
             _idle.put(self._recipe, self._table)
@@ -90,7 +81,7 @@ class TypedShard:
         self._table = self._table or self._recipe.open()
         return self._table
 
-    def _order_if_other(self) -> np.ndarray | None:
+    def _order_if_changed(self) -> np.ndarray | None:
         return None if np.array_equal(self.order, np.arange(len(self.order))) else self.order
 
     def _piece(self, first: int, last: int, order: np.ndarray | None) -> "_Piece":
@@ -100,6 +91,8 @@ class TypedShard:
 
 @dataclasses.dataclass(frozen=True)
 class _Recipe:
+    """What any process needs to open a file again, and to notice that it has changed."""
+
     path: Location
     absolute: Location  # a worker has its own current folder
     stamp: tuple[int, Any]
@@ -119,6 +112,8 @@ class _Recipe:
 
 @dataclasses.dataclass(frozen=True)
 class _Piece:
+    """Consecutive parts of a typed file."""
+
     recipe: _Recipe
     cuts: list[int]
     size: int
@@ -148,7 +143,7 @@ class _Piece:
 
 
 class _IdleTables:
-    """The latest file with much metadata, kept open for its next piece: once for each thread that has read it."""
+    """Keeps the latest file with much metadata open for its next piece, once for each thread that has read it."""
 
     def __init__(self) -> None:
         self._tables: list[tuple[_Recipe, StoredTable]] = []

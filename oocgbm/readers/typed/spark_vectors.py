@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 
-# For Python's dicts, in which pandas makes floats of sizes that have gaps.
+# The type to which Python's dicts are converted. It has floats, as pandas makes floats of integers with gaps.
 VECTOR_TYPE = pa.struct(
     {
         "type": pa.float64(),
@@ -25,14 +25,14 @@ def is_vector(arrow_type: pa.DataType) -> bool:
 
 
 def vector_lengths(vectors: pa.Array) -> np.ndarray:
-    """The length of each row's vector, or -1 where it has none."""
+    """Return the length of each row's vector, or -1 where the row has none."""
     fields = _fields_of(vectors)
     lengths = np.where(_integers(fields["type"]) == _SPARSE, _integers(fields["size"]), list_lengths(fields["values"]))
     return np.where(np.asarray(vectors.is_valid()), np.maximum(lengths, 0), -1)
 
 
 def list_lengths(lists: pa.Array) -> np.ndarray:
-    """The length of each row's list, or -1 where it has none."""
+    """Return the length of each row's list, or -1 where the row has none."""
     import pyarrow.compute as pc
 
     if lists.null_count == len(lists):
@@ -41,7 +41,7 @@ def list_lengths(lists: pa.Array) -> np.ndarray:
 
 
 def dense_elements(vectors: pa.Array, length: int, place: Callable[[int], str]) -> pa.Array:
-    """All elements of the vectors that are not null, row by row. Each must have this `length`."""
+    """Return all elements of the vectors that are not null, row by row. Each vector must have this `length`."""
     rows = np.flatnonzero(np.asarray(vectors.is_valid()))
     fields = _fields_of(vectors.drop_null())
     kinds = _integers(fields["type"])

@@ -11,11 +11,13 @@ from oocgbm.readers.source import ReadLimits, check_width
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import NUMERIC_KINDS
 from oocgbm.readers.typed.numpy_vectors import arrow_type, arrow_vector, object_type, object_vector
-from oocgbm.readers.typed.part import TypedBatch, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.table import Table, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.readers.values.arrow_columns import as_numbers
 
 
-class Records:
+class StructuredArray(Table):
+    """A structured array or a matrix of objects, whose fields are converted to Arrow one by one."""
+
     def __init__(self, array: np.ndarray, origin: str, opening: Opening) -> None:
         names = array.dtype.names
         if array.ndim != (1 if names else 2):
@@ -23,49 +25,38 @@ class Records:
             raise InputError(f"{origin} must have {expected}, but its shape is {array.shape}")
         check_width(origin, width := len(names) if names else array.shape[1])
         self.rows, self._array = len(array), array
-        vectors = (self._vector(array, field) for field in range(width))
-        self._types = [
-            object_type(each) if each.dtype == object else arrow_type(np.dtype((each.dtype, each.shape[1:])))
-            for each in vectors
-        ]
-        # A column of objects that is mostly numbers may still hold words.
-        plain = np.array(
-            [
-                self._vector(array, field).dtype.kind in NUMERIC_KINDS and each.num_fields == 0
-                for field, each in enumerate(self._types)
-            ],
-            bool,
-        )
+        self._types, plain = [], np.zeros(width, bool)
+        for field in range(width):
+            vector = _vector(array, field)
+            is_object, shape = vector.dtype == object, vector.shape[1:]
+            self._types.append(object_type(vector) if is_object else arrow_type(np.dtype((vector.dtype, shape))))
+            # Objects are never plain: a column that is mostly numbers may still hold words.
+            plain[field] = vector.dtype.kind in NUMERIC_KINDS and not shape
         self.layout = Layout.of_fields(origin, names, self._types, opening, self._read_field, plain=plain)
 
-    def most_columns(self, start: int, stop: int, limits: ReadLimits) -> None:
-        return None
-
-    def batches(
-        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
-    ) -> Iterator[TypedBatch]:
-        for first, last in runs_of_rows(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
+    def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
+        for first, last in row_ranges(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
             yield self.batch_of(self._array[first:last])
 
     def batch_of(self, array: np.ndarray) -> TypedBatch:
-        """Of any rows with the same fields."""
+        """Return any array with the same fields as a batch, such as rows that were read from a file."""
 
         def convert(field: int) -> pa.Array:
-            vector = self._vector(array, field)
+            vector = _vector(array, field)
             return object_vector(vector, self._types[field]) if vector.dtype == object else arrow_vector(vector)
 
-        return _RecordBatch(len(array), convert)
+        return _StructuredBatch(len(array), convert)
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
-        return (self.batch_of(self._array[first:last]).field(field) for first, last in runs_of_rows(0, self.rows, 16))
+        return (self.batch_of(self._array[first:last]).field(field) for first, last in row_ranges(0, self.rows, 16))
 
-    @staticmethod
-    def _vector(array: np.ndarray, field: int) -> np.ndarray:
-        return array[array.dtype.names[field]] if array.dtype.names else array[:, field]
+
+def _vector(array: np.ndarray, field: int) -> np.ndarray:
+    return array[array.dtype.names[field]] if array.dtype.names else array[:, field]
 
 
 @dataclasses.dataclass(frozen=True)
-class _RecordBatch:
+class _StructuredBatch:
     rows: int
     field: Callable[[int], pa.Array]
 

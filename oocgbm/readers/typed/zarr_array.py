@@ -1,4 +1,4 @@
-"""Matrices in zarr, format 2 or 3, read in bands of whole chunks."""
+"""Matrices in zarr, format 2 or 3."""
 
 import asyncio
 import contextlib
@@ -13,13 +13,13 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.field_columns import UNCOUNTED_BYTES, Opening
 from oocgbm.readers.typed.matrix import MatrixBatch, matrix_layout
-from oocgbm.readers.typed.part import TypedBatch, cut_rows, rows_to_copy, runs_of_rows
+from oocgbm.readers.typed.table import StoredTable, TypedBatch, cut_rows, row_ranges, rows_to_copy
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
 
-# Packed, unpacked, and in this band and the one before.
+# A chunk is held packed, unpacked, in the band that is being read, and in the band before.
 _COPIES_OF_A_CHUNK = 4
 
 
@@ -36,7 +36,7 @@ def open_zarr(path: Location, opening: Opening) -> "ZarrArray":
 
 
 def _remote_store(folder: RemotePath) -> Any:
-    """zarr's own would have neither the retries nor the care for credentials."""
+    """Return a zarr store that reads through `RemotePath`, for its retries and its handling of credentials."""
     from zarr.storage import MemoryStore
 
     class RemoteStore(MemoryStore):
@@ -58,8 +58,8 @@ def _remote_store(folder: RemotePath) -> Any:
     return RemoteStore(read_only=True)
 
 
-class ZarrArray:
-    metadata_bytes = all_columns_bytes = 0
+class ZarrArray(StoredTable):
+    """A zarr matrix, read in bands of rows that consist of whole chunks."""
 
     def __init__(self, array: Any, origin: str, opening: Opening) -> None:
         self.layout = matrix_layout(origin, array.shape, array.dtype)
@@ -78,18 +78,16 @@ class ZarrArray:
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int:
         return self._chunks_at_a_time(limits) * self._chunk_columns
 
-    def batches(
-        self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits, *, copied: bool
-    ) -> Iterator[TypedBatch]:
+    def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         most_chunks = self._chunks_at_a_time(limits)
         firsts = np.flatnonzero(np.diff(fields // self._chunk_columns, prepend=-1))
         band_rows = max(1, most_chunks // max(len(firsts), 1)) * self._chunk_rows
-        for first, last in runs_of_rows(start, stop, band_rows):
+        for first, last in row_ranges(start, stop, band_rows):
             band = np.empty((last - first, len(fields)), self._array.dtype)
             # zarr unpacks many chunks at once, so it is asked for no more than there is room for.
             for positions in np.split(np.arange(len(fields)), firsts[most_chunks::most_chunks]) if len(fields) else ():
                 self._read(band[:, positions[0] : positions[-1] + 1], slice(first, last), fields[positions])
-            for begin, end in runs_of_rows(0, len(band), rows_to_copy(limits, 8 * len(fields))):
+            for begin, end in row_ranges(0, len(band), rows_to_copy(limits, 8 * len(fields))):
                 yield MatrixBatch(band[begin:end], fields)
 
     def _read(self, target: np.ndarray, rows: slice, fields: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""One Arrow column as numbers, or as names in the spelling that all formats share."""
+"""Converts one Arrow column to numbers, or to names of categories in the spelling that all formats share."""
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ _TEXT_TYPE_IDS = frozenset(
 
 
 def storage_type(arrow_type: pa.DataType) -> pa.DataType:
+    """Return the type beneath any extension type or run-end encoding."""
     if isinstance(arrow_type, pa.BaseExtensionType):
         return storage_type(arrow_type.storage_type)
     return storage_type(arrow_type.value_type) if pa.types.is_run_end_encoded(arrow_type) else arrow_type
@@ -26,7 +27,7 @@ def as_one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def storage_of(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One array, of the `storage_type`."""
+    """Return a column as one array of its `storage_type`."""
     column = as_one_array(column)
     if isinstance(column, pa.ExtensionArray):
         return storage_of(column.storage)
@@ -38,7 +39,7 @@ def storage_of(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def is_plain(arrow_type: pa.DataType) -> bool:
-    """Whether NumPy has the type too, and reads it as numbers."""
+    """Return whether this is a type of numbers or booleans that NumPy has too."""
     return pa.types.is_floating(arrow_type) or pa.types.is_integer(arrow_type) or pa.types.is_boolean(arrow_type)
 
 
@@ -61,7 +62,10 @@ def kind_of(arrow_type: pa.DataType) -> ColumnKind:
 def as_numbers(
     column: pa.Array, missing: tuple[str, ...] = (), expected: ColumnKind | None = None
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """The values with NaN for missing ones, and for text a mask of those that are words or not as `expected`."""
+    """Return a column as numbers, with NaN for missing values, and a mask of bad cells if the column is text.
+
+    A cell is bad if it is a word, or if `expected` asks for a date and it is a number, or the reverse.
+    """
     column = storage_of(column)
     if pa.types.is_dictionary(column.type):
         return as_numbers(_without_views(column.dictionary).take(column.indices), missing, expected)
@@ -77,14 +81,14 @@ def as_numbers(
     if kind == ColumnKind.DATE:
         return _seconds(column), None
     if pa.types.is_decimal(column.type):
-        # By way of text, because the direct cast is not correctly rounded.
+        # Decimals go by way of text, because the direct cast is not correctly rounded.
         column = column.cast(pa.string())
     is_native = kind == ColumnKind.NUMBER and is_plain(column.type)
     return np.asarray(column if is_native else column.cast(pa.float64())), None
 
 
 def as_names(column: pa.Array, missing: tuple[str, ...] = ()) -> tuple[np.ndarray, pa.Array]:
-    """The distinct names that occur, and for each row its name's index or NaN, as (indices, names)."""
+    """Return a column as categories: each row's index among the names, or NaN if it is missing, and those names."""
     import pyarrow.compute as pc
 
     from oocgbm.readers.values.strings import Spelling, names_of
@@ -102,7 +106,7 @@ def as_names(column: pa.Array, missing: tuple[str, ...] = ()) -> tuple[np.ndarra
 
 
 def _without_views(column: pa.Array) -> pa.Array:
-    """Few of Arrow's functions take string views."""
+    """Cast string views to plain bytes, since few of Arrow's functions take views."""
     is_view = column.type in (pa.string_view(), pa.binary_view())
     return column.cast(pa.large_binary()) if is_view else column
 
@@ -118,7 +122,7 @@ def _seconds(column: pa.Array) -> np.ndarray:
     if pa.types.is_date32(column.type):
         seconds = ticks * float(_SECONDS_PER_DAY)
     else:
-        # In two parts, so that an instant is the same number in every unit.
+        # Whole seconds and the rest are converted apart, so that an instant is the same number in every unit.
         per_second = _TICKS_PER_SECOND[getattr(column.type, "unit", "ms")]
         whole, rest = np.divmod(ticks, per_second)
         seconds = whole + rest / per_second
@@ -128,7 +132,7 @@ def _seconds(column: pa.Array) -> np.ndarray:
 
 
 def _spell(column: pa.Array) -> pa.Array:
-    """Raises `pa.ArrowInvalid` for bytes that are not UTF-8."""
+    """Return any column as text. Raise `pa.ArrowInvalid` for bytes that are not UTF-8."""
     import pyarrow.compute as pc
 
     arrow_type, text = column.type, pa.large_string()

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 
 def composed(strings: pa.Array) -> pa.Array:
-    """The strings in Unicode's normal form C, where a letter and its accent are one character."""
+    """Return the strings in Unicode's normal form C, where a letter and its accent are one character."""
     if not pc.string_is_ascii(strings).false_count:
         return strings
     # Arrow's own utf8_normalize gives the decomposed form instead, in all but its latest versions.
@@ -18,12 +18,12 @@ def composed(strings: pa.Array) -> pa.Array:
 
 
 def is_caseless(names: pa.Array) -> bool:
-    """Whether no two of these distinct names differ only in letter case."""
+    """Return whether these distinct names stay distinct when letter case is ignored."""
     return len(pc.unique(pc.utf8_lower(composed(names)))) == len(names)
 
 
 def find_names(given: pa.Array, known: pa.Array, ignores_case: bool) -> np.ndarray:
-    """Where each of `given` is in `known`, or -1. An equal name comes before one that is only spelt alike."""
+    """Return where each of `given` is in `known`, or -1. An equal name comes before one that is only spelt alike."""
     given = given.cast(known.type)
     places = np.array(pc.index_in(given, known).fill_null(-1))
     if len(others := np.flatnonzero(places < 0)):
@@ -33,6 +33,6 @@ def find_names(given: pa.Array, known: pa.Array, ignores_case: bool) -> np.ndarr
 
 
 def respell(given: pa.Array, known: pa.Array, ignores_case: bool) -> pa.Array:
-    """`given`, with each name that is among `known` spelt as it is there."""
+    """Return `given`, with each name that matches one of `known` spelt as it is there."""
     places = find_names(given, known, ignores_case)
     return pc.coalesce(known.take(pa.array(places, mask=places < 0)), given.cast(known.type))

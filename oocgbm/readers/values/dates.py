@@ -24,13 +24,13 @@ _PLAIN_FORMS = (
 )
 _LONG_YEAR = r"^(?P<first>\d\d?)[-/](?P<middle>\d\d?)[-/](?P<last>\d{4})" + _AND_TIME
 _SHORT_YEAR = r"^(?P<first>\d\d?)/(?P<middle>\d\d?)/(?P<last>\d\d)" + _AND_TIME
-# Cheap, and passed by every form.
+# A cheap first test, which the strings of every form pass.
 _POSSIBLE = r"^(?:\d{1,4}[-/.: ]|[a-z]{3,9} \d).{2,48}$"
-_FIRST_SHORT_YEAR = 69  # of the 1900s, as in POSIX
+_FIRST_SHORT_YEAR = 69  # as in POSIX, 69 is 1969 and 68 is 2068
 
 
-class _Parts:
-    """The strings that have a form, and the numbers in them."""
+class _Matches:
+    """The strings that match one form of date, and the numbers in them."""
 
     def __init__(self, words: pa.Array, form: str) -> None:
         found = pc.extract_regex(words, form)
@@ -50,7 +50,7 @@ class _Parts:
         return np.asarray(pc.equal(self.text(name), text))
 
     def seconds(self, names: tuple[str, ...] = ("year", "month", "day")) -> np.ndarray:
-        """NaN where there is no such day or time."""
+        """Return each match as seconds, or NaN if there is no such day or time. `names` are the groups of the date."""
         hour, minute, second = map(self.number, ("hour", "minute", "second"))
         is_morning, is_afternoon = self.equals("half", "am"), self.equals("half", "pm")
         is_real = (hour <= np.where(is_morning | is_afternoon, 12, 24)) & (minute < 60) & (second <= 60)
@@ -79,41 +79,41 @@ class _Parts:
 
 
 def read_dates(words: pa.Array, order: str | None) -> np.ndarray:
-    """NaN for what is not a date. `words` are in lower case, and `order` is dmy, mdy or ymd.
+    """Return words in lower case as seconds, with NaN for those that are not dates.
 
-    With no order, 01/02/2020 and every year of two digits between slashes are left unread.
+    `order` is dmy, mdy or ymd. Without it, 01/02/2020 is left unread, as is any date with slashes and a short year.
     """
     seconds = np.full(len(words), np.nan)
     left = np.flatnonzero(pc.match_substring_regex(words, _POSSIBLE))
     for form in (*_PLAIN_FORMS, _LONG_YEAR, _SHORT_YEAR):
         if not len(left):
             break
-        parts = _Parts(words.take(left), form)
-        found, left = left[parts.is_found], left[~parts.is_found]
+        matches = _Matches(words.take(left), form)
+        found, left = left[matches.is_found], left[~matches.is_found]
         if len(found) and form in _PLAIN_FORMS:
-            seconds[found] = parts.seconds()
+            seconds[found] = matches.seconds()
         elif len(found) and order is not None:
             if order != "ymd" or form == _SHORT_YEAR:
-                seconds[found] = parts.seconds(_names_in(order))
+                seconds[found] = matches.seconds(_names_in(order))
         elif len(found) and form == _LONG_YEAR:
-            seconds[found] = only_reading(parts.seconds(_names_in("dmy")), parts.seconds(_names_in("mdy")))
+            seconds[found] = only_reading(matches.seconds(_names_in("dmy")), matches.seconds(_names_in("mdy")))
     return seconds
 
 
 def only_reading(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Of two readings with NaN where they fail: the value, if there is just one."""
+    """Merge two readings that have NaN where they fail. Where both succeed but disagree, the result is NaN."""
     return np.where(np.isnan(one), other, np.where(np.isnan(other) | (one == other), one, np.nan))
 
 
 def needs_order(words: pa.Array) -> np.ndarray:
-    """Which have the look of a date whose parts could be in any order."""
-    return _Parts(words, _LONG_YEAR).is_found | _Parts(words, _SHORT_YEAR).is_found
+    """Return which words look like dates whose day, month and year could be in any order."""
+    return _Matches(words, _LONG_YEAR).is_found | _Matches(words, _SHORT_YEAR).is_found
 
 
 def find_date_order(words: pa.Array, usual: str | None = None) -> str | None:
-    """dmy or mdy, if some of these dates need that order and none needs the other. `usual` if none needs either."""
-    parts = _Parts(words, _LONG_YEAR)
-    is_day_first, is_month_first = (bool((parts.number(name) > 12).any()) for name in ("first", "middle"))
+    """Return dmy or mdy if the dates need just that order, `usual` if they need neither, and None if both."""
+    matches = _Matches(words, _LONG_YEAR)
+    is_day_first, is_month_first = (bool((matches.number(name) > 12).any()) for name in ("first", "middle"))
     if is_day_first == is_month_first:
         return None if is_day_first else usual
     return "dmy" if is_day_first else "mdy"

@@ -19,24 +19,24 @@ _BOOLEANS = ("false", "true")
 _MINUS_SIGN = "\u2212"
 _NO_BREAK_SPACES = "\u00a0\u2007\u202f"
 _INVISIBLE = "\u200b\u2060\ufeff"
-# Beside the mark that is not the decimal one.
+# These may separate thousands, as may whichever of the point and the comma is not the decimal mark.
 _THOUSANDS_MARKS = f" {_NO_BREAK_SPACES}'\u2019"
-# Each step copies its strings, so a long column is taken in slices.
-_SLICE = 1 << 14
+# Each step copies its strings, so a long column is read this many at a time.
+_AT_A_TIME = 1 << 14
 
 
 @dataclasses.dataclass(frozen=True)
 class Spelling:
-    """How a table writes its values. Where that is not known, a value with two readings has none."""
+    """How a table writes numbers, dates and missing values. A value that this leaves ambiguous is not read."""
 
-    decimal: str | None = "."
+    decimal: str | None = "."  # the decimal mark; None if it is not known
     has_thousands: bool = False  # whether 1,234 can be trusted to be over a thousand
     date_order: str | None = None
-    missing: tuple[str, ...] = ()  # beside the usual ones, in lower case
+    missing: tuple[str, ...] = ()  # the words for missing values beside the usual ones, in lower case
 
     @functools.cached_property
     def missing_numbers(self) -> np.ndarray:
-        """-999 also stands for -999.0."""
+        """The missing values as numbers, so that -999 also stands for -999.0. A word is NaN."""
         return read_numbers(pa.array(self.missing, pa.large_string()), PLAIN)
 
 
@@ -44,13 +44,13 @@ PLAIN = Spelling()
 
 
 def numbers_of(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """float64 with NaN for missing values, and which strings are neither those, numbers, booleans nor dates."""
+    """Return strings as float64, and a mask of the words: those that are not numbers, booleans, dates or missing."""
     numbers, kinds = read_values(strings, PLAIN)
     return numbers, kinds == ColumnKind.TEXT
 
 
 def names_of(strings: pa.Array, spelling: Spelling = PLAIN) -> pa.DictionaryArray:
-    """Strings as categories, null where missing. What a typed column became when it was saved as text is undone."""
+    """Return strings as categories, null where missing. 1.0 becomes 1 and TRUE becomes true, as in a typed column."""
     names, words = composed(with_plain_spaces(strings)), as_words(strings)
     names = pc.if_else(pc.is_in(words, pa.array(_BOOLEANS)), words, names)
     names, is_missing = _without_point_zero(names), _is_missing(words, spelling)
@@ -64,15 +64,15 @@ def _without_point_zero(names: pa.Array) -> pa.Array:
 
 
 def read_values(strings: pa.Array, spelling: Spelling) -> tuple[np.ndarray, np.ndarray]:
-    """Each string's number, and its `ColumnKind`. The number of an EMPTY or TEXT one is NaN."""
+    """Return each string's number and its `ColumnKind`. The number of an EMPTY or TEXT string is NaN."""
     numbers, kinds = np.full(len(strings), np.nan), np.full(len(strings), ColumnKind.TEXT, np.uint8)
     readers = {
         ColumnKind.NUMBER: lambda words: read_numbers(words, spelling),
         ColumnKind.BOOLEAN: lambda words: _as_floats(pc.index_in(words, pa.array(_BOOLEANS))),
         ColumnKind.DATE: lambda words: read_dates(words, spelling.date_order),
     }
-    for start in range(0, len(strings), _SLICE):
-        words = as_words(strings[start : start + _SLICE])
+    for start in range(0, len(strings), _AT_A_TIME):
+        words = as_words(strings[start : start + _AT_A_TIME])
         is_empty = _is_missing(words, spelling)
         kinds[start + np.flatnonzero(is_empty)] = ColumnKind.EMPTY
         left = np.flatnonzero(~is_empty)
@@ -86,7 +86,7 @@ def read_values(strings: pa.Array, spelling: Spelling) -> tuple[np.ndarray, np.n
 
 
 def rough_kinds(fields: list[str], missing: tuple[str, ...] = ()) -> np.ndarray:
-    """The `ColumnKind` of a few fields, before the table's way of writing numbers and dates is known."""
+    """Return the `ColumnKind` of a few fields, before the table's way of writing numbers and dates is known."""
     # Arrow imports pandas to take a value from Python. A plain file should not wait half a second for that.
     obvious = [None if field.lower() in missing else _obvious_kind(field.lower()) for field in fields]
     kinds = np.array([ColumnKind.TEXT if kind is None else kind for kind in obvious], np.uint8)
@@ -107,7 +107,7 @@ def _obvious_kind(word: str) -> ColumnKind | None:
 
 
 def read_numbers(words: pa.Array, spelling: Spelling) -> np.ndarray:
-    """NaN for what is not a number."""
+    """Return words in lower case as numbers, with NaN for those that are not numbers in this spelling."""
     if spelling.decimal is None:
         return only_reading(*(read_numbers(words, Spelling(decimal, has_thousands=True)) for decimal in ".,"))
     plain = with_points(words, spelling)
@@ -115,7 +115,7 @@ def read_numbers(words: pa.Array, spelling: Spelling) -> np.ndarray:
 
 
 def with_points(strings: pa.Array, spelling: Spelling) -> pa.Array:
-    """Numbers with no thousands separators and a decimal point. A point in the wrong place becomes a comma."""
+    """Respell numbers with a decimal point and no thousands marks. A misplaced point becomes a comma, so it fails."""
     decimal, other = (",", ".") if spelling.decimal == "," else (".", ",")
     strings = pc.replace_substring(strings, _MINUS_SIGN, "-")
     marks = f"[{_THOUSANDS_MARKS}{other if spelling.has_thousands else ''}]"
@@ -129,7 +129,7 @@ def with_points(strings: pa.Array, spelling: Spelling) -> pa.Array:
 
 
 def with_plain_spaces(strings: pa.Array) -> pa.Array:
-    """Without outer spaces and those of no width, and with ordinary ones for the no-break kinds."""
+    """Trim the strings, remove spaces of no width, and turn no-break spaces into ordinary ones."""
     strings = strings.cast(pa.large_string())
     if pc.string_is_ascii(strings).false_count:
         strings = pc.replace_substring_regex(strings, f"[{_INVISIBLE}]", "")
@@ -138,7 +138,7 @@ def with_plain_spaces(strings: pa.Array) -> pa.Array:
 
 
 def as_words(strings: pa.Array) -> pa.Array:
-    """In lower case, without outer spaces or nulls."""
+    """Return strings trimmed and in lower case, with empty strings for nulls."""
     words = pc.ascii_lower(with_plain_spaces(strings))
     return words.fill_null("") if words.null_count else words
 

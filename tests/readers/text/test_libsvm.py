@@ -42,7 +42,7 @@ def test_what_scikit_learn_writes_in_any_pieces(tmp_path, monkeypatch):
     table = rng.normal(size=(300, 40)).round(9) * (rng.random((300, 40)) < 0.1)
     table[:, -1], table[217, -1], queries = 0, 5, np.arange(300) // 7
     dump_svmlight_file(table[:, 1:], table[:, 0], str(tmp_path / "data"), query_id=queries, comment="made, here")
-    monkeypatch.setattr(libsvm, "_STRETCH_BYTES", 500)
+    monkeypatch.setattr(libsvm, "_CUT_BYTES", 500)
     found = read_table(tmp_path / "data", piece_bytes=700)
     assert (found.rows, found.query_ids) == (table.tolist(), queries.tolist())
 

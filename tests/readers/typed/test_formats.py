@@ -15,7 +15,8 @@ import zarr
 
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.readers.source import ReadLimits, one_by_one
-from oocgbm.readers.typed import arrow_file, parquet, part, shard
+from oocgbm.readers.typed import arrow_file, parquet, shard
+from oocgbm.readers.typed import table as typed_table
 from table_reading import SMALL, batches, matrix, opened, parts_of_pieces, read
 
 VALUES = np.random.default_rng(0).integers(0, 100, (700, 9))
@@ -24,7 +25,7 @@ TABLE = pa.table({f"x{index}": column for index, column in enumerate(VALUES.T)})
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    for module in part, arrow_file:
+    for module in typed_table, arrow_file:
         monkeypatch.setattr(module, "PART_BYTES", 100)
 
 
