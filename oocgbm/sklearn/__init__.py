@@ -1,4 +1,8 @@
-"""Estimators for scikit-learn, with the interface of LightGBM's. They also train on stores and files, out of core."""
+"""Estimators for scikit-learn, with the interface of LightGBM's. They also train on stores and files, out of core.
+
+Start at `_model.py`, the estimators' base class. `_fitting.py` turns one call of `fit` into a call of `train`. Pickles
+name the estimators' modules and attributes, so those must keep their names.
+"""
 
 try:
     from sklearn.utils.validation import validate_data as _validate_data  # noqa: F401 (it came with version 1.6)
@@ -14,7 +18,7 @@ from oocgbm.sklearn._store_rows import StoreRows
 LGBMModel = OOCGBMModel
 
 
-# Subclasses and not aliases: `make_pipeline` names a step by its class, and searches say "lgbmclassifier__num_leaves".
+# These are not aliases, because `make_pipeline` names a step by its class, as in "lgbmclassifier__num_leaves".
 class LGBMClassifier(OOCGBMClassifier):
     """`OOCGBMClassifier` under LightGBM's name."""
 

@@ -1,4 +1,4 @@
-"""Finds a Dataset's classes, and shows it with their numbers as labels and their weights. Both work in pieces."""
+"""Finds the classes among a Dataset's labels, and derives their numbers and weights."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,20 +12,26 @@ from oocgbm.runtime import progress
 
 ClassWeight = Mapping[Any, float] | str | None
 
-# It bounds the count's memory where the label is an id or an amount. Each class takes a tree in every round.
+# This bounds the memory for counting when the label is really an id or an amount. Each class takes a tree a round.
 _MOST_CLASSES = 100_000
 
 
-class Census(NamedTuple):
+class ClassCounts(NamedTuple):
+    """The classes that a Dataset's labels hold, with the number of rows in each."""
+
     labels: np.ndarray
-    """The distinct labels as the Dataset has them, ascending."""
+    """The distinct labels as the Dataset has them, in ascending order."""
     names: np.ndarray
-    """What the user calls each."""
+    """The user's value for each of `labels`, as `classes_` shows it: a whole number, a text or a value of `y`."""
     counts: np.ndarray
 
     @classmethod
-    def of(cls, data: Dataset, names: np.ndarray | None = None) -> "Census":
-        """`names` are for labels that are places in it. Otherwise the data's own texts serve, or the numbers."""
+    def of(cls, data: Dataset, names: np.ndarray | None = None) -> "ClassCounts":
+        """Count the labels, one row range at a time.
+
+        If the labels are indices of the classes, `names` lists those. Otherwise the classes are named by the data's own
+        texts, or by the labels themselves.
+        """
         if (ranges := label_ranges(data)) is None:
             raise InputError("the data has no labels: give y, or name a column with label=")
         labels: np.ndarray = np.empty(0)
@@ -35,8 +41,8 @@ class Census(NamedTuple):
             found, found_counts = np.unique(some_labels, return_counts=True)
             for label in found[(found != np.floor(found)) | (np.abs(found) > 2**53)][:1]:
                 raise InputError(f"Unknown label type: continuous. The label {label:g} is not the number of a class")
-            labels, places = np.unique(np.concatenate([labels, found]), return_inverse=True)
-            counts = np.bincount(places, np.concatenate([counts, found_counts]))
+            labels, indices = np.unique(np.concatenate([labels, found]), return_inverse=True)
+            counts = np.bincount(indices, np.concatenate([counts, found_counts]))
             if len(labels) > _MOST_CLASSES:
                 raise InputError(f"the labels have over {_MOST_CLASSES:,} values, which are too many to be classes")
         if names is None and label_classes(data):
@@ -45,15 +51,16 @@ class Census(NamedTuple):
         return cls(labels, numbers if names is None else names[numbers], counts)
 
     def numbers(self, classes: np.ndarray) -> np.ndarray:
-        """The place of each label in `classes`."""
-        places = {name: place for place, name in enumerate(classes.tolist())}
-        for name in (name for name in self.names.tolist() if name not in places):
+        """Return the index in `classes` of each of these classes. One that is not among them is an error."""
+        indices = {name: index for index, name in enumerate(classes.tolist())}
+        for name in (name for name in self.names.tolist() if name not in indices):
             raise InputError(
                 f"the validation data has the label {name!r}, but the classes of the training data are {_list(classes)}"
             )
-        return np.array([places[name] for name in self.names.tolist()], np.float64)
+        return np.array([indices[name] for name in self.names.tolist()], np.float64)
 
     def weights(self, class_weight: ClassWeight) -> np.ndarray | None:
+        """Return the weight that `class_weight` gives each class, or None if it is None."""
         if class_weight is None:
             return None
         if isinstance(class_weight, str) and class_weight == "balanced":
@@ -62,9 +69,9 @@ class Census(NamedTuple):
             raise ParameterError(f"class_weight={class_weight!r}: expected 'balanced' or a dictionary by class")
         names = self.names.tolist()
         # As in scikit-learn, a fold may lack a class, so a key is taken for a mistake only if a class lacks a weight.
-        if (strangers := class_weight.keys() - names) and set(names) - class_weight.keys():
-            stranger = min(strangers, key=str)
-            raise ParameterError(f"class_weight names {stranger!r}, but the classes are {_list(self.names)}")
+        if (unknown_keys := class_weight.keys() - names) and set(names) - class_weight.keys():
+            unknown = min(unknown_keys, key=str)
+            raise ParameterError(f"class_weight names {unknown!r}, but the classes are {_list(self.names)}")
         weights = np.array([class_weight.get(name, 1.0) for name in names], np.float64)
         if not (np.isfinite(weights) & (weights >= 0)).all():
             raise ParameterError(f"class_weight={class_weight!r}: expected numbers >= 0")

@@ -1,4 +1,4 @@
-"""The classifier."""
+"""The scikit-learn estimator for classification."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,19 +16,19 @@ from oocgbm.readers.objects.batched import is_dask
 from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._model import OOCGBMModel, fitted
 
-_FOR_MANY_CLASSES = ("multiclass", "softmax", "multiclassova", "multiclass_ova", "ova", "ovr")
+_MULTICLASS_OBJECTIVES = ("multiclass", "softmax", "multiclassova", "multiclass_ova", "ova", "ovr")
 
 
 class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
-    """As `lightgbm.LGBMClassifier`. `OOCGBMModel` describes the arguments.
+    """A classifier with the interface of `lightgbm.LGBMClassifier`. `OOCGBMModel` describes the arguments.
 
-    The classes are the sorted labels of `y`, or else of the store or file. The model knows each by its place.
+    The classes are the sorted labels of `y`, or else of the store or file. The model knows each by its index.
     """
 
     _has_classes = True
 
-    classes_ = fitted(lambda self: self._classes, "The labels, sorted.")
-    n_classes_ = fitted(lambda self: len(self._classes), "How many there are.")
+    classes_ = fitted(lambda self: self._classes, "The distinct labels, sorted.")
+    n_classes_ = fitted(lambda self: len(self._classes), "The number of classes.")
 
     def fit(  # type: ignore[override]
         self,
@@ -50,7 +50,7 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
         eval_X: Any = None,
         eval_y: Any = None,
     ) -> Self:
-        """See `OOCGBMModel.fit`. The metrics "logloss" and "error" follow the number of classes."""
+        """Train as `OOCGBMModel.fit` does. The metrics "logloss" and "error" adapt to the number of classes."""
         return self._fit(locals())
 
     def predict(
@@ -64,13 +64,13 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
         validate_features: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """The likeliest class of each row."""
+        """Return the likeliest class of each row, unless raw scores, leaves or contributions are asked for."""
         result = self.predict_proba(
             X, raw_score, start_iteration, num_iteration, pred_leaf, pred_contrib, validate_features, **kwargs
         )
         if raw_score or pred_leaf or pred_contrib or callable(self.objective_):
             return result
-        return _by_block(partial(_likeliest, self.classes_), result, drop_axis=1, dtype=self.classes_.dtype)
+        return _map_chunks(partial(_likeliest, self.classes_), result, drop_axis=1, dtype=self.classes_.dtype)
 
     def predict_proba(
         self,
@@ -83,7 +83,7 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
         validate_features: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """[rows, classes]. As in LightGBM, an objective that is a function gives raw scores, with a warning."""
+        """Return probabilities, as [rows, classes]. A function as the objective gives raw scores and a warning."""
         result = super().predict(
             X, raw_score, start_iteration, num_iteration, pred_leaf, pred_contrib, validate_features, **kwargs
         )
@@ -93,7 +93,7 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
             warnings.warn("these are raw scores, since the objective is a function", stacklevel=2)
         elif result.ndim == 1:
             chunks = (result.chunks[0], (2,)) if is_dask(result) else None
-            return _by_block(_with_complement, result, new_axis=1, chunks=chunks, dtype=result.dtype)
+            return _map_chunks(_with_complement, result, new_axis=1, chunks=chunks, dtype=result.dtype)
         return result
 
     def decision_function(
@@ -105,21 +105,21 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
         validate_features: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """Raw scores: [rows] for two classes, and otherwise [rows, classes]."""
+        """Return the raw scores: [rows] for two classes, and otherwise [rows, classes]."""
         return super().predict(X, True, start_iteration, num_iteration, validate_features=validate_features, **kwargs)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Accuracy. Without `y`, the labels of a store or a file are read."""
-        return super().score(*self._to_score(X, y), sample_weight)
+        """Return the accuracy. Without `y`, the labels are read from the store or the file."""
+        return super().score(*self._data_and_labels(X, y), sample_weight)
 
-    def _task(
+    def _complete_settings(
         self, settings: dict[str, Any], metrics: list[str], classes: np.ndarray | None
     ) -> tuple[dict[str, Any], list[str]]:
         assert classes is not None
         settings = self._with_objective(settings, "multiclass" if len(classes) > 2 else "binary")
         if len(classes) > 2:
             settings["num_class"] = len(classes)
-        elif as_word(settings["objective"]) in _FOR_MANY_CLASSES:
+        elif as_word(settings["objective"]) in _MULTICLASS_OBJECTIVES:
             settings.setdefault("num_class", 2)
         prefix = "multi_" if settings.get("num_class", 1) != 1 else "binary_"
         bare = [name.removeprefix("binary_").removeprefix("multi_") for name in metrics]
@@ -127,13 +127,13 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
             prefix + short if short in ("logloss", "error") else name for name, short in zip(metrics, bare, strict=True)
         ]
 
-    def _adopt(self, booster: Booster, fitting: Fitting) -> None:
-        super()._adopt(booster, fitting)
+    def _keep_result(self, booster: Booster, fitting: Fitting) -> None:
+        super()._keep_result(booster, fitting)
         self._classes = fitting.classes
 
 
-def _by_block(function: Callable[[np.ndarray], np.ndarray], values: Any, **result: Any) -> Any:
-    """A dask array stays lazy; `result` describes what becomes of its blocks."""
+def _map_chunks(function: Callable[[np.ndarray], np.ndarray], values: Any, **result: Any) -> Any:
+    """Apply `function` to an array, or lazily to a dask array's chunks. `result` has the options of `map_blocks`."""
     if not is_dask(values):
         return function(values)
     return values.map_blocks(function, meta=np.empty((0,) * (1 + ("new_axis" in result)), result["dtype"]), **result)

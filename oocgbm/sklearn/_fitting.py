@@ -1,13 +1,14 @@
-"""One call of `fit`: its Datasets, its classes and its call of `train`."""
+"""Carries out one call of `fit`: makes its Datasets, finds its classes and calls `train`."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
 
 from oocgbm.booster import Booster
-from oocgbm.callback import Callback, record_evaluation
+from oocgbm.callback import record_evaluation
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.access import label_classes, open_dataset
 from oocgbm.datasets.dataset import Dataset
@@ -17,104 +18,130 @@ from oocgbm.files.locations import locate
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
 from oocgbm.params.kinds import as_list
-from oocgbm.runs.input_model import InputModel, with_input_model
+from oocgbm.runs.input_model import with_input_model
 from oocgbm.runs.opening import long_run
-from oocgbm.sklearn._callables import LabelsFirst
-from oocgbm.sklearn._classes import Census, ClassWeight
-from oocgbm.sklearn._inputs import Sample, is_out_of_core
+from oocgbm.sklearn._classes import ClassCounts, ClassWeight
+from oocgbm.sklearn._inputs import FitData, is_out_of_core, validation_sets
 from oocgbm.training import train
 
-Task = Callable[[dict[str, Any], list[str], np.ndarray | None], tuple[dict[str, Any], list[str]]]
-"""Completes the settings, and the names in `eval_metric`, once the classes are known."""
+_CompleteSettings = Callable[[dict[str, Any], list[str], np.ndarray | None], tuple[dict[str, Any], list[str]]]
 
 
-@dataclasses.dataclass
 class Fitting:
-    settings: dict[str, Any]
-    client: Any
-    has_classes: bool
-    training: Sample
-    validation: Sequence[Sample]
-    eval_names: Sequence[str] | None
-    eval_metric: Any
-    feature_name: Any
-    categorical_feature: Any
-    callbacks: Sequence[Callback] | None
-    init_model: InputModel | None
+    """One call of `fit`, whose `arguments` are given by name. `run` sets `classes` and the `history` of the metrics."""
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self, arguments: dict[str, Any], settings: dict[str, Any], client: Any, class_weight: Any, has_classes: bool
+    ) -> None:
+        self._arguments, self.settings, self._client, self._has_classes = arguments, settings, client, has_classes
+        X, y, weight, init_score, group = map(arguments.get, ("X", "y", "sample_weight", "init_score", "group"))
+        self.training = FitData(X, y, weight, init_score, group, class_weight)
+        self._validation = validation_sets(arguments)
+        init_model = arguments["init_model"]
+        self._init_model = init_model.booster_ if isinstance(init_model, BaseEstimator) else init_model
         self.classes: np.ndarray | None = None
         self.history: dict[str, dict[str, list[float]]] = {}
-        # For reading the labels, on which the objective may depend. Only `train` may hold the checkpoints' folder.
+        # These read the labels, which may decide the objective. Only `train` may lock the checkpoints' folder.
         self._params = Params.parse(self.settings | dict.fromkeys(("objective", "num_class", "checkpoint_dir")))
 
-    def run(self, task: Task) -> Booster:
-        metrics = self.eval_metric if isinstance(self.eval_metric, list | tuple) else [self.eval_metric]
-        functions = [LabelsFirst(metric, "eval_metric") for metric in metrics if callable(metric)]
+    def run(self, complete_settings: _CompleteSettings) -> Booster:
+        """Train and return the model. `complete_settings` is `OOCGBMModel._complete_settings`."""
+        eval_metric = self._arguments["eval_metric"]
+        metrics = eval_metric if isinstance(eval_metric, list | tuple) else [eval_metric]
+        functions = [_LabelsFirst(metric, "eval_metric") for metric in metrics if callable(metric)]
         names = [name for metric in metrics if metric is not None and not callable(metric) for name in as_list(metric)]
-        with long_run(with_a_worker_for_each_gpu(self._params, self.client), self.client):
+        with long_run(with_a_worker_for_each_gpu(self._params, self._client), self._client):
             reference, train_set = self._datasets(self.training, None)
             valid_sets = [
-                train_set if sample.repeats(self.training) else self._datasets(sample, reference)[1]
-                for sample in self.validation
+                train_set if given.repeats(self.training) else self._datasets(given, reference)[1]
+                for given in self._validation
             ]
-            self.settings, names = task(self.settings, names, self.classes)
+            _check_same_classes(self._arguments["init_model"], self.classes)
+            self.settings, names = complete_settings(self.settings, names, self.classes)
             settings = self.settings | {"metric": [*names, *as_list(self.settings["metric"])]}
             if callable(settings["objective"]):
-                settings["objective"] = LabelsFirst(settings["objective"], "objective")
+                settings["objective"] = _LabelsFirst(settings["objective"], "objective")
             return train(
                 settings,
                 train_set,
                 valid_sets=valid_sets,
-                valid_names=self.eval_names,
+                valid_names=self._arguments["eval_names"],
                 feval=functions or None,
-                init_model=self.init_model,
-                callbacks=[*(self.callbacks or ()), record_evaluation(self.history)],
-                client=self.client,
+                init_model=self._init_model,
+                callbacks=[*(self._arguments["callbacks"] or ()), record_evaluation(self.history)],
+                client=self._client,
             )
 
-    def _datasets(self, sample: Sample, reference: Dataset | None) -> tuple[Dataset, Dataset]:
-        """With the labels that it came with, and as `train` is to see it. The training data has no `reference`."""
-        if sample.y is None and not (is_out_of_core(sample.X) or self._params.label_column):
+    def _datasets(self, given: FitData, reference: Dataset | None) -> tuple[Dataset, Dataset]:
+        """Return a Dataset with the labels as given, and the one for `train`, with class numbers and class weights.
+
+        `reference` is the former for the training data, or None if `given` is the training data.
+        """
+        if given.y is None and not (is_out_of_core(given.X) or self._params.label_column):
             subject = "fit requires y" if reference is None else "a validation set requires its y"
-            raise InputError(f"{subject} to be passed, but the target y is None, and only stores and files have theirs")
+            raise InputError(f"{subject} to be passed, but the target y is None, and X has no labels of its own")
         if reference is None:
-            data, names = sample.dataset(self.has_classes, None, self.feature_name, self.categorical_feature)
+            features = self._arguments["feature_name"], self._arguments["categorical_feature"]
+            data, names = given.dataset(self._has_classes, None, *features)
             self._params = Params.parse(data.params).updated(self._params.settings)
         else:
-            data, names = sample.dataset(self.has_classes, reference)
-        if self.has_classes or sample.class_weight is not None:
-            return data, self._by_class(data, names, sample.class_weight, reference)
+            data, names = given.dataset(self._has_classes, reference)
+        if self._has_classes or given.class_weight is not None:
+            return data, self._by_class(data, names, given.class_weight, reference)
         return data, data
 
     def _by_class(
         self, data: Dataset, names: np.ndarray | None, class_weight: ClassWeight, reference: Dataset | None
     ) -> Dataset:
-        with with_input_model(self._params, self.init_model) as params:
+        """Return `data` with class numbers as labels and with class weights. The training data sets `self.classes`."""
+        with with_input_model(self._params, self._init_model) as params:
             rows = rows_of_run(data, params).training if reference is None else labelled(data, params, reference)
             open_dataset(data, params, reference)
             continued = read_model(locate(params.input_model, params)).label_classes if params.input_model else []
-        census = Census.of(rows, names)
-        if self.has_classes and reference is None:
-            self.classes = np.sort(census.names)
+        counts = ClassCounts.of(rows, names)
+        if self._has_classes and reference is None:
+            self.classes = np.sort(counts.names)
             _check_text_classes(continued, self.classes)
-        weights = census.weights(class_weight)
+        weights = counts.weights(class_weight)
         classes = self.classes
-        numbers = None if classes is None else census.numbers(classes)
-        is_numbered = numbers is None or np.array_equal(numbers, census.labels)
+        numbers = None if classes is None else counts.numbers(classes)
+        is_numbered = numbers is None or np.array_equal(numbers, counts.labels)
         if is_numbered and weights is None and not (params.valid_rows or label_classes(data)):
             return data
 
         def check_rows(chosen: Dataset) -> None:
             if classes is not None:
-                Census.of(chosen, names).numbers(classes)
+                ClassCounts.of(chosen, names).numbers(classes)
 
-        return Relabelled(data, Relabelling(census.labels, numbers, weights, classes, check_rows))
+        return Relabelled(data, Relabelling(counts.labels, numbers, weights, classes, check_rows))
+
+
+def _check_same_classes(init_model: Any, classes: np.ndarray | None) -> None:
+    earlier = getattr(init_model, "classes_", None)
+    if earlier is not None and classes is not None and earlier.tolist() != classes.tolist():
+        raise InputError(f"init_model has the classes {earlier.tolist()}, but the data has {classes.tolist()}")
 
 
 def _check_text_classes(continued: list[str], classes: np.ndarray) -> None:
-    """The classifier knows a class by its place, so the model that it continues must have them in the same order."""
+    """Raise unless the model to continue has the same text classes in the same order, as trees know only indices."""
     if continued and classes.dtype.kind in "OU" and continued != [str(name).lower() for name in classes.tolist()]:
         raise InputError(
             f"init_model has the classes {continued}, but the classifier has {classes.tolist()}; continue it with train"
         )
+
+
+class _LabelsFirst:
+    """Adapts an objective or metric `function(y_true, y_pred[, weight[, group]])` to the form that `train` calls."""
+
+    def __init__(self, function: Callable[..., Any], role: str) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        self._function = function
+        self._arguments = sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters)
+        if not 2 <= self._arguments <= 4:
+            raise TypeError(
+                f"a function as {role} takes 2, 3 or 4 arguments (y_true, y_pred, weight, group), not {self._arguments}"
+            )
+
+    def __call__(self, predictions: np.ndarray, data: Dataset) -> Any:
+        further = (data.get_weight, data.get_group)[: self._arguments - 2]
+        return self._function(data.get_label(), predictions, *(read() for read in further))

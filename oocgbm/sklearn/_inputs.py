@@ -1,4 +1,4 @@
-"""From the arguments of `fit` and `predict` to Datasets."""
+"""Checks the data that `fit` and `predict` are given, and makes Datasets of it."""
 
 import dataclasses
 import os
@@ -16,13 +16,13 @@ from oocgbm.readers.objects.batched import is_dask, is_lazy
 from oocgbm.readers.objects.dask_order import check_row_order
 from oocgbm.readers.objects.tables import is_instance
 from oocgbm.readers.source import is_on_gpu
-from oocgbm.sklearn._store_rows import StoreRows
+from oocgbm.sklearn._store_rows import StoreRows, as_dataset, store_order
 
 ARRAY_RULES: dict[str, Any] = {"accept_sparse": ("csr", "csc"), "ensure_all_finite": False}
 
 
 def is_out_of_core(X: Any) -> bool:
-    """Whether it is read in pieces, and so may bring its own labels."""
+    """Return whether `X` is read in batches, as a store, a file or a dask collection is. It may then hold labels."""
     first = X[0] if isinstance(X, list | tuple) and X else X
     return (
         isinstance(first, str | os.PathLike | Sequence)
@@ -40,7 +40,7 @@ def is_frame(X: Any) -> bool:
 
 
 def is_plain_array(X: Any) -> bool:
-    """Whether scikit-learn is to check and convert it. The rest has typed columns, or must stay where it is."""
+    """Return whether scikit-learn should check and convert `X`: it is in RAM, and has no typed columns or mask."""
     return not (
         is_out_of_core(X)
         or is_on_gpu(X)
@@ -50,7 +50,7 @@ def is_plain_array(X: Any) -> bool:
 
 
 def count_columns(X: Any) -> int | None:
-    """None unless it is a table of values."""
+    """Return the number of columns in `X`, or None if it is not a table of values with a known shape."""
     if isinstance(X, StoreRows):
         return None
     is_list_of_rows = isinstance(X, list | tuple) and not is_out_of_core(X)
@@ -59,8 +59,8 @@ def count_columns(X: Any) -> int | None:
 
 
 @dataclasses.dataclass
-class Sample:
-    """One set of rows as `fit` is given it."""
+class FitData:
+    """The arguments of `fit` that describe one set of rows: the training data, or a validation set."""
 
     X: Any
     y: Any
@@ -69,11 +69,11 @@ class Sample:
     group: Any = None
     class_weight: Any = None
 
-    def repeats(self, training: "Sample") -> bool:
-        """Whether this validation set is the training data, with nothing of its own."""
+    def repeats(self, training: "FitData") -> bool:
+        """Return whether this validation set is the training data, with no other weights, scores or groups."""
         names = ("weight", "init_score", "group", "class_weight")
         pairs = [(getattr(self, name), getattr(training, name)) for name in names]
-        same_columns = all(own is None or np.array_equal(own, other) for own, other in pairs)
+        same_columns = all(mine is None or np.array_equal(mine, other) for mine, other in pairs)
         return self.X is training.X and self.y is training.y and same_columns
 
     def dataset(
@@ -83,7 +83,10 @@ class Sample:
         feature_name: Any = "auto",
         categorical_feature: Any = "auto",
     ) -> tuple[Dataset, np.ndarray | None]:
-        """If it `has_classes`, `y` becomes places among its distinct values, which are returned too."""
+        """Return these rows as a Dataset, and the distinct values of `y` if `has_classes`, or else None.
+
+        With those values, the Dataset's labels are indices into them. A Dataset that is given as `X` is not changed.
+        """
         X, label, names = self.X, _as_label(self.y, has_classes), None
         if has_classes and label is not None:
             check_classification_targets(label)
@@ -101,7 +104,7 @@ class Sample:
             raise InputError("feature_name cannot rename the features of a Dataset; give it to the Dataset")
         given = {name: values for name, values in columns.items() if values is not None}
         if isinstance(X, StoreRows):
-            data, given = X._dataset(), _reordered(given, X._order())
+            data, given = as_dataset(X), _reordered(given, store_order(X))
         else:
             data = PassingSubset(X) if given or not isinstance(categorical_feature, str) else X
         for name, values in given.items():
@@ -109,19 +112,19 @@ class Sample:
         return data.set_categorical_feature(categorical_feature), names
 
 
-def validation_samples(eval_set: Any, eval_X: Any, eval_y: Any, **columns: Any) -> list[Sample]:
-    """`columns` are the arguments such as `eval_group`, each under the name of a `Sample`'s field."""
-    pairs = _pairs(eval_set, eval_X, eval_y)
-    samples = [Sample(X, y) for X, y in pairs]
-    for name, entries in columns.items():
+def validation_sets(arguments: Mapping[str, Any]) -> list[FitData]:
+    """Return the validation sets among the arguments of `fit`, which are given by name."""
+    sets = [FitData(X, y) for X, y in _pairs(arguments["eval_set"], arguments["eval_X"], arguments["eval_y"])]
+    for name in ("weight", "init_score", "group", "class_weight"):
         argument = "eval_sample_weight" if name == "weight" else f"eval_{name}"
+        entries = arguments.get(argument)
         if entries is not None and not isinstance(entries, list | tuple | Mapping):
             raise TypeError(f"{argument} must be a list with an entry for each validation set, or a dictionary")
         for index, entry in entries.items() if isinstance(entries, Mapping) else enumerate(entries or ()):
-            if index not in range(len(samples)):
-                raise InputError(f"{argument} has an entry {index!r}, but there are {len(samples)} validation sets")
-            setattr(samples[index], name, entry)
-    return samples
+            if index not in range(len(sets)):
+                raise InputError(f"{argument} has an entry {index!r}, but there are {len(sets)} validation sets")
+            setattr(sets[index], name, entry)
+    return sets
 
 
 def _pairs(eval_set: Any, eval_X: Any, eval_y: Any) -> list[tuple[Any, Any]]:

@@ -1,4 +1,4 @@
-"""What the estimators share: their parameters, `fit`, `predict` and the fitted attributes."""
+"""The estimators' base class, with their parameters, `fit`, `predict` and the fitted attributes."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -17,18 +17,12 @@ from oocgbm.params import TEXT_OPTIONS, Params
 from oocgbm.readers.source import default_name
 from oocgbm.sklearn._classes import ClassWeight
 from oocgbm.sklearn._fitting import Fitting
-from oocgbm.sklearn._inputs import (
-    ARRAY_RULES,
-    Sample,
-    count_columns,
-    is_out_of_core,
-    is_plain_array,
-    validation_samples,
-)
+from oocgbm.sklearn._inputs import ARRAY_RULES, count_columns, is_out_of_core, is_plain_array
 from oocgbm.sklearn._settings import prediction_settings, training_settings
-from oocgbm.sklearn._store_rows import StoreRows, whole_labels
+from oocgbm.sklearn._store_rows import StoreRows, as_dataset, in_chosen_order, whole_labels
 from oocgbm_storage.remote.credentials import StorageOptions
 
+# The parameters of `fit` with which `score` reads the labels of a store or a file.
 _READING_LABELS = {
     "label_column",
     "storage_options",
@@ -41,6 +35,8 @@ _READING_LABELS = {
 
 
 def fitted(read: Callable[[Any], Any], doc: str) -> Any:
+    """Return a property that calls `read` on the estimator, and raises NotFittedError before `fit`."""
+
     def get(estimator: "OOCGBMModel") -> Any:
         check_is_fitted(estimator)
         return read(estimator)
@@ -57,8 +53,8 @@ class OOCGBMModel(BaseEstimator):
 
     _has_classes = False
     _default_objective: str | None = None
-    _keywords: tuple[str, ...] = ()  # the names of the other parameters that are set
-    _columns_in: int | None = None  # of the table in memory that `fit` was given
+    _keywords: tuple[str, ...] = ()  # the names of the parameters that were given through **kwargs
+    _columns_in: int | None = None  # the number of columns in `fit`'s X, if that was a table in memory
 
     def __init__(
         self,
@@ -94,7 +90,7 @@ class OOCGBMModel(BaseEstimator):
         return {name: getattr(self, name) for name in (*_DEFAULTS, *self._keywords)} | super().get_params(deep)
 
     def set_params(self, **params: Any) -> Self:
-        """Any name is taken, and checked by `fit`."""
+        """Set parameters. Any name is accepted here, and `fit` checks them."""
         for name, value in params.items():
             is_secret = name == "storage_options" and isinstance(value, dict)
             setattr(self, name, StorageOptions(value) if is_secret else value)
@@ -142,9 +138,9 @@ class OOCGBMModel(BaseEstimator):
         validate_features: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """As `Booster.predict`. Named columns are always matched by name, and `kwargs` apply to this call alone."""
-        booster, data = self.booster_, X._dataset() if isinstance(X, StoreRows) else X
-        roles = self._roles_in(X)
+        """Predict as `Booster.predict` does. Named columns are matched by name. `kwargs` apply to this call alone."""
+        booster, data = self.booster_, as_dataset(X) if isinstance(X, StoreRows) else X
+        roles = self._column_roles(X)
         kwargs = roles | kwargs
         if is_plain_array(X):
             data = check_array(X, **ARRAY_RULES) if roles else validate_data(self, X, reset=False, **ARRAY_RULES)
@@ -160,19 +156,20 @@ class OOCGBMModel(BaseEstimator):
             validate_features=validate_features,
             **prediction_settings(self.get_params(deep=False), kwargs),
         )
-        return X._in_own_order(predictions) if isinstance(X, StoreRows) else predictions
+        return in_chosen_order(X, predictions) if isinstance(X, StoreRows) else predictions
 
-    booster_: Booster = fitted(lambda self: self._Booster, "The model.")
+    booster_: Booster = fitted(lambda self: self._Booster, "The trained model.")
     objective_ = fitted(lambda self: self._objective, "The objective that was used.")
-    evals_result_ = fitted(lambda self: self._history, "`{validation set: {metric: [value of each round]}}`.")
-    best_iteration_ = fitted(lambda self: self._Booster.best_iteration, "From 1; 0 without early stopping.")
+    evals_result_ = fitted(lambda self: self._history, "The metrics, as `{validation set: {metric: [values]}}`.")
+    best_iteration_ = fitted(lambda self: self._Booster.best_iteration, "The best round from 1, or 0 without one.")
     best_score_ = fitted(lambda self: self._Booster.best_score, "The metrics of the best round, or else the last.")
-    n_estimators_ = fitted(lambda self: self._rounds, "The rounds in the model.")
+    n_estimators_ = fitted(lambda self: self._rounds, "The number of rounds in the model.")
     n_iter_ = n_estimators_
     n_features_ = fitted(lambda self: self._Booster.num_feature(), "The number of features.")
-    feature_name_ = fitted(lambda self: self._Booster.feature_name(), "Their names, made up where they had none.")
+    feature_name_ = fitted(lambda self: self._Booster.feature_name(), "The features' names, given or generated.")
     feature_importances_ = fitted(
-        lambda self: self._Booster.feature_importance(self.importance_type), "By `importance_type`."
+        lambda self: self._Booster.feature_importance(self.importance_type),
+        "The importance of each feature, as `importance_type` says.",
     )
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -184,7 +181,7 @@ class OOCGBMModel(BaseEstimator):
         return tags
 
     def __sklearn_clone__(self) -> Self:
-        """A dask client cannot be copied, so the clone shares it."""
+        """Return an unfitted copy. A dask client cannot be copied, so the clone shares it."""
         if getattr(self, "client", None) is None:
             return super().__sklearn_clone__()
         without = object.__new__(type(self))
@@ -192,54 +189,33 @@ class OOCGBMModel(BaseEstimator):
         return without.__sklearn_clone__().set_params(client=self.client)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the client. Once fitted it is a model file, and like a Booster has no credentials."""
+        """Leave the client out of a pickle. A fitted estimator is shared like a model file, so omit credentials too."""
         left_out = ("client", "storage_options") if self.__sklearn_is_fitted__() else ("client",)
         return super().__getstate__() | {name: None for name in left_out if name in self._keywords}
 
     def _fit(self, arguments: dict[str, Any], settings: dict[str, Any] | None = None) -> Self:
-        """`arguments` are those of `fit`, of which each estimator has most. `settings` yield to its parameters."""
-        values, argument = self.get_params(deep=False), arguments.get
-        columns = map(argument, ("X", "y", "sample_weight", "init_score", "group"))
-        validation = validation_samples(
-            *map(argument, ("eval_set", "eval_X", "eval_y")),
-            weight=argument("eval_sample_weight"),
-            **{name: argument(f"eval_{name}") for name in ("init_score", "group", "class_weight")},
-        )
-        init_model = argument("init_model")
-        fitting = Fitting(
-            (settings or {}) | training_settings(values, _DEFAULTS),
-            values.get("client"),
-            self._has_classes,
-            Sample(*columns, class_weight=self.class_weight),  # type: ignore[misc]
-            validation,
-            eval_names=argument("eval_names"),
-            eval_metric=argument("eval_metric"),
-            feature_name=argument("feature_name"),
-            categorical_feature=argument("categorical_feature"),
-            callbacks=argument("callbacks"),
-            init_model=init_model.booster_ if isinstance(init_model, BaseEstimator) else init_model,
-        )
-
-        def task(given: dict[str, Any], metrics: list[str], classes: Any) -> tuple[dict[str, Any], list[str]]:
-            _check_continuation(init_model, classes)
-            return self._task(given, metrics, classes)
-
-        self._adopt(fitting.run(task), fitting)
+        """Train with `arguments`, the `locals()` of any estimator's `fit`. Its parameters override `settings`."""
+        values = self.get_params(deep=False)
+        settings = (settings or {}) | training_settings(values, _DEFAULTS)
+        fitting = Fitting(arguments, settings, values.get("client"), values["class_weight"], self._has_classes)
+        self._keep_result(fitting.run(self._complete_settings), fitting)
         return self
 
-    def _task(
+    def _complete_settings(
         self, settings: dict[str, Any], metrics: list[str], classes: np.ndarray | None
     ) -> tuple[dict[str, Any], list[str]]:
+        """Return the settings and the names in `eval_metric`, completed now that the classes are known."""
         return self._with_objective(settings, self._default_objective), metrics
 
     def _with_objective(self, settings: dict[str, Any], default: str | None) -> dict[str, Any]:
-        """An objective's name also names its metric. A function is measured as the default objective is."""
+        """Add the objective, and its metric unless one is given. A function gets the metric of `default`."""
         objective = settings.get("objective", default)
         if objective is None:
             raise ParameterError(f"{type(self).__name__} needs an objective")
         return {"objective": objective, "metric": (default or "none") if callable(objective) else objective} | settings
 
-    def _adopt(self, booster: Booster, fitting: Fitting) -> None:
+    def _keep_result(self, booster: Booster, fitting: Fitting) -> None:
+        """Set the fitted attributes."""
         self._Booster, self._objective, self._history = booster, fitting.settings["objective"], fitting.history
         self._columns_in = count_columns(fitting.training.X)
         self._rounds = booster.best_iteration or booster.current_iteration()
@@ -249,15 +225,18 @@ class OOCGBMModel(BaseEstimator):
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
 
-    def _roles_in(self, X: Any) -> dict[str, Any]:
-        """For a table like that of `fit`: the parameters that number its columns which are not features."""
+    def _column_roles(self, X: Any) -> dict[str, Any]:
+        """If `X` has the same columns as in `fit`, return the parameters that give numbers of non-feature columns."""
         if self._columns_in in (None, self.n_features_in_) or count_columns(X) != self._columns_in:
             return {}
         roles = {name: getattr(self.booster_._params, name) for name in ("label_column", "id_column", "keep_columns")}
         return {name: text for name, text in roles.items() if text[:1].isdecimal()}
 
-    def _to_score(self, X: Any, y: Any) -> tuple[Any, Any]:
-        """The data's own labels stand in for `y`. A store is predicted as a Dataset, whose rows all have one."""
+    def _data_and_labels(self, X: Any, y: Any) -> tuple[Any, Any]:
+        """Return the `X` and `y` for `score`. Without `y`, the labels come from the store or the file.
+
+        A store is returned as a Dataset, which leaves out the rows that binning skipped, since those have no labels.
+        """
         if y is not None or isinstance(X, StoreRows):
             return X, X.labels if y is None else y
         if not is_out_of_core(X):
@@ -267,12 +246,6 @@ class OOCGBMModel(BaseEstimator):
         data = X if isinstance(X, Dataset) else Dataset(X)
         open_dataset(data, Params.parse(reading))
         return X if is_binned_on_the_way(data) else data, whole_labels(data)
-
-
-def _check_continuation(init_model: Any, classes: np.ndarray | None) -> None:
-    earlier = getattr(init_model, "classes_", None)
-    if earlier is not None and classes is not None and earlier.tolist() != classes.tolist():
-        raise InputError(f"init_model has the classes {earlier.tolist()}, but the data has {classes.tolist()}")
 
 
 _DEFAULTS = {

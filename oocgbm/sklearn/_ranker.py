@@ -1,4 +1,4 @@
-"""The ranker."""
+"""The scikit-learn estimator for ranking."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -8,7 +8,7 @@ from oocgbm.sklearn._model import OOCGBMModel
 
 
 class OOCGBMRanker(OOCGBMModel):
-    """As `lightgbm.LGBMRanker`. `OOCGBMModel` describes the arguments."""
+    """A ranker with the interface of `lightgbm.LGBMRanker`. `OOCGBMModel` describes the arguments."""
 
     _default_objective = "lambdarank"
 
@@ -34,5 +34,5 @@ class OOCGBMRanker(OOCGBMModel):
         eval_X: Any = None,
         eval_y: Any = None,
     ) -> Self:
-        """See `OOCGBMModel.fit`. `group` has the number of rows in each query, unless the data has its own queries."""
+        """Train as `OOCGBMModel.fit` does. `group` has each query's number of rows, unless the data has queries."""
         return self._fit(locals(), {"eval_at": eval_at})

@@ -1,4 +1,4 @@
-"""The regressor."""
+"""The scikit-learn estimator for regression."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,7 +10,7 @@ from oocgbm.sklearn._model import OOCGBMModel
 
 
 class OOCGBMRegressor(RegressorMixin, OOCGBMModel):
-    """As `lightgbm.LGBMRegressor`. `OOCGBMModel` describes the arguments."""
+    """A regressor with the interface of `lightgbm.LGBMRegressor`. `OOCGBMModel` describes the arguments."""
 
     _default_objective = "regression"
 
@@ -33,9 +33,9 @@ class OOCGBMRegressor(RegressorMixin, OOCGBMModel):
         eval_X: Any = None,
         eval_y: Any = None,
     ) -> Self:
-        """See `OOCGBMModel.fit`."""
+        """Train as `OOCGBMModel.fit` does."""
         return self._fit(locals())
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """R squared. Without `y`, the labels of a store or a file are read."""
-        return super().score(*self._to_score(X, y), sample_weight)
+        """Return R squared. Without `y`, the labels are read from the store or the file."""
+        return super().score(*self._data_and_labels(X, y), sample_weight)

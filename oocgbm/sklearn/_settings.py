@@ -1,4 +1,4 @@
-"""An estimator's parameters as those of `train` and `Booster.predict`."""
+"""Converts an estimator's parameters into those of `train` and of `Booster.predict`."""
 
 import numbers
 from collections.abc import Mapping
@@ -11,22 +11,22 @@ from oocgbm.params import PARAMETERS, Params, Role, canonical_names
 from oocgbm.runtime.resources import thread_count
 
 _NOT_FOR_TRAIN = ("class_weight", "client", "importance_type")
-# Any other spelling among the keyword arguments overrides these.
-_WEAK = ("n_estimators", "n_jobs", "objective")
+# A keyword argument for the same parameter overrides these, whatever its spelling.
+_OVERRIDABLE = ("n_estimators", "n_jobs", "objective")
 _FOR_PREDICT = ("pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin", "predict_disable_shape_check")
 
 
 def training_settings(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Under canonical names. `defaults` are those of the constructor's named arguments."""
+    """Return an estimator's parameters as settings for `train`. `defaults` are those of its constructor."""
     given = {name: value for name, value in values.items() if name not in _NOT_FOR_TRAIN and value is not None}
     for name, default in defaults.items():
         if name in given and type(given[name]) is type(default) and given[name] == default:
             (canonical,) = canonical_names({name: default})
-            # An untouched default gives way without a warning, and a store keeps the sample that it was binned with.
+            # A default must not clash with a keyword's value, or with the sample size that a store was binned with.
             if (canonical != name and canonical in given) or name == "subsample_for_bin":
                 del given[name]
-    weak = {name: given.pop(name) for name in _WEAK if name in given}
-    settings = canonical_names(weak) | canonical_names(given)
+    overridable = {name: given.pop(name) for name in _OVERRIDABLE if name in given}
+    settings = canonical_names(overridable) | canonical_names(given)
     if isinstance(seed := settings.get("seed"), np.random.RandomState | np.random.Generator):
         draw = seed.randint if isinstance(seed, np.random.RandomState) else seed.integers
         settings["seed"] = int(draw(2**31 - 1))
@@ -35,22 +35,25 @@ def training_settings(values: Mapping[str, Any], defaults: Mapping[str, Any]) ->
     return _with_thread_count(settings)
 
 
-def prediction_settings(values: Mapping[str, Any], of_call: Mapping[str, Any]) -> dict[str, Any]:
-    """Threads, budgets and the like, which may have been set since the fit. A cluster must be named in the call."""
+def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings for `Booster.predict`: the call's own, over the estimator's threads, budgets and so on.
+
+    The estimator's may have changed since `fit`. Its cluster is not used, unless the call names it.
+    """
     spellings = {
         spelling
         for name, parameter in PARAMETERS.items()
         if (parameter.role == Role.MACHINE and name not in ("num_workers", "scheduler")) or name in _FOR_PREDICT
         for spelling in (name, *parameter.aliases)
     }
-    own = canonical_names({name: value for name, value in values.items() if name in spellings - {"n_jobs"}})
-    machine = canonical_names({name: value for name, value in of_call.items() if name in spellings})
-    others = {name: value for name, value in of_call.items() if name not in spellings}
-    return _with_thread_count({"num_threads": values["n_jobs"] or 0} | own | machine) | others
+    inherited = canonical_names({name: value for name, value in values.items() if name in spellings - {"n_jobs"}})
+    machine = canonical_names({name: value for name, value in call_settings.items() if name in spellings})
+    others = {name: value for name, value in call_settings.items() if name not in spellings}
+    return _with_thread_count({"num_threads": values["n_jobs"] or 0} | inherited | machine) | others
 
 
 def _with_thread_count(settings: dict[str, Any]) -> dict[str, Any]:
-    """As in joblib, -1 is every core and -2 all but one."""
+    """Resolve a negative number of threads as joblib does: -1 is every core, and -2 is all but one."""
     threads = settings.get("num_threads")
     if isinstance(threads, numbers.Integral) and int(threads) < -1:
         return settings | {"num_threads": max(thread_count(Params()) + 1 + int(threads), 1)}

@@ -1,4 +1,4 @@
-"""`StoreRows`: what scikit-learn's splitters need of a store, which is its length and some of its rows."""
+"""`StoreRows`, which lets scikit-learn's splitters take the length of a store and choose rows of it."""
 
 import copy
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ class StoreRows:
     """A store, a file or a Dataset as the `X` of `GridSearchCV`, `cross_val_score` or `train_test_split`.
 
     Indexing chooses rows, in any order but each at most once, and copies no bins. All the choices share the bins that
-    are in memory. `params` are those of `Dataset`; what is not yet a store is binned at once.
+    are in memory. `params` are those of `Dataset`. Data that is not yet a store is binned at once.
     """
 
     ndim = 2
@@ -34,7 +34,7 @@ class StoreRows:
     @property
     def labels(self) -> np.ndarray:
         """The labels of these rows, in memory: the `y` that a scorer or a stratified splitter needs."""
-        return self._in_own_order(whole_labels(self._dataset()))
+        return in_chosen_order(self, whole_labels(as_dataset(self)))
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -68,26 +68,30 @@ class StoreRows:
     def __repr__(self) -> str:
         return "StoreRows({:,} rows, {:,} features)".format(*self.shape)
 
-    def _dataset(self) -> Dataset:
-        """It has the rows in the store's order."""
-        is_whole = isinstance(self._numbers, range) and len(self) == self._whole.num_data()
-        rows = self._whole if is_whole else self._whole.subset(self._numbers, {"row_numbers": "stored"})
-        return PassingSubset(rows, keeper=self._whole)
 
-    def _order(self) -> np.ndarray | None:
-        """Where the rows of `_dataset` are among these; None if the order is the same."""
-        numbers = self._numbers
-        if isinstance(numbers, range):
-            return None if numbers.step > 0 else np.arange(len(numbers))[::-1]
-        return None if (numbers[1:] > numbers[:-1]).all() else np.argsort(numbers)
+def as_dataset(rows: StoreRows) -> Dataset:
+    """Return the chosen rows as a Dataset, which has them in the store's order."""
+    whole = rows._whole
+    is_whole = isinstance(rows._numbers, range) and len(rows) == whole.num_data()
+    return PassingSubset(whole if is_whole else whole.subset(rows._numbers, {"row_numbers": "stored"}), keeper=whole)
 
-    def _in_own_order(self, values: Any) -> Any:
-        order = self._order()
-        return values if order is None else values[np.argsort(order)]
+
+def store_order(rows: StoreRows) -> np.ndarray | None:
+    """Return the indices that sort `rows` into the store's order, or None if they are in that order already."""
+    numbers = rows._numbers
+    if isinstance(numbers, range):
+        return None if numbers.step > 0 else np.arange(len(numbers))[::-1]
+    return None if (numbers[1:] > numbers[:-1]).all() else np.argsort(numbers)
+
+
+def in_chosen_order(rows: StoreRows, values: Any) -> Any:
+    """Return `values`, which follow the store's order, in the order in which `rows` were chosen."""
+    order = store_order(rows)
+    return values if order is None else values[np.argsort(order)]
 
 
 def whole_labels(data: Dataset) -> np.ndarray:
-    """As a classifier's `classes_` has them: text where the data had text."""
+    """Return all the labels as a classifier's `classes_` has them, which is as text if the data had text."""
     labels = data.get_label()
     if labels is None:
         raise InputError("the data has no labels: give y")
