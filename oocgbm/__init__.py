@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from oocgbm_kernels import DeviceError
     from oocgbm_storage import StoreError
 
-# Without the names that need an extra, so that `import *` works with none.
+# The names that need an optional dependency are left out, so that `import *` works without them.
 __all__ = [
     "Booster",
     "CVBooster",
@@ -55,7 +55,7 @@ _ESTIMATORS = [
     prefix + kind for prefix in ("LGBM", "OOCGBM") for kind in ("Classifier", "Model", "Ranker", "Regressor")
 ]
 
-# Imported on first use, so that `oocgbm --help` and a mistyped parameter do not wait for numba and pyarrow.
+# These are imported on first use, so that `oocgbm --help` and a mistyped parameter do not wait for numba and pyarrow.
 _HEAVY_EXPORTS = {
     "Booster": "oocgbm.booster",
     "CVBooster": "oocgbm.cv_booster",

@@ -26,6 +26,8 @@ __all__ = [
 
 
 class EvalResult(NamedTuple):
+    """The value of one metric on one data set after a round. `maximize` says whether higher is better."""
+
     dataset_name: str
     metric_name: str
     metric_value: float
@@ -35,7 +37,7 @@ class EvalResult(NamedTuple):
         return f"{self.dataset_name}'s {self.metric_name}: {self.metric_value:g}"
 
     def statistics(self) -> dict[str, float]:
-        """What a history records of it, by name."""
+        """Return the entries that `record_evaluation` keeps for this result, by name."""
         return {self.metric_name: self.metric_value}
 
 
@@ -61,7 +63,7 @@ _Results = list[EvalResult | CVResult]
 
 @dataclass
 class CallbackEnv:
-    """What a callback sees. `iteration` counts from 0, and runs from `begin_iteration` to before `end_iteration`."""
+    """What a callback is given. `iteration` counts from 0, from `begin_iteration` up to `end_iteration` - 1."""
 
     model: Any
     params: dict[str, Any]
@@ -132,25 +134,25 @@ def is_early_stopping(callback: Callback) -> bool:
 
 
 def watched_metrics(callback: Callback, metrics: Sequence[str]) -> Sequence[str]:
-    """Those of a run's `metrics` by which the callback may stop it early."""
+    """Return those of a run's `metrics` by which this callback may stop it early."""
     if not isinstance(callback, _EarlyStopping) or callback.stopping_rounds <= 0:
         return ()
     return metrics[:1] if callback.first_metric_only else metrics
 
 
 def is_repeated(callback: Callback) -> bool:
-    """Whether a resumed run shows it the earlier rounds again, from which it rebuilds its state."""
+    """Return whether a resumed run must replay the earlier rounds to this callback, to rebuild its state."""
     return isinstance(callback, _EarlyStopping | _RecordEvaluation | _ResetParameter)
 
 
 def stop_exceptions() -> tuple[type[EarlyStopException], ...]:
-    """What a callback may raise to end training. LightGBM's class has the same attributes as ours."""
+    """Return the exceptions that end training from a callback: ours, and LightGBM's if that is imported."""
     theirs = getattr(sys.modules.get("lightgbm.callback"), "EarlyStopException", EarlyStopException)
     return EarlyStopException, theirs
 
 
 def adopt(callback: Any) -> Callback:
-    """Our counterpart of one of LightGBM's own callbacks, which work only on its Booster. Any other is kept."""
+    """Return our version of one of LightGBM's own callbacks, which need its Booster. Return any other as it is."""
     if type(callback).__module__ != "lightgbm.callback":
         return callback
     match type(callback).__name__:
@@ -216,7 +218,7 @@ class _ResetParameter:
 
 @dataclass
 class _Best:
-    """The best round so far by one metric on one data set, with all the results of that round."""
+    """The best round so far by one metric on one data set. `results[position]` is that metric in that round."""
 
     position: int
     min_delta: float

@@ -1,4 +1,4 @@
-"""Errors that the user can mend. The command line prints them as one `error:` line."""
+"""The errors that a user can put right. The command line prints each as one `error:` line, without a traceback."""
 
 
 class InputError(ValueError):

@@ -10,6 +10,8 @@ import numpy as np
 from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table, one_line
 from oocgbm.files.locations import locate
+from oocgbm.model.pandas_categories import known_lists
+from oocgbm.model.text_reader import read_model
 from oocgbm.params import PARAMETERS
 from oocgbm.params.recorded import recorded_binning, show_setting
 from oocgbm.runtime.resources import format_bytes
@@ -134,16 +136,17 @@ def _is_model(path: Location) -> bool:
 
 
 def _model_facts(path: Location) -> dict[str, Any]:
-    from oocgbm.booster import Booster
-
-    booster = Booster(model_file=path)
+    model = read_model(path)
     return {
-        "objective": booster._model.objective or "custom",
-        "rounds": booster.current_iteration(),
-        "trees": booster.num_trees(),
-        "feature_names": booster.feature_name(),
-        "label_classes": booster.label_classes(),
-        "category_codes": booster.category_codes(),
+        "objective": model.objective or "custom",
+        "rounds": model.rounds,
+        "trees": len(model.trees),
+        "feature_names": list(model.feature_names),
+        "label_classes": list(model.label_classes),
+        "category_codes": {
+            model.feature_names[feature]: {name: code for code, name in enumerate(names)}
+            for feature, names in known_lists(model).items()
+        },
     }
 
 

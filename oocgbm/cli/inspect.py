@@ -5,8 +5,8 @@ from oocgbm.cli.tables import format_table, one_line
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import origins_of_files
 from oocgbm.files.output import atomic_output
-from oocgbm.inspection import findings
-from oocgbm.inspection.findings import format_duration, format_share, format_value
+from oocgbm.inspection import facts
+from oocgbm.inspection.facts import format_duration, format_share, format_value
 from oocgbm.inspection.page import render_page
 from oocgbm.inspection.report_file import Report, find_report, model_digest, read_report
 from oocgbm.model import Model
@@ -52,16 +52,16 @@ def _report_of(model: Model, path: Location | None) -> tuple[Report | None, str]
 
 
 def _tables(name: str, model: Model, report: Report | None) -> list[list[list[str]]]:
-    facts = {"Model": name} | findings.model_facts(model) | (findings.run_facts(report) if report else {})
-    summary = [[heading, one_line(text, _FACT_WIDTH)] for heading, text in facts.items()]
-    features = [["Top features", *findings.FEATURE_FIGURES]] + [
+    entries = {"Model": name} | facts.model_facts(model) | (facts.run_facts(report) if report else {})
+    summary = [[heading, one_line(text, _FACT_WIDTH)] for heading, text in entries.items()]
+    features = [["Top features", *facts.FEATURE_FIGURES]] + [
         [one_line(feature.name, NAME_LENGTH), *feature.figures()]
-        for feature in findings.top_features(model, _FEATURES_SHOWN)
+        for feature in facts.top_features(model, _FEATURES_SHOWN)
     ]
     if report is None:
         return [summary, features]
     metrics = [["Metric", "Data", "Value", "Round"]]
-    by_metric, left_out = findings.learning_curves(report)
+    by_metric, left_out = facts.learning_curves(report)
     for metric, curves in by_metric.items():
         for curve in curves:
             number, value = curve.at(report.best_iteration)
@@ -70,6 +70,6 @@ def _tables(name: str, model: Model, report: Report | None) -> list[list[list[st
     metrics += [[f"and {left_out:,} more", "", "", ""]] * bool(left_out)
     phases = [["Phase", "Share", "Time"]] + [
         [one_line(phase.name, NAME_LENGTH), format_share(phase.share), format_duration(phase.seconds)]
-        for phase in findings.phases(report)
+        for phase in facts.longest_phases(report)
     ]
     return [summary, metrics, phases, features]

@@ -4,7 +4,6 @@ import contextlib
 
 import pyarrow as pa
 
-from oocgbm.booster import Booster
 from oocgbm.cli.arguments import Arguments, check_inputs
 from oocgbm.cli.prediction_files import write_parquet, write_text
 from oocgbm.errors import InputError
@@ -12,6 +11,8 @@ from oocgbm.files.locations import locate
 from oocgbm.files.origins import origins_of_data, origins_of_files
 from oocgbm.files.output import atomic_output, check_writable
 from oocgbm.files.shard_names import ALL_SUFFIXES, SUFFIXES
+from oocgbm.model.text_reader import read_model
+from oocgbm.prediction.predictor import Predictor
 from oocgbm.runtime.progress import log
 
 # Leaves and contributions may be 100,000 values wide, so each is one list column: Parquet's writer keeps a record in
@@ -34,7 +35,8 @@ def run(arguments: Arguments) -> None:
             refusal.add_note("To write initial scores, give raw_score=true")
         raise
     with atomic_output(output, origins) as path:
-        predictor = Booster(model_file=locate(model_file, params))._predictor_for(params)
+        model = read_model(locate(model_file, params))
+        predictor = Predictor(model.select_rounds(params.start_iteration_predict, params.num_iteration_predict))
         columns = predictor.question(params).columns
         with contextlib.closing(predictor.batches(data, params, with_ids=True)) as batches:
             if not arguments.output.lower().endswith(".parquet"):

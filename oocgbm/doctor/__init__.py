@@ -1,1 +1,5 @@
-"""Examines the machine for `oocgbm doctor`. Whatever can crash or hang, the driver above all, runs in a child."""
+"""Examines the machine for `oocgbm doctor`.
+
+Start at `examination.py`. Whatever can crash or hang, above all the GPU's driver, runs as a *probe* in a child process;
+see `child.py`. `installation.py` finds the NVIDIA hardware and software, and `diagnosis.py` judges them.
+"""

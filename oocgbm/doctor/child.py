@@ -1,4 +1,4 @@
-"""Runs a probe in a process of its own, and keeps what it found before it ended, crashed or hung.
+"""Runs a probe in a child process, and keeps what it found before it ended, crashed or hung.
 
 A probe is a generator of dicts of facts. The key "step" names what it does next, and each step has its own time-out.
 """
@@ -20,29 +20,31 @@ from oocgbm.runtime import progress
 
 Facts = dict[str, Any]
 
-# Libraries print too.
+# Libraries also print to the child's output, so this marks the lines that carry facts.
 _MARK = b"oocgbm-facts "
 _SECONDS_TO_DIE = 2
 
 
 @dataclass
 class Outcome:
+    """The facts that a probe yielded, merged into one dict, and how it ended."""
+
     facts: Facts = field(default_factory=dict)
     failure: str = ""
-    """Empty if the probe reached its end."""
+    """How the probe failed, crashed or hung. It is empty if the probe reached its end."""
 
 
 def run_probe(description: str, probe: str, arguments: list[Any], timeout: float | None) -> Outcome:
-    """`probe` is "module:function"."""
+    """Run `probe`, named as "module:function", in a child process. `timeout` is the seconds allowed for a step."""
     outcome, step = Outcome(), "starting"
     command = [sys.executable, "-P", "-m", __name__, probe, json.dumps(arguments)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with progress.task(description) as task, _child(command, environment) as (child, lines):
-        last_words = b""
+        last_line = b""
         try:
             while line := lines.get(timeout=timeout):
                 if _MARK not in line:
-                    last_words = line.strip() or last_words
+                    last_line = line.strip() or last_line
                     continue
                 outcome.facts |= json.loads(line.partition(_MARK)[2])
                 step = outcome.facts.pop("step", step)
@@ -52,7 +54,7 @@ def run_probe(description: str, probe: str, arguments: list[Any], timeout: float
                     outcome.failure = f"it failed while {step}: {outcome.facts.pop('raised')}"
                 if outcome.facts.pop("ended", False):
                     return outcome
-            said = f": {last_words.decode(errors='replace')[:300]}" if last_words else ""
+            said = f": {last_line.decode(errors='replace')[:300]}" if last_line else ""
             outcome.failure = f"it crashed while {step} ({_describe_status(child.wait(timeout))}){said}"
         except (queue.Empty, subprocess.TimeoutExpired):
             outcome.failure = f"it hung while {step}, for more than {timeout:g} s"
@@ -60,7 +62,7 @@ def run_probe(description: str, probe: str, arguments: list[Any], timeout: float
 
 
 def run_program(command: list[str], timeout: float | None) -> tuple[int | None, str]:
-    """The exit status, which is None if the program hung, and all that it printed."""
+    """Run a program, and return its exit status and all that it printed. The status is None if it hung."""
     printed, status = [], None
     with (
         progress.task(f"Asking {os.path.basename(command[0])}"),
@@ -77,7 +79,10 @@ def run_program(command: list[str], timeout: float | None) -> tuple[int | None, 
 def _child(
     command: list[str], environment: dict[str, str] | None
 ) -> Iterator[tuple["subprocess.Popen[bytes]", "queue.Queue[bytes]"]]:
-    """Unlike `subprocess.run`, this does not wait for a process that is stuck in the kernel, where no kill reaches."""
+    """Start a process, and yield it with a queue of its output lines, which ends with b"". Kill it afterwards.
+
+    Unlike `subprocess.run`, this does not wait for a process that is stuck in the kernel, where no kill reaches it.
+    """
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     child, lines = subprocess.Popen(command, env=environment, **pipes), queue.Queue[bytes]()
 
@@ -101,12 +106,14 @@ def _describe_status(status: int) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    """On one line of bounded length. CuPy's errors have frames of equals signs, and end with the cause."""
+    """Return an error's text as one short line. Its end is kept, because CuPy's errors end with the cause."""
     text = " ".join(word for word in str(error).split() if set(word) != {"="}) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
 
 
 def _serve(probe: str, arguments: str) -> None:
+    """In the child process, run the probe and print each dict of facts as a marked line of JSON."""
+
     def send(facts: Facts) -> None:
         sys.stdout.buffer.write(_MARK + json.dumps(facts).encode() + b"\n")
         sys.stdout.buffer.flush()

@@ -1,4 +1,4 @@
-"""The probes of a device: its memory, its kernels against their CPU twins, and its speed."""
+"""Probes that test a device's memory, compare a GPU's results with the CPU's, and measure its speed."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,7 +20,7 @@ from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES
 _TESTED_BYTES = 2 << 30
 _PATTERN_BYTES = 32 << 20
 _ROWS, _FEATURES, _ROUNDS = 10_000, 70, 3
-# Between them, these launch every kernel of training.
+# Together, these models launch every kernel of training.
 _MODELS: dict[str, dict[str, Any]] = {
     "8-bit bins, regression": {"objective": "regression"},
     "packed bins, binary, bagging": {
@@ -38,13 +38,14 @@ _MODELS: dict[str, dict[str, Any]] = {
 
 
 def probe_cpu(settings: dict[str, Any]) -> Iterator[Facts]:
+    """Yield the rate of the CPU's histogram kernel, which also shows that numba can compile it."""
     yield {"step": "compiling and timing the histogram kernel"}
     params = Params.parse(settings | {"device_type": "cpu"})
     yield {"kernel_rate": measure_kernel(choose_device(params), host_budget(params)) / 1e9}
 
 
 def probe_gpu(settings: dict[str, Any]) -> Iterator[Facts]:
-    """The fact "checks" says for each check so far whether it passed."""
+    """Check one GPU, and measure its rates. The fact "checks" says whether each check so far has passed."""
     yield {"step": "opening the GPU"}
     params = Params.parse(settings | {"device_type": "cuda"})
     device, passed = choose_device(params), {}
@@ -66,7 +67,10 @@ def probe_gpu(settings: dict[str, Any]) -> Iterator[Facts]:
 
 
 def memory_holds_patterns(device: Device, size: int) -> bool:
-    """Every bit must hold a 0 and a 1. All is written before any is read, so that aliased addresses show too."""
+    """Return whether every bit in `size` bytes of the device's memory can hold both a 0 and a 1.
+
+    All the buffers are written before any is read, so that two addresses for the same memory show too.
+    """
     noise = np.random.default_rng(0).integers(0, 2**64, min(size, _PATTERN_BYTES) // 8, np.uint64)
     buffers = [device.empty(len(noise), np.uint64) for _ in range(size // noise.nbytes)]
     for pattern in (noise, ~noise):
@@ -74,12 +78,15 @@ def memory_holds_patterns(device: Device, size: int) -> bool:
             written = pattern ^ np.uint64(index)
             device.upload(buffer, written)
             device.synchronize()
-        if not all(np.array_equal(device.get(held), pattern ^ np.uint64(index)) for index, held in enumerate(buffers)):
+        if not all(
+            np.array_equal(device.get(buffer), pattern ^ np.uint64(index)) for index, buffer in enumerate(buffers)
+        ):
             return False
     return True
 
 
 def checksums_agree(device: Device) -> bool:
+    """Return whether the device's checksum kernel gives the same values as the xxhash library."""
     content = np.random.default_rng(0).integers(0, 256, 4 << 20, np.uint8)
     sizes = np.array([LEAST_CHECKSUM_BYTES, 1028, 131_076, len(content)])
     checksums = device.kernels.checksum_strips(device.put(content.copy()), np.zeros_like(sizes), sizes)
@@ -87,7 +94,7 @@ def checksums_agree(device: Device) -> bool:
 
 
 def models_agree(params: Params, model: dict[str, Any]) -> bool:
-    """Whether the GPU's trees are the CPU's, byte for byte, with no wrong sum that training had to heal."""
+    """Return whether the GPU trains the CPU's trees byte for byte, with no wrong sum that had to be healed."""
     random = np.random.default_rng(0)
     levels = np.resize([2, 4, 12, 200, 100_000], _FEATURES)
     features = random.integers(0, levels, (_ROWS, _FEATURES)).astype(np.float64)

@@ -1,12 +1,12 @@
-"""Says why an installation has no usable GPU, or what is wrong with one that has, and what to do about it."""
+"""Judges an `Installation`: says why no GPU is usable, or what is wrong with one that is, and what to do."""
 
 import re
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
-from oocgbm.doctor.findings import Finding
 from oocgbm.doctor.installation import Installation
 
-# The first driver of each major version of CUDA that CuPy is built for.
+# For each major version of CUDA that CuPy is built for, this is the oldest driver that runs it.
 _LEAST_DRIVER = {13: 580, 12: 525}
 _LEAST_CUPY = 14
 # CUDA 13 dropped the cards before Turing.
@@ -18,12 +18,22 @@ _INSTALL_DRIVER = (
 _RESTART = "restart the machine; if that does not help, reinstall the driver, and look for 'Xid' in the kernel's log"
 
 
+class Finding(NamedTuple):
+    """One thing that the doctor tells the user, with what to do about it."""
+
+    level: Literal["fault", "advice", "note"]
+    """A fault is something broken, advice would make runs faster or safer, and a note only informs."""
+    text: str
+    remedy: str = ""
+
+
 def diagnose(found: Installation) -> list[Finding]:
+    """Return what the user should know about the driver, the cards and CuPy."""
     if found.is_apple:
         return [Finding("note", "Apple machines have no CUDA, so the CPU is used. The models are the same.")]
     findings = [*_driver_findings(found), *_card_findings(found)]
     if found.cuda_failure:
-        remedy = _RESTART if found.driver_error or "hung" in found.cuda_failure else _reinstall(found)
+        remedy = _RESTART if found.driver_error or "hung" in found.cuda_failure else _reinstall_command(found)
         findings.append(Finding("fault", f"CUDA does not work: {found.cuda_failure}.", remedy))
     elif found.gpus:
         findings += _working_cuda_findings(found)
@@ -44,7 +54,7 @@ def _driver_findings(found: Installation) -> Iterator[Finding]:
     elif error and not finds_nothing:
         yield Finding("advice" if found.gpus and not found.cards else "fault", f"nvidia-smi fails: {error}", _RESTART)
     elif found.has_card_on_bus and not found.cards and not found.gpus:
-        text = "There is an NVIDIA card, but no driver for it is within reach, so the CPU is used."
+        text = "There is an NVIDIA card, but its driver is missing or hidden from this process, so the CPU is used."
         yield Finding("advice", text, _INSTALL_DRIVER)
 
 
@@ -62,9 +72,11 @@ def _card_findings(found: Installation) -> Iterator[Finding]:
 
 def _working_cuda_findings(found: Installation) -> Iterator[Finding]:
     if len(found.cupy) > 1:
-        yield Finding("advice", _describe_duplicates(found), _reinstall(found))
+        yield Finding("advice", _describe_duplicates(found), _reinstall_command(found))
     elif any(_major(version) < _LEAST_CUPY for version in found.cupy.values()):
-        yield Finding("advice", f"This CuPy is older than {_LEAST_CUPY}, which oocgbm asks for.", _reinstall(found))
+        yield Finding(
+            "advice", f"This CuPy is older than {_LEAST_CUPY}, which oocgbm asks for.", _reinstall_command(found)
+        )
     if found.visible_devices is not None and len(found.gpus) < len(found.cards):
         yield Finding(
             "note",
@@ -80,34 +92,37 @@ def _why_cards_are_unused(found: Installation) -> Finding:
         remedy += "" if found.cupy else ", and run this again to learn which CuPy to install"
         return Finding("fault" if found.cupy else "advice", f"Driver {found.driver} is too old for CUDA 12.", remedy)
     if not found.cupy and "No module named 'cupy'" in found.cuda_error:
-        return Finding("advice", "There is a GPU, but CuPy is not installed, so the CPU is used.", _reinstall(found))
+        return Finding(
+            "advice", "There is a GPU, but CuPy is not installed, so the CPU is used.", _reinstall_command(found)
+        )
     if len(found.cupy) > 1:
-        return Finding("fault", _describe_duplicates(found), _reinstall(found))
+        return Finding("fault", _describe_duplicates(found), _reinstall_command(found))
     if cupy_cuda > driver_cuda:
         text = f"This CuPy needs CUDA {cupy_cuda}, but driver {found.driver} runs CUDA {driver_cuda}."
-        return Finding("fault", text, _reinstall(found))
+        return Finding("fault", text, _reinstall_command(found))
     if found.visible_devices is not None and re.search("NoDevice|InvalidDevice", found.cuda_error):
         text = f"CUDA_VISIBLE_DEVICES={found.visible_devices!r} hides every card, so the CPU is used."
         return Finding("advice", text, "unset it, or list the cards' numbers in it; ask a scheduler for a GPU")
-    remedy = _RESTART if "cudaError" in found.cuda_error else _reinstall(found)
+    remedy = _RESTART if "cudaError" in found.cuda_error else _reinstall_command(found)
     return Finding("fault", f"There is a GPU, but CuPy cannot use it: {found.cuda_error}", remedy)
 
 
 def explain_failure(found: Installation, gpu_id: int, failure: str) -> Finding:
-    """For a GPU that CuPy lists, but whose checks did not reach their end."""
+    """Return the finding for a GPU that CuPy lists, but whose checks failed, crashed or hung with `failure`."""
     name = f"GPU {gpu_id} ({found.gpus[gpu_id]})"
     if re.search("out of memory|busy or unavailable", failure, re.IGNORECASE):
         remedy = "nvidia-smi lists the programs that use it; end one, or choose another gpu_device_id"
         return Finding("advice", f"{name} is too busy to be checked: {failure}", remedy)
     is_software = re.search("compile|nvrtc|\\.so\\b|\\.dll\\b|NO_BINARY|PTX", failure, re.IGNORECASE)
-    return Finding("fault", f"{name} does not work: {failure}", _reinstall(found) if is_software else _RESTART)
+    return Finding("fault", f"{name} does not work: {failure}", _reinstall_command(found) if is_software else _RESTART)
 
 
 def _describe_duplicates(found: Installation) -> str:
     return f"{' and '.join(sorted(found.cupy))} are installed together, and overwrite each other's files."
 
 
-def _reinstall(found: Installation) -> str:
+def _reinstall_command(found: Installation) -> str:
+    """Return the pip commands that install the right CuPy for this driver and these cards."""
     capabilities = [float(card["capability"]) for card in found.cards if card.get("capability")]
     has_old_card = any(capability < _LEAST_CAPABILITY_FOR_CUDA_13 for capability in capabilities)
     cuda = 13 if _driver_cuda(found) >= 13 and not has_old_card else 12
@@ -116,13 +131,17 @@ def _reinstall(found: Installation) -> str:
 
 
 def _driver_cuda(found: Installation) -> int:
-    """CUDA's own answer comes first, because a compatibility package can lift an old driver."""
+    """Return the newest major version of CUDA that the driver runs, or 0 if it is too old or unknown.
+
+    CUDA's own answer is preferred to the driver's version, because a compatibility package can lift an old driver.
+    """
     if found.driver_cuda:
         return found.driver_cuda // 1000
     return next((cuda for cuda, least in _LEAST_DRIVER.items() if _major(found.driver or "") >= least), 0)
 
 
 def _cupy_cuda(found: Installation) -> int:
+    """Return the major version of CUDA that the installed CuPy was built for, or 0 if that is unknown."""
     named = (int(match[1]) for name in found.cupy if (match := re.match(r"cupy-cuda(\d\d)", name)))
     return next(named, (found.cupy_cuda or 0) // 1000)
 

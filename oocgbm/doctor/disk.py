@@ -1,4 +1,4 @@
-"""The probe of a disk: what it is, and how fast the pager reads a store from it."""
+"""Finds a disk's file system and free space, and measures how fast training reads a store from it."""
 
 import os
 import shutil
@@ -11,19 +11,20 @@ from typing import Any
 import psutil
 
 from oocgbm.doctor.child import Facts, run_probe
-from oocgbm.doctor.findings import Finding
+from oocgbm.doctor.diagnosis import Finding
 from oocgbm.runtime.progress import format_seconds
 from oocgbm.runtime.resources import format_bytes
 
 _TRIAL_BYTES = 512 << 20
 _TRIAL_FEATURES, _TRIAL_BLOCK_ROWS = 512, 1 << 16
-# In GB/s: a little under what a SATA SSD gives.
+# This is in GB/s, and a little under what a SATA SSD gives.
 _SLOW_READ_RATE = 0.4
 _LEAST_TIMED_BYTES = 64 << 20
 _IN_RAM = ("tmpfs", "ramfs")
 
 
 def examine_disk(path: Path, settings: dict[str, Any], timeout: float | None) -> tuple[Facts, list[Finding]]:
+    """Probe the disk that holds `path`, and return its facts and findings. Nothing is left on the disk."""
     # The name is chosen here, so that what a killed probe wrote can be removed.
     trial = path / f"oocgbm-doctor-{os.getpid()}"
     try:
@@ -50,7 +51,7 @@ def examine_disk(path: Path, settings: dict[str, Any], timeout: float | None) ->
 
 
 def probe_disk(path: str, trial: str, trial_bytes: int, settings: dict[str, Any]) -> Iterator[Facts]:
-    """Reads the store at `path`. For a folder, writes a store at `trial` and reads that."""
+    """Time the reading of the store at `path`. If `path` is a folder, write a store at `trial` and read that."""
     from oocgbm.datasets.dataset import Dataset
     from oocgbm.params import Params
     from oocgbm.runs.advice import assess
@@ -90,7 +91,7 @@ def _file_system(path: str) -> str | None:
 
 
 def _write_trial_store(path: str, size: int) -> float:
-    """Returns the bytes written, and made durable, in a second."""
+    """Write a store of `size` random bytes, and return the bytes a second at which they reached the disk."""
     import numpy as np
 
     from oocgbm_storage import GROUP_BYTES, MISSING_NONE, FeatureTable, StoreWriter
@@ -106,7 +107,7 @@ def _write_trial_store(path: str, size: int) -> float:
         most_frequent_bin=np.zeros(count),
         split_support=np.full(count, 0.5),
     )
-    # Random, because some file systems compress.
+    # The bins are random, because some file systems compress.
     bins = np.random.default_rng(0).integers(0, 256, (count // GROUP_BYTES, _TRIAL_BLOCK_ROWS, GROUP_BYTES), np.uint8)
     with StoreWriter(path, features, rows, chunk_rows=_TRIAL_BLOCK_ROWS, binning={}) as writer:
         started = time.perf_counter()

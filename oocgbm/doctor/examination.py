@@ -1,4 +1,4 @@
-"""The whole examination, as one dict that JSON can hold. Rates are in GB/s, as `oocgbm plan` takes them."""
+"""Runs all of the doctor's checks. Rates are in GB/s, as `oocgbm plan` takes them."""
 
 import dataclasses
 import importlib.metadata
@@ -10,9 +10,8 @@ from typing import Any
 import psutil
 
 from oocgbm.doctor.child import Facts, run_probe
-from oocgbm.doctor.diagnosis import diagnose, explain_failure
+from oocgbm.doctor.diagnosis import Finding, diagnose, explain_failure
 from oocgbm.doctor.disk import examine_disk
-from oocgbm.doctor.findings import Finding
 from oocgbm.doctor.installation import Installation, find_installation
 from oocgbm.params import Params
 from oocgbm.runtime.resources import format_bytes, host_budget, thread_count, total_memory
@@ -22,13 +21,16 @@ from oocgbm_kernels.cuda.device import check_gpu_id
 
 # A driver answers within seconds, even when it first has to wake eight cards.
 _MOST_SECONDS_FOR_DRIVER = 60.0
-# In GB/s: half of what 16 lanes of PCIe 3 carry.
+# This is in GB/s, and half of what 16 lanes of PCIe 3 carry.
 _SLOW_PCIE_RATE = 6.0
 _DEVICE_CHECKS = "oocgbm.doctor.device_checks"
 
 
 def examine(path: Path, params: Params) -> Facts:
-    """`path` is a store or a folder. `watchdog_timeout` is what each step of a probe may take."""
+    """Return the facts and findings about this machine and the disk of `path`, as a dict that JSON can hold.
+
+    `path` is a store or a folder. Each step of a probe may take up to `watchdog_timeout`.
+    """
     system, findings = _examine_system(params)
     gpus, gpu_findings = examine_gpus(params)
     cpu = run_probe("Checking the CPU", f"{_DEVICE_CHECKS}:probe_cpu", [_probe_settings(params)], _timeout(params))
@@ -45,7 +47,7 @@ def examine(path: Path, params: Params) -> Facts:
 
 
 def examine_gpus(params: Params) -> tuple[Facts, list[Finding]]:
-    """Checks every GPU, or the one that `gpu_device_id` names; none with `device_type=cpu`."""
+    """Check every GPU, or only the one that `gpu_device_id` names. With `device_type=cpu`, only list them."""
     found = find_installation(min(_timeout(params) or _MOST_SECONDS_FOR_DRIVER, _MOST_SECONDS_FOR_DRIVER))
     findings = diagnose(found)
     gpus: list[Facts] = [{"id": gpu_id, "name": name} for gpu_id, name in enumerate(found.gpus)]
@@ -64,7 +66,7 @@ def examine_gpus(params: Params) -> tuple[Facts, list[Finding]]:
 
 
 def _check_gpu(gpu: Facts, found: Installation, params: Params) -> list[Finding]:
-    """Adds its facts to `gpu`."""
+    """Probe one GPU, add what the probe found to the dict `gpu`, and return the findings."""
     name, settings = f"GPU {gpu['id']}", _probe_settings(params) | {"gpu_device_id": gpu["id"]}
     outcome = run_probe(f"Checking {name}", f"{_DEVICE_CHECKS}:probe_gpu", [settings], _timeout(params))
     gpu |= outcome.facts

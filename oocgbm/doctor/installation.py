@@ -1,4 +1,4 @@
-"""Finds out what NVIDIA hardware and software there is, from sources that do not depend on one another."""
+"""Finds the NVIDIA hardware and software from independent sources: the PCI bus, nvidia-smi, pip and CuPy."""
 
 import csv
 import importlib.metadata
@@ -27,25 +27,28 @@ _NEWER_FIELDS = {
 
 @dataclass
 class Installation:
+    """What is known of this machine's NVIDIA cards, their driver and CuPy."""
+
     is_apple: bool = False
     has_card_on_bus: bool = False
     driver: str | None = None
     driver_error: str = ""
-    """What nvidia-smi said instead of answering."""
+    """What nvidia-smi printed when it failed, or else empty."""
     cards: list[Facts] = field(default_factory=list)
-    """As nvidia-smi lists them, whatever `visible_devices` hides."""
+    """The cards that nvidia-smi lists, including any that `visible_devices` hides from CUDA."""
     visible_devices: str | None = None
+    """The environment variable CUDA_VISIBLE_DEVICES, if it is set."""
     cupy: dict[str, str] = field(default_factory=dict)
-    """The version of each CuPy package."""
+    """The version of each installed CuPy package, by the package's name."""
     driver_cuda: int | None = None
     """The newest CUDA that the driver runs, such as 12040 for 12.4."""
     cupy_cuda: int | None = None
     gpus: list[str] = field(default_factory=list)
-    """Those that CuPy can use, by `gpu_device_id`."""
+    """The names of the GPUs that CuPy can use, in the order of `gpu_device_id`."""
     cuda_error: str = ""
-    """Why there are none."""
+    """The error with which CuPy found no GPU, or else empty."""
     cuda_failure: str = ""
-    """How CuPy crashed or hung."""
+    """How CuPy crashed or hung while it looked for GPUs, or else empty."""
 
 
 def find_installation(timeout: float | None) -> Installation:
@@ -66,7 +69,7 @@ def find_installation(timeout: float | None) -> Installation:
 
 
 def probe_cuda() -> Iterator[Facts]:
-    """Looks for GPUs as training does."""
+    """Look for GPUs as training does, and yield facts that are named after the fields of `Installation`."""
     yield {"step": "loading CuPy and the driver"}
     from oocgbm_kernels.cuda.device import DeviceError, list_gpus
 
@@ -117,5 +120,5 @@ def _ask_nvidia_smi(found: Installation, timeout: float | None) -> None:
 
 
 def _read_value(text: str) -> int | str | None:
-    """What a card lacks is written as "[N/A]" or the like."""
+    """Read one field of nvidia-smi's output. It prints "[N/A]" or the like for what a card lacks, which is None."""
     return int(text) if text.isdecimal() else None if text.startswith("[") or text == "N/A" else text

@@ -1,19 +1,22 @@
-"""Curves as inline SVG. Places are percentages, so a chart takes any width while its text keeps its size."""
+"""Draws curves as inline SVG. Positions are percentages, so a chart takes any width while its text keeps its size."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from oocgbm.inspection.findings import Curve
+from oocgbm.inspection.facts import Curve
 
 _MOST_BUCKETS = 300
-_UNITS = 1000  # of the curves' own coordinates, each way
+_UNITS = 1000  # the width and the height of the curves' coordinate system
 _LARGEST = 1e300
 
 
 def line_chart(curves: Sequence[Curve], styles: Sequence[int], marked_round: int | None, *, from_zero: bool) -> str:
-    """`styles` has each curve's colour, as a number. The chart holds none of the user's text."""
+    """Return the HTML of a chart of these curves by round. It holds none of the user's text.
+
+    `styles` has the number of each curve's colour in page.css. `marked_round` gets a line with the label "best".
+    """
     finite = np.concatenate([curve.values[np.abs(curve.values) < _LARGEST] for curve in curves])
     if not len(finite):
         return '<p class="note">No value is finite.</p>'
@@ -54,7 +57,7 @@ def line_chart(curves: Sequence[Curve], styles: Sequence[int], marked_round: int
 
 
 def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The indices to draw, which keep the ends and every spike, and whether the line breaks before each."""
+    """Return the indices to draw, which keep the ends and every spike, and whether the line breaks before each."""
     is_drawn = np.abs(values) < _LARGEST
     kept = np.flatnonzero(is_drawn)
     if len(kept) > 2 * _MOST_BUCKETS:
@@ -65,7 +68,7 @@ def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _ticks(low: float, high: float, most_steps: int) -> np.ndarray:
-    """Round numbers, from at most `low` to at least `high`."""
+    """Return evenly spaced round numbers that cover the range from `low` to `high`."""
     if high - low <= max(abs(low) * 1e-9, 1 / _LARGEST):
         room = abs(low) / 10 if abs(low) > 1e-200 else 1
         low, high = low - room * bool(low), high + room
@@ -76,6 +79,7 @@ def _ticks(low: float, high: float, most_steps: int) -> np.ndarray:
 
 
 def _round_ticks(first: int, last: int) -> np.ndarray:
+    """Return the rounds to label on the horizontal axis."""
     if last - first < 6:
         return np.arange(first, last + 1)
     ticks = _ticks(first, last, 5 if last < 10_000 else 4)
@@ -84,7 +88,7 @@ def _round_ticks(first: int, last: int) -> np.ndarray:
 
 
 def _labels(ticks: np.ndarray) -> list[str]:
-    """All with the same number of decimals."""
+    """Return the ticks as text, all with the same number of decimals."""
     step_digit, top_digit = (math.floor(math.log10(size) + 1e-6) for size in (ticks[1] - ticks[0], abs(ticks).max()))
     if not -4 <= top_digit < 12:
         return [f"{tick:.{top_digit - step_digit}e}" if tick else "0" for tick in ticks]

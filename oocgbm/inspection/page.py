@@ -1,12 +1,12 @@
-"""The page of `oocgbm inspect`: one HTML file, with no script and nothing to fetch."""
+"""Writes the page of `oocgbm inspect`: one HTML file, with no script and nothing to fetch."""
 
 import html
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
-from oocgbm.inspection import findings
-from oocgbm.inspection.findings import Curve, format_duration, format_share, format_value
+from oocgbm.inspection import facts
+from oocgbm.inspection.facts import Curve, format_duration, format_share, format_value
 from oocgbm.inspection.line_chart import line_chart
 from oocgbm.inspection.report_file import Report
 from oocgbm.model import Model
@@ -25,12 +25,12 @@ _HEAD = """<!DOCTYPE html>
 
 
 def render_page(name: str, model: Model, report: Report | None, notice: str) -> str:
-    """`notice` says what is amiss with the report, if anything."""
+    """Return the page for the model called `name`. `notice` says what is wrong with the report, or is empty."""
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     parts = [
         f"{_HEAD}\n<title>{_escaped(name)}</title>\n<style>\n{style}</style>\n</head>\n<body>\n<main>",
         f"<header><p>oocgbm inspect</p><h1>{_text(name)}</h1></header>",
-        _facts(findings.model_facts(model)),
+        _facts(facts.model_facts(model)),
         f'<p class="notice">{_text(notice, _NOTE_LENGTH)}</p>' if notice else "",
         _section("Learning curves", _learning(model, report)),
         _section("Feature importance", _importance(model)),
@@ -46,7 +46,7 @@ def _escaped(text: str, most_characters: int = _NAME_LENGTH) -> str:
 
 
 def _text(text: str, most_characters: int = _NAME_LENGTH) -> str:
-    """Isolated, so that a name written from right to left does not reorder what is around it."""
+    """Return a user's text as HTML, isolated so that a right-to-left name does not reorder what is around it."""
     return f"<bdi>{_escaped(text, most_characters)}</bdi>"
 
 
@@ -58,9 +58,9 @@ def _note(markup: str) -> str:
     return f'<p class="note">{markup}</p>'
 
 
-def _facts(facts: Mapping[str, str]) -> str:
-    items = "".join(f"<div><dt>{name}</dt><dd>{_text(value)}</dd></div>" for name, value in facts.items())
-    return f'<dl class="facts">{items}</dl>' if facts else ""
+def _facts(entries: Mapping[str, str]) -> str:
+    items = "".join(f"<div><dt>{name}</dt><dd>{_text(value)}</dd></div>" for name, value in entries.items())
+    return f'<dl class="facts">{items}</dl>' if entries else ""
 
 
 def _cards(cards: Iterable[tuple[str, str]]) -> str:
@@ -70,21 +70,21 @@ def _cards(cards: Iterable[tuple[str, str]]) -> str:
 
 def _learning(model: Model, report: Report | None) -> str:
     if report:
-        by_metric, left_out = findings.learning_curves(report)
+        by_metric, left_out = facts.learning_curves(report)
         if by_metric:
             names = list(dict.fromkeys(curve.name for curves in by_metric.values() for curve in curves))
             charts = ((metric, _metric(curves, names, report.best_iteration)) for metric, curves in by_metric.items())
             return _cards(charts) + _note(f"The report has {left_out:,} more curves.") * bool(left_out)
     if not model.trees:
         return ""
-    chart = line_chart([findings.gain_curve(model)], [0], None, from_zero=True)
+    chart = line_chart([facts.gain_curve(model)], [0], None, from_zero=True)
     advice = " For curves of metrics, train with <code>valid=FILE</code> or <code>is_training_metric=true</code>."
     note = _note("Gain estimates how far a round's splits could lower the training loss." + advice * bool(report))
     return _cards([("Gain of each round", chart + note)])
 
 
 def _metric(curves: Sequence[Curve], all_names: list[str], best_round: int | None) -> str:
-    styles = [all_names.index(curve.name) % findings.MOST_SETS for curve in curves]
+    styles = [all_names.index(curve.name) % facts.MOST_SETS for curve in curves]
     entries = []
     for curve, style in zip(curves, styles, strict=True):
         number, value = curve.at(best_round)
@@ -96,7 +96,7 @@ def _metric(curves: Sequence[Curve], all_names: list[str], best_round: int | Non
 
 
 def _bars(headings: Sequence[str], rows: Iterable[tuple[str, float, Sequence[str]]]) -> str:
-    """Each row has a name, the length of its bar from 0 to 1, and its figures."""
+    """Return a table of bars. Each row has a name, the length of its bar from 0 to 1, and its figures."""
     name_heading, *others = headings
     head = f'<th>{name_heading}</th><td class="bar"></td>' + "".join(f"<th>{heading}</th>" for heading in others)
     body = "\n".join(
@@ -110,10 +110,10 @@ def _bars(headings: Sequence[str], rows: Iterable[tuple[str, float, Sequence[str
 
 
 def _importance(model: Model) -> str:
-    features = findings.top_features(model, _FEATURES_SHOWN + _FEATURES_FOLDED)
+    features = facts.top_features(model, _FEATURES_SHOWN + _FEATURES_FOLDED)
     if not features:
         return _note("The model has no splits.")
-    headings, top = ("Feature", *findings.FEATURE_FIGURES), features[0].gain or 1
+    headings, top = ("Feature", *facts.FEATURE_FIGURES), features[0].gain or 1
     rows = [(feature.name, feature.gain / top, feature.figures()) for feature in features]
     body = _bars(headings, rows[:_FEATURES_SHOWN])
     if folded := rows[_FEATURES_SHOWN:]:
@@ -125,19 +125,19 @@ def _importance(model: Model) -> str:
 
 def _time(report: Report) -> str:
     cards = []
-    if phases := findings.phases(report):
+    if phases := facts.longest_phases(report):
         top = phases[0].share
         rows = ((name, share / top, (format_share(share), format_duration(seconds))) for name, seconds, share in phases)
         cards.append(("By phase", _bars(("Phase", "Share", "Time"), rows)))
     if report.round_seconds:
-        cards.append(("Seconds per round", _round_times(findings.time_curve(report))))
-    facts = findings.run_facts(report)
-    scans = _note("A scan fetches as many bytes as the store has. Bins that stay where they are computed on cost none.")
-    return _cards(cards) + _facts(facts) + scans * ("Scans" in facts)
+        cards.append(("Seconds per round", _round_times(facts.time_curve(report))))
+    entries = facts.run_facts(report)
+    scans = _note("A scan fetches as many bytes as the store has. Bins that stay in the device's memory count as none.")
+    return _cards(cards) + _facts(entries) + scans * ("Scans" in entries)
 
 
 def _round_times(curve: Curve) -> str:
-    """The first rounds may have compiled kernels, and would flatten the rest."""
+    """Return the chart of the rounds' times. Slow first rounds, which compile kernels, go in a note instead."""
     first, times = curve.first_round, curve.values
     counts = range(1, min(_MOST_SLOW_ROUNDS, len(times) - 2) + 1)
     slow = max((count for count in counts if times[:count].min() > _SLOW_FACTOR * times[count:].max()), default=0)

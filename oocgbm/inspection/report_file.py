@@ -1,4 +1,4 @@
-"""The report of a run as a file, which is tied to its model by a digest of the trees."""
+"""Saves a run's report beside its model, and reads it back. A digest of the trees ties the two together."""
 
 import dataclasses
 import json
@@ -40,7 +40,7 @@ def _object_of(is_item: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 _Metrics = dict[str, dict[str, list[float | None]]]
-# By the type of a field of `Report`: what it must be, and the test of that.
+# For each type that a field of `Report` has: how an error describes it, and the check of a value.
 _KINDS: dict[Any, tuple[str, Callable[[Any], bool]]] = {
     _Metrics: ("lists of numbers by data set and metric", _object_of(_object_of(_list_of(_is_metric)))),
     list[float]: ("a list of times", _list_of(_is_amount)),
@@ -53,7 +53,7 @@ _KINDS: dict[Any, tuple[str, Callable[[Any], bool]]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The keys that are shown. Any may be absent."""
+    """The keys of a run's JSON report that `oocgbm inspect` shows. A file may lack any of them."""
 
     metrics: _Metrics = dataclasses.field(default_factory=dict)
     round_seconds: list[float] = dataclasses.field(default_factory=list)
@@ -75,7 +75,7 @@ class Report:
 
 
 def model_digest(model: Model) -> str:
-    """Of what the model text keeps exactly, so that it is the same in memory and in any copy of the file."""
+    """Return a hash of the model's features and trees. It is the same in memory and in any copy of the file."""
     digest = xxhash.xxh3_128(json.dumps(model.feature_names).encode())
     for field in ("split_feature", "threshold", "left_child", "right_child", "leaf_value"):
         digest.update(model.join_trees(field, np.float64).astype("<f8").tobytes())
@@ -83,10 +83,10 @@ def model_digest(model: Model) -> str:
 
 
 def keep_report(booster: Booster, model_path: str, params: Params) -> None:
-    """After the model is saved: write the report with its digest, to `report` or else beside it. Failure only warns."""
+    """Write the report of a saved model, with its digest, to `report` or else beside it. A failure only warns."""
     try:
         written = locate(params.report or model_path, params)
-        # A pipe has nothing beside it, and has had the report already.
+        # Skip a pipe: no file can go beside it, and if `report` names it, training has written to it already.
         if isinstance(written, RemotePath) or written.is_file():
             report = booster.report | {"model_digest": model_digest(booster._select(0, None))}
             if path := written if params.report else _beside(written):
@@ -98,14 +98,15 @@ def keep_report(booster: Booster, model_path: str, params: Params) -> None:
 
 
 def _check_is_report(path: Location) -> None:
-    """The user did not name this file, so it is replaced only if it is an earlier report."""
+    """Raise unless the file is an earlier report. The user did not name it, so nothing else may be replaced."""
     try:
         read_report(path)
     except InputError:
-        raise InputError(f"{path} is no report, and is left alone; remove it, or give report=FILE") from None
+        raise InputError(f"{path} is not a report, and is left alone; remove it, or give report=FILE") from None
 
 
 def find_report(model_path: Location, params: Params) -> Location | None:
+    """Return the path that `report` names, or else that of the report beside the model, if there is one."""
     if params.report:
         return locate(params.report, params)
     try:
@@ -117,14 +118,16 @@ def find_report(model_path: Location, params: Params) -> Location | None:
 
 
 def _beside(model_path: Location) -> Location | None:
+    """Return the path of the report that goes beside this model, or None if the model is a pipe or a signed URL."""
     if isinstance(model_path, RemotePath):
-        # A signature is good for one file only.
+        # The signature in a URL is valid for one file only.
         return None if model_path.url.query else model_path.with_name(model_path.name + REPORT_SUFFIX)
     real = model_path.resolve() if model_path.is_symlink() else model_path
     return real.with_name(real.name + REPORT_SUFFIX) if real.is_file() else None
 
 
 def read_report(path: Location) -> Report:
+    """Read a report, and check the type of each key that is shown. Other keys are ignored."""
     try:
         with path.open("rb") as file:
             # The first bytes keep a large file of another kind from being read whole.

@@ -1,4 +1,4 @@
-"""Checks of the arguments that the plots share."""
+"""Checks and converts the arguments that the plots share."""
 
 from typing import Any
 
@@ -7,13 +7,14 @@ from oocgbm.booster import Booster
 Pair = tuple[float, float]
 
 
-def offers(estimator: Any, attribute: str) -> bool:
-    """True of an unfitted estimator too, so that the caller meets its own error."""
+def has_attribute(estimator: Any, attribute: str) -> bool:
+    """Like `hasattr`, but without reading a property, so that an unfitted estimator raises its own error later."""
     return hasattr(type(estimator), attribute) or attribute in getattr(estimator, "__dict__", ())
 
 
 def booster_of(model: Any) -> Booster:
-    booster = model.booster_ if offers(model, "booster_") else model
+    """Return `model` if it is a Booster, or the Booster of a fitted estimator."""
+    booster = model.booster_ if has_attribute(model, "booster_") else model
     if not isinstance(booster, Booster):
         kind = f"{type(model).__module__}.{type(model).__name__}"
         raise TypeError(f"booster must be a Booster or a scikit-learn estimator of oocgbm's, not {kind}")

@@ -1,4 +1,4 @@
-"""Axes, and text on them that matplotlib does not interpret."""
+"""Makes matplotlib's axes, and writes a user's names on them without matplotlib interpreting those."""
 
 import contextlib
 import importlib
@@ -9,6 +9,7 @@ from oocgbm.plotting.arguments import Pair
 
 
 def optional_module(name: str, if_absent: str) -> Any:
+    """Import a module, or raise ImportError with the message `if_absent`."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -21,20 +22,23 @@ def pyplot() -> Any:
 
 @contextlib.contextmanager
 def chart_axes(ax: Any, figsize: Pair | None, dpi: int | None, grid: bool) -> Iterator[Any]:
-    """`ax`, or new axes whose margins end up fitting their labels."""
-    own_figure = None
+    """Yield `ax`, or new axes if it is None. Afterwards set the grid, and fit new axes' margins to their labels."""
+    new_figure = None
     if ax is None:
-        own_figure, ax = pyplot().subplots(figsize=figsize, dpi=dpi)
+        new_figure, ax = pyplot().subplots(figsize=figsize, dpi=dpi)
         ax.tick_params(grid_alpha=0.4)
     yield ax
     ax.set_axisbelow(True)
     ax.grid(grid)
-    if own_figure is not None and own_figure.get_layout_engine() is None:
-        own_figure.tight_layout()
+    if new_figure is not None and new_figure.get_layout_engine() is None:
+        new_figure.tight_layout()
 
 
 def set_titles(ax: Any, title: str | None, xlabel: str | None, ylabel: str | None, fields: dict[str, str]) -> None:
-    """A title may hold the caller's own mathematics, unless one of `fields` is filled into it."""
+    """Set the title and the axis labels, with each placeholder in `fields` replaced by its value.
+
+    A text may use matplotlib's mathematics, unless a value was filled into it.
+    """
     for setter, template in ((ax.set_title, title), (ax.set_xlabel, xlabel), (ax.set_ylabel, ylabel)):
         if template is not None:
             text = template
@@ -44,12 +48,12 @@ def set_titles(ax: Any, title: str | None, xlabel: str | None, ylabel: str | Non
 
 
 def literal(texts: Iterable[str]) -> dict[str, Any]:
-    """The properties with which `texts` are drawn as they are spelt."""
+    """Return the text properties that draw `texts` as they are spelt: no mathematics, and fonts that cover them."""
     return {"parse_math": False, "usetex": False, "fontfamily": _families_for(set().union(*texts))}
 
 
 def _families_for(characters: set[str]) -> list[str]:
-    """The usual fonts, and then installed ones for what those lack, such as Chinese."""
+    """Return the default font families, followed by installed ones for characters that those lack."""
     from matplotlib import font_manager, rcParams
 
     def lacking(path: str, wanted: set[str]) -> set[str]:

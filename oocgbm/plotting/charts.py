@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.booster import Booster
-from oocgbm.plotting.arguments import Pair, booster_of, check_pairs, format_number, offers
+from oocgbm.plotting.arguments import Pair, booster_of, check_pairs, format_number, has_attribute
 from oocgbm.plotting.canvas import chart_axes, literal, pyplot, set_titles
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import as_label
@@ -34,7 +34,7 @@ def plot_importance(
     precision: int | None = 3,
     **kwargs: Any,
 ) -> Any:
-    """A bar for each feature of a Booster or an estimator, up to the top 500. Returns the axes.
+    """Draw the importance of the top 500 features of a Booster or an estimator as bars, and return the axes.
 
     `importance_type` is "split", "gain", or "auto" for the estimator's own and otherwise "split". It replaces
     `@importance_type@` in `xlabel`. `kwargs` go to `Axes.barh`.
@@ -62,7 +62,7 @@ def plot_importance(
 
 
 def _ranked(importance: np.ndarray, ignore_zero: bool, most: int | None) -> np.ndarray:
-    """The features to draw, with the most important last."""
+    """Return the indices of the features to draw, with the most important last."""
     features = np.argsort(importance, kind="stable")
     if ignore_zero:
         features = features[importance[features] > 0]
@@ -91,7 +91,7 @@ def plot_split_value_histogram(
     grid: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """A histogram of the thresholds of one numerical feature, given by index or name. Returns the axes.
+    """Draw a histogram of the thresholds of one numerical feature, given by index or name, and return the axes.
 
     `bins` is as for `Booster.get_split_value_histogram`. `kwargs` go to `Axes.bar`.
     """
@@ -126,7 +126,7 @@ def plot_metric(
     dpi: int | None = None,
     grid: bool = True,
 ) -> Any:
-    """One metric by round, with a line for each data set. Returns the axes.
+    """Draw one metric by round, with a line for each data set, and return the axes.
 
     `booster` is the dictionary of `record_evaluation`, an estimator, or a Booster that `train` returned. `metric` is
     by default the last one.
@@ -138,7 +138,7 @@ def plot_metric(
         handles, _ = ax.get_legend_handles_labels()
         for name, values in curves.items():
             handles += ax.plot(values, label=as_label(name), **({"marker": "o"} if len(values) == 1 else {}))
-        # A legend drops the labels that start with an underscore, so it is given them afterwards.
+        # A legend drops the labels that start with an underscore, so the labels are set after it is made.
         labels = [handle.get_label() for handle in handles]
         for text, label in zip(ax.legend(handles, ["-"] * len(handles), loc="best").get_texts(), labels, strict=True):
             text.set(text=label, **literal([label]))
@@ -155,7 +155,7 @@ def _history_of(source: Any) -> Mapping[str, Mapping[str, Sequence[float]]]:
     if isinstance(source, Booster):
         history = source.report.get("metrics", {})
     else:
-        history = source.evals_result_ if offers(source, "evals_result_") else source
+        history = source.evals_result_ if has_attribute(source, "evals_result_") else source
     if not (isinstance(history, Mapping) and all(isinstance(metrics, Mapping) for metrics in history.values())):
         raise TypeError("booster must be a Booster, an estimator, or the dictionary that record_evaluation fills")
     if not any(history.values()):
@@ -166,7 +166,7 @@ def _history_of(source: Any) -> Mapping[str, Mapping[str, Sequence[float]]]:
 def _curves(
     history: Mapping[str, Mapping[str, Sequence[float]]], metric: str | None, names: Collection[str] | None
 ) -> tuple[str, dict[str, Sequence[float]]]:
-    """The metric, and its values by data set."""
+    """Return the name of the metric to draw, and its values for each chosen data set."""
     if names is not None and (isinstance(names, str) or not len(names)):
         raise ValueError(f"dataset_names must be a list of one name or more, not {names!r}")
     for name in names or ():
@@ -175,7 +175,7 @@ def _curves(
     chosen = {name: history[name] for name in names or history}
     known = list(dict.fromkeys(name for metrics in chosen.values() for name in metrics))
     if metric is None and known:
-        # Under cv, the last is a standard deviation.
+        # Under cv the last entry is a standard deviation, so take the last mean.
         metric = ([name for name in known if not name.endswith("-stdv")] or known)[-1]
         if len(known) > 1:
             log.warning("drawing %s; metric= chooses among %s", metric, ", ".join(known))

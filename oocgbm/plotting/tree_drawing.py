@@ -1,4 +1,4 @@
-"""Draws a tree with matplotlib. Lengths are points, at the size where the text is `_FONT_SIZE`."""
+"""Lays a tree out, and draws it with matplotlib. Lengths are in points, at the scale where text is `_FONT_SIZE`."""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +14,6 @@ from matplotlib.textpath import text_to_path
 
 from oocgbm.plotting.arguments import Pair
 from oocgbm.plotting.canvas import literal
-from oocgbm.plotting.tree_layout import place_across, place_levels
 from oocgbm.plotting.tree_nodes import INK, LINE, PATH, Node
 
 _FONT_SIZE, _ANSWER_SIZE, _LINE_HEIGHT = 9, 7.5, 11.5
@@ -25,12 +24,13 @@ _MOST_INCHES = 100
 
 
 def draw_tree(nodes: Sequence[Node], is_horizontal: bool, ax: Any, figsize: Pair | None, dpi: int | None) -> Any:
+    """Draw the nodes on `ax`, or on a new figure that fits them, and return the axes."""
     style = literal(line for node in nodes for line in (node.heading, *node.lines))
     sizes = _box_sizes(nodes, style["fontfamily"])
-    # Turns (along the levels, across them) into (x, y), and back.
+    # Indexing by `turn` converts (along the levels, across them) into (x, y), and back.
     turn = slice(None, None, 1 if is_horizontal else -1)
     lengths, breadths = sizes[:, turn].T
-    levels, across = place_levels(nodes, lengths, _GAP_OF_LEVELS), place_across(nodes, breadths, _GAP_ACROSS)
+    levels, across = _place_levels(nodes, lengths, _GAP_OF_LEVELS), _place_across(nodes, breadths, _GAP_ACROSS)
     starts = levels[[node.depth for node in nodes]]
     centres = np.stack([starts + lengths / 2, across], axis=1)[:, turn]
     extent = (centres + sizes / 2).max(axis=0) + 2 * _MARGIN
@@ -56,7 +56,7 @@ def draw_tree(nodes: Sequence[Node], is_horizontal: bool, ax: Any, figsize: Pair
 
 
 def _box_sizes(nodes: Sequence[Node], families: list[str]) -> np.ndarray:
-    """[nodes, (width, height)]"""
+    """Return the size of each node's box, as [nodes, (width, height)]."""
 
     @functools.cache
     def width(text: str, weight: str) -> float:
@@ -71,7 +71,10 @@ def _box_sizes(nodes: Sequence[Node], families: list[str]) -> np.ndarray:
 
 
 class _Pen(Artist):
-    """Adds the parts of the tree. It is drawn before them, and scales text and lines to the size of the axes then."""
+    """Adds a tree's boxes, edges and text to the axes, and keeps them in proportion.
+
+    matplotlib draws this artist first, and it then scales the fonts and line widths to the current size of the axes.
+    """
 
     zorder = -1
 
@@ -113,3 +116,32 @@ class _Pen(Artist):
             text.set_fontsize(max(size * scale, 1))
         for patch, width in self._strokes:
             patch.set_linewidth(width * scale)
+
+
+def _place_across(nodes: Sequence[Node], breadths: np.ndarray, gap: float) -> np.ndarray:
+    """Return each node's centre within its level. Sibling subtrees are pushed together until `gap` apart."""
+    centres = np.zeros(len(nodes))  # relative to the parent's centre, until the last loop
+    # A subtree's outline is [levels, (first edge, last edge)], relative to the centre of its root.
+    outlines: dict[int, np.ndarray] = {}
+    for index in reversed(range(len(nodes))):
+        outline = np.array([[-0.5, 0.5]]) * breadths[index]
+        if children := nodes[index].children:
+            first, second = map(outlines.pop, children)
+            shared = min(len(first), len(second))
+            half = ((first[:shared, 1] - second[:shared, 0]).max() + gap) / 2
+            centres[children] = -half, half
+            first, second = first - half, second + half
+            both = np.stack([first[:shared, 0], second[:shared, 1]], axis=1)
+            outline = np.concatenate([outline, both, first[shared:], second[shared:]])
+        outlines[index] = outline
+    centres[0] = -outlines[0][:, 0].min()
+    for index, node in enumerate(nodes):
+        centres[node.children] += centres[index]
+    return centres
+
+
+def _place_levels(nodes: Sequence[Node], lengths: np.ndarray, gap: float) -> np.ndarray:
+    """Return the position at which each level starts, and last the one at which a further level would."""
+    longest = np.zeros(nodes[-1].depth + 1)
+    np.maximum.at(longest, [node.depth for node in nodes], lengths)
+    return np.concatenate([[0], np.cumsum(longest + gap)])

@@ -1,4 +1,4 @@
-"""What the nodes of a drawn tree say, whichever library draws them."""
+"""Decides what the nodes of a drawn tree say, for matplotlib and Graphviz alike."""
 
 import dataclasses
 import textwrap
@@ -16,7 +16,7 @@ from oocgbm_storage import MISSING_NAN, MISSING_ZERO
 
 INK, LINE, PATH = "#1c2430", "#8792a2", "#1f5fd6"
 _SPLIT_FILL, _LEAF_FILL = "#ffffff", "#e9eff8"
-# By monotone constraint.
+# The caption and the fill of a split, by its feature's monotone constraint.
 _CONSTRAINED = {"1": ("increasing", "#dcf5dc"), "-1": ("decreasing", "#fbe0e0")}
 _SPLIT_INFO = ("split_gain", "internal_value", "internal_weight", "internal_count")
 _LEAF_INFO = ("leaf_weight", "leaf_count")
@@ -26,16 +26,18 @@ _CATEGORY_LENGTH, _LINE_LENGTH = 28, 28
 
 @dataclasses.dataclass
 class Node:
+    """One box of a drawn tree: a split or a leaf. `parent` and `children` are indices in the list of nodes."""
+
     name: str  # "split3" or "leaf0", as in LightGBM's graphs
     heading: str
     lines: list[str]
     fill: str
     parent: int | None = None
-    answer: str = ""  # to the parent's question
+    answer: str = ""  # "yes" or "no", the answer to the parent's question that leads here
     depth: int = 0
     children: list[int] = dataclasses.field(default_factory=list)
-    is_on_path: bool = False
-    tooltip: str = ""  # all the categories, if `lines` leaves some out
+    is_on_path: bool = False  # whether the row `example_case` passes through it
+    tooltip: str = ""  # all of a split's categories, if `lines` leaves some out
 
 
 def describe_tree(
@@ -46,7 +48,7 @@ def describe_tree(
     example_case: Any,
     max_category_values: int,
 ) -> list[Node]:
-    """The root is first, and each node comes before its children."""
+    """Return the nodes of one tree, level by level from the root. The arguments are those of `plot_tree`."""
     trees = booster._model.trees
     if not -len(trees) <= tree_index < len(trees):
         raise IndexError(f"tree_index is {tree_index}, but the model has {len(trees)} trees")
@@ -55,7 +57,7 @@ def describe_tree(
         if info not in _INFO:
             raise ValueError(f"show_info has {info!r}, which is not one of {', '.join(_INFO)}")
     tree = trees[tree_index]
-    writer = _Writer(booster, tree, show_info, precision, max_category_values)
+    writer = _NodeWriter(booster, tree, show_info, precision, max_category_values)
     codes = [0 if tree.num_leaves > 1 else ~0]
     nodes = [writer.node(codes[0])]
     for index, code in enumerate(codes):
@@ -81,7 +83,9 @@ def _leaf_of(example: Any, booster: Booster, tree_index: int) -> int:
     return int(np.ravel(leaves)[class_index])
 
 
-class _Writer:
+class _NodeWriter:
+    """Writes the text of one tree's nodes."""
+
     def __init__(
         self, booster: Booster, tree: Tree, show_info: Sequence[str], precision: int | None, most_categories: int
     ) -> None:
@@ -92,7 +96,7 @@ class _Writer:
         self._precision, self._most_categories = precision, max(most_categories, 1)
 
     def node(self, code: int) -> Node:
-        """`code` is a split, or `~leaf`."""
+        """Return the node for `code`, which is the index of a split, or `~index` for a leaf."""
         tree = self._tree
         if code < 0:
             lines = [f"leaf {~code}", *self._statistics(_LEAF_INFO, ~code, tree.leaf_count)]
@@ -119,6 +123,7 @@ class _Writer:
         return f"≤ {self._number(threshold)}{exception}"
 
     def _membership(self, split: int, feature: int) -> tuple[list[str], str]:
+        """Return the lines that list a categorical split's categories, and a tooltip if they leave some out."""
         tree, names = self._tree, self._categories.get(feature, [])
         assert tree.cat_boundaries is not None
         assert tree.cat_threshold is not None

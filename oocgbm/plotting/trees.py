@@ -1,4 +1,4 @@
-"""One tree, as a matplotlib plot or a Graphviz graph."""
+"""Draws one tree, as a matplotlib plot or a Graphviz graph."""
 
 import html
 from collections.abc import Collection
@@ -30,7 +30,7 @@ def plot_tree(
     max_category_values: int = 10,
     **kwargs: Any,
 ) -> Any:
-    """Draw one tree of a Booster or an estimator, with matplotlib alone. Returns the axes.
+    """Draw one tree of a Booster or an estimator, with matplotlib alone, and return the axes.
 
     `show_info` adds any of "split_gain", "internal_value", "internal_weight", "internal_count", "leaf_weight",
     "leaf_count" and "data_percentage" to the nodes. `orientation` is "horizontal" or "vertical". `example_case` is an
@@ -59,7 +59,7 @@ def create_tree_digraph(
     max_category_values: int = 10,
     **kwargs: Any,
 ) -> Any:
-    """The tree of `plot_tree` as a `graphviz.Digraph`, whose constructor gets `kwargs`."""
+    """Return the tree of `plot_tree` as a `graphviz.Digraph`, whose constructor gets `kwargs`."""
     graphviz = optional_module("graphviz", "create_tree_digraph needs graphviz, unlike plot_tree: pip install graphviz")
     nodes = describe_tree(booster_of(booster), tree_index, show_info, precision, example_case, max_category_values)
     graph = graphviz.Digraph(**kwargs)
@@ -88,5 +88,5 @@ def _is_horizontal(orientation: str) -> bool:
 
 
 def _escaped(text: str) -> str:
-    r"""Graphviz reads markup, and also replaces \N and the like."""
+    r"""Escape text for a label, because Graphviz reads markup in it and also replaces \N and the like."""
     return html.escape(text).replace("\\", "\\\\")

@@ -13,7 +13,7 @@ import oocgbm
 from awkward_names import LONG_NAME, NAMES, SHOWN, awkward_model_text
 from command_line import call, error_of, succeeded, write_table
 from lightgbm_models import awkward_table, train_lightgbm
-from oocgbm.inspection.findings import Curve
+from oocgbm.inspection.facts import Curve
 from oocgbm.inspection.line_chart import line_chart
 from oocgbm.inspection.page import render_page
 from oocgbm.inspection.report_file import Report

@@ -1,4 +1,7 @@
-"""The facts that both the terminal and the page show. Users' text in them is raw, and their number is bounded."""
+"""Derives the figures that both the terminal and the page show.
+
+Each list has a bounded length. A user's names are not escaped here, so whoever shows them must do that.
+"""
 
 from typing import NamedTuple
 
@@ -16,34 +19,42 @@ FEATURE_FIGURES = ("Share", "Gain", "Splits")
 
 
 class Feature(NamedTuple):
+    """One feature's importance. `share` is its fraction of the gain of all the features."""
+
     name: str
     gain: float
-    share: float  # of all the gain
+    share: float
     splits: int
 
     def figures(self) -> list[str]:
+        """Return the cells that go under the headings `FEATURE_FIGURES`."""
         return [format_share(self.share), format_value(self.gain), f"{self.splits:,}"]
 
 
 class Curve(NamedTuple):
+    """A value for each round from `first_round` on, which counts from 1. A round without a value has NaN."""
+
     name: str
-    first_round: int  # counted from 1
-    values: np.ndarray  # NaN where there is none
+    first_round: int
+    values: np.ndarray
 
     def at(self, round_number: int | None) -> tuple[int, float]:
-        """That round and its value, or else the last."""
+        """Return (round, value) for this round, or for the last round if the curve does not include it."""
         last = self.first_round + len(self.values) - 1
         chosen = round_number if round_number and self.first_round <= round_number <= last else last
         return chosen, float(self.values[chosen - self.first_round])
 
 
 class Phase(NamedTuple):
+    """The time that a run spent on one kind of work. `share` is its fraction of the whole run."""
+
     name: str
     seconds: float
     share: float
 
 
 def model_facts(model: Model) -> dict[str, str]:
+    """Return a summary of the model, as a text for each heading."""
     leaves = [tree.num_leaves for tree in model.trees]
     used = len(np.unique(model.join_trees("split_feature", np.int64)))
     facts = {
@@ -65,7 +76,7 @@ def _spread(counts: list[int]) -> str:
 
 
 def top_features(model: Model, most: int) -> list[Feature]:
-    """By gain. A converted model may have none, and is then ranked by splits."""
+    """Return up to `most` used features, by descending gain. Splits decide for a converted model without gains."""
     gains = np.nan_to_num(model.feature_importance("gain"), posinf=1e300)
     splits = np.bincount(model.join_trees("split_feature", np.int64), minlength=len(gains))
     total = gains.sum() or 1
@@ -74,13 +85,13 @@ def top_features(model: Model, most: int) -> list[Feature]:
 
 
 def gain_curve(model: Model) -> Curve:
-    """How much each round improved the fit to the training data, which any model file can tell."""
+    """Return the gain of each round's splits. It stands in for a learning curve, as it needs only the model file."""
     gains = np.array([tree.split_gain.sum() for tree in model.trees], np.float64)
     return Curve("training", 1, gains.reshape(-1, model.trees_per_round).sum(axis=1))
 
 
 def learning_curves(report: Report) -> tuple[dict[str, list[Curve]], int]:
-    """By metric, and how many more curves were left out."""
+    """Return each metric's curves, one for each data set, and the number of curves left out to keep it short."""
     curves: dict[str, list[Curve]] = {}
     left_out = 0
     for name, metrics in report.metrics.items():
@@ -97,18 +108,19 @@ def time_curve(report: Report) -> Curve:
 
 
 def _ending_with_run(name: str, values: np.ndarray, report: Report) -> Curve:
-    """A continued or resumed run has no values for its first rounds."""
+    """Return a curve that ends at the run's last round. A continued or resumed run lacks the earliest values."""
     return Curve(name, max((report.rounds or 0) - len(values), 0) + 1, values)
 
 
-def phases(report: Report) -> list[Phase]:
-    """The longest first."""
+def longest_phases(report: Report) -> list[Phase]:
+    """Return the phases that took the most time, the longest first."""
     total = sum(report.seconds.values())
     longest = sorted(report.seconds.items(), key=lambda pair: -pair[1])[:_MOST_PHASES]
     return [Phase(name, seconds, seconds / total) for name, seconds in longest if seconds]
 
 
 def run_facts(report: Report) -> dict[str, str]:
+    """Return a summary of the run, as a text for each heading. What the report lacks is left out."""
     times, facts = report.round_seconds, {}
     if device := report.device_name or report.device:
         facts["Device"] = device
@@ -148,7 +160,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_share(share: float) -> str:
-    """Among very many features, even the first has a small one."""
+    """Return a fraction as a percentage. Tiny ones, which are common in wide tables, get more digits."""
     return f"{share:.3%}" if 0 < share < 0.001 else f"{share:.1%}"
 
 
