@@ -1,7 +1,7 @@
-"""What the binning kernels of both devices take and give.
+"""What a back end implements in order to bin arrays: a `Binner` and its `Packer`.
 
-`values` is always a float32 or float64 matrix `[rows, any columns]` on the binner's device, with no negative
-stride, and `columns` is an int64 host array that picks its columns. Neither is copied or changed.
+`values` is always a float32 or float64 matrix `[rows, any columns]` on the binner's device, with no negative stride,
+and `columns` is an int64 host array that picks its columns. Neither is copied or changed.
 """
 
 import dataclasses
@@ -18,12 +18,12 @@ ZERO_THRESHOLD = float(np.float32(1e-35))
 
 @dataclasses.dataclass(frozen=True)
 class ColumnSummary:
-    """One entry a column. Summaries of row ranges add up to the same result in any order."""
+    """The range, NaNs and checksum of each column. Summaries of row ranges add up to the same in any order."""
 
-    minimum: np.ndarray  # float64; +inf where there is no number
-    maximum: np.ndarray  # float64; -inf where there is no number
-    has_nan: np.ndarray  # bool
-    checksum: np.ndarray  # uint64: of the values as float64 and their row numbers; a sum that wraps
+    minimum: np.ndarray  # This is float64, and +inf for a column without a number.
+    maximum: np.ndarray  # This is float64, and -inf for a column without a number.
+    has_nan: np.ndarray
+    checksum: np.ndarray  # This uint64 sum, which wraps, mixes each value as float64 with its row number.
 
     @classmethod
     def of_no_rows(cls, columns: int) -> "ColumnSummary":
@@ -32,7 +32,7 @@ class ColumnSummary:
         )
 
     def add(self, other: "ColumnSummary", columns: slice | np.ndarray = slice(None)) -> None:
-        """Takes in more rows of some of the columns."""
+        """Merges in the summary of more rows, which covers the given `columns` of this one."""
         self.minimum[columns] = np.minimum(self.minimum[columns], other.minimum)
         self.maximum[columns] = np.maximum(self.maximum[columns], other.maximum)
         self.has_nan[columns] |= other.has_nan
@@ -48,45 +48,48 @@ class BinLayout:
     -ZERO_THRESHOLD but predicts that very value as zero, so it is binned as the next double above.
     """
 
-    word_starts: np.ndarray  # int64 [8 * groups + 1]
-    shifts: np.ndarray  # int32 by slot: the first bit in the word
-    nan_bins: np.ndarray  # int32 by slot
-    edge_starts: np.ndarray  # int64 by slot, into `edges`
-    edge_counts: np.ndarray  # int32 by slot
-    edges: np.ndarray  # float64; a slot's ascend and end with +inf
+    word_starts: np.ndarray  # This is int64 [8 * groups + 1].
+    shifts: np.ndarray  # Each slot starts at this bit of its word (int32).
+    nan_bins: np.ndarray  # Each slot puts NaN into this bin (int32).
+    edge_starts: np.ndarray  # Each slot's edges start at this index of `edges` (int64).
+    edge_counts: np.ndarray  # Each slot has this many edges (int32).
+    edges: np.ndarray  # Each slot's edges ascend, and end with +inf (float64).
 
     @property
     def groups(self) -> int:
         return len(self.word_starts) // GROUP_WORDS
 
     def arrays(self) -> tuple[np.ndarray, ...]:
-        """In the order of the kernels' arguments."""
+        """Returns the layout's arrays in the order that the kernels take them."""
         return self.word_starts, self.shifts, self.nan_bins, self.edge_starts, self.edge_counts, self.edges
 
 
 class Packer(Protocol):
-    """Collects packed rows, up to the capacity that it was made with."""
+    """Bins rows and collects them in packed form, up to the capacity that it was made with."""
 
     def pack(self, values: Any, columns: np.ndarray, at_row: int) -> None:
-        """Bins column `columns[slot]` into each slot, and keeps the result from row `at_row` on."""
+        """Bins column `columns[slot]` into each slot, and keeps the packed rows from row `at_row` on."""
 
     def fetch(self, rows: int) -> np.ndarray:
-        """The first rows, as a host array uint8 `[groups, rows, 32]`.
+        """Returns the first `rows` packed rows, as a host array uint8 `[groups, rows, 32]`.
 
         Two buffers take turns, so that the result can be written out until the next `fetch` has returned.
         """
 
 
 class Binner(Protocol):
+    """The kernels that turn batches of values into bins, on the device where the values lie."""
+
     def summarize(self, values: Any, columns: np.ndarray, first_row: int) -> ColumnSummary:
-        """`first_row` is the number of the first row in the whole table."""
+        """Summarises these columns of a batch. `first_row` is the number of its first row in the whole table."""
 
     def gather(self, values: Any, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """A host array `[len(columns), len(rows)]` of the same type as `values`."""
+        """Returns the values at these columns and rows, as a host array `[columns, rows]` of the same type."""
 
-    def packer(self, layout: BinLayout, capacity: int) -> Packer: ...
+    def packer(self, layout: BinLayout, capacity: int) -> Packer:
+        """Makes a `Packer` with room for `capacity` rows."""
 
 
 def element_strides(values: Any) -> tuple[int, int]:
-    """The steps from one row and from one column to the next, in elements."""
+    """Returns a matrix's steps from one row to the next and from one column to the next, in elements."""
     return values.strides[0] // values.itemsize, values.strides[1] // values.itemsize

@@ -29,25 +29,29 @@ from oocgbm_kernels.records import (
 
 
 class LayoutTables(NamedTuple):
+    """The tables from which the kernels learn where each feature lies, in a packed row and in a histogram."""
+
     groups: Buffer
-    """GROUP [groups]."""
+    """One GROUP record for each group."""
     column_bits: Buffer
-    """uint8 [groups, 32]: the width of the features that start in each byte, or 0."""
+    """The width in bits of the features that start in each byte, or 0 if none does, as uint8 [groups, 32]."""
     lanes: Buffer
-    """FEATURE_LANE [bands, 32]."""
+    """The features of each band, as FEATURE_LANE [bands, 32]."""
     band_cells: Buffer
-    """int64 [bands]: the first cell of the band's group."""
+    """The first cell of each band's group, as int64."""
 
 
 @dataclass(frozen=True)
 class HistogramLayout:
+    """The places of a table's features in a histogram, and in the bit masks that hold sets of features."""
+
     tables: LayoutTables
     cell_starts: np.ndarray
-    """int64 [groups + 1]."""
+    """Each group's first cell, and then the number of cells, as int64."""
     band_starts: np.ndarray
-    """int64 [groups + 1]."""
+    """Each group's first band, and then the number of bands, as int64."""
     feature_lanes: np.ndarray
-    """int64 [features]: each feature's place in the flattened `tables.lanes`, or -1 if it has none."""
+    """Each feature's index in the flattened `tables.lanes`, or -1 if it has no place, as int64."""
 
     @classmethod
     def create(
@@ -64,7 +68,11 @@ class HistogramLayout:
         directions: np.ndarray | int = 0,
         missing_zero_bin: np.ndarray | int = -1,
     ) -> "HistogramLayout":
-        """`directions` are the monotone constraints. `missing_zero_bin` is -1 unless zero counts as missing."""
+        """Lays out the histogram of features that are packed at these offsets, shifts and widths.
+
+        `directions` are the monotone constraints. `missing_zero_bin` is the bin of zero where zero counts as missing,
+        and otherwise -1.
+        """
         group_count = len(group_widths)
         group, column = np.divmod(byte_offset.astype(np.int64), LANES)
         bits = bits.astype(np.int64)
@@ -110,18 +118,18 @@ class HistogramLayout:
         return cls(tables, cell_starts, band_starts, feature_lanes)
 
     def holding(self, features: np.ndarray, of: "HistogramLayout") -> "HistogramLayout":
-        """This geometry, with place i holding feature `features[i]` of the layout `of`, or NO_FEATURE."""
-        held = features != NO_FEATURE
-        lanes, places = self.tables.lanes.copy(), self.feature_lanes[held]
+        """Returns a layout with the same places, where place i holds feature `features[i]` of `of`, or NO_FEATURE."""
+        is_filled = features != NO_FEATURE
+        lanes, places = self.tables.lanes.copy(), self.feature_lanes[is_filled]
         lanes["feature"] = NO_FEATURE
         for field in ("feature", "num_bins", "flags"):
-            lanes.reshape(-1)[field][places] = of.tables.lanes.reshape(-1)[field][of.feature_lanes[features[held]]]
+            lanes.reshape(-1)[field][places] = of.tables.lanes.reshape(-1)[field][of.feature_lanes[features[is_filled]]]
         feature_lanes = np.full(len(of.feature_lanes), -1)
-        feature_lanes[features[held]] = places
+        feature_lanes[features[is_filled]] = places
         return replace(self, tables=self.tables._replace(lanes=lanes), feature_lanes=feature_lanes)
 
     def renumbered(self, features: np.ndarray, count: int) -> "HistogramLayout":
-        """With feature i known as `features[i]`, among `count` features of which the others have no place."""
+        """Returns this layout with feature i numbered `features[i]`. The rest of `count` features get no place."""
         lanes, feature_lanes = self.tables.lanes.copy(), np.full(count, -1)
         lanes.reshape(-1)["feature"][self.feature_lanes] = features
         feature_lanes[features] = self.feature_lanes
@@ -133,7 +141,7 @@ class HistogramLayout:
 
     @property
     def most_categories(self) -> int:
-        """The bins of the largest categorical feature, or 0."""
+        """The number of bins in the largest categorical feature, or 0 if there is none."""
         lanes = self.tables.lanes
         return int(lanes["num_bins"][lanes["flags"] & IS_CATEGORICAL != 0].max(initial=0))
 
@@ -142,7 +150,7 @@ class HistogramLayout:
         return sum(table.nbytes for table in self.tables)
 
     def placed(self, put: Callable[[np.ndarray], Buffer]) -> LayoutTables:
-        """The tables in a device's memory."""
+        """Returns the tables in a device's memory, given that device's `put`."""
         return LayoutTables(*map(put, self.tables))
 
     def panel(self, groups: range) -> Panel:
@@ -152,12 +160,12 @@ class HistogramLayout:
         return Panel(groups, cells, bands)
 
     def mask_of(self, features: np.ndarray) -> np.ndarray:
-        """uint32 [bands], with the bits set of those of these features that have a place."""
+        """Returns a set of features as a bit mask, uint32 [bands]. Features that have no place are left out."""
         places = self.feature_lanes[features]
         chosen = np.zeros(self.bands * LANES, bool)
         chosen[places[places >= 0]] = True
         return np.packbits(chosen, bitorder="little").view("<u4")
 
     def groups_of(self, mask: np.ndarray) -> np.ndarray:
-        """The groups that hold a feature of `mask`."""
+        """Returns the numbers of the groups that hold a feature of `mask`."""
         return np.flatnonzero(np.bitwise_or.reduceat(mask, self.band_starts[:-1]))

@@ -1,12 +1,16 @@
-"""What a device offers: memory, copies and the kernels. The CPU and CUDA give bit-identical results.
+"""What a back end implements: a `Device`, which owns memory and copies, and its `Kernels`.
 
-Row state has one line per tree of a round: scores are float64 [trees, rows], gradients float32 [trees, rows, 2],
-and nodes int32 [trees, rows], each `2 * node`, plus 1 for a row that is out of the bag. Calls may return before
-the work is done; they run in order, and `get` and `synchronize` wait for them.
+Calls may return before their work is done. They run in order, and `get` and `synchronize` wait for them.
 
-The *word sum* of a line is the sum of its 32-bit words, or of its bytes if its values are bytes. An argument that ends
-in `_sums` is int64 [lines]. The kernel adds the words that it writes to that array, and subtracts those that it
-replaces or *spends*, which means that it is the last to read them.
+A *row* is always a row of the training table, and a *line* is one entry along the first axis of a buffer. Row state has
+one line for each tree of a round: scores are float64 [trees, rows], gradients with their hessians are float32 [trees,
+rows, 2], and nodes are int32 [trees, rows]. A row's entry in nodes is `2 * node`, plus 1 if the row is out of the bag.
+`selected` is uint8 [rows], with 0 for a row that the model does not train on, or None if it trains on all.
+`row_numbers` numbers the rows within the whole table: it is int64 [rows], or the first number if they are consecutive.
+
+The *word sum* of a line is the sum of its 32-bit words, or of its bytes if its values are bytes. It lets training
+notice damaged memory. An argument whose name ends in `_sums` is int64 [lines] and holds word sums. The kernel adds the
+words that it writes, and subtracts those that it replaces or *spends*, which means that it is the last to read them.
 """
 
 from contextlib import AbstractContextManager
@@ -44,27 +48,33 @@ class DeviceMemoryError(DeviceError):
 
 
 class Kernels(Protocol):
+    """The arithmetic of training. Every back end must give the same bits as the one for the CPU."""
+
     row_list_bytes: int
-    """Bytes that one row takes in `RowLists`."""
+    """The bytes that one row takes in `RowLists`, for the memory plan."""
 
     def compute_gradients(
         self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer
     ) -> None:
-        """A row whose uint8 in `selected` is 0 weighs nothing."""
+        """Writes each row's weighted gradient and hessian of the loss. A row that is not selected gets zeros."""
 
     def rank_gradients(
         self, rules: RankRules, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
     ) -> None:
-        """Of lambdarank, for the queries between int64 `starts`, each with at most `MOST_RANKED_ROWS` on a GPU.
+        """Writes the gradients of lambdarank for the queries whose rows lie between consecutive int64 `starts`.
 
-        A query is passed over if its first row is not selected, or if all its labels are equal.
+        On a GPU a query has at most `MOST_RANKED_ROWS` rows. Nothing is written for a query whose first row is not
+        selected, or whose labels are all equal.
         """
 
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
-        """Counts the float32 exponents into int64 [trees, 2, 256]."""
+        """Adds to int64 [trees, 2, 256] `counts` how many gradients and hessians have each float32 exponent."""
 
     def new_key_table(self, groups: int, buckets: int) -> Buffer:
-        """Empty KEY_BUCKET [copies, groups, buckets]. A row may be counted into any copy."""
+        """Allocates the empty KEY_BUCKET [copies, groups, buckets] that `count_residuals` and `count_sizes` fill.
+
+        A group is a set of rows, such as a leaf. A row may be counted into any copy, so the caller merges them.
+        """
 
     def count_residuals(
         self,
@@ -76,13 +86,19 @@ class Kernels(Protocol):
         ranges: Buffer,
         table: Buffer,
     ) -> None:
-        """For one tree: counts label minus score of the in-bag rows that lie in their leaf's KEY_RANGE."""
+        """Counts the residuals (label minus score) of one tree's in-bag rows into `table`, to find leaves' quantiles.
+
+        `node_leaves` maps each node to its leaf. A residual counts only if it lies in its leaf's KEY_RANGE in `ranges`.
+        """
 
     def count_sizes(self, gradients: Buffer, selected: Buffer | None, ranges: Buffer, table: Buffer) -> None:
-        """The same for the sizes that `Thinning` compares, as one group, in which each row weighs 1."""
+        """Counts the selected rows' gradient sizes into `table`, to find the threshold of GOSS.
+
+        `Thinning` defines the size. The rows are one group, with one KEY_RANGE, and each weighs 1.
+        """
 
     def thin_rows(self, gradients: Buffer, labels: Buffer, row_numbers: Buffer | int, key: int, rule: Thinning) -> None:
-        """Boosts the rows that are drawn, and marks those that are not with `DROPPED_HESSIAN`."""
+        """Samples rows by `rule`: it scales up those that it draws, and gives those it drops `DROPPED_HESSIAN`."""
 
     def start_trees(
         self,
@@ -95,14 +111,14 @@ class Kernels(Protocol):
         totals: Buffer,
         node_sums: Buffer,
     ) -> None:
-        """Puts every row in node 0. `row_numbers` is int64 [rows] or the first.
+        """Puts every row in the root of each tree, draws the bag, and adds up the roots' totals.
 
-        No unselected or dropped row is in the bag. Adds the bag's gradients and hessians, times float32 [trees, 2] and
-        rounded, to int64 [trees, 2].
+        A row that is not selected, or was dropped by `thin_rows`, is out of the bag. The bag's gradients and hessians
+        are multiplied by float32 [trees, 2] `scales`, rounded, and added to int64 [trees, 2] `totals`.
         """
 
     def route_rows(self, page: Page, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
-        """Moves each row down as far as it goes. `routes` covers every child."""
+        """Moves each row's entry in `nodes` down the splits in `routes`, which must have an entry for every child."""
 
     def add_trees(
         self,
@@ -114,12 +130,13 @@ class Kernels(Protocol):
         first_row: int,
         score_sums: Buffer,
     ) -> None:
-        """Takes the page's rows, which are those of `scores` from `first_row` on, down finished trees.
+        """Adds the leaf values of finished trees to the scores of the page's rows, which start at `first_row`.
 
-        `roots` is int32 [rounds, lines of `scores`]. Round by round, each row adds the float64 of its leaf.
+        `roots` is int32 [rounds, lines of `scores`], and `node_values` is float64 [nodes]. Rounds are added in order.
         """
 
-    def new_row_lists(self, capacity: int, buckets: int) -> RowLists: ...
+    def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
+        """Allocates what `list_rows` fills, with room for `capacity` rows in up to `buckets` buckets."""
 
     def list_rows(
         self,
@@ -130,18 +147,25 @@ class Kernels(Protocol):
         lists: RowLists,
         bucket_rows: Buffer,
     ) -> None:
-        """Sorts in-bag rows into `lists` by int32 [trees, nodes] (-1 skips), and adds their counts to `bucket_rows`."""
+        """Sorts the in-bag rows and their gradients into `lists` by bucket, and adds the counts to `bucket_rows`.
+
+        `buckets` is a table of BUCKET. `node_buckets` is int32 [trees, nodes], with each node's bucket or -1 to skip
+        it.
+        """
 
     def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
-        """Zeroes the buckets' slots of int64 [slots, cells, 2]."""
+        """Zeroes the panel's cells in each bucket's slot of `histograms`, which is int64 [slots, cells, 2]."""
 
     def build_histograms(
         self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
     ) -> None:
-        """Adds each listed row's scaled and rounded gradients to its bins, for the groups of `page`."""
+        """Adds each listed row's scaled and rounded gradient and hessian to its bins in the groups of `page`."""
 
     def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
-        """For each (parent, left, right) of int32 [n, 3] in turn, sums those slots, and the same `bucket_rows`."""
+        """Makes parents' histograms, and their entries in `bucket_rows`, by adding up those of their children.
+
+        `sums` is int32 [parents, 3], with the slots of a parent and its two children. Its lines are taken in order.
+        """
 
     def find_splits(
         self,
@@ -155,10 +179,11 @@ class Kernels(Protocol):
         best: Found,
         feature_gains: Buffer | None,
     ) -> None:
-        """Improves `best` with the panel's features.
+        """Searches the panel's features for each NODE_SEARCH in `searches`, and keeps any better split in `best`.
 
-        Only the features in a search's parent mask are subtracted and searched. Those with an admissible split make
-        up its own mask. Those that may also win raise their entry in float32 [lines, bands * 32] to its gain.
+        Only the features in a search's parent mask are subtracted and searched. Those that have a valid split are
+        written to its own mask. If such a feature may also win, its entry in float32 [lines, bands * 32]
+        `feature_gains` is raised to its gain.
         """
 
     def sum_leaves(
@@ -170,83 +195,97 @@ class Kernels(Protocol):
         totals: Buffer,
         gradient_sums: Buffer | None,
     ) -> None:
-        """Adds in-bag gradients and hessians, times float32 [trees, 2], and counts to int64 [trees, leaves, 3].
+        """Adds each leaf's in-bag gradients, hessians and row count to int64 [trees, leaves, 3] `totals`.
 
-        It spends the gradients if it is given their sums.
+        The values are first multiplied by float32 [trees, 2] `scales` and rounded. Given `gradient_sums`, it spends the
+        gradients.
         """
 
     def add_leaf_values(
         self, nodes: Buffer, node_values: Buffer, scores: Buffer, node_sums: Buffer, score_sums: Buffer
     ) -> None:
-        """Adds float64 [trees, nodes] to the score of every row, in the bag or not. It spends the nodes."""
+        """Adds its node's value, from float64 [trees, nodes], to every row's score. It spends the nodes."""
 
     def copy_bits(
         self, source: Page, source_rows: Buffer | int, moves: Moves, target: Page, first_target_row: int
     ) -> None:
-        """Copies bits of the int32 `source_rows`, or of that many first rows, to consecutive rows of `target`."""
+        """Copies the bits that `moves` names, from some rows of `source` to consecutive rows of `target`.
+
+        `source_rows` is an int32 list of rows, or a count of rows from the first.
+        """
 
     def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
-        """Adds `sign` times the sum of each line of uint32 or uint8 [lines, items], less `expected`, to `totals`."""
+        """Adds `sign` times each line's word sum, less `expected`, to `totals`. `words` is 2-D uint32 or uint8."""
 
     def checksum_strips(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Returns the uint64 XXH3 of these parts of a flat uint8 buffer. Each has `LEAST_CHECKSUM_BYTES` or more."""
+        """Returns the uint64 XXH3 of byte ranges of flat uint8 `buffer`. Each has `LEAST_CHECKSUM_BYTES` or more."""
 
 
 class Marker(Protocol):
-    """A point in a queue of work."""
+    """A point in a device's queue of work, which the host can wait for."""
 
     @property
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """Whether all the work before this point has finished. Asking does not wait."""
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Waits until all the work before this point has finished."""
 
 
 class CopyQueue(Protocol):
-    """Copies to the device that overlap the kernels."""
+    """A queue of copies from the host to the device. They run in order, at the same time as the kernels."""
 
     def copy(self, target: Buffer, offset: int, source: np.ndarray) -> None:
-        """Starts to copy `source` into `target`, from its byte `offset` on."""
+        """Starts to copy `source` into `target` at byte `offset`. `source` must not change until that is done."""
 
-    def mark(self) -> Marker: ...
+    def mark(self) -> Marker:
+        """Returns a marker that is reached when the copies started so far have finished."""
 
 
 class Device(Protocol):
+    """A processor that runs the kernels, with its memory. Buffers are sliced, reshaped and viewed as in NumPy."""
+
     kind: str
-    """`cpu` or `cuda`."""
+    """The value of `device_type` that chooses this back end: `cpu` or `cuda`."""
     name: str
+    """What the log and the report call the device."""
     is_host: bool
     """Whether buffers are plain host memory, which files can be read into."""
     is_integrated: bool
     """Whether this is a GPU whose memory is the machine's RAM."""
     kernels: Kernels
     peak_bytes: int
-    """The most GPU memory held since `reset_peak`."""
+    """The most GPU memory that the device's buffers have taken since `reset_peak`."""
 
     def activate(self) -> AbstractContextManager[None]:
-        """Surrounds all other calls. Turns the driver's failures into `DeviceError`."""
+        """Returns the context in which to use the device. It turns the driver's failures into `DeviceError`."""
 
     def reselecting(self) -> AbstractContextManager[None]:
-        """Surrounds users' code, which may select another GPU or stream and leave it selected."""
+        """Returns a context for users' code, which may select another GPU or stream. On exit it restores ours."""
 
     def free_bytes(self) -> int:
-        """Of a GPU's memory; 0 for the CPU."""
+        """Returns how much of the GPU's memory is free, or 0 for the CPU."""
 
-    def reset_peak(self) -> None: ...
+    def reset_peak(self) -> None:
+        """Starts the measurement of `peak_bytes` afresh."""
 
-    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer: ...
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
+        """Allocates an uninitialised buffer, which is freed when dropped. A record may become an axis of bytes."""
 
-    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer: ...
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
+        """Allocates a buffer of zeros."""
 
-    def clear(self, buffer: Buffer) -> None: ...
+    def clear(self, buffer: Buffer) -> None:
+        """Fills a contiguous buffer with zeros."""
 
     def put(self, array: np.ndarray) -> Buffer:
-        """The contiguous `array` on the device. The caller must not touch it afterwards."""
+        """Returns a buffer with the values of `array`. The two may share memory, so do not use `array` again."""
 
     def get(self, buffer: Buffer) -> np.ndarray:
-        """`buffer` on the host. Records may come back as bytes: view them as their type."""
+        """Waits for `buffer` and returns it as a host array. Records may come as bytes: view them as their type."""
 
     def locate(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
-        """Returns an int64 *location* for each of these byte offsets in `buffer`, which is valid while that lives.
+        """Returns an int64 *location* for each of these byte offsets in `buffer`. It is valid while `buffer` lives.
 
         Only the device knows what a location means, so it need not be an address. Callers only pass it to `page`.
         """
@@ -261,19 +300,22 @@ class Device(Protocol):
         """
 
     def upload(self, target: Buffer, source: np.ndarray) -> None:
-        """Copies in order with the kernels. A pinned `source` must stay as it is until that is done."""
+        """Queues a copy to the device, in order with the kernels. Do not change a pinned `source` before it ends."""
 
-    def download(self, target: np.ndarray, source: Buffer) -> None: ...
+    def download(self, target: np.ndarray, source: Buffer) -> None:
+        """Queues a copy to the host, in order with the kernels. Call `synchronize` before reading `target`."""
 
-    def new_copy_queue(self) -> CopyQueue: ...
+    def new_copy_queue(self) -> CopyQueue:
+        """Returns a new queue, whose copies do not wait for the kernels."""
 
     def mark(self) -> Marker:
-        """The point that the kernels queued so far will reach."""
+        """Returns a marker that is reached when the kernels and copies queued on the device so far have finished."""
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Waits for the kernels, uploads and downloads queued so far. It does not wait for a `CopyQueue`."""
 
 
 def page_of_addresses(device: Device, addresses: np.ndarray, groups: np.ndarray, rows: int) -> Page:
-    """`Device.page` for a device whose locations are addresses. One upload takes both tables, to save the scan time."""
+    """Implements `Device.page` where locations are addresses. Both tables go in one upload, which is faster."""
     tables = device.put(np.concatenate([addresses.view(np.int32), groups]))
     return Page(tables[: 2 * len(groups)].view(np.int64), tables[2 * len(groups) :], rows)

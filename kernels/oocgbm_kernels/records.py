@@ -10,140 +10,151 @@ Buffer = Any
 """An array in a device's own memory: NumPy's on the CPU, CuPy's on a GPU."""
 
 LANES = 32
-"""Bytes in a full group, and so cells in one line of a histogram."""
+"""The bytes in a full group of a packed row. It is also the number of cells in one line of a histogram."""
 
 CELL_BYTES = 16
-"""A histogram cell is an int64 gradient sum and an int64 hessian sum."""
+"""The size of a histogram's cell, which is an int64 sum of gradients and an int64 sum of hessians."""
 
 EXPONENTS = 256
-"""Distinct exponents of a float32."""
+"""How many exponents a float32 can have."""
 
 MAX_BUCKETS = 4096
-"""The most nodes whose rows one call can list; their counters must fit a GPU's shared memory."""
+"""The most buckets that one call of `list_rows` takes. Their counters must fit a GPU's shared memory."""
 
 LEAST_CHECKSUM_BYTES = 244
-"""XXH3 treats shorter input differently, which the GPU's kernel does not. It takes whole 4-byte words."""
+"""The least that `checksum_strips` hashes. The GPU's kernel lacks XXH3's short forms, and takes whole 4-byte words."""
 
 MOST_RANKED_ROWS = 4096
-"""The longest query that a GPU ranks; its order must fit the shared memory of a warp."""
+"""The most rows in a query that a GPU ranks. Their order must fit the shared memory of a warp."""
 
 NO_FEATURE = -1
 
+# These are the bits of FEATURE_LANE's `flags`. INCREASING and DECREASING are monotone constraints.
 HAS_NAN_BIN = 1
 FIRST_BIN_IS_COMMONEST = 2
 IS_CATEGORICAL = 4
 INCREASING, DECREASING = 8, 16
 ZERO_IS_MISSING = 32
 ZERO_BIN_SHIFT = 8
-"""With ZERO_IS_MISSING, the flags hold the bin of zero from this bit on."""
+"""With ZERO_IS_MISSING, a feature's flags hold the bin of zero from this bit on."""
 
 DROPPED_HESSIAN = 0x80000000
-"""The bits of a float32 -0, which no loss gives. It marks a row that is left out of this round's trees."""
+"""The hessian that marks a row as left out of this round's trees: the bits of a float32 -0, which no loss gives."""
 
 LAST_ORDERED_ROW = 2**33 - 1
-"""Rows beyond this one count as this one, where a row's number must share a word with a float32's 31 bits."""
+"""The highest row number that fits KEY_BUCKET's `first`, beside a float32's 31 bits. Later rows count as this one."""
 
-# The kinds of split. Each says what `threshold` is.
+# These are the values of SPLIT's `kind`, which decides what its `threshold` means.
 BY_THRESHOLD = 0
-"""The last bin on the left."""
+"""A numerical split, whose `threshold` is the last bin that goes left."""
 ONE_CATEGORY = 1
-"""The one bin on the left."""
+"""A categorical split, whose `threshold` is the only bin that goes left."""
 LOWEST_CATEGORIES, HIGHEST_CATEGORIES = 2, 3
-"""How many bins go left, from that end of their order by mean gradient."""
+"""Categorical splits that send left the `threshold` bins with the lowest, or the highest, mean gradient."""
 WRONG_SUMS = 4
-"""No split: the feature's bins do not add up to the node's totals. Its gain is infinite, so that it is reported."""
+"""A fault, not a split: the feature's bins do not add up to the node's totals. It wins with an infinite gain."""
 
 
 def _record(**fields: str) -> np.dtype:
     return np.dtype(list(fields.items()), align=True)
 
 
+# A GROUP says where one group of a packed row has its cells in a histogram.
 GROUP = _record(
     first_cell="i8",
     cells="i4",
-    width="i2",
-    byte_values="i2",  # a bound on the group's byte values, or 0 if it holds 16-bit features
+    width="i2",  # The group takes this many bytes of a row.
+    byte_values="i2",  # Every byte of the group is below this. It is 0 if the group holds 16-bit features.
 )
 
+# A FEATURE_LANE describes one feature to the split search.
 FEATURE_LANE = _record(
-    feature="i4",  # NO_FEATURE for an unused lane
-    first_cell="i4",  # within the group; a feature's bins are LANES cells apart
+    feature="i4",  # An unused lane has NO_FEATURE.
+    first_cell="i4",  # This counts from the group's first cell. A feature's bins are LANES cells apart.
     num_bins="i4",
     flags="i4",
 )
 
+# A ROUTE is one node's split, in the form that sends the rows of a page to its children.
 ROUTE = _record(
-    left_child="i4",  # the right child is the next node; 0 leaves the rows where they are
-    strip="i4",  # within the page
-    width="i4",
-    bit_offset="i4",  # within the group
+    left_child="i4",  # The right child is the next node. With 0, the node has no split and its rows stay.
+    strip="i4",  # The feature lies in this strip of the page.
+    width="i4",  # The strip has this many bytes for each row.
+    bit_offset="i4",  # The feature starts at this bit of those bytes.
     bits="i4",
-    threshold="i4",  # bins up to this go left
-    flipped_bin="i4",  # but this one goes the other way; or -1
-    left_set="i4",  # unless 0, only the set that is there in `Routes.sets` goes left
+    threshold="i4",  # Bins up to this one go left.
+    flipped_bin="i4",  # This bin goes against the threshold, as that of missing values may. It is -1 if none does.
+    left_set="i4",  # Unless this is 0, it points into `Routes.sets`, and only the bins of that set go left.
 )
 
+# A MOVE copies some bits of a row from one page to another. Strips, widths and bits count as in a ROUTE.
 MOVE = _record(
     source_strip="i4",
     source_width="i4",
     source_bit="i4",
-    bits="i4",  # at most 32, within one aligned word on each side
+    bits="i4",  # On each side, the bits must lie within one aligned 32-bit word.
     target_strip="i4",
     target_width="i4",
     target_bit="i4",
 )
 
+# A BUCKET is the rows that are summed into one histogram: those of one node, or of several nodes of one tree.
 BUCKET = _record(
-    slot="i4",  # the histogram that takes this node's rows
-    gradient_scale="f4",
+    slot="i4",  # The histogram is this line of `histograms`.
+    gradient_scale="f4",  # Each value is multiplied by its scale, and then rounded to an integer.
     hessian_scale="f4",
 )
 
+# A NODE_SEARCH asks `find_splits` for the best split of one node.
 NODE_SEARCH = _record(
-    parent_rows="i8",
-    gradient="i8",  # the totals that each feature's bins must add up to
+    parent_rows="i8",  # When a sibling is subtracted, the node has this many rows less the sibling's.
+    gradient="i8",  # Each feature's bins must add up to these two totals.
     hessian="i8",
-    output="f8",
-    gradient_unit="f8",
+    output="f8",  # This is the node's value as a leaf, towards which path smoothing pulls its children.
+    gradient_unit="f8",  # An integer sum times its unit is the real sum.
     hessian_unit="f8",
-    slot="i4",
-    sibling_slot="i4",  # if not -1, `slot` still holds the parent's histogram, and this one is subtracted from it
-    bucket="i4",  # the node's own, or the sibling's when subtracting
-    parent_mask="i4",
-    mask="i4",
-    is_root="i4",  # then `output` is not known yet, and follows from the totals
-    gain_line="i4",  # the line of the feature gains that it raises
-    allowed_mask="i4",  # a line of the allowed features, or -1 for all
-    lower="f8",  # under monotone rules, the bounds on its children's values
+    slot="i4",  # The node's histogram is this line of `histograms`.
+    sibling_slot="i4",  # Unless this is -1, `slot` still holds the parent's histogram, and this one is subtracted.
+    bucket="i4",  # This entry of `bucket_rows` counts the node's rows, or the sibling's if that is subtracted.
+    parent_mask="i4",  # This line of `Masks.splittable` has the features to search.
+    mask="i4",  # This line of `Masks.splittable` receives the features that have a valid split.
+    is_root="i4",  # A root's `output` is not known yet, so the kernel computes it from the totals.
+    gain_line="i4",  # The search raises this line of `feature_gains`.
+    allowed_mask="i4",  # Only the features in this line of `Masks.allowed` may win. With -1, all may.
+    lower="f8",  # Under monotone constraints, the children's values are kept between these two bounds.
     upper="f8",
-    monotone_factor="f8",  # what is left of the gain of a monotone feature
-    feature_key="u8",  # a feature may win if its hash under this key is at most `feature_limit`
+    monotone_factor="f8",  # The monotone penalty multiplies the gain of a constrained feature by this.
+    feature_key="u8",  # A feature may win only if its hash under this key is at most `feature_limit`.
     feature_limit="u8",
-    threshold_key="u8",  # unless 0, a feature's hash under this key picks the one split of it that is tried
+    threshold_key="u8",  # Unless this is 0, each feature tries only the split that its hash under this key picks.
 )
 
+# A KEY_RANGE is the values that one step of the search for a quantile counts. A value's *key* is an int64 that sorts
+# as the value does: the bits of its float64, with all but the sign flipped if it is negative.
 KEY_RANGE = _record(
-    low="i8",  # a key is a float64's bits, with all but the sign flipped if it is negative
+    low="i8",  # The range includes both of its ends.
     high="i8",
-    shift="i8",  # a key's bucket is (key - low) >> shift
+    shift="i8",  # A key goes into the bucket (key - low) >> shift.
 )
 
+# A KEY_BUCKET sums up the rows whose keys fell into one part of a KEY_RANGE.
 KEY_BUCKET = _record(
     weight="i8",
-    lowest="i8",
+    lowest="i8",  # The rows' keys run from `lowest` to `highest`.
     highest="i8",
-    first="i8",  # orders the rows by number; its low 31 bits are the first row's float32 weight
+    first="i8",  # The high bits order the rows by number, and the low 31 are the first row's float32 weight.
 )
 
+# A SPLIT is the answer to a NODE_SEARCH. Its sums are integers, as in the histograms.
 SPLIT = _record(
     gain="f8",
     left_gradient="i8",
     left_hessian="i8",
-    left_rows="i8",  # LightGBM's estimate from the hessians
+    left_rows="i8",  # This count is estimated from the hessians, as in LightGBM.
     gradient="i8",
     hessian="i8",
-    rows="i8",  # exact
-    feature="i4",  # NO_FEATURE if there is no admissible split; then only the totals count
+    rows="i8",  # This count, of the whole node, is exact.
+    feature="i4",  # NO_FEATURE means that there is no valid split, and that only the node's totals are filled in.
     threshold="i4",
     missing_left="i4",
     kind="i4",
@@ -151,20 +162,24 @@ SPLIT = _record(
 
 
 def no_splits(count: int) -> np.ndarray:
+    """Returns `count` SPLIT records that hold no split yet, for a search to improve on."""
     splits = np.zeros(count, SPLIT)
     splits["feature"] = NO_FEATURE
     return splits
 
 
 def empty_key_buckets(*shape: int) -> np.ndarray:
+    """Returns an array of KEY_BUCKET records into which no row has been counted."""
     highest = np.iinfo(np.int64).max
     return np.tile(np.array([0, highest, -highest - 1, highest]), (*shape, 1)).view(KEY_BUCKET)[..., 0]
 
 
 class Loss(IntEnum):
+    """The losses whose gradients `compute_gradients` knows. `cuda/gradients.cu` numbers them in the same order."""
+
     SQUARED = 0
     LOGISTIC = 1
-    """With several classes, each against the rest."""
+    """With several classes, the logistic loss sets each class against the rest."""
     SOFTMAX = 2
     ABSOLUTE = 3
     HUBER = 4
@@ -178,54 +193,62 @@ class Loss(IntEnum):
 
 
 class LossRules(NamedTuple):
+    """A loss and its settings, for `compute_gradients`."""
+
     loss: Loss
     shape: float
     """The loss's one parameter: a sigmoid's slope, a quantile, a scale or a power."""
     class_weights: Buffer
-    """float64 [classes, 2]: for the logistic loss, of a class's negative and positive rows."""
+    """The logistic loss's weights for each class's negative and positive rows, as float64 [classes, 2]."""
 
 
 class RankRules(NamedTuple):
+    """The settings of lambdarank, for `rank_gradients`."""
+
     gains: Buffer
-    """float64, by label."""
+    """The gain of each relevance label, as float64."""
     discounts: Buffer
-    """float64, by rank."""
+    """The discount at each rank, as float64."""
     top: int
-    """A pair counts if its upper row is among this many."""
+    """The truncation level: a pair of rows counts only if one of them is among this many with the highest scores."""
     sigmoid: float
     is_normalised: bool
 
 
 class RowInputs(NamedTuple):
-    """What a loss needs of each row."""
+    """The scores, labels and weights of some rows, from which their gradients are computed."""
 
     scores: Buffer
-    """float64 [classes, rows], or [classes, 1] if all rows have the same."""
+    """The raw scores, as float64 [classes, rows], or as [classes, 1] if all rows have the same."""
     labels: Buffer
     weights: Buffer | None
 
 
 class Weighing(NamedTuple):
-    """A residual counts as its row's weight, rounded to float32, times `scale`, rounded to an integer."""
+    """How `count_residuals` makes a row's weight an integer: it rounds it to float32, scales it and rounds again."""
 
     is_relative: bool
-    """Whether the weight is first divided by the label's size, where that is above 1."""
+    """Whether a row's weight is first divided by the absolute value of its label, where that is above 1."""
     scale: float
 
 
 class Thinning(NamedTuple):
-    """A row stays if the sum of its |gradient * hessian| reaches `kept_size`. The others are drawn as for a `Bag`."""
+    """How GOSS and balanced bagging sample the rows of a round.
+
+    A row's *size* is |gradient * hessian|, summed over its classes. A row whose size reaches `kept_size` stays as it
+    is. Any other is drawn as for a `Bag`, with the threshold for its label.
+    """
 
     negative_threshold: int
     positive_threshold: int
-    """For a row whose label is above 0."""
+    """The threshold for a row whose label is above 0."""
     kept_size: float
     boost: float
-    """Multiplies the gradients and hessians of the drawn rows."""
+    """The factor by which the gradients and hessians of the drawn rows are multiplied."""
 
 
 class Bag(NamedTuple):
-    """A row is in the bag if the top 32 bits of `mix(key + row * GOLDEN_GAMMA)` are below `threshold`."""
+    """A random draw of rows. It has those for which the top 32 bits of `hash_row(key, row)` are below `threshold`."""
 
     key: int = 0
     threshold: int = 1 << 32
@@ -233,48 +256,54 @@ class Bag(NamedTuple):
 
 @dataclass(frozen=True)
 class Page:
-    """Some groups of one span of rows, in device memory. A strip is one group's bytes, row after row."""
+    """Some groups of one span's rows, in device memory, as the kernels take them. Each group is one *strip*."""
 
     strips: Buffer
     """Where each strip starts, on a multiple of 16 bytes, in the form that the device's own kernels take."""
     groups: Buffer
-    """int32 group number of each strip."""
+    """The number of each strip's group, as int32. A strip holds that group's bytes, row after row."""
     rows: int
 
 
 class Routes(NamedTuple):
+    """The splits of some trees, in the form that `route_rows` and `add_trees` take."""
+
     table: Buffer
-    """ROUTE [trees, nodes], or for finished trees [nodes], numbered through them all."""
+    """The splits, as ROUTE [trees, nodes]. Finished trees have ROUTE [nodes], numbered on from tree to tree."""
     sets: Buffer
-    """int32: sets of bins, each its size and then its members in ascending order. Entry 0 is unused."""
+    """The left bins of categorical splits, as int32: a set's size, then its bins in order. Entry 0 is unused."""
 
 
 class Masks(NamedTuple):
-    """Sets of features, each a line of uint32 [lines, bands]."""
+    """Sets of features that limit the split search. Each set is one line of bits in uint32 [lines, bands]."""
 
     splittable: Buffer
+    """The features that have a valid split in each node. Its children search only those."""
     allowed: Buffer | None = None
+    """The sets of features that interaction constraints allow."""
 
 
 class Found(NamedTuple):
-    """What the search has found so far for each node."""
+    """The best split that the search has found so far for each node."""
 
     splits: Buffer
-    """SPLIT [searches]."""
+    """One SPLIT for each search."""
     categories: Buffer | None
-    """int32 [searches, most on the left]: the bins of a split on many categories. None if no feature is categorical."""
+    """The left bins of each split on many categories, as int32 [searches, bins]. None if no feature is categorical."""
 
 
 class Moves(NamedTuple):
+    """Which bits of each row `copy_bits` copies, and to where."""
+
     table: Buffer
-    """MOVE, sorted by target strip and bit."""
+    """The MOVE records, sorted by target strip and bit."""
     word_starts: Buffer
-    """int32: the first move into each target word, and then the number of moves."""
+    """The index of the first move into each 32-bit word of the target, and then the number of moves, as int32."""
 
 
 @dataclass(frozen=True)
 class Panel:
-    """A run of groups whose histograms are held together."""
+    """A run of groups whose histograms are held together, with the cells and the bands that belong to them."""
 
     groups: range
     cells: range
@@ -283,7 +312,7 @@ class Panel:
 
 @dataclass
 class RowLists:
-    """The in-bag rows of some nodes, bucket after bucket, with their gradients in the device's own form."""
+    """The in-bag rows of some nodes, bucket after bucket, with their gradients. Each back end chooses the types."""
 
     rows: Buffer
     gradients: Buffer
