@@ -1,4 +1,4 @@
-"""Sets of rows of a store. A store may have billions, so each kind of set answers for one stretch at a time."""
+"""Sets of rows of a store. A store may have billions of rows, so a set answers for one row range at a time."""
 
 import abc
 import functools
@@ -23,39 +23,39 @@ class RowSelection(abc.ABC):
 
     @abc.abstractmethod
     def mask(self, start: int, stop: int) -> np.ndarray:
-        """bool [stop - start], a new array: which of the rows [start, stop) are selected."""
+        """Return a new bool array that says which of the rows [start, stop) are selected."""
 
     @property
     def count(self) -> int:
         return self.count_before(self.stop)
 
     def count_before(self, row: int) -> int:
-        """How many selected rows come before `row`, which is its position among them if it is one."""
+        """Return how many selected rows come before `row`. For a selected row, that is its position among them."""
         row = min(max(int(row), self.start), self.stop)
         if row == self.stop:
             return int(self._running_counts[-1])
-        piece, rest = divmod(row - self.start, RANGE_ROWS)
-        return int(self._running_counts[piece]) + (int(np.count_nonzero(self.mask(row - rest, row))) if rest else 0)
+        index, rest = divmod(row - self.start, RANGE_ROWS)
+        return int(self._running_counts[index]) + (int(np.count_nonzero(self.mask(row - rest, row))) if rest else 0)
 
     def row_at(self, position: int) -> int:
-        """The selected row at this position, counted from 0: the reverse of `count_before`."""
-        piece = int(self._running_counts.searchsorted(position, "right")) - 1
-        start = self.start + piece * RANGE_ROWS
+        """Return the selected row at this position, counted from 0. This is the inverse of `count_before`."""
+        index = int(self._running_counts.searchsorted(position, "right")) - 1
+        start = self.start + index * RANGE_ROWS
         rows = np.flatnonzero(self.mask(start, min(start + RANGE_ROWS, self.stop)))
-        return start + int(rows[position - self._running_counts[piece]])
+        return start + int(rows[position - self._running_counts[index]])
 
     def first_rows(self, most: int) -> list[int]:
-        """The first few selected rows. It looks no further than it must."""
+        """Return the first selected rows, up to `most` of them, and look no further."""
         found = (
             start + int(row) for start, stop in self.row_ranges() for row in np.flatnonzero(self.mask(start, stop))
         )
         return list(itertools.islice(found, most))
 
     def live_blocks(self, block_starts: np.ndarray) -> np.ndarray:
-        """bool [blocks]: which of the row blocks [block_starts[i], block_starts[i + 1]) hold a selected row."""
+        """Return, for each block [block_starts[i], block_starts[i + 1]), whether it holds a selected row."""
         live = np.zeros(len(block_starts) - 1, bool)
-        for piece in np.flatnonzero(np.diff(self._running_counts)).tolist():
-            start = self.start + piece * RANGE_ROWS
+        for index in np.flatnonzero(np.diff(self._running_counts)).tolist():
+            start = self.start + index * RANGE_ROWS
             stop = min(start + RANGE_ROWS, self.stop)
             first, last = np.searchsorted(block_starts, [start, stop - 1], "right") - 1
             if first == last:
@@ -66,20 +66,23 @@ class RowSelection(abc.ABC):
         return live
 
     def compact(self) -> "RowSelection":
-        """The same rows in the form that is quickest to ask."""
+        """Return the same rows in the form whose `mask` is quickest."""
         return self
 
     def row_ranges(self) -> Iterator[tuple[int, int]]:
-        """Stretches of bounded length that cover the selection."""
+        """Yield the start and stop of row ranges, of at most `RANGE_ROWS` rows, that cover the selection."""
         return ((start, min(start + RANGE_ROWS, self.stop)) for start in range(self.start, self.stop, RANGE_ROWS))
 
     def gather(self, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
-        """The selected values of a column whose rows [start, stop) `read` gives."""
+        """Return a column's values in the selected rows. `read(start, stop)` gives its values in a row range."""
         masks = ((start, stop, self.mask(start, stop)) for start, stop in self.row_ranges())
         return np.concatenate([read(start, stop)[mask] for start, stop, mask in masks if mask.any()])
 
     def spread(self, read: Callable[[int, int], np.ndarray], start: int, stop: int, fill: float = 0) -> np.ndarray:
-        """The reverse of `gather`, for rows [start, stop): `read` takes positions among the selected rows."""
+        """Return the rows [start, stop) of a column with `fill` in unselected rows. This is the inverse of `gather`.
+
+        `read(start, stop)` gives the values at those positions among the selected rows.
+        """
         mask, position = self.mask(start, stop), self.count_before(start)
         values = read(position, position + int(np.count_nonzero(mask)))
         column = np.full((len(mask), *values.shape[1:]), fill, values.dtype)
@@ -87,18 +90,18 @@ class RowSelection(abc.ABC):
         return column
 
     def take(self, positions: "RowSelection") -> "RowSelection":
-        """The selected rows at these positions, counted from 0 among the selected rows."""
+        """Return the selected rows at these positions, counted from 0 among the selected rows."""
         return RowRule(functools.partial(self.spread, positions.mask), self.start, self.stop).compact()
 
     def count_in_runs(self, sizes: np.ndarray) -> np.ndarray:
-        """What is left of runs of rows, such as queries, that have these sizes. Runs with no row left are dropped."""
+        """Count the selected rows in consecutive groups, such as queries, of these sizes. Drop the counts of 0."""
         ends, counts = np.cumsum(sizes), np.zeros(len(sizes), np.int64)
         for start, stop in self.row_ranges():
             np.add.at(counts, ends.searchsorted(start + np.flatnonzero(self.mask(start, stop)), "right"), 1)
         return counts[counts > 0]
 
     def positions_of(self, other: "RowSelection") -> "RowSelection":
-        """The reverse of `take`: the positions, among the selected rows, of those that `other` selects too."""
+        """Return the positions, among the selected rows, of those that `other` selects too. This undoes `take`."""
         start, stop = self.count_before(other.start), self.count_before(other.stop)
         if start == stop or (isinstance(other, RowRange) and other.step == 1):
             return RowRange(start, stop)
@@ -124,18 +127,20 @@ class RowSelection(abc.ABC):
     @functools.cached_property
     def _running_counts(self) -> np.ndarray:
         return np.cumsum(
-            [0, *(int(np.count_nonzero(self.mask(*piece))) for piece in self.row_ranges())], dtype=np.int64
+            [0, *(int(np.count_nonzero(self.mask(*bounds))) for bounds in self.row_ranges())], dtype=np.int64
         )
 
 
 class _Counted(RowSelection):
-    """A selection whose `count_before` needs no pass over the rows."""
+    """A selection whose `count_before` is quick, since it reads no mask."""
 
     def live_blocks(self, block_starts: np.ndarray) -> np.ndarray:
         return np.diff([self.count_before(row) for row in block_starts.tolist()]) > 0
 
 
 class RowRange(_Counted):
+    """The rows of `range(start, stop, step)`."""
+
     def __init__(self, start: int, stop: int, step: int = 1) -> None:
         self.start, self.stop, self.step = int(start), int(max(start, stop)), int(step)
 
@@ -159,8 +164,9 @@ class RowRange(_Counted):
 
 
 class RowList(_Counted):
+    """The rows in an int64 array, which must be ascending, without repeats, and not empty."""
+
     def __init__(self, rows: np.ndarray) -> None:
-        """`rows` is int64, ascending without repeats, and not empty."""
         self.rows = rows
         self.start, self.stop = int(rows[0]), int(rows[-1]) + 1
 
@@ -174,7 +180,7 @@ class RowList(_Counted):
 
 
 class RowRule(RowSelection):
-    """The rows of [start, stop) that `rule` accepts. It gives a new mask for a stretch, and the same one each time."""
+    """The rows of [start, stop) that `rule` accepts. For a row range, `rule` returns a new mask, always the same."""
 
     def __init__(self, rule: Callable[[int, int], np.ndarray], start: int, stop: int) -> None:
         self._rule, self.start, self.stop = rule, int(start), int(max(start, stop))
@@ -189,15 +195,15 @@ class RowRule(RowSelection):
         return mask
 
     def compact(self) -> RowSelection:
-        """The same rows as a bitmap, which is quicker to ask, if that is small."""
+        """Return the same rows as a bitmap, which is quicker, unless that would be large."""
         if not 0 < self.stop - self.start <= 8 * _MOST_BITMAP_BYTES:
             return self
-        bits = np.concatenate([np.packbits(self.mask(*piece), bitorder="little") for piece in self.row_ranges()])
+        bits = np.concatenate([np.packbits(self.mask(*bounds), bitorder="little") for bounds in self.row_ranges()])
         return RowBitmap(bits, self.start, self.stop)
 
 
 class RowBitmap(RowRule):
-    """Bit i of `bits`, counted from the low bit of the first byte, selects row `start + i`."""
+    """The rows that a bitmap selects. Bit i, counted from the low bit of the first byte, is for row `start + i`."""
 
     def __init__(self, bits: np.ndarray, start: int, stop: int) -> None:
         def unpack(low: int, high: int) -> np.ndarray:
@@ -209,5 +215,6 @@ class RowBitmap(RowRule):
 
 
 def runs_of_true(flags: np.ndarray) -> list[range]:
+    """Return the index range of each run of consecutive true values."""
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
     return list(map(range, edges[::2], edges[1::2]))

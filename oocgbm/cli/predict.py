@@ -37,7 +37,7 @@ def run(arguments: Arguments) -> None:
     with atomic_output(output, origins) as path:
         model = read_model(locate(model_file, params))
         predictor = Predictor(model.select_rounds(params.start_iteration_predict, params.num_iteration_predict))
-        columns = predictor.question(params).columns
+        columns = predictor.kind_for(params).columns
         with contextlib.closing(predictor.batches(data, params, with_ids=True)) as batches:
             if not arguments.output.lower().endswith(".parquet"):
                 rows = write_text(batches, columns, path)

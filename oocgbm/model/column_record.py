@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from oocgbm.errors import InputError
+from oocgbm.model.names import checked_texts
 from oocgbm_storage import Store
 
 _FEATURE_SETS = ("dates", "untyped", "caseless")
 
 
 class MissingValues(NamedTuple):
-    """The `missing_values` of the features from `start` up to `stop`."""
+    """The `missing_values` that apply to the features from `start` up to `stop`."""
 
     start: int
     stop: int
@@ -27,24 +28,27 @@ def _no_features() -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ColumnRecord:
-    """Only the exceptions are listed, so that the record of a wide table of numbers is a few bytes."""
+    """How a table's columns were read: which held dates, which were left out, and which values meant missing.
 
-    has_kinds: bool = False  # whether the next three were recorded; all other numerical features are then numbers
-    dates: np.ndarray = dataclasses.field(default_factory=_no_features)
-    untyped: np.ndarray = dataclasses.field(default_factory=_no_features)  # these may be dates or numbers
-    # The features of text in which no two values differed only in letter case.
+    It lists only the exceptions, so that the record of a wide table of numbers is a few bytes.
+    """
+
+    has_kinds: bool = False  # whether `dates`, `untyped` and `caseless` were recorded
+    dates: np.ndarray = dataclasses.field(default_factory=_no_features)  # the features that hold dates or times
+    untyped: np.ndarray = dataclasses.field(default_factory=_no_features)  # the features that may be dates or numbers
+    # The text features in which no two values differed only in letter case.
     caseless: np.ndarray = dataclasses.field(default_factory=_no_features)
     unread: np.ndarray | None = None  # the features that were ignored or had another role, if that was recorded
     missing_values: tuple[str, ...] = ()
-    other_missing_values: tuple[MissingValues, ...] = ()  # of features from another table; later ones overrule
-    # The columns without a place among the features, numbered as in parameters, which do not count the label.
+    other_missing_values: tuple[MissingValues, ...] = ()  # for features from other tables; the last entry wins
+    # The input columns that are not features. They are numbered as in parameters, which do not count the label.
     left_out: tuple[int, ...] = ()
-    row_numbers: tuple[int, ...] = ()  # those of `left_out` that are not kept
-    lacks_thousands: bool = False  # whether its text had a decimal mark of record, and no separators of thousands
+    row_numbers: tuple[int, ...] = ()  # the columns of `left_out` that only numbered the rows, and are not kept
+    lacks_thousands: bool = False  # whether its text had a recorded decimal mark and no thousands separators
 
     @classmethod
     def of_store(cls, store: Store) -> Self:
-        """A store without a record still tells its missing values and the places of its kept columns."""
+        """Return a store's record. An older store without one still gives its missing values and kept columns."""
         fields = {
             "missing_values": store.binning.get("text", {}).get("missing_values", ()),
             "left_out": sorted(store.binning.get("kept_numbers", {}).values()),
@@ -52,15 +56,15 @@ class ColumnRecord:
         }
         # A view of some features has the record of the whole store.
         first, whole = fields.get("view", (0, len(store.features)))
-        record, own = cls.parse(fields, whole), np.arange(len(store.features))
-        if whole == len(own):
+        record, features = cls.parse(fields, whole), np.arange(len(store.features))
+        if whole == len(features):
             return record
         lists, which = record.missing_values_of(np.array([first]))
-        return record.renumbered(first + own, own).with_missing_values(lists[which[0]])
+        return record.renumbered(first + features, features).with_missing_values(lists[which[0]])
 
     @classmethod
     def of_run(cls, store: Store, kept_label: int | None) -> Self:
-        """The record for a model. `kept_label` is the place of its label, if that is one of the kept columns."""
+        """Return the record for a model. `kept_label` is the position of its label, if that is a kept column."""
         record, label = cls.of_store(store), store.binning.get("label_index", 0) if "label" in store.columns else None
         if kept_label is None or kept_label == label:
             return record
@@ -71,25 +75,26 @@ class ColumnRecord:
     @classmethod
     def parse(cls, fields: Mapping[str, Any], features: int) -> Self:
         try:
-            others = [(start, stop, _texts(values)) for start, stop, values in fields.get("other_missing_values", ())]
-            _places([bound for start, stop, _ in others for bound in (start, stop)])
+            listed = fields.get("other_missing_values", ())
+            others = [MissingValues(start, stop, tuple(checked_texts(values))) for start, stop, values in listed]
+            _checked_numbers([bound for start, stop, _ in others for bound in (start, stop)])
             return cls(
                 "dates" in fields,
                 _parse_runs(fields.get("dates", ""), features),
                 _parse_runs(fields.get("untyped", ""), features),
                 _parse_runs(fields.get("caseless", ""), features),
                 _parse_runs(fields["unread"], features) if "unread" in fields else None,
-                _texts(fields.get("missing_values", ())),
-                tuple(itertools.starmap(MissingValues, others)),
-                _places(fields.get("left_out", ())),
-                _places(fields.get("row_numbers", ())),
+                tuple(checked_texts(fields.get("missing_values", ()))),
+                tuple(others),
+                _checked_numbers(fields.get("left_out", ())),
+                _checked_numbers(fields.get("row_numbers", ())),
                 lacks_thousands=fields.get("lacks_thousands") is True,
             )
         except (ValueError, TypeError, AttributeError):
             raise InputError("column_record does not describe the columns") from None
 
     def to_json(self) -> dict[str, Any]:
-        """docs/formats.md lists the keys."""
+        """Return the record as a store or a model saves it. docs/formats.md lists the keys."""
         fields: dict[str, Any] = {name: _show_runs(getattr(self, name)) for name in _FEATURE_SETS}
         fields["other_missing_values"] = [[start, stop, list(some)] for start, stop, some in self.other_missing_values]
         fields |= {name: list(getattr(self, name)) for name in ("missing_values", "left_out", "row_numbers")}
@@ -98,20 +103,20 @@ class ColumnRecord:
         return fields if self.unread is None else fields | {"unread": _show_runs(self.unread)}
 
     def missing_values_of(self, features: np.ndarray) -> tuple[list[tuple[str, ...]], np.ndarray]:
-        """The distinct lists of missing values, the table's own first, and the index of each feature's list."""
+        """Return the distinct lists of missing values, the table's own first, and the index of each feature's list."""
         lists, which = {self.missing_values: 0}, np.zeros(len(features), np.int64)
         for start, stop, values in self.other_missing_values:
             which[(features >= start) & (features < stop)] = lists.setdefault(values, len(lists))
         return list(lists), which
 
     def with_missing_values(self, values: tuple[str, ...] | None) -> Self:
-        """The record under the parameter `missing_values`, which replaces the recorded ones where it was given."""
+        """Return the record with `values` in place of its missing values. None leaves them as they are."""
         if values is None or values == self.missing_values:
             return self
         return dataclasses.replace(self, missing_values=values, other_missing_values=())
 
     def renumbered(self, old: np.ndarray, new: np.ndarray) -> Self:
-        """What the record says of its features `old`, for a table in which they are the features `new`."""
+        """Return the record of the features `old`, for a table in which they have the numbers `new`."""
         sets: dict[str, Any] = {name: np.sort(new[np.isin(old, getattr(self, name))]) for name in _FEATURE_SETS}
         lists, which = self.missing_values_of(old)
         others = [
@@ -125,7 +130,7 @@ class ColumnRecord:
         )
 
     def only_for(self, is_used: np.ndarray) -> Self:
-        """What a model needs of the record. It has no use for features that no tree can split."""
+        """Return the part of the record that a model needs, which covers only the features that a tree can split."""
         sets = {name: getattr(self, name) for name in _FEATURE_SETS}
         return dataclasses.replace(
             self, unread=None, row_numbers=(), **{name: some[is_used[some]] for name, some in sets.items()}
@@ -136,7 +141,7 @@ NOT_RECORDED = ColumnRecord()
 
 
 def join_records(stores: Sequence[Store]) -> dict[str, Any]:
-    """The `column_record` of a store with the features of these side by side, and the first one's other columns."""
+    """Return the `column_record` for these stores' features side by side, with the first store's other columns."""
     records = [ColumnRecord.of_store(store) for store in stores]
     firsts = list(itertools.accumulate((len(store.features) for store in stores), initial=0))
     parts = list(zip(firsts, firsts[1:], records, strict=False))
@@ -149,24 +154,24 @@ def join_records(stores: Sequence[Store]) -> dict[str, Any]:
             joined["untyped"] = np.union1d(joined["untyped"], np.arange(start, stop))
         if record.missing_values != records[0].missing_values:
             others.append(MissingValues(start, stop, record.missing_values))
-        others += [MissingValues(start + low, start + high, own) for low, high, own in record.other_missing_values]
+        others += [MissingValues(start + low, start + high, some) for low, high, some in record.other_missing_values]
     return dataclasses.replace(records[0], other_missing_values=tuple(others), **joined).to_json()
 
 
 def with_appended_rows(store: Store, staged: Store) -> dict[str, Any]:
-    """The `column_record` of `store` once it has the rows of `staged`, which may have filled an empty feature."""
+    """Return the `column_record` of `store` with the rows of `staged`, which may give an empty feature a kind."""
     kinds = {name: value for name, value in staged.column_record.items() if name in _FEATURE_SETS}
     return {name: value for name, value in store.column_record.items() if name not in _FEATURE_SETS} | kinds
 
 
 def _runs(features: np.ndarray) -> list[tuple[int, int]]:
-    """The first and the last of each run of consecutive numbers."""
+    """Return the first and the last number of each run of consecutive numbers."""
     starts, ends = np.diff(features, prepend=-2) != 1, np.diff(features, append=-2) != 1
     return list(zip(features[starts].tolist(), features[ends].tolist(), strict=True))
 
 
 def _show_runs(features: np.ndarray) -> str:
-    """Ascending numbers as text such as "3,7-9"."""
+    """Return ascending numbers as text such as "3,7-9"."""
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in _runs(features))
 
 
@@ -180,14 +185,7 @@ def _parse_runs(text: str, features: int) -> np.ndarray:
     return np.flatnonzero(is_listed)
 
 
-def _texts(values: Any) -> tuple[str, ...]:
-    if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
-        raise ValueError
-    "".join(values).encode()  # a lone surrogate is in no input
-    return tuple(values)
-
-
-def _places(numbers: Any) -> tuple[int, ...]:
+def _checked_numbers(numbers: Any) -> tuple[int, ...]:
     if not all(type(number) is int and 0 <= number < 2**31 for number in numbers):
         raise ValueError
     return tuple(numbers)

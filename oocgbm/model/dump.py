@@ -1,4 +1,4 @@
-"""A model as LightGBM's nested dictionaries, and as its table of nodes. Nothing recurses, as trees can be deep."""
+"""Converts a model to LightGBM's nested dictionaries, or its table of nodes. Nothing recurses: trees can be deep."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT, Tree, me
 
 Hook = Callable[[dict[str, Any]], Any]
 
-# Stands for infinity, which JSON lacks.
+# JSON has no infinity, so this value stands for it.
 _LARGEST = 1e300
 _MISSING_TYPES = ("None", "Zero", "NaN")
 _NODE_COLUMNS = (
@@ -22,7 +22,7 @@ _NODE_COLUMNS = (
 
 
 def dump_model(model: Model, first_round: int, importance_type: str, object_hook: Hook | None) -> dict[str, Any]:
-    """Trees are numbered from `first_round`. `object_hook` replaces each dictionary, as in `json.loads`."""
+    """Return LightGBM's dump, with trees numbered from `first_round`. `object_hook` works as in `json.loads`."""
     hook = object_hook or (lambda fields: fields)
     names = model.feature_names
     importances = zip(names, model.feature_importance(importance_type).tolist(), strict=True)
@@ -49,7 +49,7 @@ def dump_model(model: Model, first_round: int, importance_type: str, object_hook
 
 
 def node_table(model: Model) -> Any:
-    """A pandas frame with a row for each split and leaf, each tree depth first."""
+    """Return a pandas frame with a row for each split and leaf, taking each tree depth first."""
     try:
         import pandas as pd
     except ImportError:
@@ -61,13 +61,15 @@ def node_table(model: Model) -> Any:
 
 
 def split_value_histogram(model: Model, feature: int | str, bins: int | str | None, xgboost_style: bool) -> Any:
-    """The counts and edges of `numpy.histogram`, or with `xgboost_style` each filled bin's upper edge and count."""
+    """Return the counts and edges of a histogram of a feature's thresholds.
+
+    With `xgboost_style`, return a table of the upper edge and count of each bin that is not empty.
+    """
     names = model.feature_names
     if feature not in (names if isinstance(feature, str) else range(len(names))):
         raise InputError(f"the model has no feature {feature!r}")
-    chosen = model.join_trees("split_feature", np.int64) == (
-        names.index(feature) if isinstance(feature, str) else feature
-    )
+    number = names.index(feature) if isinstance(feature, str) else feature
+    chosen = model.join_trees("split_feature", np.int64) == number
     if (model.join_trees("decision_type", np.uint8)[chosen] & CATEGORICAL).any():
         raise InputError(f"feature {feature!r} is categorical, so its splits have no values for a histogram")
     thresholds = model.join_trees("threshold", np.float64)[chosen].clip(-_LARGEST, _LARGEST)
@@ -137,7 +139,7 @@ def _node_rows(index: int, tree: Tree, names: list[str]) -> Iterator[tuple[Any, 
 
 
 def _nodes(tree: Tree) -> list[dict[str, Any]]:
-    """The splits, without their children, and then the leaves reversed: a negative child indexes its leaf."""
+    """Return the splits, without children, and then the leaves reversed, so that a negative child indexes its leaf."""
     if tree.num_leaves == 1:
         return [{"leaf_value": _numbers(tree.leaf_value)[0], "leaf_count": int(tree.leaf_count[0])}]
     decisions = tree.decision_type.tolist()
@@ -173,7 +175,7 @@ def _records(**columns: list[Any]) -> list[dict[str, Any]]:
 
 
 def _numbers(values: np.ndarray) -> list[int | float]:
-    """Whole numbers are ints, as they come out of LightGBM's JSON. The types of a frame's columns follow from that."""
+    """Return a list with whole numbers as ints, as in LightGBM's JSON. That decides the types of a frame's columns."""
     floats = values.astype(np.float64).tolist()
     return [int(value) if abs(value) < 1e17 and value.is_integer() else value for value in floats]
 

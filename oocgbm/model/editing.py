@@ -1,4 +1,4 @@
-"""Reading and changing the leaves and the order of a finished model's trees."""
+"""Reads and changes the leaf values and the order of a finished model's trees."""
 
 import dataclasses
 import math
@@ -22,14 +22,14 @@ def set_leaf_output(model: Model, tree_id: int, leaf_id: int, value: float) -> N
     tree = _tree_with(model, tree_id, leaf_id)
     if not math.isfinite(value):
         raise ParameterError(f"the output of a leaf must be a finite number, not {value}")
-    # Other models and predictors may share the tree.
+    # Copy the tree, since other models and predictors may share it.
     values = np.array(tree.leaf_value, np.float64)
     values[leaf_id] = value
     model.trees[tree_id] = dataclasses.replace(tree, leaf_value=values)
 
 
 def shuffle_rounds(model: Model, start: int, stop: int) -> None:
-    """Into the order that LightGBM gives, whose generator starts from the same seed each time."""
+    """Shuffle the rounds [start, stop) in place. The order is LightGBM's, which uses the same seed every time."""
     stop = min(stop, model.rounds) if stop > 0 else model.rounds
     size, draws = model.trees_per_round, short_draws(_SHUFFLE_SEED)
     rounds = [model.trees[first : first + size] for first in range(0, len(model.trees), size)]

@@ -7,15 +7,18 @@ from typing import Any, Self
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.model.categories import pandas_lists
 from oocgbm.model.column_record import NOT_RECORDED, ColumnRecord
+from oocgbm.model.names import pandas_lists
 from oocgbm.model.tree import Tree
 from oocgbm_storage import FeatureTable
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Model:
-    """Tree i adds to score i % `trees_per_round`. A tree must not change once it is in `trees`."""
+    """Trees, with all that the model text records of the training data and parameters.
+
+    Tree i adds to score i % `trees_per_round`. A tree must not change once it is in `trees`.
+    """
 
     trees: list[Tree]
     objective: str  # as in the model text, such as "binary sigmoid:1"; empty for a custom objective
@@ -25,16 +28,16 @@ class Model:
     feature_names: list[str]
     feature_infos: list[str]
     parameters: dict[str, str]
-    # By feature whose categories are text: their names, by code. Other categories are their own codes.
+    # For each feature whose categories are text, their names by code. A category that is a number is its own code.
     categories: dict[int, list[str]] = dataclasses.field(default_factory=dict)
     # The features that were a pandas frame's category columns. `pandas_categorical` has their values by code.
     pandas_features: list[int] = dataclasses.field(default_factory=list)
-    column_names: list[str] = dataclasses.field(default_factory=list)  # the data's own, if the features were renamed
-    label_classes: list[str] = dataclasses.field(default_factory=list)  # what the label said for 0, 1, ...
-    text_options: dict[str, Any] = dataclasses.field(default_factory=dict)  # how its text files were read
+    column_names: list[str] = dataclasses.field(default_factory=list)  # the data's names, if the features were renamed
+    label_classes: list[str] = dataclasses.field(default_factory=list)  # the texts of the labels 0, 1, ...
+    text_options: dict[str, Any] = dataclasses.field(default_factory=dict)  # how the training files were parsed
     column_record: ColumnRecord = NOT_RECORDED
-    average_output: bool = False  # a random forest
-    # Kept as text, so that saving a model of LightGBM's loses neither.
+    average_output: bool = False  # True for a random forest
+    # These two stay as text, so that saving one of LightGBM's models loses nothing.
     monotone_constraints: str = ""
     pandas_categorical: str = "null"
 
@@ -54,7 +57,7 @@ class Model:
         column_record: ColumnRecord = NOT_RECORDED,
         ignored: Sequence[int] | np.ndarray = (),
     ) -> Self:
-        """A model with no trees yet. The features `ignored` appear as they would had they never been read."""
+        """Return a model with no trees yet. The `ignored` features appear as if they had never been read."""
         is_used = features.num_bins > 1
         is_used[np.asarray(ignored, np.int64)] = False
         ranges = zip(features.minimum.tolist(), features.maximum.tolist(), is_used.tolist(), strict=True)
@@ -89,22 +92,22 @@ class Model:
 
     @property
     def has_missing_values(self) -> bool:
-        """Whether its training data had `missing_values`."""
+        """Whether the training data was read with the parameter `missing_values`."""
         record = self.column_record
         return bool(record.missing_values or record.other_missing_values or self.text_options.get("missing_values"))
 
     def select_rounds(self, start: int, count: int) -> Self:
-        """The model of `count` rounds from round `start`, or of all from there unless `count` is positive."""
+        """Return a model of `count` rounds from round `start`. A `count` of 0 or less takes all the rest."""
         first = max(start, 0) * self.trees_per_round
         stop = first + count * self.trees_per_round if count > 0 else None
         return dataclasses.replace(self, trees=self.trees[first:stop])
 
     def numerical_features(self) -> np.ndarray:
-        """bool: which features had a range of numbers in training."""
+        """Return a mask of the features that had a range of numbers in training."""
         return np.array([info.startswith("[") for info in self.feature_infos], bool)
 
     def feature_importance(self, importance_type: str) -> np.ndarray:
-        """For each feature, the number of its splits ("split") or their total gain ("gain")."""
+        """Return, for each feature, the number of its splits ("split") or their total gain ("gain")."""
         if importance_type not in ("split", "gain"):
             raise ParameterError(f"importance_type must be 'split' or 'gain', not {importance_type!r}")
         features = self.join_trees("split_feature", np.int64)
@@ -115,17 +118,17 @@ class Model:
         return np.bincount(features, gains, len(self.feature_names)).astype(np.float64)
 
     def join_trees(self, field: str, dtype: type) -> np.ndarray:
-        """One of the trees' arrays, for all of them in turn."""
+        """Return the array `field` of every tree, joined end to end."""
         parts = [getattr(tree, field) for tree in self.trees]
         return np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else np.empty(0, dtype)
 
 
 def has_names(features: FeatureTable, feature: int) -> bool:
-    """Whether a store's feature has categories of text."""
+    """Return whether the categories of a store's feature are text."""
     return any(isinstance(value, str) for value in features.categories.get(feature, ())[:1])
 
 
 def category_codes(features: FeatureTable, feature: int) -> np.ndarray:
-    """What a model calls the categories in bins 1, 2, ... of a store's feature."""
+    """Return the codes that a model uses for the categories in bins 1, 2, ... of a store's feature."""
     values = features.categories[feature]
     return np.arange(len(values)) if has_names(features, feature) else np.array(values, np.int64)

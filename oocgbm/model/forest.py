@@ -1,4 +1,4 @@
-"""Trees flattened for prediction, and the one walker that takes rows down them, by raw values or by bins."""
+"""Trees flattened for prediction, and the compiled loop that takes rows down them, by raw values or by bins."""
 
 import dataclasses
 from typing import Any, Self
@@ -14,41 +14,41 @@ from oocgbm_storage import MISSING_NONE, MISSING_ZERO
 ZERO_BAND = float(np.float32(1e-35))
 
 LEFT, RIGHT, MISSING = 0, 1, 2
-# A split's `rule`: compare with the threshold; the same, but zero is missing; look the value up in a set.
+# A split's `rule` compares with the threshold, does so with zero counted as missing, or looks the value up in a set.
 THRESHOLD_RULE, ZERO_RULE, CATEGORY_RULE = 0, 1, 2
 
 SPLIT = np.dtype(
     [
         ("threshold", np.float64),  # under CATEGORY_RULE, the index of the set
-        ("largest", np.float32),  # whatever is not at most this is missing: NaN, or the NaN bin
+        ("largest", np.float32),  # a value that is not <= this one is missing: NaN, or the NaN bin
         ("column", np.uint32),
         ("children", np.int32, (3,)),  # by LEFT, RIGHT and MISSING: a split, or ~leaf
         ("rule", np.uint16),
-        ("zero", np.uint16),  # what zero looks like: 0, or its bin
+        ("zero", np.uint16),  # the value that means zero: 0, or the bin of zero
     ],
     align=True,
 )
 
-# Rows that go down a tree together. Their steps do not depend on each other, so the processor overlaps them.
+# This many rows go down a tree together. Their steps are independent, so the processor overlaps them.
 _TILE_ROWS = 128
 STEPS_PER_TREE = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Forest:
-    """Splits and leaves are numbered through all the trees."""
+    """All the trees of a model in flat arrays. Splits and leaves are numbered on from one tree to the next."""
 
-    splits: np.ndarray  # SPLIT
-    roots: np.ndarray  # int32, by tree: a split, or ~leaf
-    score_rows: np.ndarray  # int32, by tree: the class that it adds to
-    first_splits: np.ndarray  # int64 [trees + 1]
+    splits: np.ndarray  # records of the dtype SPLIT
+    roots: np.ndarray  # int32, for each tree: its first split, or ~leaf
+    score_rows: np.ndarray  # int32, for each tree: the class that it adds to
+    first_splits: np.ndarray  # int64 [trees + 1]: where each tree's splits start
     leaf_values: np.ndarray
-    set_starts: np.ndarray  # int64 [sets + 1], into set_words
-    set_words: np.ndarray  # uint32
+    set_starts: np.ndarray  # int64 [sets + 1]: where each set of categories starts in `set_words`
+    set_words: np.ndarray  # uint32: the sets' bits
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
-        """A forest for raw values, whose columns are the model's features."""
+        """Return a forest for raw values, whose columns are the model's features."""
         leaf_counts = np.array([tree.num_leaves for tree in model.trees], np.int64)
         first_leaves, first_splits = _starts(leaf_counts), _starts(leaf_counts - 1)
         tree_of_split = np.repeat(np.arange(len(model.trees)), leaf_counts - 1)
@@ -76,11 +76,14 @@ class Forest:
         return cls(splits, roots, score_rows, first_splits, leaf_values, set_starts, set_words)
 
     def columns_of(self, first_tree: int, stop_tree: int) -> np.ndarray:
-        """The column of each split of these trees, as a view."""
+        """Return the column of each split in these trees, as a writable view."""
         return self.splits["column"][self.first_splits[first_tree] : self.first_splits[stop_tree]]
 
     def narrowed(self, tree_starts: list[int]) -> tuple[Self, list[np.ndarray]]:
-        """Numbers the columns anew in each run of trees, leaving out unused ones. Also gives each run's columns."""
+        """Return a forest in which each run of trees numbers only the columns that it uses, and each run's columns.
+
+        `tree_starts` holds the first tree of each run.
+        """
         forest = dataclasses.replace(self, splits=self.splits.copy())
         used_by_run = []
         for first, stop in zip(tree_starts, [*tree_starts[1:], len(self.roots)], strict=True):
@@ -92,36 +95,30 @@ class Forest:
     def add_scores(
         self, table: np.ndarray, first_row: int, scores: np.ndarray, threads: int, trees: slice = slice(None)
     ) -> None:
-        """Adds the trees' outputs, in order, to `scores` [classes, n], for the n rows of `table` from `first_row`."""
-        self._walk(table, first_row, scores.shape[1], scores, np.empty((0, 0), np.int32), threads, trees)
+        """Add the trees' outputs, in order, to `scores` [classes, n], for the n rows of `table` from `first_row`."""
+        self.walk(table, first_row, scores.shape[1], scores, np.empty((0, 0), np.int32), threads, trees)
 
     def find_leaves(self, table: np.ndarray, first_row: int, leaves: np.ndarray, threads: int, trees: slice) -> None:
-        """Fills these trees' columns of `leaves` [n, all trees] with each row's leaf, as its own tree numbers it."""
-        self._walk(table, first_row, len(leaves), np.empty((0, 0)), leaves, threads, trees)
+        """Fill these trees' columns of `leaves` [n, all trees] with each row's leaf, as its own tree numbers it."""
+        self.walk(table, first_row, len(leaves), np.empty((0, 0)), leaves, threads, trees)
 
-    def _walk(
-        self,
-        table: np.ndarray,
-        first_row: int,
-        rows: int,
-        scores: np.ndarray,
-        leaves: np.ndarray,
-        threads: int,
-        trees: slice,
+    def walk(
+        self, table: Any, first_row: int, rows: int, scores: np.ndarray, leaves: np.ndarray, threads: int, trees: slice
     ) -> None:
+        """Take rows down the trees, and fill `scores` or `leaves`. The one that is not wanted is empty."""
         first_tree, stop_tree, _ = trees.indices(len(self.roots))
         cells = flat_cells(table, first_row)
         by_tree = (first_tree, stop_tree, self.roots, self.score_rows, self.first_splits)
         arrays = (self.splits, self.leaf_values, self.set_starts, self.set_words, scores, leaves)
 
-        def walk(start: int, stop: int) -> None:
+        def walk_range(start: int, stop: int) -> None:
             _walk(*cells, start, stop, *by_tree, *arrays)
 
-        run_ranges(threads, rows, (stop_tree - first_tree) * STEPS_PER_TREE, walk)
+        run_ranges(threads, rows, (stop_tree - first_tree) * STEPS_PER_TREE, walk_range)
 
 
 def flat_cells(table: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]:
-    """The cells from `first_row`, and the steps to the next row and the next column.
+    """Return a flat view of `table` from `first_row`, and the steps to the next row and to the next column.
 
     A flat, read-only view needs one compilation for each dtype, whatever the layout.
     """
@@ -134,7 +131,7 @@ def flat_cells(table: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]
 
 
 def _clear_of_zero(thresholds: np.ndarray) -> np.ndarray:
-    """Moves thresholds to the ends of the zero band, so that the whole band goes the way of zero."""
+    """Move thresholds in the zero band to its ends, so that the whole band goes the way that zero does."""
     inside = (thresholds >= -ZERO_BAND) & (thresholds < ZERO_BAND)
     return np.where(inside, np.where(thresholds >= 0, ZERO_BAND, np.nextafter(-ZERO_BAND, -1)), thresholds)
 
@@ -144,7 +141,7 @@ def _starts(sizes: np.ndarray | list[int]) -> np.ndarray:
 
 
 def _join_category_sets(model: Model) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each tree's first set, each set's first word, and the words."""
+    """Return each tree's first set of categories, each set's first word, and the words of all the sets."""
     no_sets = np.empty(0, np.uint32)
     sizes = [no_sets if tree.cat_boundaries is None else np.diff(tree.cat_boundaries) for tree in model.trees]
     words = [tree.cat_threshold.astype(np.uint32) for tree in model.trees if tree.cat_threshold is not None]
@@ -154,7 +151,7 @@ def _join_category_sets(model: Model) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 @inlined
 def side_by_value(split: Any, value: float) -> np.uint8:
-    """LEFT, RIGHT or MISSING, under the two rules with a threshold."""
+    """Return the side that a value takes at a split with a threshold: LEFT, RIGHT or MISSING."""
     # NaN is above no threshold, but the NaN bin is above them all.
     side = max(np.uint8(value > split.threshold), np.uint8(MISSING * (not value <= split.largest)))
     if split.rule == ZERO_RULE and abs(value - split.zero) <= ZERO_BAND:
@@ -164,7 +161,10 @@ def side_by_value(split: Any, value: float) -> np.uint8:
 
 @inlined
 def side_by_category(split: Any, value: float, set_starts: np.ndarray, set_words: np.ndarray) -> np.uint8:
-    """Apart from `side_by_value`, since numba counts the references to arrays that a function is given."""
+    """Return the side that a value takes at a categorical split: LEFT or RIGHT.
+
+    It is separate from `side_by_value`, since numba counts the references to every array that a function is given.
+    """
     first_word, stop_word = set_starts[int(split.threshold)], set_starts[int(split.threshold) + 1]
     if not -1 < value < 32 * (stop_word - first_word):
         return np.uint8(RIGHT)
@@ -191,7 +191,6 @@ def _walk(
     scores: np.ndarray,
     leaves: np.ndarray,
 ) -> None:
-    """Either `scores` or `leaves` is empty."""
     # Indices are unsigned, which spares the test for a negative one.
     walking = np.empty(_TILE_ROWS, np.uint32)
     reached = np.empty(_TILE_ROWS, np.int32)

@@ -13,12 +13,17 @@ from oocgbm.model.tree import join_sets, members_of
 from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable
 
 Misfit = Callable[[int, str], InputError]
-"""The error for a feature of the model, and a cause."""
+"""A function that makes the error to raise, given a feature's number in the model and the cause."""
 
 
 def place_thresholds(
     splits: np.ndarray, threshold: np.ndarray, model_feature: np.ndarray, features: FeatureTable, misfit: Misfit
 ) -> np.ndarray:
+    """Replace the thresholds in `splits` with bins of `features`, or raise `misfit` if a row could go another way.
+
+    For each split, `threshold` holds its value in the model, and `model_feature` its feature's number there.
+    """
+
     def refuse(failing: np.ndarray, reason: str) -> None:
         for split in np.flatnonzero(failing)[:1]:
             raise misfit(model_feature[split], reason.format(threshold=float(threshold[split])))
@@ -38,7 +43,7 @@ def place_thresholds(
         ~has_nan_bin & ~zero_is_missing & ~zero_goes_with_missing,
         "it parts missing values from zero, but the store has no bin for them",
     )
-    # A feature's minimum and maximum may be a reference's. They speak for this bin only if it holds the missing values.
+    # The minimum and maximum may come from a reference store. They bound this bin only if it holds the missing values.
     below, above = features.bounds_of_zero(feature)
     has_own_range = features.missing[feature] == MISSING_ZERO
     below = np.where(has_own_range, np.maximum(below, features.minimum[feature]), below)
@@ -55,7 +60,7 @@ def place_thresholds(
 
 
 def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The bin of each value in its own feature, by one bisection of them all."""
+    """Return the bin of each value in its own feature, by one bisection of them all."""
     first = features.edge_offsets[feature]
     low, high = first, features.edge_offsets[feature + 1] - 1
     while (low < high).any():
@@ -66,7 +71,7 @@ def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) 
 
 
 def own_forest_on_bins(model: Model, features: FeatureTable) -> Forest:
-    """The forest, in bins, of a model whose feature numbers and category codes are those of `features`."""
+    """Return the forest, in bins, of a model whose feature numbers and category codes are those of `features`."""
 
     def misfit(feature: int, cause: str) -> InputError:
         return InputError(f"the trees do not fit the store: on feature {feature}, {cause}")
@@ -87,7 +92,7 @@ def own_forest_on_bins(model: Model, features: FeatureTable) -> Forest:
 def with_sets_of_bins(
     forest: Forest, model_feature: np.ndarray, bin_finder: Callable[[int], Callable[[int], int]]
 ) -> Forest:
-    """Replaces the codes in each categorical split's set. `bin_finder(feature)` gives the bins of a feature's codes."""
+    """Replace the codes in each categorical split's set with bins. `bin_finder(feature)` maps a code to its bin."""
     splits, finder_of = forest.splits, functools.cache(bin_finder)
     by_category = np.flatnonzero(splits["rule"] == CATEGORY_RULE)
     if not len(by_category):

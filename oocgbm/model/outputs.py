@@ -10,7 +10,7 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm_kernels.cpu.threads import compiled
 
-# These are plain loops because NumPy's vector code may round an element by its place in the array.
+# The transforms are plain loops because NumPy's vector code may round an element by its place in the array.
 
 
 @compiled
@@ -67,12 +67,14 @@ _FUNCTIONS: dict[str, _Function] = {
 
 @dataclasses.dataclass(frozen=True)
 class OutputTransform:
+    """The function, such as a sigmoid, that turns an objective's raw scores into predictions."""
+
     function: _Function
     slope: float = 1.0
 
     @classmethod
     def parse(cls, objective: str) -> Self:
-        """From a model's objective line, such as "binary sigmoid:1"."""
+        """Return the transform for a model's objective line, such as "binary sigmoid:1"."""
         name, *words = objective.split() or ["custom"]
         if name not in _FUNCTIONS:
             raise InputError(f"objective {name[:40]!r} is not one of LightGBM's")
@@ -90,7 +92,7 @@ class OutputTransform:
         return cls(_sigmoid, slope)
 
     def apply(self, raw_scores: np.ndarray) -> np.ndarray:
-        """A new float64 [classes, rows] array. Runs on one thread, without the GIL."""
+        """Return the predictions as a new float64 [classes, rows] array. It runs on one thread, without the GIL."""
         predictions = np.array(raw_scores, np.float64, order="C")
         self.function(predictions, self.slope)
         return predictions

@@ -1,4 +1,7 @@
-"""Models of pandas frames list the values of each category column. LightGBM's do not say which columns those were."""
+"""Matches the lists in a model's `pandas_categorical` to its features.
+
+A model of a pandas frame lists the values of each category column. LightGBM's do not say which columns those were.
+"""
 
 import json
 from collections.abc import Mapping
@@ -9,16 +12,17 @@ from oocgbm.model.ensemble import Model
 
 
 def has_pandas_lists(model: Model) -> bool:
-    """Whether it has lists without saying whose they are."""
+    """Return whether the model has lists of categories but, like LightGBM's, does not say which features have them."""
     return not (model.categories or model.pandas_features) and model.pandas_categorical.strip() not in ("null", "[]")
 
 
 def pandas_categorical(model: Model) -> list[list[Any]] | None:
+    """Return the model's lists of categories, or None if it has none."""
     return None if model.pandas_categorical.strip() == "null" else _parse_lists(model.pandas_categorical)
 
 
 def frame_lists(model: Model) -> dict[int, list[Any]]:
-    """Those of `pandas_features`. Features of text have lists too, but only for LightGBM to read."""
+    """Return the values by code of each of `pandas_features`. The lists of text features are only for LightGBM."""
     if not model.pandas_features:
         return {}
     owners, lists = sorted({*model.categories, *model.pandas_features}), pandas_categorical(model) or []
@@ -28,7 +32,10 @@ def frame_lists(model: Model) -> dict[int, list[Any]]:
 
 
 def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[Any]]:
-    """`text_features` hold text or categories in the data at hand, so each must have been a category column."""
+    """Match the lists of one of LightGBM's models to its features, with the help of the data to predict.
+
+    `text_features` hold text or categories in that data, so each must have been a category column in training.
+    """
     lists = _parse_lists(model.pandas_categorical)
     for features in (text_features, split_by_category(model)):
         if len(features) == len(lists) and set(features) >= set(text_features):
@@ -40,7 +47,7 @@ def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[A
 
 
 def known_lists(model: Model) -> Mapping[int, list[Any]]:
-    """The values by code, as far as the model alone shows whose they are."""
+    """Return each feature's category values by code, as far as the model alone shows which feature has which list."""
     if not has_pandas_lists(model):
         return dict(sorted((model.categories | frame_lists(model)).items()))
     features, lists = split_by_category(model), _parse_lists(model.pandas_categorical)
@@ -48,7 +55,7 @@ def known_lists(model: Model) -> Mapping[int, list[Any]]:
 
 
 def split_by_category(model: Model) -> list[int]:
-    """The features that were categorical in training. LightGBM takes ordered categories for numbers."""
+    """Return the features that were categorical in training. LightGBM takes ordered categories for numbers."""
     declared = model.parameters.get("categorical_feature", "").split(",")
     used = (feature for feature, info in enumerate(model.feature_infos) if info != "none" and not info.startswith("["))
     numbers = {int(word) for word in declared if word.isdecimal() and len(word) < 10}

@@ -1,5 +1,6 @@
-"""Reads LightGBM's model text. Whatever passes here is safe for the compiled walker, which checks no index."""
+"""Reads LightGBM's model text. It checks every index, since the compiled loops of `forest.py` check none."""
 
+import contextlib
 import io
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.model.categories import parse_category_names, parse_column_names, parse_label_classes, parse_pandas_features
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.model.ensemble import Model
-from oocgbm.model.names import decode_names
+from oocgbm.model.names import checked_texts, decode_names
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
 from oocgbm.params import Params, parse_text_options
@@ -62,13 +62,21 @@ class _Fields(dict[str, str]):
         return int(self.integers(key, 1, low, high)[0])
 
     def statistics(self, key: str, count: int, dtype: type) -> np.ndarray:
-        """Predictions need none of these, and old or converted models lack some."""
+        """Return a line of counts, weights or gains, or zeros if it is absent, as it is in old or converted models."""
         if not self.get(key):
             return np.zeros(count, dtype)
         if dtype is np.float64:
             return self.floats(key, count)
         # LightGBM's own counts can have wrapped around.
         return self.integers(key, count, -(2**31), (2**63 - 1) // max(count, 1))
+
+    @contextlib.contextmanager
+    def json_value(self, key: str, default: str, expected: str) -> Iterator[Any]:
+        """Yield a line's JSON value. If it is not JSON, or the block refuses it, say what was `expected`."""
+        try:
+            yield json.loads(self.get(key) or default)
+        except (InputError, ValueError, TypeError, AttributeError, RecursionError):
+            raise InputError(f"{key} is not {expected}") from None
 
     def _numbers(self, key: str, count: int, dtype: type, kind: str) -> np.ndarray:
         words = self.words(key, count)
@@ -83,13 +91,13 @@ def _parse(file: io.TextIOBase, source: str) -> Model:
     if file.readline(100).lstrip(_BYTE_ORDER_MARK).strip() != "tree":
         raise InputError(f"{source} is not a LightGBM text model: its first line is not 'tree'")
     lines = enumerate((line.rstrip("\n") for line in file), start=2)
-    blocks = _blocks(lines, source)
-    _, _, header = next(blocks)
+    sections = _sections(lines, source)
+    _, _, header = next(sections)
     try:
         model = _parse_header(header)
     except InputError as error:
         raise InputError(f"{source}, header: {error}") from None
-    for index, (line_number, title, fields) in enumerate(blocks):
+    for index, (line_number, title, fields) in enumerate(sections):
         try:
             if title != f"Tree={index}":
                 raise InputError(f"expected 'Tree={index}', not {title[:40]!r}")
@@ -105,8 +113,8 @@ def _parse(file: io.TextIOBase, source: str) -> Model:
     return model
 
 
-def _blocks(lines: Iterator[tuple[int, str]], source: str) -> Iterator[tuple[int, str, _Fields]]:
-    """The line number, first line and fields of the header, and then of each tree."""
+def _sections(lines: Iterator[tuple[int, str]], source: str) -> Iterator[tuple[int, str, _Fields]]:
+    """Yield the line number, first line and fields of the header, and then of each tree."""
     start, title, fields = 1, "tree", _Fields()
     for line_number, line in lines:
         key, _, value = line.partition("=")
@@ -131,7 +139,7 @@ def _parse_header(header: _Fields) -> Model:
         raise InputError(f"num_class is {num_class}, but objective {objective[:40]!r} has one output")
     if "num_tree_per_iteration" in header and header.integer("num_tree_per_iteration", 1) != num_class:
         raise InputError(f"num_tree_per_iteration differs from num_class, which is {num_class}")
-    return Model(
+    model = Model(
         trees=[],
         objective=objective,
         num_class=num_class,
@@ -140,32 +148,44 @@ def _parse_header(header: _Fields) -> Model:
         feature_names=decode_names(header.words("feature_names", features), header.get("original_feature_names", "")),
         feature_infos=header.words("feature_infos", features),
         parameters={},
-        categories=parse_category_names(header.get("category_names", ""), features),
-        pandas_features=parse_pandas_features(header.get("pandas_features", ""), features),
-        column_names=parse_column_names(header.get("column_names", ""), features),
-        label_classes=parse_label_classes(header.get("label_classes", "")),
-        text_options=_read_text_options(header.get("text_options", "")),
-        column_record=_read_column_record(header.get("column_record", ""), features),
         average_output="average_output" in header,
         monotone_constraints=header.get("monotone_constraints", ""),
     )
+    _parse_our_lines(header, model, features)
+    return model
 
 
-def _read_text_options(text: str) -> dict[str, Any]:
-    try:
-        options = json.loads(text or "{}")
+def _parse_our_lines(header: _Fields, model: Model, features: int) -> None:
+    """Read the header lines that oocgbm adds to LightGBM's format into `model`."""
+    with header.json_value(
+        "category_names", "{}", "a JSON object of lists of distinct names by feature index"
+    ) as lists:
+        model.categories = {int(feature): _distinct_texts(names) for feature, names in lists.items()}
+        if not all(0 <= feature < features for feature in model.categories):
+            raise ValueError
+    words = header.get("pandas_features", "").split()
+    if not all(word.isascii() and word.isdecimal() and len(word) < 10 and int(word) < features for word in words):
+        raise InputError("pandas_features is not a list of feature indices")
+    model.pandas_features = sorted(set(map(int, words)))
+    with header.json_value("column_names", "[]", "a JSON list of a name for each feature") as names:
+        model.column_names = _distinct_texts(names)
+        if len(names) not in (0, features):
+            raise ValueError
+    with header.json_value("label_classes", "[]", "a JSON list of two names or more") as classes:
+        model.label_classes = _distinct_texts(classes)
+        if len(classes) == 1:
+            raise ValueError
+    with header.json_value("text_options", "{}", "a JSON object of parameters for text files") as options:
         parse_text_options(options)
-    except (InputError, ValueError, TypeError, AttributeError, RecursionError):
-        raise InputError("text_options is not a JSON object of parameters for text files") from None
-    return options
+        model.text_options = options
+    with header.json_value("column_record", "{}", "a JSON object that describes the columns") as record:
+        model.column_record = ColumnRecord.parse(record, features)
 
 
-def _read_column_record(text: str, features: int) -> ColumnRecord:
-    try:
-        fields = json.loads(text or "{}")
-    except (ValueError, RecursionError):
-        raise InputError("column_record is not JSON") from None
-    return ColumnRecord.parse(fields, features)
+def _distinct_texts(values: Any) -> list[str]:
+    if len(set(texts := checked_texts(values))) < len(texts):
+        raise ValueError
+    return texts
 
 
 def _parse_tree(fields: _Fields, features: int) -> Tree:
@@ -202,7 +222,7 @@ def _parse_tree(fields: _Fields, features: int) -> Tree:
 
 
 def _as_float32(gains: np.ndarray) -> np.ndarray:
-    """As LightGBM holds them, so that sums of gains equal its own. Those out of float32's range stay as they are."""
+    """Round gains to float32 as LightGBM does, so that their sums equal its own. Gains out of that range stay."""
     limits = np.finfo(np.float32)
     fits = (gains >= limits.tiny) & (gains <= limits.max)
     gains[fits] = gains[fits].astype(np.float32)
@@ -254,8 +274,8 @@ def _parse_footer(lines: Iterable[str], model: Model, source: str) -> None:
 
 
 def typed_parameters(texts: Mapping[str, str]) -> dict[str, Any]:
-    """As LightGBM's Python package gives them: numbers, booleans and lists, and without those that are empty."""
-    defaults = vars(Params()) | {"gpu_device_id": -1}  # one number in LightGBM, though we take a list
+    """Return a model's parameters as LightGBM's Python package does: as numbers, booleans and lists, none empty."""
+    defaults = vars(Params()) | {"gpu_device_id": -1}  # LightGBM has one number, where we take a list.
     return {name: _typed(text, defaults.get(name)) for name, text in texts.items() if text}
 
 

@@ -28,7 +28,7 @@ def write_model(model: Model, path: Path, importance_type: str = "split") -> Non
 def _sections(model: Model, importance_type: str) -> Iterator[str]:
     importance = model.feature_importance(importance_type)
     names, original_names = encode_names(model.feature_names)
-    trees = [f"Tree={index}\n{tree_text(tree)}\n\n" for index, tree in enumerate(model.trees)]
+    trees = [f"Tree={index}\n{_tree_text(tree)}\n\n" for index, tree in enumerate(model.trees)]
 
     yield "tree\nversion=v4\n"
     yield f"num_class={model.num_class}\nnum_tree_per_iteration={model.trees_per_round}\n"
@@ -41,20 +41,16 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
     if model.average_output:
         yield "average_output\n"
     yield f"feature_names={' '.join(names)}\n"
-    if original_names:
-        yield f"original_feature_names={original_names}\n"
-    if model.column_names:
-        yield f"column_names={header_json(model.column_names)}\n"
-    if model.pandas_features:
-        yield f"pandas_features={' '.join(map(str, model.pandas_features))}\n"
-    if model.categories:
-        yield f"category_names={header_json(model.categories)}\n"
-    if model.label_classes:
-        yield f"label_classes={header_json(model.label_classes)}\n"
-    if model.text_options:
-        yield f"text_options={header_json(model.text_options)}\n"
-    if model.monotone_constraints:
-        yield f"monotone_constraints={model.monotone_constraints}\n"
+    optional = {
+        "original_feature_names": original_names,
+        "column_names": header_json(model.column_names),
+        "pandas_features": " ".join(map(str, model.pandas_features)),
+        "category_names": header_json(model.categories),
+        "label_classes": header_json(model.label_classes),
+        "text_options": header_json(model.text_options),
+        "monotone_constraints": model.monotone_constraints,
+    }
+    yield from (f"{key}={value}\n" for key, value in optional.items() if value)
     yield f"feature_infos={' '.join(model.feature_infos)}\n"
     yield f"tree_sizes={' '.join(str(len(tree)) for tree in trees)}\n\n"
     yield from trees
@@ -70,8 +66,8 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
     yield f"\npandas_categorical:{model.pandas_categorical}\n"
 
 
-def tree_text(tree: Tree) -> str:
-    """The lines between `Tree=i` and the blank ones."""
+def _tree_text(tree: Tree) -> str:
+    """Return the lines between `Tree=i` and the blank ones."""
     too_many_rows = int(tree.leaf_count.sum()) > _LARGEST_COUNT
     leaf_count = _scale_counts(tree.leaf_count) if too_many_rows else tree.leaf_count
     internal_count = tree.sum_below_splits(leaf_count) if too_many_rows else tree.internal_count
@@ -104,7 +100,7 @@ def _line(name: str, number_format: str, values: np.ndarray) -> str:
 
 
 def _scale_counts(counts: np.ndarray) -> np.ndarray:
-    """Divides by the least power of two that brings the total within int32, rounding up so that none is zero."""
+    """Divide counts by the least power of two that fits their total in int32, rounding up so that none is zero."""
     while counts.sum() > _LARGEST_COUNT:
         counts = np.maximum((counts + 1) // 2, 1)
     return counts

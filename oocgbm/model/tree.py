@@ -13,11 +13,11 @@ MISSING_SHIFT = 2
 
 @dataclasses.dataclass(eq=False)
 class Tree:
-    """The `leaf_` arrays have an entry for each leaf, and the others one for each split.
+    """One tree as arrays. The `leaf_` arrays have an entry for each leaf, and the others one for each split.
 
-    Split 0 is the root, and a negative child `c` is leaf `~c`. A value up to the threshold goes left. The threshold
-    of a categorical split is an index k: `cat_threshold[cat_boundaries[k]:cat_boundaries[k + 1]]` are the 32-bit
-    words of the set of categories that go left. Values include the shrinkage.
+    Split 0 is the root, and a negative child `c` is leaf `~c`. A value up to the threshold goes left. The threshold of
+    a categorical split is an index k: `cat_threshold[cat_boundaries[k]:cat_boundaries[k + 1]]` are the 32-bit words of
+    the set of categories that go left. Values include the shrinkage.
     """
 
     split_feature: np.ndarray
@@ -41,7 +41,7 @@ class Tree:
         return len(self.leaf_value)
 
     def depth_first(self) -> Iterator[tuple[int, int | None, int]]:
-        """Each node (a split, or ~leaf) with its parent and depth: a split, all on its left, then all on its right."""
+        """Yield each node (a split, or ~leaf) with its parent and depth: a split, its left side, then its right."""
         left, right = self.left_child.tolist(), self.right_child.tolist()
         waiting: list[tuple[int, int | None, int]] = [(0 if left else ~0, None, 0)]
         while waiting:
@@ -51,7 +51,7 @@ class Tree:
                 waiting += (right[node], node, depth + 1), (left[node], node, depth + 1)
 
     def sum_below_splits(self, by_leaf: np.ndarray) -> np.ndarray:
-        """For each split, the total of the integers `by_leaf` over the leaves below it."""
+        """Return, for each split, the total of the integers `by_leaf` over the leaves below it."""
         children = list(zip(self.left_child.tolist(), self.right_child.tolist(), strict=True))
         top_down = [node for node, _, _ in self.depth_first() if node >= 0]
         # With the leaves reversed at the end, a negative child indexes its leaf.
@@ -63,7 +63,7 @@ class Tree:
 
 
 def join_sets(sets: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Sets of whole numbers as `cat_boundaries` and `cat_threshold`."""
+    """Pack sets of whole numbers into the two arrays `cat_boundaries` and `cat_threshold`."""
     boundaries = np.cumsum([0, *(int(members.max(initial=0)) // 32 + 1 for members in sets)], dtype=np.int64)
     words = np.zeros(boundaries[-1], np.uint32)
     for first, members in zip(boundaries, sets, strict=False):
@@ -72,8 +72,8 @@ def join_sets(sets: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def members_of(boundaries: np.ndarray, words: np.ndarray, index: float) -> np.ndarray:
-    """One of the sets that `join_sets` was given, ascending."""
-    own = words[boundaries[int(index)] : boundaries[int(index) + 1]]
-    filled = np.flatnonzero(own)
-    word, bit = np.nonzero(own[filled, None] >> np.arange(32, dtype=np.uint32) & 1)
+    """Return the members, ascending, of the set `index` among those that `join_sets` packed."""
+    bits = words[boundaries[int(index)] : boundaries[int(index) + 1]]
+    filled = np.flatnonzero(bits)
+    word, bit = np.nonzero(bits[filled, None] >> np.arange(32, dtype=np.uint32) & 1)
     return 32 * filled[word] + bit

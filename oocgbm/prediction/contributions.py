@@ -25,13 +25,13 @@ from oocgbm_kernels.cpu.threads import compiled, inlined, run_ranges
 # A tree's splits, parents first. The branches of its split k are 2k and 2k + 1, and -1 is the one into its root.
 _STEP = np.dtype(
     [
-        ("split", np.int64),  # in the forest
-        ("line", np.int64),  # of the result
+        ("split", np.int64),  # its number in the forest
+        ("line", np.int64),  # the line of the result for its class and feature
         ("above", np.int64),  # the branch that leads here
         ("earlier", np.int64),  # the nearest branch above that is on the same feature, or else -1
         ("passed", np.float64),  # the feature's z above this split
-        ("share", np.float64, (2,)),  # of the split's training rows, by branch
-        ("value", np.float64, (2,)),  # of the leaf that a branch ends in, or else 1
+        ("share", np.float64, (2,)),  # each branch's share of the split's training rows
+        ("value", np.float64, (2,)),  # for each branch, the value of its leaf, or 1 if it has none
     ]
 )
 
@@ -44,18 +44,18 @@ _STEPS_PER_SPLIT = 8
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Explainer:
-    """Its result has a line for each feature that a class splits on, and one for the class's expected score."""
+    """Computes SHAP values. Its result has a line for each feature that a class uses, and for each expected score."""
 
-    columns: np.ndarray  # by line, ascending: its place among LightGBM's classes * (features + 1)
-    expected: np.ndarray  # by line: the expected score, or 0 for a feature
-    steps: np.ndarray  # _STEP
-    first_points: np.ndarray  # by tree: where its rule starts in `rules`
-    point_counts: np.ndarray  # by tree
+    columns: np.ndarray  # for each line, its column among LightGBM's classes * (features + 1); ascending
+    expected: np.ndarray  # for each line: the expected score, or 0 for a feature
+    steps: np.ndarray  # records of the dtype _STEP
+    first_points: np.ndarray  # for each tree: where its quadrature rule starts in `rules`
+    point_counts: np.ndarray  # for each tree: how many points its rule has
     rules: np.ndarray  # [points, 2]: t and its weight
 
     @classmethod
     def from_model(cls, model: Model, forest: Forest) -> Self:
-        """`forest` is the model's own. The result serves any forest made from that one, too."""
+        """Return the explainer for `model`, given its `forest`. It also serves any forest made from that one."""
         width = len(model.feature_names) + 1
         classes = np.repeat(forest.score_rows.astype(np.int64), np.diff(forest.first_splits))
         of_splits = classes * width + forest.splits["column"]
@@ -83,18 +83,18 @@ class Explainer:
     def add(
         self, forest: Forest, table: np.ndarray, first_row: int, lines: np.ndarray, threads: int, trees: slice
     ) -> None:
-        """As `Forest.add_scores`, to `lines` [lines, n]."""
+        """Add the trees' contributions to `lines` [lines, n], for the n rows of `table` from `first_row`."""
         first, stop, _ = trees.indices(len(forest.roots))
         first_splits = forest.first_splits[first : stop + 1]
         cells = flat_cells(table, first_row)
         of_forest = (first_splits, forest.splits, forest.set_starts, forest.set_words)
-        own = (self.steps, self.first_points[trees], self.point_counts[trees], self.rules)
+        of_explainer = (self.steps, self.first_points[trees], self.point_counts[trees], self.rules)
         branches = 2 * int(np.diff(first_splits).max(initial=0)) + 1
         tile_rows = min(max(_MOST_TILE_CELLS // branches, 1), _TILE_ROWS)
 
         def explain(start: int, stop: int) -> None:
             shape = (branches, min(tile_rows, stop - start) or 1)
-            _explain(*cells, start, stop, *of_forest, *own, np.empty(shape, np.uint8), np.empty(shape), lines)
+            _explain(*cells, start, stop, *of_forest, *of_explainer, np.empty(shape, np.uint8), np.empty(shape), lines)
 
         run_ranges(threads, lines.shape[1], int(first_splits[-1] - first_splits[0]) * _STEPS_PER_SPLIT, explain)
 
@@ -122,7 +122,7 @@ def _rule(points: int) -> np.ndarray:
 def _order_steps(
     by_split: np.ndarray, children: np.ndarray, first_splits: np.ndarray, ordered: np.ndarray, point_counts: np.ndarray
 ) -> None:
-    """Puts each tree's steps in breadth-first order and links them."""
+    """Put each tree's steps in breadth-first order, link them, and count the quadrature points that it needs."""
     features_on_path = np.empty(len(by_split), np.int64)
     for tree in range(len(point_counts)):
         first, stop = first_splits[tree], first_splits[tree + 1]
@@ -174,7 +174,7 @@ def _explain(
     products: np.ndarray,
     lines: np.ndarray,
 ) -> None:
-    """`states` and `products` are room for [branches, a tile of rows]."""
+    """Add the contributions of the rows [start, stop). `states` and `products` are scratch, [branches, tile rows]."""
     for first in range(start, stop, states.shape[1]):
         rows = min(states.shape[1], stop - first)
         for row in range(rows):

@@ -1,4 +1,4 @@
-"""Predictions for a dask array or frame, as a dask array with a chunk for each of its partitions."""
+"""Predicts a dask array or frame lazily, as a dask array with a chunk for each of its partitions."""
 
 import contextlib
 import dataclasses
@@ -26,20 +26,20 @@ def predict_lazily(predictor: Predictor, data: Any, params: Params, client: Any)
         if client is not None:
             check_installed(stack.enter_context(connected(params, client)))
             stack.enter_context(client.as_current())
-        table = predictor.open_table(predictor.question(params), data, params)
+        table = predictor.open_table(predictor.kind_for(params), data, params)
     limits = Budget.plan(table.source, params).reading
     limits = dataclasses.replace(
         limits, memory=min(limits.memory, _MOST_READING_BYTES), threads=params.num_threads or 1
     )
-    tools = (*table.tools(limits), params.verbosity)
-    # As one task, so that the model travels once to each worker.
+    tools = (*table.reader_and_scorer(limits), params.verbosity)
+    # The tools are one task, so that the model travels once to each worker.
     shared = dask.delayed(bytes)(pickle_for_task(tools))
     assert table.source.pieces is not None
     chunks = [
         dask.array.from_delayed(
             dask.delayed(predict_partition)(shared, pickle.dumps(piece), piece.needs),
-            (np.nan if piece.rows is None else piece.rows, *table.question.shape),
-            table.question.dtype,
+            (np.nan if piece.rows is None else piece.rows, *table.kind.shape),
+            table.kind.dtype,
         )
         for piece in table.source.pieces(0, one_by_one)
     ]
@@ -47,7 +47,7 @@ def predict_lazily(predictor: Predictor, data: Any, params: Params, client: Any)
 
 
 def cut_like(predictions: Any, data: Any) -> Any:
-    """A dask array, in the row chunks of `data` where those are known."""
+    """Return `predictions` as a dask array, in the row chunks of `data` where those are known."""
     predictions = dask.array.asarray(predictions, name=False)
     is_known = isinstance(data, dask.array.Array) and not np.isnan(data.shape[0])
     return predictions.rechunk({0: data.chunks[0]}) if is_known else predictions
@@ -58,4 +58,4 @@ def predict_partition(shared: bytes, piece: bytes, computed: Any) -> np.ndarray:
     parts = pickle.loads(piece).parts(computed)
     with progress.verbosity(verbosity):
         batches = [batch.values for batch in scorer.scores(reader.read(parts))]
-    return scorer.question.finish(np.concatenate([scorer.question.blank(0), *batches], axis=1), scorer.threads)
+    return scorer.kind.finish(np.concatenate([scorer.kind.blank(0), *batches], axis=1), scorer.threads)

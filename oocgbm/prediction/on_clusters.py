@@ -1,4 +1,4 @@
-"""Raw answers from a cluster's workers, each of which reads its own row blocks or pieces."""
+"""Gets raw predictions from a cluster's workers, each of which reads its own blocks or pieces."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from oocgbm.binning.resuming import InputFiles
 from oocgbm.binning.workers import Workers
 from oocgbm.columns.model_input import ModelReader, ReadTally, ValueBatch
 from oocgbm.params import Params
-from oocgbm.prediction.questions import USUAL_VALUES_IN_BATCH
+from oocgbm.prediction.kinds import USUAL_VALUES_IN_BATCH
 from oocgbm.prediction.score_pages import stream_scores
 from oocgbm.prediction.store_scores import StoreScorer
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer
@@ -23,18 +23,18 @@ from oocgbm.runtime.progress import task
 from oocgbm.selection import RowBitmap, RowSelection
 
 _TASKS_PER_SLOT = 4
-# Smaller than for binning, since a large model makes much work of few bytes.
+# Pieces are smaller than for binning, since a large model makes much work of few bytes.
 _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 20, 64 << 20
 _LEAST_PIECE_BYTES_PER_COLUMN = 640
 
 
-def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Generator[ValueBatch, None, None]:
+def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Generator[ValueBatch]:
     workers.check_shared([scorer.store.path])
     runner, memory, threads = workers.for_tasks_of(scorer.useful_bytes)
     scorer.plan(memory, threads)
     starts = scorer.store.block_starts
     live = np.flatnonzero(rows.live_blocks(starts)).tolist()
-    most_blocks = USUAL_VALUES_IN_BATCH // (scorer.block_rows * max(scorer.question.lines, 1))
+    most_blocks = USUAL_VALUES_IN_BATCH // (scorer.block_rows * max(scorer.kind.lines, 1))
     blocks_per_task = max(1, min(most_blocks, len(live) // (_TASKS_PER_SLOT * runner.slots)))
 
     def calls() -> Iterator[Call]:
@@ -49,7 +49,7 @@ def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Ge
         yield from stream_scores(runner, scorer, calls(), bar, memory)
 
 
-def score_table(table: OpenTable, params: Params, workers: Workers) -> Generator[ValueBatch, None, None]:
+def score_table(table: OpenTable, params: Params, workers: Workers) -> Generator[ValueBatch]:
     source = table.source
     assert source.pieces is not None
     workers.check_input(source.paths)
@@ -58,7 +58,7 @@ def score_table(table: OpenTable, params: Params, workers: Workers) -> Generator
     piece_bytes = max(min(share, _MOST_PIECE_BYTES), least)
     pieces = join_small_pieces(source.pieces(piece_bytes, Spreader(workers.for_light_tasks)), piece_bytes)
     runner, budget = workers.for_tasks(functools.partial(Budget.plan, source, params), len(pieces) or 1, True)
-    reader, scorer = table.tools(budget.reading)
+    reader, scorer = table.reader_and_scorer(budget.reading)
     tally = reader.new_tally()
     by_rows = all(piece.rows is not None for piece in pieces)
     calls = [
@@ -71,7 +71,7 @@ def score_table(table: OpenTable, params: Params, workers: Workers) -> Generator
 
 def predict_blocks(
     scorer: StoreScorer, advance: Advance, bits: np.ndarray, start: int, stop: int
-) -> Generator[ValueBatch, None, None]:
+) -> Generator[ValueBatch]:
     for batch in scorer.scores(RowBitmap(bits, start, stop)):
         advance(batch.values.shape[1])
         yield batch

@@ -1,4 +1,4 @@
-"""Brings the scores of calls to the client a page at a time.
+"""Brings predictions from a cluster's tasks to the client, a page at a time.
 
 A compressed file is one piece however large it is, so no process may hold all that a call gives. The first page is the
 task's result. Any others wait in a nameless file on the worker, until the client fetches them or the run ends.
@@ -27,10 +27,10 @@ _PAGES_IN_MEMORY = 32
 _MOST_ATTEMPTS = 4
 
 Page = list[bytes]
-"""Pickled batches."""
+"""Pickled batches of predictions, which travel to the client together."""
 
 
-class _Answer(NamedTuple):
+class _TaskResult(NamedTuple):
     first_page: Page
     worker: str
     spool: str | None
@@ -45,7 +45,7 @@ class _Spool:
 
 @dataclasses.dataclass
 class _Shared:
-    """A worker keeps it for as long as the run lasts."""
+    """What the tasks share, with the files of their unsent pages. A worker keeps it until the run ends."""
 
     inner: Any
     page_bytes: int
@@ -62,53 +62,53 @@ def stream_scores(
     bar: Task,
     memory: int,
     on_return: Callable[[Any], None] = lambda _: None,
-) -> Generator[ValueBatch, None, None]:
-    """The batches that the calls' functions yield, in order. `on_return` is given what each of them returns."""
+) -> Generator[ValueBatch]:
+    """Run the calls, and yield the batches that their functions yield, in order. `on_return` gets what each returns."""
     shared = _Shared(shared, min(_MOST_PAGE_BYTES, memory // _PAGES_IN_MEMORY))
     paging = (dataclasses.replace(call, function=predict, arguments=(call.function, *call.arguments)) for call in calls)
     started, finished = itertools.tee(paging)
-    with contextlib.closing(runner.run(shared, started, bar)) as answers:
-        for answer, call in zip(answers, finished, strict=True):
-            yield from _whole_answer(runner, shared, call, answer, bar)
-            on_return(answer.returned)
+    with contextlib.closing(runner.run(shared, started, bar)) as results:
+        for result, call in zip(results, finished, strict=True):
+            yield from _batches_of_call(runner, shared, call, result, bar)
+            on_return(result.returned)
 
 
-def _whole_answer(runner: Any, shared: _Shared, call: Call, answer: _Answer, bar: Task) -> Iterator[ValueBatch]:
-    """If its worker is lost, the call is run again. That may cut the same rows into other batches."""
-    given = 0
+def _batches_of_call(runner: Any, shared: _Shared, call: Call, result: _TaskResult, bar: Task) -> Iterator[ValueBatch]:
+    """Yield one call's batches. If its worker is lost, run the call again and skip the rows already yielded."""
+    yielded = 0
     with contextlib.ExitStack() as reruns:
         for attempt in range(_MOST_ATTEMPTS):
             if attempt:
                 rerun = runner.run(shared, [dataclasses.replace(call, weight=0)], bar)
-                answer = next(reruns.enter_context(contextlib.closing(rerun)))
-            page: Page | None = answer.first_page
+                result = next(reruns.enter_context(contextlib.closing(rerun)))
+            page: Page | None = result.first_page
             row = 0
             while page:
                 for scores, ids, _ in map(pickle.loads, page):
-                    known, row = given - row, row + scores.shape[1]
-                    if row > given:
-                        given = row
-                        yield ValueBatch(scores[:, known:], ids and ids.slice(known))
+                    repeated, row = yielded - row, row + scores.shape[1]
+                    if row > yielded:
+                        yielded = row
+                        yield ValueBatch(scores[:, repeated:], ids and ids.slice(repeated))
                 bar.advance(0)
-                page = _fetch(runner.client, answer)
+                page = _fetch(runner.client, result)
             if page is not None:
                 return
     raise ClusterError("each worker that predicted one part of the data was lost before it had sent the predictions")
 
 
-def _fetch(client: Any, answer: _Answer) -> Page | None:
-    """Empty after the last one, and None if the rest is lost."""
-    if answer.spool is None:
+def _fetch(client: Any, result: _TaskResult) -> Page | None:
+    """Fetch a task's next page. Return [] after the last page, and None if the rest is lost."""
+    if result.spool is None:
         return []
     # Asking a worker that is known to be gone would wait for dask's timeout.
     with contextlib.suppress(OSError, KeyError):
-        if answer.worker in client.nthreads():
-            return client.run(_next_page, answer.spool, workers=[answer.worker])[answer.worker]
+        if result.worker in client.nthreads():
+            return client.run(_next_page, result.spool, workers=[result.worker])[result.worker]
     return None
 
 
-def predict(shared: _Shared, advance: Advance, function: Callable[..., Any], *arguments: Any) -> _Answer:
-    """dask's dashboard shows the tasks under this name."""
+def predict(shared: _Shared, advance: Advance, function: Callable[..., Any], *arguments: Any) -> _TaskResult:
+    """Run `function` on a worker, return its first page and spool the others. dask's dashboard shows this name."""
     from distributed import get_worker
 
     worker, returned = get_worker(), []
@@ -125,7 +125,7 @@ def predict(shared: _Shared, advance: Advance, function: Callable[..., Any], *ar
         spool.file.seek(0)
         _spools[name] = spool
         shared.spools.append(spool)
-    return _Answer(first_page, worker.address, name, returned[0])
+    return _TaskResult(first_page, worker.address, name, returned[0])
 
 
 def _pages(batches: Iterator[ValueBatch], page_bytes: int) -> Iterator[Page]:

@@ -1,4 +1,4 @@
-"""A walker for SciPy's CSR matrices. Making their rows dense would cost more than the trees do.
+"""Predicts SciPy's CSR matrices directly. Making their rows dense would cost more than the trees do.
 
 A row follows the path of a row of zeros until one of its entries sends it another way. So its entries are looked up
 among the splits on those paths, and each tree is walked only from where the row first leaves its path.
@@ -15,13 +15,14 @@ from oocgbm_kernels.cpu.threads import compiled, run_ranges
 
 
 class SparseForest(Forest):
-    """Its tables are CSR matrices of float32 or float64, with the model's features as columns."""
+    """A forest that reads CSR matrices of float32 or float64, with the model's features as columns."""
 
     @functools.cached_property
     def _zero_paths(self) -> tuple[np.ndarray, ...]:
-        """The paths' nodes, one path after another; the place of each one's leaf; and their splits by column.
+        """Four arrays that describe the path of a row of zeros through each tree.
 
-        Those splits are [place, tree], in runs that start where the last array says.
+        They hold the nodes of all the paths, end to end; the place of each path's leaf among those; the [place, tree]
+        of each split on a path, sorted by column; and where each column's splits start.
         """
         path, ends = np.empty(len(self.splits) + len(self.roots), np.int32), np.empty(len(self.roots), np.int64)
         _trace_zeros(self.roots, self.splits, self.set_starts, self.set_words, path, ends)
@@ -31,7 +32,7 @@ class SparseForest(Forest):
         column_starts = np.append(0, np.cumsum(np.bincount(columns)))
         return path, ends, np.column_stack([places, ends.searchsorted(places)]), column_starts
 
-    def _walk(
+    def walk(
         self, table: Any, first_row: int, rows: int, scores: np.ndarray, leaves: np.ndarray, threads: int, trees: slice
     ) -> None:
         first_tree, stop_tree, _ = trees.indices(len(self.roots))
@@ -40,11 +41,11 @@ class SparseForest(Forest):
         paths = self._zero_paths
         arrays = (self.splits, self.leaf_values, self.set_starts, self.set_words, scores, leaves)
 
-        def walk(start: int, stop: int) -> None:
+        def walk_range(start: int, stop: int) -> None:
             if (row := _walk_rows(*entries, start, stop, *by_tree, *paths, *arrays)) < stop:
                 raise InputError(f"the sparse matrix is damaged: row {first_row + row} has an index out of range")
 
-        run_ranges(threads, rows, (stop_tree - first_tree) * STEPS_PER_TREE, walk)
+        run_ranges(threads, rows, (stop_tree - first_tree) * STEPS_PER_TREE, walk_range)
 
 
 @compiled
@@ -93,7 +94,7 @@ def _walk_rows(
     scores: np.ndarray,
     leaves: np.ndarray,
 ) -> int:
-    """Returns the first row not done."""
+    """Walk the rows [start, stop). Return `stop`, or the first row that has an index out of range."""
     cells, departures = np.zeros(width, values.dtype), np.empty_like(ends)
     for row in range(start, stop):
         first, last = row_starts[row], row_starts[row + 1]

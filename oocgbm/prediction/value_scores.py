@@ -1,4 +1,4 @@
-"""Raw answers for tables of values, in batches within a budget."""
+"""Makes raw predictions for tables of values (not bins), in batches within a memory budget."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
 from oocgbm.params import Params
-from oocgbm.prediction.questions import MOST_VALUES_IN_BATCH, USUAL_VALUES_IN_BATCH, Question, values_in_batch
+from oocgbm.prediction.kinds import MOST_VALUES_IN_BATCH, USUAL_VALUES_IN_BATCH, PredictionKind, values_in_batch
 from oocgbm.readers.objects.batched import is_dask
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ReadLimits
@@ -25,48 +25,53 @@ _LEAST_ROWS_PER_THREAD = 128
 
 @dataclasses.dataclass(frozen=True)
 class ValueScorer:
+    """Applies a forest to matrices of values, a batch of rows at a time."""
+
     forest: Forest
-    question: Question
+    kind: PredictionKind
     memory: int | None
     threads: int
-    is_given: np.ndarray | None = None  # by column of the forest, if the tables lack some. Those are zero
+    is_given: np.ndarray | None = None  # which of the forest's columns the tables have; the rest count as 0
 
     def scores(self, tables: Iterable[ValueBatch]) -> Iterator[ValueBatch]:
-        """[lines, rows], for matrices whose columns are the forest's."""
-        question, is_given = self.question, self.is_given
-        row_values = max(question.lines + (0 if is_given is None else len(is_given)), 1)
+        """Yield the raw predictions for matrices whose columns are the forest's."""
+        kind, is_given = self.kind, self.is_given
+        row_values = max(kind.lines + (0 if is_given is None else len(is_given)), 1)
         wanted = max(USUAL_VALUES_IN_BATCH, row_values * self.threads * _LEAST_ROWS_PER_THREAD)
         step = max(values_in_batch(self.memory, min(wanted, MOST_VALUES_IN_BATCH)) // row_values, 1)
         for table, ids, is_skipped in tables:
             for start in range(0, table.shape[0], step):
                 rows = min(step, table.shape[0] - start)
-                raw = question.blank(rows)
+                raw = kind.blank(rows)
                 if is_given is None:
-                    question.add(self.forest, table, start, raw, self.threads, slice(None))
+                    kind.add(self.forest, table, start, raw, self.threads, slice(None))
                 else:
                     padded = np.zeros((rows, len(is_given)), table.dtype)
                     padded[:, is_given] = table[start : start + rows]
-                    question.add(self.forest, padded, 0, raw, self.threads, slice(None))
+                    kind.add(self.forest, padded, 0, raw, self.threads, slice(None))
                 if is_skipped is not None:
-                    question.void(raw, is_skipped[start : start + step])
+                    kind.mark_skipped(raw, is_skipped[start : start + step])
                 yield ValueBatch(raw, ids and ids.slice(start, step))
 
 
 class OpenTable:
-    """Data beside a model. A bare matrix holds the codes of categories, as in LightGBM; anything else their names."""
+    """Data to predict, with its columns matched to a model's features.
+
+    A bare matrix holds the codes of categories, as in LightGBM. Any other data holds their names.
+    """
 
     def __init__(
         self,
         model: Model,
         narrow: tuple[Forest, list[np.ndarray]],
-        question: Question,
+        kind: PredictionKind,
         data: Any,
         params: Params,
         with_ids: bool,
     ) -> None:
-        """`narrow` is the model's forest, narrowed as one run."""
+        """Open `data`. `narrow` is the result of `Forest.narrowed([0])` for the model's forest."""
         self._forest, (self._used,) = narrow
-        self.question, self._params, self._with_ids = question, params, with_ids
+        self.kind, self._params, self._with_ids = kind, params, with_ids
         precedent = Precedent.of_model(model)
         open_input = LooseInput if params.predict_disable_shape_check else ModelInput
         self._input = table = open_input(data, params, precedent, model.label_index)
@@ -78,7 +83,7 @@ class OpenTable:
             columns = table.columns()
             by_column = {columns[feature]: lists[feature] for feature in lists.keys() & columns.keys()}
             caseless = {columns[feature] for feature in model.column_record.caseless.tolist() if feature in columns}
-            # A model of LightGBM's predicts as it does there.
+            # A model that LightGBM trained is not checked, so that it predicts as it does there.
             is_checked = model.pandas_features and params.bad_rows != "missing"
             checked = {columns[feature] for feature in lists.keys() & columns.keys() & {*self._used} if is_checked}
             coded = apply(functools.partial(with_codes, lists_by_column=by_column, caseless=caseless, checked=checked))
@@ -100,14 +105,14 @@ class OpenTable:
                     quote(model.feature_names[absent[0]]),
                 )
 
-    def tools(self, limits: ReadLimits) -> tuple[ModelReader, ValueScorer]:
+    def reader_and_scorer(self, limits: ReadLimits) -> tuple[ModelReader, ValueScorer]:
         reader = self._input.reader(self._used, self._names, limits, with_ids=self._with_ids, coded=self._coded)
-        scorer = ValueScorer(self._forest, self.question, self._params.host_memory, limits.threads, self._is_given)
+        scorer = ValueScorer(self._forest, self.kind, self._params.host_memory, limits.threads, self._is_given)
         return reader, scorer
 
 
 def _for_pandas_frames(data: Any) -> Callable[[Callable[[Any], Any]], Any] | None:
-    """What applies a function to a pandas frame, or to each one of a dask frame."""
+    """Return a function that applies another to a pandas frame, or to each partition of a dask frame. Else None."""
     if is_dask(data) and hasattr(getattr(data, "_meta", None), "isetitem"):
         return lambda function: data.map_partitions(function, meta=function(data._meta))
     return (lambda function: function(data)) if hasattr(data, "isetitem") else None

@@ -54,7 +54,7 @@ def test_predictions_stop_early_where_lightgbms_do(kind):
 
 def test_an_early_stop_outlasts_a_run_of_trees():
     predictor = pair()[0]._predictor_for(Params())
-    question = predictor.question(Params.parse(EARLY_STOP | {"pred_early_stop_freq": 2}))
+    question = predictor.kind_for(Params.parse(EARLY_STOP | {"pred_early_stop_freq": 2}))
     raw = question.blank(len(TABLE))
     for trees in (slice(0, 4), slice(4, 7), slice(7, 11), slice(11, None)):
         question.add(predictor._forest, TABLE, 0, raw, 1, trees)

@@ -1,8 +1,8 @@
-"""What may be asked about each row: its scores, its leaves or its features' contributions.
+"""The kinds of prediction for a row: its scores, its leaves or its features' contributions.
 
-A raw answer is an array [lines, rows], to which runs of trees add in order. Workers make those, and the calling process
-finishes them: a sum is the same on every machine and an exponential need not be, and contributions travel without the
-features that no tree uses.
+Trees add, in order, to raw predictions: an array [lines, rows], with a line for each value that a row has. Workers make
+those, and the calling process finishes them. A sum is the same on every machine and an exponential need not be, and raw
+contributions travel without the features that no tree uses.
 """
 
 import abc
@@ -18,7 +18,7 @@ from oocgbm.model.outputs import OutputTransform
 from oocgbm.prediction.contributions import Explainer
 from oocgbm_kernels.cpu.threads import run_ranges
 
-# The raw value, its finished form, and the previous batch, which the caller may still hold.
+# This covers a raw value, its finished form, and the previous batch, which the caller may still hold.
 BYTES_PER_VALUE = 32
 # Larger batches are no faster, unless a row has so many values that the threads would get few rows each.
 USUAL_VALUES_IN_BATCH, MOST_VALUES_IN_BATCH = 1 << 20, 1 << 23
@@ -26,15 +26,15 @@ _STEPS_PER_TRANSFORM = 10
 
 
 def values_in_batch(memory: int | None, wanted: int = USUAL_VALUES_IN_BATCH) -> int:
-    """Reading has most of the memory."""
+    """Return how many raw values a batch may hold: `wanted`, or fewer if it must leave most of `memory` to reading."""
     return wanted if memory is None else min(wanted, memory // (8 * BYTES_PER_VALUE))
 
 
-class Question(abc.ABC):
-    """It pickles."""
+class PredictionKind(abc.ABC):
+    """What to compute for each row, and how to finish the raw values. It is pickled to reach the workers."""
 
-    lines: int
-    shape: tuple[int, ...]  # of one row's finished answer
+    lines: int  # how many raw values a row has
+    shape: tuple[int, ...]  # the shape of one row's finished prediction
     dtype: type = np.float64
 
     @property
@@ -42,40 +42,38 @@ class Question(abc.ABC):
         return self.shape[0] if self.shape else 1
 
     def blank(self, rows: int) -> np.ndarray:
-        """The raw answer of no trees."""
+        """Return the raw predictions for `rows` rows before any tree has been added."""
         return np.zeros((self.lines, rows))
 
     @abc.abstractmethod
-    def add(
-        self, forest: Forest, table: np.ndarray, first_row: int, raw: np.ndarray, threads: int, trees: slice
-    ) -> None:
-        """Adds what these trees say about as many rows of `table`, from `first_row`, as `raw` has."""
+    def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
+        """Add the output of these trees to `raw`, for as many rows of `table`, from `first_row`, as `raw` has."""
 
-    def void(self, raw: np.ndarray, rows: np.ndarray) -> None:
-        """For rows that could not be read."""
+    def mark_skipped(self, raw: np.ndarray, rows: np.ndarray) -> None:
+        """Mark these rows of `raw` as having no prediction, since they could not be read."""
         raw[:, rows] = np.nan
 
     @abc.abstractmethod
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
-        """[rows, *shape] in C order."""
+        """Return the finished predictions, as [rows, *shape] in C order."""
 
     def finish_in_parts(self, raw: np.ndarray, memory: int | None, threads: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Each with its first row. Finished contributions can be thousands of times the size of raw ones."""
+        """Yield finished batches, each with its first row. Contributions can grow a thousandfold when finished."""
         step = max(raw.shape[1] if self.columns == self.lines else values_in_batch(memory) // self.columns, 1)
         for start in range(0, raw.shape[1], step):
             yield start, self.finish(raw[:, start : start + step], threads)
 
 
-class Scores(Question):
+class Scores(PredictionKind):
+    """Each row's score for each class, transformed as the objective says unless `raw` is set."""
+
     def __init__(self, model: Model, *, raw: bool) -> None:
         self.lines = model.trees_per_round
         self.shape = (self.lines,) if self.lines > 1 else ()
         self._transform = None if raw else OutputTransform.parse(model.objective)
         self._divisor = max(model.rounds, 1) if model.average_output else 1
 
-    def add(
-        self, forest: Forest, table: np.ndarray, first_row: int, raw: np.ndarray, threads: int, trees: slice
-    ) -> None:
+    def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
         forest.add_scores(table, first_row, raw, threads, trees)
 
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
@@ -91,32 +89,30 @@ class Scores(Question):
         return finished.reshape(-1, *self.shape)
 
 
-class EarlyScores(Question):
-    """`pred_early_stop`: a row's scores stay as they are from the first look that finds its margin wide enough.
+class EarlyScores(PredictionKind):
+    """Scores under `pred_early_stop`: a row's scores stay as they are once a check finds its margin wide enough.
 
-    The last line of a raw answer says which rows have stopped, since a run of trees may end between two looks.
+    The last raw line says which rows have stopped, since a run of trees may end between two checks.
     """
 
     OBJECTIVES = ("binary", "multiclass", "multiclassova", "lambdarank", "rank_xendcg")
 
-    def __init__(self, model: Model, scores: Scores, rounds_between_looks: int, margin: float) -> None:
+    def __init__(self, model: Model, scores: Scores, rounds_between_checks: int, margin: float) -> None:
         self.lines, self.shape = scores.lines + 1, scores.shape
         self._scores, self._margin = scores, margin
-        self._trees, self._trees_between_looks = len(model.trees), rounds_between_looks * model.trees_per_round
+        self._trees, self._trees_between_checks = len(model.trees), rounds_between_checks * model.trees_per_round
 
-    def add(
-        self, forest: Forest, table: np.ndarray, first_row: int, raw: np.ndarray, threads: int, trees: slice
-    ) -> None:
+    def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
         scores, has_stopped = raw[:-1], raw[-1]
         first, stop, _ = trees.indices(self._trees)
         while first < stop and not has_stopped.all():
-            next_look = (first // self._trees_between_looks + 1) * self._trees_between_looks
+            next_check = (first // self._trees_between_checks + 1) * self._trees_between_checks
             advanced = scores.copy()
-            forest.add_scores(table, first_row, advanced, threads, slice(first, min(next_look, stop)))
+            forest.add_scores(table, first_row, advanced, threads, slice(first, min(next_check, stop)))
             np.copyto(scores, advanced, where=has_stopped == 0)
-            if next_look <= stop:
+            if next_check <= stop:
                 has_stopped[_margins(scores) > self._margin] = 1
-            first = next_look
+            first = next_check
 
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
         return self._scores.finish(raw[:-1], threads)
@@ -129,7 +125,9 @@ def _margins(scores: np.ndarray) -> np.ndarray:
     return np.asarray(best - second)
 
 
-class Leaves(Question):
+class Leaves(PredictionKind):
+    """The leaf that each row reaches in each tree."""
+
     dtype = np.int32
 
     def __init__(self, model: Model) -> None:
@@ -139,19 +137,17 @@ class Leaves(Question):
     def blank(self, rows: int) -> np.ndarray:
         return np.empty((rows, self.lines), np.int32).T
 
-    def add(
-        self, forest: Forest, table: np.ndarray, first_row: int, raw: np.ndarray, threads: int, trees: slice
-    ) -> None:
+    def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
         forest.find_leaves(table, first_row, raw.T, threads, trees)
 
-    def void(self, raw: np.ndarray, rows: np.ndarray) -> None:
+    def mark_skipped(self, raw: np.ndarray, rows: np.ndarray) -> None:
         raw[:, rows] = -1
 
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
         return np.ascontiguousarray(raw.T)
 
 
-class Contributions(Question):
+class Contributions(PredictionKind):
     """For each class in turn, every feature's SHAP value and then the expected score."""
 
     def __init__(self, model: Model, forest: Forest) -> None:
@@ -162,9 +158,7 @@ class Contributions(Question):
     def blank(self, rows: int) -> np.ndarray:
         return np.repeat(self._explainer.expected[:, None], rows, axis=1)
 
-    def add(
-        self, forest: Forest, table: np.ndarray, first_row: int, raw: np.ndarray, threads: int, trees: slice
-    ) -> None:
+    def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
         self._explainer.add(forest, table, first_row, raw, threads, trees)
 
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
@@ -173,7 +167,7 @@ class Contributions(Question):
         return finished
 
     def spread(self, raw: np.ndarray, zeros: np.ndarray, threads: int) -> None:
-        """`finish`, into an array of the caller's."""
+        """Write the finished contributions into the caller's array of `zeros`."""
 
         def place(start: int, stop: int) -> None:
             zeros[start:stop, self._explainer.columns] = raw[:, start:stop].T
@@ -182,7 +176,7 @@ class Contributions(Question):
         zeros[np.isnan(raw[-1])] = np.nan
 
     def as_sparse(self, raw: np.ndarray, dtype: type) -> Any:
-        """`finish`, as a CSR matrix."""
+        """Return the finished contributions as a CSR matrix."""
         sparse = sys.modules["scipy.sparse"]
         used = sparse.csr_matrix(raw.T.astype(dtype))
         parts = (used.data, self._explainer.columns[used.indices], used.indptr)
