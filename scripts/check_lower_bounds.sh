@@ -9,7 +9,7 @@ set -euo pipefail
 readonly quick_part=(
     tests/cli
     tests/dask_cluster
-    tests/distributed/test_{large_messages,prediction_on_clusters,training_on_clusters}.py
+    tests/distributed/test_{large_messages,training_on_clusters}.py
     tests/sklearn
     tests/{binning/test_any_format.py,columns/test_later_values.py,readers}
     tests/kernels

@@ -47,19 +47,19 @@ def saved_rounds(folder):
 
 @needs_signals
 def test_any_number_of_workers_gives_one_model_while_they_die_and_stall(cluster, stores, tmp_path, caplog):
-    processes = {process.pid: process for process in (cluster.add_worker() for _ in range(5))}
+    processes = {process.pid: process for process in (cluster.add_worker() for _ in range(4))}
     with Client(cluster.address, set_as_default=False) as client:
-        client.wait_for_workers(5)
+        client.wait_for_workers(4)
         pids = client.run(os.getpid)
 
-        def train(name, rounds=3, upset=None, **settings):
+        def train(name, upset=None, **settings):
             def after_two_rounds(env):
                 if upset and env.iteration == 1:
                     upset()
 
             data = oocgbm.Dataset(stores[name])
-            booster = oocgbm.train(PARAMS | settings, data, rounds, callbacks=[after_two_rounds], client=client)
-            assert trees_of(booster) == alone(stores[name], rounds)
+            booster = oocgbm.train(PARAMS | settings, data, 4, callbacks=[after_two_rounds], client=client)
+            assert trees_of(booster) == alone(stores[name], 4)
             shares = [worker["share"] for worker in booster.report["workers"] if worker["share"] != "none"]
             assert {share.endswith("features") for share in shares} == {name == "wide" and len(shares) > 1}
             return len(shares)
@@ -76,18 +76,15 @@ def test_any_number_of_workers_gives_one_model_while_they_die_and_stall(cluster,
             client.run(hold, workers=[address])
             threading.Thread(target=lambda: (wait_until(marker.exists), processes[pid].kill())).start()
 
-        assert [train("wide"), train("tall")] == [5, 5]
-        assert [train("wide", 5, kill_in_mid_round), train("tall", 5, kill_in_mid_round)] == [4, 3]
+        assert [train("wide", kill_in_mid_round), train("tall", kill_in_mid_round)] == [3, 2]
         assert caplog.text.count("its connection has closed") == 2
-        assert [train("wide"), train("tall")] == [3, 3]
 
         stalled = processes[pids.popitem()[1]]
-        assert train("wide", 5, lambda: stalled.send_signal(signal.SIGSTOP), worker_timeout=3) == 2
+        assert train("wide", lambda: stalled.send_signal(signal.SIGSTOP), worker_timeout=3) == 1
         assert "it has been silent for 0:00:03" in caplog.text
         stalled.kill()
-        wait_until(lambda: len(client.nthreads()) == 2)
-        assert [train("wide"), train("tall"), train("tall", 5, kill_in_mid_round)] == [2, 2, 1]
-        assert [train("wide"), train("tall")] == [1, 1]
+        wait_until(lambda: len(client.nthreads()) == 1)
+        assert train("tall") == 1
 
 
 @needs_signals

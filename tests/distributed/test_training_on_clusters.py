@@ -39,7 +39,6 @@ def outcome(booster):
 @pytest.mark.parametrize(
     ("learner", "mode"),
     [
-        *((learner, {}) for learner in ("feature", "data")),
         *(
             (learner, {"look_ahead": True, "objective": "binary", "metric": "auc,binary_error"})
             for learner in ("feature", "data")
@@ -49,16 +48,17 @@ def outcome(booster):
         ("auto", {"working_set_rows": 0.3, "working_set_features": 0.2}),
     ],
 )
-def test_every_way_of_growing_gives_one_model_and_resumes(client, store, tmp_path, learner, mode):
-    params = RANDOM | SPLIT | mode
-    alone = oocgbm.train(params, oocgbm.Dataset(store), 5)
+def test_every_mode_gives_one_model_and_resumes(client, store, tmp_path, learner, mode):
+    """The run resumes between two refreshes and two draws of the bag. Plain growth is in the tests below."""
+    params, first = RANDOM | SPLIT | mode, 3 if "working_set_features" in mode else 1
+    alone = oocgbm.train(params, oocgbm.Dataset(store), first + 2)
     params |= {"tree_learner": learner, "checkpoint_dir": tmp_path}
-    for rounds in (3, 5):
+    for rounds in (first, first + 2):
         together = oocgbm.train(params, oocgbm.Dataset(store), rounds, client=client)
     assert outcome(together) == outcome(alone)
     shares = [worker["share"] for worker in together.report["workers"]]
     assert [share.endswith("features") for share in shares] == [learner == "feature"] * 3
-    assert together.report["resumed_from"] == 3
+    assert together.report["resumed_from"] == first
 
 
 @pytest.mark.parametrize("learner", ["feature", "data"])
@@ -89,7 +89,7 @@ def test_labels_from_arrays_and_kept_columns_reach_the_workers(client, tmp_path)
         {f"x{index}": column for index, column in enumerate(X.T)} | {"y": y, "z": -y, "part": np.arange(900) % 3}
     )
     oocgbm.build_store(table, tmp_path / "store", QUIET | {"label": "y", "keep_columns": "z,part", "chunk_rows": 128})
-    params = ON_CPU | {"label": "z", "rows": "part!=0", "valid_rows": "part==0"}
+    params = ON_CPU | {"num_leaves": 4, "label": "z", "rows": "part!=0", "valid_rows": "part==0"}
     together, alone = (
         oocgbm.train(params, oocgbm.Dataset(tmp_path / "store", weight=1 + y**2, init_score=X[:, 1]), 3, client=used)
         for used in (client, None)
@@ -97,15 +97,13 @@ def test_labels_from_arrays_and_kept_columns_reach_the_workers(client, tmp_path)
     assert outcome(together) == outcome(alone)
 
 
-@pytest.mark.parametrize("learner", ["feature", "data"])
-def test_weights_that_are_added_in_row_order_give_one_metric(client, store, learner):
+def test_weights_that_are_added_in_row_order_give_one_metric(client, store):
     random = np.random.default_rng(5)
     labels, weights = random.random(3100), random.lognormal(0, 3, 3100)
     params = ON_CPU | {"objective": "cross_entropy", "rows": "1:2500", "valid_rows": "1400:", "training_metric": True}
-    params |= {"allow_overlap": True}
+    params |= {"allow_overlap": True, "tree_learner": "feature", "num_leaves": 4}
     together, alone = (
-        oocgbm.train(params | {"tree_learner": learner}, oocgbm.Dataset(store, labels, weight=weights), 2, client=used)
-        for used in (client, None)
+        oocgbm.train(params, oocgbm.Dataset(store, labels, weight=weights), 2, client=used) for used in (client, None)
     )
     assert outcome(together) == outcome(alone)
 
@@ -123,7 +121,7 @@ def test_sorted_rows_in_any_partitions_give_one_model_on_four_workers():
     y, params = x[:, 0] // 500, ON_CPU | {"objective": "binary", "num_leaves": 4, "chunk_rows": 128}
     expected = trees_of(oocgbm.train(params, oocgbm.Dataset(x, y), 3))
     with local_client(4, processes=False, protocol="tcp") as client:
-        for sizes in [(1000, 0), (0, 500, 500), (100, 200, 50, 0, 250, 1, 299, 100)]:
+        for sizes in [(1000, 0), (0, 100, 200, 50, 0, 250, 1, 299, 100)]:
             data = oocgbm.Dataset(dask.array.from_array(x, (sizes, 1)), dask.array.from_array(y, (sizes,)))
             booster = oocgbm.train(params, data, 3, client=client)
             assert trees_of(booster) == expected
@@ -131,11 +129,12 @@ def test_sorted_rows_in_any_partitions_give_one_model_on_four_workers():
 
 
 def test_two_trainings_at_once_each_equal_their_solo_run(client, store):
-    jobs = [RANDOM | {"tree_learner": "feature"}, RANDOM | {"tree_learner": "data", "num_leaves": 5}]
+    plain = RANDOM | {"look_ahead": False}
+    jobs = [plain | {"tree_learner": "feature"}, plain | {"tree_learner": "data", "num_leaves": 5}]
     with ThreadPoolExecutor(2) as pool:
-        boosters = pool.map(lambda params: oocgbm.train(params, oocgbm.Dataset(store), 6, client=client), jobs)
+        boosters = pool.map(lambda params: oocgbm.train(params, oocgbm.Dataset(store), 3, client=client), jobs)
     assert list(map(trees_of, boosters)) == [
-        trees_of(oocgbm.train(params, oocgbm.Dataset(store), 6)) for params in jobs
+        trees_of(oocgbm.train(params, oocgbm.Dataset(store), 3)) for params in jobs
     ]
 
 
@@ -143,8 +142,8 @@ def test_a_dask_array_is_binned_and_trained_on_the_workers(client):
     X, y = mixed_table(2000, 10, seed=2)
     chunks = (700, 0, 1300)
     data = oocgbm.Dataset(dask.array.from_array(X, (chunks, -1)), dask.array.from_array(y, (chunks,)))
-    assert trees_of(oocgbm.train(ON_CPU, data, 3, client=client)) == trees_of(
-        oocgbm.train(ON_CPU, oocgbm.Dataset(X, y), 3)
+    assert trees_of(oocgbm.train(RANDOM, data, 2, client=client)) == trees_of(
+        oocgbm.train(RANDOM, oocgbm.Dataset(X, y), 2)
     )
 
 

@@ -1,5 +1,6 @@
 """One worker is unfit, faulty, stuck or away for a while, and a run is stopped. The workers live on."""
 
+import functools
 import itertools
 import os
 import signal
@@ -30,6 +31,11 @@ def store(tmp_path_factory):
     return path
 
 
+@functools.cache
+def alone(store, rounds):
+    return trees_of(oocgbm.train(PARAMS, oocgbm.Dataset(store), rounds))
+
+
 @pytest.fixture
 def train(client, store, monkeypatch):
     """Checks the trees, and returns the report. `upsets` are called after the rounds with their numbers."""
@@ -41,7 +47,7 @@ def train(client, store, monkeypatch):
             (upsets or {}).get(env.iteration + 1, int)()
 
         booster = oocgbm.train(PARAMS | settings, oocgbm.Dataset(store.name), 4, callbacks=[upset], client=client)
-        assert trees_of(booster) == trees_of(oocgbm.train(PARAMS, oocgbm.Dataset(store), booster.current_iteration()))
+        assert trees_of(booster) == alone(store, booster.current_iteration())
         return booster.report
 
     return train
@@ -266,10 +272,10 @@ def test_unequal_workers_and_a_gpu_beside_cpus_agree_on_one_model(client, tmp_pa
 
         return lambda params: SimulatedGpu()
 
-    alone = trees_of(oocgbm.train(params, oocgbm.Dataset(tmp_path / "store"), 2))
+    expected = trees_of(oocgbm.train(params, oocgbm.Dataset(tmp_path / "store"), 2))
     with patched_worker(client, "oocgbm.distributed.member:choose_device", simulate):
         for learner in ("feature", "data"):
             booster = oocgbm.train(
                 params | {"tree_learner": learner}, oocgbm.Dataset(tmp_path / "store"), 2, client=client
             )
-            assert (trees_of(booster), booster.report["device"], booster.report["healed"]) == (alone, "cpu+cuda", [])
+            assert (trees_of(booster), booster.report["device"], booster.report["healed"]) == (expected, "cpu+cuda", [])
