@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from object_store import bucket, new_connection, remote, s3  # noqa: F401 (fixtures)
 from oocgbm.binning.build import build_store
 from oocgbm.runtime.progress import Task
 from oocgbm_storage import Store
@@ -24,7 +25,6 @@ FIRST = (
     "runs/",
     "distributed/",
     "doctor/",
-    "remote/",
 )
 LAST = ("binning/", "columns/", "readers/", "storage/")
 

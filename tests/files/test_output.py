@@ -1,11 +1,13 @@
 import errno
 import os
 import stat
+from pathlib import Path
 
 import pytest
 
 from oocgbm.errors import InputError
 from oocgbm.files.output import atomic_output, check_writable
+from oocgbm_storage import StoreError
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions, links or pipes")
 
@@ -108,3 +110,10 @@ def test_a_file_that_stays_open_does_not_cost_the_result(tmp_path, monkeypatch):
     (kept,) = set(tmp_path.iterdir()) - {path}
     assert (path.read_text(), kept.read_text(), raised.value.filename) == ("old", "new", str(path))
     assert str(kept) in raised.value.strerror
+
+
+def test_an_output_that_cannot_be_uploaded_is_kept(bucket, remote):
+    bucket.proxy.fault = lambda request: (403, "AccessDenied", "no")
+    with pytest.raises(StoreError, match="the new file is ") as caught, atomic_output(remote("model.txt")) as path:
+        path.write_text("hours of work")
+    assert Path(str(caught.value).partition("the new file is ")[2]).read_text() == "hours of work"

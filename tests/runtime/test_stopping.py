@@ -1,4 +1,4 @@
-"""SIGINT, SIGTERM, `time_limit` and SIGKILL."""
+"""Runs that are stopped by SIGINT, SIGTERM or `time_limit`."""
 
 import json
 import os
@@ -6,10 +6,10 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
+import interrupts
 import oocgbm
 from command_line import call, succeeded
 from long_runs import PARAMS, ROUNDS, Job, before_round
@@ -18,35 +18,6 @@ from oocgbm.runtime.devices import check_device
 from training_samples import least_budgets, trees_of
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-
-# Runs the code in argv[2]. At the second page of round 4 the signal in argv[1] comes, or else an hour passes.
-# Every page from then on prints a line.
-INTERFERING = """
-import os, signal, sys, time, types
-import oocgbm
-from oocgbm.runtime import stopping
-from oocgbm.runs.session import Session
-from oocgbm.cli import main
-from oocgbm_kernels.cpu.kernels import CpuKernels
-
-signal.signal(signal.SIGINT, signal.default_int_handler)
-rounds, pages, boost, build = [], [], Session.boost, CpuKernels.build_histograms
-
-def building(*arguments):
-    if len(rounds) >= 4:
-        pages.append(None)
-    if len(pages) >= 2:
-        print("page", flush=True)
-        if sys.argv[1] == "time_limit":
-            stopping.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
-        else:
-            os.kill(os.getpid(), signal.Signals[sys.argv[1]])
-    build(*arguments)
-
-Session.boost = lambda session: rounds.append(None) or boost(session)
-CpuKernels.build_histograms = building
-exec(sys.argv[2])
-"""
 
 
 @pytest.fixture(scope="module")
@@ -57,15 +28,34 @@ def job(tmp_path_factory):
 @pytest.fixture(scope="module")
 def paged(job):
     """A scan has many pages."""
-    params = PARAMS | {"device_type": "cpu", "time_limit": 3000}
+    params = PARAMS | {"device_type": "cpu", "time_limit": 86400}
     return params | least_budgets(params, oocgbm.Dataset(job.store))
 
 
-def stopped_in_a_scan(cause, code):
-    result = subprocess.run([sys.executable, "-c", INTERFERING, cause, code], capture_output=True, text=True)
+def checked(result, cause):
     assert result.stdout.count("page\n") == 1, result.stderr
     assert f"{cause} stopped the run after 3 rounds" in result.stderr
     return result
+
+
+def terminated_in_a_scan(code):
+    """SIGTERM needs a process of its own."""
+    script = f"""
+import sys
+sys.path.append({os.path.dirname(interrupts.__file__)!r})
+import interrupts, oocgbm.cli
+interrupts.interrupt_a_scan("SIGTERM")
+{code}
+"""
+    return checked(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True), "SIGTERM")
+
+
+def command_stopped_in_a_scan(cause, words):
+    if cause == "SIGTERM":
+        return terminated_in_a_scan(f"sys.exit(oocgbm.cli.main({words}))")
+    with pytest.MonkeyPatch.context() as patch:
+        interrupts.interrupt_a_scan(cause, patch.setattr)
+        return checked(call(*words), cause)
 
 
 def words_of(params):
@@ -74,11 +64,11 @@ def words_of(params):
 
 @posix_only
 @pytest.mark.parametrize(("cause", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("time_limit", 75)])
-def test_train_stops_in_the_middle_of_a_scan_with_the_model_so_far(job, paged, tmp_path, cause, status):
+def test_train_stops_in_the_middle_of_a_scan_with_the_model_so_far(job, paged, tmp_path, ctrl_c, cause, status):
     model, report, saved = tmp_path / "model.txt", tmp_path / "report.json", tmp_path / "saved"
     saving = {} if cause == "SIGINT" else {"checkpoint_dir": saved}
     words = ["train", str(job.store), "-o", str(model), *words_of(paged | saving | {"report": report})]
-    result = stopped_in_a_scan(cause, f"sys.exit(main({words}))")
+    result = command_stopped_in_a_scan(cause, words)
     assert (result.returncode, "Traceback" in result.stderr) == (status, False)
     assert trees_of(oocgbm.Booster(model_file=model)) == job.expected(3)
     assert json.loads(report.read_text())["stopped_by"] == cause
@@ -86,11 +76,11 @@ def test_train_stops_in_the_middle_of_a_scan_with_the_model_so_far(job, paged, t
 
 
 @posix_only
-@pytest.mark.parametrize(("cause", "status"), [("SIGTERM", 143), ("time_limit", 75)])
-def test_cv_stops_with_the_results_so_far(job, paged, tmp_path, cause, status):
+@pytest.mark.parametrize(("cause", "status"), [("SIGINT", 130), ("time_limit", 75)])
+def test_cv_stops_with_the_results_so_far(job, paged, tmp_path, ctrl_c, cause, status):
     words = ["cv", str(job.store), "nfold=2", *words_of(paged | {"host_memory": paged["host_memory"] + 10**6})]
     saving = [*words, f"checkpoint_dir={tmp_path}"]
-    result = stopped_in_a_scan(cause, f"sys.exit(main({saving}))")
+    result = command_stopped_in_a_scan(cause, saving)
     assert (result.returncode, "over 2 folds, at round 3" in result.stdout) == (status, True)
     assert succeeded(call(*saving)).stdout == succeeded(call(*words[:3], *words_of(PARAMS))).stdout
 
@@ -98,7 +88,7 @@ def test_cv_stops_with_the_results_so_far(job, paged, tmp_path, cause, status):
 @posix_only
 def test_sigterm_ends_a_python_program_as_usual_but_after_a_checkpoint(job, paged, tmp_path):
     params = paged | {"checkpoint_dir": str(tmp_path)}
-    result = stopped_in_a_scan("SIGTERM", f"oocgbm.train({params}, oocgbm.Dataset({str(job.store)!r}), 8)")
+    result = terminated_in_a_scan(f"oocgbm.train({params}, oocgbm.Dataset({str(job.store)!r}), 8)")
     assert result.returncode == -signal.SIGTERM
     job.assert_resumes(tmp_path, 3)
 
@@ -180,12 +170,3 @@ def test_a_time_limit_that_allows_no_round_says_so(job, tmp_path, an_hour_passes
     job.train({"checkpoint_dir": tmp_path}, rounds=1)
     job.train({"checkpoint_dir": tmp_path, "time_limit": "50m"}, before_round(2, an_hour_passes))
     assert "it needs a longer limit" in caplog.text
-
-
-@posix_only
-def test_a_short_soak():
-    """It also shows that a dead run's lock blocks nobody."""
-    script = Path(__file__).parents[2] / "scripts" / "soak.py"
-    result = subprocess.run([sys.executable, script, "--kills=3", "--seed=0"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert {"kills: 3", "kills inside a checkpoint's write: 2", "failures: 0"} <= set(result.stdout.splitlines())

@@ -9,10 +9,17 @@ import http.client
 import http.server
 import logging
 import os
+import secrets
 import socket
 import threading
 import urllib.parse
 from typing import NamedTuple
+
+import pytest
+
+from oocgbm_storage.locations import to_location
+from oocgbm_storage.remote import connection
+from oocgbm_storage.remote.credentials import StorageOptions
 
 KEY, SECRET = "DUMMYACCESSKEY7Q", "dummy/secret+4f9Xk"
 
@@ -110,7 +117,7 @@ class Proxy(http.server.ThreadingHTTPServer):
 
 @dataclasses.dataclass
 class Bucket:
-    """Its methods go around both the proxy and oocgbm."""
+    """A test's own bucket. Its methods bypass both the proxy and oocgbm."""
 
     client: object
     name: str
@@ -154,7 +161,7 @@ class Bucket:
 
 @contextlib.contextmanager
 def running_server():
-    """Gives the endpoint."""
+    """Start the S3 server, and yield its endpoint."""
     if endpoint := os.environ.get("OOCGBM_TEST_S3_ENDPOINT"):
         yield endpoint
         return
@@ -175,3 +182,50 @@ def serving(server):
     finally:
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """A client of the server, and the proxy. No default of botocore's may lead to another host or to real keys."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+            patch.setenv(name, os.devnull)
+        with running_server() as endpoint, serving(Proxy(endpoint.removeprefix("http://"))) as proxy:
+            import boto3
+
+            patch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+            yield boto3.client("s3", endpoint_url=endpoint, aws_access_key_id=KEY, aws_secret_access_key=SECRET), proxy
+            proxy.is_closing.set()
+
+
+@pytest.fixture
+def bucket(s3, monkeypatch):
+    client, proxy = s3
+    monkeypatch.setattr("oocgbm_storage.retries._PAUSES", (0.001,) * 6)
+    monkeypatch.setattr("oocgbm_storage.remote.connection._SECONDS_WITHOUT_RETRIES", 0)
+    name = f"bucket-{secrets.token_hex(4)}"
+    client.create_bucket(Bucket=name)
+    proxy.reset()
+    yield Bucket(client, name, proxy)
+    proxy.reset()
+
+
+@pytest.fixture
+def remote(bucket, tmp_path):
+    """A function that returns the location of a key in the bucket."""
+    return lambda key: to_location(bucket.url(key), StorageOptions(bucket.options), str(tmp_path / "scratch"))
+
+
+def header(request, name):
+    return next((value for key, value in request.headers.items() if key.lower() == name), "")
+
+
+@pytest.fixture
+def new_connection():
+    """Make the test connect afresh, and keep later tests from using its connections."""
+    connection._connection.cache_clear()
+    yield
+    connection._connection.cache_clear()

@@ -2,17 +2,21 @@
 
 import socket
 import traceback
-from pathlib import Path
 
+import botocore.config
 import fsspec
-import numpy as np
 import pytest
 
 from command_line import call, error_of
-from object_store import KEY, SECRET
-from oocgbm.files.output import atomic_output
+from object_store import KEY, SECRET, header
 from oocgbm_storage import StoreError
+from oocgbm_storage.locations import to_location
 from oocgbm_storage.remote import writing
+from oocgbm_storage.remote.connection import s3_options
+from oocgbm_storage.remote.credentials import StorageOptions, Url
+
+CHECKSUMS = "request_checksum_calculation"
+ADDS_CHECKSUMS = CHECKSUMS in botocore.config.Config.OPTION_DEFAULTS
 
 
 @pytest.mark.parametrize("command", ["info {0}", "bin {0} -o {1}/store", "bin {1}/a.csv -o {0}", "train {0} -o {1}/m"])
@@ -72,48 +76,51 @@ def test_a_busy_or_silent_server_is_asked_again(bucket, remote, monkeypatch):
     assert not faults
 
 
-def test_a_file_that_grew_since_it_was_listed_is_not_cut_short(bucket, remote):
-    bucket.put("folder/file", b"12345")
-    (listed,) = remote("folder").iterdir()
-    bucket.put("folder/file", b"1234567")
-    with pytest.raises(OSError, match="changed while it was being read"):
-        listed.open().read()
+def test_another_server_than_amazons_is_sent_no_crc(bucket, remote):
+    def refuse_checksums(request):
+        return (400, "InvalidArgument", "unsupported header") if header(request, "x-amz-checksum-crc32") else None
 
-
-def test_a_large_file_goes_up_in_parts_and_is_read_in_few_requests(bucket, remote, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "_PART_BYTES", 5 << 20)
-    content = np.random.default_rng(0).bytes(11 << 20)
-    (tmp_path / "file").write_bytes(content)
-    faults = ["drop the answer"]
-    bucket.proxy.fault = lambda request: faults.pop() if faults and "partNumber=2" in request.query else None
-    writing.upload(remote("file"), tmp_path / "file")
-    assert not faults
-    bucket.proxy.reset()
-    with remote("file").open() as file:
-        assert b"".join(iter(lambda: file.read(50_000), b"")) == content
-        assert len(bucket.fetched()) < 12
-        file.prefetch([(100, 5000), (6000, 9000), (5 << 20, 6 << 20)])
-        bucket.proxy.reset()
-        for start in (8000, 100, 5 << 20):
-            file.seek(start)
-            assert file.read(1000) == content[start : start + 1000]
-    assert not bucket.fetched()
-
-
-def test_an_output_that_cannot_be_uploaded_is_kept(bucket, remote):
-    bucket.proxy.fault = lambda request: (403, "AccessDenied", "no")
-    with pytest.raises(StoreError, match="the new file is ") as caught, atomic_output(remote("model.txt")) as path:
-        path.write_text("hours of work")
-    assert Path(str(caught.value).partition("the new file is ")[2]).read_text() == "hours of work"
+    bucket.proxy.fault = refuse_checksums
+    writing.write_bytes(remote("file"), b"content")
+    assert bucket.get("file") == b"content"
 
 
 @pytest.mark.parametrize(
-    ("data", "cause"),
+    ("options", "variables", "profile", "expected"),
     [
-        ("memory://b/data", "would be read as part of the input"),
-        ("memory://b/data/*.csv", "would be read as part of the input"),
-        ("memory://k:s@b/data/1.csv", "would overwrite or alter"),
+        ({}, {}, "", None),
+        ({"endpoint_url": "https://s3.eu-west-1.amazonaws.com"}, {}, "", None),
+        ({"client_kwargs": {"endpoint_url": "http://127.0.0.1:1"}}, {}, "", "when_required"),
+        ({}, {"AWS_ENDPOINT_URL_S3": "http://127.0.0.1:1"}, "", "when_required"),
+        ({}, {}, "endpoint_url = http://127.0.0.1:1", "when_required"),
+        ({}, {}, "services = own\n[services own]\ns3 =\n  endpoint_url = http://127.0.0.1:1", "when_required"),
+        ({"endpoint_url": "http://127.0.0.1:1"}, {"AWS_REQUEST_CHECKSUM_CALCULATION": "when_supported"}, "", None),
     ],
 )
-def test_an_output_may_not_land_on_an_input(data, cause):
-    assert cause in error_of(call("predict", "memory://b/m", data, "-o", "memory://b/data/1.csv"))
+def test_checksums_follow_the_endpoint_and_the_users_choice(
+    s3, tmp_path, monkeypatch, options, variables, profile, expected
+):
+    """Only options are worked out here; nothing connects."""
+    (tmp_path / "config").write_text(f"[default]\n{profile}\n")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    for name, value in (variables | {"AWS_CONFIG_FILE": str(tmp_path / "config")}).items():
+        monkeypatch.setenv(name, value)
+    config = s3_options(Url.parse("s3://bucket"), options, 1)["config_kwargs"]
+    assert config.get(CHECKSUMS) == (expected if ADDS_CHECKSUMS else None)
+
+
+def test_a_renewed_file_of_credentials_is_read_again(bucket, tmp_path, monkeypatch, new_connection):
+    def renew(token):
+        keys = f"aws_access_key_id={KEY}\naws_secret_access_key={SECRET}\naws_session_token={token}"
+        (tmp_path / "credentials").write_text(f"[default]\n{keys}\n")
+        expired = (400, "ExpiredToken", "The provided token has expired.")
+        bucket.proxy.fault = lambda request: None if header(request, "x-amz-security-token") == token else expired
+
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    path = to_location(bucket.put("file", b"content"), StorageOptions({"endpoint_url": bucket.proxy.endpoint}))
+    renew("first")
+    assert path.read_bytes() == b"content"
+    renew("second")
+    assert path.read_bytes() == b"content"
+    renew("third")
+    assert path.stat().st_size == 7

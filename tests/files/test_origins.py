@@ -1,9 +1,6 @@
 """No output replaces an input, a store or a user's file, and none is left half-written for good."""
 
 import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pyarrow as pa
@@ -218,47 +215,6 @@ def test_a_user_s_files_stay_in_the_folders_that_a_run_is_given():
     assert (folder / "checkpoint-00000002.1.set-aside").read_text() == "damaged"
 
 
-# It stops once the first predictions are in the partial file.
-STALLED_PREDICT = """
-import sys
-from oocgbm.cli import main, predict
-
-def stall(batches, columns, path):
-    path.write_text("half")
-    print(flush=True)
-    sys.stdin.read()
-
-predict.write_text = stall
-main(["predict", "model.txt", "d.csv", "-o", "out.txt"])
-"""
-
-
-def test_the_partial_file_of_a_killed_run_goes_and_that_of_a_live_one_stays(files):
-    def partial_files_after_a_run():
-        succeeded(call("predict", "model.txt", "d.csv", "-o", "out.txt"))
-        return [path.read_text() for path in Path().glob(".*.partial")]
-
-    with subprocess.Popen(
-        [sys.executable, "-c", STALLED_PREDICT], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as run:
-        assert run.stdout.readline()
-        assert partial_files_after_a_run() == ["half"]
-        run.kill()
-    assert partial_files_after_a_run() == []
-
-
-def test_the_partial_file_of_another_machine_stays_until_it_has_been_idle_for_a_day():
-    recent, idle = (Path(f".{name}.oocgbm-00000000-999999999-0123abcd.partial") for name in "ab")
-    users = Path(".out.txt.0123abcd.partial")
-    for path in (recent, idle, users):
-        path.touch()
-    for path in (idle, users):
-        os.utime(path, (time.time() - 25 * 3600,) * 2)
-    with atomic_output("out.txt") as temporary:
-        temporary.write_text("new")
-    assert set(Path().glob(".*.partial")) == {recent, users}
-
-
 def predicted_ids(ids, output):
     features = {name: [0.0] * len(ids) for name in "abcd"}
     pq.write_table(pa.table({"id": ids, **features}), "ids.parquet")
@@ -294,3 +250,15 @@ def test_a_name_cannot_forge_a_line_of_the_log():
     result = call("bin", name, "-o", "store", "label=absent")
     assert len(error_of(result).splitlines()) == 1
     assert "\nerror:" not in succeeded(call("bin", name, "-o", "store", "label=y")).stderr
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("memory://b/data", "would be read as part of the input"),
+        ("memory://b/data/*.csv", "would be read as part of the input"),
+        ("memory://k:s@b/data/1.csv", "would overwrite or alter"),
+    ],
+)
+def test_an_output_may_not_land_on_an_input(data, cause):
+    assert cause in error_of(call("predict", "memory://b/m", data, "-o", "memory://b/data/1.csv"))

@@ -16,6 +16,7 @@ import piece_samples
 from command_line import COMMAND, call, error_of, succeeded, write_table
 from object_store import KEY, SECRET
 from oocgbm.binning.build import bin_source
+from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.dask_cluster.checks import check_shared
 from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.files.locations import locate, open_store
@@ -144,18 +145,6 @@ def test_two_runs_cannot_share_checkpoints(bucket, local, monkeypatch):
         run(lambda env: run())
 
 
-def test_rows_and_columns_are_appended_as_on_disk(bucket, tmp_path):
-    FRAME[:300].to_csv(tmp_path / "first.csv", index=False)
-    FRAME[300:500].to_csv(tmp_path / "more.csv", index=False)
-    FRAME[["x0", "x1"]][:500].add_prefix("new_").to_csv(tmp_path / "new.csv", index=False)
-    for store in (tmp_path / "store", bucket.url("store")):
-        for name, words in [("first", BIN), ("more", ["append=rows"]), ("new", ["append=columns"])]:
-            succeeded(call("bin", tmp_path / f"{name}.csv", "-o", store, bucket.setting, *words))
-    assert fingerprint_of(store, bucket) == Store.open(tmp_path / "store").fingerprint
-    succeeded(call("verify", store, bucket.setting))
-    assert not bucket.names("store/oocgbm-")
-
-
 def test_each_format_and_side_files_are_read_as_from_disk(bucket, tmp_path):
     values = FRAME.iloc[:200, :5].to_numpy()
     inputs = tmp_path / "inputs"
@@ -227,3 +216,40 @@ def test_workers_bin_and_reopen_a_store_with_the_clients_options(bucket, local, 
     bin_source(FRAME[:100], bucket.url("store"), params.updated({"overwrite": True}))
     with pytest.raises(StoreError, match="holds another store"):
         pickle.loads(pickle.dumps(store))
+
+
+def test_the_report_and_the_page_go_beside_a_remote_model(bucket, tmp_path):
+    write_table(tmp_path / "table.csv")
+    model, options = bucket.url("model.txt"), ["label=y", "num_iterations=2", "is_training_metric=true", "device=cpu"]
+    succeeded(call("train", tmp_path / "table.csv", "-o", model, bucket.setting, *options))
+    result = succeeded(call("inspect", model, "-o", bucket.url("page.html"), bucket.setting))
+    assert sorted(bucket.names()) == ["model.txt", "model.txt.report.json", "page.html"]
+    assert "Median round" in result.stdout
+    assert b"Seconds per round" in bucket.get("page.html")
+
+    signed = bucket.client.generate_presigned_url("get_object", {"Bucket": bucket.name, "Key": "model.txt"})
+    result = succeeded(call("inspect", signed, bucket.setting))
+    assert ("this model has none" in result.stdout, "Signature" in result.stdout + result.stderr) == (True, False)
+
+
+def test_appends_with_new_bins_known_files_skipped_rows_and_new_columns_are_as_on_disk(bucket, tmp_path):
+    table, reaching = tmp_path / "table", {"storage_options": bucket.options}
+    table.mkdir()
+    places = {table: tmp_path / "store", bucket.url("table"): bucket.url("store")}
+    for name, frame, params in [
+        ("first", sample_frame(300), BINNING | {"chunk_features": 20, "missing_label": "skip"}),
+        ("second", sample_frame(100).assign(x1=-2, town="new town"), {"append": True}),
+    ]:
+        frame.loc[[0, 9], "y"] = np.nan
+        frame.to_csv(table / f"{name}.csv", index=False)
+        bucket.put_folder("table", table)
+        for source, store in places.items():
+            oocgbm.build_store(source, store, params | reaching)
+    FRAME[["x0", "x1"]][:400].add_prefix("new_").to_csv(tmp_path / "new.csv", index=False)
+    for store in places.values():
+        succeeded(call("bin", tmp_path / "new.csv", "-o", store, bucket.setting, "append=columns"))
+    on_disk, remote = (open_store(store, Params.parse(reaching)) for store in places.values())
+    assert (remote.rows, remote.features.num_bins[1], remote.features.names[-1]) == (396, 3, "new_x1")
+    assert np.flatnonzero(~InputRows.of(remote).staying.mask(0, 400)).tolist() == [0, 9, 300, 309]
+    assert (remote.fingerprint, remote.verify()) == (on_disk.fingerprint, [])
+    assert not bucket.names("store/oocgbm-")

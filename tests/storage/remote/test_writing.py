@@ -1,30 +1,12 @@
-"""Servers that speak S3 with their own habits, credentials that expire, and uploads whose parts fail."""
+"""Conditional writes and locks on servers that speak S3 with their own habits, and uploads whose parts fail."""
 
-import botocore.config
 import numpy as np
 import pytest
 
-from object_store import KEY, SECRET
+from object_store import header
 from oocgbm_storage import StoreError
-from oocgbm_storage.locations import to_location
-from oocgbm_storage.remote import connection, writing
-from oocgbm_storage.remote.connection import s3_options
-from oocgbm_storage.remote.credentials import StorageOptions, Url
+from oocgbm_storage.remote import writing
 from oocgbm_storage.remote.lock import RemoteLock
-
-CHECKSUMS = "request_checksum_calculation"
-ADDS_CHECKSUMS = CHECKSUMS in botocore.config.Config.OPTION_DEFAULTS
-
-
-@pytest.fixture
-def new_connection():
-    connection._connection.cache_clear()
-    yield
-    connection._connection.cache_clear()
-
-
-def header(request, name):
-    return next((value for key, value in request.headers.items() if key.lower() == name), "")
 
 
 def refuse_quotes(request):
@@ -71,56 +53,6 @@ def test_a_refused_conditional_write_is_an_error_and_not_a_lost_race(bucket, rem
         writing.swap(remote("file"), None, b"ours")
 
 
-def test_another_server_than_amazons_is_sent_no_crc(bucket, remote):
-    def refuse_checksums(request):
-        return (400, "InvalidArgument", "unsupported header") if header(request, "x-amz-checksum-crc32") else None
-
-    bucket.proxy.fault = refuse_checksums
-    writing.write_bytes(remote("file"), b"content")
-    assert bucket.get("file") == b"content"
-
-
-@pytest.mark.parametrize(
-    ("options", "variables", "profile", "expected"),
-    [
-        ({}, {}, "", None),
-        ({"endpoint_url": "https://s3.eu-west-1.amazonaws.com"}, {}, "", None),
-        ({"client_kwargs": {"endpoint_url": "http://127.0.0.1:1"}}, {}, "", "when_required"),
-        ({}, {"AWS_ENDPOINT_URL_S3": "http://127.0.0.1:1"}, "", "when_required"),
-        ({}, {}, "endpoint_url = http://127.0.0.1:1", "when_required"),
-        ({}, {}, "services = own\n[services own]\ns3 =\n  endpoint_url = http://127.0.0.1:1", "when_required"),
-        ({"endpoint_url": "http://127.0.0.1:1"}, {"AWS_REQUEST_CHECKSUM_CALCULATION": "when_supported"}, "", None),
-    ],
-)
-def test_checksums_follow_the_endpoint_and_the_users_choice(
-    s3, tmp_path, monkeypatch, options, variables, profile, expected
-):
-    """Only options are worked out here; nothing connects."""
-    (tmp_path / "config").write_text(f"[default]\n{profile}\n")
-    monkeypatch.delenv("AWS_ENDPOINT_URL")
-    for name, value in (variables | {"AWS_CONFIG_FILE": str(tmp_path / "config")}).items():
-        monkeypatch.setenv(name, value)
-    config = s3_options(Url.parse("s3://bucket"), options, 1)["config_kwargs"]
-    assert config.get(CHECKSUMS) == (expected if ADDS_CHECKSUMS else None)
-
-
-def test_a_renewed_file_of_credentials_is_read_again(bucket, tmp_path, monkeypatch, new_connection):
-    def renew(token):
-        keys = f"aws_access_key_id={KEY}\naws_secret_access_key={SECRET}\naws_session_token={token}"
-        (tmp_path / "credentials").write_text(f"[default]\n{keys}\n")
-        expired = (400, "ExpiredToken", "The provided token has expired.")
-        bucket.proxy.fault = lambda request: None if header(request, "x-amz-security-token") == token else expired
-
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
-    path = to_location(bucket.put("file", b"content"), StorageOptions({"endpoint_url": bucket.proxy.endpoint}))
-    renew("first")
-    assert path.read_bytes() == b"content"
-    renew("second")
-    assert path.read_bytes() == b"content"
-    renew("third")
-    assert path.stat().st_size == 7
-
-
 @pytest.fixture
 def large(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_PART_BYTES", 5 << 20)
@@ -129,11 +61,11 @@ def large(tmp_path, monkeypatch):
 
 
 def test_only_the_part_that_failed_is_sent_again(bucket, remote, large):
-    faults = ["drop the request", (503, "SlowDown", "later")]
+    faults = ["drop the request", "drop the answer", (503, "SlowDown", "later")]
     bucket.proxy.fault = lambda request: faults.pop() if faults and "partNumber=3" in request.query else None
     writing.upload(remote("file"), large)
     sent = [sum(f"partNumber={part}" in request.query for request in bucket.proxy.requests) for part in (1, 2, 3)]
-    assert (sent, bucket.get("file")) == ([1, 1, 3], large.read_bytes())
+    assert (sent, bucket.get("file")) == ([1, 1, 4], large.read_bytes())
 
 
 def test_an_upload_that_the_server_has_forgotten_starts_again(bucket, remote, large):
