@@ -1,1 +1,5 @@
-"""Turns batches of rows into a store. Start at `build`."""
+"""Turns a table into a store of bins, in two passes over the input.
+
+Start at `build`, which opens the input, and `steps`, which orders the work. `passes` reads the input, `edges` decides
+the bins, `rows` handles labels and the other columns that are not binned, and `appending` grows a finished store.
+"""

@@ -1,6 +1,7 @@
 """Shares `host_memory` and `gpu_memory` between the steps of binning."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Self
 
 from oocgbm.errors import ParameterError
@@ -16,33 +17,35 @@ from oocgbm.readers.table_memory import (
 )
 from oocgbm.runtime.resources import format_bytes, host_budget, thread_count
 
-# With less, a task's blocks are too small for its Python code not to matter.
+# The least memory for a task. With less, its batches are so small that Python's overhead slows it.
 _TASK_BYTES, _TASK_BYTES_PER_COLUMN = 48_000_000, 1500
-# With more, its blocks only take fresh pages.
+# The most memory for a task. Larger batches are no faster, since they only touch fresh pages.
 _MOST_TASK_BYTES, _MOST_TASK_BYTES_PER_COLUMN = 512 << 20, 64 << 10
 # Beyond these, more memory makes nothing faster.
 _MOST_READING_BYTES = 2 << 30
 _USUAL_STAGING_BYTES = 256 << 20
 # Each group of a buffer is a write of its own, so a wide table needs a larger one.
 _STAGING_BYTES_PER_COLUMN, _MOST_STAGING_BYTES = 8 << 10, 1 << 30
-# The lanes of a column summary.
+# The GPU kernel that summarises columns needs this much for its partial results.
 _LEAST_GPU_WORKING_BYTES = 32_000_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """The reader has half of the working memory. The other half holds the sample and the counts of categories, and in
-    the second pass the bins. A task spills its whole sample, which leaves room for the counts of all tasks together.
+    """The memory and the threads of one process or task in binning, divided between its steps. Sizes are in bytes.
+
+    The reader has half of the working memory. The other half holds the sample and the counts of categories, and in the
+    second pass the bins. A task spills its whole sample, which leaves room for the counts of all tasks together.
     """
 
-    working: int
+    working: int  # the bytes that are left beside what is held throughout, such as names and edges
     threads: int
     edge_bytes: int
     columns: int
     gpu_memory: int | None
-    reader_bytes: int  # what an open file holds; one reader's share is not in `working`
+    reader_bytes: int  # what each open file holds; `working` has been reduced by one such amount
     has_categories: bool
-    lent: int = 0  # of `working`, the room for edges that the first pass has not made yet
+    lent: int = 0  # the part of `working` that is borrowed from the edges, which the first pass has not made yet
 
     @classmethod
     def plan(
@@ -55,9 +58,9 @@ class Budget:
         sample_rows: int = 0,
         has_categories: bool = False,
     ) -> Self:
-        """For a process with `memory`, by default this one. `edges` is the most that the features can have together.
+        """Returns the budget of a process with `memory` bytes, by default this one. Too little is an error.
 
-        With `sample_rows` it is for the pass that makes those edges.
+        `edges` is the most bin edges that all features can have. `sample_rows` is given for the pass that makes them.
         """
         columns = source.schema.width
         texts = int((source.schema.all_kinds() == ColumnKind.TEXT).sum()) if has_categories else 0
@@ -67,7 +70,7 @@ class Budget:
         if memory < least:
             advice = "; a lower max_bin needs less" if 2 * edges * BYTES_PER_EDGE > least else ""
             raise ParameterError(too_small("host_memory", memory, columns, least) + advice)
-        # On a wide table the edges are most of the budget, and blocks of a few rows take many times as long.
+        # On a wide table the edges are most of the budget, and batches of a few rows take many times as long.
         lent = edges * BYTES_PER_EDGE if sample_rows else 0
         uncopied = edges * (BYTES_PER_EDGE - LASTING_BYTES_PER_EDGE) if source.is_files and not sample_rows else 0
         return cls(
@@ -83,12 +86,12 @@ class Budget:
 
     @property
     def most_tasks(self) -> int:
-        """How many tasks have room to work well side by side."""
+        """The number of tasks that have enough memory to work efficiently side by side."""
         each = max(_TASK_BYTES, self.columns * _TASK_BYTES_PER_COLUMN) + self.reader_bytes
         return max(1, self.working // each)
 
     def of_a_task(self, tasks: int, threads: int) -> Self:
-        """One of so many that run side by side in the process."""
+        """Returns the budget of one of `tasks` tasks that run side by side in this process."""
         useful = max(_MOST_TASK_BYTES, self.columns * _MOST_TASK_BYTES_PER_COLUMN)
         working = self.working if tasks == 1 else min(self.working // tasks - self.reader_bytes, useful)
         return dataclasses.replace(self, working=working, threads=threads, lent=self.lent * working // self.working)
@@ -104,16 +107,16 @@ class Budget:
 
     @property
     def counting(self) -> int:
-        """For the distinct values of categorical features."""
+        """The bytes for counting the distinct values of categorical features."""
         return (self.working - self.lent) // 4 if self.has_categories else 0
 
     @property
     def searching(self) -> int:
-        """For the edge search, which runs beside the sample and the edges, but not the reader or their copy."""
+        """The bytes for the search for edges, which runs when the reader and the edges' copy need none."""
         return self.working // 2
 
     def staging(self, on_gpu: bool) -> int:
-        """For one buffer of packed or sampled rows. Up to four exist on the host, and one on a GPU."""
+        """Returns the bytes for one buffer of packed or sampled rows. The host has up to four, and a GPU one."""
         most = min(self.working // 8, self._useful_staging)
         return min(most, self._gpu_working // 2) if on_gpu else most
 
@@ -136,7 +139,12 @@ class Budget:
         return min(max(self.columns * _STAGING_BYTES_PER_COLUMN, _USUAL_STAGING_BYTES), _MOST_STAGING_BYTES)
 
 
+# Returns the budget of a process that has this many bytes.
+PlanBudget = Callable[[int], Budget]
+
+
 def too_small(parameter: str, memory: int, columns: int, least: int) -> str:
+    """Returns the message for a memory parameter that is below the `least` bytes that the table needs."""
     return (
         f"{parameter} is {format_bytes(memory)}, too little for a table of {columns:,} columns; "
         f"{advise_memory(parameter, least)}"

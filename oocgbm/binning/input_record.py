@@ -1,4 +1,4 @@
-"""A store's record of the files that its rows came from, by which no file's rows get into it twice."""
+"""Records in a store which files its rows came from, so that no file's rows are added twice."""
 
 import contextlib
 import itertools
@@ -16,13 +16,13 @@ from oocgbm_storage import Store
 from oocgbm_storage.locations import Location, files_in, full_name
 from oocgbm_storage.remote.path import RemotePath
 
-# Reading a terabyte once more to know it again would cost as much as binning it.
+# A file is recognised by a few windows of its bytes. Reading all of a terabyte would cost as much as binning it.
 _WINDOWS, _WINDOW_BYTES = 4, 64 << 10
 _REQUESTS_AT_ONCE = 16
 
 
 class KnownFile(NamedTuple):
-    """All but the size are hashes, so a store tells nothing of its owner's folders."""
+    """What identifies one input file. All fields but the size are hashes, so a store reveals no folder names."""
 
     path: str  # with links followed
     name: str  # with its key=value folders, which are part of its rows
@@ -31,49 +31,51 @@ class KnownFile(NamedTuple):
     content: str
 
     def identities(self) -> set[tuple[str, int, str]]:
-        """A file that was touched, moved or linked keeps one of these. A copy under another name has none."""
+        """Returns three keys, of which a file keeps one if it is touched, moved or linked. A renamed copy has none."""
         return {(mark, self.size, self.content) for mark in (self.path, self.name, self.inode)}
 
 
 def describe_origin(paths: Sequence[Location], reference: Store | None) -> dict[str, Any]:
-    """docs/formats.md lists the keys."""
+    """Returns a store's `origin` record, whose keys docs/formats.md lists."""
     return {"files": [file._asdict() for file in _identify_all(paths)], "has_reference": reference is not None}
 
 
 def first_mentions(paths: Sequence[Location]) -> list[bool]:
-    """Whether each path is the first that leads to its file."""
+    """Returns whether each path is the first to lead to its file, and warns of those that repeat one."""
     seen: dict[tuple[object, ...], int] = {}
-    chosen = [seen.setdefault((_inode(path), *_keys(path)), index) == index for index, path in enumerate(paths)]
+    chosen = [
+        seen.setdefault((_inode(path), *_partition_keys(path)), index) == index for index, path in enumerate(paths)
+    ]
     if repeated := [path for path, is_first in zip(paths, chosen, strict=True) if not is_first]:
         log.warning("%s is given more than once, and is read once", _show_some(repeated))
     return chosen
 
 
 def files_new_to(store: Store, paths: Sequence[Location]) -> list[bool]:
-    """Whether the store lacks the rows of each file. It is an error if it has an earlier version of one."""
+    """Returns whether each file is new to the store. A changed version of a file that it has is an error."""
     recorded = [KnownFile(*map(entry.get, KnownFile._fields)) for entry in store.origin.get("files", ())]
     known, latest = {mark for file in recorded for mark in file.identities()}, {file.path: file for file in recorded}
     files = _identify_all(paths)
     chosen = [known.isdisjoint(file.identities()) for file in files]
-    # An input with known files is a whole table that is given again. Any other may be a new batch under an old name.
+    # Input that has known files is a whole table, given again. Otherwise a file may hold new rows under an old name.
     is_whole_table = not all(chosen)
     for path, file in itertools.compress(zip(paths, files, strict=True), chosen):
         if (earlier := latest.get(file.path)) is None or not earlier.size:
             continue
-        if earlier.size < file.size and _content(path, earlier.size) == earlier.content:
-            raise rows_twice(path, "grown", store)
+        if earlier.size < file.size and _content_hash(path, earlier.size) == earlier.content:
+            raise repeated_rows_error(path, "grown", store)
         if is_whole_table:
-            raise rows_twice(path, "changed", store)
+            raise repeated_rows_error(path, "changed", store)
     return chosen
 
 
 def starts_with_known_path(staged: Store, store: Store) -> bool:
-    """Whether the first file of `staged` lies where one of the store's did."""
+    """Returns whether the first input file of `staged` has the path of one of the input files of `store`."""
     known = {file["path"] for file in store.origin.get("files", ())}
     return any(file["path"] in known for file in staged.origin["files"][:1])
 
 
-def rows_twice(path: Location, change: str, store: Store) -> InputError:
+def repeated_rows_error(path: Location, change: str, store: Store) -> InputError:
     return InputError(
         f"{path} has {change} since it went into {store.path}, so its old rows would be there twice; append a file of "
         "the new rows alone, or bin all the data again with overwrite=true"
@@ -108,16 +110,16 @@ def _identify(path: Location) -> KnownFile:
             files = list(files_in(path))
             sizes = [file.stat().st_size for file in files]
             step = max(1, len(files) // _WINDOWS)
-            size, content = sum(sizes), _hash([*map(_content, files[::step], sizes[::step]), sizes])
+            size, content = sum(sizes), _hash([*map(_content_hash, files[::step], sizes[::step]), sizes])
         else:
             size = path.stat().st_size
-            content = _content(path, size)
-    keys = _keys(path)
+            content = _content_hash(path, size)
+    keys = _partition_keys(path)
     return KnownFile(_hash([str(real), keys]), _hash([real.name, keys]), _hash([_inode(path), keys]), size, content)
 
 
-def _content(path: Location, size: int) -> str:
-    """A hash of a file's first `size` bytes: of all if they are few, or else of both ends and windows between them."""
+def _content_hash(path: Location, size: int) -> str:
+    """Hashes a file's first `size` bytes: all of them if they are few, or else both ends and windows between."""
     digest, is_small = xxhash.xxh3_64(), size <= _WINDOWS * _WINDOW_BYTES
     starts = [0] if is_small else [(size - _WINDOW_BYTES) * window // (_WINDOWS - 1) for window in range(_WINDOWS)]
     with reading_file(path), contextlib.suppress(IsADirectoryError), path.open("rb") as file:
@@ -128,7 +130,7 @@ def _content(path: Location, size: int) -> str:
 
 
 def _inode(path: Location) -> object:
-    """What all links to a file share. Some file systems number no files, and object stores have no links."""
+    """Returns what all links to a file share: its inode, or its real path where the file system has no inodes."""
     if not isinstance(path, RemotePath):
         with reading_file(path):
             status = path.stat()
@@ -137,7 +139,7 @@ def _inode(path: Location) -> object:
     return str(full_name(path, follow_links=True))
 
 
-def _keys(path: Location) -> list[str]:
+def _partition_keys(path: Location) -> list[str]:
     return [name for name in full_name(path).parts[:-1] if is_partition(name)]
 
 

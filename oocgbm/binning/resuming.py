@@ -1,19 +1,23 @@
-"""What a store depends on. An unfinished one is continued only if all of it is as it was."""
+"""Decides whether an unfinished store can be continued: only if nothing that it depends on has changed."""
 
+import contextlib
 import json
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import xxhash
 
+from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.readers.source import reading_file
+from oocgbm.runtime.progress import log
 from oocgbm.version import __version__
 from oocgbm_storage import Store
 from oocgbm_storage.locations import Location, files_in, full_name
 from oocgbm_storage.remote.path import Status
+from oocgbm_storage.transaction import Transaction
 
 _DECIDING = (
     *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.TEXT, Role.COLUMNS, Role.BINNING)),
@@ -23,20 +27,20 @@ _DECIDING = (
 
 
 class InputFiles:
-    """Their state when this was made. Reading a terabyte to compare it would cost as much as the work that is saved."""
+    """The total size of some files, and a hash of their names, sizes and times. Their contents are not read."""
 
     def __init__(self, paths: Iterable[Location]) -> None:
         self.size = 0
         digest = xxhash.xxh3_128()
-        for path in _files(paths):
+        for path in (file for given in paths for file in (files_in(given) if given.is_dir() else [given])):
             with reading_file(path):
                 status = path.stat()
             self.size += status.st_size
             if isinstance(status, Status):
-                # A file without a version cannot be known again.
+                # A remote file without a version cannot be recognised later, so it counts as changed.
                 stamp: tuple[Any, ...] = (status.version or secrets.token_hex(),)
             else:
-                # A tool that puts the old time of modification back cannot do so for the time of change.
+                # A tool can restore the modification time, but not the change time.
                 stamp = (status.st_mtime_ns, status.st_ctime_ns)
             digest.update(repr((str(full_name(path)), status.st_size, *stamp)).encode())
         self.digest = digest.hexdigest()
@@ -45,7 +49,10 @@ class InputFiles:
 def describe_dependencies(
     inputs: InputFiles, params: Params, reference: Store | None, arguments: Any
 ) -> dict[str, str]:
-    """By what a message calls each. `arguments` are those beside the parameters, as JSON."""
+    """Returns the state of everything that a store depends on, keyed by the words that a message uses for each.
+
+    `arguments` is any JSON value that stands for what the caller gave beside the parameters.
+    """
     return {
         "the input": inputs.digest,
         **{name: json.dumps(getattr(params, name)) for name in _DECIDING},
@@ -56,9 +63,21 @@ def describe_dependencies(
     }
 
 
-def _files(paths: Iterable[Location]) -> Iterator[Location]:
-    for path in paths:
-        if path.is_dir():
-            yield from files_in(path)
-        else:
-            yield path
+@contextlib.contextmanager
+def unfinished_store(path: Location, overwrite: bool, dependencies: Mapping[str, str] | None) -> Iterator[Transaction]:
+    """Yields the transaction that writes a store. It continues an earlier one if `dependencies` are the same."""
+    with Transaction(path, overwrite, dependencies) as transaction:
+        if transaction.is_resumed:
+            log.info("Continuing the unfinished %s", path)
+        elif transaction.changed:
+            log.warning(
+                "Starting the unfinished %s afresh, since this has changed: %s", path, ", ".join(transaction.changed)
+            )
+        try:
+            yield transaction
+        except BaseException as error:
+            # Mending bad input will void the work, so none is kept. A read that failed may succeed the next time.
+            is_bad_input = isinstance(error, InputError) and not isinstance(error.__context__, OSError)
+            if is_bad_input and not transaction.is_resumed:
+                transaction.is_resumable = False
+            raise

@@ -1,4 +1,4 @@
-"""The steps from a source to a store, whichever way the two passes are run."""
+"""The steps from a source to a store: give the columns their roles, run the first pass, make the bins, write them."""
 
 import dataclasses
 import functools
@@ -9,18 +9,21 @@ from typing import Any
 import numpy as np
 
 from oocgbm.binning.appending.grown_features import BinGrowth
-from oocgbm.binning.budget import Budget
+from oocgbm.binning.budget import Budget, PlanBudget
 from oocgbm.binning.edges.bin_rule import takes_zero_for_missing, with_missing_zeros, with_strays_in_range
 from oocgbm.binning.edges.feature_bins import check_late_text, find_caseless, find_max_bins, make_features
 from oocgbm.binning.edges.model_edges import ModelNeeds
 from oocgbm.binning.edges.sample import RowPicker, Sample
 from oocgbm.binning.input_record import describe_origin
-from oocgbm.binning.passes.first_pass import Values
-from oocgbm.binning.passes.reading import Scanner
-from oocgbm.binning.passes.whole_passes import Passes, Plan, StartOver
+from oocgbm.binning.passes.first_pass import FeatureValues
+from oocgbm.binning.passes.piece_passes import PiecePasses, StartOver, is_worth_cutting
+from oocgbm.binning.passes.reading import PassReader
+from oocgbm.binning.passes.whole_passes import WholePasses
+from oocgbm.binning.resuming import InputFiles, describe_dependencies, unfinished_store
 from oocgbm.binning.rows.row_columns import RowColumns
 from oocgbm.binning.rows.row_table import RowTable
 from oocgbm.binning.summary import log_summary
+from oocgbm.binning.workers import Workers
 from oocgbm.columns import frame_codes
 from oocgbm.columns.default_label import check_default_label, check_replaced_label
 from oocgbm.columns.inherited_columns import InheritedColumns
@@ -38,15 +41,25 @@ from oocgbm.readers.table_memory import most_edges, sample_size
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm_storage import FeatureTable, Store, StoreWriter
+from oocgbm_storage.locations import Location
 from oocgbm_storage.transaction import Transaction
 from oocgbm_storage.writer import inherited_features
 
-# The record of what the first pass found out beside the features.
+# The name of the journal's record of what the first pass found out, apart from the feature table.
 _FINDINGS = "findings"
+# Input up to this size is cut into pieces before the budget is checked. That takes a moment and counts the rows, and a
+# table of few rows needs less memory for its edges.
+_QUICKLY_CUT_BYTES = 4 << 30
+
+_Passes = WholePasses | PiecePasses
 
 
 class Binning:
-    """`arrays` are those that `RowTable` takes. A Dataset bins a pandas frame as LightGBM does."""
+    """Bins one source into one new store. The constructor gives each column its role, and `write` does the rest.
+
+    `arrays` replace the source's row columns, as in `RowTable`. With `is_dataset`, a pandas frame's `category` columns
+    are binned by their codes, as in LightGBM.
+    """
 
     def __init__(
         self,
@@ -55,16 +68,15 @@ class Binning:
         arrays: Mapping[str, Any],
         feature_names: Sequence[str] | None,
         reference: Store | None,
-        memory: int,
         is_dataset: bool,
     ) -> None:
-        self.source, self._params, self._arrays = source, params, arrays
-        self._reference, self._memory = reference, memory
+        self._source, self._params, self._arrays = source, params, arrays
+        self._given_params, self._reference, self._feature_names = params, reference, feature_names
         self._model: ModelNeeds | None = None
         self._growth = BinGrowth(reference, params) if reference is not None and params.append == "rows" else None
         if reference is not None and self._growth is not None:
             self._inherited = InheritedColumns.of_reference(reference, params)
-            self.source, self._roles = self._growth.match_roles(source, self._inherited.record)
+            self._source, self._roles = self._growth.match_roles(source, self._inherited.record)
             self._max_bins, self._sample_rows = self._growth.max_bins, self._growth.sample_rows(self._roles)
         elif reference is not None:
             roles = match_roles(source, params, feature_names, reference)
@@ -72,24 +84,26 @@ class Binning:
             lists = recorded_lists(reference)
             if not params.append:
                 inherited.check_vocabularies(source, dataclasses.replace(roles, lists=lists), params)
-            self.source, self._roles = frame_codes.as_codes(source, roles, lists, inherited.record.caseless)
+            self._source, self._roles = frame_codes.as_codes(source, roles, lists, inherited.record.caseless)
             self._sample_rows = reference.binning.get("sample_rows", 0)
         else:
-            self._settle_features(feature_names, is_dataset)
+            self._choose_features(feature_names, is_dataset)
         self._params = params.updated({"missing_values": shared_missing_values(self._inherited.record)})
-        expectations = self._inherited.expectations(self.source, self._roles)
+        expectations = self._inherited.expectations(self._source, self._roles)
         self._roles = dataclasses.replace(self._roles, expectations=expectations)
-        self._caseless: list[int] = []
+        self._caseless: list[int] = []  # the text features whose values never differ only in letter case
         self._categorical_at_first = self._roles.categorical
         self._distinct: dict[int, int] = {}  # the number of values of each categorical feature
 
-    def _settle_features(self, feature_names: Sequence[str] | None, is_dataset: bool) -> None:
-        """What the parameters, a frame's own columns and `input_model` say of them."""
-        source, params, origin = self.source, self._params, self.source.schema.origin
+    def _choose_features(self, feature_names: Sequence[str] | None, is_dataset: bool) -> None:
+        """Without a reference, chooses the features from the parameters, a frame's own types and `input_model`."""
+        source, params, origin = self._source, self._params, self._source.schema.origin
         path = None if params.input_model is None else locate(params.input_model, params)
         model = None if path is None else read_model(path)
         needed = model.feature_names if model is not None and has_own_names(model.feature_names) else ()
         roles = assign_roles(source, params, feature_names, needed)
+        if len(roles.features) == 0:
+            raise InputError(f"{origin} has no column that is left to be a feature")
         if source.is_files and not params.label_column and "label" not in self._arrays:
             check_default_label(source, roles, params)
         elif source.is_files and not params.label_column:
@@ -100,46 +114,72 @@ class Binning:
         if is_dataset and feature_names is None:
             roles = frame_codes.with_frame_labels(source, roles)
         self._inherited = InheritedColumns.of_nothing(params)
-        lists: frame_codes.Lists = frame_codes.own_lists(source, roles, params.missing_values) if is_dataset else {}
+        lists: frame_codes.Lists = (
+            frame_codes.lists_of_frame(source, roles, params.missing_values) if is_dataset else {}
+        )
         if model is not None:
             self._inherited = InheritedColumns.of_model(model, origin, roles, params)
             lists = frame_codes.continued_lists(source, roles, lists, model)
             self._inherited.check_vocabularies(source, dataclasses.replace(roles, lists=lists), params)
-        self.source, roles = frame_codes.as_codes(source, roles, lists, self._inherited.record.caseless)
+        self._source, roles = frame_codes.as_codes(source, roles, lists, self._inherited.record.caseless)
         self._roles = roles = frame_codes.categorical_if_declared(roles)
         if model is not None and path is not None:
             self._model = ModelNeeds(model, path, origin, roles, takes_zero_for_missing(params))
             self._roles = self._model.adapt_roles(roles)
 
-    def plan(self, rows: int | None, features: FeatureTable | None = None) -> Plan:
-        """For a table of at most `rows`, and with `features` once those are known."""
-        plan = functools.partial(Budget.plan, self.source, self._params)
+    def write(self, path: Location, workers: Workers) -> Store:
+        """Bins the source into a new store at `path`, in pieces if it is large or the workers are a cluster."""
+        source, params = self._source, self._params
+        inputs = InputFiles(source.paths) if source.paths else None
+        size = inputs.size if inputs else None
+        in_pieces = source.pieces is not None and (workers.is_cluster or is_worth_cutting(size))
+        if workers.is_cluster and not in_pieces:
+            log.info("Only this process can read %s, so it is binned here and not by workers", source.schema.origin)
+        if not in_pieces or size is None or size > _QUICKLY_CUT_BYTES:
+            self._plan(source.rows)(workers.memory)  # refuses a budget that is too small
+
+        # This reaches the cluster, so that one that is unreachable fails before there is a folder to leave behind.
+        slots = workers.slots if in_pieces else 1
+        dependencies = None
+        if in_pieces and inputs:
+            arguments = [sorted(self._arrays), list(self._feature_names or ())]
+            dependencies = describe_dependencies(inputs, self._given_params, self._reference, arguments)
+        with unfinished_store(path, params.overwrite, dependencies) as transaction:
+            if in_pieces:
+                passes: _Passes = PiecePasses(source, size and size // slots, transaction.journal, workers)
+            else:
+                passes = WholePasses(source, transaction.journal)
+            return self._run(passes, transaction, workers.memory)
+
+    def _plan(self, rows: int | None, features: FeatureTable | None = None) -> PlanBudget:
+        """Returns what plans the budget for a table of at most `rows`. `features` are given once they are known."""
+        plan = functools.partial(Budget.plan, self._source, self._params)
         if self._reference is not None and self._growth is None:
             features = self._reference.features
         if features is not None:
             return functools.partial(plan, edges=len(features.edges))
-        sample_rows = min(self._sample_rows, rows or self.source.most_rows or self._sample_rows)
+        sample_rows = min(self._sample_rows, rows or self._source.most_rows or self._sample_rows)
         edges = most_edges(self._max_bins[self._roles.features], self._params, sample_rows)
         return functools.partial(
             plan, edges=edges, sample_rows=sample_rows, has_categories=self._roles.categorical.any()
         )
 
-    def run(self, passes: Passes, transaction: Transaction) -> Store:
-        source, params, reference = self.source, self._params, self._reference
-        features = self._recall(transaction) if reference is None or self._growth else reference.features
+    def _run(self, passes: _Passes, transaction: Transaction, memory: int) -> Store:
+        source, params, reference = self._source, self._params, self._reference
+        features = self._recover_findings(transaction) if reference is None or self._growth else reference.features
         while True:
             try:
-                rows, features = self._first_pass(passes, features)
+                rows, features = self._first_pass(passes, features, memory)
                 break
             except StartOver:
                 continue
             except TextInEmptyColumns as found:
                 self._read_as_text(found.args[0])
-                self._remember(transaction)
-        self._remember(transaction)
+                self._save_findings(transaction)
+        self._save_findings(transaction)
 
-        plan = self.plan(rows.rows, features)
-        scanner = self._scanner(plan)
+        plan = self._plan(rows.rows, features)
+        reader = self._reader(plan(memory))
         binning = describe_binning(source, self._roles, params, reference, rows.label_classes)
         with StoreWriter(
             transaction,
@@ -150,32 +190,33 @@ class Binning:
             binning=binning | {"sample_rows": min(self._sample_rows, rows.rows)},
             column_record=self._inherited.record_of(source, self._roles, features, self._caseless).to_json(),
             origin=describe_origin(source.paths, reference),
-            threads=scanner.budget.threads,
+            threads=reader.budget.threads,
         ) as writer:
             rows.write(writer, params.repeated_query_ids)
-            passes.pack(scanner, plan, features, writer)
+            passes.second_pass(reader, plan, features, writer)
             store = writer.commit()
         log_summary(source, self._roles, rows, store, self._distinct if reference is None else None)
         return store
 
-    def _first_pass(self, passes: Passes, features: FeatureTable | None) -> tuple[RowTable, FeatureTable]:
-        source, params, roles = self.source, self._params, self._roles
-        plan = self.plan(passes.rows, features)
-        scanner = self._scanner(plan)
+    def _first_pass(self, passes: _Passes, features: FeatureTable | None, memory: int) -> tuple[RowTable, FeatureTable]:
+        """Runs the first pass. Returns the row columns and the feature table, which it makes unless one is given."""
+        source, params, roles = self._source, self._params, self._roles
+        plan = self._plan(passes.rows, features)
+        reader = self._reader(plan(memory))
         if features is not None:
-            surveyed = passes.survey(scanner, plan, None)
-            features = with_strays_in_range(features, roles.features, surveyed.reading.summary)
-            return RowTable(surveyed.logs, source, self._arrays, self._reference), features
+            seen, logs = passes.first_pass(reader, plan, None)
+            features = with_strays_in_range(features, roles.features, seen.summary)
+            return RowTable(logs, source, self._arrays, self._reference), features
         picker = RowPicker(min(self._sample_rows, passes.rows or self._sample_rows), params.data_random_seed)
-        with closing(Sample(picker, scanner.budget.sample, scratch_folder(params))) as sample:
-            values = Values(scanner, sample)
-            surveyed = passes.survey(scanner, plan, values)
-            rows = RowTable(surveyed.logs, source, self._arrays, self._reference)
+        with closing(Sample(picker, reader.budget.sample, scratch_folder(params))) as sample:
+            values = FeatureValues(reader, sample)
+            seen, logs = passes.first_pass(reader, plan, values)
+            rows = RowTable(logs, source, self._arrays, self._reference)
             check_late_text(values, roles, roles.categorical & ~self._categorical_at_first, source.schema.origin)
             if self._growth is not None:
-                return rows, self._growth.grow(values, surveyed.reading, roles, scanner.budget)
+                return rows, self._growth.grow(values, seen, roles, reader.budget)
             max_bins = self._max_bins[roles.features]
-            features = make_features(values, surveyed.reading, roles, max_bins, params, scanner.budget)
+            features = make_features(values, seen, roles, max_bins, params, reader.budget)
         self._distinct = {
             int(roles.features[index]): len(values.counts.of(index)[0])
             for index in np.flatnonzero(roles.categorical).tolist()
@@ -185,27 +226,28 @@ class Binning:
             features = self._model.adapt_table(features, self._max_bins)
         return rows, with_missing_zeros(features, params)
 
-    def _scanner(self, plan: Plan) -> Scanner:
-        row_columns = RowColumns(self.source, self._roles, self._params, self._arrays)
-        return Scanner(self._roles, row_columns, self._params.bad_rows, self.source.may_change, plan(self._memory))
+    def _reader(self, budget: Budget) -> PassReader:
+        row_columns = RowColumns(self._source, self._roles, self._params, self._arrays)
+        return PassReader(self._roles, row_columns, self._params.bad_rows, self._source.may_change, budget)
 
     def _read_as_text(self, columns: Sequence[int]) -> None:
-        schema, roles = self.source.schema, self._roles.with_text(columns)
-        is_free = self._reference is None or self._roles.may_be_text.issuperset(columns)
-        if not is_free or roles.as_text == self._roles.as_text:
+        """Makes columns categorical that began empty and then held text, or refuses them if they need numbers."""
+        schema, roles = self._source.schema, self._roles.with_text(columns)
+        may_be_text = self._reference is None or self._roles.may_be_text.issuperset(columns)
+        if not may_be_text or roles.as_text == self._roles.as_text:
             is_feature = columns[0] in roles.columns
             reason = "the store that it goes with has numbers there" if is_feature else "its role needs numbers"
             raise InputError(f"{schema.origin}: {schema.describe(columns[0])} holds text, but {reason}")
         log.info("Reading again, since %s turns out to hold text", schema.describe(columns[0]))
         self._roles = roles
 
-    def _remember(self, transaction: Transaction) -> None:
+    def _save_findings(self, transaction: Transaction) -> None:
         if transaction.is_resumable:
             record = {"text": sorted(self._roles.as_text), "distinct": list(self._distinct.items())}
             transaction.journal.save(_FINDINGS, record | {"caseless": self._caseless})
 
-    def _recall(self, transaction: Transaction) -> FeatureTable | None:
-        """The features, if an earlier run came that far."""
+    def _recover_findings(self, transaction: Transaction) -> FeatureTable | None:
+        """Restores what an earlier run's first pass found, and returns its feature table if it came that far."""
         if (record := transaction.journal.recover(_FINDINGS) if transaction.is_resumed else None) is None:
             return None
         self._roles, self._distinct = self._roles.with_text(record["text"]), dict(record["distinct"])
@@ -216,7 +258,7 @@ class Binning:
 def describe_binning(
     source: Source, roles: ColumnRoles, params: Params, reference: Store | None, label_classes: Sequence[str] | None
 ) -> dict[str, Any]:
-    """docs/formats.md lists the keys."""
+    """Returns the store's record of how it was binned, by which later data is read alike. See docs/formats.md."""
     binning = to_record(params.for_binning() if reference is None else recorded_binning(reference))
     binning |= {name: getattr(params, name) for name in COLUMN_PARAMETERS if name != "id_column"}
     binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}
@@ -243,7 +285,7 @@ def describe_binning(
 
 
 def _role_features(roles: ColumnRoles) -> dict[str, list[int]]:
-    """The places among the features that the weight, the group and the initial scores have."""
+    """Returns the feature numbers that the columns of weights, query ids and initial scores occupy."""
     outside = {roles.label, *roles.kept.values(), *roles.row_numbers}
 
     def features_of(*columns: int | None) -> list[int]:

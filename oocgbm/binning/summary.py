@@ -22,7 +22,10 @@ _ROLE_WORDS = {"weight": "Weights", "group": "Queries", "init_score": "Initial s
 def log_summary(
     source: Source, roles: ColumnRoles, rows: RowTable, store: Store, distinct: Mapping[int, int] | None
 ) -> None:
-    """`distinct` counts the values of each categorical feature. It is None where a reference decided the features."""
+    """Logs the input, the label, the other roles and the features, and warns of skipped rows.
+
+    `distinct` has the number of values of each categorical feature. It is None if a reference decided the features.
+    """
     lines = [*_describe_reading(source), _describe_label(source, roles, rows, store)]
     lines += _describe_roles(source, roles, rows, store)
     if distinct is not None:
@@ -102,7 +105,7 @@ def _describe_features(
 
 
 def _likely_ids(store: Store, features: np.ndarray, distinct: Mapping[int, int], input_rows: int) -> list[int]:
-    """Text that hardly repeats, a row counter, or whole numbers of a wide range under a name such as user_id."""
+    """Returns the features that look like ids: text that hardly repeats, row counters, and numbers like user_id."""
     table, least = store.features, _DISTINCT_SHARE_OF_AN_ID * store.rows
     if store.rows < _LEAST_ROWS_FOR_IDS:
         return []

@@ -1,12 +1,12 @@
-"""Where tasks of binning and prediction run, and with how much memory: in this process's threads, or on a cluster."""
+"""Decides where the tasks of binning and prediction run, on threads or on a cluster, and with how much memory."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from oocgbm.binning.budget import Budget
+from oocgbm.binning.budget import Budget, PlanBudget
 from oocgbm.dask_cluster.checks import check_same_files, check_shared
 from oocgbm.dask_cluster.connection import connected, one_cluster, wants_cluster
 from oocgbm.dask_cluster.machines import Capacity, measure
@@ -21,7 +21,7 @@ _MOST_CHECKED_FOLDERS = 16
 
 
 class Workers(contextlib.ExitStack):
-    """A context manager. It starts or joins the cluster only when there is work for it."""
+    """Gives out runners for tasks. It starts or joins a cluster only once there is work, and leaves it on exit."""
 
     def __init__(self, params: Params, client: Any) -> None:
         super().__init__()
@@ -35,13 +35,13 @@ class Workers(contextlib.ExitStack):
         return self._capacity.slots if self.is_cluster else thread_count(self._params)
 
     def for_light_tasks(self) -> Runner:
-        """Those whose memory does not count."""
+        """Returns a runner for tasks that need so little memory that every slot can run one."""
         return self._cluster_runner(self._capacity.slots_per_process) if self.is_cluster else ThreadRunner(self.slots)
 
-    def for_tasks(self, plan: Callable[[int], Budget], most_tasks: int, is_serial: bool) -> tuple[Runner, Budget]:
-        """A runner, and the budget of one task. `plan` gives that of a process with so much memory.
+    def for_tasks(self, plan: PlanBudget, most_tasks: int, is_serial: bool) -> tuple[Runner, Budget]:
+        """Returns a runner, and the budget of one task. A process runs at most `most_tasks` at a time.
 
-        A process runs at most `most_tasks` at a time. `is_serial` says that a task has little use for threads.
+        `is_serial` says that a task gains little from several threads.
         """
         if self.is_cluster:
             budget = plan(self._capacity.memory_per_process)
@@ -55,30 +55,32 @@ class Workers(contextlib.ExitStack):
         return ThreadRunner(tasks), budget.of_a_task(tasks, 1)
 
     def for_tasks_of(self, useful_bytes: int) -> tuple[Runner, int, int]:
-        """On a cluster: a runner, and the memory and the threads of a task that has a use for so many bytes."""
+        """Returns a cluster's runner, and the bytes and threads of each task, for tasks that can use `useful_bytes`."""
         capacity = self._capacity
         tasks = max(1, min(capacity.slots_per_process, capacity.memory_per_process // useful_bytes))
         return self._cluster_runner(tasks), capacity.memory_per_process // tasks, capacity.threads_per_task
 
     @contextlib.contextmanager
     def opening(self, data: Any) -> Iterator[Any]:
-        """Gives the data as workers can find it. What a dask collection must compute within, they compute."""
+        """Yields the data with paths that workers can find. In the block, a dask collection computes on the cluster."""
         if self.is_cluster and is_dask(split_batch(data, "the data")[0]):
-            self.slots  # noqa: B018  Workers that will not do are named first.
+            self.slots  # noqa: B018  Unusable workers are reported before dask meets them.
             with self._client.as_current():
                 yield data
         else:
             yield _with_absolute_paths(data) if self.are_elsewhere else data
 
     def shared(self) -> contextlib.AbstractContextManager[Any]:
-        """Has any other work within, such as binning on the way, use the same cluster."""
+        """Returns a context in which other work, such as binning a Dataset, uses this same cluster."""
         return one_cluster(Params(), self._client)
 
     def check_shared(self, paths: Sequence[str | os.PathLike[str]]) -> None:
+        """Raises an error unless workers that this process did not start can see these paths."""
         if self.are_elsewhere:
             check_shared(self._client, paths)
 
     def check_input(self, paths: Sequence[Location]) -> None:
+        """Raises an error unless workers that this process did not start see the same input files as it does."""
         if self.are_elsewhere:
             check_shared(self._client, list({path.parent: path for path in paths}.values())[:_MOST_CHECKED_FOLDERS])
             check_same_files(self._client, paths)
@@ -98,7 +100,7 @@ class Workers(contextlib.ExitStack):
 
 
 def _with_absolute_paths(source: Any) -> Any:
-    """Workers have working folders of their own."""
+    """Returns the source with its local paths made absolute, since workers have other working folders."""
 
     def absolute(path: Any) -> Any:
         is_local = isinstance(path, str | os.PathLike) and "://" not in os.fspath(path)

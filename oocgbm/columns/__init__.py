@@ -1,1 +1,5 @@
-"""Gives each column its role, and matches a table's columns to a model or a store."""
+"""Decides what each column of a table is for, and holds later tables to what training saw.
+
+Start at `roles` for new data, `reference_roles` for data that goes with a store, `model_input` for a table to predict,
+and `store_forest` for a model that is applied to a store.
+"""

@@ -1,4 +1,4 @@
-"""A file's first column is its label by default, but many tables start with an id or a date and end with the label."""
+"""Refuses to take a file's first column for its label by default where that looks like a mistake, such as an id."""
 
 import re
 
@@ -24,7 +24,7 @@ def is_id_name(name: str) -> bool:
 
 
 def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> None:
-    """For a file whose label is its first column only because no label was named."""
+    """Asks for `label=` if the first column of a file, for which no label was named, does not look like one."""
     schema = source.schema
     if schema.starts_with_label or _first_is_named_like_a_label(schema):
         return
@@ -48,7 +48,7 @@ def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> N
 
 
 def check_replaced_label(source: Source, labels: np.ndarray, params: Params) -> None:
-    """For a file with `labels` given apart and no label named: its first column is dropped, and may be a feature."""
+    """Asks for `label_column` if a file's `labels` come as an array, and its first column may be a feature."""
     schema = source.schema
     is_as_for_lightgbm = source.text_bytes is not None and (schema.names is None or params.header)
     if is_as_for_lightgbm or _first_is_named_like_a_label(schema):

@@ -1,4 +1,4 @@
-"""Holds a table to what a store or a model records of its columns. Binning and prediction read every block here."""
+"""Holds a table to what a store or a model records of its columns. Binning and prediction read every batch here."""
 
 import contextlib
 import dataclasses
@@ -12,28 +12,31 @@ from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.readers.precedent import missing_numbers, shared_missing_values
 from oocgbm.readers.source import Batch, ColumnKind, Part, ReadLimits, ReadRules, Source, host_columns, is_on_gpu
+from oocgbm.readers.values.category_names import respell
 
 _NUMBER_KINDS = (ColumnKind.NUMBER, ColumnKind.BOOLEAN)
 _UNSETTLED_KINDS = (ColumnKind.EMPTY, ColumnKind.TEXT)
 
 
 class Categories(NamedTuple):
+    """The known categories of a text column, and whether other letter case matches them."""
+
     names: pa.Array
     ignores_case: bool
 
 
 class _MissingNumbers(NamedTuple):
     numbers: np.ndarray
-    applies: np.ndarray  # bool, by the source's column
+    applies: np.ndarray  # marks the source's columns in which they stand for a missing value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Expectations:
-    """The keys are the source's column numbers. It pickles, and by default expects nothing."""
+    """The missing values, kinds and categories that a source's columns must be read with, by column number."""
 
-    missing_words: tuple[str, ...] = ()
+    missing_words: tuple[str, ...] = ()  # the `missing_values` that all columns share
     missing_numbers: Sequence[_MissingNumbers] = ()
-    # The columns of dates that should have numbers, or the reverse, with the error for any value in them.
+    # For each column that has dates but should have numbers, or the reverse: the error for any value in it.
     misfits: Mapping[int, str] = dataclasses.field(default_factory=dict)
     kinds: Mapping[int, ColumnKind] = dataclasses.field(default_factory=dict)  # as `ReadRules.expected`
     categories: Mapping[int, Categories] = dataclasses.field(default_factory=dict)
@@ -50,9 +53,9 @@ class Expectations:
         names: Mapping[int, Sequence[str]],
         coded: Sequence[int] = (),
     ) -> Self:
-        """The record's `features` are in the source's `columns`.
+        """Returns what the record expects of a source that has its `features` in `columns`.
 
-        `is_numerical` marks those of them that were numbers or dates. `names` has the categories by feature, and the
+        `is_numerical` marks those that were numbers or dates. `names` has the categories of each text feature. The
         features `coded` come as the codes of a frame's categories, which are never taken for missing values.
         """
         categories = known_categories(record, features, columns, names)
@@ -71,40 +74,35 @@ class Expectations:
         return cls(shared_missing_values(record), numbers, misfits, kinds, categories)
 
     def batches(self, part: Part, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
-        """As `Part.blocks`."""
+        """Yields a part's batches with missing values and known spellings applied. A wrong kind is an error."""
         rules = dataclasses.replace(
             rules, missing=self.missing_words, expected=self.kinds, will_be_copied=bool(self.missing_numbers)
         )
         is_number = ~np.isin(columns, list(rules.as_text))
         masks = [(numbers, np.flatnonzero(applies[columns] & is_number)) for numbers, applies in self.missing_numbers]
         misfits = np.flatnonzero(np.isin(columns, list(self.misfits)) & is_number)
-        for block in part.batches(columns, limits, rules):
+        for batch in part.batches(columns, limits, rules):
             for numbers, indices in masks:
-                block = _without_numbers(block, numbers, block.positions[indices])
+                batch = _without_numbers(batch, numbers, batch.positions[indices])
             if len(misfits):
-                rows, indices = np.nonzero(~np.isnan(host_columns(block.values, block.positions[misfits])))
+                rows, indices = np.nonzero(~np.isnan(host_columns(batch.values, batch.positions[misfits])))
                 if len(rows):
-                    raise InputError(f"{block.place(int(rows[0]))}, {self.misfits[columns[misfits[indices[0]]]]}")
-            yield self._respelt(block, columns) if self.categories else block
-            del block  # the next one may need its memory
+                    raise InputError(f"{batch.place(int(rows[0]))}, {self.misfits[columns[misfits[indices[0]]]]}")
+            yield self._respelt(batch, columns) if self.categories else batch
+            del batch  # the next one may need its memory
 
-    def _respelt(self, block: Batch, columns: np.ndarray) -> Batch:
-        from oocgbm.readers.values.category_names import respell
-
+    def _respelt(self, batch: Batch, columns: np.ndarray) -> Batch:
         dictionaries = {
             index: respell(names, *self.categories[columns[index]]) if columns[index] in self.categories else names
-            for index, names in block.dictionaries.items()
+            for index, names in batch.dictionaries.items()
         }
-        return dataclasses.replace(block, dictionaries=dictionaries)
-
-
-NO_EXPECTATIONS = Expectations()
+        return dataclasses.replace(batch, dictionaries=dictionaries)
 
 
 def known_categories(
     record: ColumnRecord, features: np.ndarray, columns: np.ndarray, names: Mapping[int, Sequence[str]]
 ) -> dict[int, Categories]:
-    """The `names` of those `features` that have any, by their `columns`."""
+    """Returns the categories of each of the `features` that has `names`, keyed by its column."""
     has_names, caseless = np.isin(features, list(names)), set(record.caseless.tolist())
     return {
         column: Categories(pa.array(names[feature], pa.large_string()), feature in caseless)
@@ -145,9 +143,9 @@ def _expect_missing(
     return [_MissingNumbers(some[~np.isnan(some)], applies) for some, applies in found if not np.isnan(some).all()]
 
 
-def _without_numbers(block: Batch, numbers: np.ndarray, positions: np.ndarray) -> Batch:
-    """The block's values may be the user's own array, so they are copied."""
-    values = block.values
+def _without_numbers(batch: Batch, numbers: np.ndarray, positions: np.ndarray) -> Batch:
+    """Returns the batch with NaN for these numbers. The values are copied, since they may be the user's array."""
+    values = batch.values
     with np.errstate(over="ignore"), values.device if is_on_gpu(values) else contextlib.nullcontext():
         # A column of float32 holds -999.9 rounded, even once it has been widened.
         rounded = numbers[numbers != np.floor(numbers)].astype(np.float32)
@@ -156,7 +154,7 @@ def _without_numbers(block: Batch, numbers: np.ndarray, positions: np.ndarray) -
             if (is_missing := chosen == number).any():
                 chosen[is_missing], is_changed = np.nan, True
         if not is_changed:
-            return block
+            return batch
         values = values.copy()
         values[:, positions] = chosen
-    return dataclasses.replace(block, values=values)
+    return dataclasses.replace(batch, values=values)

@@ -1,6 +1,6 @@
-"""Features that are binned as the codes of a pandas frame's `category` columns, as LightGBM bins them.
+"""Bins the `category` columns of a pandas frame by their codes, as LightGBM does.
 
-The store records each one's list of values, so that later data, which has the values, is given the same codes.
+The store records each such column's list of values, so that later data, which has the values, gets the same codes.
 """
 
 import dataclasses
@@ -10,20 +10,19 @@ from typing import Any
 import numpy as np
 
 from oocgbm.columns.model_categories import distinct_names, listed_values, spellings, with_codes
-from oocgbm.columns.model_columns import present_columns, table_of_features
+from oocgbm.columns.model_columns import present_features
 from oocgbm.columns.names import columns_without
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.model import Model
 from oocgbm.model.pandas_categories import frame_lists, has_pandas_lists, lists_by_feature
-from oocgbm.params import Params
 from oocgbm.readers.source import Source
 
 Lists = Mapping[int, list[Any]]
-"""By feature, its values by code."""
+"""For each feature that is binned as codes, the value that each code stands for."""
 
 
 def with_frame_labels(source: Source, roles: ColumnRoles) -> ColumnRoles:
-    """Whole numbers that label a frame's columns name its features, unless they only count them."""
+    """Returns the roles with the features named by a frame's integer column labels, unless those are 0, 1, 2, ..."""
     if source.frame is None or source.schema.names is not None:
         return roles
     labels = source.frame.columns.tolist()
@@ -32,8 +31,8 @@ def with_frame_labels(source: Source, roles: ColumnRoles) -> ColumnRoles:
     return dataclasses.replace(roles, names=[str(labels[column]) for column in _feature_columns(source, roles)])
 
 
-def own_lists(source: Source, roles: ColumnRoles, missing: tuple[str, ...]) -> dict[int, list[Any]]:
-    """Those of a frame's category columns. As in LightGBM, one that is ignored has a list too."""
+def lists_of_frame(source: Source, roles: ColumnRoles, missing: tuple[str, ...]) -> dict[int, list[Any]]:
+    """Returns the values of each `category` column of a frame. As in LightGBM, an ignored column has a list too."""
     if source.frame is None:
         return {}
     dtypes = source.frame.dtypes.tolist()
@@ -44,27 +43,26 @@ def own_lists(source: Source, roles: ColumnRoles, missing: tuple[str, ...]) -> d
     }
 
 
-def continued_lists(source: Source, roles: ColumnRoles, own: Lists, model: Model) -> Lists:
-    """The lists under which the codes of `model` still hold. A frame's further values follow the model's."""
-    table = table_of_features(source.schema.origin, roles.names)
-    places = present_columns(table, Params(), model.feature_names)
+def continued_lists(source: Source, roles: ColumnRoles, found: Lists, model: Model) -> Lists:
+    """Returns lists in which the model's codes keep their values. Further values `found` in a frame come after."""
+    places = present_features(model, source.schema.origin, roles.names)
     known = frame_lists(model)
-    if own and has_pandas_lists(model):
-        text = {*own, *roles.features[np.isin(roles.columns, list(roles.as_text))].tolist()}
-        found = lists_by_feature(model, [feature for feature, place in places.items() if place in text])
-        known = {feature: values for feature, values in found.items() if places.get(feature) in own}
-    lists = dict(own)
+    if found and has_pandas_lists(model):
+        text = {*found, *roles.features[roles.is_text].tolist()}
+        of_pandas = lists_by_feature(model, [feature for feature, place in places.items() if place in text])
+        known = {feature: values for feature, values in of_pandas.items() if places.get(feature) in found}
+    lists = dict(found)
     for feature, place in places.items():
         if feature in model.categories:
             lists.pop(place, None)
         # Categories that come by name are binned as text, which can take in new ones.
-        elif feature in known and (place in own or source.holds_codes or model.feature_infos[feature][:1] == "["):
-            lists[place] = list(dict.fromkeys([*known[feature], *own.get(place, ())]))
+        elif feature in known and (place in found or source.holds_codes or model.feature_infos[feature][:1] == "["):
+            lists[place] = list(dict.fromkeys([*known[feature], *found.get(place, ())]))
     return lists
 
 
 def as_codes(source: Source, roles: ColumnRoles, lists: Lists, caseless: np.ndarray) -> tuple[Source, ColumnRoles]:
-    """The features that have lists are read as their codes. Whether they are categorical is left as it is."""
+    """Returns a source and roles that read the features in `lists` as their codes, categorical or not."""
     if not lists:
         return source, roles
     read = zip(roles.features.tolist(), roles.columns.tolist(), strict=True)
@@ -74,14 +72,14 @@ def as_codes(source: Source, roles: ColumnRoles, lists: Lists, caseless: np.ndar
         return source, roles
     if source.reopen is not None:
         by_column = {column: lists[feature] for column, feature in features.items()}
-        blind = {column for column, feature in features.items() if feature in caseless}
-        return source.reopen(with_codes(source.frame, by_column, blind)), roles
+        ignoring_case = {column for column, feature in features.items() if feature in caseless}
+        return source.reopen(with_codes(source.frame, by_column, ignoring_case)), roles
     names = {column: distinct_names(lists[feature], roles.names[feature]) for column, feature in features.items()}
     return source, dataclasses.replace(roles, names_by_code=names)
 
 
 def categorical_if_declared(roles: ColumnRoles) -> ColumnRoles:
-    """Codes are numbers like any others."""
+    """Returns the roles with features of codes numerical, unless `categorical_feature` names them."""
     is_number = np.isin(roles.features, list(roles.lists)) & ~np.isin(roles.columns, list(roles.may_be_text))
     return dataclasses.replace(roles, categorical=roles.categorical & ~is_number)
 

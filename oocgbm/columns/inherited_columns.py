@@ -1,4 +1,4 @@
-"""What a table that is being binned inherits from `reference` or `input_model`, and the record that its store gets."""
+"""What a table that is being binned inherits from `reference` or `input_model`, and the column record of its store."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from oocgbm.columns.expectations import Expectations, known_categories
 from oocgbm.columns.model_categories import has_caseless_values, names_of_text
-from oocgbm.columns.model_columns import present_columns, table_of_features
+from oocgbm.columns.model_columns import present_features
 from oocgbm.columns.names import number_of
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.columns.vocabularies import check_vocabularies
@@ -22,17 +22,17 @@ from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ColumnKind, Source
 from oocgbm_storage import FeatureTable, Store
 
-# Dates, times and durations reach a minute.
+# A column whose values all lie within this of zero is taken not to hold dates, times or durations.
 _LEAST_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InheritedColumns:
-    """All numbers are those of the new store's features."""
+    """What a reference or a model already knows about the columns, by the feature numbers of the new store."""
 
     record: ColumnRecord
     settled: np.ndarray  # the features that are known to be numbers, or dates
-    names: Mapping[int, Sequence[str]]  # the known categories of text
+    names: Mapping[int, Sequence[str]]  # the known categories of each text feature
     has_reference: bool = False
 
     @classmethod
@@ -52,12 +52,12 @@ class InheritedColumns:
 
     @classmethod
     def of_model(cls, model: Model, origin: str, roles: ColumnRoles, params: Params) -> Self:
-        places = present_columns(table_of_features(origin, roles.names), Params(), model.feature_names)
+        places = present_features(model, origin, roles.names)
         old, new = np.array(list(places), np.int64), np.array(list(places.values()), np.int64)
         record = Precedent.of_model(model).record_under(params).renumbered(old, new)
         settled = new[model.numerical_features()[old] & record.has_kinds]
         known = {**model.categories, **names_of_text(frame_lists(model))}
-        return cls(record, settled, {places[own]: names for own, names in known.items() if own in places})
+        return cls(record, settled, {places[number]: names for number, names in known.items() if number in places})
 
     def check_vocabularies(self, source: Source, roles: ColumnRoles, params: Params) -> None:
         names = {f: some for f, some in self.names.items() if not (f in roles.lists and source.holds_codes)}
@@ -73,7 +73,7 @@ class InheritedColumns:
     def record_of(
         self, source: Source, roles: ColumnRoles, table: FeatureTable, caseless: Collection[int]
     ) -> ColumnRecord:
-        """`caseless` are the features of text whose values in this table never differ only in letter case."""
+        """Returns the new store's column record. `caseless` lists the text features that may ignore letter case."""
         inherited, settled = self.record, self.settled
         left_out = sorted({*roles.kept.values(), *roles.row_numbers} - {roles.label})
         numbers = {column: number_of(column, roles.label) for column in left_out if column is not None}
@@ -84,10 +84,8 @@ class InheritedColumns:
         )
         if self.has_reference and not inherited.has_kinds:
             return record
-        is_own = ~np.isin(roles.features, np.union1d(settled, list(roles.lists))) & ~np.isin(
-            roles.columns, list(roles.as_text)
-        )
-        features, kinds = roles.features[is_own], source.schema.all_kinds()[roles.columns[is_own]]
+        is_unsettled = ~np.isin(roles.features, np.union1d(settled, list(roles.lists))) & ~roles.is_text
+        features, kinds = roles.features[is_unsettled], source.schema.all_kinds()[roles.columns[is_unsettled]]
         # Of a column that was empty in the first rows, only the range is known.
         may_be_dates = np.maximum(-table.minimum[features], table.maximum[features]) >= _LEAST_SECONDS
         is_untyped = np.isin(kinds, (ColumnKind.EMPTY, ColumnKind.TEXT)) & may_be_dates

@@ -1,4 +1,4 @@
-"""The one rule for labels that are text, in files, kept columns and arrays: which classes there are, in which order."""
+"""Turns labels that are text into classes, by one rule for files, kept columns and arrays."""
 
 import dataclasses
 import re
@@ -13,6 +13,7 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import ColumnKind, is_on_gpu
 from oocgbm.readers.typed.matrix import TEXT_KINDS
 from oocgbm.readers.values.arrow_columns import as_names, kind_of
+from oocgbm.readers.values.strings import numbers_of
 from oocgbm.runtime.user_text import quote
 
 MOST_CLASSES = 1000
@@ -28,10 +29,10 @@ _NEGATIONS = ("un", "in", "dis", "non", "not", "no")
 
 @dataclasses.dataclass
 class LabelTexts:
-    """The distinct labels of some rows, in lower case."""
+    """The labels of some rows, as their distinct texts in lower case and an index for each row."""
 
     places: dict[str, str]  # where each was first seen; of the numbers, only the first few are listed
-    are_numbers: bool  # then the column may merely be typed as text
+    are_numbers: bool  # whether every text reads as a number, so that the column is only typed as text
     codes: np.ndarray  # uint16 by row: the label's index in `places`, or else the index after the last
 
 
@@ -44,8 +45,6 @@ class LabelTally:
         self._numbers: list[str] = []
 
     def add(self, places: Mapping[str, str]) -> None:
-        from oocgbm.readers.values.strings import numbers_of
-
         if not (new := [text for text in places if text not in self.places]):
             return
         for text, is_word in zip(new, numbers_of(pa.array(new))[1].tolist(), strict=True):
@@ -68,10 +67,10 @@ class LabelTally:
             )
 
     def classes(self, known: Sequence[str] | None) -> list[str]:
-        """The texts of the labels 0, 1, ..., or none if the labels are numbers.
+        """Returns the texts of the labels 0, 1, ..., or an empty list if the labels are numbers.
 
-        `known` are the classes of the data that these labels go with. They are None for labels that stand alone, and
-        empty where a run will match the two.
+        `known` has the classes of the data that these labels go with. It is None for labels that stand alone, and empty
+        if a run will match the two later.
         """
         if known is None and self._words and len(self.places) == 1:
             raise InputError(
@@ -93,7 +92,7 @@ class LabelTally:
 
 
 def encode_text_label(values: Any) -> tuple[np.ndarray, pa.Array] | None:
-    """A vector of text as each row's index, or NaN, and the distinct texts. None for a vector of anything else."""
+    """Returns each row's index, or NaN, and the distinct texts of a vector of text. Other vectors give None."""
     if is_on_gpu(values) or getattr(getattr(values, "dtype", None), "kind", "O") not in TEXT_KINDS:
         return None
     try:
@@ -104,9 +103,7 @@ def encode_text_label(values: Any) -> tuple[np.ndarray, pa.Array] | None:
 
 
 def read_text_labels(texts: pa.Array, codes: np.ndarray, place: Callable[[int], str]) -> tuple[np.ndarray, LabelTexts]:
-    """The labels `texts[codes]` as numbers, and as texts. A word reads as 0, and the code NaN as NaN."""
-    from oocgbm.readers.values.strings import numbers_of
-
+    """Returns the labels `texts[codes]` both as numbers and as texts. A word is 0, and the code NaN stays NaN."""
     numbers, is_word = numbers_of(texts)
     indices = np.nan_to_num(codes, nan=len(texts)).astype(np.int64)
     first_rows = np.full(len(texts) + 1, len(codes))
@@ -130,28 +127,28 @@ def read_text_labels(texts: pa.Array, codes: np.ndarray, place: Callable[[int], 
 
 
 def class_numbers(texts: Iterable[str], codes: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-    """Each row's place among `classes`, or NaN where it has no label. The arguments are those of a `LabelTexts`."""
+    """Returns each row's index in `classes`, or NaN without a label. `texts` and `codes` are a `LabelTexts`'s."""
     numbers = {text: number for number, text in enumerate(classes)}
     return np.array([*(numbers[text] for text in texts), np.nan])[codes]
 
 
 def order_classes(texts: Collection[str]) -> list[str]:
-    """Sorted, except that of two classes a word that says no comes first, and one that says yes last."""
+    """Returns the classes in sorted order, except that of two, a word for no comes first and one for yes last."""
     return sorted(texts, key=lambda text: (_leaning(text, texts) if len(texts) == 2 else 0, text))
 
 
 def composed(classes: Sequence[str]) -> list[str]:
-    """Recorded classes in the Unicode form that labels are read in, which an older store or model may not have."""
+    """Returns recorded classes in the Unicode form that labels are read in, which older files may not have."""
     return [unicodedata.normalize("NFC", text) for text in classes]
 
 
 def list_classes(classes: Sequence[str]) -> str:
-    """Such as "'no' and 'yes'", for a message."""
+    """Returns the classes for a message, as in "'no' and 'yes'"."""
     return _listed([quote(text) for text in classes])
 
 
 def describe_classes(classes: Sequence[str]) -> str:
-    """Such as "'no' as 0 and 'yes' as 1"."""
+    """Returns the classes with their numbers, as in "'no' as 0 and 'yes' as 1"."""
     return _listed([f"{quote(text)} as {number}" for number, text in enumerate(classes)])
 
 
@@ -161,7 +158,7 @@ def _listed(items: list[str]) -> str:
 
 
 def _leaning(text: str, both: Collection[str]) -> int:
-    """Below 0 for a word that says no, and above for one that says yes."""
+    """Returns -1 for a word that says no, 1 for one that says yes, and otherwise 0."""
     negates = any(re.sub(r"[\s_-]", "", text) == prefix + other for other in both for prefix in _NEGATIONS)
     first_word = re.split(r"(?<=\w)[\s_-]", text)[0]
     return -1 if negates or first_word in _NEGATIVE else int(text in _POSITIVE)

@@ -1,4 +1,4 @@
-"""The categories of a model or a store, as the readers spell them and as a pandas frame holds them."""
+"""Translates between a model's or store's categories, the texts that readers give, and a pandas frame's values."""
 
 import datetime
 import math
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from oocgbm.columns.vocabularies import NewCategories, warn_of_new_categories
 from oocgbm.errors import InputError
@@ -21,9 +22,9 @@ _WHOLE_NUMBERS_IN_FLOAT32 = 2**24
 
 
 def value_lists(model: Model, find_text_features: Callable[[], list[int]]) -> Mapping[int, list[Any]]:
-    """By feature that was a frame's category column, its values by code.
+    """Returns the value of each code, for each of the model's features that was a frame's `category` column.
 
-    LightGBM's models do not say which those were, so for them data without any text holds codes.
+    LightGBM's models do not say which features those were, so the data's text features are taken for them.
     """
     if not has_pandas_lists(model):
         return frame_lists(model)
@@ -31,13 +32,13 @@ def value_lists(model: Model, find_text_features: Callable[[], list[int]]) -> Ma
 
 
 def category_names(model: Model, lists: Mapping[int, list[Any]], wanted: Collection[int]) -> Mapping[int, list[str]]:
-    """The names by code of the model's text features, and of those `wanted` among its `value_lists`."""
+    """Returns the text of each code, for the model's text features and those `wanted` among its `lists`."""
     spelt = {feature: distinct_names(lists[feature], model.feature_names[feature]) for feature in {*wanted} & {*lists}}
     return model.categories | spelt
 
 
 def spellings(values: list[Any], missing: tuple[str, ...] = ()) -> list[str | None]:
-    """As a reader gives them from a file. None where it takes one for missing."""
+    """Returns each value as a reader would give it from a file, or None where it would read as missing."""
     try:
         column = pa.array(values, None if values else pa.string())
     except (pa.ArrowException, OverflowError, UnicodeError):
@@ -48,7 +49,7 @@ def spellings(values: list[Any], missing: tuple[str, ...] = ()) -> list[str | No
 
 
 def names_of_text(lists: Mapping[int, list[Any]]) -> dict[int, list[str]]:
-    """The distinct `spellings` of those lists whose values are all text."""
+    """Returns the distinct `spellings` of each list whose values are all text."""
     return {key: _names(values) for key, values in lists.items() if all(isinstance(value, str) for value in values)}
 
 
@@ -57,12 +58,13 @@ def _names(values: list[Any]) -> list[str]:
 
 
 def has_caseless_values(values: list[Any]) -> bool:
-    """Whether a frame's categories have text, of which no two differ only in letter case."""
+    """Returns whether a frame's categories include text, and no two texts differ only in letter case."""
     texts = [value for value in values if isinstance(value, str)]
     return len({_alike(text, ignores_case=True) for text in texts}) == len(texts) > 0
 
 
 def distinct_names(values: list[Any], feature_name: str) -> list[str]:
+    """Returns the `spellings` of the values, and refuses values that would be equal or missing as text."""
     names = _names(values)
     if len(names) < len(values):
         raise InputError(
@@ -73,15 +75,13 @@ def distinct_names(values: list[Any], feature_name: str) -> list[str]:
 
 
 def codes_of_names(cells: np.ndarray, dictionary: pa.Array, names: pa.Array) -> np.ndarray:
-    """`cells` index `dictionary`, or are NaN. So are the codes of those that are not among `names`."""
-    import pyarrow.compute as pc
-
+    """Turns `cells`, which index `dictionary`, into indices of `names`. Missing and unknown texts become NaN."""
     codes = np.asarray(pc.index_in(dictionary.cast(pa.large_string()), names).cast(pa.float64()))
     return np.append(codes, np.nan)[np.fmax(cells, -1).astype(np.int64)]
 
 
 def listed_values(categories: Any, name: str) -> list[Any]:
-    """A pandas index as JSON can hold it."""
+    """Returns the values of a pandas index in types that JSON can hold."""
     values = [_plain(value) for value in categories.tolist()]
     if len(set(values)) < len(values):
         raise InputError(f"some categories of {quote(name)} are the same once they are text; rename them")
@@ -91,10 +91,10 @@ def listed_values(categories: Any, name: str) -> list[Any]:
 def with_codes(
     frame: Any, lists_by_column: Mapping[int, list[Any]], caseless: Collection[int], checked: Collection[int] = ()
 ) -> Any:
-    """Compares values as LightGBM does, so that a category such as "NA" is not taken for a missing one.
+    """Returns the frame with some columns replaced by the index of each value in that column's list.
 
-    Text that has no equal may differ in its Unicode form, and in the columns `caseless` in letter case.
-    The columns `checked` are refused if their categories may be the known ones renamed.
+    Values are compared as in LightGBM, so a category such as "NA" is not missing. Text may differ in its Unicode form,
+    and in the columns `caseless` in letter case. A column in `checked` is refused if it seems to rename its categories.
     """
     coded = frame.copy(deep=False)
     for column, values in lists_by_column.items():
@@ -132,7 +132,7 @@ def _alike(text: str, ignores_case: bool) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON has no type for, such as an interval or a date, goes by its text."""
+    """Returns a value that JSON can hold. One of any other type, such as an interval or a date, becomes its text."""
     if isinstance(value, np.number | np.bool_ | np.str_):
         value = value.item()
     if type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):

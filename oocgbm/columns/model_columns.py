@@ -1,4 +1,4 @@
-"""Where columns go by position: which of a later table's columns are not the features of a model or a store."""
+"""Finds a model's features among the columns of a table or a store, by name or else by position."""
 
 import contextlib
 from collections.abc import Sequence
@@ -23,66 +23,29 @@ from oocgbm_storage import Store
 _REMEDY = "bin the data with `bin input_model=` this model, or with reference= its training store"
 
 
-class Places(NamedTuple):
-    """Of the training table's columns that are no features."""
+class TrainingLayout(NamedTuple):
+    """Where the training table had its columns that are not features: the label, kept columns and row numbers."""
 
     label: int = 0
-    left_out: tuple[int, ...] = ()  # as in `ColumnRecord`
+    left_out: tuple[int, ...] = ()  # the others, as in `ColumnRecord`
 
     def label_beside(self, others: int) -> int:
-        """The label's place in a table that has only so many of the columns `left_out`."""
+        """Returns the label's column in a table that has only `others` of the columns `left_out`."""
         return self.label - max(sum(number < self.label for number in self.left_out) - others, 0)
 
     def may_be_left_out(self) -> bool:
-        """Whether a single spare column would be in another place if it were not the label."""
+        """Returns whether a single spare column would be in another place as a `left_out` column than as the label."""
         return any(number - before != self.label_beside(0) for before, number in enumerate(self.left_out))
 
 
-NO_PLACES = Places()
-
-
-def find_spare_columns(source: Source, params: Params, features: int, places: Places) -> tuple[int | None, list[int]]:
-    """The label, and the other columns that are no features. As in LightGBM, a file may still have its label."""
-    if source.is_bare_matrix and not source.is_files and source.schema.width == features:
-        return None, []
-    schema, given = source.schema, count_kept(source.schema, params)
-    unnamed = unnamed_columns(schema) if schema.width > features + given else []
-    spare = schema.width - features - len(unnamed)
-    may_have_label = bool(source.is_files or params.label_column)
-    has_no_label = not may_have_label or params.label_column == NO_LABEL
-    label, left_out = None, () if schema.starts_with_label else places.left_out
-    if may_have_label and spare == given + 1 and not (has_no_label and not given and len(left_out) == 1):
-        label = _spare_label(source, params, places, given, unnamed)
-    elif left_out and given < spare == len(left_out) + (not has_no_label):
-        # The table has the layout of the training data.
-        label = None if has_no_label else find_label(schema, params, default=min(places.label, schema.width - 1))
-        columns = columns_without(schema.width, label)
-        return label, [int(columns[number]) for number in left_out if number < len(columns)]
-    return label, [*unnamed, *find_kept(schema, params, label)[0].values()]
-
-
-def _spare_label(source: Source, params: Params, places: Places, given: int, unnamed: list[int]) -> int | None:
-    schema = source.schema
-    if params.label_column or schema.starts_with_label:
-        return find_label(schema, params, default=None)
-    named = columns_without(schema.width, *unnamed)
-    place = places.label_beside(given)
-    if schema.names is None and (place >= len(named) or (not given and places.may_be_left_out())):
-        raise InputError(
-            f"{schema.origin} has one column more than there are features, and no names to tell whether it is the "
-            "label or an id; give its number as label= or id_column="
-        )
-    return int(named[min(place, len(named) - 1)])
-
-
 def find_model_columns(
-    source: Source, params: Params, names: Sequence[str], used: np.ndarray, places: Places = NO_PLACES
+    source: Source, params: Params, names: Sequence[str], used: np.ndarray, layout: TrainingLayout
 ) -> np.ndarray:
-    """The source's column for each used feature of a model."""
+    """Returns the source's column for each `used` feature of a model, whose features are `names`."""
     schema = source.schema
     if schema.names is not None and has_own_names(names):
         return match_by_name(schema.origin, schema.names, names, used, "the model")[used]
-    label, spare = find_spare_columns(source, params, len(names), places)
+    label, spare = _find_spare_columns(source, params, len(names), layout)
     slots = columns_without(schema.width, label, *spare)
     if len(slots) == len(names):
         return slots[used]
@@ -94,55 +57,107 @@ def find_model_columns(
     raise InputError(problem)
 
 
-def find_id_column(source: Source, params: Params, features: int, places: Places) -> tuple[str, int] | None:
-    """The name and the source's column of `id_column`, in data for a model with this many features."""
+def find_id_column(source: Source, params: Params, features: int, layout: TrainingLayout) -> tuple[str, int] | None:
+    """Returns the name and the column of `id_column`, if it is given, in data for a model with so many features."""
     if not params.id_column:
         return None
     is_named = params.id_column.startswith(BY_NAME)
-    label = None if is_named else find_spare_columns(source, params, features, places)[0]
+    label = None if is_named else _find_spare_columns(source, params, features, layout)[0]
     kept, id_name = find_kept(source.schema, params.updated({"keep_columns": ""}), label)
     assert id_name is not None
     return id_name, kept[id_name]
 
 
-def table_of_features(origin: str, names: list[str]) -> Source:
-    """A table without rows, in which a model finds a store's features as it does the columns of any other."""
-    parts: list[Part] = []
-    return Source(Schema(origin, len(names), names if has_own_names(names) else None), lambda: (part for part in parts))
+def find_model_features(model: Model, origin: str, names: list[str], used: np.ndarray) -> np.ndarray:
+    """Returns the number, among a store's feature `names`, of each `used` feature of a model. It must have them all."""
+    return find_model_columns(_table_of_features(origin, names), Params(), model.feature_names, used, TrainingLayout())
 
 
-def present_columns(source: Source, params: Params, names: Sequence[str], places: Places = NO_PLACES) -> dict[int, int]:
-    """The column of each of a model's features that the source has. It may lack those that no tree uses."""
+def present_features(model: Model, origin: str, names: list[str]) -> dict[int, int]:
+    """Returns the number, among a store's feature `names`, of each of a model's features that the store has."""
+    return present_columns(_table_of_features(origin, names), Params(), model.feature_names, TrainingLayout())
+
+
+def present_columns(source: Source, params: Params, names: Sequence[str], layout: TrainingLayout) -> dict[int, int]:
+    """Returns the column of each of a model's features that the source has. It may lack some."""
     with contextlib.suppress(InputError):
-        return dict(enumerate(find_model_columns(source, params, names, np.arange(len(names)), places).tolist()))
+        return dict(enumerate(find_model_columns(source, params, names, np.arange(len(names)), layout).tolist()))
     found = match_names(names, source.schema.names or ()).tolist()
     return {feature: column for feature, column in enumerate(found) if column != ABSENT}
 
 
 def check_same_meaning(model: Model, store: Store, store_name: str) -> None:
-    """Refuses a store whose bins hold dates for the model's numbers, or the reverse, or its missing values."""
-    table, own, stored = store.features, Precedent.of_model(model).record, ColumnRecord.of_store(store)
+    """Refuses a store that has dates where the model has numbers, or the reverse, or lacks its `missing_values`."""
+    table, trained, stored = store.features, Precedent.of_model(model).record, ColumnRecord.of_store(store)
     used = np.unique(model.join_trees("split_feature", np.int64))
-    places = find_model_columns(table_of_features(store_name, table.names), Params(), model.feature_names, used)
+    columns = find_model_features(model, store_name, table.names, used)
 
     def refuse(failing: np.ndarray, cause: str) -> None:
         for feature in used[failing][:1].tolist():
             raise misfit_error(model, store_name, feature, cause)
 
-    is_typed = ~np.isin(used, own.untyped) & ~np.isin(places, stored.untyped) & own.has_kinds & stored.has_kinds
-    wants_dates, has_dates = np.isin(used, own.dates), np.isin(places, stored.dates)
+    is_typed = (
+        ~np.isin(used, trained.untyped) & ~np.isin(columns, stored.untyped) & trained.has_kinds & stored.has_kinds
+    )
+    wants_dates, has_dates = np.isin(used, trained.dates), np.isin(columns, stored.dates)
     refuse(is_typed & wants_dates & ~has_dates, "it takes dates or times, but the store has plain numbers")
     refuse(is_typed & ~wants_dates & has_dates, "it takes plain numbers, but the store has dates or times")
-    (own_lists, own_which), (stored_lists, stored_which) = own.missing_values_of(used), stored.missing_values_of(places)
-    has_numbers = ~table.categorical[places] & ~has_dates & ~np.isin(places, list(recorded_lists(store)))
-    for index, values in enumerate(own_lists):
+    (model_lists, model_which), (stored_lists, stored_which) = (
+        trained.missing_values_of(used),
+        stored.missing_values_of(columns),
+    )
+    has_numbers = ~table.categorical[columns] & ~has_dates & ~np.isin(columns, list(recorded_lists(store)))
+    for index, values in enumerate(model_lists):
         for number in missing_numbers(values).tolist():
             is_applied = np.array([number in missing_numbers(some) for some in stored_lists])[stored_which]
-            is_in_range = (table.minimum[places] <= number) & (number <= table.maximum[places])
+            is_in_range = (table.minimum[columns] <= number) & (number <= table.maximum[columns])
             cause = f"it has missing_values={number:g}, but the store was binned without that"
-            refuse((own_which == index) & has_numbers & is_in_range & ~is_applied, cause)
+            refuse((model_which == index) & has_numbers & is_in_range & ~is_applied, cause)
 
 
 def misfit_error(model: Model, store_name: str, feature: int, cause: str) -> InputError:
+    """Returns the error for a store whose bins cannot stand for the values of one of the model's features."""
     name = quote(model.feature_names[feature])
     return InputError(f"the model does not fit {store_name}: on feature {name}, {cause}; {_REMEDY}")
+
+
+def _table_of_features(origin: str, names: list[str]) -> Source:
+    """Returns a table without rows, so that a store's features are matched as the columns of any table are."""
+    parts: list[Part] = []
+    return Source(Schema(origin, len(names), names if has_own_names(names) else None), lambda: (part for part in parts))
+
+
+def _find_spare_columns(
+    source: Source, params: Params, features: int, layout: TrainingLayout
+) -> tuple[int | None, list[int]]:
+    """Returns the label's column, and the others that are not features. As in LightGBM, a file may have a label."""
+    if source.is_bare_matrix and not source.is_files and source.schema.width == features:
+        return None, []
+    schema, given = source.schema, count_kept(source.schema, params)
+    unnamed = unnamed_columns(schema) if schema.width > features + given else []
+    spare = schema.width - features - len(unnamed)
+    may_have_label = bool(source.is_files or params.label_column)
+    has_no_label = not may_have_label or params.label_column == NO_LABEL
+    label, left_out = None, () if schema.starts_with_label else layout.left_out
+    if may_have_label and spare == given + 1 and not (has_no_label and not given and len(left_out) == 1):
+        label = _spare_label(source, params, layout, given, unnamed)
+    elif left_out and given < spare == len(left_out) + (not has_no_label):
+        # The table has the layout of the training data.
+        label = None if has_no_label else find_label(schema, params, default=min(layout.label, schema.width - 1))
+        columns = columns_without(schema.width, label)
+        return label, [int(columns[number]) for number in left_out if number < len(columns)]
+    return label, [*unnamed, *find_kept(schema, params, label)[0].values()]
+
+
+def _spare_label(source: Source, params: Params, layout: TrainingLayout, given: int, unnamed: list[int]) -> int | None:
+    schema = source.schema
+    if params.label_column or schema.starts_with_label:
+        return find_label(schema, params, default=None)
+    named = columns_without(schema.width, *unnamed)
+    place = layout.label_beside(given)
+    if schema.names is None and (place >= len(named) or (not given and layout.may_be_left_out())):
+        raise InputError(
+            f"{schema.origin} has one column more than there are features, and no names to tell whether it is the "
+            "label or an id; give its number as label= or id_column="
+        )
+    return int(named[min(place, len(named) - 1)])

@@ -1,4 +1,4 @@
-"""Reads the columns that a model uses, with its codes in place of the names of categories."""
+"""Reads the columns that a model uses from a table to predict, with the model's codes in place of category names."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from oocgbm.columns.expectations import Expectations
 from oocgbm.columns.model_categories import codes_of_names
-from oocgbm.columns.model_columns import Places, find_id_column, find_model_columns, present_columns
+from oocgbm.columns.model_columns import TrainingLayout, find_id_column, find_model_columns, present_columns
 from oocgbm.columns.names import count_kept
 from oocgbm.columns.roles import expect_header
 from oocgbm.columns.vocabularies import NewCategories, warn_of_new_categories
@@ -38,28 +38,30 @@ _MOST_LISTED_BAD_ROWS = 10
 
 
 class ValueBatch(NamedTuple):
+    """A batch on its way through prediction: first the values of the model's features, later their scores."""
+
     values: np.ndarray
     ids: pa.Table | None = None  # one column, under its name in the input
     is_skipped: np.ndarray | None = None  # marks the rows that only hold the place of an unreadable one
 
 
 class ReadTally:
-    """What reading has met that calls for a warning or an error. A worker's is quiet, and the client must `add` it."""
+    """Counts bad rows and unseen categories for warnings. A worker's is quiet, and the client must `add` it."""
 
     def __init__(self, columns: int, *, is_quiet: bool = False) -> None:
         self.bad_rows = self.skipped_rows = 0
-        self.known_rows, self.unseen_rows = np.zeros((2, columns), np.int64)
-        self.new_categories: dict[int, NewCategories] = {}  # by column without `known_rows`
+        self.known_rows, self.unseen_rows = np.zeros((2, columns), np.int64)  # by column of categories
+        self.new_categories: dict[int, NewCategories] = {}  # for each column that has had no known category yet
         self._messages: list[str] = []
         self._is_quiet = is_quiet
 
-    def note_bad_rows(self, block: Batch) -> None:
-        self._list([row.message for row in block.bad_rows])
-        self.bad_rows += len(block.bad_rows)
-        self.skipped_rows += sum(row.is_skipped for row in block.bad_rows)
+    def note_bad_rows(self, batch: Batch) -> None:
+        self._report([row.message for row in batch.bad_rows])
+        self.bad_rows += len(batch.bad_rows)
+        self.skipped_rows += sum(row.is_skipped for row in batch.bad_rows)
 
     def add(self, later: "ReadTally") -> None:
-        self._list(later._messages)
+        self._report(later._messages)
         self.bad_rows += later.bad_rows
         self.skipped_rows += later.skipped_rows
         self.known_rows += later.known_rows
@@ -67,7 +69,7 @@ class ReadTally:
         for index, new in later.new_categories.items():
             self.new_categories.setdefault(index, NewCategories(new.known)).add(new)
 
-    def _list(self, messages: list[str]) -> None:
+    def _report(self, messages: list[str]) -> None:
         for message in messages[: _MOST_LISTED_BAD_ROWS - len(self._messages)]:
             self._messages.append(message)
             if not self._is_quiet:
@@ -75,19 +77,22 @@ class ReadTally:
 
 
 class ModelInput:
-    """A table to predict.
+    """An open table to predict, in which a model's features can be found.
 
-    Columns are found by name where both sides have names. Otherwise they count by position, and a file with one
-    column too many has its label at `label_index`.
+    Columns are matched by name if both sides have names. Otherwise they go by position, and a file with one column too
+    many has its label at `label_index`.
     """
 
     def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
         self.source = open_source(data, params, header=expect_header(params), precedent=precedent)
         self._params, self._names = params, precedent.names_in(self.source.schema.names)
-        self._record, self._places = precedent.record_under(params), Places(label_index, precedent.record.left_out)
+        self._record, self._layout = (
+            precedent.record_under(params),
+            TrainingLayout(label_index, precedent.record.left_out),
+        )
 
     def columns(self) -> dict[int, int]:
-        return present_columns(self.source, self._params, self._names, self._places)
+        return present_columns(self.source, self._params, self._names, self._layout)
 
     def text_features(self) -> list[int]:
         kinds = self.source.schema.kinds
@@ -102,21 +107,44 @@ class ModelInput:
         with_ids: bool = False,
         coded: Sequence[int] = (),
     ) -> "ModelReader":
-        """`categories` has the names, by code, of the features to read as text. Any other name becomes NaN.
+        """Returns a reader of the features `used`.
 
-        The features `coded` hold the codes of named categories already.
+        `categories` has the name of each code for the features to read as text; any other name becomes NaN. The
+        features `coded` hold such codes already.
         """
         source, params, used = self.source, self._params, np.asarray(used, np.int64)
-        columns = find_model_columns(source, params, self._names, used, self._places)
+        columns = find_model_columns(source, params, self._names, used, self._layout)
         expectations = Expectations.of(
             source, self._record, used, columns, is_numerical=np.ones(len(used), bool), names=categories, coded=coded
         )
-        id_column = find_id_column(source, params, len(self._names), self._places) if with_ids else None
+        id_column = find_id_column(source, params, len(self._names), self._layout) if with_ids else None
         return ModelReader(source.schema, limits, params.bad_rows, columns, expectations, id_column)
 
 
+class LooseInput(ModelInput):
+    """A table to predict under `predict_disable_shape_check`, which may have more or fewer columns than the model.
+
+    Columns that go by position are the model's first features, and any further ones are ignored.
+    """
+
+    def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
+        super().__init__(data, params, precedent, label_index)
+        self._features, schema = len(self._names), self.source.schema
+        is_exact_matrix = self.source.is_bare_matrix and schema.width == self._features
+        if is_exact_matrix or (schema.names is not None and has_own_names(self._names)):
+            return
+        width = schema.width - count_kept(schema, params)
+        if width != self._features:
+            # As in LightGBM, a file lacks its label only if that makes the numbers agree.
+            has_label = bool(self.source.is_files or params.label_column) and params.label_column != NO_LABEL
+            self._names = [default_name(feature) for feature in range(width - has_label)]
+
+    def columns(self) -> dict[int, int]:
+        return {feature: column for feature, column in super().columns().items() if feature < self._features}
+
+
 class ModelReader:
-    """Gives host matrices `[rows, columns]`, float32 or float64, within its limits. It pickles, and never changes."""
+    """Reads a table as host matrices `[rows, used features]` of floats. It can be pickled, and shared by threads."""
 
     def __init__(
         self,
@@ -130,21 +158,20 @@ class ModelReader:
         self._schema, self._columns, self._limits, self._expectations = schema, columns, limits, expectations
         known = expectations.categories
         self._names = {index: known[column].names for index, column in enumerate(columns.tolist()) if column in known}
-        as_text = frozenset(known)
-        self._rules = ReadRules(as_text, () if id_column is None else (id_column[1],), bad_rows)
+        self._rules = ReadRules(frozenset(known), () if id_column is None else (id_column[1],), bad_rows)
         self._id_name = "" if id_column is None else id_column[0]
 
     def new_tally(self, *, is_quiet: bool = False) -> ReadTally:
         return ReadTally(len(self._columns), is_quiet=is_quiet)
 
     def read(self, parts: Generator[Part, None, None], tally: ReadTally | None = None) -> Iterator[ValueBatch]:
-        """In row order. With a `tally` these are only some of the table's parts, and the caller must `sum_up`."""
-        own = tally or self.new_tally()
+        """Yields batches in row order. Give a `tally` to read only some of the parts, and call `sum_up` at the end."""
+        counted = tally or self.new_tally()
         with contextlib.closing(parts):
             for part in parts:
-                yield from self._rows_of(part, own)
+                yield from self._rows_of(part, counted)
         if tally is None:
-            self.sum_up(own)
+            self.sum_up(counted)
 
     def _rows_of(self, part: Part, tally: ReadTally) -> Iterator[ValueBatch]:
         most = part.most_columns(self._limits)
@@ -152,7 +179,7 @@ class ModelReader:
             if most is None or most >= len(self._columns):
                 yield from self._whole_rows(part, tally)
             else:
-                yield from self._joined(part, most, tally)
+                yield from self._windows(part, most, tally)
         except TextInEmptyColumns as error:
             column = self._schema.describe(error.args[0][0])
             raise InputError(
@@ -160,6 +187,7 @@ class ModelReader:
             ) from None
 
     def sum_up(self, tally: ReadTally) -> None:
+        """Warns of the whole table's bad rows and unseen categories, and refuses categories that seem renamed."""
         if tally.bad_rows:
             log.warning(
                 "bad_rows=%s: %s rows could not be read and are predicted as nan, and %s had fields read as missing",
@@ -177,19 +205,19 @@ class ModelReader:
     def _whole_rows(self, part: Part, tally: ReadTally) -> Iterator[ValueBatch]:
         limits = self._limits
         step = max(1, min(limits.memory // 2, limits.gpu_memory, _MOST_BATCH_BYTES) // (8 * len(self._columns) + 8))
-        for block in self._expectations.batches(part, self._columns, limits, self._rules):
-            tally.note_bad_rows(block)
-            gaps = np.array([row.rows_before for row in block.bad_rows if row.is_skipped], np.int64)
-            for start in range(0, block.rows, step):
+        for batch in self._expectations.batches(part, self._columns, limits, self._rules):
+            tally.note_bad_rows(batch)
+            gaps = np.array([row.rows_before for row in batch.bad_rows if row.is_skipped], np.int64)
+            for start in range(0, batch.rows, step):
                 rows = slice(start, start + step)
-                read = ValueBatch(np.ascontiguousarray(self._values(block, rows, 0, tally)), self._ids(block, rows))
+                read = ValueBatch(np.ascontiguousarray(self._values(batch, rows, 0, tally)), self._ids(batch, rows))
                 yield _with_gaps(read, gaps[(gaps >= start) & (gaps < start + len(read.values))] - start)
-            if last := np.count_nonzero(gaps == block.rows):
+            if last := np.count_nonzero(gaps == batch.rows):
                 ids = pa.table({self._id_name: pa.nulls(last)}) if self._rules.verbatim else None
                 yield ValueBatch(np.zeros((last, len(self._columns))), ids, np.ones(last, bool))
 
-    def _joined(self, part: Part, most: int, tally: ReadTally) -> Iterator[ValueBatch]:
-        """For a part that cannot have all the columns open at once: fills windows of rows, some columns at a time."""
+    def _windows(self, part: Part, most: int, tally: ReadTally) -> Iterator[ValueBatch]:
+        """Reads a part that cannot open all the columns at once, by filling windows of rows a few columns at a time."""
         assert part.rows is not None
         columns = self._columns
         window_rows = max(1, self._limits.memory // 2 // (8 * len(columns)))
@@ -198,24 +226,23 @@ class ModelReader:
             for first in range(0, len(columns), most):
                 rules = dataclasses.replace(self._rules, verbatim=()) if first else self._rules
                 row = -window_start
-                for block in self._expectations.batches(part, columns[first : first + most], self._limits, rules):
-                    start, stop = max(row, 0), min(row + block.rows, len(window))
-                    if row >= 0:  # or else an earlier window has met it
-                        tally.note_bad_rows(block)
+                for batch in self._expectations.batches(part, columns[first : first + most], self._limits, rules):
+                    start, stop = max(row, 0), min(row + batch.rows, len(window))
+                    if row >= 0:  # or else an earlier window has counted this batch
+                        tally.note_bad_rows(batch)
                     if start < stop:
-                        window[start:stop, first : first + most] = self._values(
-                            block, slice(start - row, stop - row), first, tally
-                        )
-                        ids += [self._ids(block, slice(start - row, stop - row))] if rules.verbatim else []
-                    row += block.rows
+                        rows = slice(start - row, stop - row)
+                        window[start:stop, first : first + most] = self._values(batch, rows, first, tally)
+                        ids += [self._ids(batch, rows)] if rules.verbatim else []
+                    row += batch.rows
                     if row >= len(window):
                         break
             yield ValueBatch(window, pa.concat_tables(ids) if ids else None)
 
-    def _values(self, block: Batch, rows: slice, first: int, tally: ReadTally) -> np.ndarray:
-        """The block's columns are those from index `first`."""
-        values = host_columns(block.values[rows], block.positions)
-        for index, dictionary in block.dictionaries.items():
+    def _values(self, batch: Batch, rows: slice, first: int, tally: ReadTally) -> np.ndarray:
+        """Returns some rows of a batch, with codes for its texts. Its columns are the reader's from `first` on."""
+        values = host_columns(batch.values[rows], batch.positions)
+        for index, dictionary in batch.dictionaries.items():
             is_given = ~np.isnan(values[:, index])
             known = self._names[first + index]
             found = codes_of_names(values[is_given, index], dictionary, known)
@@ -227,32 +254,13 @@ class ModelReader:
                 tally.new_categories.setdefault(first + index, NewCategories(known)).note(dictionary)
         return values
 
-    def _ids(self, block: Batch, rows: slice) -> pa.Table | None:
-        return pa.table({self._id_name: block.verbatim[0][rows]}) if self._rules.verbatim else None
+    def _ids(self, batch: Batch, rows: slice) -> pa.Table | None:
+        return pa.table({self._id_name: batch.verbatim[0][rows]}) if self._rules.verbatim else None
 
 
 def _with_gaps(rows: ValueBatch, gaps: np.ndarray) -> ValueBatch:
-    """Puts a row before each of the rows `gaps`, so that a skipped one does not shift the predictions after it."""
+    """Inserts a placeholder before each row in `gaps`, so that skipped rows do not shift later predictions."""
     if not len(gaps):
         return rows
     order = np.insert(np.arange(len(rows.values)), gaps, -1)
     return ValueBatch(rows.values[order], rows.ids and rows.ids.take(pa.array(order, mask=order < 0)), order < 0)
-
-
-class LooseInput(ModelInput):
-    """Where columns count by position, they are the model's first features, and any further ones are passed over."""
-
-    def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
-        super().__init__(data, params, precedent, label_index)
-        self._features, schema = len(self._names), self.source.schema
-        is_exact_matrix = self.source.is_bare_matrix and schema.width == self._features
-        if is_exact_matrix or (schema.names is not None and has_own_names(self._names)):
-            return
-        width = schema.width - count_kept(schema, params)
-        if width != self._features:
-            # As in LightGBM, a file lacks its label only if that makes the numbers agree.
-            has_label = bool(self.source.is_files or params.label_column) and params.label_column != NO_LABEL
-            self._names = [default_name(feature) for feature in range(width - has_label)]
-
-    def columns(self) -> dict[int, int]:
-        return {feature: column for feature, column in super().columns().items() if feature < self._features}

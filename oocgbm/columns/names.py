@@ -1,4 +1,4 @@
-"""Finds the columns that a parameter, a model or a store names."""
+"""Finds the columns that a parameter, a model or a store gives by name or number."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,10 @@ def columns_without(width: int, *left_out: int | None) -> np.ndarray:
 def find_columns(
     schema: Schema, parameter: str, text: str, label: int | None, *, aliases: Sequence[str] | None = None
 ) -> list[int]:
-    """Reads `0,2` or `name:a,b`. Numbers do not count the label. `aliases` are further names, one for each column."""
+    """Returns the columns in a parameter's `text`, such as `0,2` or `name:a,b`. Numbers do not count the label.
+
+    `aliases` has a second name for each column, which is tried first.
+    """
     if not text.startswith(BY_NAME):
         return _find_numbers(schema, parameter, [int(word) for word in text.split(",") if word], label)
     namings = [names for names in (aliases, schema.names) if names is not None]
@@ -45,7 +48,7 @@ def find_columns(
 
 
 def find_label(schema: Schema, params: Params, default: int | None) -> int | None:
-    """A LibSVM file's first column is no feature even under label=none, so the caller must drop it then."""
+    """Returns the label's column. For LibSVM that is 0 even under label=none, since it can never be a feature."""
     if schema.starts_with_label:
         if params.label_column not in ("", "0", NO_LABEL):
             raise ParameterError(f"label={params.label_column}: {schema.origin} is LibSVM, whose label comes first")
@@ -58,7 +61,7 @@ def find_label(schema: Schema, params: Params, default: int | None) -> int | Non
 
 
 def find_kept(schema: Schema, params: Params, label: int | None) -> tuple[dict[str, int], str | None]:
-    """The kept columns by name, and the id's name. Without a header they are `id`, and `kept_` and the number given."""
+    """Returns the kept columns by name, and the id's name. Without a header, the names are `id` and `kept_NUMBER`."""
     ids = find_columns(schema, "id_column", params.id_column, label)
     others = [
         column for column in find_columns(schema, "keep_columns", params.keep_columns, label) if column not in ids
@@ -71,17 +74,17 @@ def find_kept(schema: Schema, params: Params, label: int | None) -> tuple[dict[s
 
 
 def number_of(column: int, label: int | None) -> int:
-    """A column's number in a parameter, which does not count the label."""
+    """Returns the number by which a parameter gives a column, which does not count the label."""
     return column - (label is not None and label < column)
 
 
 def count_kept(schema: Schema, params: Params) -> int:
-    """Known before it is known whether there is a label: numbers are read as if there were none."""
+    """Returns how many columns the parameters keep. It needs no label, since that does not change the count."""
     return len(find_kept(schema, params, None)[0])
 
 
 def spread_names(schema: Schema, slots: np.ndarray, feature_names: Sequence[str] | None) -> list[str] | None:
-    """The user's own feature names by source column, with an empty one for the other columns."""
+    """Returns a name for each source column: `feature_names` for the columns `slots`, and "" for the others."""
     if feature_names is None:
         return None
     if len(feature_names) != len(slots):
@@ -91,7 +94,7 @@ def spread_names(schema: Schema, slots: np.ndarray, feature_names: Sequence[str]
 
 
 def match_by_name(origin: str, given: Sequence[str], names: Sequence[str], used: np.ndarray, owner: str) -> np.ndarray:
-    """The column of each of `names`. Only those that are not `used` may be ABSENT."""
+    """Returns the index in `given` of each of `names`, or ABSENT. Lacking one that is `used` is an error."""
     found = match_names(names, given)
     absent = used[found[used] == ABSENT]
     if len(absent):
@@ -101,7 +104,7 @@ def match_by_name(origin: str, given: Sequence[str], names: Sequence[str], used:
 
 
 def _split_names(text: str, namings: Sequence[Sequence[str]]) -> list[str]:
-    """At the commas, but for those within a column's name."""
+    """Splits a list of names at its commas, except those within a column's name."""
     with_commas = {name for names in namings for name in names if "," in name}
     most_words = max((name.count(",") + 1 for name in with_commas), default=1)
     words, found, start = text.split(","), [], 0

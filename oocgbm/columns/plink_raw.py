@@ -1,4 +1,4 @@
-"""PLINK's .raw export is a plain table with a row for each sample, but only some of its columns are features."""
+"""Handles PLINK's .raw export: a plain table whose first columns are ids and a phenotype, and not features."""
 
 from collections.abc import Callable, Collection
 
@@ -13,7 +13,7 @@ _MISSING_PHENOTYPE = -9
 
 
 def plink_non_features(schema: Schema, is_label_implied: bool, categorical: Collection[int]) -> list[int]:
-    """The ids and the phenotype, unless they are declared `categorical`. Other tables have no such columns."""
+    """Returns a .raw file's id and phenotype columns, except those declared `categorical`. Other tables have none."""
     if not _is_raw(schema):
         return []
     if is_label_implied:

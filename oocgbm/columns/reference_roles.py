@@ -1,11 +1,11 @@
-"""The roles of a source's columns where a store has settled them: validation data, and appended rows."""
+"""Gives a source's columns the roles that they have in a store: for validation data, and for appended rows."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from oocgbm.columns.model_columns import Places
+from oocgbm.columns.model_columns import TrainingLayout
 from oocgbm.columns.names import (
     columns_without,
     count_kept,
@@ -33,10 +33,10 @@ def match_roles(
     reference: Store,
     also_read: Sequence[int] | np.ndarray = (),
 ) -> ColumnRoles:
-    """The roles that give a source the features of `reference`. Features of one bin need no column.
+    """Returns the roles that give a source the features of `reference`. A feature of one bin needs no column.
 
-    The weight, group, initial scores and kept columns are those of the reference, where the source has them. So are
-    the features `also_read`, which have one bin.
+    The weight, group, initial scores and kept columns are those of the reference, where the source has them.
+    `also_read` lists features of one bin that are read all the same, if the source has them.
     """
     schema, table, recorded = source.schema, reference.features, reference.binning
     names = table.names
@@ -45,8 +45,8 @@ def match_roles(
     if params.label_column or schema.starts_with_label:
         label = find_label(schema, params, default=None)
     elif source.is_files or recorded.get("label_column"):
-        find_its_label = _label_by_name if by_name else _label_by_width
-        label = find_its_label(source, params, reference, counters)
+        find_inherited_label = _label_by_name if by_name else _label_by_width
+        label = find_inherited_label(source, params, reference, counters)
     else:
         label = None
     kept, id_name = find_kept(schema, params, label)
@@ -106,7 +106,7 @@ def match_roles(
 
 
 def _row_numbers(schema: Schema, reference: Store, by_name: bool) -> list[int]:
-    """Later files may have row numbers or not, whatever the first had."""
+    """Returns the source's columns of row numbers. It may have them or not, whatever the reference's input had."""
     if schema.names is None:
         record, label_index = ColumnRecord.of_store(reference), reference.binning.get("label_index", 0)
         is_whole = schema.width == len(reference.features) + len(record.left_out) + 1
@@ -121,7 +121,7 @@ def _row_numbers(schema: Schema, reference: Store, by_name: bool) -> list[int]:
 
 
 def _label_by_name(source: Source, params: Params, reference: Store, counters: list[int]) -> int | None:
-    """The label of data that comes with a reference and without `label=`."""
+    """Returns the column that has the name of the reference's label, if there is one."""
     schema, label_name = source.schema, reference.binning.get("label_name")
     assert schema.names is not None
     known = [*reference.features.names, *(name for name in reference.kept_names if name != label_name)]
@@ -138,12 +138,12 @@ def _label_by_name(source: Source, params: Params, reference: Store, counters: l
 
 
 def _label_by_width(source: Source, params: Params, reference: Store, counters: list[int]) -> int | None:
-    """The same where columns go by position: the label is the one column too many."""
+    """Returns the label's column where columns go by position: there is one if the table has a column to spare."""
     schema, recorded = source.schema, reference.binning
     columns = columns_without(schema.width, *counters)
     spare = len(columns) - len(reference.features)
-    places = Places(int(recorded.get("label_index", 0)), ColumnRecord.of_store(reference).left_out)
-    label = int(columns[min(places.label_beside(max(spare - 1, 0)), len(columns) - 1)])
+    layout = TrainingLayout(int(recorded.get("label_index", 0)), ColumnRecord.of_store(reference).left_out)
+    label = int(columns[min(layout.label_beside(max(spare - 1, 0)), len(columns) - 1)])
     if given := count_kept(schema, params):
         return label if spare == given + 1 else None
     kept = len(recorded.get("kept_numbers", {}))

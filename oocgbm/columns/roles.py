@@ -1,4 +1,4 @@
-"""What each column of a source is for: the label, a feature, the weight, and so on."""
+"""Decides what each column of a source is for: the label, a feature, the weight, and so on."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from oocgbm.columns.expectations import NO_EXPECTATIONS, Expectations
+from oocgbm.columns.expectations import Expectations
 from oocgbm.columns.names import columns_without, find_columns, find_kept, find_label, spread_names
 from oocgbm.columns.plink_raw import plink_non_features
 from oocgbm.columns.row_numbers import find_row_numbers
@@ -29,41 +29,50 @@ COLUMN_PARAMETERS = (
 
 @dataclasses.dataclass(frozen=True)
 class ColumnRoles:
-    """Every column but the label, the kept ones and a file's row numbers has a place among the features.
+    """The role of each column of a source. Columns go by their numbers in the source.
 
-    As in LightGBM, that goes for the weight, group and ignored columns too, and here for the initial scores. Those are
-    not read as features, and become features of one bin. Numbers are the source's column numbers.
+    Every column but the label, the kept ones and a file's row numbers has a feature number. As in LightGBM, that
+    includes the weight, the group and ignored columns, and here the initial scores: those become features of one bin.
     """
 
     names: list[str]  # of all features
     features: np.ndarray  # the features that are read, ascending
     columns: np.ndarray  # the source's column for each of those
-    categorical: np.ndarray  # bool, for each of those
-    as_text: frozenset[int]  # text features, a label that may be text, and the group
+    categorical: np.ndarray  # whether each of those is categorical
+    as_text: frozenset[int]  # the columns to read as text: text features, a label that may be text, the group
     label: int | None
     weight: int | None = None
     group: int | None = None
     init_scores: tuple[int, ...] = ()
     kept: dict[str, int] = dataclasses.field(default_factory=dict)  # by name; the id is among them
     id_name: str | None = None
-    may_be_text: frozenset[int] = frozenset()  # declared categorical: codes, unless a word turns up among them
+    may_be_text: frozenset[int] = frozenset()  # columns that are read as numbers, unless a word turns up in them
     column_names: Sequence[str] = ()  # what the source calls the features, if they were renamed
-    # By feature that is binned as the codes of a frame's category column: its values by code.
+    # For each feature that is binned as the codes of a frame's `category` column, the value of each code.
     lists: Mapping[int, list[Any]] = dataclasses.field(default_factory=dict)
-    # By column that is read as text, and then given those codes.
+    # For each column that must be read as text and then turned into such codes, the text of each code.
     names_by_code: Mapping[int, list[str]] = dataclasses.field(default_factory=dict)
-    row_numbers: tuple[int, ...] = ()  # those that have no place among the features
-    expectations: Expectations = NO_EXPECTATIONS
+    row_numbers: tuple[int, ...] = ()  # the columns that only number the rows, and are not among the features
+    expectations: Expectations = dataclasses.field(default_factory=Expectations)
+
+    @property
+    def is_text(self) -> np.ndarray:
+        """A mask of the features that are read as text, among those that are read."""
+        return np.isin(self.columns, list(self.as_text))
+
+    def name_of(self, index: int) -> str:
+        """Returns the name of the feature at this index of `features`."""
+        return self.names[self.features[index]]
 
     def with_text(self, columns: Collection[int]) -> Self:
-        """These roles, once some of the features' columns have turned out to hold text."""
+        """Returns these roles with the features in `columns` read as text, and so categorical."""
         is_text = np.isin(self.columns, list(columns))
         as_text = self.as_text | set(self.columns[is_text].tolist())
         return dataclasses.replace(self, categorical=self.categorical | is_text, as_text=as_text)
 
 
 def expect_header(params: Params) -> bool | None:
-    """`header`, which a column given by name implies."""
+    """Returns the parameter `header`, or True if it is unset and a parameter gives a column by name."""
     texts = [getattr(params, name) for name in COLUMN_PARAMETERS]
     if params.header is None and any(text.startswith(BY_NAME) and text != NO_LABEL for text in texts):
         return True
@@ -73,17 +82,10 @@ def expect_header(params: Params) -> bool | None:
 def assign_roles(
     source: Source, params: Params, feature_names: Sequence[str] | None, needed: Collection[str] = ()
 ) -> ColumnRoles:
-    """The columns `needed` are features of `input_model`, even if they only number the rows."""
-    roles = find_roles(source, params, feature_names, needed)
-    if len(roles.features) == 0:
-        raise InputError(f"{source.schema.origin} has no column that is left to be a feature")
-    return roles
+    """Returns the roles that the parameters give a source's columns. There may be no feature to read.
 
-
-def find_roles(
-    source: Source, params: Params, feature_names: Sequence[str] | None, needed: Collection[str] = ()
-) -> ColumnRoles:
-    """As `assign_roles`, but there may be no feature to read."""
+    The columns named in `needed`, which `input_model` uses, are features even if they only number the rows.
+    """
     schema, kinds = source.schema, source.schema.all_kinds()
     label = find_label(schema, params, default=0 if source.is_files else None)
     kept, id_name = find_kept(schema, params, label)
@@ -146,10 +148,12 @@ def first_or_none(columns: Sequence[int]) -> int | None:
 
 
 def text_label(schema: Schema, label: int | None) -> list[int]:
+    """Returns the label's column in a list if it may hold text, and otherwise an empty list."""
     return [label] if label is not None and schema.all_kinds()[label] in (ColumnKind.TEXT, ColumnKind.EMPTY) else []
 
 
 def checked_roles(schema: Schema, roles: ColumnRoles) -> ColumnRoles:
+    """Returns `roles`, unless a column's type does not suit its role."""
     beside = [column for column in (roles.label, roles.weight, roles.group, *roles.init_scores) if column is not None]
     read = np.concatenate([roles.columns, np.array(beside, np.int64)])
     for column in read[schema.all_kinds()[read] == ColumnKind.UNREADABLE][:1].tolist():

@@ -1,4 +1,4 @@
-"""Columns that only number or name the rows, as pandas and R write them."""
+"""Recognises the columns that only number or name the rows, as pandas and R write them."""
 
 import itertools
 import re
@@ -15,12 +15,12 @@ _GIVEN_NAMES = {"Unnamed: 0", "__null_dask_index__", *(f"__index_level_{level}__
 # What R, `reset_index`, Spark and DuckDB call it. A true feature may have such a name too.
 _POSSIBLE_NAME = re.compile(r"X(\.\d+)?|index|level_0|_c0|column0+")
 _LEAST_COUNTED_ROWS = 10
-# Random values would have this many repeats, so that their having none is no chance.
+# Values count as ids if they have no repeat where random values of their range would have this many.
 _EXPECTED_REPEATS = 15
 
 
 def unnamed_columns(schema: Schema) -> list[int]:
-    """The columns that were a frame's index or row names, by their names alone."""
+    """Returns the columns that were a frame's index or row names, judging by their names alone."""
     if schema.names is None:
         return []
     names = schema.names
@@ -32,14 +32,14 @@ def unnamed_columns(schema: Schema) -> list[int]:
 
 
 def possible_row_numbers(schema: Schema) -> list[int]:
-    """The first columns with names, as far as those are names that row numbers get in a round trip."""
+    """Returns the leading columns whose names, such as `index` or `X`, other tools give to row numbers."""
     unnamed, names = unnamed_columns(schema), schema.names or []
     named = (column for column in range(len(names)) if column not in unnamed)
     return list(itertools.takewhile(lambda column: _POSSIBLE_NAME.fullmatch(names[column]), named))
 
 
 def find_row_numbers(source: Source, params: Params) -> list[int]:
-    """The unnamed columns that can be an index, and a file's that have a name for one and count from 0 or 1."""
+    """Returns the row numbers: unnamed ones that can be an index, and named ones that count from 0 or 1."""
     found = unnamed_columns(source.schema)
     if len(numeric := np.array([c for c in found if source.schema.all_kinds()[c] == ColumnKind.NUMBER], np.int64)):
         # A fraction, a negative number or a gap shows a measurement whose heading was left blank.
@@ -53,7 +53,7 @@ def find_row_numbers(source: Source, params: Params) -> list[int]:
 
 
 def identifies_rows(source: Source, column: int, params: Params) -> bool:
-    """Whether the column starts with running numbers, or with such numbers once rows were shuffled or dropped."""
+    """Returns whether the column starts with running numbers, perhaps with rows shuffled or dropped."""
     values = first_whole_numbers(source, column, params)
     return _runs_up(values) or (len(values) > 1 and len(values) ** 2 / 2 / _EXPECTED_REPEATS > np.ptp(values))
 

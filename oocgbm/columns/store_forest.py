@@ -1,41 +1,42 @@
-"""Restates a model's splits in a store's bins, where that gives the predictions of the raw values."""
+"""Restates a model's splits for a store's features and bins, or refuses a store on which it would predict otherwise."""
 
 import dataclasses
 import functools
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from oocgbm.columns.frame_codes import Lists
 from oocgbm.columns.model_categories import distinct_names, spellings, value_lists
-from oocgbm.columns.model_columns import find_model_columns, misfit_error, present_columns, table_of_features
+from oocgbm.columns.model_columns import (
+    find_model_features,
+    misfit_error,
+    present_features,
+)
 from oocgbm.model.ensemble import Model, category_codes, has_names
 from oocgbm.model.forest import CATEGORY_RULE, Forest
 from oocgbm.model.on_bins import Misfit, place_thresholds, with_sets_of_bins
 from oocgbm.model.tree import CATEGORICAL, Tree, join_sets, members_of
-from oocgbm.params import Params
-from oocgbm.readers.source import Source
+from oocgbm.readers.values.strings import numbers_of
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import FeatureTable
 
-_Lists = Mapping[int, list[Any]]
-
 
 def forest_on_bins(
-    model: Model, features: FeatureTable, store_name: str, store_lists: _Lists, *, may_grow: bool = False
+    model: Model, features: FeatureTable, store_name: str, store_lists: Lists, *, may_grow: bool = False
 ) -> Forest:
-    """A forest whose columns are the store's features, and whose values are their bins.
+    """Returns the model as a forest that reads the store's features, and compares their bins instead of values.
 
-    The set of a categorical split then holds bins too, and never bin 0. `store_lists` are its `recorded_lists`. If the
-    model `may_grow`, it will take on the further values in them.
+    The set of a categorical split holds bins too, and never bin 0. `store_lists` are the store's `recorded_lists`. They
+    may have more values than the model's own if the model `may_grow`, as it does when training continues.
     """
     forest = Forest.from_model(model)
     splits = forest.splits
     model_feature = splits["column"].astype(np.int64)
-    store = table_of_features(store_name, features.names)
-    splits["column"] = find_model_columns(store, Params(), model.feature_names, model_feature)
+    splits["column"] = find_model_features(model, store_name, features.names, model_feature)
     misfit = functools.partial(misfit_error, model, store_name)
 
     by_category = splits["rule"] == CATEGORY_RULE
@@ -43,12 +44,17 @@ def forest_on_bins(
     splits[~by_category] = place_thresholds(
         splits[~by_category], thresholds, model_feature[~by_category], features, misfit
     )
+
+    def text_features() -> list[int]:
+        places = present_features(model, store_name, features.names)
+        return [feature for feature, place in places.items() if has_names(features, place) or place in store_lists]
+
     has_lists = by_category.any() or model.pandas_features or store_lists
-    lists = value_lists(model, lambda: _text_features(model, features, store, store_lists)) if has_lists else {}
+    lists = value_lists(model, text_features) if has_lists else {}
     columns = dict(zip(model_feature.tolist(), splits["column"].tolist(), strict=True)) if has_lists else {}
     for feature, column in columns.items():
-        own, stored = lists.get(feature), store_lists.get(column)
-        if feature not in model.categories and (cause := _other_meaning(own, stored, features, column, may_grow)):
+        trained, stored = lists.get(feature), store_lists.get(column)
+        if feature not in model.categories and (cause := _other_meaning(trained, stored, features, column, may_grow)):
             raise misfit(feature, cause)
 
     def bin_finder(feature: int) -> Callable[[int], int]:
@@ -58,8 +64,8 @@ def forest_on_bins(
     return with_sets_of_bins(forest, model_feature, bin_finder)
 
 
-def trees_for_store(model: Model, features: FeatureTable, store_name: str, store_lists: _Lists) -> list[Tree]:
-    """The model's trees in the feature numbers and category codes of a model that is trained on this store."""
+def trees_for_store(model: Model, features: FeatureTable, store_name: str, store_lists: Lists) -> list[Tree]:
+    """Returns the model's trees in the feature numbers and category codes that training on this store uses."""
     forest = forest_on_bins(model, features, store_name, store_lists, may_grow=True)
     codes_of = functools.cache(functools.partial(category_codes, features))
     trees = []
@@ -79,27 +85,25 @@ def trees_for_store(model: Model, features: FeatureTable, store_name: str, store
 
 
 def _other_meaning(
-    own: list[Any] | None, stored: list[Any] | None, features: FeatureTable, column: int, may_grow: bool
+    trained: list[Any] | None, stored: list[Any] | None, features: FeatureTable, column: int, may_grow: bool
 ) -> str | None:
-    """Why the numbers in a store's column may not be the model's, given the lists of values that each has for it."""
-    if own is None:
+    """Returns why a store's numbers may not mean what the model's do under their lists of values, or None."""
+    if trained is None:
         # To continue a model, a frame's codes are taken as they come, as in LightGBM.
         if stored is not None and not may_grow and _could_be_values(stored):
             return "it takes plain numbers, but the store has the codes of a category column"
     elif stored is None:
-        if not has_names(features, column) and _could_be_values(own):
+        if not has_names(features, column) and _could_be_values(trained):
             return "the store's numbers may be its categories, and not their codes"
     elif not features.categorical[column]:
-        shared = min(len(own), len(stored)) if may_grow else len(stored)
-        if own[:shared] != stored[:shared]:
+        shared = min(len(trained), len(stored)) if may_grow else len(stored)
+        if trained[:shared] != stored[:shared]:
             return "it has other categories than the store, or has them in another order"
     return None
 
 
 def _could_be_values(values: list[Any]) -> bool:
-    """Whether a column of numbers might hold these themselves, and so mean something else than their codes."""
-    from oocgbm.readers.values.strings import numbers_of
-
+    """Returns whether a column of numbers might hold these values themselves, and not their codes."""
     names = [name or "" for name in spellings(values)]
     return names != list(map(str, range(len(names)))) and not numbers_of(pa.array(names, pa.large_string()))[1].any()
 
@@ -107,23 +111,23 @@ def _could_be_values(values: list[Any]) -> bool:
 def _bin_finder(
     model: Model,
     feature: int,
-    own_list: list[Any] | None,
+    model_list: list[Any] | None,
     features: FeatureTable,
-    in_store: int,
+    column: int,
     store_list: list[Any] | None,
     misfit: Misfit,
 ) -> Callable[[int], int]:
-    """Gives the bin of a category that goes left. In bin 0 it would go right, with the missing values."""
-    if not features.categorical[in_store]:
+    """Returns a function from the model's code for a category to its bin. A category without a bin is an error."""
+    if not features.categorical[column]:
         raise misfit(feature, "it splits by category, which numerical bins cannot tell apart")
-    values: list[Any] = features.categories[in_store]
+    values: list[Any] = features.categories[column]
     names: list[Any] | None = model.categories.get(feature)
-    if store_list is not None and (own_list is not None or names is not None):
+    if store_list is not None and (model_list is not None or names is not None):
         known = store_list if names is None else spellings(store_list)
-        values, names = [known[code] if code < len(known) else None for code in values], names or own_list
-    elif has_names(features, in_store) and own_list is not None:
-        names = distinct_names(own_list, model.feature_names[feature])
-    elif values and has_names(features, in_store) != (names is not None):
+        values, names = [known[code] if code < len(known) else None for code in values], names or model_list
+    elif has_names(features, column) and model_list is not None:
+        names = distinct_names(model_list, model.feature_names[feature])
+    elif values and has_names(features, column) != (names is not None):
         kinds = ("numbers", "text") if names is None else ("text", "numbers")
         raise misfit(feature, "its categories are {}, but the store's are {}".format(*kinds))
     # Earlier releases kept a name in the Unicode form that it came in.
@@ -134,7 +138,7 @@ def _bin_finder(
         category = names[code] if names is not None and code < len(names) else code
         category = category if category in bins else _composed(category)
         if category not in bins:
-            raise misfit(feature, f"its category {quote(str(category))} has no bin of its own")
+            raise misfit(feature, f"its category {quote(str(category))} has no bin of its trained")
         return bins[category]
 
     return find
@@ -142,9 +146,3 @@ def _bin_finder(
 
 def _composed(value: Any) -> Any:
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
-
-
-def _text_features(model: Model, features: FeatureTable, store: Source, store_lists: _Lists) -> list[int]:
-    """The model's features whose categories are text in the store, or came from a frame."""
-    places = present_columns(store, Params(), model.feature_names)
-    return [feature for feature, place in places.items() if has_names(features, place) or place in store_lists]

@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.columns.expectations import Categories
-from oocgbm.columns.first_rows import FIRST_ROWS, limits_of_a_look
+from oocgbm.columns.first_rows import FIRST_ROWS, limits_for_first_rows
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.readers.source import ReadRules, Source
+from oocgbm.readers.values.category_names import find_names
+from oocgbm.readers.values.strings import numbers_of
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import quote
 
@@ -22,15 +24,13 @@ _LEAST_ROWS = 20
 
 @dataclasses.dataclass
 class NewCategories:
-    """What a column holds that has had none of the known categories so far."""
+    """The values of a column in which none of the `known` categories has been found so far."""
 
     known: pa.Array
     names: dict[str, None] = dataclasses.field(default_factory=dict)  # the first ones, enough to outnumber `known`
     has_words: bool = False
 
     def note(self, names: pa.Array) -> None:
-        from oocgbm.readers.values.strings import numbers_of
-
         if len(self.names) <= len(self.known):
             self.names |= dict.fromkeys(names[: len(self.known) + 1].to_pylist())
         self.has_words = self.has_words or bool(numbers_of(names)[1].any())
@@ -40,14 +40,12 @@ class NewCategories:
         self.has_words |= later.has_words
 
     def may_be_renamed(self) -> bool:
-        """Whether they are just as many as the known ones, or numbers in place of words."""
-        from oocgbm.readers.values.strings import numbers_of
-
+        """Returns whether the values are exactly as many as the known categories, or numbers where those are words."""
         are_codes = not self.has_words and len(self.known) > 0 and bool(numbers_of(self.known)[1].all())
         return len(self.names) > 1 and (len(self.names) == len(self.known) or are_codes)
 
     def check(self, column: str, rows: int) -> None:
-        """Refuses the column, which has ended after so many `rows`, if its categories may be the known ones renamed."""
+        """Refuses the column, once all its `rows` are read, if its values may be the known categories renamed."""
         if rows >= _LEAST_ROWS and self.may_be_renamed():
             given, known = list(self.names)[:3], self.known[:3].to_pylist()
             raise InputError(
@@ -66,21 +64,19 @@ def warn_of_new_categories(column: str, known: Sequence[Any]) -> None:
 
 
 def check_vocabularies(source: Source, categories: Mapping[int, Categories], params: Params) -> None:
-    """For data to bin for a reference or a model. The first block nearly always settles the matter."""
+    """Refuses data to bin whose text columns seem to rename the known `categories`. It seldom reads past a batch."""
     suspects = {column: NewCategories(known.names) for column, known in categories.items() if len(known.names)}
     if not suspects or params.bad_rows == "missing":
         return
-    from oocgbm.readers.values.category_names import find_names
-
-    rows, limits = 0, limits_of_a_look(params, source)
+    rows, limits = 0, limits_for_first_rows(params, source)
     with contextlib.closing(source.parts()) as parts:
         for part in parts:
             columns = list(suspects)[: part.most_columns(limits)]
             suspects = {column: suspects[column] for column in columns}
             rules = ReadRules(frozenset(columns), bad_rows=params.bad_rows, is_a_look=True)
-            for block in part.batches(np.array(columns), limits, rules):
-                rows += block.rows
-                for index, names in block.dictionaries.items():
+            for batch in part.batches(np.array(columns), limits, rules):
+                rows += batch.rows
+                for index, names in batch.dictionaries.items():
                     if (find_names(names, *categories[columns[index]]) >= 0).any():
                         suspects.pop(columns[index], None)
                     elif columns[index] in suspects:

@@ -1,1 +1,1 @@
-"""More rows or columns for a finished store."""
+"""Adds rows or columns to a finished store. Start at `append`."""

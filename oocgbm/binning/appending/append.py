@@ -12,7 +12,13 @@ import xxhash
 
 from oocgbm.binning.appending.new_columns import add_columns, reference_for_columns
 from oocgbm.binning.edges.bin_numbers import numbers_after_growth
-from oocgbm.binning.input_record import files_new_to, first_mentions, rows_twice, starts_with_known_path, warn_of_repeat
+from oocgbm.binning.input_record import (
+    files_new_to,
+    first_mentions,
+    repeated_rows_error,
+    starts_with_known_path,
+    warn_of_repeat,
+)
 from oocgbm.binning.resuming import InputFiles
 from oocgbm.columns.names import find_columns
 from oocgbm.columns.reference_roles import match_roles
@@ -38,7 +44,7 @@ BinNew = Callable[[Source, Location, Params, Store | None], Store]
 
 
 def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_new: BinNew) -> Store:
-    """Files that the store has taken in already are not added again, so a killed command can always be repeated."""
+    """Appends `data` to the store at `path`. Files that it has already are left out, so a command can be repeated."""
     params.refuse(("overwrite",), "append")
     if params.append == "rows":
         params.refuse(("input_model", "reference"), "appended rows, which take their bins from the store")
@@ -46,7 +52,7 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
         params.refuse(("input_model",), "appended columns")
     with Appender(path) as appender:
         store = appender.store
-        inherited = _inherit(params, store)
+        inherited = _inherit_parameters(params, store)
         reference = store if params.append == "rows" else reference_for_columns(params, store)
         precedent = Precedent.of_store(reference)
         if params.append == "columns":
@@ -59,7 +65,8 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
                 return bin_new(source, appender.staging_path, settings.updated({"overwrite": True}), reference)
 
             if params.append == "columns":
-                grown = add_columns(source, inherited, appender, reference, stage, _marks(source.paths, params))
+                marks = _command_marks(source.paths, params)
+                grown = add_columns(source, inherited, appender, reference, stage, marks)
             else:
                 _check_roles(source, inherited, store)
                 grown = _add_rows(source, stage(inherited), appender)
@@ -72,20 +79,22 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
 
 
 class _NothingNew(Exception):
-    """The store has the whole input already. The argument is its files."""
+    """The store has the whole input already. The argument is the input's files."""
 
 
 def _choose_files(appender: Appender, params: Params, paths: Sequence[Location]) -> list[bool]:
+    """Returns whether to read each file, or raises `_NothingNew` if the store has them all."""
+
     def has_added(some: Sequence[Location]) -> bool:
         appended = appender.store.manifest.appended
-        return bool(appended) and any(mark in appended for mark in _marks(some, params))
+        return bool(appended) and any(mark in appended for mark in _command_marks(some, params))
 
     if has_added(paths):
         raise _NothingNew(paths)
     is_first = first_mentions(paths)
     if params.append == "columns":
         return is_first
-    # Before stores recorded their files, each append of rows left a mark too.
+    # A store from an earlier release has no record of its files, but a mark for each append of rows.
     is_new = zip(paths, is_first, files_new_to(appender.store, paths), strict=True)
     chosen = [first and new and not has_added([path]) for path, first, new in is_new]
     repeated = [path for path, first, is_chosen in zip(paths, is_first, chosen, strict=True) if first and not is_chosen]
@@ -104,7 +113,7 @@ def _add_rows(source: Source, staged: Store, appender: Appender) -> Store:
         _check_columns(source, staged, store)
         numbers = numbers_after_growth(store.features, table)
         if starts_with_known_path(staged, store) and appender.has_first_rows_of(staged, numbers):
-            raise rows_twice(source.paths[0], "been rewritten", store)
+            raise repeated_rows_error(source.paths[0], "been rewritten", store)
         binning, record = store.binning | lists_record(recorded_lists(staged)), with_appended_rows(store, staged)
         with task("Renumbering bins", store.rows * int(table.group_widths.sum()), "bytes") as bar:
             grown = appender.add_rows(staged, numbers, bar.advance, binning, record)
@@ -124,10 +133,11 @@ def _describe_growth(store: Store, grown: Store) -> str:
     return f"{len(grown.features) - len(store.features):,} feature(s) and {unbinned:,} unbinned column(s)"
 
 
-def _inherit(params: Params, store: Store) -> Params:
+def _inherit_parameters(params: Params, store: Store) -> Params:
+    """Returns `params` with the store's binning parameters. Giving one with another value is an error."""
     recorded, settings = store.binning, recorded_binning(store)
     if params.append == "columns":
-        del settings["max_bin_by_feature"]  # a list is then for the new features
+        del settings["max_bin_by_feature"]  # a list that is given then describes the new features
     for name, value in settings.items():
         if name in params.given and getattr(params, name) != value:
             raise ParameterError(
@@ -141,8 +151,8 @@ def _inherit(params: Params, store: Store) -> Params:
     return params.updated(settings | reading | dict(params.settings))
 
 
-def _marks(paths: Sequence[Location], params: Params) -> list[str]:
-    """The hashes by which a store knows a command. A table in memory has none, since two batches may be equal."""
+def _command_marks(paths: Sequence[Location], params: Params) -> list[str]:
+    """Returns the hash by which a store recognises a repeated append. Data in memory has none: it may repeat."""
     if not paths:
         return []
     state = InputFiles([*paths, *find_side_files(paths)]).digest

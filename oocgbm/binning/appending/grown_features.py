@@ -1,4 +1,4 @@
-"""The feature table of a store after an append of rows: the bins that its features gain, and their statistics."""
+"""Makes the feature table of a store after an append of rows: the bins that its features gain, and their statistics."""
 
 import contextlib
 import dataclasses
@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.binning.budget import Budget
-from oocgbm.binning.edges.bin_rule import parts_nan_from_zero, with_missing_zeros, with_strays_in_range
-from oocgbm.binning.edges.category_counts import Tally
+from oocgbm.binning.edges.bin_rule import has_nan_bins, with_missing_zeros, with_strays_in_range
+from oocgbm.binning.edges.category_counts import ValueCounts
 from oocgbm.binning.edges.category_rule import MOST_CATEGORIES, admit_more
-from oocgbm.binning.edges.feature_bins import check_code_size, search_sample
+from oocgbm.binning.edges.feature_bins import check_code_size, search_sample, value_range
 from oocgbm.binning.edges.growth_rule import Sizes, grow_edges
 from oocgbm.binning.edges.sample import Sample
-from oocgbm.binning.passes.first_pass import Values
-from oocgbm.binning.passes.reading import Reading
+from oocgbm.binning.passes.first_pass import FeatureValues
+from oocgbm.binning.passes.reading import PassResult
 from oocgbm.columns import frame_codes
 from oocgbm.columns.frame_codes import Lists
 from oocgbm.columns.model_categories import listed_values, spellings
@@ -32,7 +32,6 @@ from oocgbm.readers.source import ColumnKind, ReadRules, Source
 from oocgbm.readers.table_memory import sample_size
 from oocgbm.runtime.progress import task
 from oocgbm.runtime.user_text import quote
-from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_storage import MISSING_NAN, FeatureTable, Store
 from oocgbm_storage.features import MOST_BINS
 
@@ -40,7 +39,7 @@ _STATISTICS = ("missing", "minimum", "maximum", "most_frequent_bin", "split_supp
 
 
 class BinGrowth:
-    """Reads and bins the rows that are appended to a store. `params` have the store's binning parameters."""
+    """Decides the bins that a store's features gain from appended rows. `params` has its binning parameters."""
 
     def __init__(self, store: Store, params: Params) -> None:
         self._store, self._params = store, params
@@ -49,9 +48,9 @@ class BinGrowth:
         self._may_be_text = _may_be_text(store.features, params)
 
     def match_roles(self, source: Source, record: ColumnRecord) -> tuple[Source, ColumnRoles]:
-        """Features that were constant or empty are read too, since the new rows may bring them to life."""
+        """Returns the source to read and its roles. Constant and empty features are read too, since they may vary."""
         store = self._store
-        lists: frame_codes.Lists = recorded_lists(store)
+        lists: Lists = recorded_lists(store)
         roles = match_roles(
             source, self._params, None, store, _constant_features(store, record) if self.may_grow else ()
         )
@@ -60,30 +59,28 @@ class BinGrowth:
             is_open = self._may_be_text[roles.features]
             roles = dataclasses.replace(roles, may_be_text=frozenset(roles.columns[is_open].tolist()))
             roles = roles.with_text(roles.columns[is_text & is_open].tolist())
-            lists = with_new_values(lists, source, roles, store, self._params)
+            lists = _with_new_values(lists, source, roles, store, self._params)
         return frame_codes.as_codes(source, roles, lists, record.caseless)
 
     def sample_rows(self, roles: ColumnRoles) -> int:
         largest = int(self.max_bins[roles.features].max(initial=1))
         return sample_size(self._params.bin_construct_sample_cnt, len(roles.features), largest)
 
-    def grow(self, values: Values, reading: Reading, roles: ColumnRoles, budget: Budget) -> FeatureTable:
-        """`values` and `reading` are of the new rows. Every old edge stays an edge, and every category its bin."""
+    def grow(self, values: FeatureValues, seen: PassResult, roles: ColumnRoles, budget: Budget) -> FeatureTable:
+        """Returns the store's feature table, grown for the new rows' `values`. All old edges and categories stay."""
         store, params, old, read = self._store, self._params, self._store.features, roles.features
         if store.origin.get("has_reference") and not self.may_grow:
-            return with_strays_in_range(old, read, reading.summary)
-        numbers = {field: getattr(old, field).copy() for field in _STATISTICS}
-        if self.may_grow and parts_nan_from_zero(params):
-            numbers["missing"][read[reading.summary.has_nan & ~roles.categorical]] = MISSING_NAN
+            return with_strays_in_range(old, read, seen.summary)
+        statistics = {field: getattr(old, field).copy() for field in _STATISTICS}
+        if self.may_grow and has_nan_bins(params):
+            statistics["missing"][read[seen.summary.has_nan & ~roles.categorical]] = MISSING_NAN
 
-        values.sample.picker.extend(reading.rows)
-        values.sample.finish()
-        values.counts.check_fractions()
-        sizes = Sizes(store.rows, store.binning.get("sample_rows", 0), reading.rows, params.min_data_in_bin)
-        edges = _find_edges(old, values.sample, reading, read, self.max_bins * self.may_grow, sizes, numbers, budget)
-        _widen_ranges(old, reading, read, numbers)
+        values.finish(seen.rows)
+        sizes = Sizes(store.rows, store.binning.get("sample_rows", 0), seen.rows, params.min_data_in_bin)
+        edges = _find_edges(old, values.sample, seen, read, self.max_bins * self.may_grow, sizes, statistics, budget)
+        _widen_ranges(old, seen, read, statistics)
 
-        categories, rows = dict(old.categories), (store.rows, reading.rows)
+        categories, rows = dict(old.categories), (store.rows, seen.rows)
         for index in np.flatnonzero(roles.categorical & self.may_grow).tolist():
             feature, tally = int(read[index]), values.counts.of(index)
             known = categories.get(feature, [])
@@ -91,22 +88,22 @@ class BinGrowth:
             categories[feature] = admit_more(known, has_others, tally, rows, self.max_bins[feature], params)
             check_code_size(old.names[feature], categories[feature][len(known) :])
             edges[feature] = np.empty(0)
-            _describe_categories(old, feature, categories[feature], tally, rows, numbers)
+            _update_category_statistics(old, feature, categories[feature], tally, rows, statistics)
 
         all_edges, offsets = _with_edges(old, edges)
-        is_full = np.diff(offsets) + (numbers["missing"] == MISSING_NAN) > MOST_BINS
+        is_full = np.diff(offsets) + (statistics["missing"] == MISSING_NAN) > MOST_BINS
         is_full[[feature for feature, known in categories.items() if len(known) > MOST_CATEGORIES]] = True
         for feature in np.flatnonzero(is_full)[:1]:
             raise InputError(
                 f"the new rows need more bins for {quote(old.names[feature])}, but its 16 bits in {store.path} are "
                 "full; bin all the data again, or give new_bins=false to put new values into the bins that there are"
             )
-        grown = FeatureTable.create(old.names, all_edges, offsets, **numbers, categories=categories)
+        grown = FeatureTable.create(old.names, all_edges, offsets, **statistics, categories=categories)
         return with_missing_zeros(grown, params).placed_like(old)
 
 
 def _constant_features(store: Store, record: ColumnRecord) -> np.ndarray:
-    """The features that have one bin because of their values, and not because they were left unread."""
+    """Returns the features that have one bin because of their values, and not because they were left unread."""
     is_constant = store.features.num_bins == 1
     is_constant[_ignored_by_parameters(store) if record.unread is None else record.unread] = False
     for features in store.binning.get("role_features", {}).values():
@@ -115,7 +112,7 @@ def _constant_features(store: Store, record: ColumnRecord) -> np.ndarray:
 
 
 def _ignored_by_parameters(store: Store) -> np.ndarray:
-    """For a store without a record. Its `ignore_column` is the first feature segment's, so all later ones count."""
+    """Works out the unread features of a store that does not record them. All appended features count as unread."""
     table, text = store.features, store.binning.get("ignore_column", "")
     later = np.arange(table.segment_starts[1], len(table))
     if text.startswith(BY_NAME):
@@ -136,31 +133,31 @@ def _is_all_nan(table: FeatureTable) -> np.ndarray:
 
 
 def _may_be_text(table: FeatureTable, params: Params) -> np.ndarray:
-    """Whether each feature has had no value yet. Without a NaN bin, that looks like a column of zeros."""
-    has_one_bin = (table.num_bins == 1) & (table.categorical | (not parts_nan_from_zero(params)))
+    """Returns a mask of the features that have had no value yet. Without a NaN bin, they look like all zeros."""
+    has_one_bin = (table.num_bins == 1) & (table.categorical | (not has_nan_bins(params)))
     return _is_all_nan(table) | has_one_bin
 
 
 def _find_edges(
     old: FeatureTable,
     sample: Sample,
-    reading: Reading,
+    seen: PassResult,
     read: np.ndarray,
     max_bins: np.ndarray,
     sizes: Sizes,
-    numbers: dict[str, np.ndarray],
+    statistics: dict[str, np.ndarray],
     budget: Budget,
 ) -> dict[int, np.ndarray]:
-    """The edges of the numerical features that gain any. Their `numbers` are brought up to date, but for the range."""
-    summary, rows = reading.summary, min(sample.picker.size, reading.rows)
-    facts = (summary.minimum, summary.maximum, summary.has_nan, numbers["missing"][read] == MISSING_NAN)
+    """Returns the edges of the numerical features that gain any, and updates `statistics` apart from the ranges."""
+    summary, rows = seen.summary, min(sample.picker.size, seen.rows)
+    facts = (summary.minimum, summary.maximum, summary.has_nan, statistics["missing"][read] == MISSING_NAN)
     table = (old.edges, old.edge_offsets, old.minimum, old.maximum, max_bins)
+    updated = (statistics["most_frequent_bin"], statistics["split_support"])
 
     def search(span: slice, ordered: np.ndarray) -> dict[int, np.ndarray]:
         new = (fact[span] for fact in facts)
-        statistics = (numbers["most_frequent_bin"], numbers["split_support"])
         counts = np.zeros(len(ordered), np.int64)
-        found = grow_edges(ordered, read[span], *new, *table, sizes, *statistics, counts)
+        found = grow_edges(ordered, read[span], *new, *table, sizes, *updated, counts)
         grown = np.flatnonzero(counts)
         return dict(zip(read[span][grown].tolist(), np.split(found, np.cumsum(counts[grown])), strict=False))
 
@@ -168,54 +165,53 @@ def _find_edges(
     return {feature: edges for found in panels for feature, edges in found.items()}
 
 
-def _widen_ranges(old: FeatureTable, reading: Reading, read: np.ndarray, numbers: dict[str, np.ndarray]) -> None:
-    """A later append cuts bins just outside these ranges, so they must hold every row as the bins see it."""
-    summary = reading.summary
-    has_zero = summary.has_nan & (numbers["missing"][read] != MISSING_NAN)
-    has_numbers = has_zero | (summary.minimum <= summary.maximum)
+def _widen_ranges(old: FeatureTable, seen: PassResult, read: np.ndarray, statistics: dict[str, np.ndarray]) -> None:
+    """Widens each feature's range to hold the new rows, since a later append cuts bins just outside that range."""
+    summary = seen.summary
+    has_nan_bin = statistics["missing"][read] == MISSING_NAN
+    has_numbers = (summary.has_nan & ~has_nan_bin) | (summary.minimum <= summary.maximum)
     was_empty, chosen = _is_all_nan(old)[read], has_numbers & ~old.categorical[read]
-    for field, further in (("minimum", np.minimum), ("maximum", np.maximum)):
-        new = np.where(has_zero, further(getattr(summary, field), 0), getattr(summary, field))
-        new[np.abs(new) <= ZERO_THRESHOLD] = 0
-        numbers[field][read[chosen]] = np.where(was_empty, new, further(new, getattr(old, field)[read]))[chosen]
+    low, high = value_range(summary, has_nan_bin)
+    for field, new, further in (("minimum", low, np.minimum), ("maximum", high, np.maximum)):
+        statistics[field][read[chosen]] = np.where(was_empty, new, further(new, getattr(old, field)[read]))[chosen]
 
 
-def _describe_categories(
+def _update_category_statistics(
     old: FeatureTable,
     feature: int,
     known: list[Any],
-    tally: Tally,
+    tally: ValueCounts,
     rows: tuple[int, int],
-    numbers: dict[str, np.ndarray],
+    statistics: dict[str, np.ndarray],
 ) -> None:
     values, counts = tally
     old_rows, new_rows = rows
     in_bins = int(counts[np.asarray(pc.is_in(values, pa.array(known, values.type)))].sum()) if len(values) else 0
     codes = range(len(known)) if known and isinstance(known[0], str) else known
-    numbers["minimum"][feature], numbers["maximum"][feature] = min(codes, default=0), max(codes, default=0)
+    statistics["minimum"][feature], statistics["maximum"][feature] = min(codes, default=0), max(codes, default=0)
     had_none = not old.categories.get(feature)
     if had_none or in_bins < new_rows:
-        numbers["missing"][feature] = MISSING_NAN
+        statistics["missing"][feature] = MISSING_NAN
     if had_none:
-        numbers["most_frequent_bin"][feature] = 0
-    # The pre-filter never drops a feature of several categories. With one, it parts that from the missing values.
+        statistics["most_frequent_bin"][feature] = 0
+    # The pre-filter never drops a feature of several categories. A single one is split from the missing values.
     unbinned = old.split_support[feature] * old_rows + new_rows - in_bins
     smaller_side = in_bins if had_none else unbinned if old.most_frequent_bin[feature] else old_rows + new_rows
-    numbers["split_support"][feature] = 0.5 if len(known) > 1 else min(0.5, smaller_side / (old_rows + new_rows))
+    statistics["split_support"][feature] = 0.5 if len(known) > 1 else min(0.5, smaller_side / (old_rows + new_rows))
 
 
 def _with_edges(old: FeatureTable, replaced: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The table's edges and their offsets, with those of some features replaced."""
-    counts, pieces, start = np.diff(old.edge_offsets), [], 0
+    """Returns the table's edges and their offsets, with those of some features replaced."""
+    counts, slices, start = np.diff(old.edge_offsets), [], 0
     for feature in sorted(replaced):
-        pieces += [old.edges[start : old.edge_offsets[feature]], replaced[feature]]
+        slices += [old.edges[start : old.edge_offsets[feature]], replaced[feature]]
         counts[feature], start = len(replaced[feature]), old.edge_offsets[feature + 1]
-    edges = np.concatenate([*pieces, old.edges[start:]]) if pieces else old.edges
+    edges = np.concatenate([*slices, old.edges[start:]]) if slices else old.edges
     return edges, np.append(0, np.cumsum(counts))
 
 
-def with_new_values(lists: Lists, source: Source, roles: ColumnRoles, store: Store, params: Params) -> Lists:
-    """The store's `lists`, each followed by the values that only the source has."""
+def _with_new_values(lists: Lists, source: Source, roles: ColumnRoles, store: Store, params: Params) -> Lists:
+    """Returns the store's `lists` of a frame's categories, each followed by the values that only the source has."""
     places = np.flatnonzero(np.isin(roles.features, list(lists)))
     if source.holds_codes or not len(places):
         return lists
@@ -226,7 +222,7 @@ def with_new_values(lists: Lists, source: Source, roles: ColumnRoles, store: Sto
         if names is None:
             found = listed_values(source.frame.iloc[:, columns[index]].dropna().drop_duplicates(), name)
         else:
-            found = [_like(known, text) for text in sorted(names[index].difference(spellings(known)))]
+            found = [_typed_like(known, text) for text in sorted(names[index].difference(spellings(known)))]
         grown[feature] = list(dict.fromkeys([*known, *found]))
         if len(grown[feature]) > len(known) and not store.features.categorical[feature]:
             raise InputError(
@@ -238,23 +234,22 @@ def with_new_values(lists: Lists, source: Source, roles: ColumnRoles, store: Sto
 
 
 def _read_names(source: Source, columns: np.ndarray, params: Params) -> list[set[str]]:
+    """Reads the whole source, and returns the distinct texts of each of `columns`."""
     names: list[set[str]] = [set() for _ in columns]
-    limits, rules = (
-        Budget.plan(source, params).reading,
-        ReadRules(frozenset(columns.tolist()), bad_rows=params.bad_rows),
-    )
+    limits = Budget.plan(source, params).reading
+    rules = ReadRules(frozenset(columns.tolist()), bad_rows=params.bad_rows)
     with contextlib.closing(source.parts()) as parts, task("Reading categories", source.rows) as bar:
         for part in parts:
-            for block in part.batches(columns, limits, rules):
-                for index, dictionary in block.dictionaries.items():
-                    cells = block.values[:, block.positions[index]]
+            for batch in part.batches(columns, limits, rules):
+                for index, dictionary in batch.dictionaries.items():
+                    cells = batch.values[:, batch.positions[index]]
                     names[index].update(dictionary.take(np.unique(cells[cells >= 0]).astype(np.int64)).to_pylist())
-                bar.advance(block.rows)
+                bar.advance(batch.rows)
     return names
 
 
-def _like(known: list[Any], text: str) -> Any:
-    """The value that a frame with categories of the same type would have for this text."""
+def _typed_like(known: list[Any], text: str) -> Any:
+    """Returns the text as a number if the `known` categories are numbers and it reads as one."""
     if known and type(known[0]) in (int, float):
         with contextlib.suppress(ValueError):
             return type(known[0])(text)

@@ -1,7 +1,7 @@
-"""`append=columns`: more features, and more kept columns, for the rows that a store has."""
+"""`append=columns`: adds features and row columns to the rows that a store has."""
 
-import contextlib
 from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from oocgbm.binning.rows.row_table import RowTable
 from oocgbm.binning.steps import describe_binning
 from oocgbm.columns.inherited_columns import InheritedColumns
 from oocgbm.columns.reference_roles import match_roles
-from oocgbm.columns.roles import ColumnRoles, find_roles
+from oocgbm.columns.roles import ColumnRoles, assign_roles
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.locations import open_store
 from oocgbm.model.column_record import join_records
@@ -35,87 +35,81 @@ _COPY_ROWS = 1 << 18
 _SAME_ROWS = "appended columns must have the store's rows, in the same order"
 
 
-class _OtherColumn(InputError):
-    """A column differs from the store's of almost the same name."""
+class _NotTheSameColumn(InputError):
+    """The input's column `name` has other values than the store's column of almost the same name."""
 
     name: str
 
 
 def reference_for_columns(params: Params, store: Store) -> Store | None:
-    """A validation store follows its training store: the features that were appended there next are the reference."""
+    """Returns the features of `reference=` that follow those which `store` has, as the reference for the new ones."""
     if params.reference is None:
         return None
     reference = open_store(params.reference, params)
-    own, theirs = store.features.segments(), reference.features.segments()
-    if len(theirs) <= len(own) or not all(map(FeatureTable.same_bins, own, theirs)):
+    old, new = store.features.segments(), reference.features.segments()
+    if len(new) <= len(old) or not all(map(FeatureTable.same_bins, old, new)):
         raise InputError(
             f"reference={params.reference} must have the features of {store.path}, with the same bins, and appended to "
             "those the new ones; otherwise bin all the columns again with that reference"
         )
-    return reference.feature_segment(len(own))
+    return reference.feature_segment(len(old))
 
 
 def add_columns(
     source: Source,
-    params: Params,
+    given: Params,
     appender: Appender,
     reference: Store | None,
     stage: Callable[[Params], Store],
     marks: Sequence[str],
 ) -> Store:
-    """`stage` bins the source into a store of its own."""
-    others: set[str] = set()
-    while True:
-        repeats = find_repeats(source.schema, params, appender.store, others)
+    """Appends the source's columns, and returns the grown store. `stage` bins the source into a store of its own."""
+    store = appender.store
+
+    def attempt(repeats: Repeats) -> Store:
+        params = given.updated(repeats.settings | {"chunk_rows": appender.block_rows})
+        if reference is None:
+            roles = assign_roles(source, params, None)
+        else:
+            roles = match_roles(source, params, None, reference)
+        names = _new_names(source, roles, store, repeats)
+        sink = _ColumnMerger(source, roles, appender, repeats)
+        if source.rows is not None and params.bad_rows != "skip" and params.missing_label != "skip":
+            sink.line_up(InputRows(source.schema.origin, source.rows, source.rows), params)
+        # A staging that is interrupted is not discarded, so that the same command continues it.
+        staged = stage(params) if len(roles.features) else None
         try:
-            return _add_columns(source, params, repeats, appender, reference, stage, marks)
-        except _OtherColumn as error:
+            if staged is None:
+                binning, record = _joined_binning(store, _read_columns(source, roles, params, sink), False), None
+            else:
+                sink.line_up(InputRows.of(staged, source.schema.origin), params)
+                _copy_columns(staged, sink)
+                if reference is None and given.label_column != NO_LABEL:
+                    refuse_copies(source.schema, roles, staged, store, sink.rows)
+                binning = _joined_binning(store, staged.binning, True) | _joined_max_bins(store, staged, params)
+                record = join_records([store, staged])
+            if not sink.has_compared:
+                log.info("The rows are matched by their order alone; an id_column on both sides would check it")
+            return appender.add_columns(staged, names, binning, marks, record, sink.rows.mask)
+        finally:
+            appender.discard_staging()
+
+    different: set[str] = set()
+    while True:
+        repeats = find_repeats(source.schema, given, store, different)
+        try:
+            return attempt(repeats)
+        except _NotTheSameColumn as error:
             # It is a new column if another one can vouch for the order of the rows, or if the user has named it.
-            has_witness = repeats.stored_names.keys() - repeats.doubtful or params.id_column
-            if not has_witness and error.name not in params.keep_columns.removeprefix(BY_NAME).split(","):
+            has_witness = repeats.stored_names.keys() - repeats.doubtful or given.id_column
+            if not has_witness and error.name not in given.keep_columns.removeprefix(BY_NAME).split(","):
                 raise InputError(*error.args) from None
-            others.add(error.name)
+            different.add(error.name)
             appender.forget_columns()
 
 
-def _add_columns(
-    source: Source,
-    given: Params,
-    repeats: Repeats,
-    appender: Appender,
-    reference: Store | None,
-    stage: Callable[[Params], Store],
-    marks: Sequence[str],
-) -> Store:
-    store, params = appender.store, given.updated(repeats.settings | {"chunk_rows": appender.block_rows})
-    roles = find_roles(source, params, None) if reference is None else match_roles(source, params, None, reference)
-    names = _new_names(source, roles, store, repeats)
-    sink = _NewColumns(source, roles, appender, repeats)
-    if source.rows is not None and params.bad_rows != "skip" and params.missing_label != "skip":
-        sink.line_up(InputRows(source.schema.origin, source.rows, source.rows), params)
-    # An interrupted staging stays, so that the same command carries on with it.
-    staged = stage(params) if len(roles.features) else None
-    try:
-        if staged is None:
-            described = _read_columns(source, roles, params, sink)
-        else:
-            sink.line_up(InputRows.of(staged, source.schema.origin), params)
-            described = _copy_columns(staged, sink)
-            if reference is None and given.label_column != NO_LABEL:
-                refuse_copies(source.schema, roles, staged, store, sink.rows)
-        if not sink.has_compared:
-            log.info("The rows are matched by their order alone; an id_column on both sides would check it")
-        binning = _joined_binning(store, described, staged is not None)
-        if staged is not None:
-            binning |= _joined_max_bins(store, staged, params)
-        record = None if staged is None else join_records([store, staged])
-        return appender.add_columns(staged, names, binning, marks, record, sink.rows.mask)
-    finally:
-        appender.discard_staging()
-
-
 def _joined_binning(store: Store, new: dict[str, Any], has_features: bool) -> dict[str, Any]:
-    """What the store records, with the roles that it has only now."""
+    """Returns the store's record of its binning, with the roles that the `new` columns add."""
     binning = dict(store.binning)
     if "label" not in store.columns and new["label_column"] != NO_LABEL:
         binning |= {key: new[key] for key in ("label_column", "label_name", "label_classes") if key in new}
@@ -128,41 +122,38 @@ def _joined_binning(store: Store, new: dict[str, Any], has_features: bool) -> di
 
 
 def _joined_max_bins(store: Store, staged: Store, params: Params) -> dict[str, Any]:
-    """The store's record of its binning parameters, with a `max_bin_by_feature` for all features if any had one."""
-    own, old, new = recorded_binning(store), len(store.features), len(staged.features)
+    """Returns the store's binning parameters, with a `max_bin_by_feature` for all features if any had one."""
+    recorded, old, new = recorded_binning(store), len(store.features), len(staged.features)
     given = params.max_bin_by_feature
     if params.reference is not None:
         given = recorded_binning(open_store(params.reference, params))["max_bin_by_feature"][old : old + new]
-    return side_by_side([(own, old), (own | {"max_bin_by_feature": given}, new)])
+    return side_by_side([(recorded, old), (recorded | {"max_bin_by_feature": given}, new)])
 
 
 def _new_names(source: Source, roles: ColumnRoles, store: Store, repeats: Repeats) -> list[str]:
+    """Returns the names of the new features. A name that the store has already is an error."""
     names = roles.names
     if not has_own_names(names):
         names = [default_name(len(store.features) + feature) for feature in range(len(names))]
-    taken = {*store.features.names, *store.kept_names}
+    existing = {*store.features.names, *store.kept_names}
     new_kept = [name for name in roles.kept if name not in store.kept_names and name not in repeats.dropped]
-    for name in [name for name in [*(names if len(roles.features) else ()), *new_kept] if name in taken][:1]:
+    for name in [name for name in [*(names if len(roles.features) else ()), *new_kept] if name in existing][:1]:
         raise InputError(
             f"{store.path} already has a column {quote(name)}; rename that of {source.schema.origin}, "
             "or name it in ignore_column"
         )
-    if (
-        not len(roles.features)
-        and repeats.dropped.issuperset(roles.kept)
-        and roles.label is None
-        and roles.weight is None
-    ):
+    has_row_column = roles.label is not None or roles.weight is not None or not repeats.dropped.issuperset(roles.kept)
+    if not len(roles.features) and not has_row_column:
         raise ParameterError(f"{source.schema.origin} has no column that is left to be appended")
     return names
 
 
-class _NewColumns:
-    """Passes on the row columns that the store lacks, and compares those that it has."""
+class _ColumnMerger:
+    """A `ColumnSink` that appends the row columns which the store lacks, and compares those which it has."""
 
     def __init__(self, source: Source, roles: ColumnRoles, appender: Appender, repeats: Repeats) -> None:
         self.has_compared = False
-        self.rows: RowSelection = RowRange(0, appender.store.rows)  # those of the new table that the store has too
+        self.rows: RowSelection = RowRange(0, appender.store.rows)  # the new table's rows that the store has too
         self._origin, self._appender, self._store = source.schema.origin, appender, appender.store
         self._repeats, names = repeats, source.schema.names
         self._label_name = None if names is None or roles.label is None else names[roles.label]
@@ -172,28 +163,28 @@ class _NewColumns:
         self._kept_rows = dict.fromkeys(roles.kept, 0)
 
     def line_up(self, new: InputRows, params: Params) -> None:
-        own = InputRows.of(self._store)
-        if (rows := own.rows_beside(new, params.row_numbers)) is None:
-            skips = "".join(f"; {table.describe()}" for table in (own, new) if table.may_have_gaps)
+        """Finds the rows of the new table that the store has too. A table with other rows is an error."""
+        old = InputRows.of(self._store)
+        if (rows := old.rows_beside(new, params.row_numbers)) is None:
+            skips = "".join(f"; {table.describe()}" for table in (old, new) if table.may_have_gaps)
             raise InputError(
-                f"{new.origin} has {new.stored:,} rows, but {own.origin} has {own.stored:,}; {_SAME_ROWS}{skips}"
+                f"{new.origin} has {new.stored:,} rows, but {old.origin} has {old.stored:,}; {_SAME_ROWS}{skips}"
             )
         self.rows = rows
 
     def write_skipped(self, input_rows: int, flags: np.ndarray) -> None:
-        """The store's own record stays."""
+        """Does nothing, since the store keeps its own record of skipped rows."""
 
     def write_column(self, name: str, first_row: int, values: np.ndarray) -> None:
         if name == "query_sizes":
-            values = self.rows.count_in_runs(values)
-        else:
-            first_row, values = self.rows.count_before(first_row), values[self._mask(first_row, values)]
+            sizes = self.rows.count_in_runs(values)
+            if len(sizes) and not np.array_equal(sizes, self._store.read_query_sizes()):  # type: ignore[arg-type]
+                raise InputError(f"{self._origin} has queries that {self._store.path} lacks; they cannot be appended")
+            return
+        first_row, values = self.rows.count_before(first_row), values[self._mask(first_row, values)]
         if not len(values):
             return
-        if name == "query_sizes":
-            if not np.array_equal(values, self._store.read_query_sizes()):  # type: ignore[arg-type]
-                raise InputError(f"{self._origin} has queries that {self._store.path} lacks; they cannot be appended")
-        elif name in self._store.columns:
+        if name in self._store.columns:
             stored = self._store.read_column(name, first_row, first_row + len(values))
             differs = (
                 (stored != values).reshape(len(values), -1).any(axis=1) if stored.shape == values.shape else [True]
@@ -231,7 +222,7 @@ class _NewColumns:
             )
             if name is None or name not in self._repeats.doubtful:
                 raise InputError(f"{problem}; {_SAME_ROWS}")
-            error = _OtherColumn(
+            error = _NotTheSameColumn(
                 f"{problem}, where it is called {quote(self._repeats.stored_names[name])}. Either the rows are in "
                 f"another order, or {quote(name)} is another column: then rename it, or name it in keep_columns or "
                 "ignore_column"
@@ -241,13 +232,13 @@ class _NewColumns:
 
 
 def _as_texts(values: pa.Array) -> np.ndarray:
-    """So that an id from a text file equals the same id from a typed one."""
-    with contextlib.suppress(pa.ArrowNotImplementedError, pa.ArrowInvalid):
+    """Returns the values as strings, so that an id from a text file equals the same id from a typed one."""
+    with suppress(pa.ArrowNotImplementedError, pa.ArrowInvalid):
         values = values.cast(pa.string())
     return np.array(["" if value is None else str(value).strip() for value in values.to_pylist()], object)
 
 
-def _copy_columns(staged: Store, sink: _NewColumns) -> dict[str, Any]:
+def _copy_columns(staged: Store, sink: _ColumnMerger) -> None:
     with task("Matching rows", staged.rows, "rows") as bar:
         for start in range(0, staged.rows, _COPY_ROWS):
             stop = min(start + _COPY_ROWS, staged.rows)
@@ -259,21 +250,20 @@ def _copy_columns(staged: Store, sink: _NewColumns) -> dict[str, Any]:
             bar.advance(stop - start)
     if (sizes := staged.read_query_sizes()) is not None:
         sink.write_column("query_sizes", 0, sizes)
-    return staged.binning
 
 
-def _read_columns(source: Source, roles: ColumnRoles, params: Params, sink: _NewColumns) -> dict[str, Any]:
-    """With no feature to bin, one reading is enough."""
+def _read_columns(source: Source, roles: ColumnRoles, params: Params, sink: _ColumnMerger) -> dict[str, Any]:
+    """Gives the sink the row columns of a source without features, in one pass. Returns its binning record."""
     columns, limits = RowColumns(source, roles, params), Budget.plan(source, params).reading
     rules = ReadRules(roles.as_text, columns.verbatim, params.bad_rows)
     expectations = InheritedColumns.of_nothing(params).expectations(source, roles)
     with scratch_lease(scratch_folder(params)) as lease:
         path = lease.folder / "rows"
-        with RowLog(path) as row_log, contextlib.closing(source.parts()) as parts, task("Reading", source.rows) as bar:
+        with closing(RowLog(path)) as row_log, closing(source.parts()) as parts, task("Reading", source.rows) as bar:
             for part in parts:
-                for block in expectations.batches(part, columns.columns, limits, rules):
-                    row_log.add(columns.take(block))
-                    bar.advance(block.rows)
+                for batch in expectations.batches(part, columns.columns, limits, rules):
+                    row_log.add(columns.take(batch))
+                    bar.advance(batch.rows)
         table = RowTable([path], source, {})
         sink.line_up(table.input_rows_in(lease.folder / "skipped", source.schema.origin), params)
         table.write(sink)

@@ -1,4 +1,4 @@
-"""The columns of an `append=columns` that the store has already, and that must not become new features."""
+"""Finds the columns of an `append=columns` that the store has already, and that must not become new features."""
 
 import dataclasses
 from collections.abc import Collection
@@ -24,42 +24,42 @@ _STEP_CELLS = 1 << 22
 
 @dataclasses.dataclass(frozen=True)
 class Repeats:
-    """The columns that are repeats by their names. All names are the new table's."""
+    """The input's columns that the store has too, judging by their names. Names are spelt as in the input."""
 
     settings: dict[str, Any]  # the parameters that give them their roles
     stored_names: dict[str, str]  # what the store calls each one that is to be compared
     dropped: frozenset[str]  # ignored ones, which are read as kept columns so that they take no second place
-    doubtful: frozenset[str]  # those that may be other columns, since they match only apart from case or spaces
+    doubtful: frozenset[str]  # those whose names match only apart from case or spaces, and so may be new
 
 
-def find_repeats(schema: Schema, params: Params, store: Store, others: Collection[str]) -> Repeats:
-    """The input needs no label. `others` have turned out not to be the store's columns of almost the same name."""
+def find_repeats(schema: Schema, params: Params, store: Store, different: Collection[str]) -> Repeats:
+    """Matches the input's column names to the store's. The columns `different` are known to hold other values."""
     settings: dict[str, Any] = {"label_column": params.label_column or NO_LABEL}
     if (names := schema.names) is None:
         return Repeats(settings, {name: name for name in store.kept_names}, frozenset(), frozenset())
     label_name, id_name = store.binning.get("label_name"), store.binning.get("id_column")
     wanted = list(dict.fromkeys([*store.kept_names, *filter(None, [label_name])]))
     found = zip(wanted, match_names(wanted, names).tolist(), strict=True)
-    stored = {names[column]: name for name, column in found if column != ABSENT and names[column] not in others}
-    own = {name: given for given, name in stored.items()}
+    stored = {names[column]: name for name, column in found if column != ABSENT and names[column] not in different}
+    given_names = {name: given for given, name in stored.items()}
 
     label = None
     if params.label_column not in ("", NO_LABEL):
         label = find_columns(schema, "label_column", params.label_column, None)[0]
-    elif label_name in own and not params.label_column:
-        label = names.index(own[label_name])
+    elif label_name in given_names and not params.label_column:
+        label = names.index(given_names[label_name])
 
     def named_in(parameter: str) -> list[str]:
         text = getattr(params, parameter)
         return [] if text == NO_LABEL else [names[column] for column in find_columns(schema, parameter, text, label)]
 
-    taken = {*store.features.names, *store.kept_names}
-    dropped = {name for parameter in _UNREAD for name in named_in(parameter) if name in taken and name not in stored}
+    existing = {*store.features.names, *store.kept_names}
+    dropped = {name for parameter in _UNREAD for name in named_in(parameter) if name in existing and name not in stored}
     dropped |= stored.keys() & named_in("ignore_column")
     if label is not None and not params.label_column and names[label] not in dropped:
         settings["label_column"] = BY_NAME + names[label]
-    if id_name in own and not params.id_column and own[id_name] not in dropped:
-        settings["id_column"] = BY_NAME + own[id_name]
+    if id_name in given_names and not params.id_column and given_names[id_name] not in dropped:
+        settings["id_column"] = BY_NAME + given_names[id_name]
     if kept := [name for name in stored if stored[name] in store.kept_names] + sorted(dropped):
         settings["keep_columns"] = BY_NAME + ",".join([*kept, *named_in("keep_columns")])
     doubtful = {given for given, name in stored.items() if name not in (given, id_name)} - {*named_in("id_column")}
@@ -87,7 +87,7 @@ def refuse_copies(schema: Schema, roles: ColumnRoles, staged: Store, store: Stor
 
 
 def _find_copy(staged: Store, store: Store, kept_name: str | None, rows: RowSelection) -> int | None:
-    """The first feature of `staged` whose bins are those that the label, or a kept column, would get."""
+    """Returns the first feature of `staged` whose bins are those that the label, or the kept column, would get."""
     table, classes = staged.features, [] if kept_name else store.binning.get("label_classes", [])
 
     def read(start: int, stop: int) -> np.ndarray:
@@ -107,7 +107,7 @@ def _find_copy(staged: Store, store: Store, kept_name: str | None, rows: RowSele
     has_range = (table.minimum <= low) & (table.maximum >= high)
     if rows.count == staged.rows:
         has_range &= np.isclose(table.minimum, low) & np.isclose(table.maximum, high)
-    # For a text label: by feature of text, the class of each bin.
+    # Where the label is text: for each text feature that has all its classes, the class of each bin.
     by_bin = {
         feature: np.array([np.nan, *(classes.index(name) if name in classes else np.nan for name in lowered)])
         for feature, names in (table.categories.items() if classes else ())

@@ -10,7 +10,7 @@ _STEP_FEATURES = 1 << 12
 
 
 def numbers_after_growth(old: FeatureTable, grown: FeatureTable) -> BinNumbers:
-    """For the rows that `old` describes. New categories follow the old ones, and so change no number."""
+    """Returns the new bin numbers of the old rows, for each feature whose numbers change as `old` becomes `grown`."""
     numbers = {}
     for feature in np.flatnonzero(~old.categorical & (grown.categorical | (old.num_bins != grown.num_bins))).tolist():
         bins = np.full(old.num_bins[feature], grown.nan_bins[feature], np.int32)
@@ -24,7 +24,7 @@ def numbers_after_growth(old: FeatureTable, grown: FeatureTable) -> BinNumbers:
 
 
 def exact_numbers(own: FeatureTable, wanted: FeatureTable) -> BinNumbers | None:
-    """For any rows at all: a bin whose values `wanted` may tell apart gets NO_BIN.
+    """Maps the bins of `own` to those of `wanted`, for any rows. A bin that `wanted` divides gets NO_BIN.
 
     Returns None unless the tables differ only as they do when one of them has gained bins.
     """

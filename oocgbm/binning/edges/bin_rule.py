@@ -1,4 +1,4 @@
-"""LightGBM's rule for the bin edges of a numerical feature, compiled, for many features at a time."""
+"""LightGBM's rules for a numerical feature: where its bin edges go, and which of its values count as missing."""
 
 import dataclasses
 from typing import cast
@@ -11,6 +11,7 @@ from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_storage import MISSING_ZERO, FeatureTable
 
 _LARGEST_NUMBER = float(np.finfo(np.float64).max)
+# As in LightGBM, the fullest bin is recorded as the most frequent only with this share of the rows.
 SHARE_OF_A_FREQUENT_BIN = 0.7
 # A count that starts as a literal 0 makes numba compile every function that it is passed to twice.
 NONE_YET = cast(int, np.int64(0))
@@ -20,9 +21,9 @@ NONE_YET = cast(int, np.int64(0))
 def count_distinct(
     ordered: np.ndarray, extremes: tuple[float, float], least_count: int, values: np.ndarray, counts: np.ndarray
 ) -> tuple[int, int, int]:
-    """Lists the distinct non-zero values with their counts. Returns how many there are, the zeros and the NaNs.
+    """Lists a sorted sample's distinct non-zero `values` and `counts`. Returns the numbers of those, zeros and NaNs.
 
-    `extremes` are the column's over all rows. They get at least `least_count` rows, seen in the sample or not.
+    `extremes` are the feature's over all rows. Each is counted at least `least_count` times, sampled or not.
     """
     numbers = len(ordered)
     while numbers > 0 and np.isnan(ordered[numbers - 1]):
@@ -57,7 +58,7 @@ def count_distinct(
 
 @compiled
 def add_cut(below: float, above: float, edges: np.ndarray, count: int) -> int:
-    """Appends the double just above the midpoint, unless the last edge is there already. Returns the new count."""
+    """Appends to `edges` the double just above the midpoint, unless that is the last edge. Returns the new count."""
     middle = (below + above) / 2
     if np.isinf(middle):
         middle = below / 2 + min(above, _LARGEST_NUMBER) / 2
@@ -72,14 +73,14 @@ def add_cut(below: float, above: float, edges: np.ndarray, count: int) -> int:
 def cut_one_sign(
     values: np.ndarray, counts: np.ndarray, rows: int, bins: int, min_data_in_bin: int, edges: np.ndarray
 ) -> int:
-    """Writes at most `bins - 1` cuts, and returns their number."""
-    cuts = held = NONE_YET
+    """Divides distinct values of one sign into at most `bins` bins. Writes the cuts, and returns their number."""
+    cuts = open_rows = NONE_YET
     if len(values) <= bins:
         for index in range(len(values) - 1):
-            held += counts[index]
-            if held >= min_data_in_bin:
+            open_rows += counts[index]
+            if open_rows >= min_data_in_bin:
                 cuts_before, cuts = cuts, add_cut(values[index], values[index + 1], edges, cuts)
-                held = held if cuts == cuts_before else 0
+                open_rows = open_rows if cuts == cuts_before else 0
         return cuts
 
     bins = max(1, min(bins, rows // min_data_in_bin))
@@ -94,12 +95,12 @@ def cut_one_sign(
         if bins_left == 1:
             break
         is_heavy = counts[index] >= heavy_count
-        held += counts[index]
+        open_rows += counts[index]
         if not is_heavy:
             light_rows -= counts[index]
-        if is_heavy or held >= target or (counts[index + 1] >= heavy_count and held >= max(1.0, target / 2)):
+        if is_heavy or open_rows >= target or (counts[index + 1] >= heavy_count and open_rows >= max(1.0, target / 2)):
             cuts = add_cut(values[index], values[index + 1], edges, cuts)
-            held = 0
+            open_rows = 0
             bins_left -= 1
             if not is_heavy:
                 light_bins -= 1
@@ -134,7 +135,7 @@ def _cut_around_zero(values: np.ndarray, counts: np.ndarray, bins: int, min_data
 
 @compiled
 def _weigh_bins(values: np.ndarray, counts: np.ndarray, zeros: int, nans: int, edges: np.ndarray) -> tuple[int, float]:
-    """The most frequent bin, and the largest share of the rows on the smaller side of a cut."""
+    """Returns the most frequent bin, and the largest share of the rows that any cut leaves on its smaller side."""
     total = zeros + nans
     for count in counts:
         total += count
@@ -170,10 +171,11 @@ def find_edges(
     most_frequent_bin: np.ndarray,
     split_support: np.ndarray,
 ) -> int:
-    """Fills the last four arrays, `edges` with one feature after the other. Returns the number of edges.
+    """Places the edges of many features, and returns their number. The last four arrays receive the results.
 
     `ordered` is the sample, `[features, rows]`, with each feature sorted and NaN last. The next three arrays describe
-    all rows: where the sample is only some of them, they make sure that a rare extreme or NaN keeps a bin.
+    all rows, so that a rare extreme or NaN that the sample lacks still gets a bin. `edges` is filled feature by
+    feature.
     """
     values = np.empty(ordered.shape[1] + 2, np.float64)
     counts = np.empty(ordered.shape[1] + 2, np.int64)
@@ -195,7 +197,8 @@ def find_edges(
     return used
 
 
-def parts_nan_from_zero(params: Params) -> bool:
+def has_nan_bins(params: Params) -> bool:
+    """Returns whether NaN gets a bin of its own, and does not share that of zero."""
     return params.use_missing and not params.zero_as_missing
 
 
@@ -204,7 +207,7 @@ def takes_zero_for_missing(params: Params) -> bool:
 
 
 def with_missing_zeros(table: FeatureTable, params: Params) -> FeatureTable:
-    """As in LightGBM, a feature of two bins has one cut, and so nothing to gain from a side for missing values."""
+    """Marks the features whose zeros count as missing. As in LightGBM, those with only two bins are not marked."""
     if not takes_zero_for_missing(params):
         return table
     is_marked = ~table.categorical & (table.num_bins > 2)
@@ -212,10 +215,10 @@ def with_missing_zeros(table: FeatureTable, params: Params) -> FeatureTable:
 
 
 def with_strays_in_range(table: FeatureTable, features: np.ndarray, summary: ColumnSummary) -> FeatureTable:
-    """A reference's table for other rows, in which `summary` describes `features`.
+    """Returns a reference's table with its ranges widened to other rows, whose `features` are in `summary`.
 
-    Where the reference had no values of one sign, the bin of zero takes them in. A model that reads zero as missing
-    must not be applied to such bins, and it is by the feature's range that it knows.
+    Where the reference had no values of one sign, such values go to the bin of zero. A model that reads zero as missing
+    must not be applied to that bin, and the widened range is how prediction finds this out.
     """
     places = np.flatnonzero(table.missing[features] == MISSING_ZERO)
     if not len(places):

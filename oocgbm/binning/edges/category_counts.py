@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError
+from oocgbm.readers.source import TooLittleMemory
 from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.cpu.threads import compiled
 
@@ -18,35 +19,34 @@ _BYTES_PER_TALLY = 512
 _LEAST_MERGED_VALUES = 4096
 
 # Distinct values, as int64 or large strings, and how many rows have each.
-Tally = tuple[pa.Array, np.ndarray]
+ValueCounts = tuple[pa.Array, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
 class CategoryColumn:
-    """Some rows of a categorical feature."""
+    """The values of one categorical feature in one batch."""
 
     feature: int  # an index into the features that are read
-    codes: np.ndarray  # int64; -1 for a missing or negative value
-    dictionary: pa.Array | None  # the text that the codes stand for
-    nans: int
-    cells: np.ndarray | None = None  # the numbers that the codes were cut from
+    cells: np.ndarray  # the values as they were read
+    codes: np.ndarray  # the cells truncated to int64; -1 for a missing or negative value
+    dictionary: pa.Array | None  # for a text column, the texts that the codes stand for
 
 
 class CategoryCounts:
-    """By index into the features that are read. Missing values are not counted."""
+    """Counts the values of each categorical feature, which is an index into the features that are read."""
 
     def __init__(self, roles: ColumnRoles, memory: int) -> None:
         self._roles = roles
         self._memory = memory
-        self._tallies: dict[int, list[Tally]] = {}
+        self._tallies: dict[int, list[ValueCounts]] = {}
         self._unmerged: dict[int, int] = {}  # the number of values in all tallies but the first
         self._held_bytes = 0
-        # Each entry holds a feature's distinct fractions and negatives, and the number of rows with a fraction.
+        # By feature: its distinct fractional or negative values, and the number of rows with a fraction.
         self._odd: dict[int, tuple[np.ndarray, int]] = {}
         self.nans = np.zeros(len(roles.features), np.int64)
 
     def count(self, column: CategoryColumn) -> None:
-        codes = column.codes
+        cells, codes = column.cells, column.codes
         if codes.max(initial=0) < 4 * len(codes):
             counts = np.bincount(codes + 1)[1:]
             used = np.flatnonzero(counts)
@@ -55,30 +55,30 @@ class CategoryCounts:
             used, counts = np.unique(codes[codes >= 0], return_counts=True)
         values = pa.array(used) if column.dictionary is None else column.dictionary.take(used).cast(pa.large_string())
         self._add(column.feature, (values, counts))
-        self.nans[column.feature] += column.nans
-        if column.dictionary is None and (cells := column.cells) is not None:
+        self.nans[column.feature] += np.isnan(cells).sum()
+        if column.dictionary is None:
             odd = cells[(cells < 0) | (cells > codes)].astype(np.float64)
             self._add_odd(column.feature, odd, int((odd > -1).sum()))
 
     def _add_odd(self, feature: int, values: np.ndarray, fractions: int) -> None:
-        """LightGBM cuts off a code's fraction and takes a negative one for missing. That must merge no two values."""
+        """Notes fractional and negative codes. Two that LightGBM's truncation would merge are an error."""
         if not len(values):
             return
         known, before = self._odd.get(feature, (values[:0], 0))
         values = np.union1d(known, values)
         self._odd[feature] = values, before + fractions
         for first in np.flatnonzero(np.diff(np.trunc(np.fmax(values, -1))) == 0)[:1]:
-            raise self._merging(feature, values[first], values[first + 1])
+            raise self._merging_error(feature, values[first], values[first + 1])
 
     def check_fractions(self) -> None:
-        """Once all rows are counted: no code may have come both with a fraction and without."""
+        """Refuses a code that came both with a fraction and without. All rows must have been counted."""
         for feature, (values, rows) in self._odd.items():
             fractions, (codes, counts) = values[values > -1], self.of(feature)
             if counts[np.isin(codes, np.trunc(fractions))].sum() > rows:
-                raise self._merging(feature, *fractions[:1])
+                raise self._merging_error(feature, *fractions[:1])
 
-    def _merging(self, feature: int, *values: float) -> InputError:
-        name, shown = self._roles.names[self._roles.features[feature]], " and ".join(f"{v:.9g}" for v in values)
+    def _merging_error(self, feature: int, *values: float) -> InputError:
+        name, shown = self._roles.name_of(feature), " and ".join(f"{v:.9g}" for v in values)
         if values[0] <= -1:
             return InputError(
                 f"the categorical column {quote(name)} has the negative codes {shown}, which would be one category; "
@@ -89,7 +89,7 @@ class CategoryCounts:
             "would merge; write them as whole numbers or as text, or leave the column out of categorical_feature"
         )
 
-    def _add(self, feature: int, tally: Tally) -> None:
+    def _add(self, feature: int, tally: ValueCounts) -> None:
         tallies = self._tallies.setdefault(feature, [])
         tallies.append(tally)
         self._held_bytes += _cost(tally)
@@ -100,7 +100,8 @@ class CategoryCounts:
         if self._held_bytes > self._memory:
             self._make_room()
 
-    def of(self, feature: int) -> Tally:
+    def of(self, feature: int) -> ValueCounts:
+        """Returns the feature's distinct values and their counts. Missing values are counted only in `nans`."""
         tallies = self._tallies[feature]
         if len(tallies) > 1 or self._unmerged[feature]:
             encoded = pa.concat_arrays([values for values, _ in tallies]).dictionary_encode()
@@ -113,21 +114,16 @@ class CategoryCounts:
         return tallies[0]
 
     def _make_room(self) -> None:
-        """Half of the memory must be free after merging, or every block would need another merge."""
+        """Merges all counts. Unless that frees half of the memory, it fails: every batch would need another merge."""
         costs = {feature: _cost(self.of(feature)) for feature in self._tallies}
         if self._held_bytes > self._memory // 2:
             largest = max(costs, key=costs.__getitem__)
-            raise InputError(self._refusal(largest, "counting more needs a larger host_memory"))
+            raise TooLittleMemory(self._refusal(largest, "counting more needs a larger host_memory"))
 
     def to_record(self) -> list[dict[str, Any]]:
         odd = {feature: {"odd": values, "fractions": rows} for feature, (values, rows) in self._odd.items()}
         return [
-            {
-                "feature": feature,
-                "nans": int(self.nans[feature]),
-                **_as_arrays(self.of(feature)),
-                **odd.get(feature, {}),
-            }
+            {"feature": feature, "nans": int(self.nans[feature])} | _as_arrays(self.of(feature)) | odd.get(feature, {})
             for feature in self._tallies
         ]
 
@@ -138,21 +134,21 @@ class CategoryCounts:
             self._add_odd(entry["feature"], entry.get("odd", ()), entry.get("fractions", 0))
 
     def _refusal(self, feature: int, reason: str) -> str:
-        name, distinct = self._roles.names[self._roles.features[feature]], len(self._tallies[feature][0][0])
+        name, distinct = self._roles.name_of(feature), len(self._tallies[feature][0][0])
         return (
             f"the categorical column {quote(name)} has {distinct:,} or more "
             f"distinct values, and {reason}; if it is an id or free text, name it in id_column or ignore_column"
         )
 
 
-def _cost(tally: Tally) -> int:
+def _cost(tally: ValueCounts) -> int:
     values = tally[0]
     text_bytes = 0 if values.type == pa.int64() else values.nbytes
     return _BYTES_PER_TALLY + len(values) * _BYTES_PER_VALUE + text_bytes * _COPIES_OF_TEXT
 
 
 def text_checksum(codes: np.ndarray, dictionary: pa.Array, first_row: int) -> np.uint64:
-    """Of a column's texts and their row numbers. The checksums of consecutive rows add up."""
+    """Returns a checksum of a column's texts and their row numbers. Those of consecutive row ranges add up."""
     offsets, text = (np.array(buffer) for buffer in _text_buffers(dictionary))
     return np.uint64(_sum_hashes(codes, offsets, text, first_row))
 
@@ -170,7 +166,7 @@ def _sum_hashes(codes: np.ndarray, offsets: np.ndarray, text: np.ndarray, first_
 
 
 def _text_buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The int64 offsets and the bytes of an array of strings."""
+    """Returns the int64 offsets and the bytes of an array of strings."""
     strings = strings.cast(pa.large_string())
     _, offsets, text = strings.buffers()
     if len(strings) == 0:
@@ -178,7 +174,7 @@ def _text_buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(offsets, np.int64)[strings.offset :][: len(strings) + 1], np.frombuffer(text or b"", np.uint8)
 
 
-def _as_arrays(tally: Tally) -> dict[str, np.ndarray]:
+def _as_arrays(tally: ValueCounts) -> dict[str, np.ndarray]:
     values, counts = tally
     if values.type == pa.int64():
         return {"codes": np.asarray(values), "counts": counts}
@@ -186,7 +182,7 @@ def _as_arrays(tally: Tally) -> dict[str, np.ndarray]:
     return {"offsets": offsets, "text": text, "counts": counts}
 
 
-def _from_arrays(entry: dict[str, Any]) -> Tally:
+def _from_arrays(entry: dict[str, Any]) -> ValueCounts:
     if "codes" in entry:
         return pa.array(entry["codes"]), entry["counts"]
     buffers = [None, pa.py_buffer(entry["offsets"]), pa.py_buffer(entry["text"])]

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oocgbm.binning.edges.bin_rule import SHARE_OF_A_FREQUENT_BIN, parts_nan_from_zero
-from oocgbm.binning.edges.category_counts import Tally
+from oocgbm.binning.edges.bin_rule import SHARE_OF_A_FREQUENT_BIN, has_nan_bins
+from oocgbm.binning.edges.category_counts import ValueCounts
 from oocgbm.params import Params
 
 MOST_CATEGORIES = 65_535
@@ -18,7 +18,7 @@ _MOST_CODE_IN_A_TABLE = 1 << 12
 
 @dataclasses.dataclass(frozen=True)
 class CategoryBins:
-    """A feature's entries in the feature table."""
+    """The categories of one feature that get a bin, in bin order, and its statistics for the feature table."""
 
     values: list[str] | list[int]
     has_others: bool  # whether any row is in bin 0
@@ -28,11 +28,14 @@ class CategoryBins:
     split_support: float
 
 
-def admit(tally: Tally, rows: int, missing_rows: int, max_bin: int, params: Params) -> CategoryBins:
-    """`missing_rows` are the NaNs, which LightGBM counts toward the code 0 unless it parts them from zero."""
+def admit(tally: ValueCounts, rows: int, missing_rows: int, max_bin: int, params: Params) -> CategoryBins:
+    """Chooses the categories that get a bin, from their counts over all `rows`.
+
+    `missing_rows` is the number of NaNs. LightGBM counts them toward the code 0 unless NaN has a bin of its own.
+    """
     values, counts = tally
     is_text, ranks = values.type != pa.int64(), counts
-    if not is_text and not parts_nan_from_zero(params) and missing_rows:
+    if not is_text and not has_nan_bins(params) and missing_rows:
         if (zero := values.index(0).as_py()) < 0:
             zero, values, counts = len(values), pa.concat_arrays([values, pa.array([0])]), np.append(counts, 0)
         ranks = counts.copy()
@@ -63,9 +66,9 @@ def admit(tally: Tally, rows: int, missing_rows: int, max_bin: int, params: Para
 
 
 def admit_more(
-    known: list[Any], has_others: bool, tally: Tally, rows: tuple[int, int], max_bin: int, params: Params
+    known: list[Any], has_others: bool, tally: ValueCounts, rows: tuple[int, int], max_bin: int, params: Params
 ) -> list[Any]:
-    """`known`, and after them the values of appended rows that earn a bin. `rows` are the old and the new.
+    """Returns the `known` categories, and then those of appended rows that get a bin. `rows` counts old and new rows.
 
     The limits are those of `admit`. But a value with 1% of the new rows cannot be one of the old rows' rare ones, and
     is admitted however few the new rows are. `has_others` says whether any old row is in bin 0.
@@ -88,7 +91,7 @@ def admit_more(
 
 
 def _commonest(values: pa.Array, counts: np.ndarray) -> np.ndarray:
-    """The places of the values that can get a bin, by descending count and then by value."""
+    """Returns the indices of the values that can get a bin, by descending count and then by value."""
     least = np.partition(counts, -MOST_CATEGORIES)[-MOST_CATEGORIES] if len(counts) > MOST_CATEGORIES else 0
     candidates = np.flatnonzero(counts >= least)
     by_value = candidates[np.asarray(pc.sort_indices(values.take(candidates)))]
@@ -96,7 +99,7 @@ def _commonest(values: pa.Array, counts: np.ndarray) -> np.ndarray:
 
 
 class CategoryLookup:
-    """Finds the bins of one feature's values."""
+    """Finds the bins of one feature's categories. `values` are those that have a bin, starting from bin 1."""
 
     def __init__(self, values: list[str] | list[int]) -> None:
         self._values = pa.array(values)
@@ -107,7 +110,7 @@ class CategoryLookup:
             self._table[values] = np.arange(1, len(values) + 1)
 
     def bins(self, codes: np.ndarray, dictionary: pa.Array | None) -> np.ndarray:
-        """uint16. `codes` are -1 where missing, and index `dictionary` if there is one."""
+        """Returns the bins as uint16. `codes` are -1 where missing, and index `dictionary` if there is one."""
         if dictionary is not None:
             return np.append(self._find(dictionary), np.uint16(0))[codes]
         if self._table is not None:

@@ -7,27 +7,31 @@ from typing import TypeVar
 import numpy as np
 
 from oocgbm.binning.budget import Budget
-from oocgbm.binning.edges.bin_rule import find_edges, parts_nan_from_zero
-from oocgbm.binning.edges.category_rule import MOST_CATEGORIES, CategoryBins, admit
+from oocgbm.binning.edges.bin_rule import find_edges, has_nan_bins
+from oocgbm.binning.edges.category_rule import MOST_CATEGORIES, admit
 from oocgbm.binning.edges.sample import Sample
-from oocgbm.binning.passes.first_pass import Values
-from oocgbm.binning.passes.reading import Reading
+from oocgbm.binning.passes.first_pass import FeatureValues
+from oocgbm.binning.passes.reading import PassResult
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.readers.table_memory import SEARCH_BYTES_PER_SAMPLE_ROW, most_edges
 from oocgbm.readers.values.category_names import is_caseless
+from oocgbm.readers.values.strings import numbers_of
 from oocgbm.runtime.progress import task
 from oocgbm.runtime.user_text import quote
-from oocgbm_kernels.binning import ZERO_THRESHOLD
+from oocgbm_kernels.binning import ZERO_THRESHOLD, ColumnSummary
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
 
 _MOST_CODE = 9_999_999
+_MOST_PANEL_CELLS = 1 << 22
+
+Found = TypeVar("Found")
 
 
 def find_max_bins(params: Params, roles: ColumnRoles, origin: str) -> np.ndarray:
-    """int64: `max_bin` for each feature, read or not."""
+    """Returns `max_bin` for every feature, read or not, as int64."""
     given, features = params.max_bin_by_feature, len(roles.names)
     if given and len(given) != features:
         unread = features - len(roles.features)
@@ -39,24 +43,72 @@ def find_max_bins(params: Params, roles: ColumnRoles, origin: str) -> np.ndarray
 
 
 def make_features(
-    values: Values, reading: Reading, roles: ColumnRoles, max_bins: np.ndarray, params: Params, budget: Budget
+    values: FeatureValues, seen: PassResult, roles: ColumnRoles, max_bins: np.ndarray, params: Params, budget: Budget
 ) -> FeatureTable:
-    """`max_bins` are those of the features that are read."""
-    counts = values.counts
-    categories = {
-        feature: admit(counts.of(feature), reading.rows, counts.nans[feature], max_bins[feature], params)
-        for feature in np.flatnonzero(roles.categorical).tolist()
-    }
-    values.sample.picker.extend(reading.rows)
-    values.sample.finish()
-    counts.check_fractions()
+    """Returns the feature table for what the first pass found. `max_bins` is by feature that is read."""
+    values.finish(seen.rows)
+    counts, categories = values.counts, {}
+    for feature in np.flatnonzero(roles.categorical).tolist():
+        categories[feature] = admit(counts.of(feature), seen.rows, counts.nans[feature], max_bins[feature], params)
+        check_code_size(roles.name_of(feature), categories[feature].values)
+
+    summary, rows = seen.summary, min(values.sample.picker.size, seen.rows)
+    read, has_nan_bin = len(roles.features), summary.has_nan & has_nan_bins(params)
+    edge_counts, most_frequent_bin, split_support = np.empty(read, np.int64), np.empty(read, np.int32), np.empty(read)
+
+    def search(span: slice, ordered: np.ndarray) -> np.ndarray:
+        edges = np.empty(most_edges(max_bins[span], params, rows))
+        facts = (summary.minimum[span], summary.maximum[span], has_nan_bin[span], max_bins[span], rows == seen.rows)
+        results = (edges, edge_counts[span], most_frequent_bin[span], split_support[span])
+        edges = edges[: find_edges(ordered, *facts, params.min_data_in_bin, *results)]
+        return edges[np.repeat(~roles.categorical[span], edge_counts[span])] if categories else edges
+
+    # Pages that are never written cost no memory, so this is smaller than joining the panels' edges at the end.
+    edges, used = np.empty(most_edges(max_bins, params, rows)), 0
+    for found in search_sample(values.sample, rows, read, budget, search):
+        edges[used : used + len(found)] = found
+        used += len(found)
+
+    def for_all(of_read: np.ndarray, unread: float) -> np.ndarray:
+        everywhere = np.full(len(roles.names), unread, of_read.dtype)
+        everywhere[roles.features] = of_read
+        return everywhere
+
+    minimum, maximum = value_range(summary, has_nan_bin)
     for feature, bins in categories.items():
-        check_code_size(roles.names[roles.features[feature]], bins.values)
-    return _place_edges(values.sample, categories, reading, roles, max_bins, params, budget)
+        edge_counts[feature], has_nan_bin[feature] = 0, bins.has_others
+        minimum[feature], maximum[feature] = bins.minimum, bins.maximum
+        most_frequent_bin[feature], split_support[feature] = bins.most_frequent_bin, bins.split_support
+    offsets = np.concatenate([[0], np.cumsum(for_all(edge_counts, 1))])
+    edges = edges[:used]
+    if len(unread := np.delete(np.arange(len(roles.names)), roles.features)):
+        # A feature that is not read has a single bin, whose edge is +inf.
+        edges = np.insert(edges, offsets[unread] - np.arange(len(unread)), np.inf)
+    return FeatureTable.create(
+        roles.names,
+        edges,
+        offsets,
+        np.where(for_all(has_nan_bin, False), MISSING_NAN, MISSING_NONE),
+        for_all(minimum, 0),
+        for_all(maximum, 0),
+        for_all(most_frequent_bin, 0),
+        for_all(split_support, 0),
+        categories={int(roles.features[feature]): bins.values for feature, bins in categories.items()},
+    )
+
+
+def value_range(summary: ColumnSummary, has_nan_bin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each feature's extremes as its bins see them: a tiny value or -0 is 0, and so is NaN without a bin."""
+    has_zero = (summary.minimum > summary.maximum) | (summary.has_nan & ~has_nan_bin)
+    minimum = np.where(has_zero, np.minimum(summary.minimum, 0), summary.minimum)
+    maximum = np.where(has_zero, np.maximum(summary.maximum, 0), summary.maximum)
+    for extreme in (minimum, maximum):
+        extreme[np.abs(extreme) <= ZERO_THRESHOLD] = 0
+    return minimum, maximum
 
 
 def check_code_size(name: str, categories: Sequence[int] | Sequence[str]) -> None:
-    """A split in a model file has a bit for every code up to its largest."""
+    """Refuses huge category codes, since a split in a model file has a bit for every code up to its largest."""
     if categories and isinstance(largest := max(categories), int) and largest > _MOST_CODE:
         raise InputError(
             f"the categorical column {quote(name)} has the code {largest:,}, which would add up to "
@@ -65,104 +117,33 @@ def check_code_size(name: str, categories: Sequence[int] | Sequence[str]) -> Non
         )
 
 
-def find_caseless(values: Values, roles: ColumnRoles) -> list[int]:
-    """The features of text in which no two values differ only in letter case, those without a bin included."""
-    indices = np.flatnonzero(roles.categorical & np.isin(roles.columns, list(roles.as_text))).tolist()
+def find_caseless(values: FeatureValues, roles: ColumnRoles) -> list[int]:
+    """Returns the text features in which no two values, with a bin or without, differ only in letter case."""
+    indices = np.flatnonzero(roles.categorical & roles.is_text).tolist()
     texts = {int(roles.features[index]): values.counts.of(index)[0] for index in indices}
     return [feature for feature, some in texts.items() if 0 < len(some) <= MOST_CATEGORIES and is_caseless(some)]
 
 
-def check_late_text(values: Values, roles: ColumnRoles, late: np.ndarray, origin: str) -> None:
-    """`late` marks the features that started empty and then had words. Those must not be slips among numbers."""
-    from oocgbm.readers.values.strings import numbers_of
-
+def check_late_text(values: FeatureValues, roles: ColumnRoles, late: np.ndarray, origin: str) -> None:
+    """Refuses a feature that is mostly numbers among those marked `late`, which began empty and then had words."""
     for feature in np.flatnonzero(late).tolist():
         texts, counts = values.counts.of(feature)
         is_word = numbers_of(texts)[1]
         if is_word.any() and 2 * counts[is_word].sum() < counts.sum():
-            name, word = roles.names[roles.features[feature]], min(texts.filter(is_word).to_pylist())
+            name, word = roles.name_of(feature), min(texts.filter(is_word).to_pylist())
             raise InputError(
                 f"{origin}: column {quote(name)} holds mostly numbers, but also text such as {quote(word)}; "
                 "mend it, or name the column in categorical_feature or ignore_column"
             )
 
 
-def _place_edges(
-    sample: Sample,
-    categories: dict[int, CategoryBins],
-    reading: Reading,
-    roles: ColumnRoles,
-    max_bins: np.ndarray,
-    params: Params,
-    budget: Budget,
-) -> FeatureTable:
-    summary, rows = reading.summary, min(sample.picker.size, reading.rows)
-    read, has_nan_bin = len(roles.features), summary.has_nan & parts_nan_from_zero(params)
-    edge_counts, most_frequent_bin, split_support = np.empty(read, np.int64), np.empty(read, np.int32), np.empty(read)
-
-    def search(span: slice, ordered: np.ndarray) -> np.ndarray:
-        edges = np.empty(most_edges(max_bins[span], params, rows))
-        facts = (summary.minimum[span], summary.maximum[span], has_nan_bin[span], max_bins[span], rows == reading.rows)
-        results = (edges, edge_counts[span], most_frequent_bin[span], split_support[span])
-        edges = edges[: find_edges(ordered, *facts, params.min_data_in_bin, *results)]
-        return edges[np.repeat(~roles.categorical[span], edge_counts[span])] if categories else edges
-
-    # Pages that are never written cost no memory, so this is smaller than joining the panels' edges at the end.
-    edges, used = np.empty(most_edges(max_bins, params, rows)), 0
-    for found in search_sample(sample, rows, read, budget, search):
-        edges[used : used + len(found)] = found
-        used += len(found)
-
-    def spread(values: np.ndarray, unread: float) -> np.ndarray:
-        everywhere = np.full(len(roles.names), unread, values.dtype)
-        everywhere[roles.features] = values
-        return everywhere
-
-    minimum, maximum = _value_range(reading, parts_nan_from_zero(params))
-    for feature, bins in categories.items():
-        edge_counts[feature], has_nan_bin[feature] = 0, bins.has_others
-        minimum[feature], maximum[feature] = bins.minimum, bins.maximum
-        most_frequent_bin[feature], split_support[feature] = bins.most_frequent_bin, bins.split_support
-    offsets = np.concatenate([[0], np.cumsum(spread(edge_counts, 1))])
-    unread_features = np.delete(np.arange(len(roles.names)), roles.features)
-    return FeatureTable.create(
-        roles.names,
-        _with_single_bins(edges[:used], offsets[unread_features]),
-        offsets,
-        np.where(spread(has_nan_bin, False), MISSING_NAN, MISSING_NONE),
-        spread(minimum, 0),
-        spread(maximum, 0),
-        spread(most_frequent_bin, 0),
-        spread(split_support, 0),
-        categories={int(roles.features[feature]): bins.values for feature, bins in categories.items()},
-    )
-
-
-def _with_single_bins(edges: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """`edges` with +inf at these places of the result."""
-    return np.insert(edges, places - np.arange(len(places)), np.inf) if len(places) else edges
-
-
-def _value_range(reading: Reading, has_nan_bins: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The extremes as the bins see them: a tiny value or -0 is 0, and so is NaN without a bin of its own."""
-    summary = reading.summary
-    has_zero = (summary.minimum > summary.maximum) | (summary.has_nan & (not has_nan_bins))
-    minimum = np.where(has_zero, np.minimum(summary.minimum, 0), summary.minimum)
-    maximum = np.where(has_zero, np.maximum(summary.maximum, 0), summary.maximum)
-    for extreme in (minimum, maximum):
-        extreme[np.abs(extreme) <= ZERO_THRESHOLD] = 0
-    return minimum, maximum
-
-
-Found = TypeVar("Found")
-
-_MOST_PANEL_CELLS = 1 << 22
-
-
 def search_sample(
     sample: Sample, rows: int, features: int, budget: Budget, search: Callable[[slice, np.ndarray], Found]
 ) -> Iterator[Found]:
-    """`search` is given a run of the features that are read, and their sorted values as `[features, rows]`."""
+    """Yields the results of `search` for a few features at a time, on several threads and within the budget.
+
+    `search` is given a slice of the features that are read, and their sorted sample as `[features, rows]`.
+    """
     column_bytes = rows * SEARCH_BYTES_PER_SAMPLE_ROW
     threads = max(1, min(count_parts(budget.threads, features * rows), budget.searching // column_bytes))
     panel = max(1, min(budget.searching // threads // column_bytes, _MOST_PANEL_CELLS // rows, -(-features // threads)))

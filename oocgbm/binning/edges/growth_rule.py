@@ -21,6 +21,8 @@ _ROUNDING = 1e-12
 
 
 class Sizes(NamedTuple):
+    """The row counts that decide which edges a feature gains."""
+
     old_rows: int
     old_sample_rows: int
     new_rows: int
@@ -29,7 +31,7 @@ class Sizes(NamedTuple):
 
 @compiled
 def _follow_midpoints(edges: np.ndarray, start: int, stop: int, step: int, value: float, found: np.ndarray) -> None:
-    """Each edge is just above the middle of two values, so bins of one value each give them all away in turn."""
+    """Works out each bin's value in turn, from the first `value` and the edges, which lie midway between values."""
     for place in range(start, stop, step):
         if place != start:
             value = 2 * np.nextafter(edges[min(place, place - step)], -np.inf) - value
@@ -40,8 +42,8 @@ def _follow_midpoints(edges: np.ndarray, start: int, stop: int, step: int, value
 
 
 @compiled
-def single_values(edges: np.ndarray, minimum: float, maximum: float) -> np.ndarray:
-    """The value of each bin if every bin of its sign holds just one, or NaN where the edges rule that out."""
+def _single_values(edges: np.ndarray, minimum: float, maximum: float) -> np.ndarray:
+    """Returns the value of each bin if every bin of its sign holds just one, or NaN where the edges rule that out."""
     found, zero_bin = np.full(len(edges), np.nan), np.searchsorted(edges, 0.0)
     if maximum > 0 and edges[zero_bin] == ZERO_THRESHOLD:
         _follow_midpoints(edges, len(edges) - 1, zero_bin, -1, maximum, found)
@@ -60,7 +62,7 @@ def _is_near(one: float, other: float) -> bool:
 
 @compiled
 def _is_confirmed(singles: np.ndarray, place: int, zero_bin: int, minimum: float, maximum: float) -> bool:
-    """Whether a value of `single_values` is more than a coincidence of the edges."""
+    """Returns whether the value that `_single_values` found for a bin is more than a coincidence of the edges."""
     if place > zero_bin:
         first, last, inner, outer = zero_bin + 1, len(singles) - 1, zero_bin + 1, zero_bin + 2
     else:
@@ -93,7 +95,7 @@ def _new_edges(
     if len(values) and values[-1] > 0 >= maximum:
         cuts[used] = ZERO_THRESHOLD
         used += 1
-    # Such a feature lacked values, and not bins or rows, so binning at once would have given any new value a bin.
+    # A feature with few values had bins and rows to spare, so binning all rows at once would give any new value a bin.
     has_few_values = (
         room > 0
         and (len(old) <= _FEW_BINS or sizes.old_sample_rows >= 2 * (least + 1) * len(old))
@@ -104,7 +106,7 @@ def _new_edges(
         and room >= len(old) - 1
         and np.rint(support * sizes.old_sample_rows) >= _ROWS_PER_RARE_ROW * (least - 1)
     )
-    singles = single_values(old, minimum, maximum) if may_cut_within else np.full(len(old), np.nan)
+    singles = _single_values(old, minimum, maximum) if may_cut_within else np.full(len(old), np.nan)
     nonzero_rows, stop = counts.sum(), NONE_YET
     while stop < len(values):
         # The next run of values of one sign, in one bin, and on one side of the old rows in that bin.
@@ -154,7 +156,7 @@ def _new_edges(
 
 @compiled
 def _merged(old: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """The cuts come almost in order, so sorting by insertion is quick. NumPy's sort takes seconds to compile."""
+    """Returns the sorted union of edges and cuts. It sorts by insertion, since NumPy's sort is slow to compile."""
     edges, count = np.empty(len(old) + len(cuts)), 0
     for index in range(len(edges)):
         edge, place = cuts[index] if index < len(cuts) else old[index - len(cuts)], count
@@ -169,8 +171,8 @@ def _merged(old: np.ndarray, cuts: np.ndarray) -> np.ndarray:
 
 @compiled
 def old_rows_bins(old: np.ndarray, minimum: float, maximum: float, new: np.ndarray) -> np.ndarray:
-    """For each bin of the edges `old`, the bin of the edges `new` that its rows belong in."""
-    singles, bins = single_values(old, minimum, maximum), np.empty(len(old), np.int32)
+    """Returns, for each bin of the edges `old`, the bin of the edges `new` that its rows belong in."""
+    singles, bins = _single_values(old, minimum, maximum), np.empty(len(old), np.int32)
     for place in range(len(old)):
         value = min(max(old[place] if np.isnan(singles[place]) else singles[place], minimum), maximum)
         lowest = np.nextafter(old[place - 1], np.inf) if place else -np.inf

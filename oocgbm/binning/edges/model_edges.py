@@ -1,4 +1,4 @@
-"""`bin input_model=`: bins that can tell apart all that a given model does."""
+"""For `bin input_model=`: adds the edges and categories that a model needs to be applied to the store."""
 
 import dataclasses
 from collections import defaultdict
@@ -8,14 +8,16 @@ import numpy as np
 
 from oocgbm.binning.edges.category_rule import MOST_CATEGORIES
 from oocgbm.columns.model_categories import category_names, value_lists
-from oocgbm.columns.model_columns import find_model_columns, present_columns, table_of_features
+from oocgbm.columns.model_columns import (
+    find_model_features,
+    present_features,
+)
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_BAND, ZERO_RULE, Forest
 from oocgbm.model.pandas_categories import split_by_category
 from oocgbm.model.tree import members_of
-from oocgbm.params import Params
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import MISSING_NAN, FeatureTable
 from oocgbm_storage.features import MOST_BINS
@@ -25,27 +27,30 @@ _AROUND_ZERO = [-ZERO_BAND, ZERO_BAND]
 
 
 class ModelNeeds:
-    """What the bins of each feature must have. All numbers are those of the new store's features."""
+    """The edges, categories and NaN bins that a model's splits need, by the feature numbers of the new store."""
 
     def __init__(self, model: Model, path: Location, origin: str, roles: ColumnRoles, zero_is_missing: bool) -> None:
-        table = table_of_features(origin, roles.names)
         forest = Forest.from_model(model)
         used = forest.splits["column"].astype(np.int64)
-        split_features = find_model_columns(table, Params(), model.feature_names, used)
+        split_features = find_model_features(model, origin, roles.names, used)
         for unread in np.setdiff1d(split_features, roles.features)[:1]:
             raise InputError(
                 f"{path} uses the column {quote(roles.names[unread])}, which is ignored or has another role"
             )
 
-        places = present_columns(table, Params(), model.feature_names)
-        text = set(roles.features[np.isin(roles.columns, list(roles.as_text))].tolist())
+        places = present_features(model, origin, roles.names)
+        text = set(roles.features[roles.is_text].tolist())
         coded = roles.lists  # their codes are the model's already
-        lists = value_lists(model, lambda: [own for own, place in places.items() if place in text or place in coded])
-        names = category_names(model, lists, [own for own, place in places.items() if place not in coded])
-        codes = {own: some for own, some in _category_codes(model, forest).items() if own in places}
-        self._named = {places[own] for own in codes if own in names}
+        lists = value_lists(
+            model, lambda: [number for number, place in places.items() if place in text or place in coded]
+        )
+        names = category_names(model, lists, [number for number, place in places.items() if place not in coded])
+        codes = {number: some for number, some in _category_codes(model, forest).items() if number in places}
+        self._named = {places[number] for number in codes if number in names}
         # Names stay in the model's order, so that its codes are also those of a model that is trained on this store.
-        self._categories: dict[int, list[Any]] = {places[own]: list(names.get(own, codes[own])) for own in codes}
+        self._categories: dict[int, list[Any]] = {
+            places[number]: list(names.get(number, codes[number])) for number in codes
+        }
         self._edges, self._with_nan_bin = _numerical_needs(model, forest, split_features)
         for feature in sorted(text & {*self._edges, *self._categories} - self._named)[:1]:
             raise InputError(f"{origin} has text in the column {quote(roles.names[feature])}, but {path} takes numbers")
@@ -56,7 +61,7 @@ class ModelNeeds:
             )
 
     def adapt_roles(self, roles: ColumnRoles) -> ColumnRoles:
-        """The model decides which of its features are categorical, whatever `categorical_feature` says."""
+        """Returns the roles with the model's features categorical or not as in the model, whatever was declared."""
         categorical = roles.categorical & ~np.isin(roles.features, list(self._edges))
         categorical |= np.isin(roles.features, list(self._categories))
         settled = roles.columns[np.isin(roles.features, [*self._edges, *self._categories])].tolist()
@@ -64,6 +69,7 @@ class ModelNeeds:
         return roles.with_text(roles.columns[np.isin(roles.features, list(self._named))].tolist())
 
     def adapt_table(self, table: FeatureTable, max_bins: np.ndarray) -> FeatureTable:
+        """Returns the feature table with the model's edges and categories merged into the data's own."""
         missing, fullest = table.missing.copy(), table.most_frequent_bin.copy()
         minimum, maximum = table.minimum.copy(), table.maximum.copy()
         missing[self._with_nan_bin] = MISSING_NAN
@@ -72,12 +78,12 @@ class ModelNeeds:
             name = quote(table.names[feature])
             if table.categorical[feature]:
                 raise InputError(f"the column {name} holds text, but the model takes numbers")
-            own, nan_bins = edges[feature], int(missing[feature] == MISSING_NAN)
-            edges[feature] = merged = _merge_edges(own, np.unique(needed), int(max_bins[feature]) - nan_bins)
+            data_edges, nan_bins = edges[feature], int(missing[feature] == MISSING_NAN)
+            edges[feature] = merged = _merge_edges(data_edges, np.unique(needed), int(max_bins[feature]) - nan_bins)
             if len(merged) + nan_bins > MOST_BINS:
                 raise InputError(f"the model's thresholds on {name} need more than the {MOST_BINS:,} bins of a feature")
-            is_nan_bin = fullest[feature] == len(own)
-            fullest[feature] = len(merged) if is_nan_bin else np.searchsorted(merged, own[fullest[feature]])
+            is_nan_bin = fullest[feature] == len(data_edges)
+            fullest[feature] = len(merged) if is_nan_bin else np.searchsorted(merged, data_edges[fullest[feature]])
 
         categories = dict(table.categories)
         for feature in self._categories.keys() & categories.keys():
@@ -104,7 +110,7 @@ class ModelNeeds:
 
 
 def _category_codes(model: Model, forest: Forest) -> dict[int, list[int]]:
-    """By the model's feature: the codes that it lists, and those in its splits."""
+    """Returns the codes of each of the model's categorical features: those that it lists, and those in its splits."""
     codes: dict[int, set[int]] = defaultdict(set)
     for feature in split_by_category(model):
         codes[feature].update(int(word) for word in model.feature_infos[feature].split(":") if _is_code(word))
@@ -116,7 +122,7 @@ def _category_codes(model: Model, forest: Forest) -> dict[int, list[int]]:
 def _numerical_needs(
     model: Model, forest: Forest, split_features: np.ndarray
 ) -> tuple[dict[int, list[float]], np.ndarray]:
-    """The edges of each feature, and the features whose missing values must be told from zero."""
+    """Returns the edges that each feature needs, and the features whose missing values must be told from zero."""
     is_numerical = forest.splits["rule"] != CATEGORY_RULE
     splits, features = forest.splits[is_numerical], split_features[is_numerical]
     thresholds = model.join_trees("threshold", np.float64)[is_numerical]
@@ -132,15 +138,15 @@ def _is_code(word: str) -> bool:
     return word.isascii() and word.isdecimal() and len(word) <= 10 and int(word) < 2**31
 
 
-def _merge_edges(own: np.ndarray, needed: np.ndarray, most: int) -> np.ndarray:
-    """The data's own edges give way to the model's, so that a bin takes no more bits unless the model needs them."""
-    edges = np.union1d(own, needed)
+def _merge_edges(data_edges: np.ndarray, needed: np.ndarray, most: int) -> np.ndarray:
+    """Adds the `needed` edges, and drops others to stay within `most`, so that bins need no more bits than before."""
+    edges = np.union1d(data_edges, needed)
     spare = np.flatnonzero(~np.isin(edges, [*needed, *_AROUND_ZERO, np.inf]))
     excess = min(len(edges) - most, len(spare))
     if excess <= 0:
         return edges
     # An edge beside a new one bounds a bin that has just been cut, and is the least missed.
-    new = np.flatnonzero(~np.isin(edges, own))
+    new = np.flatnonzero(~np.isin(edges, data_edges))
     is_near = np.isin(spare + 1, new) | np.isin(spare - 1, new)
     near = _spread_over(spare[is_near], excess)
     return np.delete(edges, [*near, *_spread_over(spare[~is_near], excess - len(near))])

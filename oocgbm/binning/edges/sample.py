@@ -27,7 +27,7 @@ _LARGEST_KEY = np.uint64(2**64 - 1)
 
 @compiled
 def _find_keys(seed: np.uint64, first_row: int, limit: np.uint64, rows: np.ndarray, keys: np.ndarray) -> int:
-    """Keeps those of `len(rows)` rows whose key is within `limit`. The key is SplitMix64, which never repeats."""
+    """Lists those of `len(rows)` rows whose key is at most `limit`, and returns their number. Keys are SplitMix64."""
     found = 0
     for row in range(len(rows)):
         key = seed + np.uint64(first_row + row + 1) * np.uint64(0x9E3779B97F4A7C15)
@@ -41,7 +41,7 @@ def _find_keys(seed: np.uint64, first_row: int, limit: np.uint64, rows: np.ndarr
 
 
 class RowPicker:
-    """Tracks the largest key that can still be in the sample. It only ever falls."""
+    """Picks the rows that may be in a sample of `size` rows. Its `limit` on their keys falls as more rows are seen."""
 
     def __init__(self, size: int, seed: int) -> None:
         self.size = size
@@ -52,8 +52,8 @@ class RowPicker:
         self._key_count = 0
 
     def extend(self, rows: int) -> None:
-        """Learns that the table has at least this many rows. Knowing it early saves picking rows in vain."""
-        if rows <= self._rows_known:  # Then nothing changes, so threads whose rows are known can share a picker.
+        """Notes that the table has at least this many rows. Knowing that early avoids picking rows in vain."""
+        if rows <= self._rows_known:  # Nothing changes then, so threads whose rows are known can share a picker.
             return
         for start in range(self._rows_known, rows, _ROWS_HASHED_AT_ONCE):
             self._keys.append(self.pick(start, min(_ROWS_HASHED_AT_ONCE, rows - start))[1])
@@ -69,14 +69,16 @@ class RowPicker:
             self._keys, self._key_count, self.limit = [smallest], self.size, smallest[-1]
 
     def pick(self, first_row: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of a range that may be in the sample, counted from its start, and their keys."""
+        """Returns the rows of a range that may be in the sample, counted from `first_row`, and their keys."""
         rows, keys = np.empty(count, np.int64), np.empty(count, np.uint64)
         found = _find_keys(self._seed, first_row, self.limit, rows, keys)
         return rows[:found].copy(), keys[:found].copy()
 
 
 @dataclasses.dataclass(slots=True)
-class _Piece:
+class _Chunk:
+    """The rows that were picked from one batch of a run of columns."""
+
     first_column: int
     stop_column: int
     keys: np.ndarray
@@ -87,60 +89,61 @@ class _Piece:
 
 
 class Sample:
-    """The picked rows, kept by column: in memory up to a limit, and beyond it in a file.
+    """The picked rows, kept by column: up to `memory` bytes in memory, and the rest in a file.
 
-    That is a file without a name in the folder `scratch`, or else `scratch` itself, for another sample to take over.
+    The file is a temporary one in the folder `scratch`. With `is_named`, it is `scratch` itself, which another `Sample`
+    can take over with `add_record`.
     """
 
     def __init__(self, picker: RowPicker, memory: int, scratch: Path, *, is_named: bool = False) -> None:
         self.picker = picker
-        self.dtype = np.dtype(np.float32)  # until a float64 block comes
+        self.dtype = np.dtype(np.float32)  # until float64 values are added
         self._room = memory
         self._scratch, self._is_named = scratch, is_named
         self._file: IO[bytes] | None = None
         self._file_lock = threading.Lock()
-        self._pieces: list[_Piece] = []
+        self._chunks: list[_Chunk] = []
 
     def add(self, first_column: int, keys: np.ndarray, values: np.ndarray) -> None:
-        """`values` is `[columns, rows]`."""
-        piece = _Piece(first_column, first_column + len(values), keys, values.dtype, values)
+        """Adds picked rows. `values` is `[columns, rows]`, and `keys` has the key of each row."""
+        chunk = _Chunk(first_column, first_column + len(values), keys, values.dtype, values)
         self.dtype = np.promote_types(self.dtype, values.dtype)
         if values.nbytes <= self._room:
             self._room -= values.nbytes
         else:
-            piece.values, piece.offset = None, self._spill(values)
-        self._pieces.append(piece)
+            chunk.values, chunk.offset = None, self._spill(values)
+        self._chunks.append(chunk)
 
     def to_record(self) -> list[dict[str, Any]]:
-        """Of a sample that is all in a named file."""
+        """Returns the journal's record of a sample that lies entirely in a named file."""
         return [
             {
-                "columns": [piece.first_column, piece.stop_column],
-                "keys": piece.keys,
-                "type": piece.dtype.str,
-                "offset": piece.offset,
+                "columns": [chunk.first_column, chunk.stop_column],
+                "keys": chunk.keys,
+                "type": chunk.dtype.str,
+                "offset": chunk.offset,
             }
-            for piece in self._pieces
+            for chunk in self._chunks
         ]
 
     def add_record(self, record: list[dict[str, Any]], path: Location) -> None:
-        if isinstance(path, RemotePath):
+        if record and isinstance(path, RemotePath):
             return self._fetch(record, path)
         for entry in record:
             (first, stop), dtype = entry["columns"], np.dtype(entry["type"])
-            self._pieces.append(_Piece(first, stop, entry["keys"].copy(), dtype, None, path, entry["offset"]))
+            self._chunks.append(_Chunk(first, stop, entry["keys"].copy(), dtype, None, path, entry["offset"]))
             self.dtype = np.promote_types(self.dtype, dtype)
 
     def finish(self) -> None:
         """Ends the picking. Rows that later ones have displaced are left out from here on."""
         self.picker.settle()
-        self._pieces = [piece for piece in self._pieces if piece.keys.min() <= self.picker.limit]
+        self._chunks = [chunk for chunk in self._chunks if chunk.keys.min() <= self.picker.limit]
 
     def read_columns(self, first: int, out: np.ndarray) -> None:
         """Fills `out`, which is `[columns, sample rows]`, in no particular row order. Thread-safe."""
         filled = np.zeros(len(out), np.int64)
-        for piece, start, stop, values in self._read(first, first + len(out)):
-            kept = piece.keys <= self.picker.limit
+        for chunk, start, stop, values in self._read(first, first + len(out)):
+            kept = chunk.keys <= self.picker.limit
             if not kept.all():
                 values = values.compress(kept, axis=1)
             # Parts may be cut into different runs of columns, but a part is complete before the next begins.
@@ -149,22 +152,21 @@ class Sample:
             filled[start - first : stop - first] += values.shape[1]
 
     def close(self) -> None:
-        self._pieces = []
+        self._chunks = []
         if self._file is not None:
-            with contextlib.suppress(OSError):  # A write that failed has been reported.
+            with contextlib.suppress(OSError):  # Closing fails only after a failed write, which was reported.
                 self._file.close()
 
     def _fetch(self, record: list[dict[str, Any]], path: RemotePath) -> None:
-        """Reads the file once, since each run of columns would otherwise cost a request for each of its pieces."""
-        if record:
-            with path.open() as file:
-                for entry in record:
-                    (first, stop), keys = entry["columns"], entry["keys"].copy()
-                    values = np.empty((stop - first, len(keys)), entry["type"])
-                    file.seek(entry["offset"])
-                    if file.readinto(values.data) != values.nbytes:
-                        raise StoreError(f"{path} is damaged: it is too short")
-                    self.add(first, keys, values)
+        """Reads a remote sample once, since every run of columns would otherwise cost a request for each chunk."""
+        with path.open() as file:
+            for entry in record:
+                (first, stop), keys = entry["columns"], entry["keys"].copy()
+                values = np.empty((stop - first, len(keys)), entry["type"])
+                file.seek(entry["offset"])
+                if file.readinto(values.data) != values.nbytes:
+                    raise StoreError(f"{path} is damaged: it is too short")
+                self.add(first, keys, values)
 
     def _spill(self, values: np.ndarray) -> int:
         try:
@@ -183,19 +185,19 @@ class Sample:
             ) from None
         return offset
 
-    def _read(self, first: int, stop: int) -> Iterator[tuple[_Piece, int, int, np.ndarray]]:
-        """Each piece that has some of these columns, with their range and their values."""
-        wanted = (piece for piece in self._pieces if piece.first_column < stop and first < piece.stop_column)
-        for path, pieces in itertools.groupby(wanted, lambda piece: piece.path):
+    def _read(self, first: int, stop: int) -> Iterator[tuple[_Chunk, int, int, np.ndarray]]:
+        """Yields each chunk that has some of these columns, with the range of those columns and their values."""
+        wanted = (chunk for chunk in self._chunks if chunk.first_column < stop and first < chunk.stop_column)
+        for path, chunks in itertools.groupby(wanted, lambda chunk: chunk.path):
             with path.open("rb") if path else contextlib.nullcontext(self._file) as file:
-                for piece in pieces:
-                    low, high = max(first, piece.first_column), min(stop, piece.stop_column)
-                    if piece.values is not None:
-                        yield piece, low, high, piece.values[low - piece.first_column : high - piece.first_column]
+                for chunk in chunks:
+                    low, high = max(first, chunk.first_column), min(stop, chunk.stop_column)
+                    if chunk.values is not None:
+                        yield chunk, low, high, chunk.values[low - chunk.first_column : high - chunk.first_column]
                         continue
                     assert file is not None
-                    column_bytes = len(piece.keys) * piece.dtype.itemsize
+                    column_bytes = len(chunk.keys) * chunk.dtype.itemsize
                     with contextlib.nullcontext() if path else self._file_lock:
-                        file.seek(piece.offset + (low - piece.first_column) * column_bytes)
+                        file.seek(chunk.offset + (low - chunk.first_column) * column_bytes)
                         data = file.read((high - low) * column_bytes)
-                    yield piece, low, high, np.frombuffer(data, piece.dtype).reshape(high - low, -1)
+                    yield chunk, low, high, np.frombuffer(data, chunk.dtype).reshape(high - low, -1)

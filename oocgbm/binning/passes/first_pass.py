@@ -1,81 +1,73 @@
-"""The first pass over some rows: check them, log their row columns, draw the sample and count the categories."""
+"""The first pass over a piece: checks its rows, logs their row columns, draws the sample and counts the categories."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
 
 import numpy as np
 
 from oocgbm.binning.edges.category_counts import CategoryCounts
 from oocgbm.binning.edges.sample import Sample
-from oocgbm.binning.passes.reading import Cells, Reading, Scanner, Stretch
-from oocgbm.binning.rows.row_columns import RowValues
+from oocgbm.binning.passes.reading import FeatureBatch, OpenPiece, PassReader, PassResult
 from oocgbm.binning.rows.row_log import RowLog
 from oocgbm.readers.source import is_on_gpu
 from oocgbm_storage.journal import Journal
 
 
-class Values:
-    """What bins are made from."""
+class FeatureValues:
+    """What the first pass collects to make bins from: the sampled rows, and the counts of all categories."""
 
-    def __init__(self, scanner: Scanner, sample: Sample) -> None:
+    def __init__(self, reader: PassReader, sample: Sample) -> None:
         self.sample = sample
-        self.counts = CategoryCounts(scanner.roles, scanner.budget.counting)
-        self._budget = scanner.budget
+        self.counts = CategoryCounts(reader.roles, reader.budget.counting)
+        self._budget = reader.budget
 
-    def take(self, cells: Cells, first_feature: int) -> None:
-        for column in cells.categories():
+    def add(self, batch: FeatureBatch) -> None:
+        for column in batch.categories():
             self.counts.count(column)
-        self.sample.picker.extend(cells.first_row + len(cells.values))
-        rows, keys = self.sample.picker.pick(cells.first_row, len(cells.values))
-        step = max(1, self._budget.staging(is_on_gpu(cells.values)) // (8 * len(cells.positions) + 8))
+        self.sample.picker.extend(batch.first_row + len(batch.values))
+        rows, keys = self.sample.picker.pick(batch.first_row, len(batch.values))
+        step = max(1, self._budget.staging(is_on_gpu(batch.values)) // (8 * len(batch.positions) + 8))
+        first_feature = int(batch.features[0]) if len(batch.features) else 0
         for start in range(0, len(rows), step):
-            values = cells.binner.gather(cells.values, cells.positions, rows[start : start + step])
+            values = batch.binner.gather(batch.values, batch.positions, rows[start : start + step])
             self.sample.add(first_feature, keys[start : start + step], values)
 
-
-def survey(scanner: Scanner, stretch: Stretch, values: Values | None, journal: Journal, log: str) -> Reading:
-    """`log` names the new row log, a file of the journal. Where the bins are known already, there are no `values`."""
-    runs = _EvenRuns(len(scanner.roles.features))
-
-    def take(cells: Cells) -> None:
-        if values is not None:
-            values.take(cells, cells.run * runs.length)
-
-    with _logging_rows(journal, log) as take_rows:
-        return scanner.scan(stretch, runs, take, summarize=True, take_rows=take_rows)
+    def finish(self, rows: int) -> None:
+        """Settles the sample and checks the counts, once all of the table's `rows` have been added."""
+        self.sample.picker.extend(rows)
+        self.sample.finish()
+        self.counts.check_fractions()
 
 
-def count_rows(scanner: Scanner, stretch: Stretch) -> int:
-    """Those that stay. The features need reading only if a bad one drops its row."""
-    runs = _EvenRuns(len(scanner.roles.features) if scanner.bad_rows == "skip" else 0)
-    return scanner.scan(stretch, runs, lambda cells: None, summarize=False).rows
-
-
-class _EvenRuns:
-    def __init__(self, features: int) -> None:
-        self._features = np.arange(features)
-        self.length = features  # of all the latest runs but the last
-
-    def __call__(self, most: int | None) -> list[np.ndarray]:
-        self.length = most or max(len(self._features), 1)
-        return np.split(self._features, range(self.length, len(self._features), self.length))
-
-
-@contextlib.contextmanager
-def _logging_rows(journal: Journal, name: str) -> Iterator[Callable[[RowValues], None]]:
-    """Only the log's own failures are the store's: the reader may raise OSError too."""
-
-    def explained(action: Callable[..., Any], *arguments: Any) -> Any:
-        with journal.folder.explain("write", name):
-            return action(*arguments)
-
-    stack = contextlib.ExitStack()
-    log = stack.enter_context(explained(RowLog, journal.folder.path_to_write(name)))
+def run_first_pass(
+    reader: PassReader, piece: OpenPiece, values: FeatureValues | None, journal: Journal, log_name: str
+) -> PassResult:
+    """Fills `values`, which is None if the bins are known already, and writes a row log into the journal's folder."""
+    cut_runs = functools.partial(_even_runs, len(reader.roles.features))
+    take = _ignore if values is None else values.add
+    # Only the log's calls are wrapped, since an OSError from the input is no failure of the store.
+    explained = journal.folder.explain("write", log_name)
+    log = explained(RowLog)(journal.folder.path_to_write(log_name))
     try:
-        yield lambda values: explained(log.add, values)
+        result = reader.read(piece, cut_runs, take, summarize=True, take_rows=explained(log.add))
     except BaseException:
         with contextlib.suppress(OSError):
-            stack.close()
+            log.close()
         raise
-    explained(stack.close)
+    explained(log.close)()
+    return result
+
+
+def count_rows(reader: PassReader, piece: OpenPiece) -> int:
+    """Returns the number of rows that are not skipped. Features are read only if a bad one would skip its row."""
+    features = len(reader.roles.features) if reader.bad_rows == "skip" else 0
+    return reader.read(piece, functools.partial(_even_runs, features), _ignore, summarize=False).rows
+
+
+def _even_runs(features: int, most_columns: int | None) -> list[np.ndarray]:
+    length = most_columns or max(features, 1)
+    return np.split(np.arange(features), range(length, features, length))
+
+
+def _ignore(batch: FeatureBatch) -> None:
+    pass

@@ -1,4 +1,4 @@
-"""The two passes of binning as tasks over the pieces of a source. What the journal has recorded is not done again."""
+"""Runs the two passes of binning as tasks over the pieces of a source. Work that the journal has is not repeated."""
 
 import collections
 import copy
@@ -10,28 +10,44 @@ from typing import Any
 
 import xxhash
 
-from oocgbm.binning.budget import Budget
-from oocgbm.binning.passes.first_pass import Values
-from oocgbm.binning.passes.piece_tasks import FirstPass, SecondPass, count_piece, join_tiles, pack_piece, survey_piece
-from oocgbm.binning.passes.reading import Reading, Scanner, changed_input
-from oocgbm.binning.passes.whole_passes import Plan, StartOver, Surveyed
+from oocgbm.binning.budget import Budget, PlanBudget
+from oocgbm.binning.passes.first_pass import FeatureValues
+from oocgbm.binning.passes.piece_tasks import (
+    FirstPassWork,
+    SecondPassWork,
+    count_piece,
+    join_tiles,
+    pack_piece,
+    read_piece,
+)
+from oocgbm.binning.passes.reading import PassReader, PassResult, changed_input
 from oocgbm.binning.workers import Workers
 from oocgbm.errors import InputError
 from oocgbm.readers.pieces import Spreader, join_small_pieces
-from oocgbm.readers.source import Piece, Source
+from oocgbm.readers.source import Piece, Source, TooLittleMemory
 from oocgbm.runtime.calls import Call, Runner
 from oocgbm.runtime.progress import Task, task
 from oocgbm_kernels.binning import ColumnSummary
 from oocgbm_storage import FeatureTable, StoreWriter
 from oocgbm_storage.journal import Journal
+from oocgbm_storage.locations import Location
 
-# A task costs a few files, and a summary of each column. A kill loses the pieces that are under way.
+# Small pieces cost a few files each and a summary of every column. Large ones lose more work when a run is killed.
 LEAST_PIECE_BYTES = 16 << 20
 _LEAST_PIECE_BYTES_PER_COLUMN = 640
 _USUAL_PIECE_BYTES = 256 << 20
 _PIECES_PER_SLOT = 4
-# The record that a task needs all the memory of its process.
+# The journal has a record of this name once a task has needed all the memory of its process.
 _ALONE = "alone"
+# How many bytes of a block one task joins. A rerun must use the same number, since it decides the records' names.
+_JOINED_BYTES = 64 << 20
+
+# A call, and what to do once it has finished.
+_Step = tuple[Call, Callable[[], None]]
+
+
+class StartOver(Exception):
+    """The first pass must be run again from its start, with fresh `FeatureValues`."""
 
 
 def is_worth_cutting(input_bytes: int | None) -> bool:
@@ -39,6 +55,8 @@ def is_worth_cutting(input_bytes: int | None) -> bool:
 
 
 class PiecePasses:
+    """The passes for a source that can be cut into pieces. It has the methods of `WholePasses`."""
+
     def __init__(self, source: Source, bytes_per_slot: int | None, journal: Journal, workers: Workers) -> None:
         assert source.pieces is not None
         self._journal, self._workers = journal, workers
@@ -58,43 +76,50 @@ class PiecePasses:
         self._weights = [piece.size for piece in self._pieces] if self.rows is None else rows
         self._needs = [piece.needs for piece in self._pieces]
         self._most_tasks = 1 if journal.recover(_ALONE) is not None else max(len(self._pieces), 1)
-        self._starts = [0]  # the first row of each piece that has been surveyed, and of the next
+        self._starts = [0]  # the first row of each piece that the first pass has read, and of the next
 
-    def survey(self, scanner: Scanner, plan: Plan, values: Values | None) -> Surveyed:
-        runner, budget = self._staff(plan)
-        work = FirstPass(dataclasses.replace(scanner, budget=budget), self._journal, self.rows is None)
+    def first_pass(
+        self, reader: PassReader, plan: PlanBudget, values: FeatureValues | None
+    ) -> tuple[PassResult, list[Location]]:
+        runner, budget = self._choose_runner(plan)
+        work = FirstPassWork(dataclasses.replace(reader, budget=budget), self._journal, self.rows is None)
         try:
-            return self._survey(runner, work, values)
-        except InputError as error:
+            return self._read_pieces(runner, work, values)
+        except TooLittleMemory as error:
             # Long lines or many categories may not fit a share of the memory, although they fit the whole.
-            if "host_memory" not in str(error) or self._most_tasks == 1:
+            if self._most_tasks == 1:
                 raise
             self._most_tasks = 1
             self._journal.save(_ALONE, {})
             raise StartOver from error
 
-    def _survey(self, runner: Runner, work: FirstPass, values: Values | None) -> Surveyed:
-        scanner = work.scanner
+    def _read_pieces(
+        self, runner: Runner, work: FirstPassWork, values: FeatureValues | None
+    ) -> tuple[PassResult, list[Location]]:
+        reader = work.reader
         # What a record holds depends on which columns are read as text.
-        self._prefix = f"{self._cut}-{xxhash.xxh3_64_hexdigest(repr(sorted(scanner.roles.as_text)).encode())}"
+        self._prefix = f"{self._cut}-{xxhash.xxh3_64_hexdigest(repr(sorted(reader.roles.as_text)).encode())}"
         self._starts = [0]
-        # The rows that stay in each piece, where that is known.
-        known = [None if scanner.may_skip else piece.rows for piece in self._pieces]
+        # The number of rows that stay in each piece, or None where only reading tells.
+        known = [None if reader.may_skip else piece.rows for piece in self._pieces]
         failure = self._count(runner, work, known) if runner.slots > 1 else None
         if values is not None:
             values.sample.picker.extend(sum(rows or 0 for rows in known))
             work = dataclasses.replace(work, picker=values.sample.picker)
 
-        summary, logs = ColumnSummary.of_no_rows(len(scanner.roles.features)), []
+        summary, logs = ColumnSummary.of_no_rows(len(reader.roles.features)), []
         left = self._work_left(range(len(known)), "rows", *([] if values is None else ["values"]))
-        with self._bar("Reading", left) as bar, closing(runner.run(work, self._surveys(known, left), bar)) as finished:
+        with (
+            self._bar("Reading", left) as bar,
+            closing(runner.run(work, self._first_pass_calls(known, left), bar)) as finished,
+        ):
             for number, _ in enumerate(finished):
                 record = self._journal.load(self._name("rows", number))
-                reading = Reading.from_record(record)
-                if known[number] not in (None, reading.rows):
-                    raise changed_input(f"{known[number]:,} rows in one part of it, then {reading.rows:,}")
-                self._starts.append(self._starts[-1] + reading.rows)
-                summary.add(reading.summary)
+                result = PassResult.from_record(record)
+                if known[number] not in (None, result.rows):
+                    raise changed_input(f"{known[number]:,} rows in one part of it, then {result.rows:,}")
+                self._starts.append(self._starts[-1] + result.rows)
+                summary.add(result.summary)
                 logs.append(self._journal.path_of(record["log"]))
                 if values is not None:
                     record = self._journal.load(self._name("values", number))
@@ -102,24 +127,24 @@ class PiecePasses:
                     values.counts.add_record(record["counts"])
         if failure is not None:
             raise failure
-        return Surveyed(Reading(self._starts[-1], summary, {}), logs)
+        return PassResult(self._starts[-1], summary, {}), logs
 
-    def pack(self, scanner: Scanner, plan: Plan, features: FeatureTable, writer: StoreWriter) -> None:
-        runner, budget = self._staff(plan)
+    def second_pass(self, reader: PassReader, plan: PlanBudget, features: FeatureTable, writer: StoreWriter) -> None:
+        runner, budget = self._choose_runner(plan)
         pieces = []
         for number, piece in enumerate(self._pieces):
             self._journal.forget(self._name("values", number))
             rows = range(self._starts[number], self._starts[number + 1])
             pieces.append(
-                PieceRows(piece, self._needs[number], rows, self._name("bins", number), self._name("rows", number))
+                _PlacedPiece(piece, self._needs[number], rows, self._name("bins", number), self._name("rows", number))
             )
-        work = SecondPass(dataclasses.replace(scanner, budget=budget), writer.bin_files, features)
-        write_tiles(pieces, runner, work, writer)
+        work = SecondPassWork(dataclasses.replace(reader, budget=budget), writer.bin_files, features)
+        _Tiling(pieces, writer).run(runner, work)
 
     def _name(self, kind: str, number: int) -> str:
         return f"{self._prefix}-{kind}-{number}"
 
-    def _staff(self, plan: Plan) -> tuple[Runner, Budget]:
+    def _choose_runner(self, plan: PlanBudget) -> tuple[Runner, Budget]:
         runner, budget = self._workers.for_tasks(plan, self._most_tasks, is_serial=self.rows is None)
         if runner.slots > 1:
             # A copy, like a pickle, leaves behind the open file that the pieces share, which only one thread can read.
@@ -127,7 +152,7 @@ class PiecePasses:
         return runner, budget
 
     def _work_left(self, numbers: Sequence[int], *kinds: str) -> dict[int, int]:
-        """The weight of each piece, or 0 where these records of it are whole. Those that are not are forgotten."""
+        """Returns each piece's weight on the progress bar, or 0 if its records of these `kinds` are intact."""
         left = {}
         with task("Checking earlier work", len(numbers), "pieces") as bar:
             for number in numbers:
@@ -139,10 +164,10 @@ class PiecePasses:
     def _bar(self, step: str, left: dict[int, int]) -> Task:
         return task(step, sum(left.values()), "bytes" if self.rows is None else "rows")
 
-    def _count(self, runner: Runner, work: FirstPass, known: list[int | None]) -> InputError | None:
-        """Fills in `known`, since a piece's sample depends on the number of its first row.
+    def _count(self, runner: Runner, work: FirstPassWork, known: list[int | None]) -> InputError | None:
+        """Counts the rows of the pieces that are None in `known`, since the sample depends on each piece's first row.
 
-        An error is returned and ends the list at its piece, for the survey may find an earlier one.
+        An error in a piece is returned, and ends `known` there: the first pass may still find an earlier error.
         """
         numbers = [number for number, rows in enumerate(known[:-1]) if rows is None]
         if not numbers:
@@ -162,75 +187,58 @@ class PiecePasses:
                 known[number] = self._journal.load(self._name("count", number))["rows"]
         return None
 
-    def _surveys(self, known: Sequence[int | None], left: dict[int, int]) -> Iterator[Call]:
+    def _first_pass_calls(self, known: Sequence[int | None], left: dict[int, int]) -> Iterator[Call]:
         row = 0
         for number, weight in left.items():
             # A runner with one slot has finished the piece before, which therefore needed no count.
             row = self._starts[number] if number < len(self._starts) else row + (known[number - 1] or 0)
             names = (self._name("rows", number), self._name("values", number))
-            yield Call(survey_piece, (*names, self._pieces[number], row), weight, self._needs[number])
-
-
-# What one task joins of a block. A rerun must use the same.
-_JOINED_BYTES = 64 << 20
-
-# A call, and what to do once it has finished.
-_Step = tuple[Call, Callable[[], None]]
+            yield Call(read_piece, (*names, self._pieces[number], row), weight, self._needs[number])
 
 
 @dataclasses.dataclass(frozen=True)
-class PieceRows:
+class _PlacedPiece:
+    """A piece with the rows that it has in the store."""
+
     piece: Piece
-    needs: Any
+    needs: Any  # as `Piece.needs`
     rows: range
-    name: str  # of its record in this pass
-    survey_name: str  # and in the first
-
-
-def write_tiles(pieces: Sequence[PieceRows], runner: Runner, work: SecondPass, writer: StoreWriter) -> None:
-    tiling = _Tiling(pieces, writer)
-    with task("Checking earlier work", len(pieces), "pieces") as bar:
-        left = [0 if tiling.recover(piece, bar) else len(piece.rows) for piece in pieces]
-
-    def run(steps: Iterable[_Step], bar: Task) -> None:
-        endings: collections.deque[Callable[[], None]] = collections.deque()
-
-        def calls() -> Iterator[Call]:
-            for call, ending in steps:
-                endings.append(ending)
-                yield call
-
-        with closing(runner.run(work, calls(), bar)) as finished:
-            for _ in finished:
-                endings.popleft()()
-
-    def packs_and_joins() -> Iterator[_Step]:
-        """Joining as soon as possible keeps the fragments from taking as much room as the store."""
-        for piece, weight in zip(pieces, left, strict=True):
-            yield from tiling.take_joins(weight=0)
-            yield tiling.pack(piece, weight)
-
-    with task("Binning", sum(left), "rows") as bar:
-        run(packs_and_joins(), bar)
-    if tiling.ready:
-        with task("Joining tiles", len(tiling.ready), "pieces") as bar:
-            run(tiling.take_joins(weight=1), bar)
+    name: str  # of its record in the second pass
+    first_pass_name: str
 
 
 class _Tiling:
-    def __init__(self, pieces: Sequence[PieceRows], writer: StoreWriter) -> None:
+    """Steers the second pass. Each piece is packed, and a block that pieces share is joined from their fragments."""
+
+    def __init__(self, pieces: Sequence[_PlacedPiece], writer: StoreWriter) -> None:
         self._writer, self._files, self._journal = writer, writer.bin_files, writer.bin_files.journal
-        self._runs = list(self._files.runs_of_groups(_JOINED_BYTES))
-        # By block that several pieces share: the rows of each fragment, and the name of its piece.
+        self._pieces = pieces
+        self._group_runs = list(self._files.runs_of_groups(_JOINED_BYTES))
+        # For each block that several pieces share: the rows of each fragment, and the name of its piece's record.
         self._fragments: dict[range, list[tuple[range, str]]] = {}
         for piece in pieces:
             for section in filter(self._files.is_fragment, self._files.sections(piece.rows)):
                 self._fragments.setdefault(self._files.block_of(section.start), []).append((section, piece.name))
         self._is_joined: dict[range, bool] = {}
-        self.ready: collections.deque[tuple[range, range]] = collections.deque()  # blocks and runs of groups
+        self._ready: collections.deque[tuple[range, range]] = collections.deque()  # the blocks and groups to join
 
-    def recover(self, piece: PieceRows, bar: Task) -> bool:
-        """Whether an earlier run's work on the piece is all there. If not, it is forgotten."""
+    def run(self, runner: Runner, work: SecondPassWork) -> None:
+        with task("Checking earlier work", len(self._pieces), "pieces") as bar:
+            left = [0 if self._recover(piece, bar) else len(piece.rows) for piece in self._pieces]
+        with task("Binning", sum(left), "rows") as bar:
+            _run_steps(self._packs_and_joins(left), runner, work, bar)
+        if self._ready:
+            with task("Joining tiles", len(self._ready), "pieces") as bar:
+                _run_steps(self._take_joins(weight=1), runner, work, bar)
+
+    def _packs_and_joins(self, weights: Sequence[int]) -> Iterator[_Step]:
+        """Yields each join as early as it can, so that the fragments never take as much room as the store."""
+        for piece, weight in zip(self._pieces, weights, strict=True):
+            yield from self._take_joins(weight=0)
+            yield self._pack(piece, weight)
+
+    def _recover(self, piece: _PlacedPiece, bar: Task) -> bool:
+        """Returns whether an earlier run's work on the piece is complete. If it is not, its record is forgotten."""
         files = self._files
         # Every block is looked at, so that the records of its joins are checked even if this piece has none.
         joined = {section: self._recover_block(section) for section in files.sections(piece.rows)}
@@ -242,7 +250,7 @@ class _Tiling:
         bar.advance()
         return is_whole
 
-    def pack(self, piece: PieceRows, weight: int) -> _Step:
+    def _pack(self, piece: _PlacedPiece, weight: int) -> _Step:
         def end() -> None:
             record = self._journal.load(piece.name)
             for section in self._files.sections(piece.rows):
@@ -250,34 +258,34 @@ class _Tiling:
                 if not self._files.is_fragment(section):
                     self._writer.accept_tiles(section, self._files.groups, record[str(section.start)])
                 elif section.stop == block.stop:
-                    self.ready.extend((block, groups) for groups in self._runs)
+                    self._ready.extend((block, groups) for groups in self._group_runs)
 
-        arguments = (piece.name, piece.survey_name, piece.piece, piece.rows)
+        arguments = (piece.name, piece.first_pass_name, piece.piece, piece.rows)
         return Call(pack_piece, arguments, weight, piece.needs), end
 
-    def take_joins(self, weight: int) -> Iterator[_Step]:
-        while self.ready:
-            yield self._join(*self.ready.popleft(), weight)
+    def _take_joins(self, weight: int) -> Iterator[_Step]:
+        while self._ready:
+            yield self._join(*self._ready.popleft(), weight)
 
     def _join(self, block: range, groups: range, weight: int) -> _Step:
         name, fragments = _join_name(block, groups), self._fragments[block]
 
         def end() -> None:
             self._writer.accept_tiles(block, groups, self._journal.load(name)["checksums"])
-            if groups == self._runs[-1]:
+            if groups == self._group_runs[-1]:
                 for rows, _ in fragments:
                     self._files.discard_fragment(rows)
 
         return Call(join_tiles, (name, fragments, groups), weight), end
 
     def _recover_block(self, section: range) -> bool:
-        """Whether the section is a fragment that is no longer needed."""
+        """Returns whether the section is a fragment of a block that has been joined, and so is no longer needed."""
         if not self._files.is_fragment(section):
             return False
         block = self._files.block_of(section.start)
         if block not in self._is_joined:
             self._is_joined[block] = True
-            for groups in self._runs:
+            for groups in self._group_runs:
                 if self._journal.recover(_join_name(block, groups)) is None or not self._files.has_files(block, groups):
                     self._journal.forget(_join_name(block, groups))
                     self._is_joined[block] = False
@@ -286,3 +294,16 @@ class _Tiling:
 
 def _join_name(block: range, groups: range) -> str:
     return f"joined-{block.start}-{groups.start}"
+
+
+def _run_steps(steps: Iterable[_Step], runner: Runner, work: SecondPassWork, bar: Task) -> None:
+    endings: collections.deque[Callable[[], None]] = collections.deque()
+
+    def calls() -> Iterator[Call]:
+        for call, ending in steps:
+            endings.append(ending)
+            yield call
+
+    with closing(runner.run(work, calls(), bar)) as finished:
+        for _ in finished:
+            endings.popleft()()

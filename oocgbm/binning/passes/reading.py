@@ -1,4 +1,4 @@
-"""One reading of some consecutive parts of a source. Both passes of binning are made of this."""
+"""Reads one piece of the input and hands on its batches. Both passes of binning read in this way."""
 
 import contextlib
 import dataclasses
@@ -21,30 +21,35 @@ from oocgbm.runtime.user_text import quote
 from oocgbm_kernels.binning import Binner, ColumnSummary
 from oocgbm_kernels.cpu.binning import CpuBinner
 
-# LightGBM and its model files hold a code in 32 bits.
-_CODES = 2**31
+# LightGBM and its model files hold a category code in 32 bits.
+_CODE_LIMIT = 2**31
+
+# Divides the features that are read into *runs*, each of which is read from a part in one go. The argument is the most
+# columns that a run may have, or None for no limit. A run is an array of indices into `ColumnRoles.features`.
+CutRuns = Callable[[int | None], Sequence[np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Cells:
-    """Some rows of some features. Rows that are skipped are not among them, and have no number."""
+class FeatureBatch:
+    """One batch of one run of features. Skipped rows have been removed, and row numbers do not count them."""
 
-    values: Any  # as in `Batch`
-    positions: np.ndarray  # where in `values` each feature of the run is
+    values: Any  # a NumPy or CuPy matrix, as in `Batch`
+    features: np.ndarray  # the run: indices into `ColumnRoles.features`
+    positions: np.ndarray  # the column of `values` that holds each of those features
     first_row: int
-    run: int  # the number of the run of features
-    part_rows: int | None
+    run_number: int
+    part_rows: int | None  # the rows of the whole part, if they are known
     binner: Binner  # for the device that `values` is on
-    categories: Callable[[], Iterator[CategoryColumn]]  # made one at a time, and only if asked for
+    categories: Callable[[], Iterator[CategoryColumn]]  # yields the categorical features, one at a time
 
 
 @dataclasses.dataclass
-class Reading:
-    """What a scan saw."""
+class PassResult:
+    """What one pass saw in a piece or a whole table. The two passes must see the same."""
 
     rows: int
-    summary: ColumnSummary  # by feature that is read
-    digests: dict[str, str]  # of the labels, the weights and the initial scores
+    summary: ColumnSummary  # of each feature that is read
+    digests: dict[str, str]  # hashes of the labels, the weights and the initial scores
 
     def to_record(self) -> dict[str, Any]:
         return {**vars(self), "summary": vars(self.summary)}
@@ -55,8 +60,8 @@ class Reading:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stretch:
-    """What a scan reads: a whole source, or one piece."""
+class OpenPiece:
+    """A piece that is about to be read, with its progress callback. A source that is not cut is a single piece."""
 
     parts: Generator[Part, None, None]
     first_row: int
@@ -64,62 +69,61 @@ class Stretch:
     counts_bytes: bool = False  # whether progress is in bytes of text, and not in rows
 
 
-# Given the most columns that a part should be asked for, or None for any number: indices into `ColumnRoles.features`.
-Runs = Callable[[int | None], Sequence[np.ndarray]]
-
-
 @dataclasses.dataclass(frozen=True)
-class Scanner:
-    """How to read a source. It pickles, and any number of threads may scan with it."""
+class PassReader:
+    """Reads the pieces of one source for a pass. It can be pickled, and any number of threads may share it."""
 
     roles: ColumnRoles
     row_columns: RowColumns
     bad_rows: str
-    may_change: bool
+    may_change: bool  # whether the source might give other values in the second pass
     budget: Budget
 
     @property
     def may_skip(self) -> bool:
         return self.bad_rows == "skip" or self.row_columns.may_skip
 
-    def scan(
+    def read(
         self,
-        stretch: Stretch,
-        runs: Runs,
-        take: Callable[[Cells], None],
+        piece: OpenPiece,
+        cut_runs: CutRuns,
+        take: Callable[[FeatureBatch], None],
         *,
         summarize: bool,
         take_rows: Callable[[RowValues], None] | None = None,
-    ) -> Reading:
-        scan = _Scan(self, stretch, take, take_rows, summarize)
-        with contextlib.closing(stretch.parts) as parts:
+    ) -> PassResult:
+        """Gives the piece's features to `take`, and its labels and other row columns to `take_rows`."""
+        reading = _Reading(self, piece, take, take_rows, summarize)
+        with contextlib.closing(piece.parts) as parts:
             for part in parts:
-                scan.read_part(part, runs(part.most_columns(self.budget.reading)))
-        digests = {name: digest.hexdigest() for name, digest in scan.digests.items()}
-        return Reading(scan.next_row - stretch.first_row, scan.summary, digests)
+                reading.read_part(part, cut_runs(part.most_columns(self.budget.reading)))
+        digests = {name: digest.hexdigest() for name, digest in reading.digests.items()}
+        return PassResult(reading.next_row - piece.first_row, reading.summary, digests)
 
 
-class _Scan:
+class _Reading:
+    """The state of one call of `PassReader.read`."""
+
     def __init__(
         self,
-        scanner: Scanner,
-        stretch: Stretch,
-        take: Callable[[Cells], None],
+        reader: PassReader,
+        piece: OpenPiece,
+        take: Callable[[FeatureBatch], None],
         take_rows: Callable[[RowValues], None] | None,
         summarize: bool,
     ) -> None:
-        self.next_row = stretch.first_row
-        self.summary = ColumnSummary.of_no_rows(len(scanner.roles.features))
+        self.next_row = piece.first_row
+        self.summary = ColumnSummary.of_no_rows(len(reader.roles.features))
         self.digests: dict[str, xxhash.xxh3_64] = {}
-        self._roles, self._row_columns, self._budget = scanner.roles, scanner.row_columns, scanner.budget
+        self._roles, self._row_columns, self._budget = reader.roles, reader.row_columns, reader.budget
         self._names = {column: pa.array(some, pa.large_string()) for column, some in self._roles.names_by_code.items()}
         as_text = self._roles.as_text.union(self._names)
-        self._rules = ReadRules(as_text, bad_rows=scanner.bad_rows, may_be_text=self._roles.may_be_text)
-        self._stretch, self._take, self._take_rows, self._summarizes = stretch, take, take_rows, summarize
-        self._binners: dict[int | None, Binner] = {None: CpuBinner(scanner.budget.threads)}
+        self._rules = ReadRules(as_text, bad_rows=reader.bad_rows, may_be_text=self._roles.may_be_text)
+        self._piece, self._take, self._take_rows, self._summarizes = piece, take, take_rows, summarize
+        self._binners: dict[int | None, Binner] = {None: CpuBinner(reader.budget.threads)}
 
     def read_part(self, part: Part, runs: Sequence[np.ndarray]) -> None:
-        """The row columns come with the first run, and say which rows stay."""
+        """Reads the part once for each run. The row columns come with the first run, and decide which rows stay."""
         part_start, keep = self.next_row, None
         for number, run in enumerate(runs):
             columns, rules = self._roles.columns[run], self._rules
@@ -127,116 +131,105 @@ class _Scan:
                 columns = np.concatenate([columns, self._row_columns.columns])
                 rules = dataclasses.replace(rules, verbatim=self._row_columns.verbatim)
             self.next_row, read = part_start, 0
-            for block in self._roles.expectations.batches(part, columns, self._budget.reading, rules):
+            for batch in self._roles.expectations.batches(part, columns, self._budget.reading, rules):
                 if number > 0:
-                    staying = None if keep is None else keep[read : read + block.rows]
-                    self._note_bad_rows(block)
-                elif (staying := self._take_row_columns(block)) is not None and len(runs) > 1:
+                    staying = None if keep is None else keep[read : read + batch.rows]
+                    # A later run skips no row, but it may read bad fields as missing.
+                    if batch.bad_rows and self._take_rows:
+                        self._take_rows(RowValues(0, None, {}, "", batch.path, bad_rows=batch.bad_rows))
+                elif (staying := self._take_row_columns(batch)) is not None and len(runs) > 1:
                     keep = np.ones(part.rows or 0, bool) if keep is None else keep
-                    keep[read : read + block.rows] = staying
+                    keep[read : read + batch.rows] = staying
                 rows_before = self.next_row
-                for rows in self._staying_rows(block, staying):
-                    self._take_cells(self._with_codes(rows, run), run, number, part.rows)
-                read, taken = read + block.rows, self.next_row - rows_before
-                share = taken * (number + 1) // len(runs) - taken * number // len(runs)
-                self._stretch.advance(block.text_bytes if self._stretch.counts_bytes else share)
+                for rows in self._staying_rows(batch, staying):
+                    self._take_features(self._with_codes(rows, run), run, number, part.rows)
+                read, stayed = read + batch.rows, self.next_row - rows_before
+                share = stayed * (number + 1) // len(runs) - stayed * number // len(runs)
+                self._piece.advance(batch.text_bytes if self._piece.counts_bytes else share)
 
-    def _take_row_columns(self, block: Batch) -> np.ndarray | None:
-        values = self._row_columns.take(block)
+    def _take_row_columns(self, batch: Batch) -> np.ndarray | None:
+        """Hands on the batch's row columns. Returns a mask of the rows that stay, or None if all do."""
+        values = self._row_columns.take(batch)
         for name, numbers in values.numbers.items():
             self.digests.setdefault(name, xxhash.xxh3_64()).update(numbers.data)
         if self._take_rows:
             self._take_rows(values)
         return values.keep
 
-    def _note_bad_rows(self, block: Batch) -> None:
-        """Of a later run. Only fields that were read as missing can turn up there."""
-        if block.bad_rows and self._take_rows:
-            self._take_rows(RowValues(0, None, {}, "", block.path, bad_rows=block.bad_rows))
-
-    def _staying_rows(self, block: Batch, keep: np.ndarray | None) -> Iterator[Batch]:
-        """A block may be a view of any size, so it is copied a little at a time."""
+    def _staying_rows(self, batch: Batch, keep: np.ndarray | None) -> Iterator[Batch]:
+        """Yields the rows that `keep` marks. A batch may be a view of any size, so it is copied a little at a time."""
         if keep is None:
-            yield from [block] if block.rows else []
+            yield from [batch] if batch.rows else []
             return
-        staying, on_gpu = np.flatnonzero(keep), is_on_gpu(block.values)
-        step = max(1, self._budget.staging(on_gpu) // 2 // (8 * block.values.shape[1] + 8))
+        staying, on_gpu = np.flatnonzero(keep), is_on_gpu(batch.values)
+        step = max(1, self._budget.staging(on_gpu) // 2 // (8 * batch.values.shape[1] + 8))
         for start in range(0, len(staying), step):
             rows = staying[start : start + step]
-            with block.values.device if on_gpu else contextlib.nullcontext():
-                values = block.values[rows]
-            yield dataclasses.replace(block, values=values, place=functools.partial(_place_among, block, rows))
+            with batch.values.device if on_gpu else contextlib.nullcontext():
+                values = batch.values[rows]
+            yield dataclasses.replace(batch, values=values, place=functools.partial(_place_among, batch, rows))
 
-    def _with_codes(self, block: Batch, run: np.ndarray) -> Batch:
+    def _with_codes(self, batch: Batch, run: np.ndarray) -> Batch:
+        """Returns the batch with codes in place of the text in the columns of `ColumnRoles.names_by_code`."""
         columns = self._roles.columns
-        named = [index for index in block.dictionaries if index < len(run) and columns[run[index]] in self._names]
+        named = [index for index in batch.dictionaries if index < len(run) and columns[run[index]] in self._names]
         if not named:
-            return block
-        values, dictionaries = block.values.copy(), dict(block.dictionaries)
+            return batch
+        values, dictionaries = batch.values.copy(), dict(batch.dictionaries)
         for index in named:
-            cells = values[:, block.positions[index]]
+            cells = values[:, batch.positions[index]]
             cells[:] = codes_of_names(cells, dictionaries.pop(index), self._names[columns[run[index]]])
-        return dataclasses.replace(block, values=values, dictionaries=dictionaries)
+        return dataclasses.replace(batch, values=values, dictionaries=dictionaries)
 
-    def _take_cells(self, block: Batch, run: np.ndarray, number: int, part_rows: int | None) -> None:
-        binner, positions = self._binner(block.values), block.positions[: len(run)]
+    def _take_features(self, batch: Batch, run: np.ndarray, number: int, part_rows: int | None) -> None:
+        binner, positions = self._binner(batch.values), batch.positions[: len(run)]
         if self._summarizes:
-            summary = binner.summarize(block.values, positions, self.next_row)
-            # The cells of a text column depend on where the block was cut.
-            for index, dictionary in block.dictionaries.items():
+            summary = binner.summarize(batch.values, positions, self.next_row)
+            # A text column's cells index the batch's own dictionary, so its checksum is made from the texts.
+            for index, dictionary in batch.dictionaries.items():
                 if index < len(run):
-                    summary.checksum[index] = text_checksum(_codes(_column(block, index)), dictionary, self.next_row)
+                    summary.checksum[index] = text_checksum(_codes(_column(batch, index)), dictionary, self.next_row)
             self.summary.add(summary, run)
-        categories = functools.partial(self._category_columns, block, run)
-        self._take(Cells(block.values, positions, self.next_row, number, part_rows, binner, categories))
-        self.next_row += block.rows
+        categories = functools.partial(self._category_columns, batch, run)
+        self._take(FeatureBatch(batch.values, run, positions, self.next_row, number, part_rows, binner, categories))
+        self.next_row += batch.rows
 
-    def _category_columns(self, block: Batch, run: np.ndarray) -> Iterator[CategoryColumn]:
+    def _category_columns(self, batch: Batch, run: np.ndarray) -> Iterator[CategoryColumn]:
         for index in np.flatnonzero(self._roles.categorical[run]).tolist():
-            cells, feature = _column(block, index), int(run[index])
-            for row in np.flatnonzero(cells >= _CODES)[:1]:
-                name = self._roles.names[self._roles.features[feature]]
+            cells, feature = _column(batch, index), int(run[index])
+            for row in np.flatnonzero(cells >= _CODE_LIMIT)[:1]:
                 raise InputError(
-                    f"{block.place(row)}: {cells[row]:.17g} in the categorical column {quote(name)} is too large for a "
-                    f"code; give numbers below {_CODES:,}, or text, or leave the column out of categorical_feature"
+                    f"{batch.place(row)}: {cells[row]:.17g} in the categorical column "
+                    f"{quote(self._roles.name_of(feature))} is too large for a code; give numbers below "
+                    f"{_CODE_LIMIT:,}, or text, or leave the column out of categorical_feature"
                 )
-            nans = int(np.isnan(cells).sum())
-            yield CategoryColumn(feature, _codes(cells), block.dictionaries.get(index), nans, cells)
+            yield CategoryColumn(feature, cells, _codes(cells), batch.dictionaries.get(index))
 
     def _binner(self, values: Any) -> Binner:
         device_id = values.device.id if is_on_gpu(values) else None
         if device_id is not None and device_id not in self._binners:
-            from oocgbm_kernels.cuda.binning import CudaBinner
+            from oocgbm.runtime.devices import open_gpu_binner  # loads the training kernels, which binning does not use
 
             self._budget.check_gpu()
-            self._binners[device_id] = CudaBinner(device_id, self._budget.threads)
+            self._binners[device_id] = open_gpu_binner(device_id, self._budget.threads)
         return self._binners[device_id]
 
 
-def _place_among(block: Batch, rows: np.ndarray, row: int) -> str:
-    return block.place(int(rows[row]))
+def _place_among(batch: Batch, rows: np.ndarray, row: int) -> str:
+    return batch.place(int(rows[row]))
 
 
-def _column(block: Batch, index: int) -> np.ndarray:
-    return host_columns(block.values, block.positions[index : index + 1])[:, 0]
+def _column(batch: Batch, index: int) -> np.ndarray:
+    return host_columns(batch.values, batch.positions[index : index + 1])[:, 0]
 
 
 def _codes(cells: np.ndarray) -> np.ndarray:
-    """Truncated, as in LightGBM."""
+    """Returns the cells as category codes: truncated as in LightGBM, and -1 where missing or negative."""
     return np.fmax(cells, -1).astype(np.int64)
 
 
-def check_same_rows(first: Reading, second: Reading, roles: ColumnRoles) -> None:
-    differing = np.flatnonzero(first.summary.checksum != second.summary.checksum)
-    if first.rows != second.rows:
-        raise changed_input(f"{first.rows:,} rows, then {second.rows:,}")
-    if len(differing):
-        raise changed_input(f"other values in {roles.names[roles.features[differing[0]]]!r}")
-    if first.digests != second.digests:
-        raise changed_input("other labels or weights")
-
-
 def changed_input(difference: str) -> InputError:
+    """Returns the error for input that differs between the passes."""
     return InputError(
         f"the data changed between the two passes of binning ({difference}); files must stay as they are, "
         "a lazy frame whose order varies must be persisted or sorted, "

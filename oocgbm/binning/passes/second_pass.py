@@ -1,4 +1,4 @@
-"""The second pass over some rows: turn values into packed bins, and write them while the next ones are made."""
+"""The second pass over a piece: turns values into packed bins, and writes them while the next ones are made."""
 
 import dataclasses
 import functools
@@ -9,29 +9,30 @@ import numpy as np
 
 from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.category_rule import CategoryLookup
-from oocgbm.binning.passes.reading import Cells, Reading, Scanner, Stretch, changed_input, check_same_rows
+from oocgbm.binning.passes.reading import FeatureBatch, OpenPiece, PassReader, PassResult, changed_input
+from oocgbm.columns.roles import ColumnRoles
 from oocgbm.readers.source import is_on_gpu
 from oocgbm_kernels.binning import GROUP_WORDS, WORD_BYTES, BinLayout, Binner, Packer
 from oocgbm_storage import GROUP_BYTES, FeatureTable
 
-# As `BinWriter.write_bins`.
+# Takes the first row, the first group and the packed bins, as `BinWriter.write_bins` does.
 WriteBins = Callable[[int, int, np.ndarray], None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class GroupRun:
-    """Consecutive groups that are packed together."""
+class _GroupRun:
+    """Consecutive 32-byte groups of the packed row, whose features are read and packed together."""
 
     first_group: int
     layout: BinLayout
-    members: np.ndarray  # by slot: an index into the features that are read
+    features: np.ndarray  # for each slot of the layout, an index into the features that are read
 
 
-def plan_runs(table: FeatureTable, features: np.ndarray, most_columns: int | None) -> list[GroupRun]:
+def _plan_runs(table: FeatureTable, features: np.ndarray, most_columns: int | None) -> list[_GroupRun]:
     """Cuts the groups into runs that hold at most `most_columns` of `features`, or are a single group."""
     first_bits = table.byte_offset[features] * 8 + table.bit_shift[features]
-    members = np.argsort(first_bits)
-    features, first_bits = features[members], first_bits[members]
+    order = np.argsort(first_bits)
+    features, first_bits = features[order], first_bits[order]
     groups = len(table.group_widths)
     word_starts = np.searchsorted(first_bits, np.arange(groups * GROUP_WORDS + 1) * WORD_BYTES * 8)
     # The binner sees a categorical feature as one bin, and so leaves its bits 0.
@@ -45,14 +46,14 @@ def plan_runs(table: FeatureTable, features: np.ndarray, most_columns: int | Non
     )
 
     group_starts = word_starts[::GROUP_WORDS]
+    most_slots = len(features) if most_columns is None else most_columns
     runs, first = [], 0
     while first < groups:
-        most_slots = len(features) if most_columns is None else most_columns
         stop = max(first + 1, int(np.searchsorted(group_starts, group_starts[first] + most_slots, "right")) - 1)
         slots = slice(group_starts[first], group_starts[stop])
         words = word_starts[first * GROUP_WORDS : stop * GROUP_WORDS + 1] - slots.start
         shifts, nans, starts, counts = (array[slots] for array in by_slot)
-        runs.append(GroupRun(first, BinLayout(words, shifts, nans, starts, counts, table.edges), members[slots]))
+        runs.append(_GroupRun(first, BinLayout(words, shifts, nans, starts, counts, table.edges), order[slots]))
         first = stop
     return runs
 
@@ -63,69 +64,67 @@ class _CategoryPacker:
     def __init__(self, table: FeatureTable, lookups: dict[int, tuple[int, CategoryLookup]]) -> None:
         self._table, self._lookups = table, lookups
         self.bytes_per_row = 2 * len(lookups)
-        self._held: list[tuple[int, int, np.ndarray]] = []
+        self._waiting: list[tuple[int, int, np.ndarray]] = []
 
-    def look_up(self, cells: Cells) -> dict[int, np.ndarray]:
-        """The bins, by feature of the table."""
+    def look_up(self, batch: FeatureBatch) -> dict[int, np.ndarray]:
+        """Returns the bins of the batch's categorical features, by their numbers in the feature table."""
         found = {}
-        for column in cells.categories():
+        for column in batch.categories():
             feature, lookup = self._lookups[column.feature]
             found[feature] = lookup.bins(column.codes, column.dictionary)
         return found
 
     def hold(self, bins: dict[int, np.ndarray], rows: slice, at_row: int) -> None:
-        self._held += [(feature, at_row, values[rows]) for feature, values in bins.items()]
+        self._waiting += [(feature, at_row, values[rows]) for feature, values in bins.items()]
 
     def add_to(self, packed: np.ndarray, first_group: int) -> None:
+        """Writes the waiting bins into `packed`, whose numerical features the binner has filled in."""
         table = self._table
-        for feature, at_row, bins in self._held:
+        for feature, at_row, bins in self._waiting:
             group, byte = divmod(int(table.byte_offset[feature]), GROUP_BYTES)
             rows = packed[group - first_group, at_row : at_row + len(bins)]
             if table.bits[feature] == 16:
                 rows.view("<u2")[:, byte // 2] = bins
             else:
                 rows[:, byte] |= bins.astype(np.uint8) << table.bit_shift[feature]
-        self._held = []
+        self._waiting = []
 
 
 class _RowWriter:
-    """Collects packed rows until a write is worth its while, then hands them to a thread."""
+    """Collects packed rows until there are enough for an efficient write, then hands them to a thread."""
 
     def __init__(
         self, write: WriteBins, categories: _CategoryPacker, background: ThreadPoolExecutor, budget: Budget
     ) -> None:
-        self._categories = categories
-        self._write = write
-        self._background = background
-        self._budget = budget
+        self._write, self._categories, self._background, self._budget = write, categories, background, budget
         self._writing: Future[None] | None = None
         self._packer: Packer | None = None
-        self._packing: tuple[GroupRun, Binner] | None = None
-        self._first_row = self._held_rows = self._capacity = 0
+        self._packing: tuple[_GroupRun, Binner] | None = None
+        self._first_row = self._waiting_rows = self._capacity = 0
 
-    def add_bins(self, run: GroupRun, cells: Cells, expected_rows: int) -> None:
-        """`expected_rows` is how many rows of this run will come in one go."""
-        if self._packing != (run, cells.binner):
+    def add_bins(self, run: _GroupRun, batch: FeatureBatch, expected_rows: int) -> None:
+        """Packs a batch. `expected_rows` is how many rows will come before the run changes, and sizes the buffer."""
+        if self._packing != (run, batch.binner):
             self.finish()
-            self._packing, self._first_row = (run, cells.binner), cells.first_row
-            most_rows = self._budget.staging(is_on_gpu(cells.values)) // (
+            self._packing, self._first_row = (run, batch.binner), batch.first_row
+            most_rows = self._budget.staging(is_on_gpu(batch.values)) // (
                 run.layout.groups * GROUP_BYTES + self._categories.bytes_per_row
             )
             self._capacity = max(1, min(most_rows, expected_rows))
-            self._packer = cells.binner.packer(run.layout, self._capacity)
+            self._packer = batch.binner.packer(run.layout, self._capacity)
         assert self._packer is not None
-        start, category_bins = 0, self._categories.look_up(cells)
-        while start < len(cells.values):
-            stop = min(len(cells.values), start + self._capacity - self._held_rows)
-            self._packer.pack(cells.values[start:stop], cells.positions, self._held_rows)
-            self._categories.hold(category_bins, slice(start, stop), self._held_rows)
-            self._held_rows += stop - start
+        start, category_bins = 0, self._categories.look_up(batch)
+        while start < len(batch.values):
+            stop = min(len(batch.values), start + self._capacity - self._waiting_rows)
+            self._packer.pack(batch.values[start:stop], batch.positions, self._waiting_rows)
+            self._categories.hold(category_bins, slice(start, stop), self._waiting_rows)
+            self._waiting_rows += stop - start
             start = stop
-            if self._held_rows == self._capacity:
+            if self._waiting_rows == self._capacity:
                 self._flush()
 
     def finish(self) -> None:
-        if self._held_rows:
+        if self._waiting_rows:
             self._flush()
         self._wait()
         self._packer = self._packing = None
@@ -133,49 +132,59 @@ class _RowWriter:
     def _flush(self) -> None:
         assert self._packer is not None
         assert self._packing is not None
-        packed = self._packer.fetch(self._held_rows)
+        packed = self._packer.fetch(self._waiting_rows)
         self._wait()
         first_group = self._packing[0].first_group
         self._categories.add_to(packed, first_group)
         self._writing = self._background.submit(self._write, self._first_row, first_group, packed)
-        self._first_row, self._held_rows = self._first_row + self._held_rows, 0
+        self._first_row, self._waiting_rows = self._first_row + self._waiting_rows, 0
 
     def _wait(self) -> None:
         if self._writing is not None:
             self._writing.result()
 
 
-class Packing:
-    """What every stretch of rows is packed with. Any number of threads may share it."""
+class SecondPass:
+    """Packs the values of pieces into the bins of a feature table. Any number of threads may share it."""
 
-    def __init__(self, scanner: Scanner, table: FeatureTable) -> None:
-        self.scanner, self._table = scanner, table
-        features = scanner.roles.features
-        self._plan = functools.lru_cache(1)(functools.partial(plan_runs, table, features))
+    def __init__(self, reader: PassReader, table: FeatureTable) -> None:
+        self.reader, self._table = reader, table
+        features = reader.roles.features
+        self._plan = functools.lru_cache(1)(functools.partial(_plan_runs, table, features))
         self._lookups = {
             index: (features[index], CategoryLookup(table.categories[features[index]]))
             for index in np.flatnonzero(table.categorical[features]).tolist()
         }
 
-    def pack(self, stretch: Stretch, first_pass: Reading, write: WriteBins) -> None:
-        scanner, stop = self.scanner, stretch.first_row + first_pass.rows
-        runs: list[GroupRun] = []
+    def run(self, piece: OpenPiece, first_pass: PassResult, write: WriteBins) -> None:
+        """Packs and writes one piece, and checks that it has the rows that its first pass saw."""
+        reader, stop = self.reader, piece.first_row + first_pass.rows
+        runs: list[_GroupRun] = []
 
         def cut_runs(most_columns: int | None) -> list[np.ndarray]:
-            takes_all = most_columns is None or most_columns >= len(scanner.roles.features)
+            takes_all = most_columns is None or most_columns >= len(reader.roles.features)
             runs[:] = self._plan(None if takes_all else most_columns)
-            return [run.members for run in runs]
+            return [run.features for run in runs]
 
         with ThreadPoolExecutor(1, "oocgbm-write") as background:
-            rows = _RowWriter(write, _CategoryPacker(self._table, self._lookups), background, scanner.budget)
+            rows = _RowWriter(write, _CategoryPacker(self._table, self._lookups), background, reader.budget)
 
-            def take(cells: Cells) -> None:
-                if cells.first_row + len(cells.values) > stop:
+            def take(batch: FeatureBatch) -> None:
+                if batch.first_row + len(batch.values) > stop:
                     raise changed_input(f"{first_pass.rows:,} rows, then more")
-                in_one_go = cells.part_rows if len(runs) > 1 else None
-                rows.add_bins(runs[cells.run], cells, in_one_go or stop - cells.first_row)
+                in_one_go = batch.part_rows if len(runs) > 1 else None
+                rows.add_bins(runs[batch.run_number], batch, in_one_go or stop - batch.first_row)
 
-            second_pass = scanner.scan(stretch, cut_runs, take, summarize=scanner.may_change)
+            second_pass = reader.read(piece, cut_runs, take, summarize=reader.may_change)
             rows.finish()
-        if scanner.may_change or second_pass.rows != first_pass.rows:
-            check_same_rows(first_pass, second_pass, scanner.roles)
+        if reader.may_change or second_pass.rows != first_pass.rows:
+            _check_same_rows(first_pass, second_pass, reader.roles)
+
+
+def _check_same_rows(first: PassResult, second: PassResult, roles: ColumnRoles) -> None:
+    if first.rows != second.rows:
+        raise changed_input(f"{first.rows:,} rows, then {second.rows:,}")
+    for feature in np.flatnonzero(first.summary.checksum != second.summary.checksum)[:1]:
+        raise changed_input(f"other values in {roles.name_of(feature)!r}")
+    if first.digests != second.digests:
+        raise changed_input("other labels or weights")

@@ -17,13 +17,13 @@ _SKIPPING = ("bad_rows", "missing_label")
 
 @dataclasses.dataclass(frozen=True)
 class InputRows:
-    """The input had `count` rows, of which `stored` are left. `origin` names the table in messages."""
+    """Which rows of a table's input are in its store, and which were skipped."""
 
-    origin: str
-    count: int
-    stored: int
-    read_skipped: Callable[[int, int], np.ndarray] | None = None
-    settings: str = ""  # those that let binning skip rows, such as "bad_rows=skip"
+    origin: str  # names the table in messages
+    count: int  # the rows of the input
+    stored: int  # the rows that were not skipped
+    read_skipped: Callable[[int, int], np.ndarray] | None = None  # marks the skipped rows from a start to a stop
+    settings: str = ""  # the parameters that let binning skip rows, such as "bad_rows=skip"
     is_known: bool = True  # False if the store may have skipped rows and does not record which
 
     @classmethod
@@ -43,15 +43,18 @@ class InputRows:
 
     @functools.cached_property
     def staying(self) -> RowSelection:
-        """The rows that are stored, in the input's numbers."""
+        """The rows that are stored, by their numbers in the input."""
         return RowRule(self._stays, 0, self.count).compact() if self.count > self.stored else RowRange(0, self.count)
 
     def numbering_of(self, length: int | None) -> str | None:
-        """The value of `row_numbers` for something that has an entry for each row, if its length tells."""
+        """Returns the value of `row_numbers` that suits an array of this length, or None if neither does."""
         return "stored" if length == self.stored else "input" if length == self.count else None
 
     def counted_as(self, row_numbers: str | None, subject: str) -> "InputRows":
-        """The rows that the numbers in `subject` count, by the parameter `row_numbers`. None leaves that open."""
+        """Returns the rows that the row numbers in `subject` refer to: the input's, or only the stored ones.
+
+        The parameter `row_numbers` decides. If it is None and rows were skipped, the user is asked to give it.
+        """
         if row_numbers == "stored" or not self.may_have_gaps:
             return InputRows(self.origin, self.stored, self.stored)
         if not self.is_known:
@@ -67,17 +70,17 @@ class InputRows:
         return self
 
     def to_stored(self, chosen: RowSelection) -> RowSelection:
-        """The stored rows among these rows of the input, in the store's numbers. There may be none."""
+        """Returns the store's numbers of the `chosen` input rows, without the skipped ones. It may be empty."""
         return self.staying.positions_of(chosen) if self.count > self.stored else chosen
 
     def without_skipped(self, values: np.ndarray) -> np.ndarray:
-        """Of a value for each row of the input, those of the stored rows. Any other array is returned as it came."""
+        """Drops the skipped rows from an array with an entry for each input row. Other arrays are left as they are."""
         if not self.has_gaps or values.shape[:1] != (self.count,):
             return values
         return self.staying.gather(lambda start, stop: values[start:stop])
 
     def rows_beside(self, other: "InputRows", row_numbers: str | None = None) -> RowSelection | None:
-        """The stored rows of `other` that go beside these stored rows. None if the two have different rows."""
+        """Returns the stored rows of `other` that line up with these stored rows, or None if the row counts differ."""
         are_both_cut = self.may_have_gaps and other.may_have_gaps and row_numbers != "stored"
         if self.stored == other.stored and not are_both_cut:
             return RowRange(0, other.stored)

@@ -1,4 +1,4 @@
-"""Takes from a block what belongs to its rows and is not binned: labels, weights, scores, query ids, kept columns."""
+"""Takes the row columns from a batch, and checks them: labels, weights, initial scores, query ids, kept columns."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from oocgbm.columns.labels import LabelTexts, encode_text_label, read_text_labels
 from oocgbm.columns.plink_raw import check_phenotypes, is_plink_phenotype
@@ -15,6 +16,7 @@ from oocgbm.params import Params
 from oocgbm.readers.source import BadRow, Batch, ColumnKind, Source, host_columns, is_on_gpu
 from oocgbm.readers.typed.matrix import TEXT_KINDS
 from oocgbm.readers.values.arrow_columns import as_names, as_one_array, kind_of
+from oocgbm.readers.values.strings import PLAIN, Spelling, as_words, read_numbers
 from oocgbm_storage.locations import Location
 
 MOST_LISTED_ROWS = 5
@@ -22,12 +24,12 @@ MOST_LISTED_ROWS = 5
 
 @dataclasses.dataclass
 class RowValues:
-    """Of the rows of one block that stay."""
+    """The row columns of one batch, without the rows that are skipped."""
 
     rows: int
-    keep: np.ndarray | None  # bool by row of the block; None if all stay
+    keep: np.ndarray | None  # marks the rows of the batch that stay; None if all do
     numbers: dict[str, np.ndarray]  # float64: "label" and "weight" [rows], "init_score" [rows, K]
-    place: str  # of the block's first row
+    place: str  # of the batch's first row
     path: Location | None
     label_texts: LabelTexts | None = None  # where the label is read as text
     query_ids: pa.Array | None = None
@@ -37,7 +39,7 @@ class RowValues:
 
 
 class RowColumns:
-    """It pickles small. `given` names the columns that come as arrays, and so are not taken from the source."""
+    """Takes the row columns from batches. `given` names those that the caller has as arrays, which are not taken."""
 
     def __init__(self, source: Source, roles: ColumnRoles, params: Params, given: Collection[str] = ()) -> None:
         wanted: dict[str, Sequence[Any]] = {
@@ -47,30 +49,32 @@ class RowColumns:
             "init_score": list(roles.init_scores),
         }
         found = {name: columns for name, columns in wanted.items() if columns and None not in columns}
-        self._roles = {name: columns for name, columns in found.items() if name not in given}
+        self._columns_by_role = {name: columns for name, columns in found.items() if name not in given}
         self._given = frozenset(given)
         missing_values = tuple(source.text_options.get("missing_values", params.missing_values))
         # An id is never missing, whatever it looks like.
         self._missing_by_kept = {name: () if name == roles.id_name else missing_values for name in roles.kept}
-        # To be asked for after the features, as the last columns.
-        self.columns = np.unique([column for columns in self._roles.values() for column in columns]).astype(np.int64)
+        # The caller must ask the source for these columns last, after the features.
+        self.columns = np.unique([column for columns in self._columns_by_role.values() for column in columns]).astype(
+            np.int64
+        )
         self.verbatim = tuple(roles.kept.values())
         self.may_skip = params.missing_label == "skip" and "label" not in given
-        self._is_plink_label = "label" in self._roles and is_plink_phenotype(source.schema, roles.label)
+        self._is_plink_label = "label" in self._columns_by_role and is_plink_phenotype(source.schema, roles.label)
 
-    def take(self, block: Batch) -> RowValues:
-        values = RowValues(block.rows, None, {}, "", block.path, bad_rows=block.bad_rows)
-        if block.rows == 0:
+    def take(self, batch: Batch) -> RowValues:
+        values = RowValues(batch.rows, None, {}, "", batch.path, bad_rows=batch.bad_rows)
+        if batch.rows == 0:
             return values
-        values.place = block.place(0)
-        block, texts = self._with_label_codes(block)
-        numbers, place = self._numbers(block), block.place
+        values.place = batch.place(0)
+        batch, texts = self._with_label_codes(batch)
+        numbers, place = self._numbers(batch), batch.place
         if self.may_skip and "label" in numbers and (missing := np.isnan(numbers["label"])).any():
             staying = np.flatnonzero(~missing)
             values.keep, values.rows = ~missing, len(staying)
-            values.unlabelled = [block.place(row) for row in np.flatnonzero(missing)[:MOST_LISTED_ROWS].tolist()]
+            values.unlabelled = [batch.place(row) for row in np.flatnonzero(missing)[:MOST_LISTED_ROWS].tolist()]
             numbers = {name: column[staying] for name, column in numbers.items()}
-            place = lambda row: block.place(int(staying[row]))  # noqa: E731
+            place = lambda row: batch.place(int(staying[row]))  # noqa: E731
         if values.rows == 0:
             return values
 
@@ -78,9 +82,9 @@ class RowColumns:
             return array if values.keep is None else array.filter(values.keep)
 
         if (codes := numbers.pop("group", None)) is not None:
-            values.query_ids = block.dictionaries[self._index(block, "group")].take(_checked_codes(codes, place))
-        elif block.query_ids is not None and "group" not in self._given:
-            values.query_ids = staying_rows(block.query_ids)
+            values.query_ids = batch.dictionaries[self._index(batch, "group")].take(_checked_codes(codes, place))
+        elif batch.query_ids is not None and "group" not in self._given:
+            values.query_ids = staying_rows(batch.query_ids)
             if values.query_ids.null_count:
                 _checked_codes(np.where(values.query_ids.is_null(), np.nan, 0), place)
         if texts is not None:
@@ -89,39 +93,39 @@ class RowColumns:
         if self._is_plink_label:
             check_phenotypes(numbers["label"], place)
         values.numbers = {name: checked_row_column(name, column, place) for name, column in numbers.items()}
-        for (name, missing_values), array in zip(self._missing_by_kept.items(), block.verbatim, strict=True):
+        for (name, missing_values), array in zip(self._missing_by_kept.items(), batch.verbatim, strict=True):
             values.kept[name] = without_missing(staying_rows(array), missing_values)
         return values
 
-    def _with_label_codes(self, block: Batch) -> tuple[Batch, pa.Array | None]:
-        """The texts that the block's labels are indices into, if they are text."""
-        if "label" in self._roles:
-            return block, block.dictionaries.get(self._index(block, "label"))
-        if block.label is None or "label" in self._given or block.label.dtype.kind not in TEXT_KINDS:
-            return block, None
-        # A block in which every label is missing has no type to go by.
-        codes, texts = encode_text_label(block.label) or (_objects_as_numbers(block), None)
-        return dataclasses.replace(block, label=codes), texts
+    def _with_label_codes(self, batch: Batch) -> tuple[Batch, pa.Array | None]:
+        """If the labels are text, returns the batch with indices in their place, and the texts that those index."""
+        if "label" in self._columns_by_role:
+            return batch, batch.dictionaries.get(self._index(batch, "label"))
+        if batch.label is None or "label" in self._given or batch.label.dtype.kind not in TEXT_KINDS:
+            return batch, None
+        # A batch in which every label is missing has no type to go by.
+        codes, texts = encode_text_label(batch.label) or (_objects_as_numbers(batch), None)
+        return dataclasses.replace(batch, label=codes), texts
 
-    def _index(self, block: Batch, role: str, member: int = 0) -> int:
-        """Among the columns that the block was asked for."""
-        return len(block.positions) - len(self.columns) + int(np.searchsorted(self.columns, self._roles[role][member]))
+    def _index(self, batch: Batch, role: str, nth: int = 0) -> int:
+        """Returns the index of a role's `nth` column among the columns that the batch was asked for."""
+        first = len(batch.positions) - len(self.columns)
+        return first + int(np.searchsorted(self.columns, self._columns_by_role[role][nth]))
 
-    def _numbers(self, block: Batch) -> dict[str, np.ndarray]:
-        beside = {"label": block.label, "weight": block.weight}
-        numbers = {name: vector for name, vector in beside.items() if vector is not None and name not in self._given}
-        numbers = {name: _on_host(vector) for name, vector in numbers.items()}
-        for name, columns in self._roles.items():
+    def _numbers(self, batch: Batch) -> dict[str, np.ndarray]:
+        beside = {"label": batch.label, "weight": batch.weight}
+        numbers = {name: _on_host(v) for name, v in beside.items() if v is not None and name not in self._given}
+        for name, columns in self._columns_by_role.items():
             if name in numbers:
                 raise InputError(f"the {name} is given twice: beside the batch, and as {name}_column")
-            indices = [self._index(block, name, member) for member in range(len(columns))]
-            matrix = host_columns(block.values, block.positions[indices])
+            indices = [self._index(batch, name, nth) for nth in range(len(columns))]
+            matrix = host_columns(batch.values, batch.positions[indices])
             numbers[name] = matrix if name == "init_score" else matrix[:, 0]
         return numbers
 
 
 def checked_row_column(name: str, vector: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
-    """Labels, weights or initial scores as float64 on the host. `place` says where a row is, for the error."""
+    """Returns labels, weights or initial scores as float64 on the host. `place` names an invalid one's row."""
     values = _on_host(vector)
     allowed = np.isfinite(values) & (values >= 0) if name == "weight" else np.isfinite(values)
     if not allowed.all():
@@ -135,11 +139,11 @@ def checked_row_column(name: str, vector: np.ndarray, place: Callable[[int], str
     return values
 
 
-def _objects_as_numbers(block: Batch) -> np.ndarray:
+def _objects_as_numbers(batch: Batch) -> np.ndarray:
     try:
-        return np.asarray(pa.array(block.label, from_pandas=True).cast(pa.float64()))
+        return np.asarray(pa.array(batch.label, from_pandas=True).cast(pa.float64()))
     except (pa.ArrowException, TypeError, OverflowError):
-        raise InputError(f"{block.place(0)}: from here on, the labels are neither all numbers nor all text") from None
+        raise InputError(f"{batch.place(0)}: from here on, the labels are neither all numbers nor all text") from None
 
 
 def _on_host(vector: np.ndarray) -> np.ndarray:
@@ -153,18 +157,14 @@ def _checked_codes(codes: np.ndarray, place: Callable[[int], str]) -> np.ndarray
 
 
 def is_listed(texts: pa.Array, missing_values: Sequence[str]) -> np.ndarray:
-    """Which texts are among `missing_values`, as words or as numbers: -9 also stands for -9.0."""
-    import pyarrow.compute as pc
-
-    from oocgbm.readers.values.strings import PLAIN, Spelling, as_words, read_numbers
-
+    """Returns a mask of the texts that are among `missing_values`, as words or as numbers: -9 also matches -9.0."""
     words, spelling = as_words(texts), Spelling(missing=tuple(missing_values))
     is_word = np.asarray(pc.is_in(words, pa.array(spelling.missing, words.type)))
     return is_word | np.isin(read_numbers(words, PLAIN), spelling.missing_numbers)
 
 
 def without_missing(column: pa.Array | pa.ChunkedArray, missing_values: Sequence[str]) -> pa.Array | pa.ChunkedArray:
-    """The column, with nulls where it holds one of `missing_values`."""
+    """Returns a kept column of any type with nulls where it holds one of `missing_values`."""
     if not missing_values or kind_of(column.type) not in (ColumnKind.NUMBER, ColumnKind.TEXT):
         return column
     try:

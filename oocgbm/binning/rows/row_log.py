@@ -1,8 +1,8 @@
-"""A file of what the first pass took from each block, beside its features.
+"""A temporary file of the row columns that the first pass took from each batch.
 
-Only the whole table tells which label is the positive one, where a query ends, or which line of a side file is whose.
-So each piece logs its rows, and one process then goes through the logs in order. A record is a line of JSON and then
-the bytes of the arrays that it lists.
+Only the whole table tells which label is the positive one, where a query ends, or which line of a side file belongs to
+which row. So each piece logs its rows, and one process then goes through the logs in order. A record is a line of JSON,
+followed by the bytes of the arrays that it lists.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -18,20 +18,17 @@ import pyarrow as pa
 from oocgbm.binning.rows.row_columns import MOST_LISTED_ROWS, RowValues
 from oocgbm.columns.labels import LabelTally
 from oocgbm.errors import InputError
-from oocgbm_storage.locations import to_location
+from oocgbm_storage.locations import Location
 
 
 class RowLog:
-    """A context manager that writes one log."""
+    """Writes one log, with a record for each batch. It must be closed."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._file = open(path, "wb")  # noqa: SIM115
         self._labels = LabelTally()  # refuses a column of free text long before the end of the pass
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._file.close()
 
     def add(self, values: RowValues) -> None:
@@ -47,7 +44,7 @@ class RowLog:
             arrays["group"] = _encode({"": values.query_ids})
         if values.kept:
             arrays["kept"] = _encode(values.kept)
-        head = Head(
+        head = RecordHead(
             rows=values.rows,
             place=values.place,
             path=None if values.path is None else str(values.path),
@@ -65,16 +62,18 @@ class RowLog:
 
 
 @dataclasses.dataclass
-class Head:
-    rows: int  # that stay
-    place: str
+class RecordHead:
+    """The line of JSON that starts a record: the batch's counts of rows, and the arrays that follow."""
+
+    rows: int  # without the skipped ones
+    place: str  # names the first row in messages
     path: str | None
     skipped: int  # bad rows
     mended: int  # bad rows whose bad fields were read as missing
-    unlabelled: int
+    unlabelled: int  # rows that are skipped for a missing label
     bad_places: list[str]
     unlabelled_places: list[str]
-    label_places: dict[str, str]
+    label_places: dict[str, str]  # as `LabelTexts.places`
     has_label_words: bool
     arrays: dict[str, Any]  # the type and shape of each; "stays" is a mask over the rows of the input
 
@@ -83,10 +82,10 @@ class Head:
         return self.rows + self.skipped + self.unlabelled
 
 
-class Record:
-    """One block's. Its arrays are read when asked for, and only until the next record is."""
+class LogRecord:
+    """The record of one batch. Its arrays are read on demand, which works only until the next record is read."""
 
-    def __init__(self, head: Head, file: BinaryIO) -> None:
+    def __init__(self, head: RecordHead, file: BinaryIO) -> None:
         self.head, self._file = head, file
         self._starts: dict[str, int] = {}
         self.end = file.tell()
@@ -99,28 +98,28 @@ class Record:
         self._file.seek(self._starts[name])
         return np.frombuffer(self._file.read(np.dtype(dtype).itemsize * math.prod(shape)), dtype).reshape(shape)
 
-    def batch(self, name: str) -> pa.RecordBatch:
+    def arrow_batch(self, name: str) -> pa.RecordBatch:
         return pa.ipc.open_stream(pa.py_buffer(self.array(name))).read_next_batch()
 
     def skipped(self) -> np.ndarray:
-        """For each row of the input, whether it is skipped."""
+        """Returns a mask of the batch's input rows that are skipped."""
         return ~self.array("stays") if self.head.rows < self.head.input_rows else np.zeros(self.head.rows, bool)
 
     def staying(self, values: np.ndarray) -> np.ndarray:
-        """Of one value for each row of the input, those whose rows stay."""
+        """Given a value for each of the batch's input rows, returns the values of those that are not skipped."""
         if self.head.rows == self.head.input_rows:
             return values
         return values[self.array("stays")]
 
 
-def read_logs(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Record]:
-    for path in map(to_location, paths):
+def read_logs(paths: Iterable[Location]) -> Iterator[LogRecord]:
+    for path in paths:
         with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(0)
             while line := file.readline():
                 try:
-                    record = Record(Head(**json.loads(line)), file)
+                    record = LogRecord(RecordHead(**json.loads(line)), file)
                     if record.end > size:
                         raise ValueError
                 except (ValueError, TypeError):
@@ -138,7 +137,7 @@ def _encode(arrays: dict[str, pa.Array]) -> np.ndarray:
 
 
 def _plain(array: pa.Array) -> pa.Array:
-    """Text in one type, whichever of Arrow's many it came in."""
+    """Returns the array in one chunk and without a dictionary, and with any type of text as `pa.string()`."""
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     if pa.types.is_dictionary(array.type):

@@ -1,6 +1,5 @@
-"""The row columns of a whole table: puts the first pass's logs, side files and arrays together, and writes them."""
+"""Joins the row columns of a whole table, from the first pass's logs, side files and arrays, and writes them."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,10 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.binning.rows.row_columns import MOST_LISTED_ROWS, checked_row_column
-from oocgbm.binning.rows.row_log import Head, Record, read_logs
+from oocgbm.binning.rows.row_log import LogRecord, RecordHead, read_logs
 from oocgbm.binning.rows.side_files import SUFFIXES, SideFiles
 from oocgbm.columns.labels import LabelTally, class_numbers
 from oocgbm.errors import InputError
@@ -19,13 +19,14 @@ from oocgbm.readers.source import Source
 from oocgbm.runtime.progress import task
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import Store
+from oocgbm_storage.locations import Location
 
 _NUMBER_COLUMNS = ("label", "weight", "init_score")
 _ARRAY_CHUNK_ROWS = 1 << 18
 
 
 class ColumnSink(Protocol):
-    """What this module needs of a store's writer."""
+    """Receives the row columns of a table. A `StoreWriter` is one."""
 
     def write_column(self, name: str, first_row: int, values: Any) -> None: ...
 
@@ -35,24 +36,22 @@ class ColumnSink(Protocol):
 
 
 class RowTable:
-    """`arrays` ("label", "weight", "init_score", and "group" for query sizes) come before the source's own columns,
-    and those before side files. Arrays and side files have an entry for each row of the input, skipped or not.
+    """The row columns of a whole table, checked and ready to be written.
+
+    `arrays` ("label", "weight", "init_score", and "group" for query sizes) take precedence over the source's own
+    columns, and those over side files. Arrays and side files have an entry for each row of the input, skipped or not.
 
     Attributes:
-        rows, input_rows: The rows that stay, and those with the skipped ones.
-        label_classes: The texts of the labels 0, 1, ..., where the label is text.
+        rows, input_rows: The number of rows without the skipped ones, and with them.
+        label_classes: The texts of the labels 0, 1, ..., if the labels are text.
         given: The names of the arrays.
-        side_files: Those that are read, by role.
-        counts: Of the rows that were "skipped" as bad, "mended" with missing values, or "unlabelled".
-        bad_places, unlabelled_places: The first few of those.
+        side_files: The side files that are read, by role.
+        counts: How many rows were "skipped" as bad, "mended" with missing values, or "unlabelled".
+        bad_places, unlabelled_places: Where the first few of those rows are.
     """
 
     def __init__(
-        self,
-        logs: Sequence[str | os.PathLike[str]],
-        source: Source,
-        arrays: Mapping[str, Any],
-        reference: Store | None = None,
+        self, logs: Sequence[Location], source: Source, arrays: Mapping[str, Any], reference: Store | None = None
     ) -> None:
         self.rows = self.input_rows = 0
         self.counts: Counter[str] = Counter()
@@ -68,7 +67,7 @@ class RowTable:
         for record in read_logs(logs):
             self._count(record.head, source)
             if "kept" in record.head.arrays:
-                for field in record.batch("kept").schema:
+                for field in record.arrow_batch("kept").schema:
                     self._kept_types[field.name] = _common_type(self._kept_types.get(field.name), field.type)
         if self.rows == 0:
             why = [*self.bad_places, *(f"{place}: the label is missing" for place in self.unlabelled_places)]
@@ -80,14 +79,14 @@ class RowTable:
         self.side_files = {role: files for role, files in found.items() if files}
 
     def write(self, sink: ColumnSink, repeated_query_ids: str = "new") -> None:
-        streams = {name: _Stream(chunks) for name in _NUMBER_COLUMNS if (chunks := self._chunks(name)) is not None}
-        counter, sizes = QueryCounter(self._origin, repeated_query_ids == "new"), self._given_query_sizes()
+        readers = {name: _ChunkReader(chunks) for name in _NUMBER_COLUMNS if (chunks := self._chunks(name)) is not None}
+        counter, sizes = _QueryCounter(self._origin, repeated_query_ids == "new"), self._given_query_sizes()
         ends = None if sizes is None else np.cumsum(sizes)
         row = input_row = 0
         with task("Writing labels", self.rows, "rows") as bar:
             for record in read_logs(self._logs):
                 head = record.head
-                columns = {name: record.staying(stream.take(head.input_rows)) for name, stream in streams.items()}
+                columns = {name: record.staying(reader.take(head.input_rows)) for name, reader in readers.items()}
                 if self.rows < self.input_rows:
                     sink.write_skipped(self.input_rows, skipped := record.skipped())
                     if sizes is not None and ends is not None:
@@ -97,16 +96,16 @@ class RowTable:
                         sink.write_column(name, row, values)
                     self._write_kept(record, sink)
                     if "group" in self._logged:
-                        counter.add(record.batch("group").column(0))
+                        counter.add(record.arrow_batch("group").column(0))
                 row, input_row = row + head.rows, input_row + head.input_rows
                 bar.advance(head.rows)
-        for stream in streams.values():
-            stream.finish()
+        for reader in readers.values():
+            reader.finish()
         if sizes is not None or "group" in self._logged:
             sink.write_column("query_sizes", 0, counter.sizes() if sizes is None else sizes[sizes > 0])
 
     def input_rows_in(self, path: Path, origin: str) -> InputRows:
-        """Which rows stay, for a table that gets no store. The answer lasts as long as the file `path`."""
+        """Returns which rows are skipped, for a table that gets no store. The result reads the new file `path`."""
         with path.open("wb") as file:
             for record in read_logs(self._logs) if self.rows < self.input_rows else ():
                 file.write(record.skipped().data)
@@ -114,7 +113,7 @@ class RowTable:
             origin, self.input_rows, self.rows, lambda start, stop: np.fromfile(path, bool, stop - start, offset=start)
         )
 
-    def _count(self, head: Head, source: Source) -> None:
+    def _count(self, head: RecordHead, source: Source) -> None:
         if head.rows:
             logged = set(head.arrays) & {*_NUMBER_COLUMNS, "group"}
             for name in sorted(logged ^ self._logged) if self.rows else ():
@@ -161,16 +160,16 @@ class RowTable:
             return np.array(self._arrays["group"], np.int64)
         return self.side_files["group"].query_sizes() if "group" in self.side_files else None
 
-    def _logged_numbers(self, record: Record) -> dict[str, np.ndarray]:
+    def _logged_numbers(self, record: LogRecord) -> dict[str, np.ndarray]:
         numbers = {name: record.array(name) for name in _NUMBER_COLUMNS if name in self._logged}
         if self.label_classes is not None:
             numbers["label"] = class_numbers(record.head.label_places, record.array("label_codes"), self.label_classes)
         return numbers
 
-    def _write_kept(self, record: Record, sink: ColumnSink) -> None:
+    def _write_kept(self, record: LogRecord, sink: ColumnSink) -> None:
         if not self._kept_types:
             return
-        batch = record.batch("kept")
+        batch = record.arrow_batch("kept")
         for name, kind in self._kept_types.items():
             try:
                 sink.write_kept(name, batch[name].cast(kind))
@@ -181,23 +180,23 @@ class RowTable:
                 ) from None
 
 
-class _Stream:
-    """Hands out chunks of any size in the sizes that are asked for."""
+class _ChunkReader:
+    """Reads any number of rows at a time from an iterator of arrays."""
 
     def __init__(self, chunks: Iterator[np.ndarray]) -> None:
         self._chunks = chunks
-        self._held = next(chunks)
+        self._chunk = next(chunks)
 
     def take(self, count: int) -> np.ndarray:
-        taken = [self._held[:count]]
-        while count > len(self._held):
-            count, self._held = count - len(self._held), next(self._chunks)
-            taken.append(self._held[:count])
-        self._held = self._held[count:]
-        return np.concatenate(taken)
+        slices = [self._chunk[:count]]
+        while count > len(self._chunk):
+            count, self._chunk = count - len(self._chunk), next(self._chunks)
+            slices.append(self._chunk[:count])
+        self._chunk = self._chunk[count:]
+        return np.concatenate(slices)
 
     def finish(self) -> None:
-        """A side file finds out that it is too long only at its end."""
+        """Reads to the end, where a side file reports that it is too long."""
         for _ in self._chunks:
             pass
 
@@ -209,7 +208,7 @@ def _checked_chunks(name: str, array: Any) -> Iterator[np.ndarray]:
 
 
 def _common_type(first: pa.DataType | None, second: pa.DataType) -> pa.DataType:
-    """Shards may give a kept column different types. Text holds whatever they have no wider type for."""
+    """Returns a type that holds both of the types that shards give a kept column, or text if Arrow has none."""
     try:
         schemas = [pa.schema({"": first or second}), pa.schema({"": second})]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
@@ -217,27 +216,25 @@ def _common_type(first: pa.DataType | None, second: pa.DataType) -> pa.DataType:
         return pa.string()
 
 
-class QueryCounter:
-    """Each change of id starts a query. An id that has been seen before is refused, unless ids `may_repeat`."""
+class _QueryCounter:
+    """Turns the query ids of consecutive rows into query sizes. An id that returns is refused unless `may_repeat`."""
 
     def __init__(self, origin: str, may_repeat: bool) -> None:
         self._origin, self._may_repeat = origin, may_repeat
         self._starts = [np.empty(0, np.int64)]
-        self._ids: list[pa.Array] = []  # of the queries
+        self._ids: list[pa.Array] = []  # one for each query, kept only to find repeats
         self._rows = self._queries = self._checked_queries = 0
         self._last: str | None = None
 
     def add(self, ids: pa.Array) -> None:
-        import pyarrow.compute as pc
-
         changes = np.flatnonzero(pc.not_equal(ids[1:], ids[:-1]).to_numpy(zero_copy_only=False)) + 1
-        # As text, since shards of different formats give their ids in different types.
+        # Ids are compared as text, since shards of different formats give them in different types.
         starts = changes if str(ids[0]) == self._last else np.r_[0, changes]
         self._starts.append(starts + self._rows)
         self._last, self._rows, self._queries = str(ids[-1]), self._rows + len(ids), self._queries + len(starts)
         if not self._may_repeat:
             self._ids.append(ids.take(starts).cast(pa.large_string()))
-        # In unsorted data nearly every row starts a query, so it must be found out long before the end.
+        # In unsorted data nearly every row starts a query, so repeats must be found long before memory runs out.
         if self._queries > 4 * self._checked_queries:
             self._refuse_repeats()
 
@@ -246,8 +243,6 @@ class QueryCounter:
         return np.diff(np.concatenate([*self._starts, [self._rows]]))
 
     def _refuse_repeats(self) -> None:
-        import pyarrow.compute as pc
-
         self._checked_queries = self._queries
         if not self._ids:
             return

@@ -18,7 +18,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class SideFiles:
-    """The files of one role. `rows` counts each data file's rows, also those that are skipped."""
+    """The side files of one role, such as the weights. `rows` counts each data file's rows, skipped ones included."""
 
     def __init__(self, role: str, paths: Sequence[Location], rows: Mapping[str, int]) -> None:
         self._role = role
@@ -39,7 +39,7 @@ class SideFiles:
         return f"{self._files[0][0]}" + (f" and {len(self._files) - 1:,} more" if len(self._files) > 1 else "")
 
     def row_values(self) -> Iterator[np.ndarray]:
-        """Weights [rows] or initial scores [rows, K], a chunk at a time."""
+        """Yields weights `[rows]` or initial scores `[rows, classes]`, a chunk at a time."""
         width = 1 if self._role == "weight" else None
         for path, rows in self._files:
             count = 0
@@ -67,7 +67,7 @@ class SideFiles:
 
 
 def _read_numbers(path: Location, width: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Chunks of float64 [lines, width], each with its lines' numbers. Blank lines do not count."""
+    """Yields chunks of float64 `[lines, width]`, each with the numbers of its lines. Blank lines are left out."""
     with reading_file(path), path.open("rb") as file:
         if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
             file.seek(0)

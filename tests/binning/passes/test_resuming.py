@@ -14,7 +14,7 @@ import pytest
 
 import piece_samples
 from oocgbm.binning.build import bin_source
-from oocgbm.binning.passes import reading as scan
+from oocgbm.binning.passes.reading import PassReader
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm_storage import Store, StoreError, StoreWriter
@@ -71,13 +71,13 @@ def run(table, tmp_path):
 
 
 @pytest.fixture
-def scans(monkeypatch):
-    """The rows of each scan that has ended. The first to end after `fail_at` rows is interrupted instead."""
+def readings(monkeypatch):
+    """The rows of each piece that a pass has read. The first to end after `fail_at` rows is interrupted instead."""
 
-    class Scans(list):
+    class Readings(list):
         fail_at = None
 
-    def watched(*arguments, real=scan.Scanner.scan, **options):
+    def watched(*arguments, real=PassReader.read, **options):
         reading = real(*arguments, **options)
         if seen.fail_at is not None and sum(seen) >= seen.fail_at:
             seen.fail_at = None
@@ -85,8 +85,8 @@ def scans(monkeypatch):
         seen.append(reading.rows)
         return reading
 
-    seen = Scans()
-    monkeypatch.setattr(scan.Scanner, "scan", watched)
+    seen = Readings()
+    monkeypatch.setattr(PassReader, "read", watched)
     return seen
 
 
@@ -96,8 +96,8 @@ def assert_whole(store, expected):
     assert len(os.listdir(store.path)) == len(os.listdir(expected.path))
 
 
-def interrupt(run, scans, fail_at, **params):
-    scans.fail_at = fail_at
+def interrupt(run, readings, fail_at, **params):
+    readings.fail_at = fail_at
     with pytest.raises(KeyboardInterrupt):
         run(**params)
 
@@ -127,16 +127,16 @@ def test_kills_at_seeded_points(tmp_path, table, run, expected):
 
 
 @pytest.mark.parametrize("fail_at", [FIRST_PASS, SECOND_PASS])
-def test_no_finished_piece_is_read_again(run, scans, expected, caplog, fail_at):
-    interrupt(run, scans, fail_at)
+def test_no_finished_piece_is_read_again(run, readings, expected, caplog, fail_at):
+    interrupt(run, readings, fail_at)
     assert_whole(run(host_memory="20MB"), expected)
-    assert sum(scans) == 2 * ROWS
+    assert sum(readings) == 2 * ROWS
     assert "Continuing" in caplog.text
 
 
-def test_a_full_disk_keeps_the_work(run, scans, expected, monkeypatch):
+def test_a_full_disk_keeps_the_work(run, readings, expected, monkeypatch):
     def pwrite(*arguments, real=os.pwrite):
-        if sum(scans) > 1.4 * ROWS:
+        if sum(readings) > 1.4 * ROWS:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real(*arguments)
 
@@ -144,13 +144,13 @@ def test_a_full_disk_keeps_the_work(run, scans, expected, monkeypatch):
         patch.setattr(os, "pwrite", pwrite, raising=False)
         with pytest.raises(StoreError, match="No space left"):
             run()
-    scans.clear()
+    readings.clear()
     assert_whole(run(), expected)
-    assert 0 < sum(scans) < ROWS
+    assert 0 < sum(readings) < ROWS
 
 
-def test_a_changed_input_starts_afresh_even_with_its_old_size_and_time(run, scans, table, binned, caplog):
-    interrupt(run, scans, SECOND_PASS)
+def test_a_changed_input_starts_afresh_even_with_its_old_size_and_time(run, readings, table, binned, caplog):
+    interrupt(run, readings, SECOND_PASS)
     shard = table / "part-0.csv"
     before = shard.stat()
     shard.write_text(shard.read_text().replace(",r5\n", ",r7\n"))
@@ -161,8 +161,8 @@ def test_a_changed_input_starts_afresh_even_with_its_old_size_and_time(run, scan
     assert "afresh, since this has changed: the input" in caplog.text
 
 
-def test_changed_parameters_start_afresh(run, scans, binned, caplog):
-    interrupt(run, scans, SECOND_PASS)
+def test_changed_parameters_start_afresh(run, readings, binned, caplog):
+    interrupt(run, readings, SECOND_PASS)
     assert_whole(run(max_bin=7), binned(FRAME, max_bin=7, **PARAMS))
     assert "afresh, since this has changed: max_bin" in caplog.text
 
@@ -182,8 +182,8 @@ def flip_a_bit(path):
         (SECOND_PASS, ["*/fragment-*", "bins-*/c/0/0/0"], Path.unlink),
     ],
 )
-def test_what_is_damaged_or_lost_is_made_again(tmp_path, run, scans, expected, fail_at, patterns, damage):
-    interrupt(run, scans, fail_at)
+def test_what_is_damaged_or_lost_is_made_again(tmp_path, run, readings, expected, fail_at, patterns, damage):
+    interrupt(run, readings, fail_at)
     for pattern in patterns:
         files = list((tmp_path / "store").glob(pattern))
         assert files, pattern
@@ -192,8 +192,8 @@ def test_what_is_damaged_or_lost_is_made_again(tmp_path, run, scans, expected, f
     assert_whole(run(), expected)
 
 
-def test_a_damaged_fragment_is_named_and_then_made_again(tmp_path, run, scans, expected):
-    interrupt(run, scans, SECOND_PASS)
+def test_a_damaged_fragment_is_named_and_then_made_again(tmp_path, run, readings, expected):
+    interrupt(run, readings, SECOND_PASS)
     flip_a_bit(fragment := next((tmp_path / "store").glob("*/fragment-768-0")))
     with pytest.raises(StoreError, match=f"{fragment.name} is damaged"):
         run()
