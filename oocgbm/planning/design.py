@@ -14,7 +14,7 @@ from oocgbm.modes.feature_slots import FeatureSlots
 from oocgbm.modes.working_rows import sample_capacity
 from oocgbm.params import Params
 from oocgbm.planning.planner import make_plan
-from oocgbm.runtime.feature_memory import memory_of_features
+from oocgbm.runtime.resources import memory_of_features
 from oocgbm.runtime.team import Share
 from oocgbm.scan.row_tables import state_bytes
 from oocgbm.selection import RowSelection

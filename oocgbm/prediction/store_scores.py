@@ -14,8 +14,7 @@ from oocgbm.errors import ParameterError
 from oocgbm.model.ensemble import Model
 from oocgbm.params.recorded import recorded_lists
 from oocgbm.prediction.kinds import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, PredictionKind
-from oocgbm.runtime.feature_memory import memory_of_features
-from oocgbm.runtime.resources import format_bytes
+from oocgbm.runtime.resources import format_bytes, memory_of_features
 from oocgbm.selection import RowSelection
 from oocgbm_kernels.cpu.threads import run_parts
 from oocgbm_storage import Store

@@ -34,7 +34,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u20
 
 
 def printable(text: str) -> str:
-    """Spell out the characters with which a column or file name could drive the terminal."""
+    """Escape the control characters in a text, so that a column or file name cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
 
 

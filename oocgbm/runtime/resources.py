@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,12 +17,17 @@ from oocgbm.errors import ParameterError
 
 if TYPE_CHECKING:
     from oocgbm.params import Params
+    from oocgbm_storage import FeatureTable
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _NUMA_NODES = Path("/sys/devices/system/node")
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia")
 _SHARE_OF_FREE_MEMORY = 0.75
+# What one feature takes in a store's feature table, in a run's layouts and look-up tables, and in a model.
+_BYTES_PER_STORED_FEATURE, _BYTES_PER_USED_FEATURE, _BYTES_PER_MODEL_FEATURE = 220, 200, 100
+# Up to this much memory for features counts as the interpreter's own, and not against `host_memory`.
+_UNCOUNTED_BYTES = 64 << 20
 
 
 def format_bytes(count: float) -> str:
@@ -58,6 +63,16 @@ def _warn_of_excess(budget: int, total: int) -> None:
         format_bytes(budget),
         format_bytes(total),
     )
+
+
+def memory_of_features(tables: Sequence[FeatureTable], models: int) -> int:
+    """Return the bytes of `host_memory` that the features' names, statistics and edges take, without their bins.
+
+    `tables` are those of the run's stores, with the training store's first, and `models` is the number of models.
+    """
+    stored = sum(len(table) * _BYTES_PER_STORED_FEATURE + table.edges.nbytes for table in tables)
+    used = len(tables[0]) * (_BYTES_PER_USED_FEATURE + models * _BYTES_PER_MODEL_FEATURE)
+    return max(stored + used - _UNCOUNTED_BYTES, 0)
 
 
 def thread_count(params: Params) -> int:

@@ -80,7 +80,7 @@ class Appender:
                 old, new = store.read_feature_bins(block, some)[:, :rows], staged.read_feature_bins(0, some)[:, :rows]
                 for feature, old_bins, new_bins in zip(some.tolist(), old, new, strict=True):
                     is_same = (numbers[feature][old_bins] if feature in numbers else old_bins) == new_bins
-                    # When a rare value gains a bin, its old rows stay where they were, so most rows must do.
+                    # When a rare value gains a bin, its old rows keep their bin, so a majority of rows suffices.
                     has_gained = table.num_bins[feature] > store.features.num_bins[feature]
                     yield is_same.mean() > 0.5 if has_gained else is_same.all()
 

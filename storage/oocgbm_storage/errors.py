@@ -9,7 +9,7 @@ class StoreError(Exception):
 
 
 class Inaccessible(StoreError):
-    """A remote file system failed or refused a request. That says nothing about the files on it."""
+    """A remote file system failed or refused a request, so it is unknown whether its files are intact."""
 
 
 class Unreadable(StoreError):

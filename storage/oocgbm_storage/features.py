@@ -1,4 +1,4 @@
-"""What a store knows of each feature: its bins, and its place in a packed row."""
+"""`FeatureTable`: each feature's bins, and its place in a packed row."""
 
 import dataclasses
 import functools

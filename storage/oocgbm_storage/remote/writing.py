@@ -113,7 +113,7 @@ def check_writable(path: RemotePath) -> None:
 
 
 def remove_drafts(path: RemotePath) -> None:
-    """Remove what killed or failed uploads of this file left. An object store has no drafts."""
+    """Remove the drafts that killed or failed uploads of this file left. An object store has no drafts."""
     if path.url.protocol not in _OBJECT_STORES:
         with contextlib.suppress(Inaccessible, OSError):
             for other in path.parent.iterdir():
@@ -128,7 +128,7 @@ def _etag(path: RemotePath) -> str | None:
 
 
 def _put_if_unchanged(path: RemotePath, etag: str | None, content: bytes) -> None:
-    """Raise Declined unless the object has this ETag, or is absent where `etag` is None."""
+    """Write an object only if it has this ETag (or, for None, is absent). Otherwise raise Declined."""
 
     def put(is_quoted: bool) -> None:
         condition = {"IfNoneMatch": "*"} if etag is None else {"IfMatch": f'"{etag}"' if is_quoted else etag}
