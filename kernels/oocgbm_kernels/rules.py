@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 EPSILON = float(np.float32(1e-15))
-"""LightGBM's guard against a zero hessian."""
+"""The tiny amount that LightGBM adds to a sum of hessians, so that it is never zero."""
 
 
 class SplitRules(NamedTuple):
+    """The parameters that decide which splits are valid and what they gain. `cuda/gains.cuh` mirrors the fields."""
+
     lambda_l1: float
     lambda_l2: float
     max_delta_step: float
@@ -25,12 +27,12 @@ class SplitRules(NamedTuple):
     is_monotone: int = 0
 
     def for_many_categories(self) -> "SplitRules":
-        """The rules for the children of a split that may take several categories."""
+        """Returns the rules for a split that may send several categories left, which add `cat_l2` to `lambda_l2`."""
         return self._replace(lambda_l2=self.lambda_l2 + self.cat_l2)
 
 
 def plain_output(gradient: float, hessian: float, rules: SplitRules) -> float:
-    """A node's value before path smoothing. The root keeps it."""
+    """Returns the value of a leaf with these sums, before path smoothing. The root's value is never smoothed."""
     shrunk = math.copysign(max(abs(gradient) - rules.lambda_l1, 0.0), gradient)
     output = -shrunk / (hessian + rules.lambda_l2)
     if rules.max_delta_step > 0.0 and abs(output) > rules.max_delta_step:
@@ -39,6 +41,7 @@ def plain_output(gradient: float, hessian: float, rules: SplitRules) -> float:
 
 
 def smoothed_output(output: float, rows: int, parent_output: float, rules: SplitRules) -> float:
+    """Applies `path_smooth` to a leaf's value: the fewer its rows, the nearer it moves to its parent's value."""
     if rules.path_smooth <= 0.0:
         return output
     trust = rows / rules.path_smooth

@@ -1,8 +1,8 @@
 """Column summaries, sample gathers and bin packing on the CPU: the twins of `cuda/binning.cu`.
 
-The kernels see a matrix as flat memory and two strides, so that one compilation serves every memory order. They
-work on tiles of a few rows, whose cache lines stay at hand from one column to the next. Hot indices are unsigned,
-which spares numba's test for negative ones.
+The kernels see a matrix as flat memory and two strides, so that one compilation serves every memory order. They work on
+*patches* of a few rows, which stay in the processor's cache from one column to the next. The indices of inner loops are
+unsigned, which spares numba's test for negative ones.
 """
 
 import numpy as np
@@ -17,8 +17,8 @@ from oocgbm_kernels.binning import (
 )
 from oocgbm_kernels.cpu.threads import compiled, run_ranges
 
-_TILE_ROWS = 64
-# Up to here, comparing a tile with every edge in vector registers beats a binary search.
+_PATCH_ROWS = 64
+# Up to this many edges, comparing a patch with each of them in vector registers beats a binary search.
 _MOST_EDGES_TO_COUNT = 32
 _LEAST_ZERO = -ZERO_THRESHOLD
 _JUST_ABOVE_LEAST_ZERO = float(np.nextafter(_LEAST_ZERO, 0))
@@ -28,8 +28,8 @@ _Matrix = tuple[np.ndarray, int, int]
 
 def _as_matrix(values: np.ndarray) -> _Matrix:
     row_stride, column_stride = element_strides(values)
-    span = (values.shape[0] - 1) * row_stride + (values.shape[1] - 1) * column_stride + 1 if values.size else 0
-    cells = np.lib.stride_tricks.as_strided(values, (span,), (values.itemsize,), writeable=False)
+    extent = (values.shape[0] - 1) * row_stride + (values.shape[1] - 1) * column_stride + 1 if values.size else 0
+    cells = np.lib.stride_tricks.as_strided(values, (extent,), (values.itemsize,), writeable=False)
     return cells, row_stride, column_stride
 
 
@@ -46,11 +46,11 @@ def _summarize(
     checksum: np.ndarray,
 ) -> None:
     cells, row_stride, column_stride = matrix
-    for tile_start in range(start, stop, _TILE_ROWS):
+    for patch_start in range(start, stop, _PATCH_ROWS):
         for index in range(len(columns)):
             low, high, any_nan, total = minimum[index], maximum[index], has_nan[index], checksum[index]
             column_start = columns[index] * column_stride
-            for row in range(tile_start, min(tile_start + _TILE_ROWS, stop)):
+            for row in range(patch_start, min(patch_start + _PATCH_ROWS, stop)):
                 value = np.float64(cells[np.uint64(column_start + row * row_stride)])
                 low = value if value < low else low
                 high = value if value > high else high
@@ -63,9 +63,9 @@ def _summarize(
 @compiled
 def _gather(matrix: _Matrix, columns: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     cells, row_stride, column_stride = matrix
-    for tile_start in range(0, len(rows), _TILE_ROWS):
+    for patch_start in range(0, len(rows), _PATCH_ROWS):
         for index in range(len(columns)):
-            for pick in range(tile_start, min(tile_start + _TILE_ROWS, len(rows))):
+            for pick in range(patch_start, min(patch_start + _PATCH_ROWS, len(rows))):
                 out[index, pick] = cells[np.uint64(rows[pick] * row_stride + columns[index] * column_stride)]
 
 
@@ -77,19 +77,19 @@ def _pack(
     layout: tuple[np.ndarray, ...],
     words: np.ndarray,
     at_row: int,
-    first_tile: int,
-    stop_tile: int,
+    first_patch: int,
+    stop_patch: int,
 ) -> None:
-    """A tile is one group by `_TILE_ROWS` rows. Tiles are numbered along the rows of `values`, as memory runs."""
+    """Bins and packs a range of patches. Each is one group of `_PATCH_ROWS` rows, and the group changes fastest."""
     cells, row_stride, column_stride = matrix
     word_starts, shifts, nan_bins, edge_starts, edge_counts, edges = layout
-    values = np.empty(_TILE_ROWS, np.float64)
-    probes = np.empty(_TILE_ROWS, np.float64)
-    bins = np.empty(_TILE_ROWS, np.int64)
-    bits = np.empty(_TILE_ROWS, np.int64)
-    for tile in range(first_tile, stop_tile):
-        group, start = tile % len(words), tile // len(words) * _TILE_ROWS
-        count = min(_TILE_ROWS, rows - start)
+    values = np.empty(_PATCH_ROWS, np.float64)
+    probes = np.empty(_PATCH_ROWS, np.float64)
+    bins = np.empty(_PATCH_ROWS, np.int64)
+    bits = np.empty(_PATCH_ROWS, np.int64)
+    for patch in range(first_patch, stop_patch):
+        group, start = patch % len(words), patch // len(words) * _PATCH_ROWS
+        count = min(_PATCH_ROWS, rows - start)
         for word in range(GROUP_WORDS):
             for row in range(count):
                 bits[row] = 0
@@ -123,6 +123,8 @@ def _pack(
 
 
 class CpuPacker:
+    """The `binning.Packer` for NumPy arrays."""
+
     def __init__(self, layout: BinLayout, capacity: int, threads: int) -> None:
         self._layout = layout
         self._threads = threads
@@ -132,8 +134,8 @@ class CpuPacker:
         matrix, layout, words = _as_matrix(values), self._layout.arrays(), self._buffers[0].view(np.uint32)
         run_ranges(
             self._threads,
-            -(-len(values) // _TILE_ROWS) * len(words),
-            min(_TILE_ROWS, len(values)) * PACKED_GROUP_BYTES,
+            -(-len(values) // _PATCH_ROWS) * len(words),
+            min(_PATCH_ROWS, len(values)) * PACKED_GROUP_BYTES,
             lambda first, stop: _pack(matrix, columns, len(values), layout, words, at_row, first, stop),
         )
 
@@ -143,6 +145,8 @@ class CpuPacker:
 
 
 class CpuBinner:
+    """The `binning.Binner` for NumPy arrays."""
+
     def __init__(self, threads: int) -> None:
         self._threads = threads
 

@@ -30,7 +30,7 @@ from oocgbm_kernels.rules import EPSILON, SplitRules
 
 @compiled
 def _order_bins(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules) -> np.ndarray:
-    """Those with enough rows to take part, by rising mean gradient and then by number."""
+    """Returns the bins that have enough rows to take part, in order of rising mean gradient and then of number."""
     bins, keys, count = np.empty(len(cells), np.int64), np.empty(len(cells)), 0
     for bin in range(1, len(cells)):
         if estimate_rows(cells[bin, 1], node.rows_per_hessian) >= rules.cat_smooth:
@@ -45,7 +45,7 @@ def _order_bins(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRule
 
 @compiled
 def _consider(left: tuple[int, int, int], node: NodeSums, search: Any, rules: SplitRules, best: Any) -> bool:
-    """Has `best` take the split with this gradient, hessian and rows on its left, if that gains more."""
+    """Puts a split, given by its left (gradient, hessian, rows), into `best` and returns True if it gains more."""
     gradient, hessian, rows = left
     left_hessian = hessian * search.hessian_unit + EPSILON
     right_hessian = (search.hessian - hessian) * search.hessian_unit + EPSILON
@@ -63,7 +63,7 @@ def _is_large_enough(hessian: int, rows: int, search: Any, rules: SplitRules) ->
 
 
 @compiled
-def _try_each(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules, best: Any) -> None:
+def _try_single_categories(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules, best: Any) -> None:
     only = only_split(search, best.feature, len(cells) - 1)
     for bin in range(1, len(cells)):
         hessian, rows = cells[bin, 1], estimate_rows(cells[bin, 1], node.rows_per_hessian)
@@ -77,7 +77,7 @@ def _try_each(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules,
 
 
 @compiled
-def _try_ends(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules, best: Any) -> None:
+def _try_lowest_and_highest(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules, best: Any) -> None:
     order = _order_bins(cells, node, search, rules)
     largest = min(rules.most_left_categories, (len(order) + 1) // 2)
     only = only_split(search, best.feature, largest - 1)
@@ -121,7 +121,10 @@ def search_categories(
     stop: int,
     penalised: SplitRules,
 ) -> None:
-    """Follows `search_bands` on the same arguments. `penalised` are the rules for splits on many categories."""
+    """Searches the categorical features, after `split_search.search_bands` has run on the same arguments.
+
+    `penalised` holds the rules for splits on many categories.
+    """
     found = best[len(searches)]
     for task in range(start, stop):
         band, index = first_band + task // len(searches), task % len(searches)
@@ -138,9 +141,9 @@ def search_categories(
             cells = _cells_of(histograms[search.slot], band_cells[band] - panel_first_cell, lane)
             found.gain, found.feature, found.kind = unsplit_gain + rules.min_gain, lane.feature, BY_THRESHOLD
             if lane.num_bins <= rules.most_one_hot_bins:
-                _try_each(cells, node, search, rules, found)
+                _try_single_categories(cells, node, search, rules, found)
             else:
-                _try_ends(cells, node, search, penalised, found)
+                _try_lowest_and_highest(cells, node, search, penalised, found)
             if found.kind == BY_THRESHOLD:
                 continue
             found.gain, found.missing_left = found.gain - unsplit_gain, 0
@@ -164,7 +167,7 @@ def list_categories(
     best: np.ndarray,
     categories: np.ndarray,
 ) -> None:
-    """Where one of these bands has the best split so far, and that is on many categories, lists them."""
+    """Fills `categories` with the left bins of each best split that is on many categories of a feature in `lanes`."""
     for index in range(len(searches)):
         search, split = searches[index], best[index]
         is_on_many = LOWEST_CATEGORIES <= split.kind <= HIGHEST_CATEGORIES

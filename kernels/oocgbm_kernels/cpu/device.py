@@ -15,7 +15,7 @@ _CACHE_LINE_BYTES = 64
 
 
 class CpuDevice:
-    """Also its own copy queue and marker, since nothing is ever pending."""
+    """The `Device` for the CPU. It is also its own `CopyQueue` and `Marker`, since no work is ever pending."""
 
     kind = "cpu"
     is_host = True

@@ -16,7 +16,7 @@ Side = tuple[float, float, int]
 
 
 class NodeSums(NamedTuple):
-    """What a search needs to know of its node, in real units."""
+    """The totals and the value of the node that is being searched, as real numbers instead of scaled integers."""
 
     gradient: float
     hessian: float
@@ -40,7 +40,7 @@ def _shrink(gradient: float, rules: SplitRules) -> float:
 
 @compiled
 def gain_at(gradient: float, hessian: float, output: float, rules: SplitRules) -> float:
-    """How much a leaf with these sums and this value lowers the loss."""
+    """Returns how much a leaf with these sums and this value lowers the loss."""
     return -(2.0 * _shrink(gradient, rules) * output + (hessian + rules.lambda_l2) * output * output)
 
 
@@ -51,7 +51,7 @@ def _output_of(side: Side, parent_output: float, rules: SplitRules) -> float:
 
 @inlined
 def leaf_gain(side: Side, parent_output: float, rules: SplitRules) -> float:
-    """The gain at the value that the rules give a leaf."""
+    """Returns how much a leaf with these sums lowers the loss, at the value that the rules give it."""
     gradient, hessian, _ = side
     if rules.max_delta_step <= 0.0 and rules.path_smooth <= 0.0:
         shrunk = _shrink(gradient, rules)
@@ -61,7 +61,10 @@ def leaf_gain(side: Side, parent_output: float, rules: SplitRules) -> float:
 
 @inlined
 def split_gain(one: Side, other: Side, direction: int, parent_output: float, search: Any, rules: SplitRules) -> float:
-    """Of both sides. With `direction` 1 the second side's value must not be the lower, and with -1 not the higher."""
+    """Returns the sum of the leaf gains of a split's two sides, or -inf if it breaks a monotone constraint.
+
+    With `direction` 1 the value of `other` must not be below that of `one`, and with -1 not above it.
+    """
     if not rules.is_monotone:
         return leaf_gain(one, parent_output, rules) + leaf_gain(other, parent_output, rules)
     one_output = min(max(_output_of(one, parent_output, rules), search.lower), search.upper)
@@ -73,7 +76,7 @@ def split_gain(one: Side, other: Side, direction: int, parent_output: float, sea
 
 @compiled
 def only_split(search: Any, feature: int, count: int) -> int:
-    """Which of a feature's `count` splits alone is tried, or -1 for all."""
+    """Returns which one of a feature's `count` splits `extra_trees` tries, or -1 if all are tried."""
     if search.threshold_key == 0:
         return -1
     return int(np.int64(hash_row(search.threshold_key, feature) >> np.uint64(32)) * max(count, 1) >> 32)
@@ -81,7 +84,7 @@ def only_split(search: Any, feature: int, count: int) -> int:
 
 @compiled
 def may_win(search: Any, feature: int, allowed: np.ndarray, band: int, place: int) -> bool:
-    """Whether the feature at this place of the masks may be the node's split."""
+    """Returns whether interaction constraints and the node's draw of features let it split on this feature."""
     if search.allowed_mask >= 0 and not allowed[search.allowed_mask, band] >> place & 1:
         return False
     return hash_row(search.feature_key, feature) <= search.feature_limit
@@ -89,6 +92,7 @@ def may_win(search: Any, feature: int, allowed: np.ndarray, band: int, place: in
 
 @compiled
 def estimate_rows(hessian: int, rows_per_hessian: float) -> int:
+    """Estimates how many rows a sum of hessians stands for, as LightGBM does. Histograms do not count rows."""
     return int(hessian * rows_per_hessian + 0.5)
 
 
@@ -100,7 +104,10 @@ def raise_gain(feature_gains: np.ndarray, line: int, place: int, gain: float) ->
 
 @compiled
 def beats(one: Any, other: Any) -> bool:
-    """The higher gain wins, then the lower feature. Among non-splits, one that carries the node's totals wins."""
+    """Returns whether SPLIT `one` is better than `other`: the higher gain wins, and then the lower feature.
+
+    Of two records that hold no split, the one that carries the node's totals wins.
+    """
     if one.gain != other.gain:
         return one.gain > other.gain
     if one.feature != other.feature:

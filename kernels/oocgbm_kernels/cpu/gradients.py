@@ -1,6 +1,6 @@
 """Gradients and hessians of the losses, for rows [start, stop). Every step repeats `gradients.cu`.
 
-Each loss returns the word sums of what it has written.
+Each `*_gradients` function returns the word sums of what it has written.
 """
 
 import numpy as np
@@ -10,17 +10,17 @@ from oocgbm_kernels.cpu.threads import compiled, inlined
 from oocgbm_kernels.cpu.word_sums import words_of_float
 from oocgbm_kernels.records import EXPONENTS, Loss
 
-_BATCH_ROWS = 1024
+_ROWS_AT_ONCE = 1024
 
 Inputs = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-"""Scores, labels, weights and selected rows. The last two may be empty."""
+"""The rows' scores, labels, weights and `selected` flags. The last two are empty if they are absent."""
 Rules = tuple[int, float, np.ndarray]
-"""`LossRules`."""
+"""The fields of `LossRules`, as a plain tuple."""
 
 
 @inlined
 def to_float(value: float) -> np.float32:
-    """GPUs flush subnormal floats to zero and CPUs do not, so both drop them here."""
+    """Rounds to float32, with tiny values as 0. GPUs flush subnormal floats to zero, so the CPU must too."""
     return np.float32(0.0 if abs(value) < 1e-37 else value)
 
 
@@ -37,13 +37,13 @@ def _weight(weights: np.ndarray, selected: np.ndarray, row: int) -> float:
 
 @inlined
 def _weighted(value: float, weight: float) -> np.float32:
-    """A row that weighs nothing may have no label, or a gradient that has overflowed."""
+    """Returns `value * weight` as float32. Weight 0 always gives 0, since such a row's value may be NaN or infinite."""
     return to_float(value * weight if weight != 0.0 else 0.0)
 
 
 @inlined
 def _store(out: np.ndarray, k: int, row: int, gradient: float, hessian: float, weight: float) -> np.int64:
-    """Returns the sum of the two words."""
+    """Writes one row's weighted gradient and hessian, and returns the sum of their two words."""
     first, second = _weighted(gradient, weight), _weighted(hessian, weight)
     out[k, row, 0], out[k, row, 1] = first, second
     return words_of_float(first) + words_of_float(second)
@@ -91,17 +91,17 @@ def regression_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: i
 @compiled
 def logistic_gradients(rules: Rules, inputs: Inputs, out: np.ndarray, start: int, stop: int) -> np.ndarray:
     (_, sigmoid, class_weights), (scores, labels, weights, selected) = rules, inputs
-    responses, slopes = np.empty(_BATCH_ROWS), np.empty(_BATCH_ROWS)
+    responses, slopes = np.empty(_ROWS_AT_ONCE), np.empty(_ROWS_AT_ONCE)
     sums = np.empty(len(scores), np.int64)
     for k in range(len(scores)):
         written = np.int64(0)
-        for first in range(start, stop, _BATCH_ROWS):
-            rows = min(_BATCH_ROWS, stop - first)
+        for first in range(start, stop, _ROWS_AT_ONCE):
+            rows = min(_ROWS_AT_ONCE, stop - first)
             for index in range(rows):
                 row = np.uint64(first + index)
                 is_positive = labels[row] > 0.0 if len(scores) == 1 else labels[row] == k
                 slopes[index], responses[index] = sigmoid if is_positive else -sigmoid, score_of(scores, k, row)
-            # In a loop of its own, this vectorises.
+            # The exponential has a loop of its own, so that it is vectorised.
             for index in range(rows):
                 responses[index] = -slopes[index] / (1.0 + portable_exp(slopes[index] * responses[index]))
             for index in range(rows):

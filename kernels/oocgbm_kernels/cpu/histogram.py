@@ -1,7 +1,7 @@
 """Gradient histograms of packed bins. The twin of `histogram.cu`.
 
-The work is every strip times every listed row, cut into even parts for the threads. A node that lies across a
-cut is summed aside by the later part, and added in when all have finished.
+The work is every strip times every listed row, cut into even parts for the threads. If a cut goes through a bucket, the
+later part sums its rows into a separate buffer, `aside`, which is added to the histogram when all have finished.
 """
 
 from typing import Any
@@ -14,17 +14,17 @@ from oocgbm_kernels.records import CELL_BYTES, LANES
 
 _LINE_BYTES = LANES * CELL_BYTES
 _PREFETCH_ROWS = 12
-_SUMMED_CELLS = 1024
+_CELLS_AT_ONCE = 1024
 
-# From this many rows on, it pays to sum a packed byte as one 256-bin feature and part its features afterwards.
-_JOINT_ROWS = 512
+# From this many rows on, it pays to sum a packed byte as one 256-bin feature and separate its features afterwards.
+_LEAST_JOINT_ROWS = 512
 
 u64 = np.uint64
 
 
 @compiled
 def _add_bytes(strip: int, width: int, rows: np.ndarray, gradients: np.ndarray, cells: int) -> None:
-    """Each byte is one feature."""
+    """Adds the rows' gradients to the histogram at address `cells`, treating each byte as one feature."""
     last = len(rows) - 1
     for entry in range(len(rows)):
         prefetch(strip + rows[u64(min(entry + _PREFETCH_ROWS, last))] * width)
@@ -41,7 +41,7 @@ def _add_bytes(strip: int, width: int, rows: np.ndarray, gradients: np.ndarray, 
 def _add_features(
     strip: int, width: int, column_bits: np.ndarray, rows: np.ndarray, gradients: np.ndarray, cells: int
 ) -> None:
-    """Any mix of widths."""
+    """Adds the rows' gradients to the histogram at address `cells`, for features of any mix of widths."""
     for column in range(width):
         bits: Any = np.int64(column_bits[column])
         if bits == 0:
@@ -55,8 +55,8 @@ def _add_features(
 
 
 @compiled
-def _part_features(joint: np.ndarray, width: int, column_bits: np.ndarray, cells: int) -> None:
-    """Adds the sums by byte value to the bins of each feature in the byte, and zeroes them."""
+def _separate_features(joint: np.ndarray, width: int, column_bits: np.ndarray, cells: int) -> None:
+    """Adds `joint`, the sums for each value of a byte, to the bins of each feature in that byte. Then zeroes it."""
     for column in range(width):
         bits: Any = np.int64(column_bits[column])
         for rank in range(8 // bits if bits else 0):
@@ -82,7 +82,7 @@ def build_part(
     start: int,
     stop: int,
 ) -> tuple[int, int]:
-    """Does [start, stop) of the work. Returns the strip and bucket that were summed into `aside`, or -1."""
+    """Builds histograms for [start, stop) of the work. Returns the strip and bucket that went into `aside`, or -1s."""
     listed = bucket_starts[len(bucket_addresses)]
     joint = np.zeros((256, LANES, 2), np.int64)
     aside_strip, aside_bucket = -1, -1
@@ -101,10 +101,10 @@ def build_part(
                 cells, aside_strip, aside_bucket = np.int64(aside.ctypes.data), strip, bucket
             if one_per_byte:
                 _add_bytes(strips[strip], group.width, rows[first:last], gradients[first:last], cells)
-            elif group.byte_values != 0 and last - first >= _JOINT_ROWS:
+            elif group.byte_values != 0 and last - first >= _LEAST_JOINT_ROWS:
                 joint_cells = np.int64(joint.ctypes.data)
                 _add_bytes(strips[strip], group.width, rows[first:last], gradients[first:last], joint_cells)
-                _part_features(joint, group.width, bits, cells)
+                _separate_features(joint, group.width, bits, cells)
             else:
                 _add_features(strips[strip], group.width, bits, rows[first:last], gradients[first:last], cells)
     return aside_strip, aside_bucket
@@ -112,10 +112,10 @@ def build_part(
 
 @compiled
 def add_slots(sums: np.ndarray, histograms: np.ndarray, start: int, stop: int) -> None:
-    """For cells [start, stop) of each (parent, left, right) in turn."""
-    for first in range(start, stop, _SUMMED_CELLS):
+    """Sets cells [start, stop) of each parent's histogram to the sum of its children's, in the order of `sums`."""
+    for first in range(start, stop, _CELLS_AT_ONCE):
         for parent, left, right in sums:
-            for cell in range(u64(first), u64(min(first + _SUMMED_CELLS, stop))):
+            for cell in range(u64(first), u64(min(first + _CELLS_AT_ONCE, stop))):
                 for part in range(2):
                     histograms[u64(parent), cell, part] = (
                         histograms[u64(left), cell, part] + histograms[u64(right), cell, part]

@@ -45,14 +45,14 @@ from oocgbm_kernels.rules import SplitRules
 
 Result = TypeVar("Result")
 
-# In all the copies of a table of keys.
+# A table of keys has one copy for each thread, as long as all the copies together have at most this many buckets.
 _BUCKETS_OF_ALL_THREADS = 1 << 17
 
 _CLASSIFICATION_GRADIENTS = {Loss.LOGISTIC: losses.logistic_gradients, Loss.SOFTMAX: losses.softmax_gradients}
 
 
 def _or_empty(array: np.ndarray | int | None, dtype: type, dimensions: int = 1) -> np.ndarray:
-    """The twins take an absent array as an empty one, so that they compile once."""
+    """Replaces an absent array by an empty one, so that numba compiles one function for both cases."""
     return array if isinstance(array, np.ndarray) else np.empty((0,) * dimensions, dtype)
 
 
@@ -61,10 +61,13 @@ def _columns(inputs: RowInputs, selected: np.ndarray | None) -> losses.Inputs:
 
 
 def _numbering(row_numbers: np.ndarray | int) -> tuple[int, np.ndarray]:
+    """Splits `row_numbers` into the first row's number and an array, which is empty if the rows are consecutive."""
     return row_numbers if isinstance(row_numbers, int) else 0, _or_empty(row_numbers, np.int64)
 
 
 class CpuKernels:
+    """The `Kernels` of the CPU. Each method shares its work among up to `threads` threads."""
+
     row_list_bytes = 20
 
     def __init__(self, threads: int) -> None:
@@ -95,18 +98,16 @@ class CpuKernels:
         starts: np.ndarray,
         gradients: np.ndarray,
     ) -> None:
-        work = partial(
-            ranking.rank_queries, rules, _columns(inputs, selected), starts, np.diff(starts).max(), gradients
-        )
+        longest = np.diff(starts).max()
+        work = partial(ranking.rank_queries, rules, _columns(inputs, selected), starts, longest, gradients)
         run_queries(self._threads, starts, 4 * rules.top, work)
 
     def count_exponents(self, gradients: np.ndarray, counts: np.ndarray) -> None:
         counts += sum(self._over_rows(gradients, partial(losses.count_exponents, gradients.view(np.uint32))))
 
     def new_key_table(self, groups: int, buckets: int) -> np.ndarray:
-        return empty_key_buckets(
-            min(self._threads, max(_BUCKETS_OF_ALL_THREADS // (groups * buckets), 1)), groups, buckets
-        )
+        copies = min(self._threads, max(_BUCKETS_OF_ALL_THREADS // (groups * buckets), 1))
+        return empty_key_buckets(copies, groups, buckets)
 
     def _count_keys(self, count: Callable[[np.ndarray, int, int], None], rows: int, table: np.ndarray) -> None:
         parts = count_parts(len(table), rows)
@@ -151,9 +152,9 @@ class CpuKernels:
         node_sums: np.ndarray,
     ) -> None:
         drawing = (*_numbering(row_numbers), _or_empty(selected, np.uint8), *map(np.uint64, bag))
-        for own in self._over_rows(nodes, partial(partition.start_trees, nodes, *drawing, gradients, scales)):
-            totals += own[:, :2]
-            node_sums += own[:, 2]
+        for part in self._over_rows(nodes, partial(partition.start_trees, nodes, *drawing, gradients, scales)):
+            totals += part[:, :2]
+            node_sums += part[:, 2]
 
     def route_rows(self, page: Page, routes: Routes, nodes: np.ndarray, node_sums: np.ndarray) -> None:
         node_sums += sum(self._over_rows(nodes, partial(partition.route_rows, page.strips, *routes, nodes)))
@@ -260,25 +261,24 @@ class CpuKernels:
         best: Found,
         feature_gains: np.ndarray | None,
     ) -> None:
-        gains, sets = (
-            _or_empty(feature_gains, np.float32, 2),
-            (masks.splittable, _or_empty(masks.allowed, np.uint32, 2)),
-        )
-        # A band's gains must stay with one thread.
-        together = 1 if feature_gains is None else len(searches)
+        gains, allowed = _or_empty(feature_gains, np.float32, 2), _or_empty(masks.allowed, np.uint32, 2)
+        # Searches raise the same feature gains, so all the searches of one band must then stay with one thread.
+        searches_per_item = 1 if feature_gains is None else len(searches)
 
         def search(start: int, stop: int) -> np.ndarray:
             candidates = no_splits(len(searches) + 1)
             arguments = (
                 *(layout.lanes, layout.band_cells, panel.bands.start, histograms, panel.cells.start),
-                *(searches, bucket_rows, rules, *sets, candidates, gains, start * together, stop * together),
+                *(searches, bucket_rows, rules, masks.splittable, allowed, candidates, gains),
+                *(start * searches_per_item, stop * searches_per_item),
             )
             split_search.search_bands(*arguments)
             if best.categories is not None:
                 category_search.search_categories(*arguments, rules.for_many_categories())
             return candidates
 
-        items, steps = len(panel.bands) * len(searches) // together, 4 * together * len(panel.cells) // len(panel.bands)
+        items = len(panel.bands) * len(searches) // searches_per_item
+        steps = 4 * searches_per_item * len(panel.cells) // len(panel.bands)
         for candidates in run_ranges(self._threads, items, steps, search):
             split_search.merge_candidates(candidates, best.splits)
         if best.categories is not None:
@@ -296,10 +296,10 @@ class CpuKernels:
         gradient_sums: np.ndarray | None,
     ) -> None:
         work = partial(leaves.sum_leaves, nodes, gradients, node_leaves, scales, totals.shape[1])
-        for own in self._over_rows(nodes, work):
-            totals += own[:, :-1]
+        for part in self._over_rows(nodes, work):
+            totals += part[:, :-1]
             if gradient_sums is not None:
-                gradient_sums -= own[:, -1, 0]
+                gradient_sums -= part[:, -1, 0]
 
     def add_leaf_values(
         self,

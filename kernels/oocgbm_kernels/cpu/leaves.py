@@ -19,7 +19,7 @@ def sum_leaves(
     start: int,
     stop: int,
 ) -> np.ndarray:
-    """Returns the totals. One more leaf, after the others, starts with the word sum of the tree's gradients."""
+    """Returns each leaf's totals, as int64 [trees, leaves + 1, 3]. The extra leaf holds the gradients' word sum."""
     totals = np.zeros((len(nodes), leaves + 1, 3), np.int64)
     for tree in range(len(nodes)):
         spent = np.int64(0)
@@ -39,7 +39,7 @@ def sum_leaves(
 def add_leaf_values(
     nodes: np.ndarray, node_values: np.ndarray, scores: np.ndarray, start: int, stop: int
 ) -> np.ndarray:
-    """Returns int64 [2, trees]: the word sums of the nodes, and the change in those of the scores."""
+    """Updates the scores. Returns int64 [2, trees]: the nodes' word sums, and the change in those of the scores."""
     sums = np.empty((2, len(nodes)), np.int64)
     for tree in range(len(nodes)):
         spent = change = np.int64(0)

@@ -1,4 +1,4 @@
-"""Raw loads and adds for numba code. Strips arrive as addresses, and numba has no 128-bit add of its own."""
+"""Loads and stores at raw addresses for numba code, which gets strips as addresses and has no 128-bit add."""
 
 from typing import Any
 

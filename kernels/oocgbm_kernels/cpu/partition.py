@@ -1,7 +1,7 @@
-"""Which node each row is in, and the row lists, for rows [start, stop). The twin of `partition.cu`.
+"""Sends rows [start, stop) down the trees, and lists them by node. The twin of `partition.cu`.
 
-Whether a row takes part is as good as random, so the loops first collect those that do, a batch at a time and
-without a branch.
+A row's *word* is its entry in `nodes`. The processor cannot predict whether a row takes part, so the loops first
+collect the rows that do, a few thousand at a time and without a branch.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.cpu.word_sums import words_of_double
 from oocgbm_kernels.records import DROPPED_HESSIAN
 
-_BATCH_ROWS = 2048
+_ROWS_AT_ONCE = 2048
 
 u64 = np.uint64
 
@@ -23,7 +23,7 @@ def to_fixed_point(value: np.float32, scale: np.float32) -> np.int64:
 
 @compiled
 def hash_row(key: u64, row: int) -> u64:
-    """SplitMix64's output for the state `key + row * gamma`. Features are drawn with it too."""
+    """Returns a row's, or a feature's, random 64 bits under `key`: SplitMix64 of the state `key + row * gamma`."""
     z = key + u64(row) * u64(0x9E3779B97F4A7C15)
     z = (z ^ z >> u64(30)) * u64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> u64(27)) * u64(0x94D049BB133111EB)
@@ -43,7 +43,7 @@ def start_trees(
     start: int,
     stop: int,
 ) -> np.ndarray:
-    """Returns int64 [trees, 3]: the two totals, and the word sum of the nodes."""
+    """Puts rows in the root or out of the bag. Returns int64 [trees, 3]: the two totals, and the nodes' word sum."""
     totals = np.empty((len(nodes), 3), np.int64)
     for tree in range(len(nodes)):
         words, values, gradient_scale, hessian_scale = nodes[tree], gradients[tree], scales[tree, 0], scales[tree, 1]
@@ -56,9 +56,9 @@ def start_trees(
             words[row] = out_of_bag
         gradient = hessian = written = np.int64(0)
         for row in range(u64(start), u64(stop)):
-            kept = np.int64(words[row]) - 1
-            gradient += to_fixed_point(values[row, 0], gradient_scale) & kept
-            hessian += to_fixed_point(values[row, 1], hessian_scale) & kept
+            in_bag_mask = np.int64(words[row]) - 1
+            gradient += to_fixed_point(values[row, 0], gradient_scale) & in_bag_mask
+            hessian += to_fixed_point(values[row, 1], hessian_scale) & in_bag_mask
             written += words[row]
         totals[tree, 0], totals[tree, 1], totals[tree, 2] = gradient, hessian, written
     return totals
@@ -77,9 +77,9 @@ def _contains(sets: np.ndarray, first: int, bin: int) -> bool:
 def _descend(
     strips: np.ndarray, table: np.ndarray, sets: np.ndarray, first_row: int, words: np.ndarray, moving: np.ndarray
 ) -> np.int64:
-    """Takes a batch of rows, whose node words these are, as far down as they go. Returns the change in their sum.
+    """Takes the rows from `first_row` on, whose `words` these are, as far down the routes in `table` as they go.
 
-    `moving` is room to work in.
+    Returns the change in the sum of `words`. `moving` is a scratch array.
     """
     count, change = u64(0), np.int64(0)
     for row in range(u64(len(words))):
@@ -110,11 +110,11 @@ def _descend(
 def route_rows(
     strips: np.ndarray, routes: np.ndarray, sets: np.ndarray, nodes: np.ndarray, start: int, stop: int
 ) -> np.ndarray:
-    """Returns the change in the word sums of the nodes."""
-    moving, changes = np.empty(_BATCH_ROWS + 1, np.uint32), np.zeros(len(nodes), np.int64)
+    """Moves the rows down the routes, and returns the change in the nodes' word sums."""
+    moving, changes = np.empty(_ROWS_AT_ONCE + 1, np.uint32), np.zeros(len(nodes), np.int64)
     for tree in range(len(nodes)):
-        for first in range(start, stop, _BATCH_ROWS):
-            words = nodes[tree][first : min(first + _BATCH_ROWS, stop)]
+        for first in range(start, stop, _ROWS_AT_ONCE):
+            words = nodes[tree][first : min(first + _ROWS_AT_ONCE, stop)]
             changes[tree] += _descend(strips, routes[tree], sets, first, words, moving)
     return changes
 
@@ -131,20 +131,20 @@ def add_trees(
     start: int,
     stop: int,
 ) -> np.ndarray:
-    """Returns the change in the word sums of the scores."""
-    moving, words = np.empty(_BATCH_ROWS + 1, np.uint32), np.empty(_BATCH_ROWS, np.int32)
+    """Adds finished trees to the scores, and returns the change in the scores' word sums."""
+    moving, words = np.empty(_ROWS_AT_ONCE + 1, np.uint32), np.empty(_ROWS_AT_ONCE, np.int32)
     changes = np.zeros(len(scores), np.int64)
-    for first in range(start, stop, _BATCH_ROWS):
-        rows = min(_BATCH_ROWS, stop - first)
+    for first in range(start, stop, _ROWS_AT_ONCE):
+        rows = min(_ROWS_AT_ONCE, stop - first)
         for round in range(len(roots)):
             for line in range(len(scores)):
                 for row in range(rows):
                     words[row] = 2 * roots[round, line]
                 _descend(strips, routes, sets, first, words[:rows], moving)
-                own, change = scores[line][first_row + first :], np.int64(0)
+                line_scores, change = scores[line][first_row + first :], np.int64(0)
                 for row in range(u64(rows)):
-                    before = own[row]
-                    own[row] = after = before + node_values[u64(words[row] >> 1)]
+                    before = line_scores[row]
+                    line_scores[row] = after = before + node_values[u64(words[row] >> 1)]
                     change += words_of_double(after) - words_of_double(before)
                 changes[line] += change
     return changes
@@ -153,7 +153,7 @@ def add_trees(
 @compiled
 def _collect_listed(words: np.ndarray, word_buckets: np.ndarray, start: int, stop: int, listed: np.ndarray) -> u64:
     count = u64(0)
-    for row in range(u64(start), u64(min(start + _BATCH_ROWS, stop))):
+    for row in range(u64(start), u64(min(start + _ROWS_AT_ONCE, stop))):
         listed[count] = row
         count += u64(word_buckets[u64(words[row])] >= 0)
     return count
@@ -162,7 +162,7 @@ def _collect_listed(words: np.ndarray, word_buckets: np.ndarray, start: int, sto
 @compiled
 def count_buckets(nodes: np.ndarray, word_buckets: np.ndarray, buckets: int, start: int, stop: int) -> np.ndarray:
     counts = np.zeros(buckets, np.int64)
-    # Neighbouring rows count apart, or each increment would wait for the one before.
+    # Neighbouring rows use different counters. Otherwise each increment would wait for the one before.
     word_counts = np.empty((word_buckets.shape[1], 4), np.int32)
     for tree in range(len(nodes)):
         word_counts[:] = 0
@@ -187,10 +187,10 @@ def scatter_rows(
     start: int,
     stop: int,
 ) -> None:
-    listed = np.empty(_BATCH_ROWS + 1, np.uint32)
+    listed = np.empty(_ROWS_AT_ONCE + 1, np.uint32)
     for tree in range(len(nodes)):
         words, bucket_of = nodes[tree], word_buckets[tree]
-        for first in range(start, stop, _BATCH_ROWS):
+        for first in range(start, stop, _ROWS_AT_ONCE):
             for index in range(_collect_listed(words, bucket_of, first, stop, listed)):
                 row = listed[index]
                 bucket = u64(bucket_of[u64(words[row])])

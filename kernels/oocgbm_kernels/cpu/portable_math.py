@@ -1,4 +1,7 @@
-"""The libraries' exp and log differ between machines in the last bit. These use only + * and /, as does their twin."""
+"""An exp and a log2 that give the same bits everywhere, which those of the maths libraries do not.
+
+They use only +, * and /, in the same order as `portable_math.cuh`.
+"""
 
 import math
 

@@ -1,6 +1,6 @@
-"""The gradients of lambdarank. Sums are float32 and in LightGBM's order, so that they round as its own do.
+"""The gradients of lambdarank. Sums are float32 and in LightGBM's order, so that they round as LightGBM's do.
 
-Every floating-point step repeats `ranking.cu`.
+Every floating-point step repeats `ranking.cu`. A pair's *pull* is its lambda: the gradient that moves its rows apart.
 """
 
 from typing import NamedTuple
@@ -13,29 +13,33 @@ from oocgbm_kernels.cpu.score_order import rank_rows
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import RankRules
 
-# LightGBM floors the sigmoid's argument onto this many steps, within this reach of 0.
+# LightGBM looks the sigmoid up in a table, whose `_STEPS` entries cover arguments from -`_REACH` to `_REACH`.
 _STEPS, _REACH = 1 << 20, 25.0
 _LEAST_DISTANCE = float(np.float32(0.01))
 _SLOTS = 5
 
 
 class _Rivals(NamedTuple):
-    """For a few labels, a query's rows with any other. Most pairs have equal labels, and are so never looked at."""
+    """A cache, with one slot for each of a few labels, of the query's rows that have another label: its *rivals*.
+
+    Most pairs of rows have equal labels and add nothing, so going through rivals alone saves most of the work.
+    """
 
     slots: np.ndarray
-    """int64 [slots, 3]: the label, the first rival that ranks below the row in hand, and the number of rivals."""
+    """Each slot's label, its first rival below the current row, and its number of rivals: int64 [slots, 3]."""
     ranks: np.ndarray
-    """int64 [slots, rivals], ascending."""
+    """The ranks of each slot's rivals in ascending order, as int64 [slots, rivals]."""
     values: np.ndarray
-    """[slots, 4, rivals]: 1 for a lower label and -1 for a higher, the score, the gap in gain, and the discount."""
+    """Each rival's sign (1 if its label is lower, or else -1), score, gap in gain and discount: [slots, 4, rivals]."""
 
 
 @compiled
 def rank_queries(
     rules: RankRules, inputs: Inputs, starts: np.ndarray, longest: int, out: np.ndarray, first: int, stop: int
 ) -> None:
+    """Writes the gradients and hessians of queries [first, stop) to `out`. No query has over `longest` rows."""
     all_scores, all_labels, weights, selected = inputs
-    room, ranked, sums = np.empty((2, longest), np.int64), np.empty((2, longest)), np.empty((2, longest), np.float32)
+    scratch, ranked, sums = np.empty((2, longest), np.int64), np.empty((2, longest)), np.empty((2, longest), np.float32)
     rivals = _Rivals(
         np.empty((_SLOTS, 3), np.int64), np.empty((_SLOTS, longest), np.int64), np.empty((_SLOTS, 4, longest))
     )
@@ -52,7 +56,7 @@ def rank_queries(
         if not differing:
             continue
         ideal_gains(labels, rules.gains, rules.discounts, counts, ideal[:top])
-        order = rank_rows(scores, rows, room)
+        order = rank_rows(scores, rows, scratch)
         for rank in range(rows):
             ranked[0, rank], ranked[1, rank] = scores[order[rank]], labels[order[rank]]
             sums[0, rank] = sums[1, rank] = 0
@@ -70,7 +74,10 @@ def rank_queries(
 def _sum_pairs(
     rules: RankRules, ranked: np.ndarray, rows: int, unit: float, rivals: _Rivals, pairs: np.ndarray, sums: np.ndarray
 ) -> float:
-    """`ranked` has the scores and labels by rank. Adds to `sums`, and returns the size of all the pulls."""
+    """Adds each pair's gradient and hessian to `sums`, and returns the total size of the pulls on all the rows.
+
+    `ranked` holds the query's scores and labels in order of rank. `unit` is one over its best possible gain.
+    """
     (gains, discounts, top, sigmoid, is_normalised), (slots, ranks, values), total = rules, rivals, 0.0
     reach = _REACH / sigmoid
     steps_per_score = _STEPS / (2 * reach)
@@ -95,15 +102,15 @@ def _sum_pairs(
         while slots[slot, 1] < slots[slot, 2] and ranks[slot, slots[slot, 1]] < upper:
             slots[slot, 1] += 1
         below = range(np.uint64(slots[slot, 1]), np.uint64(slots[slot, 2]))
-        # Without branches or running sums, so that it is vectorised.
+        # This loop has no branches or running sums, so that it is vectorised.
         for rival in below:
             lead = values[slot, 0, rival] * (score - values[slot, 1, rival])
             change = values[slot, 2, rival] * (discount - values[slot, 3, rival]) * unit
             change /= _LEAST_DISTANCE + abs(lead) if by_distance else 1.0
             step = min(max(np.floor((lead + reach) * steps_per_score), 0.0), _STEPS - 1.0)
-            doubt = 1.0 / (1.0 + portable_exp(step * (2 * _REACH / _STEPS) - _REACH))
-            pairs[0, rival] = doubt * (sigmoid * change)
-            pairs[1, rival] = doubt * (1.0 - doubt) * (sigmoid * sigmoid * change)
+            swap_chance = 1.0 / (1.0 + portable_exp(step * (2 * _REACH / _STEPS) - _REACH))
+            pairs[0, rival] = swap_chance * (sigmoid * change)
+            pairs[1, rival] = swap_chance * (1.0 - swap_chance) * (sigmoid * sigmoid * change)
         gradient, hessian, pulls_below = sums[0, upper], sums[1, upper], 0.0
         for rival in below:
             pull, curvature = to_float(values[slot, 0, rival] * pairs[0, rival]), to_float(pairs[1, rival])
@@ -118,7 +125,7 @@ def _sum_pairs(
 def ideal_gains(
     labels: np.ndarray, gains: np.ndarray, discounts: np.ndarray, counts: np.ndarray, out: np.ndarray
 ) -> None:
-    """out[k] is the discounted gain of the k + 1 highest labels. `counts` has, and keeps, a 0 for each grade."""
+    """Sets `out[k]` to the discounted gain of the k + 1 highest labels. `counts` is scratch: a 0 for each label."""
     highest = 0
     for row in range(len(labels)):
         counts[int(labels[row])] += 1

@@ -10,9 +10,12 @@ _MOST_INSERTED = 16
 
 
 @compiled
-def rank_rows(scores: np.ndarray, top: int, room: np.ndarray) -> np.ndarray:
-    """The `top` best rows, or all if there are fewer, as a view of `room`: int64 [2, at least the rows]."""
-    rows, order, spare = len(scores), room[0], room[1]
+def rank_rows(scores: np.ndarray, top: int, scratch: np.ndarray) -> np.ndarray:
+    """Returns the `top` rows with the highest scores, best first, or all the rows if there are fewer.
+
+    The result is a view of `scratch`, which is int64 [2, at least the number of rows].
+    """
+    rows, order, spare = len(scores), scratch[0], scratch[1]
     if top <= _MOST_INSERTED and 4 * top < rows:
         _insert_best(scores, order[:top])
         return order[:top]
@@ -34,7 +37,7 @@ def rank_rows(scores: np.ndarray, top: int, room: np.ndarray) -> np.ndarray:
 
 @compiled
 def _order_run(scores: np.ndarray, first_row: int, order: np.ndarray) -> None:
-    # A NaN leaves some place unfilled below, which must still name a row.
+    # A NaN score makes the second loop leave some rank unfilled, which must still hold a valid row.
     for row in range(len(scores)):
         order[row] = first_row
     for row in range(len(scores)):

@@ -1,4 +1,4 @@
-"""Counts values into buckets, and thins the rows of a round, for rows [start, stop). The twin of `selection.cu`."""
+"""Counts values into buckets to find quantiles, and samples the rows of a round. The twin of `selection.cu`."""
 
 from typing import Any
 
@@ -14,14 +14,14 @@ u64 = np.uint64
 
 @inlined
 def _key_of(value: float) -> np.int64:
-    """An integer in the order of the values. Adding 0 turns -0 into 0."""
+    """Returns an integer that sorts as the value does. Adding 0 turns -0 into 0."""
     bits = np.float64(value + 0.0).view(np.int64)
     return bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF)
 
 
 @inlined
-def _enter(key: int, limits: Any, table: np.ndarray, group: int) -> Any:
-    """The bucket that takes a key within the limits, which is then among its bounds."""
+def _bucket_for(key: int, limits: Any, table: np.ndarray, group: int) -> Any:
+    """Returns the bucket for a key that lies within `limits`, after widening its `lowest` and `highest` to that key."""
     bucket = table[group, (u64(key) - u64(limits.low)) >> u64(limits.shift)]
     bucket.lowest, bucket.highest = min(bucket.lowest, key), max(bucket.highest, key)
     return bucket
@@ -46,8 +46,8 @@ def count_residuals(
         leaf, label = u64(node_leaves[u64(nodes[row] >> 1)]), labels[row]
         key, limits = _key_of(label - score_of(scores, 0, row)), ranges[leaf]
         if (nodes[row] & 1 == 0) & (key >= limits.low) & (key <= limits.high):
-            bucket, exact = _enter(key, limits, table, leaf), weights[row] if len(weights) else 1.0
-            weight = to_float(exact / max(abs(label), 1.0) if is_relative else exact)
+            bucket, row_weight = _bucket_for(key, limits, table, leaf), weights[row] if len(weights) else 1.0
+            weight = to_float(row_weight / max(abs(label), 1.0) if is_relative else row_weight)
             bucket.weight += np.int64(np.rint(np.float64(weight) * scale))
             number = min(row_numbers[row] if len(row_numbers) else first_row + np.int64(row), LAST_ORDERED_ROW)
             order = (number - (LAST_ORDERED_ROW + 1) // 2) * (1 << 31) + np.float32(weight).view(np.int32)
@@ -56,7 +56,7 @@ def count_residuals(
 
 @inlined
 def _gradient_size(gradients: np.ndarray, row: int) -> float:
-    """How much a row has left to teach, over all its classes."""
+    """Returns a row's |gradient * hessian|, summed over its classes. GOSS keeps the rows where this is largest."""
     size = 0.0
     for k in range(len(gradients)):
         size += abs(np.float64(gradients[k, row, 0]) * np.float64(gradients[k, row, 1]))
@@ -71,7 +71,7 @@ def count_sizes(
     for row in range(u64(start), u64(stop)):
         key = _key_of(_gradient_size(gradients, row))
         if (key >= limits.low) & (key <= limits.high) and (len(selected) == 0 or selected[row]):
-            _enter(key, limits, table, 0).weight += 1
+            _bucket_for(key, limits, table, 0).weight += 1
 
 
 @compiled

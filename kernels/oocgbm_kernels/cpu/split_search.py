@@ -41,7 +41,7 @@ def _direction_of(lane: Any) -> int:
 
 
 @compiled
-def _scan(
+def _sweep_bins(
     cells: np.ndarray,
     lane: Any,
     direction: int,
@@ -54,9 +54,10 @@ def _scan(
     rules: SplitRules,
     best: Any,
 ) -> None:
-    """Moves `steps` bins, from `first_bin` on, one by one to one side of the split: the right when going down.
+    """Tries thresholds by moving `steps` bins, from `first_bin` on, one by one to the *near* side of the split.
 
-    A missing zero stays on the far side.
+    The near side is the right one when `direction` is -1. It starts with `rows` rows. If zero counts as missing, its
+    bin stays on the far side. `best` holds the node's totals, and takes each split that beats its gain.
     """
     zero_bin = lane.flags >> ZERO_BIN_SHIFT if lane.flags & ZERO_IS_MISSING else -1
     only_threshold, slope = only_split(search, lane.feature, lane.num_bins - 2), direction * _direction_of(lane)
@@ -69,7 +70,7 @@ def _scan(
         if bin == zero_bin:
             continue
         if step and not (cells[cell, 0] or cells[cell, 1]) and only_threshold < 0:
-            continue  # an empty bin repeats the last gain, which cannot beat it
+            continue  # An empty bin only repeats the gain of the threshold before.
         gradient += cells[cell, 0]
         hessian += cells[cell, 1]
         rows += estimate_rows(cells[cell, 1], rows_per_hessian)
@@ -99,9 +100,9 @@ def _scan(
 def _search_feature(
     cells: np.ndarray, sibling: np.ndarray, lane: Any, node: NodeSums, search: Any, rules: SplitRules, best: Any
 ) -> None:
-    """Fills `best` for one feature. When subtracting, `cells` holds the parent's bins and is left with the node's.
+    """Fills `best` with the best split of one feature. A categorical feature is only subtracted and checked.
 
-    A categorical feature is only subtracted and checked here.
+    If the search subtracts a sibling, `cells` holds the parent's bins at first, and the node's own afterwards.
     """
     total_gradient = total_hessian = 0
     subtracts = search.sibling_slot >= 0
@@ -124,18 +125,18 @@ def _search_feature(
     unsplit_gain = leaf_gain((gradient, hessian, rows), output, rules)
     best.gain = unsplit_gain + rules.min_gain
 
-    nan_floats = lane.flags & HAS_NAN_BIN != 0 and lane.num_bins > 2
-    top_bin = lane.num_bins - 1 - nan_floats
-    down, up, zero = np.int64(-1), np.int64(1), np.int64(0)  # not literals, which would compile `_scan` twice
-    _scan(cells, lane, down, top_bin, top_bin, zero, rows_per_hessian, search, output, rules, best)
-    if nan_floats or lane.flags & ZERO_IS_MISSING:
-        # LightGBM keeps no sums for a commonest first bin, and gives it the rows that the others leave.
+    nan_picks_side = lane.flags & HAS_NAN_BIN != 0 and lane.num_bins > 2
+    top_bin = lane.num_bins - 1 - nan_picks_side
+    down, up, zero = np.int64(-1), np.int64(1), np.int64(0)  # With literals, numba would compile `_sweep_bins` twice.
+    _sweep_bins(cells, lane, down, top_bin, top_bin, zero, rows_per_hessian, search, output, rules, best)
+    if nan_picks_side or lane.flags & ZERO_IS_MISSING:
+        # If the first bin is the commonest, LightGBM gives it all the rows that the other bins' estimates leave.
         uncounted = zero
-        if nan_floats and lane.flags & FIRST_BIN_IS_COMMONEST:
+        if nan_picks_side and lane.flags & FIRST_BIN_IS_COMMONEST:
             uncounted += rows
             for bin in range(lane.num_bins):
                 uncounted -= estimate_rows(cells[lane.first_cell + bin * LANES, 1], rows_per_hessian)
-        _scan(cells, lane, up, zero, lane.num_bins - 1, uncounted, rows_per_hessian, search, output, rules, best)
+        _sweep_bins(cells, lane, up, zero, lane.num_bins - 1, uncounted, rows_per_hessian, search, output, rules, best)
     elif lane.flags & HAS_NAN_BIN:
         best.missing_left = 0
     best.gain = 0.0 if best.feature == NO_FEATURE else best.gain - unsplit_gain
@@ -160,7 +161,7 @@ def search_bands(
     start: int,
     stop: int,
 ) -> None:
-    """Does [start, stop) of every band times every search. `best` has one spare entry, at its end."""
+    """Runs tasks [start, stop), each one band of one search, and improves `best`. Its extra last entry is scratch."""
     spare = len(searches)
     for task in range(start, stop):
         band, index = first_band + task // len(searches), task % len(searches)

@@ -22,7 +22,7 @@ _LEAST_STEPS_PER_THREAD = 50_000
 def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
     """Compiles `function` on first use, without the GIL and with IEEE division, and caches it on disk if it can.
 
-    Return one array rather than a tuple of them, with which numba turns Ctrl-C into a `SystemError`.
+    `function` should not return a tuple of arrays, because numba then turns Ctrl-C into a `SystemError`.
     """
     jit = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
     try:
@@ -32,23 +32,23 @@ def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., R
 
 
 def inlined(function: Callable[..., Result]) -> Callable[..., Result]:
-    """For a step of an inner loop, where a call would cost more than the step and keep the loop from vectorising."""
+    """Compiles a step of an inner loop into its callers. A call would cost more, and keep the loop from vectorising."""
     return compiled(function, forceinline=True)
 
 
 @functools.cache
 def _pool(threads: int, process_id: int) -> ThreadPoolExecutor:
-    """Keyed by process, because a forked child has none of its parent's threads."""
+    """Returns the shared pool of this size. Each process has its own, since a forked child inherits no threads."""
     return ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-compute")
 
 
 def count_parts(threads: int, steps: int) -> int:
-    """How many threads a job of about `steps` simple steps is worth."""
+    """Returns how many of `threads` are worth using for a job of about `steps` simple steps."""
     return max(1, min(threads, steps // _LEAST_STEPS_PER_THREAD))
 
 
 def run_parts(threads: int, parts: int, work: Callable[[int], Result]) -> list[Result]:
-    """`[work(0), ..., work(parts - 1)]` with `parts <= threads`; the caller's thread takes part 0."""
+    """Returns `[work(0), ..., work(parts - 1)]`, run side by side with part 0 in this thread. `parts <= threads`."""
     if parts == 1:
         return [work(0)]
     pool = _pool(threads - 1, os.getpid())
@@ -62,13 +62,13 @@ def run_parts(threads: int, parts: int, work: Callable[[int], Result]) -> list[R
 
 
 def run_ranges(threads: int, items: int, steps_per_item: int, work: Callable[[int, int], Result]) -> list[Result]:
-    """Calls `work(start, stop)` on even shares of `range(items)`."""
+    """Calls `work(start, stop)` in threads on even shares of `range(items)`, and returns the results in order."""
     parts = min(count_parts(threads, items * steps_per_item), max(items, 1))
     return run_parts(threads, parts, lambda part: work(items * part // parts, items * (part + 1) // parts))
 
 
 def run_queries(threads: int, starts: np.ndarray, steps_per_row: int, work: Callable[[int, int], None]) -> None:
-    """Calls `work(first, stop)` in threads, on runs of the queries that have about as many rows each."""
+    """Calls `work(first, stop)` in threads, on runs of ranking queries that have about equal numbers of rows."""
 
     def work_on_rows(low: int, high: int) -> None:
         work(*starts.searchsorted([starts[0] + low, starts[0] + high]).tolist())

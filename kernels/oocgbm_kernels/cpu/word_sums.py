@@ -1,4 +1,4 @@
-"""The word sums of lines of row state, which the self-check keeps. The twin of `word_sums.cu`."""
+"""Word sums, by which the self-check notices damaged memory; see `protocol.py`. The twin of `word_sums.cu`."""
 
 import numpy as np
 
@@ -18,11 +18,11 @@ def words_of_double(value: float) -> np.int64:
 
 @compiled
 def sum_words(words: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """The sum of the items [start, stop) of each line of uint32 or uint8 [lines, items]."""
+    """Returns the sum of items [start, stop) of each line of `words`, which is uint32 or uint8 [lines, items]."""
     sums = np.empty(len(words), np.int64)
     for line in range(len(words)):
-        total, own = np.int64(0), words[line]
+        total, items = np.int64(0), words[line]
         for index in range(np.uint64(start), np.uint64(stop)):
-            total += np.int64(own[index])
+            total += np.int64(items[index])
         sums[line] = total
     return sums
