@@ -17,17 +17,30 @@ from oocgbm.planning.budgets import find_budgets
 from oocgbm.planning.design import Table, design_run
 from oocgbm.runtime import resources
 from oocgbm.streaming import host_memory
-from oocgbm_kernels.cuda import identities, pinning
+from oocgbm_kernels import DeviceError, DeviceMemoryError
+from oocgbm_kernels.cuda import pinning
 from oocgbm_kernels.cuda.device import CudaDevice, list_gpu_addresses
 from training_samples import QUIET, mixed_table, trees_of
 
 MB, GB = 10**6, 10**9
 
 
+class StatusError(RuntimeError):
+    """CuPy's errors from the runtime and the driver carry CUDA's status."""
+
+    def __init__(self, text, status=2):
+        super().__init__(text)
+        self.status = status
+
+
+DriverError = type("CUDADriverError", (StatusError,), {})
+PoolError = type("OutOfMemoryError", (MemoryError,), {})
+
+
 class Runtime:
     """CuPy's `cuda.runtime` for one GPU. It pins at most `most_pinned` bytes, as WSL2 does."""
 
-    CUDARuntimeError = type("CUDARuntimeError", (RuntimeError,), {})
+    CUDARuntimeError = type("CUDARuntimeError", (StatusError,), {})
 
     def __init__(self):
         self.is_integrated, self.most_pinned, self.pinned = False, 500 * MB, {}
@@ -49,7 +62,13 @@ class Runtime:
 
 @pytest.fixture
 def runtime(monkeypatch):
-    cuda = SimpleNamespace(runtime=Runtime(), driver=SimpleNamespace(ctxGetCurrent=int), MemoryPool=object)
+    cuda = SimpleNamespace(
+        runtime=Runtime(),
+        driver=SimpleNamespace(ctxGetCurrent=int, CUDADriverError=DriverError),
+        memory=SimpleNamespace(OutOfMemoryError=PoolError),
+        compiler=SimpleNamespace(CompileException=type("CompileException", (Exception,), {})),
+        MemoryPool=lambda: SimpleNamespace(free_all_blocks=lambda: None),
+    )
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
     return cuda.runtime
 
@@ -61,6 +80,23 @@ def ram(monkeypatch, tmp_path):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=128 * GB, available=100 * GB))
 
 
+@pytest.mark.parametrize(
+    ("failure", "expected"),
+    [
+        (PoolError("no block is free"), DeviceMemoryError),
+        (Runtime.CUDARuntimeError("cudaErrorMemoryAllocation", 2), DeviceMemoryError),
+        (DriverError("CUDA_ERROR_OUT_OF_MEMORY", 2), DeviceMemoryError),
+        (Runtime.CUDARuntimeError("an address is out of memory's bounds", 700), DeviceError),
+        (DriverError("an address is out of memory's bounds", 700), DeviceError),
+        (RuntimeError("the user's callback is out of memory"), RuntimeError),
+    ],
+)
+def test_running_out_of_gpu_memory_is_told_by_type_and_status_not_by_text(runtime, failure, expected):
+    with pytest.raises(expected) as raised, CudaDevice().activate():
+        raise failure
+    assert raised.type is expected
+
+
 def test_each_mig_instance_of_a_card_has_its_whole_memory(runtime, monkeypatch):
     def worker(instance):
         def give_uuid(uuid, device):
@@ -68,7 +104,7 @@ def test_each_mig_instance_of_a_card_has_its_whole_memory(runtime, monkeypatch):
             return 0
 
         driver = SimpleNamespace(cuDeviceGet=lambda *_: 0, cuDeviceGetUuid_v2=give_uuid)
-        monkeypatch.setattr(identities, "_load_driver", lambda: driver)
+        monkeypatch.setattr("oocgbm_kernels.cuda.device._load_driver", lambda: driver)
         return Machine("host", 1, 8, 1, 64 * GB, None, list_gpu_addresses())
 
     settings = allot(Params.parse(), [worker(instance) for instance in (1, 2, 3, 3)], [])

@@ -60,7 +60,7 @@ extern "C" __global__ void gather_cells(const VALUE* __restrict__ values, long l
     out[cell] = values[rows[cell % row_count] * row_stride + columns[cell / row_count] * column_stride];
 }
 
-// How many of the ascending `edges` lie below `value`. The last one is +inf, and is never read.
+// Counts the ascending `edges` that lie below `value`. The last one is +inf, and is never read.
 __device__ int count_edges_below(const double* __restrict__ edges, int candidates, double value) {
     int below = 0;
     while (candidates > 1) {
@@ -89,7 +89,8 @@ extern "C" __global__ void pack_bins(const VALUE* __restrict__ values, long long
     unsigned int bits = 0;
     for (long long slot = slots[0]; slot < slots[1]; ++slot) {
         double value = widen(values[row * row_stride + columns[slot] * column_stride]);
-        if (value == LEAST_ZERO) value = __longlong_as_double(__double_as_longlong(value) - 1);  // the next one above
+        // LEAST_ZERO itself is binned as the next double above it.
+        if (value == LEAST_ZERO) value = __longlong_as_double(__double_as_longlong(value) - 1);
         const int bin =
             value != value ? nan_bins[slot] : count_edges_below(edges + edge_starts[slot], edge_counts[slot], value);
         bits |= (unsigned int)bin << shifts[slot];

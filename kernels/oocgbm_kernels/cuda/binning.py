@@ -1,6 +1,6 @@
 """Launchers for `binning.cu`.
 
-Work runs on the caller's current stream, behind whatever made the matrix, and has ended when a call returns.
+Work runs on the caller's current stream, after whatever made the matrix, and has ended when a call returns.
 """
 
 import contextlib
@@ -17,12 +17,12 @@ from oocgbm_kernels.cuda.device import using_gpu
 from oocgbm_kernels.protocol import DeviceError
 
 _BLOCK_THREADS = 256
-# Enough to fill the largest card.
+# This many threads fill the largest card.
 _SUMMARY_THREADS = 1 << 18
 
 
 def _launch(name: str, threads: int, values: Any, *arguments: Any) -> None:
-    """Every kernel starts with the matrix and its strides, and takes its numbers as 64-bit integers."""
+    """Launches a kernel of `binning.cu`. Each takes the matrix and its strides first, and all its numbers as int64."""
     if threads == 0:
         return
     kernel = load_kernel("binning.cu", name, ("VALUE=float" if values.dtype == np.float32 else "VALUE=double",))
@@ -33,7 +33,10 @@ def _launch(name: str, threads: int, values: Any, *arguments: Any) -> None:
 
 
 class CudaBinner:
-    """Allocates from a pool of its own, which neither splits the user's cached blocks nor outlives the binner."""
+    """The `binning.Binner` for CuPy arrays.
+
+    It allocates from a memory pool of its own, which neither fragments the user's pool nor outlives the binner.
+    """
 
     def __init__(self, device_id: int, threads: int) -> None:
         self._device_id = device_id
@@ -43,6 +46,7 @@ class CudaBinner:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
+        """Selects the binner's GPU and memory pool, and on exit waits for the work queued meanwhile."""
         cuda = cupy.cuda
         try:
             with using_gpu(self._device_id), cuda.using_allocator(self._pool.malloc):
@@ -93,6 +97,8 @@ class CudaBinner:
 
 
 class CudaPacker:
+    """The `binning.Packer` for CuPy arrays."""
+
     def __init__(self, binner: CudaBinner, layout: BinLayout, capacity: int) -> None:
         self._binner = binner
         self._layout = [cupy.asarray(array) for array in layout.arrays()]
@@ -116,7 +122,7 @@ class CudaPacker:
 
 
 def _pinned_bytes(size: int) -> np.ndarray:
-    """Not from CuPy's pinned pool, which rounds sizes up to a power of two and keeps them when they are freed."""
+    """Allocates pinned RAM. It avoids CuPy's pool, which rounds sizes up to powers of two and keeps what is freed."""
     try:
         memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
     except cupy.cuda.runtime.CUDARuntimeError:  # The system limits pinned memory. Copies work without it.

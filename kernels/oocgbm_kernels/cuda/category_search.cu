@@ -5,7 +5,7 @@
 
 #include "gains.cuh"
 
-// A bin's place in the order in which categories join the left side. Bin 0 stands for none.
+// A bin's place in the order in which categories join the left side. Bin 0 means that there is no such bin.
 struct Rank {
   double key;
   int bin;
@@ -18,20 +18,20 @@ class CategoryOrder {
   __device__ CategoryOrder(const Cell* cells, int num_bins, int sign, const NodeSums& node, const NodeSearch& search,
                            const Rules& rules)
       : cells_(cells), num_bins_(num_bins), sign_(sign), node_(node), search_(search), rules_(rules) {
-    int own_count = 0;
-    own_ = first_after({0.0, 0}, 1 + threadIdx.x % WARP, WARP, own_count);
-    count = warp_sum(own_count);
+    int lane_count = 0;
+    lane_next_ = first_after({0.0, 0}, 1 + threadIdx.x % WARP, WARP, lane_count);
+    count = warp_sum(lane_count);
   }
 
   __device__ int next() {
-    Rank taken = warp_first(own_);
-    int owner = (taken.bin - 1) % WARP, lane = threadIdx.x % WARP, unused = 0;
-    Rank successor = warp_first(first_after(taken, 1 + owner + lane * WARP, WARP * WARP, unused));
-    if (lane == owner) own_ = successor;
-    return taken.bin;
+    Rank chosen = warp_first(lane_next_);
+    int owner = (chosen.bin - 1) % WARP, lane = threadIdx.x % WARP, unused = 0;
+    Rank successor = warp_first(first_after(chosen, 1 + owner + lane * WARP, WARP * WARP, unused));
+    if (lane == owner) lane_next_ = successor;
+    return chosen.bin;
   }
 
-  int count;  // of the bins with enough rows to take part
+  int count;  // This many bins have enough rows to take part.
 
  private:
   __device__ bool precedes(const Rank& one, const Rank& other) const {
@@ -39,7 +39,7 @@ class CategoryOrder {
     return one.key != other.key ? one.key < other.key : sign_ * one.bin < sign_ * other.bin;
   }
 
-  __device__ Rank first_after(const Rank& taken, int first_bin, int step, int& counted) const {
+  __device__ Rank first_after(const Rank& previous, int first_bin, int step, int& counted) const {
     Rank first = {0.0, 0};
     for (int bin = first_bin; bin < num_bins_; bin += step) {
       Cell cell = cells_[bin * GROUP_BYTES];
@@ -47,7 +47,7 @@ class CategoryOrder {
       counted++;
       double weight = (double)cell.hessian * search_.hessian_unit + rules_.cat_smooth;
       Rank rank = {weight > 0.0 ? sign_ * ((double)cell.gradient * search_.gradient_unit / weight) : 0.0, bin};
-      if ((taken.bin == 0 || precedes(taken, rank)) && precedes(rank, first)) first = rank;
+      if ((previous.bin == 0 || precedes(previous, rank)) && precedes(rank, first)) first = rank;
     }
     return first;
   }
@@ -65,18 +65,18 @@ class CategoryOrder {
   const NodeSums& node_;
   const NodeSearch& search_;
   const Rules& rules_;
-  Rank own_;
+  Rank lane_next_;
 };
 
-// Has `best` take the split with `left` on its left, if that gains more.
+// Puts the split that has `left` and `rows` on its left side into `best`, if it gains more.
 __device__ __forceinline__ void consider(Cell left, i64 rows, int kind, int threshold, const NodeSums& node,
                                          const NodeSearch& search, const Rules& rules, Split& best) {
   double left_hessian = (double)left.hessian * search.hessian_unit + EPSILON;
   double right_hessian = (double)(search.hessian - left.hessian) * search.hessian_unit + EPSILON;
   double gain = split_gain(
       {(double)left.gradient * search.gradient_unit, left_hessian, rows},
-      {(double)(search.gradient - left.gradient) * search.gradient_unit, right_hessian, node.rows - rows}, 0, node.output,
-      search, rules);
+      {(double)(search.gradient - left.gradient) * search.gradient_unit, right_hessian, node.rows - rows}, 0,
+      node.output, search, rules);
   if (!(gain > best.gain)) return;
   best.gain = gain;
   best.left_gradient = left.gradient;
@@ -90,8 +90,8 @@ __device__ __forceinline__ bool is_large_enough(i64 hessian, i64 rows, const Nod
   return rows >= rules.min_rows && (double)hessian * search.hessian_unit + EPSILON >= rules.min_hessian;
 }
 
-__device__ Split search_feature(const Cell* cells, const FeatureLane& lane, const NodeSums& node, const NodeSearch& search,
-                                const Rules& rules) {
+__device__ Split search_feature(const Cell* cells, const FeatureLane& lane, const NodeSums& node,
+                                const NodeSearch& search, const Rules& rules) {
   double unsplit_gain = rules.path_smooth > 0.0 ? gain_at(node.gradient, node.hessian, node.output, rules)
                                                 : leaf_gain({node.gradient, node.hessian, node.rows}, 0.0, rules);
   Split best = {unsplit_gain + rules.min_gain, 0, 0, 0, search.gradient, search.hessian, node.rows};
@@ -133,20 +133,21 @@ __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, cons
   return best;
 }
 
-#define FOR_WARPS(place, first, end)                                                           \
+#define FOR_WARPS(place, first, end)                                                        \
   for (i64 place = (first) + (blockIdx.x * blockDim.x + threadIdx.x) / WARP; place < (end); \
        place += gridDim.x * blockDim.x / WARP)
 
-// Runs after search_bands, which has subtracted the siblings and written the masks without these features.
+// Searches the categorical features. search_bands has already subtracted the siblings, and written masks without them.
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     search_categories(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                       int end_band, const Cell* __restrict__ histograms, i64 slot_cells, i64 panel_first_cell,
-                      const NodeSearch* __restrict__ searches, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
-                      const u32* __restrict__ allowed, i64 mask_words, Split* candidates, int* feature_gains) {
+                      const NodeSearch* __restrict__ searches, const i64* __restrict__ bucket_rows, Rules rules,
+                      u32* masks, const u32* __restrict__ allowed, i64 mask_words, Split* candidates,
+                      int* feature_gains) {
   __shared__ Split splits[SEARCH_THREADS];
-  Split& own = splits[threadIdx.x];
-  own = {};
-  own.feature = NO_FEATURE;
+  Split& thread_best = splits[threadIdx.x];
+  thread_best = {};
+  thread_best.feature = NO_FEATURE;
   NodeSearch search = searches[blockIdx.y];
   NodeSums node = node_sums(search, bucket_rows, rules);
   histograms += search.slot * slot_cells - panel_first_cell;
@@ -160,13 +161,13 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     atomicOr(&masks[search.mask * mask_words + band], bit);
     if (!may_win(search, lane.feature, allowed, mask_words, band, place % WARP)) continue;
     if (feature_gains) raise_gain(&feature_gains[search.gain_line * mask_words * WARP + place], split.gain);
-    if (beats(split, own)) own = split;
+    if (beats(split, thread_best)) thread_best = split;
   }
   reduce(splits);
   if (threadIdx.x == 0) candidates[(i64)blockIdx.y * gridDim.x + blockIdx.x] = splits[0];
 }
 
-// Where one of the panel's features has the best split so far, and that is on many categories, lists them.
+// Fills `categories` with the left bins of each best split that is on many categories of one of the panel's features.
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     list_categories(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                     int end_band, const Cell* __restrict__ histograms, i64 slot_cells, i64 panel_first_cell,

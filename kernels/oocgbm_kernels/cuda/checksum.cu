@@ -1,5 +1,5 @@
-// The store's checksum, 64-bit XXH3 with seed 0, of strips in GPU memory. Hashing on the host would cost a third of
-// the read rate, and would not cover the copy. This is the algorithm's form for more than 240 bytes.
+// Computes the store's checksum, 64-bit XXH3 with seed 0, of strips in GPU memory. Hashing on the host would cost a
+// third of the read rate, and would not cover the copy. This is the algorithm's form for more than 240 bytes.
 //
 // The input is rounds of 16 stripes of 8 words. Within a round each of the 8 accumulators only gains a sum that does
 // not depend on it, so a block takes many rounds' sums at once, and 8 threads then fold them in, in order.
@@ -21,19 +21,19 @@ __device__ const u64 SECRET[24] = {
     0x647378d9c97e9fc8ull, 0xc3ebd33483acc5eaull, 0xeb6313faffa081c5ull, 0x49daf0b751dd0d17ull, 0x9e68d429265516d3ull,
     0xfca1477d58be162bull, 0xce31d07ad1b8f88full, 0x280416958f3acb45ull, 0x7e404bbbcafbd7afull};
 
-// Eight bytes of the secret from an offset that is no multiple of 8.
+// Returns eight bytes of the secret, from an offset that is not a multiple of 8.
 __device__ u64 secret_at(int offset) {
   int shift = offset % 8 * 8;
   return SECRET[offset / 8] >> shift | SECRET[offset / 8 + 1] << (64 - shift);
 }
 
-// Strips are only aligned to 4 bytes.
+// Loads a 64-bit word in two halves, because strips are only aligned to 4 bytes.
 __device__ __forceinline__ u64 word_of(const u8* stripe, int word) {
   const u32* halves = (const u32*)stripe + 2 * word;
   return __ldg(halves) | (u64)__ldg(halves + 1) << 32;
 }
 
-// What a stripe adds to one accumulator.
+// Returns what a stripe adds to one accumulator.
 __device__ __forceinline__ u64 stripe_term(const u8* stripe, int word, u64 key) {
   u64 keyed = word_of(stripe, word) ^ key;
   return (keyed & 0xffffffffull) * (keyed >> 32) + word_of(stripe, word ^ 1);
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) checksum_strips(const i64*
   }
   if (threadIdx.x >= WORDS) return;
 
-  // The whole stripes that are left, and then the last 64 bytes, which may overlap them.
+  // Add the whole stripes that are left, and then the last 64 bytes, which may overlap them.
   for (int stripe = 0; stripe < (size - 1) % ROUND_BYTES / STRIPE_BYTES; stripe++)
     accumulator += stripe_term(bytes + rounds * ROUND_BYTES + stripe * STRIPE_BYTES, word, SECRET[stripe + word]);
   accumulator += stripe_term(bytes + size - STRIPE_BYTES, word, secret_at(121 + 8 * word));

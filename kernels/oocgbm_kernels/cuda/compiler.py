@@ -14,7 +14,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
 def read_source(file_name: str) -> str:
-    """The file's text with its headers inlined, so that CuPy's disk cache sees a changed header."""
+    """Returns a file's text with its headers inlined, so that CuPy's disk cache notices a changed header."""
     text = (SOURCE_FOLDER / file_name).read_text(encoding="utf-8")
     return _INCLUDE.sub(lambda include: read_source(include[1]), text)
 
@@ -28,5 +28,5 @@ def _load_module(file_name: str, defines: tuple[str, ...]) -> Any:
 
 
 def load_kernel(file_name: str, name: str, defines: tuple[str, ...] = ()) -> Any:
-    """The `extern "C"` kernel `name` for the current GPU. `defines` are `NAME=value` macros."""
+    """Compiles and returns the `extern "C"` kernel `name` for the current GPU. `defines` are `NAME=value` macros."""
     return _load_module(file_name, defines).get_function(name)

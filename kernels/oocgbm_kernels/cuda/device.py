@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -17,7 +18,6 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike
 
-from oocgbm_kernels.cuda.identities import read_uuid
 from oocgbm_kernels.cuda.kernels import CudaKernels, histogram_shared_bytes
 from oocgbm_kernels.cuda.pinning import Pins
 from oocgbm_kernels.protocol import CopyQueue, DeviceError, DeviceMemoryError, Kernels, Marker, page_of_addresses
@@ -26,18 +26,23 @@ from oocgbm_kernels.records import LANES, Buffer, Page
 SHARED_MEMORY_VARIABLE = "OOCGBM_SHARED_MEMORY_KB"
 """Set this environment variable to 48 to run the kernels of the GTX 10 series on any card."""
 
-# Smaller buffers come from a pool, since most last one pass. Larger ones go back to the driver when dropped.
+# Buffers up to this size come from a pool, since most last one scan. Larger ones go back to the driver when dropped.
 _POOLED_BYTES = 256 * 1024
 
 # The runtime's cudaErrorMemoryAllocation and the driver's CUDA_ERROR_OUT_OF_MEMORY are the same status.
 _OUT_OF_MEMORY = 2
+
+_UUID_BYTES = 16
 
 _INSTALL_HINT = "`oocgbm doctor` says what to install or change"
 
 
 @functools.cache
 def _ensure_kernel_cache() -> None:
-    """CuPy fails if it cannot write its kernels. It runs what it finds there, so the substitute folder is private."""
+    """Gives CuPy a temporary folder for compiled kernels if it cannot write its own, without which it fails.
+
+    CuPy runs whatever it finds in that folder, so only this user may write to it.
+    """
     folder = Path(os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")))
     nearest = next(filter(os.path.exists, (folder, *folder.parents)), folder)
     is_homeless = folder.parts[:1] == ("~",)
@@ -60,7 +65,7 @@ def _import_cupy() -> Any:
 
 
 def list_gpus() -> list[str]:
-    """The names of the visible GPUs, by id. Raises `DeviceError`, with the reason, if there are none."""
+    """Returns the names of the visible GPUs, by id. Raises `DeviceError`, with the reason, if there are none."""
     cupy = _import_cupy()
     try:
         runtime = cupy.cuda.runtime
@@ -82,7 +87,7 @@ def check_gpu_id(gpu_id: int, names: list[str]) -> None:
 
 @contextlib.contextmanager
 def using_gpu(gpu_id: int) -> Iterator[None]:
-    """Makes a GPU this thread's, and afterwards the one that the thread used before, if it used any.
+    """Selects a GPU for this thread, and on exit the one that the thread used before, if it used any.
 
     CuPy's own `with Device` always ends by selecting GPU 0. That creates a context there, which takes 500 MB from
     somebody else's card, and fails if that card is full or exclusive.
@@ -97,13 +102,28 @@ def using_gpu(gpu_id: int) -> Iterator[None]:
             cuda.runtime.setDevice(previous)
 
 
+def _load_driver() -> Any:
+    """Loads the driver's library, because CuPy does not wrap `cuDeviceGetUuid_v2`."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _read_uuid(gpu_id: int) -> str:
+    """Returns a GPU's UUID, which tells apart the MIG instances of one card. CUDA must have started."""
+    driver, device, uuid = _load_driver(), ctypes.c_int(), ctypes.create_string_buffer(_UUID_BYTES)
+    if status := driver.cuDeviceGet(ctypes.pointer(device), gpu_id) or driver.cuDeviceGetUuid_v2(uuid, device):
+        raise DeviceError(f"the driver does not give the UUID of GPU {gpu_id} (CUDA error {status})")
+    return uuid.raw.hex()
+
+
 def list_gpu_addresses() -> list[str]:
-    """Each visible GPU's place on the PCI bus, followed by its UUID, by id. Raises as `list_gpus` does."""
+    """Names each visible GPU, by id, with its PCI address and UUID. Raises `DeviceError` if there is none."""
     runtime = _import_cupy().cuda.runtime
-    return [f"{runtime.deviceGetPCIBusId(gpu).lower()} {read_uuid(gpu)}" for gpu in range(len(list_gpus()))]
+    return [f"{runtime.deviceGetPCIBusId(gpu).lower()} {_read_uuid(gpu)}" for gpu in range(len(list_gpus()))]
 
 
 class _StreamQueue:
+    """The `CopyQueue` of a GPU, which is a CUDA stream of its own."""
+
     def __init__(self, cuda: Any) -> None:
         self._cuda = cuda
         self._stream = cuda.Stream(non_blocking=True)
@@ -117,6 +137,8 @@ class _StreamQueue:
 
 
 class CudaDevice:
+    """The `Device` for one NVIDIA GPU."""
+
     kind = "cuda"
     is_host = False
 
@@ -166,7 +188,7 @@ class CudaDevice:
             stream.use()
 
     def free_bytes(self) -> int:
-        # For an integrated GPU, CUDA counts cached files as used, though they give way.
+        # For an integrated GPU, CUDA counts the page cache as used memory, although the system would free it.
         return int(psutil.virtual_memory().available if self.is_integrated else self._runtime.memGetInfo()[0])
 
     def reset_peak(self) -> None:

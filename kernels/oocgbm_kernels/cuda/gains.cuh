@@ -17,19 +17,19 @@ __device__ __forceinline__ double shrink(double gradient, const Rules& rules) {
   return copysign(fmax(fabs(gradient) - rules.lambda_l1, 0.0), gradient);
 }
 
-// A node's value before path smoothing.
+// Returns a node's value before path smoothing.
 __device__ __forceinline__ double plain_output(double gradient, double hessian, const Rules& rules) {
   double output = -shrink(gradient, rules) / (hessian + rules.lambda_l2);
   bool too_far = rules.max_delta_step > 0.0 && fabs(output) > rules.max_delta_step;
   return too_far ? copysign(rules.max_delta_step, output) : output;
 }
 
-// How much a leaf with these sums and this value lowers the loss.
+// Returns how much a leaf with these sums and this value lowers the loss.
 __device__ __forceinline__ double gain_at(double gradient, double hessian, double output, const Rules& rules) {
   return -(2.0 * shrink(gradient, rules) * output + (hessian + rules.lambda_l2) * output * output);
 }
 
-// The sums of a node or of one side of a split, in real units.
+// Holds the sums of a node, or of one side of a split, as real numbers instead of scaled integers.
 struct Side {
   double gradient, hessian;
   i64 rows;
@@ -42,14 +42,15 @@ __device__ __forceinline__ double smoothed_output(const Side& side, double paren
   return output * trust / (trust + 1.0) + parent_output / (trust + 1.0);
 }
 
-// The gain at the value that the rules give a leaf.
+// Returns how much a leaf with these sums lowers the loss, at the value that the rules give it.
 __device__ __forceinline__ double leaf_gain(const Side& side, double parent_output, const Rules& rules) {
   double shrunk = shrink(side.gradient, rules), curvature = side.hessian + rules.lambda_l2;
   if (rules.max_delta_step <= 0.0 && rules.path_smooth <= 0.0) return shrunk * shrunk / curvature;
   return gain_at(side.gradient, side.hessian, smoothed_output(side, parent_output, rules), rules);
 }
 
-// Of both sides. With `direction` 1 the second side's value must not be the lower, and with -1 not the higher.
+// Returns the sum of the leaf gains of a split's two sides, or -inf if it breaks a monotone constraint. With
+// `direction` 1 the value of `other` must not be below that of `one`, and with -1 not above it.
 __device__ __forceinline__ double split_gain(const Side& one, const Side& other, int direction, double parent_output,
                                              const NodeSearch& search, const Rules& rules) {
   if (!rules.is_monotone) return leaf_gain(one, parent_output, rules) + leaf_gain(other, parent_output, rules);
@@ -60,15 +61,15 @@ __device__ __forceinline__ double split_gain(const Side& one, const Side& other,
          gain_at(other.gradient, other.hessian, other_output, rules);
 }
 
-// Which of a feature's `count` splits alone is tried, or -1 for all.
+// Returns which one of a feature's `count` splits `extra_trees` tries, or -1 if all are tried.
 __device__ __forceinline__ int only_split(const NodeSearch& search, int feature, int count) {
   if (search.threshold_key == 0) return -1;
   return (hash_row(search.threshold_key, feature) >> 32) * (u64)max(count, 1) >> 32;
 }
 
-// Whether the feature at this place of the masks may be the node's split.
-__device__ __forceinline__ bool may_win(const NodeSearch& search, int feature, const u32* allowed, i64 mask_words, i64 band,
-                                        int lane_index) {
+// Returns whether interaction constraints and the node's draw of features let it split on this feature.
+__device__ __forceinline__ bool may_win(const NodeSearch& search, int feature, const u32* allowed, i64 mask_words,
+                                        i64 band, int lane_index) {
   if (search.allowed_mask >= 0 && !(allowed[search.allowed_mask * mask_words + band] >> lane_index & 1)) return false;
   return search.feature_limit == ~0ull || hash_row(search.feature_key, feature) <= search.feature_limit;
 }
@@ -77,7 +78,7 @@ __device__ __forceinline__ i64 estimate_rows(i64 hessian, double rows_per_hessia
   return (i64)((double)hessian * rows_per_hessian + 0.5);
 }
 
-// What a search needs to know of its node, in real units.
+// Holds the totals and the value of the node that is being searched, as real numbers.
 struct NodeSums {
   double gradient, hessian, rows_per_hessian, output;
   i64 rows;
@@ -93,12 +94,12 @@ __device__ __forceinline__ NodeSums node_sums(const NodeSearch& search, const i6
   return node;
 }
 
-// Gains are not negative, so their bits are in the same order as they are.
+// Gains are never negative, so comparing their bits as integers compares the gains.
 __device__ __forceinline__ void raise_gain(int* feature_gain, double gain) {
   atomicMax(feature_gain, __float_as_int((float)fmax(gain, 1e-37)));
 }
 
-// The higher gain wins, then the lower feature. Among non-splits, one that carries the node's totals wins.
+// The higher gain wins, and then the lower feature. Of two records with no split, one with the node's totals wins.
 __device__ __forceinline__ bool beats(const Split& one, const Split& other) {
   if (one.gain != other.gain) return one.gain > other.gain;
   if (one.feature != other.feature) return (u32)one.feature < (u32)other.feature;

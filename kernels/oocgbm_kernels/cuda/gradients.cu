@@ -10,7 +10,7 @@ enum Loss {
 
 const int EXPONENTS = 256;
 
-// The gradient and hessian of a loss with one score, for a row that weighs 1.
+// Returns the gradient and hessian of a loss with one score, for a row that weighs 1.
 __device__ double2 regression_gradient(int loss, double shape, double score, double label) {
   double error = score - label, sign = (error > 0.0) - (error < 0.0);
   switch (loss) {
@@ -81,13 +81,13 @@ extern "C" __global__ void compute_gradients(int loss, double shape, const doubl
       store(0, value.x, value.y, weight);
     }
   }
-  // A thread cannot keep a sum for each class, so it reads the later classes back, and the first class gets the rest.
-  // A value that has changed meanwhile then shows in the first class's sum.
+  // A thread cannot keep a word sum for each class. So it reads the later classes back to get theirs, and credits the
+  // rest of `written` to the first class. A value that has changed meanwhile then shows in the first class's sum.
   for (i64 k = 1; k < classes; k++) {
-    i64 own = 0;
-    FOR_GRID(row, rows) own += words_of(gradients[k * rows + row]);
-    add_to_word_sum(gradient_sums + k, own);
-    written -= own;
+    i64 class_words = 0;
+    FOR_GRID(row, rows) class_words += words_of(gradients[k * rows + row]);
+    add_to_word_sum(gradient_sums + k, class_words);
+    written -= class_words;
   }
   add_to_word_sum(gradient_sums, written);
 }

@@ -1,13 +1,13 @@
 // Gradient histograms of packed bins.
 //
-// A block takes COLUMNS bytes of a group and a stretch of the row list. It treats each byte as one 256-bin
-// feature, whatever is packed in it, and sums in shared memory:
+// A block takes a range of the row list, and a *part* of one group: COLUMNS bytes of each row, called its columns. It
+// treats each byte as one 256-bin feature, whatever is packed in it, and sums in shared memory:
 //
 //     uint32 [256 byte values][gradient, hessian][COLUMNS]
 //
 // The lanes of a warp visit their rows' bytes in different orders, so that at every step they are on different
 // columns, and so on different banks, whatever the data. The 32-bit sums may wrap; the thread that wraps one adds
-// the lost 2^32 to the int64 histogram. At the end of a node the block sums each feature out of its byte.
+// the lost 2^32 to the int64 histogram. At the end of a node the block separates the features of each byte.
 
 #include "records.cuh"
 
@@ -27,9 +27,9 @@ const u32 BIAS = 1u << 31;
 
 extern __shared__ u32 sums[];
 
-// The bytes of a group that a block works on.
-struct Slice {
-  const u8* bytes;  // of row 0
+// Describes the columns of a group that one block works on.
+struct GroupPart {
+  const u8* bytes;  // This points into row 0.
   const u8* column_bits;
   int row_bytes, columns;
 };
@@ -45,11 +45,11 @@ __device__ __forceinline__ void add_to_features(Cell* column_cells, int bits, u3
   }
 }
 
-// The slow path, for 16-bit features, tiny nodes, and gradients beyond 32 bits.
-__device__ __forceinline__ void add_directly(const Slice& slice, int row, int column, float2 value,
+// Adds one row's column straight to global memory. This slow path takes 16-bit features, tiny nodes and huge gradients.
+__device__ __forceinline__ void add_directly(const GroupPart& part, int row, int column, float2 value,
                                              const Bucket& bucket, Cell* cells) {
-  const u8* byte = slice.bytes + (i64)row * slice.row_bytes + column;
-  int bits = slice.column_bits[column];
+  const u8* byte = part.bytes + (i64)row * part.row_bytes + column;
+  int bits = part.column_bits[column];
   add_to_features(cells + column, bits, bits == 16 ? *(const unsigned short*)byte : *byte,
                   to_fixed_point(value.x, bucket.gradient_scale), to_fixed_point(value.y, bucket.hessian_scale));
 }
@@ -60,7 +60,7 @@ __device__ __forceinline__ void add_with_carry(char* sum, int value, u32& carrie
   asm("{ .reg .u32 after; add.cc.u32 after, %1, %2; addc.u32 %0, %0, %0; }" : "+r"(carries) : "r"(before), "r"(value));
 }
 
-// The byte offset in `sums` for byte BYTE of `bins`, given that byte's offset within a line in `offsets`. One
+// Returns the offset into `sums` for one `byte` of `bins`. The same byte of `offsets` is its offset within a line. One
 // permute joins the two, and zeroes the upper half by repeating the sign of an offset, which is below 128.
 __device__ __forceinline__ u32 cell_offset(u32 bins, u32 offsets, int byte) {
   u32 joined;
@@ -69,22 +69,25 @@ __device__ __forceinline__ u32 cell_offset(u32 bins, u32 offsets, int byte) {
 }
 
 template <int WORDS>
-struct Piece {
+struct RowWords {
   u32 words[WORDS];
 };
 
-__device__ __forceinline__ void load(Piece<1>& piece, const u8* bytes) { piece = {__ldg((const u32*)bytes)}; }
+__device__ __forceinline__ void load(RowWords<1>& loaded, const u8* bytes) { loaded = {__ldg((const u32*)bytes)}; }
 
-__device__ __forceinline__ void load(Piece<4>& piece, const u8* bytes) {
+__device__ __forceinline__ void load(RowWords<4>& loaded, const u8* bytes) {
   uint4 words = __ldg((const uint4*)bytes);
-  piece = {words.x, words.y, words.z, words.w};
+  loaded = {words.x, words.y, words.z, words.w};
 }
 
-// Indexing `words` at run time would move them from registers to local memory.
-__device__ __forceinline__ u32 byte_of(const Piece<1>& piece, int byte) { return piece.words[0] >> 8 * byte & 255; }
+// Picks a byte without indexing `words` at run time, which would move them from registers to local memory.
+__device__ __forceinline__ u32 byte_of(const RowWords<1>& loaded, int byte) {
+  return loaded.words[0] >> 8 * byte & 255;
+}
 
-__device__ __forceinline__ u32 byte_of(const Piece<4>& piece, int byte) {
-  u32 low = __byte_perm(piece.words[0], piece.words[1], byte), high = __byte_perm(piece.words[2], piece.words[3], byte);
+__device__ __forceinline__ u32 byte_of(const RowWords<4>& loaded, int byte) {
+  u32 low = __byte_perm(loaded.words[0], loaded.words[1], byte);
+  u32 high = __byte_perm(loaded.words[2], loaded.words[3], byte);
   return (byte < 8 ? low : high) & 255;
 }
 
@@ -95,16 +98,16 @@ __device__ __forceinline__ void swap_if(bool condition, u32& a, u32& b) {
 }
 
 // Adds the listed rows [first, last) to the shared sums. A thread takes WORDS words of a row. `period` is a power
-// of two that covers the slice; a narrow slice is summed in several copies, side by side, to keep the lanes apart.
+// of two that covers the part; a narrow part is summed in several copies, side by side, to keep the lanes apart.
 template <int WORDS>
-__device__ __forceinline__ void accumulate(const Slice& slice, int period, const int* __restrict__ rows,
+__device__ __forceinline__ void accumulate(const GroupPart& part, int period, const int* __restrict__ rows,
                                            const float2* __restrict__ gradients, int first, int last,
                                            const Bucket& bucket, Cell* cells) {
   const int BYTES = 4 * WORDS;
   int threads_per_row = period / BYTES, stride = THREADS / threads_per_row;
   int place = threadIdx.x / threads_per_row, first_column = threadIdx.x % threads_per_row * BYTES;
-  if (first_column >= slice.columns) return;
-  // At step j the thread is on byte j ^ order of its piece.
+  if (first_column >= part.columns) return;
+  // At step j the thread is on byte j ^ order of its words.
   int order = place % BYTES;
   int shared_column = place / BYTES * period % COLUMNS + first_column + order;
   u32 byte_order = 0x3210u ^ (order & 3) * 0x1111u;
@@ -115,40 +118,40 @@ __device__ __forceinline__ void accumulate(const Slice& slice, int period, const
   char* first_sums = (char*)(sums + (hessian_first ? COLUMNS : 0));
   char* second_sums = (char*)(sums + (hessian_first ? 0 : COLUMNS));
 
-  const u8* bytes = slice.bytes + first_column;
-  i64 row_bytes = WORDS == 4 ? GROUP_BYTES : slice.row_bytes;
+  const u8* bytes = part.bytes + first_column;
+  i64 row_bytes = WORDS == 4 ? GROUP_BYTES : part.row_bytes;
   int entry = first + place;
   if (entry >= last) return;
   // Loads run ahead of the sums: the bytes by one turn of the loop, and the row number by two.
-  Piece<WORDS> next_piece;
-  load(next_piece, bytes + rows[entry] * row_bytes);
+  RowWords<WORDS> next_loaded;
+  load(next_loaded, bytes + rows[entry] * row_bytes);
   float2 next_value = gradients[entry];
   int next_row = rows[min(entry + stride, last - 1)];
   for (; entry < last; entry += stride) {
-    Piece<WORDS> piece = next_piece;
+    RowWords<WORDS> loaded = next_loaded;
     float2 value = next_value;
-    load(next_piece, bytes + next_row * row_bytes);
+    load(next_loaded, bytes + next_row * row_bytes);
     next_value = gradients[min(entry + stride, last - 1)];
     next_row = rows[min(entry + 2 * stride, last - 1)];
 
     float gradient = value.x * bucket.gradient_scale, hessian = value.y * bucket.hessian_scale;
     if (fmaxf(fabsf(gradient), fabsf(hessian)) >= 2147483648.0f) {
 #pragma unroll 1
-      for (int j = 0; j < BYTES; j++) add_directly(slice, rows[entry], first_column + j, value, bucket, cells);
+      for (int j = 0; j < BYTES; j++) add_directly(part, rows[entry], first_column + j, value, bucket, cells);
       continue;
     }
     int one = __float2int_rn(hessian_first ? hessian : gradient);
     int other = __float2int_rn(hessian_first ? gradient : hessian);
     if constexpr (WORDS == 4) {
-      swap_if(order & 4, piece.words[0], piece.words[1]);
-      swap_if(order & 4, piece.words[2], piece.words[3]);
-      swap_if(order & 8, piece.words[0], piece.words[2]);
-      swap_if(order & 8, piece.words[1], piece.words[3]);
+      swap_if(order & 4, loaded.words[0], loaded.words[1]);
+      swap_if(order & 4, loaded.words[2], loaded.words[3]);
+      swap_if(order & 8, loaded.words[0], loaded.words[2]);
+      swap_if(order & 8, loaded.words[1], loaded.words[3]);
     }
     u32 carries = 0;
 #pragma unroll
     for (int word = 0; word < WORDS; word++) {
-      u32 bins = __byte_perm(piece.words[word], 0, byte_order);
+      u32 bins = __byte_perm(loaded.words[word], 0, byte_order);
 #pragma unroll
       for (int byte = 0; byte < 4; byte++) {
         u32 offset = cell_offset(bins, offsets ^ word * 0x04040404u * OFFSET_UNIT, byte);
@@ -157,7 +160,7 @@ __device__ __forceinline__ void accumulate(const Slice& slice, int period, const
       }
     }
 
-    // A negative value is a large unsigned one, so it wraps a sum just when it does not carry.
+    // A negative value is a large unsigned one, so adding it wraps a sum exactly when it does not carry.
     u32 wraps = carries ^ ((one >> 31 & 0xaaaaaaaau) | (other >> 31 & 0x55555555u)) >> (32 - 2 * BYTES);
     while (wraps) {
       int bit = 31 - __clz(wraps), step = BYTES - 1 - bit / 2;
@@ -165,16 +168,16 @@ __device__ __forceinline__ void accumulate(const Slice& slice, int period, const
       int column = first_column + (step ^ order);
       i64 lost = (bit & 1 ? one : other) < 0 ? -(1ll << 32) : 1ll << 32;
       bool is_gradient = (bit & 1) != hessian_first;
-      add_to_features(cells + column, slice.column_bits[column], byte_of(piece, step ^ (order & 3)),
+      add_to_features(cells + column, part.column_bits[column], byte_of(loaded, step ^ (order & 3)),
                       is_gradient ? lost : 0, is_gradient ? 0 : lost);
     }
   }
 }
 
-// Adds the shared sums to the histogram. A bin's sum is over the byte values whose other features take any bin.
-__device__ __forceinline__ void flush(const Slice& slice, int period, int byte_values, Cell* cells) {
+// Adds the shared sums to the histogram. A feature's bin gets the sums of all the byte values that hold that bin.
+__device__ __forceinline__ void flush(const GroupPart& part, int period, int byte_values, Cell* cells) {
   int shared_column = threadIdx.x % COLUMNS, column = shared_column % period;
-  int bits = column < slice.columns ? slice.column_bits[column] : 0;
+  int bits = column < part.columns ? part.column_bits[column] : 0;
   if (bits == 0) return;
   int lines = bits == 8 ? byte_values : 8 / bits << bits;
   for (int line = threadIdx.x / COLUMNS; line < lines; line += THREADS / COLUMNS) {
@@ -190,23 +193,24 @@ __device__ __forceinline__ void flush(const Slice& slice, int period, int byte_v
   }
 }
 
-// blockIdx.x is the slice, so that the blocks that share a stretch of the list run together and find it in L2.
-// blockIdx.y is an even share of the whole list, which may hold parts of several nodes.
+// blockIdx.x is the part, so that the blocks that share a range of the list run together and find it in L2.
+// blockIdx.y is an even share of the whole list, which may hold rows of several nodes.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     build_histograms(const i64* __restrict__ strips, const int* __restrict__ strip_groups,
                      const Group* __restrict__ groups, const u8* __restrict__ column_bits,
                      const int* __restrict__ rows, const float2* __restrict__ gradients,
                      const int* __restrict__ bucket_starts, const Bucket* __restrict__ buckets, int bucket_count,
                      Cell* histograms, i64 slot_cells, i64 panel_first_cell) {
-  const int SLICES = GROUP_BYTES / COLUMNS;
-  int strip = blockIdx.x / SLICES, first_column = blockIdx.x % SLICES * COLUMNS;
+  const int PARTS = GROUP_BYTES / COLUMNS;
+  int strip = blockIdx.x / PARTS, first_column = blockIdx.x % PARTS * COLUMNS;
   int group_index = strip_groups[strip];
   Group group = groups[group_index];
-  Slice slice = {(const u8*)strips[strip] + first_column, column_bits + (i64)group_index * GROUP_BYTES + first_column,
-                 group.width, min(group.width - first_column, COLUMNS)};
-  if (slice.columns <= 0) return;
+  GroupPart part = {(const u8*)strips[strip] + first_column,
+                    column_bits + (i64)group_index * GROUP_BYTES + first_column, group.width,
+                    min(group.width - first_column, COLUMNS)};
+  if (part.columns <= 0) return;
   int period = 4;
-  while (period < slice.columns) period *= 2;
+  while (period < part.columns) period *= 2;
 
   i64 listed = bucket_starts[bucket_count];
   int share_start = listed * blockIdx.y / gridDim.y, share_end = listed * (blockIdx.y + 1) / gridDim.y;
@@ -221,17 +225,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (group.byte_values == 0 || last - first <= FEW_ROWS) {
       int column = threadIdx.x % COLUMNS;
       for (int entry = first + threadIdx.x / COLUMNS; entry < last; entry += THREADS / COLUMNS)
-        if (column < slice.columns) add_directly(slice, rows[entry], column, gradients[entry], bucket, cells);
+        if (column < part.columns) add_directly(part, rows[entry], column, gradients[entry], bucket, cells);
       continue;
     }
     FOR_BLOCK(i, group.byte_values * LINE / 4) ((uint4*)sums)[i] = make_uint4(BIAS, BIAS, BIAS, BIAS);
     __syncthreads();
     if (group.width == GROUP_BYTES)
-      accumulate<4>(slice, COLUMNS, rows, gradients, first, last, bucket, cells);
+      accumulate<4>(part, COLUMNS, rows, gradients, first, last, bucket, cells);
     else
-      accumulate<1>(slice, period, rows, gradients, first, last, bucket, cells);
+      accumulate<1>(part, period, rows, gradients, first, last, bucket, cells);
     __syncthreads();
-    flush(slice, period, group.byte_values, cells);
+    flush(part, period, group.byte_values, cells);
     __syncthreads();
   }
 }
@@ -242,7 +246,7 @@ extern "C" __global__ void clear_histograms(const Bucket* __restrict__ buckets, 
   for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < panel_cells; i += gridDim.x * blockDim.x) cells[i] = {0, 0};
 }
 
-// A thread takes one cell through all the sums, which come children first.
+// A thread adds up one cell for every parent in `sums`, which lists children before their parents.
 extern "C" __global__ void add_histograms(const int3* __restrict__ sums, int count, Cell* histograms, i64 slot_cells,
                                           i64 panel_cells, i64* bucket_rows) {
   for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < panel_cells; i += gridDim.x * blockDim.x) {

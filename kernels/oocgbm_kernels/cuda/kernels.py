@@ -42,13 +42,13 @@ _HISTOGRAM_THREADS = 512
 _SEARCH_THREADS = 128
 _LISTED_ROWS_PER_BLOCK = 8 * _THREADS
 
-# Enough histogram blocks that the last ones to finish leave little of the card idle, but each with enough rows to
-# pay for its flush, and few enough that its 32-bit sums rarely wrap.
+# There should be so many histogram blocks that the last ones to finish leave little of the card idle. But each needs
+# enough rows to pay for its flush, and few enough that its 32-bit sums rarely wrap.
 _HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR = 12
 _LEAST_ROWS_PER_BLOCK = 4096
 _MOST_ROWS_PER_BLOCK = 32768
 
-# In all the copies of a table of keys.
+# A table of keys has as many copies as fit in this many buckets, up to the second limit.
 _KEY_BUCKETS, _MOST_KEY_TABLE_COPIES = 1 << 14, 32
 
 _LEAF_TOTAL_BYTES = 20
@@ -59,6 +59,7 @@ _RULES = np.dtype([(name, "i8" if kind is int else "f8") for name, kind in Split
 
 
 def histogram_shared_bytes(columns: int) -> int:
+    """Returns the shared memory that the histogram kernel needs to sum `columns` bytes of a group at a time."""
     return 256 * 2 * columns * 4
 
 
@@ -71,7 +72,7 @@ def _or_null(buffer: Buffer | None) -> Buffer:
 
 
 def _columns(inputs: RowInputs) -> tuple[Buffer, ...]:
-    """With the step from one row's score to the next."""
+    """Returns the kernels' arguments for `inputs`. The second is the step between scores: 0 if all rows share one."""
     return inputs.scores, i32(inputs.scores.shape[1] > 1), inputs.labels, _or_null(inputs.weights)
 
 
@@ -80,6 +81,8 @@ def _numbering(row_numbers: Buffer | int) -> tuple[np.int64, Buffer]:
 
 
 class CudaKernels:
+    """The `Kernels` of an NVIDIA GPU. Each method queues its launches on the current stream."""
+
     row_list_bytes = 12
 
     def __init__(self, device: Device, multiprocessors: int, histogram_columns: int) -> None:
@@ -97,7 +100,7 @@ class CudaKernels:
         return kernel
 
     def _grid(self, items: int, lines: int = 1, per_block: int = _THREADS) -> tuple[int, int]:
-        """A grid that fills the card, for a kernel that strides over `items` in each of `lines`."""
+        """Returns a grid that fills the card, for a kernel that strides over `items` in each of `lines`."""
         filling = _ceil_divide(_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, lines)
         return max(1, min(_ceil_divide(items, per_block), filling)), lines
 
@@ -116,9 +119,9 @@ class CudaKernels:
     def rank_gradients(
         self, rules: RankRules, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
     ) -> None:
-        steering = (rules.gains, rules.discounts, i32(rules.top), np.float64(rules.sigmoid), i32(rules.is_normalised))
+        settings = (rules.gains, rules.discounts, i32(rules.top), np.float64(rules.sigmoid), i32(rules.is_normalised))
         self._kernel("ranking.cu", "rank_gradients")(
-            (len(starts) - 1,), (_WARP,), (*steering, *_columns(inputs), _or_null(selected), starts, gradients)
+            (len(starts) - 1,), (_WARP,), (*settings, *_columns(inputs), _or_null(selected), starts, gradients)
         )
 
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
@@ -251,12 +254,12 @@ class CudaKernels:
     def build_histograms(
         self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
     ) -> None:
-        slices = len(page.groups) * (LANES // self._columns)
-        filling = _ceil_divide(_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, slices)
+        parts = len(page.groups) * (LANES // self._columns)
+        filling = _ceil_divide(_HISTOGRAM_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, parts)
         shares = min(filling, _ceil_divide(page.rows, _LEAST_ROWS_PER_BLOCK))
         shares = max(shares, _ceil_divide(page.rows, _MOST_ROWS_PER_BLOCK))
         self._histogram_kernel(
-            (slices, shares),
+            (parts, shares),
             (_HISTOGRAM_THREADS,),
             (
                 *(page.strips, page.groups, layout.groups, layout.column_bits),
@@ -285,7 +288,7 @@ class CudaKernels:
         best: Found,
         feature_gains: Buffer | None,
     ) -> None:
-        question = (
+        inputs = (
             *(layout.lanes, layout.band_cells, i32(panel.bands.start), i32(panel.bands.stop)),
             *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
             *(searches, bucket_rows, np.array([tuple(rules)], _RULES)),
@@ -293,9 +296,9 @@ class CudaKernels:
 
         def search(kernel: Any, grid: tuple[int, int]) -> None:
             candidates = self._device.empty(grid[0] * grid[1], SPLIT)
-            sets = (masks.splittable, _or_null(masks.allowed), i64(masks.splittable.shape[1]))
-            answer = (*sets, candidates, _or_null(feature_gains))
-            kernel(grid, (_SEARCH_THREADS,), (*question, *answer))
+            mask_arrays = (masks.splittable, _or_null(masks.allowed), i64(masks.splittable.shape[1]))
+            outputs = (*mask_arrays, candidates, _or_null(feature_gains))
+            kernel(grid, (_SEARCH_THREADS,), (*inputs, *outputs))
             self._kernel("split_search.cu", "merge_candidates")(
                 (len(searches),), (_SEARCH_THREADS,), (candidates, i32(grid[0]), best.splits)
             )
@@ -306,7 +309,7 @@ class CudaKernels:
             warp_each = self._grid(features * LANES, len(searches), _SEARCH_THREADS)
             search(self._kernel("category_search.cu", "search_categories"), warp_each)
             self._kernel("category_search.cu", "list_categories")(
-                warp_each, (_SEARCH_THREADS,), (*question, *best, i32(best.categories.shape[1]))
+                warp_each, (_SEARCH_THREADS,), (*inputs, *best, i32(best.categories.shape[1]))
             )
 
     def sum_leaves(

@@ -1,4 +1,4 @@
-// The end of a tree: each leaf's totals, and the score update. In both kernels blockIdx.y is the tree.
+// Finishes a tree by summing each leaf's totals and updating the scores. In both kernels blockIdx.y is the tree.
 
 #include "records.cuh"
 #include "word_sums.cuh"
@@ -9,7 +9,7 @@ __device__ __forceinline__ void shared_add(u32* low, u32* high, i64 value) {
   atomicAdd(high, (u32)(value >> 32) + (before + (u32)value < before));
 }
 
-// With `in_shared`, a block gathers its totals in five words a leaf before it adds them to the global ones.
+// With `in_shared`, a block collects its totals in five shared words for each leaf before adding them to `totals`.
 extern "C" __global__ void sum_leaves(const int* __restrict__ nodes, const float2* __restrict__ gradients, int rows,
                                       const int* __restrict__ node_leaves, int node_count,
                                       const float2* __restrict__ scales, int leaves, int in_shared, i64* totals,

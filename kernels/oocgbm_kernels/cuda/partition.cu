@@ -1,5 +1,4 @@
-// Which node each row is in, and the lists of the rows of the nodes that need a histogram.
-// In every kernel blockIdx.y is the tree.
+// Sends rows down the trees, and lists the rows of the nodes that need a histogram. blockIdx.y is always the tree.
 
 #include "records.cuh"
 #include "word_sums.cuh"
@@ -29,7 +28,7 @@ extern "C" __global__ void start_trees(int* __restrict__ nodes, int rows, i64 fi
   add_to_word_sum(node_sums + blockIdx.y, written);
 }
 
-// `set` is its size, and then its members in ascending order.
+// Returns whether `bin` is in `set`, which holds its size and then its members in ascending order.
 __device__ __forceinline__ bool contains(const int* __restrict__ set, int bin) {
   int low = 1, high = set[0];
   while (low < high) {
@@ -42,7 +41,7 @@ __device__ __forceinline__ bool contains(const int* __restrict__ set, int bin) {
   return set[low] == bin;
 }
 
-// The last node that the routes take a row to.
+// Follows the routes from `node`, and returns the last node that the row reaches.
 __device__ __forceinline__ int descend(const i64* __restrict__ strips, const Route* __restrict__ routes,
                                        const int* __restrict__ sets, int row, int node) {
   while (routes[node].left_child != 0) {
@@ -93,7 +92,7 @@ extern "C" __global__ void add_trees(const i64* __restrict__ strips, const Route
 
 const int ROWS_PER_THREAD = 8;
 
-// The buckets of this thread's rows, which are a block apart from `first_row` on; -1 for a row that is not listed.
+// Loads the buckets of this thread's rows, which lie blockDim.x apart from `first_row` on. An unlisted row gets -1.
 __device__ __forceinline__ void load_buckets(const int* nodes, int rows, int first_row, const int* node_buckets,
                                              int (&buckets)[ROWS_PER_THREAD]) {
 #pragma unroll
@@ -142,7 +141,7 @@ extern "C" __global__ void place_buckets(int* cursors, int bucket_count, int* bu
   if (threadIdx.x == 0) bucket_starts[bucket_count] = placed;
 }
 
-// A block ranks its rows within each bucket, and then claims one stretch of each bucket's list for them.
+// A block ranks its rows within each bucket, and then claims one range of each bucket's list for them.
 extern "C" __global__ void scatter_rows(const int* __restrict__ nodes, const float2* __restrict__ gradients, int rows,
                                         const int* __restrict__ node_buckets, int node_count, int bucket_count,
                                         int* cursors, int* __restrict__ listed_rows,

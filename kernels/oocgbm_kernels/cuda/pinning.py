@@ -1,7 +1,8 @@
 """Pins as much RAM as the system allows. Under WSL2 that can be as little as 500 MB.
 
-Copies from RAM that is not pinned are right, but slower, and they block the caller. So staging buffers, through which
-everything from disk passes, come first: the arrays that stay in RAM are unpinned to make room for them.
+Copies from RAM that is not pinned still work, but they are slower and block the caller. So staging buffers, through
+which everything from disk passes, come first: the *resident* arrays, which stay in RAM, are unpinned to make room for
+them.
 """
 
 import contextlib
@@ -20,17 +21,19 @@ _log = logging.getLogger("oocgbm")
 
 
 class Pins:
+    """The host arrays that are pinned for one GPU. Each is unpinned when it is dropped."""
+
     def __init__(self, runtime: Any, using_gpu: Callable[[], AbstractContextManager[None]]) -> None:
         self._runtime, self._using_gpu = runtime, using_gpu
         self._resident: dict[int, tuple[int, Callable[[], Any]]] = {}
-        """By address, for each pinned array that is no staging buffer: its size, and the call that unpins it."""
-        self._is_full = self._has_told = False
+        """The size of each pinned resident array, and the call that unpins it, by the array's address."""
+        self._is_full = self._has_logged_limit = False
 
     def pin(self, array: np.ndarray, is_staging: bool) -> None:
         if self._is_full and not is_staging:
             return
         while not self._try_to_pin(array, is_staging):
-            self._tell_of_limit()
+            self._log_limit()
             can_try_again = is_staging and bool(self._resident)
             self._unpin_resident(_SPARE_BYTES + (array.nbytes if is_staging else 0))
             self._is_full = True
@@ -51,7 +54,7 @@ class Pins:
 
     def _unpin_resident(self, size: int) -> None:
         self._runtime.deviceSynchronize()  # Copies of these arrays may be under way.
-        with contextlib.suppress(KeyError):  # None is left.
+        with contextlib.suppress(KeyError):  # No resident array is left.
             while size > 0:
                 _, (pinned_bytes, unpin) = self._resident.popitem()
                 unpin()
@@ -64,7 +67,7 @@ class Pins:
         with contextlib.suppress(RuntimeError), self._using_gpu():
             self._runtime.hostUnregister(address)
 
-    def _tell_of_limit(self) -> None:
-        if not self._has_told:
-            self._has_told = True
+    def _log_limit(self) -> None:
+        if not self._has_logged_limit:
+            self._has_logged_limit = True
             _log.info("The system limits pinned RAM, so some copies to the GPU will be slower")

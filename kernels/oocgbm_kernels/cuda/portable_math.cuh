@@ -1,5 +1,5 @@
-// The libraries' exp and log differ between CPU and GPU in the last bit. These use only + * and /, and repeat
-// cpu/portable_math.py operation for operation.
+// The maths libraries' exp and log differ between CPU and GPU in the last bit. These versions use only +, * and /, and
+// repeat cpu/portable_math.py operation for operation.
 
 __device__ double portable_exp(double x) {
   x = fmin(fmax(x, -700.0), 700.0);

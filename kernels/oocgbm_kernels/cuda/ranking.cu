@@ -14,25 +14,26 @@ struct Ranked {
   int label;
 };
 
-// What a query's pairs share.
+// Holds what all the pairs of one query have in common. `unit` is one over the query's best possible gain.
 struct PairRules {
   const double* gains;
   double sigmoid, reach, steps_per_score, unit;
   bool by_distance;
 };
 
-// For two rows with different labels: how hard the better one is pulled up, and the curvature there.
+// For two rows with different labels, returns how hard the better one is pulled up (its lambda), and the hessian.
 __device__ __forceinline__ double2 pull_of(const Ranked& upper, const Ranked& lower, const PairRules& rules) {
   double sign = upper.label > lower.label ? 1.0 : -1.0, lead = sign * (upper.score - lower.score);
   double gap = sign * (rules.gains[upper.label] - rules.gains[lower.label]);
   double change = gap * (upper.discount - lower.discount) * rules.unit;
   if (rules.by_distance) change /= LEAST_DISTANCE + fabs(lead);
   double step = fmin(fmax(floor((lead + rules.reach) * rules.steps_per_score), 0.0), STEPS - 1.0);
-  double doubt = 1.0 / (1.0 + portable_exp(step * (2 * REACH / STEPS) - REACH));
-  return {doubt * (rules.sigmoid * change), doubt * (1.0 - doubt) * (rules.sigmoid * rules.sigmoid * change)};
+  double swap_chance = 1.0 / (1.0 + portable_exp(step * (2 * REACH / STEPS) - REACH));
+  return {swap_chance * (rules.sigmoid * change),
+          swap_chance * (1.0 - swap_chance) * (rules.sigmoid * rules.sigmoid * change)};
 }
 
-// The discounted gain of the `top` highest labels.
+// Returns the discounted gain of the `top` highest labels.
 __device__ double ideal_gain(const double* labels, int rows, int top, const double* gains, const double* discounts) {
   double total = 0.0;
   for (int rank = 0, previous = 0x7fffffff; rank < top;) {
@@ -48,9 +49,10 @@ __device__ double ideal_gain(const double* labels, int rows, int top, const doub
   return total;
 }
 
-// By descending score, and then by row.
+// Fills `order` with the query's rows, by descending score and then by row number.
 __device__ void order_rows(const double* scores, int score_step, int rows, short* order) {
-  FOR_BLOCK(row, rows) order[row] = 0;  // a NaN leaves some place unfilled below, which must still name a row
+  // A NaN score makes the second loop leave some rank unfilled, which must still hold a valid row.
+  FOR_BLOCK(row, rows) order[row] = 0;
   __syncwarp();
   FOR_BLOCK(row, rows) {
     double score = scores[row * score_step];
@@ -78,7 +80,9 @@ extern "C" __global__ void __launch_bounds__(WARP)
   if (!__any_sync(WHOLE_WARP, differs)) return;
 
   order_rows(scores, score_step, rows, order);
-  auto at = [&](int rank) { return Ranked{scores[order[rank] * score_step], discounts[rank], (int)labels[order[rank]]}; };
+  auto at = [&](int rank) {
+    return Ranked{scores[order[rank] * score_step], discounts[rank], (int)labels[order[rank]]};
+  };
   double best = ideal_gain(labels, rows, top, gains, discounts), reach = REACH / sigmoid, total = 0.0;
   bool by_distance = is_normalised && at(0).score != at(rows - 1).score;
   PairRules rules = {gains, sigmoid, reach, STEPS / (2 * reach), best > 0.0 ? 1.0 / best : best, by_distance};
@@ -87,14 +91,14 @@ extern "C" __global__ void __launch_bounds__(WARP)
     int rank = first + threadIdx.x;
     double pulls_below = 0.0;
     if (rank < rows) {
-      Ranked own = at(rank);
+      Ranked row = at(rank);
       float2 sum = {0.0f, 0.0f};
-      // A pair counts if its upper row is among the top.
+      // A pair counts only if its higher-ranked row is among the `top`.
       for (int other = 0; other < (rank < top ? rows : top); other++) {
         Ranked rival = at(other);
-        if (rival.label == own.label) continue;
-        double2 pull = pull_of(other < rank ? rival : own, other < rank ? own : rival, rules);
-        sum.x += to_float(own.label > rival.label ? -pull.x : pull.x);
+        if (rival.label == row.label) continue;
+        double2 pull = pull_of(other < rank ? rival : row, other < rank ? row : rival, rules);
+        sum.x += to_float(row.label > rival.label ? -pull.x : pull.x);
         sum.y += to_float(pull.y);
         if (other > rank) pulls_below += pull.x;
       }
@@ -108,6 +112,7 @@ extern "C" __global__ void __launch_bounds__(WARP)
     int row = start + order[rank];
     double weight = weights ? weights[row] : 1.0;
     float2 sum = gradients[row];
-    gradients[row] = make_float2(to_float(to_float(sum.x * scale) * weight), to_float(to_float(sum.y * scale) * weight));
+    gradients[row] =
+        make_float2(to_float(to_float(sum.x * scale) * weight), to_float(to_float(sum.y * scale) * weight));
   }
 }

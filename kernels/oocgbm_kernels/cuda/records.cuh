@@ -72,7 +72,7 @@ struct Split {
 __device__ __forceinline__ int node_of(int word) { return word >> 1; }
 __device__ __forceinline__ bool in_bag(int word) { return (word & 1) == 0; }
 
-// SplitMix64's output for the state `key + row * gamma`. Features are drawn with it too.
+// Returns a row's, or a feature's, random 64 bits under `key`: SplitMix64 of the state `key + row * gamma`.
 __device__ __forceinline__ u64 hash_row(u64 key, u64 row) {
   u64 z = key + row * 0x9e3779b97f4a7c15ull;
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
@@ -80,7 +80,7 @@ __device__ __forceinline__ u64 hash_row(u64 key, u64 row) {
   return z ^ z >> 31;
 }
 
-// GPUs flush subnormal floats to zero and CPUs do not, so both drop them here.
+// Rounds to float, with tiny values as 0. GPUs flush subnormal floats to zero and CPUs do not, so both do this.
 __device__ __forceinline__ float to_float(double value) { return fabs(value) < 1e-37 ? 0.0f : (float)value; }
 
 // The scale is a power of two, so the product is exact and the only rounding is to the integer.
@@ -90,13 +90,13 @@ __device__ __forceinline__ void atomic_add(i64* target, i64 value) {
   if (value != 0) atomicAdd((u64*)target, (u64)value);
 }
 
-// Every lane of the warp gets the sum of their values.
+// Returns the sum of the warp's values to every lane.
 __device__ __forceinline__ i64 warp_sum(i64 value) {
   for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
   return value;
 }
 
-// Adds the values of all the block's threads, which must all call this. An atomic for each warp would take longer.
+// Adds the sum of the block's values to `target`. Every thread must call this. It beats an atomic for each warp.
 __device__ __forceinline__ void add_block_sum(i64* target, i64 value) {
   __shared__ i64 by_warp[WARP];
   value = warp_sum(value);

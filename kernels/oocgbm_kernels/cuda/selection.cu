@@ -1,15 +1,15 @@
-// Counts values into buckets, from which the host finds a quantile without sorting, and thins the rows of a round.
+// Counts values into buckets, from which the host finds a quantile without sorting, and samples the rows of a round.
 // The twin is cpu/selection.py.
 
 #include "records.cuh"
 
-// An integer in the order of the values. Adding 0 turns -0 into 0.
+// Returns an integer that sorts as the value does. Adding 0 turns -0 into 0.
 __device__ __forceinline__ i64 key_of(double value) {
   i64 bits = __double_as_longlong(value + 0.0);
   return bits < 0 ? bits ^ 0x7fffffffffffffffll : bits;
 }
 
-// Most rows improve nothing, and a plain read shows that without an atomic.
+// Most rows set no new minimum, which a plain read shows more cheaply than an atomic.
 __device__ __forceinline__ void lower_to(i64* target, i64 value) {
   if (value < *(volatile i64*)target) atomicMin(target, value);
 }
@@ -18,8 +18,8 @@ __device__ __forceinline__ void raise_to(i64* target, i64 value) {
   if (value > *(volatile i64*)target) atomicMax(target, value);
 }
 
-// The bucket that takes `key`, which is then among its bounds; or null.
-__device__ __forceinline__ KeyBucket* enter(i64 key, const KeyRange& range, KeyBucket* buckets) {
+// Returns the bucket for `key`, after widening its `lowest` and `highest` to that key. Outside `range` it returns null.
+__device__ __forceinline__ KeyBucket* bucket_for(i64 key, const KeyRange& range, KeyBucket* buckets) {
   if (key < range.low || key > range.high) return nullptr;
   KeyBucket* bucket = buckets + (((u64)key - (u64)range.low) >> range.shift);
   lower_to(&bucket->lowest, key);
@@ -40,17 +40,17 @@ extern "C" __global__ void count_residuals(const int* __restrict__ nodes, int ro
     if (!in_bag(word)) continue;
     int leaf = node_leaves[node_of(word)];
     double label = labels[row];
-    KeyBucket* bucket = enter(key_of(label - scores[row * score_step]), ranges[leaf], table + (i64)leaf * buckets);
+    KeyBucket* bucket = bucket_for(key_of(label - scores[row * score_step]), ranges[leaf], table + (i64)leaf * buckets);
     if (!bucket) continue;
-    double exact = weights ? weights[row] : 1.0;
-    float weight = to_float(is_relative ? exact / fmax(fabs(label), 1.0) : exact);
+    double row_weight = weights ? weights[row] : 1.0;
+    float weight = to_float(is_relative ? row_weight / fmax(fabs(label), 1.0) : row_weight);
     atomic_add(&bucket->weight, __double2ll_rn((double)weight * scale));
     i64 number = min(row_numbers ? row_numbers[row] : first_row + row, LAST_ORDERED_ROW);
     lower_to(&bucket->first, (number - (LAST_ORDERED_ROW + 1) / 2) * (1ll << 31) + __float_as_int(weight));
   }
 }
 
-// How much a row has left to teach, over all its classes.
+// Returns a row's |gradient * hessian|, summed over its classes. GOSS keeps the rows where this is largest.
 __device__ __forceinline__ double gradient_size(const float2* gradients, int classes, int rows, int row) {
   double size = 0.0;
   for (i64 k = 0; k < classes; k++) {
@@ -66,7 +66,7 @@ extern "C" __global__ void count_sizes(const float2* __restrict__ gradients, int
   table += (i64)(blockIdx.x % copies) * buckets;
   FOR_GRID(row, rows) {
     if (selected && !selected[row]) continue;
-    KeyBucket* bucket = enter(key_of(gradient_size(gradients, classes, rows, row)), *range, table);
+    KeyBucket* bucket = bucket_for(key_of(gradient_size(gradients, classes, rows, row)), *range, table);
     if (bucket) atomic_add(&bucket->weight, 1);
   }
 }

@@ -9,11 +9,13 @@ __device__ __forceinline__ int direction_of(const FeatureLane& lane) {
   return lane.flags & INCREASING ? 1 : lane.flags & DECREASING ? -1 : 0;
 }
 
-// Moves `steps` bins, from `first_bin` on, one by one to one side of the split: the right when going DOWNWARD.
-// `best` holds the node's totals, and takes each split that beats its gain. A missing zero stays on the far side.
+// Tries thresholds by moving `steps` bins, from `first_bin` on, one by one to the near side of the split, which is the
+// right one when going DOWNWARD. If zero counts as missing, its bin stays on the far side. `best` holds the node's
+// totals, and takes each split that beats its gain.
 template <bool DOWNWARD>
-__device__ __forceinline__ void scan(const Cell* cells, const FeatureLane& lane, int first_bin, int steps, i64 rows,
-                                     double rows_per_hessian, const NodeSearch& search, const Rules& rules, Split& best) {
+__device__ __forceinline__ void sweep_bins(const Cell* cells, const FeatureLane& lane, int first_bin, int steps,
+                                           i64 rows, double rows_per_hessian, const NodeSearch& search,
+                                           const Rules& rules, Split& best) {
   int zero_bin = lane.flags & ZERO_IS_MISSING ? lane.flags >> ZERO_BIN_SHIFT : -1;
   int only_threshold = only_split(search, lane.feature, lane.num_bins - 2);
   int direction = DOWNWARD ? -direction_of(lane) : direction_of(lane);
@@ -47,7 +49,7 @@ __device__ __forceinline__ void scan(const Cell* cells, const FeatureLane& lane,
   }
 }
 
-// The best split of one feature. With `sibling`, `cells` holds the parent's bins and is left holding the node's.
+// Returns the best split of one feature. With `sibling`, `cells` holds the parent's bins at first, and then the node's.
 // A categorical feature is only subtracted and checked here; category_search.cu goes on from there.
 __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restrict__ sibling, const FeatureLane& lane,
                                                 const NodeSums& node, const NodeSearch& search, const Rules& rules) {
@@ -58,8 +60,8 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
   for (int bin = 0; bin < lane.num_bins; bin++) {
     Cell cell = cells[bin * GROUP_BYTES];
     if (sibling) {
-      Cell taken = sibling[bin * GROUP_BYTES];
-      cell = {cell.gradient - taken.gradient, cell.hessian - taken.hessian};
+      Cell sibling_cell = sibling[bin * GROUP_BYTES];
+      cell = {cell.gradient - sibling_cell.gradient, cell.hessian - sibling_cell.hessian};
       cells[bin * GROUP_BYTES] = cell;
     }
     best.gradient += cell.gradient;
@@ -76,18 +78,18 @@ __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restr
   double unsplit_gain = leaf_gain({node.gradient, node.hessian, node.rows}, node.output, rules);
   best.gain = unsplit_gain + rules.min_gain;
 
-  bool nan_floats = (lane.flags & HAS_NAN_BIN) && lane.num_bins > 2;
-  int top_bin = lane.num_bins - 1 - nan_floats;
-  scan<true>(cells, lane, top_bin, top_bin, 0, rows_per_hessian, search, rules, best);
-  if (nan_floats || (lane.flags & ZERO_IS_MISSING)) {
-    // LightGBM keeps no sums for a commonest first bin, and gives it the rows that the others leave.
+  bool nan_picks_side = (lane.flags & HAS_NAN_BIN) && lane.num_bins > 2;
+  int top_bin = lane.num_bins - 1 - nan_picks_side;
+  sweep_bins<true>(cells, lane, top_bin, top_bin, 0, rows_per_hessian, search, rules, best);
+  if (nan_picks_side || (lane.flags & ZERO_IS_MISSING)) {
+    // If the first bin is the commonest, LightGBM gives it all the rows that the other bins' estimates leave.
     i64 uncounted = 0;
-    if (nan_floats && (lane.flags & FIRST_BIN_IS_COMMONEST)) {
+    if (nan_picks_side && (lane.flags & FIRST_BIN_IS_COMMONEST)) {
       uncounted = node.rows;
       for (int bin = 0; bin < lane.num_bins; bin++)
         uncounted -= estimate_rows(cells[bin * GROUP_BYTES].hessian, rows_per_hessian);
     }
-    scan<false>(cells, lane, 0, lane.num_bins - 1, uncounted, rows_per_hessian, search, rules, best);
+    sweep_bins<false>(cells, lane, 0, lane.num_bins - 1, uncounted, rows_per_hessian, search, rules, best);
   } else if (lane.flags & HAS_NAN_BIN) {
     best.missing_left = false;
   }
@@ -103,9 +105,9 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
                  const NodeSearch* __restrict__ searches, const i64* __restrict__ bucket_rows, Rules rules, u32* masks,
                  const u32* __restrict__ allowed, i64 mask_words, Split* candidates, int* feature_gains) {
   __shared__ Split splits[SEARCH_THREADS];
-  Split& own = splits[threadIdx.x];
-  own = {};
-  own.feature = NO_FEATURE;
+  Split& thread_best = splits[threadIdx.x];
+  thread_best = {};
+  thread_best.feature = NO_FEATURE;
   NodeSearch search = searches[blockIdx.y];
   bool subtracts = search.sibling_slot >= 0;
   NodeSums node = node_sums(search, bucket_rows, rules);
@@ -118,12 +120,13 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
       FeatureLane lane = lanes[(i64)band * WARP + lane_index];
       Cell* cells = histograms + (band_cells[band] - panel_first_cell) + lane.first_cell;
       Split split = search_feature(cells + search.slot * slot_cells,
-                                   subtracts ? cells + search.sibling_slot * slot_cells : nullptr, lane, node, search, rules);
+                                   subtracts ? cells + search.sibling_slot * slot_cells : nullptr, lane, node,
+                                   search, rules);
       splittable = split.feature != NO_FEATURE;
       if (split.kind == WRONG_SUMS || may_win(search, lane.feature, allowed, mask_words, band, lane_index)) {
         if (feature_gains && splittable)
           raise_gain(&feature_gains[(search.gain_line * mask_words + band) * WARP + lane_index], split.gain);
-        if (beats(split, own)) own = split;
+        if (beats(split, thread_best)) thread_best = split;
       }
     }
     u32 mask = __ballot_sync(WHOLE_WARP, splittable);
@@ -133,14 +136,14 @@ extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
   if (threadIdx.x == 0) candidates[(i64)blockIdx.y * gridDim.x + blockIdx.x] = splits[0];
 }
 
-// One block a node merges its `count` candidates into the best split so far.
+// Each block merges one node's `count` candidates into its best split so far.
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     merge_candidates(const Split* __restrict__ candidates, int count, Split* best) {
   __shared__ Split splits[SEARCH_THREADS];
-  Split& own = splits[threadIdx.x];
-  own = best[blockIdx.x];
+  Split& thread_best = splits[threadIdx.x];
+  thread_best = best[blockIdx.x];
   candidates += (i64)blockIdx.x * count;
-  FOR_BLOCK(i, count) if (beats(candidates[i], own)) own = candidates[i];
+  FOR_BLOCK(i, count) if (beats(candidates[i], thread_best)) thread_best = candidates[i];
   reduce(splits);
   if (threadIdx.x == 0) best[blockIdx.x] = splits[0];
 }

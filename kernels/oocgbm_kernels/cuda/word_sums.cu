@@ -1,4 +1,4 @@
-// The word sums of lines that no other kernel passes over. blockIdx.y and its multiples are the lines.
+// Computes the word sums of lines that no other kernel passes over. A block takes every gridDim.y-th line.
 
 #include "records.cuh"
 #include "word_sums.cuh"
@@ -11,7 +11,7 @@ __device__ __forceinline__ i64 sum_of_thread(const Item* __restrict__ items, int
   return sum;
 }
 
-// Adds `sign` times each line's sum to its total, less what was expected of it if `expected` is not null.
+// Adds `sign` times each line's sum to its total, less its entry in `expected` if that is not null.
 extern "C" __global__ void add_word_sums(const u8* __restrict__ values, int lines, int items, int item_bytes, int sign,
                                          const i64* expected, i64* totals) {
   for (i64 line = blockIdx.y; line < lines; line += gridDim.y) {

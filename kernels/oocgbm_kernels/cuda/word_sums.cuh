@@ -1,4 +1,4 @@
-// The word sum of a line of row state: its 32-bit words, added up as unsigned numbers. The self-check keeps one for
+// The word sum of a line of row state is the sum of its 32-bit words, as unsigned numbers. The self-check keeps one for
 // each line. A kernel that passes over a line anyway adds what it writes and subtracts what it replaces, so that the
 // check costs no traffic.
 
