@@ -20,11 +20,11 @@ def compile_errors(source, architecture, *options):
     return log.decode() if status else None
 
 
-@pytest.mark.parametrize(("architecture", "columns"), [(61, 16), (75, 32), (90, 32)])
+@pytest.mark.parametrize(("oldest_architecture", "columns"), [(61, 16), (90, 32)])
 @pytest.mark.parametrize("file_name", sorted(path.name for path in SOURCE_FOLDER.glob("*.cu")))
-def test_it_compiles(file_name, architecture, columns):
-    if architecture not in nvrtc.nvrtcGetSupportedArchs()[1]:
-        pytest.skip("CUDA 13 has dropped this architecture")
+def test_it_compiles(file_name, oldest_architecture, columns):
+    # CUDA 13 has dropped the architectures before 75.
+    architecture = min(number for number in nvrtc.nvrtcGetSupportedArchs()[1] if number >= oldest_architecture)
     assert compile_errors(read_source(file_name), architecture, f"-DCOLUMNS={columns}") is None
 
 
@@ -39,7 +39,7 @@ def test_cuda_and_numpy_agree_on_the_records():
         order = [f"static_assert({structure}{{{values}}}.{name} == {index});" for index, name in enumerate(dtype.names)]
         return "\n".join([f"static_assert(sizeof({structure}) == {dtype.itemsize});", *sizes, *order])
 
-    names = ["Group", "Feature_Lane", "Route", "Move", "Bucket", "Query", "Split", "Key_Range", "Key_Bucket"]
+    names = ["Group", "Feature_Lane", "Route", "Move", "Bucket", "Node_Search", "Split", "Key_Range", "Key_Bucket"]
     checks = [check(name.replace("_", ""), getattr(records, name.upper())) for name in names]
     assert compile_errors("\n".join([read_source("records.cuh"), *checks]), 90) is None
     assert compile_errors(read_source("records.cuh") + check("Cell", np.dtype([("gradient", "i8")])), 90) is not None

@@ -156,8 +156,15 @@ def derivatives(loss, shape, f, y, class_weights):
     }[loss]()
 
 
-@pytest.mark.parametrize("form", ["plain", "weighted", "one score"])
-@pytest.mark.parametrize(("loss", "classes"), [*((loss, 3 if loss == Loss.SOFTMAX else 1) for loss in Loss), (1, 3)])
+# The losses with one score share the code that reads weights and scores, so one of them stands for all there.
+LOSSES_WITH_OWN_CODE = [(Loss.SQUARED, 1), (Loss.LOGISTIC, 1), (Loss.LOGISTIC, 3), (Loss.SOFTMAX, 3)]
+GRADIENT_CASES = [
+    *((loss, classes, form) for loss, classes in LOSSES_WITH_OWN_CODE for form in ("plain", "weighted", "one score")),
+    *((loss, 1, "plain") for loss in Loss if loss > Loss.SOFTMAX),
+]
+
+
+@pytest.mark.parametrize(("loss", "classes", "form"), GRADIENT_CASES)
 def test_gradients_follow_the_formulas_and_are_the_same_bits_everywhere(device, loss, classes, form):
     random, rows, weighted = np.random.default_rng(1), 100_003, form == "weighted"
     shape, class_weights = 0.3 if loss == Loss.QUANTILE else 1.4, random.uniform(0.5, 3, (classes, 2))
@@ -214,9 +221,9 @@ def test_ranking_gradients_follow_the_pairs_and_are_the_same_bits_everywhere(dev
     gradients = gradients_of(device)
     assert gradients.tobytes() == gradients_of(CpuDevice()).tobytes()
     assert not gradients[selected == 0].any()
-    for own in map(slice, np.delete(starts[:-1], 7), np.delete(starts[1:], 7)):
-        expected = pair_by_pair(rules, np.broadcast_to(scores[0], rows)[own], labels[own])
-        np.testing.assert_allclose(gradients[own], expected * (weights * selected)[own, None], rtol=2e-4, atol=2e-5)
+    for query in map(slice, np.delete(starts[:-1], 7), np.delete(starts[1:], 7)):
+        expected = pair_by_pair(rules, np.broadcast_to(scores[0], rows)[query], labels[query])
+        np.testing.assert_allclose(gradients[query], expected * (weights * selected)[query, None], rtol=2e-4, atol=2e-5)
 
 
 def test_thinning_keeps_large_gradients_and_draws_the_rest_by_label(device):
@@ -379,23 +386,24 @@ def test_histograms_are_exact(device, case):
         np.testing.assert_array_equal(histograms[slot, used], expected[used])
 
 
-def search(device, table, histograms, queries, bucket_rows, rules, features, categories=None, limits=NO_LIMITS):
+def search(device, table, histograms, searches, bucket_rows, rules, features, categories=None, limits=NO_LIMITS):
     """Two panels in turn. Returns the splits, the masks, the histograms afterwards, and two lines of gains.
 
-    The queries come without their totals, which are those of the last feature.
+    The searches come without their totals, which are those of the last feature.
     """
     totals = histograms[:, table.cells(-1)].sum(axis=1)
-    queries = [
-        (query[0], *(totals[query[4]] - (query[5] >= 0) * totals[query[5]]), *query[1:], *limits) for query in queries
+    searches = [
+        (fields[0], *(totals[fields[4]] - (fields[5] >= 0) * totals[fields[5]]), *fields[1:], *limits)
+        for fields in searches
     ]
-    masks = np.zeros((1 + len(queries), table.layout.bands), np.uint32)
+    masks = np.zeros((1 + len(searches), table.layout.bands), np.uint32)
     masks[0] = table.layout.mask_of(features)
-    masks, best, after = device.put(masks), device.put(no_splits(len(queries))), []
+    masks, best, after = device.put(masks), device.put(no_splits(len(searches))), []
     gains = device.zeros((2, table.layout.bands * 32), np.float32)
     for groups in filter(None, (range(1), range(1, len(table.strips)))):
         panel = table.layout.panel(groups)
         part = device.put(histograms[:, panel.cells.start : panel.cells.stop].copy())
-        steering = device.put(np.array(queries, NODE_SEARCH)), device.put(np.array(bucket_rows))
+        steering = device.put(np.array(searches, NODE_SEARCH)), device.put(np.array(bucket_rows))
         found, sets = Found(best, categories), Masks(masks, device.put(table.layout.mask_of(ALLOWED_FEATURES)[None]))
         device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, sets, found, gains)
         after.append(device.get(part))
@@ -426,9 +434,9 @@ def test_the_search_finds_the_best_split_of_a_built_and_a_subtracted_node(device
     values = np.stack([np.random.default_rng(5).integers(-2000, 2000, 700), np.full(700, 1024)], axis=1)
     sides = [np.arange(250), np.arange(250, 700)]
     histograms = np.stack([table.histogram(sides[0], values), table.histogram(np.arange(700), values)])
-    queries = [(700, 0.0, 1 / 1024, 1 / 1024, slot, slot - 1, 0, 0, slot + 1, 0, slot) for slot in (0, 1)]
+    searches = [(700, 0.0, 1 / 1024, 1 / 1024, slot, slot - 1, 0, 0, slot + 1, 0, slot) for slot in (0, 1)]
     features = np.array([feature for feature in range(len(table.bits)) if feature % 7 != 3])
-    splits, masks, after, feature_gains = search(device, table, histograms, queries, [250], rules, features)
+    splits, masks, after, feature_gains = search(device, table, histograms, searches, [250], rules, features)
 
     for split, mask, rows, histogram, line in zip(splits, masks, sides, after, feature_gains, strict=True):
         gains = {feature: brute_force_gains(table, rows, values, rules, feature, has_nan) for feature in features}
@@ -452,8 +460,8 @@ def test_the_search_gives_the_same_bits_everywhere(device, is_root):
     values = np.stack([random.integers(-(2**24), 2**24, 3000), random.integers(0, 2**24, 3000)], axis=1)
     subsets = [np.flatnonzero(random.random(3000) < share) for share in (1, 0.5, 0.1, 0.02, 0.001)]
     histograms = np.stack([table.histogram(rows, values) for rows in subsets])
-    queries = [(0, 0.01, 2.0**-24, 2.0**-26, slot, -1, slot, 0, slot + 1, is_root, slot % 2) for slot in range(5)]
-    arguments = (table, histograms, queries, list(map(len, subsets)), SplitRules(0.1, 0.3, 0.7, 9.0, 0.01, 0.2, 5))
+    searches = [(0, 0.01, 2.0**-24, 2.0**-26, slot, -1, slot, 0, slot + 1, is_root, slot % 2) for slot in range(5)]
+    arguments = (table, histograms, searches, list(map(len, subsets)), SplitRules(0.1, 0.3, 0.7, 9.0, 0.01, 0.2, 5))
     (splits, masks, _, gains), expected = (search(on, *arguments, np.arange(940)) for on in (device, CpuDevice()))
     assert splits.tolist() == expected[0].tolist()
     assert (splits["feature"] == NO_FEATURE).tolist() == [False] * 4 + [True]
@@ -500,8 +508,8 @@ def test_ties_go_to_the_lowest_feature_and_the_highest_threshold(device):
     histograms = np.zeros((1, len(table.panel.cells), 2), np.int64)
     for feature in range(70):
         histograms[0, table.cells(feature)[[2, 9]]] = [[-6, 3], [4, 2]]
-    queries = [(0, 0.0, 1.0, 1.0, 0, -1, 0, 0, 1, 0, 0)]
-    (split,), *_ = search(device, table, histograms, queries, [5], NO_RULES, np.arange(11, 70))
+    searches = [(0, 0.0, 1.0, 1.0, 0, -1, 0, 0, 1, 0, 0)]
+    (split,), *_ = search(device, table, histograms, searches, [5], NO_RULES, np.arange(11, 70))
     assert split.tolist() == (pytest.approx(36 / 3 + 16 / 2 - 4 / 5), -6, 3, 3, -2, 5, 5, 11, 8, 1, 0)
 
 
@@ -510,8 +518,8 @@ def test_a_flipped_bit_in_a_histogram_is_reported_with_its_feature(device, featu
     table = Table([20] * 70, 300, categorical=np.arange(70) == 45)
     histograms = table.histogram(np.arange(300), np.random.default_rng(13).integers(1, 99, (300, 2)))[None]
     histograms[0, table.cells(feature)[7], part] ^= 1
-    queries, categories = [(0, 0.0, 1.0, 1.0, 0, -1, 0, 0, 1, 0, 0)], device.empty((1, 32), np.int32)
-    (split,), *_ = search(device, table, histograms, queries, [300], NO_RULES, np.arange(70), categories)
+    searches, categories = [(0, 0.0, 1.0, 1.0, 0, -1, 0, 0, 1, 0, 0)], device.empty((1, 32), np.int32)
+    (split,), *_ = search(device, table, histograms, searches, [300], NO_RULES, np.arange(70), categories)
     assert (split["kind"], split["feature"]) == (WRONG_SUMS, feature)
 
 
@@ -551,7 +559,7 @@ def test_the_search_finds_the_best_categories_even_among_equal_ones(device, rule
     table = Table([2500, 300, 257] + [40] * 29 + [9] * 9 + [4] * 5 + [2] * 3, 8000, seed=14, categorical=True)
     gradients = np.random.default_rng(15).integers(-1, 2, 8000)  # so coarse that many categories tie
     histograms = table.histogram(np.arange(8000), 1024 * np.stack([gradients, np.ones(8000, int)], axis=1))[None]
-    queries = [(0, 0.0, 1 / 1024, 1 / 1024, 0, -1, 0, 0, 1, 0, 0)]
+    searches = [(0, 0.0, 1 / 1024, 1 / 1024, 0, -1, 0, 0, 1, 0, 0)]
     expected = [
         best_category_set(bins, gradients, count, rules) for bins, count in zip(table.bins, table.num_bins, strict=True)
     ]
@@ -568,7 +576,7 @@ def test_the_search_finds_the_best_categories_even_among_equal_ones(device, rule
     ):
         categories = device.empty((1, 70), np.int32)
         (split,), (mask,), _, gains = search(
-            device, table, histograms, queries, [8000], rules, np.array(features), categories
+            device, table, histograms, searches, [8000], rules, np.array(features), categories
         )
         winner = max(features, key=lambda feature: expected[feature][0])
         listed = (
