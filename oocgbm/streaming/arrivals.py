@@ -1,7 +1,8 @@
-"""Checks the strips that are copied from the cache in RAM to a GPU, without making the link wait.
+"""Checks the strips that are copied from the cache in RAM to a GPU, without making the copies wait.
 
-A strip's first copy in a run is compared with the store's checksums, and gives its word sum. Waiting for checksums of
-every page would slow a scan by a quarter, so later copies are only added up, and compared at the end of the scan.
+A strip's first copy in a run is compared with the store's checksums, and its word sum is recorded. Waiting for
+checksums of every page would slow a scan by a quarter, so later copies are only added up, and compared at the end of
+the scan.
 """
 
 from typing import NamedTuple
@@ -22,16 +23,16 @@ class _Copy(NamedTuple):
 
 
 class Arrivals:
-    """The copies of one scan, of at most `pages` pages."""
+    """The checks of the pages that one scan copies from RAM to the GPU. There are at most `pages` of them."""
 
     def __init__(self, cache: TileCache, queue: CopyQueue, pages: int) -> None:
         self._cache, self._device, self._queue, self._pages = cache, cache.device, queue, pages
         self._copies: list[_Copy] = []
 
     def note(self, span: int, groups: np.ndarray, buffer: Buffer) -> None:
-        """These strips have arrived in `buffer`, one after another, and fill it."""
+        """Checks, or starts to check, the strips that have just arrived. They fill `buffer`, one after another."""
         if self._cache.word_sums[span, groups].min() < 0:
-            self._learn(_Copy(span, groups), buffer)
+            self._check_first_copy(_Copy(span, groups), buffer)
             return
         if not self._copies:
             self._sums = self._device.zeros(self._pages, np.int64)
@@ -40,12 +41,12 @@ class Arrivals:
         self._copies.append(_Copy(span, groups))
 
     def check(self) -> None:
-        """Raises `Mismatch` if a copy was damaged."""
+        """Compares the word sums of the scan's copies with the recorded ones, and raises `Mismatch` if one differs."""
         for copy, found in zip(self._copies, self._device.get(self._sums) if self._copies else (), strict=False):
             if found != self._cache.word_sums[copy].sum():
                 raise self._diagnose(copy, f"a page from {self._strips(copy).describe(0, 0)} on")
 
-    def _learn(self, copy: _Copy, buffer: Buffer) -> None:
+    def _check_first_copy(self, copy: _Copy, buffer: Buffer) -> None:
         device, strips = self._device, self._strips(copy)
         bounds, sums = strips.bounds, device.zeros(len(copy.groups), np.int64)
         for run in runs_of(np.arange(len(sums)), np.diff(bounds)):

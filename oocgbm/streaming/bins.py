@@ -17,7 +17,7 @@ from oocgbm_storage import GROUP_BYTES, FeatureTable
 
 GROUP_BITS = 8 * GROUP_BYTES
 
-# This many rows times trees keep a launch well under 100 ms on a small card.
+# A *walk* takes one row down one tree. This many keep a launch well under 100 ms on a small card.
 _MOST_WALKS_PER_LAUNCH = 1 << 27
 
 
@@ -35,11 +35,11 @@ class Places(NamedTuple):
     first_bits: np.ndarray
     """Each feature's first bit, as int64, counting 256 bits for every group. A feature that is absent has -1."""
     group_widths: np.ndarray
-    """The bytes that each group takes in a row. Only the last group may have fewer than 32."""
+    """The bytes that each group takes in a row. In a store, only the last has fewer than 32."""
 
     @classmethod
     def of_store(cls, features: FeatureTable, groups: range | None = None) -> Self:
-        """The places of a store's features, in all its groups or in the run of them that one worker owns."""
+        """Returns the places of a store's features, in all its groups or in the run of them that one worker owns."""
         groups = groups or range(len(features.group_widths))
         first_bits = 8 * features.byte_offset + features.bit_shift - GROUP_BITS * groups.start
         is_present = (first_bits >= 0) & (first_bits < GROUP_BITS * len(groups))
@@ -49,11 +49,11 @@ class Places(NamedTuple):
         return np.flatnonzero(self.first_bits >= 0)
 
     def groups_of(self, features: np.ndarray | list[int]) -> np.ndarray:
-        """The group that holds each of these features, or -1 for one that is absent."""
+        """Returns the group that holds each of these features, or -1 for one that is absent."""
         return self.first_bits[features] // GROUP_BITS
 
     def in_page(self, groups: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each feature, its strip in a page of `groups`, that strip's width, and its first bit in the strip."""
+        """Returns each feature's strip in a page of `groups`, that strip's width, and its first bit in the strip."""
         group, bit_offset = np.divmod(self.first_bits[features], GROUP_BITS)
         return np.searchsorted(groups, group), self.group_widths[group], bit_offset
 
@@ -67,7 +67,7 @@ class BinPage:
         self._page = device.page(locations, groups, rows)
 
     def part(self, groups: np.ndarray) -> "BinPage":
-        """A page of some of this page's groups."""
+        """Returns a page of some of this page's groups, which shares its memory."""
         if len(groups) == len(self.groups):
             return self
         return BinPage(self._device, self.locations[np.searchsorted(self.groups, groups)], groups, self.rows)

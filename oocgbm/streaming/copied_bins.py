@@ -15,7 +15,7 @@ from oocgbm_kernels.records import MOVE, Buffer, Moves
 
 
 class BitRanges(NamedTuple):
-    """What to copy: `bits` bits from each of `sources` to each of `targets`, counted as in `Places.first_bits`."""
+    """The bits to copy: `bits[i]` of them from `sources[i]` to `targets[i]`, counted as in `Places.first_bits`."""
 
     sources: np.ndarray
     targets: np.ndarray
@@ -23,12 +23,12 @@ class BitRanges(NamedTuple):
 
     @classmethod
     def of_features(cls, features: np.ndarray, bits: np.ndarray, source: Places, target: Places) -> Self:
-        """The ranges that copy these features. `bits` has the width of every feature of the table."""
+        """Returns the ranges that copy these features. `bits` has the width of every feature of the table."""
         return cls(source.first_bits[features], target.first_bits[features], bits[features])
 
     @classmethod
     def of_whole_rows(cls, group_widths: np.ndarray) -> Self:
-        """The ranges that copy every word of groups of these widths to the same place."""
+        """Returns the ranges that copy whole rows, whose groups have these widths, without repacking them."""
         group, word = np.nonzero(4 * np.arange(GROUP_BITS // 32) < group_widths[:, None])
         first_bits = GROUP_BITS * group + 32 * word
         return cls(first_bits, first_bits, np.full(len(first_bits), 32))
@@ -38,16 +38,16 @@ class BitRanges(NamedTuple):
 
 
 class RowCopy(NamedTuple):
-    """Rows of one source span that go to consecutive rows of a target span."""
+    """Some rows of one source span, which are copied to consecutive rows of a target span."""
 
     span: int
     rows: Buffer | int
-    """int32 on the device, or a count from the span's first."""
+    """The rows' numbers within the span, as int32 on the device, or a count of rows from the span's first."""
     first_target_row: int
 
 
 def moves_of(device: Device, ranges: BitRanges, source_widths: np.ndarray, target_widths: np.ndarray) -> Moves:
-    """`ranges` count through the strips of two pages, whose widths these are."""
+    """Turns `ranges` into the table for `copy_bits`. They count bits through two pages with strips of these widths."""
     ranges = ranges.take(np.argsort(ranges.targets))
     table = np.empty(len(ranges.bits), MOVE)
     table["bits"] = ranges.bits
@@ -73,7 +73,7 @@ def copy_row_values(device: Device, source: Buffer, target: Buffer, copy: RowCop
 
 
 class CopiedBins:
-    """`Bins` that are kept as row state is, with one line for each group."""
+    """`Bins` that hold a copy of part of a store. They are paged as a `RowArray`, with one line for each group."""
 
     def __init__(self, places: Places, plan: TablePlan, memory: Memory) -> None:
         self.places, self.page_groups = places, plan.copied_page_groups
@@ -82,7 +82,7 @@ class CopiedBins:
         self._array = RowArray(
             COPIED_BINS, groups, np.dtype((np.uint8, self._line_width)), plan, memory, self.page_groups
         )
-        # Whatever was in memory before could be a bin beyond the histogram.
+        # The bins start as zeros, since leftover bytes could be read as a bin beyond the end of a histogram.
         for span in range(len(self._rows)):
             for first in range(0, groups, self.page_groups):
                 lines = range(first, min(first + self.page_groups, groups))
@@ -95,9 +95,10 @@ class CopiedBins:
     def copy(
         self, source: Bins, ranges: BitRanges, copies_by_span: Mapping[int, Sequence[RowCopy]] | None = None
     ) -> None:
-        """Fills these spans, or else every row from the same row of the source.
+        """Copies the bits in `ranges` from `source`. `copies_by_span` says which rows go into each span of the copy.
 
-        Each source page is read about once if the targets are in the order of their sources.
+        By default every row comes from the same row of the source. Each source page is read about once if the targets
+        are in the order of their sources.
         """
         if copies_by_span is None:
             copies_by_span = {span: [RowCopy(span, rows, 0)] for span, rows in enumerate(self._rows)}
@@ -122,12 +123,12 @@ class CopiedBins:
     def verify(self) -> None:
         self._array.verify()
 
-    def _page(self, bring: Callable[[int, range, int], Buffer], span: int, groups: np.ndarray) -> BinPage:
-        """`bring` is the array's `load` or `edit`."""
+    def _page(self, fetch: Callable[[int, range, int], Buffer], span: int, groups: np.ndarray) -> BinPage:
+        """Returns a page of these groups, whose lines are brought to the device by `fetch`: `load` or `edit`."""
         locations, line_bytes = np.empty(len(groups), np.int64), self._rows[span] * self._line_width
         for lines, at in _line_runs(groups):
             offsets = line_bytes * np.arange(len(lines))
-            locations[at : at + len(lines)] = self._device.locate(bring(span, lines, at), offsets)
+            locations[at : at + len(lines)] = self._device.locate(fetch(span, lines, at), offsets)
         if not self._array.is_resident(span):
             self._traffic.bytes_scanned += len(groups) * line_bytes
         return BinPage(self._device, locations, groups, self._rows[span])
@@ -138,7 +139,7 @@ def _line_runs(groups: np.ndarray) -> Iterator[tuple[range, int]]:
 
 
 def _by_page(first_bits: np.ndarray, ranges: BitRanges, page_groups: int) -> Iterator[tuple[np.ndarray, BitRanges]]:
-    """The groups that `first_bits` lie in, a page at a time, each with its share of `ranges`."""
+    """Yields the groups that `first_bits` lie in, a page at a time, each page with its share of `ranges`."""
     groups, positions = np.unique(first_bits // GROUP_BITS, return_inverse=True)
     for first in range(0, len(groups), page_groups):
         in_page = (positions >= first) & (positions < first + page_groups)
@@ -146,5 +147,5 @@ def _by_page(first_bits: np.ndarray, ranges: BitRanges, page_groups: int) -> Ite
 
 
 def within_page(groups: np.ndarray, first_bits: np.ndarray) -> np.ndarray:
-    """`first_bits`, counted through a page of `groups` instead of through the row."""
+    """Converts bit positions in a whole row to positions in a page that has only `groups`."""
     return np.searchsorted(groups, first_bits // GROUP_BITS) * GROUP_BITS + first_bits % GROUP_BITS

@@ -1,7 +1,8 @@
-"""Some features of a table side by side, for work that needs them all at once, at one read of each of their groups.
+"""Gathers some features of a span side by side, for work that needs them all at once, such as walking whole trees.
 
-If those groups fit a page, that page serves. Otherwise the features are packed into words of their own. If even
-those do not fit the device, they pass through the scratch file, to come back a range of rows at a time.
+Each of their groups is read once. If those groups fit one page, that page is used as it is. Otherwise the features are
+packed into a buffer of their own. If even that does not fit the device, they pass through the scratch file, and come
+back one row range at a time.
 """
 
 import contextlib
@@ -19,18 +20,18 @@ from oocgbm_kernels.records import Buffer
 from oocgbm_storage.features import place_features
 
 _WORD_BYTES = 4
-# A row range is a multiple of this long, which also aligns their strips.
+# The length of a row range is a multiple of this, which also keeps its strips aligned.
 _LEAST_RANGE_ROWS = 32
 
 
 @dataclass
 class HeldSpan:
-    """The gathered features of one span, until the next is taken. As `Bins`, its spans are the `row_ranges`."""
+    """The gathered features of one span, valid until the next span is taken. It is `Bins` over its `row_ranges`."""
 
     places: Places
     groups: np.ndarray
     row_ranges: list[range]
-    """The rows of each, counted from the span's first."""
+    """The parts of the span that fit the device one at a time, with rows counted from the span's first."""
     page: Callable[[int, np.ndarray], BinPage]
     """Gives the page of one row range and some of `groups`, which is valid until the next call."""
 
@@ -43,8 +44,10 @@ class HeldSpan:
 
 
 class GatheredBins:
+    """Some features of a table, which `spans` brings to the device together, one span at a time."""
+
     def __init__(self, source: Bins, features: np.ndarray, bits: np.ndarray, memory: Memory) -> None:
-        """`features` are distinct, and `bits` has the width of every feature of the table."""
+        """Plans to gather these distinct `features` of `source`. `bits` has the width of every feature of the table."""
         self._source, self._memory, self._device = source, memory, memory.device
         group_of = source.places.groups_of(features)
         self.groups, self.places = np.unique(group_of).astype(np.int32), source.places
@@ -54,17 +57,17 @@ class GatheredBins:
             self._pack(features, np.searchsorted(self.groups, group_of) // step, bits)
 
     def _pack(self, features: np.ndarray, page_of_feature: np.ndarray, bits: np.ndarray) -> None:
-        """Gives each source page's features a run of words."""
+        """Plans the packed form, in which each 32-bit word is a group, and each source page fills a run of words."""
         first_bits = np.full(len(bits), -1)
         self._ranges: list[BitRanges] = []
         self._word_starts = [0]
         for index, groups in enumerate(self._source_pages):
-            own = features[page_of_feature == index]
-            byte_offset, bit_shift = place_features(bits[own])
+            in_page = features[page_of_feature == index]
+            byte_offset, bit_shift = place_features(bits[in_page])
             word, bit = np.divmod(8 * byte_offset + bit_shift, 8 * _WORD_BYTES)
-            sources = within_page(groups, self._source.places.first_bits[own])
-            self._ranges.append(BitRanges(sources, word * GROUP_BITS + bit, bits[own]))
-            first_bits[own] = (self._word_starts[-1] + word) * GROUP_BITS + bit
+            sources = within_page(groups, self._source.places.first_bits[in_page])
+            self._ranges.append(BitRanges(sources, word * GROUP_BITS + bit, bits[in_page]))
+            first_bits[in_page] = (self._word_starts[-1] + word) * GROUP_BITS + bit
             self._word_starts.append(self._word_starts[-1] + int(word.max()) + 1)
         self.groups = np.arange(self._word_starts[-1], dtype=np.int32)
         self.places = Places(first_bits, np.full(len(self.groups), _WORD_BYTES))
@@ -81,9 +84,9 @@ class GatheredBins:
                     yield self._gather(rows, pages)
                 else:
                     page = next(pages) if requests else BinPage(self._device, np.empty(0, np.int64), self.groups, rows)
-                    yield self._held_in(page)
+                    yield self._span_in_page(page)
 
-    def _held_in(self, page: BinPage) -> HeldSpan:
+    def _span_in_page(self, page: BinPage) -> HeldSpan:
         return HeldSpan(self.places, self.groups, [range(page.rows)], lambda _, groups: page.part(groups))
 
     def _gather(self, rows: int, pages: Iterator[BinPage]) -> HeldSpan:
@@ -102,8 +105,8 @@ class GatheredBins:
         for groups, ranges, words in steps:
             page, target = next(pages), BinPage(device, locations[slice(*words)], self.groups[slice(*words)], rows)
             moves = moves_of(device, ranges, self._source.places.group_widths[groups], self.places.group_widths)
-            for index, own in enumerate(row_ranges):
-                chosen = device.put(np.arange(own.start, own.stop, dtype=np.int32)) if index else len(own)
+            for index, some in enumerate(row_ranges):
+                chosen = device.put(np.arange(some.start, some.stop, dtype=np.int32)) if index else len(some)
                 page.copy_bits(chosen, moves, target, 0)
                 if is_spilled:
                     spill.write(*in_file(index, *words))

@@ -1,8 +1,8 @@
 """Brings pages of a store's bins to the kernels, in order.
 
-While the kernels work on one page, later ones are read from disk into RAM, and the next ones are copied from there
-into a ring of buffers on the GPU. Strips that are resident on the device are used where they lie. Any other
-is checked where it arrives.
+While the kernels work on one page, later ones are read from disk into RAM, and the next ones are copied from there into
+a ring of buffers on the GPU. Strips that are resident on the device are used where they lie. Every other strip is
+checked for damage when it arrives.
 """
 
 import contextlib
@@ -29,11 +29,11 @@ from oocgbm_kernels.records import Buffer
 class _Slot:
     buffer: Buffer
     released: Marker | None = None
-    """When the kernels will have finished with the page that it held last."""
+    """The point at which the kernels have finished with the page that this slot held last."""
 
 
 class _Fetch:
-    """One page on its way."""
+    """The state of one page while its strips are brought from their tiers to the device."""
 
     def __init__(self, cache: TileCache, request: PageRequest) -> None:
         self.span, self.groups = request
@@ -57,7 +57,7 @@ def _page_sizes(plan: TablePlan, requests: Sequence[PageRequest]) -> list[int]:
 
 
 class Pager:
-    """The rings, which all the stores of a run share."""
+    """Streams pages through the ring of buffers on the GPU, which all the stores of a run share."""
 
     def __init__(self, device: Device, plan: Plan, reader: StripReader, traffic: Traffic) -> None:
         self._device, self._reader, self._traffic = device, reader, traffic
@@ -68,7 +68,7 @@ class Pager:
         return self._in_place(cache, requests) if cache.is_on_device else self._fetched(cache, requests)
 
     def _in_place(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
-        """The GPU waits for this thread between passes, so a resident page must cost it next to nothing."""
+        """Yields wholly resident pages. The GPU waits for this thread, so they must cost next to nothing."""
         sizes = _page_sizes(cache.plan, requests)
         with progress.task("Scanning", sum(sizes), "bytes") as bar:
             for (span, groups), size in zip(requests, sizes, strict=True):
@@ -76,6 +76,7 @@ class Pager:
                 bar.advance(size)
 
     def _fetched(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
+        """Yields pages that may have to be read or copied, with as many fetches under way as the ring has slots."""
         waiting, further_ahead = itertools.tee(_Fetch(cache, request) for request in requests)
         fetching, arrivals = deque[_Fetch](), Arrivals(cache, self._copies, len(requests))
         sizes = _page_sizes(cache.plan, requests)
@@ -149,7 +150,7 @@ class Pager:
 
 
 class StoredBins:
-    """The `Bins` of a store."""
+    """The `Bins` of a store, served from its cache where they are resident and through the pager where they are not."""
 
     def __init__(self, cache: TileCache, pager: Pager) -> None:
         self._cache, self._pager = cache, pager

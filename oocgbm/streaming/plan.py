@@ -1,4 +1,4 @@
-"""What a run keeps where: the planner's question and its answer."""
+"""The memory plan, which says what a run keeps where. The planner makes a `Plan` from a `Job` and `Budgets`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,18 +11,20 @@ import numpy as np
 from oocgbm_kernels.records import CELL_BYTES
 
 COPIED_BINS = "copied bins"
-"""The array that holds the bins of a working set, or of the features that look-ahead guesses with."""
+"""The name of the `RowArray` with the bins of a working set, or of the features that look-ahead guesses with."""
 
 STRIP_ALIGNMENT = 4096
 """Strips start on this boundary in memory, so that a direct read can go straight into them."""
 
 
 def strip_bytes(rows: int, widths: np.ndarray) -> np.ndarray:
-    """The room that strips of these group widths take in memory."""
+    """Returns the bytes that strips of these group widths take in memory, padding included."""
     return -(-rows * widths.astype(np.int64) // STRIP_ALIGNMENT) * STRIP_ALIGNMENT
 
 
 class Tier(IntEnum):
+    """The kinds of memory in which bins and row state can live, from the fastest to the slowest."""
+
     DEVICE = 0
     """Where the kernels run: GPU memory, or RAM when training on the CPU."""
     HOST = 1
@@ -32,22 +34,22 @@ class Tier(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class TableShape:
-    """A table's rows, and what is kept for each. Its bins are in a store, or copied from one, or both."""
+    """The size of a table's rows, bins and row state. Its bins are in a store, or copied from one, or both."""
 
     block_starts: np.ndarray
     live_blocks: np.ndarray
-    """bool [blocks]: the others hold no row that the run uses, and are never read."""
+    """Whether each block holds a row that the run uses. The other blocks are never read."""
     group_widths: np.ndarray
-    """Of the bins in the store; empty for a table that has only copied ones."""
+    """The bytes per row of each group in the store. It is empty for a table that has only copied bins."""
     tile_groups: int
     state_bytes: dict[str, int]
-    """Bytes per row of each array of row state."""
+    """The bytes per row of each array of row state, by name."""
     grows_trees: bool
     copied_widths: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     first_group: int = 0
-    """The store's number for the first of `group_widths`. All else counts groups from there."""
+    """The store's number for the first of `group_widths`. Everywhere else, groups are counted from that one."""
     is_cached: bool = True
-    """False for bins that are read only once."""
+    """Whether the bins may stay in memory. Bins that are read only once do not."""
     stored_bytes: int = 0
     """The size of these bins in the store's files, which is what reading them all costs."""
 
@@ -75,47 +77,51 @@ class TableShape:
 
     @cached_property
     def arrays(self) -> dict[str, int]:
-        """Bytes per row of all that is kept like row state, the copied bins included."""
+        """The bytes per row of each `RowArray`, by name: the row state, and the copied bins if there are any."""
         copied = len(self.copied_widths) * int(self.copied_widths.max(initial=0))
         return self.state_bytes | ({COPIED_BINS: copied} if copied else {})
 
     @cached_property
     def block_strip_bytes(self) -> int:
-        """The least that can be paged."""
+        """The size of the largest strip of one block, which is the least that a page must hold."""
         return int(strip_bytes(self.block_rows, np.concatenate([self.group_widths, self.copied_widths])).max())
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """What a run needs memory for, as the planner takes it."""
+
     tables: tuple[TableShape, ...]
     """The training data, then the validation sets, then the working set of rows if there is one."""
     cell_starts: np.ndarray
-    """Where each group's cells start in a histogram, and then its length."""
+    """Where each group's cells start in a histogram, and then the histogram's length."""
     copied_cell_starts: np.ndarray | None
-    """The same for the copied bins, if there are any."""
+    """The `cell_starts` of the copied bins, or None if there are none."""
     bands: int
     layout_bytes: int
     feature_bytes: int
-    """Of the host, for the features' names, statistics and edges."""
+    """The RAM that the features' names, statistics and edges take."""
     has_16_bit_bins: bool
     trees: int
-    """Per round, over all folds."""
+    """How many trees a round grows, over all its models."""
     leaves: int
     survey_slots: int
     """How many histograms a scan needs to search all the nodes of one tree; 0 if the run never does."""
     scans_rarely: bool
-    """Whether trees grow on a working set."""
+    """Whether trees grow on a working set, so that the store is scanned only to refresh that."""
 
 
 @dataclass(frozen=True)
 class Budgets:
+    """The memory and threads that a run may use, as the planner takes them."""
+
     gpu_bytes: int | None
-    """None when training on the CPU."""
+    """The budget of GPU memory, or None when training on the CPU."""
     host_bytes: int
     threads: int
     row_list_bytes: int
     is_integrated: bool = False
-    """Whether both budgets are parts of `host_memory`."""
+    """Whether the GPU's memory is the machine's RAM, so that both budgets are parts of `host_memory`."""
 
     @property
     def device_bytes(self) -> int:
@@ -124,9 +130,10 @@ class Budgets:
 
 @dataclass(frozen=True, eq=False)
 class TablePlan:
-    """Rows are worked on a *span* of row blocks at a time, and bins a *page* of one span's groups at a time.
+    """How one table is cut up, and in which tier each part lives.
 
-    A *shelf* is one span by one run of `shelf_groups` groups, and lives in one tier.
+    A *span* is the consecutive blocks that are worked on together, and a *page* holds up to `page_groups` groups of one
+    span. A *shelf* is one run of `shelf_groups` groups of one span, and lives in one tier.
     """
 
     shape: TableShape
@@ -135,9 +142,9 @@ class TablePlan:
     copied_page_groups: int
     shelf_groups: int
     shelf_tiers: np.ndarray
-    """Tier [spans, shelves of a span]."""
+    """The `Tier` of each shelf, as an array [spans, shelves of a span]."""
     array_tiers: dict[str, np.ndarray]
-    """Tier [spans] for each of the shape's `arrays`."""
+    """The `Tier` of each span, for each of the shape's `arrays`."""
 
     @cached_property
     def spans(self) -> list[range]:
@@ -160,7 +167,7 @@ class TablePlan:
 
 
 class Panels(NamedTuple):
-    """How a buffer of histograms is used: for `slots` nodes at a time, and one run of groups after another."""
+    """How the buffer of histograms is used: for `slots` nodes of `cells` cells, and one run of groups at a time."""
 
     runs: list[range]
     cells: int
@@ -168,12 +175,16 @@ class Panels(NamedTuple):
 
 
 class Ring(NamedTuple):
+    """The number and the size of some buffers that are used in turn."""
+
     slots: int
     slot_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """The sizes of a run's buffers, and the place of each table's bins and row state."""
+
     job: Job
     tables: tuple[TablePlan, ...]
     trees_at_once: int
@@ -186,14 +197,14 @@ class Plan:
     readers: int
     metric_bytes: int
     piece_bytes: int
-    """Of the buffers through which row state passes between the device and the host, or the disk."""
+    """The size of the buffers through which row state passes between the device and the host, or the disk."""
     device_bytes: int
-    """All that the run holds in `Tier.DEVICE`."""
+    """The total that the run holds in `Tier.DEVICE`."""
     host_bytes: int
-    """All that it holds in RAM."""
+    """The total that the run holds in RAM."""
 
     def panels(self, cell_starts: np.ndarray, slots_per_tree: int, page_groups: int) -> Panels:
-        """As many slots as are wanted, if they fit one group; then panels as wide as those allow."""
+        """Divides the buffer of histograms. It takes the wanted slots if one group allows, and then the widest runs."""
         room = self.histogram_bytes // CELL_BYTES
         slots = min(self.trees_at_once * slots_per_tree, room // int(np.diff(cell_starts).max()))
         runs, first, groups = [], 0, len(cell_starts) - 1

@@ -1,7 +1,7 @@
 """The threads that read a store's strips into RAM, ahead of their use.
 
-The threads do nothing but read, in large pieces: each return from a system call competes for Python's lock, and
-a few tens of thousands of those a second would cost more than the reading.
+The threads do nothing but make large reads. Each return from a system call competes for Python's lock, and a few tens
+of thousands of those a second would cost more than the reading.
 """
 
 import time
@@ -27,12 +27,12 @@ from oocgbm_storage.remote.connection import MOST_REQUESTS
 
 _MOST_READ_BYTES = 32 << 20
 # Handing a read this small to a thread takes longer than the read, unless it has to wait for the disk.
-_SMALL_READ_BYTES, _QUICK_READ_SECONDS, _SLOW_READS_BORNE = 1 << 18, 0.0005, 16
+_SMALL_READ_BYTES, _QUICK_READ_SECONDS, _MOST_SLOW_READS = 1 << 18, 0.0005, 16
 
 
 @dataclass(frozen=True, eq=False)
 class Strips:
-    """Some groups of consecutive row blocks. In memory each group's strip is whole, and follows the one before."""
+    """Some groups of consecutive blocks of a store. In memory, each group's strip follows the one before."""
 
     store: Store
     blocks: range
@@ -44,7 +44,7 @@ class Strips:
 
     @cached_property
     def row_starts(self) -> np.ndarray:
-        """Of each block, counted from the first, and then the number of rows."""
+        """The first row of each block, counted from that of the first block, and then the number of rows."""
         starts = self.store.block_starts[self.blocks.start : self.blocks.stop + 1]
         return starts - starts[0]
 
@@ -54,11 +54,11 @@ class Strips:
 
     @cached_property
     def bounds(self) -> np.ndarray:
-        """Where each strip starts, and then the room that they take."""
+        """The byte at which each strip starts in memory, and then the size of them all, padding included."""
         return np.concatenate([[0], np.cumsum(strip_bytes(int(self.row_starts[-1]), self.widths))])
 
-    def pieces(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For strips at `starts`: where each piece that has a checksum begins, and its size. Both [blocks, groups]."""
+    def byte_ranges(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the start and size of each checksummed range, as two [blocks, groups], for strips at `starts`."""
         rows = self.row_starts[:, None]
         return starts + rows[:-1] * self.widths, (rows[1:] - rows[:-1]) * self.widths
 
@@ -66,28 +66,30 @@ class Strips:
         return np.stack([self.store.strip_checksums(block)[self.groups] for block in self.blocks])
 
     def extents(self, buffer: Buffer, starts: np.ndarray) -> Extents:
-        """The `pieces` of strips that lie at `starts` in `buffer`."""
-        return Extents(buffer, *(table.reshape(-1) for table in self.pieces(starts)))
+        """Returns the checksummed ranges of strips that lie at `starts` in `buffer`, for `checksums_of`."""
+        return Extents(buffer, *(table.reshape(-1) for table in self.byte_ranges(starts)))
 
     def first_difference(self, found: np.ndarray) -> list[int]:
-        """The block's and the group's index of the first of the `extents` with a wrong checksum; empty if none has."""
+        """Returns [block index, group index] of the first checksum in `found` that is not the store's, or []."""
         return np.argwhere(found.reshape(len(self.blocks), -1) != self.checksums())[:1].reshape(-1).tolist()
 
     def describe(self, index: int, position: int) -> str:
-        """Names one of the `pieces`."""
+        """Names the group and the tile's file at this block index and group index, for an error message."""
         group = int(self.groups[position])
         return f"group {group} of the tile {self.store.tile_path(self.blocks[index], group)}"
 
 
 @dataclass
 class Staging:
+    """A buffer in RAM that files are read into, on their way to the device."""
+
     buffer: np.ndarray
     emptied: Marker | None = None
-    """Its user sets this to when the buffer will be free again."""
+    """The point at which the copy out of the buffer has ended. Whoever starts that copy sets this."""
 
 
 def runs_of(groups: np.ndarray, *labels: np.ndarray) -> Iterator[slice]:
-    """Slices of `groups` that count up by one, and along which every one of `labels` stays the same."""
+    """Yields the longest slices in which `groups` counts up by one and each array of `labels` stays the same."""
     if len(groups) == 1:
         return iter([slice(0, 1)])
     breaks = groups[1:] != groups[:-1] + 1
@@ -103,11 +105,13 @@ def finish(reads: Iterable[Future[None]]) -> None:
 
 
 def abandon(reads: Iterable[Future[None]]) -> None:
-    """Returns once none of `reads` can write to its buffer any more."""
+    """Cancels `reads`, and waits for those that have started, so that none can write to its buffer any more."""
     wait([read for read in reads if not read.cancel()])
 
 
 class StripReader:
+    """Reads strips from stores in threads: into a given buffer, or ahead of their use into a ring of buffers."""
+
     def __init__(self, device: Device, plan: Plan, direct: bool, traffic: Traffic) -> None:
         self._device, self._direct, self._traffic = device, direct, traffic
         self.ring = plan.read_ring
@@ -116,18 +120,19 @@ class StripReader:
             max(ahead // plan.readers, _SMALL_READ_BYTES) if ahead else _MOST_READ_BYTES, _MOST_READ_BYTES
         )
         self._slow_reads = 0
-        """Of the small ones, less those that were quick."""
+        """How many small reads were slow, less those that were quick. At the limit, they go to the threads too."""
         self._threads = ThreadPoolExecutor(plan.readers, thread_name_prefix="oocgbm-read")
-        # These wait on the network nearly all the time, so they need not be as few as the cores.
+        # These threads wait on the network nearly all the time, so there can be more of them than cores.
         self._remote_threads = ThreadPoolExecutor(MOST_REQUESTS, thread_name_prefix="oocgbm-read")
         self._idle: deque[Staging] = deque()
-        self._unmade = self.ring.slots
+        self._unallocated = self.ring.slots
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         self._remote_threads.shutdown(cancel_futures=True)
 
     def start(self, strips: Strips, target: np.ndarray, check: bool = True) -> list[Future[None]]:
+        """Starts to read `strips` into `target`, and returns the reads under way. `check` verifies checksums."""
         store, widths, offsets = strips.store, strips.widths, strips.bounds[:-1]
         starts = strips.row_starts.tolist()
         self._traffic.bytes_from_disk += strips.nbytes
@@ -141,23 +146,26 @@ class StripReader:
             step = max(1, read_bytes // len(outs[0]))
             for run in runs_of(strips.groups, strips.groups // store.tile_groups):
                 for first in range(run.start, run.stop, step):
-                    piece = (block, int(strips.groups[first]), outs[first : min(first + step, run.stop)])
-                    if is_small and self._slow_reads < _SLOW_READS_BORNE:
+                    request = (block, int(strips.groups[first]), outs[first : min(first + step, run.stop)])
+                    if is_small and self._slow_reads < _MOST_SLOW_READS:
                         started = time.perf_counter()
-                        store.read_strips(*piece, check=check)
+                        store.read_strips(*request, check=check)
                         is_slow = time.perf_counter() - started > _QUICK_READ_SECONDS
                         self._slow_reads = self._slow_reads + 1 if is_slow else max(self._slow_reads - 1, 0)
                     else:
-                        reads.append(threads.submit(store.read_strips, *piece, direct=self._direct, check=check))
+                        reads.append(threads.submit(store.read_strips, *request, direct=self._direct, check=check))
         return reads
 
     def read_ahead(self, wanted: Iterable[Strips]) -> Generator[Staging]:
-        """Each of `wanted` in a buffer of the ring, until the next is taken. Pass its copy on a GPU to `check`."""
+        """Yields each of `wanted` in a buffer of the ring, which is valid until the next is taken.
+
+        Strips that go to a GPU may not have been verified yet: pass their copy there to `check`.
+        """
         waiting, reading = iter(wanted), deque[tuple[Staging, list[Future[None]]]]()
         strips = next(waiting, None)
         try:
             while strips or reading:
-                while strips and (staging := self._free_staging(must=not reading)):
+                while strips and (staging := self._free_staging(must_wait=not reading)):
                     reading.append((staging, reads := []))
                     reads += self.start(strips, staging.buffer, check=not self._checks_on_gpu(strips))
                     strips = next(waiting, None)
@@ -171,14 +179,14 @@ class StripReader:
     def check(self, strips: Strips, buffer: Buffer, starts: np.ndarray) -> None:
         """Compares strips from `read_ahead` with their checksums, once they lie at `starts` in a GPU's `buffer`."""
         device = self._device
-        places, sizes = strips.pieces(starts)
-        # A read that held a shorter strip was checked on the host.
+        places, sizes = strips.byte_ranges(starts)
+        # A read that held a range too short for the GPU's kernel was checked on the host.
         long_enough = sizes >= LEAST_CHECKSUM_BYTES
         if not long_enough.any():
             return
         found = device.kernels.checksum_strips(buffer, places[long_enough], sizes[long_enough])
         for index, position in np.argwhere(long_enough)[found != strips.checksums()[long_enough]].tolist():
-            # A checked read names the file, if the fault is there.
+            # If the file itself is damaged, reading it again with a check raises an error that names it.
             block, group = strips.blocks[index], int(strips.groups[position])
             strips.store.read_strips(block, group, [np.empty(sizes[index, position], np.uint8)])
             raise Mismatch(f"{strips.describe(index, position)} is sound on disk, but reached the GPU damaged")
@@ -187,23 +195,24 @@ class StripReader:
         smallest = np.diff(strips.row_starts).min() * strips.widths.min()
         return not self._device.is_host and smallest >= LEAST_CHECKSUM_BYTES
 
-    def _free_staging(self, must: bool) -> Staging | None:
+    def _free_staging(self, must_wait: bool) -> Staging | None:
+        """Returns a buffer that can be read into. If none is free, it waits for one or returns None."""
         if self._idle and (self._idle[0].emptied is None or self._idle[0].emptied.done):
             return self._idle.popleft()
-        if self._unmade:
-            self._unmade -= 1
+        if self._unallocated:
+            self._unallocated -= 1
             return Staging(host_memory.allocate_pinned(self._device, self.ring.slot_bytes, is_staging=True))
-        if must and self._idle[0].emptied:
+        if must_wait and self._idle[0].emptied:
             self._idle[0].emptied.synchronize()
-        return self._idle.popleft() if must else None
+        return self._idle.popleft() if must_wait else None
 
 
 def reads_directly(direct_io: bool | None, stored_bytes: int) -> bool:
-    """Whether to bypass the page cache. By default that is so for a store larger than RAM, which would never hit it."""
+    """Returns whether to bypass the page cache. By default a store larger than RAM does, as it would never hit."""
     return stored_bytes > total_memory() if direct_io is None else direct_io
 
 
 def stored_size(store: Store, blocks: np.ndarray, groups: range) -> int:
-    """The bytes in the store's files of these groups, in the blocks that the bool array `blocks` marks."""
+    """Returns the bytes that these groups take in the store's files, in the blocks that bool `blocks` marks."""
     widths = store.features.group_widths[groups.start : groups.stop]
     return int(np.diff(store.block_starts)[blocks].sum()) * int(widths.sum())

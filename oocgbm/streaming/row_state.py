@@ -18,22 +18,21 @@ _MOST_VIEWS = 1024
 
 
 class Memory(NamedTuple):
-    """Where a run's row state can live."""
+    """The device, the scratch file and the spare buffers that a run's `RowArray`s share."""
 
     device: Device
     spill: SpillFile
     traffic: Traffic
     piece_bytes: int
-    """The most row state that is brought to the host at once."""
+    """The most bytes of row state that are brought to the host at once."""
     spare: Buffer
-    """uint8, on the device, for any use while no tree grows."""
+    """A uint8 buffer on the device that anything may use while no tree is growing."""
 
 
 class _View(NamedTuple):
-    """Some lines of a span, on the device."""
+    """Some lines of a span on the device, as flat bytes, as values and as words, with their word sums and drift."""
 
     data: Buffer
-    """Flat uint8."""
     values: Buffer
     words: Buffer
     sums: Buffer
@@ -43,12 +42,13 @@ class _View(NamedTuple):
 class RowArray:
     """`lines` values of `dtype` for each row, kept span by span in the tiers that the plan gives them.
 
-    A span that is not resident passes through one working buffer, of `most_lines`: `load` some of its lines, and
-    `save` them if they were changed. They lie from the buffer's line `at` on.
+    A span that is not resident on the device passes through a working buffer there, which has room for `most_lines`
+    lines. `load` some of the span's lines, and `save` them if they were changed. `at` is the line of the working buffer
+    at which they start.
 
     For the self-check, each line of each span has a word sum on the device (see `oocgbm_kernels.protocol`). Values are
     added to it as they are written, and subtracted as they are replaced or spent, so a value that changes in between
-    leaves a difference for good. What is in the working buffer is compared with its sums after its last use.
+    leaves a lasting difference. The contents of the working buffer are compared with their sums after their last use.
     """
 
     def __init__(
@@ -67,20 +67,20 @@ class RowArray:
             self._on_host = host_memory.allocate_pinned(self._device, ends[Tier.HOST])
         if ends[Tier.HOST] or ends[Tier.DISK]:
             self._working = self._device.empty((most_lines or lines) * max(self._rows) * dtype.itemsize, np.uint8)
-        self._description = "bins that are kept at hand" if name == COPIED_BINS else f"rows' {name}"
+        self._description = "bins copied for look-ahead or a working set" if name == COPIED_BINS else f"rows' {name}"
         self._sums = self._device.zeros((len(self._rows), lines), np.int64)
         self._is_summed = [[False] * lines for _ in self._rows]
         self._drift = self._device.zeros(lines, np.int64)
-        """What the comparisons so far have found beyond the sums. It stays on the device, so that none has to wait."""
+        """Each line's total of the differences from its word sums so far. It is on the device, so no check waits."""
         self._views: dict[tuple[int, range, int], _View] = {}
         self._in_working: list[tuple[int, range, int]] = []
-        """The span, lines and place of all that the working buffer holds."""
+        """The span, lines and `at` of everything that the working buffer holds."""
 
     def is_resident(self, span: int) -> bool:
         return self._tiers[span] == Tier.DEVICE
 
     def load(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
-        """The span's [lines, rows] on the device, to be read, or changed by a kernel that is given `sums`."""
+        """Brings a span's [lines, rows] to the device. Only a kernel that is given `sums` may change them."""
         lines = lines or self._lines
         if not self.is_resident(span):
             if at == 0:
@@ -95,13 +95,13 @@ class RowArray:
         return self.at_hand(span, lines, at)
 
     def edit(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
-        """As `load`, for lines that are then changed by anything that does not keep their sums."""
+        """Brings a span's [lines, rows] to the device, for any code to change. `save` recomputes their word sums."""
         values = self.load(span, lines, at)
         self._take_out_of_sums(span, lines or self._lines, at)
         return values
 
     def blank(self, span: int, lines: range | None = None) -> Buffer:
-        """The span's [lines, rows] on the device, to be overwritten."""
+        """Returns device memory for a span's [lines, rows] without loading them, for the caller to overwrite."""
         lines = lines or self._lines
         if self.is_resident(span):
             self._take_out_of_sums(span, lines, 0)
@@ -113,11 +113,12 @@ class RowArray:
         return self.at_hand(span, lines)
 
     def at_hand(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
-        """The lines that are on the device already."""
+        """Returns a span's [lines, rows] that `load`, `edit` or `blank` has already brought to the device."""
         progress.beat()
         return self._view(span, lines or self._lines, at).values
 
     def save(self, span: int, lines: range | None = None, at: int = 0) -> None:
+        """Records changed lines: it computes any word sums that they lack, and writes them back to their tier."""
         lines = lines or self._lines
         for run, view in self._runs(span, lines, at, are_summed=False):
             self._device.kernels.add_word_sums(view.words, 1, None, self.sums(span, run))
@@ -129,19 +130,19 @@ class RowArray:
                 self._spill.write(self._spill_offset + offset, source)
 
     def sums(self, span: int, lines: range | None = None) -> Buffer:
-        """The word sums, for a kernel that writes these lines. Launch it before anything that can stop the run."""
+        """Returns these lines' word sums, for a kernel that writes them. Launch it before anything can stop the run."""
         return self._mark(span, lines or self._lines, is_summed=True)
 
     def spend(self, span: int, lines: range | None = None) -> Buffer:
-        """As `sums`, for a kernel that is the last to read these lines. That leaves 0 if they are as written."""
+        """Returns these lines' word sums, for the last kernel to read them. It leaves 0 if they are undamaged."""
         return self._mark(span, lines or self._lines, is_summed=False)
 
     def verify(self) -> None:
         """Raises `DamagedCache` if any value has ever been seen to differ from what was written."""
         for span in filter(self.is_resident, range(len(self._rows))):
             self._compare(span, self._lines, 0)
-        for held in self._in_working:
-            self._compare(*held)
+        for loaded in self._in_working:
+            self._compare(*loaded)
         if self._device.get(self._drift).any() or self._device.get(self._sums)[~np.array(self._is_summed)].any():
             raise DamagedCache(f"the {self._description} have changed in memory")
 
@@ -162,7 +163,7 @@ class RowArray:
             self._device.kernels.add_word_sums(view.words, -1, None, self.spend(span, run))
 
     def _runs(self, span: int, lines: range, at: int, are_summed: bool) -> list[tuple[range, _View]]:
-        """The runs of these lines that are in their sums, or those that are not."""
+        """Returns the runs of these lines whose word sums are up to date, or with `are_summed=False` the others."""
         runs, first = [], 0
         for is_summed, flags in itertools.groupby(self._is_summed[span][lines.start : lines.stop]):
             run = lines[first : first + len(list(flags))]
@@ -175,12 +176,12 @@ class RowArray:
         return self._offsets[span] + line * self._rows[span] * self._dtype.itemsize
 
     def _view(self, span: int, lines: range, at: int) -> _View:
-        """Views are kept, since a GPU waits while CuPy makes them, and each round asks for the same ones."""
+        """Returns a view of these lines. Views are cached, since a GPU waits while CuPy makes them in each round."""
         if view := self._views.get((span, lines, at)):
             return view
         if len(self._views) >= _MOST_VIEWS:
             self._views.clear()
-        line_bytes, own = self._rows[span] * self._dtype.itemsize, slice(lines.start, lines.stop)
+        line_bytes, chosen = self._rows[span] * self._dtype.itemsize, slice(lines.start, lines.stop)
         home, start = (
             (self._on_device, self._offset(span, lines.start))
             if self.is_resident(span)
@@ -189,5 +190,5 @@ class RowArray:
         data = home[start : start + len(lines) * line_bytes]
         values = data.view(self._dtype.base).reshape(len(lines), -1, *self._dtype.shape)
         words = data.view(np.uint8 if self._dtype.itemsize == 1 else np.uint32).reshape(len(lines), -1)
-        view = self._views[span, lines, at] = _View(data, values, words, self._sums[span, own], self._drift[own])
+        view = self._views[span, lines, at] = _View(data, values, words, self._sums[span, chosen], self._drift[chosen])
         return view

@@ -17,7 +17,10 @@ from oocgbm_kernels.records import Buffer
 
 
 class SpillFile:
-    """It has no name, so no kill leaves it behind. Buffers are flat uint8 on the device."""
+    """The scratch file for row state that fits neither the device nor RAM.
+
+    It has no name, so a killed process cannot leave it behind. It reads and writes flat uint8 buffers on the device.
+    """
 
     def __init__(self, device: Device, folder: Path, staging_bytes: int, traffic: Traffic) -> None:
         self._device, self._folder, self._staging_bytes, self._traffic = device, folder, staging_bytes, traffic
@@ -26,15 +29,15 @@ class SpillFile:
 
     def close(self) -> None:
         if self._file:
-            self._file.raw.close()  # every write was flushed, or has failed already
+            self._file.raw.close()  # Every write was flushed, or has failed already.
 
     def reserve(self, size: int) -> int:
-        """The offset of `size` new bytes."""
+        """Sets `size` bytes of the file aside for good, and returns their offset."""
         self._size = self.borrow(size) + size
         return self._size - size
 
     def borrow(self, size: int) -> int:
-        """The offset of `size` bytes that are the caller's until the next call."""
+        """Returns the offset of `size` bytes that the caller may use until the next `borrow` or `reserve`."""
         if size and self._file is None:
             self._file = cast(io.BufferedRandom, tempfile.TemporaryFile(dir=self._folder, prefix="oocgbm-"))  # noqa: SIM115
             if not self._device.is_host:
@@ -43,7 +46,7 @@ class SpillFile:
 
     def read(self, offset: int, target: Buffer) -> None:
         with self._at(offset) as file:
-            for on_device, in_ram in self._pieces(target):
+            for on_device, in_ram in self._transfers(target):
                 if file.readinto(in_ram.data) != len(in_ram):
                     raise OSError(errno.EIO, "the file is shorter than what was written to it")
                 if in_ram is not on_device:
@@ -53,20 +56,20 @@ class SpillFile:
 
     def write(self, offset: int, source: Buffer) -> None:
         with self._at(offset) as file:
-            for on_device, in_ram in self._pieces(source):
+            for on_device, in_ram in self._transfers(source):
                 if in_ram is not on_device:
                     self._device.download(in_ram, on_device)
                     self._device.synchronize()
                 file.write(in_ram.data)
             file.flush()
 
-    def _pieces(self, buffer: Buffer) -> Iterator[tuple[Buffer, np.ndarray]]:
+    def _transfers(self, buffer: Buffer) -> Iterator[tuple[Buffer, np.ndarray]]:
         if self._device.is_host:
             yield buffer, buffer
             return
         for start in range(0, len(buffer), self._staging_bytes):
-            piece = buffer[start : start + self._staging_bytes]
-            yield piece, self._staging[: len(piece)]
+            part = buffer[start : start + self._staging_bytes]
+            yield part, self._staging[: len(part)]
 
     @contextmanager
     def _at(self, offset: int) -> Iterator[io.BufferedRandom]:

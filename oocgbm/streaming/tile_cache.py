@@ -7,8 +7,9 @@ are loaded once. A cache outlives its run, so that the next run on the same Data
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from oocgbm.streaming import host_memory
 from oocgbm.streaming.integrity import checksums_of
 from oocgbm.streaming.plan import TablePlan, Tier, strip_bytes
 from oocgbm.streaming.reader import StripReader, Strips, abandon, finish
-from oocgbm.streaming.shelves import Shelf, reshelve
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer
@@ -26,11 +26,29 @@ from oocgbm_storage import Store
 
 _SHELVES_IN_FLIGHT = 16
 _SHELVES_CHECKED_AT_ONCE = 16
+# The driver rounds an allocation up by less than this.
+_GPU_MARGIN = 4 << 20
 
 _living: "weakref.WeakSet[TileCache]" = weakref.WeakSet()
 
 
+class Shelf(NamedTuple):
+    """A run of a store's groups in consecutive blocks, which is kept in one buffer in one tier."""
+
+    blocks: range
+    groups: range
+    tier: Tier
+
+    def strips(self, store: Store) -> Strips:
+        return Strips(store, self.blocks, np.arange(self.groups.start, self.groups.stop))
+
+    def is_in_gpu(self, device: Device) -> bool:
+        return self.tier == Tier.DEVICE and not device.is_host
+
+
 class TileCache:
+    """The shelves of one store that are in memory, on one device and in the RAM beside it."""
+
     def __init__(self, store: Store, device: Device) -> None:
         self.store = store
         self.device = device
@@ -41,7 +59,7 @@ class TileCache:
 
     @staticmethod
     def empty_idle() -> None:
-        """Budgets are per process, so what earlier runs left on other Datasets must make way."""
+        """Frees every cache that no run is using. Budgets are per process, so other Datasets' caches must make way."""
         for cache in list(_living):
             if not cache.in_use:
                 cache._buffers.clear()
@@ -50,7 +68,7 @@ class TileCache:
         return sum(buffer.nbytes for shelf, buffer in self._buffers.items() if shelf.tier == tier)
 
     def adopt(self, plan: TablePlan) -> None:
-        """Turns the shelves into those of `plan`, as far as they are in memory. `load` then fetches the rest."""
+        """Switches to the shelves of `plan`, making what it can from those in memory. `load` then reads the rest."""
         self.plan, self.is_on_device = plan, bool((plan.shelf_tiers == Tier.DEVICE).all())
         groups, step = plan.shape.groups, plan.shelf_groups
         self._shelves = {
@@ -67,11 +85,12 @@ class TileCache:
         spare, old = {tier: self._spare_bytes(tier) for tier in (Tier.DEVICE, Tier.HOST)}, self._buffers
         self._buffers = {shelf: old.pop(shelf) for shelf in wanted if shelf in old}
         missing = [shelf for shelf in wanted if shelf not in self._buffers]
-        for shelf, buffer in reshelve(self.store, self.device, old, missing, spare):
+        for shelf, buffer in _reshelve(self.store, self.device, old, missing, spare):
             self._buffers[shelf] = buffer
             self._moved_to_gpu += self._strips(shelf).nbytes if shelf.is_in_gpu(self.device) else 0
 
     def load(self, reader: StripReader, traffic: Traffic) -> None:
+        """Reads the plan's shelves that are not yet in memory, and records where every resident strip lies."""
         missing = [shelf for shelf in self._shelves.values() if shelf not in self._buffers]
         for_gpu = [shelf for shelf in missing if shelf.is_in_gpu(self.device)]
         for_ram = [shelf for shelf in missing if not shelf.is_in_gpu(self.device)]
@@ -86,7 +105,7 @@ class TileCache:
         self.strip_starts = np.zeros((len(self.plan.spans), len(self.plan.shape.group_widths)), np.int64)
         """Each strip's location if it is on the device, or its offset in its shelf if it is in RAM beside a GPU."""
         self.word_sums = np.full(self.strip_starts.shape, -1, np.int64)
-        """Of each strip in RAM, with its padding, once it has reached the GPU sound in this run."""
+        """The word sum of each strip in RAM, with its padding, or -1 until this run has copied it intact."""
         for (span, index), shelf in self._shelves.items():
             starts = self._strips(shelf).bounds[:-1]
             if shelf.tier == Tier.DEVICE:
@@ -114,14 +133,12 @@ class TileCache:
         return self._drop_damaged([self._shelves[span, index] for index in indices], 1)
 
     def _drop_damaged(self, shelves: Sequence[Shelf], threads: int) -> list[str]:
-        strips, damage = [self._strips(shelf) for shelf in shelves], []
-        extents = [
-            own.extents(self._buffers[shelf], own.bounds[:-1]) for shelf, own in zip(shelves, strips, strict=True)
-        ]
-        for shelf, own, found in zip(shelves, strips, checksums_of(self.device, extents, threads), strict=True):
-            if place := own.first_difference(found):
+        strips_of, damage = {shelf: self._strips(shelf) for shelf in shelves}, []
+        extents = [strips.extents(self._buffers[shelf], strips.bounds[:-1]) for shelf, strips in strips_of.items()]
+        for (shelf, strips), found in zip(strips_of.items(), checksums_of(self.device, extents, threads), strict=True):
+            if place := strips.first_difference(found):
                 memory = "GPU memory" if shelf.is_in_gpu(self.device) else "RAM"
-                damage.append(f"{own.describe(*place)} has changed in {memory}")
+                damage.append(f"{strips.describe(*place)} has changed in {memory}")
                 del self._buffers[shelf]
         return damage
 
@@ -132,7 +149,7 @@ class TileCache:
         return shelf.strips(self.store)
 
     def _spare_bytes(self, tier: Tier) -> int:
-        """What the new plan lets a tier grow by before its row state and its two or more pages are allocated."""
+        """Returns how far a tier may grow while reshelving, before the plan's row state and pages are allocated."""
         plan, held = self.plan, self.held_bytes(tier)
         # Other caches may have yet to give up what this one gains.
         others = sum(cache.held_bytes(tier) for cache in list(_living) if cache is not self)
@@ -157,18 +174,18 @@ class TileCache:
             abandon(read for _, _, reads in reading for read in reads)
 
     def _load_into_gpu(self, shelves: list[Shelf], reader: StripReader) -> Iterator[tuple[Shelf, Buffer]]:
-        """A shelf may be larger than the read buffers, so it comes in pieces of one row block."""
-        device, pieces = self.device, [list(self._pieces(shelf, reader.ring.slot_bytes)) for shelf in shelves]
-        with contextlib.closing(reader.read_ahead(piece for parts in pieces for piece in parts)) as staged:
-            for shelf, parts in zip(shelves, pieces, strict=True):
+        """Loads shelves through the read buffers. A shelf may be larger than those, so it comes a block at a time."""
+        device, reads = self.device, [list(self._cut_into_reads(shelf, reader.ring.slot_bytes)) for shelf in shelves]
+        with contextlib.closing(reader.read_ahead(read for shelf_reads in reads for read in shelf_reads)) as staged:
+            for shelf, shelf_reads in zip(shelves, reads, strict=True):
                 whole = self._strips(shelf)
                 bounds, row_starts = whole.bounds, whole.row_starts
                 buffer = device.empty(int(bounds[-1]), np.uint8)
-                for piece in parts:
-                    staging, widths = next(staged), piece.widths
-                    first_row = row_starts[piece.blocks.start - shelf.blocks.start]
-                    places = (bounds[piece.groups - shelf.groups.start] + first_row * widths).tolist()
-                    sources, sizes = piece.bounds.tolist(), (piece.row_starts[-1] * widths).tolist()
+                for read in shelf_reads:
+                    staging, widths = next(staged), read.widths
+                    first_row = row_starts[read.blocks.start - shelf.blocks.start]
+                    places = (bounds[read.groups - shelf.groups.start] + first_row * widths).tolist()
+                    sources, sizes = read.bounds.tolist(), (read.row_starts[-1] * widths).tolist()
                     if len(shelf.blocks) == 1:
                         places, sizes = places[:1], sources[-1:]
                     for place, source, size in zip(places, sources, sizes, strict=False):
@@ -177,9 +194,82 @@ class TileCache:
                 reader.check(whole, buffer, bounds[:-1])
                 yield shelf, buffer
 
-    def _pieces(self, shelf: Shelf, most_bytes: int) -> Iterator[Strips]:
+    def _cut_into_reads(self, shelf: Shelf, most_bytes: int) -> Iterator[Strips]:
         whole = self._strips(shelf)
         step = most_bytes // int(strip_bytes(int(np.diff(whole.row_starts).max()), whole.widths).max())
         for block in shelf.blocks:
             for first in range(0, len(whole.groups), step):
                 yield Strips(self.store, range(block, block + 1), whole.groups[first : first + step])
+
+
+def _reshelve(
+    store: Store, device: Device, old: dict[Shelf, Buffer], wanted: Sequence[Shelf], spare: Mapping[Tier, int]
+) -> Iterator[tuple[Shelf, Buffer]]:
+    """Yields the shelves of `wanted` that can be copied together from `old`, which is emptied on the way.
+
+    A run with other parameters has other working buffers, and so its shelves have other shapes or tiers. No tier grows
+    by more than its `spare` bytes at any moment. A shelf for which that leaves no room is skipped.
+    """
+    room, shelves = dict(spare), list(old)
+    sources = _sources(shelves, wanted)
+    last_use = {source: shelf for shelf, overlapping in sources.items() for source in overlapping}
+    for source in old.keys() - last_use.keys():
+        room[source.tier] += old.pop(source).nbytes
+    for shelf, overlapping in sources.items():
+        progress.beat()
+        size = int(shelf.strips(store).bounds[-1])
+        if size <= room[shelf.tier] and not (shelf.is_in_gpu(device) and size + _GPU_MARGIN > device.free_bytes()):
+            room[shelf.tier] -= size
+            yield shelf, _assemble(store, device, shelf, {source: old[source] for source in overlapping})
+        for source in overlapping:
+            if last_use[source] == shelf:
+                room[source.tier] += old.pop(source).nbytes
+
+
+def _sources(old: Sequence[Shelf], wanted: Sequence[Shelf]) -> dict[Shelf, list[Shelf]]:
+    """Returns the old shelves that each wanted shelf overlaps, leaving out any that they do not cover whole."""
+    if not old:
+        return {}
+    starts = np.array([(shelf.blocks.start, shelf.groups.start) for shelf in old])
+    stops = np.array([(shelf.blocks.stop, shelf.groups.stop) for shelf in old])
+    sources = {}
+    for shelf in wanted:
+        blocks, groups, _ = shelf
+        sides = np.minimum(stops, (blocks.stop, groups.stop)) - np.maximum(starts, (blocks.start, groups.start))
+        areas = np.maximum(sides, 0).prod(axis=1)
+        if areas.sum() == len(blocks) * len(groups):
+            sources[shelf] = [old[index] for index in np.flatnonzero(areas).tolist()]
+    return sources
+
+
+def _assemble(store: Store, device: Device, shelf: Shelf, sources: Mapping[Shelf, Buffer]) -> Buffer:
+    size, to_gpu = int(shelf.strips(store).bounds[-1]), shelf.is_in_gpu(device)
+    target = device.empty(size, np.uint8) if to_gpu else host_memory.allocate_pinned(device, size)
+    try:
+        for source, buffer in sources.items():
+            for place, origin, count in _shared_bytes(store, shelf, source):
+                into, part = target[place : place + count], buffer[origin : origin + count]
+                if to_gpu == source.is_in_gpu(device):
+                    into[...] = part
+                else:
+                    (device.upload if to_gpu else device.download)(into, part)
+    finally:
+        device.synchronize()  # The copies must end before either side can be dropped.
+    return target
+
+
+def _shared_bytes(store: Store, *pair: Shelf) -> list[list[int]]:
+    """Returns each byte range that two shelves share: its start in the first, its start in the second, and its size."""
+    blocks, groups = (
+        range(max(side.start for side in sides), min(side.stop for side in sides))
+        for sides in zip(*(shelf[:2] for shelf in pair), strict=True)
+    )
+    shared = Shelf(blocks, groups, Tier.HOST).strips(store)
+    starts = []
+    for shelf in pair:
+        strips = shelf.strips(store)
+        first_row = strips.row_starts[blocks.start - shelf.blocks.start]
+        starts.append(strips.bounds[shared.groups - shelf.groups.start] + first_row * shared.widths)
+    if pair[0].blocks == pair[1].blocks:
+        return [[int(starts[0][0]), int(starts[1][0]), int(shared.bounds[-1])]]
+    return np.column_stack([*starts, shared.row_starts[-1] * shared.widths]).tolist()

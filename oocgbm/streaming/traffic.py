@@ -7,14 +7,16 @@ from oocgbm_kernels import Device
 
 @dataclass
 class Traffic:
+    """A run's counts of scans and of bytes moved. The fields' names are keys of the run's report."""
+
     passes: int = 0
-    """Sweeps over the training store that built histograms."""
+    """The scans of the training store that built histograms."""
     bytes_scanned: int = 0
-    """Bins fetched because they were not where they are computed on."""
+    """The bytes of bins that had to be fetched, because they were not in the memory that the kernels use."""
     bytes_from_disk: int = 0
-    """Bins and row state read from files."""
+    """The bytes of bins and row state that were read from files."""
     bytes_to_device: int = 0
-    """Bins and row state copied to the GPU."""
+    """The bytes of bins and row state that were copied to the GPU."""
 
     def count_fetch(self, size: int, device: Device) -> None:
         """Counts bins that were brought to `device`."""
