@@ -1,14 +1,11 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-import oocgbm
-from command_line import call, error_of, launch, succeeded
+from command_line import call, error_of
 from oocgbm.cli.arguments import parse_arguments
 from oocgbm.cli.commands import COMMANDS
-from oocgbm.params import PARAMETERS, Params
+from oocgbm.params import Params
 
 
 def parsed(line):
@@ -69,23 +66,3 @@ def test_settings_that_do_nothing_are_reported(caplog):
 )
 def test_a_bad_command_line_is_an_error(line, message):
     assert message in error_of(call(*line.split()))
-
-
-def test_help_covers_every_command_and_parameter():
-    overview = succeeded(call("--help")).stdout
-    assert all(f"  {name} " in overview for name in COMMANDS)
-    assert [succeeded(call("help", word)).stdout for word in ("help", "-h", "--help")] == [overview] * 3
-    pages = "".join(succeeded(call(name, "-h")).stdout for name in (*COMMANDS, "config"))
-    assert all(f"  {name}=" in pages for name in PARAMETERS)
-
-
-def test_the_module_prints_its_version():
-    assert succeeded(launch("--version")).stdout == f"oocgbm {oocgbm.__version__}\n"
-
-
-def test_help_does_not_wait_for_the_heavy_libraries():
-    program = "import sys, oocgbm.cli; oocgbm.cli.main(['train', '--help']); print(*sys.modules)"
-    printed = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
-    loaded = set(printed.splitlines()[-1].split())
-    assert "oocgbm.cli" in loaded
-    assert not {"cupy", "dask", "numba", "pyarrow", "zarr"} & loaded

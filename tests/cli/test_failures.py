@@ -1,6 +1,7 @@
 """Whatever goes wrong, the command says what and where, and leaves the disk as it found it."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -23,17 +24,24 @@ sys.exit(oocgbm.cli.main())
 """
 
 
+@pytest.fixture(scope="module")
+def table_and_store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("failures")
+    write_table(folder / "table.csv", rows=3000)
+    succeeded(call("bin", folder / "table.csv", "-o", folder / "store", "label=y", "chunk_rows=1024"))
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def table_and_store(tmp_path, monkeypatch):
+def _in_a_copy(table_and_store, tmp_path, monkeypatch):
+    shutil.copytree(table_and_store, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    write_table("table.csv", rows=3000)
-    succeeded(call("bin", "table.csv", "-o", "store", "label=y", "chunk_rows=1024"))
 
 
-def refused(line, run=call, **options):
+def refused(line, run=call):
     """The error of a command that must change no file."""
     before = contents(Path())
-    error = error_of(run(*line.split(), **options))
+    error = error_of(run(*line.split()))
     assert contents(Path()) == before
     return error
 
@@ -90,14 +98,17 @@ def test_a_killed_bin_does_not_harm_the_store_it_was_replacing():
     succeeded(call("verify", "store"))
 
 
+def test_an_interrupted_bin_cleans_up(monkeypatch):
+    monkeypatch.setattr("oocgbm_storage.StoreWriter.commit", lambda writer: signal.raise_signal(signal.SIGINT))
+    result = call("bin", "table.csv", "-o", "new")
+    assert (result.returncode, "Traceback" in result.stderr) == (130, False)
+    assert sorted(os.listdir()) == ["store", "table.csv"]
+
+
 @posix_only
-@pytest.mark.parametrize(
-    ("line", "number"),
-    [("bin table.csv -o new", signal.SIGINT), ("train table.csv -o model.txt scratch_dir=.", signal.SIGTERM)],
-)
-def test_an_interrupted_command_cleans_up(line, number):
-    status, stderr = signalled_before_commit(line, number)
-    assert (status, "Traceback" in stderr) == (128 + number, False)
+def test_a_terminated_command_removes_its_temporary_store():
+    status, stderr = signalled_before_commit("train table.csv -o model.txt scratch_dir=.", signal.SIGTERM)
+    assert (status, "Traceback" in stderr) == (128 + signal.SIGTERM, False)
     assert sorted(os.listdir()) == ["store", "table.csv"]
 
 
@@ -130,7 +141,12 @@ def test_a_full_disk_leaves_every_file_as_it_was(line, named):
     # Unlimited runs come first, so that no compiled code remains to be cached under the limit.
     succeeded(call("train", "store", "-o", "old.txt", "num_trees=3"))
     succeeded(call("predict", "old.txt", "store", "-o", "old_predictions.txt"))
-    error = refused(line, launch, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        error = refused(line)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert named in error
     assert "File too large" in error
 

@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -43,3 +44,13 @@ def test_a_wide_store_is_cut_short_unless_all_is_asked_for(tmp_path):
     assert (short.count("Column_"), "1,960 more; --all" in short, "Column_1999" in short) == (40, True, True)
     assert info(tmp_path / "store", "--all").count("Column_") == 2000
     assert len(json.loads(info(tmp_path / "store", "--json", "--all"))["feature_table"]) == 2000
+
+
+def test_info_and_verify_describe_a_store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("table.csv").write_text("y,[bold]a\x1b[2J,b\n" + "".join(f"{row % 2},{row},\n" for row in range(90)))
+    succeeded(call("bin", "table.csv", "-o", "store"))
+    facts = json.loads(info("store", "--json"))
+    assert [facts[key] for key in ("rows", "features", "bytes", "format_version")] == [90, 2, 90 * 4, 1]
+    assert " [bold]a\\x1b[2J " in info("store")
+    assert "intact" in succeeded(call("verify", "store")).stdout

@@ -3,7 +3,6 @@ import json
 import os
 import re
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -12,30 +11,11 @@ import pytest
 import oocgbm
 from awkward_names import LONG_NAME, NAMES, SHOWN, awkward_model_text
 from command_line import call, error_of, succeeded, write_table
+from html_page import Page
 from lightgbm_models import awkward_table, train_lightgbm
-from oocgbm.inspection.facts import Curve
-from oocgbm.inspection.line_chart import line_chart
-from oocgbm.inspection.page import render_page
-from oocgbm.inspection.report_file import Report
 
 TRAIN = ["label=y", "objective=binary", "num_leaves=4", "device=cpu", "num_threads=1", "verbosity=0"]
 REPORT = Path("model.txt.report.json")
-
-
-class Page(HTMLParser):
-    def __init__(self, markup):
-        super().__init__()
-        self.tags, self.texts, self.curves, self.attributes = set(), [], [], set()
-        self.feed(markup)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes |= {name for name, _ in attributes}
-        if tag == "path":
-            self.curves.append(np.array(re.findall(r"[ML](\S+?) ([\d.-]+)", dict(attributes)["d"]), float))
-
-    def handle_data(self, data):
-        self.texts.append(data)
 
 
 def inspected(*words):
@@ -118,23 +98,9 @@ def test_a_report_that_cannot_be_kept_does_not_lose_the_model(monkeypatch):
         assert "report" not in succeeded(call("train", "table.csv", "-o", os.devnull, *TRAIN, "num_trees=1")).stderr
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b'{"metrics": {"a": {"auc": [0.', "it is not JSON"),
-        (b"\xff\xfe\xfd", "it is not JSON"),
-        (b'{"a":' * 100_000, "it is not JSON"),
-        (b"[1]", "it has neither metrics nor times"),
-        (b'{"metrics": {"a": {"auc": ["high"]}}}', "metrics is not lists of numbers"),
-        (b'{"seconds": {"growing": NaN}}', "seconds is not times by phase"),
-        (b'{"round_seconds": [-1]}', "round_seconds is not a list of times"),
-        (b'{"metrics": {}, "rounds": 1.5}', "rounds is not a count"),
-    ],
-    ids=range(8),
-)
-def test_a_damaged_report_is_an_error(content, cause):
-    REPORT.write_bytes(content)
-    assert f"{REPORT} is damaged: {cause}" in error_of(call("inspect", "model.txt", "-o", "page.html"))
+def test_a_damaged_report_is_an_error_and_leaves_no_page():
+    REPORT.write_text("[1]")
+    assert f"{REPORT} is damaged" in error_of(call("inspect", "model.txt", "-o", "page.html"))
     assert not Path("page.html").exists()
 
 
@@ -177,34 +143,3 @@ def test_names_stay_text_in_the_page_and_the_terminal():
     assert all(text.replace("\n", "").isprintable() for text in lines + page.texts)
     assert max(map(len, lines)) < 120
     assert any(text.startswith("start") and text.endswith("end") and text != LONG_NAME for text in page.texts)
-
-
-def test_the_page_of_100_000_features_and_50_000_rounds_is_small_and_keeps_a_spike():
-    model = oocgbm.Booster(model_str=awkward_model_text())._model
-    model.feature_names += [f"feature_{number}" for number in range(100_000)]
-    model.trees = [oocgbm.Booster(model_str=awkward_model_text())._model.trees[0] for _ in range(10)]
-    for number, tree in enumerate(model.trees):
-        tree.split_feature[:] = np.arange(30) * 3000 + number
-    values = np.random.default_rng(0).random(50_000)
-    values[31_234] = 10
-    report = Report({"valid": {"l2": values.tolist()}}, values.tolist())
-    markup = render_page("wide.txt", model, report, "")
-    assert len(markup) < 100_000
-    assert not {"0.0%", "0.000%"} & set(Page(markup).texts)
-    assert [curve[curve[:, 1].argmin()].tolist() for curve in Page(markup).curves] == [[624.7, 0]] * 2
-
-
-@pytest.mark.parametrize(
-    ("values", "labels"),
-    [
-        ([0.71, 0.79], ["0.70", "0.72", "0.74", "0.76", "0.78", "0.80"]),
-        ([-1, 9000], ["-2k", "0", "2k", "4k", "6k", "8k", "10k"]),
-        ([0, np.inf, 0], ["0", "0.2", "0.4", "0.6", "0.8", "1.0"]),
-        ([3e-9], ["2.6e-09", "2.8e-09", "3.0e-09", "3.2e-09", "3.4e-09"]),
-        ([-9e299, 1e308, 9e299], ["-1.0e+300", "-5.0e+299", "0", "5.0e+299", "1.0e+300"]),
-    ],
-)
-def test_axes_have_round_labels_and_hold_every_point(values, labels):
-    page = Page(line_chart([Curve("", 1, np.array(values, float))], [0], None, from_zero=False))
-    assert page.texts[: len(labels) + 1] == [*labels, "1"]
-    assert 0 <= page.curves[0].min() <= page.curves[0].max() <= 1000

@@ -14,7 +14,7 @@ import scipy.sparse
 import zarr
 from sklearn.datasets import dump_svmlight_file
 
-from command_line import call, error_of, succeeded
+from command_line import call, error_of, succeeded, write_table
 from lightgbm_models import train_lightgbm
 from oocgbm import Booster
 
@@ -132,3 +132,14 @@ def test_leaves_and_contributions(parameter, option, column):
     written = pd.read_parquet("out.parquet")
     assert (list(written), list(written.key)) == (["key", column], IDS)
     np.testing.assert_array_equal(np.stack(written[column]), np.loadtxt("out.txt", expected.dtype), strict=True)
+
+
+@pytest.mark.parametrize("objective", [{"objective": "regression"}, {"objective": "multiclass", "num_class": 3}])
+def test_predictions_are_written_as_lightgbm_writes_them(objective):
+    features, label = write_table("table.csv", classes=3)
+    np.savetxt("plain.csv", np.column_stack([label, features]), "%g", ",")
+    model = lightgbm.train({**objective, "verbosity": -1, "num_threads": 1}, lightgbm.Dataset(features, label), 6)
+    model.save_model("model.txt")
+    run("predict model.txt plain.csv -o out.txt raw_score=true start_iteration_predict=1 num_iteration_predict=4")
+    expected = model.predict(features, raw_score=True, start_iteration=1, num_iteration=4).reshape(len(label), -1)
+    assert Path("out.txt").read_text().splitlines() == ["\t".join(f"{value:.17g}" for value in row) for row in expected]

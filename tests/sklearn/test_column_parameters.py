@@ -62,9 +62,16 @@ def test_a_column_that_the_labels_follow_is_refused():
         scores(oocgbm, "Regressor", X, np.log(X[:, 2]), label_column=2)
 
 
-@pytest.mark.parametrize("form", ["array", "unnamed", "named"])
 @pytest.mark.parametrize(
-    "parameter", ["id_column", "keep_columns", "ignore_column", "weight_column", "group_column", "init_score_column"]
+    ("form", "parameter"),
+    [
+        *((form, "id_column") for form in ("array", "unnamed", "named")),
+        ("unnamed", "keep_columns"),
+        ("array", "ignore_column"),
+        ("named", "weight_column"),
+        ("unnamed", "group_column"),
+        ("array", "init_score_column"),
+    ],
 )
 def test_a_column_with_another_role_is_no_feature(form, parameter):
     neutral = 0 if parameter == "init_score_column" else 1

@@ -129,3 +129,9 @@ def test_a_client_is_shared_by_clones_and_left_out_of_pickles(store, client):
     assert trees_of(model.booster_) == trees_of(wanted.booster_)
     lazy = pickle.loads(pickle.dumps(model)).predict(dask.array.from_array(X, (250, 4)))
     np.testing.assert_array_equal(lazy.compute(scheduler="synchronous"), wanted.predict(X))
+
+
+def test_balanced_class_weights_count_only_the_rows_that_are_trained_on():
+    labels = np.r_[np.arange(40) % 4 == 0, np.ones(20, bool)]
+    model = classifier(n_estimators=1, class_weight="balanced", valid_rows="40:")
+    assert model.fit(np.ones((60, 1)), labels).predict_proba([[1]])[0] == pytest.approx([0.5, 0.5])

@@ -58,3 +58,11 @@ def chain_text(depth):
     header = "tree\nnum_class=1\nlabel_index=0\nmax_feature_idx=0\nfeature_names=x\nfeature_infos=[0:1]\n\n"
     lines = "".join(f"{name}={' '.join(map(str, values))}\n" for name, values in fields.items())
     return f"{header}Tree=0\nnum_leaves={len(leaves)}\nnum_cat=0\n{lines}\nend of trees\n"
+
+
+def tiny_model(params):
+    """Train three rounds with LightGBM, to see what it makes of these parameters."""
+    generator = np.random.default_rng(0)
+    features = generator.normal(size=(300, 4))
+    label = (features[:, 0] + generator.normal(size=300) > 0).astype(float)
+    return lightgbm.train({"verbosity": -1, "num_threads": 1, **params}, lightgbm.Dataset(features, label), 3)

@@ -1,4 +1,4 @@
-"""The estimators on a store that skipped rows, and beside `valid_rows`."""
+"""The estimators on a store that skipped rows."""
 
 import numpy as np
 import pytest
@@ -25,9 +25,3 @@ def test_a_skipped_row_is_given_no_class(store):
     assert np.array_equal(model.predict(store, row_numbers="stored"), STAYING % 5 < 2)
     with pytest.raises(InputError, match="these have no class"):
         model.predict(store)
-
-
-def test_balanced_class_weights_count_only_the_rows_that_are_trained_on():
-    labels = np.r_[np.arange(40) % 4 == 0, np.ones(20, bool)]
-    model = LGBMClassifier(n_estimators=1, class_weight="balanced", valid_rows="40:", **QUIET)
-    assert model.fit(np.ones((60, 1)), labels).predict_proba([[1]])[0] == pytest.approx([0.5, 0.5])

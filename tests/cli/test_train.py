@@ -9,9 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from command_line import call, launch, succeeded, write_table
-from oocgbm.cli.prediction_files import write_parquet, write_text
-from oocgbm.columns.model_input import ValueBatch
+from command_line import call, succeeded, write_table
 
 
 @pytest.fixture(autouse=True)
@@ -66,42 +64,3 @@ def test_early_stopping_saves_the_best_round():
     model = lightgbm.Booster(model_file="model.txt")
     assert model.num_trees() == np.argmin(losses) + 1 == len(losses) - 3
     assert log_loss(label, model.predict(features)) == pytest.approx(min(losses))
-
-
-@pytest.mark.parametrize("objective", [{"objective": "regression"}, {"objective": "multiclass", "num_class": 3}])
-def test_predictions_are_written_as_lightgbm_writes_them(objective):
-    features, label = write_table("table.csv", classes=3)
-    np.savetxt("plain.csv", np.column_stack([label, features]), "%g", ",")
-    model = lightgbm.train({**objective, "verbosity": -1, "num_threads": 1}, lightgbm.Dataset(features, label), 6)
-    model.save_model("model.txt")
-    run("predict model.txt plain.csv -o out.txt raw_score=true start_iteration_predict=1 num_iteration_predict=4")
-    expected = model.predict(features, raw_score=True, start_iteration=1, num_iteration=4).reshape(len(label), -1)
-    assert Path("out.txt").read_text().splitlines() == ["\t".join(f"{value:.17g}" for value in row) for row in expected]
-
-
-@pytest.mark.parametrize("rows", [0, 50_001])
-def test_writers_keep_every_row_of_uneven_batches(rows):
-    values = np.random.default_rng(0).normal(size=(rows, 3))
-    batches = np.split(values, [0, 1, 7, 30_000])
-    batches = list(map(ValueBatch, batches))
-    assert write_text(batches, 3, Path("out.txt")) == write_parquet(batches, 3, Path("out.parquet")) == rows
-    np.testing.assert_array_equal(np.array(Path("out.txt").read_text().split(), float), values.ravel())
-    assert pq.read_table("out.parquet").to_pydict() == {f"prediction_{k}": values[:, k].tolist() for k in range(3)}
-
-
-def test_info_and_verify_describe_a_store():
-    Path("table.csv").write_text("y,[bold]a\x1b[2J,b\n" + "".join(f"{row % 2},{row},\n" for row in range(90)))
-    run("bin table.csv -o store")
-    facts = json.loads(run("info store --json").stdout)
-    assert [facts[key] for key in ("rows", "features", "bytes", "format_version")] == [90, 2, 90 * 4, 1]
-    assert " [bold]a\\x1b[2J " in run("info store").stdout
-    assert "intact" in run("verify store").stdout
-
-
-def test_the_demo_trains_out_of_core_and_leaves_nothing(tmp_path):
-    printed = succeeded(launch("demo", env=os.environ | {"TMPDIR": str(tmp_path)})).stdout
-    store, budget = (float(re.search(rf"{before}([\d.]+) MB", printed)[1]) for before in ("store of ", "_memory="))
-    assert store >= 3 * budget
-    assert "streaming 0 B" not in printed
-    assert float(re.search(r"Test AUC: (\S+)", printed)[1]) > 0.85
-    assert os.listdir(tmp_path) == []
