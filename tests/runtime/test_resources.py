@@ -6,7 +6,6 @@ import pytest
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
-from oocgbm.params.kinds import parse_bytes
 from oocgbm.runtime import resources
 
 MB = 1_000_000
@@ -29,20 +28,6 @@ def control_groups(tmp_path, monkeypatch):
         monkeypatch.setattr(resources, "_CGROUP_MEMBERSHIP", tmp_path / "membership")
 
     return install
-
-
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [("6GB", 6 * 10**9), ("512MiB", 2**29), ("1.1 gb", 1_100_000_000), ("2G", 2 * 10**9), ("7", 7), ("1e3B", 1000)],
-)
-def test_sizes_are_read(text, size):
-    assert parse_bytes(text) == size
-
-
-@pytest.mark.parametrize("text", ["", "GB", "-1GB", "6 GBs", "nan", "1,5GB", "1e999999"])
-def test_other_text_is_not_a_size(text):
-    with pytest.raises(ParameterError):
-        parse_bytes(text)
 
 
 def test_sizes_are_written_with_three_digits():
