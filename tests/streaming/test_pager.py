@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import errno
 import itertools
 import json
 import re
@@ -13,7 +12,6 @@ import numpy as np
 import pytest
 import zarr
 
-import oocgbm
 from oocgbm.params import Params
 from oocgbm.planning.design import Table, design_run
 from oocgbm.runtime.devices import choose_device
@@ -27,7 +25,6 @@ from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import DeviceError
 from oocgbm_storage import StoreError
 from store_samples import MIXED_BINS, Sample
-from training_samples import QUIET, least_budgets
 
 # The last block's narrow strip is too short for the GPU's checksum, so both ways of checking are used.
 BLOCK_ROWS, ROWS, GROUPS = 256, 5 * 256 + 3, 7
@@ -177,29 +174,3 @@ def test_failed_scans_leave_the_pager_usable(store, device):
                 assert_scan(device, bins, expected)
         flip_a_bit(store, 2)
         assert_scan(device, bins, expected)
-
-
-@contextlib.contextmanager
-def files_limited_to(size):
-    """Writes beyond `size` fail, as they do on a full disk."""
-    resource = pytest.importorskip("resource")
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
-def test_no_room_for_spilled_row_state_names_the_scratch_folder(tmp_path, paging_device):
-    Sample.random(400_000, [16, 16]).write(tmp_path / "store", chunk_rows=8192)
-    (scratch := tmp_path / "scratch").mkdir()
-    data = oocgbm.Dataset(tmp_path / "store")
-    params = QUIET | {"device_type": paging_device, "scratch_dir": str(scratch), "num_leaves": 2}
-    params |= least_budgets(params, data)
-    message = re.escape(f"row state in scratch_dir={scratch}")
-    with pytest.raises(OSError, match=message) as failure, files_limited_to(4_000_000):
-        oocgbm.train(params, data, 1)
-    assert failure.value.errno == errno.EFBIG
-    assert not list(scratch.iterdir())
-    assert oocgbm.train(params, data, 1).num_trees() == 1

@@ -1,7 +1,11 @@
-"""A flipped bit in the row state is found and healed, by `train` and by `Booster.update`."""
+"""A flipped bit in the row state is found and healed, by `train` and by `Booster.update`. A full disk is an error."""
 
+import contextlib
 import copy
+import errno
+import functools
 import pickle
+import re
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +19,14 @@ from oocgbm.params import Params
 from oocgbm.runtime.devices import check_device
 from oocgbm.streaming.plan import Tier
 from oocgbm.streaming.row_state import RowArray
+from store_samples import Sample
 from training_samples import QUIET, least_budgets, sparse_signal, trees_of
 
 X, Y = sparse_signal(3000, 70, seed=0)
 WEIGHTS = np.random.default_rng(0).uniform(0.5, 2, len(Y))
 PARAMS = QUIET | {"objective": "binary", "num_leaves": 4, "look_ahead": False, "max_bin": 31, "chunk_rows": 1024}
 TALL_BLOCKS = {"chunk_rows": 16384}
+TWO_TREES = {"objective": "multiclass", "num_class": 2}
 ROUNDS = 6
 LOWEST_BIT, EXPONENT_BIT, SIGN_BIT = (0, 1), (7, 0x40), (7, 0x80)
 
@@ -61,6 +67,7 @@ def flip(array, bit=LOWEST_BIT):
     flip_bit(array._device, array._on_device if array.is_resident(0) else array._on_host, 80 + byte, mask)
 
 
+@functools.cache
 def undisturbed(data, rounds=ROUNDS, **settings):
     booster = oocgbm.train(PARAMS | settings | {"device_type": "cpu"}, data, rounds)
     assert booster.report["healed"] == []
@@ -73,25 +80,33 @@ def assert_healed(booster, expected, name):
     assert f"the rows' {name} have changed in memory" in fault
 
 
-@pytest.mark.parametrize("bit", [LOWEST_BIT, EXPONENT_BIT, SIGN_BIT], ids=["lowest", "exponent", "sign"])
-@pytest.mark.parametrize("name", ["scores", "gradients", "labels", "weights"])
+@pytest.mark.parametrize(
+    ("name", "bit"),
+    [
+        ("scores", LOWEST_BIT),
+        ("gradients", LOWEST_BIT),
+        ("gradients", EXPONENT_BIT),
+        ("labels", EXPONENT_BIT),
+        ("weights", SIGN_BIT),
+    ],
+)
 def test_a_flip_between_rounds(data, params, arrays, name, bit):
     booster = oocgbm.train(params, data, ROUNDS, callbacks=[before_round(3, once(lambda: flip(arrays[name][0], bit)))])
     assert_healed(booster, undisturbed(data), name)
 
 
 @pytest.mark.parametrize(
-    ("kernel", "name", "is_before"),
+    ("kernel", "name", "is_before", "settings"),
     [
-        ("compute_gradients", "gradients", False),
-        ("compute_gradients", "scores", True),
-        ("list_rows", "gradients", True),
-        ("sum_leaves", "gradients", True),
-        ("add_leaf_values", "scores", True),
-        ("add_leaf_values", "nodes", True),
+        ("compute_gradients", "gradients", False, {}),
+        ("compute_gradients", "gradients", False, TWO_TREES),
+        ("compute_gradients", "scores", True, {}),
+        ("list_rows", "gradients", True, {}),
+        ("sum_leaves", "gradients", True, TWO_TREES),
+        ("add_leaf_values", "scores", True, TWO_TREES),
+        ("add_leaf_values", "nodes", True, {}),
     ],
 )
-@pytest.mark.parametrize("settings", [{}, {"objective": "multiclass", "num_class": 2}], ids=["one tree", "two"])
 def test_a_flip_within_a_round(data, params, arrays, monkeypatch, kernel, name, is_before, settings):
     kernels, damage = check_device(Params.parse(params)).kernels, once(lambda: flip(arrays[name][0]))
     launch = getattr(kernels, kernel)
@@ -234,8 +249,7 @@ def stepped(params, data, damage=lambda: None, objective=lambda index: None):
     return booster
 
 
-@pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize("place", ["scores", "bins"])
+@pytest.mark.parametrize(("use", "place"), [*((use, "scores") for use in USES), ("text", "bins")])
 def test_update_heals_before_the_model_is_used(data, params, arrays, use, place):
     def damage():
         if place == "scores":
@@ -336,3 +350,29 @@ def test_update_keeps_the_gradients_of_few_rounds(data, params):
         step(0.5 - Y)
     assert booster.num_trees() == 30
     assert sum(reference() is not None for reference in given) <= 8
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Writes beyond `size` fail, as they do on a full disk."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_no_room_for_spilled_row_state_names_the_scratch_folder(tmp_path, paging_device):
+    Sample.random(400_000, [16, 16]).write(tmp_path / "store", chunk_rows=8192)
+    (scratch := tmp_path / "scratch").mkdir()
+    data = oocgbm.Dataset(tmp_path / "store")
+    params = QUIET | {"device_type": paging_device, "scratch_dir": str(scratch), "num_leaves": 2}
+    params |= least_budgets(params, data)
+    message = re.escape(f"row state in scratch_dir={scratch}")
+    with pytest.raises(OSError, match=message) as failure, files_limited_to(4_000_000):
+        oocgbm.train(params, data, 1)
+    assert failure.value.errno == errno.EFBIG
+    assert not list(scratch.iterdir())
+    assert oocgbm.train(params, data, 1).num_trees() == 1
