@@ -17,7 +17,7 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.metrics import auc_kernels as kernels
-from oocgbm.metrics.auc_kernels import HIGHEST, LOWEST, PRECISION, ROWS, STRIPE_ROWS, TWICE_LOST, WEIGHT, LaneRows
+from oocgbm.metrics.auc_kernels import HIGHEST, LOWEST, PRECISION, ROWS, STRIPE_ROWS, WEIGHT, Buckets, LaneRows
 from oocgbm.metrics.row_sums import ReadBatches, ScoreBatch, check_weights, sum_over_rows
 from oocgbm.runtime.team import Team
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
@@ -41,7 +41,7 @@ def area_under_curve(read_batches: ReadBatches, memory: int, threads: int, team:
 
     As in LightGBM, it is 1 if a class is absent.
     """
-    twice_lost, negative, positive = add_up_marks(TWICE_LOST, read_batches, memory, threads, team)
+    twice_lost, negative, positive = add_up_marks(kernels.TWICE_LOST, read_batches, memory, threads, team)
     twice_pairs = 2 * negative * positive
     return (twice_pairs - twice_lost) / twice_pairs if twice_pairs else 1.0
 
@@ -74,7 +74,7 @@ def add_up_marks(kind: int, read_batches: ReadBatches, memory: int, threads: int
     if not any(samples):
         return Marks(0, 0, 0)
     (scores, is_weighted), bucket_count, scales = next(filter(None, samples)), min(counts), None
-    buckets = _Buckets.around(scores, bucket_count)
+    buckets = _buckets_around(scores, bucket_count)
     if is_weighted:
         scales, batches = _weight_scales(batches, memory, threads, team), read_batches()
     # In a team the gathered rows are also sent and received.
@@ -88,7 +88,9 @@ def add_up_marks(kind: int, read_batches: ReadBatches, memory: int, threads: int
     total = marks.total
     while crowded:
         low, high, above = crowded.pop()
-        inner, still_crowded = passes.add_up(_Buckets.between(low, high, bucket_count), read_batches(), above)
+        # These are even by key, so however the scores lie, a few such cuts come down to single keys.
+        finer = Buckets(bucket_count, low, high, shift=((high - low) // bucket_count).bit_length())
+        inner, still_crowded = passes.add_up(finer, read_batches(), above)
         total += inner.total
         crowded += still_crowded
     return marks._replace(total=total)
@@ -103,40 +105,19 @@ def _weight_scales(batches: Iterable[ScoreBatch], memory: int, threads: int, tea
         positive = batch.weights * (batch.labels > 0)
         return [batch.weights - positive, positive]
 
-    totals = sum_over_rows(batches, by_class, 2, memory=memory, threads=threads, team=team)
+    totals = sum_over_rows(batches, by_class, 2, memory, threads, team)
     if math.inf in totals:
         raise InputError("the weights add up to more than a float can hold")
     negative, positive = (2.0 ** min(_WEIGHT_BITS - math.frexp(total)[1], 1023) for total in totals)
     return negative, positive
 
 
-@dataclasses.dataclass(frozen=True)
-class _Buckets:
-    """Cuts the keys from `low` to `high` in order: evenly by score if `slope` is positive, else evenly by key."""
-
-    count: int
-    low: int
-    high: int
-    shift: int = 0
-    origin: float = 0.0
-    slope: float = 0.0
-
-    @classmethod
-    def around(cls, sample: np.ndarray, count: int) -> "_Buckets":
-        """Return buckets for all keys, spread over the scores of a sample. The end buckets take what it missed."""
-        sample = sample[np.abs(sample) < 1e100]
-        low, high = (float(sample.min()), float(sample.max())) if len(sample) else (0.0, 0.0)
-        width = high - low if high - low > 1e-100 else 1.0
-        return cls(count, *_ALL_KEYS, origin=low - width / 2, slope=count / (2 * width))
-
-    @classmethod
-    def between(cls, low: int, high: int, count: int) -> "_Buckets":
-        """Return equal buckets of the keys `low` to `high`. However the scores lie, a few cuts reach single keys."""
-        return cls(count, low, high, shift=((high - low) // count).bit_length())
-
-    @property
-    def rule(self) -> kernels.BucketRule:
-        return self.count, self.low, self.high, self.shift, self.origin, self.slope
+def _buckets_around(sample: np.ndarray, count: int) -> Buckets:
+    """Return buckets for all keys, spread over the scores of a sample. The end buckets take what it missed."""
+    sample = sample[np.abs(sample) < 1e100]
+    low, high = (float(sample.min()), float(sample.max())) if len(sample) else (0.0, 0.0)
+    width = high - low if high - low > 1e-100 else 1.0
+    return Buckets(count, *_ALL_KEYS, origin=low - width / 2, slope=count / (2 * width))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +137,7 @@ class _Passes:
     team: Team
 
     def add_up(
-        self, buckets: _Buckets, batches: Iterable[ScoreBatch], above: np.ndarray
+        self, buckets: Buckets, batches: Iterable[ScoreBatch], above: np.ndarray
     ) -> tuple[Marks, list[tuple[int, int, np.ndarray]]]:
         """Sum the marks in `buckets`. `above` is each class's weight above them all.
 
@@ -183,20 +164,20 @@ class _Passes:
         ranges = zip(lowest[crowded].tolist(), highest[crowded].tolist(), (upwards - weights).T[crowded], strict=True)
         return Marks(total, *weights.sum(axis=1).tolist()), list(ranges)
 
-    def _count(self, buckets: _Buckets, batches: Iterable[ScoreBatch]) -> list[np.ndarray]:
+    def _count(self, buckets: Buckets, batches: Iterable[ScoreBatch]) -> list[np.ndarray]:
         """Count the rows into an int64 [buckets, 2 classes, 4] table for each lane that has rows (the first lanes)."""
-        tables = {0: kernels.empty_table(buckets.count)}
+        tables = {0: kernels.empty_table(buckets)}
 
         def count(lane: int, lane_rows: LaneRows) -> None:
             if lane not in tables:
-                tables[lane] = kernels.empty_table(buckets.count)
-            kernels.count_rows(lane_rows, buckets.rule, tables[lane])
+                tables[lane] = kernels.empty_table(buckets)
+            kernels.count_rows(lane_rows, buckets, tables[lane])
 
         self._run_lanes(batches, count)
         return [tables[lane] for lane in range(len(tables))]
 
     def _gathered_sum(
-        self, buckets: _Buckets, chosen: np.ndarray, tables: list[np.ndarray], totals: np.ndarray, upwards: np.ndarray
+        self, buckets: Buckets, chosen: np.ndarray, tables: list[np.ndarray], totals: np.ndarray, upwards: np.ndarray
     ) -> int:
         """Gather the rows of the `chosen` buckets in one pass, sort them, and return the sum of their marks.
 
@@ -204,13 +185,12 @@ class _Passes:
         """
         counts = np.stack([table[chosen, :, ROWS].T for table in tables], axis=-1)
         stops = np.cumsum(counts).reshape(counts.shape)
-        cursors = np.full((len(tables), buckets.count, 2, 2), -1, np.int64)
+        cursors = np.full((len(tables), buckets.size, 2, 2), -1, np.int64)
         cursors[:, chosen] = np.stack([(stops - counts).T, stops.T], axis=-1)
         keys = np.empty(stops[-1, -1, -1], np.int64)
         weights = np.empty(0 if self.scales is None else len(keys), np.int64)
         self._run_lanes(
-            self.read_batches(),
-            lambda lane, lane_rows: kernels.gather_rows(lane_rows, buckets.rule, cursors[lane], keys, weights),
+            self.read_batches(), lambda lane, rows: kernels.gather_rows(rows, buckets, cursors[lane], keys, weights)
         )
         if (cursors[..., 0] != cursors[..., 1]).any():
             raise RuntimeError("the scores or labels changed between two passes of a metric")

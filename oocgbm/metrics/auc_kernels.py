@@ -1,5 +1,7 @@
 """The compiled loops of `auc`. A key is an int64 that orders as its score does, with NaN above everything."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from oocgbm_kernels.cpu.threads import compiled
@@ -17,8 +19,6 @@ _LARGEST_KEY = 2**63 - 1
 _LOW_HALF = np.uint64(2**32 - 1)
 _HALF_BITS = np.uint64(32)
 
-# The bucket count, the lowest and highest key, and the shift, origin and slope that give a bucket.
-BucketRule = tuple[int, int, int, int, float, float]
 # A lane's rows of a batch: the scores, labels and weights (empty if every row weighs 1); each class's weight scale;
 # where the lane's first stripe starts, which may be before the batch does; and the distance between its stripes.
 LaneRows = tuple[np.ndarray, np.ndarray, np.ndarray, tuple[float, float], int, int]
@@ -26,17 +26,28 @@ LaneRows = tuple[np.ndarray, np.ndarray, np.ndarray, tuple[float, float], int, i
 Marking = tuple[int, float]
 
 
-def empty_table(buckets: int) -> np.ndarray:
-    table = np.zeros((buckets, 2, 4), np.int64)
+class Buckets(NamedTuple):
+    """Cuts the keys from `low` to `high` in order: evenly by score if `slope` is positive, else evenly by key."""
+
+    size: int  # the number of buckets
+    low: int
+    high: int
+    shift: int = 0
+    origin: float = 0.0
+    slope: float = 0.0
+
+
+def empty_table(buckets: Buckets) -> np.ndarray:
+    table = np.zeros((buckets.size, 2, 4), np.int64)
     table[:, :, LOWEST] = _LARGEST_KEY
     table[:, :, HIGHEST] = -_LARGEST_KEY
     return table
 
 
 @compiled
-def _locate(score: float, rule: BucketRule) -> tuple[int, int]:
+def _locate(score: float, buckets: Buckets) -> tuple[int, int]:
     """Return a score's key and its bucket. The bucket is -1 if the key is outside them all."""
-    count, low, high, shift, origin, slope = rule
+    count, low, high, shift, origin, slope = buckets
     bits = int(np.float64(score + 0.0).view(np.int64))  # adding 0 turns -0 into 0
     key = bits ^ ((bits >> 63) & _LARGEST_KEY) if score == score else _LARGEST_KEY
     if key < low or key > high:
@@ -48,11 +59,11 @@ def _locate(score: float, rule: BucketRule) -> tuple[int, int]:
 
 
 @compiled
-def count_rows(lane_rows: LaneRows, rule: BucketRule, table: np.ndarray) -> None:
+def count_rows(lane_rows: LaneRows, buckets: Buckets, table: np.ndarray) -> None:
     scores, labels, weights, scales, first_start, step = lane_rows
     for start in range(first_start, len(scores), step):
         for row in range(max(start, 0), min(start + STRIPE_ROWS, len(scores))):
-            key, bucket = _locate(scores[row], rule)
+            key, bucket = _locate(scores[row], buckets)
             if bucket >= 0:
                 side = int(labels[row] > 0)
                 table[bucket, side, ROWS] += 1
@@ -63,13 +74,13 @@ def count_rows(lane_rows: LaneRows, rule: BucketRule, table: np.ndarray) -> None
 
 @compiled
 def gather_rows(
-    lane_rows: LaneRows, rule: BucketRule, cursors: np.ndarray, keys_out: np.ndarray, weights_out: np.ndarray
+    lane_rows: LaneRows, buckets: Buckets, cursors: np.ndarray, keys_out: np.ndarray, weights_out: np.ndarray
 ) -> None:
     """Copy keys and weights out. `cursors` [buckets, 2 classes, 2] has the next place (-1 to skip) and the end."""
     scores, labels, weights, scales, first_start, step = lane_rows
     for start in range(first_start, len(scores), step):
         for row in range(max(start, 0), min(start + STRIPE_ROWS, len(scores))):
-            key, bucket = _locate(scores[row], rule)
+            key, bucket = _locate(scores[row], buckets)
             side = int(labels[row] > 0)
             if bucket >= 0 and cursors[bucket, side, 0] >= 0:
                 place = cursors[bucket, side, 0]

@@ -30,9 +30,7 @@ _MOST_AUC_BYTES_PER_ENTRY = 192
 def auc_mu(settings: MetricSettings, read_batches: ReadBatches, memory: int, threads: int, team: Team) -> float:
     """Return the AUC-mu of all workers' rows. As in LightGBM, it is NaN if a class is absent."""
     classes = settings.objective.classes
-    costs = (
-        np.reshape(settings.auc_mu_weights, (classes, classes)) if settings.auc_mu_weights else np.ones((classes,) * 2)
-    )
+    costs = np.reshape(settings.auc_mu_weights or np.ones(classes**2), (classes, classes))
     np.fill_diagonal(costs, 0)
     batch_rows = min(max(memory // 4 // _BYTES_PER_BATCH_ROW, _LEAST_BATCH_ROWS), _MOST_BATCH_ROWS)
     read_batches = functools.partial(_small_batches, read_batches, batch_rows)
@@ -106,19 +104,18 @@ class _Distances:
             raise RuntimeError("the labels changed between two passes of a metric")
         return [[ScoreBatch(*columns)].__iter__ for columns in problems]
 
-    def _entries(
-        self, batch: ScoreBatch, pair: np.ndarray, first_rows: np.ndarray, second_rows: np.ndarray
-    ) -> ScoreBatch:
+    def _entries(self, batch: ScoreBatch, pair: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> ScoreBatch:
+        """Return a pair's entries for a batch. `firsts` and `seconds` are the batch's rows of the two classes."""
         scores, _, weights = batch
         factors = self._costs[pair[0]] - self._costs[pair[1]]
-        rows = np.concatenate([first_rows, first_rows, second_rows])
+        rows = np.concatenate([firsts, firsts, seconds])
         distances, labels = np.zeros(len(rows)), np.zeros(len(rows))
         with np.errstate(all="ignore"):
             for line in np.flatnonzero(factors):
                 distances += factors[line] * scores[line][rows]
             distances *= factors[pair[0]] - factors[pair[1]]
-        _widen(distances, len(first_rows))
-        labels[: 2 * len(first_rows)] = 1
+        _widen(distances, len(firsts))
+        labels[: 2 * len(firsts)] = 1
         return ScoreBatch(distances[None], labels, None if weights is None else weights[rows])
 
 

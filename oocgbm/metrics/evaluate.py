@@ -88,10 +88,10 @@ class _Sums:
         if not weight:
             return math.nan
         if metric == "r2":
-            return self._explained_share(total, totals[_label] / weight, weight)
+            return self._r2(total, totals[_label] / weight, weight)
         return math.sqrt(total / weight) if metric == "rmse" else total / weight
 
-    def _explained_share(self, squared_errors: float, mean_label: float, weight: float) -> float:
+    def _r2(self, squared_errors: float, mean_label: float, weight: float) -> float:
         _, spread = self._add_up([lambda _, labels, settings: np.square(labels - mean_label)], lambda scores: scores)
         # Equal labels may still differ from their mean by its rounding.
         if spread < _LEAST_SQUARES or math.sqrt(spread / weight) <= 2 * math.ulp(mean_label):
@@ -110,10 +110,7 @@ class _Sums:
                     return [np.array([float(len(labels))]), *row_losses]
                 return [weights, *(np.multiply(values, weights, out=values) for values in row_losses)]
 
-        count = 1 + len(losses)
-        return sum_over_rows(
-            self.read_batches(), terms, count, memory=self.memory, threads=self.threads, team=self.team
-        )
+        return sum_over_rows(self.read_batches(), terms, 1 + len(losses), self.memory, self.threads, self.team)
 
 
 def _label(predictions: np.ndarray, labels: np.ndarray, settings: MetricSettings) -> np.ndarray:

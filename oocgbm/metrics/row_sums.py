@@ -40,7 +40,6 @@ def sum_over_rows(
     batches: Iterable[ScoreBatch],
     terms: Callable[[int, ScoreBatch], Sequence[np.ndarray]],
     count: int,
-    *,
     memory: int,
     threads: int,
     team: Team,

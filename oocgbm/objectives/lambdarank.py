@@ -65,13 +65,6 @@ def rank_discounts(ranks: int) -> np.ndarray:
 
 
 @functools.lru_cache(2)
-def _discounts(ranks: int) -> np.ndarray:
-    discounts = np.empty(ranks)
-    _fill_discounts(discounts)
-    return discounts
-
-
 @compiled
-def _fill_discounts(discounts: np.ndarray) -> None:
-    for rank in range(len(discounts)):
-        discounts[rank] = 1.0 / portable_log2(2.0 + rank)
+def _discounts(ranks: int) -> np.ndarray:
+    return np.array([1.0 / portable_log2(2.0 + rank) for rank in range(ranks)])
