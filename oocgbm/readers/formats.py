@@ -14,8 +14,8 @@ import pyarrow as pa
 from oocgbm.errors import InputError
 from oocgbm.readers.source import reading_file
 from oocgbm.readers.text.streams import COMPRESSED_SUFFIXES, find_compression
-from oocgbm.readers.typed import arrow_messages, npy
-from oocgbm.readers.typed.arrow_file import ArrowFile
+from oocgbm.readers.typed import npy
+from oocgbm.readers.typed.arrow_file import CONTINUATION, FILE_MAGIC, ArrowFile
 from oocgbm.readers.typed.shard import Opener
 from oocgbm.readers.typed.zarr_array import open_zarr
 from oocgbm_storage.locations import Location
@@ -87,7 +87,7 @@ def find_opener(path: Location) -> Opener | None:
         return ParquetFile
     if start.startswith(npy.MAGIC) or suffix == ".npy":
         return npy.NpyFile
-    is_arrow = start.startswith((arrow_messages.FILE_MAGIC + b"\0", arrow_messages.CONTINUATION))
+    is_arrow = start.startswith((FILE_MAGIC + b"\0", CONTINUATION))
     return ArrowFile if is_arrow or suffix in (".arrow", ".arrows", ".feather", ".ipc") else None
 
 

@@ -281,8 +281,8 @@ def is_on_gpu(array: Any) -> bool:
     return type(array).__module__.partition(".")[0] == "cupy"
 
 
-def host_columns(values: Any, positions: np.ndarray) -> np.ndarray:
-    """Copy some columns of a batch's values to host memory."""
+def host_columns(values: Any, positions: np.ndarray | int) -> np.ndarray:
+    """Return some columns of a batch's values, or a single one, in host memory."""
     if not is_on_gpu(values):
         return values[:, positions]
     with values.device:

@@ -3,19 +3,43 @@
 import bisect
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 from urllib.parse import unquote
 
 from oocgbm.errors import InputError
 from oocgbm.files.shard_names import DELTA_LOG_FOLDER, STREAM_LOG_FOLDER, is_partition
-from oocgbm.readers.folders.delta_log import EXPORT_ADVICE, live_files
 from oocgbm.readers.source import reading_file
+from oocgbm.readers.typed.arrow_table import open_for_arrow, reading_arrow
 from oocgbm_storage.locations import Location, full_name
 from oocgbm_storage.remote.connection import Declined
 
 _HUDI_MARKS = (".hoodie", ".hoodie_partition_metadata", ".hoodie_partition_metadata.parquet")
 _RANDOM_PREFIX_CHARACTERS = 2
 _STREAM_LOG_FILE = re.compile(r"(\d+)(\.compact)?")
+_EXPORT_ADVICE = "export its rows to plain Parquet, or pass a function that returns an Arrow reader of them"
+
+_COMMIT = re.compile(r"(\d{20})\.json")
+_CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")
+_CHECKPOINT_COLUMNS = (
+    "add.path",
+    "add.deletionVector",
+    "sidecar.path",
+    "protocol",
+    "metaData.partitionColumns",
+    "metaData.configuration",
+)
+# A table may declare the first three without using them. Their use is checked for.
+_READABLE_FEATURES = {
+    "columnMapping",
+    "deletionVectors",
+    "v2Checkpoint",
+    "timestampNtz",
+    "typeWidening",
+    "vacuumProtocolCheck",
+    "variantType",
+}
 
 
 class TableFolders:
@@ -63,7 +87,7 @@ class TableFolders:
             self._tables[folder] = None
             refuse_unread_folder(entry)
             if _has_sibling(entry, DELTA_LOG_FOLDER):
-                self._tables[folder], self._live[folder] = folder, sorted(live_files(folder))
+                self._tables[folder], self._live[folder] = folder, sorted(_live_files(folder))
             elif _has_sibling(entry, STREAM_LOG_FOLDER):
                 self._tables[folder], self._committed[folder] = folder, _committed_files(folder)
             elif folder.parent != folder and _is_inner(folder):
@@ -96,7 +120,7 @@ def _iceberg_tables(entry: Location) -> Iterator[Location]:
 
 
 def _with_old_files(folder: Location, kind: str) -> InputError:
-    return InputError(f"{folder} holds {kind} table, whose files may have deleted or replaced rows; {EXPORT_ADVICE}")
+    return InputError(f"{folder} holds {kind} table, whose files may have deleted or replaced rows; {_EXPORT_ADVICE}")
 
 
 def _is_inner(folder: Location) -> bool:
@@ -135,3 +159,73 @@ def _committed_files(table: Location) -> set[str]:
             raise InputError(
                 f"{log}, the log of a Spark stream, is incomplete or damaged; delete it to accept all files in {table}"
             ) from None
+
+
+def _live_files(table: Location) -> set[str]:
+    """Return the files of a Delta table's latest version, by path below it. Refuse a table that is more than those."""
+    try:
+        return _replay_delta_log(table)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise _unreadable_delta(table, "a damaged log") from None
+
+
+def _replay_delta_log(table: Location) -> set[str]:
+    has_deleted_rows: dict[str, bool] = {}  # by live file
+    latest: dict[str, Mapping[str, Any]] = {"protocol": {}, "metaData": {}, "sidecar": {}}
+    for actions in _delta_versions(table):
+        # One commit may remove a file and add it again, in either order.
+        for action in actions:
+            if removed := action.get("remove"):
+                has_deleted_rows.pop(unquote(removed["path"]), None)
+        for action in actions:
+            if added := action.get("add"):
+                has_deleted_rows[unquote(added["path"])] = bool(added.get("deletionVector"))
+            latest.update((name, action[name]) for name in action.keys() & latest.keys() if action[name])
+
+    features = sorted(set(latest["protocol"].get("readerFeatures") or ()) - _READABLE_FEATURES)
+    configuration = dict(latest["metaData"].get("configuration") or {})
+    is_partitioned = bool(latest["metaData"].get("partitionColumns"))
+    obstacles = {
+        f"the feature {', '.join(features)}": bool(features),
+        "deletion vectors": any(has_deleted_rows.values()),
+        "column mapping": configuration.get("delta.columnMapping.mode", "none") != "none",
+        "a checkpoint in sidecar files": bool(latest["sidecar"]),
+        "files outside its folder": any(re.match(r"/|\w+:/", name) for name in has_deleted_rows),
+        "partitions that its folders do not name": is_partitioned and any("=" not in name for name in has_deleted_rows),
+    }
+    for obstacle, is_present in obstacles.items():
+        if is_present:
+            raise _unreadable_delta(table, obstacle)
+    return set(has_deleted_rows)
+
+
+def _delta_versions(table: Location) -> Iterator[list[dict[str, Any]]]:
+    """Yield the actions of each file of the latest whole checkpoint, and then of each commit after it."""
+    commits, checkpoints = {}, defaultdict(list)
+    with reading_file(table / DELTA_LOG_FOLDER):
+        for file in (table / DELTA_LOG_FOLDER).iterdir():
+            if match := _COMMIT.fullmatch(file.name):
+                commits[int(match[1])] = file
+            elif match := _CHECKPOINT.fullmatch(file.name):
+                checkpoints[int(match[1]), int(match[2] or 1)].append(file)
+    start, parts = max((key for key, files in checkpoints.items() if len(files) == key[1]), default=(-1, 0))
+    later = sorted(version for version in commits if version > start)
+    if later != list(range(start + 1, start + 1 + len(later))) or not (later or parts):
+        raise _unreadable_delta(table, "a log that is incomplete or of an unknown kind")
+    yield from map(_read_checkpoint, checkpoints[start, parts])
+    for version in later:
+        with reading_file(commits[version]):
+            yield [json.loads(line) for line in commits[version].read_bytes().splitlines() if line.strip()]
+
+
+def _read_checkpoint(file: Location) -> list[dict[str, Any]]:
+    import pyarrow.parquet as pq
+
+    with reading_arrow(file, "a checkpoint of Delta Lake"), open_for_arrow(file) as source:
+        return pq.ParquetFile(source).read(list(_CHECKPOINT_COLUMNS)).to_pylist()
+
+
+def _unreadable_delta(table: Location, obstacle: str) -> InputError:
+    return InputError(f"{table} is a Delta Lake table with {obstacle}, which cannot be read; {_EXPORT_ADVICE}")

@@ -11,7 +11,7 @@ from oocgbm.readers.objects.dask_order import check_row_order
 from oocgbm.readers.source import LOOKING_LIMITS, ColumnKind, Schema, is_on_gpu
 from oocgbm.readers.typed.arrow_table import ArrowTable
 from oocgbm.readers.typed.field_columns import Opening
-from oocgbm.readers.typed.matrix import NUMERIC_KINDS, TEXT_KINDS, Matrix
+from oocgbm.readers.typed.matrix import NUMERIC_KINDS, TEXT_KINDS, Matrix, SparseMatrix
 from oocgbm.readers.typed.part import TypedPart
 from oocgbm.readers.typed.structured import StructuredArray
 from oocgbm.readers.typed.table import Table, row_ranges
@@ -138,8 +138,6 @@ def _as_table(data: Any, origin: str, opening: Opening) -> Table:
     if is_instance(data, "zarr", "Array"):
         return ZarrArray(data, origin, opening)
     if is_sparse(data):
-        from oocgbm.readers.typed.sparse import SparseMatrix
-
         return SparseMatrix(data, origin)
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
         try:

@@ -13,8 +13,7 @@ from oocgbm.readers.source import BadRow, ColumnKind, Schema, TextInEmptyColumns
 from oocgbm.readers.text.chunks import ByteRange, Chunk
 from oocgbm.readers.text.dialect import name_delimiter, read_names
 from oocgbm.readers.text.fields import Fields, decode, gather, point_of, split_fields
-from oocgbm.readers.text.first_rows import FileRows
-from oocgbm.readers.text.guesses import Guesses, SpellingCheck
+from oocgbm.readers.text.first_rows import FileRows, Guesses, SpellingCheck
 from oocgbm.readers.text.header import read_head
 from oocgbm.readers.text.limits import MOST_RECORD_BYTES
 from oocgbm.readers.text.part import Request, TextBatch

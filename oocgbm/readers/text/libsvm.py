@@ -14,8 +14,7 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import BadRow, ColumnKind, Spread, check_width
-from oocgbm.readers.text.chunks import ByteRange, Chunk, read_chunks, read_first_rows
-from oocgbm.readers.text.cutting import cut_evenly, from_next_line
+from oocgbm.readers.text.chunks import ByteRange, Chunk, cut_evenly, from_next_line, read_chunks, read_first_rows
 from oocgbm.readers.text.decimals import read_decimal, read_digits
 from oocgbm.readers.text.fields import decode, gather
 from oocgbm.readers.text.intrinsics import byte_at, signed, text_loop, text_step, word_at

@@ -12,12 +12,12 @@ from oocgbm.errors import InputError
 from oocgbm.params import TEXT_OPTIONS, Params
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Shard, Spread
-from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange
-from oocgbm.readers.text.cutting import cut_records
+from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange, cut_records
 from oocgbm.readers.text.delimited import Delimited
 from oocgbm.readers.text.dialect import Dialect, expects_no_label, find_dialect, name_delimiter, skip_lines
 from oocgbm.readers.text.first_rows import (
     FileRows,
+    Guesses,
     Sample,
     choose_kinds,
     count_kinds,
@@ -25,7 +25,6 @@ from oocgbm.readers.text.first_rows import (
     sample_rows,
     shows_thousands,
 )
-from oocgbm.readers.text.guesses import Guesses
 from oocgbm.readers.text.libsvm import LibSvm, find_width, has_query_ids, is_libsvm
 from oocgbm.readers.text.limits import TooManyColumns, most_record_bytes, with_least_memory
 from oocgbm.readers.text.part import TextPart, TextPiece

@@ -1,15 +1,22 @@
-"""Arrow IPC files (Feather) and streams."""
+"""Arrow IPC files (Feather) and streams.
+
+`pyarrow.ipc` tells the size of a record batch only by loading it: a whole batch of a stream, or a whole unpacked column
+of a file. That is too late to keep `host_memory`, and counting a stream's rows would read all of it. So the places and
+sizes of the messages are read from the FlatBuffers tables of Arrow's `Message.fbs` and `File.fbs`.
+"""
 
 import io
+import os
+import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits
-from oocgbm.readers.typed.arrow_messages import BATCH, DICTIONARY, Message, list_messages
 from oocgbm.readers.typed.arrow_table import ArrowBatch, arrow_layout, open_for_arrow, reading_arrow
 from oocgbm.readers.typed.field_columns import UNCOUNTED_BYTES, Opening
 from oocgbm.readers.typed.table import PART_BYTES, StoredTable, TypedBatch, row_ranges, rows_to_copy
@@ -19,6 +26,24 @@ from oocgbm_storage.locations import Location
 # The measured memory of one field, in a parsed schema and in a loaded record batch.
 _HELD_BYTES_PER_FIELD = 1500
 _HELD_BYTES_PER_METADATA_BYTE = 20
+FILE_MAGIC = b"ARROW1"
+CONTINUATION = b"\xff\xff\xff\xff"
+_DICTIONARY, _BATCH = 2, 3
+_MOST_METADATA_BYTES = 100_000_000
+_BLOCK = struct.Struct("<qi4xq")
+_CUT_SHORT = "its end is missing or damaged; was it written or copied in full?"
+
+
+class _Message(NamedTuple):
+    """The place and the size of a schema, a dictionary or a record batch in its file."""
+
+    kind: int
+    start: int
+    stop: int
+    metadata_bytes: int
+    rows: int = 0  # of a batch
+    dictionary_id: int = 0
+    is_delta: bool = False  # whether a dictionary adds to the one before
 
 
 class ArrowFile(StoredTable):
@@ -27,13 +52,13 @@ class ArrowFile(StoredTable):
     def __init__(self, path: Location, opening: Opening) -> None:
         self._path, self._opening = path, opening
         with reading_arrow(path, "Arrow"), path.open("rb") as file:
-            self._is_stream, self._messages = list_messages(file)
+            self._is_stream, self._messages = _list_messages(file)
             if self._is_stream and self._messages and self._messages[-1].stop == path.stat().st_size:
                 raise InputError(
                     f"the Arrow stream {path} has no mark at its end, so rows may be missing; close its writer, "
                     "or pass `lambda: pyarrow.ipc.open_stream(path)` to accept the rows that are there"
                 )
-            self._batches = [message for message in self._messages if message.kind == BATCH]
+            self._batches = [message for message in self._messages if message.kind == _BATCH]
             self._first_rows = np.cumsum([0, *(batch.rows for batch in self._batches)])
             self.rows = int(self._first_rows[-1])
             self.metadata_bytes = max((message.metadata_bytes for message in self._messages), default=0)
@@ -66,9 +91,6 @@ class ArrowFile(StoredTable):
 
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         most_rows = rows_to_copy(limits, self.layout.row_bytes(fields))
-        if len(fields) == 0:
-            yield from (ArrowBatch(None, fields, last - first) for first, last in row_ranges(start, stop, most_rows))
-            return
         first, last = np.searchsorted(self._first_rows, [start, stop]).tolist()
         with reading_arrow(self._path, "Arrow"):
             for batch in self._load(first, last, fields.tolist(), limits.threads):
@@ -92,11 +114,11 @@ class ArrowFile(StoredTable):
                 yield batch
                 del batch
 
-    def _dictionaries_before(self, end: int) -> list[Message]:
+    def _dictionaries_before(self, end: int) -> list[_Message]:
         """Return the dictionaries that are in force at message `end`. A stream may replace one with each batch."""
-        by_id: dict[int, list[Message]] = {}
+        by_id: dict[int, list[_Message]] = {}
         for message in self._messages[:end]:
-            if message.kind == DICTIONARY:
+            if message.kind == _DICTIONARY:
                 if not message.is_delta:
                     by_id[message.dictionary_id] = []
                 by_id.setdefault(message.dictionary_id, []).append(message)
@@ -118,7 +140,7 @@ class ArrowFile(StoredTable):
 class _ChosenMessages(io.RawIOBase):
     """Presents some of a file's messages to Arrow as one stream."""
 
-    def __init__(self, file: pa.NativeFile, messages: Sequence[Message]) -> None:
+    def __init__(self, file: pa.NativeFile, messages: Sequence[_Message]) -> None:
         self._file = file
         self._ranges = deque((message.start, message.stop) for message in messages)
 
@@ -134,3 +156,95 @@ class _ChosenMessages(io.RawIOBase):
             self._ranges.appendleft((start + size, stop))
             stop = start + size
         return self._file.read_at(stop - start, start)
+
+
+class _FlatTable:
+    """A FlatBuffers table, whose members are found by their slot numbers."""
+
+    def __init__(self, buffer: bytes, pointer: int = 0) -> None:
+        self._buffer = buffer
+        self._start = pointer + self._unpack("I", pointer)
+
+    def number(self, slot: int, code: str) -> int:
+        at = self._find(slot)
+        return self._unpack(code, at) if at else 0
+
+    def table(self, slot: int) -> "_FlatTable":
+        return _FlatTable(self._buffer, self._find(slot))
+
+    def structs(self, slot: int, item: struct.Struct) -> list[tuple[int, ...]]:
+        if not (at := self._find(slot)):
+            return []
+        start = at + self._unpack("I", at)
+        return [
+            item.unpack_from(self._buffer, start + 4 + item.size * index) for index in range(self._unpack("I", start))
+        ]
+
+    def _find(self, slot: int) -> int:
+        slots = self._start - self._unpack("i", self._start)
+        offset = self._unpack("H", slots + 4 + 2 * slot) if 4 + 2 * slot < self._unpack("H", slots) else 0
+        return offset and self._start + offset
+
+    def _unpack(self, code: str, at: int) -> int:
+        return struct.unpack_from("<" + code, self._buffer, at)[0]
+
+
+def _list_messages(file: BinaryIO) -> tuple[bool, list[_Message]]:
+    """Return whether the file is a stream, and its messages. Raise `pa.ArrowInvalid` if it is damaged."""
+    is_stream = file.read(len(FILE_MAGIC)) != FILE_MAGIC
+    size = file.seek(0, os.SEEK_END)
+    try:
+        return is_stream, list(_walk_stream(file, size) if is_stream else _walk_footer(file, size))
+    except struct.error:
+        raise pa.ArrowInvalid("its metadata is damaged") from None
+
+
+def _walk_stream(file: BinaryIO, size: int) -> Iterator[_Message]:
+    start = 0
+    while start < size and (message := _read_message(file, start, size)):
+        yield message
+        start = message.stop
+
+
+def _walk_footer(file: BinaryIO, size: int) -> Iterator[_Message]:
+    end = file.seek(max(0, size - 4 - len(FILE_MAGIC)))
+    length, magic = int.from_bytes(file.read(4), "little"), file.read()
+    if magic != FILE_MAGIC or length > end:
+        raise pa.ArrowInvalid(_CUT_SHORT)
+    footer = _read_metadata(file, end - length, length, size)
+    for start, _, _ in footer.structs(2, _BLOCK) + footer.structs(3, _BLOCK):
+        if not 0 <= start < size or not (message := _read_message(file, start, size)):
+            raise pa.ArrowInvalid("its footer is damaged")
+        yield message
+
+
+def _read_message(file: BinaryIO, start: int, size: int) -> _Message | None:
+    """Return the message at `start`, or None for the mark that ends a stream."""
+    file.seek(start)
+    if (prefix := file.read(4)) == CONTINUATION:
+        prefix = file.read(4)
+    if len(prefix) < 4:
+        raise pa.ArrowInvalid(_CUT_SHORT)
+    if not (length := int.from_bytes(prefix, "little")):
+        return None
+    table = _read_metadata(file, file.tell(), length, size)
+    message = _Message(table.number(1, "B"), start, file.tell() + table.number(3, "Q"), length)
+    if message.stop > size:
+        raise pa.ArrowInvalid(_CUT_SHORT)
+    if message.kind == _DICTIONARY:
+        return message._replace(dictionary_id=table.table(2).number(0, "q"), is_delta=table.table(2).number(2, "?") > 0)
+    rows = table.table(2).number(0, "q") if message.kind == _BATCH else 0
+    if not 0 <= rows < 2**48:
+        raise pa.ArrowInvalid("its metadata is damaged")
+    return message._replace(rows=rows)
+
+
+def _read_metadata(file: BinaryIO, start: int, length: int, size: int) -> _FlatTable:
+    if start + length > size:
+        raise pa.ArrowInvalid(_CUT_SHORT)
+    if length > _MOST_METADATA_BYTES:
+        raise pa.ArrowInvalid(
+            f"it has {format_bytes(length)} of metadata in one place; the limit is {format_bytes(_MOST_METADATA_BYTES)}"
+        )
+    file.seek(start)
+    return _FlatTable(file.read(length))

@@ -56,7 +56,7 @@ class ArrowTable(Table):
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         picked = self._table.select(fields.tolist())
         # A record batch is sliced much faster than a table. But many small chunks must not become as many batches.
-        if isinstance(picked, pa.Table) and len(fields) and all(each.num_chunks == 1 for each in picked.columns):
+        if isinstance(picked, pa.Table) and all(each.num_chunks == 1 for each in picked.columns):
             (picked,) = picked.to_batches() or [picked]
         for first, last in row_ranges(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
             yield ArrowBatch(picked.slice(first, last - first), fields, last - first)
@@ -70,7 +70,7 @@ class ArrowTable(Table):
 class ArrowBatch:
     """A `TypedBatch` of rows that Arrow holds."""
 
-    table: Any  # a table or a record batch; None if no field was asked for
+    table: Any  # a table or a record batch
     fields: np.ndarray  # the field that each of its columns is, ascending
     rows: int
 

@@ -11,7 +11,7 @@ from oocgbm.errors import InputError
 from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.arrow_table import ArrowBatch, arrow_layout, reading_arrow
 from oocgbm.readers.typed.field_columns import UNCOUNTED_BYTES, Opening
-from oocgbm.readers.typed.table import StoredTable, TypedBatch, row_ranges, rows_to_copy
+from oocgbm.readers.typed.table import StoredTable, TypedBatch, rows_to_copy
 from oocgbm.runtime.resources import format_bytes
 from oocgbm_storage.locations import Location
 from oocgbm_storage.remote.path import RemotePath
@@ -81,11 +81,6 @@ class ParquetFile(StoredTable):
             # Arrow's record batch, with the nesting levels of its lists, comes on top of the copies.
             most_rows = rows_to_copy(limits, row_bytes * (4 if self.layout.lengths else 3) // 2)
             most_rows = min(most_rows, _MOST_BATCH_BYTES // (row_bytes + 32))
-            if len(fields) == 0:
-                yield from (
-                    ArrowBatch(None, fields, last - first) for first, last in row_ranges(start, stop, most_rows)
-                )
-                return
             if isinstance(self._remote, RemoteFile):
                 # Arrow takes turns among the columns, in reads that are far too small for a request each.
                 group = self._file.metadata.row_group(number)

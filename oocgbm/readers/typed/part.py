@@ -19,7 +19,8 @@ from oocgbm.readers.source import (
     host_columns,
     is_on_gpu,
 )
-from oocgbm.readers.typed.table import Table, TypedBatch
+from oocgbm.readers.typed.matrix import MatrixBatch
+from oocgbm.readers.typed.table import Table, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.readers.values.arrow_columns import as_names, as_numbers, kind_of
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
@@ -63,10 +64,17 @@ class TypedPart:
             self._measure_text(request.fields)
         row = self.start
         limits = dataclasses.replace(limits, allows_views=not request.is_copied)
-        for typed in self.table.batches(self.start, self.stop, request.fields, limits):
+        for typed in self._typed_batches(request.fields, limits):
             label, weight = (None if v is None else v[row : row + typed.rows] for v in (self.label, self.weight))
             yield request.batch(typed, _place_rows(self.origin, self.first_row + row), label, weight)
             row += typed.rows
+
+    def _typed_batches(self, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
+        if len(fields):
+            return self.table.batches(self.start, self.stop, fields, limits)
+        # Only the rows, or the vectors beside them, are wanted, so the table need not be read.
+        ranges = row_ranges(self.start, self.stop, rows_to_copy(limits, 0))
+        return (MatrixBatch(np.empty((last - first, 0))) for first, last in ranges)
 
     def _measure_text(self, fields: np.ndarray) -> None:
         """Add what text fields take in the first rows to the guess of their size, since no metadata gives it."""

@@ -43,7 +43,7 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
-        """Yield rows [start, stop) of at least these fields, which ascend. `rows_to_copy` says how many rows fit."""
+        """Yield rows [start, stop) of at least these fields: one or more, ascending. See `rows_to_copy`."""
 
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int | None:
         """Return how many columns of these rows fit the limits at a time. None means that whole rows are read."""

@@ -81,11 +81,11 @@ class ZarrArray(StoredTable):
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         most_chunks = self._chunks_at_a_time(limits)
         firsts = np.flatnonzero(np.diff(fields // self._chunk_columns, prepend=-1))
-        band_rows = max(1, most_chunks // max(len(firsts), 1)) * self._chunk_rows
+        band_rows = max(1, most_chunks // len(firsts)) * self._chunk_rows
         for first, last in row_ranges(start, stop, band_rows):
             band = np.empty((last - first, len(fields)), self._array.dtype)
             # zarr unpacks many chunks at once, so it is asked for no more than there is room for.
-            for positions in np.split(np.arange(len(fields)), firsts[most_chunks::most_chunks]) if len(fields) else ():
+            for positions in np.split(np.arange(len(fields)), firsts[most_chunks::most_chunks]):
                 self._read(band[:, positions[0] : positions[-1] + 1], slice(first, last), fields[positions])
             for begin, end in row_ranges(0, len(band), rows_to_copy(limits, 8 * len(fields))):
                 yield MatrixBatch(band[begin:end], fields)
