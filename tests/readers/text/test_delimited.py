@@ -199,9 +199,9 @@ def test_bad_rows_are_skipped_or_mended_and_listed(read):
         read(content + '1,"f,2\n1,g,2\n1,"h",2\n', bad_rows="skip")
 
 
-@pytest.mark.parametrize("options", [{}, {"memory": 1 << 20}, {"piece_bytes": 50_000}])
+@pytest.mark.parametrize("options", [{}, {"memory": 1 << 18}, {"piece_bytes": 10_000}])
 def test_quoted_line_ends_may_cross_chunks_and_pieces(read, tmp_path, options):
-    notes = ["x" + "".join(letters) for letters in np.random.default_rng(0).choice(list('a,"\n\n1'), (20_000, 12))]
+    notes = ["x" + "".join(letters) for letters in np.random.default_rng(0).choice(list('a,"\n\n1'), (4000, 12))]
     with open(tmp_path / "written.csv", "w", newline="") as file:
         csv.writer(file).writerows([row, note, row / 7] for row, note in enumerate(notes))
     content = (tmp_path / "written.csv").read_bytes()

@@ -1,3 +1,5 @@
+"""LibSVM files: their entries, their faults and their width."""
+
 import gzip
 
 import numpy as np
@@ -5,8 +7,10 @@ import pytest
 from sklearn.datasets import dump_svmlight_file
 
 import oocgbm
+from command_line import call, succeeded
 from oocgbm.errors import InputError
 from oocgbm.readers.text import libsvm
+from oocgbm_storage import Store
 from text_tables import read_table
 
 
@@ -85,3 +89,18 @@ def test_query_ids_have_64_bits(read, binned, save):
     assert oocgbm.Dataset(binned(save(content)).path).get_group().tolist() == [2] * 5
     with pytest.raises(InputError, match=r"line 1: .* 64 bits"):
         read(f"1 qid:{2**64} 0:1\n")
+
+
+def test_appended_higher_indices_are_left_out_only_on_request_or_under_a_reference(binned, written):
+    first, wider = written("first.svm", "1 1:2\n0 2:1\n"), written("wider.svm", "1 1:2 3:4\n")
+    store = binned(first)
+    valid = binned(first, reference=store.path)
+    oocgbm.build_store(written("as-wide.svm", "1 2:1\n"), store.path, {"append": True})
+    with pytest.raises(InputError, match=r"index 3, but the store's features end at 2.*new_bins=false"):
+        oocgbm.build_store(wider, store.path, {"append": True})
+    oocgbm.build_store(wider, store.path, {"append": True, "new_bins": False})
+    oocgbm.build_store(wider, valid.path, {"append": True})
+    assert [Store.open(one.path).rows for one in (store, valid)] == [4, 3]
+    model = oocgbm.train({"verbosity": -1}, oocgbm.Dataset(valid.path), 1)
+    model.save_model(saved := first.with_name("model.txt"))
+    succeeded(call("predict", saved, wider, "-o", first.with_name("out.txt"), "append=true"))

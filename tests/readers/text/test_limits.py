@@ -16,8 +16,8 @@ from text_tables import read_table
 
 
 def bomb(start, repeated):
-    """Unpacks to 10 GB."""
-    return gzip.compress(start) + gzip.compress(repeated * (2**20 // len(repeated)), 9) * 10_000
+    """Return a small gzip file that unpacks to 500 MB, far more than the budget."""
+    return gzip.compress(start) + gzip.compress(repeated * (2**20 // len(repeated)), 9) * 500
 
 
 @pytest.mark.parametrize(

@@ -18,22 +18,22 @@ from training_samples import ONE_SPLIT
     ],
     ids=["empty last field", "ignored times", "bare LibSVM labels", "decimal commas"],
 )
-def test_the_tree_of_a_file(save, content, params, x, expected):
-    (path,) = save(content)
+def test_the_tree_of_a_file(written, content, params, x, expected):
+    path = written("data.csv", content)
     booster = oocgbm.train(ONE_SPLIT | params | {"device_type": "cpu"}, oocgbm.Dataset(path), 1)
     assert booster.predict(np.array(x, float)) == pytest.approx(expected, abs=1e-6)
     assert len(booster.predict(path)) == 20 * len(expected)
 
 
 @pytest.mark.parametrize(("line", "cause"), [("1,12x", "column 'x': '12x'"), ("1", "number of fields is 1")])
-def test_a_slip_beyond_the_first_rows_is_no_silent_categorical(save, binned, line, cause):
+def test_a_slip_beyond_the_first_rows_is_no_silent_categorical(written, binned, line, cause):
     with pytest.raises(InputError, match=rf"data\.csv, line 17000.*{cause}"):
-        binned(save("y,x\n" + "1,2\n" * 16_998 + f"{line}\n1,2\n"))
+        binned(written("data.csv", "y,x\n" + "1,2\n" * 16_998 + f"{line}\n1,2\n"))
 
 
 @pytest.mark.parametrize(
     "content", ["0,1,2\n" + "1,0.5,3\n" * 4, "play,color,wind\n" + "yes,color,weak\nno,bw,weak\n" * 4]
 )
-def test_a_likely_header_is_not_silently_a_row(save, binned, content):
+def test_a_likely_header_is_not_silently_a_row(written, binned, content):
     with pytest.raises(InputError, match="set header=true or false"):
-        binned(save(content))
+        binned(written("data.csv", content))

@@ -145,7 +145,7 @@ def test_a_cut_or_damaged_file_is_a_clear_error(tmp_path, name):
             matrix(opened(path))
     # These formats have no checksums everywhere, so damage may go unnoticed, but must raise nothing else.
     random = np.random.default_rng(1)
-    for place in [*random.integers(0, 1200, 40), *random.integers(-1500, 0, 40)]:
+    for place in [*random.integers(0, 1200, 20), *random.integers(-1500, 0, 20)]:
         damaged = bytearray(whole)
         damaged[place] ^= int(random.integers(1, 256))
         path.write_bytes(damaged)

@@ -71,7 +71,6 @@ def test_a_later_file_needs_that_proof_too(binned, written):
         oocgbm.build_store(later, binned(first).path, {"append": True})
 
 
-@pytest.mark.parametrize("bad_rows", ["error", "skip", "missing"])
 @pytest.mark.parametrize(
     ("shards", "option"),
     [
@@ -83,9 +82,11 @@ def test_a_later_file_needs_that_proof_too(binned, written):
     ],
     ids=["late comma", "two marks", "late order", "two orders", "late proof"],
 )
-def test_proof_against_a_guess_is_never_skipped_as_a_bad_row(read, shards, option, bad_rows):
-    with pytest.raises(InputError, match=f"set {option}="):
-        read(*shards, bad_rows=bad_rows)
+def test_proof_against_a_guess_is_never_skipped_as_a_bad_row(read, shards, option):
+    # The long files cost most, and "skip" and "missing" take one path through them.
+    for bad_rows in ("error", "skip") if len(shards[0]) > 1000 else ("error", "skip", "missing"):
+        with pytest.raises(InputError, match=f"set {option}="):
+            read(*shards, bad_rows=bad_rows)
 
 
 def test_a_slip_in_a_file_of_proven_spelling_is_a_bad_row(read):

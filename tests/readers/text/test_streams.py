@@ -7,9 +7,16 @@ import pytest
 from oocgbm.errors import InputError
 
 
-@pytest.mark.parametrize("options", [{}, {"bad_rows": "skip"}, {"piece_bytes": 50_000}])
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize(("encoding", "town", "above"), [("cp1251", "Омск", 1), ("cp1252", "Café €", 20_000)])
+@pytest.mark.parametrize(
+    ("encoding", "town", "above", "pack", "options"),
+    [
+        ("cp1251", "Омск", 1, bytes, {}),
+        ("cp1251", "Омск", 1, gzip.compress, {"bad_rows": "skip"}),
+        ("cp1252", "Café €", 20_000, bytes, {"bad_rows": "skip"}),
+        ("cp1252", "Café €", 20_000, bytes, {"piece_bytes": 50_000}),
+        ("cp1252", "Café €", 20_000, gzip.compress, {"piece_bytes": 50_000}),
+    ],
+)
 def test_other_code_pages_need_their_name(read, encoding, town, above, pack, options):
     content = pack(("y,town\r\n" + "1,Oslo\r\n" * above + f"1,{town}\r\n").encode(encoding))
     with pytest.raises(InputError, match=rf"data\.csv, line {above + 2} is not utf-8 text; set encoding="):

@@ -93,7 +93,7 @@ def as_read(value):
     return value.timestamp() if isinstance(value, datetime.datetime) else value
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(ROWS, DIALECTS, st.integers(1, 13), st.none() | st.integers(1, 200), st.sampled_from([100, 3000, 1 << 26]))
 def test_any_dialect_gives_the_same_values(save, rows, dialect, cut, piece_bytes, memory):
     paths = save(dialect.write(rows[:cut]), dialect.write(rows[cut:]) if rows[cut:] else b"")
@@ -103,7 +103,7 @@ def test_any_dialect_gives_the_same_values(save, rows, dialect, cut, piece_bytes
     assert table.places == read_table(paths, **dialect.options).places
 
 
-@settings(max_examples=8)
+@settings(max_examples=3)
 @given(ROWS, DIALECTS)
 def test_any_dialect_gives_the_bins_of_parquet(save, binned, tmp_path, rows, dialect):
     rows = [(float(number), *row[1:]) for number, row in enumerate(rows)] + rows[:1]

@@ -1,14 +1,19 @@
-"""Formats without a reader are refused by name, and tables that resemble them are not."""
+"""A format plugs in at `find_opener`. One without a reader is refused by name, but a table like it is not."""
 
 import bz2
 import gzip
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
+from binning_reference import assert_same_store
 from command_line import call, error_of
 from oocgbm.errors import InputError
-from table_reading import opened
+from oocgbm.readers import files
+from oocgbm.readers.typed.matrix import MatrixBatch, matrix_layout
+from oocgbm.readers.typed.table import StoredTable, cut_rows, row_ranges, rows_to_copy
+from table_reading import matrix, opened, parts_of_pieces
 
 VCF_TABLE = b"#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\tFORMAT\ts1\n" + b"1\t5\trs1\tA\tG\t.\t.\t.\tGT\t0/1\n" * 20
 VCF = b"##fileformat=VCFv4.2\n" + VCF_TABLE
@@ -55,3 +60,25 @@ def test_train_refuses_a_vcf_in_several_gzip_members(tmp_path):
 def test_a_table_with_a_similar_header_is_read(tmp_path, header):
     (tmp_path / "a.vcf.txt").write_text(f"{header}\n" + ("1,2,3\n" if "," in header else "1\t2\t3\n") * 5)
     assert opened(tmp_path / "a.vcf.txt").schema.width == 3
+
+
+class ThreeBytesARow(StoredTable):
+    """The least that a new format must implement."""
+
+    def __init__(self, path, opening):
+        self.path, self.rows = path, path.stat().st_size // 3
+        self.layout = matrix_layout(str(path), (self.rows, 3), np.dtype(np.uint8))
+        self.cuts, self.sizes = cut_rows(self.rows, row_bytes=3, multiple=1)
+
+    def batches(self, start, stop, fields, limits):
+        for first, last in row_ranges(start, stop, rows_to_copy(limits, 8 * 3)):
+            yield MatrixBatch(np.fromfile(self.path, np.uint8, 3 * (last - first), offset=3 * first).reshape(-1, 3))
+
+
+def test_a_new_format_needs_only_a_stored_table_and_an_opener(binned, tmp_path, monkeypatch):
+    values = np.random.default_rng(0).integers(0, 256, (700, 3), np.uint8)
+    values.tofile(tmp_path / "data")
+    monkeypatch.setattr(files, "find_opener", lambda path: ThreeBytesARow)
+    source = opened(tmp_path / "data")
+    np.testing.assert_array_equal(matrix(source, parts=parts_of_pieces(source)), values)
+    assert_same_store(binned(tmp_path / "data"), binned((values[:, 1:], values[:, 0])))
