@@ -17,7 +17,7 @@ readonly quick_part=(
     tests/{model,prediction,test_booster.py}
     tests/releases
     tests/storage
-    tests/{datasets/test_pandas_frames.py,plotting}
+    tests/{datasets/test_frame_columns.py,plotting}
 )
 
 cd "$(dirname "$0")/.."

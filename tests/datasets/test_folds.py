@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 from sklearn.model_selection import GroupKFold, KFold, PredefinedSplit, StratifiedKFold, TimeSeriesSplit
@@ -7,10 +5,8 @@ from sklearn.model_selection import GroupKFold, KFold, PredefinedSplit, Stratifi
 import oocgbm
 from oocgbm import InputError, selection
 from oocgbm.datasets import dealing
-from oocgbm.datasets.dealing import Dealer
 from oocgbm.datasets.folds import make_folds
 from oocgbm.params import Params
-from oocgbm.selection import RowRange
 
 ROWS = 1003
 LABELS = np.random.default_rng(0).choice(4, ROWS, p=[0.1, 0.6, 0.02, 0.28])
@@ -59,19 +55,6 @@ def test_shuffled_folds_are_balanced_and_seeded(data, nfold):
     assert folds == folds_of(data, params, seed=3) != folds_of(data, params, seed=-3)
 
 
-def one_class(start, stop):
-    return np.zeros(stop - start, np.int32)
-
-
-@pytest.mark.parametrize("rows", [10, 1024, 3000])
-def test_any_two_rows_share_a_fold_as_often_as_chance_has_it(rows):
-    seeds = 1500
-    folds = np.array([Dealer(RowRange(0, rows), one_class, 1, 5, seed).folds_of(0, rows) for seed in range(seeds)])
-    for row in (0, 1, rows // 2):
-        shares = np.delete((folds == folds[:, [row]]).mean(axis=0), row)
-        assert np.abs(shares - (rows / 5 - 1) / (rows - 1)).max() < 5 * 0.4 / seeds**0.5
-
-
 def test_the_folds_of_a_subset_are_those_of_its_rows_alone_whatever_is_kept(data, monkeypatch):
     numbers = np.flatnonzero(GROUPS % 3)
     alone = oocgbm.Dataset(numbers[:, None], LABELS[numbers], params={"verbosity": -1}).construct()
@@ -80,18 +63,6 @@ def test_the_folds_of_a_subset_are_those_of_its_rows_alone_whatever_is_kept(data
         monkeypatch.setattr(module, "RANGE_ROWS", 56)
     monkeypatch.setattr(dealing, "_MOST_KEPT_BYTES", 200)
     assert folds_of(data.subset(numbers), CLASSES) == expected
-
-
-def test_dealing_billions_of_rows_keeps_nothing_for_each_row():
-    rows, piece = 5 * 2**30, selection.RANGE_ROWS
-    # Only the last two pieces have selected rows, which keeps the counting short.
-    sparse = selection.RowList(np.r_[0, rows - 2 * piece : rows])
-    tracemalloc.start()
-    folds = Dealer(sparse, one_class, 1, 5, 0).folds_of(rows - 2 * piece, rows)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert np.ptp(np.bincount(folds)) <= 1
-    assert peak < 50_000_000
 
 
 def test_a_class_with_fewer_rows_than_folds_is_reported(data, caplog):

@@ -202,7 +202,7 @@ def test_added_features_lose_the_rows_that_the_dataset_skipped(store, tmp_path):
         Dataset(store).add_features_from(Dataset(shifted))
 
 
-def test_positions_are_mapped_across_pieces():
+def test_positions_are_mapped_across_row_ranges():
     generator, rows = np.random.default_rng(0), 3 * RANGE_ROWS + 5
     stays, chosen = generator.random((2, rows)) < 0.4
     stays[RANGE_ROWS - 3 : 2 * RANGE_ROWS + 3] = False

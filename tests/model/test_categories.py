@@ -185,8 +185,13 @@ def test_trees_are_recoded_for_a_store_with_other_codes_and_another_order(theirs
         "category_names=" + "[" * 100_000,
         'label_classes=["a"]',
         "label_classes={",
+        'column_names=["a"]',
+        "pandas_features=9",
+        "text_options=[1]",
+        "column_record={",
+        'column_record={"dates":"9"}',
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_damaged_names_are_refused(theirs, line):
     with pytest.raises(InputError, match=f"header: {line.partition('=')[0]} is not"):

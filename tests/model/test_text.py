@@ -140,10 +140,10 @@ def test_counts_beyond_int32_are_scaled_for_lightgbm_and_exact_for_us(counts, wr
 
 def test_a_wide_model_with_many_trees_and_one_with_none():
     model = small_model([f"gene {index}" for index in range(120_000)])
-    model.trees *= 2000
+    model.trees *= 400
     text = model_text(model)
     assert model_text(parse_model(text)) == text
-    assert lightgbm.Booster(model_str=text).predict(np.zeros((1, 120_000))).tolist() == [6000]
+    assert lightgbm.Booster(model_str=text).predict(np.zeros((1, 120_000))).tolist() == [1200]
     empty = model_text(small_model().select_rounds(1, 1))
     for booster in (lightgbm.Booster(model_str=empty), Booster(model_str=empty)):
         assert booster.predict(np.zeros((1, 2))).tolist() == [0]

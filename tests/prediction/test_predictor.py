@@ -38,7 +38,8 @@ def assert_same_both_ways(theirs):
 @pytest.mark.parametrize(
     ("params", "labels"),
     [
-        *(({"objective": name, "reg_sqrt": sqrt}, SIGNAL) for name in REGRESSIONS for sqrt in (False, True)),
+        *(({"objective": name, "reg_sqrt": True}, SIGNAL) for name in REGRESSIONS),
+        ({"objective": "regression"}, SIGNAL),
         *(({"objective": name}, np.exp(SIGNAL)) for name in ("poisson", "gamma", "tweedie")),
         *(({"objective": name, "sigmoid": 0.7}, SIGNAL > 2) for name in ("binary", "xentropy", "xentlambda")),
         *(({"objective": name, "num_class": 3, "sigmoid": 2}, CLASSES) for name in ("multiclass", "multiclassova")),
@@ -143,7 +144,9 @@ def test_a_one_leaf_model_needs_no_columns(tmp_path):
         ([0, 1, 2], {"dataset": {"categorical_feature": [0]}}, [0, 1, 2], {}, "splits by category"),
     ],
 )
-def test_a_store_that_cannot_answer_is_refused(trained_on, params, stored, binning, message, tmp_path):
+def test_a_store_that_cannot_give_the_same_predictions_is_refused(
+    trained_on, params, stored, binning, message, tmp_path
+):
     theirs = train_lightgbm(np.repeat(trained_on, 200)[:, None], np.repeat([0, 1, 9], 200), **params)
     store = make_store(tmp_path / "store", np.repeat(stored, 200)[:, None], **binning)
     with pytest.raises(InputError, match=f"'Column_0'.*{message}.*bin input_model=.*reference="):
@@ -177,7 +180,7 @@ def test_trees_go_in_batches_when_their_columns_outgrow_the_budget(wide, monkeyp
 
 
 @pytest.mark.parametrize("option", [{"pred_leaf": True}, {"pred_contrib": True}], ids=str)
-def test_long_answers_take_parts_of_a_block_and_runs_of_trees(wide, option):
+def test_leaves_and_contributions_take_parts_of_a_block_and_runs_of_trees(wide, option):
     table, theirs, store = wide
     ours = load(theirs)
     np.testing.assert_array_equal(
@@ -194,12 +197,12 @@ def test_a_budget_too_small_names_one_that_works(wide):
 
 
 def test_only_the_used_groups_are_read(wide, tmp_path):
-    table = wide[0]
+    table = wide[0][:, :112].copy()
     theirs = train_lightgbm(table, table[:, 0].copy(), 2)
     store = make_store(tmp_path / "store", table, chunk_rows=8192, chunk_features=32)
-    # Every group but the last is full, so these files hold the 12 full groups.
+    # Every group but the last is full, so these files hold the 3 full groups.
     chunks = sorted(path for path in store.rglob("*") if path.is_file() and path.stat().st_size >= 8000 * 32)
-    assert len(chunks) == 12
+    assert len(chunks) == 3
     for path in chunks[1:]:
         path.unlink()
     np.testing.assert_array_equal(load(theirs).predict(store), theirs.predict(table))

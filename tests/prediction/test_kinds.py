@@ -54,11 +54,11 @@ def test_predictions_stop_early_where_lightgbms_do(kind):
 
 def test_an_early_stop_outlasts_a_run_of_trees():
     predictor = pair()[0]._predictor_for(Params())
-    question = predictor.kind_for(Params.parse(EARLY_STOP | {"pred_early_stop_freq": 2}))
-    raw = question.blank(len(TABLE))
+    early = predictor.kind_for(Params.parse(EARLY_STOP | {"pred_early_stop_freq": 2}))
+    raw = early.blank(len(TABLE))
     for trees in (slice(0, 4), slice(4, 7), slice(7, 11), slice(11, None)):
-        question.add(predictor._forest, TABLE, 0, raw, 1, trees)
-    assert_close(question.finish(raw, 1), pair()[1].predict(TABLE, **EARLY_STOP | {"pred_early_stop_freq": 2}))
+        early.add(predictor._forest, TABLE, 0, raw, 1, trees)
+    assert_close(early.finish(raw, 1), pair()[1].predict(TABLE, **EARLY_STOP | {"pred_early_stop_freq": 2}))
 
 
 def test_contributions_are_the_shapley_values():
@@ -91,7 +91,7 @@ def test_a_deep_tree_loses_no_precision():
     np.testing.assert_allclose(booster.predict(rows, pred_contrib=True).sum(axis=1), [70, 1200], rtol=1e-10)
 
 
-def test_what_cannot_be_answered_is_refused():
+def test_what_cannot_be_predicted_is_refused():
     with pytest.raises(InputError, match=r"need row counts.*tree 0"):
         Booster(model_str=re.sub("internal_count=.*\n", "", chain_text(3))).predict(TABLE[:, :1], pred_contrib=True)
     with pytest.raises(ParameterError, match="choose one"):

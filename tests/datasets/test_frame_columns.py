@@ -139,11 +139,11 @@ def test_the_lists_follow_a_dataset_wherever_it_goes(models, tmp_path):
     [["NA", " a", "a"], pd.interval_range(0, 3), pd.date_range("2020", periods=3), [0.5, np.inf, 2], [1, "b", 2.5]],
     ids=["words", "intervals", "dates", "floats", "mixed"],
 )
-def test_categories_of_any_type_have_their_codes_beside_a_column_of_text(values):
+def test_categories_of_any_type_have_their_codes_beside_a_column_of_text(models, values):
     frame = FRAME.assign(size=FRAME["size"].cat.rename_categories(values))
     ours = oocgbm.train(OURS, Dataset(frame.astype({"colour": object}), Y), 5)
     # LightGBM cannot save some of these, so it gets the usual ones.
-    assert_close(Booster(model_str=ours.model_to_string()).predict(frame), train_both()[1].predict(FRAME))
+    assert_close(Booster(model_str=ours.model_to_string()).predict(frame), models[1].predict(FRAME))
 
 
 def test_whole_numbers_that_label_columns_name_the_features():
@@ -168,5 +168,5 @@ def test_a_comma_in_a_name_does_not_split_it():
     for table, columns in ((numbers, [1]), (numbers, [1, 2]), (numbers, [3, 4]), (pa.table(numbers), [1, 2])):
         ours = oocgbm.train(OURS, Dataset(table, Y, categorical_feature=list(numbers.columns[columns])), 5)
         # LightGBM refuses such a name.
-        theirs = train_both(numbers.to_numpy(), categorical_feature=columns)[1]
+        theirs = lightgbm.train(THEIRS, lightgbm.Dataset(numbers.to_numpy(), Y, categorical_feature=columns), 5)
         assert_close(ours.predict(numbers), theirs.predict(numbers.to_numpy()))

@@ -1,0 +1,58 @@
+"""A Dataset that is trained on more than once."""
+
+import lightgbm
+import numpy as np
+import pytest
+
+import oocgbm
+from oocgbm import Dataset, InputError
+
+QUIET = {"verbosity": -1, "min_data_in_leaf": 2, "num_iterations": 2}
+X = np.random.default_rng(0).integers(1, 9, (80, 3)).astype(float)
+Y = X @ [9, 3, 1] % 31
+CHOICES = [{"ignore_column": "a"}, {"weight": "a"}, {"init_score_column": "a"}, {"categorical_feature": "a"}]
+
+
+@pytest.fixture
+def table(tmp_path):
+    np.savetxt(tmp_path / "d.csv", np.c_[Y, X], "%g", ",", header="y,a,b,c", comments="")
+    return tmp_path / "d.csv"
+
+
+def trees(data, settings=()):
+    return oocgbm.train(QUIET | dict(settings), data).dump_model()["tree_info"]
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_the_choice_of_one_run_does_not_pass_to_the_next(table, choice):
+    kept, freed = Dataset(table, free_raw_data=False), Dataset(table)
+    plain = trees(Dataset(table))
+    assert trees(kept, choice) == trees(freed, choice) == trees(freed, choice) != plain
+    assert trees(kept) == plain
+    for run in (trees, lambda data: oocgbm.cv(QUIET, data), lambda data: trees(data.subset(range(50)))):
+        with pytest.raises(
+            InputError, match=r"an earlier run binned this Dataset with \w+=name:a.*free_raw_data=False"
+        ):
+            run(freed)
+
+
+def test_a_later_run_may_ignore_more_columns_but_not_others(table):
+    trees(data := Dataset(table), {"ignore_column": "a"})
+    assert trees(data, {"ignore_column": "name:b,a"}) == trees(Dataset(table), {"ignore_column": "a,b"})
+    with pytest.raises(InputError, match="ignore_column=name:a"):
+        trees(data, {"ignore_column": "b"})
+
+
+def test_a_datasets_own_choice_holds_for_every_run(table):
+    data = Dataset(table, params={"ignore_column": "a"})
+    assert trees(data, {"ignore_column": "a"}) == trees(data) == trees(Dataset(table), {"ignore_column": "a"})
+
+
+def test_bins_stay_as_the_first_run_made_them_as_in_lightgbm():
+    counts = []
+    for library in (oocgbm, lightgbm):
+        data = library.Dataset(X, Y, free_raw_data=False)
+        for settings in ({"max_bin": 4}, {}):
+            library.train(QUIET | settings, data)
+        counts.append(data.feature_num_bin(0))
+    assert counts == [4, 4]
