@@ -3,8 +3,8 @@
 Calls may return before their work is done. They run in order, and `get` and `synchronize` wait for them.
 
 A *row* is always a row of the training table, and a *line* is one entry along the first axis of a buffer. Row state has
-one line for each tree of a round: scores are float64 [trees, rows], gradients with their hessians are float32 [trees,
-rows, 2], and nodes are int32 [trees, rows]. A row's entry in nodes is `2 * node`, plus 1 if the row is out of the bag.
+one line for each tree of a round: scores are float64 [trees, rows], gradients are float32 [trees, rows, 2] with the
+hessian second, and nodes are int32 [trees, rows]. A row has `2 * node` there, plus 1 if it is out of the bag.
 `selected` is uint8 [rows], with 0 for a row that the model does not train on, or None if it trains on all.
 `row_numbers` numbers the rows within the whole table: it is int64 [rows], or the first number if they are consecutive.
 

@@ -18,6 +18,8 @@ from oocgbm_kernels.records import Buffer
 
 
 class _Copy(NamedTuple):
+    """The strips of one page that were copied from RAM."""
+
     span: int
     groups: np.ndarray
 

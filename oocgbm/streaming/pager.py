@@ -27,6 +27,8 @@ from oocgbm_kernels.records import Buffer
 
 @dataclass
 class _Slot:
+    """One buffer of the ring on the GPU."""
+
     buffer: Buffer
     released: Marker | None = None
     """The point at which the kernels have finished with the page that this slot held last."""

@@ -1,5 +1,6 @@
 """Every kernel, on every device, against plain NumPy or hand-worked values."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -12,6 +13,8 @@ from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import (
     BUCKET,
     HIGHEST_CATEGORIES,
+    KEY_BUCKET,
+    KEY_RANGE,
     LOWEST_CATEGORIES,
     MOST_RANKED_ROWS,
     MOVE,
@@ -31,6 +34,7 @@ from oocgbm_kernels.records import (
     Routes,
     RowInputs,
     Thinning,
+    Weighing,
     no_splits,
 )
 from oocgbm_kernels.rules import SplitRules
@@ -226,6 +230,37 @@ def test_ranking_gradients_follow_the_pairs_and_are_the_same_bits_everywhere(dev
         np.testing.assert_allclose(gradients[query], expected * (weights * selected)[query, None], rtol=2e-4, atol=2e-5)
 
 
+def key_of(value):
+    """The key of a value that is not negative."""
+    return int(np.float64(value).view(np.int64))
+
+
+def counted_keys(device, count, groups):
+    """Each group's buckets for [1, 2) and [2, 4): their weights, and their lowest and highest values."""
+    table = device.kernels.new_key_table(groups, 2)
+    count(device.put(np.array([(key_of(1), key_of(4) - 1, 52)] * groups, KEY_RANGE)), table)
+    copies = device.get(table).view(KEY_BUCKET).reshape(-1, groups, 2)
+    bounds = copies["lowest"].min(axis=0), copies["highest"].max(axis=0)
+    return [copies["weight"].sum(axis=0).tolist(), *(keys.view(np.float64).tolist() for keys in bounds)]
+
+
+def test_residuals_in_the_bag_and_in_range_are_counted_by_leaf(device):
+    nodes, node_leaves = np.array([2, 2, 2, 3, 2, 4, 4, 4], np.int32), np.array([0, 1, 0], np.int32)
+    residuals, weights = np.array([1, 1.5, 3, 1.25, 4, 1.75, 2, -2]), np.arange(1.0, 9.0)
+    inputs = RowInputs(*map(device.put, (np.full((1, 8), 10.0), 10 + residuals, weights)))
+    rows = (device.put(nodes), device.put(node_leaves), inputs, 0, Weighing(False, 2.0))
+    counted = counted_keys(device, functools.partial(device.kernels.count_residuals, *rows), 2)
+    assert counted == [[[12, 14], [6, 6]], [[1.75, 2], [1, 3]], [[1.75, 2], [1.5, 3]]]
+
+
+def test_gradient_sizes_of_selected_rows_are_summed_over_the_classes_and_counted(device):
+    gradients = np.ones((2, 5, 2), np.float32)
+    gradients[:, :, 0] = [[1, -1, 2, 1, 8], [0, 0.5, -1, 1, 0]]
+    rows = (device.put(gradients), device.put(np.array([1, 1, 1, 0, 1], np.uint8)))
+    counted = counted_keys(device, functools.partial(device.kernels.count_sizes, *rows), 1)
+    assert counted == [[[2, 1]], [[1, 3]], [[1.5, 3]]]
+
+
 def test_thinning_keeps_large_gradients_and_draws_the_rest_by_label(device):
     random, rows = np.random.default_rng(16), 120_000
     before, labels = random.normal(size=(2, rows, 2)).astype(np.float32), random.integers(0, 2, rows).astype(float)
@@ -415,15 +450,17 @@ def brute_force_gains(table, rows, values, rules, feature, has_nan):
     """{(threshold, missing goes left): gain}, from the rows themselves."""
 
     def score(side):
-        gradient, hessian = values[rows][side].sum(axis=0) / 1024
+        gradient, hessian = side @ node_values / 1024
         return max(abs(gradient) - rules.lambda_l1, 0) ** 2 / (hessian + rules.lambda_l2)
 
     bins, last, gains = table.bins[feature][rows], table.num_bins[feature] - 1, {}
+    node_values = values[rows]
+    unsplit = score(np.ones(len(rows), bool))
     for threshold in range(last):
         for missing_left in (True, False) if has_nan and last > 1 else (not has_nan,):
             left = (bins <= threshold) | (has_nan and missing_left) & (bins == last)
             if min(left.sum(), (~left).sum()) >= rules.min_rows:
-                gains[threshold, missing_left] = score(left) + score(~left) - score(slice(None))
+                gains[threshold, missing_left] = score(left) + score(~left) - unsplit
     return {key: gain for key, gain in gains.items() if gain > rules.min_gain}
 
 

@@ -39,7 +39,7 @@ _INSTALL_HINT = "`oocgbm doctor` says what to install or change"
 
 @functools.cache
 def _ensure_kernel_cache() -> None:
-    """Gives CuPy a temporary folder for compiled kernels if it cannot write its own, without which it fails.
+    """Gives CuPy a temporary folder for compiled kernels if it cannot write the usual one, since it would fail.
 
     CuPy runs whatever it finds in that folder, so only this user may write to it.
     """
