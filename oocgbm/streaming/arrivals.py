@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.runtime.faults import Mismatch
-from oocgbm.streaming.integrity import checksums_of
-from oocgbm.streaming.reader import Strips, runs_of
+from oocgbm.streaming.strips import Strips, checksums_of, runs_of
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels.protocol import CopyQueue
 from oocgbm_kernels.records import Buffer
@@ -54,7 +53,7 @@ class Arrivals:
         for run in runs_of(np.arange(len(sums)), np.diff(bounds)):
             words = buffer[bounds[run.start] : bounds[run.stop]].view(np.uint32).reshape(run.stop - run.start, -1)
             device.kernels.add_word_sums(words, 1, None, sums[run])
-        if place := strips.first_difference(*checksums_of(device, [strips.extents(buffer, bounds[:-1])], threads=1)):
+        if place := strips.first_difference(*checksums_of(device, [(strips, buffer)], threads=1)):
             raise self._diagnose(copy, strips.describe(*place))
         self._cache.word_sums[copy] = device.get(sums)
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from oocgbm.streaming.bins import GROUP_BITS, BinPage, Bins, PageRequest, Places
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan
-from oocgbm.streaming.reader import runs_of
 from oocgbm.streaming.row_state import Memory, RowArray
+from oocgbm.streaming.strips import runs_of
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import MOVE, Buffer, Moves
 

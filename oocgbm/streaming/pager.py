@@ -17,7 +17,8 @@ from oocgbm.runtime import progress
 from oocgbm.streaming.arrivals import Arrivals
 from oocgbm.streaming.bins import BinPage, PageRequest, Places
 from oocgbm.streaming.plan import Plan, TablePlan, Tier, strip_bytes
-from oocgbm.streaming.reader import Staging, StripReader, Strips, runs_of
+from oocgbm.streaming.reader import Staging, StripReader
+from oocgbm.streaming.strips import Strips, runs_of
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device

@@ -6,18 +6,17 @@ of thousands of those a second would cost more than the reading.
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from oocgbm.runtime.faults import Mismatch
 from oocgbm.runtime.resources import total_memory
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.integrity import Extents
-from oocgbm.streaming.plan import Plan, strip_bytes
+from oocgbm.streaming.plan import Plan
+from oocgbm.streaming.strips import Strips, runs_of
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.protocol import Marker
@@ -30,55 +29,6 @@ _MOST_READ_BYTES = 32 << 20
 _SMALL_READ_BYTES, _QUICK_READ_SECONDS, _MOST_SLOW_READS = 1 << 18, 0.0005, 16
 
 
-@dataclass(frozen=True, eq=False)
-class Strips:
-    """Some groups of consecutive blocks of a store. In memory, each group's strip follows the one before."""
-
-    store: Store
-    blocks: range
-    groups: np.ndarray
-
-    @cached_property
-    def widths(self) -> np.ndarray:
-        return self.store.features.group_widths[self.groups].astype(np.int64)
-
-    @cached_property
-    def row_starts(self) -> np.ndarray:
-        """The first row of each block, counted from that of the first block, and then the number of rows."""
-        starts = self.store.block_starts[self.blocks.start : self.blocks.stop + 1]
-        return starts - starts[0]
-
-    @cached_property
-    def nbytes(self) -> int:
-        return int(self.row_starts[-1] * self.widths.sum())
-
-    @cached_property
-    def bounds(self) -> np.ndarray:
-        """The byte at which each strip starts in memory, and then the size of them all, padding included."""
-        return np.concatenate([[0], np.cumsum(strip_bytes(int(self.row_starts[-1]), self.widths))])
-
-    def byte_ranges(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the start and size of each checksummed range, as two [blocks, groups], for strips at `starts`."""
-        rows = self.row_starts[:, None]
-        return starts + rows[:-1] * self.widths, (rows[1:] - rows[:-1]) * self.widths
-
-    def checksums(self) -> np.ndarray:
-        return np.stack([self.store.strip_checksums(block)[self.groups] for block in self.blocks])
-
-    def extents(self, buffer: Buffer, starts: np.ndarray) -> Extents:
-        """Returns the checksummed ranges of strips that lie at `starts` in `buffer`, for `checksums_of`."""
-        return Extents(buffer, *(table.reshape(-1) for table in self.byte_ranges(starts)))
-
-    def first_difference(self, found: np.ndarray) -> list[int]:
-        """Returns [block index, group index] of the first checksum in `found` that is not the store's, or []."""
-        return np.argwhere(found.reshape(len(self.blocks), -1) != self.checksums())[:1].reshape(-1).tolist()
-
-    def describe(self, index: int, position: int) -> str:
-        """Names the group and the tile's file at this block index and group index, for an error message."""
-        group = int(self.groups[position])
-        return f"group {group} of the tile {self.store.tile_path(self.blocks[index], group)}"
-
-
 @dataclass
 class Staging:
     """A buffer in RAM that files are read into, on their way to the device."""
@@ -86,17 +36,6 @@ class Staging:
     buffer: np.ndarray
     emptied: Marker | None = None
     """The point at which the copy out of the buffer has ended. Whoever starts that copy sets this."""
-
-
-def runs_of(groups: np.ndarray, *labels: np.ndarray) -> Iterator[slice]:
-    """Yields the longest slices in which `groups` counts up by one and each array of `labels` stays the same."""
-    if len(groups) == 1:
-        return iter([slice(0, 1)])
-    breaks = groups[1:] != groups[:-1] + 1
-    for label in labels:
-        breaks |= label[1:] != label[:-1]
-    edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(groups)]
-    return map(slice, edges[:-1], edges[1:])
 
 
 def finish(reads: Iterable[Future[None]]) -> None:

@@ -16,9 +16,9 @@ import numpy as np
 from oocgbm.runtime import progress
 from oocgbm.runtime.faults import DamagedCache
 from oocgbm.streaming import host_memory
-from oocgbm.streaming.integrity import checksums_of
 from oocgbm.streaming.plan import TablePlan, Tier, strip_bytes
-from oocgbm.streaming.reader import StripReader, Strips, abandon, finish
+from oocgbm.streaming.reader import StripReader, abandon, finish
+from oocgbm.streaming.strips import Strips, checksums_of
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer
@@ -133,9 +133,9 @@ class TileCache:
         return self._drop_damaged([self._shelves[span, index] for index in indices], 1)
 
     def _drop_damaged(self, shelves: Sequence[Shelf], threads: int) -> list[str]:
-        strips_of, damage = {shelf: self._strips(shelf) for shelf in shelves}, []
-        extents = [strips.extents(self._buffers[shelf], strips.bounds[:-1]) for shelf, strips in strips_of.items()]
-        for (shelf, strips), found in zip(strips_of.items(), checksums_of(self.device, extents, threads), strict=True):
+        buffers, damage = [(self._strips(shelf), self._buffers[shelf]) for shelf in shelves], []
+        checksums = checksums_of(self.device, buffers, threads)
+        for shelf, (strips, _), found in zip(shelves, buffers, checksums, strict=True):
             if place := strips.first_difference(found):
                 memory = "GPU memory" if shelf.is_in_gpu(self.device) else "RAM"
                 damage.append(f"{strips.describe(*place)} has changed in {memory}")
