@@ -226,6 +226,7 @@ class _Best:
     results: _Results
 
     def consider(self, iteration: int, results: _Results) -> None:
+        """Make this round the best one if its metric improves on the best by more than `min_delta`."""
         best, latest = self.results[self.position].metric_value, results[self.position].metric_value
         maximize = results[self.position].maximize
         improved = latest > best + self.min_delta if maximize else latest < best - self.min_delta

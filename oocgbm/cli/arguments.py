@@ -38,6 +38,7 @@ class Arguments:
 
 
 def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
+    """Parse the words that follow `command`. Refuse a wrong number of paths, and warn of parameters without effect."""
     inputs: list[str] = []
     settings: dict[str, str] = {}
     switches = set()

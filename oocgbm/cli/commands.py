@@ -40,6 +40,7 @@ class Command:
         return " ".join(words + (["[key=value ...]"] if self.roles else []))
 
     def takes(self, name: str) -> bool:
+        """Return whether the parameter with this canonical name acts on this command."""
         return (PARAMETERS[name].role in self.roles or name in self.also) and name not in self.refused
 
     def help(self) -> str:

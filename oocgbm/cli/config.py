@@ -54,12 +54,8 @@ def parse_config(words: Sequence[str]) -> Params:
 
 def _concerns(task: str, name: str | None) -> bool:
     """Return whether `task` takes the parameter with this canonical name, which is None if it is unknown."""
-    if name in (
-        None,
-        "config",
-        "data",
-        *_EXTRA_PARAMETERS[task],
-    ):  # An unknown name is kept, so that it gets its warning.
+    # An unknown name is kept, so that it gets its warning.
+    if name in (None, "config", "data", *_EXTRA_PARAMETERS[task]):
         return True
     if name not in PARAMETERS:
         # LightGBM's command line reads `machines` only with several machines, which is refused.

@@ -113,6 +113,8 @@ def one_of(*words: str) -> Kind:
 
 
 def list_of(kind: Kind, plural: str) -> Kind:
+    """Return the kind whose values are tuples of `kind`. `plural` names the items for users, as in "numbers"."""
+
     def read(value: Any) -> tuple[Any, ...]:
         items = as_list(value.strip().strip("[]()") if isinstance(value, str) else value)
         if isinstance(value, Mapping):
@@ -140,11 +142,8 @@ def _read_size(value: Any) -> int:
 
     word = as_word(value)
     number = word.rstrip(string.ascii_lowercase)
-    try:
-        # dask reads only the unit: it takes "GB" for 1GB, and its floats make 8.2GB a byte short.
-        size = int(Decimal(repr(_finite_number(number))) * parse_bytes("1" + word.removeprefix(number)))
-    except ValueError:
-        raise ValueError from None
+    # dask reads only the unit: it takes "GB" for 1GB, and its floats make 8.2GB a byte short.
+    size = int(Decimal(repr(_finite_number(number))) * parse_bytes("1" + word.removeprefix(number)))
     if size <= 0:
         raise ValueError
     return size

@@ -161,15 +161,14 @@ class OOCGBMModel(BaseEstimator):
     booster_: Booster = fitted(lambda self: self._Booster, "The trained model.")
     objective_ = fitted(lambda self: self._objective, "The objective that was used.")
     evals_result_ = fitted(lambda self: self._history, "The metrics, as `{validation set: {metric: [values]}}`.")
-    best_iteration_ = fitted(lambda self: self._Booster.best_iteration, "The best round from 1, or 0 without one.")
+    best_iteration_ = fitted(lambda self: self._Booster.best_iteration, "The best round (from 1), or 0 if unset.")
     best_score_ = fitted(lambda self: self._Booster.best_score, "The metrics of the best round, or else the last.")
     n_estimators_ = fitted(lambda self: self._rounds, "The number of rounds in the model.")
     n_iter_ = n_estimators_
     n_features_ = fitted(lambda self: self._Booster.num_feature(), "The number of features.")
     feature_name_ = fitted(lambda self: self._Booster.feature_name(), "The features' names, given or generated.")
     feature_importances_ = fitted(
-        lambda self: self._Booster.feature_importance(self.importance_type),
-        "The importance of each feature, as `importance_type` says.",
+        lambda self: self._Booster.feature_importance(self.importance_type), "Each feature's splits, or its gain."
     )
 
     def __sklearn_is_fitted__(self) -> bool:
