@@ -78,10 +78,9 @@ def memory_holds_patterns(device: Device, size: int) -> bool:
             written = pattern ^ np.uint64(index)
             device.upload(buffer, written)
             device.synchronize()
-        if not all(
-            np.array_equal(device.get(buffer), pattern ^ np.uint64(index)) for index, buffer in enumerate(buffers)
-        ):
-            return False
+        for index, buffer in enumerate(buffers):
+            if not np.array_equal(device.get(buffer), pattern ^ np.uint64(index)):
+                return False
     return True
 
 

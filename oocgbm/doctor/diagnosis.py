@@ -33,7 +33,7 @@ def diagnose(found: Installation) -> list[Finding]:
         return [Finding("note", "Apple machines have no CUDA, so the CPU is used. The models are the same.")]
     findings = [*_driver_findings(found), *_card_findings(found)]
     if found.cuda_failure:
-        remedy = _RESTART if found.driver_error or "hung" in found.cuda_failure else _reinstall_command(found)
+        remedy = _RESTART if found.driver_error or "hung" in found.cuda_failure else _pip_remedy(found)
         findings.append(Finding("fault", f"CUDA does not work: {found.cuda_failure}.", remedy))
     elif found.gpus:
         findings += _working_cuda_findings(found)
@@ -72,11 +72,9 @@ def _card_findings(found: Installation) -> Iterator[Finding]:
 
 def _working_cuda_findings(found: Installation) -> Iterator[Finding]:
     if len(found.cupy) > 1:
-        yield Finding("advice", _describe_duplicates(found), _reinstall_command(found))
+        yield Finding("advice", _describe_duplicates(found), _pip_remedy(found))
     elif any(_major(version) < _LEAST_CUPY for version in found.cupy.values()):
-        yield Finding(
-            "advice", f"This CuPy is older than {_LEAST_CUPY}, which oocgbm asks for.", _reinstall_command(found)
-        )
+        yield Finding("advice", f"This CuPy is older than {_LEAST_CUPY}, which oocgbm asks for.", _pip_remedy(found))
     if found.visible_devices is not None and len(found.gpus) < len(found.cards):
         yield Finding(
             "note",
@@ -92,18 +90,16 @@ def _why_cards_are_unused(found: Installation) -> Finding:
         remedy += "" if found.cupy else ", and run this again to learn which CuPy to install"
         return Finding("fault" if found.cupy else "advice", f"Driver {found.driver} is too old for CUDA 12.", remedy)
     if not found.cupy and "No module named 'cupy'" in found.cuda_error:
-        return Finding(
-            "advice", "There is a GPU, but CuPy is not installed, so the CPU is used.", _reinstall_command(found)
-        )
+        return Finding("advice", "There is a GPU, but CuPy is not installed, so the CPU is used.", _pip_remedy(found))
     if len(found.cupy) > 1:
-        return Finding("fault", _describe_duplicates(found), _reinstall_command(found))
+        return Finding("fault", _describe_duplicates(found), _pip_remedy(found))
     if cupy_cuda > driver_cuda:
         text = f"This CuPy needs CUDA {cupy_cuda}, but driver {found.driver} runs CUDA {driver_cuda}."
-        return Finding("fault", text, _reinstall_command(found))
+        return Finding("fault", text, _pip_remedy(found))
     if found.visible_devices is not None and re.search("NoDevice|InvalidDevice", found.cuda_error):
         text = f"CUDA_VISIBLE_DEVICES={found.visible_devices!r} hides every card, so the CPU is used."
         return Finding("advice", text, "unset it, or list the cards' numbers in it; ask a scheduler for a GPU")
-    remedy = _RESTART if "cudaError" in found.cuda_error else _reinstall_command(found)
+    remedy = _RESTART if "cudaError" in found.cuda_error else _pip_remedy(found)
     return Finding("fault", f"There is a GPU, but CuPy cannot use it: {found.cuda_error}", remedy)
 
 
@@ -114,14 +110,14 @@ def explain_failure(found: Installation, gpu_id: int, failure: str) -> Finding:
         remedy = "nvidia-smi lists the programs that use it; end one, or choose another gpu_device_id"
         return Finding("advice", f"{name} is too busy to be checked: {failure}", remedy)
     is_software = re.search("compile|nvrtc|\\.so\\b|\\.dll\\b|NO_BINARY|PTX", failure, re.IGNORECASE)
-    return Finding("fault", f"{name} does not work: {failure}", _reinstall_command(found) if is_software else _RESTART)
+    return Finding("fault", f"{name} does not work: {failure}", _pip_remedy(found) if is_software else _RESTART)
 
 
 def _describe_duplicates(found: Installation) -> str:
     return f"{' and '.join(sorted(found.cupy))} are installed together, and overwrite each other's files."
 
 
-def _reinstall_command(found: Installation) -> str:
+def _pip_remedy(found: Installation) -> str:
     """Return the pip commands that install the right CuPy for this driver and these cards."""
     capabilities = [float(card["capability"]) for card in found.cards if card.get("capability")]
     has_old_card = any(capability < _LEAST_CAPABILITY_FOR_CUDA_13 for capability in capabilities)
