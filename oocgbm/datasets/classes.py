@@ -158,8 +158,8 @@ def _are_amounts(labels: Labels) -> bool:
     lowest, highest = np.inf, -np.inf
     negatives: set[float] = set()
     counts = np.zeros(3, np.int64)  # how many labels are 0, 1 and 2
-    for piece in labels.targets.pieces(labels.rows):
-        if len(values := labels.targets.read(*piece)[0]):
+    for row_range, selected in labels.targets.pieces(labels.rows):
+        if len(values := labels.targets.read(row_range, selected)[0]):
             lowest, highest = min(lowest, values.min()), max(highest, values.max())
             counts += [np.count_nonzero(values == label) for label in range(3)]
             if len(below := values[values < 0]) and len(negatives) < 2:

@@ -72,9 +72,8 @@ def _holders(store: Store, value: str, stored_columns: Sequence[str], rows: RowS
     for column in stored_columns:
         classes = store.binning.get("label_classes", []) if column == "label" else []
         wanted = classes.index(value) if value in classes else np.nan if classes else number
-        if any(
-            (rows.mask(*piece) & (store.read_column(column, *piece) == wanted)).any() for piece in rows.row_ranges()
-        ):
+        matches = (rows.mask(*bounds) & (store.read_column(column, *bounds) == wanted) for bounds in rows.row_ranges())
+        if any(map(np.any, matches)):
             yield f"its {column} holds"
     for feature in np.flatnonzero(~table.categorical & (table.minimum <= number) & (number <= table.maximum))[:1]:
         yield f"the feature {quote(table.names[feature])} may hold"

@@ -53,7 +53,7 @@ class StoreScorer:
             raise ParameterError(too_small("host_memory", budget, self._features, fixed + least))
         if budget < fixed + least:
             raise ParameterError(
-                f"host_memory={format_bytes(budget)} is too small to predict row blocks of {self.block_rows:,} rows; "
+                f"host_memory={format_bytes(budget)} is too small to predict blocks of {self.block_rows:,} rows; "
                 f"give it at least {format_bytes((fixed + least) * 1.01)}, or bin with a smaller chunk_rows"
             )
         budget -= fixed
