@@ -5,13 +5,13 @@ import copy
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from oocgbm.booster_rounds import RoundMethods
+from oocgbm.callback import EvalResult
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.errors import ParameterError
+from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import NO_ORIGINS, origins_of_files
 from oocgbm.files.output import model_output
@@ -22,20 +22,27 @@ from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
 from oocgbm.prediction.predictor import Predictor
 from oocgbm.readers.objects.batched import is_dask
+from oocgbm.runs.model_state import ModelState
 from oocgbm.runtime import progress
 from oocgbm.runtime.watchdog import watching
+
+if TYPE_CHECKING:
+    from oocgbm.runs.stepper import Stepper
+    from oocgbm.runs.user_functions import UserFunction, UserMetrics
 
 # The cluster that trained a model may be long gone. As in LightGBM, only a call can ask for inexact predictions.
 _NOT_INHERITED = ("num_workers", "scheduler", "pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin")
 
 
-class Booster(RoundMethods):
+class Booster:
     """Made by `train`, or loaded from LightGBM's model text in the file `model_file` or the string `model_str`.
     With `train_set` it has no trees yet, and `update` adds them.
 
     Where a method takes a number of iterations, `None` means up to `best_iteration` if early stopping set one, and
     0 or less means all. Where it writes importances, `None` means as `saved_feature_importance_type` says.
     """
+
+    _stepper: "Stepper | None" = None
 
     def __init__(
         self,
@@ -50,65 +57,111 @@ class Booster(RoundMethods):
         if train_set is not None:
             from oocgbm.runs.stepper import Stepper
 
-            self._stepper = Stepper.for_new(self, params or {}, train_set)
+            self._stepper = Stepper.for_new_model(params or {}, train_set)
+            self._adopt(self._stepper.state)
             return
         path = None if model_file is None else locate(model_file, parsed)
         model = parse_model(model_str or "") if path is None else read_model(path)
-        self._adopt(model, parsed)
-        self._origins = origins_of_files(path).replaceable()
-        self.params: dict[str, Any] = typed_parameters(model.parameters) | dict(parsed.settings)
+        self._adopt(ModelState(model, parsed, origins_of_files(path).replaceable()))
+        self.params = typed_parameters(model.parameters) | dict(parsed.settings)
         self.best_iteration = -1
 
-    @classmethod
-    def _from_model(cls, model: Model, params: Params) -> Self:
-        """Shares `model`, so that the trees which training appends show at once."""
-        booster = cls.__new__(cls)
-        booster._adopt(model, params)
-        return booster
+    def _adopt(self, state: ModelState) -> None:
+        self._state = state
+        self._predictor: tuple[Model, Predictor] | None = None
+        """The predictor of the latest call, with the whole model that it was cut from."""
+        self._train_data_name: str | None = None
+        self.best_iteration = 0
+        self.best_score: dict[str, dict[str, float]] = collections.defaultdict(dict)
+
+    @property
+    def _model(self) -> Model:
+        return self._state.model
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The parameters that were given, under their canonical names."""
+        return self._state.shown_params
+
+    @params.setter
+    def params(self, params: dict[str, Any]) -> None:
+        self._state.shown_params = params
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """How training went: its device, time per round, traffic and metrics."""
+        return self._state.report
+
+    @report.setter
+    def report(self, report: dict[str, Any]) -> None:
+        self._state.report = report
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickled Booster is a model file too: it has no credentials, and none of the classes that may change."""
+        """A pickle holds the model as text, and so no class that may change. It holds no credentials."""
         self._settle(is_saved=True)
-        settings = dict(self._params.without_credentials().settings)
+        settings = dict(self._state.params.without_credentials().settings)
         shown = {name: settings.get(name, value) for name, value in self.params.items()}
         for name in ("storage_options", "scheduler"):  # Whoever can reach a scheduler can run code on it.
             shown.pop(name, None)
             settings.pop(name, None)
-        state = self._without_data()
-        del state["_origins"]
-        return state | {"_model": model_text(self._model), "_params": settings, "params": shown}
+        return self._plain_attributes() | {"_model": model_text(self._model), "_params": settings, "params": shown}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._adopt(parse_model(state["_model"]), Params.parse(state["_params"]))
-        vars(self).update({name: value for name, value in state.items() if name not in ("_model", "_params")})
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._adopt(ModelState(parse_model(saved["_model"]), Params.parse(saved["_params"])))
+        for name in saved.keys() - {"_model", "_params"}:
+            setattr(self, name, saved[name])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Unlike a pickle, a copy keeps the credentials."""
         self._settle(is_saved=True)
-        booster, own = type(self).__new__(type(self)), {"_params": self._params, "params": dict(self.params)}
-        rest = {name: value for name, value in self._without_data().items() if name not in own}
-        vars(booster).update(copy.deepcopy(rest, memo), **own, _predictor=None)
+        booster, state = type(self).__new__(type(self)), self._state
+        booster._adopt(ModelState(copy.deepcopy(state.model, memo), state.params, state.origins))
+        for name, value in (copy.deepcopy(self._plain_attributes(), memo) | {"params": dict(self.params)}).items():
+            setattr(booster, name, value)
         return booster
 
     def __copy__(self) -> Self:
-        """As in LightGBM, even this one is independent of the original."""
+        """As in LightGBM, even a shallow copy is independent of the original."""
         return copy.deepcopy(self)
 
-    def _without_data(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_predictor", "_stepper", "_check_rounds")
-        }
+    def _plain_attributes(self) -> dict[str, Any]:
+        """Return the attributes that a copy or a pickle takes as they are, the user's own among them."""
+        left_out = ("_state", "_predictor", "_stepper")
+        return {name: value for name, value in vars(self).items() if name not in left_out} | {"report": self.report}
 
-    def _adopt(self, model: Model, params: Params) -> None:
-        self._model = model
-        self._params = params
-        self._origins = NO_ORIGINS  # the files that the model was made from
-        self._predictor: Predictor | None = None
-        self.params = dict(params.settings)
-        self._train_data_name: str | None = None
-        self.best_iteration = 0
-        self.best_score: dict[str, dict[str, float]] = collections.defaultdict(dict)
-        self.report: dict[str, Any] = {}
+    def update(self, train_set: Dataset | None = None, fobj: "UserFunction | None" = None) -> bool:
+        """Add a round. Returns True if it found no split. A `train_set` replaces the training data from now on.
+
+        `fobj` is a custom objective, as for `train`. From then on the model has no objective of its own.
+        """
+        return self._training().update(train_set, fobj)
+
+    def rollback_one_iter(self) -> Self:
+        """Drop the last round. The next `update` or `eval` takes a scan to compute the scores again."""
+        self._settle()
+        del self._model.trees[-self._model.trees_per_round :]
+        return self
+
+    def add_valid(self, data: Dataset, name: str) -> Self:
+        self._training().add_valid(data, name)
+        return self
+
+    def eval(self, data: Dataset, name: str, feval: "UserMetrics" = None) -> list[EvalResult]:
+        """Return (name, metric, value, whether higher is better) for each metric. New data becomes a validation set."""
+        return self._training().evaluate({data: name}, feval)
+
+    def eval_train(self, feval: "UserMetrics" = None) -> list[EvalResult]:
+        return self.eval(self._training().train_set, self._train_data_name or "training", feval)
+
+    def eval_valid(self, feval: "UserMetrics" = None) -> list[EvalResult]:
+        return self._training().evaluate(dict(self._training().valid_sets), feval)
+
+    def free_dataset(self) -> Self:
+        """Let go of the data, the device and any cluster. The model stays."""
+        if self._stepper is not None:
+            self._stepper.close()
+            self._stepper = None
+        return self
 
     def predict(
         self,
@@ -146,7 +199,7 @@ class Booster(RoundMethods):
             num_iteration = self.best_iteration if int(start_iteration) <= 0 else -1
         kinds = {"predict_raw_score": raw_score, "predict_leaf_index": pred_leaf, "predict_contrib": pred_contrib}
         settings = {"num_iteration_predict": num_iteration} | kinds | settings
-        own = {name: value for name, value in self._params.settings.items() if name not in _NOT_INHERITED}
+        own = {name: value for name, value in self._state.params.settings.items() if name not in _NOT_INHERITED}
         run = Params(settings=own).updated(settings)
         if not is_dask(data):
             return self._predict_now(data, run, client)
@@ -166,10 +219,10 @@ class Booster(RoundMethods):
     def _predictor_for(self, params: Params) -> Predictor:
         self._settle()
         model = self._model.select_rounds(params.start_iteration_predict, params.num_iteration_predict)
-        predictor = self._predictor
-        if predictor is None or predictor.model.trees != model.trees:
-            predictor = self._predictor = Predictor(model)
-        return predictor
+        latest = self._predictor
+        if latest is None or latest[0] is not self._model or latest[1].model.trees != model.trees:
+            latest = self._predictor = self._model, Predictor(model)
+        return latest[1]
 
     def save_model(
         self,
@@ -181,7 +234,7 @@ class Booster(RoundMethods):
         """Write LightGBM's model text. The file is replaced whole or not at all."""
         self._settle(is_saved=True)
         model, importance_type = self._select(start_iteration, num_iteration), self._importance(importance_type)
-        with model_output(locate(filename, self._params), self._origins, self._params) as path:
+        with model_output(locate(filename, self._state.params), self._state.origins, self._state.params) as path:
             write_model(model, path, importance_type)
         return self
 
@@ -196,7 +249,7 @@ class Booster(RoundMethods):
         """Replace the model with this one."""
         model = parse_model(model_str)
         self.free_dataset()
-        self._model, self._origins, self._predictor, self.best_iteration = model, NO_ORIGINS, None, -1
+        self._state.model, self._state.origins, self.best_iteration = model, NO_ORIGINS, -1
         return self
 
     def dump_model(
@@ -304,13 +357,12 @@ class Booster(RoundMethods):
 
     def reset_parameter(self, params: Mapping[str, Any]) -> Self:
         """Change parameters. From a callback, they apply to the rounds that follow."""
-        self._params = self._params.updated(params)
-        self.params.update(canonical_names(params))
+        self._state.update_params(params)
         return self
 
     def _importance(self, importance_type: str | None) -> str:
         if importance_type is None:
-            return "gain" if self._params.saved_feature_importance_type else "split"
+            return "gain" if self._state.params.saved_feature_importance_type else "split"
         return importance_type
 
     def _select(self, start_iteration: int, num_iteration: int | None) -> Model:
@@ -318,3 +370,34 @@ class Booster(RoundMethods):
         return self._model.select_rounds(
             start_iteration, self.best_iteration if num_iteration is None else num_iteration
         )
+
+    def _settle(self, is_saved: bool = False) -> None:
+        """Run the self-check on the latest rounds, before the model is used or changed.
+
+        A callback may use the model in every round, and is called again after a fault, so there only saving checks.
+        """
+        if self._stepper is not None:
+            self._stepper.settle()
+        elif is_saved and self._state.check_rounds is not None:
+            self._state.check_rounds()
+
+    def _training(self) -> "Stepper":
+        if self._stepper is None:
+            raise InputError(
+                "this Booster has no training data: make it with train_set=, or by train with "
+                "keep_training_booster=True. A callback finds the metrics in env.evaluation_result_list"
+            )
+        return self._stepper
+
+
+def booster_of(state: ModelState) -> Booster:
+    """Return a Booster that shares `state`, so that the trees which a session adds show at once."""
+    booster = Booster.__new__(Booster)
+    booster._adopt(state)
+    return booster
+
+
+def state_of(booster: Booster) -> ModelState:
+    """Return a Booster's model, parameters and origins, for the modules that are built on top of it."""
+    booster._settle()
+    return booster._state

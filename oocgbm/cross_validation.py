@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oocgbm.booster import Booster
+from oocgbm.booster import booster_of
 from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.callback import Callback, CVResult
 from oocgbm.cv_booster import CVBooster
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
+from oocgbm.datasets.access import open_dataset
 from oocgbm.datasets.dataset import Dataset, Subset
 from oocgbm.datasets.folds import make_folds
 from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import ParameterError
+from oocgbm.init_model import InputModel, with_input_model
 from oocgbm.params import Params
-from oocgbm.runs.input_model import InputModel, with_input_model
 from oocgbm.runs.loop import run_rounds
 from oocgbm.runs.opening import long_run, open_session
 from oocgbm.runs.session import Evaluation
@@ -74,23 +75,23 @@ def cv(
     with with_input_model(params, init_model) as params, long_run(params, client, [train_set]) as clock:
         with clock.timing("binning"):
             rows, _ = rows_of_run(train_set, params)
-            train_set._open(params)
+            open_dataset(train_set, params)
         splits = make_folds(train_set, fold_params, folds=folds, groups=groups, seed=operator.index(seed))
 
         @functools.cache
         def dataset_of(probe: Probe) -> Dataset:
-            return Subset(train_set, lambda: splits[probe.fold][probe.held_out])
+            return Subset(train_set, lambda: splits[probe.model][probe.held_out])
 
         with_training = eval_train_metric or params.is_provide_training_metric
         evaluation = _over_folds(len(splits), with_training, UserFunctions(dataset_of, objective, functions))
         with open_session(params, [rows], evaluation, clock, [Fold(*split) for split in splits]) as session:
             model = CVBooster()
-            model.boosters = list(session.boosters)
+            model.boosters = list(map(booster_of, session.models))
             outcome = run_rounds(session, model, callbacks or ())
 
     model.report, rounds = outcome.report, None
     if outcome.best_iteration:
-        model.best_iteration, rounds = outcome.best_iteration, outcome.best_iteration - session.setup.input_rounds
+        model.best_iteration, rounds = outcome.best_iteration, outcome.best_iteration - session.spec.input_rounds
         for booster in model.boosters:
             booster.best_iteration = outcome.best_iteration
     history: dict[str, Any] = {}
@@ -114,4 +115,4 @@ def _over_folds(folds: int, with_training: bool, functions: UserFunctions) -> Ev
         return results
 
     probes = [Probe(0, fold, name == "valid") for name in names for fold in range(folds)]
-    return Evaluation(names, probes, results_of, functions, Booster._from_model)
+    return Evaluation(names, probes, results_of, functions)

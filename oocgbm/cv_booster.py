@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Self
 
-from oocgbm.booster import Booster
+from oocgbm.booster import Booster, state_of
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import NO_ORIGINS, origins_of_files
@@ -33,7 +33,7 @@ class CVBooster:
             path = to_location(model_file)
             self._load(path.read_bytes(), str(path))
             for booster in self.boosters:
-                booster._origins = origins_of_files(path).replaceable()
+                state_of(booster).origins = origins_of_files(path).replaceable()
 
     def __getattr__(self, name: str) -> Callable[..., list[Any]]:
         if name.startswith("_") or not callable(getattr(Booster, name, None)):
@@ -59,8 +59,8 @@ class CVBooster:
         importance_type: str | None = None,
     ) -> Self:
         """Write what `model_to_string` gives. The file is replaced whole or not at all."""
-        origins = functools.reduce(operator.or_, (booster._origins for booster in self.boosters), NO_ORIGINS)
-        params = self.boosters[0]._params if self.boosters else Params.parse()
+        origins = functools.reduce(operator.or_, (state_of(booster).origins for booster in self.boosters), NO_ORIGINS)
+        params = state_of(self.boosters[0]).params if self.boosters else Params.parse()
         with model_output(locate(filename, params), origins, params) as path:
             path.write_text(self.model_to_string(num_iteration, start_iteration, importance_type), encoding="utf-8")
         return self

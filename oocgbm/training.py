@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oocgbm.booster import Booster
+from oocgbm.booster import Booster, booster_of
 from oocgbm.boosting.training_protocol import Probe, Scores
 from oocgbm.callback import Callback
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import ParameterError
+from oocgbm.init_model import InputModel, with_input_model
 from oocgbm.params import Params
 from oocgbm.runs.checkpoint import Results
-from oocgbm.runs.input_model import InputModel, with_input_model
 from oocgbm.runs.loop import run_rounds
 from oocgbm.runs.opening import long_run, open_session
 from oocgbm.runs.session import Evaluation
@@ -67,18 +67,19 @@ def train(
 
         datasets = [rows, *others]
         functions = UserFunctions(lambda probe: datasets[probe.validation], objective, metrics)
-        evaluation = Evaluation(list(named_sets), probes, results_of, functions, Booster._from_model)
+        evaluation = Evaluation(list(named_sets), probes, results_of, functions)
         with open_session(params, datasets, evaluation, clock) as session:
-            (booster,) = session.boosters
-            booster._train_data_name = next((name for name, data in named_sets.items() if data is train_set), None)
+            booster = booster_of(state := session.models[0])
+            for name in [name for name, data in named_sets.items() if data is train_set][:1]:
+                booster.set_train_data_name(name)
             booster.best_iteration, results, _, booster.report = run_rounds(session, booster, callbacks or ())
     for name, metric, value, *_ in results:
         booster.best_score[name][metric] = value
     if keep_training_booster:
         validation = {data: name for name, data in named_sets.items() if data is not train_set}
-        booster._stepper = Stepper(params, train_set, validation, objective, client)
+        booster._stepper = Stepper(state, params, train_set, validation, objective, client)
     elif booster.best_iteration > 0:
-        del booster._model.trees[booster.best_iteration * booster._model.trees_per_round :]
+        del state.model.trees[booster.best_iteration * state.model.trees_per_round :]
     return booster
 
 

@@ -48,6 +48,7 @@ MAY_IMPORT = {
     "__init__": ["sklearn", "plotting"],
     "cli": ["__init__", "inspection", "doctor"],
 }
+TRAINING = ("streaming", "trees", "objectives", "metrics", "scan", "modes", "planning", "boosting", "distributed")
 FOLDERS = {path.parent.name for path in (ROOT / "oocgbm").glob("*/__init__.py")}
 
 
@@ -151,6 +152,29 @@ def test_only_the_choice_of_device_and_the_doctor_name_a_gpu_back_end():
         if module.startswith("oocgbm.") and any(other.startswith("oocgbm_kernels.cuda") for other in found)
     }
     assert {module for module in naming if part_of(module) != "doctor"} == {"oocgbm.runtime.devices"}
+
+
+def names_in_training():
+    """Each name and attribute in the training folders, with its module and the function that it stands in."""
+    for folder in TRAINING:
+        for path in sorted((ROOT / "oocgbm" / folder).glob("*.py")):
+            tree = ast.parse(path.read_bytes())
+            functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+            inside = {node: function.name for function in functions for node in ast.walk(function)}
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Name | ast.Attribute):
+                    yield ast.unparse(node), f"{folder}.{path.stem}", inside.get(node)
+
+
+def test_training_takes_the_whole_parameters_only_to_narrow_them():
+    assert {function for name, _, function in names_in_training() if name == "Params"} == {"from_params"}
+
+
+def test_only_streaming_knows_the_packing_and_only_its_page_launches_kernels_on_bins():
+    names = list(names_in_training())
+    assert {module.split(".")[0] for name, module, _ in names if name in ("GROUP_BITS", "GROUP_BYTES")} == {"streaming"}
+    launches = tuple(f"kernels.{kernel}" for kernel in ("route_rows", "add_trees", "build_histograms", "copy_bits"))
+    assert {module for name, module, _ in names if name.endswith(launches)} == {"streaming.bins"}
 
 
 def test_the_architecture_page_has_the_same_table():

@@ -13,8 +13,10 @@ import pytest
 
 from lightgbm_models import awkward_table, model_text, train_lightgbm
 from oocgbm import Booster, CVBooster, InputError, ParameterError
+from oocgbm.booster import booster_of, state_of
 from oocgbm.model.text_reader import parse_model
 from oocgbm.params import Params
+from oocgbm.runs.model_state import ModelState
 
 TABLE, SIGNAL = awkward_table()
 
@@ -66,7 +68,7 @@ def test_batches_follow_the_prediction_parameters(pair):
 def test_sees_the_trees_that_training_appends(text):
     whole = parse_model(text)
     growing = whole.select_rounds(0, 1)
-    booster, theirs = Booster._from_model(growing, Params.parse()), lightgbm.Booster(model_str=text)
+    booster, theirs = booster_of(ModelState(growing, Params.parse())), lightgbm.Booster(model_str=text)
     for rounds in (1, 2):
         np.testing.assert_allclose(booster.predict(TABLE), theirs.predict(TABLE, num_iteration=rounds), 1e-12)
         growing.trees += whole.select_rounds(rounds, 1).trees
@@ -76,7 +78,7 @@ def test_reset_parameter_checks_before_it_changes(text):
     booster = Booster({"eta": 0.5, "num_leaves": 7}, model_str=text).reset_parameter({"shrinkage_rate": 0.25})
     with pytest.raises(ParameterError, match="learning_rate"):
         booster.reset_parameter({"learning_rate": -1})
-    assert (booster._params.learning_rate, booster._params.num_leaves) == (0.25, 7)
+    assert (state_of(booster).params.learning_rate, state_of(booster).params.num_leaves) == (0.25, 7)
     assert booster.params["learning_rate"] == 0.25
 
 

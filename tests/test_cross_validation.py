@@ -191,3 +191,12 @@ def test_a_bad_label_is_named(label):
     y[123] = label
     with pytest.raises(InputError, match="row 123"):
         oocgbm.cv(params, oocgbm.Dataset(X, y), 1)
+
+
+def test_resetting_the_parameters_of_one_fold_alone_is_refused():
+    def reset_second_fold(env):
+        env.model.boosters[1].reset_parameter({"learning_rate": 0.5})
+
+    data = oocgbm.Dataset(np.arange(200.0)[:, None], np.arange(200.0))
+    with pytest.raises(oocgbm.ParameterError, match="call reset_parameter on the whole CVBooster"):
+        oocgbm.cv({"verbosity": -1}, data, 2, nfold=2, callbacks=[reset_second_fold])

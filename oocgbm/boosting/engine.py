@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from oocgbm.boosting.lambdarank_rows import Lambdarank
-from oocgbm.boosting.model_spec import Setup
+from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.modes.look_ahead import LookAhead
-from oocgbm.modes.plain import Growth
+from oocgbm.modes.plain import Mode
 from oocgbm.modes.working_features import WorkingFeatures
 from oocgbm.modes.working_rows import WorkingRows
 from oocgbm.modes.working_sets import WorkingSets
-from oocgbm.objectives.losses import Losses, bind_losses
 from oocgbm.planning.design import Design
-from oocgbm.runtime.resources import scratch_folder, thread_count
+from oocgbm.runtime.resources import Resources, scratch_folder, thread_count
 from oocgbm.runtime.team import Share
-from oocgbm.scan.row_tables import ScoredRows, TrainingRows
+from oocgbm.scan.losses import ModelLoss
+from oocgbm.scan.row_tables import CoupledLoss, ScoredRows, TrainingRows
 from oocgbm.scan.scanner import Scanner, Workspace
 from oocgbm.streaming.bins import Bins
 from oocgbm.streaming.copied_bins import CopiedBins
@@ -28,7 +28,6 @@ from oocgbm.streaming.row_state import Memory
 from oocgbm.streaming.spill import SpillFile
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
-from oocgbm.training_data.sets import LabelledRows
 from oocgbm_kernels import Device
 from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import CELL_BYTES, LANES, MAX_BUCKETS
@@ -39,49 +38,54 @@ class Engine:
     training: TrainingRows
     others: list[ScoredRows]
     """The other tables that have bins in a store: first the validation sets."""
-    growth: Growth
+    mode: Mode
     trees_at_once: int
 
 
 @contextlib.contextmanager
 def open_engine(
-    setup: Setup, share: Share, design: Design, caches: Sequence[TileCache], traffic: Traffic
+    spec: RunSpec, resources: Resources, share: Share, design: Design, caches: Sequence[TileCache], traffic: Traffic
 ) -> Iterator[Engine]:
     """There is a cache for each table of the plan that has bins in a store. Their device must be active."""
-    params, plan = setup.params, design.plan
+    plan, threads = design.plan, thread_count(resources)
     device = caches[0].device
     for cache, table in zip(caches, plan.tables, strict=False):
         cache.adopt(table)
     if design.slots:
         design.slots.clear()  # An engine before this one may have filled them.
     device.reset_peak()
-    direct = reads_directly(params.direct_io, sum(table.shape.stored_bytes for table in plan.tables))
+    direct = reads_directly(resources.direct_io, sum(table.shape.stored_bytes for table in plan.tables))
     with (
         contextlib.closing(StripReader(device, plan, direct, traffic)) as reader,
-        contextlib.closing(SpillFile(device, scratch_folder(params), plan.piece_bytes, traffic)) as spill,
+        contextlib.closing(SpillFile(device, scratch_folder(resources), plan.piece_bytes, traffic)) as spill,
     ):
         try:
             workspace = _new_workspace(device, plan)
             memory = Memory(device, spill, traffic, plan.piece_bytes, workspace.histograms.reshape(-1).view(np.uint8))
             pager = Pager(device, plan, reader, traffic)
             parts = [(cache.plan, memory, cache.store.features, StoredBins(cache, pager)) for cache in caches]
-            training = TrainingRows(*parts[0], _losses(setup, device), share)
+            training = TrainingRows(*parts[0], _losses(spec, device), share, _coupled_loss(spec, threads))
             others = [ScoredRows(*part) for part in parts[1:]]
-            growth = _Assembly(setup, design, training, memory, workspace).growth()
+            mode = _Assembly(spec, design, training, memory, workspace, threads).mode()
             for cache in caches:
                 cache.load(reader, traffic)
-            _load_targets(training, setup.sets[0])
-            yield Engine(training, others, growth, plan.trees_at_once)
+            _load_targets(training, spec)
+            yield Engine(training, others, mode, plan.trees_at_once)
         finally:
             # Copies that are still under way must not outlive their pinned buffers.
             device.synchronize()
 
 
-def _losses(setup: Setup, device: Device) -> Losses:
-    params, (_, targets, selections, queries) = setup.params, setup.sets[0]
-    ranking = Lambdarank(params, targets, queries, selections) if queries and params.objective == "lambdarank" else None
-    fixed_scores = [learner.initial_scores for learner in setup.new_learners() if learner.is_forest]
-    return bind_losses(setup.objective, setup.baselines, device, fixed_scores, ranking)
+def _losses(spec: RunSpec, device: Device) -> list[ModelLoss]:
+    return [
+        ModelLoss.on_device(device, model.trees, model.objective, model.baseline, strategy.fixed_scores)
+        for model, strategy in zip(spec.models, spec.new_strategies(), strict=True)
+    ]
+
+
+def _coupled_loss(spec: RunSpec, threads: int) -> CoupledLoss | None:
+    queries = spec.data.sets[0].queries
+    return Lambdarank(spec.models, queries, threads) if queries and spec.models[0].objective.needs_queries else None
 
 
 def _new_workspace(device: Device, plan: Plan) -> Workspace:
@@ -93,48 +97,49 @@ def _new_workspace(device: Device, plan: Plan) -> Workspace:
     return Workspace(histograms, device.kernels.new_row_lists(listed, buckets))
 
 
-def _load_targets(rows: TrainingRows, source: LabelledRows) -> None:
-    rows.fill("labels", [source.targets.labels])
-    if source.targets.weights:
-        rows.fill("weights", [source.targets.weights])
+def _load_targets(rows: TrainingRows, spec: RunSpec) -> None:
+    rows.fill("labels", [targets.labels for targets in spec.targets])
+    if "weights" in rows.state:
+        rows.fill("weights", [own.weights or (lambda start, stop: np.ones(stop - start)) for own in spec.targets])
     if "selected" in rows.state:
-        rows.fill("selected", [selection.mask for selection in source.selections])
+        rows.fill("selected", [model.rows.mask for model in spec.models])
 
 
 class _Assembly:
-    def __init__(self, setup: Setup, design: Design, rows: TrainingRows, memory: Memory, workspace: Workspace) -> None:
-        self._params, self._source, self._design, self._plan = setup.params, setup.sets[0], design, design.plan
+    def __init__(
+        self, spec: RunSpec, design: Design, rows: TrainingRows, memory: Memory, workspace: Workspace, threads: int
+    ) -> None:
+        self._spec, self._design, self._plan = spec, design, design.plan
         self._rows, self._memory, self._workspace = rows, memory, workspace
-        self._threads = thread_count(setup.params)
-        self._usable, self._folds = setup.usable_features(), len(self._source.selections)
+        self._usable, self._threads = spec.usable_features, threads
 
-    def growth(self) -> Growth:
+    def mode(self) -> Mode:
         plan, slots = self._plan, self._design.slots
         if plan.job.scans_rarely:
             return self._working_sets()
         plain = self._store_scanner(plan.job.leaves)
         if slots is None:
-            return Growth(plain, self._usable, self._folds)
+            return Mode(plain, self._usable)
         copied = CopiedBins(slots.places, plan.tables[0], self._memory)
         guesser = self._scanner(self._rows, copied, slots.layout(), plan.job.leaves)
         surveyor = self._store_scanner(plan.job.survey_slots)
-        always = bool(self._params.look_ahead)
-        return LookAhead(plain, surveyor, guesser, copied, slots, self._usable, self._folds, always)
+        always = bool(self._spec.choice.look_ahead)
+        return LookAhead(plain, surveyor, guesser, copied, slots, self._usable, always)
 
     def _working_sets(self) -> WorkingSets:
-        design, plan, source, rows, slots = self._design, self._plan, self._source, self._rows, self._design.slots
+        design, plan, rows, slots = self._design, self._plan, self._rows, self._design.slots
         table = plan.tables[-1 if design.samples_rows else 0]
         copied = CopiedBins(slots.places if slots else rows.bins.places, table, self._memory)
         features = sample = None
         if slots and design.sizes.features:
             surveyor = self._store_scanner(plan.job.survey_slots)
-            sizes = (design.sizes.features, self._folds, plan.job.survey_slots // 2)
-            features = WorkingFeatures(surveyor, self._usable, *sizes), slots
+            features = WorkingFeatures(surveyor, self._usable, design.sizes.features, plan.job.survey_slots // 2), slots
         if design.samples_rows and design.sizes.rows:
-            rows = TrainingRows(table, self._memory, rows.features, copied, rows.losses, rows.share)
-            sample = WorkingRows(self._rows, rows, source.targets, source.selections, design.sizes.rows, self._threads)
+            rows = TrainingRows(table, self._memory, rows.features, copied, rows.losses, rows.share, rows.coupled)
+            selections = [model.rows for model in self._spec.models]
+            sample = WorkingRows(self._rows, rows, self._spec.targets, selections, design.sizes.rows, self._threads)
         scanner = self._scanner(rows, copied, slots.layout() if slots else design.layout, plan.job.leaves)
-        return WorkingSets(scanner, copied, self._rows, self._usable, self._folds, features, sample)
+        return WorkingSets(scanner, copied, self._rows, self._usable, features, sample)
 
     def _store_scanner(self, slots_per_tree: int) -> Scanner:
         return self._scanner(self._rows, self._rows.bins, self._design.layout, slots_per_tree, self._memory.traffic)

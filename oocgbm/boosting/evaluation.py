@@ -10,11 +10,8 @@ from oocgbm.metrics.evaluate import evaluate_metrics
 from oocgbm.metrics.ranking import ranking_metric
 from oocgbm.metrics.row_sums import ScoreBatch
 from oocgbm.metrics.settings import MetricSettings
-from oocgbm.params import Params
-from oocgbm.runtime.resources import thread_count
 from oocgbm.runtime.team import Team
 from oocgbm.scan.row_tables import ScoredRows
-from oocgbm.selection import RowSelection
 from oocgbm.training_data.sets import LabelledRows, missing_queries
 from oocgbm.training_data.targets import Pieces
 
@@ -23,26 +20,26 @@ class ProbedRows(NamedTuple):
     rows: ScoredRows
     lines: range
     own: range
-    """The rows that this member of the team evaluates."""
+    """The rows that this worker of the team evaluates."""
     source: LabelledRows
-    selection: RowSelection
     divisor: int
     """The rounds of a random forest, and otherwise 1."""
 
-    def evaluate(self, params: Params, memory: int, team: Team) -> Scores:
-        (_, targets, _, queries), threads = self.source, thread_count(params)
-        settings = MetricSettings.from_params(params)
+    def evaluate(self, settings: MetricSettings, memory: int, threads: int, team: Team) -> Scores:
+        targets, queries = self.source.targets, self.source.queries
 
         def ranked(name: str) -> Scores:
             if queries is None:
                 raise missing_queries(targets.name, f"metric={name}")
             scores = self._pieces()
-            return ranking_metric(settings, name, targets, queries, self.selection, scores, team=team, threads=threads)
+            return ranking_metric(
+                settings, name, targets, queries, self.source.rows, scores, team=team, threads=threads
+            )
 
         return evaluate_metrics(settings, self._batches, memory=memory, threads=threads, team=team, ranked=ranked)
 
     def whole_scores(self) -> np.ndarray:
-        selection = self.selection
+        selection = self.source.rows
         whole = np.empty(
             (len(self.lines), selection.count_before(self.own.stop) - selection.count_before(self.own.start))
         )
@@ -58,7 +55,7 @@ class ProbedRows(NamedTuple):
 
     def _selected(self) -> Iterator[tuple[range, np.ndarray, np.ndarray]]:
         for rows, scores in self._pieces():
-            selected = self.selection.mask(rows.start, rows.stop)
+            selected = self.source.rows.mask(rows.start, rows.stop)
             if selected.any():
                 yield rows, selected, scores if selected.all() else np.compress(selected, scores, axis=1)
 

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from oocgbm.boosting.model_spec import ModelSpec
 from oocgbm.objectives.lambdarank import lambdarank_gradients, rank_rules
-from oocgbm.objectives.objective import Objective
-from oocgbm.params import Params
-from oocgbm.runtime.resources import thread_count
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.queries import Queries
-from oocgbm.training_data.targets import Pieces, Targets, cut_into_pieces
+from oocgbm.training_data.targets import Pieces, cut_into_pieces
 from oocgbm_kernels.records import MOST_RANKED_ROWS
 
 # Rows times top rows: a launch stays well under 100 ms on a small card.
@@ -24,23 +22,20 @@ _MOST_RUNS = 16
 
 @dataclass(frozen=True)
 class Lambdarank:
-    params: Params
-    targets: Targets
+    """The `CoupledLoss` of `objective=lambdarank`."""
+
+    models: Sequence[ModelSpec]
     queries: Queries
-    selections: Sequence[RowSelection]
+    threads: int
 
-    def __call__(self, rows: TrainingRows) -> None:
-        rows.set_gradients(self._of_fold(rows, fold) for fold in range(rows.folds))
-
-    def _of_fold(self, rows: TrainingRows, fold: int) -> Pieces:
-        """Does the device's part at once, and returns the host's."""
-        device, selection, line = rows.device, self.selections[fold], rows.trees_of(fold)
-        ranking = Objective.from_params(self.params).ranking
+    def gradients(self, rows: TrainingRows, model: int) -> Pieces:
+        device, spec = rows.device, self.models[model]
+        selection, line, ranking = spec.rows, spec.trees, spec.objective.ranking
         rules = rank_rules(ranking, MOST_RANKED_ROWS)
         rules = rules._replace(gains=device.put(rules.gains), discounts=device.put(rules.discounts))
         left: dict[int, list[range]] = {}
         for span, span_rows in enumerate(rows.plan.spans):
-            inputs = (rows.inputs(span, fold), rows.line("selected", span, fold))
+            inputs = (rows.inputs(span, model), rows.line("selected", span, model))
             device.clear(gradients := rows.state["gradients"].blank(span, line))
             for bounds, is_plain in self._runs(span_rows, selection, rules.top):
                 if is_plain:
@@ -48,9 +43,10 @@ class Lambdarank:
                 else:
                     left.setdefault(span, []).append(range(bounds[0], bounds[-1]))
             rows.state["gradients"].save(span, line)
-        scores, threads = _scores_on_host(rows, fold, left), thread_count(self.params)
-        team = rows.share.with_other_rows
-        return lambdarank_gradients(ranking, self.targets, self.queries, selection, scores, team=team, threads=threads)
+        scores, team = _scores_on_host(rows, model, left), rows.share.with_other_rows
+        return lambdarank_gradients(
+            ranking, spec.targets, self.queries, selection, scores, team=team, threads=self.threads
+        )
 
     def _runs(self, span: range, selection: RowSelection, top: int) -> Iterator[tuple[np.ndarray, bool]]:
         """The bounds of runs of queries within the span. A plain one is short, whole, and all selected or none."""
@@ -70,9 +66,9 @@ class Lambdarank:
             start = int(bounds[-1])
 
 
-def _scores_on_host(rows: TrainingRows, fold: int, stretches: dict[int, list[range]]) -> Pieces:
+def _scores_on_host(rows: TrainingRows, model: int, stretches: dict[int, list[range]]) -> Pieces:
     for span, own in stretches.items():
-        scores, first = rows.state["scores"].load(span, rows.trees_of(fold)), rows.plan.spans[span].start
+        scores, first = rows.state["scores"].load(span, rows.trees_of(model)), rows.plan.spans[span].start
         for piece in itertools.chain.from_iterable(map(cut_into_pieces, own)):
             values = rows.device.get(scores[:, piece.start - first : piece.stop - first])
-            yield piece, np.zeros_like(values) if rows.losses.fixed_scores else values
+            yield piece, values if rows.losses[model].fixed_scores is None else np.zeros_like(values)

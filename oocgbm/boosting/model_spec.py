@@ -1,98 +1,78 @@
-"""What a run trains."""
+"""What a run trains: a list of models that share one store, and so share each scan of it."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from oocgbm.boosting.strategies import Learner
-from oocgbm.model import Model, Tree
-from oocgbm.model.column_record import ColumnRecord
+from oocgbm.boosting.strategies import Strategy
+from oocgbm.metrics.settings import MetricSettings
+from oocgbm.model import Tree
 from oocgbm.objectives.baseline import Baseline
 from oocgbm.objectives.objective import Objective
-from oocgbm.params import Params
-from oocgbm.params.kinds import NO_LABEL
-from oocgbm.params.recorded import COLUMN_NAMES, recorded_binning, recorded_lists
-from oocgbm.planning.design import Table, WorkingSizes
+from oocgbm.planning.workload import ModeChoice, ModelShape, Table, Workload
 from oocgbm.selection import RowSelection
-from oocgbm.training_data.sets import LabelledRows
-from oocgbm.training_data.targets import Renumbering
-from oocgbm.trees.sampling import draws_at_random, usable_features
-from oocgbm_storage import Store
+from oocgbm.training_data.sets import TrainingData
+from oocgbm.training_data.targets import Targets
+from oocgbm.trees.node_rules import Constraints
+from oocgbm.trees.settings import TreeSettings
 
 
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    params: Params
-    sets: Sequence[LabelledRows]
-    """The training data, and then the validation sets."""
-    held_out: Sequence[RowSelection]
-    """Of each fold; empty without cross-validation."""
-    ignored: np.ndarray
-    """The features that `ignore_column` leaves out."""
-    label_index: int
-    label_classes: Sequence[str]
-    input_trees: list[Tree]
-    baselines: Sequence[Baseline]
-    """For each fold. The averages are zeros where the scores start from something else."""
-    renumberings: Sequence[Renumbering | None] = ()
-    """For each set, what made its labels from the Dataset's, if they differ."""
+@dataclass(frozen=True)
+class ModelSpec:
+    """One model of a run. `train` has one, and `cv` has one for each fold."""
 
-    @property
-    def store(self) -> Store:
-        return self.sets[0].store
+    objective: Objective
+    metrics: MetricSettings
+    settings: TreeSettings
+    """The settings that the run starts with, and that its memory is planned for."""
+    strategy: type[Strategy]
+    targets: Targets
+    rows: RowSelection
+    """The rows of the store that the model trains on."""
+    held_out: RowSelection | None
+    baseline: Baseline
+    initial_scores: list[float]
+    """For each class, the score that the first tree starts from."""
+    trees: range
+    """The model's trees among those of a round: one for each class."""
 
-    @property
-    def objective(self) -> Objective:
-        return Objective.from_params(self.params)
+
+@dataclass(frozen=True)
+class RunSpec:
+    """A run's data and models, checked, before anything is planned or allocated. Workers get a copy of it."""
+
+    data: TrainingData
+    models: Sequence[ModelSpec]
+    usable_features: np.ndarray
+    """The features that trees may split on."""
+    constraints: Constraints
+    choice: ModeChoice
+    rounds: int
+    input_trees: Sequence[Tree] = ()
+    """The trees of `input_model`, which every model continues."""
 
     @property
     def input_rounds(self) -> int:
-        return len(self.input_trees) // self.params.num_class
+        return len(self.input_trees) // len(self.models[0].trees)
 
-    def tables(self) -> list[Table]:
-        training = Table(self.store, [*self.sets[0].selections, *self.held_out])
-        return [training, *(Table(rows.store, rows.selections) for rows in self.sets[1:])]
+    @property
+    def targets(self) -> list[Targets]:
+        """The training targets of each model, or just one if all the models have the same."""
+        targets = [model.targets for model in self.models]
+        return targets[:1] if all(own is targets[0] for own in targets) else targets
 
-    def usable_features(self) -> np.ndarray:
-        return np.setdiff1d(usable_features(self.params, self.store), self.ignored, assume_unique=True)
+    def workload(self) -> Workload:
+        tables = [Table(rows.store, self.data.selections(number)) for number, rows in enumerate(self.data.sets)]
+        shapes = [ModelShape(model.rows.count, len(model.trees), model.settings) for model in self.models]
+        is_weighted = any(targets.weights for targets in self.targets)
+        return Workload(tables, shapes, len(self.targets), is_weighted, self.constraints, self.choice, self.rounds)
 
-    def new_learners(self) -> list[Learner]:
-        from_average, is_forest = self.params.boost_from_average, self.params.boosting == "rf"
-        kind = (not self.input_trees, is_forest, draws_at_random(self.params) and len(self.usable_features()) > 0)
-        return [
-            Learner(scores, scores if from_average else [0.0] * len(scores), *kind) for scores, *_ in self.baselines
-        ]
-
-    def model_parameters(self, decided: Mapping[str, Any]) -> dict[str, str]:
-        return self.params.updated(recorded_binning(self.store) | dict(decided)).for_model()
-
-    def new_model(self, fold: int, sizes: WorkingSizes) -> Model:
-        """Without trees."""
-        decided = {"working_set_features": sizes.features, "working_set_rows": sizes.rows and sizes.rows[fold]}
-        settings: dict[str, Any] = {name: size for name, size in decided.items() if size}
-        if lists := recorded_lists(self.store):
-            # The frame may have overruled the parameter, by which a reader tells whose the lists are.
-            settings["categorical_feature"] = np.flatnonzero(self.store.features.categorical).tolist()
-        has_kept_label = self.params.label_column not in ("", NO_LABEL, self.store.binning.get("label_column"))
-        model = Model.for_features(
-            self.store.features,
-            objective=self.objective.text,
-            num_class=self.params.num_class,
-            parameters=self.model_parameters(settings),
-            label_index=self.label_index,
-            label_classes=self.label_classes,
-            text_options=self.store.binning.get("text"),
-            column_record=ColumnRecord.of_run(self.store, self.label_index if has_kept_label else None),
-            frame_lists=lists,
-            column_names=self.store.binning.get(COLUMN_NAMES, ()),
-            # The trees of input_model may still need the categories of a feature that new trees leave out.
-            ignored=np.setdiff1d(
-                self.ignored, [feature for tree in self.input_trees for feature in tree.split_feature]
-            ),
-        )
-        directions = self.params.monotone_constraints
-        model.monotone_constraints = " ".join(map(str, directions)) if any(directions) else ""
-        model.average_output = self.params.boosting == "rf"
-        return model
+    def new_strategies(self) -> list[Strategy]:
+        """Return a strategy for each model, as it stands before the run's first round."""
+        strategies = []
+        for model in self.models:
+            draws = model.settings.sampling.is_random or self.choice.has_working_set
+            is_empty, is_random = not self.input_trees, draws and len(self.usable_features) > 0
+            strategies.append(model.strategy(list(model.baseline.averages), model.initial_scores, is_empty, is_random))
+        return strategies

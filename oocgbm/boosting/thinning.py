@@ -1,53 +1,57 @@
 """Draws of rows that look at the rows: GOSS at their gradients, and balanced bagging at their labels."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from oocgbm.objectives.quantiles import locate
-from oocgbm.params import Params
 from oocgbm.scan.row_tables import TrainingRows
-from oocgbm.trees.sampling import bag_key, is_balanced
+from oocgbm.trees.sampling import Sampling
+from oocgbm.trees.settings import TreeSettings
 from oocgbm_kernels.records import Buffer, Thinning
 
 
-def thin_rows(params: Params, rows: TrainingRows, round_index: int) -> bool:
-    """Drops rows from the current gradients, if the parameters say so. Returns whether they do."""
-    if is_balanced(params):
-        negative, positive = (
-            int(share * 2**32) for share in (params.neg_bagging_fraction, params.pos_bagging_fraction)
-        )
-        rules = [Thinning(negative, positive, math.inf, 1.0)] * rows.folds
-    # As in LightGBM, the first rounds take every row.
-    elif params.data_sample_strategy == "goss" and round_index + 1 > 1 / params.learning_rate:
-        rules = [_by_gradient(params, rows, fold) for fold in range(rows.folds)]
-    else:
-        return False
-    key = bag_key(params, round_index)
+def thin_rows(rows: TrainingRows, settings: Sequence[TreeSettings], round_index: int) -> None:
+    """Drop rows from the current gradients of each model whose settings say so."""
+    rules = [_rule(rows, model, own, round_index) for model, own in enumerate(settings)]
 
     def thin(span: int) -> None:
-        gradients, labels = rows.state["gradients"].edit(span), rows.state["labels"].load(span)[0]
-        for fold, rule in enumerate(rules):
-            own = rows.trees_of(fold)
-            rows.device.kernels.thin_rows(gradients[own.start : own.stop], labels, rows.numbers(span), key, rule)
+        gradients, labels = rows.state["gradients"].edit(span), rows.state["labels"].load(span)
+        for model, rule in enumerate(rules):
+            if rule:
+                trees, key = rows.trees_of(model), settings[model].sampling.bag_key(round_index)
+                own = gradients[trees.start : trees.stop], labels[model % len(labels)]
+                rows.device.kernels.thin_rows(*own, rows.numbers(span), key, rule)
 
-    rows.update_gradients(thin)
-    return True
+    if any(rules):
+        rows.update_gradients(thin)
 
 
-def _by_gradient(params: Params, rows: TrainingRows, fold: int) -> Thinning:
+def _rule(rows: TrainingRows, model: int, settings: TreeSettings, round_index: int) -> Thinning | None:
+    sampling = settings.sampling
+    if sampling.class_fractions:
+        negative, positive = (int(share * 2**32) for share in sampling.class_fractions)
+        return Thinning(negative, positive, math.inf, 1.0)
+    # As in LightGBM, the first rounds of GOSS take every row.
+    if sampling.data_sample_strategy == "goss" and round_index + 1 > 1 / settings.learning_rate:
+        return _by_gradient(sampling, rows, model)
+    return None
+
+
+def _by_gradient(sampling: Sampling, rows: TrainingRows, model: int) -> Thinning:
     """The rows that are drawn from those with small gradients stand for them all."""
 
     def count(ranges: Buffer, table: Buffer) -> None:
         for span in rows.spans:
-            gradients = rows.state["gradients"].load(span, rows.trees_of(fold))
-            rows.device.kernels.count_sizes(gradients, rows.line("selected", span, fold), ranges, table)
+            gradients = rows.state["gradients"].load(span, rows.trees_of(model))
+            rows.device.kernels.count_sizes(gradients, rows.line("selected", span, model), ranges, table)
 
     def small_rows(total: np.ndarray) -> np.ndarray:
-        return total - np.maximum((total * params.top_rate).astype(np.int64), 1)
+        return total - np.maximum((total * sampling.top_rate).astype(np.int64), 1)
 
     found = locate(rows.device, count, 1, small_rows, rows.share.with_other_rows)
     small = max(int(small_rows(found.total)[0]), 1)
-    drawn = min(max(int(found.total[0] * params.other_rate), 1), small)
+    drawn = min(max(int(found.total[0] * sampling.other_rate), 1), small)
     threshold = (drawn << 32) // small
     return Thinning(threshold, threshold, float(found.value[0]), small / drawn)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,19 +10,18 @@ import numpy as np
 
 from oocgbm.boosting.engine import Engine, open_engine
 from oocgbm.boosting.evaluation import ProbedRows
-from oocgbm.boosting.model_spec import Setup
+from oocgbm.boosting.model_spec import ModelSpec, RunSpec
 from oocgbm.boosting.renewal import leaf_quantiles
-from oocgbm.boosting.replay import replay_learners, share_scores
+from oocgbm.boosting.replay import replay_rounds, share_scores
 from oocgbm.boosting.strategies import take_round
 from oocgbm.boosting.thinning import thin_rows
 from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
 from oocgbm.model import Tree
-from oocgbm.modes.plain import GrowthState
-from oocgbm.params import Params
+from oocgbm.modes.plain import ModeState
 from oocgbm.planning.budgets import find_budgets
-from oocgbm.planning.design import WorkingSizes, design_in_team, most_leaves, tables_of_share
+from oocgbm.planning.design import WorkingSizes, design_in_team
 from oocgbm.planning.estimate import Expectation, expect
-from oocgbm.runtime.resources import thread_count
+from oocgbm.runtime.resources import Resources, thread_count
 from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees
 from oocgbm.scan.row_tables import TrainingRows
@@ -30,14 +29,14 @@ from oocgbm.selection import RowSelection
 from oocgbm.streaming.plan import Budgets, Tier
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
-from oocgbm.training_data.targets import Pieces, Targets, cut_into_pieces
-from oocgbm.trees.batch import Batch
+from oocgbm.training_data.sets import LabelledRows
+from oocgbm.training_data.targets import ColumnReader, Pieces, Targets, cut_into_pieces
+from oocgbm.trees.batch import TreeBatch, TreeSpec
 from oocgbm.trees.export import export_tree
 from oocgbm.trees.fixed_point import choose_scales
-from oocgbm.trees.node_rules import Constraints, NodeRules
+from oocgbm.trees.node_rules import NodeRules
 from oocgbm.trees.nodes import GrownTree, Round
-from oocgbm.trees.sampling import bag_of_round, features_of_tree
-from oocgbm_kernels.rules import EPSILON, SplitRules
+from oocgbm.trees.settings import TreeSettings
 
 # After running out of GPU memory, the next plan gets at most this share of what the last one held.
 _SHARE_AFTER_SHORTAGE = 0.8
@@ -45,32 +44,13 @@ _SHARE_AFTER_SHORTAGE = 0.8
 _CHECK_RATES = {True: 5e9, False: 50e9}
 
 
-def split_rules(params: Params) -> SplitRules:
-    return SplitRules(
-        lambda_l1=float(params.lambda_l1),
-        lambda_l2=float(params.lambda_l2),
-        max_delta_step=float(params.max_delta_step),
-        path_smooth=float(params.path_smooth) if params.path_smooth > EPSILON else 0.0,
-        min_gain=float(params.min_gain_to_split),
-        min_hessian=float(params.min_sum_hessian_in_leaf),
-        min_rows=params.min_data_in_leaf,
-        cat_l2=float(params.cat_l2),
-        cat_smooth=float(params.cat_smooth),
-        most_left_categories=params.max_cat_threshold,
-        most_one_hot_bins=params.max_cat_to_onehot,
-        min_group_rows=params.min_data_per_group,
-        is_monotone=int(any(params.monotone_constraints)),
-    )
-
-
 class Trainer:
-    """`training_protocol.Training` says what each method does."""
+    """Trains a run's models on one device. `training_protocol.Training` says what each method does."""
 
-    def __init__(self, setup: Setup, caches: Sequence[TileCache]) -> None:
-        """There is a cache for each of the setup's sets."""
-        self._setup, self._caches, self._device = setup, caches, caches[0].device
+    def __init__(self, spec: RunSpec, resources: Resources, caches: Sequence[TileCache]) -> None:
+        """There is a cache for each of the run's data sets."""
+        self._spec, self._resources, self._caches, self._device = spec, resources, caches, caches[0].device
         self.name, self.activate, self.reselecting = self._device.name, self._device.activate, self._device.reselecting
-        self._constraints = Constraints(setup.params, setup.store.features)
         self._traffic, self._peak_bytes = Traffic(), 0
         self._stack = contextlib.ExitStack()
         self._running: Engine | None = None
@@ -78,40 +58,39 @@ class Trainer:
         self.take_share(Share(), has_earlier_trees=False)
 
     def take_share(self, share: Share, has_earlier_trees: bool) -> None:
-        """For the plans that follow."""
-        self._share, self._tables = share, tables_of_share(self._setup.tables(), share, has_earlier_trees)
+        """Make the plans that follow cover only this worker's share of the run."""
+        self._share, self._workload = share, self._spec.workload().of_share(share, has_earlier_trees)
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
-        params, training = self._setup.params, self._setup.sets[0]
         TileCache.empty_idle()
         if is_short_of_memory:
             self._most_gpu_bytes = int(_SHARE_AFTER_SHORTAGE * self._budgets.device_bytes)
-        budgets = find_budgets(params, self._device, self._caches)
+        budgets = find_budgets(self._resources, self._device, self._caches)
         if budgets.gpu_bytes and self._most_gpu_bytes:
             budgets = dataclasses.replace(budgets, gpu_bytes=min(budgets.gpu_bytes, self._most_gpu_bytes))
-        shape = (self._tables, len(training.selections), training.targets.weights is not None)
-        self._design = design_in_team(self._share, params, *shape, budgets, sizes)
+        self._design = design_in_team(self._share, self._workload, budgets, sizes)
         self._budgets: Budgets = budgets
         return self._design.sizes
 
     def expect(self, rounds: int) -> list[Expectation]:
-        return [expect(self._setup.params, self._design, self._budgets, self._caches, rounds)]
+        return [expect(self._resources, self._design, self._budgets, self._caches, rounds)]
 
-    def start(self, rounds: Sequence[list[Tree]], growth: GrowthState) -> None:
-        setup, sets = self._setup, len(self._setup.sets)
-        caches = [*self._caches, *(TileCache(table.store, self._device) for table in self._tables[sets:])]
-        engine = self._stack.enter_context(open_engine(setup, self._share, self._design, caches, self._traffic))
-        self._learners, self._round = setup.new_learners(), len(rounds)
-        earlier = replay_learners(setup, self._learners, rounds, growth)
-        starts = [(score, line) for learner in self._learners for line, score in enumerate(learner.starting_scores)]
-        for rows, source in zip((engine.training, *engine.others), [*setup.sets, setup.sets[0]], strict=False):
-            rows.fill("scores", [partial(_initial_scores, source.targets, *start) for start in starts])
+    def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:
+        spec, sets = self._spec, self._spec.data.sets
+        scoring_tables = self._workload.tables[len(sets) :]  # See `Workload.of_share`.
+        caches = [*self._caches, *(TileCache(table.store, self._device) for table in scoring_tables)]
+        opening = open_engine(spec, self._resources, self._share, self._design, caches, self._traffic)
+        engine = self._stack.enter_context(opening)
+        self._strategies, self._round = spec.new_strategies(), len(rounds)
+        earlier = replay_rounds(spec, self._strategies, rounds, mode_state)
+        for rows, number in zip((engine.training, *engine.others), [*range(len(sets)), 0], strict=False):
+            rows.fill("scores", list(self._starting_scores(number)))
         for rows in engine.others:
             rows.add_trees(earlier.trees_before(earlier.rounds))
-        if len(self._tables) > sets:
+        if scoring_tables:
             share_scores(self._share.team, engine.others.pop(), self._own_rows(0), engine.training)
             earlier = earlier._replace(trees=lambda rounds: [], input_trees=[])
-        engine.growth.start(earlier)
+        engine.mode.start(earlier)
         self._running = engine
 
     @property
@@ -122,47 +101,47 @@ class Trainer:
         self._running, self._peak_bytes = None, self.report()["peak_gpu_bytes"]
         self._stack.close()
 
-    def boost(self, params: Params, gradients: Sequence[np.ndarray] = ()) -> Boosted:
-        growth, classes, training = self._engine.growth, params.num_class, self._engine.training
+    def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
+        mode, training, models = self._engine.mode, self._engine.training, self._spec.models
         if gradients:
-            selections = self._setup.sets[0].selections
-            training.set_gradients(_spread(*pair, training) for pair in zip(gradients, selections, strict=True))
-        growth.begin_round(params, self._round, partial(self._batches, params, False))
-        is_thinned = thin_rows(params, growth.scanner.rows, self._model_round)
+            pairs = zip(gradients, models, strict=True)
+            training.set_gradients(_spread(own, model.rows, training) for own, model in pairs)
+        mode.begin_round(settings[0].sampling, self._round, partial(self._batches, settings))
+        thin_rows(mode.scanner.rows, settings, self._model_round)
         features = [
-            features_of_tree(params, candidates, self._model_round * classes + index)
-            for candidates in growth.candidates
-            for index in range(classes)
+            own.sampling.features_of_tree(candidates, number)
+            for model, own, candidates in zip(models, settings, mode.candidates, strict=True)
+            for number in self._tree_numbers(model)
         ]
         grown: list[GrownTree] = []
         trees: list[Tree] = []
-        for batch in self._batches(params, is_thinned, growth.scanner.rows, features):
-            grown += (new := growth.grow(batch))
-            trees += self._export(new, batch, params)
+        for batch in self._batches(settings, mode.scanner.rows, features):
+            grown += (new := mode.grow(batch))
+            trees += self._export(new, batch)
 
         node_values = np.zeros((len(trees), max(len(tree.nodes) for tree in grown)))
-        additions = (tree for taken in take_round(self._learners, trees) for tree in taken.additions)
+        additions = (tree for effect in take_round(self._strategies, trees) for tree in effect.additions)
         for line, tree, added in zip(node_values, grown, additions, strict=True):
             line[: len(tree.nodes)] = added.leaf_value[tree.leaf_of_each_node]
         done = Round(grown, node_values)
         for rows in self._engine.others:
             rows.add_trees([FinishedTrees.of_round(done)])
-        growth.end_round(done)
+        mode.end_round(done)
         self._round += 1
-        return Boosted(trees, growth.state())
+        return Boosted(trees, mode.state())
 
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]:
-        params, memory = self._setup.params, self._design.plan.metric_bytes
-        return [self._probed(probe).evaluate(params, memory, self._share.team) for probe in probes]
+        means = self._design.plan.metric_bytes, thread_count(self._resources), self._share.team
+        return [self._probed(probe).evaluate(self._spec.models[probe.model].metrics, *means) for probe in probes]
 
     def scores(self, probe: Probe) -> np.ndarray:
         return self._probed(probe).whole_scores()
 
     def verify(self) -> None:
         for held in self._caches:
-            held.verify(thread_count(self._setup.params))
+            held.verify(thread_count(self._resources))
         if self._running:
-            self._running.growth.verify()
+            self._running.mode.verify()
             for rows in self._running.others:
                 rows.verify()
 
@@ -185,44 +164,65 @@ class Trainer:
     @property
     def _model_round(self) -> int:
         """Random draws count the rounds of `input_model` too, so that continuing repeats none."""
-        return self._setup.input_rounds + self._round
+        return self._spec.input_rounds + self._round
 
-    def _own_rows(self, table: int) -> range:
-        return self._share.rows[table] if self._share.rows else range(self._setup.sets[table].store.rows)
+    def _tree_numbers(self, model: ModelSpec) -> range:
+        """Return the places in the model of the trees that it is about to grow."""
+        return range(self._model_round * len(model.trees), (self._model_round + 1) * len(model.trees))
+
+    def _own_rows(self, number: int) -> range:
+        return self._share.rows[number] if self._share.rows else range(self._spec.data.sets[number].store.rows)
+
+    def _rows_of(self, probe: Probe) -> LabelledRows:
+        source, model = self._spec.data.sets[probe.validation], self._spec.models[probe.model]
+        if probe.validation:
+            return source
+        rows = model.held_out if probe.held_out and model.held_out is not None else model.rows
+        return source._replace(targets=model.targets, rows=rows)
+
+    def _starting_scores(self, number: int) -> Iterator[ColumnReader]:
+        """Yield a reader of a set's scores before the first tree, for each tree of a round."""
+        for model, strategy in enumerate(self._strategies):
+            targets = self._rows_of(Probe(number, model)).targets
+            for line, score in enumerate(strategy.starting_scores):
+                yield partial(_initial_scores, targets, score, line)
 
     def _probed(self, probe: Probe) -> ProbedRows:
-        setup, engine, (validation, fold, held_out) = self._setup, self._engine, probe
+        engine, (validation, model, _) = self._engine, probe
         if not validation:
-            engine.growth.update_training_scores()
-        rows, source = (engine.training, *engine.others)[validation], setup.sets[validation]
-        selection, lines = (setup.held_out if held_out else source.selections)[fold], engine.training.trees_of(fold)
-        divisor = max(self._model_round, 1) if setup.params.boosting == "rf" else 1
-        return ProbedRows(rows, lines, self._own_rows(validation), source, selection, divisor)
+            engine.mode.update_training_scores()
+        rows, lines = (engine.training, *engine.others)[validation], self._spec.models[model].trees
+        divisor = self._strategies[model].divisor(self._model_round)
+        return ProbedRows(rows, lines, self._own_rows(validation), self._rows_of(probe), divisor)
 
     def _batches(
-        self, params: Params, is_thinned: bool, rows: TrainingRows, features: Sequence[np.ndarray]
-    ) -> list[Batch]:
-        limits = (most_leaves(params, self._setup.store.rows), params.max_depth)
-        rules = (split_rules(params), NodeRules(params, self._constraints, self._model_round))
-        drawn = bag_of_round(params, self._model_round)
-        shared = (choose_scales(rows.exponent_counts), features, *limits, drawn, *rules, is_thinned)
+        self, settings: Sequence[TreeSettings], rows: TrainingRows, features: Sequence[np.ndarray]
+    ) -> list[TreeBatch]:
+        scales, constraints, specs = choose_scales(rows.exponent_counts), self._spec.constraints, []
+        for model, own in zip(self._spec.models, settings, strict=True):
+            bag = own.sampling.bag(self._model_round)
+            for tree, number in zip(model.trees, self._tree_numbers(model), strict=True):
+                specs.append(TreeSpec(own, scales[tree], features[tree], bag, NodeRules(own, constraints, number)))
         step = self._engine.trees_at_once
-        return [Batch(rows.trees[first : first + step], *shared) for first in rows.trees[::step]]
+        return [TreeBatch(rows.trees[first : first + step], specs, constraints) for first in rows.trees[::step]]
 
-    def _export(self, grown: list[GrownTree], batch: Batch, params: Params) -> list[Tree]:
-        scanner, shrinkage = self._engine.growth.scanner, 1.0 if params.boosting == "rf" else params.learning_rate
+    def _export(self, grown: list[GrownTree], batch: TreeBatch) -> list[Tree]:
+        scanner = self._engine.mode.scanner
         rows, unapplied = scanner.rows, [node for tree in grown for node in tree.unapplied]
         leaf_of = [tree.leaf_of_each_node for tree in grown]
         totals = rows.sum_leaves(scanner.bins, unapplied, batch.trees, leaf_of, batch.scale_table("leaf"), is_last=True)
-        trees, quantile = [], self._setup.objective.quantile
+        trees = []
         for tree, own, index in zip(grown, totals, batch.trees, strict=True):
+            model, (settings, scales, *_) = rows.model_of_tree[index], batch.specs[index]
+            quantile = self._spec.models[model].objective.quantile
             renewed = leaf_quantiles(rows, tree, quantile) if quantile and tree.splits else None
-            trees.append(export_tree(tree, own, batch.scales[index], batch.rules, rows.features, shrinkage, renewed))
+            shrinkage = self._strategies[model].shrinkage(settings.learning_rate)
+            trees.append(export_tree(tree, own, scales, settings.rules, rows.features, shrinkage, renewed))
         return trees
 
 
 def _spread(gradients: np.ndarray, selection: RowSelection, rows: TrainingRows) -> Pieces:
-    """From the selected rows to all of this member's."""
+    """From the selected rows to all of this worker's."""
     pairs = gradients.view(np.uint64)[..., 0]
     for piece in (piece for span in rows.plan.spans for piece in cut_into_pieces(span)):
         own = pairs[:, selection.count_before(piece.start) : selection.count_before(piece.stop)]

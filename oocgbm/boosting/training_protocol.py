@@ -7,27 +7,27 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from oocgbm.model import Tree
-from oocgbm.modes.plain import GrowthState
-from oocgbm.params import Params
+from oocgbm.modes.plain import ModeState
 from oocgbm.planning.design import WorkingSizes
 from oocgbm.planning.estimate import Expectation
+from oocgbm.trees.settings import TreeSettings
 
 Scores = list[tuple[str, float, bool]]
 """Each metric's name and value, and whether higher is better."""
 
 
 class Probe(NamedTuple):
-    """Rows to evaluate: a validation set, counted from 1, or else a fold's training or held-out rows."""
+    """Rows to evaluate: a validation set, counted from 1, or else a model's training or held-out rows."""
 
     validation: int = 0
-    fold: int = 0
+    model: int = 0
     held_out: bool = False
 
 
 class Boosted(NamedTuple):
     trees: list[Tree]
-    """For each class of each fold, as they grew."""
-    growth: GrowthState
+    """For each class of each model, as they grew."""
+    mode_state: ModeState
 
 
 class Training(Protocol):
@@ -49,11 +49,14 @@ class Training(Protocol):
     def expect(self, rounds: int) -> list[Expectation]:
         """For each device. It may take some seconds to measure, if so many rounds will take long."""
 
-    def start(self, rounds: Sequence[list[Tree]], growth: GrowthState) -> None:
+    def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:
         """Builds what the plan says, and brings it to where these rounds left the run."""
 
-    def boost(self, params: Params, gradients: Sequence[np.ndarray] = ()) -> Boosted:
-        """`gradients` are a custom objective's: for each fold, float32 [classes, its training rows, 2]."""
+    def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
+        """Run one round, with these settings for each model.
+
+        Under a custom objective, `gradients` has float32 [classes, training rows, 2] for each model.
+        """
 
     def scores(self, probe: Probe) -> np.ndarray:
         """The raw scores of those rows, [classes, rows]."""

@@ -9,7 +9,7 @@ from oocgbm.cli.tables import format_table
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.files.locations import locate
 from oocgbm.planning.summary import bytes_by_tier
-from oocgbm.runs.advice import Mode, Outlook, assess
+from oocgbm.runs.advice import ModeOutlook, Outlook, assess
 from oocgbm.runtime.resources import format_bytes
 from oocgbm.streaming.plan import Tier
 from oocgbm_storage import Store
@@ -35,7 +35,7 @@ def describe(outlook: Outlook) -> dict[str, Any]:
         name: held[name] - sum(sizes[name] for sizes in memory.values()) if name in held else 0 for name in tiers
     }
 
-    def figures(mode: Mode) -> dict[str, Any]:
+    def figures(mode: ModeOutlook) -> dict[str, Any]:
         return {
             "scans_per_round": mode.cost.scanned / outlook.store.nbytes,
             "seconds_per_round": mode.cost.seconds,
@@ -90,7 +90,7 @@ def _summary(facts: dict[str, Any]) -> str:
         f"As given: {facts['scans_per_round']:.2f} scans and {_duration(facts['seconds_per_round'])} a round, "
         f"{_duration(facts['seconds'])} for {facts['rounds']:,} rounds. The limit is {_LINKS[facts['limit']]}."
         + "".join(f"\n  - {remedy}" for remedy in facts["would_help"]),
-        format_table([["Mode", "Scans a round", "A round", "Whole run", "Limit", "Trees"], *modes]),
+        format_table([["ModeOutlook", "Scans a round", "A round", "Whole run", "Limit", "Trees"], *modes]),
         f"Recommended: {facts['recommended']} ({settings or 'the default'})",
     ]
     return "\n\n".join(sections)

@@ -11,7 +11,7 @@ from oocgbm.dask_cluster.checks import check_installed
 from oocgbm.params import Params
 from oocgbm.runtime.devices import gpu_addresses
 from oocgbm.runtime.progress import task
-from oocgbm.runtime.resources import host_budget, thread_count
+from oocgbm.runtime.resources import Resources, host_budget, thread_count
 
 # dask pauses a worker at 80% of its memory limit, and then restarts it. These shares of the limit are the budgets of
 # tasks and of training, which also leaves some bytes for the interpreter and its libraries.
@@ -31,18 +31,20 @@ class Machine(NamedTuple):
     """The bus address of each GPU, by this worker's ids. Unlike an id, it is the same for every worker."""
 
 
-def describe_machine(dask_worker: Any, params: Params) -> Machine:
+def describe_machine(dask_worker: Any, params: Params | Resources) -> Machine:
     gpus = [] if params.device_type == "cpu" else gpu_addresses()
     threads, limit = dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit
     return Machine(socket.gethostname(), os.getpid(), thread_count(params), threads, host_budget(params), limit, gpus)
 
 
-def allot(params: Params, newcomers: Sequence[Machine], used_gpus: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
+def allot(
+    resources: Resources, newcomers: Sequence[Machine], used_gpus: Sequence[tuple[str, str]]
+) -> list[dict[str, Any]]:
     """Give each new training worker a GPU, memory and threads. `used_gpus` has each earlier worker's `card_of`."""
     on_host, users = Counter(machine.host for machine in newcomers), Counter(used_gpus)
     gpu_ids = []
     for machine in newcomers:
-        ids = _allowed_gpus(machine, params)
+        ids = _allowed_gpus(machine, resources)
         loads = [users[card_of(machine, gpu)] / ids.count(gpu) for gpu in ids]
         gpu_ids.append(ids[loads.index(min(loads))])
         users[card_of(machine, gpu_ids[-1])] += 1
@@ -51,22 +53,22 @@ def allot(params: Params, newcomers: Sequence[Machine], used_gpus: Sequence[tupl
         {
             "gpu_device_id": gpu,
             "gpu_share": 1 / on_card[card_of(machine, gpu)],
-            "host_memory": _memory_of(machine, params, on_host[machine.host]),
-            "num_threads": _threads_of(machine, params),
+            "host_memory": _memory_of(machine, resources, on_host[machine.host]),
+            "num_threads": _threads_of(machine, resources),
         }
         for machine, gpu in zip(newcomers, gpu_ids, strict=True)
     ]
 
 
-def _allowed_gpus(machine: Machine, params: Params) -> Sequence[int]:
+def _allowed_gpus(machine: Machine, resources: Resources) -> Sequence[int]:
     """Return the GPUs that a worker may use, by its own ids."""
-    if machine.gpus and "gpu_device_id" not in params.given:
+    if machine.gpus and not resources.has_chosen_gpus:
         return range(len(machine.gpus))
-    if params.num_workers:  # Local workers number the cards as the client does.
-        return params.gpu_device_id
+    if resources.num_workers:  # Local workers number the cards as the client does.
+        return resources.gpu_device_id
     # dask-cuda numbers them differently for each worker, so `gpu_device_id` counts them in the order of the bus.
     own_ids = sorted(range(len(machine.gpus)), key=machine.gpus.__getitem__)
-    return [own_ids[gpu] if gpu < len(own_ids) else gpu for gpu in params.gpu_device_id]
+    return [own_ids[gpu] if gpu < len(own_ids) else gpu for gpu in resources.gpu_device_id]
 
 
 def card_of(machine: Machine, gpu: int) -> tuple[str, str]:
@@ -74,20 +76,20 @@ def card_of(machine: Machine, gpu: int) -> tuple[str, str]:
     return machine.host, machine.gpus[gpu] if gpu < len(machine.gpus) else str(gpu)
 
 
-def _memory_of(machine: Machine, params: Params, neighbours: int) -> int:
-    if machine.free_memory == params.host_memory:
+def _memory_of(machine: Machine, resources: Resources, neighbours: int) -> int:
+    if machine.free_memory == resources.host_memory:
         return machine.free_memory
     share, limit = machine.free_memory // neighbours, machine.memory_limit
     return min(share, max(int(limit * _SHARE_FOR_TRAINING) - _BESIDE_THE_BUDGET, limit // 8)) if limit else share
 
 
-def _threads_of(machine: Machine, params: Params) -> int:
+def _threads_of(machine: Machine, resources: Resources) -> int:
     """Return a worker's threads. Local workers share `num_threads`; others each get it, or else dask's number."""
-    if params.num_workers:
-        return max(1, machine.cores // params.num_workers)
+    if resources.num_workers:
+        return max(1, machine.cores // resources.num_workers)
     # dask-cuda starts workers of one thread, which could not keep a GPU fed.
     beside_gpu = machine.cores // len(machine.gpus) if machine.gpus else 0
-    return params.num_threads or max(machine.dask_threads, beside_gpu)
+    return resources.num_threads or max(machine.dask_threads, beside_gpu)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,20 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oocgbm.boosting.model_spec import Setup
+from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
 from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.distributed.calling import Remote, WorkersLost, as_own
 from oocgbm.distributed.roster import Roster
 from oocgbm.model import Tree
-from oocgbm.modes.plain import GrowthState
-from oocgbm.params import Params
+from oocgbm.modes.plain import ModeState
 from oocgbm.planning.design import WorkingSizes
 from oocgbm.planning.estimate import Expectation
 from oocgbm.planning.shares import divide
 from oocgbm.runtime.faults import DamagedCache, UncheckedRounds
+from oocgbm.runtime.resources import Resources
 from oocgbm.runtime.team import Share
 from oocgbm.streaming.bins import Places
+from oocgbm.trees.settings import TreeSettings
 
 _MOST_ATTEMPTS_AT_A_STEP = 6
 _LOST_UNCHECKED = "a worker was lost before the latest rounds were checked"
@@ -33,22 +34,22 @@ _SUMMED = ("bytes_scanned", "bytes_from_disk", "bytes_to_device", "bytes_between
 class _UncheckedRound(NamedTuple):
     """What it takes to grow a round again."""
 
-    params: Params
-    growth: GrowthState
+    settings: Sequence[TreeSettings]
+    mode_state: ModeState
     """As it was before the round."""
 
 
 class ClusterTrainer:
     """`training_protocol.Training` says what each method does."""
 
-    def __init__(self, setup: Setup, client: Any) -> None:
-        self._setup, self._roster = setup, Roster(setup, client)
+    def __init__(self, spec: RunSpec, resources: Resources, client: Any) -> None:
+        self._spec, self._roster = spec, Roster(spec, resources, client)
         self._caller = self._roster.caller
         self._shares: dict[Remote, Share] = {}
         self._teams_formed = 0
         self._sizes: WorkingSizes | None = None
         self._rounds: list[list[Tree]] = []
-        self._growth: GrowthState = {}
+        self._mode_state: ModeState = {}
         self._unchecked: list[_UncheckedRound] = []
         """The last of the rounds: those since the workers last checked their memory."""
         self._is_planned = self.is_started = False
@@ -83,18 +84,18 @@ class ClusterTrainer:
             for (remote, share), (_, plan, seconds) in zip(self._shares.items(), expectations, strict=True)
         ]
 
-    def start(self, rounds: Sequence[list[Tree]], growth: GrowthState) -> None:
+    def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:
         self._is_planned &= not (rounds or self._rounds)
-        self._rounds, self._growth, self._unchecked = list(rounds), growth, []
+        self._rounds, self._mode_state, self._unchecked = list(rounds), mode_state, []
         self._together(None, needs_engines=True)
 
-    def boost(self, params: Params, gradients: Sequence[np.ndarray] = ()) -> Boosted:
+    def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
         if self._roster.update():
             self._reconsider()
-        boosted: Boosted = self._together("boost", params, gradients, needs_engines=True)[0]
+        boosted: Boosted = self._together("boost", settings, gradients, needs_engines=True)[0]
         self._rounds.append(boosted.trees)
-        self._unchecked.append(_UncheckedRound(params, self._growth))
-        self._growth = boosted.growth
+        self._unchecked.append(_UncheckedRound(settings, self._mode_state))
+        self._mode_state = boosted.mode_state
         for remote in self._shares:
             remote.is_on_trial = False
         return boosted
@@ -140,12 +141,12 @@ class ClusterTrainer:
     def _start_team(self) -> None:
         """The new team starts from the last round that was checked, and must grow the same trees from there."""
         remotes, first = list(self._shares), len(self._rounds) - len(self._unchecked)
-        if self._unchecked and self._setup.params.objective == "custom":  # Only the caller has its gradients.
+        if self._unchecked and self._spec.models[0].objective.name == "custom":  # Only the caller has its gradients.
             raise UncheckedRounds(_LOST_UNCHECKED)
-        growth = self._unchecked[0].growth if self._unchecked else self._growth
-        self._caller.call(remotes, "start", self._rounds[:first], growth)
-        for (params, _), trees in zip(self._unchecked, self._rounds[first:], strict=True):
-            if not all(map(_is_same_tree, self._caller.call(remotes, "boost", params)[0].trees, trees)):
+        mode_state = self._unchecked[0].mode_state if self._unchecked else self._mode_state
+        self._caller.call(remotes, "start", self._rounds[:first], mode_state)
+        for (settings, _), trees in zip(self._unchecked, self._rounds[first:], strict=True):
+            if not all(map(_is_same_tree, self._caller.call(remotes, "boost", settings)[0].trees, trees)):
                 raise DamagedCache("a lost worker had grown other trees than those that are left do")
         self._unchecked, self.is_started = [], True
 
@@ -179,8 +180,7 @@ class ClusterTrainer:
             self._is_planned = False
 
     def _divide(self) -> dict[Remote, Share]:
-        setup, workers = self._setup, self._roster.workers
-        division = divide(setup.params, setup.tables(), len(setup.baselines), self._roster.offers())
+        workers, division = self._roster.workers, divide(self._spec.workload(), self._roster.offers())
         self._exchange_seconds = division.exchange_seconds
         return {workers[index].remote: share for index, share in division.shares.items()}
 
@@ -191,7 +191,7 @@ class ClusterTrainer:
         self._roster.update()
         self._shares, self._teams_formed = self._divide(), self._teams_formed + 1
         team = (self._teams_formed, [remote.address for remote in self._shares])
-        planning = (bool(self._rounds or self._setup.input_trees), self._sizes, self._roster.seconds_to_join)
+        planning = (bool(self._rounds or self._spec.input_trees), self._sizes, self._roster.seconds_to_join)
         orders = {remote: (*team, rank, share, *planning) for rank, (remote, share) in enumerate(self._shares.items())}
         self._sizes, self._is_planned = self._caller.call_each("join_team", orders)[0], True
 
@@ -200,7 +200,7 @@ class ClusterTrainer:
             return "none"
         if share.groups is None:
             return f"rows {share.rows[0].start:,} to {share.rows[0].stop:,}"
-        return f"{len(Places.of_store(self._setup.store.features, share.groups).present_features()):,} features"
+        return f"{len(Places.of_store(self._spec.data.store.features, share.groups).present_features()):,} features"
 
 
 def _is_same_tree(one: Tree, other: Tree) -> bool:

@@ -16,18 +16,18 @@ from typing import Any, NamedTuple
 import cloudpickle
 from distributed.core import Status as DaskStatus
 
-from oocgbm.boosting.model_spec import Setup
+from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.trainer import Trainer
 from oocgbm.dask_cluster.machines import Machine, describe_machine
 from oocgbm.distributed.linked_team import Inbox, LinkedTeam, Tally
 from oocgbm.distributed.links import HANDLER, Link
-from oocgbm.params import Params
 from oocgbm.planning.budgets import find_budgets
 from oocgbm.planning.design import WorkingSizes
 from oocgbm.planning.rates import measure_kernel, measure_pcie
 from oocgbm.planning.shares import Offer
 from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.devices import choose_device
+from oocgbm.runtime.resources import Resources
 from oocgbm.runtime.team import Share
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels import DeviceMemoryError
@@ -71,27 +71,28 @@ class Work:
         self._tally = Tally()
         self._stack = contextlib.ExitStack()
 
-    def describe(self, params: Params) -> Machine:
-        return describe_machine(self._worker, params)
+    def describe(self, resources: Resources) -> Machine:
+        return describe_machine(self._worker, resources)
 
-    def prepare(self, pickled_setup: bytes, settings: Mapping[str, Any]) -> tuple[str, Offer]:
-        """`settings` has this worker's device, threads and share of the machine. Returns the device's name too."""
-        setup: Setup = cloudpickle.loads(pickled_setup)
-        settings = dict(settings)
-        gpu_share, params = settings.pop("gpu_share"), setup.params.updated(settings)
-        self._stack.enter_context(progress.verbosity(min(params.verbosity, 0)))
-        self._device = device = choose_device(params)
+    def prepare(self, pickled_spec: bytes, resources: Resources, allotted: Mapping[str, Any]) -> tuple[str, Offer]:
+        """Make this worker's trainer, within what `allot` gave it. Returns its device's name, and its offer."""
+        spec: RunSpec = cloudpickle.loads(pickled_spec)
+        own = {**allotted, "gpu_device_id": (allotted["gpu_device_id"],)}
+        gpu_share = own.pop("gpu_share")
+        resources = dataclasses.replace(resources, **own)
+        self._stack.enter_context(progress.verbosity(min(resources.verbosity, 0)))
+        self._device = device = choose_device(resources)
         self._stack.enter_context(device.activate())
         TileCache.empty_idle()
-        self._budgets = budgets = find_budgets(params, device, [])
+        self._budgets = budgets = find_budgets(resources, device, [])
         # An integrated GPU's budget comes out of this worker's share of the RAM, and so is divided already.
-        if budgets.gpu_bytes and params.gpu_memory is None and not budgets.is_integrated:
+        if budgets.gpu_bytes and resources.gpu_memory is None and not budgets.is_integrated:
             self._budgets = dataclasses.replace(budgets, gpu_bytes=int(budgets.gpu_bytes * gpu_share))
-            params = params.updated({"gpu_memory": self._budgets.gpu_bytes})
-        caches = [TileCache(rows.store, device) for rows in setup.sets]
+            resources = dataclasses.replace(resources, gpu_memory=self._budgets.gpu_bytes)
+        caches = [TileCache(rows.store, device) for rows in spec.data.sets]
         for cache in caches:
             cache.in_use = True
-        self.trainer = Trainer(dataclasses.replace(setup, params=params), caches)
+        self.trainer = Trainer(spec, resources, caches)
         return device.name, Offer(self._budgets)
 
     def measure(self) -> Offer:

@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from oocgbm.boosting.model_spec import Setup
+from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.dask_cluster.checks import check_version, version_probe
 from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.dask_cluster.machines import allot, card_of
@@ -23,6 +23,7 @@ from oocgbm.distributed.member import install, thread_name
 from oocgbm.planning.shares import Offer
 from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.progress import log
+from oocgbm.runtime.resources import Resources
 from oocgbm_storage import StoreError
 
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -41,11 +42,11 @@ class Enlisted:
 
 
 class Roster:
-    def __init__(self, setup: Setup, client: Any) -> None:
-        self._params, self._client, self._run = setup.params, client, secrets.token_hex(8)
-        self._pickled_setup = cloudpickle.dumps(setup)
-        self.seconds_to_join = max(self._params.worker_timeout, _LEAST_SECONDS_TO_JOIN)
-        self.caller = Caller(self._params.worker_timeout, self._params.watchdog_timeout / 2)
+    def __init__(self, spec: RunSpec, resources: Resources, client: Any) -> None:
+        self._resources, self._client, self._run = resources, client, secrets.token_hex(8)
+        self._pickled_spec = cloudpickle.dumps(spec)
+        self.seconds_to_join = max(self._resources.worker_timeout, _LEAST_SECONDS_TO_JOIN)
+        self.caller = Caller(self._resources.worker_timeout, self._resources.watchdog_timeout / 2)
         self.workers: list[Enlisted] = []
         self.everyone: list[Remote] = []
         """Those that were lost too."""
@@ -169,11 +170,11 @@ class Roster:
             if (error := opening.exception()) and address in self._addresses():
                 refuse(error)
 
-        params = self._params
-        machines = ask("describe", dict.fromkeys(remotes, (params,)))
-        allotted = allot(params, list(machines.values()), [worker.card for worker in self.workers])
+        resources = self._resources
+        machines = ask("describe", dict.fromkeys(remotes, (resources,)))
+        allotted = allot(resources, list(machines.values()), [worker.card for worker in self.workers])
         settings = dict(zip(machines, allotted, strict=True))
-        prepared = ask("prepare", {remote: (self._pickled_setup, own) for remote, own in settings.items()})
+        prepared = ask("prepare", {remote: (self._pickled_spec, resources, own) for remote, own in settings.items()})
         has_others = bool(self.workers)
         for remote, (device, offer) in prepared.items():
             remote.name, remote.is_on_trial = f"{device} at {remote.address}", has_others

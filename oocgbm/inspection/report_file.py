@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from oocgbm.booster import Booster
+from oocgbm.booster import Booster, state_of
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.files.output import write_report
@@ -88,11 +88,14 @@ def keep_report(booster: Booster, model_path: str, params: Params) -> None:
         written = locate(params.report or model_path, params)
         # Skip a pipe: no file can go beside it, and if `report` names it, training has written to it already.
         if isinstance(written, RemotePath) or written.is_file():
-            report = booster.report | {"model_digest": model_digest(booster._select(0, None))}
+            state = state_of(booster)
+            report = booster.report | {
+                "model_digest": model_digest(state.model.select_rounds(0, booster.best_iteration))
+            }
             if path := written if params.report else _beside(written):
                 if not params.report and path.is_file():
                     _check_is_report(path)
-                write_report(report, path, booster._origins)
+                write_report(report, path, state.origins)
     except (OSError, InputError, StoreError) as error:
         log.warning("the model is saved, but not its report for `oocgbm inspect`: %s", error)
 

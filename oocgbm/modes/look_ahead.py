@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from oocgbm.modes.feature_slots import FeatureSlots, best_of
-from oocgbm.modes.plain import Growth
+from oocgbm.modes.plain import Mode
 from oocgbm.runtime.faults import Mismatch
 from oocgbm.scan.finder import ScanningFinder
 from oocgbm.scan.scanner import Scanner, unused
 from oocgbm.scan.survey import Question, survey
 from oocgbm.streaming.copied_bins import CopiedBins
-from oocgbm.trees.batch import Batch
+from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.grower import grow_trees
 from oocgbm.trees.nodes import UNSEARCHED, GrownTree, Node, Split
 from oocgbm_kernels.records import LANES, NO_FEATURE
@@ -45,7 +45,7 @@ class _Fact:
 class _Evidence:
     """What the scans have established about one batch's trees."""
 
-    def __init__(self, batch: Batch, masks: range) -> None:
+    def __init__(self, batch: TreeBatch, masks: range) -> None:
         self._batch, self._masks = batch, masks
         self._roots: list[_Fact | None] = [None] * len(batch.trees)
 
@@ -63,7 +63,7 @@ class _Evidence:
         for index, tree in enumerate(trees):
             inner = set(tree.splits)
             # A leaf's true split does not matter if the tree is full without it.
-            is_full = len(tree.leaves) == self._batch.leaves
+            is_full = len(tree.leaves) == self._batch.own_specs[index].settings.leaves
             least_gain = min(node.split.gain for node in inner) if is_full else 0.0
             self._roots[index] = self._visit(tree.nodes[0], self._roots[index], index, inner, least_gain, answers)
 
@@ -120,7 +120,7 @@ def _searched_subtree(top: Node, parent_mask: int, inner: set[Node]) -> Iterator
             nodes += [(child, node) for child in node.children]
 
 
-class LookAhead(Growth):
+class LookAhead(Mode):
     def __init__(
         self,
         plain: Scanner,
@@ -129,11 +129,10 @@ class LookAhead(Growth):
         copied: CopiedBins,
         slots: FeatureSlots,
         usable: np.ndarray,
-        folds: int,
         always: bool,
     ) -> None:
         """Unless `always`, it guesses only while the recent trees say that guessing pays."""
-        super().__init__(plain, usable, folds)
+        super().__init__(plain, usable)
         self._plain, self._surveyor, self._guesser, self._copied = plain, surveyor, guesser, copied
         self._slots, self._usable, self._always = slots, usable[slots.is_own[usable]], always
         self._team = plain.rows.share.team
@@ -148,9 +147,9 @@ class LookAhead(Growth):
         super().verify()
         self._copied.verify()
 
-    def grow(self, batch: Batch) -> list[GrownTree]:
+    def grow(self, batch: TreeBatch) -> list[GrownTree]:
         pays = self._always or (self._cost is not None and self._cost < 1)
-        has_room = 2 * batch.leaves * len(batch.trees) <= min(self._surveyor.slots, self._slots.count // 2)
+        has_room = 2 * batch.total_leaves <= min(self._surveyor.slots, self._slots.count // 2)
         if all(self._team.gather(pays and has_room and self._batches > 0)):
             self.scanner = self._guesser
             trees, scans = self._guess_and_confirm(batch)
@@ -166,8 +165,8 @@ class LookAhead(Growth):
         self._device.clear(self._gains)
         return trees
 
-    def _guess_and_confirm(self, batch: Batch) -> tuple[list[GrownTree], int]:
-        masks = range(len(batch.trees), (1 + 4 * batch.leaves) * len(batch.trees))
+    def _guess_and_confirm(self, batch: TreeBatch) -> tuple[list[GrownTree], int]:
+        masks = range(len(batch.trees), len(batch.trees) + 4 * batch.total_leaves)
         evidence, scans = _Evidence(batch, masks), 0
         self._surveyor.begin(batch, masks.stop)
         self._fetch([], self._average_gains, _FETCH_SHARE if self._slots.is_held.any() else _FIRST_FETCH_SHARE)

@@ -1,23 +1,23 @@
-"""How a round's trees get at the bins. Plain growth scans the store; its subclasses find ways to scan less."""
+"""A *mode* is a way of growing a round's trees. The plain mode scans the store; its subclasses scan less."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oocgbm.params import Params
 from oocgbm.scan.finder import ScanningFinder
 from oocgbm.scan.finished_trees import FinishedTrees
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scanner import Scanner
-from oocgbm.trees.batch import Batch
+from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.grower import grow_trees
 from oocgbm.trees.nodes import GrownTree, Round
+from oocgbm.trees.sampling import Sampling
 
-Batches = Callable[[TrainingRows, Sequence[np.ndarray]], list[Batch]]
+Batches = Callable[[TrainingRows, Sequence[np.ndarray]], list[TreeBatch]]
 """Cuts the round into batches, for these rows' current gradients and these features of each tree."""
 
-GrowthState = dict[str, Any]
+ModeState = dict[str, Any]
 """What a way of growing remembers beyond the trees, as plain JSON. Nobody changes it."""
 
 
@@ -29,35 +29,37 @@ class EarlierRounds(NamedTuple):
     """Of some of those rounds."""
     input_trees: list[FinishedTrees]
     """Of the model that the run continues."""
-    state: GrowthState
+    state: ModeState
 
     def trees_before(self, index: int) -> list[FinishedTrees]:
         return self.input_trees + self.trees(range(index))
 
 
-class Growth:
-    def __init__(self, scanner: Scanner, usable: np.ndarray, folds: int) -> None:
+class Mode:
+    """The plain mode, which scans the store once for each level of the trees. The other modes extend it."""
+
+    def __init__(self, scanner: Scanner, usable: np.ndarray) -> None:
         self.scanner = scanner
         """Its rows are those that trees grow on, and its bins hold the features of the trees grown last."""
-        self.candidates = [usable] * folds
-        """For each fold, the features that its trees choose from."""
+        self.candidates = [usable] * len(scanner.rows.models)
+        """For each model, the features that its trees choose from."""
 
     def start(self, earlier: EarlierRounds) -> None:
         """Brings the training rows from their initial scores to where the run stands, in at most one scan."""
         self.scanner.rows.add_trees(earlier.trees_before(earlier.rounds))
         self.scanner.rows.advance()
 
-    def state(self) -> GrowthState:
+    def state(self) -> ModeState:
         return {}
 
     def verify(self) -> None:
         """Raises `DamagedCache` if the training rows' state has changed, or the bins that it has copied."""
         self.scanner.rows.verify()
 
-    def begin_round(self, params: Params, index: int, batches: Batches) -> None:
+    def begin_round(self, sampling: Sampling, index: int, batches: Batches) -> None:
         pass
 
-    def grow(self, batch: Batch) -> list[GrownTree]:
+    def grow(self, batch: TreeBatch) -> list[GrownTree]:
         return grow_trees(ScanningFinder(self.scanner, batch), batch)
 
     def end_round(self, done: Round) -> None:

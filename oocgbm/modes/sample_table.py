@@ -17,7 +17,7 @@ _ARRAYS = ("row numbers", "weights", "selected", "scores", "labels")
 class Drawn(NamedTuple):
     row_numbers: np.ndarray
     weights: np.ndarray
-    """[folds, rows]; 0 where a row is not in that fold's sample."""
+    """[models, rows]; 0 where a row is not in that model's sample."""
     selected: np.ndarray
 
 

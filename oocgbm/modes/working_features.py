@@ -1,4 +1,4 @@
-"""Chooses each fold's working set of features."""
+"""Chooses each model's working set of features."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +9,10 @@ from oocgbm.modes.feature_slots import best_of
 from oocgbm.scan.scanner import Scanner
 from oocgbm.scan.survey import Question, survey
 from oocgbm.streaming.bins import Bins
-from oocgbm.trees.batch import Batch
+from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.node_rules import NodeRules
 from oocgbm.trees.nodes import UNSEARCHED, GrownTree, Node, Round
-from oocgbm_kernels.records import LANES, Bag
+from oocgbm_kernels.records import LANES
 
 # A feature in use has had its gain taken, so it looks worse than it is. One at hand costs no fetch.
 _USED_BONUS, _MEMBER_BONUS = np.float32(2), np.float32(1.125)
@@ -25,15 +25,15 @@ _FIRST_TURNOVERS, _TURNOVER, _LEAST_NEWCOMERS = (0.25, 0.25), 0.5, 32
 class WorkingFeatures:
     """A refresh scores all features at every node of the latest trees, which is what finds interactions."""
 
-    def __init__(self, surveyor: Scanner, usable: np.ndarray, count: int, folds: int, leaves: int) -> None:
+    def __init__(self, surveyor: Scanner, usable: np.ndarray, count: int, leaves: int) -> None:
         """A refresh looks at the first `leaves` leaves of each tree, and the nodes above them."""
         self._surveyor, self._usable, self._count, self._leaves = surveyor, usable, count, leaves
-        self._classes = surveyor.rows.classes
-        self.chosen = [usable[:0]] * folds
+        self._model_of_tree, models = surveyor.rows.model_of_tree, len(surveyor.rows.models)
+        self.chosen = [usable[:0]] * models
         self._state: dict[str, Any] = {
             "refreshes": 0,
-            "chosen": [[]] * folds,
-            "used": [[]] * folds,
+            "chosen": [[]] * models,
+            "used": [[]] * models,
             "latest": [[] for _ in surveyor.rows.trees],
         }
 
@@ -49,18 +49,18 @@ class WorkingFeatures:
     def note(self, done: Round) -> None:
         used = [set(features) for features in self._state["used"]]
         for node in done.splits:
-            used[node.tree // self._classes].add(node.split.feature)
+            used[self._model_of_tree[node.tree]].add(node.split.feature)
         latest = [_outline(tree.splits[: self._leaves - 1]) for tree in done.trees]
         self._state = self._state | {"used": list(map(sorted, used)), "latest": latest}
 
-    def choose(self, batches: Sequence[Batch], bins: Bins) -> None:
+    def choose(self, batches: Sequence[TreeBatch], bins: Bins) -> None:
         """`bins` hold the latest trees' features for all the rows."""
         rows, layout, refreshes = self._surveyor.rows, self._surveyor.layout, self._state["refreshes"]
         gains = rows.device.zeros((len(self.chosen), layout.bands * LANES), np.float32)
         for batch in batches:
             trees = self._latest_trees(batch, bins)
             questions = [
-                Question(node, node.tree - batch.trees.start, len(trees) + index, node.tree // self._classes)
+                Question(node, node.tree - batch.trees.start, len(trees) + index, self._model_of_tree[node.tree])
                 for index, node in enumerate(node for tree in trees for node in tree.nodes)
             ]
             self._surveyor.begin(batch, len(trees) + len(questions))
@@ -75,13 +75,11 @@ class WorkingFeatures:
             chosen.append(self._renewed(members, own_scores * bonus, newcomers).tolist())
         self.state = self._state | {"refreshes": refreshes + 1, "chosen": chosen, "used": [[]] * len(chosen)}
 
-    def _latest_trees(self, batch: Batch, bins: Bins) -> list[GrownTree]:
+    def _latest_trees(self, batch: TreeBatch, bins: Bins) -> list[GrownTree]:
         """With every row in its leaf, and the nodes' totals those of the current gradients."""
-        rows, trees = (
-            self._surveyor.rows,
-            [_rebuilt(tree, self._state["latest"][tree], batch.node_rules) for tree in batch.trees],
-        )
-        rows.start_trees(batch, Bag())
+        rows = self._surveyor.rows
+        trees = [_rebuilt(tree, self._state["latest"][tree], batch.specs[tree].node_rules) for tree in batch.trees]
+        rows.start_trees(batch, is_bagged=False)
         parents, own = [node for tree in trees for node in tree.splits], [range(len(tree.nodes)) for tree in trees]
         sums = rows.sum_leaves(bins, parents, batch.trees, own, batch.scale_table("histogram"))
         for tree, totals in zip(trees, sums, strict=True):
@@ -111,7 +109,7 @@ def _outline(splits: Sequence[Node]) -> list[list[Any]]:
 
 def _rebuilt(tree: int, outline: list[list[Any]], rules: NodeRules) -> GrownTree:
     """With its constraints, but without the draws of its nodes."""
-    nodes, splits = [Node(tree, 0, 0, limits=rules.of_root(tree)._replace(path=()))], []
+    nodes, splits = [Node(tree, 0, 0, limits=rules.of_root._replace(path=()))], []
     for number, outputs, feature, threshold, missing_left, categories in outline:
         splits.append(node := nodes[number])
         node.split = UNSEARCHED._replace(

@@ -1,4 +1,4 @@
-"""Draws the working set of rows: a minimal-variance sample of each fold's rows, all kept in one table.
+"""Draws the working set of rows: a minimal-variance sample of each model's rows, all kept in one table.
 
 A row's chance follows the size of its gradients, with a uniform share so that no weight gets too large, and it
 weighs the inverse of its chance. The draw is a hash of the seed, the round and the row's number.
@@ -60,14 +60,14 @@ class WorkingRows:
         self,
         source: TrainingRows,
         sample: TrainingRows,
-        targets: Targets,
+        targets: Sequence[Targets],
         selections: Sequence[RowSelection],
         sizes: Sequence[int],
         threads: int,
     ) -> None:
+        """`selections` and `sizes` have an entry for each model. `targets` has one for each, or one for all."""
         self._source, self._sample, self._targets, self._threads = source, sample, targets, threads
         self._selections, self._sizes = selections, sizes
-        self._classes = source.classes
         self.state: dict[str, Any] = {}
         """What decides the sample beside the scores, as plain JSON. It is replaced, never changed."""
 
@@ -95,7 +95,7 @@ class WorkingRows:
         filler.finish()
 
     def _rules(self) -> list[tuple[float, float]]:
-        """For each fold, a row's least chance and what a unit of gradient adds to it."""
+        """For each model, a row's least chance and what a unit of gradient adds to it."""
         scales = [tree.gradient.leaf for tree in choose_scales(self._source.exponent_counts)]
         totals = [0] * len(scales)
         for _, rows, gradients in self._source.on_host("gradients", self._source.trees):
@@ -103,8 +103,8 @@ class WorkingRows:
                 totals[tree] += sum(run_ranges(self._threads, len(rows), 1, partial(_sum_sizes, line, scale)))
         totals = self._source.share.with_other_rows.add(np.array(totals)).tolist()
         rules = []
-        for fold, (selection, size) in enumerate(zip(self._selections, self._sizes, strict=True)):
-            total = sum(totals[tree] / scales[tree] for tree in range(fold * self._classes, (fold + 1) * self._classes))
+        for model, (selection, size) in enumerate(zip(self._selections, self._sizes, strict=True)):
+            total = sum(totals[tree] / scales[tree] for tree in self._source.trees_of(model))
             share = size / selection.count
             is_uniform = total == 0 or share >= 1
             rules.append((share, 0.0) if is_uniform else (_UNIFORM_SHARE * share, (1 - _UNIFORM_SHARE) * size / total))
@@ -113,20 +113,22 @@ class WorkingRows:
     def _draw_span(self, span: int) -> Iterator[Drawn]:
         key, rules = self.state["key"], [(float(least), float(slope)) for least, slope in self.state["rules"]]
         for _, rows, gradients in self._source.on_host("gradients", self._source.trees, [span]):
-            by_fold = []
-            for fold, (rule, selection) in enumerate(zip(rules, self._selections, strict=True)):
-                own = gradients[fold * self._classes : (fold + 1) * self._classes]
+            by_model = []
+            for model, (rule, selection) in enumerate(zip(rules, self._selections, strict=True)):
+                trees = self._source.trees_of(model)
+                own = gradients[trees.start : trees.stop]
                 parts = run_ranges(self._threads, len(rows), 1, partial(_draw, own, rule, np.uint64(key), rows.start))
                 drawn, chances = map(np.concatenate, zip(*parts, strict=True))
                 is_selected = selection.mask(rows.start, rows.stop)[drawn]
-                by_fold.append((drawn[is_selected], chances[is_selected]))
-            chosen = reduce(np.union1d, (drawn for drawn, _ in by_fold))
+                by_model.append((drawn[is_selected], chances[is_selected]))
+            chosen = reduce(np.union1d, (drawn for drawn, _ in by_model))
             if len(chosen) == 0:
                 continue
             weights = np.zeros((len(rules), len(chosen)))
-            for line, (drawn, chances) in zip(weights, by_fold, strict=True):
+            for line, (drawn, chances) in zip(weights, by_model, strict=True):
                 line[np.searchsorted(chosen, drawn) if len(rules) > 1 else ...] = 1 / chances
             selected = weights > 0
-            if self._targets.weights:
-                weights *= self._targets.weights(rows.start, rows.stop)[chosen]
+            for line, targets in zip(np.split(weights, len(self._targets)), self._targets, strict=True):
+                if targets.weights:
+                    line *= targets.weights(rows.start, rows.stop)[chosen]
             yield Drawn(rows.start + chosen, weights, selected)

@@ -3,33 +3,31 @@
 import numpy as np
 
 from oocgbm.modes.feature_slots import FeatureSlots
-from oocgbm.modes.plain import Batches, EarlierRounds, Growth, GrowthState
+from oocgbm.modes.plain import Batches, EarlierRounds, Mode, ModeState
 from oocgbm.modes.working_features import WorkingFeatures
 from oocgbm.modes.working_rows import WorkingRows
-from oocgbm.params import Params
 from oocgbm.scan.finished_trees import FinishedTrees, features_of
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.scanner import Scanner
 from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy
 from oocgbm.trees.nodes import Round
-from oocgbm.trees.sampling import working_rows_key
+from oocgbm.trees.sampling import Sampling
 
 # Before the first tree there is only a root to score features at, and the first few trees change the picture most.
 EARLY_REFRESHES = (1, 4)
 
 
-class WorkingSets(Growth):
+class WorkingSets(Mode):
     def __init__(
         self,
         scanner: Scanner,
         copied: CopiedBins,
         all_rows: TrainingRows,
         usable: np.ndarray,
-        folds: int,
         features: tuple[WorkingFeatures, FeatureSlots] | None,
         sample: WorkingRows | None,
     ) -> None:
-        super().__init__(scanner, usable, folds)
+        super().__init__(scanner, usable)
         self._copied, self._all_rows, self._usable = copied, all_rows, usable
         self._features, self._sample = features, sample
         self._unapplied: list[FinishedTrees] = []
@@ -62,7 +60,7 @@ class WorkingSets(Growth):
                 self._copied.copy(held, ranges, {span: copies})
         self.scanner.rows.advance()
 
-    def state(self) -> GrowthState:
+    def state(self) -> ModeState:
         return {"features": self._features and self._features[0].state, "rows": self._sample and self._sample.state}
 
     def verify(self) -> None:
@@ -71,8 +69,8 @@ class WorkingSets(Growth):
         if self._sample:
             self._all_rows.verify()
 
-    def begin_round(self, params: Params, index: int, batches: Batches) -> None:
-        if index % params.working_set_refresh and not (self._features and index in EARLY_REFRESHES):
+    def begin_round(self, sampling: Sampling, index: int, batches: Batches) -> None:
+        if index % sampling.working_set_refresh and not (self._features and index in EARLY_REFRESHES):
             return
         rows = self._all_rows
         if self._sample:
@@ -81,13 +79,12 @@ class WorkingSets(Growth):
         if self._features:
             every_feature = batches(rows, [self._usable] * len(rows.trees))
             self._features[0].choose(every_feature, rows.bins if self._sample else self._copied)
-        if self._features:
             wanted, new = self._admit(*self._features)
             ranges = self._features[1].bit_ranges(wanted if self._sample else new, rows.bins.places)
         else:
             ranges = BitRanges.of_whole_rows(rows.bins.places.group_widths)
         if self._sample:
-            self._sample.draw(index, working_rows_key(params, index), self._copied, ranges)
+            self._sample.draw(index, sampling.working_rows_key(index), self._copied, ranges)
             self.scanner.rows.advance()
         else:
             self._copied.copy(rows.bins, ranges)

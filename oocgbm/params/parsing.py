@@ -6,7 +6,7 @@ import itertools
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import kinds, rules
@@ -16,6 +16,11 @@ from oocgbm.params.table import PARAMETERS, Table
 from oocgbm.params.unimplemented import ALTERNATIVES, DORMANT, INTERNAL, NEUTRAL_VALUES, REFUSED, is_neutral
 from oocgbm_storage.remote.credentials import HIDDEN, Concealed, conceal
 from oocgbm_storage.remote.path import RemotePath
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Record = TypeVar("Record", bound="DataclassInstance")
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,11 @@ class Params(Table):
     def given(self) -> frozenset[str]:
         """The canonical names that the user set."""
         return frozenset(self.settings)
+
+    def narrowed(self, record: type[Record], **others: Any) -> Record:
+        """Make a dataclass whose fields are `others`, and for the rest the parameters of the same names."""
+        names = (field.name for field in dataclasses.fields(record) if field.name not in others)
+        return record(**{name: getattr(self, name) for name in names}, **others)
 
     def for_model(self) -> dict[str, str]:
         """Return the parameters that decide the trees, as the `parameters:` section of a model file has them."""

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from oocgbm.params import Params
 from oocgbm.planning.design import Design
 from oocgbm.planning.forecast import forecast
 from oocgbm.planning.rates import Rates, measure_kernel, measure_pcie, measure_read
 from oocgbm.planning.summary import describe_plan
 from oocgbm.runtime import progress
+from oocgbm.runtime.resources import Resources
 from oocgbm.streaming.plan import Budgets, Ring, Tier
 from oocgbm.streaming.reader import reads_directly
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels import Device
-from oocgbm_storage import Store
 
 _READ_RING = Ring(3, 32 << 20)
 # A run that would be short even at these modest rates is not worth the seconds that measuring takes.
@@ -31,17 +30,19 @@ class Expectation(NamedTuple):
     """None for a run that will take under a minute."""
 
 
-def expect(params: Params, design: Design, budgets: Budgets, caches: Sequence[TileCache], rounds: int) -> Expectation:
-    device, store = caches[0].device, caches[0].store
+def expect(
+    resources: Resources, design: Design, budgets: Budgets, caches: Sequence[TileCache], rounds: int
+) -> Expectation:
+    device = caches[0].device
     short = Expectation(device.name, describe_plan(design.plan, not device.is_host), None)
     modest = _MODEST_CORE._replace(kernel=_MODEST_CORE.kernel * budgets.threads) if device.is_host else _MODEST_GPU
-    if forecast(params, design, modest).seconds * rounds < _SHORT_RUN_SECONDS:
+    if forecast(design, modest).seconds * rounds < _SHORT_RUN_SECONDS:
         return short
     held = sum(cache.held_bytes(tier) for cache in caches for tier in Tier)
     room = max(min(budgets.device_bytes, budgets.host_bytes) - held, _LEAST_ROOM_TO_MEASURE)
     with progress.task("Measuring the machine's rates"):
-        rates = find_rates(params, device, store, design, replace(budgets, host_bytes=room))
-    return short._replace(round_seconds=forecast(params, design, rates).seconds)
+        rates = find_rates(resources, device, design, replace(budgets, host_bytes=room))
+    return short._replace(round_seconds=forecast(design, rates).seconds)
 
 
 def log_expectations(expectations: Sequence[Expectation], rounds: int) -> None:
@@ -54,16 +55,16 @@ def log_expectations(expectations: Sequence[Expectation], rounds: int) -> None:
         progress.log.info("Expecting under a minute for %s rounds", f"{rounds:,}")
 
 
-def find_rates(params: Params, device: Device, store: Store, design: Design, budgets: Budgets) -> Rates:
-    """Measures those that `params` do not give."""
-    plan, room = design.plan, min(budgets.device_bytes, budgets.host_bytes)
+def find_rates(resources: Resources, device: Device, design: Design, budgets: Budgets) -> Rates:
+    """Measure the machine's rates, apart from those that the user has given."""
+    plan, store, room = design.plan, design.workload.store, min(budgets.device_bytes, budgets.host_bytes)
     if not plan.read_ring.slots:
         plan = replace(
             plan, read_ring=Ring(_READ_RING.slots, max(_READ_RING.slot_bytes, plan.job.tables[0].block_strip_bytes))
         )
-    direct = reads_directly(params.direct_io, store.nbytes)
+    direct = reads_directly(resources.direct_io, store.nbytes)
     return Rates(
-        read=params.read_rate * 1e9 if params.read_rate else measure_read(device, store, plan, direct),
-        pcie=params.pcie_rate * 1e9 if params.pcie_rate and budgets.gpu_bytes else measure_pcie(device, room),
-        kernel=params.kernel_rate * 1e9 if params.kernel_rate else measure_kernel(device, room),
+        read=resources.read_rate * 1e9 if resources.read_rate else measure_read(device, store, plan, direct),
+        pcie=resources.pcie_rate * 1e9 if resources.pcie_rate and budgets.gpu_bytes else measure_pcie(device, room),
+        kernel=resources.kernel_rate * 1e9 if resources.kernel_rate else measure_kernel(device, room),
     )

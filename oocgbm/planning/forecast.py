@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 
 from oocgbm.modes.working_sets import EARLY_REFRESHES
-from oocgbm.params import Params
 from oocgbm.planning.design import Design
 from oocgbm.planning.rates import Rates
 from oocgbm.streaming.plan import COPIED_BINS, Plan, TablePlan, Tier
@@ -49,28 +48,29 @@ class Cost:
         return max(("read", "pcie", "kernel"), key=lambda link: getattr(self, link))
 
 
-def forecast(params: Params, design: Design, rates: Rates) -> Cost:
-    """For an average round of the whole run."""
-    return _Forecaster(params, design, rates).round()
+def forecast(design: Design, rates: Rates) -> Cost:
+    """Return the cost of an average round of the whole run."""
+    return _Forecaster(design, rates).round()
 
 
 class _Forecaster:
-    def __init__(self, params: Params, design: Design, rates: Rates) -> None:
-        self._params, self._design, self._rates = params, design, rates
+    def __init__(self, design: Design, rates: Rates) -> None:
+        self._design, self._rates, settings = design, rates, design.workload.settings
+        self._sampling = settings.sampling
         self._plan: Plan = design.plan
         self._job, self._training = design.plan.job, design.plan.tables[0]
         self._row_cost, self._cell_cost = _CPU_COSTS if math.isinf(rates.pcie) else _GPU_COSTS
         self._batches = math.ceil(self._job.trees / self._plan.trees_at_once)
-        leaves, depth = self._job.leaves, params.max_depth if params.max_depth > 0 else math.inf
+        leaves, depth = self._job.leaves, settings.max_depth if settings.max_depth > 0 else math.inf
         self._balanced_depth = math.log2(leaves)
         self._levels = min(_DEPTH_FACTOR * self._balanced_depth, depth, leaves - 1)
 
     def round(self) -> Cost:
-        job, training, rounds = self._job, self._training, self._params.num_iterations
+        job, training, rounds = self._job, self._training, self._design.workload.rounds
         sample = self._plan.tables[-1] if self._design.samples_rows else None
         if job.scans_rarely:
             early = sum(index < rounds for index in EARLY_REFRESHES) if self._design.slots else 0
-            refreshes = math.ceil(rounds / self._params.working_set_refresh) + early
+            refreshes = math.ceil(rounds / self._sampling.working_set_refresh) + early
             cost = self._trees(sample or training, copied=True) + self._refresh() * (refreshes / rounds)
         elif self._design.slots:
             plain_share = min(_PLAIN_TREES_FIRST / rounds, 1)
@@ -118,13 +118,13 @@ class _Forecaster:
             cost += self._survey()
         if not self._design.samples_rows and slots:
             return cost + self._sweep(training, False, self._touched(training, slots.count / 2), 0, {})
-        splits = self._params.working_set_refresh * self._job.trees * (self._job.leaves - 1)
+        splits = self._sampling.working_set_refresh * self._job.trees * (self._job.leaves - 1)
         cost += self._sweep(training, False, self._touched(training, splits), 0, _ROUND_TRIPS)
         cost += self._sweep(training, False, self._touched(training, slots.count) if slots else 1, 0, {})
         return cost + Cost(seconds=training.shape.rows * _SECONDS_PER_DRAW)
 
     def _bag_share(self) -> float:
-        return self._params.bagging_fraction if self._params.bagging_freq > 0 else 1
+        return self._sampling.bagging_fraction if self._sampling.bagging_freq > 0 else 1
 
     @staticmethod
     def _touched(table: TablePlan, features: float, copied: bool = False) -> float:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.params import Params
-from oocgbm.planning.design import Table, histogram_layout, most_leaves
+from oocgbm.planning.design import histogram_layout
+from oocgbm.planning.workload import Table, Workload
 from oocgbm.runtime.team import Share
 from oocgbm.scan.row_tables import state_bytes
 from oocgbm.streaming.plan import Budgets
@@ -40,12 +40,12 @@ class Division(NamedTuple):
     """What the workers' messages add to a round."""
 
 
-def divide(params: Params, tables: Sequence[Table], folds: int, offers: Sequence[Offer]) -> Division:
-    """`tables` are the training data and then the validation sets."""
-    store, trees = tables[0].store, folds * params.num_class
+def divide(workload: Workload, offers: Sequence[Offer]) -> Division:
+    """Share the workload out among the workers that made `offers`, by features or by rows."""
+    tables, store, trees, choice = workload.tables, workload.store, workload.trees, workload.choice
     widths, block_rows = store.features.group_widths.astype(np.int64), _rows_by_block(tables[0])
     rows, blocks = int(block_rows.sum()), np.count_nonzero(block_rows)
-    leaves = most_leaves(params, store.rows)
+    leaves = workload.settings.leaves
     levels = min(1.5 * math.log2(leaves), leaves - 1)
     histogram_bytes = int(histogram_layout(store.features).cell_starts[-1]) * CELL_BYTES
     exchanges = 2 * levels * _SECONDS_PER_EXCHANGE
@@ -59,11 +59,11 @@ def divide(params: Params, tables: Sequence[Table], folds: int, offers: Sequence
     by_features = seconds(by_features_seconds, len(widths)) < seconds(by_rows_seconds, int(blocks))
     if (len(widths) >= len(offers)) != (blocks >= len(offers)):
         by_features = len(widths) >= len(offers)  # only that way has work for everyone
-    if params.tree_learner != "auto":
-        by_features = params.tree_learner == "feature"
+    if choice.tree_learner != "auto":
+        by_features = choice.tree_learner == "feature"
     # Each refresh would need every feature of a row in one place.
-    if params.working_set_rows:
-        if params.tree_learner == "feature":
+    if choice.working_set_rows:
+        if choice.tree_learner == "feature":
             raise ParameterError("working_set_rows needs workers that own rows: leave tree_learner=feature out")
         by_features = False
 

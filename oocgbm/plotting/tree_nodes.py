@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.booster import Booster
+from oocgbm.booster import Booster, state_of
 from oocgbm.model.pandas_categories import known_lists
 from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT, Tree, members_of
 from oocgbm.plotting.arguments import format_number
@@ -49,7 +49,7 @@ def describe_tree(
     max_category_values: int,
 ) -> list[Node]:
     """Return the nodes of one tree, level by level from the root. The arguments are those of `plot_tree`."""
-    trees = booster._model.trees
+    trees = state_of(booster).model.trees
     if not -len(trees) <= tree_index < len(trees):
         raise IndexError(f"tree_index is {tree_index}, but the model has {len(trees)} trees")
     show_info = [show_info] if isinstance(show_info, str) else list(show_info or ())
@@ -89,7 +89,7 @@ class _NodeWriter:
     def __init__(
         self, booster: Booster, tree: Tree, show_info: Sequence[str], precision: int | None, most_categories: int
     ) -> None:
-        model = booster._model
+        model = state_of(booster).model
         self._names, self._categories = model.feature_names, known_lists(model)
         self._constraints = dict(enumerate(model.monotone_constraints.split()))
         self._tree, self._show_info = tree, show_info

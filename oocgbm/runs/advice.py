@@ -7,18 +7,18 @@ from typing import Any
 
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.datasets.subset import rows_of_run
+from oocgbm.datasets.freezing import rows_to_plan
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.planning.budgets import find_budgets
-from oocgbm.planning.design import Design, Table, design_run, tables_of_share
+from oocgbm.planning.design import Design, design_run
 from oocgbm.planning.estimate import find_rates
 from oocgbm.planning.forecast import Cost, forecast
 from oocgbm.planning.rates import Rates
 from oocgbm.planning.shares import Division, Offer, divide
-from oocgbm.runs.setup import check_stored_values
+from oocgbm.planning.workload import Table, Workload
 from oocgbm.runtime.devices import GPU_ROW_LIST_BYTES, check_device, choose_device
-from oocgbm.runtime.resources import format_bytes, host_budget, thread_count
+from oocgbm.runtime.resources import Resources, format_bytes, host_budget, thread_count
 from oocgbm.streaming.plan import Budgets, Tier
 from oocgbm_storage import Store
 
@@ -31,7 +31,7 @@ _PLAIN = {"look_ahead": False, "working_set_features": 0, "working_set_rows": 0}
 
 
 @dataclass(frozen=True)
-class Mode:
+class ModeOutlook:
     name: str
     settings: dict[str, Any]
     """What selects it."""
@@ -51,14 +51,14 @@ class Outlook:
     store: Store
     rates: Rates
     rounds: int
-    given: Mode
+    given: ModeOutlook
     """What `train` would do with these parameters."""
-    modes: list[Mode]
+    modes: list[ModeOutlook]
     division: Division
     """Among the workers, or of one process. The budgets and plans are those of the first."""
 
     @property
-    def recommended(self) -> Mode:
+    def recommended(self) -> ModeOutlook:
         by_time = sorted(self.modes, key=lambda mode: mode.cost.seconds)
         fastest = by_time[0]
         # A working set may fit a budget that exact growth does not.
@@ -92,17 +92,12 @@ def assess(data: Dataset, params: Params) -> Outlook:
     params.refuse(["scheduler"], "plan, which takes the number of workers as num_workers")
     workers = with_a_worker_for_each_gpu(params, None).num_workers or 1
     params = params.updated({"num_workers": 0})
-    sets = [part for part in rows_of_run(data, params) if part is not None]
-    store = data._open(params)
-    for part in sets:
-        check_stored_values(part, params)
-    tables = [Table(store, [part._rows_in_store()]) for part in sets]
-    for valid in map(Dataset, params.valid):
-        tables.append(Table(valid._open(params, store), [valid._rows_in_store()]))
+    sets, is_weighted = rows_to_plan(data, params)
+    tables, store, resources = [Table(own, [rows]) for own, rows in sets], sets[0][0], Resources.from_params(params)
     absent_gpu = _describes_absent_gpu(params)
     device = choose_device(params.updated({"device_type": "cpu"}) if absent_gpu else params)
     with device.activate():
-        budgets = find_budgets(params, device, [])
+        budgets = find_budgets(resources, device, [])
         if absent_gpu:
             budgets = Budgets(
                 params.gpu_memory,
@@ -112,16 +107,15 @@ def assess(data: Dataset, params: Params) -> Outlook:
             )
 
         def design(settings: dict[str, Any]) -> tuple[Design, Division]:
-            own = params.updated(settings)
-            division = divide(own, tables, 1, [Offer(budgets)] * workers)
-            share = tables_of_share(tables, division.shares[0])
-            return design_run(own, share, 1, data._has_column("weight"), budgets), division
+            workload = Workload.from_params(params.updated(settings), tables, is_weighted)
+            division = divide(workload, [Offer(budgets)] * workers)
+            return design_run(workload.of_share(division.shares[0]), budgets), division
 
         given, division = design({})
-        rates = find_rates(params, device, store, given, budgets)
+        rates = find_rates(resources, device, given, budgets)
 
     def cost(design: Design, division: Division) -> Cost:
-        own = forecast(params, design, rates)
+        own = forecast(design, rates)
         return replace(own, scanned=own.scanned * len(division.shares), seconds=own.seconds + division.exchange_seconds)
 
     modes = []
@@ -130,7 +124,7 @@ def assess(data: Dataset, params: Params) -> Outlook:
             variant, its_division = design(_PLAIN | settings)
             if name == "plain" or variant.slots or variant.samples_rows:
                 shown = settings if settings.get("look_ahead") != "auto" else {}
-                modes.append(Mode(name, shown, variant, cost(variant, its_division)))
+                modes.append(ModeOutlook(name, shown, variant, cost(variant, its_division)))
     if modes and not any(mode.name == "look-ahead" for mode in modes) and modes[0].name == "plain":
         modes[0] = replace(modes[0], settings={})
     name = "an absent GPU" if absent_gpu else device.name
@@ -140,7 +134,7 @@ def assess(data: Dataset, params: Params) -> Outlook:
         store,
         rates,
         params.num_iterations,
-        Mode("as given", {}, given, cost(given, division)),
+        ModeOutlook("as given", {}, given, cost(given, division)),
         modes,
         division,
     )

@@ -1,6 +1,6 @@
 """A run's checkpoints: a chain of files, each with the rounds since the one before.
 
-docs/formats.md has the format. The fields of `Tree`, `Position` and a growth's state are part of it.
+docs/formats.md has the format. The fields of `Tree` and the keys of a mode's state are part of it.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from oocgbm.files.origins import CHECKPOINT_NAME, Origins
 from oocgbm.files.output import rename, write_whole
 from oocgbm.files.partial_files import remove_partial_files
 from oocgbm.model import Tree
-from oocgbm.modes.plain import GrowthState
+from oocgbm.modes.plain import ModeState
 from oocgbm.planning.design import WorkingSizes
 from oocgbm.runs.identity import Identity, differences
 from oocgbm.runtime.progress import beat, log
@@ -39,6 +39,12 @@ _TREE_TYPES = {
     "cat_boundaries": np.int64,
     "cat_threshold": np.uint32,
 }
+# The key under which each field of a `Position` is saved.
+_POSITION_KEYS = {
+    "mode_state": "growth",
+    "reset_parameters": "reset_parameters",
+    "is_ended_by_callback": "is_ended_by_callback",
+}
 
 Results = Sequence[Any]
 """Tuples of a data set's name, a metric, its value, whether higher is better, and for folds the deviation."""
@@ -48,7 +54,7 @@ class Record(NamedTuple):
     """One round."""
 
     trees: list[Tree]
-    """For each class of each fold, as they grew."""
+    """For each class of each model, as they grew."""
     results: Results
 
 
@@ -57,7 +63,7 @@ class Position:
     """Where a run stands between two rounds."""
 
     rounds: int = 0
-    growth: GrowthState = dataclasses.field(default_factory=dict)
+    mode_state: ModeState = dataclasses.field(default_factory=dict)
     reset_parameters: dict[str, str] = dataclasses.field(default_factory=dict)
     """Those that callbacks have changed."""
     is_ended_by_callback: bool = False
@@ -100,10 +106,8 @@ class Checkpoints:
                     Record(list(map(_tree_of, trees)), list(map(tuple, results)))
                     for trees, results in content["rounds"]
                 ]
-                later = (
-                    Position(len(records) + len(new), **content["position"]),
-                    WorkingSizes(*content["working_sizes"]),
-                )
+                fields = {name: content["position"][key] for name, key in _POSITION_KEYS.items()}
+                later = Position(len(records) + len(new), **fields), WorkingSizes(*content["working_sizes"])
             except InputError:
                 raise
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as damage:
@@ -124,7 +128,7 @@ class Checkpoints:
             "identity": self._identity,
             "store_generation": self._generation,
             "working_sizes": sizes,
-            "position": {name: value for name, value in vars(position).items() if name != "rounds"},
+            "position": {key: getattr(position, name) for name, key in _POSITION_KEYS.items()},
             "rounds": [[list(map(_fields_of, trees)), results] for trees, results in new],
         }
         body = json.dumps(content, separators=(",", ":")).encode("ascii") + b"\n"

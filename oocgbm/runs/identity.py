@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import xxhash
 
-from oocgbm.boosting.model_spec import Setup
+from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.params import Params
+from oocgbm.params.recorded import recorded_binning
 from oocgbm.training_data.targets import cut_into_pieces
 
 Identity = dict[str, dict[str, str]]
@@ -21,25 +22,25 @@ _TREE_FIELDS = ("split_feature", "threshold", "decision_type", "left_child", "ri
 _WORDS = {"evaluated": "the list of evaluated data sets", "init_scores": "initial scores", "rows": "choice of rows"}
 
 
-def identify(setup: Setup, evaluated: Sequence[str]) -> Identity:
+def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identity:
     """`evaluated` names the rows that metrics are computed on, in order."""
-    trees = setup.input_trees
+    trees = spec.input_trees
     parts = [getattr(tree, name) for tree in trees for name in _TREE_FIELDS]
     parts += [tree.cat_threshold for tree in trees if tree.cat_threshold is not None]
     data = {
         "evaluated": ", ".join(evaluated),
-        "ignore_column": _digest([setup.ignored]),
+        "ignore_column": _digest([spec.data.ignored_features]),
         "input_model": _digest(parts),
     }
-    for number, ((store, targets, _, queries), table) in enumerate(zip(setup.sets, setup.tables(), strict=True)):
+    for number, (store, targets, _, queries, _) in enumerate(spec.data.sets):
         columns = {"labels": targets.labels, "weights": targets.weights, "init_scores": targets.init_scores}
         for column, read in columns.items():
             data[f"{column}/{number}"] = _digest_column(read, store.rows) if read else ""
-        chosen = [_digest_column(selection.mask, store.rows) for selection in table.selections]
+        chosen = [_digest_column(selection.mask, store.rows) for selection in spec.data.selections(number)]
         data[f"{'folds' if len(chosen) > 1 else 'rows'}/{number}"] = " ".join(chosen)
         data[f"queries/{number}"] = queries.digest() if queries else ""
         data[f"store/{number}"] = store.fingerprint
-    parameters = setup.model_parameters({})
+    parameters = params.updated(recorded_binning(spec.data.store)).for_model()
     del parameters["num_iterations"]
     return {"parameters": parameters, "data": data}
 

@@ -54,7 +54,7 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback]) -> O
     if session.params.report:
         try:
             path = locate(session.params.report, session.params)
-            write_report(report, path, session.boosters[0]._origins)
+            write_report(report, path, session.origins)
         except (OSError, InputError, StoreError) as error:
             progress.log.warning("the model is finished, but its report cannot be written: %s", error)
     return Outcome(best_iteration, results, loop.history, report)
@@ -70,12 +70,12 @@ class _Loop:
             options = (params.first_metric_only, params.verbosity > 0, params.early_stopping_min_delta)
             callbacks.append(early_stopping(params.early_stopping_round, *options))
         for callback in callbacks:
-            for rows in session.setup.sets[1:]:
-                check_early_stopping(watched_metrics(callback, params.metric), rows.targets, rows.selections[0])
+            for rows in session.spec.data.sets[1:]:
+                check_early_stopping(watched_metrics(callback, params.metric), rows.targets, rows.rows)
         callbacks.sort(key=lambda callback: getattr(callback, "order", 0))
         self._before = [callback for callback in callbacks if getattr(callback, "before_iteration", False)]
         self._after = [callback for callback in callbacks if not getattr(callback, "before_iteration", False)]
-        self._first = session.setup.input_rounds
+        self._first = session.spec.input_rounds
         self.round_seconds: list[float] = []
 
     def run(self) -> tuple[int, Results, str | None]:
@@ -118,7 +118,7 @@ class _Loop:
             self._end_round(index, session.repeat(index), self._after if asks_all else after)
         if position.reset_parameters:
             self._model.reset_parameter(position.reset_parameters)
-            self._settings |= {name: getattr(session.boosters[0]._params, name) for name in position.reset_parameters}
+            self._settings |= {name: getattr(session.round_params, name) for name in position.reset_parameters}
 
     def _boost_rounds(self) -> None:
         session = self._session

@@ -1,31 +1,35 @@
 """Puts a run together: what surrounds it, and its session on a device or on a cluster."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.trainer import Trainer
-from oocgbm.boosting.training_protocol import Training
+from oocgbm.boosting.training_protocol import Probe, Training
 from oocgbm.dask_cluster.connection import cluster_of_this_thread, one_cluster
 from oocgbm.datasets.access import origins_of_datasets
 from oocgbm.datasets.dataset import Dataset
+from oocgbm.datasets.freezing import count_edits, keep_cache, kept_cache, with_renumbered_labels
 from oocgbm.datasets.subset import labelled
 from oocgbm.files.locations import locate
-from oocgbm.files.origins import Origins, origins_of_files, origins_of_settings
+from oocgbm.files.origins import Origins, origins_of_files, origins_of_settings, stand_in
 from oocgbm.params import Params
 from oocgbm.runs.checkpoint import Checkpoints, locked_folder
-from oocgbm.runs.function_labels import with_labels_of_run
 from oocgbm.runs.identity import identify
 from oocgbm.runs.session import Evaluation, Session
-from oocgbm.runs.setup import set_up
+from oocgbm.runs.setup import make_spec
 from oocgbm.runtime import stopping
 from oocgbm.runtime.devices import check_device, choose_device
+from oocgbm.runtime.resources import Resources, scratch_folder
 from oocgbm.runtime.stopwatch import Stopwatch
 from oocgbm.runtime.watchdog import watching
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.training_data.sets import Fold
 from oocgbm_kernels import Device
 from oocgbm_storage import Store
+from oocgbm_storage.scratch_stores import scratch_lease
 
 
 @contextlib.contextmanager
@@ -58,28 +62,47 @@ def open_session(
     device, checkpoints = None if client else choose_device(params), None
     with clock.timing("binning"):
         datasets = [datasets[0], *(labelled(data, params, datasets[0]) for data in datasets[1:])]
-        setup = set_up(params, datasets, folds)
-    evaluation = with_labels_of_run(evaluation, setup, datasets)
-    origins = _origins(params, datasets)
+        spec = make_spec(params, datasets, folds)
+    evaluation = _with_labels_of_run(evaluation, spec, datasets)
+    origins, resources = _origins(params, datasets), Resources.from_params(params)
     if params.checkpoint_dir:
         folder = locate(params.checkpoint_dir, params).absolute()
         evaluated = [*evaluation.names, *["feval"] * len(evaluation.functions.metrics)]
-        checkpoints = Checkpoints(folder, identify(setup, evaluated), setup.store.generation, origins)
+        checkpoints = Checkpoints(folder, identify(params, spec, evaluated), spec.data.store.generation, origins)
     with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
         trainer: Training
         if device:
-            pairs = zip(datasets, setup.sets, strict=True)
-            trainer = Trainer(setup, [stack.enter_context(_cache_of(data, rows.store, device)) for data, rows in pairs])
+            pairs = zip(datasets, spec.data.sets, strict=True)
+            caches = [stack.enter_context(_cache_of(data, rows.store, device)) for data, rows in pairs]
+            trainer = Trainer(spec, resources, caches)
         else:
             from oocgbm.distributed.cluster_trainer import ClusterTrainer
 
-            trainer = stack.enter_context(contextlib.closing(ClusterTrainer(setup, client)))
-        session = Session(
-            setup, trainer, evaluation, checkpoints, scope, clock, lambda: sum(data._count_edits() for data in datasets)
-        )
-        for booster in session.boosters:
-            booster._origins = origins
-        yield session
+            trainer = stack.enter_context(contextlib.closing(ClusterTrainer(spec, resources, client)))
+        edits = functools.partial(count_edits, datasets)
+        yield Session(params, spec, trainer, evaluation, checkpoints, origins, scope, clock, edits)
+
+
+@contextlib.contextmanager
+def continuing(params: Params, model_text: str, origins: Origins) -> Iterator[Params]:
+    """Give `params` this model as its `input_model`, through a file, since binning in other processes needs it too."""
+    with scratch_lease(scratch_folder(params)) as lease:
+        stand_in(lease, origins)
+        path = lease.folder / "init_model.txt"
+        path.write_bytes(model_text.encode())
+        yield params.updated({"input_model": path})
+
+
+def _with_labels_of_run(evaluation: Evaluation, spec: RunSpec, datasets: Sequence[Dataset]) -> Evaluation:
+    """Show the user's functions the rows and labels that the predictions are for, even if the run changed those."""
+
+    @functools.cache
+    def dataset_of(probe: Probe) -> Dataset:
+        data = datasets[probe.validation] if probe.validation else evaluation.functions.dataset_of(probe)
+        renumbering = spec.data.sets[probe.validation].renumbering
+        return data if renumbering is None else with_renumbered_labels(data, renumbering)
+
+    return evaluation._replace(functions=evaluation.functions._replace(dataset_of=dataset_of))
 
 
 def _origins(params: Params, datasets: Iterable[Dataset]) -> Origins:
@@ -88,9 +111,9 @@ def _origins(params: Params, datasets: Iterable[Dataset]) -> Origins:
 
 @contextlib.contextmanager
 def _cache_of(data: Dataset, store: Store, device: Device) -> Iterator[TileCache]:
-    cache = data._cache
+    cache = kept_cache(data)
     if cache is None or cache.in_use or cache.store is not store or cache.device is not device:
-        cache = data._cache = TileCache(store, device)
+        keep_cache(data, cache := TileCache(store, device))
     cache.in_use = True
     try:
         yield cache

@@ -113,7 +113,7 @@ class Recovery:
         finding = f"the self-check failed on {self._trainer.name} by round {failed_round}: {fault}"
         if fault.feature is None:
             return finding
-        store = self._session.setup.store
+        store = self._session.spec.data.store
         group = int(Places.of_store(store.features).groups_of([fault.feature])[0])
         tiles = "tile" if len(store.block_starts) == 2 else "tiles from"
         name = store.features.names[fault.feature]

@@ -9,20 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oocgbm.boosting.model_spec import Setup
-from oocgbm.boosting.strategies import Taken, take_round
+from oocgbm.boosting.model_spec import RunSpec
+from oocgbm.boosting.strategies import RoundEffect, take_round
 from oocgbm.boosting.training_protocol import Probe, Scores, Training
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.model import Model
+from oocgbm.files.origins import Origins
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.planning.estimate import log_expectations
 from oocgbm.runs.checkpoint import NOTHING_SAVED, Checkpoints, Record, Results
+from oocgbm.runs.model_state import ModelState, empty_model
 from oocgbm.runs.user_functions import UserFunction, UserFunctions, call_metrics, call_objective
 from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.faults import DamagedCache
 from oocgbm.runtime.resources import thread_count
 from oocgbm.runtime.stopwatch import Stopwatch
+from oocgbm.trees.settings import TreeSettings
 
 _FIXED = (
     *(name for name, parameter in PARAMETERS.items() if parameter.role in (Role.OBJECTIVE, Role.BINNING)),
@@ -46,23 +48,26 @@ class Evaluation(NamedTuple):
     probes: Sequence[Probe]
     results_of: Callable[[list[Scores]], Results]
     functions: UserFunctions
-    booster_of: Callable[[Model, Params], Any]
 
 
 class Session:
+    """Holds a run's models and the record of its rounds, runs one round at a time, and checkpoints those."""
+
     def __init__(
         self,
-        setup: Setup,
+        params: Params,
+        spec: RunSpec,
         trainer: Training,
         evaluation: Evaluation,
         checkpoints: Checkpoints | None,
+        origins: Origins,
         scope: stopping.Scope,
         clock: Stopwatch,
         count_edits: Callable[[], int],
     ) -> None:
         self.clock, self._count_edits, self._edits = clock, count_edits, count_edits()
-        self.setup, self.params, self.trainer, self.scope = setup, setup.params, trainer, scope
-        self._evaluation, self.checkpoints = evaluation, checkpoints
+        self.params, self.spec, self.trainer, self.scope = params, spec, trainer, scope
+        self._evaluation, self.checkpoints, self.origins = evaluation, checkpoints, origins
         saved = checkpoints.load() if checkpoints else NOTHING_SAVED
         self.records, self.position = list(saved.records), saved.position
         self.verified = saved.position
@@ -72,9 +77,9 @@ class Session:
             progress.log.info("Resuming from round %d of the checkpoint in %s", len(saved.records), checkpoints.folder)
         with trainer.activate():
             self.sizes = trainer.plan(saved.sizes)
-        self.boosters = [
-            evaluation.booster_of(setup.new_model(fold, self.sizes), self.params)
-            for fold in range(len(setup.baselines))
+        self.models = [
+            ModelState(empty_model(params, spec, index, self.sizes), params, origins)
+            for index in range(len(spec.models))
         ]
         self._secured_at, self._last_cost = time.monotonic(), 0.0
         self.is_check_due = False
@@ -84,7 +89,7 @@ class Session:
     @property
     def rounds(self) -> int:
         """Of the models, with those of `input_model`."""
-        return max(booster.current_iteration() for booster in self.boosters)
+        return max(state.model.rounds for state in self.models)
 
     @property
     def has_stale_data(self) -> bool:
@@ -96,14 +101,27 @@ class Session:
 
     @property
     def can_go_on(self) -> bool:
-        return not all(learner.is_finished for learner in self._learners)
+        return not all(strategy.is_finished for strategy in self._strategies)
+
+    @property
+    def round_params(self) -> Params:
+        """The parameters of the next round, as callbacks have left them."""
+        params = self.models[0].params
+        if any(state.params is not params and state.params != params for state in self.models):
+            raise ParameterError("the folds share their parameters: call reset_parameter on the whole CVBooster")
+        return params
+
+    def set_params(self, params: Params) -> None:
+        """Give every model these parameters for the rounds that follow."""
+        for state in self.models:
+            state.set_params(params)
 
     def rewind(self) -> None:
-        """Takes the models back to before the first round. `repeat` brings them forward again."""
-        self._learners = self.setup.new_learners()
-        for booster in self.boosters:
-            booster._model.trees[:] = self.setup.input_trees
-            booster._params, booster.params = self.params, dict(self.params.settings)
+        """Take the models back to before the first round. `repeat` brings them forward again."""
+        self._strategies = self.spec.new_strategies()
+        self.set_params(self.params)
+        for state in self.models:
+            state.model.trees[:] = self.spec.input_trees
 
     def refuse_stale_data(self) -> None:
         if self.has_stale_data:
@@ -113,7 +131,7 @@ class Session:
             )
 
     def repeat(self, index: int) -> Results:
-        self._extend_models(take_round(self._learners, self.records[index].trees))
+        self._extend_models(take_round(self._strategies, self.records[index].trees))
         return self.records[index].results
 
     def start(self) -> None:
@@ -122,33 +140,35 @@ class Session:
                 rounds = self.params.num_iterations - len(self.records)
                 log_expectations(self.trainer.expect(rounds), rounds)
             with self.clock.timing("loading"):
-                self.trainer.start([record.trees for record in self.records], self.position.growth)
+                self.trainer.start([record.trees for record in self.records], self.position.mode_state)
             self._secured_at = time.monotonic()
             self._reserve_time(self.trainer.seconds_to_verify())
 
     def boost(self, objective: UserFunction | None = None) -> Results:
         """Runs one round, with the parameters as callbacks have left them. `objective` is a custom one's function."""
-        params = self.boosters[0]._params
+        params = self.round_params
         check_reset(self.params, params)
         gradients = self._users_gradients(objective or self._evaluation.functions.objective)
         with self.clock.timing("growing"):
-            trees, growth = self.trainer.boost(params, gradients)
-        taken, evaluation = take_round(self._learners, trees), self._evaluation
+            settings = TreeSettings.from_params(params, self.spec.data.store.rows)
+            trees, mode_state = self.trainer.boost([settings] * len(self.models), gradients)
+        effects, evaluation = take_round(self._strategies, trees), self._evaluation
         results: Results = []
-        if any(own.kept for own in taken):
+        if any(own.kept for own in effects):
             results = evaluation.results_of(self.evaluate(evaluation.probes, evaluation.functions.metrics))
         self.records.append(Record(trees, results))
         self.position = dataclasses.replace(
-            self.position, rounds=len(self.records), growth=growth, is_ended_by_callback=False
+            self.position, rounds=len(self.records), mode_state=mode_state, is_ended_by_callback=False
         )
-        self._extend_models(taken)
+        self._extend_models(effects)
         return results
 
     def evaluate(self, probes: Sequence[Probe], functions: Sequence[UserFunction]) -> list[Scores]:
         with self.clock.timing("evaluating"):
             scores = self.trainer.evaluate(probes)
             for probe, own in zip(probes, scores, strict=True) if functions else ():
-                predictions = OutputTransform.parse(self.setup.objective.text).apply(self.trainer.scores(probe))
+                transform = OutputTransform.parse(self.spec.models[probe.model].objective.text)
+                predictions = transform.apply(self.trainer.scores(probe))
                 with self.calling_user("Running feval"):
                     own += call_metrics(functions, predictions, self._evaluation.functions.dataset_of(probe))
         return scores
@@ -171,20 +191,20 @@ class Session:
             if damage:
                 raise damage[0]
 
-        for booster in self.boosters:
-            booster._check_rounds = check
+        for state in self.models:
+            state.check_rounds = check
         try:
             with progress.task(description), self.scope.shielded(), self.trainer.reselecting():
                 yield
         finally:
-            for booster in self.boosters:
-                booster._check_rounds = None
+            for state in self.models:
+                state.check_rounds = None
             if damage:  # Their code may have caught the error, or turned it into another.
                 raise damage.pop()
 
     def note_callbacks(self, has_ended: bool) -> None:
         """Records what the callbacks of the latest round have done."""
-        params, changed = self.boosters[0]._params, {}
+        params, changed = self.models[0].params, {}
         if params is not self.params:
             changed = dict(sorted(params.for_model().items() - self.params.for_model().items()))
         self.position = dataclasses.replace(self.position, reset_parameters=changed, is_ended_by_callback=has_ended)
@@ -222,7 +242,7 @@ class Session:
         return {
             "rounds": self.rounds,
             "resumed_from": self._resumed_from,
-            "store_bytes": self.setup.store.nbytes,
+            "store_bytes": self.spec.data.store.nbytes,
             **self.trainer.report(),
             "checkpoint_seconds": seconds.get("checkpoints", 0.0),
             "seconds": seconds,
@@ -233,7 +253,7 @@ class Session:
             return []
         gradients = []
         with self.clock.timing("gradients"):
-            for probe in (Probe(0, fold) for fold in range(len(self.boosters))):
+            for probe in (Probe(0, model) for model in range(len(self.models))):
                 scores, data = self.trainer.scores(probe), self._evaluation.functions.dataset_of(probe)
                 with self.calling_user("Running the objective"):
                     gradients.append(call_objective(objective, scores, data, thread_count(self.params)))
@@ -242,6 +262,6 @@ class Session:
     def _reserve_time(self, seconds: float) -> None:
         self.scope.closing_seconds = max(self.scope.closing_seconds, 2 * seconds)
 
-    def _extend_models(self, taken: Sequence[Taken]) -> None:
-        for booster, own in zip(self.boosters, taken, strict=True):
-            booster._model.trees.extend(own.kept)
+    def _extend_models(self, effects: Sequence[RoundEffect]) -> None:
+        for state, own in zip(self.models, effects, strict=True):
+            state.model.trees.extend(own.kept)

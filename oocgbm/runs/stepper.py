@@ -20,9 +20,10 @@ from oocgbm.dask_cluster.connection import connected, wants_cluster, with_a_work
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import rows_of_run
 from oocgbm.model import Model
+from oocgbm.model.text_writer import model_text
 from oocgbm.params import Params
-from oocgbm.runs.input_model import with_input_model
-from oocgbm.runs.opening import long_run, open_session
+from oocgbm.runs.model_state import ModelState
+from oocgbm.runs.opening import continuing, long_run, open_session
 from oocgbm.runs.recovery import Recovery
 from oocgbm.runs.session import Evaluation, Session, check_reset
 from oocgbm.runs.setup import prepare_params
@@ -42,19 +43,19 @@ class _Step:
 
     def __init__(self, params: Params, objective: UserFunction | None, previous: "_Step | None") -> None:
         """`previous` made the round before, if that has not been checked yet."""
-        self._params, self._objective = params, objective
-        self.objectives_kept: int = previous.objectives_kept + (objective != previous._objective) if previous else 1
+        self._params, self.objective = params, objective
+        self.objectives_kept: int = previous.objectives_kept + (objective != previous.objective) if previous else 1
         self._answers: dict[bytes, bytes] = {}
         """A digest of the objective's answer, by that of the scores."""
 
     def take(self, session: Session) -> None:
-        session.boosters[0]._params = self._params
+        session.set_params(self._params)
         # Only the first round after a check is sure to get the same scores again, so only its answer is compared.
-        session.boost(self._objective if session.has_unverified_rounds or not self._objective else self._ask_objective)
+        session.boost(self.objective if session.has_unverified_rounds or not self.objective else self._ask_objective)
 
     def _ask_objective(self, scores: np.ndarray, data: Dataset) -> Any:
-        assert self._objective is not None
-        question, answer = _digest([scores]), self._objective(scores, data)
+        assert self.objective is not None
+        question, answer = _digest([scores]), self.objective(scores, data)
         with contextlib.suppress(TypeError, ValueError):  # The session says what is wrong with such an answer.
             digest = _digest(answer)
             if self._answers.setdefault(question, digest) != digest:
@@ -67,25 +68,27 @@ def _digest(arrays: Any) -> bytes:
 
 
 class Stepper:
-    """Each method takes the Booster that it serves, so that dropping the Booster frees the device."""
+    """Trains the model in a `ModelState` on request. Dropping the stepper frees the device and leaves the cluster."""
 
     def __init__(
         self,
+        state: ModelState,
         params: Params,
         train_set: Dataset,
         valid_sets: Mapping[Dataset, str],
         objective: UserFunction | None,
         client: Any,
     ) -> None:
-        self._original, self._train_set, self._valid_sets = params, train_set, dict(valid_sets)
-        self._objective, self._client = objective, client
+        """`params` are those that training began with. The state's own may have been reset since."""
+        self.state, self.train_set, self.valid_sets = state, train_set, dict(valid_sets)
+        self._original, self._objective, self._client = params, objective, client
         self._cluster: Any = None
         self._session: Session | None = None
         self._recovery: Recovery | None = None
-        self._known: list[Any] = []
-        """What the session was built from, and the Booster's trees as it knows them."""
+        self._known_basis: list[Any] = []
+        """The `_basis` that the session is up to date with."""
         self._steps: dict[int, _Step] = {}
-        """The calls that made the Booster's unverified rounds, by the session's round from 1."""
+        """The calls that made the rounds which have not been checked yet, by the session's round from 1."""
         self._healed: list[str] = []
         self._lock, self._is_busy = threading.RLock(), False
         """Another thread may predict or save, and its check must not meet a round that is half done."""
@@ -93,69 +96,65 @@ class Stepper:
         weakref.finalize(self, self._stack.close)
 
     @classmethod
-    def for_new(cls, booster: Any, given: Mapping[str, Any], train_set: Dataset) -> Self:
-        """Gives the Booster its model, without trees."""
+    def for_new_model(cls, given: Mapping[str, Any], train_set: Dataset) -> Self:
+        """Return a stepper whose model has the features of `train_set`, and no trees."""
         params = prepare_params(given, _checked(train_set), Params.num_iterations)
         params.refuse(_OF_WHOLE_RUNS, "Booster(train_set=), unlike train")
-        booster._adopt(Model([], "", 1, 1, 0, [], [], {}), params)
-        stepper = cls(params, train_set, {}, objective_in(given), None)
-        stepper._open(booster)
+        state = ModelState(Model([], "", 1, 1, 0, [], [], {}), params)
+        stepper = cls(state, params, train_set, {}, objective_in(given), None)
+        stepper._open()
         return stepper
 
-    def close(self, booster: Any) -> None:
+    def close(self) -> None:
         with self._lock:
-            self.settle(booster)
+            self.settle()
             self._drop_session()
 
-    def settle(self, booster: Any) -> None:
-        """Has the self-check pass the latest rounds. While a round or an evaluation is under way, it does nothing."""
+    def settle(self) -> None:
+        """Run the self-check on the latest rounds. While a round or an evaluation is under way, this does nothing."""
         if self._steps and not self._is_busy:
             with self._lock:
                 if self._steps and self._session:
-                    self._healing(booster, self._session, self._session.secure)
+                    self._healing(self._session, self._session.secure)
 
     def add_valid(self, data: Dataset, name: str) -> None:
-        self._valid_sets[_checked(data)] = name
+        self.valid_sets[_checked(data)] = name
 
-    def update(self, booster: Any, train_set: Dataset | None, objective: UserFunction | None) -> bool:
-        """If it fails, the Booster keeps its data and its objective."""
-        check_reset(self._original, booster._params)
-        before = self._original, self._train_set, booster._params, booster._model
+    def update(self, train_set: Dataset | None, objective: UserFunction | None) -> bool:
+        """Add a round, and return whether it found no split. After a failure, the data and objective are as before."""
+        state = self.state
+        check_reset(self._original, state.params)
+        before = self._original, self.train_set, state.params, state.model
         try:
-            self._train_set = self._train_set if train_set is None else _checked(train_set)
+            self.train_set = self.train_set if train_set is None else _checked(train_set)
             if objective is not None and self._original.objective != "custom":
                 custom = {"objective": "custom", "metric": self._original.metric or "none"}
-                self._original, booster._params = self._original.updated(custom), booster._params.updated(custom)
+                self._original, state.params = self._original.updated(custom), state.params.updated(custom)
             with self._lock:
-                return self._boost(booster, objective or self._objective)
+                return self._boost(objective or self._objective)
         except BaseException:
-            self._original, self._train_set, booster._params, booster._model = before
+            self._original, self.train_set, state.params, state.model = before
             raise
 
-    def evaluate(self, booster: Any, named: Mapping[Dataset, str], feval: UserMetrics) -> list[EvalResult]:
+    def evaluate(self, named: Mapping[Dataset, str], feval: UserMetrics) -> list[EvalResult]:
+        """Compute the metrics on these Datasets, under these names. A new Dataset becomes a validation set."""
         for data, name in named.items():
-            if data is not self._train_set and data not in self._valid_sets:
+            if data is not self.train_set and data not in self.valid_sets:
                 self.add_valid(data, name)
-        datasets = [self._train_set, *self._valid_sets]
+        datasets = [self.train_set, *self.valid_sets]
 
         def evaluate() -> list[Scores]:
             session.start()
             return session.evaluate([Probe(datasets.index(data)) for data in named], metrics_in(feval))
 
         with self._lock:
-            session = self._current(booster)
-            scores = self._healing(booster, session, evaluate)
+            session = self._current_session()
+            scores = self._healing(session, evaluate)
         return [EvalResult(name, *score) for name, own in zip(named.values(), scores, strict=True) for score in own]
 
-    def evaluate_training(self, booster: Any, feval: UserMetrics) -> list[EvalResult]:
-        return self.evaluate(booster, {self._train_set: booster._train_data_name or "training"}, feval)
-
-    def evaluate_validation(self, booster: Any, feval: UserMetrics) -> list[EvalResult]:
-        return self.evaluate(booster, dict(self._valid_sets), feval)
-
-    def _boost(self, booster: Any, objective: UserFunction | None) -> bool:
-        session = self._current(booster)
-        params = session.params.updated(_without(booster._params, _OF_WHOLE_RUNS))
+    def _boost(self, objective: UserFunction | None) -> bool:
+        session = self._current_session()
+        params = session.params.updated(_without(self.state.params, _OF_WHOLE_RUNS))
 
         def boost() -> None:
             session.start()
@@ -165,23 +164,24 @@ class Stepper:
             self._steps[session.position.rounds] = step
             session.is_check_due |= step.objectives_kept >= _MOST_OBJECTIVES_KEPT
 
-        self._healing(booster, session, boost)
+        self._healing(session, boost)
         if not session.can_go_on:
-            self.close(booster)  # other parameters or gradients may yet find a split
+            self.close()  # A new session may yet find a split, with other parameters or gradients.
         return all(tree.num_leaves == 1 for tree in session.records[-1].trees)
 
-    def _state(self, booster: Any) -> list[Any]:
-        return [self._original, self._train_set, *self._valid_sets, *booster._model.trees]
+    def _basis(self) -> list[Any]:
+        """Return the objects that a session is built from. If one is replaced, the session must be built again."""
+        return [self._original, self.train_set, *self.valid_sets, *self.state.model.trees]
 
-    def _current(self, booster: Any) -> Session:
-        """A session that has the Booster's data and trees as they are now."""
-        check_reset(self._original, booster._params)
-        if self._session and (self._session.has_stale_data or self._known != self._state(booster)):
-            self.close(booster)
-        return self._session or self._open(booster)
+    def _current_session(self) -> Session:
+        """Return a session that has the data and the trees as they are now."""
+        check_reset(self._original, self.state.params)
+        if self._session and (self._session.has_stale_data or self._known_basis != self._basis()):
+            self.close()
+        return self._session or self._open()
 
-    def _healing(self, booster: Any, session: Session, action: Callable[[], Result]) -> Result:
-        """Runs `action` through any fault, as `train` would, and then gives the Booster the session's trees."""
+    def _healing(self, session: Session, action: Callable[[], Result]) -> Result:
+        """Run `action` through any fault, as `train` would, and then give the model the session's trees."""
 
         def attempt() -> Result:
             if not session.trainer.is_started:
@@ -189,20 +189,20 @@ class Stepper:
             return action()
 
         assert self._recovery is not None
-        trees, is_current = booster._model.trees, self._known == self._state(booster)
+        model, is_current = self.state.model, self._known_basis == self._basis()
         was_started, was_busy = session.trainer.is_started, self._is_busy
         try:
             self._is_busy = True
             with self._long_run(session.params):
                 result = self._recovery.run(attempt)
         except BaseException as error:
-            sound = session.setup.input_rounds + session.verified.rounds
+            sound = session.spec.input_rounds + session.verified.rounds
             is_lasting = isinstance(error, DeviceError) or (isinstance(error, Exception) and not was_started)
-            if booster._model.rounds <= sound:
+            if model.rounds <= sound:
                 self._drop_session()
             elif is_lasting:
                 self._drop_session()
-                del trees[sound * booster._model.trees_per_round :]
+                del model.trees[sound * model.trees_per_round :]
                 error.add_note(f"The Booster is back at its {sound} rounds that are known to be sound, and can go on")
             else:  # Ctrl-C can leave a kernel's sums half made. The next call grows the unchecked rounds again.
                 session.drop_unverified()
@@ -211,13 +211,13 @@ class Stepper:
         finally:
             self._is_busy = was_busy
         self._steps = {number: step for number, step in self._steps.items() if number > session.verified.rounds}
-        trees[:] = session.boosters[0]._model.trees
-        booster.report = session.report() | {"healed": list(self._healed)}
-        self._known = self._state(booster) if is_current else []
+        model.trees[:] = session.models[0].model.trees
+        self.state.report = session.report() | {"healed": list(self._healed)}
+        self._known_basis = self._basis() if is_current else []
         return result
 
     def _catch_up(self, session: Session) -> None:
-        """Grows the rounds again that a fault has taken from the session."""
+        """Grow the rounds again that a fault has taken from the session."""
         session.rewind()
         for index in range(session.position.rounds):
             session.repeat(index)
@@ -228,31 +228,31 @@ class Stepper:
     def _long_run(self, params: Params) -> AbstractContextManager[Stopwatch]:
         return long_run(Params.parse(_without(params, ("num_workers", "scheduler"))), self._cluster)
 
-    def _open(self, booster: Any) -> Session:
-        """The Booster takes the session's model, whose features and categories are those of the data."""
-        params = with_a_worker_for_each_gpu(Params.parse(_without(booster._params, _OF_WHOLE_RUNS)), self._client)
-        # Unlike the Booster itself, this has no best iteration to be cut at.
-        whole = booster._from_model(booster._model, params) if booster._model.trees else None
+    def _open(self) -> Session:
+        """Build a session. The state takes its model, whose features and categories are those of the data."""
+        state = self.state
+        params = with_a_worker_for_each_gpu(Params.parse(_without(state.params, _OF_WHOLE_RUNS)), self._client)
         with contextlib.ExitStack() as stack:
             self._cluster = (
                 stack.enter_context(connected(params, self._client)) if wants_cluster(params, self._client) else None
             )
-            params = stack.enter_context(with_input_model(params, whole))
+            if state.model.trees:
+                params = stack.enter_context(continuing(params, model_text(state.model), state.origins))
             with self._long_run(params) as clock:
                 # The rows that `train` held out stay out.
-                rows, _ = rows_of_run(self._train_set, params.updated({"valid_rows": booster._params.valid_rows}))
-                datasets = [rows, *self._valid_sets]
-                functions = UserFunctions(lambda probe: datasets[probe.validation])
-                evaluation = Evaluation([], [], lambda scores: [], functions, booster._from_model)
+                rows, _ = rows_of_run(self.train_set, params.updated({"valid_rows": state.params.valid_rows}))
+                datasets = [rows, *self.valid_sets]
+                evaluation = Evaluation(
+                    [], [], lambda scores: [], UserFunctions(lambda probe: datasets[probe.validation])
+                )
                 self._session = session = stack.enter_context(open_session(params, datasets, evaluation, clock))
             stack.callback(_stop, session)
             self._stack.enter_context(stack.pop_all())
         self._recovery = Recovery(session, keeps_rounds=True)
         self._recovery.healed = self._healed
-        model = session.boosters[0]._model
-        booster._model, booster._predictor = dataclasses.replace(model, trees=list(model.trees)), None
-        booster._origins = session.boosters[0]._origins
-        self._known = self._state(booster)
+        model = session.models[0].model
+        state.model, state.origins = dataclasses.replace(model, trees=list(model.trees)), session.origins
+        self._known_basis = self._basis()
         return session
 
     def _drop_session(self) -> None:

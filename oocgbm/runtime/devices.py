@@ -6,7 +6,7 @@ import os
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.runtime.progress import log
-from oocgbm.runtime.resources import thread_count
+from oocgbm.runtime.resources import Resources, thread_count
 from oocgbm_kernels import Device, DeviceError
 from oocgbm_kernels.binning import Binner
 from oocgbm_kernels.cpu.device import CpuDevice
@@ -29,7 +29,7 @@ def _open_gpu(gpu_id: int, shared_memory_limit: str | None) -> CudaDevice:
     return CudaDevice(gpu_id)
 
 
-def check_device(params: Params) -> Device | str:
+def check_device(params: Params | Resources) -> Device | str:
     """The device to train on, or why `auto` finds no GPU. Raises if one that was asked for is not there."""
     if params.device_type == "cpu":
         return _open_cpu(thread_count(params))
@@ -44,7 +44,7 @@ def check_device(params: Params) -> Device | str:
     return _open_gpu(params.gpu_device_id[0], os.environ.get(SHARED_MEMORY_VARIABLE))
 
 
-def choose_device(params: Params) -> Device:
+def choose_device(params: Params | Resources) -> Device:
     device = check_device(params)
     if isinstance(device, str):
         log.info("Using the CPU, because %s", device)

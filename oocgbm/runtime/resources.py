@@ -8,8 +8,9 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import psutil
 
@@ -30,6 +31,32 @@ _BYTES_PER_STORED_FEATURE, _BYTES_PER_USED_FEATURE, _BYTES_PER_MODEL_FEATURE = 2
 _UNCOUNTED_BYTES = 64 << 20
 
 
+@dataclass(frozen=True)
+class Resources:
+    """The devices, memory and threads that training may use. Each field but the last is the parameter of its name."""
+
+    device_type: str
+    gpu_device_id: tuple[int, ...]
+    gpu_memory: int | None
+    host_memory: int | None
+    num_threads: int
+    scratch_dir: str | None
+    direct_io: bool | None
+    read_rate: float | None
+    pcie_rate: float | None
+    kernel_rate: float | None
+    num_workers: int
+    worker_timeout: float
+    watchdog_timeout: float
+    verbosity: int
+    has_chosen_gpus: bool
+    """Whether the user gave `gpu_device_id`. If not, the workers of a cluster spread over all the GPUs."""
+
+    @classmethod
+    def from_params(cls, params: Params) -> Self:
+        return params.narrowed(cls, has_chosen_gpus="gpu_device_id" in params.given)
+
+
 def format_bytes(count: float) -> str:
     """Return a size such as "1.25 GB": three significant digits, in powers of 1000."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
@@ -44,7 +71,7 @@ def total_memory() -> int:
     return min([total, *(limit for limit, _ in _container_memory())])
 
 
-def host_budget(params: Params) -> int:
+def host_budget(params: Params | Resources) -> int:
     """Return the bytes of RAM for a run: `host_memory`, or most of what is free if that is unset or too large."""
     if params.host_memory is not None and params.host_memory <= total_memory():
         return params.host_memory
@@ -75,14 +102,14 @@ def memory_of_features(tables: Sequence[FeatureTable], models: int) -> int:
     return max(stored + used - _UNCOUNTED_BYTES, 0)
 
 
-def thread_count(params: Params) -> int:
+def thread_count(params: Params | Resources) -> int:
     if params.num_threads > 0:
         return params.num_threads
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *_container_cores()])
 
 
-def scratch_folder(params: Params) -> Path:
+def scratch_folder(params: Params | Resources) -> Path:
     """Return `scratch_dir`, which is created if need be, or the system's temporary folder."""
     if params.scratch_dir is None:
         return Path(tempfile.gettempdir())

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from oocgbm.scan.scanner import Scanner, ScanOrder, unused
-from oocgbm.trees.batch import Batch
+from oocgbm.scan.order import NodeSearch, ScanOrder
+from oocgbm.scan.scanner import Scanner, unused
+from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.nodes import Node, Split
 from oocgbm_kernels.records import MAX_BUCKETS, Buffer
 
@@ -32,16 +33,16 @@ class ScanningFinder:
     leaves to split at once, so a slot for each leaf is enough.
     """
 
-    def __init__(self, scanner: Scanner, batch: Batch, gains: Buffer | None = None) -> None:
+    def __init__(self, scanner: Scanner, batch: TreeBatch, gains: Buffer | None = None) -> None:
         self._scanner, self._batch, self._gains = scanner, batch, gains
-        self._subtracts = scanner.holds_whole_histograms and scanner.slots >= len(batch.trees) * batch.leaves
+        self._subtracts = scanner.holds_whole_histograms and scanner.slots >= batch.total_leaves
         self._held: dict[Node, _Held] = {}
         self._node_count = 1
-        self._masks = range(len(batch.trees), 2 * (batch.leaves + 1) * len(batch.trees))
+        self._masks = range(len(batch.trees), 2 * (batch.total_leaves + len(batch.trees)))
         scanner.begin(batch, self._masks.stop)
 
     def search_roots(self, roots: Sequence[Node]) -> list[Split]:
-        for root, totals in zip(roots, self._scanner.rows.start_trees(self._batch, self._batch.bag), strict=True):
+        for root, totals in zip(roots, self._scanner.rows.start_trees(self._batch), strict=True):
             root.totals = totals
         return self._search([_Search(root, root.tree - self._batch.trees.start) for root in roots], [])
 
@@ -76,9 +77,8 @@ class ScanningFinder:
         order, held = ScanOrder(self._batch, self._node_count), self._held
         buckets = {node: order.build([node], held[node].slot) for node, _, parent, _ in searches if not parent}
         for node, parent_mask, parent, sibling in searches:
-            slot, masks = held[node].slot, (parent_mask, held[node].mask)
+            search = NodeSearch(node, held[node].slot, buckets[sibling or node], parent_mask, held[node].mask)
             if parent and sibling:
-                order.search(node, slot, buckets[sibling], masks, 0, held[sibling].slot, parent.split.rows)
-            else:
-                order.search(node, slot, buckets[node], masks)
+                search = search._replace(sibling_slot=held[sibling].slot, parent_rows=parent.split.rows)
+            order.searches.append(search)
         return order

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.model import Model
+from oocgbm.model import Model, Tree
 from oocgbm.model.forest import CATEGORY_RULE, LEFT, MISSING, RIGHT, ZERO_RULE, Forest
 from oocgbm.model.on_bins import own_forest_on_bins
 from oocgbm.model.tree import members_of
@@ -50,10 +50,13 @@ def features_of(trees: Sequence[FinishedTrees]) -> np.ndarray:
     return np.unique(np.concatenate([np.empty(0, np.int64), *(some.junctions.features for some in trees)]))
 
 
-def trees_of_model(model: Model, features: FeatureTable) -> list[FinishedTrees]:
-    if not model.trees:
+def trees_of_rounds(rounds: Sequence[Sequence[Tree]], features: FeatureTable) -> list[FinishedTrees]:
+    """Restate rounds of trees in the bins of the store whose feature numbers and category codes they use."""
+    if not rounds:
         return []
-    forest, lines = own_forest_on_bins(model, features), model.trees_per_round
+    lines = len(rounds[0])
+    model = Model([tree for trees in rounds for tree in trees], "", lines, lines, 0, [], [], {})
+    forest = own_forest_on_bins(model, features)
     return [_of_forest(forest, trees, lines, features) for trees in _cut_rounds(forest, lines)]
 
 

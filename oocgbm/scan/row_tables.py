@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.objectives.losses import Losses
 from oocgbm.runtime import progress
 from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees, features_of
+from oocgbm.scan.losses import ModelLoss
 from oocgbm.scan.routing import Router, RouteStep
 from oocgbm.scan.team_routing import TeamRouter
 from oocgbm.streaming import host_memory
@@ -19,7 +19,7 @@ from oocgbm.streaming.gathered_bins import GatheredBins, HeldSpan
 from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm.training_data.targets import ColumnReader, Pieces, cut_into_pieces
-from oocgbm.trees.batch import Batch
+from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.nodes import Node
 from oocgbm_kernels.records import EXPONENTS, Bag, Buffer, RowInputs
 from oocgbm_storage import FeatureTable
@@ -141,29 +141,49 @@ class ScoredRows:
                 yield span, held
 
 
+class CoupledLoss(Protocol):
+    """A loss in which a row's gradient depends on other rows, as lambdarank's does on the rest of its query."""
+
+    def gradients(self, rows: "TrainingRows", model: int) -> Pieces:
+        """Compute what the device can of one model's gradients, and return the rest for `set_gradients`."""
+
+
 class TrainingRows(ScoredRows):
-    """Rows that trees grow on. "weights" and "selected", if present, have a line for each fold or one for all."""
+    """Rows that trees grow on. Their "labels", "weights" and "selected" have a line for each model, or one for all."""
 
     def __init__(
-        self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins, losses: Losses, share: Share
+        self,
+        plan: TablePlan,
+        memory: Memory,
+        features: FeatureTable,
+        bins: Bins,
+        losses: Sequence[ModelLoss],
+        share: Share,
+        coupled: CoupledLoss | None = None,
     ) -> None:
+        """There is a loss for each model. Either all of them have `rules` for the gradient kernel, or none has."""
         super().__init__(plan, memory, features, bins)
-        self.losses, self.share, self.classes = losses, share, losses.objective.classes
-        self.folds = len(self.trees) // self.classes
+        self.losses, self.share, self.coupled = losses, share, coupled
+        self.models = range(len(losses))
+        self.model_of_tree = [model for model, loss in enumerate(losses) for _ in loss.trees]
         self.exponent_counts = np.zeros((len(self.trees), 2, EXPONENTS), np.int64)
-        """Of the current gradients."""
+        """How many of the current gradients and hessians have each float32 exponent."""
 
-    def start_trees(self, batch: Batch, bag: Bag) -> list[tuple[int, int]]:
-        """Puts every row in the roots. Returns the roots' totals."""
-        device, trees, classes = self.device, batch.trees, self.classes
+    def start_trees(self, batch: TreeBatch, is_bagged: bool = True) -> list[tuple[int, int]]:
+        """Put every row in the roots of the batch's trees. Returns each root's total gradient and hessian."""
+        device, trees = self.device, batch.trees
         scales, totals = device.put(batch.scale_table("histogram")), device.zeros((len(trees), 2), np.int64)
         for span in self.spans:
             nodes, gradients = self.state["nodes"].blank(span, trees), self.state["gradients"].load(span, trees)
             numbers = self.numbers(span)
-            for fold in range(trees.start // classes, (trees.stop - 1) // classes + 1):
-                own = slice(max(fold * classes - trees.start, 0), (fold + 1) * classes - trees.start)
-                drawing = (numbers, self.line("selected", span, fold), bag)
-                sums = self.state["nodes"].sums(span, trees[own])
+            for model in range(self.model_of_tree[trees[0]], self.model_of_tree[trees[-1]] + 1):
+                shared = _overlap(self.trees_of(model), trees)
+                own = slice(shared.start - trees.start, shared.stop - trees.start)
+                bag = batch.specs[shared.start].bag if is_bagged else Bag()
+                drawing, sums = (
+                    (numbers, self.line("selected", span, model), bag),
+                    self.state["nodes"].sums(span, shared),
+                )
                 device.kernels.start_trees(nodes[own], *drawing, gradients[own], scales[own], totals[own], sums)
             self.state["nodes"].save(span, trees)
         return [(gradient, hessian) for gradient, hessian in self._total(totals).tolist()]
@@ -221,27 +241,28 @@ class TrainingRows(ScoredRows):
                 self.state["scores"].save(span)
             return scores
 
-        if self.losses.rules:
+        if self.losses[0].rules:
             self.update_gradients(lambda span: self.compute_gradients(span, score(span)))
             return
         for span in self.spans:
             score(span)
-        if self.losses.of_queries:
-            self.losses.of_queries(self)
+        if coupled := self.coupled:
+            self.set_gradients(coupled.gradients(self, model) for model in self.models)
 
     def compute_gradients(self, span: int, scores: Buffer) -> None:
         """Leaves them unsaved."""
         gradients = self.state["gradients"].blank(span)
-        for fold, rules in enumerate(self.losses.rules):
-            own = slice(fold * self.classes, (fold + 1) * self.classes)
-            inputs, selected = self.inputs(span, fold, scores[own]), self.line("selected", span, fold)
-            sums = self.state["gradients"].sums(span, self.trees_of(fold))
+        for model, (trees, _, rules, _) in enumerate(self.losses):
+            assert rules is not None
+            own = slice(trees.start, trees.stop)
+            inputs, selected = self.inputs(span, model, scores[own]), self.line("selected", span, model)
+            sums = self.state["gradients"].sums(span, trees)
             self.device.kernels.compute_gradients(rules, inputs, selected, gradients[own], sums)
 
-    def set_gradients(self, by_fold: Iterable[Pieces]) -> None:
+    def set_gradients(self, by_model: Iterable[Pieces]) -> None:
         """From the host, for the rows that have none yet. No value may be subnormal or -0, as after `to_float`."""
-        for fold, pieces in enumerate(by_fold):
-            self.set_lines("gradients", self.trees_of(fold), pieces)
+        for model, pieces in enumerate(by_model):
+            self.set_lines("gradients", self.trees_of(model), pieces)
         self.update_gradients(self.state["gradients"].load)
 
     def update_gradients(self, update: Callable[[int], Any]) -> None:
@@ -258,25 +279,25 @@ class TrainingRows(ScoredRows):
                 "or lower learning_rate"
             )
 
-    def trees_of(self, fold: int) -> range:
-        return range(fold * self.classes, (fold + 1) * self.classes)
+    def trees_of(self, model: int) -> range:
+        return self.losses[model].trees
 
-    def inputs(self, span: int, fold: int, scores: Buffer | None = None) -> RowInputs:
-        """What a fold's next tree is fitted to. `scores` are the fold's, if they are on the device already."""
-        if self.losses.fixed_scores:
-            scores = self.losses.fixed_scores[fold]
+    def inputs(self, span: int, model: int, scores: Buffer | None = None) -> RowInputs:
+        """What a model's next tree is fitted to. `scores` are the model's, if they are on the device already."""
+        if (fixed := self.losses[model].fixed_scores) is not None:
+            scores = fixed
         elif scores is None:
-            scores = self.state["scores"].load(span, self.trees_of(fold))
-        return RowInputs(scores, self.state["labels"].load(span)[0], self.line("weights", span, fold))
+            scores = self.state["scores"].load(span, self.trees_of(model))
+        return RowInputs(scores, self.line("labels", span, model), self.line("weights", span, model))
 
     def numbers(self, span: int) -> Buffer | int:
         """Of the span's rows in the store, or of its first if the others follow."""
         return self.state["row numbers"].load(span)[0] if "row numbers" in self.state else self.plan.spans[span].start
 
-    def line(self, name: str, span: int, fold: int) -> Buffer | None:
+    def line(self, name: str, span: int, model: int) -> Buffer | None:
         if name not in self.state:
             return None
-        line = fold % self.lines[name]
+        line = model % self.lines[name]
         return self.state[name].load(span, range(line, line + 1))[0]
 
     def _total(self, sums: Buffer) -> np.ndarray:

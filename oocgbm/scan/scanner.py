@@ -9,18 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from oocgbm.runtime.faults import Mismatch
+from oocgbm.scan.order import ScanOrder
 from oocgbm.scan.routing import Router, RouteStep
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.scan.team_histograms import add_over_team, searched_by
 from oocgbm.streaming.bins import BinPage, Bins, PageRequest
 from oocgbm.streaming.plan import Panels
 from oocgbm.streaming.traffic import Traffic
-from oocgbm.trees.batch import Batch
+from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.nodes import Node, Split
 from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import (
     BUCKET,
-    NODE_SEARCH,
     ONE_CATEGORY,
     SPLIT,
     WRONG_SUMS,
@@ -39,48 +39,6 @@ class Workspace(NamedTuple):
     histograms: Buffer
     """int64 [cells, 2]."""
     lists: RowLists
-
-
-class ScanOrder:
-    """What one scan is to build and search."""
-
-    def __init__(self, batch: Batch, node_count: int) -> None:
-        self._batch = batch
-        self.node_buckets = np.full((len(batch.trees), node_count), -1, np.int32)
-        self.buckets: list[tuple[float, ...]] = []
-        self.sums: list[tuple[int, int, int]] = []
-        """(parent, left, right) slots, children first. These must also be the numbers of their buckets."""
-        self.queries: list[tuple[float, ...]] = []
-        self.allowed: dict[frozenset[int], int] = {}
-        """The line of the allowed features for each choice of interaction constraints."""
-        self.waves: list[int] = [0]
-        """Where each run of queries starts that needs the masks of the runs before."""
-
-    def build(self, nodes: Sequence[Node], slot: int) -> int:
-        """Has the rows of these nodes of one tree summed into `slot`. Returns their bucket."""
-        tree = nodes[0].tree
-        for node in nodes:
-            self.node_buckets[tree - self._batch.trees.start, node.number] = len(self.buckets)
-        self.buckets.append((slot, *(scale.histogram for scale in self._batch.scales[tree])))
-        return len(self.buckets) - 1
-
-    def search(
-        self,
-        node: Node,
-        slot: int,
-        bucket: int,
-        masks: tuple[int, int],
-        gain_line: int = 0,
-        sibling_slot: int = -1,
-        parent_rows: int = 0,
-    ) -> None:
-        """`masks` are the parent's and the node's own. See `records.NODE_SEARCH`."""
-        units = (1 / scale.histogram for scale in self._batch.scales[node.tree])
-        places = (slot, sibling_slot, bucket, *masks)
-        sets, batch = node.limits.sets, self._batch
-        allowed = -1 if sets is None else self.allowed.setdefault(sets, len(self.allowed))
-        rules = (node.depth == 0, gain_line, allowed, *batch.node_rules.query_fields(node, batch.features[node.tree]))
-        self.queries.append((parent_rows, *node.totals, node.output, *units, *places, *rules))
 
 
 class Scanner:
@@ -113,9 +71,9 @@ class Scanner:
         self._features: list[np.ndarray] = []
         self._allowed: dict[frozenset[int], np.ndarray] = {}
 
-    def begin(self, batch: Batch, mask_count: int) -> None:
+    def begin(self, batch: TreeBatch, mask_count: int) -> None:
         self._batch = batch
-        features = [batch.features[tree] for tree in batch.trees]
+        features = [spec.features for spec in batch.own_specs]
         is_known = len(features) == len(self._features) and all(map(operator.is_, features, self._features))
         if len(self._masks) < mask_count:
             self._masks, is_known = self._device.empty((mask_count, self.layout.bands), np.uint32), False
@@ -137,7 +95,7 @@ class Scanner:
         return pages
 
     def scan(self, order: ScanOrder, parents: Sequence[Node] = (), gains: Buffer | None = None) -> list[Split]:
-        """Applies the splits of `parents` on the way. Returns the best split for each of the order's queries."""
+        """Applies the splits of `parents` on the way. Returns the best split for each of the order's searches."""
         device, kernels, spans, histograms = self._device, self._kernels, self.rows.spans, self._histograms
         node_count, team = order.node_buckets.shape[1], self.rows.share.with_other_rows
         parents = self.rows.apply_with_team(self.bins, parents, self._batch.trees, node_count)
@@ -149,9 +107,10 @@ class Scanner:
             for groups in ([step.groups for step in steps] if index == 0 and not rides_along else []) + page_groups
         ]
         node_buckets, buckets = device.put(order.node_buckets), device.put(np.array(order.buckets, BUCKET))
-        queries, best = device.put(np.array(order.queries, NODE_SEARCH)), device.put(no_splits(len(order.queries)))
-        most_left = min(self._batch.rules.most_left_categories, self._most_categories)
-        categories = device.empty((len(order.queries), most_left), np.int32) if most_left else None
+        searches, best = device.put(order.search_table()), device.put(no_splits(len(order.searches)))
+        launches = order.launches()
+        most_left = min(max(rules.most_left_categories for _, rules in launches), self._most_categories)
+        categories = device.empty((len(order.searches), most_left), np.int32) if most_left else None
         sums = device.put(np.array(order.sums, np.int32)) if order.sums else None
         masks = Masks(self._masks, self._allowed_masks(order))
         with self.bins.pages(requests) as pages:
@@ -174,9 +133,9 @@ class Scanner:
                     counts = add_over_team(team, device, self.layout, panel, histograms, slots, bucket_rows)
                 if sums is not None:
                     kernels.add_histograms(sums, panel, histograms, counts)
-                for wave in map(slice, order.waves, [*order.waves[1:], None]):
-                    found = Found(best[wave], None if categories is None else categories[wave])
-                    search = (queries[wave], counts, self._batch.rules, masks, found, gains)
+                for run, rules in launches:
+                    found = Found(best[run], None if categories is None else categories[run])
+                    search = (searches[run], counts, rules, masks, found, gains)
                     kernels.find_splits(self._tables, panel, histograms, *search)
         if self._traffic:
             self._traffic.passes += 1
@@ -199,7 +158,7 @@ class Scanner:
 
     def _allowed_masks(self, order: ScanOrder) -> Buffer | None:
         """Those of the scan before are kept, since most nodes allow what their parents did."""
-        known, features_in = self._allowed, self._batch.node_rules.constraints.features_in
+        known, features_in = self._allowed, self._batch.constraints.features_in
         self._allowed = {
             sets: known[sets] if sets in known else self.layout.mask_of(features_in(sets)) for sets in order.allowed
         }

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from oocgbm.scan.scanner import Scanner, ScanOrder
-from oocgbm.trees.batch import Batch
+from oocgbm.scan.order import NodeSearch, ScanOrder
+from oocgbm.scan.scanner import Scanner
+from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.nodes import GrownTree, Node, Split
 from oocgbm_kernels.records import Buffer
 
@@ -18,7 +19,7 @@ class Question(NamedTuple):
 
 
 def survey(
-    scanner: Scanner, batch: Batch, trees: Sequence[GrownTree], questions: Sequence[Question], gains: Buffer
+    scanner: Scanner, batch: TreeBatch, trees: Sequence[GrownTree], questions: Sequence[Question], gains: Buffer
 ) -> dict[Node, Split]:
     """The best split of each node in `questions`, which holds both of a node's children or neither.
 
@@ -35,10 +36,9 @@ def survey(
         if node not in slots:
             slots[node] = len(slots)
             order.sums.append((slots[node], slots[node.children[0]], slots[node.children[1]]))
-    order.waves.clear()
     for _, level in itertools.groupby(questions, lambda question: question.node.depth):
-        order.waves.append(len(order.queries))
+        order.level_starts.add(len(order.searches))
         for node, parent_mask, mask, gain_line in level:
-            order.search(node, slots[node], slots[node], (parent_mask, mask), gain_line)
+            order.searches.append(NodeSearch(node, slots[node], slots[node], parent_mask, mask, gain_line))
     splits = scanner.best_of_team(scanner.scan(order, gains=gains))
     return dict(zip((question.node for question in questions), splits, strict=True))

@@ -15,10 +15,10 @@ from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import Relabelled, Relabelling, labelled, rows_of_run
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
+from oocgbm.init_model import with_input_model
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import Params
 from oocgbm.params.kinds import as_list
-from oocgbm.runs.input_model import with_input_model
 from oocgbm.runs.opening import long_run
 from oocgbm.sklearn._classes import ClassCounts, ClassWeight
 from oocgbm.sklearn._inputs import FitData, is_out_of_core, validation_sets

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from oocgbm.booster import Booster
+from oocgbm.booster import Booster, state_of
 from oocgbm.callback import Callback
 from oocgbm.datasets.access import is_binned_on_the_way, open_dataset
 from oocgbm.datasets.dataset import Dataset
@@ -228,7 +228,10 @@ class OOCGBMModel(BaseEstimator):
         """If `X` has the same columns as in `fit`, return the parameters that give numbers of non-feature columns."""
         if self._columns_in in (None, self.n_features_in_) or count_columns(X) != self._columns_in:
             return {}
-        roles = {name: getattr(self.booster_._params, name) for name in ("label_column", "id_column", "keep_columns")}
+        roles = {
+            name: getattr(state_of(self.booster_).params, name)
+            for name in ("label_column", "id_column", "keep_columns")
+        }
         return {name: text for name, text in roles.items() if text[:1].isdecimal()}
 
     def _data_and_labels(self, X: Any, y: Any) -> tuple[Any, Any]:
@@ -240,7 +243,7 @@ class OOCGBMModel(BaseEstimator):
             return X, X.labels if y is None else y
         if not is_out_of_core(X):
             raise InputError("score needs y, since only stores and files have their own labels")
-        settings = self.booster_._params.settings
+        settings = state_of(self.booster_).params.settings
         reading = {name: settings[name] for name in settings.keys() & _READING_LABELS}
         data = X if isinstance(X, Dataset) else Dataset(X)
         open_dataset(data, Params.parse(reading))

@@ -55,7 +55,7 @@ class Places(NamedTuple):
     def in_page(self, groups: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns each feature's strip in a page of `groups`, that strip's width, and its first bit in the strip."""
         group, bit_offset = np.divmod(self.first_bits[features], GROUP_BITS)
-        return np.searchsorted(groups, group), self.group_widths[group], bit_offset
+        return groups.searchsorted(np.asarray(group)), self.group_widths[group], bit_offset
 
 
 class BinPage:

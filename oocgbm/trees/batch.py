@@ -1,34 +1,46 @@
-"""The trees of a round that grow together."""
+"""The trees of a round that grow together, and so share each scan."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from oocgbm.trees.fixed_point import TreeScales
-from oocgbm.trees.node_rules import NodeRules
+from oocgbm.trees.node_rules import Constraints, NodeRules
+from oocgbm.trees.settings import TreeSettings
 from oocgbm_kernels.records import Bag
-from oocgbm_kernels.rules import SplitRules
+
+
+class TreeSpec(NamedTuple):
+    """Everything, apart from the rows' gradients, that decides how one tree grows."""
+
+    settings: TreeSettings
+    scales: TreeScales
+    features: np.ndarray
+    """The features that the tree may split on."""
+    bag: Bag
+    node_rules: NodeRules
 
 
 @dataclass(frozen=True)
-class Batch:
-    """A round has one tree for each class of each fold, fold after fold. A batch is a run of them."""
+class TreeBatch:
+    """Consecutive trees of a round. A round has one tree for each class of each model, in the order of the models."""
 
     trees: range
-    scales: Sequence[TreeScales]
-    features: Sequence[np.ndarray]
-    """Those that a tree may split on. Like `scales`, it has an entry for every tree of the round."""
-    leaves: int
-    max_depth: int
-    """0 or less for none."""
-    bag: Bag
-    rules: SplitRules
-    node_rules: NodeRules
-    is_thinned: bool
-    """Whether the gradients mark rows that are dropped."""
+    specs: Sequence[TreeSpec]
+    """A spec for every tree of the round, not only for this batch, so that a tree's number is its index."""
+    constraints: Constraints
+
+    @property
+    def own_specs(self) -> Sequence[TreeSpec]:
+        return self.specs[self.trees.start : self.trees.stop]
+
+    @property
+    def total_leaves(self) -> int:
+        """The most leaves that the batch's trees can have between them."""
+        return sum(spec.settings.leaves for spec in self.own_specs)
 
     def scale_table(self, which: Literal["histogram", "leaf"]) -> np.ndarray:
-        """float32 [trees, 2]: the scales of the gradients and hessians of these trees."""
-        return np.array([[getattr(scale, which) for scale in self.scales[tree]] for tree in self.trees], np.float32)
+        """Return the scales of each tree's gradients and hessians, as float32 [trees, 2]."""
+        return np.array([[getattr(scale, which) for scale in spec.scales] for spec in self.own_specs], np.float32)

@@ -11,7 +11,7 @@ import heapq
 from collections.abc import Sequence
 from typing import Protocol
 
-from oocgbm.trees.batch import Batch
+from oocgbm.trees.batch import TreeBatch, TreeSpec
 from oocgbm.trees.nodes import GrownTree, Node, Split
 from oocgbm_kernels.records import NO_FEATURE
 from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_output
@@ -30,10 +30,11 @@ class SplitFinder(Protocol):
         """
 
 
-class _Growth:
-    def __init__(self, tree: int, batch: Batch) -> None:
-        self._batch, self._scales, self._rules = batch, batch.scales[tree], batch.rules
-        self.root = Node(tree, 0, 0, limits=batch.node_rules.of_root(tree))
+class _GrowingTree:
+    def __init__(self, tree: int, spec: TreeSpec) -> None:
+        self._settings, self._rules = spec.settings, spec.settings.rules
+        self._scales, self._node_rules = spec.scales, spec.node_rules
+        self.root = Node(tree, 0, 0, limits=spec.node_rules.of_root)
         self._nodes = [self.root]
         self._splittable: set[Node] = set()
 
@@ -50,7 +51,7 @@ class _Growth:
         leaves = [self.root]
         open_leaves: list[tuple[float, int, int]] = []
         new_leaves: tuple[int, ...] = (0,)
-        while len(splits) < self._batch.leaves - 1:
+        while len(splits) < self._settings.leaves - 1:
             for index in new_leaves:
                 if leaves[index] in self._splittable:
                     split = leaves[index].split
@@ -68,8 +69,8 @@ class _Growth:
 
     def open_parents(self) -> list[Node]:
         """Gives children to the nodes that the replay splits, where those children could be split in turn."""
-        deepest = self._batch.max_depth - 2 if self._batch.max_depth > 0 else self._batch.leaves
-        not_last = self.replay().splits[: self._batch.leaves - 2]
+        deepest = self._settings.max_depth - 2 if self._settings.max_depth > 0 else self._settings.leaves
+        not_last = self.replay().splits[: self._settings.leaves - 2]
         return self._with_children([node for node in not_last if not node.children and node.depth <= deepest])
 
     def finish(self) -> GrownTree:
@@ -82,7 +83,7 @@ class _Growth:
             left = (split.left_gradient, split.left_hessian, split.left_rows)
             right = (split.gradient - left[0], split.hessian - left[1], split.rows - left[2])
             outputs = [self._child_output(parent, *side) for side in (left, right)]
-            limits = self._batch.node_rules.of_children(parent, outputs)
+            limits = self._node_rules.of_children(parent, outputs)
             for side, output, own in zip((left, right), outputs, limits, strict=True):
                 self._nodes.append(Node(parent.tree, len(self._nodes), parent.depth + 1, output, side[:2], own))
             parent.children = tuple(self._nodes[-2:])
@@ -99,17 +100,17 @@ class _Growth:
         return plain_output(gradient / gradient_scale, hessian / hessian_scale + guard, rules)
 
 
-def grow_trees(finder: SplitFinder, batch: Batch) -> list[GrownTree]:
+def grow_trees(finder: SplitFinder, batch: TreeBatch) -> list[GrownTree]:
     """Grows the batch's trees side by side, so that they share each scan."""
-    growths = {tree: _Growth(tree, batch) for tree in batch.trees}
-    nodes = [growth.root for growth in growths.values()]
+    growing = {tree: _GrowingTree(tree, batch.specs[tree]) for tree in batch.trees}
+    nodes = [tree.root for tree in growing.values()]
     splits = finder.search_roots(nodes)
     while True:
         for node, split in zip(nodes, splits, strict=True):
-            growths[node.tree].record(node, split)
-        parents = [parent for growth in growths.values() for parent in growth.open_parents()]
+            growing[node.tree].record(node, split)
+        parents = [parent for tree in growing.values() for parent in tree.open_parents()]
         if not parents:
             break
         nodes = [child for parent in parents for child in parent.children]
         splits = finder.search_children(parents)
-    return [growth.finish() for growth in growths.values()]
+    return [tree.finish() for tree in growing.values()]

@@ -5,49 +5,49 @@ All of it follows from the path to the node, so the order in which nodes are sea
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
 from oocgbm.trees.nodes import Limits, Node
-from oocgbm.trees.sampling import feature_limit, node_keys
+from oocgbm.trees.sampling import feature_limit
+from oocgbm.trees.settings import TreeSettings
 from oocgbm_kernels.rules import EPSILON
 from oocgbm_storage import FeatureTable
 
 _ANY_HASH = 2**64 - 1
-_NO_DRAWS = (0, _ANY_HASH, 0)
-
-
-def monotone_directions(params: Params, features: FeatureTable) -> np.ndarray:
-    """int8 [features]."""
-    given = params.monotone_constraints
-    if not any(given):
-        return np.zeros(len(features), np.int8)
-    if len(given) != len(features):
-        raise ParameterError(f"monotone_constraints has {len(given)} entries for {len(features)} features")
-    directions = np.array(given, np.int8)
-    if (has_no_order := features.categorical & (directions != 0)).any():
-        feature = int(has_no_order.argmax())
-        raise ParameterError(
-            f"monotone_constraints: feature {feature} ({features.names[feature]!r}) is categorical, so it has no order"
-        )
-    return directions
 
 
 class Constraints:
-    """A run's. They cannot change during it."""
+    """The monotone and interaction constraints of a run. They cannot change during it."""
 
-    def __init__(self, params: Params, features: FeatureTable) -> None:
-        self.directions = monotone_directions(params, features)
-        self.is_monotone = bool(self.directions.any())
-        self._sets = [np.unique(members) for members in params.interaction_constraints]
+    def __init__(self, directions: np.ndarray, interaction_sets: Sequence[np.ndarray] = ()) -> None:
+        """`directions` has -1, 0 or 1 for each feature. The features on one path must share an interaction set."""
+        self.directions, self.is_monotone = directions, bool(directions.any())
+        self._sets = interaction_sets
         self._sets_of: dict[int, frozenset[int]] = {}
-        if self._sets and (highest := max(int(members[-1]) for members in self._sets)) >= len(features):
+        self.every_set = frozenset(range(len(self._sets))) if self._sets else None
+
+    @classmethod
+    def from_params(cls, params: Params, features: FeatureTable) -> Self:
+        """Raises `ParameterError` if the constraints do not fit the features."""
+        given = params.monotone_constraints
+        if any(given) and len(given) != len(features):
+            raise ParameterError(f"monotone_constraints has {len(given)} entries for {len(features)} features")
+        directions = np.array(given, np.int8) if any(given) else np.zeros(len(features), np.int8)
+        for feature in np.flatnonzero(features.categorical & (directions != 0))[:1].tolist():
+            name = features.names[feature]
+            raise ParameterError(
+                f"monotone_constraints: feature {feature} ({name!r}) is categorical, so it has no order"
+            )
+        sets = [np.unique(members) for members in params.interaction_constraints]
+        if sets and (highest := max(int(members[-1]) for members in sets)) >= len(features):
             raise ParameterError(
                 f"interaction_constraints names feature {highest}, but the features are 0 to {len(features) - 1}"
             )
-        self.every_set = frozenset(range(len(self._sets))) if self._sets else None
+        return cls(directions, sets)
 
     def sets_with(self, feature: int) -> frozenset[int]:
         if feature not in self._sets_of:
@@ -60,16 +60,12 @@ class Constraints:
 
 
 class NodeRules:
-    """A round's."""
+    """Constraints and random draws for the nodes of one tree."""
 
-    def __init__(self, params: Params, constraints: Constraints, round_index: int) -> None:
-        self._params, self.constraints, self._round = params, constraints, round_index
-        self._draws = params.feature_fraction_bynode < 1 or params.extra_trees
-
-    def of_root(self, tree: int) -> Limits:
-        classes = self._params.num_class
-        path = (self._round * classes + tree % classes,) if self._draws else ()
-        return Limits(sets=self.constraints.every_set, path=path)
+    def __init__(self, settings: TreeSettings, constraints: Constraints, tree_number: int) -> None:
+        """`tree_number` is the tree's place in its model, on which its draws depend."""
+        self._sampling, self._penalty, self.constraints = settings.sampling, settings.monotone_penalty, constraints
+        self.of_root = Limits(sets=constraints.every_set, path=(tree_number,) if self._sampling.draws_by_node else ())
 
     def of_children(self, parent: Node, outputs: Sequence[float]) -> list[Limits]:
         """A monotone split keeps everything below its two sides apart, at the middle of their values."""
@@ -82,24 +78,22 @@ class NodeRules:
             sides[low], sides[1 - low] = sides[low]._replace(upper=middle), sides[1 - low]._replace(lower=middle)
         return sides
 
-    def query_fields(self, node: Node, features: np.ndarray) -> tuple[float, ...]:
-        """The last six of `records.NODE_SEARCH`. `features` are those of the node's tree."""
-        limits = node.limits
-        draws = self._draws_of(limits, features) if limits.path else _NO_DRAWS
-        return limits.lower, limits.upper, self._monotone_factor(node.depth), *draws
-
-    def _draws_of(self, limits: Limits, features: np.ndarray) -> tuple[int, int, int]:
-        params, limit = self._params, _ANY_HASH
-        feature_key, threshold_key = node_keys(params, limits.path)
-        count = max(int(len(features) * params.feature_fraction_bynode + 0.5), 1)
+    def draws_of(self, limits: Limits, features: np.ndarray) -> tuple[int, int, int]:
+        """Return a node's `feature_key`, `feature_limit` and `threshold_key`, given the `features` of its tree."""
+        if not limits.path:
+            return 0, _ANY_HASH, 0
+        sampling, limit = self._sampling, _ANY_HASH
+        feature_key, threshold_key = sampling.node_keys(limits.path)
+        count = max(int(len(features) * sampling.feature_fraction_bynode + 0.5), 1)
         if count < len(features) and limits.sets is not None:
             features = features[np.isin(features, self.constraints.features_in(limits.sets), kind="table")]
         if count < len(features):
             limit = feature_limit(feature_key, features, count)
-        return feature_key, limit, threshold_key | 1 if params.extra_trees else 0
+        return feature_key, limit, threshold_key | 1 if sampling.extra_trees else 0
 
-    def _monotone_factor(self, depth: int) -> float:
-        penalty = self._params.monotone_penalty
+    def monotone_factor(self, depth: int) -> float:
+        """Return the share of its gain that `monotone_penalty` leaves to a monotone feature at this depth."""
+        penalty = self._penalty
         if penalty == 0:
             return 1.0
         if penalty >= depth + 1:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -10,7 +12,6 @@ from oocgbm.params.lightgbm_random import INCREMENT, MULTIPLIER, state_after
 from oocgbm_kernels.cpu.partition import hash_row
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import Bag
-from oocgbm_storage import Store
 
 _BAGGING, _WORKING_ROWS, _NODE_FEATURES, _THRESHOLDS = 1, 2, 3, 4
 _LEAST_ROUGH_COUNT = 1024
@@ -22,33 +23,69 @@ def _key(seed: int, *numbers: int) -> int:
     return seed
 
 
-def is_balanced(params: Params) -> bool:
-    """Whether each class has a bagging fraction of its own."""
-    fractions = (params.pos_bagging_fraction, params.neg_bagging_fraction)
-    bags = params.data_sample_strategy == "bagging" and params.bagging_freq > 0
-    return bags and params.objective == "binary" and min(fractions) < 1
+@dataclass(frozen=True)
+class Sampling:
+    """Which rows and features a round's trees draw. A field without a description is the parameter of its name."""
 
+    data_sample_strategy: str
+    bagging_freq: int
+    bagging_fraction: float
+    bagging_seed: int
+    class_fractions: tuple[float, float] | None
+    """Under balanced bagging, the shares of the negative and of the positive rows that are drawn."""
+    top_rate: float
+    other_rate: float
+    feature_fraction: float
+    feature_fraction_bynode: float
+    feature_fraction_seed: int
+    extra_trees: bool
+    extra_seed: int
+    working_set_refresh: int
 
-def draws_at_random(params: Params) -> bool:
-    rows = params.data_sample_strategy == "goss" or is_balanced(params) or bag_of_round(params, 0) != Bag()
-    features = min(params.feature_fraction, params.feature_fraction_bynode) < 1 or params.extra_trees
-    return bool(rows or features or params.working_set_rows or params.working_set_features)
+    @classmethod
+    def from_params(cls, params: Params) -> Self:
+        fractions = (params.neg_bagging_fraction, params.pos_bagging_fraction)
+        bags = params.data_sample_strategy == "bagging" and params.bagging_freq > 0
+        is_balanced = bags and params.objective == "binary" and min(fractions) < 1
+        return params.narrowed(cls, class_fractions=fractions if is_balanced else None)
 
+    @property
+    def draws_by_node(self) -> bool:
+        """Whether each node draws its own features or thresholds."""
+        return self.feature_fraction_bynode < 1 or self.extra_trees
 
-def bag_key(params: Params, round_index: int) -> int:
-    period = params.bagging_freq if params.data_sample_strategy == "bagging" else 1
-    return _key(params.bagging_seed, _BAGGING, round_index // period)
+    @property
+    def is_random(self) -> bool:
+        """Whether anything is drawn, so that two rounds on the same gradients may grow different trees."""
+        draws_rows = self.data_sample_strategy == "goss" or self.class_fractions is not None or self.bag(0) != Bag()
+        return draws_rows or self.feature_fraction < 1 or self.draws_by_node
 
+    def bag_key(self, round_index: int) -> int:
+        period = self.bagging_freq if self.data_sample_strategy == "bagging" else 1
+        return _key(self.bagging_seed, _BAGGING, round_index // period)
 
-def bag_of_round(params: Params, round_index: int) -> Bag:
-    if params.bagging_freq <= 0 or params.bagging_fraction >= 1 or is_balanced(params):
-        return Bag()
-    return Bag(bag_key(params, round_index), int(params.bagging_fraction * 2**32))
+    def bag(self, round_index: int) -> Bag:
+        """Return the round's plain bag. It holds every row under balanced bagging, which `thinning` does instead."""
+        if self.bagging_freq <= 0 or self.bagging_fraction >= 1 or self.class_fractions:
+            return Bag()
+        return Bag(self.bag_key(round_index), int(self.bagging_fraction * 2**32))
 
+    def working_rows_key(self, round_index: int) -> int:
+        return _key(self.bagging_seed, _WORKING_ROWS, round_index)
 
-def node_keys(params: Params, path: Sequence[int]) -> tuple[int, int]:
-    """For a node's features, and for its thresholds."""
-    return _key(params.feature_fraction_seed, _NODE_FEATURES, *path), _key(params.extra_seed, _THRESHOLDS, *path)
+    def node_keys(self, path: Sequence[int]) -> tuple[int, int]:
+        """Return the keys that draw the features and the thresholds of the node at the end of `path`."""
+        return _key(self.feature_fraction_seed, _NODE_FEATURES, *path), _key(self.extra_seed, _THRESHOLDS, *path)
+
+    def features_of_tree(self, candidates: np.ndarray, tree_number: int) -> np.ndarray:
+        """Return the candidates that LightGBM draws for this tree of a model, with the same seed."""
+        total = len(candidates)
+        count = max(int(total * self.feature_fraction + 0.5), 1)
+        if count >= total:
+            return candidates
+        draw, steps = (_draw_each, total) if count > 1 and count > total / math.log2(count) else (_draw_few, count)
+        # LightGBM draws once before the first tree.
+        return candidates[draw(state_after(self.feature_fraction_seed, (tree_number + 1) * steps), total, count)]
 
 
 def feature_limit(key: int, features: np.ndarray, count: int) -> int:
@@ -74,31 +111,6 @@ def _hashes_around(key: np.uint64, features: np.ndarray, count: int) -> tuple[np
         if value >> shift == top:
             hashes[found], found = value, found + 1
     return hashes, int(lower)
-
-
-def working_rows_key(params: Params, round_index: int) -> int:
-    return _key(params.bagging_seed, _WORKING_ROWS, round_index)
-
-
-def usable_features(params: Params, store: Store) -> np.ndarray:
-    """Those with more than one bin and, under `feature_pre_filter`, a cut that leaves enough rows on each side."""
-    usable = store.features.num_bins > 1
-    if params.feature_pre_filter:
-        sample_rows = store.binning.get("sample_rows", 0)
-        least = params.min_data_in_leaf * sample_rows // store.rows
-        usable &= np.rint(store.features.split_support * sample_rows) >= least
-    return np.flatnonzero(usable)
-
-
-def features_of_tree(params: Params, usable: np.ndarray, tree_index: int) -> np.ndarray:
-    """The features that LightGBM gives this tree, for the same `feature_fraction_seed`."""
-    total = len(usable)
-    count = max(int(total * params.feature_fraction + 0.5), 1)
-    if count >= total:
-        return usable
-    draw, steps = (_draw_each, total) if count > 1 and count > total / math.log2(count) else (_draw_few, count)
-    # LightGBM draws once before the first tree.
-    return usable[draw(state_after(params.feature_fraction_seed, (tree_index + 1) * steps), total, count)]
 
 
 @compiled

@@ -4,6 +4,7 @@ import pytest
 
 from oocgbm.dask_cluster.machines import Machine, allot
 from oocgbm.params import Params
+from oocgbm.runtime.resources import Resources
 
 GB = 10**9
 CARDS = ["0000:01:00.0", "0000:02:00.0", "0000:03:00.0"]
@@ -14,7 +15,7 @@ def machine(host="a", gpus=(), limit=None):
 
 
 def allotted(name, machines, used=(), **settings):
-    return [own[name] for own in allot(Params.parse(settings), machines, used)]
+    return [own[name] for own in allot(Resources.from_params(Params.parse(settings)), machines, used)]
 
 
 def test_workers_share_their_machines_memory_and_keep_under_dasks_limit():

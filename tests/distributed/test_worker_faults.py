@@ -262,7 +262,10 @@ def test_the_rounds_of_a_lost_worker_are_not_taken_on_trust(client, store, monke
 
 
 def test_unequal_workers_and_a_gpu_beside_cpus_agree_on_one_model(client, tmp_path, monkeypatch):
-    allot, own = roster.allot, [{"host_memory": "1GB", "num_threads": 2}, {"host_memory": "2MB"}, {"gpu_memory": "4MB"}]
+    allot, own = (
+        roster.allot,
+        [{"host_memory": 10**9, "num_threads": 2}, {"host_memory": 2_000_000}, {"gpu_memory": 4_000_000}],
+    )
     monkeypatch.setattr(roster, "allot", lambda *given: list(map(dict.__or__, allot(*given), own)))
     oocgbm.build_store(mixed_table(900, 200, seed=1, classes=3), tmp_path / "store", QUIET | {"chunk_rows": 128})
     params = PARAMS | objective_for(3)

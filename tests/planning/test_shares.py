@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from oocgbm.params import Params
-from oocgbm.planning.design import Table
 from oocgbm.planning.shares import Offer, divide
+from oocgbm.planning.workload import Table, Workload
 from oocgbm.selection import RowRange
 from oocgbm.streaming.plan import Budgets
 from oocgbm_storage import Store
@@ -20,7 +20,7 @@ def shares(offers, *, rows=1000, blocks=100, groups=100, **settings):
     """Each worker's groups or blocks, of a store that is only a shape."""
     store = Mock(Store, rows=rows * blocks, features=make_features([256] * 32 * groups))
     store.block_starts = np.arange(blocks + 1) * rows
-    division = divide(Params.parse(settings), [Table(store, [RowRange(0, store.rows)])], 1, offers)
+    division = divide(Workload.from_params(Params.parse(settings), [Table(store, [RowRange(0, store.rows)])]), offers)
     return [len(share.groups or share.rows[0][::rows]) for share in division.shares.values()], division.by_features
 
 

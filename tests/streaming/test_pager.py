@@ -13,7 +13,8 @@ import pytest
 import zarr
 
 from oocgbm.params import Params
-from oocgbm.planning.design import Table, design_run
+from oocgbm.planning.design import design_run
+from oocgbm.planning.workload import Table, Workload
 from oocgbm.runtime.devices import choose_device
 from oocgbm.selection import RowRange
 from oocgbm.streaming.bins import PageRequest
@@ -76,7 +77,7 @@ def flip_a_bit(store, block):
 def paging(store, device, tiers, direct=False):
     """The store's bins and the traffic, with `tiers` dealt to the shelves in turn. The CPU has no host tier."""
     budgets = Budgets(None if device.is_host else 10**8, 10**8, 2, device.kernels.row_list_bytes)
-    plan = design_run(Params.parse(None), [Table(store, [RowRange(0, ROWS)])], 1, False, budgets).plan
+    plan = design_run(Workload.from_params(Params.parse(), [Table(store, [RowRange(0, ROWS)])]), budgets).plan
     tiers = [Tier.DISK if tier == Tier.HOST and device.is_host else tier for tier in tiers]
     shelf_tiers = np.resize(np.array(tiers, np.uint8), (len(SPANS), -(-GROUPS // SHELF_GROUPS)))
     cuts = {"span_blocks": SPANS, "page_groups": PAGE_GROUPS, "shelf_groups": SHELF_GROUPS}

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from oocgbm.params import Params
-from oocgbm.planning.design import Table, design_run
+from oocgbm.planning.design import design_run
+from oocgbm.planning.workload import Table, Workload
 from oocgbm.runtime.devices import choose_device
 from oocgbm.selection import RowRange
 from oocgbm.streaming.plan import Budgets, Ring, Tier
@@ -26,7 +27,7 @@ def change_plan(tmp_path, paging_device):
     store = Sample.random(ROWS, MIXED_BINS * 3).write(tmp_path / "store", chunk_rows=BLOCK_ROWS, chunk_features=100)
     device = choose_device(Params.parse({"device_type": paging_device}))
     budgets = Budgets(None if device.is_host else 10**8, 10**8, 2, device.kernels.row_list_bytes)
-    plan = design_run(Params.parse(None), [Table(store, [RowRange(0, ROWS)])], 1, False, budgets).plan
+    plan = design_run(Workload.from_params(Params.parse(), [Table(store, [RowRange(0, ROWS)])]), budgets).plan
     plan, cache = replace(plan, read_ring=Ring(2, GROUPS * BLOCK_ROWS * 32)), TileCache(store, device)
 
     def change(span_blocks, shelf_groups, tiers):

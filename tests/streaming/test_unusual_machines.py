@@ -14,8 +14,10 @@ import oocgbm
 from oocgbm.dask_cluster.machines import Machine, allot
 from oocgbm.params import Params
 from oocgbm.planning.budgets import find_budgets
-from oocgbm.planning.design import Table, design_run
+from oocgbm.planning.design import design_run
+from oocgbm.planning.workload import Table, Workload
 from oocgbm.runtime import resources
+from oocgbm.runtime.resources import Resources
 from oocgbm.streaming import host_memory
 from oocgbm_kernels import DeviceError, DeviceMemoryError
 from oocgbm_kernels.cuda import pinning
@@ -107,7 +109,7 @@ def test_each_mig_instance_of_a_card_has_its_whole_memory(runtime, monkeypatch):
         monkeypatch.setattr("oocgbm_kernels.cuda.device._load_driver", lambda: driver)
         return Machine("host", 1, 8, 1, 64 * GB, None, list_gpu_addresses())
 
-    settings = allot(Params.parse(), [worker(instance) for instance in (1, 2, 3, 3)], [])
+    settings = allot(Resources.from_params(Params.parse()), [worker(instance) for instance in (1, 2, 3, 3)], [])
     assert [own["gpu_share"] for own in settings] == [1, 1, 0.5, 0.5]
 
 
@@ -200,7 +202,7 @@ def test_the_least_budgets_of_an_integrated_gpu_do(runtime, ram, too_little):
         params = Params.parse(settings)
         tables = [Table(table._open(Params.parse()), [table._rows_in_store()])]
         budgets = find_budgets(params, device, [])
-        design_run(params, tables, 1, False, budgets)
+        design_run(Workload.from_params(params, tables), budgets)
         return budgets
 
     with pytest.raises(oocgbm.ParameterError, match="host_memory, which this GPU shares, is too small") as refusal:

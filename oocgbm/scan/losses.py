@@ -1,0 +1,31 @@
+"""A model's objective on a device: what the rows need in order to compute that model's gradients."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from oocgbm.objectives.baseline import Baseline
+from oocgbm.objectives.objective import Objective
+from oocgbm_kernels import Device
+from oocgbm_kernels.records import Buffer, LossRules
+
+
+class ModelLoss(NamedTuple):
+    """The loss of one model of a run."""
+
+    trees: range
+    """The model's trees among those of a round, which are also its lines in the row state."""
+    baseline: Baseline
+    rules: LossRules | None
+    """What the gradient kernel needs. It is None if the gradients come from other rows too, or from the user."""
+    fixed_scores: Buffer | None
+    """For a random forest, the scores that every tree starts from, as float64 [classes, 1]."""
+
+    @classmethod
+    def on_device(
+        cls, device: Device, trees: range, objective: Objective, baseline: Baseline, fixed_scores: list[float] | None
+    ) -> Self:
+        loss, shape = objective.loss, objective.quantile or objective.shape
+        rules = None if loss is None else LossRules(loss, shape, device.put(baseline.class_weights.copy()))
+        fixed = None if fixed_scores is None else device.put(np.array(fixed_scores, np.float64)[:, None].copy())
+        return cls(trees, baseline, rules, fixed)

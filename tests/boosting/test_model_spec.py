@@ -1,0 +1,63 @@
+"""Models that differ in labels, weights, rows, objective and tree settings share scans, and equal their solo runs."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import oocgbm
+from oocgbm.boosting.trainer import Trainer
+from oocgbm.params import Params
+from oocgbm.runs.setup import make_spec
+from oocgbm.runtime.devices import choose_device
+from oocgbm.runtime.resources import Resources
+from oocgbm.streaming.tile_cache import TileCache
+from option_samples import table_for
+
+ROUNDS = 4
+MODELS = [
+    {"num_leaves": 5, "lambda_l2": 30, "learning_rate": 0.3},
+    {"objective": "multiclass", "num_class": 3, "num_leaves": 9, "bagging_freq": 1, "bagging_fraction": 0.6},
+    {"objective": "binary", "max_depth": 2, "data_sample_strategy": "goss", "learning_rate": 0.5},
+    {"objective": "l1", "boosting": "rf", "feature_fraction": 0.5, "extra_trees": True, "num_leaves": 7},
+]
+
+
+def grow(spec, params):
+    """Returns each round's trees, and the number of scans."""
+    device = choose_device(params)
+    trainer = Trainer(spec, Resources.from_params(params), [TileCache(spec.data.store, device)])
+    with device.activate():
+        trainer.plan(None)
+        trainer.start([], {})
+        rounds = [trainer.boost([model.settings for model in spec.models]).trees for _ in range(ROUNDS)]
+        trainer.verify()
+        trainer.stop()
+    return rounds, trainer.report()["passes"]
+
+
+@pytest.mark.parametrize("look_ahead", [False, True])
+def test_unlike_models_grow_side_by_side_as_they_do_alone(device_type, look_ahead):
+    common = {"verbosity": -1, "device_type": device_type, "look_ahead": look_ahead}
+    whole = oocgbm.Dataset(table_for({}, 3000)[0], np.zeros(3000)).construct()
+    solo_specs = []
+    for index, own in enumerate(MODELS):
+        _, labels, weights = table_for(own, 3000)
+        rows = np.arange(100 * index, 3000)
+        data = whole.subset(rows).set_label(labels[rows]).set_weight(weights[rows] if index % 2 else None)
+        solo_specs.append(make_spec(Params.parse(common | own), [data]))
+    models, first_tree = [], 0
+    for (model,) in (spec.models for spec in solo_specs):
+        models.append(dataclasses.replace(model, trees=range(first_tree, first_tree + len(model.trees))))
+        first_tree = models[-1].trees.stop
+
+    together, shared_scans = grow(dataclasses.replace(solo_specs[0], models=models), Params.parse(common))
+
+    solo_scans = 0
+    for spec, model in zip(solo_specs, models, strict=True):
+        alone, scans = grow(spec, Params.parse(common))
+        solo_scans += scans
+        for trees, expected in zip(together, alone, strict=True):
+            assert all(tree.num_leaves > 2 for tree in expected)
+            np.testing.assert_equal([vars(trees[index]) for index in model.trees], list(map(vars, expected)))
+    assert shared_scans < solo_scans / 2
