@@ -12,8 +12,8 @@ from oocgbm.errors import ParameterError
 from oocgbm.modes.feature_slots import FeatureSlots
 from oocgbm.modes.working_rows import sample_capacity
 from oocgbm.planning.planner import make_plan
-from oocgbm.runtime.resources import memory_of_features
 from oocgbm.planning.workload import Workload
+from oocgbm.runtime.resources import memory_of_features
 from oocgbm.runtime.team import Share
 from oocgbm.scan.row_tables import state_bytes
 from oocgbm.streaming.bins import Places
