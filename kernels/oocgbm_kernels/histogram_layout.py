@@ -117,7 +117,7 @@ class HistogramLayout:
         tables = LayoutTables(groups, column_bits, lanes.reshape(-1, LANES), np.repeat(cell_starts[:-1], band_counts))
         return cls(tables, cell_starts, band_starts, feature_lanes)
 
-    def holding(self, features: np.ndarray, of: "HistogramLayout") -> "HistogramLayout":
+    def with_features(self, features: np.ndarray, of: "HistogramLayout") -> "HistogramLayout":
         """Returns a layout with the same places, where place i holds feature `features[i]` of `of`, or NO_FEATURE."""
         is_filled = features != NO_FEATURE
         lanes, places = self.tables.lanes.copy(), self.feature_lanes[is_filled]

@@ -22,8 +22,8 @@ from numpy.typing import DTypeLike
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
     Bag,
+    BestSplits,
     Buffer,
-    Found,
     LossRules,
     Masks,
     Moves,
@@ -176,7 +176,7 @@ class Kernels(Protocol):
         bucket_rows: Buffer,
         rules: SplitRules,
         masks: Masks,
-        best: Found,
+        best: BestSplits,
         feature_gains: Buffer | None,
     ) -> None:
         """Searches the panel's features for each NODE_SEARCH in `searches`, and keeps any better split in `best`.

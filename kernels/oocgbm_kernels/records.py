@@ -283,7 +283,7 @@ class Masks(NamedTuple):
     """The sets of features that interaction constraints allow."""
 
 
-class Found(NamedTuple):
+class BestSplits(NamedTuple):
     """The best split that the search has found so far for each node."""
 
     splits: Buffer

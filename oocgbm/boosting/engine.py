@@ -24,8 +24,7 @@ from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.streaming.pager import Pager, StoredBins
 from oocgbm.streaming.plan import Plan
 from oocgbm.streaming.reader import StripReader, reads_directly
-from oocgbm.streaming.row_state import Memory
-from oocgbm.streaming.spill import SpillFile
+from oocgbm.streaming.row_state import Memory, SpillFile
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
@@ -57,11 +56,13 @@ def open_engine(
     direct = reads_directly(resources.direct_io, sum(table.shape.stored_bytes for table in plan.tables))
     with (
         contextlib.closing(StripReader(device, plan, direct, traffic)) as reader,
-        contextlib.closing(SpillFile(device, scratch_folder(resources), plan.piece_bytes, traffic)) as spill,
+        contextlib.closing(SpillFile(device, scratch_folder(resources), plan.transfer_bytes, traffic)) as spill,
     ):
         try:
             workspace = _new_workspace(device, plan)
-            memory = Memory(device, spill, traffic, plan.piece_bytes, workspace.histograms.reshape(-1).view(np.uint8))
+            memory = Memory(
+                device, spill, traffic, plan.transfer_bytes, workspace.histograms.reshape(-1).view(np.uint8)
+            )
             pager = Pager(device, plan, reader, traffic)
             parts = [(cache.plan, memory, cache.store.features, StoredBins(cache, pager)) for cache in caches]
             training = TrainingRows(*parts[0], _losses(spec, device), share, _coupled_loss(spec, threads))

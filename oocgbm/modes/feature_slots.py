@@ -36,7 +36,7 @@ class FeatureSlots:
         )
 
     def layout(self) -> HistogramLayout:
-        return self._geometry.holding(self._holders, self._store_layout)
+        return self._geometry.with_features(self._holders, self._store_layout)
 
     def clear(self) -> None:
         self._holders[:], self.is_held[:], self.places.first_bits[:] = NO_FEATURE, False, -1

@@ -8,7 +8,7 @@ import numpy as np
 
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy, copy_row_values
-from oocgbm.streaming.gathered_bins import HeldSpan
+from oocgbm.streaming.gathered_bins import GatheredSpan
 from oocgbm_kernels.records import Buffer
 
 _ARRAYS = ("row numbers", "weights", "selected", "scores", "labels")
@@ -61,7 +61,7 @@ class SampleFiller:
         for span, own in itertools.groupby(full, lambda placed: placed.target_span):
             copied.copy(self._source.bins, ranges, {span: [placed.copy for placed in own]})
 
-    def copy_from(self, held: HeldSpan, copied: CopiedBins, ranges: BitRanges) -> None:
+    def copy_from(self, held: GatheredSpan, copied: CopiedBins, ranges: BitRanges) -> None:
         """Takes the bins from the source span that was added last."""
         for span, copy, rows in self._placed:
             parts = []

@@ -15,7 +15,7 @@ from oocgbm.modes.sample_table import Drawn, SampleFiller
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.selection import RowSelection
 from oocgbm.streaming.copied_bins import BitRanges, CopiedBins
-from oocgbm.streaming.gathered_bins import HeldSpan
+from oocgbm.streaming.gathered_bins import GatheredSpan
 from oocgbm.training_data.targets import Targets
 from oocgbm.trees.fixed_point import choose_scales
 from oocgbm_kernels.cpu.partition import hash_row
@@ -82,7 +82,7 @@ class WorkingRows:
         filler.copy_full_spans(copied, ranges)
 
     def draw_again(
-        self, state: dict[str, Any], spans: Iterable[tuple[int, HeldSpan]], copied: CopiedBins, ranges: BitRanges
+        self, state: dict[str, Any], spans: Iterable[tuple[int, GatheredSpan]], copied: CopiedBins, ranges: BitRanges
     ) -> None:
         """Repeats an earlier draw. `spans` gives each with the scores that it had then, and with its bins."""
         source, self.state = self._source, state

@@ -87,8 +87,8 @@ class _Planner:
         self.metric_bytes = _LEAST_HOST_BUFFER + min(self.host_spare // 16, _METRIC_BYTES)
         # The spill file has a piece's buffer, and so has each table; a piece's labels and weights come beside.
         pieces = 4 + len(job.tables)
-        self.piece_bytes = _LEAST_HOST_BUFFER // pieces + min(self.host_spare // 32 // pieces, _PIECE_BYTES)
-        self.host_room = budgets.host_bytes - job.feature_bytes - self.metric_bytes - pieces * self.piece_bytes
+        self.transfer_bytes = _LEAST_HOST_BUFFER // pieces + min(self.host_spare // 32 // pieces, _PIECE_BYTES)
+        self.host_room = budgets.host_bytes - job.feature_bytes - self.metric_bytes - pieces * self.transfer_bytes
         # For the driver's rounding of the working buffers.
         self.slack = min((budgets.gpu_bytes or 0) // 8, _MOST_SLACK)
         self.readers = min(max(budgets.threads, 4), _MOST_READERS)
@@ -274,7 +274,7 @@ class _Planner:
             gpu_ring=buffers.ring if self.on_gpu else Ring(0, 0),
             readers=self.readers,
             metric_bytes=self.metric_bytes,
-            piece_bytes=self.piece_bytes,
+            transfer_bytes=self.transfer_bytes,
             device_bytes=working + on_device,
             host_bytes=self.budgets.host_bytes - self.host_room + beside,
         )

@@ -11,7 +11,8 @@ import psutil
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import BinPage
 from oocgbm.streaming.plan import Plan, strip_bytes
-from oocgbm.streaming.reader import StripReader, Strips
+from oocgbm.streaming.reader import StripReader
+from oocgbm.streaming.strips import Strips
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.histogram_layout import HistogramLayout

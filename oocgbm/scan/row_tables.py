@@ -15,7 +15,7 @@ from oocgbm.scan.routing import Router, RouteStep
 from oocgbm.scan.team_routing import TeamRouter
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import Bins, PageRequest
-from oocgbm.streaming.gathered_bins import GatheredBins, HeldSpan
+from oocgbm.streaming.gathered_bins import GatheredBins, GatheredSpan
 from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm.training_data.targets import ColumnReader, Pieces, cut_into_pieces
@@ -72,7 +72,7 @@ class ScoredRows:
         self, name: str, lines: range, spans: Sequence[int] | None = None
     ) -> Iterator[tuple[int, range, np.ndarray]]:
         """Some lines of an array of 8-byte values, in pieces: the span, the rows and [lines, rows], until the next."""
-        step, dtype = max(self._memory.piece_bytes // (8 * len(lines)), 1), _STATE_TYPES[name]
+        step, dtype = max(self._memory.transfer_bytes // (8 * len(lines)), 1), _STATE_TYPES[name]
         size = 8 * len(lines) * min(step, max(self.plan.span_rows))
         if len(self._staging) < size:
             self._staging = host_memory.allocate_pinned(self.device, size, is_staging=True)
@@ -124,7 +124,7 @@ class ScoredRows:
     def gather(self, features: np.ndarray) -> GatheredBins:
         return GatheredBins(self.bins, features, self.features.bits, self._memory)
 
-    def adding_trees(self, trees: Sequence[FinishedTrees], bins: GatheredBins) -> Iterator[tuple[int, HeldSpan]]:
+    def adding_trees(self, trees: Sequence[FinishedTrees], bins: GatheredBins) -> Iterator[tuple[int, GatheredSpan]]:
         """Gives each span once it has the trees, and while its bins are still at hand."""
         steps = [
             RouteStep.of(some.junctions, some.values.shape, self.features, bins.places, bins.groups) for some in trees
@@ -270,7 +270,7 @@ class TrainingRows(ScoredRows):
         gradients, counts = self.state["gradients"], self.device.zeros(self.exponent_counts.shape, np.int64)
         for span in self.spans:
             update(span)
-            self.device.kernels.count_exponents(gradients.at_hand(span), counts)
+            self.device.kernels.count_exponents(gradients.loaded(span), counts)
             gradients.save(span)
         self.exponent_counts = self._total(counts)
         if self.exponent_counts[:, :, -1].any():

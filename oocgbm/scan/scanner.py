@@ -24,8 +24,8 @@ from oocgbm_kernels.records import (
     ONE_CATEGORY,
     SPLIT,
     WRONG_SUMS,
+    BestSplits,
     Buffer,
-    Found,
     Masks,
     Panel,
     RowLists,
@@ -134,12 +134,12 @@ class Scanner:
                 if sums is not None:
                     kernels.add_histograms(sums, panel, histograms, counts)
                 for run, rules in launches:
-                    found = Found(best[run], None if categories is None else categories[run])
+                    found = BestSplits(best[run], None if categories is None else categories[run])
                     search = (searches[run], counts, rules, masks, found, gains)
                     kernels.find_splits(self._tables, panel, histograms, *search)
         if self._traffic:
             self._traffic.passes += 1
-        return self._fetch(Found(best, categories))
+        return self._fetch(BestSplits(best, categories))
 
     def best_of_team(self, splits: list[Split]) -> list[Split]:
         """From each worker's best splits among the features that it searched."""
@@ -164,7 +164,7 @@ class Scanner:
         }
         return self._device.put(np.stack(list(self._allowed.values()))) if self._allowed else None
 
-    def _fetch(self, found: Found) -> list[Split]:
+    def _fetch(self, found: BestSplits) -> list[Split]:
         splits = [Split(*fields) for fields in self._device.get(found.splits).view(SPLIT).reshape(-1).tolist()]
         for split in splits:
             if split.kind == WRONG_SUMS:

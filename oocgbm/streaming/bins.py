@@ -64,7 +64,7 @@ class BinPage:
     def __init__(self, device: Device, locations: np.ndarray, groups: np.ndarray, rows: int) -> None:
         """`locations` says where each group's strip starts, as `Device.locate` gives it."""
         self._device, self.locations, self.groups, self.rows = device, locations, groups, rows
-        self._page = device.page(locations, groups, rows)
+        self.for_kernels = device.page(locations, groups, rows)
 
     def part(self, groups: np.ndarray) -> "BinPage":
         """Returns a page of some of this page's groups, which shares its memory."""
@@ -73,7 +73,7 @@ class BinPage:
         return BinPage(self._device, self.locations[np.searchsorted(self.groups, groups)], groups, self.rows)
 
     def route_rows(self, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
-        self._device.kernels.route_rows(self._page, routes, nodes, node_sums)
+        self._device.kernels.route_rows(self.for_kernels, routes, nodes, node_sums)
 
     def add_trees(
         self, routes: Routes, roots: Buffer, node_values: Buffer, scores: Buffer, first_row: int, score_sums: Buffer
@@ -81,15 +81,17 @@ class BinPage:
         rounds = max(1, _MOST_WALKS_PER_LAUNCH // (self.rows * len(scores)))
         for first in range(0, len(roots), rounds):
             some_roots = roots[first : first + rounds]
-            self._device.kernels.add_trees(self._page, routes, some_roots, node_values, scores, first_row, score_sums)
+            self._device.kernels.add_trees(
+                self.for_kernels, routes, some_roots, node_values, scores, first_row, score_sums
+            )
 
     def build_histograms(
         self, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
     ) -> None:
-        self._device.kernels.build_histograms(self._page, layout, lists, buckets, panel, histograms)
+        self._device.kernels.build_histograms(self.for_kernels, layout, lists, buckets, panel, histograms)
 
     def copy_bits(self, rows: Buffer | int, moves: Moves, target: "BinPage", first_target_row: int) -> None:
-        self._device.kernels.copy_bits(self._page, rows, moves, target._page, first_target_row)
+        self._device.kernels.copy_bits(self.for_kernels, rows, moves, target.for_kernels, first_target_row)
 
 
 class Bins(Protocol):

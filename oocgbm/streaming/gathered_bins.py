@@ -25,7 +25,7 @@ _LEAST_RANGE_ROWS = 32
 
 
 @dataclass
-class HeldSpan:
+class GatheredSpan:
     """The gathered features of one span, valid until the next span is taken. It is `Bins` over its `row_ranges`."""
 
     places: Places
@@ -76,7 +76,7 @@ class GatheredBins:
         self._buffer = spare if len(spare) >= least else self._device.empty(least, np.uint8)
         self._range_rows = len(self._buffer) // least * _LEAST_RANGE_ROWS
 
-    def spans(self, span_rows: Sequence[int]) -> Generator[HeldSpan]:
+    def spans(self, span_rows: Sequence[int]) -> Generator[GatheredSpan]:
         requests = [PageRequest(span, groups) for span in range(len(span_rows)) for groups in self._source_pages]
         with self._source.pages(requests) as pages:
             for rows in span_rows:
@@ -86,10 +86,10 @@ class GatheredBins:
                     page = next(pages) if requests else BinPage(self._device, np.empty(0, np.int64), self.groups, rows)
                     yield self._span_in_page(page)
 
-    def _span_in_page(self, page: BinPage) -> HeldSpan:
-        return HeldSpan(self.places, self.groups, [range(page.rows)], lambda _, groups: page.part(groups))
+    def _span_in_page(self, page: BinPage) -> GatheredSpan:
+        return GatheredSpan(self.places, self.groups, [range(page.rows)], lambda _, groups: page.part(groups))
 
-    def _gather(self, rows: int, pages: Iterator[BinPage]) -> HeldSpan:
+    def _gather(self, rows: int, pages: Iterator[BinPage]) -> GatheredSpan:
         device, spill = self._device, self._memory.spill
         row_ranges = [range(rows)[first : first + self._range_rows] for first in range(0, rows, self._range_rows)]
         line_bytes = _WORD_BYTES * min(self._range_rows, rows + -rows % _LEAST_RANGE_ROWS)
@@ -116,4 +116,4 @@ class GatheredBins:
                 spill.read(*in_file(index, int(words[0]), int(words[-1]) + 1))
             return BinPage(device, locations[words], words, len(row_ranges[index]))
 
-        return HeldSpan(self.places, self.groups, row_ranges, load)
+        return GatheredSpan(self.places, self.groups, row_ranges, load)

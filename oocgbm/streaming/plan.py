@@ -196,7 +196,7 @@ class Plan:
     """The buffers on the GPU that pages are copied into. It has no slots if every bin is resident."""
     readers: int
     metric_bytes: int
-    piece_bytes: int
+    transfer_bytes: int
     """The size of the buffers through which row state passes between the device and the host, or the disk."""
     device_bytes: int
     """The total that the run holds in `Tier.DEVICE`."""

@@ -1,7 +1,13 @@
 """Per-row arrays, such as scores and gradients, that need not fit the device or even RAM."""
 
+import errno
+import io
 import itertools
-from typing import NamedTuple
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -9,7 +15,6 @@ from oocgbm.runtime import progress
 from oocgbm.runtime.faults import DamagedCache
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.plan import COPIED_BINS, TablePlan, Tier
-from oocgbm.streaming.spill import SpillFile
 from oocgbm.streaming.traffic import Traffic
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer
@@ -21,9 +26,9 @@ class Memory(NamedTuple):
     """The device, the scratch file and the spare buffers that a run's `RowArray`s share."""
 
     device: Device
-    spill: SpillFile
+    spill: "SpillFile"
     traffic: Traffic
-    piece_bytes: int
+    transfer_bytes: int
     """The most bytes of row state that are brought to the host at once."""
     spare: Buffer
     """A uint8 buffer on the device that anything may use while no tree is growing."""
@@ -92,7 +97,7 @@ class RowArray:
                 self._spill.read(self._spill_offset + offset, target)
             self._traffic.bytes_to_device += 0 if self._device.is_host else len(target)
             self._in_working.append((span, lines, at))
-        return self.at_hand(span, lines, at)
+        return self.loaded(span, lines, at)
 
     def edit(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
         """Brings a span's [lines, rows] to the device, for any code to change. `save` recomputes their word sums."""
@@ -110,9 +115,9 @@ class RowArray:
             for run, _ in self._runs(span, lines, 0, are_summed=True):
                 self._device.clear(self.spend(span, run))
             self._in_working.append((span, lines, 0))
-        return self.at_hand(span, lines)
+        return self.loaded(span, lines)
 
-    def at_hand(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
+    def loaded(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
         """Returns a span's [lines, rows] that `load`, `edit` or `blank` has already brought to the device."""
         progress.beat()
         return self._view(span, lines or self._lines, at).values
@@ -141,8 +146,8 @@ class RowArray:
         """Raises `DamagedCache` if any value has ever been seen to differ from what was written."""
         for span in filter(self.is_resident, range(len(self._rows))):
             self._compare(span, self._lines, 0)
-        for loaded in self._in_working:
-            self._compare(*loaded)
+        for contents in self._in_working:
+            self._compare(*contents)
         if self._device.get(self._drift).any() or self._device.get(self._sums)[~np.array(self._is_summed)].any():
             raise DamagedCache(f"the {self._description} have changed in memory")
 
@@ -192,3 +197,69 @@ class RowArray:
         words = data.view(np.uint8 if self._dtype.itemsize == 1 else np.uint32).reshape(len(lines), -1)
         view = self._views[span, lines, at] = _View(data, values, words, self._sums[span, chosen], self._drift[chosen])
         return view
+
+
+class SpillFile:
+    """The scratch file for row state that fits neither the device nor RAM.
+
+    It has no name, so a killed process cannot leave it behind. It reads and writes flat uint8 buffers on the device.
+    """
+
+    def __init__(self, device: Device, folder: Path, staging_bytes: int, traffic: Traffic) -> None:
+        self._device, self._folder, self._staging_bytes, self._traffic = device, folder, staging_bytes, traffic
+        self._file: io.BufferedRandom | None = None
+        self._size = 0
+
+    def close(self) -> None:
+        if self._file:
+            self._file.raw.close()  # Every write was flushed, or has failed already.
+
+    def reserve(self, size: int) -> int:
+        """Sets `size` bytes of the file aside for good, and returns their offset."""
+        self._size = self.borrow(size) + size
+        return self._size - size
+
+    def borrow(self, size: int) -> int:
+        """Returns the offset of `size` bytes that the caller may use until the next `borrow` or `reserve`."""
+        if size and self._file is None:
+            self._file = cast(io.BufferedRandom, tempfile.TemporaryFile(dir=self._folder, prefix="oocgbm-"))  # noqa: SIM115
+            if not self._device.is_host:
+                self._staging = host_memory.allocate_pinned(self._device, self._staging_bytes, is_staging=True)
+        return self._size
+
+    def read(self, offset: int, target: Buffer) -> None:
+        with self._at(offset) as file:
+            for on_device, in_ram in self._transfers(target):
+                if file.readinto(in_ram.data) != len(in_ram):
+                    raise OSError(errno.EIO, "the file is shorter than what was written to it")
+                if in_ram is not on_device:
+                    self._device.upload(on_device, in_ram)
+                    self._device.synchronize()
+        self._traffic.bytes_from_disk += len(target)
+
+    def write(self, offset: int, source: Buffer) -> None:
+        with self._at(offset) as file:
+            for on_device, in_ram in self._transfers(source):
+                if in_ram is not on_device:
+                    self._device.download(in_ram, on_device)
+                    self._device.synchronize()
+                file.write(in_ram.data)
+            file.flush()
+
+    def _transfers(self, buffer: Buffer) -> Iterator[tuple[Buffer, np.ndarray]]:
+        if self._device.is_host:
+            yield buffer, buffer
+            return
+        for start in range(0, len(buffer), self._staging_bytes):
+            part = buffer[start : start + self._staging_bytes]
+            yield part, self._staging[: len(part)]
+
+    @contextmanager
+    def _at(self, offset: int) -> Iterator[io.BufferedRandom]:
+        assert self._file is not None
+        try:
+            self._file.seek(offset)
+            yield self._file
+        except OSError as error:
+            place = f"the row state in scratch_dir={self._folder} ({self._size:,} bytes)"
+            raise OSError(error.errno, f"{error.strerror}: {place}") from None

@@ -62,7 +62,7 @@ class TileCache:
         """Frees every cache that no run is using. Budgets are per process, so other Datasets' caches must make way."""
         for cache in list(_living):
             if not cache.in_use:
-                cache._buffers.clear()
+                cache._buffers.clear()  # noqa: SLF001 (another instance of this class)
 
     def held_bytes(self, tier: Tier) -> int:
         return sum(buffer.nbytes for shelf, buffer in self._buffers.items() if shelf.tier == tier)

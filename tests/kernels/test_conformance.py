@@ -25,7 +25,7 @@ from oocgbm_kernels.records import (
     SPLIT,
     WRONG_SUMS,
     Bag,
-    Found,
+    BestSplits,
     Loss,
     LossRules,
     Masks,
@@ -439,7 +439,10 @@ def search(device, table, histograms, searches, bucket_rows, rules, features, ca
         panel = table.layout.panel(groups)
         part = device.put(histograms[:, panel.cells.start : panel.cells.stop].copy())
         steering = device.put(np.array(searches, NODE_SEARCH)), device.put(np.array(bucket_rows))
-        found, sets = Found(best, categories), Masks(masks, device.put(table.layout.mask_of(ALLOWED_FEATURES)[None]))
+        found, sets = (
+            BestSplits(best, categories),
+            Masks(masks, device.put(table.layout.mask_of(ALLOWED_FEATURES)[None])),
+        )
         device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, sets, found, gains)
         after.append(device.get(part))
     gains = device.get(gains)[:, table.layout.feature_lanes]

@@ -145,7 +145,7 @@ def allocated_bytes(plan, on_gpu):
     listed = plan.trees_at_once * max(max(table.span_rows) for table in plan.tables if table.shape.grows_trees)
     held[Tier.DEVICE] += 12 * listed + plan.histogram_bytes + plan.job.layout_bytes
     held[Tier.DEVICE] += plan.gpu_ring.slots * plan.gpu_ring.slot_bytes
-    held[Tier.HOST] += plan.read_ring.slots * plan.read_ring.slot_bytes + plan.metric_bytes + plan.piece_bytes
+    held[Tier.HOST] += plan.read_ring.slots * plan.read_ring.slot_bytes + plan.metric_bytes + plan.transfer_bytes
     return (held[Tier.DEVICE], held[Tier.HOST]) if on_gpu else (0, held[Tier.DEVICE] + held[Tier.HOST])
 
 

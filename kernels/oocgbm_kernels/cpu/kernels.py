@@ -25,7 +25,7 @@ from oocgbm_kernels.records import (
     CELL_BYTES,
     LANES,
     Bag,
-    Found,
+    BestSplits,
     Loss,
     LossRules,
     Masks,
@@ -258,7 +258,7 @@ class CpuKernels:
         bucket_rows: np.ndarray,
         rules: SplitRules,
         masks: Masks,
-        best: Found,
+        best: BestSplits,
         feature_gains: np.ndarray | None,
     ) -> None:
         gains, allowed = _or_empty(feature_gains, np.float32, 2), _or_empty(masks.allowed, np.uint32, 2)

@@ -12,8 +12,8 @@ from oocgbm_kernels.records import (
     LANES,
     SPLIT,
     Bag,
+    BestSplits,
     Buffer,
-    Found,
     LossRules,
     Masks,
     Moves,
@@ -285,7 +285,7 @@ class CudaKernels:
         bucket_rows: Buffer,
         rules: SplitRules,
         masks: Masks,
-        best: Found,
+        best: BestSplits,
         feature_gains: Buffer | None,
     ) -> None:
         inputs = (
