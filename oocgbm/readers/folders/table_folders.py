@@ -30,7 +30,7 @@ _CHECKPOINT_COLUMNS = (
     "metaData.partitionColumns",
     "metaData.configuration",
 )
-# A table may declare the first three without using them. Their use is checked for.
+# A Delta table may declare the first three features without using them. It is refused only if it uses them.
 _READABLE_FEATURES = {
     "columnMapping",
     "deletionVectors",

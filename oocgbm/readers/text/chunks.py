@@ -202,15 +202,13 @@ def cut_records(
         if count is not None
     }
 
-    def join(byte_range: ByteRange, syntax: Syntax, cuts: list[ByteRange]) -> Iterator[tuple[ByteRange, int]]:
+    def join(rest: ByteRange, syntax: Syntax, cuts: list[ByteRange]) -> Iterator[tuple[ByteRange, int]]:
         for cut in cuts:
-            byte_range = byte_range._replace(stop=cut.stop)
-            count = known.get((byte_range.file, byte_range.start, byte_range.stop)) or _count(
-                byte_range, syntax, longest
-            )
+            records = rest._replace(stop=cut.stop)
+            count = known.get((records.file, records.start, records.stop)) or _count(records, syntax, longest)
             if count.rows:
-                yield byte_range, count.rows
-            byte_range = byte_range._replace(start=count.stop, line=byte_range.line + count.lines)
+                yield records, count.rows
+            rest = rest._replace(start=count.stop, line=rest.line + count.lines)
 
     return [list(join(whole, syntax, cuts)) for (whole, syntax), cuts in zip(files, all_cuts, strict=True)]
 

@@ -93,7 +93,7 @@ def find_dialect(
     except TooManyColumns as error:
         if len(records) > 1 and records[-1].width > 0:
             share = (rough_kinds(records[-1].judged_fields()) == ColumnKind.TEXT).mean()
-            # The share is rounded up, since only a few fields are judged, and the label and the id are among them.
+            # Allow for more text: only a few fields are judged, and the label and the id are among them.
             error.texts = int(error.width * min(share * 1.05, 1))
         raise
     missing = params.missing_values
@@ -147,10 +147,8 @@ def _same_as(earlier: Dialect, byte_range: ByteRange, start: bytes) -> Dialect |
         start = start if len(text) <= len(start) else byte_range.file.read(byte_range.start, len(text))
         if not (text.endswith(b"\n") and start.startswith(text)):
             return None
-        header, rows = (
-            byte_range,
-            byte_range._replace(start=byte_range.start + len(text), line=byte_range.line + earlier.header_lines),
-        )
+        header = byte_range
+        rows = header._replace(start=header.start + len(text), line=header.line + earlier.header_lines)
     return Dialect(dataclasses.replace(earlier.schema, origin=str(byte_range.file.path)), earlier.syntax, header, rows)
 
 

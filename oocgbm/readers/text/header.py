@@ -32,7 +32,7 @@ _JUDGED_FIELDS = 200
 JUDGED_BYTES = 1000  # a longer field is judged by this many of its bytes
 _NOWHERE = np.zeros(0, np.int32)
 
-# A shorter line of 0, 1, 2, ... is as likely to be data.
+# With fewer columns, a first line of 0, 1, 2, ... is as likely to be data as a header.
 _LEAST_NUMBERED_COLUMNS = 5
 _FRACTION = re.compile(r"\d[.,]\d")
 _LEAST_SHUFFLED_ROWS = 5

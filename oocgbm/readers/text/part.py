@@ -24,7 +24,7 @@ _MEMORY_PER_TEXT_BYTE, _MEMORY_PER_CELL, _MEMORY_PER_ROW, _MEMORY_PER_BAD_ROW = 
 _USUAL_CHUNK_BYTES, _MOST_CHUNK_CELLS = 4 << 20, 1 << 20
 # With less memory for each, more threads would mostly wait for Python's lock.
 _LEAST_THREAD_MEMORY = 4 << 20
-# Starting a thread takes longer than parsing less text.
+# A smaller chunk is parsed in less time than a thread takes to start.
 _LEAST_THREAD_BYTES = 1 << 13
 # Every batch costs some work for each column, so the few rows in each chunk of a wide file are joined.
 _LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS = 64, 1 << 18
@@ -212,9 +212,8 @@ class TextPart:
         half_share = memory // (threads + 1) // 2
         chunk_bytes = max(1, min(_USUAL_CHUNK_BYTES, half_share // _MEMORY_PER_TEXT_BYTE))
         most_rows = max(1, min(half_share // row_memory, _MOST_CHUNK_CELLS // max(cells, 1)))
-        chunks = read_chunks(
-            self.byte_range, self.form.syntax, most_record_bytes(limits.memory), chunk_bytes, most_rows
-        )
+        longest = most_record_bytes(limits.memory)
+        chunks = read_chunks(self.byte_range, self.form.syntax, longest, chunk_bytes, most_rows)
         parser = self.form.parser(request)
         with contextlib.closing(chunks):
             checked = self.form.checked(chunks, request)

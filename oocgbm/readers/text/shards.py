@@ -39,7 +39,7 @@ from oocgbm_storage.locations import Location
 _DATE_ORDERS = {"dmy": "day", "mdy": "month", "ymd": "year"}
 
 
-class _Habits(NamedTuple):
+class _Style(NamedTuple):
     """How all the shards with one delimiter spell their values."""
 
     spelling: Spelling
@@ -85,7 +85,7 @@ class TextShard(Shard):
 def join_small_shards(shards: Sequence[Shard], sizes: Sequence[int]) -> list[Shard | SmallFiles]:
     """Put one part in place of each run of small text files that are written alike."""
 
-    def manner(pair: tuple[Shard, int]) -> Any:
+    def join_key(pair: tuple[Shard, int]) -> Any:
         shard, size = pair
         if not (isinstance(shard, TextShard) and isinstance(shard.form, Delimited)):
             return None
@@ -93,7 +93,7 @@ def join_small_shards(shards: Sequence[Shard], sizes: Sequence[int]) -> list[Sha
         return (shard.form.syntax, shard.form.spelling, id(shard.order)) if is_small else None
 
     joined: list[Shard | SmallFiles] = []
-    for key, pairs in itertools.groupby(zip(shards, sizes, strict=True), manner):
+    for key, pairs in itertools.groupby(zip(shards, sizes, strict=True), join_key):
         run = [shard for shard, _ in pairs]
         small = [shard.as_part() for shard in run if isinstance(shard, TextShard)] if key and len(run) > 1 else []
         joined += [SmallFiles(small)] if small else run
@@ -110,11 +110,8 @@ class _Cutter:
 
     def cut(self, shard: TextShard, piece_bytes: int, spread: Spread) -> list[tuple[ByteRange, int]]:
         if (shard, piece_bytes) not in self._cuts:
-            files = {
-                one: (one.byte_range, one.form.syntax)
-                for one in self.shards
-                if one.form and one.byte_range.file.is_seekable
-            }
+            plain = [one for one in self.shards if one.byte_range.file.is_seekable]
+            files = {one: (one.byte_range, one.form.syntax) for one in plain if one.form}
             cuts = cut_records(list(files.values()), piece_bytes, self._longest, spread)
             self._cuts = {(one, piece_bytes): cut for one, cut in zip(files, cuts, strict=True)}
         return self._cuts[shard, piece_bytes]
@@ -144,9 +141,8 @@ def open_text_shards(
         shard.options |= {name: value for name, value in given.items() if value is not None}
         if params.missing_values:
             shard.notes.append(f"{', '.join(map(quote, params.missing_values))} read as missing")
-        shard.notes += [
-            f"{name} text" for name in (shard.byte_range.file.encoding, shard.byte_range.file.compression) if name
-        ]
+        file = shard.byte_range.file
+        shard.notes += [f"{name} text" for name in (file.encoding, file.compression) if name]
     return shards
 
 
@@ -162,11 +158,8 @@ def _find_text(path: Location, params: Params, longest: int) -> tuple[ByteRange,
 
 
 def _open_libsvm(shards: list[TextShard], params: Params, precedent: Precedent, memory: int, spread: Spread) -> None:
-    files, longest, features = (
-        [shard.byte_range for shard in shards],
-        most_record_bytes(memory // 2),
-        precedent.features,
-    )
+    files = [shard.byte_range for shard in shards]
+    longest, features = most_record_bytes(memory // 2), precedent.features
     width = find_width(files, memory, longest, spread) if features is None else features + 1
     needs_all = params.append == "rows" and params.new_bins is not False and not precedent.is_for_predicting
     if needs_all and (found := find_width(files, memory, longest, spread)) > width:
@@ -195,28 +188,26 @@ def _open_delimited(
     found = list(dialects.values())
     files = [_rows_of(dialect, params, precedent) for dialect in found]
     samples = sample_rows(files, longest, params.missing_values)
-    habits = {}
+    styles = {}
     for delimiter in dict.fromkeys(dialect.delimiter for dialect in found):
         chosen = [sample for number, sample in samples if found[number].delimiter == delimiter]
         if not chosen:
             later = [rows for rows in files if rows.syntax.delimiter == delimiter]
             chosen = [sample for _, sample in sample_rows(later, longest, params.missing_values)]
-        habits[delimiter] = _find_habits(chosen, delimiter, first.schema.width, params, precedent)
-    kinds = _find_kinds([(found[number], sample) for number, sample in samples], first.schema, habits)
+        styles[delimiter] = _find_style(chosen, delimiter, first.schema.width, params, precedent)
+    kinds = _find_kinds([(found[number], sample) for number, sample in samples], first.schema, styles)
 
     totals, kinds_or_empty = 0, np.append(kinds, np.uint8(ColumnKind.EMPTY))
     for (shard, dialect), rows in zip(dialects.items(), files, strict=True):
-        schema, (spelling, guesses, has_groups) = dialect.schema, habits[dialect.delimiter]
+        schema, (spelling, guesses, has_groups) = dialect.schema, styles[dialect.delimiter]
         if schema.names is first.schema.names and schema.width == len(kinds):
             shard.schema = schema.with_kinds(kinds)
         else:
             shard.schema = schema.with_kinds(kinds_or_empty[_places(schema, first.schema)])
-        search = None
+        search, skips_totals = None, params.totals_row == "skip"
         # A prediction for a row of totals does no harm, and keeps the predictions in line with the file.
-        if params.totals_row == "skip" or (params.totals_row == "error" and not precedent.is_for_predicting):
-            search = TotalsSearch(
-                rows.byte_range, rows.syntax, spelling, rows.width, longest, params.totals_row == "skip"
-            )
+        if skips_totals or (params.totals_row == "error" and not precedent.is_for_predicting):
+            search = TotalsSearch(rows.byte_range, rows.syntax, spelling, rows.width, longest, skips_totals)
         if search is not None and (rows.byte_range.file.is_seekable or search.are_expected):
             rows, search = rows._replace(byte_range=_above_totals(search, shard.schema, params)), None
             totals += rows.byte_range != dialect.rows
@@ -237,7 +228,7 @@ def _rows_of(dialect: Dialect, params: Params, precedent: Precedent) -> FileRows
     return FileRows(dialect.rows, syntax, width)
 
 
-def _find_habits(samples: list[Sample], delimiter: int, width: int, params: Params, precedent: Precedent) -> _Habits:
+def _find_style(samples: list[Sample], delimiter: int, width: int, params: Params, precedent: Precedent) -> _Style:
     usual = precedent.options
     if width == 1 and usual.decimal is not None:
         # One column has no delimiter to show that another program wrote the file.
@@ -250,10 +241,10 @@ def _find_habits(samples: list[Sample], delimiter: int, width: int, params: Para
     if spelling.decimal is not None and spelling.has_thousands and not is_shown:
         is_shown = shows_thousands(samples, spelling.decimal)
     guesses = Guesses(params.decimal is None, params.date_order is None, spelling.has_thousands and not is_shown)
-    return _Habits(spelling, guesses, is_shown)
+    return _Style(spelling, guesses, is_shown)
 
 
-def _find_kinds(samples: list[tuple[Dialect, Sample]], first: Schema, habits: dict[int, _Habits]) -> np.ndarray:
+def _find_kinds(samples: list[tuple[Dialect, Sample]], first: Schema, styles: dict[int, _Style]) -> np.ndarray:
     counts = np.zeros((len(ColumnKind), first.width), np.int32)
     alike: dict[tuple[int, int, int], tuple[Dialect, list[Sample]]] = {}
     for dialect, sample in samples:
@@ -261,7 +252,7 @@ def _find_kinds(samples: list[tuple[Dialect, Sample]], first: Schema, habits: di
         alike.setdefault(key, (dialect, []))[1].append(sample)
     for dialect, chosen in alike.values():
         places = _places(dialect.schema, first)
-        found = count_kinds(Sample.join(chosen), habits[dialect.delimiter].spelling)
+        found = count_kinds(Sample.join(chosen), styles[dialect.delimiter].spelling)
         counts[:, places[places >= 0]] += found[:, places >= 0]
     return choose_kinds(counts)
 

@@ -32,7 +32,7 @@ _NAME = rf"^(?:(?:.*[ *(])?(?:{_SUMS})(?:[ :*(),].*)?|{_MEANS})$"
 _MAY_HAVE_NAME = re.compile(f"{_SUMS}|{_MEANS}")
 _SEARCHED_BYTES = 4000
 _LINE = re.compile(rb"[^\r\n]*")
-# The bits of evidence that the sums must give, by what else marks the row.
+# How many bits of evidence the sums must give, depending on what else marks the row as totals.
 _BITS_IF_BLANK, _BITS_IF_UNMARKED, _BITS_OF_ONE_COLUMN = 6, 24, 16
 _LEAST_ROWS_IF_UNMARKED = 4
 # A spreadsheet saves rounded values, whose sum is not quite the rounded total.

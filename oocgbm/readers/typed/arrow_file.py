@@ -108,7 +108,7 @@ class ArrowFile(StoredTable):
                 batches = iter(pa.ipc.open_stream(_ChosenMessages(file, messages), options=options))
             else:
                 batches = map(pa.ipc.open_file(file, options=options).get_batch, range(first, last))
-            # Arrow trusts the offsets in a batch, so that damage could end the process.
+            # Arrow trusts the offsets in a record batch, so a damaged one could end the process unless it is checked.
             for batch in batches:
                 batch.validate(full=True)
                 yield batch

@@ -19,7 +19,7 @@ _SIMPLE_TYPE_IDS = frozenset(pa.from_numpy_dtype(np.dtype(code)).id for code in 
 _LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 _BYTES_PER_TEXT_CELL = 64
-# A name and its entries in the layout.
+# Each column has a name, and entries in the layout.
 _BYTES_PER_NAMED_COLUMN = 200
 # An open file may take this much without counting against host_memory, as part of the allowance for the libraries.
 UNCOUNTED_BYTES = 128_000_000

@@ -16,7 +16,7 @@ from oocgbm.readers.typed.table import row_ranges
 _TEXT = pa.large_string()
 _UNREADABLE = pa.struct([])
 _OBJECTS_AT_A_TIME = 1 << 16
-# The first class that all values of a column belong to gives its type.
+# A column gets the Arrow type of the first of these classes that all its values belong to.
 _OBJECT_TYPES: list[tuple[Any, pa.DataType]] = [
     (str, _TEXT),
     (bytes, pa.large_binary()),

@@ -162,7 +162,7 @@ class _IdleTables:
             return
         with self._lock:
             self._tables.append((recipe, table))
-            # A worker is not told when the work is over.
+            # A worker is not told when the work is over, so a timer closes the file.
             if self._timer is not None:
                 self._timer.cancel()
             self._timer = threading.Timer(_KEPT_SECONDS, self.clear)

@@ -18,7 +18,7 @@ PART_BYTES = 16 << 20
 # Every batch costs some work for each column, so a part should have more than a few rows.
 _LEAST_PART_ROWS = 256
 _MOST_PARTS = 1 << 20
-# A row's label, weight and sampling key.
+# Beside its values, a row takes memory for its label, its weight and its sampling key.
 _BYTES_BESIDE_A_ROW = 32
 
 
