@@ -25,7 +25,6 @@ from oocgbm_kernels.records import (
     BestSplits,
     Buffer,
     LossRules,
-    Masks,
     Moves,
     Page,
     Panel,
@@ -33,10 +32,10 @@ from oocgbm_kernels.records import (
     Routes,
     RowInputs,
     RowLists,
+    Searches,
     Thinning,
     Weighing,
 )
-from oocgbm_kernels.rules import SplitRules
 
 
 class DeviceError(RuntimeError):
@@ -168,22 +167,12 @@ class Kernels(Protocol):
         """
 
     def find_splits(
-        self,
-        layout: LayoutTables,
-        panel: Panel,
-        histograms: Buffer,
-        searches: Buffer,
-        bucket_rows: Buffer,
-        rules: SplitRules,
-        masks: Masks,
-        best: BestSplits,
-        feature_gains: Buffer | None,
+        self, layout: LayoutTables, panel: Panel, histograms: Buffer, searches: Searches, best: BestSplits
     ) -> None:
-        """Searches the panel's features for each NODE_SEARCH in `searches`, and keeps any better split in `best`.
+        """Searches the panel's features for each node of `searches`, and improves `best` with what it finds.
 
         Only the features in a search's parent mask are subtracted and searched. Those that have a valid split are
-        written to its own mask. If such a feature may also win, its entry in float32 [lines, bands * 32]
-        `feature_gains` is raised to its gain.
+        written to its own mask.
         """
 
     def sum_leaves(

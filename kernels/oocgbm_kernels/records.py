@@ -1,10 +1,11 @@
 """The small tables that steer the kernels. `cuda/records.cuh` declares the same layouts for CUDA."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from oocgbm_kernels.rules import SplitRules
 
 Buffer = Any
 """An array in a device's own memory: NumPy's on the CPU, CuPy's on a GPU."""
@@ -116,11 +117,11 @@ NODE_SEARCH = _record(
     slot="i4",  # The node's histogram is this line of `histograms`.
     sibling_slot="i4",  # Unless this is -1, `slot` still holds the parent's histogram, and this one is subtracted.
     bucket="i4",  # This entry of `bucket_rows` counts the node's rows, or the sibling's if that is subtracted.
-    parent_mask="i4",  # This line of `Masks.splittable` has the features to search.
-    mask="i4",  # This line of `Masks.splittable` receives the features that have a valid split.
+    parent_mask="i4",  # This line of `Searches.splittable` has the features to search.
+    mask="i4",  # This line of `Searches.splittable` receives the features that have a valid split.
     is_root="i4",  # A root's `output` is not known yet, so the kernel computes it from the totals.
     gain_line="i4",  # The search raises this line of `feature_gains`.
-    allowed_mask="i4",  # Only the features in this line of `Masks.allowed` may win. With -1, all may.
+    allowed_mask="i4",  # Only the features in this line of `Searches.allowed` may win. With -1, all may.
     lower="f8",  # Under monotone constraints, the children's values are kept between these two bounds.
     upper="f8",
     monotone_factor="f8",  # The monotone penalty multiplies the gain of a constrained feature by this.
@@ -254,8 +255,7 @@ class Bag(NamedTuple):
     threshold: int = 1 << 32
 
 
-@dataclass(frozen=True)
-class Page:
+class Page(NamedTuple):
     """Some groups of one span's rows, in device memory, as the kernels take them. Each group is one *strip*."""
 
     strips: Buffer
@@ -274,12 +274,16 @@ class Routes(NamedTuple):
     """The left bins of categorical splits, as int32: a set's size, then its bins in order. Entry 0 is unused."""
 
 
-class Masks(NamedTuple):
-    """Sets of features that limit the split search. Each set is one line of bits in uint32 [lines, bands]."""
+class Searches(NamedTuple):
+    """The nodes whose splits `find_splits` looks for. A set of features is a line of bits in uint32 [lines, bands]."""
 
+    table: Buffer
+    """One NODE_SEARCH for each node."""
+    bucket_rows: Buffer
+    rules: SplitRules
     splittable: Buffer
-    """The features that have a valid split in each node. Its children search only those."""
-    allowed: Buffer | None = None
+    """The sets of features that have a valid split in each node. Its children search only those."""
+    allowed: Buffer | None
     """The sets of features that interaction constraints allow."""
 
 
@@ -290,6 +294,8 @@ class BestSplits(NamedTuple):
     """One SPLIT for each search."""
     categories: Buffer | None
     """The left bins of each split on many categories, as int32 [searches, bins]. None if no feature is categorical."""
+    feature_gains: Buffer | None = None
+    """The best gain of each feature that may win, as float32 [lines, bands * 32], if the caller wants them."""
 
 
 class Moves(NamedTuple):
@@ -301,8 +307,7 @@ class Moves(NamedTuple):
     """The index of the first move into each 32-bit word of the target, and then the number of moves, as int32."""
 
 
-@dataclass(frozen=True)
-class Panel:
+class Panel(NamedTuple):
     """A run of groups whose histograms are held together, with the cells and the bands that belong to them."""
 
     groups: range
@@ -310,8 +315,7 @@ class Panel:
     bands: range
 
 
-@dataclass
-class RowLists:
+class RowLists(NamedTuple):
     """The in-bag rows of some nodes, bucket after bucket, with their gradients. Each back end chooses the types."""
 
     rows: Buffer

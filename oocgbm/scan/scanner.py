@@ -26,9 +26,9 @@ from oocgbm_kernels.records import (
     WRONG_SUMS,
     BestSplits,
     Buffer,
-    Masks,
     Panel,
     RowLists,
+    Searches,
     no_splits,
 )
 
@@ -112,7 +112,7 @@ class Scanner:
         most_left = min(max(rules.most_left_categories for _, rules in launches), self._most_categories)
         categories = device.empty((len(order.searches), most_left), np.int32) if most_left else None
         sums = device.put(np.array(order.sums, np.int32)) if order.sums else None
-        masks = Masks(self._masks, self._allowed_masks(order))
+        masks = (self._masks, self._allowed_masks(order))
         with self.bins.pages(requests) as pages:
             for index, (panel, page_groups) in enumerate(self._pages):
                 kernels.clear_histograms(buckets, panel, histograms)
@@ -134,9 +134,9 @@ class Scanner:
                 if sums is not None:
                     kernels.add_histograms(sums, panel, histograms, counts)
                 for run, rules in launches:
-                    found = BestSplits(best[run], None if categories is None else categories[run])
-                    search = (searches[run], counts, rules, masks, found, gains)
-                    kernels.find_splits(self._tables, panel, histograms, *search)
+                    found = BestSplits(best[run], None if categories is None else categories[run], gains)
+                    question = Searches(searches[run], counts, rules, *masks)
+                    kernels.find_splits(self._tables, panel, histograms, question, found)
         if self._traffic:
             self._traffic.passes += 1
         return self._fetch(BestSplits(best, categories))

@@ -28,11 +28,11 @@ from oocgbm_kernels.records import (
     BestSplits,
     Loss,
     LossRules,
-    Masks,
     Moves,
     RankRules,
     Routes,
     RowInputs,
+    Searches,
     Thinning,
     Weighing,
     no_splits,
@@ -439,11 +439,9 @@ def search(device, table, histograms, searches, bucket_rows, rules, features, ca
         panel = table.layout.panel(groups)
         part = device.put(histograms[:, panel.cells.start : panel.cells.stop].copy())
         steering = device.put(np.array(searches, NODE_SEARCH)), device.put(np.array(bucket_rows))
-        found, sets = (
-            BestSplits(best, categories),
-            Masks(masks, device.put(table.layout.mask_of(ALLOWED_FEATURES)[None])),
-        )
-        device.kernels.find_splits(table.layout.placed(device.put), panel, part, *steering, rules, sets, found, gains)
+        question = Searches(*steering, rules, masks, device.put(table.layout.mask_of(ALLOWED_FEATURES)[None]))
+        found = BestSplits(best, categories, gains)
+        device.kernels.find_splits(table.layout.placed(device.put), panel, part, question, found)
         after.append(device.get(part))
     gains = device.get(gains)[:, table.layout.feature_lanes]
     return device.get(best).view(SPLIT).reshape(-1), device.get(masks)[1:], np.concatenate(after, axis=1), gains

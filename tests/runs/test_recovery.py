@@ -56,7 +56,7 @@ def spoil_histograms(monkeypatch, device, wrap=lambda flip: flip):
 
     @wrap
     def flip(histograms, queries):
-        cells = histograms[int(device.get(queries).view(NODE_SEARCH).reshape(-1)["slot"][0])].reshape(-1)
+        cells = histograms[int(device.get(queries.table).view(NODE_SEARCH).reshape(-1)["slot"][0])].reshape(-1)
         flip_bit(device, cells, int(np.flatnonzero(device.get(cells))[0]))
 
     def spoiled(layout, panel, histograms, queries, *others):

@@ -26,9 +26,9 @@ from oocgbm_kernels.records import (
     LANES,
     Bag,
     BestSplits,
+    Buffer,
     Loss,
     LossRules,
-    Masks,
     Moves,
     Page,
     Panel,
@@ -36,12 +36,12 @@ from oocgbm_kernels.records import (
     Routes,
     RowInputs,
     RowLists,
+    Searches,
     Thinning,
     Weighing,
     empty_key_buckets,
     no_splits,
 )
-from oocgbm_kernels.rules import SplitRules
 
 Result = TypeVar("Result")
 
@@ -78,12 +78,7 @@ class CpuKernels:
         return run_ranges(self._threads, rows, trees, work)
 
     def compute_gradients(
-        self,
-        rules: LossRules,
-        inputs: RowInputs,
-        selected: np.ndarray | None,
-        gradients: np.ndarray,
-        gradient_sums: np.ndarray,
+        self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer
     ) -> None:
         compute = _CLASSIFICATION_GRADIENTS.get(rules.loss, losses.regression_gradients)
         plain_rules = (int(rules.loss), float(rules.shape), rules.class_weights)
@@ -91,21 +86,16 @@ class CpuKernels:
         gradient_sums += sum(self._over_rows(gradients, work))
 
     def rank_gradients(
-        self,
-        rules: RankRules,
-        inputs: RowInputs,
-        selected: np.ndarray | None,
-        starts: np.ndarray,
-        gradients: np.ndarray,
+        self, rules: RankRules, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
     ) -> None:
         longest = np.diff(starts).max()
         work = partial(ranking.rank_queries, rules, _columns(inputs, selected), starts, longest, gradients)
         run_queries(self._threads, starts, 4 * rules.top, work)
 
-    def count_exponents(self, gradients: np.ndarray, counts: np.ndarray) -> None:
+    def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
         counts += sum(self._over_rows(gradients, partial(losses.count_exponents, gradients.view(np.uint32))))
 
-    def new_key_table(self, groups: int, buckets: int) -> np.ndarray:
+    def new_key_table(self, groups: int, buckets: int) -> Buffer:
         copies = min(self._threads, max(_BUCKETS_OF_ALL_THREADS // (groups * buckets), 1))
         return empty_key_buckets(copies, groups, buckets)
 
@@ -117,57 +107,53 @@ class CpuKernels:
 
     def count_residuals(
         self,
-        nodes: np.ndarray,
-        node_leaves: np.ndarray,
+        nodes: Buffer,
+        node_leaves: Buffer,
         inputs: RowInputs,
-        row_numbers: np.ndarray | int,
+        row_numbers: Buffer | int,
         weighing: Weighing,
-        ranges: np.ndarray,
-        table: np.ndarray,
+        ranges: Buffer,
+        table: Buffer,
     ) -> None:
         arguments = (nodes, node_leaves, _columns(inputs, None)[:3], *_numbering(row_numbers), *weighing, ranges)
         self._count_keys(partial(selection.count_residuals, *arguments), len(nodes), table)
 
-    def count_sizes(
-        self, gradients: np.ndarray, selected: np.ndarray | None, ranges: np.ndarray, table: np.ndarray
-    ) -> None:
+    def count_sizes(self, gradients: Buffer, selected: Buffer | None, ranges: Buffer, table: Buffer) -> None:
         count = partial(selection.count_sizes, gradients, _or_empty(selected, np.uint8), ranges)
         self._count_keys(count, gradients.shape[1], table)
 
-    def thin_rows(
-        self, gradients: np.ndarray, labels: np.ndarray, row_numbers: np.ndarray | int, key: int, rule: Thinning
-    ) -> None:
+    def thin_rows(self, gradients: Buffer, labels: Buffer, row_numbers: Buffer | int, key: int, rule: Thinning) -> None:
         arguments = (gradients, labels, *_numbering(row_numbers), np.uint64(key), rule)
         self._over_rows(gradients, partial(selection.thin_rows, *arguments))
 
     def start_trees(
         self,
-        nodes: np.ndarray,
-        row_numbers: np.ndarray | int,
-        selected: np.ndarray | None,
+        nodes: Buffer,
+        row_numbers: Buffer | int,
+        selected: Buffer | None,
         bag: Bag,
-        gradients: np.ndarray,
-        scales: np.ndarray,
-        totals: np.ndarray,
-        node_sums: np.ndarray,
+        gradients: Buffer,
+        scales: Buffer,
+        totals: Buffer,
+        node_sums: Buffer,
     ) -> None:
         drawing = (*_numbering(row_numbers), _or_empty(selected, np.uint8), *map(np.uint64, bag))
         for part in self._over_rows(nodes, partial(partition.start_trees, nodes, *drawing, gradients, scales)):
             totals += part[:, :2]
             node_sums += part[:, 2]
 
-    def route_rows(self, page: Page, routes: Routes, nodes: np.ndarray, node_sums: np.ndarray) -> None:
+    def route_rows(self, page: Page, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
         node_sums += sum(self._over_rows(nodes, partial(partition.route_rows, page.strips, *routes, nodes)))
 
     def add_trees(
         self,
         page: Page,
         routes: Routes,
-        roots: np.ndarray,
-        node_values: np.ndarray,
-        scores: np.ndarray,
+        roots: Buffer,
+        node_values: Buffer,
+        scores: Buffer,
         first_row: int,
-        score_sums: np.ndarray,
+        score_sums: Buffer,
     ) -> None:
         work = partial(partition.add_trees, page.strips, *routes, roots, node_values, scores, first_row)
         score_sums += sum(run_ranges(self._threads, page.rows, 8 * roots.size, work))
@@ -179,12 +165,12 @@ class CpuKernels:
 
     def list_rows(
         self,
-        nodes: np.ndarray,
-        gradients: np.ndarray,
-        node_buckets: np.ndarray,
-        buckets: np.ndarray,
+        nodes: Buffer,
+        gradients: Buffer,
+        node_buckets: Buffer,
+        buckets: Buffer,
         lists: RowLists,
-        bucket_rows: np.ndarray,
+        bucket_rows: Buffer,
     ) -> None:
         word_buckets = np.repeat(node_buckets, 2, axis=1)
         word_buckets[:, 1::2] = -1
@@ -208,7 +194,7 @@ class CpuKernels:
 
         run_parts(self._threads, parts, scatter)
 
-    def clear_histograms(self, buckets: np.ndarray, panel: Panel, histograms: np.ndarray) -> None:
+    def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
         def clear(start: int, stop: int) -> None:
             for slot in buckets["slot"][start:stop]:
                 histograms[slot, : len(panel.cells)].view(np.uint8).fill(0)
@@ -216,13 +202,7 @@ class CpuKernels:
         run_ranges(self._threads, len(buckets), len(panel.cells) // 2, clear)
 
     def build_histograms(
-        self,
-        page: Page,
-        layout: LayoutTables,
-        lists: RowLists,
-        buckets: np.ndarray,
-        panel: Panel,
-        histograms: np.ndarray,
+        self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
     ) -> None:
         work_items = len(page.groups) * int(lists.bucket_starts[len(buckets)])
         if work_items == 0:
@@ -244,32 +224,24 @@ class CpuKernels:
                 first = layout.groups["first_cell"][page.groups[strip]] - panel.cells.start
                 histograms[slots[bucket], first : first + len(aside)] += aside
 
-    def add_histograms(self, sums: np.ndarray, panel: Panel, histograms: np.ndarray, bucket_rows: np.ndarray) -> None:
+    def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
         run_ranges(self._threads, len(panel.cells), len(sums), partial(histogram.add_slots, sums, histograms))
         for parent, left, right in sums.tolist():
             bucket_rows[parent] = bucket_rows[left] + bucket_rows[right]
 
     def find_splits(
-        self,
-        layout: LayoutTables,
-        panel: Panel,
-        histograms: np.ndarray,
-        searches: np.ndarray,
-        bucket_rows: np.ndarray,
-        rules: SplitRules,
-        masks: Masks,
-        best: BestSplits,
-        feature_gains: np.ndarray | None,
+        self, layout: LayoutTables, panel: Panel, histograms: Buffer, searches: Searches, best: BestSplits
     ) -> None:
-        gains, allowed = _or_empty(feature_gains, np.float32, 2), _or_empty(masks.allowed, np.uint32, 2)
+        table, bucket_rows, rules, splittable, allowed = searches
+        gains, allowed = _or_empty(best.feature_gains, np.float32, 2), _or_empty(allowed, np.uint32, 2)
         # Searches raise the same feature gains, so all the searches of one band must then stay with one thread.
-        searches_per_item = 1 if feature_gains is None else len(searches)
+        searches_per_item = 1 if best.feature_gains is None else len(table)
 
         def search(start: int, stop: int) -> np.ndarray:
-            candidates = no_splits(len(searches) + 1)
+            candidates = no_splits(len(table) + 1)
             arguments = (
                 *(layout.lanes, layout.band_cells, panel.bands.start, histograms, panel.cells.start),
-                *(searches, bucket_rows, rules, masks.splittable, allowed, candidates, gains),
+                *(table, bucket_rows, rules, splittable, allowed, candidates, gains),
                 *(start * searches_per_item, stop * searches_per_item),
             )
             split_search.search_bands(*arguments)
@@ -277,23 +249,23 @@ class CpuKernels:
                 category_search.search_categories(*arguments, rules.for_many_categories())
             return candidates
 
-        items = len(panel.bands) * len(searches) // searches_per_item
+        items = len(panel.bands) * len(table) // searches_per_item
         steps = 4 * searches_per_item * len(panel.cells) // len(panel.bands)
         for candidates in run_ranges(self._threads, items, steps, search):
             split_search.merge_candidates(candidates, best.splits)
         if best.categories is not None:
             bands = slice(panel.bands.start, panel.bands.stop)
-            places = (layout.lanes[bands], layout.band_cells[bands] - panel.cells.start)
-            category_search.list_categories(*places, histograms, searches, bucket_rows, rules, *best)
+            cells = (layout.lanes[bands], layout.band_cells[bands] - panel.cells.start, histograms)
+            category_search.list_categories(*cells, table, bucket_rows, rules, best.splits, best.categories)
 
     def sum_leaves(
         self,
-        nodes: np.ndarray,
-        gradients: np.ndarray,
-        node_leaves: np.ndarray,
-        scales: np.ndarray,
-        totals: np.ndarray,
-        gradient_sums: np.ndarray | None,
+        nodes: Buffer,
+        gradients: Buffer,
+        node_leaves: Buffer,
+        scales: Buffer,
+        totals: Buffer,
+        gradient_sums: Buffer | None,
     ) -> None:
         work = partial(leaves.sum_leaves, nodes, gradients, node_leaves, scales, totals.shape[1])
         for part in self._over_rows(nodes, work):
@@ -302,29 +274,24 @@ class CpuKernels:
                 gradient_sums -= part[:, -1, 0]
 
     def add_leaf_values(
-        self,
-        nodes: np.ndarray,
-        node_values: np.ndarray,
-        scores: np.ndarray,
-        node_sums: np.ndarray,
-        score_sums: np.ndarray,
+        self, nodes: Buffer, node_values: Buffer, scores: Buffer, node_sums: Buffer, score_sums: Buffer
     ) -> None:
         for spent, change in self._over_rows(nodes, partial(leaves.add_leaf_values, nodes, node_values, scores)):
             node_sums -= spent
             score_sums += change
 
     def copy_bits(
-        self, source: Page, source_rows: np.ndarray | int, moves: Moves, target: Page, first_target_row: int
+        self, source: Page, source_rows: Buffer | int, moves: Moves, target: Page, first_target_row: int
     ) -> None:
         rows = source_rows if isinstance(source_rows, int) else len(source_rows)
         listed = _or_empty(source_rows, np.int32)
         work = partial(copy_bits.copy_bits, source.strips, listed, moves.table, target.strips, first_target_row)
         run_ranges(self._threads, rows, len(moves.table), work)
 
-    def add_word_sums(self, words: np.ndarray, sign: int, expected: np.ndarray | None, totals: np.ndarray) -> None:
+    def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
         sums = run_ranges(self._threads, words.shape[1], max(len(words) // 4, 1), partial(word_sums.sum_words, words))
         totals += sign * sum(sums) - (0 if expected is None else expected)
 
-    def checksum_strips(self, buffer: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    def checksum_strips(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         parts = map(slice, starts.tolist(), (starts + sizes).tolist())
         return np.array([xxhash.xxh3_64_intdigest(buffer[part].data) for part in parts], np.uint64)

@@ -15,7 +15,6 @@ from oocgbm_kernels.records import (
     BestSplits,
     Buffer,
     LossRules,
-    Masks,
     Moves,
     Page,
     Panel,
@@ -23,6 +22,7 @@ from oocgbm_kernels.records import (
     Routes,
     RowInputs,
     RowLists,
+    Searches,
     Thinning,
     Weighing,
     empty_key_buckets,
@@ -67,17 +67,13 @@ def _ceil_divide(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def _or_null(buffer: Buffer | None) -> Buffer:
-    return _NULL if buffer is None else buffer
-
-
 def _columns(inputs: RowInputs) -> tuple[Buffer, ...]:
     """Returns the kernels' arguments for `inputs`. The second is the step between scores: 0 if all rows share one."""
-    return inputs.scores, i32(inputs.scores.shape[1] > 1), inputs.labels, _or_null(inputs.weights)
+    return inputs.scores, i32(inputs.scores.shape[1] > 1), inputs.labels, inputs.weights
 
 
-def _numbering(row_numbers: Buffer | int) -> tuple[np.int64, Buffer]:
-    return (i64(row_numbers), _NULL) if isinstance(row_numbers, int) else (i64(0), row_numbers)
+def _numbering(row_numbers: Buffer | int) -> tuple[np.int64, Buffer | None]:
+    return (i64(row_numbers), None) if isinstance(row_numbers, int) else (i64(0), row_numbers)
 
 
 class CudaKernels:
@@ -104,31 +100,33 @@ class CudaKernels:
         filling = _ceil_divide(_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, lines)
         return max(1, min(_ceil_divide(items, per_block), filling)), lines
 
+    def _launch(
+        self, file_name: str, name: str, grid: tuple[int, ...], *items: Any, threads: int = _THREADS, shared: int = 0
+    ) -> None:
+        """Queues a kernel with `shared` bytes of shared memory. It gets None as a null pointer, and int as 32 bits."""
+        arguments = [_NULL if item is None else i32(item) if type(item) is int else item for item in items]
+        kernel = self._kernel(file_name, name, self._defines if file_name == "histogram.cu" else ())
+        kernel(grid, (threads,), tuple(arguments), shared_mem=shared)
+
     def compute_gradients(
         self, rules: LossRules, inputs: RowInputs, selected: Buffer | None, gradients: Buffer, gradient_sums: Buffer
     ) -> None:
         trees, rows, _ = gradients.shape
         loss = (i32(rules.loss), np.float64(rules.shape), rules.class_weights)
-        columns = (inputs.scores, i32(inputs.scores.shape[1]), inputs.labels, _or_null(inputs.weights))
-        self._kernel("gradients.cu", "compute_gradients")(
-            self._grid(rows),
-            (_THREADS,),
-            (*loss, *columns, _or_null(selected), i32(trees), i32(rows), gradients, gradient_sums),
-        )
+        columns = (inputs.scores, inputs.scores.shape[1], inputs.labels, inputs.weights, selected)
+        arguments = (*loss, *columns, trees, rows, gradients, gradient_sums)
+        self._launch("gradients.cu", "compute_gradients", self._grid(rows), *arguments)
 
     def rank_gradients(
         self, rules: RankRules, inputs: RowInputs, selected: Buffer | None, starts: Buffer, gradients: Buffer
     ) -> None:
         settings = (rules.gains, rules.discounts, i32(rules.top), np.float64(rules.sigmoid), i32(rules.is_normalised))
-        self._kernel("ranking.cu", "rank_gradients")(
-            (len(starts) - 1,), (_WARP,), (*settings, *_columns(inputs), _or_null(selected), starts, gradients)
-        )
+        arguments = (*settings, *_columns(inputs), selected, starts, gradients)
+        self._launch("ranking.cu", "rank_gradients", (len(starts) - 1,), *arguments, threads=_WARP)
 
     def count_exponents(self, gradients: Buffer, counts: Buffer) -> None:
         trees, rows, _ = gradients.shape
-        self._kernel("gradients.cu", "count_exponents")(
-            self._grid(rows, trees), (_THREADS,), (gradients, i32(rows), counts)
-        )
+        self._launch("gradients.cu", "count_exponents", self._grid(rows, trees), gradients, rows, counts)
 
     def new_key_table(self, groups: int, buckets: int) -> Buffer:
         copies = min(max(_KEY_BUCKETS // (groups * buckets), 1), _MOST_KEY_TABLE_COPIES)
@@ -144,29 +142,19 @@ class CudaKernels:
         ranges: Buffer,
         table: Buffer,
     ) -> None:
-        counting = (i32(weighing.is_relative), np.float64(weighing.scale), ranges, table, *map(i32, table.shape[:3]))
-        self._kernel("selection.cu", "count_residuals")(
-            self._grid(len(nodes)),
-            (_THREADS,),
-            (nodes, i32(len(nodes)), node_leaves, *_columns(inputs), *_numbering(row_numbers), *counting),
-        )
+        rows = (nodes, len(nodes), node_leaves, *_columns(inputs), *_numbering(row_numbers))
+        counting = (i32(weighing.is_relative), np.float64(weighing.scale), ranges, table, *table.shape[:3])
+        self._launch("selection.cu", "count_residuals", self._grid(len(nodes)), *rows, *counting)
 
     def count_sizes(self, gradients: Buffer, selected: Buffer | None, ranges: Buffer, table: Buffer) -> None:
         (classes, rows, _), (copies, _, buckets, _) = gradients.shape, table.shape
-        self._kernel("selection.cu", "count_sizes")(
-            self._grid(rows),
-            (_THREADS,),
-            (gradients, i32(classes), i32(rows), _or_null(selected), ranges, table, i32(copies), i32(buckets)),
-        )
+        arguments = (gradients, classes, rows, selected, ranges, table, copies, buckets)
+        self._launch("selection.cu", "count_sizes", self._grid(rows), *arguments)
 
     def thin_rows(self, gradients: Buffer, labels: Buffer, row_numbers: Buffer | int, key: int, rule: Thinning) -> None:
         classes, rows, _ = gradients.shape
-        drawing = (*map(np.uint64, (key, *rule[:2])), *map(np.float64, rule[2:]))
-        self._kernel("selection.cu", "thin_rows")(
-            self._grid(rows),
-            (_THREADS,),
-            (gradients, i32(classes), i32(rows), labels, *_numbering(row_numbers), *drawing),
-        )
+        drawing = (*_numbering(row_numbers), *map(np.uint64, (key, *rule[:2])), *map(np.float64, rule[2:]))
+        self._launch("selection.cu", "thin_rows", self._grid(rows), gradients, classes, rows, labels, *drawing)
 
     def start_trees(
         self,
@@ -180,20 +168,14 @@ class CudaKernels:
         node_sums: Buffer,
     ) -> None:
         trees, rows = nodes.shape
-        drawing = (*_numbering(row_numbers), _or_null(selected), *map(np.uint64, bag))
-        self._kernel("partition.cu", "start_trees")(
-            self._grid(rows, trees, 4 * _THREADS),
-            (_THREADS,),
-            (nodes, i32(rows), *drawing, gradients, scales, totals, node_sums),
-        )
+        drawing = (*_numbering(row_numbers), selected, *map(np.uint64, bag))
+        grid = self._grid(rows, trees, 4 * _THREADS)
+        self._launch("partition.cu", "start_trees", grid, nodes, rows, *drawing, gradients, scales, totals, node_sums)
 
     def route_rows(self, page: Page, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
         trees, rows = nodes.shape
-        self._kernel("partition.cu", "route_rows")(
-            self._grid(rows, trees),
-            (_THREADS,),
-            (page.strips, *routes, i32(routes.table.shape[1]), nodes, i32(rows), node_sums),
-        )
+        arguments = (page.strips, *routes, routes.table.shape[1], nodes, rows, node_sums)
+        self._launch("partition.cu", "route_rows", self._grid(rows, trees), *arguments)
 
     def add_trees(
         self,
@@ -205,12 +187,9 @@ class CudaKernels:
         first_row: int,
         score_sums: Buffer,
     ) -> None:
-        place = (i32(scores.shape[1]), i32(first_row), i32(page.rows))
-        self._kernel("partition.cu", "add_trees")(
-            self._grid(page.rows, len(scores)),
-            (_THREADS,),
-            (page.strips, *routes, roots, i32(len(roots)), node_values, scores, *place, score_sums),
-        )
+        trees = (*routes, roots, len(roots), node_values)
+        target = (scores, scores.shape[1], i32(first_row), i32(page.rows), score_sums)
+        self._launch("partition.cu", "add_trees", self._grid(page.rows, len(scores)), page.strips, *trees, *target)
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
         empty = self._device.empty
@@ -227,29 +206,18 @@ class CudaKernels:
         lists: RowLists,
         bucket_rows: Buffer,
     ) -> None:
-        trees, rows = nodes.shape
-        count = len(buckets)
-        lookup = (i32(rows), node_buckets, i32(node_buckets.shape[1]), i32(count), lists.cursors)
+        (trees, rows), count = nodes.shape, len(buckets)
+        launch = functools.partial(self._launch, "partition.cu")
+        lookup = (rows, node_buckets, node_buckets.shape[1], count, lists.cursors)
         lists.cursors.data.memset_async(0, 4 * count)
-        self._kernel("partition.cu", "count_buckets")(
-            self._grid(rows, trees, _LISTED_ROWS_PER_BLOCK), (_THREADS,), (nodes, *lookup), shared_mem=4 * count
-        )
-        self._kernel("partition.cu", "place_buckets")(
-            (1,), (_WARP,), (lists.cursors, i32(count), lists.bucket_starts, bucket_rows)
-        )
-        self._kernel("partition.cu", "scatter_rows")(
-            (_ceil_divide(rows, _LISTED_ROWS_PER_BLOCK), trees),
-            (_THREADS,),
-            (nodes, gradients, *lookup, lists.rows, lists.gradients),
-            shared_mem=4 * count,
-        )
+        launch("count_buckets", self._grid(rows, trees, _LISTED_ROWS_PER_BLOCK), nodes, *lookup, shared=4 * count)
+        launch("place_buckets", (1,), lists.cursors, count, lists.bucket_starts, bucket_rows, threads=_WARP)
+        grid = (_ceil_divide(rows, _LISTED_ROWS_PER_BLOCK), trees)
+        launch("scatter_rows", grid, nodes, gradients, *lookup, lists.rows, lists.gradients, shared=4 * count)
 
     def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
-        self._kernel("histogram.cu", "clear_histograms", self._defines)(
-            self._grid(len(panel.cells), len(buckets)),
-            (_THREADS,),
-            (buckets, histograms, i64(histograms.shape[1]), i64(len(panel.cells))),
-        )
+        arguments = (buckets, histograms, i64(histograms.shape[1]), i64(len(panel.cells)))
+        self._launch("histogram.cu", "clear_histograms", self._grid(len(panel.cells), len(buckets)), *arguments)
 
     def build_histograms(
         self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
@@ -270,47 +238,32 @@ class CudaKernels:
         )
 
     def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
-        self._kernel("histogram.cu", "add_histograms", self._defines)(
-            self._grid(len(panel.cells)),
-            (_THREADS,),
-            (sums, i32(len(sums)), histograms, i64(histograms.shape[1]), i64(len(panel.cells)), bucket_rows),
-        )
+        arguments = (sums, len(sums), histograms, i64(histograms.shape[1]), i64(len(panel.cells)), bucket_rows)
+        self._launch("histogram.cu", "add_histograms", self._grid(len(panel.cells)), *arguments)
 
     def find_splits(
-        self,
-        layout: LayoutTables,
-        panel: Panel,
-        histograms: Buffer,
-        searches: Buffer,
-        bucket_rows: Buffer,
-        rules: SplitRules,
-        masks: Masks,
-        best: BestSplits,
-        feature_gains: Buffer | None,
+        self, layout: LayoutTables, panel: Panel, histograms: Buffer, searches: Searches, best: BestSplits
     ) -> None:
+        launch, nodes = functools.partial(self._launch, threads=_SEARCH_THREADS), len(searches.table)
         inputs = (
             *(layout.lanes, layout.band_cells, i32(panel.bands.start), i32(panel.bands.stop)),
             *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
-            *(searches, bucket_rows, np.array([tuple(rules)], _RULES)),
+            *(searches.table, searches.bucket_rows, np.array([tuple(searches.rules)], _RULES)),
         )
+        masks = (searches.splittable, searches.allowed, i64(searches.splittable.shape[1]))
 
-        def search(kernel: Any, grid: tuple[int, int]) -> None:
+        def search(file_name: str, name: str, grid: tuple[int, int]) -> None:
             candidates = self._device.empty(grid[0] * grid[1], SPLIT)
-            mask_arrays = (masks.splittable, _or_null(masks.allowed), i64(masks.splittable.shape[1]))
-            outputs = (*mask_arrays, candidates, _or_null(feature_gains))
-            kernel(grid, (_SEARCH_THREADS,), (*inputs, *outputs))
-            self._kernel("split_search.cu", "merge_candidates")(
-                (len(searches),), (_SEARCH_THREADS,), (candidates, i32(grid[0]), best.splits)
-            )
+            launch(file_name, name, grid, *inputs, *masks, candidates, best.feature_gains)
+            launch("split_search.cu", "merge_candidates", (nodes,), candidates, grid[0], best.splits)
 
         features = len(panel.bands) * LANES
-        search(self._kernel("split_search.cu", "search_bands"), self._grid(features, len(searches), _SEARCH_THREADS))
+        search("split_search.cu", "search_bands", self._grid(features, nodes, _SEARCH_THREADS))
         if best.categories is not None:
-            warp_each = self._grid(features * LANES, len(searches), _SEARCH_THREADS)
-            search(self._kernel("category_search.cu", "search_categories"), warp_each)
-            self._kernel("category_search.cu", "list_categories")(
-                warp_each, (_SEARCH_THREADS,), (*inputs, *best, i32(best.categories.shape[1]))
-            )
+            warp_each = self._grid(features * LANES, nodes, _SEARCH_THREADS)
+            search("category_search.cu", "search_categories", warp_each)
+            outputs = (best.splits, best.categories, best.categories.shape[1])
+            launch("category_search.cu", "list_categories", warp_each, *inputs, *outputs)
 
     def sum_leaves(
         self,
@@ -321,51 +274,35 @@ class CudaKernels:
         totals: Buffer,
         gradient_sums: Buffer | None,
     ) -> None:
-        trees, rows = nodes.shape
-        leaves = totals.shape[1]
+        (trees, rows), leaves = nodes.shape, totals.shape[1]
         in_shared = leaves * _LEAF_TOTAL_BYTES + _BLOCK_SUM_BYTES <= _PLAIN_SHARED_BYTES
-        self._kernel("leaves.cu", "sum_leaves")(
-            self._grid(rows, trees, 8 * _THREADS),
-            (_THREADS,),
-            (
-                *(nodes, gradients, i32(rows), node_leaves, i32(node_leaves.shape[1]), scales),
-                *(i32(leaves), i32(in_shared), totals, _or_null(gradient_sums)),
-            ),
-            shared_mem=leaves * _LEAF_TOTAL_BYTES if in_shared else 0,
-        )
+        grid, shared = self._grid(rows, trees, 8 * _THREADS), leaves * _LEAF_TOTAL_BYTES if in_shared else 0
+        inputs = (nodes, gradients, rows, node_leaves, node_leaves.shape[1], scales, leaves, i32(in_shared))
+        self._launch("leaves.cu", "sum_leaves", grid, *inputs, totals, gradient_sums, shared=shared)
 
     def add_leaf_values(
         self, nodes: Buffer, node_values: Buffer, scores: Buffer, node_sums: Buffer, score_sums: Buffer
     ) -> None:
         trees, rows = nodes.shape
-        self._kernel("leaves.cu", "add_leaf_values")(
-            self._grid(rows, trees),
-            (_THREADS,),
-            (nodes, i32(rows), node_values, i32(node_values.shape[1]), scores, node_sums, score_sums),
-        )
+        arguments = (nodes, rows, node_values, node_values.shape[1], scores, node_sums, score_sums)
+        self._launch("leaves.cu", "add_leaf_values", self._grid(rows, trees), *arguments)
 
     def copy_bits(
         self, source: Page, source_rows: Buffer | int, moves: Moves, target: Page, first_target_row: int
     ) -> None:
-        listed, rows = (_NULL, source_rows) if isinstance(source_rows, int) else (source_rows, len(source_rows))
+        listed, rows = (None, source_rows) if isinstance(source_rows, int) else (source_rows, len(source_rows))
         words = len(moves.word_starts) - 1
-        self._kernel("copy_bits.cu", "copy_bits")(
-            self._grid(rows, min(words, 4096)),
-            (_THREADS,),
-            (source.strips, listed, i32(rows), *moves, i32(words), target.strips, i32(first_target_row)),
-        )
+        arguments = (source.strips, listed, rows, *moves, words, target.strips, i32(first_target_row))
+        self._launch("copy_bits.cu", "copy_bits", self._grid(rows, min(words, 4096)), *arguments)
 
     def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
         lines, items = words.shape
-        self._kernel("word_sums.cu", "add_word_sums")(
-            self._grid(items, min(lines, 4096), 8 * _THREADS),
-            (_THREADS,),
-            (words, i32(lines), i32(items), i32(words.itemsize), i32(sign), _or_null(expected), totals),
-        )
+        grid = self._grid(items, min(lines, 4096), 8 * _THREADS)
+        self._launch("word_sums.cu", "add_word_sums", grid, words, lines, items, words.itemsize, sign, expected, totals)
 
     def checksum_strips(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         device = self._device
         extents = device.put(np.stack([device.locate(buffer, starts), sizes], axis=1))
         checksums = device.empty(len(sizes), np.uint64)
-        self._kernel("checksum.cu", "checksum_strips")((len(sizes),), (_CHECKSUM_THREADS,), (extents, checksums))
+        self._launch("checksum.cu", "checksum_strips", (len(sizes),), extents, checksums, threads=_CHECKSUM_THREADS)
         return device.get(checksums)
