@@ -17,7 +17,7 @@ from oocgbm.binning.edges.sample import RowPicker, Sample
 from oocgbm.binning.input_record import describe_origin
 from oocgbm.binning.passes.first_pass import FeatureValues
 from oocgbm.binning.passes.piece_passes import PiecePasses, StartOver, is_worth_cutting
-from oocgbm.binning.passes.reading import PassReader
+from oocgbm.binning.passes.reading import PassSettings
 from oocgbm.binning.passes.whole_passes import WholePasses
 from oocgbm.binning.resuming import InputFiles, describe_dependencies, unfinished_store
 from oocgbm.binning.rows.row_columns import RowColumns
@@ -77,7 +77,8 @@ class Binning:
         if reference is not None and self._growth is not None:
             self._inherited = InheritedColumns.of_reference(reference, params)
             self._source, self._roles = self._growth.match_roles(source, self._inherited.record)
-            self._max_bins, self._sample_rows = self._growth.max_bins, self._growth.sample_rows(self._roles)
+            self._max_bins = self._growth.max_bins
+            self._sample_rows = self._size_sample(self._roles)
         elif reference is not None:
             roles = match_roles(source, params, feature_names, reference)
             self._inherited = inherited = InheritedColumns.of_reference(reference, params)
@@ -109,8 +110,7 @@ class Binning:
         elif source.is_files and not params.label_column:
             check_replaced_label(source, self._arrays["label"], params)
         self._max_bins = find_max_bins(params, roles, origin)
-        read = self._max_bins[roles.features]
-        self._sample_rows = sample_size(params.bin_construct_sample_cnt, len(read), int(read.max()))
+        self._sample_rows = self._size_sample(roles)
         if is_dataset and feature_names is None:
             roles = frame_codes.with_frame_labels(source, roles)
         self._inherited = InheritedColumns.of_nothing(params)
@@ -126,6 +126,10 @@ class Binning:
         if model is not None and path is not None:
             self._model = ModelNeeds(model, path, origin, roles, takes_zero_for_missing(params))
             self._roles = self._model.adapt_roles(roles)
+
+    def _size_sample(self, roles: ColumnRoles) -> int:
+        read = self._max_bins[roles.features]
+        return sample_size(self._params.bin_construct_sample_cnt, len(read), int(read.max(initial=1)))
 
     def write(self, path: Location, workers: Workers) -> Store:
         """Bins the source into a new store at `path`, in pieces if it is large or the workers are a cluster."""
@@ -179,7 +183,7 @@ class Binning:
         self._save_findings(transaction)
 
         plan = self._plan(rows.rows, features)
-        reader = self._reader(plan(memory))
+        settings = self._settings(plan(memory))
         binning = describe_binning(source, self._roles, params, reference, rows.label_classes)
         with StoreWriter(
             transaction,
@@ -190,10 +194,10 @@ class Binning:
             binning=binning | {"sample_rows": min(self._sample_rows, rows.rows)},
             column_record=self._inherited.record_of(source, self._roles, features, self._caseless).to_json(),
             origin=describe_origin(source.paths, reference),
-            threads=reader.budget.threads,
+            threads=settings.budget.threads,
         ) as writer:
             rows.write(writer, params.repeated_query_ids)
-            passes.second_pass(reader, plan, features, writer)
+            passes.second_pass(settings, plan, features, writer)
             store = writer.commit()
         log_summary(source, self._roles, rows, store, self._distinct if reference is None else None)
         return store
@@ -202,21 +206,21 @@ class Binning:
         """Runs the first pass. Returns the row columns and the feature table, which it makes unless one is given."""
         source, params, roles = self._source, self._params, self._roles
         plan = self._plan(passes.rows, features)
-        reader = self._reader(plan(memory))
+        settings = self._settings(plan(memory))
         if features is not None:
-            seen, logs = passes.first_pass(reader, plan, None)
+            seen, logs = passes.first_pass(settings, plan, None)
             features = with_strays_in_range(features, roles.features, seen.summary)
             return RowTable(logs, source, self._arrays, self._reference), features
         picker = RowPicker(min(self._sample_rows, passes.rows or self._sample_rows), params.data_random_seed)
-        with closing(Sample(picker, reader.budget.sample, scratch_folder(params))) as sample:
-            values = FeatureValues(reader, sample)
-            seen, logs = passes.first_pass(reader, plan, values)
+        with closing(Sample(picker, settings.budget.sample, scratch_folder(params))) as sample:
+            values = FeatureValues(settings, sample)
+            seen, logs = passes.first_pass(settings, plan, values)
             rows = RowTable(logs, source, self._arrays, self._reference)
             check_late_text(values, roles, roles.categorical & ~self._categorical_at_first, source.schema.origin)
             if self._growth is not None:
-                return rows, self._growth.grow(values, seen, roles, reader.budget)
+                return rows, self._growth.grow(values, seen, roles, settings.budget)
             max_bins = self._max_bins[roles.features]
-            features = make_features(values, seen, roles, max_bins, params, reader.budget)
+            features = make_features(values, seen, roles, max_bins, params, settings.budget)
         self._distinct = {
             int(roles.features[index]): len(values.counts.of(index)[0])
             for index in np.flatnonzero(roles.categorical).tolist()
@@ -226,9 +230,9 @@ class Binning:
             features = self._model.adapt_table(features, self._max_bins)
         return rows, with_missing_zeros(features, params)
 
-    def _reader(self, budget: Budget) -> PassReader:
+    def _settings(self, budget: Budget) -> PassSettings:
         row_columns = RowColumns(self._source, self._roles, self._params, self._arrays)
-        return PassReader(self._roles, row_columns, self._params.bad_rows, self._source.may_change, budget)
+        return PassSettings(self._roles, row_columns, self._params.bad_rows, self._source.may_change, budget)
 
     def _read_as_text(self, columns: Sequence[int]) -> None:
         """Makes columns categorical that began empty and then held text, or refuses them if they need numbers."""

@@ -25,17 +25,13 @@ class Categories(NamedTuple):
     ignores_case: bool
 
 
-class _MissingNumbers(NamedTuple):
-    numbers: np.ndarray
-    applies: np.ndarray  # marks the source's columns in which they stand for a missing value
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Expectations:
     """The missing values, kinds and categories that a source's columns must be read with, by column number."""
 
     missing_words: tuple[str, ...] = ()  # the `missing_values` that all columns share
-    missing_numbers: Sequence[_MissingNumbers] = ()
+    # Numbers that stand for a missing value, each list with a mask of the columns in which they do.
+    missing_numbers: Sequence[tuple[np.ndarray, np.ndarray]] = ()
     # For each column that has dates but should have numbers, or the reverse: the error for any value in it.
     misfits: Mapping[int, str] = dataclasses.field(default_factory=dict)
     kinds: Mapping[int, ColumnKind] = dataclasses.field(default_factory=dict)  # as `ReadRules.expected`
@@ -60,15 +56,9 @@ class Expectations:
         """
         categories = known_categories(record, features, columns, names)
         is_coded = np.isin(features, coded)
-        is_typed = (
-            is_numerical
-            & ~np.isin(features, list(names))
-            & ~is_coded
-            & ~np.isin(features, record.untyped)
-            & record.has_kinds
-        )
+        is_typed = is_numerical & ~is_coded & ~np.isin(features, list(names)) & ~np.isin(features, record.untyped)
         # A matrix without types can only hold a date as its seconds.
-        is_typed &= not source.holds_codes
+        is_typed &= record.has_kinds and not source.holds_codes
         misfits, kinds = _expect_kinds(source, columns[is_typed], np.isin(features[is_typed], record.dates))
         numbers = _expect_missing(source, record, features, columns, columns[is_coded])
         return cls(shared_missing_values(record), numbers, misfits, kinds, categories)
@@ -130,7 +120,7 @@ def _expect_kinds(
 
 def _expect_missing(
     source: Source, record: ColumnRecord, features: np.ndarray, columns: np.ndarray, exempt: np.ndarray
-) -> list[_MissingNumbers]:
+) -> list[tuple[np.ndarray, np.ndarray]]:
     # The readers of text files have applied the values that all columns share.
     if not record.other_missing_values and (source.text_bytes is not None or not record.missing_values):
         return []
@@ -140,7 +130,7 @@ def _expect_missing(
     by_column[np.isin(source.schema.all_kinds(), (ColumnKind.DATE, ColumnKind.BOOLEAN))] = -1
     by_column[exempt] = -1
     found = [(missing_numbers(values), by_column == index) for index, values in enumerate(lists)]
-    return [_MissingNumbers(some[~np.isnan(some)], applies) for some, applies in found if not np.isnan(some).all()]
+    return [(some[~np.isnan(some)], applies) for some, applies in found if not np.isnan(some).all()]
 
 
 def _without_numbers(batch: Batch, numbers: np.ndarray, positions: np.ndarray) -> Batch:

@@ -15,7 +15,7 @@ from oocgbm.columns.names import (
     match_by_name,
     spread_names,
 )
-from oocgbm.columns.roles import COLUMN_PARAMETERS, ColumnRoles, checked_roles, first_or_none, text_label
+from oocgbm.columns.roles import COLUMN_PARAMETERS, ColumnRoles, checked_roles, text_label
 from oocgbm.columns.row_numbers import possible_row_numbers, unnamed_columns
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.model.column_record import ColumnRecord
@@ -95,8 +95,8 @@ def match_roles(
         table.categorical[features],
         frozenset(as_text),
         None if params.label_column == NO_LABEL else label,
-        first_or_none(weight),
-        first_or_none(group),
+        weight[0] if weight else None,
+        group[0] if group else None,
         tuple(scores),
         kept,
         id_name,

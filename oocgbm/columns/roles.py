@@ -131,8 +131,8 @@ def assign_roles(
         is_text | np.isin(columns, declared),
         frozenset(as_text),
         None if params.label_column == NO_LABEL else label,
-        first_or_none(weight),
-        first_or_none(group),
+        weight[0] if weight else None,
+        group[0] if group else None,
         tuple(scores),
         kept,
         id_name,
@@ -141,10 +141,6 @@ def assign_roles(
         row_numbers=tuple(row_numbers),
     )
     return checked_roles(schema, roles)
-
-
-def first_or_none(columns: Sequence[int]) -> int | None:
-    return columns[0] if columns else None
 
 
 def text_label(schema: Schema, label: int | None) -> list[int]:

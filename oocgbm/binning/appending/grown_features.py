@@ -29,7 +29,6 @@ from oocgbm.params.kinds import BY_NAME
 from oocgbm.params.recorded import recorded_lists
 from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.source import ColumnKind, ReadRules, Source
-from oocgbm.readers.table_memory import sample_size
 from oocgbm.runtime.progress import task
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import MISSING_NAN, FeatureTable, Store
@@ -61,10 +60,6 @@ class BinGrowth:
             roles = roles.with_text(roles.columns[is_text & is_open].tolist())
             lists = _with_new_values(lists, source, roles, store, self._params)
         return frame_codes.as_codes(source, roles, lists, record.caseless)
-
-    def sample_rows(self, roles: ColumnRoles) -> int:
-        largest = int(self.max_bins[roles.features].max(initial=1))
-        return sample_size(self._params.bin_construct_sample_cnt, len(roles.features), largest)
 
     def grow(self, values: FeatureValues, seen: PassResult, roles: ColumnRoles, budget: Budget) -> FeatureTable:
         """Returns the store's feature table, grown for the new rows' `values`. All old edges and categories stay."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from oocgbm.binning.edges.category_counts import CategoryCounts
 from oocgbm.binning.edges.sample import Sample
-from oocgbm.binning.passes.reading import FeatureBatch, OpenPiece, PassReader, PassResult
+from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PassSettings, PieceReader
 from oocgbm.binning.rows.row_log import RowLog
 from oocgbm.readers.source import is_on_gpu
 from oocgbm_storage.journal import Journal
@@ -16,10 +16,10 @@ from oocgbm_storage.journal import Journal
 class FeatureValues:
     """What the first pass collects to make bins from: the sampled rows, and the counts of all categories."""
 
-    def __init__(self, reader: PassReader, sample: Sample) -> None:
+    def __init__(self, settings: PassSettings, sample: Sample) -> None:
         self.sample = sample
-        self.counts = CategoryCounts(reader.roles, reader.budget.counting)
-        self._budget = reader.budget
+        self.counts = CategoryCounts(settings.roles, settings.budget.counting)
+        self._budget = settings.budget
 
     def add(self, batch: FeatureBatch) -> None:
         for column in batch.categories():
@@ -39,17 +39,14 @@ class FeatureValues:
         self.counts.check_fractions()
 
 
-def run_first_pass(
-    reader: PassReader, piece: OpenPiece, values: FeatureValues | None, journal: Journal, log_name: str
-) -> PassResult:
+def run_first_pass(reader: PieceReader, values: FeatureValues | None, journal: Journal, log_name: str) -> PassResult:
     """Fills `values`, which is None if the bins are known already, and writes a row log into the journal's folder."""
-    cut_runs = functools.partial(_even_runs, len(reader.roles.features))
-    take = _ignore if values is None else values.add
+    cut_runs = functools.partial(_even_runs, len(reader.settings.roles.features))
     # Only the log's calls are wrapped, since an OSError from the input is no failure of the store.
     explained = journal.folder.explain("write", log_name)
     log = explained(RowLog)(journal.folder.path_to_write(log_name))
     try:
-        result = reader.read(piece, cut_runs, take, summarize=True, take_rows=explained(log.add))
+        result = reader.read(cut_runs, values.add if values else None, summarize=True, take_rows=explained(log.add))
     except BaseException:
         with contextlib.suppress(OSError):
             log.close()
@@ -58,16 +55,12 @@ def run_first_pass(
     return result
 
 
-def count_rows(reader: PassReader, piece: OpenPiece) -> int:
+def count_rows(reader: PieceReader) -> int:
     """Returns the number of rows that are not skipped. Features are read only if a bad one would skip its row."""
-    features = len(reader.roles.features) if reader.bad_rows == "skip" else 0
-    return reader.read(piece, functools.partial(_even_runs, features), _ignore, summarize=False).rows
+    features = len(reader.settings.roles.features) if reader.settings.bad_rows == "skip" else 0
+    return reader.read(functools.partial(_even_runs, features), None, summarize=False).rows
 
 
 def _even_runs(features: int, most_columns: int | None) -> list[np.ndarray]:
     length = most_columns or max(features, 1)
     return np.split(np.arange(features), range(length, features, length))
-
-
-def _ignore(batch: FeatureBatch) -> None:
-    pass

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import itertools
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -20,7 +21,7 @@ from oocgbm.binning.passes.piece_tasks import (
     pack_piece,
     read_piece,
 )
-from oocgbm.binning.passes.reading import PassReader, PassResult, changed_input
+from oocgbm.binning.passes.reading import PassResult, PassSettings, changed_input
 from oocgbm.binning.workers import Workers
 from oocgbm.errors import InputError
 from oocgbm.readers.pieces import Spreader, join_small_pieces
@@ -79,10 +80,10 @@ class PiecePasses:
         self._starts = [0]  # the first row of each piece that the first pass has read, and of the next
 
     def first_pass(
-        self, reader: PassReader, plan: PlanBudget, values: FeatureValues | None
+        self, settings: PassSettings, plan: PlanBudget, values: FeatureValues | None
     ) -> tuple[PassResult, list[Location]]:
         runner, budget = self._choose_runner(plan)
-        work = FirstPassWork(dataclasses.replace(reader, budget=budget), self._journal, self.rows is None)
+        work = FirstPassWork(dataclasses.replace(settings, budget=budget), self._journal, self.rows is None)
         try:
             return self._read_pieces(runner, work, values)
         except TooLittleMemory as error:
@@ -96,18 +97,18 @@ class PiecePasses:
     def _read_pieces(
         self, runner: Runner, work: FirstPassWork, values: FeatureValues | None
     ) -> tuple[PassResult, list[Location]]:
-        reader = work.reader
+        settings = work.settings
         # What a record holds depends on which columns are read as text.
-        self._prefix = f"{self._cut}-{xxhash.xxh3_64_hexdigest(repr(sorted(reader.roles.as_text)).encode())}"
+        self._prefix = f"{self._cut}-{xxhash.xxh3_64_hexdigest(repr(sorted(settings.roles.as_text)).encode())}"
         self._starts = [0]
         # The number of rows that stay in each piece, or None where only reading tells.
-        known = [None if reader.may_skip else piece.rows for piece in self._pieces]
+        known = [None if settings.may_skip else piece.rows for piece in self._pieces]
         failure = self._count(runner, work, known) if runner.slots > 1 else None
         if values is not None:
             values.sample.picker.extend(sum(rows or 0 for rows in known))
             work = dataclasses.replace(work, picker=values.sample.picker)
 
-        summary, logs = ColumnSummary.of_no_rows(len(reader.roles.features)), []
+        summary, logs = ColumnSummary.of_no_rows(len(settings.roles.features)), []
         left = self._work_left(range(len(known)), "rows", *([] if values is None else ["values"]))
         with (
             self._bar("Reading", left) as bar,
@@ -129,7 +130,9 @@ class PiecePasses:
             raise failure
         return PassResult(self._starts[-1], summary, {}), logs
 
-    def second_pass(self, reader: PassReader, plan: PlanBudget, features: FeatureTable, writer: StoreWriter) -> None:
+    def second_pass(
+        self, settings: PassSettings, plan: PlanBudget, features: FeatureTable, writer: StoreWriter
+    ) -> None:
         runner, budget = self._choose_runner(plan)
         pieces = []
         for number, piece in enumerate(self._pieces):
@@ -138,7 +141,7 @@ class PiecePasses:
             pieces.append(
                 _PlacedPiece(piece, self._needs[number], rows, self._name("bins", number), self._name("rows", number))
             )
-        work = SecondPassWork(dataclasses.replace(reader, budget=budget), writer.bin_files, features)
+        work = SecondPassWork(dataclasses.replace(settings, budget=budget), writer.bin_files, features)
         _Tiling(pieces, writer).run(runner, work)
 
     def _name(self, kind: str, number: int) -> str:
@@ -297,13 +300,7 @@ def _join_name(block: range, groups: range) -> str:
 
 
 def _run_steps(steps: Iterable[_Step], runner: Runner, work: SecondPassWork, bar: Task) -> None:
-    endings: collections.deque[Callable[[], None]] = collections.deque()
-
-    def calls() -> Iterator[Call]:
-        for call, ending in steps:
-            endings.append(ending)
-            yield call
-
-    with closing(runner.run(work, calls(), bar)) as finished:
-        for _ in finished:
-            endings.popleft()()
+    to_start, to_end = itertools.tee(steps)
+    with closing(runner.run(work, (call for call, _ in to_start), bar)) as finished:
+        for _, (_, end) in zip(finished, to_end, strict=False):
+            end()

@@ -10,7 +10,7 @@ from typing import Any
 
 from oocgbm.binning.edges.sample import RowPicker, Sample
 from oocgbm.binning.passes.first_pass import FeatureValues, count_rows, run_first_pass
-from oocgbm.binning.passes.reading import OpenPiece, PassReader, PassResult
+from oocgbm.binning.passes.reading import PassResult, PassSettings, PieceReader
 from oocgbm.binning.passes.second_pass import SecondPass
 from oocgbm.readers.source import Piece
 from oocgbm.runtime.calls import Advance
@@ -23,7 +23,7 @@ from oocgbm_storage.journal import Journal
 class FirstPassWork:
     """What all the tasks of the first pass share."""
 
-    reader: PassReader
+    settings: PassSettings
     journal: Journal
     counts_bytes: bool
     picker: RowPicker | None = None  # None where the bins are known already
@@ -32,19 +32,19 @@ class FirstPassWork:
 class SecondPassWork:
     """What all the tasks of the second pass share."""
 
-    def __init__(self, reader: PassReader, files: BinFiles, table: FeatureTable | None = None) -> None:
-        self.files = files
-        self.second_pass = SecondPass(reader, files.read_features() if table is None else table)
+    def __init__(self, settings: PassSettings, files: BinFiles, table: FeatureTable | None = None) -> None:
+        self.settings, self.files = settings, files
+        self.second_pass = SecondPass(settings.roles, files.read_features() if table is None else table)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves out the feature table, which can be hundreds of megabytes. Workers read it from the store."""
-        return SecondPassWork, (self.second_pass.reader, self.files)
+        return SecondPassWork, (self.settings, self.files)
 
 
 def count_piece(work: FirstPassWork, advance: Advance, name: str, piece: Piece, computed: Any = None) -> None:
     """Counts the rows of a piece that are not skipped."""
     if not work.journal.has(name):
-        rows = count_rows(work.reader, OpenPiece(piece.parts(computed), 0, advance, work.counts_bytes))
+        rows = count_rows(PieceReader(work.settings, piece.parts(computed), 0, advance, work.counts_bytes))
         work.journal.save(name, {"rows": rows})
 
 
@@ -62,13 +62,13 @@ def read_piece(
     if journal.has(name) and (work.picker is None or journal.has(values_name)):
         return
     log, spill = journal.new_file("rows"), journal.new_file("sample")
-    opened = OpenPiece(piece.parts(computed), first_row, advance, work.counts_bytes)
+    reader = PieceReader(work.settings, piece.parts(computed), first_row, advance, work.counts_bytes)
     if work.picker is None:
-        result = run_first_pass(work.reader, opened, None, journal, log)
+        result = run_first_pass(reader, None, journal, log)
     else:
         with contextlib.closing(Sample(work.picker, 0, journal.folder.path_to_write(spill), is_named=True)) as sample:
-            values = FeatureValues(work.reader, sample)
-            result = run_first_pass(work.reader, opened, values, journal, log)
+            values = FeatureValues(work.settings, sample)
+            result = run_first_pass(reader, values, journal, log)
             record = {"file": spill, "sample": sample.to_record(), "counts": values.counts.to_record()}
         journal.save(values_name, record, [spill] if record["sample"] else [])
     journal.save(name, {"log": log, **result.to_record()}, [log])
@@ -87,8 +87,9 @@ def pack_piece(
     journal = work.files.journal
     if not journal.has(name):
         first = PassResult.from_record(journal.load(first_pass_name))
-        with BinWriter(work.files, rows, work.second_pass.reader.budget.threads) as writer:
-            work.second_pass.run(OpenPiece(piece.parts(computed), rows.start, advance), first, writer.write_bins)
+        with BinWriter(work.files, rows, work.settings.budget.threads) as writer:
+            reader = PieceReader(work.settings, piece.parts(computed), rows.start, advance)
+            work.second_pass.run(reader, first, writer.write_bins)
             sections = zip(work.files.sections(rows), writer.finish(), strict=True)
             journal.save(name, {str(section.start): checksums for section, checksums in sections})
 
@@ -100,5 +101,5 @@ def join_tiles(
     journal = work.files.journal
     if not journal.has(name):
         checked = [(rows, journal.load(owner)[str(rows.start)][0, groups]) for rows, owner in fragments]
-        memory = work.second_pass.reader.budget.staging(on_gpu=False)
+        memory = work.settings.budget.staging(on_gpu=False)
         journal.save(name, {"checksums": join_fragments(work.files, checked, groups, memory)})

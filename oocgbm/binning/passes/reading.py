@@ -60,18 +60,8 @@ class PassResult:
 
 
 @dataclasses.dataclass(frozen=True)
-class OpenPiece:
-    """A piece that is about to be read, with its progress callback. A source that is not cut is a single piece."""
-
-    parts: Generator[Part, None, None]
-    first_row: int
-    advance: Callable[[int], None]
-    counts_bytes: bool = False  # whether progress is in bytes of text, and not in rows
-
-
-@dataclasses.dataclass(frozen=True)
-class PassReader:
-    """Reads the pieces of one source for a pass. It can be pickled, and any number of threads may share it."""
+class PassSettings:
+    """How a pass reads every piece of one source. It can be pickled, and any number of threads may share it."""
 
     roles: ColumnRoles
     row_columns: RowColumns
@@ -83,54 +73,56 @@ class PassReader:
     def may_skip(self) -> bool:
         return self.bad_rows == "skip" or self.row_columns.may_skip
 
+
+class PieceReader:
+    """Reads the `parts` of one piece, once. A source that is not cut into pieces counts as a single one.
+
+    `advance` reports progress in rows, or in bytes of text if it `counts_bytes`.
+    """
+
+    def __init__(
+        self,
+        settings: PassSettings,
+        parts: Generator[Part, None, None],
+        first_row: int,
+        advance: Callable[[int], None],
+        counts_bytes: bool = False,
+    ) -> None:
+        self.settings, self.first_row = settings, first_row
+        self._parts, self._advance, self._counts_bytes = parts, advance, counts_bytes
+        self._roles, self._row_columns, self._budget = settings.roles, settings.row_columns, settings.budget
+        self._names = {column: pa.array(some, pa.large_string()) for column, some in self._roles.names_by_code.items()}
+        as_text = self._roles.as_text.union(self._names)
+        self._rules = ReadRules(as_text, bad_rows=settings.bad_rows, may_be_text=self._roles.may_be_text)
+        self._binners: dict[int | None, Binner] = {None: CpuBinner(self._budget.threads)}
+        self._next_row, self._summary = first_row, ColumnSummary.of_no_rows(len(self._roles.features))
+        self._digests: dict[str, xxhash.xxh3_64] = {}
+
     def read(
         self,
-        piece: OpenPiece,
         cut_runs: CutRuns,
-        take: Callable[[FeatureBatch], None],
+        take: Callable[[FeatureBatch], None] | None,
         *,
         summarize: bool,
         take_rows: Callable[[RowValues], None] | None = None,
     ) -> PassResult:
         """Gives the piece's features to `take`, and its labels and other row columns to `take_rows`."""
-        reading = _Reading(self, piece, take, take_rows, summarize)
-        with contextlib.closing(piece.parts) as parts:
+        self._take, self._take_rows, self._summarizes = take, take_rows, summarize
+        with contextlib.closing(self._parts) as parts:
             for part in parts:
-                reading.read_part(part, cut_runs(part.most_columns(self.budget.reading)))
-        digests = {name: digest.hexdigest() for name, digest in reading.digests.items()}
-        return PassResult(reading.next_row - piece.first_row, reading.summary, digests)
+                self._read_part(part, cut_runs(part.most_columns(self._budget.reading)))
+        digests = {name: digest.hexdigest() for name, digest in self._digests.items()}
+        return PassResult(self._next_row - self.first_row, self._summary, digests)
 
-
-class _Reading:
-    """The state of one call of `PassReader.read`."""
-
-    def __init__(
-        self,
-        reader: PassReader,
-        piece: OpenPiece,
-        take: Callable[[FeatureBatch], None],
-        take_rows: Callable[[RowValues], None] | None,
-        summarize: bool,
-    ) -> None:
-        self.next_row = piece.first_row
-        self.summary = ColumnSummary.of_no_rows(len(reader.roles.features))
-        self.digests: dict[str, xxhash.xxh3_64] = {}
-        self._roles, self._row_columns, self._budget = reader.roles, reader.row_columns, reader.budget
-        self._names = {column: pa.array(some, pa.large_string()) for column, some in self._roles.names_by_code.items()}
-        as_text = self._roles.as_text.union(self._names)
-        self._rules = ReadRules(as_text, bad_rows=reader.bad_rows, may_be_text=self._roles.may_be_text)
-        self._piece, self._take, self._take_rows, self._summarizes = piece, take, take_rows, summarize
-        self._binners: dict[int | None, Binner] = {None: CpuBinner(reader.budget.threads)}
-
-    def read_part(self, part: Part, runs: Sequence[np.ndarray]) -> None:
+    def _read_part(self, part: Part, runs: Sequence[np.ndarray]) -> None:
         """Reads the part once for each run. The row columns come with the first run, and decide which rows stay."""
-        part_start, keep = self.next_row, None
+        part_start, keep = self._next_row, None
         for number, run in enumerate(runs):
             columns, rules = self._roles.columns[run], self._rules
             if number == 0:
                 columns = np.concatenate([columns, self._row_columns.columns])
                 rules = dataclasses.replace(rules, verbatim=self._row_columns.verbatim)
-            self.next_row, read = part_start, 0
+            self._next_row, read = part_start, 0
             for batch in self._roles.expectations.batches(part, columns, self._budget.reading, rules):
                 if number > 0:
                     staying = None if keep is None else keep[read : read + batch.rows]
@@ -140,18 +132,18 @@ class _Reading:
                 elif (staying := self._take_row_columns(batch)) is not None and len(runs) > 1:
                     keep = np.ones(part.rows or 0, bool) if keep is None else keep
                     keep[read : read + batch.rows] = staying
-                rows_before = self.next_row
+                rows_before = self._next_row
                 for rows in self._staying_rows(batch, staying):
                     self._take_features(self._with_codes(rows, run), run, number, part.rows)
-                read, stayed = read + batch.rows, self.next_row - rows_before
+                read, stayed = read + batch.rows, self._next_row - rows_before
                 share = stayed * (number + 1) // len(runs) - stayed * number // len(runs)
-                self._piece.advance(batch.text_bytes if self._piece.counts_bytes else share)
+                self._advance(batch.text_bytes if self._counts_bytes else share)
 
     def _take_row_columns(self, batch: Batch) -> np.ndarray | None:
         """Hands on the batch's row columns. Returns a mask of the rows that stay, or None if all do."""
         values = self._row_columns.take(batch)
         for name, numbers in values.numbers.items():
-            self.digests.setdefault(name, xxhash.xxh3_64()).update(numbers.data)
+            self._digests.setdefault(name, xxhash.xxh3_64()).update(numbers.data)
         if self._take_rows:
             self._take_rows(values)
         return values.keep
@@ -184,15 +176,16 @@ class _Reading:
     def _take_features(self, batch: Batch, run: np.ndarray, number: int, part_rows: int | None) -> None:
         binner, positions = self._binner(batch.values), batch.positions[: len(run)]
         if self._summarizes:
-            summary = binner.summarize(batch.values, positions, self.next_row)
+            summary = binner.summarize(batch.values, positions, self._next_row)
             # A text column's cells index the batch's own dictionary, so its checksum is made from the texts.
             for index, dictionary in batch.dictionaries.items():
                 if index < len(run):
-                    summary.checksum[index] = text_checksum(_codes(_column(batch, index)), dictionary, self.next_row)
-            self.summary.add(summary, run)
-        categories = functools.partial(self._category_columns, batch, run)
-        self._take(FeatureBatch(batch.values, run, positions, self.next_row, number, part_rows, binner, categories))
-        self.next_row += batch.rows
+                    summary.checksum[index] = text_checksum(_codes(_column(batch, index)), dictionary, self._next_row)
+            self._summary.add(summary, run)
+        if self._take:
+            found = functools.partial(self._category_columns, batch, run)
+            self._take(FeatureBatch(batch.values, run, positions, self._next_row, number, part_rows, binner, found))
+        self._next_row += batch.rows
 
     def _category_columns(self, batch: Batch, run: np.ndarray) -> Iterator[CategoryColumn]:
         for index in np.flatnonzero(self._roles.categorical[run]).tolist():

@@ -9,7 +9,7 @@ import numpy as np
 
 from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.category_rule import CategoryLookup
-from oocgbm.binning.passes.reading import FeatureBatch, OpenPiece, PassReader, PassResult, changed_input
+from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PieceReader, changed_input
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.readers.source import is_on_gpu
 from oocgbm_kernels.binning import GROUP_WORDS, WORD_BYTES, BinLayout, Binner, Packer
@@ -147,27 +147,26 @@ class _RowWriter:
 class SecondPass:
     """Packs the values of pieces into the bins of a feature table. Any number of threads may share it."""
 
-    def __init__(self, reader: PassReader, table: FeatureTable) -> None:
-        self.reader, self._table = reader, table
-        features = reader.roles.features
+    def __init__(self, roles: ColumnRoles, table: FeatureTable) -> None:
+        self._table, features = table, roles.features
         self._plan = functools.lru_cache(1)(functools.partial(_plan_runs, table, features))
         self._lookups = {
             index: (features[index], CategoryLookup(table.categories[features[index]]))
             for index in np.flatnonzero(table.categorical[features]).tolist()
         }
 
-    def run(self, piece: OpenPiece, first_pass: PassResult, write: WriteBins) -> None:
+    def run(self, reader: PieceReader, first_pass: PassResult, write: WriteBins) -> None:
         """Packs and writes one piece, and checks that it has the rows that its first pass saw."""
-        reader, stop = self.reader, piece.first_row + first_pass.rows
+        settings, stop = reader.settings, reader.first_row + first_pass.rows
         runs: list[_GroupRun] = []
 
         def cut_runs(most_columns: int | None) -> list[np.ndarray]:
-            takes_all = most_columns is None or most_columns >= len(reader.roles.features)
+            takes_all = most_columns is None or most_columns >= len(settings.roles.features)
             runs[:] = self._plan(None if takes_all else most_columns)
             return [run.features for run in runs]
 
         with ThreadPoolExecutor(1, "oocgbm-write") as background:
-            rows = _RowWriter(write, _CategoryPacker(self._table, self._lookups), background, reader.budget)
+            rows = _RowWriter(write, _CategoryPacker(self._table, self._lookups), background, settings.budget)
 
             def take(batch: FeatureBatch) -> None:
                 if batch.first_row + len(batch.values) > stop:
@@ -175,10 +174,10 @@ class SecondPass:
                 in_one_go = batch.part_rows if len(runs) > 1 else None
                 rows.add_bins(runs[batch.run_number], batch, in_one_go or stop - batch.first_row)
 
-            second_pass = reader.read(piece, cut_runs, take, summarize=reader.may_change)
+            second_pass = reader.read(cut_runs, take, summarize=settings.may_change)
             rows.finish()
-        if reader.may_change or second_pass.rows != first_pass.rows:
-            _check_same_rows(first_pass, second_pass, reader.roles)
+        if settings.may_change or second_pass.rows != first_pass.rows:
+            _check_same_rows(first_pass, second_pass, settings.roles)
 
 
 def _check_same_rows(first: PassResult, second: PassResult, roles: ColumnRoles) -> None:

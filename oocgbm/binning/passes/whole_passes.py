@@ -2,7 +2,7 @@
 
 from oocgbm.binning.budget import PlanBudget
 from oocgbm.binning.passes.first_pass import FeatureValues, run_first_pass
-from oocgbm.binning.passes.reading import OpenPiece, PassReader, PassResult
+from oocgbm.binning.passes.reading import PassResult, PassSettings, PieceReader
 from oocgbm.binning.passes.second_pass import SecondPass
 from oocgbm.readers.source import Source
 from oocgbm.runtime.progress import task
@@ -19,20 +19,22 @@ class WholePasses:
         self._source, self._journal = source, journal
 
     def first_pass(
-        self, reader: PassReader, plan: PlanBudget, values: FeatureValues | None
+        self, settings: PassSettings, plan: PlanBudget, values: FeatureValues | None
     ) -> tuple[PassResult, list[Location]]:
         """Fills `values`. Returns what the pass saw, and the paths of its row logs. It may be run again."""
         source, log_name = self._source, self._journal.new_file("rows")
-        if values is not None and not reader.may_skip:
+        if values is not None and not settings.may_skip:
             values.sample.picker.extend(source.rows or 0)
         in_bytes = source.text_bytes is not None
         with task("Reading", source.text_bytes if in_bytes else source.rows, "bytes" if in_bytes else "rows") as bar:
-            piece = OpenPiece(source.parts(), 0, bar.advance, in_bytes)
-            self._first = run_first_pass(reader, piece, values, self._journal, log_name)
+            reader = PieceReader(settings, source.parts(), 0, bar.advance, in_bytes)
+            self._first = run_first_pass(reader, values, self._journal, log_name)
         return self._first, [self._journal.path_of(log_name)]
 
-    def second_pass(self, reader: PassReader, plan: PlanBudget, features: FeatureTable, writer: StoreWriter) -> None:
+    def second_pass(
+        self, settings: PassSettings, plan: PlanBudget, features: FeatureTable, writer: StoreWriter
+    ) -> None:
         """Writes the bins of the rows that the latest first pass saw."""
         with task("Binning", self._first.rows, "rows") as bar:
-            piece = OpenPiece(self._source.parts(), 0, bar.advance)
-            SecondPass(reader, features).run(piece, self._first, writer.write_bins)
+            reader = PieceReader(settings, self._source.parts(), 0, bar.advance)
+            SecondPass(settings.roles, features).run(reader, self._first, writer.write_bins)

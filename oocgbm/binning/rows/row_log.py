@@ -18,6 +18,7 @@ import pyarrow as pa
 from oocgbm.binning.rows.row_columns import MOST_LISTED_ROWS, RowValues
 from oocgbm.columns.labels import LabelTally
 from oocgbm.errors import InputError
+from oocgbm.readers.values.arrow_columns import as_one_array
 from oocgbm_storage.locations import Location
 
 
@@ -138,8 +139,7 @@ def _encode(arrays: dict[str, pa.Array]) -> np.ndarray:
 
 def _plain(array: pa.Array) -> pa.Array:
     """Returns the array in one chunk and without a dictionary, and with any type of text as `pa.string()`."""
-    if isinstance(array, pa.ChunkedArray):
-        array = array.combine_chunks()
+    array = as_one_array(array)
     if pa.types.is_dictionary(array.type):
         array = _plain(array.dictionary).take(array.indices)
     return array.cast(pa.string()) if array.type in (pa.large_string(), pa.string_view()) else array

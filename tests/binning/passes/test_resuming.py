@@ -14,7 +14,7 @@ import pytest
 
 import piece_samples
 from oocgbm.binning.build import bin_source
-from oocgbm.binning.passes.reading import PassReader
+from oocgbm.binning.passes.reading import PieceReader
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm_storage import Store, StoreError, StoreWriter
@@ -77,7 +77,7 @@ def readings(monkeypatch):
     class Readings(list):
         fail_at = None
 
-    def watched(*arguments, real=PassReader.read, **options):
+    def watched(*arguments, real=PieceReader.read, **options):
         reading = real(*arguments, **options)
         if seen.fail_at is not None and sum(seen) >= seen.fail_at:
             seen.fail_at = None
@@ -86,7 +86,7 @@ def readings(monkeypatch):
         return reading
 
     seen = Readings()
-    monkeypatch.setattr(PassReader, "read", watched)
+    monkeypatch.setattr(PieceReader, "read", watched)
     return seen
 
 
