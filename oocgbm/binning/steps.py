@@ -114,9 +114,7 @@ class Binning:
         if is_dataset and feature_names is None:
             roles = frame_codes.with_frame_labels(source, roles)
         self._inherited = InheritedColumns.of_nothing(params)
-        lists: frame_codes.Lists = (
-            frame_codes.lists_of_frame(source, roles, params.missing_values) if is_dataset else {}
-        )
+        lists = frame_codes.lists_of_frame(source, roles, params.missing_values) if is_dataset else {}
         if model is not None:
             self._inherited = InheritedColumns.of_model(model, origin, roles, params)
             lists = frame_codes.continued_lists(source, roles, lists, model)
@@ -133,7 +131,7 @@ class Binning:
 
     def write(self, path: Location, workers: Workers) -> Store:
         """Bins the source into a new store at `path`, in pieces if it is large or the workers are a cluster."""
-        source, params = self._source, self._params
+        source = self._source
         inputs = InputFiles(source.paths) if source.paths else None
         size = inputs.size if inputs else None
         in_pieces = source.pieces is not None and (workers.is_cluster or is_worth_cutting(size))
@@ -148,7 +146,7 @@ class Binning:
         if in_pieces and inputs:
             arguments = [sorted(self._arrays), list(self._feature_names or ())]
             dependencies = describe_dependencies(inputs, self._given_params, self._reference, arguments)
-        with unfinished_store(path, params.overwrite, dependencies) as transaction:
+        with unfinished_store(path, self._params.overwrite, dependencies) as transaction:
             if in_pieces:
                 passes: _Passes = PiecePasses(source, size and size // slots, transaction.journal, workers)
             else:
@@ -164,9 +162,8 @@ class Binning:
             return functools.partial(plan, edges=len(features.edges))
         sample_rows = min(self._sample_rows, rows or self._source.most_rows or self._sample_rows)
         edges = most_edges(self._max_bins[self._roles.features], self._params, sample_rows)
-        return functools.partial(
-            plan, edges=edges, sample_rows=sample_rows, has_categories=self._roles.categorical.any()
-        )
+        has_categories = self._roles.categorical.any()
+        return functools.partial(plan, edges=edges, sample_rows=sample_rows, has_categories=has_categories)
 
     def _run(self, passes: _Passes, transaction: Transaction, memory: int) -> Store:
         source, params, reference = self._source, self._params, self._reference

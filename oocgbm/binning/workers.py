@@ -62,7 +62,7 @@ class Workers(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def opening(self, data: Any) -> Iterator[Any]:
-        """Yields the data with paths that workers can find. In the block, a dask collection computes on the cluster."""
+        """Yields the data with paths that workers can find. Meanwhile, dask collections compute on the cluster."""
         if self.is_cluster and is_dask(split_batch(data, "the data")[0]):
             self.slots  # noqa: B018  Unusable workers are reported before dask meets them.
             with self._client.as_current():

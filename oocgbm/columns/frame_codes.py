@@ -31,7 +31,7 @@ def with_frame_labels(source: Source, roles: ColumnRoles) -> ColumnRoles:
     return dataclasses.replace(roles, names=[str(labels[column]) for column in _feature_columns(source, roles)])
 
 
-def lists_of_frame(source: Source, roles: ColumnRoles, missing: tuple[str, ...]) -> dict[int, list[Any]]:
+def lists_of_frame(source: Source, roles: ColumnRoles, missing: tuple[str, ...]) -> Lists:
     """Returns the values of each `category` column of a frame. As in LightGBM, an ignored column has a list too."""
     if source.frame is None:
         return {}

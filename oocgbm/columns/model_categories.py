@@ -115,7 +115,7 @@ def _codes(column: Any, values: list[Any], ignores_case: bool, is_checked: bool)
         alike = {_alike(value, ignores_case): code for value, code in code_of.items() if isinstance(value, str)}
         code_of |= {value: alike[key] for value in unseen if (key := _alike(value, ignores_case)) in alike}
     codes = [code_of.get(value, np.nan) for value in given]
-    # One unseen category is ordinary. Nothing else in a whole column is more likely a mistake.
+    # One unseen category is ordinary, but a whole column of them is likely a mistake.
     if values and np.isnan(codes).all() and (rows := int(np.count_nonzero(indices >= 0))) > 1:
         described = f"column {quote(str(column.name))}"
         if is_checked and all(isinstance(value, str) for value in values):

@@ -96,16 +96,13 @@ def check_same_meaning(model: Model, store: Store, store_name: str) -> None:
         for feature in used[failing][:1].tolist():
             raise misfit_error(model, store_name, feature, cause)
 
-    is_typed = (
-        ~np.isin(used, trained.untyped) & ~np.isin(columns, stored.untyped) & trained.has_kinds & stored.has_kinds
-    )
+    is_typed = ~np.isin(used, trained.untyped) & ~np.isin(columns, stored.untyped)
+    is_typed &= trained.has_kinds and stored.has_kinds
     wants_dates, has_dates = np.isin(used, trained.dates), np.isin(columns, stored.dates)
     refuse(is_typed & wants_dates & ~has_dates, "it takes dates or times, but the store has plain numbers")
     refuse(is_typed & ~wants_dates & has_dates, "it takes plain numbers, but the store has dates or times")
-    (model_lists, model_which), (stored_lists, stored_which) = (
-        trained.missing_values_of(used),
-        stored.missing_values_of(columns),
-    )
+    model_lists, model_which = trained.missing_values_of(used)
+    stored_lists, stored_which = stored.missing_values_of(columns)
     has_numbers = ~table.categorical[columns] & ~has_dates & ~np.isin(columns, list(recorded_lists(store)))
     for index, values in enumerate(model_lists):
         for number in missing_numbers(values).tolist():

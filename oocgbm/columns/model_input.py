@@ -86,13 +86,27 @@ class ModelInput:
     def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
         self.source = open_source(data, params, header=expect_header(params), precedent=precedent)
         self._params, self._names = params, precedent.names_in(self.source.schema.names)
-        self._record, self._layout = (
-            precedent.record_under(params),
-            TrainingLayout(label_index, precedent.record.left_out),
-        )
+        self._record, self._features = precedent.record_under(params), len(self._names)
+        self._layout = TrainingLayout(label_index, precedent.record.left_out)
+        if params.predict_disable_shape_check:
+            self._accept_any_width()
+
+    def _accept_any_width(self) -> None:
+        """Takes columns that go by position for the model's first features, however many there are."""
+        source, params, schema = self.source, self._params, self.source.schema
+        is_exact_matrix = source.is_bare_matrix and schema.width == self._features
+        if is_exact_matrix or (schema.names is not None and has_own_names(self._names)):
+            return
+        width = schema.width - count_kept(schema, params)
+        if width != self._features:
+            # As in LightGBM, a file lacks its label only if that makes the numbers agree.
+            has_label = bool(source.is_files or params.label_column) and params.label_column != NO_LABEL
+            self._names = [default_name(feature) for feature in range(width - has_label)]
 
     def columns(self) -> dict[int, int]:
-        return present_columns(self.source, self._params, self._names, self._layout)
+        """Returns the column of each of the model's features that the table has."""
+        found = present_columns(self.source, self._params, self._names, self._layout)
+        return {feature: column for feature, column in found.items() if feature < self._features}
 
     def text_features(self) -> list[int]:
         kinds = self.source.schema.kinds
@@ -119,28 +133,6 @@ class ModelInput:
         )
         id_column = find_id_column(source, params, len(self._names), self._layout) if with_ids else None
         return ModelReader(source.schema, limits, params.bad_rows, columns, expectations, id_column)
-
-
-class LooseInput(ModelInput):
-    """A table to predict under `predict_disable_shape_check`, which may have more or fewer columns than the model.
-
-    Columns that go by position are the model's first features, and any further ones are ignored.
-    """
-
-    def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
-        super().__init__(data, params, precedent, label_index)
-        self._features, schema = len(self._names), self.source.schema
-        is_exact_matrix = self.source.is_bare_matrix and schema.width == self._features
-        if is_exact_matrix or (schema.names is not None and has_own_names(self._names)):
-            return
-        width = schema.width - count_kept(schema, params)
-        if width != self._features:
-            # As in LightGBM, a file lacks its label only if that makes the numbers agree.
-            has_label = bool(self.source.is_files or params.label_column) and params.label_column != NO_LABEL
-            self._names = [default_name(feature) for feature in range(width - has_label)]
-
-    def columns(self) -> dict[int, int]:
-        return {feature: column for feature, column in super().columns().items() if feature < self._features}
 
 
 class ModelReader:
@@ -195,7 +187,7 @@ class ModelReader:
                 f"{tally.skipped_rows:,}",
                 f"{tally.bad_rows - tally.skipped_rows:,}",
             )
-        # One unseen category is ordinary. Nothing else in a whole column is more likely a mistake, such as codes.
+        # One unseen category is ordinary, but a whole column of them is likely a mistake, such as codes for names.
         for index in np.flatnonzero((tally.known_rows == 0) & (tally.unseen_rows > 1)).tolist():
             column = f"{self._schema.origin}: {self._schema.describe(self._columns[index])}"
             if self._rules.bad_rows != "missing":

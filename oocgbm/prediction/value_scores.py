@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.columns.model_categories import category_names, value_lists, with_codes
-from oocgbm.columns.model_input import LooseInput, ModelInput, ModelReader, ValueBatch
+from oocgbm.columns.model_input import ModelInput, ModelReader, ValueBatch
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
@@ -73,8 +73,7 @@ class OpenTable:
         self._forest, (self._used,) = narrow
         self.kind, self._params, self._with_ids = kind, params, with_ids
         precedent = Precedent.of_model(model)
-        open_input = LooseInput if params.predict_disable_shape_check else ModelInput
-        self._input = table = open_input(data, params, precedent, model.label_index)
+        self._input = table = ModelInput(data, params, precedent, model.label_index)
         self._names: Mapping[int, Sequence[str]] = {} if table.source.is_bare_matrix else model.categories
         lists = {} if table.source.holds_codes else value_lists(model, table.text_features)
         if has_pandas_lists(model) and _for_pandas_frames(data):
@@ -87,7 +86,7 @@ class OpenTable:
             is_checked = model.pandas_features and params.bad_rows != "missing"
             checked = {columns[feature] for feature in lists.keys() & columns.keys() & {*self._used} if is_checked}
             coded = apply(functools.partial(with_codes, lists_by_column=by_column, caseless=caseless, checked=checked))
-            self._input = open_input(coded, params, precedent, model.label_index)
+            self._input = ModelInput(coded, params, precedent, model.label_index)
         elif lists:
             self._names = category_names(model, lists, self._used.tolist())
         self.source = self._input.source

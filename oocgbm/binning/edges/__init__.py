@@ -1,4 +1,4 @@
-"""Decides the bins of each feature: edges from the `sample`, and categories from the `category_counts`.
+"""Decides the bins of each feature. Start at `feature_bins`.
 
-Start at `feature_bins`, which applies `bin_rule` and `category_rule`. `growth_rule` adds bins for appended rows.
+Edges come from the `sample` by `bin_rule`, and `categories` from exact counts. `growth_rule` serves appended rows.
 """

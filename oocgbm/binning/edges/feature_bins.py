@@ -8,7 +8,7 @@ import numpy as np
 
 from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.bin_rule import find_edges, has_nan_bins
-from oocgbm.binning.edges.category_rule import MOST_CATEGORIES, admit
+from oocgbm.binning.edges.categories import MOST_CATEGORIES, admit
 from oocgbm.binning.edges.sample import Sample
 from oocgbm.binning.passes.first_pass import FeatureValues
 from oocgbm.binning.passes.reading import PassResult

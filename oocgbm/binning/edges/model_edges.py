@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm.binning.edges.category_rule import MOST_CATEGORIES
+from oocgbm.binning.edges.categories import MOST_CATEGORIES
 from oocgbm.columns.model_categories import category_names, value_lists
 from oocgbm.columns.model_columns import (
     find_model_features,

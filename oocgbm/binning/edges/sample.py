@@ -127,8 +127,8 @@ class Sample:
         ]
 
     def add_record(self, record: list[dict[str, Any]], path: Location) -> None:
-        if record and isinstance(path, RemotePath):
-            return self._fetch(record, path)
+        if isinstance(path, RemotePath):
+            return self._fetch(record, path) if record else None
         for entry in record:
             (first, stop), dtype = entry["columns"], np.dtype(entry["type"])
             self._chunks.append(_Chunk(first, stop, entry["keys"].copy(), dtype, None, path, entry["offset"]))

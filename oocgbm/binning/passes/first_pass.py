@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from oocgbm.binning.edges.category_counts import CategoryCounts
+from oocgbm.binning.edges.categories import CategoryCounts
 from oocgbm.binning.edges.sample import Sample
 from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PassSettings, PieceReader
 from oocgbm.binning.rows.row_log import RowLog

@@ -12,15 +12,9 @@ from typing import Any
 import xxhash
 
 from oocgbm.binning.budget import Budget, PlanBudget
+from oocgbm.binning.passes import piece_tasks
 from oocgbm.binning.passes.first_pass import FeatureValues
-from oocgbm.binning.passes.piece_tasks import (
-    FirstPassWork,
-    SecondPassWork,
-    count_piece,
-    join_tiles,
-    pack_piece,
-    read_piece,
-)
+from oocgbm.binning.passes.piece_tasks import FirstPassWork, SecondPassWork
 from oocgbm.binning.passes.reading import PassResult, PassSettings, changed_input
 from oocgbm.binning.workers import Workers
 from oocgbm.errors import InputError
@@ -110,10 +104,8 @@ class PiecePasses:
 
         summary, logs = ColumnSummary.of_no_rows(len(settings.roles.features)), []
         left = self._work_left(range(len(known)), "rows", *([] if values is None else ["values"]))
-        with (
-            self._bar("Reading", left) as bar,
-            closing(runner.run(work, self._first_pass_calls(known, left), bar)) as finished,
-        ):
+        calls = self._first_pass_calls(known, left)
+        with self._bar("Reading", left) as bar, closing(runner.run(work, calls, bar)) as finished:
             for number, _ in enumerate(finished):
                 record = self._journal.load(self._name("rows", number))
                 result = PassResult.from_record(record)
@@ -138,9 +130,8 @@ class PiecePasses:
         for number, piece in enumerate(self._pieces):
             self._journal.forget(self._name("values", number))
             rows = range(self._starts[number], self._starts[number + 1])
-            pieces.append(
-                _PlacedPiece(piece, self._needs[number], rows, self._name("bins", number), self._name("rows", number))
-            )
+            names = (self._name("bins", number), self._name("rows", number))
+            pieces.append(_PlacedPiece(piece, self._needs[number], rows, *names))
         work = SecondPassWork(dataclasses.replace(settings, budget=budget), writer.bin_files, features)
         _Tiling(pieces, writer).run(runner, work)
 
@@ -177,8 +168,8 @@ class PiecePasses:
             return None
         left = self._work_left(numbers, "count")
         calls = (
-            Call(count_piece, (self._name("count", number), self._pieces[number]), weight, self._needs[number])
-            for number, weight in left.items()
+            Call(piece_tasks.count_piece, (self._name("count", n), self._pieces[n]), left[n], self._needs[n])
+            for n in numbers
         )
         with self._bar("Counting rows", left) as bar, closing(runner.run(work, calls, bar)) as finished:
             for number in numbers:
@@ -196,7 +187,7 @@ class PiecePasses:
             # A runner with one slot has finished the piece before, which therefore needed no count.
             row = self._starts[number] if number < len(self._starts) else row + (known[number - 1] or 0)
             names = (self._name("rows", number), self._name("values", number))
-            yield Call(read_piece, (*names, self._pieces[number], row), weight, self._needs[number])
+            yield Call(piece_tasks.read_piece, (*names, self._pieces[number], row), weight, self._needs[number])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,7 +198,7 @@ class _PlacedPiece:
     needs: Any  # as `Piece.needs`
     rows: range
     name: str  # of its record in the second pass
-    first_pass_name: str
+    rows_name: str  # of its record in the first pass
 
 
 class _Tiling:
@@ -263,8 +254,8 @@ class _Tiling:
                 elif section.stop == block.stop:
                     self._ready.extend((block, groups) for groups in self._group_runs)
 
-        arguments = (piece.name, piece.first_pass_name, piece.piece, piece.rows)
-        return Call(pack_piece, arguments, weight, piece.needs), end
+        arguments = (piece.name, piece.rows_name, piece.piece, piece.rows)
+        return Call(piece_tasks.pack_piece, arguments, weight, piece.needs), end
 
     def _take_joins(self, weight: int) -> Iterator[_Step]:
         while self._ready:
@@ -279,7 +270,7 @@ class _Tiling:
                 for rows, _ in fragments:
                     self._files.discard_fragment(rows)
 
-        return Call(join_tiles, (name, fragments, groups), weight), end
+        return Call(piece_tasks.join_tiles, (name, fragments, groups), weight), end
 
     def _recover_block(self, section: range) -> bool:
         """Returns whether the section is a fragment of a block that has been joined, and so is no longer needed."""

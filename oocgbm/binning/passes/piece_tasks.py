@@ -49,20 +49,14 @@ def count_piece(work: FirstPassWork, advance: Advance, name: str, piece: Piece, 
 
 
 def read_piece(
-    work: FirstPassWork,
-    advance: Advance,
-    name: str,
-    values_name: str,
-    piece: Piece,
-    first_row: int,
-    computed: Any = None,
+    work: FirstPassWork, advance: Advance, name: str, values_name: str, piece: Piece, start: int, computed: Any = None
 ) -> None:
-    """Runs the first pass over a piece. Its sample and counts are saved as `values_name`, to be discarded sooner."""
+    """Runs the first pass over a piece from row `start`. Its sample and counts are saved as `values_name`."""
     journal = work.journal
     if journal.has(name) and (work.picker is None or journal.has(values_name)):
         return
     log, spill = journal.new_file("rows"), journal.new_file("sample")
-    reader = PieceReader(work.settings, piece.parts(computed), first_row, advance, work.counts_bytes)
+    reader = PieceReader(work.settings, piece.parts(computed), start, advance, work.counts_bytes)
     if work.picker is None:
         result = run_first_pass(reader, None, journal, log)
     else:
@@ -75,18 +69,12 @@ def read_piece(
 
 
 def pack_piece(
-    work: SecondPassWork,
-    advance: Advance,
-    name: str,
-    first_pass_name: str,
-    piece: Piece,
-    rows: range,
-    computed: Any = None,
+    work: SecondPassWork, advance: Advance, name: str, rows_name: str, piece: Piece, rows: range, computed: Any = None
 ) -> None:
-    """Runs the second pass over a piece, whose `rows` in the store are known, and saves its tiles' checksums."""
+    """Runs the second pass over a piece, whose first pass is saved as `rows_name`. Saves its tiles' checksums."""
     journal = work.files.journal
     if not journal.has(name):
-        first = PassResult.from_record(journal.load(first_pass_name))
+        first = PassResult.from_record(journal.load(rows_name))
         with BinWriter(work.files, rows, work.settings.budget.threads) as writer:
             reader = PieceReader(work.settings, piece.parts(computed), rows.start, advance)
             work.second_pass.run(reader, first, writer.write_bins)

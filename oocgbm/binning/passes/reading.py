@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from oocgbm.binning.budget import Budget
-from oocgbm.binning.edges.category_counts import CategoryColumn, text_checksum
+from oocgbm.binning.edges.categories import CategoryColumn, text_checksum
 from oocgbm.binning.rows.row_columns import RowColumns, RowValues
 from oocgbm.columns.model_categories import codes_of_names
 from oocgbm.columns.roles import ColumnRoles

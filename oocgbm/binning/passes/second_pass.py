@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from oocgbm.binning.budget import Budget
-from oocgbm.binning.edges.category_rule import CategoryLookup
+from oocgbm.binning.edges.categories import CategoryLookup
 from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PieceReader, changed_input
 from oocgbm.columns.roles import ColumnRoles
 from oocgbm.readers.source import is_on_gpu

@@ -99,7 +99,7 @@ def test_a_column_of_ids_is_refused_long_before_its_end(binned):
 
 
 def test_the_limit_on_distinct_values_holds_under_any_budget(binned, monkeypatch):
-    monkeypatch.setattr("oocgbm.binning.edges.category_counts.MOST_DISTINCT_VALUES", 99)
+    monkeypatch.setattr("oocgbm.binning.edges.categories.MOST_DISTINCT_VALUES", 99)
     binned(np.arange(99.0)[:, None], categorical_feature=0)
     with pytest.raises(InputError, match="has 100 or more distinct values, and the limit is 99"):
         binned(np.arange(100.0)[:, None], categorical_feature=0)
