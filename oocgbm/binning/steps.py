@@ -11,9 +11,9 @@ import numpy as np
 from oocgbm.binning.appending.grown_features import BinGrowth
 from oocgbm.binning.budget import Budget, PlanBudget
 from oocgbm.binning.edges.bin_rule import takes_zero_for_missing, with_missing_zeros, with_strays_in_range
-from oocgbm.binning.edges.feature_bins import check_late_text, find_caseless, find_max_bins, make_features
 from oocgbm.binning.edges.model_edges import ModelNeeds
 from oocgbm.binning.edges.sample import RowPicker, Sample
+from oocgbm.binning.feature_bins import check_late_text, find_caseless, find_max_bins, make_features
 from oocgbm.binning.input_record import describe_origin
 from oocgbm.binning.passes.first_pass import FeatureValues
 from oocgbm.binning.passes.piece_passes import PiecePasses, StartOver, is_worth_cutting

@@ -138,7 +138,7 @@ def _bin_finder(
         category = names[code] if names is not None and code < len(names) else code
         category = category if category in bins else _composed(category)
         if category not in bins:
-            raise misfit(feature, f"its category {quote(str(category))} has no bin of its trained")
+            raise misfit(feature, f"its category {quote(str(category))} has no bin of its own")
         return bins[category]
 
     return find

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.bin_rule import has_nan_bins, with_missing_zeros, with_strays_in_range
 from oocgbm.binning.edges.categories import MOST_CATEGORIES, ValueCounts, admit_more
-from oocgbm.binning.edges.feature_bins import check_code_size, search_sample, value_range
 from oocgbm.binning.edges.growth_rule import Sizes, grow_edges
 from oocgbm.binning.edges.sample import Sample
+from oocgbm.binning.feature_bins import check_code_size, search_sample, value_range
 from oocgbm.binning.passes.first_pass import FeatureValues
 from oocgbm.binning.passes.reading import PassResult
 from oocgbm.columns import frame_codes
