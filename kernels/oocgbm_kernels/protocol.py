@@ -21,19 +21,21 @@ from numpy.typing import DTypeLike
 
 from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
-    Bag,
     BestSplits,
     Buffer,
+    LeafTotals,
     LossRules,
     Moves,
     Page,
     Panel,
     RankRules,
     Routes,
+    RowDraw,
     RowInputs,
     RowLists,
     Searches,
     Thinning,
+    TreeTables,
     Weighing,
 )
 
@@ -100,15 +102,7 @@ class Kernels(Protocol):
         """Samples rows by `rule`: it scales up those that it draws, and gives those it drops `DROPPED_HESSIAN`."""
 
     def start_trees(
-        self,
-        nodes: Buffer,
-        row_numbers: Buffer | int,
-        selected: Buffer | None,
-        bag: Bag,
-        gradients: Buffer,
-        scales: Buffer,
-        totals: Buffer,
-        node_sums: Buffer,
+        self, nodes: Buffer, draw: RowDraw, gradients: Buffer, scales: Buffer, totals: Buffer, node_sums: Buffer
     ) -> None:
         """Puts every row in the root of each tree, draws the bag, and adds up the roots' totals.
 
@@ -119,20 +113,8 @@ class Kernels(Protocol):
     def route_rows(self, page: Page, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
         """Moves each row's entry in `nodes` down the splits in `routes`, which must have an entry for every child."""
 
-    def add_trees(
-        self,
-        page: Page,
-        routes: Routes,
-        roots: Buffer,
-        node_values: Buffer,
-        scores: Buffer,
-        first_row: int,
-        score_sums: Buffer,
-    ) -> None:
-        """Adds the leaf values of finished trees to the scores of the page's rows, which start at `first_row`.
-
-        `roots` is int32 [rounds, lines of `scores`], and `node_values` is float64 [nodes]. Rounds are added in order.
-        """
+    def add_trees(self, page: Page, trees: TreeTables, scores: Buffer, first_row: int, score_sums: Buffer) -> None:
+        """Adds finished trees, round by round, to the scores of the page's rows, which start at `first_row`."""
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
         """Allocates what `list_rows` fills, with room for `capacity` rows in up to `buckets` buckets."""
@@ -175,20 +157,8 @@ class Kernels(Protocol):
         written to its own mask.
         """
 
-    def sum_leaves(
-        self,
-        nodes: Buffer,
-        gradients: Buffer,
-        node_leaves: Buffer,
-        scales: Buffer,
-        totals: Buffer,
-        gradient_sums: Buffer | None,
-    ) -> None:
-        """Adds each leaf's in-bag gradients, hessians and row count to int64 [trees, leaves, 3] `totals`.
-
-        The values are first multiplied by float32 [trees, 2] `scales` and rounded. Given `gradient_sums`, it spends the
-        gradients.
-        """
+    def sum_leaves(self, nodes: Buffer, gradients: Buffer, by_leaf: LeafTotals, gradient_sums: Buffer | None) -> None:
+        """Adds the in-bag rows to their leaves' totals. If it is given `gradient_sums`, it spends the gradients."""
 
     def add_leaf_values(
         self, nodes: Buffer, node_values: Buffer, scores: Buffer, node_sums: Buffer, score_sums: Buffer

@@ -255,6 +255,14 @@ class Bag(NamedTuple):
     threshold: int = 1 << 32
 
 
+class RowDraw(NamedTuple):
+    """Which of some rows are in the bag: those that are selected, and that `bag` draws by their numbers."""
+
+    row_numbers: Buffer | int
+    selected: Buffer | None
+    bag: Bag
+
+
 class Page(NamedTuple):
     """Some groups of one span's rows, in device memory, as the kernels take them. Each group is one *strip*."""
 
@@ -272,6 +280,23 @@ class Routes(NamedTuple):
     """The splits, as ROUTE [trees, nodes]. Finished trees have ROUTE [nodes], numbered on from tree to tree."""
     sets: Buffer
     """The left bins of categorical splits, as int32: a set's size, then its bins in order. Entry 0 is unused."""
+
+
+class TreeTables(NamedTuple):
+    """Finished trees: their splits, int32 [rounds, trees of a round] `roots`, and each node's float64 value."""
+
+    routes: Routes
+    roots: Buffer
+    node_values: Buffer
+
+
+class LeafTotals(NamedTuple):
+    """How `sum_leaves` adds up rows: by int32 [trees, nodes] `node_leaves`, times float32 [trees, 2] `scales`."""
+
+    node_leaves: Buffer
+    scales: Buffer
+    totals: Buffer
+    """Each leaf's scaled and rounded gradients, its hessians and its rows, as int64 [trees, leaves, 3]."""
 
 
 class Searches(NamedTuple):

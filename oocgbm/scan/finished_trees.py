@@ -13,7 +13,7 @@ from oocgbm.scan.routing import Junctions, RouteStep
 from oocgbm.streaming.bins import BinPage
 from oocgbm.trees.nodes import Round
 from oocgbm_kernels import Device
-from oocgbm_kernels.records import Buffer
+from oocgbm_kernels.records import Buffer, TreeTables
 from oocgbm_storage import MISSING_NAN, FeatureTable
 
 # Tables of this many nodes are small beside any budget.
@@ -43,7 +43,8 @@ class FinishedTrees(NamedTuple):
         self, scores: Buffer, sums: Buffer, page: BinPage, first_row: int, step: RouteStep, device: Device
     ) -> None:
         """Adds the trees to the scores of the page's rows, which are those of `scores` from `first_row` on."""
-        page.add_trees(step.placed(device), device.put(self.roots), device.put(self.values), scores, first_row, sums)
+        tables = TreeTables(step.placed(device), device.put(self.roots), device.put(self.values))
+        page.add_trees(tables, scores, first_row, sums)
 
 
 def features_of(trees: Sequence[FinishedTrees]) -> np.ndarray:

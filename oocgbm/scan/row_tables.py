@@ -21,7 +21,7 @@ from oocgbm.streaming.row_state import Memory, RowArray
 from oocgbm.training_data.targets import ColumnReader, Pieces, cut_into_pieces
 from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.nodes import Node
-from oocgbm_kernels.records import EXPONENTS, Bag, Buffer, RowInputs
+from oocgbm_kernels.records import EXPONENTS, Bag, Buffer, LeafTotals, RowDraw, RowInputs
 from oocgbm_storage import FeatureTable
 
 _STATE_TYPES = {
@@ -180,11 +180,9 @@ class TrainingRows(ScoredRows):
                 shared = _overlap(self.trees_of(model), trees)
                 own = slice(shared.start - trees.start, shared.stop - trees.start)
                 bag = batch.specs[shared.start].bag if is_bagged else Bag()
-                drawing, sums = (
-                    (numbers, self.line("selected", span, model), bag),
-                    self.state["nodes"].sums(span, shared),
-                )
-                device.kernels.start_trees(nodes[own], *drawing, gradients[own], scales[own], totals[own], sums)
+                draw = RowDraw(numbers, self.line("selected", span, model), bag)
+                sums = self.state["nodes"].sums(span, shared)
+                device.kernels.start_trees(nodes[own], draw, gradients[own], scales[own], totals[own], sums)
             self.state["nodes"].save(span, trees)
         return [(gradient, hessian) for gradient, hessian in self._total(totals).tolist()]
 
@@ -217,7 +215,7 @@ class TrainingRows(ScoredRows):
             line[: len(leaves)] = leaves
         totals = device.zeros((len(trees), int(table.max()) + 1, 3), np.int64)
         steps = router.steps(self.apply_with_team(bins, parents, trees, table.shape[1]), trees, table.shape[1])
-        summing = (device.put(table), device.put(scales), totals)
+        by_leaf = LeafTotals(device.put(table), device.put(scales), totals)
         with bins.pages([PageRequest(span, step.groups) for span in self.spans for step in steps]) as pages:
             for span in self.spans:
                 nodes = self.state["nodes"].load(span, trees)
@@ -225,7 +223,7 @@ class TrainingRows(ScoredRows):
                 self.state["nodes"].save(span, trees)
                 gradients = self.state["gradients"].load(span, trees)
                 sums = self.state["gradients"].spend(span, trees) if is_last else None
-                device.kernels.sum_leaves(nodes, gradients, *summing, sums)
+                device.kernels.sum_leaves(nodes, gradients, by_leaf, sums)
         return self._total(totals)
 
     def advance(self, node_values: np.ndarray | None = None) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from oocgbm_kernels import Device
 from oocgbm_kernels.histogram_layout import LayoutTables
-from oocgbm_kernels.records import Buffer, Moves, Panel, Routes, RowLists
+from oocgbm_kernels.records import Buffer, Moves, Panel, Routes, RowLists, TreeTables
 from oocgbm_storage import GROUP_BYTES, FeatureTable
 
 GROUP_BITS = 8 * GROUP_BYTES
@@ -75,15 +75,11 @@ class BinPage:
     def route_rows(self, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
         self._device.kernels.route_rows(self.for_kernels, routes, nodes, node_sums)
 
-    def add_trees(
-        self, routes: Routes, roots: Buffer, node_values: Buffer, scores: Buffer, first_row: int, score_sums: Buffer
-    ) -> None:
+    def add_trees(self, trees: TreeTables, scores: Buffer, first_row: int, score_sums: Buffer) -> None:
         rounds = max(1, _MOST_WALKS_PER_LAUNCH // (self.rows * len(scores)))
-        for first in range(0, len(roots), rounds):
-            some_roots = roots[first : first + rounds]
-            self._device.kernels.add_trees(
-                self.for_kernels, routes, some_roots, node_values, scores, first_row, score_sums
-            )
+        for first in range(0, len(trees.roots), rounds):
+            some_trees = trees._replace(roots=trees.roots[first : first + rounds])
+            self._device.kernels.add_trees(self.for_kernels, some_trees, scores, first_row, score_sums)
 
     def build_histograms(
         self, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer

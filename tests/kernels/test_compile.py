@@ -20,12 +20,12 @@ def compile_errors(source, architecture, *options):
     return log.decode() if status else None
 
 
-@pytest.mark.parametrize(("oldest_architecture", "columns"), [(61, 16), (90, 32)])
+@pytest.mark.parametrize(("oldest_architecture", "columns", "value"), [(61, 16, "float"), (90, 32, "double")])
 @pytest.mark.parametrize("file_name", sorted(path.name for path in SOURCE_FOLDER.glob("*.cu")))
-def test_it_compiles(file_name, oldest_architecture, columns):
+def test_it_compiles(file_name, oldest_architecture, columns, value):
     # CUDA 13 has dropped the architectures before 75.
     architecture = min(number for number in nvrtc.nvrtcGetSupportedArchs()[1] if number >= oldest_architecture)
-    assert compile_errors(read_source(file_name), architecture, f"-DCOLUMNS={columns}") is None
+    assert compile_errors(read_source(file_name), architecture, f"-DCOLUMNS={columns}", f"-DVALUE={value}") is None
 
 
 def test_half_a_group_fits_the_shared_memory_of_the_gtx_10_series():

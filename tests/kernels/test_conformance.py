@@ -26,14 +26,17 @@ from oocgbm_kernels.records import (
     WRONG_SUMS,
     Bag,
     BestSplits,
+    LeafTotals,
     Loss,
     LossRules,
     Moves,
     RankRules,
     Routes,
+    RowDraw,
     RowInputs,
     Searches,
     Thinning,
+    TreeTables,
     Weighing,
     no_splits,
 )
@@ -269,7 +272,7 @@ def test_thinning_keeps_large_gradients_and_draws_the_rest_by_label(device):
 
     def in_bag(bag, gradients):
         totals, sums = device.zeros((2, 2), np.int64), device.zeros(2, np.int64)
-        device.kernels.start_trees(nodes, 7, None, bag, gradients, device.put(scales), totals, sums)
+        device.kernels.start_trees(nodes, RowDraw(7, None, bag), gradients, device.put(scales), totals, sums)
         return device.get(nodes)[1] == 0
 
     drawn = np.where(labels > 0, *(in_bag(Bag(99, threshold), gradients) for threshold in (3 << 30, 1 << 30)))
@@ -291,7 +294,7 @@ def test_the_bag_is_splitmix64_of_the_global_row(device):
 
     def start_trees(*drawing):
         totals, sums = device.put(np.ones((2, 2), np.int64)), device.zeros(2, np.int64)
-        device.kernels.start_trees(nodes, *drawing, device.put(gradients), device.put(scales), totals, sums)
+        device.kernels.start_trees(nodes, RowDraw(*drawing), device.put(gradients), device.put(scales), totals, sums)
         assert_sums(device, sums, nodes)
         terms = np.rint(gradients.astype(float) * scales[:, None]).astype(np.int64)
         np.testing.assert_array_equal(device.get(totals), 1 + (terms * (device.get(nodes) == 0)[..., None]).sum(axis=1))
@@ -360,9 +363,8 @@ def test_finished_trees_add_their_leaves_in_order(device):
     routes["left_child"] += roots[:, None] * (routes["left_child"] > 0)
     scores, tables = device.put(before), Routes(device.put(routes.reshape(-1)), device.put(sets))
     sums = sums_of(device, before)
-    device.kernels.add_trees(
-        table.page(device), tables, device.put(roots.reshape(3, 2)), device.put(values.reshape(-1)), scores, 4, sums
-    )
+    trees = TreeTables(tables, device.put(roots.reshape(3, 2)), device.put(values.reshape(-1)))
+    device.kernels.add_trees(table.page(device), trees, scores, 4, sums)
     assert_sums(device, sums, scores)
     np.testing.assert_array_equal(device.get(scores), expected)
 
@@ -642,7 +644,8 @@ def test_leaf_totals_and_score_updates(device, leaves):
     scales = np.array([[2.0**40, 2.0**10], [2.0**31, 2.0**42]], np.float32)
     totals = device.put(np.ones((2, leaves, 3), np.int64))
     spent = sums_of(device, gradients) if leaves > 1 else None
-    device.kernels.sum_leaves(*map(device.put, (nodes, gradients, node_leaves, scales)), totals, spent)
+    by_leaf = LeafTotals(device.put(node_leaves), device.put(scales), totals)
+    device.kernels.sum_leaves(device.put(nodes), device.put(gradients), by_leaf, spent)
     assert spent is None or not device.get(spent).any()
     expected = np.ones((2, leaves, 3), np.int64)
     for tree in range(2):

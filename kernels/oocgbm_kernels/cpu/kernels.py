@@ -24,9 +24,9 @@ from oocgbm_kernels.histogram_layout import LayoutTables
 from oocgbm_kernels.records import (
     CELL_BYTES,
     LANES,
-    Bag,
     BestSplits,
     Buffer,
+    LeafTotals,
     Loss,
     LossRules,
     Moves,
@@ -34,10 +34,12 @@ from oocgbm_kernels.records import (
     Panel,
     RankRules,
     Routes,
+    RowDraw,
     RowInputs,
     RowLists,
     Searches,
     Thinning,
+    TreeTables,
     Weighing,
     empty_key_buckets,
     no_splits,
@@ -127,17 +129,9 @@ class CpuKernels:
         self._over_rows(gradients, partial(selection.thin_rows, *arguments))
 
     def start_trees(
-        self,
-        nodes: Buffer,
-        row_numbers: Buffer | int,
-        selected: Buffer | None,
-        bag: Bag,
-        gradients: Buffer,
-        scales: Buffer,
-        totals: Buffer,
-        node_sums: Buffer,
+        self, nodes: Buffer, draw: RowDraw, gradients: Buffer, scales: Buffer, totals: Buffer, node_sums: Buffer
     ) -> None:
-        drawing = (*_numbering(row_numbers), _or_empty(selected, np.uint8), *map(np.uint64, bag))
+        drawing = (*_numbering(draw.row_numbers), _or_empty(draw.selected, np.uint8), *map(np.uint64, draw.bag))
         for part in self._over_rows(nodes, partial(partition.start_trees, nodes, *drawing, gradients, scales)):
             totals += part[:, :2]
             node_sums += part[:, 2]
@@ -145,16 +139,8 @@ class CpuKernels:
     def route_rows(self, page: Page, routes: Routes, nodes: Buffer, node_sums: Buffer) -> None:
         node_sums += sum(self._over_rows(nodes, partial(partition.route_rows, page.strips, *routes, nodes)))
 
-    def add_trees(
-        self,
-        page: Page,
-        routes: Routes,
-        roots: Buffer,
-        node_values: Buffer,
-        scores: Buffer,
-        first_row: int,
-        score_sums: Buffer,
-    ) -> None:
+    def add_trees(self, page: Page, trees: TreeTables, scores: Buffer, first_row: int, score_sums: Buffer) -> None:
+        routes, roots, node_values = trees
         work = partial(partition.add_trees, page.strips, *routes, roots, node_values, scores, first_row)
         score_sums += sum(run_ranges(self._threads, page.rows, 8 * roots.size, work))
 
@@ -258,15 +244,8 @@ class CpuKernels:
             cells = (layout.lanes[bands], layout.band_cells[bands] - panel.cells.start, histograms)
             category_search.list_categories(*cells, table, bucket_rows, rules, best.splits, best.categories)
 
-    def sum_leaves(
-        self,
-        nodes: Buffer,
-        gradients: Buffer,
-        node_leaves: Buffer,
-        scales: Buffer,
-        totals: Buffer,
-        gradient_sums: Buffer | None,
-    ) -> None:
+    def sum_leaves(self, nodes: Buffer, gradients: Buffer, by_leaf: LeafTotals, gradient_sums: Buffer | None) -> None:
+        node_leaves, scales, totals = by_leaf
         work = partial(leaves.sum_leaves, nodes, gradients, node_leaves, scales, totals.shape[1])
         for part in self._over_rows(nodes, work):
             totals += part[:, :-1]

@@ -1,10 +1,6 @@
 // Column summaries, sample gathers and bin packing. `../binning.py` describes the arguments.
 //
-// VALUE is the matrix's element type. Every comparison is made in double, as on the CPU.
-
-#ifndef VALUE
-#define VALUE float
-#endif
+// The launcher defines VALUE as the matrix's element type. Every comparison is made in double, as on the CPU.
 
 constexpr int GROUP_WORDS = 8;
 constexpr double LEAST_ZERO = -(double)1e-35f;

@@ -11,11 +11,7 @@
 
 #include "records.cuh"
 
-// 32 columns need 64 KB of shared memory. Cards with 48 KB (the GTX 10 series) take half a group at a time.
-#ifndef COLUMNS
-#define COLUMNS 32
-#endif
-
+// The launcher defines COLUMNS as 32, which needs 64 KB of shared memory, or as 16 for cards with 48 KB (GTX 10).
 const int THREADS = 512;
 const int LINE = 2 * COLUMNS;
 

@@ -11,19 +11,21 @@ from oocgbm_kernels.protocol import Device
 from oocgbm_kernels.records import (
     LANES,
     SPLIT,
-    Bag,
     BestSplits,
     Buffer,
+    LeafTotals,
     LossRules,
     Moves,
     Page,
     Panel,
     RankRules,
     Routes,
+    RowDraw,
     RowInputs,
     RowLists,
     Searches,
     Thinning,
+    TreeTables,
     Weighing,
     empty_key_buckets,
 )
@@ -157,18 +159,10 @@ class CudaKernels:
         self._launch("selection.cu", "thin_rows", self._grid(rows), gradients, classes, rows, labels, *drawing)
 
     def start_trees(
-        self,
-        nodes: Buffer,
-        row_numbers: Buffer | int,
-        selected: Buffer | None,
-        bag: Bag,
-        gradients: Buffer,
-        scales: Buffer,
-        totals: Buffer,
-        node_sums: Buffer,
+        self, nodes: Buffer, draw: RowDraw, gradients: Buffer, scales: Buffer, totals: Buffer, node_sums: Buffer
     ) -> None:
         trees, rows = nodes.shape
-        drawing = (*_numbering(row_numbers), selected, *map(np.uint64, bag))
+        drawing = (*_numbering(draw.row_numbers), draw.selected, *map(np.uint64, draw.bag))
         grid = self._grid(rows, trees, 4 * _THREADS)
         self._launch("partition.cu", "start_trees", grid, nodes, rows, *drawing, gradients, scales, totals, node_sums)
 
@@ -177,19 +171,10 @@ class CudaKernels:
         arguments = (page.strips, *routes, routes.table.shape[1], nodes, rows, node_sums)
         self._launch("partition.cu", "route_rows", self._grid(rows, trees), *arguments)
 
-    def add_trees(
-        self,
-        page: Page,
-        routes: Routes,
-        roots: Buffer,
-        node_values: Buffer,
-        scores: Buffer,
-        first_row: int,
-        score_sums: Buffer,
-    ) -> None:
-        trees = (*routes, roots, len(roots), node_values)
+    def add_trees(self, page: Page, trees: TreeTables, scores: Buffer, first_row: int, score_sums: Buffer) -> None:
+        tables = (*trees.routes, trees.roots, len(trees.roots), trees.node_values)
         target = (scores, scores.shape[1], i32(first_row), i32(page.rows), score_sums)
-        self._launch("partition.cu", "add_trees", self._grid(page.rows, len(scores)), page.strips, *trees, *target)
+        self._launch("partition.cu", "add_trees", self._grid(page.rows, len(scores)), page.strips, *tables, *target)
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
         empty = self._device.empty
@@ -265,15 +250,8 @@ class CudaKernels:
             outputs = (best.splits, best.categories, best.categories.shape[1])
             launch("category_search.cu", "list_categories", warp_each, *inputs, *outputs)
 
-    def sum_leaves(
-        self,
-        nodes: Buffer,
-        gradients: Buffer,
-        node_leaves: Buffer,
-        scales: Buffer,
-        totals: Buffer,
-        gradient_sums: Buffer | None,
-    ) -> None:
+    def sum_leaves(self, nodes: Buffer, gradients: Buffer, by_leaf: LeafTotals, gradient_sums: Buffer | None) -> None:
+        node_leaves, scales, totals = by_leaf
         (trees, rows), leaves = nodes.shape, totals.shape[1]
         in_shared = leaves * _LEAF_TOTAL_BYTES + _BLOCK_SUM_BYTES <= _PLAIN_SHARED_BYTES
         grid, shared = self._grid(rows, trees, 8 * _THREADS), leaves * _LEAF_TOTAL_BYTES if in_shared else 0
