@@ -35,9 +35,9 @@ _NOT_INHERITED = ("num_workers", "scheduler", "pred_early_stop", "pred_early_sto
 
 
 class Booster:
-    """Made by `train`, or loaded from LightGBM's model text in the file `model_file` or the string `model_str`.
-    With `train_set` it has no trees yet, and `update` adds them.
+    """A model that `train` made, or that is loaded from LightGBM's model text in `model_file` or `model_str`.
 
+    With `train_set` it has no trees yet, and `update` adds them.
     Where a method takes a number of iterations, `None` means up to `best_iteration` if early stopping set one, and
     0 or less means all. Where it writes importances, `None` means as `saved_feature_importance_type` says.
     """
@@ -97,8 +97,8 @@ class Booster:
         self._state.report = report
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the model as text, and so no class that may change. It holds no credentials."""
-        self._settle(is_saved=True)
+        """Pickle the model as text, so that later releases can open it, and leave out the credentials."""
+        self._verify_rounds(is_saving=True)
         settings = dict(self._state.params.without_credentials().settings)
         shown = {name: settings.get(name, value) for name, value in self.params.items()}
         for name in ("storage_options", "scheduler"):  # Whoever can reach a scheduler can run code on it.
@@ -112,8 +112,8 @@ class Booster:
             setattr(self, name, saved[name])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Unlike a pickle, a copy keeps the credentials."""
-        self._settle(is_saved=True)
+        """Copy the model without its training data. Unlike a pickle, the copy keeps the credentials."""
+        self._verify_rounds(is_saving=True)
         booster, state = type(self).__new__(type(self)), self._state
         booster._adopt(ModelState(copy.deepcopy(state.model, memo), state.params, state.origins))
         for name, value in (copy.deepcopy(self._plain_attributes(), memo) | {"params": dict(self.params)}).items():
@@ -121,7 +121,7 @@ class Booster:
         return booster
 
     def __copy__(self) -> Self:
-        """As in LightGBM, even a shallow copy is independent of the original."""
+        """Make a deep copy: as in LightGBM, even a shallow copy is independent of the original."""
         return copy.deepcopy(self)
 
     def _plain_attributes(self) -> dict[str, Any]:
@@ -134,30 +134,30 @@ class Booster:
 
         `fobj` is a custom objective, as for `train`. From then on the model has no objective of its own.
         """
-        return self._training().update(train_set, fobj)
+        return self._require_stepper().update(train_set, fobj)
 
     def rollback_one_iter(self) -> Self:
         """Drop the last round. The next `update` or `eval` takes a scan to compute the scores again."""
-        self._settle()
+        self._verify_rounds()
         del self._model.trees[-self._model.trees_per_round :]
         return self
 
     def add_valid(self, data: Dataset, name: str) -> Self:
-        self._training().add_valid(data, name)
+        self._require_stepper().add_valid(data, name)
         return self
 
     def eval(self, data: Dataset, name: str, feval: "UserMetrics" = None) -> list[EvalResult]:
         """Return (name, metric, value, whether higher is better) for each metric. New data becomes a validation set."""
-        return self._training().evaluate({data: name}, feval)
+        return self._require_stepper().evaluate({data: name}, feval)
 
     def eval_train(self, feval: "UserMetrics" = None) -> list[EvalResult]:
-        return self.eval(self._training().train_set, self._train_data_name or "training", feval)
+        return self.eval(self._require_stepper().train_set, self._train_data_name or "training", feval)
 
     def eval_valid(self, feval: "UserMetrics" = None) -> list[EvalResult]:
-        return self._training().evaluate(dict(self._training().valid_sets), feval)
+        return self._require_stepper().evaluate(dict(self._require_stepper().valid_sets), feval)
 
     def free_dataset(self) -> Self:
-        """Let go of the data, the device and any cluster. The model stays."""
+        """Release the data, the device and any cluster. The model stays."""
         if self._stepper is not None:
             self._stepper.close()
             self._stepper = None
@@ -177,7 +177,7 @@ class Booster:
         client: Any = None,
         **params: Any,
     ) -> Any:
-        """Predictions for an array, frame, file, store or `Dataset`: [rows], or [rows, classes].
+        """Return predictions for an array, frame, file, store or `Dataset`: [rows], or [rows, classes].
 
         `pred_leaf` gives each tree's leaf instead, as int32 [rows, trees]. `pred_contrib` gives each feature's SHAP
         value and then the expected score, for each class in turn: [rows, classes * (features + 1)].
@@ -199,25 +199,25 @@ class Booster:
             num_iteration = self.best_iteration if int(start_iteration) <= 0 else -1
         kinds = {"predict_raw_score": raw_score, "predict_leaf_index": pred_leaf, "predict_contrib": pred_contrib}
         settings = {"num_iteration_predict": num_iteration} | kinds | settings
-        own = {name: value for name, value in self._state.params.settings.items() if name not in _NOT_INHERITED}
-        run = Params(settings=own).updated(settings)
+        inherited = {name: value for name, value in self._state.params.settings.items() if name not in _NOT_INHERITED}
+        run = Params(settings=inherited).updated(settings)
         if not is_dask(data):
             return self._predict_now(data, run, client)
         from oocgbm.prediction.lazy import cut_like, predict_lazily
 
         if run.num_workers or run.scheduler:
-            # This cluster is left when the call ends.
+            # The call holds this cluster only until it returns, so the result cannot be lazy.
             return cut_like(self._predict_now(data, run, client), data)
         with progress.verbosity(run.verbosity):
             return predict_lazily(self._predictor_for(run), data, run, client)
 
     def _predict_now(self, data: Any, params: Params, client: Any) -> Any:
-        # A table in memory cannot stall, and may be one row, for which a watchdog's thread would cost too much.
+        # A table in memory gets no watchdog: it cannot stall, and for a single row the thread would cost too much.
         with progress.verbosity(params.verbosity) if hasattr(data, "shape") and not is_dask(data) else watching(params):
             return self._predictor_for(params).whole(data, params, client)
 
     def _predictor_for(self, params: Params) -> Predictor:
-        self._settle()
+        self._verify_rounds()
         model = self._model.select_rounds(params.start_iteration_predict, params.num_iteration_predict)
         latest = self._predictor
         if latest is None or latest[0] is not self._model or latest[1].model.trees != model.trees:
@@ -232,7 +232,7 @@ class Booster:
         importance_type: str | None = None,
     ) -> Self:
         """Write LightGBM's model text. The file is replaced whole or not at all."""
-        self._settle(is_saved=True)
+        self._verify_rounds(is_saving=True)
         model, importance_type = self._select(start_iteration, num_iteration), self._importance(importance_type)
         with model_output(locate(filename, self._state.params), self._state.origins, self._state.params) as path:
             write_model(model, path, importance_type)
@@ -241,12 +241,12 @@ class Booster:
     def model_to_string(
         self, num_iteration: int | None = None, start_iteration: int = 0, importance_type: str | None = None
     ) -> str:
-        """The text that `save_model` writes."""
-        self._settle(is_saved=True)
+        """Return the text that `save_model` writes."""
+        self._verify_rounds(is_saving=True)
         return model_text(self._select(start_iteration, num_iteration), self._importance(importance_type))
 
     def model_from_string(self, model_str: str) -> Self:
-        """Replace the model with this one."""
+        """Replace the model with the one in this text, and release any training data."""
         model = parse_model(model_str)
         self.free_dataset()
         self._state.model, self._state.origins, self.best_iteration = model, NO_ORIGINS, -1
@@ -259,29 +259,29 @@ class Booster:
         importance_type: str | None = None,
         object_hook: dump.Hook | None = None,
     ) -> dict[str, Any]:
-        """The model as nested dictionaries, in the layout of LightGBM's JSON."""
+        """Return the model as nested dictionaries, in the layout of LightGBM's JSON."""
         model = self._select(start_iteration, num_iteration)
         return dump.dump_model(model, max(start_iteration, 0), self._importance(importance_type), object_hook)
 
     def trees_to_dataframe(self) -> Any:
-        """A pandas frame with a row for each split and each leaf."""
+        """Return a pandas frame with a row for each split and each leaf."""
         return dump.node_table(self._select(0, None))
 
     def get_split_value_histogram(
         self, feature: int | str, bins: int | str | None = None, xgboost_style: bool = False
     ) -> Any:
-        """The counts and bin edges of a feature's thresholds, or with `xgboost_style` a table of the filled bins."""
+        """Return the counts and edges of a histogram of a feature's thresholds, or with `xgboost_style` a table."""
         return dump.split_value_histogram(self._select(0, None), feature, bins, xgboost_style)
 
     def feature_importance(self, importance_type: str = "split", iteration: int | None = None) -> np.ndarray:
-        """For each feature, how many splits use it ("split") or their total gain ("gain")."""
+        """Return, for each feature, how many splits use it ("split") or their total gain ("gain")."""
         return self._select(0, iteration).feature_importance(importance_type)
 
     def feature_name(self) -> list[str]:
         return list(self._model.feature_names)
 
     def category_codes(self) -> dict[str, dict[Any, int]]:
-        """For each feature whose categories have names, the code of each: what LightGBM takes in its place."""
+        """Return `{feature: {category name: code}}`. LightGBM needs these codes in place of the names."""
         return {
             self._model.feature_names[feature]: {name: code for code, name in enumerate(names)}
             for feature, names in known_lists(self._model).items()
@@ -289,7 +289,7 @@ class Booster:
 
     @property
     def pandas_categorical(self) -> list[list[Any]] | None:
-        """For each category column of a pandas frame, its values by code."""
+        """The values of each `category` column of the training frame, in the order of their codes."""
         return pandas_categorical(self._model)
 
     @pandas_categorical.setter
@@ -300,7 +300,7 @@ class Booster:
         self._predictor = None
 
     def label_classes(self) -> list[str]:
-        """The names of the classes 0, 1, ... Empty if the labels were those numbers, or were parted at 0."""
+        """Return the names of the classes 0, 1, ..., or none if the labels were those numbers or were divided at 0."""
         return list(self._model.label_classes)
 
     def num_feature(self) -> int:
@@ -316,25 +316,25 @@ class Booster:
         return self._model.trees_per_round
 
     def lower_bound(self) -> float:
-        """The sum of every tree's least leaf."""
+        """Return the sum of every tree's least leaf value."""
         return sum((float(tree.leaf_value.min()) for tree in self._model.trees), 0.0)
 
     def upper_bound(self) -> float:
-        """The sum of every tree's greatest leaf."""
+        """Return the sum of every tree's greatest leaf value."""
         return sum((float(tree.leaf_value.max()) for tree in self._model.trees), 0.0)
 
     def get_leaf_output(self, tree_id: int, leaf_id: int) -> float:
-        self._settle()
+        self._verify_rounds()
         return editing.leaf_output(self._model, tree_id, leaf_id)
 
     def set_leaf_output(self, tree_id: int, leaf_id: int, value: float) -> Self:
-        self._settle()
+        self._verify_rounds()
         editing.set_leaf_output(self._model, tree_id, leaf_id, value)
         return self
 
     def shuffle_models(self, start_iteration: int = 0, end_iteration: int = -1) -> Self:
         """Reorder the rounds from `start_iteration` up to `end_iteration`, or all from there if that is 0 or less."""
-        self._settle()
+        self._verify_rounds()
         editing.shuffle_rounds(self._model, start_iteration, end_iteration)
         return self
 
@@ -343,7 +343,7 @@ class Booster:
         return self
 
     def free_network(self) -> Self:
-        """Does nothing: a cluster is left with `free_dataset`."""
+        """Do nothing. It is `free_dataset` that releases a cluster."""
         return self
 
     def set_network(self, *args: Any, **options: Any) -> NoReturn:
@@ -366,22 +366,22 @@ class Booster:
         return importance_type
 
     def _select(self, start_iteration: int, num_iteration: int | None) -> Model:
-        self._settle()
+        self._verify_rounds()
         return self._model.select_rounds(
             start_iteration, self.best_iteration if num_iteration is None else num_iteration
         )
 
-    def _settle(self, is_saved: bool = False) -> None:
+    def _verify_rounds(self, is_saving: bool = False) -> None:
         """Run the self-check on the latest rounds, before the model is used or changed.
 
-        A callback may use the model in every round, and is called again after a fault, so there only saving checks.
+        In a callback only saving does so, since a callback may use the model every round, and is rerun after a fault.
         """
         if self._stepper is not None:
-            self._stepper.settle()
-        elif is_saved and self._state.check_rounds is not None:
+            self._stepper.verify()
+        elif is_saving and self._state.check_rounds is not None:
             self._state.check_rounds()
 
-    def _training(self) -> "Stepper":
+    def _require_stepper(self) -> "Stepper":
         if self._stepper is None:
             raise InputError(
                 "this Booster has no training data: make it with train_set=, or by train with "
@@ -399,5 +399,5 @@ def booster_of(state: ModelState) -> Booster:
 
 def state_of(booster: Booster) -> ModelState:
     """Return a Booster's model, parameters and origins, for the modules that are built on top of it."""
-    booster._settle()
+    booster._verify_rounds()
     return booster._state

@@ -1,6 +1,5 @@
 """`cv`: trains all the folds side by side, so that they share each scan of the store."""
 
-import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +23,7 @@ from oocgbm.runs.loop import run_rounds
 from oocgbm.runs.opening import long_run, open_session
 from oocgbm.runs.session import Evaluation
 from oocgbm.runs.setup import prepare_params
-from oocgbm.runs.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
+from oocgbm.runs.user_functions import UserMetrics, metrics_in, objective_in
 from oocgbm.training_data.sets import Fold
 
 
@@ -78,12 +77,12 @@ def cv(
             open_dataset(train_set, params)
         splits = make_folds(train_set, fold_params, folds=folds, groups=groups, seed=operator.index(seed))
 
-        @functools.cache
         def dataset_of(probe: Probe) -> Dataset:
             return Subset(train_set, lambda: splits[probe.model][probe.held_out])
 
-        with_training = eval_train_metric or params.is_provide_training_metric
-        evaluation = _over_folds(len(splits), with_training, UserFunctions(dataset_of, objective, functions))
+        names = ["train", "valid"] if eval_train_metric or params.is_provide_training_metric else ["valid"]
+        probes = [Probe(0, fold, name == "valid") for name in names for fold in range(len(splits))]
+        evaluation = Evaluation(dataset_of, objective, functions, names, probes, _average_over_folds)
         with open_session(params, [rows], evaluation, clock, [Fold(*split) for split in splits]) as session:
             model = CVBooster()
             model.boosters = list(map(booster_of, session.models))
@@ -101,18 +100,12 @@ def cv(
     return history | ({"cvbooster": model} if return_cvbooster else {})
 
 
-def _over_folds(folds: int, with_training: bool, functions: UserFunctions) -> Evaluation:
-    """Each metric's mean and standard deviation over the folds."""
-    names = ["train", "valid"] if with_training else ["valid"]
-
-    def results_of(scores: list[Scores]) -> list[CVResult]:
-        results = []
-        for index, name in enumerate(names):
-            for by_fold in zip(*scores[index * folds :][:folds], strict=True):
-                (metric, *_), values, (maximize, *_) = zip(*by_fold, strict=True)
-                with np.errstate(invalid="ignore", over="ignore"):
-                    results.append(CVResult(name, metric, float(np.mean(values)), maximize, float(np.std(values))))
-        return results
-
-    probes = [Probe(0, fold, name == "valid") for name in names for fold in range(folds)]
-    return Evaluation(names, probes, results_of, functions)
+def _average_over_folds(names: Sequence[str], scores: Sequence[Scores]) -> list[CVResult]:
+    """Return each metric's mean and standard deviation. `scores` has every fold's, for each of `names` in turn."""
+    results, folds = [], len(scores) // len(names)
+    for index, name in enumerate(names):
+        for by_fold in zip(*scores[index * folds :][:folds], strict=True):
+            (metric, *_), values, (maximize, *_) = zip(*by_fold, strict=True)
+            with np.errstate(invalid="ignore", over="ignore"):
+                results.append(CVResult(name, metric, float(np.mean(values)), maximize, float(np.std(values))))
+    return results

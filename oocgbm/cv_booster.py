@@ -17,12 +17,12 @@ from oocgbm_storage.locations import to_location
 
 
 class CVBooster:
-    """`boosters` has one `Booster` for each fold. Any of their methods, called here, gives the list of their results.
+    """The models of `cv`, with a `Booster` for each fold in `boosters`. A Booster method returns each fold's result.
 
     `report` is the summary that `report=` writes. `model_file` is a file that `save_model` wrote, here or in LightGBM.
     """
 
-    # Early stopping does not watch this data.
+    # Early stopping ignores the results that have this name.
     _train_data_name = "train"
 
     def __init__(self, model_file: str | os.PathLike[str] | None = None) -> None:
@@ -47,7 +47,7 @@ class CVBooster:
     def model_to_string(
         self, num_iteration: int | None = None, start_iteration: int = 0, importance_type: str | None = None
     ) -> str:
-        """JSON that holds each fold's model text, as LightGBM writes it."""
+        """Return JSON that holds each fold's model text, as LightGBM writes it."""
         texts = [booster.model_to_string(num_iteration, start_iteration, importance_type) for booster in self.boosters]
         return json.dumps({"boosters": texts, "best_iteration": self.best_iteration})
 

@@ -1,10 +1,10 @@
-"""`train`: one model, with its validation sets."""
+"""`train`, which trains one model and evaluates it on validation sets."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oocgbm.booster import Booster, booster_of
-from oocgbm.boosting.training_protocol import Probe, Scores
+from oocgbm.boosting.training_protocol import Probe
 from oocgbm.callback import Callback
 from oocgbm.dask_cluster.connection import with_a_worker_for_each_gpu
 from oocgbm.datasets.dataset import Dataset
@@ -12,13 +12,12 @@ from oocgbm.datasets.subset import rows_of_run
 from oocgbm.errors import ParameterError
 from oocgbm.init_model import InputModel, with_input_model
 from oocgbm.params import Params
-from oocgbm.runs.checkpoint import Results
 from oocgbm.runs.loop import run_rounds
 from oocgbm.runs.opening import long_run, open_session
 from oocgbm.runs.session import Evaluation
 from oocgbm.runs.setup import prepare_params
 from oocgbm.runs.stepper import Stepper
-from oocgbm.runs.user_functions import UserFunctions, UserMetrics, metrics_in, objective_in
+from oocgbm.runs.user_functions import UserMetrics, metrics_in, objective_in
 
 
 def train(
@@ -39,7 +38,7 @@ def train(
     `params["objective"]` may be a function of the raw scores and the Dataset that returns gradients and hessians.
     `feval` is a function of the predictions and the Dataset that returns (name, value, is_higher_better), or a list.
 
-    `init_model`, a Booster or a model file, is continued for that many more rounds. With `checkpoint_dir`, the same
+    `init_model`, a Booster or a model file, gets `num_boost_round` more rounds. With `checkpoint_dir`, the same
     call resumes a run that was stopped or killed. With `client`, a dask client, its workers do the work.
     With `keep_training_booster`, the Booster keeps the data for `update` and `eval`, and the rounds after the best.
 
@@ -61,17 +60,12 @@ def train(
             named_sets["valid_rows"] = validation_rows
         others = list(dict.fromkeys(data for data in named_sets.values() if data is not train_set))
         probes = [Probe(0 if data is train_set else 1 + others.index(data)) for data in named_sets.values()]
-
-        def results_of(scores: list[Scores]) -> Results:
-            return [(name, *score) for name, own in zip(named_sets, scores, strict=True) for score in own]
-
         datasets = [rows, *others]
-        functions = UserFunctions(lambda probe: datasets[probe.validation], objective, metrics)
-        evaluation = Evaluation(list(named_sets), probes, results_of, functions)
+        evaluation = Evaluation(lambda probe: datasets[probe.validation], objective, metrics, list(named_sets), probes)
         with open_session(params, datasets, evaluation, clock) as session:
             booster = booster_of(state := session.models[0])
-            for name in [name for name, data in named_sets.items() if data is train_set][:1]:
-                booster.set_train_data_name(name)
+            if training_names := [name for name, data in named_sets.items() if data is train_set]:
+                booster.set_train_data_name(training_names[0])
             booster.best_iteration, results, _, booster.report = run_rounds(session, booster, callbacks or ())
     for name, metric, value, *_ in results:
         booster.best_score[name][metric] = value
@@ -86,7 +80,7 @@ def train(
 def _name_sets(
     train_set: Dataset, valid_sets: Sequence[Dataset] | Dataset | None, valid_names: Sequence[str] | str | None
 ) -> dict[str, Dataset]:
-    """The sets to evaluate, under LightGBM's default names and in its order: the training data first."""
+    """Return the sets to evaluate, under LightGBM's default names and in its order: the training data first."""
     sets = [valid_sets] if isinstance(valid_sets, Dataset) else list(valid_sets or ())
     for data in (train_set, *sets):
         if not isinstance(data, Dataset):

@@ -1,4 +1,4 @@
-"""What a run would take, in each way of growing trees, and what to do about it."""
+"""Forecasts a run in each mode of growing trees, for `oocgbm plan`, and advises on what would make it faster."""
 
 import contextlib
 import math
@@ -32,12 +32,12 @@ _PLAIN = {"look_ahead": False, "working_set_features": 0, "working_set_rows": 0}
 
 @dataclass(frozen=True)
 class ModeOutlook:
+    """The forecast for one mode: the `settings` that select it, its memory plan and the `cost` of an average round."""
+
     name: str
     settings: dict[str, Any]
-    """What selects it."""
     design: Design
     cost: Cost
-    """Of an average round."""
 
     @property
     def is_exact(self) -> bool:
@@ -46,16 +46,17 @@ class ModeOutlook:
 
 @dataclass(frozen=True)
 class Outlook:
+    """The forecasts for a run on one machine or cluster: with its parameters as `given`, and in each of `modes`."""
+
     device_name: str
     budgets: Budgets
     store: Store
     rates: Rates
     rounds: int
     given: ModeOutlook
-    """What `train` would do with these parameters."""
     modes: list[ModeOutlook]
     division: Division
-    """Among the workers, or of one process. The budgets and plans are those of the first."""
+    """How the workers share the store. The budgets and the plans are those of the first worker."""
 
     @property
     def recommended(self) -> ModeOutlook:
@@ -67,7 +68,7 @@ class Outlook:
         return fastest if is_long and fastest.cost.seconds * _WORTHWHILE_SPEEDUP < exact.cost.seconds else exact
 
     def remedies(self) -> list[str]:
-        """What would make the given mode faster, by the link that limits it."""
+        """Return advice that would speed up the run as given, starting from the link that limits it."""
         plan, limit = self.given.design.plan, self.given.cost.limit
         on_host, on_disk = (
             sum(table.bin_bytes(tier) + table.array_bytes(tier, table.shape.arrays) for table in plan.tables)
@@ -88,23 +89,19 @@ class Outlook:
 
 
 def assess(data: Dataset, params: Params) -> Outlook:
-    """Measures the rates that `params` do not give. Each of `num_workers` is taken to have a machine like this one."""
+    """Forecast a run, measuring the rates that `params` omit. Each worker is taken to have a machine like this one."""
     params.refuse(["scheduler"], "plan, which takes the number of workers as num_workers")
     workers = with_a_worker_for_each_gpu(params, None).num_workers or 1
     params = params.updated({"num_workers": 0})
     sets, is_weighted = rows_to_plan(data, params)
-    tables, store, resources = [Table(own, [rows]) for own, rows in sets], sets[0][0], Resources.from_params(params)
+    tables, store, resources = [Table(store, [rows]) for store, rows in sets], sets[0][0], Resources.from_params(params)
     absent_gpu = _describes_absent_gpu(params)
     device = choose_device(params.updated({"device_type": "cpu"}) if absent_gpu else params)
     with device.activate():
         budgets = find_budgets(resources, device, [])
         if absent_gpu:
-            budgets = Budgets(
-                params.gpu_memory,
-                params.host_memory or host_budget(params),
-                thread_count(params),
-                GPU_ROW_LIST_BYTES,
-            )
+            host_bytes = params.host_memory or host_budget(params)
+            budgets = Budgets(params.gpu_memory, host_bytes, thread_count(params), GPU_ROW_LIST_BYTES)
 
         def design(settings: dict[str, Any]) -> tuple[Design, Division]:
             workload = Workload.from_params(params.updated(settings), tables, is_weighted)
@@ -115,8 +112,8 @@ def assess(data: Dataset, params: Params) -> Outlook:
         rates = find_rates(resources, device, given, budgets)
 
     def cost(design: Design, division: Division) -> Cost:
-        own = forecast(design, rates)
-        return replace(own, scanned=own.scanned * len(division.shares), seconds=own.seconds + division.exchange_seconds)
+        share, shares = forecast(design, rates), len(division.shares)
+        return replace(share, scanned=share.scanned * shares, seconds=share.seconds + division.exchange_seconds)
 
     modes = []
     for name, settings in _alternatives(params, store).items():
@@ -128,19 +125,12 @@ def assess(data: Dataset, params: Params) -> Outlook:
     if modes and not any(mode.name == "look-ahead" for mode in modes) and modes[0].name == "plain":
         modes[0] = replace(modes[0], settings={})
     name = "an absent GPU" if absent_gpu else device.name
-    return Outlook(
-        name,
-        budgets,
-        store,
-        rates,
-        params.num_iterations,
-        ModeOutlook("as given", {}, given, cost(given, division)),
-        modes,
-        division,
-    )
+    as_given = ModeOutlook("as given", {}, given, cost(given, division))
+    return Outlook(name, budgets, store, rates, params.num_iterations, as_given, modes, division)
 
 
 def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:
+    """Return the settings of each mode that is worth a forecast, by the mode's name."""
     features = params.working_set_features or max(
         math.ceil(_DEFAULT_FEATURE_SHARE * len(store.features)), _LEAST_WORKING_FEATURES
     )
@@ -158,6 +148,6 @@ def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:
 
 
 def _describes_absent_gpu(params: Params) -> bool:
-    """A run on another machine's GPU can be planned from its memory and rates alone."""
+    """Return whether this machine has no GPU, but `params` give the memory and rates of another machine's."""
     is_described = bool(params.gpu_memory and params.pcie_rate and params.kernel_rate) and params.device_type != "cpu"
     return is_described and isinstance(check_device(params.updated({"device_type": "auto"})), str)

@@ -47,14 +47,13 @@ _POSITION_KEYS = {
 }
 
 Results = Sequence[Any]
-"""Tuples of a data set's name, a metric, its value, whether higher is better, and for folds the deviation."""
+"""A round's metrics, as tuples: data set, metric, value, whether higher is better, and under `cv` the deviation."""
 
 
 class Record(NamedTuple):
-    """One round."""
+    """One finished round: the tree that was grown for each class of each model, and the metrics."""
 
     trees: list[Tree]
-    """For each class of each model, as they grew."""
     results: Results
 
 
@@ -65,28 +64,29 @@ class Position:
     rounds: int = 0
     mode_state: ModeState = dataclasses.field(default_factory=dict)
     reset_parameters: dict[str, str] = dataclasses.field(default_factory=dict)
-    """Those that callbacks have changed."""
+    """The parameters that callbacks have changed, with their new values."""
     is_ended_by_callback: bool = False
 
 
 class Saved(NamedTuple):
-    records: list[Record]
-    position: Position
-    sizes: WorkingSizes | None
+    """What a run resumes from. The defaults are those of a run without a checkpoint."""
 
-
-NOTHING_SAVED = Saved([], Position(), None)
+    records: Sequence[Record] = ()
+    position: Position = Position()
+    sizes: WorkingSizes | None = None
 
 
 class Checkpoints:
+    """Loads and extends the chain of checkpoint files in one folder."""
+
     def __init__(self, folder: Location, identity: Identity, generation: int, origins: Origins) -> None:
         self.folder, self._identity, self._generation, self._origins = folder, identity, generation, origins
         self.rounds = 0
-        """How many are saved."""
+        """The number of rounds that the chain holds."""
         self._last_checksum = ""
 
     def load(self) -> Saved:
-        """As much of the chain as is whole. The rest is set aside under other names."""
+        """Read the chain up to its first damaged or missing file, and rename the files from there on."""
         records: list[Record] = []
         position, sizes = Position(), None
         names = {path: CHECKPOINT_NAME.fullmatch(path.name) for path in self.folder.iterdir()}
@@ -119,6 +119,7 @@ class Checkpoints:
         return Saved(records, position, sizes)
 
     def save(self, records: Sequence[Record], position: Position, sizes: WorkingSizes) -> None:
+        """Add a file with the rounds up to `position` that the chain lacks, if there are any."""
         if position.rounds <= self.rounds:
             return
         new = records[self.rounds : position.rounds]
@@ -141,16 +142,17 @@ class Checkpoints:
         cause = damage if type(damage) is ValueError else "its content makes no sense"
         going_on = f"going back to the checkpoint of {rounds} rounds" if rounds else "starting again"
         log.warning("the checkpoint %s cannot be used (%s); %s", paths[0], cause, going_on)
-        taken = {path.name for path in self.folder.iterdir()}
+        existing = {path.name for path in self.folder.iterdir()}
         for path in reversed(paths):
             names = (
                 path.with_suffix(f".{copy}.set-aside" if copy else ".set-aside").name for copy in itertools.count()
             )
-            rename(path, next(name for name in names if name not in taken))
+            rename(path, next(name for name in names if name not in existing))
 
 
 @contextlib.contextmanager
 def locked_folder(path: Location, origins: Origins) -> Iterator[None]:
+    """Hold the checkpoint folder for this run alone, and remove any partial files that a killed run left in it."""
     origins.check(_path_of(path, 0), in_folder=path)
     with folder_lock(path, "another run", origins.access.readers_at(path)):
         if isinstance(path, Path):
@@ -177,7 +179,7 @@ def _read(path: Location) -> tuple[str, dict[str, Any]]:
 
 
 def _fields_of(tree: Tree) -> dict[str, Any]:
-    """Unlike the model text, JSON keeps every digit of every field."""
+    """Return a tree's fields for JSON, which unlike the model text keeps every digit."""
     return {name: np.asarray(value).tolist() for name, value in vars(tree).items() if value is not None}
 
 

@@ -1,4 +1,4 @@
-"""What makes a run the same run, so that a checkpoint is resumed by no other."""
+"""Identifies a run by its parameters and data, so that no other run resumes its checkpoint."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -11,19 +11,18 @@ from oocgbm.params.recorded import recorded_binning
 from oocgbm.training_data.targets import cut_into_pieces
 
 Identity = dict[str, dict[str, str]]
-"""Under "parameters" their values, and under "data" a digest of each input. The keys and digests are a file format.
+"""A run's parameters under "parameters", and a digest of each input under "data". Checkpoints store both.
 
-A key that is absent stands for "", so whatever a later release adds must give "" to a run that does not use it.
+An absent key stands for "", so a key that a later release adds must be "" for a run that does not use it.
 """
 
-_OFF = "off"
 _MOST_NAMED = 4
 _TREE_FIELDS = ("split_feature", "threshold", "decision_type", "left_child", "right_child", "leaf_value")
 _WORDS = {"evaluated": "the list of evaluated data sets", "init_scores": "initial scores", "rows": "choice of rows"}
 
 
 def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identity:
-    """`evaluated` names the rows that metrics are computed on, in order."""
+    """Return the run's identity. `evaluated` names the data sets that metrics are computed on, in order."""
     trees = spec.input_trees
     parts = [getattr(tree, name) for tree in trees for name in _TREE_FIELDS]
     parts += [tree.cat_threshold for tree in trees if tree.cat_threshold is not None]
@@ -46,11 +45,11 @@ def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identit
 
 
 def differences(before: Identity, now: Identity) -> list[str]:
-    """In words. A parameter that an earlier release did not have stood at its default."""
+    """Describe how two runs differ. A parameter that an earlier release did not save counts as its default."""
     defaults = Params().for_model()
     changes = []
     for name in {**before["parameters"], **now["parameters"]}:
-        old, new = (side["parameters"].get(name, defaults.get(name, _OFF)) for side in (before, now))
+        old, new = (side["parameters"].get(name, defaults.get(name, "off")) for side in (before, now))
         if old != new:
             changes.append(f"{name} was {old or 'unset'} and is now {new or 'unset'}")
     old_data, new_data = before["data"], now["data"]
@@ -73,7 +72,7 @@ def _in_words(key: str) -> str:
 
 
 def _digest(arrays: Iterable[np.ndarray]) -> str:
-    """Of the values alone, however they are cut into arrays."""
+    """Return a hash of the values that does not depend on how they are cut into arrays."""
     digest = xxhash.xxh3_64()
     for array in arrays:
         digest.update(np.ascontiguousarray(array, np.uint8 if array.dtype == bool else "<f8").data)

@@ -27,16 +27,17 @@ from oocgbm_storage import StoreError
 
 
 class Outcome(NamedTuple):
+    """How a run ended. `history` has each round's metrics, and `results` those of the best round, or else the last."""
+
     best_iteration: int
-    """Counted from 1; 0 if early stopping named none."""
+    """The round that early stopping chose, counted from 1, or else 0."""
     results: Results
-    """Of the best round, or else of the last."""
     history: list[Results]
     report: dict[str, Any]
 
 
 def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback]) -> Outcome:
-    """`model` is what the callbacks see. Its `report` has the traffic so far."""
+    """Train until the run ends, and write its report. `model` is the Booster or CVBooster that the callbacks see."""
     if session.checkpoints or session.scope.wants_signals:
         session.scope.hold_signals()
     loop, recovery = _Loop(session, model, callbacks), Recovery(session)
@@ -61,7 +62,7 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback]) -> O
 
 
 class _Loop:
-    """It always begins at the first round. Those that the session has already are only repeated to the callbacks."""
+    """Runs the rounds with their callbacks. Rounds that the session already has are only replayed to the callbacks."""
 
     def __init__(self, session: Session, model: Any, callbacks: Sequence[Callback]) -> None:
         self._session, self._model, params = session, model, session.params
@@ -79,7 +80,7 @@ class _Loop:
         self.round_seconds: list[float] = []
 
     def run(self) -> tuple[int, Results, str | None]:
-        """Returns the best round, its results or else the last, and what stopped the run early, if anything."""
+        """Run from the first round. Return the best round, the final results, and what stopped the run, or None."""
         session = self._session
         session.rewind()
         self._settings = dict(session.params.settings)
@@ -87,7 +88,7 @@ class _Loop:
         best_iteration, best_results, stopped = 0, None, None
         try:
             with session.scope.shielded():
-                self._repeat_rounds()
+                self._replay_rounds()
             self._boost_rounds()
         except stop_exceptions() as stop:
             best_iteration, best_results = stop.best_iteration + 1, stop.best_score
@@ -96,7 +97,7 @@ class _Loop:
             if not session.rounds:
                 raise
             stopped = stop.args[0]
-        session.secure()
+        session.verify_and_save()
         session.trainer.stop()
         if stopped:
             self._announce_stop(stopped)
@@ -108,14 +109,14 @@ class _Loop:
             outlook = ", before it had added one: it needs a longer limit to get any further"
         progress.log.warning("%s stopped the run after %d rounds%s", cause, self._session.rounds, outlook)
 
-    def _repeat_rounds(self) -> None:
+    def _replay_rounds(self) -> None:
         session, position = self._session, self._session.position
         before, after = (list(filter(is_repeated, callbacks)) for callbacks in (self._before, self._after))
         for index in range(min(position.rounds, session.params.num_iterations)):
             self._call(before, index)
-            # A callback that ended the run is asked again.
+            # If a callback ended the run, all of them see the last round again, so that it can end the run again.
             asks_all = position.is_ended_by_callback and index == position.rounds - 1
-            self._end_round(index, session.repeat(index), self._after if asks_all else after)
+            self._end_round(index, session.replay_round(index), self._after if asks_all else after)
         if position.reset_parameters:
             self._model.reset_parameter(position.reset_parameters)
             self._settings |= {name: getattr(session.round_params, name) for name in position.reset_parameters}
@@ -129,7 +130,11 @@ class _Loop:
         with progress.task("Training", len(indices), "rounds") as bar:
             for index in indices:
                 self._call(self._before, index)
-                session.refuse_stale_data()
+                if session.has_stale_data:
+                    raise InputError(
+                        "a Dataset's labels, weights, groups or initial scores were set during training, which cannot "
+                        "follow them; Booster.update can"
+                    )
                 started = time.perf_counter()
                 results = session.boost()
                 if session.rounds > self._first + index:
@@ -138,7 +143,7 @@ class _Loop:
                 session.note_callbacks(has_ended=False)
                 if not session.can_go_on or index == indices[-1]:
                     break
-                session.secure_if_due()
+                session.verify_and_save_if_due()
                 bar.advance()
 
     def _end_round(self, index: int, results: Results, callbacks: Sequence[Callback]) -> None:
@@ -147,7 +152,7 @@ class _Loop:
             self._call(callbacks, index, results)
         if not self._session.can_go_on:
             progress.log.warning("stopped in round %d, because no split meets the requirements", index + 1)
-            # Told that the round before was the last, early stopping names the best one.
+            # Early stopping names the best round once it is told that the latest kept round was the last.
             if done := len(self.history):
                 self._call(list(filter(is_early_stopping, callbacks)), done - 1, self.history[-1], done)
 

@@ -16,7 +16,7 @@ from oocgbm.planning.design import WorkingSizes
 
 
 class ModelState:
-    """A session adds its trees here, and takes each round's parameters from here. A Booster shows it to the user."""
+    """A model and its parameters. A session adds the trees and reads the parameters, and a Booster exposes both."""
 
     def __init__(self, model: Model, params: Params, origins: Origins = NO_ORIGINS) -> None:
         """`origins` are the files that the model was made from, which decide where and for whom it is saved."""
@@ -38,19 +38,19 @@ class ModelState:
 
 def empty_model(params: Params, spec: RunSpec, index: int, sizes: WorkingSizes) -> Model:
     """Return one of a run's models, without any trees yet."""
-    data, store, own = spec.data, spec.data.store, spec.models[index]
+    data, store, model_spec = spec.data, spec.data.store, spec.models[index]
     decided = {"working_set_features": sizes.features, "working_set_rows": sizes.rows and sizes.rows[index]}
     settings: dict[str, Any] = {name: size for name, size in decided.items() if size}
     if lists := recorded_lists(store):
-        # The frame may have overruled the parameter, which is how a reader tells which features the lists belong to.
+        # Readers match the lists to features by this parameter, and the frame may have overruled the given value.
         settings["categorical_feature"] = np.flatnonzero(store.features.categorical).tolist()
     has_kept_label = params.label_column not in ("", NO_LABEL, store.binning.get("label_column"))
     # The trees of input_model may still need the categories of a feature that new trees leave out.
     used_by_input_model = [feature for tree in spec.input_trees for feature in tree.split_feature]
     model = Model.for_features(
         store.features,
-        objective=own.objective.text,
-        num_class=own.objective.classes,
+        objective=model_spec.objective.text,
+        num_class=model_spec.objective.classes,
         parameters=params.updated(recorded_binning(store) | settings).for_model(),
         label_index=data.label_index,
         label_classes=data.label_classes,
@@ -61,5 +61,5 @@ def empty_model(params: Params, spec: RunSpec, index: int, sizes: WorkingSizes) 
         ignored=np.setdiff1d(data.ignored_features, used_by_input_model),
     )
     model.monotone_constraints = " ".join(map(str, params.monotone_constraints)) if spec.constraints.is_monotone else ""
-    model.average_output = own.strategy.averages_trees
+    model.average_output = model_spec.strategy.averages_trees
     return model

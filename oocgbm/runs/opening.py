@@ -1,4 +1,4 @@
-"""Puts a run together: what surrounds it, and its session on a device or on a cluster."""
+"""Opens a run: first `long_run` for its limits, locks and cluster, and within that `open_session`."""
 
 import contextlib
 import functools
@@ -34,9 +34,9 @@ from oocgbm_storage.scratch_stores import scratch_lease
 
 @contextlib.contextmanager
 def long_run(params: Params, client: Any, datasets: Iterable[Dataset] = ()) -> Iterator[Stopwatch]:
-    """Surrounds a whole run, with any binning on the way: its log, time limit, `checkpoint_dir` and cluster.
+    """Set up the log, time limit, `checkpoint_dir` and cluster around a whole run, including any binning.
 
-    The run's outputs are checked against the files behind `datasets`.
+    This also checks that the run's outputs would not harm the files behind `datasets`.
     """
     clock = Stopwatch()
     with contextlib.ExitStack() as stack:
@@ -57,7 +57,7 @@ def long_run(params: Params, client: Any, datasets: Iterable[Dataset] = ()) -> I
 def open_session(
     params: Params, datasets: Sequence[Dataset], evaluation: Evaluation, clock: Stopwatch, folds: Sequence[Fold] = ()
 ) -> Iterator[Session]:
-    """Within `long_run`. `datasets` are the training data and then the validation sets."""
+    """Yield a session on a device, or on the cluster of `long_run`. The first of `datasets` is the training data."""
     client = cluster_of_this_thread()
     device, checkpoints = None if client else choose_device(params), None
     with clock.timing("binning"):
@@ -67,7 +67,7 @@ def open_session(
     origins, resources = _origins(params, datasets), Resources.from_params(params)
     if params.checkpoint_dir:
         folder = locate(params.checkpoint_dir, params).absolute()
-        evaluated = [*evaluation.names, *["feval"] * len(evaluation.functions.metrics)]
+        evaluated = [*evaluation.names, *["feval"] * len(evaluation.metrics)]
         checkpoints = Checkpoints(folder, identify(params, spec, evaluated), spec.data.store.generation, origins)
     with stopping.scope(params.time_limit) as scope, contextlib.ExitStack() as stack:
         trainer: Training
@@ -98,11 +98,11 @@ def _with_labels_of_run(evaluation: Evaluation, spec: RunSpec, datasets: Sequenc
 
     @functools.cache
     def dataset_of(probe: Probe) -> Dataset:
-        data = datasets[probe.validation] if probe.validation else evaluation.functions.dataset_of(probe)
+        data = datasets[probe.validation] if probe.validation else evaluation.dataset_of(probe)
         renumbering = spec.data.sets[probe.validation].renumbering
         return data if renumbering is None else with_renumbered_labels(data, renumbering)
 
-    return evaluation._replace(functions=evaluation.functions._replace(dataset_of=dataset_of))
+    return evaluation._replace(dataset_of=dataset_of)
 
 
 def _origins(params: Params, datasets: Iterable[Dataset]) -> Origins:
@@ -111,6 +111,7 @@ def _origins(params: Params, datasets: Iterable[Dataset]) -> Origins:
 
 @contextlib.contextmanager
 def _cache_of(data: Dataset, store: Store, device: Device) -> Iterator[TileCache]:
+    """Yield the cache of bins that the Dataset kept from its last run, or a new one if that cannot be used."""
     cache = kept_cache(data)
     if cache is None or cache.in_use or cache.store is not store or cache.device is not device:
         keep_cache(data, cache := TileCache(store, device))

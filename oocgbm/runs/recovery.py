@@ -1,4 +1,4 @@
-"""Carries a run through faults. Whatever went wrong, the trainer is built again from the last rounds that are sound."""
+"""Recovers a run from faults. Whatever went wrong, the trainer is rebuilt from the rounds known to be sound."""
 
 import contextlib
 import gc
@@ -15,31 +15,33 @@ from oocgbm_kernels import DeviceError, DeviceMemoryError
 Result = TypeVar("Result")
 
 _MOST_PLANS_FOR_A_ROUND = 6
-# These may recur on sound hardware. A worker that is lost again and again is most likely killed for memory.
+# These faults may recur on sound hardware. A worker that is lost again and again is most likely killed for memory.
 _SHORTAGES = (DeviceMemoryError, UncheckedRounds)
 
 
 class Recovery:
+    """Repeats a session's work after a failed self-check, a shortage of device memory or a lost worker."""
+
     def __init__(self, session: Session, keeps_rounds: bool = False) -> None:
-        """`keeps_rounds` says that the caller has a use for the rounds so far, even if the run fails."""
+        """With `keeps_rounds`, a run that fails still verifies its rounds, since the caller goes on using them."""
         self._session, self._trainer, self._keeps_rounds = session, session.trainer, keeps_rounds
         self.healed: list[str] = []
-        """What went wrong, and was put right."""
+        """A description of each fault that the run has recovered from."""
         self._mismatch_round = self._damage_round = -1
         self._shortage = (-1, 0)
-        """The round that last ran out of memory, and how often."""
+        """The latest round that ran out of memory or lost a worker, and how many times it has."""
 
     def run(self, attempt: Callable[[], Result]) -> Result:
-        """`attempt` does its work from wherever the session stands. After a fault the trainer has been stopped."""
+        """Call `attempt` until it succeeds or a fault persists. After a fault it must start the trainer again."""
         is_short_of_memory = False
         while True:
             try:
                 with self._trainer.activate():
                     if is_short_of_memory:
                         self._plan_smaller()
-                    return self._blaming_damage(attempt)
+                    return self._verifying_on_error(attempt)
             except (Mismatch, DeviceMemoryError) as error:
-                # A copy, since a traceback keeps the engine's buffers alive.
+                # Copy the error, since its traceback keeps the engine's buffers alive.
                 fault = type(error)(*error.args)
             except BaseException as error:
                 self._salvage(error)
@@ -47,8 +49,8 @@ class Recovery:
             is_short_of_memory = isinstance(fault, DeviceMemoryError)
             self._heal(fault)
 
-    def _blaming_damage(self, attempt: Callable[[], Result]) -> Result:
-        """A damaged score or label can be so large that it looks like bad input, long before the next check."""
+    def _verifying_on_error(self, attempt: Callable[[], Result]) -> Result:
+        """Call `attempt`, and run the self-check if it reports bad input: a damaged score or label looks like that."""
         try:
             return attempt()
         except ValueError:
@@ -58,6 +60,7 @@ class Recovery:
             raise
 
     def _heal(self, fault: DeviceError) -> None:
+        """Go back to the last sound round and stop the trainer. Raise if the fault has kept coming back."""
         session, failed_round = self._session, self._session.position.rounds + 1
         if not isinstance(fault, DamagedCache):
             try:
@@ -67,13 +70,13 @@ class Recovery:
             except DeviceError:
                 pass  # The unverified rounds are dropped, and the next attempt meets whatever is wrong.
         session.drop_unverified()
-        # A run whose workers last less than the interval must still get further.
+        # Verify the next round at once, so that a run advances even if its workers die within each interval.
         session.is_check_due = isinstance(fault, UncheckedRounds)
         self._stop_trainer()
         gc.collect()
         session.save_verified()
         finding = self._describe(fault, failed_round)
-        if self._has_stayed(fault, failed_round):
+        if self._is_persistent(fault, failed_round):
             advice = (
                 "free some of its memory, or set a lower gpu_memory or host_memory"
                 if isinstance(fault, _SHORTAGES)
@@ -91,7 +94,8 @@ class Recovery:
             self._trainer.verify()
         session.verified = session.position
 
-    def _has_stayed(self, fault: DeviceError, failed_round: int) -> bool:
+    def _is_persistent(self, fault: DeviceError, failed_round: int) -> bool:
+        """Count this fault, and return whether its kind has recurred too often without the run getting further."""
         if isinstance(fault, _SHORTAGES):
             self._shortage = (failed_round, self._shortage[1] + 1 if failed_round <= self._shortage[0] else 1)
             return self._shortage[1] > _MOST_PLANS_FOR_A_ROUND
@@ -128,7 +132,7 @@ class Recovery:
         )
 
     def _salvage(self, error: BaseException) -> None:
-        """Checkpoints what can still be verified. A failure here must not hide `error`."""
+        """Checkpoint the rounds that can still be verified, and stop the trainer. A failure must not hide `error`."""
         if self._session.checkpoints or (self._keeps_rounds and self._session.has_unverified_rounds):
             with contextlib.suppress(Exception):
                 self._verify()

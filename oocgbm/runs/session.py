@@ -1,4 +1,4 @@
-"""A run's rounds so far, its models and its checkpoints. The trainer behind them can be rebuilt at any time."""
+"""The session: a run's models, finished rounds and checkpoints, from which its trainer can be rebuilt at any time."""
 
 import contextlib
 import dataclasses
@@ -12,14 +12,14 @@ import numpy as np
 from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.strategies import RoundEffect, take_round
 from oocgbm.boosting.training_protocol import Probe, Scores, Training
-from oocgbm.errors import InputError, ParameterError
+from oocgbm.errors import ParameterError
 from oocgbm.files.origins import Origins
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.planning.estimate import log_expectations
-from oocgbm.runs.checkpoint import NOTHING_SAVED, Checkpoints, Record, Results
+from oocgbm.runs.checkpoint import Checkpoints, Record, Results, Saved
 from oocgbm.runs.model_state import ModelState, empty_model
-from oocgbm.runs.user_functions import UserFunction, UserFunctions, call_metrics, call_objective
+from oocgbm.runs.user_functions import UserFunction, call_metrics, call_objective
 from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.faults import DamagedCache
 from oocgbm.runtime.resources import thread_count
@@ -31,27 +31,37 @@ _FIXED = (
     *("boosting", "monotone_constraints", "interaction_constraints", "feature_pre_filter"),
     *("working_set_features", "working_set_rows", "metric", "eval_at", "multi_error_top_k", "auc_mu_weights"),
 )
-# At the default interval, checkpoints come no sooner than this many times their own cost apart.
+# Unless the user gave `checkpoint_interval`, it is at least this many times as long as a checkpoint takes.
 _LEAST_INTERVAL_IN_COSTS = 50
 
 
 def check_reset(original: Params, reset: Params) -> None:
+    """Raise if `reset` changes a parameter that must keep its `original` value throughout training."""
     for name in () if reset is original else _FIXED:
         if getattr(reset, name) != getattr(original, name):
             raise ParameterError(f"{name} cannot be reset during training")
 
 
-class Evaluation(NamedTuple):
-    """What is measured after each round, and what the caller and its functions are shown."""
+def name_scores(names: Sequence[str], scores: Sequence[Scores]) -> Results:
+    """Return the scores of several data sets as one list, each with its data set's name in front."""
+    return [(name, *score) for name, set_scores in zip(names, scores, strict=True) for score in set_scores]
 
-    names: Sequence[str]
-    probes: Sequence[Probe]
-    results_of: Callable[[list[Scores]], Results]
-    functions: UserFunctions
+
+class Evaluation(NamedTuple):
+    """What a session measures after each round, and the user's own objective and metrics."""
+
+    dataset_of: Callable[[Probe], Any]
+    """Returns the Dataset that a user's function is given along with the predictions for a probe's rows."""
+    objective: UserFunction | None = None
+    metrics: Sequence[UserFunction] = ()
+    names: Sequence[str] = ()
+    probes: Sequence[Probe] = ()
+    results_of: Callable[[Sequence[str], Sequence[Scores]], Results] = name_scores
+    """Turns the `names` of the data sets and the scores of each of `probes` into the round's results."""
 
 
 class Session:
-    """Holds a run's models and the record of its rounds, runs one round at a time, and checkpoints those."""
+    """Holds a run's models and the record of its rounds, runs one round at a time, and writes checkpoints."""
 
     def __init__(
         self,
@@ -68,10 +78,10 @@ class Session:
         self.clock, self._count_edits, self._edits = clock, count_edits, count_edits()
         self.params, self.spec, self.trainer, self.scope = params, spec, trainer, scope
         self._evaluation, self.checkpoints, self.origins = evaluation, checkpoints, origins
-        saved = checkpoints.load() if checkpoints else NOTHING_SAVED
+        saved = checkpoints.load() if checkpoints else Saved()
         self.records, self.position = list(saved.records), saved.position
         self.verified = saved.position
-        """Up to here, the cached bins and the row state are known to have been sound."""
+        """The latest position at which the self-check found the cached bins and the row state sound."""
         self._resumed_from = saved.position.rounds
         if checkpoints and saved.records:
             progress.log.info("Resuming from round %d of the checkpoint in %s", len(saved.records), checkpoints.folder)
@@ -81,18 +91,19 @@ class Session:
             ModelState(empty_model(params, spec, index, self.sizes), params, origins)
             for index in range(len(spec.models))
         ]
-        self._secured_at, self._last_cost = time.monotonic(), 0.0
+        self._verified_at, self._last_cost = time.monotonic(), 0.0
         self.is_check_due = False
-        """Whether the next round is secured whatever the interval."""
+        """Whether to verify and save after the next round, even if `checkpoint_interval` has not passed."""
         self.rewind()
 
     @property
     def rounds(self) -> int:
-        """Of the models, with those of `input_model`."""
+        """The number of rounds in the longest model, including those of `input_model`."""
         return max(state.model.rounds for state in self.models)
 
     @property
     def has_stale_data(self) -> bool:
+        """Whether a Dataset's labels, weights, queries or initial scores were set after the session began."""
         return self._count_edits() != self._edits
 
     @property
@@ -117,45 +128,40 @@ class Session:
             state.set_params(params)
 
     def rewind(self) -> None:
-        """Take the models back to before the first round. `repeat` brings them forward again."""
+        """Take the models back to before the first round. `replay_round` brings them forward again."""
         self._strategies = self.spec.new_strategies()
         self.set_params(self.params)
         for state in self.models:
             state.model.trees[:] = self.spec.input_trees
 
-    def refuse_stale_data(self) -> None:
-        if self.has_stale_data:
-            raise InputError(
-                "a Dataset's labels, weights, groups or initial scores were set during training, which cannot follow "
-                "them; Booster.update can"
-            )
-
-    def repeat(self, index: int) -> Results:
+    def replay_round(self, index: int) -> Results:
+        """Add a recorded round's trees to the models again, and return its results."""
         self._extend_models(take_round(self._strategies, self.records[index].trees))
         return self.records[index].results
 
     def start(self) -> None:
+        """Start the trainer, unless it is running, and bring its scores up to date with the recorded rounds."""
         if not self.trainer.is_started:
             if self.params.verbosity > 0:
                 rounds = self.params.num_iterations - len(self.records)
                 log_expectations(self.trainer.expect(rounds), rounds)
             with self.clock.timing("loading"):
                 self.trainer.start([record.trees for record in self.records], self.position.mode_state)
-            self._secured_at = time.monotonic()
+            self._verified_at = time.monotonic()
             self._reserve_time(self.trainer.seconds_to_verify())
 
     def boost(self, objective: UserFunction | None = None) -> Results:
-        """Runs one round, with the parameters as callbacks have left them. `objective` is a custom one's function."""
+        """Train and evaluate one round. `objective` replaces the evaluation's custom objective for this round."""
         params = self.round_params
         check_reset(self.params, params)
-        gradients = self._users_gradients(objective or self._evaluation.functions.objective)
+        gradients = self._users_gradients(objective or self._evaluation.objective)
         with self.clock.timing("growing"):
             settings = TreeSettings.from_params(params, self.spec.data.store.rows)
             trees, mode_state = self.trainer.boost([settings] * len(self.models), gradients)
         effects, evaluation = take_round(self._strategies, trees), self._evaluation
         results: Results = []
-        if any(own.kept for own in effects):
-            results = evaluation.results_of(self.evaluate(evaluation.probes, evaluation.functions.metrics))
+        if any(effect.kept for effect in effects):
+            results = evaluation.results_of(evaluation.names, self.evaluate(evaluation.probes, evaluation.metrics))
         self.records.append(Record(trees, results))
         self.position = dataclasses.replace(
             self.position, rounds=len(self.records), mode_state=mode_state, is_ended_by_callback=False
@@ -164,20 +170,21 @@ class Session:
         return results
 
     def evaluate(self, probes: Sequence[Probe], functions: Sequence[UserFunction]) -> list[Scores]:
+        """Return the built-in metrics, and then those of the user's `functions`, for each probe's rows."""
         with self.clock.timing("evaluating"):
             scores = self.trainer.evaluate(probes)
-            for probe, own in zip(probes, scores, strict=True) if functions else ():
+            for probe, probe_scores in zip(probes, scores, strict=True) if functions else ():
                 transform = OutputTransform.parse(self.spec.models[probe.model].objective.text)
                 predictions = transform.apply(self.trainer.scores(probe))
                 with self.calling_user("Running feval"):
-                    own += call_metrics(functions, predictions, self._evaluation.functions.dataset_of(probe))
+                    probe_scores += call_metrics(functions, predictions, self._evaluation.dataset_of(probe))
         return scores
 
     @contextlib.contextmanager
     def calling_user(self, description: str) -> Iterator[None]:
-        """Their code may predict, and must not be stopped halfway: a resumed run would not call it again.
+        """Surround a call of the user's code, and defer any stop, since a resumed run would not repeat the call.
 
-        If it saves a model, the rounds so far are checked first.
+        That code may use the GPU itself, or predict. If it saves a model, the rounds so far are checked first.
         """
         thread, damage = threading.get_ident(), list[DamagedCache]()
 
@@ -199,33 +206,33 @@ class Session:
         finally:
             for state in self.models:
                 state.check_rounds = None
-            if damage:  # Their code may have caught the error, or turned it into another.
+            if damage:  # The user's code may have caught the error, or turned it into another.
                 raise damage.pop()
 
     def note_callbacks(self, has_ended: bool) -> None:
-        """Records what the callbacks of the latest round have done."""
+        """Record in `position` which parameters the callbacks have reset, and whether one has ended the run."""
         params, changed = self.models[0].params, {}
         if params is not self.params:
             changed = dict(sorted(params.for_model().items() - self.params.for_model().items()))
         self.position = dataclasses.replace(self.position, reset_parameters=changed, is_ended_by_callback=has_ended)
 
-    def secure_if_due(self) -> None:
+    def verify_and_save_if_due(self) -> None:
         interval = self.params.checkpoint_interval
         if "checkpoint_interval" not in self.params.given:
             interval = max(interval, _LEAST_INTERVAL_IN_COSTS * self._last_cost)
-        if time.monotonic() - self._secured_at >= interval or (self.is_check_due and self.has_unverified_rounds):
-            self.secure()
+        if time.monotonic() - self._verified_at >= interval or (self.is_check_due and self.has_unverified_rounds):
+            self.verify_and_save()
 
-    def secure(self) -> None:
-        """Checks the bins and the row state that the new rounds were grown on, and then checkpoints those."""
+    def verify_and_save(self) -> None:
+        """Run the self-check on the bins and row state that the new rounds used, and then checkpoint those rounds."""
         started = time.monotonic()
         with self.scope.shielded(), self.clock.timing("checkpoints"):
             if self.has_unverified_rounds:
                 self.trainer.verify()
                 self.verified, self.is_check_due = self.position, False
             self.save_verified()
-        self._secured_at = time.monotonic()
-        self._last_cost = self._secured_at - started
+        self._verified_at = time.monotonic()
+        self._last_cost = self._verified_at - started
         self._reserve_time(self._last_cost)
 
     def save_verified(self) -> None:
@@ -254,14 +261,15 @@ class Session:
         gradients = []
         with self.clock.timing("gradients"):
             for probe in (Probe(0, model) for model in range(len(self.models))):
-                scores, data = self.trainer.scores(probe), self._evaluation.functions.dataset_of(probe)
+                scores, data = self.trainer.scores(probe), self._evaluation.dataset_of(probe)
                 with self.calling_user("Running the objective"):
                     gradients.append(call_objective(objective, scores, data, thread_count(self.params)))
         return gradients
 
     def _reserve_time(self, seconds: float) -> None:
+        """Make `time_limit` stop the run early enough for a last checkpoint, which takes about `seconds`."""
         self.scope.closing_seconds = max(self.scope.closing_seconds, 2 * seconds)
 
     def _extend_models(self, effects: Sequence[RoundEffect]) -> None:
-        for state, own in zip(self.models, effects, strict=True):
-            state.model.trees.extend(own.kept)
+        for state, effect in zip(self.models, effects, strict=True):
+            state.model.trees.extend(effect.kept)

@@ -44,11 +44,8 @@ def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_b
 
 def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold] = ()) -> RunSpec:
     """Open and check the training data and then the validation sets. Without `folds`, the run has one model."""
-    objective, metrics, strategy = (
-        Objective.from_params(params),
-        MetricSettings.from_params(params),
-        STRATEGIES[params.boosting],
-    )
+    objective, metrics = Objective.from_params(params), MetricSettings.from_params(params)
+    strategy = STRATEGIES[params.boosting]
     continued = read_model(locate(params.input_model, params)) if params.input_model else None
     if continued is not None:
         _check_continuable(continued, params, objective, strategy)
@@ -65,19 +62,18 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
             metrics.check_labels(rows.targets, selection)
 
     settings, classes, models = TreeSettings.from_params(params, store.rows), objective.classes, []
-    for index, (own, held_out) in enumerate(folds or [(data.sets[0].rows, None)]):
-        baseline, zeros = find_baseline(objective, targets, own, thread_count(params)), [0.0] * classes
+    for index, (train_rows, held_out) in enumerate(folds or [(data.sets[0].rows, None)]):
+        baseline, zeros = find_baseline(objective, targets, train_rows, thread_count(params)), [0.0] * classes
         if (input_trees and not strategy.averages_trees) or targets.init_scores:  # These give the scores their start.
             baseline = baseline._replace(averages=zeros)
         initial = list(baseline.averages) if params.boost_from_average else zeros
         trees = range(index * classes, (index + 1) * classes)
         models.append(
-            ModelSpec(objective, metrics, settings, strategy, targets, own, held_out, baseline, initial, trees)
+            ModelSpec(objective, metrics, settings, strategy, targets, train_rows, held_out, baseline, initial, trees)
         )
     usable = np.setdiff1d(_splittable_features(params, store), data.ignored_features, assume_unique=True)
-    return RunSpec(
-        data, models, usable, constraints, ModeChoice.from_params(params), params.num_iterations, input_trees
-    )
+    mode = ModeChoice.from_params(params)
+    return RunSpec(data, models, usable, constraints, mode, params.num_iterations, input_trees)
 
 
 def _splittable_features(params: Params, store: Store) -> np.ndarray:

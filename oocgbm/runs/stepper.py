@@ -1,6 +1,6 @@
 """Training that the caller drives a round at a time, behind `Booster.update`.
 
-A session lasts from call to call. When the data or the trees change otherwise, it is built again from the model.
+One session lasts from call to call. If the user changes the data or edits the trees, it is rebuilt from the model.
 """
 
 import contextlib
@@ -25,30 +25,30 @@ from oocgbm.params import Params
 from oocgbm.runs.model_state import ModelState
 from oocgbm.runs.opening import continuing, long_run, open_session
 from oocgbm.runs.recovery import Recovery
-from oocgbm.runs.session import Evaluation, Session, check_reset
+from oocgbm.runs.session import Evaluation, Session, check_reset, name_scores
 from oocgbm.runs.setup import prepare_params
-from oocgbm.runs.user_functions import UserFunction, UserFunctions, UserMetrics, metrics_in, objective_in
+from oocgbm.runs.user_functions import UserFunction, UserMetrics, metrics_in, objective_in
 from oocgbm.runtime.stopwatch import Stopwatch
 from oocgbm_kernels import DeviceError
 
 Result = TypeVar("Result")
 
-_OF_WHOLE_RUNS = ("checkpoint_dir", "time_limit", "input_model", "valid_rows")
+_TRAIN_ONLY = ("checkpoint_dir", "time_limit", "input_model", "valid_rows")
 # Each fobj is kept until its round has been checked, and a new one may hold an array of gradients.
 _MOST_OBJECTIVES_KEPT = 8
 
 
 class _Step:
-    """One call of `update`, which can be repeated if a fault takes its round back."""
+    """One call of `update`, kept so that it can be repeated if a fault discards its round."""
 
     def __init__(self, params: Params, objective: UserFunction | None, previous: "_Step | None") -> None:
-        """`previous` made the round before, if that has not been checked yet."""
+        """`previous` is the step that made the round before, or None if that round has been checked."""
         self._params, self.objective = params, objective
         self.objectives_kept: int = previous.objectives_kept + (objective != previous.objective) if previous else 1
         self._answers: dict[bytes, bytes] = {}
-        """A digest of the objective's answer, by that of the scores."""
+        """A digest of the gradients that the objective returned, under the digest of the scores that it was given."""
 
-    def take(self, session: Session) -> None:
+    def run(self, session: Session) -> None:
         session.set_params(self._params)
         # Only the first round after a check is sure to get the same scores again, so only its answer is compared.
         session.boost(self.objective if session.has_unverified_rounds or not self.objective else self._ask_objective)
@@ -86,20 +86,20 @@ class Stepper:
         self._session: Session | None = None
         self._recovery: Recovery | None = None
         self._known_basis: list[Any] = []
-        """The `_basis` that the session is up to date with."""
+        """What `_basis` returned when the session was last up to date."""
         self._steps: dict[int, _Step] = {}
         """The calls that made the rounds which have not been checked yet, by the session's round from 1."""
         self._healed: list[str] = []
         self._lock, self._is_busy = threading.RLock(), False
-        """Another thread may predict or save, and its check must not meet a round that is half done."""
+        """These keep a self-check, which predicting or saving starts in any thread, out of a half-finished round."""
         self._stack = contextlib.ExitStack()
         weakref.finalize(self, self._stack.close)
 
     @classmethod
     def for_new_model(cls, given: Mapping[str, Any], train_set: Dataset) -> Self:
         """Return a stepper whose model has the features of `train_set`, and no trees."""
-        params = prepare_params(given, _checked(train_set), Params.num_iterations)
-        params.refuse(_OF_WHOLE_RUNS, "Booster(train_set=), unlike train")
+        params = prepare_params(given, _require_dataset(train_set), Params.num_iterations)
+        params.refuse(_TRAIN_ONLY, "Booster(train_set=), unlike train")
         state = ModelState(Model([], "", 1, 1, 0, [], [], {}), params)
         stepper = cls(state, params, train_set, {}, objective_in(given), None)
         stepper._open()
@@ -107,18 +107,18 @@ class Stepper:
 
     def close(self) -> None:
         with self._lock:
-            self.settle()
+            self.verify()
             self._drop_session()
 
-    def settle(self) -> None:
+    def verify(self) -> None:
         """Run the self-check on the latest rounds. While a round or an evaluation is under way, this does nothing."""
         if self._steps and not self._is_busy:
             with self._lock:
                 if self._steps and self._session:
-                    self._healing(self._session, self._session.secure)
+                    self._run_with_recovery(self._session, self._session.verify_and_save)
 
     def add_valid(self, data: Dataset, name: str) -> None:
-        self.valid_sets[_checked(data)] = name
+        self.valid_sets[_require_dataset(data)] = name
 
     def update(self, train_set: Dataset | None, objective: UserFunction | None) -> bool:
         """Add a round, and return whether it found no split. After a failure, the data and objective are as before."""
@@ -126,7 +126,7 @@ class Stepper:
         check_reset(self._original, state.params)
         before = self._original, self.train_set, state.params, state.model
         try:
-            self.train_set = self.train_set if train_set is None else _checked(train_set)
+            self.train_set = self.train_set if train_set is None else _require_dataset(train_set)
             if objective is not None and self._original.objective != "custom":
                 custom = {"objective": "custom", "metric": self._original.metric or "none"}
                 self._original, state.params = self._original.updated(custom), state.params.updated(custom)
@@ -149,22 +149,22 @@ class Stepper:
 
         with self._lock:
             session = self._current_session()
-            scores = self._healing(session, evaluate)
-        return [EvalResult(name, *score) for name, own in zip(named.values(), scores, strict=True) for score in own]
+            scores = self._run_with_recovery(session, evaluate)
+        return [EvalResult(*result) for result in name_scores(list(named.values()), scores)]
 
     def _boost(self, objective: UserFunction | None) -> bool:
         session = self._current_session()
-        params = session.params.updated(_without(self.state.params, _OF_WHOLE_RUNS))
+        params = session.params.updated(_without(self.state.params, _TRAIN_ONLY))
 
         def boost() -> None:
             session.start()
-            session.secure_if_due()
+            session.verify_and_save_if_due()
             previous = self._steps.get(session.position.rounds) if session.has_unverified_rounds else None
-            (step := _Step(params, objective, previous)).take(session)
+            (step := _Step(params, objective, previous)).run(session)
             self._steps[session.position.rounds] = step
             session.is_check_due |= step.objectives_kept >= _MOST_OBJECTIVES_KEPT
 
-        self._healing(session, boost)
+        self._run_with_recovery(session, boost)
         if not session.can_go_on:
             self.close()  # A new session may yet find a split, with other parameters or gradients.
         return all(tree.num_leaves == 1 for tree in session.records[-1].trees)
@@ -180,7 +180,7 @@ class Stepper:
             self.close()
         return self._session or self._open()
 
-    def _healing(self, session: Session, action: Callable[[], Result]) -> Result:
+    def _run_with_recovery(self, session: Session, action: Callable[[], Result]) -> Result:
         """Run `action` through any fault, as `train` would, and then give the model the session's trees."""
 
         def attempt() -> Result:
@@ -217,13 +217,13 @@ class Stepper:
         return result
 
     def _catch_up(self, session: Session) -> None:
-        """Grow the rounds again that a fault has taken from the session."""
+        """Grow the rounds again that the session dropped after a fault."""
         session.rewind()
         for index in range(session.position.rounds):
-            session.repeat(index)
+            session.replay_round(index)
         while step := self._steps.get(session.position.rounds + 1):
             session.start()
-            step.take(session)
+            step.run(session)
 
     def _long_run(self, params: Params) -> AbstractContextManager[Stopwatch]:
         return long_run(Params.parse(_without(params, ("num_workers", "scheduler"))), self._cluster)
@@ -231,7 +231,7 @@ class Stepper:
     def _open(self) -> Session:
         """Build a session. The state takes its model, whose features and categories are those of the data."""
         state = self.state
-        params = with_a_worker_for_each_gpu(Params.parse(_without(state.params, _OF_WHOLE_RUNS)), self._client)
+        params = with_a_worker_for_each_gpu(Params.parse(_without(state.params, _TRAIN_ONLY)), self._client)
         with contextlib.ExitStack() as stack:
             self._cluster = (
                 stack.enter_context(connected(params, self._client)) if wants_cluster(params, self._client) else None
@@ -242,9 +242,7 @@ class Stepper:
                 # The rows that `train` held out stay out.
                 rows, _ = rows_of_run(self.train_set, params.updated({"valid_rows": state.params.valid_rows}))
                 datasets = [rows, *self.valid_sets]
-                evaluation = Evaluation(
-                    [], [], lambda scores: [], UserFunctions(lambda probe: datasets[probe.validation])
-                )
+                evaluation = Evaluation(lambda probe: datasets[probe.validation])
                 self._session = session = stack.enter_context(open_session(params, datasets, evaluation, clock))
             stack.callback(_stop, session)
             self._stack.enter_context(stack.pop_all())
@@ -270,7 +268,7 @@ def _stop(session: Session) -> None:
         session.trainer.stop()
 
 
-def _checked(data: Dataset) -> Dataset:
+def _require_dataset(data: Dataset) -> Dataset:
     if not isinstance(data, Dataset):
         raise TypeError(f"Booster takes oocgbm.Dataset objects, not {type(data).__name__}")
     return data

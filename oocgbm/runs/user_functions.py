@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from oocgbm.boosting.training_protocol import Probe, Scores
+from oocgbm.boosting.training_protocol import Scores
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params, canonical_names
 from oocgbm_kernels.cpu.gradients import to_float
@@ -15,18 +15,12 @@ from oocgbm_kernels.cpu.threads import compiled, run_ranges
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 UserFunction = Callable[[np.ndarray, Any], Any]
-"""Takes the predictions, [rows] or [rows, classes], and their Dataset."""
+"""A user's objective or metric. It takes the predictions, [rows] or [rows, classes], and their Dataset."""
 UserMetrics = UserFunction | Sequence[UserFunction] | None
 
 
-class UserFunctions(NamedTuple):
-    dataset_of: Callable[[Probe], Any]
-    """The Dataset that a function is given with those rows' predictions."""
-    objective: UserFunction | None = None
-    metrics: Sequence[UserFunction] = ()
-
-
 def objective_in(params: Mapping[str, Any] | Params) -> UserFunction | None:
+    """Return the function that `params` gives as the objective, under any alias, if there is one."""
     if isinstance(params, Params):
         return None
     return canonical_names({name: value for name, value in params.items() if callable(value)}).get("objective")
@@ -40,7 +34,7 @@ def metrics_in(feval: UserMetrics) -> list[UserFunction]:
 
 
 def call_objective(function: UserFunction | None, scores: np.ndarray, data: Any, threads: int) -> np.ndarray:
-    """From raw scores [classes, rows] to float32 [classes, rows, 2]."""
+    """Call a custom objective on raw scores [classes, rows]. Return its gradients and hessians, [classes, rows, 2]."""
     if function is None:
         raise ParameterError("objective=custom needs a function: give it as params['objective'] in Python")
     (classes, rows), result = scores.shape, function(_by_row(scores), data)
@@ -64,7 +58,7 @@ def call_objective(function: UserFunction | None, scores: np.ndarray, data: Any,
 
 @compiled
 def _narrow(lines: np.ndarray, gradients: np.ndarray, part: int, start: int, stop: int) -> bool:
-    """Returns whether float32 holds them all."""
+    """Copy rows of `lines` into the float32 `gradients[..., part]`, and return whether all of them are in range."""
     fit = True
     for line in range(len(lines)):
         for row in range(start, stop):
