@@ -10,15 +10,15 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.files.locations import locate
 from oocgbm.params import Params
-from oocgbm.readers.folders.partitions import KeyedShard, key_kinds
+from oocgbm.readers.folders.partitions import key_kinds
 from oocgbm.readers.folders.paths import find_files, find_side_files
 from oocgbm.readers.formats import find_opener
 from oocgbm.readers.precedent import Precedent
+from oocgbm.readers.shard import ColumnMap, Shard
 from oocgbm.readers.shard_kinds import merge_kinds
-from oocgbm.readers.source import Part, Piece, Schema, Shard, Source, Spread
+from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Source, Spread
 from oocgbm.readers.text.limits import find_most_rows
-from oocgbm.readers.text.shards import join_small_shards, open_text_shards
-from oocgbm.readers.text.small_files import SmallFiles
+from oocgbm.readers.text.shards import cut_text_shards, join_small_shards, open_text_shards
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.shard import Opener, TypedShard
 from oocgbm.runtime.user_text import quote
@@ -40,25 +40,16 @@ def open_files(
     kinds_of_keys = key_kinds(all_keys)
     if choose is not None:
         paths, all_keys = zip(*itertools.compress(zip(paths, all_keys, strict=True), choose(paths)), strict=True)
-    shards: list[Shard] = []
-    notes: list[str] = []
     openers = [find_opener(path) for path in paths]
     text_paths = [path for path, opener in zip(paths, openers, strict=True) if opener is None]
     text_shards = open_text_shards(text_paths, params, header, precedent, spread) if text_paths else []
     opened = _open_typed_shards(paths, openers, iter(text_shards), opening, params)
-    for shard, keys in zip(opened, all_keys, strict=True):
-        if shard.schema is None:
-            continue
-        if keys and shard.schema.names is not None:
-            shard = KeyedShard(shard, keys, kinds_of_keys)
-            _share_names(shard, shards)
-        shards.append(shard)
-        notes += [*shard.notes, *_describe_keys(shard, keys)]
+    shards = _map_columns(opened, all_keys, kinds_of_keys)
     if not shards:
         raise InputError(f"{paths[0]} is empty" if len(paths) == 1 else f"{paths[0]} and the other files are empty")
-    schema, conflicts = merge_kinds(_set_orders(shards), shards)
+    schema, conflicts = merge_kinds(shards)
     for shard in shards:
-        shard.kinds = schema.kinds
+        shard.columns = dataclasses.replace(shard.columns, kinds=schema.kinds)
 
     rows = [shard.rows for shard in shards if shard.rows is not None]
     sizes = [] if rows else [shard.path.stat().st_size for shard in shards]
@@ -67,17 +58,18 @@ def open_files(
 
     def parts() -> Generator[Part, None, None]:
         for shard in joined:
-            if isinstance(shard, SmallFiles):
+            if isinstance(shard, Part):
                 yield shard
                 continue
             try:
-                yield from shard.parts()
+                yield from map(shard.columns.map_part, shard.parts())
             finally:
                 if len(paths) > 1:
                     shard.close()
 
     def pieces(piece_bytes: int, spread: Spread) -> list[Piece]:
-        return [piece for shard in shards for piece in shard.pieces(piece_bytes, spread)]
+        cut_text_shards(text_shards, piece_bytes, spread)
+        return [shard.columns.map_piece(piece) for shard in shards for piece in shard.pieces(piece_bytes)]
 
     recorded = next((shard for shard in text_shards if shard.options), None)
     return Source(
@@ -89,7 +81,7 @@ def open_files(
         held_bytes=max(shard.held_bytes for shard in shards),
         pieces=pieces,
         paths=paths,
-        notes=tuple(dict.fromkeys(notes)),
+        notes=tuple(dict.fromkeys(note for shard in shards for note in shard.notes)),
         conflicts=conflicts,
         text_options={} if recorded is None else recorded.options,
         most_rows=find_most_rows(paths, schema, params, precedent) if len(text_paths) == len(paths) else None,
@@ -120,21 +112,28 @@ def _share_names(shard: Shard, before: Sequence[Shard]) -> None:
         shard.schema = dataclasses.replace(shard.schema, names=before[-1].schema.names)
 
 
-def _set_orders(shards: Sequence[Shard]) -> Schema:
-    """Set each shard's `order`, sharing one array among equal neighbours. Return the first shard's schema."""
-    schema, same_order = shards[0].schema, None
-    assert schema is not None
-    for shard in shards:
-        assert shard.schema is not None
-        shard.order = schema.order_in(shard.schema)
-        if same_order is None or not np.array_equal(shard.order, same_order):
-            same_order = shard.order
-        shard.order = same_order
-    return schema
-
-
-def _describe_keys(shard: Shard, keys: Mapping[str, str | None]) -> list[str]:
-    if not keys:
-        return []
-    outcome = "are columns" if isinstance(shard, KeyedShard) else "are left out, as the files have no column names"
-    return [f"the folders' keys {', '.join(map(quote, keys))} {outcome}"]
+def _map_columns(
+    opened: Sequence[Shard], all_keys: Sequence[Mapping[str, str | None]], kinds_of_keys: Mapping[str, ColumnKind]
+) -> list[Shard]:
+    """Add each file's keys to its schema, and map its columns to the first file's. Leave out the empty files."""
+    shards: list[Shard] = []
+    first: Schema | None = None
+    for shard, keys in zip(opened, all_keys, strict=True):
+        if (schema := shard.schema) is None:
+            continue
+        added = [(key, value) for key, value in keys.items() if schema.names and key not in schema.names]
+        if keys:
+            outcome = "are columns" if schema.names else "are left out, as the files have no column names"
+            shard.notes.append(f"the folders' keys {', '.join(map(quote, keys))} {outcome}")
+        if added and schema.names:
+            kinds = np.array([*schema.all_kinds(), *(kinds_of_keys[key] for key, _ in added)], np.uint8)
+            names = [*schema.names, *(key for key, _ in added)]
+            schema = shard.schema = dataclasses.replace(schema, width=len(names), names=names).with_kinds(kinds)
+            _share_names(shard, shards)
+        first = first or schema
+        order = first.order_in(schema)
+        if shards and np.array_equal(order, shards[-1].columns.order):
+            order = shards[-1].columns.order  # one array serves thousands of wide shards
+        shard.columns = ColumnMap(str(shard.path), order, keys=added)
+        shards.append(shard)
+    return shards

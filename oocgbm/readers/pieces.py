@@ -1,6 +1,6 @@
 """Prepares the pieces that workers read: shares out the steps that cut them, and joins those that are too small."""
 
-import copy
+import functools
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -21,24 +21,18 @@ def join_small_pieces(pieces: Sequence[Piece], piece_bytes: int) -> list[Piece]:
             room = piece_bytes if piece.needs is None else -1
         groups[-1].append(piece)
         room -= piece.size
-    return [group[0] if len(group) == 1 else _Joined(group) for group in groups]
+    return [group[0] if len(group) == 1 else _join(group) for group in groups]
 
 
-class _Joined:
-    needs = None
+def _join(pieces: list[Piece]) -> Piece:
+    rows = [piece.rows for piece in pieces if piece.rows is not None]
+    total = sum(rows) if len(rows) == len(pieces) else None
+    return Piece(functools.partial(_parts_of_all, pieces), total, sum(piece.size for piece in pieces))
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        rows = [piece.rows for piece in pieces if piece.rows is not None]
-        self.rows = sum(rows) if len(rows) == len(pieces) else None
-        self.size = sum(piece.size for piece in pieces)
-        self._pieces = pieces
 
-    def __copy__(self) -> "_Joined":
-        return _Joined(list(map(copy.copy, self._pieces)))
-
-    def parts(self, computed: Any) -> Generator[Part, None, None]:
-        for piece in self._pieces:
-            yield from piece.parts(None)
+def _parts_of_all(pieces: list[Piece], computed: None) -> Generator[Part, None, None]:
+    for piece in pieces:
+        yield from piece.parts(None)
 
 
 class Spreader:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.readers.source import LOOKING_LIMITS, Batch, ColumnKind, ReadRules, Schema, Shard
+from oocgbm.readers.shard import Shard
+from oocgbm.readers.source import LOOKING_LIMITS, Batch, ColumnKind, ReadRules, Schema
 from oocgbm.readers.values.strings import numbers_of
 from oocgbm.runtime.user_text import quote
 
@@ -25,8 +26,10 @@ class _Example(NamedTuple):
     text: str
 
 
-def merge_kinds(schema: Schema, shards: Sequence[Shard]) -> tuple[Schema, dict[int, str]]:
+def merge_kinds(shards: Sequence[Shard]) -> tuple[Schema, dict[int, str]]:
     """Return the schema with the whole table's kinds, and `Source.conflicts`. The shards' order does not matter."""
+    schema = shards[0].schema
+    assert schema is not None
     found = np.zeros(schema.width, np.uint8)  # a bit for each kind
     for shard in shards:
         if shard.rows != 0:
@@ -60,7 +63,7 @@ def merge_kinds(schema: Schema, shards: Sequence[Shard]) -> tuple[Schema, dict[i
 
 def _kinds_in(shard: Shard) -> np.ndarray:
     assert shard.schema is not None
-    return shard.schema.all_kinds()[shard.order]
+    return shard.schema.all_kinds()[shard.columns.order]
 
 
 def _agree(kinds: set[ColumnKind]) -> bool:
@@ -100,7 +103,7 @@ def _find_examples(shards: Sequence[Shard], column: int) -> dict[ColumnKind, _Ex
 def _batches_of(shard: Shard, column: int) -> Generator[Batch, None, None]:
     rules = ReadRules(as_text=frozenset([column]), bad_rows="skip")
     try:
-        for part in shard.parts():
+        for part in map(shard.columns.map_part, shard.parts()):
             yield from (batch for batch in part.batches(np.array([column]), LOOKING_LIMITS, rules) if batch.rows)
     finally:
         shard.close()

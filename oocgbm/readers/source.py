@@ -11,7 +11,7 @@ import dataclasses
 import enum
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -64,9 +64,6 @@ class ReadRules:
     is_a_look: bool = False  # the first rows may be enough, so a reader should hand them over as soon as it can
 
 
-AS_NUMBERS = ReadRules()
-
-
 class BadRow(NamedTuple):
     """A row that could not be read in full, and that `bad_rows` let pass."""
 
@@ -109,36 +106,35 @@ class Batch:
         return len(self.values)
 
 
-class Part(Protocol):
+class Part(abc.ABC):
     """Consecutive rows of a source that one reader hands over, batch by batch."""
 
     @property
     def rows(self) -> int | None:
         """The number of rows, or None if only reading them tells."""
+        return None
 
     def most_columns(self, limits: ReadLimits) -> int | None:
         """Return how many columns to ask for at a time. None unless the part is stored by column and knows its rows."""
+        return None
 
-    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
+    @abc.abstractmethod
+    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
         """Yield all rows in order. `columns` are the source's column numbers; other columns may hold anything."""
 
 
-class Piece(Protocol):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Piece:
     """The parts that one task reads, in any process. A piece pickles small, and opens no file until it is read."""
 
-    @property
-    def rows(self) -> int | None:
-        """The number of rows, bad ones included, or None if only reading them tells."""
+    parts: Callable[[Any], Generator[Part, None, None]]  # is given the result of `needs`, or None
+    rows: int | None  # bad rows included; None if only reading them tells
+    size: int  # its bytes in the file or in memory, or an estimate; they measure the work of reading it
+    needs: Any = None  # a dask delayed that must be computed first
 
-    @property
-    def size(self) -> int:
-        """The piece's bytes in the file or in memory, or an estimate. It measures the work of reading it."""
-
-    @property
-    def needs(self) -> Any:
-        """A dask delayed whose result must be passed to `parts`, or None."""
-
-    def parts(self, computed: Any) -> Generator[Part, None, None]: ...
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave dask's graph out of the pickle, since it travels as a dependency of the task."""
+        return vars(self) | {"needs": None}
 
 
 Spread = Callable[[str, Callable[[Any], Any], Sequence[Any]], list[Any]]
@@ -198,29 +194,6 @@ class Schema:
         for extra in np.setdiff1d(np.arange(other.width), order)[:1]:
             raise InputError(f"{other.origin} has a column {quote(other.names[extra])}, which {self.origin} lacks")
         return order
-
-
-class Shard(abc.ABC):
-    """One input file of any format. `files.open_files` sets `order` and `kinds` before the file is read or cut."""
-
-    path: Location
-    schema: Schema | None = None  # None for a file with nothing in it
-    rows: int | None = None  # None if only reading the file tells
-    held_bytes: int = 0  # the memory that the file needs while it is open
-    notes: list[str]  # what its reader decided, for `Source.notes`
-    order: np.ndarray  # where each of the source's columns is in this file
-    kinds: np.ndarray | None = None  # the `ColumnKind` of each of the source's columns
-
-    @abc.abstractmethod
-    def parts(self) -> Iterator[Part]: ...
-
-    @abc.abstractmethod
-    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]:
-        """Cut the file, in order, into pieces of about `piece_bytes`."""
-
-    @abc.abstractmethod
-    def close(self) -> None:
-        """Free what the open file holds. It is opened again when it is read."""
 
 
 @dataclasses.dataclass(frozen=True)

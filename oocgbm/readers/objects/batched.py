@@ -10,6 +10,7 @@ from oocgbm.readers.objects.tables import (
     as_part,
     as_vector,
     first_batch_schema,
+    in_order_of,
     is_instance,
     is_stacked,
     split_batch,
@@ -63,8 +64,7 @@ def open_batches(make_batches: Callable[[], Iterable[Any]], opening: Opening) ->
             if unread:
                 yield unread.pop()
             for part in rest:
-                part.order, part.kinds = schema.order_in(part.table.layout.schema), schema.kinds
-                yield part
+                yield in_order_of(schema, part)
 
     return Source(schema, parts)
 

@@ -1,6 +1,5 @@
 """dask arrays and frames: a piece for each partition, which is computed where it is read."""
 
-import dataclasses
 import functools
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -10,8 +9,8 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.readers.objects.dask_order import check_row_order
-from oocgbm.readers.objects.tables import as_part, as_vector, first_batch_schema
-from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Source, Spread
+from oocgbm.readers.objects.tables import as_part, as_vector, first_batch_schema, in_order_of
+from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Source
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.matrix import matrix_layout
 
@@ -21,19 +20,20 @@ _GUESSED_PARTITION_BYTES = 128 << 20
 def open_dask(table: Any, label: Any, weight: Any, opening: Opening) -> Source:
     partitions, lengths = _partitions(table, label, weight)
     schema = _find_schema(table, partitions, opening)
-    unknown = [None] * len(partitions)
-    firsts = np.cumsum([0, *lengths[:-1]]).tolist() if lengths else unknown
-    described = zip(lengths or unknown, firsts, partitions, strict=True)
-    pieces = [_Partition(number, schema, opening, *each) for number, each in enumerate(described)]
+    pieces: list[Piece] = []
+    first_row = None if lengths is None else 0
+    for number, partition in enumerate(partitions):
+        rows = None if lengths is None else lengths[number]
+        size = _GUESSED_PARTITION_BYTES if rows is None else 8 * rows * schema.width
+        read = functools.partial(_read_partition, f"partition {number}", schema, opening, first_row, rows)
+        pieces.append(Piece(read, rows, size, partition))
+        first_row = None if rows is None else (first_row or 0) + rows
 
     def parts() -> Generator[Part, None, None]:
         for piece in pieces:
             yield from piece.parts(piece.needs.compute())
 
-    def cut(piece_bytes: int, spread: Spread) -> list[Piece]:
-        return list(pieces)
-
-    return Source(schema, parts, rows=None if lengths is None else sum(lengths), pieces=cut)
+    return Source(schema, parts, None if lengths is None else sum(lengths), pieces=lambda piece_bytes, spread: pieces)
 
 
 def compute_in_turn(table: Any, label: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:
@@ -41,34 +41,15 @@ def compute_in_turn(table: Any, label: Any, weight: Any) -> Iterator[tuple[Any, 
     return (partition.compute() for partition in _partitions(table, label, weight)[0])
 
 
-@dataclasses.dataclass
-class _Partition:
-    """One partition of a dask collection, as a `Piece`."""
-
-    number: int
-    schema: Schema
-    opening: Opening
-    rows: int | None
-    first_row: int | None
-    needs: Any
-
-    @property
-    def size(self) -> int:
-        return _GUESSED_PARTITION_BYTES if self.rows is None else 8 * self.rows * self.schema.width
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave the graph out of the pickle, since it travels as a dependency of the task."""
-        return vars(self) | {"needs": None}
-
-    def parts(self, computed: Any) -> Generator[Part, None, None]:
-        origin = f"partition {self.number}"
-        part = as_part(computed, origin, self.opening)
-        if self.rows not in (None, part.rows):
-            raise InputError(f"{origin} has {part.rows:,} rows, but the collection's chunks say {self.rows:,}")
-        if part.rows:
-            part.order, part.kinds = self.schema.order_in(part.table.layout.schema), self.schema.kinds
-            part.origin, part.first_row = (origin, 0) if self.first_row is None else (part.origin, self.first_row)
-            yield part
+def _read_partition(
+    origin: str, schema: Schema, opening: Opening, first_row: int | None, rows: int | None, computed: Any
+) -> Generator[Part, None, None]:
+    part = as_part(computed, origin, opening)
+    if rows not in (None, part.rows):
+        raise InputError(f"{origin} has {part.rows:,} rows, but the collection's chunks say {rows:,}")
+    if part.rows:
+        part.origin, part.first_row = (origin, 0) if first_row is None else (part.origin, first_row)
+        yield in_order_of(schema, part)
 
 
 def _partitions(table: Any, label: Any, weight: Any) -> tuple[list[Any], list[int] | None]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from oocgbm.errors import InputError
 from oocgbm.readers.objects.dask_order import check_row_order
-from oocgbm.readers.source import LOOKING_LIMITS, ColumnKind, Schema, is_on_gpu
+from oocgbm.readers.shard import ColumnMap
+from oocgbm.readers.source import LOOKING_LIMITS, ColumnKind, Part, ReadRules, Schema, is_on_gpu
 from oocgbm.readers.typed.arrow_table import ArrowTable
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.matrix import NUMERIC_KINDS, TEXT_KINDS, Matrix, SparseMatrix
@@ -28,8 +29,14 @@ def as_part(batch: Any, origin: str, opening: Opening) -> TypedPart:
         None if vector is None else as_vector(vector, f"{origin}: the {role}", table.rows, role == "label")
         for role, vector in zip(("label", "weight"), beside, strict=True)
     )
-    order, kinds = np.arange(table.layout.schema.width), table.layout.schema.kinds
-    return TypedPart(table, 0, table.rows, order, kinds, "the data", label=label, weight=weight)
+    return TypedPart(table, 0, table.rows, table.layout.schema.kinds, "the data", label=label, weight=weight)
+
+
+def in_order_of(schema: Schema, part: TypedPart) -> Part:
+    """Return a batch or a partition as a part of the table that has this schema. Raise if its columns differ."""
+    columns = ColumnMap(part.origin, schema.order_in(part.table.layout.schema), schema.kinds)
+    part.kinds = columns.file_kinds()
+    return columns.map_part(part)
 
 
 def split_batch(batch: Any, origin: str) -> tuple[Any, Any, Any]:
@@ -52,7 +59,7 @@ def first_batch_schema(part: TypedPart) -> Schema:
         return layout.schema
     kinds = layout.schema.all_kinds().copy()
     empty = np.flatnonzero(layout.is_plain)
-    for batch in part.batches(empty, LOOKING_LIMITS) if len(empty) else ():
+    for batch in part.batches(empty, LOOKING_LIMITS, ReadRules()) if len(empty) else ():
         is_empty = np.isnan(batch.values).all(axis=0)[batch.positions]
         if not (empty := np.intersect1d(empty, np.flatnonzero(layout.is_plain)[is_empty])).size:
             break

@@ -1,7 +1,6 @@
 """Reads a byte range of a text file in chunks of whole records, and cuts a file into such ranges for workers."""
 
 import contextlib
-import functools
 import itertools
 import sys
 from collections.abc import Generator, Iterator, Sequence
@@ -28,6 +27,7 @@ class ByteRange(NamedTuple):
     start: int = 0
     line: int = 1
     stop: int = sys.maxsize
+    longest: int = MOST_RECORD_BYTES  # the most bytes that a record may have
 
     def read_start(self) -> bytes:
         return self.file.read(self.start, SMALL_CHUNK_BYTES)
@@ -72,21 +72,17 @@ class RecordTooLong(UnendingRecord, TooLittleMemory):
 
 
 def read_chunks(
-    byte_range: ByteRange,
-    syntax: Syntax,
-    longest: int,
-    chunk_bytes: int = SMALL_CHUNK_BYTES,
-    most_rows: int = sys.maxsize,
+    byte_range: ByteRange, syntax: Syntax, chunk_bytes: int = SMALL_CHUNK_BYTES, most_rows: int = sys.maxsize
 ) -> Generator[Chunk, None, None]:
-    """Yield the records of a byte range in chunks of about `chunk_bytes`. No record may exceed `longest` bytes."""
+    """Yield the records of a byte range in chunks of about `chunk_bytes`."""
     text, size, record_bytes, is_last = np.empty(0, np.uint8), 0, 0, False
     counted = byte_range.start if byte_range.file.is_seekable else 0
     with byte_range.file.open(byte_range.start) as (stream, file):
         while byte_range.start < byte_range.stop and not is_last:
-            if size > longest:
-                raise _too_long(byte_range, longest, syntax.has_quotes and QUOTE in text[:SMALL_CHUNK_BYTES])
+            if size > byte_range.longest:
+                raise _too_long(byte_range, syntax.has_quotes and QUOTE in text[:SMALL_CHUNK_BYTES])
             wanted = min(chunk_bytes, byte_range.stop - byte_range.start + SMALL_CHUNK_BYTES)
-            capacity = _capacity(size, wanted, record_bytes, longest)
+            capacity = _capacity(size, wanted, record_bytes, byte_range.longest)
             text, kept = np.empty(capacity + 1 + PADDING, np.uint8), text[:size]
             text[:size] = kept
             del kept
@@ -116,10 +112,10 @@ def _capacity(kept: int, wanted: int, record_bytes: int, longest: int) -> int:
     return max(aim, min(2 * kept, longest + 1), kept + 1)
 
 
-def read_first_rows(byte_range: ByteRange, syntax: Syntax, longest: int) -> Generator[Chunk, None, None]:
+def read_first_rows(byte_range: ByteRange, syntax: Syntax) -> Generator[Chunk, None, None]:
     """Yield a chunk for each row, and give up at a vast run of blank lines."""
     has_rows = False
-    with contextlib.closing(read_chunks(byte_range, syntax, longest, most_rows=1)) as chunks:
+    with contextlib.closing(read_chunks(byte_range, syntax, most_rows=1)) as chunks:
         for chunk in chunks:
             if chunk.rows:
                 has_rows = True
@@ -130,10 +126,10 @@ def read_first_rows(byte_range: ByteRange, syntax: Syntax, longest: int) -> Gene
                 raise InputError(f"{byte_range.file.path} has no row in its first {format_bytes(MOST_BLANK_BYTES)}")
 
 
-def _too_long(byte_range: ByteRange, longest: int, has_quote: bool) -> UnendingRecord:
-    message = f"{byte_range.place()}: the record does not end within {format_bytes(longest)}"
+def _too_long(byte_range: ByteRange, has_quote: bool) -> UnendingRecord:
+    message = f"{byte_range.place()}: the record does not end within {format_bytes(byte_range.longest)}"
     message += "; look for a quote that is never closed" if has_quote else ""
-    if longest < MOST_RECORD_BYTES:
+    if byte_range.longest < MOST_RECORD_BYTES:
         return RecordTooLong(f"{message}; longer records need more host_memory")
     return UnendingRecord(message if has_quote else f"{message}, the limit")
 
@@ -169,16 +165,16 @@ def cut_evenly(byte_range: ByteRange, size: int) -> list[ByteRange]:
     return [byte_range._replace(start=start, stop=stop) for start, stop in itertools.pairwise(offsets)]
 
 
-def from_next_line(cut: ByteRange, whole: ByteRange, longest: int) -> ByteRange:
+def from_next_line(cut: ByteRange, whole: ByteRange) -> ByteRange:
     """Return the cut without the rest of a line that began before it."""
     if cut.start == whole.start:
         return cut
-    before = cut._replace(start=cut.start - 1, stop=cut.start)
-    return cut._replace(start=_count(before, LINES, min(longest, cut.stop - before.start)).stop)
+    before = cut._replace(start=cut.start - 1, stop=cut.start, longest=min(cut.longest, cut.stop - cut.start + 1))
+    return cut._replace(start=_count(before, LINES).stop)
 
 
 def cut_records(
-    files: Sequence[tuple[ByteRange, Syntax]], piece_bytes: int, longest: int, spread: Spread
+    files: Sequence[tuple[ByteRange, Syntax]], piece_bytes: int, spread: Spread
 ) -> list[list[tuple[ByteRange, int]]]:
     """Return for each file its ranges of whole records, each with its rows. All files are counted side by side.
 
@@ -187,15 +183,14 @@ def cut_records(
     """
     all_cuts = [cut_evenly(whole, piece_bytes) for whole, _ in files]
     tasks = [_Task(cut, syntax, whole) for (whole, syntax), cuts in zip(files, all_cuts, strict=True) for cut in cuts]
-    count_one = functools.partial(_try_count, longest)
-    counts = spread("counting rows", count_one, tasks)
+    counts = spread("counting rows", _try_count, tasks)
     again = [
         task._replace(cut=task.cut._replace(start=before[1]), whole=None)
         for task, (before, count) in zip(tasks[1:], itertools.pairwise(counts), strict=True)
         if task.is_inner and before is not None and (count is None or count[0] != before[1])
     ]
     if again:
-        tasks, counts = tasks + again, counts + spread("counting rows again", count_one, again)
+        tasks, counts = tasks + again, counts + spread("counting rows again", _try_count, again)
     known = {
         (task.cut.file, count[0], task.cut.stop): _Count(*count)
         for task, count in zip(tasks, counts, strict=True)
@@ -205,7 +200,7 @@ def cut_records(
     def join(rest: ByteRange, syntax: Syntax, cuts: list[ByteRange]) -> Iterator[tuple[ByteRange, int]]:
         for cut in cuts:
             records = rest._replace(stop=cut.stop)
-            count = known.get((records.file, records.start, records.stop)) or _count(records, syntax, longest)
+            count = known.get((records.file, records.start, records.stop)) or _count(records, syntax)
             if count.rows:
                 yield records, count.rows
             rest = rest._replace(start=count.stop, line=rest.line + count.lines)
@@ -213,16 +208,16 @@ def cut_records(
     return [list(join(whole, syntax, cuts)) for (whole, syntax), cuts in zip(files, all_cuts, strict=True)]
 
 
-def _try_count(longest: int, task: _Task) -> list[int] | None:
+def _try_count(task: _Task) -> list[int] | None:
     try:
-        byte_range = task.cut if task.whole is None else from_next_line(task.cut, task.whole, longest)
-        return list(_count(byte_range, task.syntax, longest))
+        byte_range = task.cut if task.whole is None else from_next_line(task.cut, task.whole)
+        return list(_count(byte_range, task.syntax))
     except UnendingRecord:
         return None
 
 
-def _count(byte_range: ByteRange, syntax: Syntax, longest: int) -> _Count:
+def _count(byte_range: ByteRange, syntax: Syntax) -> _Count:
     rows, rest = 0, byte_range
-    for chunk in read_chunks(byte_range, syntax, longest, _COUNTING_CHUNK_BYTES):
+    for chunk in read_chunks(byte_range, syntax, _COUNTING_CHUNK_BYTES):
         rows, rest = rows + chunk.rows, chunk.rest
     return _Count(byte_range.start, rest.start, rows, rest.line - byte_range.line)

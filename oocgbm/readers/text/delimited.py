@@ -15,8 +15,7 @@ from oocgbm.readers.text.dialect import name_delimiter, read_names
 from oocgbm.readers.text.fields import Fields, decode, gather, point_of, split_fields
 from oocgbm.readers.text.first_rows import FileRows, Guesses, SpellingCheck
 from oocgbm.readers.text.header import read_head
-from oocgbm.readers.text.limits import MOST_RECORD_BYTES
-from oocgbm.readers.text.part import Request, TextBatch
+from oocgbm.readers.text.part import Parse, Request, TextBatch
 from oocgbm.readers.text.records import Syntax
 from oocgbm.readers.text.totals import TotalsSearch
 from oocgbm.readers.values.strings import Spelling, as_words, names_of, read_numbers, read_values, with_points
@@ -31,7 +30,6 @@ class Delimited:
     spelling: Spelling
     guesses: Guesses
     header: ByteRange | None
-    longest: int  # the most bytes that a record may have
     kinds: np.ndarray | None = None  # in the file's order; None if all are NUMBER
     finds_late_text: bool = True  # whether words in an EMPTY column make it text, or are bad fields
     totals: TotalsSearch | None = None  # set if the file's last row can be checked for totals only by reading it all
@@ -44,33 +42,33 @@ class Delimited:
     def width(self) -> int:
         return self.rows.width
 
-    def parser(self, request: Request) -> "DelimitedParser":
-        return DelimitedParser(self, request)
+    def parser(self, request: Request) -> Parse:
+        return _Parser(self, request).parse
 
     def checked(self, chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
         if self.totals is None:
             yield from chunks
         elif totals := (yield from self.totals.watch(chunks)):
-            is_dropped = request.bad_rows == "skip" and bool(totals.mark) and totals.column in request.numbers
+            is_dropped = request.rules.bad_rows == "skip" and bool(totals.mark) and totals.column in request.numbers
             if not is_dropped:
                 raise totals.refusal()
 
 
-class DelimitedParser:
+class _Parser:
     """Parses the chunks of one delimited file."""
 
     def __init__(self, form: Delimited, request: Request) -> None:
         self._form, self._request = form, request
         self._kinds = np.zeros(form.width, np.uint8) if form.kinds is None else form.kinds.copy()
-        self._kinds[list(request.expected)] = list(request.expected.values())
+        self._kinds[list(request.rules.expected)] = list(request.rules.expected.values())
         self._number_kinds = self._kinds[request.numbers]
         self._dates = np.flatnonzero(self._number_kinds == ColumnKind.DATE)
         self._targets, self._slots = np.full((2, form.width), -1, np.int32)
         self._targets[request.numbers] = np.arange(len(request.numbers))
-        as_strings = np.union1d(request.texts, request.verbatim) if len(request.verbatim) else request.texts
+        as_strings = np.union1d(request.texts, np.array(request.rules.verbatim, np.int64))
         self._slots[as_strings] = np.arange(len(as_strings))
         self._point = point_of(form.spelling.decimal, form.syntax)
-        self._check = SpellingCheck(form.rows, form.spelling, form.guesses, form.longest)
+        self._check = SpellingCheck(form.rows, form.spelling, form.guesses)
 
     def parse(self, chunk: Chunk) -> TextBatch:
         request = self._request
@@ -80,7 +78,7 @@ class DelimitedParser:
         rows.bad_rows = list(self._report(chunk.byte_range, fields, bad_cells, bad_words))
         if len(request.texts):
             rows.names = self._read_names(chunk, fields)
-        rows.verbatim = [self._read_verbatim(chunk, fields, column) for column in request.verbatim]
+        rows.verbatim = [self._read_verbatim(chunk, fields, column) for column in request.rules.verbatim]
         return rows.without_skipped()
 
     def _read_numbers(self, chunk: Chunk, fields: Fields) -> tuple[np.ndarray, pa.Array | None]:
@@ -138,16 +136,18 @@ class DelimitedParser:
         self, byte_range: ByteRange, fields: Fields, bad_cells: np.ndarray, bad_words: pa.Array | None
     ) -> Iterator[tuple[int, BadRow]]:
         """Apply `bad_rows`: raise for the first bad row, or yield each with its line."""
-        request, width, policy = self._request, self._form.width, self._request.bad_rows
+        request, width, policy = self._request, self._form.width, self._request.rules.bad_rows
         is_malformed = fields.widths != width
         if bad_words is None and not is_malformed.any():
             return
         in_order = np.argsort(bad_cells)
         rows, targets = np.divmod(bad_cells[in_order], max(request.width, 1))
         is_open = (self._number_kinds[targets] == ColumnKind.EMPTY) & self._form.finds_late_text
-        late = targets[(is_open | request.may_be_text[targets]) & ~is_malformed[rows]]
+        late = targets[
+            (is_open | np.isin(request.numbers[targets], list(request.rules.may_be_text))) & ~is_malformed[rows]
+        ]
         if len(late):
-            raise TextInEmptyColumns(request.source_columns[np.unique(late)].tolist())
+            raise TextInEmptyColumns(request.numbers[np.unique(late)].tolist())
 
         contesting = np.zeros(0, np.int64)
         if bad_words is not None and policy != "error":
@@ -195,5 +195,5 @@ class DelimitedParser:
     @functools.cached_property
     def _schema(self) -> Schema:
         form = self._form
-        head = [] if form.header is None else read_head(form.header, form.syntax.delimiter, MOST_RECORD_BYTES, 1)
+        head = [] if form.header is None else read_head(form.header, form.syntax.delimiter, most_records=1)
         return Schema.named("", read_names(head[0], form.width)) if head else Schema("", form.width, None)

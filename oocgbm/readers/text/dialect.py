@@ -15,7 +15,7 @@ from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ColumnKind, Schema, UnclearHeader
 from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange, read_chunks
 from oocgbm.readers.text.header import Record, Top, find_delimiter, read_head, skip_title, usual_width
-from oocgbm.readers.text.limits import TooManyColumns, check_room, most_record_bytes
+from oocgbm.readers.text.limits import TooManyColumns, check_room
 from oocgbm.readers.text.records import LINES, Syntax
 from oocgbm.readers.values.strings import rough_kinds
 
@@ -46,10 +46,10 @@ def name_delimiter(delimiter: int) -> str:
     return _DELIMITER_NAMES.get(chr(delimiter), repr(chr(delimiter)))
 
 
-def skip_lines(byte_range: ByteRange, lines: int, longest: int) -> ByteRange:
+def skip_lines(byte_range: ByteRange, lines: int) -> ByteRange:
     stop_line = byte_range.line + lines
     if lines:
-        with contextlib.closing(read_chunks(byte_range, LINES, longest, most_rows=1)) as chunks:
+        with contextlib.closing(read_chunks(byte_range, LINES, most_rows=1)) as chunks:
             for chunk in chunks:
                 if (byte_range := chunk.rest).line == stop_line:
                     break
@@ -65,11 +65,10 @@ def find_dialect(
     precedent: Precedent,
 ) -> Dialect | None:
     """Return a file's dialect, or None if it has no records. `earlier` is that of the table's first shard."""
-    longest = most_record_bytes(memory // 2)
     if (lines := precedent.options.skip_lines) and "skip_lines" not in params.given:
         # The precedent's file had a title. This one may have none, and must then lose no rows.
         with contextlib.suppress(InputError):
-            below, given = skip_lines(byte_range, lines, longest), params.updated({"skip_lines": lines})
+            below, given = skip_lines(byte_range, lines), params.updated({"skip_lines": lines})
             dialect = find_dialect(below, given, header, memory, earlier, precedent)
             if dialect is not None and precedent.is_named_by(dialect.schema.names or ()):
                 return dialect._replace(title_lines=lines)
@@ -78,14 +77,14 @@ def find_dialect(
         return same
     delimiter = None if params.delimiter is None else ord(params.delimiter)
     if hint := _EXCEL_HINT.match(start):
-        byte_range, delimiter = skip_lines(byte_range, 1, longest), delimiter or ord(hint[1])
-    if earlier is not None and earlier.header is not None and (same := _with_same_names(earlier, byte_range, longest)):
+        byte_range, delimiter = skip_lines(byte_range, 1), delimiter or ord(hint[1])
+    if earlier is not None and earlier.header is not None and (same := _with_same_names(earlier, byte_range)):
         return same
     if delimiter is None and _is_column_with_decimal_commas(start, params, precedent):
         usual = precedent.options.delimiter
         delimiter = ord(";" if usual in (None, ",", " ") else usual)
-    delimiter = delimiter or find_delimiter(byte_range, start, longest, precedent.options.delimiter)
-    if not (records := read_head(byte_range, delimiter, longest)):
+    delimiter = delimiter or find_delimiter(byte_range, start, precedent.options.delimiter)
+    if not (records := read_head(byte_range, delimiter)):
         return None
     widest = max(records, key=lambda record: record.width)
     try:
@@ -152,11 +151,11 @@ def _same_as(earlier: Dialect, byte_range: ByteRange, start: bytes) -> Dialect |
     return Dialect(dataclasses.replace(earlier.schema, origin=str(byte_range.file.path)), earlier.syntax, header, rows)
 
 
-def _with_same_names(earlier: Dialect, byte_range: ByteRange, longest: int) -> Dialect | None:
+def _with_same_names(earlier: Dialect, byte_range: ByteRange) -> Dialect | None:
     """Return the dialect of a shard whose first record has the first shard's names, in any order."""
     assert earlier.schema.names is not None
     with contextlib.suppress(InputError):
-        for first in read_head(byte_range, earlier.delimiter, longest, most_records=1):
+        for first in read_head(byte_range, earlier.delimiter, most_records=1):
             if first.width == earlier.schema.width:
                 schema = Schema.named(str(byte_range.file.path), read_names(first))
                 if schema.names == earlier.schema.names:

@@ -67,7 +67,7 @@ class Sample(NamedTuple):
         )
 
 
-def sample_rows(files: Iterable[FileRows], longest: int, missing: tuple[str, ...]) -> list[tuple[int, Sample]]:
+def sample_rows(files: Iterable[FileRows], missing: tuple[str, ...]) -> list[tuple[int, Sample]]:
     """Sample the table's first rows, across its files. Return each sample with its file's index. Skip bad rows."""
     samples: list[tuple[int, Sample]] = []
     rows = size = 0
@@ -76,7 +76,7 @@ def sample_rows(files: Iterable[FileRows], longest: int, missing: tuple[str, ...
         wanted = min(max(_CELLS // width, _LEAST_ROWS), _MOST_ROWS)
         # Rows without a value tell nothing.
         syntax = syntax._replace(keeps_bare_delimiters=False, keeps_blank_lines=False)
-        chunks = read_chunks(byte_range, syntax, longest, _CHUNK_BYTES, most_rows=wanted)
+        chunks = read_chunks(byte_range, syntax, _CHUNK_BYTES, most_rows=wanted)
         with contextlib.closing(chunks), contextlib.suppress(UnendingRecord):
             for chunk in chunks:
                 if chunk.rows:
@@ -196,7 +196,6 @@ class SpellingCheck:
     rows: FileRows
     spelling: Spelling
     guesses: Guesses
-    longest: int
 
     def doubt(self, strings: pa.Array) -> np.ndarray:
         """Return which strings would be read as thousands, like 2.250, in a file that does not prove its mark."""
@@ -244,7 +243,7 @@ class SpellingCheck:
 
     @functools.cached_property
     def _file_spelling(self) -> Spelling:
-        samples = [sample for _, sample in sample_rows([self.rows], self.longest, self.spelling.missing)]
+        samples = [sample for _, sample in sample_rows([self.rows], self.spelling.missing)]
         return find_spelling(samples, self.rows.syntax.delimiter, Params(), Params())
 
 

@@ -88,17 +88,17 @@ class Record(NamedTuple):
         return decode(gather(chunk.text, bounds), chunk.byte_range)
 
 
-def read_head(byte_range: ByteRange, delimiter: int, longest: int, most_records: int = _MOST_RECORDS) -> list[Record]:
+def read_head(byte_range: ByteRange, delimiter: int, most_records: int = _MOST_RECORDS) -> list[Record]:
     """Return enough records to see past a title. A fault after the first record is reported later, by the pass."""
     syntax, records = Syntax(delimiter), []
     counted = size = largest = 0
-    with contextlib.closing(read_first_rows(byte_range, syntax, longest)) as chunks:
+    with contextlib.closing(read_first_rows(byte_range, syntax)) as chunks:
         try:
             for chunk in chunks:
                 records.append(Record.of(chunk, syntax))
                 counted += not records[-1].is_comment or len(records) > _MOST_COMMENTS or most_records == 1
                 size, largest = size + chunk.size, max(largest, chunk.size)
-                is_long = size > max(_USUAL_HEAD_BYTES, min(largest * _LEAST_LONG_RECORDS, longest // 8))
+                is_long = size > max(_USUAL_HEAD_BYTES, min(largest * _LEAST_LONG_RECORDS, byte_range.longest // 8))
                 if counted == most_records or (is_long and len(records) > 1):
                     break
         except UnendingRecord:
@@ -115,7 +115,7 @@ def usual_width(records: list[Record]) -> int:
     return max(shares, key=lambda width: shares[width] * (width > 0))
 
 
-def find_delimiter(byte_range: ByteRange, start: bytes, longest: int, usual: str | None = None) -> int:
+def find_delimiter(byte_range: ByteRange, start: bytes, usual: str | None = None) -> int:
     """Return the delimiter that fits the first records best, or a comma if the file has one column.
 
     `start` is the beginning of the text, and `usual` is the delimiter of a precedent.
@@ -124,7 +124,7 @@ def find_delimiter(byte_range: ByteRange, start: bytes, longest: int, usual: str
     candidates = [delimiter for delimiter in known if delimiter in start] or [ord(",")]
     if len(candidates) == 1 and candidates != [SPACE]:
         return candidates[0]
-    fits = [fit for delimiter in candidates if (fit := _fit(byte_range, delimiter, longest))]
+    fits = [fit for delimiter in candidates if (fit := _fit(byte_range, delimiter))]
     fits = [fit for fit in fits if fit.share >= max(other.share for other in fits) - _NEARLY_AS_REGULAR]
     if not fits:
         return ord(",")
@@ -139,9 +139,9 @@ class _Fit(NamedTuple):
     judged: list[list[str]]  # the fields of the first of those records, and of the last two
 
 
-def _fit(byte_range: ByteRange, delimiter: int, longest: int) -> _Fit | None:
+def _fit(byte_range: ByteRange, delimiter: int) -> _Fit | None:
     try:
-        records = _uncommented(read_head(byte_range, delimiter, longest))
+        records = _uncommented(read_head(byte_range, delimiter))
     except UnendingRecord:
         return None
     if not records or (width := usual_width(records)) < 2:

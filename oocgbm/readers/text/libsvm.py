@@ -19,7 +19,7 @@ from oocgbm.readers.text.decimals import read_decimal, read_digits
 from oocgbm.readers.text.fields import decode, gather
 from oocgbm.readers.text.intrinsics import byte_at, signed, text_loop, text_step, word_at
 from oocgbm.readers.text.limits import check_room, has_room
-from oocgbm.readers.text.part import Request, TextBatch
+from oocgbm.readers.text.part import Parse, Request, TextBatch
 from oocgbm.readers.text.records import (
     HASH,
     LINE_FEED,
@@ -147,40 +147,40 @@ def is_libsvm(byte_range: ByteRange, start: bytes) -> bool | None:
     return has_suffix or None
 
 
-def has_query_ids(files: Sequence[ByteRange], longest: int) -> bool:
+def has_query_ids(files: Sequence[ByteRange]) -> bool:
     """Return whether the table's first row has a qid."""
     for byte_range in files:
-        with contextlib.closing(read_first_rows(byte_range, _LIBSVM, longest)) as chunks:
+        with contextlib.closing(read_first_rows(byte_range, _LIBSVM)) as chunks:
             for chunk in chunks:
                 return bool(_read_notes(chunk)[0, _QUERY_SIGN] != _NO_QUERY)
     return False
 
 
-def find_width(files: Sequence[ByteRange], memory: int, longest: int, spread: Spread) -> int:
+def find_width(files: Sequence[ByteRange], memory: int, spread: Spread) -> int:
     """Return the table's number of columns. This reads all the text, to find the highest index."""
     cuts = [(byte_range, cut) for byte_range in files for cut in cut_evenly(byte_range, _CUT_BYTES)]
-    widths = spread("finding the columns", functools.partial(_try_width, longest), cuts)
+    widths = spread("finding the columns", _try_width, cuts)
     failed = dict.fromkeys(byte_range for (byte_range, _), width in zip(cuts, widths, strict=True) if width is None)
     # Only reading a file from its start can say on which line a fault is.
-    width = max([*filter(None, widths), *(_read_width(byte_range, longest, check_width) for byte_range in failed)])
+    width = max([*filter(None, widths), *(_read_width(byte_range, check_width) for byte_range in failed)])
     for byte_range in () if has_room(width, memory) else files:
-        _read_width(byte_range, longest, functools.partial(check_room, memory=memory, whole_width=width))
+        _read_width(byte_range, functools.partial(check_room, memory=memory, whole_width=width))
     return width
 
 
-def _try_width(longest: int, task: tuple[ByteRange, ByteRange]) -> int | None:
+def _try_width(task: tuple[ByteRange, ByteRange]) -> int | None:
     whole, cut = task
     try:
-        return _read_width(from_next_line(cut, whole, longest), longest, check_width)
+        return _read_width(from_next_line(cut, whole), check_width)
     except InputError:
         if cut.start == whole.start:
             raise
         return None
 
 
-def _read_width(byte_range: ByteRange, longest: int, check: Callable[[str, int], None]) -> int:
+def _read_width(byte_range: ByteRange, check: Callable[[str, int], None]) -> int:
     width = 1
-    for chunk in read_chunks(byte_range, _LIBSVM, longest, _CHUNK_BYTES, _CHUNK_ROWS):
+    for chunk in read_chunks(byte_range, _LIBSVM, _CHUNK_BYTES, _CHUNK_ROWS):
         notes = _read_notes(chunk)
         notes = notes[notes[:, _FAULT_STOP] == 0]
         if len(notes):
@@ -210,20 +210,20 @@ class LibSvm:
     spelling: Spelling
     syntax: Syntax = _LIBSVM
 
-    def parser(self, request: Request) -> "LibSvmParser":
-        return LibSvmParser(self, request)
+    def parser(self, request: Request) -> Parse:
+        return _Parser(self, request).parse
 
     def checked(self, chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
         return chunks
 
 
-class LibSvmParser:
+class _Parser:
     """Parses the chunks of one LibSVM file."""
 
     def __init__(self, form: LibSvm, request: Request) -> None:
         self._form, self._request = form, request
         asked = np.concatenate([request.numbers, request.texts])
-        self._columns = np.concatenate([asked, np.setdiff1d(request.verbatim, asked)])
+        self._columns = np.concatenate([asked, np.setdiff1d(np.array(request.rules.verbatim, np.int64), asked)])
         self._targets = np.full(int(self._columns.max(initial=0)) + 1, -1, np.int32)
         self._targets[self._columns] = np.arange(len(self._columns))
 
@@ -237,7 +237,9 @@ class LibSvmParser:
             values.reshape(-1)[loose[:, 0]] = np.nan
         if spelling.missing:
             values[np.isin(values, spelling.missing_numbers)] = np.nan
-        verbatim = [pa.array(values[:, self._targets[column]].copy(), from_pandas=True) for column in request.verbatim]
+        verbatim = [
+            pa.array(values[:, self._targets[column]].copy(), from_pandas=True) for column in request.rules.verbatim
+        ]
         lines = notes[:, _LINE] + chunk.byte_range.line
         rows = TextBatch(np.ascontiguousarray(values[:, : request.width]), lines, chunk.file_bytes)
         rows.verbatim, rows.bad_rows = verbatim, list(self._report(chunk, loose, notes))
@@ -256,7 +258,7 @@ class LibSvmParser:
         def text_at(start: int, stop: int) -> str:
             return quote(chunk.text[start : min(stop, start + 256)].tobytes().decode(errors="replace"))
 
-        policy, has_ids = self._request.bad_rows, self._form.has_query_ids
+        policy, has_ids = self._request.rules.bad_rows, self._form.has_query_ids
         is_malformed = (notes[:, _FAULT_STOP] > 0) | ((notes[:, _QUERY_SIGN] != _NO_QUERY) != has_ids)
         rows, targets = np.divmod(unread[:, 0], max(len(self._columns), 1))
         for row in np.union1d(rows, np.flatnonzero(is_malformed)).tolist():

@@ -4,16 +4,16 @@ import contextlib
 import dataclasses
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from oocgbm.errors import InputError
-from oocgbm.readers.source import AS_NUMBERS, BadRow, Batch, ColumnKind, Part, ReadLimits, ReadRules
+from oocgbm.readers.source import BadRow, Batch, Part, ReadLimits, ReadRules
 from oocgbm.readers.text.chunks import ByteRange, Chunk, read_chunks
 from oocgbm.readers.text.limits import most_record_bytes
 from oocgbm.readers.text.records import Syntax
@@ -31,30 +31,20 @@ _LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS = 64, 1 << 18
 
 
 class Request(NamedTuple):
-    """The columns that are asked of a file, by the file's own column numbers."""
+    """The columns that are asked of a file, sorted by how they are read."""
 
     numbers: np.ndarray  # the columns to read as numbers, ascending; they come first in the values
     texts: np.ndarray  # the columns to read as text, ascending; they come last
     positions: np.ndarray  # where in the values each column is, in the order asked for
-    verbatim: np.ndarray
-    source_columns: np.ndarray  # the source's number for each column of the values
-    bad_rows: str
-    may_be_text: np.ndarray  # bool, for each column of the values
-    expected: dict[int, ColumnKind]  # as in `ReadRules`, by the file's column numbers
+    rules: ReadRules
 
     @classmethod
-    def of(cls, columns: np.ndarray, rules: ReadRules, order: np.ndarray | None) -> "Request":
-        columns, verbatim = np.asarray(columns, np.int64), np.array(rules.verbatim, np.int64)
-        fields, is_text = columns if order is None else order[columns], np.isin(columns, list(rules.as_text))
-        numbers, texts = (np.flatnonzero(np.bincount(fields[chosen])) for chosen in (~is_text, is_text))
-        places = np.empty(int(fields.max(initial=0)) + 1, np.int64)
+    def of(cls, columns: np.ndarray, rules: ReadRules) -> "Request":
+        columns, is_text = np.asarray(columns, np.int64), np.isin(columns, list(rules.as_text))
+        numbers, texts = (np.flatnonzero(np.bincount(columns[chosen])) for chosen in (~is_text, is_text))
+        places = np.empty(int(columns.max(initial=0)) + 1, np.int64)
         places[np.concatenate([numbers, texts])] = np.arange(len(numbers) + len(texts))
-        source_columns = np.empty(len(numbers) + len(texts), np.int64)
-        source_columns[places[fields]] = columns
-        verbatim = verbatim if order is None else order[verbatim]
-        may_be_text = np.isin(source_columns[: len(numbers)], list(rules.may_be_text))
-        expected = {column if order is None else order[column]: kind for column, kind in rules.expected.items()}
-        return cls(numbers, texts, places[fields], verbatim, source_columns, rules.bad_rows, may_be_text, expected)
+        return cls(numbers, texts, places[columns], rules)
 
     @property
     def width(self) -> int:
@@ -92,11 +82,7 @@ class TextBatch:
         )
 
 
-class Parser(Protocol):
-    """Turns the chunks of one file into the columns of one request."""
-
-    def parse(self, chunk: Chunk) -> TextBatch:
-        """Parse one chunk. Several threads call this at once."""
+Parse = Callable[[Chunk], TextBatch]  # several threads call it at once
 
 
 def join_batches(parsed: list[TextBatch], request: Request, byte_range: ByteRange) -> Batch:
@@ -169,26 +155,21 @@ class Form(Protocol):
     @property
     def syntax(self) -> Syntax: ...
 
-    def parser(self, request: Request) -> Parser: ...
+    def parser(self, request: Request) -> Parse: ...
 
     def checked(self, chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
         """Yield the same chunks, and then raise any error that only the whole file shows."""
 
 
 @dataclasses.dataclass(frozen=True)
-class TextPart:
+class TextPart(Part):
     """The rows in a byte range of a text file."""
 
     byte_range: ByteRange
     form: Form
-    order: np.ndarray | None  # where each of the source's columns is in the file; None if in the same place
-    rows = None
 
-    def most_columns(self, limits: ReadLimits) -> None:
-        return None
-
-    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
-        request = Request.of(columns, rules, self.order)
+    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
+        request = Request.of(columns, rules)
         wanted_rows = 1 if rules.is_a_look else max(_LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS // max(request.width, 1))
         parsed: list[TextBatch] = []
         rows = size = 0
@@ -203,37 +184,41 @@ class TextPart:
         if parsed:
             yield join_batches(parsed, request, self.byte_range)
 
+    def alone(self, computed: None) -> Generator[Part, None, None]:
+        """Yield just this part. It serves as the `parts` of a piece."""
+        yield self
+
     def _parse(self, request: Request, limits: ReadLimits) -> Generator[TextBatch, None, None]:
         memory = limits.memory // 2
         threads = max(1, min(limits.threads, memory // _LEAST_THREAD_MEMORY))
-        cells = request.width + len(request.verbatim)
+        cells = request.width + len(request.rules.verbatim)
         row_memory = memory_to_parse(request, 0, rows=1)
         # Half of a chunk's share is for its text, and half for its rows.
         half_share = memory // (threads + 1) // 2
         chunk_bytes = max(1, min(_USUAL_CHUNK_BYTES, half_share // _MEMORY_PER_TEXT_BYTE))
         most_rows = max(1, min(half_share // row_memory, _MOST_CHUNK_CELLS // max(cells, 1)))
-        longest = most_record_bytes(limits.memory)
-        chunks = read_chunks(self.byte_range, self.form.syntax, longest, chunk_bytes, most_rows)
-        parser = self.form.parser(request)
+        byte_range = self.byte_range._replace(longest=most_record_bytes(limits.memory))
+        chunks = read_chunks(byte_range, self.form.syntax, chunk_bytes, most_rows)
+        parse = self.form.parser(request)
         with contextlib.closing(chunks):
             checked = self.form.checked(chunks, request)
             for chunk in checked:
                 if threads > 1 and chunk.size >= _LEAST_THREAD_BYTES:
                     ahead = itertools.chain(iter([chunk]), checked)
                     del chunk
-                    yield from _parse_ahead(parser, ahead, threads, memory, row_memory)
+                    yield from _parse_ahead(parse, ahead, threads, memory, row_memory)
                 else:
-                    yield parser.parse(chunk)
+                    yield parse(chunk)
 
 
 def memory_to_parse(request: Request, text_bytes: int, rows: int) -> int:
-    row_memory = (request.width + len(request.verbatim)) * _MEMORY_PER_CELL + _MEMORY_PER_ROW
-    row_memory += (request.bad_rows != "error") * _MEMORY_PER_BAD_ROW
+    row_memory = (request.width + len(request.rules.verbatim)) * _MEMORY_PER_CELL + _MEMORY_PER_ROW
+    row_memory += (request.rules.bad_rows != "error") * _MEMORY_PER_BAD_ROW
     return text_bytes * _MEMORY_PER_TEXT_BYTE + rows * row_memory
 
 
 def _parse_ahead(
-    parser: Parser, chunks: Iterator[Chunk], threads: int, memory: int, row_memory: int
+    parse: Parse, chunks: Iterator[Chunk], threads: int, memory: int, row_memory: int
 ) -> Iterator[TextBatch]:
     """Parse the chunks in threads, as many at a time as fit the memory, and yield the results in order."""
     parsing: deque[tuple[Future[TextBatch], int]] = deque()
@@ -249,21 +234,8 @@ def _parse_ahead(
             if chunk is None:
                 break
             needed = chunk.size * _MEMORY_PER_TEXT_BYTE + chunk.rows * row_memory
-            parsing.append((pool.submit(parser.parse, chunk), needed))
+            parsing.append((pool.submit(parse, chunk), needed))
             while len(parsing) > threads or sum(size for _, size in parsing) > memory:
                 yield parsing.popleft()[0].result()
         while parsing:
             yield parsing.popleft()[0].result()
-
-
-@dataclasses.dataclass(frozen=True)
-class TextPiece:
-    """One `TextPart` as a `Piece`."""
-
-    part: TextPart
-    rows: int | None
-    size: int
-    needs = None
-
-    def parts(self, computed: Any) -> Generator[Part, None, None]:
-        yield self.part

@@ -11,7 +11,8 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.params import TEXT_OPTIONS, Params
 from oocgbm.readers.precedent import Precedent
-from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Shard, Spread
+from oocgbm.readers.shard import Shard
+from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Spread
 from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange, cut_records
 from oocgbm.readers.text.delimited import Delimited
 from oocgbm.readers.text.dialect import Dialect, expects_no_label, find_dialect, name_delimiter, skip_lines
@@ -27,7 +28,7 @@ from oocgbm.readers.text.first_rows import (
 )
 from oocgbm.readers.text.libsvm import LibSvm, find_width, has_query_ids, is_libsvm
 from oocgbm.readers.text.limits import TooManyColumns, most_record_bytes, with_least_memory
-from oocgbm.readers.text.part import TextPart, TextPiece
+from oocgbm.readers.text.part import TextPart
 from oocgbm.readers.text.small_files import MOST_SMALL_BYTES, SmallFiles
 from oocgbm.readers.text.streams import TextFile
 from oocgbm.readers.text.totals import TotalsSearch
@@ -50,8 +51,9 @@ class _Style(NamedTuple):
 class TextShard(Shard):
     """One text file. `open_text_shards` fills in its schema and form, once it has seen all files of the table."""
 
-    def __init__(self, byte_range: ByteRange, cutter: "_Cutter") -> None:
-        self.path, self.notes, self._cutter = byte_range.file.path, [], cutter
+    def __init__(self, byte_range: ByteRange) -> None:
+        self.path, self.notes = byte_range.file.path, []
+        self.cuts: dict[int, list[tuple[ByteRange, int]]] = {}  # from `cut_text_shards`, by the bytes of a piece
         self.byte_range = byte_range  # where its rows are
         self.form: Delimited | LibSvm | None = None
         self.options: dict[str, Any] = {}  # as `Source.text_options`
@@ -60,61 +62,48 @@ class TextShard(Shard):
     def parts(self) -> Iterator[Part]:
         yield self.as_part()
 
-    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]:
+    def pieces(self, piece_bytes: int) -> list[Piece]:
         whole = self.as_part()
         if not self.byte_range.file.is_seekable:
-            return [TextPiece(whole, None, self.byte_range.file.size)]
-        return [
-            TextPiece(dataclasses.replace(whole, byte_range=byte_range), rows, byte_range.stop - byte_range.start)
-            for byte_range, rows in self._cutter.cut(self, piece_bytes, spread)
-        ]
+            return [Piece(whole.alone, None, self.byte_range.file.size)]
+        cuts = self.cuts[piece_bytes]
+        return [Piece(TextPart(cut, whole.form).alone, rows, cut.stop - cut.start) for cut, rows in cuts]
 
     def close(self) -> None:
         """Do nothing, since the file is open only while batches are read."""
 
     def as_part(self) -> TextPart:
         assert self.form is not None
-        is_in_order = bool((self.order[1:] > self.order[:-1]).all())
         form = self.form
         if isinstance(form, Delimited):
-            kinds = self.kinds if is_in_order or self.kinds is None else self.kinds[np.argsort(self.order)]
-            form = dataclasses.replace(form, kinds=kinds)
-        return TextPart(self.byte_range, form, None if is_in_order else self.order)
+            form = dataclasses.replace(form, kinds=self.columns.file_kinds())
+        return TextPart(self.byte_range, form)
 
 
-def join_small_shards(shards: Sequence[Shard], sizes: Sequence[int]) -> list[Shard | SmallFiles]:
+def join_small_shards(shards: Sequence[Shard], sizes: Sequence[int]) -> list[Shard | Part]:
     """Put one part in place of each run of small text files that are written alike."""
 
     def join_key(pair: tuple[Shard, int]) -> Any:
         shard, size = pair
-        if not (isinstance(shard, TextShard) and isinstance(shard.form, Delimited)):
+        if not (isinstance(shard, TextShard) and isinstance(shard.form, Delimited)) or shard.columns.keys:
             return None
         is_small = size <= MOST_SMALL_BYTES and shard.byte_range.file.is_seekable
-        return (shard.form.syntax, shard.form.spelling, id(shard.order)) if is_small else None
+        return (shard.form.syntax, shard.form.spelling, id(shard.columns.order)) if is_small else None
 
-    joined: list[Shard | SmallFiles] = []
+    joined: list[Shard | Part] = []
     for key, pairs in itertools.groupby(zip(shards, sizes, strict=True), join_key):
         run = [shard for shard, _ in pairs]
         small = [shard.as_part() for shard in run if isinstance(shard, TextShard)] if key and len(run) > 1 else []
-        joined += [SmallFiles(small)] if small else run
+        joined += [run[0].columns.map_part(SmallFiles(small))] if small else run
     return joined
 
 
-class _Cutter:
-    """Cuts all shards when the first is asked for, so that many small files keep every worker busy."""
-
-    def __init__(self, longest: int) -> None:
-        self.shards: list[TextShard] = []
-        self._longest = longest
-        self._cuts: dict[tuple[TextShard, int], list[tuple[ByteRange, int]]] = {}
-
-    def cut(self, shard: TextShard, piece_bytes: int, spread: Spread) -> list[tuple[ByteRange, int]]:
-        if (shard, piece_bytes) not in self._cuts:
-            plain = [one for one in self.shards if one.byte_range.file.is_seekable]
-            files = {one: (one.byte_range, one.form.syntax) for one in plain if one.form}
-            cuts = cut_records(list(files.values()), piece_bytes, self._longest, spread)
-            self._cuts = {(one, piece_bytes): cut for one, cut in zip(files, cuts, strict=True)}
-        return self._cuts[shard, piece_bytes]
+def cut_text_shards(shards: Sequence[TextShard], piece_bytes: int, spread: Spread) -> None:
+    """Find where the pieces of all plain files start, in one step, so that many small files keep every worker busy."""
+    uncut = [shard for shard in shards if shard.byte_range.file.is_seekable and piece_bytes not in shard.cuts]
+    if files := {shard: (shard.byte_range, shard.form.syntax) for shard in uncut if shard.form}:
+        for shard, cuts in zip(files, cut_records(list(files.values()), piece_bytes, spread), strict=True):
+            shard.cuts[piece_bytes] = cuts
 
 
 def open_text_shards(
@@ -122,10 +111,8 @@ def open_text_shards(
 ) -> list[TextShard]:
     """Return a shard for each path, with the format, the spelling and the kinds decided for all of them together."""
     memory = host_budget(params)
-    longest = most_record_bytes(memory // 2)
-    cutter = _Cutter(longest)
-    files, verdicts = zip(*(_find_text(path, params, longest) for path in paths), strict=True)
-    shards = cutter.shards = [TextShard(byte_range, cutter) for byte_range in files]
+    files, verdicts = zip(*(_find_text(path, params, memory) for path in paths), strict=True)
+    shards = [TextShard(byte_range) for byte_range in files]
     is_delimited = params.delimiter is not None or not any(verdicts)
     if not is_delimited and False in verdicts:
         raise InputError(f"{paths[verdicts.index(True)]} is a LibSVM file, but {paths[verdicts.index(False)]} is not")
@@ -146,28 +133,27 @@ def open_text_shards(
     return shards
 
 
-def _find_text(path: Location, params: Params, longest: int) -> tuple[ByteRange, bool | None]:
+def _find_text(path: Location, params: Params, memory: int) -> tuple[ByteRange, bool | None]:
     """Return a file's text below the lines to skip, and what `is_libsvm` says of it."""
     file, start = TextFile.detect(path, params.encoding, SMALL_CHUNK_BYTES)
     if b"\0" in start[:256].partition(b"\n")[0] or start.startswith((b"PAR1\x15", b"\x1f\x8b")):
         kind = "holds" if file.compression else "is"
         raise InputError(f"{path} {kind} neither text nor a table in a known format; if it is text, set encoding=")
     mark_bytes = len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8)
-    byte_range = skip_lines(ByteRange(file, mark_bytes), params.skip_lines, longest)
+    byte_range = skip_lines(ByteRange(file, mark_bytes, longest=most_record_bytes(memory // 2)), params.skip_lines)
     return byte_range, is_libsvm(byte_range, byte_range.read_start() if byte_range.start else start)
 
 
 def _open_libsvm(shards: list[TextShard], params: Params, precedent: Precedent, memory: int, spread: Spread) -> None:
-    files = [shard.byte_range for shard in shards]
-    longest, features = most_record_bytes(memory // 2), precedent.features
-    width = find_width(files, memory, longest, spread) if features is None else features + 1
+    files, features = [shard.byte_range for shard in shards], precedent.features
+    width = find_width(files, memory, spread) if features is None else features + 1
     needs_all = params.append == "rows" and params.new_bins is not False and not precedent.is_for_predicting
-    if needs_all and (found := find_width(files, memory, longest, spread)) > width:
+    if needs_all and (found := find_width(files, memory, spread)) > width:
         raise InputError(
             f"the new rows have the LibSVM index {found - 2:,}, but the store's features end at {width - 2:,}; "
             "bin all the data again, or give new_bins=false to leave out the higher indices"
         )
-    form = LibSvm(width, has_query_ids(files, longest), Spelling(missing=params.missing_values))
+    form = LibSvm(width, has_query_ids(files), Spelling(missing=params.missing_values))
     for shard in shards:
         shard.schema, shard.form = Schema(str(shard.path), width, None, starts_with_label=True), form
         shard.notes.append("LibSVM with query ids" if form.has_query_ids else "LibSVM")
@@ -184,16 +170,15 @@ def _open_delimited(
     if first is None:
         return
 
-    longest = most_record_bytes(memory // 2)
     found = list(dialects.values())
     files = [_rows_of(dialect, params, precedent) for dialect in found]
-    samples = sample_rows(files, longest, params.missing_values)
+    samples = sample_rows(files, params.missing_values)
     styles = {}
     for delimiter in dict.fromkeys(dialect.delimiter for dialect in found):
         chosen = [sample for number, sample in samples if found[number].delimiter == delimiter]
         if not chosen:
             later = [rows for rows in files if rows.syntax.delimiter == delimiter]
-            chosen = [sample for _, sample in sample_rows(later, longest, params.missing_values)]
+            chosen = [sample for _, sample in sample_rows(later, params.missing_values)]
         styles[delimiter] = _find_style(chosen, delimiter, first.schema.width, params, precedent)
     kinds = _find_kinds([(found[number], sample) for number, sample in samples], first.schema, styles)
 
@@ -207,12 +192,12 @@ def _open_delimited(
         search, skips_totals = None, params.totals_row == "skip"
         # A prediction for a row of totals does no harm, and keeps the predictions in line with the file.
         if skips_totals or (params.totals_row == "error" and not precedent.is_for_predicting):
-            search = TotalsSearch(rows.byte_range, rows.syntax, spelling, rows.width, longest, skips_totals)
+            search = TotalsSearch(rows.byte_range, rows.syntax, spelling, rows.width, skips_totals)
         if search is not None and (rows.byte_range.file.is_seekable or search.are_expected):
             rows, search = rows._replace(byte_range=_above_totals(search, shard.schema, params)), None
             totals += rows.byte_range != dialect.rows
         shard.byte_range = rows.byte_range
-        shard.form = Delimited(rows, spelling, guesses, dialect.header, longest, None, not precedent.features, search)
+        shard.form = Delimited(rows, spelling, guesses, dialect.header, None, not precedent.features, search)
         shard.options = _proven_options(dialect, spelling, params)
         shard.lacks_thousands = "decimal" in shard.options and not has_groups
         shard.notes += _describe(dialect, spelling)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.readers.source import AS_NUMBERS, Batch, ReadLimits, ReadRules
+from oocgbm.readers.source import Batch, Part, ReadLimits, ReadRules
 from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, Chunk
 from oocgbm.readers.text.delimited import Delimited
 from oocgbm.readers.text.part import Request, TextPart, join_batches, memory_to_parse
@@ -17,17 +17,13 @@ _MOST_JOINED_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class SmallFiles:
+class SmallFiles(Part):
     """Small delimited files that are written alike, as one part. A batch's `path` is that of its first row."""
 
     parts: Sequence[TextPart]
-    rows = None
 
-    def most_columns(self, limits: ReadLimits) -> None:
-        return None
-
-    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
-        request = Request.of(columns, rules, self.parts[0].order)
+    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
+        request = Request.of(columns, rules)
         groups = (([part], []) for part in self.parts) if rules.is_a_look else self._groups(request, limits)
         for parts, chunks in groups:
             if len(chunks) > 1 and (batch := _join(parts[0], chunks, request)):
@@ -71,7 +67,7 @@ def _join(first: TextPart, chunks: list[Chunk], request: Request) -> Batch | Non
     joined = Chunk.of_text(text, form.syntax, byte_range._replace(line=0))
     assert joined is not None
     try:
-        rows = form.parser(request._replace(bad_rows="error")).parse(joined)
+        rows = form.parser(request._replace(rules=dataclasses.replace(request.rules, bad_rows="error")))(joined)
     except InputError:
         return None
     lines, files = rows.lines, [chunk.byte_range for chunk in chunks]

@@ -134,7 +134,6 @@ class TotalsSearch:
     syntax: Syntax
     spelling: Spelling
     width: int
-    longest: int  # the most bytes that a record may have
     are_expected: bool  # whether the user has said that the files have totals
 
     def find(self) -> Totals | None:
@@ -151,7 +150,7 @@ class TotalsSearch:
             last = self._last_row(rows.file.read(start, size - start), start)
             if start == rows.start or last.start > start:
                 return self._judge(last)
-            if window > self.longest:
+            if window > rows.longest:
                 return None
             window *= 2
 
@@ -164,7 +163,7 @@ class TotalsSearch:
         return self._judge(last)
 
     def _chunks(self, byte_range: ByteRange) -> Generator[Chunk, None, None]:
-        return read_chunks(byte_range, self.syntax, self.longest, _CHUNK_BYTES, _CHUNK_ROWS)
+        return read_chunks(byte_range, self.syntax, _CHUNK_BYTES, _CHUNK_ROWS)
 
     def _last_in(self, chunk: Chunk) -> LastRow:
         return self._last_row(chunk.text[: chunk.size].tobytes(), chunk.byte_range.start)

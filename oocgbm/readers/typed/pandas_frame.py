@@ -1,6 +1,5 @@
 """pandas frames."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from oocgbm.readers.source import ReadLimits, check_width
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import NUMERIC_KINDS
 from oocgbm.readers.typed.numpy_vectors import arrow_type, arrow_vector, object_type, object_vector
-from oocgbm.readers.typed.table import Table, TypedBatch, row_ranges, rows_to_copy
+from oocgbm.readers.typed.table import FrameBatch, Table, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.readers.values.arrow_columns import as_one_array
 
 _BOOLEAN, _NUMBER = pa.bool_(), pa.float64()
@@ -42,35 +41,21 @@ class PandasFrame(Table):
 
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         for first, last in row_ranges(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
-            yield _FrameBatch(self, self._frame.iloc[first:last])
+            rows = self._frame.iloc[first:last]
+            yield FrameBatch(len(rows), functools.partial(self._numbers, rows), functools.partial(self._field, rows))
 
-    def convert(self, field: int, rows: pd.DataFrame) -> pa.Array:
+    def _numbers(self, rows: pd.DataFrame, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        picked = rows if len(fields) == rows.shape[1] else rows.iloc[:, fields]
+        exact_type = np.float32 if set(self._dtypes[fields]) == {np.dtype(np.float32)} else np.float64
+        values = picked.to_numpy(exact_type, na_value=np.nan)
+        return values if min(values.strides) >= 0 else values.copy(), np.arange(len(fields))
+
+    def _field(self, rows: pd.DataFrame, field: int) -> pa.Array:
         array = rows.iloc[:, field].array
         return (self._converters.get(field) or _conversion(array)[1])(array)
 
-    def exact_type(self, fields: np.ndarray) -> type:
-        return np.float32 if set(self._dtypes[fields]) == {np.dtype(np.float32)} else np.float64
-
     def _read_field(self, field: int) -> Iterator[pa.Array]:
-        return (self.convert(field, self._frame.iloc[start:stop]) for start, stop in row_ranges(0, self.rows, 256))
-
-
-@dataclasses.dataclass(frozen=True)
-class _FrameBatch:
-    owner: PandasFrame
-    frame: pd.DataFrame
-
-    @property
-    def rows(self) -> int:
-        return len(self.frame)
-
-    def numbers(self, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        picked = self.frame if len(fields) == self.frame.shape[1] else self.frame.iloc[:, fields]
-        values = picked.to_numpy(self.owner.exact_type(fields), na_value=np.nan)
-        return values if min(values.strides) >= 0 else values.copy(), np.arange(len(fields))
-
-    def field(self, field: int) -> pa.Array:
-        return self.owner.convert(field, self.frame)
+        return (self._field(self._frame.iloc[start:stop], field) for start, stop in row_ranges(0, self.rows, 256))
 
 
 def _conversion(array: Any) -> tuple[pa.DataType, _Convert]:

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.readers.source import (
-    AS_NUMBERS,
     BadRow,
     Batch,
     ColumnKind,
+    Part,
     ReadLimits,
     ReadRules,
     TextInEmptyColumns,
@@ -32,14 +32,13 @@ _DATES_AND_NUMBERS = ({ColumnKind.DATE, ColumnKind.NUMBER}, {ColumnKind.DATE, Co
 
 
 @dataclasses.dataclass
-class TypedPart:
-    """Rows [start, stop) of a typed table, as a `Part`."""
+class TypedPart(Part):
+    """Rows [start, stop) of a typed table."""
 
     table: Table
     start: int
     stop: int
-    order: np.ndarray  # where each of the source's columns is in the table
-    kinds: np.ndarray | None  # the `ColumnKind` of each of the source's columns
+    kinds: np.ndarray | None  # the `ColumnKind` that each column has in the whole source
     origin: str  # names the file or the data in error messages
     first_row: int = 0  # the number that error messages give to the table's first row
     may_drop_rows: bool = False  # if bad rows may be skipped, all columns of a row must be read together
@@ -58,7 +57,7 @@ class TypedPart:
     def most_columns(self, limits: ReadLimits) -> int | None:
         return None if self.may_drop_rows else self.table.most_columns(self.start, self.stop, limits)
 
-    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules = AS_NUMBERS) -> Iterator[Batch]:
+    def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
         request = _Request(self, np.asarray(columns, np.int64), rules)
         if self.rows and self.table.rows > _ROWS_WORTH_MEASURING:
             self._measure_text(request.fields)
@@ -95,18 +94,16 @@ class _Request:
     def __init__(self, part: TypedPart, columns: np.ndarray, rules: ReadRules) -> None:
         self._layout = layout = part.table.layout
         self._rules, self._path = rules, part.path
-        self._source_columns, self._slot_of = np.unique(columns, return_inverse=True)
-        self._columns = part.order[self._source_columns]
-        self._kinds = np.zeros(len(self._columns), np.uint8) if part.kinds is None else part.kinds[self._source_columns]
-        if rules.expected:
-            is_settled = np.isin(self._source_columns, list(rules.expected))
-            self._kinds[is_settled] = [rules.expected[column] for column in self._source_columns[is_settled].tolist()]
-        self._verbatim = part.order[list(rules.verbatim)]
-        self._is_text = np.isin(self._source_columns, list(rules.as_text))
+        self._columns, self._slot_of = np.unique(columns, return_inverse=True)
+        self._kinds = np.zeros(len(self._columns), np.uint8) if part.kinds is None else part.kinds[self._columns]
+        is_settled = np.isin(self._columns, list(rules.expected))
+        self._kinds[is_settled] = [rules.expected[column] for column in self._columns[is_settled].tolist()]
+        self._verbatim = np.array(rules.verbatim, np.int64)
+        self._is_text = np.isin(self._columns, list(rules.as_text))
         fields = layout.fields[self._columns]
         is_plain = layout.is_plain[self._columns] & ~self._is_text & (self._kinds != ColumnKind.DATE)
         is_listed = (layout.elements[self._columns] >= 0) & ~self._is_text
-        self._plain = np.flatnonzero(is_plain)[np.argsort(fields[is_plain])]
+        self._plain = np.flatnonzero(is_plain)
         self._listed = {
             field: np.flatnonzero(is_listed & (fields == field)) for field in set(fields[is_listed].tolist())
         }
@@ -169,7 +166,7 @@ class _Request:
                 if self._is_text[slot]:
                     values[:, slot], names[slot] = as_names(column, self._rules.missing)
                     continue
-                expected = self._rules.expected.get(self._source_columns[slot])
+                expected = self._rules.expected.get(self._columns[slot])
                 values[:, slot], is_bad = as_numbers(column, self._rules.missing, expected)
             except pa.ArrowInvalid:
                 raise InputError(
@@ -182,8 +179,8 @@ class _Request:
                     "and numbers in others; give it one type, or name it in ignore_column"
                 )
             if is_bad is not None and is_bad.any():
-                if self._kinds[slot] == ColumnKind.EMPTY or self._source_columns[slot] in self._rules.may_be_text:
-                    not_empty.append(int(self._source_columns[slot]))
+                if self._kinds[slot] == ColumnKind.EMPTY or self._columns[slot] in self._rules.may_be_text:
+                    not_empty.append(int(self._columns[slot]))
                 values[is_bad, slot] = np.nan
                 for row in np.flatnonzero(is_bad)[: 1 if self._rules.bad_rows == "error" else None].tolist():
                     noun = "date" if expected == ColumnKind.DATE else "number"

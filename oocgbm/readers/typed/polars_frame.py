@@ -1,6 +1,6 @@
 """Polars frames."""
 
-import dataclasses
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +11,7 @@ from oocgbm.readers.source import ReadLimits
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import MatrixBatch
 from oocgbm.readers.typed.numpy_vectors import unreadable_vector
-from oocgbm.readers.typed.table import Table, TypedBatch, row_ranges, rows_to_copy
+from oocgbm.readers.typed.table import FrameBatch, Table, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.readers.values.arrow_columns import as_one_array
 
 _ROWS_TO_FIND_A_LIST = 1024
@@ -29,33 +29,24 @@ class PolarsFrame(Table):
 
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
         plain = np.intersect1d(fields, self.layout.fields[self.layout.is_plain])
-        numbers = self._frame if len(plain) == self._frame.width else self._frame[:, plain.tolist()]
+        plain_frame = self._frame if len(plain) == self._frame.width else self._frame[:, plain.tolist()]
         for first, last in row_ranges(start, stop, rows_to_copy(limits, self.layout.row_bytes(fields))):
-            yield _FrameBatch(self._frame, numbers, plain, first, last - first)
+            numbers = functools.partial(_numbers, plain_frame.slice(first, last - first), plain)
+            yield FrameBatch(last - first, numbers, functools.partial(self._field, first, last))
+
+    def _field(self, start: int, stop: int, field: int) -> pa.Array:
+        return _to_arrow(self._frame.to_series(field)[start:stop])
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
-        column = self._frame.to_series(field)
-        return (_to_arrow(column[start:stop]) for start, stop in row_ranges(0, self.rows, _ROWS_TO_FIND_A_LIST))
+        return (self._field(start, stop, field) for start, stop in row_ranges(0, self.rows, _ROWS_TO_FIND_A_LIST))
 
 
-@dataclasses.dataclass(frozen=True)
-class _FrameBatch:
-    frame: pl.DataFrame
-    plain_frame: pl.DataFrame
-    plain_fields: np.ndarray
-    start: int
-    rows: int
-
-    def numbers(self, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        picked = self.plain_frame.slice(self.start, self.rows)
-        dtypes = set(picked.dtypes)
-        # Polars' common type of several is not always exact, and booleans with nulls would become objects.
-        if len(dtypes) > 1 or not all(dtype.is_numeric() and not _is_too_wide(dtype) for dtype in dtypes):
-            picked = picked.cast(pl.Float64)
-        return MatrixBatch(picked.to_numpy(), self.plain_fields).numbers(fields)
-
-    def field(self, field: int) -> pa.Array:
-        return _to_arrow(self.frame.to_series(field).slice(self.start, self.rows))
+def _numbers(rows: pl.DataFrame, plain_fields: np.ndarray, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    dtypes = set(rows.dtypes)
+    # Polars' common type of several is not always exact, and booleans with nulls would become objects.
+    if len(dtypes) > 1 or not all(dtype.is_numeric() and not _is_too_wide(dtype) for dtype in dtypes):
+        rows = rows.cast(pl.Float64)
+    return MatrixBatch(rows.to_numpy(), plain_fields).numbers(fields)
 
 
 def _is_too_wide(dtype: pl.DataType) -> bool:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.readers.source import ColumnKind, Part, Piece, Shard, Spread, reading_file
+from oocgbm.readers.shard import Shard
+from oocgbm.readers.source import ColumnKind, Part, Piece, reading_file
 from oocgbm.readers.typed.field_columns import Opening
 from oocgbm.readers.typed.part import TypedPart
 from oocgbm.readers.typed.table import StoredTable
@@ -60,19 +61,21 @@ class TypedShard(Shard):
         self._cuts, self._sizes, self._metadata_bytes = table.cuts, table.sizes, table.metadata_bytes
 
     def parts(self) -> Iterator[Part]:
-        return self._piece(0, len(self._sizes), self._order_if_changed()).parts_of(self._opened())
+        return self._run(0, len(self._sizes), self.columns.file_kinds()).parts_of(self._opened())
 
-    def pieces(self, piece_bytes: int, spread: Spread) -> list[Piece]:
+    def pieces(self, piece_bytes: int) -> list[Piece]:
         piece_bytes = max(piece_bytes, _PIECE_BYTES_PER_METADATA_BYTE * self._metadata_bytes, 1)
         numbers = (self._sizes.cumsum() - self._sizes) // piece_bytes
         firsts = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(numbers)]
-        order = self._order_if_changed()
-        pieces = [self._piece(first, last, order) for first, last in itertools.pairwise(firsts)]
+        kinds, pieces = self.columns.file_kinds(), []
+        for first, last in itertools.pairwise(firsts):
+            if rows := int(self._cuts[last] - self._cuts[first]):
+                pieces.append(Piece(self._run(first, last, kinds).parts, rows, int(self._sizes[first:last].sum())))
         if self._table is not None:
             _idle.put(self._recipe, self._table)
             self.close()
         weakref.finalize(self, _idle.clear)
-        return [piece for piece in pieces if piece.rows]
+        return pieces
 
     def close(self) -> None:
         self._table = None
@@ -81,12 +84,8 @@ class TypedShard(Shard):
         self._table = self._table or self._recipe.open()
         return self._table
 
-    def _order_if_changed(self) -> np.ndarray | None:
-        return None if np.array_equal(self.order, np.arange(len(self.order))) else self.order
-
-    def _piece(self, first: int, last: int, order: np.ndarray | None) -> "_Piece":
-        cuts, size = self._cuts[first : last + 1].tolist(), int(self._sizes[first:last].sum())
-        return _Piece(self._recipe, cuts, size, order, self.kinds, self._may_drop_rows)
+    def _run(self, first: int, last: int, kinds: np.ndarray | None) -> "_PartRun":
+        return _PartRun(self._recipe, self._cuts[first : last + 1].tolist(), kinds, self._may_drop_rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,20 +110,13 @@ class _Recipe:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Piece:
+class _PartRun:
     """Consecutive parts of a typed file."""
 
     recipe: _Recipe
     cuts: list[int]
-    size: int
-    order: np.ndarray | None
     kinds: np.ndarray | None
     may_drop_rows: bool
-    needs = None
-
-    @property
-    def rows(self) -> int:
-        return self.cuts[-1] - self.cuts[0]
 
     def parts(self, computed: Any) -> Generator[Part, None, None]:
         table = _idle.take(self.recipe)
@@ -135,11 +127,10 @@ class _Piece:
 
     def parts_of(self, table: StoredTable) -> Iterator[Part]:
         self.recipe.check_unchanged()
-        schema, path = table.layout.schema, self.recipe.path
-        order = np.arange(schema.width) if self.order is None else self.order
+        origin, path = table.layout.schema.origin, self.recipe.path
         for start, stop in itertools.pairwise(self.cuts):
             if start < stop:
-                yield TypedPart(table, start, stop, order, self.kinds, schema.origin, 0, self.may_drop_rows, path=path)
+                yield TypedPart(table, start, stop, self.kinds, origin, 0, self.may_drop_rows, path=path)
 
 
 class _IdleTables:

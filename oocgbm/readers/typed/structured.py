@@ -1,7 +1,6 @@
 """NumPy arrays whose columns differ in type: structured ones, and matrices of Python objects."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +10,7 @@ from oocgbm.readers.source import ReadLimits, check_width
 from oocgbm.readers.typed.field_columns import Layout, Opening
 from oocgbm.readers.typed.matrix import NUMERIC_KINDS
 from oocgbm.readers.typed.numpy_vectors import arrow_type, arrow_vector, object_type, object_vector
-from oocgbm.readers.typed.table import Table, TypedBatch, row_ranges, rows_to_copy
+from oocgbm.readers.typed.table import FrameBatch, Table, TypedBatch, row_ranges, rows_to_copy
 from oocgbm.readers.values.arrow_columns import as_numbers
 
 
@@ -45,7 +44,13 @@ class StructuredArray(Table):
             vector = _vector(array, field)
             return object_vector(vector, self._types[field]) if vector.dtype == object else arrow_vector(vector)
 
-        return _StructuredBatch(len(array), convert)
+        def numbers(fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            values = np.empty((len(array), len(fields)), order="F")
+            for position, field in enumerate(fields.tolist()):
+                values[:, position] = as_numbers(convert(field))[0]
+            return values, np.arange(len(fields))
+
+        return FrameBatch(len(array), numbers, convert)
 
     def _read_field(self, field: int) -> Iterator[pa.Array]:
         return (self.batch_of(self._array[first:last]).field(field) for first, last in row_ranges(0, self.rows, 16))
@@ -53,15 +58,3 @@ class StructuredArray(Table):
 
 def _vector(array: np.ndarray, field: int) -> np.ndarray:
     return array[array.dtype.names[field]] if array.dtype.names else array[:, field]
-
-
-@dataclasses.dataclass(frozen=True)
-class _StructuredBatch:
-    rows: int
-    field: Callable[[int], pa.Array]
-
-    def numbers(self, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values = np.empty((self.rows, len(fields)), order="F")
-        for position, field in enumerate(fields.tolist()):
-            values[:, position] = as_numbers(self.field(field))[0]
-        return values, np.arange(len(fields))

@@ -4,8 +4,8 @@ A *field* is a column as the format stores it. A field of lists becomes several 
 """
 
 import abc
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +33,14 @@ class TypedBatch(Protocol):
 
     def field(self, field: int) -> pa.Array:
         """Return one field of any type as an Arrow array."""
+
+
+class FrameBatch(NamedTuple):
+    """A `TypedBatch` that is made of functions, for a table that converts its fields only when they are read."""
+
+    rows: int
+    numbers: Callable[[np.ndarray], tuple[Any, np.ndarray]]
+    field: Callable[[int], pa.Array]
 
 
 class Table(abc.ABC):

@@ -8,14 +8,16 @@ from binning_reference import assert_same_store
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.readers.inputs import open_source
-from oocgbm.readers.source import ReadLimits
+from oocgbm.readers.source import ReadLimits, ReadRules
 
 
 def test_many_shards_make_one_batch_and_the_store_of_one_file(save, binned):
     rows = [f"{row % 2},{row / 8},{'abc'[row % 3]}\n" for row in range(100)]
     paths = save(*("y,x,c\n" + "".join(rows[start : start + 2]) for start in range(0, 100, 2)))
     parts = open_source(paths, Params.parse(), header=None).parts()
-    assert [batch.rows for part in parts for batch in part.batches(np.arange(2), ReadLimits(1 << 26, 1))] == [100]
+    assert [
+        batch.rows for part in parts for batch in part.batches(np.arange(2), ReadLimits(1 << 26, 1), ReadRules())
+    ] == [100]
     assert_same_store(binned(paths), binned(save("y,x,c\n" + "".join(rows))))
 
 
