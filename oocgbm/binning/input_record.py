@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from oocgbm.errors import InputError
-from oocgbm.readers.folders.partitions import is_partition
+from oocgbm.files.shard_names import is_partition
 from oocgbm.readers.source import reading_file
 from oocgbm.runtime.progress import log
 from oocgbm_storage import Store

@@ -10,7 +10,7 @@ import pytest
 from oocgbm.columns.roles import assign_roles
 from oocgbm.errors import InputError
 from oocgbm.params import Params
-from oocgbm.readers import shard_kinds
+from oocgbm.readers import files
 from table_reading import kinds, opened, read
 
 DAY = datetime.date(1970, 1, 2)
@@ -60,7 +60,7 @@ def test_a_conflict_names_both_places_and_what_settles_it(tmp_path, other, descr
 
 
 def test_every_conflict_is_listed_although_only_the_first_have_places(tmp_path, monkeypatch):
-    monkeypatch.setattr(shard_kinds, "_MOST_CONFLICTS", 1)
+    monkeypatch.setattr(files, "_MOST_CONFLICTS", 1)
     for number, value in enumerate([1, "red"]):
         pq.write_table(pa.table({"a": [value], "b": [value]}), tmp_path / f"{number}.parquet")
     assert [".parquet, row 0" in conflict for conflict in opened(tmp_path).conflicts.values()] == [True, False]

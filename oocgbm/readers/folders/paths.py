@@ -1,23 +1,32 @@
-"""Finds the files that paths, folders and globs stand for."""
+"""Finds the files that paths, folders and globs stand for, and the columns that folders named key=value add."""
 
 import fnmatch
 import glob
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
 
 from oocgbm.errors import InputError
 from oocgbm.files.shard_names import ALL_SUFFIXES, POSITIONS_SUFFIX, is_auxiliary, is_partition
-from oocgbm.readers.folders.partitions import keys_of
 from oocgbm.readers.folders.table_folders import TableFolders, refuse_unread_folder
-from oocgbm.readers.source import reading_file
+from oocgbm.readers.source import (
+    ColumnKind,
+    reading_file,
+)
+from oocgbm.readers.values.strings import numbers_of
 from oocgbm_storage import is_store
 from oocgbm_storage.locations import Location, full_name, to_location
 from oocgbm_storage.remote.path import RemotePath
 
 _ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+_MISSING_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Location, dict[str, str | None]]]:
@@ -36,7 +45,7 @@ def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Locatio
         raise InputError(f"{places[0]} has no file that the log of its Delta Lake table or Spark stream lists")
     levels = zip(*(_folders(_fixed_folder(place)) for place in places), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    return [(path, keys_of(_folders(path.parent)[shared:])) for path in paths]
+    return [(path, _keys_of(_folders(path.parent)[shared:])) for path in paths]
 
 
 def _folders(path: Location) -> tuple[str, ...]:
@@ -142,3 +151,25 @@ def refuse_position_files(paths: Sequence[Location]) -> None:
 def may_have_side_files(path: Location) -> bool:
     """Return False for signed URLs, which open one file only, and for web servers, which may answer to any name."""
     return not (isinstance(path, RemotePath) and (path.is_web or path.url.query)) and bool(path.name)
+
+
+def _keys_of(folders: Sequence[str]) -> dict[str, str | None]:
+    """Return the key and value of each folder that is named key=value. A missing value is None."""
+    pairs = (name.split("=", 1) for name in folders if is_partition(name))
+    return {unquote(key): None if value == _MISSING_VALUE else unquote(value) for key, value in pairs}
+
+
+def key_kinds(all_keys: Sequence[Mapping[str, str | None]]) -> dict[str, ColumnKind]:
+    """Return the `ColumnKind` of each key, judged by its values in all the table's folders."""
+    kinds = {}
+    for key in dict.fromkeys(key for keys in all_keys for key in keys):
+        texts = list({keys.get(key) or "" for keys in all_keys})
+        numbers, is_word = numbers_of(pa.array(texts, pa.large_string()))
+        present = [text.strip().lower() for text, number in zip(texts, numbers, strict=True) if not np.isnan(number)]
+        if is_word.any() or not present:
+            kinds[key] = ColumnKind.TEXT if is_word.any() else ColumnKind.EMPTY
+        elif set(present) <= {"true", "false"}:
+            kinds[key] = ColumnKind.BOOLEAN
+        else:
+            kinds[key] = ColumnKind.DATE if all(map(_DATE.match, present)) else ColumnKind.NUMBER
+    return kinds

@@ -14,7 +14,7 @@ from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.shard import Shard
 from oocgbm.readers.source import ColumnKind, Part, Piece, Schema, Spread
 from oocgbm.readers.text.chunks import SMALL_CHUNK_BYTES, ByteRange, cut_records
-from oocgbm.readers.text.delimited import Delimited
+from oocgbm.readers.text.delimited import MOST_SMALL_BYTES, Delimited, SmallFiles
 from oocgbm.readers.text.dialect import Dialect, expects_no_label, find_dialect, name_delimiter, skip_lines
 from oocgbm.readers.text.first_rows import (
     FileRows,
@@ -29,7 +29,6 @@ from oocgbm.readers.text.first_rows import (
 from oocgbm.readers.text.libsvm import LibSvm, find_width, has_query_ids, is_libsvm
 from oocgbm.readers.text.limits import TooManyColumns, most_record_bytes, with_least_memory
 from oocgbm.readers.text.part import TextPart
-from oocgbm.readers.text.small_files import MOST_SMALL_BYTES, SmallFiles
 from oocgbm.readers.text.streams import TextFile
 from oocgbm.readers.text.totals import TotalsSearch
 from oocgbm.readers.values.strings import Spelling

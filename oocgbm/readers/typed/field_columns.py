@@ -10,7 +10,6 @@ import pyarrow as pa
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.readers.source import ColumnKind, Schema, check_width
-from oocgbm.readers.typed.spark_vectors import dense_elements, is_vector, list_lengths, vector_lengths
 from oocgbm.readers.values.arrow_columns import as_numbers, is_plain, kind_of, storage_of, storage_type
 from oocgbm.runtime.resources import format_bytes, host_budget
 from oocgbm.runtime.user_text import quote
@@ -23,6 +22,18 @@ _BYTES_PER_TEXT_CELL = 64
 _BYTES_PER_NAMED_COLUMN = 200
 # An open file may take this much without counting against host_memory, as part of the allowance for the libraries.
 UNCOUNTED_BYTES = 128_000_000
+# A vector of Spark ML holds either all its values, or the indices and values of some. Python's dicts are converted to
+# this type, which has floats because pandas makes floats of integers with gaps.
+VECTOR_TYPE = pa.struct(
+    {
+        "type": pa.float64(),
+        "size": pa.float64(),
+        "indices": pa.large_list(pa.int64()),
+        "values": pa.large_list(pa.float64()),
+    }
+)
+VECTOR_FIELDS = frozenset(field.name for field in VECTOR_TYPE)
+_SPARSE, _DENSE = 0, 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,8 +164,8 @@ class Layout:
                     f"{length}; make the lists equally long, or name the column in ignore_column"
                 )
         has_list = np.asarray(lists.is_valid())
-        if is_vector(lists.type):
-            return dense_elements(lists, length, lambda row: f"{place(row)}, column {quote(name)}"), has_list
+        if _is_vector(lists.type):
+            return _dense_elements(lists, length, lambda row: f"{place(row)}, column {quote(name)}"), has_list
         return lists.flatten(), has_list
 
     def expand(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> np.ndarray:
@@ -178,15 +189,15 @@ class Layout:
 def _may_be_expanded(arrow_type: pa.DataType) -> bool:
     if isinstance(arrow_type, _LIST_TYPES):
         return kind_of(arrow_type.value_type) not in (ColumnKind.TEXT, ColumnKind.UNREADABLE)
-    return pa.types.is_null(arrow_type) or is_vector(arrow_type)
+    return pa.types.is_null(arrow_type) or _is_vector(arrow_type)
 
 
 def _element_kind(arrow_type: pa.DataType) -> ColumnKind:
-    return ColumnKind.NUMBER if is_vector(arrow_type) else kind_of(getattr(arrow_type, "value_type", arrow_type))
+    return ColumnKind.NUMBER if _is_vector(arrow_type) else kind_of(getattr(arrow_type, "value_type", arrow_type))
 
 
 def _lengths_of(lists: pa.Array) -> np.ndarray:
-    return vector_lengths(lists) if is_vector(lists.type) else list_lengths(lists)
+    return _vector_lengths(lists) if _is_vector(lists.type) else _list_lengths(lists)
 
 
 def _first_length(arrow_type: pa.DataType, read_field: Callable[[int], Iterable[pa.Array]], field: int) -> int:
@@ -199,3 +210,62 @@ def _first_length(arrow_type: pa.DataType, read_field: Callable[[int], Iterable[
         if lists.null_count < len(lists) and (lengths := _lengths_of(storage_of(lists))).max() > 0:
             return int(lengths[(lengths > 0).argmax()])
     return 0
+
+
+def _is_vector(arrow_type: pa.DataType) -> bool:
+    return pa.types.is_struct(arrow_type) and {field.name for field in arrow_type} == VECTOR_FIELDS
+
+
+def _vector_lengths(vectors: pa.Array) -> np.ndarray:
+    """Return the length of each row's vector, or -1 where the row has none."""
+    fields = _fields_of(vectors)
+    lengths = np.where(_integers(fields["type"]) == _SPARSE, _integers(fields["size"]), _list_lengths(fields["values"]))
+    return np.where(np.asarray(vectors.is_valid()), np.maximum(lengths, 0), -1)
+
+
+def _list_lengths(lists: pa.Array) -> np.ndarray:
+    """Return the length of each row's list, or -1 where the row has none."""
+    import pyarrow.compute as pc
+
+    if lists.null_count == len(lists):
+        return np.full(len(lists), -1)
+    return np.asarray(pc.list_value_length(lists).fill_null(-1))
+
+
+def _dense_elements(vectors: pa.Array, length: int, place: Callable[[int], str]) -> pa.Array:
+    """Return all elements of the vectors that are not null, row by row. Each vector must have this `length`."""
+    rows = np.flatnonzero(np.asarray(vectors.is_valid()))
+    fields = _fields_of(vectors.drop_null())
+    kinds = _integers(fields["type"])
+    counts, index_counts = (np.maximum(_list_lengths(fields[name]), 0) for name in ("values", "indices"))
+    is_sparse = kinds == _SPARSE
+
+    def refuse(numbers: np.ndarray, problem: str) -> None:
+        if len(numbers):
+            raise InputError(f"{place(int(rows[numbers[0]]))}: the Spark vector {problem}")
+
+    refuse(np.flatnonzero(~is_sparse & (kinds != _DENSE)), "is neither sparse nor dense")
+    refuse(np.flatnonzero(is_sparse & (counts != index_counts)), "does not have one index for each value")
+    values = _elements_of(fields["values"]).cast(pa.float64())
+    if not is_sparse.any():
+        return values
+    indices = _integers(_elements_of(fields["indices"].filter(is_sparse)))
+    owners = np.repeat(np.flatnonzero(is_sparse), counts[is_sparse])
+    refuse(owners[(indices < 0) | (indices >= length)], f"has an index outside 0 to {length - 1}")
+    numbers, is_listed = np.asarray(values), np.repeat(is_sparse, counts)
+    matrix = np.zeros((len(rows), length))
+    matrix[owners, indices] = numbers[is_listed]
+    matrix[~is_sparse] = numbers[~is_listed].reshape(-1, length)
+    return pa.array(matrix.reshape(-1))
+
+
+def _fields_of(vectors: pa.Array) -> dict[str, pa.Array]:
+    return dict(zip((field.name for field in vectors.type), vectors.flatten(), strict=True))
+
+
+def _integers(column: pa.Array) -> np.ndarray:
+    return np.asarray(column.cast(pa.int64(), safe=False).fill_null(-1))
+
+
+def _elements_of(lists: pa.Array) -> pa.Array:
+    return pa.nulls(0) if pa.types.is_null(lists.type) else lists.flatten()

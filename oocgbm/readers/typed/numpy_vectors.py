@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from oocgbm.readers.typed.spark_vectors import VECTOR_FIELDS, VECTOR_TYPE
+from oocgbm.readers.typed.field_columns import VECTOR_FIELDS, VECTOR_TYPE
 from oocgbm.readers.typed.table import row_ranges
 
 _TEXT = pa.large_string()
