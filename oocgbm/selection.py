@@ -73,10 +73,14 @@ class RowSelection(abc.ABC):
         """Yield the start and stop of row ranges, of at most `RANGE_ROWS` rows, that cover the selection."""
         return ((start, min(start + RANGE_ROWS, self.stop)) for start in range(self.start, self.stop, RANGE_ROWS))
 
-    def gather(self, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
-        """Return a column's values in the selected rows. `read(start, stop)` gives its values in a row range."""
+    def values(self, read: Callable[[int, int], np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield a column's values in the selected rows, by row range. `read(start, stop)` gives those of all rows."""
         masks = ((start, stop, self.mask(start, stop)) for start, stop in self.row_ranges())
-        return np.concatenate([read(start, stop)[mask] for start, stop, mask in masks if mask.any()])
+        return (read(start, stop)[mask] for start, stop, mask in masks if mask.any())
+
+    def gather(self, read: Callable[[int, int], np.ndarray]) -> np.ndarray:
+        """Return a column's values in the selected rows, as one array."""
+        return np.concatenate(list(self.values(read)))
 
     def spread(self, read: Callable[[int, int], np.ndarray], start: int, stop: int, fill: float = 0) -> np.ndarray:
         """Return the rows [start, stop) of a column with `fill` in unselected rows. This is the inverse of `gather`.
@@ -206,12 +210,12 @@ class RowBitmap(RowRule):
     """The rows that a bitmap selects. Bit i, counted from the low bit of the first byte, is for row `start + i`."""
 
     def __init__(self, bits: np.ndarray, start: int, stop: int) -> None:
-        def unpack(low: int, high: int) -> np.ndarray:
-            byte, skipped = divmod(low - start, 8)
-            count = skipped + high - low
-            return np.unpackbits(bits[byte:], count=count, bitorder="little")[skipped:].view(bool)
+        super().__init__(functools.partial(self._unpack, bits, start), start, stop)
 
-        super().__init__(unpack, start, stop)
+    @staticmethod
+    def _unpack(bits: np.ndarray, first_row: int, start: int, stop: int) -> np.ndarray:
+        byte, skipped = divmod(start - first_row, 8)
+        return np.unpackbits(bits[byte:], count=skipped + stop - start, bitorder="little")[skipped:].view(bool)
 
 
 def runs_of_true(flags: np.ndarray) -> list[range]:

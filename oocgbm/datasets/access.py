@@ -1,7 +1,6 @@
 """What code outside this folder may ask of a Dataset, beyond its public methods. Training uses `freezing.py`."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from oocgbm.files.origins import NO_ORIGINS, Origins, origins_of_data, origins_o
 from oocgbm.params import Params
 from oocgbm.selection import RowSelection
 from oocgbm_storage import Store
-
-_Dataset = TypeVar("_Dataset", bound=DatasetBase)
 
 
 def open_dataset(data: DatasetBase, params: Params, training: DatasetBase | None = None) -> Store:
@@ -37,22 +34,7 @@ def label_classes(data: DatasetBase) -> list[str]:
 
 def label_ranges(data: DatasetBase) -> Iterator[np.ndarray] | None:
     """Return an iterator over the labels, one row range at a time, or None if the data has no labels."""
-    if not data._has_column("label"):
-        return None
-    read, rows = data._column_reader("label"), data._rows_in_store()
-    return (read(start, stop)[rows.mask(start, stop)] for start, stop in rows.row_ranges())
-
-
-def for_another_process(data: _Dataset) -> _Dataset:
-    """Return a shallow copy to pickle. The cached tiles and the lease on a temporary store stay in this process."""
-    twin = object.__new__(type(data))
-    vars(twin).update(vars(data), _cache=None, _scratch=None)
-    if data.reference is not None:
-        twin.reference = for_another_process(data.reference)
-    if isinstance(data.data, DatasetBase):  # a subset
-        parent = for_another_process(data.data)
-        vars(twin).update(data=parent, _parent=parent)
-    return twin
+    return data._rows_in_store().values(data._column_reader("label")) if data._has_column("label") else None
 
 
 def origins_of_datasets(datasets: Iterable[DatasetBase]) -> Origins:

@@ -95,28 +95,21 @@ def fitted_array(name: str, values: np.ndarray, rows: InputRows) -> np.ndarray:
 
     The length of `values` tells whether they also cover the rows that binning skipped.
     """
-    if rows.has_gaps and name == "query_sizes":
-        values = rows.staying.count_in_runs(values) if values.sum() == rows.count else values
-    elif rows.has_gaps:
-        is_flat_by_class = name == "init_score" and values.ndim == 1 and len(values) not in (0, rows.count, rows.stored)
-        if is_flat_by_class and len(values) % rows.count == 0:
-            if len(values) % rows.stored == 0:
-                raise InputError(f"{rows.describe()}, so a flat init_score is ambiguous: give it as [rows, classes]")
-            values = scores_by_row(values, rows.count)
-        values = rows.without_skipped(values)
-    _check_array(name, values, rows.stored)
-    return values
-
-
-def _check_array(name: str, values: np.ndarray, rows: int) -> None:
     if name == "query_sizes":
-        if values.sum() != rows:
-            raise InputError(f"the sizes in group add up to {values.sum():,}, but the data has {rows:,} rows")
-        return
-    is_flat_by_class = name == "init_score" and values.ndim == 1 and len(values) > 0 and len(values) % rows == 0
-    if len(values) != rows and not is_flat_by_class:
-        raise InputError(f"{name} has {len(values):,} values, but the data has {rows:,} rows")
-    checked_row_column(name, scores_by_row(values, rows) if name == "init_score" else values, _PLACE)
+        sizes = rows.staying.count_in_runs(values) if rows.has_gaps and values.sum() == rows.count else values
+        if sizes.sum() != rows.stored:
+            raise InputError(f"the sizes in group add up to {sizes.sum():,}, but the data has {rows.stored:,} rows")
+        return sizes
+    is_flat_by_class = name == "init_score" and values.ndim == 1 and len(values) not in (0, rows.count, rows.stored)
+    if is_flat_by_class and rows.has_gaps and len(values) % rows.count == 0:
+        if len(values) % rows.stored == 0:
+            raise InputError(f"{rows.describe()}, so a flat init_score is ambiguous: give it as [rows, classes]")
+        values = scores_by_row(values, rows.count)
+    values = rows.without_skipped(values)
+    if len(values) != rows.stored and not (is_flat_by_class and len(values) % rows.stored == 0):
+        raise InputError(f"{name} has {len(values):,} values, but the data has {rows.stored:,} rows")
+    checked_row_column(name, scores_by_row(values, rows.stored) if name == "init_score" else values, _PLACE)
+    return values
 
 
 def _on_host(name: str, values: Any) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -13,6 +12,7 @@ from oocgbm.datasets.arguments import column_names, fitted_array, read_array, re
 from oocgbm.datasets.frame_columns import FrameColumns
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.datasets.label_column import is_idle
+from oocgbm.datasets.old_pickles import register_moved_classes
 from oocgbm.datasets.store_columns import ColumnChoice, StoreColumns
 from oocgbm.datasets.stores import bin_on_the_way, store_conflict, with_bins_of
 from oocgbm.errors import ParameterError
@@ -25,14 +25,10 @@ from oocgbm.training_data.targets import ColumnReader
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import Lease
 
-# The locks are not attributes of the Datasets, since a lock cannot be copied or pickled.
-_OPENING_LOCKS: "weakref.WeakKeyDictionary[DatasetBase, threading.Lock]" = weakref.WeakKeyDictionary()
-# The whole columns that have been read, each with its `_sources`. They are here so that no pickle carries them.
-_WHOLE_COLUMNS: "weakref.WeakKeyDictionary[DatasetBase, dict[str, tuple[list[Any], np.ndarray]]]" = (
-    weakref.WeakKeyDictionary()
-)
 # Users compare runs on one Dataset with and without these parameters, so one run's values must not reach the next.
 _CHOICES_OF_A_RUN = ("ignore_column", "weight_column", "init_score_column", "categorical_feature")
+
+register_moved_classes()
 
 
 class DatasetBase:
@@ -65,8 +61,20 @@ class DatasetBase:
         self._classes_of_array: list[str] | None = None  # None unless the labels came as an array
         self._dropped: set[str] = set()  # the row columns that were set to None
         self._edits = 0
-        # Owned by the trainer, which keeps its tiles here so that the next run starts warm.
-        self._cache: Any = None
+        self._clear_local_state()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(("_cache", "_whole_columns", "_opening"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._clear_local_state()
+
+    def _clear_local_state(self) -> None:
+        """Set the attributes that no copy or pickle takes along."""
+        self._cache: Any = None  # The trainer keeps its tiles here, so that the next run starts warm.
+        self._whole_columns: dict[str, tuple[object, np.ndarray]] = {}  # each with the state in which it was read
+        self._opening = threading.Lock()
 
     def _open(self, params: Params, reference: Store | None = None) -> Store:
         """Open or bin the store, and check it against a run's `params`. `reference` is the training data's store."""
@@ -77,7 +85,7 @@ class DatasetBase:
         if reference is None and params.reference is not None:
             reference = open_store(params.reference, params)
         # A second thread's binning would remove the store that the first is training on.
-        with _OPENING_LOCKS.setdefault(self, threading.Lock()), progress.verbosity(params.verbosity):
+        with self._opening, progress.verbosity(params.verbosity):
             if self._store is None:
                 self._frame = FrameColumns.of(self.data)
                 labels = self._overrides.get("label")
@@ -162,16 +170,9 @@ class DatasetBase:
         self._store, self._scratch, self._cache = store, lease, None
         self._choice = ColumnChoice(self._choice.label_index, ignored=self._choice.ignored)
 
-    def _selection(self) -> RowSelection | None:
-        """Return the rows of the store that this Dataset holds, or None if it holds them all."""
-        return None
-
     def _rows_in_store(self) -> RowSelection:
-        """Return the rows of the store that this Dataset holds, even if it holds them all."""
-        return self._selection() or RowRange(0, self._constructed().rows)
-
-    def _count_rows(self) -> int:
-        return self._rows_in_store().count
+        """Return the rows of the store that this Dataset holds."""
+        return RowRange(0, self._constructed().rows)
 
     def _input_rows(self) -> InputRows:
         """Return the map from the input's rows to this Dataset's rows, which lack those that binning skipped."""
@@ -196,7 +197,7 @@ class DatasetBase:
         if name in self._overrides:
             values = self._overrides[name]
             if name == "init_score":
-                values = scores_by_row(values, self._count_rows())
+                values = scores_by_row(values, self._rows_in_store().count)
             return lambda start, stop: values[start:stop]
         store = self._constructed()
         if name in self._choice.kept:
@@ -214,12 +215,9 @@ class DatasetBase:
         is_kept = "label" in self._choice.kept and "label" not in self._overrides
         return self._choice.numbers(self._constructed(), "label") if is_kept else None
 
-    def _label_index(self) -> int:
-        return self._choice.label_index
-
-    def _ignored_features(self) -> np.ndarray:
-        """Return the features that `ignore_column` leaves out, though the store has their bins."""
-        return self._choice.ignored
+    def _column_choice(self) -> ColumnChoice:
+        """Return the label, the weight and the ignored features that the latest run chose from the store."""
+        return self._choice
 
     def _constructed(self) -> Store:
         """Return the store, opening or binning it first if that has not been done."""
@@ -231,24 +229,18 @@ class DatasetBase:
             return self._overrides[name].copy()
         if not self._has_column(name):
             return None
-        cached, sources = _WHOLE_COLUMNS.setdefault(self, {}), self._sources(name)
-        if name not in cached or any(old is not new for old, new in zip(cached[name][0], sources, strict=True)):
-            cached[name] = sources, self._stored_query_sizes() if name == "query_sizes" else self._read_whole(name)
+        cached, state = self._whole_columns, (self._store, self._column_choice(), self._count_edits())
+        if name not in cached or cached[name][0] != state:
+            cached[name] = state, self._read_whole(name)
         return cached[name][1].copy()
 
     def _count_edits(self) -> int:
         """Return how many times a row column has been set or dropped."""
         return self._edits
 
-    def _sources(self, name: str) -> list[Any]:
-        """Return the objects that a row column is read from. While they stay the same, so do the column's values."""
-        return [self._store, self._choice, self._overrides.get(name)]
-
     def _read_whole(self, name: str) -> np.ndarray:
-        return self._column_reader(name)(0, self._count_rows())
-
-    def _stored_query_sizes(self) -> np.ndarray:
-        return self._constructed().read_column("query_sizes")
+        store = self._constructed()
+        return store.read_column(name) if name == "query_sizes" else self._column_reader(name)(0, store.rows)
 
     def _own_params(self) -> Params:
         return Params.parse(self._inherited_settings())
@@ -257,26 +249,18 @@ class DatasetBase:
         inherited = {} if self.reference is None else self.reference._inherited_settings()
         return inherited | dict(Params.parse(self.params).settings)
 
-    def _override(self, name: str, values: Any) -> None:
-        classes: list[str] = []
-        if name == "label":
-            known = None if self.reference is None else self.reference._classes_of_array or []
-            values, classes = read_text_label(values, known)
-        column = read_array(name, values)
-        if self._store is not None:
-            column = fitted_array(name, column, self._input_rows())
-        self._overrides[name] = column
-        if name == "label":
-            self._classes_of_array = classes
-        self._dropped.discard(name)
-        self._edits += 1
-
     def _set_or_drop(self, name: str, values: Any) -> Self:
+        """Replace a row column with `values`, or drop it if they are None."""
         if values is None:
             self._overrides.pop(name, None)
             self._binned_arrays.pop(name, None)
             self._dropped.add(name)
-            self._edits += 1
         else:
-            self._override(name, values)
+            known = None if self.reference is None else self.reference._classes_of_array or []
+            values, classes = read_text_label(values, known) if name == "label" else (values, self._classes_of_array)
+            column = read_array(name, values)
+            self._overrides[name] = column if self._store is None else fitted_array(name, column, self._input_rows())
+            self._classes_of_array = classes
+            self._dropped.discard(name)
+        self._edits += 1
         return self

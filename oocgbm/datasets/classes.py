@@ -66,11 +66,9 @@ def check_early_stopping(watched: Sequence[str], validation: Targets, rows: RowS
 
 def _distinct_labels(read: ColumnReader, rows: RowSelection, most: int) -> list[float]:
     found: set[float] = set()
-    for start, stop in rows.row_ranges():
+    for labels in rows.values(read):
         beat()
-        if (selected := rows.mask(start, stop)).any():
-            labels = read(start, stop)
-            found.update(np.unique(labels[selected & ~np.isin(labels, list(found))])[: most + 1].tolist())
+        found.update(np.unique(labels[~np.isin(labels, list(found))])[: most + 1].tolist())
         if len(found) > most:
             break
     return sorted(found)
@@ -158,12 +156,12 @@ def _are_amounts(labels: Labels) -> bool:
     lowest, highest = np.inf, -np.inf
     negatives: set[float] = set()
     counts = np.zeros(3, np.int64)  # how many labels are 0, 1 and 2
-    for row_range, selected in labels.targets.pieces(labels.rows):
-        if len(values := labels.targets.read(row_range, selected)[0]):
-            lowest, highest = min(lowest, values.min()), max(highest, values.max())
-            counts += [np.count_nonzero(values == label) for label in range(3)]
-            if len(below := values[values < 0]) and len(negatives) < 2:
-                negatives |= {below.min(), below.max()}
+    for values in labels.rows.values(labels.targets.labels):
+        beat()
+        lowest, highest = min(lowest, values.min()), max(highest, values.max())
+        counts += [np.count_nonzero(values == label) for label in range(3)]
+        if len(below := values[values < 0]) and len(negatives) < 2:
+            negatives |= {below.min(), below.max()}
     # PLINK writes 0 for missing beside 1 and 2. In a count that ends at 2, 0 is the commonest.
     is_plink_coded = counts.sum() == labels.rows.count and counts[0] <= counts[1:].max()
     return bool(lowest <= 0 < highest and (lowest < 0 or highest > 1) and len(negatives) != 1 and not is_plink_coded)

@@ -25,34 +25,22 @@ _MOST_VALUES_SHOWN = 10
 _EXACT_INTEGERS = 2.0**53
 
 
-class Condition(NamedTuple):
-    """A parsed `column==value`, or `column!=value` if it is negated."""
-
-    column: str
-    value: str
-    is_negated: bool
-
-
 class _Column(NamedTuple):
     matcher: Callable[[str], ColumnReader]  # given a value, returns a reader of which rows hold it
     distinct: Callable[[int, int], list[str]]  # the values in a row range, for an error message
 
 
-def parse_condition(text: str) -> Condition | None:
-    """Parse `column==value` or `column!=value`. Return None for any other text, and for the name of a file."""
-    match = _CONDITION.fullmatch(text)
-    if match is None or os.path.exists(text):
-        return None
-    return Condition(match[1].strip(), match[3].strip(), match[2] == "!=")
+def matching_rows(data: DatasetBase, text: str, subject: str, missing_values: Sequence[str]) -> RowSelection | None:
+    """Return the rows of `data` that meet `column==value` or `column!=value`. Other text, or a file's name, gives None.
 
-
-def matching_rows(data: DatasetBase, condition: Condition, subject: str, missing_values: Sequence[str]) -> RowSelection:
-    """Return the rows of `data` that meet the condition. `subject` is what error messages call the condition.
-
-    A value that no row of the store has is refused, since `!=` with a misspelt value would select every row.
+    A value that no row of the store has is refused, since `!=` with a misspelt value would select every row. `subject`
+    is what error messages call the condition.
     """
+    if (match := _CONDITION.fullmatch(text)) is None or os.path.exists(text):
+        return None
+    name, operator, wanted = map(str.strip, match.groups())
     store = data._constructed()
-    column, everything = _find_column(data, condition.column, subject, missing_values), RowRange(0, store.rows)
+    column, everything = _find_column(data, name, subject, missing_values), RowRange(0, store.rows)
     missing = {*missing_values, *ColumnRecord.of_store(store).missing_values}
 
     def occurs(value: str) -> bool:
@@ -62,22 +50,22 @@ def matching_rows(data: DatasetBase, condition: Condition, subject: str, missing
             or bool(RowRule(column.matcher(value), 0, store.rows).first_rows(1))
         )
 
-    values = [condition.value]
-    if not occurs(condition.value):
-        listed = [value.strip() for value in condition.value.split(",") if value.strip()]
-        values = listed if "," in condition.value and listed else values
+    values = [wanted]
+    if not occurs(wanted):
+        listed = [value.strip() for value in wanted.split(",") if value.strip()]
+        values = listed if "," in wanted and listed else values
         for value in (value for value in values if not occurs(value)):
             raise InputError(
-                f"{subject}: {quote(value)} selects no rows, since {quote(condition.column)} never has that value; "
+                f"{subject}: {quote(value)} selects no rows, since {quote(name)} never has that value; "
                 f"{_describe_values(column, everything)}"
             )
     matchers = [column.matcher(value) for value in values]
 
     def selects(start: int, stop: int) -> np.ndarray:
-        return np.logical_or.reduce([matches(start, stop) for matches in matchers]) != condition.is_negated
+        return np.logical_or.reduce([matches(start, stop) for matches in matchers]) != (operator == "!=")
 
     rows = RowRule(selects, 0, store.rows).compact()
-    return rows if (selection := data._selection()) is None else rows & selection
+    return rows if data._rows_in_store().count == store.rows else rows & data._rows_in_store()
 
 
 def _describe_values(column: _Column, rows: RowSelection) -> str:

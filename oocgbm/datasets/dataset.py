@@ -14,6 +14,7 @@ from oocgbm.datasets.arguments import column_names, declared_columns, field_colu
 from oocgbm.datasets.base import DatasetBase
 from oocgbm.datasets.kept_columns import KeptNumbers
 from oocgbm.datasets.row_choice import choose_indices, length_if_mask, stored_rows
+from oocgbm.datasets.store_columns import ColumnChoice
 from oocgbm.datasets.stores import data_parameters
 from oocgbm.errors import InputError
 from oocgbm.params import Params, canonical_names
@@ -73,7 +74,7 @@ class Dataset(DatasetBase):
         super().__init__(data, None if reference is None else _checked(reference, "reference"), params, free_raw_data)
         for name, values in (("label", label), ("weight", weight), ("query_sizes", group), ("init_score", init_score)):
             if values is not None:
-                self._override(name, values)
+                self._set_or_drop(name, values)
         self.set_feature_name(feature_name).set_categorical_feature(categorical_feature)
 
     @property
@@ -135,7 +136,7 @@ class Dataset(DatasetBase):
 
         subset = Subset(self, choose, params)
         if self._store is not None:
-            subset._selection()  # Report a row out of range at once, since that takes no binning.
+            subset._rows_in_store()  # Report a row out of range at once, since that takes no binning.
         return subset
 
     def save_binary(self, filename: Any) -> Self:
@@ -164,7 +165,7 @@ class Dataset(DatasetBase):
         return self
 
     def num_data(self) -> int:
-        return self._count_rows()
+        return self._rows_in_store().count
 
     def num_feature(self) -> int:
         return len(self._constructed().features)
@@ -338,7 +339,7 @@ class Subset(Dataset):
 
     def _open(self, params: Params, reference: Store | None = None) -> Store:
         self._parent._open(Params.parse(self.params).updated(params.settings), reference)
-        self._selection()
+        self._rows_in_store()
         return self._constructed()
 
     def _open_to_predict(self, params: Params) -> Store:
@@ -355,7 +356,7 @@ class Subset(Dataset):
         self._store, self._scratch = store, self._parent._scratch
         return store
 
-    def _selection(self) -> RowSelection:
+    def _rows_in_store(self) -> RowSelection:
         if (choose := self._choose) is not None:
             self._constructed()
             rows = choose()
@@ -364,7 +365,7 @@ class Subset(Dataset):
         return self._rows
 
     def _input_rows(self) -> InputRows:
-        return self._input_of(self._selection())
+        return self._input_of(self._rows_in_store())
 
     def _input_of(self, rows: RowSelection) -> InputRows:
         """Return the input rows of a subset with `rows`. It numbers its rows afresh, so none counts as skipped."""
@@ -381,34 +382,28 @@ class Subset(Dataset):
 
     def _column_reader(self, name: str, rows: RowSelection | None = None) -> ColumnReader:
         if name not in self._overrides:
-            return self._parent._column_reader(name, rows or self._selection())
-        return partial(self._selection().spread, super()._column_reader(name))
+            return self._parent._column_reader(name, rows or self._rows_in_store())
+        return partial(self._rows_in_store().spread, super()._column_reader(name))
 
     def _whole_column(self, name: str) -> np.ndarray | None:
-        self._selection()  # Choosing the rows also checks the arrays that were set.
+        self._rows_in_store()  # Choosing the rows also checks the arrays that were set.
         return super()._whole_column(name)
 
     def _count_edits(self) -> int:
         return self._edits + self._parent._count_edits()
 
-    def _sources(self, name: str) -> list[Any]:
-        return [*super()._sources(name), *self._parent._sources(name)]
-
     def _is_as_stored(self, name: str) -> bool:
         return super()._is_as_stored(name) and self._parent._is_as_stored(name)
 
     def _read_whole(self, name: str) -> np.ndarray:
-        return self._selection().gather(self._column_reader(name))
-
-    def _stored_query_sizes(self) -> np.ndarray:
-        """Return the sizes of the parent's queries, counting only this subset's rows and dropping empty queries."""
-        sizes = self._parent.get_group()
-        assert sizes is not None
-        queries = np.cumsum(sizes).searchsorted(self._places_in_parent(), "right")
-        return np.unique(queries, return_counts=True)[1]
+        """Read this subset's part of a row column. Of the parent's queries, those without a row here are dropped."""
+        rows = self._rows_in_store()
+        if name == "query_sizes" and (sizes := self._parent.get_group()) is not None:
+            return self._parent._rows_in_store().positions_of(rows).count_in_runs(sizes)
+        return rows.gather(self._column_reader(name))
 
     def _places_in_parent(self) -> np.ndarray:
-        return self._selection().gather(partial(self._parent._rows_in_store().spread, np.arange))
+        return self._rows_in_store().gather(partial(self._parent._rows_in_store().spread, np.arange))
 
     def _label_classes(self) -> list[str]:
         return self._parent._label_classes() if self._classes_of_array is None else self._classes_of_array
@@ -416,11 +411,8 @@ class Subset(Dataset):
     def _kept_label(self) -> KeptNumbers | None:
         return None if "label" in self._overrides else self._parent._kept_label()
 
-    def _label_index(self) -> int:
-        return self._parent._label_index()
-
-    def _ignored_features(self) -> np.ndarray:
-        return self._parent._ignored_features()
+    def _column_choice(self) -> ColumnChoice:
+        return self._parent._column_choice()
 
     def _inherited_settings(self) -> dict[str, Any]:
         return self._parent._inherited_settings() | super()._inherited_settings()

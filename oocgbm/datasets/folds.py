@@ -137,8 +137,8 @@ def _has_classes(data: Dataset, params: Params) -> bool:
     if params.objective not in ("cross_entropy", "custom"):
         return params.objective in ("binary", "multiclass", "multiclassova")
     # These objectives take classes and quantities alike, so the labels decide.
-    rows, labels, classes = data._rows_in_store(), data._column_reader("label"), np.arange(max(params.num_class, 2))
-    return all(np.isin(labels(*bounds)[rows.mask(*bounds)], classes).all() for bounds in rows.row_ranges())
+    classes = np.arange(max(params.num_class, 2))
+    return all(np.isin(labels, classes).all() for labels in data._rows_in_store().values(data._column_reader("label")))
 
 
 def _grouped_folds(groups: np.ndarray, rows: RowSelection, nfold: int, seed: int | None) -> list[Split]:

@@ -1,18 +1,23 @@
-"""Turns Datasets into the `TrainingData` of a run. Training sees nothing else of them."""
+"""Turns Datasets into the `TrainingData` of a run, and refuses data that would silently give a wrong result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from oocgbm.binning.rows.row_columns import is_listed
 from oocgbm.datasets.classes import Labels, settle_classes
 from oocgbm.datasets.dataset import Dataset, Subset
-from oocgbm.datasets.run_checks import check_missing_values, check_validation_columns
 from oocgbm.datasets.subset import rows_of_run
-from oocgbm.errors import InputError
+from oocgbm.errors import InputError, ParameterError
+from oocgbm.model.column_record import ColumnRecord
 from oocgbm.params import Params
-from oocgbm.selection import RowSelection
+from oocgbm.params.kinds import NO_LABEL
+from oocgbm.readers.precedent import missing_numbers
+from oocgbm.runtime.user_text import quote
+from oocgbm.selection import RowList, RowSelection
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.sets import RANKING_METRICS, Fold, LabelledRows, TrainingData, missing_queries
 from oocgbm.training_data.targets import Renumbering, Targets
@@ -27,12 +32,12 @@ def freeze(
     store = training._open(params)
     for data in validation:
         data._open(params, store)
-        check_validation_columns(training, data, _name_of(data, is_training=False))
+        _check_validation_columns(training, data)
     sets = [_labelled_rows(data, params, is_training=data is training) for data in datasets]
     labels = [Labels(own.targets, own.rows, data._label_classes()) for data, own in zip(datasets, sets, strict=True)]
     classes, renumberings = settle_classes(params, labels, classes_of_model)
-    sets = list(map(_renumbered, sets, renumberings))
-    return TrainingData(sets, folds, training._ignored_features(), training._label_index(), classes)
+    choice = training._column_choice()
+    return TrainingData(list(map(_renumbered, sets, renumberings)), folds, choice.ignored, choice.label_index, classes)
 
 
 def rows_to_plan(data: Dataset, params: Params) -> tuple[list[tuple[Store, RowSelection]], bool]:
@@ -40,7 +45,7 @@ def rows_to_plan(data: Dataset, params: Params) -> tuple[list[tuple[Store, RowSe
     parts = [part for part in rows_of_run(data, params) if part is not None]
     store = data._open(params)
     for part in parts:
-        _check_stored_values(part, params)
+        _check_missing_values(part, params)
     sets = [(part._open(params, store), part._rows_in_store()) for part in map(Dataset, params.valid)]
     return [*((store, part._rows_in_store()) for part in parts), *sets], data._has_column("weight")
 
@@ -66,7 +71,7 @@ def keep_cache(data: Dataset, cache: Any) -> None:
 
 def _labelled_rows(data: Dataset, params: Params, is_training: bool) -> LabelledRows:
     store, name = data._constructed(), _name_of(data, is_training)
-    _check_stored_values(data, params)
+    _check_missing_values(data, params)
     if not data._has_column("label"):
         remedy = "choose one of its kept columns with label=" if store.kept_names else "bin it with a label column"
         raise InputError(f"{name} has no labels: {remedy}, or give the Dataset label=")
@@ -79,13 +84,6 @@ def _labelled_rows(data: Dataset, params: Params, is_training: bool) -> Labelled
     if needs and queries is None and (params.objective == "lambdarank" or not is_training):
         raise missing_queries(name, needs[0])
     return LabelledRows(store, targets, data._rows_in_store(), queries)
-
-
-def _check_stored_values(data: Dataset, params: Params) -> None:
-    """Refuse `missing_values` that the store of `data` was binned without, unless only its kept columns need them."""
-    store, given = data._constructed(), data._own_params().updated(params.settings).missing_values
-    stored = [name for name in ("label", "weight") if name in store.columns and data._is_as_stored(name)]
-    check_missing_values(store, _name_of(data), given, stored, data._rows_in_store())
 
 
 def _name_of(data: Dataset, is_training: bool = True) -> str:
@@ -105,20 +103,65 @@ def queries_of(data: Dataset) -> Queries | None:
     """Return the queries of `data`, in the row numbers of its store, or None if it has none."""
     if not data._has_column("query_sizes"):
         return None
-    store, selection = data._constructed(), data._selection()
-    if (sizes := data._overrides.get("query_sizes")) is not None:
-        return Queries.of_sizes(sizes if selection is None else _with_gaps(sizes, selection, store.rows), store.rows)
+    store, sizes = data._constructed(), data._overrides.get("query_sizes")
     if isinstance(data, Subset):
-        return queries_of(data._parent)
+        if sizes is None:
+            return queries_of(data._parent)
+        # The sizes count only the subset's rows. Each query also takes the store's other rows up to the next query.
+        first_rows = data._rows_in_store().take(RowList(np.cumsum(sizes) - sizes)).gather(np.arange)
+        sizes = np.diff(first_rows[1:], prepend=0, append=store.rows)
+    if sizes is not None:
+        return Queries.of_sizes(sizes, store.rows)
     return Queries(partial(store.read_column, "query_sizes"), store.queries, store.rows)
 
 
-def _with_gaps(sizes: np.ndarray, selection: RowSelection, rows: int) -> np.ndarray:
-    """Turn query sizes that count the selected rows into sizes that count all the store's rows."""
-    positions, starts, seen = np.cumsum(sizes[:-1]), [], 0
-    for start, stop in selection.row_ranges():
-        selected = np.flatnonzero(selection.mask(start, stop))
-        low, high = positions.searchsorted([seen, seen + len(selected)])
-        starts.append(start + selected[positions[low:high] - seen])
-        seen += len(selected)
-    return np.diff(np.concatenate(starts), prepend=0, append=rows)
+def _check_validation_columns(training: Dataset, validation: Dataset) -> None:
+    """Refuse a validation set that lacks the training data's weights or initial scores."""
+    for column, words in (("weight", "weights"), ("init_score", "initial scores")):
+        # Weights in an array or a side file often only balance the training rows, and are left out on purpose.
+        parameter, binning = f"{column}_column", training._constructed().binning
+        is_named = binning.get(parameter, "") not in ("", NO_LABEL) or parameter in binning.get("role_features", {})
+        is_from_table = is_named and training._is_as_stored(column)
+        is_needed = training._has_column(column) and (column == "init_score" or is_from_table)
+        said = (validation._constructed().binning.get(parameter), getattr(validation._own_params(), parameter))
+        was_declined = column in validation._dropped or NO_LABEL in said
+        if is_needed and not validation._has_column(column) and not was_declined:
+            origin = f" {parameter}={binning[parameter]}" if is_from_table and binning.get(parameter) else ""
+            raise InputError(
+                f"{_name_of(validation, is_training=False)} has no {words}, but the training data has{origin}; "
+                f"give it {words} too, or to validate without them bin it with reference= and {parameter}=none"
+            )
+
+
+def _check_missing_values(data: Dataset, params: Params) -> None:
+    """Refuse `missing_values` that the store was binned without, if its features, labels or weights may hold one.
+
+    Only kept columns can take new missing values.
+    """
+    if not (given := data._own_params().updated(params.settings).missing_values):
+        return
+    is_recorded = is_listed(pa.array(given), ColumnRecord.of_store(data._constructed()).missing_values)
+    for value in np.array(given)[~is_recorded].tolist():
+        for holder in _holders(data, value):
+            raise ParameterError(
+                f"missing_values={','.join(given)} was given, but {_name_of(data)} was binned with {quote(value)} as "
+                f"an ordinary value, and {holder} it: bin the data again with missing_values, or leave it out and "
+                f"choose rows with rows=COLUMN!={value}"
+            )
+
+
+def _holders(data: Dataset, value: str) -> Iterator[str]:
+    """Yield the words for each stored column or feature of `data` that holds `value`, or may hold it."""
+    store, rows = data._constructed(), data._rows_in_store()
+    table, number = store.features, missing_numbers([value])[0]
+    for column in (name for name in ("label", "weight") if name in store.columns and data._is_as_stored(name)):
+        classes = store.binning.get("label_classes", []) if column == "label" else []
+        wanted = classes.index(value) if value in classes else np.nan if classes else number
+        if any(wanted in values for values in rows.values(partial(store.read_column, column))):
+            yield f"its {column} holds"
+    for feature in np.flatnonzero(~table.categorical & (table.minimum <= number) & (number <= table.maximum))[:1]:
+        yield f"the feature {quote(table.names[feature])} may hold"
+    categories = [str(category) for values in table.categories.values() for category in values]
+    owners = np.repeat(list(table.categories), [len(values) for values in table.categories.values()])
+    for feature in owners[is_listed(pa.array(categories, pa.string()), [value])][:1]:
+        yield f"the feature {quote(table.names[feature])} holds"

@@ -97,6 +97,8 @@ def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, p
     stores, input_rows = [part._constructed() for part in parts], parts[0]._input_rows()
     rows = input_rows.stored
     features = dataclasses.replace(FeatureTable.join([store.features for store in stores]), names=list(names))
+    # Only a copy of every row lists the store's input files.
+    origin = {key: value for key, value in stores[0].origin.items() if rows == stores[0].rows or key == "has_reference"}
     with (
         StoreWriter(
             path,
@@ -106,7 +108,7 @@ def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, p
             chunk_features=params.chunk_features,
             binning=_binning_record(parts, names),
             column_record=join_records(stores),
-            origin=_origin_of_copy(stores[0], rows),
+            origin=origin,
             overwrite=params.overwrite,
             records_skips=input_rows.is_known,
         ) as writer,
@@ -135,11 +137,6 @@ def _copy_row_columns(data: DatasetBase, writer: StoreWriter) -> None:
             written += int(mask.sum())
     if (sizes := data._whole_column("query_sizes")) is not None:
         writer.write_column("query_sizes", 0, sizes)
-
-
-def _origin_of_copy(store: Store, rows: int) -> dict[str, Any]:
-    """Return the `origin` record for a copy of `rows` rows. Only a copy of every row lists the store's input files."""
-    return {key: value for key, value in store.origin.items() if rows == store.rows or key == "has_reference"}
 
 
 def _left_out(data: DatasetBase) -> np.ndarray:

@@ -1,20 +1,19 @@
 """The subsets that a run makes of a Dataset: the rows that it trains and validates on, and relabelled views."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from oocgbm.binning.rows.input_rows import InputRows
 from oocgbm.datasets.access import open_dataset
-from oocgbm.datasets.conditions import matching_rows, parse_condition
+from oocgbm.datasets.conditions import matching_rows
 from oocgbm.datasets.dataset import Dataset, Subset  # Pickles of version 0.1.0 look for `Subset` in this module.
 from oocgbm.datasets.row_choice import parse_rows, stored_rows
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
 from oocgbm.selection import RowSelection
-from oocgbm.training_data.targets import ColumnReader
+from oocgbm.training_data.targets import ColumnReader, Renumbering
 
 
 class PassingSubset(Subset):
@@ -38,7 +37,7 @@ class PassingSubset(Subset):
 
     def _input_of(self, rows: RowSelection) -> InputRows:
         """A subset that has all of the parent's rows also has the parent's record of skipped rows."""
-        return self._parent._input_rows() if rows.count == self._parent._count_rows() else super()._input_of(rows)
+        return self._parent._input_rows() if rows.count == self._parent.num_data() else super()._input_of(rows)
 
 
 class Relabelling(NamedTuple):
@@ -73,8 +72,11 @@ class Relabelled(PassingSubset):
     def _column_reader(self, name: str, rows: RowSelection | None = None) -> ColumnReader:
         if (table := self._tables.get(name)) is None:
             return super()._column_reader(name, rows)
-        factor = super()._column_reader(name, rows) if name == "weight" and super()._has_column(name) else None
-        return partial(_look_up, super()._column_reader("label", rows), self._relabelling.labels, table, factor)
+        look_up = Renumbering(self._relabelling.labels, table).reader(super()._column_reader("label", rows))
+        if name == "label" or not super()._has_column(name):
+            return look_up
+        weights = super()._column_reader(name, rows)
+        return lambda start, stop: look_up(start, stop) * weights(start, stop)
 
     def _label_classes(self) -> list[str]:
         if (classes := self._relabelling.classes) is None:
@@ -82,22 +84,14 @@ class Relabelled(PassingSubset):
         return classes.tolist() if super()._label_classes() and len(classes) > 1 else []
 
 
-class RunRows(NamedTuple):
-    """The parts of one Dataset that a run uses."""
+def rows_of_run(data: Dataset, params: Params) -> tuple[Dataset, Dataset | None]:
+    """Return the part of `data` to train on, and the part that `valid_rows` names or else None.
 
-    training: Dataset
-    validation: Dataset | None
-    """The rows that `valid_rows` names, or None without that parameter."""
-
-
-def rows_of_run(data: Dataset, params: Params) -> RunRows:
-    """Split `data` by `rows` and `valid_rows`. Every run calls this before it opens `data`.
-
-    Without `rows`, the run trains on the rows that `valid_rows` leaves.
+    Without `rows`, the run trains on the rows that `valid_rows` leaves. Every run calls this before it opens `data`.
     """
     data._undo_earlier_run(params)
     training, validation = _split_rows(data, params)
-    return RunRows(labelled(training, params), None if validation is None else labelled(validation, params))
+    return labelled(training, params), None if validation is None else labelled(validation, params)
 
 
 def labelled(data: Dataset, params: Params, training: Dataset | None = None) -> Dataset:
@@ -111,7 +105,7 @@ def labelled(data: Dataset, params: Params, training: Dataset | None = None) -> 
     if (column := data._kept_label()) is None:
         return data
     rows = column.rows_with_value(data._rows_in_store())
-    return data if rows.count == data._count_rows() else PassingSubset(data, rows)
+    return data if rows.count == data.num_data() else PassingSubset(data, rows)
 
 
 def restricted(data: Dataset, text: str, params: Params) -> Dataset:
@@ -147,18 +141,10 @@ def _split_rows(data: Dataset, params: Params) -> tuple[Dataset, Dataset | None]
 def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:
     """Return the rows that a range, file or condition names. Numbers count the input's rows, or those of a subset."""
     subject = f"{parameter}={text}"
-    if (condition := parse_condition(text)) is None:
+    if (rows := matching_rows(data, text, subject, params.missing_values)) is None:
         counted = data._input_rows().counted_as(params.row_numbers or "input", subject)
         chosen = parse_rows(text, counted.count, subject, params)
         return data._rows_in_store().take(stored_rows(counted, chosen, subject))
-    if not (rows := matching_rows(data, condition, subject, params.missing_values)).count:
+    if not rows.count:
         raise InputError(f"{subject} selects no rows")
     return rows
-
-
-def _look_up(
-    read: ColumnReader, labels: np.ndarray, table: np.ndarray, factor: ColumnReader | None, start: int, stop: int
-) -> np.ndarray:
-    # Rows that are not selected are read too, and may have any label.
-    values = table.take(labels.searchsorted(read(start, stop)), mode="clip")
-    return values if factor is None else values * factor(start, stop)

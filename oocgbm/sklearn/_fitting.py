@@ -95,7 +95,7 @@ class Fitting:
     ) -> Dataset:
         """Return `data` with class numbers as labels and with class weights. The training data sets `self.classes`."""
         with with_input_model(self._params, self._init_model) as params:
-            rows = rows_of_run(data, params).training if reference is None else labelled(data, params, reference)
+            rows = rows_of_run(data, params)[0] if reference is None else labelled(data, params, reference)
             open_dataset(data, params, reference)
             continued = read_model(locate(params.input_model, params)).label_classes if params.input_model else []
         counts = ClassCounts.of(rows, names)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from oocgbm.datasets.access import for_another_process, label_classes
+from oocgbm.datasets.access import label_classes
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.subset import PassingSubset
 from oocgbm.errors import InputError
@@ -56,14 +56,6 @@ class StoreRows:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError("StoreRows has bins and no values, so only oocgbm's estimators can read it")
-
-    def __copy__(self) -> "StoreRows":
-        twin = object.__new__(StoreRows)
-        vars(twin).update(vars(self))
-        return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_whole": for_another_process(self._whole)}
 
     def __repr__(self) -> str:
         return "StoreRows({:,} rows, {:,} features)".format(*self.shape)

@@ -1,5 +1,7 @@
 """A Dataset that is trained on more than once."""
 
+import pickle
+
 import lightgbm
 import numpy as np
 import pytest
@@ -56,3 +58,14 @@ def test_bins_stay_as_the_first_run_made_them_as_in_lightgbm():
             library.train(QUIET | settings, data)
         counts.append(data.feature_num_bin(0))
     assert counts == [4, 4]
+
+
+def test_a_pickled_subset_of_a_trained_dataset_leaves_the_tiles_behind_and_trains_alike():
+    matrix = np.random.default_rng(0).normal(size=(200, 2))
+    data, params = Dataset(matrix, matrix[:, 0]), {"device_type": "cpu", "verbosity": -1}
+    for rows in (matrix[:, 1] > 0, np.arange(0, 200, 2)):
+        subset = data.subset(rows)
+        expected = oocgbm.train(params, subset, 2).model_to_string()
+        pickled = pickle.dumps(subset)
+        assert b"oocgbm.streaming" not in pickled
+        assert oocgbm.train(params, pickle.loads(pickled), 2).model_to_string() == expected

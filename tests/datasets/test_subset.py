@@ -36,7 +36,7 @@ def test_validating_on_part_of_a_store_leaves_ignore_column_in_force():
     data, settings = Dataset(matrix, matrix[:, 0], params=ONE_TREE).construct(), ONE_TREE | {"ignore_column": "0"}
     for others, valid_sets in (({"valid_rows": "40:"}, []), ({}, [data.subset(range(9))])):
         assert oocgbm.train(settings | others, data, valid_sets=valid_sets).feature_importance()[0] == 0
-        assert data._ignored_features().tolist() == [0]
+        assert data._column_choice().ignored.tolist() == [0]
 
 
 def test_valid_rows_stay_out_of_later_updates(ends):

@@ -50,6 +50,14 @@ def test_the_model_predicts_as_it_did(facts, form):
     np.testing.assert_array_equal(model.predict(frame), facts["predictions"][: len(frame)])
 
 
+def test_the_pickled_datasets_train_as_they_did(facts):
+    datasets = pickle.loads(Path("datasets.pickle").read_bytes())
+    known = oocgbm.Booster(model_file="store-model.txt")
+    assert list(datasets) == ["unopened", "trained", "subset", "remote", "frame"]
+    for name, data in datasets.items():
+        assert trees_of(oocgbm.train(facts["training"], data, known.current_iteration())) == trees_of(known), name
+
+
 @pytest.mark.parametrize("name", ["store", "file"])
 def test_the_checkpoint_resumes_to_the_trees_of_an_unbroken_run(facts, name, device_type):
     data, binning = ("store.zarr", {}) if name == "store" else ("first.csv", facts["binning"])

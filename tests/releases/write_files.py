@@ -6,13 +6,16 @@ Run it once for each release that changes a format, and never for an old folder 
 import json
 import os
 import pickle
+import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 import oocgbm
+from oocgbm_storage import Store
 
 BINNING = {
     "label": "churn",
@@ -63,6 +66,25 @@ def table(rows, first):
     )
 
 
+def write_datasets():
+    """Pickle Datasets in several states. Paths that would not outlast this run are replaced with relative ones."""
+    trained = oocgbm.Dataset("store.zarr")
+    oocgbm.train(TRAINING, trained, 1)
+    with mock.patch("os.path.abspath", str):
+        remote = oocgbm.Dataset("local://store.zarr", params={"cache_dir": "cache"}).construct()
+    frame = oocgbm.Dataset(pd.concat([table(240, 0), table(60, 240)]), params=BINNING).construct()
+    frame._store = Store.open("store.zarr")
+    datasets = {
+        "unopened": oocgbm.Dataset("store.zarr"),
+        "trained": trained,
+        "subset": trained.subset(range(300)),
+        "remote": remote,
+        "frame": frame,
+    }
+    Path("datasets.pickle").write_bytes(pickle.dumps(datasets))
+    shutil.rmtree("cache")
+
+
 def write():
     table(240, 0).to_csv("first.csv", index=False)
     table(60, 240).to_csv("more.csv", index=False)
@@ -73,6 +95,7 @@ def write():
         oocgbm.train(params, oocgbm.Dataset(data), ROUNDS).save_model(f"{name}-model.txt")
     booster = oocgbm.train(TRAINING, oocgbm.Dataset("store.zarr"), ROUNDS)
     Path("booster.pickle").write_bytes(pickle.dumps(booster))
+    write_datasets()
     facts = {
         "binning": BINNING,
         "training": TRAINING,

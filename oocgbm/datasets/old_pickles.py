@@ -1,0 +1,24 @@
+"""Lets the Datasets that version 0.1.0 pickled load, though they name classes that have since moved."""
+
+import sys
+import types
+
+from oocgbm.files.cache import RemoteCopies
+from oocgbm.readers.source import Schema
+
+
+class _Discarded:
+    """Stands for a part of the cached tiles, which a Dataset drops when it is loaded."""
+
+    def __init__(self, *fields: object) -> None:
+        pass
+
+
+def register_moved_classes() -> None:
+    """Put each moved class in `sys.modules` under its old module's name, since pickle looks nowhere else."""
+    for module, name, moved in (
+        ("oocgbm.ingest.source", "Schema", Schema),
+        ("oocgbm.remote_cache", "RemoteCopies", RemoteCopies),
+        ("oocgbm.streaming.shelves", "Shelf", _Discarded),
+    ):
+        setattr(sys.modules.setdefault(module, types.ModuleType(module)), name, moved)
