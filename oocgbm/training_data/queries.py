@@ -15,10 +15,10 @@ _MOST_KEPT_PAGES = 8
 
 
 class KeptPages:
-    """Rows are asked for in cycles, so keeping the first pages hits where keeping the latest would not."""
+    """Caches `compute(page)`. Pages are asked for in cycles, so it keeps the first `most` of them, and the latest."""
 
-    def __init__(self, compute: Callable[[int], np.ndarray]) -> None:
-        self._compute = compute
+    def __init__(self, compute: Callable[[int], np.ndarray], most: int = _MOST_KEPT_PAGES) -> None:
+        self._compute, self._most = compute, most
         self._kept: dict[int, np.ndarray] = {}
         self._latest = (-1, np.empty(0))
 
@@ -27,7 +27,7 @@ class KeptPages:
         if page in self._kept or page == latest:
             return self._kept.get(page, values)
         values = self._compute(page)
-        if len(self._kept) < _MOST_KEPT_PAGES:
+        if len(self._kept) < self._most:
             self._kept[page] = values
         self._latest = page, values
         return values
