@@ -7,13 +7,13 @@ import numpy as np
 
 from oocgbm.boosting.training_protocol import Scores
 from oocgbm.metrics.evaluate import evaluate_metrics
-from oocgbm.metrics.ranking import ranking_metric
 from oocgbm.metrics.row_sums import ScoreBatch
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.runtime.team import Team
 from oocgbm.scan.row_tables import ScoredRows
 from oocgbm.training_data.sets import LabelledRows, missing_queries
 from oocgbm.training_data.targets import Pieces
+from oocgbm.training_data.whole_queries import QueryBatch, whole_queries
 
 
 class ProbedRows(NamedTuple):
@@ -28,15 +28,12 @@ class ProbedRows(NamedTuple):
     def evaluate(self, settings: MetricSettings, memory: int, threads: int, team: Team) -> Scores:
         targets, queries = self.source.targets, self.source.queries
 
-        def ranked(name: str) -> Scores:
+        def read_queries(name: str) -> Iterator[QueryBatch]:
             if queries is None:
                 raise missing_queries(targets.name, f"metric={name}")
-            scores = self._pieces()
-            return ranking_metric(
-                settings, name, targets, queries, self.source.rows, scores, team=team, threads=threads
-            )
+            return whole_queries(targets, queries, self.source.rows, self._pieces(), team)
 
-        return evaluate_metrics(settings, self._batches, memory=memory, threads=threads, team=team, ranked=ranked)
+        return evaluate_metrics(settings, self._batches, read_queries, memory, threads, team)
 
     def whole_scores(self) -> np.ndarray:
         selection = self.source.rows

@@ -12,6 +12,7 @@ from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.targets import Pieces, cut_into_pieces
+from oocgbm.training_data.whole_queries import whole_queries
 from oocgbm_kernels.records import MOST_RANKED_ROWS
 
 # Rows times top rows: a launch stays well under 100 ms on a small card.
@@ -44,9 +45,8 @@ class Lambdarank:
                     left.setdefault(span, []).append(range(bounds[0], bounds[-1]))
             rows.state["gradients"].save(span, line)
         scores, team = _scores_on_host(rows, model, left), rows.share.with_other_rows
-        return lambdarank_gradients(
-            ranking, spec.targets, self.queries, selection, scores, team=team, threads=self.threads
-        )
+        batches = whole_queries(spec.targets, self.queries, selection, scores, team)
+        return lambdarank_gradients(ranking, batches, self.threads)
 
     def _runs(self, span: range, selection: RowSelection, top: int) -> Iterator[tuple[np.ndarray, bool]]:
         """The bounds of runs of queries within the span. A plain one is short, whole, and all selected or none."""

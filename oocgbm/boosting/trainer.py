@@ -18,9 +18,8 @@ from oocgbm.boosting.thinning import thin_rows
 from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
 from oocgbm.model import Tree
 from oocgbm.modes.plain import ModeState
-from oocgbm.planning.budgets import find_budgets
-from oocgbm.planning.design import WorkingSizes, design_in_team
-from oocgbm.planning.estimate import Expectation, expect
+from oocgbm.planning.design import WorkingSizes, design_in_team, find_budgets
+from oocgbm.planning.forecast import Expectation, expect
 from oocgbm.runtime.resources import Resources, thread_count
 from oocgbm.runtime.team import Share
 from oocgbm.scan.finished_trees import FinishedTrees

@@ -9,7 +9,7 @@ import numpy as np
 from oocgbm.model import Tree
 from oocgbm.modes.plain import ModeState
 from oocgbm.planning.design import WorkingSizes
-from oocgbm.planning.estimate import Expectation
+from oocgbm.planning.forecast import Expectation
 from oocgbm.trees.settings import TreeSettings
 
 Scores = list[tuple[str, float, bool]]

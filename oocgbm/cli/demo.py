@@ -8,10 +8,10 @@ import numpy as np
 from oocgbm.binning.build import build_store
 from oocgbm.cli.arguments import Arguments
 from oocgbm.datasets.dataset import Dataset
-from oocgbm.metrics.evaluate import evaluate_metrics
+from oocgbm.metrics.auc import area_under_curve
 from oocgbm.metrics.row_sums import ScoreBatch
-from oocgbm.metrics.settings import MetricSettings
 from oocgbm.runtime.resources import format_bytes, host_budget, scratch_folder, thread_count
+from oocgbm.runtime.team import ALONE
 from oocgbm.training import train
 from oocgbm_storage import Store
 from oocgbm_storage.scratch_stores import scratch_lease
@@ -53,12 +53,8 @@ def run(arguments: Arguments) -> None:
     started = time.monotonic()
     features, labels = _batch(seed=_TRAINING_BATCHES)
     scores = booster.predict(features, raw_score=True)
-    ((_, auc, _),) = evaluate_metrics(
-        MetricSettings.from_params(params),
-        lambda: iter([ScoreBatch(scores[None], labels)]),
-        memory=host_budget(params),
-        threads=thread_count(params),
-    )
+    batch = ScoreBatch(scores[None], labels)
+    auc = area_under_curve(lambda: iter([batch]), host_budget(params), thread_count(params), ALONE)
     _report(f"Predicted {len(labels):,} new rows", started)
     print(f"Test AUC: {auc:.3f}")
 

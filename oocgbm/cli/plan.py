@@ -8,7 +8,7 @@ from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.files.locations import locate
-from oocgbm.planning.summary import bytes_by_tier
+from oocgbm.planning.forecast import bytes_by_tier
 from oocgbm.runs.advice import ModeOutlook, Outlook, assess
 from oocgbm.runtime.resources import format_bytes
 from oocgbm.streaming.plan import Tier

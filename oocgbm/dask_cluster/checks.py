@@ -1,6 +1,7 @@
 """Checks that the workers have the client's version of oocgbm, and see the same files under the same paths."""
 
 import asyncio
+import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Sequence
@@ -101,17 +102,14 @@ async def _in_thread(function: Any, argument: Any) -> Any:
 
 
 def _stamps(files: Sequence[str]) -> dict[str, tuple[int, int]]:
-    return {file: _stamp(file) for file in files}
-
-
-def _stamp(file: str) -> tuple[int, int]:
-    """Return a file's size and the second of its last change, which is as much as all file systems keep."""
-    try:
-        with open(file, "rb") as opened:  # NFS gives fresh figures only for a file that has just been opened.
+    """Return each file's size (-1 if it is unreadable) and its time in seconds, as much as all file systems keep."""
+    stamps = dict.fromkeys(files, (-1, 0))
+    for file in files:
+        # NFS gives fresh figures only for a file that has just been opened.
+        with contextlib.suppress(OSError), open(file, "rb") as opened:
             status = os.fstat(opened.fileno())
-    except OSError:
-        return -1, 0
-    return status.st_size, int(status.st_mtime)
+            stamps[file] = status.st_size, int(status.st_mtime)
+    return stamps
 
 
 def _digest(file: str) -> bytes:

@@ -39,8 +39,8 @@ def describe_machine(dask_worker: Any, params: Params | Resources) -> Machine:
 
 def allot(
     resources: Resources, newcomers: Sequence[Machine], used_gpus: Sequence[tuple[str, str]]
-) -> list[dict[str, Any]]:
-    """Give each new training worker a GPU, memory and threads. `used_gpus` has each earlier worker's `card_of`."""
+) -> list[tuple[Resources, float]]:
+    """Return each new worker's own resources, and its share of its GPU. `used_gpus` has earlier workers' `card_of`."""
     on_host, users = Counter(machine.host for machine in newcomers), Counter(used_gpus)
     gpu_ids = []
     for machine in newcomers:
@@ -48,16 +48,12 @@ def allot(
         loads = [users[card_of(machine, gpu)] / ids.count(gpu) for gpu in ids]
         gpu_ids.append(ids[loads.index(min(loads))])
         users[card_of(machine, gpu_ids[-1])] += 1
-    on_card = Counter(map(card_of, newcomers, gpu_ids))
-    return [
-        {
-            "gpu_device_id": gpu,
-            "gpu_share": 1 / on_card[card_of(machine, gpu)],
-            "host_memory": _memory_of(machine, resources, on_host[machine.host]),
-            "num_threads": _threads_of(machine, resources),
-        }
-        for machine, gpu in zip(newcomers, gpu_ids, strict=True)
-    ]
+    on_card, allotted = Counter(map(card_of, newcomers, gpu_ids)), []
+    for machine, gpu in zip(newcomers, gpu_ids, strict=True):
+        memory, threads = _memory_of(machine, resources, on_host[machine.host]), _threads_of(machine, resources)
+        own = dataclasses.replace(resources, gpu_device_id=(gpu,), host_memory=memory, num_threads=threads)
+        allotted.append((own, 1 / on_card[card_of(machine, gpu)]))
+    return allotted
 
 
 def _allowed_gpus(machine: Machine, resources: Resources) -> Sequence[int]:

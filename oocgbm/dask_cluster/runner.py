@@ -95,17 +95,14 @@ class _Run:
         self.calls: set[int] = set()  # the threads that are running a call
         self.has_ended = False
         self._lock = threading.Lock()
-        self._unpacked: tuple[Any, threading.Semaphore] | None = None
+        self.unpacked: tuple[Any, threading.Semaphore] | None = None
 
     def unpack(self, package: bytes) -> tuple[Any, threading.Semaphore]:
         with self._lock:
-            if self._unpacked is None:
+            if self.unpacked is None:
                 shared, slots = pickle.loads(package)
-                self._unpacked = shared, threading.Semaphore(slots)
-            return self._unpacked
-
-    def release(self) -> None:
-        self._unpacked = None
+                self.unpacked = shared, threading.Semaphore(slots)
+            return self.unpacked
 
 
 _runs: dict[str, _Run] = {}
@@ -150,4 +147,4 @@ async def _end_run(name: str) -> None:
     run.has_ended = True
     while run.calls:
         await asyncio.sleep(0.01)
-    run.release()
+    run.unpacked = None

@@ -1,1 +1,5 @@
-"""Training on a cluster: actors around the same trainer, and the client that steers them."""
+"""Training on a dask cluster: each worker runs the ordinary trainer on its share of the store.
+
+Start at `cluster_trainer`, on the client. `roster` enlists workers and `calling` sends them commands. `worker` obeys
+those, and `links` carries every message.
+"""

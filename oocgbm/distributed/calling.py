@@ -1,8 +1,7 @@
-"""The client's side of its links to the members of a run: it gives commands, and notices who is gone or stuck."""
+"""The client's side of its links to a run's workers: it sends commands, and notices who is gone or stuck."""
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import pickle
 import queue
@@ -11,9 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oocgbm.dask_cluster.connection import ClusterError
-from oocgbm.distributed.linked_team import PeerLost
-from oocgbm.distributed.links import Link
-from oocgbm.distributed.member import Answer, Command, Sign
+from oocgbm.distributed.links import Link, PeerLost
+from oocgbm.distributed.worker import Answer, Command, Heartbeat
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.faults import Mismatch
@@ -21,24 +19,29 @@ from oocgbm_kernels import DeviceError
 from oocgbm_storage import StoreError
 
 _SECONDS_BETWEEN_POLLS = 0.05
-# The command that is being cut short may be in a kernel's first compilation.
-_MOST_SECONDS_TO_CUT_SHORT = 20.0
+# The command that is being cancelled may be in a kernel's first compilation.
+_MOST_SECONDS_TO_CANCEL = 20.0
 _MOST_SECONDS_TO_DISMISS = 5.0
 
 
 @dataclasses.dataclass(eq=False)
 class Remote:
-    """A member, as the client knows it."""
+    """A worker, as the client knows it."""
 
     address: str
     link: Link
-    name: str
+    device: str = ""  # its name, once the worker is prepared
+    card: tuple[str, str] = ("", "")  # see `card_of`
     lost_because: str | None = None
     may_return: bool = False
-    """False if it was found unfit."""
+    """Whether a lost worker is used again if it comes back. One that was found unfit is not."""
     is_on_trial: bool = False
-    """It has come to a run that can do without it, and has not been through a round yet."""
+    """Whether it joined other workers and has not finished a round, so that its errors drop it and spare the run."""
     report: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.device} at {self.address}" if self.device else f"the worker {self.address}"
 
     def give_up(self, reason: str, may_return: bool = True) -> None:
         if not self.lost_because:
@@ -47,12 +50,12 @@ class Remote:
 
 
 class WorkersLost(ClusterError):
-    """A command has failed for want of a worker. Those that are gone say why in `lost_because`."""
+    """A command has failed because a worker is gone. Each lost `Remote` says why in `lost_because`."""
 
 
 @dataclasses.dataclass
 class _Watch:
-    """Seconds since a member's last sign, and since its last progress."""
+    """The seconds since a worker's last heartbeat and since its last progress, and what that heartbeat said."""
 
     silent: float = 0.0
     idle: float = 0.0
@@ -61,14 +64,15 @@ class _Watch:
 
 
 class Caller:
+    """Sends commands to workers. It gives one up after so many seconds without heartbeat, or progress; 0 is never."""
+
     def __init__(self, silence_seconds: float, stall_seconds: float) -> None:
-        """A member is given up after so long without a sign of life, or without progress. 0 is never."""
         self._silence_seconds, self._stall_seconds = silence_seconds or float("inf"), stall_seconds or float("inf")
         self._messages: queue.SimpleQueue[tuple[Remote, bytes | None]] = queue.SimpleQueue()
         self._numbers = itertools.count(1)
 
     def adopt(self, address: str, link: Link) -> Remote:
-        remote = Remote(address, link, f"the worker {address}")
+        remote = Remote(address, link)
         link.listen_in_background(lambda message: self._messages.put((remote, message)))
         return remote
 
@@ -76,33 +80,29 @@ class Caller:
         return self.call_each(method, dict.fromkeys(remotes, arguments))
 
     def call_each(self, method: str, arguments: Mapping[Remote, tuple[Any, ...]]) -> list[Any]:
-        """They work together, so the first to fail cuts the others short. Raises its error, or `WorkersLost`."""
-        answers = self._collect(method, arguments, is_joint=True)
+        """Have workers run `method` together, and return their values. Raise a worker's error, or `WorkersLost`."""
+        answers = self.collect(method, arguments, is_joint=True)
         errors = [(remote, answer.error) for remote, answer in answers.items() if answer.error]
         for remote, error in errors:
             if remote.is_on_trial and not isinstance(error, stopping.Stop | PeerLost | Mismatch):
                 remote.give_up(str(error), may_return=False)
             elif not isinstance(error, stopping.Stop | PeerLost):
-                raise as_own(error, remote)
+                raise error_of_worker(error, remote)
         if errors or len(answers) < len(arguments):
             causes = [f"{remote.name}: {remote.lost_because}" for remote in arguments if remote.lost_because]
             causes += [str(error) for _, error in errors if isinstance(error, PeerLost)]
             raise WorkersLost(next(iter(causes), "a worker was lost"))
         return [answers[remote].value for remote in arguments]
 
-    def call_apart(self, method: str, arguments: Mapping[Remote, tuple[Any, ...]]) -> dict[Remote, Answer]:
-        """Each for itself. Those that are lost have no answer."""
-        return self._collect(method, arguments, is_joint=False)
-
     def tell(self, remotes: Sequence[Remote], method: str) -> int:
-        """Does not wait, so it serves a run that is being stopped too. Returns the command's number."""
+        """Send a command and return its number. This does not wait, so it also serves a run that is being stopped."""
         number = next(self._numbers)
         for remote in remotes:
             remote.link.send(pickle.dumps(Command(number, method)))
         return number
 
     def dismiss(self, remotes: Sequence[Remote]) -> None:
-        """Gives them a moment to free their memory, which the next run's budgets will count on."""
+        """End the run on these workers. They get a moment to free memory, which the next run's budgets count on."""
         try:
             waiting = {remote: _Watch() for remote in remotes if not remote.lost_because}
             self._await(self.tell(list(waiting), "close"), waiting, {}, _MOST_SECONDS_TO_DISMISS)
@@ -110,19 +110,20 @@ class Caller:
             for remote in remotes:
                 remote.link.close()
 
-    def _collect(
-        self, method: str, arguments: Mapping[Remote, tuple[Any, ...]], is_joint: bool
+    def collect(
+        self, method: str, arguments: Mapping[Remote, tuple[Any, ...]], is_joint: bool = False
     ) -> dict[Remote, Answer]:
+        """Send a command, and return the answers of those not lost. If `is_joint`, one failure cancels the others."""
         number, answers = next(self._numbers), dict[Remote, Answer]()
-        encode = functools.cache(lambda key: pickle.dumps(Command(number, method, by_id[key])))
-        by_id = {id(own): own for own in arguments.values()}
         waiting = {remote: _Watch() for remote in arguments if not remote.lost_because}
         if is_joint and len(waiting) < len(arguments):
             return answers
+        distinct = {id(arguments[remote]): arguments[remote] for remote in waiting}
+        encoded = {key: pickle.dumps(Command(number, method, values)) for key, values in distinct.items()}
         for remote in waiting:
-            remote.link.send(encode(id(arguments[remote])))
+            remote.link.send(encoded[id(arguments[remote])])
         try:
-            with contextlib.closing(_Mirror()) as mirror:
+            with _Mirror() as mirror:
                 while waiting:
                     self._take_message(number, waiting, answers, mirror)
                     stopping.poll()
@@ -130,14 +131,11 @@ class Caller:
                     if is_joint and has_failed:
                         break
         finally:
-            self._cut_short(number, waiting, answers)
+            # A worker that takes longer than this to cancel the command will still do so before its next one.
+            for remote in waiting:
+                remote.link.send(pickle.dumps(Command(number, "")))
+            self._await(number, waiting, answers, _MOST_SECONDS_TO_CANCEL)
         return answers
-
-    def _cut_short(self, number: int, waiting: dict[Remote, _Watch], answers: dict[Remote, Answer]) -> None:
-        """One that takes longer will still do so before its next command."""
-        for remote in waiting:
-            remote.link.send(pickle.dumps(Command(number, "")))
-        self._await(number, waiting, answers, _MOST_SECONDS_TO_CUT_SHORT)
 
     def _await(self, number: int, waiting: dict[Remote, _Watch], answers: dict[Remote, Answer], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -165,7 +163,7 @@ class Caller:
                 if mirror and has_advanced:
                     at_work = next((other for other, own in waiting.items() if not own.is_waiting), remote)
                     mirror.show(message if remote is at_work else None)
-        # A look that comes late means that this process was suspended, which is no fault of theirs.
+        # If far more time has passed, this process was suspended, and that must not count against the workers.
         seconds = min(time.monotonic() - started, 4 * _SECONDS_BETWEEN_POLLS)
         for remote, watch in list(waiting.items()):
             watch.silent, watch.idle = watch.silent + seconds, watch.idle + seconds
@@ -177,30 +175,25 @@ class Caller:
                 del waiting[remote]
 
 
-class _Mirror:
-    """Shows one worker's current step among this process's own."""
+class _Mirror(contextlib.ExitStack):
+    """Shows one worker's current step as a progress task of this process."""
 
-    def __init__(self) -> None:
-        self._stack = contextlib.ExitStack()
-        self._task: progress.Task | None = None
+    _task: progress.Task | None = None
 
-    def show(self, sign: Sign | None) -> None:
+    def show(self, heartbeat: Heartbeat | None) -> None:
         progress.beat()
-        if sign is None or sign.step is None:
+        if heartbeat is None or heartbeat.step is None:
             return
-        description, total, unit, done = sign.step
+        description, total, unit, done = heartbeat.step
         task = self._task
         if task is None or (task.description, task.total) != (description, total) or done < task.completed:
-            self._stack.close()
-            task = self._task = self._stack.enter_context(progress.task(description, total, unit))
+            self.close()
+            task = self._task = self.enter_context(progress.task(description, total, unit))
         task.advance(done - task.completed)
 
-    def close(self) -> None:
-        self._stack.close()
 
-
-def as_own(error: BaseException, remote: Remote) -> BaseException:
-    """A worker's error as one machine would give it. Unless the data is at fault, it also says where it was."""
+def error_of_worker(error: BaseException, remote: Remote) -> BaseException:
+    """Return a worker's error as one machine would raise it. Unless the data is at fault, it also names the worker."""
     if isinstance(error, Mismatch):
         return type(error)(f"on {remote.name}, {error.finding}", error.feature)
     if isinstance(error, DeviceError):

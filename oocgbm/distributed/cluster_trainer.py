@@ -5,20 +5,19 @@ A lost worker's memory can no longer be checked, so the rounds since the last ch
 
 import contextlib
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.training_protocol import Boosted, Probe, Scores
 from oocgbm.dask_cluster.connection import ClusterError
-from oocgbm.distributed.calling import Remote, WorkersLost, as_own
+from oocgbm.distributed.calling import Remote, WorkersLost, error_of_worker
 from oocgbm.distributed.roster import Roster
 from oocgbm.model import Tree
 from oocgbm.modes.plain import ModeState
 from oocgbm.planning.design import WorkingSizes
-from oocgbm.planning.estimate import Expectation
+from oocgbm.planning.forecast import Expectation
 from oocgbm.planning.shares import divide
 from oocgbm.runtime.faults import DamagedCache, UncheckedRounds
 from oocgbm.runtime.resources import Resources
@@ -31,27 +30,20 @@ _LOST_UNCHECKED = "a worker was lost before the latest rounds were checked"
 _SUMMED = ("bytes_scanned", "bytes_from_disk", "bytes_to_device", "bytes_between_workers")
 
 
-class _UncheckedRound(NamedTuple):
-    """What it takes to grow a round again."""
-
-    settings: Sequence[TreeSettings]
-    mode_state: ModeState
-    """As it was before the round."""
-
-
 class ClusterTrainer:
-    """`training_protocol.Training` says what each method does."""
+    """Trains a run's models on a team of workers. `training_protocol.Training` says what each method does."""
 
     def __init__(self, spec: RunSpec, resources: Resources, client: Any) -> None:
         self._spec, self._roster = spec, Roster(spec, resources, client)
         self._caller = self._roster.caller
+        self.activate = self.reselecting = contextlib.nullcontext  # The client has no device.
         self._shares: dict[Remote, Share] = {}
         self._teams_formed = 0
         self._sizes: WorkingSizes | None = None
         self._rounds: list[list[Tree]] = []
         self._mode_state: ModeState = {}
-        self._unchecked: list[_UncheckedRound] = []
-        """The last of the rounds: those since the workers last checked their memory."""
+        self._unchecked: list[tuple[Sequence[TreeSettings], ModeState]] = []
+        """For each round since the workers last checked their memory, its settings and the mode's state before it."""
         self._is_planned = self.is_started = False
         self._exchange_seconds = 0.0
 
@@ -62,56 +54,51 @@ class ClusterTrainer:
     def name(self) -> str:
         return f"{len(self._shares)} worker{'s' if len(self._shares) > 1 else ''}"
 
-    def activate(self) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def reselecting(self) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
-        """A worker knows for itself whether it ran short."""
+        """Form a team, which plans. `is_short_of_memory` is unused, since each worker knows whether it ran short."""
         self._sizes, self._is_planned = sizes, False
-        self._together(None)
+        self._call_team(None)
         assert self._sizes is not None
         return self._sizes
 
     def expect(self, rounds: int) -> list[Expectation]:
-        expectations = [own for (own,) in self._together("expect", rounds)]
-        return [
-            Expectation(
-                f"{remote.name}, with {self._describe(share)}", plan, seconds and seconds + self._exchange_seconds
-            )
-            for (remote, share), (_, plan, seconds) in zip(self._shares.items(), expectations, strict=True)
-        ]
+        answers, expectations = self._call_team("expect", rounds), []
+        for (remote, share), [(_, plan, seconds)] in zip(self._shares.items(), answers, strict=True):
+            device = f"{remote.name}, with {self._describe(share)}"
+            expectations.append(Expectation(device, plan, seconds and seconds + self._exchange_seconds))
+        return expectations
 
     def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:
         self._is_planned &= not (rounds or self._rounds)
         self._rounds, self._mode_state, self._unchecked = list(rounds), mode_state, []
-        self._together(None, needs_engines=True)
+        self._call_team(None, needs_start=True)
 
     def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
         if self._roster.update():
-            self._reconsider()
-        boosted: Boosted = self._together("boost", settings, gradients, needs_engines=True)[0]
+            try:
+                self._is_planned &= self._divide() == self._shares
+            except WorkersLost:
+                self._is_planned = False
+        boosted: Boosted = self._call_team("boost", settings, gradients, needs_start=True)[0]
         self._rounds.append(boosted.trees)
-        self._unchecked.append(_UncheckedRound(settings, self._mode_state))
+        self._unchecked.append((settings, self._mode_state))
         self._mode_state = boosted.mode_state
         for remote in self._shares:
             remote.is_on_trial = False
         return boosted
 
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]:
-        return self._together("evaluate", probes, needs_engines=True)[0] if probes else []
+        return self._call_team("evaluate", probes, needs_start=True)[0] if probes else []
 
     def scores(self, probe: Probe) -> np.ndarray:
-        return np.concatenate(self._together("scores", probe, needs_engines=True), axis=1)
+        return np.concatenate(self._call_team("scores", probe, needs_start=True), axis=1)
 
     def verify(self) -> None:
         if not self._check_workers():
             raise UncheckedRounds(_LOST_UNCHECKED)
 
     def seconds_to_verify(self) -> float:
-        return max(self._each("seconds_to_verify"), default=0.0)
+        return max(self._call_each("seconds_to_verify"), default=0.0)
 
     def stop(self) -> None:
         self._is_planned = self.is_started = False
@@ -133,37 +120,37 @@ class ClusterTrainer:
         }
 
     def _check_workers(self) -> bool:
-        """Returns whether every round is now known to be sound."""
-        if len(self._each("verify")) == len(self._shares) and self.is_started:
+        """Have the workers check their memory, and return whether every round is now known to be sound."""
+        if len(self._call_each("verify")) == len(self._shares) and self.is_started:
             self._unchecked = []
         return not self._unchecked
 
     def _start_team(self) -> None:
-        """The new team starts from the last round that was checked, and must grow the same trees from there."""
+        """Start a new team from the last round that was checked. It must grow the same trees from there."""
         remotes, first = list(self._shares), len(self._rounds) - len(self._unchecked)
         if self._unchecked and self._spec.models[0].objective.name == "custom":  # Only the caller has its gradients.
             raise UncheckedRounds(_LOST_UNCHECKED)
-        mode_state = self._unchecked[0].mode_state if self._unchecked else self._mode_state
+        mode_state = self._unchecked[0][1] if self._unchecked else self._mode_state
         self._caller.call(remotes, "start", self._rounds[:first], mode_state)
         for (settings, _), trees in zip(self._unchecked, self._rounds[first:], strict=True):
             if not all(map(_is_same_tree, self._caller.call(remotes, "boost", settings)[0].trees, trees)):
-                raise DamagedCache("a lost worker had grown other trees than those that are left do")
+                raise DamagedCache("a lost worker had grown other trees than the remaining workers do")
         self._unchecked, self.is_started = [], True
 
-    def _each(self, method: str) -> list[Any]:
-        answers = self._caller.call_apart(method, dict.fromkeys(self._shares, ()))
+    def _call_each(self, method: str) -> list[Any]:
+        answers = self._caller.collect(method, dict.fromkeys(self._shares, ()))
         for remote, answer in answers.items():
             if answer.error:
-                raise as_own(answer.error, remote)
+                raise error_of_worker(answer.error, remote)
         return [answer.value for answer in answers.values()]
 
-    def _together(self, method: str | None, *arguments: Any, needs_engines: bool = False) -> list[Any]:
-        """Has the team call `method`, after whatever it takes to have a team."""
+    def _call_team(self, method: str | None, *arguments: Any, needs_start: bool = False) -> list[Any]:
+        """Have every worker call `method`. First, and after each loss, form a team, and start it if `needs_start`."""
         for _ in range(_MOST_ATTEMPTS_AT_A_STEP):
             try:
                 if not self._is_planned:
                     self._form_team()
-                if needs_engines and not self.is_started:
+                if needs_start and not self.is_started:
                     self._start_team()
                 return self._caller.call(list(self._shares), method, *arguments) if method else []
             except WorkersLost as loss:
@@ -173,16 +160,10 @@ class ClusterTrainer:
             "if workers run out of memory, lower host_memory"
         )
 
-    def _reconsider(self) -> None:
-        try:
-            self._is_planned &= self._divide() == self._shares
-        except WorkersLost:
-            self._is_planned = False
-
     def _divide(self) -> dict[Remote, Share]:
         workers, division = self._roster.workers, divide(self._spec.workload(), self._roster.offers())
         self._exchange_seconds = division.exchange_seconds
-        return {workers[index].remote: share for index, share in division.shares.items()}
+        return {workers[index]: share for index, share in division.shares.items()}
 
     def _form_team(self) -> None:
         if self.is_started:

@@ -1,27 +1,39 @@
-"""Lasting connections to a worker, for threads that block. They are dask's own, so they follow its TLS settings.
+"""Lasting connections to workers, and the team that they make. They are dask's own, so they follow its TLS settings.
 
-A task or a call through the scheduler costs several milliseconds, and a tree needs dozens of messages.
+They bypass the scheduler: a task or a call through it costs several milliseconds, and a tree needs dozens of messages.
 """
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import pickle
+import queue
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distributed.comm import connect
 
-HANDLER = "oocgbm_link"
-"""The operation under which a worker takes such connections."""
+from oocgbm.dask_cluster.connection import ClusterError
+from oocgbm.runtime import stopping
+from oocgbm.runtime.team import Team, Value
 
-# dask packs bytes with msgpack, which cannot take 2 GiB at once. All pieces but a message's last travel in a tuple.
-_PIECE_BYTES = 8 << 20
+HANDLER = "oocgbm_link"
+"""The name of the dask handler with which a worker accepts a link."""
+
+# dask packs bytes with msgpack, which cannot take 2 GiB at once. All parts but a message's last travel in a tuple.
+_PART_BYTES = 8 << 20
+_SECONDS_BETWEEN_POLLS = 0.05
 
 Receiver = Callable[[bytes | None], None]
-"""Is given each message on the event loop, and None once the connection has closed."""
+"""A function that is given each message on the event loop, and None once the connection has closed."""
+Inbox = queue.SimpleQueue[bytes | None]
 
 
 class Link:
+    """One connection, on which any thread can send messages. Make it on the event loop that `comm` belongs to."""
+
     def __init__(self, comm: Any) -> None:
-        """On the event loop that `comm` belongs to."""
         self._comm, self._loop, self._in_turn = comm, asyncio.get_running_loop(), asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -45,7 +57,7 @@ class Link:
         self._soon(lambda: self._spawn(self.listen(receive)))
 
     def send(self, message: bytes) -> None:
-        """From any thread. It does not wait, and a failure shows as the closing of the connection."""
+        """Queue a message, without waiting. A failure shows as the closing of the connection."""
         self._soon(lambda: self._spawn(self._write(message)))
 
     def close(self) -> None:
@@ -61,18 +73,89 @@ class Link:
         task.add_done_callback(self._tasks.discard)
 
     async def _read(self) -> bytes:
-        pieces: list[bytes] = []
-        while isinstance(piece := await self._comm.read(), tuple):
-            pieces += piece
-        return b"".join([*pieces, piece])
+        parts: list[bytes] = []
+        while isinstance(part := await self._comm.read(), tuple):
+            parts += part
+        return b"".join([*parts, part])
 
     async def _write(self, message: bytes) -> None:
         async with self._in_turn:
             try:
-                for start in range(0, max(len(message), 1), _PIECE_BYTES):
-                    piece = message[start : start + _PIECE_BYTES]
-                    await self._comm.write((piece,) if start + _PIECE_BYTES < len(message) else piece)
+                for start in range(0, max(len(message), 1), _PART_BYTES):
+                    part = message[start : start + _PART_BYTES]
+                    await self._comm.write((part,) if start + _PART_BYTES < len(message) else part)
             except BaseException as error:
                 self._comm.abort()  # Otherwise the peer would wait for the message for ever.
                 if not isinstance(error, OSError):
                     raise
+
+
+class PeerLost(ClusterError):
+    """One worker cannot reach another. It is for the client to find out which of them is gone."""
+
+
+@dataclasses.dataclass
+class Tally:
+    """The bytes that a worker has sent to the others, and the time that it has waited for them, for the report."""
+
+    bytes_between_workers: int = 0
+    waiting_seconds: float = 0.0
+
+
+class LinkedTeam(Team):
+    """A team of dask workers, each with a link to every other. `inbox_from(rank)` has what that worker has sent."""
+
+    def __init__(self, addresses: Sequence[str], rank: int, inbox_from: Callable[[int], Inbox], tally: Tally) -> None:
+        self.rank, self.size, self._addresses = rank, len(addresses), addresses
+        self._tally = tally
+        self.is_waiting = False
+        self._inboxes = {peer: inbox_from(peer) for peer in range(self.size) if peer != rank}
+        self._links: dict[int, Link] = {}
+
+    def connect(self, worker: Any, timeout: float, **greeting: Any) -> None:
+        openings = {
+            peer: asyncio.run_coroutine_threadsafe(
+                Link.open(self._addresses[peer], worker.connection_args, timeout, sender=self.rank, **greeting),
+                worker.loop.asyncio_loop,
+            )
+            for peer in self._inboxes
+        }
+        try:
+            for peer, opening in openings.items():
+                if isinstance(error := self._wait(opening.exception), OSError):
+                    raise PeerLost(f"{worker.address} cannot reach {self._addresses[peer]}: {error}")
+                self._links[peer] = opening.result()
+        finally:
+            for peer, opening in openings.items():
+                if peer not in self._links and not opening.cancel() and not opening.exception():
+                    opening.result().close()
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
+
+    def exchange(self, parts: Sequence[Value]) -> list[Value]:
+        messages = {id(part): part for peer, part in enumerate(parts) if peer != self.rank}
+        encoded = {key: pickle.dumps(part, pickle.HIGHEST_PROTOCOL) for key, part in messages.items()}
+        for peer, link in self._links.items():
+            link.send(encoded[id(parts[peer])])
+            self._tally.bytes_between_workers += len(encoded[id(parts[peer])])
+        return [parts[peer] if peer == self.rank else self._receive(peer) for peer in range(self.size)]
+
+    def _receive(self, peer: int) -> Any:
+        message = self._wait(self._inboxes[peer].get)
+        if message is None:
+            raise PeerLost(f"{self._addresses[self.rank]} has lost its connection to {self._addresses[peer]}")
+        return pickle.loads(message)
+
+    def _wait(self, attempt: Callable[..., Value]) -> Value:
+        """Repeat `attempt(timeout=...)` until it returns, and in between let the client stop the command."""
+        self.is_waiting, started = True, time.perf_counter()
+        try:
+            while True:
+                with contextlib.suppress(queue.Empty, TimeoutError):
+                    return attempt(timeout=_SECONDS_BETWEEN_POLLS)
+                stopping.poll()
+        finally:
+            self.is_waiting = False
+            self._tally.waiting_seconds += time.perf_counter() - started

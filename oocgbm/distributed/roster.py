@@ -1,13 +1,11 @@
-"""The workers that a run can count on. It takes in new ones, and lets go of those that are lost."""
+"""Finds the workers of a cluster, checks them and prepares them for a run."""
 
 import asyncio
-import contextlib
-import dataclasses
 import secrets
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
@@ -17,9 +15,9 @@ from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.dask_cluster.checks import check_version, version_probe
 from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.dask_cluster.machines import allot, card_of
-from oocgbm.distributed.calling import Caller, Remote, as_own
+from oocgbm.distributed.calling import Caller, Remote, error_of_worker
 from oocgbm.distributed.links import Link
-from oocgbm.distributed.member import install, thread_name
+from oocgbm.distributed.worker import install, thread_name
 from oocgbm.planning.shares import Offer
 from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.progress import log
@@ -31,36 +29,30 @@ _SECONDS_BETWEEN_LOOKS = 0.2
 _LEAST_SECONDS_TO_JOIN = 60.0
 
 
-@dataclasses.dataclass
-class Enlisted:
-    remote: Remote
-    offer: Offer
-    kind: tuple[str, str]
-    """Its host and its device's name. Workers of one kind are taken to be equally fast."""
-    card: tuple[str, str]
-    is_measured: bool = False
-
-
 class Roster:
+    """The workers that a run can count on. `update` takes in new ones, and lets go of those that are lost."""
+
     def __init__(self, spec: RunSpec, resources: Resources, client: Any) -> None:
         self._resources, self._client, self._run = resources, client, secrets.token_hex(8)
         self._pickled_spec = cloudpickle.dumps(spec)
         self.seconds_to_join = max(self._resources.worker_timeout, _LEAST_SECONDS_TO_JOIN)
         self.caller = Caller(self._resources.worker_timeout, self._resources.watchdog_timeout / 2)
-        self.workers: list[Enlisted] = []
+        self.workers: list[Remote] = []
+        self._offers: dict[Remote, Offer] = {}
+        self._measured: set[Remote] = set()
         self.everyone: list[Remote] = []
-        """Those that were lost too."""
+        """Every worker that the run has had, including the lost ones."""
         self._tried: set[str] = set()
-        """The addresses that the scheduler lists, and that are not new."""
+        """The addresses in the scheduler's list that the run has already tried to enlist."""
         self._absent: dict[str, float | None] = {}
-        """For those of them that may return: when the scheduler had last heard from each, once it was lost."""
+        """For each lost worker that may return, when the scheduler last heard from it, or None until that is asked."""
 
     def close(self) -> None:
         self._drop_lost()
         self.caller.dismiss(self.everyone)
 
     def update(self) -> bool:
-        """Waits until there is a worker. Returns whether any came or went.
+        """Wait until there is a worker, and return whether any came or went.
 
         A worker that is unfit is an error at the start of a run, and later only a warning.
         """
@@ -76,22 +68,24 @@ class Roster:
                 stopping.poll()
 
     def offers(self) -> list[Offer]:
-        if len({worker.kind for worker in self.workers}) == 1:
-            return [Offer(worker.offer.budgets) for worker in self.workers]
-        unknown = {worker.remote: worker for worker in self.workers if not worker.is_measured}
-        for worker, offer in zip(unknown.values(), self.caller.call(list(unknown), "measure"), strict=True):
-            worker.offer, worker.is_measured = offer, True
+        """Return each worker's offer. Those with one host and kind of device are taken to be equally fast."""
+        kinds = {worker: (worker.card[0], worker.device) for worker in self.workers}
+        if len(set(kinds.values())) == 1:
+            return [Offer(self._offers[worker].budgets) for worker in self.workers]
+        unknown = [worker for worker in self.workers if worker not in self._measured]
+        self._offers.update(zip(unknown, self.caller.call(unknown, "measure"), strict=True))
+        self._measured.update(unknown)
         offers = []
-        for worker in self.workers:
-            _, *rates = zip(*(other.offer for other in self.workers if other.kind == worker.kind), strict=True)
-            offers.append(Offer(worker.offer.budgets, *map(statistics.fmean, rates)))
+        for worker, kind in kinds.items():
+            _, *rates = zip(*(self._offers[other] for other in kinds if kinds[other] == kind), strict=True)
+            offers.append(Offer(self._offers[worker].budgets, *map(statistics.fmean, rates)))
         return offers
 
     def _drop_lost(self) -> None:
         for worker in self.workers:
-            if worker.remote.lost_because:
-                self._note_loss(worker.remote)
-        self.workers = [worker for worker in self.workers if not worker.remote.lost_because]
+            if worker.lost_because:
+                self._note_loss(worker)
+        self.workers = [worker for worker in self.workers if not worker.lost_because]
 
     def _note_loss(self, remote: Remote) -> None:
         log.warning("going on without %s: %s", remote.name, remote.lost_because)
@@ -99,9 +93,9 @@ class Roster:
             self._absent[remote.address] = None
 
     def _newcomers(self) -> list[str]:
-        """With those that are heard from again, and those that were restarted on the same port."""
+        """Return the addresses to enlist: new workers, lost ones that are heard from again, and restarted ones."""
         listed = self._addresses()
-        self._tried &= listed | {worker.remote.address for worker in self.workers}
+        self._tried &= listed | {worker.address for worker in self.workers}
         self._absent = {address: heard for address, heard in self._absent.items() if address in listed}
         if self._absent:
             latest = self._ask_scheduler(
@@ -116,7 +110,7 @@ class Roster:
         return sorted(listed - self._tried)
 
     def _is_still_stuck(self, address: str) -> bool:
-        """Its last member would keep its memory beside a new one's."""
+        """Return whether this run's thread lives on in a lost worker, holding memory that a new one would need."""
         name = thread_name(self._run)
 
         def look() -> bool:
@@ -139,70 +133,62 @@ class Roster:
             raise ClusterError(f"the dask scheduler is gone ({str(error) or 'it does not answer'})") from None
 
     def _enlist(self, addresses: Sequence[str], is_strict: bool) -> None:
+        """Link to these workers and prepare them. One that is unfit is an error if `is_strict`, or else a warning."""
+
         def refuse(error: BaseException) -> None:
             if is_strict:
                 raise error
             log.warning("a new worker is not used: %s", error)
 
         def ask(method: str, arguments: dict[Remote, tuple[Any, ...]]) -> dict[Remote, Any]:
-            answers = self.caller.call_apart(method, arguments)
+            answers = self.caller.collect(method, arguments)
             for remote in arguments.keys() - answers.keys():
                 self._note_loss(remote)
             for remote, (_, _, error, _) in answers.items():
                 if error:
                     remote.give_up(str(error), may_return=False)
-                    is_blind = isinstance(error, StoreError)
-                    refuse(_cannot_see(remote, error) if is_blind else as_own(error, remote))
-            return {
-                remote: answers[remote].value for remote in arguments if remote in answers and not answers[remote].error
-            }
+                    lacks_store = isinstance(error, StoreError)
+                    refuse(_cannot_see(remote, error) if lacks_store else error_of_worker(error, remote))
+            answered = (remote for remote in arguments if remote in answers)
+            return {remote: answers[remote].value for remote in answered if not answers[remote].error}
 
         self._tried.update(addresses)
-        remotes = []
         with ThreadPoolExecutor(len(addresses)) as pool:
-            openings = [pool.submit(self._open, address) for address in addresses]
-        for address, opening in zip(addresses, openings, strict=True):
-            if not opening.exception():
-                remotes.append(self.caller.adopt(address, opening.result()))
+            openings = {address: pool.submit(self._open, address) for address in addresses}
+        links = {address: opening.result() for address, opening in openings.items() if not opening.exception()}
+        remotes = [self.caller.adopt(address, link) for address, link in links.items()]
         self.everyone += remotes
-        for address, opening in zip(addresses, openings, strict=True):
-            # One that has died since the scheduler listed it is no cause for an error.
+        for address, opening in openings.items():
+            # A worker that has died since the scheduler listed it is no cause for an error.
             if (error := opening.exception()) and address in self._addresses():
                 refuse(error)
 
-        resources = self._resources
-        machines = ask("describe", dict.fromkeys(remotes, (resources,)))
-        allotted = allot(resources, list(machines.values()), [worker.card for worker in self.workers])
+        machines = ask("describe", dict.fromkeys(remotes, (self._resources,)))
+        allotted = allot(self._resources, list(machines.values()), [worker.card for worker in self.workers])
         settings = dict(zip(machines, allotted, strict=True))
-        prepared = ask("prepare", {remote: (self._pickled_spec, resources, own) for remote, own in settings.items()})
+        prepared = ask("prepare", {remote: (self._pickled_spec, *own) for remote, own in settings.items()})
         has_others = bool(self.workers)
         for remote, (device, offer) in prepared.items():
-            remote.name, remote.is_on_trial = f"{device} at {remote.address}", has_others
-            card = card_of(machines[remote], settings[remote]["gpu_device_id"])
-            self.workers.append(Enlisted(remote, offer, (machines[remote].host, device), card))
+            remote.device, remote.is_on_trial, self._offers[remote] = device, has_others, offer
+            remote.card = card_of(machines[remote], settings[remote][0].gpu_device_id[0])
+            self.workers.append(remote)
             if not is_strict:
                 log.info("A new worker has joined: %s", remote.name)
 
     def _open(self, address: str) -> Link:
-        with _reaching(address):
-            found = self._run_on(address, version_probe())
-        check_version(f"the worker {address}", found)
-        with _reaching(address):
+        try:
+            check_version(f"the worker {address}", self._run_on(address, version_probe()))
             self._run_on(address, install)
             opening = Link.open(address, self._client.connection_args, self.seconds_to_join, run=self._run)
             return asyncio.run_coroutine_threadsafe(opening, self._client.loop.asyncio_loop).result()
+        except ClusterError:
+            raise
+        except (OSError, KeyError) as error:
+            raise ClusterError(f"cannot reach the worker {address}: {str(error) or 'it does not answer'}") from None
 
     def _run_on(self, address: str, function: Callable[..., Any]) -> Any:
-        """Raises `KeyError` if the scheduler no longer knows the worker."""
+        """Run `function` on one worker. Raise `KeyError` if the scheduler no longer knows the worker."""
         return self._client.run(function, workers=[address], callback_timeout=self.seconds_to_join)[address]
-
-
-@contextlib.contextmanager
-def _reaching(address: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, KeyError) as error:
-        raise ClusterError(f"cannot reach the worker {address}: {str(error) or 'it does not answer'}") from None
 
 
 def _cannot_see(remote: Remote, error: BaseException) -> ClusterError:

@@ -18,7 +18,7 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.metrics import auc_kernels as kernels
 from oocgbm.metrics.auc_kernels import HIGHEST, LOWEST, PRECISION, ROWS, STRIPE_ROWS, WEIGHT, Buckets, LaneRows
-from oocgbm.metrics.row_sums import ReadBatches, ScoreBatch, check_weights, sum_over_rows
+from oocgbm.metrics.row_sums import ReadBatches, ScoreBatch, sum_over_rows
 from oocgbm.runtime.team import Team
 from oocgbm_kernels.cpu.threads import count_parts, run_parts
 
@@ -99,9 +99,8 @@ def add_up_marks(kind: int, read_batches: ReadBatches, memory: int, threads: int
 def _weight_scales(batches: Iterable[ScoreBatch], memory: int, threads: int, team: Team) -> tuple[float, float]:
     """Return the powers of two that make integers of the negatives' weights, and of the positives'."""
 
-    def by_class(first_row: int, batch: ScoreBatch) -> list[np.ndarray]:
+    def by_class(batch: ScoreBatch) -> list[np.ndarray]:
         assert batch.weights is not None
-        check_weights(batch.weights, first_row)
         positive = batch.weights * (batch.labels > 0)
         return [batch.weights - positive, positive]
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from oocgbm.metrics.auc import add_up_marks, runs_that_fit
 from oocgbm.metrics.auc_kernels import NOT_WON
-from oocgbm.metrics.row_sums import ReadBatches, ScoreBatch, check_weights
+from oocgbm.metrics.row_sums import ReadBatches, ScoreBatch
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.runtime import progress
 from oocgbm.runtime.team import Team
@@ -68,9 +68,7 @@ def _count_classes(classes: int, read_batches: ReadBatches) -> tuple[np.ndarray,
     """Return this worker's number of rows of each class, and whether the rows have weights."""
     counts, is_weighted = np.zeros(classes, np.int64), False
     for _, labels, weights in read_batches():
-        if weights is not None:
-            check_weights(weights, int(counts.sum()))
-            is_weighted = True
+        is_weighted = weights is not None
         counts += np.bincount(labels.astype(np.int64), minlength=classes)
     return counts, is_weighted
 

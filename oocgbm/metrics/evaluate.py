@@ -3,21 +3,19 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from oocgbm.errors import ParameterError
 from oocgbm.metrics.auc import area_under_curve, average_precision
 from oocgbm.metrics.auc_mu import auc_mu
+from oocgbm.metrics.ranking import ranking_metric
 from oocgbm.metrics.row_losses import ROW_LOSSES, RowLoss
 from oocgbm.metrics.row_sums import ReadBatches, ScoreBatch, rounded_weight, sum_over_rows
-from oocgbm.metrics.settings import MetricSettings
+from oocgbm.metrics.settings import MetricResult, MetricSettings
 from oocgbm.model.outputs import OutputTransform
-from oocgbm.runtime.team import ALONE, Team
-
-MetricResult = tuple[str, float, bool]
-"""A metric's name, its value, and whether higher is better."""
+from oocgbm.runtime.team import Team
+from oocgbm.training_data.whole_queries import QueryBatch
 
 # LightGBM's r2 treats a sum of squares below this as 0.
 _LEAST_SQUARES = float(np.float32(1e-35))
@@ -26,16 +24,15 @@ _LEAST_SQUARES = float(np.float32(1e-35))
 def evaluate_metrics(
     settings: MetricSettings,
     read_batches: ReadBatches,
-    *,
+    read_queries: Callable[[str], Iterator[QueryBatch]],
     memory: int,
     threads: int,
-    team: Team = ALONE,
-    ranked: Callable[[str], list[MetricResult]] | None = None,
+    team: Team,
 ) -> list[MetricResult]:
     """Return the result of each metric in `settings`, whose checks the objective and the labels must have passed.
 
-    `ranked(name)` computes "ndcg" and "map", which need queries. A mean over no weight at all is NaN. The workers of
-    `team` hold the rows in the order of their ranks.
+    `read_queries(metric)` gives the same rows as whole queries, for "ndcg" and "map". A mean over no weight at all is
+    NaN. The workers of `team` hold the rows in the order of their ranks.
     """
     summed = _Sums(settings, read_batches, memory, threads, team).values()
     areas: dict[str, Callable[..., float]] = {
@@ -51,10 +48,8 @@ def evaluate_metrics(
             results.append((name, summed[metric], metric == "r2"))
         elif metric in areas:
             results.append((metric, areas[metric](read_batches, memory, threads, team), True))
-        elif ranked is None:
-            raise ParameterError(f"metric={metric} needs data with queries")
         else:
-            results += ranked(metric)
+            results += ranking_metric(settings, metric, read_queries(metric), threads, team)
     return results
 
 
@@ -101,7 +96,7 @@ class _Sums:
     def _add_up(self, losses: list[RowLoss], transform: Callable[[np.ndarray], np.ndarray]) -> list[float]:
         """Return the weight of all rows, and then the weighted sum of each loss."""
 
-        def terms(first_row: int, batch: ScoreBatch) -> list[np.ndarray]:
+        def terms(batch: ScoreBatch) -> list[np.ndarray]:
             scores, labels, weights = batch
             predictions = transform(scores)
             with np.errstate(all="ignore"):  # a loss may well be infinite

@@ -1,20 +1,17 @@
 """The metrics ndcg and map: means over the queries, from exact sums."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
 
-from oocgbm.metrics.evaluate import MetricResult
 from oocgbm.metrics.row_sums import sum_over_workers
-from oocgbm.metrics.settings import MetricSettings
+from oocgbm.metrics.settings import MetricResult, MetricSettings
 from oocgbm.objectives.lambdarank import rank_discounts
 from oocgbm.runtime.exact_sum import ExactSum
 from oocgbm.runtime.team import Team
-from oocgbm.selection import RowSelection
-from oocgbm.training_data.queries import Queries
-from oocgbm.training_data.targets import Pieces, Targets
-from oocgbm.training_data.whole_queries import Members, whole_queries
+from oocgbm.training_data.whole_queries import Members, QueryBatch
 from oocgbm_kernels.cpu.ranking import ideal_gains
 from oocgbm_kernels.cpu.score_order import rank_rows
 from oocgbm_kernels.cpu.threads import compiled, run_queries
@@ -24,15 +21,7 @@ _STEPS_PER_ROW = 16
 
 
 def ranking_metric(
-    settings: MetricSettings,
-    name: str,
-    targets: Targets,
-    queries: Queries,
-    selection: RowSelection,
-    pieces: Pieces,
-    *,
-    team: Team,
-    threads: int,
+    settings: MetricSettings, name: str, batches: Iterable[QueryBatch], threads: int, team: Team
 ) -> list[MetricResult]:
     """Return the metric `name`, "ndcg" or "map", at each position in `settings.eval_at`.
 
@@ -41,7 +30,7 @@ def ranking_metric(
     gains = np.array(settings.objective.ranking.gains if name == "ndcg" else ())
     step = max(_MOST_TERM_BYTES // (8 * len(settings.eval_at)), 1)
     sums = [ExactSum() for _ in range(1 + len(settings.eval_at))]
-    for batch in whole_queries(targets, queries, selection, pieces, team):
+    for batch in batches:
         for first in range(0, 0 if batch.first_own else len(batch.starts) - 1, step):
             starts = batch.starts[first : first + step + 1]
             longest, count = int(np.diff(starts).max()), len(starts) - 1

@@ -1,13 +1,11 @@
 """Batches of scored rows, and sums over them that do not depend on how batches, threads and workers divide the rows."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from oocgbm.errors import InputError
 from oocgbm.runtime.exact_sum import ExactSum
 from oocgbm.runtime.team import Team
 from oocgbm_kernels.cpu.threads import compiled, count_parts, run_parts
@@ -38,30 +36,28 @@ ReadBatches = Callable[[], Iterator[ScoreBatch]]
 
 def sum_over_rows(
     batches: Iterable[ScoreBatch],
-    terms: Callable[[int, ScoreBatch], Sequence[np.ndarray]],
+    terms: Callable[[ScoreBatch], Sequence[np.ndarray]],
     count: int,
     memory: int,
     threads: int,
     team: Team,
 ) -> list[float]:
-    """Return `count` exact sums over all workers' rows. `terms(first_row, batch)` gives the values to add to each."""
+    """Return `count` exact sums over all workers' rows. `terms(batch)` gives the values to add to each."""
     sums_by_part = [[ExactSum() for _ in range(count)]]
     bytes_at_once = min(memory // threads, _MOST_BYTES_AT_ONCE)
 
-    def add_part(batch: ScoreBatch, first_row: int, parts: int, part: int) -> None:
+    def add_part(batch: ScoreBatch, parts: int, part: int) -> None:
         step = max(bytes_at_once // (8 * (2 * len(batch.scores) + count + _WORKING_COLUMNS)), _LEAST_ROWS_AT_ONCE)
         stop = len(batch.labels) * (part + 1) // parts
         for start in range(len(batch.labels) * part // parts, stop, step):
-            new_terms = terms(first_row + start, batch.part(start, min(start + step, stop)))
+            new_terms = terms(batch.part(start, min(start + step, stop)))
             for total, values in zip(sums_by_part[part], new_terms, strict=True):
                 total.add(values)
 
-    first_row = 0
     for batch in batches:
         parts = count_parts(threads, batch.scores.size * _STEPS_PER_SCORE)
         sums_by_part += [[ExactSum() for _ in range(count)] for _ in range(len(sums_by_part), parts)]
-        run_parts(threads, parts, functools.partial(add_part, batch, first_row, parts))
-        first_row += len(batch.labels)
+        run_parts(threads, parts, functools.partial(add_part, batch, parts))
     return sum_over_workers(_merged(sums_by_part), team)
 
 
@@ -76,12 +72,6 @@ def _merged(sums_by_part: list[list[ExactSum]]) -> list[ExactSum]:
         for total, share in zip(totals, sums, strict=True):
             total.merge(share)
     return totals
-
-
-def check_weights(weights: np.ndarray, first_row: int) -> None:
-    if not (weights.min() >= 0 and weights.max() < math.inf):
-        row = int(np.argmin((weights >= 0) & (weights < math.inf)))
-        raise InputError(f"weight {weights[row]:g} in row {first_row + row} is negative or not finite")
 
 
 def rounded_weight(read_batches: ReadBatches, exact: float, team: Team) -> float:

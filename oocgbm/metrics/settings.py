@@ -9,6 +9,9 @@ from oocgbm.params import Params
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.targets import Targets
 
+MetricResult = tuple[str, float, bool]
+"""A metric's name, its value, and whether higher is better."""
+
 _MULTICLASS_METRICS = ("multi_logloss", "multi_error", "auc_mu")
 
 
@@ -28,16 +31,7 @@ class MetricSettings:
 
     @classmethod
     def from_params(cls, params: Params) -> "MetricSettings":
-        return cls(
-            names=params.metric,
-            objective=Objective.from_params(params),
-            alpha=params.alpha,
-            fair_c=params.fair_c,
-            tweedie_variance_power=params.tweedie_variance_power,
-            multi_error_top_k=params.multi_error_top_k,
-            auc_mu_weights=params.auc_mu_weights,
-            eval_at=params.eval_at,
-        )
+        return params.narrowed(cls, names=params.metric, objective=Objective.from_params(params))
 
     def check_objective(self) -> None:
         """Raise `ParameterError` for a multiclass metric with a one-score objective, or the other way round."""

@@ -1,37 +1,25 @@
-"""The gradients of lambdarank on the host, for scores that arrive in row ranges, which queries may cross."""
+"""The gradients of lambdarank on the host, and the rules of its kernel."""
 
 import functools
+from collections.abc import Iterable
 
 import numpy as np
 
 from oocgbm.objectives.objective import RankingSettings
-from oocgbm.runtime.team import Team
-from oocgbm.selection import RowSelection
-from oocgbm.training_data.queries import Queries
-from oocgbm.training_data.targets import Pieces, Targets
-from oocgbm.training_data.whole_queries import QueryBatch, whole_queries
+from oocgbm.training_data.targets import Pieces
+from oocgbm.training_data.whole_queries import QueryBatch
 from oocgbm_kernels.cpu.kernels import CpuKernels
 from oocgbm_kernels.cpu.portable_math import portable_log2
 from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import RankRules, RowInputs
 
 
-def lambdarank_gradients(
-    ranking: RankingSettings,
-    targets: Targets,
-    queries: Queries,
-    selection: RowSelection,
-    pieces: Pieces,
-    *,
-    team: Team,
-    threads: int,
-) -> Pieces:
+def lambdarank_gradients(ranking: RankingSettings, batches: Iterable[QueryBatch], threads: int) -> Pieces:
     """Yield row ranges with their gradients and hessians: float32 [1, rows, 2], and 0 for rows that are not selected.
 
-    Each row of `pieces` comes once, in any order. The labels must have passed `ranking.check_labels`. Every worker of
-    `team` must read the result to its end.
+    The labels must have passed `ranking.check_labels`.
     """
-    for batch in whole_queries(targets, queries, selection, pieces, team):
+    for batch in batches:
         gradients = _gradients(ranking, batch, threads)[batch.first_own :]
         for rows, selected in batch.stretches:
             count = int(np.count_nonzero(selected))
@@ -45,17 +33,17 @@ def lambdarank_gradients(
 
 def rank_rules(ranking: RankingSettings, longest: int) -> RankRules:
     """Return the gradient kernel's rules, in host memory, for queries of up to `longest` rows."""
-    top = min(ranking.truncation_level, longest)
-    return RankRules(np.array(ranking.gains), rank_discounts(longest), top, ranking.sigmoid, ranking.is_normalised)
+    top = min(ranking.lambdarank_truncation_level, longest)
+    gains, discounts = np.array(ranking.gains), rank_discounts(longest)
+    return RankRules(gains, discounts, top, float(ranking.sigmoid), ranking.lambdarank_norm)
 
 
 def _gradients(ranking: RankingSettings, batch: QueryBatch, threads: int) -> np.ndarray:
     gradients = np.zeros((1, batch.starts[-1], 2), np.float32)
     if gradients.size:
-        (scores, labels, weights), rules = batch.members, rank_rules(ranking, int(np.diff(batch.starts).max()))
-        CpuKernels(threads).rank_gradients(
-            rules, RowInputs(scores[None], labels, weights), None, batch.starts, gradients
-        )
+        scores, labels, weights = batch.members
+        rules, inputs = rank_rules(ranking, int(np.diff(batch.starts).max())), RowInputs(scores[None], labels, weights)
+        CpuKernels(threads).rank_gradients(rules, inputs, None, batch.starts, gradients)
     return gradients[0]
 
 

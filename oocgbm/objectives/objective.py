@@ -41,10 +41,10 @@ class RankingSettings:
 
     gains: tuple[float, ...]
     """What a row of each relevance (label) adds to its query's DCG: `label_gain`, or its default."""
-    truncation_level: int
+    lambdarank_truncation_level: int
     """A pair of rows has a gradient only if the higher is among this many top rows of its query."""
     sigmoid: float
-    is_normalised: bool
+    lambdarank_norm: bool
 
     def check_labels(self, targets: Targets, selection: RowSelection) -> None:
         """Raise `InputError` for a label that has no gain. The kernels look gains up unchecked, so this comes first."""
@@ -74,21 +74,12 @@ class Objective:
 
     @classmethod
     def from_params(cls, params: Params) -> "Objective":
-        loss, parameter = _LOSSES[params.objective]
-        return cls(
-            name=params.objective,
-            loss=loss,
-            classes=params.num_class,
-            shape=getattr(params, parameter) if parameter else 0.0,
-            is_unbalance=params.is_unbalance,
-            scale_pos_weight=params.scale_pos_weight,
-            ranking=RankingSettings(
-                gains=tuple(map(float, params.label_gain)) or _DEFAULT_GAINS,
-                truncation_level=params.lambdarank_truncation_level,
-                sigmoid=float(params.sigmoid),
-                is_normalised=params.lambdarank_norm,
-            ),
-        )
+        name = params.objective
+        loss, parameter = _LOSSES[name]
+        gains = tuple(map(float, params.label_gain)) or _DEFAULT_GAINS
+        ranking = params.narrowed(RankingSettings, gains=gains)
+        shape = getattr(params, parameter) if parameter else 0.0
+        return params.narrowed(cls, name=name, loss=loss, classes=params.num_class, shape=shape, ranking=ranking)
 
     @property
     def needs_queries(self) -> bool:

@@ -56,7 +56,7 @@ def locate(
         table = device.kernels.new_key_table(groups, 1 << bits)
         count(device.put(ranges.copy()), table)
         local = _merged(device.get(table).view(KEY_BUCKET).reshape(-1, groups, 1 << bits))
-        buckets = _merged(np.stack(team.gather(local))) if team.size > 1 else local
+        buckets = _merged(np.stack(team.gather(local)))
         if total is None:
             total = buckets["weight"].sum(axis=1)
             ranks, is_open = np.minimum(rank_of(total), total - 1), total > 0

@@ -1,7 +1,8 @@
-"""Decides how a run will go, from its stores' shapes, its parameters and its budgets. Nothing is read or allocated."""
+"""Finds a run's memory budgets, and from those, its stores' shapes and its parameters, decides how it will go."""
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -13,30 +14,36 @@ from oocgbm.modes.feature_slots import FeatureSlots
 from oocgbm.modes.working_rows import sample_capacity
 from oocgbm.planning.planner import make_plan
 from oocgbm.planning.workload import Workload
-from oocgbm.runtime.resources import memory_of_features
+from oocgbm.runtime.progress import log
+from oocgbm.runtime.resources import Resources, format_bytes, host_budget, memory_of_features, thread_count
 from oocgbm.runtime.team import Share
 from oocgbm.scan.row_tables import state_bytes
 from oocgbm.streaming.bins import Places
 from oocgbm.streaming.plan import Budgets, Job, Plan, TableShape, Tier
+from oocgbm.streaming.tile_cache import TileCache
+from oocgbm_kernels import Device
 from oocgbm_kernels.histogram_layout import HistogramLayout
 from oocgbm_kernels.records import MAX_BUCKETS
 from oocgbm_storage import MISSING_NAN, MISSING_ZERO, FeatureTable
 
 _LOOK_AHEAD_SHARE = 0.02
-# Guessing on more of the store than this saves too little.
+# Look-ahead that copies more of the store than this share saves too little.
 _MOST_LOOK_AHEAD_SHARE = 0.25
-# An automatic working set takes this much of a budget; of RAM beside a GPU, only to reach the least share.
+# An automatic working set takes this share of the device's budget. It uses RAM beside a GPU only to reach the least
+# share of the store.
 _AUTO_SHARE_OF_BUDGET, _LEAST_AUTO_SHARE = 0.5, 0.02
 _SAMPLE_STATE_BYTES = 48
 _MOST_SURVEYED_LEAVES = 128
+_SHARE_OF_FREE_GPU_MEMORY = 0.9
+# An integrated GPU's memory is the RAM, so by default it gets this share of `host_memory`.
+_INTEGRATED_SHARE = 0.75
 
 
 class WorkingSizes(NamedTuple):
-    """As the model records them, even where they leave nothing out. None where there is no such working set."""
+    """The sizes of a run's working sets, as the model records them even if they leave nothing out, or None."""
 
     features: int | None = None
-    rows: list[int] | None = None
-    """The rows of the working set of each model."""
+    rows: list[int] | None = None  # for each model
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Design:
     plan: Plan
     layout: HistogramLayout
     slots: FeatureSlots | None
-    """For look-ahead or for a working set of features."""
+    """The places of the features whose bins are copied, for look-ahead or a working set of features."""
     sizes: WorkingSizes
     samples_rows: bool
 
@@ -55,22 +62,22 @@ class Design:
 def histogram_layout(
     features: FeatureTable, groups: range | None = None, directions: np.ndarray | None = None
 ) -> HistogramLayout:
-    """Of all the groups, or of some. `directions` are the monotone constraints."""
+    """Return the layout of histograms over all of a store's groups, or some. `directions` are monotone constraints."""
     places = Places.of_store(features, groups)
-    own = places.present_features()
+    present = places.present_features()
     layout = HistogramLayout.create(
         group_widths=places.group_widths,
-        byte_offset=places.first_bits[own] // 8,
-        bit_shift=features.bit_shift[own],
-        bits=features.bits[own],
-        num_bins=features.num_bins[own],
-        has_nan_bin=features.missing[own] == MISSING_NAN,
-        first_bin_is_commonest=features.most_frequent_bin[own] == 0,
-        is_categorical=features.categorical[own],
-        directions=0 if directions is None else directions[own],
-        missing_zero_bin=np.where(features.missing == MISSING_ZERO, features.nan_bins, -1)[own],
+        byte_offset=places.first_bits[present] // 8,
+        bit_shift=features.bit_shift[present],
+        bits=features.bits[present],
+        num_bins=features.num_bins[present],
+        has_nan_bin=features.missing[present] == MISSING_NAN,
+        first_bin_is_commonest=features.most_frequent_bin[present] == 0,
+        is_categorical=features.categorical[present],
+        directions=0 if directions is None else directions[present],
+        missing_zero_bin=np.where(features.missing == MISSING_ZERO, features.nan_bins, -1)[present],
     )
-    return layout.renumbered(own, len(features))
+    return layout.renumbered(present, len(features))
 
 
 def design_run(workload: Workload, budgets: Budgets, sizes: WorkingSizes | None = None) -> Design:
@@ -160,7 +167,7 @@ def _with_copies(job: Job, slots: FeatureSlots) -> Job:
 
 
 def _with_sample(job: Job, labels: int, sizes: list[int]) -> Job:
-    """Moves the copied bins, or else all, to a table of sampled rows."""
+    """Add a table of sampled rows to the job. It takes over the copied bins, or if there are none, copies all."""
     source, trees, models = job.tables[0], job.trees, len(sizes)
     capacity = sample_capacity(sizes, source.rows)
     blocks = -(-capacity // source.block_rows)
@@ -182,7 +189,7 @@ def _with_sample(job: Job, labels: int, sizes: list[int]) -> Job:
 def _plan_look_ahead(
     job: Job, features: FeatureTable, layout: HistogramLayout, budgets: Budgets, forced: bool
 ) -> tuple[Plan, FeatureSlots | None]:
-    """Unless `forced`, a plain plan if the bins fit, or if the features needed at hand are too large a share."""
+    """Plan look-ahead. Unless `forced`, plan plain growth if the bins fit, or if it must copy too many of them."""
     # Every known split's feature stays at hand, with as much room again for those that look promising.
     promising = int(_LOOK_AHEAD_SHARE * np.count_nonzero(layout.feature_lanes >= 0))
     slots = FeatureSlots(features, layout, max(4 * job.leaves * job.trees, promising))
@@ -203,29 +210,53 @@ def _plan_look_ahead(
 def _working_sizes(workload: Workload, job: Job, budgets: Budgets) -> WorkingSizes:
     """Turn `working_set_features`, and `working_set_rows` for each model, into counts."""
     shape, features, model_rows = job.tables[0], len(workload.store.features), [model.rows for model in workload.models]
-    wanted = {"features": workload.choice.working_set_features, "rows": workload.choice.working_set_rows}
-    totals = {"features": features, "rows": max(model_rows)}
-    given = {
-        name: _count(size, totals[name]) / totals[name] for name, size in wanted.items() if size and size != "auto"
-    }
-    automatic = [name for name, size in wanted.items() if size == "auto"]
-    row_bytes = shape.row_bytes * given.get("features", 1) + (_SAMPLE_STATE_BYTES if wanted["rows"] else 0)
-    whole = len(model_rows) * shape.rows * given.get("rows", 1) * row_bytes / _AUTO_SHARE_OF_BUDGET
-    fitting = max(budgets.device_bytes / whole, min(budgets.host_bytes / whole, _LEAST_AUTO_SHARE))
+    wanted_features, wanted_rows = workload.choice.working_set_features, workload.choice.working_set_rows
 
-    def resolved(name: str, total: int) -> int:
-        size = wanted[name]
-        return (
-            _count(size, total)
-            if isinstance(size, int | float)
-            else max(1, int(min(fitting, 1) ** (1 / len(automatic)) * total))
-        )
+    def given_share(size: float | str | None, total: int) -> float:
+        return 1 if not size or isinstance(size, str) else _count(size, total) / total
+
+    row_bytes = shape.row_bytes * given_share(wanted_features, features) + (_SAMPLE_STATE_BYTES if wanted_rows else 0)
+    whole = len(model_rows) * shape.rows * given_share(wanted_rows, max(model_rows)) * row_bytes / _AUTO_SHARE_OF_BUDGET
+    fitting = max(budgets.device_bytes / whole, min(budgets.host_bytes / whole, _LEAST_AUTO_SHARE))
+    # If both sizes are automatic, each takes the square root of the share that fits.
+    auto_share = min(fitting, 1) ** (0.5 if wanted_features == wanted_rows == "auto" else 1)
+
+    def resolved(size: float | str, total: int) -> int:
+        return max(1, int(auto_share * total)) if isinstance(size, str) else _count(size, total)
 
     return WorkingSizes(
-        resolved("features", features) if wanted["features"] else None,
-        [resolved("rows", total) for total in model_rows] if wanted["rows"] else None,
+        resolved(wanted_features, features) if wanted_features else None,
+        [resolved(wanted_rows, total) for total in model_rows] if wanted_rows else None,
     )
 
 
 def _count(size: float, total: int) -> int:
     return int(size) if size >= 1 else math.ceil(round(size * total, 6))
+
+
+def find_budgets(resources: Resources, device: Device, caches: Sequence[TileCache]) -> Budgets:
+    """Return the run's budgets. What `caches` hold counts as free, since the run will keep or drop it."""
+    on_device, on_host = (sum(cache.held_bytes(tier) for cache in caches) for tier in (Tier.DEVICE, Tier.HOST))
+    host_bytes = host_budget(resources)
+    if host_bytes != resources.host_memory:
+        host_bytes += on_host + (on_device if device.is_host or device.is_integrated else 0)
+    gpu_bytes = None
+    if device.is_integrated:
+        limit = f"this GPU's memory is RAM, and comes out of the {format_bytes(host_bytes)} of host_memory"
+        gpu_bytes = _gpu_budget(resources, int(host_bytes * _INTEGRATED_SHARE), host_bytes - 1, limit)
+        host_bytes -= gpu_bytes
+    elif not device.is_host:
+        free = device.free_bytes() + on_device
+        limit = f"the GPU has only {format_bytes(free)} free"
+        gpu_bytes = _gpu_budget(resources, int(free * _SHARE_OF_FREE_GPU_MEMORY), free, limit)
+    return Budgets(gpu_bytes, host_bytes, thread_count(resources), device.kernels.row_list_bytes, device.is_integrated)
+
+
+def _gpu_budget(resources: Resources, default: int, most: int, limit: str) -> int:
+    """Return `gpu_memory`, or `default` if it is unset or above `most`. `limit` is the warning's reason for `most`."""
+    if resources.gpu_memory is None:
+        return default
+    if resources.gpu_memory <= most:
+        return resources.gpu_memory
+    log.warning("gpu_memory is %s, but %s; using %s", format_bytes(resources.gpu_memory), limit, format_bytes(default))
+    return default

@@ -1,34 +1,46 @@
-"""Predicts a design's scans and time per round, from its plan and the machine's rates.
+"""Predicts a design's scans and time per round from the machine's rates, and words that for a run's first lines.
 
 The constants that depend on the data are those of the benchmark workloads; docs/performance.md compares the
 predictions with runs.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from oocgbm.modes.working_sets import EARLY_REFRESHES
 from oocgbm.planning.design import Design
-from oocgbm.planning.rates import Rates
-from oocgbm.streaming.plan import COPIED_BINS, Plan, TablePlan, Tier
+from oocgbm.planning.rates import Rates, measure_kernel, measure_pcie, measure_read
+from oocgbm.runtime import progress
+from oocgbm.runtime.resources import Resources, format_bytes
+from oocgbm.streaming.plan import COPIED_BINS, Budgets, Plan, TablePlan, Tier
+from oocgbm.streaming.reader import reads_directly
+from oocgbm.streaming.tile_cache import TileCache
+from oocgbm_kernels import Device
 
 # Leaf-wise trees are deeper than balanced ones, and the smaller child holds this share of a node's rows.
 _DEPTH_FACTOR, _SMALLER_CHILD = 1.5, 0.42
 _CONFIRMING_SCANS, _PLAIN_TREES_FIRST = 1.3, 2
-# The other work of a pass, in bytes through the histogram kernel: for each row, and for each cell of a histogram.
+# The other work of a scan, in bytes through the histogram kernel: for each row, and for each cell of a histogram.
 _GPU_COSTS, _CPU_COSTS = (40, 25), (12, 12)
-_SECONDS_PER_PASS = 0.0008
+_SECONDS_PER_SCAN = 0.0008
 # Drawing a working set of rows takes this long for each row.
 _SECONDS_PER_DRAW = 3e-9
+# A run that would be short even at these modest rates is not worth the seconds that measuring takes.
+_MODEST_GPU, _MODEST_CORE = Rates(read=1e9, pcie=6e9, kernel=100e9), Rates(read=1e9, pcie=math.inf, kernel=0.5e9)
+_SHORT_RUN_SECONDS = 60
+_LEAST_ROOM_TO_MEASURE = 8 << 20
 
-# How often each array of row state goes to the device and back: in each pass, and besides once a round.
-_PASS_TRIPS = {"nodes": (1, 1), "gradients": (1, 0)}
+# How often each array of row state goes to the device and back: in each scan, and besides once a round.
+_Trips = dict[str, tuple[int, int]]
+_SCAN_TRIPS = {"nodes": (1, 1), "gradients": (1, 0)}
 _ROUND_TRIPS = {"nodes": (1, 1), "gradients": (0, 1), "scores": (1, 1), "labels": (1, 0), "weights": (1, 0)}
 
 
 @dataclass(frozen=True)
 class Cost:
-    """The bins fetched, and the seconds that some work takes: in all, and at each link that could hold it up."""
+    """The bytes of bins that some work fetches, and its seconds: in all, and at each link that could hold it up."""
 
     scanned: float = 0
     seconds: float = 0
@@ -44,7 +56,7 @@ class Cost:
 
     @property
     def limit(self) -> str:
-        """`read`, `pcie` or `kernel`."""
+        """The link that takes longest: "read", "pcie" or "kernel"."""
         return max(("read", "pcie", "kernel"), key=lambda link: getattr(self, link))
 
 
@@ -57,8 +69,7 @@ class _Forecaster:
     def __init__(self, design: Design, rates: Rates) -> None:
         self._design, self._rates, settings = design, rates, design.workload.settings
         self._sampling = settings.sampling
-        self._plan: Plan = design.plan
-        self._job, self._training = design.plan.job, design.plan.tables[0]
+        self._plan, self._job, self._training = design.plan, design.plan.job, design.plan.tables[0]
         self._row_cost, self._cell_cost = _CPU_COSTS if math.isinf(rates.pcie) else _GPU_COSTS
         self._batches = math.ceil(self._job.trees / self._plan.trees_at_once)
         leaves, depth = self._job.leaves, settings.max_depth if settings.max_depth > 0 else math.inf
@@ -79,7 +90,7 @@ class _Forecaster:
         else:
             cost = self._trees(training, copied=False)
         for table in (table for table in self._plan.tables[1 : -1 if sample else None] if table.shape.is_cached):
-            cost += self._sweep(table, False, self._touched(table, job.trees * (job.leaves - 1)), 0, {"scores": (1, 1)})
+            cost += self._scan(table, False, self._touched(table, job.trees * (job.leaves - 1)), 0, {"scores": (1, 1)})
         return cost
 
     def _trees(self, table: TablePlan, copied: bool) -> Cost:
@@ -88,60 +99,46 @@ class _Forecaster:
         page_groups = table.copied_page_groups if copied else table.page_groups
         panels = self._plan.panels(cell_starts, job.leaves, page_groups)
         subtracts = len(panels.runs) == 1 and panels.slots >= at_once * job.leaves
-        passes = max(self._levels, job.leaves * at_once / panels.slots) * self._batches
+        scans = max(self._levels, job.leaves * at_once / panels.slots) * self._batches
         widths = table.shape.copied_widths if copied else table.shape.group_widths
+        bag_share = self._sampling.bagging_fraction if self._sampling.bagging_freq > 0 else 1
         listed = 1 + (self._balanced_depth + self._levels - 2) / 2 * (_SMALLER_CHILD if subtracts else 1)
-        sums = listed * self._bag_share() * table.shape.rows * int(widths.sum())
-        work = (
-            sums
-            + job.leaves * int(cell_starts[-1]) * self._cell_cost
-            + self._levels * table.shape.rows * self._row_cost
-        )
-        cost = self._sweep(table, copied, 1, job.trees * work / passes, _PASS_TRIPS, 1 / self._batches) * passes
+        sums = listed * bag_share * table.shape.rows * int(widths.sum())
+        searches = job.leaves * int(cell_starts[-1]) * self._cell_cost
+        work = sums + searches + self._levels * table.shape.rows * self._row_cost
+        cost = self._scan(table, copied, 1, job.trees * work / scans, _SCAN_TRIPS, 1 / self._batches) * scans
         # Splits ride along if a page holds whole rows, but for the last ones; otherwise their groups are read apart.
         rides_along = len(panels.runs) == 1 and len(widths) <= page_groups
         levels = 1 if rides_along else self._levels
         touched = self._touched(table, at_once * (job.leaves - 1) / (2 if rides_along else levels), copied)
-        cost += self._sweep(table, copied, touched, 0, _PASS_TRIPS if rides_along else {}, 1 / self._batches) * (
-            levels * self._batches
-        )
-        return cost + self._sweep(table, copied, 0, job.trees * table.shape.rows * self._row_cost, _ROUND_TRIPS)
+        routing = self._scan(table, copied, touched, 0, _SCAN_TRIPS if rides_along else {}, 1 / self._batches)
+        cost += routing * (levels * self._batches)
+        return cost + self._scan(table, copied, 0, job.trees * table.shape.rows * self._row_cost, _ROUND_TRIPS)
 
     def _survey(self) -> Cost:
         job, shape = self._job, self._training.shape
         work = shape.page_bytes + job.survey_slots * int(job.cell_starts[-1]) * self._cell_cost
-        return self._sweep(self._training, False, 1, job.trees * work / self._batches, _PASS_TRIPS) * self._batches
+        return self._scan(self._training, False, 1, job.trees * work / self._batches, _SCAN_TRIPS) * self._batches
 
     def _refresh(self) -> Cost:
         training, slots, cost = self._training, self._design.slots, Cost()
         if slots:
             cost += self._survey()
         if not self._design.samples_rows and slots:
-            return cost + self._sweep(training, False, self._touched(training, slots.count / 2), 0, {})
+            return cost + self._scan(training, False, self._touched(training, slots.count / 2), 0, {})
         splits = self._sampling.working_set_refresh * self._job.trees * (self._job.leaves - 1)
-        cost += self._sweep(training, False, self._touched(training, splits), 0, _ROUND_TRIPS)
-        cost += self._sweep(training, False, self._touched(training, slots.count) if slots else 1, 0, {})
+        cost += self._scan(training, False, self._touched(training, splits), 0, _ROUND_TRIPS)
+        cost += self._scan(training, False, self._touched(training, slots.count) if slots else 1, 0, {})
         return cost + Cost(seconds=training.shape.rows * _SECONDS_PER_DRAW)
-
-    def _bag_share(self) -> float:
-        return self._sampling.bagging_fraction if self._sampling.bagging_freq > 0 else 1
 
     @staticmethod
     def _touched(table: TablePlan, features: float, copied: bool = False) -> float:
-        """The share of the groups that hold one of so many features at random places."""
+        """Return the share of the groups that hold one of so many features at random places."""
         groups = len(table.shape.copied_widths if copied else table.shape.group_widths)
         return 1 - (1 - 1 / groups) ** features
 
-    def _sweep(
-        self,
-        table: TablePlan,
-        copied: bool,
-        share: float,
-        work: float,
-        trips: dict[str, tuple[int, int]],
-        lines: float = 1,
-    ) -> Cost:
-        """A sweep over `share` of a table's groups and `lines` of its row state. Its links work side by side."""
+    def _scan(self, table: TablePlan, copied: bool, share: float, work: float, trips: _Trips, lines: float = 1) -> Cost:
+        """Return the cost of scanning `share` of a table's groups and `lines` of its row state, with kernel `work`."""
         host, disk = (
             share * (table.array_bytes(tier, [COPIED_BINS]) if copied else table.bin_bytes(tier))
             for tier in (Tier.HOST, Tier.DISK)
@@ -156,6 +153,75 @@ class _Forecaster:
         # Row state goes up and comes down in turn, while bins can go up all the time.
         pcie = (up + max(host + disk, down)) / self._rates.pcie
         kernel = work / self._rates.kernel
-        # On the CPU, reading and summing take the same cores.
+        # The links work side by side, except on the CPU, where reading and summing take the same cores.
         busy = read + kernel if math.isinf(self._rates.pcie) else max(read, pcie, kernel)
-        return Cost(host + disk, busy + _SECONDS_PER_PASS, read, pcie, kernel)
+        return Cost(host + disk, busy + _SECONDS_PER_SCAN, read, pcie, kernel)
+
+
+class Expectation(NamedTuple):
+    """A device's name, its plan in words, and the seconds of a round, which are None for a run of under a minute."""
+
+    device: str
+    plan: str
+    round_seconds: float | None
+
+
+def expect(
+    resources: Resources, design: Design, budgets: Budgets, caches: Sequence[TileCache], rounds: int
+) -> Expectation:
+    """Say what to expect of `rounds` rounds. The machine's rates are measured only if the run may be long."""
+    device = caches[0].device
+    short = Expectation(device.name, _describe_plan(design.plan, not device.is_host), None)
+    modest = _MODEST_CORE._replace(kernel=_MODEST_CORE.kernel * budgets.threads) if device.is_host else _MODEST_GPU
+    if forecast(design, modest).seconds * rounds < _SHORT_RUN_SECONDS:
+        return short
+    held = sum(cache.held_bytes(tier) for cache in caches for tier in Tier)
+    room = max(min(budgets.device_bytes, budgets.host_bytes) - held, _LEAST_ROOM_TO_MEASURE)
+    with progress.task("Measuring the machine's rates"):
+        rates = find_rates(resources, device, design, replace(budgets, host_bytes=room))
+    return short._replace(round_seconds=forecast(design, rates).seconds)
+
+
+def log_expectations(expectations: Sequence[Expectation], rounds: int) -> None:
+    for device, plan, _ in expectations:
+        progress.log.info("Training on %s: %s", device, plan)
+    if seconds := max(expectation.round_seconds or 0 for expectation in expectations):
+        total = progress.format_seconds(seconds * rounds)
+        progress.log.info("Expecting %.3g s a round, and %s for %s rounds", seconds, total, f"{rounds:,}")
+    else:
+        progress.log.info("Expecting under a minute for %s rounds", f"{rounds:,}")
+
+
+def find_rates(resources: Resources, device: Device, design: Design, budgets: Budgets) -> Rates:
+    """Measure the machine's rates, apart from those that the user has given."""
+    plan, store, room = design.plan, design.workload.store, min(budgets.device_bytes, budgets.host_bytes)
+    direct = reads_directly(resources.direct_io, store.nbytes)
+    return Rates(
+        read=resources.read_rate * 1e9 if resources.read_rate else measure_read(device, store, plan, direct),
+        pcie=resources.pcie_rate * 1e9 if resources.pcie_rate and budgets.gpu_bytes else measure_pcie(device, room),
+        kernel=resources.kernel_rate * 1e9 if resources.kernel_rate else measure_kernel(device, room),
+    )
+
+
+def bytes_by_tier(plan: Plan) -> dict[str, dict[Tier, int]]:
+    """Return the bytes that the run keeps in each tier, by kind. Kinds that it has none of are left out."""
+    tables = plan.tables
+    kinds = {
+        "bins": {tier: tables[0].bin_bytes(tier) for tier in Tier},
+        "validation bins": {
+            tier: sum(table.bin_bytes(tier) for table in tables[1:] if table.shape.is_cached) for tier in Tier
+        },
+        "working set" if plan.job.scans_rarely else "look-ahead features": {
+            tier: sum(table.array_bytes(tier, [COPIED_BINS]) for table in tables) for tier in Tier
+        },
+        "row state": {tier: sum(table.array_bytes(tier, table.shape.state_bytes) for table in tables) for tier in Tier},
+    }
+    return {kind: sizes for kind, sizes in kinds.items() if any(sizes.values())}
+
+
+def _describe_plan(plan: Plan, on_gpu: bool) -> str:
+    places = {Tier.DEVICE: "on the GPU" if on_gpu else "in RAM", Tier.HOST: "in RAM", Tier.DISK: "on disk"}
+    return "; ".join(
+        f"{kind} " + ", ".join(f"{format_bytes(size)} {places[tier]}" for tier, size in sizes.items() if size)
+        for kind, sizes in bytes_by_tier(plan).items()
+    )

@@ -1,15 +1,15 @@
 """Turns a job's shape and the memory budgets into a plan. It does no I/O, so it can be asked about any size.
 
 Each working buffer gets the least that it can do with, plus a share of what the budget has to spare. Whatever is
-left holds bins and row state; `tiers` says which.
+left holds bins and row state, first those that save the most traffic.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from oocgbm.errors import ParameterError
-from oocgbm.planning.tiers import fill_tiers
 from oocgbm.runtime.resources import format_bytes
 from oocgbm.selection import runs_of_true
 from oocgbm.streaming.plan import (
@@ -51,10 +51,16 @@ _PINNED_PER_GPU_BYTE = 512
 _TABLE_BYTES_PER_LEAF = 1024
 # What a GPU's pool of small buffers holds beyond those in use.
 _POOL_BYTES = MIB // 4
+# The driver hands out GPU memory in units of this size. Smaller allocations share one.
+_GPU_GRANULE = 2 * MIB
+# Every scan reads these arrays. The others are needed once a tree.
+_HOT_ARRAYS = ("nodes", "gradients", COPIED_BINS)
+
+_Items = tuple[np.ndarray, np.ndarray]  # the tier and the size of each of some shelves, or of an array's spans
 
 
 def make_plan(job: Job, budgets: Budgets) -> Plan:
-    """Raises `ParameterError`, with the least that would do, if a budget is too small."""
+    """Divide the budgets for a job. If one is too small, raise `ParameterError` with the least that would do."""
     return _Planner(job, budgets).plan()
 
 
@@ -85,11 +91,11 @@ class _Planner:
         self.least_host_bytes = job.feature_bytes + 2 * _LEAST_HOST_BUFFER + least_beside
         self.host_spare = budgets.host_bytes - self.least_host_bytes
         self.metric_bytes = _LEAST_HOST_BUFFER + min(self.host_spare // 16, _METRIC_BYTES)
-        # The spill file has a piece's buffer, and so has each table; a piece's labels and weights come beside.
+        # Buffers of `piece_bytes`: one for the spill file, one for each table, and the rest for labels and weights.
         pieces = 4 + len(job.tables)
         self.transfer_bytes = _LEAST_HOST_BUFFER // pieces + min(self.host_spare // 32 // pieces, _PIECE_BYTES)
         self.host_room = budgets.host_bytes - job.feature_bytes - self.metric_bytes - pieces * self.transfer_bytes
-        # For the driver's rounding of the working buffers.
+        # The slack is left free for the driver's rounding of the working buffers.
         self.slack = min((budgets.gpu_bytes or 0) // 8, _MOST_SLACK)
         self.readers = min(max(budgets.threads, 4), _MOST_READERS)
 
@@ -116,6 +122,7 @@ class _Planner:
                 )
 
     def _resident_plan(self, room: int) -> Plan | None:
+        """Return a plan that keeps all bins and row state on the device, or None if they do not fit."""
         least = replace(self.least, ring=Ring(0, 0))
         data = self._data_bytes()
         spare = room - data - data // 64 - self._working_bytes(least)
@@ -132,6 +139,7 @@ class _Planner:
         return None if any(on_disk) else plan
 
     def _streaming_plan(self, room: int) -> Plan:
+        """Return a plan that pages through a ring of buffers whatever the device cannot hold."""
         pinned = 0
         if self.on_gpu:
             page_tables = min(self.host_room, self._data_bytes()) // _PINNED_PER_GPU_BYTE
@@ -157,18 +165,18 @@ class _Planner:
         return sum(table.rows * (table.row_bytes + sum(table.arrays.values())) for table in self.job.tables)
 
     def _whole_histogram_bytes(self) -> int:
-        """For all open nodes of one tree, on the bins that most trees grow on."""
+        """Return the size of histograms for all open nodes of one tree, on the bins that most trees grow on."""
         job = self.job
         starts = job.copied_cell_starts if job.scans_rarely and job.copied_cell_starts is not None else job.cell_starts
         return int(starts[-1]) * CELL_BYTES * job.leaves
 
     def _tree_bytes(self) -> int:
-        """Feature masks and node tables for growing one tree."""
+        """Return the size of the feature masks and node tables for growing one tree."""
         masks = 2 * (self.job.leaves + 1 + self.job.survey_slots)
         return masks * self.job.bands * 4 + self.job.leaves * _TABLE_BYTES_PER_LEAF
 
     def _span_row_bytes(self, table: TableShape, buffers: _Buffers) -> int:
-        """Working bytes for each row of a span: row lists, and paged row state."""
+        """Return the working bytes for each row of a span: row lists, and paged row state."""
         lists = buffers.trees_at_once * self.budgets.row_list_bytes if table.grows_trees else 0
         return lists + (sum(table.state_bytes.values()) if buffers.ring.slots else 0)
 
@@ -182,7 +190,7 @@ class _Planner:
         return tables + spans + buffers.histogram_bytes + pages * buffers.ring.slot_bytes
 
     def _with_trees(self, buffers: _Buffers, share: int, histograms_each: int) -> _Buffers:
-        """Grows as many of a round's trees together as `share` more bytes allow."""
+        """Return `buffers` for growing as many of a round's trees together as `share` more bytes allow."""
         rows = [table.block_rows for table in self.job.tables if table.grows_trees]
         each = self._tree_bytes() + sum(rows) * self.budgets.row_list_bytes + histograms_each
         limits = [self.job.trees, _MOST_LISTED_ROWS // max(rows), 1 + max(share, 0) // each]
@@ -194,7 +202,7 @@ class _Planner:
         )
 
     def _with_histograms(self, buffers: _Buffers, whole_share: int, panel_share: int, slot_share: int) -> _Buffers:
-        """Whole histograms if they fit their share. Else panels, of which a slot for each node saves scans."""
+        """Add room for whole histograms if they fit their share, or else for panels: a slot per node saves scans."""
         trees, job = buffers.trees_at_once, self.job
         widest = trees * max(job.leaves, job.survey_slots) * int(job.cell_starts[-1]) * CELL_BYTES
         panel = min(widest, panel_share, _GPU_PANEL_BYTES if self.on_gpu else _CPU_PANEL_BYTES)
@@ -207,7 +215,7 @@ class _Planner:
         return buffers.ring.slot_bytes or self.launch_bytes
 
     def _with_spans(self, buffers: _Buffers, share: int) -> _Buffers:
-        """Lengthens the spans with `share` more bytes. A page holds whole rows if it can, and else whole tiles."""
+        """Lengthen the spans with `share` more bytes. A page holds whole rows if it can, and else whole tiles."""
         span_blocks = []
         for table in self.job.tables:
             strips = strip_bytes(table.block_rows, table.group_widths if table.row_bytes else table.copied_widths)
@@ -250,7 +258,7 @@ class _Planner:
         )
 
     def _read_ring(self, buffers: _Buffers) -> Ring:
-        """Beside a GPU, the reads run as far ahead as keeps every reader busy."""
+        """Return the buffers for reading files. Beside a GPU, there are enough to keep every reader busy."""
         if not self.on_gpu:
             return buffers.ring
         slot_bytes = buffers.ring.slot_bytes or max(self.block_strip_bytes, min(_CPU_PAGE_BYTES, self.host_spare // 8))
@@ -263,7 +271,7 @@ class _Planner:
         working, read_ring = self._working_bytes(buffers), self._read_ring(buffers)
         staging = read_ring.slots * read_ring.slot_bytes
         host_room = min(self.host_room - staging, most_pinned)
-        on_device, on_host = fill_tiers(tables, room - working, host_room, self.on_gpu, self.job.scans_rarely)
+        on_device, on_host = _fill_tiers(tables, room - working, host_room, self.on_gpu, self.job.scans_rarely)
         beside = staging + on_host if self.on_gpu else working + on_device
         return Plan(
             job=self.job,
@@ -278,3 +286,57 @@ class _Planner:
             device_bytes=working + on_device,
             host_bytes=self.budgets.host_bytes - self.host_room + beside,
         )
+
+
+def _fill_tiers(
+    tables: Sequence[TablePlan], device_room: int, host_room: int, on_gpu: bool, scans_rarely: bool
+) -> tuple[int, int]:
+    """Move the tables' shelves and arrays up from disk, and return the bytes put on the device and on the host."""
+    hot: list[_Items] = []
+    cold: list[_Items] = []
+    bins: list[_Items] = []
+    # With a working set, the training table is needed least: its sample and the validation sets come first.
+    for table in reversed(tables) if scans_rarely else tables:
+        for name, tiers in table.array_tiers.items():
+            sizes = np.array(table.span_rows) * table.shape.arrays[name]
+            (hot if name in _HOT_ARRAYS or scans_rarely else cold).append((tiers, sizes))
+        if table.shape.row_bytes and table.shape.is_cached:
+            bins.append((table.shelf_tiers.reshape(-1), _shelf_sizes(table, on_gpu)))
+
+    # On disk, row state would be written as well as read, so it goes first where that is the alternative.
+    state_first = hot + cold + bins
+    cold_is_small = sum(sizes.sum() for _, sizes in cold) <= device_room // 16
+    on_device = on_host = 0
+    for items in state_first if cold_is_small or not on_gpu else hot + bins + cold:
+        on_device += _spread(*items, Tier.DEVICE, device_room - on_device)
+    for items in state_first:
+        on_host += _spread(*items, Tier.HOST, host_room - on_host)
+    return on_device, on_host
+
+
+def _shelf_sizes(table: TablePlan, on_gpu: bool) -> np.ndarray:
+    widths = table.shape.group_widths
+    firsts = np.arange(0, len(widths), table.shelf_groups)
+    by_rows = {rows: np.add.reduceat(strip_bytes(rows, widths), firsts) for rows in set(table.span_rows)}
+    sizes = np.concatenate([by_rows[rows] for rows in table.span_rows])
+    if not on_gpu:
+        return sizes
+    sharing = np.maximum(_GPU_GRANULE // sizes, 1)
+    return np.where(sizes < _GPU_GRANULE, _GPU_GRANULE // sharing, -(-sizes // _GPU_GRANULE) * _GPU_GRANULE)
+
+
+def _spread(tiers: np.ndarray, sizes: np.ndarray, tier: Tier, room: int) -> int:
+    """Move items from disk to `tier` until `room` bytes are used, and return their total size.
+
+    They are spread evenly, so that during a scan every tier has work all the time.
+    """
+    waiting = np.flatnonzero(tiers == Tier.DISK)
+    if room <= 0:
+        return 0
+    total, seen, taken = int(sizes[waiting].sum()), 0, 0
+    for index, size in zip(waiting.tolist(), sizes[waiting].tolist(), strict=True):
+        seen += size
+        if (taken + size) * total <= seen * room:
+            tiers[index] = tier
+            taken += size
+    return taken

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import psutil
 
 from oocgbm.streaming import host_memory
 from oocgbm.streaming.bins import BinPage
-from oocgbm.streaming.plan import Plan, strip_bytes
+from oocgbm.streaming.plan import Plan, Ring, strip_bytes
 from oocgbm.streaming.reader import StripReader
 from oocgbm.streaming.strips import Strips
 from oocgbm.streaming.traffic import Traffic
@@ -21,18 +22,18 @@ from oocgbm_storage import Store
 
 _SECONDS = 1.0
 _MOST_READS = 4096
+_READ_SLOTS, _READ_SLOT_BYTES = 3, 32 << 20
 _COPY_BYTES = 128 << 20
 _KERNEL_GROUPS = 32
 _GPU_KERNEL_BYTES, _CPU_KERNEL_BYTES = 512 << 20, 64 << 20
 
 
 class Rates(NamedTuple):
-    read: float
-    """From the store's files to the device."""
-    pcie: float
-    """From pinned RAM to the GPU; infinite on the CPU."""
-    kernel: float
-    """Of the histogram kernel, on all rows."""
+    """The bytes of bins a second that pass each link of a machine."""
+
+    read: float  # from the store's files to the device
+    pcie: float  # from pinned RAM to the GPU; infinite on the CPU
+    kernel: float  # through the histogram kernel, on all rows
 
 
 def _best_rate(device: Device, size: int, action: Callable[[], None]) -> float:
@@ -65,10 +66,8 @@ def measure_kernel(device: Device, most_bytes: int) -> float:
         num_bins=np.full(features, 256),
     )
     panel, tables = layout.panel(range(_KERNEL_GROUPS)), layout.placed(device.put)
-    strip, strips = (
-        random.integers(0, 256, rows * LANES, np.uint8),
-        device.empty((_KERNEL_GROUPS, rows * LANES), np.uint8),
-    )
+    strip = random.integers(0, 256, rows * LANES, np.uint8)
+    strips = device.empty((_KERNEL_GROUPS, rows * LANES), np.uint8)
     for line in strips:
         device.upload(line, strip)
     groups = np.arange(_KERNEL_GROUPS, dtype=np.int32)
@@ -82,22 +81,22 @@ def measure_kernel(device: Device, most_bytes: int) -> float:
 
 
 def measure_read(device: Device, store: Store, plan: Plan, direct: bool) -> float:
-    """Reads tiles from all over the store, as the pager does. If the page cache will hold it, reads them again."""
+    """Time reads of tiles from all over the store, as the pager makes them; twice, if the page cache will hold it."""
+    if not plan.read_ring.slots:
+        plan = replace(plan, read_ring=Ring(_READ_SLOTS, max(_READ_SLOT_BYTES, plan.job.tables[0].block_strip_bytes)))
     widths, rows = store.features.group_widths, int(np.diff(store.block_starts).max())
     step = min(plan.read_ring.slot_bytes // int(strip_bytes(rows, widths).max()), 4 * store.tile_groups)
     firsts, blocks = range(0, len(widths), step), len(store.block_starts) - 1
-    count = blocks * len(firsts)
+    chosen = np.random.default_rng(0).permutation(blocks * len(firsts))[:_MOST_READS]
     tiles = [
         Strips(store, range(block, block + 1), np.arange(firsts[index], min(firsts[index] + step, len(widths))))
-        for block, index in zip(
-            *np.divmod(np.random.default_rng(0).permutation(count)[:_MOST_READS], len(firsts)), strict=True
-        )
+        for block, index in zip(*np.divmod(chosen, len(firsts)), strict=True)
     ]
     target, copies = device.empty(plan.read_ring.slot_bytes, np.uint8), device.new_copy_queue()
     with contextlib.closing(StripReader(device, plan, direct, Traffic())) as reader:
 
         def read(wanted: list[Strips]) -> list[float]:
-            """The time at the start, and when each tile had arrived."""
+            """Read for up to a second, and return the time at the start and at each tile's arrival."""
             times = [time.perf_counter()]
             with contextlib.closing(reader.read_ahead(wanted)) as staged:
                 for tile, staging in zip(wanted, staged, strict=True):

@@ -1,4 +1,4 @@
-"""Decides whether workers own features or rows, and how many each. Nothing is read, so `oocgbm plan` shares it."""
+"""Decides whether workers own features or rows, and how many each. Nothing is read, so `oocgbm plan` uses it too."""
 
 import math
 from collections.abc import Sequence
@@ -24,20 +24,19 @@ _BISECTIONS = 60
 
 
 class Offer(NamedTuple):
-    """What a worker brings. Only the ratios of the rates to the other workers' matter."""
+    """A worker's memory and speed. Only the ratios of its rates to the other workers' matter."""
 
     budgets: Budgets
     kernel_rate: float = 1.0
-    link_rate: float = math.inf
-    """From its RAM to its GPU."""
+    link_rate: float = math.inf  # from its RAM to its GPU
 
 
 class Division(NamedTuple):
-    shares: dict[int, Share]
-    """By index into the offers. A small store leaves some workers without one. The shares have no team yet."""
+    """Each worker's share of a store, by the index of its offer. A small store leaves some workers without one."""
+
+    shares: dict[int, Share]  # which have no team yet
     by_features: bool
-    exchange_seconds: float
-    """What the workers' messages add to a round."""
+    exchange_seconds: float  # what the workers' messages add to a round
 
 
 def divide(workload: Workload, offers: Sequence[Offer]) -> Division:
@@ -53,8 +52,8 @@ def divide(workload: Workload, offers: Sequence[Offer]) -> Division:
     by_rows_seconds = exchanges + trees * 2 * leaves * histogram_bytes * _SECONDS_PER_SENT_BYTE
     scanning = levels * rows * int(widths.sum()) * _SECONDS_PER_SCANNED_BYTE
 
-    def seconds(exchanging: float, pieces: int) -> float:
-        return exchanging + scanning * math.ceil(pieces / len(offers)) / pieces
+    def seconds(exchanging: float, units: int) -> float:
+        return exchanging + scanning * math.ceil(units / len(offers)) / units
 
     by_features = seconds(by_features_seconds, len(widths)) < seconds(by_rows_seconds, int(blocks))
     if (len(widths) >= len(offers)) != (blocks >= len(offers)):
@@ -85,7 +84,7 @@ def _rows_by_block(table: Table) -> np.ndarray:
 
 
 def _amounts(offers: Sequence[Offer], total: int, held_by_all: int) -> np.ndarray:
-    """Bytes that take each worker equally long. But no worker reads from disk while another has memory to spare."""
+    """Divide `total` bytes so that the workers take equally long, but none reads from disk while another has room."""
     on_device = np.array([offer.budgets.device_bytes for offer in offers]) * _SHARE_FOR_DATA
     beside = np.array([offer.budgets.host_bytes * (offer.budgets.gpu_bytes is not None) for offer in offers])
     room = np.maximum(on_device + beside * _SHARE_FOR_DATA - held_by_all, 0)
@@ -105,7 +104,7 @@ def _amounts(offers: Sequence[Offer], total: int, held_by_all: int) -> np.ndarra
 
 
 def _cut(sizes: np.ndarray, weights: np.ndarray) -> list[range]:
-    """A run of the items for each weight, in proportion. Each has an item with a size, as long as there are any."""
+    """Cut the items into a run for each weight, in proportion. Each run gets a non-empty item while any are left."""
     live = np.flatnonzero(sizes)
     middles = np.cumsum(sizes[live]) - sizes[live] / 2
     wanted = np.searchsorted(middles, np.cumsum(weights)[:-1] / weights.sum() * sizes.sum()).tolist()

@@ -25,7 +25,7 @@ class Table(NamedTuple):
     rows: range | None = None
     """The rows that this worker owns, in whole blocks. If it owns none, its plan still gets one block of the table."""
     groups: range | None = None
-    """The groups of features that this worker owns."""
+    """The groups of features that this worker owns, or None for all."""
     is_cached: bool = True
 
     def used_blocks(self) -> np.ndarray:
@@ -86,7 +86,7 @@ class Workload:
 
     @classmethod
     def from_params(cls, params: Params, tables: Sequence[Table], is_weighted: bool = False) -> Self:
-        """The workload of a run that trains one model on the first table."""
+        """Return the workload of a run that trains one model on the first table."""
         store, (rows,) = tables[0][:2]
         model = ModelShape(rows.count, params.num_class, TreeSettings.from_params(params, store.rows))
         constraints, choice = Constraints.from_params(params, store.features), ModeChoice.from_params(params)

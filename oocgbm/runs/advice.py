@@ -10,10 +10,8 @@ from oocgbm.datasets.dataset import Dataset
 from oocgbm.datasets.freezing import rows_to_plan
 from oocgbm.errors import ParameterError
 from oocgbm.params import Params
-from oocgbm.planning.budgets import find_budgets
-from oocgbm.planning.design import Design, design_run
-from oocgbm.planning.estimate import find_rates
-from oocgbm.planning.forecast import Cost, forecast
+from oocgbm.planning.design import Design, design_run, find_budgets
+from oocgbm.planning.forecast import Cost, find_rates, forecast
 from oocgbm.planning.rates import Rates
 from oocgbm.planning.shares import Division, Offer, divide
 from oocgbm.planning.workload import Table, Workload

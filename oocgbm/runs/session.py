@@ -16,7 +16,7 @@ from oocgbm.errors import ParameterError
 from oocgbm.files.origins import Origins
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import PARAMETERS, Params, Role
-from oocgbm.planning.estimate import log_expectations
+from oocgbm.planning.forecast import log_expectations
 from oocgbm.runs.checkpoint import Checkpoints, Record, Results, Saved
 from oocgbm.runs.model_state import ModelState, empty_model
 from oocgbm.runs.user_functions import UserFunction, call_metrics, call_objective

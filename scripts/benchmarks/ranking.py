@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from oocgbm.runtime.team import ALONE
 from oocgbm.selection import RowRange
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.targets import Targets
+from oocgbm.training_data.whole_queries import whole_queries
 
 _GRADED, _CLICKS = (0.52, 0.32, 0.13, 0.02, 0.01), (0.95, 0.05)
 # The mean size of a query, and the share of each relevance.
@@ -37,7 +37,7 @@ def _both(size: int, shares: tuple[float, ...]) -> dict[str, tuple[float, float]
     rows = int(sizes.sum())
     labels, scores = random.choice(len(shares), rows, p=shares).astype(float), random.normal(size=rows)
     targets = Targets("the data", np.array([0, rows]), lambda start, stop: labels[start:stop], None)
-    given = (targets, Queries.of_sizes(sizes, rows), RowRange(0, rows), [(range(rows), scores[None])])
+    given = (targets, Queries.of_sizes(sizes, rows), RowRange(0, rows), [(range(rows), scores[None])], ALONE)
 
     def peer(objective: str, metric: str) -> lightgbm.Booster:
         params = {"objective": objective, "metric": metric, "num_threads": 1, "num_leaves": 2, "verbosity": -1}
@@ -53,10 +53,10 @@ def _both(size: int, shares: tuple[float, ...]) -> dict[str, tuple[float, float]
         return min(times) / rows * 1e9
 
     settings = MetricSettings.from_params(Params())
-    ours = cost(lambda: list(lambdarank_gradients(settings.objective.ranking, *given, team=ALONE, threads=1)))
+    ours = cost(lambda: list(lambdarank_gradients(settings.objective.ranking, whole_queries(*given), 1)))
     # LightGBM's gradients cannot be asked for alone, so a round with the cheapest ones is taken off.
     costs = {"lambdarank": (ours, cost(peer("lambdarank", "none").update) - cost(peer("l2", "none").update))}
     for metric in ("ndcg", "map"):
-        ours = cost(partial(ranking_metric, settings, metric, *given, team=ALONE, threads=1))
+        ours = cost(lambda metric=metric: ranking_metric(settings, metric, whole_queries(*given), 1, ALONE))
         costs[metric] = (ours, cost(peer("lambdarank", metric).eval_train))
     return costs

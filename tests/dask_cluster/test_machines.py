@@ -15,7 +15,8 @@ def machine(host="a", gpus=(), limit=None):
 
 
 def allotted(name, machines, used=(), **settings):
-    return [own[name] for own in allot(Resources.from_params(Params.parse(settings)), machines, used)]
+    pairs = allot(Resources.from_params(Params.parse(settings)), machines, used)
+    return [(vars(own) | {"gpu_device_id": own.gpu_device_id[0], "gpu_share": share})[name] for own, share in pairs]
 
 
 def test_workers_share_their_machines_memory_and_keep_under_dasks_limit():

@@ -46,8 +46,8 @@ def deliver(messages):
 
 
 def test_messages_of_any_size_arrive_whole_and_in_order(monkeypatch):
-    monkeypatch.setattr(links, "_PIECE_BYTES", piece := LIMIT // 2)
-    messages = [LARGE[:size] for size in (len(LARGE), 0, piece, 1, piece + 1, 2 * piece)]
+    monkeypatch.setattr(links, "_PART_BYTES", part := LIMIT // 2)
+    messages = [LARGE[:size] for size in (len(LARGE), 0, part, 1, part + 1, 2 * part)]
     assert deliver(messages) == messages
 
 

@@ -1,5 +1,6 @@
 """One worker is unfit, faulty, stuck or away for a while, and a run is stopped. The workers live on."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -13,6 +14,7 @@ from distributed import Worker
 
 import oocgbm
 from clusters import patched_worker, wait_until
+from oocgbm.dask_cluster.machines import allot
 from oocgbm.distributed import roster
 from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.faults import DamagedCache, Mismatch
@@ -71,7 +73,7 @@ def what_runs_left():
     def look():
         from oocgbm.streaming.tile_cache import _living
 
-        return [*map(repr, _living), *(own.name for own in threading.enumerate() if "oocgbm-member" in own.name)]
+        return [*map(repr, _living), *(own.name for own in threading.enumerate() if "oocgbm-worker" in own.name)]
 
     return look
 
@@ -151,7 +153,7 @@ def wait_until_it_is_free(client, address):
     def last_seen():
         return client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.workers[address].last_seen)
 
-    wait_until(lambda: not any("member" in left for left in client.run(what_runs_left())[address]))
+    wait_until(lambda: not any("oocgbm-worker" in left for left in client.run(what_runs_left())[address]))
     before = last_seen()
     wait_until(lambda: last_seen() != before)
 
@@ -192,6 +194,16 @@ def test_a_silent_worker_is_used_again_when_it_wakes(client, train, caplog):
     assert report["device_name"] == "3 workers"
 
 
+def change_resources(monkeypatch, *changes):
+    """Change what each of the workers that join next is allotted."""
+
+    def changed(*given):
+        pairs = zip(allot(*given), changes, strict=True)
+        return [(dataclasses.replace(own, **change), share) for (own, share), change in pairs]
+
+    monkeypatch.setattr(roster, "allot", changed)
+
+
 async def start_worker_here(client, port=0):
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "nthreads": 1, "memory_limit": 0}
     return await Worker(client.scheduler.address, port=port, **options)
@@ -201,7 +213,7 @@ def test_a_worker_that_is_restarted_on_its_port_is_used_and_one_that_is_too_smal
     client, train, monkeypatch, caplog
 ):
     """The extra worker is in this process, which spares its imports."""
-    workers, allot = [], roster.allot
+    workers = []
 
     async def start():
         workers.append(await start_worker_here(client, workers[-1].port if workers else 0))
@@ -211,7 +223,7 @@ def test_a_worker_that_is_restarted_on_its_port_is_used_and_one_that_is_too_smal
         client.sync(start)
 
     def start_small():
-        monkeypatch.setattr(roster, "allot", lambda *given: [allot(*given)[0] | {"host_memory": 1000}])
+        change_resources(monkeypatch, {"host_memory": 1000})
         client.sync(start)
 
     client.sync(start)
@@ -262,11 +274,8 @@ def test_the_rounds_of_a_lost_worker_are_not_taken_on_trust(client, store, monke
 
 
 def test_unequal_workers_and_a_gpu_beside_cpus_agree_on_one_model(client, tmp_path, monkeypatch):
-    allot, own = (
-        roster.allot,
-        [{"host_memory": 10**9, "num_threads": 2}, {"host_memory": 2_000_000}, {"gpu_memory": 4_000_000}],
-    )
-    monkeypatch.setattr(roster, "allot", lambda *given: list(map(dict.__or__, allot(*given), own)))
+    unequal = [{"host_memory": 10**9, "num_threads": 2}, {"host_memory": 2_000_000}, {"gpu_memory": 4_000_000}]
+    change_resources(monkeypatch, *unequal)
     oocgbm.build_store(mixed_table(900, 200, seed=1, classes=3), tmp_path / "store", QUIET | {"chunk_rows": 128})
     params = PARAMS | objective_for(3)
 
@@ -276,7 +285,7 @@ def test_unequal_workers_and_a_gpu_beside_cpus_agree_on_one_model(client, tmp_pa
         return lambda params: SimulatedGpu()
 
     expected = trees_of(oocgbm.train(params, oocgbm.Dataset(tmp_path / "store"), 2))
-    with patched_worker(client, "oocgbm.distributed.member:choose_device", simulate):
+    with patched_worker(client, "oocgbm.distributed.worker:choose_device", simulate):
         for learner in ("feature", "data"):
             booster = oocgbm.train(
                 params | {"tree_learner": learner}, oocgbm.Dataset(tmp_path / "store"), 2, client=client

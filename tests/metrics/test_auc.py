@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from metric_samples import PROBLEMS, Rows, evaluate, lightgbm_results, make_problem
-from oocgbm.errors import InputError
 from oocgbm.metrics.row_sums import ScoreBatch
 
 AUC = {"objective": "binary", "metric": "auc"}
@@ -106,11 +105,6 @@ def test_auc_notices_rows_that_change_between_passes():
     random = np.random.default_rng(3)
     with pytest.raises(RuntimeError, match="changed between two passes"):
         evaluate(AUC, lambda: iter([ScoreBatch(random.random((1, 9999)), random.random(9999).round())]))
-
-
-def test_a_bad_weight_is_named():
-    with pytest.raises(InputError, match="weight -1 in row 1"):
-        evaluate(AUC, Rows([0, 1], [0, 1], np.array([1.0, -1.0])))
 
 
 @pytest.mark.parametrize("labels", [[0, 1, 2, 3, 0, 1], [0, 1, 2, 2, 0, 1]], ids=["all classes", "one absent"])

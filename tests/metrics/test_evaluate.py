@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from metric_samples import PROBLEMS, Rows, evaluate, lightgbm_results, make_problem, settings_of
-from oocgbm.errors import ParameterError
 from oocgbm.metrics.evaluate import evaluate_metrics
-from oocgbm.params import Params
+from oocgbm.runtime.team import ALONE
 from thread_team import run_as_team
 
 ENTROPIES = {"objective": "cross_entropy", "metric": "cross_entropy,kullback_leibler"}
@@ -65,17 +64,9 @@ def test_tweedie_of_power_one_is_poisson():
 
 
 def test_results_of_queries_take_their_place():
-    params, rows = Params.parse({"metric": "map,l1,ndcg"}), Rows([3.0], [1.0])
-    results = evaluate_metrics(
-        settings_of(params),
-        rows,
-        memory=0,
-        threads=1,
-        ranked=lambda metric: [(f"{metric}@{top}", 0.5, True) for top in (1, 3)],
-    )
+    settings = settings_of({"metric": "map,l1,ndcg", "eval_at": [1, 3]})
+    results = evaluate_metrics(settings, Rows([3.0], [1.0]), lambda metric: iter([]), 0, 1, ALONE)
     assert [name for name, _, _ in results] == ["map@1", "map@3", "l1", "ndcg@1", "ndcg@3"]
-    with pytest.raises(ParameterError, match="metric=map needs data with queries"):
-        evaluate(params, rows)
 
 
 @pytest.mark.parametrize("weighted", [False, True])

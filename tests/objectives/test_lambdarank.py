@@ -13,6 +13,7 @@ from oocgbm.params import Params
 from oocgbm.selection import RowList, RowRange
 from oocgbm.training_data.queries import Queries
 from oocgbm.training_data.targets import Targets
+from oocgbm.training_data.whole_queries import whole_queries
 from ranking_samples import ranked_table
 from thread_team import run_as_team
 from training_samples import QUIET, trees_of
@@ -46,16 +47,17 @@ def results(params, table, scores, selection=None, shares=None, threads=1):
     ranking, shares, gradients = settings.objective.ranking, shares or [[range(rows)]], np.zeros((rows, 2), np.float32)
 
     def work(team):
-        company, rank, covered = {"team": team, "threads": threads}, team.rank, []
-        for row_range, values in lambdarank_gradients(ranking, *given, pieces_of(scores, shares[rank]), **company):
+        def batches():
+            return whole_queries(*given, pieces_of(scores, shares[team.rank]), team)
+
+        covered = []
+        for row_range, values in lambdarank_gradients(ranking, batches(), threads):
             assert (values.dtype, values.shape) == (np.float32, (1, len(row_range), 2))
             gradients[row_range.start : row_range.stop] = values[0]
             covered += row_range
-        assert sorted(covered) == list(itertools.chain(*shares[rank]))
+        assert sorted(covered) == list(itertools.chain(*shares[team.rank]))
         return [
-            result
-            for name in ("ndcg", "map")
-            for result in ranking_metric(settings, name, *given, pieces_of(scores, shares[rank]), **company)
+            result for name in ("ndcg", "map") for result in ranking_metric(settings, name, batches(), threads, team)
         ]
 
     first, *others = run_as_team(len(shares), work)

@@ -141,38 +141,6 @@ def test_the_client_holds_little_of_a_file_that_cannot_be_cut(client, tmp_path):
     assert not any(client.run(lambda: len(score_pages._spools)).values())
 
 
-@needs_signals
-def test_the_work_of_killed_workers_is_done_again(client, monkeypatch, tmp_path):
-    """One dies in its task, and another when the client has had some of the pages of the same piece."""
-    marker, fetch, fetched = tmp_path / "died", score_pages._fetch, []
-
-    def die_once():
-        def pages(*arguments, real=score_pages._pages):
-            score_pages._pages = real
-            if not marker.exists():
-                marker.touch()
-                os.kill(os.getpid(), signal.SIGKILL)
-            return real(*arguments)
-
-        score_pages._pages = pages
-
-    def kill_before_the_second(client, answer):
-        fetched.append(answer.worker)
-        if len(fetched) == 2:
-            os.kill(client.run(os.getpid)[answer.worker], signal.SIGKILL)
-            while answer.worker in client.nthreads():
-                pass
-        return fetch(client, answer)
-
-    client.run(die_once)
-    monkeypatch.setattr(score_pages, "_MOST_PAGE_BYTES", 1)
-    monkeypatch.setattr(score_pages, "_fetch", kill_before_the_second)
-    predictions = BOOSTER.predict("compressed", client=client, host_memory="9MB")
-    client.wait_for_workers(3)
-    assert (marker.exists(), len(set(fetched))) == (True, 2)
-    assert_expected(predictions)
-
-
 def test_a_worker_that_will_not_do_is_named(client, monkeypatch):
     address = next(iter(client.nthreads()))
     monkeypatch.setattr(client, "submit", functools.partial(client.submit, workers=[address]))
@@ -241,3 +209,36 @@ def test_leaves_and_contributions_have_the_bits_of_one_process(option, client):
     lazy = BOOSTER.predict(dask.dataframe.from_pandas(FEATURES, 3), **option)
     assert (lazy.shape[1], lazy.dtype) == (expected.shape[1], expected.dtype)
     np.testing.assert_array_equal(lazy.compute(scheduler="sync"), expected, strict=True)
+
+
+# Last, since the workers that replace these must import and compile again.
+@needs_signals
+def test_the_work_of_killed_workers_is_done_again(client, monkeypatch, tmp_path):
+    """One dies in its task, and another when the client has had some of the pages of the same piece."""
+    marker, fetch, fetched = tmp_path / "died", score_pages._fetch, []
+
+    def die_once():
+        def pages(*arguments, real=score_pages._pages):
+            score_pages._pages = real
+            if not marker.exists():
+                marker.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*arguments)
+
+        score_pages._pages = pages
+
+    def kill_before_the_second(client, answer):
+        fetched.append(answer.worker)
+        if len(fetched) == 2:
+            os.kill(client.run(os.getpid)[answer.worker], signal.SIGKILL)
+            while answer.worker in client.nthreads():
+                pass
+        return fetch(client, answer)
+
+    client.run(die_once)
+    monkeypatch.setattr(score_pages, "_MOST_PAGE_BYTES", 1)
+    monkeypatch.setattr(score_pages, "_fetch", kill_before_the_second)
+    predictions = BOOSTER.predict("compressed", client=client, host_memory="9MB")
+    client.wait_for_workers(3)
+    assert (marker.exists(), len(set(fetched))) == (True, 2)
+    assert_expected(predictions)

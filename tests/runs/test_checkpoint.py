@@ -182,7 +182,7 @@ def test_the_first_lines_give_the_device_the_plan_and_the_time(job, paging_devic
     assert ("bins 20.5 kB in RAM" if paging_device == "cpu" else "bins 20.5 kB on the GPU") in plan
     assert "Expecting under a minute for 2 rounds" in outlook
     endless = ["num_iterations=1000000000", "early_stopping_round=1", "valid_rows=900:", "rows=0:900"]
-    monkeypatch.setattr("oocgbm.planning.estimate.find_rates", lambda *_: Rates(read=1e9, pcie=1e10, kernel=1e9))
+    monkeypatch.setattr("oocgbm.planning.forecast.find_rates", lambda *_: Rates(read=1e9, pcie=1e10, kernel=1e9))
     outlook = succeeded(call(*words[:-1], *endless)).stderr.splitlines()[1]
     assert " s a round, and " in outlook
     assert outlook.endswith("for 1,000,000,000 rounds")

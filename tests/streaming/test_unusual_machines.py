@@ -13,8 +13,7 @@ import pytest
 import oocgbm
 from oocgbm.dask_cluster.machines import Machine, allot
 from oocgbm.params import Params
-from oocgbm.planning.budgets import find_budgets
-from oocgbm.planning.design import design_run
+from oocgbm.planning.design import design_run, find_budgets
 from oocgbm.planning.workload import Table, Workload
 from oocgbm.runtime import resources
 from oocgbm.runtime.resources import Resources
@@ -110,7 +109,7 @@ def test_each_mig_instance_of_a_card_has_its_whole_memory(runtime, monkeypatch):
         return Machine("host", 1, 8, 1, 64 * GB, None, list_gpu_addresses())
 
     settings = allot(Resources.from_params(Params.parse()), [worker(instance) for instance in (1, 2, 3, 3)], [])
-    assert [own["gpu_share"] for own in settings] == [1, 1, 0.5, 0.5]
+    assert [share for _, share in settings] == [1, 1, 0.5, 0.5]
 
 
 @pytest.mark.gpu

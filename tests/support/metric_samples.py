@@ -67,7 +67,7 @@ def settings_of(params):
 
 
 def evaluate(params, rows, memory=1 << 28, threads=1, team=ALONE):
-    return evaluate_metrics(settings_of(params), rows, memory=memory, threads=threads, team=team)
+    return evaluate_metrics(settings_of(params), rows, None, memory, threads, team)
 
 
 def make_problem(name, rows, weighted):

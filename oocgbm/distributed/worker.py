@@ -1,4 +1,4 @@
-"""One worker's part in one run: an actor with a thread of its own, which lasts as long as the client's link to it."""
+"""A worker's side of a run: an actor with a thread of its own, which lasts as long as the client's link to it."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import socket
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -19,10 +19,8 @@ from distributed.core import Status as DaskStatus
 from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.boosting.trainer import Trainer
 from oocgbm.dask_cluster.machines import Machine, describe_machine
-from oocgbm.distributed.linked_team import Inbox, LinkedTeam, Tally
-from oocgbm.distributed.links import HANDLER, Link
-from oocgbm.planning.budgets import find_budgets
-from oocgbm.planning.design import WorkingSizes
+from oocgbm.distributed.links import HANDLER, Inbox, Link, LinkedTeam, Tally
+from oocgbm.planning.design import WorkingSizes, find_budgets
 from oocgbm.planning.rates import measure_kernel, measure_pcie
 from oocgbm.planning.shares import Offer
 from oocgbm.runtime import progress, stopping
@@ -32,26 +30,29 @@ from oocgbm.runtime.team import Share
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm_kernels import DeviceMemoryError
 
-SECONDS_BETWEEN_SIGNS = 0.25
+_SECONDS_BETWEEN_HEARTBEATS = 0.25
 
 
 class Command(NamedTuple):
+    """The client's order to call a method of `Work`, or else of its trainer. An empty one cancels command `number`."""
+
     number: int
     method: str
-    """Of `Work`, or else of its trainer. Empty to cut short the command with this number."""
     arguments: tuple[Any, ...] = ()
 
 
-class Sign(NamedTuple):
-    """Of life, while a command is under way."""
+class Heartbeat(NamedTuple):
+    """What a worker sends the client at intervals during a command, to show that it is alive."""
 
-    beats: int
-    is_waiting: bool
+    beats: int  # a count that rises with any progress
+    is_waiting: bool  # for another worker
     step: tuple[str, int | None, progress.Unit, int] | None
-    """The innermost task: its description, total, unit and what is done."""
+    """The description, total, unit and completed amount of the innermost progress task."""
 
 
 class Answer(NamedTuple):
+    """The value or the error of command `number`, with the worker's figures for the run's report."""
+
     number: int
     value: Any
     error: BaseException | None
@@ -59,12 +60,12 @@ class Answer(NamedTuple):
 
 
 class Work:
-    """What the client's commands call."""
+    """A worker's device, trainer and team for one run. The client's commands call its methods."""
 
     def __init__(self, worker: Any, run: str) -> None:
         self._worker, self._run = worker, run
         self.inboxes: defaultdict[tuple[int, int], Inbox] = defaultdict(Inbox)
-        """By the team's number and the sender's rank."""
+        """The messages from other workers, by the team's number and the sender's rank."""
         self.team: LinkedTeam | None = None
         self.trainer: Trainer | None = None
         self.is_short_of_memory = self.has_failed = False
@@ -74,12 +75,9 @@ class Work:
     def describe(self, resources: Resources) -> Machine:
         return describe_machine(self._worker, resources)
 
-    def prepare(self, pickled_spec: bytes, resources: Resources, allotted: Mapping[str, Any]) -> tuple[str, Offer]:
+    def prepare(self, pickled_spec: bytes, resources: Resources, gpu_share: float) -> tuple[str, Offer]:
         """Make this worker's trainer, within what `allot` gave it. Returns its device's name, and its offer."""
         spec: RunSpec = cloudpickle.loads(pickled_spec)
-        own = {**allotted, "gpu_device_id": (allotted["gpu_device_id"],)}
-        gpu_share = own.pop("gpu_share")
-        resources = dataclasses.replace(resources, **own)
         self._stack.enter_context(progress.verbosity(min(resources.verbosity, 0)))
         self._device = device = choose_device(resources)
         self._stack.enter_context(device.activate())
@@ -96,6 +94,7 @@ class Work:
         return device.name, Offer(self._budgets)
 
     def measure(self) -> Offer:
+        """Return this worker's offer with its measured rates."""
         room = min(self._budgets.device_bytes, self._budgets.host_bytes) // 8
         return Offer(self._budgets, measure_kernel(self._device, room), measure_pcie(self._device, room))
 
@@ -109,7 +108,7 @@ class Work:
         sizes: WorkingSizes | None,
         timeout: float,
     ) -> WorkingSizes:
-        """Leaves the team before, and plans for this one."""
+        """Leave the previous team, connect to the workers at `addresses`, and plan for `share`."""
         assert self.trainer is not None
         self.leave_team()
         for key in [key for key in list(self.inboxes) if key[0] < number]:
@@ -148,53 +147,52 @@ class Work:
 
 
 def thread_name(run: str) -> str:
-    return f"oocgbm-member-{run}"
+    return f"oocgbm-worker-{run}"
 
 
-class _Member:
+class _Actor:
+    """Runs the client's commands in turn in a thread, while the event loop takes messages and sends heartbeats."""
+
     def __init__(self, worker: Any, run: str, link: Link) -> None:
         self.work, self._link = Work(worker, run), link
         self._thread = threading.Thread(target=self._obey, name=thread_name(run), daemon=True)
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._current: tuple[int, stopping.Scope, progress.Run] | None = None
-        self._cut_through = 0
-        """The number of the last command that is no longer wanted."""
+        self._last_cancelled = 0
 
     async def serve(self) -> None:
         self._thread.start()
-        signs = asyncio.ensure_future(self._give_signs())
+        heartbeats = asyncio.ensure_future(self._send_heartbeats())
         try:
             await self._link.listen(self._receive)
         finally:
-            signs.cancel()
+            heartbeats.cancel()
 
     def _receive(self, message: bytes | None) -> None:
         command = None if message is None else pickle.loads(message)
         if command is None or not command.method:
             with self._lock:
-                self._cut_through = command.number if command else 2**62
-                if self._current and self._current[0] <= self._cut_through:
+                self._last_cancelled = command.number if command else 2**62
+                if self._current and self._current[0] <= self._last_cancelled:
                     self._current[1].request = "the client"
         if command is None or command.method:
             self._commands.put(command)
 
-    async def _give_signs(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
-            await asyncio.sleep(SECONDS_BETWEEN_SIGNS)
+            await asyncio.sleep(_SECONDS_BETWEEN_HEARTBEATS)
             if current := self._current:
                 run, team = current[2], self.work.team
-                steps = [(task.description, task.total, task.unit, task.completed) for task in list(run.tasks)]
-                self._link.send(
-                    pickle.dumps(Sign(run.beats, bool(team and team.is_waiting), steps[-1] if steps else None))
-                )
+                steps = ((task.description, task.total, task.unit, task.completed) for task in list(run.tasks)[::-1])
+                self._link.send(pickle.dumps(Heartbeat(run.beats, bool(team and team.is_waiting), next(steps, None))))
 
     def _obey(self) -> None:
         with progress.verbosity(0) as run, stopping.scope(None) as scope, contextlib.closing(self.work):
             while command := self._commands.get():
                 with self._lock:
                     self._current = (command.number, scope, run)
-                    scope.request = "the client" if command.number <= self._cut_through else None
+                    scope.request = "the client" if command.number <= self._last_cancelled else None
                 self._link.send(self._answer(command))
                 self._current = None
 
@@ -209,7 +207,7 @@ class _Member:
 
 
 def _portable(error: BaseException) -> BaseException:
-    """A copy that the client can rebuild, and that keeps its traceback for a bug report."""
+    """Return a copy of `error` that the client can unpickle, and that keeps its traceback for a bug report."""
     trace = "".join(traceback.format_exception(error))
     try:
         copy = pickle.loads(pickle.dumps(error))
@@ -220,20 +218,20 @@ def _portable(error: BaseException) -> BaseException:
 
 
 def install(dask_worker: Any) -> None:
-    """Has a dask worker take links."""
-    members: dict[str, _Member] = {}
+    """Make a dask worker accept links."""
+    actors: dict[str, _Actor] = {}
 
     async def take_link(comm: Any, run: str, team: int | None = None, sender: int = 0) -> Any:
-        """The client's link starts a member. Those of its team deliver to it."""
+        """Start a run's actor if the link is the client's, or else deliver a teammate's messages to that actor."""
         link = Link(comm)
         if team is None:
-            members[run] = _Member(dask_worker, run, link)
+            actors[run] = _Actor(dask_worker, run, link)
             try:
-                await members[run].serve()
+                await actors[run].serve()
             finally:
-                del members[run]
-        elif run in members:
-            await link.listen(members[run].work.inboxes[team, sender].put)
+                del actors[run]
+        elif run in actors:
+            await link.listen(actors[run].work.inboxes[team, sender].put)
         comm.abort()
         return DaskStatus.dont_reply
 
