@@ -21,7 +21,7 @@ from oocgbm.model.text_reader import parse_model, read_model, typed_parameters
 from oocgbm.model.text_writer import model_text, write_model
 from oocgbm.params import Params, canonical_names
 from oocgbm.prediction.predictor import Predictor
-from oocgbm.readers.objects.tables import is_dask
+from oocgbm.readers.objects.batched import is_dask
 from oocgbm.runs.model_state import ModelState
 from oocgbm.runtime import progress
 from oocgbm.runtime.watchdog import watching

@@ -11,7 +11,8 @@ from oocgbm.dask_cluster.checks import check_same_files, check_shared
 from oocgbm.dask_cluster.connection import connected, one_cluster, wants_cluster
 from oocgbm.dask_cluster.machines import Capacity, measure
 from oocgbm.params import Params
-from oocgbm.readers.objects.tables import is_dask, split_batch
+from oocgbm.readers.objects.batched import is_dask
+from oocgbm.readers.objects.tables import split_batch
 from oocgbm.runtime.calls import Runner, ThreadRunner
 from oocgbm.runtime.resources import host_budget, thread_count
 from oocgbm_storage.locations import Location

@@ -14,7 +14,7 @@ from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
 from oocgbm.params import Params
 from oocgbm.prediction.kinds import MOST_VALUES_IN_BATCH, USUAL_VALUES_IN_BATCH, PredictionKind, values_in_batch
-from oocgbm.readers.objects.tables import is_dask
+from oocgbm.readers.objects.batched import is_dask
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ReadLimits
 from oocgbm.runtime.progress import log

@@ -8,7 +8,8 @@ from typing import Any
 
 from oocgbm.errors import InputError
 from oocgbm.params import Params
-from oocgbm.readers.objects.tables import as_part, is_dask, is_instance, is_lazy, open_batches, split_batch
+from oocgbm.readers.objects.batched import is_dask, is_lazy, open_batches
+from oocgbm.readers.objects.tables import as_part, is_instance, split_batch
 from oocgbm.readers.precedent import NO_PRECEDENT, Precedent
 from oocgbm.readers.source import Part, Source, Spread, one_by_one
 from oocgbm.readers.typed.field_columns import Opening

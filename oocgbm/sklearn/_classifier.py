@@ -12,7 +12,7 @@ from oocgbm.booster import Booster
 from oocgbm.callback import Callback
 from oocgbm.errors import InputError
 from oocgbm.params.kinds import as_word
-from oocgbm.readers.objects.tables import is_dask
+from oocgbm.readers.objects.batched import is_dask
 from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._model import OOCGBMModel, fitted
 

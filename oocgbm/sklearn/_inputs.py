@@ -12,8 +12,9 @@ from sklearn.utils.validation import check_array, column_or_1d
 from oocgbm.datasets.dataset import Dataset, Sequence
 from oocgbm.datasets.subset import PassingSubset
 from oocgbm.errors import InputError
+from oocgbm.readers.objects.batched import is_dask, is_lazy
 from oocgbm.readers.objects.dask_order import check_row_order
-from oocgbm.readers.objects.tables import is_dask, is_instance, is_lazy
+from oocgbm.readers.objects.tables import is_instance
 from oocgbm.readers.source import is_on_gpu
 from oocgbm.sklearn._store_rows import StoreRows, as_dataset, store_order
 

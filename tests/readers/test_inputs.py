@@ -13,7 +13,7 @@ import scipy.sparse
 import zarr
 
 from oocgbm.errors import InputError
-from oocgbm.readers.objects import tables
+from oocgbm.readers.objects import batched as user_batches
 from oocgbm.readers.source import one_by_one
 from table_reading import SMALL, batches, kinds, matrix, opened, parts_of_pieces, read
 
@@ -69,7 +69,7 @@ TABLES = {
 
 @pytest.mark.parametrize("name", TABLES)
 def test_a_table_alone_and_as_a_batch(monkeypatch, name):
-    monkeypatch.setattr(tables, "_CELLS_IN_A_LAZY_BATCH", 1)
+    monkeypatch.setattr(user_batches, "_CELLS_IN_A_LAZY_BATCH", 1)
     for source in opened((TABLES[name](), Y)), opened(lambda: [(TABLES[name](), pd.Series(Y))]):
         assert_gives_x_and_y(source)
         assert_gives_x_and_y(source)
