@@ -4,23 +4,22 @@ The new bins are first written as a store of their own, in a folder inside this 
 one new manifest lists them beside the old ones.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from oocgbm_storage.array_writer import ArrayWriter
 from oocgbm_storage.errors import StoreError
-from oocgbm_storage.feature_file import encode_features
 from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import bin_layouts, column_layout
-from oocgbm_storage.linking import Linker
 from oocgbm_storage.manifest import STAGING_NAME, ArrayEntry, ArrowEntry, RowSegment
-from oocgbm_storage.renumbering import BinNumbers, renumber_bins
+from oocgbm_storage.renumbering import BinNumbers, OnBytes, renumber_bins
 from oocgbm_storage.store import Store, overlaps
 from oocgbm_storage.transaction import Transaction
 
@@ -29,7 +28,7 @@ _COPY_ROWS = 1 << 16
 _COMPARED_ROWS, _COMPARED_FEATURES = 1 << 12, 32
 
 
-class Appender:
+class Appender(contextlib.AbstractContextManager["Appender"]):
     """A context manager that locks a store to append to it. The store changes only in `add_rows` or `add_columns`.
 
     The caller first bins the new data into a *staged* store at `staging_path`. Staged features with the store's
@@ -38,31 +37,25 @@ class Appender:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         Store.open(path)  # This reports a missing store before the transaction can make its folder.
-        self._transaction = Transaction(path, overwrite=True)
-        try:
+        with contextlib.ExitStack() as stack:
+            self._transaction = stack.enter_context(Transaction(path, overwrite=True))
             self.store = Store.open(path)
-        except BaseException:
-            self._transaction.close()
-            raise
+            self._resources = stack.pop_all()
         self.staging_path = self.store.path / STAGING_NAME
         self._segments = self.store.manifest.row_segments
         self.block_rows = self._segments[0].block_rows
         self._columns: dict[str, list[ArrayWriter]] = {}
         self._kept: dict[str, list[KeptWriter]] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
-        self._transaction.close()
+        self._resources.close()
 
     def has_unrecorded(self, staged: Store) -> bool:
         """Return whether `staged` repeats a row segment so old that the store has no record of its input files."""
 
         def content(segment: RowSegment) -> list[str]:
-            arrays = [*segment.bin_arrays(), *segment.columns.values()]
             kept = [file.checksum for name in sorted(segment.kept) for file in segment.kept[name]]
-            return [array.strips_checksum for array in arrays] + kept
+            return [array.strips_checksum for array in segment.content_arrays()] + kept
 
         unrecorded = [content(segment) for segment in self._segments if segment.input_rows is None]
         return content(staged.manifest.row_segments[0]) in unrecorded and staged.features.same_bins(self.store.features)
@@ -94,7 +87,7 @@ class Appender:
         self,
         staged: Store,
         numbers: BinNumbers,
-        on_bytes: Callable[[int], object],
+        on_bytes: OnBytes,
         binning: Mapping[str, Any],
         column_record: Mapping[str, Any],
     ) -> Store:
@@ -102,26 +95,16 @@ class Appender:
 
         The store's old rows are first renumbered for that table: `renumber_bins` describes `numbers` and `on_bytes`.
         """
-        linker = Linker(staged.folder, self._transaction)
-        (segment,) = staged.manifest.row_segments
-        kept = {}
-        for name in self.store.kept_names:
-            kind = self.store.read_kept(name, 0, 0).type
-            if staged.read_kept(name, 0, 0).type == kind:
-                kept[name] = [linker.arrow_file("kept", file) for file in segment.kept[name]]
-            else:
-                kept[name] = self._convert_kept(staged, name, kind)
-        segment = dataclasses.replace(linker.row_segment(dataclasses.replace(segment, kept={})), kept=kept)
-        old_parts = Linker(self.store.folder, self._transaction)
+        kept = {name: self._take_kept(staged, name) for name in self.store.kept_names}
+        segment = dataclasses.replace(staged.manifest.row_segments[0], kept=kept)
         tables = zip(self.store.manifest.feature_segments, staged.manifest.feature_segments, strict=True)
         origin = self.store.origin
         return self._commit(
+            staged,
             binning=dict(binning),
             column_record=dict(column_record),
-            row_segments=[*renumber_bins(self.store, staged.features, numbers, old_parts, on_bytes), segment],
-            feature_segments=[
-                old if old.checksum == new.checksum else linker.arrow_file("features", new) for old, new in tables
-            ],
+            row_segments=[*renumber_bins(self.store, staged.features, numbers, self._transaction, on_bytes), segment],
+            feature_segments=[old if old.checksum == new.checksum else new for old, new in tables],
             origin=origin | {"files": origin.get("files", []) + staged.origin.get("files", [])},
         )
 
@@ -162,7 +145,7 @@ class Appender:
         files, bins = list(self.store.manifest.feature_segments), [list(segment.bins) for segment in self._segments]
         if staged is not None:
             table = dataclasses.replace(staged.features, names=list(names))
-            files.append(self._transaction.write_arrow("features", len(table), encode_features(table)))
+            files += self._transaction.write_features(table)
             for old, new in zip(bins, self._take_bins(staged, table, mask_of), strict=True):
                 old.append(new)
         segments = [
@@ -175,6 +158,7 @@ class Appender:
             for index, segment in enumerate(self._segments)
         ]
         return self._commit(
+            staged,
             binning=dict(binning),
             column_record=dict(self.store.column_record if column_record is None else column_record),
             row_segments=segments,
@@ -182,9 +166,10 @@ class Appender:
             appended=[*self.store.manifest.appended, *marks],
         )
 
-    def _commit(self, **changes: Any) -> Store:
+    def _commit(self, staged: Store | None, **changes: Any) -> Store:
+        """Commit the store's manifest with these changes, which may list parts of `staged`."""
         manifest = dataclasses.replace(self.store.manifest, **changes)
-        return Store(self._transaction.folder, self._transaction.commit(manifest))
+        return self._transaction.commit(self._transaction.adopt(manifest, staged) if staged else manifest)
 
     def _overlaps(self, first_row: int, rows: int) -> Iterator[tuple[int, int, slice]]:
         return overlaps([0, *itertools.accumulate(s.rows for s in self._segments)], first_row, first_row + rows)
@@ -194,8 +179,7 @@ class Appender:
     ) -> list[list[ArrayEntry]]:
         """Return the new features' arrays for each row segment, cut into the same blocks as the segment's others."""
         if np.array_equal(staged.block_starts, self.store.block_starts) and len(self._segments) == 1:
-            linker = Linker(staged.folder, self._transaction)
-            return [[linker.array("bins", array) for array in staged.manifest.row_segments[0].bin_arrays()]]
+            return [staged.manifest.row_segments[0].bin_arrays()]
         writers = [
             [
                 ArrayWriter(self._transaction, "bins", layout)
@@ -220,11 +204,14 @@ class Appender:
             first_group += groups
         return [[array.finish() for array in arrays] for arrays in writers]
 
-    def _convert_kept(self, staged: Store, name: str, kind: Any) -> list[ArrowEntry]:
-        """Rewrite a kept column of `staged` in the store's type: a CSV file gives text where Parquet gave numbers."""
+    def _take_kept(self, staged: Store, name: str) -> list[ArrowEntry]:
+        """Return the files of a staged kept column in the store's type: CSV gives text where Parquet gave numbers."""
         import pyarrow as pa
         import pyarrow.compute as pc
 
+        kind = self.store.read_kept(name, 0, 0).type
+        if staged.read_kept(name, 0, 0).type == kind:
+            return staged.manifest.row_segments[0].kept[name]
         writer = KeptWriter(self._transaction.write_arrow)
         for start in range(0, staged.rows, _COPY_ROWS):
             values = staged.read_kept(name, start, min(start + _COPY_ROWS, staged.rows)).combine_chunks()

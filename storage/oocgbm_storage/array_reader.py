@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from oocgbm_storage.checksums import READ_STEP_BYTES, RunningChecksum, check_file, checksum, read_checked, read_in_steps
+from oocgbm_storage.checksums import READ_STEP_BYTES, RunningChecksum, checksum, read_checked, read_in_steps
 from oocgbm_storage.files import MOST_BUFFERS
 from oocgbm_storage.folders.base import Readable, StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, split_range
@@ -29,10 +29,9 @@ class ArrayReader:
         self._reads_padding = not folder.is_remote
         self._padding_checked: set[tuple[int, int]] = set()
 
-    @retried
     def check_metadata(self) -> None:
         name = f"{self._entry.path}/{METADATA_NAME}"
-        check_file(self._folder, name, [self._folder.read(name, READ_STEP_BYTES)], self._entry.metadata_checksum)
+        read_checked(self._folder, name, len(self.layout.zarr_metadata()), self._entry.metadata_checksum)
 
     def load_checksums(self) -> None:
         name, shape = f"{self._entry.path}/{CHECKSUMS_NAME}", (self.layout.blocks, self.layout.groups)

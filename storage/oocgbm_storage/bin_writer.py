@@ -4,13 +4,13 @@ No two ranges touch the same file. A range writes the tiles of the row blocks th
 block becomes a *fragment* in the journal: for each array, one file of `[groups, rows, width]`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
 
 import numpy as np
 
@@ -106,7 +106,7 @@ class BinFiles:
             self.journal.folder.discard(self.name_of(array, section, 0, 0))
 
 
-class BinWriter:
+class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
     """A context manager that writes the bins of one range of rows. One thread at a time may use it.
 
     With `drafts`, a file gets its name only once it is durable. A second attempt at the same rows then replaces whole
@@ -123,11 +123,10 @@ class BinWriter:
             section: [self._open(array, section) for array in files.arrays] for section in files.sections(rows)
         }
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        self._syncer.abandon()
 
     def write_bins(self, first_row: int, first_group: int, packed: np.ndarray) -> None:
         """Write uint8 [groups, rows, 32], in which narrow groups are padded. Each group's rows must come in order."""
@@ -150,11 +149,6 @@ class BinWriter:
         """Wait until the files are durable. Return the checksums of each section, as uint64 [blocks, groups]."""
         self._syncer.finish()
         return [np.hstack([writer.checksums for writer in writers]) for writers in self._writers.values()]
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-        self._syncer.abandon()
 
     def _open(self, array: BinArray, section: range) -> ChunkWriter:
         folder, name_of = self._files.journal.folder, functools.partial(self._files.name_of, array, section)

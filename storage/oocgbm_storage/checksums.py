@@ -28,9 +28,10 @@ def text_checksum(buffers: Iterable[Any]) -> str:
     return running.hexdigest()
 
 
-def check_file(folder: StoreFolder, name: str, buffers: Iterable[Any], expected: str) -> None:
-    if text_checksum(buffers) != expected:
-        raise folder.damaged(name)
+def file_checksum(folder: StoreFolder, name: str, size: int) -> str:
+    """Return the `text_checksum` of a file that must be `size` bytes long, reading it in bounded memory."""
+    with folder.reading(name, size) as file:
+        return text_checksum(read_in_steps(file, 0, size))
 
 
 @retried
@@ -38,7 +39,8 @@ def read_checked(folder: StoreFolder, name: str, size: int, expected: str) -> np
     with folder.reading(name, size) as file:
         content = np.empty(size, np.uint8)
         file.read_into(0, [content])
-    check_file(folder, name, [content], expected)
+    if text_checksum([content]) != expected:
+        raise folder.damaged(name)
     return content
 
 

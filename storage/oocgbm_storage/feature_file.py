@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm_storage.checksums import check_file, read_checked, read_in_steps
+from oocgbm_storage.checksums import file_checksum, read_checked
 from oocgbm_storage.features import NUMBER_FIELDS, FeatureTable
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.manifest import ArrowEntry
@@ -82,8 +82,8 @@ def encode_batch(batch: Any) -> list[Any]:
 
 @retried
 def check_arrow_file(folder: StoreFolder, entry: ArrowEntry) -> None:
-    with folder.reading(entry.path, entry.size) as file:
-        check_file(folder, entry.path, read_in_steps(file, 0, entry.size), entry.checksum)
+    if file_checksum(folder, entry.path, entry.size) != entry.checksum:
+        raise folder.damaged(entry.path)
 
 
 def read_features(folder: StoreFolder, entries: Sequence[ArrowEntry]) -> FeatureTable:
@@ -114,12 +114,13 @@ def _read_segment(folder: StoreFolder, entry: ArrowEntry) -> FeatureTable:
             for feature, values in enumerate(column.to_pylist())
             if values is not None
         }
-        return FeatureTable.from_places(
+        return FeatureTable(
             batch["name"].to_pylist(),
             numbers(batch["edges"].values, np.float64),
             numbers(batch["edges"].offsets, np.int64),
             categories,
-            {field: numbers(batch[field], dtype) for field, dtype in NUMBER_FIELDS.items()},
+            np.array([0, len(batch)], np.int64),
+            **{field: numbers(batch[field], dtype) for field, dtype in NUMBER_FIELDS.items()},
         )
     except (ValueError, KeyError, pa.ArrowException) as error:
         raise folder.damaged(entry.path, f"it is not a feature table ({error})") from error

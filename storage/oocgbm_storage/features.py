@@ -42,21 +42,19 @@ class FeatureTable:
     """
 
     names: list[str]
-    num_bins: np.ndarray  # int32; counts the NaN bin, which is last
-    missing: np.ndarray  # uint8: MISSING_NONE, MISSING_ZERO or MISSING_NAN
     edges: np.ndarray  # float64, flat: inclusive upper bounds of the non-NaN bins; a feature's last is +inf
     edge_offsets: np.ndarray  # int64 [F + 1]
+    categories: Categories  # by categorical feature: the values of bins 1, 2, ...; bin 0 takes all others
+    segment_starts: np.ndarray  # int64 [feature segments + 1]; each segment is packed on its own
+    num_bins: np.ndarray  # int32; counts the NaN bin, which is last
+    missing: np.ndarray  # uint8: MISSING_NONE, MISSING_ZERO or MISSING_NAN
     minimum: np.ndarray  # float64
     maximum: np.ndarray  # float64
     most_frequent_bin: np.ndarray  # int32: the fullest bin if it holds 70% of the sample, else the bin of zero
     split_support: np.ndarray  # float64: the largest share of the sample on the smaller side of any cut
-    categorical: np.ndarray  # bool
-    categories: Categories  # by categorical feature: the values of bins 1, 2, ...; bin 0 takes all others
     bits: np.ndarray  # uint8: 1, 2, 4, 8 or 16
     byte_offset: np.ndarray  # int64
     bit_shift: np.ndarray  # uint8
-    group_widths: np.ndarray  # int32 [groups]
-    segment_starts: np.ndarray  # int64 [feature segments + 1]; each segment is packed on its own
 
     @classmethod
     def create(
@@ -90,36 +88,9 @@ class FeatureTable:
         num_bins = _count_bins(names, np.diff(offsets), numbers["missing"], categories)
         bits = _BIT_WIDTHS[np.searchsorted(1 << _BIT_WIDTHS, num_bins)].astype(np.uint8)
         byte_offset, bit_shift = place_features(bits)
-        return cls.from_places(
-            list(names),
-            _as_vector("edges", edges, np.float64, int(offsets[-1])),
-            offsets,
-            categories,
-            {**numbers, "num_bins": num_bins, "bits": bits, "byte_offset": byte_offset, "bit_shift": bit_shift},
-        )
-
-    @classmethod
-    def from_places(
-        cls,
-        names: list[str],
-        edges: np.ndarray,
-        edge_offsets: np.ndarray,
-        categories: Categories,
-        numbers: Mapping[str, np.ndarray],
-    ) -> Self:
-        """Build a table of one segment whose packing is known. `numbers` holds every field of `NUMBER_FIELDS`."""
-        categorical = np.zeros(len(names), bool)
-        categorical[list(categories)] = True
-        return cls(
-            names=names,
-            edges=edges,
-            edge_offsets=edge_offsets,
-            categorical=categorical,
-            categories=categories,
-            group_widths=group_widths_of(numbers["byte_offset"], numbers["bits"]),
-            segment_starts=np.array([0, len(names)], np.int64),
-            **numbers,
-        )
+        numbers |= {"num_bins": num_bins, "bits": bits, "byte_offset": byte_offset, "bit_shift": bit_shift}
+        edges = _as_vector("edges", edges, np.float64, int(offsets[-1]))
+        return cls(list(names), edges, offsets, categories, np.array([0, len(names)], np.int64), **numbers)
 
     @classmethod
     def join(cls, tables: Sequence[Self]) -> Self:
@@ -142,13 +113,11 @@ class FeatureTable:
             names=[name for table in tables for name in table.names],
             edges=chain("edges"),
             edge_offsets=chain_offsets("edge_offsets"),
-            categorical=chain("categorical"),
             categories={
                 first + feature: values
                 for first, table in zip(first_features, tables, strict=True)
                 for feature, values in table.categories.items()
             },
-            group_widths=chain("group_widths"),
             segment_starts=chain_offsets("segment_starts"),
             **numbers,
         )
@@ -159,8 +128,7 @@ class FeatureTable:
         for start, stop in itertools.pairwise(old.segment_starts.tolist()):
             part = self._segment(start, stop)
             byte_offset, bit_shift = _move_widened(old._segment(start, stop), part.bits)
-            widths = group_widths_of(byte_offset, part.bits)
-            parts.append(dataclasses.replace(part, byte_offset=byte_offset, bit_shift=bit_shift, group_widths=widths))
+            parts.append(dataclasses.replace(part, byte_offset=byte_offset, bit_shift=bit_shift))
         return self.join(parts)
 
     def segments(self) -> list[Self]:
@@ -172,8 +140,8 @@ class FeatureTable:
         numbers["byte_offset"] = numbers["byte_offset"] - numbers["byte_offset"].min()
         offsets = self.edge_offsets[start : stop + 1]
         categories = {feature - start: values for feature, values in self.categories.items() if start <= feature < stop}
-        edges = self.edges[offsets[0] : offsets[-1]]
-        return self.from_places(self.names[start:stop], edges, offsets - offsets[0], categories, numbers)
+        edges, starts = self.edges[offsets[0] : offsets[-1]], np.array([0, stop - start], np.int64)
+        return type(self)(self.names[start:stop], edges, offsets - offsets[0], categories, starts, **numbers)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -183,6 +151,17 @@ class FeatureTable:
 
     def edges_of(self, feature: int) -> np.ndarray:
         return self.edges[self.edge_offsets[feature] : self.edge_offsets[feature + 1]]
+
+    @functools.cached_property
+    def categorical(self) -> np.ndarray:
+        """Whether each feature is categorical (bool)."""
+        return np.isin(np.arange(len(self)), list(self.categories))
+
+    @functools.cached_property
+    def group_widths(self) -> np.ndarray:
+        """The bytes that each group takes in a row (int32). Only a segment's last group can have fewer than 32."""
+        offsets, bits = (np.split(field, self.segment_starts[1:-1]) for field in (self.byte_offset, self.bits))
+        return np.concatenate(list(map(group_widths_of, (some - some.min() for some in offsets), bits)))
 
     @functools.cached_property
     def zero_bins(self) -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from oocgbm_storage.checksums import read_in_steps, text_checksum
+from oocgbm_storage.checksums import file_checksum, text_checksum
 from oocgbm_storage.errors import suppress_damage
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.locations import Location
@@ -91,9 +91,7 @@ class Journal:
             raise self.folder.damaged(file, f"it is not a record ({error})") from None
 
     def _checksum_of(self, file: str) -> str:
-        size = self.folder.size(file) or 0
-        with self.folder.reading(file, size) as opened:
-            return text_checksum(read_in_steps(opened, 0, size))
+        return file_checksum(self.folder, file, self.folder.size(file) or 0)
 
 
 def _encode(content: dict[str, Any]) -> list[Any]:

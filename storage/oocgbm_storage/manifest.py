@@ -23,6 +23,7 @@ STAGING_NAME = "oocgbm-appending"
 _PART_NAME = re.compile(
     r"(bins|column|journal)-[0-9a-f]{16}|(features|kept)-[0-9a-f]{16}\.arrow|manifest-[0-9a-f]{16}\.json"
 )
+_SUFFIXES = {"features": ".arrow", "kept": ".arrow", "manifest": ".json"}
 _SIGNATURE = re.compile(rb'"attributes":\s*\{\s*"oocgbm":')
 _OWN_CHECKSUM = re.compile(rb'"manifest_checksum": "([0-9a-f]{16})"')
 _NO_CHECKSUM = "0" * 16
@@ -37,6 +38,13 @@ class ArrayEntry:
     metadata_checksum: str
     strips_checksum: str
 
+    def file_sizes(self) -> Iterator[tuple[str, int]]:
+        """Yield the name and size in bytes of each of the part's files."""
+        layout = self.layout
+        yield f"{self.path}/{METADATA_NAME}", len(layout.zarr_metadata())
+        yield f"{self.path}/{CHECKSUMS_NAME}", 8 * layout.blocks * layout.groups
+        yield from ((f"{self.path}/{layout.chunk_key(*at)}", layout.chunk_bytes) for at in layout.each_chunk())
+
 
 @dataclasses.dataclass(frozen=True)
 class ArrowEntry:
@@ -46,6 +54,9 @@ class ArrowEntry:
     rows: int
     size: int
     checksum: str
+
+    def file_sizes(self) -> Iterator[tuple[str, int]]:
+        yield self.path, self.size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +74,10 @@ class RowSegment:
     def bin_arrays(self) -> list[ArrayEntry]:
         return [array for segment in self.bins for array in segment]
 
+    def content_arrays(self) -> list[ArrayEntry]:
+        """Return the arrays that count in the fingerprint, which are all but `skipped`."""
+        return [*self.bin_arrays(), *self.columns.values()]
+
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
@@ -79,14 +94,9 @@ class Manifest:
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # where its rows and bins came from, if recorded
 
     def arrays(self) -> Iterator[ArrayEntry]:
-        yield from self._content_arrays()
-        yield from (segment.skipped for segment in self.row_segments if segment.skipped is not None)
-
-    def _content_arrays(self) -> Iterator[ArrayEntry]:
-        """Yield the arrays that count in the fingerprint."""
         for segment in self.row_segments:
-            yield from segment.bin_arrays()
-            yield from segment.columns.values()
+            yield from segment.content_arrays()
+        yield from (segment.skipped for segment in self.row_segments if segment.skipped is not None)
 
     def arrow_files(self) -> Iterator[ArrowEntry]:
         yield from self.feature_segments
@@ -94,24 +104,19 @@ class Manifest:
             for files in segment.kept.values():
                 yield from files
 
-    def file_sizes(self) -> Iterator[tuple[str, int]]:
-        """Yield the name and size in bytes of every file of every part."""
-        yield from ((file.path, file.size) for file in self.arrow_files())
-        for array in self.arrays():
-            layout = array.layout
-            yield f"{array.path}/{METADATA_NAME}", len(layout.zarr_metadata())
-            yield f"{array.path}/{CHECKSUMS_NAME}", 8 * layout.blocks * layout.groups
-            yield from ((f"{array.path}/{layout.chunk_key(*at)}", layout.chunk_bytes) for at in layout.each_chunk())
+    def parts(self) -> list[ArrayEntry | ArrowEntry]:
+        return [*self.arrow_files(), *self.arrays()]
 
     def part_names(self) -> set[str]:
-        return {array.path for array in self.arrays()} | {file.path for file in self.arrow_files()}
+        return {part.path for part in self.parts()}
 
     def sealed(self, generation: int) -> "Manifest":
         """Return this manifest with the given generation, and with the fingerprint of its content."""
+        arrays = [array for segment in self.row_segments for array in segment.content_arrays()]
         content = {
             "binning": self.binning,
             "columns": [[*segment.columns, *segment.kept] for segment in self.row_segments],
-            "arrays": [[array.metadata_checksum, array.strips_checksum] for array in self._content_arrays()],
+            "arrays": [[array.metadata_checksum, array.strips_checksum] for array in arrays],
             "files": [file.checksum for file in self.arrow_files()],
         }
         fingerprint = text_checksum([json.dumps(content, sort_keys=True).encode()])
@@ -124,9 +129,9 @@ class Manifest:
         return blank.replace(_NO_CHECKSUM.encode(), text_checksum([blank]).encode(), 1)
 
 
-def new_part_name(kind: str, suffix: str = "") -> str:
+def new_part_name(kind: str) -> str:
     """Return a random name for a new part. No name is used twice, so no reader or cache can confuse two parts."""
-    return f"{kind}-{secrets.token_hex(8)}{suffix}"
+    return f"{kind}-{secrets.token_hex(8)}{_SUFFIXES.get(kind, '')}"
 
 
 def is_part_name(name: str) -> bool:

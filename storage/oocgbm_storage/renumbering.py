@@ -11,10 +11,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from oocgbm_storage.array_writer import ArrayWriter
-from oocgbm_storage.feature_file import encode_features
 from oocgbm_storage.features import GROUP_BYTES, FeatureTable
 from oocgbm_storage.layout import Layout, bin_layouts
-from oocgbm_storage.linking import Linker
 from oocgbm_storage.manifest import ArrayEntry, RowSegment
 from oocgbm_storage.store import Store
 from oocgbm_storage.transaction import Transaction
@@ -22,6 +20,7 @@ from oocgbm_storage.transaction import Transaction
 # Maps a feature to the new number of each of its old bins. NO_BIN marks a bin that no row may be in.
 BinNumbers = Mapping[int, np.ndarray]
 NO_BIN = -1
+OnBytes = Callable[[int], object]
 
 _STEP_CELLS = 1 << 21
 
@@ -31,7 +30,7 @@ class NoSuchBin(Exception):
 
 
 def renumber_bins(
-    store: Store, table: FeatureTable, numbers: BinNumbers, linker: Linker, on_bytes: Callable[[int], object]
+    store: Store, table: FeatureTable, numbers: BinNumbers, transaction: Transaction, on_bytes: OnBytes
 ) -> list[RowSegment]:
     """Rewrite the store's bins for `table`, and return its new row segments. Unchanged arrays keep their entries.
 
@@ -41,7 +40,7 @@ def renumber_bins(
     bins: list[list[list[ArrayEntry]]] = [[] for _ in segments]
     for index, part in enumerate(table.segments()):
         local = {f - first_feature: some for f, some in numbers.items() if 0 <= f - first_feature < len(part)}
-        rewriter, first_block = _Rewriter(store.feature_segment(index), part, local, linker, on_bytes), 0
+        rewriter, first_block = _Rewriter(store.feature_segment(index), part, local, transaction, on_bytes), 0
         for arrays, segment in zip(bins, segments, strict=True):
             try:
                 arrays.append(rewriter.rewrite(segment.bins[index], first_block))
@@ -53,32 +52,24 @@ def renumber_bins(
 
 
 def write_renumbered(
-    store: Store,
-    table: FeatureTable,
-    numbers: BinNumbers,
-    path: str | os.PathLike[str],
-    on_bytes: Callable[[int], object],
+    store: Store, table: FeatureTable, numbers: BinNumbers, path: str | os.PathLike[str], on_bytes: OnBytes
 ) -> Store:
     """Write a copy of the store at `path`, with its bins renumbered for `table`. Unchanged files are linked."""
     with Transaction(path, overwrite=False) as transaction:
-        linker, old = Linker(store.folder, transaction), store.manifest.part_names()
-        segments = []
-        for segment in renumber_bins(store, table, numbers, linker, on_bytes):
-            bins = [[linker.array("bins", one) if one.path in old else one for one in some] for some in segment.bins]
-            segments.append(dataclasses.replace(linker.row_segment(dataclasses.replace(segment, bins=[])), bins=bins))
-        files = [transaction.write_arrow("features", len(part), encode_features(part)) for part in table.segments()]
+        segments = renumber_bins(store, table, numbers, transaction, on_bytes)
+        files = transaction.write_features(table)
         manifest = dataclasses.replace(store.manifest, feature_segments=files, row_segments=segments)
-        return Store(transaction.folder, transaction.commit(manifest))
+        return transaction.commit(transaction.adopt(manifest, store))
 
 
 class _Rewriter:
     """Rewrites the bins of one feature segment. `store` is a view of just that segment."""
 
     def __init__(
-        self, store: Store, table: FeatureTable, numbers: BinNumbers, linker: Linker, on_bytes: Callable[[int], object]
+        self, store: Store, table: FeatureTable, numbers: BinNumbers, transaction: Transaction, on_bytes: OnBytes
     ) -> None:
-        self._on_bytes = on_bytes
-        self._store, self._table, self._numbers, self._linker = store, table, numbers, linker
+        self._store, self._table, self._numbers = store, table, numbers
+        self._transaction, self._on_bytes = transaction, on_bytes
         old = store.features
         is_changed = (old.byte_offset != table.byte_offset) | (old.bit_shift != table.bit_shift)
         is_changed |= old.bits != table.bits
@@ -108,13 +99,14 @@ class _Rewriter:
         if old is not None and old.layout == layout and all(staying):
             self._on_bytes(layout.groups * layout.rows * layout.width)
             return old
-        writer = ArrayWriter(self._linker.transaction, "bins", layout)
+        writer = ArrayWriter(self._transaction, "bins", layout)
         for block in range(layout.blocks):
             checksums = self._store.strip_checksums(first_block + block)[first_group:]
             for panel, is_staying in enumerate(staying):
                 groups = layout.groups_in(panel)
                 if old is not None and is_staying:
-                    self._linker.link(writer.name_of(panel, block), f"{old.path}/{layout.chunk_key(panel, block)}")
+                    old_name = f"{old.path}/{layout.chunk_key(panel, block)}"
+                    self._transaction.link(writer.name_of(panel, block), self._store.folder, old_name)
                     writer.checksums[block, groups] = checksums[groups]
                 else:
                     step = max(1, 4 * _STEP_CELLS // layout.strip_stride)

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from oocgbm_storage.access import Access
-from oocgbm_storage.linking import Linker
 from oocgbm_storage.locations import full_name, to_location
 from oocgbm_storage.manifest import MANIFEST_NAME
 from oocgbm_storage.store import Store
@@ -20,14 +19,8 @@ def repeat_rows(source_store: Store, path: str | os.PathLike[str], times: int, *
     """
     if times < 1:
         raise ValueError(f"times must be at least 1, not {times}")
-    source = source_store.manifest
+    repeated = dataclasses.replace(source_store.manifest, row_segments=source_store.manifest.row_segments * times)
     root = full_name(source_store.path, follow_links=True)
     access = Access.of([str(root), str(root / MANIFEST_NAME)] if isinstance(root, Path) else [])
     with restricted_store(to_location(path), access), Transaction(path, overwrite) as transaction:
-        linker = Linker(source_store.folder, transaction, may_copy=False)
-        manifest = dataclasses.replace(
-            source,
-            feature_segments=[linker.arrow_file("features", file) for file in source.feature_segments],
-            row_segments=[linker.row_segment(segment) for _ in range(times) for segment in source.row_segments],
-        )
-        return Store(transaction.folder, transaction.commit(manifest))
+        return transaction.commit(transaction.adopt(repeated, source_store, may_copy=False))

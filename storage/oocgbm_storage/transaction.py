@@ -5,13 +5,16 @@ manifest, after every part is durable. A remote lock can be lost to another writ
 """
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from oocgbm_storage.access import restrict_like_parent
 from oocgbm_storage.checksums import text_checksum
 from oocgbm_storage.errors import StoreError
+from oocgbm_storage.feature_file import encode_features
+from oocgbm_storage.features import FeatureTable
 from oocgbm_storage.folders import open_folder
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.journal import Journal, Record
@@ -28,6 +31,7 @@ from oocgbm_storage.manifest import (
     read_manifest,
 )
 from oocgbm_storage.remote.path import RemotePath
+from oocgbm_storage.store import Store
 from oocgbm_storage.syncer import Syncer
 
 _JOURNAL = "journal"
@@ -44,14 +48,14 @@ def check_destination(path: str | os.PathLike[str], overwrite: bool) -> None:
         raise StoreError(f"{folder.path} already holds a store; pass overwrite=true to replace it")
 
 
-class Transaction:
-    """One change to a store. It holds the store's lock until `close`, which removes any uncommitted parts.
+class Transaction(contextlib.AbstractContextManager["Transaction"]):
+    """A context manager for one change to a store. It holds the store's lock, and removes uncommitted parts on exit.
 
     `digests` make it resumable. They map the name of each thing that the result depends on to a digest of it. An
     uncommitted transaction then keeps its journal and parts, and the next one with equal digests continues them.
 
     Attributes:
-        is_resumable: Whether `close` without `commit` keeps the work. The caller may set it to false.
+        is_resumable: Whether leaving without `commit` keeps the work. The caller may set it to false.
         is_resumed: Whether this transaction continues the journal of an earlier one.
         inherited: The record that the earlier transaction gave to `record_parts`, if any.
         changed: The names of the digests that differ, if an earlier transaction's work was dropped.
@@ -60,7 +64,7 @@ class Transaction:
     def __init__(self, path: str | os.PathLike[str], overwrite: bool, digests: Mapping[str, str] | None = None) -> None:
         check_destination(path, overwrite)
         self.folder = open_folder(path)
-        self.closed = self.is_resumed = False
+        self.is_resumed = False
         self.inherited: Record | None = None
         self.changed: list[str] = []
         self.journal = Journal(self.folder, new_part_name(_JOURNAL))
@@ -87,14 +91,8 @@ class Transaction:
             self._lock.release()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def new_part(self, kind: str, suffix: str = "") -> str:
-        name = new_part_name(kind, suffix)
+    def new_part(self, kind: str) -> str:
+        name = new_part_name(kind)
         self._parts.append(name)
         return name
 
@@ -108,7 +106,7 @@ class Transaction:
         self.sync_soon(name)
 
     def write_arrow(self, kind: str, rows: int, buffers: Sequence[Any]) -> ArrowEntry:
-        name = self.new_part(kind, ".arrow")
+        name = self.new_part(kind)
         if kind == "features" and self.folder.is_remote:
             self.folder.write(name, buffers)
             self.folder.sync(name)  # Workers are about to read it.
@@ -116,14 +114,50 @@ class Transaction:
             self.write(name, buffers)
         return ArrowEntry(name, rows, sum(map(len, buffers)), text_checksum(buffers))
 
+    def write_features(self, table: FeatureTable) -> list[ArrowEntry]:
+        return [self.write_arrow("features", len(segment), encode_features(segment)) for segment in table.segments()]
+
     def sync_soon(self, name: str) -> None:
         self._syncer.start(self.folder.sync, name)
 
-    def link_soon(self, name: str, source: StoreFolder, source_name: str) -> None:
-        self._syncer.start(self.folder.link, name, source, source_name)
+    def link(self, name: str, source: StoreFolder, source_name: str, may_copy: bool = True) -> None:
+        """Make a hard link to a file of `source`, or a copy where links fail. At a URL, the server copies the file."""
+        if self.folder.is_remote:
+            return self._syncer.start(self.folder.link, name, source, source_name)
+        try:
+            self.folder.link(name, source, source_name)
+        except StoreError:
+            if not may_copy:
+                raise
+            self.write(name, [source.read(source_name)])
 
-    def commit(self, manifest: Manifest) -> Manifest:
-        """Put the manifest in place, with the next generation and its fingerprint, and remove the replaced parts."""
+    def adopt(self, manifest: Manifest, source: Store, may_copy: bool = True) -> Manifest:
+        """Link in each part of `manifest` that lies in the store `source`. Return the manifest with their new names."""
+        in_source = source.manifest.part_names()
+
+        def linked(part: Any) -> Any:
+            if part.path not in in_source:
+                return part
+            path = self.new_part(kind=part.path.partition("-")[0])
+            for name, _ in part.file_sizes():
+                self.link(path + name.removeprefix(part.path), source.folder, name, may_copy)
+            return dataclasses.replace(part, path=path)
+
+        segments = [
+            dataclasses.replace(
+                segment,
+                bins=[list(map(linked, arrays)) for arrays in segment.bins],
+                columns={name: linked(array) for name, array in segment.columns.items()},
+                kept={name: list(map(linked, files)) for name, files in segment.kept.items()},
+                skipped=segment.skipped and linked(segment.skipped),
+            )
+            for segment in manifest.row_segments
+        ]
+        files = list(map(linked, manifest.feature_segments))
+        return dataclasses.replace(manifest, feature_segments=files, row_segments=segments)
+
+    def commit(self, manifest: Manifest) -> Store:
+        """Make all parts durable, put the manifest in place, remove the replaced parts, and return the new store."""
         check_grid(manifest)
         manifest = manifest.sealed(self._generation)
         text = manifest.encode()
@@ -131,7 +165,7 @@ class Transaction:
             for name in self.folder.folders_under(part):
                 self._syncer.start(self.folder.sync_folder, name)
         self._syncer.finish()
-        draft = self.new_part("manifest", ".json")
+        draft = self.new_part("manifest")
         self.folder.write(draft, [text])
         self._check_uploaded(manifest)
         # List the parts before the swap: whoever wrote them saw the old manifest, so cannot commit once it is gone.
@@ -146,12 +180,9 @@ class Transaction:
         # Old parts go only now, when no crash can bring the old manifest back.
         for name in (candidates | {STAGING_NAME}) - manifest.part_names():
             self.folder.discard(name)
-        return manifest
+        return Store(self.folder, manifest)
 
-    def close(self) -> None:
-        if self.closed:
-            return
-        self.closed = True
+    def __exit__(self, *exception: object) -> None:
         self._syncer.abandon()
         try:
             if not self.is_resumable:
@@ -175,10 +206,10 @@ class Transaction:
     def _check_uploaded(self, manifest: Manifest) -> None:
         """Check that all new remote files exist, as two writers that shared a journal may each have skipped one."""
         if isinstance(root := self.folder.path, RemotePath):
-            new = manifest.part_names() - self._replaced_parts
             sizes = {str(file): file.stat().st_size for file in root.walk()}
-            for name, size in manifest.file_sizes():
-                if name.partition("/")[0] in new and sizes.get(self.folder.describe(name)) != size:
+            new_parts = [part for part in manifest.parts() if part.path not in self._replaced_parts]
+            for name, size in (file for part in new_parts for file in part.file_sizes()):
+                if sizes.get(self.folder.describe(name)) != size:
                     raise StoreError(f"{self.folder.describe(name)} was lost while the store was written; run it again")
 
     def _find_journal(self, start: Record) -> None:

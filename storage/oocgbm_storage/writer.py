@@ -4,11 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import operator
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +14,7 @@ from numpy.typing import ArrayLike
 from oocgbm_storage.array_writer import ArrayWriter, finish_array
 from oocgbm_storage.bin_writer import BinArray, BinFiles, BinWriter, check_rows
 from oocgbm_storage.errors import StoreError, suppress_damage
-from oocgbm_storage.feature_file import encode_features, read_features
+from oocgbm_storage.feature_file import read_features
 from oocgbm_storage.features import GROUP_BYTES, FeatureTable
 from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import Layout, bin_layouts, choose_block_rows, column_layout
@@ -45,10 +43,10 @@ def _feature_files(record: Mapping[str, Any]) -> list[ArrowEntry]:
     return [ArrowEntry(**entry) for entry in record["features"]]
 
 
-class StoreWriter:
+class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
     """A context manager that writes a new store. Leaving it without `commit` removes the partial work.
 
-    Calls may come from several threads, and are served one at a time. The bins come through `write_bins`, or else other
+    One thread at a time may use it, and not after a call has failed. The bins come through `write_bins`, or else other
     processes write `bin_files` and the caller reports that through `accept_tiles`. A `destination` that is a
     transaction is left open. `records_skips=False` says that it is unknown which input rows were skipped.
     """
@@ -69,10 +67,9 @@ class StoreWriter:
         records_skips: bool = True,
     ) -> None:
         path = destination.folder.path if isinstance(destination, Transaction) else destination
-        for name, number in {"rows": rows, "chunk_rows": chunk_rows, "chunk_features": chunk_features}.items():
-            if number is not None and number < 1:
-                raise StoreError(f"cannot write a store at {os.fspath(path)}: {name} must be at least 1, not {number}")
-        self._rows = operator.index(rows)
+        if rows < 1:
+            raise StoreError(f"cannot write a store at {os.fspath(path)}: rows must be at least 1, not {rows}")
+        self._rows = int(rows)
         self._binning = json.loads(json.dumps(dict(binning), allow_nan=False))
         self._column_record = json.loads(json.dumps(dict(column_record or {}), allow_nan=False))
         self._origin = dict(origin or {})
@@ -81,97 +78,81 @@ class StoreWriter:
         self._kept: dict[str, KeptWriter] = {}
         self._skipped: SkipWriter | None = None
         self._records_skips = records_skips
-        self._one_at_a_time = threading.RLock()
-        self._is_closed = False
-        self._resources = contextlib.ExitStack()
-        segments = features.segments()
-        tile_features = None if chunk_features is None else operator.index(chunk_features)
-        layouts = [bin_layouts(segment, self._rows, self._block_rows, tile_features) for segment in segments]
-        if not isinstance(destination, Transaction):
-            destination = self._resources.enter_context(Transaction(path, overwrite))
-        self._transaction = destination
-        with self._working():
-            self._arrays_by_segment = list(map(len, layouts))
-            self.bin_files = self._begin(segments, [layout for some in layouts for layout in some])
-            self._bins = self._resources.enter_context(
-                BinWriter(self.bin_files, range(self._rows), threads, drafts=False)
-            )
+        layouts = [bin_layouts(part, self._rows, self._block_rows, chunk_features) for part in features.segments()]
+        self._arrays_by_segment = list(map(len, layouts))
+        with contextlib.ExitStack() as stack:
+            if not isinstance(destination, Transaction):
+                destination = stack.enter_context(Transaction(path, overwrite))
+            self._transaction = destination
+            self.bin_files = self._begin(features, [layout for some in layouts for layout in some])
+            self._bins = stack.enter_context(BinWriter(self.bin_files, range(self._rows), threads, drafts=False))
+            self._resources = stack.pop_all()
         shape = (self.bin_files.arrays[0].layout.blocks, len(self.bin_files.groups))
         self._accepted_checksums, self._accepted_rows = np.zeros(shape, "<u8"), np.zeros(shape[1], np.int64)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
-        self._close()
+        self._resources.close()
 
     def write_bins(self, first_row: int, first_group: int, packed: np.ndarray) -> None:
         """Write uint8 [groups, rows, 32], in which narrow groups are padded. Each group's rows must come in order."""
-        with self._working():
-            self._bins.write_bins(first_row, first_group, packed)
+        self._bins.write_bins(first_row, first_group, packed)
 
     def accept_tiles(self, rows: range, groups: range, checksums: np.ndarray) -> None:
         """Count whole blocks as written, after another `BinWriter` has made their tiles durable."""
-        with self._working():
-            self._accepted_checksums[rows.start // self._block_rows :][: len(checksums), groups] = checksums
-            self._accepted_rows[groups] += len(rows)
+        self._accepted_checksums[rows.start // self._block_rows :][: len(checksums), groups] = checksums
+        self._accepted_rows[groups] += len(rows)
 
     def write_column(self, name: str, first_row: int, values: ArrayLike) -> None:
         """Write the next rows of a float64 column, [rows] or [rows, K]. "query_sizes" is int64, and comes whole."""
-        with self._working():
-            dtype = np.dtype("<i8" if name == _QUERY_SIZES else "<f8")
-            column = np.ascontiguousarray(values, dtype)
-            if column.ndim > 2 or 0 in column.shape[1:]:
-                raise ValueError(f"column {name!r} must have the shape [rows] or [rows, K], not {column.shape}")
-            if name == _QUERY_SIZES and (column.ndim != 1 or column.sum() != self._rows or column.min() < 1):
-                raise ValueError(f"{name} must be positive and add up to the {self._rows} rows")
-            if name not in self._columns:
-                shape = column.shape if name == _QUERY_SIZES else (self._rows, *column.shape[1:])
-                layout = column_layout(dtype.name, shape, self._block_rows)
-                self._columns[name] = ArrayWriter(self._transaction, "column", layout)
-            array = self._columns[name]
-            if column.shape[1:] != array.layout.shape[1:]:
-                raise ValueError(f"column {name!r} has the shape {array.layout.shape}; {column.shape} does not fit")
-            data = column.reshape(-1).view(np.uint8).reshape(1, len(column), array.layout.width)
-            check_rows(f"column {name!r}", array.rows_written, first_row, len(column), array.layout.rows)
-            array.write(int(first_row), 0, data)
+        dtype = np.dtype("<i8" if name == _QUERY_SIZES else "<f8")
+        column = np.ascontiguousarray(values, dtype)
+        if column.ndim > 2 or 0 in column.shape[1:]:
+            raise ValueError(f"column {name!r} must have the shape [rows] or [rows, K], not {column.shape}")
+        if name == _QUERY_SIZES and (column.ndim != 1 or column.sum() != self._rows or column.min() < 1):
+            raise ValueError(f"{name} must be positive and add up to the {self._rows} rows")
+        if name not in self._columns:
+            shape = column.shape if name == _QUERY_SIZES else (self._rows, *column.shape[1:])
+            layout = column_layout(dtype.name, shape, self._block_rows)
+            self._columns[name] = ArrayWriter(self._transaction, "column", layout)
+        array = self._columns[name]
+        if column.shape[1:] != array.layout.shape[1:]:
+            raise ValueError(f"column {name!r} has the shape {array.layout.shape}; {column.shape} does not fit")
+        data = column.reshape(-1).view(np.uint8).reshape(1, len(column), array.layout.width)
+        check_rows(f"column {name!r}", array.rows_written, first_row, len(column), array.layout.rows)
+        array.write(int(first_row), 0, data)
 
     def write_kept(self, name: str, values: Any) -> None:
         """Write the next rows of a kept column, from an Arrow array."""
-        with self._working():
-            self._kept.setdefault(name, KeptWriter(self._transaction.write_arrow)).add(values)
+        self._kept.setdefault(name, KeptWriter(self._transaction.write_arrow)).add(values)
 
     def write_skipped(self, input_rows: int, flags: np.ndarray) -> None:
         """Record which of the next rows of an input of `input_rows` were skipped. Call it only if any row was."""
-        with self._working():
-            self._skipped = self._skipped or SkipWriter(self._transaction, input_rows, self._block_rows)
-            self._skipped.add(flags)
+        self._skipped = self._skipped or SkipWriter(self._transaction, input_rows, self._block_rows)
+        self._skipped.add(flags)
 
     def commit(self) -> Store:
-        """Make everything durable, then put the manifest in place, and return the new store."""
-        with self._working():
-            written = self._bins.rows_written + self._accepted_rows
-            self._check_complete(f"group {written.argmin()}", written.min(), self._rows)
-            for name, column in self._columns.items():
-                self._check_complete(f"column {name!r}", column.rows_written[0], column.layout.rows)
-            checksums = self._bins.finish()[0] | self._accepted_checksums
-            bins = (
-                finish_array(self._transaction, array.path, array.layout, checksums[:, array.groups])
-                for array in self.bin_files.arrays
-            )
-            segment = RowSegment(
-                self._rows,
-                self._block_rows,
-                [list(itertools.islice(bins, count)) for count in self._arrays_by_segment],
-                {name: self._columns[name].finish() for name in sorted(self._columns)},
-                {name: writer.finish() for name, writer in self._kept.items()},
-                *self._finish_skipped(),
-            )
-            files = list(self.bin_files.feature_files)
-            manifest = Manifest(self._binning, files, [segment], column_record=self._column_record, origin=self._origin)
-            manifest = self._transaction.commit(manifest)
-            self._close()
-            return Store(self._transaction.folder, manifest)
+        """Make everything durable, then put the manifest in place, close the writer and return the new store."""
+        written = self._bins.rows_written + self._accepted_rows
+        self._check_complete(f"group {written.argmin()}", written.min(), self._rows)
+        for name, column in self._columns.items():
+            self._check_complete(f"column {name!r}", column.rows_written[0], column.layout.rows)
+        checksums = self._bins.finish()[0] | self._accepted_checksums
+        bins = (
+            finish_array(self._transaction, array.path, array.layout, checksums[:, array.groups])
+            for array in self.bin_files.arrays
+        )
+        segment = RowSegment(
+            self._rows,
+            self._block_rows,
+            [list(itertools.islice(bins, count)) for count in self._arrays_by_segment],
+            {name: self._columns[name].finish() for name in sorted(self._columns)},
+            {name: writer.finish() for name, writer in self._kept.items()},
+            *self._finish_skipped(),
+        )
+        files = list(self.bin_files.feature_files)
+        manifest = Manifest(self._binning, files, [segment], column_record=self._column_record, origin=self._origin)
+        with self._resources:
+            return self._transaction.commit(manifest)
 
     def _finish_skipped(self) -> tuple[int | None, ArrayEntry | None]:
         if (skipped := self._skipped) is None:
@@ -180,24 +161,7 @@ class StoreWriter:
         self._check_complete("the input less its skipped rows", skipped.rows_written - skipped.rows_skipped, self._rows)
         return skipped.input_rows, skipped.finish()
 
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        """Run one call at a time, and close the writer if it fails, since its files are then in an unknown state."""
-        with self._one_at_a_time:
-            if self._is_closed:
-                raise StoreError(f"the writer of {self._transaction.folder.path} has finished or failed")
-            try:
-                yield
-            except BaseException:
-                self._close()
-                raise
-
-    def _close(self) -> None:
-        with self._one_at_a_time:
-            self._is_closed = True
-            self._resources.close()
-
-    def _begin(self, segments: Sequence[FeatureTable], layouts: Sequence[Layout]) -> BinFiles:
+    def _begin(self, table: FeatureTable, layouts: Sequence[Layout]) -> BinFiles:
         transaction = self._transaction
         if transaction.inherited is not None:
             features, paths = _feature_files(transaction.inherited), transaction.inherited["bins"]
@@ -206,7 +170,7 @@ class StoreWriter:
         else:
             self._check_room(layouts)
             paths = [transaction.new_part("bins") for _ in layouts]
-            features = [transaction.write_arrow("features", len(part), encode_features(part)) for part in segments]
+            features = transaction.write_features(table)
             record = {"features": list(map(dataclasses.asdict, features)), "bins": paths}
             transaction.record_parts(record, [*paths, *(file.path for file in features)])
         first_groups = itertools.accumulate((layout.groups for layout in layouts), initial=0)

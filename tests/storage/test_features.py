@@ -54,10 +54,10 @@ def varied_table():
 
 
 def assert_same_table(table, expected):
-    for field in dataclasses.fields(FeatureTable):
-        found, wanted = getattr(table, field.name), getattr(expected, field.name)
+    for name in ["categorical", "group_widths", *(field.name for field in dataclasses.fields(FeatureTable))]:
+        found, wanted = getattr(table, name), getattr(expected, name)
         if isinstance(wanted, np.ndarray):
-            np.testing.assert_array_equal(found, wanted, strict=True, err_msg=field.name)
+            np.testing.assert_array_equal(found, wanted, strict=True, err_msg=name)
         else:
             assert found == wanted
 

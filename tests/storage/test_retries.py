@@ -40,7 +40,7 @@ def test_any_one_read_may_fail(tmp_path, monkeypatch, caplog, pauses, fault):
 def test_a_lasting_fault_names_the_file(tmp_path, monkeypatch, pauses, fault, message, attempts):
     store = Sample.random().write(tmp_path)
     numbers = break_reads(monkeypatch, fault, lambda number: True)
-    with pytest.raises(StoreError, match=rf"column-\w+.checksums.* {re.escape(message)}"):
+    with pytest.raises(StoreError, match=rf"column-\w+.zarr\.json.* {re.escape(message)}"):
         store.read_column("label")
     assert next(numbers) == attempts
     assert len(pauses) == (6 if fault == "EIO" else 0)

@@ -40,13 +40,6 @@ class CachedFolder(RemoteFolder):
         self._local.discard(name)
         return super().damaged(name, how)
 
-    def read(self, name: str, most_bytes: int = -1) -> bytes:
-        with contextlib.suppress(OSError), self._local.path_to_read(name).open("rb") as file:
-            return file.read(most_bytes)
-        content = super().read(name, most_bytes)
-        self._copies.admit(name, len(content), lambda file: file.write(content))
-        return content
-
     @contextlib.contextmanager
     def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator[Readable]:
         with contextlib.ExitStack() as stack:
