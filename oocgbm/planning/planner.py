@@ -42,7 +42,7 @@ _LEAST_PAGE_GROUPS = 8
 _READ_AHEAD_BYTES_PER_READER = 64 * MIB
 _MOST_READERS, _MOST_READ_SLOTS = 32, 64
 _METRIC_BYTES = 4096 * MIB
-_PIECE_BYTES = 64 * MIB
+_TRANSFER_BYTES = 64 * MIB
 _LEAST_HOST_BUFFER = MIB // 2
 
 _MOST_SLACK = 64 * MIB
@@ -92,9 +92,9 @@ class _Planner:
         self.host_spare = budgets.host_bytes - self.least_host_bytes
         self.metric_bytes = _LEAST_HOST_BUFFER + min(self.host_spare // 16, _METRIC_BYTES)
         # Buffers of `piece_bytes`: one for the spill file, one for each table, and the rest for labels and weights.
-        pieces = 4 + len(job.tables)
-        self.transfer_bytes = _LEAST_HOST_BUFFER // pieces + min(self.host_spare // 32 // pieces, _PIECE_BYTES)
-        self.host_room = budgets.host_bytes - job.feature_bytes - self.metric_bytes - pieces * self.transfer_bytes
+        transfers = 4 + len(job.tables)
+        self.transfer_bytes = _LEAST_HOST_BUFFER // transfers + min(self.host_spare // 32 // transfers, _TRANSFER_BYTES)
+        self.host_room = budgets.host_bytes - job.feature_bytes - self.metric_bytes - transfers * self.transfer_bytes
         # The slack is left free for the driver's rounding of the working buffers.
         self.slack = min((budgets.gpu_bytes or 0) // 8, _MOST_SLACK)
         self.readers = min(max(budgets.threads, 4), _MOST_READERS)
