@@ -91,7 +91,7 @@ class _Planner:
         self.least_host_bytes = job.feature_bytes + 2 * _LEAST_HOST_BUFFER + least_beside
         self.host_spare = budgets.host_bytes - self.least_host_bytes
         self.metric_bytes = _LEAST_HOST_BUFFER + min(self.host_spare // 16, _METRIC_BYTES)
-        # Buffers of `piece_bytes`: one for the spill file, one for each table, and the rest for labels and weights.
+        # Transfer buffers: one for the spill file, one for each table, and the rest for labels and weights.
         transfers = 4 + len(job.tables)
         self.transfer_bytes = _LEAST_HOST_BUFFER // transfers + min(self.host_spare // 32 // transfers, _TRANSFER_BYTES)
         self.host_room = budgets.host_bytes - job.feature_bytes - self.metric_bytes - transfers * self.transfer_bytes
