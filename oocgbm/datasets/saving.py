@@ -24,7 +24,7 @@ from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import FeatureTable, Store, StoreWriter
 from oocgbm_storage.locations import Location
-from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
+from oocgbm_storage.scratch_stores import Lease, scratch_lease
 from oocgbm_storage.store import is_finished_store
 from oocgbm_storage.writer import copy_bins
 
@@ -74,7 +74,7 @@ def _is_saved_in(data: DatasetBase, saved: Store) -> bool:
 def copy_to_scratch(parts: Sequence[DatasetBase], names: Sequence[str]) -> tuple[Store, Lease]:
     """Write a temporary store with the features of `parts` side by side, and the row columns of the first part."""
     params = parts[0]._own_params()
-    lease = lease_scratch_store(scratch_folder(params))
+    lease = scratch_lease(scratch_folder(params))
     stand_in(lease, origins_of_datasets(parts))
     try:
         return _write(parts, names, lease.path, params), lease

@@ -1,6 +1,5 @@
 """Gets a Dataset its store: checks an existing one against a run, or bins a temporary or cached (`cache_dir`) one."""
 
-import functools
 import json
 import os
 import weakref
@@ -17,7 +16,7 @@ from oocgbm.binning.resuming import InputFiles, describe_dependencies
 from oocgbm.columns.roles import expect_header
 from oocgbm.datasets.store_columns import StoreColumns, find_conflict
 from oocgbm.errors import InputError, ParameterError
-from oocgbm.files.cache import join_entry, leave_entry, tidy, wait_for
+from oocgbm.files.cache import CacheEntry, wait_for
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import IN_MEMORY, Origins, origins_of_data, origins_of_files, origins_of_store, stand_in
 from oocgbm.params import Params, canonical_names
@@ -29,9 +28,9 @@ from oocgbm.runtime.progress import log, task
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage import Store, StoreError
+from oocgbm_storage.folders.local import restricted_store
 from oocgbm_storage.renumbering import NoSuchBin, write_renumbered
-from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
-from oocgbm_storage.store_access import restricted_store
+from oocgbm_storage.scratch_stores import Lease, scratch_lease
 
 _ROLES_OF_DATA = (Role.TEXT, Role.COLUMNS, Role.BINNING)
 # LightGBM counts these among a Dataset's parameters too.
@@ -117,7 +116,7 @@ def bin_on_the_way(
     if key := cache_key(data, as_for_reference, reference, feature_names, arrays):
         store, lease = _open_cached(key, params, bin_into, origins)
     else:
-        lease = lease_scratch_store(scratch_folder(params))
+        lease = scratch_lease(scratch_folder(params))
         try:
             store = bin_into(lease.path, False)
         except BaseException:
@@ -183,19 +182,18 @@ def _open_cached(
     assert params.cache_dir is not None
     root = Path(params.cache_dir).absolute()
     origins.check(root / key, in_folder=params.cache_dir)
-    entry, lock = join_entry(root, key, origins.access_to_copies)
-    evict = functools.partial(tidy, root, lock, params.cache_size)
-    lease = Lease(entry, functools.partial(leave_entry, root, lock, params.cache_size))
+    entry = CacheEntry(root, key, origins.access_to_copies, params.cache_size)
+    lease = Lease(entry.folder, entry.leave)
     try:
-        with wait_for(entry, "Another run is binning the same files into %s; waiting for it"):
-            evict()
+        with wait_for(entry.folder, "Another run is binning the same files into %s; waiting for it"):
+            entry.tidy()
             try:
                 store = Store.open(lease.path)
                 log.info("Using the store in %s, which an earlier run binned", lease.path)
             except StoreError:
                 with restricted_store(lease.path, origins.access_to_copies):
                     store = bin_into(lease.path, (lease.path / "zarr.json").exists())
-                evict()
+                entry.tidy()
     except BaseException:
         lease.end()
         raise
@@ -214,7 +212,7 @@ def with_bins_of(reference: Store, store: Store, params: Params) -> Store | None
         return None
     if old.segment_starts.tolist() != new.segment_starts.tolist() or (numbers := exact_numbers(old, new)) is None:
         return None
-    lease = lease_scratch_store(scratch_folder(params))
+    lease = scratch_lease(scratch_folder(params))
     stand_in(lease, origins_of_store(store))
     try:
         with task("Renumbering bins", store.rows * int(new.group_widths.sum()), "bytes") as bar:

@@ -6,7 +6,6 @@ under the lock of the whole cache.
 """
 
 import contextlib
-import functools
 import os
 import re
 import secrets
@@ -26,7 +25,7 @@ from oocgbm.files.folder_lock import FolderInUse, folder_lock
 from oocgbm.runtime.progress import log, task
 from oocgbm_storage.access import EVERYONE, OWNER, PRIVATE, Access, Readers, is_owned_by_user
 from oocgbm_storage.locks import Lock
-from oocgbm_storage.scratch_stores import STORE_NAME, Lease, is_own_folder
+from oocgbm_storage.scratch_stores import Lease, is_own_folder
 
 _ENTRY = re.compile(r"oocgbm-[0-9a-f]{32}(\.evicted-[0-9a-f]+)?")
 _LAST_USED = "last-used"
@@ -35,28 +34,57 @@ _LEDGER = ".oocgbm-size"
 _POLL_SECONDS = 0.05
 
 
-def join_entry(root: Path, key: str, access: Access) -> tuple[Path, Lock]:
-    """Create or join the cache entry for `key`. Return its folder, and a lock that keeps it from being evicted.
+class CacheEntry:
+    """One run's use of the entry for `key`, which is created if need be, and is not evicted before `leave`.
 
-    `access` says who may read the data that the entry will hold.
+    `access` says who may read the data that the entry will hold. `most_bytes` is the run's `cache_size`.
     """
-    entry = root / f"oocgbm-{key}"
-    readers = access.readers_at(entry)
-    with wait_for(root, readers=readers):
-        try:
-            if sys.platform != "win32" and os.path.lexists(entry) and not _may_join(entry, readers):
-                entry = root / f"oocgbm-{xxhash.xxh3_128_hexdigest(f'{key} of {os.getuid()}'.encode())}"
-            if not readers.create_folder(entry) and not readers.is_closed_enough(status := entry.stat()):
-                with contextlib.suppress(OSError):  # File systems without permissions refuse this.
-                    readers.restrict(entry, stat.S_IMODE(status.st_mode))
-            (entry / _LAST_USED).touch(readers.mode & 0o666)
-            lock = Lock(str(entry / f"user-{secrets.token_hex(8)}.lock"))
-        except OSError as error:
-            raise ParameterError(f"cache_dir={root} cannot be written: {error.strerror}") from None
-        if lock.exclusive:
-            _is_idle(entry)  # This also removes the locks and drafts of dead runs.
-        (root / _LEDGER).unlink(missing_ok=True)
-    return entry, lock
+
+    def __init__(self, root: Path, key: str, access: Access, most_bytes: int | None) -> None:
+        self.root, self.folder, self._most_bytes = root, root / f"oocgbm-{key}", most_bytes
+        readers = access.readers_at(self.folder)
+        with wait_for(root, readers=readers):
+            try:
+                if sys.platform != "win32" and os.path.lexists(self.folder) and not _may_join(self.folder, readers):
+                    self.folder = root / f"oocgbm-{xxhash.xxh3_128_hexdigest(f'{key} of {os.getuid()}'.encode())}"
+                if not readers.create_folder(self.folder) and not readers.is_closed_enough(old := self.folder.stat()):
+                    with contextlib.suppress(OSError):  # File systems without permissions refuse this.
+                        readers.restrict(self.folder, stat.S_IMODE(old.st_mode))
+                (self.folder / _LAST_USED).touch(readers.mode & 0o666)
+                self._lock = Lock(str(self.folder / f"user-{secrets.token_hex(8)}.lock"))
+            except OSError as error:
+                raise ParameterError(f"cache_dir={root} cannot be written: {error.strerror}") from None
+            if self._lock.exclusive:
+                _is_idle(self.folder)  # This also removes the locks and drafts of dead runs.
+            (root / _LEDGER).unlink(missing_ok=True)
+
+    def leave(self) -> None:
+        _release(self._lock)
+        self.tidy()
+
+    def tidy(self) -> None:
+        # Without locks, no entry can be known to be idle. A run that holds the cache's lock will evict in its turn.
+        if self._lock.exclusive and self.root.is_dir():
+            with contextlib.suppress(FolderInUse, OSError), folder_lock(self.root, "a run that is tidying the cache"):
+                _evict(self.root, self._most_bytes)
+
+    def reserve(self, size: int) -> Path | None:
+        """Create a draft file of `size` bytes in the entry, evicting idle entries. Return None if it cannot fit."""
+        with wait_for(self.root):
+            ledger, total = self.root / _LEDGER, None
+            with contextlib.suppress(OSError, ValueError):
+                total = int(ledger.read_bytes())
+            if total is None or total + size > _limit(self.root, total, self._most_bytes):
+                total = _evict(self.root, self._most_bytes, size) if self._lock.exclusive else _bytes_in(self.root)
+            if total + size > _limit(self.root, total, self._most_bytes):
+                return None
+            ledger.unlink(missing_ok=True)  # It may be another user's.
+            ledger.write_bytes(b"%d" % (total + size))
+            draft = self._lock.path.with_suffix(".drafts") / secrets.token_hex(8)
+            OWNER.create_folder(draft.parent)
+            with open(OWNER.create_file(draft), "wb") as file:
+                file.truncate(size)
+            return draft
 
 
 def _may_join(entry: Path, readers: Readers) -> bool:
@@ -66,36 +94,10 @@ def _may_join(entry: Path, readers: Readers) -> bool:
     return readers != OWNER and readers.is_closed_enough(status) and os.access(entry, os.W_OK)
 
 
-def leave_entry(root: Path, lock: Lock, most_bytes: int | None) -> None:
+def _release(lock: Lock) -> None:
+    """Release a run's lock in an entry, and remove that run's drafts."""
     shutil.rmtree(lock.path.with_suffix(".drafts"), ignore_errors=True)
     lock.release()
-    tidy(root, lock, most_bytes)
-
-
-def reserve(root: Path, lock: Lock, most_bytes: int | None, size: int) -> Path | None:
-    """Create a file of `size` bytes in the entry of `lock`, evicting idle entries. Return None if it cannot fit."""
-    with wait_for(root):
-        ledger, total = root / _LEDGER, None
-        with contextlib.suppress(OSError, ValueError):
-            total = int(ledger.read_bytes())
-        if total is None or total + size > _limit(root, total, most_bytes):
-            total = _evict(root, most_bytes, size) if lock.exclusive else _bytes_in(root)
-        if total + size > _limit(root, total, most_bytes):
-            return None
-        ledger.unlink(missing_ok=True)  # It may be another user's.
-        ledger.write_bytes(b"%d" % (total + size))
-        draft = lock.path.with_suffix(".drafts") / secrets.token_hex(8)
-        OWNER.create_folder(draft.parent)
-        with open(OWNER.create_file(draft), "wb") as file:
-            file.truncate(size)
-        return draft
-
-
-def tidy(root: Path, lock: Lock, most_bytes: int | None) -> None:
-    # Without locks, no entry can be known to be idle. A run that holds the cache's lock will evict in its turn.
-    if lock.exclusive and root.is_dir():
-        with contextlib.suppress(FolderInUse, OSError), folder_lock(root, "a run that is tidying the cache"):
-            _evict(root, most_bytes)
 
 
 def _limit(root: Path, total: int, most_bytes: int | None) -> int:
@@ -104,6 +106,7 @@ def _limit(root: Path, total: int, most_bytes: int | None) -> int:
 
 @contextlib.contextmanager
 def wait_for(folder: Path, message: str = "", readers: Readers = EVERYONE) -> Iterator[None]:
+    """Hold a folder's lock for the block, waiting until it is free. If there is a wait, log `message % folder`."""
     with contextlib.ExitStack() as stack:
         while True:
             with contextlib.suppress(FolderInUse):
@@ -138,12 +141,9 @@ def _is_idle(entry: Path) -> bool:
     is_idle = True
     for path in entry.glob("user-*.lock"):
         try:
-            lock = Lock(str(path))
+            _release(Lock(str(path)))
         except OSError:
             is_idle = False
-        else:
-            shutil.rmtree(path.with_suffix(".drafts"), ignore_errors=True)
-            lock.release()
     return is_idle
 
 
@@ -164,14 +164,13 @@ class RemoteCopies:
     """
 
     def __init__(self, cache_dir: str, cache_size: int | None, url: str, parts: Collection[str]) -> None:
-        self._root, self._most_bytes = Path(cache_dir), cache_size
-        entry, lock = join_entry(self._root, xxhash.xxh3_128_hexdigest(f"copies of {url}".encode()), PRIVATE)
-        self._lease = Lease(entry, functools.partial(leave_entry, self._root, lock, cache_size))
-        self.folder = entry / STORE_NAME
-        self._lock = lock
+        key = xxhash.xxh3_128_hexdigest(f"copies of {url}".encode())
+        self._entry = CacheEntry(Path(cache_dir), key, PRIVATE, cache_size)
+        self._lease = Lease(self._entry.folder, self._entry.leave)
+        self.folder = self._lease.path
         self._least_refused = float("inf")
         self._reserving = threading.Lock()
-        with wait_for(self._root), contextlib.suppress(OSError):
+        with wait_for(self._entry.root), contextlib.suppress(OSError):
             for path in self.folder.iterdir():
                 if path.name not in parts:  # The store has been replaced.
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -182,7 +181,7 @@ class RemoteCopies:
             with self._reserving:
                 if size >= self._least_refused:
                     return False
-                if (draft := reserve(self._root, self._lock, self._most_bytes, size)) is None:
+                if (draft := self._entry.reserve(size)) is None:
                     log.debug("cache_size is reached, so %s and other files of its size are not cached", name)
                     self._least_refused = size
                     return False
@@ -193,7 +192,7 @@ class RemoteCopies:
                 OWNER.create_folder(self.folder / folder)
             os.replace(draft, copy)
         except (OSError, InputError) as error:
-            log.warning("cannot write in cache_dir=%s (%s); going on without", self._root, error)
+            log.warning("cannot write in cache_dir=%s (%s); going on without", self._entry.root, error)
             self._least_refused = 0
             return False
         finally:

@@ -1,31 +1,46 @@
-"""Writes outputs so that they appear whole or not at all, harm no input, and are no more open than their inputs."""
+"""Writes outputs so that they appear whole or not at all, harm no input, and are no more open than their inputs.
+
+A local output waits in a hidden *partial file* until it is whole. That file's name says which process writes it, so the
+next run can remove what a killed one left. A lock would not do: on Windows and SMB it would keep out the writer too.
+"""
 
 import contextlib
 import json
 import math
 import os
+import re
 import secrets
+import socket
 import stat
 import tempfile
+import time
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from oocgbm.errors import InputError
 from oocgbm.files.folder_lock import check_still_held
 from oocgbm.files.origins import NO_ORIGINS, Origins
-from oocgbm.files.partial_files import partial_file
 from oocgbm.params import Params
 from oocgbm.runtime.resources import scratch_folder
 from oocgbm_storage import Store, check_destination
-from oocgbm_storage.access import OWNER, PRIVATE, Access
+from oocgbm_storage.access import OWNER, PRIVATE, Access, Readers, is_owned_by_user
 from oocgbm_storage.errors import Inaccessible
-from oocgbm_storage.files import replace_file, sync_folder
+from oocgbm_storage.files import replace_file, sync_file, sync_folder
+from oocgbm_storage.folders.local import restricted_store
 from oocgbm_storage.locations import Location, to_location
 from oocgbm_storage.remote import writing
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.scratch_stores import scratch_lease
-from oocgbm_storage.store_access import restricted_store
+
+_PARTIAL_NAME = re.compile(
+    r"\.(?P<output>.+?)\.oocgbm-(?P<machine>[0-9a-f]{8})-(?P<pid>[0-9]{1,9})-[0-9a-f]{8}\.partial", re.S
+)
+# The process of another machine cannot be seen, so its file is abandoned once it has not been written for this long.
+_IDLE_SECONDS = 24 * 3600
 
 
 def check_writable(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -> None:
@@ -91,10 +106,9 @@ def _replacing(path: str | os.PathLike[str], access: Access) -> Iterator[Path]:
     """Yield a file that will replace the local `path`, and is no more open than `access` or the old file allows."""
     destination = Path(os.path.realpath(path))
     readers = access.joined(Access.of([str(destination)])).readers_at(destination)
-    with _naming(path), partial_file(destination, readers) as temporary:
+    with _naming(path), _partial_file(destination, readers) as temporary:
         yield temporary
-        with temporary.open("r+b") as written:
-            os.fsync(written.fileno())
+        sync_file(os.fspath(temporary))
         # There may be no old file, and file systems without permissions refuse this.
         with contextlib.suppress(OSError):
             readers.restrict(temporary, stat.S_IMODE(destination.stat().st_mode))
@@ -180,3 +194,52 @@ def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
 def _is_stream(path: str | os.PathLike[str]) -> bool:
     """Return whether `path` is a pipe or a device. Those are written in place, since a rename would replace them."""
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+@contextlib.contextmanager
+def _partial_file(destination: Path, readers: Readers) -> Iterator[Path]:
+    """Yield a new, empty file beside `destination`. It is removed when the block ends, unless it has been renamed."""
+    for other, name in _partial_files(destination.parent):
+        with contextlib.suppress(OSError):
+            if _is_abandoned(other, name):
+                other.unlink()
+    writer = f"oocgbm-{_machine()}-{os.getpid()}"
+    path = destination.with_name(f".{destination.name[:40]}.{writer}-{secrets.token_hex(4)}.partial")
+    try:
+        os.close(readers.create_file(path))
+        yield path
+    finally:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def remove_partial_files(folder: Path, outputs: re.Pattern[str]) -> None:
+    """Remove the partial files of the outputs whose names match. The caller must hold the folder's lock."""
+    for path, name in _partial_files(folder):
+        if outputs.fullmatch(name["output"]):
+            path.unlink(missing_ok=True)
+
+
+def _partial_files(folder: Path) -> list[tuple[Path, re.Match[str]]]:
+    with contextlib.suppress(OSError):
+        return [(folder / name, match) for name in os.listdir(folder) if (match := _PARTIAL_NAME.fullmatch(name))]
+    return []
+
+
+def _is_abandoned(path: Path, name: re.Match[str]) -> bool:
+    if not is_owned_by_user(status := path.lstat()):
+        return False
+    if name["machine"] != _machine():
+        return time.time() - status.st_mtime > _IDLE_SECONDS
+    try:
+        return bool(psutil.Process(int(name["pid"])).status() == psutil.STATUS_ZOMBIE)
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
+
+
+def _machine() -> str:
+    """Return an id shared by processes that can see each other, which containers with one host name may not."""
+    identity = socket.gethostname().encode()
+    with contextlib.suppress(OSError):
+        identity += os.readlink(b"/proc/self/ns/pid")
+    return f"{zlib.crc32(identity):08x}"

@@ -17,8 +17,7 @@ import xxhash
 from oocgbm.errors import InputError
 from oocgbm.files.folder_lock import folder_lock
 from oocgbm.files.origins import CHECKPOINT_NAME, Origins
-from oocgbm.files.output import rename, write_whole
-from oocgbm.files.partial_files import remove_partial_files
+from oocgbm.files.output import remove_partial_files, rename, write_whole
 from oocgbm.model import Tree
 from oocgbm.modes.plain import ModeState
 from oocgbm.planning.design import WorkingSizes

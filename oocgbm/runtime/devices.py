@@ -14,23 +14,23 @@ from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice, list_
 from oocgbm_kernels.cuda.kernels import CudaKernels
 
 GPU_ROW_LIST_BYTES = CudaKernels.row_list_bytes
-"""For planning a run on a GPU that this machine lacks."""
+"""The `row_list_bytes` of the GPU's kernels, for planning a run on a GPU that this machine lacks."""
 
 _open_cpu = functools.cache(CpuDevice)
 
 
 class _NoSuchGpu(DeviceError, ParameterError):
-    """Scripts catch `LightGBMError` to fall back to the CPU."""
+    """The GPU that was asked for is absent. This is a `LightGBMError` too, which scripts catch to use the CPU."""
 
 
 @functools.cache
 def _open_gpu(gpu_id: int, shared_memory_limit: str | None) -> CudaDevice:
-    """One object for each GPU, so that cached tiles are recognised as its own."""
+    """Open a GPU once for each limit, so that the tiles which an earlier run cached on it are recognised."""
     return CudaDevice(gpu_id)
 
 
 def check_device(params: Params | Resources) -> Device | str:
-    """The device to train on, or why `auto` finds no GPU. Raises if one that was asked for is not there."""
+    """Return the device to train on, or the reason why `auto` finds no GPU. Raise if a requested GPU is absent."""
     if params.device_type == "cpu":
         return _open_cpu(thread_count(params))
     try:
@@ -45,6 +45,7 @@ def check_device(params: Params | Resources) -> Device | str:
 
 
 def choose_device(params: Params | Resources) -> Device:
+    """Return the device to train on. If `device_type=auto` finds no GPU, log why and return the CPU."""
     device = check_device(params)
     if isinstance(device, str):
         log.info("Using the CPU, because %s", device)
@@ -53,14 +54,14 @@ def choose_device(params: Params | Resources) -> Device:
 
 
 def open_gpu_binner(device_id: int, threads: int) -> Binner:
-    """A binner for CuPy arrays that lie on this GPU."""
+    """Return a binner for CuPy arrays that lie on the GPU `device_id`."""
     from oocgbm_kernels.cuda.binning import CudaBinner
 
     return CudaBinner(device_id, threads)
 
 
 def gpu_addresses() -> list[str]:
-    """A name for each visible GPU, by id, that is the same in every process. Empty if there is no usable GPU."""
+    """Return a name for each usable GPU, in order of id. A GPU has the same name in every process."""
     try:
         return list_gpu_addresses()
     except DeviceError:

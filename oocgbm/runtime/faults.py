@@ -4,10 +4,12 @@ from oocgbm_kernels import DeviceError
 
 
 class Mismatch(DeviceError):
-    """A check has failed that sound hardware always passes. The work is worth doing again."""
+    """A check has failed that sound hardware always passes, so the work is worth doing again.
+
+    `finding` says what was wrong. If it names no tile, `feature` is a feature whose bins were in use.
+    """
 
     def __init__(self, finding: str, feature: int | None = None) -> None:
-        """`feature` is one whose bins were in use, where `finding` names no tile itself."""
         super().__init__(finding, feature)
         self.finding, self.feature = finding, feature
 
@@ -20,4 +22,4 @@ class DamagedCache(Mismatch):
 
 
 class UncheckedRounds(DamagedCache):
-    """What the latest trees were grown on is gone with a worker, and can no longer be checked."""
+    """A worker was lost before the cached data on which the latest trees were grown could be checked."""

@@ -1,8 +1,9 @@
-"""The workers that train together. Each runs the same grower on its share of the store, and they meet here.
+"""The workers that train together. Each grows the same trees on its share of the store, and they exchange sums.
 
 Whatever decides a tree is an integer sum or a comparison, so the way that the store is shared out changes no bit.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -10,56 +11,53 @@ import numpy as np
 
 Value = TypeVar("Value")
 
-# Larger arrays are summed a slice on each worker, which takes two exchanges but moves less.
+# A larger array is cut into a part for each worker to sum, which takes two exchanges but moves less.
 _MOST_BYTES_SENT_WHOLE = 1 << 16
 
 
 class Team:
-    """This one has a single member. All members must make the same calls in the same order."""
+    """The workers of a run, as one of them sees them. All workers must make the same calls in the same order.
+
+    This base class is a team of one worker. A cluster's team overrides `rank`, `size` and `exchange`.
+    """
 
     rank, size = 0, 1
 
     def exchange(self, parts: Sequence[Value]) -> list[Value]:
-        """Sends part i to member i. Returns what each member sent to this one."""
+        """Send part i to worker i, and return what each worker sent to this one."""
         return list(parts)
 
     def gather(self, value: Value) -> list[Value]:
+        """Send `value` to every worker, and return each worker's value, in order of rank."""
         return self.exchange([value] * self.size)
 
     def add(self, array: np.ndarray) -> np.ndarray:
-        """The sum of every member's integers."""
-        if self.size == 1:
-            return array
-        if self.size == 2 or array.nbytes <= _MOST_BYTES_SENT_WHOLE:
-            return _total(self.gather(array))
-        own = _total(self.exchange(np.array_split(array.reshape(-1), self.size)))
-        return np.concatenate(self.gather(own)).reshape(array.shape)
-
-
-def _total(arrays: list[np.ndarray]) -> np.ndarray:
-    total = arrays[0] + arrays[1]
-    for array in arrays[2:]:
-        total += array
-    return total
+        """Return the sum, element by element, of every worker's array of integers."""
+        if self.size <= 2 or array.nbytes <= _MOST_BYTES_SENT_WHOLE:
+            return functools.reduce(np.add, self.gather(array))
+        part = functools.reduce(np.add, self.exchange(np.array_split(array.reshape(-1), self.size)))
+        return np.concatenate(self.gather(part)).reshape(array.shape)
 
 
 ALONE = Team()
 
 
 class Share(NamedTuple):
-    """One member's part of a run."""
+    """The part of a run's data that one worker has: some of the features, or some of the rows."""
 
     team: Team = ALONE
     groups: range | None = None
-    """Its groups of the training store, of which it then has all the rows. None if it has all the groups."""
+    """The worker's groups of features in the training store, for all rows. None if it has all the groups."""
     rows: Sequence[range] | None = None
-    """For the training data and each validation set, whole blocks of rows: those that it alone evaluates, and
-    unless it has `groups`, trains on. A higher rank has later rows."""
+    """The worker's rows of the training data and of each validation set, in whole blocks. It alone evaluates them, and
+    unless it has `groups`, it trains on them only. A higher rank has later rows."""
 
     @property
     def with_other_rows(self) -> Team:
+        """The team across which the training rows are divided. It is `ALONE` if the features are divided instead."""
         return self.team if self.groups is None else ALONE
 
     @property
     def with_other_features(self) -> Team:
+        """The team across which the features are divided. It is `ALONE` if the rows are divided instead."""
         return ALONE if self.groups is None else self.team

@@ -36,74 +36,69 @@ def watching(params: Params) -> Iterator[None]:
         if run.has_watchdog or not params.watchdog_timeout:
             yield
             return
-        watchdog = _Watchdog(run, params.watchdog_timeout, ends_process=params.watchdog_action == "exit")
+        guard = _new_guard(params) if params.watchdog_action == "exit" else None
+        stopped = threading.Event()
+        watch = threading.Thread(target=_watch, args=(run, params, guard, stopped), name="oocgbm-watchdog", daemon=True)
+        watch.start()
         run.has_watchdog = True
         try:
             yield
         finally:
             run.has_watchdog = False
-            watchdog.stop()
+            stopped.set()
+            watch.join()
 
 
-class _Watchdog:
-    def __init__(self, run: Run, timeout: float, ends_process: bool) -> None:
-        self._run, self._timeout, self._ends_process = run, timeout, ends_process
-        self._stopped = threading.Event()
-        self._guard = self._new_guard() if ends_process else None
-        self._thread = threading.Thread(target=self._watch, name="oocgbm-watchdog", daemon=True)
-        self._thread.start()
+def _watch(run: Run, params: Params, guard: FreezeGuard | None, stopped: threading.Event) -> None:
+    run.adopt_thread()
+    timeout = params.watchdog_timeout
+    interval = min(timeout / 10, _MOST_SECONDS_BETWEEN_CHECKS)
+    beats, idle, patience = run.beats, 0.0, timeout
+    checked = time.monotonic()
+    lacks_guard = guard is None and run.threshold <= logging.WARNING
+    try:
+        while not stopped.wait(interval):
+            # A check that comes late means that the whole process was suspended, which is no stall.
+            previous, checked = checked, time.monotonic()
+            idle += min(checked - previous, 2 * interval)
+            if run.beats != beats:
+                if patience > timeout:
+                    log.warning("progress has resumed after %s", format_seconds(idle))
+                beats, idle, patience = run.beats, 0.0, timeout
+                if lacks_guard and checked - run.started > _SECONDS_BEFORE_GUARD:
+                    lacks_guard = False
+                    with suppress(OSError):  # numba's cache may be on a full disk.
+                        guard = _new_guard(params)
+            elif idle >= patience:
+                _report_stall(run, idle, ends_process=params.watchdog_action == "exit")
+                patience *= 2
+            if guard:
+                guard.feed(_describe_step(run))
+    finally:
+        if guard:
+            guard.stop()
 
-    def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join()
 
-    def _watch(self) -> None:
-        self._run.adopt_thread()
-        interval = min(self._timeout / 10, _MOST_SECONDS_BETWEEN_CHECKS)
-        beats, idle, patience = self._run.beats, 0.0, self._timeout
-        checked = time.monotonic()
-        lacks_guard = self._guard is None and self._run.threshold <= logging.WARNING
-        try:
-            while not self._stopped.wait(interval):
-                # A check that comes late means that the whole process was suspended, which is no stall.
-                previous, checked = checked, time.monotonic()
-                idle += min(checked - previous, 2 * interval)
-                if self._run.beats != beats:
-                    if patience > self._timeout:
-                        log.warning("progress has resumed after %s", format_seconds(idle))
-                    beats, idle, patience = self._run.beats, 0.0, self._timeout
-                    if lacks_guard and checked - self._run.started > _SECONDS_BEFORE_GUARD:
-                        lacks_guard = False
-                        with suppress(OSError):  # numba's cache may be on a full disk.
-                            self._guard = self._new_guard()
-                elif idle >= patience:
-                    self._report(idle)
-                    patience *= 2
-                if self._guard:
-                    self._guard.feed(_describe_step(self._run))
-        finally:
-            if self._guard:
-                self._guard.stop()
+def _new_guard(params: Params) -> FreezeGuard:
+    from oocgbm.runtime.freeze_guard import FreezeGuard
 
-    def _new_guard(self) -> FreezeGuard:
-        from oocgbm.runtime.freeze_guard import FreezeGuard
+    return FreezeGuard(params.watchdog_timeout, STALLED_STATUS if params.watchdog_action == "exit" else None)
 
-        return FreezeGuard(self._timeout, STALLED_STATUS if self._ends_process else None)
 
-    def _report(self, idle: float) -> None:
-        stall = f"no progress for {format_seconds(idle)} in {_describe_step(self._run)}"
-        if not self._ends_process:
-            log.warning("%s; watchdog_action=exit would end the run, and verbosity=2 shows where it waits", stall)
-            log.debug("%s", _describe_threads())
-            return
-        try:
-            log.debug("%s", _describe_threads())
-            log.error("%s; ending with status %d, as watchdog_action=exit asks", stall, STALLED_STATUS)
-            if self._run.has_bars:
-                progress.write_line("\x1b[?25h")  # The bars hid the cursor.
-        finally:
-            # Anything gentler would wait for the thread that is stuck.
-            os._exit(STALLED_STATUS)
+def _report_stall(run: Run, idle: float, ends_process: bool) -> None:
+    stall = f"no progress for {format_seconds(idle)} in {_describe_step(run)}"
+    if not ends_process:
+        log.warning("%s; watchdog_action=exit would end the run, and verbosity=2 shows where it waits", stall)
+        log.debug("%s", _describe_threads())
+        return
+    try:
+        log.debug("%s", _describe_threads())
+        log.error("%s; ending with status %d, as watchdog_action=exit asks", stall, STALLED_STATUS)
+        if run.has_bars:
+            progress.write_line("\x1b[?25h")  # The bars hid the cursor.
+    finally:
+        # Anything gentler would wait for the thread that is stuck.
+        os._exit(STALLED_STATUS)
 
 
 def _describe_step(run: Run) -> str:

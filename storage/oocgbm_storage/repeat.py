@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 
 from oocgbm_storage.access import Access
+from oocgbm_storage.folders.local import restricted_store
 from oocgbm_storage.locations import full_name, to_location
 from oocgbm_storage.manifest import MANIFEST_NAME
 from oocgbm_storage.store import Store
-from oocgbm_storage.store_access import restricted_store
 from oocgbm_storage.transaction import Transaction
 
 

@@ -7,7 +7,7 @@ import socket
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from oocgbm_storage.access import is_owned_by_user
@@ -17,17 +17,20 @@ STORE_NAME = "store.zarr"
 _LOCK_NAME = "in-use.lock"
 
 
-class Lease:
-    """The use of a temporary or cached store. It ends on `end()`, with its last reference, or when Python exits."""
+class Lease(contextlib.AbstractContextManager["Lease"]):
+    """The use of a temporary or cached store. It ends on `end()`, after `with`, with its last reference, or at exit."""
 
     def __init__(self, folder: Path, end: Callable[[], None]) -> None:
         self.folder, self.path = folder, folder / STORE_NAME
         self.made_from: object = None  # The caller's note of the store's inputs, kept alive with the lease.
         self.end = weakref.finalize(self, _call_in_owner, end, os.getpid())
 
+    def __exit__(self, *exception: object) -> None:
+        self.end()
 
-def lease_scratch_store(parent: Path) -> Lease:
-    """Make a private folder under `parent` for a temporary store, and remove those that dead processes left."""
+
+def scratch_lease(parent: Path) -> Lease:
+    """Make a private folder under `parent` for a temporary store or files, and remove those of dead processes."""
     # Some network file systems lock within one host only, so each host judges only its own folders.
     prefix = f"oocgbm-store-{zlib.crc32(socket.gethostname().encode()):08x}-"
     while True:
@@ -43,16 +46,6 @@ def lease_scratch_store(parent: Path) -> Lease:
                 if is_own_folder(other) and (other / _LOCK_NAME).is_file():
                     _remove(other, Lock(str(other / _LOCK_NAME)))
     return lease
-
-
-@contextlib.contextmanager
-def scratch_lease(parent: Path) -> Iterator[Lease]:
-    """Lease a private scratch folder until the block ends. Any file may go into the lease's `folder`."""
-    lease = lease_scratch_store(parent)
-    try:
-        yield lease
-    finally:
-        lease.end()
 
 
 def is_own_folder(path: Path) -> bool:

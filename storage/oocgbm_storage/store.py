@@ -69,6 +69,7 @@ class Store:
 
         self.folder, self.manifest = folder, manifest
         self.path: Location = folder.path
+        self.is_remote: bool = folder.is_remote
         self.rows: int = row_starts[-1]
         self.nbytes: int = self.rows * sum(layout.groups * layout.width for layout in layouts)
         self.binning: dict[str, Any] = manifest.binning
@@ -108,10 +109,6 @@ class Store:
         store = cls(CachedFolder(folder.path, cache, manifest.part_names()), manifest)
         store._cache = cache
         return store
-
-    @property
-    def is_remote(self) -> bool:
-        return self.folder.is_remote
 
     def __reduce__(self) -> tuple[Callable[..., "Store"], tuple[Any, ...]]:
         """Pickle as the path, so that another process reopens the store, with the same credentials and cache."""

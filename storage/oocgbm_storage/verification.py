@@ -2,8 +2,9 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 from oocgbm_storage.array_reader import ArrayReader
 from oocgbm_storage.errors import Inaccessible, StoreError
@@ -16,7 +17,6 @@ def find_damage(
     folder: StoreFolder, manifest: Manifest, on_bytes: Callable[[int], object] | None, threads: int
 ) -> list[StoreError]:
     """Check every file that the manifest lists, and return one error for each that is damaged or missing."""
-    threads = max(1, threads)
     problems = _attempt(functools.partial(read_manifest, folder))
     for file in manifest.arrow_files():
         problems += _attempt(functools.partial(check_arrow_file, folder, file))
@@ -29,20 +29,16 @@ def find_damage(
                 size = len(layout.groups_in(panel)) * layout.rows_in(block) * layout.width
                 yield functools.partial(array.check_chunk, panel, block), size if layout.holds_bins else 0
 
-    pending: collections.deque[tuple[Future[list[StoreError]], int]] = collections.deque()
-
-    def collect(leave: int) -> None:
-        while len(pending) > leave:
+    with ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-verify") as pool:
+        started = ((pool.submit(_attempt, check), size) for check, size in chunk_checks())
+        # Only a few checks are started ahead, since a store may have millions of chunks.
+        pending = collections.deque(itertools.islice(started, 2 * threads))
+        while pending:
             future, size = pending.popleft()
+            pending.extend(itertools.islice(started, 1))
             problems.extend(future.result())
             if on_bytes is not None and size:
                 on_bytes(size)
-
-    with ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-verify") as pool:
-        for check, size in chunk_checks():
-            pending.append((pool.submit(_attempt, check), size))
-            collect(leave=2 * threads)
-        collect(leave=0)
     return problems
 
 

@@ -1,18 +1,24 @@
-"""A store's folder on a local or mounted file system."""
+"""A store's folder on a local or mounted file system, and who may read it."""
 
 import contextlib
+import logging
 import os
 import shutil
+import stat
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from oocgbm_storage.access import mode_within
+from oocgbm_storage.access import EVERYONE, Access, Readers, is_owned_by_user, mode_within
 from oocgbm_storage.errors import StoreError
 from oocgbm_storage.files import BINARY, OpenFile, open_to_read, replace_file, sync_file, sync_folder
 from oocgbm_storage.folders.base import StoreFolder
+from oocgbm_storage.locations import Location
 from oocgbm_storage.locks import Lock
 from oocgbm_storage.retries import retried
+
+_log = logging.getLogger("oocgbm")
 
 
 class LocalFolder(StoreFolder):
@@ -124,11 +130,7 @@ class LocalFolder(StoreFolder):
 
     def create(self) -> bool:
         with self.explain("create", ""):
-            try:
-                os.makedirs(self._root)
-            except FileExistsError:
-                return False
-        return True
+            return EVERYONE.create_folder(self._root)
 
     def discard(self, name: str) -> None:
         location = self.locate(name)
@@ -150,16 +152,52 @@ class LocalFolder(StoreFolder):
                 raise StoreError(f"another writer is at work on {self.path}: it holds {self.describe(name)}") from None
 
     def _create(self, name: str, flags: int) -> int:
-        location, flags = self.locate(name), flags | os.O_CREAT | BINARY
-        mode = mode_within(self._root) & 0o666
-        try:
-            return os.open(location, flags, mode)
-        except FileNotFoundError:
-            self._make_parents(name)
-            return os.open(location, flags, mode)
+        self._make_parents(name)
+        return os.open(self.locate(name), flags | os.O_CREAT | BINARY, mode_within(self._root) & 0o666)
 
     def _make_parents(self, name: str) -> None:
         """Create the folders above `name` one by one, because `makedirs` gives its mode only to the last."""
         if name and not os.path.isdir(folder := os.path.dirname(self.locate(name))):
             self._make_parents(os.path.dirname(name))
             os.makedirs(folder, mode_within(self._root), exist_ok=True)
+
+
+@contextlib.contextmanager
+def restricted_store(path: Location, access: Access) -> Iterator[None]:
+    """Close a local store's folder to those who lack `access`, around a block that writes into it.
+
+    New files take their permissions from the folder. If the block adds nothing, the folder is put back as it was.
+    """
+    with contextlib.ExitStack() as stack:
+        if isinstance(path, Path) and (readers := access.readers_at(path)) != EVERYONE:
+            folder = LocalFolder(path)
+            with folder.explain("create", ""):
+                if readers.create_folder(folder.locate("")):
+                    stack.callback(folder.discard_if_empty)
+                elif not readers.is_closed_enough(status := path.stat()):
+                    stack.enter_context(_restricted_for_now(folder, readers, status))
+        yield
+
+
+@contextlib.contextmanager
+def _restricted_for_now(folder: LocalFolder, readers: Readers, before: os.stat_result) -> Iterator[None]:
+    root, names = folder.locate(""), folder.names()
+    try:
+        readers.restrict(root, stat.S_IMODE(before.st_mode))
+    except OSError:
+        # If the folder is this user's, the failure only means that its file system has no permissions.
+        if not is_owned_by_user(before):
+            raise StoreError(
+                f"{folder.path} is open to users who may not read the input, and only its owner can close it; "
+                "write a store of your own, or let them read the input (chmod)"
+            ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError, StoreError):
+            if folder.names() == names:
+                if sys.platform != "win32" and readers.group is not None:
+                    os.chown(root, -1, before.st_gid)
+                os.chmod(root, stat.S_IMODE(before.st_mode))
+            elif names:
+                _log.warning("%s is now closed to those who may not read the new input; chmod -R opens it", folder.path)

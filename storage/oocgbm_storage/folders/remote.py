@@ -15,7 +15,7 @@ from oocgbm_storage.remote import writing
 from oocgbm_storage.remote.lock import LockHeld, RemoteLock, check_locks
 from oocgbm_storage.remote.path import RemotePath
 from oocgbm_storage.remote.reading import RangeReader, WrongSize
-from oocgbm_storage.scratch_stores import Lease, lease_scratch_store
+from oocgbm_storage.scratch_stores import Lease, scratch_lease
 
 
 class RemoteFolder(StoreFolder):
@@ -52,14 +52,8 @@ class RemoteFolder(StoreFolder):
         with self.explain("read", name):
             return (self.path / name).read_bytes() if most_bytes < 0 else (self.path / name).read_range(0, most_bytes)
 
-    @contextlib.contextmanager
-    def reading(self, name: str, size: int, *, direct: bool = False) -> Iterator[Readable]:
-        if self._awaits_upload(name):
-            with self._outbox().reading(name, size) as file:
-                yield file
-        else:
-            with self._downloading(name, size) as reader:
-                yield reader
+    def reading(self, name: str, size: int, *, direct: bool = False) -> contextlib.AbstractContextManager[Readable]:
+        return self._outbox().reading(name, size) if self._awaits_upload(name) else self._downloading(name, size)
 
     def path_to_read(self, name: str) -> Path | RemotePath:
         return self._outbox().path_to_read(name) if self._awaits_upload(name) else self.path / name
@@ -135,5 +129,5 @@ class RemoteFolder(StoreFolder):
     def _outbox(self) -> LocalFolder:
         with self._making_scratch, self.explain("find local room (scratch_dir) for", ""):
             if self._scratch is None:
-                self._scratch = lease_scratch_store(self.path.scratch_folder())
+                self._scratch = scratch_lease(self.path.scratch_folder())
             return LocalFolder(self._scratch.path)

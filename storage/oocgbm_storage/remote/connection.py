@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from oocgbm_storage.errors import Inaccessible, StoreError, Unreadable
 from oocgbm_storage.remote.credentials import WEB_PROTOCOLS, StorageOptions, Url, scrub, secrets_in
-from oocgbm_storage.remote.failures import Cause, Failure, classify
+from oocgbm_storage.remote.failures import Cause, classify
 from oocgbm_storage.retries import retried
 
 Result = TypeVar("Result")
@@ -111,7 +111,7 @@ class Connection:
         kind = fsspec.get_filesystem_class(url.protocol)
         options = fsspec.config.apply_config(kind, {}) | self._options.for_protocol(url.protocol)
         if url.protocol in S3_PROTOCOLS:
-            options = s3_options(url, options, 2 * MOST_REQUESTS)
+            options = s3_options(url, options)
         else:
             options = kind._get_kwargs_from_urls(url.in_full()) | options
         # Other processes change the files, so no listing may be remembered.
@@ -124,7 +124,10 @@ class Connection:
     def _explained(self, subject: str, url: Url, error: BaseException) -> BaseException:
         if isinstance(error, MemoryError):
             return MemoryError()
-        cause, reason = _missing_package(url, error) or classify(error)
+        cause, reason = classify(error)
+        if isinstance(error, ImportError):
+            advice = "pip install 'oocgbm[s3]'" if url.protocol in S3_PROTOCOLS else error
+            cause, reason = Cause.PERMANENT, f"a package for {url.protocol}:// is missing: {advice}"
         if cause is Cause.MISSING:
             return FileNotFoundError(errno.ENOENT, reason, str(url))
         secrets = [*url.secrets(), *secrets_in(self._options), *(os.getenv(name, "") for name in _SECRET_VARIABLES)]
@@ -183,19 +186,12 @@ def _start(call: Callable[[], Result]) -> Future[Result]:
     return outcome
 
 
-def _missing_package(url: Url, error: BaseException) -> Failure | None:
-    if not isinstance(error, ImportError):
-        return None
-    advice = "pip install 'oocgbm[s3]'" if url.protocol in S3_PROTOCOLS else str(error)
-    return Failure(Cause.PERMANENT, f"a package for {url.protocol}:// is missing: {advice}")
-
-
-def s3_options(url: Url, options: dict[str, Any], connections: int) -> dict[str, Any]:
+def s3_options(url: Url, options: dict[str, Any]) -> dict[str, Any]:
     """Return the options with which s3fs is opened: the user's, over oocgbm's defaults."""
     options = dict(options)
     if url.user:
         options["key"], options["secret"] = map(unquote, url.user.removesuffix("@").split(":", 1))
-    config: dict[str, Any] = {"max_pool_connections": connections, "retries": {"total_max_attempts": 1}}
+    config: dict[str, Any] = {"max_pool_connections": 2 * MOST_REQUESTS, "retries": {"total_max_attempts": 1}}
     if _should_omit_checksums(options):
         config[_CHECKSUMS] = "when_required"
     return options | {"config_kwargs": config | dict(options.get("config_kwargs") or {})}

@@ -9,19 +9,19 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from oocgbm_storage.errors import Inaccessible
 from oocgbm_storage.remote.connection import S3_PROTOCOLS, Declined, name_on, run_concurrently
 from oocgbm_storage.remote.failures import Cause
 from oocgbm_storage.remote.path import RemotePath
-from oocgbm_storage.remote.s3_uploads import upload_in_parts
 
 _AZURE_PROTOCOLS = ("abfs", "abfss", "az")
 # These have no folders, and show an object only once it is whole. Any other file system has to rename.
 _OBJECT_STORES = (*S3_PROTOCOLS, *_AZURE_PROTOCOLS, "gs", "gcs", "oci", "oss")
 _SMALL_BYTES = 4 << 20
-_PART_BYTES, _MOST_PARTS = 16 << 20, 9000
+_PART_BYTES, _MOST_PARTS, _PARTS_AT_A_TIME = 16 << 20, 9000, 2
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 _MOST_SECONDS_WITHOUT_PROGRESS = 600.0
 # Each large upload holds two parts in memory, so only a few run at once.
@@ -38,11 +38,14 @@ def upload(path: RemotePath, local: str | os.PathLike[str]) -> None:
         with open(local, "rb") as file:
             return write_bytes(path, file.read())
     with _large_uploads:
-        if path.url.protocol in S3_PROTOCOLS and size >= 2 * _PART_BYTES:
-            _check_destination(path)
-            upload_in_parts(path, local, max(_PART_BYTES, size // _MOST_PARTS))
-        else:
-            _put(path, lambda system, name: system.put_file(os.fspath(local), name), size)
+        if path.url.protocol not in S3_PROTOCOLS or size < 2 * _PART_BYTES:
+            return _put(path, lambda system, name: system.put_file(os.fspath(local), name), size)
+        _check_destination(path)
+        for _ in range(2):
+            # A server forgets an upload that it has completed, although its answer may have been lost.
+            with contextlib.suppress(FileNotFoundError):
+                return _upload_in_parts(path, local, size)
+        raise Inaccessible(f"cannot write {path}: the server lost the unfinished upload twice")
 
 
 def copy(path: RemotePath, source: RemotePath) -> None:
@@ -173,6 +176,36 @@ def _put(path: RemotePath, write: Callable[[Any, str], object], size: int) -> No
         system.mv(draft, name)
 
     path.request("write", write if path.url.protocol in _OBJECT_STORES else write_and_rename, size)
+
+
+def _upload_in_parts(path: RemotePath, local: str | os.PathLike[str], size: int) -> None:
+    """Upload a file to S3 in parts, each of which is retried alone. s3fs gives up all parts when one fails."""
+    part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
+    upload = _call_s3(path, "create_multipart_upload")["UploadId"]
+
+    def send(number: int) -> dict[str, Any]:
+        with open(local, "rb") as file:
+            file.seek((number - 1) * part_bytes)
+            body = file.read(part_bytes)
+        answer = _call_s3(path, "upload_part", len(body), UploadId=upload, PartNumber=number, Body=body)
+        return {"PartNumber": number, "ETag": answer["ETag"]}
+
+    try:
+        with ThreadPoolExecutor(_PARTS_AT_A_TIME, thread_name_prefix="oocgbm-upload") as pool:
+            parts = list(pool.map(send, range(1, -(-size // part_bytes) + 1)))
+        _call_s3(path, "complete_multipart_upload", part_bytes, UploadId=upload, MultipartUpload={"Parts": parts})
+    except BaseException:
+        with contextlib.suppress(Inaccessible, FileNotFoundError):
+            _call_s3(path, "abort_multipart_upload", UploadId=upload)
+        raise
+
+
+def _call_s3(path: RemotePath, method: str, size: int = 0, **arguments: Any) -> dict[str, Any]:
+    def call(system: Any, name: str) -> dict[str, Any]:
+        bucket, key, _ = system.split_path(name)
+        return system.call_s3(method, Bucket=bucket, Key=key, **arguments)
+
+    return path.request("write", call, size)
 
 
 def _wait_for_azure_copy(path: RemotePath) -> None:

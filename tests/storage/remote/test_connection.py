@@ -105,7 +105,7 @@ def test_checksums_follow_the_endpoint_and_the_users_choice(
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     for name, value in (variables | {"AWS_CONFIG_FILE": str(tmp_path / "config")}).items():
         monkeypatch.setenv(name, value)
-    config = s3_options(Url.parse("s3://bucket"), options, 1)["config_kwargs"]
+    config = s3_options(Url.parse("s3://bucket"), options)["config_kwargs"]
     assert config.get(CHECKSUMS) == (expected if ADDS_CHECKSUMS else None)
 
 
