@@ -1,4 +1,4 @@
-"""Builds a design's buffers, caches and rows on the device, and wires up the way of growing that it calls for."""
+"""Allocates what a `Design` says on the device, loads the caches, and assembles the mode that it calls for."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -34,9 +34,11 @@ from oocgbm_kernels.records import CELL_BYTES, LANES, MAX_BUCKETS
 
 @dataclass
 class Engine:
+    """Everything that a started trainer holds on its device."""
+
     training: TrainingRows
     others: list[ScoredRows]
-    """The other tables that have bins in a store: first the validation sets."""
+    """The other tables whose bins are in a store. The validation sets come first."""
     mode: Mode
     trees_at_once: int
 
@@ -45,7 +47,7 @@ class Engine:
 def open_engine(
     spec: RunSpec, resources: Resources, share: Share, design: Design, caches: Sequence[TileCache], traffic: Traffic
 ) -> Iterator[Engine]:
-    """There is a cache for each table of the plan that has bins in a store. Their device must be active."""
+    """Build an engine on the caches' device, which must be active. Each table in a store has one of `caches`."""
     plan, threads = design.plan, thread_count(resources)
     device = caches[0].device
     for cache, table in zip(caches, plan.tables, strict=False):
@@ -107,6 +109,8 @@ def _load_targets(rows: TrainingRows, spec: RunSpec) -> None:
 
 
 class _Assembly:
+    """Builds the mode of a design, with the scanners and copied bins that it needs."""
+
     def __init__(
         self, spec: RunSpec, design: Design, rows: TrainingRows, memory: Memory, workspace: Workspace, threads: int
     ) -> None:

@@ -12,7 +12,7 @@ from oocgbm.metrics.settings import MetricSettings
 from oocgbm.runtime.team import Team
 from oocgbm.scan.row_tables import ScoredRows
 from oocgbm.training_data.sets import LabelledRows, missing_queries
-from oocgbm.training_data.targets import Pieces
+from oocgbm.training_data.targets import RangeValues
 from oocgbm.training_data.whole_queries import QueryBatch, whole_queries
 
 
@@ -31,7 +31,7 @@ class ProbedRows(NamedTuple):
         def read_queries(name: str) -> Iterator[QueryBatch]:
             if queries is None:
                 raise missing_queries(targets.name, f"metric={name}")
-            return whole_queries(targets, queries, self.source.rows, self._pieces(), team)
+            return whole_queries(targets, queries, self.source.rows, self._scores(), team)
 
         return evaluate_metrics(settings, self._batches, read_queries, memory, threads, team)
 
@@ -46,12 +46,12 @@ class ProbedRows(NamedTuple):
             filled += scores.shape[1]
         return whole
 
-    def _pieces(self) -> Pieces:
+    def _scores(self) -> RangeValues:
         for rows, scores in self.rows.scores_of(self.lines, self.own):
             yield rows, scores if self.divisor == 1 else scores / self.divisor
 
     def _selected(self) -> Iterator[tuple[range, np.ndarray, np.ndarray]]:
-        for rows, scores in self._pieces():
+        for rows, scores in self._scores():
             selected = self.source.rows.mask(rows.start, rows.stop)
             if selected.any():
                 yield rows, selected, scores if selected.all() else np.compress(selected, scores, axis=1)

@@ -11,7 +11,7 @@ from oocgbm.objectives.lambdarank import lambdarank_gradients, rank_rules
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.selection import RowSelection
 from oocgbm.training_data.queries import Queries
-from oocgbm.training_data.targets import Pieces, cut_into_pieces
+from oocgbm.training_data.targets import RangeValues, cut_rows
 from oocgbm.training_data.whole_queries import whole_queries
 from oocgbm_kernels.records import MOST_RANKED_ROWS
 
@@ -29,7 +29,7 @@ class Lambdarank:
     queries: Queries
     threads: int
 
-    def gradients(self, rows: TrainingRows, model: int) -> Pieces:
+    def gradients(self, rows: TrainingRows, model: int) -> RangeValues:
         device, spec = rows.device, self.models[model]
         selection, line, ranking = spec.rows, spec.trees, spec.objective.ranking
         rules = rank_rules(ranking, MOST_RANKED_ROWS)
@@ -66,9 +66,9 @@ class Lambdarank:
             start = int(bounds[-1])
 
 
-def _scores_on_host(rows: TrainingRows, model: int, stretches: dict[int, list[range]]) -> Pieces:
-    for span, own in stretches.items():
+def _scores_on_host(rows: TrainingRows, model: int, row_ranges: dict[int, list[range]]) -> RangeValues:
+    for span, own in row_ranges.items():
         scores, first = rows.state["scores"].load(span, rows.trees_of(model)), rows.plan.spans[span].start
-        for piece in itertools.chain.from_iterable(map(cut_into_pieces, own)):
-            values = rows.device.get(scores[:, piece.start - first : piece.stop - first])
-            yield piece, values if rows.losses[model].fixed_scores is None else np.zeros_like(values)
+        for part in itertools.chain.from_iterable(map(cut_rows, own)):
+            values = rows.device.get(scores[:, part.start - first : part.stop - first])
+            yield part, values if rows.losses[model].fixed_scores is None else np.zeros_like(values)

@@ -9,7 +9,10 @@ from oocgbm_kernels.records import Buffer, Weighing
 
 
 def leaf_quantiles(rows: TrainingRows, tree: GrownTree, quantile: float) -> np.ndarray:
-    """The rows must be in the tree's leaves, and their scores not have it yet. NaN for a leaf with no weight."""
+    """Return that quantile of each leaf's residuals, or NaN for a leaf with no weight.
+
+    The rows must be in the tree's leaves, and their scores must not include the tree yet.
+    """
     model = rows.model_of_tree[tree.nodes[0].tree]
     device, line = rows.device, rows.trees_of(model)
     node_leaves = device.put(np.array(tree.leaf_of_each_node, np.int32))

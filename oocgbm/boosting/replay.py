@@ -10,7 +10,7 @@ from oocgbm.modes.plain import EarlierRounds, ModeState
 from oocgbm.runtime.team import Team
 from oocgbm.scan.finished_trees import FinishedTrees, trees_of_rounds
 from oocgbm.scan.row_tables import ScoredRows
-from oocgbm.training_data.targets import Pieces
+from oocgbm.training_data.targets import RangeValues
 
 
 def replay_rounds(
@@ -32,11 +32,11 @@ def replay_rounds(
 
 
 def share_scores(team: Team, source: ScoredRows, own: range, target: ScoredRows) -> None:
-    """Gives `target` the scores that each worker has for its `own` rows."""
-    pieces = source.scores_of(source.trees, own)
+    """Give `target` the scores of all rows, of which each worker's `source` has those of its `own` rows."""
+    parts = source.scores_of(source.trees, own)
 
-    def everyones() -> Pieces:
-        while any(received := team.gather(next(pieces, None))):
+    def everyones() -> RangeValues:
+        while any(received := team.gather(next(parts, None))):
             yield from filter(None, received)
 
     target.set_lines("scores", target.trees, everyones())

@@ -1,4 +1,4 @@
-"""Draws of rows that look at the rows: GOSS at their gradients, and balanced bagging at their labels."""
+"""Sampling that depends on the rows' values: GOSS on their gradients, and balanced bagging on their labels."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def _rule(rows: TrainingRows, model: int, settings: TreeSettings, round_index: i
 
 
 def _by_gradient(sampling: Sampling, rows: TrainingRows, model: int) -> Thinning:
-    """The rows that are drawn from those with small gradients stand for them all."""
+    """Return GOSS's rule: keep the largest gradients, and weight a draw of the rest up to stand for them all."""
 
     def count(ranges: Buffer, table: Buffer) -> None:
         for span in rows.spans:

@@ -29,7 +29,7 @@ from oocgbm.streaming.plan import Budgets, Tier
 from oocgbm.streaming.tile_cache import TileCache
 from oocgbm.streaming.traffic import Traffic
 from oocgbm.training_data.sets import LabelledRows
-from oocgbm.training_data.targets import ColumnReader, Pieces, Targets, cut_into_pieces
+from oocgbm.training_data.targets import ColumnReader, RangeValues, Targets, cut_rows
 from oocgbm.trees.batch import TreeBatch, TreeSpec
 from oocgbm.trees.export import export_tree
 from oocgbm.trees.fixed_point import choose_scales
@@ -39,7 +39,7 @@ from oocgbm.trees.settings import TreeSettings
 
 # After running out of GPU memory, the next plan gets at most this share of what the last one held.
 _SHARE_AFTER_SHORTAGE = 0.8
-# Bytes a second through the checksum on a modest machine, by whether they are in RAM.
+# A modest machine checksums this many bytes a second, in RAM (True) and on a GPU (False).
 _CHECK_RATES = {True: 5e9, False: 50e9}
 
 
@@ -162,7 +162,7 @@ class Trainer:
 
     @property
     def _model_round(self) -> int:
-        """Random draws count the rounds of `input_model` too, so that continuing repeats none."""
+        """The next round's number, counting those of `input_model`, so that a continued model repeats no draw."""
         return self._spec.input_rounds + self._round
 
     def _tree_numbers(self, model: ModelSpec) -> range:
@@ -220,15 +220,15 @@ class Trainer:
         return trees
 
 
-def _spread(gradients: np.ndarray, selection: RowSelection, rows: TrainingRows) -> Pieces:
-    """From the selected rows to all of this worker's."""
+def _spread(gradients: np.ndarray, selection: RowSelection, rows: TrainingRows) -> RangeValues:
+    """Spread gradients that cover only the selected rows over all this worker's rows, with zeros for the others."""
     pairs = gradients.view(np.uint64)[..., 0]
-    for piece in (piece for span in rows.plan.spans for piece in cut_into_pieces(span)):
-        own = pairs[:, selection.count_before(piece.start) : selection.count_before(piece.stop)]
-        if own.shape[1] < len(piece):
-            own, selected = np.zeros((len(own), len(piece)), np.uint64), own
-            own[:, selection.mask(piece.start, piece.stop)] = selected
-        yield piece, own[..., None].view(np.float32)
+    for part in (part for span in rows.plan.spans for part in cut_rows(span)):
+        own = pairs[:, selection.count_before(part.start) : selection.count_before(part.stop)]
+        if own.shape[1] < len(part):
+            own, selected = np.zeros((len(own), len(part)), np.uint64), own
+            own[:, selection.mask(part.start, part.stop)] = selected
+        yield part, own[..., None].view(np.float32)
 
 
 def _initial_scores(targets: Targets, constant: float, line: int, start: int, stop: int) -> np.ndarray:

@@ -25,12 +25,16 @@ class Probe(NamedTuple):
 
 
 class Boosted(NamedTuple):
+    """The outcome of one round."""
+
     trees: list[Tree]
-    """For each class of each model, as they grew."""
+    """A tree for each class of each model, as it grew, before its `Strategy` took it."""
     mode_state: ModeState
 
 
 class Training(Protocol):
+    """Grows a run's trees. It holds nothing that `start` cannot rebuild from the trees so far."""
+
     @property
     def name(self) -> str: ...
 
@@ -38,19 +42,19 @@ class Training(Protocol):
     def is_started(self) -> bool: ...
 
     def activate(self) -> AbstractContextManager[None]:
-        """Surrounds all other calls."""
+        """Return the context in which every other method must be called."""
 
     def reselecting(self) -> AbstractContextManager[None]:
-        """Surrounds users' code, and afterwards selects the device again."""
+        """Return a context for the user's code, after which the run's own GPU is selected again."""
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
-        """Allocates nothing. `sizes` are those of a run that has begun."""
+        """Plan the memory, without allocating it. A run that has begun gives the `sizes` of its working sets."""
 
     def expect(self, rounds: int) -> list[Expectation]:
-        """For each device. It may take some seconds to measure, if so many rounds will take long."""
+        """Forecast the time of `rounds` on each device. For a long run this measures the machine, for some seconds."""
 
     def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:
-        """Builds what the plan says, and brings it to where these rounds left the run."""
+        """Allocate what the plan says, and bring the scores to where these `rounds` left them."""
 
     def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
         """Run one round, with these settings for each model.
@@ -59,17 +63,17 @@ class Training(Protocol):
         """
 
     def scores(self, probe: Probe) -> np.ndarray:
-        """The raw scores of those rows, [classes, rows]."""
+        """Return the raw scores of the probe's rows, as [classes, rows]."""
 
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]: ...
 
     def verify(self) -> None:
-        """Checks the bins and the row state that the rounds so far have used. Raises `DamagedCache`."""
+        """Check the bins and the row state that the rounds so far have used. Raises `DamagedCache`."""
 
     def seconds_to_verify(self) -> float:
-        """A guess on the long side."""
+        """Return a generous estimate of the time that `verify` takes."""
 
     def stop(self) -> None:
-        """Frees all but the caches."""
+        """Free everything but the caches of bins."""
 
     def report(self) -> dict[str, Any]: ...

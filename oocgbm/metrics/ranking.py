@@ -11,7 +11,7 @@ from oocgbm.metrics.settings import MetricResult, MetricSettings
 from oocgbm.objectives.lambdarank import rank_discounts
 from oocgbm.runtime.exact_sum import ExactSum
 from oocgbm.runtime.team import Team
-from oocgbm.training_data.whole_queries import Members, QueryBatch
+from oocgbm.training_data.whole_queries import QueryBatch, QueryRows
 from oocgbm_kernels.cpu.ranking import ideal_gains
 from oocgbm_kernels.cpu.score_order import rank_rows
 from oocgbm_kernels.cpu.threads import compiled, run_queries
@@ -53,7 +53,7 @@ def _score_queries(
     tops: np.ndarray,
     gains: np.ndarray,
     discounts: np.ndarray,
-    members: Members,
+    members: QueryRows,
     starts: np.ndarray,
     longest: int,
     terms: np.ndarray,

@@ -1,4 +1,4 @@
-"""Room for a changing set of features in copied bins."""
+"""Decides where in the copied bins each of a changing set of features is kept."""
 
 import numpy as np
 
@@ -11,13 +11,13 @@ from oocgbm_storage.features import group_widths_of, place_features
 
 
 class FeatureSlots:
-    """Any `count` features fit, since there are that many slots for each width of bins, or one for each feature."""
+    """Slots for any `count` features. Each width of bins has that many, or one for each feature if that is fewer."""
 
     def __init__(self, features: FeatureTable, layout: HistogramLayout, count: int) -> None:
         self.count = count
         self._features, self._store_layout = features, layout
         self.is_own = layout.feature_lanes >= 0
-        """Other features are another worker's, and are never admitted."""
+        """Which features are this worker's. The others are never admitted."""
         widths, available = np.unique(features.bits[self.is_own], return_counts=True)
         most_bins = [features.num_bins[features.bits == width].max() for width in widths]
         self._bits, num_bins = (np.repeat(values, np.minimum(available, count)) for values in (widths, most_bins))
@@ -26,7 +26,7 @@ class FeatureSlots:
         self._holders = np.full(len(self._bits), NO_FEATURE)
         self.is_held = np.zeros(len(features), bool)
         self.places = Places(np.full(len(features), -1), group_widths_of(byte_offset, self._bits))
-        """Changes in place. Only the entries of held features mean anything."""
+        """Where the held features lie in the copied bins. The array changes in place as features come and go."""
         self._geometry = HistogramLayout.create(
             group_widths=self.places.group_widths,
             byte_offset=byte_offset,
@@ -42,7 +42,7 @@ class FeatureSlots:
         self._holders[:], self.is_held[:], self.places.first_bits[:] = NO_FEATURE, False, -1
 
     def admit(self, wanted: np.ndarray, worth: np.ndarray) -> np.ndarray:
-        """Makes room for all of at most `count` features, by evicting others of least `worth`. Returns the new ones."""
+        """Give slots to `wanted`, at most `count` features, evicting others of least `worth`. Returns the new ones."""
         wanted = np.unique(wanted)
         new = wanted[self.is_own[wanted] & ~self.is_held[wanted]]
         for width in np.unique(self._features.bits[new]):
@@ -61,7 +61,7 @@ class FeatureSlots:
 
 
 def best_of(scores: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
-    """The `count` of the ascending `candidates` with the highest scores, best first. Ties go to the lower one."""
+    """Return the `count` candidates with the highest scores, best first. `candidates` ascend; ties go to the lower."""
     if count < len(candidates):
         candidates = candidates[scores[candidates] >= np.partition(scores[candidates], -count)[-count]]
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]

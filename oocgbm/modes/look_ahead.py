@@ -1,4 +1,4 @@
-"""Exact trees in few scans.
+"""The look-ahead mode, which grows the plain mode's trees in fewer scans.
 
 The features with the best recent gains are kept at hand, and a whole tree is grown on them alone. One scan of the
 store then finds the true best split of every node of that guess. Where another feature wins, it is fetched and the
@@ -14,9 +14,8 @@ import numpy as np
 from oocgbm.modes.feature_slots import FeatureSlots, best_of
 from oocgbm.modes.plain import Mode
 from oocgbm.runtime.faults import Mismatch
-from oocgbm.scan.finder import ScanningFinder
+from oocgbm.scan.finder import Question, ScanningFinder, survey
 from oocgbm.scan.scanner import Scanner, unused
-from oocgbm.scan.survey import Question, survey
 from oocgbm.streaming.copied_bins import CopiedBins
 from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.grower import grow_trees
@@ -35,7 +34,7 @@ _DISAGREEMENT = "the bins that are kept at hand give other sums than the store's
 
 @dataclass(eq=False)
 class _Fact:
-    """A node of the true tree, if the tree gets that far."""
+    """The true best split of a node, as a scan has found it, and what is known of the node's children."""
 
     split: Split
     mask: int
@@ -50,14 +49,14 @@ class _Evidence:
         self._roots: list[_Fact | None] = [None] * len(batch.trees)
 
     def review(self, trees: Sequence[GrownTree], answers: dict[Node, Split]) -> None:
-        """Adds the answers to the last questions, and compares the trees with all that is known.
+        """Add the answers to the last questions, and compare the trees with all that is known.
 
         Facts about nodes that are not in these trees are dropped, so that there are at most two for each leaf.
         """
         self.missed: list[int] = []
         """The features that should have won."""
         self.winners: list[int] = []
-        """Those of all known splits, which must stay at hand."""
+        """The features of all the known splits, which must stay at hand."""
         self._unknown: list[tuple[Node, Node | int]] = []
         self._used_masks: set[int] = set()
         for index, tree in enumerate(trees):
@@ -112,7 +111,7 @@ def _has_searched_children(node: Node, inner: set[Node]) -> bool:
 
 
 def _searched_subtree(top: Node, parent_mask: int, inner: set[Node]) -> Iterator[tuple[Node, Node | int]]:
-    """The tree's searched nodes from `top` down, each with its parent, or for `top` its parent's mask."""
+    """Yield the searched nodes from `top` down, each with its parent. For `top`, the parent's mask stands in."""
     nodes: list[tuple[Node, Node | int]] = [(top, parent_mask)]
     for node, parent in nodes:
         yield node, parent
@@ -121,6 +120,8 @@ def _searched_subtree(top: Node, parent_mask: int, inner: set[Node]) -> Iterator
 
 
 class LookAhead(Mode):
+    """Guesses each tree on a few copied features (`guesser`), and confirms it on the whole store (`surveyor`)."""
+
     def __init__(
         self,
         plain: Scanner,
@@ -131,7 +132,7 @@ class LookAhead(Mode):
         usable: np.ndarray,
         always: bool,
     ) -> None:
-        """Unless `always`, it guesses only while the recent trees say that guessing pays."""
+        """Unless `always` is set, the mode guesses only while the recent trees show that guessing saves scans."""
         super().__init__(plain, usable)
         self._plain, self._surveyor, self._guesser, self._copied = plain, surveyor, guesser, copied
         self._slots, self._usable, self._always = slots, usable[slots.is_own[usable]], always
@@ -141,7 +142,7 @@ class LookAhead(Mode):
         self._average_gains = np.zeros(len(slots.is_held), np.float32)
         self._batches = 0
         self._cost: float | None = None
-        """Of guessing, as a share of plain growth's."""
+        """The recent cost of guessing, as a share of the plain mode's cost."""
 
     def verify(self) -> None:
         super().verify()
@@ -188,7 +189,7 @@ class LookAhead(Mode):
         return self._average_gains + np.float32(_GAIN_WEIGHT) * (latest - self._average_gains)
 
     def _promising(self, gains: np.ndarray, room: int, share: float) -> np.ndarray:
-        """The features among the best `room` that are not held, as far as `share` of a scan can fetch them."""
+        """Return those of the best `room` features that are not held, as many as `share` of a scan can fetch."""
         best = best_of(gains, self._usable, max(room, 1))[:room]
         groups = len(self._plain.bins.places.group_widths)
         return best[~self._slots.is_held[best] & (gains[best] > 0)][: int(np.ceil(share * groups))]
@@ -201,7 +202,7 @@ class LookAhead(Mode):
             self._guesser.set_layout(self._slots.layout())
 
     def _most_misses(self, tree: GrownTree) -> int:
-        """How many further scans guessing would have taken for a tree that was grown plainly."""
+        """Return how many further scans a tree of the plain mode would have taken, had it been guessed."""
         at_hand = self._slots.is_held.copy()
         at_hand[self._promising(self._average_gains, self._slots.count, _FIRST_FETCH_SHARE)] = True
         inner, misses = set(tree.splits), {tree.nodes[0]: 0}

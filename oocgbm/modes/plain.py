@@ -15,10 +15,10 @@ from oocgbm.trees.nodes import GrownTree, Round
 from oocgbm.trees.sampling import Sampling
 
 Batches = Callable[[TrainingRows, Sequence[np.ndarray]], list[TreeBatch]]
-"""Cuts the round into batches, for these rows' current gradients and these features of each tree."""
+"""A function that cuts the round into batches, given the rows with their gradients and each tree's features."""
 
 ModeState = dict[str, Any]
-"""What a way of growing remembers beyond the trees, as plain JSON. Nobody changes it."""
+"""What a mode remembers beyond the trees, as plain JSON for the checkpoint. It is replaced, never changed."""
 
 
 class EarlierRounds(NamedTuple):
@@ -26,9 +26,9 @@ class EarlierRounds(NamedTuple):
 
     rounds: int
     trees: Callable[[range], list[FinishedTrees]]
-    """Of some of those rounds."""
+    """A function that gives the trees of a range of those rounds."""
     input_trees: list[FinishedTrees]
-    """Of the model that the run continues."""
+    """The trees of the model that the run continues."""
     state: ModeState
 
     def trees_before(self, index: int) -> list[FinishedTrees]:
@@ -40,12 +40,12 @@ class Mode:
 
     def __init__(self, scanner: Scanner, usable: np.ndarray) -> None:
         self.scanner = scanner
-        """Its rows are those that trees grow on, and its bins hold the features of the trees grown last."""
+        """The scanner that grew the latest trees. Its rows are those that trees grow on."""
         self.candidates = [usable] * len(scanner.rows.models)
         """For each model, the features that its trees choose from."""
 
     def start(self, earlier: EarlierRounds) -> None:
-        """Brings the training rows from their initial scores to where the run stands, in at most one scan."""
+        """Bring the training rows from their initial scores to where the run stands, in at most one scan."""
         self.scanner.rows.add_trees(earlier.trees_before(earlier.rounds))
         self.scanner.rows.advance()
 
@@ -53,7 +53,7 @@ class Mode:
         return {}
 
     def verify(self) -> None:
-        """Raises `DamagedCache` if the training rows' state has changed, or the bins that it has copied."""
+        """Raise `DamagedCache` if the training rows' state, or the bins that the mode has copied, are damaged."""
         self.scanner.rows.verify()
 
     def begin_round(self, sampling: Sampling, index: int, batches: Batches) -> None:
@@ -66,4 +66,4 @@ class Mode:
         self.scanner.rows.advance(done.node_values)
 
     def update_training_scores(self) -> None:
-        """Makes sure that every training row's score includes every finished tree."""
+        """Make sure that every training row's score includes every finished tree."""

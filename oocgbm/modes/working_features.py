@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from oocgbm.modes.feature_slots import best_of
+from oocgbm.scan.finder import Question, survey
 from oocgbm.scan.scanner import Scanner
-from oocgbm.scan.survey import Question, survey
 from oocgbm.streaming.bins import Bins
 from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.node_rules import NodeRules
@@ -23,7 +23,7 @@ _FIRST_TURNOVERS, _TURNOVER, _LEAST_NEWCOMERS = (0.25, 0.25), 0.5, 32
 
 
 class WorkingFeatures:
-    """A refresh scores all features at every node of the latest trees, which is what finds interactions."""
+    """Chooses features by their gains at every node of the latest trees, so that it also finds interactions."""
 
     def __init__(self, surveyor: Scanner, usable: np.ndarray, count: int, leaves: int) -> None:
         """A refresh looks at the first `leaves` leaves of each tree, and the nodes above them."""
@@ -39,7 +39,7 @@ class WorkingFeatures:
 
     @property
     def state(self) -> dict[str, Any]:
-        """Plain JSON. It is replaced, never changed."""
+        """What a checkpoint needs in order to repeat the next choice, as plain JSON. It is replaced, never changed."""
         return self._state
 
     @state.setter
@@ -54,7 +54,7 @@ class WorkingFeatures:
         self._state = self._state | {"used": list(map(sorted, used)), "latest": latest}
 
     def choose(self, batches: Sequence[TreeBatch], bins: Bins) -> None:
-        """`bins` hold the latest trees' features for all the rows."""
+        """Score every feature in one scan, and renew each model's set. `bins` must hold the latest trees' features."""
         rows, layout, refreshes = self._surveyor.rows, self._surveyor.layout, self._state["refreshes"]
         gains = rows.device.zeros((len(self.chosen), layout.bands * LANES), np.float32)
         for batch in batches:
@@ -76,7 +76,7 @@ class WorkingFeatures:
         self.state = self._state | {"refreshes": refreshes + 1, "chosen": chosen, "used": [[]] * len(chosen)}
 
     def _latest_trees(self, batch: TreeBatch, bins: Bins) -> list[GrownTree]:
-        """With every row in its leaf, and the nodes' totals those of the current gradients."""
+        """Rebuild the latest trees, send every row to its leaf, and total the current gradients in each node."""
         rows = self._surveyor.rows
         trees = [_rebuilt(tree, self._state["latest"][tree], batch.specs[tree].node_rules) for tree in batch.trees]
         rows.start_trees(batch, is_bagged=False)
@@ -89,7 +89,7 @@ class WorkingFeatures:
         return trees
 
     def _renewed(self, members: np.ndarray, scores: np.ndarray, newcomers: int) -> np.ndarray:
-        """`scores` mean something for this worker's own features only."""
+        """Return a model's next set: the best of its `members` and `newcomers` others. Each worker scores its own."""
         is_own, team = self._surveyor.layout.feature_lanes >= 0, self._surveyor.rows.share.with_other_features
         others = np.setdiff1d(self._usable[is_own[self._usable]], members, assume_unique=True)
         nominees = np.union1d(members[is_own[members]], best_of(scores, others, newcomers))
@@ -100,7 +100,7 @@ class WorkingFeatures:
 
 
 def _outline(splits: Sequence[Node]) -> list[list[Any]]:
-    """For each split: its node, its children's values and its cut. Split k makes nodes 2k + 1 and 2k + 2."""
+    """List each split's node, its children's values and its cut, as JSON. Split k makes nodes 2k + 1 and 2k + 2."""
     numbers = {
         child: 2 * index + 1 + side for index, node in enumerate(splits) for side, child in enumerate(node.children)
     }
@@ -108,7 +108,7 @@ def _outline(splits: Sequence[Node]) -> list[list[Any]]:
 
 
 def _rebuilt(tree: int, outline: list[list[Any]], rules: NodeRules) -> GrownTree:
-    """With its constraints, but without the draws of its nodes."""
+    """Build a tree from its `_outline`. Its nodes get their constraints, but no random draws."""
     nodes, splits = [Node(tree, 0, 0, limits=rules.of_root._replace(path=()))], []
     for number, outputs, feature, threshold, missing_left, categories in outline:
         splits.append(node := nodes[number])

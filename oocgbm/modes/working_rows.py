@@ -4,28 +4,30 @@ A row's chance follows the size of its gradients, with a uniform share so that n
 weighs the inverse of its chance. The draw is a hash of the seed, the round and the row's number.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from oocgbm.modes.sample_table import Drawn, SampleFiller
 from oocgbm.scan.row_tables import TrainingRows
 from oocgbm.selection import RowSelection
-from oocgbm.streaming.copied_bins import BitRanges, CopiedBins
+from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy, copy_row_values
 from oocgbm.streaming.gathered_bins import GatheredSpan
 from oocgbm.training_data.targets import Targets
 from oocgbm.trees.fixed_point import choose_scales
 from oocgbm_kernels.cpu.partition import hash_row
 from oocgbm_kernels.cpu.threads import compiled, run_ranges
+from oocgbm_kernels.records import Buffer
 
 _UNIFORM_SHARE = 0.1
+_ARRAYS = ("row numbers", "weights", "selected", "scores", "labels")
 
 
 def sample_capacity(sizes: Sequence[int], rows: int) -> int:
-    """Six standard deviations above the expected size: a sample beyond that loses its last rows."""
+    """Return the room for samples of these expected sizes: six standard deviations more. Rows beyond that are lost."""
     return min(rows, sum(size + 6 * math.isqrt(size) + 16 for size in sizes))
 
 
@@ -41,7 +43,7 @@ def _sum_sizes(gradients: np.ndarray, scale: float, start: int, stop: int) -> in
 def _draw(
     gradients: np.ndarray, rule: tuple[float, float], key: np.uint64, first_row: int, start: int, stop: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The drawn rows among [start, stop), and their chances."""
+    """Draw among the rows [start, stop). Returns the drawn rows, and the chance that each had."""
     least_chance, chance_per_size = rule
     rows, chances = [], []
     for row in range(start, stop):
@@ -55,7 +57,93 @@ def _draw(
     return np.array(rows), np.array(chances)
 
 
+class _Drawn(NamedTuple):
+    """Rows that are in the sample of at least one model."""
+
+    row_numbers: np.ndarray
+    weights: np.ndarray
+    """The weights as [models, rows], with 0 where a row is not in that model's sample."""
+    selected: np.ndarray
+
+
+class _Placed(NamedTuple):
+    """Rows whose state is in the sample, and whose bins are not yet."""
+
+    target_span: int
+    copy: RowCopy
+    rows: np.ndarray
+    """The rows of `copy`, in host memory."""
+
+
+class _SampleFiller:
+    """Fills the sample table's spans in turn. Rows that do not fit are lost, and unused room has a weight of 0."""
+
+    def __init__(self, source: TrainingRows, sample: TrainingRows) -> None:
+        self._source, self._sample, self._device = source, sample, sample.device
+        self._span, self._filled = -1, 0
+        self._arrays: dict[str, Buffer] = {}
+        self._placed: list[_Placed] = []
+        self._next_span()
+
+    def add(self, source_span: int, parts: Iterable[_Drawn]) -> None:
+        fields = [np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)]
+        while fields and len(fields[0]) and self._arrays:
+            room = self._sample.plan.span_rows[self._span] - self._filled
+            self._place(source_span, _Drawn(*(field[..., :room] for field in fields)))
+            fields = [field[..., room:] for field in fields]
+            if self._filled == self._sample.plan.span_rows[self._span]:
+                self._next_span()
+
+    def finish(self) -> None:
+        self._sample.spans = range(max(self._span + (self._filled > 0), 1))
+        if self._arrays:
+            self._next_span()
+
+    def copy_full_spans(self, copied: CopiedBins, ranges: BitRanges) -> None:
+        """Copy the bins of the sample's spans that are full, reading them from the source table."""
+        full = [placed for placed in self._placed if placed.target_span < self._span]
+        self._placed = self._placed[len(full) :]
+        for span, own in itertools.groupby(full, lambda placed: placed.target_span):
+            copied.copy(self._source.bins, ranges, {span: [placed.copy for placed in own]})
+
+    def copy_from(self, held: GatheredSpan, copied: CopiedBins, ranges: BitRanges) -> None:
+        """Copy the bins of the rows placed so far from `held`, the source span that was added last."""
+        for span, copy, rows in self._placed:
+            parts = []
+            for index, part in enumerate(held.row_ranges):
+                start, stop = np.searchsorted(rows, (part.start, part.stop)).tolist()
+                if start < stop:
+                    within = self._device.put(rows[start:stop] - np.int32(part.start))
+                    parts.append(RowCopy(index, within, copy.first_target_row + start))
+            copied.copy(held, ranges, {span: parts})
+        self._placed = []
+
+    def _next_span(self) -> None:
+        state = self._sample.state
+        for name in self._arrays:
+            state[name].save(self._span)
+        self._span, self._filled = self._span + 1, 0
+        has_room = self._span < len(self._sample.plan.spans)
+        self._arrays = {name: state[name].blank(self._span) for name in _ARRAYS if has_room}
+        for array in self._arrays.values():
+            self._device.clear(array)
+
+    def _place(self, source_span: int, drawn: _Drawn) -> None:
+        device, (numbers, weights, selected) = self._device, drawn
+        for name, lines in (("row numbers", [numbers]), ("weights", weights), ("selected", selected)):
+            for target, values in zip(self._arrays[name], lines, strict=True):
+                device.upload(target[self._filled : self._filled + len(numbers)], np.ascontiguousarray(values))
+        rows = (numbers - self._source.plan.spans[source_span].start).astype(np.int32)
+        copy = RowCopy(source_span, device.put(rows), self._filled)
+        for name in ("scores", "labels"):
+            copy_row_values(device, self._source.state[name].load(source_span), self._arrays[name], copy)
+        self._placed.append(_Placed(self._span, copy, rows))
+        self._filled += len(numbers)
+
+
 class WorkingRows:
+    """Draws rows from the `source` table, and keeps them in the smaller `sample` table."""
+
     def __init__(
         self,
         source: TrainingRows,
@@ -69,12 +157,12 @@ class WorkingRows:
         self._source, self._sample, self._targets, self._threads = source, sample, targets, threads
         self._selections, self._sizes = selections, sizes
         self.state: dict[str, Any] = {}
-        """What decides the sample beside the scores, as plain JSON. It is replaced, never changed."""
+        """What a checkpoint needs, beside the scores, to repeat the draw, as JSON. It is replaced, never changed."""
 
     def draw(self, round_index: int, key: int, copied: CopiedBins, ranges: BitRanges) -> None:
-        """Draws on the source's current gradients, and copies these bits of the drawn rows."""
+        """Draw a sample by the source's current gradients, and copy the `ranges` of its rows' bins into `copied`."""
         self.state = {"round": round_index, "key": key, "rules": self._rules()}
-        filler = SampleFiller(self._source, self._sample)
+        filler = _SampleFiller(self._source, self._sample)
         for span in self._source.spans:
             filler.add(span, self._draw_span(span))
             filler.copy_full_spans(copied, ranges)
@@ -84,9 +172,9 @@ class WorkingRows:
     def draw_again(
         self, state: dict[str, Any], spans: Iterable[tuple[int, GatheredSpan]], copied: CopiedBins, ranges: BitRanges
     ) -> None:
-        """Repeats an earlier draw. `spans` gives each with the scores that it had then, and with its bins."""
+        """Repeat an earlier draw. `spans` yields each span and its bins, once its scores are as they were then."""
         source, self.state = self._source, state
-        filler = SampleFiller(source, self._sample)
+        filler = _SampleFiller(source, self._sample)
         for span, held in spans:
             source.compute_gradients(span, source.state["scores"].load(span))
             source.state["gradients"].save(span)
@@ -95,7 +183,7 @@ class WorkingRows:
         filler.finish()
 
     def _rules(self) -> list[tuple[float, float]]:
-        """For each model, a row's least chance and what a unit of gradient adds to it."""
+        """Return, for each model, a row's least chance of being drawn and what each unit of gradient adds to it."""
         scales = [tree.gradient.leaf for tree in choose_scales(self._source.exponent_counts)]
         totals = [0] * len(scales)
         for _, rows, gradients in self._source.on_host("gradients", self._source.trees):
@@ -110,7 +198,7 @@ class WorkingRows:
             rules.append((share, 0.0) if is_uniform else (_UNIFORM_SHARE * share, (1 - _UNIFORM_SHARE) * size / total))
         return rules
 
-    def _draw_span(self, span: int) -> Iterator[Drawn]:
+    def _draw_span(self, span: int) -> Iterator[_Drawn]:
         key, rules = self.state["key"], [(float(least), float(slope)) for least, slope in self.state["rules"]]
         for _, rows, gradients in self._source.on_host("gradients", self._source.trees, [span]):
             by_model = []
@@ -131,4 +219,4 @@ class WorkingRows:
             for line, targets in zip(np.split(weights, len(self._targets)), self._targets, strict=True):
                 if targets.weights:
                     line *= targets.weights(rows.start, rows.stop)[chosen]
-            yield Drawn(rows.start + chosen, weights, selected)
+            yield _Drawn(rows.start + chosen, weights, selected)

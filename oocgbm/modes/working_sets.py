@@ -1,4 +1,4 @@
-"""Grows many trees on some of the features, some of the rows, or both, and chooses those afresh now and then."""
+"""The working-set mode: many trees grow on some of the features, some of the rows, or both, between scans."""
 
 import numpy as np
 
@@ -18,6 +18,8 @@ EARLY_REFRESHES = (1, 4)
 
 
 class WorkingSets(Mode):
+    """Grows trees on copied bins, and chooses what to copy afresh at each *refresh*."""
+
     def __init__(
         self,
         scanner: Scanner,
@@ -31,10 +33,10 @@ class WorkingSets(Mode):
         self._copied, self._all_rows, self._usable = copied, all_rows, usable
         self._features, self._sample = features, sample
         self._unapplied: list[FinishedTrees] = []
-        """Grown on the sample, and not yet in the scores of all rows."""
+        """The trees that were grown on the sample, and are not yet in the scores of all rows."""
 
     def start(self, earlier: EarlierRounds) -> None:
-        """The one read of the store brings the scores up to date, and also fills the working set again."""
+        """Bring the scores up to date and fill the working set again, both from one read of the store."""
         rows, sample = self._all_rows, self._sample
         if not earlier.rounds:
             rows.add_trees(earlier.input_trees)
@@ -101,7 +103,7 @@ class WorkingSets(Mode):
         self._unapplied = []
 
     def _admit(self, chooser: WorkingFeatures, slots: FeatureSlots) -> tuple[np.ndarray, np.ndarray]:
-        """Gives the chosen features their places. Returns this worker's, and those that were not held before."""
+        """Give the chosen features their slots. Returns this worker's features, and the new ones among them."""
         self.candidates = chooser.chosen
         wanted = np.unique(np.concatenate(self.candidates))
         new = slots.admit(wanted, np.zeros(len(self._all_rows.features)))

@@ -37,7 +37,7 @@ def find_baseline(objective: Objective, targets: Targets, selection: RowSelectio
     """Compute the baseline of the selected rows, from exact sums or an exact quantile of their labels."""
     total_weight, sums = ExactSum(), [ExactSum() for _ in range(objective.classes)]
     positives, has_weights = np.zeros(objective.classes, np.int64), False
-    for piece in targets.pieces(selection):
+    for piece in targets.row_ranges(selection):
         labels, weights = targets.read(*piece)
         has_weights = has_weights or (weights is not None and bool((weights != 1).any()))
         if objective.loss == Loss.RELATIVE:
@@ -93,7 +93,7 @@ def _label_quantile(
     device, one_leaf = CpuDevice(threads), np.zeros(1, np.int32)
 
     def count(row_weighing: Weighing, ranges: Buffer, table: Buffer) -> None:
-        for rows, selected in targets.pieces(selection):
+        for rows, selected in targets.row_ranges(selection):
             # Copies, since the kernel would be compiled again for arrays that are read-only.
             weights = np.array(targets.weights(rows.start, rows.stop)) if targets.weights else None
             inputs = RowInputs(np.zeros((1, 1)), np.array(targets.labels(rows.start, rows.stop)), weights)

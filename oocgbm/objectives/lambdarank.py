@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from oocgbm.objectives.objective import RankingSettings
-from oocgbm.training_data.targets import Pieces
+from oocgbm.training_data.targets import RangeValues
 from oocgbm.training_data.whole_queries import QueryBatch
 from oocgbm_kernels.cpu.kernels import CpuKernels
 from oocgbm_kernels.cpu.portable_math import portable_log2
@@ -14,14 +14,14 @@ from oocgbm_kernels.cpu.threads import compiled
 from oocgbm_kernels.records import RankRules, RowInputs
 
 
-def lambdarank_gradients(ranking: RankingSettings, batches: Iterable[QueryBatch], threads: int) -> Pieces:
+def lambdarank_gradients(ranking: RankingSettings, batches: Iterable[QueryBatch], threads: int) -> RangeValues:
     """Yield row ranges with their gradients and hessians: float32 [1, rows, 2], and 0 for rows that are not selected.
 
     The labels must have passed `ranking.check_labels`.
     """
     for batch in batches:
         gradients = _gradients(ranking, batch, threads)[batch.first_own :]
-        for rows, selected in batch.stretches:
+        for rows, selected in batch.row_ranges:
             count = int(np.count_nonzero(selected))
             values, gradients = gradients[:count], gradients[count:]
             if count < len(rows):

@@ -128,7 +128,7 @@ def refuse_labels(
     remedy: Callable[[float], str] = lambda label: "",
 ) -> None:
     """Raise `InputError` for the first selected row whose label `is_wrong`, with `rule` and `remedy(label)`."""
-    for rows, selected in targets.pieces(selection):
+    for rows, selected in targets.row_ranges(selection):
         labels = targets.labels(rows.start, rows.stop)
         if (wrong := selected & is_wrong(labels)).any():
             row, label = rows[wrong.argmax()], float(labels[wrong.argmax()])

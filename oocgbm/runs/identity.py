@@ -8,7 +8,7 @@ import xxhash
 from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.params import Params
 from oocgbm.params.recorded import recorded_binning
-from oocgbm.training_data.targets import cut_into_pieces
+from oocgbm.training_data.targets import cut_rows
 
 Identity = dict[str, dict[str, str]]
 """A run's parameters under "parameters", and a digest of each input under "data". Checkpoints store both.
@@ -80,4 +80,4 @@ def _digest(arrays: Iterable[np.ndarray]) -> str:
 
 
 def _digest_column(read: Callable[[int, int], np.ndarray], rows: int) -> str:
-    return _digest(read(piece.start, piece.stop) for piece in cut_into_pieces(range(rows)))
+    return _digest(read(piece.start, piece.stop) for piece in cut_rows(range(rows)))

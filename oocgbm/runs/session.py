@@ -18,7 +18,8 @@ from oocgbm.model.outputs import OutputTransform
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.planning.forecast import log_expectations
 from oocgbm.runs.checkpoint import Checkpoints, Record, Results, Saved
-from oocgbm.runs.model_state import ModelState, empty_model
+from oocgbm.runs.model_state import ModelState
+from oocgbm.runs.setup import empty_model
 from oocgbm.runs.user_functions import UserFunction, call_metrics, call_objective
 from oocgbm.runtime import progress, stopping
 from oocgbm.runtime.faults import DamagedCache

@@ -16,11 +16,14 @@ from oocgbm.files.locations import locate
 from oocgbm.files.output import check_writable
 from oocgbm.metrics.settings import MetricSettings
 from oocgbm.model import Model
+from oocgbm.model.column_record import ColumnRecord
 from oocgbm.model.text_reader import read_model
 from oocgbm.objectives.baseline import find_baseline
 from oocgbm.objectives.objective import Objective
 from oocgbm.params import Params
-from oocgbm.params.recorded import recorded_lists
+from oocgbm.params.kinds import NO_LABEL
+from oocgbm.params.recorded import COLUMN_NAMES, recorded_binning, recorded_lists
+from oocgbm.planning.design import WorkingSizes
 from oocgbm.planning.workload import ModeChoice
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.resources import thread_count
@@ -114,3 +117,32 @@ def _check_continuable(model: Model, params: Params, objective: Objective, strat
                 f"{objective.name}: give the objective to continue with"
             )
         log.info("input_model has objective=%s, but this run has %s", model.objective, objective.text)
+
+
+def empty_model(params: Params, spec: RunSpec, index: int, sizes: WorkingSizes) -> Model:
+    """Return one of a run's models, without any trees yet."""
+    data, store, model_spec = spec.data, spec.data.store, spec.models[index]
+    decided = {"working_set_features": sizes.features, "working_set_rows": sizes.rows and sizes.rows[index]}
+    settings: dict[str, Any] = {name: size for name, size in decided.items() if size}
+    if lists := recorded_lists(store):
+        # Readers match the lists to features by this parameter, and the frame may have overruled the given value.
+        settings["categorical_feature"] = np.flatnonzero(store.features.categorical).tolist()
+    has_kept_label = params.label_column not in ("", NO_LABEL, store.binning.get("label_column"))
+    # The trees of input_model may still need the categories of a feature that new trees leave out.
+    used_by_input_model = [feature for tree in spec.input_trees for feature in tree.split_feature]
+    model = Model.for_features(
+        store.features,
+        objective=model_spec.objective.text,
+        num_class=model_spec.objective.classes,
+        parameters=params.updated(recorded_binning(store) | settings).for_model(),
+        label_index=data.label_index,
+        label_classes=data.label_classes,
+        text_options=store.binning.get("text"),
+        column_record=ColumnRecord.of_run(store, data.label_index if has_kept_label else None),
+        frame_lists=lists,
+        column_names=store.binning.get(COLUMN_NAMES, ()),
+        ignored=np.setdiff1d(data.ignored_features, used_by_input_model),
+    )
+    model.monotone_constraints = " ".join(map(str, params.monotone_constraints)) if spec.constraints.is_monotone else ""
+    model.average_output = model_spec.strategy.averages_trees
+    return model

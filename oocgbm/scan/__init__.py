@@ -1,1 +1,1 @@
-"""Routes rows, builds histograms and finds splits, in one sweep over the bins. Start at `scanner`."""
+"""Routes rows, builds histograms and finds splits, in one sweep over the bins. Start at `finder`, then `scanner`."""

@@ -1,17 +1,18 @@
-"""Answers the grower's questions with one scan for each level of the trees."""
+"""Finds nodes' best splits by scanning: a level at a time for the grower, or all the nodes of whole trees at once."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from oocgbm.scan.order import NodeSearch, ScanOrder
 from oocgbm.scan.scanner import Scanner, unused
 from oocgbm.trees.batch import TreeBatch
-from oocgbm.trees.nodes import Node, Split
+from oocgbm.trees.nodes import GrownTree, Node, Split
 from oocgbm_kernels.records import MAX_BUCKETS, Buffer
 
 
 class _Held(NamedTuple):
-    """Where a searched node's histogram and its mask of splittable features are."""
+    """The slot that holds a searched node's histogram, and the line that holds its mask of splittable features."""
 
     slot: int
     mask: int
@@ -22,7 +23,7 @@ class _Search(NamedTuple):
     parent_mask: int
     parent: Node | None = None
     sibling: Node | None = None
-    """Set, with `parent`, if the node's histogram is its parent's less this one's."""
+    """If this and `parent` are set, the node's histogram is the parent's minus the sibling's."""
 
 
 class ScanningFinder:
@@ -59,7 +60,7 @@ class ScanningFinder:
         return self._search(searches, parents)
 
     def _search(self, searches: list[_Search], parents: Sequence[Node]) -> list[Split]:
-        """In one scan, unless there are more nodes than slots."""
+        """Apply the splits of `parents` and search these nodes, in one scan unless they outnumber the slots."""
         slots, held = self._scanner.slots, self._held
         free_masks = unused(self._masks, {place.mask for place in held.values()})
         free_slots = unused(range(slots), {place.slot for place in held.values()})
@@ -77,8 +78,47 @@ class ScanningFinder:
         order, held = ScanOrder(self._batch, self._node_count), self._held
         buckets = {node: order.build([node], held[node].slot) for node, _, parent, _ in searches if not parent}
         for node, parent_mask, parent, sibling in searches:
-            search = NodeSearch(node, held[node].slot, buckets[sibling or node], parent_mask, held[node].mask)
+            slot, mask = held[node]
             if parent and sibling:
-                search = search._replace(sibling_slot=held[sibling].slot, parent_rows=parent.split.rows)
-            order.searches.append(search)
+                subtraction = {"sibling_slot": held[sibling].slot, "parent_rows": parent.split.rows}
+                order.searches.append(NodeSearch(node, slot, buckets[sibling], parent_mask, mask, **subtraction))
+            else:
+                order.searches.append(NodeSearch(node, slot, buckets[node], parent_mask, mask))
         return order
+
+
+class Question(NamedTuple):
+    """A node for `survey` to search. The other fields are those of `NodeSearch`."""
+
+    node: Node
+    parent_mask: int
+    mask: int
+    gain_line: int = 0
+
+
+def survey(
+    scanner: Scanner, batch: TreeBatch, trees: Sequence[GrownTree], questions: Sequence[Question], gains: Buffer
+) -> dict[Node, Split]:
+    """Return the best split of each node in `questions`, from one scan.
+
+    Only the lowest nodes get their histograms from rows, and those add up to the others. So `questions` must hold both
+    of a node's children or neither, and each row must be at or below the nodes asked about. The scanner must have begun
+    `batch`.
+    """
+    questions = sorted(questions, key=lambda question: question.node.depth)
+    asked = {question.node for question in questions}
+    order = ScanOrder(batch, max(len(tree.nodes) for tree in trees))
+    slots: dict[Node, int] = {}
+    for node, *_ in questions:
+        if not asked.intersection(node.children):
+            slots[node] = order.build(node.subtree(), len(slots))
+    for node, *_ in reversed(questions):
+        if node not in slots:
+            slots[node] = len(slots)
+            order.sums.append((slots[node], slots[node.children[0]], slots[node.children[1]]))
+    for _, level in itertools.groupby(questions, lambda question: question.node.depth):
+        order.level_starts.add(len(order.searches))
+        for node, parent_mask, mask, gain_line in level:
+            order.searches.append(NodeSearch(node, slots[node], slots[node], parent_mask, mask, gain_line))
+    splits = scanner.best_of_team(scanner.scan(order, gains=gains))
+    return dict(zip((question.node for question in questions), splits, strict=True))

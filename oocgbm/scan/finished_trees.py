@@ -1,4 +1,4 @@
-"""Finished trees, in terms of a store's bins: what validation, a working set of rows and a resume add to scores."""
+"""Finished trees in terms of a store's bins, to add to the scores of rows that they were not grown on."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,18 +16,18 @@ from oocgbm_kernels import Device
 from oocgbm_kernels.records import Buffer, TreeTables
 from oocgbm_storage import MISSING_NAN, FeatureTable
 
-# Tables of this many nodes are small beside any budget.
+# A table of this many nodes is small beside any budget.
 _NODES_AT_ONCE = 4096
 
 
 class FinishedTrees(NamedTuple):
-    """Some rounds, with their nodes numbered through all their trees."""
+    """The trees of some rounds, with their nodes in one table."""
 
     junctions: Junctions
     roots: np.ndarray
-    """int32 [rounds, trees of a round]."""
+    """The node at the root of each tree, as int32 [rounds, trees of a round]."""
     values: np.ndarray
-    """float64 [nodes]: what a row that ends there adds to its score."""
+    """For each node, the float64 that a row which ends there adds to its score."""
 
     @classmethod
     def of_round(cls, done: Round) -> "FinishedTrees":
@@ -70,7 +70,7 @@ def _cut_rounds(forest: Forest, lines: int) -> Iterator[range]:
 
 
 def _of_forest(forest: Forest, trees: range, lines: int, features: FeatureTable) -> FinishedTrees:
-    """The roots come first, and then the two children of each split."""
+    """Convert some trees of a forest. The table holds the roots first, and then the two children of each split."""
     first, stop = forest.first_splits[trees.start], forest.first_splits[trees.stop]
     splits = forest.splits[first:stop]
     children, feature = splits["children"], splits["column"].astype(np.int64)

@@ -1,14 +1,26 @@
 """The instructions for one scan: whose histograms to build, and which nodes to search."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from oocgbm.trees.batch import TreeBatch
+from oocgbm.trees.node_rules import ANY_HASH
 from oocgbm.trees.nodes import Node
 from oocgbm_kernels.records import NODE_SEARCH
 from oocgbm_kernels.rules import SplitRules
+
+# A search with no bounds on its values, no penalty, and every feature allowed.
+_UNCONSTRAINED = np.zeros(1, NODE_SEARCH)
+_UNCONSTRAINED[["lower", "upper", "monotone_factor", "allowed_mask", "feature_limit"]] = (
+    -np.inf,
+    np.inf,
+    1,
+    -1,
+    ANY_HASH,
+)
 
 
 class NodeSearch(NamedTuple):
@@ -29,6 +41,7 @@ class ScanOrder:
 
     def __init__(self, batch: TreeBatch, node_count: int) -> None:
         self._batch = batch
+        self._scales = [(spec.scales.gradient.histogram, spec.scales.hessian.histogram) for spec in batch.own_specs]
         self.node_buckets = np.full((len(batch.trees), node_count), -1, np.int32)
         self.buckets: list[tuple[float, ...]] = []
         self.sums: list[tuple[int, int, int]] = []
@@ -41,37 +54,43 @@ class ScanOrder:
 
     def build(self, nodes: Sequence[Node], slot: int) -> int:
         """Have the rows of these nodes, all of one tree, summed into the histogram `slot`. Returns their bucket."""
-        tree = nodes[0].tree
+        tree = nodes[0].tree - self._batch.trees.start
         for node in nodes:
-            self.node_buckets[tree - self._batch.trees.start, node.number] = len(self.buckets)
-        self.buckets.append((slot, *(scale.histogram for scale in self._batch.specs[tree].scales)))
+            self.node_buckets[tree, node.number] = len(self.buckets)
+        self.buckets.append((slot, *self._scales[tree]))
         return len(self.buckets) - 1
 
     def search_table(self) -> np.ndarray:
         """Return the searches as one array of `NODE_SEARCH`."""
-        table, (nodes, *columns) = np.zeros(len(self.searches), NODE_SEARCH), zip(*self.searches, strict=True)
+        table, (nodes, *columns) = np.repeat(_UNCONSTRAINED, len(self.searches)), zip(*self.searches, strict=True)
         for name, column in zip(NodeSearch._fields[1:], columns, strict=True):
             table[name] = column
         table["gradient"], table["hessian"] = zip(*(node.totals for node in nodes), strict=True)
         table["output"] = [node.output for node in nodes]
         table["is_root"] = [node.depth == 0 for node in nodes]
-        table["lower"] = [node.limits.lower for node in nodes]
-        table["upper"] = [node.limits.upper for node in nodes]
-        table["allowed_mask"] = [self._allowed_line(node.limits.sets) for node in nodes]
-        pairs = [(node, self._batch.specs[node.tree]) for node in nodes]
-        table["gradient_unit"] = [1 / spec.scales.gradient.histogram for _, spec in pairs]
-        table["hessian_unit"] = [1 / spec.scales.hessian.histogram for _, spec in pairs]
-        table["monotone_factor"] = [spec.node_rules.monotone_factor(node.depth) for node, spec in pairs]
-        draws = np.array([spec.node_rules.draws_of(node.limits, spec.features) for node, spec in pairs], np.uint64)
-        table["feature_key"], table["feature_limit"], table["threshold_key"] = draws.T
+        specs, constraints = self._batch.specs, self._batch.constraints
+        units = 1 / np.array(self._scales)[[node.tree - self._batch.trees.start for node in nodes]]
+        table["gradient_unit"], table["hessian_unit"] = units.T
+        if constraints.is_monotone:
+            table["lower"] = [node.limits.lower for node in nodes]
+            table["upper"] = [node.limits.upper for node in nodes]
+            table["monotone_factor"] = [specs[node.tree].node_rules.monotone_factor(node.depth) for node in nodes]
+        if constraints.every_set:
+            choices = (node.limits.sets or constraints.every_set for node in nodes)
+            table["allowed_mask"] = [self.allowed.setdefault(sets, len(self.allowed)) for sets in choices]
+        if any(spec.settings.sampling.draws_by_node for spec in self._batch.own_specs):
+            draws = [specs[node.tree].node_rules.draws_of(node.limits, specs[node.tree].features) for node in nodes]
+            table["feature_key"], table["feature_limit"], table["threshold_key"] = np.array(draws, np.uint64).T
         return table
 
     def launches(self) -> list[tuple[slice, SplitRules]]:
         """Cut the searches into runs that one launch can take: within a level, and under the same split rules."""
-        rules = [self._batch.specs[search.node.tree].settings.rules for search in self.searches]
-        changes = (index for index in range(1, len(rules)) if rules[index] != rules[index - 1])
-        starts = sorted({0, *self.level_starts, *changes})
-        return [(slice(start, stop), rules[start]) for start, stop in zip(starts, [*starts[1:], None], strict=True)]
 
-    def _allowed_line(self, sets: frozenset[int] | None) -> int:
-        return -1 if sets is None else self.allowed.setdefault(sets, len(self.allowed))
+        def rules_at(index: int) -> SplitRules:
+            return self._batch.specs[self.searches[index].node.tree].settings.rules
+
+        starts = {0, *self.level_starts}
+        if len({spec.settings.rules for spec in self._batch.own_specs}) > 1:
+            starts.update(index for index in range(1, len(self.searches)) if rules_at(index) != rules_at(index - 1))
+        bounds = itertools.pairwise([*sorted(starts), len(self.searches)])
+        return [(slice(start, stop), rules_at(start)) for start, stop in bounds]

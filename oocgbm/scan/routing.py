@@ -1,4 +1,4 @@
-"""Sends rows down splits: the kernels' tables for that, and the pages that they need."""
+"""Sends rows down splits. It builds the kernels' tables for that, and chooses the pages that they need."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,16 +13,16 @@ from oocgbm_storage import MISSING_NONE, FeatureTable
 
 
 class Junctions(NamedTuple):
-    """Splits, in a table of nodes in which a right child follows its sibling."""
+    """Some splits, as arrays. Their nodes are numbered in a table in which a right child follows its sibling."""
 
     parents: np.ndarray
-    """Each one's place in the flattened table."""
+    """The place of each split's node in the flattened table."""
     left_children: np.ndarray
     features: np.ndarray
     thresholds: np.ndarray
     missing_left: np.ndarray
     left_sets: dict[int, Sequence[int]]
-    """By index, for those that only a set of bins describes: the bins that go left, in ascending order."""
+    """For each split that no threshold describes, by its index: the bins that go left, in ascending order."""
 
     @classmethod
     def of(cls, parents: Sequence[int], left_children: Sequence[int], cuts: Sequence[Cut]) -> "Junctions":
@@ -33,12 +33,14 @@ class Junctions(NamedTuple):
 
 
 class RouteStep(NamedTuple):
+    """Splits that can be applied from one page, as the entries of a routing table."""
+
     groups: np.ndarray
     """The groups that the step's page must hold."""
     shape: tuple[int, ...]
-    """Of its table. A table of that shape for every step at once could outgrow any budget."""
+    """The shape of the table. It is filled only when needed, as one for every step could outgrow the budget."""
     entries: np.ndarray
-    """Where in that table, flattened, each of `routes` goes."""
+    """The place of each of `routes` in the flattened table."""
     routes: np.ndarray
     sets: np.ndarray
 
@@ -68,21 +70,24 @@ class RouteStep(NamedTuple):
 
 
 def is_nested(parents: Sequence[Node]) -> bool:
+    """Return whether one of these nodes is the child of another, so that their splits must be applied in order."""
     members = set(parents)
     return any(child in members for node in parents for child in node.children)
 
 
 class Router:
+    """Moves the rows of one table from nodes to their children."""
+
     def __init__(self, device: Device, features: FeatureTable, bins: Bins) -> None:
         self._device, self._features, self._bins = device, features, bins
         self._placed: tuple[RouteStep, Routes] | None = None
 
     def groups_of(self, parents: Sequence[Node]) -> np.ndarray:
-        """The group that each split reads."""
+        """Return the group that each of these nodes' splits reads."""
         return self._bins.places.groups_of([node.split.feature for node in parents])
 
     def step(self, parents: Sequence[Node], trees: range, nodes: int, groups: np.ndarray) -> RouteStep:
-        """Applies the splits of `parents` from a page of `groups`. No node's number is `nodes` or more."""
+        """Plan one step for the splits of `parents`, from a page of `groups`. A tree has at most `nodes` nodes."""
         junctions = Junctions.of(
             [(node.tree - trees.start) * nodes + node.number for node in parents],
             [node.children[0].number for node in parents],
@@ -91,7 +96,7 @@ class Router:
         return RouteStep.of(junctions, (len(trees), nodes), self._features, self._bins.places, groups)
 
     def steps(self, parents: Sequence[Node], trees: range, nodes: int) -> list[RouteStep]:
-        """Applies the splits of `parents`, upper ones first, from as few pages as that order allows."""
+        """Plan steps for the splits of `parents`, upper ones first, with as few pages as that order allows."""
         nested = is_nested(parents)
         pairs = sorted(
             zip(self.groups_of(parents).tolist(), parents, strict=True),
@@ -106,12 +111,12 @@ class Router:
         return [self.step(splits, trees, nodes, np.array(sorted(groups), np.int32)) for groups, splits in pages]
 
     def apply(self, steps: Sequence[RouteStep], pages: Iterator[BinPage], nodes: Buffer, sums: Buffer) -> None:
-        """`sums` are the word sums of `nodes`."""
+        """Run the steps on one span's `nodes`, taking a page for each. `sums` are the word sums of `nodes`."""
         for step in steps:
             next(pages).route_rows(self._table(step), nodes, sums)
 
     def _table(self, step: RouteStep) -> Routes:
         if self._placed is None or self._placed[0] is not step:
-            self._placed = None  # the old table makes room first
+            self._placed = None  # The old table is freed first, to make room.
             self._placed = step, step.placed(self._device)
         return self._placed[1]

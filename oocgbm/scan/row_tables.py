@@ -18,7 +18,7 @@ from oocgbm.streaming.bins import Bins, PageRequest
 from oocgbm.streaming.gathered_bins import GatheredBins, GatheredSpan
 from oocgbm.streaming.plan import TablePlan
 from oocgbm.streaming.row_state import Memory, RowArray
-from oocgbm.training_data.targets import ColumnReader, Pieces, cut_into_pieces
+from oocgbm.training_data.targets import ColumnReader, RangeValues, cut_rows
 from oocgbm.trees.batch import TreeBatch
 from oocgbm.trees.nodes import Node
 from oocgbm_kernels.records import EXPONENTS, Bag, Buffer, LeafTotals, RowDraw, RowInputs
@@ -36,7 +36,7 @@ _STATE_TYPES = {
 
 
 def state_bytes(**lines: int) -> dict[str, int]:
-    """The bytes per row of arrays of row state with so many values a row. Those with none are left out."""
+    """Return the bytes a row of each array of row state, given its number of lines. Empty arrays are left out."""
     counts = {name.replace("_", " "): count for name, count in lines.items()}
     return {name: count * _STATE_TYPES[name].itemsize for name, count in counts.items() if count}
 
@@ -46,12 +46,12 @@ def _overlap(one: range, other: range) -> range:
 
 
 class ScoredRows:
-    """Rows with a score for each tree of a round."""
+    """A table's rows with their bins and their *row state*: arrays such as "scores", with a line for each tree."""
 
     def __init__(self, plan: TablePlan, memory: Memory, features: FeatureTable, bins: Bins) -> None:
         self.plan, self.device, self.features, self.bins = plan, memory.device, features, bins
         self.spans = range(len(plan.spans))
-        """Those in use, which in a working set of rows may be only the first."""
+        """The spans in use. A working set of rows may fill only its first spans."""
         self.lines = {name: size // _STATE_TYPES[name].itemsize for name, size in plan.shape.state_bytes.items()}
         self.state = {
             name: RowArray(name, count, _STATE_TYPES[name], plan, memory) for name, count in self.lines.items()
@@ -60,44 +60,44 @@ class ScoredRows:
         self._memory, self._staging = memory, np.empty(0, np.uint8)
 
     def fill(self, name: str, columns: Sequence[ColumnReader]) -> None:
-        """Sets each line of an array from a column of the table."""
+        """Set each line of the array `name` from one of `columns`."""
         for span, rows in enumerate(self.plan.spans):
             for line, column in zip(self.state[name].blank(span), columns, strict=True):
-                for piece in cut_into_pieces(rows):
-                    values = np.ascontiguousarray(column(piece.start, piece.stop), _STATE_TYPES[name])
-                    self.device.upload(line[piece.start - rows.start : piece.stop - rows.start], values)
+                for part in cut_rows(rows):
+                    values = np.ascontiguousarray(column(part.start, part.stop), _STATE_TYPES[name])
+                    self.device.upload(line[part.start - rows.start : part.stop - rows.start], values)
             self.state[name].save(span)
 
     def on_host(
         self, name: str, lines: range, spans: Sequence[int] | None = None
     ) -> Iterator[tuple[int, range, np.ndarray]]:
-        """Some lines of an array of 8-byte values, in pieces: the span, the rows and [lines, rows], until the next."""
+        """Download lines of an array of 8-byte values. Yields a span, a row range and [lines, rows], in one buffer."""
         step, dtype = max(self._memory.transfer_bytes // (8 * len(lines)), 1), _STATE_TYPES[name]
         size = 8 * len(lines) * min(step, max(self.plan.span_rows))
         if len(self._staging) < size:
             self._staging = host_memory.allocate_pinned(self.device, size, is_staging=True)
         for span in self.spans if spans is None else spans:
             rows, values = self.plan.spans[span], self.state[name].load(span, lines)
-            for piece in cut_into_pieces(rows, step):
+            for part in cut_rows(rows, step):
                 staged = (
-                    self._staging[: 8 * len(lines) * len(piece)].view(dtype.base).reshape(len(lines), -1, *dtype.shape)
+                    self._staging[: 8 * len(lines) * len(part)].view(dtype.base).reshape(len(lines), -1, *dtype.shape)
                 )
                 for target, line in zip(staged, values, strict=True):
-                    self.device.download(target, line[piece.start - rows.start : piece.stop - rows.start])
+                    self.device.download(target, line[part.start - rows.start : part.stop - rows.start])
                 self.device.synchronize()
-                yield span, piece, staged
+                yield span, part, staged
 
-    def scores_of(self, trees: range, own: range) -> Pieces:
-        """Those of the rows `own`, in pieces: the rows and [trees, rows], until the next."""
+    def scores_of(self, trees: range, own: range) -> RangeValues:
+        """Download these trees' scores for the rows `own`, a row range at a time."""
         spans = [span for span in self.spans if _overlap(self.plan.spans[span], own)]
-        for _, piece, scores in self.on_host("scores", trees, spans):
-            if rows := _overlap(piece, own):
-                yield rows, scores[:, rows.start - piece.start : rows.stop - piece.start]
+        for _, part, scores in self.on_host("scores", trees, spans):
+            if rows := _overlap(part, own):
+                yield rows, scores[:, rows.start - part.start : rows.stop - part.start]
 
-    def set_lines(self, name: str, lines: range, pieces: Pieces) -> None:
-        """A span that is not resident is moved once if its pieces come together."""
+    def set_lines(self, name: str, lines: range, parts: RangeValues) -> None:
+        """Upload values into lines of an array. A paged span is moved only once if its parts come one after another."""
         array, loaded = self.state[name], None
-        for rows, values in pieces:
+        for rows, values in parts:
             for span, span_rows in enumerate(self.plan.spans):
                 if not (shared := _overlap(span_rows, rows)):
                     continue
@@ -112,7 +112,7 @@ class ScoredRows:
             array.save(loaded, lines)
 
     def add_trees(self, trees: Sequence[FinishedTrees]) -> None:
-        """Adds finished trees to the scores. Reads only the groups that they use, and each once."""
+        """Add finished trees to the scores. Only the groups that they use are read, and each only once."""
         if trees:
             for _ in self.adding_trees(trees, self.gather(features_of(trees))):
                 pass
@@ -125,7 +125,7 @@ class ScoredRows:
         return GatheredBins(self.bins, features, self.features.bits, self._memory)
 
     def adding_trees(self, trees: Sequence[FinishedTrees], bins: GatheredBins) -> Iterator[tuple[int, GatheredSpan]]:
-        """Gives each span once it has the trees, and while its bins are still at hand."""
+        """Add finished trees to the scores, and yield each span afterwards, while its bins are still loaded."""
         steps = [
             RouteStep.of(some.junctions, some.values.shape, self.features, bins.places, bins.groups) for some in trees
         ]
@@ -144,7 +144,7 @@ class ScoredRows:
 class CoupledLoss(Protocol):
     """A loss in which a row's gradient depends on other rows, as lambdarank's does on the rest of its query."""
 
-    def gradients(self, rows: "TrainingRows", model: int) -> Pieces:
+    def gradients(self, rows: "TrainingRows", model: int) -> RangeValues:
         """Compute what the device can of one model's gradients, and return the rest for `set_gradients`."""
 
 
@@ -187,7 +187,7 @@ class TrainingRows(ScoredRows):
         return [(gradient, hessian) for gradient, hessian in self._total(totals).tolist()]
 
     def apply_with_team(self, bins: Bins, parents: Sequence[Node], trees: range, node_count: int) -> Sequence[Node]:
-        """Applies these splits now if other workers own features. Returns those that are left for the caller."""
+        """If workers own features, apply these splits together with them. Returns the splits that are left."""
         if (team := self.share.with_other_features).size == 1:
             return parents
         TeamRouter(team, self.device, self.features, self.plan, self.state["nodes"]).apply(
@@ -204,7 +204,7 @@ class TrainingRows(ScoredRows):
         scales: np.ndarray,
         is_last: bool = False,
     ) -> np.ndarray:
-        """Applies these splits, and totals the rows by `leaf_of`, which has each tree's leaf for each of its nodes.
+        """Apply the splits of `parents`, and total the rows by leaf. `leaf_of` has each tree's leaf for each node.
 
         Returns int64 [trees, leaves, 3]: scaled gradients, scaled hessians and rows. `is_last` says that nothing
         reads these gradients again.
@@ -227,7 +227,7 @@ class TrainingRows(ScoredRows):
         return self._total(totals)
 
     def advance(self, node_values: np.ndarray | None = None) -> None:
-        """Adds the trees that have just grown here to the scores, and computes the next gradients."""
+        """Add each row's entry of `node_values`, if given, to its scores, and then compute the next gradients."""
         values = None if node_values is None else self.device.put(node_values)
 
         def score(span: int) -> Buffer:
@@ -248,7 +248,7 @@ class TrainingRows(ScoredRows):
             self.set_gradients(coupled.gradients(self, model) for model in self.models)
 
     def compute_gradients(self, span: int, scores: Buffer) -> None:
-        """Leaves them unsaved."""
+        """Compute a span's gradients from its `scores`. The caller must save them."""
         gradients = self.state["gradients"].blank(span)
         for model, (trees, _, rules, _) in enumerate(self.losses):
             assert rules is not None
@@ -257,14 +257,14 @@ class TrainingRows(ScoredRows):
             sums = self.state["gradients"].sums(span, trees)
             self.device.kernels.compute_gradients(rules, inputs, selected, gradients[own], sums)
 
-    def set_gradients(self, by_model: Iterable[Pieces]) -> None:
-        """From the host, for the rows that have none yet. No value may be subnormal or -0, as after `to_float`."""
-        for model, pieces in enumerate(by_model):
-            self.set_lines("gradients", self.trees_of(model), pieces)
+    def set_gradients(self, by_model: Iterable[RangeValues]) -> None:
+        """Upload each model's gradients for some rows. No value may be subnormal or -0, which `to_float` ensures."""
+        for model, parts in enumerate(by_model):
+            self.set_lines("gradients", self.trees_of(model), parts)
         self.update_gradients(self.state["gradients"].load)
 
     def update_gradients(self, update: Callable[[int], Any]) -> None:
-        """`update` leaves a span's new gradients on the device."""
+        """Call `update` on each span to bring its new gradients to the device, then count their exponents and save."""
         gradients, counts = self.state["gradients"], self.device.zeros(self.exponent_counts.shape, np.int64)
         for span in self.spans:
             update(span)
@@ -281,7 +281,7 @@ class TrainingRows(ScoredRows):
         return self.losses[model].trees
 
     def inputs(self, span: int, model: int, scores: Buffer | None = None) -> RowInputs:
-        """What a model's next tree is fitted to. `scores` are the model's, if they are on the device already."""
+        """Return a span's scores, labels and weights for one model. Give its `scores` if they are loaded already."""
         if (fixed := self.losses[model].fixed_scores) is not None:
             scores = fixed
         elif scores is None:
@@ -289,10 +289,11 @@ class TrainingRows(ScoredRows):
         return RowInputs(scores, self.line("labels", span, model), self.line("weights", span, model))
 
     def numbers(self, span: int) -> Buffer | int:
-        """Of the span's rows in the store, or of its first if the others follow."""
+        """Return the store's numbers for a span's rows, or just the first number if the rows are consecutive."""
         return self.state["row numbers"].load(span)[0] if "row numbers" in self.state else self.plan.spans[span].start
 
     def line(self, name: str, span: int, model: int) -> Buffer | None:
+        """Load a model's line of the array `name` for one span. Returns None if the run has no such array."""
         if name not in self.state:
             return None
         line = model % self.lines[name]

@@ -37,12 +37,16 @@ class Workspace(NamedTuple):
     """The device buffers that all the scanners of a run share."""
 
     histograms: Buffer
-    """int64 [cells, 2]."""
+    """Room for histograms, as int64 [cells, 2]."""
     lists: RowLists
 
 
 class Scanner:
-    """Scans one table's bins for one batch at a time. The first masks are those of the batch's trees."""
+    """Scans one table's bins, for one batch of trees at a time.
+
+    A *mask* is a set of features. The first masks hold each tree's features. A search leaves in a further mask the
+    features that can split its node, and the node's children try only those.
+    """
 
     def __init__(
         self,
@@ -53,7 +57,7 @@ class Scanner:
         workspace: Workspace,
         traffic: Traffic | None = None,
     ) -> None:
-        """`traffic` counts the scans as passes over the store."""
+        """If `traffic` is given, each scan is counted in it."""
         self.rows, self.bins, self.slots = rows, bins, panels.slots
         self.holds_whole_histograms = len(panels.runs) == 1
         self._device, self._kernels, self._traffic = rows.device, rows.device.kernels, traffic
@@ -72,6 +76,7 @@ class Scanner:
         self._allowed: dict[frozenset[int], np.ndarray] = {}
 
     def begin(self, batch: TreeBatch, mask_count: int) -> None:
+        """Get ready to scan for `batch`, with room for `mask_count` masks."""
         self._batch = batch
         features = [spec.features for spec in batch.own_specs]
         is_known = len(features) == len(self._features) and all(map(operator.is_, features, self._features))
@@ -86,7 +91,7 @@ class Scanner:
             self._features = features
 
     def _cut_pages(self, groups: np.ndarray) -> list[tuple[Panel, list[np.ndarray]]]:
-        """The groups of each page of a span, panel by panel. Only `groups` have a feature in play."""
+        """Cut `groups`, which hold the trees' features, into the pages of one span, panel by panel."""
         step, pages = self.bins.page_groups, []
         for panel in self._panels:
             first, stop = np.searchsorted(groups, (panel.groups.start, panel.groups.stop)).tolist()
@@ -95,7 +100,10 @@ class Scanner:
         return pages
 
     def scan(self, order: ScanOrder, parents: Sequence[Node] = (), gains: Buffer | None = None) -> list[Split]:
-        """Applies the splits of `parents` on the way. Returns the best split for each of the order's searches."""
+        """Return the best split for each of the order's searches, after applying the splits of `parents`.
+
+        If `gains` is given, each feature's entry in it is raised to the best gain that the feature reaches.
+        """
         device, kernels, spans, histograms = self._device, self._kernels, self.rows.spans, self._histograms
         node_count, team = order.node_buckets.shape[1], self.rows.share.with_other_rows
         parents = self.rows.apply_with_team(self.bins, parents, self._batch.trees, node_count)
@@ -116,7 +124,7 @@ class Scanner:
         with self.bins.pages(requests) as pages:
             for index, (panel, page_groups) in enumerate(self._pages):
                 kernels.clear_histograms(buckets, panel, histograms)
-                # The lists of a lone span serve every panel.
+                # If there is only one span, its row lists serve every panel.
                 lists_anew = index == 0 or len(spans) > 1
                 if lists_anew:
                     bucket_rows = device.zeros(len(order.buckets) + len(order.sums), np.int64)
@@ -142,7 +150,7 @@ class Scanner:
         return self._fetch(BestSplits(best, categories))
 
     def best_of_team(self, splits: list[Split]) -> list[Split]:
-        """From each worker's best splits among the features that it searched."""
+        """Return each node's best split over all workers, given the best among the features that this one searched."""
         if self.rows.share.team.size == 1:
             return splits
         everyones = self.rows.share.team.gather(splits)
@@ -152,12 +160,12 @@ class Scanner:
         ]
 
     def gains_of(self, gains: Buffer) -> np.ndarray:
-        """float32 [lines, features], from a buffer that scans have raised. Another worker's features mean nothing."""
+        """Fetch the `gains` that scans have raised, as float32 [lines, features]. Only this worker's features count."""
         own = self._device.get(gains)[:, self.layout.feature_lanes]
         return functools.reduce(np.maximum, self.rows.share.with_other_rows.gather(own))
 
     def _allowed_masks(self, order: ScanOrder) -> Buffer | None:
-        """Those of the scan before are kept, since most nodes allow what their parents did."""
+        """Upload the masks that interaction constraints allow. Those of the last scan are reused where they recur."""
         known, features_in = self._allowed, self._batch.constraints.features_in
         self._allowed = {
             sets: known[sets] if sets in known else self.layout.mask_of(features_in(sets)) for sets in order.allowed
@@ -178,14 +186,14 @@ class Scanner:
         return splits
 
     def _plan_routing(self, parents: Sequence[Node], node_count: int) -> tuple[list[RouteStep], bool]:
-        """The steps that apply these splits, and whether they ride along on the one page that a span needs anyway."""
+        """Return the steps that apply these splits, and whether they use the one page that the histograms need too."""
         pages = [groups for _, page_groups in self._pages for groups in page_groups]
         if parents and len(pages) == 1:
             return [self._router.step(parents, self._batch.trees, node_count, pages[0])], True
         return self._router.steps(parents, self._batch.trees, node_count), False
 
     def _route(self, span: int, steps: list[RouteStep], pages: Iterator[BinPage]) -> tuple[Buffer, Buffer]:
-        """The span's nodes, after these steps, and its gradients."""
+        """Apply these steps to a span's rows, and return those rows' nodes and gradients."""
         state, trees = self.rows.state, self._batch.trees
         nodes = state["nodes"].load(span, trees)
         if steps:

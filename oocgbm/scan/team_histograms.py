@@ -15,7 +15,7 @@ _MESSAGE_BYTES = 16 << 20
 
 
 def searched_by(team: Team, features: np.ndarray) -> np.ndarray:
-    """Those of `features` that fall to this member."""
+    """Return those of `features` that this worker searches."""
     return features if team.size == 1 else features[features % team.size == team.rank]
 
 
@@ -28,11 +28,11 @@ def add_over_team(
     slots: Sequence[int],
     bucket_rows: Buffer,
 ) -> Buffer:
-    """Leaves the features that this worker searches with the team's sums. Returns the sums of `bucket_rows`."""
+    """Give this worker the team's sums for the features that it searches. Returns the summed `bucket_rows`."""
     cells, bands = len(panel.cells), slice(panel.bands.start, panel.bands.stop)
     lanes, first_cells = layout.tables.lanes[bands], layout.tables.band_cells[bands] - panel.cells.start
     used = lanes[lanes["feature"] != NO_FEATURE]
-    cells_by_member = np.bincount(used["feature"] % team.size, used["num_bins"], team.size).astype(np.int64)
+    cells_by_worker = np.bincount(used["feature"] % team.size, used["num_bins"], team.size).astype(np.int64)
     own_counts, step = device.get(bucket_rows), max(1, _MESSAGE_BYTES // (cells * CELL_BYTES))
     for first in range(0, len(slots), step):
         some = np.array(slots[first : first + step])
@@ -42,7 +42,7 @@ def add_over_team(
             for target, slot in zip(on_host, some.tolist(), strict=True):
                 device.download(target, histograms[slot, :cells])
             device.synchronize()
-        ends = np.cumsum(cells_by_member * len(some))
+        ends = np.cumsum(cells_by_worker * len(some))
         packed, cursors = np.empty((ends[-1], 2), np.int64), np.append(0, ends[:-1])
         # The search checks the sums too, but could not say whose histogram was wrong.
         if (feature := _pack(on_host, places, lanes, first_cells, cursors, packed)) != NO_FEATURE:
@@ -64,7 +64,7 @@ def _pack(
     cursors: np.ndarray,
     packed: np.ndarray,
 ) -> int:
-    """Puts each feature's bins at its member's cursor. Returns a feature whose totals are not those of the others."""
+    """Copy each feature's bins into the message for its worker. Returns a feature with wrong totals, or NO_FEATURE."""
     for slot in slots:
         histogram, expected = histograms[slot], (0, 0)
         for band in range(len(lanes)):

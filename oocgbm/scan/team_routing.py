@@ -17,6 +17,8 @@ from oocgbm_storage import FeatureTable
 
 
 class TeamRouter:
+    """Moves rows from nodes to their children on every worker, though only one has each split's feature."""
+
     def __init__(self, team: Team, device: Device, features: FeatureTable, plan: TablePlan, nodes: RowArray) -> None:
         self._team, self._device, self._features, self._plan, self._nodes = team, device, features, plan, nodes
 
@@ -29,7 +31,7 @@ class TeamRouter:
 
     def _apply_level(self, bins: Bins, parents: list[Node], trees: range, node_count: int) -> None:
         device, spans = self._device, self._plan.spans
-        # By node: where its rows are if they all go left, and whether it is a right child.
+        # For each node, these say which node its rows would be in had they all gone left, and if it is a right child.
         on_left = np.tile(np.arange(node_count, dtype=np.int32), (len(trees), 1))
         is_right = np.zeros(on_left.shape, np.uint8)
         for parent in parents:

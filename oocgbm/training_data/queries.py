@@ -1,4 +1,4 @@
-"""Where the queries of a Dataset begin, in the row numbers of its store."""
+"""Where a set's ranking queries begin, in the row numbers of its store."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ import xxhash
 from oocgbm.errors import InputError
 from oocgbm.runtime import progress
 from oocgbm.selection import RowSelection
-from oocgbm.training_data.targets import cut_into_pieces
+from oocgbm.training_data.targets import cut_rows
 
 _PAGE_QUERIES = 1 << 18
 _MOST_KEPT_PAGES = 8
@@ -34,9 +34,9 @@ class KeptPages:
 
 
 class Queries:
-    """Consecutive runs that cover a store's `rows`. A query's members are those of its rows that a run selects.
+    """Runs of consecutive rows that cover a store. A query's *members* are those of its rows that a run selects.
 
-    `read_sizes(start, stop)` gives the number of rows in each of those queries, of `count`.
+    There are `count` queries, read a page at a time: `read_sizes(start, stop)` gives the sizes of those queries.
     """
 
     def __init__(self, read_sizes: Callable[[int, int], np.ndarray], count: int, rows: int) -> None:
@@ -62,7 +62,7 @@ class Queries:
         return self._digest
 
     def bounds(self, rows: range) -> np.ndarray:
-        """int64: the first row of each query that meets `rows`, which is not empty, and then the end of the last."""
+        """Return the first row of each query that overlaps `rows` (not empty), and then the end of the last query."""
         first, *others = (self.page_bounds[page] for page in self.pages_of(rows))
         bounds = np.concatenate([first, *(page[1:] for page in others)]) if others else first
         return bounds[bounds.searchsorted(rows.start, "right") - 1 : bounds.searchsorted(rows.stop) + 1]
@@ -72,10 +72,10 @@ class Queries:
         return range(first, last + 1)
 
     def count_members(self, page: int, selection: RowSelection) -> np.ndarray:
-        """int64: how many selected rows each query of a page has."""
+        """Return how many selected rows each query of a page has."""
         bounds = self.page_bounds[page]
         counts = np.zeros(len(bounds) - 1, np.int64)
-        for rows in cut_into_pieces(range(max(bounds[0], selection.start), min(bounds[-1], selection.stop))):
+        for rows in cut_rows(range(max(bounds[0], selection.start), min(bounds[-1], selection.stop))):
             first, stop = bounds.searchsorted(rows.start, "right") - 1, bounds.searchsorted(rows.stop)
             selected = rows.start + np.flatnonzero(selection.mask(rows.start, rows.stop))
             counts[first:stop] += np.diff(selected.searchsorted(bounds[first : stop + 1]))

@@ -1,4 +1,4 @@
-"""A set's labels, weights and initial scores, read in pieces."""
+"""A set's labels, weights and initial scores, read a row range at a time."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,37 +10,39 @@ from oocgbm.runtime import progress
 from oocgbm.selection import RowSelection, runs_of_true
 
 ColumnReader = Callable[[int, int], np.ndarray]
-"""Gives the values of the store's rows [start, stop)."""
+"""A function that returns a column's values for the store's rows [start, stop)."""
 
-Pieces = Iterator[tuple[range, np.ndarray]]
-"""Stretches of a store's rows with their values, [lines, rows, ...], which last until the next is asked for."""
+RangeValues = Iterator[tuple[range, np.ndarray]]
+"""Row ranges of a store, each with its values as [lines, rows, ...]. Each array is valid until the next is taken."""
 
-PIECE_ROWS = 1 << 19
+RANGE_ROWS = 1 << 19
 
 
-def cut_into_pieces(rows: range, step: int = PIECE_ROWS) -> Iterator[range]:
+def cut_rows(rows: range, step: int = RANGE_ROWS) -> Iterator[range]:
     for start in range(0, len(rows), step):
         progress.beat()
         yield rows[start : start + step]
 
 
 class Targets(NamedTuple):
+    """Readers for what a model is fitted to, or evaluated against, in one set."""
+
     name: str
     """What an error calls the set."""
     block_starts: np.ndarray
     labels: ColumnReader
     weights: ColumnReader | None
     init_scores: ColumnReader | None = None
-    """[rows, classes]."""
+    """A reader of the initial scores, as [rows, classes]."""
 
-    def pieces(self, selection: RowSelection) -> Iterator[tuple[range, np.ndarray]]:
-        """Stretches of the row blocks that hold a selected row, each with its mask."""
+    def row_ranges(self, selection: RowSelection) -> Iterator[tuple[range, np.ndarray]]:
+        """Yield row ranges that cover the blocks with a selected row, each with the mask of its selected rows."""
         for blocks in runs_of_true(selection.live_blocks(self.block_starts)):
-            for rows in cut_into_pieces(range(self.block_starts[blocks.start], self.block_starts[blocks.stop])):
+            for rows in cut_rows(range(self.block_starts[blocks.start], self.block_starts[blocks.stop])):
                 yield rows, selection.mask(rows.start, rows.stop)
 
     def read(self, rows: range, selected: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """The labels and weights of the selected rows of a stretch."""
+        """Return the labels and weights of the `selected` rows of a range."""
         chosen = slice(None) if selected.all() else selected
         weights = self.weights(rows.start, rows.stop)[chosen] if self.weights else None
         return self.labels(rows.start, rows.stop)[chosen], weights

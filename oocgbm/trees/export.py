@@ -21,8 +21,9 @@ def export_tree(
     learning_rate: float,
     renewed: np.ndarray | None = None,
 ) -> Tree:
-    """`leaf_totals` is int64 [leaves, 3]: gradients and hessians in the leaf scale, and rows.
+    """Return the model's tree for a grown one.
 
+    `leaf_totals` is int64 [leaves, 3]: each leaf's gradient and hessian in the leaf scale, and its number of rows.
     `renewed` replaces the leaves' values, where it is not NaN.
     """
     splits, leaves = grown.splits, grown.leaves
@@ -80,7 +81,7 @@ def export_tree(
 
 
 def _check_totals(grown: GrownTree, totals: dict[Node, list[int]], scales: TreeScales) -> None:
-    """The rows that ended in the leaves must be those that the histograms counted, but for each row's rounding."""
+    """Raise `Mismatch` unless the leaves' totals agree with the histograms', up to the rounding of each row."""
     gradient_ratio, hessian_ratio = (int(scale.leaf / scale.histogram) for scale in scales)
     for parent in grown.splits:
         is_sound = totals[parent][2] == parent.split.rows

@@ -17,10 +17,12 @@ _EXPONENT_BIAS = 126
 
 
 class Scale(NamedTuple):
+    """The factors by which one tree's gradients, or its hessians, are multiplied before they are rounded."""
+
     histogram: float
-    """For split finding: small enough for the kernels' 32-bit fast path."""
+    """The factor for finding splits, which is small enough for the kernels' 32-bit fast path."""
     leaf: float
-    """For leaf values: as large as an int64 sum over all rows allows."""
+    """The factor for leaf values, which is as large as an int64 sum over all rows allows."""
 
 
 class TreeScales(NamedTuple):
@@ -29,12 +31,12 @@ class TreeScales(NamedTuple):
 
 
 def choose_scales(exponent_counts: np.ndarray) -> list[TreeScales]:
-    """From int64 [trees, 2, 256]."""
+    """Choose each tree's scales from the exponent counts of its gradients and hessians, int64 [trees, 2, 256]."""
     return [TreeScales(*map(choose_scale, counts)) for counts in exponent_counts]
 
 
 def choose_scale(exponent_counts: np.ndarray) -> Scale:
-    """`exponent_counts[e]` is how many values have the exponent field e. All must be finite."""
+    """Choose a scale for finite float32 values, of which `exponent_counts[e]` have the exponent field e."""
     exponents = np.flatnonzero(exponent_counts[1:]) + 1
     if len(exponents) == 0:
         return Scale(1.0, 1.0)

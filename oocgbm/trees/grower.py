@@ -21,16 +21,18 @@ class SplitFinder(Protocol):
     """Answers "what is the best split of each of these nodes?", wherever the rows and bins may be."""
 
     def search_roots(self, roots: Sequence[Node]) -> Sequence[Split]:
-        """Also sets their `totals`."""
+        """Put every row in the roots, set each root's `totals`, and return each root's best split."""
 
     def search_children(self, parents: Sequence[Node]) -> Sequence[Split]:
-        """Sends the parents' rows to their children, and returns the left and right child's split for each.
+        """Send the parents' rows to their children, and return the best split of each left and right child in turn.
 
-        Nodes that were searched before and are not among `parents` will never be.
+        A node that was searched before, and is not among `parents`, will never be a parent later.
         """
 
 
 class _GrowingTree:
+    """The nodes of one tree that have been searched so far."""
+
     def __init__(self, tree: int, spec: TreeSpec) -> None:
         self._settings, self._rules = spec.settings, spec.settings.rules
         self._scales, self._node_rules = spec.scales, spec.node_rules
@@ -46,7 +48,7 @@ class _GrowingTree:
             self._splittable.add(node)
 
     def replay(self) -> GrownTree:
-        """Best-first growth on the known splits. Ties go to the lower feature, then to the lower leaf."""
+        """Grow best-first on the known splits. Ties go to the lower feature, and then to the lower leaf."""
         splits: list[Node] = []
         leaves = [self.root]
         open_leaves: list[tuple[float, int, int]] = []
@@ -61,14 +63,14 @@ class _GrowingTree:
             index = heapq.heappop(open_leaves)[2]
             node = leaves[index]
             splits.append(node)
-            # Until a node has children, it stands in for both, and they are not opened.
+            # A node without children yet stands in for both of them, and neither can be split further.
             leaves[index], right = node.children or (node, node)
             leaves.append(right)
             new_leaves = (index, len(leaves) - 1) if node.children else ()
         return GrownTree(self._nodes, splits, leaves)
 
     def open_parents(self) -> list[Node]:
-        """Gives children to the nodes that the replay splits, where those children could be split in turn."""
+        """Give children to the nodes that the replay splits, if those could be split in turn. Returns these parents."""
         deepest = self._settings.max_depth - 2 if self._settings.max_depth > 0 else self._settings.leaves
         not_last = self.replay().splits[: self._settings.leaves - 2]
         return self._with_children([node for node in not_last if not node.children and node.depth <= deepest])
@@ -91,7 +93,7 @@ class _GrowingTree:
 
     def _child_output(self, parent: Node, gradient: int, hessian: int, rows: int) -> float:
         if not (self._rules.path_smooth or self._rules.is_monotone):
-            return 0.0  # nothing else in the search needs it
+            return 0.0  # Only path smoothing and monotone constraints use a node's value in the search.
         output = self._plain_output(gradient, hessian, EPSILON, parent.split.rules_for_children(self._rules))
         return parent.limits.clip(smoothed_output(output, rows, parent.output, self._rules))
 
@@ -101,7 +103,7 @@ class _GrowingTree:
 
 
 def grow_trees(finder: SplitFinder, batch: TreeBatch) -> list[GrownTree]:
-    """Grows the batch's trees side by side, so that they share each scan."""
+    """Grow the batch's trees side by side, so that they share each scan."""
     growing = {tree: _GrowingTree(tree, batch.specs[tree]) for tree in batch.trees}
     nodes = [tree.root for tree in growing.values()]
     splits = finder.search_roots(nodes)

@@ -1,6 +1,6 @@
 """What limits a node's split beyond its sums: monotone and interaction constraints, and the node's own draws.
 
-All of it follows from the path to the node, so the order in which nodes are searched changes nothing.
+These limits follow from the path to the node, so the order in which nodes are searched changes nothing.
 """
 
 import math
@@ -17,7 +17,7 @@ from oocgbm.trees.settings import TreeSettings
 from oocgbm_kernels.rules import EPSILON
 from oocgbm_storage import FeatureTable
 
-_ANY_HASH = 2**64 - 1
+ANY_HASH = 2**64 - 1
 
 
 class Constraints:
@@ -55,7 +55,7 @@ class Constraints:
         return self._sets_of[feature]
 
     def features_in(self, sets: frozenset[int]) -> np.ndarray:
-        """With repeats."""
+        """Return the features of these interaction sets. One that is in several of them comes several times."""
         return np.concatenate([self._sets[index] for index in sets])
 
 
@@ -68,7 +68,7 @@ class NodeRules:
         self.of_root = Limits(sets=constraints.every_set, path=(tree_number,) if self._sampling.draws_by_node else ())
 
     def of_children(self, parent: Node, outputs: Sequence[float]) -> list[Limits]:
-        """A monotone split keeps everything below its two sides apart, at the middle of their values."""
+        """Return the limits of two new children. Below a monotone split, each side keeps to its half of the values."""
         limits, feature = parent.limits, parent.split.feature
         if limits.sets is not None:
             limits = limits._replace(sets=limits.sets & self.constraints.sets_with(feature))
@@ -81,8 +81,8 @@ class NodeRules:
     def draws_of(self, limits: Limits, features: np.ndarray) -> tuple[int, int, int]:
         """Return a node's `feature_key`, `feature_limit` and `threshold_key`, given the `features` of its tree."""
         if not limits.path:
-            return 0, _ANY_HASH, 0
-        sampling, limit = self._sampling, _ANY_HASH
+            return 0, ANY_HASH, 0
+        sampling, limit = self._sampling, ANY_HASH
         feature_key, threshold_key = sampling.node_keys(limits.path)
         count = max(int(len(features) * sampling.feature_fraction_bynode + 0.5), 1)
         if count < len(features) and limits.sets is not None:

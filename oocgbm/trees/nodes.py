@@ -1,4 +1,4 @@
-"""A tree while it grows."""
+"""The nodes and splits of a tree while it grows."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from oocgbm_kernels.rules import SplitRules
 
 
 class Split(NamedTuple):
-    """A node's best split. Sums are in the tree's histogram scale. All but `categories` is `records.SPLIT`."""
+    """A node's best split. The fields but the last are those of `records.SPLIT`, in the tree's histogram scale."""
 
     gain: float
     left_gradient: int
@@ -42,7 +42,7 @@ class Split(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """What decides where a split's rows go."""
+    """The part of a split that decides which side each row goes to."""
 
     feature: int
     threshold: int
@@ -59,9 +59,9 @@ class Limits(NamedTuple):
     lower: float = -math.inf
     upper: float = math.inf
     sets: frozenset[int] | None = None
-    """The interaction constraints that hold every feature above it; None if there are none."""
+    """The interaction sets that hold every feature above the node, or None if the run has no such constraints."""
     path: tuple[int, ...] = ()
-    """Its tree's number in the model, and then 0 or 1 for each turn. Empty unless nodes draw."""
+    """The tree's number in its model, and then 0 or 1 for each turn down to the node. Empty unless nodes draw."""
 
     def clip(self, output: float) -> float:
         return min(max(output, self.lower), self.upper)
@@ -69,21 +69,23 @@ class Limits(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """A node of a growing tree. Nodes compare by identity."""
+
     tree: int
-    """Which of the round's trees it belongs to."""
+    """The number of the node's tree among those of the round."""
     number: int
-    """What the row state calls it. The root is 0, and siblings are neighbours."""
+    """The node's number in the row state. The root is 0, and a right child follows its sibling."""
     depth: int
     output: float = 0.0
     totals: tuple[int, int] = (0, 0)
-    """Its gradient and hessian in the histogram scale, which each feature's bins must add up to."""
+    """The node's gradient and hessian in the histogram scale, which each feature's bins must add up to."""
     limits: Limits = Limits()  # noqa: RUF009 (a tuple)
     split: Split = UNSEARCHED
     children: "tuple[Node, ...]" = ()
-    """Set once its rows are, or are about to be, sent left and right."""
+    """The left and right child, set once the node's rows are about to be sent to them."""
 
     def subtree(self) -> "list[Node]":
-        """This node and all below it, level by level."""
+        """Return this node and all the nodes below it, level by level."""
         nodes = [self]
         for node in nodes:
             nodes.extend(node.children)
@@ -92,18 +94,20 @@ class Node:
 
 @dataclass(eq=False)
 class GrownTree:
+    """A tree whose shape is final, before its leaves have their values."""
+
     nodes: list[Node]
-    """By number. It includes nodes below the leaves, which were tried and did not make it into the tree."""
+    """All nodes by number, with those below the leaves that were tried but did not make it into the tree."""
     splits: list[Node]
     """The inner nodes, in the order of best-first growth."""
     leaves: list[Node]
-    """In LightGBM's order."""
+    """The leaves, in the order in which LightGBM numbers them."""
     unapplied: list[Node] = field(default_factory=list)
     """The inner nodes whose training rows have not been sent to their children yet."""
 
     @cached_property
     def leaf_of_each_node(self) -> list[int]:
-        """For the leaves and all nodes below them. The inner nodes, where no row stays, get 0."""
+        """For each node, the number of the leaf at or above it. An inner node, where no row stays, has 0."""
         leaf_of = [0] * len(self.nodes)
         for index, leaf in enumerate(self.leaves):
             for node in leaf.subtree():
@@ -116,7 +120,7 @@ class Round(NamedTuple):
 
     trees: list[GrownTree]
     node_values: np.ndarray
-    """float64 [trees, nodes]: what a row that ends in a node adds to its score."""
+    """What a row that ends in each node adds to its score, as float64 [trees, nodes]."""
 
     @property
     def splits(self) -> list[Node]:

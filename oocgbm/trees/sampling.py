@@ -89,7 +89,7 @@ class Sampling:
 
 
 def feature_limit(key: int, features: np.ndarray, count: int) -> int:
-    """The hash that `count` of the features do not exceed; of many, give or take 3%, which saves a pass over them."""
+    """Return the hash that `count` of the features do not exceed. For a large count an estimate, within 3%, will do."""
     if count >= _LEAST_ROUGH_COUNT:
         return (count << 64) // len(features)
     hashes, lower = _hashes_around(np.uint64(key), features, count)
@@ -98,7 +98,7 @@ def feature_limit(key: int, features: np.ndarray, count: int) -> int:
 
 @compiled
 def _hashes_around(key: np.uint64, features: np.ndarray, count: int) -> tuple[np.ndarray, int]:
-    """Those that share their top byte with the `count`-th lowest, and how many are lower than these."""
+    """Return the features' hashes that share their top byte with the `count`-th lowest, and how many lie below them."""
     sizes, shift = np.zeros(256, np.int64), np.uint64(56)
     for feature in features:
         sizes[hash_row(key, feature) >> shift] += 1
@@ -125,7 +125,7 @@ def _draw_each(state: int, total: int, count: int) -> np.ndarray:
 
 @compiled
 def _draw_few(state: int, total: int, count: int) -> np.ndarray:
-    """Floyd's algorithm."""
+    """Mark `count` of `total` items by Floyd's algorithm, as LightGBM does when the count is small."""
     chosen = np.zeros(total, np.bool_)
     for last in range(total - count, total):
         state = (MULTIPLIER * state + INCREMENT) & 0xFFFFFFFF

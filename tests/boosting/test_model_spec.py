@@ -6,13 +6,10 @@ import numpy as np
 import pytest
 
 import oocgbm
-from oocgbm.boosting.trainer import Trainer
 from oocgbm.params import Params
 from oocgbm.runs.setup import make_spec
-from oocgbm.runtime.devices import choose_device
-from oocgbm.runtime.resources import Resources
-from oocgbm.streaming.tile_cache import TileCache
 from option_samples import table_for
+from tiny_engine import started_trainer
 
 ROUNDS = 4
 MODELS = [
@@ -25,14 +22,9 @@ MODELS = [
 
 def grow(spec, params):
     """Returns each round's trees, and the number of scans."""
-    device = choose_device(params)
-    trainer = Trainer(spec, Resources.from_params(params), [TileCache(spec.data.store, device)])
-    with device.activate():
-        trainer.plan(None)
-        trainer.start([], {})
+    with started_trainer(spec, params) as trainer:
         rounds = [trainer.boost([model.settings for model in spec.models]).trees for _ in range(ROUNDS)]
         trainer.verify()
-        trainer.stop()
     return rounds, trainer.report()["passes"]
 
 

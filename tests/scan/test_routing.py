@@ -1,0 +1,81 @@
+"""The router: which pages it asks for, and where a handful of rows end up."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from oocgbm.scan.routing import Router
+from oocgbm.streaming.bins import PageRequest, Places
+from oocgbm.trees.nodes import UNSEARCHED, Node
+from oocgbm_kernels.records import ONE_CATEGORY
+from oocgbm_storage import MISSING_NONE
+from tiny_engine import nodes_of_rows, scanner_and_batch
+
+NAN = np.nan
+
+
+def split(node, first_child, feature, threshold=0, **others):
+    node.split = UNSEARCHED._replace(feature=feature, threshold=threshold, **others)
+    node.children = tuple(Node(0, first_child + side, node.depth + 1) for side in (0, 1))
+    return node
+
+
+def route(columns, parents, device_type, **settings):
+    with scanner_and_batch(columns, range(len(columns[0])), device_type=device_type, **settings) as (scanner, batch):
+        rows, router = scanner.rows, Router(scanner.rows.device, scanner.rows.features, scanner.bins)
+        rows.start_trees(batch)
+        steps = router.steps(parents(rows.features), batch.trees, 7)
+        with scanner.bins.pages([PageRequest(0, step.groups) for step in steps]) as pages:
+            router.apply(steps, pages, rows.state["nodes"].load(0), rows.state["nodes"].sums(0))
+        rows.verify()
+        return nodes_of_rows(scanner)
+
+
+@pytest.mark.parametrize(("missing_left", "expected"), [(0, [1, 1, 2, 2, 2]), (1, [1, 1, 2, 2, 1])])
+def test_bins_up_to_the_threshold_go_left_and_missing_values_where_the_split_says(device_type, missing_left, expected):
+    def parents(features):
+        return [split(Node(0, 0, 0), 1, feature=0, threshold=1, missing_left=missing_left)]
+
+    assert route([[0, 1, 2, 3, NAN]], parents, device_type) == expected
+
+
+def test_only_the_listed_categories_go_left(device_type):
+    def parents(features):
+        bins = sorted(1 + features.categories[0].index(category) for category in (3, 9))
+        return [split(Node(0, 0, 0), 1, feature=0, kind=ONE_CATEGORY, categories=tuple(bins))]
+
+    assert route([[3, 5, 9, 7, NAN, 3]], parents, device_type, categorical_feature="0") == [1, 2, 1, 2, 2, 1]
+
+
+def test_rows_pass_through_nested_splits_and_stay_in_a_node_without_one(device_type):
+    def parents(features):
+        root = split(Node(0, 0, 0), 1, feature=0)
+        right = split(root.children[1], 3, feature=1)
+        return [split(right.children[0], 5, feature=2), right, root]
+
+    columns = [[0, 0, 1, 1, 1, 1], [0, 1, 0, 0, 1, 1], [1, 0, 0, 1, 0, 1]]
+    assert route(columns, parents, device_type) == [1, 1, 5, 6, 4, 4]
+
+
+def router_with_a_feature_in_each_group(page_groups):
+    """Feature f has 4 bits, from bit 8 f of group f on."""
+    features = SimpleNamespace(bits=np.full(4, 4), nan_bins=np.zeros(4, int), missing=np.full(4, MISSING_NONE))
+    places = Places(np.array([0, 256 + 8, 512 + 16, 768 + 24]), np.array([32, 32, 32, 4]))
+    return Router(None, features, SimpleNamespace(places=places, page_groups=page_groups))
+
+
+def test_the_splits_of_one_level_share_pages_in_the_order_of_their_groups():
+    parents = [split(Node(0, 3 + index, 2), 7 + 2 * index, feature, 5) for index, feature in enumerate([3, 0, 2, 0])]
+    first, second = router_with_a_feature_in_each_group(2).steps(parents, range(1), 15)
+    assert (first.groups.tolist(), first.entries.tolist(), second.groups.tolist()) == ([0, 2], [4, 6, 5], [3])
+    fields = ["left_child", "strip", "width", "bit_offset", "bits", "threshold"]
+    assert first.routes[fields].tolist() == [(9, 0, 32, 0, 4, 5), (13, 0, 32, 0, 4, 5), (11, 1, 32, 16, 4, 5)]
+    assert second.routes[fields].tolist() == [(7, 0, 4, 24, 4, 5)]
+
+
+def test_a_parents_page_comes_before_its_childs_even_if_a_group_is_then_read_twice():
+    root = split(Node(0, 0, 0), 1, feature=2)
+    child = split(root.children[0], 3, feature=0)
+    steps = router_with_a_feature_in_each_group(1).steps([split(child.children[0], 5, 2), child, root], range(1), 7)
+    assert [(step.groups.tolist(), step.entries.tolist()) for step in steps] == [([2], [0]), ([0], [1]), ([2], [3])]
