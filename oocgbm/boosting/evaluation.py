@@ -17,13 +17,15 @@ from oocgbm.training_data.whole_queries import QueryBatch, whole_queries
 
 
 class ProbedRows(NamedTuple):
+    """The rows that a `Probe` names, with one model's `lines` of their scores."""
+
     rows: ScoredRows
     lines: range
     own: range
     """The rows that this worker of the team evaluates."""
     source: LabelledRows
     divisor: int
-    """The rounds of a random forest, and otherwise 1."""
+    """What the scores are divided by. See `Strategy.divisor`."""
 
     def evaluate(self, settings: MetricSettings, memory: int, threads: int, team: Team) -> Scores:
         targets, queries = self.source.targets, self.source.queries

@@ -15,7 +15,7 @@ from oocgbm.training_data.targets import RangeValues, cut_rows
 from oocgbm.training_data.whole_queries import whole_queries
 from oocgbm_kernels.records import MOST_RANKED_ROWS
 
-# Rows times top rows: a launch stays well under 100 ms on a small card.
+# These limits on pairs (rows times top rows) and rows keep a launch well under 100 ms on a small card.
 _MOST_PAIRS_PER_LAUNCH, _MOST_ROWS_PER_LAUNCH = 1 << 24, 1 << 19
 # Where the two kinds of query alternate more often than this, the host takes them all.
 _MOST_RUNS = 16
@@ -49,7 +49,10 @@ class Lambdarank:
         return lambdarank_gradients(ranking, batches, self.threads)
 
     def _runs(self, span: range, selection: RowSelection, top: int) -> Iterator[tuple[np.ndarray, bool]]:
-        """The bounds of runs of queries within the span. A plain one is short, whole, and all selected or none."""
+        """Yield the bounds of runs of queries in the span, and whether they are plain enough for the device.
+
+        A plain query is short, lies wholly in the span, and has all its rows selected or none.
+        """
         start, step = span.start, min(_MOST_PAIRS_PER_LAUNCH // top, _MOST_ROWS_PER_LAUNCH)
         while start < span.stop:
             whole = self.queries.bounds(range(start, min(start + step, span.stop)))

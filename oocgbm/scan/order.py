@@ -12,16 +12,6 @@ from oocgbm.trees.nodes import Node
 from oocgbm_kernels.records import NODE_SEARCH
 from oocgbm_kernels.rules import SplitRules
 
-# A search with no bounds on its values, no penalty, and every feature allowed.
-_UNCONSTRAINED = np.zeros(1, NODE_SEARCH)
-_UNCONSTRAINED[["lower", "upper", "monotone_factor", "allowed_mask", "feature_limit"]] = (
-    -np.inf,
-    np.inf,
-    1,
-    -1,
-    ANY_HASH,
-)
-
 
 class NodeSearch(NamedTuple):
     """Asks for a node's best split. The fields after `node` are those of the same names in `records.NODE_SEARCH`."""
@@ -62,7 +52,7 @@ class ScanOrder:
 
     def search_table(self) -> np.ndarray:
         """Return the searches as one array of `NODE_SEARCH`."""
-        table, (nodes, *columns) = np.repeat(_UNCONSTRAINED, len(self.searches)), zip(*self.searches, strict=True)
+        table, (nodes, *columns) = _unconstrained(len(self.searches)), zip(*self.searches, strict=True)
         for name, column in zip(NodeSearch._fields[1:], columns, strict=True):
             table[name] = column
         table["gradient"], table["hessian"] = zip(*(node.totals for node in nodes), strict=True)
@@ -78,7 +68,7 @@ class ScanOrder:
         if constraints.every_set:
             choices = (node.limits.sets or constraints.every_set for node in nodes)
             table["allowed_mask"] = [self.allowed.setdefault(sets, len(self.allowed)) for sets in choices]
-        if any(spec.settings.sampling.draws_by_node for spec in self._batch.own_specs):
+        if self._batch.draws_by_node:
             draws = [specs[node.tree].node_rules.draws_of(node.limits, specs[node.tree].features) for node in nodes]
             table["feature_key"], table["feature_limit"], table["threshold_key"] = np.array(draws, np.uint64).T
         return table
@@ -90,7 +80,15 @@ class ScanOrder:
             return self._batch.specs[self.searches[index].node.tree].settings.rules
 
         starts = {0, *self.level_starts}
-        if len({spec.settings.rules for spec in self._batch.own_specs}) > 1:
+        if self._batch.has_mixed_rules:
             starts.update(index for index in range(1, len(self.searches)) if rules_at(index) != rules_at(index - 1))
         bounds = itertools.pairwise([*sorted(starts), len(self.searches)])
         return [(slice(start, stop), rules_at(start)) for start, stop in bounds]
+
+
+def _unconstrained(count: int) -> np.ndarray:
+    """Return searches with no bounds on their values, no penalty, and every feature allowed."""
+    table = np.zeros(count, NODE_SEARCH)
+    table["lower"], table["upper"], table["monotone_factor"] = -np.inf, np.inf, 1
+    table["allowed_mask"], table["feature_limit"] = -1, ANY_HASH
+    return table

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -32,9 +33,17 @@ class TreeBatch:
     """A spec for every tree of the round, not only for this batch, so that a tree's number is its index."""
     constraints: Constraints
 
-    @property
+    @cached_property
     def own_specs(self) -> Sequence[TreeSpec]:
         return self.specs[self.trees.start : self.trees.stop]
+
+    @cached_property
+    def has_mixed_rules(self) -> bool:
+        return len({spec.settings.rules for spec in self.own_specs}) > 1
+
+    @cached_property
+    def draws_by_node(self) -> bool:
+        return any(spec.settings.sampling.draws_by_node for spec in self.own_specs)
 
     @property
     def total_leaves(self) -> int:
