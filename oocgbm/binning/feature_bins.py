@@ -52,20 +52,20 @@ def make_features(
         categories[feature] = admit(counts.of(feature), seen.rows, counts.nans[feature], max_bins[feature], params)
         check_code_size(roles.name_of(feature), categories[feature].values)
 
-    summary, rows = seen.summary, min(values.sample.picker.size, seen.rows)
+    summary, rows = seen.summary, values.sample.rows
     read, has_nan_bin = len(roles.features), summary.has_nan & has_nan_bins(params)
     edge_counts, most_frequent_bin, split_support = np.empty(read, np.int64), np.empty(read, np.int32), np.empty(read)
 
     def search(span: slice, ordered: np.ndarray) -> np.ndarray:
         edges = np.empty(most_edges(max_bins[span], params, rows))
-        facts = (summary.minimum[span], summary.maximum[span], has_nan_bin[span], max_bins[span], rows == seen.rows)
-        results = (edges, edge_counts[span], most_frequent_bin[span], split_support[span])
-        edges = edges[: find_edges(ordered, *facts, params.min_data_in_bin, *results)]
+        facts = (summary.minimum[span], summary.maximum[span], has_nan_bin[span], max_bins[span])
+        results = (edge_counts[span], most_frequent_bin[span], split_support[span])
+        edges = edges[: find_edges(ordered, facts, rows == seen.rows, params.min_data_in_bin, edges, results)]
         return edges[np.repeat(~roles.categorical[span], edge_counts[span])] if categories else edges
 
     # Pages that are never written cost no memory, so this is smaller than joining the panels' edges at the end.
     edges, used = np.empty(most_edges(max_bins, params, rows)), 0
-    for found in search_sample(values.sample, rows, read, budget, search):
+    for found in search_sample(values.sample, read, budget, search):
         edges[used : used + len(found)] = found
         used += len(found)
 
@@ -138,13 +138,13 @@ def check_late_text(values: FeatureValues, roles: ColumnRoles, late: np.ndarray,
 
 
 def search_sample(
-    sample: Sample, rows: int, features: int, budget: Budget, search: Callable[[slice, np.ndarray], Found]
+    sample: Sample, features: int, budget: Budget, search: Callable[[slice, np.ndarray], Found]
 ) -> Iterator[Found]:
     """Yields the results of `search` for a few features at a time, on several threads and within the budget.
 
     `search` is given a slice of the features that are read, and their sorted sample as `[features, rows]`.
     """
-    column_bytes = rows * SEARCH_BYTES_PER_SAMPLE_ROW
+    rows, column_bytes = sample.rows, sample.rows * SEARCH_BYTES_PER_SAMPLE_ROW
     threads = max(1, min(count_parts(budget.threads, features * rows), budget.searching // column_bytes))
     panel = max(1, min(budget.searching // threads // column_bytes, _MOST_PANEL_CELLS // rows, -(-features // threads)))
 

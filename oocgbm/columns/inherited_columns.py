@@ -1,5 +1,6 @@
 """What a table that is being binned inherits from `reference` or `input_model`, and the column record of its store."""
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Self
@@ -7,11 +8,11 @@ from typing import Self
 import numpy as np
 
 from oocgbm.columns.expectations import Expectations, known_categories
-from oocgbm.columns.model_categories import has_caseless_values, names_of_text
+from oocgbm.columns.first_rows import FIRST_ROWS, limits_for_first_rows
+from oocgbm.columns.model_categories import NewCategories, has_caseless_values, names_of_text
 from oocgbm.columns.model_columns import present_features
 from oocgbm.columns.names import number_of
 from oocgbm.columns.roles import ColumnRoles
-from oocgbm.columns.vocabularies import check_vocabularies
 from oocgbm.model import Model
 from oocgbm.model.column_record import ColumnRecord
 from oocgbm.model.ensemble import has_names
@@ -19,7 +20,8 @@ from oocgbm.model.pandas_categories import frame_lists
 from oocgbm.params import Params
 from oocgbm.params.recorded import recorded_lists
 from oocgbm.readers.precedent import Precedent
-from oocgbm.readers.source import ColumnKind, Source
+from oocgbm.readers.source import ColumnKind, ReadRules, Source
+from oocgbm.readers.values.category_names import find_names
 from oocgbm_storage import FeatureTable, Store
 
 # A column whose values all lie within this of zero is taken not to hold dates, times or durations.
@@ -60,8 +62,30 @@ class InheritedColumns:
         return cls(record, settled, {places[number]: names for number, names in known.items() if number in places})
 
     def check_vocabularies(self, source: Source, roles: ColumnRoles, params: Params) -> None:
-        names = {f: some for f, some in self.names.items() if not (f in roles.lists and source.holds_codes)}
-        check_vocabularies(source, known_categories(self.record, roles.features, roles.columns, names), params)
+        """Refuses a text column that seems to rename the known categories. The first batch nearly always settles it."""
+        texts = {f: some for f, some in self.names.items() if not (f in roles.lists and source.holds_codes)}
+        categories = known_categories(self.record, roles.features, roles.columns, texts)
+        suspects = {column: NewCategories(known.names) for column, known in categories.items() if len(known.names)}
+        if not suspects or params.bad_rows == "missing":
+            return
+        rows, limits = 0, limits_for_first_rows(params, source)
+        with contextlib.closing(source.parts()) as parts:
+            for part in parts:
+                columns = list(suspects)[: part.most_columns(limits)]
+                suspects = {column: suspects[column] for column in columns}
+                rules = ReadRules(frozenset(columns), bad_rows=params.bad_rows, is_a_look=True)
+                for batch in part.batches(np.array(columns), limits, rules):
+                    rows += batch.rows
+                    for index, names in batch.dictionaries.items():
+                        if (find_names(names, *categories[columns[index]]) >= 0).any():
+                            suspects.pop(columns[index], None)
+                        elif columns[index] in suspects:
+                            suspects[columns[index]].note(names)
+                    # Beyond the first rows, reading goes on only while a column would be refused.
+                    if not suspects or (rows >= FIRST_ROWS and not any(s.may_be_renamed() for s in suspects.values())):
+                        return
+        for column, new in suspects.items():
+            new.check(f"{source.schema.origin}: {source.schema.describe(column)}", rows)
 
     def expectations(self, source: Source, roles: ColumnRoles) -> Expectations:
         coded = list(roles.lists) if source.holds_codes or source.frame is not None else []

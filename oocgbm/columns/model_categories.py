@@ -1,24 +1,69 @@
 """Translates between a model's or store's categories, the texts that readers give, and a pandas frame's values."""
 
+import dataclasses
 import datetime
 import math
 import sys
 import unicodedata
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oocgbm.columns.vocabularies import NewCategories, warn_of_new_categories
 from oocgbm.errors import InputError
 from oocgbm.model import Model
 from oocgbm.model.pandas_categories import frame_lists, has_pandas_lists, lists_by_feature
 from oocgbm.readers.values.arrow_columns import as_names
+from oocgbm.readers.values.strings import numbers_of
+from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import quote
 
 _WHOLE_NUMBERS_IN_FLOAT32 = 2**24
+# Fewer rows may well have nothing but new categories.
+_LEAST_ROWS = 20
+
+
+@dataclasses.dataclass
+class NewCategories:
+    """The values of a column that has had none of the `known` categories, such as M and F for male and female."""
+
+    known: pa.Array
+    names: dict[str, None] = dataclasses.field(default_factory=dict)  # the first ones, enough to outnumber `known`
+    has_words: bool = False
+
+    def note(self, names: pa.Array) -> None:
+        if len(self.names) <= len(self.known):
+            self.names |= dict.fromkeys(names[: len(self.known) + 1].to_pylist())
+        self.has_words = self.has_words or bool(numbers_of(names)[1].any())
+
+    def add(self, later: "NewCategories") -> None:
+        self.note(pa.array(later.names, pa.large_string()))
+        self.has_words |= later.has_words
+
+    def may_be_renamed(self) -> bool:
+        """Returns whether the values are exactly as many as the known categories, or numbers where those are words."""
+        are_codes = not self.has_words and len(self.known) > 0 and bool(numbers_of(self.known)[1].all())
+        return len(self.names) > 1 and (len(self.names) == len(self.known) or are_codes)
+
+    def check(self, column: str, rows: int) -> None:
+        """Refuses the column, once all its `rows` are read, if its values may be the known categories renamed."""
+        if rows >= _LEAST_ROWS and self.may_be_renamed():
+            given, known = list(self.names)[:3], self.known[:3].to_pylist()
+            raise InputError(
+                f"{column} has {', '.join(map(quote, given))}, and none of the training data's categories, such as "
+                f"{', '.join(map(quote, known))}; write them as in training, or set bad_rows=missing if they are all "
+                "new"
+            )
+
+
+def warn_of_new_categories(column: str, known: Sequence[Any]) -> None:
+    log.warning(
+        "%s has none of the model's categories, such as %s, so all its values count as missing",
+        column,
+        ", ".join(quote(str(value)) for value in known[:2]),
+    )
 
 
 def value_lists(model: Model, find_text_features: Callable[[], list[int]]) -> Mapping[int, list[Any]]:

@@ -9,11 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from oocgbm.columns.expectations import Expectations
-from oocgbm.columns.model_categories import codes_of_names
+from oocgbm.columns.model_categories import NewCategories, codes_of_names, warn_of_new_categories
 from oocgbm.columns.model_columns import TrainingLayout, find_id_column, find_model_columns, present_columns
 from oocgbm.columns.names import count_kept
 from oocgbm.columns.roles import expect_header
-from oocgbm.columns.vocabularies import NewCategories, warn_of_new_categories
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.params.kinds import NO_LABEL
@@ -25,7 +24,6 @@ from oocgbm.readers.source import (
     Part,
     ReadLimits,
     ReadRules,
-    Schema,
     TextInEmptyColumns,
     default_name,
     has_own_names,
@@ -85,72 +83,61 @@ class ModelInput:
 
     def __init__(self, data: Any, params: Params, precedent: Precedent, label_index: int = 0) -> None:
         self.source = open_source(data, params, header=expect_header(params), precedent=precedent)
-        self._params, self._names = params, precedent.names_in(self.source.schema.names)
-        self._record, self._features = precedent.record_under(params), len(self._names)
-        self._layout = TrainingLayout(label_index, precedent.record.left_out)
+        self.params, self.names = params, precedent.names_in(self.source.schema.names)
+        self.record, self._features = precedent.record_under(params), len(self.names)
+        self.layout = TrainingLayout(label_index, precedent.record.left_out)
         if params.predict_disable_shape_check:
             self._accept_any_width()
 
     def _accept_any_width(self) -> None:
         """Takes columns that go by position for the model's first features, however many there are."""
-        source, params, schema = self.source, self._params, self.source.schema
+        source, params, schema = self.source, self.params, self.source.schema
         is_exact_matrix = source.is_bare_matrix and schema.width == self._features
-        if is_exact_matrix or (schema.names is not None and has_own_names(self._names)):
+        if is_exact_matrix or (schema.names is not None and has_own_names(self.names)):
             return
         width = schema.width - count_kept(schema, params)
         if width != self._features:
             # As in LightGBM, a file lacks its label only if that makes the numbers agree.
             has_label = bool(source.is_files or params.label_column) and params.label_column != NO_LABEL
-            self._names = [default_name(feature) for feature in range(width - has_label)]
+            self.names = [default_name(feature) for feature in range(width - has_label)]
 
     def columns(self) -> dict[int, int]:
         """Returns the column of each of the model's features that the table has."""
-        found = present_columns(self.source, self._params, self._names, self._layout)
+        found = present_columns(self.source, self.params, self.names, self.layout)
         return {feature: column for feature, column in found.items() if feature < self._features}
 
     def text_features(self) -> list[int]:
         kinds = self.source.schema.kinds
         return [] if kinds is None else [f for f, column in self.columns().items() if kinds[column] == ColumnKind.TEXT]
 
-    def reader(
+
+class ModelReader:
+    """Reads the features `used` of a table as host matrices of floats. It can be pickled, and shared by threads.
+
+    `categories` has the name of each code for the features to read as text; any other name becomes NaN. The features
+    `coded` hold such codes already.
+    """
+
+    def __init__(
         self,
+        table: ModelInput,
         used: np.ndarray,
         categories: Mapping[int, Sequence[str]],
         limits: ReadLimits,
         *,
         with_ids: bool = False,
         coded: Sequence[int] = (),
-    ) -> "ModelReader":
-        """Returns a reader of the features `used`.
-
-        `categories` has the name of each code for the features to read as text; any other name becomes NaN. The
-        features `coded` hold such codes already.
-        """
-        source, params, used = self.source, self._params, np.asarray(used, np.int64)
-        columns = find_model_columns(source, params, self._names, used, self._layout)
-        expectations = Expectations.of(
-            source, self._record, used, columns, is_numerical=np.ones(len(used), bool), names=categories, coded=coded
-        )
-        id_column = find_id_column(source, params, len(self._names), self._layout) if with_ids else None
-        return ModelReader(source.schema, limits, params.bad_rows, columns, expectations, id_column)
-
-
-class ModelReader:
-    """Reads a table as host matrices `[rows, used features]` of floats. It can be pickled, and shared by threads."""
-
-    def __init__(
-        self,
-        schema: Schema,
-        limits: ReadLimits,
-        bad_rows: str,
-        columns: np.ndarray,
-        expectations: Expectations,
-        id_column: tuple[str, int] | None,
     ) -> None:
-        self._schema, self._columns, self._limits, self._expectations = schema, columns, limits, expectations
-        known = expectations.categories
+        source, params, used = table.source, table.params, np.asarray(used, np.int64)
+        self._schema, self._limits = source.schema, limits
+        self._columns = columns = find_model_columns(source, params, table.names, used, table.layout)
+        self._expectations = Expectations.of(
+            source, table.record, used, columns, is_numerical=np.ones(len(used), bool), names=categories, coded=coded
+        )
+        known = self._expectations.categories
         self._names = {index: known[column].names for index, column in enumerate(columns.tolist()) if column in known}
-        self._rules = ReadRules(frozenset(known), () if id_column is None else (id_column[1],), bad_rows)
+        id_column = find_id_column(source, params, len(table.names), table.layout) if with_ids else None
+        self._rules = ReadRules(frozenset(known), () if id_column is None else (id_column[1],), params.bad_rows)
         self._id_name = "" if id_column is None else id_column[0]
 
     def new_tally(self, *, is_quiet: bool = False) -> ReadTally:

@@ -11,11 +11,7 @@ import pyarrow as pa
 
 from oocgbm.columns.frame_codes import Lists
 from oocgbm.columns.model_categories import distinct_names, spellings, value_lists
-from oocgbm.columns.model_columns import (
-    find_model_features,
-    misfit_error,
-    present_features,
-)
+from oocgbm.columns.model_columns import find_model_features, misfit_error, present_features
 from oocgbm.model.ensemble import Model, category_codes, has_names
 from oocgbm.model.forest import CATEGORY_RULE, Forest
 from oocgbm.model.on_bins import Misfit, place_thresholds, with_sets_of_bins

@@ -105,7 +105,7 @@ class OpenTable:
                 )
 
     def reader_and_scorer(self, limits: ReadLimits) -> tuple[ModelReader, ValueScorer]:
-        reader = self._input.reader(self._used, self._names, limits, with_ids=self._with_ids, coded=self._coded)
+        reader = ModelReader(self._input, self._used, self._names, limits, with_ids=self._with_ids, coded=self._coded)
         scorer = ValueScorer(self._forest, self.kind, self._params.host_memory, limits.threads, self._is_given)
         return reader, scorer
 

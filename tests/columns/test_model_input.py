@@ -4,7 +4,7 @@ import pytest
 
 from binning_reference import in_batches, mixed_table
 from oocgbm.binning.budget import Budget
-from oocgbm.columns.model_input import ModelInput
+from oocgbm.columns.model_input import ModelInput, ModelReader
 from oocgbm.errors import InputError
 from oocgbm.params import Params
 from oocgbm.readers.precedent import Precedent
@@ -15,7 +15,7 @@ UNNAMED = ["Column_0", "Column_1", "Column_2"]
 
 def rows_of(table, params, used, categories, **options):
     limits = Budget.plan(table.source, params).reading
-    return list(table.reader(used, categories, limits, **options).read(table.source.parts()))
+    return list(ModelReader(table, used, categories, limits, **options).read(table.source.parts()))
 
 
 def read_batches(source, names, used, label_index=0, **params):

@@ -30,6 +30,7 @@ from oocgbm.readers.name_matching import ABSENT, match_names
 from oocgbm.readers.source import ColumnKind, ReadRules, Source
 from oocgbm.runtime.progress import task
 from oocgbm.runtime.user_text import quote
+from oocgbm_kernels.binning import ColumnSummary
 from oocgbm_storage import MISSING_NAN, FeatureTable, Store
 from oocgbm_storage.features import MOST_BINS
 
@@ -40,39 +41,37 @@ class BinGrowth:
     """Decides the bins that a store's features gain from appended rows. `params` has its binning parameters."""
 
     def __init__(self, store: Store, params: Params) -> None:
-        self._store, self._params = store, params
+        self._store, self._old, self._params = store, store.features, params
         self.may_grow = params.new_bins is not False
         self.max_bins = np.array(params.max_bin_by_feature or np.full(len(store.features), params.max_bin), np.int64)
-        self._may_be_text = _may_be_text(store.features, params)
 
     def match_roles(self, source: Source, record: ColumnRecord) -> tuple[Source, ColumnRoles]:
         """Returns the source to read and its roles. Constant and empty features are read too, since they may vary."""
-        store = self._store
+        store, old, params = self._store, self._old, self._params
         lists: Lists = recorded_lists(store)
-        roles = match_roles(
-            source, self._params, None, store, _constant_features(store, record) if self.may_grow else ()
-        )
+        roles = match_roles(source, params, None, store, _constant_features(store, record) if self.may_grow else ())
         if self.may_grow:
             is_text = source.schema.all_kinds()[roles.columns] == ColumnKind.TEXT
-            is_open = self._may_be_text[roles.features]
+            # A feature that has had no value yet may turn out to be text. Without a NaN bin, it looks like all zeros.
+            has_one_bin = (old.num_bins == 1) & (old.categorical | (not has_nan_bins(params)))
+            is_open = (_is_all_nan(old) | has_one_bin)[roles.features]
             roles = dataclasses.replace(roles, may_be_text=frozenset(roles.columns[is_open].tolist()))
             roles = roles.with_text(roles.columns[is_text & is_open].tolist())
-            lists = _with_new_values(lists, source, roles, store, self._params)
+            lists = _with_new_values(lists, source, roles, store, params)
         return frame_codes.as_codes(source, roles, lists, record.caseless)
 
     def grow(self, values: FeatureValues, seen: PassResult, roles: ColumnRoles, budget: Budget) -> FeatureTable:
         """Returns the store's feature table, grown for the new rows' `values`. All old edges and categories stay."""
-        store, params, old, read = self._store, self._params, self._store.features, roles.features
+        store, params, old, read = self._store, self._params, self._old, roles.features
         if store.origin.get("has_reference") and not self.may_grow:
             return with_strays_in_range(old, read, seen.summary)
-        statistics = {field: getattr(old, field).copy() for field in _STATISTICS}
+        self._statistics = statistics = {field: getattr(old, field).copy() for field in _STATISTICS}
         if self.may_grow and has_nan_bins(params):
             statistics["missing"][read[seen.summary.has_nan & ~roles.categorical]] = MISSING_NAN
 
         values.finish(seen.rows)
-        sizes = Sizes(store.rows, store.binning.get("sample_rows", 0), seen.rows, params.min_data_in_bin)
-        edges = _find_edges(old, values.sample, seen, read, self.max_bins * self.may_grow, sizes, statistics, budget)
-        _widen_ranges(old, seen, read, statistics)
+        edges = self._find_edges(values.sample, seen, read, budget)
+        self._widen_ranges(seen.summary, read)
 
         categories, rows = dict(old.categories), (store.rows, seen.rows)
         for index in np.flatnonzero(roles.categorical & self.may_grow).tolist():
@@ -82,7 +81,7 @@ class BinGrowth:
             categories[feature] = admit_more(known, has_others, tally, rows, self.max_bins[feature], params)
             check_code_size(old.names[feature], categories[feature][len(known) :])
             edges[feature] = np.empty(0)
-            _update_category_statistics(old, feature, categories[feature], tally, rows, statistics)
+            self._update_category_statistics(feature, categories[feature], tally, seen.rows)
 
         all_edges, offsets = _with_edges(old, edges)
         is_full = np.diff(offsets) + (statistics["missing"] == MISSING_NAN) > MOST_BINS
@@ -94,6 +93,48 @@ class BinGrowth:
             )
         grown = FeatureTable.create(old.names, all_edges, offsets, **statistics, categories=categories)
         return with_missing_zeros(grown, params).placed_like(old)
+
+    def _find_edges(self, sample: Sample, seen: PassResult, read: np.ndarray, budget: Budget) -> dict[int, np.ndarray]:
+        """Returns the edges of the numerical features that gain any, and updates all statistics but the ranges."""
+        store, old, statistics, summary = self._store, self._old, self._statistics, seen.summary
+        sizes = Sizes(store.rows, store.binning.get("sample_rows", 0), seen.rows, self._params.min_data_in_bin)
+        facts = (read, summary.minimum, summary.maximum, summary.has_nan, statistics["missing"][read] == MISSING_NAN)
+        table = (old.edges, old.edge_offsets, old.minimum, old.maximum, self.max_bins * self.may_grow)
+        updated = (statistics["most_frequent_bin"], statistics["split_support"])
+
+        def search(span: slice, ordered: np.ndarray) -> dict[int, np.ndarray]:
+            counts = np.zeros(len(ordered), np.int64)
+            found = grow_edges(ordered, tuple(fact[span] for fact in facts), table, sizes, updated, counts)
+            grown = np.flatnonzero(counts)
+            return dict(zip(read[span][grown].tolist(), np.split(found, np.cumsum(counts[grown])), strict=False))
+
+        panels = search_sample(sample, len(read), budget, search)
+        return {feature: edges for found in panels for feature, edges in found.items()}
+
+    def _widen_ranges(self, summary: ColumnSummary, read: np.ndarray) -> None:
+        """Widens each feature's range to hold the new rows, since a later append cuts bins just outside that range."""
+        old, statistics = self._old, self._statistics
+        has_nan_bin = statistics["missing"][read] == MISSING_NAN
+        has_numbers = (summary.has_nan & ~has_nan_bin) | (summary.minimum <= summary.maximum)
+        was_empty, chosen = _is_all_nan(old)[read], has_numbers & ~old.categorical[read]
+        low, high = value_range(summary, has_nan_bin)
+        for field, new, further in (("minimum", low, np.minimum), ("maximum", high, np.maximum)):
+            statistics[field][read[chosen]] = np.where(was_empty, new, further(new, getattr(old, field)[read]))[chosen]
+
+    def _update_category_statistics(self, feature: int, known: list[Any], tally: ValueCounts, new_rows: int) -> None:
+        (values, counts), old, old_rows, statistics = tally, self._old, self._store.rows, self._statistics
+        in_bins = int(counts[np.asarray(pc.is_in(values, pa.array(known, values.type)))].sum()) if len(values) else 0
+        codes = range(len(known)) if known and isinstance(known[0], str) else known
+        statistics["minimum"][feature], statistics["maximum"][feature] = min(codes, default=0), max(codes, default=0)
+        had_none = not old.categories.get(feature)
+        if had_none or in_bins < new_rows:
+            statistics["missing"][feature] = MISSING_NAN
+        if had_none:
+            statistics["most_frequent_bin"][feature] = 0
+        # The pre-filter never drops a feature of several categories. A single one is split from the missing values.
+        all_rows, unbinned = old_rows + new_rows, old.split_support[feature] * old_rows + new_rows - in_bins
+        smaller_side = in_bins if had_none else unbinned if old.most_frequent_bin[feature] else all_rows
+        statistics["split_support"][feature] = 0.5 if len(known) > 1 else min(0.5, smaller_side / all_rows)
 
 
 def _constant_features(store: Store, record: ColumnRecord) -> np.ndarray:
@@ -124,74 +165,6 @@ def _ignored_by_parameters(store: Store) -> np.ndarray:
 def _is_all_nan(table: FeatureTable) -> np.ndarray:
     has_one_edge = np.diff(table.edge_offsets) == 1
     return has_one_edge & (table.missing == MISSING_NAN) & (table.most_frequent_bin == 1) & (table.split_support == 0)
-
-
-def _may_be_text(table: FeatureTable, params: Params) -> np.ndarray:
-    """Returns a mask of the features that have had no value yet. Without a NaN bin, they look like all zeros."""
-    has_one_bin = (table.num_bins == 1) & (table.categorical | (not has_nan_bins(params)))
-    return _is_all_nan(table) | has_one_bin
-
-
-def _find_edges(
-    old: FeatureTable,
-    sample: Sample,
-    seen: PassResult,
-    read: np.ndarray,
-    max_bins: np.ndarray,
-    sizes: Sizes,
-    statistics: dict[str, np.ndarray],
-    budget: Budget,
-) -> dict[int, np.ndarray]:
-    """Returns the edges of the numerical features that gain any, and updates `statistics` apart from the ranges."""
-    summary, rows = seen.summary, min(sample.picker.size, seen.rows)
-    facts = (summary.minimum, summary.maximum, summary.has_nan, statistics["missing"][read] == MISSING_NAN)
-    table = (old.edges, old.edge_offsets, old.minimum, old.maximum, max_bins)
-    updated = (statistics["most_frequent_bin"], statistics["split_support"])
-
-    def search(span: slice, ordered: np.ndarray) -> dict[int, np.ndarray]:
-        new = (fact[span] for fact in facts)
-        counts = np.zeros(len(ordered), np.int64)
-        found = grow_edges(ordered, read[span], *new, *table, sizes, *updated, counts)
-        grown = np.flatnonzero(counts)
-        return dict(zip(read[span][grown].tolist(), np.split(found, np.cumsum(counts[grown])), strict=False))
-
-    panels = search_sample(sample, rows, len(read), budget, search)
-    return {feature: edges for found in panels for feature, edges in found.items()}
-
-
-def _widen_ranges(old: FeatureTable, seen: PassResult, read: np.ndarray, statistics: dict[str, np.ndarray]) -> None:
-    """Widens each feature's range to hold the new rows, since a later append cuts bins just outside that range."""
-    summary = seen.summary
-    has_nan_bin = statistics["missing"][read] == MISSING_NAN
-    has_numbers = (summary.has_nan & ~has_nan_bin) | (summary.minimum <= summary.maximum)
-    was_empty, chosen = _is_all_nan(old)[read], has_numbers & ~old.categorical[read]
-    low, high = value_range(summary, has_nan_bin)
-    for field, new, further in (("minimum", low, np.minimum), ("maximum", high, np.maximum)):
-        statistics[field][read[chosen]] = np.where(was_empty, new, further(new, getattr(old, field)[read]))[chosen]
-
-
-def _update_category_statistics(
-    old: FeatureTable,
-    feature: int,
-    known: list[Any],
-    tally: ValueCounts,
-    rows: tuple[int, int],
-    statistics: dict[str, np.ndarray],
-) -> None:
-    values, counts = tally
-    old_rows, new_rows = rows
-    in_bins = int(counts[np.asarray(pc.is_in(values, pa.array(known, values.type)))].sum()) if len(values) else 0
-    codes = range(len(known)) if known and isinstance(known[0], str) else known
-    statistics["minimum"][feature], statistics["maximum"][feature] = min(codes, default=0), max(codes, default=0)
-    had_none = not old.categories.get(feature)
-    if had_none or in_bins < new_rows:
-        statistics["missing"][feature] = MISSING_NAN
-    if had_none:
-        statistics["most_frequent_bin"][feature] = 0
-    # The pre-filter never drops a feature of several categories. A single one is split from the missing values.
-    unbinned = old.split_support[feature] * old_rows + new_rows - in_bins
-    smaller_side = in_bins if had_none else unbinned if old.most_frequent_bin[feature] else old_rows + new_rows
-    statistics["split_support"][feature] = 0.5 if len(known) > 1 else min(0.5, smaller_side / (old_rows + new_rows))
 
 
 def _with_edges(old: FeatureTable, replaced: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

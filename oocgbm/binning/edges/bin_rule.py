@@ -159,24 +159,15 @@ def _weigh_bins(values: np.ndarray, counts: np.ndarray, zeros: int, nans: int, e
 
 @compiled
 def find_edges(
-    ordered: np.ndarray,
-    minimum: np.ndarray,
-    maximum: np.ndarray,
-    has_nan_bin: np.ndarray,
-    max_bin: np.ndarray,
-    is_whole_table: bool,
-    min_data_in_bin: int,
-    edges: np.ndarray,
-    edge_counts: np.ndarray,
-    most_frequent_bin: np.ndarray,
-    split_support: np.ndarray,
+    ordered: np.ndarray, facts: tuple, is_whole_table: bool, min_data_in_bin: int, edges: np.ndarray, results: tuple
 ) -> int:
-    """Places the edges of many features, and returns their number. The last four arrays receive the results.
+    """Places the edges of many features, one feature after the other in `edges`, and returns their number.
 
-    `ordered` is the sample, `[features, rows]`, with each feature sorted and NaN last. The next three arrays describe
-    all rows, so that a rare extreme or NaN that the sample lacks still gets a bin. `edges` is filled feature by
-    feature.
+    `ordered` is the sample, `[features, rows]`, with each feature sorted and NaN last. The `facts` describe all rows,
+    so that a rare extreme or NaN that the sample lacks still gets a bin. `results` are filled in for each feature.
     """
+    minimum, maximum, has_nan_bin, max_bin = facts
+    edge_counts, most_frequent_bin, split_support = results
     values = np.empty(ordered.shape[1] + 2, np.float64)
     counts = np.empty(ordered.shape[1] + 2, np.int64)
     least_count = 0 if is_whole_table else min_data_in_bin

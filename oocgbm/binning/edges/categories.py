@@ -288,13 +288,12 @@ class CategoryLookup:
             self._table = np.zeros(largest + 2, np.uint16)
             self._table[values] = np.arange(1, len(values) + 1)
 
-    def bins(self, codes: np.ndarray, dictionary: pa.Array | None) -> np.ndarray:
-        """Returns the bins as uint16. `codes` are -1 where missing, and index `dictionary` if there is one."""
-        if dictionary is not None:
-            return np.append(self._find(dictionary), np.uint16(0))[codes]
+    def bins(self, column: CategoryColumn) -> np.ndarray:
+        if column.dictionary is not None:
+            return np.append(self._find(column.dictionary), np.uint16(0))[column.codes]
         if self._table is not None:
-            return self._table[np.minimum(codes, len(self._table) - 1)]
-        return self._find(pa.array(codes))
+            return self._table[np.minimum(column.codes, len(self._table) - 1)]
+        return self._find(pa.array(column.codes))
 
     def _find(self, values: pa.Array) -> np.ndarray:
         if len(self._values) == 0:

@@ -182,28 +182,17 @@ def old_rows_bins(old: np.ndarray, minimum: float, maximum: float, new: np.ndarr
 
 @compiled
 def grow_edges(
-    ordered: np.ndarray,
-    features: np.ndarray,
-    new_minimum: np.ndarray,
-    new_maximum: np.ndarray,
-    has_nan: np.ndarray,
-    has_nan_bin: np.ndarray,
-    old_edges: np.ndarray,
-    old_offsets: np.ndarray,
-    old_minimum: np.ndarray,
-    old_maximum: np.ndarray,
-    max_bins: np.ndarray,
-    sizes: Sizes,
-    most_frequent_bin: np.ndarray,
-    split_support: np.ndarray,
-    edge_counts: np.ndarray,
+    ordered: np.ndarray, new: tuple, table: tuple, sizes: Sizes, statistics: tuple, edge_counts: np.ndarray
 ) -> np.ndarray:
-    """Returns all edges of the features that gain any, one feature after the other, with their `edge_counts`.
+    """Returns all edges of the features that gain any, one feature after the other, and fills in their `edge_counts`.
 
-    `ordered` is the sample of the new rows, as for `find_edges`. It, the next five arrays and `edge_counts` are by
-    feature of the sample, and the others by feature of the table. A feature whose `max_bins` is 0 gains nothing.
-    `most_frequent_bin` and `split_support` are updated to describe the old and the new rows together.
+    `ordered` is the sample of the new rows, as for `find_edges`. It, `new` and `edge_counts` go by feature of the
+    sample, and the other arrays by feature of the table. A feature whose `max_bins` is 0 gains nothing. `statistics`
+    are updated to describe the old and the new rows together.
     """
+    features, new_minimum, new_maximum, has_nan, has_nan_bin = new
+    old_edges, old_offsets, old_minimum, old_maximum, max_bins = table
+    most_frequent_bin, split_support = statistics
     sample_rows = ordered.shape[1]
     values, counts = np.empty(sample_rows + 2), np.empty(sample_rows + 2, np.int64)
     cuts, grown, total = np.empty(2 * sample_rows + 6), np.empty(sample_rows), 0

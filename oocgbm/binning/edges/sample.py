@@ -134,8 +134,10 @@ class Sample:
             self._chunks.append(_Chunk(first, stop, entry["keys"].copy(), dtype, None, path, entry["offset"]))
             self.dtype = np.promote_types(self.dtype, dtype)
 
-    def finish(self) -> None:
+    def finish(self, table_rows: int) -> None:
         """Ends the picking. Rows that later ones have displaced are left out from here on."""
+        self.rows = min(self.picker.size, table_rows)
+        self.picker.extend(table_rows)
         self.picker.settle()
         self._chunks = [chunk for chunk in self._chunks if chunk.keys.min() <= self.picker.limit]
 

@@ -1,15 +1,18 @@
 """The first pass over a piece: checks its rows, logs their row columns, draws the sample and counts the categories."""
 
 import contextlib
+import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
 from oocgbm.binning.edges.categories import CategoryCounts
-from oocgbm.binning.edges.sample import Sample
+from oocgbm.binning.edges.sample import RowPicker, Sample
 from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PassSettings, PieceReader
 from oocgbm.binning.rows.row_log import RowLog
-from oocgbm.readers.source import is_on_gpu
+from oocgbm.readers.source import Piece, is_on_gpu
+from oocgbm.runtime.calls import Advance
 from oocgbm_storage.journal import Journal
 
 
@@ -34,8 +37,7 @@ class FeatureValues:
 
     def finish(self, rows: int) -> None:
         """Settles the sample and checks the counts, once all of the table's `rows` have been added."""
-        self.sample.picker.extend(rows)
-        self.sample.finish()
+        self.sample.finish(rows)
         self.counts.check_fractions()
 
 
@@ -55,10 +57,43 @@ def run_first_pass(reader: PieceReader, values: FeatureValues | None, journal: J
     return result
 
 
-def count_rows(reader: PieceReader) -> int:
-    """Returns the number of rows that are not skipped. Features are read only if a bad one would skip its row."""
-    features = len(reader.settings.roles.features) if reader.settings.bad_rows == "skip" else 0
-    return reader.read(functools.partial(_even_runs, features), None, summarize=False).rows
+@dataclasses.dataclass(frozen=True)
+class FirstPassWork:
+    """What all the tasks of the first pass share."""
+
+    settings: PassSettings
+    journal: Journal
+    counts_bytes: bool
+    picker: RowPicker | None = None  # None where the bins are known already
+
+
+def count_piece(work: FirstPassWork, advance: Advance, name: str, piece: Piece, computed: Any = None) -> None:
+    """A task that counts a piece's rows that are not skipped. It reads features only if a bad one would skip a row."""
+    if not work.journal.has(name):
+        features = len(work.settings.roles.features) if work.settings.bad_rows == "skip" else 0
+        reader = PieceReader(work.settings, piece.parts(computed), 0, advance, work.counts_bytes)
+        seen = reader.read(functools.partial(_even_runs, features), None, summarize=False)
+        work.journal.save(name, {"rows": seen.rows})
+
+
+def read_piece(
+    work: FirstPassWork, advance: Advance, name: str, values_name: str, piece: Piece, start: int, computed: Any = None
+) -> None:
+    """A task that runs the first pass over a piece from row `start`. It saves sample and counts as `values_name`."""
+    journal = work.journal
+    if journal.has(name) and (work.picker is None or journal.has(values_name)):
+        return
+    log, spill = journal.new_file("rows"), journal.new_file("sample")
+    reader = PieceReader(work.settings, piece.parts(computed), start, advance, work.counts_bytes)
+    if work.picker is None:
+        result = run_first_pass(reader, None, journal, log)
+    else:
+        with contextlib.closing(Sample(work.picker, 0, journal.folder.path_to_write(spill), is_named=True)) as sample:
+            values = FeatureValues(work.settings, sample)
+            result = run_first_pass(reader, values, journal, log)
+            record = {"file": spill, "sample": sample.to_record(), "counts": values.counts.to_record()}
+        journal.save(values_name, record, [spill] if record["sample"] else [])
+    journal.save(name, {"log": log, **result.to_record()}, [log])
 
 
 def _even_runs(features: int, most_columns: int | None) -> list[np.ndarray]:

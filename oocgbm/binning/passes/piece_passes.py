@@ -1,25 +1,28 @@
-"""Runs the two passes of binning as tasks over the pieces of a source. Work that the journal has is not repeated."""
+"""Runs the two passes of binning as tasks over the pieces of a source.
+
+A task saves its result in the journal, and does nothing if that record exists: an earlier run did the work, or a worker
+that died before it could say so.
+"""
 
 import collections
 import copy
 import dataclasses
+import functools
 import itertools
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Any
 
 import xxhash
 
-from oocgbm.binning.budget import Budget, PlanBudget
-from oocgbm.binning.passes import piece_tasks
-from oocgbm.binning.passes.first_pass import FeatureValues
-from oocgbm.binning.passes.piece_tasks import FirstPassWork, SecondPassWork
+from oocgbm.binning.budget import PlanBudget
+from oocgbm.binning.passes.first_pass import FeatureValues, FirstPassWork, count_piece, read_piece
 from oocgbm.binning.passes.reading import PassResult, PassSettings, changed_input
+from oocgbm.binning.passes.second_pass import SecondPass, join_tiles, pack_piece
 from oocgbm.binning.workers import Workers
 from oocgbm.errors import InputError
 from oocgbm.readers.pieces import Spreader, join_small_pieces
-from oocgbm.readers.source import Piece, Source, TooLittleMemory
+from oocgbm.readers.source import Source, TooLittleMemory
 from oocgbm.runtime.calls import Call, Runner
 from oocgbm.runtime.progress import Task, task
 from oocgbm_kernels.binning import ColumnSummary
@@ -76,10 +79,9 @@ class PiecePasses:
     def first_pass(
         self, settings: PassSettings, plan: PlanBudget, values: FeatureValues | None
     ) -> tuple[PassResult, list[Location]]:
-        runner, budget = self._choose_runner(plan)
-        work = FirstPassWork(dataclasses.replace(settings, budget=budget), self._journal, self.rows is None)
+        runner, settings = self._choose_runner(settings, plan)
         try:
-            return self._read_pieces(runner, work, values)
+            return self._read_pieces(runner, FirstPassWork(settings, self._journal, self.rows is None), values)
         except TooLittleMemory as error:
             # Long lines or many categories may not fit a share of the memory, although they fit the whole.
             if self._most_tasks == 1:
@@ -125,25 +127,26 @@ class PiecePasses:
     def second_pass(
         self, settings: PassSettings, plan: PlanBudget, features: FeatureTable, writer: StoreWriter
     ) -> None:
-        runner, budget = self._choose_runner(plan)
-        pieces = []
+        runner, settings = self._choose_runner(settings, plan)
+        rows, calls = {}, {}
         for number, piece in enumerate(self._pieces):
             self._journal.forget(self._name("values", number))
-            rows = range(self._starts[number], self._starts[number + 1])
-            names = (self._name("bins", number), self._name("rows", number))
-            pieces.append(_PlacedPiece(piece, self._needs[number], rows, *names))
-        work = SecondPassWork(dataclasses.replace(settings, budget=budget), writer.bin_files, features)
-        _Tiling(pieces, writer).run(runner, work)
+            name = self._name("bins", number)
+            rows[name] = range(self._starts[number], self._starts[number + 1])
+            arguments = (name, self._name("rows", number), piece, rows[name])
+            calls[name] = Call(pack_piece, arguments, len(rows[name]), self._needs[number])
+        _Tiling(rows, writer).run(calls, runner, SecondPass(settings, writer.bin_files, features))
 
     def _name(self, kind: str, number: int) -> str:
         return f"{self._prefix}-{kind}-{number}"
 
-    def _choose_runner(self, plan: PlanBudget) -> tuple[Runner, Budget]:
+    def _choose_runner(self, settings: PassSettings, plan: PlanBudget) -> tuple[Runner, PassSettings]:
+        """Returns a runner, and the settings with the budget of one of its tasks."""
         runner, budget = self._workers.for_tasks(plan, self._most_tasks, is_serial=self.rows is None)
         if runner.slots > 1:
             # A copy, like a pickle, leaves behind the open file that the pieces share, which only one thread can read.
             self._pieces = list(map(copy.copy, self._pieces))
-        return runner, budget
+        return runner, dataclasses.replace(settings, budget=budget)
 
     def _work_left(self, numbers: Sequence[int], *kinds: str) -> dict[int, int]:
         """Returns each piece's weight on the progress bar, or 0 if its records of these `kinds` are intact."""
@@ -167,10 +170,7 @@ class PiecePasses:
         if not numbers:
             return None
         left = self._work_left(numbers, "count")
-        calls = (
-            Call(piece_tasks.count_piece, (self._name("count", n), self._pieces[n]), left[n], self._needs[n])
-            for n in numbers
-        )
+        calls = (Call(count_piece, (self._name("count", n), self._pieces[n]), left[n], self._needs[n]) for n in numbers)
         with self._bar("Counting rows", left) as bar, closing(runner.run(work, calls, bar)) as finished:
             for number in numbers:
                 try:
@@ -187,90 +187,75 @@ class PiecePasses:
             # A runner with one slot has finished the piece before, which therefore needed no count.
             row = self._starts[number] if number < len(self._starts) else row + (known[number - 1] or 0)
             names = (self._name("rows", number), self._name("values", number))
-            yield Call(piece_tasks.read_piece, (*names, self._pieces[number], row), weight, self._needs[number])
-
-
-@dataclasses.dataclass(frozen=True)
-class _PlacedPiece:
-    """A piece with the rows that it has in the store."""
-
-    piece: Piece
-    needs: Any  # as `Piece.needs`
-    rows: range
-    name: str  # of its record in the second pass
-    rows_name: str  # of its record in the first pass
+            yield Call(read_piece, (*names, self._pieces[number], row), weight, self._needs[number])
 
 
 class _Tiling:
     """Steers the second pass. Each piece is packed, and a block that pieces share is joined from their fragments."""
 
-    def __init__(self, pieces: Sequence[_PlacedPiece], writer: StoreWriter) -> None:
+    def __init__(self, rows: dict[str, range], writer: StoreWriter) -> None:
         self._writer, self._files, self._journal = writer, writer.bin_files, writer.bin_files.journal
-        self._pieces = pieces
+        self._rows = rows  # of each piece in the store, by the name of its record
         self._group_runs = list(self._files.runs_of_groups(_JOINED_BYTES))
         # For each block that several pieces share: the rows of each fragment, and the name of its piece's record.
         self._fragments: dict[range, list[tuple[range, str]]] = {}
-        for piece in pieces:
-            for section in filter(self._files.is_fragment, self._files.sections(piece.rows)):
-                self._fragments.setdefault(self._files.block_of(section.start), []).append((section, piece.name))
+        for name, piece_rows in rows.items():
+            for section in filter(self._files.is_fragment, self._files.sections(piece_rows)):
+                self._fragments.setdefault(self._files.block_of(section.start), []).append((section, name))
         self._is_joined: dict[range, bool] = {}
         self._ready: collections.deque[tuple[range, range]] = collections.deque()  # the blocks and groups to join
 
-    def run(self, runner: Runner, work: SecondPassWork) -> None:
-        with task("Checking earlier work", len(self._pieces), "pieces") as bar:
-            left = [0 if self._recover(piece, bar) else len(piece.rows) for piece in self._pieces]
-        with task("Binning", sum(left), "rows") as bar:
-            _run_steps(self._packs_and_joins(left), runner, work, bar)
+    def run(self, calls: dict[str, Call], runner: Runner, work: SecondPass) -> None:
+        """Runs the call that packs each piece. A piece that an earlier run packed has no weight on the progress bar."""
+        with task("Checking earlier work", len(calls), "pieces") as bar:
+            for name, call in calls.items():
+                if self._recover(name):
+                    calls[name] = dataclasses.replace(call, weight=0)
+                bar.advance()
+        with task("Binning", sum(call.weight for call in calls.values()), "rows") as bar:
+            _run_steps(self._packs_and_joins(calls), runner, work, bar)
         if self._ready:
             with task("Joining tiles", len(self._ready), "pieces") as bar:
                 _run_steps(self._take_joins(weight=1), runner, work, bar)
 
-    def _packs_and_joins(self, weights: Sequence[int]) -> Iterator[_Step]:
+    def _packs_and_joins(self, calls: dict[str, Call]) -> Iterator[_Step]:
         """Yields each join as early as it can, so that the fragments never take as much room as the store."""
-        for piece, weight in zip(self._pieces, weights, strict=True):
+        for name, call in calls.items():
             yield from self._take_joins(weight=0)
-            yield self._pack(piece, weight)
+            yield call, functools.partial(self._accept_piece, name)
 
-    def _recover(self, piece: _PlacedPiece, bar: Task) -> bool:
-        """Returns whether an earlier run's work on the piece is complete. If it is not, its record is forgotten."""
+    def _recover(self, name: str) -> bool:
+        """Returns whether an earlier run's work on a piece is complete. If it is not, its record is forgotten."""
         files = self._files
         # Every block is looked at, so that the records of its joins are checked even if this piece has none.
-        joined = {section: self._recover_block(section) for section in files.sections(piece.rows)}
-        is_whole = self._journal.recover(piece.name) is not None and all(
+        joined = {section: self._recover_block(section) for section in files.sections(self._rows[name])}
+        is_whole = self._journal.recover(name) is not None and all(
             is_joined or files.has_files(section, files.groups) for section, is_joined in joined.items()
         )
         if not is_whole:
-            self._journal.forget(piece.name)
-        bar.advance()
+            self._journal.forget(name)
         return is_whole
 
-    def _pack(self, piece: _PlacedPiece, weight: int) -> _Step:
-        def end() -> None:
-            record = self._journal.load(piece.name)
-            for section in self._files.sections(piece.rows):
-                block = self._files.block_of(section.start)
-                if not self._files.is_fragment(section):
-                    self._writer.accept_tiles(section, self._files.groups, record[str(section.start)])
-                elif section.stop == block.stop:
-                    self._ready.extend((block, groups) for groups in self._group_runs)
-
-        arguments = (piece.name, piece.rows_name, piece.piece, piece.rows)
-        return Call(piece_tasks.pack_piece, arguments, weight, piece.needs), end
+    def _accept_piece(self, name: str) -> None:
+        record = self._journal.load(name)
+        for section in self._files.sections(self._rows[name]):
+            block = self._files.block_of(section.start)
+            if not self._files.is_fragment(section):
+                self._writer.accept_tiles(section, self._files.groups, record[str(section.start)])
+            elif section.stop == block.stop:
+                self._ready.extend((block, groups) for groups in self._group_runs)
 
     def _take_joins(self, weight: int) -> Iterator[_Step]:
         while self._ready:
-            yield self._join(*self._ready.popleft(), weight)
+            block, groups = self._ready.popleft()
+            call = Call(join_tiles, (_join_name(block, groups), self._fragments[block], groups), weight)
+            yield call, functools.partial(self._accept_join, block, groups)
 
-    def _join(self, block: range, groups: range, weight: int) -> _Step:
-        name, fragments = _join_name(block, groups), self._fragments[block]
-
-        def end() -> None:
-            self._writer.accept_tiles(block, groups, self._journal.load(name)["checksums"])
-            if groups == self._group_runs[-1]:
-                for rows, _ in fragments:
-                    self._files.discard_fragment(rows)
-
-        return Call(piece_tasks.join_tiles, (name, fragments, groups), weight), end
+    def _accept_join(self, block: range, groups: range) -> None:
+        self._writer.accept_tiles(block, groups, self._journal.load(_join_name(block, groups))["checksums"])
+        if groups == self._group_runs[-1]:
+            for rows, _ in self._fragments[block]:
+                self._files.discard_fragment(rows)
 
     def _recover_block(self, section: range) -> bool:
         """Returns whether the section is a fragment of a block that has been joined, and so is no longer needed."""
@@ -290,7 +275,7 @@ def _join_name(block: range, groups: range) -> str:
     return f"joined-{block.start}-{groups.start}"
 
 
-def _run_steps(steps: Iterable[_Step], runner: Runner, work: SecondPassWork, bar: Task) -> None:
+def _run_steps(steps: Iterable[_Step], runner: Runner, work: SecondPass, bar: Task) -> None:
     to_start, to_end = itertools.tee(steps)
     with closing(runner.run(work, (call for call, _ in to_start), bar)) as finished:
         for _, (_, end) in zip(finished, to_end, strict=False):

@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
-from oocgbm.binning.budget import Budget
 from oocgbm.binning.edges.categories import CategoryLookup
-from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PieceReader, changed_input
-from oocgbm.columns.roles import ColumnRoles
-from oocgbm.readers.source import is_on_gpu
+from oocgbm.binning.passes.reading import FeatureBatch, PassResult, PassSettings, PieceReader, changed_input
+from oocgbm.readers.source import Piece, is_on_gpu
+from oocgbm.runtime.calls import Advance
 from oocgbm_kernels.binning import GROUP_WORDS, WORD_BYTES, BinLayout, Binner, Packer
 from oocgbm_storage import GROUP_BYTES, FeatureTable
+from oocgbm_storage.bin_writer import BinFiles, BinWriter, join_fragments
 
 # Takes the first row, the first group and the packed bins, as `BinWriter.write_bins` does.
 WriteBins = Callable[[int, int, np.ndarray], None]
@@ -26,6 +27,78 @@ class _GroupRun:
     first_group: int
     layout: BinLayout
     features: np.ndarray  # for each slot of the layout, an index into the features that are read
+
+
+class SecondPass:
+    """Packs the values of pieces into the bins of a store. All the tasks of the second pass share one."""
+
+    def __init__(self, settings: PassSettings, files: BinFiles, table: FeatureTable | None = None) -> None:
+        self.settings, self.files = settings, files
+        self.table = table = files.read_features() if table is None else table
+        features = settings.roles.features
+        self._plan = functools.lru_cache(1)(functools.partial(_plan_runs, table, features))
+        self.lookups = {
+            index: CategoryLookup(table.categories[features[index]])
+            for index in np.flatnonzero(table.categorical[features]).tolist()
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out the feature table, which can be hundreds of megabytes. Workers read it from the store."""
+        return SecondPass, (self.settings, self.files)
+
+    def run(self, reader: PieceReader, first: PassResult, write: WriteBins) -> None:
+        """Packs and writes one piece, and checks that it has the rows that its `first` pass saw."""
+        settings, stop = self.settings, reader.first_row + first.rows
+        runs: list[_GroupRun] = []
+
+        def cut_runs(most_columns: int | None) -> list[np.ndarray]:
+            takes_all = most_columns is None or most_columns >= len(settings.roles.features)
+            runs[:] = self._plan(None if takes_all else most_columns)
+            return [run.features for run in runs]
+
+        with ThreadPoolExecutor(1, "oocgbm-write") as background:
+            rows = _RowWriter(self, write, background)
+
+            def take(batch: FeatureBatch) -> None:
+                if batch.first_row + len(batch.values) > stop:
+                    raise changed_input(f"{first.rows:,} rows, then more")
+                in_one_go = batch.part_rows if len(runs) > 1 else None
+                rows.add(runs[batch.run_number], batch, in_one_go or stop - batch.first_row)
+
+            second = reader.read(cut_runs, take, summarize=settings.may_change)
+            rows.finish()
+        if second.rows != first.rows:
+            raise changed_input(f"{first.rows:,} rows, then {second.rows:,}")
+        if settings.may_change:
+            for feature in np.flatnonzero(first.summary.checksum != second.summary.checksum)[:1]:
+                raise changed_input(f"other values in {settings.roles.name_of(feature)!r}")
+            if first.digests != second.digests:
+                raise changed_input("other labels or weights")
+
+
+def pack_piece(
+    work: SecondPass, advance: Advance, name: str, rows_name: str, piece: Piece, rows: range, computed: Any = None
+) -> None:
+    """A task that runs the second pass over a piece, whose first is saved as `rows_name`. It saves the checksums."""
+    journal = work.files.journal
+    if not journal.has(name):
+        first = PassResult.from_record(journal.load(rows_name))
+        with BinWriter(work.files, rows, work.settings.budget.threads) as writer:
+            reader = PieceReader(work.settings, piece.parts(computed), rows.start, advance)
+            work.run(reader, first, writer.write_bins)
+            sections = zip(work.files.sections(rows), writer.finish(), strict=True)
+            journal.save(name, {str(section.start): checksums for section, checksums in sections})
+
+
+def join_tiles(
+    work: SecondPass, advance: Advance, name: str, fragments: Sequence[tuple[range, str]], groups: range
+) -> None:
+    """A task that joins a block's tiles from `fragments`: the rows of each, and the record with its checksums."""
+    journal = work.files.journal
+    if not journal.has(name):
+        checked = [(rows, journal.load(owner)[str(rows.start)][0, groups]) for rows, owner in fragments]
+        memory = work.settings.budget.staging(on_gpu=False)
+        journal.save(name, {"checksums": join_fragments(work.files, checked, groups, memory)})
 
 
 def _plan_runs(table: FeatureTable, features: np.ndarray, most_columns: int | None) -> list[_GroupRun]:
@@ -58,66 +131,34 @@ def _plan_runs(table: FeatureTable, features: np.ndarray, most_columns: int | No
     return runs
 
 
-class _CategoryPacker:
-    """Holds the bins of categorical features until the binner has packed the numerical ones of the same rows."""
-
-    def __init__(self, table: FeatureTable, lookups: dict[int, tuple[int, CategoryLookup]]) -> None:
-        self._table, self._lookups = table, lookups
-        self.bytes_per_row = 2 * len(lookups)
-        self._waiting: list[tuple[int, int, np.ndarray]] = []
-
-    def look_up(self, batch: FeatureBatch) -> dict[int, np.ndarray]:
-        """Returns the bins of the batch's categorical features, by their numbers in the feature table."""
-        found = {}
-        for column in batch.categories():
-            feature, lookup = self._lookups[column.feature]
-            found[feature] = lookup.bins(column.codes, column.dictionary)
-        return found
-
-    def hold(self, bins: dict[int, np.ndarray], rows: slice, at_row: int) -> None:
-        self._waiting += [(feature, at_row, values[rows]) for feature, values in bins.items()]
-
-    def add_to(self, packed: np.ndarray, first_group: int) -> None:
-        """Writes the waiting bins into `packed`, whose numerical features the binner has filled in."""
-        table = self._table
-        for feature, at_row, bins in self._waiting:
-            group, byte = divmod(int(table.byte_offset[feature]), GROUP_BYTES)
-            rows = packed[group - first_group, at_row : at_row + len(bins)]
-            if table.bits[feature] == 16:
-                rows.view("<u2")[:, byte // 2] = bins
-            else:
-                rows[:, byte] |= bins.astype(np.uint8) << table.bit_shift[feature]
-        self._waiting = []
-
-
 class _RowWriter:
     """Collects packed rows until there are enough for an efficient write, then hands them to a thread."""
 
-    def __init__(
-        self, write: WriteBins, categories: _CategoryPacker, background: ThreadPoolExecutor, budget: Budget
-    ) -> None:
-        self._write, self._categories, self._background, self._budget = write, categories, background, budget
+    def __init__(self, work: SecondPass, write: WriteBins, background: ThreadPoolExecutor) -> None:
+        self._work, self._write, self._background = work, write, background
         self._writing: Future[None] | None = None
         self._packer: Packer | None = None
         self._packing: tuple[_GroupRun, Binner] | None = None
-        self._first_row = self._waiting_rows = self._capacity = 0
+        self._first_row = self._first_group = self._waiting_rows = self._capacity = 0
+        # The packer handles only numerical features. The bins of the others wait here, with their feature and row.
+        self._category_bins: list[tuple[int, int, np.ndarray]] = []
 
-    def add_bins(self, run: _GroupRun, batch: FeatureBatch, expected_rows: int) -> None:
+    def add(self, run: _GroupRun, batch: FeatureBatch, expected_rows: int) -> None:
         """Packs a batch. `expected_rows` is how many rows will come before the run changes, and sizes the buffer."""
+        settings, lookups = self._work.settings, self._work.lookups
         if self._packing != (run, batch.binner):
             self.finish()
-            self._packing, self._first_row = (run, batch.binner), batch.first_row
-            most_rows = self._budget.staging(is_on_gpu(batch.values)) // (
-                run.layout.groups * GROUP_BYTES + self._categories.bytes_per_row
-            )
-            self._capacity = max(1, min(most_rows, expected_rows))
+            self._packing, self._first_row, self._first_group = (run, batch.binner), batch.first_row, run.first_group
+            row_bytes = run.layout.groups * GROUP_BYTES + 2 * len(lookups)
+            self._capacity = max(1, min(settings.budget.staging(is_on_gpu(batch.values)) // row_bytes, expected_rows))
             self._packer = batch.binner.packer(run.layout, self._capacity)
         assert self._packer is not None
-        start, category_bins = 0, self._categories.look_up(batch)
+        start, categories = 0, {column.feature: lookups[column.feature].bins(column) for column in batch.categories()}
         while start < len(batch.values):
             stop = min(len(batch.values), start + self._capacity - self._waiting_rows)
             self._packer.pack(batch.values[start:stop], batch.positions, self._waiting_rows)
-            self._categories.hold(category_bins, slice(start, stop), self._waiting_rows)
+            for index, bins in categories.items():
+                self._category_bins.append((settings.roles.features[index], self._waiting_rows, bins[start:stop]))
             self._waiting_rows += stop - start
             start = stop
             if self._waiting_rows == self._capacity:
@@ -131,59 +172,18 @@ class _RowWriter:
 
     def _flush(self) -> None:
         assert self._packer is not None
-        assert self._packing is not None
-        packed = self._packer.fetch(self._waiting_rows)
+        packed, table = self._packer.fetch(self._waiting_rows), self._work.table
         self._wait()
-        first_group = self._packing[0].first_group
-        self._categories.add_to(packed, first_group)
-        self._writing = self._background.submit(self._write, self._first_row, first_group, packed)
-        self._first_row, self._waiting_rows = self._first_row + self._waiting_rows, 0
+        for feature, at_row, bins in self._category_bins:
+            group, byte = divmod(int(table.byte_offset[feature]), GROUP_BYTES)
+            rows = packed[group - self._first_group, at_row : at_row + len(bins)]
+            if table.bits[feature] == 16:
+                rows.view("<u2")[:, byte // 2] = bins
+            else:
+                rows[:, byte] |= bins.astype(np.uint8) << table.bit_shift[feature]
+        self._writing = self._background.submit(self._write, self._first_row, self._first_group, packed)
+        self._first_row, self._waiting_rows, self._category_bins = self._first_row + self._waiting_rows, 0, []
 
     def _wait(self) -> None:
         if self._writing is not None:
             self._writing.result()
-
-
-class SecondPass:
-    """Packs the values of pieces into the bins of a feature table. Any number of threads may share it."""
-
-    def __init__(self, roles: ColumnRoles, table: FeatureTable) -> None:
-        self._table, features = table, roles.features
-        self._plan = functools.lru_cache(1)(functools.partial(_plan_runs, table, features))
-        self._lookups = {
-            index: (features[index], CategoryLookup(table.categories[features[index]]))
-            for index in np.flatnonzero(table.categorical[features]).tolist()
-        }
-
-    def run(self, reader: PieceReader, first_pass: PassResult, write: WriteBins) -> None:
-        """Packs and writes one piece, and checks that it has the rows that its first pass saw."""
-        settings, stop = reader.settings, reader.first_row + first_pass.rows
-        runs: list[_GroupRun] = []
-
-        def cut_runs(most_columns: int | None) -> list[np.ndarray]:
-            takes_all = most_columns is None or most_columns >= len(settings.roles.features)
-            runs[:] = self._plan(None if takes_all else most_columns)
-            return [run.features for run in runs]
-
-        with ThreadPoolExecutor(1, "oocgbm-write") as background:
-            rows = _RowWriter(write, _CategoryPacker(self._table, self._lookups), background, settings.budget)
-
-            def take(batch: FeatureBatch) -> None:
-                if batch.first_row + len(batch.values) > stop:
-                    raise changed_input(f"{first_pass.rows:,} rows, then more")
-                in_one_go = batch.part_rows if len(runs) > 1 else None
-                rows.add_bins(runs[batch.run_number], batch, in_one_go or stop - batch.first_row)
-
-            second_pass = reader.read(cut_runs, take, summarize=settings.may_change)
-            rows.finish()
-        if settings.may_change or second_pass.rows != first_pass.rows:
-            _check_same_rows(first_pass, second_pass, settings.roles)
-
-
-def _check_same_rows(first: PassResult, second: PassResult, roles: ColumnRoles) -> None:
-    if first.rows != second.rows:
-        raise changed_input(f"{first.rows:,} rows, then {second.rows:,}")
-    for feature in np.flatnonzero(first.summary.checksum != second.summary.checksum)[:1]:
-        raise changed_input(f"other values in {roles.name_of(feature)!r}")
-    if first.digests != second.digests:
-        raise changed_input("other labels or weights")

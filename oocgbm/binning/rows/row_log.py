@@ -106,12 +106,6 @@ class LogRecord:
         """Returns a mask of the batch's input rows that are skipped."""
         return ~self.array("stays") if self.head.rows < self.head.input_rows else np.zeros(self.head.rows, bool)
 
-    def staying(self, values: np.ndarray) -> np.ndarray:
-        """Given a value for each of the batch's input rows, returns the values of those that are not skipped."""
-        if self.head.rows == self.head.input_rows:
-            return values
-        return values[self.array("stays")]
-
 
 def read_logs(paths: Iterable[Location]) -> Iterator[LogRecord]:
     for path in paths:

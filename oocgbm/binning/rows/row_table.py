@@ -76,7 +76,7 @@ class RowTable:
         self._check_arrays()
         open_roles = [role for role in SUFFIXES if role not in self._logged and role not in arrays]
         found = {role: SideFiles(role, source.paths, self._rows_by_file) for role in open_roles}
-        self.side_files = {role: files for role, files in found.items() if files}
+        self.side_files = {role: files for role, files in found.items() if files.found}
 
     def write(self, sink: ColumnSink, repeated_query_ids: str = "new") -> None:
         readers = {name: _ChunkReader(chunks) for name in _NUMBER_COLUMNS if (chunks := self._chunks(name)) is not None}
@@ -85,10 +85,10 @@ class RowTable:
         row = input_row = 0
         with task("Writing labels", self.rows, "rows") as bar:
             for record in read_logs(self._logs):
-                head = record.head
-                columns = {name: record.staying(reader.take(head.input_rows)) for name, reader in readers.items()}
+                head, skipped = record.head, record.skipped()
+                columns = {name: reader.take(head.input_rows)[~skipped] for name, reader in readers.items()}
                 if self.rows < self.input_rows:
-                    sink.write_skipped(self.input_rows, skipped := record.skipped())
+                    sink.write_skipped(self.input_rows, skipped)
                     if sizes is not None and ends is not None:
                         np.subtract.at(sizes, np.searchsorted(ends, input_row + np.flatnonzero(skipped), "right"), 1)
                 if head.rows:

@@ -27,21 +27,18 @@ class SideFiles:
         shards = [
             (path.with_name(path.name + SUFFIXES[role]), rows.get(str(path), 0) // readings[path]) for path in paths
         ]
-        self._files = [(side, count) for side, count in shards if side.is_file()]
+        self.found = [(side, count) for side, count in shards if side.is_file()]  # with their data's rows
         for side, count in shards:
-            if self._files and count and not side.is_file():
-                raise InputError(f"{side} is missing, but {self._files[0][0]} exists; each file needs one, or none")
-
-    def __bool__(self) -> bool:
-        return bool(self._files)
+            if self.found and count and not side.is_file():
+                raise InputError(f"{side} is missing, but {self.found[0][0]} exists; each file needs one, or none")
 
     def __str__(self) -> str:
-        return f"{self._files[0][0]}" + (f" and {len(self._files) - 1:,} more" if len(self._files) > 1 else "")
+        return f"{self.found[0][0]}" + (f" and {len(self.found) - 1:,} more" if len(self.found) > 1 else "")
 
     def row_values(self) -> Iterator[np.ndarray]:
         """Yields weights `[rows]` or initial scores `[rows, classes]`, a chunk at a time."""
         width = 1 if self._role == "weight" else None
-        for path, rows in self._files:
+        for path, rows in self.found:
             count = 0
             for values, lines in _read_numbers(path, width):
                 width, count = values.shape[1], count + len(values)
@@ -53,7 +50,7 @@ class SideFiles:
 
     def query_sizes(self) -> np.ndarray:
         chunks = [np.empty(0, np.int64)]
-        for path, rows in self._files:
+        for path, rows in self.found:
             total = 0
             for values, lines in _read_numbers(path, 1):
                 sizes = values[:, 0]

@@ -25,7 +25,7 @@ def test_the_sample_is_the_rows_with_the_smallest_keys(tmp_path, batch_rows, mem
         cut = 1 + start % 2  # the runs of columns differ from batch to batch
         for first, run in [(0, batch[:cut]), (cut, batch[cut:])] if len(rows) else []:
             sample.add(first, keys, np.ascontiguousarray(run[:, rows]))
-    sample.finish()
+    sample.finish(5000)
     out = np.empty((2, 100), sample.dtype)
     sample.read_columns(1, out)
     sample.close()
