@@ -11,7 +11,7 @@ readonly quick_part=(
     tests/dask_cluster
     tests/distributed/test_{large_messages,training_on_clusters}.py
     tests/sklearn
-    tests/{binning/test_any_format.py,columns/test_later_values.py,readers}
+    tests/{end_to_end/test_any_format.py,columns/test_expectations.py,readers}
     tests/{end_to_end/test_object_storage.py,files}
     tests/kernels
     tests/{model,prediction,test_booster.py}

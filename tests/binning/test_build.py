@@ -68,14 +68,14 @@ def test_a_batch_far_larger_than_the_budget_is_not_copied(tmp_path):
     script = """
 import re, sys, numpy as np, oocgbm
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-values = np.random.default_rng(0).integers(0, 50, (40_000, 2000), np.int8)  # 320 MB as float32, all of it sampled
+values = np.random.default_rng(0).integers(0, 50, (20_000, 2000), np.int8)  # 160 MB as float32, all of it sampled
 oocgbm.build_store(values[:100], sys.argv[1] + "/small")
 before = peak()
-oocgbm.build_store(lambda: iter([(values, values[:, 0])]), sys.argv[1] + "/large", {"host_memory": "40MB"})
+oocgbm.build_store(lambda: iter([(values, values[:, 0])]), sys.argv[1] + "/large", {"host_memory": "25MB"})
 print(peak() - before)
 """
     growth = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, check=True).stdout
-    assert int(growth) < 80e6
+    assert int(growth) < 40e6
 
 
 TABLES = {

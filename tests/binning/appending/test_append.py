@@ -1,5 +1,6 @@
 import errno
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -165,17 +166,19 @@ def test_a_file_is_added_once_but_its_successor_and_its_copy_are_added(binned, w
 
 # For each line of input, a forked append kills itself before that many changes to the file system.
 KILL_AT_STEP = """
-import itertools, os, signal, sys, oocgbm
-more, path, warm = sys.argv[1:]
+import itertools, json, os, pathlib, signal, sys, oocgbm
 params = {"verbosity": -1, "num_threads": 1}
-oocgbm.build_store(more, warm, params | {"id_column": "id"})
+# Loads the kernels of binning and of appending before the first fork.
+for row, options in (("1,a,2", {"id_column": "id"}), ("5,c,-3", {"append": True})):
+    pathlib.Path(f"{row}.csv").write_text(f"y,id,x\\n{row}\\n")
+    oocgbm.build_store(f"{row}.csv", "warm", params | options)
 for line in sys.stdin:
-    how, last = line.split()
+    more, path, how, last = json.loads(line)
     if os.fork() == 0:
         steps = itertools.count()
         def step(real):
             return lambda *arguments, **options: (
-                next(steps) == int(last) and os.kill(os.getpid(), signal.SIGKILL) or real(*arguments, **options)
+                next(steps) == last and os.kill(os.getpid(), signal.SIGKILL) or real(*arguments, **options)
             )
         for name in ("mkdir", "link", "replace", "unlink", "rmdir"):
             setattr(os, name, step(getattr(os, name)))
@@ -185,23 +188,35 @@ for line in sys.stdin:
 """
 
 
+@pytest.fixture(scope="module")
+def killed_append(tmp_path_factory):
+    """Runs an append that is killed at a step, and returns its exit status."""
+    command, folder = [sys.executable, "-c", KILL_AT_STEP], tmp_path_factory.mktemp("killer")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=folder) as killer:
+
+        def run(more, path, how, step):
+            print(json.dumps([str(more), str(path), how, step]), file=killer.stdin, flush=True)
+            return int(killer.stdout.readline())
+
+        yield run
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 @pytest.mark.parametrize(("how", "content"), [("rows", "y,id,x\n5,c,-3\n"), ("columns", "y,id,z\n1,a,5\n0,b,6\n")])
-def test_a_kill_at_any_step_leaves_a_whole_store_and_the_same_command_finishes(binned, written, tmp_path, how, content):
+def test_a_kill_at_any_step_leaves_a_whole_store_and_the_same_command_finishes(
+    binned, written, tmp_path, killed_append, how, content
+):
     first, more, path = written("first.csv", "y,id,x\n1,a,2\n0,b,3\n"), written("more.csv", content), tmp_path / "store"
     old, new = binned(first, **ROLES), append(more, binned(first, **ROLES), how)
     outcomes = []
-    command = [sys.executable, "-c", KILL_AT_STEP, more, path, tmp_path / "warm"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as appends:
-        for step in itertools.count(0, 3):
-            shutil.rmtree(path, ignore_errors=True)
-            shutil.copytree(old.path, path)
-            print(how, step, file=appends.stdin, flush=True)
-            if (status := int(appends.stdout.readline())) == 0:
-                break
-            store = Store.open(path)
-            assert (status, store.verify()) == (-signal.SIGKILL, [])
-            outcomes.append({old.fingerprint: "old", new.fingerprint: "new"}[store.fingerprint])
-            assert append(more, store, how).fingerprint == new.fingerprint
-            assert len(os.listdir(path)) == len(os.listdir(new.path))
+    for step in itertools.count(0, 3):
+        shutil.rmtree(path, ignore_errors=True)
+        shutil.copytree(old.path, path)
+        if (status := killed_append(more, path, how, step)) == 0:
+            break
+        store = Store.open(path)
+        assert (status, store.verify()) == (-signal.SIGKILL, [])
+        outcomes.append({old.fingerprint: "old", new.fingerprint: "new"}[store.fingerprint])
+        assert append(more, store, how).fingerprint == new.fingerprint
+        assert len(os.listdir(path)) == len(os.listdir(new.path))
     assert [outcome for outcome, _ in itertools.groupby(outcomes)] == ["old", "new"]

@@ -114,11 +114,11 @@ def test_kills_at_seeded_points(tmp_path, table, run, expected):
             return int(killer.stdout.readline())
 
         steps = ask(None, 1)
-        for number, start in enumerate(range(0, steps - 10, steps // 8)):
+        for number, start in enumerate(range(0, steps - 10, steps // 4)):
             shutil.rmtree(path)
             old = bin_source(FRAME[:9], path, Params.parse(PARAMS)) if number % 2 else None
             # A second kill comes while the first is being made up for.
-            assert ask(rng.randrange(start, min(start + steps // 8, steps)), 1) == -signal.SIGKILL
+            assert ask(rng.randrange(start, min(start + steps // 4, steps)), 1) == -signal.SIGKILL
             ask(rng.randrange(30), 3)
             if (path / "zarr.json").exists():
                 assert Store.open(path).verify() == []

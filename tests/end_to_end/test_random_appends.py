@@ -91,7 +91,19 @@ def trained(store, y, client=None, **params):
     return oocgbm.train(TRAINING | params, oocgbm.Dataset(store.path, y), ROUNDS, client=client)
 
 
-@pytest.mark.parametrize("params", [{}, {"look_ahead": True}, {"working_set_features": 60}], ids=str)
+MODES = [{}, {"look_ahead": True}, {"working_set_features": 60}]
+
+
+@pytest.mark.parametrize(
+    ("paging_device", "params"),
+    [
+        ("cpu", {}),
+        *(("simulated", mode) for mode in MODES),
+        *(pytest.param("cuda", mode, marks=pytest.mark.gpu) for mode in MODES),
+    ],
+    indirect=["paging_device"],
+    ids=str,
+)
 def test_moved_features_give_the_same_trees_on_any_device(moved, paging_device, params):
     store, _, y, afresh = moved
     expected, params = trees_of(trained(afresh, y, **params)), params | {"device_type": paging_device}

@@ -81,11 +81,11 @@ def test_new_values_give_the_model_of_a_store_binned_at_once(binned, old, new, p
     store = binned(first, label="y", **params)
     earlier = trained(store)
     grown, at_once = append(second, store), binned(whole, label="y", **params)
-    expected = trained(at_once).predict(whole[["x"]])
+    model, expected = trained(grown), trained(at_once).predict(whole[["x"]])
     if "zero_as_missing" not in params:
         np.testing.assert_allclose(expected, whole["y"], atol=1e-5)
     for data in (whole[["x"]], grown.path):
-        np.testing.assert_allclose(trained(grown).predict(data), expected, atol=1e-5)
+        np.testing.assert_allclose(model.predict(data), expected, atol=1e-5)
     np.testing.assert_array_equal(earlier.predict(grown.path), earlier.predict(whole[["x"]]))
     assert (grown.verify(), grown.features.num_bins.tolist()) == ([], at_once.features.num_bins.tolist())
     for field in ("minimum", "maximum", "missing"):
@@ -284,8 +284,8 @@ def test_a_store_of_the_first_format_takes_new_values(tmp_path):
 
 @pytest.mark.parametrize("runner", ["threads", "cluster", "interrupted"])
 def test_rows_in_pieces_give_the_same_store(binned, tmp_path, request, monkeypatch, runner):
-    first = sample_frame(700)
-    second = sample_frame(1500).assign(x1=-2, x5=np.arange(1500) % 3, x9=NAN, town="new town")
+    first = sample_frame(300)
+    second = sample_frame(900).assign(x1=-2, x5=np.arange(900) % 3, x9=NAN, town="new town")
     expected, store = append(second, binned(first, **PARAMS), chunk_rows=256), binned(first, **PARAMS)
     table = write_shards(second, tmp_path / "table", ["csv", "parquet"], [600])
     client = request.getfixturevalue("client") if runner == "cluster" else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -18,6 +19,8 @@ from oocgbm.dask_cluster.checks import check_shared
 from oocgbm.dask_cluster.machines import measure
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.params import Params
+from oocgbm.readers.source import TooLittleMemory
+from oocgbm.readers.text.chunks import RecordTooLong
 from piece_samples import PARAMS, ROWS, sample_frame, small_pieces, write_shards
 
 FRAME = sample_frame()
@@ -32,6 +35,11 @@ LAYOUTS = {
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     return bin_source(FRAME, tmp_path_factory.mktemp("whole"), Params.parse(PARAMS))
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    return write_shards(FRAME, tmp_path_factory.mktemp("mixed") / "table", *LAYOUTS["mixed"])
 
 
 def only_on(*runners):
@@ -61,8 +69,8 @@ def parts_of(store):
     [*(("threads", layout) for layout in LAYOUTS), ("one thread", "mixed"), ("cluster", "mixed")],
     indirect=["in_pieces"],
 )
-def test_every_layout_gives_the_same_store(tmp_path, whole, in_pieces, started_tasks, layout):
-    store = in_pieces(write_shards(FRAME, tmp_path / "table", *LAYOUTS[layout]))
+def test_every_layout_gives_the_same_store(tmp_path, mixed, whole, in_pieces, started_tasks, layout):
+    store = in_pieces(mixed if layout == "mixed" else write_shards(FRAME, tmp_path / "table", *LAYOUTS[layout]))
     steps = {task.description: task for task in started_tasks}
 
     assert store.fingerprint == whole.fingerprint
@@ -74,8 +82,8 @@ def test_every_layout_gives_the_same_store(tmp_path, whole, in_pieces, started_t
 
 
 @only_on("threads")
-def test_a_tight_budget_gives_the_same_store(tmp_path, whole, in_pieces):
-    store = in_pieces(write_shards(FRAME, tmp_path / "table", *LAYOUTS["mixed"]), host_memory="9MB")
+def test_a_tight_budget_gives_the_same_store(mixed, whole, in_pieces):
+    store = in_pieces(mixed, host_memory="9MB")
     assert store.fingerprint == whole.fingerprint
 
 
@@ -99,9 +107,9 @@ def test_rows_without_labels_are_skipped_in_every_run_of_columns(tmp_path, binne
 
 
 @only_on("threads")
-def test_a_reference_is_applied_to_every_piece(tmp_path, binned, in_pieces):
+def test_a_reference_is_applied_to_every_piece(mixed, binned, in_pieces):
     reference = binned(FRAME[:500], **PARAMS).path
-    store = in_pieces(write_shards(FRAME, tmp_path / "table", *LAYOUTS["mixed"]), reference=reference)
+    store = in_pieces(mixed, reference=reference)
     assert store.fingerprint == binned(FRAME, reference=reference, **PARAMS).fingerprint
 
 
@@ -148,6 +156,11 @@ def test_categories_that_outgrow_a_threads_share_get_all_the_memory(tmp_path, bi
     assert [task.description for task in started_tasks].count("Reading") == 2
 
 
+def test_a_line_that_outgrows_a_workers_share_is_told_by_its_type():
+    error = pickle.loads(pickle.dumps(RecordTooLong("the record does not end")))
+    assert (isinstance(error, TooLittleMemory), str(error)) == (True, "the record does not end")
+
+
 def test_a_dask_frame_is_binned_where_its_partitions_are(tmp_path, binned, client):
     import dask.dataframe
 
@@ -173,7 +186,7 @@ def test_workers_on_one_machine_share_its_memory_unless_each_is_given_a_budget(c
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
-def test_the_task_of_a_killed_worker_is_done_again(tmp_path, whole, client):
+def test_the_task_of_a_killed_worker_is_done_again(tmp_path, mixed, whole, client):
     def die_once_at_a_tile(marker):
         from oocgbm_storage.folders.local import LocalFolder
 
@@ -190,8 +203,7 @@ def test_the_task_of_a_killed_worker_is_done_again(tmp_path, whole, client):
     before = set(client.run(os.getpid).values())
     client.run(die_once_at_a_tile, tmp_path / "died")
     with small_pieces():
-        folder = write_shards(FRAME, tmp_path / "table", *LAYOUTS["mixed"])
-        store = bin_source(folder, tmp_path / "store", Params.parse(PARAMS), client=client)
+        store = bin_source(mixed, tmp_path / "store", Params.parse(PARAMS), client=client)
     client.wait_for_workers(3)
     assert set(client.run(os.getpid).values()) != before
     assert store.fingerprint == whole.fingerprint

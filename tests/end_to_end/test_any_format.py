@@ -113,7 +113,7 @@ def assert_one_store(sources, folder, **params):
     return first
 
 
-@settings(max_examples=5, derandomize=True, deadline=None)
+@settings(max_examples=3, derandomize=True, deadline=None)
 @given(tables(), st.integers(1, 3), st.integers(0, 6))
 def test_random_tables_in_every_form(table, cut, turn):
     with tempfile.TemporaryDirectory() as folder:

@@ -32,17 +32,25 @@ WRITERS = {
 }
 
 
+@pytest.fixture(scope="module")
+def unnumbered(tmp_path_factory):
+    """The frame's file without row numbers, its store, its model and that model's loss."""
+    folder = tmp_path_factory.mktemp("unnumbered")
+    FRAME.to_csv(clean := folder / "clean.csv", index=False)
+    oocgbm.build_store(clean, folder / "s", ONE_TREE)
+    return clean, folder / "s", fit(clean), valid_loss(clean, clean)
+
+
 @pytest.mark.parametrize("writer", WRITERS)
-def test_row_numbers_are_no_feature(tmp_path, writer):
-    numbered, clean = tmp_path / "numbered", tmp_path / "clean.csv"
-    WRITERS[writer](numbered)
-    FRAME.to_csv(clean, index=False)
-    model, expected = fit(numbered, label_column="y"), fit(clean)
+def test_row_numbers_are_no_feature(tmp_path, unnumbered, writer):
+    clean, store, expected, loss = unnumbered
+    WRITERS[writer](numbered := tmp_path / "numbered")
+    model, predictions = fit(numbered, label_column="y"), predicted(expected, clean)
     assert (model.feature_name(), trees_of(model)) == (["x"], trees_of(expected))
+    assert predicted(expected, numbered) == predictions
     for data in (numbered, clean, FRAME[["x"]].to_numpy()):
-        assert predicted(model, data) == predicted(expected, numbered) == predicted(expected, clean)
-    oocgbm.build_store(clean, tmp_path / "s", ONE_TREE)
-    assert valid_loss(tmp_path / "s", numbered) == valid_loss(numbered, clean, label="y") == valid_loss(clean, clean)
+        assert predicted(model, data) == predictions
+    assert valid_loss(store, numbered) == valid_loss(numbered, clean, label="y") == loss
 
 
 def test_a_frame_keeps_its_shape_but_its_row_numbers_are_not_used():

@@ -19,7 +19,7 @@ from oocgbm_storage import MISSING_NONE, MISSING_ZERO, Store
 from piece_samples import small_pieces
 from training_samples import QUIET, first_difference, inner_nodes
 
-FIRST_STORE = Path(__file__).parents[2] / "releases" / "format_1" / "store.zarr"
+FIRST_STORE = Path(__file__).parents[1] / "releases" / "format_1" / "store.zarr"
 
 ZEROS = QUIET | {"zero_as_missing": True}
 BOTH = ZEROS | {"max_bin_by_feature": [5, 300, 9, 9]}
