@@ -5,7 +5,6 @@ that died before it could say so.
 """
 
 import collections
-import copy
 import dataclasses
 import functools
 import itertools
@@ -72,7 +71,6 @@ class PiecePasses:
         rows = [piece.rows for piece in self._pieces if piece.rows is not None]
         self.rows = sum(rows) if len(rows) == len(self._pieces) else None
         self._weights = [piece.size for piece in self._pieces] if self.rows is None else rows
-        self._needs = [piece.needs for piece in self._pieces]
         self._most_tasks = 1 if journal.recover(_ALONE) is not None else max(len(self._pieces), 1)
         self._starts = [0]  # the first row of each piece that the first pass has read, and of the next
 
@@ -134,7 +132,7 @@ class PiecePasses:
             name = self._name("bins", number)
             rows[name] = range(self._starts[number], self._starts[number + 1])
             arguments = (name, self._name("rows", number), piece, rows[name])
-            calls[name] = Call(pack_piece, arguments, len(rows[name]), self._needs[number])
+            calls[name] = Call(pack_piece, arguments, len(rows[name]), piece.needs)
         _Tiling(rows, writer).run(calls, runner, SecondPass(settings, writer.bin_files, features))
 
     def _name(self, kind: str, number: int) -> str:
@@ -143,9 +141,6 @@ class PiecePasses:
     def _choose_runner(self, settings: PassSettings, plan: PlanBudget) -> tuple[Runner, PassSettings]:
         """Returns a runner, and the settings with the budget of one of its tasks."""
         runner, budget = self._workers.for_tasks(plan, self._most_tasks, is_serial=self.rows is None)
-        if runner.slots > 1:
-            # A copy, like a pickle, leaves behind the open file that the pieces share, which only one thread can read.
-            self._pieces = list(map(copy.copy, self._pieces))
         return runner, dataclasses.replace(settings, budget=budget)
 
     def _work_left(self, numbers: Sequence[int], *kinds: str) -> dict[int, int]:
@@ -170,7 +165,10 @@ class PiecePasses:
         if not numbers:
             return None
         left = self._work_left(numbers, "count")
-        calls = (Call(count_piece, (self._name("count", n), self._pieces[n]), left[n], self._needs[n]) for n in numbers)
+        calls = (
+            Call(count_piece, (self._name("count", n), self._pieces[n]), left[n], self._pieces[n].needs)
+            for n in numbers
+        )
         with self._bar("Counting rows", left) as bar, closing(runner.run(work, calls, bar)) as finished:
             for number in numbers:
                 try:
@@ -187,7 +185,7 @@ class PiecePasses:
             # A runner with one slot has finished the piece before, which therefore needed no count.
             row = self._starts[number] if number < len(self._starts) else row + (known[number - 1] or 0)
             names = (self._name("rows", number), self._name("values", number))
-            yield Call(read_piece, (*names, self._pieces[number], row), weight, self._needs[number])
+            yield Call(read_piece, (*names, self._pieces[number], row), weight, self._pieces[number].needs)
 
 
 class _Tiling:
