@@ -15,7 +15,7 @@ from oocgbm.errors import InputError, ParameterError
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import NO_ORIGINS, origins_of_files
 from oocgbm.files.output import model_output
-from oocgbm.model import Model, dump, editing
+from oocgbm.model import Model, dump
 from oocgbm.model.pandas_categories import known_lists, pandas_categorical
 from oocgbm.model.text_reader import parse_model, read_model, typed_parameters
 from oocgbm.model.text_writer import model_text, write_model
@@ -325,17 +325,17 @@ class Booster:
 
     def get_leaf_output(self, tree_id: int, leaf_id: int) -> float:
         self._verify_rounds()
-        return editing.leaf_output(self._model, tree_id, leaf_id)
+        return self._model.leaf_output(tree_id, leaf_id)
 
     def set_leaf_output(self, tree_id: int, leaf_id: int, value: float) -> Self:
         self._verify_rounds()
-        editing.set_leaf_output(self._model, tree_id, leaf_id, value)
+        self._model.set_leaf_output(tree_id, leaf_id, value)
         return self
 
     def shuffle_models(self, start_iteration: int = 0, end_iteration: int = -1) -> Self:
         """Reorder the rounds from `start_iteration` up to `end_iteration`, or all from there if that is 0 or less."""
         self._verify_rounds()
-        editing.shuffle_rounds(self._model, start_iteration, end_iteration)
+        self._model.shuffle_rounds(start_iteration, end_iteration)
         return self
 
     def set_train_data_name(self, name: str) -> Self:

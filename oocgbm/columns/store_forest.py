@@ -34,18 +34,13 @@ def forest_on_bins(
     model_feature = splits["column"].astype(np.int64)
     splits["column"] = find_model_features(model, store_name, features.names, model_feature)
     misfit = functools.partial(misfit_error, model, store_name)
-
-    by_category = splits["rule"] == CATEGORY_RULE
-    thresholds = model.join_trees("threshold", np.float64)[~by_category]
-    splits[~by_category] = place_thresholds(
-        splits[~by_category], thresholds, model_feature[~by_category], features, misfit
-    )
+    place_thresholds(forest, model, features, misfit)
 
     def text_features() -> list[int]:
         places = present_features(model, store_name, features.names)
         return [feature for feature, place in places.items() if has_names(features, place) or place in store_lists]
 
-    has_lists = by_category.any() or model.pandas_features or store_lists
+    has_lists = CATEGORY_RULE in splits["rule"] or model.pandas_features or store_lists
     lists = value_lists(model, text_features) if has_lists else {}
     columns = dict(zip(model_feature.tolist(), splits["column"].tolist(), strict=True)) if has_lists else {}
     for feature, column in columns.items():

@@ -31,7 +31,7 @@ def dump_model(model: Model, first_round: int, importance_type: str, object_hook
     dump = {
         "name": "tree",
         "version": "v4",
-        "num_class": model.num_class,
+        "num_class": model.trees_per_round,
         "num_tree_per_iteration": model.trees_per_round,
         "label_index": model.label_index,
         "max_feature_idx": len(names) - 1,

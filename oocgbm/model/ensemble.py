@@ -1,6 +1,8 @@
 """A model: its trees, and what is needed to apply them."""
 
 import dataclasses
+import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -10,7 +12,10 @@ from oocgbm.errors import ParameterError
 from oocgbm.model.column_record import NOT_RECORDED, ColumnRecord
 from oocgbm.model.names import pandas_lists
 from oocgbm.model.tree import Tree
+from oocgbm.params.lightgbm_random import short_draws
 from oocgbm_storage import FeatureTable
+
+_SHUFFLE_SEED = 17
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -20,14 +25,13 @@ class Model:
     Tree i adds to score i % `trees_per_round`. A tree must not change once it is in `trees`.
     """
 
-    trees: list[Tree]
-    objective: str  # as in the model text, such as "binary sigmoid:1"; empty for a custom objective
-    num_class: int
-    trees_per_round: int
-    label_index: int
-    feature_names: list[str]
-    feature_infos: list[str]
-    parameters: dict[str, str]
+    trees: list[Tree] = dataclasses.field(default_factory=list)
+    objective: str = ""  # as in the model text, such as "binary sigmoid:1"; empty for a custom objective
+    trees_per_round: int = 1  # the model text's `num_class`
+    label_index: int = 0
+    feature_names: list[str] = dataclasses.field(default_factory=list)
+    feature_infos: list[str] = dataclasses.field(default_factory=list)  # each feature's range or codes, or "none"
+    parameters: dict[str, str] = dataclasses.field(default_factory=dict)
     # For each feature whose categories are text, their names by code. A category that is a number is its own code.
     categories: dict[int, list[str]] = dataclasses.field(default_factory=dict)
     # The features that were a pandas frame's category columns. `pandas_categorical` has their values by code.
@@ -46,18 +50,12 @@ class Model:
         cls,
         features: FeatureTable,
         *,
-        objective: str,
-        num_class: int,
-        parameters: Mapping[str, str],
-        label_index: int = 0,
-        label_classes: Sequence[str] = (),
-        text_options: Mapping[str, Any] | None = None,
         frame_lists: Mapping[int, list[Any]] | None = None,
-        column_names: Sequence[str] = (),
         column_record: ColumnRecord = NOT_RECORDED,
         ignored: Sequence[int] | np.ndarray = (),
+        **fields: Any,
     ) -> Self:
-        """Return a model with no trees yet. The `ignored` features appear as if they had never been read."""
+        """Return a model with no trees yet, and these other `fields`. The `ignored` features appear as never read."""
         is_used = features.num_bins > 1
         is_used[np.asarray(ignored, np.int64)] = False
         ranges = zip(features.minimum.tolist(), features.maximum.tolist(), is_used.tolist(), strict=True)
@@ -69,21 +67,13 @@ class Model:
             if has_names(features, feature):
                 categories[feature] = list(map(str, features.categories[feature]))
         return cls(
-            trees=[],
-            objective=objective,
-            num_class=num_class,
-            trees_per_round=num_class,
-            label_index=label_index,
             feature_names=list(features.names),
             feature_infos=infos,
-            parameters=dict(parameters),
             categories=categories,
             pandas_features=sorted(frame_lists or ()),
-            column_names=list(column_names),
-            label_classes=list(label_classes),
-            text_options=dict(text_options or {}),
             column_record=column_record.only_for(is_used),
             pandas_categorical=pandas_lists(categories, frame_lists or {}) if categorical or frame_lists else "null",
+            **fields,
         )
 
     @property
@@ -121,6 +111,36 @@ class Model:
         """Return the array `field` of every tree, joined end to end."""
         parts = [getattr(tree, field) for tree in self.trees]
         return np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else np.empty(0, dtype)
+
+    def leaf_output(self, tree_id: int, leaf_id: int) -> float:
+        return float(self._tree_with(tree_id, leaf_id).leaf_value[leaf_id])
+
+    def set_leaf_output(self, tree_id: int, leaf_id: int, value: float) -> None:
+        tree = self._tree_with(tree_id, leaf_id)
+        if not math.isfinite(value):
+            raise ParameterError(f"the output of a leaf must be a finite number, not {value}")
+        # Copy the tree, since other models and predictors may share it.
+        values = np.array(tree.leaf_value, np.float64)
+        values[leaf_id] = value
+        self.trees[tree_id] = dataclasses.replace(tree, leaf_value=values)
+
+    def shuffle_rounds(self, start: int, stop: int) -> None:
+        """Shuffle the rounds [start, stop) in place. The order is LightGBM's, which uses the same seed every time."""
+        stop = min(stop, self.rounds) if stop > 0 else self.rounds
+        size, draws = self.trees_per_round, short_draws(_SHUFFLE_SEED)
+        rounds = [self.trees[first : first + size] for first in range(0, len(self.trees), size)]
+        for place in range(max(start, 0), stop - 1):
+            other = place + 1 + next(draws) % (stop - place - 1)
+            rounds[place], rounds[other] = rounds[other], rounds[place]
+        self.trees[:] = [tree for trees in rounds for tree in trees]
+
+    def _tree_with(self, tree_id: int, leaf_id: int) -> Tree:
+        if not 0 <= operator.index(tree_id) < len(self.trees):
+            raise ParameterError(f"there is no tree {tree_id}: the model has {len(self.trees)}, numbered from 0")
+        tree = self.trees[tree_id]
+        if not 0 <= operator.index(leaf_id) < tree.num_leaves:
+            raise ParameterError(f"there is no leaf {leaf_id}: tree {tree_id} has {tree.num_leaves}, numbered from 0")
+        return tree
 
 
 def has_names(features: FeatureTable, feature: int) -> bool:

@@ -1,7 +1,8 @@
 """Trees flattened for prediction, and the compiled loop that takes rows down them, by raw values or by bins."""
 
-import dataclasses
-from typing import Any, Self
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -31,11 +32,11 @@ SPLIT = np.dtype(
 
 # This many rows go down a tree together. Their steps are independent, so the processor overlaps them.
 _TILE_ROWS = 128
-STEPS_PER_TREE = 8
+_STEPS_PER_TREE = 8
+_NO_SCORES, _NO_LEAVES = np.empty((0, 0)), np.empty((0, 0), np.int32)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Forest:
+class Forest(NamedTuple):
     """All the trees of a model in flat arrays. Splits and leaves are numbered on from one tree to the next."""
 
     splits: np.ndarray  # records of the dtype SPLIT
@@ -84,7 +85,7 @@ class Forest:
 
         `tree_starts` holds the first tree of each run.
         """
-        forest = dataclasses.replace(self, splits=self.splits.copy())
+        forest = self._replace(splits=self.splits.copy())
         used_by_run = []
         for first, stop in zip(tree_starts, [*tree_starts[1:], len(self.roots)], strict=True):
             columns = forest.columns_of(first, stop)
@@ -92,29 +93,20 @@ class Forest:
             used_by_run.append(used.astype(np.int64))
         return forest, used_by_run
 
-    def add_scores(
-        self, table: np.ndarray, first_row: int, scores: np.ndarray, threads: int, trees: slice = slice(None)
-    ) -> None:
-        """Add the trees' outputs, in order, to `scores` [classes, n], for the n rows of `table` from `first_row`."""
-        self.walk(table, first_row, scores.shape[1], scores, np.empty((0, 0), np.int32), threads, trees)
+    def walk(self, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
+        """Take n rows of `table`, from `first_row`, down these trees, and put the results in `raw`.
 
-    def find_leaves(self, table: np.ndarray, first_row: int, leaves: np.ndarray, threads: int, trees: slice) -> None:
-        """Fill these trees' columns of `leaves` [n, all trees] with each row's leaf, as its own tree numbers it."""
-        self.walk(table, first_row, len(leaves), np.empty((0, 0)), leaves, threads, trees)
-
-    def walk(
-        self, table: Any, first_row: int, rows: int, scores: np.ndarray, leaves: np.ndarray, threads: int, trees: slice
-    ) -> None:
-        """Take rows down the trees, and fill `scores` or `leaves`. The one that is not wanted is empty."""
+        Float64 [classes, n] has the trees' outputs added to it, in order. Int32 [all trees, n] gets each row's leaf, as
+        its own tree numbers it.
+        """
         first_tree, stop_tree, _ = trees.indices(len(self.roots))
-        cells = flat_cells(table, first_row)
-        by_tree = (first_tree, stop_tree, self.roots, self.score_rows, self.first_splits)
-        arrays = (self.splits, self.leaf_values, self.set_starts, self.set_words, scores, leaves)
+        scores, leaves = (_NO_SCORES, raw.T) if raw.dtype == np.int32 else (raw, _NO_LEAVES)
+        walk_rows = functools.partial(self.walker(table, first_row), first_tree, stop_tree, scores, leaves)
+        run_ranges(threads, raw.shape[1], (stop_tree - first_tree) * _STEPS_PER_TREE, walk_rows)
 
-        def walk_range(start: int, stop: int) -> None:
-            _walk(*cells, start, stop, *by_tree, *arrays)
-
-        run_ranges(threads, rows, (stop_tree - first_tree) * STEPS_PER_TREE, walk_range)
+    def walker(self, table: Any, first_row: int) -> Callable[..., None]:
+        """Return the compiled loop for `table`. It takes the arguments of `_walk` from `first_tree` on."""
+        return functools.partial(_walk, self, *flat_cells(table, first_row))
 
 
 def flat_cells(table: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]:
@@ -174,23 +166,19 @@ def side_by_category(split: Any, value: float, set_starts: np.ndarray, set_words
 
 @compiled
 def _walk(
+    forest: Forest,
     cells: np.ndarray,
     row_step: int,
     column_step: int,
-    start: int,
-    stop: int,
     first_tree: int,
     stop_tree: int,
-    roots: np.ndarray,
-    score_rows: np.ndarray,
-    first_splits: np.ndarray,
-    splits: np.ndarray,
-    leaf_values: np.ndarray,
-    set_starts: np.ndarray,
-    set_words: np.ndarray,
     scores: np.ndarray,
     leaves: np.ndarray,
+    start: int,
+    stop: int,
 ) -> None:
+    """Take the rows [start, stop) down the trees. Of `scores` and `leaves`, the one that is not wanted is empty."""
+    splits, roots, score_rows, first_splits, leaf_values, set_starts, set_words = forest
     # Indices are unsigned, which spares the test for a negative one.
     walking = np.empty(_TILE_ROWS, np.uint32)
     reached = np.empty(_TILE_ROWS, np.int32)

@@ -1,6 +1,5 @@
 """Restates the thresholds and category codes of a model's splits as the bins of a store."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -16,17 +15,15 @@ Misfit = Callable[[int, str], InputError]
 """A function that makes the error to raise, given a feature's number in the model and the cause."""
 
 
-def place_thresholds(
-    splits: np.ndarray, threshold: np.ndarray, model_feature: np.ndarray, features: FeatureTable, misfit: Misfit
-) -> np.ndarray:
-    """Replace the thresholds in `splits` with bins of `features`, or raise `misfit` if a row could go another way.
-
-    For each split, `threshold` holds its value in the model, and `model_feature` its feature's number there.
-    """
+def place_thresholds(forest: Forest, model: Model, features: FeatureTable, misfit: Misfit) -> None:
+    """Replace the thresholds in a model's `forest` with bins, or raise `misfit` if a row could then go another way."""
+    has_threshold = forest.splits["rule"] != CATEGORY_RULE
+    splits, threshold = forest.splits[has_threshold], model.join_trees("threshold", np.float64)[has_threshold]
 
     def refuse(failing: np.ndarray, reason: str) -> None:
         for split in np.flatnonzero(failing)[:1]:
-            raise misfit(model_feature[split], reason.format(threshold=float(threshold[split])))
+            model_feature = model.join_trees("split_feature", np.int64)[has_threshold][split]
+            raise misfit(model_feature, reason.format(threshold=float(threshold[split])))
 
     feature = splits["column"].astype(np.int64)
     refuse(features.categorical[feature], "it has a threshold, but the store has categories")
@@ -56,7 +53,7 @@ def place_thresholds(
     splits["threshold"] = threshold_bin
     splits["largest"] = features.num_bins[feature] - 1 - has_nan_bin
     splits["zero"] = features.zero_bins[feature]
-    return splits
+    forest.splits[has_threshold] = splits
 
 
 def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -77,16 +74,12 @@ def own_forest_on_bins(model: Model, features: FeatureTable) -> Forest:
         return InputError(f"the trees do not fit the store: on feature {feature}, {cause}")
 
     forest = Forest.from_model(model)
-    splits, by_category = forest.splits, forest.splits["rule"] == CATEGORY_RULE
-    thresholds, columns = model.join_trees("threshold", np.float64), splits["column"].astype(np.int64)
-    splits[~by_category] = place_thresholds(
-        splits[~by_category], thresholds[~by_category], columns[~by_category], features, misfit
-    )
+    place_thresholds(forest, model, features, misfit)
 
     def bin_finder(feature: int) -> Callable[[int], int]:
         return {code: index for index, code in enumerate(category_codes(features, feature).tolist(), 1)}.__getitem__
 
-    return with_sets_of_bins(forest, columns, bin_finder)
+    return with_sets_of_bins(forest, forest.splits["column"], bin_finder)
 
 
 def with_sets_of_bins(
@@ -104,4 +97,4 @@ def with_sets_of_bins(
         sets.append(np.array([bin_of(code) for code in codes.tolist()], np.int64))
     splits["threshold"][by_category] = np.arange(len(sets))
     set_starts, set_words = join_sets(sets)
-    return dataclasses.replace(forest, set_starts=set_starts, set_words=set_words)
+    return forest._replace(set_starts=set_starts, set_words=set_words)

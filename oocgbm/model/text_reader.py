@@ -37,14 +37,11 @@ def parse_model(text: str) -> Model:
 class _Fields(dict[str, str]):
     """The `key=value` lines of the header or of one tree."""
 
-    def text(self, key: str) -> str:
+    def words(self, key: str, count: int) -> list[str]:
         if key not in self:
             raise InputError(f"{key} is missing")
-        return self[key]
-
-    def words(self, key: str, count: int) -> list[str]:
         # Only the plain space separates: LightGBM leaves other white space in feature names.
-        words = list(filter(None, self.text(key).split(" ")))
+        words = list(filter(None, self[key].split(" ")))
         if len(words) != count:
             raise InputError(f"{key} has {len(words)} values, not {count}")
         return words
@@ -140,14 +137,11 @@ def _parse_header(header: _Fields) -> Model:
     if "num_tree_per_iteration" in header and header.integer("num_tree_per_iteration", 1) != num_class:
         raise InputError(f"num_tree_per_iteration differs from num_class, which is {num_class}")
     model = Model(
-        trees=[],
         objective=objective,
-        num_class=num_class,
         trees_per_round=num_class,
         label_index=header.integer("label_index", -1),
         feature_names=decode_names(header.words("feature_names", features), header.get("original_feature_names", "")),
         feature_infos=header.words("feature_infos", features),
-        parameters={},
         average_output="average_output" in header,
         monotone_constraints=header.get("monotone_constraints", ""),
     )

@@ -31,7 +31,7 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
     trees = [f"Tree={index}\n{_tree_text(tree)}\n\n" for index, tree in enumerate(model.trees)]
 
     yield "tree\nversion=v4\n"
-    yield f"num_class={model.num_class}\nnum_tree_per_iteration={model.trees_per_round}\n"
+    yield f"num_class={model.trees_per_round}\nnum_tree_per_iteration={model.trees_per_round}\n"
     yield f"label_index={model.label_index}\n"
     if record := model.column_record.to_json():
         yield f"column_record={header_json(record)}\n"

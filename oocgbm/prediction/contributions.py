@@ -11,9 +11,8 @@ credited with the change that it makes to (o_i - z_i) / f_i(t), which adds up al
 All rows take the same steps, so the processor handles several at once.
 """
 
-import dataclasses
 import functools
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -42,8 +41,7 @@ _MOST_TILE_CELLS = 1 << 17
 _STEPS_PER_SPLIT = 8
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Explainer:
+class Explainer(NamedTuple):
     """Computes SHAP values. Its result has a line for each feature that a class uses, and for each expected score."""
 
     columns: np.ndarray  # for each line, its column among LightGBM's classes * (features + 1); ascending
@@ -84,17 +82,16 @@ class Explainer:
         self, forest: Forest, table: np.ndarray, first_row: int, lines: np.ndarray, threads: int, trees: slice
     ) -> None:
         """Add the trees' contributions to `lines` [lines, n], for the n rows of `table` from `first_row`."""
-        first, stop, _ = trees.indices(len(forest.roots))
-        first_splits = forest.first_splits[first : stop + 1]
+        first_tree, stop_tree, _ = trees.indices(len(forest.roots))
+        first_splits = forest.first_splits[first_tree : stop_tree + 1]
         cells = flat_cells(table, first_row)
-        of_forest = (first_splits, forest.splits, forest.set_starts, forest.set_words)
-        of_explainer = (self.steps, self.first_points[trees], self.point_counts[trees], self.rules)
         branches = 2 * int(np.diff(first_splits).max(initial=0)) + 1
         tile_rows = min(max(_MOST_TILE_CELLS // branches, 1), _TILE_ROWS)
 
         def explain(start: int, stop: int) -> None:
             shape = (branches, min(tile_rows, stop - start) or 1)
-            _explain(*cells, start, stop, *of_forest, *of_explainer, np.empty(shape, np.uint8), np.empty(shape), lines)
+            states, products = np.empty(shape, np.uint8), np.empty(shape)
+            _explain(self, forest, *cells, first_tree, stop_tree, start, stop, states, products, lines)
 
         run_ranges(threads, lines.shape[1], int(first_splits[-1] - first_splits[0]) * _STEPS_PER_SPLIT, explain)
 
@@ -157,29 +154,27 @@ def _choose(state: int, failed: float, fails: float, passes: float) -> float:
 
 @compiled
 def _explain(
+    explainer: Explainer,
+    forest: Forest,
     cells: np.ndarray,
     row_step: int,
     column_step: int,
+    first_tree: int,
+    stop_tree: int,
     start: int,
     stop: int,
-    first_splits: np.ndarray,
-    splits: np.ndarray,
-    set_starts: np.ndarray,
-    set_words: np.ndarray,
-    steps: np.ndarray,
-    first_points: np.ndarray,
-    point_counts: np.ndarray,
-    rules: np.ndarray,
     states: np.ndarray,
     products: np.ndarray,
     lines: np.ndarray,
 ) -> None:
     """Add the contributions of the rows [start, stop). `states` and `products` are scratch, [branches, tile rows]."""
+    _, _, steps, first_points, point_counts, rules = explainer
+    splits, _, _, first_splits, _, set_starts, set_words = forest
     for first in range(start, stop, states.shape[1]):
         rows = min(states.shape[1], stop - first)
         for row in range(rows):
             states[-1, row] = _PASSES
-        for tree in range(len(point_counts)):
+        for tree in range(first_tree, stop_tree):
             first_step, count = first_splits[tree], first_splits[tree + 1] - first_splits[tree]
             for k in range(count):
                 step = steps[first_step + k]

@@ -1,13 +1,13 @@
 """The kinds of prediction for a row: its scores, its leaves or its features' contributions.
 
-Trees add, in order, to raw predictions: an array [lines, rows], with a line for each value that a row has. Workers make
-those, and the calling process finishes them. A sum is the same on every machine and an exponential need not be, and raw
-contributions travel without the features that no tree uses.
+Trees add, in order, to raw predictions: an array [lines, rows], with a line for each value that a row has. On a
+cluster the workers make those, and the calling process finishes them, for two reasons: an exponential may round
+differently on another machine, and raw contributions are small, since they omit the features that no tree uses.
 """
 
 import abc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.prediction.contributions import Explainer
+from oocgbm.readers.objects.tables import is_sparse
 from oocgbm_kernels.cpu.threads import run_ranges
 
 # This covers a raw value, its finished form, and the previous batch, which the caller may still hold.
@@ -45,9 +46,9 @@ class PredictionKind(abc.ABC):
         """Return the raw predictions for `rows` rows before any tree has been added."""
         return np.zeros((self.lines, rows))
 
-    @abc.abstractmethod
     def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
         """Add the output of these trees to `raw`, for as many rows of `table`, from `first_row`, as `raw` has."""
+        forest.walk(table, first_row, raw, threads, trees)
 
     def mark_skipped(self, raw: np.ndarray, rows: np.ndarray) -> None:
         """Mark these rows of `raw` as having no prediction, since they could not be read."""
@@ -63,6 +64,16 @@ class PredictionKind(abc.ABC):
         for start in range(0, raw.shape[1], step):
             yield start, self.finish(raw[:, start : start + step], threads)
 
+    def gather(self, batches: Iterable[np.ndarray], data: Any, threads: int) -> Any:
+        """Finish the raw `batches` that were predicted for `data`, and join them as `Booster.predict` returns them."""
+        # Growing one buffer, unlike joining the batches, never holds the result twice.
+        collected, rows = bytearray(), 0
+        for raw in batches:
+            rows += raw.shape[1]
+            for _, finished in self.finish_in_parts(raw, None, threads):
+                collected += finished.ravel().data
+        return np.frombuffer(collected, self.dtype).reshape(rows, *self.shape)
+
 
 class Scores(PredictionKind):
     """Each row's score for each class, transformed as the objective says unless `raw` is set."""
@@ -72,9 +83,6 @@ class Scores(PredictionKind):
         self.shape = (self.lines,) if self.lines > 1 else ()
         self._transform = None if raw else OutputTransform.parse(model.objective)
         self._divisor = max(model.rounds, 1) if model.average_output else 1
-
-    def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
-        forest.add_scores(table, first_row, raw, threads, trees)
 
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
         if (transform := self._transform) is None:
@@ -108,7 +116,7 @@ class EarlyScores(PredictionKind):
         while first < stop and not has_stopped.all():
             next_check = (first // self._trees_between_checks + 1) * self._trees_between_checks
             advanced = scores.copy()
-            forest.add_scores(table, first_row, advanced, threads, slice(first, min(next_check, stop)))
+            forest.walk(table, first_row, advanced, threads, slice(first, min(next_check, stop)))
             np.copyto(scores, advanced, where=has_stopped == 0)
             if next_check <= stop:
                 has_stopped[_margins(scores) > self._margin] = 1
@@ -137,9 +145,6 @@ class Leaves(PredictionKind):
     def blank(self, rows: int) -> np.ndarray:
         return np.empty((rows, self.lines), np.int32).T
 
-    def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
-        forest.find_leaves(table, first_row, raw.T, threads, trees)
-
     def mark_skipped(self, raw: np.ndarray, rows: np.ndarray) -> None:
         raw[:, rows] = -1
 
@@ -152,8 +157,8 @@ class Contributions(PredictionKind):
 
     def __init__(self, model: Model, forest: Forest) -> None:
         self._explainer = Explainer.from_model(model, forest)
-        self.lines, self.classes = len(self._explainer.columns), model.trees_per_round
-        self.shape = (self.classes * (len(model.feature_names) + 1),)
+        self.lines, self._width = len(self._explainer.columns), len(model.feature_names) + 1
+        self.shape = (model.trees_per_round * self._width,)
 
     def blank(self, rows: int) -> np.ndarray:
         return np.repeat(self._explainer.expected[:, None], rows, axis=1)
@@ -162,22 +167,41 @@ class Contributions(PredictionKind):
         self._explainer.add(forest, table, first_row, raw, threads, trees)
 
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
-        finished = np.zeros((raw.shape[1], self.columns))
-        self.spread(raw, finished, threads)
-        return finished
+        return self._spread(raw, np.zeros((raw.shape[1], self.columns)), threads)
 
-    def spread(self, raw: np.ndarray, zeros: np.ndarray, threads: int) -> None:
-        """Write the finished contributions into the caller's array of `zeros`."""
+    def gather(self, batches: Iterable[np.ndarray], data: Any, threads: int) -> Any:
+        if is_sparse(data):
+            return self._gather_sparse(batches, data)
+        if not ((isinstance(data, np.ndarray) or hasattr(data, "isetitem")) and data.ndim == 2):
+            return super().gather(batches, data, threads)
+        # The result starts as zeros, so the columns of unused features are never written.
+        result, row = np.zeros((len(data), self.columns)), 0
+        for raw in batches:
+            self._spread(raw, result[row : row + raw.shape[1]], threads)
+            row += raw.shape[1]
+        return result
+
+    def _spread(self, raw: np.ndarray, zeros: np.ndarray, threads: int) -> np.ndarray:
+        """Write the finished contributions into an array of `zeros`, and return it."""
 
         def place(start: int, stop: int) -> None:
             zeros[start:stop, self._explainer.columns] = raw[:, start:stop].T
 
         run_ranges(threads, len(zeros), self.lines, place)
         zeros[np.isnan(raw[-1])] = np.nan
+        return zeros
 
-    def as_sparse(self, raw: np.ndarray, dtype: type) -> Any:
-        """Return the finished contributions as a CSR matrix."""
+    def _gather_sparse(self, batches: Iterable[np.ndarray], data: Any) -> Any:
+        """Return what LightGBM does: CSC for CSC, else CSR; float64 only for float64; a list for several classes."""
         sparse = sys.modules["scipy.sparse"]
-        used = sparse.csr_matrix(raw.T.astype(dtype))
-        parts = (used.data, self._explainer.columns[used.indices], used.indptr)
-        return sparse.csr_matrix(parts, (raw.shape[1], self.columns))
+
+        def finish(raw: np.ndarray) -> Any:
+            used = sparse.csr_matrix(raw.T.astype(np.float64 if data.dtype == np.float64 else np.float32))
+            parts = (used.data, self._explainer.columns[used.indices], used.indptr)
+            return sparse.csr_matrix(parts, (raw.shape[1], self.columns))
+
+        layout = "csc" if isinstance(data, sparse.csc_matrix) else "csr"
+        whole = sparse.vstack([*map(finish, batches)] or [finish(self.blank(0))], layout)
+        if self.columns == self._width:
+            return whole
+        return [whole[:, first : first + self._width] for first in range(0, self.columns, self._width)]

@@ -22,9 +22,8 @@ from oocgbm.model.forest import Forest
 from oocgbm.params import Params
 from oocgbm.prediction import in_memory, on_clusters
 from oocgbm.prediction.kinds import Contributions, EarlyScores, Leaves, PredictionKind, Scores
-from oocgbm.prediction.results import gather, with_skipped_rows
 from oocgbm.prediction.sparse_forest import SparseForest
-from oocgbm.prediction.store_scores import StoreScorer
+from oocgbm.prediction.store_scores import StoreScorer, with_skipped_rows
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer
 from oocgbm.runtime.progress import log, task
 from oocgbm.runtime.resources import host_budget, thread_count
@@ -65,7 +64,7 @@ class Predictor:
         """Return the finished predictions of all the rows together."""
         kind = self.kind_for(params)
         with self._predicting(kind, data, params, False, client) as batches:
-            return gather(kind, (batch.values for batch in batches), data, thread_count(params))
+            return kind.gather((batch.values for batch in batches), data, thread_count(params))
 
     def open_table(self, kind: PredictionKind, data: Any, params: Params, with_ids: bool = False) -> OpenTable:
         return OpenTable(self.model, self._narrow_forest, kind, data, params, with_ids)

@@ -5,13 +5,14 @@ among the splits on those paths, and each tree is walked only from where the row
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.model.forest import CATEGORY_RULE, STEPS_PER_TREE, Forest, side_by_category, side_by_value
-from oocgbm_kernels.cpu.threads import compiled, run_ranges
+from oocgbm.model.forest import CATEGORY_RULE, Forest, side_by_category, side_by_value
+from oocgbm_kernels.cpu.threads import compiled
 
 
 class SparseForest(Forest):
@@ -25,38 +26,26 @@ class SparseForest(Forest):
         of each split on a path, sorted by column; and where each column's splits start.
         """
         path, ends = np.empty(len(self.splits) + len(self.roots), np.int32), np.empty(len(self.roots), np.int64)
-        _trace_zeros(self.roots, self.splits, self.set_starts, self.set_words, path, ends)
+        _trace_zeros(self, path, ends)
         places = np.flatnonzero(path[: ends.max(initial=0)] >= 0)
         columns = self.splits["column"][path[places]]
         places = places[np.argsort(columns, kind="stable")]
         column_starts = np.append(0, np.cumsum(np.bincount(columns)))
         return path, ends, np.column_stack([places, ends.searchsorted(places)]), column_starts
 
-    def walk(
-        self, table: Any, first_row: int, rows: int, scores: np.ndarray, leaves: np.ndarray, threads: int, trees: slice
-    ) -> None:
-        first_tree, stop_tree, _ = trees.indices(len(self.roots))
-        entries = (table.indptr[first_row:], table.indices, table.data, table.shape[1])
-        by_tree = (first_tree, stop_tree, self.score_rows, self.first_splits)
-        paths = self._zero_paths
-        arrays = (self.splits, self.leaf_values, self.set_starts, self.set_words, scores, leaves)
+    def walker(self, table: Any, first_row: int) -> Callable[..., None]:
+        paths, entries = self._zero_paths, (table.indptr[first_row:], table.indices, table.data)
 
-        def walk_range(start: int, stop: int) -> None:
-            if (row := _walk_rows(*entries, start, stop, *by_tree, *paths, *arrays)) < stop:
+        def walk_rows(*arguments: Any) -> None:
+            if (row := _walk_rows(self, paths, entries, table.shape[1], *arguments)) >= 0:
                 raise InputError(f"the sparse matrix is damaged: row {first_row + row} has an index out of range")
 
-        run_ranges(threads, rows, (stop_tree - first_tree) * STEPS_PER_TREE, walk_range)
+        return walk_rows
 
 
 @compiled
-def _trace_zeros(
-    roots: np.ndarray,
-    splits: np.ndarray,
-    set_starts: np.ndarray,
-    set_words: np.ndarray,
-    path: np.ndarray,
-    ends: np.ndarray,
-) -> None:
+def _trace_zeros(forest: Forest, path: np.ndarray, ends: np.ndarray) -> None:
+    splits, roots, _, _, _, set_starts, set_words = forest
     place = 0
     for tree in range(len(roots)):
         path[place] = roots[tree]
@@ -73,28 +62,21 @@ def _trace_zeros(
 
 @compiled
 def _walk_rows(
-    row_starts: np.ndarray,
-    columns: np.ndarray,
-    values: np.ndarray,
+    forest: Forest,
+    zero_paths: tuple[np.ndarray, ...],
+    entries: tuple[np.ndarray, ...],
     width: int,
-    start: int,
-    stop: int,
     first_tree: int,
     stop_tree: int,
-    score_rows: np.ndarray,
-    first_splits: np.ndarray,
-    path: np.ndarray,
-    ends: np.ndarray,
-    by_column: np.ndarray,
-    column_starts: np.ndarray,
-    splits: np.ndarray,
-    leaf_values: np.ndarray,
-    set_starts: np.ndarray,
-    set_words: np.ndarray,
     scores: np.ndarray,
     leaves: np.ndarray,
+    start: int,
+    stop: int,
 ) -> int:
-    """Walk the rows [start, stop). Return `stop`, or the first row that has an index out of range."""
+    """Walk the rows [start, stop). Return the first row that has an index out of range, or else -1."""
+    splits, _, score_rows, first_splits, leaf_values, set_starts, set_words = forest
+    path, ends, by_column, column_starts = zero_paths
+    row_starts, columns, values = entries
     cells, departures = np.zeros(width, values.dtype), np.empty_like(ends)
     for row in range(start, stop):
         first, last = row_starts[row], row_starts[row + 1]
@@ -131,4 +113,4 @@ def _walk_rows(
                 scores[score_rows[tree], row] += leaf_values[np.uint32(~node)]
         for entry in range(first, last):
             cells[columns[entry]] = 0
-    return stop
+    return -1

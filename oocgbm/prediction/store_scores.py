@@ -1,7 +1,8 @@
 """Makes raw predictions for the rows of a store, a block at a time and within a memory budget."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ from oocgbm.columns.store_forest import forest_on_bins
 from oocgbm.errors import ParameterError
 from oocgbm.model.ensemble import Model
 from oocgbm.params.recorded import recorded_lists
-from oocgbm.prediction.kinds import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, PredictionKind
+from oocgbm.prediction.kinds import BYTES_PER_VALUE, MOST_VALUES_IN_BATCH, PredictionKind, values_in_batch
 from oocgbm.runtime.resources import format_bytes, memory_of_features
 from oocgbm.selection import RowSelection
 from oocgbm_kernels.cpu.threads import run_parts
@@ -111,6 +112,27 @@ class StoreScorer:
                 if len(self._runs) > 1:
                     bins = None
             yield first_row, raw
+
+
+def with_skipped_rows(
+    batches: Generator[ValueBatch], staying: RowSelection, kind: PredictionKind, memory: int | None
+) -> Generator[ValueBatch]:
+    """Yield a raw prediction for every input row, given `batches` for the rows `staying`. Skipped rows are marked."""
+    step = max(values_in_batch(memory) // max(kind.lines, 1), 1)
+    predicted = input_row = 0
+    with contextlib.closing(batches):
+        for raw, ids, _ in batches:
+            used, predicted = 0, predicted + raw.shape[1]
+            end = staying.row_at(predicted) if predicted < staying.count else staying.stop
+            for start in range(input_row, end, step):
+                stays = staying.mask(start, min(start + step, end))
+                places = used + np.cumsum(stays) - 1
+                spread = kind.blank(len(stays))
+                spread[:, stays] = raw[:, places[stays]]
+                kind.mark_skipped(spread, ~stays)
+                yield ValueBatch(spread, ids and ids.take(pa.array(places, mask=~stays)))
+                used += int(np.count_nonzero(stays))
+            input_row = end
 
 
 def _plan_tree_runs(columns_by_tree: list[np.ndarray], features: int, most_columns: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,16 +76,17 @@ class OpenTable:
         self._input = table = ModelInput(data, params, precedent, model.label_index)
         self._names: Mapping[int, Sequence[str]] = {} if table.source.is_bare_matrix else model.categories
         lists = {} if table.source.holds_codes else value_lists(model, table.text_features)
-        if has_pandas_lists(model) and _for_pandas_frames(data):
+        if has_pandas_lists(model) and _is_pandas(data):
             lists = lists_by_feature(model, table.text_features())
-        if lists and (apply := _for_pandas_frames(data)):
+        if lists and _is_pandas(data):
             columns = table.columns()
             by_column = {columns[feature]: lists[feature] for feature in lists.keys() & columns.keys()}
             caseless = {columns[feature] for feature in model.column_record.caseless.tolist() if feature in columns}
             # A model that LightGBM trained is not checked, so that it predicts as it does there.
             is_checked = model.pandas_features and params.bad_rows != "missing"
             checked = {columns[feature] for feature in lists.keys() & columns.keys() & {*self._used} if is_checked}
-            coded = apply(functools.partial(with_codes, lists_by_column=by_column, caseless=caseless, checked=checked))
+            encode = functools.partial(with_codes, lists_by_column=by_column, caseless=caseless, checked=checked)
+            coded = data.map_partitions(encode, meta=encode(data._meta)) if is_dask(data) else encode(data)
             self._input = ModelInput(coded, params, precedent, model.label_index)
         elif lists:
             self._names = category_names(model, lists, self._used.tolist())
@@ -110,8 +111,6 @@ class OpenTable:
         return reader, scorer
 
 
-def _for_pandas_frames(data: Any) -> Callable[[Callable[[Any], Any]], Any] | None:
-    """Return a function that applies another to a pandas frame, or to each partition of a dask frame. Else None."""
-    if is_dask(data) and hasattr(getattr(data, "_meta", None), "isetitem"):
-        return lambda function: data.map_partitions(function, meta=function(data._meta))
-    return (lambda function: function(data)) if hasattr(data, "isetitem") else None
+def _is_pandas(data: Any) -> bool:
+    """Return whether `data` is a pandas frame, or a dask frame whose partitions are."""
+    return hasattr(getattr(data, "_meta", None) if is_dask(data) else data, "isetitem")

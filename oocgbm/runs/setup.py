@@ -130,19 +130,18 @@ def empty_model(params: Params, spec: RunSpec, index: int, sizes: WorkingSizes) 
     has_kept_label = params.label_column not in ("", NO_LABEL, store.binning.get("label_column"))
     # The trees of input_model may still need the categories of a feature that new trees leave out.
     used_by_input_model = [feature for tree in spec.input_trees for feature in tree.split_feature]
-    model = Model.for_features(
+    return Model.for_features(
         store.features,
         objective=model_spec.objective.text,
-        num_class=model_spec.objective.classes,
+        trees_per_round=model_spec.objective.classes,
         parameters=params.updated(recorded_binning(store) | settings).for_model(),
         label_index=data.label_index,
-        label_classes=data.label_classes,
-        text_options=store.binning.get("text"),
+        label_classes=list(data.label_classes),
+        text_options=dict(store.binning.get("text") or {}),
         column_record=ColumnRecord.of_run(store, data.label_index if has_kept_label else None),
         frame_lists=lists,
-        column_names=store.binning.get(COLUMN_NAMES, ()),
+        column_names=list(store.binning.get(COLUMN_NAMES, ())),
         ignored=np.setdiff1d(data.ignored_features, used_by_input_model),
+        monotone_constraints=" ".join(map(str, params.monotone_constraints)) if spec.constraints.is_monotone else "",
+        average_output=model_spec.strategy.averages_trees,
     )
-    model.monotone_constraints = " ".join(map(str, params.monotone_constraints)) if spec.constraints.is_monotone else ""
-    model.average_output = model_spec.strategy.averages_trees
-    return model

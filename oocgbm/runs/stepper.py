@@ -100,7 +100,7 @@ class Stepper:
         """Return a stepper whose model has the features of `train_set`, and no trees."""
         params = prepare_params(given, _require_dataset(train_set), Params.num_iterations)
         params.refuse(_TRAIN_ONLY, "Booster(train_set=), unlike train")
-        state = ModelState(Model([], "", 1, 1, 0, [], [], {}), params)
+        state = ModelState(Model(), params)
         stepper = cls(state, params, train_set, {}, objective_in(given), None)
         stepper._open()
         return stepper

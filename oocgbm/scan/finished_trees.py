@@ -56,7 +56,7 @@ def trees_of_rounds(rounds: Sequence[Sequence[Tree]], features: FeatureTable) ->
     if not rounds:
         return []
     lines = len(rounds[0])
-    model = Model([tree for trees in rounds for tree in trees], "", lines, lines, 0, [], [], {})
+    model = Model([tree for trees in rounds for tree in trees], trees_per_round=lines)
     forest = own_forest_on_bins(model, features)
     return [_of_forest(forest, trees, lines, features) for trees in _cut_rounds(forest, lines)]
 

@@ -115,7 +115,7 @@ def test_feature_infos_are_lightgbms(tmp_path):
     table, signal = awkward_table()
     build_store((table, signal), tmp_path / "store", {"categorical_feature": [3, 4], "verbosity": -1})
     text = train_lightgbm(table, signal, 1, dataset={"categorical_feature": [3, 4]}).model_to_string()
-    model = Model.for_features(Store.open(tmp_path / "store").features, objective="", num_class=1, parameters={})
+    model = Model.for_features(Store.open(tmp_path / "store").features, objective="")
     assert f" {' '.join(model.feature_infos[3:5])} none\n" in text
 
 
@@ -167,7 +167,7 @@ def test_lightgbms_coded_categories_fit_a_store_unless_one_has_no_bin(tmp_path):
 def test_trees_are_recoded_for_a_store_with_other_codes_and_another_order(theirs, tmp_path):
     build_store((FRAME[FRAME.columns[::-1]], SIGNAL), tmp_path / "store", {"verbosity": -1})
     features = Store.open(tmp_path / "store").features
-    model = Model.for_features(features, objective="regression", num_class=1, parameters={})
+    model = Model.for_features(features, objective="regression")
     model.trees = trees_for_store(Booster(model_str=theirs.model_to_string())._model, features, "the store", {})
     assert model.categories[2] != sorted(NAMES)
     recoded = Booster(model_str=model_text(model))

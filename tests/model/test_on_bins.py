@@ -36,7 +36,7 @@ def stump(feature, threshold=0.0, decision=CATEGORICAL, codes=None):
 
 
 def on_bins(*trees):
-    model = Model.for_features(FEATURES, objective="regression", num_class=1, parameters={})
+    model = Model.for_features(FEATURES, objective="regression")
     model.trees = list(trees)
     return own_forest_on_bins(model, FEATURES)
 
@@ -44,7 +44,7 @@ def on_bins(*trees):
 def sides(forest, tree, bins):
     """The side that the tree sends each of the first `bins` bins to: 0 for left and 1 for right."""
     table, leaves = np.arange(bins, dtype=np.uint16).repeat(4).reshape(-1, 4), np.empty((bins, len(forest.roots)), "i4")
-    forest.find_leaves(table, 0, leaves, 1, slice(None))
+    forest.walk(table, 0, leaves.T, 1, slice(None))
     return leaves[:, tree].tolist()
 
 

@@ -35,7 +35,7 @@ def small_model(names=("x", "constant"), counts=(5, 3, 2), thresholds=(np.inf, -
         most_frequent_bin=np.zeros(features),
         split_support=np.zeros(features),
     )
-    model = Model.for_features(table, objective="regression", num_class=1, parameters={"objective": "regression"})
+    model = Model.for_features(table, objective="regression", parameters={"objective": "regression"})
     tree = Tree(
         split_feature=np.array([0, 0]),
         split_gain=np.array([4.0, 2.5]),

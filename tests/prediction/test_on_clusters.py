@@ -58,7 +58,7 @@ def assert_expected(predictions, rows=slice(None)):
 
 
 def forbid_walking_here(monkeypatch):
-    monkeypatch.setattr("oocgbm.model.forest.Forest.add_scores", None)
+    monkeypatch.setattr("oocgbm.model.forest.Forest.walk", None)
 
 
 @pytest.mark.parametrize(("data", "output"), [("text", "txt"), ("mixed", "parquet"), ("store", "parquet")])
