@@ -46,10 +46,7 @@ class RowSelection(abc.ABC):
 
     def first_rows(self, most: int) -> list[int]:
         """Return the first selected rows, up to `most` of them, and look no further."""
-        found = (
-            start + int(row) for start, stop in self.row_ranges() for row in np.flatnonzero(self.mask(start, stop))
-        )
-        return list(itertools.islice(found, most))
+        return [int(row) for row in itertools.islice(itertools.chain.from_iterable(self.values(np.arange)), most)]
 
     def live_blocks(self, block_starts: np.ndarray) -> np.ndarray:
         """Return, for each block [block_starts[i], block_starts[i + 1]), whether it holds a selected row."""

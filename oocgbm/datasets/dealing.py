@@ -44,32 +44,24 @@ class Dealer:
         self._domains = np.array([(max(size, _LEAST_PERMUTED) - 1).bit_length() for size in self.class_sizes.tolist()])
         shape = (class_count, 0 if seed is None else _MIXING_ROUNDS, 2)
         self._keys = np.random.RandomState(seed or 0).randint(0, 2**64, shape, np.uint64)
-        # Rows are asked for in cycles, so keeping the first row ranges gives cache hits, unlike keeping the latest.
-        self._kept: dict[int, np.ndarray] = {}
-        self._latest = (-1, np.empty(0, self._dtype))
+        self._folds = KeptPages(self._deal_range, _MOST_KEPT_BYTES // (RANGE_ROWS * self._dtype.itemsize))
 
     def folds_of(self, start: int, stop: int) -> np.ndarray:
         """Return the fold of each of the rows [start, stop), which must lie within the selection's bounds."""
         start, stop = start - self._rows.start, stop - self._rows.start
         parts = [
-            self._range_folds(index)[max(start - index * RANGE_ROWS, 0) : stop - index * RANGE_ROWS]
+            self._folds[index][max(start - index * RANGE_ROWS, 0) : stop - index * RANGE_ROWS]
             for index in range(start // RANGE_ROWS, (stop - 1) // RANGE_ROWS + 1)
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _range_folds(self, index: int) -> np.ndarray:
-        latest, folds = self._latest
-        if index in self._kept or index == latest:
-            return self._kept.get(index, folds)
+    def _deal_range(self, index: int) -> np.ndarray:
         start = self._rows.start + index * RANGE_ROWS
         stop = min(start + RANGE_ROWS, self._rows.stop)
         folds = np.full(stop - start, OUTSIDE, self._dtype)
         mask, ranks = self._rows.mask(start, stop), self._ranks_before[index].copy()
         if mask.any():
             _deal(mask, self._classes(start, stop), ranks, self._run_ends, self._domains, self._keys, folds)
-        if (index + 1) * RANGE_ROWS * folds.itemsize <= _MOST_KEPT_BYTES:
-            self._kept[index] = folds
-        self._latest = index, folds
         return folds
 
 

@@ -69,11 +69,8 @@ class KeptNumbers:
 
     def rows_with_value(self, rows: RowSelection) -> RowSelection:
         """Return those of `rows` whose value is not missing."""
-
-        def has_value(start: int, stop: int) -> np.ndarray:
-            return rows.mask(start, stop) & ~np.isnan(self.read(start, stop))
-
-        if not (chosen := RowRule(has_value, rows.start, rows.stop).compact()).count:
+        has_value = RowRule(lambda start, stop: ~np.isnan(self.read(start, stop)), rows.start, rows.stop)
+        if not (chosen := (rows & has_value).compact()).count:
             raise InputError(f"{self._origin}: the {self._role} is missing in every row that is chosen")
         return chosen
 

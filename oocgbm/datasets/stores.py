@@ -91,7 +91,9 @@ def bin_on_the_way(
         if not (hasattr(data, "shape") or is_stacked(data)):
             raise ParameterError("missing_label=skip with an array of labels needs the data in memory too")
         data, label = (data, label), None
-    chosen = [] if reference is None else _chosen_among_kept(reference, params)
+    # A label or weight that is a kept column of the reference is binned as a kept column here too, and chosen later.
+    columns = StoreColumns(reference) if reference is not None and reference.kept_names else None
+    chosen = [name for name in ("label_column", "weight_column") if columns and columns.kept_name(params, name)]
     as_for_reference = (
         params.updated(dict.fromkeys(chosen, "") | {"header": expect_header(params)}) if chosen else params
     )
@@ -128,17 +130,6 @@ def bin_on_the_way(
             lease.end()
             raise ParameterError(f"{name}={getattr(params, name)} was given, but the validation data lacks it")
     return store, lease
-
-
-def _chosen_among_kept(reference: Store, params: Params) -> list[str]:
-    """Return which of `label_column` and `weight_column` name a kept column of `reference`.
-
-    Validation data is binned without them, as its reference was, and they then choose among its own kept columns.
-    """
-    if not reference.kept_names:
-        return []
-    columns = StoreColumns(reference)
-    return [name for name in ("label_column", "weight_column") if columns.kept_name(params, name)]
 
 
 def _same_features(store: Store, reference: Store) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.model.names import checked_texts
 from oocgbm_storage import Store
 
 _FEATURE_SETS = ("dates", "untyped", "caseless")
@@ -162,6 +161,14 @@ def with_appended_rows(store: Store, staged: Store) -> dict[str, Any]:
     """Return the `column_record` of `store` with the rows of `staged`, which may give an empty feature a kind."""
     kinds = {name: value for name, value in staged.column_record.items() if name in _FEATURE_SETS}
     return {name: value for name, value in store.column_record.items() if name not in _FEATURE_SETS} | kinds
+
+
+def checked_texts(values: Any) -> list[str]:
+    """Return a JSON list of texts. Raise ValueError for any other value."""
+    if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
+        raise ValueError
+    "".join(values).encode()  # This refuses a lone surrogate, which no input can hold.
+    return list(values)
 
 
 def _runs(features: np.ndarray) -> list[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """A model: its trees, and what is needed to apply them."""
 
 import dataclasses
+import json
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,6 @@ import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.model.column_record import NOT_RECORDED, ColumnRecord
-from oocgbm.model.names import pandas_lists
 from oocgbm.model.tree import Tree
 from oocgbm.params.lightgbm_random import short_draws
 from oocgbm_storage import FeatureTable
@@ -72,7 +72,7 @@ class Model:
             categories=categories,
             pandas_features=sorted(frame_lists or ()),
             column_record=column_record.only_for(is_used),
-            pandas_categorical=pandas_lists(categories, frame_lists or {}) if categorical or frame_lists else "null",
+            pandas_categorical=_pandas_lists(categories, frame_lists or {}) if categorical or frame_lists else "null",
             **fields,
         )
 
@@ -152,3 +152,24 @@ def category_codes(features: FeatureTable, feature: int) -> np.ndarray:
     """Return the codes that a model uses for the categories in bins 1, 2, ... of a store's feature."""
     values = features.categories[feature]
     return np.arange(len(values)) if has_names(features, feature) else np.array(values, np.int64)
+
+
+def _pandas_lists(categories: Mapping[int, list[str]], frame_lists: Mapping[int, list[Any]]) -> str:
+    """Return the `pandas_categorical` with which LightGBM turns a frame's category columns into our codes.
+
+    Where all categories are their own codes the list is empty, so that LightGBM refuses a category column instead of
+    taking its positions.
+    """
+    lists = {feature: _typed(names) for feature, names in categories.items()} | dict(frame_lists)
+    return json.dumps([lists[feature] for feature in sorted(lists)])
+
+
+def _typed(names: list[str]) -> list[Any]:
+    """Return the names as numbers or booleans if they all spell those, since LightGBM compares values and not text."""
+    try:
+        values = [json.loads(name) for name in names]
+    except (ValueError, RecursionError):
+        return names
+    are_numbers = all(type(value) is int or (type(value) is float and math.isfinite(value)) for value in values)
+    are_booleans = all(type(value) is bool for value in values)
+    return values if (are_numbers or are_booleans) and len(set(values)) == len(values) else names

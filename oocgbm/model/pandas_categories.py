@@ -18,7 +18,13 @@ def has_pandas_lists(model: Model) -> bool:
 
 def pandas_categorical(model: Model) -> list[list[Any]] | None:
     """Return the model's lists of categories, or None if it has none."""
-    return None if model.pandas_categorical.strip() == "null" else _parse_lists(model.pandas_categorical)
+    try:
+        lists: list[list[Any]] | None = json.loads(model.pandas_categorical)
+        if lists is not None and not all(type(values) is list and len(set(values)) == len(values) for values in lists):
+            raise ValueError
+    except (ValueError, TypeError, RecursionError):
+        raise InputError("the model's pandas_categorical is not a JSON list of lists of distinct values") from None
+    return lists
 
 
 def frame_lists(model: Model) -> dict[int, list[Any]]:
@@ -36,7 +42,7 @@ def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[A
 
     `text_features` hold text or categories in that data, so each must have been a category column in training.
     """
-    lists = _parse_lists(model.pandas_categorical)
+    lists = pandas_categorical(model) or []
     for features in (text_features, split_by_category(model)):
         if len(features) == len(lists) and set(features) >= set(text_features):
             return dict(zip(features, lists, strict=True))
@@ -50,7 +56,7 @@ def known_lists(model: Model) -> Mapping[int, list[Any]]:
     """Return each feature's category values by code, as far as the model alone shows which feature has which list."""
     if not has_pandas_lists(model):
         return dict(sorted((model.categories | frame_lists(model)).items()))
-    features, lists = split_by_category(model), _parse_lists(model.pandas_categorical)
+    features, lists = split_by_category(model), pandas_categorical(model) or []
     return dict(zip(features, lists, strict=True)) if len(features) == len(lists) else {}
 
 
@@ -60,13 +66,3 @@ def split_by_category(model: Model) -> list[int]:
     used = (feature for feature, info in enumerate(model.feature_infos) if info != "none" and not info.startswith("["))
     numbers = {int(word) for word in declared if word.isdecimal() and len(word) < 10}
     return sorted({*used, *(feature for feature in numbers if feature < len(model.feature_names))})
-
-
-def _parse_lists(text: str) -> list[list[Any]]:
-    try:
-        lists = json.loads(text)
-        if not all(type(values) is list and len(set(values)) == len(values) for values in lists):
-            raise ValueError
-    except (ValueError, TypeError, RecursionError):
-        raise InputError("the model's pandas_categorical is not a JSON list of lists of distinct values") from None
-    return lists

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from oocgbm.errors import InputError
-from oocgbm.model.column_record import ColumnRecord
+from oocgbm.model.column_record import ColumnRecord, checked_texts
 from oocgbm.model.ensemble import Model
-from oocgbm.model.names import checked_texts, decode_names
 from oocgbm.model.outputs import OutputTransform
 from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
 from oocgbm.params import Params, parse_text_options
@@ -140,7 +139,7 @@ def _parse_header(header: _Fields) -> Model:
         objective=objective,
         trees_per_round=num_class,
         label_index=header.integer("label_index", -1),
-        feature_names=decode_names(header.words("feature_names", features), header.get("original_feature_names", "")),
+        feature_names=header.words("feature_names", features),
         feature_infos=header.words("feature_infos", features),
         average_output="average_output" in header,
         monotone_constraints=header.get("monotone_constraints", ""),
@@ -151,6 +150,11 @@ def _parse_header(header: _Fields) -> Model:
 
 def _parse_our_lines(header: _Fields, model: Model, features: int) -> None:
     """Read the header lines that oocgbm adds to LightGBM's format into `model`."""
+    with header.json_value("original_feature_names", "{}", "a JSON object of names by feature index") as originals:
+        for index, name in originals.items():
+            if not isinstance(name, str) or not 0 <= int(index) < features:
+                raise ValueError
+            model.feature_names[int(index)] = name
     with header.json_value(
         "category_names", "{}", "a JSON object of lists of distinct names by feature index"
     ) as lists:

@@ -1,16 +1,19 @@
 """Writes a model as LightGBM's text."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from oocgbm.model.ensemble import Model
-from oocgbm.model.names import encode_names, header_json
 from oocgbm.model.tree import Tree
 
 _LARGEST_COUNT = 2**31 - 1
+# White space and controls split the list, LightGBM's JSON dump breaks on or refuses the punctuation, lone
+# surrogates have no UTF-8, and LightGBM's header parser drops an outer "=".
+_UNSAFE_IN_NAME = re.compile(r'[\s\x00-\x1f\x7f-\x9f\ud800-\udfff",:\[\]{}\\]|^=|=$')
 # LightGBM turns parameter values into JSON without escaping them.
 _UNSAFE_IN_PARAMETER = re.compile(r'[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff"\\]')
 
@@ -27,14 +30,14 @@ def write_model(model: Model, path: Path, importance_type: str = "split") -> Non
 
 def _sections(model: Model, importance_type: str) -> Iterator[str]:
     importance = model.feature_importance(importance_type)
-    names, original_names = encode_names(model.feature_names)
+    names, original_names = _encode_names(model.feature_names)
     trees = [f"Tree={index}\n{_tree_text(tree)}\n\n" for index, tree in enumerate(model.trees)]
 
     yield "tree\nversion=v4\n"
     yield f"num_class={model.trees_per_round}\nnum_tree_per_iteration={model.trees_per_round}\n"
     yield f"label_index={model.label_index}\n"
     if record := model.column_record.to_json():
-        yield f"column_record={header_json(record)}\n"
+        yield f"column_record={_header_json(record)}\n"
     yield f"max_feature_idx={len(names) - 1}\n"
     if model.objective:
         yield f"objective={model.objective}\n"
@@ -42,12 +45,12 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
         yield "average_output\n"
     yield f"feature_names={' '.join(names)}\n"
     optional = {
-        "original_feature_names": original_names,
-        "column_names": header_json(model.column_names),
+        "original_feature_names": _header_json(original_names),
+        "column_names": _header_json(model.column_names),
         "pandas_features": " ".join(map(str, model.pandas_features)),
-        "category_names": header_json(model.categories),
-        "label_classes": header_json(model.label_classes),
-        "text_options": header_json(model.text_options),
+        "category_names": _header_json(model.categories),
+        "label_classes": _header_json(model.label_classes),
+        "text_options": _header_json(model.text_options),
         "monotone_constraints": model.monotone_constraints,
     }
     yield from (f"{key}={value}\n" for key, value in optional.items() if value)
@@ -64,6 +67,30 @@ def _sections(model: Model, importance_type: str) -> Iterator[str]:
             yield f"[{name}: {_UNSAFE_IN_PARAMETER.sub('_', value)}]\n"
         yield "\nend of parameters\n"
     yield f"\npandas_categorical:{model.pandas_categorical}\n"
+
+
+def _encode_names(names: Sequence[str]) -> tuple[list[str], dict[int, str]]:
+    """Return plain, distinct names that LightGBM can load, and the original of each changed name by its index."""
+    written = list(names)
+    used = set()
+    changed = {}
+    for index, name in enumerate(names):
+        if name and name not in used and not _UNSAFE_IN_NAME.search(name):
+            used.add(name)
+        else:
+            changed[index] = name
+    for index, name in changed.items():
+        plain = _UNSAFE_IN_NAME.sub("_", name) or f"Column_{index}"
+        while plain in used:
+            plain = f"{plain}_{index}"
+        used.add(plain)
+        written[index] = plain
+    return written, changed
+
+
+def _header_json(value: object) -> str:
+    """Return JSON for a header line, or "" for an empty value. "=" is escaped, since LightGBM refuses a second one."""
+    return json.dumps(value, separators=(",", ":")).replace("=", r"\u003d") if value else ""
 
 
 def _tree_text(tree: Tree) -> str:

@@ -22,6 +22,7 @@ _MOST_READING_BYTES = 128 << 20
 
 
 def predict_lazily(predictor: Predictor, data: Any, params: Params, client: Any) -> Any:
+    """Return a dask array that predicts each partition of `data` when it is computed."""
     with contextlib.ExitStack() as stack:
         if client is not None:
             check_installed(stack.enter_context(connected(params, client)))

@@ -39,6 +39,7 @@ class Predictor:
         self.model = model
 
     def kind_for(self, params: Params) -> PredictionKind:
+        """Return the kind of prediction that `params` ask for."""
         if params.predict_leaf_index and params.predict_contrib:
             raise ParameterError("predict_leaf_index (pred_leaf) and predict_contrib (pred_contrib): choose one")
         if params.predict_leaf_index:
@@ -55,7 +56,7 @@ class Predictor:
     ) -> Generator[ValueBatch]:
         """Yield finished predictions in row order. Closing the generator ends a cluster's work."""
         kind, threads = self.kind_for(params), thread_count(params)
-        with self._predicting(kind, data, params, with_ids, client) as batches:
+        with contextlib.closing(self._raw_batches(kind, data, params, with_ids, client)) as batches:
             for raw, ids, _ in batches:
                 for start, values in kind.finish_in_parts(raw, params.host_memory, threads):
                     yield ValueBatch(values, ids and ids.slice(start, len(values)))
@@ -63,7 +64,7 @@ class Predictor:
     def whole(self, data: Any, params: Params, client: Any) -> Any:
         """Return the finished predictions of all the rows together."""
         kind = self.kind_for(params)
-        with self._predicting(kind, data, params, False, client) as batches:
+        with contextlib.closing(self._raw_batches(kind, data, params, False, client)) as batches:
             return kind.gather((batch.values for batch in batches), data, thread_count(params))
 
     def open_table(self, kind: PredictionKind, data: Any, params: Params, with_ids: bool = False) -> OpenTable:
@@ -85,17 +86,14 @@ class Predictor:
     def _narrow_forest(self) -> tuple[Forest, list[np.ndarray]]:
         return self._forest.narrowed([0])
 
-    @contextlib.contextmanager
-    def _predicting(
-        self, kind: PredictionKind, data: Any, params: Params, with_ids: bool, client: Any
-    ) -> Iterator[Iterator[ValueBatch]]:
-        with contextlib.ExitStack() as stack:
-            workers = None
-            if client is not None or params.scheduler or params.num_workers:
-                workers = stack.enter_context(Workers(params, client))
-            yield stack.enter_context(contextlib.closing(self._raw_batches(kind, data, params, with_ids, workers)))
-
     def _raw_batches(
+        self, kind: PredictionKind, data: Any, params: Params, with_ids: bool, client: Any
+    ) -> Generator[ValueBatch]:
+        is_on_cluster = client is not None or params.scheduler or params.num_workers
+        with Workers(params, client) if is_on_cluster else contextlib.nullcontext() as workers:
+            yield from self._score(kind, data, params, with_ids, workers)
+
+    def _score(
         self, kind: PredictionKind, data: Any, params: Params, with_ids: bool, workers: Workers | None
     ) -> Generator[ValueBatch]:
         is_dataset = isinstance(data, Dataset)

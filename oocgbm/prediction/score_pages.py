@@ -12,7 +12,7 @@ import secrets
 import tempfile
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
@@ -33,26 +33,20 @@ Page = list[bytes]
 class _TaskResult(NamedTuple):
     first_page: Page
     worker: str
-    spool: str | None
-    returned: Any
-
-
-class _Spool:
-    def __init__(self, folder: str) -> None:
-        self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self.close = weakref.finalize(self, self.file.close)
+    spool: str | None  # the name of the other pages' file in `_spools`, if there are any
+    returned: Any  # what the call's generator returned
 
 
 @dataclasses.dataclass
 class _Shared:
-    """What the tasks share, with the files of their unsent pages. A worker keeps it until the run ends."""
+    """What the tasks share. A worker keeps it until the run ends."""
 
     inner: Any
     page_bytes: int
-    spools: list[_Spool] = dataclasses.field(default_factory=list)
 
 
-_spools = weakref.WeakValueDictionary[str, _Spool]()
+# On a worker: the files of unsent pages, by name.
+_spools = weakref.WeakValueDictionary[str, IO[bytes]]()
 
 
 def stream_scores(
@@ -119,12 +113,12 @@ def predict(shared: _Shared, advance: Advance, function: Callable[..., Any], *ar
     pages = _pages(batches(), shared.page_bytes)
     first_page, name = next(pages, []), None
     if second_page := next(pages, None):
-        name, spool = secrets.token_hex(8), _Spool(worker.local_directory)
+        name, spool = secrets.token_hex(8), tempfile.TemporaryFile(dir=worker.local_directory)  # noqa: SIM115
+        weakref.finalize(shared, spool.close)  # This keeps the file for as long as the run lasts.
         for page in itertools.chain([second_page], pages, [[]]):
-            pickle.dump(page, spool.file)
-        spool.file.seek(0)
+            pickle.dump(page, spool)
+        spool.seek(0)
         _spools[name] = spool
-        shared.spools.append(spool)
     return _TaskResult(first_page, worker.address, name, returned[0])
 
 
@@ -148,6 +142,6 @@ def _pages(batches: Iterator[ValueBatch], page_bytes: int) -> Iterator[Page]:
 def _next_page(name: str) -> Page | None:
     if (spool := _spools.get(name)) is None:
         return None
-    if not (page := pickle.load(spool.file)):
+    if not (page := pickle.load(spool)):
         spool.close()
     return page
