@@ -28,6 +28,11 @@ class Role(enum.Enum):
     MACHINE = "Device, memory and logging"
     TASK = "LightGBM's command line"
 
+    def __call__(self, default: Any, kind: Kind, aliases: str = "") -> Any:
+        """Declare a field of `Table` as a parameter with this role. Spaces separate the `aliases`."""
+        parameter = Parameter(default, kind, self, tuple(aliases.split()))
+        return dataclasses.field(default=default, metadata={"parameter": parameter})
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -44,16 +49,6 @@ class Parameter:
         if self.default is None:
             return "auto" if self.kind.description.endswith("auto") else ""
         return str(self.default).lower() if isinstance(self.default, bool) else as_text(self.default)
-
-
-def declarer(role: Role) -> Any:
-    """Return the function that declares fields of `Table` with this role. It takes aliases separated by spaces."""
-
-    def declare(default: Any, kind: Kind, aliases: str = "") -> Any:
-        parameter = Parameter(default, kind, role, tuple(aliases.split()))
-        return dataclasses.field(default=default, metadata={"parameter": parameter})
-
-    return declare
 
 
 def as_text(value: Any) -> str:

@@ -38,6 +38,8 @@ class Kind:
     read: Callable[[Any], Any]
     unimplemented: tuple[str, ...] = ()
     """Values that LightGBM accepts and that are refused here."""
+    words: tuple[str, ...] = ()
+    """For a choice among words, all that are accepted, with their aliases."""
 
 
 def as_list(value: Any) -> list[Any]:
@@ -66,34 +68,26 @@ def _finite_number(value: Any) -> float:
     return parsed
 
 
-def integer(least: int | None = None, most: int | None = None) -> Kind:
-    def read(value: Any) -> int:
-        parsed = _finite_number(value)
-        lowest = -(2**31) if least is None else least
-        highest = 2**53 if most is None else most
-        if not parsed.is_integer() or not lowest <= parsed <= highest:
-            raise ValueError
-        return int(parsed)
-
-    if least is None:
-        return Kind("an integer", read)
-    return Kind(f"an integer >= {least}" if most is None else f"an integer from {least} to {most}", read)
-
-
-def _number(description: str, is_allowed: Callable[[float], bool]) -> Kind:
-    def read(value: Any) -> float:
+def _number(description: str, is_allowed: Callable[[float], bool], convert: type = float) -> Kind:
+    def read(value: Any) -> Any:
         parsed = _finite_number(value)
         if not is_allowed(parsed):
             raise ValueError
-        return parsed
+        return convert(parsed)
 
     return Kind(description, read)
 
 
-def choice(spellings: Mapping[str, str], *, unimplemented: Iterable[str] = ()) -> Kind:
-    """Return the kind whose values are the keys of `spellings`. Each key maps to its aliases, separated by spaces."""
-    meanings = {spelling: name for name, others in spellings.items() for spelling in (name, *others.split())}
-    refused = tuple(unimplemented)
+def integer(least: int | None = None, most: int | None = None) -> Kind:
+    lowest, highest = -(2**31) if least is None else least, 2**53 if most is None else most
+    limits = "" if least is None else f" >= {least}" if most is None else f" from {least} to {most}"
+    return _number(f"an integer{limits}", lambda value: value.is_integer() and lowest <= value <= highest, int)
+
+
+def one_of(*entries: str, unimplemented: str = "") -> Kind:
+    """Return the kind whose values are words. Each entry is a word and then its aliases, separated by spaces."""
+    meanings = {spelling: entry.split()[0] for entry in entries for spelling in entry.split()}
+    refused = tuple(unimplemented.split())
 
     def read(value: Any) -> str:
         word = as_word(value)
@@ -105,21 +99,16 @@ def choice(spellings: Mapping[str, str], *, unimplemented: Iterable[str] = ()) -
             raise ValueError
         return meanings[word]
 
-    return Kind("one of " + ", ".join(spellings), read, refused)
-
-
-def one_of(*words: str) -> Kind:
-    return choice(dict.fromkeys(words, ""))
+    return Kind("one of " + ", ".join(entry.split()[0] for entry in entries), read, refused, tuple(meanings))
 
 
 def list_of(kind: Kind, plural: str) -> Kind:
     """Return the kind whose values are tuples of `kind`. `plural` names the items for users, as in "numbers"."""
 
     def read(value: Any) -> tuple[Any, ...]:
-        items = as_list(value.strip().strip("[]()") if isinstance(value, str) else value)
         if isinstance(value, Mapping):
             raise ValueError
-        return tuple(map(kind.read, items))
+        return tuple(map(kind.read, as_list(value.strip().strip("[]()") if isinstance(value, str) else value)))
 
     return Kind(f"{plural}, separated by commas", read)
 
@@ -306,79 +295,57 @@ GPU_IDS = Kind("GPU numbers from 0, separated by commas", _read_gpu_ids)
 WORKING_SET = Kind("a count, a fraction below 1, auto, or off", _read_working_set)
 ROWS = Kind("a range such as 0:800000, a file of row numbers, column==value or column!=value", _read_rows)
 DELIMITER = Kind("comma, tab, semicolon, pipe, space or another sign", _read_delimiter)
-DECIMAL = Kind("point or comma", choice({".": "point", ",": "comma"}).read)
+DECIMAL = Kind("point or comma", one_of(". point", ", comma").read)
 ENCODING = Kind("an encoding such as cp1251 or shift_jis", _read_encoding)
 WORDS = Kind("words, separated by commas", _read_words)
-DEVICE = choice({"auto": "", "cpu": "", "cuda": "gpu"})
-TASK = choice(
-    {"train": "training", "predict": "prediction test", "save_binary": ""},
-    unimplemented=["refit", "refit_tree", "convert_model"],
+TASK = one_of(
+    "train training", "predict prediction test", "save_binary", unimplemented="refit refit_tree convert_model"
 )
-
-BOOSTING = choice({"gbdt": "gbrt", "rf": "random_forest", "goss": ""}, unimplemented=["dart"])
+BOOSTING = one_of("gbdt gbrt", "rf random_forest", "goss", unimplemented="dart")
 
 _UNIMPLEMENTED_RANKING = "rank_xendcg xendcg xe_ndcg xe_ndcg_mart xendcg_mart"
-_ONE_VERSUS_ALL = "multiclass_ova ova ovr"
-_NOTHING = "null na"
-_REGRESSIONS = {
-    "huber": "",
-    "fair": "",
-    "quantile": "",
-    "mape": "mean_absolute_percentage_error",
-    "poisson": "",
-    "gamma": "",
-    "tweedie": "",
-}
+_ONE_VERSUS_ALL = "multiclassova multiclass_ova ova ovr"
+_REGRESSIONS = ("huber", "fair", "quantile", "mape mean_absolute_percentage_error", "poisson", "gamma", "tweedie")
 
-OBJECTIVE = choice(
-    {
-        "regression": "regression_l2 l2 mean_squared_error mse l2_root root_mean_squared_error rmse",
-        "regression_l1": "l1 mean_absolute_error mae",
-        **_REGRESSIONS,
-        "binary": "",
-        "multiclass": "softmax",
-        "multiclassova": _ONE_VERSUS_ALL,
-        "cross_entropy": "xentropy",
-        "lambdarank": "",
-        "custom": f"none {_NOTHING}",
-    },
-    unimplemented=f"cross_entropy_lambda xentlambda {_UNIMPLEMENTED_RANKING}".split(),
+OBJECTIVE = one_of(
+    "regression regression_l2 l2 mean_squared_error mse l2_root root_mean_squared_error rmse",
+    "regression_l1 l1 mean_absolute_error mae",
+    *_REGRESSIONS,
+    "binary",
+    "multiclass softmax",
+    _ONE_VERSUS_ALL,
+    "cross_entropy xentropy",
+    "lambdarank",
+    "custom none null na",
+    unimplemented=f"cross_entropy_lambda xentlambda {_UNIMPLEMENTED_RANKING}",
 )
 # The name of an objective is an alias of its default metric.
-_METRIC = choice(
-    {
-        "l2": "mean_squared_error mse regression_l2 regression",
-        "rmse": "root_mean_squared_error l2_root",
-        "l1": "mean_absolute_error mae regression_l1",
-        "r2": "",
-        **_REGRESSIONS,
-        "gamma_deviance": "",
-        "binary_logloss": "binary",
-        "binary_error": "",
-        "auc": "",
-        "average_precision": "",
-        "multi_logloss": f"multiclass softmax multiclassova {_ONE_VERSUS_ALL}",
-        "multi_error": "",
-        "auc_mu": "",
-        "cross_entropy": "xentropy",
-        "kullback_leibler": "kldiv",
-        "ndcg": f"lambdarank {_UNIMPLEMENTED_RANKING}",
-        "map": "mean_average_precision",
-        "none": f"custom {_NOTHING}",
-    },
-    unimplemented=["cross_entropy_lambda", "xentlambda"],
+_METRIC = one_of(
+    "l2 mean_squared_error mse regression_l2 regression",
+    "rmse root_mean_squared_error l2_root",
+    "l1 mean_absolute_error mae regression_l1",
+    "r2",
+    *_REGRESSIONS,
+    "gamma_deviance",
+    "binary_logloss binary",
+    "binary_error",
+    "auc",
+    "average_precision",
+    f"multi_logloss multiclass softmax {_ONE_VERSUS_ALL}",
+    "multi_error",
+    "auc_mu",
+    "cross_entropy xentropy",
+    "kullback_leibler kldiv",
+    f"ndcg lambdarank {_UNIMPLEMENTED_RANKING}",
+    "map mean_average_precision",
+    "none custom null na",
+    unimplemented="cross_entropy_lambda xentlambda",
 )
 
 
 def is_unknown_metric(value: Any) -> bool:
     """Return whether `value` is text that names no metric, either here or in LightGBM."""
-    if not isinstance(value, str) or as_word(value) in _METRIC.unimplemented:
-        return False
-    try:
-        _METRIC.read(value)
-    except ValueError:
-        return True
-    return False
+    return isinstance(value, str) and as_word(value) not in (*_METRIC.words, *_METRIC.unimplemented)
 
 
 def _read_metrics(value: Any) -> tuple[str, ...]:

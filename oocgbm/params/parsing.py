@@ -2,11 +2,12 @@
 
 import dataclasses
 import difflib
+import inspect
 import itertools
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import kinds, rules
@@ -17,10 +18,7 @@ from oocgbm.params.unimplemented import ALTERNATIVES, DORMANT, INTERNAL, NEUTRAL
 from oocgbm_storage.remote.credentials import HIDDEN, Concealed, conceal
 from oocgbm_storage.remote.path import RemotePath
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
-
-Record = TypeVar("Record", bound="DataclassInstance")
+Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,12 @@ class Params(Table):
 
     def check_complete(self) -> None:
         """Raise if these settings are not enough for a training run. `parse` also accepts part of a run's."""
-        rules.check_complete(self)
+        is_random = rules.has_bagging(self) or self.feature_fraction < 1 or self.data_sample_strategy == "goss"
+        if self.boosting == "rf" and not is_random:
+            raise ParameterError(
+                "boosting=rf needs trees that differ: give bagging_fraction below 1 with bagging_freq, "
+                "feature_fraction below 1, or data_sample_strategy=goss"
+            )
 
     @property
     def given(self) -> frozenset[str]:
@@ -68,7 +71,7 @@ class Params(Table):
 
     def narrowed(self, record: type[Record], **others: Any) -> Record:
         """Make a dataclass whose fields are `others`, and for the rest the parameters of the same names."""
-        names = (field.name for field in dataclasses.fields(record) if field.name not in others)
+        names = inspect.signature(record).parameters.keys() - others.keys()
         return record(**{name: getattr(self, name) for name in names}, **others)
 
     def for_model(self) -> dict[str, str]:

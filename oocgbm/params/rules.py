@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TypeVar
 
-from oocgbm.errors import ParameterError
 from oocgbm.params.table import Table
 
 _Table = TypeVar("_Table", bound=Table)
@@ -28,21 +27,11 @@ def contradictions(values: Table) -> Iterator[tuple[str, str]]:
         rates = f"top_rate={values.top_rate:g} and other_rate={values.other_rate:g}"
         if min(values.top_rate, values.other_rate) <= 0 or values.top_rate + values.other_rate > 1:
             yield "top_rate", f"{rates}: goss needs both above 0, and their sum at most 1"
-        if _has_bagging(values):
+        if has_bagging(values):
             bagging = f"bagging_fraction={values.bagging_fraction:g}"
             yield "bagging_fraction", f"{bagging} with bagging_freq cannot be combined with goss"
     if any(values.monotone_constraints) and (method := values.monotone_constraints_method) != "basic":
         yield "monotone_constraints_method", f"monotone_constraints_method={method} is not implemented; use basic"
-
-
-def check_complete(values: Table) -> None:
-    """Raise if the settings of a whole training run lack something that one of them needs."""
-    is_random = _has_bagging(values) or values.feature_fraction < 1 or values.data_sample_strategy == "goss"
-    if values.boosting == "rf" and not is_random:
-        raise ParameterError(
-            "boosting=rf needs trees that differ: give bagging_fraction below 1 with bagging_freq, "
-            "feature_fraction below 1, or data_sample_strategy=goss"
-        )
 
 
 def _objective_contradictions(values: Table) -> Iterator[tuple[str, str]]:
@@ -73,5 +62,5 @@ def _objective_contradictions(values: Table) -> Iterator[tuple[str, str]]:
         yield "working_set_rows", f"working_set_rows={values.working_set_rows} cannot be combined with {reason}"
 
 
-def _has_bagging(values: Table) -> bool:
+def has_bagging(values: Table) -> bool:
     return values.bagging_freq > 0 and values.bagging_fraction < 1

@@ -1,6 +1,6 @@
 """The table of parameters.
 
-Each field of `Table` declares one parameter: its role, default, kind of value and aliases. The docstring under it is
+Each field of `Table` declares one parameter, as `Role.NAME(default, kind of value, aliases)`. The docstring under it is
 the help that users read. After a change, run scripts/write_parameter_reference.py.
 """
 
@@ -13,359 +13,348 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from oocgbm.params import kinds
-from oocgbm.params.declaration import Parameter, Role, declarer
+from oocgbm.params.declaration import Parameter, Role
 from oocgbm.params.kinds import BOOLEAN, FRACTION, NON_NEGATIVE, PATH, POSITIVE, SEED, SIZE, integer, one_of, or_auto
 from oocgbm_storage.remote.credentials import StorageOptions
-
-_objective = declarer(Role.OBJECTIVE)
-_boosting = declarer(Role.BOOSTING)
-_sampling = declarer(Role.SAMPLING)
-_scans = declarer(Role.SCANS)
-_rows = declarer(Role.ROWS)
-_evaluation = declarer(Role.EVALUATION)
-_folds = declarer(Role.FOLDS)
-_long_runs = declarer(Role.LONG_RUNS)
-_text = declarer(Role.TEXT)
-_columns = declarer(Role.COLUMNS)
-_binning = declarer(Role.BINNING)
-_store = declarer(Role.STORE)
-_prediction = declarer(Role.PREDICTION)
-_rates = declarer(Role.RATES)
-_machine = declarer(Role.MACHINE)
-_task = declarer(Role.TASK)
 
 
 @dataclass(frozen=True)
 class Table:
     """A value for every parameter. `Params` adds the parsing."""
 
-    objective: str = _objective("regression", kinds.OBJECTIVE, "objective_type app application loss")
+    objective: str = Role.OBJECTIVE("regression", kinds.OBJECTIVE, "objective_type app application loss")
     """The loss that training lowers. In Python it may also be a function."""
-    num_class: int = _objective(1, integer(1, 2**31 - 1), "num_classes")
+    num_class: int = Role.OBJECTIVE(1, integer(1, 2**31 - 1), "num_classes")
     """The number of classes, for the multiclass objectives."""
-    boost_from_average: bool = _objective(True, BOOLEAN)
+    boost_from_average: bool = Role.OBJECTIVE(True, BOOLEAN)
     """Start from the best constant score instead of 0."""
-    sigmoid: float = _objective(1.0, POSITIVE)
+    sigmoid: float = Role.OBJECTIVE(1.0, POSITIVE)
     """The slope of the sigmoid in the objectives binary, multiclassova and lambdarank."""
-    is_unbalance: bool = _objective(False, BOOLEAN, "unbalance unbalanced_sets")
+    is_unbalance: bool = Role.OBJECTIVE(False, BOOLEAN, "unbalance unbalanced_sets")
     """Give the rarer class more weight, in the objectives binary and multiclassova."""
-    scale_pos_weight: float = _objective(1.0, POSITIVE)
+    scale_pos_weight: float = Role.OBJECTIVE(1.0, POSITIVE)
     """The weight of the positive class, in the objectives binary and multiclassova."""
-    alpha: float = _objective(0.9, POSITIVE)
+    alpha: float = Role.OBJECTIVE(0.9, POSITIVE)
     """The quantile that objective=quantile fits, or the residual at which the huber loss turns linear."""
-    fair_c: float = _objective(1.0, POSITIVE)
+    fair_c: float = Role.OBJECTIVE(1.0, POSITIVE)
     """The scale of the fair loss."""
-    poisson_max_delta_step: float = _objective(0.7, POSITIVE)
+    poisson_max_delta_step: float = Role.OBJECTIVE(0.7, POSITIVE)
     """A larger value makes objective=poisson take smaller steps."""
-    tweedie_variance_power: float = _objective(1.5, kinds.TWEEDIE_POWER)
+    tweedie_variance_power: float = Role.OBJECTIVE(1.5, kinds.TWEEDIE_POWER)
     """The power of objective=tweedie. At 1 the loss is poisson's, and towards 2 it nears gamma's."""
-    lambdarank_truncation_level: int = _objective(30, integer(1))
+    lambdarank_truncation_level: int = Role.OBJECTIVE(30, integer(1))
     """lambdarank uses a pair of rows only if one of the two is among this many top rows of its query."""
-    lambdarank_norm: bool = _objective(True, BOOLEAN)
+    lambdarank_norm: bool = Role.OBJECTIVE(True, BOOLEAN)
     """Normalise lambdarank's gradients, so that large queries do not outweigh small ones."""
-    label_gain: tuple[float, ...] = _objective((), kinds.NUMBERS)
+    label_gain: tuple[float, ...] = Role.OBJECTIVE((), kinds.NUMBERS)
     """The gain of each relevance label 0, 1, ... in ranking. By default it is 2^label - 1."""
 
-    boosting: str = _boosting("gbdt", kinds.BOOSTING, "boosting_type boost")
+    boosting: str = Role.BOOSTING("gbdt", kinds.BOOSTING, "boosting_type boost")
     """gbdt fits each tree to the errors so far. rf is a random forest, which averages trees that fit the labels."""
-    num_iterations: int = _boosting(
+    num_iterations: int = Role.BOOSTING(
         100,
         integer(1),
         "num_iteration n_iter num_tree num_trees num_round num_rounds nrounds num_boost_round n_estimators max_iter",
     )
     """The number of boosting rounds."""
-    learning_rate: float = _boosting(0.1, POSITIVE, "shrinkage_rate eta")
+    learning_rate: float = Role.BOOSTING(0.1, POSITIVE, "shrinkage_rate eta")
     """Each new tree's leaf values are multiplied by this."""
-    num_leaves: int = _boosting(31, integer(2, 131072), "num_leaf max_leaves max_leaf max_leaf_nodes")
+    num_leaves: int = Role.BOOSTING(31, integer(2, 131072), "num_leaf max_leaves max_leaf max_leaf_nodes")
     """The most leaves that a tree may have."""
-    max_depth: int = _boosting(-1, integer())
+    max_depth: int = Role.BOOSTING(-1, integer())
     """The greatest depth that a tree may have. 0 or less sets no limit."""
-    min_data_in_leaf: int = _boosting(20, integer(0), "min_data_per_leaf min_data min_child_samples min_samples_leaf")
+    min_data_in_leaf: int = Role.BOOSTING(
+        20, integer(0), "min_data_per_leaf min_data min_child_samples min_samples_leaf"
+    )
     """The fewest rows that a leaf may have. The count is estimated from the hessians."""
-    min_sum_hessian_in_leaf: float = _boosting(
+    min_sum_hessian_in_leaf: float = Role.BOOSTING(
         1e-3, NON_NEGATIVE, "min_sum_hessian_per_leaf min_sum_hessian min_hessian min_child_weight"
     )
     """The least sum of hessians that a leaf may have."""
-    lambda_l1: float = _boosting(0.0, NON_NEGATIVE, "reg_alpha l1_regularization")
+    lambda_l1: float = Role.BOOSTING(0.0, NON_NEGATIVE, "reg_alpha l1_regularization")
     """The L1 penalty on leaf values."""
-    lambda_l2: float = _boosting(0.0, NON_NEGATIVE, "reg_lambda lambda l2_regularization")
+    lambda_l2: float = Role.BOOSTING(0.0, NON_NEGATIVE, "reg_lambda lambda l2_regularization")
     """The L2 penalty on leaf values."""
-    min_gain_to_split: float = _boosting(0.0, NON_NEGATIVE, "min_split_gain")
+    min_gain_to_split: float = Role.BOOSTING(0.0, NON_NEGATIVE, "min_split_gain")
     """A split must gain more than this."""
-    max_delta_step: float = _boosting(0.0, kinds.NUMBER, "max_tree_output max_leaf_output")
+    max_delta_step: float = Role.BOOSTING(0.0, kinds.NUMBER, "max_tree_output max_leaf_output")
     """The limit on the size of a leaf value, before learning_rate applies. 0 sets no limit."""
-    path_smooth: float = _boosting(0.0, NON_NEGATIVE)
+    path_smooth: float = Role.BOOSTING(0.0, NON_NEGATIVE)
     """A larger value pulls the value of a leaf with few rows further towards its parent's value."""
-    max_cat_to_onehot: int = _boosting(4, integer(1))
+    max_cat_to_onehot: int = Role.BOOSTING(4, integer(1))
     """A categorical feature with at most this many bins is split into one category and the rest."""
-    max_cat_threshold: int = _boosting(32, integer(1))
+    max_cat_threshold: int = Role.BOOSTING(32, integer(1))
     """The most categories that a split may send to the left."""
-    min_data_per_group: int = _boosting(100, integer(1))
+    min_data_per_group: int = Role.BOOSTING(100, integer(1))
     """The fewest rows in each group of categories that a split tries."""
-    cat_smooth: float = _boosting(10.0, NON_NEGATIVE)
+    cat_smooth: float = Role.BOOSTING(10.0, NON_NEGATIVE)
     """A larger value gives categories with few rows less influence on a split."""
-    cat_l2: float = _boosting(10.0, NON_NEGATIVE)
+    cat_l2: float = Role.BOOSTING(10.0, NON_NEGATIVE)
     """An extra L2 penalty for splits that choose a group of categories."""
-    monotone_constraints: tuple[int, ...] = _boosting((), kinds.DIRECTIONS, "mc monotone_constraint monotonic_cst")
+    monotone_constraints: tuple[int, ...] = Role.BOOSTING((), kinds.DIRECTIONS, "mc monotone_constraint monotonic_cst")
     """For each feature, 1 if the score may only rise with it, -1 if it may only fall, and otherwise 0."""
-    monotone_constraints_method: str = _boosting(
+    monotone_constraints_method: str = Role.BOOSTING(
         "basic", one_of("basic", "intermediate", "advanced"), "monotone_constraining_method mc_method"
     )
     """How monotone_constraints are enforced. Only basic is implemented."""
-    monotone_penalty: float = _boosting(0.0, NON_NEGATIVE, "monotone_splits_penalty ms_penalty mc_penalty")
+    monotone_penalty: float = Role.BOOSTING(0.0, NON_NEGATIVE, "monotone_splits_penalty ms_penalty mc_penalty")
     """Keep features with a monotone constraint out of about this many top levels of each tree."""
-    interaction_constraints: tuple[tuple[int, ...], ...] = _boosting((), kinds.FEATURE_SETS)
+    interaction_constraints: tuple[tuple[int, ...], ...] = Role.BOOSTING((), kinds.FEATURE_SETS)
     """The features on any path from the root to a leaf must all be in one of these sets."""
-    feature_pre_filter: bool = _boosting(True, BOOLEAN)
+    feature_pre_filter: bool = Role.BOOSTING(True, BOOLEAN)
     """Skip the features on which no split could meet min_data_in_leaf."""
 
-    data_sample_strategy: str = _sampling("bagging", one_of("bagging", "goss"))
+    data_sample_strategy: str = Role.SAMPLING("bagging", one_of("bagging", "goss"))
     """How each round's rows are drawn. bagging draws them evenly, and goss by the size of their gradients."""
-    bagging_fraction: float = _sampling(1.0, FRACTION, "sub_row subsample bagging")
+    bagging_fraction: float = Role.SAMPLING(1.0, FRACTION, "sub_row subsample bagging")
     """The share of the rows that each bag holds. It has no effect without bagging_freq."""
-    pos_bagging_fraction: float = _sampling(1.0, FRACTION, "pos_sub_row pos_subsample pos_bagging")
+    pos_bagging_fraction: float = Role.SAMPLING(1.0, FRACTION, "pos_sub_row pos_subsample pos_bagging")
     """The share of the positive rows that each bag holds, with objective=binary and bagging_freq."""
-    neg_bagging_fraction: float = _sampling(1.0, FRACTION, "neg_sub_row neg_subsample neg_bagging")
+    neg_bagging_fraction: float = Role.SAMPLING(1.0, FRACTION, "neg_sub_row neg_subsample neg_bagging")
     """The share of the negative rows that each bag holds, with objective=binary and bagging_freq."""
-    bagging_freq: int = _sampling(0, integer(), "subsample_freq")
+    bagging_freq: int = Role.SAMPLING(0, integer(), "subsample_freq")
     """Draw a new bag of rows after this many rounds. 0 turns bagging off."""
-    top_rate: float = _sampling(0.2, kinds.SHARE)
+    top_rate: float = Role.SAMPLING(0.2, kinds.SHARE)
     """goss keeps this share of the rows, those with the largest gradients."""
-    other_rate: float = _sampling(0.1, kinds.SHARE)
+    other_rate: float = Role.SAMPLING(0.1, kinds.SHARE)
     """goss draws this share of all the rows at random, from those that top_rate did not keep."""
-    feature_fraction: float = _sampling(1.0, FRACTION, "sub_feature colsample_bytree")
+    feature_fraction: float = Role.SAMPLING(1.0, FRACTION, "sub_feature colsample_bytree")
     """The share of the features that each tree may use."""
-    feature_fraction_bynode: float = _sampling(1.0, FRACTION, "sub_feature_bynode colsample_bynode")
+    feature_fraction_bynode: float = Role.SAMPLING(1.0, FRACTION, "sub_feature_bynode colsample_bynode")
     """The share of a tree's features that each node may use."""
-    extra_trees: bool = _sampling(False, BOOLEAN, "extra_tree")
+    extra_trees: bool = Role.SAMPLING(False, BOOLEAN, "extra_tree")
     """In each node, try only one random threshold for each feature."""
-    seed: int | None = _sampling(None, SEED, "random_seed random_state")
+    seed: int | None = Role.SAMPLING(None, SEED, "random_seed random_state")
     """The other seeds are derived from this one, unless they are given."""
-    bagging_seed: int = _sampling(3, SEED, "bagging_fraction_seed")
+    bagging_seed: int = Role.SAMPLING(3, SEED, "bagging_fraction_seed")
     """The seed for the rows that bagging and goss draw."""
-    feature_fraction_seed: int = _sampling(2, SEED)
+    feature_fraction_seed: int = Role.SAMPLING(2, SEED)
     """The seed for the features that each tree and each node may use."""
-    extra_seed: int = _sampling(6, SEED)
+    extra_seed: int = Role.SAMPLING(6, SEED)
     """The seed for the thresholds that extra_trees draws."""
 
-    look_ahead: bool | None = _scans(None, or_auto(BOOLEAN))
+    look_ahead: bool | None = Role.SCANS(None, or_auto(BOOLEAN))
     """Guess each tree from the features in memory, then check it in a scan. This does not change the trees."""
-    working_set_features: int | float | Literal["auto"] | None = _scans(None, kinds.WORKING_SET)
+    working_set_features: int | float | Literal["auto"] | None = Role.SCANS(None, kinds.WORKING_SET)
     """Grow trees on only this many features, which stay in memory. auto takes what fits. This changes the model."""
-    working_set_rows: int | float | Literal["auto"] | None = _scans(None, kinds.WORKING_SET)
+    working_set_rows: int | float | Literal["auto"] | None = Role.SCANS(None, kinds.WORKING_SET)
     """Grow trees on a sample of this many rows, which stays in memory. auto takes what fits. This changes the model."""
-    working_set_refresh: int = _scans(25, integer(1))
+    working_set_refresh: int = Role.SCANS(25, integer(1))
     """The number of rounds between the scans that choose a new working set of features or rows."""
 
-    rows: str | None = _rows(None, kinds.ROWS)
+    rows: str | None = Role.ROWS(None, kinds.ROWS)
     """Train on these rows only, counted from 0. By default all the rows are used."""
-    valid_rows: str | None = _rows(None, kinds.ROWS)
+    valid_rows: str | None = Role.ROWS(None, kinds.ROWS)
     """Validate on these rows of the training data. Unless rows is given, training uses all the others."""
-    allow_overlap: bool = _rows(False, BOOLEAN)
+    allow_overlap: bool = Role.ROWS(False, BOOLEAN)
     """Let training also use the rows of valid_rows, or rows of a query that a fold is tested on."""
-    row_numbers: str | None = _rows(None, one_of("input", "stored"))
+    row_numbers: str | None = Role.ROWS(None, one_of("input", "stored"))
     """With input, row numbers and predictions count the rows that binning skipped. With stored they do not."""
 
-    valid: tuple[str, ...] = _evaluation(
+    valid: tuple[str, ...] = Role.EVALUATION(
         (), kinds.PATHS, "test valid_data valid_data_file test_data test_data_file valid_filenames"
     )
     """The stores or files to validate on, on the command line."""
-    metric: tuple[str, ...] = _evaluation((), kinds.METRICS, "metrics metric_types")
+    metric: tuple[str, ...] = Role.EVALUATION((), kinds.METRICS, "metrics metric_types")
     """The metrics to compute. By default it is the objective's own loss."""
-    metric_freq: int = _evaluation(1, integer(1), "output_freq")
+    metric_freq: int = Role.EVALUATION(1, integer(1), "output_freq")
     """On the command line, print the metrics once in this many rounds."""
-    is_provide_training_metric: bool = _evaluation(False, BOOLEAN, "training_metric is_training_metric train_metric")
+    is_provide_training_metric: bool = Role.EVALUATION(
+        False, BOOLEAN, "training_metric is_training_metric train_metric"
+    )
     """Compute the metrics on the training data too."""
-    multi_error_top_k: int = _evaluation(1, integer(1))
+    multi_error_top_k: int = Role.EVALUATION(1, integer(1))
     """The metric multi_error counts a row as right if its class is among this many likeliest ones."""
-    eval_at: tuple[int, ...] = _evaluation((1, 2, 3, 4, 5), kinds.POSITIONS, "ndcg_eval_at ndcg_at map_eval_at map_at")
+    eval_at: tuple[int, ...] = Role.EVALUATION(
+        (1, 2, 3, 4, 5), kinds.POSITIONS, "ndcg_eval_at ndcg_at map_eval_at map_at"
+    )
     """The metrics ndcg and map are computed on this many top rows of each query, once for each number."""
-    auc_mu_weights: tuple[float, ...] = _evaluation((), kinds.NUMBERS)
+    auc_mu_weights: tuple[float, ...] = Role.EVALUATION((), kinds.NUMBERS)
     """The matrix of what each confusion of classes costs in the metric auc_mu, row by row. By default each costs 1."""
-    early_stopping_round: int = _evaluation(0, integer(), "early_stopping_rounds early_stopping n_iter_no_change")
+    early_stopping_round: int = Role.EVALUATION(0, integer(), "early_stopping_rounds early_stopping n_iter_no_change")
     """Stop when a validation metric has not improved for this many rounds. 0 never stops early."""
-    early_stopping_min_delta: float = _evaluation(0.0, NON_NEGATIVE)
+    early_stopping_min_delta: float = Role.EVALUATION(0.0, NON_NEGATIVE)
     """Early stopping counts only an improvement that is larger than this."""
-    first_metric_only: bool = _evaluation(False, BOOLEAN)
+    first_metric_only: bool = Role.EVALUATION(False, BOOLEAN)
     """Let only the first metric decide when to stop early."""
-    saved_feature_importance_type: int = _evaluation(0, integer(0, 1))
+    saved_feature_importance_type: int = Role.EVALUATION(0, integer(0, 1))
     """The model file ranks features by their number of splits (0) or by their gain (1)."""
-    report: str | None = _evaluation(None, PATH)
+    report: str | None = Role.EVALUATION(None, PATH)
     """Write a JSON summary of the run to this file."""
 
-    nfold: int = _folds(5, integer(2, 2**15 - 1))
+    nfold: int = Role.FOLDS(5, integer(2, 2**15 - 1))
     """The number of folds."""
-    stratified: bool = _folds(True, BOOLEAN)
+    stratified: bool = Role.FOLDS(True, BOOLEAN)
     """Give each fold the same share of each class. This has no effect on regression."""
-    shuffle: bool = _folds(True, BOOLEAN)
+    shuffle: bool = Role.FOLDS(True, BOOLEAN)
     """Draw the folds at random, instead of cutting the rows in order."""
-    fold_file: str | None = _folds(None, PATH)
+    fold_file: str | None = Role.FOLDS(None, PATH)
     """A file that gives each row's fold, one to a line. Rows with -1 are never held out."""
-    group_file: str | None = _folds(None, PATH)
+    group_file: str | None = Role.FOLDS(None, PATH)
     """A file that gives each row's group, one to a line. The rows of a group stay in one fold."""
 
-    input_model: str | None = _long_runs(None, PATH, "model_in model_input")
+    input_model: str | None = Role.LONG_RUNS(None, PATH, "model_in model_input")
     """Training adds rounds to this model, bin puts bin edges at its thresholds, and task=predict predicts with it."""
-    checkpoint_dir: str | None = _long_runs(None, PATH)
+    checkpoint_dir: str | None = Role.LONG_RUNS(None, PATH)
     """Write checkpoints to this folder. Running the same command again resumes from the latest one."""
-    checkpoint_interval: float = _long_runs(60.0, kinds.DURATION)
+    checkpoint_interval: float = Role.LONG_RUNS(60.0, kinds.DURATION)
     """The time between checkpoints. 0 writes one after every round."""
-    time_limit: float | None = _long_runs(None, kinds.DURATION)
+    time_limit: float | None = Role.LONG_RUNS(None, kinds.DURATION)
     """Before this much time has passed, write a checkpoint and the model so far, and stop."""
 
-    header: bool | None = _text(None, or_auto(BOOLEAN), "has_header")
+    header: bool | None = Role.TEXT(None, or_auto(BOOLEAN), "has_header")
     """Whether a text file starts with a line of column names."""
-    delimiter: str | None = _text(None, or_auto(kinds.DELIMITER))
+    delimiter: str | None = Role.TEXT(None, or_auto(kinds.DELIMITER))
     """The character that separates the fields."""
-    decimal: str | None = _text(None, or_auto(kinds.DECIMAL))
+    decimal: str | None = Role.TEXT(None, or_auto(kinds.DECIMAL))
     """The decimal mark of numbers. The other of the two marks then separates thousands."""
-    date_order: str | None = _text(None, or_auto(one_of("dmy", "mdy", "ymd")))
+    date_order: str | None = Role.TEXT(None, or_auto(one_of("dmy", "mdy", "ymd")))
     """The order of day, month and year in a date such as 01/02/2020."""
-    encoding: str | None = _text(None, or_auto(kinds.ENCODING))
+    encoding: str | None = Role.TEXT(None, or_auto(kinds.ENCODING))
     """The encoding of text files. auto reads UTF-8, UTF-16 and UTF-32."""
-    skip_lines: int = _text(0, integer(0, 100000))
+    skip_lines: int = Role.TEXT(0, integer(0, 100000))
     """The number of lines to skip above the table, in each file."""
-    totals_row: str = _text("error", one_of("error", "skip", "keep"))
+    totals_row: str = Role.TEXT("error", one_of("error", "skip", "keep"))
     """What to do with a last row that sums up the others. skip leaves it out, and keep reads it as data."""
-    missing_values: tuple[str, ...] = _text((), kinds.WORDS)
+    missing_values: tuple[str, ...] = Role.TEXT((), kinds.WORDS)
     """Further numbers or words to read as missing values, such as -999. They apply to every format."""
 
-    label_column: str = _columns("", kinds.COLUMN, "label")
+    label_column: str = Role.COLUMNS("", kinds.COLUMN, "label")
     """The column of labels. By default it is a file's first column."""
-    weight_column: str = _columns("", kinds.COLUMN, "weight")
+    weight_column: str = Role.COLUMNS("", kinds.COLUMN, "weight")
     """The column of row weights, or none for no weights. A column number does not count the label's column."""
-    ignore_column: str = _columns("", kinds.COLUMNS, "ignore_feature blacklist")
+    ignore_column: str = Role.COLUMNS("", kinds.COLUMNS, "ignore_feature blacklist")
     """The columns to leave out of training. Column numbers do not count the label's column."""
 
-    categorical_feature: str = _columns(
+    categorical_feature: str = Role.COLUMNS(
         "", kinds.COLUMNS_OR_AUTO, "cat_feature categorical_column cat_column categorical_features"
     )
     """The columns to read as categories, as text always is. Column numbers do not count the label's column."""
-    group_column: str = _columns("", kinds.COLUMN, "group group_id query_column query query_id")
+    group_column: str = Role.COLUMNS("", kinds.COLUMN, "group group_id query_column query query_id")
     """The column of query ids, for ranking. A column number does not count the label's column."""
-    repeated_query_ids: str = _columns("error", one_of("error", "new"))
+    repeated_query_ids: str = Role.COLUMNS("error", one_of("error", "new"))
     """What to do with a query id that comes back after other ids. With new, it starts another query."""
-    init_score_column: str = _columns("", kinds.COLUMNS)
+    init_score_column: str = Role.COLUMNS("", kinds.COLUMNS)
     """The columns of initial scores, one for each class, or none for no initial scores."""
-    id_column: str = _columns("", kinds.COLUMN)
+    id_column: str = Role.COLUMNS("", kinds.COLUMN)
     """A column that is kept unbinned, and written beside each row's prediction."""
-    keep_columns: str = _columns("", kinds.COLUMNS)
+    keep_columns: str = Role.COLUMNS("", kinds.COLUMNS)
     """Columns that the store keeps unbinned, so that a later run can use them as labels, weights or to choose rows."""
-    bad_rows: str = _columns("error", one_of("error", "skip", "missing"))
+    bad_rows: str = Role.COLUMNS("error", one_of("error", "skip", "missing"))
     """What to do with a row that cannot be read. skip drops it, and missing reads its bad fields as missing values."""
-    missing_label: str = _columns("error", one_of("error", "skip"))
+    missing_label: str = Role.COLUMNS("error", one_of("error", "skip"))
     """What to do with a row that has no label. skip drops it."""
 
-    max_bin: int = _binning(255, integer(2, 65535), "max_bins")
+    max_bin: int = Role.BINNING(255, integer(2, 65535), "max_bins")
     """The most bins that a feature may have. With up to 16 a value takes half a byte, and with up to 256 one byte."""
-    max_bin_by_feature: tuple[int, ...] = _binning((), kinds.BIN_COUNTS)
+    max_bin_by_feature: tuple[int, ...] = Role.BINNING((), kinds.BIN_COUNTS)
     """A value of max_bin for each feature, in the order of the features."""
-    min_data_in_bin: int = _binning(3, integer(1))
+    min_data_in_bin: int = Role.BINNING(3, integer(1))
     """The fewest sampled rows that a bin may hold."""
-    bin_construct_sample_cnt: int = _binning(200000, integer(1), "subsample_for_bin")
+    bin_construct_sample_cnt: int = Role.BINNING(200000, integer(1), "subsample_for_bin")
     """The number of rows that are sampled to place the bin edges."""
-    use_missing: bool = _binning(True, BOOLEAN)
+    use_missing: bool = Role.BINNING(True, BOOLEAN)
     """Give missing values a bin of their own, instead of reading them as 0."""
-    zero_as_missing: bool = _binning(False, BOOLEAN)
+    zero_as_missing: bool = Role.BINNING(False, BOOLEAN)
     """Treat 0 as a missing value too. This includes the absent entries of sparse data."""
-    data_random_seed: int = _binning(1, SEED, "data_seed")
+    data_random_seed: int = Role.BINNING(1, SEED, "data_seed")
     """The seed for the sample of rows that places the bin edges."""
 
-    reference: str | None = _store(None, PATH)
+    reference: str | None = Role.STORE(None, PATH)
     """Use the bin edges of this store. A store for validation needs those of the training store."""
-    chunk_rows: int | None = _store(None, or_auto(integer(1)))
+    chunk_rows: int | None = Role.STORE(None, or_auto(integer(1)))
     """The number of rows in a tile of the store. It is rounded up as the format needs."""
-    chunk_features: int | None = _store(None, or_auto(integer(1)))
+    chunk_features: int | None = Role.STORE(None, or_auto(integer(1)))
     """The number of features in a tile of the store. It is rounded up as the format needs."""
-    overwrite: bool = _store(False, BOOLEAN)
+    overwrite: bool = Role.STORE(False, BOOLEAN)
     """Replace the store if it exists already."""
-    append: Literal["rows", "columns"] | None = _store(None, kinds.APPEND)
+    append: Literal["rows", "columns"] | None = Role.STORE(None, kinds.APPEND)
     """Add the input to an existing store, as more rows or as more columns."""
-    new_bins: bool | None = _store(None, or_auto(BOOLEAN))
+    new_bins: bool | None = Role.STORE(None, or_auto(BOOLEAN))
     """Add bins for the new values in appended rows. auto does so unless the store was binned with a reference."""
 
-    predict_raw_score: bool = _prediction(False, BOOLEAN, "is_predict_raw_score predict_rawscore raw_score")
+    predict_raw_score: bool = Role.PREDICTION(False, BOOLEAN, "is_predict_raw_score predict_rawscore raw_score")
     """Predict raw scores, before the sigmoid or softmax."""
-    predict_leaf_index: bool = _prediction(False, BOOLEAN, "is_predict_leaf_index leaf_index")
+    predict_leaf_index: bool = Role.PREDICTION(False, BOOLEAN, "is_predict_leaf_index leaf_index")
     """Predict the leaf that each row reaches in each tree."""
-    predict_contrib: bool = _prediction(False, BOOLEAN, "is_predict_contrib contrib")
+    predict_contrib: bool = Role.PREDICTION(False, BOOLEAN, "is_predict_contrib contrib")
     """Predict each feature's SHAP value, followed by the expected score."""
-    predict_disable_shape_check: bool = _prediction(False, BOOLEAN)
+    predict_disable_shape_check: bool = Role.PREDICTION(False, BOOLEAN)
     """Accept data with more or fewer columns than the model has features."""
-    start_iteration_predict: int = _prediction(0, integer())
+    start_iteration_predict: int = Role.PREDICTION(0, integer())
     """The first round to predict with, counted from 0."""
-    num_iteration_predict: int = _prediction(-1, integer())
+    num_iteration_predict: int = Role.PREDICTION(-1, integer())
     """The number of rounds to predict with. 0 or less uses them all."""
-    pred_early_stop: bool = _prediction(False, BOOLEAN)
+    pred_early_stop: bool = Role.PREDICTION(False, BOOLEAN)
     """In classification and ranking, skip a row's remaining trees once its margin exceeds pred_early_stop_margin."""
-    pred_early_stop_freq: int = _prediction(10, integer(1))
+    pred_early_stop_freq: int = Role.PREDICTION(10, integer(1))
     """pred_early_stop checks the margins once in this many rounds."""
-    pred_early_stop_margin: float = _prediction(10.0, NON_NEGATIVE)
+    pred_early_stop_margin: float = Role.PREDICTION(10.0, NON_NEGATIVE)
     """The margin for pred_early_stop. A row's margin is twice the size of its raw score, or its best class's lead."""
 
-    pcie_rate: float | None = _rates(None, POSITIVE)
+    pcie_rate: float | None = Role.RATES(None, POSITIVE)
     """The rate from RAM to the GPU, in GB/s."""
-    read_rate: float | None = _rates(None, POSITIVE)
+    read_rate: float | None = Role.RATES(None, POSITIVE)
     """The rate at which the store's disk is read, in GB/s."""
-    kernel_rate: float | None = _rates(None, POSITIVE)
+    kernel_rate: float | None = Role.RATES(None, POSITIVE)
     """The rate at which the histogram kernel consumes bins, in GB/s."""
 
-    device_type: str = _machine("auto", kinds.DEVICE, "device")
+    device_type: str = Role.MACHINE("auto", one_of("auto", "cpu", "cuda gpu"), "device")
     """The device to compute on. auto takes a GPU if one works, and cuda is an error without one."""
-    gpu_device_id: tuple[int, ...] = _machine((0,), kinds.GPU_IDS)
+    gpu_device_id: tuple[int, ...] = Role.MACHINE((0,), kinds.GPU_IDS)
     """The GPU to use. A list starts a worker for each GPU."""
-    gpu_memory: int | None = _machine(None, or_auto(SIZE))
+    gpu_memory: int | None = Role.MACHINE(None, or_auto(SIZE))
     """The GPU memory that a run may use, beyond the CUDA context. auto takes most of what is free."""
-    host_memory: int | None = _machine(None, or_auto(SIZE))
+    host_memory: int | None = Role.MACHINE(None, or_auto(SIZE))
     """The RAM that a run may use, beyond Python and its libraries. auto takes most of what is free."""
-    num_threads: int = _machine(0, integer(), "num_thread nthread nthreads n_jobs")
+    num_threads: int = Role.MACHINE(0, integer(), "num_thread nthread nthreads n_jobs")
     """The number of CPU threads. 0 uses every core."""
-    watchdog_timeout: float = _machine(300.0, kinds.DURATION)
+    watchdog_timeout: float = Role.MACHINE(300.0, kinds.DURATION)
     """Report a step that has made no progress for this long. 0 turns the watchdog off."""
-    watchdog_action: str = _machine("warn", one_of("warn", "exit"))
+    watchdog_action: str = Role.MACHINE("warn", one_of("warn", "exit"))
     """What to do when a step exceeds watchdog_timeout. exit ends the process, so that a scheduler can restart it."""
-    num_workers: int = _machine(0, integer(0))
+    num_workers: int = Role.MACHINE(0, integer(0))
     """Start a local dask cluster of this many workers."""
-    scheduler: str | None = _machine(None, kinds.ADDRESS)
+    scheduler: str | None = Role.MACHINE(None, kinds.ADDRESS)
     """Use the dask cluster whose scheduler runs at this address."""
-    tree_learner: str = _machine(
+    tree_learner: str = Role.MACHINE(
         "auto",
-        kinds.choice({"auto": "serial", "feature": "feature_parallel", "data": "data_parallel voting voting_parallel"}),
+        one_of("auto serial", "feature feature_parallel", "data data_parallel voting voting_parallel"),
         "tree tree_type tree_learner_type",
     )
     """Whether a cluster's workers divide the features (feature) or the rows (data). This does not change the trees."""
-    worker_timeout: float = _machine(60.0, kinds.DURATION)
+    worker_timeout: float = Role.MACHINE(60.0, kinds.DURATION)
     """Go on without a worker that has not answered for this long."""
-    scratch_dir: str | None = _machine(None, kinds.LOCAL_PATH)
+    scratch_dir: str | None = Role.MACHINE(None, kinds.LOCAL_PATH)
     """The folder for temporary stores and for data that outgrows RAM. By default it is the system's temporary one."""
-    cache_dir: str | None = _machine(None, kinds.LOCAL_PATH)
+    cache_dir: str | None = Role.MACHINE(None, kinds.LOCAL_PATH)
     """Keep the stores that a run bins for itself, and copies of remote stores, in this folder for later runs."""
-    cache_size: int | None = _machine(None, or_auto(SIZE))
+    cache_size: int | None = Role.MACHINE(None, or_auto(SIZE))
     """The most that cache_dir may hold. The least recently used stores are removed first."""
-    storage_options: StorageOptions | None = _machine(None, kinds.STORAGE_OPTIONS)  # noqa: RUF009 (it declares a field)
+    storage_options: StorageOptions | None = Role.MACHINE(None, kinds.STORAGE_OPTIONS)  # noqa: RUF009 (it declares a field)
     """The options with which fsspec opens URLs, such as endpoint_url, key and secret."""
-    direct_io: bool | None = _machine(None, or_auto(BOOLEAN))
+    direct_io: bool | None = Role.MACHINE(None, or_auto(BOOLEAN))
     """Read the store without the system's page cache. auto does so when the store outgrows RAM."""
-    verbosity: int = _machine(1, integer(), "verbose")
+    verbosity: int = Role.MACHINE(1, integer(), "verbose")
     """Below 0 only errors are logged. 0 adds warnings, 1 adds progress and 2 adds detail."""
 
-    config: str | None = _task(None, PATH, "config_file")
+    config: str | None = Role.TASK(None, PATH, "config_file")
     """A file of parameters, as key = value lines."""
-    task: str = _task("train", kinds.TASK, "task_type")
+    task: str = Role.TASK("train", kinds.TASK, "task_type")
     """The work to do. save_binary only bins the files that data and valid name."""
-    data: str | None = _task(None, PATH, "train train_data train_data_file data_filename")
+    data: str | None = Role.TASK(None, PATH, "train train_data train_data_file data_filename")
     """The file or store to train on, or to predict."""
-    output_model: str = _task("LightGBM_model.txt", PATH, "model_output model_out")
+    output_model: str = Role.TASK("LightGBM_model.txt", PATH, "model_output model_out")
     """The file to which task=train writes the model."""
-    output_result: str = _task(
+    output_result: str = Role.TASK(
         "LightGBM_predict_result.txt",
         PATH,
         "predict_result prediction_result predict_name prediction_name pred_name name_pred",
     )
     """The file to which task=predict writes the predictions."""
-    snapshot_freq: int = _task(-1, integer(), "save_period")
+    snapshot_freq: int = Role.TASK(-1, integer(), "save_period")
     """Once in this many rounds, write the model so far to MODEL.snapshot_iter_N."""
-    save_binary: bool = _task(False, BOOLEAN, "is_save_binary is_save_binary_file")
+    save_binary: bool = Role.TASK(False, BOOLEAN, "is_save_binary is_save_binary_file")
     """Keep the store that each data file is binned into, as FILE.bin."""
 
 
