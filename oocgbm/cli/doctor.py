@@ -12,7 +12,6 @@ from oocgbm.runtime.progress import printable
 from oocgbm.runtime.resources import format_bytes, scratch_folder
 from oocgbm_kernels import DeviceError
 
-_LABEL_WIDTH = 8
 _RATES = {"pcie_rate": "PCIe", "kernel_rate": "histograms", "write_rate": "writes", "read_rate": "reads"}
 
 
@@ -28,10 +27,10 @@ def run(arguments: Arguments) -> None:
 
 def summarize(facts: Facts) -> str:
     """Return the result of `examine` as text for the terminal."""
-    lines = [f"{label:<{_LABEL_WIDTH}}{text}" for label, text in _entries(facts)]
+    lines = [f"{label:<8}{text}" for label, text in _entries(facts)]
     for finding in facts["findings"]:
-        lines += ["", f"{finding['level'].capitalize() + ':':<{_LABEL_WIDTH}}{finding['text']}"]
-        lines += [f"{'To do:':<{_LABEL_WIDTH}}{finding['remedy']}"] if finding["remedy"] else []
+        lines += ["", f"{finding['level'].capitalize() + ':':<8}{finding['text']}"]
+        lines += [f"To do:  {finding['remedy']}"] if finding["remedy"] else []
     if all(finding["level"] != "fault" for finding in facts["findings"]):
         lines += ["", "No fault was found."]
     return printable("\n".join(lines))
@@ -42,22 +41,22 @@ def _entries(facts: Facts) -> Iterator[tuple[str, str]]:
     system, disk = facts["system"], facts["disk"]
     versions = {"oocgbm": system["oocgbm"], "Python": system["python"], **system["libraries"]}
     yield "System", f"{system['platform']}; {_list_versions(versions)}"
-    yield "CPU", "; ".join([f"{system['threads']} threads on {system['cores']} cores", *_rates(system)])
+    yield "CPU", "; ".join([f"{system['threads']} threads on {system['cores']} cores", *_measures(system)])
     sizes = [format_bytes(system[name]) for name in ("machine_memory", "host_memory")]
     yield "Memory", f"{sizes[0]}; host_memory would be {sizes[1]}"
     yield "Driver", (facts["driver"] or "none found") + _describe_cuda(facts["driver_cuda"])
     for index, card in enumerate(facts["cards"]):
-        memory = [f"{format_bytes(card['memory_mib'] << 20)}"] if card["memory_mib"] else []
+        memory = [format_bytes(card["memory_mib"] << 20)] if card["memory_mib"] else []
         capability = [f"compute capability {card['capability']}"] if card.get("capability") else []
         yield f"Card {index}", "; ".join([str(card["name"]), *memory, *capability])
     yield "CuPy", (_list_versions(facts["cupy"]) or "not installed") + _describe_cuda(facts["cupy_cuda"])
     for gpu in facts["gpus"]:
-        yield f"GPU {gpu['id']}", "; ".join([gpu["name"], *_free(gpu), *_rates(gpu)])
+        yield f"GPU {gpu['id']}", "; ".join([gpu["name"], *_measures(gpu)])
         for check, passed in gpu.get("checks", {}).items():
             extent = f" ({format_bytes(gpu['tested_bytes'])})" if check == "memory" else ""
             yield "", f"{'ok' if passed else 'WRONG':<6}{check}{extent}"
     cached = ["perhaps from the page cache"] if disk.get("past_page_cache") is False else []
-    parts = [disk["path"], disk.get("file_system"), *_free(disk), *_rates(disk), *cached]
+    parts = [disk["path"], disk.get("file_system"), *_measures(disk), *cached]
     yield "Disk", "; ".join(filter(None, parts))
 
 
@@ -69,9 +68,7 @@ def _describe_cuda(version: int | None) -> str:
     return f", for CUDA {version // 1000}.{version % 1000 // 10}" if version else ""
 
 
-def _free(facts: Facts) -> list[str]:
-    return [f"{format_bytes(facts['free_bytes'])} free"] if "free_bytes" in facts else []
-
-
-def _rates(facts: Facts) -> list[str]:
-    return [f"{name} {format_bytes(facts[key] * 1e9)}/s" for key, name in _RATES.items() if key in facts]
+def _measures(facts: Facts) -> list[str]:
+    """Describe the free space and the rates of the CPU, a GPU or a disk, as far as they were measured."""
+    free = [f"{format_bytes(facts['free_bytes'])} free"] if "free_bytes" in facts else []
+    return free + [f"{name} {format_bytes(facts[key] * 1e9)}/s" for key, name in _RATES.items() if key in facts]

@@ -12,74 +12,55 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import IO, Any
 
 from oocgbm.runtime import progress
+from oocgbm_kernels import DeviceMemoryError
 
 Facts = dict[str, Any]
 
 # Libraries also print to the child's output, so this marks the lines that carry facts.
-_MARK = b"oocgbm-facts "
+_MARK = "oocgbm-facts "
 _SECONDS_TO_DIE = 2
 
 
-@dataclass
-class Outcome:
-    """The facts that a probe yielded, merged into one dict, and how it ended."""
+def run_probe(title: str, probe: str, arguments: list[Any], timeout: float | None) -> tuple[Facts, Exception | None]:
+    """Run `probe`, named as "module:function", in a child process, allowing `timeout` seconds for each step.
 
-    facts: Facts = field(default_factory=dict)
-    failure: str = ""
-    """How the probe failed, crashed or hung. It is empty if the probe reached its end."""
+    Return the facts that it yielded, and None or its failure: a TimeoutError if it hung, a DeviceMemoryError if it
+    raised one, and otherwise a RuntimeError.
+    """
+    facts: Facts = {"step": "starting", "last_words": ""}
 
+    def read(line: str) -> None:
+        if _MARK in line:
+            facts.update(json.loads(line.partition(_MARK)[2]))
+            task.description = f"{title}: {facts['step']}"
+            task.advance(0)
+        elif line:
+            facts["last_words"] = f": {line[:300]}"
 
-def run_probe(description: str, probe: str, arguments: list[Any], timeout: float | None) -> Outcome:
-    """Run `probe`, named as "module:function", in a child process. `timeout` is the seconds allowed for a step."""
-    outcome, step = Outcome(), "starting"
-    command = [sys.executable, "-P", "-m", __name__, probe, json.dumps(arguments)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    with progress.task(description) as task, _child(command, environment) as (child, lines):
-        last_line = b""
-        try:
-            while line := lines.get(timeout=timeout):
-                if _MARK not in line:
-                    last_line = line.strip() or last_line
-                    continue
-                outcome.facts |= json.loads(line.partition(_MARK)[2])
-                step = outcome.facts.pop("step", step)
-                task.description = f"{description}: {step}"
-                task.advance(0)
-                if "raised" in outcome.facts:
-                    outcome.failure = f"it failed while {step}: {outcome.facts.pop('raised')}"
-                if outcome.facts.pop("ended", False):
-                    return outcome
-            said = f": {last_line.decode(errors='replace')[:300]}" if last_line else ""
-            outcome.failure = f"it crashed while {step} ({_describe_status(child.wait(timeout))}){said}"
-        except (queue.Empty, subprocess.TimeoutExpired):
-            outcome.failure = f"it hung while {step}, for more than {timeout:g} s"
-    return outcome
+    command = [sys.executable, "-P", "-m", __name__, probe, json.dumps(arguments)]
+    with progress.task(title) as task:
+        status = run_program(command, timeout, read, environment)
+    step, last_words = facts.pop("step"), facts.pop("last_words")
+    if facts.pop("ended", False):
+        return facts, None
+    if "raised" in facts:
+        kind = DeviceMemoryError if facts.pop("is_out_of_memory") else RuntimeError
+        return facts, kind(f"it failed while {step}: {facts.pop('raised')}")
+    if status is None:
+        return facts, TimeoutError(f"it hung while {step}, for more than {timeout:g} s")
+    cause = next((known.name for known in signal.Signals if known == -status), f"status {status}")
+    return facts, RuntimeError(f"it crashed while {step} ({cause}){last_words}")
 
 
-def run_program(command: list[str], timeout: float | None) -> tuple[int | None, str]:
-    """Run a program, and return its exit status and all that it printed. The status is None if it hung."""
-    printed, status = [], None
-    with (
-        progress.task(f"Asking {os.path.basename(command[0])}"),
-        _child(command, None) as (child, lines),
-        contextlib.suppress(queue.Empty, subprocess.TimeoutExpired),
-    ):
-        while line := lines.get(timeout=timeout):
-            printed.append(line)
-        status = child.wait(timeout)
-    return status, b"".join(printed).decode(errors="replace").strip()
-
-
-@contextlib.contextmanager
-def _child(
-    command: list[str], environment: dict[str, str] | None
-) -> Iterator[tuple["subprocess.Popen[bytes]", "queue.Queue[bytes]"]]:
-    """Start a process, and yield it with a queue of its output lines, which ends with b"". Kill it afterwards.
+def run_program(
+    command: list[str], timeout: float | None, on_line: Callable[[str], None], environment: dict[str, str] | None = None
+) -> int | None:
+    """Run a program and pass on each line that it prints. Return its exit status, or None if it hung.
 
     Unlike `subprocess.run`, this does not wait for a process that is stuck in the kernel, where no kill reaches it.
     """
@@ -94,15 +75,15 @@ def _child(
 
     threading.Thread(target=listen, args=(child.stdout,), name="oocgbm-listen", daemon=True).start()
     try:
-        yield child, lines
+        while line := lines.get(timeout=timeout):
+            on_line(line.decode(errors="replace").replace("\r", " ").strip())
+        return child.wait(timeout)
+    except (queue.Empty, subprocess.TimeoutExpired):
+        return None
     finally:
         child.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(_SECONDS_TO_DIE)
-
-
-def _describe_status(status: int) -> str:
-    return next((known.name for known in signal.Signals if known == -status), f"status {status}")
 
 
 def describe_error(error: BaseException) -> str:
@@ -113,17 +94,14 @@ def describe_error(error: BaseException) -> str:
 
 def _serve(probe: str, arguments: str) -> None:
     """In the child process, run the probe and print each dict of facts as a marked line of JSON."""
-
-    def send(facts: Facts) -> None:
-        sys.stdout.buffer.write(_MARK + json.dumps(facts).encode() + b"\n")
-        sys.stdout.buffer.flush()
-
     try:
         for facts in pkgutil.resolve_name(probe)(*json.loads(arguments)):
-            send(facts)
+            print(_MARK + json.dumps(facts), flush=True)
+        ending: Facts = {"ended": True}
     except Exception as error:
-        send({"raised": describe_error(error)})
-    send({"ended": True})
+        ending = {"raised": describe_error(error), "is_out_of_memory": isinstance(error, DeviceMemoryError)}
+    print(_MARK + json.dumps(ending), flush=True)
+    os._exit(0)  # A broken driver can hang Python's own exit.
 
 
 if __name__ == "__main__":

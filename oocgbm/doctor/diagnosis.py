@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from oocgbm.doctor.installation import Installation
+from oocgbm_kernels import DeviceMemoryError
 
 # For each major version of CUDA that CuPy is built for, this is the oldest driver that runs it.
 _LEAST_DRIVER = {13: 580, 12: 525}
@@ -33,7 +34,7 @@ def diagnose(found: Installation) -> list[Finding]:
         return [Finding("note", "Apple machines have no CUDA, so the CPU is used. The models are the same.")]
     findings = [*_driver_findings(found), *_card_findings(found)]
     if found.cuda_failure:
-        remedy = _RESTART if found.driver_error or "hung" in found.cuda_failure else _pip_remedy(found)
+        remedy = _RESTART if found.driver_error or isinstance(found.cuda_failure, TimeoutError) else _pip_remedy(found)
         findings.append(Finding("fault", f"CUDA does not work: {found.cuda_failure}.", remedy))
     elif found.gpus:
         findings += _working_cuda_findings(found)
@@ -103,13 +104,14 @@ def _why_cards_are_unused(found: Installation) -> Finding:
     return Finding("fault", f"There is a GPU, but CuPy cannot use it: {found.cuda_error}", remedy)
 
 
-def explain_failure(found: Installation, gpu_id: int, failure: str) -> Finding:
+def explain_failure(found: Installation, gpu_id: int, failure: Exception) -> Finding:
     """Return the finding for a GPU that CuPy lists, but whose checks failed, crashed or hung with `failure`."""
     name = f"GPU {gpu_id} ({found.gpus[gpu_id]})"
-    if re.search("out of memory|busy or unavailable", failure, re.IGNORECASE):
+    # CUDA's own errors arrive only as text.
+    if isinstance(failure, DeviceMemoryError) or re.search("(?i)out of memory|busy or unavailable", str(failure)):
         remedy = "nvidia-smi lists the programs that use it; end one, or choose another gpu_device_id"
         return Finding("advice", f"{name} is too busy to be checked: {failure}", remedy)
-    is_software = re.search("compile|nvrtc|\\.so\\b|\\.dll\\b|NO_BINARY|PTX", failure, re.IGNORECASE)
+    is_software = re.search("compile|nvrtc|\\.so\\b|\\.dll\\b|NO_BINARY|PTX", str(failure), re.IGNORECASE)
     return Finding("fault", f"{name} does not work: {failure}", _pip_remedy(found) if is_software else _RESTART)
 
 

@@ -1,9 +1,9 @@
 """Runs all of the doctor's checks. Rates are in GB/s, as `oocgbm plan` takes them."""
 
-import dataclasses
 import importlib.metadata
 import os
 import platform
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import psutil
 
 from oocgbm.doctor.child import Facts, run_probe
 from oocgbm.doctor.diagnosis import Finding, diagnose, explain_failure
-from oocgbm.doctor.disk import examine_disk
 from oocgbm.doctor.installation import Installation, find_installation
 from oocgbm.params import Params
+from oocgbm.runtime.progress import format_seconds
 from oocgbm.runtime.resources import format_bytes, host_budget, thread_count, total_memory
 from oocgbm.version import __version__
 from oocgbm_kernels import DeviceError
@@ -21,9 +21,9 @@ from oocgbm_kernels.cuda.device import check_gpu_id
 
 # A driver answers within seconds, even when it first has to wake eight cards.
 _MOST_SECONDS_FOR_DRIVER = 60.0
-# This is in GB/s, and half of what 16 lanes of PCIe 3 carry.
-_SLOW_PCIE_RATE = 6.0
-_DEVICE_CHECKS = "oocgbm.doctor.device_checks"
+# In GB/s, these are half of what 16 lanes of PCIe 3 carry, and a little under what a SATA SSD gives.
+_SLOW_PCIE_RATE, _SLOW_READ_RATE = 6.0, 0.4
+_TRIAL_STORE_BYTES = 512 << 20
 
 
 def examine(path: Path, params: Params) -> Facts:
@@ -31,24 +31,16 @@ def examine(path: Path, params: Params) -> Facts:
 
     `path` is a store or a folder. Each step of a probe may take up to `watchdog_timeout`.
     """
-    system, findings = _examine_system(params)
     gpus, gpu_findings = examine_gpus(params)
-    cpu = run_probe("Checking the CPU", f"{_DEVICE_CHECKS}:probe_cpu", [_probe_settings(params)], _timeout(params))
-    if cpu.failure:
-        remedy = "pip install --force-reinstall numba; if it has nowhere to cache, set NUMBA_CACHE_DIR"
-        findings.append(Finding("fault", f"The CPU's kernels do not work: {cpu.failure}", remedy))
-    disk, disk_findings = examine_disk(path, _probe_settings(params), _timeout(params))
-    return {
-        "system": system | cpu.facts,
-        **gpus,
-        "disk": disk,
-        "findings": [finding._asdict() for finding in (*gpu_findings, *findings, *disk_findings)],
-    }
+    system, system_findings = _examine_system(params)
+    disk, disk_findings = examine_disk(path, params)
+    findings = [finding._asdict() for finding in (*gpu_findings, *system_findings, *disk_findings)]
+    return {"system": system, **gpus, "disk": disk, "findings": findings}
 
 
 def examine_gpus(params: Params) -> tuple[Facts, list[Finding]]:
     """Check every GPU, or only the one that `gpu_device_id` names. With `device_type=cpu`, only list them."""
-    found = find_installation(min(_timeout(params) or _MOST_SECONDS_FOR_DRIVER, _MOST_SECONDS_FOR_DRIVER))
+    found = find_installation(min(params.watchdog_timeout or _MOST_SECONDS_FOR_DRIVER, _MOST_SECONDS_FOR_DRIVER))
     findings = diagnose(found)
     gpus: list[Facts] = [{"id": gpu_id, "name": name} for gpu_id, name in enumerate(found.gpus)]
     chosen = params.gpu_device_id[0]
@@ -60,17 +52,16 @@ def examine_gpus(params: Params) -> tuple[Facts, list[Finding]]:
                 findings.append(Finding("fault", f"{error}."))
         for gpu in gpus[chosen : chosen + 1] if "gpu_device_id" in params.given else gpus:
             findings += _check_gpu(gpu, found, params)
-    installation = dataclasses.asdict(found)
     shown = ("driver", "driver_cuda", "cards", "visible_devices", "cupy", "cupy_cuda")
-    return {name: installation[name] for name in shown} | {"gpus": gpus}, findings
+    return {name: getattr(found, name) for name in shown} | {"gpus": gpus}, findings
 
 
 def _check_gpu(gpu: Facts, found: Installation, params: Params) -> list[Finding]:
     """Probe one GPU, add what the probe found to the dict `gpu`, and return the findings."""
-    name, settings = f"GPU {gpu['id']}", _probe_settings(params) | {"gpu_device_id": gpu["id"]}
-    outcome = run_probe(f"Checking {name}", f"{_DEVICE_CHECKS}:probe_gpu", [settings], _timeout(params))
-    gpu |= outcome.facts
-    findings = [explain_failure(found, gpu["id"], outcome.failure)] if outcome.failure else []
+    name = f"GPU {gpu['id']}"
+    facts, failure = _probe(f"Checking {name}", "probe_gpu", params, gpu["id"])
+    gpu |= facts
+    findings = [explain_failure(found, gpu["id"], failure)] if failure else []
     if failed := [check for check, passed in gpu.get("checks", {}).items() if not passed]:
         remedy = "do not train on it; undo any overclocking, check its cooling and power, or try another driver or card"
         findings.append(Finding("fault", f"{name} ({gpu['name']}) gives wrong results: {'; '.join(failed)}.", remedy))
@@ -96,13 +87,40 @@ def _examine_system(params: Params) -> tuple[Facts, list[Finding]]:
     if total_memory() < psutil.virtual_memory().total:
         text = f"A container or scheduler allows this process {format_bytes(total_memory())}, and oocgbm keeps to it."
         findings.append(Finding("note", text))
-    return facts, findings
+    rates, failure = _probe("Checking the CPU", "probe_cpu", params)
+    if failure:
+        remedy = "pip install --force-reinstall numba; if it has nowhere to cache, set NUMBA_CACHE_DIR"
+        findings.append(Finding("fault", f"The CPU's kernels do not work: {failure}", remedy))
+    return facts | rates, findings
 
 
-def _probe_settings(params: Params) -> dict[str, Any]:
-    limits = ("gpu_memory", "host_memory", "num_threads", "scratch_dir")
-    return {name: getattr(params, name) for name in limits if name in params.given} | {"verbosity": -1}
+def examine_disk(path: Path, params: Params) -> tuple[Facts, list[Finding]]:
+    """Probe the disk that holds `path`, and return its facts and findings. Nothing is left on the disk."""
+    # The name is chosen here, so that what a killed probe wrote can be removed.
+    trial = path / f"oocgbm-doctor-{os.getpid()}"
+    try:
+        facts, failure = _probe("Measuring the disk", "probe_disk", params, str(path), str(trial), _TRIAL_STORE_BYTES)
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
+    findings = []
+    if failure:
+        remedy = "`oocgbm verify` checks a store; see the kernel's log for the disk's errors"
+        findings.append(Finding("fault", f"The disk of {path} could not be measured: {failure}", remedy))
+    if reason := facts.pop("unmeasured", None):
+        findings.append(Finding("note", f"{path} was not measured: {reason}. Name another folder on that disk."))
+    if facts.get("file_system") in ("tmpfs", "ramfs"):
+        text = f"{path} is in RAM, so what is written there takes memory from the run."
+        findings.append(Finding("advice", text, "keep stores and scratch_dir on a disk"))
+    elif facts.get("read_rate", _SLOW_READ_RATE) < _SLOW_READ_RATE:
+        size = facts.get("store_bytes", 100e9)
+        text = f"A scan of {format_bytes(size)} from {path} takes {format_seconds(size / facts['read_rate'] / 1e9)}."
+        remedy = "put a store that outgrows RAM on a local NVMe disk; `oocgbm plan` shows the ways to scan less"
+        findings.append(Finding("advice", text, remedy))
+    return {"path": str(path), **facts}, findings
 
 
-def _timeout(params: Params) -> float | None:
-    return params.watchdog_timeout or None
+def _probe(title: str, name: str, params: Params, *arguments: Any) -> tuple[Facts, Exception | None]:
+    """Run a function of `probes.py` within the user's limits on memory and threads. See `run_probe`."""
+    limits = params.given & {"gpu_memory", "host_memory", "num_threads", "scratch_dir"}
+    settings = {limit: getattr(params, limit) for limit in limits} | {"verbosity": -1}
+    return run_probe(title, f"oocgbm.doctor.probes:{name}", [settings, *arguments], params.watchdog_timeout or None)

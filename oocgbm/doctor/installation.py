@@ -1,5 +1,6 @@
 """Finds the NVIDIA hardware and software from independent sources: the PCI bus, nvidia-smi, pip and CuPy."""
 
+import contextlib
 import csv
 import importlib.metadata
 import os
@@ -7,16 +8,16 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from oocgbm.doctor.child import Facts, describe_error, run_probe, run_program
+from oocgbm.runtime import progress
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 _CUPY_NAME = re.compile(r"cupy(-(cuda|rocm).*)?")
 _BASIC_FIELDS = {"name": "name", "driver": "driver_version", "memory_mib": "memory.total", "free_mib": "memory.free"}
-# An older nvidia-smi refuses a whole query for one field that it does not know.
 _NEWER_FIELDS = {
     "capability": "compute_cap",
     "pcie_lanes": "pcie.link.width.current",
@@ -47,8 +48,8 @@ class Installation:
     """The names of the GPUs that CuPy can use, in the order of `gpu_device_id`."""
     cuda_error: str = ""
     """The error with which CuPy found no GPU, or else empty."""
-    cuda_failure: str = ""
-    """How CuPy crashed or hung while it looked for GPUs, or else empty."""
+    cuda_failure: Exception | None = None
+    """How CuPy crashed or hung while it looked for GPUs, as `run_probe` reports it."""
 
 
 def find_installation(timeout: float | None) -> Installation:
@@ -56,16 +57,16 @@ def find_installation(timeout: float | None) -> Installation:
     if found.is_apple:
         return found
     found.has_card_on_bus = _has_card_on_bus()
-    _ask_nvidia_smi(found, timeout)
+    if program := shutil.which("nvidia-smi"):
+        with progress.task("Asking nvidia-smi"):
+            found.cards, found.driver_error = _ask_nvidia_smi(program, _BASIC_FIELDS | _NEWER_FIELDS, timeout)
+        found.driver = next((card["driver"] for card in found.cards), None)
     for package in importlib.metadata.distributions():
         name = (package.metadata["Name"] or "").lower().replace("_", "-")
         if _CUPY_NAME.fullmatch(name):
             found.cupy.setdefault(name, package.version)
-    outcome = run_probe("Looking for GPUs", f"{__name__}:probe_cuda", [], timeout)
-    found.cuda_failure = outcome.failure
-    for name, value in outcome.facts.items():
-        setattr(found, name, value)
-    return found
+    facts, failure = run_probe("Looking for GPUs", f"{__name__}:probe_cuda", [], timeout)
+    return replace(found, cuda_failure=failure, **facts)
 
 
 def probe_cuda() -> Iterator[Facts]:
@@ -80,10 +81,8 @@ def probe_cuda() -> Iterator[Facts]:
     yield {"step": "asking the driver for its version"}
     if runtime := getattr(getattr(sys.modules.get("cupy"), "cuda", None), "runtime", None):
         for name, ask in (("driver_cuda", runtime.driverGetVersion), ("cupy_cuda", runtime.runtimeGetVersion)):
-            try:
+            with contextlib.suppress(RuntimeError):
                 yield {name: ask() or None}
-            except RuntimeError:
-                continue
 
 
 def _has_card_on_bus() -> bool:
@@ -97,26 +96,22 @@ def _has_card_on_bus() -> bool:
         return False
 
 
-def _ask_nvidia_smi(found: Installation, timeout: float | None) -> None:
-    program = shutil.which("nvidia-smi")
-    for fields in (_BASIC_FIELDS | _NEWER_FIELDS, _BASIC_FIELDS) if program else ():
-        query = [str(program), f"--query-gpu={','.join(fields.values())}", "--format=csv,noheader,nounits"]
-        try:
-            status, printed = run_program(query, timeout)
-        except OSError as error:
-            status, printed = 1, f"it cannot be run: {error.strerror}"
-        rows = [row for row in csv.reader(printed.splitlines(), skipinitialspace=True) if len(row) == len(fields)]
-        found.cards = [dict(zip(fields, map(_read_value, row), strict=True)) for row in rows]
-        found.driver = next((card["driver"] for card in found.cards), None)
-        if status is None:
-            found.driver_error = f"it hung for more than {timeout:g} s"
-        elif status:
-            complaints = [line for line in printed.splitlines() if line.count(",") != len(fields) - 1]
-            found.driver_error = " ".join(" ".join(complaints).split())[:300] or f"it ended with status {status}"
-        else:
-            found.driver_error = ""
-        if not status:
-            return
+def _ask_nvidia_smi(program: str, fields: dict[str, str], timeout: float | None) -> tuple[list[Facts], str]:
+    """Return these fields of each card that nvidia-smi lists, and its complaint, which is empty if it succeeded."""
+    query = [program, f"--query-gpu={','.join(fields.values())}", "--format=csv,noheader,nounits"]
+    printed: list[str] = []
+    try:
+        status = run_program(query, timeout, printed.append)
+    except OSError as error:
+        return [], f"it cannot be run: {error.strerror}"
+    if status and fields != _BASIC_FIELDS:  # An older nvidia-smi refuses a whole query for one unknown field.
+        return _ask_nvidia_smi(program, _BASIC_FIELDS, timeout)
+    rows = [row for row in csv.reader(printed, skipinitialspace=True) if len(row) == len(fields)]
+    cards = [dict(zip(fields, map(_read_value, row), strict=True)) for row in rows]
+    if not status:
+        return cards, f"it hung for more than {timeout:g} s" if status is None else ""
+    complaints = " ".join(line for line in printed if line.count(",") != len(fields) - 1)
+    return cards, " ".join(complaints.split())[:300] or f"it ended with status {status}"
 
 
 def _read_value(text: str) -> int | str | None:

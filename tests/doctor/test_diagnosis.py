@@ -4,6 +4,7 @@ import pytest
 
 from oocgbm.doctor.diagnosis import diagnose, explain_failure
 from oocgbm.doctor.installation import Installation, find_installation
+from oocgbm_kernels import DeviceMemoryError
 
 TOO_NEW = "raise RuntimeError('cudaErrorInsufficientDriver: CUDA driver version is insufficient')"
 INSTALL_12, INSTALL_13 = (f'pip install "cupy-cuda{cuda}x[ctk]>=14"' for cuda in (12, 13))
@@ -122,9 +123,10 @@ def test_an_apple_machine(monkeypatch):
 @pytest.mark.parametrize(
     ("failure", "level", "remedy"),
     [
-        ("cudaErrorMemoryAllocation: out of memory", "advice", "nvidia-smi lists"),
-        ("libnvrtc.so.12: cannot open shared object file", "fault", "pip install"),
-        ("cudaErrorIllegalAddress", "fault", "restart"),
+        (DeviceMemoryError("GPU 0 is full"), "advice", "nvidia-smi lists"),
+        (RuntimeError("cudaErrorMemoryAllocation: out of memory"), "advice", "nvidia-smi lists"),
+        (RuntimeError("libnvrtc.so.12: cannot open shared object file"), "fault", "pip install"),
+        (RuntimeError("cudaErrorIllegalAddress"), "fault", "restart"),
     ],
 )
 def test_a_busy_gpu_is_told_from_a_broken_one(failure, level, remedy):

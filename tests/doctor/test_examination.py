@@ -6,9 +6,8 @@ import pytest
 
 from command_line import call, error_of, succeeded
 from oocgbm.cli.doctor import summarize
-from oocgbm.doctor.device_checks import checksums_agree, memory_holds_patterns, models_agree
-from oocgbm.doctor.disk import examine_disk
-from oocgbm.doctor.examination import examine_gpus
+from oocgbm.doctor.examination import examine_disk, examine_gpus
+from oocgbm.doctor.probes import checksums_agree, memory_holds_patterns, models_agree
 from oocgbm.params import Params
 from oocgbm.runtime.devices import choose_device
 from simulated_gpu import SimulatedGpu
@@ -27,7 +26,7 @@ if devices := sys.modules.get("oocgbm.runtime.devices"):
 
 @pytest.fixture(autouse=True)
 def small_trial_store(monkeypatch):
-    monkeypatch.setattr("oocgbm.doctor.disk._TRIAL_BYTES", 1 << 20)
+    monkeypatch.setattr("oocgbm.doctor.examination._TRIAL_STORE_BYTES", 1 << 20)
 
 
 def test_each_gpu_is_checked_whatever_the_others_do(machine, tmp_path):
@@ -73,7 +72,7 @@ def test_a_damaged_store_is_a_fault(tmp_path):
     Sample.random(rows=20_000).write(tmp_path / "store")
     for chunk in (tmp_path / "store").glob("bins-*/c/0/0/0"):
         chunk.unlink()
-    _, findings = examine_disk(tmp_path / "store", {}, timeout=300)
+    _, findings = examine_disk(tmp_path / "store", Params())
     assert (findings[0].level, findings[0].text[-10:]) == ("fault", "is missing")
 
 
@@ -82,7 +81,7 @@ def test_aliased_memory_and_wrong_checksums_are_caught(monkeypatch):
     one_buffer = device.empty(512, np.uint64)
     monkeypatch.setattr(device.kernels, "checksum_strips", lambda buffer, starts, sizes: sizes)
     assert not checksums_agree(device)
-    monkeypatch.setattr("oocgbm.doctor.device_checks._PATTERN_BYTES", 4096)
+    monkeypatch.setattr("oocgbm.doctor.probes._PATTERN_BYTES", 4096)
     monkeypatch.setattr(device, "empty", lambda *_: one_buffer)
     assert not memory_holds_patterns(device, 8192)
 

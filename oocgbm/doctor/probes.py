@@ -1,24 +1,34 @@
-"""Probes that test a device's memory, compare a GPU's results with the CPU's, and measure its speed."""
+"""The probes of the CPU, a GPU and a disk. Each runs in a child process, and is given parameters as `settings`."""
 
+import os
+import shutil
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import xxhash
 
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.doctor.child import Facts
 from oocgbm.params import Params
 from oocgbm.planning.rates import measure_kernel, measure_pcie
+from oocgbm.runs.advice import assess
 from oocgbm.runtime.devices import choose_device
-from oocgbm.runtime.resources import host_budget
+from oocgbm.runtime.resources import format_bytes, host_budget
 from oocgbm.training import train
 from oocgbm_kernels import Device
 from oocgbm_kernels.records import LEAST_CHECKSUM_BYTES
+from oocgbm_storage import GROUP_BYTES, MISSING_NONE, FeatureTable, Store, StoreWriter, is_store
 
 _TESTED_BYTES = 2 << 30
 _PATTERN_BYTES = 32 << 20
+_TRIAL_FEATURES, _TRIAL_BLOCK_ROWS = 512, 1 << 16
+_LEAST_TIMED_BYTES = 64 << 20
 _ROWS, _FEATURES, _ROUNDS = 10_000, 70, 3
 # Together, these models launch every kernel of training.
 _MODELS: dict[str, dict[str, Any]] = {
@@ -44,10 +54,10 @@ def probe_cpu(settings: dict[str, Any]) -> Iterator[Facts]:
     yield {"kernel_rate": measure_kernel(choose_device(params), host_budget(params)) / 1e9}
 
 
-def probe_gpu(settings: dict[str, Any]) -> Iterator[Facts]:
+def probe_gpu(settings: dict[str, Any], gpu_id: int) -> Iterator[Facts]:
     """Check one GPU, and measure its rates. The fact "checks" says whether each check so far has passed."""
     yield {"step": "opening the GPU"}
-    params = Params.parse(settings | {"device_type": "cuda"})
+    params = Params.parse(settings | {"device_type": "cuda", "gpu_device_id": gpu_id})
     device, passed = choose_device(params), {}
     with device.activate():
         free = device.free_bytes()
@@ -109,3 +119,60 @@ def models_agree(params: Params, model: dict[str, Any]) -> bool:
         return booster.model_to_string().partition("end of trees")[0], wrong_sums
 
     return outcome("cpu") == outcome("cuda")
+
+
+def probe_disk(settings: dict[str, Any], path: str, trial: str, trial_bytes: int) -> Iterator[Facts]:
+    """Time the reading of the store at `path`. If `path` is a folder, write a store at `trial` and read that."""
+    yield {"step": "looking at the file system"}
+    free = shutil.disk_usage(path).free
+    yield {"file_system": _file_system(path), "free_bytes": free}
+    if is_store(path):
+        store = Store.open(path)
+        yield {"store_bytes": store.nbytes}
+        if store.nbytes < min(_LEAST_TIMED_BYTES, trial_bytes):
+            yield {"unmeasured": "the store is too small to time"}
+            return
+    else:
+        if free < 2 * trial_bytes:
+            yield {"unmeasured": f"it has only {format_bytes(free)} free"}
+            return
+        try:
+            tempfile.TemporaryFile(dir=path).close()
+        except OSError as error:
+            yield {"unmeasured": f"it cannot be written ({error.strerror})"}
+            return
+        yield {"step": "writing a store"}
+        yield {"write_rate": _write_trial_store(trial, trial_bytes) / 1e9}
+        path = trial
+    yield {"step": "reading the store"}
+    # With the kernel's rate given, only the disk's is measured.
+    params = Params.parse(settings | {"device_type": "cpu", "direct_io": True, "kernel_rate": 1})
+    yield {"read_rate": assess(Dataset(path), params).rates.read / 1e9, "past_page_cache": hasattr(os, "O_DIRECT")}
+
+
+def _file_system(path: str) -> str | None:
+    location = Path(path).resolve()
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((mounts[folder] for folder in (location, *location.parents) if folder in mounts), None)
+
+
+def _write_trial_store(path: str, size: int) -> float:
+    """Write a store of `size` random bytes, and return the bytes a second at which they reached the disk."""
+    count, rows = _TRIAL_FEATURES, size // _TRIAL_FEATURES
+    features = FeatureTable.create(
+        [f"f{feature}" for feature in range(count)],
+        edges=np.tile([*range(255), np.inf], count),
+        edge_offsets=256 * np.arange(count + 1),
+        missing=np.full(count, MISSING_NONE),
+        minimum=np.zeros(count),
+        maximum=np.full(count, 255.0),
+        most_frequent_bin=np.zeros(count),
+        split_support=np.full(count, 0.5),
+    )
+    # The bins are random, because some file systems compress.
+    bins = np.random.default_rng(0).integers(0, 256, (count // GROUP_BYTES, _TRIAL_BLOCK_ROWS, GROUP_BYTES), np.uint8)
+    with StoreWriter(path, features, rows, chunk_rows=_TRIAL_BLOCK_ROWS, binning={}) as writer:
+        started = time.perf_counter()
+        for row in range(0, rows, _TRIAL_BLOCK_ROWS):
+            writer.write_bins(row, 0, bins[:, : rows - row])
+        return writer.commit().nbytes / (time.perf_counter() - started)
