@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from oocgbm.plotting.arguments import Pair
+Pair = tuple[float, float]
 
 
 def optional_module(name: str, if_absent: str) -> Any:
@@ -18,6 +18,14 @@ def optional_module(name: str, if_absent: str) -> Any:
 
 def pyplot() -> Any:
     return optional_module("matplotlib.pyplot", "plots need matplotlib, oocgbm's extra `plot`: pip install matplotlib")
+
+
+def check_canvas(**pairs: Pair | None) -> None:
+    """Raise if matplotlib is missing, or if one of these limits or sizes is neither None nor a pair."""
+    pyplot()
+    for name, pair in pairs.items():
+        if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise TypeError(f"{name} must be a tuple of 2 elements, not {pair!r}")
 
 
 @contextlib.contextmanager

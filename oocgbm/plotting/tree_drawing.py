@@ -12,8 +12,7 @@ from matplotlib.patches import FancyBboxPatch, PathPatch
 from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
 
-from oocgbm.plotting.arguments import Pair
-from oocgbm.plotting.canvas import literal
+from oocgbm.plotting.canvas import Pair, literal
 from oocgbm.plotting.tree_nodes import INK, LINE, PATH, Node
 
 _FONT_SIZE, _ANSWER_SIZE, _LINE_HEIGHT = 9, 7.5, 11.5
@@ -30,8 +29,9 @@ def draw_tree(nodes: Sequence[Node], is_horizontal: bool, ax: Any, figsize: Pair
     # Indexing by `turn` converts (along the levels, across them) into (x, y), and back.
     turn = slice(None, None, 1 if is_horizontal else -1)
     lengths, breadths = sizes[:, turn].T
-    levels, across = _place_levels(nodes, lengths, _GAP_OF_LEVELS), _place_across(nodes, breadths, _GAP_ACROSS)
-    starts = levels[[node.depth for node in nodes]]
+    depths, level_lengths = [node.depth for node in nodes], np.zeros(nodes[-1].depth + 1)
+    np.maximum.at(level_lengths, depths, lengths + _GAP_OF_LEVELS)
+    starts, across = np.cumsum([0, *level_lengths])[depths], _place_across(nodes, breadths)
     centres = np.stack([starts + lengths / 2, across], axis=1)[:, turn]
     extent = (centres + sizes / 2).max(axis=0) + 2 * _MARGIN
     if ax is None:
@@ -64,10 +64,9 @@ def _box_sizes(nodes: Sequence[Node], families: list[str]) -> np.ndarray:
         return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
 
     widths = [max(width(node.heading, "bold"), *(width(line, "normal") for line in node.lines)) for node in nodes]
+    heights = [_LINE_HEIGHT * (1 + len(node.lines)) for node in nodes]
     # Text that is fitted to pixels can be a little wider.
-    return (
-        np.array([1.04 * np.array(widths), [_LINE_HEIGHT * (1 + len(node.lines)) for node in nodes]]).T + 2 * _PADDING
-    )
+    return np.column_stack([1.04 * np.array(widths), heights]) + 2 * _PADDING
 
 
 class _Pen(Artist):
@@ -118,8 +117,8 @@ class _Pen(Artist):
             patch.set_linewidth(width * scale)
 
 
-def _place_across(nodes: Sequence[Node], breadths: np.ndarray, gap: float) -> np.ndarray:
-    """Return each node's centre within its level. Sibling subtrees are pushed together until `gap` apart."""
+def _place_across(nodes: Sequence[Node], breadths: np.ndarray) -> np.ndarray:
+    """Return each node's centre within its level. Sibling subtrees are pushed together until `_GAP_ACROSS` apart."""
     centres = np.zeros(len(nodes))  # relative to the parent's centre, until the last loop
     # A subtree's outline is [levels, (first edge, last edge)], relative to the centre of its root.
     outlines: dict[int, np.ndarray] = {}
@@ -128,7 +127,7 @@ def _place_across(nodes: Sequence[Node], breadths: np.ndarray, gap: float) -> np
         if children := nodes[index].children:
             first, second = map(outlines.pop, children)
             shared = min(len(first), len(second))
-            half = ((first[:shared, 1] - second[:shared, 0]).max() + gap) / 2
+            half = ((first[:shared, 1] - second[:shared, 0]).max() + _GAP_ACROSS) / 2
             centres[children] = -half, half
             first, second = first - half, second + half
             both = np.stack([first[:shared, 0], second[:shared, 1]], axis=1)
@@ -138,10 +137,3 @@ def _place_across(nodes: Sequence[Node], breadths: np.ndarray, gap: float) -> np
     for index, node in enumerate(nodes):
         centres[node.children] += centres[index]
     return centres
-
-
-def _place_levels(nodes: Sequence[Node], lengths: np.ndarray, gap: float) -> np.ndarray:
-    """Return the position at which each level starts, and last the one at which a further level would."""
-    longest = np.zeros(nodes[-1].depth + 1)
-    np.maximum.at(longest, [node.depth for node in nodes], lengths)
-    return np.concatenate([[0], np.cumsum(longest + gap)])

@@ -10,7 +10,6 @@ import numpy as np
 from oocgbm.booster import Booster, state_of
 from oocgbm.model.pandas_categories import known_lists
 from oocgbm.model.tree import CATEGORICAL, DEFAULT_LEFT, MISSING_SHIFT, Tree, members_of
-from oocgbm.plotting.arguments import format_number
 from oocgbm.runtime.user_text import as_label
 from oocgbm_storage import MISSING_NAN, MISSING_ZERO
 
@@ -148,6 +147,13 @@ class _NodeWriter:
 
     def _number(self, value: float) -> str:
         return format_number(float(value), self._precision)
+
+
+def format_number(value: float, precision: int | None) -> str:
+    if precision is not None and precision < 0:
+        raise ValueError(f"precision must be None or at least 0, not {precision}")
+    # A threshold that only sets missing values apart would have 300 digits.
+    return str(value) if precision is None or abs(value) >= 1e16 else f"{value:.{precision}f}"
 
 
 def _quoted(category: str) -> str:

@@ -1,19 +1,26 @@
-"""Plots of importances, learning curves and thresholds."""
+"""The public plots: of importances, thresholds, learning curves and trees. Their signatures are LightGBM's."""
 
+import html
+import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from oocgbm.booster import Booster
-from oocgbm.plotting.arguments import Pair, booster_of, check_pairs, format_number, has_attribute
-from oocgbm.plotting.canvas import chart_axes, literal, pyplot, set_titles
+from oocgbm.plotting.canvas import Pair, chart_axes, check_canvas, literal, optional_module, pyplot, set_titles
+from oocgbm.plotting.tree_nodes import INK, LINE, PATH, describe_tree, format_number
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import as_label
 
 # matplotlib takes milliseconds for each labelled bar.
 _MOST_BARS = 500
 _INCHES_PER_BAR, _INCHES_PER_CHARACTER, _INCHES_OF_MARGINS = 0.2, 0.08, 1.2
+# LightGBM's plot_tree passes these on to Graphviz, so scripts may give them.
+_DIGRAPH_OPTIONS = {
+    *("name", "comment", "filename", "directory", "format", "engine", "encoding", "renderer", "formatter"),
+    *("graph_attr", "node_attr", "edge_attr", "body", "strict"),
+}
 
 
 def plot_importance(
@@ -40,8 +47,8 @@ def plot_importance(
     `@importance_type@` in `xlabel`. `kwargs` go to `Axes.barh`.
     """
     width, least_height = pyplot().rcParams["figure.figsize"]
-    check_pairs(xlim=xlim, ylim=ylim, figsize=figsize)
-    model = booster_of(booster)
+    check_canvas(xlim=xlim, ylim=ylim, figsize=figsize)
+    model = _booster_of(booster)
     if importance_type == "auto":
         importance_type = getattr(booster, "importance_type", "split")
     importance, names = model.feature_importance(importance_type), model.feature_name()
@@ -95,9 +102,8 @@ def plot_split_value_histogram(
 
     `bins` is as for `Booster.get_split_value_histogram`. `kwargs` go to `Axes.bar`.
     """
-    pyplot()
-    check_pairs(xlim=xlim, ylim=ylim, figsize=figsize)
-    counts, edges = booster_of(booster).get_split_value_histogram(feature, bins)
+    check_canvas(xlim=xlim, ylim=ylim, figsize=figsize)
+    counts, edges = _booster_of(booster).get_split_value_histogram(feature, bins)
     if not counts.any():
         raise ValueError(f"feature {feature!r} is in no split, so it has no thresholds to draw")
     margin = 0.2 * (edges[-1] - edges[0])
@@ -131,8 +137,7 @@ def plot_metric(
     `booster` is the dictionary of `record_evaluation`, an estimator, or a Booster that `train` returned. `metric` is
     by default the last one.
     """
-    pyplot()
-    check_pairs(xlim=xlim, ylim=ylim, figsize=figsize)
+    check_canvas(xlim=xlim, ylim=ylim, figsize=figsize)
     metric, curves = _curves(_history_of(booster), metric, dataset_names)
     with chart_axes(ax, figsize, dpi, grid) as ax:
         handles, _ = ax.get_legend_handles_labels()
@@ -155,7 +160,7 @@ def _history_of(source: Any) -> Mapping[str, Mapping[str, Sequence[float]]]:
     if isinstance(source, Booster):
         history = source.report.get("metrics", {})
     else:
-        history = source.evals_result_ if has_attribute(source, "evals_result_") else source
+        history = source.evals_result_ if inspect.getattr_static(source, "evals_result_", None) is not None else source
     if not (isinstance(history, Mapping) and all(isinstance(metrics, Mapping) for metrics in history.values())):
         raise TypeError("booster must be a Booster, an estimator, or the dictionary that record_evaluation fills")
     if not any(history.values()):
@@ -182,3 +187,87 @@ def _curves(
     if metric is None or metric not in known:
         raise KeyError(f"no metric is named {metric!r}; there are {known}")
     return metric, {name: metrics[metric] for name, metrics in chosen.items() if metric in metrics}
+
+
+def plot_tree(
+    booster: Any,
+    ax: Any = None,
+    tree_index: int = 0,
+    figsize: Pair | None = None,
+    dpi: int | None = None,
+    show_info: Collection[str] | None = None,
+    precision: int | None = 3,
+    orientation: str = "horizontal",
+    example_case: Any = None,
+    *,
+    max_category_values: int = 10,
+    **kwargs: Any,
+) -> Any:
+    """Draw one tree of a Booster or an estimator, with matplotlib alone, and return the axes.
+
+    `show_info` adds any of "split_gain", "internal_value", "internal_weight", "internal_count", "leaf_weight",
+    "leaf_count" and "data_percentage" to the nodes. `orientation` is "horizontal" or "vertical". `example_case` is an
+    array or frame of one row, whose path is highlighted. Without `ax` or `figsize`, the figure is as large as the
+    tree needs; otherwise the tree is scaled to fit.
+    """
+    check_canvas(figsize=figsize)
+    from oocgbm.plotting.tree_drawing import draw_tree
+
+    for name in kwargs:
+        if name not in _DIGRAPH_OPTIONS:
+            raise TypeError(f"plot_tree() got an unexpected keyword argument {name!r}")
+        log.warning("%s has no effect on plot_tree, which does not use Graphviz; create_tree_digraph does", name)
+    nodes = describe_tree(_booster_of(booster), tree_index, show_info, precision, example_case, max_category_values)
+    return draw_tree(nodes, _is_horizontal(orientation), ax, figsize, dpi)
+
+
+def create_tree_digraph(
+    booster: Any,
+    tree_index: int = 0,
+    show_info: Collection[str] | None = None,
+    precision: int | None = 3,
+    orientation: str = "horizontal",
+    example_case: Any = None,
+    max_category_values: int = 10,
+    **kwargs: Any,
+) -> Any:
+    """Return the tree of `plot_tree` as a `graphviz.Digraph`, whose constructor gets `kwargs`."""
+    graphviz = optional_module("graphviz", "create_tree_digraph needs graphviz, unlike plot_tree: pip install graphviz")
+    nodes = describe_tree(_booster_of(booster), tree_index, show_info, precision, example_case, max_category_values)
+    graph = graphviz.Digraph(**kwargs)
+    font = {"fontname": "Helvetica", "fontcolor": INK}
+    direction = "LR" if _is_horizontal(orientation) else "TB"
+    graph.graph_attr = {"rankdir": direction, "nodesep": "0.1", "ranksep": "0.3"} | graph.graph_attr
+    graph.node_attr = font | {"shape": "box"} | graph.node_attr
+    graph.edge_attr = font | graph.edge_attr
+    for node in nodes:
+        stroke = {"color": PATH, "penwidth": "3"} if node.is_on_path else {"color": LINE}
+        # Graphviz refuses an empty element.
+        label = "<BR/>".join([f"<B>{_escaped(node.heading) or ' '}</B>", *map(_escaped, node.lines)])
+        style = "filled" if node.children else "filled,rounded"
+        # The backslashes of a tooltip are read twice.
+        tooltip = _escaped(node.tooltip.replace("\\", "\\\\")) or None
+        graph.node(node.name, f"<{label}>", style=style, fillcolor=node.fill, tooltip=tooltip, **stroke)
+        if node.parent is not None:
+            graph.edge(nodes[node.parent].name, node.name, node.answer, **stroke)
+    return graph
+
+
+def _is_horizontal(orientation: str) -> bool:
+    if orientation not in ("horizontal", "vertical"):
+        raise ValueError(f"orientation must be 'horizontal' or 'vertical', not {orientation!r}")
+    return orientation == "horizontal"
+
+
+def _escaped(text: str) -> str:
+    r"""Escape text for a label, because Graphviz reads markup in it and also replaces \N and the like."""
+    return html.escape(text).replace("\\", "\\\\")
+
+
+def _booster_of(model: Any) -> Booster:
+    """Return `model` if it is a Booster, or the Booster of an estimator. An unfitted one raises its own error."""
+    booster = model.booster_ if inspect.getattr_static(model, "booster_", None) else model
+    if not isinstance(booster, Booster):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise TypeError(f"booster must be a Booster or a scikit-learn estimator of oocgbm's, not {kind}")
+    return booster
