@@ -234,16 +234,15 @@ class _Best:
             self.iteration, self.results = iteration, results
 
 
+@dataclass(eq=False)
 class _EarlyStopping:
+    stopping_rounds: int
+    first_metric_only: bool
+    verbose: bool
+    min_deltas: list[float]
+    _watched: Sequence[_Best] = ()
     order = 30
     before_iteration = False
-
-    def __init__(self, stopping_rounds: int, first_metric_only: bool, verbose: bool, min_deltas: list[float]) -> None:
-        self.stopping_rounds = stopping_rounds
-        self.first_metric_only = first_metric_only
-        self.verbose = verbose
-        self.min_deltas = min_deltas
-        self._watched: list[_Best] = []
 
     def __call__(self, env: CallbackEnv) -> None:
         if self.stopping_rounds <= 0:

@@ -1,22 +1,17 @@
 """The scikit-learn estimator for classification."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
 
-from oocgbm.booster import Booster
 from oocgbm.callback import Callback
 from oocgbm.errors import InputError
-from oocgbm.params.kinds import as_word
 from oocgbm.readers.objects.batched import is_dask
-from oocgbm.sklearn._fitting import Fitting
 from oocgbm.sklearn._model import OOCGBMModel, fitted
-
-_MULTICLASS_OBJECTIVES = ("multiclass", "softmax", "multiclassova", "multiclass_ova", "ova", "ovr")
 
 
 class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
@@ -26,6 +21,7 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
     """
 
     _has_classes = True
+    _default_objective = "binary"  # or "multiclass", if the data has more than two classes
 
     classes_ = fitted(lambda self: self._classes, "The distinct labels, sorted.")
     n_classes_ = fitted(lambda self: len(self._classes), "The number of classes.")
@@ -70,7 +66,9 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
         )
         if raw_score or pred_leaf or pred_contrib or callable(self.objective_):
             return result
-        return _map_chunks(partial(_likeliest, self.classes_), result, drop_axis=1, dtype=self.classes_.dtype)
+        if is_dask(result):
+            return result.map_blocks(partial(_likeliest, self.classes_), drop_axis=1, meta=self.classes_[:0])
+        return _likeliest(self.classes_, result)
 
     def predict_proba(
         self,
@@ -91,9 +89,11 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
             return result
         if callable(self.objective_):
             warnings.warn("these are raw scores, since the objective is a function", stacklevel=2)
+        elif result.ndim == 1 and is_dask(result):
+            chunks, empty = (result.chunks[0], (2,)), np.empty((0, 0), result.dtype)
+            return result.map_blocks(_with_complement, new_axis=1, chunks=chunks, meta=empty)
         elif result.ndim == 1:
-            chunks = (result.chunks[0], (2,)) if is_dask(result) else None
-            return _map_chunks(_with_complement, result, new_axis=1, chunks=chunks, dtype=result.dtype)
+            return _with_complement(result)
         return result
 
     def decision_function(
@@ -111,32 +111,6 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the accuracy. Without `y`, the labels are read from the store or the file."""
         return super().score(*self._data_and_labels(X, y), sample_weight)
-
-    def _complete_settings(
-        self, settings: dict[str, Any], metrics: list[str], classes: np.ndarray | None
-    ) -> tuple[dict[str, Any], list[str]]:
-        assert classes is not None
-        settings = self._with_objective(settings, "multiclass" if len(classes) > 2 else "binary")
-        if len(classes) > 2:
-            settings["num_class"] = len(classes)
-        elif as_word(settings["objective"]) in _MULTICLASS_OBJECTIVES:
-            settings.setdefault("num_class", 2)
-        prefix = "multi_" if settings.get("num_class", 1) != 1 else "binary_"
-        bare = [name.removeprefix("binary_").removeprefix("multi_") for name in metrics]
-        return settings, [
-            prefix + short if short in ("logloss", "error") else name for name, short in zip(metrics, bare, strict=True)
-        ]
-
-    def _keep_result(self, booster: Booster, fitting: Fitting) -> None:
-        super()._keep_result(booster, fitting)
-        self._classes = fitting.classes
-
-
-def _map_chunks(function: Callable[[np.ndarray], np.ndarray], values: Any, **result: Any) -> Any:
-    """Apply `function` to an array, or lazily to a dask array's chunks. `result` has the options of `map_blocks`."""
-    if not is_dask(values):
-        return function(values)
-    return values.map_blocks(function, meta=np.empty((0,) * (1 + ("new_axis" in result)), result["dtype"]), **result)
 
 
 def _with_complement(positive: np.ndarray) -> np.ndarray:

@@ -22,18 +22,17 @@ from oocgbm.params.kinds import as_list
 from oocgbm.runs.opening import long_run
 from oocgbm.sklearn._classes import ClassCounts, ClassWeight
 from oocgbm.sklearn._inputs import FitData, is_out_of_core, validation_sets
+from oocgbm.sklearn._settings import with_objective
 from oocgbm.training import train
-
-_CompleteSettings = Callable[[dict[str, Any], list[str], np.ndarray | None], tuple[dict[str, Any], list[str]]]
 
 
 class Fitting:
-    """One call of `fit`, whose `arguments` are given by name. `run` sets `classes` and the `history` of the metrics."""
+    """One call of `fit`, whose `arguments` are given by name. `run` sets `objective`, `classes` and `history`."""
 
     def __init__(
         self, arguments: dict[str, Any], settings: dict[str, Any], client: Any, class_weight: Any, has_classes: bool
     ) -> None:
-        self._arguments, self.settings, self._client, self._has_classes = arguments, settings, client, has_classes
+        self._arguments, self._settings, self._client, self._has_classes = arguments, settings, client, has_classes
         X, y, weight, init_score, group = map(arguments.get, ("X", "y", "sample_weight", "init_score", "group"))
         self.training = FitData(X, y, weight, init_score, group, class_weight)
         self._validation = validation_sets(arguments)
@@ -42,10 +41,10 @@ class Fitting:
         self.classes: np.ndarray | None = None
         self.history: dict[str, dict[str, list[float]]] = {}
         # These read the labels, which may decide the objective. Only `train` may lock the checkpoints' folder.
-        self._params = Params.parse(self.settings | dict.fromkeys(("objective", "num_class", "checkpoint_dir")))
+        self._params = Params.parse(self._settings | dict.fromkeys(("objective", "num_class", "checkpoint_dir")))
 
-    def run(self, complete_settings: _CompleteSettings) -> Booster:
-        """Train and return the model. `complete_settings` is `OOCGBMModel._complete_settings`."""
+    def run(self, default_objective: str | None) -> Booster:
+        """Train and return the model."""
         eval_metric = self._arguments["eval_metric"]
         metrics = eval_metric if isinstance(eval_metric, list | tuple) else [eval_metric]
         functions = [_LabelsFirst(metric, "eval_metric") for metric in metrics if callable(metric)]
@@ -56,9 +55,8 @@ class Fitting:
                 train_set if given.repeats(self.training) else self._datasets(given, reference)[1]
                 for given in self._validation
             ]
-            _check_same_classes(self._arguments["init_model"], self.classes)
-            self.settings, names = complete_settings(self.settings, names, self.classes)
-            settings = self.settings | {"metric": [*names, *as_list(self.settings["metric"])]}
+            settings = with_objective(self._settings, default_objective, self.classes, names)
+            self.objective = settings["objective"]
             if callable(settings["objective"]):
                 settings["objective"] = _LabelsFirst(settings["objective"], "objective")
             return train(
@@ -101,7 +99,7 @@ class Fitting:
         counts = ClassCounts.of(rows, names)
         if self._has_classes and reference is None:
             self.classes = np.sort(counts.names)
-            _check_text_classes(continued, self.classes)
+            _check_same_classes(self._arguments["init_model"], continued, self.classes)
         weights = counts.weights(class_weight)
         classes = self.classes
         numbers = None if classes is None else counts.numbers(classes)
@@ -116,14 +114,14 @@ class Fitting:
         return Relabelled(data, Relabelling(counts.labels, numbers, weights, classes, check_rows))
 
 
-def _check_same_classes(init_model: Any, classes: np.ndarray | None) -> None:
-    earlier = getattr(init_model, "classes_", None)
-    if earlier is not None and classes is not None and earlier.tolist() != classes.tolist():
+def _check_same_classes(init_model: Any, continued: list[str], classes: np.ndarray) -> None:
+    """Raise unless the model to continue has the same classes in the same order, as trees know only their indices.
+
+    `continued` has the classes that its model file lists, if its labels were text.
+    """
+    earlier = getattr(init_model, "classes_", classes)
+    if earlier.tolist() != classes.tolist():
         raise InputError(f"init_model has the classes {earlier.tolist()}, but the data has {classes.tolist()}")
-
-
-def _check_text_classes(continued: list[str], classes: np.ndarray) -> None:
-    """Raise unless the model to continue has the same text classes in the same order, as trees know only indices."""
     if continued and classes.dtype.kind in "OU" and continued != [str(name).lower() for name in classes.tolist()]:
         raise InputError(
             f"init_model has the classes {continued}, but the classifier has {classes.tolist()}; continue it with train"

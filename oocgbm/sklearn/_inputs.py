@@ -34,17 +34,13 @@ def is_out_of_core(X: Any) -> bool:
     )
 
 
-def is_frame(X: Any) -> bool:
-    is_arrow = is_instance(X, "pyarrow", "Table", "RecordBatch")
-    return is_arrow or is_instance(X, "pandas", "DataFrame") or is_instance(X, "polars", "DataFrame")
-
-
 def is_plain_array(X: Any) -> bool:
     """Return whether scikit-learn should check and convert `X`: it is in RAM, and has no typed columns or mask."""
     return not (
         is_out_of_core(X)
         or is_on_gpu(X)
-        or is_frame(X)
+        or is_instance(X, "pyarrow", "Table", "RecordBatch")
+        or any(is_instance(X, library, "DataFrame") for library in ("pandas", "polars"))
         or (isinstance(X, np.ndarray) and (bool(X.dtype.names) or np.ma.is_masked(X)))
     )
 

@@ -22,16 +22,8 @@ from oocgbm.sklearn._settings import prediction_settings, training_settings
 from oocgbm.sklearn._store_rows import StoreRows, as_dataset, in_chosen_order, whole_labels
 from oocgbm_storage.remote.credentials import StorageOptions
 
-# The parameters of `fit` with which `score` reads the labels of a store or a file.
-_READING_LABELS = {
-    "label_column",
-    "storage_options",
-    "cache_dir",
-    "scratch_dir",
-    "host_memory",
-    "verbosity",
-    *TEXT_OPTIONS,
-}
+# With these parameters of `fit`, and its options for text, `score` reads the labels of a store or a file.
+_READING_LABELS = ("label_column", "storage_options", "cache_dir", "scratch_dir", "host_memory", "verbosity")
 
 
 def fitted(read: Callable[[Any], Any], doc: str) -> Any:
@@ -196,26 +188,13 @@ class OOCGBMModel(BaseEstimator):
         """Train with `arguments`, the `locals()` of any estimator's `fit`. Its parameters override `settings`."""
         values = self.get_params(deep=False)
         settings = (settings or {}) | training_settings(values, _DEFAULTS)
-        fitting = Fitting(arguments, settings, values.get("client"), values["class_weight"], self._has_classes)
-        self._keep_result(fitting.run(self._complete_settings), fitting)
-        return self
-
-    def _complete_settings(
-        self, settings: dict[str, Any], metrics: list[str], classes: np.ndarray | None
-    ) -> tuple[dict[str, Any], list[str]]:
-        """Return the settings and the names in `eval_metric`, completed now that the classes are known."""
-        return self._with_objective(settings, self._default_objective), metrics
-
-    def _with_objective(self, settings: dict[str, Any], default: str | None) -> dict[str, Any]:
-        """Add the objective, and its metric unless one is given. A function gets the metric of `default`."""
-        objective = settings.get("objective", default)
-        if objective is None:
+        if settings.get("objective", self._default_objective) is None:
             raise ParameterError(f"{type(self).__name__} needs an objective")
-        return {"objective": objective, "metric": (default or "none") if callable(objective) else objective} | settings
-
-    def _keep_result(self, booster: Booster, fitting: Fitting) -> None:
-        """Set the fitted attributes."""
-        self._Booster, self._objective, self._history = booster, fitting.settings["objective"], fitting.history
+        fitting = Fitting(arguments, settings, values.get("client"), values["class_weight"], self._has_classes)
+        self._Booster = booster = fitting.run(self._default_objective)
+        self._objective, self._history = fitting.objective, fitting.history
+        if self._has_classes:
+            self._classes = fitting.classes
         self._columns_in = count_columns(fitting.training.X)
         self._rounds = booster.best_iteration or booster.current_iteration()
         self.fitted_, self.n_features_in_, names = True, booster.num_feature(), booster.feature_name()
@@ -223,15 +202,14 @@ class OOCGBMModel(BaseEstimator):
             self.feature_names_in_ = np.array(names, object)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
+        return self
 
     def _column_roles(self, X: Any) -> dict[str, Any]:
         """If `X` has the same columns as in `fit`, return the parameters that give numbers of non-feature columns."""
         if self._columns_in in (None, self.n_features_in_) or count_columns(X) != self._columns_in:
             return {}
-        roles = {
-            name: getattr(state_of(self.booster_).params, name)
-            for name in ("label_column", "id_column", "keep_columns")
-        }
+        params = state_of(self.booster_).params
+        roles = {name: getattr(params, name) for name in ("label_column", "id_column", "keep_columns")}
         return {name: text for name, text in roles.items() if text[:1].isdecimal()}
 
     def _data_and_labels(self, X: Any, y: Any) -> tuple[Any, Any]:
@@ -244,7 +222,7 @@ class OOCGBMModel(BaseEstimator):
         if not is_out_of_core(X):
             raise InputError("score needs y, since only stores and files have their own labels")
         settings = state_of(self.booster_).params.settings
-        reading = {name: settings[name] for name in settings.keys() & _READING_LABELS}
+        reading = {name: settings[name] for name in settings.keys() & {*_READING_LABELS, *TEXT_OPTIONS}}
         data = X if isinstance(X, Dataset) else Dataset(X)
         open_dataset(data, Params.parse(reading))
         return X if is_binned_on_the_way(data) else data, whole_labels(data)

@@ -1,6 +1,7 @@
 """Converts an estimator's parameters into those of `train` and of `Booster.predict`."""
 
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,13 @@ import numpy as np
 
 from oocgbm.errors import ParameterError
 from oocgbm.params import PARAMETERS, Params, Role, canonical_names
+from oocgbm.params.kinds import as_list, as_word
 from oocgbm.runtime.resources import thread_count
 
 _NOT_FOR_TRAIN = ("class_weight", "client", "importance_type")
 # A keyword argument for the same parameter overrides these, whatever its spelling.
 _OVERRIDABLE = ("n_estimators", "n_jobs", "objective")
+_MULTICLASS_OBJECTIVES = ("multiclass", "softmax", "multiclassova", "multiclass_ova", "ova", "ovr")
 _FOR_PREDICT = ("pred_early_stop", "pred_early_stop_freq", "pred_early_stop_margin", "predict_disable_shape_check")
 
 
@@ -33,6 +36,25 @@ def training_settings(values: Mapping[str, Any], defaults: Mapping[str, Any]) ->
     if values["importance_type"] not in ("split", "gain"):
         raise ParameterError(f"importance_type={values['importance_type']}: expected split or gain")
     return _with_thread_count(settings)
+
+
+def with_objective(
+    settings: dict[str, Any], default: str | None, classes: np.ndarray | None, eval_metrics: list[str]
+) -> dict[str, Any]:
+    """Complete `settings` with the objective, which is `default` unless they name one, and with the metrics.
+
+    A classifier gives its `classes`. They decide `num_class`, and what the metrics "logloss" and "error" mean.
+    """
+    if classes is not None:
+        if len(classes) > 2:
+            default, settings = "multiclass", settings | {"num_class": len(classes)}
+        elif as_word(settings.get("objective")) in _MULTICLASS_OBJECTIVES:
+            settings = {"num_class": 2} | settings
+        prefix = "binary" if settings.get("num_class", 1) == 1 else "multi"
+        eval_metrics = [re.sub("^(?:binary_|multi_)?(logloss|error)$", rf"{prefix}_\1", name) for name in eval_metrics]
+    objective = settings.get("objective", default)
+    metric = settings.get("metric", (default or "none") if callable(objective) else objective)
+    return settings | {"objective": objective, "metric": [*eval_metrics, *as_list(metric)]}
 
 
 def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, Any]) -> dict[str, Any]:
