@@ -1,8 +1,7 @@
 """Declares and parses the parameters.
 
 Start at `table.py`, which declares each one for Python, the command line and the reference page alike. `parsing.py`
-checks a user's settings against it and makes `Params`, with `kinds.py` for single values and `rules.py` for
-combinations.
+checks a user's settings against it and makes `Params`. `kinds.py` reads single values.
 """
 
 from oocgbm.params.declaration import Role

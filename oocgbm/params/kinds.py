@@ -343,14 +343,9 @@ _METRIC = one_of(
 )
 
 
-def is_unknown_metric(value: Any) -> bool:
-    """Return whether `value` is text that names no metric, either here or in LightGBM."""
-    return isinstance(value, str) and as_word(value) not in (*_METRIC.words, *_METRIC.unimplemented)
-
-
 def _read_metrics(value: Any) -> tuple[str, ...]:
     names = dict.fromkeys(_METRIC.read(item) for item in as_list(value))
     return tuple(name for name in names if name != "none")
 
 
-METRICS = Kind(_METRIC.description.replace("one of", "any of"), _read_metrics, _METRIC.unimplemented)
+METRICS = Kind(_METRIC.description.replace("one of", "any of"), _read_metrics, _METRIC.unimplemented, _METRIC.words)

@@ -1,16 +1,16 @@
-"""`Params`: a user's settings, checked against the table and completed with its defaults."""
+"""`Params`: a user's settings, checked against the table and against each other, and completed with defaults."""
 
 import dataclasses
 import difflib
 import inspect
 import itertools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from oocgbm.errors import ParameterError
-from oocgbm.params import kinds, rules
+from oocgbm.params import kinds
 from oocgbm.params.declaration import Role, as_text
 from oocgbm.params.lightgbm_random import short_draws
 from oocgbm.params.table import PARAMETERS, Table
@@ -19,6 +19,7 @@ from oocgbm_storage.remote.credentials import HIDDEN, Concealed, conceal
 from oocgbm_storage.remote.path import RemotePath
 
 Record = TypeVar("Record")
+_EPSILON = 1e-15
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,14 @@ class Params(Table):
             values["metric"] = kinds.METRICS.read(values.get("objective", self.objective))
         if "seed" in values:
             values = _derived_seeds(values["seed"]) | values
-        params = rules.reconciled(Params(**values, settings=settings))
-        for name, problem in rules.contradictions(params):
+        params = _reconciled(Params(**values, settings=settings))
+        for name, problem in _contradictions(params):
             raise ParameterError(problem, parameter=name)
         return params
 
     def check_complete(self) -> None:
         """Raise if these settings are not enough for a training run. `parse` also accepts part of a run's."""
-        is_random = rules.has_bagging(self) or self.feature_fraction < 1 or self.data_sample_strategy == "goss"
+        is_random = _has_bagging(self) or self.feature_fraction < 1 or self.data_sample_strategy == "goss"
         if self.boosting == "rf" and not is_random:
             raise ParameterError(
                 "boosting=rf needs trees that differ: give bagging_fraction below 1 with bagging_freq, "
@@ -76,7 +77,8 @@ class Params(Table):
 
     def for_model(self) -> dict[str, str]:
         """Return the parameters that decide the trees, as the `parameters:` section of a model file has them."""
-        names = [*_names_with(Role.OBJECTIVE, Role.BOOSTING, Role.SAMPLING), *_EARLY_STOPPING, *self.for_binning()]
+        roles = (Role.OBJECTIVE, Role.BOOSTING, Role.SAMPLING, Role.EVALUATION, Role.BINNING)
+        names = [name for name in _names_with(*roles) if name not in _ONLY_REPORTING]
         if self.working_set_features or self.working_set_rows:
             names += ["working_set_features", "working_set_rows", "working_set_refresh"]
         return {name: as_text(getattr(self, name)) for name in names if getattr(self, name) is not None}
@@ -107,15 +109,8 @@ _SPELLINGS = [
     *map(str.split, (*INTERNAL, *DORMANT, *REFUSED)),
 ]
 _CANONICAL = {spelling: spellings[0] for spellings in _SPELLINGS for spelling in spellings}
-_EARLY_STOPPING = (
-    "metric",
-    "multi_error_top_k",
-    "eval_at",
-    "auc_mu_weights",
-    "early_stopping_round",
-    "early_stopping_min_delta",
-    "first_metric_only",
-)
+# The other parameters of evaluation decide when a run stops early, and so which trees it has.
+_ONLY_REPORTING = ("valid", "metric_freq", "is_provide_training_metric", "saved_feature_importance_type", "report")
 
 
 def canonical_name(spelling: str) -> str | None:
@@ -186,7 +181,8 @@ def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
 def _without_unknown_metrics(metrics: Any) -> Any:
     """Drop unknown metrics with a warning. LightGBM ignores them, so scripts list "f1" beside its `feval`."""
     items = kinds.as_list(metrics)
-    if not (unknown := list(filter(kinds.is_unknown_metric, items))):
+    known = (*kinds.METRICS.words, *kinds.METRICS.unimplemented)
+    if not (unknown := [item for item in items if isinstance(item, str) and kinds.as_word(item) not in known]):
         return metrics
     for item in unknown:
         _warn(f"unknown metric {item!r} is ignored; expected {kinds.METRICS.description}")
@@ -212,3 +208,55 @@ def _derived_seeds(seed: int) -> dict[str, int]:
         "feature_fraction_seed": draws[3],
         "extra_seed": draws[5],
     }
+
+
+def _reconciled(params: Params) -> Params:
+    """Return `params` with the adjustments that LightGBM makes, such as `boosting=goss` to its full form."""
+    if params.boosting == "goss":
+        params = dataclasses.replace(params, boosting="gbdt", data_sample_strategy="goss")
+    least_rows = 2 if params.path_smooth > _EPSILON else 1 if params.min_sum_hessian_in_leaf <= _EPSILON else 0
+    if params.min_data_in_leaf < least_rows:
+        params = dataclasses.replace(params, min_data_in_leaf=least_rows)
+    return dataclasses.replace(params, num_threads=0) if params.num_threads < 0 else params
+
+
+def _contradictions(params: Params) -> Iterator[tuple[str, str]]:
+    """Yield (parameter, message) for settings that cannot be combined, even in part of a run's parameters."""
+    objective, classes = params.objective, params.num_class
+    is_multiclass = objective in ("multiclass", "multiclassova")
+    if is_multiclass and classes < 2:
+        yield "objective", f"objective={objective} needs num_class, the number of classes (2 or more)"
+    if not is_multiclass and objective != "custom" and classes != 1:
+        yield "num_class", f"num_class={classes} needs objective=multiclass, not {objective}"
+    costs = params.auc_mu_weights if classes > 1 else ()
+    if len(costs) not in (0, classes**2):
+        yield "auc_mu_weights", f"auc_mu_weights has {len(costs)} numbers, and num_class={classes} needs {classes**2}"
+    for row, column in (divmod(index, classes) for index, cost in enumerate(costs) if cost == 0):
+        if row != column:
+            place = f"row {row}, column {column} (counting from 0)"
+            yield "auc_mu_weights", f"auc_mu_weights has 0 in {place}; only the diagonal may be 0"
+    if objective == "quantile" and params.alpha >= 1:
+        yield "alpha", f"alpha={params.alpha:g}: objective=quantile needs alpha below 1"
+    if objective in ("binary", "multiclassova") and params.is_unbalance and (weight := params.scale_pos_weight) != 1:
+        yield "scale_pos_weight", f"scale_pos_weight={weight:g} cannot be combined with is_unbalance=true"
+    if objective in ("regression_l1", "quantile", "mape") and any(params.monotone_constraints):
+        reason = f"objective={objective}, which refits the leaves"
+        yield "monotone_constraints", f"monotone_constraints cannot be kept under {reason}"
+    if objective == "custom" and params.boosting == "rf":
+        yield "boosting", "boosting=rf cannot be combined with a custom objective"
+    if objective in ("lambdarank", "custom") and params.working_set_rows:
+        reason = f"objective={objective}, which needs every row's score in each round"
+        yield "working_set_rows", f"working_set_rows={params.working_set_rows} cannot be combined with {reason}"
+    if params.data_sample_strategy == "goss":
+        rates = f"top_rate={params.top_rate:g} and other_rate={params.other_rate:g}"
+        if min(params.top_rate, params.other_rate) <= 0 or params.top_rate + params.other_rate > 1:
+            yield "top_rate", f"{rates}: goss needs both above 0, and their sum at most 1"
+        if _has_bagging(params):
+            bagging = f"bagging_fraction={params.bagging_fraction:g}"
+            yield "bagging_fraction", f"{bagging} with bagging_freq cannot be combined with goss"
+    if any(params.monotone_constraints) and (method := params.monotone_constraints_method) != "basic":
+        yield "monotone_constraints_method", f"monotone_constraints_method={method} is not implemented; use basic"
+
+
+def _has_bagging(params: Params) -> bool:
+    return params.bagging_freq > 0 and params.bagging_fraction < 1
