@@ -19,12 +19,6 @@ from oocgbm_storage.remote.credentials import HIDDEN, conceal
 
 _SETTING = re.compile(r"([A-Za-z_][\w-]*)=(.*)", re.DOTALL)
 _BOOLEAN_WORDS = ("true", "false", "+", "-", "1", "0", "auto")
-_FLAG_PARAMETERS = {
-    spelling
-    for name, parameter in PARAMETERS.items()
-    if parameter.kind.description.startswith("true or false")
-    for spelling in (name, *parameter.aliases)
-}
 
 
 @dataclass(frozen=True)
@@ -112,7 +106,9 @@ def _read_setting(word: str, remaining: deque[str]) -> tuple[str, str] | None:
 def _take_value(option: str, name: str, remaining: deque[str]) -> str:
     """Consume and return the value of `--option`. A boolean parameter without a value is true."""
     following = remaining[0] if remaining else "--"
-    if name in _FLAG_PARAMETERS and following.lower() not in _BOOLEAN_WORDS:
+    parameter = PARAMETERS.get(canonical_name(name) or "")
+    is_boolean = parameter and parameter.kind.description.startswith("true or false")
+    if is_boolean and following.lower() not in _BOOLEAN_WORDS:
         return "true"
     if following.startswith("--") or following == "-o":
         if name != "output":

@@ -74,7 +74,9 @@ def _parse(settings: list[_Setting]) -> Params:
         if setting.place != _COMMAND_LINE and canonical_name(setting.spelling) in overridden:
             continue
         if first.setdefault(setting.spelling, setting).value != setting.value:
-            log.warning("%s %s is ignored, because it is set earlier", _shown(setting), setting.place)
+            # An unknown parameter may be a credential too.
+            shown = HIDDEN if canonical_name(setting.spelling) in (None, "storage_options") else setting.value
+            log.warning("%s=%s %s is ignored, because it is set earlier", setting.spelling, shown, setting.place)
     values = canonical_names({spelling: setting.value for spelling, setting in first.items()})
     try:
         return Params.parse({name: value for name, value in values.items() if value != ""})
@@ -85,12 +87,6 @@ def _parse(settings: list[_Setting]) -> Params:
                 error.add_note(f"It is set {place}")
                 break
         raise
-
-
-def _shown(setting: _Setting) -> str:
-    """Return `key=value` for a message, without a value that may be a credential."""
-    is_public = canonical_name(setting.spelling) not in (None, "storage_options")
-    return f"{setting.spelling}={setting.value if is_public else HIDDEN}"
 
 
 def _read_settings(words: Sequence[str]) -> list[_Setting]:

@@ -1,7 +1,6 @@
 """`oocgbm demo`: bins, trains and predicts on generated data, with a store several times larger than its budget."""
 
 import time
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -30,12 +29,10 @@ def run(arguments: Arguments) -> None:
     with scratch_lease(scratch_folder(params)) as lease:
         path = lease.path
         started = time.monotonic()
-        build_store(_training_batches, path, params.updated(_BINNING))
+        build_store(lambda: map(_batch, range(_TRAINING_BATCHES)), path, params.updated(_BINNING))
         store = Store.open(path)
-        _report(
-            f"Binned {store.rows:,} rows of {_FEATURES:,} features into a store of {format_bytes(store.nbytes)}",
-            started,
-        )
+        shape = f"{store.rows:,} rows of {_FEATURES:,} features"
+        _report(f"Binned {shape} into a store of {format_bytes(store.nbytes)}", started)
 
         budget = store.nbytes // _STORE_OVER_BUDGET
         params = params.updated({"gpu_memory": budget, "host_memory": budget, **_TRAINING, **params.settings})
@@ -61,10 +58,6 @@ def run(arguments: Arguments) -> None:
 
 def _report(step: str, started: float) -> None:
     print(f"{step} ({time.monotonic() - started:.1f} s)", flush=True)
-
-
-def _training_batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    return map(_batch, range(_TRAINING_BATCHES))
 
 
 def _batch(seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -22,8 +22,12 @@ from oocgbm.runtime import progress
 from oocgbm.runtime.stopping import OutOfTime
 from oocgbm.runtime.watchdog import watching
 from oocgbm.version import __version__
+from oocgbm_kernels import DeviceError
+from oocgbm_storage import StoreError
 from oocgbm_storage.remote.credentials import conceal
 
+# The input or the machine causes these. Any other error is a bug, and keeps its traceback.
+_USERS_ERRORS = (InputError, OSError, MemoryError, StoreError, DeviceError)
 _BAD_INPUT = 2
 # This is EX_TEMPFAIL: running the same command again resumes the run.
 _OUT_OF_TIME = 75
@@ -53,7 +57,7 @@ def main(words: Sequence[str] | None = None) -> int:
         return _BROKEN_PIPE
     except Exception as failure:
         errors = failure.exceptions if isinstance(failure, ExceptionGroup) else [failure]
-        if not all(map(_is_users_error, errors)):
+        if not all(isinstance(error, _USERS_ERRORS) for error in errors):
             raise
         for error in errors:
             message = ". ".join([_describe(error), *getattr(error, "__notes__", ())])
@@ -68,9 +72,7 @@ def _run(words: list[str], *, owns_process: bool = False) -> None:
             print(overview())
         case ["--version"]:
             print(f"oocgbm {__version__}")
-        case ["help", "config"] | ["config", "-h" | "--help"]:
-            print(CONFIG_FORM.help())
-        case [first, *rest] if "=" in first and ("-h" in rest or "--help" in rest):
+        case [first, *rest] if ("=" in first or first == "config") and ("-h" in rest or "--help" in rest):
             print(CONFIG_FORM.help())
         case [first, *_] if "=" in first:
             with showing_progress():
@@ -104,16 +106,6 @@ def _unwinding_on_termination() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def _is_users_error(error: Exception) -> bool:
-    """Return whether the input or the machine caused the error. Any other is a bug, and keeps its traceback."""
-    if isinstance(error, InputError | OSError | MemoryError):
-        return True
-    from oocgbm_kernels import DeviceError
-    from oocgbm_storage import StoreError
-
-    return isinstance(error, StoreError | DeviceError)
 
 
 def _describe(error: Exception) -> str:

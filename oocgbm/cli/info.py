@@ -2,20 +2,20 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.tables import format_table, one_line
+from oocgbm.cli.tables import format_table
 from oocgbm.files.locations import locate
 from oocgbm.model.pandas_categories import known_lists
 from oocgbm.model.text_reader import read_model
 from oocgbm.params import PARAMETERS
 from oocgbm.params.recorded import recorded_binning, show_setting
 from oocgbm.runtime.resources import format_bytes
-from oocgbm.runtime.user_text import NAME_LENGTH, number_classes
+from oocgbm.runtime.user_text import NAME_LENGTH, as_label, number_classes
 from oocgbm_storage import MISSING_NONE, MISSING_ZERO, FeatureTable, Store
 from oocgbm_storage.locations import Location
 
@@ -74,26 +74,25 @@ def _store_summary(store: Store) -> str:
     shown = [
         show_setting(name, value) for name, value in settings.items() if value not in ("", ()) and name != "id_column"
     ]
-    return _headed(
-        {
-            "Store": str(store.path),
-            "Rows": f"{facts['rows']:,}" + (f" in {facts['queries']:,} queries" if facts["queries"] else ""),
-            "Features": f"{facts['features']:,}",
-            "  by size": ", ".join(f"{count:,} of {bits} bits" for bits, count in facts["features_by_bits"].items()),
-            "  categorical": f"{facts['categorical_features']:,}",
-            "  with missing values": f"{facts['features_with_missing']:,}",
-            "  constant or left out": f"{facts['constant_features']:,}",
-            "Label": label + _classes(binning.get("label_classes", [])),
-            "Other columns": _some(name for name in facts["columns"] if name != "label"),
-            "Kept columns": _some(kept),
-            "Bins": format_bytes(facts["bytes"]),
-            "Row blocks": f"{facts['row_blocks']:,}",
-            "Segments": f"{facts['row_segments']:,} of rows by {facts['feature_segments']:,} of features",
-            "Binned with": " ".join(one_line(setting, 3 * NAME_LENGTH) for setting in shown),
-            "Format version": str(facts["format_version"]),
-            "Fingerprint": f"{facts['fingerprint']}, generation {facts['generation']}",
-        }
-    )
+    summary = {
+        "Store": str(store.path),
+        "Rows": f"{facts['rows']:,}" + (f" in {facts['queries']:,} queries" if facts["queries"] else ""),
+        "Features": f"{facts['features']:,}",
+        "  by size": ", ".join(f"{count:,} of {bits} bits" for bits, count in facts["features_by_bits"].items()),
+        "  categorical": f"{facts['categorical_features']:,}",
+        "  with missing values": f"{facts['features_with_missing']:,}",
+        "  constant or left out": f"{facts['constant_features']:,}",
+        "Label": label + _classes(binning.get("label_classes", [])),
+        "Other columns": _first_few([name for name in store.columns if name != "label"]) or "none",
+        "Kept columns": _first_few(kept) or "none",
+        "Bins": format_bytes(facts["bytes"]),
+        "Row blocks": f"{facts['row_blocks']:,}",
+        "Segments": f"{facts['row_segments']:,} of rows by {facts['feature_segments']:,} of features",
+        "Binned with": " ".join(as_label(setting, 3 * NAME_LENGTH) for setting in shown),
+        "Format version": str(facts["format_version"]),
+        "Fingerprint": f"{facts['fingerprint']}, generation {facts['generation']}",
+    }
+    return _headed(summary)
 
 
 def _feature_facts(features: FeatureTable, feature: int) -> dict[str, Any]:
@@ -119,10 +118,10 @@ def _feature_table(features: FeatureTable, show_all: bool) -> str:
     rows = [["#", "Name", "Kind", "Bins", "Missing", "Range, or commonest categories"]]
     for facts in (_feature_facts(features, feature) for feature in _shown(len(features), show_all)):
         if "categories" in facts:
-            values = _first_categories(facts["categories"])
+            values = _first_few(facts["categories"], _CATEGORIES_SHOWN, _CATEGORY_WIDTH)
         else:
             values = " to ".join(dict.fromkeys(f"{float(bound):g}" for bound in facts["range"] or ()))
-        name = one_line(facts["name"], None if show_all else NAME_LENGTH)
+        name = as_label(facts["name"], len(facts["name"]) if show_all else NAME_LENGTH)
         missing = "zero" if "zero_as_missing" in facts else "yes" if facts["missing"] else "no"
         rows.append([str(facts["index"]), name, facts["kind"], f"{facts['bins']:,}", missing, values])
     return _with_gap(rows, len(features))
@@ -151,23 +150,17 @@ def _model_facts(path: Location) -> dict[str, Any]:
 
 
 def _model_summary(path: str, facts: dict[str, Any], show_all: bool) -> str:
-    summary = _headed(
-        {
-            "Model": path,
-            "Objective": facts["objective"] + _classes(facts["label_classes"]),
-            "Trees": f"{facts['trees']:,} in {facts['rounds']:,} rounds",
-            "Features": f"{len(facts['feature_names']):,} ({_some(facts['feature_names'])})",
-        }
-    )
+    summary = {
+        "Model": path,
+        "Objective": facts["objective"] + _classes(facts["label_classes"]),
+        "Trees": f"{facts['trees']:,} in {facts['rounds']:,} rounds",
+        "Features": f"{len(facts['feature_names']):,} ({_first_few(facts['feature_names'])})",
+    }
     coded = list(facts["category_codes"].items())
-    rows = [
-        [one_line(name, NAME_LENGTH), f"{len(codes):,}", _first_categories(list(codes))]
-        for name, codes in (coded[index] for index in _shown(len(coded), show_all))
-    ]
-    table = _with_gap(
-        [["Feature", "Categories", "Categories with the codes 0, 1, 2 (--json has all)"], *rows], len(coded)
-    )
-    return f"{summary}\n\n{table}" if coded else summary
+    rows = [["Feature", "Categories", "Categories with the codes 0, 1, 2 (--json has all)"]]
+    for name, codes in (coded[index] for index in _shown(len(coded), show_all)):
+        rows.append([as_label(name), f"{len(codes):,}", _first_few(list(codes), _CATEGORIES_SHOWN, _CATEGORY_WIDTH)])
+    return _headed(summary) + f"\n\n{_with_gap(rows, len(coded))}" * bool(coded)
 
 
 def _shown(count: int, show_all: bool) -> Iterable[int]:
@@ -185,22 +178,16 @@ def _with_gap(rows: list[list[str]], count: int) -> str:
     return "\n".join(lines)
 
 
-def _first_categories(values: list[Any]) -> str:
-    more = [f"and {len(values) - _CATEGORIES_SHOWN:,} more"] * (len(values) > _CATEGORIES_SHOWN)
-    return ", ".join([one_line(str(value), _CATEGORY_WIDTH) for value in values[:_CATEGORIES_SHOWN]] + more)
+def _first_few(values: Sequence[Any], most: int = _NAMES_SHOWN, width: int = NAME_LENGTH) -> str:
+    """Return up to `most` values on one line, each of at most `width` characters, and the number of the others."""
+    more = [f"and {len(values) - most:,} more"] * (len(values) > most)
+    return ", ".join([as_label(value, width) for value in values[:most]] + more)
 
 
 def _classes(classes: list[str]) -> str:
-    return f" ({number_classes([one_line(text, NAME_LENGTH) for text in classes])})" if classes else ""
-
-
-def _some(names: Iterable[str]) -> str:
-    """Return the first few names on one line, or "none"."""
-    listed = list(names)
-    shown = [one_line(name, NAME_LENGTH) for name in listed[:_NAMES_SHOWN]]
-    return ", ".join(shown + ["..."] * (len(listed) > _NAMES_SHOWN)) or "none"
+    return f" ({number_classes(list(map(as_label, classes)))})" if classes else ""
 
 
 def _headed(lines: dict[str, str]) -> str:
     """Format each heading and its text as a line of two columns."""
-    return "\n".join(f"{heading:<24}{one_line(text)}" for heading, text in lines.items())
+    return "\n".join(f"{heading:<24}{as_label(text, len(text))}" for heading, text in lines.items())

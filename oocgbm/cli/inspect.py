@@ -1,18 +1,17 @@
 """`oocgbm inspect`: summarises a model and its run in the terminal, and writes the same as an HTML page."""
 
 from oocgbm.cli.arguments import Arguments
-from oocgbm.cli.tables import format_table, one_line
+from oocgbm.cli.tables import format_table
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import origins_of_files
 from oocgbm.files.output import atomic_output
 from oocgbm.inspection import facts
-from oocgbm.inspection.facts import format_duration, format_share, format_value
 from oocgbm.inspection.page import render_page
 from oocgbm.inspection.report_file import Report, find_report, model_digest, read_report
 from oocgbm.model import Model
 from oocgbm.model.text_reader import read_model
 from oocgbm.runtime.progress import log
-from oocgbm.runtime.user_text import NAME_LENGTH
+from oocgbm.runtime.user_text import as_label
 from oocgbm_storage.locations import Location
 
 _FEATURES_SHOWN, _FACT_WIDTH = 15, 100
@@ -34,7 +33,7 @@ def run(arguments: Arguments) -> None:
             temporary.write_text(page, encoding="utf-8")
     tables = _tables(str(model_path), model, report)
     paragraphs = [format_table(rows) for rows in tables if len(rows) > 1]
-    print("\n\n".join([*paragraphs, *filter(None, [one_line(notice)])]))
+    print("\n\n".join([*paragraphs, *filter(None, [as_label(notice, len(notice))])]))
     if output:
         log.info("Wrote %s", output)
 
@@ -53,11 +52,8 @@ def _report_of(model: Model, path: Location | None) -> tuple[Report | None, str]
 
 def _tables(name: str, model: Model, report: Report | None) -> list[list[list[str]]]:
     entries = {"Model": name} | facts.model_facts(model) | (facts.run_facts(report) if report else {})
-    summary = [[heading, one_line(text, _FACT_WIDTH)] for heading, text in entries.items()]
-    features = [["Top features", *facts.FEATURE_FIGURES]] + [
-        [one_line(feature.name, NAME_LENGTH), *feature.figures()]
-        for feature in facts.top_features(model, _FEATURES_SHOWN)
-    ]
+    summary = [[heading, as_label(text, _FACT_WIDTH)] for heading, text in entries.items()]
+    features = _ranking(["Top features", *facts.FEATURE_FIGURES], facts.top_features(model, _FEATURES_SHOWN))
     if report is None:
         return [summary, features]
     metrics = [["Metric", "Data", "Value", "Round"]]
@@ -65,11 +61,10 @@ def _tables(name: str, model: Model, report: Report | None) -> list[list[list[st
     for metric, curves in by_metric.items():
         for curve in curves:
             number, value = curve.at(report.best_iteration)
-            names = [one_line(text, NAME_LENGTH) for text in (metric, curve.name)]
-            metrics.append([*names, format_value(value), f"{number:,}"])
+            metrics.append([as_label(metric), as_label(curve.name), facts.format_value(value), f"{number:,}"])
     metrics += [[f"and {left_out:,} more", "", "", ""]] * bool(left_out)
-    phases = [["Phase", "Share", "Time"]] + [
-        [one_line(phase.name, NAME_LENGTH), format_share(phase.share), format_duration(phase.seconds)]
-        for phase in facts.longest_phases(report)
-    ]
-    return [summary, metrics, phases, features]
+    return [summary, metrics, _ranking(["Phase", *facts.PHASE_FIGURES], facts.longest_phases(report)), features]
+
+
+def _ranking(headings: list[str], bars: list[facts.Bar]) -> list[list[str]]:
+    return [headings, *([as_label(bar.name), *bar.figures()] for bar in bars)]

@@ -8,6 +8,7 @@ from oocgbm.cli.arguments import Arguments
 from oocgbm.cli.tables import format_table
 from oocgbm.datasets.dataset import Dataset
 from oocgbm.files.locations import locate
+from oocgbm.inspection.facts import format_duration
 from oocgbm.planning.forecast import bytes_by_tier
 from oocgbm.runs.advice import ModeOutlook, Outlook, assess
 from oocgbm.runtime.resources import format_bytes
@@ -73,7 +74,7 @@ def _summary(facts: dict[str, Any]) -> str:
         [
             name,
             f"{mode['scans_per_round']:.2f}",
-            *map(_duration, (mode["seconds_per_round"], mode["seconds"])),
+            *map(format_duration, (mode["seconds_per_round"], mode["seconds"])),
             _LINKS[mode["limit"]],
             "same" if mode["exact"] else "changed",
         ]
@@ -87,17 +88,10 @@ def _summary(facts: dict[str, Any]) -> str:
         f"{format_bytes(facts['store_bytes'])} of bins on {team}{facts['device']}, with {' and '.join(budgets)}",
         format_table([["", *({"gpu": "GPU", "ram": "RAM", "disk": "Disk"}[tier] for tier in tiers)], *memory]),
         "Rates in GB/s: " + " ".join(f"{name}={rate:.4g}" for name, rate in facts["rates"].items()),
-        f"As given: {facts['scans_per_round']:.2f} scans and {_duration(facts['seconds_per_round'])} a round, "
-        f"{_duration(facts['seconds'])} for {facts['rounds']:,} rounds. The limit is {_LINKS[facts['limit']]}."
+        f"As given: {facts['scans_per_round']:.2f} scans and {format_duration(facts['seconds_per_round'])} a round, "
+        f"{format_duration(facts['seconds'])} for {facts['rounds']:,} rounds. The limit is {_LINKS[facts['limit']]}."
         + "".join(f"\n  - {remedy}" for remedy in facts["would_help"]),
-        format_table([["ModeOutlook", "Scans a round", "A round", "Whole run", "Limit", "Trees"], *modes]),
+        format_table([["Mode", "Scans a round", "A round", "Whole run", "Limit", "Trees"], *modes]),
         f"Recommended: {facts['recommended']} ({settings or 'the default'})",
     ]
     return "\n\n".join(sections)
-
-
-def _duration(seconds: float) -> str:
-    for unit, size, most in (("ms", 1e-3, 0.9995), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800)):
-        if seconds < most:
-            return f"{seconds / size:.3g} {unit}"
-    return f"{seconds / 86_400:.3g} days"

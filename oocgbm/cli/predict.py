@@ -39,10 +39,9 @@ def run(arguments: Arguments) -> None:
         predictor = Predictor(model.select_rounds(params.start_iteration_predict, params.num_iteration_predict))
         columns = predictor.kind_for(params).columns
         with contextlib.closing(predictor.batches(data, params, with_ids=True)) as batches:
-            if not arguments.output.lower().endswith(".parquet"):
-                rows = write_text(batches, columns, path)
-            elif params.predict_leaf_index or params.predict_contrib:
-                rows = write_parquet(batches, columns, path, _CONTRIBUTIONS if params.predict_contrib else _LEAVES)
+            if arguments.output.lower().endswith(".parquet"):
+                as_list = _CONTRIBUTIONS if params.predict_contrib else _LEAVES if params.predict_leaf_index else None
+                rows = write_parquet(batches, columns, path, as_list)
             else:
-                rows = write_parquet(batches, columns, path)
+                rows = write_text(batches, columns, path)
     log.info("Wrote predictions for %s rows to %s", f"{rows:,}", arguments.output)

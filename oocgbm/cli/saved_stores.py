@@ -53,8 +53,12 @@ def _saved_store(data: str, params: Params) -> str | None:
         return None
     params.refuse(["append"], "save_binary")
     params = params.updated({"overwrite": params.overwrite or noted is not None})
-    if obstacle := _obstacle(path, params.overwrite):
-        _give_up(obstacle, params)
+    try:
+        if path.is_file():
+            raise StoreError(f"{path} is a file, perhaps LightGBM's own; move it away to keep a store there")
+        check_destination(path, params.overwrite)
+    except StoreError as obstacle:
+        _give_up(str(obstacle), params)
         return None
     bin_command.run(Arguments([data], str(path), params))
     write_whole(path / _NOTE, f"{Store.open(path).fingerprint} {origin}\n".encode(), origins_of_files(path))
@@ -66,17 +70,6 @@ def _noted_origin(path: Path) -> str | None:
     with contextlib.suppress(OSError, ValueError, StoreError):
         fingerprint, origin = (path / _NOTE).read_text(encoding="ascii").split()
         return origin if fingerprint == Store.open(path).fingerprint else None
-    return None
-
-
-def _obstacle(path: Path, overwrite: bool) -> str | None:
-    """Return why no store can be written at `path`, or None if one can."""
-    if path.is_file():
-        return f"{path} is a file, perhaps LightGBM's own; move it away to keep a store there"
-    try:
-        check_destination(path, overwrite)
-    except StoreError as error:
-        return str(error)
     return None
 
 

@@ -2,23 +2,13 @@
 
 import sys
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 
 def format_table(rows: list[list[str]]) -> str:
-    """Return the rows as lines of left-aligned columns."""
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "   ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
-    )
-
-
-def one_line(text: str, most_characters: int | None = None) -> str:
-    """Return a user's text as one safe line: shortened, with control and unencodable characters escaped."""
-    if most_characters is not None and len(text) > most_characters:
-        text = text[: most_characters - 3] + "..."
-    if not text.isprintable():
-        text = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    """Return the rows as lines of left-aligned columns. The caller escapes a user's text, with `as_label`."""
+    # What the output cannot encode is spelt out first, so that the widths allow for it.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    rows = [[cell.encode(encoding, "backslashreplace").decode(encoding) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)

@@ -1,12 +1,11 @@
 """Writes the page of `oocgbm inspect`: one HTML file, with no script and nothing to fetch."""
 
 import html
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
 from oocgbm.inspection import facts
-from oocgbm.inspection.facts import Curve, format_duration, format_share, format_value
+from oocgbm.inspection.facts import Bar, Curve, format_duration, format_share, format_value
 from oocgbm.inspection.line_chart import line_chart
 from oocgbm.inspection.report_file import Report
 from oocgbm.model import Model
@@ -95,16 +94,16 @@ def _metric(curves: Sequence[Curve], all_names: list[str], best_round: int | Non
     return line_chart(curves, styles, best_round, from_zero=False) + f'<ul class="legend">{"".join(entries)}</ul>'
 
 
-def _bars(headings: Sequence[str], rows: Iterable[tuple[str, float, Sequence[str]]]) -> str:
-    """Return a table of bars. Each row has a name, the length of its bar from 0 to 1, and its figures."""
+def _bars(headings: Sequence[str], bars: Sequence[Bar], full_share: float) -> str:
+    """Return a table of bars with their figures. A bar of `full_share` takes the whole width."""
     name_heading, *others = headings
     head = f'<th>{name_heading}</th><td class="bar"></td>' + "".join(f"<th>{heading}</th>" for heading in others)
     body = "\n".join(
-        f'<tr><th scope="row">{_text(name)}</th><td class="bar"><svg aria-hidden="true">'
-        f'<rect width="{length:.1%}" height="100%" rx="2"/></svg></td>'
-        + "".join(f"<td>{figure}</td>" for figure in figures)
+        f'<tr><th scope="row">{_text(bar.name)}</th><td class="bar"><svg aria-hidden="true">'
+        f'<rect width="{bar.share / full_share:.1%}" height="100%" rx="2"/></svg></td>'
+        + "".join(f"<td>{figure}</td>" for figure in bar.figures())
         + "</tr>"
-        for name, length, figures in rows
+        for bar in bars
     )
     return f'<table class="bars"><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>'
 
@@ -113,24 +112,20 @@ def _importance(model: Model) -> str:
     features = facts.top_features(model, _FEATURES_SHOWN + _FEATURES_FOLDED)
     if not features:
         return _note("The model has no splits.")
-    headings, top = ("Feature", *facts.FEATURE_FIGURES), features[0].gain or 1
-    rows = [(feature.name, feature.gain / top, feature.figures()) for feature in features]
-    body = _bars(headings, rows[:_FEATURES_SHOWN])
-    if folded := rows[_FEATURES_SHOWN:]:
-        share = sum(feature.share for feature in features[_FEATURES_SHOWN:])
-        summary = f"The next {len(folded):,}, with {format_share(share)} of the gain"
-        body += f"<details><summary>{summary}</summary>{_bars(headings, folded)}</details>"
+    headings, top = ("Feature", *facts.FEATURE_FIGURES), features[0].share or 1
+    body = _bars(headings, features[:_FEATURES_SHOWN], top)
+    if folded := features[_FEATURES_SHOWN:]:
+        summary = f"The next {len(folded):,}, with {format_share(sum(bar.share for bar in folded))} of the gain"
+        body += f"<details><summary>{summary}</summary>{_bars(headings, folded, top)}</details>"
     return f'<div class="card importance">{body}</div>'
 
 
 def _time(report: Report) -> str:
     cards = []
     if phases := facts.longest_phases(report):
-        top = phases[0].share
-        rows = ((name, share / top, (format_share(share), format_duration(seconds))) for name, seconds, share in phases)
-        cards.append(("By phase", _bars(("Phase", "Share", "Time"), rows)))
+        cards.append(("By phase", _bars(("Phase", *facts.PHASE_FIGURES), phases, phases[0].share)))
     if report.round_seconds:
-        cards.append(("Seconds per round", _round_times(facts.time_curve(report))))
+        cards.append(("Seconds per round", _round_times(facts.run_curve("seconds", report.round_seconds, report))))
     entries = facts.run_facts(report)
     scans = _note("A scan fetches as many bytes as the store has. Bins that stay in the device's memory count as none.")
     return _cards(cards) + _facts(entries) + scans * ("Scans" in entries)
@@ -147,10 +142,7 @@ def _round_times(curve: Curve) -> str:
 
 
 def _parameters(parameters: Mapping[str, str]) -> str:
-    given = ((name, value) for name, value in parameters.items() if value)
-    items = [
-        f"<div><dt>{_text(name)}</dt><dd>{_text(value)}</dd></div>"
-        for name, value in itertools.islice(given, _MOST_PARAMETERS)
-    ]
+    given = [(name, value) for name, value in parameters.items() if value][:_MOST_PARAMETERS]
+    items = [f"<div><dt>{_text(name)}</dt><dd>{_text(value)}</dd></div>" for name, value in given]
     summary = f"<summary>{len(items):,} from the model file</summary>"
     return f'<details class="card">{summary}<dl class="parameters">{"".join(items)}</dl></details>' if items else ""

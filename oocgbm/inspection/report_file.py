@@ -87,15 +87,13 @@ def keep_report(booster: Booster, model_path: str, params: Params) -> None:
     try:
         written = locate(params.report or model_path, params)
         # Skip a pipe: no file can go beside it, and if `report` names it, training has written to it already.
-        if isinstance(written, RemotePath) or written.is_file():
+        is_file = isinstance(written, RemotePath) or written.is_file()
+        if is_file and (path := written if params.report else _beside(written)):
+            if not params.report and path.is_file():
+                _check_is_report(path)
             state = state_of(booster)
-            report = booster.report | {
-                "model_digest": model_digest(state.model.select_rounds(0, booster.best_iteration))
-            }
-            if path := written if params.report else _beside(written):
-                if not params.report and path.is_file():
-                    _check_is_report(path)
-                write_report(report, path, state.origins)
+            digest = model_digest(state.model.select_rounds(0, booster.best_iteration))
+            write_report(booster.report | {"model_digest": digest}, path, state.origins)
     except (OSError, InputError, StoreError) as error:
         log.warning("the model is saved, but not its report for `oocgbm inspect`: %s", error)
 

@@ -8,7 +8,7 @@ import pytest
 
 import oocgbm
 from command_line import call, error_of, succeeded
-from oocgbm.cli.plan import _duration
+from oocgbm.inspection.facts import format_duration
 from oocgbm_kernels import DeviceError
 from store_samples import Sample
 from training_samples import QUIET, sparse_signal
@@ -139,11 +139,12 @@ def test_the_summary_gives_the_figures_in_words(store):
     assert "read_rate=2 kernel_rate=5" in text
     assert f"As given: {facts['scans_per_round']:.2f} scans" in text
     assert all(f"\n{name}   " in text for name in [*facts["memory"], *facts["modes"]])
+    assert re.search(r"^Mode +Scans a round", text, re.MULTILINE)
     assert text.splitlines()[-1].startswith(f"Recommended: {facts['recommended']} (")
 
 
 def test_just_under_a_second_is_written_without_an_exponent():
-    assert [_duration(seconds) for seconds in (0.9994, 0.9996, 1)] == ["999 ms", "1 s", "1 s"]
+    assert [format_duration(seconds) for seconds in (0.9994, 0.9996, 1)] == ["999 ms", "1 s", "1 s"]
 
 
 # How often look-ahead guesses wrong depends on the data, which a plan does not see.
