@@ -134,7 +134,7 @@ def is_early_stopping(callback: Callback) -> bool:
 
 
 def watched_metrics(callback: Callback, metrics: Sequence[str]) -> Sequence[str]:
-    """Return those of a run's `metrics` by which this callback may stop it early."""
+    """Return the names, among a run's `metrics`, that this callback watches in order to stop the run early."""
     if not isinstance(callback, _EarlyStopping) or callback.stopping_rounds <= 0:
         return ()
     return metrics[:1] if callback.first_metric_only else metrics

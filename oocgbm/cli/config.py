@@ -38,7 +38,7 @@ class _Setting(NamedTuple):
 
 
 def parse_config(words: Sequence[str]) -> Params:
-    """Return the parameters for the task that `words` ask for. One file serves all tasks, so others are left out."""
+    """Return the parameters for the task that `words` ask for. Those that only other tasks take are left out."""
     settings = _read_settings(words)
     task = _parse([setting for setting in settings if canonical_name(setting.spelling) == "task"]).task
     settings = [setting for setting in settings if _concerns(task, canonical_name(setting.spelling))]

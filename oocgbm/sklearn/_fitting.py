@@ -40,7 +40,7 @@ class Fitting:
         self._init_model = init_model.booster_ if isinstance(init_model, BaseEstimator) else init_model
         self.classes: np.ndarray | None = None
         self.history: dict[str, dict[str, list[float]]] = {}
-        # These read the labels, which may decide the objective. Only `train` may lock the checkpoints' folder.
+        # The data is opened without the objective, which its labels may decide. Only `train` may lock checkpoint_dir.
         self._params = Params.parse(self._settings | dict.fromkeys(("objective", "num_class", "checkpoint_dir")))
 
     def run(self, default_objective: str | None) -> Booster:
@@ -73,7 +73,7 @@ class Fitting:
     def _datasets(self, given: FitData, reference: Dataset | None) -> tuple[Dataset, Dataset]:
         """Return a Dataset with the labels as given, and the one for `train`, with class numbers and class weights.
 
-        `reference` is the former for the training data, or None if `given` is the training data.
+        For a validation set, `reference` is the training data with its labels as given. Otherwise it is None.
         """
         if given.y is None and not (is_out_of_core(given.X) or self._params.label_column):
             subject = "fit requires y" if reference is None else "a validation set requires its y"

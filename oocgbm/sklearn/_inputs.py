@@ -81,7 +81,7 @@ class FitData:
     ) -> tuple[Dataset, np.ndarray | None]:
         """Return these rows as a Dataset, and the distinct values of `y` if `has_classes`, or else None.
 
-        With those values, the Dataset's labels are indices into them. A Dataset that is given as `X` is not changed.
+        For a classifier, the labels are indices into those values. A Dataset that is given as `X` is not changed.
         """
         X, label, names = self.X, _as_label(self.y, has_classes), None
         if has_classes and label is not None:

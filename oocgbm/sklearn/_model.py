@@ -185,7 +185,7 @@ class OOCGBMModel(BaseEstimator):
         return super().__getstate__() | {name: None for name in left_out if name in self._keywords}
 
     def _fit(self, arguments: dict[str, Any], settings: dict[str, Any] | None = None) -> Self:
-        """Train with `arguments`, the `locals()` of any estimator's `fit`. Its parameters override `settings`."""
+        """Train with `arguments`, the `locals()` of a `fit`. The estimator's parameters override `settings`."""
         values = self.get_params(deep=False)
         settings = (settings or {}) | training_settings(values, _DEFAULTS)
         if settings.get("objective", self._default_objective) is None:
@@ -205,7 +205,7 @@ class OOCGBMModel(BaseEstimator):
         return self
 
     def _column_roles(self, X: Any) -> dict[str, Any]:
-        """If `X` has the same columns as in `fit`, return the parameters that give numbers of non-feature columns."""
+        """If `X` is as wide as in `fit`, return the parameters that marked columns, by number, as not features."""
         if self._columns_in in (None, self.n_features_in_) or count_columns(X) != self._columns_in:
             return {}
         params = state_of(self.booster_).params

@@ -60,7 +60,7 @@ def with_objective(
 def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings for `Booster.predict`: the call's own, over the estimator's threads, budgets and so on.
 
-    The estimator's may have changed since `fit`. Its cluster is not used, unless the call names it.
+    The estimator's parameters may have changed since `fit`. Its cluster is not used, unless the call names it.
     """
     spellings = {
         spelling
