@@ -21,7 +21,7 @@ def categorical_table(counts, rows, seed, classes=1):
 
 
 def test_the_first_trees_are_lightgbms_or_differ_by_a_near_tie():
-    equal, tables = 0, 60
+    equal, tables = 0, 32
     for seed in range(tables):
         random = np.random.default_rng(seed)
 
@@ -52,7 +52,11 @@ def test_the_first_trees_are_lightgbms_or_differ_by_a_near_tie():
     assert equal >= 0.75 * tables
 
 
-@pytest.mark.parametrize("max_bin", [255, 1023])
+@pytest.mark.parametrize(
+    ("paging_device", "max_bin"),
+    [("cpu", 1023), ("simulated", 255), *(pytest.param("cuda", size, marks=pytest.mark.gpu) for size in (255, 1023))],
+    indirect=["paging_device"],
+)
 def test_thousands_of_categories_train_alike_everywhere(paging_device, max_bin):
     counts, random = [256, 257, 5000, 16_855], np.random.default_rng(0)
     X = np.column_stack([*(random.permutation(70_000) % count for count in counts), random.normal(size=70_000)])

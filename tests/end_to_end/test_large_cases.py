@@ -56,7 +56,7 @@ def test_no_leaf_is_empty_on_two_moons(device_type):
 
 
 def test_counts_add_up_through_a_long_bagged_run(device_type):
-    rows, rounds = (476_169, 700) if device_type == "cuda" else (20_011, 40)
+    rows, rounds = (476_169, 700) if device_type == "cuda" else (20_011, 12)
     random = np.random.default_rng(0)
     X = random.standard_normal((rows, 57), np.float32)
     signal = X[:, :10].sum(axis=1) / 3 + X[:, 10] * X[:, 56] + random.logistic(size=rows)

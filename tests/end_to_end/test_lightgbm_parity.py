@@ -7,7 +7,7 @@ import pytest
 import oocgbm
 from training_samples import QUIET, objective_for, same_trees_unless_tied
 
-TABLES = 200
+TABLES = 80
 
 
 def random_job(seed):

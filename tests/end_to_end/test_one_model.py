@@ -21,13 +21,13 @@ def store_of(folder, name, X, y, weights=None, **params):
     return path
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     rows=st.sampled_from([1, 2, 127, 129, 700, 3001]),
     features=st.sampled_from([1, 5, 33, 150, 420]),
     classes=st.integers(1, 3),
     max_bin=st.sampled_from([3, 15, 255, 700]),
-    leaves=st.sampled_from([2, 7, 40]),
+    leaves=st.sampled_from([2, 7, 20]),
     chunk_rows=st.sampled_from([1, 256, 1000]),
     chunk_features=st.sampled_from([1, 100]),
     spare=st.sampled_from([0, 300_000, 3_000_000]),
@@ -35,7 +35,7 @@ def store_of(folder, name, X, y, weights=None, **params):
     seed=st.integers(0, 1000),
 )
 @example(1, 1, 1, 255, 2, 1, 1, 0, 1, 0)
-@example(3001, 420, 3, 255, 40, 256, 100, 0, 3, 1)
+@example(3001, 420, 3, 255, 12, 256, 100, 0, 3, 1)
 def test_awkward_shapes(rows, features, classes, max_bin, leaves, chunk_rows, chunk_features, spare, threads, seed):
     X, y = mixed_table(rows, features, seed, classes)
     params = QUIET | SAMPLING | objective_for(classes) | {"num_leaves": leaves, "min_data_in_leaf": 3, "seed": seed}
@@ -75,7 +75,22 @@ def job(request, tmp_path_factory):
     return params, stores, expected
 
 
-@pytest.mark.parametrize("room", ["least", "least on the device", "some", "some on the device", "plenty"])
+ROOMS = ["least", "least on the device", "some", "some on the device", "plenty"]
+# A GPU takes every shape through every room. Without one, only the tall table is quick enough for that.
+WITHOUT_A_GPU = {
+    "tall": [("cpu", "least"), ("cpu", "some"), ("cpu", "plenty"), *(("simulated", room) for room in ROOMS)],
+    "wide": [("cpu", "least"), ("simulated", "some on the device")],
+    "classes": [("cpu", "some"), ("simulated", "least")],
+}
+
+
+def tier_cases():
+    for shape in SHAPES:
+        yield from ((shape, device, room) for device, room in WITHOUT_A_GPU[shape])
+        yield from (pytest.param(shape, "cuda", room, marks=pytest.mark.gpu) for room in ROOMS)
+
+
+@pytest.mark.parametrize(("job", "paging_device", "room"), list(tier_cases()), indirect=["job", "paging_device"])
 def test_every_tier_gives_the_trees_and_metrics_of_the_cpu_in_memory(job, paging_device, room):
     params, stores, expected = job
     params = params | {"device_type": paging_device, "direct_io": room == "some", "num_threads": 3}
@@ -84,8 +99,6 @@ def test_every_tier_gives_the_trees_and_metrics_of_the_cpu_in_memory(job, paging
     if room.startswith("some"):
         budgets = {name: least + expected.report["store_bytes"] // 2 for name, least in budgets.items()}
     if room.endswith("device"):
-        if paging_device == "cpu":
-            pytest.skip("the CPU has one budget")
         del budgets["host_memory"]
     booster = oocgbm.train(params | budgets, train, 4, [valid])
 

@@ -68,7 +68,14 @@ def test_the_least_budgets_with_look_ahead(job, name, device_type):
     assert_same(oocgbm.train(params | least_budgets(params, data()), data(), ROUNDS), expected)
 
 
-@pytest.mark.parametrize("name", ["mape", "goss of classes", "forest of medians", "function"])
+SPILLED = {"mape": "cpu", "goss of classes": "simulated", "forest of medians": "simulated", "function": "cpu"}
+
+
+@pytest.mark.parametrize(
+    ("name", "paging_device"),
+    [*SPILLED.items(), *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in SPILLED)],
+    indirect=["paging_device"],
+)
 def test_row_state_that_is_spilled_to_disk(name, paging_device):
     params = PARAMS | EVERY_OPTION[name] | {"chunk_rows": 10_000}
     X, y, weights = table_for(params, 120_000)

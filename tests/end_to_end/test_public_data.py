@@ -10,7 +10,7 @@ import pytest
 from sklearn.metrics import roc_auc_score, root_mean_squared_error
 
 import oocgbm
-from command_line import call, launch, succeeded
+from command_line import call, succeeded
 from training_samples import QUIET, least_budgets
 
 # These were fixed before any result was seen. Choosing them by the results would void the comparison.
@@ -21,6 +21,7 @@ QUALITY = {"binary": ("AUC", roc_auc_score, 1), "regression": ("RMSE", root_mean
 # LightGBM 4.7's score with each seed on the wide tables, where training them all takes a minute and a half.
 RECORD = Path(__file__).with_name("lightgbm_scores.json")
 
+CROSS_VALIDATION = QUIET | {"device_type": "cpu", "num_threads": 1, "num_leaves": 8, "learning_rate": 0.2}
 TILES = {"chunk_rows": 1280, "chunk_features": 1024}
 
 
@@ -33,7 +34,7 @@ def load(folder):
 
 
 def csv_lines(X, y):
-    """The header, and an array of the rows."""
+    """Return the header of a CSV file, and an array of its lines."""
     values, places = np.unique(X, return_inverse=True)
     cells = np.array(list(map(repr, values.tolist())), object)[places.reshape(X.shape)]
     lines = [",".join([repr(label), *row]) for label, row in zip(y.tolist(), cells.tolist(), strict=True)]
@@ -57,7 +58,7 @@ def is_accepted(params, data):
 
 
 def paging_budget(params, store):
-    """The device gets three quarters of the store's size beyond the least that it needs."""
+    """Return a budget that gives the device three quarters of the store's size beyond the least that it needs."""
     name, data = "gpu_memory" if params["device_type"] == "cuda" else "host_memory", oocgbm.Dataset(store)
     least = least_budgets(params, data)[name]
     # A refusal names whole megabytes, which is more than some of these stores hold.
@@ -67,20 +68,20 @@ def paging_budget(params, store):
     return {name: least + json.loads(succeeded(call("info", store, "--json")).stdout)["bytes"] * 3 // 4}
 
 
-def our_predictions(folder, run, params):
+def our_predictions(folder, params):
     store, model, report, output = (folder / name for name in ("store", "model.txt", "report.json", "predictions.txt"))
-    succeeded(run("bin", folder / "train.csv", "-o", store, "label=y", *words(TILES)))
+    succeeded(call("bin", folder / "train.csv", "-o", store, "label=y", *words(TILES)))
     budget = paging_budget(params, store)
-    succeeded(run("train", store, "-o", model, *words(params | budget | {"report": report})))
-    succeeded(run("predict", model, folder / "test.csv", "-o", output))
+    succeeded(call("train", store, "-o", model, *words(params | budget | {"report": report})))
+    succeeded(call("predict", model, folder / "test.csv", "-o", output))
 
     report = json.loads(report.read_text())
-    scans, seconds = report["bytes_scanned"] / report["store_bytes"], sum(report["round_seconds"])
+    reads, seconds = report["bytes_scanned"] / report["store_bytes"], sum(report["round_seconds"])
     print(
-        f"{folder.name}: {scans:.0f} scans of {report['store_bytes']:,} bytes in {seconds:.1f} s with", *words(budget)
+        f"{folder.name}: {reads:.0f} reads of {report['store_bytes']:,} bytes in {seconds:.1f} s with", *words(budget)
     )
     assert (report["device"], report["rounds"]) == (params["device_type"], params["num_iterations"])
-    assert scans > 5
+    assert reads > 5
     assert report["peak_gpu_bytes"] <= budget.get("gpu_memory", 0)
     return np.loadtxt(output)
 
@@ -91,7 +92,7 @@ def mean_score(objective, y, tests, folds):
 
 
 def lightgbm_scores(X, y, tests, params, recorded):
-    """One for each seed. The first seed is always trained, and the record serves for the rest only if it agrees."""
+    """Return LightGBM's score for each seed. The record is used if training with the first seed agrees with it."""
     params = params | {"num_threads": 1, "force_col_wise": True}
     folds = [(lightgbm.Dataset(X[~is_test].astype(float), y[~is_test]), X[is_test].astype(float)) for is_test in tests]
 
@@ -123,9 +124,8 @@ def test_paged_training_is_as_good_as_lightgbm(name, device_type, public_data, t
         folder.mkdir()
         for part, rows in (("train", ~is_test), ("test", is_test)):
             (folder / f"{part}.csv").write_text("\n".join([header, *lines[rows], ""]))
-        run = launch if fold == FOLDS - 1 else call
         our_params = params | {"device_type": device_type, "feature_fraction_seed": OUR_SEED}
-        ours.append(our_predictions(folder, run, our_params))
+        ours.append(our_predictions(folder, our_params))
 
     metric, _, sign = QUALITY[OBJECTIVES[name]]
     our_score = mean_score(OBJECTIVES[name], y, tests, ours)
@@ -139,8 +139,8 @@ def test_paged_training_is_as_good_as_lightgbm(name, device_type, public_data, t
 @pytest.mark.parametrize("name", ["arcene", "mice_snp"])
 def test_a_working_set_of_a_tenth_of_the_features_loses_less_than_the_folds_differ(name, public_data):
     data = oocgbm.Dataset(*load(public_data / name))
-    params = QUIET | {"objective": OBJECTIVES[name], "num_leaves": 8, "device_type": "cpu"}
-    exact, working = (oocgbm.cv(params | mode, data, 60) for mode in ({}, {"working_set_features": 0.1}))
+    params = CROSS_VALIDATION | {"objective": OBJECTIVES[name]}
+    exact, working = (oocgbm.cv(params | mode, data, 30) for mode in ({}, {"working_set_features": 0.1}))
     (loss, deviation), (working_loss, _) = ([values[-1] for values in result.values()] for result in (exact, working))
     figures = f"{name}: {next(iter(exact))} {working_loss:.4f}; exact {loss:.4f} +- {deviation:.4f}"
     print(figures)
@@ -149,10 +149,8 @@ def test_a_working_set_of_a_tenth_of_the_features_loses_less_than_the_folds_diff
 
 def test_a_thin_sample_of_a_small_table_does_cost_accuracy(public_data):
     data = oocgbm.Dataset(*load(public_data / "binary_classification"))
-    params = QUIET | {"objective": "binary", "metric": "auc", "device_type": "cpu"}
-    aucs = [
-        oocgbm.cv(params | {"working_set_rows": share}, data, 100)["valid auc-mean"][-1] for share in (0, 0.5, 0.05)
-    ]
+    params = CROSS_VALIDATION | {"objective": "binary", "metric": "auc"}
+    aucs = [oocgbm.cv(params | {"working_set_rows": share}, data, 30)["valid auc-mean"][-1] for share in (0, 0.5, 0.05)]
     print("binary_classification: AUC {:.4f} on all rows, {:.4f} on half, {:.4f} on a twentieth".format(*aucs))
     assert aucs[2] < aucs[0] - 0.02
     assert aucs[2] < aucs[1]

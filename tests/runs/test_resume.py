@@ -17,6 +17,17 @@ MODES = {
     "both": {"working_set_features": 0.2, "working_set_rows": 900},
 }
 
+# The simulated GPU pages through every tier that the CPU does, so the CPU needs only one mode.
+in_every_mode = pytest.mark.parametrize(
+    ("paging_device", "mode"),
+    [
+        ("cpu", "both"),
+        *(("simulated", mode) for mode in MODES),
+        *(pytest.param("cuda", mode, marks=pytest.mark.gpu) for mode in MODES),
+    ],
+    indirect=["paging_device"],
+)
+
 
 class Crash(Exception):
     pass
@@ -43,8 +54,8 @@ def run(path, params, rounds, **options):
     return oocgbm.train({"rows": "0:2500", "valid_rows": "2500:"} | params, oocgbm.Dataset(path), rounds, **options)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_every_way_of_growing_resumes_on_another_device_and_budget(table, tmp_path, paging_device, mode):
+@in_every_mode
+def test_every_mode_resumes_on_another_device_and_budget(table, tmp_path, paging_device, mode):
     params = RANDOM | MODES[mode] | objective_for(3) | {"working_set_refresh": 4, "device_type": "cpu"}
     unbroken = run(table, params, 11)
     elsewhere = params | {"device_type": paging_device}
@@ -59,7 +70,7 @@ def test_every_way_of_growing_resumes_on_another_device_and_budget(table, tmp_pa
     assert resumed.feature_importance("gain").tolist() == unbroken.feature_importance("gain").tolist()
 
 
-@pytest.mark.parametrize("mode", MODES)
+@in_every_mode
 def test_a_resume_reads_the_store_at_most_once(tmp_path, paging_device, mode, monkeypatch):
     X, y = sparse_signal(3000, 1280, seed=1, useful=300)
     oocgbm.build_store((X, y), tmp_path / "store", QUIET | {"chunk_rows": 1536, "chunk_features": 128, "max_bin": 20})
