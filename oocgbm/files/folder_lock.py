@@ -31,43 +31,40 @@ def folder_lock(path: str | os.PathLike[str], holder: str, readers: Readers = EV
     Raises `FolderInUse` without waiting. `holder` describes this process to others, as in "a training run". `readers`
     restrict the folder if it is new. The lock's files are in the folder while it is held.
     """
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as releases:
         try:
             if isinstance(path, RemotePath):
-                stack.callback(RemoteLock(path / LOCK_NAME, holder).release)
+                releases.callback(RemoteLock(path / LOCK_NAME, holder).release)
             else:
-                stack.enter_context(_local_lock(path, holder, readers))
+                _lock_locally(path, holder, readers, releases)
         except LockHeld as other_holder:
             raise FolderInUse(f"{path} is in use by {other_holder}") from None
         yield
 
 
-@contextlib.contextmanager
-def _local_lock(path: str | os.PathLike[str], holder: str, readers: Readers) -> Iterator[None]:
+def _lock_locally(path: str | os.PathLike[str], holder: str, readers: Readers, releases: contextlib.ExitStack) -> None:
     folder = Path(path).absolute()
     note = folder / _HOLDER_NAME
-    with contextlib.ExitStack() as stack:
-        try:
-            readers.create_folder(folder)
-            lock = Lock(str(folder / LOCK_NAME))
-            stack.callback(lock.release)
-            if lock.exclusive:
-                stack.callback(note.unlink, missing_ok=True)
-                note.unlink(missing_ok=True)
-                with open(EVERYONE.create_file(note), "wb") as file:
-                    file.write(Holder.this_process(holder).encode())
-            elif (other := _read_holder(note)) and other.runs_here():
-                raise BlockingIOError
-            else:
-                # The file system has no locks, so the note is the lock, as at a URL. Other machines see it change.
-                stack.callback(RemoteLock(_as_url(note), holder).release)
-        except BlockingIOError:
-            raise LockHeld(_read_holder(note) or "another process") from None
-        except OSError as error:
-            raise InputError(f"cannot write in {path}: {why_unwritable(error)}") from None
-        except Inaccessible as error:
-            raise InputError(str(error)) from None
-        yield
+    try:
+        readers.create_folder(folder)
+        lock = Lock(str(folder / LOCK_NAME))
+        releases.callback(lock.release)
+        if lock.exclusive:
+            releases.callback(note.unlink, missing_ok=True)
+            note.unlink(missing_ok=True)
+            with open(EVERYONE.create_file(note), "wb") as file:
+                file.write(Holder.this_process(holder).encode())
+        elif (other := _read_holder(note)) and other.runs_here():
+            raise LockHeld(other)
+        else:
+            # The file system has no locks, so the note is the lock, as at a URL. Other machines see it change.
+            releases.callback(RemoteLock(_as_url(note), holder).release)
+    except BlockingIOError:
+        raise LockHeld(_read_holder(note) or "another process") from None
+    except OSError as error:
+        raise InputError(f"cannot write in {path}: {why_unwritable(error)}") from None
+    except Inaccessible as error:
+        raise InputError(str(error)) from None
 
 
 def check_still_held(path: Location) -> None:

@@ -171,7 +171,7 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         manifest = dataclasses.replace(self.store.manifest, **changes)
         return self._transaction.commit(self._transaction.adopt(manifest, staged) if staged else manifest)
 
-    def _overlaps(self, first_row: int, rows: int) -> Iterator[tuple[int, int, slice]]:
+    def _overlaps(self, first_row: int, rows: int) -> list[tuple[int, int, slice]]:
         return overlaps([0, *itertools.accumulate(s.rows for s in self._segments)], first_row, first_row + rows)
 
     def _take_bins(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oocgbm_storage.checksums import RunningChecksum, checksum, text_checksum
+from oocgbm_storage.checksums import RunningChecksum, text_checksum
 from oocgbm_storage.files import OpenFile
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout, split_range
@@ -65,22 +65,16 @@ class ChunkWriter:
         offset = position * layout.strip_stride + row_in_block * layout.width
         with self._folder.updating(self._name_of(panel, block), layout.chunk_bytes) as file:
             _write_strided(file, offset, layout.strip_stride, strips, keep_gaps=row_in_block > 0)
-        self._add_to_checksums(block, first_group, strips, row_in_block, row_in_block + share.shape[1])
+        ends_strips = row_in_block + share.shape[1] == layout.rows_in(block)
+        for group, strip in enumerate(strips, first_group):
+            running = self._running.pop((block, group)) if row_in_block else RunningChecksum()
+            running.update(strip.data)
+            if ends_strips:
+                self.checksums[block, group] = running.intdigest()
+            else:
+                self._running[block, group] = running
         if completes:
             self._on_complete(panel, block)
-
-    def _add_to_checksums(self, block: int, first_group: int, strips: np.ndarray, start: int, stop: int) -> None:
-        ends = stop == self.layout.rows_in(block)
-        if start == 0 and ends:
-            self.checksums[block, first_group : first_group + len(strips)] = list(map(checksum, strips))
-            return
-        for group, strip in enumerate(strips, first_group):
-            if start == 0:
-                self._running[block, group] = RunningChecksum(strip)
-            else:
-                self._running[block, group].update(strip)
-            if ends:
-                self.checksums[block, group] = self._running.pop((block, group)).intdigest()
 
 
 class ArrayWriter(ChunkWriter):

@@ -47,6 +47,8 @@ class Store:
 
     Attributes:
         rows: The number of rows.
+        input_rows: `rows`, plus the rows of the input that the store records as skipped.
+        records_skips: Whether every row segment has that record. One without counts as having skipped nothing.
         nbytes: The size of the bins in bytes, without padding.
         binning: The parameters that the data was binned with.
         column_record: What each column held when it was binned, such as dates. It may be empty.
@@ -71,6 +73,8 @@ class Store:
         self.path: Location = folder.path
         self.is_remote: bool = folder.is_remote
         self.rows: int = row_starts[-1]
+        self.input_rows: int = sum(segment.input_rows or segment.rows for segment in segments)
+        self.records_skips: bool = all(segment.input_rows is not None for segment in segments)
         self.nbytes: int = self.rows * sum(layout.groups * layout.width for layout in layouts)
         self.binning: dict[str, Any] = manifest.binning
         self.column_record: dict[str, Any] = manifest.column_record
@@ -94,6 +98,7 @@ class Store:
         self._columns = {
             name: [ArrayReader(folder, segment.columns[name]) for segment in segments] for name in self.columns
         }
+        self._skipped = [segment.skipped and ArrayReader(folder, segment.skipped) for segment in segments]
         self._kept = {name: [file for segment in segments for file in segment.kept[name]] for name in self.kept_names}
 
     @classmethod
@@ -145,17 +150,13 @@ class Store:
         With `check=False` the caller must compare the bytes with `strip_checksums` before it uses them.
         """
         arrays, local_block = self._locate_block(block)
-        if not 0 <= first_group <= self._first_groups[-1] - len(outs):
-            raise IndexError(
-                f"groups {first_group} to {first_group + len(outs)} are not among {self._first_groups[-1]}"
-            )
-        for index, local_group, positions in overlaps(self._first_groups, first_group, first_group + len(outs)):
+        for index, group, positions in overlaps(self._first_groups, first_group, first_group + len(outs), "groups"):
             array, strips = arrays[index], outs[positions]
             shape = (array.layout.rows_in(local_block) * array.layout.width,)
             if not all(strip.shape == shape and strip.strides == (1,) for strip in strips):
                 raise ValueError(f"each buffer for these strips of block {block} must be contiguous uint8 {shape}")
             with self._reporting_replacement():
-                array.read_strips(local_block, local_group, strips, direct, check)
+                array.read_strips(local_block, group, strips, direct, check)
 
     def strip_checksums(self, block: int) -> np.ndarray:
         """Return the XXH3 checksum of each strip of a block, as uint64 [groups]."""
@@ -198,13 +199,11 @@ class Store:
         arrays = self._columns[name]
         starts = _running_totals([array.layout.rows for array in arrays])
         start, stop = int(start), starts[-1] if stop is None else int(stop)
-        if not 0 <= start <= stop <= starts[-1]:
-            raise IndexError(f"rows {start} to {stop} are not among the {starts[-1]} of column {name!r}")
-        layout = arrays[0].layout
+        layout, shares = arrays[0].layout, overlaps(starts, start, stop)
         values = np.empty((stop - start, *layout.shape[1:]), np.dtype(layout.dtype).newbyteorder("<"))
         as_bytes = values.reshape(-1).view(np.uint8).reshape(len(values), layout.width)
         with self._reporting_replacement():
-            for index, local_row, positions in overlaps(starts, start, stop):
+            for index, local_row, positions in shares:
                 arrays[index].read_rows(local_row, as_bytes[positions])
         return values
 
@@ -219,15 +218,25 @@ class Store:
         if name not in self._kept:
             raise StoreError(f"{self.path} has no kept column {name!r}; it has {', '.join(self.kept_names) or 'none'}")
         files = self._kept[name]
-        start, stop = int(start), self.rows if stop is None else int(stop)
-        if not 0 <= start <= stop <= self.rows:
-            raise IndexError(f"rows {start} to {stop} are not among the {self.rows} of column {name!r}")
-        shares = list(overlaps(_running_totals([file.rows for file in files]), start, stop))
+        shares = overlaps(_running_totals([file.rows for file in files]), start, self.rows if stop is None else stop)
         with self._reporting_replacement():
             return pa.chunked_array(
                 read_kept_file(self.folder, files[index]).slice(first, positions.stop - positions.start)
                 for index, first, positions in shares or [(0, 0, slice(0, 0))]  # An empty result needs its type too.
             )
+
+    def read_skipped(self, start: int, stop: int) -> np.ndarray:
+        """Return a bool for each of the input's rows [start, stop), which is true if binning skipped the row."""
+        flags = np.zeros(stop - start, bool)
+        starts = _running_totals([segment.input_rows or segment.rows for segment in self.manifest.row_segments])
+        for index, row, share in overlaps(starts, start, stop):
+            if array := self._skipped[index]:
+                byte, bit = divmod(row, 8)
+                bits = bit + share.stop - share.start
+                packed = np.empty((-(-bits // 8), 1), np.uint8)
+                array.read_rows(byte, packed)
+                flags[share] = np.unpackbits(packed, count=bits, bitorder="little")[bit:]
+        return flags
 
     def verify(self, on_bytes: Callable[[int], object] | None = None, threads: int = 8) -> list[StoreError]:
         """Read every file again, and return one error for each that is damaged or missing.
@@ -270,15 +279,19 @@ def _running_totals(sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate(sizes, initial=0))
 
 
-def overlaps(starts: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
-    """Find the ranges [starts[i], starts[i + 1]) that overlap [start, stop).
+def overlaps(starts: Sequence[int], start: int, stop: int, unit: str = "rows") -> list[tuple[int, int, slice]]:
+    """Find the ranges [starts[i], starts[i + 1]) that overlap [start, stop), or raise IndexError if it lies outside.
 
-    For each, yield i, the overlap's offset within that range, and the overlap as a slice relative to `start`.
+    For each, return i, the overlap's offset within that range, and the overlap as a slice relative to `start`.
     """
     start, stop = int(start), int(stop)
+    if not 0 <= start <= stop <= starts[-1]:
+        raise IndexError(f"{unit} {start} to {stop} are not among {starts[-1]}")
+    found = []
     for index in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
         low, high = max(start, starts[index]), min(stop, starts[index + 1])
-        yield index, low - starts[index], slice(low - start, high - start)
+        found.append((index, low - starts[index], slice(low - start, high - start)))
+    return found
 
 
 def _unpack(rows: np.ndarray, byte: int, shift: int, bits: int) -> np.ndarray:

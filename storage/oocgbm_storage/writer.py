@@ -19,7 +19,6 @@ from oocgbm_storage.features import GROUP_BYTES, FeatureTable
 from oocgbm_storage.kept import KeptWriter
 from oocgbm_storage.layout import Layout, bin_layouts, choose_block_rows, column_layout
 from oocgbm_storage.manifest import ArrayEntry, ArrowEntry, Manifest, RowSegment
-from oocgbm_storage.skipped import SkipWriter
 from oocgbm_storage.store import Store
 from oocgbm_storage.transaction import Transaction
 
@@ -76,7 +75,7 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
         self._block_rows = int(choose_block_rows(self._rows, int(features.group_widths.sum()), chunk_rows))
         self._columns: dict[str, ArrayWriter] = {}
         self._kept: dict[str, KeptWriter] = {}
-        self._skipped: SkipWriter | None = None
+        self._skipped: _SkipWriter | None = None
         self._records_skips = records_skips
         layouts = [bin_layouts(part, self._rows, self._block_rows, chunk_features) for part in features.segments()]
         self._arrays_by_segment = list(map(len, layouts))
@@ -115,8 +114,6 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
             layout = column_layout(dtype.name, shape, self._block_rows)
             self._columns[name] = ArrayWriter(self._transaction, "column", layout)
         array = self._columns[name]
-        if column.shape[1:] != array.layout.shape[1:]:
-            raise ValueError(f"column {name!r} has the shape {array.layout.shape}; {column.shape} does not fit")
         data = column.reshape(-1).view(np.uint8).reshape(1, len(column), array.layout.width)
         check_rows(f"column {name!r}", array.rows_written, first_row, len(column), array.layout.rows)
         array.write(int(first_row), 0, data)
@@ -127,7 +124,7 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
 
     def write_skipped(self, input_rows: int, flags: np.ndarray) -> None:
         """Record which of the next rows of an input of `input_rows` were skipped. Call it only if any row was."""
-        self._skipped = self._skipped or SkipWriter(self._transaction, input_rows, self._block_rows)
+        self._skipped = self._skipped or _SkipWriter(self._transaction, input_rows, self._block_rows)
         self._skipped.add(flags)
 
     def commit(self) -> Store:
@@ -188,6 +185,28 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
     def _check_complete(self, what: str, written: int, rows: int) -> None:
         if written != rows:
             raise StoreError(f"cannot finish {self._transaction.folder.path}: {what} has {written:,} of {rows:,} rows")
+
+
+class _SkipWriter:
+    """Writes a bit for each input row, set if the row was skipped. The flags come in order, any number at a time."""
+
+    def __init__(self, transaction: Transaction, input_rows: int, block_rows: int) -> None:
+        self.input_rows, self.rows_written, self.rows_skipped = input_rows, 0, 0
+        self._array = ArrayWriter(transaction, "column", column_layout("uint8", (-(-input_rows // 8),), block_rows))
+        self._pending = np.empty(0, bool)  # the flags of an unfinished byte
+
+    def add(self, flags: np.ndarray) -> None:
+        first_byte = self.rows_written // 8
+        self.rows_written += len(flags)
+        self.rows_skipped += int(np.count_nonzero(flags))
+        flags = np.concatenate([self._pending, flags])
+        ready = len(flags) if self.rows_written == self.input_rows else len(flags) // 8 * 8
+        self._pending = flags[ready:]
+        if ready:
+            self._array.write(first_byte, 0, np.packbits(flags[:ready], bitorder="little").reshape(1, -1, 1))
+
+    def finish(self) -> ArrayEntry:
+        return self._array.finish()
 
 
 def copy_bins(

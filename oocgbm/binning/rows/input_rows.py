@@ -10,7 +10,6 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.selection import RowRange, RowRule, RowSelection
 from oocgbm_storage import Store
-from oocgbm_storage.skipped import SkipReader
 
 _SKIPPING = ("bad_rows", "missing_label")
 
@@ -28,10 +27,9 @@ class InputRows:
 
     @classmethod
     def of(cls, store: Store, origin: str | None = None) -> Self:
-        record = SkipReader(store)
         settings = " and ".join(f"{name}=skip" for name in _SKIPPING if store.binning.get(name) == "skip")
-        is_known = record.is_complete or not settings
-        return cls(origin or str(store.path), record.input_rows, store.rows, record.read, settings, is_known)
+        is_known = store.records_skips or not settings
+        return cls(origin or str(store.path), store.input_rows, store.rows, store.read_skipped, settings, is_known)
 
     @property
     def has_gaps(self) -> bool:
