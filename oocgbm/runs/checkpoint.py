@@ -1,4 +1,4 @@
-"""A run's checkpoints: a chain of files, each with the rounds since the one before.
+"""A run's checkpoints: a chain of files, each with the run's identity and the rounds since the file before.
 
 docs/formats.md has the format. The fields of `Tree` and the keys of a mode's state are part of it.
 """
@@ -7,22 +7,25 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from oocgbm.boosting.model_spec import RunSpec
 from oocgbm.errors import InputError
 from oocgbm.files.folder_lock import folder_lock
 from oocgbm.files.origins import CHECKPOINT_NAME, Origins
 from oocgbm.files.output import remove_partial_files, rename, write_whole
 from oocgbm.model import Tree
 from oocgbm.modes.plain import ModeState
+from oocgbm.params import Params
+from oocgbm.params.recorded import recorded_binning
 from oocgbm.planning.design import WorkingSizes
-from oocgbm.runs.identity import Identity, differences
 from oocgbm.runtime.progress import beat, log
+from oocgbm.training_data.targets import cut_rows
 from oocgbm_storage.locations import Location
 
 FORMAT_VERSION = 1
@@ -44,7 +47,15 @@ _POSITION_KEYS = {
     "reset_parameters": "reset_parameters",
     "is_ended_by_callback": "is_ended_by_callback",
 }
+_MOST_NAMED = 4
+_TREE_FIELDS = ("split_feature", "threshold", "decision_type", "left_child", "right_child", "leaf_value")
+_WORDS = {"evaluated": "the list of evaluated data sets", "init_scores": "initial scores", "rows": "choice of rows"}
 
+Identity = dict[str, dict[str, str]]
+"""A run's parameters under "parameters", and a digest of each input under "data". Checkpoints store both.
+
+An absent key stands for "", so a key that a later release adds must be "" for a run that does not use it.
+"""
 Results = Sequence[Any]
 """A round's metrics, as tuples: data set, metric, value, whether higher is better, and under `cv` the deviation."""
 
@@ -94,7 +105,7 @@ class Checkpoints:
             beat()
             try:
                 checksum, content = _read(path)
-                if changes := differences(content["identity"], self._identity):
+                if changes := _differences(content["identity"], self._identity):
                     raise InputError(
                         f"the checkpoint in {self.folder} is of another run: {'; '.join(changes)}. "
                         "Undo that to resume it, or give another checkpoint_dir"
@@ -185,3 +196,65 @@ def _fields_of(tree: Tree) -> dict[str, Any]:
 def _tree_of(fields: dict[str, Any]) -> Tree:
     arrays = {name: np.array(values, _TREE_TYPES.get(name, np.float64)) for name, values in fields.items()}
     return Tree(shrinkage=float(arrays.pop("shrinkage")), **arrays)
+
+
+def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identity:
+    """Return what tells this run from any other. `evaluated` names the data sets that get metrics, in order."""
+    trees = spec.input_trees
+    parts = [getattr(tree, name) for tree in trees for name in _TREE_FIELDS]
+    parts += [tree.cat_threshold for tree in trees if tree.cat_threshold is not None]
+    data = {
+        "evaluated": ", ".join(evaluated),
+        "ignore_column": _digest([spec.data.ignored_features]),
+        "input_model": _digest(parts),
+    }
+    for number, (store, targets, _, queries, _) in enumerate(spec.data.sets):
+        columns = {"labels": targets.labels, "weights": targets.weights, "init_scores": targets.init_scores}
+        for column, read in columns.items():
+            data[f"{column}/{number}"] = _digest_column(read, store.rows) if read else ""
+        chosen = [_digest_column(selection.mask, store.rows) for selection in spec.data.selections(number)]
+        data[f"{'folds' if len(chosen) > 1 else 'rows'}/{number}"] = " ".join(chosen)
+        data[f"queries/{number}"] = queries.digest() if queries else ""
+        data[f"store/{number}"] = store.fingerprint
+    parameters = params.updated(recorded_binning(spec.data.store)).for_model()
+    del parameters["num_iterations"]
+    return {"parameters": parameters, "data": data}
+
+
+def _differences(before: Identity, now: Identity) -> list[str]:
+    """Describe how two runs differ. A parameter that an earlier release did not save counts as its default."""
+    defaults = Params().for_model()
+    changes = []
+    for name in {**before["parameters"], **now["parameters"]}:
+        old, new = (side["parameters"].get(name, defaults.get(name, "off")) for side in (before, now))
+        if old != new:
+            changes.append(f"{name} was {old or 'unset'} and is now {new or 'unset'}")
+    old_data, new_data = before["data"], now["data"]
+    keys = [key for key in new_data | old_data if old_data.get(key, "") != new_data.get(key, "")]
+    if keys:
+        changes.append(f"there is a change in {', '.join(map(_in_words, keys[:_MOST_NAMED]))}")
+    if "rows/0" in keys and "valid_rows" in new_data["evaluated"]:
+        changes.append("a run that trained on its valid_rows too needs allow_overlap=true")
+    if any(key.startswith(("rows/", "folds/")) for key in keys):
+        changes.append("a run whose row numbers did not count skipped rows needs row_numbers=stored")
+    return changes
+
+
+def _in_words(key: str) -> str:
+    part, _, number = key.partition("/")
+    words = _WORDS.get(part, part)
+    if not number:
+        return words
+    return f"the {words} of {'the training data' if number == '0' else f'validation set {number}'}"
+
+
+def _digest(arrays: Iterable[np.ndarray]) -> str:
+    """Return a hash of the values that does not depend on how they are cut into arrays."""
+    digest = xxhash.xxh3_64()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array, np.uint8 if array.dtype == bool else "<f8").data)
+    return digest.hexdigest()
+
+
+def _digest_column(read: Callable[[int, int], np.ndarray], rows: int) -> str:
+    return _digest(read(piece.start, piece.stop) for piece in cut_rows(range(rows)))

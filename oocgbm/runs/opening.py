@@ -16,8 +16,7 @@ from oocgbm.datasets.subset import labelled
 from oocgbm.files.locations import locate
 from oocgbm.files.origins import Origins, origins_of_files, origins_of_settings, stand_in
 from oocgbm.params import Params
-from oocgbm.runs.checkpoint import Checkpoints, locked_folder
-from oocgbm.runs.identity import identify
+from oocgbm.runs.checkpoint import Checkpoints, identify, locked_folder
 from oocgbm.runs.session import Evaluation, Session
 from oocgbm.runs.setup import make_spec
 from oocgbm.runtime import stopping
