@@ -178,7 +178,7 @@ def test_only_streaming_knows_the_packing_and_only_its_page_launches_kernels_on_
 
 
 def test_the_architecture_page_has_the_same_table():
-    rows = re.findall(r"^\| `oocgbm/(\w+)` \|.*\| ?([\w, ]*?) ?\|$", PAGE.read_text("utf-8"), re.MULTILINE)
+    rows = re.findall(r"^\| `oocgbm/(\w+)` \|.*\| ?([\w`, ]*?) ?\|$", PAGE.read_text("utf-8"), re.MULTILINE)
     listed = {name: re.findall(r"\w+", imports) for name, imports in rows}
     assert listed == {name: MAY_IMPORT[name] for name in FOLDERS}
 

@@ -38,14 +38,11 @@ class _GrowingTree:
         self._scales, self._node_rules = spec.scales, spec.node_rules
         self.root = Node(tree, 0, 0, limits=spec.node_rules.of_root)
         self._nodes = [self.root]
-        self._splittable: set[Node] = set()
 
     def record(self, node: Node, split: Split) -> None:
         node.split = split
         if node is self.root:
             node.output = self._plain_output(*node.totals, 2 * EPSILON, self._rules)
-        if split.feature != NO_FEATURE:
-            self._splittable.add(node)
 
     def replay(self) -> GrownTree:
         """Grow best-first on the known splits. Ties go to the lower feature, and then to the lower leaf."""
@@ -53,10 +50,9 @@ class _GrowingTree:
         leaves = [self.root]
         open_leaves: list[tuple[float, int, int]] = []
         new_leaves: tuple[int, ...] = (0,)
-        while len(splits) < self._settings.leaves - 1:
+        for last_leaf in range(1, self._settings.leaves):
             for index in new_leaves:
-                if leaves[index] in self._splittable:
-                    split = leaves[index].split
+                if (split := leaves[index].split).feature != NO_FEATURE:
                     heapq.heappush(open_leaves, (-split.gain, split.feature, index))
             if not open_leaves:
                 break
@@ -66,7 +62,7 @@ class _GrowingTree:
             # A node without children yet stands in for both of them, and neither can be split further.
             leaves[index], right = node.children or (node, node)
             leaves.append(right)
-            new_leaves = (index, len(leaves) - 1) if node.children else ()
+            new_leaves = (index, last_leaf) if node.children else ()
         return GrownTree(self._nodes, splits, leaves)
 
     def open_parents(self) -> list[Node]:
