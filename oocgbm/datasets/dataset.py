@@ -158,8 +158,11 @@ class Dataset(DatasetBase):
         names = saving.joined_names(self._constructed(), other._constructed())
         rows = other._rows_in_store().take(beside)
         self._move_into(*saving.copy_to_scratch([self, Subset(other, lambda: rows)], names))
-        self.data, self._is_joined = raw_data.side_by_side(self.data, other._raw_data()), True
-        self._feature_names, self._renamed_columns, self._frame = names, [], None
+        try:
+            self.data = raw_data.side_by_side(self.data, other.get_data())
+        except InputError:  # The other Dataset has no raw data.
+            self.data = None
+        self._feature_names, self._renamed_columns, self._frame, self._is_joined = names, [], None, True
         by_feature = ("categorical_feature", "max_bin_by_feature")
         self.params = {name: value for name, value in canonical_names(self.params).items() if name not in by_feature}
         return self
@@ -289,13 +292,6 @@ class Dataset(DatasetBase):
     def set_position(self, position: None) -> Self:
         refuse_positions(position)
         return self
-
-    def _raw_data(self) -> Any:
-        """Return what `get_data` does, or None where it would raise."""
-        try:
-            return self.get_data()
-        except InputError:
-            return None
 
 
 class Subset(Dataset):

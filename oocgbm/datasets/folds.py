@@ -118,19 +118,15 @@ def _dealt_folds(data: Dataset, params: Params, seed: int | None) -> list[Split]
     rows, nfold = data._rows_in_store(), params.nfold
     if nfold > rows.count:
         raise ParameterError(f"nfold={nfold} is more than the {rows.count:,} rows")
-    dealer = Dealer(rows, *_strata(data, params), nfold, seed)
+    if params.stratified and data._has_column("label") and _has_classes(data, params):
+        classes = max(params.num_class, 2)
+        dealer = Dealer(rows, class_reader(data._column_reader("label"), rows, classes), classes, nfold, seed)
+    else:
+        dealer = Dealer(rows, lambda start, stop: np.zeros(stop - start, np.int32), 1, nfold, seed)
     for scarce in np.flatnonzero((dealer.class_sizes > 0) & (dealer.class_sizes < nfold))[:1]:
         size = dealer.class_sizes[scarce]
         log.warning("class %d has only %d rows, so some of the %d folds hold out none of it", scarce, size, nfold)
     return _splits(dealer.folds_of, range(nfold), rows)
-
-
-def _strata(data: Dataset, params: Params) -> tuple[ColumnReader, int]:
-    """Return a reader of the classes to stratify by, and their number. Without stratification there is one class."""
-    if not (params.stratified and data._has_column("label") and _has_classes(data, params)):
-        return lambda start, stop: np.zeros(stop - start, np.int32), 1
-    classes = max(params.num_class, 2)
-    return class_reader(data._column_reader("label"), data._rows_in_store(), classes), classes
 
 
 def _has_classes(data: Dataset, params: Params) -> bool:

@@ -60,7 +60,7 @@ def _is_saved_in(data: DatasetBase, saved: Store) -> bool:
     store, rows, saved_rows = data._constructed(), data._input_rows(), InputRows.of(saved)
     if rows.stored != saved_rows.stored or not store.features.same_bins(saved.features):
         return False
-    # The record of skipped rows is no part of the fingerprint.
+    # The fingerprint does not cover the record of skipped rows.
     if rows.is_known and saved_rows.is_known and not rows.has_same_gaps(saved_rows):
         return False
     is_unchanged = all(map(data._is_as_stored, _ORIGINS)) and not len(_left_out(data))

@@ -21,7 +21,7 @@ from oocgbm_storage import Store
 # The key in a store's `binning` for the features that have bins, but that the Dataset which was saved ignored.
 LEFT_OUT = "ignored_features"
 _ROW_NUMBERS, _LABEL = -2, -1
-# So that a tuning loop parses a column once. They are not on the Datasets, since an open file cannot be copied.
+# The kept columns that have been parsed, for each store, so that a tuning loop parses each of them once.
 _PARSED: "weakref.WeakKeyDictionary[Store, dict[object, KeptNumbers]]" = weakref.WeakKeyDictionary()
 
 
@@ -121,7 +121,7 @@ class StoreColumns:
         return columns != self._find(parameter, recorded, self._label) and self._features(columns) != inherited
 
     def repeats(self, params: Params, parameter: str, earlier: str) -> bool:
-        """Return whether `params` keep the `earlier` value that binning used. `differs` judges any other new value."""
+        """Return whether `params` still set `parameter`, which binning had as `earlier`. `differs` checks its value."""
         given = getattr(params, parameter)
         if parameter != "ignore_column" or given in ("", earlier):
             return bool(given)
@@ -152,7 +152,7 @@ class StoreColumns:
 
 
 def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_again: bool) -> tuple[str, str] | None:
-    """Find a parameter that the store cannot follow. Return its name and the words for how the store was binned."""
+    """Return a parameter that conflicts with the store's binning, and a phrase such as "with max_bin=15", or None."""
     names = [name for name in COLUMN_PARAMETERS if name in params.given]
     if has_reference:  # The reference fixes the features and edges, so only the label and weight can conflict.
         names = [name for name in names if name in ("label_column", "weight_column")]

@@ -57,7 +57,7 @@ def store_conflict(
 ) -> InputError | None:
     """Return the error to raise if `store` differs from what binning with these parameters would give, else None.
 
-    `is_own` says that the Dataset binned the store, so that its path means nothing to the user.
+    `is_own` is true if the Dataset binned the store itself. The error then omits its path, which is temporary.
     """
     if is_own:
         subject, remedy, edges = "this Dataset", "make a new Dataset", "the training Dataset"

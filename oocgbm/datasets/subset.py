@@ -36,7 +36,7 @@ class PassingSubset(Subset):
             self._keeper._cache = cache
 
     def _input_of(self, rows: RowSelection) -> InputRows:
-        """A subset that has all of the parent's rows also has the parent's record of skipped rows."""
+        """Return the input rows of a subset with `rows`. If those are all the parent's, so are its skipped rows."""
         return self._parent._input_rows() if rows.count == self._parent.num_data() else super()._input_of(rows)
 
 

@@ -13,7 +13,7 @@ from oocgbm.metrics.ranking import ranking_metric
 from oocgbm.metrics.row_losses import ROW_LOSSES, RowLoss
 from oocgbm.metrics.row_sums import ReadBatches, ScoreBatch, rounded_weight, sum_over_rows
 from oocgbm.metrics.settings import MetricResult, MetricSettings
-from oocgbm.model.outputs import OutputTransform
+from oocgbm.model.outputs import output_transform
 from oocgbm.runtime.team import Team
 from oocgbm.training_data.whole_queries import QueryBatch
 
@@ -68,8 +68,8 @@ class _Sums:
         if not metrics:
             return {}
         losses = [*dict.fromkeys(ROW_LOSSES[metric] for metric in metrics), *([_label] if "r2" in metrics else [])]
-        transform = OutputTransform.parse(self.settings.objective.text)
-        weight, *sums = self._add_up(losses, transform.apply)
+        transform = output_transform(self.settings.objective.text)
+        weight, *sums = self._add_up(losses, transform)
         totals = dict(zip(losses, sums, strict=True))
         divisors = dict.fromkeys(metrics, weight)
         if entropies := {"cross_entropy", "kullback_leibler"}.intersection(metrics):

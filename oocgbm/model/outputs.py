@@ -1,9 +1,8 @@
 """Turns raw scores into predictions, as each of LightGBM's objectives does."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Self
 
 import numpy as np
 
@@ -65,34 +64,26 @@ _FUNCTIONS: dict[str, _Function] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class OutputTransform:
-    """The function, such as a sigmoid, that turns an objective's raw scores into predictions."""
+def output_transform(objective: str) -> Callable[[np.ndarray], np.ndarray]:
+    """Return the function from raw scores to predictions for a model's objective line, such as "binary sigmoid:1".
 
-    function: _Function
-    slope: float = 1.0
+    The function returns a new float64 [classes, rows] array. It runs on one thread, without the GIL.
+    """
+    name, *words = objective.split() or ["custom"]
+    if name not in _FUNCTIONS:
+        raise InputError(f"objective {name[:40]!r} is not one of LightGBM's")
+    options = dict(word.partition(":")[::2] for word in words)
+    try:
+        slope = float(options.get("sigmoid", 1)) if name in ("binary", "multiclassova") else 1.0
+    except ValueError:
+        slope = math.nan
+    if not 0 < slope < math.inf:
+        raise InputError(f"objective {objective[:60]!r} needs a positive sigmoid")
+    function = _signed_square if name in _REGRESSIONS and "sqrt" in options else _FUNCTIONS[name]
+    return functools.partial(_apply, function, slope)
 
-    @classmethod
-    def parse(cls, objective: str) -> Self:
-        """Return the transform for a model's objective line, such as "binary sigmoid:1"."""
-        name, *words = objective.split() or ["custom"]
-        if name not in _FUNCTIONS:
-            raise InputError(f"objective {name[:40]!r} is not one of LightGBM's")
-        options = dict(word.partition(":")[::2] for word in words)
-        if name in _REGRESSIONS and "sqrt" in options:
-            return cls(_signed_square)
-        if name not in ("binary", "multiclassova"):
-            return cls(_FUNCTIONS[name])
-        try:
-            slope = float(options.get("sigmoid", 1))
-        except ValueError:
-            slope = math.nan
-        if not 0 < slope < math.inf:
-            raise InputError(f"objective {objective[:60]!r} needs a positive sigmoid")
-        return cls(_sigmoid, slope)
 
-    def apply(self, raw_scores: np.ndarray) -> np.ndarray:
-        """Return the predictions as a new float64 [classes, rows] array. It runs on one thread, without the GIL."""
-        predictions = np.array(raw_scores, np.float64, order="C")
-        self.function(predictions, self.slope)
-        return predictions
+def _apply(function: _Function, slope: float, raw_scores: np.ndarray) -> np.ndarray:
+    predictions = np.array(raw_scores, np.float64, order="C")
+    function(predictions, slope)
+    return predictions

@@ -11,7 +11,7 @@ import numpy as np
 from oocgbm.errors import InputError
 from oocgbm.model.column_record import ColumnRecord, checked_texts
 from oocgbm.model.ensemble import Model
-from oocgbm.model.outputs import OutputTransform
+from oocgbm.model.outputs import output_transform
 from oocgbm.model.tree import CATEGORICAL, MISSING_SHIFT, Tree
 from oocgbm.params import Params, parse_text_options
 from oocgbm_storage.locations import Location
@@ -130,7 +130,7 @@ def _parse_header(header: _Fields) -> Model:
     features = header.integer("max_feature_idx", 0) + 1
     num_class = header.integer("num_class", 1, _MOST_CLASSES)
     objective = header.get("objective", "").strip()
-    OutputTransform.parse(objective)
+    output_transform(objective)
     if num_class > 1 and not objective.startswith(("multiclass", "custom")) and objective:
         raise InputError(f"num_class is {num_class}, but objective {objective[:40]!r} has one output")
     if "num_tree_per_iteration" in header and header.integer("num_tree_per_iteration", 1) != num_class:

@@ -14,7 +14,7 @@ import numpy as np
 
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
-from oocgbm.model.outputs import OutputTransform
+from oocgbm.model.outputs import output_transform
 from oocgbm.prediction.contributions import Explainer
 from oocgbm.readers.objects.tables import is_sparse
 from oocgbm_kernels.cpu.threads import run_ranges
@@ -81,7 +81,7 @@ class Scores(PredictionKind):
     def __init__(self, model: Model, *, raw: bool) -> None:
         self.lines = model.trees_per_round
         self.shape = (self.lines,) if self.lines > 1 else ()
-        self._transform = None if raw else OutputTransform.parse(model.objective)
+        self._transform = None if raw else output_transform(model.objective)
         self._divisor = max(model.rounds, 1) if model.average_output else 1
 
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
@@ -91,7 +91,7 @@ class Scores(PredictionKind):
 
         def apply(start: int, stop: int) -> None:
             scores = raw[:, start:stop]
-            finished[start:stop] = transform.apply(scores / self._divisor if self._divisor > 1 else scores).T
+            finished[start:stop] = transform(scores / self._divisor if self._divisor > 1 else scores).T
 
         run_ranges(threads, len(finished), self.lines * _STEPS_PER_TRANSFORM, apply)
         return finished.reshape(-1, *self.shape)

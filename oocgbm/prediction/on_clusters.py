@@ -29,6 +29,7 @@ _LEAST_PIECE_BYTES_PER_COLUMN = 640
 
 
 def score_store(scorer: StoreScorer, rows: RowSelection, workers: Workers) -> Generator[ValueBatch]:
+    """Yield the raw predictions of a store's `rows` in order. Each task predicts a few blocks."""
     workers.check_shared([scorer.store.path])
     runner, memory, threads = workers.for_tasks_of(scorer.useful_bytes)
     scorer.plan(memory, threads)

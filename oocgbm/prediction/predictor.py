@@ -20,16 +20,23 @@ from oocgbm.files.locations import names_a_store, open_store
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.params import Params
-from oocgbm.prediction import in_memory, on_clusters
+from oocgbm.prediction import on_clusters
 from oocgbm.prediction.kinds import Contributions, EarlyScores, Leaves, PredictionKind, Scores
 from oocgbm.prediction.sparse_forest import SparseForest
 from oocgbm.prediction.store_scores import StoreScorer, with_skipped_rows
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer
+from oocgbm.readers.objects.tables import is_instance, is_sparse
 from oocgbm.runtime.progress import log, task
 from oocgbm.runtime.resources import host_budget, thread_count
 from oocgbm.runtime.user_text import quote
 from oocgbm.selection import RowRange
 from oocgbm_storage import Store
+
+# With fewer rows, a thread's time in Python, which holds the GIL, outweighs its time copying values.
+_LEAST_ROWS_PER_THREAD = 256
+# This covers a value and its index, both in the copy and in the temporary arrays that make it.
+_BYTES_PER_COPIED_ENTRY = 32
+_FLOATS = (np.float32, np.float64)
 
 
 class Predictor:
@@ -123,7 +130,7 @@ class Predictor:
     def _score_values(
         self, kind: PredictionKind, data: Any, params: Params, with_ids: bool, workers: Workers | None
     ) -> Generator[ValueBatch]:
-        if self.model.categories and in_memory.is_matrix_of_numbers(data):
+        if self.model.categories and _is_matrix_of_numbers(data):
             _warn_of_codes(self.model)
         if workers:
             with workers.opening(data) as located:
@@ -138,8 +145,8 @@ class Predictor:
         else:
             table = self.open_table(kind, data, params, with_ids)
         limits = Budget.plan(table.source, params).reading
-        if in_memory.is_worth_splitting(data, limits.threads):
-            return _with_progress(in_memory.predict_in_threads(table, limits))
+        if _is_worth_splitting(data, limits.threads):
+            return _with_progress(table.scores_in_threads(limits))
         reader, scorer = table.reader_and_scorer(limits)
         return _with_progress(scorer.scores(reader.read(table.source.parts())))
 
@@ -147,12 +154,44 @@ class Predictor:
         """Return a forest that can read the data directly, and the matrix to give it. Return None if there is none."""
         if params.missing_values or self.model.has_missing_values:
             return None
-        features = len(self.model.feature_names)
-        if in_memory.is_ready_to_walk(data, features):
-            return self._forest, data
-        if isinstance(kind, Contributions) or (matrix := in_memory.as_csr(data, features, params)) is None:
+        # A subclass of array may mask values, or map a file.
+        if not (type(data) is np.ndarray or is_sparse(data)) or data.shape[1:] != (len(self.model.feature_names),):
+            return None
+        if not is_sparse(data):
+            return (self._forest, data) if data.dtype in _FLOATS and data.flags.forc and data.flags.aligned else None
+        if isinstance(kind, Contributions) or (matrix := _as_csr(data, params)) is None:
             return None
         return self._sparse_forest, matrix
+
+
+def _as_csr(matrix: Any, params: Params) -> Any:
+    """Return a sparse matrix in the form that `SparseForest` takes, or None if it is not real or too large to copy."""
+    if matrix.format == "csr" and matrix.dtype in _FLOATS:
+        return matrix
+    is_too_large = (matrix.nnz + matrix.shape[0]) * _BYTES_PER_COPIED_ENTRY > host_budget(params) // 2
+    if is_too_large or matrix.dtype.kind not in "biuf":
+        return None
+    return matrix.tocsr() if matrix.dtype in _FLOATS else matrix.tocsr().astype(np.float64)
+
+
+def _is_worth_splitting(data: Any, threads: int) -> bool:
+    """Return whether any row range of `data` is cheap to read, and there are enough rows for every thread."""
+    has_ranges = (
+        type(data) is np.ndarray
+        or is_instance(data, "pandas", "DataFrame")
+        or is_instance(data, "polars", "DataFrame")
+        or is_instance(data, "pyarrow", "Table", "RecordBatch")
+        or (is_sparse(data) and data.format == "csr")
+    )
+    return has_ranges and data.shape[0] >= threads * _LEAST_ROWS_PER_THREAD
+
+
+def _is_matrix_of_numbers(data: Any) -> bool:
+    """Return whether `data` has no column names and, as far as its first row shows, no text."""
+    if isinstance(data, list) or (isinstance(data, np.ndarray) and data.dtype == object):
+        first = data[0] if len(data) else None
+        return isinstance(first, list | tuple | np.ndarray) and not any(isinstance(cell, str) for cell in first)
+    return is_sparse(data) or (isinstance(data, np.ndarray) and data.dtype.kind in "biuf")
 
 
 def _with_progress(batches: Iterator[ValueBatch], rows: int | None = None) -> Generator[ValueBatch]:

@@ -1,5 +1,6 @@
 """Makes raw predictions for tables of values (not bins), in batches within a memory budget."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from oocgbm.columns.model_categories import category_names, value_lists, with_codes
-from oocgbm.columns.model_input import ModelInput, ModelReader, ValueBatch
+from oocgbm.columns.model_input import ModelInput, ModelReader, ReadTally, ValueBatch
 from oocgbm.model.ensemble import Model
 from oocgbm.model.forest import Forest
 from oocgbm.model.pandas_categories import has_pandas_lists, lists_by_feature
@@ -17,10 +18,13 @@ from oocgbm.prediction.kinds import MOST_VALUES_IN_BATCH, USUAL_VALUES_IN_BATCH,
 from oocgbm.readers.objects.batched import is_dask
 from oocgbm.readers.precedent import Precedent
 from oocgbm.readers.source import ReadLimits
+from oocgbm.readers.typed.part import TypedPart
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import quote
+from oocgbm_kernels.cpu.threads import run_parts
 
 _LEAST_ROWS_PER_THREAD = 128
+_MOST_READING_BYTES_PER_THREAD = 32 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +113,29 @@ class OpenTable:
         reader = ModelReader(self._input, self._used, self._names, limits, with_ids=self._with_ids, coded=self._coded)
         scorer = ValueScorer(self._forest, self.kind, self._params.host_memory, limits.threads, self._is_given)
         return reader, scorer
+
+    def scores_in_threads(self, limits: ReadLimits) -> Iterator[ValueBatch]:
+        """Yield the raw predictions of a table in memory. Each thread reads and predicts its own share of the rows."""
+        threads = limits.threads
+        memory = min(limits.memory // threads, max(_MOST_READING_BYTES_PER_THREAD, self.source.schema.width << 13))
+        reader, scorer = self.reader_and_scorer(dataclasses.replace(limits, memory=memory, threads=1))
+        most_rows = max(values_in_batch(scorer.memory, MOST_VALUES_IN_BATCH) // max(self.kind.lines, 1), 1)
+        tally = reader.new_tally()
+
+        def predict_share(part: TypedPart, first: int, rows: int, share: int) -> tuple[list[ValueBatch], ReadTally]:
+            start, stop = (first + rows * cut // threads for cut in (share, share + 1))
+            share_tally, parts = reader.new_tally(is_quiet=True), [dataclasses.replace(part, start=start, stop=stop)]
+            return list(scorer.scores(reader.read((each for each in parts), share_tally))), share_tally
+
+        with contextlib.closing(self.source.parts()) as parts:
+            for part in parts:
+                assert isinstance(part, TypedPart)
+                for first in range(part.start, part.stop, most_rows):
+                    work = functools.partial(predict_share, part, first, min(most_rows, part.stop - first))
+                    for batches, share_tally in run_parts(threads, threads, work):
+                        tally.add(share_tally)
+                        yield from batches
+        reader.sum_up(tally)
 
 
 def _is_pandas(data: Any) -> bool:

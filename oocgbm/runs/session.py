@@ -14,7 +14,7 @@ from oocgbm.boosting.strategies import RoundEffect, take_round
 from oocgbm.boosting.training_protocol import Probe, Scores, Training
 from oocgbm.errors import ParameterError
 from oocgbm.files.origins import Origins
-from oocgbm.model.outputs import OutputTransform
+from oocgbm.model.outputs import output_transform
 from oocgbm.params import PARAMETERS, Params, Role
 from oocgbm.planning.forecast import log_expectations
 from oocgbm.runs.checkpoint import Checkpoints, Record, Results, Saved
@@ -175,8 +175,8 @@ class Session:
         with self.clock.timing("evaluating"):
             scores = self.trainer.evaluate(probes)
             for probe, probe_scores in zip(probes, scores, strict=True) if functions else ():
-                transform = OutputTransform.parse(self.spec.models[probe.model].objective.text)
-                predictions = transform.apply(self.trainer.scores(probe))
+                transform = output_transform(self.spec.models[probe.model].objective.text)
+                predictions = transform(self.trainer.scores(probe))
                 with self.calling_user("Running feval"):
                     probe_scores += call_metrics(functions, predictions, self._evaluation.dataset_of(probe))
         return scores
