@@ -155,10 +155,12 @@ class Session:
         """Train and evaluate one round. `objective` replaces the evaluation's custom objective for this round."""
         params = self.round_params
         check_reset(self.params, params)
+        settings = [model.settings for model in self.spec.models]
+        if params is not self.params:
+            settings = [TreeSettings.from_params(params, self.spec.data.store.rows)] * len(settings)
         gradients = self._users_gradients(objective or self._evaluation.objective)
         with self.clock.timing("growing"):
-            settings = TreeSettings.from_params(params, self.spec.data.store.rows)
-            trees, mode_state = self.trainer.boost([settings] * len(self.models), gradients)
+            trees, mode_state = self.trainer.boost(settings, gradients)
         effects, evaluation = take_round(self._strategies, trees), self._evaluation
         results: Results = []
         if any(effect.kept for effect in effects):
