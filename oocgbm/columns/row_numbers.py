@@ -39,7 +39,7 @@ def possible_row_numbers(schema: Schema) -> list[int]:
 
 
 def find_row_numbers(source: Source, params: Params) -> list[int]:
-    """Returns the row numbers: unnamed ones that can be an index, and named ones that count from 0 or 1."""
+    """Returns the columns that number the rows: unnamed ones that can be an index, and named ones from 0 or 1 up."""
     found = unnamed_columns(source.schema)
     if len(numeric := np.array([c for c in found if source.schema.all_kinds()[c] == ColumnKind.NUMBER], np.int64)):
         # A fraction, a negative number or a gap shows a measurement whose heading was left blank.

@@ -1,4 +1,4 @@
-"""Decides the bins of each feature. Start at `feature_bins`.
+"""The rules for the bins of each feature, which `oocgbm.binning.feature_bins` applies.
 
-Edges come from the `sample` by `bin_rule`, and `categories` from exact counts. `growth_rule` serves appended rows.
+Start at `bin_rule`, which places edges by the `sample`, and `categories`. `growth_rule` serves appended rows.
 """

@@ -38,19 +38,15 @@ class ModelNeeds:
                 f"{path} uses the column {quote(roles.names[unread])}, which is ignored or has another role"
             )
 
-        places = present_features(model, origin, roles.names)
+        places = present_features(model, origin, roles.names)  # the store's number for each of the model's features
         text = set(roles.features[roles.is_text].tolist())
         coded = roles.lists  # their codes are the model's already
-        lists = value_lists(
-            model, lambda: [number for number, place in places.items() if place in text or place in coded]
-        )
-        names = category_names(model, lists, [number for number, place in places.items() if place not in coded])
-        codes = {number: some for number, some in _category_codes(model, forest).items() if number in places}
-        self._named = {places[number] for number in codes if number in names}
+        lists = value_lists(model, lambda: [old for old, new in places.items() if new in text or new in coded])
+        names = category_names(model, lists, [old for old, new in places.items() if new not in coded])
+        codes = {old: some for old, some in _category_codes(model, forest).items() if old in places}
+        self._named = {places[old] for old in codes if old in names}
         # Names stay in the model's order, so that its codes are also those of a model that is trained on this store.
-        self._categories: dict[int, list[Any]] = {
-            places[number]: list(names.get(number, codes[number])) for number in codes
-        }
+        self._categories: dict[int, list[Any]] = {places[old]: list(names.get(old, codes[old])) for old in codes}
         self._edges, self._with_nan_bin = _numerical_needs(model, forest, split_features)
         for feature in sorted(text & {*self._edges, *self._categories} - self._named)[:1]:
             raise InputError(f"{origin} has text in the column {quote(roles.names[feature])}, but {path} takes numbers")
