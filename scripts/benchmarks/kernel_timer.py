@@ -20,15 +20,16 @@ class KernelTimer:
         member = getattr(self._kernels, name)
         return self._timed(name, member) if callable(member) and not name.startswith("new_") else member
 
-    def _timed(self, name: str, kernel: Callable[..., None]) -> Callable[..., None]:
+    def _timed(self, name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         import cupy
 
-        def call(*arguments: Any) -> None:
+        def call(*arguments: Any) -> Any:
             start, end = cupy.cuda.Event(), cupy.cuda.Event()
             start.record()
-            kernel(*arguments)
+            result = kernel(*arguments)
             end.record()
             self._events[name].append((start, end))
+            return result
 
         return call
 

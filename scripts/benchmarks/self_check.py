@@ -26,10 +26,10 @@ def share_of_a_round(store: Path, params: dict[str, Any], rounds: int) -> dict[s
     data, starting = oocgbm.Dataset(store), list[float]()
     start_trees, device = rows.TrainingRows.start_trees, choose_device(Params.parse(params))
 
-    def timed_start(*arguments: Any) -> Any:
+    def timed_start(*arguments: Any, **options: Any) -> Any:
         device.synchronize()
         started = time.perf_counter()
-        totals = start_trees(*arguments)
+        totals = start_trees(*arguments, **options)
         starting.append(time.perf_counter() - started)
         return totals
 
