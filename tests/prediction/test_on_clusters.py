@@ -2,11 +2,14 @@
 
 import functools
 import os
+import pickle
 import re
 import signal
+import sys
 import tracemalloc
 from pathlib import Path
 
+import cloudpickle
 import dask
 import dask.array
 import dask.dataframe
@@ -159,6 +162,20 @@ def test_a_worker_that_will_not_do_is_named(client, monkeypatch):
             BOOSTER.predict("text", client=client)
     finally:
         install(oocgbm.__version__)
+
+
+def test_a_task_can_be_unpickled_where_this_version_of_oocgbm_is_absent(client, monkeypatch):
+    submit, tasks = client.submit, []
+
+    def record(function, *arguments, **options):
+        tasks.append(cloudpickle.dumps(function))
+        return submit(function, *arguments, **options)
+
+    monkeypatch.setattr(client, "submit", record)
+    BOOSTER.predict("text", client=client)
+    with monkeypatch.context() as absent:
+        absent.setitem(sys.modules, "oocgbm.dask_cluster.runner", None)
+        assert "perform" in [pickle.loads(task).__name__ for task in tasks]
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs a path that differs by process")
