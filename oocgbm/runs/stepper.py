@@ -124,7 +124,7 @@ class Stepper:
         """Add a round, and return whether it found no split. After a failure, the data and objective are as before."""
         state = self.state
         check_reset(self._original, state.params)
-        before = self._original, self.train_set, state.params, state.model
+        before = self._original, self.train_set, state.params, state.model, state.origins
         try:
             self.train_set = self.train_set if train_set is None else _require_dataset(train_set)
             if objective is not None and self._original.objective != "custom":
@@ -133,7 +133,7 @@ class Stepper:
             with self._lock:
                 return self._boost(objective or self._objective)
         except BaseException:
-            self._original, self.train_set, state.params, state.model = before
+            self._original, self.train_set, state.params, state.model, state.origins = before
             raise
 
     def evaluate(self, named: Mapping[Dataset, str], feval: UserMetrics) -> list[EvalResult]:

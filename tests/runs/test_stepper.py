@@ -124,3 +124,13 @@ def test_a_refused_call_leaves_the_booster_as_it_was():
             booster.update()
     booster.reset_parameter({"sigmoid": 1}).update()
     np.testing.assert_array_equal(booster.predict(X), oocgbm.train(PARAMS, data, 2).predict(X))
+
+
+def test_a_failed_update_on_other_data_still_protects_the_file_of_the_first(tmp_path):
+    first = tmp_path / "first.csv"
+    first.write_text("label,x\n0,1\n1,2\n")
+    booster = oocgbm.Booster({"verbosity": -1, "scratch_dir": tmp_path}, oocgbm.Dataset(first))
+    with pytest.raises(ZeroDivisionError):
+        booster.update(oocgbm.Dataset(np.array([[1.0], [2.0]]), [0, 1]), fobj=lambda scores, data: 1 / 0)
+    with pytest.raises(oocgbm.InputError, match="would overwrite or alter the input"):
+        booster.save_model(first)
