@@ -24,8 +24,8 @@ def test_equals_lightgbm(name, weighted):
 def test_weighted_entropies_follow_lightgbms_float32_total(rows):
     scores, labels, weights = (column[..., -rows:] for column in make_problem("cross_entropy", rows + 20, True))
     weights = (weights + 0.1).astype(np.float32).astype(float)
-    in_batchs = Rows(scores, labels, weights, (1, 0, 2, 1001))
-    assert evaluate(ENTROPIES, in_batchs) == lightgbm_results(ENTROPIES, scores, labels, weights)
+    in_batches = Rows(scores, labels, weights, (1, 0, 2, 1001))
+    assert evaluate(ENTROPIES, in_batches) == lightgbm_results(ENTROPIES, scores, labels, weights)
 
 
 def test_weighted_entropies_leave_a_float32_total_that_has_stopped_growing():
@@ -71,7 +71,7 @@ def test_results_of_queries_take_their_place():
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", ["gamma", "cross_entropy", "multiclass"])
-def test_batchs_memory_threads_and_order_change_no_bit(name, weighted):
+def test_batches_memory_threads_and_order_change_no_bit(name, weighted):
     params = PROBLEMS[name][0]
     columns = make_problem(name, 120_000 // params.get("num_class", 1), weighted)
     expected = evaluate(params, Rows(*columns))

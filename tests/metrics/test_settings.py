@@ -4,6 +4,7 @@ import lightgbm
 import numpy as np
 import pytest
 
+import oocgbm
 from metric_samples import OF_CLASSES, lightgbm_results, settings_of
 from oocgbm.errors import InputError, ParameterError
 from oocgbm.selection import RowRange
@@ -30,6 +31,28 @@ def test_a_bad_label_is_named(metric, label):
     settings.check_labels(targets, RowRange(0, 2))
     with pytest.raises(InputError, match=f"valid: {message}"):
         settings.check_labels(targets, RowRange(2, 3))
+
+
+def test_every_set_is_checked_before_its_first_metric():
+    """The metrics rely on this, and check neither labels nor weights."""
+    X, good, bad = np.arange(6.0)[:, None], np.ones(6), np.array([1, 1, 1, 1, -1.0, 1])
+    params, message = {"metric": "gamma", "verbosity": -1}, r"row 4 .* is -1; metric=gamma needs"
+    with pytest.raises(InputError, match=message):
+        oocgbm.train(params, oocgbm.Dataset(X, good), 1, valid_sets=[oocgbm.Dataset(X, bad)])
+    with pytest.raises(InputError, match=message):
+        oocgbm.cv(params, oocgbm.Dataset(X, bad), 1, folds=[([0, 1], [2, 4]), ([2, 3], [0, 1])])
+    booster, valid = oocgbm.Booster(params, oocgbm.Dataset(X, good)), oocgbm.Dataset(X, good)
+    booster.eval(valid, "valid")
+    with pytest.raises(InputError, match=r"row 4 .* the weight is -1"):
+        valid.set_weight(bad)
+    with pytest.raises(InputError, match=message):
+        booster.eval(valid.set_label(bad), "valid")
+
+
+def test_a_ranking_metric_of_the_training_data_needs_its_queries():
+    data = oocgbm.Dataset(np.arange(6.0)[:, None], np.ones(6))
+    with pytest.raises(InputError, match="metric=map needs queries, and the data has none"):
+        oocgbm.train({"metric": "map", "verbosity": -1}, data, 1, valid_sets=[data])
 
 
 def test_ndcg_needs_relevances_under_any_objective():

@@ -44,7 +44,7 @@ LABELS = {
 
 
 class Rows:
-    """Gives its batchs in buffers that it then spoils, as a pager reuses them."""
+    """Gives its batches in buffers that it then spoils, as a pager reuses them."""
 
     def __init__(self, scores, labels, weights=None, batch_rows=(10**9,)):
         self.columns = np.atleast_2d(scores).astype(float), np.array(labels, float), weights
