@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import struct
 
 import numpy as np
 import pyarrow as pa
@@ -32,9 +33,17 @@ SAMPLES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "pack", [bytes, gzip.compress, bz2.compress, lambda text: pa.compress(text, "zstd", asbytes=True)]
-)
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+def pzstd(content):
+    """Pack as pzstd does, with a skippable frame before each frame that gives its size."""
+    frames = zstd(content[:5]), zstd(content[5:])
+    return b"".join(struct.pack("<III", 0x184D2A50, 4, len(frame)) + frame for frame in frames)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, zstd, pzstd])
 def test_the_first_bytes_tell_the_format(tmp_path, pack):
     for name, content in SAMPLES:
         (tmp_path / "data").write_bytes(pack(content))
@@ -49,6 +58,11 @@ def test_the_suffix_tells_where_they_cannot(tmp_path, file, name):
     (tmp_path / file).write_text("1 rs1 0 5 1 2\n")
     with pytest.raises(InputError, match=f"is an? {name}"):
         opened(tmp_path / file)
+
+
+def test_a_table_that_is_packed_with_pzstd_is_read(tmp_path):
+    (tmp_path / "a.csv.zst").write_bytes(pzstd(b"y,x\n1,2\n3,4\n"))
+    assert matrix(opened(tmp_path / "a.csv.zst")).tolist() == [[1, 2], [3, 4]]
 
 
 def test_train_refuses_a_vcf_in_several_gzip_members(tmp_path):
