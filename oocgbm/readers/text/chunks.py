@@ -135,7 +135,7 @@ def _too_long(byte_range: ByteRange, has_quote: bool) -> UnendingRecord:
 
 
 class _Count(NamedTuple):
-    """The bytes, rows and lines of the whole records that start in one cut."""
+    """The bytes, rows and lines of the whole records that start in one byte range."""
 
     start: int
     stop: int
@@ -144,7 +144,7 @@ class _Count(NamedTuple):
 
 
 class _Task(NamedTuple):
-    """A cut whose rows a worker is to count."""
+    """One of the byte ranges from `cut_evenly`, whose rows a worker is to count."""
 
     cut: ByteRange
     syntax: Syntax

@@ -28,7 +28,7 @@ _MOST_JOINED_BYTES = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Delimited:
-    """The `Form` of a delimited file. It travels with every piece, so it has no names: an error reads them again."""
+    """The `Form` of a delimited file. Every piece carries it, so it omits the column names, which an error rereads."""
 
     rows: FileRows
     spelling: Spelling

@@ -203,7 +203,7 @@ def _read(chunk: Chunk, targets: np.ndarray, columns: int) -> tuple[np.ndarray, 
 
 @dataclasses.dataclass(frozen=True)
 class LibSvm:
-    """The `Form` of the LibSVM files of one table."""
+    """How the LibSVM files of one table are written. It is their `Form`."""
 
     width: int
     has_query_ids: bool

@@ -47,7 +47,7 @@ class _Message(NamedTuple):
 
 
 class ArrowFile(StoredTable):
-    """Arrow loads a whole record batch at a time: all of its fields from a stream, but only some from a file."""
+    """An Arrow file or stream. A record batch is loaded whole from a stream, but only in some fields from a file."""
 
     def __init__(self, path: Location, opening: Opening) -> None:
         self._path, self._opening = path, opening
