@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oocgbm_storage.checksums import RunningChecksum, text_checksum
+from oocgbm_storage.checksums import RunningChecksum, checksum, text_checksum
 from oocgbm_storage.files import OpenFile
 from oocgbm_storage.folders.base import StoreFolder
 from oocgbm_storage.layout import CHECKSUMS_NAME, METADATA_NAME, Layout, split_range
@@ -66,13 +66,16 @@ class ChunkWriter:
         with self._folder.updating(self._name_of(panel, block), layout.chunk_bytes) as file:
             _write_strided(file, offset, layout.strip_stride, strips, keep_gaps=row_in_block > 0)
         ends_strips = row_in_block + share.shape[1] == layout.rows_in(block)
-        for group, strip in enumerate(strips, first_group):
-            running = self._running.pop((block, group)) if row_in_block else RunningChecksum()
-            running.update(strip.data)
-            if ends_strips:
-                self.checksums[block, group] = running.intdigest()
-            else:
-                self._running[block, group] = running
+        if ends_strips and not row_in_block:  # A wide store has many small strips, for which the loop below is slow.
+            self.checksums[block, first_group : first_group + len(strips)] = list(map(checksum, strips))
+        else:
+            for group, strip in enumerate(strips, first_group):
+                running = self._running.pop((block, group)) if row_in_block else RunningChecksum()
+                running.update(strip.data)
+                if ends_strips:
+                    self.checksums[block, group] = running.intdigest()
+                else:
+                    self._running[block, group] = running
         if completes:
             self._on_complete(panel, block)
 

@@ -1,6 +1,6 @@
 """Writes the bins of a range of rows. Many ranges can be written at once, by processes that share only the folder.
 
-No two ranges touch the same file. A range writes the tiles of the row blocks that it covers. Its share of another
+No two ranges touch the same file. A range writes the tiles of the blocks that it covers. Its share of another
 block becomes a *fragment* in the journal: for each array, one file of `[groups, rows, width]`.
 """
 

@@ -254,7 +254,7 @@ class Store:
 
     @contextlib.contextmanager
     def _reporting_replacement(self) -> Iterator[None]:
-        """If a read in the block fails because a writer has replaced the store, say so, since that is not damage."""
+        """Reword the error of a read that failed because a writer has replaced the store, which is not damage."""
         try:
             yield
         except StoreError as error:

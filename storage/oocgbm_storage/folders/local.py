@@ -152,8 +152,11 @@ class LocalFolder(StoreFolder):
                 raise StoreError(f"another writer is at work on {self.path}: it holds {self.describe(name)}") from None
 
     def _create(self, name: str, flags: int) -> int:
+        arguments = self.locate(name), flags | os.O_CREAT | BINARY, mode_within(self._root) & 0o666
+        with contextlib.suppress(FileNotFoundError):  # Every write to a tile opens it, and its folder is rarely new.
+            return os.open(*arguments)
         self._make_parents(name)
-        return os.open(self.locate(name), flags | os.O_CREAT | BINARY, mode_within(self._root) & 0o666)
+        return os.open(*arguments)
 
     def _make_parents(self, name: str) -> None:
         """Create the folders above `name` one by one, because `makedirs` gives its mode only to the last."""
