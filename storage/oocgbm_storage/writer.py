@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +26,9 @@ from oocgbm_storage.transaction import Transaction
 _QUERY_SIZES = "query_sizes"
 _COPY_BYTES = 8 << 20
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 
 def inherited_features(transaction: Transaction) -> FeatureTable | None:
     """Return the feature table with which an interrupted writer began, or None if there is no intact one.
@@ -42,10 +46,28 @@ def _feature_files(record: Mapping[str, Any]) -> list[ArrowEntry]:
     return [ArrowEntry(**entry) for entry in record["features"]]
 
 
+def _closing_on_failure(
+    method: Callable[Concatenate["StoreWriter", _Arguments], _Result],
+) -> Callable[Concatenate["StoreWriter", _Arguments], _Result]:
+    """Make a failed call close the writer, so that a caller who swallows the error cannot commit half-written data."""
+
+    @functools.wraps(method)
+    def guarded(writer: "StoreWriter", /, *args: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        if writer._is_closed:
+            raise StoreError(f"the writer of {writer._transaction.folder.path} has finished or failed")
+        try:
+            return method(writer, *args, **options)
+        except BaseException:
+            writer.__exit__()
+            raise
+
+    return guarded
+
+
 class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
     """A context manager that writes a new store. Leaving it without `commit` removes the partial work.
 
-    One thread at a time may use it, and not after a call has failed. The bins come through `write_bins`, or else other
+    One thread at a time may use it. The bins come through `write_bins`, or else other
     processes write `bin_files` and the caller reports that through `accept_tiles`. A `destination` that is a
     transaction is left open. `records_skips=False` says that it is unknown which input rows were skipped.
     """
@@ -76,7 +98,7 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
         self._columns: dict[str, ArrayWriter] = {}
         self._kept: dict[str, KeptWriter] = {}
         self._skipped: _SkipWriter | None = None
-        self._records_skips = records_skips
+        self._records_skips, self._is_closed = records_skips, False
         layouts = [bin_layouts(part, self._rows, self._block_rows, chunk_features) for part in features.segments()]
         self._arrays_by_segment = list(map(len, layouts))
         with contextlib.ExitStack() as stack:
@@ -90,17 +112,21 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
         self._accepted_checksums, self._accepted_rows = np.zeros(shape, "<u8"), np.zeros(shape[1], np.int64)
 
     def __exit__(self, *exception: object) -> None:
+        self._is_closed = True
         self._resources.close()
 
+    @_closing_on_failure
     def write_bins(self, first_row: int, first_group: int, packed: np.ndarray) -> None:
         """Write uint8 [groups, rows, 32], in which narrow groups are padded. Each group's rows must come in order."""
         self._bins.write_bins(first_row, first_group, packed)
 
+    @_closing_on_failure
     def accept_tiles(self, rows: range, groups: range, checksums: np.ndarray) -> None:
         """Count whole blocks as written, after another `BinWriter` has made their tiles durable."""
         self._accepted_checksums[rows.start // self._block_rows :][: len(checksums), groups] = checksums
         self._accepted_rows[groups] += len(rows)
 
+    @_closing_on_failure
     def write_column(self, name: str, first_row: int, values: ArrayLike) -> None:
         """Write the next rows of a float64 column, [rows] or [rows, K]. "query_sizes" is int64, and comes whole."""
         dtype = np.dtype("<i8" if name == _QUERY_SIZES else "<f8")
@@ -118,15 +144,18 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
         check_rows(f"column {name!r}", array.rows_written, first_row, len(column), array.layout.rows)
         array.write(int(first_row), 0, data)
 
+    @_closing_on_failure
     def write_kept(self, name: str, values: Any) -> None:
         """Write the next rows of a kept column, from an Arrow array."""
         self._kept.setdefault(name, KeptWriter(self._transaction.write_arrow)).add(values)
 
+    @_closing_on_failure
     def write_skipped(self, input_rows: int, flags: np.ndarray) -> None:
         """Record which of the next rows of an input of `input_rows` were skipped. Call it only if any row was."""
         self._skipped = self._skipped or _SkipWriter(self._transaction, input_rows, self._block_rows)
         self._skipped.add(flags)
 
+    @_closing_on_failure
     def commit(self) -> Store:
         """Make everything durable, then put the manifest in place, close the writer and return the new store."""
         written = self._bins.rows_written + self._accepted_rows
@@ -148,7 +177,7 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
         )
         files = list(self.bin_files.feature_files)
         manifest = Manifest(self._binning, files, [segment], column_record=self._column_record, origin=self._origin)
-        with self._resources:
+        with self:
             return self._transaction.commit(manifest)
 
     def _finish_skipped(self) -> tuple[int | None, ArrayEntry | None]:

@@ -108,9 +108,12 @@ def blank(groups, rows, width=32):
         (lambda writer: writer.write_column("query_sizes", 0, [100, 100]), "add up to the 300 rows"),
     ],
 )
-def test_misuse_is_refused_and_leaves_no_store(tmp_path, misuse, message):
-    with pytest.raises(ValueError, match=message), Sample.random().writer(tmp_path / "store") as writer:
-        misuse(writer)
+def test_misuse_is_refused_and_ends_the_writer(tmp_path, misuse, message):
+    with Sample.random().writer(tmp_path / "store") as writer:
+        with pytest.raises(ValueError, match=message):
+            misuse(writer)
+        with pytest.raises(StoreError, match="has finished or failed"):
+            writer.commit()
     assert not (tmp_path / "store").exists()
 
 
