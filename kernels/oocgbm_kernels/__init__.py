@@ -1,12 +1,18 @@
 """Arithmetic on buffers, for each kind of device. It is internal to oocgbm, with no promise of stability.
 
 Start with `protocol.py`, and the tables that it names in `records.py`. `cpu/` and `cuda/` are the back ends, and give
-bit-identical results. A new back end is a folder beside them, and consists of:
+bit-identical results. To add a back end:
 
-1. a `protocol.Device`, which owns memory and copies, and its `protocol.Kernels`;
-2. optionally a `binning.Binner`, to bin arrays that are already on that device;
-3. one branch in `oocgbm/runtime/devices.py`, which opens it;
-4. an entry in the `device` fixture of `tests/kernels/test_conformance.py`, which checks the kernels.
+1. In a folder beside them, implement `protocol.Device`, which owns memory and copies, and its `protocol.Kernels`.
+2. Add its name to the values of `device_type` in `oocgbm/params/table.py`, and its library to an extra in
+   `pyproject.toml`. Run `scripts/write_parameter_reference.py`.
+3. Teach `oocgbm/runtime/devices.py` to open it, to try it under `auto`, and to list its cards for clusters.
+4. Add it to the `device` fixture of `tests/kernels/test_conformance.py`, which checks every kernel, and to the fixtures
+   in `tests/conftest.py`, under a marker of its own: `gpu` means CUDA. `tests/test_architecture.py` says which modules
+   may import a back end.
+
+Training then works. Two things know only CUDA, and need more: the checks in `oocgbm/doctor`, and the binning of arrays
+that are already on the device, which takes a `binning.Binner` and a case in `oocgbm/readers/source.py`.
 """
 
 from oocgbm_kernels.protocol import Device, DeviceError, DeviceMemoryError

@@ -1,12 +1,18 @@
 """The losses that training minimises, and the initial scores. Start at `objective`.
 
-Adding an objective touches these places:
+To add an objective:
 
-1. `params/kinds.py` names it and its default metric, and `params/table.py` declares its parameters.
-2. `objective._LOSSES` maps the name to a `Loss` and its parameter. `Objective.check_labels` limits its labels.
-3. `baseline._score_of_mean` gives its initial score, unless that is the mean label.
-4. In `oocgbm_kernels`, a new `Loss` goes in `records.py`, and its gradient and hessian in both `cpu/gradients.py` and
-   `cuda/gradients.cu`, which must agree bit for bit. A loss whose gradient needs other rows is instead a
-   `scan.row_tables.CoupledLoss`, as `boosting/lambdarank_rows.py` is, and `boosting/engine.py` chooses it.
-5. `model/outputs.py` turns its raw scores into predictions.
+1. In `params/kinds.py`, add its name to `OBJECTIVE`, and to `_METRIC` as an alias of its default metric. Declare its
+   parameter, if it has one, in `params/table.py`. Run `scripts/write_parameter_reference.py`.
+2. In `objective.py`, map the name to a `Loss` and to that one parameter, and limit its labels in `check_labels`. List it
+   in `LOG_LINK_LOSSES` if its scores are logarithms, and in `Objective.quantile` if its leaves are quantiles.
+3. Give its initial score in `baseline.py`, unless that is the mean label.
+4. In `oocgbm_kernels`, add the `Loss` to `records.py` and to the enum in `cuda/gradients.cu`. Write its gradient there
+   and in `cpu/gradients.py`, with the same operations, and its formula in `tests/kernels/test_conformance.py`.
+5. Turn its raw scores into predictions in `model/outputs.py`, and describe it in docs/objectives.md. LightGBM loads only
+   models whose `Objective.text` it knows.
+
+A loss whose gradient needs other rows skips step 4. It is a `scan.row_tables.CoupledLoss`, as lambdarank is, and
+`boosting/engine.py` chooses it. A new kind of classifier must also be named wherever "multiclassova" or "binary" is,
+and parameters that an objective cannot work with are refused in `params/parsing.py`.
 """

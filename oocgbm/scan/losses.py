@@ -1,4 +1,4 @@
-"""A model's objective on a device: what the rows need in order to compute that model's gradients."""
+"""Puts the constants of a model's loss, such as its class weights, on the device for the gradient kernel."""
 
 from typing import NamedTuple, Self
 
