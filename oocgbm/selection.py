@@ -1,4 +1,4 @@
-"""Sets of rows of a store. A store may have billions of rows, so a set answers for one row range at a time."""
+"""Sets of rows of a store. A store may have billions of rows, so a set gives its mask one row range at a time."""
 
 import abc
 import functools
@@ -45,7 +45,7 @@ class RowSelection(abc.ABC):
         return start + int(rows[position - self._running_counts[index]])
 
     def first_rows(self, most: int) -> list[int]:
-        """Return the first selected rows, up to `most` of them, and look no further."""
+        """Return the numbers of the first `most` selected rows, or of all if there are fewer."""
         return [int(row) for row in itertools.islice(itertools.chain.from_iterable(self.values(np.arange)), most)]
 
     def live_blocks(self, block_starts: np.ndarray) -> np.ndarray:
@@ -71,7 +71,7 @@ class RowSelection(abc.ABC):
         return ((start, min(start + RANGE_ROWS, self.stop)) for start in range(self.start, self.stop, RANGE_ROWS))
 
     def values(self, read: Callable[[int, int], np.ndarray]) -> Iterator[np.ndarray]:
-        """Yield a column's values in the selected rows, by row range. `read(start, stop)` gives those of all rows."""
+        """Yield a column's values in the selected rows, by row range. `read(start, stop)` reads that range in full."""
         masks = ((start, stop, self.mask(start, stop)) for start, stop in self.row_ranges())
         return (read(start, stop)[mask] for start, stop, mask in masks if mask.any())
 
@@ -80,9 +80,9 @@ class RowSelection(abc.ABC):
         return np.concatenate(list(self.values(read)))
 
     def spread(self, read: Callable[[int, int], np.ndarray], start: int, stop: int, fill: float = 0) -> np.ndarray:
-        """Return the rows [start, stop) of a column with `fill` in unselected rows. This is the inverse of `gather`.
+        """Spread values that exist only for the selected rows over the rows [start, stop), with `fill` in the others.
 
-        `read(start, stop)` gives the values at those positions among the selected rows.
+        `read(i, j)` gives the values of the i-th up to the j-th selected row. This is the inverse of `gather`.
         """
         mask, position = self.mask(start, stop), self.count_before(start)
         values = read(position, position + int(np.count_nonzero(mask)))
@@ -95,14 +95,14 @@ class RowSelection(abc.ABC):
         return RowRule(functools.partial(self.spread, positions.mask), self.start, self.stop).compact()
 
     def count_in_runs(self, sizes: np.ndarray) -> np.ndarray:
-        """Count the selected rows in consecutive groups, such as queries, of these sizes. Drop the counts of 0."""
+        """Count the selected rows in consecutive runs of `sizes` rows, such as queries. Omit the counts of 0."""
         ends, counts = np.cumsum(sizes), np.zeros(len(sizes), np.int64)
         for start, stop in self.row_ranges():
             np.add.at(counts, ends.searchsorted(start + np.flatnonzero(self.mask(start, stop)), "right"), 1)
         return counts[counts > 0]
 
     def positions_of(self, other: "RowSelection") -> "RowSelection":
-        """Return the positions, among the selected rows, of those that `other` selects too. This undoes `take`."""
+        """Return the positions in this selection, from 0, of the rows that `other` has too. This undoes `take`."""
         start, stop = self.count_before(other.start), self.count_before(other.stop)
         if start == stop or (isinstance(other, RowRange) and other.step == 1):
             return RowRange(start, stop)
@@ -181,7 +181,7 @@ class RowList(_Counted):
 
 
 class RowRule(RowSelection):
-    """The rows of [start, stop) that `rule` accepts. For a row range, `rule` returns a new mask, always the same."""
+    """The rows of [start, stop) that a function selects. `rule(low, high)` returns a new mask, equal on every call."""
 
     def __init__(self, rule: Callable[[int, int], np.ndarray], start: int, stop: int) -> None:
         self._rule, self.start, self.stop = rule, int(start), int(max(start, stop))

@@ -13,17 +13,17 @@ from oocgbm_storage import Store
 
 
 def open_dataset(data: DatasetBase, params: Params, training: DatasetBase | None = None) -> Store:
-    """Open the store of `data` for a run, or bin the data. For a validation set, give the `training` data too."""
+    """Open the store of `data`, or bin `data` into one. If `data` is a validation set, give `training` too."""
     return data._open(params, None if training is None else training._constructed())
 
 
 def open_to_predict(data: DatasetBase, params: Params) -> tuple[Store, InputRows, RowSelection]:
-    """Return the store of `data`, the rows of its input (skipped ones too), and the store's rows that it holds."""
+    """Return the store of `data`, the map of its input's rows to stored rows, and the store's rows in `data`."""
     return data._open_to_predict(params), data._input_rows(), data._rows_in_store()
 
 
 def is_binned_on_the_way(data: DatasetBase) -> bool:
-    """Return whether an open Dataset binned its own store, as opposed to opening one that the user named."""
+    """Return whether an opened Dataset made its store by binning, as opposed to opening a store that the user named."""
     return data._scratch is not None
 
 

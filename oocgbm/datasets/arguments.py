@@ -18,7 +18,7 @@ _FIELDS = {"label": "label", "weight": "weight", "init_score": "init_score", "gr
 
 
 def field_column(field_name: str) -> str:
-    """Return the name of the row column that holds a field of `get_field` and `set_field`."""
+    """Return the store's column name for a field of `get_field` and `set_field`, such as "query_sizes" for "group"."""
     if field_name not in _FIELDS:
         raise InputError(f"a Dataset has no field {quote(str(field_name))}; it has {', '.join(_FIELDS)}")
     return _FIELDS[field_name]
@@ -46,7 +46,7 @@ def column_names(data: Any) -> list[str]:
 def read_text_label(values: Any, known: list[str] | None) -> tuple[Any, list[str]]:
     """Return text labels as class numbers, with the classes' names. Other labels come back unchanged, with no names.
 
-    For a validation set, `known` holds the classes of the training data.
+    If `values` are a validation set's labels, `known` holds the class names of the training data.
     """
     if np.ndim(values) != 1 or (encoded := encode_text_label(values)) is None:
         return values, []
@@ -58,9 +58,9 @@ def read_text_label(values: Any, known: list[str] | None) -> tuple[Any, list[str
 
 
 def read_array(name: str, values: Any) -> np.ndarray:
-    """Return a copy, in host memory, of the labels, weights, initial scores or query sizes.
+    """Return `values` as a new NumPy array. `name` is "label", "weight", "init_score" or "query_sizes".
 
-    The values are checked later, by `fitted_array` or by binning, which may be told to skip rows without a label.
+    Only query sizes are checked here. `fitted_array` or binning checks the rest, as binning may skip unlabelled rows.
     """
     if name == "query_sizes":
         return _checked_query_sizes(values)
@@ -77,7 +77,7 @@ def scores_by_row(scores: np.ndarray, rows: int) -> np.ndarray:
 
 
 def declared_columns(columns: Sequence[str | int], feature_names: list[str] | None, data: Any) -> Any:
-    """Convert the argument `categorical_feature` to the parameter's value. Text in a list is a name, even "3"."""
+    """Convert a Dataset's argument `categorical_feature` to the form of the parameter. In a list, "3" is a name."""
     if isinstance(columns, str) or not any(isinstance(column, str) for column in columns):
         return columns if isinstance(columns, str) else list(columns)
     if feature_names is not None:
@@ -91,9 +91,9 @@ def declared_columns(columns: Sequence[str | int], feature_names: list[str] | No
 
 
 def fitted_array(name: str, values: np.ndarray, rows: InputRows) -> np.ndarray:
-    """Check labels, weights, initial scores or query sizes, and return the values for the stored rows.
+    """Check the labels, weights, initial scores or query sizes (`name` says which), and return those of stored rows.
 
-    The length of `values` tells whether they also cover the rows that binning skipped.
+    `values` may cover all the input's rows or only those that binning did not skip. Their length tells which.
     """
     if name == "query_sizes":
         sizes = rows.staying.count_in_runs(values) if rows.has_gaps and values.sum() == rows.count else values

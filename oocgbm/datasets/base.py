@@ -1,4 +1,4 @@
-"""The state of a Dataset: its store, which is opened or binned when first needed, and its row columns."""
+"""The private state of a Dataset: its store, opened or binned when first needed, and its labels, weights and so on."""
 
 import functools
 import threading
@@ -32,10 +32,10 @@ register_moved_classes()
 
 
 class DatasetBase:
-    """The private half of `Dataset`. A row column is "label", "weight", "init_score" or "query_sizes".
+    """The private half of `Dataset`. A *row column* is "label", "weight", "init_score" or "query_sizes".
 
-    A row column comes from an array that the user set, else from a kept column that the run chose, else from the
-    store's column of that name.
+    A row column comes from an array that the user set, else from a kept column (`keep_columns`) that the run's
+    `label_column` or `weight_column` names, else from the store's column of that name.
     """
 
     # These attributes have their defaults in the class, since an older pickle lacks them.
@@ -71,9 +71,9 @@ class DatasetBase:
         self._clear_local_state()
 
     def _clear_local_state(self) -> None:
-        """Set the attributes that no copy or pickle takes along."""
-        self._cache: Any = None  # The trainer keeps its tiles here, so that the next run starts warm.
-        self._whole_columns: dict[str, tuple[object, np.ndarray]] = {}  # each with the state in which it was read
+        """Reset the caches and the lock, which are left out when a Dataset is copied or pickled."""
+        self._cache: Any = None  # The trainer leaves its cached bins here, for the next run.
+        self._whole_columns: dict[str, tuple[object, np.ndarray]] = {}  # by name: the state when read, and values
         self._opening = threading.Lock()
 
     def _open(self, params: Params, reference: Store | None = None) -> Store:
@@ -99,18 +99,24 @@ class DatasetBase:
             earlier, store = self._store, self._open_or_bin(params, reference)
             if store is not earlier and self._scratch is not None and reference is None:
                 self._binned_choices = self._choices_of_run(run_params, params)
-            # A subset that validates its own parent's other rows must not undo the parent's `ignore_column`.
+            # A validation subset of the training Dataset opens that Dataset too, and must not undo its `ignore_column`.
             self._choice = ColumnChoice.of(store, params, None if training is store else training)
         return store
 
     def _choices_of_run(self, run: Params, used: Params) -> dict[str, str]:
-        """Return the `_CHOICES_OF_A_RUN` that binning `used` and that came from the `run`, not from the Dataset."""
+        """Return the column parameters that binning took from a training run, and not from the Dataset's `params`.
+
+        `run` holds the run's parameters, and `used` those that binning used. Only `_CHOICES_OF_A_RUN` count.
+        """
         own = self._own_params()
         given = {name: value for name in _CHOICES_OF_A_RUN if (value := getattr(run, name))}
         return {name: value for name, value in given.items() if getattr(used, name) == value != getattr(own, name)}
 
     def _undo_earlier_run(self, params: Params) -> None:
-        """If an earlier run binned with a choice that this run lacks, drop the store to bin again, or else raise."""
+        """Drop the store if an earlier run binned it with a parameter, such as `ignore_column`, that `params` lack.
+
+        The data is then binned again when it is opened. If it cannot be, raise ParameterError.
+        """
         if self._store is None or not self._binned_choices:
             return
         params, columns = self._own_params().updated(params.settings), StoreColumns(self._store)
@@ -159,14 +165,14 @@ class DatasetBase:
         return self._store
 
     def _names_to_bin(self) -> list[str] | None:
-        """Return the feature names for binning. Columns that the reference has renamed get the same names here."""
+        """Return the feature names to bin with, or None. If `reference` renamed the same columns, use its names."""
         names = column_names(self.data)
         if self._feature_names is None and self.reference is not None and names == self.reference._renamed_columns:
             return self.reference._feature_names if names else None
         return self._feature_names
 
     def _move_into(self, store: Store, lease: Lease) -> None:
-        """Switch to `store`, a copy of this Dataset's store that holds the row columns as they are now."""
+        """Switch to the temporary `store`, a copy with the current labels and weights. `lease` keeps it on disk."""
         self._store, self._scratch, self._cache = store, lease, None
         self._choice = ColumnChoice(self._choice.label_index, ignored=self._choice.ignored)
 
@@ -190,9 +196,10 @@ class DatasetBase:
         return name in self._overrides or name in self._constructed().columns or name in self._choice.kept
 
     def _column_reader(self, name: str, rows: RowSelection | None = None) -> ColumnReader:
-        """Return a reader of a row column by row numbers of the store. Later setters do not change what it reads.
+        """Return a function that reads the column `name`, such as "label", from a start to a stop row of the store.
 
-        A kept column is checked only in `rows`, by default this Dataset's, since other rows need not have a label.
+        Later setters do not change what it reads. If a kept column supplies the values, only `rows` (by default this
+        Dataset's) are checked, since other rows need not have a label.
         """
         if name in self._overrides:
             values = self._overrides[name]
@@ -211,7 +218,7 @@ class DatasetBase:
         return self._choice.label_classes(self._constructed())
 
     def _kept_label(self) -> KeptNumbers | None:
-        """Return the kept column that serves as the label, or None if the label is not a kept column."""
+        """Return the kept column (`keep_columns`) that `label_column` names, parsed, or None if it names none."""
         is_kept = "label" in self._choice.kept and "label" not in self._overrides
         return self._choice.numbers(self._constructed(), "label") if is_kept else None
 
@@ -224,7 +231,7 @@ class DatasetBase:
         return self._open(Params.parse()) if self._store is None else self._store
 
     def _whole_column(self, name: str) -> np.ndarray | None:
-        """Return a copy of a row column, or None. It is cached, since a custom objective or metric asks every round."""
+        """Return a copy of the whole column `name`, such as "label", or None. It is cached for custom objectives."""
         if name in self._overrides and (name != "init_score" or self._store is None):
             return self._overrides[name].copy()
         if not self._has_column(name):
@@ -235,7 +242,7 @@ class DatasetBase:
         return cached[name][1].copy()
 
     def _count_edits(self) -> int:
-        """Return how many times a row column has been set or dropped."""
+        """Return how many times the labels, weights, initial scores or query sizes have been set or dropped."""
         return self._edits
 
     def _read_whole(self, name: str) -> np.ndarray:
@@ -250,7 +257,7 @@ class DatasetBase:
         return inherited | dict(Params.parse(self.params).settings)
 
     def _set_or_drop(self, name: str, values: Any) -> Self:
-        """Replace a row column with `values`, or drop it if they are None."""
+        """Replace the column `name`, such as "label" or "weight", with `values`, or drop it if `values` is None."""
         if values is None:
             self._overrides.pop(name, None)
             self._binned_arrays.pop(name, None)

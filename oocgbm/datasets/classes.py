@@ -34,7 +34,7 @@ def settle_classes(
 ) -> tuple[list[str], list[Renumbering | None]]:
     """Return the names of the run's classes, and for each set how to renumber its labels (None for no change).
 
-    The training data is the first of `sets`. `of_model` holds the classes of `input_model`, if it has any.
+    `sets` holds the training data and then the validation sets. `of_model` holds the class names of `input_model`.
     """
     has_classes = params.objective == "binary" or params.num_class > 1
     classes = composed(of_model) if has_classes or sets[0].classes else []
@@ -55,7 +55,7 @@ def settle_classes(
 
 
 def check_early_stopping(watched: Sequence[str], validation: Targets, rows: RowSelection) -> None:
-    """Refuse early stopping on a metric that cannot change, since that would end the run at its first round."""
+    """Refuse early stopping on `auc` or `average_precision` if the validation `rows` hold only one class."""
     for metric in (metric for metric in watched if metric in ("auc", "average_precision")):
         if len(_distinct_labels(lambda start, stop: 1.0 * (validation.labels(start, stop) > 0), rows, 1)) == 1:
             raise InputError(
@@ -75,7 +75,7 @@ def _distinct_labels(read: ColumnReader, rows: RowSelection, most: int) -> list[
 
 
 def class_reader(read: ColumnReader, rows: RowSelection, classes: int) -> ColumnReader:
-    """Return a reader of each row's class as int32, for stratified folds. Training reports any bad label later."""
+    """Wrap the label reader `read` to give class numbers below `classes`, for stratified folds. Labels go unchecked."""
     if len(labels := _distinct_labels(read, rows, classes)) == classes:
         return Renumbering(np.array(labels), np.arange(classes, dtype=np.int32)).reader(read)
     return lambda start, stop: np.ceil(read(start, stop)).clip(0, classes - 1).astype(np.int32)
@@ -91,7 +91,7 @@ def _classes_in_use(labels: Labels) -> list[str]:
 
 
 def _training_classes(params: Params, training: Labels) -> list[str]:
-    """Return the label's classes. If the objective needs another number, return the classes of the rows in use."""
+    """Return the class names of text labels. If the objective needs another count, only those of the rows in use."""
     needed = max(params.num_class, 2)
     if len(training.classes) == needed:
         return composed(training.classes)
@@ -122,7 +122,10 @@ def _renumber_by_name(labels: Labels, classes: list[str], owner: str) -> Renumbe
 
 
 def _binary_pair(sets: Sequence[Labels], classes: list[str]) -> list[float]:
-    """Return the labels of class 0 and class 1, or [] if the sign decides. `classes` are the run's classes so far."""
+    """Return the two numeric labels that `objective=binary` takes for class 0 and 1, or [] if "above 0" means class 1.
+
+    `classes` holds the class names already known from `input_model` or from text labels, if any.
+    """
     found = [labels.distinct(2) for labels in sets]
     if len(found[0]) > 2 and not classes and _are_amounts(sets[0]):
         return []
@@ -152,7 +155,10 @@ def _binary_pair(sets: Sequence[Labels], classes: list[str]) -> list[float]:
 
 
 def _are_amounts(labels: Labels) -> bool:
-    """Return whether three or more labels can be split at 0, like counts, unlike probabilities or codes for missing."""
+    """Return whether labels with three or more values are amounts, which `objective=binary` may split at 0.
+
+    Counts are amounts. Probabilities are not, nor are two classes beside a code for missing.
+    """
     lowest, highest = np.inf, -np.inf
     negatives: set[float] = set()
     counts = np.zeros(3, np.int64)  # how many labels are 0, 1 and 2

@@ -31,7 +31,7 @@ class _Column(NamedTuple):
 
 
 def matching_rows(data: DatasetBase, text: str, subject: str, missing_values: Sequence[str]) -> RowSelection | None:
-    """Return the rows of `data` that meet `column==value` or `column!=value`. Other text, or a file's name, gives None.
+    """Return the rows of `data` that meet `text`, or None if it is a file or not `column==value` or `column!=value`.
 
     A value that no row of the store has is refused, since `!=` with a misspelt value would select every row. `subject`
     is what error messages call the condition.
@@ -100,7 +100,7 @@ def _find_column(data: DatasetBase, name: str, subject: str, missing_values: Seq
 
 
 def _number_column(read: ColumnReader, classes: list[str]) -> _Column:
-    """Wrap a column of numbers. If it is a label with `classes`, a condition may name one of those too."""
+    """Wrap the numeric column that `read` reads, for conditions. For text labels, `classes` names the numbers."""
 
     def matcher(value: str) -> ColumnReader:
         if _spells_missing(value):
@@ -115,7 +115,7 @@ def _number_column(read: ColumnReader, classes: list[str]) -> _Column:
 
 
 def _kept_matcher(store: Store, name: str, missing_values: Sequence[str], value: str) -> ColumnReader:
-    """Match `value` in a kept column, as text or as a number. Any spelling of missing matches the missing cells."""
+    """Return a reader of which rows of the kept column `name` equal `value`, as text, as a number or as missing."""
     read, number = kept_reader(store, name, missing_values), _number(value)
     is_missing = is_listed(pa.array([value]), kept_missing_values(store, name, missing_values))[0]
     wanted = [] if is_missing else as_names(pa.array([value]))[1].to_pylist()

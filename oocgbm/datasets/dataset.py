@@ -28,7 +28,7 @@ _Auto = Literal["auto"] | None
 
 
 def _column_attribute(name: str, getter: str) -> Any:
-    """Make the property for a row column. Unlike the getter, it never bins: before that it has only what was set."""
+    """Make a property such as `Dataset.label`. It never starts binning: until then it gives the array set, or None."""
 
     def get(data: "Dataset") -> Any:
         return getattr(data, getter)() if data._store is not None or name in data._overrides else None
@@ -119,7 +119,7 @@ class Dataset(DatasetBase):
         return Dataset(data, label, self, weight, group, init_score, None, None, params, self.free_raw_data, position)
 
     def subset(self, used_indices: ArrayLike | range | slice, params: Mapping[str, Any] | None = None) -> "Dataset":
-        """Return a Dataset of some of these rows, in their order here. No bins are copied.
+        """Return a Dataset of some of this Dataset's rows, in their original order. No bins are copied.
 
         `used_indices` may be row numbers, a boolean mask, a range or a slice. If binning skipped rows, the parameter
         `row_numbers` must say whether the numbers count them. The subset follows this Dataset's labels and weights
@@ -140,9 +140,9 @@ class Dataset(DatasetBase):
         return subset
 
     def save_binary(self, filename: Any) -> Self:
-        """Write these rows as a store, which `Dataset(filename)` opens, with their labels and so on as they are now.
+        """Write this Dataset, with its current labels, weights and so on, as a store that `Dataset(filename)` opens.
 
-        A store of other data that is there already is refused, unless this Dataset has the parameter `overwrite`.
+        If `filename` holds a store of other data, that is an error, unless this Dataset has the parameter `overwrite`.
         """
         saving.save(self, filename)
         return self
@@ -186,7 +186,7 @@ class Dataset(DatasetBase):
         return list(self._constructed().features.names)
 
     def set_feature_name(self, feature_name: Iterable[str] | _Auto) -> Self:
-        """Name the features. Data that this Dataset has binned is copied; a store that it opened keeps its names."""
+        """Name the features. Renaming binned data copies its temporary store. A store opened by path is refused."""
         if (names := read_names(feature_name)) is None:
             return self
         if self._store is not None and names != self.get_feature_name():
@@ -199,7 +199,7 @@ class Dataset(DatasetBase):
         return self
 
     def set_categorical_feature(self, categorical_feature: Iterable[str | int] | _Auto) -> Self:
-        """Declare columns of numbers to be categories, by name or number. Columns of text always are."""
+        """Declare columns of numbers to be categorical, by name or number. Columns of text are always categorical."""
         if categorical_feature is None or (isinstance(categorical_feature, str) and categorical_feature == "auto"):
             return self
         columns = categorical_feature if isinstance(categorical_feature, str) else list(categorical_feature)
@@ -232,7 +232,7 @@ class Dataset(DatasetBase):
         return chain
 
     def set_reference(self, reference: "Dataset") -> Self:
-        """Take the bin edges of `reference`. Data that is binned already must have them, or be kept to bin again."""
+        """Use the bin edges of `reference`. Data that was binned with other edges needs `free_raw_data=False`."""
         if self.get_ref_chain().isdisjoint(_checked(reference, "reference").get_ref_chain()):
             if self._store is not None:
                 self._open(Params.parse(), reference._constructed())
@@ -275,15 +275,15 @@ class Dataset(DatasetBase):
         return self._set_or_drop("label", label)
 
     def set_weight(self, weight: ArrayLike | None) -> Self:
-        """Use these weights from now on, or none at all. The store is not changed."""
+        """Use these row weights from now on, or no weights if `weight` is None. The store is not changed."""
         return self._set_or_drop("weight", weight)
 
     def set_init_score(self, init_score: ArrayLike | None) -> Self:
-        """Start from these scores, or from none: [rows], [rows, classes], or flat with one class after another."""
+        """Set or drop the initial scores, given as [rows], [rows, classes], or flat with one class after another."""
         return self._set_or_drop("init_score", init_score)
 
     def set_group(self, group: ArrayLike | None) -> Self:
-        """Use queries of these sizes from now on, or none at all."""
+        """Set the number of rows in each ranking query, in row order. None drops the queries."""
         return self._set_or_drop("query_sizes", group)
 
     def get_position(self) -> None:
@@ -364,7 +364,7 @@ class Subset(Dataset):
         return self._input_of(self._rows_in_store())
 
     def _input_of(self, rows: RowSelection) -> InputRows:
-        """Return the input rows of a subset with `rows`. It numbers its rows afresh, so none counts as skipped."""
+        """Return the map of input rows to stored rows for a subset of `rows`. It starts afresh, with none skipped."""
         return InputRows("the subset", rows.count, rows.count)
 
     def _undo_earlier_run(self, params: Params) -> None:
@@ -392,7 +392,7 @@ class Subset(Dataset):
         return super()._is_as_stored(name) and self._parent._is_as_stored(name)
 
     def _read_whole(self, name: str) -> np.ndarray:
-        """Read this subset's part of a row column. Of the parent's queries, those without a row here are dropped."""
+        """Return this subset's values of the column `name`, such as "label". Queries with no row in it are dropped."""
         rows = self._rows_in_store()
         if name == "query_sizes" and (sizes := self._parent.get_group()) is not None:
             return self._parent._rows_in_store().positions_of(rows).count_in_runs(sizes)

@@ -1,4 +1,4 @@
-"""Deals rows, groups or queries into balanced folds. A row's fold follows from a rule, so it need not be stored."""
+"""Assigns rows, groups or queries to balanced `cv` folds. A row's fold is computed on demand, and not stored."""
 
 import itertools
 
@@ -20,10 +20,10 @@ _LEAST_PERMUTED = 1 << 10
 
 
 class Dealer:
-    """Deals rows into folds, with each class spread evenly. `classes` reads each row's class, below `class_count`.
+    """Assigns rows to folds, with each class spread evenly. `classes` reads each row's class, below `class_count`.
 
-    A row's rank within its class goes through a permutation drawn from `seed`, and each fold takes one run of the
-    results. With a `seed` of None the rows stay in order, as in scikit-learn's `KFold` and `StratifiedKFold`.
+    A row's rank within its class is shuffled by a permutation drawn from `seed`, and each fold takes one range of the
+    ranks. With a `seed` of None the rows stay in order, as in scikit-learn's `KFold` and `StratifiedKFold`.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Dealer:
         self._folds = KeptPages(self._deal_range, _MOST_KEPT_BYTES // (RANGE_ROWS * self._dtype.itemsize))
 
     def folds_of(self, start: int, stop: int) -> np.ndarray:
-        """Return the fold of each of the rows [start, stop), which must lie within the selection's bounds."""
+        """Return the fold, or `OUTSIDE`, of each of the rows [start, stop), all within the selection's bounds."""
         start, stop = start - self._rows.start, stop - self._rows.start
         parts = [
             self._folds[index][max(start - index * RANGE_ROWS, 0) : stop - index * RANGE_ROWS]
@@ -66,7 +66,7 @@ class Dealer:
 
 
 def deal_groups(sizes: np.ndarray, nfold: int, seed: int | None) -> np.ndarray:
-    """Return the fold of each group. Large groups go first, each to the fold with the fewest rows so far."""
+    """Return a fold for each group of `sizes` rows. Large groups go first, each to the fold with the fewest rows."""
     priorities = sizes if seed is None else sizes * np.random.RandomState(seed).uniform(1, 2, len(sizes))
     folds = np.empty(len(sizes), np.int16)
     _fill_lightest(sizes, np.argsort(-priorities, kind="stable"), np.zeros(nfold, np.int64), folds)
@@ -74,9 +74,9 @@ def deal_groups(sizes: np.ndarray, nfold: int, seed: int | None) -> np.ndarray:
 
 
 class QueryDealer:
-    """Deals whole queries into folds, one page of queries at a time.
+    """Assigns whole queries to folds, taking one run of consecutive queries (one of `Queries.pages`) at a time.
 
-    Without a `seed`, the folds of one page are those of scikit-learn's `GroupKFold`, which LightGBM uses.
+    Without a `seed`, the folds of one such run are those of scikit-learn's `GroupKFold`, which LightGBM uses.
     """
 
     def __init__(self, queries: Queries, rows: RowSelection, nfold: int, seed: int | None) -> None:
@@ -98,7 +98,7 @@ class QueryDealer:
 
     def _deal(self, page: int) -> np.ndarray:
         sizes = self._queries.count_members(page, self._rows)
-        # Of equal queries GroupKFold deals the last first. Each page starts at the fold after the last page's.
+        # GroupKFold takes queries of equal size in reverse. Folds are rotated by the queries of earlier pages.
         dealt, folds = np.flatnonzero(sizes)[::-1], np.full(len(sizes), OUTSIDE, np.int16)
         drawn = deal_groups(sizes[dealt], self._nfold, self._seed).astype(np.int64)
         folds[dealt] = (drawn + self._queries_before[page]) % self._nfold
@@ -114,9 +114,9 @@ def count_shared_queries(queries: Queries, one: RowSelection, other: RowSelectio
 
 
 def _run_ends(sizes: np.ndarray, order: list[int], nfold: int) -> np.ndarray:
-    """Return int64 [classes, folds]: the rank in each class at which each fold's rows end.
+    """Divide classes of `sizes` rows among the folds. Return [classes, folds]: how many rows are in folds 0 to k.
 
-    The rows that a class has left over go to the folds after those that took the previous class's.
+    The rows left over from an even division go round the folds in turn, with the classes taken in `order`.
     """
     first = np.zeros_like(sizes)
     first[order] = np.cumsum(sizes[order]) - sizes[order]

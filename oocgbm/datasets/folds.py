@@ -1,4 +1,4 @@
-"""Makes the folds of a cross-validation: dealt by rule, by group or by query, or as the user gives them."""
+"""Makes the folds of a cross-validation: from single rows, whole groups or whole queries, or as the user gives them."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -31,7 +31,10 @@ _MOST_FOLDS = 2**15 - 1
 
 
 def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any = None, seed: int = 0) -> list[Split]:
-    """Return the folds of the rows that `params.rows` selects. Group ids and row numbers count all rows of `data`."""
+    """Return each fold's training and test rows, out of those that `params.rows` selects in `data`.
+
+    `folds` and `groups` are as for `cv`. Their row numbers and ids refer to all of `data`, whatever `rows` selects.
+    """
     _refuse_two_ways(params, folds, groups)
     in_use, _ = rows_of_run(data, params)
     rows, queries, shuffle_seed = in_use._rows_in_store(), queries_of(in_use), seed % 2**32 if params.shuffle else None
@@ -48,7 +51,7 @@ def make_folds(data: Dataset, params: Params, *, folds: Any = None, groups: Any 
 def _users_folds(
     data: Dataset, in_use: Dataset, params: Params, folds: Any, groups: Any, seed: int | None
 ) -> list[Split] | None:
-    """Return the folds of `in_use` that the user's folds, groups or files define, or None if there are none."""
+    """Split `in_use`, the run's part of `data`, by `folds`, `groups`, `fold_file` or `group_file`, if any is set."""
     rows, input_rows = in_use._rows_in_store(), data._input_rows()
 
     def for_rows_in_use(values: np.ndarray, subject: str) -> np.ndarray:
@@ -96,7 +99,7 @@ def _check_leaks(splits: list[Split], queries: Queries | None, params: Params) -
             )
             if params.objective == "lambdarank" or set(params.metric) & set(RANKING_METRICS):
                 raise ParameterError(f"{problem}, and allow_overlap=true accepts these folds")
-            # Nothing else in the run uses the queries, so they may be mere ids of the file.
+            # Nothing else in the run uses the queries, so the query column may only be an id.
             log.warning("%s", problem)
             return
 
@@ -192,9 +195,9 @@ def _pairs(folds: Any) -> Iterator[tuple[Any, Any]]:
 def _given_folds(
     pairs: Iterable[tuple[Any, Any]], counted: InputRows, among: RowSelection, within: RowSelection | None = None
 ) -> list[Split]:
-    """Convert (train, test) row numbers to selections of the store, keeping only the rows `within`, if given.
+    """Convert pairs of (train, test) row numbers to rows of the store. Rows outside `within`, if given, are dropped.
 
-    The numbers count the rows of `counted`. Its stored rows are the rows `among` of the store.
+    `counted` converts the user's numbers to positions, without skipped rows. Position i is the i-th row of `among`.
     """
 
     def select(indices: Any, subject: str) -> RowSelection:
@@ -210,7 +213,7 @@ def _given_folds(
 
 
 def _read_fold_file(path: Location) -> np.ndarray:
-    """Return the fold of each line. Folds are numbered in the order of their ids, in which 2 comes before 10."""
+    """Read `fold_file`, an id a line, as fold numbers in the ids' order (2 before 10). An id of -1 stays -1."""
     codes, ids = _read_ids(path)
     if len(ids) > _MOST_FOLDS:
         raise InputError(f"fold_file={path} has {len(ids):,} folds; group_file= takes ids that are not folds")
@@ -228,7 +231,7 @@ def _is_minus_one(text: bytes) -> bool:
 
 
 def _read_ids(path: Location) -> tuple[np.ndarray, list[bytes]]:
-    """Return each line's index among the distinct lines, and the distinct lines. Blank lines may only end the file."""
+    """Read a file with an id a line. Return each line's index among the distinct ids, and those ids."""
     codes: dict[bytes, int] = {}
     found = bytearray()
     first_blank = None

@@ -15,7 +15,7 @@ from oocgbm.runtime.progress import log
 
 @dataclasses.dataclass
 class FrameColumns:
-    """The names and category columns of a frame. It outlasts the frame, so every run chooses the same columns."""
+    """A pandas frame's column names and category columns, kept after the frame is freed so that later runs agree."""
 
     schema: Schema
     unordered: list[int]  # the positions of the unordered category columns
@@ -31,8 +31,8 @@ class FrameColumns:
     def settle(self, params: Params, declared: Any, argument: str) -> Params:
         """Return `params` with the `categorical_feature` that applies to this frame.
 
-        The Dataset's argument, `declared`, overrides the parameter unless it selects no column. "auto" selects the
-        unordered category columns. `argument` is `declared` in the form of the parameter.
+        `declared` is the Dataset's argument of that name, and `argument` is the same in the parameter's form. It
+        overrides the parameter unless it selects no column. "auto" selects the unordered category columns.
         """
         if not (self.unordered if declared == "auto" else declared):
             return params

@@ -1,4 +1,4 @@
-"""Reads a store's kept columns, and parses one to serve as the label or the weight."""
+"""Reads a store's kept columns (stored unbinned, by `keep_columns`), and parses one to serve as label or weight."""
 
 import functools
 import tempfile
@@ -27,9 +27,10 @@ KeptReader = Callable[[int, int], pa.ChunkedArray]
 
 
 class KeptNumbers:
-    """A kept column in the `role` of "label" or "weight". Metrics read it every round, so it is parsed once, to a file.
+    """A store's kept column `name`, parsed to numbers to serve in the `role` of "label" or "weight".
 
-    For a validation set, `known_classes` are the classes of the training data's label.
+    Metrics read it every round, so it is parsed once, to a temporary file. For a validation set, `known_classes` are
+    the class names of the training data.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class KeptNumbers:
         return _parse_again, self._arguments
 
     def checked_reader(self, rows: RowSelection) -> Callable[[int, int], np.ndarray]:
-        """Check that all of `rows` have a valid value, and return a reader. Other rows without one read as 0."""
+        """Check that all of `rows` have a valid value, and return a reader of the column, in which missing is 0."""
         for start, stop in rows.row_ranges():
             values = np.where(rows.mask(start, stop), self.read(start, stop), 0)
             for row in np.flatnonzero(np.isnan(values))[:1].tolist():
@@ -91,7 +92,7 @@ class KeptNumbers:
         return lambda row: f"{self._origin}, row {start + row:,} (counting from 0)"
 
     def _numbers(self, tally: LabelTally, column: pa.ChunkedArray, start: int) -> np.ndarray:
-        """Parse a row range as numbers. Words count as 0 until the whole column has shown which classes there are."""
+        """Parse `column`, the rows from `start`, as numbers. Text labels are noted in `tally`, and give 0 for now."""
         if self._role == "label" and kind_of(column.type) == ColumnKind.TEXT:
             codes, texts = as_names(column)
             labels, found = read_text_labels(texts, codes, self._place(start))
@@ -113,7 +114,7 @@ def _parse_again(path: Path, name: str, role: str, known: list[str], missing_val
 
 
 def kept_reader(store: Store, name: str, missing_values: Sequence[str]) -> KeptReader:
-    """Return a reader of a kept column that gives nulls for the store's and the run's `missing_values`."""
+    """Return a reader of the kept column `name`. The store's missing values and `missing_values` read as null."""
     if kind_of(dtype := store.read_kept(name, 0, 0).type) == ColumnKind.UNREADABLE:
         raise InputError(
             f"{store.path}: the kept column {quote(name)} holds {dtype}, which is neither numbers nor text"
@@ -123,7 +124,7 @@ def kept_reader(store: Store, name: str, missing_values: Sequence[str]) -> KeptR
 
 
 def kept_missing_values(store: Store, name: str, of_run: Sequence[str]) -> list[str]:
-    """Return the values that mean missing in a kept column. The id column has none."""
+    """Return the texts that mean missing in the kept column `name`: the run's (`of_run`) and the store's."""
     if name == store.binning.get("id_column"):
         return []
     # A column that was appended later had its own `missing_values`, which binning has already applied.

@@ -15,7 +15,7 @@ from oocgbm_storage import Store
 
 
 def is_idle(label_column: str, data: Any, labels: np.ndarray, reference: Store | None) -> bool:
-    """Return whether to ignore `label_column`, so that every column of `data` stays a feature."""
+    """Return whether to ignore `label_column`, because the column of `data` that it numbers does not hold `labels`."""
     if not label_column.isdecimal():
         return False
     tables = stacked_batches(data) if is_stacked(data) else [np.asarray(data) if isinstance(data, list) else data]
@@ -57,7 +57,7 @@ def _column(table: Any, number: int) -> np.ndarray:
 
 
 def _is_one_to_one(codes: np.ndarray, labels: np.ndarray) -> bool:
-    """Return whether the codes of texts and the labels match one to one. Texts that all differ are not classes."""
+    """Return whether a text column, as integer `codes`, matches `labels` one to one, and repeats at least one value."""
     return len(np.unique(codes)) == len(np.unique(labels)) == len(np.unique(codes + 1j * labels)) < len(labels)
 
 

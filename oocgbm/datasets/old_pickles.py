@@ -1,4 +1,4 @@
-"""Lets the Datasets that version 0.1.0 pickled load, though they name classes that have since moved."""
+"""Lets pickle load the Datasets of version 0.1.0, whose pickles name classes that have since moved."""
 
 import sys
 import types
@@ -8,7 +8,7 @@ from oocgbm.readers.source import Schema
 
 
 class _Discarded:
-    """Stands for a part of the cached tiles, which a Dataset drops when it is loaded."""
+    """Replaces the `Shelf` of cached bins when an old pickle is loaded. The Dataset drops that cache anyway."""
 
     def __init__(self, *fields: object) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Builds the raw data that `get_data` returns for a subset, and after `add_features_from`."""
+"""Builds the unbinned table that `Dataset.get_data` returns for a subset, and after `add_features_from`."""
 
 import sys
 from typing import Any

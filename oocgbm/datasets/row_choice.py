@@ -16,7 +16,7 @@ from oocgbm.selection import RowBitmap, RowList, RowRange, RowRule, RowSelection
 from oocgbm_storage.locations import Location
 
 RowChoice = Callable[[int], RowSelection]
-"""A function that checks and returns the selection, given the number of rows that there are to choose from."""
+"""A function that is given a table's number of rows, checks a user's chosen rows against it, and returns them."""
 
 _RANGE = re.compile(r"\s*(-?\d*)\s*:\s*(-?\d*)\s*", re.ASCII)
 _READ_BYTES = 1 << 20
@@ -25,7 +25,7 @@ _BITS_PER_LISTED_ROW = 64
 
 
 def choose_indices(indices: Any, subject: str) -> RowChoice:
-    """Read row numbers in any order, a boolean mask, a range or a slice. `subject` is what an error calls them."""
+    """Return a `RowChoice` for row numbers, a mask, a range or a slice. `subject` names `indices` in errors."""
     if isinstance(indices, range):
         return lambda rows: _checked_range(indices, rows, subject)
     if isinstance(indices, slice):
@@ -73,14 +73,14 @@ def count_reached(indices: Any) -> int:
 
 
 def stored_rows(counted: InputRows, chosen: RowSelection, subject: str) -> RowSelection:
-    """Convert rows that were `chosen` among the rows `counted` to positions among the stored rows."""
+    """Convert the `chosen` input rows to stored rows by the map `counted`. Raise if binning skipped them all."""
     if not (rows := counted.to_stored(chosen)).count:
         raise InputError(f"{subject} selects only skipped rows: {counted.describe()}")
     return rows
 
 
 def parse_rows(text: str, rows: int, subject: str, params: Params) -> RowSelection:
-    """Return the rows of a range `start:stop`, either end of which may be left out, or of a file of row numbers."""
+    """Parse `text`, a range `start:stop` (ends optional) or a file of row numbers, for a table of `rows` rows."""
     if match := _RANGE.fullmatch(text):
         start, stop = int(match[1] or 0), int(match[2] or rows)
         _check_bounds(min(start, stop), start, rows, subject)
@@ -118,7 +118,7 @@ def _choose_mask(mask: np.ndarray, subject: str) -> RowChoice:
 
 
 def _read_row_file(path: Location, rows: int, subject: str) -> RowSelection:
-    """Read a file of row numbers. A list gives way to a bitmap once that is smaller, so a row costs about a bit."""
+    """Read a file of row numbers below `rows`. A long list is held as a bitmap, a bit for each row of the table."""
     listed: list[np.ndarray] = []
     bits, count = None, 0
     for first_line, lines in read_lines(path):

@@ -72,7 +72,7 @@ def _is_saved_in(data: DatasetBase, saved: Store) -> bool:
 
 
 def copy_to_scratch(parts: Sequence[DatasetBase], names: Sequence[str]) -> tuple[Store, Lease]:
-    """Write a temporary store with the features of `parts` side by side, and the row columns of the first part."""
+    """Write a temporary store of the features of `parts`, renamed `names`, with the first part's labels and so on."""
     params = parts[0]._own_params()
     lease = scratch_lease(scratch_folder(params))
     stand_in(lease, origins_of_datasets(parts))
@@ -84,7 +84,7 @@ def copy_to_scratch(parts: Sequence[DatasetBase], names: Sequence[str]) -> tuple
 
 
 def joined_names(store: Store, other: Store) -> list[str]:
-    """Return the feature names for two stores side by side. Default names in the second are numbered on."""
+    """Return the feature names for two stores side by side. Default names in `other` get their new column numbers."""
     old, new = store.features.names, other.features.names
     if not has_own_names(new):
         new = [default_name(len(old) + feature) for feature in range(len(new))]
@@ -97,7 +97,7 @@ def _write(parts: Sequence[DatasetBase], names: Sequence[str], path: Location, p
     stores, input_rows = [part._constructed() for part in parts], parts[0]._input_rows()
     rows = input_rows.stored
     features = dataclasses.replace(FeatureTable.join([store.features for store in stores]), names=list(names))
-    # Only a copy of every row lists the store's input files.
+    # A copy lists the store's input files in its `origin` only if it has all the store's rows.
     origin = {key: value for key, value in stores[0].origin.items() if rows == stores[0].rows or key == "has_reference"}
     with (
         StoreWriter(
@@ -145,7 +145,7 @@ def _left_out(data: DatasetBase) -> np.ndarray:
 
 
 def _binning_record(parts: Sequence[DatasetBase], names: Sequence[str]) -> dict[str, Any]:
-    """Return the `binning` record for a copy: that of the first store, updated for what the copy changes."""
+    """Return the `binning` metadata for a copy of `parts`: the first store's, updated for new labels and features."""
     data, stores = parts[0], [part._constructed() for part in parts]
     stale = [key for name, keys in _ORIGINS.items() if not data._is_as_stored(name) for key in keys]
     binning = {key: value for key, value in stores[0].binning.items() if key not in (*stale, "label_classes")}

@@ -1,4 +1,4 @@
-"""Interprets a run's column parameters on a binned store: each chooses a column, repeats the binning, or conflicts."""
+"""Applies parameters such as `label_column` to a store that is binned already, or finds that they conflict with it."""
 
 import dataclasses
 import weakref
@@ -32,12 +32,12 @@ class ColumnChoice:
     label_index: int = 0
     kept: dict[str, str] = dataclasses.field(default_factory=dict)  # the columns that serve as "label" and "weight"
     ignored: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))  # feature numbers
-    training_classes: list[str] = dataclasses.field(default_factory=list)  # of the data that this set validates
+    training_classes: list[str] = dataclasses.field(default_factory=list)  # for a validation set's label
     params: Params = dataclasses.field(default_factory=Params)
 
     @classmethod
     def of(cls, store: Store, params: Params, training: Store | None) -> "ColumnChoice":
-        """Return the choice that `params` make in `store`. For a validation set, `training` is the training store."""
+        """Return the label, weight and ignored features that `params` name. For a validation set, give `training`."""
         if not (params.label_column or params.weight_column or params.ignore_column or LEFT_OUT in store.binning):
             return cls(store.binning.get("label_index", 0))
         columns = StoreColumns(store)
@@ -48,7 +48,7 @@ class ColumnChoice:
         return cls(columns.label(params) or 0, kept, training_classes=classes, params=params)
 
     def numbers(self, store: Store, role: str) -> KeptNumbers:
-        """Return the parsed kept column that serves as the "label" or the "weight"."""
+        """Return the kept column that was chosen for `role`, "label" or "weight", parsed to numbers and cached."""
         known = self.training_classes if role == "label" else []
         name, missing = self.kept[role], self.params.missing_values
         parsed, key = _PARSED.setdefault(store, {}), (name, role, tuple(known), tuple(missing))
@@ -61,7 +61,7 @@ class ColumnChoice:
 
 
 class StoreColumns:
-    """The columns of a store's input in their original order, so names and numbers mean what they did for `bin`."""
+    """Lists a store's columns in its input's order, so that a parameter's names and numbers mean the same as there."""
 
     def __init__(self, store: Store) -> None:
         self._store, binning = store, store.binning
@@ -81,7 +81,7 @@ class StoreColumns:
         self._schema = Schema("the store", len(places), [p if isinstance(p, str) else names[p] for p in places])
 
     def ignored(self, params: Params) -> np.ndarray:
-        """Return the features that have bins but that training must leave out."""
+        """Return the stored features that `ignore_column` excludes, in `params` or in the Dataset that was saved."""
         ignored: list[int] = self._store.binning.get(LEFT_OUT, [])
         if params.ignore_column not in ("", self._store.binning.get("ignore_column")):
             columns = find_columns(self._schema, "ignore_column", params.ignore_column, self.label(params))
@@ -96,7 +96,7 @@ class StoreColumns:
         return named[0] if named else self._label
 
     def kept_name(self, params: Params, parameter: str) -> str | None:
-        """Return the name of the kept column that a parameter names, or None if it names no kept column."""
+        """Return the name of the kept column that `parameter`, such as "label_column", names in `params`, or None."""
         label = None if parameter == "label_column" else self.label(params)
         places = [self._places[column] for column in self._find(parameter, getattr(params, parameter), label) or ()]
         return places[0] if places and isinstance(places[0], str) else None
@@ -121,7 +121,10 @@ class StoreColumns:
         return columns != self._find(parameter, recorded, self._label) and self._features(columns) != inherited
 
     def repeats(self, params: Params, parameter: str, earlier: str) -> bool:
-        """Return whether `params` still set `parameter`, which binning had as `earlier`. `differs` checks its value."""
+        """Return whether `params` still set `parameter`, whose value was `earlier` when the store was binned.
+
+        `ignore_column` must still cover the earlier columns. Any other value counts, since `differs` checks it.
+        """
         given = getattr(params, parameter)
         if parameter != "ignore_column" or given in ("", earlier):
             return bool(given)
@@ -129,7 +132,7 @@ class StoreColumns:
         return old is not None and (new is None or set(old) <= set(new))
 
     def _has_other_categories(self, declared: list[int]) -> bool:
-        """Return whether `declared` differs from the store's categorical features. Text and constants do not count."""
+        """Return whether the store's categorical features differ from `declared`, text and constant features aside."""
         features = self._store.features
         is_text = [bool(values) and isinstance(values[0], str) for values in features.categories.values()]
         either_way = features.num_bins <= 1
@@ -152,7 +155,7 @@ class StoreColumns:
 
 
 def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_again: bool) -> tuple[str, str] | None:
-    """Return a parameter that conflicts with the store's binning, and a phrase such as "with max_bin=15", or None."""
+    """Return None, or a parameter that conflicts with the store and how that was binned, as in "with max_bin=15"."""
     names = [name for name in COLUMN_PARAMETERS if name in params.given]
     if has_reference:  # The reference fixes the features and edges, so only the label and weight can conflict.
         names = [name for name in names if name in ("label_column", "weight_column")]
@@ -173,7 +176,7 @@ def find_conflict(store: Store, params: Params, *, has_reference: bool, can_bin_
 
 
 def find_id_name(store: Store, params: Params) -> str | None:
-    """Return the name of the kept column to write beside the predictions, or None if there is none."""
+    """Return the name of the store's id column, which is written beside the predictions, or None if there is none."""
     if not params.id_column:
         return store.binning.get("id_column") or None
     if params.id_column in [BY_NAME + name for name in store.kept_names]:  # It may be the label too.

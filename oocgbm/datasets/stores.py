@@ -83,11 +83,14 @@ def bin_on_the_way(
     feature_names: list[str] | None,
     arrays: Mapping[str, np.ndarray],
 ) -> tuple[Store, Lease]:
-    """Bin `data` into a temporary store, or through the cache. The store lasts at least as long as the lease."""
+    """Bin `data` into a temporary store, or find or make its store in `cache_dir`. Return the store and its lease.
+
+    The store stays on disk at least until the lease ends. `arrays` holds the given labels, weights and so on, by name.
+    """
     params.refuse(["append"], "data that is binned on the way")
     label = arrays.get("label")
     if label is not None and params.missing_label == "skip" and np.isnan(label).any():
-        # Binning skips rows by the labels that it reads with them.
+        # Binning can skip unlabelled rows only if the labels come in the same batches as the data.
         if not (hasattr(data, "shape") or is_stacked(data)):
             raise ParameterError("missing_label=skip with an array of labels needs the data in memory too")
         data, label = (data, label), None
@@ -169,7 +172,7 @@ def cache_key(
 def _open_cached(
     key: str, params: Params, bin_into: Callable[[Path, bool], Store], origins: Origins
 ) -> tuple[Store, Lease]:
-    """Open the cache's store for `key`. If it has none, `bin_into(path, overwrite)` makes it or finishes it."""
+    """Open the store `key` in `cache_dir`. If it is absent or unfinished, `bin_into(path, overwrite)` builds it."""
     assert params.cache_dir is not None
     root = Path(params.cache_dir).absolute()
     origins.check(root / key, in_folder=params.cache_dir)
@@ -192,9 +195,9 @@ def _open_cached(
 
 
 def with_bins_of(reference: Store, store: Store, params: Params) -> Store | None:
-    """Return a temporary copy of the validation `store` in the bins of `reference`, if appending rows changed those.
+    """Return a temporary copy of the validation `store`, with its bins renumbered to match those of `reference`.
 
-    Return None if the bins are the same already, or if they differ for another reason.
+    This serves when rows appended to either store added bins. If the bins match, or differ otherwise, return None.
     """
     old, new = store.features, reference.features
     if max(store.row_segments, reference.row_segments) == 1 or old.same_bins(new) or old.names != new.names:

@@ -19,7 +19,7 @@ from oocgbm.training_data.targets import ColumnReader, Renumbering
 class PassingSubset(Subset):
     """A subset that lasts for one run. By default it has all of the parent's rows.
 
-    It caches its tiles on `keeper` (by default the parent), so that the next run finds them.
+    Its cache of bins is kept on the Dataset `keeper` (by default the parent), so that the next run finds it.
     """
 
     def __init__(self, parent: Dataset, rows: RowSelection | None = None, keeper: Dataset | None = None) -> None:
@@ -36,7 +36,7 @@ class PassingSubset(Subset):
             self._keeper._cache = cache
 
     def _input_of(self, rows: RowSelection) -> InputRows:
-        """Return the input rows of a subset with `rows`. If those are all the parent's, so are its skipped rows."""
+        """Return the map of input rows to stored rows for a subset of `rows`: the parent's map, if it has every row."""
         return self._parent._input_rows() if rows.count == self._parent.num_data() else super()._input_of(rows)
 
 
@@ -56,7 +56,7 @@ class Relabelling(NamedTuple):
 
 
 class Relabelled(PassingSubset):
-    """All the rows of a Dataset, with labels and weights that are looked up as they are read."""
+    """A view of a whole Dataset whose labels and weights are mapped through a `Relabelling` as they are read."""
 
     def __init__(self, parent: Dataset, relabelling: Relabelling) -> None:
         super().__init__(parent)
@@ -85,7 +85,7 @@ class Relabelled(PassingSubset):
 
 
 def rows_of_run(data: Dataset, params: Params) -> tuple[Dataset, Dataset | None]:
-    """Return the part of `data` to train on, and the part that `valid_rows` names or else None.
+    """Return the subset of `data` to train on, and the subset that `valid_rows` names, or None if that is not set.
 
     Without `rows`, the run trains on the rows that `valid_rows` leaves. Every run calls this before it opens `data`.
     """
@@ -95,9 +95,9 @@ def rows_of_run(data: Dataset, params: Params) -> tuple[Dataset, Dataset | None]
 
 
 def labelled(data: Dataset, params: Params, training: Dataset | None = None) -> Dataset:
-    """Return `data` without the rows that lack a label, if the label is a kept column and `missing_label=skip`.
+    """Apply `missing_label=skip` to a label chosen from `keep_columns`: return `data` without its unlabelled rows.
 
-    For a validation set, give the `training` data too.
+    Binning has skipped the rows that lack any other label. If `data` is a validation set, give `training` too.
     """
     if data._own_params().updated(params.settings).missing_label != "skip":
         return data
@@ -139,7 +139,7 @@ def _split_rows(data: Dataset, params: Params) -> tuple[Dataset, Dataset | None]
 
 
 def _named_rows(data: Dataset, text: str, parameter: str, params: Params) -> RowSelection:
-    """Return the rows that a range, file or condition names. Numbers count the input's rows, or those of a subset."""
+    """Return the store's rows that `text`, a range, file or condition given as `rows` or `valid_rows`, selects."""
     subject = f"{parameter}={text}"
     if (rows := matching_rows(data, text, subject, params.missing_values)) is None:
         counted = data._input_rows().counted_as(params.row_numbers or "input", subject)

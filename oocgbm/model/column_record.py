@@ -1,4 +1,4 @@
-"""What a store and its models record of their table's columns, beside the features' names and categories."""
+"""Records, in a store and its models, how the input's columns were read, so that later inputs are read alike."""
 
 import dataclasses
 import itertools
@@ -47,7 +47,7 @@ class ColumnRecord:
 
     @classmethod
     def of_store(cls, store: Store) -> Self:
-        """Return a store's record. An older store without one still gives its missing values and kept columns."""
+        """Return the record of `store`. For an older store without one, build what its `binning` metadata allows."""
         fields = {
             "missing_values": store.binning.get("text", {}).get("missing_values", ()),
             "left_out": sorted(store.binning.get("kept_numbers", {}).values()),
@@ -63,7 +63,10 @@ class ColumnRecord:
 
     @classmethod
     def of_run(cls, store: Store, kept_label: int | None) -> Self:
-        """Return the record for a model. `kept_label` is the position of its label, if that is a kept column."""
+        """Return the record for a model trained on `store`.
+
+        If the run chose a kept column as its label, `kept_label` is that column's position in the input.
+        """
         record, label = cls.of_store(store), store.binning.get("label_index", 0) if "label" in store.columns else None
         if kept_label is None or kept_label == label:
             return record
@@ -102,7 +105,7 @@ class ColumnRecord:
         return fields if self.unread is None else fields | {"unread": _show_runs(self.unread)}
 
     def missing_values_of(self, features: np.ndarray) -> tuple[list[tuple[str, ...]], np.ndarray]:
-        """Return the distinct lists of missing values, the table's own first, and the index of each feature's list."""
+        """Return the distinct lists of `missing_values`, the default first, and which list each of `features` uses."""
         lists, which = {self.missing_values: 0}, np.zeros(len(features), np.int64)
         for start, stop, values in self.other_missing_values:
             which[(features >= start) & (features < stop)] = lists.setdefault(values, len(lists))
@@ -115,7 +118,7 @@ class ColumnRecord:
         return dataclasses.replace(self, missing_values=values, other_missing_values=())
 
     def renumbered(self, old: np.ndarray, new: np.ndarray) -> Self:
-        """Return the record of the features `old`, for a table in which they have the numbers `new`."""
+        """Return a record of only the features numbered `old`, in which feature `old[i]` has the number `new[i]`."""
         sets: dict[str, Any] = {name: np.sort(new[np.isin(old, getattr(self, name))]) for name in _FEATURE_SETS}
         lists, which = self.missing_values_of(old)
         others = [
@@ -129,7 +132,7 @@ class ColumnRecord:
         )
 
     def only_for(self, is_used: np.ndarray) -> Self:
-        """Return the part of the record that a model needs, which covers only the features that a tree can split."""
+        """Return the record as a model saves it, without the features that are false in the mask `is_used`."""
         sets = {name: getattr(self, name) for name in _FEATURE_SETS}
         return dataclasses.replace(
             self, unread=None, row_numbers=(), **{name: some[is_used[some]] for name, some in sets.items()}
@@ -140,7 +143,7 @@ NOT_RECORDED = ColumnRecord()
 
 
 def join_records(stores: Sequence[Store]) -> dict[str, Any]:
-    """Return the `column_record` for these stores' features side by side, with the first store's other columns."""
+    """Return the `column_record` of `stores` joined side by side. Columns that are not features come from the first."""
     records = [ColumnRecord.of_store(store) for store in stores]
     firsts = list(itertools.accumulate((len(store.features) for store in stores), initial=0))
     parts = list(zip(firsts, firsts[1:], records, strict=False))
@@ -158,13 +161,16 @@ def join_records(stores: Sequence[Store]) -> dict[str, Any]:
 
 
 def with_appended_rows(store: Store, staged: Store) -> dict[str, Any]:
-    """Return the `column_record` of `store` with the rows of `staged`, which may give an empty feature a kind."""
+    """Return the `column_record` of `store` once the rows of the temporary store `staged` are appended to it.
+
+    The kinds of the features come from `staged`, since new rows may show that a feature, empty so far, holds dates.
+    """
     kinds = {name: value for name, value in staged.column_record.items() if name in _FEATURE_SETS}
     return {name: value for name, value in store.column_record.items() if name not in _FEATURE_SETS} | kinds
 
 
 def checked_texts(values: Any) -> list[str]:
-    """Return a JSON list of texts. Raise ValueError for any other value."""
+    """Return the parsed JSON `values` if they are a list of valid strings, and otherwise raise ValueError."""
     if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
         raise ValueError
     "".join(values).encode()  # This refuses a lone surrogate, which no input can hold.

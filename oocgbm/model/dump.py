@@ -139,7 +139,7 @@ def _node_rows(index: int, tree: Tree, names: list[str]) -> Iterator[tuple[Any, 
 
 
 def _nodes(tree: Tree) -> list[dict[str, Any]]:
-    """Return the splits, without children, and then the leaves reversed, so that a negative child indexes its leaf."""
+    """Return a dict for each split and then, in reverse, each leaf, so that a negative child indexes its leaf."""
     if tree.num_leaves == 1:
         return [{"leaf_value": _numbers(tree.leaf_value)[0], "leaf_count": int(tree.leaf_count[0])}]
     decisions = tree.decision_type.tolist()
@@ -175,7 +175,7 @@ def _records(**columns: list[Any]) -> list[dict[str, Any]]:
 
 
 def _numbers(values: np.ndarray) -> list[int | float]:
-    """Return a list with whole numbers as ints, as in LightGBM's JSON. That decides the types of a frame's columns."""
+    """Return `values` with whole numbers as ints, as in LightGBM's JSON, so that frames get LightGBM's dtypes."""
     floats = values.astype(np.float64).tolist()
     return [int(value) if abs(value) < 1e17 and value.is_integer() else value for value in floats]
 

@@ -55,7 +55,10 @@ class Model:
         ignored: Sequence[int] | np.ndarray = (),
         **fields: Any,
     ) -> Self:
-        """Return a model with no trees yet, and these other `fields`. The `ignored` features appear as never read."""
+        """Return a model without trees for a store's `features`. Features in `ignored` are recorded as unused.
+
+        `frame_lists` maps the features that were pandas category columns to their categories. `fields` go to `Model`.
+        """
         is_used = features.num_bins > 1
         is_used[np.asarray(ignored, np.int64)] = False
         ranges = zip(features.minimum.tolist(), features.maximum.tolist(), is_used.tolist(), strict=True)
@@ -93,7 +96,7 @@ class Model:
         return dataclasses.replace(self, trees=self.trees[first:stop])
 
     def numerical_features(self) -> np.ndarray:
-        """Return a mask of the features that had a range of numbers in training."""
+        """Return a mask of the features that were numeric in training, and neither constant nor ignored."""
         return np.array([info.startswith("[") for info in self.feature_infos], bool)
 
     def feature_importance(self, importance_type: str) -> np.ndarray:
@@ -155,17 +158,17 @@ def category_codes(features: FeatureTable, feature: int) -> np.ndarray:
 
 
 def _pandas_lists(categories: Mapping[int, list[str]], frame_lists: Mapping[int, list[Any]]) -> str:
-    """Return the `pandas_categorical` with which LightGBM turns a frame's category columns into our codes.
+    """Return the JSON for `pandas_categorical`: the categories, in code order, of each text or pandas category feature.
 
-    Where all categories are their own codes the list is empty, so that LightGBM refuses a category column instead of
-    taking its positions.
+    LightGBM encodes a frame by it. If every category is a number that is its own code, the JSON is "[]", so that
+    LightGBM refuses a category column instead of using pandas' codes.
     """
     lists = {feature: _typed(names) for feature, names in categories.items()} | dict(frame_lists)
     return json.dumps([lists[feature] for feature in sorted(lists)])
 
 
 def _typed(names: list[str]) -> list[Any]:
-    """Return the names as numbers or booleans if they all spell those, since LightGBM compares values and not text."""
+    """Return category `names` as numbers or booleans if all of them parse as such, since LightGBM compares values."""
     try:
         values = [json.loads(name) for name in names]
     except (ValueError, RecursionError):

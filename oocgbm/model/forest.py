@@ -37,7 +37,7 @@ _NO_SCORES, _NO_LEAVES = np.empty((0, 0)), np.empty((0, 0), np.int32)
 
 
 class Forest(NamedTuple):
-    """All the trees of a model in flat arrays. Splits and leaves are numbered on from one tree to the next."""
+    """All the trees of a model in flat arrays. Splits and leaves are numbered across the model, not within a tree."""
 
     splits: np.ndarray  # records of the dtype SPLIT
     roots: np.ndarray  # int32, for each tree: its first split, or ~leaf
@@ -81,9 +81,9 @@ class Forest(NamedTuple):
         return self.splits["column"][self.first_splits[first_tree] : self.first_splits[stop_tree]]
 
     def narrowed(self, tree_starts: list[int]) -> tuple[Self, list[np.ndarray]]:
-        """Return a forest in which each run of trees numbers only the columns that it uses, and each run's columns.
+        """Return a copy whose splits index a table of only the columns in use, and the original numbers of those.
 
-        `tree_starts` holds the first tree of each run.
+        Each group of consecutive trees gets a table, and a list of numbers. `tree_starts` has each group's first tree.
         """
         forest = self._replace(splits=self.splits.copy())
         used_by_run = []
@@ -94,10 +94,10 @@ class Forest(NamedTuple):
         return forest, used_by_run
 
     def walk(self, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
-        """Take n rows of `table`, from `first_row`, down these trees, and put the results in `raw`.
+        """Take n rows of `table`, from `first_row`, down `trees`, and put the results in `raw`.
 
-        Float64 [classes, n] has the trees' outputs added to it, in order. Int32 [all trees, n] gets each row's leaf, as
-        its own tree numbers it.
+        If `raw` is float64 [classes, n], the trees' outputs are added to it in order. If it is int32 [all trees, n], it
+        gets the number, within each tree, of the leaf that each row reaches.
         """
         first_tree, stop_tree, _ = trees.indices(len(self.roots))
         scores, leaves = (_NO_SCORES, raw.T) if raw.dtype == np.int32 else (raw, _NO_LEAVES)
@@ -105,7 +105,7 @@ class Forest(NamedTuple):
         run_ranges(threads, raw.shape[1], (stop_tree - first_tree) * _STEPS_PER_TREE, walk_rows)
 
     def walker(self, table: Any, first_row: int) -> Callable[..., None]:
-        """Return the compiled loop for `table`. It takes the arguments of `_walk` from `first_tree` on."""
+        """Return `_walk` bound to this forest and to `table` from `first_row`. `SparseForest` overrides this."""
         return functools.partial(_walk, self, *flat_cells(table, first_row))
 
 
@@ -123,7 +123,7 @@ def flat_cells(table: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]
 
 
 def _clear_of_zero(thresholds: np.ndarray) -> np.ndarray:
-    """Move thresholds in the zero band to its ends, so that the whole band goes the way that zero does."""
+    """Move thresholds within `ZERO_BAND` of 0 to that band's ends, so that tiny values go the way that 0 does."""
     inside = (thresholds >= -ZERO_BAND) & (thresholds < ZERO_BAND)
     return np.where(inside, np.where(thresholds >= 0, ZERO_BAND, np.nextafter(-ZERO_BAND, -1)), thresholds)
 
@@ -133,7 +133,7 @@ def _starts(sizes: np.ndarray | list[int]) -> np.ndarray:
 
 
 def _join_category_sets(model: Model) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return each tree's first set of categories, each set's first word, and the words of all the sets."""
+    """Join all trees' category bitsets. Return each tree's first set, each set's first 32-bit word, and the words."""
     no_sets = np.empty(0, np.uint32)
     sizes = [no_sets if tree.cat_boundaries is None else np.diff(tree.cat_boundaries) for tree in model.trees]
     words = [tree.cat_threshold.astype(np.uint32) for tree in model.trees if tree.cat_threshold is not None]
@@ -177,7 +177,7 @@ def _walk(
     start: int,
     stop: int,
 ) -> None:
-    """Take the rows [start, stop) down the trees. Of `scores` and `leaves`, the one that is not wanted is empty."""
+    """Take the rows [start, stop) of `cells` down the trees, into `scores` or `leaves`, whichever is not empty."""
     splits, roots, score_rows, first_splits, leaf_values, set_starts, set_words = forest
     # Indices are unsigned, which spares the test for a negative one.
     walking = np.empty(_TILE_ROWS, np.uint32)

@@ -16,7 +16,7 @@ Misfit = Callable[[int, str], InputError]
 
 
 def place_thresholds(forest: Forest, model: Model, features: FeatureTable, misfit: Misfit) -> None:
-    """Replace the thresholds in a model's `forest` with bins, or raise `misfit` if a row could then go another way."""
+    """Replace the thresholds in `forest` with bins of `features`. Raise `misfit` if that could reroute any row."""
     has_threshold = forest.splits["rule"] != CATEGORY_RULE
     splits, threshold = forest.splits[has_threshold], model.join_trees("threshold", np.float64)[has_threshold]
 
@@ -31,7 +31,7 @@ def place_thresholds(forest: Forest, model: Model, features: FeatureTable, misfi
     threshold_bin = _find_bins(features, feature, threshold)
     refuse(features.edges[first_edge + threshold_bin] != threshold, "its threshold {threshold!r} is not a bin edge")
 
-    # Without a bin of their own, missing values share the bin of zero. So may small values, when zero is missing.
+    # Missing values without a bin of their own share zero's bin. With `zero_as_missing`, values near 0 may too.
     children = splits["children"]
     zero_goes_with_missing = children[:, MISSING] == np.where(threshold >= 0, children[:, LEFT], children[:, RIGHT])
     zero_is_missing = splits["rule"] == ZERO_RULE
@@ -57,7 +57,7 @@ def place_thresholds(forest: Forest, model: Model, features: FeatureTable, misfi
 
 
 def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Return the bin of each value in its own feature, by one bisection of them all."""
+    """Return the bin of each `values[i]` in the feature `feature[i]`, by one vectorised binary search."""
     first = features.edge_offsets[feature]
     low, high = first, features.edge_offsets[feature + 1] - 1
     while (low < high).any():
@@ -68,7 +68,7 @@ def _find_bins(features: FeatureTable, feature: np.ndarray, values: np.ndarray) 
 
 
 def own_forest_on_bins(model: Model, features: FeatureTable) -> Forest:
-    """Return the forest, in bins, of a model whose feature numbers and category codes are those of `features`."""
+    """Return a forest that reads bins, for a `model` with the same feature numbers and category codes as `features`."""
 
     def misfit(feature: int, cause: str) -> InputError:
         return InputError(f"the trees do not fit the store: on feature {feature}, {cause}")
@@ -85,7 +85,10 @@ def own_forest_on_bins(model: Model, features: FeatureTable) -> Forest:
 def with_sets_of_bins(
     forest: Forest, model_feature: np.ndarray, bin_finder: Callable[[int], Callable[[int], int]]
 ) -> Forest:
-    """Replace the codes in each categorical split's set with bins. `bin_finder(feature)` maps a code to its bin."""
+    """Return `forest` with bins in place of the category codes in its splits.
+
+    `model_feature` holds each split's feature in the model. `bin_finder(feature)` gives a function from code to bin.
+    """
     splits, finder_of = forest.splits, functools.cache(bin_finder)
     by_category = np.flatnonzero(splits["rule"] == CATEGORY_RULE)
     if not len(by_category):

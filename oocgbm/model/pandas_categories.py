@@ -1,6 +1,6 @@
-"""Matches the lists in a model's `pandas_categorical` to its features.
+"""Matches the lists of categories in a model's `pandas_categorical` to its features.
 
-A model of a pandas frame lists the values of each category column. LightGBM's do not say which columns those were.
+A model of a pandas frame lists the values of each category column. LightGBM's models do not say which columns.
 """
 
 import json
@@ -12,12 +12,12 @@ from oocgbm.model.ensemble import Model
 
 
 def has_pandas_lists(model: Model) -> bool:
-    """Return whether the model has lists of categories but, like LightGBM's, does not say which features have them."""
+    """Return whether `pandas_categorical` lists categories but not their features, as in LightGBM's models."""
     return not (model.categories or model.pandas_features) and model.pandas_categorical.strip() not in ("null", "[]")
 
 
 def pandas_categorical(model: Model) -> list[list[Any]] | None:
-    """Return the model's lists of categories, or None if it has none."""
+    """Parse the model's `pandas_categorical`, which is a list of categories for each category column, or None."""
     try:
         lists: list[list[Any]] | None = json.loads(model.pandas_categorical)
         if lists is not None and not all(type(values) is list and len(set(values)) == len(values) for values in lists):
@@ -28,7 +28,7 @@ def pandas_categorical(model: Model) -> list[list[Any]] | None:
 
 
 def frame_lists(model: Model) -> dict[int, list[Any]]:
-    """Return the values by code of each of `pandas_features`. The lists of text features are only for LightGBM."""
+    """Return the categories, in code order, of each feature that was a pandas category column in oocgbm's training."""
     if not model.pandas_features:
         return {}
     owners, lists = sorted({*model.categories, *model.pandas_features}), pandas_categorical(model) or []
@@ -38,9 +38,9 @@ def frame_lists(model: Model) -> dict[int, list[Any]]:
 
 
 def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[Any]]:
-    """Match the lists of one of LightGBM's models to its features, with the help of the data to predict.
+    """Return the categories in a LightGBM model's `pandas_categorical` by feature number, which it does not record.
 
-    `text_features` hold text or categories in that data, so each must have been a category column in training.
+    `text_features` hold text or categories in the data to predict, so each was a category column in training.
     """
     lists = pandas_categorical(model) or []
     for features in (text_features, split_by_category(model)):
@@ -53,7 +53,7 @@ def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[A
 
 
 def known_lists(model: Model) -> Mapping[int, list[Any]]:
-    """Return each feature's category values by code, as far as the model alone shows which feature has which list."""
+    """Return the categories, in code order, of each feature. Return {} if the model cannot match them up."""
     if not has_pandas_lists(model):
         return dict(sorted((model.categories | frame_lists(model)).items()))
     features, lists = split_by_category(model), pandas_categorical(model) or []
@@ -61,7 +61,7 @@ def known_lists(model: Model) -> Mapping[int, list[Any]]:
 
 
 def split_by_category(model: Model) -> list[int]:
-    """Return the features that were categorical in training. LightGBM takes ordered categories for numbers."""
+    """Return the features that training treated as categorical. By default, ordered pandas categories are not."""
     declared = model.parameters.get("categorical_feature", "").split(",")
     used = (feature for feature, info in enumerate(model.feature_infos) if info != "none" and not info.startswith("["))
     numbers = {int(word) for word in declared if word.isdecimal() and len(word) < 10}

@@ -58,7 +58,7 @@ class _Fields(dict[str, str]):
         return int(self.integers(key, 1, low, high)[0])
 
     def statistics(self, key: str, count: int, dtype: type) -> np.ndarray:
-        """Return a line of counts, weights or gains, or zeros if it is absent, as it is in old or converted models."""
+        """Return the `count` row counts, weights or gains in the line `key`, or zeros if the model lacks that line."""
         if not self.get(key):
             return np.zeros(count, dtype)
         if dtype is np.float64:
@@ -68,7 +68,7 @@ class _Fields(dict[str, str]):
 
     @contextlib.contextmanager
     def json_value(self, key: str, default: str, expected: str) -> Iterator[Any]:
-        """Yield a line's JSON value. If it is not JSON, or the block refuses it, say what was `expected`."""
+        """Yield the JSON value of the line `key`. If parsing or the `with` body fails, the error cites `expected`."""
         try:
             yield json.loads(self.get(key) or default)
         except (InputError, ValueError, TypeError, AttributeError, RecursionError):
@@ -220,7 +220,7 @@ def _parse_tree(fields: _Fields, features: int) -> Tree:
 
 
 def _as_float32(gains: np.ndarray) -> np.ndarray:
-    """Round gains to float32 as LightGBM does, so that their sums equal its own. Gains out of that range stay."""
+    """Round gains to float32 as LightGBM does, so that importances match its own. Any that do not fit stay as is."""
     limits = np.finfo(np.float32)
     fits = (gains >= limits.tiny) & (gains <= limits.max)
     gains[fits] = gains[fits].astype(np.float32)
@@ -272,7 +272,7 @@ def _parse_footer(lines: Iterable[str], model: Model, source: str) -> None:
 
 
 def typed_parameters(texts: Mapping[str, str]) -> dict[str, Any]:
-    """Return a model's parameters as LightGBM's Python package does: as numbers, booleans and lists, none empty."""
+    """Parse a model's parameter `texts` to numbers, booleans and lists, as LightGBM does. Empty texts are dropped."""
     defaults = vars(Params()) | {"gpu_device_id": -1}  # LightGBM has one number, where we take a list.
     return {name: _typed(text, defaults.get(name)) for name, text in texts.items() if text}
 

@@ -41,7 +41,7 @@ class Tree:
         return len(self.leaf_value)
 
     def depth_first(self) -> Iterator[tuple[int, int | None, int]]:
-        """Yield each node (a split, or ~leaf) with its parent and depth: a split, its left side, then its right."""
+        """Yield (node, parent, depth) in preorder, left side first. A node is a split's number, or `~leaf`."""
         left, right = self.left_child.tolist(), self.right_child.tolist()
         waiting: list[tuple[int, int | None, int]] = [(0 if left else ~0, None, 0)]
         while waiting:

@@ -42,7 +42,7 @@ _STEPS_PER_SPLIT = 8
 
 
 class Explainer(NamedTuple):
-    """Computes SHAP values. Its result has a line for each feature that a class uses, and for each expected score."""
+    """Computes SHAP values as [lines, rows]. Each class has a line for each used feature and for its expected score."""
 
     columns: np.ndarray  # for each line, its column among LightGBM's classes * (features + 1); ascending
     expected: np.ndarray  # for each line: the expected score, or 0 for a feature
@@ -53,7 +53,7 @@ class Explainer(NamedTuple):
 
     @classmethod
     def from_model(cls, model: Model, forest: Forest) -> Self:
-        """Return the explainer for `model`, given its `forest`. It also serves any forest made from that one."""
+        """Return the explainer for `model` and its `forest`. It also serves narrowed or binned copies of `forest`."""
         width = len(model.feature_names) + 1
         classes = np.repeat(forest.score_rows.astype(np.int64), np.diff(forest.first_splits))
         of_splits = classes * width + forest.splits["column"]
@@ -81,7 +81,7 @@ class Explainer(NamedTuple):
     def add(
         self, forest: Forest, table: np.ndarray, first_row: int, lines: np.ndarray, threads: int, trees: slice
     ) -> None:
-        """Add the trees' contributions to `lines` [lines, n], for the n rows of `table` from `first_row`."""
+        """Add the SHAP values of `trees` to `lines` [lines, n], for the n rows of `table` from `first_row`."""
         first_tree, stop_tree, _ = trees.indices(len(forest.roots))
         first_splits = forest.first_splits[first_tree : stop_tree + 1]
         cells = flat_cells(table, first_row)
@@ -119,7 +119,10 @@ def _rule(points: int) -> np.ndarray:
 def _order_steps(
     by_split: np.ndarray, children: np.ndarray, first_splits: np.ndarray, ordered: np.ndarray, point_counts: np.ndarray
 ) -> None:
-    """Put each tree's steps in breadth-first order, link them, and count the quadrature points that it needs."""
+    """Copy each tree's `_STEP` records from `by_split` to `ordered`, breadth first, and link each to its ancestors.
+
+    `point_counts` receives the number of quadrature points that each tree needs.
+    """
     features_on_path = np.empty(len(by_split), np.int64)
     for tree in range(len(point_counts)):
         first, stop = first_splits[tree], first_splits[tree + 1]
@@ -167,7 +170,7 @@ def _explain(
     products: np.ndarray,
     lines: np.ndarray,
 ) -> None:
-    """Add the contributions of the rows [start, stop). `states` and `products` are scratch, [branches, tile rows]."""
+    """Add the SHAP values of the rows [start, stop) of `cells` to `lines`. `states` and `products` are scratch."""
     _, _, steps, first_points, point_counts, rules = explainer
     splits, _, _, first_splits, _, set_starts, set_words = forest
     for first in range(start, stop, states.shape[1]):

@@ -19,7 +19,7 @@ from oocgbm.prediction.contributions import Explainer
 from oocgbm.readers.objects.tables import is_sparse
 from oocgbm_kernels.cpu.threads import run_ranges
 
-# This covers a raw value, its finished form, and the previous batch, which the caller may still hold.
+# The memory for one predicted value covers the raw value, its finished form, and the caller's previous batch.
 BYTES_PER_VALUE = 32
 # Larger batches are no faster, unless a row has so many values that the threads would get few rows each.
 USUAL_VALUES_IN_BATCH, MOST_VALUES_IN_BATCH = 1 << 20, 1 << 23
@@ -27,12 +27,12 @@ _STEPS_PER_TRANSFORM = 10
 
 
 def values_in_batch(memory: int | None, wanted: int = USUAL_VALUES_IN_BATCH) -> int:
-    """Return how many raw values a batch may hold: `wanted`, or fewer if it must leave most of `memory` to reading."""
+    """Return how many predicted values a batch may hold: `wanted`, but no more than fit an eighth of `memory` bytes."""
     return wanted if memory is None else min(wanted, memory // (8 * BYTES_PER_VALUE))
 
 
 class PredictionKind(abc.ABC):
-    """What to compute for each row, and how to finish the raw values. It is pickled to reach the workers."""
+    """What to predict for each row (scores, leaves or SHAP values), and how to turn the trees' raw output into that."""
 
     lines: int  # how many raw values a row has
     shape: tuple[int, ...]  # the shape of one row's finished prediction
@@ -47,7 +47,7 @@ class PredictionKind(abc.ABC):
         return np.zeros((self.lines, rows))
 
     def add(self, forest: Forest, table: Any, first_row: int, raw: np.ndarray, threads: int, trees: slice) -> None:
-        """Add the output of these trees to `raw`, for as many rows of `table`, from `first_row`, as `raw` has."""
+        """Add the output of `trees` to `raw` [values, n], for the n rows of `table` from `first_row`."""
         forest.walk(table, first_row, raw, threads, trees)
 
     def mark_skipped(self, raw: np.ndarray, rows: np.ndarray) -> None:
@@ -56,10 +56,13 @@ class PredictionKind(abc.ABC):
 
     @abc.abstractmethod
     def finish(self, raw: np.ndarray, threads: int) -> np.ndarray:
-        """Return the finished predictions, as [rows, *shape] in C order."""
+        """Convert the trees' output `raw` [values, rows] to the user's predictions, as [rows, *shape] in C order."""
 
     def finish_in_parts(self, raw: np.ndarray, memory: int | None, threads: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield finished batches, each with its first row. Contributions can grow a thousandfold when finished."""
+        """Apply `finish` to `raw` in batches that fit `memory`, and yield each batch's first row and predictions.
+
+        SHAP values can grow a thousandfold when finished, since they gain a column for every unused feature.
+        """
         step = max(raw.shape[1] if self.columns == self.lines else values_in_batch(memory) // self.columns, 1)
         for start in range(0, raw.shape[1], step):
             yield start, self.finish(raw[:, start : start + step], threads)
@@ -100,7 +103,7 @@ class Scores(PredictionKind):
 class EarlyScores(PredictionKind):
     """Scores under `pred_early_stop`: a row's scores stay as they are once a check finds its margin wide enough.
 
-    The last raw line says which rows have stopped, since a run of trees may end between two checks.
+    Each row has one more raw value, which says whether it has stopped, since one call of `add` may get only some trees.
     """
 
     OBJECTIVES = ("binary", "multiclass", "multiclassova", "lambdarank", "rank_xendcg")
@@ -153,7 +156,7 @@ class Leaves(PredictionKind):
 
 
 class Contributions(PredictionKind):
-    """For each class in turn, every feature's SHAP value and then the expected score."""
+    """SHAP values. A row has, for each class in turn, every feature's value and then the expected score."""
 
     def __init__(self, model: Model, forest: Forest) -> None:
         self._explainer = Explainer.from_model(model, forest)
@@ -182,7 +185,7 @@ class Contributions(PredictionKind):
         return result
 
     def _spread(self, raw: np.ndarray, zeros: np.ndarray, threads: int) -> np.ndarray:
-        """Write the finished contributions into an array of `zeros`, and return it."""
+        """Copy the used features' SHAP values from `raw` to their columns of `zeros` [rows, columns], and return it."""
 
         def place(start: int, stop: int) -> None:
             zeros[start:stop, self._explainer.columns] = raw[:, start:stop].T
@@ -192,7 +195,10 @@ class Contributions(PredictionKind):
         return zeros
 
     def _gather_sparse(self, batches: Iterable[np.ndarray], data: Any) -> Any:
-        """Return what LightGBM does: CSC for CSC, else CSR; float64 only for float64; a list for several classes."""
+        """Join batches of SHAP values for the sparse `data` into a sparse matrix, or a list of one for each class.
+
+        As in LightGBM, a matrix is CSC if `data` is, else CSR, and float64 if `data` is, else float32.
+        """
         sparse = sys.modules["scipy.sparse"]
 
         def finish(raw: np.ndarray) -> Any:

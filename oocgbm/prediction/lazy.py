@@ -17,7 +17,7 @@ from oocgbm.prediction.predictor import Predictor
 from oocgbm.readers.source import one_by_one
 from oocgbm.runtime import progress
 
-# dask runs a task for each core, and the partition is in memory already.
+# A task needs little memory for reading, since its partition is in memory, and dask runs a task on every core.
 _MOST_READING_BYTES = 128 << 20
 
 
@@ -33,7 +33,7 @@ def predict_lazily(predictor: Predictor, data: Any, params: Params, client: Any)
         limits, memory=min(limits.memory, _MOST_READING_BYTES), threads=params.num_threads or 1
     )
     tools = (*table.reader_and_scorer(limits), params.verbosity)
-    # The tools are one task, so that the model travels once to each worker.
+    # The reader and scorer are one task, so that the model travels once to each worker.
     shared = dask.delayed(bytes)(pickle_for_task(tools))
     assert table.source.pieces is not None
     chunks = [

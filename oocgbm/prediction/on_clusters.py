@@ -1,4 +1,4 @@
-"""Gets raw predictions from a cluster's workers, each of which reads its own blocks or pieces."""
+"""Predicts on a cluster's workers, each of which reads its share of the store's blocks or of the input's pieces."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ from oocgbm.runtime.progress import task
 from oocgbm.selection import RowBitmap, RowSelection
 
 _TASKS_PER_SLOT = 4
-# Pieces are smaller than for binning, since a large model makes much work of few bytes.
+# Pieces are smaller than for binning, since with a large model even a few bytes take long to predict.
 _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 20, 64 << 20
 _LEAST_PIECE_BYTES_PER_COLUMN = 640
 

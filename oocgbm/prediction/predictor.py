@@ -34,13 +34,13 @@ from oocgbm_storage import Store
 
 # With fewer rows, a thread's time in Python, which holds the GIL, outweighs its time copying values.
 _LEAST_ROWS_PER_THREAD = 256
-# This covers a value and its index, both in the copy and in the temporary arrays that make it.
+# Converting a sparse matrix to CSR holds each entry's value and index twice: in the copy and in temporary arrays.
 _BYTES_PER_COPIED_ENTRY = 32
 _FLOATS = (np.float32, np.float64)
 
 
 class Predictor:
-    """Applies all the trees of a model. Keep it between calls: flattening the trees costs more than a few rows do."""
+    """Predicts with a model. Reuse it: it caches the flattened trees, which cost more to build than a few rows do."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -61,7 +61,7 @@ class Predictor:
     def batches(
         self, data: Any, params: Params, *, with_ids: bool = False, client: Any = None
     ) -> Generator[ValueBatch]:
-        """Yield finished predictions in row order. Closing the generator ends a cluster's work."""
+        """Yield the predictions for `data` as batches, in row order. Closing the generator ends a cluster's work."""
         kind, threads = self.kind_for(params), thread_count(params)
         with contextlib.closing(self._raw_batches(kind, data, params, with_ids, client)) as batches:
             for raw, ids, _ in batches:
@@ -69,7 +69,7 @@ class Predictor:
                     yield ValueBatch(values, ids and ids.slice(start, len(values)))
 
     def whole(self, data: Any, params: Params, client: Any) -> Any:
-        """Return the finished predictions of all the rows together."""
+        """Return the predictions for all the rows of `data` at once, as `Booster.predict` returns them."""
         kind = self.kind_for(params)
         with contextlib.closing(self._raw_batches(kind, data, params, False, client)) as batches:
             return kind.gather((batch.values for batch in batches), data, thread_count(params))
@@ -151,7 +151,7 @@ class Predictor:
         return _with_progress(scorer.scores(reader.read(table.source.parts())))
 
     def _walkable(self, kind: PredictionKind, data: Any, params: Params) -> tuple[Forest, Any] | None:
-        """Return a forest that can read the data directly, and the matrix to give it. Return None if there is none."""
+        """Return a forest and `data` as a matrix that it can predict directly, or None if `data` needs a reader."""
         if params.missing_values or self.model.has_missing_values:
             return None
         # A subclass of array may mask values, or map a file.
@@ -165,7 +165,7 @@ class Predictor:
 
 
 def _as_csr(matrix: Any, params: Params) -> Any:
-    """Return a sparse matrix in the form that `SparseForest` takes, or None if it is not real or too large to copy."""
+    """Return a sparse `matrix` as CSR of floats, or None if its values are not real numbers or a copy is too large."""
     if matrix.format == "csr" and matrix.dtype in _FLOATS:
         return matrix
     is_too_large = (matrix.nnz + matrix.shape[0]) * _BYTES_PER_COPIED_ENTRY > host_budget(params) // 2
@@ -175,7 +175,7 @@ def _as_csr(matrix: Any, params: Params) -> Any:
 
 
 def _is_worth_splitting(data: Any, threads: int) -> bool:
-    """Return whether any row range of `data` is cheap to read, and there are enough rows for every thread."""
+    """Return whether `data` is a table in memory that is cheap to slice by rows, with enough rows for every thread."""
     has_ranges = (
         type(data) is np.ndarray
         or is_instance(data, "pandas", "DataFrame")

@@ -1,6 +1,6 @@
-"""Brings predictions from a cluster's tasks to the client, a page at a time.
+"""Brings predictions from a cluster's tasks to the client, in pages of about 16 MiB or less.
 
-A compressed file is one piece however large it is, so no process may hold all that a call gives. The first page is the
+One task reads a whole compressed file, however large, so its predictions may not fit in memory. The first page is the
 task's result. Any others wait in a nameless file on the worker, until the client fetches them or the run ends.
 """
 
@@ -39,7 +39,7 @@ class _TaskResult(NamedTuple):
 
 @dataclasses.dataclass
 class _Shared:
-    """What the tasks share. A worker keeps it until the run ends."""
+    """The scoring tools (`inner`) and page size that all tasks of one prediction use. A worker keeps it to the end."""
 
     inner: Any
     page_bytes: int
@@ -57,7 +57,10 @@ def stream_scores(
     memory: int,
     on_return: Callable[[Any], None] = lambda _: None,
 ) -> Generator[ValueBatch]:
-    """Run the calls, and yield the batches that their functions yield, in order. `on_return` gets what each returns."""
+    """Run `calls` on the cluster, and yield the batches of predictions that their generator functions yield, in order.
+
+    Each function is given `shared`, and its return value goes to `on_return`. `memory` limits the size of a page.
+    """
     shared = _Shared(shared, min(_MOST_PAGE_BYTES, memory // _PAGES_IN_MEMORY))
     paging = (dataclasses.replace(call, function=predict, arguments=(call.function, *call.arguments)) for call in calls)
     started, finished = itertools.tee(paging)
@@ -68,7 +71,7 @@ def stream_scores(
 
 
 def _batches_of_call(runner: Any, shared: _Shared, call: Call, result: _TaskResult, bar: Task) -> Iterator[ValueBatch]:
-    """Yield one call's batches. If its worker is lost, run the call again and skip the rows already yielded."""
+    """Yield the predictions of a finished `call`. If its worker is lost, rerun it and skip the rows already yielded."""
     yielded = 0
     with contextlib.ExitStack() as reruns:
         for attempt in range(_MOST_ATTEMPTS):
@@ -91,7 +94,7 @@ def _batches_of_call(runner: Any, shared: _Shared, call: Call, result: _TaskResu
 
 
 def _fetch(client: Any, result: _TaskResult) -> Page | None:
-    """Fetch a task's next page. Return [] after the last page, and None if the rest is lost."""
+    """Fetch a task's next page of predictions. Return [] after the last page, and None if the rest are lost."""
     if result.spool is None:
         return []
     # Asking a worker that is known to be gone would wait for dask's timeout.
@@ -102,7 +105,10 @@ def _fetch(client: Any, result: _TaskResult) -> Page | None:
 
 
 def predict(shared: _Shared, advance: Advance, function: Callable[..., Any], *arguments: Any) -> _TaskResult:
-    """Run `function` on a worker, return its first page and spool the others. dask's dashboard shows this name."""
+    """On a worker, run the generator `function`. Return its first page of predictions, and write the rest to a file.
+
+    dask's dashboard shows the tasks under this function's name.
+    """
     from distributed import get_worker
 
     worker, returned = get_worker(), []

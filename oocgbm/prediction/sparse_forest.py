@@ -22,8 +22,9 @@ class SparseForest(Forest):
     def _zero_paths(self) -> tuple[np.ndarray, ...]:
         """Four arrays that describe the path of a row of zeros through each tree.
 
-        They hold the nodes of all the paths, end to end; the place of each path's leaf among those; the [place, tree]
-        of each split on a path, sorted by column; and where each column's splits start.
+        The first holds the nodes of all the paths, end to end, and the second the index in it of each tree's leaf. The
+        third has the [index, tree] of each split on a path, sorted by column, and the fourth says where a column
+        starts.
         """
         path, ends = np.empty(len(self.splits) + len(self.roots), np.int32), np.empty(len(self.roots), np.int64)
         _trace_zeros(self, path, ends)
@@ -73,7 +74,7 @@ def _walk_rows(
     start: int,
     stop: int,
 ) -> int:
-    """Walk the rows [start, stop). Return the first row that has an index out of range, or else -1."""
+    """Predict the CSR rows [start, stop) into `scores` or `leaves`. Return the first row with a bad index, or -1."""
     splits, _, score_rows, first_splits, leaf_values, set_starts, set_words = forest
     path, ends, by_column, column_starts = zero_paths
     row_starts, columns, values = entries

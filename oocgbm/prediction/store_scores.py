@@ -41,11 +41,11 @@ class StoreScorer:
 
     @property
     def useful_bytes(self) -> int:
-        """The memory with which one thread needs to read each block only once."""
+        """The bytes of memory that let one thread predict a whole block with all the trees, reading the block once."""
         return self._feature_bytes + self._block_bytes(self._most_values, len(np.unique(self._forest.splits["column"])))
 
     def plan(self, budget: int, threads: int) -> None:
-        """Choose the batch size and the runs of trees that fit `budget` bytes. Call this once, before `scores`."""
+        """Choose how many rows and trees to take at a time, to fit `budget` bytes. Call this once, before `scores`."""
         forest, column_bytes = self._forest, self.block_rows * _BYTES_PER_BIN
         columns_by_tree = [np.unique(forest.columns_of(tree, tree + 1)) for tree in range(len(forest.roots))]
         least = self._least_values * BYTES_PER_VALUE + column_bytes * max(map(len, columns_by_tree), default=0)
@@ -69,7 +69,7 @@ class StoreScorer:
         self._has_room = self._batch_rows == self.block_rows and threads * block_bytes <= budget
 
     def scores(self, rows: RowSelection) -> Iterator[ValueBatch]:
-        """Yield the raw predictions of `rows` in order, with the kept column `id_name` as their ids."""
+        """Yield the raw predictions of `rows` in order, with their ids if the scorer was given an `id_name`."""
         store, id_name = self.store, self._id_name
         for first_row, raw in self._predict_blocks(np.flatnonzero(rows.live_blocks(store.block_starts)).tolist()):
             step = raw.shape[1] if id_name is None else _MOST_IDS_IN_BATCH
@@ -100,7 +100,7 @@ class StoreScorer:
             yield from self._predict_block(block, threads)
 
     def _predict_block(self, block: int, threads: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield a block's batches, each with its first row. With several runs of trees, each batch reads it anew."""
+        """Yield the first row and raw predictions of each batch of `block`. Bins that do not all fit are read again."""
         start, stop = self.store.block_starts[block : block + 2].tolist()
         bins = None
         for first_row in range(start, stop, self._batch_rows):
@@ -117,7 +117,10 @@ class StoreScorer:
 def with_skipped_rows(
     batches: Generator[ValueBatch], staying: RowSelection, kind: PredictionKind, memory: int | None
 ) -> Generator[ValueBatch]:
-    """Yield a raw prediction for every input row, given `batches` for the rows `staying`. Skipped rows are marked."""
+    """Yield the raw predictions in `batches`, with a row of NaN (-1 for leaves) for each row that binning skipped.
+
+    `staying` holds the input rows that were not skipped, which are those that `batches` cover.
+    """
     step = max(values_in_batch(memory) // max(kind.lines, 1), 1)
     predicted = input_row = 0
     with contextlib.closing(batches):
@@ -136,7 +139,7 @@ def with_skipped_rows(
 
 
 def _plan_tree_runs(columns_by_tree: list[np.ndarray], features: int, most_columns: int) -> list[int]:
-    """Divide the trees into runs that each use at most `most_columns` columns. Return each run's first tree."""
+    """Return the first tree of each group of consecutive trees, where a group uses at most `most_columns` columns."""
     starts, columns_in_run = [0], 0
     last_used_by = np.full(features, -1)
     for tree, columns in enumerate(columns_by_tree):

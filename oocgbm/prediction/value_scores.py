@@ -38,7 +38,7 @@ class ValueScorer:
     is_given: np.ndarray | None = None  # which of the forest's columns the tables have; the rest count as 0
 
     def scores(self, tables: Iterable[ValueBatch]) -> Iterator[ValueBatch]:
-        """Yield the raw predictions for matrices whose columns are the forest's."""
+        """Yield the raw predictions for `tables`, whose columns must be numbered as the forest's splits number them."""
         kind, is_given = self.kind, self.is_given
         row_values = max(kind.lines + (0 if is_given is None else len(is_given)), 1)
         wanted = max(USUAL_VALUES_IN_BATCH, row_values * self.threads * _LEAST_ROWS_PER_THREAD)
@@ -61,7 +61,7 @@ class ValueScorer:
 class OpenTable:
     """Data to predict, with its columns matched to a model's features.
 
-    A bare matrix holds the codes of categories, as in LightGBM. Any other data holds their names.
+    As in LightGBM, a matrix without column names gives categories by the model's codes. Other data gives their names.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class OpenTable:
         params: Params,
         with_ids: bool,
     ) -> None:
-        """Open `data`. `narrow` is the result of `Forest.narrowed([0])` for the model's forest."""
+        """Open `data`. `narrow` is the model's forest over only its used features, with those: `narrowed([0])`."""
         self._forest, (self._used,) = narrow
         self.kind, self._params, self._with_ids = kind, params, with_ids
         precedent = Precedent.of_model(model)
