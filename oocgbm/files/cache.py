@@ -29,15 +29,15 @@ from oocgbm_storage.scratch_stores import Lease, is_own_folder
 
 _ENTRY = re.compile(r"oocgbm-[0-9a-f]{32}(\.evicted-[0-9a-f]+)?")
 _LAST_USED = "last-used"
-# This file holds the size of all entries, so that it is not counted for each tile. It is removed when it may be wrong.
+# This file holds the size of all entries, to save adding it up for each new tile. It is removed when it may be wrong.
 _LEDGER = ".oocgbm-size"
 _POLL_SECONDS = 0.05
 
 
 class CacheEntry:
-    """One run's use of the entry for `key`, which is created if need be, and is not evicted before `leave`.
+    """One run's use of the cache entry named `key`, a folder in `root`. The entry is not evicted before `leave`.
 
-    `access` says who may read the data that the entry will hold. `most_bytes` is the run's `cache_size`.
+    The folder is created if need be. `access` says who may read its data. `most_bytes` is the run's `cache_size`.
     """
 
     def __init__(self, root: Path, key: str, access: Access, most_bytes: int | None) -> None:
@@ -69,7 +69,7 @@ class CacheEntry:
                 _evict(self.root, self._most_bytes)
 
     def reserve(self, size: int) -> Path | None:
-        """Create a draft file of `size` bytes in the entry, evicting idle entries. Return None if it cannot fit."""
+        """Create a temporary file of `size` bytes in the entry, evicting idle entries. Return None if it cannot fit."""
         with wait_for(self.root):
             ledger, total = self.root / _LEDGER, None
             with contextlib.suppress(OSError, ValueError):
@@ -88,14 +88,14 @@ class CacheEntry:
 
 
 def _may_join(entry: Path, readers: Readers) -> bool:
-    """Return whether this user may use an entry. Another user's must be writable, and no more open than the input."""
+    """Return whether this user may use a cache entry. Another user's must be writable, and admit only `readers`."""
     if is_owned_by_user(status := entry.lstat()):
         return True
     return readers != OWNER and readers.is_closed_enough(status) and os.access(entry, os.W_OK)
 
 
 def _release(lock: Lock) -> None:
-    """Release a run's lock in an entry, and remove that run's drafts."""
+    """Release the lock by which a run uses a cache entry, and remove the files that the run left unfinished there."""
     shutil.rmtree(lock.path.with_suffix(".drafts"), ignore_errors=True)
     lock.release()
 
@@ -106,7 +106,8 @@ def _limit(root: Path, total: int, most_bytes: int | None) -> int:
 
 @contextlib.contextmanager
 def wait_for(folder: Path, message: str = "", readers: Readers = EVERYONE) -> Iterator[None]:
-    """Hold a folder's lock for the block, waiting until it is free. If there is a wait, log `message % folder`."""
+    """Hold a folder's lock inside the `with`, waiting until it is free. A wait is logged as `message % folder`. If the
+    folder has to be created, only `readers` may read it."""
     with contextlib.ExitStack() as stack:
         while True:
             with contextlib.suppress(FolderInUse):
@@ -121,7 +122,8 @@ def wait_for(folder: Path, message: str = "", readers: Readers = EVERYONE) -> It
 
 
 def _evict(root: Path, most_bytes: int | None, wanted: int = 0) -> int:
-    """Remove idle entries, longest unused first, until the rest and `wanted` more bytes fit. Return the rest's size."""
+    """Remove unused entries of the cache `root`, least recently used first, until the others and `wanted` more bytes
+    fit in `most_bytes` (if None, half of the space open to the cache). Return the size of the entries that stay."""
     (root / _LEDGER).unlink(missing_ok=True)
     folders = [path for path in root.iterdir() if _ENTRY.fullmatch(path.name) and is_own_folder(path)]
     for leftover in (folder for folder in folders if folder.suffix):

@@ -68,7 +68,7 @@ def _lock_locally(path: str | os.PathLike[str], holder: str, readers: Readers, r
 
 
 def check_still_held(path: Location) -> None:
-    """Raise if another run has taken over the folder that this run held, and in which `path` lies."""
+    """Raise Inaccessible if this run has lost its lock on a folder that contains `path` to another run."""
     check_locks(_as_url(path))
 
 

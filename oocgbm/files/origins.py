@@ -35,7 +35,8 @@ CHECKPOINT_NAME = re.compile(r"checkpoint-(\d{1,18})\.oocgbm")
 
 
 class _File(NamedTuple):
-    """One local input file: its name as the user gave it, its resolved path, and the suffixes of its side files."""
+    """One local input file: its name as the user gave it, its resolved path, and the suffixes of the side files that
+    are read with it, such as LightGBM's `.weight`."""
 
     shown: str
     real: str
@@ -53,9 +54,9 @@ class _Place(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Origins:
-    """The inputs that something was made from, and who may read them. `|` combines two.
+    """The input files that an output is made from. The output may not overwrite them, nor have more readers than they.
 
-    The permissions are those at the time of reading, so they still count after a file has been removed.
+    `|` combines two. The permissions are those at the time of reading, so they still count after a file is removed.
     """
 
     access: Access = dataclasses.field(default_factory=Access)
@@ -72,20 +73,20 @@ class Origins:
         )
 
     def replaceable(self) -> "Origins":
-        """Return origins that restrict readers alike but protect no file, as for a model that is continued in place."""
+        """Return a copy that still limits who may read an output, but lets the output overwrite these inputs."""
         return Origins(self.access, self.has_unknown_readers)
 
     def without_access(self) -> "Origins":
-        """Return origins that protect the same files but restrict no readers, for inputs that no output reveals."""
+        """Return a copy that still keeps outputs from overwriting these inputs, but lets anyone read the outputs."""
         return Origins(places=self.places, files=self.files)
 
     @property
     def access_to_copies(self) -> Access:
-        """Who may read copies in `cache_dir`. The user did not ask for those files, so in doubt they are private."""
+        """Who may read copies of these inputs in `cache_dir`: only this user, if any input is in memory or at a URL."""
         return PRIVATE if self.has_unknown_readers else self.access
 
     def check(self, output: _Name, *, in_folder: _Name | None = None) -> None:
-        """Raise InputError if `output` would do harm, or would be read as a shard of an input the next time.
+        """Raise InputError if `output` fails `check_harmless`, or would be read as a shard of an input the next time.
 
         Call it before the long work. `in_folder` is the folder that the user named, if oocgbm chose the file's name.
         """
@@ -99,7 +100,8 @@ class Origins:
                 )
 
     def check_harmless(self, output: _Name, *, in_folder: _Name | None = None) -> None:
-        """Raise InputError if writing `output` would overwrite or alter an input, a store or a checkpoint."""
+        """Raise InputError if writing `output` would overwrite or alter an input, a store or a checkpoint. `in_folder`
+        is the folder that the user named, if oocgbm chose the file's name."""
         path, shown = to_location(output), in_folder or output
         destination = full_name(path, follow_links=True)
         if harmed := next(self._harmed_inputs(path, destination), None):
@@ -152,22 +154,24 @@ _STAND_INS: "weakref.WeakValueDictionary[str, Origins]" = weakref.WeakValueDicti
 
 
 def stand_in(lease: Lease, origins: Origins) -> None:
-    """Make the temporary store or model in a lease's folder count as `origins`, for as long as the lease lasts."""
+    """Record that the temporary store or model in `lease.folder` was made from `origins`. While the lease lasts, asking
+    for the origins of that store or model gives `origins`."""
     lease.made_from = _STAND_INS.setdefault(os.path.abspath(lease.folder), origins)
 
 
 def origins_of_files(*paths: _Name | None) -> Origins:
-    """Return the origins of stores, models and other files that have no side files. None is skipped."""
+    """Return the origins of stores, models and other inputs that have no side files such as `.weight`. Skip None."""
     return _find(filter(None, paths), ())
 
 
 def origins_of_store(store: Store | None) -> Origins:
-    """Return the origins of an open store, even if the working folder has changed since it was opened."""
+    """Return the `Origins` for an output made from `store`, even if the working folder has changed since it opened."""
     return NO_ORIGINS if store is None else origins_of_files(store.folder.path_to_read(""))
 
 
 def origins_of_data(data: Any, side_suffixes: tuple[str, ...] = ALL_SUFFIXES) -> Origins:
-    """Return the origins of a path, a glob, a table in memory (which may have files behind it) or a list of them."""
+    """Return the origins of a path, a glob, a table in memory (which may have files behind it) or a list of them. A
+    file whose name is an input's plus one of `side_suffixes`, such as `train.csv.weight`, counts too."""
     items = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(item, str | os.PathLike) for item in items):
         return _find(items, side_suffixes)
@@ -202,7 +206,8 @@ def origins_of_binning(data: Any, params: Params) -> Origins:
 
 
 def _find(patterns: Iterable[_Name], side_suffixes: tuple[str, ...]) -> Origins:
-    """Return the origins of paths, globs and URLs. It makes no request, and leaves missing inputs to their reader."""
+    """Return the origins of paths, globs and URLs, and of the files beside them that add one of `side_suffixes`. No
+    server is contacted, and a missing input is no error here."""
     earlier, has_unknown_readers = NO_ORIGINS, False
     places: list[_Place] = []
     names: list[str] = []
@@ -266,7 +271,7 @@ def _below(folder: tuple[str, ...], path: Location) -> tuple[str, ...] | None:
 
 
 def _would_read(pattern: Sequence[str], names: Sequence[str]) -> bool:
-    """Return whether a glob would read a path, by matching it or a folder above it. Both are given as their parts."""
+    """Return whether the glob `pattern` matches the path `names`, or a folder above it. Both are split at slashes."""
     if any(map(is_auxiliary, names)):
         return False
     if not (pattern and names):
@@ -277,7 +282,8 @@ def _would_read(pattern: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def _is_part_of(place: _Place, destination: Location, below: tuple[str, ...]) -> bool:
-    """Return whether `destination` is one of an input's files that `Origins.files` does not list, such as a chunk."""
+    """Return whether writing `destination` would alter the input `place` in a file that `Origins.files` omits: a zarr
+    chunk, a Delta or Spark log, or a remote shard. `below` is `destination` relative to the input's folder."""
     if DELTA_LOG_FOLDER in below or STREAM_LOG_FOLDER in below:
         return True
     if isinstance(destination, Path):

@@ -1,4 +1,4 @@
-"""Writes outputs so that they appear whole or not at all, harm no input, and are no more open than their inputs.
+"""Writes outputs so that they appear whole or not at all, harm no input, and have no more readers than the inputs.
 
 A local output waits in a hidden *partial file* until it is whole. That file's name says which process writes it, so the
 next run can remove what a killed one left. A lock would not do: on Windows and SMB it would keep out the writer too.
@@ -44,7 +44,7 @@ _IDLE_SECONDS = 24 * 3600
 
 
 def check_writable(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -> None:
-    """Raise before the long work if `origins` refuse the output, or if its folder is missing or not writable."""
+    """Raise if the output `path` cannot be written, or would harm an input in `origins`. Call it before long work."""
     origins.check(path := _unless_plain(path))
     if isinstance(path, RemotePath):
         writing.check_writable(path)
@@ -69,7 +69,10 @@ def _check_folder(path: str | os.PathLike[str]) -> None:
 
 @contextlib.contextmanager
 def atomic_output(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -> Iterator[Path]:
-    """Yield a temporary file that replaces `path` if the block succeeds, and is removed if it raises."""
+    """Yield a temporary file that replaces `path` if the `with` body succeeds, and is removed if it raises.
+
+    `origins` are the inputs, which the output may not overwrite, and which limit who may read it.
+    """
     if isinstance(path := _unless_plain(path), RemotePath):
         origins.check_harmless(path)
         with _uploaded(path) as temporary:
@@ -86,7 +89,7 @@ def atomic_output(path: str | os.PathLike[str], origins: Origins = NO_ORIGINS) -
 
 @contextlib.contextmanager
 def model_output(path: Location, origins: Origins, params: Params) -> Iterator[Path]:
-    """Act as `atomic_output`, but if `path` is refused, save the model in the scratch folder before raising."""
+    """Act as `atomic_output`, but if `path` may not be written, save the model in the scratch folder and then raise."""
     with contextlib.ExitStack() as stack:
         try:
             temporary = stack.enter_context(atomic_output(path, origins))
@@ -103,7 +106,7 @@ def _place_to_keep(path: Location, scratch: Path) -> Path:
 
 @contextlib.contextmanager
 def _replacing(path: str | os.PathLike[str], access: Access) -> Iterator[Path]:
-    """Yield a file that will replace the local `path`, and is no more open than `access` or the old file allows."""
+    """Yield a file that then replaces the local `path`. Only users whom `access` and the old file admit can read it."""
     destination = Path(os.path.realpath(path))
     readers = access.joined(Access.of([str(destination)])).readers_at(destination)
     with _naming(path), _partial_file(destination, readers) as temporary:
@@ -136,7 +139,8 @@ def _uploaded(path: RemotePath) -> Iterator[Path]:
 
 
 def write_whole(path: Location, content: bytes, origins: Origins = NO_ORIGINS) -> None:
-    """Write one of oocgbm's own files, such as a checkpoint, atomically into a folder that this run holds."""
+    """Write one of oocgbm's own files, such as a checkpoint, atomically into a folder that this run has locked. Only
+    users who may read the inputs in `origins` can read a local one."""
     check_still_held(path)
     if isinstance(path, RemotePath):
         return writing.write_bytes(path, content)
@@ -146,7 +150,8 @@ def write_whole(path: Location, content: bytes, origins: Origins = NO_ORIGINS) -
 
 @contextlib.contextmanager
 def store_output(path: Location, origins: Origins, params: Params) -> Iterator[None]:
-    """Check and restrict the folder at `path`, around a block that writes a store there or appends to one."""
+    """Wrap code that writes or appends to the store at `path`. Raise if that would harm an input in `origins`, and
+    close the store's folder to users who may not read those inputs."""
     origins.check(path)
     # A folder that the writer is going to refuse must not be touched.
     if isinstance(path, Path) and params.append:
@@ -182,7 +187,7 @@ def _unless_plain(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
 
 @contextlib.contextmanager
 def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Make an OSError in the block name `path`, where it would name no file or only the temporary one."""
+    """Make an OSError from the `with` body report `path`, if it would report no file or only the temporary one."""
     try:
         yield
     except OSError as error:
@@ -198,7 +203,7 @@ def _is_stream(path: str | os.PathLike[str]) -> bool:
 
 @contextlib.contextmanager
 def _partial_file(destination: Path, readers: Readers) -> Iterator[Path]:
-    """Yield a new, empty file beside `destination`. It is removed when the block ends, unless it has been renamed."""
+    """Yield a new, empty file beside `destination`, for `readers` only. It is removed on exit, unless renamed."""
     for other, name in _partial_files(destination.parent):
         with contextlib.suppress(OSError):
             if _is_abandoned(other, name):
@@ -214,7 +219,7 @@ def _partial_file(destination: Path, readers: Readers) -> Iterator[Path]:
 
 
 def remove_partial_files(folder: Path, outputs: re.Pattern[str]) -> None:
-    """Remove the partial files of the outputs whose names match. The caller must hold the folder's lock."""
+    """Remove the half-written files in `folder` of outputs whose names match `outputs`. Hold the folder's lock."""
     for path, name in _partial_files(folder):
         if outputs.fullmatch(name["output"]):
             path.unlink(missing_ok=True)
@@ -238,7 +243,7 @@ def _is_abandoned(path: Path, name: re.Match[str]) -> bool:
 
 
 def _machine() -> str:
-    """Return an id shared by processes that can see each other, which containers with one host name may not."""
+    """Return an id of this host and pid namespace. Processes with the same id can look up each other's pids."""
     identity = socket.gethostname().encode()
     with contextlib.suppress(OSError):
         identity += os.readlink(b"/proc/self/ns/pid")

@@ -12,6 +12,6 @@ def is_partition(folder_name: str) -> bool:
 
 
 def is_auxiliary(name: str) -> bool:
-    """Return whether a name is not a shard's: a hidden file, one like Spark's `_SUCCESS`, or a LightGBM side file."""
+    """Return whether a file holds no rows, judging by its name: a hidden one, `_SUCCESS`, `x.weight` and the like."""
     is_hidden = name.startswith(".") and name != ".."
     return is_hidden or name.endswith(ALL_SUFFIXES) or (name.startswith("_") and not is_partition(name))

@@ -22,7 +22,10 @@ class Cancelled(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """One unit of work, which a `Runner` runs as `function(shared, advance, *arguments)`. It may be run twice."""
+    """One unit of work, which a `Runner` runs as `function(shared, advance, *arguments)`. It may be run twice.
+
+    `shared` is the value that `Runner.run` gives to every call, and `advance(amount)` reports progress.
+    """
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -38,7 +41,8 @@ class Runner(Protocol):
         """How many calls run at a time. With one slot, each result is yielded before the next call is taken."""
 
     def run(self, shared: Any, calls: Iterable[Call], bar: Task) -> Generator[Any, None, None]:
-        """Yield the calls' results in order, advancing `bar`. Once exhausted or closed, no call is still running."""
+        """Run `calls`, passing `shared` to each, and yield their results in order. Their progress advances `bar`. Once
+        the generator is exhausted or closed, no call is still running."""
 
 
 class Gauge:
@@ -59,7 +63,8 @@ class Gauge:
 
 
 def in_order(started: Iterable[Any], slots: int) -> Generator[Any, None, None]:
-    """Yield the results of futures in order. `started` starts each one lazily, so only a few run ahead."""
+    """Yield the results of the futures in `started`, in order. `started` must submit each one only when it is taken, so
+    that just a few are pending for each of the `slots` threads or workers."""
     waiting: collections.deque[Any] = collections.deque()
     for future in started:
         waiting.append(future)

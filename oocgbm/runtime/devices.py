@@ -14,7 +14,7 @@ from oocgbm_kernels.cuda.device import SHARED_MEMORY_VARIABLE, CudaDevice, list_
 from oocgbm_kernels.cuda.kernels import CudaKernels
 
 GPU_ROW_LIST_BYTES = CudaKernels.row_list_bytes
-"""The `row_list_bytes` of the GPU's kernels, for planning a run on a GPU that this machine lacks."""
+"""The bytes a row takes when a GPU lists each node's rows, for planning a run on a GPU that this machine lacks."""
 
 _open_cpu = functools.cache(CpuDevice)
 
@@ -25,12 +25,13 @@ class _NoSuchGpu(DeviceError, ParameterError):
 
 @functools.cache
 def _open_gpu(gpu_id: int, shared_memory_limit: str | None) -> CudaDevice:
-    """Open a GPU once for each limit, so that the tiles which an earlier run cached on it are recognised."""
+    """Open a GPU, reusing the object so that a later run finds the tiles that an earlier one cached on it.
+    `shared_memory_limit`, the value of OOCGBM_SHARED_MEMORY_KB, only keys the cache."""
     return CudaDevice(gpu_id)
 
 
 def check_device(params: Params | Resources) -> Device | str:
-    """Return the device to train on, or the reason why `auto` finds no GPU. Raise if a requested GPU is absent."""
+    """Return the device to train on, or why `device_type=auto` finds no GPU. Raise if a requested GPU is absent."""
     if params.device_type == "cpu":
         return _open_cpu(thread_count(params))
     try:

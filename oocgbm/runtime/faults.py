@@ -4,9 +4,9 @@ from oocgbm_kernels import DeviceError
 
 
 class Mismatch(DeviceError):
-    """A check has failed that sound hardware always passes, so the work is worth doing again.
+    """The self-check has failed. Sound hardware always passes it, so the work is worth doing again.
 
-    `finding` says what was wrong. If it names no tile, `feature` is a feature whose bins were in use.
+    `finding` says what was wrong. `feature`, if given, is a feature whose bins were in use, to help find the bad tile.
     """
 
     def __init__(self, finding: str, feature: int | None = None) -> None:
@@ -22,4 +22,4 @@ class DamagedCache(Mismatch):
 
 
 class UncheckedRounds(DamagedCache):
-    """A worker was lost before the cached data on which the latest trees were grown could be checked."""
+    """A worker was lost before the self-check had verified the bins and row state behind the latest trees."""

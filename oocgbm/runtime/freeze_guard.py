@@ -40,7 +40,8 @@ def _stand_guard(
     write: Callable[[int, int, int], int],
     end: Callable[[int], int],
 ) -> None:
-    """Wait for `patience` ticks to pass without a feed. Then exit with `status`, or if that is 0, write `message`."""
+    """Poll `state` until told to stop. If `FreezeGuard.feed` is not called for `patience` ticks, exit with `status`, or
+    if that is 0, print the text at the address `message`. The last three are C's `usleep`, `write` and `_exit`."""
     feeds, idle_ticks = state[_FEEDS], 0
     while not state[_STOPPED]:
         # Counting ticks, and not the clock, leaves out the time for which the process is suspended.
@@ -54,7 +55,8 @@ def _stand_guard(
 
 
 class FreezeGuard:
-    """Warns on standard error unless `feed` is called every `timeout` seconds, and then exits if it has a `status`."""
+    """Warns on standard error if `timeout` seconds pass without a call to `feed`, even while Python is frozen. If
+    `status` is given, it then ends the process with that exit status."""
 
     def __init__(self, timeout: float, status: int | None) -> None:
         self._timeout, self._status = timeout, status

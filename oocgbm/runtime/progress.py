@@ -1,7 +1,7 @@
 """The log, and the progress of long steps.
 
 A step only increments a counter, so that thousands of updates a second cost next to nothing. The timed log lines here,
-the terminal's bars and the watchdog all poll those counters, through `runs`.
+the terminal's bars and the watchdog all poll those counters, through this module's list `runs`.
 """
 
 import datetime
@@ -96,9 +96,9 @@ class Run:
     def __init__(self) -> None:
         self.thresholds: list[int] = []
         self.tasks: list[Task] = []
-        """The tasks that are under way, the outermost first."""
+        """The run's steps that are under way, the outermost first."""
         self.beats = 0
-        """A counter that grows whenever a task begins, advances or ends."""
+        """A counter that grows whenever a step begins, advances or ends. The watchdog takes that as a sign of life."""
         self.has_bars = False
         self.has_watchdog = False
         self.started = self.last_line = time.monotonic()
@@ -108,7 +108,7 @@ class Run:
         return (self.thresholds[-1:] or [logging.INFO])[0]
 
     def adopt_thread(self) -> None:
-        """Make the calling thread, which works for this run alone, log with this run's verbosity."""
+        """Attach the calling helper thread to this run, so that the thread logs with this run's verbosity."""
         _thread.run = self
 
 
@@ -220,19 +220,19 @@ class Task:
 
 
 def task(description: str, total: int | None = None, unit: Unit = "rows") -> Task:
-    """Track one step, whose `total` is None if unknown. Tasks may nest, and any thread may advance them."""
+    """Return a context manager that counts a step's progress to `total` (None if unknown), from any thread."""
     return Task(description, total, unit)
 
 
 def beat() -> None:
-    """Tell the watchdog that this thread's run is alive, in work that has no task. Raises if the run must stop."""
+    """Tell the watchdog that this thread's run is alive, in work that no `Task` counts. Raise if the run must stop."""
     if _thread.run:
         _thread.run.beats += 1
     stopping.poll()
 
 
 def log_progress(run: Run, now: float) -> None:
-    """Log a line about the run's tasks, if one is due."""
+    """Log how far the run's current steps have got, if enough time has passed since the last such line."""
     interval = min(max(_SECONDS_BETWEEN_LINES, (now - run.started) / 30), _MOST_SECONDS_BETWEEN_LINES)
     tasks = list(run.tasks)
     if tasks and now - run.last_line >= interval and run.threshold <= logging.INFO and not run.has_bars:

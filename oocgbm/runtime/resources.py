@@ -33,7 +33,7 @@ _UNCOUNTED_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Resources:
-    """The devices, memory and threads that training may use. Each field but the last is the parameter of its name."""
+    """The devices, memory and threads that training may use. Fields but the last copy parameters of the same name."""
 
     device_type: str
     gpu_device_id: tuple[int, ...]
@@ -84,7 +84,7 @@ def host_budget(params: Params | Resources) -> int:
 
 @functools.cache
 def _warn_of_excess(budget: int, total: int) -> None:
-    """Warn that `host_memory` exceeds the RAM. The cache keeps binning, training and prediction from repeating it."""
+    """Warn that `host_memory` (`budget`) exceeds the RAM (`total`). It is cached so that a process warns only once."""
     logging.getLogger("oocgbm").warning(
         "host_memory=%s is more than the %s that this machine has, so the budget is most of what is free",
         format_bytes(budget),
@@ -128,7 +128,7 @@ def why_unwritable(error: OSError) -> str | None:
 
 
 def _memory_in_gpus(*figures: str) -> int:
-    """Sum these `meminfo` figures, in bytes, over the GPU memory that Linux counts as RAM, as it does on a GH200."""
+    """Return the bytes of GPU memory that Linux counts as RAM, as on a GH200, under `figures` such as "MemFree"."""
     lines = (line.split() for node in _gpu_nodes() for line in _text(node / "meminfo").splitlines())
     # A line reads "Node 1 MemFree: 1024 kB".
     return sum(int(words[3]) * 1024 for words in lines if len(words) == 5 and words[2].rstrip(":") in figures)
@@ -158,14 +158,14 @@ def _container_memory() -> Iterator[tuple[int, int]]:
 
 @functools.cache
 def _container_cores() -> tuple[int, ...]:
-    """Return each control group's CPU quota in cores. It is cached, as reading it outlasts a small prediction."""
+    """Return each control group's CPU quota in cores. It is cached, as reading it is slower than a small prediction."""
     quotas = []
     for folder in _control_groups("cpu"):
         quota_and_period = _numbers(folder / "cpu.max") or [
             *_numbers(folder / "cpu.cfs_quota_us"),
             *_numbers(folder / "cpu.cfs_period_us"),
         ]
-        # An unlimited quota is written "max" or "-1", which leaves the period alone.
+        # An unlimited quota is written "max" or "-1", so that the period is the only number found.
         if len(quota_and_period) == 2:
             quotas.append(max(math.ceil(quota_and_period[0] / quota_and_period[1]), 1))
     return tuple(quotas)

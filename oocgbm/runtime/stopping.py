@@ -51,7 +51,7 @@ class Scope:
 
     @contextmanager
     def shielded(self) -> Iterator[None]:
-        """Keep `poll` from raising `Stop` within the block, so that work such as saving a checkpoint can finish."""
+        """Put off any `Stop` until after the `with` body, so that work such as saving a checkpoint can finish."""
         previous, self._is_shielded = self._is_shielded, True
         try:
             yield
@@ -59,7 +59,8 @@ class Scope:
             self._is_shielded = previous
 
     def hold_signals(self) -> None:
-        """Make SIGINT and SIGTERM stop the run, and be delivered when the scope ends. A later Ctrl-C acts at once."""
+        """Catch SIGINT and SIGTERM, so that they stop the run in good order and are raised again when the scope ends. A
+        Ctrl-C after a caught signal raises KeyboardInterrupt at once."""
         if self._previous_handlers or threading.current_thread() is not threading.main_thread():
             return
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -91,9 +92,9 @@ def poll() -> None:
 
 @contextmanager
 def scope(time_limit: float | None, started: float | None = None) -> Iterator[Scope]:
-    """Make this thread's run stoppable, by signals and `time_limit` seconds after `started` (a `time.monotonic`).
+    """Yield a `Scope` that stops this thread's run `time_limit` seconds after `started` (a `time.monotonic`, or now).
 
-    If the thread is already in a scope, that scope is used, with its own time limit.
+    Signals do so too after `Scope.hold_signals`. A nested call yields the outer scope, with the outer time limit.
     """
     if _thread.scope:
         yield _thread.scope

@@ -14,7 +14,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        """Add the block's duration to `phase`. Phases must not nest."""
+        """Add the time that the `with` body takes to `phase`. Phases must not nest."""
         started = time.perf_counter()
         try:
             yield

@@ -24,7 +24,7 @@ class Team:
     rank, size = 0, 1
 
     def exchange(self, parts: Sequence[Value]) -> list[Value]:
-        """Send part i to worker i, and return what each worker sent to this one."""
+        """Send `parts[i]` to worker i, and return what each worker sent to this one, in order of rank."""
         return list(parts)
 
     def gather(self, value: Value) -> list[Value]:
@@ -54,10 +54,10 @@ class Share(NamedTuple):
 
     @property
     def with_other_rows(self) -> Team:
-        """The team across which the training rows are divided. It is `ALONE` if the features are divided instead."""
+        """The workers among which the training rows are divided. If the features are divided instead, just this one."""
         return self.team if self.groups is None else ALONE
 
     @property
     def with_other_features(self) -> Team:
-        """The team across which the features are divided. It is `ALONE` if the rows are divided instead."""
+        """The workers among which the features are divided. If the rows are divided instead, just this one."""
         return ALONE if self.groups is None else self.team

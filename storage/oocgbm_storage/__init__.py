@@ -1,6 +1,6 @@
 """Writes, reads and verifies stores: binned tables on a disk or at a URL. docs/formats.md describes the format.
 
-Start with `store` (reading) and `writer` (writing). `manifest` lists a store's parts, `transaction` replaces them
+Start with `store` (reading) and `writer` (writing). `manifest` lists a store's files, `transaction` replaces them
 atomically, and `folders/` hides whether they are local or remote. This package knows nothing of trees.
 """
 

@@ -1,6 +1,6 @@
 """Works out who may read local files, and creates files and folders that nobody else may read.
 
-The restriction is part of the call that creates a file, so the file is never more open. The umask is not changed.
+The restriction is part of the call that creates a file, so others never have access. The umask is not changed.
 """
 
 import contextlib
@@ -65,7 +65,7 @@ class Readers(NamedTuple):
         return True
 
     def restrict(self, path: str | os.PathLike[str], mode: int) -> None:
-        """Give a file or folder the readers' group, and as much of `mode` as the readers allow."""
+        """Set the group of a file or folder to `self.group`, and its permissions to `mode` limited by `self.mode`."""
         mode &= self.mode | ~0o777
         if sys.platform != "win32" and self.group is not None:
             try:
@@ -77,7 +77,7 @@ class Readers(NamedTuple):
         os.chmod(path, mode)
 
     def is_closed_enough(self, status: os.stat_result) -> bool:
-        """Return whether the file or folder with this status is closed to everyone but these readers."""
+        """Return whether the file or folder with this status grants nothing beyond `self.mode` and `self.group`."""
         is_for_other_group = status.st_mode & stat.S_IRWXG and self.group not in (None, status.st_gid)
         return not (status.st_mode & 0o777 & ~self.mode or is_for_other_group)
 
@@ -86,7 +86,8 @@ EVERYONE, OWNER = Readers(0o777), Readers(0o700)
 
 
 class Access(NamedTuple):
-    """The conditions for reading all of some files, set by the files' permissions and by the folders above them."""
+    """What a user needs in order to read every one of a set of files: to be the owner, in a group or on an access list.
+    `by_files` comes from the files' own permissions, and `by_folders` from the folders above them."""
 
     by_files: Conditions = frozenset()
     by_folders: Conditions = frozenset()
@@ -101,7 +102,7 @@ class Access(NamedTuple):
         return Access(self.by_files | other.by_files, self.by_folders | other.by_folders)
 
     def readers_at(self, destination: str | os.PathLike[str]) -> Readers:
-        """Return who may read a new output at `destination` that is made from these files."""
+        """Return a mode and group for a new output at `destination` that admit only users who meet these conditions."""
         conditions = self.by_files
         if self.by_folders and _OWNER_ONLY not in (met := _conditions_above([os.path.realpath(destination)])):
             conditions |= self.by_folders - met
@@ -123,7 +124,7 @@ PRIVATE = Access(frozenset([_OWNER_ONLY]))
 
 
 def mode_within(folder: str) -> int:
-    """Return the widest mode for a new file in `folder`. It follows from the folder's mode, so all processes agree."""
+    """Return the most permissive mode allowed for a new file in `folder`, judging by the folder's own mode."""
     try:
         status = os.stat(folder)
     except OSError:
@@ -132,7 +133,7 @@ def mode_within(folder: str) -> int:
         return EVERYONE.mode
     if not status.st_mode & stat.S_IRWXG:
         return OWNER.mode
-    # The folder's group needs the permissions of others to read a file that gets another group.
+    # If a new file will get another group, members of the folder's group can read it only as "others".
     return 0o770 if status.st_mode & stat.S_ISGID or status.st_gid == os.getegid() else EVERYONE.mode
 
 
@@ -151,7 +152,8 @@ def _conditions_above(paths: list[str]) -> Conditions:
 
 
 def _conditions(paths: Iterable[str], for_others: int) -> Conditions:
-    """Return what a user must satisfy to use all of `paths`. `for_others` is the mode bit that lets anyone in."""
+    """Return the groups, access lists or ownership that a user must have to use all of `paths`. `for_others` is the
+    mode bit that would let anyone in: S_IROTH to read files, or S_IXOTH to enter folders."""
     conditions: set[int | _AccessList | str] = set()
     for path in paths:
         try:
@@ -174,7 +176,7 @@ def _conditions(paths: Iterable[str], for_others: int) -> Conditions:
 
 
 def _list_entries(path: str, kind: str) -> frozenset[tuple[int, ...]]:
-    """Return the entries of a path's "access" or "default" access control list that its mode does not show."""
+    """Return the entries of a path's POSIX ACL of this `kind` ("access" or "default") that its mode does not show."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             entries = _LIST_ENTRY.iter_unpack(os.getxattr(path, f"system.posix_acl_{kind}")[_LIST_HEADER_BYTES:])

@@ -1,6 +1,6 @@
 """Adds rows or features to a store, all at once or not at all. No file of the store is changed.
 
-The new bins are first written as a store of their own, in a folder inside this one. Its parts are then linked in, and
+The new bins are first written as a store of their own, in a folder inside this one. Its files are then linked in, and
 one new manifest lists them beside the old ones.
 """
 
@@ -31,8 +31,8 @@ _COMPARED_ROWS, _COMPARED_FEATURES = 1 << 12, 32
 class Appender(contextlib.AbstractContextManager["Appender"]):
     """A context manager that locks a store to append to it. The store changes only in `add_rows` or `add_columns`.
 
-    The caller first bins the new data into a *staged* store at `staging_path`. Staged features with the store's
-    `block_rows` are linked instead of copied, unless the store has several row segments.
+    The caller first bins the new data into a temporary *staged* store at `staging_path`. New features are hard-linked
+    from there if both stores have the same blocks and no rows were ever appended. Otherwise they are copied.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -51,7 +51,7 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         self._resources.close()
 
     def has_unrecorded(self, staged: Store) -> bool:
-        """Return whether `staged` repeats a row segment so old that the store has no record of its input files."""
+        """Return whether the new rows in `staged` equal rows that the store got before stores recorded input files."""
 
         def content(segment: RowSegment) -> list[str]:
             kept = [file.checksum for name in sorted(segment.kept) for file in segment.kept[name]]
@@ -61,7 +61,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         return content(staged.manifest.row_segments[0]) in unrecorded and staged.features.same_bins(self.store.features)
 
     def has_first_rows_of(self, staged: Store, numbers: BinNumbers) -> bool:
-        """Return whether a row segment starts with the same rows as `staged`. `numbers` are as for `add_rows`."""
+        """Return whether the first rows of `staged`, the new data, also begin the store or an earlier append to it.
+        `numbers[feature]` maps the store's bin numbers to those of `staged`."""
         store, table = self.store, staged.features
 
         def comparisons(segment: RowSegment, start: int) -> Iterator[bool]:
@@ -91,9 +92,10 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         binning: Mapping[str, Any],
         column_record: Mapping[str, Any],
     ) -> Store:
-        """Append the rows of `staged`, which has the store's features and columns, and adopt its feature table.
+        """Append the rows of the temporary store `staged`, take over its bin edges, and return the grown store.
 
-        The store's old rows are first renumbered for that table: `renumber_bins` describes `numbers` and `on_bytes`.
+        `numbers[feature]` maps the old rows' bins to the new edges, and `on_bytes` is told the progress of rewriting
+        them. `binning` and `column_record` replace the store's attributes of those names.
         """
         kept = {name: self._take_kept(staged, name) for name in self.store.kept_names}
         segment = dataclasses.replace(staged.manifest.row_segments[0], kept=kept)
@@ -118,7 +120,7 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
             self._columns[name][index].write(row, 0, as_bytes[:, share])
 
     def write_kept(self, name: str, first_row: int, values: Any) -> None:
-        """Write the next rows of a new kept column, which `add_columns` then adds to the store."""
+        """Write the next rows of a new unbinned column, from an Arrow array. `add_columns` adds it to the store."""
         if name not in self._kept:
             self._kept[name] = [KeptWriter(self._transaction.write_arrow) for _ in self._segments]
         for index, _, share in self._overlaps(first_row, len(values)):
@@ -137,10 +139,10 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         column_record: Mapping[str, Any] | None,
         mask_of: Callable[[int, int], np.ndarray],
     ) -> Store:
-        """Append the columns written so far, and the features of `staged` under `names`.
+        """Append the columns written so far, and the features of the temporary store `staged`, renamed to `names`.
 
-        `marks` go into `manifest.appended`, so that the caller can recognise this append. A `column_record`
-        replaces the store's. `mask_of(start, stop)` says which of those rows of `staged` are in the store.
+        `marks` are saved in `manifest.appended`, so that a repeat of this append can be recognised. `binning` and any
+        `column_record` replace the store's. `mask_of(start, stop)` flags the rows of `staged` that the store has.
         """
         files, bins = list(self.store.manifest.feature_segments), [list(segment.bins) for segment in self._segments]
         if staged is not None:
@@ -167,7 +169,7 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         )
 
     def _commit(self, staged: Store | None, **changes: Any) -> Store:
-        """Commit the store's manifest with these changes, which may list parts of `staged`."""
+        """Commit the manifest with the fields in `changes` replaced, linking in the files they list from `staged`."""
         manifest = dataclasses.replace(self.store.manifest, **changes)
         return self._transaction.commit(self._transaction.adopt(manifest, staged) if staged else manifest)
 
@@ -177,7 +179,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
     def _take_bins(
         self, staged: Store, table: FeatureTable, mask_of: Callable[[int, int], np.ndarray]
     ) -> list[list[ArrayEntry]]:
-        """Return the new features' arrays for each row segment, cut into the same blocks as the segment's others."""
+        """Return the arrays of the new features' bins for each row segment of the store, copying them if blocks differ.
+        `table` describes the features of `staged`, and `mask_of(start, stop)` flags its rows that the store has."""
         if np.array_equal(staged.block_starts, self.store.block_starts) and len(self._segments) == 1:
             return [staged.manifest.row_segments[0].bin_arrays()]
         writers = [
@@ -205,7 +208,8 @@ class Appender(contextlib.AbstractContextManager["Appender"]):
         return [[array.finish() for array in arrays] for arrays in writers]
 
     def _take_kept(self, staged: Store, name: str) -> list[ArrowEntry]:
-        """Return the files of a staged kept column in the store's type: CSV gives text where Parquet gave numbers."""
+        """Return the files of the unbinned column `name` of `staged`, cast to the type that it has in the store. The
+        types differ when, say, a CSV gives text where Parquet gave numbers."""
         import pyarrow as pa
         import pyarrow.compute as pc
 

@@ -1,4 +1,4 @@
-"""Reads one array's chunk files, and checks the bytes against their checksums."""
+"""Reads the chunk files of one zarr array of a store (bins or a column), and verifies their checksums."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ _WRONG_STRIP = "a checksum does not match"
 
 
 class ArrayReader:
-    """A thread-safe reader of one array. It opens no file until needed, since a store may have thousands of arrays."""
+    """A thread-safe reader of one zarr array. It opens files only when needed, as a store may have many arrays."""
 
     def __init__(self, folder: StoreFolder, entry: ArrayEntry) -> None:
         self.layout = entry.layout
@@ -66,9 +66,9 @@ class ArrayReader:
 
     @retried
     def stream_strip(self, block: int, group: int, take: Callable[[int, np.ndarray], object]) -> None:
-        """Read one strip in bounded memory, calling `take(first row in the block, bytes [rows, width])` at each step.
+        """Read one strip a few rows at a time, calling `take(first row in the block, uint8 [rows, width])` each time.
 
-        The checksum is compared after the last step. If the strip was read wrong, it is given again from its start.
+        The checksum is compared at the end. If it is wrong, `take` is given the whole strip again, from its first row.
         """
         layout = self.layout
         expected = int(self.checksums(block)[group])
@@ -87,7 +87,7 @@ class ArrayReader:
             raise self._folder.damaged(name, _WRONG_STRIP)
 
     def read_rows(self, start: int, out: np.ndarray) -> None:
-        """Fill `out`, which is bytes [rows, width], with a column's rows from `start` on."""
+        """Fill `out`, uint8 [rows, bytes per row], with the rows from `start` on of this array, which is a column."""
         layout = self.layout
         for block, low, high in split_range(start, start + len(out), layout.block_rows):
             if high - low == layout.rows_in(block):
@@ -98,7 +98,7 @@ class ArrayReader:
 
     @retried
     def check_chunk(self, panel: int, block: int) -> None:
-        """Check every byte of a chunk, or only its size and padding if the checksums could not be loaded."""
+        """Verify the chunk file at (`panel`, `block`). Unless checksums are loaded, check only its size and padding."""
         layout = self.layout
         groups = layout.groups_in(panel)
         with self._folder.reading(self.chunk_name(panel, block), layout.chunk_bytes) as file:
@@ -126,7 +126,7 @@ class ArrayReader:
         return f"{self._entry.path}/{self.layout.chunk_key(panel, block)}"
 
     def _check_padding_once(self, file: Readable, panel: int, block: int) -> None:
-        """Check that the padding of an edge chunk is all zeros, since no checksum covers it."""
+        """Check that the padding of `file`, past the last row or group, is all zeros, since no checksum covers it."""
         layout = self.layout
         used_bytes = layout.rows_in(block) * layout.width
         strips_end = len(layout.groups_in(panel)) * layout.strip_stride

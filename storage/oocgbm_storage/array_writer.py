@@ -1,4 +1,4 @@
-"""Writes one array's chunk files from ranges of rows and groups, without holding a whole tile in memory."""
+"""Writes the chunk files of one zarr array from ranges of rows and groups, without holding a whole tile in memory."""
 
 import functools
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class ChunkWriter:
             job()
 
     def plan(self, first_row: int, first_group: int, data: np.ndarray) -> list[Callable[[], None]]:
-        """Return a job for each chunk that `data`, bytes [groups, rows, width], touches. Jobs may run in parallel."""
+        """Return jobs that write `data`, uint8 [groups, rows, width], one for each chunk. They may run in parallel."""
         layout = self.layout
         end_group, end_row = first_group + data.shape[0], first_row + data.shape[1]
         self.rows_written[first_group:end_group] = end_row
@@ -81,7 +81,7 @@ class ChunkWriter:
 
 
 class ArrayWriter(ChunkWriter):
-    """Writes one array as a new part of a transaction, from a single process."""
+    """Writes one zarr array, of bins or of a column, into a new folder of a store that a `Transaction` is changing."""
 
     def __init__(self, transaction: Transaction, kind: str, layout: Layout) -> None:
         self._transaction, self._path = transaction, transaction.new_part(kind)

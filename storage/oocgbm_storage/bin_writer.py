@@ -1,7 +1,7 @@
 """Writes the bins of a range of rows. Many ranges can be written at once, by processes that share only the folder.
 
-No two ranges touch the same file. A range writes the tiles of the blocks that it covers. Its share of another
-block becomes a *fragment* in the journal: for each array, one file of `[groups, rows, width]`.
+No two ranges touch the same file. A range writes the tiles of the blocks that it covers wholly. Its rows of any other
+block become a *fragment*: a temporary file for each zarr array, which `join_fragments` later merges into tiles.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ class BinFiles:
         return read_features(self.journal.folder, self.feature_files)
 
     def sections(self, rows: range) -> list[range]:
-        """Cut `rows` into up to three sections: a leading fragment, whole blocks, and a trailing fragment."""
+        """Cut `rows` into up to three ranges: those before the first whole block, the whole blocks, and the rest."""
         first = min(rows.start + -rows.start % self.block_rows, rows.stop)
         last = rows.stop if rows.stop == self.rows else max(rows.stop - rows.stop % self.block_rows, first)
         return [range(*ends) for ends in itertools.pairwise((rows.start, first, last, rows.stop)) if ends[0] < ends[1]]
@@ -75,7 +75,8 @@ class BinFiles:
         return section.start % self.block_rows != 0 or section.stop != self.block_of(section.stop - 1).stop
 
     def runs_of_groups(self, most_bytes: int) -> Iterator[range]:
-        """Cut the store's groups into runs of whole tiles, each of at most `most_bytes` a block, or of one tile."""
+        """Cut the store's groups into ranges that end where tiles end. One block of a range takes at most `most_bytes`,
+        unless the range is a single tile wide."""
         for array in self.arrays:
             layout = array.layout
             step = layout.tile_groups * max(1, most_bytes // layout.chunk_bytes)
@@ -86,13 +87,14 @@ class BinFiles:
         return Layout("uint8", shape, shape if self.is_fragment(section) else array.layout.chunks)
 
     def name_of(self, array: BinArray, section: range, panel: int, block: int) -> str:
-        """Return the name of the fragment or tile that holds a section's bins. `block` counts from its first block."""
+        """Return the name of a file with the bins that `array` has for the rows `section`. For whole blocks, it is the
+        tile at `panel` and `block`, counted from the section's first block. Otherwise it is a temporary file."""
         if self.is_fragment(section):
             return self.journal.file(f"fragment-{section.start}-{array.first_group}")
         return f"{array.path}/{array.layout.chunk_key(panel, section.start // self.block_rows + block)}"
 
     def has_files(self, section: range, groups: range) -> bool:
-        """Return whether all files for these rows and groups exist. A file is named only once it is complete."""
+        """Return whether the files with the bins of the rows `section` and these groups all exist, at full size."""
         for array in self.arrays:
             layout, share = self.layout_of(array, section), array.share(groups)
             panels = {group // layout.tile_groups for group in share}
@@ -109,8 +111,8 @@ class BinFiles:
 class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
     """A context manager that writes the bins of one range of rows. One thread at a time may use it.
 
-    With `drafts`, a file gets its name only once it is durable. A second attempt at the same rows then replaces whole
-    files with equal ones, even while the first attempt still runs.
+    With `drafts`, each file is written under a temporary name, and renamed once it is durable. A second attempt at the
+    same rows then replaces whole files with equal ones, even while the first attempt still runs.
     """
 
     def __init__(self, files: BinFiles, rows: range, threads: int, *, drafts: bool = True) -> None:
@@ -129,7 +131,8 @@ class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
         self._syncer.abandon()
 
     def write_bins(self, first_row: int, first_group: int, packed: np.ndarray) -> None:
-        """Write uint8 [groups, rows, 32], in which narrow groups are padded. Each group's rows must come in order."""
+        """Write `packed`, uint8 [groups, rows, 32], at `first_row` and `first_group`. A group of fewer than 32 bytes is
+        given padded to 32. Each group's rows must come in order."""
         groups = range(int(first_group), int(first_group) + len(packed))
         self._check(int(first_row), groups, packed)
         jobs: list[Callable[[], None]] = []
@@ -146,7 +149,8 @@ class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
         self.rows_written[groups.start : groups.stop] += packed.shape[1]
 
     def finish(self) -> list[np.ndarray]:
-        """Wait until the files are durable. Return the checksums of each section, as uint64 [blocks, groups]."""
+        """Wait until the files are durable. Return the strips' checksums, as one uint64 [blocks, groups] for each of
+        the row ranges that `BinFiles.sections` cuts this writer's rows into."""
         self._syncer.finish()
         return [np.hstack([writer.checksums for writer in writers]) for writers in self._writers.values()]
 
@@ -185,10 +189,10 @@ def check_rows(what: str, expected: np.ndarray, first_row: int, count: int, stop
 def join_fragments(
     files: BinFiles, fragments: Sequence[tuple[range, np.ndarray]], groups: range, memory: int
 ) -> np.ndarray:
-    """Join one block's fragments into tiles, for `groups`, which is one of `files.runs_of_groups`.
+    """Build one block's tiles for `groups` from *fragments*, the temporary files that each hold some of its rows.
 
-    Each fragment is given as its rows and its checksums for these groups. Return the tiles' checksums, as uint64 [1,
-    len(groups)]. The buffer takes `memory` bytes, or one strip if that is more.
+    A fragment is given as its rows and its checksums for `groups`, which must be one of `files.runs_of_groups`. Return
+    the new strips' checksums, as uint64 [1, len(groups)]. The buffer takes `memory` bytes, or at least one strip.
     """
     block, folder = files.block_of(fragments[0][0].start), files.journal.folder
     array = next(array for array in files.arrays if array.share(groups))

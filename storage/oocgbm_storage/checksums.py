@@ -29,7 +29,7 @@ def text_checksum(buffers: Iterable[Any]) -> str:
 
 
 def file_checksum(folder: StoreFolder, name: str, size: int) -> str:
-    """Return the `text_checksum` of a file that must be `size` bytes long, reading it in bounded memory."""
+    """Return the hexadecimal checksum of a file that must be `size` bytes long, reading it in bounded memory."""
     with folder.reading(name, size) as file:
         return text_checksum(read_in_steps(file, 0, size))
 
@@ -45,7 +45,7 @@ def read_checked(folder: StoreFolder, name: str, size: int, expected: str) -> np
 
 
 def read_in_steps(file: Readable, start: int, stop: int, step_bytes: int = READ_STEP_BYTES) -> Iterator[np.ndarray]:
-    """Yield the bytes [start, stop) of a file in steps of `step_bytes`. Each step overwrites the one before."""
+    """Yield the bytes [start, stop) of a file, `step_bytes` at a time. Every yield reuses the same buffer."""
     buffer = np.empty(min(step_bytes, stop - start), np.uint8)
     for offset in range(start, stop, step_bytes):
         step = buffer[: stop - offset]

@@ -13,18 +13,18 @@ class Inaccessible(StoreError):
 
 
 class Unreadable(StoreError):
-    """The system failed to read a file, for a reason that may be temporary. `retried` tries again."""
+    """The system failed to read a file, for a reason that may be temporary. Functions marked `@retried` try again."""
 
 
 class Damaged(StoreError):
-    """The bytes read from the file at `location` are not those that were written. `retried` reads them again."""
+    """The bytes read from the file at `location` are not those written. Functions marked `@retried` read them again."""
 
     location: str
 
 
 @contextlib.contextmanager
 def suppress_damage() -> Iterator[None]:
-    """Ignore the error of a missing or damaged file, but not that of a remote file system that cannot be asked."""
+    """Swallow a StoreError from the `with` body, such as for a missing or damaged file, unless it is `Inaccessible`."""
     try:
         yield
     except Inaccessible:

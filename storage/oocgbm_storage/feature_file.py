@@ -36,7 +36,7 @@ class _BufferList(io.RawIOBase):
 
 
 def encode_features(segment: FeatureTable) -> list[Any]:
-    """Return the Arrow IPC file for one feature segment, as a list of buffers."""
+    """Return the bytes of the Arrow IPC file that stores the feature table `segment`, as a list of buffers."""
     import pyarrow as pa
 
     def column(

@@ -70,7 +70,8 @@ class FeatureTable:
         *,
         categories: Categories | None = None,
     ) -> Self:
-        """Build a table of one segment, counting the bins and packing the features. Categorical ones have no edges."""
+        """Build a table from each feature's bin edges and statistics, working out its bin count and place in a row. The
+        arguments are the fields of the same names. Categorical features have `categories` and no edges."""
         if len(names) == 0:
             raise ValueError("a feature table needs at least one feature")
         given = {
@@ -123,7 +124,8 @@ class FeatureTable:
         )
 
     def placed_like(self, old: "FeatureTable") -> Self:
-        """Return this table with the segments and packing of `old`, except where features now need more bits."""
+        """Return this table with its features at the places in a packed row that they have in `old`, as far as
+        possible. Features that now need more bits are moved, and that can move the others too."""
         parts = []
         for start, stop in itertools.pairwise(old.segment_starts.tolist()):
             part = self._segment(start, stop)
@@ -132,7 +134,7 @@ class FeatureTable:
         return self.join(parts)
 
     def segments(self) -> list[Self]:
-        """Return one table for each feature segment. This is the inverse of `join`."""
+        """Return a table for each *segment*: the features binned first, then each append's. `join` undoes this."""
         return [self._segment(start, stop) for start, stop in itertools.pairwise(self.segment_starts.tolist())]
 
     def _segment(self, start: int, stop: int) -> Self:
@@ -159,7 +161,7 @@ class FeatureTable:
 
     @functools.cached_property
     def group_widths(self) -> np.ndarray:
-        """The bytes that each group takes in a row (int32). Only a segment's last group can have fewer than 32."""
+        """Each group's bytes in a row (int32). Only the last, or one before appended features, may be under 32."""
         offsets, bits = (np.split(field, self.segment_starts[1:-1]) for field in (self.byte_offset, self.bits))
         return np.concatenate(list(map(group_widths_of, (some - some.min() for some in offsets), bits)))
 
@@ -175,7 +177,7 @@ class FeatureTable:
 
     @functools.cached_property
     def nan_bins(self) -> np.ndarray:
-        """The bin that holds NaN, for each feature (int32). Without a NaN bin, that is the bin of zero."""
+        """The bin that NaN goes to, for each feature (int32). Without a NaN bin: zero's bin, or 0 if categorical."""
         bins = np.where(self.missing == MISSING_NAN, self.num_bins - 1, self.zero_bins)
         return np.where(self.categorical, np.int32(0), bins)
 
@@ -232,9 +234,9 @@ def place_features(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _move_widened(old: FeatureTable, bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return a segment's byte offsets and bit shifts once its features take `bits` bits.
+    """Return the byte offsets and bit shifts in a packed row for the features of `old`, once each takes `bits` bits.
 
-    Widened features move to the row's end, so that most groups stay as they are, unless that leaves too many gaps.
+    Widened features move to the row's end, so that most groups stay as they are. If that wastes space, all move.
     """
     byte_offset, bit_shift, moved = old.byte_offset.copy(), old.bit_shift.copy(), bits != old.bits
     if not moved.any():

@@ -155,7 +155,8 @@ def skip_bytes(buffers: Sequence[np.ndarray], count: int) -> list[np.ndarray]:
 
 
 def _aligned_head(buffers: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Return the leading buffers that a direct read can fill in place, or none if one copied read is quicker."""
+    """Return the first `buffers` that are aligned for O_DIRECT, the last cut to an aligned length. Return [] if over
+    one buffer would be left, since a single read into a spare buffer and a copy is then quicker."""
     head = []
     for buffer in buffers:
         length = len(buffer) - len(buffer) % _DIRECT_ALIGNMENT

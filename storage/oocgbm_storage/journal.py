@@ -30,16 +30,16 @@ _ALIGNMENT = 8
 
 @dataclasses.dataclass(frozen=True)
 class Journal:
-    """The folder, inside a store's, in which a writer saves the records and files of its finished steps.
+    """The folder, inside a store's, in which a writer saves the results of its finished steps, so that it can resume.
 
-    A *file* is named relative to the store, as `file` and `new_file` return it. A record is named by a plain word.
+    A result is a JSON *record*, named by a plain word, plus any files, whose names come from `file` or `new_file`.
     """
 
     folder: StoreFolder
     name: str
 
     def new_file(self, kind: str) -> str:
-        """Return a unique file name. Two attempts at a step may overlap, if a worker was wrongly thought dead."""
+        """Return a unique name for a file in the journal, starting with `kind`, so that two attempts cannot clash."""
         return self.file(f"{kind}-{secrets.token_hex(8)}")
 
     def file(self, name: str) -> str:
@@ -63,7 +63,7 @@ class Journal:
         return self._read(name)["record"]
 
     def recover(self, name: str) -> Record | None:
-        """Return a record that an earlier run saved, if it and its files are intact. Remove a damaged one."""
+        """Return the step's result that an earlier run saved as `name`, or None. If it is damaged, remove its files."""
         with suppress_damage():
             content = self._read(name)
             if all(self._checksum_of(file) == expected for file, expected in content["files"].items()):
@@ -72,7 +72,7 @@ class Journal:
         return None
 
     def forget(self, name: str) -> None:
-        """Remove a record and the files that it lists."""
+        """Remove the step's result that was saved as `name`, and the files that were saved with it."""
         files = []
         with suppress_damage():
             files = self._read(name)["files"]
@@ -95,7 +95,7 @@ class Journal:
 
 
 def _encode(content: dict[str, Any]) -> list[Any]:
-    """Return a record file as buffers: a line of JSON, the arrays that it describes, and the checksum of both."""
+    """Return `content` as the buffers of a file: a line of JSON, the bytes of its NumPy arrays, and a checksum."""
     buffers: list[Any] = []
 
     def set_aside(array: np.ndarray) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _MOST_FILE_BYTES = 8 << 20
 
 
 class KeptWriter:
-    """Writes one kept column. Where its files end depends only on the values, not on how they were passed in."""
+    """Writes one unbinned column as a series of Arrow files, cut at the same rows however the values are batched."""
 
     def __init__(self, write_file: Callable[[str, int, Sequence[Any]], ArrowEntry]) -> None:
         self._write_file = write_file

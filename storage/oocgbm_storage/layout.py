@@ -1,4 +1,4 @@
-"""Where each byte of an array lies in its chunk files, and the choice of chunk shapes."""
+"""Where each byte of a store's zarr arrays lies in their chunk files, and the choice of chunk shapes."""
 
 import dataclasses
 import functools
@@ -110,7 +110,8 @@ def split_range(start: int, stop: int, step: int) -> Iterator[tuple[int, int, in
 
 
 def choose_block_rows(rows: int, row_bytes: int, chunk_rows: int | None) -> int:
-    """Return the rows of a block: many, as each strip costs a Python call, but few enough to hold whole strips."""
+    """Return how many rows a block has, in a store of `rows` rows of `row_bytes` bytes. A user's `chunk_rows` decides.
+    Otherwise blocks are long, as each strip costs a Python call, but short enough for whole strips to fit in memory."""
     if chunk_rows is not None:
         return _round_up(min(chunk_rows, rows), _ROW_STEP)
     most = min(max(_TILE_BYTES // row_bytes, _WIDE_ROWS), _NARROW_ROWS)
@@ -119,7 +120,8 @@ def choose_block_rows(rows: int, row_bytes: int, chunk_rows: int | None) -> int:
 
 
 def bin_layouts(segment: FeatureTable, rows: int, block_rows: int, chunk_features: int | None) -> list[Layout]:
-    """Return the layouts of a segment's arrays: its full groups, then its narrow last group. Either may be absent."""
+    """Return the layouts of the zarr arrays for the bins of the features in `segment`: one for its 32-byte groups, and
+    one for a last group of fewer bytes. Either may be absent. `chunk_features` is the user's features per tile."""
     full_groups = int(np.count_nonzero(segment.group_widths == GROUP_BYTES))
     layouts = []
     if full_groups:
@@ -135,13 +137,14 @@ def bin_layouts(segment: FeatureTable, rows: int, block_rows: int, chunk_feature
 
 
 def column_layout(dtype: str, shape: tuple[int, ...], block_rows: int) -> Layout:
-    """Return a column's layout. Its chunks end where blocks do, so reading one block's labels checks few others."""
+    """Return the zarr layout of a column such as the labels. Its chunks line up with the blocks of `block_rows` rows,
+    so that reading one block's values reads and checksums few others."""
     chunk_rows = min(_round_up(_LEAST_COLUMN_ROWS, block_rows), _MOST_ROWS, shape[0])
     return Layout(dtype, shape, (chunk_rows, *shape[1:]))
 
 
 def _balance(total: int, most: int) -> int:
-    """Return the smallest size that cuts `total` into as few ranges as the size `most` does."""
+    """Return the length that cuts `total` items into the fewest, most even ranges of at most `most` items."""
     return _ceil_divide(total, _ceil_divide(total, most))
 
 

@@ -15,7 +15,8 @@ Location = Path | RemotePath
 def to_location(
     path: str | os.PathLike[str], options: StorageOptions | None = None, scratch: str | None = None
 ) -> Location:
-    """Turn a path or URL into a `Location`, without any request. `scratch` is a local folder for files in transit."""
+    """Turn a path or URL into a `Location`, without contacting a server. `options` are for fsspec, and `scratch` is a
+    local folder for files that are being uploaded or downloaded."""
     if isinstance(path, Path | RemotePath):
         return path
     text = reveal(os.fspath(path))

@@ -39,7 +39,7 @@ class ArrayEntry:
     strips_checksum: str
 
     def file_sizes(self) -> Iterator[tuple[str, int]]:
-        """Yield the name and size in bytes of each of the part's files."""
+        """Yield the name and size in bytes of each of the array's files: its metadata, checksums and chunks."""
         layout = self.layout
         yield f"{self.path}/{METADATA_NAME}", len(layout.zarr_metadata())
         yield f"{self.path}/{CHECKSUMS_NAME}", 8 * layout.blocks * layout.groups
@@ -75,13 +75,13 @@ class RowSegment:
         return [array for segment in self.bins for array in segment]
 
     def content_arrays(self) -> list[ArrayEntry]:
-        """Return the arrays that count in the fingerprint, which are all but `skipped`."""
+        """Return the arrays of bins and columns, which the store's fingerprint covers. `skipped` is left out."""
         return [*self.bin_arrays(), *self.columns.values()]
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """The list of a store's parts, and the record of how its data was binned."""
+    """The list of the arrays and Arrow files that make up a store (its *parts*), and how its data was binned."""
 
     binning: dict[str, Any]
     feature_segments: list[ArrowEntry]
@@ -111,7 +111,7 @@ class Manifest:
         return {part.path for part in self.parts()}
 
     def sealed(self, generation: int) -> "Manifest":
-        """Return this manifest with the given generation, and with the fingerprint of its content."""
+        """Return a copy with `generation`, the store's version count, and its content's checksum as `fingerprint`."""
         arrays = [array for segment in self.row_segments for array in segment.content_arrays()]
         content = {
             "binning": self.binning,
@@ -130,12 +130,13 @@ class Manifest:
 
 
 def new_part_name(kind: str) -> str:
-    """Return a random name for a new part. No name is used twice, so no reader or cache can confuse two parts."""
+    """Return a random name for a new file or array of a store, of a `kind` such as "bins". No name is used twice, so no
+    reader or cache can take an old file for a new one."""
     return f"{kind}-{secrets.token_hex(8)}{_SUFFIXES.get(kind, '')}"
 
 
 def is_part_name(name: str) -> bool:
-    """Return whether a name is one that writers give to parts. Nothing else is removed from a store's folder."""
+    """Return whether `name` has the form that `new_part_name` gives. A clean-up leaves a user's own files alone."""
     return _PART_NAME.fullmatch(name) is not None
 
 
@@ -229,7 +230,8 @@ def _parse(fields: dict[str, Any]) -> Manifest:
 
 
 def check_grid(manifest: Manifest) -> None:
-    """Raise ValueError unless the manifest's row segments and feature segments fit together."""
+    """Raise ValueError unless every row segment (the first rows, or one append's) has all the features and columns,
+    with row counts that agree, and every listed file has a valid name."""
 
     def outline(segment: RowSegment) -> object:
         groups = [[(array.layout.groups, array.layout.width) for array in arrays] for arrays in segment.bins]

@@ -26,15 +26,15 @@ _STEP_CELLS = 1 << 21
 
 
 class NoSuchBin(Exception):
-    """A row is in a bin that has no new number. The exception's argument is the index of the feature."""
+    """A stored row is in a bin that the renumbering maps to `NO_BIN`. The argument is the index of the feature."""
 
 
 def renumber_bins(
     store: Store, table: FeatureTable, numbers: BinNumbers, transaction: Transaction, on_bytes: OnBytes
 ) -> list[RowSegment]:
-    """Rewrite the store's bins for `table`, and return its new row segments. Unchanged arrays keep their entries.
+    """Rewrite the store's tiles to suit the new feature `table`, and return the row segments for the new manifest.
 
-    `numbers` maps old bins to new ones. `on_bytes` is called with counts that add up to the size of the new bins.
+    `numbers[feature]` maps old bins to new ones. `on_bytes` is called with counts that add up to the new bins' size.
     """
     segments, first_feature = store.manifest.row_segments, 0
     bins: list[list[list[ArrayEntry]]] = [[] for _ in segments]
@@ -54,7 +54,10 @@ def renumber_bins(
 def write_renumbered(
     store: Store, table: FeatureTable, numbers: BinNumbers, path: str | os.PathLike[str], on_bytes: OnBytes
 ) -> Store:
-    """Write a copy of the store at `path`, with its bins renumbered for `table`. Unchanged files are linked."""
+    """Write a copy of `store` at `path`, with the new feature `table`. Unchanged files are hard-linked.
+
+    `numbers[feature]` maps old bins to new ones. `on_bytes` is called with counts that add up to the new bins' size.
+    """
     with Transaction(path, overwrite=False) as transaction:
         segments = renumber_bins(store, table, numbers, transaction, on_bytes)
         files = transaction.write_features(table)
@@ -63,7 +66,7 @@ def write_renumbered(
 
 
 class _Rewriter:
-    """Rewrites the bins of one feature segment. `store` is a view of just that segment."""
+    """Renumbers and repacks the bins of features that were added to a store together. `store` is a view of those."""
 
     def __init__(
         self, store: Store, table: FeatureTable, numbers: BinNumbers, transaction: Transaction, on_bytes: OnBytes
@@ -118,7 +121,7 @@ class _Rewriter:
         return writer.finish()
 
     def _strips(self, block: int, groups: range, rows: int, width: int) -> np.ndarray:
-        """Return the new content of some groups in one block, as uint8 [groups, rows, width]."""
+        """Return the renumbered and repacked bins of `groups` in one block, as uint8 [groups, rows, width]."""
         old, strips = self._store.features, np.zeros((len(groups), rows, width), np.uint8)
         before = [np.empty((rows, size), np.uint8) for size in old.group_widths[groups.start : groups.stop]]
         if before:
@@ -156,7 +159,7 @@ def _by_group(table: FeatureTable, features: np.ndarray) -> dict[int, list[int]]
 
 
 def _mask_without(table: FeatureTable, features: list[int]) -> np.ndarray:
-    """Return a uint8 [32] mask of a group's bits, in which the bits of these features of the group are clear."""
+    """Return a uint8 [32] mask that clears the bits of `features`, which all lie in one group, and keeps the rest."""
     first_bits = table.byte_offset[features] % GROUP_BYTES * 8 + table.bit_shift[features]
     steps = np.zeros(8 * GROUP_BYTES + 1, np.int64)
     steps[first_bits] += 1

@@ -31,7 +31,7 @@ def is_transient(error: OSError) -> bool:
 
 
 def retried(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make a function start over after `Unreadable` or `Damaged`. Nested uses do not multiply the attempts."""
+    """Make `read` start over when it raises `Unreadable` or `Damaged`. Nested uses do not multiply the attempts."""
 
     @functools.wraps(read)
     def retrying(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:

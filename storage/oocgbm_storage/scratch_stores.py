@@ -18,7 +18,8 @@ _LOCK_NAME = "in-use.lock"
 
 
 class Lease(contextlib.AbstractContextManager["Lease"]):
-    """The use of a temporary or cached store. It ends on `end()`, after `with`, with its last reference, or at exit."""
+    """Keeps a temporary or cached store's `folder` in use. Its clean-up, `end`, runs once: when it is called, after a
+    `with`, when the lease is garbage-collected, or at exit."""
 
     def __init__(self, folder: Path, end: Callable[[], None]) -> None:
         self.folder, self.path = folder, folder / STORE_NAME
@@ -30,7 +31,7 @@ class Lease(contextlib.AbstractContextManager["Lease"]):
 
 
 def scratch_lease(parent: Path) -> Lease:
-    """Make a private folder under `parent` for a temporary store or files, and remove those of dead processes."""
+    """Make a private temporary folder under `parent`, removed when the lease ends. Remove those of dead processes."""
     # Some network file systems lock within one host only, so each host judges only its own folders.
     prefix = f"oocgbm-store-{zlib.crc32(socket.gethostname().encode()):08x}-"
     while True:

@@ -1,4 +1,4 @@
-"""`Store`, which reads a store's segments as one table of blocks of rows by groups of features."""
+"""`Store`, which reads a store and all that was appended to it as one table: blocks of rows by groups of features."""
 
 import bisect
 import contextlib
@@ -48,14 +48,14 @@ class Store:
     Attributes:
         rows: The number of rows.
         input_rows: `rows`, plus the rows of the input that the store records as skipped.
-        records_skips: Whether every row segment has that record. One without counts as having skipped nothing.
+        records_skips: Whether skips were recorded for all its inputs. Any other counts as having skipped nothing.
         nbytes: The size of the bins in bytes, without padding.
         binning: The parameters that the data was binned with.
         column_record: What each column held when it was binned, such as dates. It may be empty.
-        origin: The files that the rows came from, and whether the bins are a reference's. It may be empty.
-        columns: The names of the row columns, such as "label".
+        origin: The files that the rows came from, and whether the bin edges came from a `reference`. It may be empty.
+        columns: The names of the numeric columns that are not features, such as "label".
         kept_names: The names of the columns that were kept unbinned.
-        row_segments: The number of row segments: 1, plus one for each append of rows.
+        row_segments: 1, plus one for each append of rows.
         queries: The number of queries, or 0.
         block_starts: int64 [blocks + 1], the first row of each block, and then `rows`.
         tile_groups: How many groups one chunk file holds; a hint for batching reads.
@@ -132,7 +132,8 @@ class Store:
         return table
 
     def feature_segment(self, index: int) -> "Store":
-        """Return a view of one feature segment, with no row columns and with only the numbers of `binning`."""
+        """Return a view with only the features of the `index`th append of features (0 for the original ones). It has no
+        labels or other columns, and its `binning` keeps only the entries that are numbers."""
         whole = self.manifest
         rows = [dataclasses.replace(s, bins=[s.bins[index]], columns={}, kept={}) for s in whole.row_segments]
         binning = {name: value for name, value in whole.binning.items() if isinstance(value, int | float)}
@@ -212,7 +213,7 @@ class Store:
         return self.read_column("query_sizes") if "query_sizes" in self._columns else None
 
     def read_kept(self, name: str, start: int = 0, stop: int | None = None) -> "pa.ChunkedArray":
-        """Return rows [start, stop) of a kept column, by default all. Only the files that hold them are read."""
+        """Return rows [start, stop) of an unbinned column, by default all. Only the files that hold them are read."""
         import pyarrow as pa
 
         if name not in self._kept:
@@ -254,7 +255,7 @@ class Store:
 
     @contextlib.contextmanager
     def _reporting_replacement(self) -> Iterator[None]:
-        """Reword the error of a read that failed because a writer has replaced the store, which is not damage."""
+        """If a read in the `with` body fails because a writer has replaced the store, make the error say so."""
         try:
             yield
         except StoreError as error:

@@ -13,7 +13,7 @@ _MOST_PENDING_UPLOADS = 32
 
 
 class Syncer:
-    """Runs syncs or uploads in background threads. A failure is raised by the next `start`, or by `finish`."""
+    """Runs fsyncs or uploads in background threads. A failure is raised by the next `start`, or by `finish`."""
 
     def __init__(self, uploads: bool) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="oocgbm-sync")

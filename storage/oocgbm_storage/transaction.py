@@ -1,7 +1,7 @@
 """Changes a store all at once or not at all.
 
-New parts get new names beside the old ones. The only step that changes what a reader sees is the replacement of the
-manifest, after every part is durable. A remote lock can be lost to another writer, so `commit` does not rely on it.
+New arrays and files (*parts*) get new names beside the old ones. A reader sees no change until the manifest is
+replaced, after every part is durable. A remote lock can be lost to another writer, so `commit` does not rely on it.
 """
 
 import contextlib
@@ -49,10 +49,10 @@ def check_destination(path: str | os.PathLike[str], overwrite: bool) -> None:
 
 
 class Transaction(contextlib.AbstractContextManager["Transaction"]):
-    """A context manager for one change to a store. It holds the store's lock, and removes uncommitted parts on exit.
+    """A context manager for one change to a store. It holds the store's lock, and removes uncommitted files on exit.
 
-    `digests` make it resumable. They map the name of each thing that the result depends on to a digest of it. An
-    uncommitted transaction then keeps its journal and parts, and the next one with equal digests continues them.
+    `digests` make it resumable. They map the name of each input or setting of the change to a hash of it. An
+    uncommitted transaction then keeps its files and its `Journal` of steps, and the next with equal digests continues.
 
     Attributes:
         is_resumable: Whether leaving without `commit` keeps the work. The caller may set it to false.
@@ -97,7 +97,8 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
         return name
 
     def record_parts(self, record: Record, parts: Sequence[str]) -> None:
-        """Record the parts that a resumed transaction must keep. It will find `record` in its `inherited`."""
+        """Note in the journal that a resumed transaction must keep the files and arrays named in `parts`. That
+        transaction gets `record` back as its `inherited`."""
         if self.is_resumable:
             self.journal.save(_PARTS, {"record": record, "names": parts})
 
@@ -121,7 +122,8 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
         self._syncer.start(self.folder.sync, name)
 
     def link(self, name: str, source: StoreFolder, source_name: str, may_copy: bool = True) -> None:
-        """Make a hard link to a file of `source`, or a copy where links fail. At a URL, the server copies the file."""
+        """Make `name` a hard link to the file `source_name` of `source`, or if that fails and `may_copy`, a copy. At a
+        URL, the server copies the file."""
         if self.folder.is_remote:
             return self._syncer.start(self.folder.link, name, source, source_name)
         try:
@@ -132,7 +134,8 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
             self.write(name, [source.read(source_name)])
 
     def adopt(self, manifest: Manifest, source: Store, may_copy: bool = True) -> Manifest:
-        """Link in each part of `manifest` that lies in the store `source`. Return the manifest with their new names."""
+        """Hard-link into this store the files and arrays that `manifest` lists from the store `source`, and return the
+        manifest with their new names. `may_copy` allows copies where links fail."""
         in_source = source.manifest.part_names()
 
         def linked(part: Any) -> Any:
@@ -157,7 +160,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
         return dataclasses.replace(manifest, feature_segments=files, row_segments=segments)
 
     def commit(self, manifest: Manifest) -> Store:
-        """Make all parts durable, put the manifest in place, remove the replaced parts, and return the new store."""
+        """Make the new files durable, put `manifest` in place, remove the files that it omits, and return the store."""
         check_grid(manifest)
         manifest = manifest.sealed(self._generation)
         text = manifest.encode()
@@ -204,7 +207,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
                     self.folder.discard(name)
 
     def _check_uploaded(self, manifest: Manifest) -> None:
-        """Check that all new remote files exist, as two writers that shared a journal may each have skipped one."""
+        """Check that each new file of `manifest` is on the server, as two writers that resumed one job may skip one."""
         if isinstance(root := self.folder.path, RemotePath):
             sizes = {str(file): file.stat().st_size for file in root.walk()}
             new_parts = [part for part in manifest.parts() if part.path not in self._replaced_parts]
@@ -224,7 +227,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
                 self.changed = [aspect for aspect, digest in start.items() if earlier.get(aspect) != digest]
 
     def _clear_leftovers(self) -> int:
-        """Remove the parts that a killed writer left. Return the generation of the store in place, or 0."""
+        """Remove the files that a killed writer left. Return the existing store's `generation`, or else 0."""
         generation = 0
         if self._found is not None:
             try:

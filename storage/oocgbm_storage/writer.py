@@ -1,4 +1,4 @@
-"""Writes a new store from packed bins and row columns."""
+"""Writes a new store from packed bins and the columns that go with them, such as labels and weights."""
 
 import contextlib
 import dataclasses
@@ -67,9 +67,9 @@ def _closing_on_failure(
 class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
     """A context manager that writes a new store. Leaving it without `commit` removes the partial work.
 
-    One thread at a time may use it. The bins come through `write_bins`, or else other
-    processes write `bin_files` and the caller reports that through `accept_tiles`. A `destination` that is a
-    transaction is left open. `records_skips=False` says that it is unknown which input rows were skipped.
+    One thread at a time may use it. The bins come through `write_bins`, or else other processes write `bin_files` and
+    the caller reports that through `accept_tiles`. If `destination` is a `Transaction`, the caller must close that.
+    `records_skips=False` says that it is unknown which input rows were skipped.
     """
 
     def __init__(
@@ -117,12 +117,14 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
 
     @_closing_on_failure
     def write_bins(self, first_row: int, first_group: int, packed: np.ndarray) -> None:
-        """Write uint8 [groups, rows, 32], in which narrow groups are padded. Each group's rows must come in order."""
+        """Write `packed`, uint8 [groups, rows, 32], at `first_row` and `first_group`. A group of fewer than 32 bytes is
+        given padded to 32. Each group's rows must come in order."""
         self._bins.write_bins(first_row, first_group, packed)
 
     @_closing_on_failure
     def accept_tiles(self, rows: range, groups: range, checksums: np.ndarray) -> None:
-        """Count whole blocks as written, after another `BinWriter` has made their tiles durable."""
+        """Record that another process has durably written the tiles of `rows` (whole blocks) and `groups`. `checksums`
+        are those of their strips, as uint64 [blocks, groups]."""
         self._accepted_checksums[rows.start // self._block_rows :][: len(checksums), groups] = checksums
         self._accepted_rows[groups] += len(rows)
 
@@ -146,12 +148,13 @@ class StoreWriter(contextlib.AbstractContextManager["StoreWriter"]):
 
     @_closing_on_failure
     def write_kept(self, name: str, values: Any) -> None:
-        """Write the next rows of a kept column, from an Arrow array."""
+        """Write the next rows of a column that is stored unbinned, from an Arrow array."""
         self._kept.setdefault(name, KeptWriter(self._transaction.write_arrow)).add(values)
 
     @_closing_on_failure
     def write_skipped(self, input_rows: int, flags: np.ndarray) -> None:
-        """Record which of the next rows of an input of `input_rows` were skipped. Call it only if any row was."""
+        """Record `flags`, true for each skipped row, for the next of the input's rows, which total `input_rows`. Do not
+        call it if no row of the input was skipped."""
         self._skipped = self._skipped or _SkipWriter(self._transaction, input_rows, self._block_rows)
         self._skipped.add(flags)
 
@@ -247,7 +250,7 @@ def copy_bins(
 ) -> None:
     """Copy the bins of some rows of `source` to the writer's groups from `first_group` on.
 
-    `mask_of(start, stop)` says which of those rows to copy. `on_rows` is told how many each block gave.
+    `mask_of(start, stop)` flags the rows to copy in that range. `on_rows` is told how many were copied from each block.
     """
     widths, written = source.features.group_widths.tolist(), 0
     for block, (start, stop) in enumerate(itertools.pairwise(source.block_starts.tolist())):

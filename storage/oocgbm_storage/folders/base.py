@@ -65,10 +65,11 @@ class StoreFolder(Protocol):
     def sync(self, name: str) -> None: ...
 
     def publish(self, name: str, draft: str) -> None:
-        """Make the file `draft` durable, and then rename it to `name`."""
+        """Make the already written file `draft` durable, and then rename it to `name`."""
 
     def swap(self, name: str, draft: str, expected: bytes | None) -> bool:
-        """Publish `draft` only if `name` holds `expected` (or, for None, is absent). Return whether it did."""
+        """Rename the file `draft` to `name`, durably, but only if `name` still holds the bytes `expected` (or, for
+        None, is absent). Return whether it did."""
 
     def discard(self, name: str) -> None:
         """Remove a file or a whole folder, ignoring failures. The next writer removes what is left."""
@@ -84,7 +85,7 @@ class StoreFolder(Protocol):
         return
 
     def folders_under(self, name: str) -> Iterable[str]:
-        """Return the folders at or below `name` that need `sync_folder`."""
+        """Return the folders at or below `name`, so that each can be fsynced. An object store has none."""
         return ()
 
     def free_bytes(self) -> int | None:
@@ -106,7 +107,7 @@ class StoreFolder(Protocol):
 
     @contextlib.contextmanager
     def explain(self, action: str, name: str) -> Iterator[None]:
-        """Turn an OSError in the block into a StoreError that names the action and the file."""
+        """Turn an OSError from the `with` body into a StoreError such as "cannot `action` `name`: the reason"."""
         try:
             yield
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Reads a remote store through local copies of its files. A part never changes, so a copy is never out of date."""
+"""Reads a remote store through local copies of its data files. Those never change, so a copy is never out of date."""
 
 import collections
 import contextlib
@@ -20,11 +20,11 @@ class Copies(Protocol):
     folder: Path
 
     def admit(self, name: str, size: int, fill: Callable[[IO[bytes]], object]) -> bool:
-        """Store a copy of `size` bytes, which `fill` writes, if there is room. Return whether it was stored."""
+        """Cache the file `name` of `size` bytes, which `fill` writes, if there is room. Return whether it fit."""
 
 
 Cache = Callable[[str, Collection[str]], Copies]
-"""A picklable function that returns the `Copies` of a store, given its URL and the names of its parts."""
+"""A picklable function that returns the `Copies` of a store, given its URL and the paths that its manifest lists."""
 
 
 class CachedFolder(RemoteFolder):

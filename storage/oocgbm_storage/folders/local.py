@@ -22,7 +22,7 @@ _log = logging.getLogger("oocgbm")
 
 
 class LocalFolder(StoreFolder):
-    """A store's folder on a local file system. Its new files are no more open than the folder itself."""
+    """A store's folder on a local file system. Its new files can be read only by users whom the folder admits."""
 
     is_remote = False
     path: Path
@@ -167,9 +167,9 @@ class LocalFolder(StoreFolder):
 
 @contextlib.contextmanager
 def restricted_store(path: Location, access: Access) -> Iterator[None]:
-    """Close a local store's folder to those who lack `access`, around a block that writes into it.
+    """Close the local store folder `path` to users who do not meet `access`, for a `with` body that writes into it.
 
-    New files take their permissions from the folder. If the block adds nothing, the folder is put back as it was.
+    New files take their permissions from the folder. If the body adds nothing, the folder is put back as it was.
     """
     with contextlib.ExitStack() as stack:
         if isinstance(path, Path) and (readers := access.readers_at(path)) != EVERYONE:

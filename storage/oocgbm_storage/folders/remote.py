@@ -19,7 +19,7 @@ from oocgbm_storage.scratch_stores import Lease, scratch_lease
 
 
 class RemoteFolder(StoreFolder):
-    """A store's folder at a URL. Files are written in a local outbox, and `sync` or `publish` uploads them."""
+    """A store's folder at a URL. Files are written in a local scratch folder, and `sync` or `publish` uploads them."""
 
     is_remote = True
     path: RemotePath
@@ -112,7 +112,7 @@ class RemoteFolder(StoreFolder):
 
     @contextlib.contextmanager
     def _downloading(self, name: str, size: int) -> Iterator[RangeReader]:
-        """Open a remote file that must be `size` bytes long. The reads reveal a wrong size, which saves a request."""
+        """Open a remote file that must be `size` bytes long. To save a request, the reads themselves check the size."""
         file = self.path / name
         reader = RangeReader(file.read_range, size)
         with self.explain("read", name):

@@ -47,7 +47,7 @@ class Declined(Inaccessible):
 class Connection:
     """A thread-safe connection to one remote host.
 
-    Asynchronous file systems are shared. Others are often not thread-safe, so each request borrows one of its own.
+    Threads share one fsspec file system if it is asynchronous. Otherwise each request borrows one, for thread safety.
     """
 
     def __init__(self, url: Url, options: StorageOptions) -> None:
@@ -59,9 +59,10 @@ class Connection:
         self._gave_up_at = -_SECONDS_WITHOUT_RETRIES
 
     def request(self, action: str, url: Url, call: Callable[[Any, str], Result], size: int = 0) -> Result:
-        """Return `call(file system, its name for the URL)`, which moves about `size` bytes and may be repeated.
+        """Return `call(fsspec file system, path of url on it)`, retrying it after a transient failure.
 
-        Raises FileNotFoundError or Inaccessible, without the library's own error chained, as that may hold credentials.
+        `action` is the verb for messages, and `size` is roughly the bytes moved, which sets the time-out. Raises
+        FileNotFoundError or Inaccessible, without the library's own error chained, as that may hold credentials.
         """
 
         def attempt() -> Result:
@@ -159,7 +160,7 @@ def _connection(url: Url, options: StorageOptions, environment: object, process:
 
 
 def run_concurrently(calls: Iterable[Callable[[], Result]]) -> list[Result]:
-    """Run requests in the process's shared pool, which bounds their memory. None outlasts this call."""
+    """Run `calls` in the process's one pool for requests, and return their results. None runs on after an error."""
     futures = list(map(_pool(os.getpid()).submit, calls))
     try:
         return [future.result() for future in futures]
@@ -198,9 +199,9 @@ def s3_options(url: Url, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _should_omit_checksums(options: dict[str, Any]) -> bool:
-    """Return whether to turn off the CRC32 that botocore adds from 1.36, which only Amazon is sure to accept.
+    """Return whether to turn off the CRC32 that botocore adds to uploads from 1.36, which only Amazon surely accepts.
 
-    Without that checksum, the request's signature covers its body.
+    `options` are s3fs's, and may name the endpoint. Without that checksum, the request's signature covers its body.
     """
     from botocore.config import Config
     from botocore.session import Session

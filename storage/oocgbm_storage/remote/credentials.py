@@ -128,7 +128,8 @@ def is_secret_option(name: str) -> bool:
 
 
 def secrets_in(value: Any, is_secret: bool = False) -> list[str]:
-    """Return the credentials in nested options: values under names like "key" or "token", and those in URLs."""
+    """Return the credentials in the nested options `value`: values under names like "key" or "token", and those in
+    URLs. `is_secret` says that `value` itself lies under such a name."""
     if isinstance(value, Mapping):
         return [text for key, item in value.items() for text in secrets_in(item, is_secret or is_secret_option(key))]
     if isinstance(value, list | tuple):
@@ -139,7 +140,7 @@ def secrets_in(value: Any, is_secret: bool = False) -> list[str]:
 
 
 def scrub(message: str, secrets: list[str]) -> str:
-    """Remove credentials from the message of a library or a server, which may quote the request."""
+    """Remove `secrets`, and the credentials of any URL, from a library's or a server's error message."""
     message = re.sub(r"\w+://[^\s'\"<>]+", lambda match: _without_credentials(match[0]), message)
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _LEAST_SECRET_CHARACTERS:

@@ -58,7 +58,7 @@ class Failure(NamedTuple):
 
 
 def classify(error: BaseException) -> Failure:
-    """Return what an error means. File systems sometimes wrap errors wrongly, so the wrapped ones count first."""
+    """Return the cause of a failed request, from its exception and those chained to it, which fsspec may mislabel."""
     chain = [error]
     while (inner := chain[-1].__cause__) is not None and inner not in chain:
         chain.append(inner)

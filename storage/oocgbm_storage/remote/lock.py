@@ -35,7 +35,7 @@ class RemoteLock:
     exclusive = True
 
     def __init__(self, path: RemotePath, holder: str) -> None:
-        """Take the lock, after waiting to see whether an earlier holder is alive. Raise LockHeld if it is."""
+        """Take the lock file `path`, or raise LockHeld if its holder is alive. `holder` describes us to others."""
         self.folder, self._path = path.parent, path
         self._identity = b"\n".join(
             [Holder.this_process(holder).encode(), _process_space(), os.urandom(8).hex().encode()]
@@ -49,7 +49,7 @@ class RemoteLock:
         threading.Thread(target=self._keep_renewing, name="oocgbm-lock", daemon=True).start()
 
     def is_held(self, *, ask: bool = True) -> bool:
-        """Renew the lock, and return whether it is still ours. With `ask=False`, a recent renewal is proof enough."""
+        """Renew the lock, and return whether it is still ours. `ask=False` skips the request after a recent renewal."""
         if ask or time.time() - self._renewed_at > EXPIRY_SECONDS / 2:
             with self._renewing:
                 self._is_lost = self._is_lost or self._released.is_set() or not self._renew()
@@ -111,7 +111,7 @@ def check_locks(path: RemotePath) -> None:
 
 
 def _process_space() -> bytes:
-    """Return an id shared by processes that can see each other, which containers with one host name may not."""
+    """Return an id of this boot and pid namespace. Processes with the same id can look up each other's pids."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
         return boot + os.readlink(b"/proc/self/ns/pid")

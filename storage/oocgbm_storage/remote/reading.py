@@ -123,7 +123,7 @@ class RemoteFile(io.BufferedIOBase):
         return len(wanted)
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Download byte ranges to the local disk, replacing the last ones, for a reader that will seek within them."""
+        """Download these byte ranges to a temporary file, which then serves reads within them, until the next call."""
         self._drop_spool()
         merged: list[tuple[int, int]] = []
         for start, stop in sorted((max(start, 0), min(stop, self._reader.size)) for start, stop in ranges):

@@ -116,7 +116,7 @@ def check_writable(path: RemotePath) -> None:
 
 
 def remove_drafts(path: RemotePath) -> None:
-    """Remove the drafts that killed or failed uploads of this file left. An object store has no drafts."""
+    """Remove the temporary files that killed or failed uploads to `path` left. Object stores need no such files."""
     if path.url.protocol not in _OBJECT_STORES:
         with contextlib.suppress(Inaccessible, OSError):
             for other in path.parent.iterdir():
@@ -155,7 +155,7 @@ def _draft_of(path: RemotePath) -> RemotePath:
 
 
 def _draft_prefix(path: RemotePath) -> str:
-    """Return the start of the names of a file's drafts. Its checksum tells apart long names that begin alike."""
+    """Return the prefix of the temporary names for uploads to `path`. Its checksum tells similar long names apart."""
     return f".{path.name[:40]}.oocgbm-{zlib.crc32(os.fsencode(path.name)):08x}-"
 
 
