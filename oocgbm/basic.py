@@ -1,4 +1,4 @@
-"""The names that scripts take from `lightgbm.basic`."""
+"""Offers the names that scripts import from `lightgbm.basic`, so that they work with `oocgbm.basic`."""
 
 from oocgbm.booster import Booster
 from oocgbm.datasets.dataset import Dataset, Sequence

@@ -37,7 +37,7 @@ class EvalResult(NamedTuple):
         return f"{self.dataset_name}'s {self.metric_name}: {self.metric_value:g}"
 
     def statistics(self) -> dict[str, float]:
-        """Return the entries that `record_evaluation` keeps for this result, by name."""
+        """Return `{metric name: value}`, which is what `record_evaluation` stores for this result."""
         return {self.metric_name: self.metric_value}
 
 
@@ -63,7 +63,7 @@ _Results = list[EvalResult | CVResult]
 
 @dataclass
 class CallbackEnv:
-    """What a callback is given. `iteration` counts from 0, from `begin_iteration` up to `end_iteration` - 1."""
+    """The argument of a callback. `iteration` is the current round from 0, in range(begin_iteration, end_iteration)."""
 
     model: Any
     params: dict[str, Any]
@@ -90,7 +90,7 @@ class EarlyStopException(Exception):
 
 
 def log_evaluation(period: int = 1, show_stdv: bool = True) -> Callback:
-    """Log the validation metrics every `period` rounds. `show_stdv` matters only to cross-validation."""
+    """Log the metrics every `period` rounds. Under `cv`, `show_stdv` adds each one's standard deviation over folds."""
     return _LogEvaluation(period, show_stdv)
 
 
@@ -105,7 +105,7 @@ def record_evaluation(eval_result: dict[str, dict[str, list[float]]]) -> Callbac
 
 
 def reset_parameter(**schedules: Sequence[Any] | Callable[[int], Any]) -> Callback:
-    """Set parameters before each round, from a list with a value for every round or from a function of the round."""
+    """Set each named parameter before each round, from its list of a value per round or its function of the round."""
     for name, schedule in schedules.items():
         if isinstance(schedule, str) or not (callable(schedule) or hasattr(schedule, "__len__")):
             raise ParameterError(f"reset_parameter({name}=...) takes a list or a function, not {schedule!r}")
@@ -134,25 +134,25 @@ def is_early_stopping(callback: Callback) -> bool:
 
 
 def watched_metrics(callback: Callback, metrics: Sequence[str]) -> Sequence[str]:
-    """Return the names, among a run's `metrics`, that this callback watches in order to stop the run early."""
+    """Return the `metrics` that `callback` watches to stop the run early. Only `early_stopping` watches any."""
     if not isinstance(callback, _EarlyStopping) or callback.stopping_rounds <= 0:
         return ()
     return metrics[:1] if callback.first_metric_only else metrics
 
 
 def is_repeated(callback: Callback) -> bool:
-    """Return whether a resumed run must replay the earlier rounds to this callback, to rebuild its state."""
+    """Return whether a resumed run must call `callback` again for each earlier round, to rebuild its state."""
     return isinstance(callback, _EarlyStopping | _RecordEvaluation | _ResetParameter)
 
 
 def stop_exceptions() -> tuple[type[EarlyStopException], ...]:
-    """Return the exceptions that end training from a callback: ours, and LightGBM's if that is imported."""
+    """Return the classes that a callback raises to stop: our `EarlyStopException`, and LightGBM's if it is imported."""
     theirs = getattr(sys.modules.get("lightgbm.callback"), "EarlyStopException", EarlyStopException)
     return EarlyStopException, theirs
 
 
 def adopt(callback: Any) -> Callback:
-    """Return our version of one of LightGBM's own callbacks, which need its Booster. Return any other as it is."""
+    """Replace one of lightgbm's built-in callbacks, which need its own Booster, with ours. Return others unchanged."""
     if type(callback).__module__ != "lightgbm.callback":
         return callback
     match type(callback).__name__:
@@ -218,7 +218,7 @@ class _ResetParameter:
 
 @dataclass
 class _Best:
-    """The best round so far by one metric on one data set. `results[position]` is that metric in that round."""
+    """The best round so far by one metric on one data set, which is entry `position` of any round's results."""
 
     position: int
     min_delta: float
@@ -226,7 +226,7 @@ class _Best:
     results: _Results
 
     def consider(self, iteration: int, results: _Results) -> None:
-        """Make this round the best one if its metric improves on the best by more than `min_delta`."""
+        """Make `iteration` the best round if the metric in its `results` beats the best by more than `min_delta`."""
         best, latest = self.results[self.position].metric_value, results[self.position].metric_value
         maximize = results[self.position].maximize
         improved = latest > best + self.min_delta if maximize else latest < best - self.min_delta

@@ -11,4 +11,4 @@ class ParameterError(InputError):
     def __init__(self, *args: object, parameter: str | None = None) -> None:
         super().__init__(*args)
         self.parameter = parameter
-        """The canonical name of the parameter whose value was refused, if parsing knows it."""
+        """The main name (not an alias) of the parameter whose value was refused, or None if it is not known."""

@@ -23,7 +23,7 @@ _BOOLEAN_WORDS = ("true", "false", "+", "-", "1", "0", "auto")
 
 @dataclass(frozen=True)
 class Arguments:
-    """What a subcommand was given. `output` is the value of `-o`, or empty, and `switches` has no dashes."""
+    """A subcommand's parsed arguments: its input paths, the value of `-o` or "", and switches such as "json"."""
 
     inputs: list[str]
     output: str
@@ -51,7 +51,7 @@ def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
 
     output = settings.pop("output", "")
     params = Params.parse(settings, strict=True)
-    if command.name == "predict" and "num_iteration" in settings:  # Booster.predict uses this name
+    if command.name == "predict" and "num_iteration" in settings:  # a likely slip: Booster.predict has it
         raise ParameterError("num_iteration is for training; to predict with fewer rounds, give num_iteration_predict")
     _check_counts(command, inputs, output)
     params.refuse(command.refused, f"`oocgbm {command.name}`")
@@ -63,7 +63,10 @@ def parse_arguments(command: Command, words: Sequence[str]) -> Arguments:
 
 
 def _add_setting(settings: dict[str, str], spelling: str, value: str) -> None:
-    """Add a setting. Refuse a second value, since LightGBM takes the first and most commands take the last."""
+    """Set `settings[spelling] = value`. Raise if that parameter already has another value there, under any alias.
+
+    Neither value can safely win: LightGBM would take the first, and most other programs the last.
+    """
     name = canonical_name(spelling) or spelling
     is_public = name == "output" or (name in PARAMETERS and name != "storage_options")
     for earlier, first in settings.items():
@@ -77,7 +80,7 @@ def _add_setting(settings: dict[str, str], spelling: str, value: str) -> None:
 
 
 def _refuse_config_form(command: Command, params: Params) -> None:
-    """Refuse the parameters of LightGBM's command line that name other files or work than the command does."""
+    """Raise for `config`, `data`, `output_model`, `output_result` or another `task`: they need `oocgbm config=FILE`."""
     names: list[str] = [name for name in ("config", "data", "output_model", "output_result") if name in params.given]
     if "task" in params.given and params.task != "train" and TASKS[params.task] != command.name:
         names.append("task")
@@ -89,7 +92,7 @@ def _refuse_config_form(command: Command, params: Params) -> None:
 
 
 def _read_setting(word: str, remaining: deque[str]) -> tuple[str, str] | None:
-    """Return the name and value that start at `word`, or None if it is a path. It may consume the next word."""
+    """Parse `word` as a (name, value) setting, or return None for a path. `--key` takes its value from `remaining`."""
     if word.startswith("-"):
         option, has_value, value = word.partition("=")
         if option != "-o" and not option.startswith("--"):
@@ -104,7 +107,7 @@ def _read_setting(word: str, remaining: deque[str]) -> tuple[str, str] | None:
 
 
 def _take_value(option: str, name: str, remaining: deque[str]) -> str:
-    """Consume and return the value of `--option`. A boolean parameter without a value is true."""
+    """Pop and return the value of `option`, which sets the parameter `name`. A boolean needs none, and is then true."""
     following = remaining[0] if remaining else "--"
     parameter = PARAMETERS.get(canonical_name(name) or "")
     is_boolean = parameter and parameter.kind.description.startswith("true or false")

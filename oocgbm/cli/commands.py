@@ -17,15 +17,15 @@ class Command:
     summary: str
     details: str
     inputs: tuple[str, ...] = ()
-    """The names of its paths. The last may end in "...", for one or more, or be in brackets if it is optional."""
+    """The placeholders of the command's input paths in its usage. "INPUT..." is one or more, and "[PATH]" optional."""
     output: str | None = None
-    """The name of what `-o` writes, in brackets if it is optional."""
+    """The placeholder after `-o` in the usage, such as "MODEL", or "[PAGE]" if optional. None means no `-o`."""
     switches: dict[str, str] = field(default_factory=dict)
     roles: tuple[Role, ...] = ()
-    """It takes the parameters with these roles, and those named in `also`. Any other gets a warning."""
+    """The command takes the parameters of these categories, and those named in `also`. Any other gets a warning."""
     also: tuple[str, ...] = ()
     refused: tuple[str, ...] = ("rows", "valid_rows")
-    """Parameters that are errors, because ignoring them would give a wrong idea of the output."""
+    """The parameters that the command rejects with an error, because merely ignoring them would mislead the user."""
 
     @property
     def needs_output(self) -> bool:
@@ -40,7 +40,7 @@ class Command:
         return " ".join(words + (["[key=value ...]"] if self.roles else []))
 
     def takes(self, name: str) -> bool:
-        """Return whether the parameter with this canonical name acts on this command."""
+        """Return whether the parameter `name`, which must not be an alias, has an effect on this command."""
         return (PARAMETERS[name].role in self.roles or name in self.also) and name not in self.refused
 
     def help(self) -> str:

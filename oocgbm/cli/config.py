@@ -21,7 +21,7 @@ _EXTRA_PARAMETERS = {
     "save_binary": ("valid", "forcedbins_filename", "parser_config_file"),
 }
 _COMMAND_LINE = "on the command line"
-# This is enough for a constraint on each of millions of features. A larger file is data that was named by mistake.
+# A config this large can constrain each of millions of features. A larger file is data that was named by mistake.
 _MOST_BYTES = 32 << 20
 _QUOTES = "\"'"
 _BEFORE_COMMENT = re.compile(r"""[^#=]*=\s*("[^"]*"|'[^']*')\s*(?=#|$)|[^#]*""")
@@ -30,7 +30,7 @@ _MOST_LISTED_LINES = 5
 
 
 class _Setting(NamedTuple):
-    """One `key=value` as the user wrote it. `place` says where, in words that a message can use."""
+    """One `key=value` as the user wrote it. `place` is "on the command line" or such as "in train.conf, line 3"."""
 
     spelling: str
     value: str
@@ -38,7 +38,7 @@ class _Setting(NamedTuple):
 
 
 def parse_config(words: Sequence[str]) -> Params:
-    """Return the parameters for the task that `words` ask for. Those that only other tasks take are left out."""
+    """Parse the `key=value` words and their config file. Drop parameters that the chosen `task` does not take."""
     settings = _read_settings(words)
     task = _parse([setting for setting in settings if canonical_name(setting.spelling) == "task"]).task
     settings = [setting for setting in settings if _concerns(task, canonical_name(setting.spelling))]
@@ -53,8 +53,8 @@ def parse_config(words: Sequence[str]) -> Params:
 
 
 def _concerns(task: str, name: str | None) -> bool:
-    """Return whether `task` takes the parameter with this canonical name, which is None if it is unknown."""
-    # An unknown name is kept, so that it gets its warning.
+    """Return whether to keep the parameter `name` for LightGBM's `task`. None is an unknown parameter, and is kept."""
+    # Parsing warns of an unknown name, so it must get that far.
     if name in (None, "config", "data", *_EXTRA_PARAMETERS[task]):
         return True
     if name not in PARAMETERS:
@@ -64,9 +64,9 @@ def _concerns(task: str, name: str | None) -> bool:
 
 
 def _parse(settings: list[_Setting]) -> Params:
-    """Parse settings by LightGBM's precedence. An empty value means the default.
+    """Make `Params` of `settings`, resolving repeats as LightGBM does. An empty value means the default.
 
-    The command line beats the file, the first use of a spelling beats later ones, and then a name beats its aliases.
+    The command line beats the file. Within each, a key's first value wins, and a parameter's name beats its aliases.
     """
     first: dict[str, _Setting] = {}
     overridden = {canonical_name(setting.spelling) for setting in settings if setting.place == _COMMAND_LINE} - {None}
@@ -98,7 +98,7 @@ def _read_settings(words: Sequence[str]) -> list[_Setting]:
                 "key=value, with no space at the = and with quotes around a value that has spaces"
             )
     settings = [_setting(word, _COMMAND_LINE) for word in words]
-    # These two are needed to open the file.
+    # `config` and `storage_options` are parsed first, because they are needed to open the file.
     opening = Params.parse(
         {name: value for name, value, _ in reversed(settings) if canonical_name(name) in ("config", "storage_options")}
     )
@@ -110,7 +110,7 @@ def _read_settings(words: Sequence[str]) -> list[_Setting]:
 
 
 def _decode(content: bytes, path: str) -> str:
-    """Decode a config file, which PowerShell saves as UTF-16. Bytes that are not UTF-8 are kept, for paths."""
+    """Decode a config file as UTF-8, -16 (PowerShell's) or -32. Invalid UTF-8 is kept, as it may be part of a path."""
     encoding = json.detect_encoding(content)
     text = content.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
     if len(content) > _MOST_BYTES or "\0" in text:

@@ -1,4 +1,4 @@
-"""`oocgbm demo`: bins, trains and predicts on generated data, with a store several times larger than its budget."""
+"""`oocgbm demo`: bins, trains and predicts on generated data, with a store several times the memory budget."""
 
 import time
 

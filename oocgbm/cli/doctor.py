@@ -69,6 +69,6 @@ def _describe_cuda(version: int | None) -> str:
 
 
 def _measures(facts: Facts) -> list[str]:
-    """Describe the free space and the rates of the CPU, a GPU or a disk, as far as they were measured."""
+    """Return phrases such as "2 GB free" for the free space and rates in `facts`, those of the CPU, a GPU or a disk."""
     free = [f"{format_bytes(facts['free_bytes'])} free"] if "free_bytes" in facts else []
     return free + [f"{name} {format_bytes(facts[key] * 1e9)}/s" for key, name in _RATES.items() if key in facts]

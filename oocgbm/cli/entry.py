@@ -26,7 +26,7 @@ from oocgbm_kernels import DeviceError
 from oocgbm_storage import StoreError
 from oocgbm_storage.remote.credentials import conceal
 
-# The input or the machine causes these. Any other error is a bug, and keeps its traceback.
+# The input or the machine causes these errors. Any other error is a bug, and keeps its traceback.
 _USERS_ERRORS = (InputError, OSError, MemoryError, StoreError, DeviceError)
 _BAD_INPUT = 2
 # This is EX_TEMPFAIL: running the same command again resumes the run.
@@ -118,10 +118,10 @@ def _describe(error: Exception) -> str:
 
 
 def _import_command(name: str, owns_process: bool) -> ModuleType:
-    """Import a command's module. If the process runs only this command, shorten its start and its exit.
+    """Import the module of the subcommand `name`.
 
-    The libraries make some 200,000 objects that are never freed, and the garbage collector would spend half a second on
-    them.
+    If `owns_process`, the process runs nothing else, so garbage collection is told to skip what the import creates. The
+    libraries make some 200,000 objects that are never freed, and visiting them would add half a second.
     """
     if not owns_process:
         return importlib.import_module(f"oocgbm.cli.{name}")
@@ -142,7 +142,7 @@ class _NoPandas:
 
 
 def _keep_arrow_from_pandas() -> None:
-    """Keep Arrow from importing pandas, which is slow and which no file needs. Arrow tries that only once."""
+    """Hide pandas during pyarrow's one attempt to import it. That import is slow, and no file format needs it."""
     import pyarrow as pa
 
     sys.meta_path.insert(0, finder := _NoPandas())

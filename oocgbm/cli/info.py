@@ -171,7 +171,7 @@ def _shown(count: int, show_all: bool) -> Iterable[int]:
 
 
 def _with_gap(rows: list[list[str]], count: int) -> str:
-    """Format a table that shows some of `count` entries, with a line where `_shown` left entries out."""
+    """Format `rows`, a header and some of `count` entries, as a table with a "... N more" line for those left out."""
     lines = format_table(rows).split("\n")
     if hidden := count - len(rows) + 1:
         lines.insert(1 + _FIRST_SHOWN, f"... {hidden:,} more; --all shows them")
@@ -179,7 +179,7 @@ def _with_gap(rows: list[list[str]], count: int) -> str:
 
 
 def _first_few(values: Sequence[Any], most: int = _NAMES_SHOWN, width: int = NAME_LENGTH) -> str:
-    """Return up to `most` values on one line, each of at most `width` characters, and the number of the others."""
+    """Join the first `most` values, each cut to `width` characters, with commas, and add "and N more" for the rest."""
     more = [f"and {len(values) - most:,} more"] * (len(values) > most)
     return ", ".join([as_label(value, width) for value in values[:most]] + more)
 
@@ -189,5 +189,5 @@ def _classes(classes: list[str]) -> str:
 
 
 def _headed(lines: dict[str, str]) -> str:
-    """Format each heading and its text as a line of two columns."""
+    """Format `{heading: text}` as two aligned columns, with a line for each heading."""
     return "\n".join(f"{heading:<24}{as_label(text, len(text))}" for heading, text in lines.items())

@@ -39,7 +39,7 @@ def run(arguments: Arguments) -> None:
 
 
 def _report_of(model: Model, path: Location | None) -> tuple[Report | None, str]:
-    """Return the report at `path`, or None if it is missing or another model's, and a notice for the user."""
+    """Return the run's report at `path` and a notice or "". The report is None without `path`, or if not `model`'s."""
     if path is None:
         return None, f"Metrics and times come from the run's report, and this model has none. {_HOW_TO_GET_ONE}"
     report = read_report(path)

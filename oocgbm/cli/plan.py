@@ -26,7 +26,7 @@ def run(arguments: Arguments) -> None:
 
 
 def describe(outlook: Outlook) -> dict[str, Any]:
-    """Return the plan and the forecast of each mode, as `--json` prints them."""
+    """Return the memory plan and each mode's forecast of scans and time, as the dict that `plan --json` prints."""
     plan, on_gpu = outlook.given.design.plan, outlook.budgets.gpu_bytes is not None
     tiers = {"gpu": Tier.DEVICE, "ram": Tier.HOST} if on_gpu else {"ram": Tier.DEVICE}
     tiers["disk"] = Tier.DISK

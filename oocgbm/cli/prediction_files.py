@@ -31,9 +31,9 @@ _FORMULA_START = re.compile(
 
 
 def write_text(batches: Iterable[ValueBatch], columns: int, path: Path) -> int:
-    """Write predictions in LightGBM's format, and return the number of rows.
+    """Write predictions, `columns` values to a row, to `path` in LightGBM's format. Return the number of rows.
 
-    That format has tabs, 17 significant digits and no header. If the rows have ids, those come first.
+    That format has tabs, 17 significant digits and no header. If the rows have ids, each line starts with its id.
     """
     line = b"\t".join([b"%.17g"] * columns) + b"\n"
     rows = 0
@@ -50,10 +50,10 @@ def write_text(batches: Iterable[ValueBatch], columns: int, path: Path) -> int:
 
 
 def write_parquet(batches: Iterable[ValueBatch], columns: int, path: Path, as_list: pa.Field | None = None) -> int:
-    """Write predictions as Parquet, and return the number of rows.
+    """Write predictions, `columns` values to a row, to `path` as Parquet. Return the number of rows.
 
-    The id comes first, if there is one. The values are the list column `as_list` if that is given, and otherwise the
-    column `prediction`, or `prediction_0`, `prediction_1`, ... for several classes.
+    The rows' ids, if any, are the first column. With `as_list`, a row's values go into that one list column. Otherwise
+    they go into `prediction`, or into `prediction_0`, `prediction_1`, ... for several classes.
     """
     import pyarrow.parquet as pq
 
@@ -70,7 +70,7 @@ def write_parquet(batches: Iterable[ValueBatch], columns: int, path: Path, as_li
 
 
 def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
-    """Return each id as one field of text. An apostrophe goes before what a spreadsheet would run as a formula."""
+    """Return each row's id as UTF-8 for a text file, with control characters escaped and `'` put before formulas."""
     is_numbers = pa.types.is_integer(ids.type) or pa.types.is_floating(ids.type)
     with contextlib.suppress(pa.ArrowException):
         ids = ids.cast(pa.large_string())
@@ -79,7 +79,7 @@ def _spell_ids(ids: pa.ChunkedArray) -> list[bytes]:
 
 
 def _as_text(value: object) -> str:
-    """Return an id as text. Lists, bytes that are not UTF-8 and the like are written as Python prints them."""
+    """Return a row's id as text, or "" for None. UTF-8 bytes are decoded, and any other value goes through `str`."""
     if isinstance(value, bytes):
         with contextlib.suppress(UnicodeDecodeError):
             return value.decode()
@@ -87,7 +87,7 @@ def _as_text(value: object) -> str:
 
 
 def _row_groups(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
-    """Yield one table for each Parquet row group. Their sizes do not depend on the sizes of the batches."""
+    """Yield the predictions as a table for each Parquet row group, cut alike whatever the sizes of `batches`."""
     most_rows = max(_VALUES_PER_ROW_GROUP // max(columns, 1), 1)
     pending: list[pa.Table] = []
     rows = id_bytes = 0
@@ -104,7 +104,7 @@ def _row_groups(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) 
 
 
 def _tables(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) -> Iterator[pa.Table]:
-    """Yield the predictions as tables that all have the same columns: the id if there is one, and then `schema`."""
+    """Yield the predictions in `batches` as Arrow tables: the rows' ids, if any, and then the columns of `schema`."""
     id_type = None
     for values, ids, _ in _small_batches(batches, columns, _VALUES_PER_ROW_GROUP // 8):
         if pa.types.is_list(schema.types[0]):
@@ -120,7 +120,7 @@ def _tables(batches: Iterable[ValueBatch], columns: int, schema: pa.Schema) -> I
 
 
 def _evenly_cut(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    """Yield the same rows in tables of exactly `rows` rows, and then a last one with the rest."""
+    """Yield the rows of `tables` again, in tables of exactly `rows` rows. Only the last may be shorter."""
     rest = None
     for table in tables:
         rest = pa.concat_tables([rest, table]) if rest else table
@@ -132,7 +132,10 @@ def _evenly_cut(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
 
 
 def _plain_type(id_type: pa.DataType) -> pa.DataType:
-    """Return a type that suits every shard's ids. Dictionaries differ by shard, and all-null ids have no type."""
+    """Return the Arrow type in which to write ids whose first batch has `id_type`, so that later batches fit it too.
+
+    A dictionary type becomes the type of its values, since dictionaries differ by shard. The null type becomes string.
+    """
     if pa.types.is_dictionary(id_type):
         return _plain_type(id_type.value_type)
     return pa.string() if pa.types.is_null(id_type) else id_type
@@ -149,7 +152,7 @@ def _cast_ids(ids: pa.Table, id_type: pa.DataType) -> pa.ChunkedArray:
 
 
 def _small_batches(batches: Iterable[ValueBatch], columns: int, most_values: int) -> Iterator[ValueBatch]:
-    """Yield the same rows in batches of about `most_values` values at most, each shaped [rows, columns]."""
+    """Cut `batches` into ones of at most `most_values` values, but at least a row, each shaped [rows, columns]."""
     step = max(most_values // max(columns, 1), 1)
     for values, ids, _ in batches:
         for start in range(0, len(values), step):

@@ -1,7 +1,7 @@
-"""The parameter `save_binary`: keeps the store of DATA in DATA.bin, where LightGBM keeps its binary file.
+"""Implements `save_binary`, which keeps the store binned from a file DATA as DATA.bin, like LightGBM's binary file.
 
-LightGBM reads any DATA.bin in the place of DATA. Here a note in the store says what it was binned from, so a store that
-is out of date is read only if the user names it.
+LightGBM reads any DATA.bin in place of DATA. Here the store's saved-from.txt says what it was binned from, so a store
+that is out of date is read only if the user names it.
 """
 
 import contextlib
@@ -24,7 +24,10 @@ _NOTE = "saved-from.txt"
 
 
 def saved_stores(data: str, params: Params) -> tuple[str, list[str]]:
-    """Return the paths to train and validate on: for each file its saved store if it has one, or else the file."""
+    """Return `data` and the paths of `params.valid`, with each file replaced by its up-to-date store FILE.bin, if any.
+
+    With `save_binary`, the stores that are missing or out of date are binned first.
+    """
     store = data if names_a_store(data, params) else _saved_store(data, params)
     if store is None:
         return data, list(params.valid)
@@ -33,7 +36,7 @@ def saved_stores(data: str, params: Params) -> tuple[str, list[str]]:
 
 
 def _saved_store(data: str, params: Params) -> str | None:
-    """Return the path of the up-to-date store of `data`, or None. If `save_binary` asks for one, bin it first."""
+    """Return the path of the store `data`.bin if it is up to date, or None. With `save_binary`, bin it if need be."""
     is_wanted = params.save_binary or params.task == "save_binary"
     if not os.path.exists(data):
         if is_wanted:
@@ -66,7 +69,10 @@ def _saved_store(data: str, params: Params) -> str | None:
 
 
 def _noted_origin(path: Path) -> str | None:
-    """Return the key of the input that the store at `path` was binned from, or None if the store changed since."""
+    """Return the `cache_key` of the input, as noted in the store at `path`. It is None without a valid note.
+
+    A note is valid while the store still has the fingerprint that the note records.
+    """
     with contextlib.suppress(OSError, ValueError, StoreError):
         fingerprint, origin = (path / _NOTE).read_text(encoding="ascii").split()
         return origin if fingerprint == Store.open(path).fingerprint else None
@@ -74,7 +80,7 @@ def _noted_origin(path: Path) -> str | None:
 
 
 def _give_up(reason: str, params: Params) -> None:
-    """Report that no store can be saved. For training this is only a warning, since the model is the same."""
+    """Say why no store can be saved: raise under `task=save_binary`, and only warn in training, which needs none."""
     if params.task == "save_binary":
         raise InputError(reason)
     log.warning("save_binary=true is not followed: %s", reason)

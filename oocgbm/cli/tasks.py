@@ -36,5 +36,5 @@ def run(params: Params) -> None:
 
 
 def _or_its_store(path: str) -> str:
-    """Return `path`, or its saved store DATA.bin if the file has been removed since that was saved."""
+    """Return `path`, or `path` + ".bin" if only that exists. It is the store that `save_binary` kept of the file."""
     return path + SUFFIX if not os.path.lexists(path) and os.path.exists(path + SUFFIX) else path

@@ -1,4 +1,4 @@
-"""`oocgbm train`: trains a model and saves it with its report. `cv` shares the handling of signals and time limits."""
+"""`oocgbm train`: trains and saves a model and its report. `oocgbm cv` also uses `stoppable` and `check_finished`."""
 
 import contextlib
 import functools
@@ -26,10 +26,10 @@ from oocgbm_storage.locations import Location
 
 
 def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
-    """Train, and save the rounds up to the best one.
+    """Train a model, and save its rounds up to the best one on the validation data, or all if there is no best.
 
-    With `cuts_only_if_stopped`, every round is saved unless early stopping ended the run, as LightGBM's command line
-    does.
+    With `cuts_only_if_stopped`, the later rounds are dropped only if early stopping ended the run before its last
+    round. That is what LightGBM's command line does.
     """
     (data,), params = arguments.inputs, arguments.params
     params.check_complete()
@@ -48,7 +48,7 @@ def run(arguments: Arguments, *, cuts_only_if_stopped: bool = False) -> None:
             params.num_iterations,
             [train_set.create_valid(path) for path in valid],
             [f"valid_{number + 1}" for number in range(len(valid))],
-            keep_training_booster=True,  # A config's model may keep the rounds after the best one.
+            keep_training_booster=True,  # `cuts_only_if_stopped` may need the rounds after the best one.
             callbacks=callbacks,
         )
         if cuts_only_if_stopped and booster.current_iteration() - booster.best_iteration < params.early_stopping_round:
@@ -69,7 +69,7 @@ def _check_outputs(data: str, model: Location, params: Params) -> None:
     tables = [data, *params.valid]
     origins = origins_of_data(tables) | origins_of_settings(params)
     with_model = origins | origins_of_files(params.input_model)
-    # A model may be continued in place, but then the same command could not resume.
+    # The model may overwrite `input_model`, except with checkpoints: a resume needs `input_model` unchanged.
     for_models = with_model if params.checkpoint_dir else origins
     check_writable(model, for_models)
     if params.snapshot_freq > 0:
@@ -84,7 +84,7 @@ def _snapshot(output: Location, rounds: int) -> Location:
 
 
 def _write_snapshot(output: Location, params: Params, env: CallbackEnv) -> None:
-    """Save the model if a snapshot is due. The rounds of `input_model` are in it, but do not count in its name."""
+    """Save the model as `output`.snapshot_iter_N every `snapshot_freq` rounds. N omits `input_model`'s rounds."""
     rounds = env.iteration - env.begin_iteration + 1
     if rounds % params.snapshot_freq == 0:
         _save(env.model, _snapshot(output, rounds), env.iteration + 1, params)
@@ -96,7 +96,10 @@ def _save(booster: Booster, path: Location, rounds: int, params: Params) -> None
 
 @contextlib.contextmanager
 def stoppable(params: Params) -> Iterator[stopping.Scope]:
-    """Hold back a signal until the `with` body saves its results. `time_limit` counts from the process's start."""
+    """Let SIGINT, SIGTERM or `time_limit` stop training in the `with` body, which can then still save its results.
+
+    The signal is delivered again once the body ends. `time_limit` counts from the start of the process.
+    """
     age = time.time() - psutil.Process().create_time()
     # A process over a minute old is a program that calls `main` itself, so its age does not count.
     with stopping.scope(params.time_limit, time.monotonic() - (age if 0 < age < 60 else 0)) as scope:

@@ -1,6 +1,7 @@
-"""Runs a probe in a child process, and keeps what it found before it ended, crashed or hung.
+"""Runs a probe, one of the doctor's checks, in a child process, and keeps its results even if it crashes or hangs.
 
-A probe is a generator of dicts of facts. The key "step" names what it does next, and each step has its own time-out.
+A probe is a generator that yields dicts of results (`Facts`). Before each step it yields {"step": description}, and
+each step has its own time-out.
 """
 
 import contextlib
@@ -26,10 +27,10 @@ _SECONDS_TO_DIE = 2
 
 
 def run_probe(title: str, probe: str, arguments: list[Any], timeout: float | None) -> tuple[Facts, Exception | None]:
-    """Run `probe`, named as "module:function", in a child process, allowing `timeout` seconds for each step.
+    """Call the generator `probe`, given as "module:function", with `arguments` in a child process.
 
-    Return the facts that it yielded, and None or its failure: a TimeoutError if it hung, a DeviceMemoryError if it
-    raised one, and otherwise a RuntimeError.
+    Return the dicts that it yielded, merged, and None or its failure: a TimeoutError if a step took over `timeout`
+    seconds, a DeviceMemoryError if it raised one, and otherwise a RuntimeError. `title` labels the progress bar.
     """
     facts: Facts = {"step": "starting", "last_words": ""}
 
@@ -60,9 +61,10 @@ def run_probe(title: str, probe: str, arguments: list[Any], timeout: float | Non
 def run_program(
     command: list[str], timeout: float | None, on_line: Callable[[str], None], environment: dict[str, str] | None = None
 ) -> int | None:
-    """Run a program and pass on each line that it prints. Return its exit status, or None if it hung.
+    """Run `command`, calling `on_line` with each output line. Return its exit status, or None if it hung.
 
-    Unlike `subprocess.run`, this does not wait for a process that is stuck in the kernel, where no kill reaches it.
+    It has hung once it is silent for `timeout` seconds. Unlike `subprocess.run`, this does not wait for a process that
+    is stuck in the operating system's kernel, where no kill reaches it.
     """
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     child, lines = subprocess.Popen(command, env=environment, **pipes), queue.Queue[bytes]()
@@ -93,7 +95,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def _serve(probe: str, arguments: str) -> None:
-    """In the child process, run the probe and print each dict of facts as a marked line of JSON."""
+    """In the child process, call `probe` with the JSON `arguments`, and print each dict it yields as `_MARK` + JSON."""
     try:
         for facts in pkgutil.resolve_name(probe)(*json.loads(arguments)):
             print(_MARK + json.dumps(facts), flush=True)

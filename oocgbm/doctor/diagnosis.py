@@ -131,7 +131,8 @@ def _pip_remedy(found: Installation) -> str:
 def _driver_cuda(found: Installation) -> int:
     """Return the newest major version of CUDA that the driver runs, or 0 if it is too old or unknown.
 
-    CUDA's own answer is preferred to the driver's version, because a compatibility package can lift an old driver.
+    The version that CUDA reports comes first, since a compatibility package lets an old driver run a newer CUDA.
+    Without one, the answer is derived from the driver's version number.
     """
     if found.driver_cuda:
         return found.driver_cuda // 1000

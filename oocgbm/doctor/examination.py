@@ -27,9 +27,9 @@ _TRIAL_STORE_BYTES = 512 << 20
 
 
 def examine(path: Path, params: Params) -> Facts:
-    """Return the facts and findings about this machine and the disk of `path`, as a dict that JSON can hold.
+    """Check the GPUs, the CPU and the disk of `path`. Return the measurements and "findings" as a dict for JSON.
 
-    `path` is a store or a folder. Each step of a probe may take up to `watchdog_timeout`.
+    `path` is a store or a folder. A step of a check counts as hung after `watchdog_timeout`.
     """
     gpus, gpu_findings = examine_gpus(params)
     system, system_findings = _examine_system(params)
@@ -57,7 +57,7 @@ def examine_gpus(params: Params) -> tuple[Facts, list[Finding]]:
 
 
 def _check_gpu(gpu: Facts, found: Installation, params: Params) -> list[Finding]:
-    """Probe one GPU, add what the probe found to the dict `gpu`, and return the findings."""
+    """Test and time the GPU `gpu["id"]` in a child process, add the results to `gpu`, and return any problems."""
     name = f"GPU {gpu['id']}"
     facts, failure = _probe(f"Checking {name}", "probe_gpu", params, gpu["id"])
     gpu |= facts
@@ -95,8 +95,8 @@ def _examine_system(params: Params) -> tuple[Facts, list[Finding]]:
 
 
 def examine_disk(path: Path, params: Params) -> tuple[Facts, list[Finding]]:
-    """Probe the disk that holds `path`, and return its facts and findings. Nothing is left on the disk."""
-    # The name is chosen here, so that what a killed probe wrote can be removed.
+    """Time the disk that holds `path`. Return the measurements and any problems. No file is left on the disk."""
+    # The parent process names the trial store, so that it can remove the store even if the probe is killed.
     trial = path / f"oocgbm-doctor-{os.getpid()}"
     try:
         facts, failure = _probe("Measuring the disk", "probe_disk", params, str(path), str(trial), _TRIAL_STORE_BYTES)
@@ -120,7 +120,7 @@ def examine_disk(path: Path, params: Params) -> tuple[Facts, list[Finding]]:
 
 
 def _probe(title: str, name: str, params: Params, *arguments: Any) -> tuple[Facts, Exception | None]:
-    """Run a function of `probes.py` within the user's limits on memory and threads. See `run_probe`."""
+    """Call the function `name` of `probes.py` through `run_probe`, with `params`' resource limits and `arguments`."""
     limits = params.given & {"gpu_memory", "host_memory", "num_threads", "scratch_dir"}
     settings = {limit: getattr(params, limit) for limit in limits} | {"verbosity": -1}
     return run_probe(title, f"oocgbm.doctor.probes:{name}", [settings, *arguments], params.watchdog_timeout or None)

@@ -47,9 +47,9 @@ class Installation:
     gpus: list[str] = field(default_factory=list)
     """The names of the GPUs that CuPy can use, in the order of `gpu_device_id`."""
     cuda_error: str = ""
-    """The error with which CuPy found no GPU, or else empty."""
+    """The text of the error that CuPy raised on import or when asked for its GPUs. It is empty if none was."""
     cuda_failure: Exception | None = None
-    """How CuPy crashed or hung while it looked for GPUs, as `run_probe` reports it."""
+    """The error from `run_probe` if the child process that looked for GPUs crashed or hung, or else None."""
 
 
 def find_installation(timeout: float | None) -> Installation:
@@ -70,7 +70,7 @@ def find_installation(timeout: float | None) -> Installation:
 
 
 def probe_cuda() -> Iterator[Facts]:
-    """Look for GPUs as training does, and yield facts that are named after the fields of `Installation`."""
+    """Look for GPUs through CuPy, as training does. Yield the results as dicts keyed by fields of `Installation`."""
     yield {"step": "loading CuPy and the driver"}
     from oocgbm_kernels.cuda.device import DeviceError, list_gpus
 
@@ -97,7 +97,7 @@ def _has_card_on_bus() -> bool:
 
 
 def _ask_nvidia_smi(program: str, fields: dict[str, str], timeout: float | None) -> tuple[list[Facts], str]:
-    """Return these fields of each card that nvidia-smi lists, and its complaint, which is empty if it succeeded."""
+    """Return a dict for each card, and nvidia-smi's error or "". `fields` maps the dicts' keys to its query names."""
     query = [program, f"--query-gpu={','.join(fields.values())}", "--format=csv,noheader,nounits"]
     printed: list[str] = []
     try:
@@ -115,5 +115,5 @@ def _ask_nvidia_smi(program: str, fields: dict[str, str], timeout: float | None)
 
 
 def _read_value(text: str) -> int | str | None:
-    """Read one field of nvidia-smi's output. It prints "[N/A]" or the like for what a card lacks, which is None."""
+    """Parse one value in nvidia-smi's output. "[N/A]" and the like, printed for what a card lacks, give None."""
     return int(text) if text.isdecimal() else None if text.startswith("[") or text == "N/A" else text

@@ -1,4 +1,4 @@
-"""The probes of the CPU, a GPU and a disk. Each runs in a child process, and is given parameters as `settings`."""
+"""The doctor's tests of the CPU, a GPU and a disk. `child.run_probe` runs each `probe_` function in a child process."""
 
 import os
 import shutil
@@ -48,14 +48,14 @@ _MODELS: dict[str, dict[str, Any]] = {
 
 
 def probe_cpu(settings: dict[str, Any]) -> Iterator[Facts]:
-    """Yield the rate of the CPU's histogram kernel, which also shows that numba can compile it."""
+    """Time the CPU's histogram kernel, which also shows that numba compiles it, and yield "kernel_rate" in GB/s."""
     yield {"step": "compiling and timing the histogram kernel"}
     params = Params.parse(settings | {"device_type": "cpu"})
     yield {"kernel_rate": measure_kernel(choose_device(params), host_budget(params)) / 1e9}
 
 
 def probe_gpu(settings: dict[str, Any], gpu_id: int) -> Iterator[Facts]:
-    """Check one GPU, and measure its rates. The fact "checks" says whether each check so far has passed."""
+    """Test one GPU's memory, checksums and trees, and time it. The yielded "checks" is {test name: passed} so far."""
     yield {"step": "opening the GPU"}
     params = Params.parse(settings | {"device_type": "cuda", "gpu_device_id": gpu_id})
     device, passed = choose_device(params), {}
@@ -79,7 +79,7 @@ def probe_gpu(settings: dict[str, Any], gpu_id: int) -> Iterator[Facts]:
 def memory_holds_patterns(device: Device, size: int) -> bool:
     """Return whether every bit in `size` bytes of the device's memory can hold both a 0 and a 1.
 
-    All the buffers are written before any is read, so that two addresses for the same memory show too.
+    All the test buffers are written before any is read back, which also catches two addresses that share memory.
     """
     noise = np.random.default_rng(0).integers(0, 2**64, min(size, _PATTERN_BYTES) // 8, np.uint64)
     buffers = [device.empty(len(noise), np.uint64) for _ in range(size // noise.nbytes)]
@@ -103,7 +103,10 @@ def checksums_agree(device: Device) -> bool:
 
 
 def models_agree(params: Params, model: dict[str, Any]) -> bool:
-    """Return whether the GPU trains the CPU's trees byte for byte, with no wrong sum that had to be healed."""
+    """Train on generated data on the CPU and on the GPU, with the settings `model` on top of `params`.
+
+    Return whether the two give identical trees, and the same self-check failures, which should be none.
+    """
     random = np.random.default_rng(0)
     levels = np.resize([2, 4, 12, 200, 100_000], _FEATURES)
     features = random.integers(0, levels, (_ROWS, _FEATURES)).astype(np.float64)
@@ -122,7 +125,7 @@ def models_agree(params: Params, model: dict[str, Any]) -> bool:
 
 
 def probe_disk(settings: dict[str, Any], path: str, trial: str, trial_bytes: int) -> Iterator[Facts]:
-    """Time the reading of the store at `path`. If `path` is a folder, write a store at `trial` and read that."""
+    """Yield the read rate of the store at `path`. For a folder, first write a store of `trial_bytes` at `trial`."""
     yield {"step": "looking at the file system"}
     free = shutil.disk_usage(path).free
     yield {"file_system": _file_system(path), "free_bytes": free}
@@ -145,7 +148,7 @@ def probe_disk(settings: dict[str, Any], path: str, trial: str, trial_bytes: int
         yield {"write_rate": _write_trial_store(trial, trial_bytes) / 1e9}
         path = trial
     yield {"step": "reading the store"}
-    # With the kernel's rate given, only the disk's is measured.
+    # `assess` measures each rate that is not given, so a dummy `kernel_rate` leaves only the disk to be timed.
     params = Params.parse(settings | {"device_type": "cpu", "direct_io": True, "kernel_rate": 1})
     yield {"read_rate": assess(Dataset(path), params).rates.read / 1e9, "past_page_cache": hasattr(os, "O_DIRECT")}
 

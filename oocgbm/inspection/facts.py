@@ -1,6 +1,6 @@
-"""Derives the figures that both the terminal and the page show.
+"""Derives the figures about a model and its run that `oocgbm inspect` shows, in the terminal and on its HTML page.
 
-Each list has a bounded length. A user's names are not escaped here, so whoever shows them must do that.
+Each list has a bounded length. The names of features, metrics and data sets are not escaped, so callers must do that.
 """
 
 from collections.abc import Sequence
@@ -19,33 +19,33 @@ FEATURE_FIGURES, PHASE_FIGURES = ("Share", "Gain", "Splits"), ("Share", "Time")
 
 
 class Bar(NamedTuple):
-    """One row of a ranking: a feature with its `share` of all the gain, or a phase with its share of the run's time."""
+    """One bar of a bar chart: a feature and its `share` of the gain, or a run's phase and its `share` of the time."""
 
     name: str
     share: float
     amounts: list[str]
 
     def figures(self) -> list[str]:
-        """Return the cells that go under the headings `FEATURE_FIGURES` or `PHASE_FIGURES`."""
+        """Return the bar's numbers as table cells: its share, then a feature's gain and splits or a phase's time."""
         return [format_share(self.share), *self.amounts]
 
 
 class Curve(NamedTuple):
-    """A value for each round from `first_round` on, which counts from 1. A round without a value has NaN."""
+    """One line of a chart: a value for each round from `first_round` (counted from 1) on. A missing value is NaN."""
 
     name: str
     first_round: int
     values: np.ndarray
 
     def at(self, round_number: int | None) -> tuple[int, float]:
-        """Return (round, value) for this round, or for the last round if the curve does not include it."""
+        """Return (round, value) at `round_number`, or at the last round if that is None or outside the curve."""
         last = self.first_round + len(self.values) - 1
         chosen = round_number if round_number and self.first_round <= round_number <= last else last
         return chosen, float(self.values[chosen - self.first_round])
 
 
 def model_facts(model: Model) -> dict[str, str]:
-    """Return a summary of the model, as a text for each heading."""
+    """Return a summary of the model as `{heading: text}`, such as `{"Trees": "100"}`."""
     leaves = [tree.num_leaves for tree in model.trees]
     low, high = min(leaves, default=0), max(leaves, default=0)
     spread = f"{low:,} to {high:,}, mean {np.mean(leaves):,.1f}" if low < high else f"{low:,}"
@@ -62,7 +62,7 @@ def model_facts(model: Model) -> dict[str, str]:
 
 
 def top_features(model: Model, most: int) -> list[Bar]:
-    """Return up to `most` used features, by descending gain. Splits decide for a converted model without gains."""
+    """Return a `Bar` for up to `most` features in use, by descending gain. The number of splits breaks ties."""
     gains = np.nan_to_num(model.feature_importance("gain"), posinf=1e300)
     splits = np.bincount(model.join_trees("split_feature", np.int64), minlength=len(gains))
     shares = gains / (gains.sum() or 1)
@@ -71,13 +71,13 @@ def top_features(model: Model, most: int) -> list[Bar]:
 
 
 def gain_curve(model: Model) -> Curve:
-    """Return the gain of each round's splits. It stands in for a learning curve, as it needs only the model file."""
+    """Return the total split gain of each round. It is drawn when no report supplies curves of metrics."""
     gains = np.array([tree.split_gain.sum() for tree in model.trees], np.float64)
     return Curve("training", 1, gains.reshape(-1, model.trees_per_round).sum(axis=1))
 
 
 def learning_curves(report: Report) -> tuple[dict[str, list[Curve]], int]:
-    """Return each metric's curves, one for each data set, and the number of curves left out to keep it short."""
+    """Return `{metric: a Curve for each data set}`, and how many curves were dropped because there are too many."""
     curves: dict[str, list[Curve]] = {}
     left_out = 0
     for name, metrics in report.metrics.items():
@@ -90,19 +90,19 @@ def learning_curves(report: Report) -> tuple[dict[str, list[Curve]], int]:
 
 
 def run_curve(name: str, values: Sequence[float | None], report: Report) -> Curve:
-    """Return a curve that ends at the run's last round. A continued or resumed run lacks the earliest values."""
+    """Make a `Curve` of per-round `values` that end at `report`'s last round. A resumed run lacks the first ones."""
     return Curve(name, max((report.rounds or 0) - len(values), 0) + 1, np.array(values, np.float64))
 
 
 def longest_phases(report: Report) -> list[Bar]:
-    """Return the phases that took the most time, the longest first."""
+    """Return a `Bar` for each of the run's slowest phases, such as "binning" or "growing", the slowest first."""
     total = sum(report.seconds.values())
     longest = sorted(report.seconds.items(), key=lambda pair: -pair[1])[:_MOST_PHASES]
     return [Bar(name, seconds / total, [format_duration(seconds)]) for name, seconds in longest if seconds]
 
 
 def run_facts(report: Report) -> dict[str, str]:
-    """Return a summary of the run, as a text for each heading. What the report lacks is left out."""
+    """Return a summary of the run as `{heading: text}`, such as `{"Best round": "42"}`, without what `report` lacks."""
     times, scans = report.round_seconds, ""
     if report.store_bytes and report.bytes_scanned is not None:
         count = report.bytes_scanned / report.store_bytes

@@ -13,9 +13,10 @@ _LARGEST = 1e300
 
 
 def line_chart(curves: Sequence[Curve], styles: Sequence[int], marked_round: int | None, *, from_zero: bool) -> str:
-    """Return the HTML of a chart of these curves by round. It holds none of the user's text.
+    """Return the HTML of a line chart of `curves` by round. It has no names in it, so nothing needs escaping.
 
-    `styles` has the number of each curve's colour in page.css. `marked_round` gets a line with the label "best".
+    `styles` has each curve's colour number in page.css. `marked_round` gets a vertical line labelled "best". With
+    `from_zero`, the vertical axis includes 0.
     """
     finite = np.concatenate([curve.values[np.abs(curve.values) < _LARGEST] for curve in curves])
     if not len(finite):
@@ -57,7 +58,10 @@ def line_chart(curves: Sequence[Curve], styles: Sequence[int], marked_round: int
 
 
 def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the indices to draw, which keep the ends and every spike, and whether the line breaks before each."""
+    """Choose the points of a curve to draw. Return their indices, and whether the line has a gap before each.
+
+    Values that are not finite make the gaps. A long curve keeps its ends, and the extremes of each of 300 equal parts.
+    """
     is_drawn = np.abs(values) < _LARGEST
     kept = np.flatnonzero(is_drawn)
     if len(kept) > 2 * _MOST_BUCKETS:
@@ -68,7 +72,7 @@ def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _ticks(low: float, high: float, most_steps: int) -> np.ndarray:
-    """Return evenly spaced round numbers that cover the range from `low` to `high`."""
+    """Return an axis's ticks: multiples of 1, 2 or 5 times 10^n that cover `low` to `high` in about `most_steps`."""
     if high - low <= max(abs(low) * 1e-9, 1 / _LARGEST):
         room = abs(low) / 10 if abs(low) > 1e-200 else 1
         low, high = low - room * bool(low), high + room
@@ -79,7 +83,7 @@ def _ticks(low: float, high: float, most_steps: int) -> np.ndarray:
 
 
 def _round_ticks(first: int, last: int) -> np.ndarray:
-    """Return the rounds to label on the horizontal axis."""
+    """Return the boosting rounds, between `first` and `last`, to label on the horizontal axis."""
     if last - first < 6:
         return np.arange(first, last + 1)
     ticks = _ticks(first, last, 5 if last < 10_000 else 4)

@@ -95,7 +95,7 @@ def _metric(curves: Sequence[Curve], all_names: list[str], best_round: int | Non
 
 
 def _bars(headings: Sequence[str], bars: Sequence[Bar], full_share: float) -> str:
-    """Return a table of bars with their figures. A bar of `full_share` takes the whole width."""
+    """Return an HTML table with a row for each bar. A bar whose share is `full_share` fills its column's width."""
     name_heading, *others = headings
     head = f'<th>{name_heading}</th><td class="bar"></td>' + "".join(f"<th>{heading}</th>" for heading in others)
     body = "\n".join(
@@ -132,7 +132,7 @@ def _time(report: Report) -> str:
 
 
 def _round_times(curve: Curve) -> str:
-    """Return the chart of the rounds' times. Slow first rounds, which compile kernels, go in a note instead."""
+    """Return the HTML chart of seconds per round. First rounds slowed by compiling are listed below it, not drawn."""
     first, times = curve.first_round, curve.values
     counts = range(1, min(_MOST_SLOW_ROUNDS, len(times) - 2) + 1)
     slow = max((count for count in counts if times[:count].min() > _SLOW_FACTOR * times[count:].max()), default=0)

@@ -83,10 +83,13 @@ def model_digest(model: Model) -> str:
 
 
 def keep_report(booster: Booster, model_path: str, params: Params) -> None:
-    """Write the report of a saved model, with its digest, to `report` or else beside it. A failure only warns."""
+    """Write the JSON report of `booster`'s run, with its `model_digest`, to `params.report` or beside `model_path`.
+
+    The model is saved already, so a failure only logs a warning.
+    """
     try:
         written = locate(params.report or model_path, params)
-        # Skip a pipe: no file can go beside it, and if `report` names it, training has written to it already.
+        # Skip a pipe. A piped model has no folder for a report, and training already wrote to a piped `report`.
         is_file = isinstance(written, RemotePath) or written.is_file()
         if is_file and (path := written if params.report else _beside(written)):
             if not params.report and path.is_file():
@@ -99,7 +102,7 @@ def keep_report(booster: Booster, model_path: str, params: Params) -> None:
 
 
 def _check_is_report(path: Location) -> None:
-    """Raise unless the file is an earlier report. The user did not name it, so nothing else may be replaced."""
+    """Raise unless the file at `path` is a run's report, the only kind that the default report path may overwrite."""
     try:
         read_report(path)
     except InputError:
@@ -107,7 +110,7 @@ def _check_is_report(path: Location) -> None:
 
 
 def find_report(model_path: Location, params: Params) -> Location | None:
-    """Return the path that `report` names, or else that of the report beside the model, if there is one."""
+    """Return `params.report` if it is set, or else MODEL.report.json beside `model_path` if that exists, or None."""
     if params.report:
         return locate(params.report, params)
     try:
@@ -119,7 +122,7 @@ def find_report(model_path: Location, params: Params) -> Location | None:
 
 
 def _beside(model_path: Location) -> Location | None:
-    """Return the path of the report that goes beside this model, or None if the model is a pipe or a signed URL."""
+    """Return `model_path` + ".report.json". It is None if the model is a pipe or a signed URL."""
     if isinstance(model_path, RemotePath):
         # The signature in a URL is valid for one file only.
         return None if model_path.url.query else model_path.with_name(model_path.name + REPORT_SUFFIX)
@@ -128,10 +131,10 @@ def _beside(model_path: Location) -> Location | None:
 
 
 def read_report(path: Location) -> Report:
-    """Read a report, and check the type of each key that is shown. Other keys are ignored."""
+    """Read a run's JSON report into a `Report`. Raise if a field has the wrong type, and ignore other keys."""
     try:
         with path.open("rb") as file:
-            # The first bytes keep a large file of another kind from being read whole.
+            # Read on only if the start looks like JSON, so that a large file of another kind is not read whole.
             start = file.read(100)
             content = json.loads(start + file.read() if b"{" in start else start)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The parts of a parameter's declaration in `table.py`, and the writing of a value as text."""
+"""`Role` and `Parameter`, with which `table.py` declares parameters, and `as_text`, which formats their values."""
 
 import dataclasses
 import enum
@@ -9,7 +9,7 @@ from oocgbm.params.kinds import Kind
 
 
 class Role(enum.Enum):
-    """What a parameter acts on. The values are the headings in `--help` and in the reference page."""
+    """A category of parameters, by what they act on. Its value is its heading in `--help` and docs/parameters.md."""
 
     OBJECTIVE = "Objective"
     BOOSTING = "Boosting"
@@ -29,14 +29,14 @@ class Role(enum.Enum):
     TASK = "LightGBM's command line"
 
     def __call__(self, default: Any, kind: Kind, aliases: str = "") -> Any:
-        """Declare a field of `Table` as a parameter with this role. Spaces separate the `aliases`."""
+        """Return a dataclass field of `Table` that declares a parameter in this category. Spaces separate `aliases`."""
         parameter = Parameter(default, kind, self, tuple(aliases.split()))
         return dataclasses.field(default=default, metadata={"parameter": parameter})
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """The declaration of one parameter. `table.help_texts` has its help."""
+    """One parameter's default, kind of value, category (`role`) and aliases. `table.help_texts` has its help."""
 
     default: Any
     kind: Kind

@@ -17,7 +17,7 @@ import numpy as np
 from oocgbm.params.storage_options import read_storage_options
 from oocgbm_storage.remote.credentials import Concealed, conceal, reveal, split_before_urls
 
-# A parameter that names columns starts with BY_NAME, unless it gives their numbers. NO_LABEL is the parsed `none`.
+# A parsed list of columns starts with BY_NAME if it has names, not numbers. `label=none` is parsed as NO_LABEL.
 BY_NAME = "name:"
 NO_LABEL = "name:none"
 
@@ -28,18 +28,18 @@ _TIMED = r"(\d+(?:\.\d+)?)([dhms])"
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of value that parameters take, such as a size or a path.
+    """A type of parameter value, such as a size or a path, with its parser.
 
-    `read` returns a value's normal form. It raises ValueError for a bad one, with a reason only if `description`, which
-    tells users what is expected, is not enough.
+    `description` tells users what is expected. `read` parses text or a Python value, and raises ValueError for a bad
+    one. That error needs a message only if `description` does not explain the refusal.
     """
 
     description: str
     read: Callable[[Any], Any]
     unimplemented: tuple[str, ...] = ()
-    """Values that LightGBM accepts and that are refused here."""
+    """The values that LightGBM accepts but oocgbm refuses, such as "dart" for `boosting`."""
     words: tuple[str, ...] = ()
-    """For a choice among words, all that are accepted, with their aliases."""
+    """Every accepted word, aliases included, if the value is a choice among fixed words. Otherwise it is empty."""
 
 
 def as_list(value: Any) -> list[Any]:
@@ -85,7 +85,10 @@ def integer(least: int | None = None, most: int | None = None) -> Kind:
 
 
 def one_of(*entries: str, unimplemented: str = "") -> Kind:
-    """Return the kind whose values are words. Each entry is a word and then its aliases, separated by spaces."""
+    """Return a `Kind` that accepts one of some fixed words, and refuses those in `unimplemented` as not implemented.
+
+    Each entry is a word and then its aliases, separated by spaces. An alias is read as its entry's first word.
+    """
     meanings = {spelling: entry.split()[0] for entry in entries for spelling in entry.split()}
     refused = tuple(unimplemented.split())
 
@@ -103,7 +106,7 @@ def one_of(*entries: str, unimplemented: str = "") -> Kind:
 
 
 def list_of(kind: Kind, plural: str) -> Kind:
-    """Return the kind whose values are tuples of `kind`. `plural` names the items for users, as in "numbers"."""
+    """Return a `Kind` that reads a list of `kind` values as a tuple. `plural`, such as "numbers", goes in the help."""
 
     def read(value: Any) -> tuple[Any, ...]:
         if isinstance(value, Mapping):
@@ -131,7 +134,7 @@ def _read_size(value: Any) -> int:
 
     word = as_word(value)
     number = word.rstrip(string.ascii_lowercase)
-    # dask reads only the unit: it takes "GB" for 1GB, and its floats make 8.2GB a byte short.
+    # dask is given only the unit, because it would accept a bare "GB", and its floats make 8.2GB a byte short.
     size = int(Decimal(repr(_finite_number(number))) * parse_bytes("1" + word.removeprefix(number)))
     if size <= 0:
         raise ValueError
@@ -201,7 +204,7 @@ def _read_local_path(value: Any) -> str | None:
 
 
 def _read_columns(value: Any) -> str:
-    """Return columns in LightGBM's notation, `0,2` or `name:a,b`. Names that are not numbers need no prefix."""
+    """Return column numbers or names in LightGBM's notation, `0,2` or `name:a,b`. A missing `name:` is added."""
     if isinstance(value, str) and value.startswith(BY_NAME):
         if value == BY_NAME:
             raise ValueError
@@ -254,7 +257,7 @@ def _read_working_set(value: Any) -> int | float | str | None:
 
 
 def _read_rows(value: Any) -> str | None:
-    """Return a choice of rows as text. Only the data can show whether it is right, so `datasets` checks it later."""
+    """Return the value of `rows` or `valid_rows` as text, with a range as "start:stop". `datasets` checks it later."""
     if isinstance(value, range | slice):
         if value.step not in (None, 1):
             raise ValueError("a range with a step needs Dataset.subset")

@@ -13,6 +13,6 @@ def short_draws(seed: int) -> Iterator[int]:
 
 
 def state_after(seed: int, steps: int) -> int:
-    """Return the generator's state after this many steps. The steps form a geometric series, so none is taken."""
+    """Return the generator's state `steps` draws after `seed`. It uses a closed formula, so it does not loop."""
     power = pow(MULTIPLIER, steps, (MULTIPLIER - 1) << 32)
     return (power * seed + INCREMENT * ((power - 1) // (MULTIPLIER - 1))) % 2**32

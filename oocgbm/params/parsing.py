@@ -1,4 +1,4 @@
-"""`Params`: a user's settings, checked against the table and against each other, and completed with defaults."""
+"""`Params`: a user's settings, checked against `table.py` and against each other, and completed with defaults."""
 
 import dataclasses
 import difflib
@@ -27,7 +27,7 @@ class Params(Table):
     """Checked and normalised parameters. Make one with `parse`, and a changed one with `updated`."""
 
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
-    """What the user set, under canonical names and before any default was derived from it."""
+    """Only the parameters that the user set, with their values as given, and with aliases replaced by main names."""
 
     @classmethod
     def parse(cls, mapping: "Mapping[str, Any] | Params | None" = None, *, strict: bool = False) -> "Params":
@@ -40,7 +40,7 @@ class Params(Table):
         return cls().updated({} if mapping is None else mapping, strict=strict)
 
     def updated(self, mapping: Mapping[str, Any], *, strict: bool = False) -> "Params":
-        """Return a copy with these settings on top. Defaults that depend on them are derived again."""
+        """Return a copy in which `mapping` overrides the settings. Defaults such as `metric`'s are derived again."""
         settings = {**self.settings, **_implemented(canonical_names(mapping, strict=strict))}
         if callable(settings.get("objective")):
             settings["objective"] = "custom"  # `train` keeps the function
@@ -57,7 +57,7 @@ class Params(Table):
         return params
 
     def check_complete(self) -> None:
-        """Raise if these settings are not enough for a training run. `parse` also accepts part of a run's."""
+        """Raise if `boosting=rf` has no sampling. `parse` cannot check that, as more settings may be added later."""
         is_random = _has_bagging(self) or self.feature_fraction < 1 or self.data_sample_strategy == "goss"
         if self.boosting == "rf" and not is_random:
             raise ParameterError(
@@ -67,11 +67,11 @@ class Params(Table):
 
     @property
     def given(self) -> frozenset[str]:
-        """The canonical names that the user set."""
+        """The names of the parameters that the user set, with aliases replaced by main names."""
         return frozenset(self.settings)
 
     def narrowed(self, record: type[Record], **others: Any) -> Record:
-        """Make a dataclass whose fields are `others`, and for the rest the parameters of the same names."""
+        """Build the dataclass `record`. Each field comes from `others`, or else from the parameter of the same name."""
         names = inspect.signature(record).parameters.keys() - others.keys()
         return record(**{name: getattr(self, name) for name in names}, **others)
 
@@ -94,13 +94,13 @@ class Params(Table):
         return Params.parse({name: plain(value) for name, value in self.settings.items() if name != "storage_options"})
 
     def refuse(self, names: Iterable[str], action: str) -> None:
-        """Raise if any of these parameters is set, because `action` cannot honour it and must not seem to."""
+        """Raise if any parameter in `names` is set, as it does not apply to `action`, such as "save_binary"."""
         for name in names:
             if value := getattr(self, name):
                 raise ParameterError(f"{name}={as_text(value)} does not apply to {action}: leave it out")
 
     def for_binning(self) -> dict[str, Any]:
-        """Return the parameters that decide the bin edges. A store records them."""
+        """Return `{name: value}` of the parameters that decide the bin edges, such as `max_bin`."""
         return {name: getattr(self, name) for name in _names_with(Role.BINNING)}
 
 
@@ -109,17 +109,17 @@ _SPELLINGS = [
     *map(str.split, (*INTERNAL, *DORMANT, *REFUSED)),
 ]
 _CANONICAL = {spelling: spellings[0] for spellings in _SPELLINGS for spelling in spellings}
-# The other parameters of evaluation decide when a run stops early, and so which trees it has.
+# These evaluation parameters cannot change the trees. The others can, since they decide when a run stops early.
 _ONLY_REPORTING = ("valid", "metric_freq", "is_provide_training_metric", "saved_feature_importance_type", "report")
 
 
 def canonical_name(spelling: str) -> str | None:
-    """Return the name of the parameter that `spelling` names or is an alias of, or None if it is unknown."""
+    """Return the main name of the parameter that `spelling` names or is an alias of, or None if it is unknown."""
     return _CANONICAL.get(spelling)
 
 
 def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict[str, Any]:
-    """Return the same settings under canonical names. A value of None means unset, as in LightGBM.
+    """Return `mapping` with each alias replaced by its parameter's main name, and without values of None.
 
     An unknown name is an error if `strict`. Otherwise it is left out with a warning.
     """
@@ -147,12 +147,12 @@ def canonical_names(mapping: Mapping[str, Any], *, strict: bool = False) -> dict
 
 
 def _precedence(spelling: str) -> tuple[bool, int, str]:
-    """Sort as LightGBM prefers spellings: the canonical name, then the shortest alias, then by the alphabet."""
+    """Return a sort key that puts first the spelling that LightGBM obeys: the main name, then the shortest alias."""
     return _CANONICAL.get(spelling) != spelling, len(str(spelling)), str(spelling)
 
 
 def _warn(message: str) -> None:
-    # This avoids the log, because verbosity=-1 is in most scripts and must not hide a setting that was dropped.
+    # This is a Python warning and not a log line, because most scripts set verbosity=-1, which would hide it.
     warnings.warn(message, stacklevel=2)
 
 
@@ -164,12 +164,12 @@ TEXT_OPTIONS = tuple(_names_with(Role.TEXT))
 
 
 def parse_text_options(recorded: Mapping[str, Any]) -> Params:
-    """Parse the options for text files that a store or a model recorded. Other names are ignored."""
+    """Make `Params` of only the text-file options, such as `delimiter`, among those a store or a model `recorded`."""
     return Params.parse({name: value for name, value in recorded.items() if name in TEXT_OPTIONS})
 
 
 def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that `Params` has fields for. Raise if leaving one out would change the result."""
+    """Drop the settings of LightGBM features that oocgbm lacks. Raise if dropping one would change the result."""
     for name, value in settings.items():
         if name in NEUTRAL_VALUES and not is_neutral(name, value):
             problem = f"{name}={value} is not implemented, and ignoring it would give another result"
@@ -179,7 +179,7 @@ def _implemented(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_unknown_metrics(metrics: Any) -> Any:
-    """Drop unknown metrics with a warning. LightGBM ignores them, so scripts list "f1" beside its `feval`."""
+    """Drop unknown names from `metrics` with a warning. Scripts list their `feval`'s name, which LightGBM ignores."""
     items = kinds.as_list(metrics)
     known = (*kinds.METRICS.words, *kinds.METRICS.unimplemented)
     if not (unknown := [item for item in items if isinstance(item, str) and kinds.as_word(item) not in known]):
@@ -200,7 +200,7 @@ def _read(name: str, value: Any) -> Any:
 
 
 def _derived_seeds(seed: int) -> dict[str, int]:
-    """Derive the other seeds as LightGBM does. Its third draw is for dart, and its fifth for rank_xendcg."""
+    """Derive the other seed parameters from `seed`, as LightGBM does. The unused draws are for dart and rank_xendcg."""
     draws = [draw % 32767 for draw in itertools.islice(short_draws(seed), 6)]
     return {
         "data_random_seed": draws[0],
@@ -211,7 +211,7 @@ def _derived_seeds(seed: int) -> dict[str, int]:
 
 
 def _reconciled(params: Params) -> Params:
-    """Return `params` with the adjustments that LightGBM makes, such as `boosting=goss` to its full form."""
+    """Return `params` adjusted as in LightGBM. For example, `boosting=goss` becomes `data_sample_strategy=goss`."""
     if params.boosting == "goss":
         params = dataclasses.replace(params, boosting="gbdt", data_sample_strategy="goss")
     least_rows = 2 if params.path_smooth > _EPSILON else 1 if params.min_sum_hessian_in_leaf <= _EPSILON else 0
@@ -221,7 +221,7 @@ def _reconciled(params: Params) -> Params:
 
 
 def _contradictions(params: Params) -> Iterator[tuple[str, str]]:
-    """Yield (parameter, message) for settings that cannot be combined, even in part of a run's parameters."""
+    """Yield (parameter to blame, error message) for each combination of values in `params` that is not allowed."""
     objective, classes = params.objective, params.num_class
     is_multiclass = objective in ("multiclass", "multiclassova")
     if is_multiclass and classes < 2:

@@ -1,4 +1,4 @@
-"""Writes the binning parameters into the record that a store keeps of them, and reads them back."""
+"""Converts binning parameters to and from `Store.binning`, the JSON dict in which a store records how it was binned."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _MOST_NUMBERS_SHOWN = 10
 
 
 def to_record(binning: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the record that a store keeps of these parameters, which come from `Params.for_binning`."""
+    """Convert the result of `Params.for_binning` for `Store.binning`, with `max_bin_by_feature` run-length encoded."""
     record = dict(binning)
     runs = [(bins, len(list(run))) for bins, run in itertools.groupby(record.pop("max_bin_by_feature"))]
     if runs:
@@ -24,7 +24,7 @@ def to_record(binning: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def recorded_binning(store: Store) -> dict[str, Any]:
-    """Return the binning parameters of a store. One that the store does not record has its default."""
+    """Return the parameters that `store` was binned with, like `Params.for_binning`. Unrecorded ones get defaults."""
     record, by_feature = store.binning, []
     for run in filter(None, record.get(_MAX_BIN_RUNS, "").split(",")):
         bins, _, count = run.partition("*")
@@ -34,17 +34,20 @@ def recorded_binning(store: Store) -> dict[str, Any]:
 
 
 def recorded_lists(store: Store) -> dict[int, list[Any]]:
-    """For each feature that came from a pandas category column, return its categories in the order of their codes."""
+    """Return `{feature index: categories in code order}` for the store's features from pandas category columns."""
     return {int(feature): values for feature, values in store.binning.get(_CATEGORY_LISTS, {}).items()}
 
 
 def lists_record(lists: Mapping[int, list[Any]]) -> dict[str, Any]:
-    """Return the entry of a store's record that `recorded_lists` reads. It is empty if there are no lists."""
+    """Convert `{feature index: pandas categories}` into a dict to merge into `Store.binning`. It is {} for none."""
     return {_CATEGORY_LISTS: {str(feature): lists[feature] for feature in sorted(lists)}} if lists else {}
 
 
 def side_by_side(parts: Sequence[tuple[Mapping[str, Any], int]]) -> dict[str, Any]:
-    """Return one record for groups of features that were binned apart, given as (parameters, feature count)."""
+    """Return the `Store.binning` entries for a store that joins the features of `parts`, which were binned separately.
+
+    Each part is (binning parameters, number of features). Each keeps its `max_bin`; the rest come from the first part.
+    """
     first = parts[0][0]
     max_bins = tuple(bins for part, count in parts for bins in part["max_bin_by_feature"] or [part["max_bin"]] * count)
     needs_list = any(part["max_bin_by_feature"] or part["max_bin"] != first["max_bin"] for part, _ in parts)

@@ -20,7 +20,7 @@ from oocgbm_storage.remote.credentials import StorageOptions
 
 @dataclass(frozen=True)
 class Table:
-    """A value for every parameter. `Params` adds the parsing."""
+    """Declares each parameter as a field, with its default and help. Its subclass `Params` parses users' values."""
 
     objective: str = Role.OBJECTIVE("regression", kinds.OBJECTIVE, "objective_type app application loss")
     """The loss that training lowers. In Python it may also be a function."""
@@ -43,7 +43,7 @@ class Table:
     tweedie_variance_power: float = Role.OBJECTIVE(1.5, kinds.TWEEDIE_POWER)
     """The power of objective=tweedie. At 1 the loss is poisson's, and towards 2 it nears gamma's."""
     lambdarank_truncation_level: int = Role.OBJECTIVE(30, integer(1))
-    """lambdarank uses a pair of rows only if one of the two is among this many top rows of its query."""
+    """lambdarank compares two rows of a query only if one of them ranks among this many highest scores."""
     lambdarank_norm: bool = Role.OBJECTIVE(True, BOOLEAN)
     """Normalise lambdarank's gradients, so that large queries do not outweigh small ones."""
     label_gain: tuple[float, ...] = Role.OBJECTIVE((), kinds.NUMBERS)
@@ -86,7 +86,7 @@ class Table:
     max_cat_threshold: int = Role.BOOSTING(32, integer(1))
     """The most categories that a split may send to the left."""
     min_data_per_group: int = Role.BOOSTING(100, integer(1))
-    """The fewest rows in each group of categories that a split tries."""
+    """A categorical split tries ever larger sets of categories, and each must add at least this many rows."""
     cat_smooth: float = Role.BOOSTING(10.0, NON_NEGATIVE)
     """A larger value gives categories with few rows less influence on a split."""
     cat_l2: float = Role.BOOSTING(10.0, NON_NEGATIVE)
@@ -134,7 +134,7 @@ class Table:
     """The seed for the thresholds that extra_trees draws."""
 
     look_ahead: bool | None = Role.SCANS(None, or_auto(BOOLEAN))
-    """Guess each tree from the features in memory, then check it in a scan. This does not change the trees."""
+    """Save scans by guessing each tree from a few features in memory, then checking it. The trees do not change."""
     working_set_features: int | float | Literal["auto"] | None = Role.SCANS(None, kinds.WORKING_SET)
     """Grow trees on only this many features, which stay in memory. auto takes what fits. This changes the model."""
     working_set_rows: int | float | Literal["auto"] | None = Role.SCANS(None, kinds.WORKING_SET)
@@ -147,9 +147,9 @@ class Table:
     valid_rows: str | None = Role.ROWS(None, kinds.ROWS)
     """Validate on these rows of the training data. Unless rows is given, training uses all the others."""
     allow_overlap: bool = Role.ROWS(False, BOOLEAN)
-    """Let training also use the rows of valid_rows, or rows of a query that a fold is tested on."""
+    """Let training also use the rows of valid_rows, and let a fold train and be tested on rows of the same query."""
     row_numbers: str | None = Role.ROWS(None, one_of("input", "stored"))
-    """With input, row numbers and predictions count the rows that binning skipped. With stored they do not."""
+    """Whether row numbers and predictions include the rows that binning skipped (input) or omit them (stored)."""
 
     valid: tuple[str, ...] = Role.EVALUATION(
         (), kinds.PATHS, "test valid_data valid_data_file test_data test_data_file valid_filenames"
@@ -170,7 +170,7 @@ class Table:
     )
     """The metrics ndcg and map are computed on this many top rows of each query, once for each number."""
     auc_mu_weights: tuple[float, ...] = Role.EVALUATION((), kinds.NUMBERS)
-    """The matrix of what each confusion of classes costs in the metric auc_mu, row by row. By default each costs 1."""
+    """The matrix, row by row, of what mistaking one class for another costs in auc_mu. By default each costs 1."""
     early_stopping_round: int = Role.EVALUATION(0, integer(), "early_stopping_rounds early_stopping n_iter_no_change")
     """Stop when a validation metric has not improved for this many rounds. 0 never stops early."""
     early_stopping_min_delta: float = Role.EVALUATION(0.0, NON_NEGATIVE)
@@ -194,7 +194,7 @@ class Table:
     """A file that gives each row's group, one to a line. The rows of a group stay in one fold."""
 
     input_model: str | None = Role.LONG_RUNS(None, PATH, "model_in model_input")
-    """Training adds rounds to this model, bin puts bin edges at its thresholds, and task=predict predicts with it."""
+    """An existing model. Training continues it, bin adds edges at its thresholds, and task=predict predicts with it."""
     checkpoint_dir: str | None = Role.LONG_RUNS(None, PATH)
     """Write checkpoints to this folder. Running the same command again resumes from the latest one."""
     checkpoint_interval: float = Role.LONG_RUNS(60.0, kinds.DURATION)
@@ -207,7 +207,7 @@ class Table:
     delimiter: str | None = Role.TEXT(None, or_auto(kinds.DELIMITER))
     """The character that separates the fields."""
     decimal: str | None = Role.TEXT(None, or_auto(kinds.DECIMAL))
-    """The decimal mark of numbers. The other of the two marks then separates thousands."""
+    """The decimal mark of numbers in text files. The other one of point and comma then separates thousands."""
     date_order: str | None = Role.TEXT(None, or_auto(one_of("dmy", "mdy", "ymd")))
     """The order of day, month and year in a date such as 01/02/2020."""
     encoding: str | None = Role.TEXT(None, or_auto(kinds.ENCODING))
@@ -215,7 +215,7 @@ class Table:
     skip_lines: int = Role.TEXT(0, integer(0, 100000))
     """The number of lines to skip above the table, in each file."""
     totals_row: str = Role.TEXT("error", one_of("error", "skip", "keep"))
-    """What to do with a last row that sums up the others. skip leaves it out, and keep reads it as data."""
+    """What to do if a file's last row holds totals of the others. skip leaves it out, and keep reads it as data."""
     missing_values: tuple[str, ...] = Role.TEXT((), kinds.WORDS)
     """Further numbers or words to read as missing values, such as -999. They apply to every format."""
 
@@ -263,9 +263,9 @@ class Table:
     reference: str | None = Role.STORE(None, PATH)
     """Use the bin edges of this store. A store for validation needs those of the training store."""
     chunk_rows: int | None = Role.STORE(None, or_auto(integer(1)))
-    """The number of rows in a tile of the store. It is rounded up as the format needs."""
+    """The number of rows in a tile, which is one file of the store. It is rounded up as the format needs."""
     chunk_features: int | None = Role.STORE(None, or_auto(integer(1)))
-    """The number of features in a tile of the store. It is rounded up as the format needs."""
+    """The number of features in a tile, which is one file of the store. It is rounded up as the format needs."""
     overwrite: bool = Role.STORE(False, BOOLEAN)
     """Replace the store if it exists already."""
     append: Literal["rows", "columns"] | None = Role.STORE(None, kinds.APPEND)
@@ -290,7 +290,7 @@ class Table:
     pred_early_stop_freq: int = Role.PREDICTION(10, integer(1))
     """pred_early_stop checks the margins once in this many rounds."""
     pred_early_stop_margin: float = Role.PREDICTION(10.0, NON_NEGATIVE)
-    """The margin for pred_early_stop. A row's margin is twice the size of its raw score, or its best class's lead."""
+    """The margin at which pred_early_stop stops a row: twice its absolute raw score, or its best class's lead."""
 
     pcie_rate: float | None = Role.RATES(None, POSITIVE)
     """The rate from RAM to the GPU, in GB/s."""
@@ -341,7 +341,7 @@ class Table:
     config: str | None = Role.TASK(None, PATH, "config_file")
     """A file of parameters, as key = value lines."""
     task: str = Role.TASK("train", kinds.TASK, "task_type")
-    """The work to do. save_binary only bins the files that data and valid name."""
+    """What LightGBM's form of the command does. save_binary only bins the files that data and valid name."""
     data: str | None = Role.TASK(None, PATH, "train train_data train_data_file data_filename")
     """The file or store to train on, or to predict."""
     output_model: str = Role.TASK("LightGBM_model.txt", PATH, "model_output model_out")

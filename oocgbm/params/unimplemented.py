@@ -1,6 +1,6 @@
-"""Parameters that are known by name and have no field in `Params`: each is accepted without effect, or refused.
+"""Lists LightGBM's parameters that oocgbm does not implement. Each is either accepted without effect or refused.
 
-An entry is a parameter's name followed by its aliases.
+Each string in the lists is a parameter's name followed by its aliases.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ INTERNAL = (
     "two_round two_round_loading use_two_round_loading",
 )
 
-# These act only in a mode that is itself refused, so LightGBM would ignore them too.
+# These tune features that are themselves refused, such as dart. With those off, LightGBM ignores them too.
 DORMANT = (
     "convert_model convert_model_file",
     "drop_rate rate_drop",
@@ -78,7 +78,7 @@ ALTERNATIVES = {
 
 
 def is_neutral(name: str, value: Any) -> bool:
-    """Return whether the value of a refused parameter is empty, or one at which the parameter does nothing."""
+    """Return whether `value` leaves the unimplemented parameter `name` switched off, so that it is safe to ignore."""
     neutral = {_meaning(word) for word in NEUTRAL_VALUES[name]}
     return all(_meaning(as_word(item)) in neutral for item in as_list(value))
 

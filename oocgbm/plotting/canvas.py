@@ -1,4 +1,4 @@
-"""Makes matplotlib's axes, and writes a user's names on them without matplotlib interpreting those."""
+"""Makes matplotlib's axes, and draws users' text, such as feature names, without reading `$...$` in it as math."""
 
 import contextlib
 import importlib
@@ -21,7 +21,7 @@ def pyplot() -> Any:
 
 
 def check_canvas(**pairs: Pair | None) -> None:
-    """Raise if matplotlib is missing, or if one of these limits or sizes is neither None nor a pair."""
+    """Raise if matplotlib is missing, or if one of `pairs`, such as `xlim` or `figsize`, is not None or a pair."""
     pyplot()
     for name, pair in pairs.items():
         if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
@@ -43,9 +43,9 @@ def chart_axes(ax: Any, figsize: Pair | None, dpi: int | None, grid: bool) -> It
 
 
 def set_titles(ax: Any, title: str | None, xlabel: str | None, ylabel: str | None, fields: dict[str, str]) -> None:
-    """Set the title and the axis labels, with each placeholder in `fields` replaced by its value.
+    """Set the title and axis labels of `ax`, replacing each key of `fields`, such as "@metric@", by its value.
 
-    A text may use matplotlib's mathematics, unless a value was filled into it.
+    matplotlib renders `$...$` as math only in a text in which nothing was replaced.
     """
     for setter, template in ((ax.set_title, title), (ax.set_xlabel, xlabel), (ax.set_ylabel, ylabel)):
         if template is not None:
@@ -56,12 +56,12 @@ def set_titles(ax: Any, title: str | None, xlabel: str | None, ylabel: str | Non
 
 
 def literal(texts: Iterable[str]) -> dict[str, Any]:
-    """Return the text properties that draw `texts` as they are spelt: no mathematics, and fonts that cover them."""
+    """Return matplotlib text properties that draw `texts` verbatim: no `$...$` math, and fonts for every character."""
     return {"parse_math": False, "usetex": False, "fontfamily": _families_for(set().union(*texts))}
 
 
 def _families_for(characters: set[str]) -> list[str]:
-    """Return the default font families, followed by installed ones for characters that those lack."""
+    """Return matplotlib's default font families, and then installed ones with the `characters` that those lack."""
     from matplotlib import font_manager, rcParams
 
     def lacking(path: str, wanted: set[str]) -> set[str]:
@@ -73,7 +73,7 @@ def _families_for(characters: set[str]) -> list[str]:
     for entry in sorted(font_manager.fontManager.ttflist, key=lambda entry: ("Sans" not in entry.name, entry.name)):
         if not missing:
             break
-        # Last Resort has a placeholder for every character.
+        # The font Last Resort is skipped, because it has only a placeholder glyph for every character.
         if entry.style == "normal" and entry.weight == 400 and not entry.name.startswith("Last Resort"):
             with contextlib.suppress(OSError, RuntimeError):  # The list of fonts is a cache, and may be out of date.
                 if (left := lacking(entry.fname, missing)) != missing:

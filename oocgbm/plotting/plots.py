@@ -13,7 +13,7 @@ from oocgbm.plotting.tree_nodes import INK, LINE, PATH, describe_tree, format_nu
 from oocgbm.runtime.progress import log
 from oocgbm.runtime.user_text import as_label
 
-# matplotlib takes milliseconds for each labelled bar.
+# The bars are limited, because matplotlib takes milliseconds to draw each one with its label.
 _MOST_BARS = 500
 _INCHES_PER_BAR, _INCHES_PER_CHARACTER, _INCHES_OF_MARGINS = 0.2, 0.08, 1.2
 # LightGBM's plot_tree passes these on to Graphviz, so scripts may give them.
@@ -41,10 +41,10 @@ def plot_importance(
     precision: int | None = 3,
     **kwargs: Any,
 ) -> Any:
-    """Draw the importance of the top 500 features of a Booster or an estimator as bars, and return the axes.
+    """Draw the feature importances of a Booster or an estimator as bars, at most 500, and return the axes.
 
-    `importance_type` is "split", "gain", or "auto" for the estimator's own and otherwise "split". It replaces
-    `@importance_type@` in `xlabel`. `kwargs` go to `Axes.barh`.
+    `importance_type` is "split", "gain" or "auto", which takes an estimator's `importance_type` and "split" for a
+    Booster. The type replaces `@importance_type@` in `xlabel`. `kwargs` go to `Axes.barh`.
     """
     width, least_height = pyplot().rcParams["figure.figsize"]
     check_canvas(xlim=xlim, ylim=ylim, figsize=figsize)
@@ -69,7 +69,7 @@ def plot_importance(
 
 
 def _ranked(importance: np.ndarray, ignore_zero: bool, most: int | None) -> np.ndarray:
-    """Return the indices of the features to draw, with the most important last."""
+    """Return the indices of the top `most` features by `importance`, and never over 500, the most important last."""
     features = np.argsort(importance, kind="stable")
     if ignore_zero:
         features = features[importance[features] > 0]
@@ -171,7 +171,7 @@ def _history_of(source: Any) -> Mapping[str, Mapping[str, Sequence[float]]]:
 def _curves(
     history: Mapping[str, Mapping[str, Sequence[float]]], metric: str | None, names: Collection[str] | None
 ) -> tuple[str, dict[str, Sequence[float]]]:
-    """Return the name of the metric to draw, and its values for each chosen data set."""
+    """Return `metric`, by default the last in `history`, and its values by round for the data sets `names`, or all."""
     if names is not None and (isinstance(names, str) or not len(names)):
         raise ValueError(f"dataset_names must be a list of one name or more, not {names!r}")
     for name in names or ():
@@ -245,7 +245,7 @@ def create_tree_digraph(
         # Graphviz refuses an empty element.
         label = "<BR/>".join([f"<B>{_escaped(node.heading) or ' '}</B>", *map(_escaped, node.lines)])
         style = "filled" if node.children else "filled,rounded"
-        # The backslashes of a tooltip are read twice.
+        # Graphviz unescapes a tooltip twice, so its backslashes are doubled twice.
         tooltip = _escaped(node.tooltip.replace("\\", "\\\\")) or None
         graph.node(node.name, f"<{label}>", style=style, fillcolor=node.fill, tooltip=tooltip, **stroke)
         if node.parent is not None:
@@ -265,7 +265,7 @@ def _escaped(text: str) -> str:
 
 
 def _booster_of(model: Any) -> Booster:
-    """Return `model` if it is a Booster, or the Booster of an estimator. An unfitted one raises its own error."""
+    """Return `model` if it is a Booster, or an estimator's Booster. An unfitted estimator raises NotFittedError."""
     booster = model.booster_ if inspect.getattr_static(model, "booster_", None) else model
     if not isinstance(booster, Booster):
         kind = f"{type(model).__module__}.{type(model).__name__}"

@@ -1,4 +1,4 @@
-"""Lays a tree out, and draws it with matplotlib. Lengths are in points, at the scale where text is `_FONT_SIZE`."""
+"""Lays a tree out, and draws it with matplotlib. Lengths are in points, before the drawing is scaled to its axes."""
 
 import functools
 from collections.abc import Sequence
@@ -118,7 +118,10 @@ class _Pen(Artist):
 
 
 def _place_across(nodes: Sequence[Node], breadths: np.ndarray) -> np.ndarray:
-    """Return each node's centre within its level. Sibling subtrees are pushed together until `_GAP_ACROSS` apart."""
+    """Return each node's centre on the axis along which siblings lie, given the `breadths` of the boxes on that axis.
+
+    Sibling subtrees are pushed together until they are `_GAP_ACROSS` apart.
+    """
     centres = np.zeros(len(nodes))  # relative to the parent's centre, until the last loop
     # A subtree's outline is [levels, (first edge, last edge)], relative to the centre of its root.
     outlines: dict[int, np.ndarray] = {}

@@ -83,7 +83,7 @@ def _leaf_of(example: Any, booster: Booster, tree_index: int) -> int:
 
 
 class _NodeWriter:
-    """Writes the text of one tree's nodes."""
+    """Makes the `Node`, with its text and colour, for each split and leaf of one tree."""
 
     def __init__(
         self, booster: Booster, tree: Tree, show_info: Sequence[str], precision: int | None, most_categories: int
@@ -122,7 +122,7 @@ class _NodeWriter:
         return f"≤ {self._number(threshold)}{exception}"
 
     def _membership(self, split: int, feature: int) -> tuple[list[str], str]:
-        """Return the lines that list a categorical split's categories, and a tooltip if they leave some out."""
+        """Return a categorical split's text, "in {a, b}", as lines, and a full tooltip if that omits categories."""
         tree, names = self._tree, self._categories.get(feature, [])
         assert tree.cat_boundaries is not None
         assert tree.cat_threshold is not None

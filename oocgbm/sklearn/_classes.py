@@ -1,4 +1,4 @@
-"""Finds the classes among a Dataset's labels, and derives their numbers and weights."""
+"""Counts the classes among a Dataset's labels, and maps each class to its index and to its `class_weight`."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -22,15 +22,15 @@ class ClassCounts(NamedTuple):
     labels: np.ndarray
     """The distinct labels as the Dataset has them, in ascending order."""
     names: np.ndarray
-    """The user's value for each of `labels`, as `classes_` shows it: a whole number, a text or a value of `y`."""
+    """The class that each of `labels` stands for, as `classes_` shows it: an integer, a text or a value of `y`."""
     counts: np.ndarray
 
     @classmethod
     def of(cls, data: Dataset, names: np.ndarray | None = None) -> "ClassCounts":
-        """Count the labels, one row range at a time.
+        """Count the rows with each label in `data`, without holding all the labels in memory.
 
-        If the labels are indices of the classes, `names` lists those. Otherwise the classes are named by the data's own
-        texts, or by the labels themselves.
+        `names[label]` is the class that a label stands for. Without `names`, the classes are the texts that the labels
+        were read from, or else the labels themselves.
         """
         if (ranges := label_ranges(data)) is None:
             raise InputError("the data has no labels: give y, or name a column with label=")
@@ -51,7 +51,7 @@ class ClassCounts(NamedTuple):
         return cls(labels, numbers if names is None else names[numbers], counts)
 
     def numbers(self, classes: np.ndarray) -> np.ndarray:
-        """Return the index in `classes` of each of these classes. One that is not among them is an error."""
+        """Return the index of each of `self.names` in the training data's `classes`. Raise if one is not there."""
         indices = {name: index for index, name in enumerate(classes.tolist())}
         for name in (name for name in self.names.tolist() if name not in indices):
             raise InputError(

@@ -17,7 +17,7 @@ from oocgbm.sklearn._model import OOCGBMModel, fitted
 class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
     """A classifier with the interface of `lightgbm.LGBMClassifier`. `OOCGBMModel` describes the arguments.
 
-    The classes are the sorted labels of `y`, or else of the store or file. The model knows each by its index.
+    `classes_` has the sorted labels of `y`, or else of the store or file. The Booster is trained on indices into it.
     """
 
     _has_classes = True
@@ -81,7 +81,7 @@ class OOCGBMClassifier(ClassifierMixin, OOCGBMModel):
         validate_features: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """Return probabilities, as [rows, classes]. A function as the objective gives raw scores and a warning."""
+        """Return probabilities, as [rows, classes]. If `objective` is a function, warn and return raw scores."""
         result = super().predict(
             X, raw_score, start_iteration, num_iteration, pred_leaf, pred_contrib, validate_features, **kwargs
         )

@@ -27,7 +27,7 @@ from oocgbm.training import train
 
 
 class Fitting:
-    """One call of `fit`, whose `arguments` are given by name. `run` sets `objective`, `classes` and `history`."""
+    """Carries out one call of an estimator's `fit`. `run` trains, and sets `objective`, `classes` and `history`."""
 
     def __init__(
         self, arguments: dict[str, Any], settings: dict[str, Any], client: Any, class_weight: Any, has_classes: bool
@@ -44,7 +44,7 @@ class Fitting:
         self._params = Params.parse(self._settings | dict.fromkeys(("objective", "num_class", "checkpoint_dir")))
 
     def run(self, default_objective: str | None) -> Booster:
-        """Train and return the model."""
+        """Make the Datasets, train and return the Booster. `default_objective` applies if the user set no objective."""
         eval_metric = self._arguments["eval_metric"]
         metrics = eval_metric if isinstance(eval_metric, list | tuple) else [eval_metric]
         functions = [_LabelsFirst(metric, "eval_metric") for metric in metrics if callable(metric)]
@@ -71,9 +71,9 @@ class Fitting:
             )
 
     def _datasets(self, given: FitData, reference: Dataset | None) -> tuple[Dataset, Dataset]:
-        """Return a Dataset with the labels as given, and the one for `train`, with class numbers and class weights.
+        """Make two Datasets of `given`: one with its original labels, and one for `train`, relabelled by `_by_class`.
 
-        For a validation set, `reference` is the training data with its labels as given. Otherwise it is None.
+        `reference` is None for the training data. For a validation set, it is the first of the training data's two.
         """
         if given.y is None and not (is_out_of_core(given.X) or self._params.label_column):
             subject = "fit requires y" if reference is None else "a validation set requires its y"
@@ -91,7 +91,10 @@ class Fitting:
     def _by_class(
         self, data: Dataset, names: np.ndarray | None, class_weight: ClassWeight, reference: Dataset | None
     ) -> Dataset:
-        """Return `data` with class numbers as labels and with class weights. The training data sets `self.classes`."""
+        """Return `data` with its rows weighted by `class_weight`, and a classifier's labels turned into class indices.
+
+        `names` is as for `ClassCounts.of`. Without `reference`, `data` is the training data, and sets `self.classes`.
+        """
         with with_input_model(self._params, self._init_model) as params:
             rows = rows_of_run(data, params)[0] if reference is None else labelled(data, params, reference)
             open_dataset(data, params, reference)
@@ -115,9 +118,9 @@ class Fitting:
 
 
 def _check_same_classes(init_model: Any, continued: list[str], classes: np.ndarray) -> None:
-    """Raise unless the model to continue has the same classes in the same order, as trees know only their indices.
+    """Raise unless `init_model` has the same `classes` in the same order, since its trees know only their indices.
 
-    `continued` has the classes that its model file lists, if its labels were text.
+    `continued` has the class names in `init_model`'s model file. It is empty unless that model's labels were text.
     """
     earlier = getattr(init_model, "classes_", classes)
     if earlier.tolist() != classes.tolist():

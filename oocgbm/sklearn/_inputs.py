@@ -22,7 +22,7 @@ ARRAY_RULES: dict[str, Any] = {"accept_sparse": ("csr", "csc"), "ensure_all_fini
 
 
 def is_out_of_core(X: Any) -> bool:
-    """Return whether `X` is read in batches, as a store, a file or a dask collection is. It may then hold labels."""
+    """Return whether `X` is read in batches, like a store, a file or a dask collection. Such an `X` may hold labels."""
     first = X[0] if isinstance(X, list | tuple) and X else X
     return (
         isinstance(first, str | os.PathLike | Sequence)
@@ -35,7 +35,7 @@ def is_out_of_core(X: Any) -> bool:
 
 
 def is_plain_array(X: Any) -> bool:
-    """Return whether scikit-learn should check and convert `X`: it is in RAM, and has no typed columns or mask."""
+    """Return whether `X` is an array or list in RAM for scikit-learn to check: not a frame, record or masked array."""
     return not (
         is_out_of_core(X)
         or is_on_gpu(X)
@@ -66,7 +66,7 @@ class FitData:
     class_weight: Any = None
 
     def repeats(self, training: "FitData") -> bool:
-        """Return whether this validation set is the training data, with no other weights, scores or groups."""
+        """Return whether this validation set has the same `X` and `y` as `training`, and sets nothing differently."""
         names = ("weight", "init_score", "group", "class_weight")
         pairs = [(getattr(self, name), getattr(training, name)) for name in names]
         same_columns = all(mine is None or np.array_equal(mine, other) for mine, other in pairs)
@@ -79,9 +79,10 @@ class FitData:
         feature_name: Any = "auto",
         categorical_feature: Any = "auto",
     ) -> tuple[Dataset, np.ndarray | None]:
-        """Return these rows as a Dataset, and the distinct values of `y` if `has_classes`, or else None.
+        """Return this data as a Dataset, and the distinct values of `y`, which are None unless `has_classes`.
 
-        For a classifier, the labels are indices into those values. A Dataset that is given as `X` is not changed.
+        With `has_classes`, the Dataset's labels are indices into those values. `reference` supplies a validation set's
+        bin edges. A Dataset that is given as `X` is not changed.
         """
         X, label, names = self.X, _as_label(self.y, has_classes), None
         if has_classes and label is not None:
@@ -109,7 +110,7 @@ class FitData:
 
 
 def validation_sets(arguments: Mapping[str, Any]) -> list[FitData]:
-    """Return the validation sets among the arguments of `fit`, which are given by name."""
+    """Return a `FitData` for each validation set, from `eval_set` and the other `eval_` keys of `fit`'s `arguments`."""
     sets = [FitData(X, y) for X, y in _pairs(arguments["eval_set"], arguments["eval_X"], arguments["eval_y"])]
     for name in ("weight", "init_score", "group", "class_weight"):
         argument = "eval_sample_weight" if name == "weight" else f"eval_{name}"

@@ -22,7 +22,7 @@ from oocgbm.sklearn._settings import prediction_settings, training_settings
 from oocgbm.sklearn._store_rows import StoreRows, as_dataset, in_chosen_order, whole_labels
 from oocgbm_storage.remote.credentials import StorageOptions
 
-# With these parameters of `fit`, and its options for text, `score` reads the labels of a store or a file.
+# To read the labels of a store or a file, `score` reuses these parameters from training, and the `TEXT_OPTIONS`.
 _READING_LABELS = ("label_column", "storage_options", "cache_dir", "scratch_dir", "host_memory", "verbosity")
 
 
@@ -180,12 +180,12 @@ class OOCGBMModel(BaseEstimator):
         return without.__sklearn_clone__().set_params(client=self.client)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave the client out of a pickle. A fitted estimator is shared like a model file, so omit credentials too."""
+        """Return the state to pickle, without the dask client. Once fitted, omit the secret `storage_options` too."""
         left_out = ("client", "storage_options") if self.__sklearn_is_fitted__() else ("client",)
         return super().__getstate__() | {name: None for name in left_out if name in self._keywords}
 
     def _fit(self, arguments: dict[str, Any], settings: dict[str, Any] | None = None) -> Self:
-        """Train with `arguments`, the `locals()` of a `fit`. The estimator's parameters override `settings`."""
+        """Train, given the `locals()` of a `fit` method. `settings` adds parameters, unless the estimator sets them."""
         values = self.get_params(deep=False)
         settings = (settings or {}) | training_settings(values, _DEFAULTS)
         if settings.get("objective", self._default_objective) is None:
@@ -205,7 +205,10 @@ class OOCGBMModel(BaseEstimator):
         return self
 
     def _column_roles(self, X: Any) -> dict[str, Any]:
-        """If `X` is as wide as in `fit`, return the parameters that marked columns, by number, as not features."""
+        """Return the parameters that make `predict` skip the columns of `X` that were not features in `fit`.
+
+        They are `label_column`, `id_column` and `keep_columns`, if given as numbers and `X` is as wide as `fit`'s was.
+        """
         if self._columns_in in (None, self.n_features_in_) or count_columns(X) != self._columns_in:
             return {}
         params = state_of(self.booster_).params

@@ -34,5 +34,5 @@ class OOCGBMRanker(OOCGBMModel):
         eval_X: Any = None,
         eval_y: Any = None,
     ) -> Self:
-        """Train as `OOCGBMModel.fit` does. `group` has each query's number of rows, unless the data has queries."""
+        """Train as `OOCGBMModel.fit` does. `group` lists each query's row count, and is optional if `X` has queries."""
         return self._fit(locals(), {"eval_at": eval_at})

@@ -20,7 +20,7 @@ _FOR_PREDICT = ("pred_early_stop", "pred_early_stop_freq", "pred_early_stop_marg
 
 
 def training_settings(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an estimator's parameters as settings for `train`. `defaults` are those of its constructor."""
+    """Convert an estimator's parameters, `values`, into those of `train`. `defaults` are its constructor's defaults."""
     given = {name: value for name, value in values.items() if name not in _NOT_FOR_TRAIN and value is not None}
     for name, default in defaults.items():
         if name in given and type(given[name]) is type(default) and given[name] == default:
@@ -41,9 +41,10 @@ def training_settings(values: Mapping[str, Any], defaults: Mapping[str, Any]) ->
 def with_objective(
     settings: dict[str, Any], default: str | None, classes: np.ndarray | None, eval_metrics: list[str]
 ) -> dict[str, Any]:
-    """Complete `settings` with the objective, which is `default` unless they name one, and with the metrics.
+    """Return `settings` with "objective" set, to `default` if absent, and with `eval_metrics` added to "metric".
 
-    A classifier gives its `classes`. They decide `num_class`, and what the metrics "logloss" and "error" mean.
+    `classes` is None except for a classifier. Their number decides `num_class`, and whether the metrics "logloss" and
+    "error" are the binary or the multiclass ones.
     """
     if classes is not None:
         if len(classes) > 2:
@@ -58,9 +59,10 @@ def with_objective(
 
 
 def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings for `Booster.predict`: the call's own, over the estimator's threads, budgets and so on.
+    """Return the keywords for `Booster.predict`: `call_settings`, on top of some of the estimator's `values`.
 
-    The estimator's parameters may have changed since `fit`. Its cluster is not used, unless the call names it.
+    The estimator supplies its current device, threads, budgets and options of prediction, but not `num_workers` or
+    `scheduler`.
     """
     spellings = {
         spelling
@@ -75,7 +77,7 @@ def prediction_settings(values: Mapping[str, Any], call_settings: Mapping[str, A
 
 
 def _with_thread_count(settings: dict[str, Any]) -> dict[str, Any]:
-    """Resolve a negative number of threads as joblib does: -1 is every core, and -2 is all but one."""
+    """Return `settings` with a `num_threads` below -1 made a count, as in joblib, where -2 is all cores but one."""
     threads = settings.get("num_threads")
     if isinstance(threads, numbers.Integral) and int(threads) < -1:
         return settings | {"num_threads": max(thread_count(Params()) + 1 + int(threads), 1)}

@@ -13,10 +13,10 @@ from oocgbm.errors import InputError
 
 
 class StoreRows:
-    """A store, a file or a Dataset as the `X` of `GridSearchCV`, `cross_val_score` or `train_test_split`.
+    """Wraps a store, a file or a Dataset as the `X` of `GridSearchCV`, `cross_val_score` or `train_test_split`.
 
-    Indexing chooses rows, in any order but each at most once, and copies no bins. All the choices share the bins that
-    are in memory. `params` are those of `Dataset`. Data that is not yet a store is binned at once.
+    Indexing returns a `StoreRows` of some rows, in any order but each at most once. It shares the original's store and
+    cached bins. `params` are those of `Dataset`. Data that is not yet a store is binned at once.
     """
 
     ndim = 2
@@ -77,13 +77,13 @@ def store_order(rows: StoreRows) -> np.ndarray | None:
 
 
 def in_chosen_order(rows: StoreRows, values: Any) -> Any:
-    """Return `values`, which follow the store's order, in the order in which `rows` were chosen."""
+    """Reorder `values`, one for each of `rows`, from the store's row order to the order in which `rows` was indexed."""
     order = store_order(rows)
     return values if order is None else values[np.argsort(order)]
 
 
 def whole_labels(data: Dataset) -> np.ndarray:
-    """Return all the labels as a classifier's `classes_` has them, which is as text if the data had text."""
+    """Return the label of every row of `data`, as the original text if the labels were read from text."""
     labels = data.get_label()
     if labels is None:
         raise InputError("the data has no labels: give y")
