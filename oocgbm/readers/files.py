@@ -1,4 +1,4 @@
-"""Joins files of any mix of formats into one table, with one order and one kind for each column."""
+"""Joins files of any mix of formats into one table, with one order of columns and one `ColumnKind` for each column."""
 
 import dataclasses
 import itertools
@@ -25,7 +25,7 @@ from oocgbm.readers.values.strings import numbers_of
 from oocgbm.runtime.user_text import quote
 from oocgbm_storage.locations import Location
 
-# Binning stops at the first conflict, so finding the places of thousands would only delay the error.
+# Binning stops at the first column whose kind differs between files, so examples for thousands would only delay it.
 _MOST_CONFLICTS = 100
 _KIND_WORDS = {
     ColumnKind.NUMBER: "the number",
@@ -45,7 +45,7 @@ def open_files(
     spread: Spread,
     choose: Callable[[Sequence[Location]], Sequence[bool]] | None = None,
 ) -> Source:
-    """Open files as one source. The start of each is read now, so that a misfit is found before the long work."""
+    """Open the files that `patterns` match as one `Source`. Each one's start is read now, to compare its columns."""
     paths, all_keys = zip(*find_files([locate(pattern, params) for pattern in patterns]), strict=True)
     kinds_of_keys = key_kinds(all_keys)
     if choose is not None:
@@ -102,7 +102,7 @@ def open_files(
 def _open_typed_shards(
     paths: Sequence[Location], openers: list[Opener | None], texts: Iterator[Shard], opening: Opening, params: Params
 ) -> list[Shard]:
-    """Return a shard for every path. A path without an opener gets the next of the text shards."""
+    """Return a shard for every path. A path whose opener is None is text, and gets the next shard of `texts`."""
     shards: list[Shard] = []
     for path, opener in zip(paths, openers, strict=True):
         shard = next(texts) if opener is None else TypedShard(path, opener, opening, params.bad_rows == "skip")
@@ -117,7 +117,7 @@ def _open_typed_shards(
 
 
 def _share_names(shard: Shard, before: Sequence[Shard]) -> None:
-    """Let a shard use the list of names of the shard before, so that thousands of wide shards keep only one."""
+    """Make `shard` reuse the last shard's list of column names if it is equal, so that wide shards keep one copy."""
     if before and shard.schema and before[-1].schema and shard.schema.names == before[-1].schema.names:
         shard.schema = dataclasses.replace(shard.schema, names=before[-1].schema.names)
 
@@ -125,7 +125,10 @@ def _share_names(shard: Shard, before: Sequence[Shard]) -> None:
 def _map_columns(
     opened: Sequence[Shard], all_keys: Sequence[Mapping[str, str | None]], kinds_of_keys: Mapping[str, ColumnKind]
 ) -> list[Shard]:
-    """Add each file's keys to its schema, and map its columns to the first file's. Leave out the empty files."""
+    """Return the shards that are not empty, each with a `ColumnMap` from the first shard's columns to its own.
+
+    `all_keys` has, for each shard, the values of its folders named key=value. They join its schema as columns.
+    """
     shards: list[Shard] = []
     first: Schema | None = None
     for shard, keys in zip(opened, all_keys, strict=True):
@@ -155,7 +158,7 @@ class _Example(NamedTuple):
 
 
 def _merge_kinds(shards: Sequence[Shard]) -> tuple[Schema, dict[int, str]]:
-    """Return the schema with the whole table's kinds, and `Source.conflicts`. The shards' order does not matter."""
+    """Return the table's schema, with each column's kind merged over all shards, and the `Source.conflicts`."""
     schema = shards[0].schema
     assert schema is not None
     found = np.zeros(schema.width, np.uint8)  # a bit for each kind
@@ -205,7 +208,7 @@ def _widest(kinds: set[ColumnKind]) -> ColumnKind:
 
 
 def _find_examples(shards: Sequence[Shard], column: int) -> dict[ColumnKind, _Example]:
-    """Find a value of each kind that the column has. Text that only spells numbers or dates is no kind of its own."""
+    """Return a value of `column` for each kind that shards give it. Text like "12" counts only if nothing else does."""
     examples: dict[ColumnKind, _Example] = {}
     spelled_number = None
     for shard in shards:

@@ -1,7 +1,6 @@
-"""Tells a file's format by its first bytes or, failing that, by its name.
+"""Tells a file's format by its first bytes or, failing that, by its name. The package's `__init__` says how to add one.
 
-To add a format, return its `typed.table.StoredTable` from `find_opener`, and remove it from `_UNREAD_FORMATS` if it is
-there. Those formats are refused by name, since some of them would pass for CSV and train nonsense.
+The formats in `_UNREAD_FORMATS` get an error that names them, since some would pass for CSV and train nonsense.
 """
 
 import codecs
@@ -68,7 +67,7 @@ _UNREAD_FORMATS = (
 
 
 def find_opener(path: Location) -> Opener | None:
-    """Return what opens this file as a `StoredTable`, or None for text. Refuse a format that is known but not read."""
+    """Return the class or function that opens `path` as a `StoredTable`, or None for text. Refuse `_UNREAD_FORMATS`."""
     if path.is_dir():
         return open_zarr
     with reading_file(path), path.open("rb") as file:

@@ -25,9 +25,10 @@ def open_source(
     spread: Spread = one_by_one,
     choose: Callable[[Sequence[Location]], Sequence[bool]] | None = None,
 ) -> Source:
-    """Open paths, a table in memory, a lazy table or a function that makes batches.
+    """Return a `Source` for `data`: paths, a table in memory, a lazy or dask table, or a function that makes batches.
 
-    `header` says whether text files start with column names; None detects it. `choose` is given all the files that the
+    `header` says whether text files start with column names; None detects it. `precedent` describes the model or store
+    that the data must match. `spread` runs the steps that read whole files. `choose` is given all the files that the
     paths stand for, and says which of them to read.
     """
     opening = Opening.of(params, precedent.kept)

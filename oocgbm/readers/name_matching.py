@@ -15,9 +15,9 @@ def plain_name(name: str) -> str:
 
 
 def match_names(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray:
-    """Return where each of `wanted` is in `names`, or ABSENT.
+    """Return the index in `names` of each name in `wanted`, or ABSENT.
 
-    Equal names match first. The rest match by `plain_name`, where that pairs one name with one name.
+    Equal names match first. The rest match if they have the same `plain_name`, and no other unmatched name has it.
     """
     positions = {name: position for position, name in enumerate(names)}
     found = np.array([positions.get(name, ABSENT) for name in wanted], np.int64)

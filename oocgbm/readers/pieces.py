@@ -1,4 +1,4 @@
-"""Prepares the pieces that workers read: shares out the steps that cut them, and joins those that are too small."""
+"""Joins pieces of input that are too small for a task, and runs the steps that cut files into pieces on workers."""
 
 import functools
 import itertools
@@ -36,9 +36,9 @@ def _parts_of_all(pieces: list[Piece], computed: None) -> Generator[Part, None, 
 
 
 class Spreader:
-    """A `Spread` that runs on the workers. It serves steps before the passes, such as counting the rows of text.
+    """A `Spread` (a parallel map) that runs on threads or workers, for steps such as counting the rows of text files.
 
-    With a journal, a rerun that asks for the same steps in the same order gets the recorded results.
+    With a `journal`, a rerun that asks for the same steps in the same order gets the recorded results.
     """
 
     def __init__(self, find_runner: Callable[[], Runner], journal: Journal | None = None, prefix: str = "") -> None:

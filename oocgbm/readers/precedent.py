@@ -1,4 +1,4 @@
-"""What a model or a store knows of the table that it came from, so that more of that table is read in the same way."""
+"""What a model or a store recorded about the table that it was made from, so that later input is read the same way."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -53,11 +53,11 @@ class Precedent:
         return cls(names, options, (), categories, classes, model.column_names, record, is_for_predicting=True)
 
     def record_under(self, params: Params) -> ColumnRecord:
-        """Return the column record, with the `missing_values` of these parameters if they were given."""
+        """Return `self.record`, with its missing values replaced by `params.missing_values` if the user gave those."""
         return self.record.with_missing_values(params.missing_values if "missing_values" in params.given else None)
 
     def with_missing_values(self, params: Params) -> Params:
-        """Return the parameters, with the missing values that readers are to apply to every column."""
+        """Return `params`, with `missing_values` set to the given or recorded values that hold for every column."""
         values = shared_missing_values(self.record_under(params))
         return params if values == params.missing_values else params.updated({"missing_values": values})
 
@@ -66,22 +66,22 @@ class Precedent:
         return len(self.names) or None
 
     def names_in(self, columns: Sequence[str] | None) -> Sequence[str]:
-        """Return the features' names, or their names before a renaming if those fit these columns better."""
+        """Return the feature names to look for in `columns`: `names`, or the original `column_names` if more match."""
         if not (columns and self.column_names):
             return self.names
         old, new = ((match_names(names, columns) != ABSENT).sum() for names in (self.column_names, self.names))
         return self.column_names if old > new or list(columns) == list(self.column_names) else self.names
 
     def count_names(self, fields: Sequence[str]) -> int:
-        """Count the features' names that are among these fields. Default names do not count."""
+        """Count the feature names that occur in `fields`, a line of text. Return 0 if all are defaults (Column_0)."""
         return int((match_names(self.names, fields) != ABSENT).sum()) if has_own_names(self.names) else 0
 
     def is_named_by(self, fields: Sequence[str]) -> bool:
-        """Return whether these fields match the features' names so fully that their line must be a header."""
+        """Return whether the line `fields` must be a header: it has every feature's name, or only features' names."""
         return self.count_names(fields) == min(len(self.names), len(fields)) > 0
 
     def count_values(self, words: Sequence[str]) -> int:
-        """Count the words that are known categories or label classes."""
+        """Count how many of `words` are categories or label classes of the model or store."""
         wanted = set(words)
         known = {value for values in self.categories for value in wanted.intersection(values)}
         return sum(word in known or word.lower() in self.label_classes for word in words)
@@ -91,7 +91,7 @@ NO_PRECEDENT = Precedent()
 
 
 def missing_numbers(values: Sequence[str]) -> np.ndarray:
-    """Return each of these `missing_values` as a number, or NaN for one that is a word."""
+    """Return each string of the parameter `missing_values` as a number, or NaN if it is not one."""
     if not values:
         return np.empty(0)
     from oocgbm.readers.values.strings import Spelling
@@ -100,7 +100,7 @@ def missing_numbers(values: Sequence[str]) -> np.ndarray:
 
 
 def shared_missing_values(record: ColumnRecord) -> tuple[str, ...]:
-    """Return the missing values that readers apply to every column: all words, and the numbers of every feature."""
+    """Return the missing values to apply to every column: all words, and the numbers that all features' lists share."""
     lists = [record.missing_values, *(other.values for other in record.other_missing_values)]
     values = tuple(dict.fromkeys(value for some in lists for value in some))
     if len(lists) == 1:

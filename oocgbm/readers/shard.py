@@ -1,7 +1,7 @@
 """One file of a table, and the map from its columns to the table's.
 
 Every reader works by its own file's column numbers. `ColumnMap` alone deals with shards whose columns are in another
-order, and with the columns that folders named key=value add.
+order, and with *keys*: the constant columns that folders named key=value add.
 """
 
 import abc
@@ -23,7 +23,7 @@ from oocgbm_storage.locations import Location
 
 @dataclasses.dataclass(frozen=True)
 class ColumnMap:
-    """Where the table's columns are in one shard. The keys of the shard's folders count as its last columns."""
+    """Maps the table's column numbers to one shard's. Columns from folders named key=value come last in the shard."""
 
     origin: str  # names the shard in error messages
     order: np.ndarray  # for each of the table's columns, its number in the shard
@@ -39,13 +39,13 @@ class ColumnMap:
         return not self.keys and bool((self.order[1:] > self.order[:-1]).all())
 
     def file_kinds(self) -> np.ndarray | None:
-        """Return the table's kinds for the columns that the file itself has, in the file's order."""
+        """Return the table's `ColumnKind` of each column in the file, in the file's order. None if all are NUMBER."""
         if self.kinds is None or self.changes_nothing:
             return self.kinds
         return self.kinds[np.argsort(self.order)][: self.first_key]
 
     def map_part(self, part: Part) -> Part:
-        """Return a part of the shard as one that is read by the table's column numbers."""
+        """Wrap `part`, which takes the file's column numbers, to take the table's and to add the key=value columns."""
         return part if self.changes_nothing else _MappedPart(part, self)
 
     def map_piece(self, piece: Piece) -> Piece:
@@ -69,7 +69,14 @@ class ColumnMap:
 
 
 class Shard(abc.ABC):
-    """One input file of any format. Its parts and pieces are read by the file's own column numbers."""
+    """One input file of any format. Its parts and pieces are read by the file's own column numbers.
+
+    A format whose metadata has no row count subclasses this, as `text.shards.TextShard` does. Set `path`, `schema` and
+    `notes`, leave `rows` None, and implement the three methods. `parts` yields a `Part` whose `batches` obeys the
+    `ReadLimits` and `ReadRules`. `pieces` may give one `Piece` for the whole file, with `rows=None`. Create the shard
+    in `files.open_files`, which otherwise takes a file without an opener for CSV or LibSVM. A table of such shards
+    counts as text, so the reader applies `params.missing_values` itself, and sets each batch's `text_bytes` and `path`.
+    """
 
     path: Location
     schema: Schema | None = None  # None for a file with nothing in it
@@ -87,7 +94,7 @@ class Shard(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Free what the open file holds. It is opened again when it is read."""
+        """Free the memory and handles of the open file. Reading the shard opens the file again."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,5 +142,5 @@ class _MappedPart(Part):
             raise TextInEmptyColumns(np.argsort(order)[found.args[0]].tolist()) from None
 
     def _leaving_room(self, limits: ReadLimits) -> ReadLimits:
-        """Return limits that leave room for a copy of each batch with the keys added."""
+        """Return `limits`, with less memory if there are key=value columns, since adding them copies each batch."""
         return dataclasses.replace(limits, memory=limits.memory * 2 // 3) if self.columns.keys else limits

@@ -31,7 +31,7 @@ class ReadLimits:
     memory: int  # bytes that a reader may hold, the batch that it has handed out included
     threads: int
     gpu_memory: int = 1 << 27  # bytes for a converted copy of a batch that is on a GPU
-    allows_views: bool = True  # whether a batch that is only a view of the user's array may be larger than these
+    allows_views: bool = True  # whether a batch that is only a view of the user's array may exceed these limits
 
 
 # The limits for looking at a few values, before there is a budget.
@@ -65,11 +65,11 @@ class ReadRules:
 
 
 class BadRow(NamedTuple):
-    """A row that could not be read in full, and that `bad_rows` let pass."""
+    """A row that could not be read in full, and was skipped or read with missing values, as `bad_rows` allows."""
 
     message: str  # the place and the cause
     is_skipped: bool  # if not, its bad fields were read as missing
-    rows_before: int | None = None  # how many of the batch's rows come before it; side files need it of a skipped row
+    rows_before: int | None = None  # the batch's rows before it, to drop a skipped row from side files too
 
 
 class TooLittleMemory(InputError):
@@ -81,7 +81,7 @@ class UnclearHeader(InputError):
 
 
 class TextInEmptyColumns(Exception):
-    """Columns of the kind EMPTY were read as numbers, and hold text. The one argument is a list of their numbers."""
+    """Text turned up in columns that looked empty and were being read as numbers. `args[0]` lists the columns."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,9 +96,9 @@ class Batch:
     text_bytes: int = 0  # how much of a text file the batch took up
     # For each column that is read as text, by its index among those asked for: the names that its cells index.
     dictionaries: Mapping[int, pa.Array] = dataclasses.field(default_factory=dict)
-    verbatim: Sequence[pa.Array] = ()  # the columns of `ReadRules.verbatim`, in their own types; strings from text
+    verbatim: Sequence[pa.Array] = ()  # the columns of `ReadRules.verbatim`, unconverted; strings in a text file
     query_ids: pa.Array | None = None  # LibSVM's qid
-    bad_rows: Sequence[BadRow] = ()  # the bad rows since the batch before; a batch may have these and no rows
+    bad_rows: Sequence[BadRow] = ()  # the bad rows since the last batch; a batch may have these and no rows
     path: Location | None = None  # the file that the rows are from
 
     @property
@@ -115,12 +115,15 @@ class Part(abc.ABC):
         return None
 
     def most_columns(self, limits: ReadLimits) -> int | None:
-        """Return how many columns to ask for at a time. None unless the part is stored by column and knows its rows."""
+        """Return how many columns one call of `batches` can read within `limits`, or None to ask for all at once.
+
+        Only a part that is stored by column and knows its `rows` may give a number.
+        """
         return None
 
     @abc.abstractmethod
     def batches(self, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
-        """Yield all rows in order. `columns` are the source's column numbers; other columns may hold anything."""
+        """Yield all rows in order. `columns` are the source's columns to read; `Batch.positions` says where each is."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -180,7 +183,7 @@ class Schema:
         return f"column {column} (counting from 0)" if self.names is None else f"column {quote(self.names[column])}"
 
     def order_in(self, other: "Schema") -> np.ndarray:
-        """Return where each of these columns is in another shard of the table. Raise if the columns differ."""
+        """Return the index in `other` of each of this schema's columns. Raise if the two have different columns."""
         if self.names == other.names:
             if self.width != other.width:
                 raise InputError(f"{other.origin} has {other.width} columns, but {self.origin} has {self.width}")
@@ -228,7 +231,7 @@ class Source:
 
     @property
     def holds_codes(self) -> bool:
-        """Whether categories come as codes, not names. A bare matrix or a LibSVM file can hold nothing else."""
+        """Whether categories can only be integer codes, not names, as in a bare matrix or a LibSVM file."""
         return self.is_bare_matrix or self.schema.starts_with_label
 
 
@@ -255,7 +258,7 @@ def is_on_gpu(array: Any) -> bool:
 
 
 def host_columns(values: Any, positions: np.ndarray | int) -> np.ndarray:
-    """Return some columns of a batch's values, or a single one, in host memory."""
+    """Return `values[:, positions]` as a NumPy array, copying it from the GPU if `values` is there."""
     if not is_on_gpu(values):
         return values[:, positions]
     with values.device:

@@ -27,7 +27,7 @@ SEARCH_BYTES_PER_SAMPLE_ROW = 48
 
 
 def least_memory(columns: int, edges: int = 0, sample_rows: int = 0, texts: int = 0) -> int:
-    """Return the least `host_memory` for a table. `texts` is the number of columns whose values are counted."""
+    """Return the least `host_memory` for a table with this many columns, bin edges, sampled rows and text columns."""
     sorting = 2 * sample_rows * SEARCH_BYTES_PER_SAMPLE_ROW
     reading = columns * WORKING_BYTES_PER_COLUMN + texts * _WORKING_BYTES_PER_TEXT_COLUMN
     return held_memory(columns, edges) + max(_LEAST_WORKING_BYTES, reading, sorting)
@@ -44,14 +44,14 @@ def advise_memory(parameter: str, least: int) -> str:
 
 
 def sample_size(wanted_rows: int, features: int, max_bin: int) -> int:
-    """Return the rows to sample for the bin edges: `wanted_rows`, or fewer if a wide table would take gigabytes."""
+    """Return how many rows to sample for bin edges: `wanted_rows`, or fewer if a wide table would take gigabytes."""
     cells = max(wanted_rows, _USUAL_SAMPLE_ROWS) * _FEATURES_AT_FULL_SAMPLE
     return min(wanted_rows, max(cells // max(features, 1), _LEAST_ROWS_PER_BIN * max_bin))
 
 
 def most_edges(max_bins: np.ndarray, params: Params, sample_rows: int) -> int:
-    """Return a bound on the bin edges of features with these limits on their bins.
+    """Return an upper bound on the total number of bin edges, if feature i has at most `max_bins[i]` bins.
 
-    Each bin takes `min_data_in_bin` sampled rows, except those around zero and at the two extremes.
+    Each bin needs `min_data_in_bin` of the `sample_rows`, except the bins around zero and at the two extremes.
     """
     return int(np.minimum(max_bins, sample_rows // params.min_data_in_bin + 5).sum())

@@ -30,7 +30,7 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[tuple[Location, dict[str, str | None]]]:
-    """Return each file or zarr array in order, with the keys of its `key=value` folders below those given."""
+    """Return each file or zarr array that `patterns` match, with its key=value folders below their shared folder."""
     places = [
         Path(os.path.expanduser(place)) if isinstance(place, Path) else place for place in map(to_location, patterns)
     ]
@@ -58,7 +58,7 @@ def _exists(path: Location) -> bool:
 
 
 def _fixed_folder(pattern: Location) -> Location:
-    """Return the deepest folder of a pattern that has no wildcard."""
+    """Return the deepest folder in `pattern` whose path has no wildcard."""
     if _exists(pattern):
         return pattern if pattern.is_dir() else pattern.parent
     return next((folder for folder in pattern.parents if not glob.has_magic(str(folder))), pattern.parent)
@@ -89,7 +89,10 @@ def _expand(pattern: Location) -> list[Location]:
 
 
 def _glob(folder: RemotePath, names: Sequence[str]) -> Iterator[RemotePath]:
-    """Yield the remote matches. Each keeps its folder's listing, so that looking for side files needs no request."""
+    """Yield the paths below `folder` that match a glob, which is split at its slashes into `names`.
+
+    Each path keeps its folder's listing, so that looking for a file beside it needs no request.
+    """
     name, *rest = names
     if name == "**" and rest:
         yield from _glob(folder, rest)
@@ -136,20 +139,21 @@ def _natural_order(path: Location) -> tuple[list[str | int], str]:
 
 
 def find_side_files(paths: Sequence[Location]) -> list[Location]:
-    """Return the files beside these that hold weights, queries or the like, such as train.csv.weight."""
+    """Return the *side files* of `paths`: LightGBM's files of weights, queries and so on, such as train.csv.weight."""
     paths = list(filter(may_have_side_files, paths))
     return [side for path in paths for suffix in ALL_SUFFIXES if (side := path.with_name(path.name + suffix)).is_file()]
 
 
 def refuse_position_files(paths: Sequence[Location]) -> None:
-    """Raise if a file has a side file of positions. LightGBM would read it, and train a different ranker."""
+    """Raise if a path has a `.position` file beside it, which LightGBM would use to correct for position bias."""
     for path in filter(may_have_side_files, paths):
         if (side := path.with_name(path.name + POSITIONS_SUFFIX)).is_file():
             raise InputError(f"{side}: position bias is not supported; move the file away to train without it")
 
 
 def may_have_side_files(path: Location) -> bool:
-    """Return False for signed URLs, which open one file only, and for web servers, which may answer to any name."""
+    """Return whether files like train.csv.weight can be sought beside `path`: not at a signed URL or a web server."""
+    # A signed URL opens one file only, and a web server may answer to any name.
     return not (isinstance(path, RemotePath) and (path.is_web or path.url.query)) and bool(path.name)
 
 
@@ -160,7 +164,7 @@ def _keys_of(folders: Sequence[str]) -> dict[str, str | None]:
 
 
 def key_kinds(all_keys: Sequence[Mapping[str, str | None]]) -> dict[str, ColumnKind]:
-    """Return the `ColumnKind` of each key, judged by its values in all the table's folders."""
+    """Return the `ColumnKind` of each column that folders named key=value add. `all_keys` has a dict for each file."""
     kinds = {}
     for key in dict.fromkeys(key for keys in all_keys for key in keys):
         texts = list({keys.get(key) or "" for keys in all_keys})

@@ -43,7 +43,7 @@ _READABLE_FEATURES = {
 
 
 class TableFolders:
-    """Finds the tables that the files of one input belong to. It looks at each folder once."""
+    """Finds the Delta Lake table or Spark stream that each input file is in, to leave out files that are outdated."""
 
     def __init__(self) -> None:
         self._tables: dict[Location, Location | None] = {}  # by folder, the table with a log that it belongs to
@@ -51,7 +51,7 @@ class TableFolders:
         self._committed: dict[Location, set[str]] = {}  # by folder of a Spark stream
 
     def current_files(self, pattern: Location, files: Sequence[Location]) -> list[Location]:
-        """Return the files that `pattern` led to, less those that their table has replaced or never committed."""
+        """Return `files`, the matches of `pattern`, less those that a Delta or Spark log does not list as current."""
         current = [file for file in files if self._is_current(file)]
         if files and not current and pattern in files:
             raise InputError(
@@ -66,7 +66,7 @@ class TableFolders:
         return current
 
     def _live_from(self, table: Location, prefix: str) -> list[str]:
-        """Return the names of the table's live files that start with `prefix`."""
+        """Return the files of the Delta table's latest version whose paths below `table` start with `prefix`."""
         names = self._live[table]
         first = bisect.bisect_left(names, prefix)
         return names[first : bisect.bisect_right(names, prefix, first, key=lambda name: name[: len(prefix)])]
@@ -81,7 +81,7 @@ class TableFolders:
         return name in self._live_from(table, name)
 
     def _table_around(self, entry: Location) -> Location | None:
-        """Return the Delta table or Spark stream that `entry` is in, or None. Refuse tables of the other kinds."""
+        """Return the folder of the Delta table or Spark stream around `entry`, or None. Refuse Iceberg and Hudi."""
         folder = entry.parent
         if folder not in self._tables:
             self._tables[folder] = None
@@ -124,7 +124,7 @@ def _with_old_files(folder: Location, kind: str) -> InputError:
 
 
 def _is_inner(folder: Location) -> bool:
-    """Return whether the folder has a name that a table gives to its subfolders: key=value, or a random prefix."""
+    """Return whether `folder` may be a subfolder of a table: it is named key=value, or has a two-character name."""
     return is_partition(folder.name) or len(folder.name) == _RANDOM_PREFIX_CHARACTERS
 
 
@@ -162,7 +162,7 @@ def _committed_files(table: Location) -> set[str]:
 
 
 def _live_files(table: Location) -> set[str]:
-    """Return the files of a Delta table's latest version, by path below it. Refuse a table that is more than those."""
+    """Return the paths, below `table`, of a Delta table's current files. Refuse features such as deletion vectors."""
     try:
         return _replay_delta_log(table)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -202,7 +202,7 @@ def _replay_delta_log(table: Location) -> set[str]:
 
 
 def _delta_versions(table: Location) -> Iterator[list[dict[str, Any]]]:
-    """Yield the actions of each file of the latest whole checkpoint, and then of each commit after it."""
+    """Yield the actions in each file of a Delta table's log: the latest whole checkpoint, then each later commit."""
     commits, checkpoints = {}, defaultdict(list)
     with reading_file(table / DELTA_LOG_FOLDER):
         for file in (table / DELTA_LOG_FOLDER).iterdir():

@@ -74,14 +74,14 @@ def is_dask(table: Any) -> bool:
 
 
 def is_lazy(table: Any) -> bool:
-    """Return whether the table makes its rows in batches: a stack of tables, a LazyFrame or an Arrow dataset."""
+    """Return whether `table` is read in batches: an `oocgbm.Sequence`, list of matrices, LazyFrame or Arrow dataset."""
     if is_stacked(table):
         return True
     return is_instance(table, "polars", "LazyFrame") or is_instance(table, "pyarrow.dataset", "Dataset", "Scanner")
 
 
 def _in_memory(batches: Iterable[Any]) -> Iterator[Any]:
-    """Yield batches that are in memory. A batch that is itself a lazy table gives several."""
+    """Yield each of `batches` as a table in memory. A lazy or dask table is computed, and may give several."""
     for batch in batches:
         table, label, weight = split_batch(batch, "a batch")
         if is_dask(table):
@@ -111,7 +111,7 @@ def _run_lazy(table: Any) -> Iterable[Any]:
 
 
 def _with_vectors(tables: Iterable[Any], given: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
-    """Yield each table with its share of the label and the weight, which cover the rows of all tables."""
+    """Yield `(X, y, weight)` for each table. `given` has the label and the weight of all the tables' rows, or None."""
     vectors = {
         role: as_vector(each, f"the {role}", None, role == "label") for role, each in given.items() if each is not None
     }

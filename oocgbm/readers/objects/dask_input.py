@@ -1,4 +1,4 @@
-"""dask arrays and frames: a piece for each partition, which is computed where it is read."""
+"""Opens dask arrays and frames. Each partition is one piece, and is computed by the process that reads it."""
 
 import functools
 from collections.abc import Generator, Iterator
@@ -53,7 +53,7 @@ def _read_partition(
 
 
 def _partitions(table: Any, label: Any, weight: Any) -> tuple[list[Any], list[int] | None]:
-    """Return a delayed `(X, y, weight)` for each partition, and the rows of each if those are known."""
+    """Return a delayed `(X, y, weight)` for each partition, and the partitions' row counts, or None if unknown."""
     if _is_array(table):
         if table.ndim != 2:
             matrix_layout("the data", table.shape, table.dtype)
@@ -99,7 +99,7 @@ def _count_rows(chunks: list[Any]) -> list[int]:
 
 
 def _is_cut_alike(vector: Any, lengths: list[int] | None, partitions: int) -> bool:
-    """Return whether a vector is partitioned as the table is. Unknown lengths are checked when they are read."""
+    """Return whether dask's `vector` has partitions of these `lengths` or, if no lengths are known, as many of them."""
     vector_lengths = _lengths(vector)
     return vector_lengths == lengths if vector_lengths or lengths else vector.npartitions == partitions
 
@@ -123,7 +123,7 @@ def _cut_vector(vector: Any, role: str, lengths: list[int]) -> list[Any]:
 
 
 def _find_schema(table: Any, partitions: list[Any], opening: Opening) -> Schema:
-    """Return the schema from the collection's types or, where they do not tell, from its first partition with rows."""
+    """Return a dask table's schema from its dtypes or, where they do not tell, from its first partition with rows."""
     if _is_array(table) and table.dtype.kind != "O" and not np.isnan(table.shape[1]):
         return matrix_layout("the data", table.shape, table.dtype).schema
     schema = None

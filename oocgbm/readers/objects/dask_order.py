@@ -26,7 +26,7 @@ def check_row_order(collection: Any, subject: str) -> None:
 
 
 def _is_unordered(frame: Any) -> bool:
-    """Return whether a shuffle reaches the result without passing a sort that has no ties."""
+    """Return whether the dask frame's row order depends on a shuffle. A later sort without ties cancels a shuffle."""
     waiting, seen = [frame.optimize(fuse=False).expr], set()
     while waiting:
         step = waiting.pop()

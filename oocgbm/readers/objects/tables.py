@@ -1,4 +1,4 @@
-"""Tables in memory as parts, and the labels and weights that come beside them."""
+"""Wraps tables in memory as `Part`s, and checks the vectors of labels and weights that are given with them."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _USUAL_BATCH_ROWS = 4096
 
 
 def as_part(batch: Any, origin: str, opening: Opening) -> TypedPart:
-    """Return a table, `(X, y)` or `(X, y, weight)` as a part. Only a few of its rows are copied at a time."""
+    """Wrap a table, `(X, y)` or `(X, y, weight)` as a `Part`, without copying it whole. `origin` names it in errors."""
     data, *beside = split_batch(batch, origin)
     table = _as_table(data, origin, opening)
     label, weight = (
@@ -33,14 +33,14 @@ def as_part(batch: Any, origin: str, opening: Opening) -> TypedPart:
 
 
 def in_order_of(schema: Schema, part: TypedPart) -> Part:
-    """Return a batch or a partition as a part of the table that has this schema. Raise if its columns differ."""
+    """Wrap `part` so that its columns are numbered as in `schema`. Raise if it has other columns than `schema`."""
     columns = ColumnMap(part.origin, schema.order_in(part.table.layout.schema), schema.kinds)
     part.kinds = columns.file_kinds()
     return columns.map_part(part)
 
 
 def split_batch(batch: Any, origin: str) -> tuple[Any, Any, Any]:
-    """Split a table, `(X, y)` or `(X, y, weight)` into all three, with None for what is absent."""
+    """Return `(X, y, weight)`, with None for what is absent, from a table, `(X, y)` or `(X, y, weight)`."""
     if not (isinstance(batch, tuple) and batch and _is_table(batch[0])):
         return batch, None, None
     if len(batch) > 3:
@@ -68,7 +68,7 @@ def first_batch_schema(part: TypedPart) -> Schema:
 
 
 def is_instance(value: Any, module: str, *classes: str) -> bool:
-    """Test against classes of a module without importing it. If it is not imported, no such value can exist."""
+    """Return whether `value` is an instance of one of the named `classes` of `module`, without importing `module`."""
     return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in classes))
 
 
@@ -97,14 +97,14 @@ def as_vector(values: Any, description: str, rows: int | None, may_be_text: bool
 
 
 def is_stacked(data: Any) -> bool:
-    """Return whether the data is a `Sequence`, or a list of those or of matrices whose rows follow each other."""
+    """Return whether `data` is an `oocgbm.Sequence`, or a list of those or of matrices whose rows follow each other."""
     if not isinstance(data, list):
         return _is_row_sequence(data)
     return bool(data) and all(_is_row_sequence(each) or getattr(each, "ndim", None) == 2 for each in data)
 
 
 def stacked_batches(data: Any) -> Iterator[Any]:
-    """Yield the matrices of stacked data in order, and each `Sequence` in batches of its `batch_size`."""
+    """Yield the batches of `data`, which passes `is_stacked`: matrices whole, and `oocgbm.Sequence`s in slices."""
     for table in data if isinstance(data, list) else [data]:
         if not _is_row_sequence(table):
             yield table
@@ -117,12 +117,12 @@ def stacked_batches(data: Any) -> Iterator[Any]:
 
 
 def _is_row_sequence(value: Any) -> bool:
-    """Recognise a `Sequence` by its methods, so that LightGBM's base class serves as well as ours."""
+    """Return whether `value` has the interface of `oocgbm.Sequence`, as a subclass of LightGBM's `Sequence` has too."""
     return all(hasattr(type(value), name) for name in ("batch_size", "__len__", "__getitem__"))
 
 
 def _is_table(value: Any) -> bool:
-    """Return whether the first item of a tuple is a table, as in `(X, y)`, and not the first of some rows."""
+    """Return whether `value`, a tuple's first item, is the X of `(X, y)`, and not the first row in a tuple of rows."""
     if is_stacked(value):
         return True
     if isinstance(value, np.ndarray):

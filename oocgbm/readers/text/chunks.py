@@ -56,7 +56,7 @@ class Chunk(NamedTuple):
 
     @property
     def rest(self) -> ByteRange:
-        """The byte range that follows this chunk."""
+        """The byte range that is left to read after this chunk."""
         return self.byte_range._replace(start=self.byte_range.start + self.size, line=self.byte_range.line + self.lines)
 
     def copy(self) -> "Chunk":
@@ -64,11 +64,11 @@ class Chunk(NamedTuple):
 
 
 class UnendingRecord(InputError):
-    """A record has no end. The file may still be sound, if reading began inside quotes or at the wrong delimiter."""
+    """A record is too long, or has an unclosed quote. A wrong start or delimiter can cause this in a sound file."""
 
 
 class RecordTooLong(UnendingRecord, TooLittleMemory):
-    """A record does not end within the reader's memory, but might within more."""
+    """A record is longer than the reader's memory allows. More `host_memory` may help."""
 
 
 def read_chunks(
@@ -107,13 +107,16 @@ def read_chunks(
 
 
 def _capacity(kept: int, wanted: int, record_bytes: int, longest: int) -> int:
-    """Return the size of the next buffer. It aims to end just after a record, since what is left is searched twice."""
+    """Return the bytes for the next read buffer: about `wanted`, and more than the `kept` bytes left from the last.
+
+    It aims to end just after a record, of about `record_bytes`, since an unfinished record is searched twice.
+    """
     aim = max(wanted // record_bytes, 1) * record_bytes + record_bytes // 32 if record_bytes else wanted
     return max(aim, min(2 * kept, longest + 1), kept + 1)
 
 
 def read_first_rows(byte_range: ByteRange, syntax: Syntax) -> Generator[Chunk, None, None]:
-    """Yield a chunk for each row, and give up at a vast run of blank lines."""
+    """Yield a chunk for each row. Stop at a blank line past `MOST_BLANK_BYTES`, and raise if no row came before."""
     has_rows = False
     with contextlib.closing(read_chunks(byte_range, syntax, most_rows=1)) as chunks:
         for chunk in chunks:
@@ -156,7 +159,7 @@ class _Task(NamedTuple):
 
 
 def cut_evenly(byte_range: ByteRange, size: int) -> list[ByteRange]:
-    """Cut a range into equal ones of at most `size` bytes. They may start within a line, whose number is unknown."""
+    """Cut a seekable range into equal ones of at most `size` bytes. They may start mid-line, with a wrong `line`."""
     if not byte_range.file.is_seekable:
         return [byte_range]
     length = max(min(byte_range.file.size, byte_range.stop) - byte_range.start, 0)
@@ -166,7 +169,7 @@ def cut_evenly(byte_range: ByteRange, size: int) -> list[ByteRange]:
 
 
 def from_next_line(cut: ByteRange, whole: ByteRange) -> ByteRange:
-    """Return the cut without the rest of a line that began before it."""
+    """Return `cut`, a slice of `whole`, with its start moved forward to the start of a line unless it is at one."""
     if cut.start == whole.start:
         return cut
     before = cut._replace(start=cut.start - 1, stop=cut.start, longest=min(cut.longest, cut.stop - cut.start + 1))
@@ -176,10 +179,10 @@ def from_next_line(cut: ByteRange, whole: ByteRange) -> ByteRange:
 def cut_records(
     files: Sequence[tuple[ByteRange, Syntax]], piece_bytes: int, spread: Spread
 ) -> list[list[tuple[ByteRange, int]]]:
-    """Return for each file its ranges of whole records, each with its rows. All files are counted side by side.
+    """Cut each file into ranges of whole records, of about `piece_bytes`. Return each range with its number of rows.
 
-    The rows of each cut are counted on the guess that its first line starts a record. The guess fails if that line is
-    inside a quoted field. The cut before then ends elsewhere, and the rows are counted again from that end.
+    `spread` counts the rows of even cuts in parallel, on the guess that each cut's first line starts a record. If that
+    line is inside a quoted field, the previous cut ends elsewhere, and the rows are counted again from that end.
     """
     all_cuts = [cut_evenly(whole, piece_bytes) for whole, _ in files]
     tasks = [_Task(cut, syntax, whole) for (whole, syntax), cuts in zip(files, all_cuts, strict=True) for cut in cuts]

@@ -1,7 +1,7 @@
 """Reads a decimal number in compiled code, correctly rounded.
 
 Digits are taken eight at a time. Up to 15 need one exact division or product, and up to 19 one product with a 128-bit
-power of ten (the method of Eisel and Lemire). The rare rest is left to the caller.
+power of ten (the method of Eisel and Lemire). Any other number gives NaN, and the caller parses it by a slower method.
 """
 
 import numpy as np
@@ -30,7 +30,7 @@ _EXACT_POWERS = np.array([float(10**power) for power in range(_MOST_EXACT_POWER 
 
 
 def _truncate_power(power: int) -> tuple[int, int, int]:
-    """Return 10**power, rounded down to (high, low) * 2**(exponent - 127). The exponent has a double's bias."""
+    """Return the top 128 bits of 10**power as a high and a low word, and its exponent of 2 with a double's bias."""
     point = 1200
     scaled = 10**power << point if power >= 0 else (1 << point) // 10**-power
     high, low = divmod(scaled >> (scaled.bit_length() - 128), 1 << 64)
@@ -42,7 +42,7 @@ _WIDE_POWERS = np.array([_truncate_power(power) for power in range(_LEAST_POWER,
 
 @text_step
 def _leading_digits(word: np.uint64) -> tuple[int, np.uint64]:
-    """Return how many digits these eight bytes start with, and their value."""
+    """Return how many ASCII digits the eight bytes of `word` start with, and the integer that those digits spell."""
     digits = word ^ _ZEROS
     count = trailing_zeros(((digits + _BELOW_TEN) | digits) & _TOP_BITS) >> 3
     half_shift = _U(32 - 4 * count)  # a shift by all 64 bits is undefined
@@ -54,7 +54,7 @@ def _leading_digits(word: np.uint64) -> tuple[int, np.uint64]:
 
 @text_step
 def read_digits(text: np.ndarray, at: int, number: np.uint64) -> tuple[np.uint64, int]:
-    """Return `number` with the digits from `at` appended, modulo 2**64, and where those digits end."""
+    """Append the digits at `text[at]` to `number`, modulo 2**64. Return the result, and the offset after the digits."""
     while True:
         count, value = _leading_digits(word_at(text, at))
         if count < 8:
@@ -89,7 +89,10 @@ def _round(number: np.uint64, power: int) -> float:
 
 @text_step
 def read_decimal(text: np.ndarray, at: int, point: int) -> tuple[float, int]:
-    """Return the number that starts at `at`, and its end. It is NaN if there is none or it needs a slower method."""
+    """Parse the number at `text[at]`, whose decimal mark is the byte `point`. Return it, and the offset after it.
+
+    The value is NaN if there is no number, or if this fast method cannot round it correctly.
+    """
     sign = byte_at(text, at)
     start = at + ((sign == _MINUS) | (sign == _PLUS))
     first, second = byte_at(text, start), byte_at(text, start + 1)

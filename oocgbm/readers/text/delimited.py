@@ -28,7 +28,7 @@ _MOST_JOINED_BYTES = 1 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Delimited:
-    """The `Form` of a delimited file. Every piece carries it, so it omits the column names, which an error rereads."""
+    """How to parse one delimited file (its `Form`). It is pickled with each piece, so it omits the column names."""
 
     rows: FileRows
     spelling: Spelling
@@ -59,8 +59,6 @@ class Delimited:
 
 
 class _Parser:
-    """Parses the chunks of one delimited file."""
-
     def __init__(self, form: Delimited, request: Request) -> None:
         self._form, self._request = form, request
         self._kinds = np.zeros(form.width, np.uint8) if form.kinds is None else form.kinds.copy()
@@ -86,7 +84,10 @@ class _Parser:
         return rows.without_skipped()
 
     def _read_numbers(self, chunk: Chunk, fields: Fields) -> tuple[np.ndarray, pa.Array | None]:
-        """Read the loose fields into the values. Return the cells that cannot be read, and their text."""
+        """Parse what `split_fields` could not (`fields.loose`), such as dates, into `fields.values`.
+
+        Return the flat indices in `fields.values` of the bad fields, and their text.
+        """
         values, spelling = fields.values, self._form.spelling
         if spelling.missing:
             numbers = values[:, : len(self._number_kinds)]
@@ -98,7 +99,7 @@ class _Parser:
         strings, codes = decode(encoded.dictionary, chunk.byte_range), np.asarray(encoded.indices)
         numbers, kinds = read_values(strings, spelling)
         kinds[(kinds == ColumnKind.NUMBER) & self._check.doubt(strings)] = ColumnKind.TEXT
-        # A date among numbers is a slip, as is a number among dates.
+        # A date among numbers is a bad field, as is a number among dates.
         found, expected = kinds[codes], self._number_kinds[cells % values.shape[1]]
         is_misplaced = ((found == ColumnKind.DATE) != (expected == ColumnKind.DATE)) & (expected <= ColumnKind.DATE)
         is_bad = (found == ColumnKind.TEXT) | (is_misplaced & (found != ColumnKind.EMPTY))
@@ -121,7 +122,7 @@ class _Parser:
         return names.dictionary
 
     def _read_verbatim(self, chunk: Chunk, fields: Fields, column: int) -> pa.Array:
-        """Return a column as strings. Numbers get a plain spelling, since their later readers know no dialect."""
+        """Return `column` as strings. Numbers are respelt like 1234.5, since later code knows no decimal commas."""
         strings = decode(gather(chunk.text, fields.bounds[:, self._slots[column]]), chunk.byte_range)
         spelling = self._form.spelling
         is_null = np.asarray(pc.binary_length(strings)) == 0
@@ -139,7 +140,7 @@ class _Parser:
     def _report(
         self, byte_range: ByteRange, fields: Fields, bad_cells: np.ndarray, bad_words: pa.Array | None
     ) -> Iterator[tuple[int, BadRow]]:
-        """Apply `bad_rows`: raise for the first bad row, or yield each with its line."""
+        """Yield the line number and `BadRow` of each bad row, or raise at the first that `bad_rows` does not allow."""
         request, width, policy = self._request, self._form.width, self._request.rules.bad_rows
         is_malformed = fields.widths != width
         if bad_words is None and not is_malformed.any():
@@ -205,7 +206,7 @@ class _Parser:
 
 @dataclasses.dataclass(frozen=True)
 class SmallFiles(Part):
-    """Small files that are written alike, read together, since a batch costs as much as thousands of fields.
+    """Small delimited files in one dialect, parsed together, since each batch costs as much as thousands of fields.
 
     A batch's `path` is that of its first row.
     """
@@ -223,7 +224,7 @@ class SmallFiles(Part):
                     yield from part.batches(columns, limits, rules)
 
     def _groups(self, request: Request, limits: ReadLimits) -> Iterator[tuple[list[TextPart], list[Chunk]]]:
-        """Yield files that fit the memory together, with their text. A file that must be read alone has no text."""
+        """Yield lists of files that fit `limits` together, with a chunk of text for each, or none to read it alone."""
         parts: list[TextPart] = []
         chunks: list[Chunk] = []
         size = rows = 0
@@ -245,13 +246,13 @@ class SmallFiles(Part):
 
 
 def _join(first: TextPart, chunks: list[Chunk], request: Request) -> Batch | None:
-    """Parse the files as one batch, or return None if any row is bad or in doubt.
+    """Parse `chunks`, each a whole small file, as one batch. Return None if any row is bad or has an ambiguous number.
 
-    Each file is then read alone, which gives that row its place and its own file's spelling.
+    The caller then reads each file alone, to report the right line and to judge numbers by that file's own rows.
     """
     form, byte_range = first.form, first.byte_range
     assert isinstance(form, Delimited)
-    # With no rows of its own, the joined text proves no spelling.
+    # An empty byte range leaves `SpellingCheck` no rows to confirm a guess by, so any ambiguous number is an error.
     form = dataclasses.replace(form, rows=form.rows._replace(byte_range=byte_range._replace(stop=byte_range.start)))
     text = b"".join(chunk.text[: chunk.size].data for chunk in chunks)
     joined = Chunk.of_text(text, form.syntax, byte_range._replace(line=0))

@@ -27,7 +27,7 @@ _JUDGED_LINES = 40
 
 
 class Dialect(NamedTuple):
-    """How one delimited file is laid out."""
+    """The layout of one delimited file: its columns, its delimiter, and where its header and its rows start."""
 
     schema: Schema
     syntax: Syntax
@@ -64,7 +64,7 @@ def find_dialect(
     earlier: Dialect | None,
     precedent: Precedent,
 ) -> Dialect | None:
-    """Return a file's dialect, or None if it has no records. `earlier` is that of the table's first shard."""
+    """Return a file's dialect, or None if it has no records. `earlier` is the dialect of the table's first shard."""
     if (lines := precedent.options.skip_lines) and "skip_lines" not in params.given:
         # The precedent's file had a title. This one may have none, and must then lose no rows.
         with contextlib.suppress(InputError):
@@ -119,7 +119,7 @@ def find_dialect(
 
 
 def read_names(header: Record, width: int = 0) -> list[str]:
-    """Return the names in a header. If the table is wider than the header, the first column gets an empty name."""
+    """Return the column names in `header`. If the table's `width` is greater, an empty name is put first."""
     names = pc.utf8_trim_whitespace(header.fields(np.arange(header.width))).to_pylist()
     # NumPy's savetxt writes a header as a comment.
     if header.start.startswith(b"# "):
@@ -133,7 +133,10 @@ def _below(header: Record, schema: Schema, *, skips_repeats: bool) -> Dialect:
 
 
 def _same_as(earlier: Dialect, byte_range: ByteRange, start: bytes) -> Dialect | None:
-    """Return the first shard's dialect if this one starts with the same header bytes, or a like row of numbers."""
+    """Return `earlier`, the first shard's dialect, moved to the file of `byte_range`. None if that starts differently.
+
+    The file's first bytes, `start`, must be the same header or, without one, an equally wide row that a number begins.
+    """
     if earlier.header is None:
         line, delimiter = _ROW_WITH_NUMBER.match(start), bytes([earlier.delimiter])
         if not line or line[1] != delimiter or line[0].count(delimiter) != earlier.schema.width - 1:
@@ -152,7 +155,7 @@ def _same_as(earlier: Dialect, byte_range: ByteRange, start: bytes) -> Dialect |
 
 
 def _with_same_names(earlier: Dialect, byte_range: ByteRange) -> Dialect | None:
-    """Return the dialect of a shard whose first record has the first shard's names, in any order."""
+    """Return the file's dialect if its first record has the column names of `earlier`, in any order, or else None."""
     assert earlier.schema.names is not None
     with contextlib.suppress(InputError):
         for first in read_head(byte_range, earlier.delimiter, most_records=1):
@@ -167,9 +170,9 @@ def _with_same_names(earlier: Dialect, byte_range: ByteRange) -> Dialect | None:
 
 
 def _is_column_with_decimal_commas(start: bytes, params: Params, precedent: Precedent) -> bool:
-    """Return whether the file is one column, in which 1,25 is one number.
+    """Return whether the file that begins with `start` has one column, so that 1,25 is one number and not two fields.
 
-    Where a table of one column would be of no use, only a header can show that it is one.
+    Without a header, that is believed only if one column is of use: a model's only feature, or a table with no label.
     """
     usual = precedent.options
     if (params.decimal or (usual.decimal if usual.delimiter != "," else None)) != ",":
@@ -203,7 +206,7 @@ def _is_header(top: Top, earlier: Dialect | None, precedent: Precedent) -> bool:
 
 
 def _is_first_header(top: Top, precedent: Precedent) -> bool:
-    """Return whether the first shard has a header. A precedent's names or categories outweigh the look of the rows."""
+    """Return whether the first shard has a header. Finding the `precedent`'s names or categories in it can decide."""
     if not precedent.names:
         return top.is_header()
     fields = read_names(top.records[0])

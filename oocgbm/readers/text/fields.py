@@ -1,6 +1,6 @@
-"""Splits a chunk of delimited text into fields. The cost is by the byte, whatever the number of columns.
+"""Splits a chunk of delimited text into fields. The time depends on the bytes, not on the number of columns.
 
-Plain numbers are read on the way. All other fields are handed on as one long Arrow column.
+Plain numbers, such as -1.5e3, are parsed on the way. `gather` puts other fields into one Arrow array, for slower code.
 """
 
 from typing import NamedTuple
@@ -39,7 +39,7 @@ class Fields(NamedTuple):
     loose: np.ndarray  # int32 [n, 3]: the cell and the bounds of each loose field
     bounds: np.ndarray  # int32 [rows, slots, 2]: the fields that were asked for as text
     lines: np.ndarray  # where each row starts
-    widths: np.ndarray  # each row's count of fields, or -1 - its first field with text after a closing quote
+    widths: np.ndarray  # each row's count of fields, or -1 - i if field i has text after a closing quote
     is_multiline: np.ndarray
 
 
@@ -48,8 +48,8 @@ def split_fields(
 ) -> Fields:
     """Split a chunk's rows into fields. Doubled quotes in the fields that are read are undone in the chunk itself.
 
-    Field i goes as a number to `values[:, targets[i]]`, and as text to `bounds[:, slots[i]]`; -1 means nowhere. `point`
-    is the byte of the decimal mark.
+    Field i goes as a number to `Fields.values[:, targets[i]]`, and as text to `Fields.bounds[:, slots[i]]`; -1 means
+    nowhere. `values` is `columns` wide, and `point` is the byte of the decimal mark.
     """
     rows = chunk.rows
     values, loose = np.empty((rows, columns)), np.empty((min(rows * columns, chunk.size), 3), np.int32)
@@ -149,12 +149,12 @@ def _undouble_quotes(text: np.ndarray, start: int, stop: int) -> int:
 
 
 def point_of(decimal: str | None, syntax: Syntax) -> int:
-    """Return the `point` for `split_fields`."""
+    """Return the byte of the decimal mark, or `NO_POINT` if the mark is unknown or is also the delimiter."""
     return NO_POINT if decimal is None or ord(decimal) == syntax.delimiter else ord(decimal)
 
 
 def shorten(text: np.ndarray, bounds: np.ndarray, most_bytes: int) -> None:
-    """Cut each of these `[..., 2]` bounds, in place, to about `most_bytes`, between two characters."""
+    """Shorten each (start, stop) pair in `bounds`, in place, to at most `most_bytes`, without splitting a character."""
     is_long = bounds[..., 1] - bounds[..., 0] > most_bytes
     if is_long.any():
         stops = bounds[is_long, 0] + most_bytes
@@ -164,7 +164,7 @@ def shorten(text: np.ndarray, bounds: np.ndarray, most_bytes: int) -> None:
 
 
 def decode(fields: pa.Array, byte_range: ByteRange) -> pa.Array:
-    """Return bytes from this range as strings, or raise an error that names the line which is not UTF-8."""
+    """Return the binary `fields`, which came from `byte_range`, as strings. If one is not UTF-8, name its line."""
     try:
         return fields.cast(pa.large_string())
     except pa.ArrowInvalid:
@@ -172,7 +172,7 @@ def decode(fields: pa.Array, byte_range: ByteRange) -> pa.Array:
 
 
 def gather(text: np.ndarray, bounds: np.ndarray) -> pa.Array:
-    """Return the bytes within these `[..., 2]` bounds as one Arrow array."""
+    """Return `text[start:stop]` for each (start, stop) pair in `bounds`, as one Arrow array of bytes."""
     bounds = np.ascontiguousarray(bounds).reshape(-1, 2)
     offsets = np.zeros(len(bounds) + 1, np.int64)
     np.cumsum(bounds[:, 1] - bounds[:, 0], out=offsets[1:])

@@ -1,6 +1,6 @@
-"""Learns from a table's first rows how it writes numbers and dates, and what each column holds.
+"""Learns from a table's first rows how it writes numbers and dates (its `Spelling`), and what each column holds.
 
-The number of rows follows from the table's width alone, so the findings are the same for any shards, workers or budget.
+How many rows are sampled depends only on the table's width, so the findings do not vary with shards, workers or budget.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class FileRows(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """The fields of some rows of one file, or of several files with the same columns."""
+    """What some rows show of their columns' kinds and spelling: counts of plain numbers, and the other fields' text."""
 
     plain_numbers: np.ndarray  # for each column, how many plain numbers with a decimal point or none it has
     others: pa.Array  # the other fields that are not empty
@@ -68,7 +68,7 @@ class Sample(NamedTuple):
 
 
 def sample_rows(files: Iterable[FileRows], missing: tuple[str, ...]) -> list[tuple[int, Sample]]:
-    """Sample the table's first rows, across its files. Return each sample with its file's index. Skip bad rows."""
+    """Sample the table's first rows, across `files`, skipping bad rows. Return (file index, sample) for each chunk."""
     samples: list[tuple[int, Sample]] = []
     rows = size = 0
     missing_numbers = Spelling(missing=missing).missing_numbers if missing else np.zeros(0)
@@ -106,7 +106,7 @@ def _sample(chunk: Chunk, syntax: Syntax, width: int, missing_numbers: np.ndarra
 
 
 def shows_thousands(samples: Iterable[Sample], decimal: str) -> bool:
-    """Return whether some file both proves this decimal mark, and separates thousands with the other one."""
+    """Return whether one sample has both a number that proves the mark `decimal`, and one with thousands marks."""
     other = "." if decimal == "," else ","
     samples = list(samples)
     grouped = _SOME_GROUPS.replace("T", f"[{other}]").replace("D", f"[{decimal}]")
@@ -121,7 +121,7 @@ def shows_thousands(samples: Iterable[Sample], decimal: str) -> bool:
 
 
 def find_spelling(samples: list[Sample], delimiter: int, params: Params, usual: Params) -> Spelling:
-    """Return the spelling that the parameters give or the rows prove. `usual`, from a precedent, fills the gaps."""
+    """Return the `Spelling` that `params` gives or `samples` prove. Else use `usual`, a model's or store's options."""
     others = _distinct_words([sample.others for sample in samples])
     decimal, is_known = params.decimal, params.decimal is not None
     if decimal is None:
@@ -139,7 +139,7 @@ def find_spelling(samples: list[Sample], delimiter: int, params: Params, usual: 
 
 
 def count_kinds(sample: Sample, spelling: Spelling) -> np.ndarray:
-    """Count the fields that are meant as each `ColumnKind`, as [kinds, columns]. Lone dashes count as UNREADABLE."""
+    """Count the fields that look like each `ColumnKind`, as [kinds, columns]. Bare punctuation counts as UNREADABLE."""
     width = len(sample.plain_numbers)
     cells = (_meant_kinds(sample.others, spelling) * width if len(sample.others) else 0) + sample.columns
     counts = np.bincount(cells, minlength=len(ColumnKind) * width).astype(np.int32).reshape(-1, width)
@@ -159,7 +159,7 @@ def _meant_kinds(strings: pa.Array, spelling: Spelling) -> np.ndarray:
 
 
 def choose_kinds(counts: np.ndarray) -> np.ndarray:
-    """Return each column's kind. Text needs more words than values, so that a slip among numbers is an error."""
+    """Return each column's kind from `count_kinds`. TEXT needs a majority, so that a typo among numbers is an error."""
     values = counts[list(_VALUE_KINDS)]
     kinds = np.array(_VALUE_KINDS, np.uint8)[values.argmax(axis=0)]
     has_values = values.any(axis=0)
@@ -170,7 +170,7 @@ def choose_kinds(counts: np.ndarray) -> np.ndarray:
 
 
 def _distinct_words(strings: list[pa.Array]) -> pa.Array:
-    """Return the distinct words of these arrays. An array of bytes must be ASCII, since it is not checked."""
+    """Return the distinct values in `strings`, trimmed and lower-cased. Binary arrays must be ASCII (unchecked)."""
     return as_words(pc.unique(pa.chunked_array([some.view(pa.large_string()) for some in strings], pa.large_string())))
 
 
@@ -179,7 +179,7 @@ def _count_proofs(words: pa.Array, decimal: str, other: str) -> int:
 
 
 class Guesses(NamedTuple):
-    """Which parts of a table's spelling were guessed, since the user did not give them."""
+    """Which parts of a table's `Spelling` were guessed from its rows, since no parameter gave them."""
 
     decimal: bool
     date_order: bool
@@ -188,9 +188,9 @@ class Guesses(NamedTuple):
 
 @dataclasses.dataclass
 class SpellingCheck:
-    """Finds the values of one file that a wrong guess of the spelling could have misread.
+    """Finds the values of one file that would be misread if the table's decimal mark or date order is a wrong guess.
 
-    The file's own first rows are read again only once such a value turns up.
+    The file's own first rows may confirm the guess. They are read only once such a value turns up.
     """
 
     rows: FileRows
@@ -198,7 +198,7 @@ class SpellingCheck:
     guesses: Guesses
 
     def doubt(self, strings: pa.Array) -> np.ndarray:
-        """Return which strings would be read as thousands, like 2.250, in a file that does not prove its mark."""
+        """Return a mask of the strings, like 2.250, that could be thousands or fractions, if the file does not tell."""
         if not self.guesses.thousands:
             return np.zeros(len(strings), bool)
         pattern = _ONE_GROUP.replace("T", "[.]" if self.spelling.decimal == "," else ",")
@@ -206,7 +206,10 @@ class SpellingCheck:
         return is_group & (is_group.any() and not self._proves_decimal)
 
     def contest(self, strings: pa.Array) -> np.ndarray:
-        """Return which unread values contradict a guess. Skipping them would leave their neighbours misread."""
+        """Return a mask of the bad `strings` that suggest that the guessed decimal mark or date order is wrong.
+
+        Such a value is an error whatever `bad_rows` says, since other values may have been misread silently.
+        """
         words = as_words(strings)
         is_unread = np.isnan(read_values(words, self.spelling)[0])
         is_contesting = self.doubt(strings)
@@ -218,7 +221,7 @@ class SpellingCheck:
         return is_contesting
 
     def advise(self, word: str) -> str | None:
-        """Return the rest of a message after "is not a number" or "date", if another spelling reads the word."""
+        """Return advice to append to "`word` is not a number" (or date) if another `Spelling` may read it, or None."""
         words, spelling = as_words(pa.array([word])), self.spelling
         if self.doubt(words)[0]:
             mark = "commas" if spelling.decimal == "," else "points"

@@ -89,7 +89,7 @@ class Record(NamedTuple):
 
 
 def read_head(byte_range: ByteRange, delimiter: int, most_records: int = _MOST_RECORDS) -> list[Record]:
-    """Return enough records to see past a title. A fault after the first record is reported later, by the pass."""
+    """Return a file's first records, enough to see past a title. Only the first raises if it is `UnendingRecord`."""
     syntax, records = Syntax(delimiter), []
     counted = size = largest = 0
     with contextlib.closing(read_first_rows(byte_range, syntax)) as chunks:
@@ -108,7 +108,7 @@ def read_head(byte_range: ByteRange, delimiter: int, most_records: int = _MOST_R
 
 
 def usual_width(records: list[Record]) -> int:
-    """Return the width that most of the text has, so that short lines above a table count for little."""
+    """Return the most common number of fields in `records`, weighted by bytes, so that a title counts for little."""
     shares: Counter[int] = Counter()
     for record in _uncommented(records):
         shares[record.width] += record.chunk.size
@@ -118,7 +118,7 @@ def usual_width(records: list[Record]) -> int:
 def find_delimiter(byte_range: ByteRange, start: bytes, usual: str | None = None) -> int:
     """Return the delimiter that fits the first records best, or a comma if the file has one column.
 
-    `start` is the beginning of the text, and `usual` is the delimiter of a precedent.
+    `start` is the beginning of the text, and `usual` is the delimiter that a model or store recorded, if any.
     """
     known = _DELIMITERS if usual is None or ord(usual) in _DELIMITERS else usual.encode() + _DELIMITERS
     candidates = [delimiter for delimiter in known if delimiter in start] or [ord(",")]
@@ -158,7 +158,7 @@ def _fit(byte_range: ByteRange, delimiter: int) -> _Fit | None:
 
 
 def _plausibility(fit: _Fit) -> tuple[bool, bool, bool]:
-    """Return a sort key: whether the delimiter gives any values, gives a header, and leaves no words below it."""
+    """Return a key that ranks delimiters: (some field is a value, line 1 is like a header, the last has no text)."""
     kinds = rough_kinds([field for fields in fit.judged for field in fields]).reshape(len(fit.judged), -1)
     is_word = kinds == ColumnKind.TEXT
     is_value = ~is_word & (kinds != ColumnKind.EMPTY)
@@ -171,14 +171,17 @@ def _uncommented(records: list[Record]) -> list[Record]:
 
 @dataclasses.dataclass
 class Top:
-    """The top of a table: a first record that may be a header, and the records below it."""
+    """The top of a table: a first record that may be a header, and the records below it.
+
+    Here a *word* is a field of the kind TEXT, and a *value* is a number, a boolean or a date.
+    """
 
     records: list[Record]
     missing: tuple[str, ...]
 
     @functools.cached_property
     def _cells(self) -> tuple[np.ndarray, np.ndarray]:
-        """The text and the kind of the judged fields, as [records, fields], for records as wide as the first."""
+        """The text and `ColumnKind` of the `judged_fields` of records as wide as the first, as [records, fields]."""
         records = [record for record in self.records if record.width == self.records[0].width]
         fields = [field for record in records for field in record.judged_fields()]
         shape = len(records), -1
@@ -221,12 +224,12 @@ class Top:
 
     @property
     def values_below_words(self) -> list[str]:
-        """The values that stand below words of the first record, and so make it look like a header."""
+        """The fields of the later records, in columns where the first record has text and they mostly do not."""
         return self._cells[0][1:, self._is_word_above_values].ravel().tolist()
 
     @property
     def has_name_as_value(self) -> bool:
-        """Whether a row could be the same as the first record."""
+        """Whether a data row could equal the header: it has no text, or a name recurs as a value in a table of text."""
         text = self._cells[0]
         is_same = text[1:] == text[0]
         is_in_other_row = is_same[~is_same.all(axis=1)][:, self._is_word].any()
@@ -277,7 +280,10 @@ class Top:
         raise self.unclear(f"it has numbers, but also {quote(first[above][0])} in column {column} (counting from 0)")
 
     def _is_header_of_text(self) -> bool:
-        """Judge words above words. They are names if all differ, and none comes again where other values repeat."""
+        """Return whether the first record is a header, when its text stands above more text. Raise if that is unclear.
+
+        It is one if its fields are distinct and none recurs below, although some column's values do repeat.
+        """
         text, kinds = self._cells
         words = text[0, self._is_word]
         columns = [text[1:, column][kinds[1:, column] != ColumnKind.EMPTY] for column in np.flatnonzero(self._is_word)]
@@ -292,7 +298,7 @@ class Top:
         raise self.unclear("it has no numbers, and text where the next lines have text too")
 
     def _has_fractions(self) -> bool:
-        """Return whether some column has only fractions in the lines below."""
+        """Return whether some column has only numbers like 1.5 below the first record, in three or more rows."""
         below = self._cells[0][1:]
         return len(below) > 2 and any(all(_FRACTION.search(field) for field in column) for column in below.T)
 
@@ -312,7 +318,7 @@ class Top:
 
 
 def skip_title(records: list[Record], header: bool | None, missing: tuple[str, ...]) -> Top:
-    """Return the top below any comments, and below short or mostly empty lines of words that column names follow."""
+    """Return `records` as a `Top`, without leading comments or a title: short or mostly empty lines above a header."""
     width = usual_width(records)
     while records[0].is_comment and records[0].width != width:
         records = records[1:]

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 PADDING = 64
 SEARCH_BYTES = 32
-# Makes an int64. Otherwise numba compiles a step again for each literal, and makes floats of mixed signs.
+# Makes an int64. Otherwise numba recompiles a function for each literal, and int64 with uint64 gives a float.
 signed: Callable[[Any], Any] = np.int64
 
 _BYTE, _WORD, _WIDE = ir.IntType(8), ir.IntType(64), ir.IntType(128)
@@ -28,7 +28,7 @@ _BYTES = ir.VectorType(_BYTE, SEARCH_BYTES)
 
 
 def text_loop(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Compile a function that allocates nothing, so that handing the text to a step counts no references."""
+    """Compile with numba, without reference counts, which would slow calls. The function must allocate no arrays."""
     return compiled(function, no_cfunc_wrapper=True, _nrt=False)
 
 
@@ -68,7 +68,7 @@ def word_at(typing_context: Any, text: Any, at: Any) -> Any:
 
 @intrinsic
 def matches_at(typing_context: Any, text: Any, at: Any, first: Any, second: Any, third: Any) -> Any:
-    """Return a bit for each of the next `SEARCH_BYTES` bytes, which is set if the byte is one of these three."""
+    """Return a mask whose bit i, up to `SEARCH_BYTES`, is set if `text[at + i]` is `first`, `second` or `third`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         loaded = _load(context, builder, signature, arguments, _BYTES, SEARCH_BYTES)

@@ -72,9 +72,10 @@ def _read_lines(
     last_rows: np.ndarray,
     notes: np.ndarray,
 ) -> int:
-    """Fill `values` and `loose` as `split_fields` does, and `notes`. Return the number of loose fields.
+    """Parse a LibSVM line for each row of `notes`, which gets its line number, qid, highest index and first fault.
 
-    `values` must start as zeros, and `last_rows`, which has an item for each column of `values`, as -1.
+    Column i goes to `values[:, targets[i]]`, unless that is -1. Fields that are not plain numbers go to `loose`, as in
+    `Fields`, and their count is returned. `values` must start as 0, and `last_rows` (one for each column of it) as -1.
     """
     at = line = count = signed(0)
     for row in range(len(notes)):
@@ -130,7 +131,7 @@ def _read_lines(
 
 
 def is_libsvm(byte_range: ByteRange, start: bytes) -> bool | None:
-    """Return whether a file is LibSVM, by its first line with more than a label. None if `start` has no such line."""
+    """Return whether a file is LibSVM, judged by its first bytes, `start`, or else its suffix. None if unclear."""
     has_suffix = not _SUFFIXES.isdisjoint(suffix.lower() for suffix in byte_range.file.path.suffixes)
     for line in start.splitlines():
         words = line.partition(b"#")[0].split(maxsplit=_JUDGED_ENTRIES)[:_JUDGED_ENTRIES]
@@ -203,7 +204,7 @@ def _read(chunk: Chunk, targets: np.ndarray, columns: int) -> tuple[np.ndarray, 
 
 @dataclasses.dataclass(frozen=True)
 class LibSvm:
-    """How the LibSVM files of one table are written. It is their `Form`."""
+    """How to parse the LibSVM files of one table (their `Form`)."""
 
     width: int
     has_query_ids: bool
@@ -218,8 +219,6 @@ class LibSvm:
 
 
 class _Parser:
-    """Parses the chunks of one LibSVM file."""
-
     def __init__(self, form: LibSvm, request: Request) -> None:
         self._form, self._request = form, request
         asked = np.concatenate([request.numbers, request.texts])
@@ -253,7 +252,7 @@ class _Parser:
         return rows.without_skipped()
 
     def _report(self, chunk: Chunk, unread: np.ndarray, notes: np.ndarray) -> Iterator[tuple[int, BadRow]]:
-        """Apply `bad_rows`: raise for the first bad row, or yield each with its line."""
+        """Yield the line number and `BadRow` of each bad row, or raise at the first that `bad_rows` does not allow."""
 
         def text_at(start: int, stop: int) -> str:
             return quote(chunk.text[start : min(stop, start + 256)].tobytes().decode(errors="replace"))

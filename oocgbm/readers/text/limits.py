@@ -1,4 +1,4 @@
-"""How long a record and how wide a text file may be for the memory. Each limit is tested before memory is taken."""
+"""Limits on a text file's record length and width, which follow from `host_memory` and are tested before allocating."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ class TooManyColumns(TooLittleMemory):
 
 
 def most_record_bytes(memory: int) -> int:
-    """Return the most bytes that a record may have. It is held twice while its buffer grows."""
+    """Return the most bytes that a record may have: about half of `memory`, since growing its buffer copies it."""
     return min(max(memory // 2, _LEAST_RECORD_BYTES), MOST_RECORD_BYTES)
 
 
@@ -38,7 +38,7 @@ def has_room(width: int, memory: int) -> bool:
 
 
 def check_room(place: str, width: int, memory: int, whole_width: int = 0) -> None:
-    """Raise if a line of `width` columns does not fit the memory. Other lines may make the table `whole_width`."""
+    """Raise if `width` columns do not fit `memory`. The error advises on `whole_width` columns, if that is more."""
     check_width(place, width)
     if not has_room(width, memory):
         raise TooManyColumns(f"{place} has {width:,} columns, too many for host_memory", max(width, whole_width))
@@ -48,7 +48,7 @@ _READ_BYTES, _MOST_COUNTED_BYTES = 1 << 20, 1 << 30
 
 
 def find_most_rows(paths: Sequence[Location], schema: Schema, params: Params, precedent: Precedent) -> int | None:
-    """Return a bound on the rows of these files if memory is short. Few rows make few edges, which may then fit."""
+    """Return a bound on the files' rows if memory is short, or None. Few rows give few bin edges, which may fit."""
     texts = int((schema.all_kinds() == ColumnKind.TEXT).sum())
     if precedent.features or host_budget(params) >= _least_to_bin(schema.width, texts, None, params):
         return None
@@ -73,7 +73,7 @@ def _count_lines(paths: Sequence[Location], params: Params) -> int | None:
 def with_least_memory(
     error: TooManyColumns, paths: Sequence[Location], params: Params, precedent: Precedent
 ) -> TooLittleMemory:
-    """Return the error, with advice on the least `host_memory` that would do."""
+    """Return `error` as a `TooLittleMemory` that names the least `host_memory` in which these files can be read."""
     if precedent.features:
         least = least_memory(error.width, precedent.edges)
     else:

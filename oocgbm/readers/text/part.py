@@ -31,7 +31,7 @@ _LEAST_BATCH_ROWS, _LEAST_BATCH_CELLS = 64, 1 << 18
 
 
 class Request(NamedTuple):
-    """The columns that are asked of a file, sorted by how they are read."""
+    """The columns that a caller wants from a text file, divided into those read as numbers and those read as text."""
 
     numbers: np.ndarray  # the columns to read as numbers, ascending; they come first in the values
     texts: np.ndarray  # the columns to read as text, ascending; they come last
@@ -86,7 +86,7 @@ Parse = Callable[[Chunk], TextBatch]  # several threads call it at once
 
 
 def join_batches(parsed: list[TextBatch], request: Request, byte_range: ByteRange) -> Batch:
-    """Join parsed rows into one batch. This empties the list, so that the values are not held twice."""
+    """Join `parsed` into one batch, and empty that list, so that the values are not held twice."""
     lines = np.concatenate([rows.lines for rows in parsed])
     names = _share_names(parsed, len(request.numbers)) if len(request.texts) else None
     values = parsed[0].values if len(parsed) == 1 else np.concatenate([rows.values for rows in parsed])
@@ -110,7 +110,7 @@ def join_batches(parsed: list[TextBatch], request: Request, byte_range: ByteRang
 
 
 def _share_names(parsed: list[TextBatch], first_text: int) -> pa.DictionaryArray:
-    """Make the text cells of all these batches index one array of names, and return it."""
+    """Return the joined category names of `parsed`, and shift the codes in columns `first_text` on to index them."""
     offset = 0
     for rows in parsed:
         assert rows.names is not None
@@ -120,7 +120,7 @@ def _share_names(parsed: list[TextBatch], first_text: int) -> pa.DictionaryArray
 
 
 def _split_names(values: np.ndarray, names: pa.DictionaryArray, request: Request) -> dict[int, pa.Array]:
-    """Give each text column a dictionary of its own, at almost no cost for a column."""
+    """Recode each text column of `values` in place, from the shared `names` to its own, and return those by column."""
     first = len(request.numbers)
     picked, starts = np.empty(len(values) * len(request.texts), np.int32), np.zeros(len(request.texts) + 1, np.int64)
     codes = np.array(names.indices, np.int32)
@@ -135,7 +135,11 @@ def _split_names(values: np.ndarray, names: pa.DictionaryArray, request: Request
 def _renumber(
     values: np.ndarray, first: int, codes: np.ndarray, places: np.ndarray, picked: np.ndarray, starts: np.ndarray
 ) -> None:
-    """Number each column's names from 0, in place. List them in `picked`, from that column's entry in `starts`."""
+    """Recode each column of `values` from `first` on, in place, so that its categories count from 0.
+
+    `codes[cell]` is a cell's shared code. The shared codes of text column i go to `picked[starts[i] : starts[i + 1]]`.
+    `places` is scratch space for each shared code, and must start as -1.
+    """
     count = 0
     for column in range(first, values.shape[1]):
         start = count
@@ -150,7 +154,7 @@ def _renumber(
 
 
 class Form(Protocol):
-    """How a text file is written, which says how to parse it: `Delimited` or `LibSvm`."""
+    """What `TextPart` needs to parse a text file. `Delimited` and `LibSvm` implement it."""
 
     @property
     def syntax(self) -> Syntax: ...
@@ -158,7 +162,7 @@ class Form(Protocol):
     def parser(self, request: Request) -> Parse: ...
 
     def checked(self, chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
-        """Yield the same chunks, and then raise any error that only the whole file shows."""
+        """Yield `chunks` unchanged, then raise any error that only the whole file shows, such as a row of totals."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,7 +189,7 @@ class TextPart(Part):
             yield join_batches(parsed, request, self.byte_range)
 
     def alone(self, computed: None) -> Generator[Part, None, None]:
-        """Yield just this part. It serves as the `parts` of a piece."""
+        """Yield just this part. The method serves as a `Piece.parts`, which is why it takes the unused `computed`."""
         yield self
 
     def _parse(self, request: Request, limits: ReadLimits) -> Generator[TextBatch, None, None]:

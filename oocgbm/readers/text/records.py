@@ -34,7 +34,7 @@ class Syntax(NamedTuple):
     header_hash: int = 0
 
     def without_header(self, header: bytes) -> "Syntax":
-        """Return a syntax that skips this line everywhere, since files that were concatenated repeat their header."""
+        """Return a syntax that skips every line equal to `header`, since concatenated files repeat their header."""
         line = np.frombuffer(bytearray(header), np.uint8)
         return self._replace(header_start=header[0], header_size=len(line), header_hash=_hash(line, 0, len(line)))
 
@@ -44,7 +44,7 @@ LINES = Syntax(SPACE, has_quotes=False, keeps_blank_lines=True)
 
 @text_step
 def find(text: np.ndarray, at: int, byte: int) -> int:
-    """Return the next position of this byte or of a line end."""
+    """Return the offset of the first `byte` or line end in `text`, from `at` on."""
     while matches_at(text, at, byte, LINE_FEED, RETURN) == 0:
         at += SEARCH_BYTES
     return at + trailing_zeros(matches_at(text, at, byte, LINE_FEED, RETURN))
@@ -83,7 +83,7 @@ def _hash(text: np.ndarray, start: int, stop: int) -> int:
 
 @text_step
 def skip_blank_line(text: np.ndarray, at: int, syntax: Syntax) -> int:
-    """Return the start of the next line if this one is blank, a comment or the header. Otherwise return `at`."""
+    """Return the next line's offset if `syntax` skips the line at `at` (blank, comment or header), or else `at`."""
     end = at + _BOM_BYTES * (word_at(text, at) & _BOM_MASK == _BOM)
     if byte_at(text, end) == syntax.header_start:
         stop = find(text, end, LINE_FEED)
@@ -105,7 +105,7 @@ def skip_blank_line(text: np.ndarray, at: int, syntax: Syntax) -> int:
 
 @text_step
 def skip_blank_lines(text: np.ndarray, at: int, line: int, syntax: Syntax) -> tuple[int, int]:
-    """Return the start and the line number of the next row, which must exist."""
+    """Return the offset and line number of the next row from `at`, which is on line `line`. That row must exist."""
     after = skip_blank_line(text, at, syntax)
     while after > at:
         at, line, after = after, line + 1, skip_blank_line(text, after, syntax)
@@ -114,7 +114,7 @@ def skip_blank_lines(text: np.ndarray, at: int, line: int, syntax: Syntax) -> tu
 
 @text_step
 def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
-    """Return where the quoted field around `at` closes (`size` or more if never), and the line ends on the way."""
+    """Return the offset of the quote that ends the field around `at` (`size` or more if none), and the lines passed."""
     lines = 0
     while at < size:
         at = find(text, at, QUOTE)
@@ -129,7 +129,7 @@ def find_closing_quote(text: np.ndarray, at: int, size: int) -> tuple[int, int]:
 
 @text_loop
 def count_records(text: np.ndarray, size: int, syntax: Syntax, most_rows: int, enough: int) -> tuple[int, int, int]:
-    """Count the rows, lines and bytes of the whole records in `text[:size]` that start before `enough`."""
+    """Return the rows, lines and bytes of up to `most_rows` whole rows in `text[:size]` that start before `enough`."""
     rows = lines = start = signed(0)
     quote = QUOTE if syntax.has_quotes else LINE_FEED
     while start < min(size, enough) and rows < most_rows:

@@ -1,4 +1,4 @@
-"""Opens the text files of one table together, so that what is decided holds for all of them."""
+"""Opens the text files of one table together, so that all get the same format, spelling and kinds of column."""
 
 import codecs
 import dataclasses
@@ -40,7 +40,7 @@ _DATE_ORDERS = {"dmy": "day", "mdy": "month", "ymd": "year"}
 
 
 class _Style(NamedTuple):
-    """How all the shards with one delimiter spell their values."""
+    """How numbers and dates are written in all the shards that share a delimiter, and how much of that is a guess."""
 
     spelling: Spelling
     guesses: Guesses
@@ -80,7 +80,7 @@ class TextShard(Shard):
 
 
 def join_small_shards(shards: Sequence[Shard], sizes: Sequence[int]) -> list[Shard | Part]:
-    """Put one part in place of each run of small text files that are written alike."""
+    """Return `shards`, with each run of small delimited files in one dialect replaced by a part that reads them all."""
 
     def join_key(pair: tuple[Shard, int]) -> Any:
         shard, size = pair
@@ -98,7 +98,7 @@ def join_small_shards(shards: Sequence[Shard], sizes: Sequence[int]) -> list[Sha
 
 
 def cut_text_shards(shards: Sequence[TextShard], piece_bytes: int, spread: Spread) -> None:
-    """Find where the pieces of all plain files start, in one step, so that many small files keep every worker busy."""
+    """Fill in each seekable shard's `cuts`, the byte ranges of its pieces. One step for all keeps the workers busy."""
     uncut = [shard for shard in shards if shard.byte_range.file.is_seekable and piece_bytes not in shard.cuts]
     if files := {shard: (shard.byte_range, shard.form.syntax) for shard in uncut if shard.form}:
         for shard, cuts in zip(files, cut_records(list(files.values()), piece_bytes, spread), strict=True):
@@ -133,7 +133,7 @@ def open_text_shards(
 
 
 def _find_text(path: Location, params: Params, memory: int) -> tuple[ByteRange, bool | None]:
-    """Return a file's text below the lines to skip, and what `is_libsvm` says of it."""
+    """Return the byte range of a file below its `skip_lines`, and whether the file is LibSVM (None if unclear)."""
     file, start = TextFile.detect(path, params.encoding, SMALL_CHUNK_BYTES)
     if b"\0" in start[:256].partition(b"\n")[0] or start.startswith((b"PAR1\x15", b"\x1f\x8b")):
         kind = "holds" if file.compression else "is"
@@ -218,7 +218,7 @@ def _find_style(samples: list[Sample], delimiter: int, width: int, params: Param
         # One column has no delimiter to show that another program wrote the file.
         usual = usual.updated({"delimiter": chr(delimiter)})
     spelling = find_spelling(samples, delimiter, params, usual)
-    # Between commas, a program that writes decimal points is the only one to put "2,250" in quotes.
+    # In a comma-separated file with decimal points, a quoted "2,250" can only mean thousands.
     is_settled = params.decimal is not None or (delimiter == ord(",") and spelling.decimal == "." and width > 1)
     is_usual = (usual.decimal, precedent.options.delimiter) == (spelling.decimal, chr(delimiter))
     is_shown = is_settled or (is_usual and not precedent.record.lacks_thousands)
@@ -242,7 +242,7 @@ def _find_kinds(samples: list[tuple[Dialect, Sample]], first: Schema, styles: di
 
 
 def _above_totals(search: TotalsSearch, schema: Schema, params: Params) -> ByteRange:
-    """Return the file's rows without a last row of totals that may be skipped. Raise for any other totals."""
+    """Return the byte range of the file's rows, less a last row of totals. Raise if the totals may not be skipped."""
     if (totals := search.find()) is None:
         return search.rows
     is_bad_row = bool(totals.mark) and schema.all_kinds()[totals.column] in (ColumnKind.NUMBER, ColumnKind.DATE)
@@ -252,7 +252,7 @@ def _above_totals(search: TotalsSearch, schema: Schema, params: Params) -> ByteR
 
 
 def _places(schema: Schema, first: Schema) -> np.ndarray:
-    """Return where each column of a shard is in the first shard, or -1. Shards that do not fit are refused later."""
+    """Return the index in `first` of each column of `schema`, or -1. Shards whose columns differ are refused later."""
     if schema.names is None or first.names is None or schema.names is first.names:
         return np.where(np.arange(schema.width) < first.width, np.arange(schema.width), -1)
     places = {name: place for place, name in enumerate(first.names)}
@@ -260,7 +260,7 @@ def _places(schema: Schema, first: Schema) -> np.ndarray:
 
 
 def _proven_options(dialect: Dialect, spelling: Spelling, params: Params) -> dict[str, Any]:
-    """Return the text options to record, so that a later file which does not prove them is read alike."""
+    """Return the date order, decimal mark and delimiter to record in the store, for later files that are unclear."""
     options = {} if spelling.date_order is None else {"date_order": spelling.date_order}
     if spelling.has_thousands and (params.decimal or spelling.decimal == "," or dialect.delimiter == ord(";")):
         options |= {"delimiter": chr(dialect.delimiter), "decimal": spelling.decimal or "."}

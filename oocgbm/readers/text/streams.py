@@ -43,7 +43,10 @@ class TextFile:
 
     @classmethod
     def detect(cls, path: Location, encoding: str | None, size: int) -> tuple["TextFile", bytes]:
-        """Return the file and `size` bytes of its text. UTF-8, -16 or -32 in the first bytes overrules `encoding`."""
+        """Detect the compression and encoding of `path`. Return the `TextFile`, and the first `size` bytes of its text.
+
+        A byte order mark, or the zero bytes of UTF-16 or UTF-32, overrules `encoding`.
+        """
         start = cls(path).read(0, size)
         if compression := find_compression(start):
             start = cls(path, compression).read(0, size)
@@ -67,7 +70,7 @@ class TextFile:
 
     @contextlib.contextmanager
     def open(self, offset: int) -> Iterator[tuple[Any, BinaryIO]]:
-        """Open the text at this offset. Give a stream of the text, and the file beneath it."""
+        """Yield a stream of the decoded text from `offset` on, and the raw file that the stream reads."""
         with reading_file(self.path), self.path.open("rb") as file:
             try:
                 stream: Any = file if self.compression is None else pa.CompressedInputStream(file, self.compression)
@@ -87,7 +90,7 @@ class TextFile:
                 raise InputError(f"{self.path} is a truncated or damaged {self.compression} file ({error})") from None
 
     def invalid_text(self, offset: int = 0, line: int = 1) -> InputError:
-        """Return an error that names the first line with invalid bytes. In UTF-8, the search may start at any line."""
+        """Return an error naming the first line with invalid bytes. In UTF-8 it may search from `offset`, on `line`."""
         encoding = self.encoding or "utf-8"
         with dataclasses.replace(self, encoding=None).open(offset) as (stream, _), contextlib.suppress(UnicodeError):
             text = io.TextIOWrapper(stream, encoding, _MARKING)

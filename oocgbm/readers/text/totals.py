@@ -1,7 +1,7 @@
 """Recognises a last row that sums up the rows above it, as reports and pivot tables have.
 
 Only the last row and the first few are read, unless the last looks like totals. Its numbers then decide, since a shop
-may be called Total. The fewer other signs a row shows, the less likely to be chance its sums must be.
+may be called Total. A row's *mark* is such a name, or an empty first field. A weaker mark needs more matching sums.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ _CHUNK_BYTES, _CHUNK_ROWS = 1 << 18, 1000
 
 
 class LastRow(NamedTuple):
-    """The last line of a file that is not blank."""
+    """A file's last non-blank line, with an upper bound on the number of rows above it."""
 
     start: int  # its offset in the file's text
     text: bytes
@@ -54,7 +54,7 @@ class Totals(NamedTuple):
 
     row: ByteRange
     column: int  # the column that marks the row
-    mark: str | None  # what stands there: a name such as Total, or nothing; None if the row is unmarked
+    mark: str | None  # the text in that column: a name such as Total, or ""; None if the row is unmarked
     is_last: bool
 
     def refusal(self) -> InputError:
@@ -68,7 +68,7 @@ class Totals(NamedTuple):
 
 @dataclasses.dataclass
 class _Sums:
-    """Sums and other statistics of the judged columns, over the rows so far."""
+    """Running sums, counts and extremes of the columns that are compared with a possible row of totals."""
 
     rows: int
     sums: np.ndarray
@@ -96,14 +96,17 @@ class _Sums:
         return (self.lowest >= 0) | (self.highest <= 0)
 
     def rule_out(self, row: np.ndarray) -> bool:
-        """Return whether more rows can hardly bring the sums to the values of this row."""
+        """Return whether `row` can hardly be the totals: most of it is below the sums so far, or like any other row."""
         is_passed = self._has_one_sign & (np.abs(self.sums) > np.abs(row) * (1 + _TOLERANCE))
         is_ordinary = (self.lowest <= row) & (row <= self.highest)
         is_judged = ~np.isnan(row) & ((row != 0) | (self.addends > 0))
         return 2 * np.count_nonzero(is_judged & (is_passed | is_ordinary)) > is_judged.sum() or np.isnan(row).all()
 
     def add_up_to(self, row: np.ndarray, least_bits: int, *, is_named: bool) -> bool:
-        """Return whether the row holds these sums, with at least `least_bits` of evidence against chance."""
+        """Return whether `row` holds these sums, with odds against chance of about 2**least_bits or more.
+
+        `is_named` says that the row has a name such as Total, which allows a looser match.
+        """
         tolerance = _TOLERANCE_IF_NAMED if is_named else _TOLERANCE
         is_judged = ~np.isnan(row) & (self.addends > 0)
         is_sum = is_judged & (np.abs(row - self.sums) <= tolerance * np.abs(row))
@@ -120,7 +123,7 @@ class _Sums:
         return bool(is_sum.any() and has_enough_columns and bits.sum() >= least_bits)
 
     def average(self, row: np.ndarray) -> bool:
-        """Return whether the row is near the means. A pivot table weighs its rows by counts that the file lacks."""
+        """Return whether `row` is roughly the columns' means. A pivot table's are weighted, so they are not exact."""
         is_judged = ~np.isnan(row) & (self.highest > self.lowest)
         is_near = np.abs(row - self.sums / self.filled) <= (self.highest - self.lowest) / 3
         return bool(is_judged.any() and is_near[is_judged].all())
@@ -155,7 +158,7 @@ class TotalsSearch:
             window *= 2
 
     def watch(self, chunks: Iterator[Chunk]) -> Generator[Chunk, None, Totals | None]:
-        """Pass on all the chunks of the file, and then return what `find` would."""
+        """Yield `chunks`, all of the file, unchanged. Then return its row of totals, or None, as `find` would."""
         last = None
         for chunk in chunks:
             last = self._last_in(chunk) if chunk.rows else last
@@ -194,7 +197,10 @@ class TotalsSearch:
         return None
 
     def _compare(self, last: Chunk, start: int, columns: np.ndarray, column: int, mark: str | None) -> Totals | None:
-        """Compare the last row, which begins at `start`, with the sums of the rows above it."""
+        """Return the totals, if `last` (at offset `start`) or an earlier marked row sums `columns` of the rows above.
+
+        `mark` is what the last row has in `column`: a name such as Total, "" for a blank, or None for neither.
+        """
         row, sums, rest = self._read(last, columns, column)[0][0], _Sums.of_no_rows(len(columns)), self.rows
         with contextlib.closing(self._chunks(self.rows._replace(stop=start))) as chunks:
             for chunk in chunks:
@@ -221,7 +227,7 @@ class TotalsSearch:
         return Totals(rest, column, mark, is_last=True) if is_found else None
 
     def _read(self, chunk: Chunk, columns: np.ndarray, column: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the finite numbers in `columns`, the bounds of the fields in `column`, and the rows' lines."""
+        """Return, for each row, the numbers in `columns` (NaN if none), the offsets of field `column`, and the line."""
         targets, slots = np.full((2, self.width), -1, np.int32)
         targets[columns], slots[column] = np.arange(len(columns)), 0
         point = point_of(self.spelling.decimal, self.syntax)
@@ -237,7 +243,7 @@ class TotalsSearch:
         return values, fields.bounds[:, 0], fields.lines
 
     def _first_marked(self, chunk: Chunk, bounds: np.ndarray, mark: str) -> int | None:
-        """Return the first row whose field is a name such as Total or, if `mark` is empty, is empty too."""
+        """Return the first row whose field at `bounds` is a name like Total, or is empty if `mark` is "". Else None."""
         if mark:
             words: pa.Array = pc.utf8_lower(as_words(decode(gather(chunk.text, bounds), chunk.byte_range)))
             is_marked = np.asarray(pc.match_substring_regex(words, _NAME))

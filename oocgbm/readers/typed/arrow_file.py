@@ -35,7 +35,7 @@ _CUT_SHORT = "its end is missing or damaged; was it written or copied in full?"
 
 
 class _Message(NamedTuple):
-    """The place and the size of a schema, a dictionary or a record batch in its file."""
+    """The place and size of one message in an Arrow IPC file: a schema, a dictionary or a record batch."""
 
     kind: int
     start: int
@@ -47,7 +47,7 @@ class _Message(NamedTuple):
 
 
 class ArrowFile(StoredTable):
-    """An Arrow file or stream. A record batch is loaded whole from a stream, but only in some fields from a file."""
+    """An Arrow IPC file or stream. A stream's record batches load whole; a file's load only the fields asked for."""
 
     def __init__(self, path: Location, opening: Opening) -> None:
         self._path, self._opening = path, opening
@@ -115,7 +115,7 @@ class ArrowFile(StoredTable):
                 del batch
 
     def _dictionaries_before(self, end: int) -> list[_Message]:
-        """Return the dictionaries that are in force at message `end`. A stream may replace one with each batch."""
+        """Return the dictionary messages still in force at message number `end`. A stream may replace earlier ones."""
         by_id: dict[int, list[_Message]] = {}
         for message in self._messages[:end]:
             if message.kind == _DICTIONARY:
@@ -219,7 +219,7 @@ def _walk_footer(file: BinaryIO, size: int) -> Iterator[_Message]:
 
 
 def _read_message(file: BinaryIO, start: int, size: int) -> _Message | None:
-    """Return the message at `start`, or None for the mark that ends a stream."""
+    """Return the message at offset `start` in a file of `size` bytes, or None for the mark that ends a stream."""
     file.seek(start)
     if (prefix := file.read(4)) == CONTINUATION:
         prefix = file.read(4)

@@ -25,7 +25,7 @@ _NOT_IN_TENSORS = frozenset([pa.bool_().id, pa.float16().id])
 def arrow_layout(
     origin: str, schema: pa.Schema, opening: Opening, read_field: Callable[[int], Iterable[pa.Array]]
 ) -> Layout:
-    """Return the columns of an Arrow schema, leaving out an unnamed index of pandas or dask."""
+    """Return the `Layout` of an Arrow schema, without an unnamed index of pandas or dask. See `Layout.of_fields`."""
     names = schema.names
     left_out = [field for field, name in enumerate(names) if name.startswith(_INDEX_NAMES)]
     return Layout.of_fields(origin, names, schema.types, opening, read_field, left_out=left_out)

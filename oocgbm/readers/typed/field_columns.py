@@ -38,7 +38,7 @@ _SPARSE, _DENSE = 0, 1
 
 @dataclasses.dataclass(frozen=True)
 class Opening:
-    """What all the shards or batches of one table share while they are opened: a memory limit and list lengths."""
+    """What a table's shards or batches share while being opened: `host_memory`, and the lengths of list columns."""
 
     memory: int  # host_memory in bytes
     # By field name, the length of the table's first list in that field. 0 means that the field is not expanded.
@@ -46,14 +46,14 @@ class Opening:
 
     @classmethod
     def of(cls, params: Params, kept: Sequence[str]) -> "Opening":
-        """Start opening a table. A list column that is ignored or kept is not expanded, so its lengths may differ."""
+        """Return a new `Opening`. A list column in `kept`, or ignored, kept or an id in `params`, is not expanded."""
         texts = (params.ignore_column, params.keep_columns, params.id_column)
         named = [text.removeprefix("name:") for text in texts if text.startswith("name:")]
         whole = [*kept, *named, *(name for text in named for name in text.split(","))]
         return cls(host_budget(params), dict.fromkeys(whole, 0))
 
     def require(self, needed: int, subject: str, advice: str = "") -> None:
-        """Raise if opening `subject` takes more than `host_memory`. This runs before the budget is planned."""
+        """Raise if the `needed` bytes exceed `host_memory` plus `UNCOUNTED_BYTES`. The message names `subject`."""
         if needed - UNCOUNTED_BYTES > self.memory:
             least = -(-(needed - UNCOUNTED_BYTES) // 10**6)
             raise ParameterError(
@@ -65,7 +65,7 @@ class Opening:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Which field of a typed table each column comes from."""
+    """Maps each column of a table to the stored field that it comes from. A field of lists gives several columns."""
 
     schema: Schema
     fields: np.ndarray  # by column, its field
@@ -87,8 +87,8 @@ class Layout:
     ) -> "Layout":
         """Return the layout of fields with these names and Arrow types, without those in `left_out`.
 
-        `read_field` yields a field some rows at a time, until its first list is found. `plain` says which fields are
-        plain numbers, where their types do not tell.
+        `read_field(i)` yields field i some rows at a time, to find the length of its lists. `plain` marks the fields
+        that `TypedBatch.numbers` can read; by default, those with a type of numbers or booleans.
         """
         check_width(origin, len(types))
         # A wide table has many fields but few types.
@@ -124,7 +124,7 @@ class Layout:
         return cls(schema.with_kinds(kinds[fields]), fields, elements, plain[fields], expanded)
 
     def most_columns(self, most_fields: int) -> int:
-        """Return how many columns surely need at most `most_fields` fields. That is all of them, if all fields fit."""
+        """Return how many columns to read at once if `most_fields` fields fit in memory: all, or else one per field."""
         most_fields = max(most_fields, 1)
         return self.schema.width if np.count_nonzero(self.elements <= 0) <= most_fields else most_fields
 
@@ -137,7 +137,7 @@ class Layout:
 
     @functools.cached_property
     def text_fields(self) -> np.ndarray:
-        """The fields whose cells may have any size."""
+        """The numbers of the TEXT and UNREADABLE fields, whose cells may have any size."""
         return self.fields[np.isin(self.schema.all_kinds(), (ColumnKind.TEXT, ColumnKind.UNREADABLE))]
 
     @functools.cached_property
@@ -149,7 +149,7 @@ class Layout:
         return int(self.field_bytes[fields].sum())
 
     def flatten(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> tuple[pa.Array, np.ndarray]:
-        """Return the elements of an expanded field row by row, and a mask of the rows that have a list."""
+        """Return the elements of `lists`, rows of `field`, as one array, and a mask of the rows that are not null."""
         lists, (name, length) = storage_of(lists), self.lengths[field]
         if lists.null_count == len(lists):
             return pa.array([], pa.float64()), np.zeros(len(lists), bool)
@@ -169,7 +169,7 @@ class Layout:
         return lists.flatten(), has_list
 
     def expand(self, field: int, lists: pa.Array, place: Callable[[int], str]) -> np.ndarray:
-        """Return a field of lists as a matrix of floats, with NaN for a row that has no list."""
+        """Return `lists`, some rows of `field`, as a float matrix with a column per element. A null list gives NaNs."""
         elements, has_list = self.flatten(field, lists, place)
         numbers = as_numbers(elements)[0].reshape(-1, self.lengths[field][1])
         if numbers.dtype in (np.float32, np.float64) and has_list.all():
@@ -179,7 +179,7 @@ class Layout:
         return matrix
 
     def element(self, column: int, lists: pa.Array, place: Callable[[int], str]) -> pa.Array:
-        """Return one column of an expanded field, in the type of its elements."""
+        """Return the element that `column` stands for from each of `lists`, in its own Arrow type."""
         field = int(self.fields[column])
         elements, has_list = self.flatten(field, lists, place)
         indices = (has_list.cumsum() - 1) * self.lengths[field][1] + self.elements[column]
@@ -217,7 +217,7 @@ def _is_vector(arrow_type: pa.DataType) -> bool:
 
 
 def _vector_lengths(vectors: pa.Array) -> np.ndarray:
-    """Return the length of each row's vector, or -1 where the row has none."""
+    """Return the length of each Spark ML vector, or -1 for a null."""
     fields = _fields_of(vectors)
     lengths = np.where(_integers(fields["type"]) == _SPARSE, _integers(fields["size"]), _list_lengths(fields["values"]))
     return np.where(np.asarray(vectors.is_valid()), np.maximum(lengths, 0), -1)
@@ -233,7 +233,7 @@ def _list_lengths(lists: pa.Array) -> np.ndarray:
 
 
 def _dense_elements(vectors: pa.Array, length: int, place: Callable[[int], str]) -> pa.Array:
-    """Return all elements of the vectors that are not null, row by row. Each vector must have this `length`."""
+    """Return the Spark ML `vectors`, each of this `length`, made dense and joined in one array. Nulls are left out."""
     rows = np.flatnonzero(np.asarray(vectors.is_valid()))
     fields = _fields_of(vectors.drop_null())
     kinds = _integers(fields["type"])

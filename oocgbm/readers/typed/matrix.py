@@ -103,7 +103,7 @@ class SparseMatrix(Table):
                 yield MatrixBatch((picked if len(fields) == picked.shape[1] else picked[:, fields]).toarray(), fields)
 
     def _windows(self, start: int, stop: int, limits: ReadLimits) -> Iterator[tuple[Any, int, int]]:
-        """Yield CSR matrices that fit the limits, each with the range of its rows to read.
+        """Yield rows [start, stop) as windows: a CSR matrix that fits `limits`, and the range of its rows to read.
 
         Taking a window from a CSC or COO matrix reads all its entries, so windows are much larger than batches.
         """

@@ -25,7 +25,7 @@ _LEAST_ROWS_BY_COLUMN = 4096
 
 
 class NpyFile(StoredTable):
-    """A .npy file of a matrix in either order, or of a structured array."""
+    """A .npy file of a matrix in C or Fortran order, or of a structured array."""
 
     def __init__(self, path: Location, opening: Opening) -> None:
         self._path = path

@@ -92,7 +92,7 @@ def object_type(objects: np.ndarray) -> pa.DataType:
 
 
 def object_vector(objects: np.ndarray, found: pa.DataType) -> pa.Array:
-    """Convert objects to the type that `object_type` found, or to text where that type cannot hold them."""
+    """Convert `objects` to an Arrow array of the type `found`, from `object_type`, or to text if that fails."""
     is_absent = _is_absent(objects)
     if found == _UNREADABLE:
         return unreadable_vector(len(objects))
@@ -114,7 +114,7 @@ def unreadable_vector(rows: int) -> pa.Array:
 
 
 def _as_struct(vector: Any) -> dict[str, Any]:
-    """Return Spark's struct for one of pyspark's vectors. A vector that came from a file is such a dict already."""
+    """Return a pyspark vector as a dict with the fields of `VECTOR_TYPE`. A dict is returned as it is."""
     if isinstance(vector, dict):
         return vector
     if hasattr(vector, "indices"):

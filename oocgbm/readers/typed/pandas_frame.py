@@ -59,7 +59,7 @@ class PandasFrame(Table):
 
 
 def _conversion(array: Any) -> tuple[pa.DataType, _Convert]:
-    """Return the Arrow type of one of pandas' arrays, and the function that converts any of its rows."""
+    """Return the Arrow type for a pandas array, and a function that converts any slice of the array to Arrow."""
     dtype = array.dtype
     if isinstance(dtype, pd.CategoricalDtype):
         categories = _conversion(dtype.categories.array)[1](dtype.categories.array)

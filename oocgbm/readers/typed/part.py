@@ -51,7 +51,7 @@ class TypedPart(Part):
         return self.stop - self.start
 
     def release(self) -> None:
-        """Drop the user's batch, so that its memory is free for the next one."""
+        """Drop the references to the table, labels and weights, so that their memory is free for the next batch."""
         del self.table, self.label, self.weight
 
     def most_columns(self, limits: ReadLimits) -> int | None:
@@ -76,7 +76,7 @@ class TypedPart(Part):
         return (MatrixBatch(np.empty((last - first, 0))) for first, last in ranges)
 
     def _measure_text(self, fields: np.ndarray) -> None:
-        """Add what text fields take in the first rows to the guess of their size, since no metadata gives it."""
+        """Correct `Layout.field_bytes` for the text among `fields` by reading a few rows, since no metadata tells."""
         layout = self.table.layout
         if not (unmeasured := sorted(layout.unmeasured.intersection(fields.tolist()))):
             return
@@ -89,7 +89,7 @@ class TypedPart(Part):
 
 
 class _Request:
-    """The columns that are asked of a part, sorted by how they are read. Each distinct column has a *slot*."""
+    """The columns wanted from a part, grouped by how they are read. A *slot* is an index among the distinct columns."""
 
     def __init__(self, part: TypedPart, columns: np.ndarray, rules: ReadRules) -> None:
         self._layout = layout = part.table.layout
@@ -146,9 +146,9 @@ class _Request:
     def _read_others(
         self, rows: TypedBatch, place: Callable[[int], str], values: np.ndarray
     ) -> tuple[dict[int, pa.Array], dict[int, str]]:
-        """Convert the columns that are neither plain numbers nor lists, into their slots of `values`.
+        """Convert the columns that are neither plain numbers nor lists, such as text and dates, into `values`.
 
-        Return the category names of each slot that is read as text, and a message for each row that has a bad field.
+        Return the category names of each text column, by its index in `values`, and a message for each bad row.
         """
         names, not_empty = {}, []
         bad_fields: dict[int, str] = {}

@@ -39,7 +39,7 @@ class TypedShard(Shard):
         self._describe()
 
     def expand_lists_found_later(self) -> None:
-        """Open the file again if a column has no list here, but a later shard has shown the length of its lists."""
+        """Redo the schema if a list column is empty in this file, but a later shard has shown its lists' length."""
         if self.schema and self.schema.names and self.schema.kinds is not None:
             lengths = self._recipe.opening.list_lengths
             empty = np.flatnonzero(self.schema.kinds == ColumnKind.EMPTY).tolist()
@@ -55,7 +55,7 @@ class TypedShard(Shard):
         ]
         self.schema = table.layout.schema if table.layout.schema.width else None
         self.rows = table.rows
-        # Only text can be a bad field.
+        # Only a text column can have a field that fails to parse.
         self._may_drop_rows = self._skips_bad_rows and ColumnKind.TEXT in table.layout.schema.all_kinds()
         self.held_bytes = table.held_bytes + (table.all_columns_bytes if self._may_drop_rows else 0)
         self._cuts, self._sizes, self._metadata_bytes = table.cuts, table.sizes, table.metadata_bytes
@@ -111,7 +111,7 @@ class _Recipe:
 
 @dataclasses.dataclass(frozen=True)
 class _PartRun:
-    """Consecutive parts of a typed file."""
+    """Consecutive parts of a typed file, in a form that pickles, so that any process can read them as one piece."""
 
     recipe: _Recipe
     cuts: list[int]
@@ -134,7 +134,7 @@ class _PartRun:
 
 
 class _IdleTables:
-    """Keeps the latest file with much metadata open for its next piece, once for each thread that has read it."""
+    """Keeps open tables of the latest file between pieces, if its metadata is slow to parse. Each serves one thread."""
 
     def __init__(self) -> None:
         self._tables: list[tuple[_Recipe, StoredTable]] = []

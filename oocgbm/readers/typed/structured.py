@@ -38,7 +38,7 @@ class StructuredArray(Table):
             yield self.batch_of(self._array[first:last])
 
     def batch_of(self, array: np.ndarray) -> TypedBatch:
-        """Return any array with the same fields as a batch, such as rows that were read from a file."""
+        """Wrap `array` as a batch. It must have this table's fields, but may hold other rows, such as a file's."""
 
         def convert(field: int) -> pa.Array:
             vector = _vector(array, field)

@@ -29,14 +29,14 @@ class TypedBatch(Protocol):
     def rows(self) -> int: ...
 
     def numbers(self, fields: np.ndarray) -> tuple[Any, np.ndarray]:
-        """Return a float matrix that holds these numeric fields, which ascend, and each field's column in it."""
+        """Return a float matrix that includes the numeric `fields` (ascending), and the column of each field in it."""
 
     def field(self, field: int) -> pa.Array:
         """Return one field of any type as an Arrow array."""
 
 
 class FrameBatch(NamedTuple):
-    """A `TypedBatch` that is made of functions, for a table that converts its fields only when they are read."""
+    """A `TypedBatch` whose two methods are given as functions, for a table that converts fields only on demand."""
 
     rows: int
     numbers: Callable[[np.ndarray], tuple[Any, np.ndarray]]
@@ -51,15 +51,18 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def batches(self, start: int, stop: int, fields: np.ndarray, limits: ReadLimits) -> Iterator[TypedBatch]:
-        """Yield rows [start, stop) of at least these fields: one or more, ascending. See `rows_to_copy`."""
+        """Yield rows [start, stop) in batches that fit `limits`, for which `rows_to_copy` gives a size.
+
+        `fields` is ascending and never empty. A batch must hold those fields, and may hold more.
+        """
 
     def most_columns(self, start: int, stop: int, limits: ReadLimits) -> int | None:
-        """Return how many columns of these rows fit the limits at a time. None means that whole rows are read."""
+        """Return how many columns of rows [start, stop) fit `limits` at a time, or None if whole rows are read."""
         return None
 
 
 class StoredTable(Table):
-    """A table in a file. To add a format, subclass this and return the class from `formats.find_opener`.
+    """A table in a file whose metadata gives its number of rows. `readers/__init__.py` says how to add a format.
 
     The constructor takes the path and an `Opening`, reads only metadata, and raises `InputError` for a damaged file.
     Each worker constructs its own, and one thread reads it at a time. `batches` is asked for one part at a time.
@@ -74,12 +77,12 @@ class StoredTable(Table):
 
 
 def rows_to_copy(limits: ReadLimits, row_bytes: int) -> int:
-    """Return the most rows of a batch, leaving room for the batch before it and for the copies of a conversion."""
+    """Return how many rows of `row_bytes` a batch may have, leaving room for the previous batch and for copies."""
     return max(1, limits.memory // 4 // (row_bytes + _BYTES_BESIDE_A_ROW))
 
 
 def cut_rows(rows: int, row_bytes: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the `cuts` and `sizes` of a file whose rows all have one size. Parts start at a `multiple` of rows."""
+    """Return `StoredTable.cuts` and `sizes` for `rows` rows of `row_bytes`. Parts start at multiples of `multiple`."""
     wanted = max(PART_BYTES // max(row_bytes, 1), _LEAST_PART_ROWS, rows // _MOST_PARTS)
     cuts = np.append(np.arange(0, rows, max(1, wanted // multiple) * multiple), rows)
     return cuts, np.diff(cuts) * row_bytes

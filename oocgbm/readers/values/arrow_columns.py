@@ -62,9 +62,9 @@ def kind_of(arrow_type: pa.DataType) -> ColumnKind:
 def as_numbers(
     column: pa.Array, missing: tuple[str, ...] = (), expected: ColumnKind | None = None
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return a column as numbers, with NaN for missing values, and a mask of bad cells if the column is text.
+    """Return a column as numbers, with NaN for missing values, and a mask of bad cells (None unless it is text).
 
-    A cell is bad if it is a word, or if `expected` asks for a date and it is a number, or the reverse.
+    A cell is bad if it cannot be parsed, or is a date where a number is `expected`, or the reverse.
     """
     column = storage_of(column)
     if pa.types.is_dictionary(column.type):

@@ -23,7 +23,7 @@ def is_caseless(names: pa.Array) -> bool:
 
 
 def find_names(given: pa.Array, known: pa.Array, ignores_case: bool) -> np.ndarray:
-    """Return where each of `given` is in `known`, or -1. An equal name comes before one that is only spelt alike."""
+    """Return the index in `known` of each of `given`, or -1. Equal names win; others may differ in Unicode form."""
     given = given.cast(known.type)
     places = np.array(pc.index_in(given, known).fill_null(-1))
     if len(others := np.flatnonzero(places < 0)):
@@ -33,6 +33,6 @@ def find_names(given: pa.Array, known: pa.Array, ignores_case: bool) -> np.ndarr
 
 
 def respell(given: pa.Array, known: pa.Array, ignores_case: bool) -> pa.Array:
-    """Return `given`, with each name that matches one of `known` spelt as it is there."""
+    """Return `given`, with each name that `find_names` matches in `known` replaced by that match."""
     places = find_names(given, known, ignores_case)
     return pc.coalesce(known.take(pa.array(places, mask=places < 0)), given.cast(known.type))

@@ -50,7 +50,7 @@ class _Matches:
         return np.asarray(pc.equal(self.text(name), text))
 
     def seconds(self, names: tuple[str, ...] = ("year", "month", "day")) -> np.ndarray:
-        """Return each match as seconds, or NaN if there is no such day or time. `names` are the groups of the date."""
+        """Return each match as seconds since 1970, or NaN if invalid. `names` are its year, month and day groups."""
         hour, minute, second = map(self.number, ("hour", "minute", "second"))
         is_morning, is_afternoon = self.equals("half", "am"), self.equals("half", "pm")
         is_real = (hour <= np.where(is_morning | is_afternoon, 12, 24)) & (minute < 60) & (second <= 60)
@@ -79,7 +79,7 @@ class _Matches:
 
 
 def read_dates(words: pa.Array, order: str | None) -> np.ndarray:
-    """Return words in lower case as seconds, with NaN for those that are not dates.
+    """Parse `words`, which are lower-case strings, as seconds since 1970, with NaN for those that are not dates.
 
     `order` is dmy, mdy or ymd. Without it, 01/02/2020 is left unread, as is any date with slashes and a short year.
     """
@@ -101,17 +101,17 @@ def read_dates(words: pa.Array, order: str | None) -> np.ndarray:
 
 
 def only_reading(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Merge two readings that have NaN where they fail. Where both succeed but disagree, the result is NaN."""
+    """Merge two parses of the same strings, which are NaN where they failed. Where they disagree, the result is NaN."""
     return np.where(np.isnan(one), other, np.where(np.isnan(other) | (one == other), one, np.nan))
 
 
 def needs_order(words: pa.Array) -> np.ndarray:
-    """Return which words look like dates whose day, month and year could be in any order."""
+    """Return a mask of the `words` like 01/02/2020 or 01/02/20, whose meaning depends on the date order."""
     return _Matches(words, _LONG_YEAR).is_found | _Matches(words, _SHORT_YEAR).is_found
 
 
 def find_date_order(words: pa.Array, usual: str | None = None) -> str | None:
-    """Return dmy or mdy if the dates need just that order, `usual` if they need neither, and None if both."""
+    """Return dmy or mdy if a date like 31/01/2020 proves that order, `usual` if none does, and None if both occur."""
     matches = _Matches(words, _LONG_YEAR)
     is_day_first, is_month_first = (bool((matches.number(name) > 12).any()) for name in ("first", "middle"))
     if is_day_first == is_month_first:

@@ -36,7 +36,7 @@ class Spelling:
 
     @functools.cached_property
     def missing_numbers(self) -> np.ndarray:
-        """The missing values as numbers, so that -999 also stands for -999.0. A word is NaN."""
+        """Each string of `missing` as a number, or NaN if it is not one, so that -999 also matches -999.0."""
         return read_numbers(pa.array(self.missing, pa.large_string()), PLAIN)
 
 
@@ -64,7 +64,7 @@ def _without_point_zero(names: pa.Array) -> pa.Array:
 
 
 def read_values(strings: pa.Array, spelling: Spelling) -> tuple[np.ndarray, np.ndarray]:
-    """Return each string's number and its `ColumnKind`. The number of an EMPTY or TEXT string is NaN."""
+    """Return each string's value as a float (seconds for a date; NaN if EMPTY or TEXT), and its `ColumnKind`."""
     numbers, kinds = np.full(len(strings), np.nan), np.full(len(strings), ColumnKind.TEXT, np.uint8)
     readers = {
         ColumnKind.NUMBER: lambda words: read_numbers(words, spelling),
@@ -86,7 +86,7 @@ def read_values(strings: pa.Array, spelling: Spelling) -> tuple[np.ndarray, np.n
 
 
 def rough_kinds(fields: list[str], missing: tuple[str, ...] = ()) -> np.ndarray:
-    """Return the `ColumnKind` of a few fields, before the table's way of writing numbers and dates is known."""
+    """Return each field's `ColumnKind`, trying both decimal marks and date orders, since the table's are not known."""
     # Arrow imports pandas to take a value from Python. A plain file should not wait half a second for that.
     obvious = [None if field.lower() in missing else _obvious_kind(field.lower()) for field in fields]
     kinds = np.array([ColumnKind.TEXT if kind is None else kind for kind in obvious], np.uint8)
@@ -107,7 +107,7 @@ def _obvious_kind(word: str) -> ColumnKind | None:
 
 
 def read_numbers(words: pa.Array, spelling: Spelling) -> np.ndarray:
-    """Return words in lower case as numbers, with NaN for those that are not numbers in this spelling."""
+    """Parse `words`, which are lower-case strings, as numbers, with NaN for any that is not a number in `spelling`."""
     if spelling.decimal is None:
         return only_reading(*(read_numbers(words, Spelling(decimal, has_thousands=True)) for decimal in ".,"))
     plain = with_points(words, spelling)
@@ -115,7 +115,7 @@ def read_numbers(words: pa.Array, spelling: Spelling) -> np.ndarray:
 
 
 def with_points(strings: pa.Array, spelling: Spelling) -> pa.Array:
-    """Respell numbers with a decimal point and no thousands marks. A misplaced point becomes a comma, so it fails."""
+    """Rewrite numbers from `spelling` to the form 1234.5. With decimal commas, 1.5 becomes 1,5, and so is no number."""
     decimal, other = (",", ".") if spelling.decimal == "," else (".", ",")
     strings = pc.replace_substring(strings, _MINUS_SIGN, "-")
     marks = f"[{_THOUSANDS_MARKS}{other if spelling.has_thousands else ''}]"
