@@ -39,7 +39,7 @@ class Booster:
 
     With `train_set` it has no trees yet, and `update` adds them.
     Where a method takes a number of iterations, `None` means up to `best_iteration` if early stopping set one, and
-    0 or less means all. Where it writes importances, `None` means as `saved_feature_importance_type` says.
+    0 or less means all. An `importance_type` of `None` follows the parameter `saved_feature_importance_type`.
     """
 
     _stepper: "Stepper | None" = None
@@ -69,7 +69,7 @@ class Booster:
     def _adopt(self, state: ModelState) -> None:
         self._state = state
         self._predictor: tuple[Model, Predictor] | None = None
-        """The predictor of the latest call, with the whole model that it was cut from."""
+        """The model and the `Predictor` (perhaps for only some of its rounds) of the latest `predict`, for reuse."""
         self._train_data_name: str | None = None
         self.best_iteration = 0
         self.best_score: dict[str, dict[str, float]] = collections.defaultdict(dict)
@@ -125,7 +125,7 @@ class Booster:
         return copy.deepcopy(self)
 
     def _plain_attributes(self) -> dict[str, Any]:
-        """Return the attributes that a copy or a pickle takes as they are, the user's own among them."""
+        """Return the attributes that are copied or pickled unchanged, including any that the user has set."""
         left_out = ("_state", "_predictor", "_stepper")
         return {name: value for name, value in vars(self).items() if name not in left_out} | {"report": self.report}
 
@@ -281,7 +281,7 @@ class Booster:
         return list(self._model.feature_names)
 
     def category_codes(self) -> dict[str, dict[Any, int]]:
-        """Return `{feature: {category name: code}}`. LightGBM needs these codes in place of the names."""
+        """Return `{feature: {category name: code}}`. To predict in LightGBM, replace the names by these codes."""
         return {
             self._model.feature_names[feature]: {name: code for code, name in enumerate(names)}
             for feature, names in known_lists(self._model).items()
@@ -300,7 +300,7 @@ class Booster:
         self._predictor = None
 
     def label_classes(self) -> list[str]:
-        """Return the names of the classes 0, 1, ..., or none if the labels were those numbers or were divided at 0."""
+        """Return the label that each class 0, 1, ... stands for, or an empty list if the labels were not renumbered."""
         return list(self._model.label_classes)
 
     def num_feature(self) -> int:
@@ -333,7 +333,7 @@ class Booster:
         return self
 
     def shuffle_models(self, start_iteration: int = 0, end_iteration: int = -1) -> Self:
-        """Reorder the rounds from `start_iteration` up to `end_iteration`, or all from there if that is 0 or less."""
+        """Shuffle the rounds from `start_iteration` up to `end_iteration`, or to the end if that is 0 or less."""
         self._verify_rounds()
         self._model.shuffle_rounds(start_iteration, end_iteration)
         return self
@@ -343,7 +343,7 @@ class Booster:
         return self
 
     def free_network(self) -> Self:
-        """Do nothing. It is `free_dataset` that releases a cluster."""
+        """Do nothing; this exists for LightGBM's scripts. `free_dataset` releases a cluster."""
         return self
 
     def set_network(self, *args: Any, **options: Any) -> NoReturn:
@@ -374,7 +374,7 @@ class Booster:
     def _verify_rounds(self, is_saving: bool = False) -> None:
         """Run the self-check on the latest rounds, before the model is used or changed.
 
-        In a callback only saving does so, since a callback may use the model every round, and is rerun after a fault.
+        In a callback it runs only if `is_saving`: callbacks may use the model every round, and are rerun after a fault.
         """
         if self._stepper is not None:
             self._stepper.verify()
@@ -398,6 +398,6 @@ def booster_of(state: ModelState) -> Booster:
 
 
 def state_of(booster: Booster) -> ModelState:
-    """Return a Booster's model, parameters and origins, for the modules that are built on top of it."""
+    """Return a Booster's private `ModelState` (model, parameters and source files), after any pending self-check."""
     booster._verify_rounds()
     return booster._state

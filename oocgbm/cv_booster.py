@@ -17,9 +17,9 @@ from oocgbm_storage.locations import to_location
 
 
 class CVBooster:
-    """The models of `cv`, with a `Booster` for each fold in `boosters`. A Booster method returns each fold's result.
+    """The models of `cv`: `boosters` has a `Booster` for each fold. Calling a Booster method here calls it on each.
 
-    `report` is the summary that `report=` writes. `model_file` is a file that `save_model` wrote, here or in LightGBM.
+    Such a call returns a list. `report` says how the run went. `model_file` is a saved CVBooster, ours or LightGBM's.
     """
 
     # Early stopping ignores the results that have this name.

@@ -12,7 +12,7 @@ from oocgbm.runs.opening import continuing
 
 
 class _AnyBooster(Protocol):
-    """Our Booster, or LightGBM's."""
+    """An oocgbm or LightGBM Booster: anything that can give its model as text."""
 
     def model_to_string(self) -> str: ...
 
@@ -21,7 +21,7 @@ InputModel = _AnyBooster | str | os.PathLike[str]
 
 
 def with_input_model(params: Params, model: InputModel | None) -> contextlib.AbstractContextManager[Params]:
-    """Return a context in which `params` has `model`, a Booster or a path, as its `input_model`."""
+    """Return a context manager that yields `params` with `input_model` set to `model`, a Booster or a path, if any."""
     if model is not None and params.input_model:
         raise ParameterError("give init_model or the parameter input_model, not both")
     if model is None or isinstance(model, str | os.PathLike):

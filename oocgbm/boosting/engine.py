@@ -1,4 +1,4 @@
-"""Allocates what a `Design` says on the device, loads the caches, and assembles the mode that it calls for."""
+"""Allocates the device memory that a `Design` plans, loads the caches of bins, and builds the chosen mode."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ class Engine:
 
     training: TrainingRows
     others: list[ScoredRows]
-    """The other tables whose bins are in a store. The validation sets come first."""
+    """The rows that only get scores: each validation set, and then any extra table of `Workload.of_share`."""
     mode: Mode
     trees_at_once: int
 
@@ -47,13 +47,13 @@ class Engine:
 def open_engine(
     spec: RunSpec, resources: Resources, share: Share, design: Design, caches: Sequence[TileCache], traffic: Traffic
 ) -> Iterator[Engine]:
-    """Build an engine on the caches' device, which must be active. Each table in a store has one of `caches`."""
+    """Yield an `Engine` for `design`. `caches` has one cache for each stored table, and their device must be active."""
     plan, threads = design.plan, thread_count(resources)
     device = caches[0].device
     for cache, table in zip(caches, plan.tables, strict=False):
         cache.adopt(table)
     if design.slots:
-        design.slots.clear()  # An engine before this one may have filled them.
+        design.slots.clear()  # An earlier engine may have filled the slots.
     device.reset_peak()
     direct = reads_directly(resources.direct_io, sum(table.shape.stored_bytes for table in plan.tables))
     with (
@@ -109,7 +109,7 @@ def _load_targets(rows: TrainingRows, spec: RunSpec) -> None:
 
 
 class _Assembly:
-    """Builds the mode of a design, with the scanners and copied bins that it needs."""
+    """Builds the `Mode` that a `Design` chose, with its scanners and any buffers for bins copied from the store."""
 
     def __init__(
         self, spec: RunSpec, design: Design, rows: TrainingRows, memory: Memory, workspace: Workspace, threads: int

@@ -1,4 +1,4 @@
-"""One model's scores on some rows of one set, and its metrics there."""
+"""Reads one model's scores for the rows of a `Probe`, and computes its metrics on them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from oocgbm.training_data.whole_queries import QueryBatch, whole_queries
 
 
 class ProbedRows(NamedTuple):
-    """The rows that a `Probe` names, with one model's `lines` of their scores."""
+    """The rows that a `Probe` names. `rows` holds every model's scores, and `lines` picks out this model's."""
 
     rows: ScoredRows
     lines: range
@@ -25,7 +25,7 @@ class ProbedRows(NamedTuple):
     """The rows that this worker of the team evaluates."""
     source: LabelledRows
     divisor: int
-    """What the scores are divided by. See `Strategy.divisor`."""
+    """What the stored scores are divided by to give raw scores: the number of rounds under `rf`, and otherwise 1."""
 
     def evaluate(self, settings: MetricSettings, memory: int, threads: int, team: Team) -> Scores:
         targets, queries = self.source.targets, self.source.queries

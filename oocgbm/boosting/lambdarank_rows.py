@@ -1,4 +1,4 @@
-"""Gives a run's rows their lambdarank gradients: on the device, but for the few queries that the host must gather."""
+"""Computes lambdarank's gradients: on the device for most queries, and on the host for the rest."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -17,13 +17,13 @@ from oocgbm_kernels.records import MOST_RANKED_ROWS
 
 # These limits on pairs (rows times top rows) and rows keep a launch well under 100 ms on a small card.
 _MOST_PAIRS_PER_LAUNCH, _MOST_ROWS_PER_LAUNCH = 1 << 24, 1 << 19
-# Where the two kinds of query alternate more often than this, the host takes them all.
+# If queries for the device and queries for the host alternate more often than this, the host takes them all.
 _MOST_RUNS = 16
 
 
 @dataclass(frozen=True)
 class Lambdarank:
-    """The `CoupledLoss` of `objective=lambdarank`."""
+    """Computes the gradients of `objective=lambdarank`, in which a row's gradient depends on its whole query."""
 
     models: Sequence[ModelSpec]
     queries: Queries
@@ -49,9 +49,10 @@ class Lambdarank:
         return lambdarank_gradients(ranking, batches, self.threads)
 
     def _runs(self, span: range, selection: RowSelection, top: int) -> Iterator[tuple[np.ndarray, bool]]:
-        """Yield the bounds of runs of queries in the span, and whether they are plain enough for the device.
+        """Cut `span` into runs of queries, and yield each run's row boundaries and whether the device can rank it.
 
-        A plain query is short, lies wholly in the span, and has all its rows selected or none.
+        It can if each query is short, lies wholly in the span, and has all its rows selected or none. `top` is
+        `lambdarank_truncation_level`, which limits the rows of one launch.
         """
         start, step = span.start, min(_MOST_PAIRS_PER_LAUNCH // top, _MOST_ROWS_PER_LAUNCH)
         while start < span.stop:

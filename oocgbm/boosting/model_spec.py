@@ -20,7 +20,7 @@ from oocgbm.trees.settings import TreeSettings
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """One model of a run. `train` has one, and `cv` has one for each fold."""
+    """Describes one model to train: its objective, settings and rows. `train` has one, and `cv` one for each fold."""
 
     objective: Objective
     metrics: MetricSettings
@@ -35,7 +35,7 @@ class ModelSpec:
     initial_scores: list[float]
     """For each class, the score that the first tree starts from."""
     trees: range
-    """The model's trees among those of a round: one for each class."""
+    """The indices of this model's trees, one for each class, in the list of all models' trees of a round."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class RunSpec:
 
     @property
     def targets(self) -> list[Targets]:
-        """The training targets of each model, or just one if all the models have the same."""
+        """Each model's training labels and weights. If all the models share theirs, the list has just one entry."""
         targets = [model.targets for model in self.models]
         return targets[:1] if all(own is targets[0] for own in targets) else targets
 
@@ -69,7 +69,7 @@ class RunSpec:
         return Workload(tables, shapes, len(self.targets), is_weighted, self.constraints, self.choice, self.rounds)
 
     def new_strategies(self) -> list[Strategy]:
-        """Return a strategy for each model, as it stands before the run's first round."""
+        """Return a new `Strategy` for each model, in its state before the run's first round."""
         strategies = []
         for model in self.models:
             draws = model.settings.sampling.is_random or self.choice.has_working_set

@@ -1,4 +1,4 @@
-"""Leaf values for the losses whose Newton step says little: a quantile of each leaf's residuals."""
+"""Computes leaf values as a quantile of each leaf's residuals, for `regression_l1`, `quantile` and `mape`."""
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from oocgbm_kernels.records import Buffer, Weighing
 
 
 def leaf_quantiles(rows: TrainingRows, tree: GrownTree, quantile: float) -> np.ndarray:
-    """Return that quantile of each leaf's residuals, or NaN for a leaf with no weight.
+    """Return the given quantile of the residuals in each leaf of `tree`, or NaN for a leaf with no weight.
 
-    The rows must be in the tree's leaves, and their scores must not include the tree yet.
+    The rows must have been routed to the tree's leaves, and their scores must not include the tree yet.
     """
     model = rows.model_of_tree[tree.nodes[0].tree]
     device, line = rows.device, rows.trees_of(model)

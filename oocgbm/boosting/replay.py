@@ -1,4 +1,4 @@
-"""Brings a new engine up to date with the rounds that a run has done already."""
+"""Helps a restarted trainer to rebuild the rows' scores from the trees of earlier rounds."""
 
 import functools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from oocgbm.training_data.targets import RangeValues
 def replay_rounds(
     spec: RunSpec, strategies: Sequence[Strategy], rounds: Sequence[list[Tree]], state: ModeState
 ) -> EarlierRounds:
-    """Take new strategies through the rounds. Returns what those, and `input_model` before them, add to the scores."""
+    """Feed the finished `rounds` to fresh `strategies`. Return the trees to add to the scores, with `input_model`'s."""
     additions = [[tree for effect in take_round(strategies, trees) for tree in effect.additions] for trees in rounds]
 
     def in_bins(some: Sequence[Sequence[Tree]]) -> list[FinishedTrees]:
@@ -32,7 +32,7 @@ def replay_rounds(
 
 
 def share_scores(team: Team, source: ScoredRows, own: range, target: ScoredRows) -> None:
-    """Give `target` the scores of all rows, of which each worker's `source` has those of its `own` rows."""
+    """Fill `target` with every row's scores: each worker sends the others its rows `own` of its `source`."""
     parts = source.scores_of(source.trees, own)
 
     def everyones() -> RangeValues:

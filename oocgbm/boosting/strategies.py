@@ -1,4 +1,4 @@
-"""How a model's trees combine: boosted (`gbdt`) or averaged (`rf`). Each class follows one model through its rounds."""
+"""How a model's trees combine: boosted (`gbdt`) or averaged (`rf`). Each model in training has one `Strategy`."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from oocgbm.model import Tree
 
 
 class RoundEffect(NamedTuple):
-    """What one round's trees do to one model."""
+    """What one round adds to a model, and to the scores of that model's rows."""
 
     additions: list[Tree]
     """For each class, the tree that is added to the rows' scores."""
@@ -22,7 +22,7 @@ class RoundEffect(NamedTuple):
 
 @dataclasses.dataclass
 class Strategy(ABC):
-    """Decides the scores that gradients start from, the shrinkage, the divisor of the scores and the trees to keep."""
+    """The rules of one value of `boosting`: the scores for gradients, the shrinkage, and which trees a model keeps."""
 
     averages_trees: ClassVar[bool]
 
@@ -32,7 +32,7 @@ class Strategy(ABC):
     is_empty: bool
     """Whether the model has no trees yet."""
     is_random: bool
-    """Whether rounds draw rows or features, so that a round may find a split where the one before found none."""
+    """Whether rounds sample rows or features. If so, a round that finds no split does not end training."""
     is_finished: bool = False
 
     @property
@@ -43,7 +43,7 @@ class Strategy(ABC):
     @property
     @abstractmethod
     def fixed_scores(self) -> list[float] | None:
-        """The scores that all gradients are computed at, or None if they are computed at the rows' own scores."""
+        """For each class, a constant score at which gradients are always computed, or None to use each row's score."""
 
     @abstractmethod
     def shrinkage(self, learning_rate: float) -> float:
@@ -55,10 +55,10 @@ class Strategy(ABC):
 
     @abstractmethod
     def take(self, trees: Sequence[Tree]) -> RoundEffect:
-        """Record a round's trees, one for each class."""
+        """Take a round's new trees, one for each class, and return what to add to the scores and to the model."""
 
     def _with_constants(self, trees: Sequence[Tree]) -> list[Tree]:
-        """Give each tree that has no split the value that takes the initial score to the best constant."""
+        """Return `trees`, with the value of each one-leaf tree set to its class's best constant minus initial score."""
         return [
             dataclasses.replace(tree, leaf_value=np.array([best - initial]), shrinkage=1.0)
             if tree.num_leaves == 1
@@ -68,7 +68,7 @@ class Strategy(ABC):
 
 
 class GradientBoosting(Strategy):
-    """Each tree corrects the sum of the trees before it."""
+    """The strategy of `boosting=gbdt`: each tree corrects the sum of the trees before it."""
 
     averages_trees = False
 
@@ -87,7 +87,7 @@ class GradientBoosting(Strategy):
         return 1
 
     def take(self, trees: Sequence[Tree]) -> RoundEffect:
-        """Without random sampling, a round with no split ends training. It is kept only if the model is empty."""
+        """Take a round's trees. Unless `is_random`, a round with no split ends training, and is kept only if first."""
         is_first, goes_on = self.is_empty, self.is_random or any(tree.num_leaves > 1 for tree in trees)
         keeps = not self.is_finished and (goes_on or is_first)
         self.is_empty, self.is_finished = False, self.is_finished or not goes_on
@@ -100,7 +100,7 @@ class GradientBoosting(Strategy):
 
 
 class RandomForest(Strategy):
-    """Every tree is fitted at the initial scores, and the model is the mean of its trees."""
+    """The strategy of `boosting=rf`: every tree is fitted at the initial scores, and the model is their mean."""
 
     averages_trees = True
 
@@ -128,7 +128,7 @@ STRATEGIES: dict[str, type[Strategy]] = {"gbdt": GradientBoosting, "rf": RandomF
 
 
 def take_round(strategies: Sequence[Strategy], trees: Sequence[Tree]) -> list[RoundEffect]:
-    """Give each model its share of a round's trees, which come in the order of the models."""
+    """Pass a round's `trees`, which are in model order, to each model's `Strategy.take`, and return the results."""
     rest = iter(trees)
     return [strategy.take(list(itertools.islice(rest, len(strategy.initial_scores)))) for strategy in strategies]
 

@@ -13,7 +13,7 @@ from oocgbm_kernels.records import Buffer, Thinning
 
 
 def thin_rows(rows: TrainingRows, settings: Sequence[TreeSettings], round_index: int) -> None:
-    """Drop rows from the current gradients of each model whose settings say so."""
+    """Apply GOSS or balanced bagging to this round's gradients, for each model whose `settings` ask for it."""
     rules = [_rule(rows, model, own, round_index) for model, own in enumerate(settings)]
 
     def thin(span: int) -> None:
@@ -40,7 +40,7 @@ def _rule(rows: TrainingRows, model: int, settings: TreeSettings, round_index: i
 
 
 def _by_gradient(sampling: Sampling, rows: TrainingRows, model: int) -> Thinning:
-    """Return GOSS's rule: keep the largest gradients, and weight a draw of the rest up to stand for them all."""
+    """Return GOSS's rule for a model: keep the rows with the largest gradients, and sample and upweight the rest."""
 
     def count(ranges: Buffer, table: Buffer) -> None:
         for span in rows.spans:

@@ -47,7 +47,7 @@ class Trainer:
     """Trains a run's models on one device. `training_protocol.Training` says what each method does."""
 
     def __init__(self, spec: RunSpec, resources: Resources, caches: Sequence[TileCache]) -> None:
-        """There is a cache for each of the run's data sets."""
+        """Set up the trainer. `caches` has a cache of bins for the training data and one for each validation set."""
         self._spec, self._resources, self._caches, self._device = spec, resources, caches, caches[0].device
         self.name, self.activate, self.reselecting = self._device.name, self._device.activate, self._device.reselecting
         self._traffic, self._peak_bytes = Traffic(), 0
@@ -57,7 +57,7 @@ class Trainer:
         self.take_share(Share(), has_earlier_trees=False)
 
     def take_share(self, share: Share, has_earlier_trees: bool) -> None:
-        """Make the plans that follow cover only this worker's share of the run."""
+        """Limit later plans to this worker's `share`. `has_earlier_trees` says whether `start` will replay trees."""
         self._share, self._workload = share, self._spec.workload().of_share(share, has_earlier_trees)
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
@@ -162,11 +162,11 @@ class Trainer:
 
     @property
     def _model_round(self) -> int:
-        """The next round's number, counting those of `input_model`, so that a continued model repeats no draw."""
+        """The next round's number, counting `input_model`'s rounds too, so that no random draw is repeated."""
         return self._spec.input_rounds + self._round
 
     def _tree_numbers(self, model: ModelSpec) -> range:
-        """Return the places in the model of the trees that it is about to grow."""
+        """Return the indices that the next round's trees will have among all the trees of `model`."""
         return range(self._model_round * len(model.trees), (self._model_round + 1) * len(model.trees))
 
     def _own_rows(self, number: int) -> range:
@@ -180,7 +180,7 @@ class Trainer:
         return source._replace(targets=model.targets, rows=rows)
 
     def _starting_scores(self, number: int) -> Iterator[ColumnReader]:
-        """Yield a reader of a set's scores before the first tree, for each tree of a round."""
+        """Yield a reader of the initial scores of data set `number` (0 is training), for each class of each model."""
         for model, strategy in enumerate(self._strategies):
             targets = self._rows_of(Probe(number, model)).targets
             for line, score in enumerate(strategy.starting_scores):
@@ -221,7 +221,7 @@ class Trainer:
 
 
 def _spread(gradients: np.ndarray, selection: RowSelection, rows: TrainingRows) -> RangeValues:
-    """Spread gradients that cover only the selected rows over all this worker's rows, with zeros for the others."""
+    """Yield this worker's row ranges with their `gradients`, which cover only `selection`; other rows get zeros."""
     pairs = gradients.view(np.uint64)[..., 0]
     for part in (part for span in rows.plan.spans for part in cut_rows(span)):
         own = pairs[:, selection.count_before(part.start) : selection.count_before(part.stop)]

@@ -1,4 +1,4 @@
-"""What a session asks of whatever grows its trees: one device (`Trainer`), or a cluster of them."""
+"""The interface by which a session drives training, on one device (`Trainer`) or a cluster (`ClusterTrainer`)."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ Scores = list[tuple[str, float, bool]]
 
 
 class Probe(NamedTuple):
-    """Rows to evaluate: a validation set, counted from 1, or else a model's training or held-out rows."""
+    """Rows to evaluate `model` on: validation set number `validation`, or if 0, its training or `held_out` rows."""
 
     validation: int = 0
     model: int = 0
@@ -28,12 +28,12 @@ class Boosted(NamedTuple):
     """The outcome of one round."""
 
     trees: list[Tree]
-    """A tree for each class of each model, as it grew, before its `Strategy` took it."""
+    """The new tree for each class of each model, before `Strategy.take` adds initial scores to it or drops it."""
     mode_state: ModeState
 
 
 class Training(Protocol):
-    """Grows a run's trees. It holds nothing that `start` cannot rebuild from the trees so far."""
+    """The interface of a trainer, which grows a run's trees. `start` can rebuild all its state from the trees."""
 
     @property
     def name(self) -> str: ...
@@ -45,16 +45,16 @@ class Training(Protocol):
         """Return the context in which every other method must be called."""
 
     def reselecting(self) -> AbstractContextManager[None]:
-        """Return a context for the user's code, after which the run's own GPU is selected again."""
+        """Return a context to call the user's code in. That code may switch GPUs, so the exit selects ours again."""
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
-        """Plan the memory, without allocating it. A run that has begun gives the `sizes` of its working sets."""
+        """Plan the memory (less if `is_short_of_memory`). Return the working sets' sizes; pass `sizes` to keep them."""
 
     def expect(self, rounds: int) -> list[Expectation]:
         """Forecast the time of `rounds` on each device. For a long run this measures the machine, for some seconds."""
 
     def start(self, rounds: Sequence[list[Tree]], mode_state: ModeState) -> None:
-        """Allocate what the plan says, and bring the scores to where these `rounds` left them."""
+        """Allocate the planned memory, and rebuild the scores from `rounds`, the trees of each finished round."""
 
     def boost(self, settings: Sequence[TreeSettings], gradients: Sequence[np.ndarray] = ()) -> Boosted:
         """Run one round, with these settings for each model.
@@ -68,7 +68,7 @@ class Training(Protocol):
     def evaluate(self, probes: Sequence[Probe]) -> list[Scores]: ...
 
     def verify(self) -> None:
-        """Check the bins and the row state that the rounds so far have used. Raises `DamagedCache`."""
+        """Run the self-check on the cached bins and the row state. Raise `DamagedCache` if either is damaged."""
 
     def seconds_to_verify(self) -> float:
         """Return a generous estimate of the time that `verify` takes."""

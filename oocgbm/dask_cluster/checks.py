@@ -27,7 +27,7 @@ def check_installed(client: Any) -> None:
 
 
 def version_probe() -> Callable[[], str]:
-    """Return a function that names the installed oocgbm. Being local, it is pickled whole, and runs without oocgbm."""
+    """Return a function that reports the installed oocgbm version. It pickles by value, so it runs without oocgbm."""
 
     def describe() -> str:
         try:
@@ -102,7 +102,7 @@ async def _in_thread(function: Any, argument: Any) -> Any:
 
 
 def _stamps(files: Sequence[str]) -> dict[str, tuple[int, int]]:
-    """Return each file's size (-1 if it is unreadable) and its time in seconds, as much as all file systems keep."""
+    """Return each file's size (-1 if unreadable) and modification time, in whole seconds to suit any file system."""
     stamps = dict.fromkeys(files, (-1, 0))
     for file in files:
         # NFS gives fresh figures only for a file that has just been opened.

@@ -38,7 +38,7 @@ class ClusterError(OSError):
 
 
 def wants_cluster(params: Params, client: Any) -> bool:
-    """Return whether the arguments or a surrounding `one_cluster` choose a cluster. Choosing two is an error."""
+    """Return whether `params`, `client` or an enclosing `one_cluster` ask for a cluster. Raise if two are given."""
     given = {"client": client is not None, "scheduler": params.scheduler, "num_workers": params.num_workers}
     names = [name for name, value in given.items() if value]
     if len(names) > 1:
@@ -54,7 +54,7 @@ def with_a_worker_for_each_gpu(params: Params, client: Any) -> Params:
 
 
 def cluster_of_this_thread() -> Any:
-    """Return the client of the surrounding `one_cluster`, if any."""
+    """Return the dask client of the `with one_cluster(...)` block that this thread is in, or None."""
     return getattr(_thread, "client", None)
 
 
@@ -74,7 +74,7 @@ def one_cluster(params: Params, client: Any) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def connected(params: Params, client: Any = None) -> Iterator[Any]:
-    """Yield a dask client for the chosen cluster. A given `client` stays open, and the user's default is unchanged."""
+    """Yield `client`, or else a dask client for the cluster that `params` choose. Only a new client is closed after."""
     from distributed import Client
     from distributed.utils import silence_logging_cmgr
 
@@ -105,7 +105,7 @@ def connected(params: Params, client: Any = None) -> Iterator[Any]:
 
 
 def _check_transport(scheduler: str) -> None:
-    """Refuse an address that dask's TLS settings rule out. dask would give a traceback, and take a minute to close."""
+    """Refuse a scheduler address that dask's TLS settings rule out. dask itself fails slowly, with a traceback."""
     from distributed.comm import parse_address
     from distributed.comm.registry import get_backend
     from distributed.security import Security
@@ -132,7 +132,7 @@ def _check_transport(scheduler: str) -> None:
 def _local_cluster(params: Params) -> Iterator[Any]:
     """Start `num_workers` worker processes on this machine, and close them afterwards.
 
-    Whoever can connect to a dask process can run code in it, so they demand a new key, which they get through a pipe.
+    Whoever can connect to a dask process can run code in it, so connections need a new TLS key, passed by a pipe.
     """
     import dask
 
@@ -176,7 +176,7 @@ def _start_local_cluster(params: Params) -> Any:
 
 
 def _log_level(params: Params) -> int:
-    """Return dask's log level. It is quiet by default: dask logs faults that it gets over, or that we report anyway."""
+    """Return the level for dask's log. It is quiet by default, since its faults are harmless or reported by us."""
     return logging.WARNING if params.verbosity > 1 else logging.CRITICAL
 
 
@@ -202,5 +202,5 @@ def _keeping_environment() -> Iterator[None]:
 
 
 def pickle_for_task(value: Any) -> np.ndarray:
-    """Pickle `value` as an array, which dask does not search. `bytes` would go via msgpack, which ends at 4 GiB."""
+    """Pickle `value` into a uint8 array for a dask task. dask passes arrays on as is, but limits `bytes` to 4 GiB."""
     return np.frombuffer(pickle.dumps(value), np.uint8)

@@ -28,7 +28,7 @@ class Machine(NamedTuple):
     free_memory: int
     memory_limit: int | None
     gpus: list[str]
-    """The bus address of each GPU, by this worker's ids. Unlike an id, it is the same for every worker."""
+    """The PCI bus address of each GPU, by this worker's GPU ids. Unlike an id, it is the same for every worker."""
 
 
 def describe_machine(dask_worker: Any, params: Params | Resources) -> Machine:
@@ -40,7 +40,10 @@ def describe_machine(dask_worker: Any, params: Params | Resources) -> Machine:
 def allot(
     resources: Resources, newcomers: Sequence[Machine], used_gpus: Sequence[tuple[str, str]]
 ) -> list[tuple[Resources, float]]:
-    """Return each new worker's own resources, and its share of its GPU. `used_gpus` has earlier workers' `card_of`."""
+    """Divide their machines among new workers: return each one's GPU, RAM and threads, and its share of that GPU.
+
+    `used_gpus` has the (host, bus address) of each earlier worker's GPU. The least used GPUs are given out first.
+    """
     on_host, users = Counter(machine.host for machine in newcomers), Counter(used_gpus)
     gpu_ids = []
     for machine in newcomers:
@@ -57,7 +60,7 @@ def allot(
 
 
 def _allowed_gpus(machine: Machine, resources: Resources) -> Sequence[int]:
-    """Return the GPUs that a worker may use, by its own ids."""
+    """Return the ids of the GPUs that a worker may use, as that worker numbers them."""
     if machine.gpus and not resources.has_chosen_gpus:
         return range(len(machine.gpus))
     if resources.num_workers:  # Local workers number the cards as the client does.
@@ -80,7 +83,7 @@ def _memory_of(machine: Machine, resources: Resources, neighbours: int) -> int:
 
 
 def _threads_of(machine: Machine, resources: Resources) -> int:
-    """Return a worker's threads. Local workers share `num_threads`; others each get it, or else dask's number."""
+    """Return a worker's thread count. Local workers split `num_threads`; others each get it, or by default dask's."""
     if resources.num_workers:
         return max(1, machine.cores // resources.num_workers)
     # dask-cuda starts workers of one thread, which could not keep a GPU fed.
@@ -99,7 +102,7 @@ class Capacity:
 
 
 def measure(client: Any, params: Params) -> Capacity:
-    """Wait for a worker, and measure the cluster. Each process gets `host_memory`, or a share of its machine's."""
+    """Wait for a worker, and return the cluster's capacity. A process gets `host_memory`, or a share of free RAM."""
     with task("Waiting for a worker"):
         client.submit(int, pure=False).result()
     check_installed(client)

@@ -32,7 +32,7 @@ _MOST_RUNS_KEPT = 4
 
 @dataclasses.dataclass(frozen=True)
 class ClusterRunner:
-    """The `calls.Runner` of a dask cluster: each call is a task, and the results come back in order."""
+    """Runs function calls as dask tasks, and yields their results in order. It implements `runtime.calls.Runner`."""
 
     client: Any
     slots: int
@@ -91,7 +91,7 @@ class ClusterRunner:
 
 
 class _Run:
-    """What the calls of one run share in a worker's process."""
+    """The state that the tasks of one `ClusterRunner.run` share within a worker's process."""
 
     def __init__(self) -> None:
         self.calls: set[int] = set()  # the threads that are running a call
@@ -111,7 +111,7 @@ _runs: dict[str, _Run] = {}
 
 
 def _perform(name: str, package: bytes, number: int, work: Any, *needs: Any) -> tuple[Any, Any, Any]:
-    """Run one call on a worker, and return (result, error, cause). Raising would fill the cluster's log too."""
+    """Run one pickled call, `work`, on a worker. Return (result, error, cause), since dask would log a raised error."""
     run, worker = _runs.setdefault(name, _Run()), get_worker()
     for stale in list(_runs)[:-_MOST_RUNS_KEPT]:
         if stale != name and not _runs.get(stale, run).calls:
@@ -144,7 +144,7 @@ def _perform(name: str, package: bytes, number: int, work: Any, *needs: Any) -> 
 
 
 async def _end_run(name: str) -> None:
-    """Stop a run's calls on this worker and wait for them. dask cannot, and they may write to a deleted folder."""
+    """Stop the tasks of run `name` on this worker, and wait, lest they write to a deleted folder. dask cannot do so."""
     run = _runs.setdefault(name, _Run())
     run.has_ended = True
     while run.calls:

@@ -27,7 +27,7 @@ from oocgbm_storage import Store
 def freeze(
     datasets: Sequence[Dataset], params: Params, folds: Sequence[Fold], classes_of_model: Sequence[str]
 ) -> TrainingData:
-    """Open or bin the training data and then the validation sets. `classes_of_model` are those of `input_model`."""
+    """Open or bin `datasets` (training data first), and check them. `classes_of_model` are `input_model`'s classes."""
     training, *validation = datasets
     store = training._open(params)
     for data in validation:
@@ -41,7 +41,7 @@ def freeze(
 
 
 def rows_to_plan(data: Dataset, params: Params) -> tuple[list[tuple[Store, RowSelection]], bool]:
-    """Return the store and rows of each set that a run would use, and whether it has weights. No label is needed."""
+    """Return each data set's store and rows for `oocgbm plan`, and whether `data` has weights. No label is needed."""
     parts = [part for part in rows_of_run(data, params) if part is not None]
     store = data._open(params)
     for part in parts:
@@ -51,7 +51,7 @@ def rows_to_plan(data: Dataset, params: Params) -> tuple[list[tuple[Store, RowSe
 
 
 def with_renumbered_labels(data: Dataset, renumbering: Renumbering) -> Dataset:
-    """Return the same rows with the labels that the run gives them, for a user's objective or metric to see."""
+    """Return a view of `data` with renumbered labels, so that a user's objective or metric sees what training does."""
     return Subset(data, data._rows_in_store).set_label(renumbering(data._read_whole("label")))
 
 
@@ -134,9 +134,9 @@ def _check_validation_columns(training: Dataset, validation: Dataset) -> None:
 
 
 def _check_missing_values(data: Dataset, params: Params) -> None:
-    """Refuse `missing_values` that the store was binned without, if its features, labels or weights may hold one.
+    """Refuse a `missing_values` entry that was binned as an ordinary value, if a feature, label or weight may hold it.
 
-    Only kept columns can take new missing values.
+    After binning, new missing values can apply only to the columns of `keep_columns`.
     """
     if not (given := data._own_params().updated(params.settings).missing_values):
         return
@@ -151,7 +151,7 @@ def _check_missing_values(data: Dataset, params: Params) -> None:
 
 
 def _holders(data: Dataset, value: str) -> Iterator[str]:
-    """Yield the words for each stored column or feature of `data` that holds `value`, or may hold it."""
+    """Yield a phrase for an error message, such as "its label holds", for places in `data` that may hold `value`."""
     store, rows = data._constructed(), data._rows_in_store()
     table, number = store.features, missing_numbers([value])[0]
     for column in (name for name in ("label", "weight") if name in store.columns and data._is_as_stored(name)):

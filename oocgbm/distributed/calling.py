@@ -1,4 +1,4 @@
-"""The client's side of its links to a run's workers: it sends commands, and notices who is gone or stuck."""
+"""Sends commands from the client to a run's workers, and notices workers that are gone or stuck."""
 
 import contextlib
 import dataclasses
@@ -34,9 +34,9 @@ class Remote:
     card: tuple[str, str] = ("", "")  # see `card_of`
     lost_because: str | None = None
     may_return: bool = False
-    """Whether a lost worker is used again if it comes back. One that was found unfit is not."""
+    """Whether to use this worker again if it comes back after being lost. False if it was dropped for an error."""
     is_on_trial: bool = False
-    """Whether it joined other workers and has not finished a round, so that its errors drop it and spare the run."""
+    """Whether the worker joined late and has not finished a round. If so, its errors drop it, and the run goes on."""
     report: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -55,7 +55,7 @@ class WorkersLost(ClusterError):
 
 @dataclasses.dataclass
 class _Watch:
-    """The seconds since a worker's last heartbeat and since its last progress, and what that heartbeat said."""
+    """Tracks a busy worker: seconds without a heartbeat (`silent`) or progress (`idle`), and its last heartbeat."""
 
     silent: float = 0.0
     idle: float = 0.0
@@ -64,7 +64,10 @@ class _Watch:
 
 
 class Caller:
-    """Sends commands to workers. It gives one up after so many seconds without heartbeat, or progress; 0 is never."""
+    """Sends commands to workers, and collects their answers.
+
+    It drops a worker after `silence_seconds` without a heartbeat, or `stall_seconds` without progress; 0 means never.
+    """
 
     def __init__(self, silence_seconds: float, stall_seconds: float) -> None:
         self._silence_seconds, self._stall_seconds = silence_seconds or float("inf"), stall_seconds or float("inf")
@@ -80,7 +83,7 @@ class Caller:
         return self.call_each(method, dict.fromkeys(remotes, arguments))
 
     def call_each(self, method: str, arguments: Mapping[Remote, tuple[Any, ...]]) -> list[Any]:
-        """Have workers run `method` together, and return their values. Raise a worker's error, or `WorkersLost`."""
+        """Run `method` on each worker with its `arguments`, and return the values. Raise its error or `WorkersLost`."""
         answers = self.collect(method, arguments, is_joint=True)
         errors = [(remote, answer.error) for remote, answer in answers.items() if answer.error]
         for remote, error in errors:
@@ -95,14 +98,14 @@ class Caller:
         return [answers[remote].value for remote in arguments]
 
     def tell(self, remotes: Sequence[Remote], method: str) -> int:
-        """Send a command and return its number. This does not wait, so it also serves a run that is being stopped."""
+        """Send the command `method` and return its serial number. This does not wait, so it works while stopping."""
         number = next(self._numbers)
         for remote in remotes:
             remote.link.send(pickle.dumps(Command(number, method)))
         return number
 
     def dismiss(self, remotes: Sequence[Remote]) -> None:
-        """End the run on these workers. They get a moment to free memory, which the next run's budgets count on."""
+        """End the run on these workers, and wait briefly for them to free their memory for any next run."""
         try:
             waiting = {remote: _Watch() for remote in remotes if not remote.lost_because}
             self._await(self.tell(list(waiting), "close"), waiting, {}, _MOST_SECONDS_TO_DISMISS)
@@ -113,7 +116,7 @@ class Caller:
     def collect(
         self, method: str, arguments: Mapping[Remote, tuple[Any, ...]], is_joint: bool = False
     ) -> dict[Remote, Answer]:
-        """Send a command, and return the answers of those not lost. If `is_joint`, one failure cancels the others."""
+        """Run `method` on workers, and return the surviving ones' answers. If `is_joint`, one failure cancels all."""
         number, answers = next(self._numbers), dict[Remote, Answer]()
         waiting = {remote: _Watch() for remote in arguments if not remote.lost_because}
         if is_joint and len(waiting) < len(arguments):
@@ -176,7 +179,7 @@ class Caller:
 
 
 class _Mirror(contextlib.ExitStack):
-    """Shows one worker's current step as a progress task of this process."""
+    """Shows a worker's current step, from its heartbeats, in the client's progress display."""
 
     _task: progress.Task | None = None
 
@@ -193,7 +196,7 @@ class _Mirror(contextlib.ExitStack):
 
 
 def error_of_worker(error: BaseException, remote: Remote) -> BaseException:
-    """Return a worker's error as one machine would raise it. Unless the data is at fault, it also names the worker."""
+    """Return a worker's error for the client to raise. Unless the data is at fault, it says which worker failed."""
     if isinstance(error, Mismatch):
         return type(error)(f"on {remote.name}, {error.finding}", error.feature)
     if isinstance(error, DeviceError):

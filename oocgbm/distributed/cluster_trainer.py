@@ -43,7 +43,7 @@ class ClusterTrainer:
         self._rounds: list[list[Tree]] = []
         self._mode_state: ModeState = {}
         self._unchecked: list[tuple[Sequence[TreeSettings], ModeState]] = []
-        """For each round since the workers last checked their memory, its settings and the mode's state before it."""
+        """For each round since the last self-check, its settings and the mode's state before it, to regrow it from."""
         self._is_planned = self.is_started = False
         self._exchange_seconds = 0.0
 
@@ -55,7 +55,7 @@ class ClusterTrainer:
         return f"{len(self._shares)} worker{'s' if len(self._shares) > 1 else ''}"
 
     def plan(self, sizes: WorkingSizes | None, is_short_of_memory: bool = False) -> WorkingSizes:
-        """Form a team, which plans. `is_short_of_memory` is unused, since each worker knows whether it ran short."""
+        """Divide the store among the workers, and have each plan its memory. Each tracks its own memory shortages."""
         self._sizes, self._is_planned = sizes, False
         self._call_team(None)
         assert self._sizes is not None
@@ -120,13 +120,13 @@ class ClusterTrainer:
         }
 
     def _check_workers(self) -> bool:
-        """Have the workers check their memory, and return whether every round is now known to be sound."""
+        """Have the workers run the self-check, and return whether all the rounds so far have now passed it."""
         if len(self._call_each("verify")) == len(self._shares) and self.is_started:
             self._unchecked = []
         return not self._unchecked
 
     def _start_team(self) -> None:
-        """Start a new team from the last round that was checked. It must grow the same trees from there."""
+        """Start the workers from the last self-checked round, regrow the later rounds, and raise if a tree differs."""
         remotes, first = list(self._shares), len(self._rounds) - len(self._unchecked)
         if self._unchecked and self._spec.models[0].objective.name == "custom":  # Only the caller has its gradients.
             raise UncheckedRounds(_LOST_UNCHECKED)
@@ -145,7 +145,10 @@ class ClusterTrainer:
         return [answer.value for answer in answers.values()]
 
     def _call_team(self, method: str | None, *arguments: Any, needs_start: bool = False) -> list[Any]:
-        """Have every worker call `method`. First, and after each loss, form a team, and start it if `needs_start`."""
+        """Call `method`, unless None, on every worker, and return the values. If a worker is lost, try again.
+
+        Each attempt first forms a new team if one is needed, and with `needs_start` also starts its trainers.
+        """
         for _ in range(_MOST_ATTEMPTS_AT_A_STEP):
             try:
                 if not self._is_planned:
@@ -167,7 +170,7 @@ class ClusterTrainer:
 
     def _form_team(self) -> None:
         if self.is_started:
-            self._check_workers()  # a new share drops the bins that the last rounds were grown on
+            self._check_workers()  # Check now: a new share drops the bins that the last rounds grew on.
         self.stop()
         self._roster.update()
         self._shares, self._teams_formed = self._divide(), self._teams_formed + 1

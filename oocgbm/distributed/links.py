@@ -1,6 +1,6 @@
-"""Lasting connections to workers, and the team that they make. They are dask's own, so they follow its TLS settings.
+"""Links, which are lasting connections to workers, and a `Team` built on them. They use dask's transport and TLS.
 
-They bypass the scheduler: a task or a call through it costs several milliseconds, and a tree needs dozens of messages.
+Links bypass the scheduler: a task or a call through it costs several milliseconds, and a tree needs dozens of messages.
 """
 
 import asyncio
@@ -26,12 +26,12 @@ _PART_BYTES = 8 << 20
 _SECONDS_BETWEEN_POLLS = 0.05
 
 Receiver = Callable[[bytes | None], None]
-"""A function that is given each message on the event loop, and None once the connection has closed."""
+"""A callback that gets each message of a `Link`, on the event loop, and None once the connection has closed."""
 Inbox = queue.SimpleQueue[bytes | None]
 
 
 class Link:
-    """One connection, on which any thread can send messages. Make it on the event loop that `comm` belongs to."""
+    """A lasting connection, on which any thread can send. Create it on the event loop of `comm`, a dask connection."""
 
     def __init__(self, comm: Any) -> None:
         self._comm, self._loop, self._in_turn = comm, asyncio.get_running_loop(), asyncio.Lock()
@@ -68,7 +68,7 @@ class Link:
             self._loop.call_soon_threadsafe(action)
 
     def _spawn(self, work: Any) -> None:
-        # The loop keeps no reference to a task of its own.
+        # asyncio holds tasks only weakly, so keep each one until it is done.
         self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(self._tasks.discard)
 
@@ -91,7 +91,7 @@ class Link:
 
 
 class PeerLost(ClusterError):
-    """One worker cannot reach another. It is for the client to find out which of them is gone."""
+    """Raised on a worker that cannot reach another. The client then finds out which of the two is gone."""
 
 
 @dataclasses.dataclass
@@ -103,7 +103,7 @@ class Tally:
 
 
 class LinkedTeam(Team):
-    """A team of dask workers, each with a link to every other. `inbox_from(rank)` has what that worker has sent."""
+    """A team of dask workers that are all connected. `inbox_from(rank)` gives the queue of messages from a worker."""
 
     def __init__(self, addresses: Sequence[str], rank: int, inbox_from: Callable[[int], Inbox], tally: Tally) -> None:
         self.rank, self.size, self._addresses = rank, len(addresses), addresses

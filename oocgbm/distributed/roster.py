@@ -30,7 +30,7 @@ _LEAST_SECONDS_TO_JOIN = 60.0
 
 
 class Roster:
-    """The workers that a run can count on. `update` takes in new ones, and lets go of those that are lost."""
+    """The list of a run's usable workers. `update` adds those that have joined, and drops those that are lost."""
 
     def __init__(self, spec: RunSpec, resources: Resources, client: Any) -> None:
         self._resources, self._client, self._run = resources, client, secrets.token_hex(8)
@@ -43,18 +43,18 @@ class Roster:
         self.everyone: list[Remote] = []
         """Every worker that the run has had, including the lost ones."""
         self._tried: set[str] = set()
-        """The addresses in the scheduler's list that the run has already tried to enlist."""
+        """The addresses of the workers that the run has already tried to connect to and prepare."""
         self._absent: dict[str, float | None] = {}
-        """For each lost worker that may return, when the scheduler last heard from it, or None until that is asked."""
+        """By address, when the scheduler last heard from each lost worker that may return; None until we ask it."""
 
     def close(self) -> None:
         self._drop_lost()
         self.caller.dismiss(self.everyone)
 
     def update(self) -> bool:
-        """Wait until there is a worker, and return whether any came or went.
+        """Add new workers and drop lost ones, waiting until there is at least one. Return whether the list changed.
 
-        A worker that is unfit is an error at the start of a run, and later only a warning.
+        A worker that cannot be prepared is an error at the start of a run, and later only a warning.
         """
         before = list(self.workers)
         with progress.task("Waiting for a worker"):
@@ -68,7 +68,7 @@ class Roster:
                 stopping.poll()
 
     def offers(self) -> list[Offer]:
-        """Return each worker's offer. Those with one host and kind of device are taken to be equally fast."""
+        """Return each worker's memory and speed. Workers on the same host and kind of device count as equally fast."""
         kinds = {worker: (worker.card[0], worker.device) for worker in self.workers}
         if len(set(kinds.values())) == 1:
             return [Offer(self._offers[worker].budgets) for worker in self.workers]
@@ -93,7 +93,7 @@ class Roster:
             self._absent[remote.address] = None
 
     def _newcomers(self) -> list[str]:
-        """Return the addresses to enlist: new workers, lost ones that are heard from again, and restarted ones."""
+        """Return the addresses of workers to add: new ones, restarted ones, and lost ones that are alive again."""
         listed = self._addresses()
         self._tried &= listed | {worker.address for worker in self.workers}
         self._absent = {address: heard for address, heard in self._absent.items() if address in listed}
@@ -110,7 +110,7 @@ class Roster:
         return sorted(listed - self._tried)
 
     def _is_still_stuck(self, address: str) -> bool:
-        """Return whether this run's thread lives on in a lost worker, holding memory that a new one would need."""
+        """Return whether a lost worker still runs this run's old thread, whose memory a fresh start would need."""
         name = thread_name(self._run)
 
         def look() -> bool:
@@ -133,7 +133,7 @@ class Roster:
             raise ClusterError(f"the dask scheduler is gone ({str(error) or 'it does not answer'})") from None
 
     def _enlist(self, addresses: Sequence[str], is_strict: bool) -> None:
-        """Link to these workers and prepare them. One that is unfit is an error if `is_strict`, or else a warning."""
+        """Connect to these workers, and prepare their trainers. A failure raises if `is_strict`, and else warns."""
 
         def refuse(error: BaseException) -> None:
             if is_strict:

@@ -1,4 +1,4 @@
-"""A worker's side of a run: an actor with a thread of its own, which lasts as long as the client's link to it."""
+"""A worker's side of a run: a thread that obeys the client's commands for as long as the client stays connected."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ _SECONDS_BETWEEN_HEARTBEATS = 0.25
 
 
 class Command(NamedTuple):
-    """The client's order to call a method of `Work`, or else of its trainer. An empty one cancels command `number`."""
+    """A client's order to call a `method` of `Work` or of its `Trainer`. An empty `method` cancels command `number`."""
 
     number: int
     method: str
@@ -65,7 +65,7 @@ class Work:
     def __init__(self, worker: Any, run: str) -> None:
         self._worker, self._run = worker, run
         self.inboxes: defaultdict[tuple[int, int], Inbox] = defaultdict(Inbox)
-        """The messages from other workers, by the team's number and the sender's rank."""
+        """The queues of messages from other workers, by (serial number of the team, rank of the sender)."""
         self.team: LinkedTeam | None = None
         self.trainer: Trainer | None = None
         self.is_short_of_memory = self.has_failed = False
@@ -76,7 +76,7 @@ class Work:
         return describe_machine(self._worker, resources)
 
     def prepare(self, pickled_spec: bytes, resources: Resources, gpu_share: float) -> tuple[str, Offer]:
-        """Make this worker's trainer, within what `allot` gave it. Returns its device's name, and its offer."""
+        """Make a trainer that uses `gpu_share` of its GPU. Return the device's name and the worker's memory budgets."""
         spec: RunSpec = cloudpickle.loads(pickled_spec)
         self._stack.enter_context(progress.verbosity(min(resources.verbosity, 0)))
         self._device = device = choose_device(resources)
@@ -94,7 +94,7 @@ class Work:
         return device.name, Offer(self._budgets)
 
     def measure(self) -> Offer:
-        """Return this worker's offer with its measured rates."""
+        """Measure this worker's kernel and PCIe rates, and return them with its memory budgets."""
         room = min(self._budgets.device_bytes, self._budgets.host_bytes) // 8
         return Offer(self._budgets, measure_kernel(self._device, room), measure_pcie(self._device, room))
 
@@ -108,7 +108,7 @@ class Work:
         sizes: WorkingSizes | None,
         timeout: float,
     ) -> WorkingSizes:
-        """Leave the previous team, connect to the workers at `addresses`, and plan for `share`."""
+        """Join team `number`, the workers at `addresses`, in place of the last. Return `Trainer.plan` for `share`."""
         assert self.trainer is not None
         self.leave_team()
         for key in [key for key in list(self.inboxes) if key[0] < number]:
@@ -151,7 +151,7 @@ def thread_name(run: str) -> str:
 
 
 class _Actor:
-    """Runs the client's commands in turn in a thread, while the event loop takes messages and sends heartbeats."""
+    """Runs the client's commands in turn in a thread, while dask's event loop reads messages and sends heartbeats."""
 
     def __init__(self, worker: Any, run: str, link: Link) -> None:
         self.work, self._link = Work(worker, run), link
@@ -218,11 +218,11 @@ def _portable(error: BaseException) -> BaseException:
 
 
 def install(dask_worker: Any) -> None:
-    """Make a dask worker accept links."""
+    """Register the handler by which a dask worker accepts connections (`Link`s) from clients and other workers."""
     actors: dict[str, _Actor] = {}
 
     async def take_link(comm: Any, run: str, team: int | None = None, sender: int = 0) -> Any:
-        """Start a run's actor if the link is the client's, or else deliver a teammate's messages to that actor."""
+        """Serve a new connection: the client's (`team` is None) starts the run, and a worker's feeds an inbox."""
         link = Link(comm)
         if team is None:
             actors[run] = _Actor(dask_worker, run, link)

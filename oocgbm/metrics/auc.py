@@ -53,7 +53,7 @@ def average_precision(read_batches: ReadBatches, memory: int, threads: int, team
 
 
 class Marks(NamedTuple):
-    """The sum of each positive's weight times its mark, and each class's total weight, in that class's integer unit."""
+    """The result of `add_up_marks`: the weighted sum of marks, and both classes' weights, all scaled to integers."""
 
     total: int
     negative_weight: int
@@ -61,7 +61,10 @@ class Marks(NamedTuple):
 
 
 def add_up_marks(kind: int, read_batches: ReadBatches, memory: int, threads: int, team: Team) -> Marks:
-    """Sum one `kind` of mark, of those that `auc_kernels` defines, over the positive rows of all workers."""
+    """Return the weighted sum of the marks of all workers' positive rows, using about `memory` bytes.
+
+    A row's *mark* measures the rows that score as high or higher. `kind` says how: see `auc_kernels.TWICE_LOST`.
+    """
     first_pass = (batch for batch in read_batches() if len(batch.labels))
     first = next(first_pass, None)
     batches: Iterable[ScoreBatch] = itertools.chain([first] if first else [], first_pass)
@@ -80,7 +83,7 @@ def add_up_marks(kind: int, read_batches: ReadBatches, memory: int, threads: int
     # In a team the gathered rows are also sent and received.
     row_bytes = (_BYTES_PER_WEIGHTED_ROW if is_weighted else _BYTES_PER_ROW) * (1 if team.size == 1 else 4)
     capacity = max(min(spare_bytes) // row_bytes, _LEAST_GATHERED_ROWS)
-    # Beyond these bounds one class hides the other anyway.
+    # Beyond these bounds, one class's weights vanish beside the other's anyway.
     negative_unit = min(max(scales[1] / scales[0], 2.0**-500), 2.0**500) if scales else 1.0
     passes = _Passes(read_batches, scales, (kind, negative_unit), capacity, lanes, threads, team)
 
@@ -88,7 +91,7 @@ def add_up_marks(kind: int, read_batches: ReadBatches, memory: int, threads: int
     total = marks.total
     while crowded:
         low, high, above = crowded.pop()
-        # These are even by key, so however the scores lie, a few such cuts come down to single keys.
+        # These buckets divide the keys evenly, so a few such steps reach single keys, however the scores lie.
         finer = Buckets(bucket_count, low, high, shift=((high - low) // bucket_count).bit_length())
         inner, still_crowded = passes.add_up(finer, read_batches(), above)
         total += inner.total
@@ -97,7 +100,7 @@ def add_up_marks(kind: int, read_batches: ReadBatches, memory: int, threads: int
 
 
 def _weight_scales(batches: Iterable[ScoreBatch], memory: int, threads: int, team: Team) -> tuple[float, float]:
-    """Return the powers of two that make integers of the negatives' weights, and of the positives'."""
+    """Return two powers of two, for negative and for positive rows, that scale their weights up to large integers."""
 
     def by_class(batch: ScoreBatch) -> list[np.ndarray]:
         assert batch.weights is not None
@@ -112,7 +115,7 @@ def _weight_scales(batches: Iterable[ScoreBatch], memory: int, threads: int, tea
 
 
 def _buckets_around(sample: np.ndarray, count: int) -> Buckets:
-    """Return buckets for all keys, spread over the scores of a sample. The end buckets take what it missed."""
+    """Return `count` buckets spread evenly around the scores in `sample`. The end buckets take all scores beyond."""
     sample = sample[np.abs(sample) < 1e100]
     low, high = (float(sample.min()), float(sample.max())) if len(sample) else (0.0, 0.0)
     width = high - low if high - low > 1e-100 else 1.0
@@ -121,10 +124,10 @@ def _buckets_around(sample: np.ndarray, count: int) -> Buckets:
 
 @dataclasses.dataclass(frozen=True)
 class _Passes:
-    """The passes that count rows into buckets and gather them for sorting.
+    """Runs an AUC's passes over the rows: one counts them into buckets of score, and others gather them to sort.
 
-    A *lane* is one thread's rows: every `lanes`-th stripe of rows, by row number. A lane has the same rows in every
-    pass, so its counts say where it will put what it gathers.
+    Rows are dealt to `lanes` threads in stripes of `STRIPE_ROWS`, and a *lane* is one thread's rows. A lane is the same
+    in every pass, so the counting pass tells each thread where to write in the gathering pass.
     """
 
     read_batches: ReadBatches
@@ -138,9 +141,10 @@ class _Passes:
     def add_up(
         self, buckets: Buckets, batches: Iterable[ScoreBatch], above: np.ndarray
     ) -> tuple[Marks, list[tuple[int, int, np.ndarray]]]:
-        """Sum the marks in `buckets`. `above` is each class's weight above them all.
+        """Sum the marks (see the module's docstring) of the positive rows whose scores fall into `buckets`.
 
-        Buckets with too many rows to sort are left out, and returned as (lowest key, highest key, weights above).
+        `above` is the weight of the negatives, and of the positives, that score above all the buckets. A bucket with
+        too many rows to sort is left out, and returned as (lowest key, highest key, the weights above it).
         """
         tables = self._count(buckets, batches)
         table = _merged(self.team.gather(_merged(tables)))
@@ -151,7 +155,7 @@ class _Passes:
         negatives_matter = (upwards if self.marking[0] == PRECISION else weights)[0] > 0
         mixed = negatives_matter & (weights[1] > 0) & (lowest < highest)
 
-        # Each of the other buckets stands as one row of each class, and the two are tied.
+        # A bucket that is not mixed needs no sorting: it counts as one negative row tied with one positive row.
         plain = np.flatnonzero((weights[1] > 0) & ~mixed)
         bounds = np.arange(len(plain) + 1) + np.array([[0], [len(plain)]])
         total = self._sum(np.zeros(2 * len(plain), np.int64), weights[:, plain].ravel(), bounds, upwards[:, plain])
@@ -164,7 +168,7 @@ class _Passes:
         return Marks(total, *weights.sum(axis=1).tolist()), list(ranges)
 
     def _count(self, buckets: Buckets, batches: Iterable[ScoreBatch]) -> list[np.ndarray]:
-        """Count the rows into an int64 [buckets, 2 classes, 4] table for each lane that has rows (the first lanes)."""
+        """Count the rows into `buckets`. Return a table like `kernels.empty_table` for each thread that got rows."""
         tables = {0: kernels.empty_table(buckets)}
 
         def count(lane: int, lane_rows: LaneRows) -> None:
@@ -178,9 +182,10 @@ class _Passes:
     def _gathered_sum(
         self, buckets: Buckets, chosen: np.ndarray, tables: list[np.ndarray], totals: np.ndarray, upwards: np.ndarray
     ) -> int:
-        """Gather the rows of the `chosen` buckets in one pass, sort them, and return the sum of their marks.
+        """Gather the rows of the `chosen` buckets in one pass, sort them, and return their part of the metric's sum.
 
-        The negatives go first, by bucket and lane. `totals` [2 classes, chosen] counts the rows of all workers.
+        `tables` is the result of `_count`. `totals` and `upwards` are [2 classes, chosen]: each bucket's rows on all
+        workers, and the weight in and above it. The gathered rows are ordered by class, bucket and thread.
         """
         counts = np.stack([table[chosen, :, ROWS].T for table in tables], axis=-1)
         stops = np.cumsum(counts).reshape(counts.shape)
@@ -211,7 +216,10 @@ class _Passes:
     def _exchanged_sum(
         self, keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, totals: np.ndarray, upwards: np.ndarray
     ) -> int:
-        """Send each worker everyone's rows of one run of buckets, and return the sum of marks of this worker's run."""
+        """Deal the buckets out among the workers, exchange the gathered rows, and return the sum for our buckets.
+
+        `keys`, `weights` and `bounds` are as for `kernels.sum_marks`, and the rest as for `_gathered_sum`.
+        """
         ends, team = np.cumsum(totals.sum(axis=0)), self.team
         cuts = np.searchsorted(ends, ends[-1] * np.arange(team.size + 1) // team.size, "right")
         parts = [
@@ -241,7 +249,7 @@ class _Passes:
         return (int(high) << 64) + int(low)
 
     def _run_lanes(self, batches: Iterable[ScoreBatch], work: Callable[[int, LaneRows], None]) -> None:
-        """For each batch, call `work` in a thread for each lane that has rows in it."""
+        """Divide each batch among the threads, and call `work(lane, rows)` with each thread's number and rows."""
 
         def run_lane(arrays: tuple[np.ndarray, ...], first_row: int, part: int) -> None:
             stripe = first_row // STRIPE_ROWS + part

@@ -1,4 +1,4 @@
-"""The compiled loops of `auc`. A key is an int64 that orders as its score does, with NaN above everything."""
+"""The compiled loops of `metrics/auc.py`. A *key* is a score as an int64 that sorts the same way, with NaN last."""
 
 from typing import NamedTuple
 
@@ -19,15 +19,18 @@ _LARGEST_KEY = 2**63 - 1
 _LOW_HALF = np.uint64(2**32 - 1)
 _HALF_BITS = np.uint64(32)
 
-# A lane's rows of a batch: the scores, labels and weights (empty if every row weighs 1); each class's weight scale;
-# where the lane's first stripe starts, which may be before the batch does; and the distance between its stripes.
+# One thread's rows of a batch: the scores, labels and weights (empty if every row weighs 1); each class's weight scale;
+# where its first stripe starts, which may be before the batch does; and the distance between its stripes.
 LaneRows = tuple[np.ndarray, np.ndarray, np.ndarray, tuple[float, float], int, int]
 # A kind of mark, and the worth of a unit of the negatives' weight in units of the positives' weight.
 Marking = tuple[int, float]
 
 
 class Buckets(NamedTuple):
-    """Cuts the keys from `low` to `high` in order: evenly by score if `slope` is positive, else evenly by key."""
+    """Divides the keys (scores as sortable int64s) from `low` to `high` into `size` consecutive buckets.
+
+    The bucket is `(score - origin) * slope` if `slope` is positive, and otherwise `(key - low) >> shift`.
+    """
 
     size: int  # the number of buckets
     low: int
@@ -46,7 +49,7 @@ def empty_table(buckets: Buckets) -> np.ndarray:
 
 @compiled
 def _locate(score: float, buckets: Buckets) -> tuple[int, int]:
-    """Return a score's key and its bucket. The bucket is -1 if the key is outside them all."""
+    """Return a score as a sortable int64 key, and the index of its bucket, or -1 if it is in none of `buckets`."""
     count, low, high, shift, origin, slope = buckets
     bits = int(np.float64(score + 0.0).view(np.int64))  # adding 0 turns -0 into 0
     key = bits ^ ((bits >> 63) & _LARGEST_KEY) if score == score else _LARGEST_KEY
@@ -76,7 +79,10 @@ def count_rows(lane_rows: LaneRows, buckets: Buckets, table: np.ndarray) -> None
 def gather_rows(
     lane_rows: LaneRows, buckets: Buckets, cursors: np.ndarray, keys_out: np.ndarray, weights_out: np.ndarray
 ) -> None:
-    """Copy keys and weights out. `cursors` [buckets, 2 classes, 2] has the next place (-1 to skip) and the end."""
+    """Copy the keys (scores as sortable int64s) and integer weights of one thread's rows to the two output arrays.
+
+    `cursors` [buckets, 2 classes, 2] has each bucket's next output index (-1 to skip its rows), and its end.
+    """
     scores, labels, weights, scales, first_start, step = lane_rows
     for start in range(first_start, len(scores), step):
         for row in range(max(start, 0), min(start + STRIPE_ROWS, len(scores))):
@@ -95,10 +101,11 @@ def gather_rows(
 def sum_marks(
     keys: np.ndarray, weights: np.ndarray, bounds: np.ndarray, upwards: np.ndarray, marking: Marking
 ) -> tuple[np.uint64, np.uint64]:
-    """Return the sum of each positive's weight times its mark, as the high and low words of 128 bits.
+    """Return the sum of each positive row's weight times its mark, as the high and low words of 128 bits.
 
-    `bounds` [2 classes, buckets + 1] cuts the sorted keys into buckets. `upwards` [2 classes, buckets] is the weight of
-    a bucket together with all that lies above it.
+    A *mark* measures the rows that score as high or higher, in the way that `marking` chooses. `keys` are the
+    negatives' sorted scores and then the positives', and `bounds` [2 classes, buckets + 1] cuts them into buckets.
+    `upwards` [2 classes, buckets] is the weight in each bucket and above it.
     """
     kind, negative_unit = marking
     high = low = np.uint64(0)

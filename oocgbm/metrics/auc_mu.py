@@ -1,6 +1,6 @@
 """AUC-mu: the mean, over all pairs of classes, of the AUC with which the scores tell the two apart.
 
-For a pair, each of its rows has a distance: a sum of its raw scores, with factors from the costs of confusion. One pass
+Each row of a pair's two classes has a *distance*: a sum of its raw scores, with factors from `auc_mu_weights`. One pass
 takes the distances of as many pairs as fit in memory. A pair that does not fit is read again for each pass of its AUC.
 """
 
@@ -74,7 +74,10 @@ def _count_classes(classes: int, read_batches: ReadBatches) -> tuple[np.ndarray,
 
 
 class _Distances:
-    """Makes a class pair a binary problem: two positives per row of the first, one negative per row of the other."""
+    """Turns a pair of classes into a binary AUC problem, whose rows are called *entries* and scores *distances*.
+
+    A row of the first class gives two positive entries (see `_widen`), and a row of the second gives one negative.
+    """
 
     def __init__(self, read_batches: ReadBatches, costs: np.ndarray) -> None:
         self._read_batches, self._costs = read_batches, costs
@@ -84,7 +87,7 @@ class _Distances:
             yield self._entries(batch, pair, *(np.flatnonzero(batch.labels == label) for label in pair))
 
     def hold(self, pairs: np.ndarray, sizes: np.ndarray, is_weighted: bool) -> list[ReadBatches]:
-        """Compute the entries of several pairs in one pass, and return a reader of each pair's entries in memory."""
+        """Build several class pairs' binary problems, of `sizes` rows, in memory in one pass. Return their readers."""
         problems = [(np.empty((1, size)), np.empty(size), np.empty(size) if is_weighted else None) for size in sizes]
         filled = [0] * len(pairs)
         for batch in self._read_batches():
@@ -103,7 +106,7 @@ class _Distances:
         return [[ScoreBatch(*columns)].__iter__ for columns in problems]
 
     def _entries(self, batch: ScoreBatch, pair: np.ndarray, firsts: np.ndarray, seconds: np.ndarray) -> ScoreBatch:
-        """Return a pair's entries for a batch. `firsts` and `seconds` are the batch's rows of the two classes."""
+        """Return a batch as rows of a class pair's binary problem. `firsts` and `seconds` index each class's rows."""
         scores, _, weights = batch
         factors = self._costs[pair[0]] - self._costs[pair[1]]
         rows = np.concatenate([firsts, firsts, seconds])
@@ -119,10 +122,10 @@ class _Distances:
 
 @compiled
 def _widen(distances: np.ndarray, rows: int) -> None:
-    """Move the two copies of each positive to the lowest distance that ties with it, and the lowest that beats it.
+    """Spread the two copies of each positive to the ends of the band of distances that tie with it, in place.
 
-    LightGBM calls distances a tie when they are less than EPSILON apart, which evens out the rounding of leaf values.
-    A negative in that band is then below one of the copies, and so counts half.
+    `distances` starts with `rows` positives, twice over. LightGBM calls distances a tie when they are less than EPSILON
+    apart. A negative in that band then lies below just one of the copies, and so counts half.
     """
     for row in range(rows):
         distance = distances[row]

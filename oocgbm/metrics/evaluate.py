@@ -1,4 +1,4 @@
-"""Computes a run's metrics from scored rows. Sums are exact, so batches, threads and workers change no bit."""
+"""Computes a run's metrics from scored rows. Sums are exact, so no result depends on batches, threads or workers."""
 
 import dataclasses
 import functools
@@ -29,10 +29,10 @@ def evaluate_metrics(
     threads: int,
     team: Team,
 ) -> list[MetricResult]:
-    """Return the result of each metric in `settings`, whose checks the objective and the labels must have passed.
+    """Compute each metric in `settings` over all workers' rows, using about `memory` bytes.
 
-    `read_queries(metric)` gives the same rows as whole queries, for "ndcg" and "map". A mean over no weight at all is
-    NaN. The workers of `team` hold the rows in the order of their ranks.
+    `settings.check_objective` and `check_labels` must have passed. `read_queries(metric)` gives the same rows as whole
+    queries, for "ndcg" and "map". A mean over no weight is NaN. A worker of higher rank must have later rows.
     """
     summed = _Sums(settings, read_batches, memory, threads, team).values()
     areas: dict[str, Callable[..., float]] = {
@@ -55,7 +55,7 @@ def evaluate_metrics(
 
 @dataclasses.dataclass(frozen=True)
 class _Sums:
-    """Computes the metrics that are sums over rows. They share one pass; r2 and weighted entropies take a second."""
+    """Computes the metrics that are sums over rows, in one pass. r2 and weighted cross-entropies need a second pass."""
 
     settings: MetricSettings
     read_batches: ReadBatches
@@ -94,7 +94,7 @@ class _Sums:
         return 1 - squared_errors / spread
 
     def _add_up(self, losses: list[RowLoss], transform: Callable[[np.ndarray], np.ndarray]) -> list[float]:
-        """Return the weight of all rows, and then the weighted sum of each loss."""
+        """Return the rows' total weight, and then each loss's weighted sum. `transform` turns scores to predictions."""
 
         def terms(batch: ScoreBatch) -> list[np.ndarray]:
             scores, labels, weights = batch

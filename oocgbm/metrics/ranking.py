@@ -61,7 +61,10 @@ def _score_queries(
     first: int,
     stop: int,
 ) -> None:
-    """Set each query's weight, and its weighted ndcg at each of `tops`, or without `gains` its average precision."""
+    """Compute the metric of the queries `first` to `stop`: ndcg, or average precision if `gains` is empty.
+
+    `terms[i, query]` gets the weighted value at position `tops[i]`, and `weights[query]` the query's weight.
+    """
     room, counts, values = np.empty((2, longest), np.int64), np.zeros(len(gains), np.int64), np.empty(tops[-1])
     for query in range(first, stop):
         rows = slice(starts[query], starts[query + 1])

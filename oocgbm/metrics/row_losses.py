@@ -1,4 +1,4 @@
-"""Each row's loss under the metrics that are sums over rows, with LightGBM's floors and roundings."""
+"""The loss of each row, for the metrics that are sums over rows. Each is clamped and rounded as in LightGBM."""
 
 import math
 from collections.abc import Callable
@@ -127,7 +127,7 @@ def _log(values: np.ndarray, floor: float) -> np.ndarray:
 
 @compiled
 def _single_log_error(values: np.ndarray) -> np.ndarray:
-    """Return the rest of two logarithms of the label that should cancel in gamma: LightGBM takes one in float32."""
+    """Replace each value by its float64 log minus its float32 log, a rounding error that LightGBM's gamma has."""
     for row in range(len(values)):
         single = np.float32(values[row])
         values[row] = math.log(np.float64(single)) - math.log(single) if 0 < single < math.inf else 0.0

@@ -14,7 +14,7 @@ from oocgbm_kernels.cpu.threads import compiled, count_parts, run_parts
 _MOST_BYTES_AT_ONCE, _LEAST_ROWS_AT_ONCE = 4 << 20, 256
 _WORKING_COLUMNS = 4
 _STEPS_PER_SCORE = 4
-# A float32 total stops growing on large sets. If it is further off than this share, it is a fault and not a rounding.
+# A float32 total stops growing on large sets. If it is off by more than this share, the exact one is used.
 _MOST_DRIFT = 0.01
 
 
@@ -42,7 +42,7 @@ def sum_over_rows(
     threads: int,
     team: Team,
 ) -> list[float]:
-    """Return `count` exact sums over all workers' rows. `terms(batch)` gives the values to add to each."""
+    """Return `count` exact sums over all workers' rows. `terms(batch)` returns an array of addends for each sum."""
     sums_by_part = [[ExactSum() for _ in range(count)]]
     bytes_at_once = min(memory // threads, _MOST_BYTES_AT_ONCE)
 
@@ -94,9 +94,10 @@ def rounded_weight(read_batches: ReadBatches, exact: float, team: Team) -> float
 
 @compiled
 def _add_in_pairs(running: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Add `weights` to `running`: the total of the rows so far, the total without the last row, and the last weight.
+    """Continue LightGBM's float32 sum, which adds two weights at a time, and return the new `running` state.
 
-    The pairs depend on whether the number of rows is odd, which is not known yet. Keeping both totals covers both.
+    That is (total, total without the last row, last weight). Which rows pair up depends on whether their number is odd,
+    which is not known yet, so both totals are kept.
     """
     total, shorter_total, last = running[0], running[1], running[2]
     for row in range(len(weights)):

@@ -21,7 +21,7 @@ class MetricSettings:
 
     names: tuple[str, ...]
     objective: Objective
-    """Says how raw scores become predictions, and holds the number of classes and the gains for ndcg."""
+    """The model's objective, which gives the transform of raw scores, the number of classes and ndcg's gains."""
     alpha: float
     fair_c: float
     tweedie_variance_power: float

@@ -1,4 +1,4 @@
-"""What an objective takes from all the labels before the first tree: the best constant scores, and class weights."""
+"""Computes statistics of the training labels before the first tree: the best constant scores, and class weights."""
 
 import math
 from typing import NamedTuple
@@ -21,20 +21,20 @@ _WEIGHT_BITS = 50
 
 
 class Baseline(NamedTuple):
-    """What the objective takes from all of one model's training labels before the first tree."""
+    """The statistics of one model's training labels and weights that its objective needs before the first tree."""
 
     averages: list[float]
-    """The best constant score for each tree of a round."""
+    """For each class, the constant raw score with the least loss."""
     class_weights: np.ndarray
     """float64 [classes, 2]: the weight of each class's negative and positive rows in the logistic loss."""
     weighing: Weighing
     """How a row's weight becomes an integer when a quantile is computed."""
     has_weights: bool
-    """Whether any weight is not 1. As in LightGBM's Python package, this decides how a quantile is interpolated."""
+    """Whether any row's weight is not 1. As in LightGBM, weighted quantiles are interpolated differently."""
 
 
 def find_baseline(objective: Objective, targets: Targets, selection: RowSelection, threads: int) -> Baseline:
-    """Compute the baseline of the selected rows, from exact sums or an exact quantile of their labels."""
+    """Compute the best constant scores and the class weights from the labels of the selected rows."""
     total_weight, sums = ExactSum(), [ExactSum() for _ in range(objective.classes)]
     positives, has_weights = np.zeros(objective.classes, np.int64), False
     for piece in targets.row_ranges(selection):

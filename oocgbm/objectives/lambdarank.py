@@ -1,4 +1,4 @@
-"""The gradients of lambdarank on the host, and the rules of its kernel."""
+"""Computes lambdarank's gradients on the host, and prepares the settings (`RankRules`) of the gradient kernel."""
 
 import functools
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ def lambdarank_gradients(ranking: RankingSettings, batches: Iterable[QueryBatch]
 
 
 def rank_rules(ranking: RankingSettings, longest: int) -> RankRules:
-    """Return the gradient kernel's rules, in host memory, for queries of up to `longest` rows."""
+    """Return the ranking kernel's gains, discounts and settings, for queries of up to `longest` rows."""
     top = min(ranking.lambdarank_truncation_level, longest)
     gains, discounts = np.array(ranking.gains), rank_discounts(longest)
     return RankRules(gains, discounts, top, float(ranking.sigmoid), ranking.lambdarank_norm)

@@ -12,8 +12,8 @@ from oocgbm.selection import RowSelection
 from oocgbm.training_data.targets import Targets
 from oocgbm_kernels.records import Loss
 
-# Each objective's loss in the gradient kernels, and the parameter that shapes that loss. lambdarank and custom have
-# none, since a row's gradient there depends on other rows.
+# Each objective's loss in the gradient kernels, and that loss's one parameter. lambdarank and custom have no such
+# loss, since a row's gradient there depends on other rows.
 _LOSSES: dict[str, tuple[Loss | None, str | None]] = {
     "regression": (Loss.SQUARED, None),
     "regression_l1": (Loss.ABSOLUTE, None),
@@ -42,12 +42,12 @@ class RankingSettings:
     gains: tuple[float, ...]
     """What a row of each relevance (label) adds to its query's DCG: `label_gain`, or its default."""
     lambdarank_truncation_level: int
-    """A pair of rows has a gradient only if the higher is among this many top rows of its query."""
+    """A pair of rows adds to the gradients only if one of the two is among this many top-scored rows of its query."""
     sigmoid: float
     lambdarank_norm: bool
 
     def check_labels(self, targets: Targets, selection: RowSelection) -> None:
-        """Raise `InputError` for a label that has no gain. The kernels look gains up unchecked, so this comes first."""
+        """Raise `InputError` for a label that is no index into `gains`. The kernels do not check this themselves."""
         grades, remedy = len(self.gains), "; for higher ones, give label_gain a gain for each"
         refuse_labels(
             targets,
@@ -67,7 +67,7 @@ class Objective:
     classes: int
     """The number of scores of a row, which is also the number of trees in a round."""
     shape: float
-    """The value of the parameter that `_LOSSES` names for this loss, or 0."""
+    """The loss's one parameter, such as `alpha` for huber or `sigmoid` for binary (see `_LOSSES`), or 0 if none."""
     is_unbalance: bool
     scale_pos_weight: float
     ranking: RankingSettings
@@ -95,7 +95,7 @@ class Objective:
 
     @property
     def quantile(self) -> float | None:
-        """The quantile of its residuals that a leaf takes as its value, or None. As in LightGBM, it is a float32."""
+        """The quantile of a leaf's residuals that becomes its value (a float32), or None if the loss uses none."""
         if self.loss == Loss.QUANTILE:
             return float(np.float32(self.shape))
         return 0.5 if self.loss in (Loss.ABSOLUTE, Loss.RELATIVE) else None
@@ -116,7 +116,7 @@ class Objective:
 
 
 def is_not_class(classes: int, labels: np.ndarray) -> np.ndarray:
-    """Mark the labels that are not whole numbers from 0 to `classes` - 1."""
+    """Return a mask of the labels that are not whole numbers from 0 to `classes` - 1."""
     return (labels < 0) | (labels >= classes) | (labels != np.floor(labels))
 
 
@@ -127,7 +127,7 @@ def refuse_labels(
     rule: str,
     remedy: Callable[[float], str] = lambda label: "",
 ) -> None:
-    """Raise `InputError` for the first selected row whose label `is_wrong`, with `rule` and `remedy(label)`."""
+    """Raise `InputError` for the first selected label that `is_wrong`, and say `rule` and `remedy(label)` in it."""
     for rows, selected in targets.row_ranges(selection):
         labels = targets.labels(rows.start, rows.stop)
         if (wrong := selected & is_wrong(labels)).any():

@@ -1,7 +1,8 @@
 """Exact quantiles of any number of rows, in bounded memory.
 
-A pass counts each group's values into buckets, and the next looks only into the bucket that holds the quantile, until
-that bucket has a single value. Weights are integers, so neither the buckets nor the devices change the result.
+A *group* here is a set of rows that gets one quantile, such as a leaf. A sweep counts each group's values into buckets,
+and the next looks only into the bucket that holds the quantile, until that bucket has a single value. Weights are
+integers, so neither the buckets nor the devices change the result.
 """
 
 import functools
@@ -20,21 +21,24 @@ _UNWEIGHTED = Weighing(False, 1.0)
 
 
 class Located(NamedTuple):
-    """For each group of rows, the lowest `value` at which the running weight, in sorted order, exceeds a rank."""
+    """The result of `locate`: the `value` at the wanted rank in each group of rows (such as a leaf), and its context.
+
+    That is the lowest value at which the running total of weights, in sorted order, exceeds the rank.
+    """
 
     total: np.ndarray
-    """The group's total weight. If it is 0, the other fields mean nothing."""
+    """The total weight of each group of rows. Where it is 0, the other fields mean nothing."""
     value: np.ndarray
     before: np.ndarray
-    """The weight of all lower values."""
+    """The total weight of the rows whose values are below the one found."""
     previous: np.ndarray
-    """The highest value below `value`, or NaN if there is none."""
+    """The next lower value than the one found, or NaN if there is none."""
     weight: np.ndarray
-    """The total weight of the rows that have `value`."""
+    """The total weight of the rows that have exactly the value found."""
     first_weight: np.ndarray
-    """The unscaled weight of the first row that has `value`."""
+    """The weight, before scaling to an integer, of the first row that has the value found."""
     is_highest: np.ndarray
-    """Whether `value` is the highest in the group."""
+    """Whether the value found is the highest in its group of rows."""
 
 
 def locate(
@@ -44,9 +48,10 @@ def locate(
     rank_of: Callable[[np.ndarray], np.ndarray],
     team: Team = ALONE,
 ) -> Located:
-    """Find the value at one rank in each group. `rank_of` gives those ranks, from the groups' total weights.
+    """Find the value at one weighted rank in each of `groups` sets of rows, such as a tree's leaves.
 
-    `count(ranges, table)` counts all of this worker's rows into `table`, within each group's range of keys.
+    `rank_of` turns the groups' total weights into those ranks. `count(ranges, table)` must count this worker's rows
+    into the buckets of `table`, leaving out values beyond their group's entry in `ranges`.
     """
     bits = int(np.log2(np.clip(_BUCKETS_OF_ALL_GROUPS // groups, _LEAST_BUCKETS, _MOST_BUCKETS)))
     ranges = np.array([(_LOWEST, _HIGHEST, 64 - bits)] * groups, KEY_RANGE)
@@ -90,7 +95,7 @@ def find_quantiles(
     has_weights: bool,
     team: Team = ALONE,
 ) -> np.ndarray:
-    """Return each group's `quantile`, interpolated as LightGBM does, or NaN for a group that has no weight."""
+    """Return the `quantile` of each of `groups` sets of rows, as in LightGBM (NaN without weight). See `locate`."""
     is_weighted = has_weights or weighing.is_relative
     weighing = weighing if is_weighted else _UNWEIGHTED
 

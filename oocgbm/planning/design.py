@@ -1,4 +1,4 @@
-"""Finds a run's memory budgets, and from those, its stores' shapes and its parameters, decides how it will go."""
+"""Finds a run's memory budgets, and chooses the mode and memory plan that suit its stores and parameters."""
 
 import contextlib
 import math
@@ -40,7 +40,7 @@ _INTEGRATED_SHARE = 0.75
 
 
 class WorkingSizes(NamedTuple):
-    """The sizes of a run's working sets, as the model records them even if they leave nothing out, or None."""
+    """How many features and rows a run's working sets hold (perhaps all). None means no working set of that kind."""
 
     features: int | None = None
     rows: list[int] | None = None  # for each model
@@ -54,7 +54,7 @@ class Design:
     plan: Plan
     layout: HistogramLayout
     slots: FeatureSlots | None
-    """The places of the features whose bins are copied, for look-ahead or a working set of features."""
+    """Which features' bins are copied out of the store, and to where. None unless the mode copies some features."""
     sizes: WorkingSizes
     samples_rows: bool
 
@@ -62,7 +62,7 @@ class Design:
 def histogram_layout(
     features: FeatureTable, groups: range | None = None, directions: np.ndarray | None = None
 ) -> HistogramLayout:
-    """Return the layout of histograms over all of a store's groups, or some. `directions` are monotone constraints."""
+    """Return the histogram layout of a store's `groups` (None for all). `directions` are the monotone constraints."""
     places = Places.of_store(features, groups)
     present = places.present_features()
     layout = HistogramLayout.create(
@@ -81,11 +81,11 @@ def histogram_layout(
 
 
 def design_run(workload: Workload, budgets: Budgets, sizes: WorkingSizes | None = None) -> Design:
-    """Choose a mode and plan its memory. A run that has begun gives the `sizes` of its working sets, which stay."""
+    """Choose a mode and plan its memory. A run that has begun passes `sizes`, to keep its working sets' sizes."""
     layout = histogram_layout(workload.store.features, workload.tables[0].groups, workload.constraints.directions)
     job = _plain_job(workload, layout)
     design, sizes_within = partial(_design, workload, job, layout, budgets), partial(_working_sizes, workload, job)
-    # An automatic working set shrinks until it fits, so that the least budget that a refusal names fits too.
+    # An automatic working set shrinks until it fits, so that the budget which a "too small" error suggests works.
     room, choice = budgets, workload.choice
     is_automatic = sizes is None and "auto" in (choice.working_set_features, choice.working_set_rows)
     while is_automatic and room.device_bytes + room.host_bytes:
@@ -96,7 +96,7 @@ def design_run(workload: Workload, budgets: Budgets, sizes: WorkingSizes | None 
 
 
 def design_in_team(share: Share, workload: Workload, budgets: Budgets, sizes: WorkingSizes | None) -> Design:
-    """Return `design_run`, cut down to what every worker of the team can do, since they take each step together."""
+    """Design one worker's part of a run, within what all the workers can do, since they take each step together."""
     team, design = share.team, design_run(workload, budgets, sizes)
     if team.size == 1:
         return design
@@ -167,7 +167,11 @@ def _with_copies(job: Job, slots: FeatureSlots) -> Job:
 
 
 def _with_sample(job: Job, labels: int, sizes: list[int]) -> Job:
-    """Add a table of sampled rows to the job. It takes over the copied bins, or if there are none, copies all."""
+    """Return `job` with a table for the working set of rows, which has `sizes[model]` rows for each model.
+
+    `labels` is the number of label lines. The new table holds the copied bins: of the working set of features if there
+    is one, and otherwise of all features.
+    """
     source, trees, models = job.tables[0], job.trees, len(sizes)
     capacity = sample_capacity(sizes, source.rows)
     blocks = -(-capacity // source.block_rows)
@@ -189,8 +193,11 @@ def _with_sample(job: Job, labels: int, sizes: list[int]) -> Job:
 def _plan_look_ahead(
     job: Job, features: FeatureTable, layout: HistogramLayout, budgets: Budgets, forced: bool
 ) -> tuple[Plan, FeatureSlots | None]:
-    """Plan look-ahead. Unless `forced`, plan plain growth if the bins fit, or if it must copy too many of them."""
-    # Every known split's feature stays at hand, with as much room again for those that look promising.
+    """Return the plan for look-ahead, and the slots for the features whose bins it copies.
+
+    Unless `forced`, return a plain plan and None where look-ahead would not pay, as when the bins fit the device.
+    """
+    # There are slots for the feature of every known split, and as many again for features that look promising.
     promising = int(_LOOK_AHEAD_SHARE * np.count_nonzero(layout.feature_lanes >= 0))
     slots = FeatureSlots(features, layout, max(4 * job.leaves * job.trees, promising))
     guessing = replace(_with_copies(job, slots), survey_slots=2 * job.leaves)
@@ -208,7 +215,7 @@ def _plan_look_ahead(
 
 
 def _working_sizes(workload: Workload, job: Job, budgets: Budgets) -> WorkingSizes:
-    """Turn `working_set_features`, and `working_set_rows` for each model, into counts."""
+    """Turn the parameters `working_set_features` and `working_set_rows` (a count, a share or "auto") into counts."""
     shape, features, model_rows = job.tables[0], len(workload.store.features), [model.rows for model in workload.models]
     wanted_features, wanted_rows = workload.choice.working_set_features, workload.choice.working_set_rows
 
@@ -235,7 +242,7 @@ def _count(size: float, total: int) -> int:
 
 
 def find_budgets(resources: Resources, device: Device, caches: Sequence[TileCache]) -> Budgets:
-    """Return the run's budgets. What `caches` hold counts as free, since the run will keep or drop it."""
+    """Return the run's memory budgets. Memory that `caches` hold counts as free, since the run can reuse it."""
     on_device, on_host = (sum(cache.held_bytes(tier) for cache in caches) for tier in (Tier.DEVICE, Tier.HOST))
     host_bytes = host_budget(resources)
     if host_bytes != resources.host_memory:
@@ -253,7 +260,7 @@ def find_budgets(resources: Resources, device: Device, caches: Sequence[TileCach
 
 
 def _gpu_budget(resources: Resources, default: int, most: int, limit: str) -> int:
-    """Return `gpu_memory`, or `default` if it is unset or above `most`. `limit` is the warning's reason for `most`."""
+    """Return `gpu_memory`, or `default` if that is unset or above `most`. `limit` explains `most` in the warning."""
     if resources.gpu_memory is None:
         return default
     if resources.gpu_memory <= most:

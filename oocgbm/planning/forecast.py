@@ -1,4 +1,4 @@
-"""Predicts a design's scans and time per round from the machine's rates, and words that for a run's first lines.
+"""Predicts a run's traffic and time per round from the machine's rates, and logs that forecast when the run starts.
 
 The constants that depend on the data are those of the benchmark workloads; docs/performance.md compares the
 predictions with runs.
@@ -32,7 +32,7 @@ _MODEST_GPU, _MODEST_CORE = Rates(read=1e9, pcie=6e9, kernel=100e9), Rates(read=
 _SHORT_RUN_SECONDS = 60
 _LEAST_ROOM_TO_MEASURE = 8 << 20
 
-# How often each array of row state goes to the device and back: in each scan, and besides once a round.
+# How often each array of row state goes to the device and back: in each scan, and once more in each round.
 _Trips = dict[str, tuple[int, int]]
 _SCAN_TRIPS = {"nodes": (1, 1), "gradients": (1, 0)}
 _ROUND_TRIPS = {"nodes": (1, 1), "gradients": (0, 1), "scores": (1, 1), "labels": (1, 0), "weights": (1, 0)}
@@ -40,7 +40,7 @@ _ROUND_TRIPS = {"nodes": (1, 1), "gradients": (0, 1), "scores": (1, 1), "labels"
 
 @dataclass(frozen=True)
 class Cost:
-    """The bytes of bins that some work fetches, and its seconds: in all, and at each link that could hold it up."""
+    """What some work costs: the bytes of bins fetched, the total seconds, and the seconds of each of three stages."""
 
     scanned: float = 0
     seconds: float = 0
@@ -56,7 +56,7 @@ class Cost:
 
     @property
     def limit(self) -> str:
-        """The link that takes longest: "read", "pcie" or "kernel"."""
+        """The bottleneck, which is the stage that takes longest: "read", "pcie" or "kernel"."""
         return max(("read", "pcie", "kernel"), key=lambda link: getattr(self, link))
 
 
@@ -107,7 +107,7 @@ class _Forecaster:
         searches = job.leaves * int(cell_starts[-1]) * self._cell_cost
         work = sums + searches + self._levels * table.shape.rows * self._row_cost
         cost = self._scan(table, copied, 1, job.trees * work / scans, _SCAN_TRIPS, 1 / self._batches) * scans
-        # Splits ride along if a page holds whole rows, but for the last ones; otherwise their groups are read apart.
+        # If a page holds whole rows, only the last level's splits need a read of their own; otherwise each level's do.
         rides_along = len(panels.runs) == 1 and len(widths) <= page_groups
         levels = 1 if rides_along else self._levels
         touched = self._touched(table, at_once * (job.leaves - 1) / (2 if rides_along else levels), copied)
@@ -133,12 +133,16 @@ class _Forecaster:
 
     @staticmethod
     def _touched(table: TablePlan, features: float, copied: bool = False) -> float:
-        """Return the share of the groups that hold one of so many features at random places."""
+        """Return the share of a table's groups (or of its `copied` ones) that `features` random features touch."""
         groups = len(table.shape.copied_widths if copied else table.shape.group_widths)
         return 1 - (1 - 1 / groups) ** features
 
     def _scan(self, table: TablePlan, copied: bool, share: float, work: float, trips: _Trips, lines: float = 1) -> Cost:
-        """Return the cost of scanning `share` of a table's groups and `lines` of its row state, with kernel `work`."""
+        """Return the cost of one scan over a `share` of the table's stored bins, or of its `copied` bins.
+
+        `work` is the bytes through the kernel. `trips` counts each row-state array's uploads and downloads, and `lines`
+        is the share of each array that moves.
+        """
         host, disk = (
             share * (table.array_bytes(tier, [COPIED_BINS]) if copied else table.bin_bytes(tier))
             for tier in (Tier.HOST, Tier.DISK)
@@ -153,13 +157,13 @@ class _Forecaster:
         # Row state goes up and comes down in turn, while bins can go up all the time.
         pcie = (up + max(host + disk, down)) / self._rates.pcie
         kernel = work / self._rates.kernel
-        # The links work side by side, except on the CPU, where reading and summing take the same cores.
+        # The stages overlap, except on the CPU, where reading and summing take the same cores.
         busy = read + kernel if math.isinf(self._rates.pcie) else max(read, pcie, kernel)
         return Cost(host + disk, busy + _SECONDS_PER_SCAN, read, pcie, kernel)
 
 
 class Expectation(NamedTuple):
-    """A device's name, its plan in words, and the seconds of a round, which are None for a run of under a minute."""
+    """The forecast for one device: its name, its plan in words, and a round's seconds (None if the run is short)."""
 
     device: str
     plan: str
@@ -169,7 +173,7 @@ class Expectation(NamedTuple):
 def expect(
     resources: Resources, design: Design, budgets: Budgets, caches: Sequence[TileCache], rounds: int
 ) -> Expectation:
-    """Say what to expect of `rounds` rounds. The machine's rates are measured only if the run may be long."""
+    """Forecast a run of `rounds` rounds on one device. The machine's rates are measured only if it may be long."""
     device = caches[0].device
     short = Expectation(device.name, _describe_plan(design.plan, not device.is_host), None)
     modest = _MODEST_CORE._replace(kernel=_MODEST_CORE.kernel * budgets.threads) if device.is_host else _MODEST_GPU
@@ -204,7 +208,7 @@ def find_rates(resources: Resources, device: Device, design: Design, budgets: Bu
 
 
 def bytes_by_tier(plan: Plan) -> dict[str, dict[Tier, int]]:
-    """Return the bytes that the run keeps in each tier, by kind. Kinds that it has none of are left out."""
+    """Return the bytes that `plan` keeps in each tier, for each kind of data in use, such as "bins" or "row state"."""
     tables = plan.tables
     kinds = {
         "bins": {tier: tables[0].bin_bytes(tier) for tier in Tier},

@@ -66,7 +66,7 @@ def make_plan(job: Job, budgets: Budgets) -> Plan:
 
 @dataclass(frozen=True)
 class _Buffers:
-    """The sizes of the working buffers on the device. The ring has no slots if nothing is paged."""
+    """The sizes of the device's working buffers. `ring`, through which pages stream, is empty if all data fits."""
 
     trees_at_once: int
     histogram_bytes: int
@@ -139,7 +139,7 @@ class _Planner:
         return None if any(on_disk) else plan
 
     def _streaming_plan(self, room: int) -> Plan:
-        """Return a plan that pages through a ring of buffers whatever the device cannot hold."""
+        """Plan for `room` bytes of device memory, and stream whatever does not fit through a ring of buffers."""
         pinned = 0
         if self.on_gpu:
             page_tables = min(self.host_room, self._data_bytes()) // _PINNED_PER_GPU_BYTE
@@ -150,10 +150,10 @@ class _Planner:
         spare = room - self._working_bytes(self.least)
         buffers = self._with_trees(self.least, spare // 4, self.survey_bytes)
         spare = room - self._working_bytes(buffers)
-        # Subtraction halves the arithmetic. That matters on the CPU; a GPU waits for the link anyway.
+        # Subtracting a sibling's histogram halves the work. That matters on the CPU; a GPU waits for PCIe anyway.
         whole_share = spare // (8 if self.on_gpu and not self.job.scans_rarely else 2)
         buffers = self._with_histograms(buffers, whole_share, spare // 8, spare // 2)
-        # The less of the bins the device could hold anyway, the less a large ring takes from that.
+        # If the device could keep only a small share of the bins anyway, larger pages cost little.
         bins = sum(table.page_bytes for table in self.job.tables)
         page_bytes = min(max(spare // 32, min(bins // 96, spare // 12)), _GPU_PAGE_BYTES)
         page_bytes = min(page_bytes, self.host_spare // 12) if self.on_gpu else min(spare // 24, _CPU_PAGE_BYTES)
@@ -165,7 +165,7 @@ class _Planner:
         return sum(table.rows * (table.row_bytes + sum(table.arrays.values())) for table in self.job.tables)
 
     def _whole_histogram_bytes(self) -> int:
-        """Return the size of histograms for all open nodes of one tree, on the bins that most trees grow on."""
+        """Return the bytes of one tree's histograms: one for each leaf, over all features or the working set's."""
         job = self.job
         starts = job.copied_cell_starts if job.scans_rarely and job.copied_cell_starts is not None else job.cell_starts
         return int(starts[-1]) * CELL_BYTES * job.leaves
@@ -176,7 +176,7 @@ class _Planner:
         return masks * self.job.bands * 4 + self.job.leaves * _TABLE_BYTES_PER_LEAF
 
     def _span_row_bytes(self, table: TableShape, buffers: _Buffers) -> int:
-        """Return the working bytes for each row of a span: row lists, and paged row state."""
+        """Return the device bytes that each row of a span needs: for the lists of rows by node, and paged row state."""
         lists = buffers.trees_at_once * self.budgets.row_list_bytes if table.grows_trees else 0
         return lists + (sum(table.state_bytes.values()) if buffers.ring.slots else 0)
 
@@ -190,7 +190,7 @@ class _Planner:
         return tables + spans + buffers.histogram_bytes + pages * buffers.ring.slot_bytes
 
     def _with_trees(self, buffers: _Buffers, share: int, histograms_each: int) -> _Buffers:
-        """Return `buffers` for growing as many of a round's trees together as `share` more bytes allow."""
+        """Return `buffers` for as many trees at once as `share` more bytes allow, with `histograms_each` bytes each."""
         rows = [table.block_rows for table in self.job.tables if table.grows_trees]
         each = self._tree_bytes() + sum(rows) * self.budgets.row_list_bytes + histograms_each
         limits = [self.job.trees, _MOST_LISTED_ROWS // max(rows), 1 + max(share, 0) // each]
@@ -202,7 +202,11 @@ class _Planner:
         )
 
     def _with_histograms(self, buffers: _Buffers, whole_share: int, panel_share: int, slot_share: int) -> _Buffers:
-        """Add room for whole histograms if they fit their share, or else for panels: a slot per node saves scans."""
+        """Return `buffers` with `histogram_bytes` raised to the largest of three sizes, each within its limit in bytes.
+
+        They are: histograms of all features, if those fit `whole_share`; a wide panel, up to `panel_share`; and one
+        group's histogram for every leaf, which saves scans, up to `slot_share`.
+        """
         trees, job = buffers.trees_at_once, self.job
         widest = trees * max(job.leaves, job.survey_slots) * int(job.cell_starts[-1]) * CELL_BYTES
         panel = min(widest, panel_share, _GPU_PANEL_BYTES if self.on_gpu else _CPU_PANEL_BYTES)
@@ -215,7 +219,7 @@ class _Planner:
         return buffers.ring.slot_bytes or self.launch_bytes
 
     def _with_spans(self, buffers: _Buffers, share: int) -> _Buffers:
-        """Lengthen the spans with `share` more bytes. A page holds whole rows if it can, and else whole tiles."""
+        """Return `buffers` with the longest spans that `share` more bytes allow, with whole rows or tiles to a page."""
         span_blocks = []
         for table in self.job.tables:
             strips = strip_bytes(table.block_rows, table.group_widths if table.row_bytes else table.copied_widths)
@@ -258,7 +262,7 @@ class _Planner:
         )
 
     def _read_ring(self, buffers: _Buffers) -> Ring:
-        """Return the buffers for reading files. Beside a GPU, there are enough to keep every reader busy."""
+        """Return the ring of buffers that files are read into. With a GPU, it is sized to keep every reader busy."""
         if not self.on_gpu:
             return buffers.ring
         slot_bytes = buffers.ring.slot_bytes or max(self.block_strip_bytes, min(_CPU_PAGE_BYTES, self.host_spare // 8))
@@ -291,7 +295,7 @@ class _Planner:
 def _fill_tiers(
     tables: Sequence[TablePlan], device_room: int, host_room: int, on_gpu: bool, scans_rarely: bool
 ) -> tuple[int, int]:
-    """Move the tables' shelves and arrays up from disk, and return the bytes put on the device and on the host."""
+    """Assign the tables' shelves and row state to the device and to RAM while they fit. Return the bytes in each."""
     hot: list[_Items] = []
     cold: list[_Items] = []
     bins: list[_Items] = []
@@ -303,7 +307,7 @@ def _fill_tiers(
         if table.shape.row_bytes and table.shape.is_cached:
             bins.append((table.shelf_tiers.reshape(-1), _shelf_sizes(table, on_gpu)))
 
-    # On disk, row state would be written as well as read, so it goes first where that is the alternative.
+    # Row state on disk would be written as well as read, so it gets RAM before the bins do.
     state_first = hot + cold + bins
     cold_is_small = sum(sizes.sum() for _, sizes in cold) <= device_room // 16
     on_device = on_host = 0
@@ -326,9 +330,9 @@ def _shelf_sizes(table: TablePlan, on_gpu: bool) -> np.ndarray:
 
 
 def _spread(tiers: np.ndarray, sizes: np.ndarray, tier: Tier, room: int) -> int:
-    """Move items from disk to `tier` until `room` bytes are used, and return their total size.
+    """Change entries of `tiers` from disk to `tier` while their `sizes` fit in `room`, and return the bytes moved.
 
-    They are spread evenly, so that during a scan every tier has work all the time.
+    The chosen entries are spread evenly, so that during a scan every tier has work all the time.
     """
     waiting = np.flatnonzero(tiers == Tier.DISK)
     if room <= 0:

@@ -29,7 +29,7 @@ _GPU_KERNEL_BYTES, _CPU_KERNEL_BYTES = 512 << 20, 64 << 20
 
 
 class Rates(NamedTuple):
-    """The bytes of bins a second that pass each link of a machine."""
+    """A machine's speed at each stage of a scan, in bytes of bins a second."""
 
     read: float  # from the store's files to the device
     pcie: float  # from pinned RAM to the GPU; infinite on the CPU
@@ -81,7 +81,7 @@ def measure_kernel(device: Device, most_bytes: int) -> float:
 
 
 def measure_read(device: Device, store: Store, plan: Plan, direct: bool) -> float:
-    """Time reads of tiles from all over the store, as the pager makes them; twice, if the page cache will hold it."""
+    """Return the bytes a second at which the pager reads random tiles of `store`; with `direct`, by direct I/O."""
     if not plan.read_ring.slots:
         plan = replace(plan, read_ring=Ring(_READ_SLOTS, max(_READ_SLOT_BYTES, plan.job.tables[0].block_strip_bytes)))
     widths, rows = store.features.group_widths, int(np.diff(store.block_starts).max())
@@ -113,6 +113,6 @@ def measure_read(device: Device, store: Store, plan: Plan, direct: bool) -> floa
         warmed = min(len(read(tiles[: 2 * plan.read_ring.slots])) - 1, len(tiles) - 1)
         tiles = tiles[warmed:]
         if not direct and store.nbytes < psutil.virtual_memory().available:
-            tiles = tiles[: len(read(tiles)) - 1]
+            tiles = tiles[: len(read(tiles)) - 1]  # The page cache will hold the store, so time a second read.
         times = read(tiles)
     return sum(tile.nbytes for tile in tiles[: len(times) - 1]) / (times[-1] - times[0])

@@ -16,15 +16,15 @@ from oocgbm_kernels.records import CELL_BYTES
 
 # The rest of a budget goes to working buffers.
 _SHARE_FOR_DATA = 0.8
-# Typical costs, which need only rank the two ways: of a byte between workers or through a scan, and of a row in
-# one level of a tree where all workers keep every row's place.
+# Rough costs, for choosing between dividing by features and by rows: to send a byte to another worker, to scan a
+# byte, and to route a row through one level of a tree when workers own features.
 _SECONDS_PER_SENT_BYTE, _SECONDS_PER_SCANNED_BYTE, _SECONDS_PER_ROUTED_ROW = 1e-9, 0.1e-9, 4e-9
 _SECONDS_PER_EXCHANGE = 0.002
 _BISECTIONS = 60
 
 
 class Offer(NamedTuple):
-    """A worker's memory and speed. Only the ratios of its rates to the other workers' matter."""
+    """The memory and speed that one worker offers to a run. The rates matter only relative to other workers'."""
 
     budgets: Budgets
     kernel_rate: float = 1.0
@@ -32,9 +32,9 @@ class Offer(NamedTuple):
 
 
 class Division(NamedTuple):
-    """Each worker's share of a store, by the index of its offer. A small store leaves some workers without one."""
+    """How a store is divided among workers. `shares` is keyed by worker number, and omits any that get no work."""
 
-    shares: dict[int, Share]  # which have no team yet
+    shares: dict[int, Share]  # their `team` is not set yet
     by_features: bool
     exchange_seconds: float  # what the workers' messages add to a round
 
@@ -60,7 +60,7 @@ def divide(workload: Workload, offers: Sequence[Offer]) -> Division:
         by_features = len(widths) >= len(offers)  # only that way has work for everyone
     if choice.tree_learner != "auto":
         by_features = choice.tree_learner == "feature"
-    # Each refresh would need every feature of a row in one place.
+    # Refreshing a working set of rows needs all of a row's features on one worker.
     if choice.working_set_rows:
         if choice.tree_learner == "feature":
             raise ParameterError("working_set_rows needs workers that own rows: leave tree_learner=feature out")
@@ -84,7 +84,10 @@ def _rows_by_block(table: Table) -> np.ndarray:
 
 
 def _amounts(offers: Sequence[Offer], total: int, held_by_all: int) -> np.ndarray:
-    """Divide `total` bytes so that the workers take equally long, but none reads from disk while another has room."""
+    """Return each worker's part of `total` bytes, so that all take equally long to scan them.
+
+    No worker reads from disk while another has room. Each must also keep `held_by_all` bytes of row state.
+    """
     on_device = np.array([offer.budgets.device_bytes for offer in offers]) * _SHARE_FOR_DATA
     beside = np.array([offer.budgets.host_bytes * (offer.budgets.gpu_bytes is not None) for offer in offers])
     room = np.maximum(on_device + beside * _SHARE_FOR_DATA - held_by_all, 0)
@@ -104,7 +107,7 @@ def _amounts(offers: Sequence[Offer], total: int, held_by_all: int) -> np.ndarra
 
 
 def _cut(sizes: np.ndarray, weights: np.ndarray) -> list[range]:
-    """Cut the items into a run for each weight, in proportion. Each run gets a non-empty item while any are left."""
+    """Cut the indices of `sizes` into a range for each of `weights`, sized in proportion and non-empty if possible."""
     live = np.flatnonzero(sizes)
     middles = np.cumsum(sizes[live]) - sizes[live] / 2
     wanted = np.searchsorted(middles, np.cumsum(weights)[:-1] / weights.sum() * sizes.sum()).tolist()

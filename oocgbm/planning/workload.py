@@ -1,4 +1,4 @@
-"""What the planner is asked about: the tables and the shapes of the models, without any labels."""
+"""Describes a run to the planner: which rows of which stores it reads, and its models' sizes. No labels are needed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ class Table(NamedTuple):
     selections: Sequence[RowSelection]
     """The rows that the run uses. Blocks that hold none of them are never read."""
     rows: range | None = None
-    """The rows that this worker owns, in whole blocks. If it owns none, its plan still gets one block of the table."""
+    """This worker's rows, in whole blocks, or None for all. An empty range is planned as one block."""
     groups: range | None = None
     """The groups of features that this worker owns, or None for all."""
     is_cached: bool = True
@@ -45,7 +45,7 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class ModeChoice:
-    """The parameters that choose a run's mode, and how workers share the store. Each field is the one of its name."""
+    """The user's parameters, under their own names, that choose a run's mode and how workers share the store."""
 
     look_ahead: bool | None
     working_set_features: float | Literal["auto"] | None
@@ -72,7 +72,7 @@ class ModelShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    """A run's tables and models, and the choices that decide its memory and time."""
+    """Everything that decides a run's memory and time: the tables that it reads, its models and its mode."""
 
     tables: Sequence[Table]
     """The training data, and then the validation sets."""
@@ -109,8 +109,8 @@ class Workload:
     def of_share(self, share: Share, has_earlier_trees: bool = False) -> Self:
         """Return one worker's part of the workload.
 
-        A worker that owns features cannot apply whole trees. So if there are earlier trees to add to the scores, it
-        gets one more table: its own rows of the training data, with all the features.
+        A worker that owns only some features cannot score rows with finished trees. So if the run `has_earlier_trees`
+        to add to the scores, it gets one more table: its share of the training rows, with all the features.
         """
         if share.rows is None:
             return self

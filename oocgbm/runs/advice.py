@@ -44,7 +44,7 @@ class ModeOutlook:
 
 @dataclass(frozen=True)
 class Outlook:
-    """The forecasts for a run on one machine or cluster: with its parameters as `given`, and in each of `modes`."""
+    """What `oocgbm plan` predicts for a run: with its parameters as `given`, and in each of the other `modes`."""
 
     device_name: str
     budgets: Budgets
@@ -66,7 +66,7 @@ class Outlook:
         return fastest if is_long and fastest.cost.seconds * _WORTHWHILE_SPEEDUP < exact.cost.seconds else exact
 
     def remedies(self) -> list[str]:
-        """Return advice that would speed up the run as given, starting from the link that limits it."""
+        """Return suggestions for speeding up the run as given, beginning with those for its bottleneck."""
         plan, limit = self.given.design.plan, self.given.cost.limit
         on_host, on_disk = (
             sum(table.bin_bytes(tier) + table.array_bytes(tier, table.shape.arrays) for table in plan.tables)
@@ -87,7 +87,7 @@ class Outlook:
 
 
 def assess(data: Dataset, params: Params) -> Outlook:
-    """Forecast a run, measuring the rates that `params` omit. Each worker is taken to have a machine like this one."""
+    """Forecast a run on `data`, measuring any rates that `params` omit. Workers count as machines like this one."""
     params.refuse(["scheduler"], "plan, which takes the number of workers as num_workers")
     workers = with_a_worker_for_each_gpu(params, None).num_workers or 1
     params = params.updated({"num_workers": 0})
@@ -128,7 +128,7 @@ def assess(data: Dataset, params: Params) -> Outlook:
 
 
 def _alternatives(params: Params, store: Store) -> dict[str, dict[str, Any]]:
-    """Return the settings of each mode that is worth a forecast, by the mode's name."""
+    """Return the parameters that select each mode worth forecasting, by the mode's name."""
     features = params.working_set_features or max(
         math.ceil(_DEFAULT_FEATURE_SHARE * len(store.features)), _LEAST_WORKING_FEATURES
     )

@@ -57,7 +57,7 @@ Identity = dict[str, dict[str, str]]
 An absent key stands for "", so a key that a later release adds must be "" for a run that does not use it.
 """
 Results = Sequence[Any]
-"""A round's metrics, as tuples: data set, metric, value, whether higher is better, and under `cv` the deviation."""
+"""A round's metrics, each as (data set, metric, value, higher is better), and under `cv` the standard deviation."""
 
 
 class Record(NamedTuple):
@@ -69,7 +69,7 @@ class Record(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """Where a run stands between two rounds."""
+    """A run's state between two rounds, apart from its trees: the rounds done, and the mode's and callbacks' state."""
 
     rounds: int = 0
     mode_state: ModeState = dataclasses.field(default_factory=dict)
@@ -79,7 +79,7 @@ class Position:
 
 
 class Saved(NamedTuple):
-    """What a run resumes from. The defaults are those of a run without a checkpoint."""
+    """The rounds and state that were loaded from a run's checkpoints. The defaults stand for a fresh run."""
 
     records: Sequence[Record] = ()
     position: Position = Position()
@@ -87,16 +87,16 @@ class Saved(NamedTuple):
 
 
 class Checkpoints:
-    """Loads and extends the chain of checkpoint files in one folder."""
+    """Loads and writes a run's checkpoint files in one folder. Each file adds the rounds since the file before."""
 
     def __init__(self, folder: Location, identity: Identity, generation: int, origins: Origins) -> None:
         self.folder, self._identity, self._generation, self._origins = folder, identity, generation, origins
         self.rounds = 0
-        """The number of rounds that the chain holds."""
+        """The number of rounds that the checkpoint files hold so far."""
         self._last_checksum = ""
 
     def load(self) -> Saved:
-        """Read the chain up to its first damaged or missing file, and rename the files from there on."""
+        """Read the checkpoint files up to the first damaged or missing one. Rename the rest to `*.set-aside`."""
         records: list[Record] = []
         position, sizes = Position(), None
         names = {path: CHECKPOINT_NAME.fullmatch(path.name) for path in self.folder.iterdir()}
@@ -129,7 +129,7 @@ class Checkpoints:
         return Saved(records, position, sizes)
 
     def save(self, records: Sequence[Record], position: Position, sizes: WorkingSizes) -> None:
-        """Add a file with the rounds up to `position` that the chain lacks, if there are any."""
+        """Write a checkpoint file with the `records` up to `position` that no earlier file has, if there are any."""
         if position.rounds <= self.rounds:
             return
         new = records[self.rounds : position.rounds]
@@ -199,7 +199,7 @@ def _tree_of(fields: dict[str, Any]) -> Tree:
 
 
 def identify(params: Params, spec: RunSpec, evaluated: Sequence[str]) -> Identity:
-    """Return what tells this run from any other. `evaluated` names the data sets that get metrics, in order."""
+    """Return the parameters and data digests that a resumed run must match. `evaluated` names the evaluated sets."""
     trees = spec.input_trees
     parts = [getattr(tree, name) for tree in trees for name in _TREE_FIELDS]
     parts += [tree.cat_threshold for tree in trees if tree.cat_threshold is not None]

@@ -62,7 +62,7 @@ def run_rounds(session: Session, model: Any, callbacks: Sequence[Callback]) -> O
 
 
 class _Loop:
-    """Runs the rounds with their callbacks. Rounds that the session already has are only replayed to the callbacks."""
+    """Runs the rounds and calls the callbacks. Resumed rounds are not grown again, only shown to the callbacks."""
 
     def __init__(self, session: Session, model: Any, callbacks: Sequence[Callback]) -> None:
         self._session, self._model, params = session, model, session.params
@@ -152,7 +152,7 @@ class _Loop:
             self._call(callbacks, index, results)
         if not self._session.can_go_on:
             progress.log.warning("stopped in round %d, because no split meets the requirements", index + 1)
-            # Early stopping names the best round once it is told that the latest kept round was the last.
+            # Early stopping reports the best round only at the last round, so repeat the latest one as the last.
             if done := len(self.history):
                 self._call(list(filter(is_early_stopping, callbacks)), done - 1, self.history[-1], done)
 

@@ -12,12 +12,12 @@ class ModelState:
     """A model and its parameters. A session adds the trees and reads the parameters, and a Booster exposes both."""
 
     def __init__(self, model: Model, params: Params, origins: Origins = NO_ORIGINS) -> None:
-        """`origins` are the files that the model was made from, which decide where and for whom it is saved."""
+        """`origins` are the model's source files. Saving must not overwrite them, or give wider access than they do."""
         self.model, self.origins = model, origins
         self.set_params(params)
         self.report: dict[str, Any] = {}
         self.check_rounds: Callable[[], None] | None = None
-        """While a run calls the user's code, this runs the self-check on the rounds so far, and raises if it fails."""
+        """A function that runs the self-check and raises if it fails. It is set only while a run calls user code."""
 
     def set_params(self, params: Params) -> None:
         self.params = params

@@ -1,4 +1,4 @@
-"""Opens a run: first `long_run` for its limits, locks and cluster, and within that `open_session`."""
+"""Opens a run: `long_run` sets up its time limit, locks and cluster, and within that `open_session` its session."""
 
 import contextlib
 import functools
@@ -35,7 +35,7 @@ from oocgbm_storage.scratch_stores import scratch_lease
 def long_run(params: Params, client: Any, datasets: Iterable[Dataset] = ()) -> Iterator[Stopwatch]:
     """Set up the log, time limit, `checkpoint_dir` and cluster around a whole run, including any binning.
 
-    This also checks that the run's outputs would not harm the files behind `datasets`.
+    It yields the run's stopwatch, after checking that no output would overwrite the files behind `datasets`.
     """
     clock = Stopwatch()
     with contextlib.ExitStack() as stack:
@@ -56,7 +56,7 @@ def long_run(params: Params, client: Any, datasets: Iterable[Dataset] = ()) -> I
 def open_session(
     params: Params, datasets: Sequence[Dataset], evaluation: Evaluation, clock: Stopwatch, folds: Sequence[Fold] = ()
 ) -> Iterator[Session]:
-    """Yield a session on a device, or on the cluster of `long_run`. The first of `datasets` is the training data."""
+    """Yield a `Session` that trains on `datasets[0]`: on the enclosing `long_run`'s cluster, or else on one device."""
     client = cluster_of_this_thread()
     device, checkpoints = None if client else choose_device(params), None
     with clock.timing("binning"):
@@ -84,7 +84,7 @@ def open_session(
 
 @contextlib.contextmanager
 def continuing(params: Params, model_text: str, origins: Origins) -> Iterator[Params]:
-    """Give `params` this model as its `input_model`, through a file, since binning in other processes needs it too."""
+    """Yield `params` with `input_model` set to a temporary file of `model_text`, which other processes can read too."""
     with scratch_lease(scratch_folder(params)) as lease:
         stand_in(lease, origins)
         path = lease.folder / "init_model.txt"
@@ -93,7 +93,7 @@ def continuing(params: Params, model_text: str, origins: Origins) -> Iterator[Pa
 
 
 def _with_labels_of_run(evaluation: Evaluation, spec: RunSpec, datasets: Sequence[Dataset]) -> Evaluation:
-    """Show the user's functions the rows and labels that the predictions are for, even if the run changed those."""
+    """Return `evaluation`, changed to give the user's functions Datasets with the rows and labels that the run uses."""
 
     @functools.cache
     def dataset_of(probe: Probe) -> Dataset:

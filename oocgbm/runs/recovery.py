@@ -23,16 +23,16 @@ class Recovery:
     """Repeats a session's work after a failed self-check, a shortage of device memory or a lost worker."""
 
     def __init__(self, session: Session, keeps_rounds: bool = False) -> None:
-        """With `keeps_rounds`, a run that fails still verifies its rounds, since the caller goes on using them."""
+        """With `keeps_rounds`, the caller uses the finished rounds even after an error, so they are verified then."""
         self._session, self._trainer, self._keeps_rounds = session, session.trainer, keeps_rounds
         self.healed: list[str] = []
         """A description of each fault that the run has recovered from."""
         self._mismatch_round = self._damage_round = -1
         self._shortage = (-1, 0)
-        """The latest round that ran out of memory or lost a worker, and how many times it has."""
+        """The latest round that failed for lack of memory or for a lost worker, and how many times it has failed."""
 
     def run(self, attempt: Callable[[], Result]) -> Result:
-        """Call `attempt` until it succeeds or a fault persists. After a fault it must start the trainer again."""
+        """Call `attempt` until it succeeds or a fault persists. `attempt` must restart the trainer if it is stopped."""
         is_short_of_memory = False
         while True:
             try:
@@ -50,7 +50,7 @@ class Recovery:
             self._heal(fault)
 
     def _verifying_on_error(self, attempt: Callable[[], Result]) -> Result:
-        """Call `attempt`, and run the self-check if it reports bad input: a damaged score or label looks like that."""
+        """Call `attempt`. If it raises `ValueError`, first run the self-check, as damaged memory can be the cause."""
         try:
             return attempt()
         except ValueError:
@@ -60,7 +60,7 @@ class Recovery:
             raise
 
     def _heal(self, fault: DeviceError) -> None:
-        """Go back to the last sound round and stop the trainer. Raise if the fault has kept coming back."""
+        """Go back to the last round that passed the self-check, and stop the trainer. Raise if `fault` persists."""
         session, failed_round = self._session, self._session.position.rounds + 1
         if not isinstance(fault, DamagedCache):
             try:
@@ -132,7 +132,7 @@ class Recovery:
         )
 
     def _salvage(self, error: BaseException) -> None:
-        """Checkpoint the rounds that can still be verified, and stop the trainer. A failure must not hide `error`."""
+        """After a fatal `error`, try to checkpoint the rounds that pass the self-check, and stop the trainer."""
         if self._session.checkpoints or (self._keeps_rounds and self._session.has_unverified_rounds):
             with contextlib.suppress(Exception):
                 self._verify()

@@ -32,7 +32,7 @@ _FIXED = (
     *("boosting", "monotone_constraints", "interaction_constraints", "feature_pre_filter"),
     *("working_set_features", "working_set_rows", "metric", "eval_at", "multi_error_top_k", "auc_mu_weights"),
 )
-# Unless the user gave `checkpoint_interval`, it is at least this many times as long as a checkpoint takes.
+# Unless the user gave `checkpoint_interval`, the interval is at least this many times a checkpoint's duration.
 _LEAST_INTERVAL_IN_COSTS = 50
 
 
@@ -44,21 +44,21 @@ def check_reset(original: Params, reset: Params) -> None:
 
 
 def name_scores(names: Sequence[str], scores: Sequence[Scores]) -> Results:
-    """Return the scores of several data sets as one list, each with its data set's name in front."""
+    """Flatten the metric results of several data sets into (data set's name, metric, value, higher is better)."""
     return [(name, *score) for name, set_scores in zip(names, scores, strict=True) for score in set_scores]
 
 
 class Evaluation(NamedTuple):
-    """What a session measures after each round, and the user's own objective and metrics."""
+    """The rows that a session evaluates after each round (`probes`), and the user's own objective and metrics."""
 
     dataset_of: Callable[[Probe], Any]
-    """Returns the Dataset that a user's function is given along with the predictions for a probe's rows."""
+    """A function that returns the Dataset of a probe's rows, to pass to the user's objective or metric."""
     objective: UserFunction | None = None
     metrics: Sequence[UserFunction] = ()
     names: Sequence[str] = ()
     probes: Sequence[Probe] = ()
     results_of: Callable[[Sequence[str], Sequence[Scores]], Results] = name_scores
-    """Turns the `names` of the data sets and the scores of each of `probes` into the round's results."""
+    """A function that combines the data sets' `names` and each probe's metric results into a round's results."""
 
 
 class Session:
@@ -185,9 +185,9 @@ class Session:
 
     @contextlib.contextmanager
     def calling_user(self, description: str) -> Iterator[None]:
-        """Surround a call of the user's code, and defer any stop, since a resumed run would not repeat the call.
+        """Wrap a call of the user's code. A stop waits until it ends, since a resumed run would not repeat the call.
 
-        That code may use the GPU itself, or predict. If it saves a model, the rounds so far are checked first.
+        That code may use the GPU itself, or predict. If it saves a model, the self-check runs first.
         """
         thread, damage = threading.get_ident(), list[DamagedCache]()
 

@@ -35,7 +35,7 @@ from oocgbm_storage import Store
 
 
 def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_boost_round: int) -> Params:
-    """Return the run's parameters on top of the Dataset's, checked as far as is possible without the data."""
+    """Merge `params` over the Dataset's own parameters, and check the result as far as possible without the data."""
     settings = {"num_iterations": num_boost_round} | dict(Params.parse(params).settings)
     params = Params.parse(train_set.params).updated(settings)
     params.check_complete()
@@ -46,7 +46,7 @@ def prepare_params(params: Mapping[str, Any] | Params, train_set: Dataset, num_b
 
 
 def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold] = ()) -> RunSpec:
-    """Open and check the training data and then the validation sets. Without `folds`, the run has one model."""
+    """Open and check `datasets`, training data first, and describe the run: a model for each fold, or just one."""
     objective, metrics = Objective.from_params(params), MetricSettings.from_params(params)
     strategy = STRATEGIES[params.boosting]
     continued = read_model(locate(params.input_model, params)) if params.input_model else None
@@ -67,7 +67,7 @@ def make_spec(params: Params, datasets: Sequence[Dataset], folds: Sequence[Fold]
     settings, classes, models = TreeSettings.from_params(params, store.rows), objective.classes, []
     for index, (train_rows, held_out) in enumerate(folds or [(data.sets[0].rows, None)]):
         baseline, zeros = find_baseline(objective, targets, train_rows, thread_count(params)), [0.0] * classes
-        if (input_trees and not strategy.averages_trees) or targets.init_scores:  # These give the scores their start.
+        if (input_trees and not strategy.averages_trees) or targets.init_scores:  # Either replaces the constant.
             baseline = baseline._replace(averages=zeros)
         initial = list(baseline.averages) if params.boost_from_average else zeros
         trees = range(index * classes, (index + 1) * classes)
@@ -120,12 +120,12 @@ def _check_continuable(model: Model, params: Params, objective: Objective, strat
 
 
 def empty_model(params: Params, spec: RunSpec, index: int, sizes: WorkingSizes) -> Model:
-    """Return one of a run's models, without any trees yet."""
+    """Return the run's model number `index`, with its features and parameters but no trees yet."""
     data, store, model_spec = spec.data, spec.data.store, spec.models[index]
     decided = {"working_set_features": sizes.features, "working_set_rows": sizes.rows and sizes.rows[index]}
     settings: dict[str, Any] = {name: size for name, size in decided.items() if size}
     if lists := recorded_lists(store):
-        # Readers match the lists to features by this parameter, and the frame may have overruled the given value.
+        # Loading matches category lists to features by this parameter, and a frame's dtypes may have overruled it.
         settings["categorical_feature"] = np.flatnonzero(store.features.categorical).tolist()
     has_kept_label = params.label_column not in ("", NO_LABEL, store.binning.get("label_column"))
     # The trees of input_model may still need the categories of a feature that new trees leave out.

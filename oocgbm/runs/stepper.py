@@ -1,6 +1,6 @@
 """Training that the caller drives a round at a time, behind `Booster.update`.
 
-One session lasts from call to call. If the user changes the data or edits the trees, it is rebuilt from the model.
+One session lasts from call to call. If the user changes the data or edits the trees, a new one is built.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ from oocgbm_kernels import DeviceError
 Result = TypeVar("Result")
 
 _TRAIN_ONLY = ("checkpoint_dir", "time_limit", "input_model", "valid_rows")
-# Each fobj is kept until its round has been checked, and a new one may hold an array of gradients.
+# Each fobj is kept until its round's self-check, and may hold an array of gradients. This many force a check.
 _MOST_OBJECTIVES_KEPT = 8
 
 
@@ -42,11 +42,11 @@ class _Step:
     """One call of `update`, kept so that it can be repeated if a fault discards its round."""
 
     def __init__(self, params: Params, objective: UserFunction | None, previous: "_Step | None") -> None:
-        """`previous` is the step that made the round before, or None if that round has been checked."""
+        """`previous` is the `_Step` of the round before, or None if that round has passed the self-check."""
         self._params, self.objective = params, objective
         self.objectives_kept: int = previous.objectives_kept + (objective != previous.objective) if previous else 1
         self._answers: dict[bytes, bytes] = {}
-        """A digest of the gradients that the objective returned, under the digest of the scores that it was given."""
+        """Maps a hash of scores to a hash of the objective's gradients for them, to see that a repeat gets the same."""
 
     def run(self, session: Session) -> None:
         session.set_params(self._params)
@@ -68,7 +68,7 @@ def _digest(arrays: Any) -> bytes:
 
 
 class Stepper:
-    """Trains the model in a `ModelState` on request. Dropping the stepper frees the device and leaves the cluster."""
+    """Trains a model a round at a time, for `Booster.update`. Dropping it frees the device and leaves the cluster."""
 
     def __init__(
         self,
@@ -79,19 +79,19 @@ class Stepper:
         objective: UserFunction | None,
         client: Any,
     ) -> None:
-        """`params` are those that training began with. The state's own may have been reset since."""
+        """`params` are the parameters that training began with; `state.params` may have been reset since."""
         self.state, self.train_set, self.valid_sets = state, train_set, dict(valid_sets)
         self._original, self._objective, self._client = params, objective, client
         self._cluster: Any = None
         self._session: Session | None = None
         self._recovery: Recovery | None = None
         self._known_basis: list[Any] = []
-        """What `_basis` returned when the session was last up to date."""
+        """The parameters, Datasets and trees that the session last matched, for noticing the user's changes."""
         self._steps: dict[int, _Step] = {}
-        """The calls that made the rounds which have not been checked yet, by the session's round from 1."""
+        """The `update` calls whose rounds await the self-check, by round number in the session, from 1."""
         self._healed: list[str] = []
         self._lock, self._is_busy = threading.RLock(), False
-        """These keep a self-check, which predicting or saving starts in any thread, out of a half-finished round."""
+        """These stop a self-check, which any thread starts by predicting or saving, from running in mid-round."""
         self._stack = contextlib.ExitStack()
         weakref.finalize(self, self._stack.close)
 
@@ -170,18 +170,18 @@ class Stepper:
         return all(tree.num_leaves == 1 for tree in session.records[-1].trees)
 
     def _basis(self) -> list[Any]:
-        """Return the objects that a session is built from. If one is replaced, the session must be built again."""
+        """Return the parameters, Datasets and trees that a session depends on. If one is replaced, it is rebuilt."""
         return [self._original, self.train_set, *self.valid_sets, *self.state.model.trees]
 
     def _current_session(self) -> Session:
-        """Return a session that has the data and the trees as they are now."""
+        """Return the open session, or a new one if there is none or the user has changed the data or the trees."""
         check_reset(self._original, self.state.params)
         if self._session and (self._session.has_stale_data or self._known_basis != self._basis()):
             self.close()
         return self._session or self._open()
 
     def _run_with_recovery(self, session: Session, action: Callable[[], Result]) -> Result:
-        """Run `action` through any fault, as `train` would, and then give the model the session's trees."""
+        """Run `action`, recovering from faults as `train` does, and then copy the session's trees into the model."""
 
         def attempt() -> Result:
             if not session.trainer.is_started:
@@ -229,7 +229,7 @@ class Stepper:
         return long_run(Params.parse(_without(params, ("num_workers", "scheduler"))), self._cluster)
 
     def _open(self) -> Session:
-        """Build a session. The state takes its model, whose features and categories are those of the data."""
+        """Open a session, and set `state.model` to the session's model, whose features are those of the data."""
         state = self.state
         params = with_a_worker_for_each_gpu(Params.parse(_without(state.params, _TRAIN_ONLY)), self._client)
         with contextlib.ExitStack() as stack:

@@ -15,7 +15,7 @@ _MOST_KEPT_PAGES = 8
 
 
 class KeptPages:
-    """Caches `compute(page)`. Pages are asked for in cycles, so it keeps the first `most` of them, and the latest."""
+    """Caches `compute(page)` for page numbers that are read in cycles: it keeps the first `most`, and the latest."""
 
     def __init__(self, compute: Callable[[int], np.ndarray], most: int = _MOST_KEPT_PAGES) -> None:
         self._compute, self._most = compute, most
@@ -34,16 +34,16 @@ class KeptPages:
 
 
 class Queries:
-    """Runs of consecutive rows that cover a store. A query's *members* are those of its rows that a run selects.
+    """The boundaries of a store's `count` ranking queries, which are runs of consecutive rows that cover all `rows`.
 
-    There are `count` queries, read a page at a time: `read_sizes(start, stop)` gives the sizes of those queries.
+    They are loaded in *pages* of many queries: `read_sizes(start, stop)` gives the row counts of those queries.
     """
 
     def __init__(self, read_sizes: Callable[[int, int], np.ndarray], count: int, rows: int) -> None:
         self._read_sizes, self._count = read_sizes, count
         self.pages = range(-(-count // _PAGE_QUERIES))
         self.page_bounds = KeptPages(lambda page: np.cumsum(np.r_[self._page_starts[page], self._sizes(page)]))
-        """The `bounds` of each page of queries."""
+        """For each page (a run of `_PAGE_QUERIES` queries), each query's first row, and then the last one's end."""
         digest, totals = xxhash.xxh3_64(), [0]
         for page in self.pages:
             progress.beat()
@@ -62,7 +62,7 @@ class Queries:
         return self._digest
 
     def bounds(self, rows: range) -> np.ndarray:
-        """Return the first row of each query that overlaps `rows` (not empty), and then the end of the last query."""
+        """Return the first row of each query that overlaps the non-empty range `rows`, and then the last one's end."""
         first, *others = (self.page_bounds[page] for page in self.pages_of(rows))
         bounds = np.concatenate([first, *(page[1:] for page in others)]) if others else first
         return bounds[bounds.searchsorted(rows.start, "right") - 1 : bounds.searchsorted(rows.stop) + 1]
@@ -72,7 +72,7 @@ class Queries:
         return range(first, last + 1)
 
     def count_members(self, page: int, selection: RowSelection) -> np.ndarray:
-        """Return how many selected rows each query of a page has."""
+        """Return the number of selected rows in each query of `page`, which numbers a run of consecutive queries."""
         bounds = self.page_bounds[page]
         counts = np.zeros(len(bounds) - 1, np.int64)
         for rows in cut_rows(range(max(bounds[0], selection.start), min(bounds[-1], selection.stop))):

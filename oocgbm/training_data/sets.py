@@ -32,7 +32,7 @@ class LabelledRows(NamedTuple):
     queries: Queries | None = None
     """The ranking queries, if the objective or a metric needs them."""
     renumbering: Renumbering | None = None
-    """What turned the Dataset's labels into those of `targets`, if the two differ."""
+    """The map from the Dataset's labels to the class numbers in `targets`, or None if they are the same."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class TrainingData:
         return self.sets[0].store
 
     def selections(self, number: int) -> list[RowSelection]:
-        """Return the rows that the run uses in one of the `sets`. The folds' training rows come first."""
+        """Return the rows that the run uses in `sets[number]`; under `cv`, all folds' training, then held-out, rows."""
         if number or not self.folds:
             return [self.sets[number].rows]
         return [*(fold.train for fold in self.folds), *(fold.held_out for fold in self.folds)]

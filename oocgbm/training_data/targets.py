@@ -13,7 +13,7 @@ ColumnReader = Callable[[int, int], np.ndarray]
 """A function that returns a column's values for the store's rows [start, stop)."""
 
 RangeValues = Iterator[tuple[range, np.ndarray]]
-"""Row ranges of a store, each with its values as [lines, rows, ...]. Each array is valid until the next is taken."""
+"""Yields row ranges, each with its values as [lines, rows, ...]. The next item may overwrite the array."""
 
 RANGE_ROWS = 1 << 19
 
@@ -25,10 +25,10 @@ def cut_rows(rows: range, step: int = RANGE_ROWS) -> Iterator[range]:
 
 
 class Targets(NamedTuple):
-    """Readers for what a model is fitted to, or evaluated against, in one set."""
+    """The readers of one data set's labels, weights and initial scores."""
 
     name: str
-    """What an error calls the set."""
+    """The data set's name in error messages."""
     block_starts: np.ndarray
     labels: ColumnReader
     weights: ColumnReader | None
@@ -49,7 +49,7 @@ class Targets(NamedTuple):
 
 
 class Renumbering(NamedTuple):
-    """Gives the label `old[i]` the number `new[i]`. Rows that are not in use may have other labels."""
+    """Maps the label `old[i]` to `new[i]`. Any other label, which only unused rows have, maps to an arbitrary one."""
 
     old: np.ndarray
     new: np.ndarray

@@ -1,4 +1,4 @@
-"""Regroups rows that arrive in parts, and on several workers, into batches of whole queries."""
+"""Regroups scored rows into batches of whole ranking queries, even where a query crosses row ranges or workers."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -28,19 +28,19 @@ class MaskedRange(NamedTuple):
 
 
 class QueryBatch(NamedTuple):
-    """Whole queries, with the values of their members (their selected rows)."""
+    """A batch of whole ranking queries. `members` holds the scores, labels and weights of their selected rows."""
 
     members: QueryRows
     starts: np.ndarray
-    """Where each query starts among the members, and then their number. No query is empty."""
+    """The index in `members` of each query's first row, and then the total number of rows. No query is empty."""
     row_ranges: Sequence[MaskedRange]
-    """Where this worker's members lie in the store."""
+    """The row ranges of the store that this worker's part of `members` came from."""
     first_own: int = 0
-    """How many members belong to earlier workers. If any do, the batch is one query, which an earlier worker counts."""
+    """How many leading `members` came from earlier workers. If any, the batch is one query, which metrics skip here."""
 
 
 class _CutQuery(NamedTuple):
-    """What this worker has seen of a query that does not lie within one row range."""
+    """This worker's parts of a query that crosses the edge of a row range, and so has to be put together."""
 
     first_row: int
     parts: list[QueryRows]
@@ -55,9 +55,10 @@ class _CutQuery(NamedTuple):
 def whole_queries(
     targets: Targets, queries: Queries, selection: RowSelection, parts: RangeValues, team: Team
 ) -> Iterator[QueryBatch]:
-    """Yield batches of whole queries, which cover each row of `parts` once. Each is valid until the next is taken.
+    """Regroup `parts`, row ranges with their scores, into batches of whole queries. Each is valid until the next.
 
-    The workers of `team` have the rows in the order of their ranks, and must all read this to its end.
+    A worker of higher rank must have later rows. Workers exchange the queries that they share, so all must read to the
+    end.
     """
     cut: list[_CutQuery] = []
     # A worker's first cut query may have begun on another, so it waits for the exchange.
@@ -82,7 +83,7 @@ def whole_queries(
 def _cut_at_queries(
     targets: Targets, queries: Queries, selection: RowSelection, parts: RangeValues
 ) -> Iterator[tuple[QueryBatch, int | None]]:
-    """Yield batches of whole queries with None, and each part of a cut query with that query's first row."""
+    """Cut `parts` at query boundaries. Yield (whole queries, None), or (a part of a query, the query's first row)."""
     for part, scores in parts:
         for rows in cut_rows(part):
             selected = selection.mask(rows.start, rows.stop)
@@ -112,7 +113,7 @@ def _cut_at_queries(
 
 
 def _runs(bounds: np.ndarray, rows: range) -> list[tuple[int, int, bool]]:
-    """Return (first, stop, is cut) for the query that began before `rows`, those within, and the one that goes on."""
+    """Return (first query, stop query, is partial) for the queries that cross into, lie within, and leave `rows`."""
     count = len(bounds) - 1
     first = int(bounds[0] < rows.start)
     stop = max(count - int(bounds[-1] > rows.stop), first)
