@@ -18,7 +18,7 @@ ZERO_THRESHOLD = float(np.float32(1e-35))
 
 @dataclasses.dataclass(frozen=True)
 class ColumnSummary:
-    """The range, NaNs and checksum of each column. Summaries of row ranges add up to the same in any order."""
+    """Each column's range, checksum and whether it has NaN. Summaries of batches can be merged in any order."""
 
     minimum: np.ndarray  # This is float64, and +inf for a column without a number.
     maximum: np.ndarray  # This is float64, and -inf for a column without a number.
@@ -32,7 +32,7 @@ class ColumnSummary:
         )
 
     def add(self, other: "ColumnSummary", columns: slice | np.ndarray = slice(None)) -> None:
-        """Merges in the summary of more rows, which covers the given `columns` of this one."""
+        """Merges in `other`, a summary of further rows. Its columns are the `columns` of this summary."""
         self.minimum[columns] = np.minimum(self.minimum[columns], other.minimum)
         self.maximum[columns] = np.maximum(self.maximum[columns], other.maximum)
         self.has_nan[columns] |= other.has_nan
@@ -68,7 +68,7 @@ class Packer(Protocol):
     """Bins rows and collects them in packed form, up to the capacity that it was made with."""
 
     def pack(self, values: Any, columns: np.ndarray, at_row: int) -> None:
-        """Bins column `columns[slot]` into each slot, and keeps the packed rows from row `at_row` on."""
+        """Bins the rows of `values` into the packer's rows from `at_row` on. `BinLayout` slot i takes `columns[i]`."""
 
     def fetch(self, rows: int) -> np.ndarray:
         """Returns the first `rows` packed rows, as a host array uint8 `[groups, rows, 32]`.

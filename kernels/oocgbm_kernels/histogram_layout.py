@@ -1,8 +1,9 @@
 """Where each feature's bins lie in a histogram.
 
-A group's histogram is lines of 32 cells, one cell for each byte of the group, so that neighbouring GPU threads
-touch neighbouring cells. The k-th feature of a byte of b-bit features takes the lines from k * 2**b. A *band*
-is the k-th features of a group's 32 bytes: one warp searches it, and one 32-bit word masks it.
+A *cell* holds one bin's sums. A group's histogram is lines of 32 cells, with a column for each byte of the group, so
+that neighbouring GPU threads touch neighbouring cells. A byte may pack several b-bit features, and the bins of its k-th
+start at line k * 2**b. A *band* is the k-th feature of each of a group's 32 bytes. One warp searches a band, and a set
+of features (a *mask*) has one 32-bit word for each band.
 """
 
 from collections.abc import Callable
@@ -36,9 +37,9 @@ class LayoutTables(NamedTuple):
     column_bits: Buffer
     """The width in bits of the features that start in each byte, or 0 if none does, as uint8 [groups, 32]."""
     lanes: Buffer
-    """The features of each band, as FEATURE_LANE [bands, 32]."""
+    """The features of each band (up to 32 of one group, searched together), as FEATURE_LANE [bands, 32]."""
     band_cells: Buffer
-    """The first cell of each band's group, as int64."""
+    """For each band of features, the histogram cell at which its group starts, as int64."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,11 @@ class HistogramLayout:
 
     tables: LayoutTables
     cell_starts: np.ndarray
-    """Each group's first cell, and then the number of cells, as int64."""
+    """The index of each group's first cell (one bin's sums) in a histogram, and then the total, as int64."""
     band_starts: np.ndarray
-    """Each group's first band, and then the number of bands, as int64."""
+    """The index of each group's first band (a line of `tables.lanes`), and then the total, as int64."""
     feature_lanes: np.ndarray
-    """Each feature's index in the flattened `tables.lanes`, or -1 if it has no place, as int64."""
+    """Each feature's index in the flattened `tables.lanes`, or -1 if the histogram lacks the feature, as int64."""
 
     @classmethod
     def create(
@@ -118,7 +119,7 @@ class HistogramLayout:
         return cls(tables, cell_starts, band_starts, feature_lanes)
 
     def with_features(self, features: np.ndarray, of: "HistogramLayout") -> "HistogramLayout":
-        """Returns a layout with the same places, where place i holds feature `features[i]` of `of`, or NO_FEATURE."""
+        """Returns a layout in which feature `features[i]` of `of` replaces feature i. NO_FEATURE leaves a gap."""
         is_filled = features != NO_FEATURE
         lanes, places = self.tables.lanes.copy(), self.feature_lanes[is_filled]
         lanes["feature"] = NO_FEATURE
@@ -129,7 +130,7 @@ class HistogramLayout:
         return replace(self, tables=self.tables._replace(lanes=lanes), feature_lanes=feature_lanes)
 
     def renumbered(self, features: np.ndarray, count: int) -> "HistogramLayout":
-        """Returns this layout with feature i numbered `features[i]`. The rest of `count` features get no place."""
+        """Returns this layout with feature i renumbered `features[i]`, in a table of `count`. The others are absent."""
         lanes, feature_lanes = self.tables.lanes.copy(), np.full(count, -1)
         lanes.reshape(-1)["feature"][self.feature_lanes] = features
         feature_lanes[features] = self.feature_lanes
@@ -160,7 +161,7 @@ class HistogramLayout:
         return Panel(groups, cells, bands)
 
     def mask_of(self, features: np.ndarray) -> np.ndarray:
-        """Returns a set of features as a bit mask, uint32 [bands]. Features that have no place are left out."""
+        """Returns `features` as a bit mask in the order of `tables.lanes`, without any that the layout lacks."""
         places = self.feature_lanes[features]
         chosen = np.zeros(self.bands * LANES, bool)
         chosen[places[places >= 0]] = True

@@ -7,6 +7,7 @@ one line for each tree of a round: scores are float64 [trees, rows], gradients a
 hessian second, and nodes are int32 [trees, rows]. A row has `2 * node` there, plus 1 if it is out of the bag.
 `selected` is uint8 [rows], with 0 for a row that the model does not train on, or None if it trains on all.
 `row_numbers` numbers the rows within the whole table: it is int64 [rows], or the first number if they are consecutive.
+A *slot* is the room for one histogram in `histograms`, and a *bucket* is the rows that are summed into one slot.
 
 The *word sum* of a line is the sum of its 32-bit words, or of its bytes if its values are bytes. It lets training
 notice damaged memory. An argument whose name ends in `_sums` is int64 [lines] and holds word sums. The kernel adds the
@@ -93,13 +94,13 @@ class Kernels(Protocol):
         """
 
     def count_sizes(self, gradients: Buffer, selected: Buffer | None, ranges: Buffer, table: Buffer) -> None:
-        """Counts the selected rows' gradient sizes into `table`, to find the threshold of GOSS.
+        """Counts the selected rows into `table` by their |gradient * hessian|, to find the threshold of GOSS.
 
-        `Thinning` defines the size. The rows are one group, with one KEY_RANGE, and each weighs 1.
+        That size is summed over the classes. `ranges` has one KEY_RANGE, and each row within it counts as 1.
         """
 
     def thin_rows(self, gradients: Buffer, labels: Buffer, row_numbers: Buffer | int, key: int, rule: Thinning) -> None:
-        """Samples rows by `rule`: it scales up those that it draws, and gives those it drops `DROPPED_HESSIAN`."""
+        """Samples rows by `rule` and the hash `key`. Drawn rows are scaled up, and dropped ones get DROPPED_HESSIAN."""
 
     def start_trees(
         self, nodes: Buffer, draw: RowDraw, gradients: Buffer, scales: Buffer, totals: Buffer, node_sums: Buffer
@@ -117,7 +118,7 @@ class Kernels(Protocol):
         """Adds finished trees, round by round, to the scores of the page's rows, which start at `first_row`."""
 
     def new_row_lists(self, capacity: int, buckets: int) -> RowLists:
-        """Allocates what `list_rows` fills, with room for `capacity` rows in up to `buckets` buckets."""
+        """Allocates the lists that `list_rows` fills, for `capacity` rows that go into up to `buckets` histograms."""
 
     def list_rows(
         self,
@@ -128,19 +129,19 @@ class Kernels(Protocol):
         lists: RowLists,
         bucket_rows: Buffer,
     ) -> None:
-        """Sorts the in-bag rows and their gradients into `lists` by bucket, and adds the counts to `bucket_rows`.
+        """Lists the in-bag rows and their gradients by *bucket*, which is the rows that go into one histogram.
 
-        `buckets` is a table of BUCKET. `node_buckets` is int32 [trees, nodes], with each node's bucket or -1 to skip
-        it.
+        It fills `lists`, and adds each bucket's number of rows to `bucket_rows`. `buckets` is a table of BUCKET, and
+        `node_buckets` is int32 [trees, nodes], with each node's bucket or -1 to skip the node.
         """
 
     def clear_histograms(self, buckets: Buffer, panel: Panel, histograms: Buffer) -> None:
-        """Zeroes the panel's cells in each bucket's slot of `histograms`, which is int64 [slots, cells, 2]."""
+        """Zeroes the panel's part of each histogram that `buckets` names. `histograms` is int64 [slots, cells, 2]."""
 
     def build_histograms(
         self, page: Page, layout: LayoutTables, lists: RowLists, buckets: Buffer, panel: Panel, histograms: Buffer
     ) -> None:
-        """Adds each listed row's scaled and rounded gradient and hessian to its bins in the groups of `page`."""
+        """Adds each row in `lists`, scaled and rounded, to its bucket's histogram, for the groups of `page`."""
 
     def add_histograms(self, sums: Buffer, panel: Panel, histograms: Buffer, bucket_rows: Buffer) -> None:
         """Makes parents' histograms, and their entries in `bucket_rows`, by adding up those of their children.
@@ -153,17 +154,17 @@ class Kernels(Protocol):
     ) -> None:
         """Searches the panel's features for each node of `searches`, and improves `best` with what it finds.
 
-        Only the features in a search's parent mask are subtracted and searched. Those that have a valid split are
-        written to its own mask.
+        A search covers only the features in its `parent_mask`, and first subtracts its sibling's histogram if it names
+        one. The features that have a valid split are written to its `mask`.
         """
 
     def sum_leaves(self, nodes: Buffer, gradients: Buffer, by_leaf: LeafTotals, gradient_sums: Buffer | None) -> None:
-        """Adds the in-bag rows to their leaves' totals. If it is given `gradient_sums`, it spends the gradients."""
+        """Adds the in-bag rows to `by_leaf.totals`. It takes `gradients` out of `gradient_sums`, if that is given."""
 
     def add_leaf_values(
         self, nodes: Buffer, node_values: Buffer, scores: Buffer, node_sums: Buffer, score_sums: Buffer
     ) -> None:
-        """Adds its node's value, from float64 [trees, nodes], to every row's score. It spends the nodes."""
+        """Adds `node_values[tree, node]` to the score of each row in that node. It takes `nodes` out of `node_sums`."""
 
     def copy_bits(
         self, source: Page, source_rows: Buffer | int, moves: Moves, target: Page, first_target_row: int
@@ -174,7 +175,7 @@ class Kernels(Protocol):
         """
 
     def add_word_sums(self, words: Buffer, sign: int, expected: Buffer | None, totals: Buffer) -> None:
-        """Adds `sign` times each line's word sum, less `expected`, to `totals`. `words` is 2-D uint32 or uint8."""
+        """Does `totals[i] += sign * words[i].sum() - expected[i]`, with None as 0. `words` is 2-D uint32 or uint8."""
 
     def checksum_strips(self, buffer: Buffer, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Returns the uint64 XXH3 of byte ranges of flat uint8 `buffer`. Each has `LEAST_CHECKSUM_BYTES` or more."""
@@ -220,7 +221,7 @@ class Device(Protocol):
         """Returns the context in which to use the device. It turns the driver's failures into `DeviceError`."""
 
     def reselecting(self) -> AbstractContextManager[None]:
-        """Returns a context for users' code, which may select another GPU or stream. On exit it restores ours."""
+        """Returns a context in which to run users' code. On exit it selects this device's GPU and stream again."""
 
     def free_bytes(self) -> int:
         """Returns how much of the GPU's memory is free, or 0 for the CPU."""
@@ -229,7 +230,7 @@ class Device(Protocol):
         """Starts the measurement of `peak_bytes` afresh."""
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
-        """Allocates an uninitialised buffer, which is freed when dropped. A record may become an axis of bytes."""
+        """Allocates an uninitialised buffer, freed when dropped. A structured dtype may become a last axis of bytes."""
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
         """Allocates a buffer of zeros."""
@@ -241,7 +242,7 @@ class Device(Protocol):
         """Returns a buffer with the values of `array`. The two may share memory, so do not use `array` again."""
 
     def get(self, buffer: Buffer) -> np.ndarray:
-        """Waits for `buffer` and returns it as a host array. Records may come as bytes: view them as their type."""
+        """Waits for `buffer` and returns it on the host. A structured dtype may come back as plain bytes."""
 
     def locate(self, buffer: Buffer, offsets: np.ndarray) -> np.ndarray:
         """Returns an int64 *location* for each of these byte offsets in `buffer`. It is valid while `buffer` lives.
@@ -253,7 +254,7 @@ class Device(Protocol):
         """Makes the kernels' description of strips that start at `locations`, one for each of the int32 `groups`."""
 
     def pin(self, array: np.ndarray, is_staging: bool = False) -> None:
-        """Makes copies of this page-aligned host array fast and asynchronous, as far as the system allows.
+        """Pins a host array that starts on a memory page, if the system allows, so that it is copied faster.
 
         Where pinned memory is limited, staging buffers come before other arrays.
         """
@@ -275,6 +276,6 @@ class Device(Protocol):
 
 
 def page_of_addresses(device: Device, addresses: np.ndarray, groups: np.ndarray, rows: int) -> Page:
-    """Implements `Device.page` where locations are addresses. Both tables go in one upload, which is faster."""
+    """Implements `Device.page` where locations are addresses. It uploads `addresses` and `groups` as one, for speed."""
     tables = device.put(np.concatenate([addresses.view(np.int32), groups]))
     return Page(tables[: 2 * len(groups)].view(np.int64), tables[2 * len(groups) :], rows)

@@ -20,10 +20,10 @@ EXPONENTS = 256
 """How many exponents a float32 can have."""
 
 MAX_BUCKETS = 4096
-"""The most buckets that one call of `list_rows` takes. Their counters must fit a GPU's shared memory."""
+"""The most histograms that one call of `list_rows` lists rows for. Their counters must fit a GPU's shared memory."""
 
 LEAST_CHECKSUM_BYTES = 244
-"""The least that `checksum_strips` hashes. The GPU's kernel lacks XXH3's short forms, and takes whole 4-byte words."""
+"""The fewest bytes that `checksum_strips` takes. The GPU's XXH3 needs over 240, in whole 4-byte words."""
 
 MOST_RANKED_ROWS = 4096
 """The most rows in a query that a GPU ranks. Their order must fit the shared memory of a warp."""
@@ -37,13 +37,13 @@ IS_CATEGORICAL = 4
 INCREASING, DECREASING = 8, 16
 ZERO_IS_MISSING = 32
 ZERO_BIN_SHIFT = 8
-"""With ZERO_IS_MISSING, a feature's flags hold the bin of zero from this bit on."""
+"""If a feature's flags have ZERO_IS_MISSING, `flags >> ZERO_BIN_SHIFT` is the bin that holds the value 0."""
 
 DROPPED_HESSIAN = 0x80000000
 """The hessian that marks a row as left out of this round's trees: the bits of a float32 -0, which no loss gives."""
 
 LAST_ORDERED_ROW = 2**33 - 1
-"""The highest row number that fits KEY_BUCKET's `first`, beside a float32's 31 bits. Later rows count as this one."""
+"""The highest row number that fits KEY_BUCKET's `first`, whose other 31 bits are a weight. Higher ones are capped."""
 
 # These are the values of SPLIT's `kind`, which decides what its `threshold` means.
 BY_THRESHOLD = 0
@@ -53,7 +53,7 @@ ONE_CATEGORY = 1
 LOWEST_CATEGORIES, HIGHEST_CATEGORIES = 2, 3
 """Categorical splits that send left the `threshold` bins with the lowest, or the highest, mean gradient."""
 WRONG_SUMS = 4
-"""A fault, not a split: the feature's bins do not add up to the node's totals. It wins with an infinite gain."""
+"""Marks a fault: the feature's bins do not add up to the node's totals. Its gain is infinite, so no split hides it."""
 
 
 def _record(**fields: str) -> np.dtype:
@@ -242,7 +242,7 @@ class Thinning(NamedTuple):
 
     negative_threshold: int
     positive_threshold: int
-    """The threshold for a row whose label is above 0."""
+    """The chance of drawing a row whose label is above 0, times 2**32."""
     kept_size: float
     boost: float
     """The factor by which the gradients and hessians of the drawn rows are multiplied."""
@@ -256,7 +256,7 @@ class Bag(NamedTuple):
 
 
 class RowDraw(NamedTuple):
-    """Which of some rows are in the bag: those that are selected, and that `bag` draws by their numbers."""
+    """What decides whether rows are in the bag: they must be `selected`, and `bag` must draw their `row_numbers`."""
 
     row_numbers: Buffer | int
     selected: Buffer | None
@@ -277,9 +277,9 @@ class Routes(NamedTuple):
     """The splits of some trees, in the form that `route_rows` and `add_trees` take."""
 
     table: Buffer
-    """The splits, as ROUTE [trees, nodes]. Finished trees have ROUTE [nodes], numbered on from tree to tree."""
+    """Each node's split, as ROUTE [trees, nodes]. For `add_trees` it is flat, with all trees' nodes in one sequence."""
     sets: Buffer
-    """The left bins of categorical splits, as int32: a set's size, then its bins in order. Entry 0 is unused."""
+    """The sets of bins that `ROUTE.left_set` points to, as int32: each a size, then its bins in order, from index 1."""
 
 
 class TreeTables(NamedTuple):
@@ -291,25 +291,25 @@ class TreeTables(NamedTuple):
 
 
 class LeafTotals(NamedTuple):
-    """How `sum_leaves` adds up rows: by int32 [trees, nodes] `node_leaves`, times float32 [trees, 2] `scales`."""
+    """What `sum_leaves` takes: each node's leaf (int32 [trees, nodes]), scales (float32 [trees, 2]) and totals."""
 
     node_leaves: Buffer
     scales: Buffer
     totals: Buffer
-    """Each leaf's scaled and rounded gradients, its hessians and its rows, as int64 [trees, leaves, 3]."""
+    """Each leaf's sum of scaled gradients, sum of scaled hessians and row count, as int64 [trees, leaves, 3]."""
 
 
 class Searches(NamedTuple):
-    """The nodes whose splits `find_splits` looks for. A set of features is a line of bits in uint32 [lines, bands]."""
+    """The nodes whose splits `find_splits` looks for. Its sets of features are masks from `HistogramLayout.mask_of`."""
 
     table: Buffer
     """One NODE_SEARCH for each node."""
     bucket_rows: Buffer
     rules: SplitRules
     splittable: Buffer
-    """The sets of features that have a valid split in each node. Its children search only those."""
+    """Bit masks of the features that have a valid split, a line for each node. A node's children search only those."""
     allowed: Buffer | None
-    """The sets of features that interaction constraints allow."""
+    """Bit masks of the features that interaction constraints allow, or None if there are no such constraints."""
 
 
 class BestSplits(NamedTuple):
@@ -318,9 +318,9 @@ class BestSplits(NamedTuple):
     splits: Buffer
     """One SPLIT for each search."""
     categories: Buffer | None
-    """The left bins of each split on many categories, as int32 [searches, bins]. None if no feature is categorical."""
+    """The bins that each many-category split sends left, as int32 [searches, bins]. None without categories."""
     feature_gains: Buffer | None = None
-    """The best gain of each feature that may win, as float32 [lines, bands * 32], if the caller wants them."""
+    """If given, receives each allowed feature's best gain: float32 [`gain_line`, index in `LayoutTables.lanes`]."""
 
 
 class Moves(NamedTuple):
@@ -329,11 +329,11 @@ class Moves(NamedTuple):
     table: Buffer
     """The MOVE records, sorted by target strip and bit."""
     word_starts: Buffer
-    """The index of the first move into each 32-bit word of the target, and then the number of moves, as int32."""
+    """The index in `table` of the first move into each 32-bit target word, and then `len(table)`, as int32."""
 
 
 class Panel(NamedTuple):
-    """A run of groups whose histograms are held together, with the cells and the bands that belong to them."""
+    """A run of groups whose histograms are held together, with its ranges of `HistogramLayout`'s cells and bands."""
 
     groups: range
     cells: range
@@ -341,7 +341,7 @@ class Panel(NamedTuple):
 
 
 class RowLists(NamedTuple):
-    """The in-bag rows of some nodes, bucket after bucket, with their gradients. Each back end chooses the types."""
+    """In-bag rows and their gradients, sorted by the histogram that they go into. Each back end chooses the types."""
 
     rows: Buffer
     gradients: Buffer

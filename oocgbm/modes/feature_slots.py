@@ -1,4 +1,4 @@
-"""Decides where in the copied bins each of a changing set of features is kept."""
+"""Decides where each feature lies in `CopiedBins`, as look-ahead or a working set swaps features in and out."""
 
 import numpy as np
 
@@ -11,13 +11,16 @@ from oocgbm_storage.features import group_widths_of, place_features
 
 
 class FeatureSlots:
-    """Slots for any `count` features. Each width of bins has that many, or one for each feature if that is fewer."""
+    """The *slots* of a row of `CopiedBins`, each of which holds one feature's bin.
+
+    Any `count` features fit: there are `count` slots of each bit width, or fewer if fewer features have that width.
+    """
 
     def __init__(self, features: FeatureTable, layout: HistogramLayout, count: int) -> None:
         self.count = count
         self._features, self._store_layout = features, layout
         self.is_own = layout.feature_lanes >= 0
-        """Which features are this worker's. The others are never admitted."""
+        """Whether this worker owns each feature. Only those that it owns are given slots."""
         widths, available = np.unique(features.bits[self.is_own], return_counts=True)
         most_bins = [features.num_bins[features.bits == width].max() for width in widths]
         self._bits, num_bins = (np.repeat(values, np.minimum(available, count)) for values in (widths, most_bins))
@@ -26,7 +29,7 @@ class FeatureSlots:
         self._holders = np.full(len(self._bits), NO_FEATURE)
         self.is_held = np.zeros(len(features), bool)
         self.places = Places(np.full(len(features), -1), group_widths_of(byte_offset, self._bits))
-        """Where the held features lie in the copied bins. The array changes in place as features come and go."""
+        """Where the features that have a slot lie in a copied row. `admit` and `clear` change it in place."""
         self._geometry = HistogramLayout.create(
             group_widths=self.places.group_widths,
             byte_offset=byte_offset,
@@ -42,7 +45,10 @@ class FeatureSlots:
         self._holders[:], self.is_held[:], self.places.first_bits[:] = NO_FEATURE, False, -1
 
     def admit(self, wanted: np.ndarray, worth: np.ndarray) -> np.ndarray:
-        """Give slots to `wanted`, at most `count` features, evicting others of least `worth`. Returns the new ones."""
+        """Give slots to `wanted`, which is at most `count` features, and return those that had none before.
+
+        To make room it evicts features that are not wanted, starting with the lowest `worth[feature]`.
+        """
         wanted = np.unique(wanted)
         new = wanted[self.is_own[wanted] & ~self.is_held[wanted]]
         for width in np.unique(self._features.bits[new]):
@@ -61,7 +67,7 @@ class FeatureSlots:
 
 
 def best_of(scores: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
-    """Return the `count` candidates with the highest scores, best first. `candidates` ascend; ties go to the lower."""
+    """Return the `count` of the ascending `candidates` with the top `scores`, best first. Ties go to the lower."""
     if count < len(candidates):
         candidates = candidates[scores[candidates] >= np.partition(scores[candidates], -count)[-count]]
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]

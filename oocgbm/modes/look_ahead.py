@@ -1,6 +1,6 @@
 """The look-ahead mode, which grows the plain mode's trees in fewer scans.
 
-The features with the best recent gains are kept at hand, and a whole tree is grown on them alone. One scan of the
+The features with the best recent gains are copied out, and a whole tree is grown on them alone. One scan of the
 store then finds the true best split of every node of that guess. Where another feature wins, it is fetched and the
 tree is grown again, which changes it only from that node down. When every node has been confirmed, the tree is
 the one that plain growth gives, since each node's best split among all features is also its best among those held.
@@ -34,7 +34,7 @@ _DISAGREEMENT = "the bins that are kept at hand give other sums than the store's
 
 @dataclass(eq=False)
 class _Fact:
-    """The true best split of a node, as a scan has found it, and what is known of the node's children."""
+    """A node's best split among all features, as a scan of the store found it, and the same for its children."""
 
     split: Split
     mask: int
@@ -42,21 +42,22 @@ class _Fact:
 
 
 class _Evidence:
-    """What the scans have established about one batch's trees."""
+    """The true best splits that scans of the store have found so far, to check a batch's guessed trees against."""
 
     def __init__(self, batch: TreeBatch, masks: range) -> None:
         self._batch, self._masks = batch, masks
         self._roots: list[_Fact | None] = [None] * len(batch.trees)
 
     def review(self, trees: Sequence[GrownTree], answers: dict[Node, Split]) -> None:
-        """Add the answers to the last questions, and compare the trees with all that is known.
+        """Record `answers`, the true best splits for the last `questions`, and check the guessed `trees` by them.
 
-        Facts about nodes that are not in these trees are dropped, so that there are at most two for each leaf.
+        It sets `missed` and `winners`. Facts about nodes that are not in `trees` are dropped, so that there are at most
+        two for each leaf.
         """
         self.missed: list[int] = []
-        """The features that should have won."""
+        """The features of the true best splits that the guessed trees got wrong."""
         self.winners: list[int] = []
-        """The features of all the known splits, which must stay at hand."""
+        """The features of the true best splits that the trees need. They must stay in the copied bins."""
         self._unknown: list[tuple[Node, Node | int]] = []
         self._used_masks: set[int] = set()
         for index, tree in enumerate(trees):
@@ -111,7 +112,7 @@ def _has_searched_children(node: Node, inner: set[Node]) -> bool:
 
 
 def _searched_subtree(top: Node, parent_mask: int, inner: set[Node]) -> Iterator[tuple[Node, Node | int]]:
-    """Yield the searched nodes from `top` down, each with its parent. For `top`, the parent's mask stands in."""
+    """Yield (node, parent) for each searched node from `top` down. `top` comes with `parent_mask` instead."""
     nodes: list[tuple[Node, Node | int]] = [(top, parent_mask)]
     for node, parent in nodes:
         yield node, parent
@@ -120,7 +121,7 @@ def _searched_subtree(top: Node, parent_mask: int, inner: set[Node]) -> Iterator
 
 
 class LookAhead(Mode):
-    """Guesses each tree on a few copied features (`guesser`), and confirms it on the whole store (`surveyor`)."""
+    """The mode that guesses each tree on a copy of a few features, and confirms it by scanning the whole store."""
 
     def __init__(
         self,
@@ -132,7 +133,10 @@ class LookAhead(Mode):
         usable: np.ndarray,
         always: bool,
     ) -> None:
-        """Unless `always` is set, the mode guesses only while the recent trees show that guessing saves scans."""
+        """`guesser` scans `copied`. `surveyor` confirms guesses on the store, and `plain` grows trees without any.
+
+        Unless `always` is set, the mode guesses only while the recent trees show that guessing saves scans.
+        """
         super().__init__(plain, usable)
         self._plain, self._surveyor, self._guesser, self._copied = plain, surveyor, guesser, copied
         self._slots, self._usable, self._always = slots, usable[slots.is_own[usable]], always
@@ -189,7 +193,10 @@ class LookAhead(Mode):
         return self._average_gains + np.float32(_GAIN_WEIGHT) * (latest - self._average_gains)
 
     def _promising(self, gains: np.ndarray, room: int, share: float) -> np.ndarray:
-        """Return those of the best `room` features that are not held, as many as `share` of a scan can fetch."""
+        """Return the features to copy next: those of the `room` best by `gains` that are not copied yet.
+
+        Each costs the read of a group, so their number is limited to `share` times the store's groups.
+        """
         best = best_of(gains, self._usable, max(room, 1))[:room]
         groups = len(self._plain.bins.places.group_widths)
         return best[~self._slots.is_held[best] & (gains[best] > 0)][: int(np.ceil(share * groups))]
@@ -202,7 +209,7 @@ class LookAhead(Mode):
             self._guesser.set_layout(self._slots.layout())
 
     def _most_misses(self, tree: GrownTree) -> int:
-        """Return how many further scans a tree of the plain mode would have taken, had it been guessed."""
+        """Estimate the extra scans that guessing `tree` would have cost: one for each uncopied feature on a path."""
         at_hand = self._slots.is_held.copy()
         at_hand[self._promising(self._average_gains, self._slots.count, _FIRST_FETCH_SHARE)] = True
         inner, misses = set(tree.splits), {tree.nodes[0]: 0}

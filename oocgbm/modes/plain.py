@@ -15,20 +15,20 @@ from oocgbm.trees.nodes import GrownTree, Round
 from oocgbm.trees.sampling import Sampling
 
 Batches = Callable[[TrainingRows, Sequence[np.ndarray]], list[TreeBatch]]
-"""A function that cuts the round into batches, given the rows with their gradients and each tree's features."""
+"""A function that cuts a round's trees into `TreeBatch`es, given the rows and the features of each tree."""
 
 ModeState = dict[str, Any]
-"""What a mode remembers beyond the trees, as plain JSON for the checkpoint. It is replaced, never changed."""
+"""What a checkpoint saves of a mode, as plain JSON. A mode makes a new dict instead of changing an old one."""
 
 
 class EarlierRounds(NamedTuple):
-    """What a run has done before this engine was built."""
+    """The rounds that a run had finished when its engine was built, as after a resume or a fault."""
 
     rounds: int
     trees: Callable[[range], list[FinishedTrees]]
-    """A function that gives the trees of a range of those rounds."""
+    """A function that returns the finished trees of a range of round numbers."""
     input_trees: list[FinishedTrees]
-    """The trees of the model that the run continues."""
+    """The trees of `input_model`, which the run continues."""
     state: ModeState
 
     def trees_before(self, index: int) -> list[FinishedTrees]:
@@ -40,12 +40,12 @@ class Mode:
 
     def __init__(self, scanner: Scanner, usable: np.ndarray) -> None:
         self.scanner = scanner
-        """The scanner that grew the latest trees. Its rows are those that trees grow on."""
+        """The scanner that grew the latest trees. Its `rows` are all the training rows, or a working set of them."""
         self.candidates = [usable] * len(scanner.rows.models)
         """For each model, the features that its trees choose from."""
 
     def start(self, earlier: EarlierRounds) -> None:
-        """Bring the training rows from their initial scores to where the run stands, in at most one scan."""
+        """Add the `earlier` trees to the training rows' initial scores and compute gradients, in at most one scan."""
         self.scanner.rows.add_trees(earlier.trees_before(earlier.rounds))
         self.scanner.rows.advance()
 

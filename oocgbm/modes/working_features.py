@@ -14,19 +14,20 @@ from oocgbm.trees.node_rules import NodeRules
 from oocgbm.trees.nodes import UNSEARCHED, GrownTree, Node, Round
 from oocgbm_kernels.records import LANES
 
-# A feature in use has had its gain taken, so it looks worse than it is. One at hand costs no fetch.
+# These factors favour a feature that recent trees split on, whose gain they have used up, and one that is in the set
+# already, which need not be fetched.
 _USED_BONUS, _MEMBER_BONUS = np.float32(2), np.float32(1.125)
 
 # Newcomers are fetched in a second sweep, each at the cost of its whole group, and the least promising are noise.
-# So a refresh admits only a share of the set: first a quarter, twice, since those sets last for a few trees only.
+# So a refresh admits only a share of the set: a half, but a quarter in the first two, whose sets last for a few trees.
 _FIRST_TURNOVERS, _TURNOVER, _LEAST_NEWCOMERS = (0.25, 0.25), 0.5, 32
 
 
 class WorkingFeatures:
-    """Chooses features by their gains at every node of the latest trees, so that it also finds interactions."""
+    """Chooses working sets of features by their gains at the latest trees' nodes, which finds interactions too."""
 
     def __init__(self, surveyor: Scanner, usable: np.ndarray, count: int, leaves: int) -> None:
-        """A refresh looks at the first `leaves` leaves of each tree, and the nodes above them."""
+        """Each set has up to `count` of the `usable` features, scored on the latest trees cut to `leaves` leaves."""
         self._surveyor, self._usable, self._count, self._leaves = surveyor, usable, count, leaves
         self._model_of_tree, models = surveyor.rows.model_of_tree, len(surveyor.rows.models)
         self.chosen = [usable[:0]] * models
@@ -39,7 +40,7 @@ class WorkingFeatures:
 
     @property
     def state(self) -> dict[str, Any]:
-        """What a checkpoint needs in order to repeat the next choice, as plain JSON. It is replaced, never changed."""
+        """The sets, the features used and the latest trees, as JSON for a checkpoint. It is never changed in place."""
         return self._state
 
     @state.setter
@@ -54,7 +55,10 @@ class WorkingFeatures:
         self._state = self._state | {"used": list(map(sorted, used)), "latest": latest}
 
     def choose(self, batches: Sequence[TreeBatch], bins: Bins) -> None:
-        """Score every feature in one scan, and renew each model's set. `bins` must hold the latest trees' features."""
+        """Score every feature by a scan of the store, and update `chosen`, which is each model's working set.
+
+        `bins` sends the rows down the latest trees first, so it must hold the features that they split on.
+        """
         rows, layout, refreshes = self._surveyor.rows, self._surveyor.layout, self._state["refreshes"]
         gains = rows.device.zeros((len(self.chosen), layout.bands * LANES), np.float32)
         for batch in batches:
@@ -89,10 +93,11 @@ class WorkingFeatures:
         return trees
 
     def _renewed(self, members: np.ndarray, scores: np.ndarray, newcomers: int) -> np.ndarray:
-        """Return a model's next set: the best of its `members` and `newcomers` others. Each worker scores its own."""
+        """Return a model's next working set: the best by `scores` of its `members` and up to `newcomers` others."""
         is_own, team = self._surveyor.layout.feature_lanes >= 0, self._surveyor.rows.share.with_other_features
         others = np.setdiff1d(self._usable[is_own[self._usable]], members, assume_unique=True)
         nominees = np.union1d(members[is_own[members]], best_of(scores, others, newcomers))
+        # Each worker has scores only for the features that it owns.
         features, values = map(np.concatenate, zip(*team.gather((nominees, scores[nominees])), strict=True))
         scores[features] = values
         challengers = best_of(scores, np.setdiff1d(features, members), newcomers)
@@ -100,7 +105,7 @@ class WorkingFeatures:
 
 
 def _outline(splits: Sequence[Node]) -> list[list[Any]]:
-    """List each split's node, its children's values and its cut, as JSON. Split k makes nodes 2k + 1 and 2k + 2."""
+    """Return [node, children's values, *cut] for each split, as JSON. Split k makes nodes 2k + 1 and 2k + 2."""
     numbers = {
         child: 2 * index + 1 + side for index, node in enumerate(splits) for side, child in enumerate(node.children)
     }
@@ -108,7 +113,7 @@ def _outline(splits: Sequence[Node]) -> list[list[Any]]:
 
 
 def _rebuilt(tree: int, outline: list[list[Any]], rules: NodeRules) -> GrownTree:
-    """Build a tree from its `_outline`. Its nodes get their constraints, but no random draws."""
+    """Rebuild the round's tree number `tree` from its `_outline`. Its nodes get constraints, but no random draws."""
     nodes, splits = [Node(tree, 0, 0, limits=rules.of_root._replace(path=()))], []
     for number, outputs, feature, threshold, missing_left, categories in outline:
         splits.append(node := nodes[number])

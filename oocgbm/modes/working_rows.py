@@ -1,7 +1,7 @@
 """Draws the working set of rows: a minimal-variance sample of each model's rows, all kept in one table.
 
-A row's chance follows the size of its gradients, with a uniform share so that no weight gets too large, and it
-weighs the inverse of its chance. The draw is a hash of the seed, the round and the row's number.
+A row's chance of being drawn grows with the size of its gradients, and a drawn row is weighted by 1 / chance. The
+chance has a floor, so that no weight gets too large. The draw is a hash of the seed, the round and the row's number.
 """
 
 import itertools
@@ -27,7 +27,10 @@ _ARRAYS = ("row numbers", "weights", "selected", "scores", "labels")
 
 
 def sample_capacity(sizes: Sequence[int], rows: int) -> int:
-    """Return the room for samples of these expected sizes: six standard deviations more. Rows beyond that are lost."""
+    """Return how many rows to allocate for samples whose expected sizes are `sizes`, out of a table of `rows`.
+
+    Each sample gets a margin of six standard deviations. Drawn rows that still do not fit are left out.
+    """
     return min(rows, sum(size + 6 * math.isqrt(size) + 16 for size in sizes))
 
 
@@ -43,7 +46,7 @@ def _sum_sizes(gradients: np.ndarray, scale: float, start: int, stop: int) -> in
 def _draw(
     gradients: np.ndarray, rule: tuple[float, float], key: np.uint64, first_row: int, start: int, stop: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Draw among the rows [start, stop). Returns the drawn rows, and the chance that each had."""
+    """Return the rows drawn from [start, stop), and their chances. `rule` is one pair of `WorkingRows._rules`."""
     least_chance, chance_per_size = rule
     rows, chances = [], []
     for row in range(start, stop):
@@ -62,21 +65,21 @@ class _Drawn(NamedTuple):
 
     row_numbers: np.ndarray
     weights: np.ndarray
-    """The weights as [models, rows], with 0 where a row is not in that model's sample."""
+    """The rows' weights in training, as [models, rows], with 0 where a row is not in that model's sample."""
     selected: np.ndarray
 
 
 class _Placed(NamedTuple):
-    """Rows whose state is in the sample, and whose bins are not yet."""
+    """Drawn rows whose row state has been copied into the sample table, but whose bins have not yet."""
 
     target_span: int
     copy: RowCopy
     rows: np.ndarray
-    """The rows of `copy`, in host memory."""
+    """The same row numbers as `copy.rows`, but in host memory."""
 
 
 class _SampleFiller:
-    """Fills the sample table's spans in turn. Rows that do not fit are lost, and unused room has a weight of 0."""
+    """Puts drawn rows into the sample table, span by span. Rows that do not fit are left out; unused rows weigh 0."""
 
     def __init__(self, source: TrainingRows, sample: TrainingRows) -> None:
         self._source, self._sample, self._device = source, sample, sample.device
@@ -100,14 +103,14 @@ class _SampleFiller:
             self._next_span()
 
     def copy_full_spans(self, copied: CopiedBins, ranges: BitRanges) -> None:
-        """Copy the bins of the sample's spans that are full, reading them from the source table."""
+        """For the sample's spans that are full, copy the bit `ranges` of their rows from the store into `copied`."""
         full = [placed for placed in self._placed if placed.target_span < self._span]
         self._placed = self._placed[len(full) :]
         for span, own in itertools.groupby(full, lambda placed: placed.target_span):
             copied.copy(self._source.bins, ranges, {span: [placed.copy for placed in own]})
 
     def copy_from(self, held: GatheredSpan, copied: CopiedBins, ranges: BitRanges) -> None:
-        """Copy the bins of the rows placed so far from `held`, the source span that was added last."""
+        """Copy the bit `ranges` of the rows just added into `copied`, from `held`, the bins of their source span."""
         for span, copy, rows in self._placed:
             parts = []
             for index, part in enumerate(held.row_ranges):
@@ -142,7 +145,7 @@ class _SampleFiller:
 
 
 class WorkingRows:
-    """Draws rows from the `source` table, and keeps them in the smaller `sample` table."""
+    """Draws the working set of rows from the `source` table, and keeps it in the smaller `sample` table."""
 
     def __init__(
         self,
@@ -153,14 +156,14 @@ class WorkingRows:
         sizes: Sequence[int],
         threads: int,
     ) -> None:
-        """`selections` and `sizes` have an entry for each model. `targets` has one for each, or one for all."""
+        """Each model draws about `sizes[model]` of the rows in `selections[model]`. Models may share one `targets`."""
         self._source, self._sample, self._targets, self._threads = source, sample, targets, threads
         self._selections, self._sizes = selections, sizes
         self.state: dict[str, Any] = {}
-        """What a checkpoint needs, beside the scores, to repeat the draw, as JSON. It is replaced, never changed."""
+        """The last draw's round, random key and `_rules`, as JSON for a checkpoint. It is never changed in place."""
 
     def draw(self, round_index: int, key: int, copied: CopiedBins, ranges: BitRanges) -> None:
-        """Draw a sample by the source's current gradients, and copy the `ranges` of its rows' bins into `copied`."""
+        """Draw a sample by the current gradients and the random `key`. Copy its rows' bit `ranges` into `copied`."""
         self.state = {"round": round_index, "key": key, "rules": self._rules()}
         filler = _SampleFiller(self._source, self._sample)
         for span in self._source.spans:
@@ -172,7 +175,7 @@ class WorkingRows:
     def draw_again(
         self, state: dict[str, Any], spans: Iterable[tuple[int, GatheredSpan]], copied: CopiedBins, ranges: BitRanges
     ) -> None:
-        """Repeat an earlier draw. `spans` yields each span and its bins, once its scores are as they were then."""
+        """Repeat the `draw` that left `state`. `spans` yields each span and its bins, with that round's scores set."""
         source, self.state = self._source, state
         filler = _SampleFiller(source, self._sample)
         for span, held in spans:
@@ -183,7 +186,7 @@ class WorkingRows:
         filler.finish()
 
     def _rules(self) -> list[tuple[float, float]]:
-        """Return, for each model, a row's least chance of being drawn and what each unit of gradient adds to it."""
+        """Return (floor, slope) for each model: a row's chance of being drawn is floor + slope * |gradient|."""
         scales = [tree.gradient.leaf for tree in choose_scales(self._source.exponent_counts)]
         totals = [0] * len(scales)
         for _, rows, gradients in self._source.on_host("gradients", self._source.trees):

@@ -13,12 +13,12 @@ from oocgbm.streaming.copied_bins import BitRanges, CopiedBins, RowCopy
 from oocgbm.trees.nodes import Round
 from oocgbm.trees.sampling import Sampling
 
-# Before the first tree there is only a root to score features at, and the first few trees change the picture most.
+# Features are also chosen anew before these rounds, since the first choice saw only a root, and early gains shift most.
 EARLY_REFRESHES = (1, 4)
 
 
 class WorkingSets(Mode):
-    """Grows trees on copied bins, and chooses what to copy afresh at each *refresh*."""
+    """The mode that grows trees on a copy of some features or rows, which it chooses anew at each *refresh*."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class WorkingSets(Mode):
         self._unapplied = []
 
     def _admit(self, chooser: WorkingFeatures, slots: FeatureSlots) -> tuple[np.ndarray, np.ndarray]:
-        """Give the chosen features their slots. Returns this worker's features, and the new ones among them."""
+        """Give `slots` the features that `chooser` chose. Returns this worker's share, and those not yet copied."""
         self.candidates = chooser.chosen
         wanted = np.unique(np.concatenate(self.candidates))
         new = slots.admit(wanted, np.zeros(len(self._all_rows.features)))

@@ -12,7 +12,7 @@ from oocgbm_kernels.records import MAX_BUCKETS, Buffer
 
 
 class _Held(NamedTuple):
-    """The slot that holds a searched node's histogram, and the line that holds its mask of splittable features."""
+    """Where a searched node's results are: its histogram's slot, and the mask of the features that can split it."""
 
     slot: int
     mask: int
@@ -27,7 +27,7 @@ class _Search(NamedTuple):
 
 
 class ScanningFinder:
-    """The `SplitFinder` for one batch of trees.
+    """The `SplitFinder` that scans the bins, for one batch of trees. A *slot* is the room for one histogram.
 
     If there is room for whole histograms, each stays until its node is split, and only the smaller child is built
     from rows. Otherwise every node is built, one panel of features at a time. A tree never has more than half its
@@ -60,7 +60,7 @@ class ScanningFinder:
         return self._search(searches, parents)
 
     def _search(self, searches: list[_Search], parents: Sequence[Node]) -> list[Split]:
-        """Apply the splits of `parents` and search these nodes, in one scan unless they outnumber the slots."""
+        """Apply the splits of `parents`, and return each search's best split, in one scan if the histograms fit."""
         slots, held = self._scanner.slots, self._held
         free_masks = unused(self._masks, {place.mask for place in held.values()})
         free_slots = unused(range(slots), {place.slot for place in held.values()})
@@ -88,7 +88,7 @@ class ScanningFinder:
 
 
 class Question(NamedTuple):
-    """A node for `survey` to search. The other fields are those of `NodeSearch`."""
+    """A node whose best split `survey` is to find. `records.NODE_SEARCH` explains the fields after `node`."""
 
     node: Node
     parent_mask: int
@@ -99,11 +99,11 @@ class Question(NamedTuple):
 def survey(
     scanner: Scanner, batch: TreeBatch, trees: Sequence[GrownTree], questions: Sequence[Question], gains: Buffer
 ) -> dict[Node, Split]:
-    """Return the best split of each node in `questions`, from one scan.
+    """Return the best split of each node in `questions`, from one scan. The nodes are those of grown `trees`.
 
     Only the lowest nodes get their histograms from rows, and those add up to the others. So `questions` must hold both
-    of a node's children or neither, and each row must be at or below the nodes asked about. The scanner must have begun
-    `batch`.
+    of a node's children or neither, and each row must be at or below the nodes asked about. Call `scanner.begin(batch,
+    ...)` first. `gains` is as in `Scanner.scan`.
     """
     questions = sorted(questions, key=lambda question: question.node.depth)
     asked = {question.node for question in questions}

@@ -21,7 +21,7 @@ _NODES_AT_ONCE = 4096
 
 
 class FinishedTrees(NamedTuple):
-    """The trees of some rounds, with their nodes in one table."""
+    """The finished trees of some rounds, with thresholds as bins and all their nodes numbered in one sequence."""
 
     junctions: Junctions
     roots: np.ndarray
@@ -42,7 +42,10 @@ class FinishedTrees(NamedTuple):
     def add_to(
         self, scores: Buffer, sums: Buffer, page: BinPage, first_row: int, step: RouteStep, device: Device
     ) -> None:
-        """Adds the trees to the scores of the page's rows, which are those of `scores` from `first_row` on."""
+        """Add the trees to the page's rows in `scores`, which start at `first_row`, and update their word `sums`.
+
+        `step` holds the trees' splits, laid out for `page`.
+        """
         tables = TreeTables(step.placed(device), device.put(self.roots), device.put(self.values))
         page.add_trees(tables, scores, first_row, sums)
 
@@ -52,7 +55,7 @@ def features_of(trees: Sequence[FinishedTrees]) -> np.ndarray:
 
 
 def trees_of_rounds(rounds: Sequence[Sequence[Tree]], features: FeatureTable) -> list[FinishedTrees]:
-    """Restate rounds of trees in the bins of the store whose feature numbers and category codes they use."""
+    """Convert a model's trees, listed by round, to split on the bins of `features`, on which they were trained."""
     if not rounds:
         return []
     lines = len(rounds[0])
@@ -70,7 +73,7 @@ def _cut_rounds(forest: Forest, lines: int) -> Iterator[range]:
 
 
 def _of_forest(forest: Forest, trees: range, lines: int, features: FeatureTable) -> FinishedTrees:
-    """Convert some trees of a forest. The table holds the roots first, and then the two children of each split."""
+    """Convert the forest's `trees`, `lines` to a round. Roots are numbered first, then each split's two children."""
     first, stop = forest.first_splits[trees.start], forest.first_splits[trees.stop]
     splits = forest.splits[first:stop]
     children, feature = splits["children"], splits["column"].astype(np.int64)

@@ -11,13 +11,13 @@ from oocgbm_kernels.records import Buffer, LossRules
 
 
 class ModelLoss(NamedTuple):
-    """The loss of one model of a run."""
+    """One model's loss function and its constants, ready for the gradient kernel."""
 
     trees: range
     """The model's trees among those of a round, which are also its lines in the row state."""
     baseline: Baseline
     rules: LossRules | None
-    """What the gradient kernel needs. It is None if the gradients come from other rows too, or from the user."""
+    """The gradient kernel's settings, or None for lambdarank or a user's objective, which do not use that kernel."""
     fixed_scores: Buffer | None
     """For a random forest, the scores that every tree starts from, as float64 [classes, 1]."""
 

@@ -1,4 +1,4 @@
-"""The instructions for one scan: whose histograms to build, and which nodes to search."""
+"""The instructions for one scan: which nodes' histograms to build, and which nodes to search for a split."""
 
 import itertools
 from collections.abc import Sequence
@@ -35,15 +35,18 @@ class ScanOrder:
         self.node_buckets = np.full((len(batch.trees), node_count), -1, np.int32)
         self.buckets: list[tuple[float, ...]] = []
         self.sums: list[tuple[int, int, int]] = []
-        """The (parent, left, right) slots to add up, children first. Each slot's number must also be its bucket's."""
+        """The histograms to make by adding two others, as (parent, left, right) slots, children before parents.
+
+        The same numbers index the buckets' row counts, so each slot's number must also be its bucket's.
+        """
         self.searches: list[NodeSearch] = []
         self.level_starts: set[int] = set()
-        """The searches that need the masks which the searches before them leave, and so must wait for those."""
+        """The indices in `searches` at which a tree level starts. A level needs the results of the one above."""
         self.allowed: dict[frozenset[int], int] = {}
-        """For each choice of interaction sets, its line in the masks of allowed features. `search_table` fills it."""
+        """For each combination of interaction sets, the number of its mask of features. `search_table` fills it."""
 
     def build(self, nodes: Sequence[Node], slot: int) -> int:
-        """Have the rows of these nodes, all of one tree, summed into the histogram `slot`. Returns their bucket."""
+        """Ask for the rows of one tree's `nodes` to be summed into histogram `slot`. Returns the index in `buckets`."""
         tree = nodes[0].tree - self._batch.trees.start
         for node in nodes:
             self.node_buckets[tree, node.number] = len(self.buckets)
@@ -51,7 +54,6 @@ class ScanOrder:
         return len(self.buckets) - 1
 
     def search_table(self) -> np.ndarray:
-        """Return the searches as one array of `NODE_SEARCH`."""
         table, (nodes, *columns) = _unconstrained(len(self.searches)), zip(*self.searches, strict=True)
         for name, column in zip(NodeSearch._fields[1:], columns, strict=True):
             table[name] = column
@@ -74,7 +76,7 @@ class ScanOrder:
         return table
 
     def launches(self) -> list[tuple[slice, SplitRules]]:
-        """Cut the searches into runs that one launch can take: within a level, and under the same split rules."""
+        """Cut `searches` into slices that one kernel launch can take: of one tree level, with the same split rules."""
 
         def rules_at(index: int) -> SplitRules:
             return self._batch.specs[self.searches[index].node.tree].settings.rules
@@ -87,7 +89,7 @@ class ScanOrder:
 
 
 def _unconstrained(count: int) -> np.ndarray:
-    """Return searches with no bounds on their values, no penalty, and every feature allowed."""
+    """Return `count` NODE_SEARCH records with no monotone bounds or penalty, and with every feature allowed."""
     table = np.zeros(count, NODE_SEARCH)
     table["lower"], table["upper"], table["monotone_factor"] = -np.inf, np.inf, 1
     table["allowed_mask"], table["feature_limit"] = -1, ANY_HASH

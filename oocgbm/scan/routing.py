@@ -1,4 +1,4 @@
-"""Sends rows down splits. It builds the kernels' tables for that, and chooses the pages that they need."""
+"""Moves rows from nodes to their children. It builds the kernels' tables of splits, and picks the pages to read."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,10 +13,10 @@ from oocgbm_storage import MISSING_NONE, FeatureTable
 
 
 class Junctions(NamedTuple):
-    """Some splits, as arrays. Their nodes are numbered in a table in which a right child follows its sibling."""
+    """Some trees' splits, as arrays with an entry for each split. A right child's number is its sibling's plus 1."""
 
     parents: np.ndarray
-    """The place of each split's node in the flattened table."""
+    """For each split, the index of the node that it splits, counting through the nodes of all the trees."""
     left_children: np.ndarray
     features: np.ndarray
     thresholds: np.ndarray
@@ -33,14 +33,14 @@ class Junctions(NamedTuple):
 
 
 class RouteStep(NamedTuple):
-    """Splits that can be applied from one page, as the entries of a routing table."""
+    """Splits whose features all lie in one page, as ROUTE records. `placed` makes the kernel's table from them."""
 
     groups: np.ndarray
     """The groups that the step's page must hold."""
     shape: tuple[int, ...]
-    """The shape of the table. It is filled only when needed, as one for every step could outgrow the budget."""
+    """The shape of the table that `placed` makes. Keeping such a table for every step could outgrow the budget."""
     entries: np.ndarray
-    """The place of each of `routes` in the flattened table."""
+    """The flat index of each of `routes` in the table that `placed` makes."""
     routes: np.ndarray
     sets: np.ndarray
 
@@ -83,11 +83,11 @@ class Router:
         self._placed: tuple[RouteStep, Routes] | None = None
 
     def groups_of(self, parents: Sequence[Node]) -> np.ndarray:
-        """Return the group that each of these nodes' splits reads."""
+        """Return the group that holds each parent's split feature, or -1 if the bins lack that feature."""
         return self._bins.places.groups_of([node.split.feature for node in parents])
 
     def step(self, parents: Sequence[Node], trees: range, nodes: int, groups: np.ndarray) -> RouteStep:
-        """Plan one step for the splits of `parents`, from a page of `groups`. A tree has at most `nodes` nodes."""
+        """Plan to apply the splits of `parents` from one page of `groups`. Each of `trees` has up to `nodes` nodes."""
         junctions = Junctions.of(
             [(node.tree - trees.start) * nodes + node.number for node in parents],
             [node.children[0].number for node in parents],
@@ -96,7 +96,7 @@ class Router:
         return RouteStep.of(junctions, (len(trees), nodes), self._features, self._bins.places, groups)
 
     def steps(self, parents: Sequence[Node], trees: range, nodes: int) -> list[RouteStep]:
-        """Plan steps for the splits of `parents`, upper ones first, with as few pages as that order allows."""
+        """Share the splits of `parents` among few `step`s, of one page each, with no split before its parent's."""
         nested = is_nested(parents)
         pairs = sorted(
             zip(self.groups_of(parents).tolist(), parents, strict=True),
@@ -111,7 +111,7 @@ class Router:
         return [self.step(splits, trees, nodes, np.array(sorted(groups), np.int32)) for groups, splits in pages]
 
     def apply(self, steps: Sequence[RouteStep], pages: Iterator[BinPage], nodes: Buffer, sums: Buffer) -> None:
-        """Run the steps on one span's `nodes`, taking a page for each. `sums` are the word sums of `nodes`."""
+        """Move one span's rows down the splits of `steps`, a page for each. It updates `nodes` and its word `sums`."""
         for step in steps:
             next(pages).route_rows(self._table(step), nodes, sums)
 

@@ -36,7 +36,7 @@ _STATE_TYPES = {
 
 
 def state_bytes(**lines: int) -> dict[str, int]:
-    """Return the bytes a row of each array of row state, given its number of lines. Empty arrays are left out."""
+    """Return the bytes per row of each named array of row state: `scores=3` asks for 3 lines, and 0 for none."""
     counts = {name.replace("_", " "): count for name, count in lines.items()}
     return {name: count * _STATE_TYPES[name].itemsize for name, count in counts.items() if count}
 
@@ -60,7 +60,7 @@ class ScoredRows:
         self._memory, self._staging = memory, np.empty(0, np.uint8)
 
     def fill(self, name: str, columns: Sequence[ColumnReader]) -> None:
-        """Set each line of the array `name` from one of `columns`."""
+        """Fill the row state's array `name`, such as "labels", reading line i from `columns[i]`."""
         for span, rows in enumerate(self.plan.spans):
             for line, column in zip(self.state[name].blank(span), columns, strict=True):
                 for part in cut_rows(rows):
@@ -71,7 +71,10 @@ class ScoredRows:
     def on_host(
         self, name: str, lines: range, spans: Sequence[int] | None = None
     ) -> Iterator[tuple[int, range, np.ndarray]]:
-        """Download lines of an array of 8-byte values. Yields a span, a row range and [lines, rows], in one buffer."""
+        """Download `lines` of the row state's array `name`, which must have 8 bytes a value, in row ranges.
+
+        It yields (span, row range, values as [lines, rows]). Each download overwrites the values of the one before.
+        """
         step, dtype = max(self._memory.transfer_bytes // (8 * len(lines)), 1), _STATE_TYPES[name]
         size = 8 * len(lines) * min(step, max(self.plan.span_rows))
         if len(self._staging) < size:
@@ -88,14 +91,14 @@ class ScoredRows:
                 yield span, part, staged
 
     def scores_of(self, trees: range, own: range) -> RangeValues:
-        """Download these trees' scores for the rows `own`, a row range at a time."""
+        """Download the scores of `trees` for the rows in the range `own`. Yields (row range, [trees, rows])."""
         spans = [span for span in self.spans if _overlap(self.plan.spans[span], own)]
         for _, part, scores in self.on_host("scores", trees, spans):
             if rows := _overlap(part, own):
                 yield rows, scores[:, rows.start - part.start : rows.stop - part.start]
 
     def set_lines(self, name: str, lines: range, parts: RangeValues) -> None:
-        """Upload values into lines of an array. A paged span is moved only once if its parts come one after another."""
+        """Write `parts`, each a row range and its values, into `lines` of the array `name`. It is fastest in order."""
         array, loaded = self.state[name], None
         for rows, values in parts:
             for span, span_rows in enumerate(self.plan.spans):
@@ -145,7 +148,7 @@ class CoupledLoss(Protocol):
     """A loss in which a row's gradient depends on other rows, as lambdarank's does on the rest of its query."""
 
     def gradients(self, rows: "TrainingRows", model: int) -> RangeValues:
-        """Compute what the device can of one model's gradients, and return the rest for `set_gradients`."""
+        """Write the gradients of `model` that the device can compute. Yields the others, for `rows.set_gradients`."""
 
 
 class TrainingRows(ScoredRows):
@@ -161,7 +164,7 @@ class TrainingRows(ScoredRows):
         share: Share,
         coupled: CoupledLoss | None = None,
     ) -> None:
-        """There is a loss for each model. Either all of them have `rules` for the gradient kernel, or none has."""
+        """`losses` has an entry for each model. Either all have `rules` for the gradient kernel, or none has."""
         super().__init__(plan, memory, features, bins)
         self.losses, self.share, self.coupled = losses, share, coupled
         self.models = range(len(losses))
@@ -187,7 +190,7 @@ class TrainingRows(ScoredRows):
         return [(gradient, hessian) for gradient, hessian in self._total(totals).tolist()]
 
     def apply_with_team(self, bins: Bins, parents: Sequence[Node], trees: range, node_count: int) -> Sequence[Node]:
-        """If workers own features, apply these splits together with them. Returns the splits that are left."""
+        """Apply the splits of `parents` if workers own features, and return (). Otherwise just return `parents`."""
         if (team := self.share.with_other_features).size == 1:
             return parents
         TeamRouter(team, self.device, self.features, self.plan, self.state["nodes"]).apply(
@@ -204,10 +207,10 @@ class TrainingRows(ScoredRows):
         scales: np.ndarray,
         is_last: bool = False,
     ) -> np.ndarray:
-        """Apply the splits of `parents`, and total the rows by leaf. `leaf_of` has each tree's leaf for each node.
+        """Apply the splits of `parents`, and total the rows by leaf. `leaf_of[tree][node]` is a node's leaf.
 
-        Returns int64 [trees, leaves, 3]: scaled gradients, scaled hessians and rows. `is_last` says that nothing
-        reads these gradients again.
+        Returns int64 [trees, leaves, 3]: the sums of gradients and of hessians, times `scales`, and the row count.
+        `is_last` says that nothing reads these gradients again.
         """
         device, router = self.device, Router(self.device, self.features, bins)
         table = np.zeros((len(trees), max(map(len, leaf_of))), np.int32)
@@ -227,7 +230,7 @@ class TrainingRows(ScoredRows):
         return self._total(totals)
 
     def advance(self, node_values: np.ndarray | None = None) -> None:
-        """Add each row's entry of `node_values`, if given, to its scores, and then compute the next gradients."""
+        """Add to each row's scores the `node_values` of the nodes that it is in, if given. Then compute gradients."""
         values = None if node_values is None else self.device.put(node_values)
 
         def score(span: int) -> Buffer:
@@ -248,7 +251,7 @@ class TrainingRows(ScoredRows):
             self.set_gradients(coupled.gradients(self, model) for model in self.models)
 
     def compute_gradients(self, span: int, scores: Buffer) -> None:
-        """Compute a span's gradients from its `scores`. The caller must save them."""
+        """Compute a span's gradients from its `scores`. The caller must then call `state["gradients"].save`."""
         gradients = self.state["gradients"].blank(span)
         for model, (trees, _, rules, _) in enumerate(self.losses):
             assert rules is not None
@@ -258,13 +261,16 @@ class TrainingRows(ScoredRows):
             self.device.kernels.compute_gradients(rules, inputs, selected, gradients[own], sums)
 
     def set_gradients(self, by_model: Iterable[RangeValues]) -> None:
-        """Upload each model's gradients for some rows. No value may be subnormal or -0, which `to_float` ensures."""
+        """Store gradients from the host, as (row range, values) for each model. Round them with `to_float` first.
+
+        That rules out subnormal values, which a GPU would flush to 0, and -0, which marks a dropped row.
+        """
         for model, parts in enumerate(by_model):
             self.set_lines("gradients", self.trees_of(model), parts)
         self.update_gradients(self.state["gradients"].load)
 
     def update_gradients(self, update: Callable[[int], Any]) -> None:
-        """Call `update` on each span to bring its new gradients to the device, then count their exponents and save."""
+        """Call `update(span)` to put each span's new gradients on the device. Save them, and set `exponent_counts`."""
         gradients, counts = self.state["gradients"], self.device.zeros(self.exponent_counts.shape, np.int64)
         for span in self.spans:
             update(span)
@@ -289,7 +295,7 @@ class TrainingRows(ScoredRows):
         return RowInputs(scores, self.line("labels", span, model), self.line("weights", span, model))
 
     def numbers(self, span: int) -> Buffer | int:
-        """Return the store's numbers for a span's rows, or just the first number if the rows are consecutive."""
+        """Return the store's row numbers of a span's rows, or just the first if the rows are consecutive."""
         return self.state["row numbers"].load(span)[0] if "row numbers" in self.state else self.plan.spans[span].start
 
     def line(self, name: str, span: int, model: int) -> Buffer | None:

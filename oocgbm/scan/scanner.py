@@ -44,8 +44,8 @@ class Workspace(NamedTuple):
 class Scanner:
     """Scans one table's bins, for one batch of trees at a time.
 
-    A *mask* is a set of features. The first masks hold each tree's features. A search leaves in a further mask the
-    features that can split its node, and the node's children try only those.
+    A *mask* is a set of features, kept as bits on the device and known by its number. Mask i holds the features of the
+    batch's tree i. A node's search writes the features that can split it to a later mask, and its children try those.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Scanner:
         workspace: Workspace,
         traffic: Traffic | None = None,
     ) -> None:
-        """If `traffic` is given, each scan is counted in it."""
+        """`bins` holds the features of `rows`. If `traffic` is given, each scan adds 1 to `traffic.passes`."""
         self.rows, self.bins, self.slots = rows, bins, panels.slots
         self.holds_whole_histograms = len(panels.runs) == 1
         self._device, self._kernels, self._traffic = rows.device, rows.device.kernels, traffic
@@ -76,7 +76,7 @@ class Scanner:
         self._allowed: dict[frozenset[int], np.ndarray] = {}
 
     def begin(self, batch: TreeBatch, mask_count: int) -> None:
-        """Get ready to scan for `batch`, with room for `mask_count` masks."""
+        """Get ready to scan for `batch`: choose the pages, and make room for `mask_count` bit masks of features."""
         self._batch = batch
         features = [spec.features for spec in batch.own_specs]
         is_known = len(features) == len(self._features) and all(map(operator.is_, features, self._features))
@@ -91,7 +91,7 @@ class Scanner:
             self._features = features
 
     def _cut_pages(self, groups: np.ndarray) -> list[tuple[Panel, list[np.ndarray]]]:
-        """Cut `groups`, which hold the trees' features, into the pages of one span, panel by panel."""
+        """Return each panel that has some of `groups`, with those groups cut into runs that fit one page."""
         step, pages = self.bins.page_groups, []
         for panel in self._panels:
             first, stop = np.searchsorted(groups, (panel.groups.start, panel.groups.stop)).tolist()
@@ -160,12 +160,12 @@ class Scanner:
         ]
 
     def gains_of(self, gains: Buffer) -> np.ndarray:
-        """Fetch the `gains` that scans have raised, as float32 [lines, features]. Only this worker's features count."""
+        """Download the `gains` that `scan` recorded, as float32 [lines, features]. Only this worker's are valid."""
         own = self._device.get(gains)[:, self.layout.feature_lanes]
         return functools.reduce(np.maximum, self.rows.share.with_other_rows.gather(own))
 
     def _allowed_masks(self, order: ScanOrder) -> Buffer | None:
-        """Upload the masks that interaction constraints allow. Those of the last scan are reused where they recur."""
+        """Upload a bit mask of features for each entry of `order.allowed`. None without interaction constraints."""
         known, features_in = self._allowed, self._batch.constraints.features_in
         self._allowed = {
             sets: known[sets] if sets in known else self.layout.mask_of(features_in(sets)) for sets in order.allowed
@@ -186,14 +186,14 @@ class Scanner:
         return splits
 
     def _plan_routing(self, parents: Sequence[Node], node_count: int) -> tuple[list[RouteStep], bool]:
-        """Return the steps that apply these splits, and whether they use the one page that the histograms need too."""
+        """Return the steps that apply the splits of `parents`, and whether they share the histograms' only page."""
         pages = [groups for _, page_groups in self._pages for groups in page_groups]
         if parents and len(pages) == 1:
             return [self._router.step(parents, self._batch.trees, node_count, pages[0])], True
         return self._router.steps(parents, self._batch.trees, node_count), False
 
     def _route(self, span: int, steps: list[RouteStep], pages: Iterator[BinPage]) -> tuple[Buffer, Buffer]:
-        """Apply these steps to a span's rows, and return those rows' nodes and gradients."""
+        """Move a span's rows down the splits of `steps`, and return the span's "nodes" and "gradients" arrays."""
         state, trees = self.rows.state, self._batch.trees
         nodes = state["nodes"].load(span, trees)
         if steps:

@@ -15,7 +15,7 @@ _MESSAGE_BYTES = 16 << 20
 
 
 def searched_by(team: Team, features: np.ndarray) -> np.ndarray:
-    """Return those of `features` that this worker searches."""
+    """Return the `features` that this worker searches for splits. Workers that own rows take features in turn."""
     return features if team.size == 1 else features[features % team.size == team.rank]
 
 
@@ -28,7 +28,10 @@ def add_over_team(
     slots: Sequence[int],
     bucket_rows: Buffer,
 ) -> Buffer:
-    """Give this worker the team's sums for the features that it searches. Returns the summed `bucket_rows`."""
+    """Sum the `histograms` in `slots` over all workers, in place, for the features that this worker searches.
+
+    Returns the workers' total of `bucket_rows`, which counts the rows in each histogram.
+    """
     cells, bands = len(panel.cells), slice(panel.bands.start, panel.bands.stop)
     lanes, first_cells = layout.tables.lanes[bands], layout.tables.band_cells[bands] - panel.cells.start
     used = lanes[lanes["feature"] != NO_FEATURE]
@@ -64,7 +67,7 @@ def _pack(
     cursors: np.ndarray,
     packed: np.ndarray,
 ) -> int:
-    """Copy each feature's bins into the message for its worker. Returns a feature with wrong totals, or NO_FEATURE."""
+    """Copy each feature's bins to its worker's part of `packed`. Returns one with wrong totals, or NO_FEATURE."""
     for slot in slots:
         histogram, expected = histograms[slot], (0, 0)
         for band in range(len(lanes)):
@@ -78,7 +81,7 @@ def _pack(
                     packed[cursor + bin, 0], packed[cursor + bin, 1] = histogram[cell, 0], histogram[cell, 1]
                     gradient, hessian = gradient + histogram[cell, 0], hessian + histogram[cell, 1]
                 cursors[lane.feature % len(cursors)] += lane.num_bins
-                # A group with no feature in play was not built, and has no totals.
+                # A group with none of the trees' features was not built, and has no totals.
                 if (gradient, hessian) != (0, 0):
                     if expected != (0, 0) and (gradient, hessian) != expected:
                         return lane.feature

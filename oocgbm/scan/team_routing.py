@@ -17,7 +17,7 @@ from oocgbm_storage import FeatureTable
 
 
 class TeamRouter:
-    """Moves rows from nodes to their children on every worker, though only one has each split's feature."""
+    """Moves rows from nodes to their children on every worker, though only one worker has each split's feature."""
 
     def __init__(self, team: Team, device: Device, features: FeatureTable, plan: TablePlan, nodes: RowArray) -> None:
         self._team, self._device, self._features, self._plan, self._nodes = team, device, features, plan, nodes

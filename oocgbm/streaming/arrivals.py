@@ -24,14 +24,14 @@ class _Copy(NamedTuple):
 
 
 class Arrivals:
-    """The checks of the pages that one scan copies from RAM to the GPU. There are at most `pages` of them."""
+    """Checks for damage the pages that one scan copies from RAM to the GPU. The scan has at most `pages` of them."""
 
     def __init__(self, cache: TileCache, queue: CopyQueue, pages: int) -> None:
         self._cache, self._device, self._queue, self._pages = cache, cache.device, queue, pages
         self._copies: list[_Copy] = []
 
     def note(self, span: int, groups: np.ndarray, buffer: Buffer) -> None:
-        """Checks, or starts to check, the strips that have just arrived. They fill `buffer`, one after another."""
+        """Checks the strips just copied into `buffer`: at once on their first copy, and otherwise in `check`."""
         if self._cache.word_sums[span, groups].min() < 0:
             self._check_first_copy(_Copy(span, groups), buffer)
             return

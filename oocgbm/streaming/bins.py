@@ -53,13 +53,13 @@ class Places(NamedTuple):
         return self.first_bits[features] // GROUP_BITS
 
     def in_page(self, groups: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns each feature's strip in a page of `groups`, that strip's width, and its first bit in the strip."""
+        """Locates `features` in a page of `groups`: each one's strip index, strip bytes per row, and bit offset."""
         group, bit_offset = np.divmod(self.first_bits[features], GROUP_BITS)
         return groups.searchsorted(np.asarray(group)), self.group_widths[group], bit_offset
 
 
 class BinPage:
-    """Some groups of consecutive rows, on the device, with the kernels that read them. See `protocol.Kernels`."""
+    """A page of bins on the device. Its methods run the `protocol.Kernels` of the same names on it."""
 
     def __init__(self, device: Device, locations: np.ndarray, groups: np.ndarray, rows: int) -> None:
         """`locations` says where each group's strip starts, as `Device.locate` gives it."""
@@ -101,4 +101,4 @@ class Bins(Protocol):
         """The most groups that one page can hold."""
 
     def pages(self, requests: Sequence[PageRequest]) -> AbstractContextManager[Iterator[BinPage]]:
-        """Gives the pages of `requests` in order. Each stays valid for the kernels queued before the next is taken."""
+        """Gives the pages of `requests` in order. Queue a page's kernels before taking the next, which may evict it."""

@@ -15,7 +15,7 @@ from oocgbm_kernels.records import MOVE, Buffer, Moves
 
 
 class BitRanges(NamedTuple):
-    """The bits to copy: `bits[i]` of them from `sources[i]` to `targets[i]`, counted as in `Places.first_bits`."""
+    """What to copy of each row: `bits[i]` bits from bit `sources[i]` to bit `targets[i]`, at 256 bits a group."""
 
     sources: np.ndarray
     targets: np.ndarray
@@ -23,7 +23,7 @@ class BitRanges(NamedTuple):
 
     @classmethod
     def of_features(cls, features: np.ndarray, bits: np.ndarray, source: Places, target: Places) -> Self:
-        """Returns the ranges that copy these features. `bits` has the width of every feature of the table."""
+        """Returns the ranges that copy `features` from `source` to `target`. `bits[f]` is feature f's width in bits."""
         return cls(source.first_bits[features], target.first_bits[features], bits[features])
 
     @classmethod
@@ -42,12 +42,12 @@ class RowCopy(NamedTuple):
 
     span: int
     rows: Buffer | int
-    """The rows' numbers within the span, as int32 on the device, or a count of rows from the span's first."""
+    """The rows to copy: their int32 numbers within the span, on the device, or n for the span's first n rows."""
     first_target_row: int
 
 
 def moves_of(device: Device, ranges: BitRanges, source_widths: np.ndarray, target_widths: np.ndarray) -> Moves:
-    """Turns `ranges` into the table for `copy_bits`. They count bits through two pages with strips of these widths."""
+    """Builds the `copy_bits` table for `ranges` (see `within_page`), given the widths of the two pages' strips."""
     ranges = ranges.take(np.argsort(ranges.targets))
     table = np.empty(len(ranges.bits), MOVE)
     table["bits"] = ranges.bits
@@ -62,7 +62,7 @@ def moves_of(device: Device, ranges: BitRanges, source_widths: np.ndarray, targe
 
 
 def copy_row_values(device: Device, source: Buffer, target: Buffer, copy: RowCopy) -> None:
-    """Copies rows between two float64 [lines, rows] arrays, by treating each line as a strip of 8-byte rows."""
+    """Copies the rows that `copy` names between two float64 [lines, rows] arrays, using the kernel for bins."""
     lines, widths = np.arange(len(target), dtype=np.int32), np.full(len(target), 8)
     source_page, target_page = (
         BinPage(device, device.locate(side, 8 * side.shape[1] * lines.astype(np.int64)), lines, side.shape[1])
@@ -124,7 +124,7 @@ class CopiedBins:
         self._array.verify()
 
     def _page(self, fetch: Callable[[int, range, int], Buffer], span: int, groups: np.ndarray) -> BinPage:
-        """Returns a page of these groups, whose lines are brought to the device by `fetch`: `load` or `edit`."""
+        """Returns a page of `groups`. `fetch` is the `RowArray`'s `load`, to read the page, or `edit`, to write it."""
         locations, line_bytes = np.empty(len(groups), np.int64), self._rows[span] * self._line_width
         for lines, at in _line_runs(groups):
             offsets = line_bytes * np.arange(len(lines))
@@ -139,7 +139,7 @@ def _line_runs(groups: np.ndarray) -> Iterator[tuple[range, int]]:
 
 
 def _by_page(first_bits: np.ndarray, ranges: BitRanges, page_groups: int) -> Iterator[tuple[np.ndarray, BitRanges]]:
-    """Yields the groups that `first_bits` lie in, a page at a time, each page with its share of `ranges`."""
+    """Cuts `ranges` into pages by `first_bits`, their sources or targets. Yields each page's groups and ranges."""
     groups, positions = np.unique(first_bits // GROUP_BITS, return_inverse=True)
     for first in range(0, len(groups), page_groups):
         in_page = (positions >= first) & (positions < first + page_groups)

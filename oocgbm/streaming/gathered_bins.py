@@ -26,14 +26,14 @@ _LEAST_RANGE_ROWS = 32
 
 @dataclass
 class GatheredSpan:
-    """The gathered features of one span, valid until the next span is taken. It is `Bins` over its `row_ranges`."""
+    """The gathered features of one span, valid until the next is taken. As `Bins`, its spans are `row_ranges`."""
 
     places: Places
     groups: np.ndarray
     row_ranges: list[range]
     """The parts of the span that fit the device one at a time, with rows counted from the span's first."""
     page: Callable[[int, np.ndarray], BinPage]
-    """Gives the page of one row range and some of `groups`, which is valid until the next call."""
+    """`page(i, groups)` gives those groups of the rows `row_ranges[i]`. The page is valid until the next call."""
 
     @property
     def page_groups(self) -> int:
@@ -47,7 +47,7 @@ class GatheredBins:
     """Some features of a table, which `spans` brings to the device together, one span at a time."""
 
     def __init__(self, source: Bins, features: np.ndarray, bits: np.ndarray, memory: Memory) -> None:
-        """Plans to gather these distinct `features` of `source`. `bits` has the width of every feature of the table."""
+        """Plans to gather these distinct `features` of `source`. `bits[f]` is the width in bits of feature f."""
         self._source, self._memory, self._device = source, memory, memory.device
         group_of = source.places.groups_of(features)
         self.groups, self.places = np.unique(group_of).astype(np.int32), source.places
@@ -57,7 +57,7 @@ class GatheredBins:
             self._pack(features, np.searchsorted(self.groups, group_of) // step, bits)
 
     def _pack(self, features: np.ndarray, page_of_feature: np.ndarray, bits: np.ndarray) -> None:
-        """Plans the packed form, in which each 32-bit word is a group, and each source page fills a run of words."""
+        """Plans to pack `features` into groups of one 32-bit word. Features from different source pages share none."""
         first_bits = np.full(len(bits), -1)
         self._ranges: list[BitRanges] = []
         self._word_starts = [0]

@@ -32,7 +32,7 @@ class _Slot:
 
     buffer: Buffer
     released: Marker | None = None
-    """The point at which the kernels have finished with the page that this slot held last."""
+    """The marker that the GPU reaches once its kernels have finished with the page that this buffer held last."""
 
 
 class _Fetch:
@@ -49,10 +49,10 @@ class _Fetch:
         self.absent_bytes = cache.plan.span_rows[self.span] * int(absent_widths.sum())
         self.slot: _Slot | None = None
         self.read_starts = np.empty(0, np.int64)
-        """Where in the slot the strips from disk are copied to."""
+        """The offset in `slot.buffer` to which each strip from disk is copied."""
         self.copied: Marker | None = None
         self.from_ram: Buffer | None = None
-        """The part of the slot that the strips in RAM are copied to."""
+        """The part of `slot.buffer` that the page's strips in RAM are copied to."""
 
 
 def _page_sizes(plan: TablePlan, requests: Sequence[PageRequest]) -> list[int]:
@@ -71,7 +71,7 @@ class Pager:
         return self._in_place(cache, requests) if cache.is_on_device else self._fetched(cache, requests)
 
     def _in_place(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
-        """Yields wholly resident pages. The GPU waits for this thread, so they must cost next to nothing."""
+        """Yields pages when all bins are on the device. It does the least it can, as the GPU idles meanwhile."""
         sizes = _page_sizes(cache.plan, requests)
         with progress.task("Scanning", sum(sizes), "bytes") as bar:
             for (span, groups), size in zip(requests, sizes, strict=True):
@@ -79,7 +79,7 @@ class Pager:
                 bar.advance(size)
 
     def _fetched(self, cache: TileCache, requests: Sequence[PageRequest]) -> Generator[BinPage]:
-        """Yields pages that may have to be read or copied, with as many fetches under way as the ring has slots."""
+        """Yields pages that must come from RAM or disk, fetching as many ahead as the GPU's ring has buffers."""
         waiting, further_ahead = itertools.tee(_Fetch(cache, request) for request in requests)
         fetching, arrivals = deque[_Fetch](), Arrivals(cache, self._copies, len(requests))
         sizes = _page_sizes(cache.plan, requests)
@@ -116,7 +116,7 @@ class Pager:
                 self._free.append(fetch.slot)
 
     def _start(self, cache: TileCache, fetch: _Fetch, staged: Iterator[Staging]) -> None:
-        """Starts to bring the strips that are not on the device, and notes where they will be."""
+        """Starts to bring a page's absent strips to the device, and sets their `fetch.locations`."""
         if not fetch.absent_bytes:
             return
         self._traffic.count_fetch(fetch.absent_bytes, self._device)
@@ -141,7 +141,7 @@ class Pager:
             fetch.copied = fetch.copied or self._copies.mark()
 
     def _copy_from_shelves(self, cache: TileCache, fetch: _Fetch, target: Buffer) -> int:
-        """Starts to copy the page's strips that are in RAM to the start of `target`. Returns the room they take."""
+        """Starts to copy the page's strips that are in RAM to the start of `target`. Returns the bytes they take."""
         groups, sources = fetch.groups[fetch.in_ram], fetch.locations[fetch.in_ram]
         sizes = strip_bytes(cache.plan.span_rows[fetch.span], cache.plan.shape.group_widths[groups])
         offsets = np.cumsum(sizes) - sizes

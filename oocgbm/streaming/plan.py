@@ -14,7 +14,7 @@ COPIED_BINS = "copied bins"
 """The name of the `RowArray` with the bins of a working set, or of the features that look-ahead guesses with."""
 
 STRIP_ALIGNMENT = 4096
-"""Strips start on this boundary in memory, so that a direct read can go straight into them."""
+"""In memory a strip starts on a multiple of this many bytes, so that direct I/O can read straight into it."""
 
 
 def strip_bytes(rows: int, widths: np.ndarray) -> np.ndarray:
@@ -47,11 +47,11 @@ class TableShape:
     grows_trees: bool
     copied_widths: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     first_group: int = 0
-    """The store's number for the first of `group_widths`. Everywhere else, groups are counted from that one."""
+    """The store's number for this worker's first group. The plan and the pages count groups from that one."""
     is_cached: bool = True
-    """Whether the bins may stay in memory. Bins that are read only once do not."""
+    """Whether the plan may keep the bins in memory. It is False for bins that are read only once."""
     stored_bytes: int = 0
-    """The size of these bins in the store's files, which is what reading them all costs."""
+    """The bytes that the table's bins take in the store's files, and so the cost of reading them all."""
 
     @property
     def groups(self) -> range:
@@ -72,7 +72,7 @@ class TableShape:
 
     @property
     def page_bytes(self) -> int:
-        """The size of these bins as pages in memory."""
+        """The bytes that all the table's stored bins take once they are in memory, without padding."""
         return self.rows * self.row_bytes
 
     @cached_property
@@ -89,12 +89,12 @@ class TableShape:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """What a run needs memory for, as the planner takes it."""
+    """The sizes of a run's tables, histograms and trees, from which the planner works out the memory needed."""
 
     tables: tuple[TableShape, ...]
     """The training data, then the validation sets, then the working set of rows if there is one."""
     cell_starts: np.ndarray
-    """Where each group's cells start in a histogram, and then the histogram's length."""
+    """The index of each group's first cell in a histogram, and then the total. A *cell* holds one bin's sums."""
     copied_cell_starts: np.ndarray | None
     """The `cell_starts` of the copied bins, or None if there are none."""
     bands: int
@@ -106,14 +106,14 @@ class Job:
     """How many trees a round grows, over all its models."""
     leaves: int
     survey_slots: int
-    """How many histograms a scan needs to search all the nodes of one tree; 0 if the run never does."""
+    """The histograms that `scan.finder.survey` needs for the nodes of one tree, or 0 if the mode never calls it."""
     scans_rarely: bool
     """Whether trees grow on a working set, so that the store is scanned only to refresh that."""
 
 
 @dataclass(frozen=True)
 class Budgets:
-    """The memory and threads that a run may use, as the planner takes them."""
+    """The memory and threads that the planner may give a run."""
 
     gpu_bytes: int | None
     """The budget of GPU memory, or None when training on the CPU."""
@@ -144,11 +144,11 @@ class TablePlan:
     shelf_tiers: np.ndarray
     """The `Tier` of each shelf, as an array [spans, shelves of a span]."""
     array_tiers: dict[str, np.ndarray]
-    """The `Tier` of each span, for each of the shape's `arrays`."""
+    """For each `RowArray` in `shape.arrays`, by name: the `Tier` of each of its spans."""
 
     @cached_property
     def spans(self) -> list[range]:
-        """The rows of each span."""
+        """The range of row numbers of each span."""
         starts = self.shape.block_starts.tolist()
         return [range(starts[blocks.start], starts[blocks.stop]) for blocks in self.span_blocks]
 
@@ -167,7 +167,7 @@ class TablePlan:
 
 
 class Panels(NamedTuple):
-    """How the buffer of histograms is used: for `slots` nodes of `cells` cells, and one run of groups at a time."""
+    """The use of the histogram buffer: `slots` histograms of up to `cells` cells, for each run of groups in turn."""
 
     runs: list[range]
     cells: int
@@ -199,12 +199,15 @@ class Plan:
     transfer_bytes: int
     """The size of the buffers through which row state passes between the device and the host, or the disk."""
     device_bytes: int
-    """The total that the run holds in `Tier.DEVICE`."""
+    """The most bytes that the run holds in `Tier.DEVICE`."""
     host_bytes: int
-    """The total that the run holds in RAM."""
+    """The most bytes that the run holds in RAM."""
 
     def panels(self, cell_starts: np.ndarray, slots_per_tree: int, page_groups: int) -> Panels:
-        """Divides the buffer of histograms. It takes the wanted slots if one group allows, and then the widest runs."""
+        """Cuts the groups into the widest panels whose histograms fit in `histogram_bytes`.
+
+        It makes room for `slots_per_tree` histograms for each tree of a batch, or fewer if one group's would not fit.
+        """
         room = self.histogram_bytes // CELL_BYTES
         slots = min(self.trees_at_once * slots_per_tree, room // int(np.diff(cell_starts).max()))
         runs, first, groups = [], 0, len(cell_starts) - 1

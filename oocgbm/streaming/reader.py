@@ -35,7 +35,7 @@ class Staging:
 
     buffer: np.ndarray
     emptied: Marker | None = None
-    """The point at which the copy out of the buffer has ended. Whoever starts that copy sets this."""
+    """The marker that is reached once the buffer has been copied to the GPU. Whoever starts the copy sets it."""
 
 
 def finish(reads: Iterable[Future[None]]) -> None:
@@ -59,7 +59,7 @@ class StripReader:
             max(ahead // plan.readers, _SMALL_READ_BYTES) if ahead else _MOST_READ_BYTES, _MOST_READ_BYTES
         )
         self._slow_reads = 0
-        """How many small reads were slow, less those that were quick. At the limit, they go to the threads too."""
+        """The count of slow small reads, less the quick ones. At `_MOST_SLOW_READS`, they too go to the threads."""
         self._threads = ThreadPoolExecutor(plan.readers, thread_name_prefix="oocgbm-read")
         # These threads wait on the network nearly all the time, so there can be more of them than cores.
         self._remote_threads = ThreadPoolExecutor(MOST_REQUESTS, thread_name_prefix="oocgbm-read")
@@ -96,7 +96,7 @@ class StripReader:
         return reads
 
     def read_ahead(self, wanted: Iterable[Strips]) -> Generator[Staging]:
-        """Yields each of `wanted` in a buffer of the ring, which is valid until the next is taken.
+        """Reads each of `wanted` into a buffer of the ring, and yields the buffer, valid until the next is taken.
 
         Strips that go to a GPU may not have been verified yet: pass their copy there to `check`.
         """
@@ -135,7 +135,7 @@ class StripReader:
         return not self._device.is_host and smallest >= LEAST_CHECKSUM_BYTES
 
     def _free_staging(self, must_wait: bool) -> Staging | None:
-        """Returns a buffer that can be read into. If none is free, it waits for one or returns None."""
+        """Returns a buffer of the ring to read into. If none is free, it waits if `must_wait`, or else returns None."""
         if self._idle and (self._idle[0].emptied is None or self._idle[0].emptied.done):
             return self._idle.popleft()
         if self._unallocated:
@@ -147,7 +147,7 @@ class StripReader:
 
 
 def reads_directly(direct_io: bool | None, stored_bytes: int) -> bool:
-    """Returns whether to bypass the page cache. By default a store larger than RAM does, as it would never hit."""
+    """Returns whether to bypass the OS's page cache: `direct_io` if it is set, or else if the store exceeds RAM."""
     return stored_bytes > total_memory() if direct_io is None else direct_io
 
 

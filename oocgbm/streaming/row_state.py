@@ -35,7 +35,7 @@ class Memory(NamedTuple):
 
 
 class _View(NamedTuple):
-    """Some lines of a span on the device, as flat bytes, as values and as words, with their word sums and drift."""
+    """Some lines of one span on the device, seen in three ways, with their slices of `RowArray`'s sums and drift."""
 
     data: Buffer
     values: Buffer
@@ -45,11 +45,11 @@ class _View(NamedTuple):
 
 
 class RowArray:
-    """`lines` values of `dtype` for each row, kept span by span in the tiers that the plan gives them.
+    """One array of row state: `lines` values of `dtype` for each row. Each span lives in the tier that the plan says.
 
     A span that is not resident on the device passes through a working buffer there, which has room for `most_lines`
     lines. `load` some of the span's lines, and `save` them if they were changed. `at` is the line of the working buffer
-    at which they start.
+    at which they start, so that several runs of lines can be there together.
 
     For the self-check, each line of each span has a word sum on the device (see `oocgbm_kernels.protocol`). Values are
     added to it as they are written, and subtracted as they are replaced or spent, so a value that changes in between
@@ -76,16 +76,16 @@ class RowArray:
         self._sums = self._device.zeros((len(self._rows), lines), np.int64)
         self._is_summed = [[False] * lines for _ in self._rows]
         self._drift = self._device.zeros(lines, np.int64)
-        """Each line's total of the differences from its word sums so far. It is on the device, so no check waits."""
+        """For each line, the total of all mismatches with its word sums. It stays on the device, so no check waits."""
         self._views: dict[tuple[int, range, int], _View] = {}
         self._in_working: list[tuple[int, range, int]] = []
-        """The span, lines and `at` of everything that the working buffer holds."""
+        """The (span, lines, first line in the buffer) of each part of the array that is now in the working buffer."""
 
     def is_resident(self, span: int) -> bool:
         return self._tiers[span] == Tier.DEVICE
 
     def load(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
-        """Brings a span's [lines, rows] to the device. Only a kernel that is given `sums` may change them."""
+        """Brings a span's [lines, rows] to the device. Only a kernel that updates `self.sums(...)` may change them."""
         lines = lines or self._lines
         if not self.is_resident(span):
             if at == 0:
@@ -123,7 +123,7 @@ class RowArray:
         return self._view(span, lines or self._lines, at).values
 
     def save(self, span: int, lines: range | None = None, at: int = 0) -> None:
-        """Records changed lines: it computes any word sums that they lack, and writes them back to their tier."""
+        """Keeps the changes to a span's `lines`: computes any missing word sums, and writes them back to their tier."""
         lines = lines or self._lines
         for run, view in self._runs(span, lines, at, are_summed=False):
             self._device.kernels.add_word_sums(view.words, 1, None, self.sums(span, run))
@@ -135,11 +135,14 @@ class RowArray:
                 self._spill.write(self._spill_offset + offset, source)
 
     def sums(self, span: int, lines: range | None = None) -> Buffer:
-        """Returns these lines' word sums, for a kernel that writes them. Launch it before anything can stop the run."""
+        """Returns the word sums of a span's `lines`, for a kernel to update as it writes those lines.
+
+        The sums count as up to date from now on, so launch the kernel before any step that could stop the run.
+        """
         return self._mark(span, lines or self._lines, is_summed=True)
 
     def spend(self, span: int, lines: range | None = None) -> Buffer:
-        """Returns these lines' word sums, for the last kernel to read them. It leaves 0 if they are undamaged."""
+        """Returns the word sums of a span's `lines`, for their last reader to subtract from. They should end at 0."""
         return self._mark(span, lines or self._lines, is_summed=False)
 
     def verify(self) -> None:
@@ -181,7 +184,7 @@ class RowArray:
         return self._offsets[span] + line * self._rows[span] * self._dtype.itemsize
 
     def _view(self, span: int, lines: range, at: int) -> _View:
-        """Returns a view of these lines. Views are cached, since a GPU waits while CuPy makes them in each round."""
+        """Returns a `_View` of a span's `lines`. Views are cached, since a GPU would idle while CuPy makes them."""
         if view := self._views.get((span, lines, at)):
             return view
         if len(self._views) >= _MOST_VIEWS:

@@ -45,7 +45,10 @@ class Strips:
         return np.concatenate([[0], np.cumsum(strip_bytes(int(self.row_starts[-1]), self.widths))])
 
     def byte_ranges(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the start and size of each checksummed range, as two [blocks, groups], for strips at `starts`."""
+        """Returns the start and size in bytes of each block's part of each strip, as two arrays [blocks, groups].
+
+        The store has a checksum for each such part. `starts` gives the offset of each strip in its buffer.
+        """
         rows = self.row_starts[:, None]
         return starts + rows[:-1] * self.widths, (rows[1:] - rows[:-1]) * self.widths
 
@@ -57,7 +60,7 @@ class Strips:
         return np.argwhere(found.reshape(len(self.blocks), -1) != self.checksums())[:1].reshape(-1).tolist()
 
     def describe(self, index: int, position: int) -> str:
-        """Names the group and the tile's file at this block index and group index, for an error message."""
+        """Names `groups[position]` and the file that holds it for `blocks[index]`, for an error message."""
         group = int(self.groups[position])
         return f"group {group} of the tile {self.store.tile_path(self.blocks[index], group)}"
 
@@ -74,7 +77,7 @@ def runs_of(groups: np.ndarray, *labels: np.ndarray) -> Iterator[slice]:
 
 
 def checksums_of(device: Device, buffers: Sequence[tuple[Strips, Buffer]], threads: int) -> list[np.ndarray]:
-    """Hashes the `byte_ranges` of the strips that fill each buffer. Those on a GPU are hashed there, unless tiny."""
+    """Returns the checksums of each buffer's `Strips.byte_ranges`. A GPU hashes its own, except for tiny ranges."""
     found = [np.empty(len(strips.blocks) * len(strips.groups), np.uint64) for strips, _ in buffers]
     in_ram = []
     for checksums, (strips, buffer) in zip(found, buffers, strict=True):

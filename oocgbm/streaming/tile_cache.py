@@ -68,7 +68,7 @@ class TileCache:
         return sum(buffer.nbytes for shelf, buffer in self._buffers.items() if shelf.tier == tier)
 
     def adopt(self, plan: TablePlan) -> None:
-        """Switches to the shelves of `plan`, making what it can from those in memory. `load` then reads the rest."""
+        """Switches to the shelves of `plan`, copying bins from the old shelves where it can. `load` reads the rest."""
         self.plan, self.is_on_device = plan, bool((plan.shelf_tiers == Tier.DEVICE).all())
         groups, step = plan.shape.groups, plan.shelf_groups
         self._shelves = {
@@ -103,9 +103,9 @@ class TileCache:
                     traffic.count_fetch(size if shelf.tier == Tier.DEVICE else 0, self.device)
                     bar.advance(size)
         self.strip_starts = np.zeros((len(self.plan.spans), len(self.plan.shape.group_widths)), np.int64)
-        """Each strip's location if it is on the device, or its offset in its shelf if it is in RAM beside a GPU."""
+        """By [span, group], a strip's location on the device, or its offset in its shelf if it is in `Tier.HOST`."""
         self.word_sums = np.full(self.strip_starts.shape, -1, np.int64)
-        """The word sum of each strip in RAM, with its padding, or -1 until this run has copied it intact."""
+        """By [span, group], the word sum of a strip in RAM, padding included, or -1 until it reaches the GPU intact."""
         for (span, index), shelf in self._shelves.items():
             starts = self._strips(shelf).bounds[:-1]
             if shelf.tier == Tier.DEVICE:
@@ -128,7 +128,7 @@ class TileCache:
             raise DamagedCache(damage[0] + (f", and so have {len(damage) - 1} more" if len(damage) > 1 else ""))
 
     def drop_damaged(self, span: int, groups: np.ndarray) -> list[str]:
-        """Checksums the shelves of these strips. Drops those that have changed, and describes them."""
+        """Checksums the shelves that hold `groups` of `span`. Drops the damaged ones, and describes them."""
         indices = np.unique(groups // self.plan.shelf_groups).tolist()
         return self._drop_damaged([self._shelves[span, index] for index in indices], 1)
 
@@ -149,7 +149,7 @@ class TileCache:
         return shelf.strips(self.store)
 
     def _spare_bytes(self, tier: Tier) -> int:
-        """Returns how far a tier may grow while reshelving, before the plan's row state and pages are allocated."""
+        """Returns the bytes by which `tier` may grow in `adopt`, counting the room of buffers not yet allocated."""
         plan, held = self.plan, self.held_bytes(tier)
         # Other caches may have yet to give up what this one gains.
         others = sum(cache.held_bytes(tier) for cache in list(_living) if cache is not self)
@@ -227,7 +227,7 @@ def _reshelve(
 
 
 def _sources(old: Sequence[Shelf], wanted: Sequence[Shelf]) -> dict[Shelf, list[Shelf]]:
-    """Returns the old shelves that each wanted shelf overlaps, leaving out any that they do not cover whole."""
+    """Maps each of the `wanted` shelves that the `old` ones cover completely to the old shelves that it overlaps."""
     if not old:
         return {}
     starts = np.array([(shelf.blocks.start, shelf.groups.start) for shelf in old])

@@ -19,6 +19,6 @@ class Traffic:
     """The bytes of bins and row state that were copied to the GPU."""
 
     def count_fetch(self, size: int, device: Device) -> None:
-        """Counts bins that were brought to `device`."""
+        """Counts `size` bytes of bins as fetched, and also as copied to the GPU if `device` is one."""
         self.bytes_scanned += size
         self.bytes_to_device += 0 if device.is_host else size

@@ -51,5 +51,5 @@ class TreeBatch:
         return sum(spec.settings.leaves for spec in self.own_specs)
 
     def scale_table(self, which: Literal["histogram", "leaf"]) -> np.ndarray:
-        """Return the scales of each tree's gradients and hessians, as float32 [trees, 2]."""
+        """Return each tree's `Scale.histogram` or `Scale.leaf`, for gradients and hessians, as float32 [trees, 2]."""
         return np.array([[getattr(scale, which) for scale in spec.scales] for spec in self.own_specs], np.float32)

@@ -21,10 +21,10 @@ def export_tree(
     learning_rate: float,
     renewed: np.ndarray | None = None,
 ) -> Tree:
-    """Return the model's tree for a grown one.
+    """Convert `grown` into a model's `Tree`, with its leaves' values and with real thresholds in place of bins.
 
-    `leaf_totals` is int64 [leaves, 3]: each leaf's gradient and hessian in the leaf scale, and its number of rows.
-    `renewed` replaces the leaves' values, where it is not NaN.
+    `leaf_totals` is int64 [leaves, 3]: each leaf's gradient and hessian times `Scale.leaf`, and its number of rows.
+    `renewed` has leaf values that the objective refitted, such as quantiles, or NaN to keep a leaf's usual value.
     """
     splits, leaves = grown.splits, grown.leaves
     totals = dict(zip(leaves, leaf_totals.tolist(), strict=False))
@@ -81,7 +81,7 @@ def export_tree(
 
 
 def _check_totals(grown: GrownTree, totals: dict[Node, list[int]], scales: TreeScales) -> None:
-    """Raise `Mismatch` unless the leaves' totals agree with the histograms', up to the rounding of each row."""
+    """Raise `Mismatch` unless the nodes' `totals`, summed from their rows, match their histograms' up to rounding."""
     gradient_ratio, hessian_ratio = (int(scale.leaf / scale.histogram) for scale in scales)
     for parent in grown.splits:
         is_sound = totals[parent][2] == parent.split.rows

@@ -45,7 +45,7 @@ class _GrowingTree:
             node.output = self._plain_output(*node.totals, 2 * EPSILON, self._rules)
 
     def replay(self) -> GrownTree:
-        """Grow best-first on the known splits. Ties go to the lower feature, and then to the lower leaf."""
+        """Return the tree that best-first growth makes of the known splits. Ties go to the lower feature, then leaf."""
         splits: list[Node] = []
         leaves = [self.root]
         open_leaves: list[tuple[float, int, int]] = []
@@ -66,7 +66,7 @@ class _GrowingTree:
         return GrownTree(self._nodes, splits, leaves)
 
     def open_parents(self) -> list[Node]:
-        """Give children to the nodes that the replay splits, if those could be split in turn. Returns these parents."""
+        """Create children for the nodes that `replay` splits, if they could be split again. Returns the parents."""
         deepest = self._settings.max_depth - 2 if self._settings.max_depth > 0 else self._settings.leaves
         not_last = self.replay().splits[: self._settings.leaves - 2]
         return self._with_children([node for node in not_last if not node.children and node.depth <= deepest])

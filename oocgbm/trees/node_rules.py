@@ -1,4 +1,4 @@
-"""What limits a node's split beyond its sums: monotone and interaction constraints, and the node's own draws.
+"""The limits on one node's split: monotone and interaction constraints, and its random features and thresholds.
 
 These limits follow from the path to the node, so the order in which nodes are searched changes nothing.
 """
@@ -32,7 +32,7 @@ class Constraints:
 
     @classmethod
     def from_params(cls, params: Params, features: FeatureTable) -> Self:
-        """Raises `ParameterError` if the constraints do not fit the features."""
+        """Read the constraints from `params`. Raises `ParameterError` if they do not fit the features."""
         given = params.monotone_constraints
         if any(given) and len(given) != len(features):
             raise ParameterError(f"monotone_constraints has {len(given)} entries for {len(features)} features")
@@ -63,12 +63,12 @@ class NodeRules:
     """Constraints and random draws for the nodes of one tree."""
 
     def __init__(self, settings: TreeSettings, constraints: Constraints, tree_number: int) -> None:
-        """`tree_number` is the tree's place in its model, on which its draws depend."""
+        """`tree_number` is the tree's index in its model, which seeds the random draws of its nodes."""
         self._sampling, self._penalty, self.constraints = settings.sampling, settings.monotone_penalty, constraints
         self.of_root = Limits(sets=constraints.every_set, path=(tree_number,) if self._sampling.draws_by_node else ())
 
     def of_children(self, parent: Node, outputs: Sequence[float]) -> list[Limits]:
-        """Return the limits of two new children. Below a monotone split, each side keeps to its half of the values."""
+        """Return the `Limits` of `parent`'s children. A monotone split bounds both at the mean of their `outputs`."""
         limits, feature = parent.limits, parent.split.feature
         if limits.sets is not None:
             limits = limits._replace(sets=limits.sets & self.constraints.sets_with(feature))
@@ -79,7 +79,7 @@ class NodeRules:
         return sides
 
     def draws_of(self, limits: Limits, features: np.ndarray) -> tuple[int, int, int]:
-        """Return a node's `feature_key`, `feature_limit` and `threshold_key`, given the `features` of its tree."""
+        """Return a node's NODE_SEARCH `feature_key`, `feature_limit` and `threshold_key`. `features` are its tree's."""
         if not limits.path:
             return 0, ANY_HASH, 0
         sampling, limit = self._sampling, ANY_HASH

@@ -13,7 +13,7 @@ from oocgbm_kernels.rules import SplitRules
 
 
 class Split(NamedTuple):
-    """A node's best split. The fields but the last are those of `records.SPLIT`, in the tree's histogram scale."""
+    """A node's best split: a `records.SPLIT`, plus `categories`. Its sums are multiplied by `Scale.histogram`."""
 
     gain: float
     left_gradient: int
@@ -27,7 +27,7 @@ class Split(NamedTuple):
     missing_left: int
     kind: int = BY_THRESHOLD
     categories: tuple[int, ...] = ()
-    """The bins that go left, in ascending order, unless the split is by threshold."""
+    """The bins that a categorical split sends left, in ascending order. It is empty for a numerical split."""
 
     @property
     def cut(self) -> "Cut":
@@ -54,14 +54,14 @@ UNSEARCHED = Split(0.0, 0, 0, 0, 0, 0, 0, NO_FEATURE, 0, 0)
 
 
 class Limits(NamedTuple):
-    """What a node inherits from the splits above it. See `node_rules`."""
+    """What a node inherits from the splits above: bounds on its value, its allowed features, and its random seed."""
 
     lower: float = -math.inf
     upper: float = math.inf
     sets: frozenset[int] | None = None
-    """The interaction sets that hold every feature above the node, or None if the run has no such constraints."""
+    """The interaction sets, by index, that hold every feature split on above the node. None if there are no sets."""
     path: tuple[int, ...] = ()
-    """The tree's number in its model, and then 0 or 1 for each turn down to the node. Empty unless nodes draw."""
+    """The seed of the node's draws, if it makes any: its tree's number, then 0 (left) or 1 for each step down."""
 
     def clip(self, output: float) -> float:
         return min(max(output, self.lower), self.upper)
@@ -78,7 +78,7 @@ class Node:
     depth: int
     output: float = 0.0
     totals: tuple[int, int] = (0, 0)
-    """The node's gradient and hessian in the histogram scale, which each feature's bins must add up to."""
+    """The node's sums of gradients and hessians, times `Scale.histogram`. Each feature's bins add up to these."""
     limits: Limits = Limits()  # noqa: RUF009 (a tuple)
     split: Split = UNSEARCHED
     children: "tuple[Node, ...]" = ()
@@ -97,7 +97,7 @@ class GrownTree:
     """A tree whose shape is final, before its leaves have their values."""
 
     nodes: list[Node]
-    """All nodes by number, with those below the leaves that were tried but did not make it into the tree."""
+    """All nodes, indexed by `Node.number`. Some lie below the leaves: they were searched, but not kept in the tree."""
     splits: list[Node]
     """The inner nodes, in the order of best-first growth."""
     leaves: list[Node]

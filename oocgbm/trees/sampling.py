@@ -65,7 +65,7 @@ class Sampling:
         return _key(self.bagging_seed, _BAGGING, round_index // period)
 
     def bag(self, round_index: int) -> Bag:
-        """Return the round's plain bag. It holds every row under balanced bagging, which `thinning` does instead."""
+        """Return the round's bag for `bagging_fraction`. It has every row if that is off, as under balanced bagging."""
         if self.bagging_freq <= 0 or self.bagging_fraction >= 1 or self.class_fractions:
             return Bag()
         return Bag(self.bag_key(round_index), int(self.bagging_fraction * 2**32))
@@ -74,11 +74,11 @@ class Sampling:
         return _key(self.bagging_seed, _WORKING_ROWS, round_index)
 
     def node_keys(self, path: Sequence[int]) -> tuple[int, int]:
-        """Return the keys that draw the features and the thresholds of the node at the end of `path`."""
+        """Return the hash keys by which the node with this `Limits.path` draws its features, and its thresholds."""
         return _key(self.feature_fraction_seed, _NODE_FEATURES, *path), _key(self.extra_seed, _THRESHOLDS, *path)
 
     def features_of_tree(self, candidates: np.ndarray, tree_number: int) -> np.ndarray:
-        """Return the candidates that LightGBM draws for this tree of a model, with the same seed."""
+        """Return the `feature_fraction` of `candidates` that LightGBM would draw for a model's tree `tree_number`."""
         total = len(candidates)
         count = max(int(total * self.feature_fraction + 0.5), 1)
         if count >= total:
@@ -89,7 +89,10 @@ class Sampling:
 
 
 def feature_limit(key: int, features: np.ndarray, count: int) -> int:
-    """Return the hash that `count` of the features do not exceed. For a large count an estimate, within 3%, will do."""
+    """Return the `count`-th lowest hash of `features` under `key`. A node may use the features up to that hash.
+
+    For a large `count` it is an estimate, which admits `count` features give or take about 3%.
+    """
     if count >= _LEAST_ROUGH_COUNT:
         return (count << 64) // len(features)
     hashes, lower = _hashes_around(np.uint64(key), features, count)
@@ -98,7 +101,7 @@ def feature_limit(key: int, features: np.ndarray, count: int) -> int:
 
 @compiled
 def _hashes_around(key: np.uint64, features: np.ndarray, count: int) -> tuple[np.ndarray, int]:
-    """Return the features' hashes that share their top byte with the `count`-th lowest, and how many lie below them."""
+    """Return the hashes of `features` that share a top byte with the `count`-th lowest, and how many lie below."""
     sizes, shift = np.zeros(256, np.int64), np.uint64(56)
     for feature in features:
         sizes[hash_row(key, feature) >> shift] += 1
@@ -125,7 +128,7 @@ def _draw_each(state: int, total: int, count: int) -> np.ndarray:
 
 @compiled
 def _draw_few(state: int, total: int, count: int) -> np.ndarray:
-    """Mark `count` of `total` items by Floyd's algorithm, as LightGBM does when the count is small."""
+    """Return a mask that picks `count` of `total` items, by Floyd's algorithm from LightGBM's random `state`."""
     chosen = np.zeros(total, np.bool_)
     for last in range(total - count, total):
         state = (MULTIPLIER * state + INCREMENT) & 0xFFFFFFFF

@@ -30,7 +30,7 @@ from oocgbm_kernels.rules import EPSILON, SplitRules
 
 @compiled
 def _order_bins(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRules) -> np.ndarray:
-    """Returns the bins that have enough rows to take part, in order of rising mean gradient and then of number."""
+    """Returns a categorical feature's bins with at least `cat_smooth` rows, by rising mean gradient, then number."""
     bins, keys, count = np.empty(len(cells), np.int64), np.empty(len(cells)), 0
     for bin in range(1, len(cells)):
         if estimate_rows(cells[bin, 1], node.rows_per_hessian) >= rules.cat_smooth:
@@ -45,7 +45,7 @@ def _order_bins(cells: np.ndarray, node: NodeSums, search: Any, rules: SplitRule
 
 @compiled
 def _consider(left: tuple[int, int, int], node: NodeSums, search: Any, rules: SplitRules, best: Any) -> bool:
-    """Puts a split, given by its left (gradient, hessian, rows), into `best` and returns True if it gains more."""
+    """Puts the split with the `left` (gradient, hessian, rows) into `best` if it gains more. Returns whether it did."""
     gradient, hessian, rows = left
     left_hessian = hessian * search.hessian_unit + EPSILON
     right_hessian = (search.hessian - hessian) * search.hessian_unit + EPSILON
@@ -167,7 +167,7 @@ def list_categories(
     best: np.ndarray,
     categories: np.ndarray,
 ) -> None:
-    """Fills `categories` with the left bins of each best split that is on many categories of a feature in `lanes`."""
+    """Writes to `categories` the bins that go left, for each many-category split in `best` on a feature in `lanes`."""
     for index in range(len(searches)):
         search, split = searches[index], best[index]
         is_on_many = LOWEST_CATEGORIES <= split.kind <= HIGHEST_CATEGORIES

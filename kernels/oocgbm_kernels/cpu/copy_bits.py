@@ -1,4 +1,4 @@
-"""Copies features, or whole words, of rows [start, stop) from one page into another. The twin of `copy_bits.cu`."""
+"""Copies features' bits, or whole 32-bit words, from one page's rows to another's. The twin of `copy_bits.cu`."""
 
 import numpy as np
 

@@ -12,7 +12,7 @@ from oocgbm_kernels.rules import EPSILON, SplitRules, plain_output, smoothed_out
 _plain_output, _smoothed_output = compiled(plain_output), compiled(smoothed_output)
 
 Side = tuple[float, float, int]
-"""The gradient, hessian and rows of a node or of one side of a split, in real units."""
+"""The sum of gradients, the sum of hessians and the row count of a node or of one side of a split, unscaled."""
 
 
 class NodeSums(NamedTuple):
@@ -84,7 +84,7 @@ def only_split(search: Any, feature: int, count: int) -> int:
 
 @compiled
 def may_win(search: Any, feature: int, allowed: np.ndarray, band: int, place: int) -> bool:
-    """Returns whether interaction constraints and the node's draw of features let it split on this feature."""
+    """Returns whether a node's constraints and random draw allow `feature`, which is bit `place` of word `band`."""
     if search.allowed_mask >= 0 and not allowed[search.allowed_mask, band] >> place & 1:
         return False
     return hash_row(search.feature_key, feature) <= search.feature_limit

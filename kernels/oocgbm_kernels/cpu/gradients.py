@@ -1,4 +1,4 @@
-"""Gradients and hessians of the losses, for rows [start, stop). Every step repeats `gradients.cu`.
+"""The losses' gradients and hessians. Each floating-point step is the same as in `gradients.cu`.
 
 Each `*_gradients` function returns the word sums of what it has written.
 """
@@ -43,7 +43,7 @@ def _weighted(value: float, weight: float) -> np.float32:
 
 @inlined
 def _store(out: np.ndarray, k: int, row: int, gradient: float, hessian: float, weight: float) -> np.int64:
-    """Writes one row's weighted gradient and hessian, and returns the sum of their two words."""
+    """Writes a row's weighted gradient and hessian for class `k` to `out`, and returns their word sum."""
     first, second = _weighted(gradient, weight), _weighted(hessian, weight)
     out[k, row, 0], out[k, row, 1] = first, second
     return words_of_float(first) + words_of_float(second)

@@ -1,7 +1,7 @@
 """Gradient histograms of packed bins. The twin of `histogram.cu`.
 
-The work is every strip times every listed row, cut into even parts for the threads. If a cut goes through a bucket, the
-later part sums its rows into a separate buffer, `aside`, which is added to the histogram when all have finished.
+The work is all pairs of a strip and a listed row, cut into even parts for the threads. If a cut goes through the rows
+of one histogram, the later part sums them into a separate buffer, `aside`, which is added when all have finished.
 """
 
 from typing import Any
@@ -56,7 +56,7 @@ def _add_features(
 
 @compiled
 def _separate_features(joint: np.ndarray, width: int, column_bits: np.ndarray, cells: int) -> None:
-    """Adds `joint`, the sums for each value of a byte, to the bins of each feature in that byte. Then zeroes it."""
+    """Adds `joint`, a histogram by byte value, to the bins at address `cells` of each byte's features. Zeroes it."""
     for column in range(width):
         bits: Any = np.int64(column_bits[column])
         for rank in range(8 // bits if bits else 0):
@@ -82,7 +82,10 @@ def build_part(
     start: int,
     stop: int,
 ) -> tuple[int, int]:
-    """Builds histograms for [start, stop) of the work. Returns the strip and bucket that went into `aside`, or -1s."""
+    """Adds one thread's share, the (strip, listed row) pairs [start, stop), to the histograms.
+
+    If it starts within a bucket's rows, it sums those into `aside` and returns (strip, bucket). Otherwise (-1, -1).
+    """
     listed = bucket_starts[len(bucket_addresses)]
     joint = np.zeros((256, LANES, 2), np.int64)
     aside_strip, aside_bucket = -1, -1
@@ -112,7 +115,7 @@ def build_part(
 
 @compiled
 def add_slots(sums: np.ndarray, histograms: np.ndarray, start: int, stop: int) -> None:
-    """Sets cells [start, stop) of each parent's histogram to the sum of its children's, in the order of `sums`."""
+    """For each (parent, left, right) in `sums`, sets cells [start, stop) of histogram `parent` to left + right."""
     for first in range(start, stop, _CELLS_AT_ONCE):
         for parent, left, right in sums:
             for cell in range(u64(first), u64(min(first + _CELLS_AT_ONCE, stop))):

@@ -1,4 +1,4 @@
-"""Spreads the numba twins over threads. `protocol.Kernels` says what each one does."""
+"""The CPU's `Kernels`, which run this folder's numba functions in threads. `protocol.Kernels` describes each."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Each leaf's totals and the score update, for rows [start, stop). The twin of `leaves.cu`."""
+"""Finishes a tree by summing each leaf's rows and updating the scores. The twin of `leaves.cu`."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def sum_leaves(
     start: int,
     stop: int,
 ) -> np.ndarray:
-    """Returns each leaf's totals, as int64 [trees, leaves + 1, 3]. The extra leaf holds the gradients' word sum."""
+    """Returns int64 [trees, leaves + 1, 3]: `LeafTotals.totals`, plus an extra leaf with the gradients' word sum."""
     totals = np.zeros((len(nodes), leaves + 1, 3), np.int64)
     for tree in range(len(nodes)):
         spent = np.int64(0)
@@ -39,7 +39,7 @@ def sum_leaves(
 def add_leaf_values(
     nodes: np.ndarray, node_values: np.ndarray, scores: np.ndarray, start: int, stop: int
 ) -> np.ndarray:
-    """Updates the scores. Returns int64 [2, trees]: the nodes' word sums, and the change in those of the scores."""
+    """Adds `node_values` to the scores. Returns [2, trees]: the word sums of `nodes`, and the change in `scores`'."""
     sums = np.empty((2, len(nodes)), np.int64)
     for tree in range(len(nodes)):
         spent = change = np.int64(0)

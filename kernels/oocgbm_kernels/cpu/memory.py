@@ -1,4 +1,4 @@
-"""Loads and stores at raw addresses for numba code, which gets strips as addresses and has no 128-bit add."""
+"""Lets numba code load and store at raw addresses, as strips are given, and add to a histogram cell in one step."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def store_uint32(context: Any, address: Any, value: Any) -> Any:
 
 @intrinsic
 def add_to_cell(context: Any, address: Any, gradient: Any, hessian: Any) -> Any:
-    """Adds to the two int64 at `address` with one vector instruction."""
+    """Adds `gradient` and `hessian` to the two int64 at `address`, with one vector instruction."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         cell = _pointer(builder, arguments[0], _CELL)

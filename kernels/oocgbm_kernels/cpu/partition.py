@@ -23,7 +23,7 @@ def to_fixed_point(value: np.float32, scale: np.float32) -> np.int64:
 
 @compiled
 def hash_row(key: u64, row: int) -> u64:
-    """Returns a row's, or a feature's, random 64 bits under `key`: SplitMix64 of the state `key + row * gamma`."""
+    """Returns 64 random bits for a row or feature number: SplitMix64 of `key + row * gamma`, its usual increment."""
     z = key + u64(row) * u64(0x9E3779B97F4A7C15)
     z = (z ^ z >> u64(30)) * u64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> u64(27)) * u64(0x94D049BB133111EB)
@@ -43,7 +43,7 @@ def start_trees(
     start: int,
     stop: int,
 ) -> np.ndarray:
-    """Puts rows in the root or out of the bag. Returns int64 [trees, 3]: the two totals, and the nodes' word sum."""
+    """Does `Kernels.start_trees` for rows [start, stop). Returns each tree's gradient, hessian and `nodes` word sum."""
     totals = np.empty((len(nodes), 3), np.int64)
     for tree in range(len(nodes)):
         words, values, gradient_scale, hessian_scale = nodes[tree], gradients[tree], scales[tree, 0], scales[tree, 1]
@@ -77,7 +77,7 @@ def _contains(sets: np.ndarray, first: int, bin: int) -> bool:
 def _descend(
     strips: np.ndarray, table: np.ndarray, sets: np.ndarray, first_row: int, words: np.ndarray, moving: np.ndarray
 ) -> np.int64:
-    """Takes the rows from `first_row` on, whose `words` these are, as far down the routes in `table` as they go.
+    """Moves rows down the splits in `table`. `words` is their entries in `nodes`, from the page's `first_row` on.
 
     Returns the change in the sum of `words`. `moving` is a scratch array.
     """
@@ -110,7 +110,7 @@ def _descend(
 def route_rows(
     strips: np.ndarray, routes: np.ndarray, sets: np.ndarray, nodes: np.ndarray, start: int, stop: int
 ) -> np.ndarray:
-    """Moves the rows down the routes, and returns the change in the nodes' word sums."""
+    """Does `Kernels.route_rows` for rows [start, stop), and returns the change in each tree's word sum of `nodes`."""
     moving, changes = np.empty(_ROWS_AT_ONCE + 1, np.uint32), np.zeros(len(nodes), np.int64)
     for tree in range(len(nodes)):
         for first in range(start, stop, _ROWS_AT_ONCE):

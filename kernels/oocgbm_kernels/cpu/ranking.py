@@ -20,17 +20,17 @@ _SLOTS = 5
 
 
 class _Rivals(NamedTuple):
-    """A cache, with one slot for each of a few labels, of the query's rows that have another label: its *rivals*.
+    """For a few labels, a cached list of the label's *rivals*: the query's rows that have another label.
 
     Most pairs of rows have equal labels and add nothing, so going through rivals alone saves most of the work.
     """
 
     slots: np.ndarray
-    """Each slot's label, its first rival below the current row, and its number of rivals: int64 [slots, 3]."""
+    """For each cached list: its label, the index of its first rival below the current row, and its length."""
     ranks: np.ndarray
-    """The ranks of each slot's rivals in ascending order, as int64 [slots, rivals]."""
+    """The ranks of each cached list's rivals in ascending order, as int64 [lists, rivals]."""
     values: np.ndarray
-    """Each rival's sign (1 if its label is lower, or else -1), score, gap in gain and discount: [slots, 4, rivals]."""
+    """Each rival's sign (1 if its label is lower, or else -1), score, gap in gain and discount: [lists, 4, rivals]."""
 
 
 @compiled
@@ -74,9 +74,9 @@ def rank_queries(
 def _sum_pairs(
     rules: RankRules, ranked: np.ndarray, rows: int, unit: float, rivals: _Rivals, pairs: np.ndarray, sums: np.ndarray
 ) -> float:
-    """Adds each pair's gradient and hessian to `sums`, and returns the total size of the pulls on all the rows.
+    """Adds the gradient and hessian of each pair of a query's rows to `sums`. Returns twice the pairs' total lambda.
 
-    `ranked` holds the query's scores and labels in order of rank. `unit` is one over its best possible gain.
+    `ranked` holds the query's scores and labels in order of rank. `unit` is one over its ideal DCG.
     """
     (gains, discounts, top, sigmoid, is_normalised), (slots, ranks, values), total = rules, rivals, 0.0
     reach = _REACH / sigmoid
@@ -125,7 +125,7 @@ def _sum_pairs(
 def ideal_gains(
     labels: np.ndarray, gains: np.ndarray, discounts: np.ndarray, counts: np.ndarray, out: np.ndarray
 ) -> None:
-    """Sets `out[k]` to the discounted gain of the k + 1 highest labels. `counts` is scratch: a 0 for each label."""
+    """Sets `out[k]` to the ideal DCG of the top k + 1 ranks. `counts` is scratch, with a 0 for each label value."""
     highest = 0
     for row in range(len(labels)):
         counts[int(labels[row])] += 1

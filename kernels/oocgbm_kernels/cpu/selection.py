@@ -21,7 +21,7 @@ def _key_of(value: float) -> np.int64:
 
 @inlined
 def _bucket_for(key: int, limits: Any, table: np.ndarray, group: int) -> Any:
-    """Returns the bucket for a key that lies within `limits`, after widening its `lowest` and `highest` to that key."""
+    """Returns `key`'s KEY_BUCKET in `table[group]`, widened to include it. `limits` is the KEY_RANGE that holds it."""
     bucket = table[group, (u64(key) - u64(limits.low)) >> u64(limits.shift)]
     bucket.lowest, bucket.highest = min(bucket.lowest, key), max(bucket.highest, key)
     return bucket

@@ -100,9 +100,9 @@ def _sweep_bins(
 def _search_feature(
     cells: np.ndarray, sibling: np.ndarray, lane: Any, node: NodeSums, search: Any, rules: SplitRules, best: Any
 ) -> None:
-    """Fills `best` with the best split of one feature. A categorical feature is only subtracted and checked.
+    """Fills `best` with the best split of the feature `lane`. For a categorical one it only checks the totals.
 
-    If the search subtracts a sibling, `cells` holds the parent's bins at first, and the node's own afterwards.
+    If `search` has a sibling, `cells` starts as the parent's histogram, and `sibling` is subtracted from it in place.
     """
     total_gradient = total_hessian = 0
     subtracts = search.sibling_slot >= 0
@@ -161,7 +161,10 @@ def search_bands(
     start: int,
     stop: int,
 ) -> None:
-    """Runs tasks [start, stop), each one band of one search, and improves `best`. Its extra last entry is scratch."""
+    """Puts each search's best numerical split into `best`, which has one more entry as scratch.
+
+    It runs tasks [start, stop). A task searches one *band*, of up to 32 features, for one of `searches`.
+    """
     spare = len(searches)
     for task in range(start, stop):
         band, index = first_band + task // len(searches), task % len(searches)

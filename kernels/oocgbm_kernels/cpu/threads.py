@@ -32,7 +32,7 @@ def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., R
 
 
 def inlined(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Compiles a step of an inner loop into its callers. A call would cost more, and keep the loop from vectorising."""
+    """Like `compiled`, but inlines `function` into its callers, since a call keeps an inner loop from vectorising."""
     return compiled(function, forceinline=True)
 
 
@@ -68,7 +68,7 @@ def run_ranges(threads: int, items: int, steps_per_item: int, work: Callable[[in
 
 
 def run_queries(threads: int, starts: np.ndarray, steps_per_row: int, work: Callable[[int, int], None]) -> None:
-    """Calls `work(first, stop)` in threads, on runs of ranking queries that have about equal numbers of rows."""
+    """Calls `work(first, stop)` in threads, on runs of queries with about equal rows. `starts` has their bounds."""
 
     def work_on_rows(low: int, high: int) -> None:
         work(*starts.searchsorted([starts[0] + low, starts[0] + high]).tolist())

@@ -22,7 +22,7 @@ _SUMMARY_THREADS = 1 << 18
 
 
 def _launch(name: str, threads: int, values: Any, *arguments: Any) -> None:
-    """Launches a kernel of `binning.cu`. Each takes the matrix and its strides first, and all its numbers as int64."""
+    """Launches kernel `name` of `binning.cu` on the matrix `values`, its strides and `arguments` (ints as int64)."""
     if threads == 0:
         return
     kernel = load_kernel("binning.cu", name, ("VALUE=float" if values.dtype == np.float32 else "VALUE=double",))

@@ -137,7 +137,8 @@ __device__ Split search_feature(const Cell* cells, const FeatureLane& lane, cons
   for (i64 place = (first) + (blockIdx.x * blockDim.x + threadIdx.x) / WARP; place < (end); \
        place += gridDim.x * blockDim.x / WARP)
 
-// Searches the categorical features. search_bands has already subtracted the siblings, and written masks without them.
+// Searches the categorical features. search_bands has already subtracted the siblings, and written masks that hold
+// only the numerical features.
 extern "C" __global__ void __launch_bounds__(SEARCH_THREADS)
     search_categories(const FeatureLane* __restrict__ lanes, const i64* __restrict__ band_cells, int first_band,
                       int end_band, const Cell* __restrict__ histograms, i64 slot_cells, i64 panel_first_cell,

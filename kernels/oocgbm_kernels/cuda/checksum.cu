@@ -1,8 +1,8 @@
 // Computes the store's checksum, 64-bit XXH3 with seed 0, of strips in GPU memory. Hashing on the host would cost a
 // third of the read rate, and would not cover the copy. This is the algorithm's form for more than 240 bytes.
 //
-// The input is rounds of 16 stripes of 8 words. Within a round each of the 8 accumulators only gains a sum that does
-// not depend on it, so a block takes many rounds' sums at once, and 8 threads then fold them in, in order.
+// The input is rounds of 16 stripes of 8 words. What a round adds to each of the 8 accumulators does not depend on
+// the accumulator. So a block computes many rounds' sums at once, and 8 threads then fold them in, in order.
 
 #include "records.cuh"
 

@@ -39,7 +39,7 @@ _INSTALL_HINT = "`oocgbm doctor` says what to install or change"
 
 @functools.cache
 def _ensure_kernel_cache() -> None:
-    """Gives CuPy a temporary folder for compiled kernels if it cannot write the usual one, since it would fail.
+    """Gives CuPy a temporary folder for compiled kernels if its usual one is not writable, which would be an error.
 
     CuPy runs whatever it finds in that folder, so only this user may write to it.
     """
@@ -116,7 +116,7 @@ def _read_uuid(gpu_id: int) -> str:
 
 
 def list_gpu_addresses() -> list[str]:
-    """Names each visible GPU, by id, with its PCI address and UUID. Raises `DeviceError` if there is none."""
+    """Returns "<PCI address> <UUID>" for each visible GPU, in order of id. Raises `DeviceError` if there is none."""
     runtime = _import_cupy().cuda.runtime
     return [f"{runtime.deviceGetPCIBusId(gpu).lower()} {_read_uuid(gpu)}" for gpu in range(len(list_gpus()))]
 

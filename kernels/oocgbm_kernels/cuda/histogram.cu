@@ -93,8 +93,9 @@ __device__ __forceinline__ void swap_if(bool condition, u32& a, u32& b) {
   b = condition ? old_a : b;
 }
 
-// Adds the listed rows [first, last) to the shared sums. A thread takes WORDS words of a row. `period` is a power
-// of two that covers the part; a narrow part is summed in several copies, side by side, to keep the lanes apart.
+// Adds the listed rows [first, last) to the shared sums. A thread takes WORDS words of a row. `period` is the
+// part's columns, rounded up to a power of two. If that is below COLUMNS, the part is summed in several copies, side by
+// side, so that the lanes stay on different banks.
 template <int WORDS>
 __device__ __forceinline__ void accumulate(const GroupPart& part, int period, const int* __restrict__ rows,
                                            const float2* __restrict__ gradients, int first, int last,

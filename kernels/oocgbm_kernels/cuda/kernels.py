@@ -70,7 +70,7 @@ def _ceil_divide(count: int, size: int) -> int:
 
 
 def _columns(inputs: RowInputs) -> tuple[Buffer, ...]:
-    """Returns the kernels' arguments for `inputs`. The second is the step between scores: 0 if all rows share one."""
+    """Returns (scores, step, labels, weights) for a kernel. The step is 0 if all rows share one score, or else 1."""
     return inputs.scores, i32(inputs.scores.shape[1] > 1), inputs.labels, inputs.weights
 
 
@@ -98,14 +98,14 @@ class CudaKernels:
         return kernel
 
     def _grid(self, items: int, lines: int = 1, per_block: int = _THREADS) -> tuple[int, int]:
-        """Returns a grid that fills the card, for a kernel that strides over `items` in each of `lines`."""
+        """Returns (blocks, `lines`): a grid that fills the card, for a kernel that loops over `items` in each line."""
         filling = _ceil_divide(_BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors, lines)
         return max(1, min(_ceil_divide(items, per_block), filling)), lines
 
     def _launch(
         self, file_name: str, name: str, grid: tuple[int, ...], *items: Any, threads: int = _THREADS, shared: int = 0
     ) -> None:
-        """Queues a kernel with `shared` bytes of shared memory. It gets None as a null pointer, and int as 32 bits."""
+        """Queues a kernel on `items` (None as null, int as int32), with `shared` bytes of shared memory."""
         arguments = [_NULL if item is None else i32(item) if type(item) is int else item for item in items]
         kernel = self._kernel(file_name, name, self._defines if file_name == "histogram.cu" else ())
         kernel(grid, (threads,), tuple(arguments), shared_mem=shared)

@@ -88,7 +88,7 @@ extern "C" __global__ void add_trees(const i64* __restrict__ strips, const Route
 }
 
 // Listing is a counting sort in three launches: count_buckets, place_buckets, scatter_rows. The order within a
-// bucket varies from run to run, which integer sums cannot notice.
+// bucket varies from run to run, which does not change integer sums.
 
 const int ROWS_PER_THREAD = 8;
 

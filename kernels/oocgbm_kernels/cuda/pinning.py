@@ -26,7 +26,7 @@ class Pins:
     def __init__(self, runtime: Any, using_gpu: Callable[[], AbstractContextManager[None]]) -> None:
         self._runtime, self._using_gpu = runtime, using_gpu
         self._resident: dict[int, tuple[int, Callable[[], Any]]] = {}
-        """The size of each pinned resident array, and the call that unpins it, by the array's address."""
+        """By address, each pinned array other than the staging buffers: its size, and the call that unpins it."""
         self._is_full = self._has_logged_limit = False
 
     def pin(self, array: np.ndarray, is_staging: bool) -> None:

@@ -14,7 +14,7 @@ struct Ranked {
   int label;
 };
 
-// Holds what all the pairs of one query have in common. `unit` is one over the query's best possible gain.
+// Holds what all the pairs of one query have in common. `unit` is one over the query's ideal DCG.
 struct PairRules {
   const double* gains;
   double sigmoid, reach, steps_per_score, unit;

@@ -1,7 +1,8 @@
 // LightGBM's search for the best threshold, on integer histograms. Every floating-point step repeats
 // cpu/split_search.py operation for operation.
 //
-// A thread searches one feature of one node (blockIdx.y), and a warp one band, so its loads are contiguous.
+// A thread searches one feature of one node (blockIdx.y), and a warp one band of 32 features (see
+// histogram_layout.py), so that the warp's loads are contiguous.
 
 #include "gains.cuh"
 
@@ -50,7 +51,7 @@ __device__ __forceinline__ void sweep_bins(const Cell* cells, const FeatureLane&
 }
 
 // Returns the best split of one feature. With `sibling`, `cells` holds the parent's bins at first, and then the node's.
-// A categorical feature is only subtracted and checked here; category_search.cu goes on from there.
+// For a categorical feature it only subtracts the sibling and checks the totals. category_search.cu does the search.
 __device__ __forceinline__ Split search_feature(Cell* cells, const Cell* __restrict__ sibling, const FeatureLane& lane,
                                                 const NodeSums& node, const NodeSearch& search, const Rules& rules) {
   Split best = {};
