@@ -60,6 +60,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _no_waiting_for_the_disk(request):
+    """Only a power cut tells a synced file from another, and syncing and then deleting files is most of a small run.
+
+    The folders that test the writing of files keep the real call. `fstat` still refuses a closed descriptor.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name not in ("storage", "files"):
+            patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device_type(request):
     return request.param
@@ -107,6 +119,7 @@ def client():
     from clusters import local_client
 
     with local_client(3) as shared:
+        shared.run(lambda: setattr(os, "fsync", os.fstat))  # as in `_no_waiting_for_the_disk`
         yield shared
 
 

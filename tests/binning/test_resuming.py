@@ -31,6 +31,7 @@ import itertools, json, os, signal, sys
 sys.path.append(sys.argv[1])
 from oocgbm import build_store
 from piece_samples import small_pieces
+os.fsync = os.fstat  # A kill loses nothing that has been written, synced or not.
 with small_pieces(60_000):
     for line in sys.stdin:
         table, path, params, last_step = json.loads(line)

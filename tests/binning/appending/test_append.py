@@ -167,11 +167,14 @@ def test_a_file_is_added_once_but_its_successor_and_its_copy_are_added(binned, w
 # For each line of input, a forked append kills itself before that many changes to the file system.
 KILL_AT_STEP = """
 import itertools, json, os, pathlib, signal, sys, oocgbm
+os.fsync = os.fstat  # A kill loses nothing that has been written, synced or not.
 params = {"verbosity": -1, "num_threads": 1}
 # Loads the kernels of binning and of appending before the first fork.
 for row, options in (("1,a,2", {"id_column": "id"}), ("5,c,-3", {"append": True})):
     pathlib.Path(f"{row}.csv").write_text(f"y,id,x\\n{row}\\n")
     oocgbm.build_store(f"{row}.csv", "warm", params | options)
+pathlib.Path("z.csv").write_text("y,id,z\\n1,a,5\\n5,c,6\\n")
+oocgbm.build_store("z.csv", "warm", params | {"append": "columns"})
 for line in sys.stdin:
     more, path, how, last = json.loads(line)
     if os.fork() == 0:
