@@ -34,8 +34,8 @@ _LEAST_GPU_WORKING_BYTES = 32_000_000
 class Budget:
     """The memory and the threads of one process or task in binning, divided between its steps. Sizes are in bytes.
 
-    The reader has half of the working memory. The other half holds the sample and the counts of categories, and in the
-    second pass the bins. A task spills its whole sample, which leaves room for the counts of all tasks together.
+    The reader and copies of its rows have half of the working memory. The rest holds the sample and the categories'
+    counts, and later the bins. A task spills its whole sample, which leaves room for the counts of all tasks together.
     """
 
     working: int  # the bytes that are left beside what is held throughout, such as names and edges

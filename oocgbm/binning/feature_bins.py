@@ -25,7 +25,7 @@ from oocgbm_kernels.cpu.threads import count_parts, run_parts
 from oocgbm_storage import MISSING_NAN, MISSING_NONE, FeatureTable
 
 _MOST_CODE = 9_999_999
-_MOST_PANEL_CELLS = 1 << 22
+_CELLS_AT_ONCE = 1 << 22
 
 Found = TypeVar("Found")
 
@@ -56,14 +56,14 @@ def make_features(
     read, has_nan_bin = len(roles.features), summary.has_nan & has_nan_bins(params)
     edge_counts, most_frequent_bin, split_support = np.empty(read, np.int64), np.empty(read, np.int32), np.empty(read)
 
-    def search(span: slice, ordered: np.ndarray) -> np.ndarray:
-        edges = np.empty(most_edges(max_bins[span], params, rows))
-        facts = (summary.minimum[span], summary.maximum[span], has_nan_bin[span], max_bins[span])
-        results = (edge_counts[span], most_frequent_bin[span], split_support[span])
+    def search(some: slice, ordered: np.ndarray) -> np.ndarray:
+        edges = np.empty(most_edges(max_bins[some], params, rows))
+        facts = (summary.minimum[some], summary.maximum[some], has_nan_bin[some], max_bins[some])
+        results = (edge_counts[some], most_frequent_bin[some], split_support[some])
         edges = edges[: find_edges(ordered, facts, rows == seen.rows, params.min_data_in_bin, edges, results)]
-        return edges[np.repeat(~roles.categorical[span], edge_counts[span])] if categories else edges
+        return edges[np.repeat(~roles.categorical[some], edge_counts[some])] if categories else edges
 
-    # Pages that are never written cost no memory, so this is smaller than joining the panels' edges at the end.
+    # Pages that are never written cost no memory, so this is smaller than joining the searches' edges at the end.
     edges, used = np.empty(most_edges(max_bins, params, rows)), 0
     for found in search_sample(values.sample, read, budget, search):
         edges[used : used + len(found)] = found
@@ -146,17 +146,17 @@ def search_sample(
     """
     rows, column_bytes = sample.rows, sample.rows * SEARCH_BYTES_PER_SAMPLE_ROW
     threads = max(1, min(count_parts(budget.threads, features * rows), budget.searching // column_bytes))
-    panel = max(1, min(budget.searching // threads // column_bytes, _MOST_PANEL_CELLS // rows, -(-features // threads)))
+    width = max(1, min(budget.searching // threads // column_bytes, _CELLS_AT_ONCE // rows, -(-features // threads)))
 
-    def search_panel(firsts: range, part: int) -> Found:
-        span = slice(firsts[part], min(firsts[part] + panel, features))
-        ordered = np.empty((span.stop - span.start, rows), sample.dtype)
-        sample.read_columns(span.start, ordered)
+    def search_some(firsts: range, part: int) -> Found:
+        some = slice(firsts[part], min(firsts[part] + width, features))
+        ordered = np.empty((some.stop - some.start, rows), sample.dtype)
+        sample.read_columns(some.start, ordered)
         ordered.sort(axis=1)
-        return search(span, ordered)
+        return search(some, ordered)
 
     with task("Placing edges", features, "features") as bar:
-        for first in range(0, features, panel * threads):
-            firsts = range(first, min(first + panel * threads, features), panel)
-            yield from run_parts(threads, len(firsts), functools.partial(search_panel, firsts))
+        for first in range(0, features, width * threads):
+            firsts = range(first, min(first + width * threads, features), width)
+            yield from run_parts(threads, len(firsts), functools.partial(search_some, firsts))
             bar.advance(firsts.stop - first)

@@ -102,14 +102,14 @@ class BinGrowth:
         table = (old.edges, old.edge_offsets, old.minimum, old.maximum, self.max_bins * self.may_grow)
         updated = (statistics["most_frequent_bin"], statistics["split_support"])
 
-        def search(span: slice, ordered: np.ndarray) -> dict[int, np.ndarray]:
+        def search(some: slice, ordered: np.ndarray) -> dict[int, np.ndarray]:
             counts = np.zeros(len(ordered), np.int64)
-            found = grow_edges(ordered, tuple(fact[span] for fact in facts), table, sizes, updated, counts)
+            found = grow_edges(ordered, tuple(fact[some] for fact in facts), table, sizes, updated, counts)
             grown = np.flatnonzero(counts)
-            return dict(zip(read[span][grown].tolist(), np.split(found, np.cumsum(counts[grown])), strict=False))
+            return dict(zip(read[some][grown].tolist(), np.split(found, np.cumsum(counts[grown])), strict=False))
 
-        panels = search_sample(sample, len(read), budget, search)
-        return {feature: edges for found in panels for feature, edges in found.items()}
+        results = search_sample(sample, len(read), budget, search)
+        return {feature: edges for found in results for feature, edges in found.items()}
 
     def _widen_ranges(self, summary: ColumnSummary, read: np.ndarray) -> None:
         """Widens each feature's range to hold the new rows, since a later append cuts bins just outside that range."""

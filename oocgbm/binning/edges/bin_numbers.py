@@ -23,52 +23,52 @@ def numbers_after_growth(old: FeatureTable, grown: FeatureTable) -> BinNumbers:
     return numbers
 
 
-def exact_numbers(own: FeatureTable, wanted: FeatureTable) -> BinNumbers | None:
-    """Maps the bins of `own` to those of `wanted`, for any rows. A bin that `wanted` divides gets NO_BIN.
+def exact_numbers(given: FeatureTable, wanted: FeatureTable) -> BinNumbers | None:
+    """Maps the bins of `given` to those of `wanted`, for any rows. A bin that `wanted` divides gets NO_BIN.
 
     Returns None unless the tables differ only as they do when one of them has gained bins.
     """
     numbers = {}
-    for feature in _differing_features(own, wanted):
-        if own.categorical[feature] or wanted.categorical[feature]:
-            bins = _category_numbers(own, wanted, feature)
+    for feature in _differing_features(given, wanted):
+        if given.categorical[feature] or wanted.categorical[feature]:
+            bins = _category_numbers(given, wanted, feature)
         else:
-            bins = _edge_numbers(own, wanted, feature)
+            bins = _edge_numbers(given, wanted, feature)
         if bins is None:
             return None
         numbers[feature] = bins
     return numbers
 
 
-def _differing_features(own: FeatureTable, wanted: FeatureTable) -> list[int]:
-    counts = np.diff(own.edge_offsets)
-    differs = (own.num_bins != wanted.num_bins) | (counts != np.diff(wanted.edge_offsets))
-    for first in range(0, len(own), _STEP_FEATURES):
+def _differing_features(given: FeatureTable, wanted: FeatureTable) -> list[int]:
+    counts = np.diff(given.edge_offsets)
+    differs = (given.num_bins != wanted.num_bins) | (counts != np.diff(wanted.edge_offsets))
+    for first in range(0, len(given), _STEP_FEATURES):
         some = first + np.flatnonzero(~differs[first : first + _STEP_FEATURES])
         owners = np.repeat(some, counts[some])
         places = np.arange(len(owners)) - np.repeat(np.cumsum(counts[some]) - counts[some], counts[some])
-        edges = [table.edges[table.edge_offsets[owners] + places] for table in (own, wanted)]
+        edges = [table.edges[table.edge_offsets[owners] + places] for table in (given, wanted)]
         differs[owners[edges[0] != edges[1]]] = True
-    for feature, values in own.categories.items():
+    for feature, values in given.categories.items():
         differs[feature] |= values != wanted.categories.get(feature)
     return np.flatnonzero(differs).tolist()
 
 
-def _edge_numbers(own: FeatureTable, wanted: FeatureTable, feature: int) -> np.ndarray | None:
-    edges, target = own.edges_of(feature), wanted.edges_of(feature)
+def _edge_numbers(given: FeatureTable, wanted: FeatureTable, feature: int) -> np.ndarray | None:
+    edges, target = given.edges_of(feature), wanted.edges_of(feature)
     if len(np.union1d(edges, target)) > max(len(edges), len(target)):
         return None
     lowest = np.append(0, np.searchsorted(target, edges[:-1], "right"))
     bins = np.where(lowest == np.searchsorted(target, edges), lowest, NO_BIN)
-    if own.missing[feature] == MISSING_NAN:
+    if given.missing[feature] == MISSING_NAN:
         return np.append(bins, wanted.nan_bins[feature])
     if wanted.missing[feature] == MISSING_NAN:
-        bins[own.zero_bins[feature]] = NO_BIN
+        bins[given.zero_bins[feature]] = NO_BIN
     return bins
 
 
-def _category_numbers(own: FeatureTable, wanted: FeatureTable, feature: int) -> np.ndarray | None:
-    values, target = own.categories.get(feature), wanted.categories.get(feature)
+def _category_numbers(given: FeatureTable, wanted: FeatureTable, feature: int) -> np.ndarray | None:
+    values, target = given.categories.get(feature), wanted.categories.get(feature)
     if values is None:
         return None
     if target is None:
