@@ -34,8 +34,8 @@ _LEAST_GPU_WORKING_BYTES = 32_000_000
 class Budget:
     """The memory and the threads of one process or task in binning, divided between its steps. Sizes are in bytes.
 
-    The reader and copies of its rows have half of the working memory. The rest holds the sample and the categories'
-    counts, and later the bins. A task spills its whole sample, which leaves room for the counts of all tasks together.
+    Half of `working` goes to the reader and to copies of its rows. The other half holds the sample and the category
+    counts, and later the bins. A task writes its whole sample to disk, which leaves room for the counts of all tasks.
     """
 
     working: int  # the bytes that are left beside what is held throughout, such as names and edges
@@ -45,7 +45,7 @@ class Budget:
     gpu_memory: int | None
     reader_bytes: int  # what each open file holds; `working` has been reduced by one such amount
     has_categories: bool
-    lent: int = 0  # the part of `working` that is borrowed from the edges, which the first pass has not made yet
+    lent: int = 0  # the part of `working` that is meant for the edges, but is free until the first pass ends
 
     @classmethod
     def plan(
@@ -58,9 +58,9 @@ class Budget:
         sample_rows: int = 0,
         has_categories: bool = False,
     ) -> Self:
-        """Returns the budget of a process with `memory` bytes, by default this one. Too little is an error.
+        """Returns the budget of a process with `memory` bytes (default: `host_memory`). Too little is an error.
 
-        `edges` is the most bin edges that all features can have. `sample_rows` is given for the pass that makes them.
+        `edges` bounds the number of bin edges of all features. `sample_rows` is 0 unless edges are still to be made.
         """
         columns = source.schema.width
         texts = int((source.schema.all_kinds() == ColumnKind.TEXT).sum()) if has_categories else 0
@@ -112,11 +112,11 @@ class Budget:
 
     @property
     def searching(self) -> int:
-        """The bytes for the search for edges, which runs when the reader and the edges' copy need none."""
+        """The bytes for finding bin edges in the sample. Reading has ended by then, so its memory is free."""
         return self.working // 2
 
     def staging(self, on_gpu: bool) -> int:
-        """Returns the bytes for one buffer of packed or sampled rows. The host has up to four, and a GPU one."""
+        """Returns the size in bytes of a buffer for packed or sampled rows. The host has up to four, and a GPU one."""
         most = min(self.working // 8, self._useful_staging)
         return min(most, self._gpu_working // 2) if on_gpu else most
 
@@ -144,7 +144,7 @@ PlanBudget = Callable[[int], Budget]
 
 
 def too_small(parameter: str, memory: int, columns: int, least: int) -> str:
-    """Returns the message for a memory parameter that is below the `least` bytes that the table needs."""
+    """Returns the error message for a `parameter`, such as host_memory, that gives fewer bytes than `least`."""
     return (
         f"{parameter} is {format_bytes(memory)}, too little for a table of {columns:,} columns; "
         f"{advise_memory(parameter, least)}"

@@ -68,7 +68,7 @@ def bin_source(
     client: Any = None,
     is_dataset: bool = False,
 ) -> Store:
-    """Does the work of `build_store`, and returns the store. `reference` is a store whose features and bins it takes.
+    """Does the work of `build_store`, and returns the store. With a `reference`, it reuses that store's bins.
 
     `label`, `weight`, `group` (query sizes) and `init_score` are arrays that replace the source's own columns.
     """

@@ -31,7 +31,7 @@ Found = TypeVar("Found")
 
 
 def find_max_bins(params: Params, roles: ColumnRoles, origin: str) -> np.ndarray:
-    """Returns `max_bin` for every feature, read or not, as int64."""
+    """Returns the most bins that each feature in `roles.names` may have, from `max_bin_by_feature` or `max_bin`."""
     given, features = params.max_bin_by_feature, len(roles.names)
     if given and len(given) != features:
         unread = features - len(roles.features)
@@ -45,7 +45,7 @@ def find_max_bins(params: Params, roles: ColumnRoles, origin: str) -> np.ndarray
 def make_features(
     values: FeatureValues, seen: PassResult, roles: ColumnRoles, max_bins: np.ndarray, params: Params, budget: Budget
 ) -> FeatureTable:
-    """Returns the feature table for what the first pass found. `max_bins` is by feature that is read."""
+    """Returns every feature's bins, made from the first pass's sample and counts. `max_bins` is by `roles.features`."""
     values.finish(seen.rows)
     counts, categories = values.counts, {}
     for feature in np.flatnonzero(roles.categorical).tolist():
@@ -98,7 +98,7 @@ def make_features(
 
 
 def value_range(summary: ColumnSummary, has_nan_bin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each feature's extremes as its bins see them: a tiny value or -0 is 0, and so is NaN without a bin."""
+    """Returns each feature's minimum and maximum. Tiny values and -0 count as 0, as does NaN if it has no bin."""
     has_zero = (summary.minimum > summary.maximum) | (summary.has_nan & ~has_nan_bin)
     minimum = np.where(has_zero, np.minimum(summary.minimum, 0), summary.minimum)
     maximum = np.where(has_zero, np.maximum(summary.maximum, 0), summary.maximum)
@@ -125,7 +125,7 @@ def find_caseless(values: FeatureValues, roles: ColumnRoles) -> list[int]:
 
 
 def check_late_text(values: FeatureValues, roles: ColumnRoles, late: np.ndarray, origin: str) -> None:
-    """Refuses a feature that is mostly numbers among those marked `late`, which began empty and then had words."""
+    """Refuses a `late` feature (empty in the first rows, with text further on) if most of its values are numbers."""
     for feature in np.flatnonzero(late).tolist():
         texts, counts = values.counts.of(feature)
         is_word = numbers_of(texts)[1]
@@ -140,9 +140,9 @@ def check_late_text(values: FeatureValues, roles: ColumnRoles, late: np.ndarray,
 def search_sample(
     sample: Sample, features: int, budget: Budget, search: Callable[[slice, np.ndarray], Found]
 ) -> Iterator[Found]:
-    """Yields the results of `search` for a few features at a time, on several threads and within the budget.
+    """Calls `search` on the sample, a few features at a time, and yields the results. It uses the budget's threads.
 
-    `search` is given a slice of the features that are read, and their sorted sample as `[features, rows]`.
+    `search` is given a slice of `range(features)`, and the sorted sample of those features as `[features, rows]`.
     """
     rows, column_bytes = sample.rows, sample.rows * SEARCH_BYTES_PER_SAMPLE_ROW
     threads = max(1, min(count_parts(budget.threads, features * rows), budget.searching // column_bytes))

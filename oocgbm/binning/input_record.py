@@ -31,17 +31,17 @@ class KnownFile(NamedTuple):
     content: str
 
     def identities(self) -> set[tuple[str, int, str]]:
-        """Returns three keys, of which a file keeps one if it is touched, moved or linked. A renamed copy has none."""
+        """Returns keys by path, name and inode, each with size and content. Files that share a key are the same."""
         return {(mark, self.size, self.content) for mark in (self.path, self.name, self.inode)}
 
 
 def describe_origin(paths: Sequence[Location], reference: Store | None) -> dict[str, Any]:
-    """Returns a store's `origin` record, whose keys docs/formats.md lists."""
+    """Returns `Store.origin` for a new store: what identifies its input files, and whether it has a reference."""
     return {"files": [file._asdict() for file in _identify_all(paths)], "has_reference": reference is not None}
 
 
 def first_mentions(paths: Sequence[Location]) -> list[bool]:
-    """Returns whether each path is the first to lead to its file, and warns of those that repeat one."""
+    """Returns True for each path, or False and a warning if an earlier path in the list leads to the same file."""
     seen: dict[tuple[object, ...], int] = {}
     chosen = [
         seen.setdefault((_inode(path), *_partition_keys(path)), index) == index for index, path in enumerate(paths)
@@ -52,7 +52,7 @@ def first_mentions(paths: Sequence[Location]) -> list[bool]:
 
 
 def files_new_to(store: Store, paths: Sequence[Location]) -> list[bool]:
-    """Returns whether each file is new to the store. A changed version of a file that it has is an error."""
+    """Returns whether each file is new to the store. Refuses a file that seems to be a stored one, grown or edited."""
     recorded = [KnownFile(*map(entry.get, KnownFile._fields)) for entry in store.origin.get("files", ())]
     known, latest = {mark for file in recorded for mark in file.identities()}, {file.path: file for file in recorded}
     files = _identify_all(paths)
@@ -119,7 +119,7 @@ def _identify(path: Location) -> KnownFile:
 
 
 def _content_hash(path: Location, size: int) -> str:
-    """Hashes a file's first `size` bytes: all of them if they are few, or else both ends and windows between."""
+    """Hashes a file's first `size` bytes: all of them if they are few, or else four evenly spaced samples of them."""
     digest, is_small = xxhash.xxh3_64(), size <= _WINDOWS * _WINDOW_BYTES
     starts = [0] if is_small else [(size - _WINDOW_BYTES) * window // (_WINDOWS - 1) for window in range(_WINDOWS)]
     with reading_file(path), contextlib.suppress(IsADirectoryError), path.open("rb") as file:

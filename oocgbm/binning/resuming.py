@@ -1,4 +1,4 @@
-"""Decides whether an unfinished store can be continued: only if nothing that it depends on has changed."""
+"""Decides whether binning can continue an unfinished store: only if its input and parameters are unchanged."""
 
 import contextlib
 import json
@@ -49,9 +49,9 @@ class InputFiles:
 def describe_dependencies(
     inputs: InputFiles, params: Params, reference: Store | None, arguments: Any
 ) -> dict[str, str]:
-    """Returns the state of everything that a store depends on, keyed by the words that a message uses for each.
+    """Returns the inputs and settings that must be unchanged for binning to resume, keyed by their names in messages.
 
-    `arguments` is any JSON value that stands for what the caller gave beside the parameters.
+    `arguments` is any JSON value that stands for the caller's other arguments, such as feature names.
     """
     return {
         "the input": inputs.digest,
@@ -65,7 +65,7 @@ def describe_dependencies(
 
 @contextlib.contextmanager
 def unfinished_store(path: Location, overwrite: bool, dependencies: Mapping[str, str] | None) -> Iterator[Transaction]:
-    """Yields the transaction that writes a store. It continues an earlier one if `dependencies` are the same."""
+    """Yields the transaction that writes a store. It resumes an interrupted one that had the same `dependencies`."""
     with Transaction(path, overwrite, dependencies) as transaction:
         if transaction.is_resumed:
             log.info("Continuing the unfinished %s", path)
@@ -76,7 +76,7 @@ def unfinished_store(path: Location, overwrite: bool, dependencies: Mapping[str,
         try:
             yield transaction
         except BaseException as error:
-            # Mending bad input will void the work, so none is kept. A read that failed may succeed the next time.
+            # Corrected input must be binned afresh, so no work is kept. But a failed read may succeed next time.
             is_bad_input = isinstance(error, InputError) and not isinstance(error.__context__, OSError)
             if is_bad_input and not transaction.is_resumed:
                 transaction.is_resumable = False

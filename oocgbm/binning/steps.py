@@ -97,7 +97,7 @@ class Binning:
         self._distinct: dict[int, int] = {}  # the number of values of each categorical feature
 
     def _choose_features(self, feature_names: Sequence[str] | None, is_dataset: bool) -> None:
-        """Without a reference, chooses the features from the parameters, a frame's own types and `input_model`."""
+        """Chooses the features when there is no reference: from the parameters, a frame's dtypes and `input_model`."""
         source, params, origin = self._source, self._params, self._source.schema.origin
         path = None if params.input_model is None else locate(params.input_model, params)
         model = None if path is None else read_model(path)
@@ -154,7 +154,7 @@ class Binning:
             return self._run(passes, transaction, workers.memory)
 
     def _plan(self, rows: int | None, features: FeatureTable | None = None) -> PlanBudget:
-        """Returns what plans the budget for a table of at most `rows`. `features` are given once they are known."""
+        """Returns a function from a process's memory to its `Budget`, for up to `rows` rows and `features` if known."""
         plan = functools.partial(Budget.plan, self._source, self._params)
         if self._reference is not None and self._growth is None:
             features = self._reference.features
@@ -200,7 +200,7 @@ class Binning:
         return store
 
     def _first_pass(self, passes: _Passes, features: FeatureTable | None, memory: int) -> tuple[RowTable, FeatureTable]:
-        """Runs the first pass. Returns the row columns and the feature table, which it makes unless one is given."""
+        """Runs the first pass. Returns the row columns and the feature table, which is new if `features` is None."""
         source, params, roles = self._source, self._params, self._roles
         plan = self._plan(passes.rows, features)
         settings = self._settings(plan(memory))
@@ -232,7 +232,7 @@ class Binning:
         return PassSettings(self._roles, row_columns, self._params.bad_rows, self._source.may_change, budget)
 
     def _read_as_text(self, columns: Sequence[int]) -> None:
-        """Makes columns categorical that began empty and then held text, or refuses them if they need numbers."""
+        """Makes `columns`, which were empty at first but hold text, categorical. Fails if they must be numbers."""
         schema, roles = self._source.schema, self._roles.with_text(columns)
         may_be_text = self._reference is None or self._roles.may_be_text.issuperset(columns)
         if not may_be_text or roles.as_text == self._roles.as_text:
@@ -248,7 +248,7 @@ class Binning:
             transaction.journal.save(_FINDINGS, record | {"caseless": self._caseless})
 
     def _recover_findings(self, transaction: Transaction) -> FeatureTable | None:
-        """Restores what an earlier run's first pass found, and returns its feature table if it came that far."""
+        """Restores what an interrupted run learnt about the columns, and returns its feature table if it made one."""
         if (record := transaction.journal.recover(_FINDINGS) if transaction.is_resumed else None) is None:
             return None
         self._roles, self._distinct = self._roles.with_text(record["text"]), dict(record["distinct"])
@@ -259,7 +259,7 @@ class Binning:
 def describe_binning(
     source: Source, roles: ColumnRoles, params: Params, reference: Store | None, label_classes: Sequence[str] | None
 ) -> dict[str, Any]:
-    """Returns the store's record of how it was binned, by which later data is read alike. See docs/formats.md."""
+    """Returns `Store.binning`: the parameters and roles by which later data is read alike. See docs/formats.md."""
     binning = to_record(params.for_binning() if reference is None else recorded_binning(reference))
     binning |= {name: getattr(params, name) for name in COLUMN_PARAMETERS if name != "id_column"}
     binning |= {"label_index": roles.label or 0, "bad_rows": params.bad_rows, "missing_label": params.missing_label}
@@ -286,7 +286,7 @@ def describe_binning(
 
 
 def _role_features(roles: ColumnRoles) -> dict[str, list[int]]:
-    """Returns the feature numbers that the columns of weights, query ids and initial scores occupy."""
+    """Returns the numbers of the one-bin features that hold the places of weight, query and initial-score columns."""
     outside = {roles.label, *roles.kept.values(), *roles.row_numbers}
 
     def features_of(*columns: int | None) -> list[int]:

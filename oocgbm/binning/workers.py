@@ -21,7 +21,7 @@ _MOST_CHECKED_FOLDERS = 16
 
 
 class Workers(contextlib.ExitStack):
-    """Gives out runners for tasks. It starts or joins a cluster only once there is work, and leaves it on exit."""
+    """Hands out `Runner`s, on threads or a cluster. It starts or joins a cluster on first use, and leaves on exit."""
 
     def __init__(self, params: Params, client: Any) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class Workers(contextlib.ExitStack):
         return self._capacity.slots if self.is_cluster else thread_count(self._params)
 
     def for_light_tasks(self) -> Runner:
-        """Returns a runner for tasks that need so little memory that every slot can run one."""
+        """Returns a runner for tasks that need little memory, which runs as many at once as the cores allow."""
         return self._cluster_runner(self._capacity.slots_per_process) if self.is_cluster else ThreadRunner(self.slots)
 
     def for_tasks(self, plan: PlanBudget, most_tasks: int, is_serial: bool) -> tuple[Runner, Budget]:
@@ -55,14 +55,14 @@ class Workers(contextlib.ExitStack):
         return ThreadRunner(tasks), budget.of_a_task(tasks, 1)
 
     def for_tasks_of(self, useful_bytes: int) -> tuple[Runner, int, int]:
-        """Returns a cluster's runner, and the bytes and threads of each task, for tasks that can use `useful_bytes`."""
+        """Returns a cluster's runner, and each task's bytes and threads. A task gets `useful_bytes` if possible."""
         capacity = self._capacity
         tasks = max(1, min(capacity.slots_per_process, capacity.memory_per_process // useful_bytes))
         return self._cluster_runner(tasks), capacity.memory_per_process // tasks, capacity.threads_per_task
 
     @contextlib.contextmanager
     def opening(self, data: Any) -> Iterator[Any]:
-        """Yields the data with paths that workers can find. Meanwhile, dask collections compute on the cluster."""
+        """Yields `data`, with absolute paths for remote workers. Meanwhile, dask data computes on the cluster."""
         if self.is_cluster and is_dask(split_batch(data, "the data")[0]):
             self.slots  # noqa: B018  Unusable workers are reported before dask meets them.
             with self._client.as_current():
@@ -80,7 +80,7 @@ class Workers(contextlib.ExitStack):
             check_shared(self._client, paths)
 
     def check_input(self, paths: Sequence[Location]) -> None:
-        """Raises an error unless workers that this process did not start see the same input files as it does."""
+        """Raises an error if workers that were started elsewhere see other files at `paths` than this process does."""
         if self.are_elsewhere:
             check_shared(self._client, list({path.parent: path for path in paths}.values())[:_MOST_CHECKED_FOLDERS])
             check_same_files(self._client, paths)

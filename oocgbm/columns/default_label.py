@@ -1,4 +1,4 @@
-"""Refuses to take a file's first column for its label by default where that looks like a mistake, such as an id."""
+"""Stops a file's first column from becoming the label by default when it looks like something else, such as an id."""
 
 import re
 
@@ -24,7 +24,7 @@ def is_id_name(name: str) -> bool:
 
 
 def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> None:
-    """Asks for `label=` if the first column of a file, for which no label was named, does not look like one."""
+    """Raises an error that asks for `label=` if a file's first column, the default label, does not look like one."""
     schema = source.schema
     if schema.starts_with_label or _first_is_named_like_a_label(schema):
         return
@@ -48,7 +48,11 @@ def check_default_label(source: Source, roles: ColumnRoles, params: Params) -> N
 
 
 def check_replaced_label(source: Source, labels: np.ndarray, params: Params) -> None:
-    """Asks for `label_column` if a file's `labels` come as an array, and its first column may be a feature."""
+    """Raises an error that asks for `label_column` if `labels` come as an array and a file's first column is unclear.
+
+    That column may be a feature or an old label. It counts as a label if its name or values, or LightGBM's rule, say
+    so.
+    """
     schema = source.schema
     is_as_for_lightgbm = source.text_bytes is not None and (schema.names is None or params.header)
     if is_as_for_lightgbm or _first_is_named_like_a_label(schema):

@@ -1,4 +1,4 @@
-"""Holds a table to what a store or a model records of its columns. Binning and prediction read every batch here."""
+"""Reads a table's columns as a store or a model recorded them, for every batch of binning and prediction."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ _UNSETTLED_KINDS = (ColumnKind.EMPTY, ColumnKind.TEXT)
 
 
 class Categories(NamedTuple):
-    """The known categories of a text column, and whether other letter case matches them."""
+    """The known categories of a text column, and whether a value matches them regardless of letter case."""
 
     names: pa.Array
     ignores_case: bool
@@ -27,7 +27,7 @@ class Categories(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Expectations:
-    """The missing values, kinds and categories that a source's columns must be read with, by column number."""
+    """The missing values, kinds (number or date) and categories to read a source's columns with, by column number."""
 
     missing_words: tuple[str, ...] = ()  # the `missing_values` that all columns share
     # Numbers that stand for a missing value, each list with a mask of the columns in which they do.
@@ -49,10 +49,10 @@ class Expectations:
         names: Mapping[int, Sequence[str]],
         coded: Sequence[int] = (),
     ) -> Self:
-        """Returns what the record expects of a source that has its `features` in `columns`.
+        """Returns how to read a source so that it agrees with `record`. Feature `features[i]` is column `columns[i]`.
 
-        `is_numerical` marks those that were numbers or dates. `names` has the categories of each text feature. The
-        features `coded` come as the codes of a frame's categories, which are never taken for missing values.
+        `is_numerical` marks the features that were numbers or dates. `names` has the categories of each text feature.
+        The features in `coded` come as pandas category codes, which are never taken for missing values.
         """
         categories = known_categories(record, features, columns, names)
         is_coded = np.isin(features, coded)
@@ -64,7 +64,10 @@ class Expectations:
         return cls(shared_missing_values(record), numbers, misfits, kinds, categories)
 
     def batches(self, part: Part, columns: np.ndarray, limits: ReadLimits, rules: ReadRules) -> Iterator[Batch]:
-        """Yields a part's batches with missing values and known spellings applied. A wrong kind is an error."""
+        """Yields a part's batches, with missing values as NaN and categories spelt as in training.
+
+        Dates in a column that had numbers in training are an error, and so is the reverse.
+        """
         rules = dataclasses.replace(
             rules, missing=self.missing_words, expected=self.kinds, will_be_copied=bool(self.missing_numbers)
         )
@@ -92,7 +95,7 @@ class Expectations:
 def known_categories(
     record: ColumnRecord, features: np.ndarray, columns: np.ndarray, names: Mapping[int, Sequence[str]]
 ) -> dict[int, Categories]:
-    """Returns the categories of each of the `features` that has `names`, keyed by its column."""
+    """Returns `names`, the categories of each text feature, keyed by column: `features[i]` is in `columns[i]`."""
     has_names, caseless = np.isin(features, list(names)), set(record.caseless.tolist())
     return {
         column: Categories(pa.array(names[feature], pa.large_string()), feature in caseless)
@@ -134,7 +137,7 @@ def _expect_missing(
 
 
 def _without_numbers(batch: Batch, numbers: np.ndarray, positions: np.ndarray) -> Batch:
-    """Returns the batch with NaN for these numbers. The values are copied, since they may be the user's array."""
+    """Returns the batch with NaN for `numbers` in the columns `positions`. The user's array is copied, not changed."""
     values = batch.values
     with np.errstate(over="ignore"), values.device if is_on_gpu(values) else contextlib.nullcontext():
         # A column of float32 holds -999.9 rounded, even once it has been widened.

@@ -13,7 +13,7 @@ _MOST_TEXT_BYTES = 32 << 20
 
 
 def limits_for_first_rows(params: Params, source: Source) -> ReadLimits:
-    """Returns the limits for reading the first rows. Files get much memory, since one line may be long."""
+    """Returns the memory limits for reading the first rows. Files get half of `host_memory`, as a line may be long."""
     return ReadLimits(host_budget(params) // 2, threads=1) if source.is_files else LOOKING_LIMITS
 
 
@@ -27,7 +27,7 @@ def first_numbers(source: Source, columns: np.ndarray, params: Params) -> np.nda
 
 
 def first_whole_numbers(source: Source, column: int, params: Params) -> np.ndarray:
-    """Returns the first values of a column in the first file if they are distinct whole numbers, and else none."""
+    """Returns a column's first values if they are distinct whole numbers, and otherwise an empty array."""
     values, text_bytes = np.empty(0), 0
     if source.schema.all_kinds()[column] != ColumnKind.NUMBER:
         return values

@@ -22,7 +22,7 @@ Lists = Mapping[int, list[Any]]
 
 
 def with_frame_labels(source: Source, roles: ColumnRoles) -> ColumnRoles:
-    """Returns the roles with the features named by a frame's integer column labels, unless those are 0, 1, 2, ..."""
+    """Returns `roles` with a frame's integer column labels as the feature names, unless they are just 0, 1, 2, ..."""
     if source.frame is None or source.schema.names is not None:
         return roles
     labels = source.frame.columns.tolist()
@@ -32,7 +32,7 @@ def with_frame_labels(source: Source, roles: ColumnRoles) -> ColumnRoles:
 
 
 def lists_of_frame(source: Source, roles: ColumnRoles, missing: tuple[str, ...]) -> Lists:
-    """Returns the values of each `category` column of a frame. As in LightGBM, an ignored column has a list too."""
+    """Returns the categories of each `category` column, even an ignored one, by feature, less any in `missing`."""
     if source.frame is None:
         return {}
     dtypes = source.frame.dtypes.tolist()
@@ -44,7 +44,7 @@ def lists_of_frame(source: Source, roles: ColumnRoles, missing: tuple[str, ...])
 
 
 def continued_lists(source: Source, roles: ColumnRoles, found: Lists, model: Model) -> Lists:
-    """Returns lists in which the model's codes keep their values. Further values `found` in a frame come after."""
+    """Returns the pandas categories of each feature: the model's first, so that codes agree, then new ones `found`."""
     places = present_features(model, source.schema.origin, roles.names)
     known = frame_lists(model)
     if found and has_pandas_lists(model):
@@ -62,7 +62,7 @@ def continued_lists(source: Source, roles: ColumnRoles, found: Lists, model: Mod
 
 
 def as_codes(source: Source, roles: ColumnRoles, lists: Lists, caseless: np.ndarray) -> tuple[Source, ColumnRoles]:
-    """Returns a source and roles that read the features in `lists` as their codes, categorical or not."""
+    """Returns a source and roles that read each feature in `lists` as codes: each value's index in its list."""
     if not lists:
         return source, roles
     read = zip(roles.features.tolist(), roles.columns.tolist(), strict=True)
@@ -79,7 +79,7 @@ def as_codes(source: Source, roles: ColumnRoles, lists: Lists, caseless: np.ndar
 
 
 def categorical_if_declared(roles: ColumnRoles) -> ColumnRoles:
-    """Returns the roles with features of codes numerical, unless `categorical_feature` names them."""
+    """Returns `roles` with the features binned as pandas codes made numerical, unless in `categorical_feature`."""
     is_number = np.isin(roles.features, list(roles.lists)) & ~np.isin(roles.columns, list(roles.may_be_text))
     return dataclasses.replace(roles, categorical=roles.categorical & ~is_number)
 

@@ -1,4 +1,4 @@
-"""What a table that is being binned inherits from `reference` or `input_model`, and the column record of its store."""
+"""Carries what `reference` or `input_model` knows about the columns over to the table that is being binned."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ _LEAST_SECONDS = 60
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InheritedColumns:
-    """What a reference or a model already knows about the columns, by the feature numbers of the new store."""
+    """The kinds, categories and missing values that a reference or a model knows, by the new store's features."""
 
     record: ColumnRecord
     settled: np.ndarray  # the features that are known to be numbers, or dates
@@ -62,7 +62,7 @@ class InheritedColumns:
         return cls(record, settled, {places[number]: names for number, names in known.items() if number in places})
 
     def check_vocabularies(self, source: Source, roles: ColumnRoles, params: Params) -> None:
-        """Refuses a text column that seems to rename the known categories. The first batch nearly always settles it."""
+        """Refuses a text column whose values look like the known categories renamed. One batch usually settles it."""
         texts = {f: some for f, some in self.names.items() if not (f in roles.lists and source.holds_codes)}
         categories = known_categories(self.record, roles.features, roles.columns, texts)
         suspects = {column: NewCategories(known.names) for column, known in categories.items() if len(known.names)}
@@ -97,7 +97,7 @@ class InheritedColumns:
     def record_of(
         self, source: Source, roles: ColumnRoles, table: FeatureTable, caseless: Collection[int]
     ) -> ColumnRecord:
-        """Returns the new store's column record. `caseless` lists the text features that may ignore letter case."""
+        """Returns the new store's `ColumnRecord`. In the features `caseless`, no two texts differ only in case."""
         inherited, settled = self.record, self.settled
         left_out = sorted({*roles.kept.values(), *roles.row_numbers} - {roles.label})
         numbers = {column: number_of(column, roles.label) for column in left_out if column is not None}

@@ -31,7 +31,7 @@ _NEGATIONS = ("un", "in", "dis", "non", "not", "no")
 class LabelTexts:
     """The labels of some rows, as their distinct texts in lower case and an index for each row."""
 
-    places: dict[str, str]  # where each was first seen; of the numbers, only the first few are listed
+    places: dict[str, str]  # each text, and the row where it first appears; of numbers, only the first few
     are_numbers: bool  # whether every text reads as a number, so that the column is only typed as text
     codes: np.ndarray  # uint16 by row: the label's index in `places`, or else the index after the last
 
@@ -69,8 +69,8 @@ class LabelTally:
     def classes(self, known: Sequence[str] | None) -> list[str]:
         """Returns the texts of the labels 0, 1, ..., or an empty list if the labels are numbers.
 
-        `known` has the classes of the data that these labels go with. It is None for labels that stand alone, and empty
-        if a run will match the two later.
+        `known` has the training data's classes, which these labels must be among. It is None if these labels are the
+        training data, and empty if the classes will be matched later, when training starts.
         """
         if known is None and self._words and len(self.places) == 1:
             raise InputError(
@@ -92,7 +92,7 @@ class LabelTally:
 
 
 def encode_text_label(values: Any) -> tuple[np.ndarray, pa.Array] | None:
-    """Returns each row's index, or NaN, and the distinct texts of a vector of text. Other vectors give None."""
+    """Returns text labels as (each row's index or NaN, the distinct texts), or None if `values` are not text."""
     if is_on_gpu(values) or getattr(getattr(values, "dtype", None), "kind", "O") not in TEXT_KINDS:
         return None
     try:
@@ -103,7 +103,7 @@ def encode_text_label(values: Any) -> tuple[np.ndarray, pa.Array] | None:
 
 
 def read_text_labels(texts: pa.Array, codes: np.ndarray, place: Callable[[int], str]) -> tuple[np.ndarray, LabelTexts]:
-    """Returns the labels `texts[codes]` both as numbers and as texts. A word is 0, and the code NaN stays NaN."""
+    """Returns the labels `texts[codes]` as numbers (0 for a non-number, NaN for a NaN code) and as `LabelTexts`."""
     numbers, is_word = numbers_of(texts)
     indices = np.nan_to_num(codes, nan=len(texts)).astype(np.int64)
     first_rows = np.full(len(texts) + 1, len(codes))
@@ -127,18 +127,18 @@ def read_text_labels(texts: pa.Array, codes: np.ndarray, place: Callable[[int], 
 
 
 def class_numbers(texts: Iterable[str], codes: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-    """Returns each row's index in `classes`, or NaN without a label. `texts` and `codes` are a `LabelTexts`'s."""
+    """Returns the index in `classes` of each row's label `texts[code]`, or NaN for the code `len(texts)`."""
     numbers = {text: number for number, text in enumerate(classes)}
     return np.array([*(numbers[text] for text in texts), np.nan])[codes]
 
 
 def order_classes(texts: Collection[str]) -> list[str]:
-    """Returns the classes in sorted order, except that of two, a word for no comes first and one for yes last."""
+    """Returns the classes sorted. If there are just two, a word like "no" comes first and one like "yes" last."""
     return sorted(texts, key=lambda text: (_leaning(text, texts) if len(texts) == 2 else 0, text))
 
 
 def composed(classes: Sequence[str]) -> list[str]:
-    """Returns recorded classes in the Unicode form that labels are read in, which older files may not have."""
+    """Returns the classes in Unicode form NFC, in which labels are read. Older stores and models may have another."""
     return [unicodedata.normalize("NFC", text) for text in classes]
 
 
@@ -158,7 +158,7 @@ def _listed(items: list[str]) -> str:
 
 
 def _leaning(text: str, both: Collection[str]) -> int:
-    """Returns -1 for a word that says no, 1 for one that says yes, and otherwise 0."""
+    """Returns -1 if the class `text` means no or negates the other of `both`, 1 if it means yes, and otherwise 0."""
     negates = any(re.sub(r"[\s_-]", "", text) == prefix + other for other in both for prefix in _NEGATIONS)
     first_word = re.split(r"(?<=\w)[\s_-]", text)[0]
     return -1 if negates or first_word in _NEGATIVE else int(text in _POSITIVE)

@@ -27,7 +27,7 @@ _LEAST_ROWS = 20
 
 @dataclasses.dataclass
 class NewCategories:
-    """The values of a column that has had none of the `known` categories, such as M and F for male and female."""
+    """Collects a column's values while none is a `known` category, to spot a renaming such as M/F for male/female."""
 
     known: pa.Array
     names: dict[str, None] = dataclasses.field(default_factory=dict)  # the first ones, enough to outnumber `known`
@@ -43,7 +43,7 @@ class NewCategories:
         self.has_words |= later.has_words
 
     def may_be_renamed(self) -> bool:
-        """Returns whether the values are exactly as many as the known categories, or numbers where those are words."""
+        """Returns whether the values look like `known` renamed: equally many, or numbers where `known` has words."""
         are_codes = not self.has_words and len(self.known) > 0 and bool(numbers_of(self.known)[1].all())
         return len(self.names) > 1 and (len(self.names) == len(self.known) or are_codes)
 
@@ -67,9 +67,9 @@ def warn_of_new_categories(column: str, known: Sequence[Any]) -> None:
 
 
 def value_lists(model: Model, find_text_features: Callable[[], list[int]]) -> Mapping[int, list[Any]]:
-    """Returns the value of each code, for each of the model's features that was a frame's `category` column.
+    """Returns the value of each code, for each of the model's features that was a pandas `category` column.
 
-    LightGBM's models do not say which features those were, so the data's text features are taken for them.
+    LightGBM's models do not say which features those were, so `find_text_features` supplies the data's text features.
     """
     if not has_pandas_lists(model):
         return frame_lists(model)
@@ -77,13 +77,13 @@ def value_lists(model: Model, find_text_features: Callable[[], list[int]]) -> Ma
 
 
 def category_names(model: Model, lists: Mapping[int, list[Any]], wanted: Collection[int]) -> Mapping[int, list[str]]:
-    """Returns the text of each code, for the model's text features and those `wanted` among its `lists`."""
+    """Returns the text of each code, by feature: for the model's text features, and for `wanted` ones in `lists`."""
     spelt = {feature: distinct_names(lists[feature], model.feature_names[feature]) for feature in {*wanted} & {*lists}}
     return model.categories | spelt
 
 
 def spellings(values: list[Any], missing: tuple[str, ...] = ()) -> list[str | None]:
-    """Returns each value as a reader would give it from a file, or None where it would read as missing."""
+    """Returns each value as the text that a file reader would give for it, or None if it would read as missing."""
     try:
         column = pa.array(values, None if values else pa.string())
     except (pa.ArrowException, OverflowError, UnicodeError):
@@ -94,7 +94,7 @@ def spellings(values: list[Any], missing: tuple[str, ...] = ()) -> list[str | No
 
 
 def names_of_text(lists: Mapping[int, list[Any]]) -> dict[int, list[str]]:
-    """Returns the distinct `spellings` of each list whose values are all text."""
+    """Returns the `lists` of categories that hold only text, each spelt as a file reader would, without repeats."""
     return {key: _names(values) for key, values in lists.items() if all(isinstance(value, str) for value in values)}
 
 
@@ -109,7 +109,7 @@ def has_caseless_values(values: list[Any]) -> bool:
 
 
 def distinct_names(values: list[Any], feature_name: str) -> list[str]:
-    """Returns the `spellings` of the values, and refuses values that would be equal or missing as text."""
+    """Returns categories as the texts that a file reader would give. Fails if two are equal, or one is missing."""
     names = _names(values)
     if len(names) < len(values):
         raise InputError(
@@ -126,7 +126,7 @@ def codes_of_names(cells: np.ndarray, dictionary: pa.Array, names: pa.Array) -> 
 
 
 def listed_values(categories: Any, name: str) -> list[Any]:
-    """Returns the values of a pandas index in types that JSON can hold."""
+    """Returns the pandas index `categories` as a list that JSON can hold. `name` names the column in errors."""
     values = [_plain(value) for value in categories.tolist()]
     if len(set(values)) < len(values):
         raise InputError(f"some categories of {quote(name)} are the same once they are text; rename them")
@@ -136,10 +136,10 @@ def listed_values(categories: Any, name: str) -> list[Any]:
 def with_codes(
     frame: Any, lists_by_column: Mapping[int, list[Any]], caseless: Collection[int], checked: Collection[int] = ()
 ) -> Any:
-    """Returns the frame with some columns replaced by the index of each value in that column's list.
+    """Returns the frame with each column in `lists_by_column` replaced by its values' indices in that list.
 
-    Values are compared as in LightGBM, so a category such as "NA" is not missing. Text may differ in its Unicode form,
-    and in the columns `caseless` in letter case. A column in `checked` is refused if it seems to rename its categories.
+    Values are compared as in LightGBM, so a category such as "NA" is not missing. Unicode form is ignored, and so is
+    letter case in the columns `caseless`. A column in `checked` is refused if its categories seem to be renamed.
     """
     coded = frame.copy(deep=False)
     for column, values in lists_by_column.items():
@@ -177,7 +177,7 @@ def _alike(text: str, ignores_case: bool) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """Returns a value that JSON can hold. One of any other type, such as an interval or a date, becomes its text."""
+    """Returns `value` in a type that JSON can hold. An interval, a date or any other such object becomes text."""
     if isinstance(value, np.number | np.bool_ | np.str_):
         value = value.item()
     if type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):

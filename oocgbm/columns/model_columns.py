@@ -24,17 +24,20 @@ _REMEDY = "bin the data with `bin input_model=` this model, or with reference= i
 
 
 class TrainingLayout(NamedTuple):
-    """Where the training table had its columns that are not features: the label, kept columns and row numbers."""
+    """The positions of the training table's columns that were not features: label, kept columns and row numbers."""
 
     label: int = 0
-    left_out: tuple[int, ...] = ()  # the others, as in `ColumnRecord`
+    left_out: tuple[int, ...] = ()  # the kept columns and row numbers, numbered without the label
 
     def label_beside(self, others: int) -> int:
-        """Returns the label's column in a table that has only `others` of the columns `left_out`."""
+        """Returns the label's position in a table that has only `others` (a count) of the `left_out` columns."""
         return self.label - max(sum(number < self.label for number in self.left_out) - others, 0)
 
     def may_be_left_out(self) -> bool:
-        """Returns whether a single spare column would be in another place as a `left_out` column than as the label."""
+        """Returns whether it matters if a table's only non-feature column is the label or one of `left_out`.
+
+        It does if the two would be at different positions, since the features would then be in different columns.
+        """
         return any(number - before != self.label_beside(0) for before, number in enumerate(self.left_out))
 
 
@@ -58,7 +61,7 @@ def find_model_columns(
 
 
 def find_id_column(source: Source, params: Params, features: int, layout: TrainingLayout) -> tuple[str, int] | None:
-    """Returns the name and the column of `id_column`, if it is given, in data for a model with so many features."""
+    """Returns the name and position of `id_column`, or None if it is unset. `features` counts the model's features."""
     if not params.id_column:
         return None
     is_named = params.id_column.startswith(BY_NAME)
@@ -69,17 +72,17 @@ def find_id_column(source: Source, params: Params, features: int, layout: Traini
 
 
 def find_model_features(model: Model, origin: str, names: list[str], used: np.ndarray) -> np.ndarray:
-    """Returns the number, among a store's feature `names`, of each `used` feature of a model. It must have them all."""
+    """Returns the index in a store's feature `names` of each of the model's `used` features. Fails if one is absent."""
     return find_model_columns(_table_of_features(origin, names), Params(), model.feature_names, used, TrainingLayout())
 
 
 def present_features(model: Model, origin: str, names: list[str]) -> dict[int, int]:
-    """Returns the number, among a store's feature `names`, of each of a model's features that the store has."""
+    """Maps the model's feature numbers to indices in a store's feature `names`, leaving out any that are absent."""
     return present_columns(_table_of_features(origin, names), Params(), model.feature_names, TrainingLayout())
 
 
 def present_columns(source: Source, params: Params, names: Sequence[str], layout: TrainingLayout) -> dict[int, int]:
-    """Returns the column of each of a model's features that the source has. It may lack some."""
+    """Maps the numbers of a model's features, called `names`, to the source's columns, leaving out absent ones."""
     with contextlib.suppress(InputError):
         return dict(enumerate(find_model_columns(source, params, names, np.arange(len(names)), layout).tolist()))
     found = match_names(names, source.schema.names or ()).tolist()
@@ -87,7 +90,7 @@ def present_columns(source: Source, params: Params, names: Sequence[str], layout
 
 
 def check_same_meaning(model: Model, store: Store, store_name: str) -> None:
-    """Refuses a store that has dates where the model has numbers, or the reverse, or lacks its `missing_values`."""
+    """Refuses a store with dates where the model has numbers, or the reverse, or without the model's missing values."""
     table, trained, stored = store.features, Precedent.of_model(model).record, ColumnRecord.of_store(store)
     used = np.unique(model.join_trees("split_feature", np.int64))
     columns = find_model_features(model, store_name, table.names, used)
@@ -119,7 +122,7 @@ def misfit_error(model: Model, store_name: str, feature: int, cause: str) -> Inp
 
 
 def _table_of_features(origin: str, names: list[str]) -> Source:
-    """Returns a table without rows, so that a store's features are matched as the columns of any table are."""
+    """Returns an empty table whose columns are a store's feature `names`, so that `find_model_columns` can be used."""
     parts: list[Part] = []
     return Source(Schema(origin, len(names), names if has_own_names(names) else None), lambda: (part for part in parts))
 
@@ -127,7 +130,7 @@ def _table_of_features(origin: str, names: list[str]) -> Source:
 def _find_spare_columns(
     source: Source, params: Params, features: int, layout: TrainingLayout
 ) -> tuple[int | None, list[int]]:
-    """Returns the label's column, and the others that are not features. As in LightGBM, a file may have a label."""
+    """Returns the label's column, or None, and the other non-feature columns, if `features` columns are features."""
     if source.is_bare_matrix and not source.is_files and source.schema.width == features:
         return None, []
     schema, given = source.schema, count_kept(source.schema, params)

@@ -36,7 +36,7 @@ _MOST_LISTED_BAD_ROWS = 10
 
 
 class ValueBatch(NamedTuple):
-    """A batch on its way through prediction: first the values of the model's features, later their scores."""
+    """A batch of rows in prediction. `values` holds the model's features at first, and the rows' predictions later."""
 
     values: np.ndarray
     ids: pa.Table | None = None  # one column, under its name in the input
@@ -44,7 +44,7 @@ class ValueBatch(NamedTuple):
 
 
 class ReadTally:
-    """Counts bad rows and unseen categories for warnings. A worker's is quiet, and the client must `add` it."""
+    """Counts bad rows and unseen categories, for warnings. A worker's tally logs nothing, and the client `add`s it."""
 
     def __init__(self, columns: int, *, is_quiet: bool = False) -> None:
         self.bad_rows = self.skipped_rows = 0
@@ -90,7 +90,7 @@ class ModelInput:
             self._accept_any_width()
 
     def _accept_any_width(self) -> None:
-        """Takes columns that go by position for the model's first features, however many there are."""
+        """For `predict_disable_shape_check`: lets a table whose columns match by position have any number of them."""
         source, params, schema = self.source, self.params, self.source.schema
         is_exact_matrix = source.is_bare_matrix and schema.width == self._features
         if is_exact_matrix or (schema.names is not None and has_own_names(self.names)):
@@ -112,10 +112,10 @@ class ModelInput:
 
 
 class ModelReader:
-    """Reads the features `used` of a table as host matrices of floats. It can be pickled, and shared by threads.
+    """Reads a model's `used` features from a table, as NumPy floats. It can be pickled, and shared by threads.
 
-    `categories` has the name of each code for the features to read as text; any other name becomes NaN. The features
-    `coded` hold such codes already.
+    `categories` lists each text feature's names in the order of their codes, and any other name becomes NaN. The
+    features in `coded` come as codes already.
     """
 
     def __init__(
@@ -144,7 +144,7 @@ class ModelReader:
         return ReadTally(len(self._columns), is_quiet=is_quiet)
 
     def read(self, parts: Generator[Part, None, None], tally: ReadTally | None = None) -> Iterator[ValueBatch]:
-        """Yields batches in row order. Give a `tally` to read only some of the parts, and call `sum_up` at the end."""
+        """Yields the batches of `parts` in row order. If a `tally` is given, the caller must `sum_up` it at the end."""
         counted = tally or self.new_tally()
         with contextlib.closing(parts):
             for part in parts:
@@ -196,7 +196,7 @@ class ModelReader:
                 yield ValueBatch(np.zeros((last, len(self._columns))), ids, np.ones(last, bool))
 
     def _windows(self, part: Part, most: int, tally: ReadTally) -> Iterator[ValueBatch]:
-        """Reads a part that cannot open all the columns at once, by filling windows of rows a few columns at a time."""
+        """Yields a part's rows when only `most` columns can be read at once, by rereading it for each range of rows."""
         assert part.rows is not None
         columns = self._columns
         window_rows = max(1, self._limits.memory // 2 // (8 * len(columns)))
@@ -219,7 +219,7 @@ class ModelReader:
             yield ValueBatch(window, pa.concat_tables(ids) if ids else None)
 
     def _values(self, batch: Batch, rows: slice, first: int, tally: ReadTally) -> np.ndarray:
-        """Returns some rows of a batch, with codes for its texts. Its columns are the reader's from `first` on."""
+        """Returns a batch's `rows`, with category codes for text. Its columns are the used features from `first` on."""
         values = host_columns(batch.values[rows], batch.positions)
         for index, dictionary in batch.dictionaries.items():
             is_given = ~np.isnan(values[:, index])
@@ -238,7 +238,7 @@ class ModelReader:
 
 
 def _with_gaps(rows: ValueBatch, gaps: np.ndarray) -> ValueBatch:
-    """Inserts a placeholder before each row in `gaps`, so that skipped rows do not shift later predictions."""
+    """Inserts a placeholder row before each index in `gaps`, so that skipped rows do not shift later predictions."""
     if not len(gaps):
         return rows
     order = np.insert(np.arange(len(rows.values)), gaps, -1)

@@ -48,7 +48,7 @@ def find_columns(
 
 
 def find_label(schema: Schema, params: Params, default: int | None) -> int | None:
-    """Returns the label's column. For LibSVM that is 0 even under label=none, since it can never be a feature."""
+    """Returns the label's column, or None. For LibSVM it is 0 even under label=none, as that is never a feature."""
     if schema.starts_with_label:
         if params.label_column not in ("", "0", NO_LABEL):
             raise ParameterError(f"label={params.label_column}: {schema.origin} is LibSVM, whose label comes first")
@@ -74,17 +74,17 @@ def find_kept(schema: Schema, params: Params, label: int | None) -> tuple[dict[s
 
 
 def number_of(column: int, label: int | None) -> int:
-    """Returns the number by which a parameter gives a column, which does not count the label."""
+    """Returns a column's number as parameters such as `ignore_column` count it, which is without the label's column."""
     return column - (label is not None and label < column)
 
 
 def count_kept(schema: Schema, params: Params) -> int:
-    """Returns how many columns the parameters keep. It needs no label, since that does not change the count."""
+    """Returns how many columns `id_column` and `keep_columns` name together."""
     return len(find_kept(schema, params, None)[0])
 
 
 def spread_names(schema: Schema, slots: np.ndarray, feature_names: Sequence[str] | None) -> list[str] | None:
-    """Returns a name for each source column: `feature_names` for the columns `slots`, and "" for the others."""
+    """Returns a name for each column: `feature_names` at the positions `slots`, and "" elsewhere. None gives None."""
     if feature_names is None:
         return None
     if len(feature_names) != len(slots):
@@ -94,7 +94,7 @@ def spread_names(schema: Schema, slots: np.ndarray, feature_names: Sequence[str]
 
 
 def match_by_name(origin: str, given: Sequence[str], names: Sequence[str], used: np.ndarray, owner: str) -> np.ndarray:
-    """Returns the index in `given` of each of `names`, or ABSENT. Lacking one that is `used` is an error."""
+    """Returns the index in `given` of each of `names`, or ABSENT. It is an error if one of `names[used]` is absent."""
     found = match_names(names, given)
     absent = used[found[used] == ABSENT]
     if len(absent):
@@ -104,7 +104,7 @@ def match_by_name(origin: str, given: Sequence[str], names: Sequence[str], used:
 
 
 def _split_names(text: str, namings: Sequence[Sequence[str]]) -> list[str]:
-    """Splits a list of names at its commas, except those within a column's name."""
+    """Splits `text` at its commas, except those within a column's name. `namings` are lists of the columns' names."""
     with_commas = {name for names in namings for name in names if "," in name}
     most_words = max((name.count(",") + 1 for name in with_commas), default=1)
     words, found, start = text.split(","), [], 0

@@ -13,7 +13,7 @@ _MISSING_PHENOTYPE = -9
 
 
 def plink_non_features(schema: Schema, is_label_implied: bool, categorical: Collection[int]) -> list[int]:
-    """Returns a .raw file's id and phenotype columns, except those declared `categorical`. Other tables have none."""
+    """Returns a PLINK .raw file's id and phenotype columns that are not in `categorical`, or [] for other tables."""
     if not _is_raw(schema):
         return []
     if is_label_implied:

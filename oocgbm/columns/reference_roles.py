@@ -33,10 +33,10 @@ def match_roles(
     reference: Store,
     also_read: Sequence[int] | np.ndarray = (),
 ) -> ColumnRoles:
-    """Returns the roles that give a source the features of `reference`. A feature of one bin needs no column.
+    """Returns roles that match a source's columns to the features of `reference`. One-bin features may be absent.
 
-    The weight, group, initial scores and kept columns are those of the reference, where the source has them.
-    `also_read` lists features of one bin that are read all the same, if the source has them.
+    The weight, group, initial scores and kept columns are those of the reference, where the source has them. Features
+    of one bin are not read, except those in `also_read` that the source has.
     """
     schema, table, recorded = source.schema, reference.features, reference.binning
     names = table.names
@@ -106,13 +106,13 @@ def match_roles(
 
 
 def _row_numbers(schema: Schema, reference: Store, by_name: bool) -> list[int]:
-    """Returns the source's columns of row numbers. It may have them or not, whatever the reference's input had."""
+    """Returns the source's columns that only number the rows. The reference's input need not have had the same ones."""
     if schema.names is None:
         record, label_index = ColumnRecord.of_store(reference), reference.binning.get("label_index", 0)
         is_whole = schema.width == len(reference.features) + len(record.left_out) + 1
         return [number + (label_index <= number) for number in record.row_numbers if is_whole]
     if not by_name:
-        # Under feature_name, the reference may have given them a place of one bin.
+        # Under feature_name, the reference may hold its row numbers as a first feature of one bin.
         has_place = reference.features.num_bins[0] == 1
         return unnamed_columns(schema) if schema.width > len(reference.features) + has_place else []
     found = sorted([*unnamed_columns(schema), *possible_row_numbers(schema)])
@@ -138,7 +138,7 @@ def _label_by_name(source: Source, params: Params, reference: Store, counters: l
 
 
 def _label_by_width(source: Source, params: Params, reference: Store, counters: list[int]) -> int | None:
-    """Returns the label's column where columns go by position: there is one if the table has a column to spare."""
+    """Returns the label's column in a table that is matched by position, or None if it has no column to spare."""
     schema, recorded = source.schema, reference.binning
     columns = columns_without(schema.width, *counters)
     spare = len(columns) - len(reference.features)
@@ -165,6 +165,6 @@ def _inherit_kept(schema: Schema, label: int | None, reference: Store, counters:
     columns = columns_without(schema.width, label)
     if len(columns) != len(reference.features) + len(numbers) + len(counters):
         return {}
-    # The numbers count the reference's row numbers, which this table may lack.
+    # `kept_numbers` count the reference's columns of row numbers, which this table may lack.
     absent = () if counters else ColumnRecord.of_store(reference).row_numbers
     return {name: int(columns[number - sum(other < number for other in absent)]) for name, number in numbers.items()}

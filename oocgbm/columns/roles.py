@@ -57,7 +57,7 @@ class ColumnRoles:
 
     @property
     def is_text(self) -> np.ndarray:
-        """A mask of the features that are read as text, among those that are read."""
+        """Whether each entry of `features` is read as text."""
         return np.isin(self.columns, list(self.as_text))
 
     def name_of(self, index: int) -> str:
@@ -82,7 +82,7 @@ def expect_header(params: Params) -> bool | None:
 def assign_roles(
     source: Source, params: Params, feature_names: Sequence[str] | None, needed: Collection[str] = ()
 ) -> ColumnRoles:
-    """Returns the roles that the parameters give a source's columns. There may be no feature to read.
+    """Returns the roles that the parameters give a source's columns. The result may have no features.
 
     The columns named in `needed`, which `input_model` uses, are features even if they only number the rows.
     """
@@ -149,7 +149,7 @@ def text_label(schema: Schema, label: int | None) -> list[int]:
 
 
 def checked_roles(schema: Schema, roles: ColumnRoles) -> ColumnRoles:
-    """Returns `roles`, unless a column's type does not suit its role."""
+    """Returns `roles`, or raises an error if a column's type does not suit its role."""
     beside = [column for column in (roles.label, roles.weight, roles.group, *roles.init_scores) if column is not None]
     read = np.concatenate([roles.columns, np.array(beside, np.int64)])
     for column in read[schema.all_kinds()[read] == ColumnKind.UNREADABLE][:1].tolist():

@@ -32,14 +32,14 @@ def unnamed_columns(schema: Schema) -> list[int]:
 
 
 def possible_row_numbers(schema: Schema) -> list[int]:
-    """Returns the leading columns whose names, such as `index` or `X`, other tools give to row numbers."""
+    """Returns the leading columns with a name that other tools give to row numbers, such as `index` or `X`."""
     unnamed, names = unnamed_columns(schema), schema.names or []
     named = (column for column in range(len(names)) if column not in unnamed)
     return list(itertools.takewhile(lambda column: _POSSIBLE_NAME.fullmatch(names[column]), named))
 
 
 def find_row_numbers(source: Source, params: Params) -> list[int]:
-    """Returns the columns that number the rows: unnamed ones that can be an index, and named ones from 0 or 1 up."""
+    """Returns the columns that number the rows: a frame's unnamed index, or one like `index` that counts up."""
     found = unnamed_columns(source.schema)
     if len(numeric := np.array([c for c in found if source.schema.all_kinds()[c] == ColumnKind.NUMBER], np.int64)):
         # A fraction, a negative number or a gap shows a measurement whose heading was left blank.

@@ -1,4 +1,4 @@
-"""Restates a model's splits for a store's features and bins, or refuses a store on which it would predict otherwise."""
+"""Translates a model's splits to a store's features and bins, and refuses a store that would change its predictions."""
 
 import dataclasses
 import functools
@@ -26,8 +26,8 @@ def forest_on_bins(
 ) -> Forest:
     """Returns the model as a forest that reads the store's features, and compares their bins instead of values.
 
-    The set of a categorical split holds bins too, and never bin 0. `store_lists` are the store's `recorded_lists`. They
-    may have more values than the model's own if the model `may_grow`, as it does when training continues.
+    Categorical splits hold sets of bins, never with bin 0. `store_lists` has the store's pandas categories by feature.
+    With `may_grow`, which is for continued training, the store may have more of those than the model.
     """
     forest = Forest.from_model(model)
     splits = forest.splits
@@ -78,7 +78,7 @@ def trees_for_store(model: Model, features: FeatureTable, store_name: str, store
 def _other_meaning(
     trained: list[Any] | None, stored: list[Any] | None, features: FeatureTable, column: int, may_grow: bool
 ) -> str | None:
-    """Returns why a store's numbers may not mean what the model's do under their lists of values, or None."""
+    """Returns why the model's and the store's pandas categories (`trained`, `stored`) clash in a feature, or None."""
     if trained is None:
         # To continue a model, a frame's codes are taken as they come, as in LightGBM.
         if stored is not None and not may_grow and _could_be_values(stored):
@@ -94,7 +94,7 @@ def _other_meaning(
 
 
 def _could_be_values(values: list[Any]) -> bool:
-    """Returns whether a column of numbers might hold these values themselves, and not their codes."""
+    """Returns whether these categories are numbers other than 0, 1, 2, ..., and so could be mistaken for codes."""
     names = [name or "" for name in spellings(values)]
     return names != list(map(str, range(len(names)))) and not numbers_of(pa.array(names, pa.large_string()))[1].any()
 
@@ -108,7 +108,7 @@ def _bin_finder(
     store_list: list[Any] | None,
     misfit: Misfit,
 ) -> Callable[[int], int]:
-    """Returns a function from the model's code for a category to its bin. A category without a bin is an error."""
+    """Returns a function from the model's category code of `feature` to its bin in the store's feature `column`."""
     if not features.categorical[column]:
         raise misfit(feature, "it splits by category, which numerical bins cannot tell apart")
     values: list[Any] = features.categories[column]

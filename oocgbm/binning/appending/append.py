@@ -44,7 +44,7 @@ BinNew = Callable[[Source, Location, Params, Store | None], Store]
 
 
 def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_new: BinNew) -> Store:
-    """Appends `data` to the store at `path`. Files that it has already are left out, so a command can be repeated."""
+    """Appends `data` to the store at `path`. Files that the store has are left out, so a command can be repeated."""
     params.refuse(("overwrite",), "append")
     if params.append == "rows":
         params.refuse(("input_model", "reference"), "appended rows, which take their bins from the store")
@@ -79,11 +79,11 @@ def append_source(data: Any, path: str | os.PathLike[str], params: Params, bin_n
 
 
 class _NothingNew(Exception):
-    """The store has the whole input already. The argument is the input's files."""
+    """Raised when the store already has the whole input. The exception's argument lists the input's files."""
 
 
 def _choose_files(appender: Appender, params: Params, paths: Sequence[Location]) -> list[bool]:
-    """Returns whether to read each file, or raises `_NothingNew` if the store has them all."""
+    """Returns, for each of `paths`, whether to read it. Raises `_NothingNew` if the store already has them all."""
 
     def has_added(some: Sequence[Location]) -> bool:
         appended = appender.store.manifest.appended
@@ -134,7 +134,7 @@ def _describe_growth(store: Store, grown: Store) -> str:
 
 
 def _inherit_parameters(params: Params, store: Store) -> Params:
-    """Returns `params` with the store's binning parameters. Giving one with another value is an error."""
+    """Returns `params` with the store's binning parameters. It is an error if the user gave a different value."""
     recorded, settings = store.binning, recorded_binning(store)
     if params.append == "columns":
         del settings["max_bin_by_feature"]  # a list that is given then describes the new features
@@ -152,7 +152,7 @@ def _inherit_parameters(params: Params, store: Store) -> Params:
 
 
 def _command_marks(paths: Sequence[Location], params: Params) -> list[str]:
-    """Returns the hash by which a store recognises a repeated append. Data in memory has none: it may repeat."""
+    """Returns a list of one hash, by which a store recognises a repeat of this append. Without files it is empty."""
     if not paths:
         return []
     state = InputFiles([*paths, *find_side_files(paths)]).digest
@@ -162,7 +162,7 @@ def _command_marks(paths: Sequence[Location], params: Params) -> list[str]:
 
 
 def _check_roles(source: Source, params: Params, store: Store) -> None:
-    """Refuses, before the long work, rows whose columns are not the store's."""
+    """Raises an error, before any binning, if the rows to append do not have the same columns as the store."""
     roles, schema = match_roles(source, params, None, store), source.schema
     for name in [name for name in store.kept_names if name not in roles.kept][:1]:
         raise InputError(f"{schema.origin} has no column {quote(name)}, which {store.path} keeps")

@@ -38,7 +38,7 @@ _STATISTICS = ("missing", "minimum", "maximum", "most_frequent_bin", "split_supp
 
 
 class BinGrowth:
-    """Decides the bins that a store's features gain from appended rows. `params` has its binning parameters."""
+    """Decides which bins a store's features gain from appended rows. `params` has the store's binning parameters."""
 
     def __init__(self, store: Store, params: Params) -> None:
         self._store, self._old, self._params = store, store.features, params
@@ -46,7 +46,7 @@ class BinGrowth:
         self.max_bins = np.array(params.max_bin_by_feature or np.full(len(store.features), params.max_bin), np.int64)
 
     def match_roles(self, source: Source, record: ColumnRecord) -> tuple[Source, ColumnRoles]:
-        """Returns the source to read and its roles. Constant and empty features are read too, since they may vary."""
+        """Returns the source to read and its columns' roles. Constant features are read too, as they may now vary."""
         store, old, params = self._store, self._old, self._params
         lists: Lists = recorded_lists(store)
         roles = match_roles(source, params, None, store, _constant_features(store, record) if self.may_grow else ())
@@ -61,7 +61,7 @@ class BinGrowth:
         return frame_codes.as_codes(source, roles, lists, record.caseless)
 
     def grow(self, values: FeatureValues, seen: PassResult, roles: ColumnRoles, budget: Budget) -> FeatureTable:
-        """Returns the store's feature table, grown for the new rows' `values`. All old edges and categories stay."""
+        """Returns the store's feature table, plus the edges and categories that the appended rows' `values` need."""
         store, params, old, read = self._store, self._params, self._old, roles.features
         if store.origin.get("has_reference") and not self.may_grow:
             return with_strays_in_range(old, read, seen.summary)
@@ -95,7 +95,7 @@ class BinGrowth:
         return with_missing_zeros(grown, params).placed_like(old)
 
     def _find_edges(self, sample: Sample, seen: PassResult, read: np.ndarray, budget: Budget) -> dict[int, np.ndarray]:
-        """Returns the edges of the numerical features that gain any, and updates all statistics but the ranges."""
+        """Returns all edges of each feature that gains any. Updates `most_frequent_bin` and `split_support` too."""
         store, old, statistics, summary = self._store, self._old, self._statistics, seen.summary
         sizes = Sizes(store.rows, store.binning.get("sample_rows", 0), seen.rows, self._params.min_data_in_bin)
         facts = (read, summary.minimum, summary.maximum, summary.has_nan, statistics["missing"][read] == MISSING_NAN)
@@ -112,7 +112,7 @@ class BinGrowth:
         return {feature: edges for found in results for feature, edges in found.items()}
 
     def _widen_ranges(self, summary: ColumnSummary, read: np.ndarray) -> None:
-        """Widens each feature's range to hold the new rows, since a later append cuts bins just outside that range."""
+        """Widens each feature's minimum and maximum to cover the new rows. A later append cuts just outside them."""
         old, statistics = self._old, self._statistics
         has_nan_bin = statistics["missing"][read] == MISSING_NAN
         has_numbers = (summary.has_nan & ~has_nan_bin) | (summary.minimum <= summary.maximum)
@@ -138,7 +138,7 @@ class BinGrowth:
 
 
 def _constant_features(store: Store, record: ColumnRecord) -> np.ndarray:
-    """Returns the features that have one bin because of their values, and not because they were left unread."""
+    """Returns the features that have one bin because they were constant, not because their columns were unread."""
     is_constant = store.features.num_bins == 1
     is_constant[_ignored_by_parameters(store) if record.unread is None else record.unread] = False
     for features in store.binning.get("role_features", {}).values():
@@ -147,7 +147,7 @@ def _constant_features(store: Store, record: ColumnRecord) -> np.ndarray:
 
 
 def _ignored_by_parameters(store: Store) -> np.ndarray:
-    """Works out the unread features of a store that does not record them. All appended features count as unread."""
+    """Returns the features in a store's `ignore_column`, and all appended ones, if it has no record of unread ones."""
     table, text = store.features, store.binning.get("ignore_column", "")
     later = np.arange(table.segment_starts[1], len(table))
     if text.startswith(BY_NAME):
@@ -168,7 +168,7 @@ def _is_all_nan(table: FeatureTable) -> np.ndarray:
 
 
 def _with_edges(old: FeatureTable, replaced: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the table's edges and their offsets, with those of some features replaced."""
+    """Returns the `edges` and `edge_offsets` of `old`, with new edges for each feature that is a key of `replaced`."""
     counts, slices, start = np.diff(old.edge_offsets), [], 0
     for feature in sorted(replaced):
         slices += [old.edges[start : old.edge_offsets[feature]], replaced[feature]]
@@ -178,7 +178,7 @@ def _with_edges(old: FeatureTable, replaced: dict[int, np.ndarray]) -> tuple[np.
 
 
 def _with_new_values(lists: Lists, source: Source, roles: ColumnRoles, store: Store, params: Params) -> Lists:
-    """Returns the store's `lists` of a frame's categories, each followed by the values that only the source has."""
+    """Returns `lists` (the store's pandas categories of each feature), with the source's new values at their ends."""
     places = np.flatnonzero(np.isin(roles.features, list(lists)))
     if source.holds_codes or not len(places):
         return lists
@@ -216,7 +216,7 @@ def _read_names(source: Source, columns: np.ndarray, params: Params) -> list[set
 
 
 def _typed_like(known: list[Any], text: str) -> Any:
-    """Returns the text as a number if the `known` categories are numbers and it reads as one."""
+    """Returns `text` as an int or float if the `known` categories have that type and it parses, or else unchanged."""
     if known and type(known[0]) in (int, float):
         with contextlib.suppress(ValueError):
             return type(known[0])(text)

@@ -42,7 +42,7 @@ class _NotTheSameColumn(InputError):
 
 
 def reference_for_columns(params: Params, store: Store) -> Store | None:
-    """Returns the features of `reference=` that follow those which `store` has, as the reference for the new ones."""
+    """Returns the part of the `reference=` store that has the features about to be appended to `store`, or None."""
     if params.reference is None:
         return None
     reference = open_store(params.reference, params)
@@ -63,7 +63,7 @@ def add_columns(
     stage: Callable[[Params], Store],
     marks: Sequence[str],
 ) -> Store:
-    """Appends the source's columns, and returns the grown store. `stage` bins the source into a store of its own."""
+    """Appends the source's columns, and returns the grown store. `stage` bins the source into a temporary store."""
     store = appender.store
 
     def attempt(repeats: Repeats) -> Store:
@@ -100,7 +100,7 @@ def add_columns(
         try:
             return attempt(repeats)
         except _NotTheSameColumn as error:
-            # It is a new column if another one can vouch for the order of the rows, or if the user has named it.
+            # The column counts as new if another column confirms the order of the rows, or if keep_columns names it.
             has_witness = repeats.stored_names.keys() - repeats.doubtful or given.id_column
             if not has_witness and error.name not in given.keep_columns.removeprefix(BY_NAME).split(","):
                 raise InputError(*error.args) from None
@@ -109,7 +109,7 @@ def add_columns(
 
 
 def _joined_binning(store: Store, new: dict[str, Any], has_features: bool) -> dict[str, Any]:
-    """Returns the store's record of its binning, with the roles that the `new` columns add."""
+    """Returns `store.binning`, plus the label, id and other roles in `new`, the appended columns' binning record."""
     binning = dict(store.binning)
     if "label" not in store.columns and new["label_column"] != NO_LABEL:
         binning |= {key: new[key] for key in ("label_column", "label_name", "label_classes") if key in new}
@@ -122,7 +122,7 @@ def _joined_binning(store: Store, new: dict[str, Any], has_features: bool) -> di
 
 
 def _joined_max_bins(store: Store, staged: Store, params: Params) -> dict[str, Any]:
-    """Returns the store's binning parameters, with a `max_bin_by_feature` for all features if any had one."""
+    """Returns the store's binning parameters, with `max_bin_by_feature` extended to the new features in `staged`."""
     recorded, old, new = recorded_binning(store), len(store.features), len(staged.features)
     given = params.max_bin_by_feature
     if params.reference is not None:
@@ -149,7 +149,7 @@ def _new_names(source: Source, roles: ColumnRoles, store: Store, repeats: Repeat
 
 
 class _ColumnMerger:
-    """A `ColumnSink` that appends the row columns which the store lacks, and compares those which it has."""
+    """Receives the input's row columns: appends any that the store lacks, and checks that the rest match the store."""
 
     def __init__(self, source: Source, roles: ColumnRoles, appender: Appender, repeats: Repeats) -> None:
         self.has_compared = False
@@ -163,7 +163,7 @@ class _ColumnMerger:
         self._kept_rows = dict.fromkeys(roles.kept, 0)
 
     def line_up(self, new: InputRows, params: Params) -> None:
-        """Finds the rows of the new table that the store has too. A table with other rows is an error."""
+        """Sets `rows` to those rows of the `new` table that the store has too. Fails if the two do not line up."""
         old = InputRows.of(self._store)
         if (rows := old.rows_beside(new, params.row_numbers)) is None:
             skips = "".join(f"; {table.describe()}" for table in (old, new) if table.may_have_gaps)
@@ -253,7 +253,7 @@ def _copy_columns(staged: Store, sink: _ColumnMerger) -> None:
 
 
 def _read_columns(source: Source, roles: ColumnRoles, params: Params, sink: _ColumnMerger) -> dict[str, Any]:
-    """Gives the sink the row columns of a source without features, in one pass. Returns its binning record."""
+    """Reads a source that has only row columns into `sink`. Returns `describe_binning`'s record of the source."""
     columns, limits = RowColumns(source, roles, params), Budget.plan(source, params).reading
     rules = ReadRules(roles.as_text, columns.verbatim, params.bad_rows)
     expectations = InheritedColumns.of_nothing(params).expectations(source, roles)

@@ -26,14 +26,14 @@ _STEP_CELLS = 1 << 22
 class Repeats:
     """The input's columns that the store has too, judging by their names. Names are spelt as in the input."""
 
-    settings: dict[str, Any]  # the parameters that give them their roles
-    stored_names: dict[str, str]  # what the store calls each one that is to be compared
-    dropped: frozenset[str]  # ignored ones, which are read as kept columns so that they take no second place
-    doubtful: frozenset[str]  # those whose names match only apart from case or spaces, and so may be new
+    settings: dict[str, Any]  # parameters that make these columns the label, the id or kept columns
+    stored_names: dict[str, str]  # the store's name for each column whose values are to be compared
+    dropped: frozenset[str]  # ignored columns, which are read as kept ones so that they get no feature number
+    doubtful: frozenset[str]  # columns whose names match only apart from case or spaces, and so may be new
 
 
 def find_repeats(schema: Schema, params: Params, store: Store, different: Collection[str]) -> Repeats:
-    """Matches the input's column names to the store's. The columns `different` are known to hold other values."""
+    """Finds the input's columns that the store has too, by name. The names in `different` are known to be new."""
     settings: dict[str, Any] = {"label_column": params.label_column or NO_LABEL}
     if (names := schema.names) is None:
         return Repeats(settings, {name: name for name in store.kept_names}, frozenset(), frozenset())
@@ -87,7 +87,10 @@ def refuse_copies(schema: Schema, roles: ColumnRoles, staged: Store, store: Stor
 
 
 def _find_copy(staged: Store, store: Store, kept_name: str | None, rows: RowSelection) -> int | None:
-    """Returns the first feature of `staged` whose bins are those that the label, or the kept column, would get."""
+    """Returns the first feature of `staged` that seems to be a copy of the label of `store`, or None.
+
+    Only bins can be compared, in the `rows` that both stores have. With `kept_name`, that column replaces the label.
+    """
     table, classes = staged.features, [] if kept_name else store.binning.get("label_classes", [])
 
     def read(start: int, stop: int) -> np.ndarray:

@@ -10,7 +10,7 @@ _STEP_FEATURES = 1 << 12
 
 
 def numbers_after_growth(old: FeatureTable, grown: FeatureTable) -> BinNumbers:
-    """Returns the new bin numbers of the old rows, for each feature whose numbers change as `old` becomes `grown`."""
+    """Maps each bin of `old` to the bin of `grown` that its stored rows go to. Unchanged features are left out."""
     numbers = {}
     for feature in np.flatnonzero(~old.categorical & (grown.categorical | (old.num_bins != grown.num_bins))).tolist():
         bins = np.full(old.num_bins[feature], grown.nan_bins[feature], np.int32)
@@ -24,9 +24,9 @@ def numbers_after_growth(old: FeatureTable, grown: FeatureTable) -> BinNumbers:
 
 
 def exact_numbers(given: FeatureTable, wanted: FeatureTable) -> BinNumbers | None:
-    """Maps the bins of `given` to those of `wanted`, for any rows. A bin that `wanted` divides gets NO_BIN.
+    """Maps each bin of `given` to the bin of `wanted` that covers it, or to NO_BIN if `wanted` splits that bin.
 
-    Returns None unless the tables differ only as they do when one of them has gained bins.
+    Equal features are left out. Returns None if a feature differs by more than bins that were added to one table.
     """
     numbers = {}
     for feature in _differing_features(given, wanted):

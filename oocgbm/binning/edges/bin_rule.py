@@ -21,9 +21,10 @@ NONE_YET = cast(int, np.int64(0))
 def count_distinct(
     ordered: np.ndarray, extremes: tuple[float, float], least_count: int, values: np.ndarray, counts: np.ndarray
 ) -> tuple[int, int, int]:
-    """Lists a sorted sample's distinct non-zero `values` and `counts`. Returns the numbers of those, zeros and NaNs.
+    """Writes the distinct non-zero numbers of one feature's sorted sample, `ordered`, into `values` and `counts`.
 
-    `extremes` are the feature's over all rows. Each is counted at least `least_count` times, sampled or not.
+    Returns how many distinct numbers, zeros and NaNs there are. `extremes` are the feature's minimum and maximum over
+    all rows. Each is counted at least `least_count` times, even if it was not sampled.
     """
     numbers = len(ordered)
     while numbers > 0 and np.isnan(ordered[numbers - 1]):
@@ -58,7 +59,7 @@ def count_distinct(
 
 @compiled
 def add_cut(below: float, above: float, edges: np.ndarray, count: int) -> int:
-    """Appends to `edges` the double just above the midpoint, unless that is the last edge. Returns the new count."""
+    """Adds an edge midway between `below` and `above` to `edges[:count]`, unless it repeats. Returns the new count."""
     middle = (below + above) / 2
     if np.isinf(middle):
         middle = below / 2 + min(above, _LARGEST_NUMBER) / 2
@@ -73,7 +74,7 @@ def add_cut(below: float, above: float, edges: np.ndarray, count: int) -> int:
 def cut_one_sign(
     values: np.ndarray, counts: np.ndarray, rows: int, bins: int, min_data_in_bin: int, edges: np.ndarray
 ) -> int:
-    """Divides distinct values of one sign into at most `bins` bins. Writes the cuts, and returns their number."""
+    """Cuts sorted distinct `values` of one sign into at most `bins` bins. Writes the `edges`; returns their number."""
     cuts = open_rows = NONE_YET
     if len(values) <= bins:
         for index in range(len(values) - 1):
@@ -110,7 +111,7 @@ def cut_one_sign(
 
 @compiled
 def _cut_around_zero(values: np.ndarray, counts: np.ndarray, bins: int, min_data_in_bin: int, edges: np.ndarray) -> int:
-    """Shares `bins` between the negative values, zero and the positive values. Returns the number of edges."""
+    """Shares `bins` between negative `values`, zero and positive ones. Writes the `edges`; returns their number."""
     negatives = negative_rows = positive_rows = used = NONE_YET
     for index in range(len(values)):
         if values[index] < 0:
@@ -135,7 +136,11 @@ def _cut_around_zero(values: np.ndarray, counts: np.ndarray, bins: int, min_data
 
 @compiled
 def _weigh_bins(values: np.ndarray, counts: np.ndarray, zeros: int, nans: int, edges: np.ndarray) -> tuple[int, float]:
-    """Returns the most frequent bin, and the largest share of the rows that any cut leaves on its smaller side."""
+    """Returns a feature's `most_frequent_bin` and `split_support`, as the feature table records them.
+
+    The first is the bin with 70% or more of the rows, or else the bin of zero. The second is the largest share of the
+    rows that any cut leaves on its smaller side.
+    """
     total = zeros + nans
     for count in counts:
         total += count
@@ -161,10 +166,10 @@ def _weigh_bins(values: np.ndarray, counts: np.ndarray, zeros: int, nans: int, e
 def find_edges(
     ordered: np.ndarray, facts: tuple, is_whole_table: bool, min_data_in_bin: int, edges: np.ndarray, results: tuple
 ) -> int:
-    """Places the edges of many features, one feature after the other in `edges`, and returns their number.
+    """Writes the bin edges of many features into `edges`, one feature after the other, and returns their number.
 
-    `ordered` is the sample, `[features, rows]`, with each feature sorted and NaN last. The `facts` describe all rows,
-    so that a rare extreme or NaN that the sample lacks still gets a bin. `results` are filled in for each feature.
+    `ordered` is the sample, `[features, rows]`, with each feature sorted and NaN last. `facts` and `results` are tuples
+    of arrays by feature. `facts` describe all rows, so that an extreme or NaN that the sample lacks still gets a bin.
     """
     minimum, maximum, has_nan_bin, max_bin = facts
     edge_counts, most_frequent_bin, split_support = results
@@ -189,7 +194,7 @@ def find_edges(
 
 
 def has_nan_bins(params: Params) -> bool:
-    """Returns whether NaN gets a bin of its own, and does not share that of zero."""
+    """Returns whether these parameters give NaN a bin of its own, instead of the bin of zero."""
     return params.use_missing and not params.zero_as_missing
 
 
@@ -198,7 +203,7 @@ def takes_zero_for_missing(params: Params) -> bool:
 
 
 def with_missing_zeros(table: FeatureTable, params: Params) -> FeatureTable:
-    """Marks the features whose zeros count as missing. As in LightGBM, those with only two bins are not marked."""
+    """Under `zero_as_missing`, sets MISSING_ZERO on numerical features with over two bins, as LightGBM does."""
     if not takes_zero_for_missing(params):
         return table
     is_marked = ~table.categorical & (table.num_bins > 2)
@@ -206,10 +211,10 @@ def with_missing_zeros(table: FeatureTable, params: Params) -> FeatureTable:
 
 
 def with_strays_in_range(table: FeatureTable, features: np.ndarray, summary: ColumnSummary) -> FeatureTable:
-    """Returns a reference's table with its ranges widened to other rows, whose `features` are in `summary`.
+    """Returns a reference's `table`, with minima and maxima widened where new non-zero values fall in zero's bin.
 
-    Where the reference had no values of one sign, such values go to the bin of zero. A model that reads zero as missing
-    must not be applied to that bin, and the widened range is how prediction finds this out.
+    That happens if the reference had no values of that sign. Under `zero_as_missing`, a model would take them for
+    missing, and the wider range lets prediction refuse the store. `summary` describes the new rows' `features`.
     """
     places = np.flatnonzero(table.missing[features] == MISSING_ZERO)
     if not len(places):

@@ -39,7 +39,7 @@ class CategoryColumn:
 
 
 class CategoryCounts:
-    """Counts the values of each categorical feature, which is an index into the features that are read."""
+    """Counts the rows with each value of each categorical feature. A `feature` is an index into `roles.features`."""
 
     def __init__(self, roles: ColumnRoles, memory: int) -> None:
         self._roles = roles
@@ -67,7 +67,7 @@ class CategoryCounts:
             self._add_odd(column.feature, odd, int((odd > -1).sum()))
 
     def _add_odd(self, feature: int, values: np.ndarray, fractions: int) -> None:
-        """Notes fractional and negative codes. Two that LightGBM's truncation would merge are an error."""
+        """Records a feature's fractional and negative codes. Fails if truncation would merge two into one category."""
         if not len(values):
             return
         known, before = self._odd.get(feature, (values[:0], 0))
@@ -77,7 +77,7 @@ class CategoryCounts:
             raise self._merging_error(feature, values[first], values[first + 1])
 
     def check_fractions(self) -> None:
-        """Refuses a code that came both with a fraction and without. All rows must have been counted."""
+        """Refuses a feature with codes such as 3 and 3.5, which truncation merges. All rows must be counted first."""
         for feature, (values, rows) in self._odd.items():
             fractions, (codes, counts) = values[values > -1], self.of(feature)
             if counts[np.isin(codes, np.trunc(fractions))].sum() > rows:
@@ -120,7 +120,7 @@ class CategoryCounts:
         return tallies[0]
 
     def _make_room(self) -> None:
-        """Merges all counts. Unless that frees half of the memory, it fails: every batch would need another merge."""
+        """Merges each feature's partial counts. Fails if over half the memory stays in use, as merges would recur."""
         costs = {feature: _cost(self.of(feature)) for feature in self._tallies}
         if self._held_bytes > self._memory // 2:
             largest = max(costs, key=costs.__getitem__)
@@ -154,7 +154,7 @@ def _cost(tally: ValueCounts) -> int:
 
 
 def text_checksum(codes: np.ndarray, dictionary: pa.Array, first_row: int) -> np.uint64:
-    """Returns a checksum of a column's texts and their row numbers. Those of consecutive row ranges add up."""
+    """Returns a checksum of the texts `dictionary[codes]` and their row numbers. Batches' checksums can be summed."""
     offsets, text = (np.array(buffer) for buffer in _text_buffers(dictionary))
     return np.uint64(_sum_hashes(codes, offsets, text, first_row))
 
@@ -197,7 +197,7 @@ def _from_arrays(entry: dict[str, Any]) -> ValueCounts:
 
 @dataclasses.dataclass(frozen=True)
 class CategoryBins:
-    """The categories of one feature that get a bin, in bin order, and its statistics for the feature table."""
+    """The categories of one feature that get a bin, from bin 1 on, and that feature's entries in the feature table."""
 
     values: list[str] | list[int]
     has_others: bool  # whether any row is in bin 0
@@ -247,10 +247,10 @@ def admit(tally: ValueCounts, rows: int, missing_rows: int, max_bin: int, params
 def admit_more(
     known: list[Any], has_others: bool, tally: ValueCounts, rows: tuple[int, int], max_bin: int, params: Params
 ) -> list[Any]:
-    """Returns the `known` categories, and then those of appended rows that get a bin. `rows` counts old and new rows.
+    """Returns the `known` categories, followed by the values in `tally`, from appended rows, that now get a bin.
 
-    The limits are those of `admit`. But a value with 1% of the new rows cannot be one of the old rows' rare ones, and
-    is admitted however few the new rows are. `has_others` says whether any old row is in bin 0.
+    The limits are those of `admit`, except that a value in over 1% of the new rows is admitted even beyond `max_bin`.
+    `rows` is (old rows, new rows). `has_others` says whether any old row is in bin 0, the bin of all other values.
     """
     values, counts = tally
     if not len(values):
@@ -270,7 +270,7 @@ def admit_more(
 
 
 def _commonest(values: pa.Array, counts: np.ndarray) -> np.ndarray:
-    """Returns the indices of the values that can get a bin, by descending count and then by value."""
+    """Returns the indices of up to MOST_CATEGORIES `values`, ordered by descending count and then by value."""
     least = np.partition(counts, -MOST_CATEGORIES)[-MOST_CATEGORIES] if len(counts) > MOST_CATEGORIES else 0
     candidates = np.flatnonzero(counts >= least)
     by_value = candidates[np.asarray(pc.sort_indices(values.take(candidates)))]
@@ -278,7 +278,7 @@ def _commonest(values: pa.Array, counts: np.ndarray) -> np.ndarray:
 
 
 class CategoryLookup:
-    """Finds the bins of one feature's categories. `values` are those that have a bin, starting from bin 1."""
+    """Maps one feature's categories to bins: `values[i]` has bin i + 1, and every other value has bin 0."""
 
     def __init__(self, values: list[str] | list[int]) -> None:
         self._values = pa.array(values)

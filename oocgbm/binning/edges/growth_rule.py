@@ -1,7 +1,7 @@
-"""The rule for the edges that a numerical feature gains from appended rows, compiled, for many features at a time.
+"""Decides which bin edges a numerical feature gains when rows are appended to a store. The code is compiled by numba.
 
-The old rows are known only by their bins and their range. So a bin is cut only where they all lie on one side of the
-cut: outside that range, or beside the one value that the bin holds. No edge is ever removed.
+The old rows' values are gone: only their bins, minimum and maximum are known. So a bin is cut only where all its old
+rows lie on one side: outside their range, or beside the single value that the bin holds. No edge is ever removed.
 """
 
 from typing import NamedTuple
@@ -12,9 +12,9 @@ from oocgbm.binning.edges.bin_rule import NONE_YET, SHARE_OF_A_FREQUENT_BIN, add
 from oocgbm_kernels.binning import ZERO_THRESHOLD
 from oocgbm_kernels.cpu.threads import compiled
 
-# New rows outside the old range show a shift if rows in random order would fall so with no more than this chance.
+# Appended rows outside the old range count as a shift in the data if random order makes them less likely than this.
 _LOG_CHANCE_OF_A_SHIFT = float(np.log(1e-9))
-# Up to `min_data_in_bin - 1` rarer rows share a value's bin. They must be few beside the rows that a cut can part.
+# A bin of one value may hide `min_data_in_bin - 1` rows of others. A cut must separate this many times as many.
 _ROWS_PER_RARE_ROW = 5
 _FEW_BINS = 4
 _ROUNDING = 1e-12
@@ -31,7 +31,10 @@ class Sizes(NamedTuple):
 
 @compiled
 def _follow_midpoints(edges: np.ndarray, start: int, stop: int, step: int, value: float, found: np.ndarray) -> None:
-    """Works out each bin's value in turn, from the first `value` and the edges, which lie midway between values."""
+    """Infers the value in each bin of `range(start, stop, step)`, if each holds just one, and writes it into `found`.
+
+    Bin `start` holds `value`, and an edge lies midway between two values. If a value misses its bin, all become NaN.
+    """
     for place in range(start, stop, step):
         if place != start:
             value = 2 * np.nextafter(edges[min(place, place - step)], -np.inf) - value
@@ -43,7 +46,7 @@ def _follow_midpoints(edges: np.ndarray, start: int, stop: int, step: int, value
 
 @compiled
 def _single_values(edges: np.ndarray, minimum: float, maximum: float) -> np.ndarray:
-    """Returns the value of each bin if every bin of its sign holds just one, or NaN where the edges rule that out."""
+    """Returns each bin's value, supposing that every bin holds a single one, or NaN where `edges` contradict that."""
     found, zero_bin = np.full(len(edges), np.nan), np.searchsorted(edges, 0.0)
     if maximum > 0 and edges[zero_bin] == ZERO_THRESHOLD:
         _follow_midpoints(edges, len(edges) - 1, zero_bin, -1, maximum, found)
@@ -62,7 +65,10 @@ def _is_near(one: float, other: float) -> bool:
 
 @compiled
 def _is_confirmed(singles: np.ndarray, place: int, zero_bin: int, minimum: float, maximum: float) -> bool:
-    """Returns whether the value that `_single_values` found for a bin is more than a coincidence of the edges."""
+    """Returns whether `singles[place]`, the value that `_single_values` inferred for a bin, is more than chance.
+
+    It is if that sign has one bin, if the values end at `minimum` and `maximum`, or if they start as x and 2x.
+    """
     if place > zero_bin:
         first, last, inner, outer = zero_bin + 1, len(singles) - 1, zero_bin + 1, zero_bin + 2
     else:
@@ -86,7 +92,11 @@ def _new_edges(
     sizes: Sizes,
     cuts: np.ndarray,
 ) -> int:
-    """Writes the cuts for the distinct non-zero `values` of the new rows, in any order, and returns their number."""
+    """Writes into `cuts`, unsorted, the edges that one feature gains beside its `old` edges. Returns their number.
+
+    `minimum`, `maximum` and `support` (`split_support`) describe the stored rows. `values` and `counts` are the
+    distinct non-zero values in a sample of `sample_rows` appended rows.
+    """
     least, all_rows = sizes.min_data_in_bin, sizes.old_rows + sizes.new_rows
     used, zero_bin, room = NONE_YET, np.searchsorted(old, 0.0), max_bin - len(old)
     if len(values) and values[0] < 0 <= minimum:
@@ -156,7 +166,7 @@ def _new_edges(
 
 @compiled
 def _merged(old: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """Returns the sorted union of edges and cuts. It sorts by insertion, since NumPy's sort is slow to compile."""
+    """Returns the sorted union of the edges `old` and `cuts`, by insertion sort: NumPy's sort is slow to compile."""
     edges, count = np.empty(len(old) + len(cuts)), 0
     for index in range(len(edges)):
         edge, place = cuts[index] if index < len(cuts) else old[index - len(cuts)], count
@@ -171,7 +181,7 @@ def _merged(old: np.ndarray, cuts: np.ndarray) -> np.ndarray:
 
 @compiled
 def old_rows_bins(old: np.ndarray, minimum: float, maximum: float, new: np.ndarray) -> np.ndarray:
-    """Returns, for each bin of the edges `old`, the bin of the edges `new` that its rows belong in."""
+    """Returns, for each bin under the edges `old`, the bin that its stored rows belong in under the edges `new`."""
     singles, bins = _single_values(old, minimum, maximum), np.empty(len(old), np.int32)
     for place in range(len(old)):
         value = min(max(old[place] if np.isnan(singles[place]) else singles[place], minimum), maximum)
@@ -186,9 +196,9 @@ def grow_edges(
 ) -> np.ndarray:
     """Returns all edges of the features that gain any, one feature after the other, and fills in their `edge_counts`.
 
-    `ordered` is the sample of the new rows, as for `find_edges`. It, `new` and `edge_counts` go by feature of the
-    sample, and the other arrays by feature of the table. A feature whose `max_bins` is 0 gains nothing. `statistics`
-    are updated to describe the old and the new rows together.
+    `ordered` is the sorted sample of the appended rows, `[features, rows]`. `edge_counts` and the arrays in `new` have
+    an entry for each of its features. `table` and `statistics` describe all the store's features, and `statistics` are
+    updated to include the appended rows. A feature whose `max_bins` in `table` is 0 gains nothing.
     """
     features, new_minimum, new_maximum, has_nan, has_nan_bin = new
     old_edges, old_offsets, old_minimum, old_maximum, max_bins = table
@@ -228,7 +238,7 @@ def grow_edges(
                 place += 1
             shares[place] += count
         shares *= (1 - old_share) / shares.sum()
-        # Only with so little support are the old rows known to be mostly in that bin. Too much support does no harm.
+        # Only a small `support` proves that most old rows are in the bin `fullest`. Overstating it does no harm.
         is_concentrated = 2 * support < 1 - SHARE_OF_A_FREQUENT_BIN
         beside = max(shares[:fullest].sum(), shares[fullest + 1 :].sum()) if is_concentrated else 1 - old_share
         split_support[feature] = min(0.5, support * old_share + beside)

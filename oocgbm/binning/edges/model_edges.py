@@ -40,7 +40,7 @@ class ModelNeeds:
 
         places = present_features(model, origin, roles.names)  # the store's number for each of the model's features
         text = set(roles.features[roles.is_text].tolist())
-        coded = roles.lists  # their codes are the model's already
+        coded = roles.lists  # features binned as pandas codes, which are the model's codes already
         lists = value_lists(model, lambda: [old for old, new in places.items() if new in text or new in coded])
         names = category_names(model, lists, [old for old, new in places.items() if new not in coded])
         codes = {old: some for old, some in _category_codes(model, forest).items() if old in places}
@@ -57,7 +57,7 @@ class ModelNeeds:
             )
 
     def adapt_roles(self, roles: ColumnRoles) -> ColumnRoles:
-        """Returns the roles with the model's features categorical or not as in the model, whatever was declared."""
+        """Returns `roles` with each of the model's features categorical or numerical as in the model."""
         categorical = roles.categorical & ~np.isin(roles.features, list(self._edges))
         categorical |= np.isin(roles.features, list(self._categories))
         settled = roles.columns[np.isin(roles.features, [*self._edges, *self._categories])].tolist()
@@ -65,7 +65,7 @@ class ModelNeeds:
         return roles.with_text(roles.columns[np.isin(roles.features, list(self._named))].tolist())
 
     def adapt_table(self, table: FeatureTable, max_bins: np.ndarray) -> FeatureTable:
-        """Returns the feature table with the model's edges and categories merged into the data's own."""
+        """Returns `table`, which was made from the data, with the edges and categories that the model needs added."""
         missing, fullest = table.missing.copy(), table.most_frequent_bin.copy()
         minimum, maximum = table.minimum.copy(), table.maximum.copy()
         missing[self._with_nan_bin] = MISSING_NAN
@@ -106,7 +106,7 @@ class ModelNeeds:
 
 
 def _category_codes(model: Model, forest: Forest) -> dict[int, list[int]]:
-    """Returns the codes of each of the model's categorical features: those that it lists, and those in its splits."""
+    """Returns the category codes of each categorical feature of a model, from its `feature_infos` and its splits."""
     codes: dict[int, set[int]] = defaultdict(set)
     for feature in split_by_category(model):
         codes[feature].update(int(word) for word in model.feature_infos[feature].split(":") if _is_code(word))
@@ -118,7 +118,7 @@ def _category_codes(model: Model, forest: Forest) -> dict[int, list[int]]:
 def _numerical_needs(
     model: Model, forest: Forest, split_features: np.ndarray
 ) -> tuple[dict[int, list[float]], np.ndarray]:
-    """Returns the edges that each feature needs, and the features whose missing values must be told from zero."""
+    """Returns the edges that the model's thresholds need, by feature, and the features that need a bin for NaN."""
     is_numerical = forest.splits["rule"] != CATEGORY_RULE
     splits, features = forest.splits[is_numerical], split_features[is_numerical]
     thresholds = model.join_trees("threshold", np.float64)[is_numerical]
@@ -135,13 +135,13 @@ def _is_code(word: str) -> bool:
 
 
 def _merge_edges(data_edges: np.ndarray, needed: np.ndarray, most: int) -> np.ndarray:
-    """Adds the `needed` edges, and drops others to stay within `most`, so that bins need no more bits than before."""
+    """Adds `needed` to `data_edges`, and drops unneeded edges to stay within `most`, so that bins take no more bits."""
     edges = np.union1d(data_edges, needed)
     spare = np.flatnonzero(~np.isin(edges, [*needed, *_AROUND_ZERO, np.inf]))
     excess = min(len(edges) - most, len(spare))
     if excess <= 0:
         return edges
-    # An edge beside a new one bounds a bin that has just been cut, and is the least missed.
+    # Edges next to a new edge are dropped first, since the new one nearly replaces them.
     new = np.flatnonzero(~np.isin(edges, data_edges))
     is_near = np.isin(spare + 1, new) | np.isin(spare - 1, new)
     near = _spread_over(spare[is_near], excess)

@@ -27,7 +27,10 @@ _LARGEST_KEY = np.uint64(2**64 - 1)
 
 @compiled
 def _find_keys(seed: np.uint64, first_row: int, limit: np.uint64, rows: np.ndarray, keys: np.ndarray) -> int:
-    """Lists those of `len(rows)` rows whose key is at most `limit`, and returns their number. Keys are SplitMix64."""
+    """Hashes `len(rows)` row numbers from `first_row` on into keys, by SplitMix64, and keeps those up to `limit`.
+
+    Writes the kept rows' offsets into `rows` and their keys into `keys`, and returns how many there are.
+    """
     found = 0
     for row in range(len(rows)):
         key = seed + np.uint64(first_row + row + 1) * np.uint64(0x9E3779B97F4A7C15)
@@ -41,7 +44,7 @@ def _find_keys(seed: np.uint64, first_row: int, limit: np.uint64, rows: np.ndarr
 
 
 class RowPicker:
-    """Picks the rows that may be in a sample of `size` rows. Its `limit` on their keys falls as more rows are seen."""
+    """Picks the rows that may be in a sample of `size` rows: those whose hash (key) is at most a falling `limit`."""
 
     def __init__(self, size: int, seed: int) -> None:
         self.size = size
@@ -52,7 +55,7 @@ class RowPicker:
         self._key_count = 0
 
     def extend(self, rows: int) -> None:
-        """Notes that the table has at least this many rows. Knowing that early avoids picking rows in vain."""
+        """Notes that the table has at least `rows` rows. The earlier that is known, the fewer are picked in vain."""
         if rows <= self._rows_known:  # Nothing changes then, so threads whose rows are known can share a picker.
             return
         for start in range(self._rows_known, rows, _ROWS_HASHED_AT_ONCE):
@@ -63,13 +66,13 @@ class RowPicker:
         self._rows_known = rows
 
     def settle(self) -> None:
-        """Makes `limit` exact for the rows known so far."""
+        """Lowers `limit` to the largest key in the sample of the rows known so far, so that just `size` rows pass."""
         if self._key_count > self.size:
             smallest = np.partition(np.concatenate(self._keys), self.size - 1)[: self.size].copy()
             self._keys, self._key_count, self.limit = [smallest], self.size, smallest[-1]
 
     def pick(self, first_row: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the rows of a range that may be in the sample, counted from `first_row`, and their keys."""
+        """Of `count` rows from `first_row` on, returns the offsets of those that may be sampled, and their keys."""
         rows, keys = np.empty(count, np.int64), np.empty(count, np.uint64)
         found = _find_keys(self._seed, first_row, self.limit, rows, keys)
         return rows[:found].copy(), keys[:found].copy()
@@ -77,7 +80,7 @@ class RowPicker:
 
 @dataclasses.dataclass(slots=True)
 class _Chunk:
-    """The rows that were picked from one batch of a run of columns."""
+    """The rows that were picked for the sample from one batch, which holds a range of the columns."""
 
     first_column: int
     stop_column: int
@@ -89,10 +92,10 @@ class _Chunk:
 
 
 class Sample:
-    """The picked rows, kept by column: up to `memory` bytes in memory, and the rest in a file.
+    """The rows that were picked to make bin edges from: up to `memory` bytes in memory, and the rest in a file.
 
-    The file is a temporary one in the folder `scratch`. With `is_named`, it is `scratch` itself, which another `Sample`
-    can take over with `add_record`.
+    The file is a temporary one in the folder `scratch`. With `is_named`, the file is `scratch` itself, and another
+    `Sample` can take it over with `add_record`.
     """
 
     def __init__(self, picker: RowPicker, memory: int, scratch: Path, *, is_named: bool = False) -> None:
@@ -105,7 +108,7 @@ class Sample:
         self._chunks: list[_Chunk] = []
 
     def add(self, first_column: int, keys: np.ndarray, values: np.ndarray) -> None:
-        """Adds picked rows. `values` is `[columns, rows]`, and `keys` has the key of each row."""
+        """Adds picked rows. `values` is `[columns, rows]`, from `first_column` on, and `keys` are the rows' hashes."""
         chunk = _Chunk(first_column, first_column + len(values), keys, values.dtype, values)
         self.dtype = np.promote_types(self.dtype, values.dtype)
         if values.nbytes <= self._room:
@@ -115,7 +118,7 @@ class Sample:
         self._chunks.append(chunk)
 
     def to_record(self) -> list[dict[str, Any]]:
-        """Returns the journal's record of a sample that lies entirely in a named file."""
+        """Returns the index of a sample that lies wholly in its named file, for `add_record` of another `Sample`."""
         return [
             {
                 "columns": [chunk.first_column, chunk.stop_column],
@@ -135,14 +138,14 @@ class Sample:
             self.dtype = np.promote_types(self.dtype, dtype)
 
     def finish(self, table_rows: int) -> None:
-        """Ends the picking. Rows that later ones have displaced are left out from here on."""
+        """Fixes the final sample, now that the table's size is known. Surplus rows that were picked early drop out."""
         self.rows = min(self.picker.size, table_rows)
         self.picker.extend(table_rows)
         self.picker.settle()
         self._chunks = [chunk for chunk in self._chunks if chunk.keys.min() <= self.picker.limit]
 
     def read_columns(self, first: int, out: np.ndarray) -> None:
-        """Fills `out`, which is `[columns, sample rows]`, in no particular row order. Thread-safe."""
+        """Fills `out`, `[columns, rows]`, with the sample's columns from `first` on, in any row order. Thread-safe."""
         filled = np.zeros(len(out), np.int64)
         for chunk, start, stop, values in self._read(first, first + len(out)):
             kept = chunk.keys <= self.picker.limit
@@ -160,7 +163,7 @@ class Sample:
                 self._file.close()
 
     def _fetch(self, record: list[dict[str, Any]], path: RemotePath) -> None:
-        """Reads a remote sample once, since every run of columns would otherwise cost a request for each chunk."""
+        """Adds all chunks of a sample file in object storage now, since reading on demand would take many requests."""
         with path.open() as file:
             for entry in record:
                 (first, stop), keys = entry["columns"], entry["keys"].copy()
@@ -188,7 +191,7 @@ class Sample:
         return offset
 
     def _read(self, first: int, stop: int) -> Iterator[tuple[_Chunk, int, int, np.ndarray]]:
-        """Yields each chunk that has some of these columns, with the range of those columns and their values."""
+        """Yields (chunk, low, high, values) for each chunk with columns `low:high` among the columns `first:stop`."""
         wanted = (chunk for chunk in self._chunks if chunk.first_column < stop and first < chunk.stop_column)
         for path, chunks in itertools.groupby(wanted, lambda chunk: chunk.path):
             with path.open("rb") if path else contextlib.nullcontext(self._file) as file:

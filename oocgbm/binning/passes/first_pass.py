@@ -36,13 +36,13 @@ class FeatureValues:
             self.sample.add(first_feature, keys[start : start + step], values)
 
     def finish(self, rows: int) -> None:
-        """Settles the sample and checks the counts, once all of the table's `rows` have been added."""
+        """Fixes the final sample and checks the category codes, once all of the table's `rows` have been added."""
         self.sample.finish(rows)
         self.counts.check_fractions()
 
 
 def run_first_pass(reader: PieceReader, values: FeatureValues | None, journal: Journal, log_name: str) -> PassResult:
-    """Fills `values`, which is None if the bins are known already, and writes a row log into the journal's folder."""
+    """Reads one piece: adds its sample and counts to `values`, if given, and its row columns to the log `log_name`."""
     cut_runs = functools.partial(_even_runs, len(reader.settings.roles.features))
     # Only the log's calls are wrapped, since an OSError from the input is no failure of the store.
     explained = journal.folder.explain("write", log_name)
@@ -59,7 +59,7 @@ def run_first_pass(reader: PieceReader, values: FeatureValues | None, journal: J
 
 @dataclasses.dataclass(frozen=True)
 class FirstPassWork:
-    """What all the tasks of the first pass share."""
+    """The settings that every task of the first pass (`count_piece` and `read_piece`) is given."""
 
     settings: PassSettings
     journal: Journal
@@ -68,7 +68,7 @@ class FirstPassWork:
 
 
 def count_piece(work: FirstPassWork, advance: Advance, name: str, piece: Piece, computed: Any = None) -> None:
-    """A task that counts a piece's rows that are not skipped. It reads features only if a bad one would skip a row."""
+    """A task that counts a piece's rows, without the skipped ones, and saves the count in the journal as `name`."""
     if not work.journal.has(name):
         features = len(work.settings.roles.features) if work.settings.bad_rows == "skip" else 0
         reader = PieceReader(work.settings, piece.parts(computed), 0, advance, work.counts_bytes)
@@ -79,7 +79,10 @@ def count_piece(work: FirstPassWork, advance: Advance, name: str, piece: Piece, 
 def read_piece(
     work: FirstPassWork, advance: Advance, name: str, values_name: str, piece: Piece, start: int, computed: Any = None
 ) -> None:
-    """A task that runs the first pass over a piece from row `start`. It saves sample and counts as `values_name`."""
+    """A task that runs the first pass over a piece, whose first row is row `start` of the store.
+
+    It saves the `PassResult` in the journal as `name`, and the sample and category counts as `values_name`.
+    """
     journal = work.journal
     if journal.has(name) and (work.picker is None or journal.has(values_name)):
         return

@@ -1,7 +1,7 @@
 """Runs the two passes of binning as tasks over the pieces of a source.
 
-A task saves its result in the journal, and does nothing if that record exists: an earlier run did the work, or a worker
-that died before it could say so.
+Each task saves its result in the *journal*, the unfinished store's record of work done. If the result is there already,
+from an earlier run or from a worker that died before it could report, the task does nothing.
 """
 
 import collections
@@ -44,7 +44,7 @@ _Step = tuple[Call, Callable[[], None]]
 
 
 class StartOver(Exception):
-    """The first pass must be run again from its start, with fresh `FeatureValues`."""
+    """Raised when tasks ran out of memory side by side. The caller must rerun the first pass with new values."""
 
 
 def is_worth_cutting(input_bytes: int | None) -> bool:
@@ -52,7 +52,7 @@ def is_worth_cutting(input_bytes: int | None) -> bool:
 
 
 class PiecePasses:
-    """The passes for a source that can be cut into pieces. It has the methods of `WholePasses`."""
+    """Runs binning's two passes as a resumable task for each piece of a source. It has `WholePasses`'s methods."""
 
     def __init__(self, source: Source, bytes_per_slot: int | None, journal: Journal, workers: Workers) -> None:
         assert source.pieces is not None
@@ -139,12 +139,12 @@ class PiecePasses:
         return f"{self._prefix}-{kind}-{number}"
 
     def _choose_runner(self, settings: PassSettings, plan: PlanBudget) -> tuple[Runner, PassSettings]:
-        """Returns a runner, and the settings with the budget of one of its tasks."""
+        """Returns the `Runner` for a pass's tasks, and `settings` with the memory budget of a single task."""
         runner, budget = self._workers.for_tasks(plan, self._most_tasks, is_serial=self.rows is None)
         return runner, dataclasses.replace(settings, budget=budget)
 
     def _work_left(self, numbers: Sequence[int], *kinds: str) -> dict[int, int]:
-        """Returns each piece's weight on the progress bar, or 0 if its records of these `kinds` are intact."""
+        """Maps each piece in `numbers` to its rows or bytes, or to 0 if the journal has its results of all `kinds`."""
         left = {}
         with task("Checking earlier work", len(numbers), "pieces") as bar:
             for number in numbers:
@@ -157,9 +157,10 @@ class PiecePasses:
         return task(step, sum(left.values()), "bytes" if self.rows is None else "rows")
 
     def _count(self, runner: Runner, work: FirstPassWork, known: list[int | None]) -> InputError | None:
-        """Counts the rows of the pieces that are None in `known`, since the sample depends on each piece's first row.
+        """Counts the rows of each piece but the last that is None in `known`, and fills in `known`.
 
-        An error in a piece is returned, and ends `known` there: the first pass may still find an earlier error.
+        Sampling needs each piece's first row number. If a piece is bad, `known` is cut after it and the error is
+        returned, not raised, since the first pass may yet find an error in an earlier row.
         """
         numbers = [number for number, rows in enumerate(known[:-1]) if rows is None]
         if not numbers:
@@ -182,14 +183,14 @@ class PiecePasses:
     def _first_pass_calls(self, known: Sequence[int | None], left: dict[int, int]) -> Iterator[Call]:
         row = 0
         for number, weight in left.items():
-            # A runner with one slot has finished the piece before, which therefore needed no count.
+            # If tasks run one at a time, the previous piece is finished, so its rows are known without a count.
             row = self._starts[number] if number < len(self._starts) else row + (known[number - 1] or 0)
             names = (self._name("rows", number), self._name("values", number))
             yield Call(read_piece, (*names, self._pieces[number], row), weight, self._pieces[number].needs)
 
 
 class _Tiling:
-    """Steers the second pass. Each piece is packed, and a block that pieces share is joined from their fragments."""
+    """Runs the second pass's tasks: packs each piece, and joins the fragments of blocks that span several pieces."""
 
     def __init__(self, rows: dict[str, range], writer: StoreWriter) -> None:
         self._writer, self._files, self._journal = writer, writer.bin_files, writer.bin_files.journal
@@ -204,7 +205,7 @@ class _Tiling:
         self._ready: collections.deque[tuple[range, range]] = collections.deque()  # the blocks and groups to join
 
     def run(self, calls: dict[str, Call], runner: Runner, work: SecondPass) -> None:
-        """Runs the call that packs each piece. A piece that an earlier run packed has no weight on the progress bar."""
+        """Runs `calls`, which pack a piece each, and the joins. The progress bar leaves out earlier runs' work."""
         with task("Checking earlier work", len(calls), "pieces") as bar:
             for name, call in calls.items():
                 if self._recover(name):
@@ -217,13 +218,13 @@ class _Tiling:
                 _run_steps(self._take_joins(weight=1), runner, work, bar)
 
     def _packs_and_joins(self, calls: dict[str, Call]) -> Iterator[_Step]:
-        """Yields each join as early as it can, so that the fragments never take as much room as the store."""
+        """Yields `calls`, and each block's join once its fragments are written, so that fragments do not pile up."""
         for name, call in calls.items():
             yield from self._take_joins(weight=0)
             yield call, functools.partial(self._accept_piece, name)
 
     def _recover(self, name: str) -> bool:
-        """Returns whether an earlier run's work on a piece is complete. If it is not, its record is forgotten."""
+        """Returns whether an earlier run wrote all bins of the piece `name`. If not, drops it from the journal."""
         files = self._files
         # Every block is looked at, so that the records of its joins are checked even if this piece has none.
         joined = {section: self._recover_block(section) for section in files.sections(self._rows[name])}
@@ -256,7 +257,7 @@ class _Tiling:
                 self._files.discard_fragment(rows)
 
     def _recover_block(self, section: range) -> bool:
-        """Returns whether the section is a fragment of a block that has been joined, and so is no longer needed."""
+        """Returns whether the rows `section` are part of a block whose tiles an earlier run has already joined."""
         if not self._files.is_fragment(section):
             return False
         block = self._files.block_of(section.start)

@@ -31,7 +31,7 @@ CutRuns = Callable[[int | None], Sequence[np.ndarray]]
 
 @dataclasses.dataclass(frozen=True)
 class FeatureBatch:
-    """One batch of one run of features. Skipped rows have been removed, and row numbers do not count them."""
+    """One batch's values of the features that are read together (a *run*). Skipped rows are gone, and not counted."""
 
     values: Any  # a NumPy or CuPy matrix, as in `Batch`
     features: np.ndarray  # the run: indices into `ColumnRoles.features`
@@ -45,7 +45,7 @@ class FeatureBatch:
 
 @dataclasses.dataclass
 class PassResult:
-    """What one pass saw in a piece or a whole table. The two passes must see the same."""
+    """The row count, feature statistics and checksums from one pass over a piece or table. Both passes must agree."""
 
     rows: int
     summary: ColumnSummary  # of each feature that is read
@@ -75,9 +75,9 @@ class PassSettings:
 
 
 class PieceReader:
-    """Reads the `parts` of one piece, once. A source that is not cut into pieces counts as a single one.
+    """Reads the `parts` of one piece, once. A source that is not cut into pieces counts as a single piece.
 
-    `advance` reports progress in rows, or in bytes of text if it `counts_bytes`.
+    It calls `advance` with its progress in rows, or in bytes of text if `counts_bytes` is set.
     """
 
     def __init__(
@@ -115,7 +115,7 @@ class PieceReader:
         return PassResult(self._next_row - self.first_row, self._summary, digests)
 
     def _read_part(self, part: Part, runs: Sequence[np.ndarray]) -> None:
-        """Reads the part once for each run. The row columns come with the first run, and decide which rows stay."""
+        """Reads `part` once for each array of features in `runs`. The first reading also takes the row columns."""
         part_start, keep = self._next_row, None
         for number, run in enumerate(runs):
             columns, rules = self._roles.columns[run], self._rules
@@ -140,7 +140,7 @@ class PieceReader:
                 self._advance(batch.text_bytes if self._counts_bytes else share)
 
     def _take_row_columns(self, batch: Batch) -> np.ndarray | None:
-        """Hands on the batch's row columns. Returns a mask of the rows that stay, or None if all do."""
+        """Gives the batch's row columns to `take_rows`. Returns a mask of the unskipped rows, or None for all."""
         values = self._row_columns.take(batch)
         for name, numbers in values.numbers.items():
             self._digests.setdefault(name, xxhash.xxh3_64()).update(numbers.data)
@@ -149,7 +149,7 @@ class PieceReader:
         return values.keep
 
     def _staying_rows(self, batch: Batch, keep: np.ndarray | None) -> Iterator[Batch]:
-        """Yields the rows that `keep` marks. A batch may be a view of any size, so it is copied a little at a time."""
+        """Yields the rows that `keep` marks (None is all). They are copied a few at a time, as a batch may be huge."""
         if keep is None:
             yield from [batch] if batch.rows else []
             return
@@ -162,7 +162,7 @@ class PieceReader:
             yield dataclasses.replace(batch, values=values, place=functools.partial(_place_among, batch, rows))
 
     def _with_codes(self, batch: Batch, run: np.ndarray) -> Batch:
-        """Returns the batch with codes in place of the text in the columns of `ColumnRoles.names_by_code`."""
+        """Returns the batch with text turned into category codes, in the columns that are binned by pandas codes."""
         columns = self._roles.columns
         named = [index for index in batch.dictionaries if index < len(run) and columns[run[index]] in self._names]
         if not named:

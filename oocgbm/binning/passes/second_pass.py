@@ -30,7 +30,7 @@ class _GroupRun:
 
 
 class SecondPass:
-    """Packs the values of pieces into the bins of a store. All the tasks of the second pass share one."""
+    """Bins and packs pieces of the input, for the store's `files`. All tasks of the second pass share one instance."""
 
     def __init__(self, settings: PassSettings, files: BinFiles, table: FeatureTable | None = None) -> None:
         self.settings, self.files = settings, files
@@ -43,7 +43,7 @@ class SecondPass:
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Leaves out the feature table, which can be hundreds of megabytes. Workers read it from the store."""
+        """Pickles without the feature table, which can be hundreds of megabytes. Workers read it from the store."""
         return SecondPass, (self.settings, self.files)
 
     def run(self, reader: PieceReader, first: PassResult, write: WriteBins) -> None:
@@ -79,7 +79,10 @@ class SecondPass:
 def pack_piece(
     work: SecondPass, advance: Advance, name: str, rows_name: str, piece: Piece, rows: range, computed: Any = None
 ) -> None:
-    """A task that runs the second pass over a piece, whose first is saved as `rows_name`. It saves the checksums."""
+    """A task that bins a piece into the store's `rows`, and saves the tiles' checksums in the journal as `name`.
+
+    `rows_name` is the journal's record of the first pass over the piece, which this pass must agree with.
+    """
     journal = work.files.journal
     if not journal.has(name):
         first = PassResult.from_record(journal.load(rows_name))
@@ -93,7 +96,10 @@ def pack_piece(
 def join_tiles(
     work: SecondPass, advance: Advance, name: str, fragments: Sequence[tuple[range, str]], groups: range
 ) -> None:
-    """A task that joins a block's tiles from `fragments`: the rows of each, and the record with its checksums."""
+    """A task that joins the tiles of some `groups` of a block that spans several pieces, and saves their checksums.
+
+    `fragments` has, for each piece, its rows in the block and the name of the journal record that `pack_piece` saved.
+    """
     journal = work.files.journal
     if not journal.has(name):
         checked = [(rows, journal.load(owner)[str(rows.start)][0, groups]) for rows, owner in fragments]
@@ -102,7 +108,7 @@ def join_tiles(
 
 
 def _plan_runs(table: FeatureTable, features: np.ndarray, most_columns: int | None) -> list[_GroupRun]:
-    """Cuts the groups into runs that hold at most `most_columns` of `features`, or are a single group."""
+    """Cuts a packed row into runs of whole groups, each with at most `most_columns` of `features` or just one group."""
     first_bits = table.byte_offset[features] * 8 + table.bit_shift[features]
     order = np.argsort(first_bits)
     features, first_bits = features[order], first_bits[order]
@@ -144,7 +150,7 @@ class _RowWriter:
         self._category_bins: list[tuple[int, int, np.ndarray]] = []
 
     def add(self, run: _GroupRun, batch: FeatureBatch, expected_rows: int) -> None:
-        """Packs a batch. `expected_rows` is how many rows will come before the run changes, and sizes the buffer."""
+        """Packs a batch's features of `run`. `expected_rows`, the rows to come for that run, caps the buffer."""
         settings, lookups = self._work.settings, self._work.lookups
         if self._packing != (run, batch.binner):
             self.finish()

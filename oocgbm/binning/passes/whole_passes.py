@@ -12,7 +12,7 @@ from oocgbm_storage.locations import Location
 
 
 class WholePasses:
-    """The passes for a source that only this process can read, or that is too small to be worth cutting into pieces."""
+    """Runs binning's two passes without pieces, for a source that is small or that only this process can read."""
 
     def __init__(self, source: Source, journal: Journal) -> None:
         self.rows = source.rows  # with the skipped ones; None if only reading tells
@@ -21,7 +21,7 @@ class WholePasses:
     def first_pass(
         self, settings: PassSettings, plan: PlanBudget, values: FeatureValues | None
     ) -> tuple[PassResult, list[Location]]:
-        """Fills `values`. Returns what the pass saw, and the paths of its row logs. It may be run again."""
+        """Samples and counts into `values`. Returns the result and the row columns' log files. It may be rerun."""
         source, log_name = self._source, self._journal.new_file("rows")
         if values is not None and not settings.may_skip:
             values.sample.picker.extend(source.rows or 0)

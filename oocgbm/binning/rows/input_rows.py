@@ -45,13 +45,13 @@ class InputRows:
         return RowRule(self._stays, 0, self.count).compact() if self.count > self.stored else RowRange(0, self.count)
 
     def numbering_of(self, length: int | None) -> str | None:
-        """Returns the value of `row_numbers` that suits an array of this length, or None if neither does."""
+        """Returns "stored" or "input" if `length` is the number of stored or of input rows, and otherwise None."""
         return "stored" if length == self.stored else "input" if length == self.count else None
 
     def counted_as(self, row_numbers: str | None, subject: str) -> "InputRows":
-        """Returns the rows that the row numbers in `subject` refer to: the input's, or only the stored ones.
+        """Returns the numbering that a user's row numbers follow: `self`, or a copy that knows only the stored rows.
 
-        The parameter `row_numbers` decides. If it is None and rows were skipped, the user is asked to give it.
+        `row_numbers` ("input" or "stored") decides, and is required if rows were skipped. Errors name `subject`.
         """
         if row_numbers == "stored" or not self.may_have_gaps:
             return InputRows(self.origin, self.stored, self.stored)
@@ -68,7 +68,7 @@ class InputRows:
         return self
 
     def to_stored(self, chosen: RowSelection) -> RowSelection:
-        """Returns the store's numbers of the `chosen` input rows, without the skipped ones. It may be empty."""
+        """Returns the store's row numbers of the `chosen` input rows. Skipped rows drop out, so none may be left."""
         return self.staying.positions_of(chosen) if self.count > self.stored else chosen
 
     def without_skipped(self, values: np.ndarray) -> np.ndarray:
@@ -78,7 +78,7 @@ class InputRows:
         return self.staying.gather(lambda start, stop: values[start:stop])
 
     def rows_beside(self, other: "InputRows", row_numbers: str | None = None) -> RowSelection | None:
-        """Returns the stored rows of `other` that line up with these stored rows, or None if the row counts differ."""
+        """Returns the stored rows of `other` that match this table's stored rows, or None if the row counts differ."""
         are_both_cut = self.may_have_gaps and other.may_have_gaps and row_numbers != "stored"
         if self.stored == other.stored and not are_both_cut:
             return RowRange(0, other.stored)

@@ -29,7 +29,7 @@ class RowValues:
     rows: int
     keep: np.ndarray | None  # marks the rows of the batch that stay; None if all do
     numbers: dict[str, np.ndarray]  # float64: "label" and "weight" [rows], "init_score" [rows, K]
-    place: str  # of the batch's first row
+    place: str  # names the batch's first row in messages
     path: Location | None
     label_texts: LabelTexts | None = None  # where the label is read as text
     query_ids: pa.Array | None = None
@@ -39,7 +39,7 @@ class RowValues:
 
 
 class RowColumns:
-    """Takes the row columns from batches. `given` names those that the caller has as arrays, which are not taken."""
+    """Extracts and checks each batch's row columns, except the roles in `given`, which the caller has as arrays."""
 
     def __init__(self, source: Source, roles: ColumnRoles, params: Params, given: Collection[str] = ()) -> None:
         wanted: dict[str, Sequence[Any]] = {
@@ -98,7 +98,7 @@ class RowColumns:
         return values
 
     def _with_label_codes(self, batch: Batch) -> tuple[Batch, pa.Array | None]:
-        """If the labels are text, returns the batch with indices in their place, and the texts that those index."""
+        """Returns the batch, with any text labels as indices, and the texts that they index (None for numbers)."""
         if "label" in self._columns_by_role:
             return batch, batch.dictionaries.get(self._index(batch, "label"))
         if batch.label is None or "label" in self._given or batch.label.dtype.kind not in TEXT_KINDS:
@@ -108,7 +108,7 @@ class RowColumns:
         return dataclasses.replace(batch, label=codes), texts
 
     def _index(self, batch: Batch, role: str, nth: int = 0) -> int:
-        """Returns the index of a role's `nth` column among the columns that the batch was asked for."""
+        """Returns the index in `batch.positions` of the `nth` column that has this `role`, such as "label"."""
         first = len(batch.positions) - len(self.columns)
         return first + int(np.searchsorted(self.columns, self._columns_by_role[role][nth]))
 
@@ -125,7 +125,7 @@ class RowColumns:
 
 
 def checked_row_column(name: str, vector: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
-    """Returns labels, weights or initial scores as float64 on the host. `place` names an invalid one's row."""
+    """Returns labels, weights or initial scores as float64, or refuses a bad one. `place(row)` names its row."""
     values = _on_host(vector)
     allowed = np.isfinite(values) & (values >= 0) if name == "weight" else np.isfinite(values)
     if not allowed.all():

@@ -23,7 +23,7 @@ from oocgbm_storage.locations import Location
 
 
 class RowLog:
-    """Writes one log, with a record for each batch. It must be closed."""
+    """Writes the row columns of each batch to a temporary file, which `read_logs` reads. It must be closed."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._file = open(path, "wb")  # noqa: SIM115
@@ -64,7 +64,7 @@ class RowLog:
 
 @dataclasses.dataclass
 class RecordHead:
-    """The line of JSON that starts a record: the batch's counts of rows, and the arrays that follow."""
+    """The line of JSON that starts a batch's record in a `RowLog`: its row counts, and the arrays that follow."""
 
     rows: int  # without the skipped ones
     place: str  # names the first row in messages
@@ -84,7 +84,7 @@ class RecordHead:
 
 
 class LogRecord:
-    """The record of one batch. Its arrays are read on demand, which works only until the next record is read."""
+    """One batch's record in a `RowLog` file. Its arrays can be read only until the next record is read."""
 
     def __init__(self, head: RecordHead, file: BinaryIO) -> None:
         self.head, self._file = head, file

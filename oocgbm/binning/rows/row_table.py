@@ -105,7 +105,7 @@ class RowTable:
             sink.write_column("query_sizes", 0, counter.sizes() if sizes is None else sizes[sizes > 0])
 
     def input_rows_in(self, path: Path, origin: str) -> InputRows:
-        """Returns which rows are skipped, for a table that gets no store. The result reads the new file `path`."""
+        """Returns which input rows are skipped, for a table that gets no store. The flags go to the file `path`."""
         with path.open("wb") as file:
             for record in read_logs(self._logs) if self.rows < self.input_rows else ():
                 file.write(record.skipped().data)
@@ -196,7 +196,7 @@ class _ChunkReader:
         return np.concatenate(slices)
 
     def finish(self) -> None:
-        """Reads to the end, where a side file reports that it is too long."""
+        """Exhausts the iterator, so that a side file with too many lines raises its error."""
         for _ in self._chunks:
             pass
 
@@ -208,7 +208,7 @@ def _checked_chunks(name: str, array: Any) -> Iterator[np.ndarray]:
 
 
 def _common_type(first: pa.DataType | None, second: pa.DataType) -> pa.DataType:
-    """Returns a type that holds both of the types that shards give a kept column, or text if Arrow has none."""
+    """Returns an Arrow type that holds both `first` (which may be None) and `second`, or text if there is none."""
     try:
         schemas = [pa.schema({"": first or second}), pa.schema({"": second})]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
@@ -217,7 +217,7 @@ def _common_type(first: pa.DataType | None, second: pa.DataType) -> pa.DataType:
 
 
 class _QueryCounter:
-    """Turns the query ids of consecutive rows into query sizes. An id that returns is refused unless `may_repeat`."""
+    """Turns the rows' query ids into query sizes. An id that comes back after others is refused unless `may_repeat`."""
 
     def __init__(self, origin: str, may_repeat: bool) -> None:
         self._origin, self._may_repeat = origin, may_repeat

@@ -18,7 +18,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class SideFiles:
-    """The side files of one role, such as the weights. `rows` counts each data file's rows, skipped ones included."""
+    """The side files of one `role`, such as weights. `rows` maps each data file to its rows, including skipped ones."""
 
     def __init__(self, role: str, paths: Sequence[Location], rows: Mapping[str, int]) -> None:
         self._role = role
@@ -64,7 +64,7 @@ class SideFiles:
 
 
 def _read_numbers(path: Location, width: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields chunks of float64 `[lines, width]`, each with the numbers of its lines. Blank lines are left out."""
+    """Yields a side file's numbers in chunks: float64 `[lines, width]` and their line numbers. Skips blank lines."""
     with reading_file(path), path.open("rb") as file:
         if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
             file.seek(0)
