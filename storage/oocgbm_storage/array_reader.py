@@ -51,11 +51,11 @@ class ArrayReader:
         if self._folder.is_remote and gap_bytes > _BATCH_BYTES:
             batch = 1
         gap = np.empty(gap_bytes, np.uint8) if gap_bytes and batch > 1 else None
-        for panel, start, stop in split_range(first_group, first_group + len(outs), layout.tile_groups):
-            name = self.chunk_name(panel, block)
+        for slab, start, stop in split_range(first_group, first_group + len(outs), layout.tile_groups):
+            name = self.chunk_name(slab, block)
             with self._folder.reading(name, layout.chunk_bytes, direct=direct) as file:
                 if self._reads_padding:
-                    self._check_padding_once(file, panel, block)
+                    self._check_padding_once(file, slab, block)
                 for group in range(start, stop, batch):
                     end = min(group + batch, stop)
                     strips = outs[group - first_group : end - first_group]
@@ -72,13 +72,13 @@ class ArrayReader:
         """
         layout = self.layout
         expected = int(self.checksums(block)[group])
-        panel, position = divmod(group, layout.tile_groups)
-        name, start = self.chunk_name(panel, block), position * layout.strip_stride
+        slab, position = divmod(group, layout.tile_groups)
+        name, start = self.chunk_name(slab, block), position * layout.strip_stride
         step_rows = max(1, (2 * READ_STEP_BYTES if self._folder.is_remote else _BATCH_BYTES) // layout.width)
         running = RunningChecksum()
         with self._folder.reading(name, layout.chunk_bytes) as file:
             if self._reads_padding:
-                self._check_padding_once(file, panel, block)
+                self._check_padding_once(file, slab, block)
             buffers = read_in_steps(file, start, start + layout.rows_in(block) * layout.width, step_rows * layout.width)
             for index, buffer in enumerate(buffers):
                 running.update(buffer.data)
@@ -97,12 +97,12 @@ class ArrayReader:
                 self.stream_strip(block, 0, functools.partial(_copy_overlap, wanted, low % layout.block_rows))
 
     @retried
-    def check_chunk(self, panel: int, block: int) -> None:
-        """Verify the chunk file at (`panel`, `block`). Unless checksums are loaded, check only its size and padding."""
+    def check_chunk(self, slab: int, block: int) -> None:
+        """Verify the chunk file at (`slab`, `block`). Unless checksums are loaded, check only its size and padding."""
         layout = self.layout
-        groups = layout.groups_in(panel)
-        with self._folder.reading(self.chunk_name(panel, block), layout.chunk_bytes) as file:
-            self._check_padding_once(file, panel, block)
+        groups = layout.groups_in(slab)
+        with self._folder.reading(self.chunk_name(slab, block), layout.chunk_bytes) as file:
+            self._check_padding_once(file, slab, block)
         if self._checksums is None:
             return
         if layout.strip_stride > _BATCH_BYTES:
@@ -122,21 +122,21 @@ class ArrayReader:
         assert self._checksums is not None
         return self._checksums[block]
 
-    def chunk_name(self, panel: int, block: int) -> str:
-        return f"{self._entry.path}/{self.layout.chunk_key(panel, block)}"
+    def chunk_name(self, slab: int, block: int) -> str:
+        return f"{self._entry.path}/{self.layout.chunk_key(slab, block)}"
 
-    def _check_padding_once(self, file: Readable, panel: int, block: int) -> None:
+    def _check_padding_once(self, file: Readable, slab: int, block: int) -> None:
         """Check that the padding of `file`, past the last row or group, is all zeros, since no checksum covers it."""
         layout = self.layout
         used_bytes = layout.rows_in(block) * layout.width
-        strips_end = len(layout.groups_in(panel)) * layout.strip_stride
+        strips_end = len(layout.groups_in(slab)) * layout.strip_stride
         has_padding = used_bytes < layout.strip_stride or strips_end < layout.chunk_bytes
-        if not has_padding or (panel, block) in self._padding_checked:
+        if not has_padding or (slab, block) in self._padding_checked:
             return
         padding = _read_padding(file, used_bytes, layout.strip_stride, strips_end, layout.chunk_bytes)
         if any(buffer.any() for buffer in padding):
-            raise self._folder.damaged(self.chunk_name(panel, block), "its padding is not all zeros")
-        self._padding_checked.add((panel, block))
+            raise self._folder.damaged(self.chunk_name(slab, block), "its padding is not all zeros")
+        self._padding_checked.add((slab, block))
 
 
 def _copy_overlap(out: np.ndarray, first_out_row: int, first_row: int, buffer: np.ndarray) -> None:

@@ -20,7 +20,7 @@ _STAGING_BYTES = 1 << 20
 class ChunkWriter:
     """Writes the chunk files of one array, and computes the checksum of each strip.
 
-    `name_of(panel, block)` names a chunk's file, and `on_complete(panel, block)` is called once that file is full.
+    `name_of(slab, block)` names a chunk's file, and `on_complete(slab, block)` is called once that file is full.
     """
 
     def __init__(
@@ -46,11 +46,11 @@ class ChunkWriter:
         end_group, end_row = first_group + data.shape[0], first_row + data.shape[1]
         self.rows_written[first_group:end_group] = end_row
         jobs: list[Callable[[], None]] = []
-        for panel, low, high in split_range(first_group, end_group, layout.tile_groups):
-            rows_in_panel = int(self.rows_written[panel * layout.tile_groups :][: layout.tile_groups].min())
+        for slab, low, high in split_range(first_group, end_group, layout.tile_groups):
+            rows_in_slab = int(self.rows_written[slab * layout.tile_groups :][: layout.tile_groups].min())
             for block, start, stop in split_range(first_row, end_row, layout.block_rows):
                 share = data[low - first_group : high - first_group, start - first_row : stop - first_row]
-                completes = rows_in_panel >= block * layout.block_rows + layout.rows_in(block)
+                completes = rows_in_slab >= block * layout.block_rows + layout.rows_in(block)
                 jobs.append(
                     functools.partial(self._write_chunk, block, low, start % layout.block_rows, share, completes)
                 )
@@ -58,12 +58,12 @@ class ChunkWriter:
 
     def _write_chunk(self, block: int, first_group: int, row_in_block: int, share: np.ndarray, completes: bool) -> None:
         layout = self.layout
-        panel, position = divmod(first_group, layout.tile_groups)
+        slab, position = divmod(first_group, layout.tile_groups)
         if not share[0].flags.c_contiguous:
             share = np.ascontiguousarray(share)
         strips = share.reshape(len(share), -1)
         offset = position * layout.strip_stride + row_in_block * layout.width
-        with self._folder.updating(self._name_of(panel, block), layout.chunk_bytes) as file:
+        with self._folder.updating(self._name_of(slab, block), layout.chunk_bytes) as file:
             _write_strided(file, offset, layout.strip_stride, strips, keep_gaps=row_in_block > 0)
         ends_strips = row_in_block + share.shape[1] == layout.rows_in(block)
         if ends_strips and not row_in_block:  # A wide store has many small strips, for which the loop below is slow.
@@ -77,7 +77,7 @@ class ChunkWriter:
                 else:
                     self._running[block, group] = running
         if completes:
-            self._on_complete(panel, block)
+            self._on_complete(slab, block)
 
 
 class ArrayWriter(ChunkWriter):
@@ -90,8 +90,8 @@ class ArrayWriter(ChunkWriter):
     def finish(self) -> ArrayEntry:
         return finish_array(self._transaction, self._path, self.layout, self.checksums)
 
-    def name_of(self, panel: int, block: int) -> str:
-        return f"{self._path}/{self.layout.chunk_key(panel, block)}"
+    def name_of(self, slab: int, block: int) -> str:
+        return f"{self._path}/{self.layout.chunk_key(slab, block)}"
 
 
 def finish_array(transaction: Transaction, path: str, layout: Layout, checksums: np.ndarray) -> ArrayEntry:

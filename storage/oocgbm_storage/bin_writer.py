@@ -86,20 +86,20 @@ class BinFiles:
         shape = (array.layout.groups, len(section), array.layout.width)
         return Layout("uint8", shape, shape if self.is_fragment(section) else array.layout.chunks)
 
-    def name_of(self, array: BinArray, section: range, panel: int, block: int) -> str:
+    def name_of(self, array: BinArray, section: range, slab: int, block: int) -> str:
         """Return the name of a file with the bins that `array` has for the rows `section`. For whole blocks, it is the
-        tile at `panel` and `block`, counted from the section's first block. Otherwise it is a temporary file."""
+        tile at `slab` and `block`, counted from the section's first block. Otherwise it is a temporary file."""
         if self.is_fragment(section):
             return self.journal.file(f"fragment-{section.start}-{array.first_group}")
-        return f"{array.path}/{array.layout.chunk_key(panel, section.start // self.block_rows + block)}"
+        return f"{array.path}/{array.layout.chunk_key(slab, section.start // self.block_rows + block)}"
 
     def has_files(self, section: range, groups: range) -> bool:
         """Return whether the files with the bins of the rows `section` and these groups all exist, at full size."""
         for array in self.arrays:
             layout, share = self.layout_of(array, section), array.share(groups)
-            panels = {group // layout.tile_groups for group in share}
-            for panel, block in itertools.product(panels, range(layout.blocks)):
-                if self.journal.folder.size(self.name_of(array, section, panel, block)) != layout.chunk_bytes:
+            slabs = {group // layout.tile_groups for group in share}
+            for slab, block in itertools.product(slabs, range(layout.blocks)):
+                if self.journal.folder.size(self.name_of(array, section, slab, block)) != layout.chunk_bytes:
                     return False
         return True
 
@@ -157,16 +157,16 @@ class BinWriter(contextlib.AbstractContextManager["BinWriter"]):
     def _open(self, array: BinArray, section: range) -> ChunkWriter:
         folder, name_of = self._files.journal.folder, functools.partial(self._files.name_of, array, section)
 
-        def draft_of(panel: int, block: int) -> str:
+        def draft_of(slab: int, block: int) -> str:
             if self._draft is None:
-                return name_of(panel, block)
-            return f"{self._draft}-{section.start}-{array.first_group}-{panel}-{block}"
+                return name_of(slab, block)
+            return f"{self._draft}-{section.start}-{array.first_group}-{slab}-{block}"
 
-        def complete(panel: int, block: int) -> None:
+        def complete(slab: int, block: int) -> None:
             if self._draft is None:
-                self._syncer.start(folder.sync, name_of(panel, block))
+                self._syncer.start(folder.sync, name_of(slab, block))
             else:
-                self._syncer.start(folder.publish, name_of(panel, block), draft_of(panel, block))
+                self._syncer.start(folder.publish, name_of(slab, block), draft_of(slab, block))
 
         return ChunkWriter(folder, self._files.layout_of(array, section), draft_of, complete)
 

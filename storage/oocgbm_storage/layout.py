@@ -26,7 +26,7 @@ class Layout:
     """An uncompressed zarr array, seen as `groups` x `rows` x `width` bytes.
 
     Bins have the shape [groups, rows, width]. A column has the shape [rows] or [rows, values], and counts as one group.
-    A chunk holds the strips of one *panel* (`tile_groups` groups) and one *block* (`block_rows` rows).
+    A chunk holds the strips of one *slab* (`tile_groups` groups) and one *block* (`block_rows` rows).
     """
 
     dtype: str
@@ -71,21 +71,21 @@ class Layout:
         return _ceil_divide(self.rows, self.block_rows)
 
     @property
-    def panels(self) -> int:
+    def slabs(self) -> int:
         return _ceil_divide(self.groups, self.tile_groups)
 
     def rows_in(self, block: int) -> int:
         return min(self.block_rows, self.rows - block * self.block_rows)
 
-    def groups_in(self, panel: int) -> range:
-        return range(panel * self.tile_groups, min((panel + 1) * self.tile_groups, self.groups))
+    def groups_in(self, slab: int) -> range:
+        return range(slab * self.tile_groups, min((slab + 1) * self.tile_groups, self.groups))
 
     def each_chunk(self) -> Iterator[tuple[int, int]]:
-        return ((panel, block) for block in range(self.blocks) for panel in range(self.panels))
+        return ((slab, block) for block in range(self.blocks) for slab in range(self.slabs))
 
-    def chunk_key(self, panel: int, block: int) -> str:
+    def chunk_key(self, slab: int, block: int) -> str:
         if self.holds_bins:
-            return f"c/{panel}/{block}/0"
+            return f"c/{slab}/{block}/0"
         return f"c/{block}" + "/0" * (len(self.shape) - 1)
 
     def zarr_metadata(self) -> bytes:

@@ -93,23 +93,23 @@ class _Rewriter:
         return written
 
     def _rewrite_array(self, old: ArrayEntry | None, layout: Layout, first_group: int, first_block: int) -> ArrayEntry:
-        def stays(panel: int) -> bool:
-            groups = layout.groups_in(panel)
+        def stays(slab: int) -> bool:
+            groups = layout.groups_in(slab)
             is_touched = any(first_group + g in self._leaving or first_group + g in self._arriving for g in groups)
-            return old is not None and old.layout.groups_in(panel) == groups and not is_touched
+            return old is not None and old.layout.groups_in(slab) == groups and not is_touched
 
-        staying = list(map(stays, range(layout.panels)))
+        staying = list(map(stays, range(layout.slabs)))
         if old is not None and old.layout == layout and all(staying):
             self._on_bytes(layout.groups * layout.rows * layout.width)
             return old
         writer = ArrayWriter(self._transaction, "bins", layout)
         for block in range(layout.blocks):
             checksums = self._store.strip_checksums(first_block + block)[first_group:]
-            for panel, is_staying in enumerate(staying):
-                groups = layout.groups_in(panel)
+            for slab, is_staying in enumerate(staying):
+                groups = layout.groups_in(slab)
                 if old is not None and is_staying:
-                    old_name = f"{old.path}/{layout.chunk_key(panel, block)}"
-                    self._transaction.link(writer.name_of(panel, block), self._store.folder, old_name)
+                    old_name = f"{old.path}/{layout.chunk_key(slab, block)}"
+                    self._transaction.link(writer.name_of(slab, block), self._store.folder, old_name)
                     writer.checksums[block, groups] = checksums[groups]
                 else:
                     step = max(1, 4 * _STEP_CELLS // layout.strip_stride)

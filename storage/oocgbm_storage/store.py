@@ -169,8 +169,8 @@ class Store:
         """Return the path of the chunk file that holds one group of one block."""
         arrays, local_block = self._locate_block(block)
         index = bisect.bisect_right(self._first_groups, group) - 1
-        panel = (group - self._first_groups[index]) // arrays[index].layout.tile_groups
-        return self.path / arrays[index].chunk_name(panel, local_block)
+        slab = (group - self._first_groups[index]) // arrays[index].layout.tile_groups
+        return self.path / arrays[index].chunk_name(slab, local_block)
 
     def read_feature_bins(self, block: int, features: ArrayLike) -> np.ndarray:
         """Return some features' bins in a block, as uint16 [features, rows]. Only their groups are read."""

@@ -25,9 +25,9 @@ def find_damage(
         for entry in manifest.arrays():
             array, layout = ArrayReader(folder, entry), entry.layout
             problems.extend(_attempt(array.check_metadata) + _attempt(array.load_checksums))
-            for panel, block in layout.each_chunk():
-                size = len(layout.groups_in(panel)) * layout.rows_in(block) * layout.width
-                yield functools.partial(array.check_chunk, panel, block), size if layout.holds_bins else 0
+            for slab, block in layout.each_chunk():
+                size = len(layout.groups_in(slab)) * layout.rows_in(block) * layout.width
+                yield functools.partial(array.check_chunk, slab, block), size if layout.holds_bins else 0
 
     with ThreadPoolExecutor(threads, thread_name_prefix="oocgbm-verify") as pool:
         started = ((pool.submit(_attempt, check), size) for check, size in chunk_checks())

@@ -29,7 +29,7 @@ def test_default_tiles_are_tall_and_waste_little(rows, features, least_rows, mos
     assert least_rows <= layout.block_rows <= most_rows
     assert 7.9 * MIB <= layout.chunk_bytes <= 32 * MIB
     assert layout.blocks * layout.block_rows - rows < 128 * layout.blocks
-    assert layout.panels * layout.tile_groups - layout.groups < layout.panels
+    assert layout.slabs * layout.tile_groups - layout.groups < layout.slabs
 
 
 def test_requested_shapes_are_rounded_up_but_never_outgrow_the_table():

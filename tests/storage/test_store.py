@@ -38,8 +38,8 @@ def test_feature_bins_of_every_width(tmp_path, rows, chunk_rows):
 def test_feature_bins_need_only_their_own_groups(tmp_path):
     sample = Sample.random(10, [256] * 96)
     store = sample.write(tmp_path, chunk_features=32)
-    for panel in (0, 2):
-        next(tmp_path.glob(f"bins-*/c/{panel}/0/0")).unlink()
+    for slab in (0, 2):
+        next(tmp_path.glob(f"bins-*/c/{slab}/0/0")).unlink()
     np.testing.assert_array_equal(store.read_feature_bins(0, [32, 63]), sample.bins[[32, 63]])
 
 
