@@ -2,6 +2,7 @@ import functools
 import gc
 import itertools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,11 @@ FIRST = (
     "doctor/",
 )
 LAST = ("binning/", "columns/", "readers/", "storage/")
+
+
+def pytest_configure():
+    """A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C need it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
