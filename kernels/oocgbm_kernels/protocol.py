@@ -273,9 +273,3 @@ class Device(Protocol):
 
     def synchronize(self) -> None:
         """Waits for the kernels, uploads and downloads queued so far. It does not wait for a `CopyQueue`."""
-
-
-def page_of_addresses(device: Device, addresses: np.ndarray, groups: np.ndarray, rows: int) -> Page:
-    """Implements `Device.page` where locations are addresses. It uploads `addresses` and `groups` as one, for speed."""
-    tables = device.put(np.concatenate([addresses.view(np.int32), groups]))
-    return Page(tables[: 2 * len(groups)].view(np.int64), tables[2 * len(groups) :], rows)

@@ -12,6 +12,11 @@ from oocgbm.trees.nodes import Node
 from oocgbm_kernels.records import NODE_SEARCH
 from oocgbm_kernels.rules import SplitRules
 
+# This search has no bounds on its values and no penalty, and allows every feature.
+_UNCONSTRAINED = np.zeros(1, NODE_SEARCH)
+_UNCONSTRAINED[["lower", "upper", "monotone_factor"]] = (-np.inf, np.inf, 1)
+_UNCONSTRAINED[["allowed_mask", "feature_limit"]] = (-1, ANY_HASH)
+
 
 class NodeSearch(NamedTuple):
     """Asks for a node's best split. The fields after `node` are those of the same names in `records.NODE_SEARCH`."""
@@ -54,15 +59,17 @@ class ScanOrder:
         return len(self.buckets) - 1
 
     def search_table(self) -> np.ndarray:
-        table, (nodes, *columns) = _unconstrained(len(self.searches)), zip(*self.searches, strict=True)
+        table = np.frombuffer(bytearray(_UNCONSTRAINED.tobytes()) * len(self.searches), NODE_SEARCH)
+        nodes, *columns = zip(*self.searches, strict=True)
         for name, column in zip(NodeSearch._fields[1:], columns, strict=True):
             table[name] = column
         table["gradient"], table["hessian"] = zip(*(node.totals for node in nodes), strict=True)
         table["output"] = [node.output for node in nodes]
         table["is_root"] = [node.depth == 0 for node in nodes]
         specs, constraints = self._batch.specs, self._batch.constraints
-        units = 1 / np.array(self._scales)[[node.tree - self._batch.trees.start for node in nodes]]
-        table["gradient_unit"], table["hessian_unit"] = units.T
+        scales = [self._scales[node.tree - self._batch.trees.start] for node in nodes]
+        table["gradient_unit"] = [1 / gradient for gradient, _ in scales]
+        table["hessian_unit"] = [1 / hessian for _, hessian in scales]
         if constraints.is_monotone:
             table["lower"] = [node.limits.lower for node in nodes]
             table["upper"] = [node.limits.upper for node in nodes]
@@ -86,11 +93,3 @@ class ScanOrder:
             starts.update(index for index in range(1, len(self.searches)) if rules_at(index) != rules_at(index - 1))
         bounds = itertools.pairwise([*sorted(starts), len(self.searches)])
         return [(slice(start, stop), rules_at(start)) for start, stop in bounds]
-
-
-def _unconstrained(count: int) -> np.ndarray:
-    """Return `count` NODE_SEARCH records with no monotone bounds or penalty, and with every feature allowed."""
-    table = np.zeros(count, NODE_SEARCH)
-    table["lower"], table["upper"], table["monotone_factor"] = -np.inf, np.inf, 1
-    table["allowed_mask"], table["feature_limit"] = -1, ANY_HASH
-    return table

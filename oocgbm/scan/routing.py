@@ -58,7 +58,7 @@ class RouteStep(NamedTuple):
             sets += [len(bins), *bins]
         place = (*places.in_page(groups, feature), features.bits[feature])
         sides = (junctions.thresholds, np.where(is_flipped, missing_bins, -1), left_set)
-        fields = np.stack([junctions.left_children, *place, *sides], axis=1).astype(np.int32)
+        fields = np.array([junctions.left_children, *place, *sides], np.int32).T.copy()
         return cls(groups, shape, junctions.parents, fields.view(ROUTE)[:, 0], np.array(sets, np.int32))
 
     def placed(self, device: Device) -> Routes:

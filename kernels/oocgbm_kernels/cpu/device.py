@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oocgbm_kernels.cpu.kernels import CpuKernels
-from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker, page_of_addresses
+from oocgbm_kernels.protocol import CopyQueue, Kernels, Marker
 from oocgbm_kernels.records import Page
 
 _CACHE_LINE_BYTES = 64
@@ -61,7 +61,7 @@ class CpuDevice:
         return buffer.ctypes.data + offsets
 
     def page(self, locations: np.ndarray, groups: np.ndarray, rows: int) -> Page:
-        return page_of_addresses(self, locations, groups, rows)
+        return Page(locations, groups, rows)
 
     def pin(self, array: np.ndarray, is_staging: bool = False) -> None:
         pass

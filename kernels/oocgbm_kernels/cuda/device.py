@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 
 from oocgbm_kernels.cuda.kernels import CudaKernels, histogram_shared_bytes
 from oocgbm_kernels.cuda.pinning import Pins
-from oocgbm_kernels.protocol import CopyQueue, DeviceError, DeviceMemoryError, Kernels, Marker, page_of_addresses
+from oocgbm_kernels.protocol import CopyQueue, DeviceError, DeviceMemoryError, Kernels, Marker
 from oocgbm_kernels.records import LANES, Buffer, Page
 
 SHARED_MEMORY_VARIABLE = "OOCGBM_SHARED_MEMORY_KB"
@@ -28,6 +28,7 @@ SHARED_MEMORY_VARIABLE = "OOCGBM_SHARED_MEMORY_KB"
 
 # Buffers up to this size come from a pool, since most last one scan. Larger ones go back to the driver when dropped.
 _POOLED_BYTES = 256 * 1024
+_RECENT_PAGES = 16
 
 # The runtime's cudaErrorMemoryAllocation and the driver's CUDA_ERROR_OUT_OF_MEMORY are the same status.
 _OUT_OF_MEMORY = 2
@@ -152,6 +153,8 @@ class CudaDevice:
         self._runtime = self._cupy.cuda.runtime
         self._pool = self._cupy.cuda.MemoryPool()
         self._unpooled_bytes = 0
+        # Each level of a tree scans the same pages, and the GPU would idle while their tables were uploaded again.
+        self._recent_page = functools.lru_cache(_RECENT_PAGES)(self._upload_page)
         self._pins = Pins(self._runtime, functools.partial(using_gpu, gpu_id))
         properties = self._runtime.getDeviceProperties(gpu_id)
         self.is_integrated = bool(properties["integrated"])
@@ -170,7 +173,7 @@ class CudaDevice:
                 try:
                     yield
                 finally:
-                    self._pool.free_all_blocks()
+                    self._free_small_buffers()
         except cuda.compiler.CompileException as error:
             raise DeviceError(f"the kernels do not compile for {place}; {_INSTALL_HINT}\n{error}") from error
         except (cuda.memory.OutOfMemoryError, cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
@@ -192,7 +195,7 @@ class CudaDevice:
         return int(psutil.virtual_memory().available if self.is_integrated else self._runtime.memGetInfo()[0])
 
     def reset_peak(self) -> None:
-        self._pool.free_all_blocks()
+        self._free_small_buffers()
         self.peak_bytes = 0
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Buffer:
@@ -208,6 +211,10 @@ class CudaDevice:
             weakref.finalize(buffer, self._count_release, size)
         self.peak_bytes = max(self.peak_bytes, self._unpooled_bytes + self._pool.total_bytes())
         return buffer
+
+    def _free_small_buffers(self) -> None:
+        self._recent_page.cache_clear()
+        self._pool.free_all_blocks()
 
     def _count_release(self, size: int) -> None:
         self._unpooled_bytes -= size
@@ -235,7 +242,12 @@ class CudaDevice:
         return buffer.data.ptr + offsets
 
     def page(self, locations: np.ndarray, groups: np.ndarray, rows: int) -> Page:
-        return page_of_addresses(self, locations, groups, rows)
+        return self._recent_page(locations.tobytes(), groups.tobytes(), rows)
+
+    def _upload_page(self, addresses: bytes, groups: bytes, rows: int) -> Page:
+        """Uploads both of a page's tables in one copy."""
+        tables, split = self.put(np.frombuffer(addresses + groups, np.int32)), len(addresses) // 4
+        return Page(tables[:split].view(np.int64), tables[split:], rows)
 
     def pin(self, array: np.ndarray, is_staging: bool = False) -> None:
         self._pins.pin(array, is_staging)

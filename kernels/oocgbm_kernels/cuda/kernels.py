@@ -74,6 +74,11 @@ def _columns(inputs: RowInputs) -> tuple[Buffer, ...]:
     return inputs.scores, i32(inputs.scores.shape[1] > 1), inputs.labels, inputs.weights
 
 
+@functools.lru_cache(16)
+def _rules_record(rules: SplitRules) -> np.ndarray:
+    return np.array([tuple(rules)], _RULES)
+
+
 def _numbering(row_numbers: Buffer | int) -> tuple[np.int64, Buffer | None]:
     return (i64(row_numbers), None) if isinstance(row_numbers, int) else (i64(0), row_numbers)
 
@@ -233,7 +238,7 @@ class CudaKernels:
         inputs = (
             *(layout.lanes, layout.band_cells, i32(panel.bands.start), i32(panel.bands.stop)),
             *(histograms, i64(histograms.shape[1]), i64(panel.cells.start)),
-            *(searches.table, searches.bucket_rows, np.array([tuple(searches.rules)], _RULES)),
+            *(searches.table, searches.bucket_rows, _rules_record(searches.rules)),
         )
         masks = (searches.splittable, searches.allowed, i64(searches.splittable.shape[1]))
 
