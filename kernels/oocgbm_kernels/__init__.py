@@ -4,15 +4,17 @@ Start with `protocol.py`, and the tables that it names in `records.py`. `cpu/` a
 bit-identical results. To add a back end:
 
 1. In a folder beside them, implement `protocol.Device`, which owns memory and copies, and its `protocol.Kernels`.
-2. Add its name to the values of `device_type` in `oocgbm/params/table.py`, and its library to an extra in
-   `pyproject.toml`. Run `scripts/write_parameter_reference.py`.
+2. Add its name to the values of `device_type` in `oocgbm/params/table.py`, and its library and a test marker
+   to `pyproject.toml`. Run `scripts/write_parameter_reference.py`.
 3. Teach `oocgbm/runtime/devices.py` to open it, to try it under `auto`, and to list its cards for clusters.
+   `tests/conftest.py` patches `list_gpus` and `_open_gpu` there, to simulate a GPU.
 4. Add it to the `device` fixture of `tests/kernels/test_conformance.py`, which checks every kernel, and to the fixtures
    in `tests/conftest.py`, under a marker of its own: `gpu` means CUDA. `tests/test_architecture.py` says which modules
    may import a back end.
 
-Training then works. Two things know only CUDA, and need more: the checks in `oocgbm/doctor`, and the binning of arrays
-that are already on the device, which takes a `binning.Binner` and a case in `oocgbm/readers/source.py`.
+Training then works. These still assume CUDA: the checks in `oocgbm/doctor`; `oocgbm plan` for an absent GPU; workers
+with cards of two kinds (`oocgbm/dask_cluster/machines.py`); and the binning of arrays that are already on the device,
+which takes a `binning.Binner` and a case in `oocgbm/readers/source.py`.
 """
 
 from oocgbm_kernels.protocol import Device, DeviceError, DeviceMemoryError

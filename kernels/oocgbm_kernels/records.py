@@ -279,7 +279,7 @@ class Routes(NamedTuple):
     table: Buffer
     """Each node's split, as ROUTE [trees, nodes]. For `add_trees` it is flat, with all trees' nodes in one sequence."""
     sets: Buffer
-    """The sets of bins that `ROUTE.left_set` points to, as int32: each a size, then its bins in order, from index 1."""
+    """The int32 sets that `ROUTE.left_set` points to: each a size, then its bins in order. Entry 0 is unused."""
 
 
 class TreeTables(NamedTuple):

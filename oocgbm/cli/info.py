@@ -86,7 +86,7 @@ def _store_summary(store: Store) -> str:
         "Other columns": _first_few([name for name in store.columns if name != "label"]) or "none",
         "Kept columns": _first_few(kept) or "none",
         "Bins": format_bytes(facts["bytes"]),
-        "Row blocks": f"{facts['row_blocks']:,}",
+        "Blocks": f"{facts['row_blocks']:,}",
         "Segments": f"{facts['row_segments']:,} of rows by {facts['feature_segments']:,} of features",
         "Binned with": " ".join(as_label(setting, 3 * NAME_LENGTH) for setting in shown),
         "Format version": str(facts["format_version"]),

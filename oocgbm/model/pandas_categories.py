@@ -53,7 +53,11 @@ def lists_by_feature(model: Model, text_features: list[int]) -> dict[int, list[A
 
 
 def known_lists(model: Model) -> Mapping[int, list[Any]]:
-    """Return the categories, in code order, of each feature. Return {} if the model cannot match them up."""
+    """Return the names or values of each categorical feature's categories, in the order of their codes.
+
+    LightGBM's `pandas_categorical` does not say which feature each of its lists is for. So the result is empty unless
+    there are just as many lists as categorical features.
+    """
     if not has_pandas_lists(model):
         return dict(sorted((model.categories | frame_lists(model)).items()))
     features, lists = split_by_category(model), pandas_categorical(model) or []

@@ -3,7 +3,7 @@
 The features with the best recent gains are copied out, and a whole tree is grown on them alone. One scan of the
 store then finds the true best split of every node of that guess. Where another feature wins, it is fetched and the
 tree is grown again, which changes it only from that node down. When every node has been confirmed, the tree is
-the one that plain growth gives, since each node's best split among all features is also its best among those held.
+the one that the plain mode gives, since each node's best split among all features is also its best among those held.
 """
 
 from collections.abc import Iterator, Sequence

@@ -193,7 +193,7 @@ def _with_sample(job: Job, labels: int, sizes: list[int]) -> Job:
 def _plan_look_ahead(
     job: Job, features: FeatureTable, layout: HistogramLayout, budgets: Budgets, forced: bool
 ) -> tuple[Plan, FeatureSlots | None]:
-    """Return the plan for look-ahead, and the slots for the features whose bins it copies.
+    """Return the plan for look-ahead, and the `FeatureSlots` that say where it keeps the features that it copies.
 
     Unless `forced`, return a plain plan and None where look-ahead would not pay, as when the bins fit the device.
     """

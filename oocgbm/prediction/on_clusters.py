@@ -13,7 +13,7 @@ from oocgbm.binning.workers import Workers
 from oocgbm.columns.model_input import ModelReader, ReadTally, ValueBatch
 from oocgbm.params import Params
 from oocgbm.prediction.kinds import USUAL_VALUES_IN_BATCH
-from oocgbm.prediction.score_pages import stream_scores
+from oocgbm.prediction.parcels import stream_scores
 from oocgbm.prediction.store_scores import StoreScorer
 from oocgbm.prediction.value_scores import OpenTable, ValueScorer
 from oocgbm.readers.pieces import Spreader, join_small_pieces

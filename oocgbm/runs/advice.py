@@ -60,7 +60,7 @@ class Outlook:
     def recommended(self) -> ModeOutlook:
         by_time = sorted(self.modes, key=lambda mode: mode.cost.seconds)
         fastest = by_time[0]
-        # A working set may fit a budget that exact growth does not.
+        # A working set may fit a budget that the exact modes do not.
         exact = next((mode for mode in by_time if mode.is_exact), fastest)
         is_long = exact.cost.seconds * self.rounds > _LONG_RUN_SECONDS
         return fastest if is_long and fastest.cost.seconds * _WORTHWHILE_SPEEDUP < exact.cost.seconds else exact

@@ -164,7 +164,10 @@ class TrainingRows(ScoredRows):
         share: Share,
         coupled: CoupledLoss | None = None,
     ) -> None:
-        """`losses` has an entry for each model. Either all have `rules` for the gradient kernel, or none has."""
+        """`losses` has an entry for each model. The gradient kernel serves either all the models or none.
+
+        Where it serves none, the gradients come from `coupled`, or else from the user's function.
+        """
         super().__init__(plan, memory, features, bins)
         self.losses, self.share, self.coupled = losses, share, coupled
         self.models = range(len(losses))

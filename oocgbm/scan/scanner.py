@@ -57,7 +57,7 @@ class Scanner:
         workspace: Workspace,
         traffic: Traffic | None = None,
     ) -> None:
-        """`bins` holds the features of `rows`. If `traffic` is given, each scan adds 1 to `traffic.passes`."""
+        """The scanner reads the bins of `rows` from `bins`. `traffic`, if given, counts the scans."""
         self.rows, self.bins, self.slots = rows, bins, panels.slots
         self.holds_whole_histograms = len(panels.runs) == 1
         self._device, self._kernels, self._traffic = rows.device, rows.device.kernels, traffic

@@ -227,7 +227,7 @@ class Transaction(contextlib.AbstractContextManager["Transaction"]):
                 self.changed = [aspect for aspect, digest in start.items() if earlier.get(aspect) != digest]
 
     def _clear_leftovers(self) -> int:
-        """Remove the files that a killed writer left. Return the existing store's `generation`, or else 0."""
+        """Remove the files that a killed writer left. Return how many times the store has been committed."""
         generation = 0
         if self._found is not None:
             try:

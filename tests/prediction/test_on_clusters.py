@@ -26,7 +26,7 @@ from oocgbm import Booster, Dataset
 from oocgbm.dask_cluster import machines
 from oocgbm.dask_cluster.connection import ClusterError
 from oocgbm.params import Params
-from oocgbm.prediction import score_pages
+from oocgbm.prediction import parcels
 from piece_samples import PARAMS, ROWS, sample_frame, write_shards
 
 FRAME = sample_frame()
@@ -141,7 +141,7 @@ def test_the_client_holds_little_of_a_file_that_cannot_be_cut(client, tmp_path):
         tracemalloc.stop()
     assert rows == 100_000
     assert peak < rows * 50 * 8 / 2
-    assert not any(client.run(lambda: len(score_pages._spools)).values())
+    assert not any(client.run(lambda: len(parcels._spools)).values())
 
 
 def test_a_worker_that_will_not_do_is_named(client, monkeypatch):
@@ -231,18 +231,18 @@ def test_leaves_and_contributions_have_the_bits_of_one_process(option, client):
 # Last, since the workers that replace these must import and compile again.
 @needs_signals
 def test_the_work_of_killed_workers_is_done_again(client, monkeypatch, tmp_path):
-    """One dies in its task, and another when the client has had some of the pages of the same piece."""
-    marker, fetch, fetched = tmp_path / "died", score_pages._fetch, []
+    """One dies in its task, and another when the client has had some of the parcels of the same piece."""
+    marker, fetch, fetched = tmp_path / "died", parcels._fetch, []
 
     def die_once():
-        def pages(*arguments, real=score_pages._pages):
-            score_pages._pages = real
+        def dying_parcels(*arguments, real=parcels._parcels):
+            parcels._parcels = real
             if not marker.exists():
                 marker.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             return real(*arguments)
 
-        score_pages._pages = pages
+        parcels._parcels = dying_parcels
 
     def kill_before_the_second(client, answer):
         fetched.append(answer.worker)
@@ -253,8 +253,8 @@ def test_the_work_of_killed_workers_is_done_again(client, monkeypatch, tmp_path)
         return fetch(client, answer)
 
     client.run(die_once)
-    monkeypatch.setattr(score_pages, "_MOST_PAGE_BYTES", 1)
-    monkeypatch.setattr(score_pages, "_fetch", kill_before_the_second)
+    monkeypatch.setattr(parcels, "_MOST_PARCEL_BYTES", 1)
+    monkeypatch.setattr(parcels, "_fetch", kill_before_the_second)
     predictions = BOOSTER.predict("compressed", client=client, host_memory="9MB")
     client.wait_for_workers(3)
     assert (marker.exists(), len(set(fetched))) == (True, 2)

@@ -62,7 +62,10 @@ class Concealed(str):
 
 
 def conceal(value: Any) -> Any:
-    """Take the credentials out of the URLs in a text, or in a list of texts. Return any other value as it is."""
+    """Wrap a text whose URLs hold credentials in a `Concealed`, which prints without them but keeps the original.
+
+    A list is treated item by item, and any other value is returned as it is.
+    """
     if type(value) in (list, tuple):
         return type(value)(map(conceal, value))
     if type(value) is not str or "://" not in value:
