@@ -185,7 +185,10 @@ class Contributions(PredictionKind):
         return result
 
     def _spread(self, raw: np.ndarray, zeros: np.ndarray, threads: int) -> np.ndarray:
-        """Copy the used features' SHAP values from `raw` to their columns of `zeros` [rows, columns], and return it."""
+        """Copy the used features' SHAP values from `raw` to their columns of `zeros` [rows, columns], and return it.
+
+        A row whose expected score, `raw[-1]`, is NaN becomes all NaN.
+        """
 
         def place(start: int, stop: int) -> None:
             zeros[start:stop, self._explainer.columns] = raw[:, start:stop].T

@@ -85,7 +85,11 @@ class RowArray:
         return self._tiers[span] == Tier.DEVICE
 
     def load(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
-        """Brings a span's [lines, rows] to the device. Only a kernel that updates `self.sums(...)` may change them."""
+        """Brings some `lines` (by default all) of one span to the device, and returns them as a [lines, rows] array.
+
+        A span that is not resident is copied into the working buffer, from that buffer's line `at` on. With `at` 0,
+        what was loaded before is discarded. Only a kernel that also updates `self.sums(...)` may change the values.
+        """
         lines = lines or self._lines
         if not self.is_resident(span):
             if at == 0:
@@ -118,7 +122,7 @@ class RowArray:
         return self.loaded(span, lines)
 
     def loaded(self, span: int, lines: range | None = None, at: int = 0) -> Buffer:
-        """Returns a span's [lines, rows] that `load`, `edit` or `blank` has already brought to the device."""
+        """Returns the `lines` of a span that `load`, `edit` or `blank` has already brought to the device."""
         progress.beat()
         return self._view(span, lines or self._lines, at).values
 

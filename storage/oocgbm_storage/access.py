@@ -94,7 +94,7 @@ class Access(NamedTuple):
 
     @classmethod
     def of(cls, paths: Iterable[str]) -> Self:
-        """Return the conditions for reading all of `paths`, which are absolute and resolved. Skip missing ones."""
+        """Return who may read all the resolved `paths`, by their permissions. Missing files are skipped."""
         paths = list(paths)
         return cls(_conditions(paths, stat.S_IROTH), _conditions_above(paths))
 

@@ -37,7 +37,10 @@ class _Rivals(NamedTuple):
 def rank_queries(
     rules: RankRules, inputs: Inputs, starts: np.ndarray, longest: int, out: np.ndarray, first: int, stop: int
 ) -> None:
-    """Writes the gradients and hessians of queries [first, stop) to `out`. No query has over `longest` rows."""
+    """Writes the gradients and hessians of queries [first, stop) to `out`. No query has over `longest` rows.
+
+    A query that is not selected, or whose labels are all equal, is skipped, and its rows of `out` stay as they are.
+    """
     all_scores, all_labels, weights, selected = inputs
     scratch, ranked, sums = np.empty((2, longest), np.int64), np.empty((2, longest)), np.empty((2, longest), np.float32)
     rivals = _Rivals(
