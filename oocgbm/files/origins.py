@@ -237,7 +237,7 @@ def _find(patterns: Iterable[_Name], side_suffixes: tuple[str, ...]) -> Origins:
 
 
 def _contents(path: str) -> Iterator[str]:
-    """Yield `path` and, for a folder, its shards. A store or zarr array is represented by its metadata file alone."""
+    """Yield `path`, and then for a folder its shards, or only its metadata file if it is a store or a zarr array."""
     yield path
     with contextlib.suppress(OSError), os.scandir(path) as listing:
         entries = list(listing)

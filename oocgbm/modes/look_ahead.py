@@ -57,7 +57,7 @@ class _Evidence:
         self.missed: list[int] = []
         """The features of the true best splits that the guessed trees got wrong."""
         self.winners: list[int] = []
-        """The features of the true best splits that the trees need. They must stay in the copied bins."""
+        """The features that full scans found best at the guessed nodes. The next guess needs them all copied."""
         self._unknown: list[tuple[Node, Node | int]] = []
         self._used_masks: set[int] = set()
         for index, tree in enumerate(trees):

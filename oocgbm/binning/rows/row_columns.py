@@ -24,7 +24,7 @@ MOST_LISTED_ROWS = 5
 
 @dataclasses.dataclass
 class RowValues:
-    """The row columns of one batch, without the rows that are skipped."""
+    """One batch's labels, weights, initial scores, query ids and kept columns, and which of its rows were skipped."""
 
     rows: int
     keep: np.ndarray | None  # marks the rows of the batch that stay; None if all do
